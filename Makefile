@@ -1,0 +1,45 @@
+# Every target sets up what it needs in .venv. Python 3.11+ and make are all that a machine must have.
+PYTHON ?= python3
+BIN := .venv/bin
+COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
+
+.PHONY: demo test lint format bench lock
+
+demo: .venv/demo.installed
+	@$(BIN)/python -m models.demo
+
+test: .venv/project.installed
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: .venv/project.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/dev.installed
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+bench: .venv/demo.installed .venv/bench.installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Keeps the pinned versions that still fit; `make lock ARGS=--upgrade` takes the newest.
+# The locks share one .venv, so the other two follow dev.txt's versions.
+lock: .venv/dev.installed
+	$(COMPILE) pyproject.toml --all-extras --group dev -o requirements/dev.txt $(ARGS)
+	$(COMPILE) pyproject.toml --extra embedded --group demo -c requirements/dev.txt -o requirements/demo.txt $(ARGS)
+	$(COMPILE) --group bench -c requirements/dev.txt -o requirements/bench.txt $(ARGS)
+
+.venv/pyvenv.cfg:
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11+ is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+# The locks are complete, and --no-deps keeps types-redis out (see pyproject.toml).
+.venv/%.installed: requirements/%.txt | .venv/pyvenv.cfg
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --require-hashes -r $<
+	@touch $@
+
+.venv/project.installed: pyproject.toml .venv/dev.installed
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --no-build-isolation -e .
+	@touch $@
