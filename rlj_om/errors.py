@@ -1,0 +1,90 @@
+"""Every error the library raises.
+
+RljError
+├── NotFoundError       no such row (also redis-om's NotFoundError)
+├── ConflictError       the row changed after it was read
+│   └── DeletedError    it was deleted (also a NotFoundError)
+├── IntegrityError      a constraint refused the write
+│   ├── ForeignKeyError
+│   └── UniqueError
+├── QueryError          a query or call that makes no sense
+│   ├── LimitError      too many rows for one atomic write
+│   └── PartitionError  cannot be atomic across cluster slots
+├── SchemaError         a model, or what is stored, is not as it must be
+│   └── StorageError    a value that would not read back equal
+├── SnapshotError       a long read lost its instant
+└── ServerError         the server refused
+    └── UnreachableError  (also redis-py's ConnectionError)
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import redis
+import redis_om
+
+
+class RljError(Exception):
+    """The root of the library's errors."""
+
+    written: Sequence[Any] = ()
+    """After a failed `add`: the rows that were stored before it stopped."""
+
+
+class NotFoundError(RljError, redis_om.NotFoundError):
+    """There is no such row."""
+
+
+class ConflictError(RljError):
+    """Another writer changed the row after it was read."""
+
+
+class DeletedError(NotFoundError, ConflictError):
+    """The row was deleted, or expired, after it was read."""
+
+
+class IntegrityError(RljError):
+    """The write would break a constraint, and changed nothing."""
+
+    problems: Sequence[Any] = ()
+    """From `migrate`: a `Problem` for each row that breaks a new constraint."""
+
+
+class ForeignKeyError(IntegrityError):
+    """The write would leave a row without its parent."""
+
+
+class UniqueError(IntegrityError):
+    """The write would give two rows the same unique value."""
+
+
+class QueryError(RljError, TypeError):
+    """The query or call makes no sense."""
+
+
+class LimitError(QueryError):
+    """The write touches more rows than one atomic write may."""
+
+
+class PartitionError(QueryError):
+    """The write spans cluster slots, so it cannot be atomic."""
+
+
+class SchemaError(RljError):
+    """A model is declared wrongly, or disagrees with what is stored."""
+
+
+class StorageError(SchemaError, ValueError):
+    """A value cannot be stored so that it reads back equal."""
+
+
+class SnapshotError(RljError):
+    """A read can no longer answer from the instant at which it began."""
+
+
+class ServerError(RljError):
+    """The server refused a command, or is set up unsafely."""
+
+
+class UnreachableError(ServerError, redis.ConnectionError):
+    """The server did not answer."""

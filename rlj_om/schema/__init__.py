@@ -1,0 +1,1 @@
+"""Plain data: value kinds, table definitions, expressions and the stored form."""

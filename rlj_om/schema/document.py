@@ -1,0 +1,164 @@
+"""Rows as JSON text.
+
+On `buckets` a document holds each value exactly. On `search` it has redis-om's form, which rounds;
+where that loses something, the exact value stands beside it as `name~`, or as JSON text in `name~~`.
+"""
+
+import ipaddress
+import os
+import sys
+from collections import deque
+from datetime import date, datetime, timedelta
+from decimal import Decimal
+from typing import Any
+
+import msgspec
+import pydantic
+
+from rlj_om.schema import kinds
+from rlj_om.schema.record import Data
+
+OURS = "_rlj"  # on search: the row was written here, so it is in the sorted-set indexes
+EXPIRES = "_rlj_expires"  # the server time, in milliseconds, at which the row is gone
+OURS_MARK = b'"_rlj":null'
+EXPIRES_MARK = b'"_rlj_expires":'
+TEXT_COPY_MARK = b'~~":'
+
+_AS_TEXT = (
+    os.PathLike,
+    pydantic.AnyUrl,
+    ipaddress.IPv4Address,
+    ipaddress.IPv6Address,
+    ipaddress.IPv4Network,
+    ipaddress.IPv6Network,
+)
+_LISTS = (list, tuple, set, frozenset, deque)
+_YEAR_2100 = 4_102_444_800  # until then, a double holds a timestamp's microseconds
+
+
+def _builtin(value: Any) -> Any:
+    if isinstance(value, kinds.SECRETS):
+        return value.get_secret_value()
+    if isinstance(value, _AS_TEXT):
+        return str(value)
+    if isinstance(value, deque):
+        return list(value)
+    if isinstance(value, datetime):  # a subclass, such as pendulum's
+        return value.isoformat()
+    for base in (str, int, float, Decimal):
+        if isinstance(value, base):
+            return base(value)
+    raise TypeError(f"JSON has no form for a {type(value).__name__}")
+
+
+dumps = msgspec.json.Encoder(enc_hook=_builtin).encode
+loads = msgspec.json.Decoder().decode
+
+
+class Doc:
+    """A stored row: its text and, on demand, its exact values."""
+
+    __slots__ = ("_data", "persist", "text")
+
+    def __init__(self, text: bytes, data: Data | None = None) -> None:
+        self.text = text
+        self.persist = False  # writing it must also clear the key's time to live, whoever set that
+        self._data = data
+
+    @property
+    def data(self) -> Data:
+        if self._data is None:
+            try:
+                self._data = exact_values(self.text)
+            except ValueError:  # a damaged row can still be replaced or deleted
+                self._data = {}
+        return self._data
+
+    @property
+    def deadline(self) -> int | None:
+        return self.data.get(EXPIRES) if EXPIRES_MARK in self.text else None
+
+
+def exact_values(text: bytes) -> Data:
+    data = loads(text)
+    if not isinstance(data, dict):
+        raise ValueError("it is not a JSON object")
+    if b'~":' in text:
+        for name in [name for name in data if name.endswith("~") and name.rstrip("~") in data]:
+            copy = data.pop(name)
+            data[name.rstrip("~")] = loads(copy) if name.endswith("~~") else copy
+    return data
+
+
+def is_bookkeeping(name: str) -> bool:
+    return name in (OURS, EXPIRES) or name.endswith("~")
+
+
+def shared_form(data: Data, names: list[str]) -> Data:
+    """`data` in redis-om's form, with exact copies. Only the fields in `names` can need it."""
+    shared = data.copy()
+    for name in names:
+        value = data.get(name)
+        if value is None:
+            continue
+        if isinstance(value, (dict, *_LISTS)):
+            lost: set[str] = set()
+            shared[name] = _rounded_tree(value, lost)
+            if "number" in lost:
+                shared[name + "~~"] = dumps(value).decode()
+            elif lost:
+                shared[name + "~"] = value
+        else:
+            shared[name], exact = _rounded(value)
+            if exact:
+                continue
+            if isinstance(value, Decimal | date | timedelta):
+                shared[name + "~"] = value
+            else:  # a number, which RedisJSON would change in the copy too
+                shared[name + "~~"] = dumps(value).decode()
+    shared[OURS] = None
+    return shared
+
+
+def _rounded_tree(value: Any, lost: set[str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _rounded_tree(item, lost) for key, item in value.items()}
+    if isinstance(value, _LISTS):
+        return [_rounded_tree(item, lost) for item in value]
+    rounded, exact = _rounded(value)
+    if isinstance(value, Decimal | date | timedelta):
+        lost.add("type")  # in a union, the number might be read as another member
+    elif not exact:
+        lost.add("number")
+    return rounded
+
+
+def _rounded(value: Any) -> tuple[Any, bool]:
+    """The value as redis-om stores it, and whether RedisJSON gives that back with nothing lost."""
+    if isinstance(value, Decimal):
+        text = str(value)
+        if "." not in text and "E" not in text and len(text) < 19 and value.is_finite():
+            return int(text), text != "-0"
+        return _finite(float(value)), _is_short(text) and text[-1] != "0"
+    if isinstance(value, int):
+        return (value, True) if -(2**63) <= value < 2**63 else (_finite(kinds.as_double(value)), False)
+    if isinstance(value, float):
+        return value, _is_short(repr(value))
+    if isinstance(value, datetime):
+        seconds = (kinds.DATETIME.plain(value) - kinds.EPOCH).total_seconds()
+        return seconds, value.utcoffset() == timedelta(0) and 0 <= seconds < _YEAR_2100
+    if isinstance(value, date):
+        return (value - kinds.EPOCH.date()).days * 86400.0, value.year >= 1970
+    if isinstance(value, timedelta):
+        return value.total_seconds(), not value.microseconds and 0 <= value.days < 10_000
+    bare = kinds.bare(value)
+    return (value, True) if bare is value else _rounded(bare)
+
+
+def _is_short(number: str) -> bool:
+    """RedisJSON's parser can be one digit off beyond fifteen digits, or with an exponent."""
+    return len(number) <= 16 and "e" not in number and "E" not in number
+
+
+def _finite(number: float) -> float:
+    return max(-sys.float_info.max, min(number, sys.float_info.max))

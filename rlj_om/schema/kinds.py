@@ -1,0 +1,178 @@
+"""The kinds of value a column can hold, and how each compares, indexes and names a key.
+
+A value comes as a model attribute or as stored JSON. `plain` maps both to one Python value that
+compares as SQL would. `token` maps that to text whose byte order is the value's order.
+"""
+
+import base64
+import ipaddress
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, time, timedelta, timezone
+from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
+from enum import Enum
+from typing import Any
+
+import msgspec
+import pydantic
+from pydantic_core import to_jsonable_python
+
+from rlj_om.schema import geo
+
+EXACT = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+MICROSECOND = timedelta(microseconds=1)
+NULL_TOKEN = "!"  # before every other token, as NULL sorts first
+SECRETS = (pydantic.SecretStr, pydantic.SecretBytes, pydantic.Secret)
+
+_COMPLEMENT = str.maketrans("0123456789", "9876543210")
+_IPV6_START = 2**32  # IPv6 addresses sort after all IPv4 ones
+
+
+@dataclass(frozen=True, eq=False)
+class Kind:
+    name: str
+    plain: Callable[[Any], Any]
+    token: Callable[[Any], str] | None
+    score: Callable[[Any], float] | None = None  # the number that redis-om stores, if it stores one
+    text: Callable[[Any], str] = str  # as part of a key name
+
+
+def bare(value: Any) -> Any:
+    """The value inside an enum member or a secret."""
+    if isinstance(value, Enum):
+        return value.value
+    return value.get_secret_value() if isinstance(value, SECRETS) else value
+
+
+def _exponent(exponent: int) -> str:
+    if -40 <= exponent <= 40:
+        return chr(80 + exponent)
+    return f"y{exponent:019d}" if exponent > 0 else f"'{10**19 + exponent}"
+
+
+def number_token(number: int | float | Decimal) -> str:
+    """Sign, exponent, digits. Exact at any size, which a sorted set's score is not."""
+    if not number:
+        return "o"
+    if isinstance(number, int):
+        digits = str(abs(number))
+        exponent = len(digits) - 1
+    else:
+        exact = Decimal(repr(number)) if isinstance(number, float) else number
+        if exact.is_infinite():
+            return "q" if exact > 0 else "m"
+        digits = str(exact).partition("E")[0].replace(".", "").lstrip("-0")
+        exponent = exact.adjusted()
+    if number > 0:
+        return f"p{_exponent(exponent)}{digits.rstrip('0')}"
+    return f"n{_exponent(-exponent)}{digits.rstrip('0').translate(_COMPLEMENT)}~"
+
+
+def text_token(text: str) -> str:
+    """NUL ends a token in an index, so it is escaped, in a way that keeps the order."""
+    return "s" + text.replace("\1", "\1\2").replace("\0", "\1\1")
+
+
+def as_double(number: int | float | Decimal) -> float:
+    """The nearest double, or infinity where float() would raise."""
+    return float(Decimal(number)) if isinstance(number, int) else float(number)
+
+
+def _int(value: Any) -> int:
+    return value if value.__class__ is int else int(bare(value))
+
+
+def _decimal(value: Any) -> Decimal:
+    return value if value.__class__ is Decimal else Decimal(str(bare(value)))
+
+
+def _text(value: Any) -> str:
+    return value if value.__class__ is str else str(bare(value))
+
+
+def _bytes(value: Any) -> bytes:
+    value = bare(value)
+    return base64.b64decode(value) if isinstance(value, str) else bytes(value)
+
+
+def _datetime(value: Any) -> datetime:
+    moment: datetime = value if isinstance(value, datetime) else msgspec.convert(value, datetime, strict=False)
+    # Naive times count as UTC. A fixed offset, because a zone's repeated hour never equals anything.
+    return moment.replace(tzinfo=timezone(moment.utcoffset() or timedelta(0)))
+
+
+def _date(value: Any) -> date:
+    if isinstance(value, str):
+        return date.fromisoformat(value[:10])
+    return value if isinstance(value, date) else (EPOCH + timedelta(seconds=value)).date()
+
+
+def _timedelta(value: Any) -> timedelta:
+    return value if isinstance(value, timedelta) else msgspec.convert(value, timedelta, strict=False)
+
+
+def _time(value: Any) -> int:
+    clock = value if isinstance(value, time) else time.fromisoformat(value)
+    return (_datetime(datetime.combine(EPOCH, clock)) - EPOCH) // MICROSECOND
+
+
+def _ip(value: Any) -> int:
+    address = ipaddress.ip_address(value) if isinstance(value, str) else value
+    return int(address) + (_IPV6_START if address.version == 6 else 0)
+
+
+def _ip_text(number: int) -> str:
+    if number < _IPV6_START:
+        return str(ipaddress.IPv4Address(number))
+    return str(ipaddress.IPv6Address(number - _IPV6_START))
+
+
+def _anything(value: Any) -> tuple[int, Any]:
+    """SQLite's order for a column of mixed types: numbers, then text, then the rest."""
+    value = bare(value)
+    if isinstance(value, int | float | Decimal):
+        return (0, value)
+    if isinstance(value, str):
+        return (1, value)
+    if isinstance(value, set | frozenset):
+        value = sorted(value, key=repr)
+    builtins = to_jsonable_python(value, bytes_mode="base64", fallback=str)
+    return (2, msgspec.json.encode(builtins, order="sorted"))
+
+
+INT = Kind("int", _int, number_token, as_double)
+FLOAT = Kind("float", lambda v: float(bare(v)), number_token, float, lambda v: str(v + 0.0))
+DECIMAL = Kind("decimal", _decimal, number_token, float, lambda v: format(EXACT.plus(v).normalize(EXACT), "f"))
+BOOL = Kind("bool", lambda v: bool(bare(v)), lambda v: number_token(int(v)))
+TEXT = Kind("text", _text, text_token)
+BYTES = Kind("bytes", _bytes, lambda v: "s" + v.hex())
+DATETIME = Kind(
+    "datetime",
+    _datetime,
+    lambda v: number_token((v - EPOCH) // MICROSECOND),
+    lambda v: (v - EPOCH).total_seconds(),
+    lambda v: str(v.astimezone(UTC)),
+)
+DATE = Kind("date", _date, lambda v: number_token(v.toordinal()), lambda v: (v - EPOCH.date()).days * 86400.0)
+TIMEDELTA = Kind("timedelta", _timedelta, lambda v: number_token(v // MICROSECOND), timedelta.total_seconds)
+TIME = Kind("time", _time, number_token)
+IP = Kind("ip", _ip, number_token, text=_ip_text)
+GEO = Kind("geo", geo.point, geo.token)
+ANY = Kind("any", _anything, None)
+
+NUMBERS = (INT, FLOAT, DECIMAL)
+KINDS = {k.name: k for k in (*NUMBERS, BOOL, TEXT, BYTES, DATETIME, DATE, TIMEDELTA, TIME, IP, GEO, ANY)}
+
+
+def nearest(kind: Kind, value: Any) -> Any:
+    """A number of another kind as this kind's index would hold it. The rounding keeps the order."""
+    if kind is FLOAT:
+        return as_double(value)
+    if kind is DECIMAL:
+        return Decimal(value)
+    # int() of 1E+999999 would take minutes, and no stored integer is that large.
+    if kind is INT and not isinstance(value, int) and math.isfinite(value):
+        return math.floor(value)
+    return value

@@ -1,0 +1,182 @@
+"""A table's definition as it is recorded in Redis.
+
+The record says all that a writer needs, so a process keeps up the indexes and constraints of
+models that are newer than its own, or that it never imported.
+"""
+
+import hashlib
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from rlj_om.schema.kinds import KINDS, NULL_TOKEN, text_token
+from rlj_om.schema.words import stems
+
+FORMAT = 1
+EACH = "*"  # the step of a path that goes into a list
+ILL_TYPED = (ValueError, TypeError, AttributeError, ArithmeticError)
+
+Backend = Literal["search", "buckets"]
+OnDelete = Literal["restrict", "cascade", "set_null"]
+Form = Literal["order", "words", "interval", "bucket", "search", "vector"]
+Data = dict[str, Any]
+
+
+class Path(Struct, frozen=True, omit_defaults=True, cache_hash=True):
+    """Where a value is in a document, and how it compares."""
+
+    steps: tuple[str, ...]
+    kind: str
+    fold: bool = False
+    defaults: tuple[str, ...] = ()  # for each step, the JSON that stands in when an old row lacks it
+
+    @property
+    def many(self) -> bool:
+        return EACH in self.steps
+
+    def __str__(self) -> str:
+        return ".".join(step for step in self.steps if step != EACH)
+
+
+class Index(Struct, frozen=True, omit_defaults=True, cache_hash=True):
+    """One structure in Redis. `order`, `words` and `interval` are sorted sets."""
+
+    form: Form
+    paths: tuple[Path, ...]
+    options: str = ""  # the language of `words`; the RediSearch attributes of `vector`
+
+    @property
+    def fields(self) -> str:
+        return ", ".join(map(str, self.paths))
+
+    def __str__(self) -> str:
+        return f"{self.form} index on {self.fields}"
+
+
+class Rule(Struct, frozen=True, omit_defaults=True, cache_hash=True):
+    """A constraint."""
+
+    kind: Literal["unique", "no_overlap", "foreign_key"]
+    paths: tuple[Path, ...]
+    parent: str = ""  # the parent table's key prefix
+    on_delete: OnDelete = "restrict"
+
+    @property
+    def fields(self) -> str:
+        return ", ".join(map(str, self.paths))
+
+    def __str__(self) -> str:
+        return f"{self.kind} on {self.fields}"
+
+
+class Shape(Struct, frozen=True, omit_defaults=True):
+    """What decides where a row is stored. It cannot change while the table has rows."""
+
+    key: Path
+    pattern: str = "{pk}"
+    partitions: int = 1
+    partition_by: Path | None = None  # None: the primary key
+
+
+class Record(Struct, frozen=True):
+    format: int
+    backend: Backend
+    model: str
+    prefix: str
+    shape: Shape
+    birth: int  # tells this table from an earlier one of the same name
+    version: int  # changes with the record
+    layout: int  # changes when something that a running read may use goes away
+    key_names: dict[str, str] = {}  # redis-om names an enum key's row after the member
+    indexes: tuple[Index, ...] = ()
+    rules: tuple[Rule, ...] = ()
+    building: tuple[Index, ...] = ()  # kept up by writers, but not yet complete
+    unproven: tuple[Rule, ...] = ()  # enforced on writers, but not yet checked against old rows
+    dropped: tuple[Index, ...] = ()  # no longer kept up; their keys are still to be removed
+    children: tuple[str, ...] = ()  # the key prefixes of tables with a foreign key to this one
+    search: str = ""  # the RediSearch index that queries use
+    old_searches: tuple[str, ...] = ()  # those being built or dropped
+    converting: Backend | None = None  # the backend being filled; writes are refused meanwhile
+    leaving: Backend | None = None  # the backend whose copy is still to be removed
+
+
+@lru_cache(maxsize=4096)
+def name_of(index: Index) -> str:
+    """A name for use in keys and RediSearch queries that changes with the definition."""
+    readable = "".join(c if c.isascii() and c.isalnum() else "_" for c in index.fields)
+    return f"{readable}_{hashlib.sha256(msgspec.json.encode(index)).hexdigest()[:8]}"
+
+
+@lru_cache(maxsize=4096)
+def reader(path: Path) -> Callable[[Data], Any]:
+    """A function from a document to the plain value at `path`, or to the list of them."""
+    kind = KINDS[path.kind].plain
+    plain: Callable[[Any], Any] = (lambda value: kind(value).casefold()) if path.fold else kind
+    defaults = [msgspec.json.decode(text) for text in path.defaults] or [None] * len(path.steps)
+    first, first_default = path.steps[0], defaults[0]
+
+    def top_level(data: Data) -> Any:
+        value = data.get(first, first_default)
+        return None if value is None else plain(value)
+
+    def nested(data: Data) -> Any:
+        values: list[Any] = [data]
+        for step, default in zip(path.steps, defaults, strict=True):
+            if step == EACH:
+                values = [item for value in values for item in value]
+            else:
+                values = [value.get(step, default) for value in values]
+            values = [value for value in values if value is not None]
+        found = list(map(plain, values))
+        return found if path.many else next(iter(found), None)
+
+    return top_level if len(path.steps) == 1 else nested
+
+
+def leniently(read: Callable[[Data], Any], data: Data) -> Any:
+    """`read(data)`, or None where another writer stored something of the wrong type."""
+    try:
+        return read(data)
+    except ILL_TYPED:
+        return None
+
+
+def token_of(paths: tuple[Path, ...], values: tuple[Any, ...]) -> str:
+    """The token of a compound key. The separator cannot occur inside a token."""
+    return "\1\3".join(tokenizer(path)(value) for path, value in zip(paths, values, strict=True))
+
+
+def tokenizer(path: Path) -> Callable[[Any], str]:
+    token = KINDS[path.kind].token
+    assert token is not None, "only kinds with tokens are indexed"
+    return token
+
+
+@lru_cache(maxsize=4096)
+def tokens_of(index: Index) -> Callable[[Data], list[str]]:
+    """A function from a document to its tokens in a sorted-set index."""
+    last = index.paths[-1]
+    read, token = reader(last), tokenizer(last)
+
+    def of_words(data: Data) -> list[str]:
+        texts = read(data) if last.many else [read(data) or ""]
+        return [text_token(stem) for text in texts for stem in stems(text, index.options)]
+
+    def of_several(data: Data) -> list[str]:
+        values = tuple(reader(path)(data) for path in index.paths)
+        if None in values:
+            return []
+        return [token(values[1]) if index.form == "interval" else token_of(index.paths, values)]
+
+    def of_one(data: Data) -> list[str]:
+        value = read(data)
+        return [NULL_TOKEN if value is None else token(value)]
+
+    if index.form == "words":
+        return of_words
+    if len(index.paths) > 1:
+        return of_several
+    return (lambda data: list(map(token, read(data)))) if last.many else of_one

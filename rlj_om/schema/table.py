@@ -1,0 +1,341 @@
+"""A model as a table: its columns, keys, constraints and the indexes it wants."""
+
+from dataclasses import dataclass, replace
+from enum import Enum
+from functools import cached_property
+from typing import Any, Protocol
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+from pydantic_core import PydanticUndefined
+
+from rlj_om.errors import QueryError, SchemaError
+from rlj_om.schema import internals, kinds
+from rlj_om.schema.codec import Codec
+from rlj_om.schema.document import dumps
+from rlj_om.schema.record import EACH, Backend, Index, OnDelete, Path, Rule, Shape
+from rlj_om.schema.types import FieldType, describe
+
+_INTERVAL_KINDS = (*kinds.NUMBERS, kinds.DATE, kinds.DATETIME, kinds.TIME, kinds.TIMEDELTA, kinds.IP)
+
+
+@dataclass(frozen=True, eq=False)
+class Options:
+    """What `Field()` adds to pydantic's. It rides in the field's metadata."""
+
+    primary_key: bool = False
+    index: bool = False
+    sortable: bool = False
+    unique: bool = False
+    case_sensitive: bool = True
+    full_text_search: bool = False
+    language: str = "english"
+    vector_options: Any = None
+    foreign_key: "str | Column | None" = None
+    on_delete: OnDelete = "restrict"
+
+
+def options_of(info: FieldInfo) -> Options:
+    return next((item for item in reversed(info.metadata) if isinstance(item, Options)), Options())
+
+
+def _type_of(model: type[BaseModel], name: str) -> FieldType:
+    info = model.model_fields[name]
+    found = describe(info.annotation, info.metadata)
+    if options_of(info).primary_key and name == "pk":
+        return replace(found, nullable=False)
+    reshaped = found.reshaped or internals.has_serializer(model, name) or bool(info.exclude)
+    return replace(found, nullable=found.nullable or info.default is None, reshaped=reshaped)
+
+
+class Source:
+    """One appearance of a table in a query: the model itself, or an alias of it."""
+
+    def __init__(self, table: "Table", name: str) -> None:
+        self.table = table
+        self.name = name
+        self._columns: dict[tuple[str, ...], Column] = {}
+
+    def column(self, *names: str) -> "Column":
+        if names not in self._columns:
+            self._columns[names] = Column(self, names)
+        return self._columns[names]
+
+    @property
+    def key(self) -> "Column":
+        return self.column(self.table.key)
+
+
+class Column:
+    """A field of a source, or a field embedded in one. There is one object for each."""
+
+    def __init__(self, source: Source, names: tuple[str, ...]) -> None:
+        self.source = source
+        self.names = names
+        self.nullable = False
+        self.reshaped = False
+        steps: list[str] = []
+        defaults: list[str] = []
+        model: type[BaseModel] | None = source.table.model
+        for name in names:
+            if model is None or name not in model.model_fields:
+                raise QueryError(f"{source.name} has no field {'.'.join(names)}. Check its spelling.")
+            info = model.model_fields[name]
+            self.options = options_of(info)
+            self.type = _type_of(model, name)
+            self.nullable |= self.type.nullable
+            self.reshaped |= self.type.reshaped
+            steps.append(name)
+            defaults.append(_default_json(info))
+            if self.type.element:
+                self.type = self.type.element
+                self.reshaped |= self.type.reshaped
+                steps.append(EACH)
+                defaults.append("null")
+            model = self.type.model
+        self.kind = self.type.kind
+        fold = not self.options.case_sensitive and self.kind is kinds.TEXT
+        self.path = Path(tuple(steps), self.kind.name, fold, () if set(defaults) == {"null"} else tuple(defaults))
+        self.many = self.path.many
+
+    def __str__(self) -> str:
+        return f"{self.source.name}.{self.path}"
+
+
+def _default_json(info: FieldInfo) -> str:
+    default = info.default
+    if default is PydanticUndefined or default in ([], {}, ()):
+        return "null"
+    try:
+        return dumps(default.model_dump() if isinstance(default, BaseModel) else default).decode()
+    except TypeError:  # it cannot be stored either
+        return "null"
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A foreign key."""
+
+    column: Column
+    parent: "Table"
+
+    @property
+    def rule(self) -> Rule:
+        return Rule("foreign_key", (self.column.path,), self.parent.prefix, self.column.options.on_delete)
+
+
+class Neighbours(Protocol):
+    """The other models, as one model sees them."""
+
+    def find(self, name: str) -> "Table": ...
+
+    def tables(self) -> list["Table"]: ...
+
+
+class Table:
+    def __init__(self, model: type[BaseModel], key: str, meta: Any, others: "Neighbours") -> None:
+        self.model = model
+        self.name = model.__name__
+        self.key = key
+        self.meta = meta
+        self.others = others
+        self.source = Source(self, self.name)
+
+    @cached_property
+    def prefix(self) -> str:
+        return f"{self.meta.global_key_prefix.strip(':')}:{self.meta.model_key_prefix.strip(':')}:"
+
+    @cached_property
+    def codec(self) -> Codec:
+        return Codec(self.model, self.key, {n: _type_of(self.model, n) for n in self.model.model_fields})
+
+    @cached_property
+    def fields(self) -> list[Column]:
+        return [self.source.column(name) for name in self.model.model_fields]
+
+    @cached_property
+    def columns(self) -> list[Column]:
+        """Every column, those of embedded models too."""
+
+        def below(names: tuple[str, ...], within: tuple[type[BaseModel], ...]) -> list[Column]:
+            found = []
+            for name in within[-1].model_fields:
+                column = self.source.column(*names, name)
+                found.append(column)
+                if column.type.model and column.type.model not in within:
+                    found += below(column.names, (*within, column.type.model))
+            return found
+
+        return below((), (self.model,))
+
+    @cached_property
+    def shape(self) -> Shape:
+        key = self._single(self.key, "a primary key")
+        if key.path.fold or key.kind is kinds.GEO:
+            raise SchemaError(f"{key} is a primary key, so it compares exactly. Use a unique field instead.")
+        count = getattr(self.meta, "partitions", 1)
+        if type(count) is not int or not 1 <= count <= 256:
+            raise SchemaError(f"{self.name}.Meta.partitions must be a whole number from 1 to 256.")
+        by = self._single(getattr(self.meta, "partition_by", None) or self.key, "a partition key")
+        pattern = self.meta.primary_key_pattern
+        if pattern.count("{pk}") != 1:
+            raise SchemaError(f"{self.name}.Meta.primary_key_pattern must hold '{{pk}}' once.")
+        key_path = Path(key.path.steps, key.path.kind)
+        return Shape(key_path, pattern, count, None if by is key or count == 1 else by.path)
+
+    @property
+    def partition_key(self) -> Column:
+        by = self.shape.partition_by
+        return self.source.column(*by.steps) if by else self.source.key
+
+    @property
+    def key_names(self) -> dict[str, str]:
+        key = self.source.key
+        if isinstance(key.type.python, type) and issubclass(key.type.python, Enum):
+            return {key.kind.text(key.kind.plain(member)): format(member) for member in key.type.python}
+        return {}
+
+    @cached_property
+    def references(self) -> list[Reference]:
+        return [self.reference(column) for column in self.columns if self.is_foreign_key(column)]
+
+    def is_foreign_key(self, column: Column) -> bool:
+        return column.options.foreign_key is not None and not self._in_other_table(column)
+
+    def _in_other_table(self, column: Column) -> bool:
+        """A table's model used as an embedded one keeps its indexes, but not its constraints."""
+        outer = (self.source.column(*column.names[:n]).type.model for n in range(1, len(column.names)))
+        return any(getattr(model, "__table__", None) for model in outer)
+
+    def reference(self, column: Column) -> Reference:
+        target = column.options.foreign_key
+        if isinstance(target, Column):
+            parent, field = target.source.table, str(target.path)
+        else:
+            model, _, field = str(target).rpartition(".")
+            parent, field = (self.others.find(model), field) if model else (self.others.find(field), "pk")
+        if field not in (parent.key, "pk"):
+            raise SchemaError(
+                f"{column} must refer to the primary key, '{parent.name}.{parent.key}'. "
+                "To join on another field, give the equality in the query."
+            )
+        if len(column.names) > 1:
+            raise SchemaError(f"{column} is embedded, so it cannot be a foreign key. Move it to {self.name}.")
+        self._single(column.names[0], "a foreign key")
+        if column.kind is not parent.source.key.kind or column.path.fold:
+            raise SchemaError(f"{column} must have the same type as {parent.source.key}, and compare exactly.")
+        if column.options.on_delete == "set_null" and (not column.nullable or column is self.source.key):
+            raise SchemaError(f"{column} has on_delete='set_null', so its type must allow None.")
+        self._check_together(column, parent)
+        return Reference(column, parent)
+
+    def _check_together(self, column: Column, parent: "Table") -> None:
+        ours, theirs = self.shape, parent.shape
+        if ours.partitions == theirs.partitions == 1:
+            return
+        if ours.partitions != theirs.partitions or theirs.partition_by or column is not self.partition_key:
+            raise SchemaError(
+                f"The foreign key {column} would cross partitions, where it cannot be checked atomically. "
+                f"Partition {parent.name} by its primary key and {self.name} by '{column.path}', with the same "
+                f"count; or use index=True in place of foreign_key, and join on {column} == {parent.source.key}."
+            )
+        if column.options.on_delete == "set_null":
+            raise SchemaError(
+                f"{column} is the partition key, so set_null would move rows between partitions. "
+                "Use on_delete='cascade' or 'restrict'."
+            )
+
+    @cached_property
+    def own_rules(self) -> tuple[Rule, ...]:
+        """The constraints that need no other table."""
+        unique = [c for c in self.columns if c.options.unique and not self._in_other_table(c)]
+        groups: list[tuple[tuple[str, ...], ...]] = [
+            (column.names,) for column in unique if column is not self.source.key
+        ]
+        groups += self._groups("unique_together")
+        rules = [Rule("unique", self._rule_paths(group, "unique")) for group in groups]
+        for group in self._groups("no_overlap"):
+            found = {self.source.column(*names).kind for names in group}
+            if len(group) != 2 or len(found) != 1 or found.pop() not in _INTERVAL_KINDS:
+                raise SchemaError(
+                    f"{self.name}.Meta.no_overlap takes pairs of fields of one type: numbers, dates or addresses."
+                )
+            if self.shape.partitions > 1:
+                raise SchemaError(
+                    f"{self.name}.Meta.no_overlap cannot be checked atomically across partitions. "
+                    "Leave the table unpartitioned."
+                )
+            rules.append(Rule("no_overlap", self._rule_paths(group, "no_overlap")))
+        return tuple(dict.fromkeys(rules))
+
+    @cached_property
+    def rules(self) -> tuple[Rule, ...]:
+        return (*self.own_rules, *(reference.rule for reference in self.references))
+
+    def _groups(self, option: str) -> list[tuple[tuple[str, ...], ...]]:
+        groups = getattr(self.meta, option, ())
+        if any(isinstance(group, str) or not group for group in groups):
+            raise SchemaError(f"{self.name}.Meta.{option} is a list of tuples, as in [('a', 'b')].")
+        return [tuple(self._single(name, f"in {option}").names for name in group) for group in groups]
+
+    def _rule_paths(self, group: tuple[tuple[str, ...], ...], rule: str) -> tuple[Path, ...]:
+        columns = [self._single("__".join(names), rule) for names in group]
+        if self.shape.partitions > 1 and self.partition_key not in columns:
+            names = (str(self.partition_key.path), *(str(column.path) for column in columns))
+            raise SchemaError(
+                f"{columns[0]} cannot be kept unique atomically across partitions. Partition by it, use "
+                f"Meta.unique_together = [{names}], or leave the table unpartitioned."
+            )
+        return tuple(column.path for column in columns)
+
+    def _single(self, name: str, role: str) -> Column:
+        try:
+            column = self.source.column(*name.split("__"))
+        except QueryError as error:
+            raise SchemaError(str(error)) from None
+        if column.many or column.reshaped or column.kind.token is None:
+            raise SchemaError(
+                f"{column} cannot be {role}. That needs one value of one simple type, stored as it is: "
+                "no list, union, embedded model, custom serializer or exclude=True."
+            )
+        return column
+
+    def indexes(self, backend: Backend) -> tuple[Index, ...]:
+        """The structures that this model wants on a backend."""
+        wanted = [Index("order", (self.shape.key,))]
+        exact = {rule.paths[0] for rule in self.rules if len(rule.paths) == 1}
+        for column in self.columns:
+            options, paths = column.options, (column.path,)
+            if options.vector_options is not None:
+                if backend == "search":
+                    wanted.append(Index("vector", paths, options.vector_options.schema))
+                continue
+            if column.kind.token is None or column.reshaped or column is self.source.key:
+                continue  # such a column is scanned
+            if options.full_text_search and column.kind is kinds.TEXT:
+                wanted.append(Index("words", paths, options.language))
+            foreign = self.is_foreign_key(column)
+            # A key is looked up by value, and long text by its words. Only `sortable` asks for their order.
+            ordered = options.sortable or (options.index and not foreign and not options.full_text_search)
+            if not (ordered or options.index or column.path in exact):
+                continue
+            searchable = backend == "search" and _searchable(column)
+            if searchable:
+                wanted.append(Index("search", paths))
+            if not searchable or (ordered and not column.many and column.kind is not kinds.BOOL):
+                wanted.append(Index("order", paths))
+            if foreign and backend == "buckets":
+                wanted.append(Index("bucket", paths))
+        for rule in self.rules:
+            if len(rule.paths) > 1:
+                wanted.append(Index("interval" if rule.kind == "no_overlap" else "order", rule.paths))
+        return tuple(dict.fromkeys(wanted))
+
+
+def _searchable(column: Column) -> bool:
+    """Whether RediSearch, over the field as redis-om stores it, can miss no match."""
+    if column.kind is kinds.TEXT:
+        return not column.path.fold
+    if column.many:
+        return column.kind in kinds.NUMBERS
+    return column.kind is kinds.BOOL or column.kind.score is not None

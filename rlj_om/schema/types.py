@@ -1,0 +1,105 @@
+"""What a field's annotation says about its values."""
+
+import ipaddress
+import pathlib
+import types
+import typing
+import uuid
+from collections import abc, deque
+from dataclasses import dataclass, replace
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import pydantic
+from pydantic_extra_types.coordinate import Coordinate
+
+from rlj_om.schema import kinds
+from rlj_om.schema.kinds import Kind
+
+# Order matters: bool is an int, and datetime is a date.
+_CLASSES: list[tuple[tuple[Any, ...], Kind]] = [
+    ((bool,), kinds.BOOL),
+    ((int,), kinds.INT),
+    ((float,), kinds.FLOAT),
+    ((Decimal,), kinds.DECIMAL),
+    ((bytes, pydantic.SecretBytes), kinds.BYTES),
+    ((datetime, pydantic.AwareDatetime, pydantic.NaiveDatetime), kinds.DATETIME),
+    ((pydantic.PastDatetime, pydantic.FutureDatetime), kinds.DATETIME),
+    ((date, pydantic.PastDate, pydantic.FutureDate), kinds.DATE),
+    ((timedelta,), kinds.TIMEDELTA),
+    ((time,), kinds.TIME),
+    ((ipaddress.IPv4Interface, ipaddress.IPv6Interface), kinds.TEXT),
+    ((ipaddress.IPv4Address, ipaddress.IPv6Address, pydantic.IPvAnyAddress), kinds.IP),
+    ((str, uuid.UUID, pathlib.PurePath, pydantic.EmailStr, pydantic.AnyUrl, pydantic.SecretStr), kinds.TEXT),
+    ((ipaddress.IPv4Network, ipaddress.IPv6Network, pydantic.IPvAnyNetwork), kinds.TEXT),
+    ((Coordinate,), kinds.GEO),
+]
+_LISTS = (list, set, frozenset, deque, abc.Sequence, abc.Set, abc.MutableSequence, abc.MutableSet)
+_NATIVE = (int, float, Decimal, bool, str, bytes, date, timedelta)
+
+
+@dataclass(frozen=True)
+class FieldType:
+    kind: Kind
+    python: Any = None  # the class of the values, where there is just one
+    nullable: bool = False
+    element: "FieldType | None" = None  # of a list
+    reshaped: bool = False  # a serializer of the user's decides the stored form
+
+    @property
+    def native(self) -> bool:
+        """Whether attribute values are plain values already."""
+        return self.python in _NATIVE
+
+    @property
+    def model(self) -> type[pydantic.BaseModel] | None:
+        embedded = isinstance(self.python, type) and issubclass(self.python, pydantic.BaseModel)
+        return self.python if embedded else None
+
+
+def kind_of(cls: type) -> Kind:
+    if issubclass(cls, Enum):
+        return _one_of([describe(type(member.value)) for member in cls]).kind
+    return next((kind for classes, kind in _CLASSES if issubclass(cls, classes)), kinds.ANY)
+
+
+def describe(annotation: Any, metadata: abc.Iterable[Any] = ()) -> FieldType:
+    origin, args = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        found = describe(args[0], args[1:])
+    elif origin in (typing.Union, types.UnionType):
+        found = _one_of([describe(arg) for arg in args])
+    elif origin is Literal:
+        found = _one_of([describe(type(arg)) for arg in args])
+    elif origin in _LISTS or annotation in _LISTS:
+        found = FieldType(kinds.ANY, list, element=describe(args[0] if args else Any))
+    elif origin is tuple:
+        found = FieldType(kinds.ANY, list, element=_one_of([describe(a) for a in args if a is not ...]))
+    elif hasattr(annotation, "__supertype__"):  # a NewType
+        found = describe(annotation.__supertype__)
+    elif type(annotation).__name__ == "TypeAliasType" and not _mentions_itself(annotation):
+        found = describe(annotation.__value__)
+    elif annotation is type(None):
+        found = FieldType(kinds.ANY, annotation, nullable=True)
+    elif isinstance(origin or annotation, type) and annotation not in (Any, object):
+        found = FieldType(kind_of(origin or annotation), origin or annotation)
+    else:
+        found = FieldType(kinds.ANY, nullable=True)
+    custom = any(isinstance(m, pydantic.PlainSerializer | pydantic.WrapSerializer) for m in metadata)
+    return replace(found, reshaped=True) if custom and found.kind is not kinds.GEO else found
+
+
+def _mentions_itself(alias: Any) -> bool:
+    return bool(alias.__name__ in repr(alias.__value__))
+
+
+def _one_of(options: list[FieldType]) -> FieldType:
+    nullable = any(option.nullable for option in options)
+    distinct = {replace(o, nullable=nullable) for o in options if o.python is not type(None)}
+    if len(distinct) == 1:
+        return distinct.pop()
+    shared = {option.kind for option in distinct}
+    reshaped = any(option.reshaped for option in options)
+    return FieldType(shared.pop() if len(shared) == 1 else kinds.ANY, None, nullable, reshaped=reshaped)

@@ -1,0 +1,32 @@
+"""Text as the stems of its words, for full-text search."""
+
+import re
+import threading
+import unicodedata
+from collections import Counter
+from functools import lru_cache
+from typing import Any
+
+import Stemmer
+
+LANGUAGES: list[str] = Stemmer.algorithms()
+
+_WORD = re.compile(r"[^\W_]+")
+_CYRILLIC = re.compile("[а-яё]")
+_local = threading.local()  # a stemmer may not be shared between threads
+
+
+def _stemmer(language: str) -> Any:
+    if language not in _local.__dict__:
+        _local.__dict__[language] = Stemmer.Stemmer(language)
+    return _local.__dict__[language]
+
+
+@lru_cache(maxsize=64)  # a row is asked about once for each word of the query
+def stems(text: str, language: str) -> Counter[str]:
+    """How often each stem occurs. In an English field, Cyrillic words are stemmed as Russian."""
+    folded = unicodedata.normalize("NFKC", text).casefold()
+    found = _stemmer(language).stemWords(_WORD.findall(folded))
+    if language == "english" and _CYRILLIC.search(folded):
+        found = _stemmer("russian").stemWords(found)
+    return Counter(found)
