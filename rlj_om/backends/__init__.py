@@ -1,0 +1,1 @@
+"""Where rows and indexes are kept: the lookups that find them, and the commands that change them."""

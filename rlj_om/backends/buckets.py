@@ -1,0 +1,80 @@
+"""Plain Redis: a hash of rows for each table, and for each parent a hash with copies of its children."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from rlj_om.backends import keys
+from rlj_om.backends.store import Change, Commands, Part, Shard, Store, chunks
+from rlj_om.schema.document import Doc
+from rlj_om.schema.kinds import KINDS
+from rlj_om.schema.record import Index, Path, Record, leniently, reader, tokenizer
+from rlj_om.wire.server import Server
+
+
+class BucketStore(Store):
+    folder = "rlj:index:"
+    expiry = "rlj:expiry"
+    expires_natively = False
+
+    def __init__(self, record: Record, server: Server) -> None:
+        super().__init__(record, server, record.shape.partitions)
+        self._buckets = [
+            (self.bucket_name(index), reader(index.paths[0]), KINDS[index.paths[0].kind].text)
+            for index in record.indexes
+            if index.form == "bucket"
+        ]
+
+    def bucket_name(self, index: Index) -> str:
+        """How the keys of a foreign key's buckets start, as in `order-by-clientid.`."""
+        return f"{self.name.lower()}-by-{index.fields}."
+
+    def location(self, shard: Shard, key: str) -> str:
+        return f"field {key!r} of {shard.at}{keys.ROWS}"
+
+    def fetching(self, shard: Shard, row_keys: Sequence[str]) -> tuple[str, ...]:
+        return ("HMGET", shard.at + keys.ROWS, *row_keys)
+
+    def everything(self) -> list[Part]:
+        return self.in_order(self.key_path, None, None, nulls=True)
+
+    def equal_index(self, path: Path) -> Index | None:
+        ordered = self.index("order", path)
+        return ordered and (self.index("bucket", path) or ordered)
+
+    def hop(self, path: Path) -> Part | None:
+        part, bucket = super().hop(path), self.index("bucket", path)
+        if part and bucket and not self.is_key(path):
+            return {**part, "op": "bucket", "bucket": self.bucket_name(bucket)}
+        return part
+
+    def equal(self, path: Path, values: Collection[Any], one: bool = False) -> list[Part]:
+        part = self.hop(path)
+        if not part or part["op"] != "bucket":
+            return super().equal(path, values, one)
+        text, token = KINDS[path.kind].text, tokenizer(path)
+        return [
+            {**part, "keys": list(map(text, chunk)), "tokens": list(map(token, chunk)), "one": one}
+            for chunk in chunks(list(values))
+        ]
+
+    def copies(self, doc: Doc) -> list[str]:
+        values = [(name, text, leniently(read, doc.data)) for name, read, text in self._buckets]
+        return [name + text(value) for name, text, value in values if value is not None]
+
+    def write(self, shard: Shard, changes: list[Change], commands: Commands) -> None:
+        at = shard.at
+        removed, added = commands.remove("HDEL", at + keys.ROWS), commands.add("HSET", at + keys.ROWS)
+        for key, _, new in changes:
+            if new:
+                added += (key, new.text)
+            else:
+                removed.append(key)
+        for name, read, text in self._buckets:
+            for key, old, new in changes:
+                before = leniently(read, old.data) if old else None
+                after = read(new.data) if new else None
+                if before is not None and before != after:
+                    commands.remove("HDEL", at + name + text(before)).append(key)
+                if new and after is not None:
+                    commands.add("HSET", at + name + text(after)).extend((key, new.text))
+        super().write(shard, changes, commands)

@@ -1,0 +1,46 @@
+"""The names of keys, and the placing of partitions in a cluster."""
+
+import itertools
+import zlib
+from functools import lru_cache
+
+from rlj_om.wire.server import SLOTS, slot_of
+
+META = "rlj:meta"
+ROWS = "rlj:rows"
+CLAIMS = "rlj:claims"
+
+_ESCAPE = "rlj:key:"
+_MIGRATORS = ("index:hash", "index:schema")  # redis-om keeps these among the rows
+
+
+def escape(key: str) -> str:
+    """A primary key's text, kept clear of our own keys and of NUL, which RediSearch cannot list."""
+    if key.startswith("rlj:") or "\0" in key or key in _MIGRATORS:
+        return _ESCAPE + key.encode().hex()
+    return key
+
+
+def unescape(key: str) -> str:
+    return bytes.fromhex(key.removeprefix(_ESCAPE)).decode() if key.startswith(_ESCAPE) else key
+
+
+def home(prefix: str, cluster: bool) -> str:
+    """How the keys of an unpartitioned table start. On a cluster all such tables share a slot."""
+    return prefix + "{rlj}" if cluster else prefix
+
+
+def partition_of(text: str, count: int) -> int:
+    return zlib.crc32(text.encode()) % count
+
+
+@lru_cache
+def partition_tags(count: int) -> list[str]:
+    """For each partition, a hash tag whose slot is near the middle of its equal share of the slots."""
+
+    def tag(number: int) -> str:
+        middle = (2 * number + 1) * SLOTS // (2 * count)
+        candidates = (f"{{p{number}.{attempt}}}" for attempt in itertools.count())
+        return next(name for name in candidates if abs(slot_of(name) - middle) <= SLOTS // (8 * count))
+
+    return [tag(number) for number in range(count)]

@@ -1,0 +1,296 @@
+"""What the two backends share: partitions, and indexes kept in sorted sets.
+
+A lookup is a list of parts, which the scripts run (see lua/page.lua). It names a superset of the
+matching rows. A method returns None where no complete index can serve it.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from rlj_om.backends import keys
+from rlj_om.schema import document, geo, kinds
+from rlj_om.schema.document import Doc
+from rlj_om.schema.record import (
+    Data,
+    Form,
+    Index,
+    Path,
+    Record,
+    Rule,
+    leniently,
+    name_of,
+    reader,
+    token_of,
+    tokenizer,
+    tokens_of,
+)
+from rlj_om.wire.server import Server
+
+Part = dict[str, Any]
+SORTED_SETS = ("order", "words", "interval")
+KEYS_IN_A_PART = 1000
+_ARGUMENTS = 600  # in one command: within Lua's unpack(), and a whole number of pairs and triples
+
+
+class Shard:
+    """One partition of a table, or all of an unpartitioned one."""
+
+    def __init__(self, store: "Store", number: int, at: str, slot: int) -> None:
+        self.store = store
+        self.number = number
+        self.at = at  # how its keys start
+        self.slot = slot
+        version, layout = (str(n or "") for n in (store.record.version, store.record.layout))
+        self.wire: dict[str, Any] = {"at": at, "version": version, "layout": layout}
+
+
+class Change(NamedTuple):
+    key: str
+    old: Doc | None
+    new: Doc | None
+
+
+class Commands:
+    """The commands of one write. Those for one key are merged, and removals go first."""
+
+    def __init__(self) -> None:
+        self.removals: dict[tuple[str, ...], list[Any]] = {}
+        self.additions: dict[tuple[str, ...], list[Any]] = {}
+
+    def remove(self, *command: str) -> list[Any]:
+        return self.removals.setdefault(command, [])
+
+    def add(self, *command: str) -> list[Any]:
+        return self.additions.setdefault(command, [])
+
+    def flat(self) -> list[Any]:
+        """As the write script takes them: each after its length."""
+        flat: list[Any] = []
+        for merged in (self.removals, self.additions):
+            for head, arguments in merged.items():
+                for start in range(0, len(arguments), _ARGUMENTS):
+                    chunk = arguments[start : start + _ARGUMENTS]
+                    flat += (len(head) + len(chunk), *head, *chunk)
+        return flat
+
+
+def chunks(items: Sequence[Any], size: int = KEYS_IN_A_PART) -> list[Sequence[Any]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+class Store(ABC):
+    """A table on a server, as one version of its record describes it."""
+
+    # The backends' names differ, so that a conversion can hold both.
+    folder: str  # of its sorted-set indexes
+    expiry: str  # the sorted set of rows by the time they expire
+    expires_natively: bool
+
+    def __init__(self, record: Record, server: Server, partitions: int) -> None:
+        self.record = record
+        self.server = server
+        self.name = record.model
+        self.key_path = record.shape.key
+        self.key_kind = kinds.KINDS[self.key_path.kind]
+        self.partition_path = record.shape.partition_by or self.key_path
+        self.scattered = partitions > 1 and record.shape.partition_by is not None  # keys don't give the shard
+        self.home = keys.home(record.prefix, server.cluster)
+        places = [record.prefix + tag for tag in keys.partition_tags(partitions)] if partitions > 1 else []
+        self.shards = [Shard(self, n, at, server.slot(at)) for n, at in enumerate(places or [self.home])]
+        self._ready = {(i.form, i.paths): i for i in record.indexes if i not in record.building}
+        self._sets = [(i, self.set_name(i), tokens_of(i)) for i in record.indexes if i.form in SORTED_SETS]
+        self._proven = set(record.rules) - set(record.unproven)
+
+    # Names and places
+
+    def key_text(self, value: Any) -> str:
+        if value.__class__ is int and not self.record.key_names:
+            return str(value)
+        text = self.key_kind.text(value)
+        return keys.escape(self.record.key_names.get(text, text))
+
+    def key_of(self, data: Data) -> str | None:
+        value = leniently(reader(self.key_path), data)
+        return None if value is None else self.key_text(value)
+
+    def shard_for(self, value: Any) -> Shard:
+        """Where rows with this value of the partition key are."""
+        if len(self.shards) == 1 or value is None:
+            return self.shards[0]
+        text = kinds.KINDS[self.partition_path.kind].text(value)
+        return self.shards[keys.partition_of(text, len(self.shards))]
+
+    def shard_of(self, data: Data) -> Shard:
+        return self.shards[0] if len(self.shards) == 1 else self.shard_for(reader(self.partition_path)(data))
+
+    def set_name(self, index: Index) -> str:
+        return f"{self.folder}{name_of(index)}"
+
+    @abstractmethod
+    def location(self, shard: Shard, key: str) -> str:
+        """Where a row is, for a message."""
+
+    @abstractmethod
+    def fetching(self, shard: Shard, row_keys: Sequence[str]) -> tuple[str, ...]:
+        """The command that gives these rows' texts."""
+
+    # Lookups
+
+    def index(self, form: Form, *paths: Path) -> Index | None:
+        """The complete index of this form on these fields."""
+        if form == "interval" and Rule("no_overlap", paths) not in self._proven:
+            return None
+        if form == "order" and paths[0].steps == self.key_path.steps and len(paths) == 1:
+            paths = (self.key_path,)
+        return self._ready.get((form, paths))
+
+    def sorted_sets(self) -> list[str]:
+        return [name for index, name, _ in self._sets if index not in self.record.building]
+
+    def is_key(self, path: Path) -> bool:
+        return path.steps == self.key_path.steps
+
+    @abstractmethod
+    def everything(self) -> list[Part]: ...
+
+    def strangers(self) -> list[Part]:
+        """The rows that other libraries wrote, which are in none of our sorted sets."""
+        return []
+
+    def by_key(self, values: Iterable[Any]) -> list[Part]:
+        return [{"op": "get", "keys": chunk} for chunk in chunks(list(map(self.key_text, values)))]
+
+    def equal_index(self, path: Path) -> Index | None:
+        return self.index("order", path)
+
+    def equal(self, path: Path, values: Collection[Any], one: bool = False) -> list[Part]:
+        """The rows with any of these values; with `one`, it may leave out all but one of each."""
+        if self.is_key(path):
+            return self.by_key(values)
+        return self._tokens(Index("order", (path,)), list(map(tokenizer(path), values)), one=one)
+
+    def hop(self, path: Path) -> Part | None:
+        """The part that does `equal` once the read script has put in the keys that it found."""
+        if self.is_key(path):
+            return None if self.record.key_names else {"op": "get"}
+        index = self.index("order", path)
+        return {"op": "equal", "index": self.set_name(index)} if index and not self.strangers() else None
+
+    def range_index(self, path: Path) -> Index | None:
+        return self.index("order", path)
+
+    def between(self, path: Path, low: Any, high: Any) -> list[Part]:
+        """The rows from `low` to `high`, both included. None is no bound."""
+        return self.in_order(path, low, high, nulls=False)
+
+    def in_order(self, path: Path, low: Any, high: Any, nulls: bool, reverse: bool = False) -> list[Part]:
+        token = tokenizer(path)
+        start = f"[{token(low)}" if low is not None else "-" if nulls else f"({kinds.NULL_TOKEN}\1"
+        stop = f"({token(high)}\1" if high is not None else "+"
+        return self._ranges(self.index("order", path), [(stop, start) if reverse else (start, stop)], reverse)
+
+    def passed(self, path: Path, value: Any, rest: list[Part]) -> bool:
+        """Whether what is left of an `in_order` lookup comes strictly after `value`."""
+        part = rest[0]
+        if not part.get("fixed"):
+            return False
+        token = kinds.NULL_TOKEN if value is None else tokenizer(path)(value)
+        reached: str = part["start"][1:].partition("\0")[0]
+        return reached < token if part.get("reverse") else reached > token
+
+    def nulls(self, path: Path) -> list[Part]:
+        return self._tokens(Index("order", (path,)), [kinds.NULL_TOKEN])
+
+    def starting(self, path: Path, prefix: str) -> list[Part]:
+        start = kinds.text_token(prefix)
+        stem = start.rstrip("\U0010ffff")
+        following = 0xE000 if stem[-1] == "\ud7ff" else ord(stem[-1]) + 1
+        return self._ranges(self.index("order", path), [(f"[{start}", f"({stem[:-1]}{chr(following)}")])
+
+    def with_words(self, index: Index, stems: Iterable[str]) -> list[Part]:
+        return self._tokens(index, list(map(kinds.text_token, stems)))
+
+    def around(self, path: Path, centre: geo.Point, metres: float) -> list[Part]:
+        bounds = [(f"[{first}", f"({last}\1") for first, last in geo.cover(centre, metres)]
+        return self._ranges(self.index("order", path), bounds)
+
+    def holding(self, paths: tuple[Path, ...], points: Iterable[Any]) -> list[Part]:
+        """Intervals never overlap, so only the first that ends at or after a point can hold it."""
+        tokens = sorted(map(tokenizer(paths[1]), points))
+        return self._tokens(Index("interval", paths), tokens, one=True, onward=True)
+
+    def overlapping(self, paths: tuple[Path, ...], spans: list[tuple[Any, ...]]) -> list[Part]:
+        index, token = Index("interval", paths), tokenizer(paths[1])
+        inside = self._ranges(index, [(f"[{token(start)}", f"({token(end)}\1") for start, end in spans])
+        beyond = self._tokens(index, [token(end) + "\1" for _, end in spans], one=True, onward=True)
+        return inside + beyond[len(self.strangers()) :]
+
+    def guard(self, paths: tuple[Path, ...], values: list[tuple[Any, ...]]) -> list[Part]:
+        """`equal` for a constraint's fields. A writer must use the index even while it is being built."""
+        if len(paths) == 1:
+            return self.equal(paths[0], [value[0] for value in values])
+        return self._tokens(Index("order", paths), [token_of(paths, value) for value in values])
+
+    def _tokens(self, index: Index, tokens: list[str], **flags: bool) -> list[Part]:
+        part = {"op": "equal", "index": self.set_name(index), **flags}
+        return self.strangers() + [{**part, "tokens": chunk} for chunk in chunks(tokens)]
+
+    def _ranges(self, index: Index | None, bounds: list[tuple[str, str]], reverse: bool = False) -> list[Part]:
+        assert index, "the planner asks only for indexes that exist"
+        part = {"op": "range", "index": self.set_name(index), "reverse": reverse}
+        return self.strangers() + [{**part, "start": start, "stop": stop} for start, stop in bounds]
+
+    # Upkeep
+
+    def is_indexed(self, doc: Doc) -> bool:
+        """Whether the row is in the sorted sets."""
+        return True
+
+    def entries(self, key: str, doc: Doc) -> list[tuple[str, str]]:
+        """A stored row's sorted sets and its members in them."""
+        sets = self._sets if self.is_indexed(doc) else []
+        return [(name, f"{t}\0{key}") for _, name, tokens in sets for t in leniently(tokens, doc.data) or ()]
+
+    def expiry_member(self, key: str, doc: Doc) -> str:
+        return key
+
+    def write(self, shard: Shard, changes: list[Change], commands: Commands) -> None:
+        """Adds the commands that change these rows and all that indexes them."""
+        indexed = [(key, old if old and self.is_indexed(old) else None, new) for key, old, new in changes]
+        for index, name, tokens in self._sets:
+            removed, added = commands.remove("ZREM", shard.at + name), commands.add("ZADD", shard.at + name)
+            for key, old, new in indexed:
+                after = tokens(new.data) if new else ()
+                before = leniently(tokens, old.data) if old else None
+                if new and after and index.form == "interval":
+                    self._clear_span(shard, index, new, commands)
+                elif before == after:
+                    continue
+                if before:
+                    removed += [f"{token}\0{key}" for token in before]
+                for token in after:
+                    added += (b"0", f"{token}\0{key}")
+        for key, old, new in changes:
+            if old and old.deadline:
+                commands.remove("ZREM", shard.at + self.expiry).append(self.expiry_member(key, old))
+            if new and new.deadline:
+                commands.add("ZADD", shard.at + self.expiry).extend((new.deadline, self.expiry_member(key, new)))
+
+    def _clear_span(self, shard: Shard, index: Index, new: Doc, commands: Commands) -> None:
+        """An entry that a vanished row left inside an interval would hide it from `holding`."""
+        if self.index("interval", *index.paths):
+            start, end = (tokenizer(path)(reader(path)(new.data)) for path in index.paths)
+            commands.remove("ZREMRANGEBYLEX", shard.at + self.set_name(index), f"[{start}").append(f"({end}\1")
+
+    def copies(self, doc: Doc) -> list[str]:
+        """The buckets that hold a row."""
+        return []
+
+    def edited(self, doc: Doc, values: Data, without: str = "") -> Doc:
+        """A document with some top-level values replaced, made without its model."""
+        kept = {k: v for k, v in document.loads(doc.text).items() if k != without and k.rstrip("~") not in values}
+        return Doc(document.dumps(self._formed(kept | values)))
+
+    def _formed(self, raw: Data) -> Data:
+        return raw

@@ -1,0 +1,93 @@
+-- Reading rows by key, and collecting them into a page within the script's budget of work.
+--#include common
+
+local CHUNK = 250 -- rows for one command; unpack() fails near 8,000 values
+local work = 0 -- what is left of the budget; a small row in a hash costs 1
+
+local function row_key(shard, key)
+  return shard.head .. key .. shard.tail
+end
+
+-- The documents for keys[first..last], with false for each that is absent. `named` keys are Redis keys.
+local function fetch(shard, keys, first, last, named)
+  if not shard.head then
+    return call('HMGET', shard.at .. 'rlj:rows', unpack(keys, first, last))
+  end
+  local names = {}
+  for i = first, last do
+    names[i - first + 1] = named and keys[i] or row_key(shard, keys[i])
+  end
+  names[#names + 1] = '.'
+  local docs = call('JSON.MGET', unpack(names))
+  if not named then -- JSON.MGET takes a key of another type for a missing one
+    local absent = {}
+    for i = 1, #docs do
+      if not docs[i] then
+        absent[#absent + 1] = names[i]
+      end
+    end
+    if #absent > 0 and call('EXISTS', unpack(absent)) > 0 then
+      for _, name in ipairs(absent) do
+        if call('EXISTS', name) == 1 then
+          stop('wrongtype', name, call('TYPE', name).ok)
+        end
+      end
+    end
+  end
+  return docs
+end
+
+local function cost(shard)
+  return shard.head and 2.5 or 1
+end
+
+-- How many more rows the page can take.
+local function room(shard, page)
+  return math.max(1, math.min(page.most - #page.docs, math.floor(work / cost(shard))))
+end
+
+local function collect(shard, page, docs)
+  local all, count, bytes = page.docs, #page.docs, 0
+  for i = 1, #docs do
+    local doc = docs[i]
+    if doc then
+      count = count + 1
+      all[count] = doc
+      bytes = bytes + #doc
+    end
+  end
+  work = work - (#docs + bytes / 400) * cost(shard)
+end
+
+-- A lookup is a list of parts, each with an `op`. step(shard, part, page) does a little of the part
+-- and returns true when that finishes it; a second result is a part to do next, before going on.
+-- size(shard, part) estimates how many rows it names.
+local step, size = {}, {}
+
+-- {keys, named}: rows by primary key.
+function step.get(shard, part, page)
+  local first = part.from or 1
+  local last = math.min(#part.keys, first + math.min(room(shard, page), CHUNK) - 1)
+  collect(shard, page, fetch(shard, part.keys, first, last, part.named))
+  part.from = last + 1
+  return last == #part.keys
+end
+
+function size.get(_, part)
+  return #part.keys
+end
+
+-- Works through `parts` until they or the budget run out. Returns the page, and the parts left.
+local function look(shard, parts, most)
+  local page = { docs = {}, most = most }
+  while #parts > 0 and work > 0 and #page.docs < page.most do
+    local finished, inner = step[parts[1].op](shard, parts[1], page)
+    if finished then
+      table.remove(parts, 1)
+    end
+    if inner then
+      table.insert(parts, 1, inner)
+    end
+  end
+  return page.docs, parts
+end
