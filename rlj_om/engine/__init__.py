@@ -1,0 +1,1 @@
+"""Operations, as generators of effects: reading, writing and maintaining tables."""

@@ -1,0 +1,111 @@
+"""The ways to run intents: all at once, or in batches."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+from rlj_om.backends.store import Shard, Store, chunks
+from rlj_om.engine import expiry
+from rlj_om.engine.calls import Trouble
+from rlj_om.engine.catalog import Catalog, Family
+from rlj_om.engine.draft import NeedsClock
+from rlj_om.engine.intents import Intent, Save
+from rlj_om.engine.write import Carrier, Write
+from rlj_om.planner.evaluate import converter, getter
+from rlj_om.schema.table import Table
+from rlj_om.wire.effects import Op
+
+BATCH = 400  # rows in one script, which keeps it to a few milliseconds
+_BATCH_BYTES = 200_000
+
+
+def _family(catalog: Catalog, intents: Sequence[Intent]) -> Op[Family]:
+    tables = dict.fromkeys(intent.table for intent in intents)
+    while True:
+        cache, family = catalog.families, Family()
+        for table in tables:
+            family |= cache.get(table) or (yield from catalog.family(table))
+        if cache is catalog.families:  # else setting one table up changed another's record
+            return family
+
+
+def atomically(catalog: Catalog, intents: Sequence[Intent], carrier: Carrier | None = None) -> Op[None]:
+    def attempt() -> Op[list[Shard]]:
+        write = Write(catalog, (yield from _family(catalog, intents)), intents)
+        yield from write.run(carrier=carrier)
+        return write.due
+
+    if intents and (due := (yield from catalog.persist(attempt))):
+        yield from expiry.sweep(catalog, due)
+
+
+def place_of(store: Store, table: Table, value: Any) -> Shard | None:
+    """For a value of the partition key, something that is equal for rows that can be written together."""
+    if not store.server.cluster:
+        return None
+    convert = converter(table.partition_key)
+    return store.shard_for(convert(value) if convert and value is not None else value)
+
+
+def _batches(store: Store, table: Table, intents: Iterable[Intent], size: Callable[[], int]) -> Iterator[list[Intent]]:
+    source, get = iter(intents), getter(table.partition_key)
+    apart = store.server.cluster and len(store.shards) > 1
+    while window := list(islice(source, size() * (len(store.shards) if apart else 1))):
+        groups: dict[Any, list[Intent]] = {}
+        for intent in window if apart else ():
+            row = intent.checked if isinstance(intent, Save) else intent.model
+            if row is not None:
+                place: Any = place_of(store, table, get(row))
+            else:  # only the primary key is known
+                place = intent if store.scattered else store.shard_for(intent.value)
+            groups.setdefault(place, []).append(intent)
+        for group in groups.values() if apart else [window]:
+            yield from map(list, chunks(group, size()))
+
+
+def in_batches(
+    catalog: Catalog, table: Table, intents: Iterable[Intent], done: Callable[[list[Intent]], None]
+) -> Op[None]:
+    """Each batch is atomic. The next is made ready while the server applies the one before."""
+    store = (yield from catalog.persist(lambda: catalog.family(table)))[table.prefix]
+    size = 250
+    batches = _batches(store, table, intents, lambda: size)
+    flying: tuple[list[Intent], Write] | None = None
+
+    def land() -> Op[None]:
+        nonlocal flying
+        if flying:
+            (batch, write), flying = flying, None
+            try:
+                yield from write.run(prepared=True)
+            except Trouble:
+                yield from atomically(catalog, batch)
+            done(batch)
+            if write.due:
+                yield from expiry.sweep(catalog, write.due)
+
+    try:
+        for batch in batches:
+            family = catalog.families.get(table)
+            # A model that is in two batches must have been told of the first before the second is made.
+            if flying and any(hasattr(intent.model, "_origin") for intent in batch):
+                yield from land()
+            try:
+                write = Write(catalog, family, batch) if family else None
+                if write:
+                    write.prepare()
+            except NeedsClock:
+                write = None
+            yield from land()
+            if write:
+                yield from write.start()
+                flying = (batch, write)
+            else:
+                yield from atomically(catalog, batch)
+                done(batch)
+            if isinstance(batch[0], Save):
+                size = max(10, min(BATCH, _BATCH_BYTES // len(batch[0].doc.text)))
+    except Exception:
+        yield from land()
+        raise
+    yield from land()

@@ -1,0 +1,1 @@
+"""From a query and the stores of its tables to a plan. Nothing here does I/O."""

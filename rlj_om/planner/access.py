@@ -1,0 +1,216 @@
+"""The ways to find a table's candidate rows, given the conditions on that table alone."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rlj_om.backends.store import Part, Shard, Store
+from rlj_om.planner.evaluate import Params
+from rlj_om.schema import geo, kinds
+from rlj_om.schema.expressions import Node, Param, Sort, conjuncts
+from rlj_om.schema.record import Index, Path
+from rlj_om.schema.table import Column, Source
+
+# How few rows a way is expected to name, where the server is not asked.
+ONE, FEW, EQUAL, RANGE, ORDERED, ALL = range(6)
+_FIRST_RING = 100.0  # metres
+
+
+@dataclass(frozen=True)
+class Access:
+    words: str
+    rank: int
+    parts: Callable[[Params], list[Part]]
+    serves: Sequence[Node] = ()  # the conditions that nearly all its rows meet
+    # In order: whether all that is left of the parts sorts after a value.
+    passed: Callable[[Any, list[Part]], bool] | None = None
+    # Nearest first: ever wider lookups, each with the distance up to which it is complete.
+    rings: Callable[[Params], Iterator[tuple[list[Part], float]]] | None = None
+
+
+def describe(store: Store, index: Index | None, column: Column | None = None) -> str:
+    if index is None or (column and store.is_key(column.path) and index.form == "order"):
+        return "the primary key"
+    names = {"search": "RediSearch index", "vector": "RediSearch vector index", "bucket": "buckets"}
+    words = f"the {names.get(index.form, f'{index.form} index')} on {index.fields}"
+    if index.form not in names and store.strangers():
+        words += " (and a scan of rows from other writers, until migrate() indexes them)"
+    return words
+
+
+def _tests(conditions: Sequence[Node], *ops: str) -> Iterator[tuple[Node, Column, int]]:
+    """The conditions that test a column against a constant, and that constant's number."""
+    for node in conditions:
+        column, value = node.args[:2] if node.op in ops else (None, None)
+        if isinstance(column, Column) and isinstance(value, Param) and not column.reshaped:
+            yield node, column, value.number
+
+
+def _values(node: Node, column: Column, number: int) -> Callable[[Params], Any]:
+    if node.op == "==":
+        return lambda p: (kinds.nearest(column.kind, p[number]),)
+    return lambda p: {kinds.nearest(column.kind, value) for value in p[number]}
+
+
+def is_unique(store: Store, path: Path) -> bool:
+    return store.is_key(path) or any(r.kind == "unique" and r.paths == (path,) for r in store.record.rules)
+
+
+def _equal(store: Store, node: Node, column: Column, number: int) -> Access | None:
+    path, values = column.path, _values(node, column, number)
+    index = None if store.is_key(path) else store.equal_index(path)
+    if not (index or store.is_key(path)):
+        return None
+    rank = EQUAL if not is_unique(store, path) else ONE if node.op == "==" else FEW
+    return Access(describe(store, index), rank, lambda p: store.equal(path, values(p)), [node])
+
+
+def _bounds(conditions: Sequence[Node], column: Column) -> tuple[list[Node], Callable[[Params], tuple[Any, Any]]]:
+    tests = [(node, n) for node, c, n in _tests(conditions, "<", "<=", ">", ">=", "upto") if c is column]
+    if column.many:  # two bounds may be met by different items
+        tests = tests[:1]
+
+    def bounds(p: Params) -> tuple[Any, Any]:
+        lows: list[Any] = []
+        highs: list[Any] = []
+        for node, number in tests:
+            value = kinds.nearest(column.kind, p[number])
+            if column.kind is kinds.INT and value == p[number]:
+                value += {">": 1, "<": -1}.get(node.op, 0)
+            (lows if node.op in (">", ">=") else highs).append(value)
+        return max(lows, default=None), min(highs, default=None)
+
+    return [node for node, _ in tests], bounds
+
+
+def _range(store: Store, conditions: Sequence[Node], column: Column) -> Access | None:
+    index, (used, bounds) = store.range_index(column.path), _bounds(conditions, column)
+    if not index:
+        return None
+    words = f"a range of {describe(store, index, column)}"
+    return Access(words, RANGE, lambda p: store.between(column.path, *bounds(p)), used)
+
+
+def _special(store: Store, node: Node, column: Column, number: int) -> Access | None:
+    path = column.path
+    if node.op == "word":
+        words = Index("words", (path,), column.options.language)
+        if store.index("words", path) != words:
+            return None
+        return Access(describe(store, words), EQUAL, lambda p: store.with_words(words, [p[number]]), [node])
+    index = store.index("order", path)
+    if not index:
+        return None
+    if node.op == "startswith":
+        name = f"a prefix in {describe(store, index, column)}"
+        return Access(name, RANGE, lambda p: store.starting(path, p[number]), [node])
+    radius = node.args[2].number
+    name = f"the cells round a point in {describe(store, index)}"
+    return Access(name, RANGE, lambda p: store.around(path, p[number], p[radius]), [node])
+
+
+def _nulls(store: Store, node: Node) -> Access | None:
+    column = node.args[0]
+    usable = isinstance(column, Column) and not (column.many or column.reshaped)
+    index = store.index("order", column.path) if usable else None
+    if not index:
+        return None
+    return Access(f"the NULLs in {describe(store, index)}", EQUAL, lambda _: store.nulls(column.path), [node])
+
+
+def _compound(store: Store, conditions: Sequence[Node], index: Index) -> Access | None:
+    paths = index.paths
+    if index.form == "interval":
+        found = [
+            next((t for t in _tests(conditions, *ops) if t[1].path == path), None)
+            for path, ops in zip(paths, (("<", "<="), (">", ">=")), strict=True)
+        ]
+    else:
+        found = [next((t for t in _tests(conditions, "==") if t[1].path == path), None) for path in paths]
+    tests = [test for test in found if test]
+    if len(tests) < len(paths) or not store.index(index.form, *paths):
+        return None
+
+    def parts(p: Params) -> list[Part]:
+        values = tuple(kinds.nearest(column.kind, p[number]) for _, column, number in tests)
+        if index.form == "interval":
+            return store.overlapping(paths, [(values[1], max(values))])
+        return store.guard(paths, [values])
+
+    return Access(describe(store, index), FEW, parts, [node for node, _, _ in tests])
+
+
+def _union(store: Store, node: Node) -> Access | None:
+    found = [next(iter(accesses(store, conjuncts([branch]))), None) for branch in node.args if branch.args]
+    branches = [access for access in found if access]
+    if not found or len(branches) < len(found):
+        return None
+
+    def parts(p: Params) -> list[Part]:
+        strangers = store.strangers()
+        every = [part for access in branches for part in access.parts(p)]
+        own = [part for part in every if part not in strangers]
+        return own if len(own) == len(every) else strangers + own
+
+    words = " together with ".join(dict.fromkeys(access.words for access in branches))
+    return Access(words, max(FEW, *(access.rank for access in branches)), parts, [node])
+
+
+def accesses(store: Store, conditions: Sequence[Node]) -> list[Access]:
+    """The indexes that could serve the conditions, the most promising first."""
+    found = [_equal(store, *test) for test in _tests(conditions, "==", "in")]
+    found += [_compound(store, conditions, index) for index in store.record.indexes if len(index.paths) > 1]
+    found += [_special(store, *test) for test in _tests(conditions, "word", "startswith", "within")]
+    ranged = dict.fromkeys(column for _, column, _ in _tests(conditions, "<", "<=", ">", ">="))
+    found += [_range(store, [c for c in conditions if c.op != "upto"], column) for column in ranged]
+    found += [_nulls(store, node) for node in conditions if node.op == "null"]
+    found += [_union(store, node) for node in conditions if node.op == "or"]
+    return sorted((access for access in found if access), key=lambda access: access.rank)
+
+
+def everything(store: Store) -> Access:
+    return Access("a scan of every row", ALL, lambda _: store.everything())
+
+
+def in_order(store: Store, source: Source, conditions: Sequence[Node], sort: Sort) -> Access | None:
+    """A way to read a table in the order of a sort key, so as to stop early."""
+    term = sort.term
+    nearest = isinstance(term, Node) and term.op == "distance" and isinstance(term.args[1], Param)
+    column = term.args[0] if nearest and isinstance(term, Node) and not sort.descending else term
+    if not isinstance(column, Column) or column.source is not source or column.many or column.reshaped:
+        return None
+    path, index = column.path, store.index("order", column.path)
+    if not index or (column is term and column.kind is kinds.GEO):
+        return None
+    if isinstance(term, Node):
+        return _rings(store, column, term.args[1].number, describe(store, index))
+    used, bounds = _bounds(conditions, column)
+    nulls = all(node.op == "upto" for node in used)
+    return Access(
+        f"{describe(store, index, column)}, in order, until there are enough rows",
+        ORDERED,
+        lambda p: store.in_order(path, *bounds(p), nulls=nulls, reverse=sort.descending),
+        used,
+        passed=lambda value, rest: store.passed(path, value, rest),
+    )
+
+
+def _rings(store: Store, column: Column, centre: int, index: str) -> Access:
+    def rings(p: Params) -> Iterator[tuple[list[Part], float]]:
+        first = store.nulls(column.path) if column.nullable else store.strangers()  # NULL sorts first
+        radius, skip = _FIRST_RING, len(store.strangers())
+        while radius < 4 * geo.HALF_WAY_ROUND:
+            yield first + store.around(column.path, p[centre], radius)[skip:], radius
+            first, radius = [], radius * 4
+
+    words = f"ever wider circles in {index}, until there are enough rows"
+    return Access(words, ORDERED, lambda p: next(rings(p))[0], rings=rings)
+
+
+def partitions(store: Store, conditions: Sequence[Node]) -> Callable[[Params], list[Shard]] | None:
+    """The partitions that can hold matching rows, if the conditions name them."""
+    for node, column, number in _tests(conditions, "==", "in"):
+        if len(store.shards) > 1 and column.path.steps == store.partition_path.steps:
+            values = _values(node, column, number)
+            return lambda p: list(dict.fromkeys(map(store.shard_for, values(p))))
+    return None
