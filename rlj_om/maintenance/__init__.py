@@ -1,0 +1,1 @@
+"""Long operations on whole tables: migrating, checking, repairing and converting."""

@@ -1,0 +1,256 @@
+"""Finds where rows, indexes and constraints disagree, and rebuilds indexes from the rows."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+from rlj_om.backends import keys
+from rlj_om.backends.buckets import BucketStore
+from rlj_om.backends.search import SearchStore
+from rlj_om.backends.store import Commands, Shard, Store, chunks
+from rlj_om.engine import expiry, search_index
+from rlj_om.engine.calls import run_commands
+from rlj_om.engine.catalog import Catalog
+from rlj_om.engine.intents import carried
+from rlj_om.engine.scans import fetch_rows, paired, scan_items, scan_keys, scan_rows
+from rlj_om.errors import IntegrityError, SchemaError
+from rlj_om.maintenance.jobs import Counter, Problem, Progress, family_of, for_rows
+from rlj_om.maintenance.violations import Violations
+from rlj_om.schema import document
+from rlj_om.schema.codec import Unfit
+from rlj_om.schema.document import Doc
+from rlj_om.schema.record import ILL_TYPED
+from rlj_om.schema.table import Table
+from rlj_om.wire.effects import Op
+
+Entry = tuple[str, str]  # the name of a sorted set or bucket, and a member or field of it
+
+
+def check(catalog: Catalog, table: Table, repair: bool, progress: Progress | None) -> Op[list[Problem]]:
+    def attempt() -> Op[list[Problem]]:
+        catalog.forget(table.prefix)
+        return (yield from _Check(catalog, table, (yield from catalog.bind(table)), repair, progress).run())
+
+    return catalog.persist(attempt)
+
+
+def _close(a: Any, b: Any) -> bool:
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(_close(item, b[name]) for name, item in a.items())
+    if isinstance(a, list) and isinstance(b, list):  # a set's order is its own
+        return len(a) == len(b) and (all(map(_close, a, b)) or all(any(_close(x, y) for y in b) for x in a))
+    numbers = isinstance(a, int | float) and isinstance(b, int | float)
+    return math.isclose(a, b, rel_tol=1e-14) if numbers else bool(a == b)
+
+
+class _Check:
+    """Rows change while they are scanned, so each suspect is read again, at one instant with its entry."""
+
+    def __init__(self, catalog: Catalog, table: Table, store: Store, repair: bool, progress: Progress | None) -> None:
+        self.catalog = catalog
+        self.table = table
+        self.store = store
+        self.repair = repair
+        self.counter = Counter(progress, f"Checking {table.name}")
+        self.problems: dict[tuple[str, str], Problem] = {}
+        self.homes: dict[str, Shard] = {}
+        self.expected: dict[Shard, dict[Entry, int]] = defaultdict(dict)  # a hash of what each entry holds
+        self.sets = {*store.sorted_sets(), store.expiry}
+        complete = [i for i in store.record.indexes if i.form == "bucket" and i not in store.record.building]
+        self.buckets = tuple(map(store.bucket_name, complete)) if isinstance(store, BucketStore) else ()
+
+    def _report(self, key: str, kind: str, message: str, repaired: bool = False) -> None:
+        self.problems[key, message] = Problem(self.table.name, key, kind, message, repaired)
+
+    def run(self) -> Op[list[Problem]]:
+        store, record = self.store, self.store.record
+        for shard in store.shards if self.repair else ():
+            yield from expiry.sweep_shard(self.catalog, shard, batches=10**6)
+        rules = [rule for rule in record.rules if rule not in record.unproven]
+        violations = Violations(store, (yield from family_of(self.catalog, store)), rules)
+        before = yield from self._search_state()
+
+        def see(shard: Shard, rows: dict[str, Doc]) -> Op[None]:
+            for key in (yield from self._see(shard, rows)):
+                rows |= yield from fetch_rows(shard, [key])
+            for key, doc in rows.items():
+                self.expected[shard] |= {entry: hash(held) for entry, held in self._entries(key, doc).items()}
+            yield from violations.see(shard, rows)
+            self.counter.add(len(rows))
+
+        yield from scan_rows(store, see)
+        yield from self._check_search(before)
+        for shard in store.shards:
+            suspects = yield from self._compare(shard)
+            for chunk in chunks(suspects, 200):
+                yield from self._confirm(shard, chunk)
+        return [*self.problems.values(), *(yield from violations.problems())]
+
+    # Rows
+
+    def _see(self, shard: Shard, rows: dict[str, Doc]) -> Op[list[str]]:
+        """Reports the faults of these rows, and returns the keys of those that it has rewritten."""
+        store, rewritten = self.store, []
+        try:
+            self.table.codec.parse(b",\n".join(doc.text for doc in rows.values()), store.record.backend)
+            all_fit = True
+        except Unfit:
+            all_fit = False
+        for key, doc in rows.items():
+            where = store.location(shard, key)
+            if not all_fit and (problem := self._misfit(doc)):
+                self._report(key, "row", f"the row at {where} does not fit the model ({problem})")
+            elif store.key_of(doc.data) != key or store.shard_of(doc.data) is not shard:
+                self._report(key, "row", f"the row at {where} is not where its primary or partition key says")
+            elif self.homes.get(key, shard) is not shard and (yield from fetch_rows(self.homes[key], [key])):
+                self._report(
+                    key,
+                    "row",
+                    f"its primary key is in partitions {self.homes[key].number} and {shard.number}",
+                )
+            elif isinstance(store, SearchStore) and (fault := self._search_fault(store, doc)):
+                repaired = self.repair and (yield from self._rewrite(shard, key, doc))
+                rewritten += [key] if repaired else []
+                self._report(key, "row", f"the row at {where} {fault}", repaired)
+            self.homes[key] = shard
+        return rewritten
+
+    def _misfit(self, doc: Doc) -> str | None:
+        try:
+            self.table.codec.parse(doc.text, self.store.record.backend)
+        except Unfit as error:
+            return str(error)
+        return None
+
+    def _search_fault(self, store: SearchStore, doc: Doc) -> str | None:
+        if path := store.unindexable(doc.text):
+            return f"holds a value of the wrong type in {path}, so RediSearch leaves it out"
+        stale = self._stale_copies(doc)
+        return f"had {', '.join(stale)} changed by another writer, but not its exact copy" if stale else None
+
+    def _stale_copies(self, doc: Doc) -> list[str]:
+        if b'~":' not in doc.text:
+            return []
+        codec, raw = self.table.codec, document.loads(doc.text)
+        ours = document.loads(codec.encode(codec.parse(doc.text, "search"), "search")[0].text)
+        copied = [name for name in codec.types if f"{name}~" in raw or f"{name}~~" in raw]
+        return [name for name in copied if not _close(raw.get(name), ours.get(name))]
+
+    def _rewrite(self, shard: Shard, key: str, seen: Doc) -> Op[bool]:
+        """Stores a row again in the proper form, with the values that the other writer meant."""
+        codec = self.table.codec
+
+        def proper(_: str, doc: Doc) -> Doc:
+            raw = document.loads(doc.text)
+            meant = self.store.edited(doc, {name: raw.get(name) for name in self._stale_copies(doc)})
+            return carried(self.table, codec.encode(codec.parse(meant.text, "search"), "search")[0], doc, True)
+
+        try:
+            yield from for_rows(self.catalog, shard, {key: seen}, rewrite=proper)
+        except (IntegrityError, SchemaError, *ILL_TYPED):
+            return False
+        return True
+
+    # Indexes
+
+    def _entries(self, key: str, doc: Doc | None) -> dict[Entry, bytes]:
+        """What the indexes should hold for a row: a member's score, or a bucket's copy."""
+        store = self.store
+        if doc is None:
+            return {}
+        entries = {entry: b"0" for entry in store.entries(key, doc) if entry[0] in self.sets}
+        entries |= {(name, key): doc.text for name in store.copies(doc) if name.startswith(self.buckets)}
+        if doc.deadline and not store.expires_natively:
+            entries[store.expiry, key] = b"%d" % doc.deadline
+        return entries
+
+    def _compare(self, shard: Shard) -> Op[list[Entry]]:
+        """The entries that differ from what the scan of the rows led us to expect."""
+        store, expected, suspects = self.store, self.expected.pop(shard, {}), dict[Entry, None]()
+        expiring: set[str] = set()  # what an expired row left is cleared away in due course
+
+        def compare(name: str, items: dict[str, bytes]) -> Op[None]:
+            if name == store.expiry and store.expires_natively:
+                expiring.update(member.partition("\0")[0] for member in items)
+            else:
+                suspects.update(
+                    {(name, m): None for m, held in items.items() if expected.pop((name, m), None) != hash(held)}
+                )
+            yield from ()
+
+        def compare_buckets(found: list[bytes]) -> Op[None]:
+            for chunk in chunks(found, 50):
+                pages = yield from run_commands(store.server, shard.at, [("HSCAN", n, 0, "COUNT", 50) for n in chunk])
+                for full_name, (cursor, items) in zip(chunk, pages, strict=True):
+                    name = full_name.decode().removeprefix(shard.at)
+                    yield from compare(name, paired(items)) if cursor == b"0" else walk("HSCAN", name)
+
+        def walk(command: str, name: str) -> Op[None]:
+            return scan_items(shard, command, name, lambda items: compare(name, items))
+
+        for name in self.sets:
+            yield from walk("ZSCAN", name)
+        for start in self.buckets:
+            yield from scan_keys(store.server, shard.at, shard.at + start, "hash", compare_buckets)
+        return [*(entry for entry in suspects if self._key_in(entry) not in expiring), *expected]
+
+    def _key_in(self, entry: Entry) -> str:
+        return entry[1].rpartition("\0")[2]
+
+    def _confirm(self, shard: Shard, suspects: Any) -> Op[None]:
+        store, row_keys = self.store, [self._key_in(entry) for entry in suspects]
+        asking = [("ZSCORE" if name in self.sets else "HGET", shard.at + name, member) for name, member in suspects]
+        texts, *held = yield from run_commands(store.server, shard.at, [store.fetching(shard, row_keys), *asking])
+        wrong: dict[str, list[Entry]] = defaultdict(list)
+        rows = {}
+        for entry, key, text, found in zip(suspects, row_keys, texts, held, strict=True):
+            doc = Doc(text) if text else None
+            wanted = self._entries(key, doc).get(entry)
+            if found != wanted:
+                wrong[key].append(entry)
+                rows[key] = doc
+                fault = "lacks it" if found is None else "has a stale entry for it"
+                self._report(key, "index", f"{shard.at}{entry[0]} {fault}", self.repair)
+
+        def reindex(key: str, doc: Doc | None, commands: Commands) -> None:
+            wanted = self._entries(key, doc)
+            for name, member in wrong[key]:
+                in_set, value = name in self.sets, wanted.get((name, member))
+                if value is None:
+                    commands.remove("ZREM" if in_set else "HDEL", shard.at + name).append(member)
+                else:
+                    commands.add("ZADD" if in_set else "HSET", shard.at + name).extend(
+                        (value, member) if in_set else (member, value)
+                    )
+
+        if self.repair:
+            yield from for_rows(self.catalog, shard, rows, reindex=reindex)
+
+    def _search_state(self) -> Op[tuple[Any, ...] | None]:
+        """The rows in the RediSearch index, and figures that any write would change. None if it is gone."""
+        store = self.store
+        if not isinstance(store, SearchStore) or not (yield from search_index.exists(store)):
+            return None
+        asking = [("FT.INFO", store.record.search), ("HGET", store.home + keys.META, "log")]
+        info, position = yield from run_commands(store.server, store.home, asking)
+        return (
+            *(int(info[info.index(name) + 1]) for name in (b"num_docs", b"max_doc_id", b"indexing")),
+            position,
+        )
+
+    def _check_search(self, before: tuple[Any, ...] | None) -> Op[None]:
+        store = self.store
+        if not isinstance(store, SearchStore):
+            return
+        after = yield from self._search_state()
+        faulty = any(problem.kind == "row" for problem in self.problems.values())
+        if after is None:
+            fault = "is missing"
+        elif after == before and not after[2] and not faulty and after[0] != len(self.homes):
+            fault = f"has {after[0]:,} rows, but there are {len(self.homes):,}"
+        else:
+            return
+        self._report("*", "index", f"the RediSearch index {store.record.search} {fault}", self.repair)
+        if self.repair:
+            yield from search_index.drop(store.server, store.record.search)
+            yield from search_index.create(store, store.record.search)

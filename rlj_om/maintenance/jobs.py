@@ -1,0 +1,103 @@
+"""What the long operations share: reports, and steps that are safe beside live writers."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+from rlj_om.backends.store import Commands, Shard, Store, chunks
+from rlj_om.engine.catalog import Catalog, Family
+from rlj_om.engine.draft import Draft
+from rlj_om.engine.write import Write
+from rlj_om.schema.document import Doc
+from rlj_om.wire.effects import Op
+
+Progress = Callable[[str, int], None]  # what is being done, and to how many rows so far
+Rewrite = Callable[[str, Doc], Doc | None]  # a row's new document, or None to leave it
+Reindex = Callable[[str, Doc | None, Commands], None]
+
+_BATCH = 250
+
+
+@dataclass
+class Problem:
+    """Something that `check` found."""
+
+    model: str
+    key: str  # the row's primary key, as text
+    kind: str  # row, index, unique, no_overlap or foreign_key
+    message: str
+    repaired: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.model} {self.key}: {self.message}{' (repaired)' if self.repaired else ''}"
+
+
+class Counter:
+    def __init__(self, progress: Progress | None, what: str) -> None:
+        self.progress = progress
+        self.what = what
+        self.count = 0
+
+    def add(self, rows: int) -> None:
+        self.count += rows
+        if self.progress:
+            self.progress(self.what, self.count)
+
+
+class _Step(Write):
+    def __init__(
+        self,
+        catalog: Catalog,
+        family: Family,
+        shard: Shard,
+        rows: Mapping[str, Doc | None],
+        rewrite: Rewrite | None,
+        reindex: Reindex | None,
+    ) -> None:
+        super().__init__(catalog, family)
+        self.shard, self.rows, self.rewrite, self.reindex = shard, rows, rewrite, reindex
+        self.known[shard.store].update(rows)
+        self.deferred: dict[str, Doc | None] = {}
+
+    def _steady(self) -> Iterable[tuple[str, Doc | None]]:
+        known = self.known[self.shard.store]
+        return [(key, known[key]) for key in self.rows if key not in self.deferred]
+
+    def work_out(self, draft: Draft) -> None:
+        store = self.shard.store
+        for key, doc in self._steady():
+            if doc is not self.rows[key] and len(self.rows) > 1:  # a busy row must not hold up the others
+                self.deferred[key] = self.known[store].pop(key)
+            elif self.rewrite and doc and draft.get(store, key) and (new := self.rewrite(key, doc)):
+                draft.put(store, key, new)
+
+    def also(self, draft: Draft, commands: Callable[[Shard], Commands]) -> None:
+        store = self.shard.store
+        for key, doc in self._steady() if self.reindex else ():
+            if self.reindex and key not in draft.rows[store]:
+                here = doc if doc and (len(store.shards) == 1 or store.shard_of(doc.data) is self.shard) else None
+                self.reindex(key, here, commands(self.shard))
+
+
+def for_rows(
+    catalog: Catalog,
+    shard: Shard,
+    rows: Mapping[str, Doc | None],
+    rewrite: Rewrite | None = None,
+    reindex: Reindex | None = None,
+) -> Op[None]:
+    """Rewrites or reindexes each row as it is at that moment. `rows` is how they were last seen."""
+    family = yield from family_of(catalog, shard.store)
+    for batch in chunks(list(rows.items()), _BATCH):
+        step = _Step(catalog, family, shard, dict(batch), rewrite, reindex)
+        yield from step.run()
+        for key, doc in step.deferred.items():
+            yield from _Step(catalog, family, shard, {key: doc}, rewrite, reindex).run()
+
+
+def family_of(catalog: Catalog, store: Store) -> Op[Family]:
+    """A table and its parents."""
+    family = {store.record.prefix: store}
+    for rule in store.record.rules:
+        if rule.parent and rule.parent not in family and (parent := (yield from catalog.load(rule.parent))):
+            family[rule.parent] = parent
+    return family
