@@ -42,9 +42,7 @@ def _install(spec: str, prefix: Path) -> None:
     import rattler  # optional: the `embedded` extra
 
     async def solve_and_install() -> None:
-        records = await rattler.solve(
-            ["conda-forge"], [spec], virtual_packages=rattler.VirtualPackage.detect()
-        )
+        records = await rattler.solve(["conda-forge"], [spec], virtual_packages=rattler.VirtualPackage.detect())
         await rattler.install(records, prefix, show_progress=False)
 
     if prefix.exists():

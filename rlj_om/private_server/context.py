@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from rlj_om.api.connection import connected
+from rlj_om.api.connection import BackendChoice, connected
 from rlj_om.errors import ServerError
 from rlj_om.private_server.binary import find_server
 from rlj_om.private_server.process import StrPath, run_server
@@ -19,7 +19,7 @@ OLDEST_FOR_MODULES = (7, 4)
 def embedded(
     path: StrPath | None = None,
     *,
-    backend: str = "auto",
+    backend: BackendChoice = "auto",
     modules: Iterable[StrPath | Sequence[StrPath]] = (),
 ) -> Iterator[str]:
     """Start a private server, make it the default connection, and yield its URL.

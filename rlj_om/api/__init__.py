@@ -1,0 +1,1 @@
+"""The public interface: models, queries, transactions and connecting."""

@@ -1,0 +1,204 @@
+"""Turning the arguments of write calls into intents, and running writes by query."""
+
+import random
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import timedelta
+from functools import lru_cache
+from itertools import groupby, islice
+from typing import TYPE_CHECKING, Any
+
+from rlj_om.api import operands
+from rlj_om.api.connection import catalog_of, shared_catalog
+from rlj_om.api.expressions import Expr, table_of
+from rlj_om.backends.store import chunks
+from rlj_om.engine import batches, read
+from rlj_om.engine.intents import Assignments, Delete, Expire, Intent, Reread, Save, Update
+from rlj_om.engine.write import MOST_ROWS, Carrier, too_many
+from rlj_om.errors import ConflictError, QueryError, RljError
+from rlj_om.planner.evaluate import Bind, Code
+from rlj_om.schema.expressions import Spec, is_aggregate, parametrize, sources_in, walk
+from rlj_om.schema.table import Column, Source, Table
+from rlj_om.wire.effects import Op, Sleep
+from rlj_om.wire.server import PATIENCE
+
+if TYPE_CHECKING:
+    from rlj_om.api.query import Rows
+
+Seconds = float | timedelta
+_LONGEST = 10**10  # seconds
+
+
+def commit(intents: Sequence[Intent], carrier: Carrier | None = None) -> Op[None]:
+    if intents:
+        catalog = shared_catalog(dict.fromkeys(intent.table for intent in intents))
+        yield from batches.atomically(catalog, intents, carrier)
+
+
+def result_of(intent: Intent) -> Op[Any]:
+    yield from batches.atomically(catalog_of(intent.table), [intent])
+    return intent.result
+
+
+def seconds(value: Seconds) -> float:
+    number = value.total_seconds() if isinstance(value, timedelta) else value
+    if isinstance(number, bool) or not isinstance(number, int | float) or not abs(number) < _LONGEST:
+        raise QueryError(f"A time to live is a timedelta or seconds, up to {_LONGEST:,}; not {value!r}.")
+    return number
+
+
+def _checked(table: Table, models: Sequence[Any]) -> list[Any]:
+    values = list(map(table.codec.values, models))
+    checked = table.codec.check(values)
+    for model, given, valid in zip(models, values, checked, strict=True):
+        if given != valid.__dict__:  # validation has converted something
+            model.__dict__.update({k: v for k, v in valid.__dict__.items() if k not in given or given[k] != v})
+    return checked
+
+
+def save(model: Any, nx: bool = False, xx: bool = False, force: bool = False, ttl: Seconds | None = None) -> Save:
+    if nx and xx:
+        raise ValueError("Give nx or xx, not both.")
+    lifetime = None if ttl is None else seconds(ttl)
+    if lifetime is not None and lifetime <= 0:
+        raise QueryError("ttl must be more than 0. To remove a row, delete it.")
+    table = table_of(type(model))
+    return Save(table, model, _checked(table, [model])[0], nx, xx, force, lifetime)
+
+
+def saves(models: Iterable[Any]) -> Iterator[Save]:
+    for cls, group in groupby(models, type):
+        table = table_of(cls)
+        while batch := list(islice(group, batches.BATCH)):
+            for model, checked in zip(batch, _checked(table, batch), strict=True):
+                yield Save(table, model, checked)
+
+
+def delete(table: Table, key: Any) -> Delete:
+    return Delete(table, operands.key_value(table, key), key if isinstance(key, table.model) else None)
+
+
+def deletes(table: Table, rows: Iterable[Any]) -> Iterator[Delete]:
+    return (delete(getattr(type(row), "__table__", None) or table, row) for row in rows)
+
+
+def expire(model: Any, lifetime: Seconds | None) -> Expire:
+    return Expire(table_of(type(model)), model, None if lifetime is None else seconds(lifetime))
+
+
+@lru_cache(maxsize=256)
+def _computation(term: Any, source: Source) -> Bind:
+    if sources_in(term) - {source} or any(map(is_aggregate, walk(term))):
+        raise QueryError(f"An update can compute only from the row's own fields, as in {source.name}.hits + 1.")
+    code = Code({source: "row"})
+    return code.function("row", f"return {code.value(term)}")
+
+
+def _assignments(table: Table, fields: dict[str, Any]) -> tuple[Assignments, list[Column]]:
+    """How to get each new value, and the columns that are set to a given one."""
+    assignments: dict[Column, Callable[[Any], Any]] = {}
+    given = []
+    for name, value in fields.items():
+        names = name.split("__")
+        column = table.source.key if name == "pk" else table.source.column(*names)
+        if column is table.source.key:
+            raise QueryError(f"{column} is the primary key, and cannot be updated. Save a new row and delete this one.")
+        if len(names) > 1 and table.source.column(*names[:-1]).many:
+            raise QueryError(f"{column} is inside a list. Assign the whole list.")
+        if isinstance(value, Expr):
+            params: list[Any] = []
+            assignments[column] = _computation(parametrize((value._term,), params, None)[0], table.source)(params)
+        else:
+            assignments[column] = lambda _, value=value: value  # type: ignore[misc]
+            given.append(column)
+    return assignments, given
+
+
+def update(model: Any, fields: dict[str, Any]) -> Update:
+    table = table_of(type(model))
+    same_key = table.key in fields and not isinstance(fields[table.key], Expr) and fields[table.key] == model.pk
+    fields = {name: value for name, value in fields.items() if not (same_key and name == table.key)}
+    return Update(table, model, *_assignments(table, fields))
+
+
+def in_batches(intents: Iterable[Intent]) -> Op[list[Any]]:
+    """The results of the intents. After a failure, the error's `written` has the models that were done."""
+    done: list[Any] = []
+    results: list[Any] = []
+
+    def note(batch: list[Intent]) -> None:
+        done.extend([intent.value if intent.model is None else intent.model for intent in batch])
+        results.extend([intent.result for intent in batch])
+
+    try:
+        for table, group in groupby(intents, lambda intent: intent.table):
+            yield from batches.in_batches(catalog_of(table), table, group, note)
+    except RljError as error:
+        error.written = done
+        told = f"{len(done):,} rows were written before this; they are in the error's `written`."
+        error.args = (f"{error} {told if done else 'No row was written.'}",)
+        raise
+    return results
+
+
+def update_matching(query: "Rows[Any]", fields: dict[str, Any], atomic: bool) -> Op[int]:
+    table = query._spec.root.table
+    if not fields:
+        raise QueryError("update() needs at least one field, as in update(name='Bike').")
+    assignments, _ = _assignments(table, fields)
+    return _change(query, lambda row, watched: Update(table, row, assignments, watched, by_query=True), atomic)
+
+
+def delete_matching(query: "Rows[Any]", atomic: bool) -> Op[int]:
+    table = query._spec.root.table
+    return _change(query, lambda row, watched: Delete(table, row.pk, row, watched), atomic)
+
+
+def _change(query: "Rows[Any]", intent: Callable[[Any, list[Column]], Intent], atomic: bool) -> Op[int]:
+    spec: Spec = query._spec
+    if spec.grouped or spec.distinct:
+        raise QueryError("update() and delete() need rows, not groups. Select the keys first, then use <<.")
+    if atomic:
+        return (yield from _change_at_once(query, intent))
+    table = spec.root.table
+    catalog, question = query._question(select=(spec.root.key, table.partition_key), includes=())
+    rows = yield from read.rows(catalog, question._replace(shape=None))
+    store = yield from catalog.persist(lambda: catalog.bind(table))
+    places: dict[Any, dict[Any, None]] = {}
+    for key, value in rows:
+        places.setdefault(batches.place_of(store, table, value), {})[key] = None
+    whole = query._as(type(query), {"_offset": 0, "_limit": None, "_after": None}, paged=False, order=(), nearest=None)
+    total = 0
+    for keys in places.values():
+        for chunk in chunks(list(keys), batches.BATCH):
+            total += yield from _change_at_once(whole.where(Expr(spec.root.key) << chunk), intent)
+    return total
+
+
+def _change_at_once(query: "Rows[Any]", intent: Callable[[Any, list[Column]], Intent]) -> Op[int]:
+    """Reads the rows, then changes them if nothing that made the query pick them has changed."""
+    root = query._spec.root
+    catalog, question = query._question(select=(root,), includes=())
+    watched = list({item for item in walk(question.spec) if isinstance(item, Column) and item.source is root})
+    deadline = time.monotonic() + PATIENCE
+    picked: dict[Any, Any] = {}
+
+    def pick(rows: list[Any]) -> list[Any]:
+        picked.update({row.pk: row for (row,) in rows})
+        if len(picked) > MOST_ROWS:
+            raise too_many()
+        return [row.pk for (row,) in rows]
+
+    while time.monotonic() < deadline:
+        picked.clear()
+        keys = dict.fromkeys((yield from read.rows(catalog, question._replace(shape=pick))))
+        try:
+            yield from batches.atomically(catalog, [intent(picked[key], watched) for key in keys])
+        except Reread:
+            yield Sleep(random.random() * 0.005)
+        else:
+            return len(keys)
+    raise ConflictError(
+        f"Other writers kept changing which {root.name} rows match, so nothing was written. "
+        "Pass use_transaction=False to work in batches."
+    )

@@ -1,0 +1,253 @@
+"""The metaclass and the base class that fit our models onto redis-om's and pydantic's.
+
+redis-om's own class set-up is skipped: it drops class keywords and Annotated options, shares one Meta
+between models, and its constructors ask the server for RedisJSON at every row.
+"""
+
+import sys
+from contextvars import ContextVar
+from typing import Annotated, Any, ClassVar, Self, dataclass_transform, get_args, get_origin
+
+import pydantic
+import redis_om
+from pydantic import BaseModel
+from pydantic._internal._model_construction import ModelMetaclass
+from pydantic_core import PydanticUndefined, core_schema
+from redis_om.model import model as stock
+
+from rlj_om.api.connection import default_client
+from rlj_om.api.expressions import Expr
+from rlj_om.api.fields import Field
+from rlj_om.api.registry import Scope
+from rlj_om.api.relations import Rel, relation
+from rlj_om.errors import SchemaError
+from rlj_om.schema.internals import RELATION_PREFIX
+from rlj_om.schema.table import Column, Table, options_of
+
+_declaring = ContextVar("declaring", default=False)  # pydantic must not take a column for a default
+_OWN_TO_A_MODEL = ("model_key_prefix", "index_name", "primary_key")
+_STOCK_OPTIONS = (
+    "primary_key",
+    "index",
+    "sortable",
+    "case_sensitive",
+    "full_text_search",
+    "vector_options",
+    "expire",
+)
+_NOT_LOADED = object()
+
+
+class _DefaultDatabase:
+    def __get__(self, instance: object, owner: type) -> Any:
+        return default_client()
+
+
+class _Meta:
+    """The base of each model's settings."""
+
+    global_key_prefix = ""
+    primary_key_pattern = "{pk}"
+    primary_key_creator_cls = stock.UlidPrimaryKey
+    database = _DefaultDatabase()
+    embedded = False
+    encoding = "utf-8"
+
+
+def _settings(cls: type, given: type | None) -> Any:
+    inherited = getattr(cls, "_meta", object)
+    values: dict[str, Any] = {"model_key_prefix": f"{cls.__module__}.{cls.__name__}"}
+    for layer in [inherited] * issubclass(inherited, _Meta) + list(reversed(given.__mro__ if given else ())):
+        generated = _Meta in layer.__bases__
+        for name, value in vars(layer).items() if layer is not _Meta else ():
+            if not name.startswith("__") and value is not None and not (generated and name in _OWN_TO_A_MODEL):
+                values[name] = value
+    meta: Any = type("Meta", (_Meta,), values)
+    meta.index_name = values.get("index_name") or f"{meta.global_key_prefix}:{meta.model_key_prefix}:index"
+    return meta
+
+
+def _ours(value: Any) -> Any:
+    """redis-om's `Field(...)`, also inside Annotated, as ours."""
+    if get_origin(value) is Annotated and any(isinstance(arg, stock.FieldInfo) for arg in get_args(value)):
+        return Annotated[tuple(map(_ours, get_args(value)))]
+    if not isinstance(value, stock.FieldInfo):
+        return value
+    options = {name: getattr(value, name) for name in _STOCK_OPTIONS}
+    given = {name: item for name, item in options.items() if item not in (None, PydanticUndefined)}
+    return Field(**value._attributes_set, **given)
+
+
+def _names_key(namespace: dict[str, Any]) -> bool:
+    """Whether the class body declares a primary key other than `pk`."""
+    for name, annotation in namespace.get("__annotations__", {}).items():
+        infos = [namespace.get(name), *(get_args(annotation) if get_origin(annotation) is Annotated else ())]
+        declared = any(isinstance(i, pydantic.fields.FieldInfo) and options_of(i).primary_key for i in infos)
+        in_text = isinstance(annotation, str) and "primary_key=True" in annotation.replace(" ", "")
+        if name != "pk" and (declared or in_text):
+            return True
+    return False
+
+
+class _KeyAttribute:
+    """`pk`, on a model whose primary key has another name."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        return getattr(owner if instance is None else instance, self.name)
+
+
+class _RelationSchema:
+    """Describes a relation in JSON Schema when that is asked for, by when its model is surely defined."""
+
+    rel: Rel[Any]
+
+    def __get_pydantic_json_schema__(self, _: Any, handler: Any) -> Any:
+        generator, schema = handler.generate_json_schema, self.rel.target.model.__pydantic_core_schema__
+        top: Any = schema["schema"] if schema["type"] == "definitions" else schema
+        reference, started = (
+            top.get("ref") or top["schema_ref"],
+            vars(generator).setdefault("rlj_started", set()),
+        )
+        inner = core_schema.definition_reference_schema(reference) if reference in started else schema
+        started.add(reference)
+        return generator.generate_inner(
+            (core_schema.list_schema if self.rel.many else core_schema.nullable_schema)(inner)
+        )
+
+
+def _dumped(name: str, described: _RelationSchema) -> Any:
+    """A computed field that puts a relation into model_dump() when it is loaded."""
+    return pydantic.computed_field(
+        alias=name,
+        exclude_if=lambda value: value is _NOT_LOADED,
+        repr=False,
+        return_type=Annotated[Any, described],
+    )(property(lambda self: self.__dict__.get(name, _NOT_LOADED)))
+
+
+@dataclass_transform(kw_only_default=True, field_specifiers=(Field, pydantic.Field, relation))
+class ModelMeta(stock.ModelMeta):
+    def __new__(mcs, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **keywords: Any) -> Any:
+        indexed, given_meta = keywords.pop("index", False), namespace.pop("Meta", None)
+        annotations = namespace["__annotations__"] = {
+            k: _ours(v) for k, v in namespace.get("__annotations__", {}).items()
+        }
+        namespace.update({key: _ours(namespace[key]) for key in annotations if key in namespace})
+
+        relations = {k: (v, v.annotation) for base in bases for k, v in getattr(base, "__relations__", {}).items()}
+        for key in [key for key, value in namespace.items() if isinstance(value, Rel)]:
+            relations[key] = (namespace.pop(key), annotations.pop(key, None))
+        described = {key: _RelationSchema() for key in relations}
+        namespace.update({RELATION_PREFIX + key: _dumped(key, described[key]) for key in relations})
+        if relations:
+            keywords["serialize_by_alias"] = True
+        keyed = _names_key(namespace) or any(
+            isinstance(vars(b).get("pk"), _KeyAttribute) for base in bases for b in base.__mro__
+        )
+        embedded = getattr(
+            given_meta, "embedded", any(getattr(getattr(b, "_meta", None), "embedded", 0) for b in bases)
+        )
+        if "pk" not in annotations and (keyed or embedded):
+            annotations["pk"] = ClassVar[Any]
+
+        token = _declaring.set(True)
+        try:
+            cls: Any = ModelMetaclass.__new__(mcs, name, bases, namespace, **keywords)
+        finally:
+            _declaring.reset(token)
+        cls.Meta = cls._meta = _settings(cls, given_meta)
+        cls.model_config["index"] = indexed
+        cls.__columns__, cls.__table__, cls.__relations__ = {}, None, {}
+        if not embedded and cls.__module__.partition(".")[0] != "rlj_om":
+            _make_table(cls, keyed, sys._getframe(1).f_lineno)
+            for key, (rel, annotation) in relations.items():
+                described[key].rel = cls.__relations__[key] = rel.bound(cls.__table__, key, annotation)
+                setattr(cls, key, described[key].rel)
+        elif relations:
+            raise SchemaError(f"{name} is embedded, so it cannot have relations. Declare them on its table's model.")
+        return cls
+
+    def __getattr__(cls, name: str) -> Any:
+        own = vars(cls)
+        if _declaring.get() or name not in own.get("__pydantic_fields__", ()) or not own.get("__table__"):
+            return ModelMetaclass.__getattr__(cls, name)  # type: ignore[attr-defined]
+        columns = own["__columns__"]
+        if name not in columns:
+            columns[name] = Expr(own["__table__"].source.column(name))
+        return columns[name]
+
+
+def _make_table(cls: Any, keyed: bool, line: int) -> None:
+    keys = [
+        name for name, info in cls.model_fields.items() if options_of(info).primary_key and not (keyed and name == "pk")
+    ]
+    if len(keys) > 1:
+        raise SchemaError(
+            f"{cls.__name__} has several primary keys ({', '.join(keys)}). Keep one, and use Meta.unique_together."
+        )
+    [key] = keys or ["pk"]
+    if "pk" not in cls.model_fields:
+        cls.pk = _KeyAttribute(key)
+    scope = Scope.for_model(cls.__module__, cls.__qualname__, line)
+    table = cls.__table__ = Table(cls, key, cls._meta, scope)
+    cls._meta.primary_key = stock.PrimaryKey(key, cls.model_fields[key])
+    previous = dict(scope.own)
+    scope.own[cls.__name__] = table
+    try:
+        if cls.__pydantic_complete__ and cls.model_config["index"]:
+            _check_declaration(table, scope)
+    except SchemaError:
+        scope.own = previous
+        raise
+
+
+def _check_declaration(table: Table, scope: Scope) -> None:
+    """Refuses now what can be judged now. A foreign key to a model that is yet to come waits for first use."""
+    _ = table.shape, table.own_rules
+    for column in filter(table.is_foreign_key, table.columns):
+        target = column.options.foreign_key
+        if isinstance(target, Column) or str(target).partition(".")[0] in scope.own:
+            table.reference(column)
+
+
+class Base(redis_om.JsonModel, metaclass=ModelMeta):
+    """What tables' models and embedded ones share."""
+
+    # The document that the row was read from, and which table that was. Writes detect conflicts by it.
+    __slots__ = ("_birth", "_origin")
+
+    pk: str | None = Field(default=None, primary_key=True, validate_default=True)
+
+    __init__ = BaseModel.__init__  # pydantic's own, so that it builds rows without calling Python
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super(redis_om.JsonModel, cls).__init_subclass__(**keywords)
+
+    @pydantic.field_validator("pk", check_fields=False)
+    @classmethod
+    def validate_pk(cls, value: Any) -> Any:
+        return value or cls._meta.primary_key_creator_cls().create_pk()
+
+    def _memory(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in Base.__slots__ if hasattr(self, name)}
+
+    def _recall(self, memory: dict[str, Any]) -> Self:
+        for name, value in memory.items():
+            object.__setattr__(self, name, value)
+        return self
+
+    def __copy__(self) -> Self:
+        return super().__copy__()._recall(self._memory())
+
+    def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
+        return super().__deepcopy__(memo)._recall(self._memory())
+
+    def __getstate__(self) -> dict[Any, Any]:
+        return {**super().__getstate__(), "rlj_memory": self._memory()}
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        super().__setstate__(state)
+        self._recall(state.get("rlj_memory", {}))

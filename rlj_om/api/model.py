@@ -1,0 +1,257 @@
+"""The classes that users' models derive from."""
+
+from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
+
+import pydantic
+from redis_om import KNNExpression
+
+from rlj_om.api import changes, operands, pipelines
+from rlj_om.api.changes import Seconds
+from rlj_om.api.connection import catalog_of
+from rlj_om.api.expressions import Condition, Expr, node_of, table_of, term_of
+from rlj_om.api.fields import Field
+from rlj_om.api.query import Query, Rows
+from rlj_om.api.relations import relation
+from rlj_om.backends import keys
+from rlj_om.engine import read
+from rlj_om.engine.intents import Intent
+from rlj_om.errors import NotFoundError, QueryError
+from rlj_om.schema.expressions import Nearest, Node, Spec, Value
+from rlj_om.schema.internals import RELATION_PREFIX
+from rlj_om.schema.table import Column
+from rlj_om.wire.drivers import arun, run
+from rlj_om.wire.effects import Op
+
+if TYPE_CHECKING:
+    from pydantic._internal._model_construction import ModelMetaclass
+
+    # redis-om ships no types, so to a checker our models derive from pydantic's.
+    @dataclass_transform(kw_only_default=True, field_specifiers=(Field, pydantic.Field, relation))
+    class _Meta(ModelMetaclass): ...
+
+    class Base(pydantic.BaseModel, metaclass=_Meta):
+        pk: Any = None
+        Meta: ClassVar[Any]
+
+        def __init_subclass__(cls, *, index: bool = False, **config: Any) -> None: ...
+        @classmethod
+        def db(cls) -> Any: ...
+        @classmethod
+        def make_key(cls, part: str) -> str: ...
+        @classmethod
+        def make_primary_key(cls, pk: Any) -> str: ...
+else:
+    from rlj_om.api.declaration import Base
+
+
+def _now_or_queued(intent: Intent, pipeline: Any) -> Any:
+    if pipeline is None:
+        return run(changes.result_of(intent))
+    pipelines.queue(pipeline, intent)
+    return None
+
+
+def _nearest(knn: KNNExpression, among: tuple[Node, ...]) -> Nearest:
+    column = term_of(knn.vector_field)
+    options = column.options.vector_options if isinstance(column, Column) else None
+    if not isinstance(column, Column) or options is None:
+        raise QueryError(f"knn= needs a field declared with vector_options, and {knn.vector_field} is not.")
+    size = options.dimension * (4 if options.type.name == "FLOAT32" else 8)
+    if not isinstance(knn.reference_vector, bytes) or len(knn.reference_vector) != size:
+        raise QueryError(f"The reference vector for {column} must be {size} bytes: {options.dimension} packed floats.")
+    if type(knn.k) is not int or knn.k < 1:
+        raise QueryError(f"k must be a whole number, 1 or more, not {knn.k!r}.")
+    score = None if knn.score_field is None else term_of(knn.score_field)
+    return Nearest(
+        column,
+        Value(knn.reference_vector),
+        knn.k,
+        score.names[0] if isinstance(score, Column) else None,
+        among,
+    )
+
+
+class EmbeddedJsonModel(Base):
+    """A model that is stored inside another's rows."""
+
+    class Meta:
+        embedded = True
+
+
+class JsonModel(Base):
+    """A model whose instances are the rows of a table. It is a subclass of redis-om's."""
+
+    # Reading
+
+    @classmethod
+    def find(cls, *conditions: Condition | bool, knn: KNNExpression | None = None) -> Query[Self]:
+        """A query for the rows that meet every condition. Nothing is sent until it is run."""
+        source, nodes = table_of(cls).source, tuple(map(node_of, conditions))
+        return Query(Spec(source, nearest=_nearest(knn, nodes)) if knn else Spec(source, (), nodes))
+
+    @classmethod
+    def _get(cls, pk: Any) -> Op[Self]:
+        table = table_of(cls)
+        catalog, key = catalog_of(table), operands.key_value(table, pk)
+        rows = yield from catalog.persist(lambda: read.get(catalog, table, key))
+        for row in (yield from cls._get_many([pk])) if rows is None else rows:
+            if row is not None:
+                return row
+        raise NotFoundError(f"There is no {table.name} with {table.key} {pk!r}. Use get_many() where it may be absent.")
+
+    @classmethod
+    def _get_many(cls, pks: Iterable[Any]) -> Op[list[Self | None]]:
+        table = table_of(cls)
+        column, wanted = table.source.key, [operands.key_value(table, pk) for pk in pks]
+        rows = yield from cls.find(Condition(Node("in", (column, Value(frozenset(wanted))))))._all()
+        found = {column.kind.plain(row.__dict__[table.key]): row for row in rows}
+        return [found.get(key) for key in wanted]
+
+    @classmethod
+    def _pks(cls) -> Rows[Any]:
+        key = table_of(cls).source.key
+        text, plain = key.kind.text, key.kind.plain
+        return cls.find().select(Expr(key))._as(Rows, {"_shape": lambda rows: [text(plain(pk)) for (pk,) in rows]})
+
+    @classmethod
+    def get(cls, pk: Any) -> Self:
+        """The row with this primary key. Raises NotFoundError if there is none."""
+        return run(cls._get(pk))
+
+    @classmethod
+    async def aget(cls, pk: Any) -> Self:
+        return await arun(cls._get(pk))
+
+    @classmethod
+    def get_many(cls, pks: Iterable[Any]) -> list[Self | None]:
+        """The row for each key, in the order given, with None where there is none."""
+        return run(cls._get_many(pks))
+
+    @classmethod
+    async def aget_many(cls, pks: Iterable[Any]) -> list[Self | None]:
+        return await arun(cls._get_many(pks))
+
+    @classmethod
+    def all_pks(cls) -> Generator[str, None, None]:
+        """Every primary key, as text."""
+        return cls._pks().stream()
+
+    @classmethod
+    def aall_pks(cls) -> AsyncGenerator[str, None]:
+        return cls._pks().astream()
+
+    def key(self) -> str:
+        """The row's Redis key on the search backend."""
+        table = table_of(type(self))
+        kind = table.source.key.kind
+        text = kind.text(kind.plain(self.pk))
+        return self.make_primary_key(keys.escape(table.key_names.get(text, text)))
+
+    # Writing
+
+    def save(
+        self,
+        pipeline: Any = None,
+        nx: bool = False,
+        xx: bool = False,
+        *,
+        force: bool = False,
+        ttl: Seconds | None = None,
+    ) -> Self | None:
+        """Inserts or replaces the row. If this model was read, the row must not have changed since.
+
+        Returns None if `nx` (only insert) or `xx` (only replace) held it back. In a pipeline it returns
+        None, and the pipeline's results tell.
+        """
+        saved: Self | None = _now_or_queued(changes.save(self, nx, xx, force, ttl), pipeline)
+        return saved
+
+    async def asave(
+        self, nx: bool = False, xx: bool = False, *, force: bool = False, ttl: Seconds | None = None
+    ) -> Self | None:
+        saved: Self | None = await arun(changes.result_of(changes.save(self, nx, xx, force, ttl)))
+        return saved
+
+    def update(self, /, **fields: Any) -> None:
+        """Writes only these fields. A value may be an expression, as in `hits=Order.hits + 1`."""
+        run(changes.result_of(changes.update(self, fields)))
+
+    async def aupdate(self, /, **fields: Any) -> None:
+        await arun(changes.result_of(changes.update(self, fields)))
+
+    @classmethod
+    def _add(cls, models: Iterable[Any]) -> Op[list[Self]]:
+        saves = changes.saves(models)
+        added = yield from changes.in_batches(list(saves) if isinstance(models, Sequence) else saves)
+        return list(models) if isinstance(models, Sequence) else added
+
+    @classmethod
+    def add(cls, models: Iterable[Self], pipeline: Any = None, pipeline_verifier: Any = None) -> list[Self]:
+        """Saves many rows, in atomic batches. After a failure, the error's `written` has those that were saved."""
+        if pipeline is None:
+            return run(cls._add(models))
+        saves = list(changes.saves(models))
+        for save in saves:
+            pipelines.queue(pipeline, save)
+        return [save.model for save in saves]
+
+    @classmethod
+    async def aadd(cls, models: Iterable[Self]) -> list[Self]:
+        return await arun(cls._add(models))
+
+    @classmethod
+    def delete(cls, pk: Any, pipeline: Any = None) -> int:
+        """Deletes a row, given its primary key or its model. Returns 1, or 0 if there was none."""
+        return _now_or_queued(changes.delete(table_of(cls), pk), pipeline) or 0
+
+    @classmethod
+    async def adelete(cls, pk: Any) -> int:
+        deleted: int = await arun(changes.result_of(changes.delete(table_of(cls), pk)))
+        return deleted
+
+    @classmethod
+    def delete_many(cls, models: Iterable[Any], pipeline: Any = None) -> int:
+        """Deletes rows in atomic batches, and returns how many there were."""
+        deletes = list(changes.deletes(table_of(cls), models))
+        if pipeline is None:
+            return sum(run(changes.in_batches(deletes)))
+        for delete in deletes:
+            pipelines.queue(pipeline, delete)
+        return len(deletes)
+
+    @classmethod
+    async def adelete_many(cls, models: Iterable[Any]) -> int:
+        return sum(await arun(changes.in_batches(list(changes.deletes(table_of(cls), models)))))
+
+    def expire(self, num_seconds: Seconds, pipeline: Any = None) -> None:
+        """Has the row vanish after this long. A row that has children cannot."""
+        _now_or_queued(changes.expire(self, num_seconds), pipeline)
+
+    async def aexpire(self, num_seconds: Seconds) -> None:
+        await arun(changes.result_of(changes.expire(self, num_seconds)))
+
+    def persist(self) -> None:
+        """Clears the row's time to live."""
+        run(changes.result_of(changes.expire(self, None)))
+
+    async def apersist(self) -> None:
+        await arun(changes.result_of(changes.expire(self, None)))
+
+    if not TYPE_CHECKING:
+
+        def model_dump(self, **options):
+            return super().model_dump(**self._dump_options(options))
+
+        def model_dump_json(self, **options):
+            return super().model_dump_json(**self._dump_options(options))
+
+    @classmethod
+    def _dump_options(cls, options: dict[str, Any]) -> dict[str, Any]:
+        """Lets `include=` and `exclude=` name a relation, which pydantic knows by another name."""
+        relations = vars(cls)["__relations__"]
+        for option in ("include", "exclude") if relations else ():
+            if names := options.get(option):
+                nested = names if isinstance(names, dict) else dict.fromkeys(names, True)
+                options[option] = {RELATION_PREFIX + k if k in relations else k: v for k, v in nested.items()}
+        return options

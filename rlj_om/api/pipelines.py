@@ -1,0 +1,49 @@
+"""Writes queued in a redis-py pipeline, as redis-om's `pipeline=` allows."""
+
+from typing import Any
+
+import redis
+
+from rlj_om.api import changes
+from rlj_om.engine.intents import Intent
+from rlj_om.errors import QueryError
+from rlj_om.wire.drivers import run
+from rlj_om.wire.server import Call
+
+
+def queue(pipeline: Any, intent: Intent) -> None:
+    """Holds the intent's place among the commands. All of a pipeline's intents run as one script."""
+    if not isinstance(pipeline, redis.client.Pipeline):
+        raise QueryError("pipeline= takes the pipeline of a redis.Redis. Elsewhere, use rlj_om.transaction().")
+    if pipeline.watching and not pipeline.explicit_transaction:  # it runs commands at once until multi()
+        run(changes.commit([intent]))
+        return
+    pipeline.execute_command("ECHO", "", rlj_intent=intent)  # type: ignore[no-untyped-call]
+    vars(pipeline)["execute"] = lambda raise_on_error=True: _execute(pipeline, raise_on_error)
+
+
+def _execute(pipeline: Any, raise_on_error: bool) -> list[Any]:
+    del pipeline.execute
+    stack = pipeline.command_stack
+    intents = {place: options["rlj_intent"] for place, (_, options) in enumerate(stack) if "rlj_intent" in options}
+    results: list[Any] = []
+
+    def carry(call: Call) -> bool:
+        if results:  # the pipeline has run; what is left to do goes the usual way
+            return False
+        stack[min(intents)] = (call.command(by_source=True), {})
+        results.extend(pipeline.execute(raise_on_error=False))
+        reply = results[min(intents)]
+        return isinstance(reply, list) and reply[0] in ("ok", b"ok")
+
+    try:
+        run(changes.commit(list(intents.values()), carry))
+        results = results or pipeline.execute(raise_on_error=False)
+    finally:
+        pipeline.reset()
+    for place, intent in intents.items():
+        # As the commands that redis-om queues would answer.
+        results[place] = intent.result if isinstance(intent.result, int | None) else True
+    for error in (item for item in results if raise_on_error and isinstance(item, Exception)):
+        raise error
+    return results

@@ -1,0 +1,270 @@
+"""Queries. Each method returns a new query, or runs this one."""
+
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator
+from functools import lru_cache
+from typing import Any, Generic, Self, TypeVar, TypeVarTuple, overload
+
+from rlj_om.api import changes, shapes, sorting
+from rlj_om.api.connection import shared_catalog
+from rlj_om.api.expressions import Condition, Expr, join_conditions, node_of, source_of
+from rlj_om.api.relations import Related, with_includes
+from rlj_om.api.sorting import field_term, sort_keys, whole_number
+from rlj_om.engine import read
+from rlj_om.engine.catalog import Catalog
+from rlj_om.engine.read import Question
+from rlj_om.errors import NotFoundError, QueryError
+from rlj_om.planner.resolve import resolve, tables_in
+from rlj_om.schema.expressions import Join, Spec, parametrize
+from rlj_om.schema.table import Source, Table
+from rlj_om.wire.drivers import aiterate, arun, iterate, run
+from rlj_om.wire.effects import Op
+
+R = TypeVar("R")
+M = TypeVar("M")
+J = TypeVar("J")
+Ts = TypeVarTuple("Ts")
+Q = TypeVar("Q", bound="Rows[Any]")
+
+
+@lru_cache(maxsize=1024)
+def _resolved(spec: Spec) -> tuple[Spec, list[Table]]:
+    resolved = resolve(spec)
+    return resolved, tables_in(resolved)
+
+
+class Rows(Generic[R]):
+    """A query whose results are of type R."""
+
+    _offset = 0
+    _limit: int | None = None
+    _after: tuple[Any] | None = None
+    _shape: Callable[[list[Any]], list[Any]] | None = None
+
+    def __init__(self, spec: Spec) -> None:
+        self._spec = spec
+
+    def _as(self, cls: type[Q], state: dict[str, Any] | None = None, **parts: Any) -> Q:
+        query = object.__new__(cls)
+        query.__dict__.update(self.__dict__, **(state or {}))
+        if parts:
+            query._spec = self._spec._replace(**parts)
+        return query
+
+    def _joined(self, model: Any, conditions: tuple[Any, ...], on: Any, outer: bool) -> Any:
+        join = Join(source_of(model), outer, join_conditions(conditions, on))
+        return self._as(Joined, joins=(*self._spec.joins, join))
+
+    # Building
+
+    def where(self, *conditions: Condition | bool) -> Self:
+        """Keeps the rows that meet every condition, after the joins."""
+        return self._as(type(self), where=(*self._spec.where, *map(node_of, conditions)))
+
+    def sort_by(self, *fields: Any) -> Self:
+        """Fields, `desc(field)`, or names such as "-total". It replaces any earlier order."""
+        return self._as(type(self), order=sort_keys(fields, self._spec.sources)) if fields else self
+
+    def limit(self, count: int) -> Self:
+        return self._as(type(self), {"_limit": whole_number(count, "limit")}, paged=True)
+
+    def offset(self, count: int) -> Self:
+        return self._as(type(self), {"_offset": whole_number(count, "offset")}, paged=True)
+
+    def after(self, row: R | None) -> Self:
+        """The rows that sort after one that this query returned. None is the start."""
+        return self._as(type(self), {"_after": None if row is None else (row,)}, paged=True)
+
+    def include(self, *relations: Related) -> Self:
+        return self._as(type(self), includes=with_includes(self._spec.includes, relations))
+
+    def group_by(self, *fields: Any) -> Self:
+        terms = [item.key if isinstance(item, Source) else item for item in self._items(fields)]
+        return self._as(type(self), group=(*self._spec.group, *terms))
+
+    def having(self, *conditions: Condition | bool) -> Self:
+        return self._as(type(self), having=(*self._spec.having, *map(node_of, conditions)))
+
+    def distinct(self) -> Self:
+        return self._as(type(self), distinct=True)
+
+    def _items(self, fields: tuple[Any, ...]) -> tuple[Any, ...]:
+        if not fields:
+            raise QueryError("Name at least one field, as in Order.total.")
+        sources = self._spec.sources
+        return tuple(field_term(f, sources) if isinstance(f, str | Expr) else source_of(f) for f in fields)
+
+    def select(self, *fields: Any) -> "Rows[tuple[Any, ...]]":
+        """Tuples of fields, expressions, aggregates or whole models."""
+        return self._as(Rows, {"_shape": None}, select=self._items(fields))
+
+    def values(self, *fields: Any) -> "Rows[dict[str, Any]]":
+        """Dicts, keyed by the names given. With no fields, each row's `model_dump()`."""
+        if not fields:
+            return self._as(Rows, {"_shape": shapes.dumps}, select=(self._spec.root,))
+        names = [field if isinstance(field, str) else repr(field) for field in fields]
+        return self._as(Rows, {"_shape": shapes.Dicts(names)}, select=self._items(fields))
+
+    def only(self, *fields: str) -> "Rows[Any]":
+        """Objects with just these fields and the primary key. They cannot be saved."""
+        table = self._spec.root.table
+        self._items(fields)
+        names = list(dict.fromkeys([*fields, table.key]))
+        return self._as(Rows, {"_shape": shapes.Partials(names, table.name)}, select=self._items(tuple(names)))
+
+    # Running
+
+    def _question(self, **parts: Any) -> tuple[Catalog, Question]:
+        given = self._spec._replace(**parts) if parts else self._spec
+        params: list[Any] = []
+        counting = given.counting and self._after  # keyset paging needs the order, which counting drops
+        shaped = given._replace(counting=False) if counting else given
+        spec, tables = _resolved(parametrize(shaped, params, {} if given.group or given.distinct else None))
+        bare = not (given.select or given.joins or spec.group)
+        if self._after:
+            spec = sorting.after(spec, params, *self._last_row(spec, self._after[0]))
+            spec = spec._replace(counting=True, order=(), includes=()) if counting else spec
+        return shared_catalog(tables), Question(spec, params, bare, self._offset, self._limit, self._shape)
+
+    def _last_row(self, spec: Spec, row: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        if isinstance(row, dict) and isinstance(self._shape, shapes.Dicts):
+            return spec.select, tuple(row.get(name) for name in self._shape.names)
+        if isinstance(row, dict):
+            return (spec.root,), tuple(spec.root.table.codec.check([row]))
+        return (spec.select, row) if isinstance(row, tuple) else ((spec.root,), (row,))
+
+    def _all(self) -> Op[list[R]]:
+        return read.rows(*self._question())
+
+    def _count(self) -> Op[int]:
+        return read.count(*self._question(counting=True))
+
+    def _slice(self, start: int, count: int | None) -> Self:
+        """Part of this query's results."""
+        start = whole_number(start, "offset")
+        sizes = [] if count is None else [whole_number(count, "limit")]
+        sizes += [] if self._limit is None else [max(0, self._limit - start)]
+        return self._as(type(self), {"_offset": self._offset + start, "_limit": min(sizes, default=None)}, paged=True)
+
+    def _first(self) -> Op[R]:
+        for row in (yield from self._slice(0, 1)._all()):
+            return row
+        raise NotFoundError(f"No {self._spec.root.name} matches the query. Use all() where there may be none.")
+
+    def _item(self, index: int) -> Op[R]:
+        index += (yield from self._count()) if index < 0 else 0
+        for row in (yield from self._slice(index, 1)._all()) if index >= 0 else ():
+            return row
+        raise IndexError("The query has too few rows for that index.")
+
+    def all(self, batch_size: int | None = None) -> list[R]:
+        """Every result, from one instant. `batch_size` is accepted from redis-om's callers, and has no effect."""
+        return run(self._all())
+
+    async def aall(self, batch_size: int | None = None) -> list[R]:
+        return await arun(self._all())
+
+    def stream(self) -> Generator[R, None, None]:
+        """The results as they come, from one instant. An unsorted query takes constant memory."""
+        return iterate(read.stream(*self._question()))
+
+    def astream(self) -> AsyncGenerator[R, None]:
+        return aiterate(read.stream(*self._question()))
+
+    def first(self) -> R:
+        """Raises NotFoundError if there is none."""
+        return run(self._first())
+
+    async def afirst(self) -> R:
+        return await arun(self._first())
+
+    def count(self) -> int:
+        """How many results `all()` would give."""
+        return run(self._count())
+
+    async def acount(self) -> int:
+        return await arun(self._count())
+
+    def page(self, offset: int = 0, limit: int = 10) -> list[R]:
+        return self._slice(offset, limit).all()
+
+    async def apage(self, offset: int = 0, limit: int = 10) -> list[R]:
+        return await self._slice(offset, limit).aall()
+
+    def get_item(self, item: int) -> R:
+        return run(self._item(item))
+
+    async def aget_item(self, item: int) -> R:
+        return await arun(self._item(item))
+
+    def explain(self) -> str:
+        """The plan, with each index and each scan, in words."""
+        return run(read.explain(*self._question()))
+
+    async def aexplain(self) -> str:
+        return await arun(read.explain(*self._question()))
+
+    @overload
+    def __getitem__(self, item: int) -> R: ...
+    @overload
+    def __getitem__(self, item: slice) -> list[R]: ...
+    def __getitem__(self, item: int | slice) -> R | list[R]:
+        if not isinstance(item, slice):
+            return self.get_item(item)
+        start, stop = item.start or 0, item.stop
+        if start < 0 or (stop or 0) < 0 or item.step:
+            return self._slice(0, None).all()[item]
+        return self._slice(start, None if stop is None else max(0, stop - start)).all()
+
+    def __iter__(self) -> Iterator[R]:
+        return iter(self.all())
+
+    def __aiter__(self) -> AsyncGenerator[R, None]:
+        return self.astream()
+
+    def update(self, use_transaction: bool = True, **fields: Any) -> int:
+        """Sets fields of the root model's matching rows, atomically, and returns their number.
+
+        With `use_transaction=False` it works in batches, each atomic, and has no limit on rows.
+        """
+        return run(changes.update_matching(self, fields, use_transaction))
+
+    async def aupdate(self, use_transaction: bool = True, **fields: Any) -> int:
+        return await arun(changes.update_matching(self, fields, use_transaction))
+
+    def delete(self, use_transaction: bool = True) -> int:
+        """Deletes the root model's matching rows, as `update` changes them."""
+        return run(changes.delete_matching(self, use_transaction))
+
+    async def adelete(self, use_transaction: bool = True) -> int:
+        return await arun(changes.delete_matching(self, use_transaction))
+
+
+class Query(Rows[M]):
+    """A query on one model."""
+
+    def join(self, model: type[J], *conditions: Condition | bool, on: Condition | bool | None = None) -> "Joined[M, J]":
+        """An inner join, on the foreign key unless the conditions hold an equality between the tables.
+
+        With `on`, that condition alone links them, and `on=True` pairs every row with every row.
+        """
+        return self._joined(model, conditions, on, outer=False)  # type: ignore[no-any-return]
+
+    def left_join(
+        self, model: type[J], *conditions: Condition | bool, on: Condition | bool | None = None
+    ) -> "Joined[M, J | None]":
+        """As `join`, but a row with no match stays, beside None. The conditions are the ON clause."""
+        return self._joined(model, conditions, on, outer=True)  # type: ignore[no-any-return]
+
+
+class Joined(Rows[tuple[*Ts]], Generic[*Ts]):
+    """A query whose results are tuples of models."""
+
+    def join(
+        self, model: type[J], *conditions: Condition | bool, on: Condition | bool | None = None
+    ) -> "Joined[*Ts, J]":
+        return self._joined(model, conditions, on, outer=False)  # type: ignore[no-any-return]
+
+    def left_join(
+        self, model: type[J], *conditions: Condition | bool, on: Condition | bool | None = None
+    ) -> "Joined[*Ts, J | None]":
+        return self._joined(model, conditions, on, outer=True)  # type: ignore[no-any-return]

@@ -1,0 +1,136 @@
+"""Relations: attributes that `include` fills from a foreign key, and that are never stored."""
+
+import re
+from functools import cached_property
+from typing import Any, ForwardRef, Generic, Literal, Self, TypeVar, get_args, get_origin, overload
+
+from rlj_om.api.expressions import Condition, node_of, table_of
+from rlj_om.api.sorting import sort_keys, whole_number
+from rlj_om.errors import QueryError, SchemaError
+from rlj_om.planner.resolve import EXPLICIT, foreign_keys
+from rlj_om.schema.expressions import Include, Join, Node
+from rlj_om.schema.table import Column, Source, Table
+
+T = TypeVar("T")
+_NOT_A_MODEL = re.compile(r"(\w+\.)*(Rel|[lL]ist|Sequence|Optional|Union|None)")
+
+
+class Related:
+    """A relation as it is to be included: filtered, sorted, cut short, or with relations of its own."""
+
+    def __init__(self, include: Include) -> None:
+        self._include = include
+
+    def where(self, *conditions: Condition | bool) -> "Related":
+        *path, last = self._include.joins
+        last = last._replace(on=(*last.on, *map(node_of, conditions)))
+        return Related(self._include._replace(joins=(*path, last)))
+
+    def sort_by(self, *fields: Any) -> "Related":
+        sources = [join.source for join in reversed(self._include.joins)]
+        return Related(self._include._replace(order=sort_keys(fields, sources)))
+
+    def limit(self, count: int) -> "Related":
+        """At most this many for each row."""
+        return Related(self._include._replace(limit=whole_number(count, "limit")))
+
+    def include(self, *relations: "Related") -> "Related":
+        return Related(self._include._replace(includes=with_includes(self._include.includes, relations)))
+
+
+def with_includes(present: tuple[Include, ...], relations: tuple[Any, ...]) -> tuple[Include, ...]:
+    for item in relations:
+        if not isinstance(item, Related):
+            raise QueryError(f"include() takes relations, as in include(Client.orders), not {item!r}.")
+        new = item._include
+        present = (*(old for old in present if (old.owner, old.name) != (new.owner, new.name)), new)
+    return present
+
+
+class Rel(Related, Generic[T]):
+    """The annotation of a relation: `Rel[list["Order"]]` or `Rel[Client | None]`."""
+
+    def __init__(self, via: str | None = None, through: Any = None) -> None:
+        self._via = via
+        self._through = through
+
+    def bound(self, owner: Table, name: str, annotation: Any) -> "Rel[T]":
+        """This relation on one model. A subclass gets its own."""
+        rel: Rel[T] = Rel(self._via, self._through)
+        rel._owner, rel._name, rel.annotation = owner, name, annotation
+        return rel
+
+    _owner: Table
+    _name: str
+    annotation: Any
+
+    @overload
+    def __get__(self, instance: None, owner: Any) -> Self: ...
+    @overload
+    def __get__(self, instance: object, owner: Any) -> T: ...
+    def __get__(self, instance: object, owner: Any) -> Any:
+        if instance is None:
+            return self
+        name = f"{owner.__name__}.{self._name}"  # a loaded value is in the instance, which Python tries first
+        raise QueryError(f"{name} was not loaded. Add .include({name}) to the query.")
+
+    @cached_property
+    def many(self) -> bool:
+        return _target(self.annotation)[1]
+
+    @cached_property
+    def target(self) -> Table:
+        return self._table(_target(self.annotation)[0])
+
+    def _table(self, model: Any) -> Table:
+        if model is None:
+            raise SchemaError(f"{self._owner.name}.{self._name} needs an annotation such as Rel[list['Order']].")
+        return self._owner.others.find(model) if isinstance(model, str) else table_of(model)
+
+    @cached_property
+    def _include(self) -> Include:  # type: ignore[override]
+        parent, target = Source(self._owner, self._owner.name), self.target.source
+        if self._through is None:
+            # To many, the key is the target's. To one it is ours, or theirs if we have none.
+            keys = [] if self.many else foreign_keys(parent, target)
+            keys = self._named(keys) or self._named(foreign_keys(target, parent))
+            joins = [self._join(target, keys)]
+        else:
+            link = self._table(self._through).source
+            ours = self._named(foreign_keys(link, parent))
+            theirs = [key for key in foreign_keys(link, target) if key[0] is not (ours and ours[0][0])]
+            joins = [self._join(link, ours), self._join(target, theirs)]
+        return Include(self._owner.source, self._name, self.many, parent, tuple(joins))
+
+    def _named(self, keys: list[tuple[Column, Column]]) -> list[tuple[Column, Column]]:
+        return [key for key in keys if self._via in (None, key[0].names[0])]
+
+    def _join(self, source: Source, keys: list[tuple[Column, Column]]) -> Join:
+        name = f"{self._owner.name}.{self._name}"
+        if not keys:
+            via = f" named {self._via}" if self._via else ""
+            raise SchemaError(
+                f"{name} finds no foreign key{via} to or from {source.name}. Declare Field(foreign_key=...)."
+            )
+        if len(keys) > 1:
+            choices = " or ".join(f"relation(via='{child.path}')" for child, _ in keys)
+            raise SchemaError(f"{name} could follow several foreign keys. Use {choices}.")
+        return Join(source, False, (EXPLICIT, Node("==", keys[0])))
+
+
+def relation(*, via: str | None = None, through: Any = None, init: Literal[False] = False) -> Any:
+    """Declares a relation. `via` picks among foreign keys; `through` names the link model of a many-to-many."""
+    return Rel(via, through)
+
+
+def _target(annotation: Any) -> tuple[Any, bool]:
+    """The model that an annotation names, or its name; and whether it is a list of them."""
+    if isinstance(annotation, str | ForwardRef):
+        text = annotation if isinstance(annotation, str) else annotation.__forward_arg__
+        names = [name for name in re.findall(r"[\w.]+", text) if not _NOT_A_MODEL.fullmatch(name)]
+        return next(iter(names), None), bool(re.search(r"\b([lL]ist|Sequence)\[", text))
+    origin = get_origin(annotation)
+    if origin is None:
+        return (None if annotation in (None, Rel) else annotation), False
+    model, many = _target(next(arg for arg in get_args(annotation) if arg is not type(None)))
+    return model, many or getattr(origin, "__name__", "") in ("list", "Sequence")

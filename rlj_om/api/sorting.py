@@ -1,0 +1,83 @@
+"""Sort keys, fields given by name, and keyset paging."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from rlj_om.api.expressions import term_of
+from rlj_om.errors import QueryError
+from rlj_om.planner import wording
+from rlj_om.planner.evaluate import Bind, Code
+from rlj_om.schema import kinds
+from rlj_om.schema.expressions import FALSE, Node, Param, Sort, Spec, Term, combine, negate
+from rlj_om.schema.table import Column, Source
+
+
+def whole_number(value: Any, what: str) -> int:
+    if type(value) is not int or value < 0:
+        raise QueryError(f"{what} takes a whole number, 0 or more, not {value!r}.")
+    return value
+
+
+def field_term(field: Any, sources: Sequence[Source]) -> Term:
+    """A field, or its name, as in "total" or "address__city": that of the first source that has it."""
+    if not isinstance(field, str):
+        return term_of(field)
+    names = field.replace("__", ".").split(".")
+    source = next((s for s in sources if names[0] in s.table.model.model_fields), sources[0])
+    return source.key if names == ["pk"] else source.column(*names)
+
+
+def sort_keys(fields: Sequence[Any], sources: Sequence[Source]) -> tuple[Sort, ...]:
+    def key(field: Any) -> Sort:
+        if isinstance(field, str):
+            return Sort(field_term(field.removeprefix("-"), sources), field.startswith("-"))
+        return field if isinstance(field, Sort) else Sort(term_of(field))
+
+    return tuple(map(key, fields))
+
+
+@lru_cache(maxsize=256)
+def _position(held: tuple[Any, ...], order: tuple[Sort, ...], sources: tuple[Source, ...]) -> Bind:
+    code = Code({item: f"r[{number}]" for number, item in enumerate(held)}, sources)
+    values = []
+    for sort in order:
+        try:
+            values.append(code.plain(sort.term))
+        except KeyError:
+            raise QueryError(
+                f"after() needs the row's {wording.term(sort.term)}, by which rows are ordered. Select it too."
+            ) from None
+    return code.function("r", f"return [{', '.join(values)}]")
+
+
+def after(spec: Spec, params: list[Any], held: tuple[Any, ...], row: tuple[Any, ...]) -> Spec:
+    """A resolved query, kept to the rows that sort after `row`, whose items are `held`."""
+    try:
+        values = _position(held, spec.order, tuple(spec.sources))(params)(row)
+    except (AttributeError, IndexError) as error:
+        raise QueryError(f"after() takes a row that this query returned: {error}") from None
+    ties: list[Node] = []
+    branches, bound = [], []
+    for (term, descending), value in zip(spec.order, values, strict=True):
+        if isinstance(term, Column) and term.many:
+            term = Node("any", (term,), kinds.ANY)
+        null = Node("null", (term,))
+        if value is None:
+            same, later = null, FALSE if descending else negate(null)
+        else:
+            params.append(value)
+            pair = (term, Param(len(params) - 1))
+            same, later = (
+                Node("==", pair),
+                Node("or", (Node("<", pair), null)) if descending else Node(">", pair),
+            )
+            if not ties:  # implied by the rest, but in a form that an index can start from
+                bound = [Node("upto" if descending else ">=", pair)]
+        branches.append(combine("and", [*ties, later]))
+        ties.append(same)
+    # One branch of an `and`, so that the planner does not take it for a union of index lookups.
+    conditions = (*bound, Node("and", (combine("or", branches or [FALSE]),)))
+    if spec.grouped:
+        return spec._replace(having=(*spec.having, *conditions))
+    return spec._replace(where=(*spec.where, *conditions))
