@@ -1,0 +1,1 @@
+"""Measurements. `make bench` runs the comparison; `make bench ARGS=--help` lists the rest."""

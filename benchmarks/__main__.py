@@ -1,0 +1,61 @@
+import importlib
+
+import click
+
+ROWS = click.IntRange(min=100)
+
+
+def _run(suite, *arguments):
+    # Imported only when run: the suites declare models of the same names.
+    importlib.import_module(f"benchmarks.{suite}").main(*arguments)
+
+
+@click.group(invoke_without_command=True)
+@click.pass_context
+def main(context):
+    """Runs a benchmark on servers of its own. With no command, `compare`."""
+    if not context.invoked_subcommand:
+        context.invoke(compare)
+
+
+@main.command()
+@click.option("--orders", type=ROWS, default=100_000, show_default=True)
+@click.option("--rounds", type=click.IntRange(min=1), default=5, show_default=True)
+@click.option("--chart", type=click.Path(dir_okay=False), help="Draw the join's times in this file.")
+def compare(orders, rounds, chart):
+    """rlj-om beside redis-om and SQLAlchemy."""
+    _run("compare", orders // 10, orders, rounds, chart)
+
+
+@main.command()
+@click.option("--orders", type=ROWS, default=100_000, show_default=True)
+@click.option("--wide", is_flag=True, help="Rows with ULID keys, datetimes and embedded models.")
+@click.option("--delay", type=float, default=0, help="Milliseconds of network delay to add.")
+def features(orders, wide, delay):
+    """Each feature, sync, async and through the command line."""
+    _run("features", orders, wide, delay / 1000)
+
+
+@main.command()
+@click.option("--orders", type=ROWS, default=1_000_000, show_default=True)
+def scale(orders):
+    """A large join: its longest step, its memory and its growth."""
+    _run("scale", orders)
+
+
+@main.command()
+@click.option("--rows", type=ROWS, default=1_000_000, show_default=True)
+def lookups(rows):
+    """Each index pattern, on a small table and a large one."""
+    _run("lookups", rows)
+
+
+@main.command()
+@click.option("--orders", type=ROWS, default=1_000_000, show_default=True)
+def cluster(orders):
+    """How evenly a partitioned table uses three nodes."""
+    _run("cluster", orders)
+
+
+if __name__ == "__main__":
+    main()
