@@ -1,11 +1,11 @@
 """A join of a million rows: how long it holds the server, what it costs in memory, and how it grows."""
 
 import multiprocessing
-import resource
+import re
 import statistics
-import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import redis
@@ -23,7 +23,8 @@ SPAWN = multiprocessing.get_context("spawn")
 
 
 def _peak_megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    # Not getrusage(), whose peak a child inherits from its parent.
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def _stream(url):
