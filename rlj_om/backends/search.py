@@ -6,10 +6,12 @@ with a query for the rows that lack our mark and so are not in them.
 """
 
 import hashlib
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from rlj_om.backends.store import Change, Commands, Part, Shard, Store, chunks
+from rlj_om.backends.store import Change, Commands, Part, Shard, Span, Store, chunks
+from rlj_om.errors import StorageError
 from rlj_om.schema import document, kinds
 from rlj_om.schema.document import Doc
 from rlj_om.schema.record import EACH, Data, Index, Path, Record, name_of
@@ -18,6 +20,7 @@ from rlj_om.wire.server import Server
 STRANGERS: Part = {"op": "query", "query": "ismissing(@ours)"}
 _LARGEST = 1e308
 _RANGES_IN_A_QUERY = 40
+_LENGTHS = {"FLOAT32": (1e-22, 1e19), "FLOAT64": (1e-161, 1e154)}  # of vectors whose squares the type holds
 
 
 def fields_of(indexes: Collection[Index]) -> list[Index]:
@@ -30,8 +33,43 @@ def index_name(record: Record) -> str:
     return f"{record.prefix}rlj:search:{digest[:8]}"
 
 
-def _json_path(path: Path) -> str:
-    return "$" + "".join("[*]" if step == EACH else f'["{step}"]' for step in path.steps)
+def _steps(index: Index) -> tuple[str, ...]:
+    """The way to the values that RediSearch takes. A list of numbers is one vector; a list of lists, several."""
+    path = index.paths[0]
+    return path.steps[:-1] if index.form == "vector" and path.many and not _is_tag(path) else path.steps
+
+
+def _json_path(steps: tuple[str, ...]) -> str:
+    return "$" + "".join("[*]" if step == EACH else f'["{step}"]' for step in steps)
+
+
+def _values(index: Index, data: Data) -> list[Any]:
+    values: list[Any] = [data]
+    for step in _steps(index):
+        if step == EACH:
+            values = [item for value in values if isinstance(value, list | tuple) for item in value]
+        else:
+            values = [value.get(step) for value in values if isinstance(value, dict)]
+    return [value for value in values if value is not None]
+
+
+def _option(index: Index, name: str) -> str:
+    words = index.options.split()
+    return words[words.index(name) + 1]
+
+
+def _accepts(index: Index, value: Any) -> bool:
+    if index.form == "search":
+        return type(value) in ((str, bool) if _is_tag(index.paths[0]) else (int, float))
+    sized = isinstance(value, list | tuple) and len(value) == int(_option(index, "DIM"))
+    return sized and {int, float}.issuperset(map(type, value))
+
+
+def is_measurable(index: Index, vector: Sequence[float]) -> bool:
+    """Whether distances to the vector are numbers. One that is not upsets RediSearch's ranking of all the others."""
+    length = math.hypot(*vector)
+    least, most = _LENGTHS[_option(index, "TYPE")]
+    return length < most and (length > least or _option(index, "DISTANCE_METRIC") != "COSINE")
 
 
 def _is_tag(path: Path) -> bool:
@@ -58,6 +96,7 @@ class SearchStore(Store):
         super().__init__(record, server, partitions=1)
         head, _, self.tail = record.shape.pattern.partition("{pk}")
         self.head = record.prefix + head
+        self._vectors = [index for index in record.indexes if index.form == "vector"]
         self.shards[0].wire |= {"head": self.head, "tail": self.tail, "search": record.search}
 
     def creation(self, name: str) -> list[str]:
@@ -66,35 +105,30 @@ class SearchStore(Store):
         command += ["STOPWORDS", "0", "SCHEMA", f"$.{document.OURS}", "AS", "ours", "TAG", "INDEXMISSING"]
         for index in fields_of(self.record.indexes):
             path = index.paths[0]
+            command += [_json_path(_steps(index)), "AS", name_of(index)]
             if index.form == "vector":
-                command += [
-                    _json_path(path).removesuffix("[*]"),
-                    "AS",
-                    name_of(index),
-                    *index.options.split(),
-                ]
-                continue
-            command += [_json_path(path), "AS", name_of(index)]
-            command += ["TAG", "CASESENSITIVE", "INDEXEMPTY"] if _is_tag(path) else ["NUMERIC"]
-            command += ["INDEXMISSING"] if path.defaults else []
+                command += index.options.split()
+            else:
+                command += ["TAG", "CASESENSITIVE", "INDEXEMPTY"] if _is_tag(path) else ["NUMERIC"]
+                command += ["INDEXMISSING"] if path.defaults else []
         return command
 
     def unindexable(self, text: bytes) -> Path | None:
         """The field, if any, for which RediSearch leaves this document out of the index."""
         data = document.loads(text)
         for index in fields_of(self.record.indexes):
-            path, values = index.paths[0], [data]
-            for step in path.steps:
-                if step == EACH:
-                    values = [item for value in values if isinstance(value, list) for item in value]
-                else:
-                    values = [value.get(step) for value in values if isinstance(value, dict)]
-            allowed = (str, bool) if _is_tag(path) and index.form == "search" else (int, float)
-            if any(value is not None and type(value) not in allowed for value in values):
-                return path
-            if index.form == "vector" and values and f" DIM {len(values)} " not in f"{index.options} ":
-                return path
+            if not all(_accepts(index, value) for value in _values(index, data)):
+                return index.paths[0]
         return None
+
+    def _check_vectors(self, key: str, doc: Doc) -> None:
+        for index in self._vectors:
+            for vector in _values(index, doc.data):
+                if not (_accepts(index, vector) and is_measurable(index, vector)):
+                    raise StorageError(
+                        f"{self.name}.{index.fields} of {self.name} {key} must be {_option(index, 'DIM')} numbers that "
+                        f"fit {_option(index, 'TYPE')}, and for COSINE not all zero. Use None where there is no vector."
+                    )
 
     def location(self, shard: Shard, key: str) -> str:
         return self.head + key + self.tail
@@ -142,10 +176,14 @@ class SearchStore(Store):
             return super().between(path, low, high)
         return self._numeric(index, [(low, high)])
 
+    def within(self, path: Path, spans: Sequence[Span]) -> list[Part]:
+        index = self.index("search", path)
+        return self._numeric(index, spans) if index and not _is_tag(path) else super().within(path, spans)
+
     def nearest(self, index: Index, vector: bytes, count: int) -> list[Part]:
         return [{"op": "nearest", "field": name_of(index), "vector": vector.hex(), "count": count}]
 
-    def _numeric(self, index: Index, spans: list[tuple[Any, Any]]) -> list[Part]:
+    def _numeric(self, index: Index, spans: Sequence[Span]) -> list[Part]:
         path, name = index.paths[0], name_of(index)
         parts: list[Part] = []
         for chunk in chunks(spans, _RANGES_IN_A_QUERY):
@@ -172,6 +210,8 @@ class SearchStore(Store):
             if not new:
                 removed.append(name)
                 continue
+            if self._vectors:
+                self._check_vectors(key, new)
             added += (name, b"$", new.text)
             if new.persist:  # a time to live outlasts JSON.MSET, but not the key
                 removed.append(name)

@@ -1,7 +1,7 @@
 """What the two backends share: partitions, and indexes kept in sorted sets.
 
 A lookup is a list of parts, which the scripts run (see lua/page.lua). It names a superset of the
-matching rows. A method returns None where no complete index can serve it.
+matching rows. The planner asks for one only after `index` and its kin have named a complete index.
 """
 
 from abc import ABC, abstractmethod
@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from rlj_om.backends import keys
-from rlj_om.schema import document, geo, kinds
+from rlj_om.schema import document, kinds
 from rlj_om.schema.document import Doc
 from rlj_om.schema.record import (
     Data,
@@ -28,8 +28,10 @@ from rlj_om.schema.record import (
 from rlj_om.wire.server import Server
 
 Part = dict[str, Any]
+Span = tuple[Any, Any]  # both ends are included
 SORTED_SETS = ("order", "words", "interval")
 KEYS_IN_A_PART = 1000
+_MOST_WORDS = 16  # that a lookup intersects; the evaluator checks any others
 _ARGUMENTS = 600  # in one command: within Lua's unpack(), and a whole number of pairs and triples
 
 
@@ -168,7 +170,7 @@ class Store(ABC):
         """The rows with any of these values; with `one`, it may leave out all but one of each."""
         if self.is_key(path):
             return self.by_key(values)
-        return self._tokens(Index("order", (path,)), list(map(tokenizer(path), values)), one=one)
+        return self.strangers() + self._tokens(Index("order", (path,)), list(map(tokenizer(path), values)), one=one)
 
     def hop(self, path: Path) -> Part | None:
         """The part that does `equal` once the read script has put in the keys that it found."""
@@ -184,11 +186,16 @@ class Store(ABC):
         """The rows from `low` to `high`, both included. None is no bound."""
         return self.in_order(path, low, high, nulls=False)
 
+    def within(self, path: Path, spans: Sequence[Span]) -> list[Part]:
+        """The rows in any of these spans."""
+        token = tokenizer(path)
+        return self.strangers() + self._spans(self._order(path), [(token(a), token(b)) for a, b in spans])
+
     def in_order(self, path: Path, low: Any, high: Any, nulls: bool, reverse: bool = False) -> list[Part]:
         token = tokenizer(path)
         start = f"[{token(low)}" if low is not None else "-" if nulls else f"({kinds.NULL_TOKEN}\1"
         stop = f"({token(high)}\1" if high is not None else "+"
-        return self._ranges(self.index("order", path), [(stop, start) if reverse else (start, stop)], reverse)
+        return self._range(path, *((stop, start) if reverse else (start, stop)), reverse)
 
     def passed(self, path: Path, value: Any, rest: list[Part]) -> bool:
         """Whether what is left of an `in_order` lookup comes strictly after `value`."""
@@ -200,46 +207,57 @@ class Store(ABC):
         return reached < token if part.get("reverse") else reached > token
 
     def nulls(self, path: Path) -> list[Part]:
-        return self._tokens(Index("order", (path,)), [kinds.NULL_TOKEN])
+        return self.strangers() + self._tokens(self._order(path), [kinds.NULL_TOKEN])
 
     def starting(self, path: Path, prefix: str) -> list[Part]:
         start = kinds.text_token(prefix)
         stem = start.rstrip("\U0010ffff")
         following = 0xE000 if stem[-1] == "\ud7ff" else ord(stem[-1]) + 1
-        return self._ranges(self.index("order", path), [(f"[{start}", f"({stem[:-1]}{chr(following)}")])
+        return self._range(path, f"[{start}", f"({stem[:-1]}{chr(following)}")
 
     def with_words(self, index: Index, stems: Iterable[str]) -> list[Part]:
-        return self._tokens(index, list(map(kinds.text_token, stems)))
+        """The rows that have every one of the stems."""
+        tokens = list(map(kinds.text_token, stems))[:_MOST_WORDS]
+        return [*self.strangers(), {"op": "all", "index": self.set_name(index), "tokens": tokens}]
 
-    def around(self, path: Path, centre: geo.Point, metres: float) -> list[Part]:
-        bounds = [(f"[{first}", f"({last}\1") for first, last in geo.cover(centre, metres)]
-        return self._ranges(self.index("order", path), bounds)
+    def in_cells(self, path: Path, cells: Sequence[Span]) -> list[Part]:
+        """The rows whose points are in these runs of cells, as `geo.cover` gives them."""
+        return self.strangers() + self._spans(self._order(path), cells)
 
     def holding(self, paths: tuple[Path, ...], points: Iterable[Any]) -> list[Part]:
         """Intervals never overlap, so only the first that ends at or after a point can hold it."""
         tokens = sorted(map(tokenizer(paths[1]), points))
-        return self._tokens(Index("interval", paths), tokens, one=True, onward=True)
+        return self.strangers() + self._tokens(Index("interval", paths), tokens, one=True, onward=True)
 
     def overlapping(self, paths: tuple[Path, ...], spans: list[tuple[Any, ...]]) -> list[Part]:
+        """The intervals that end inside a span, and the first that ends beyond it."""
         index, token = Index("interval", paths), tokenizer(paths[1])
-        inside = self._ranges(index, [(f"[{token(start)}", f"({token(end)}\1") for start, end in spans])
+        inside = self._spans(index, [(token(start), token(end)) for start, end in spans])
         beyond = self._tokens(index, [token(end) + "\1" for _, end in spans], one=True, onward=True)
-        return inside + beyond[len(self.strangers()) :]
+        return self.strangers() + inside + beyond
 
     def guard(self, paths: tuple[Path, ...], values: list[tuple[Any, ...]]) -> list[Part]:
         """`equal` for a constraint's fields. A writer must use the index even while it is being built."""
         if len(paths) == 1:
             return self.equal(paths[0], [value[0] for value in values])
-        return self._tokens(Index("order", paths), [token_of(paths, value) for value in values])
+        return self.strangers() + self._tokens(Index("order", paths), [token_of(paths, value) for value in values])
+
+    def _order(self, path: Path) -> Index:
+        index = self.index("order", path)
+        assert index, "the planner asks only for indexes that exist"
+        return index
 
     def _tokens(self, index: Index, tokens: list[str], **flags: bool) -> list[Part]:
         part = {"op": "equal", "index": self.set_name(index), **flags}
-        return self.strangers() + [{**part, "tokens": chunk} for chunk in chunks(tokens)]
+        return [{**part, "tokens": chunk} for chunk in chunks(tokens)]
 
-    def _ranges(self, index: Index | None, bounds: list[tuple[str, str]], reverse: bool = False) -> list[Part]:
-        assert index, "the planner asks only for indexes that exist"
-        part = {"op": "range", "index": self.set_name(index), "reverse": reverse}
-        return self.strangers() + [{**part, "start": start, "stop": stop} for start, stop in bounds]
+    def _spans(self, index: Index, spans: Sequence[Span]) -> list[Part]:
+        parts = self._tokens(index, [first for first, _ in spans])
+        return [{**part, "lasts": lasts} for part, lasts in zip(parts, chunks([b for _, b in spans]), strict=True)]
+
+    def _range(self, path: Path, start: str, stop: str, reverse: bool = False) -> list[Part]:
+        name = self.set_name(self._order(path))
+        return [*self.strangers(), {"op": "range", "index": name, "start": start, "stop": stop, "reverse": reverse}]
 
     # Upkeep
 

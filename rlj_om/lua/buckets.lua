@@ -1,7 +1,9 @@
 -- Lookups in buckets: a hash for each parent, holding copies of its children.
 --#include ordered
 
-local LARGE = 500 -- a larger bucket is read in pages, through the sorted set on the same field
+-- A bucket comes whole if it is small, or not large and the page has room. Otherwise it is read in
+-- pages, through the sorted set on the same field.
+local SMALL, LARGE = 32, 500
 
 -- {bucket, index, keys, tokens, one}: the children of these parents.
 function step.bucket(shard, part, page)
@@ -13,7 +15,7 @@ function step.bucket(shard, part, page)
       collect(shard, page, { call('HRANDFIELD', key, 1, 'WITHVALUES')[2] })
     else
       local count = call('HLEN', key)
-      if count > LARGE then
+      if count > SMALL and count > math.min(LARGE, room(shard, page)) then
         large = equal_to(part, i)
       elseif count > 0 then
         collect(shard, page, call('HVALS', key))

@@ -14,13 +14,32 @@ local function between(key, from, to, reverse, count)
   return call(reverse and 'ZREVRANGEBYLEX' or 'ZRANGEBYLEX', key, from, to, 'LIMIT', 0, count)
 end
 
--- {index, start, stop, reverse}: the rows between two bounds, in order.
+-- The keys that the index also lists under every one of the tokens.
+local function also_under(key, tokens, keys)
+  for _, token in ipairs(tokens) do
+    if #keys == 0 then
+      break
+    end
+    local members, kept = {}, {}
+    for i = 1, #keys do
+      members[i] = token .. '\0' .. keys[i]
+    end
+    for i, score in ipairs(call('ZMSCORE', key, unpack(members))) do
+      kept[#kept + 1] = score and keys[i] or nil
+    end
+    keys, work = kept, work - #members / 2
+  end
+  return keys
+end
+
+-- {index, start, stop, reverse, also}: the rows between two bounds, in order.
 function step.range(shard, part, page)
   local key, count = shard.at .. part.index, math.min(room(shard, page), CHUNK)
   local members = between(key, part.start, part.stop, part.reverse, count)
   work = work - 1 - #members / 2
-  if #members > 0 then
-    collect(shard, page, fetch(shard, keys_of(members), 1, #members))
+  local keys = also_under(key, part.also or {}, keys_of(members))
+  if #keys > 0 then
+    collect(shard, page, fetch(shard, keys, 1, #keys))
   end
   if #members < count then
     return true
@@ -55,11 +74,12 @@ end
 
 local function equal_to(part, i)
   local token = token_of(part, i)
-  return { op = 'range', index = part.index, start = '[' .. token, stop = '(' .. token .. '\1' }
+  local last = part.lasts and part.lasts[i] or token
+  return { op = 'range', index = part.index, start = '[' .. token, stop = '(' .. last .. '\1' }
 end
 
--- {index, tokens or keys, one, onward}: the rows with any of these values. With `one`, at most one for
--- each; with `onward`, the first row at or after each.
+-- {index, tokens or keys, lasts, one, onward}: the rows with any of these values, or from each up to its
+-- token in `lasts`. With `one`, at most one for each; with `onward`, the first row at or after each.
 function step.equal(shard, part, page)
   local key, count, found, seen = shard.at .. part.index, #(part.tokens or part.keys), {}, {}
   local i, most, crowded = part.from or 1, math.min(room(shard, page), CHUNK), nil
@@ -91,3 +111,23 @@ function size.equal(shard, part)
   end
   return total
 end
+
+local function rarest_first(shard, part)
+  local counts = {}
+  for i, token in ipairs(part.tokens) do
+    counts[token] = size.range(shard, equal_to(part, i))
+  end
+  table.sort(part.tokens, function(a, b) return counts[a] < counts[b] end)
+  work = work - #part.tokens
+  return counts[part.tokens[1]]
+end
+
+-- {index, tokens}: the rows that are listed under all of the tokens. No other row is fetched.
+function step.all(shard, part)
+  rarest_first(shard, part)
+  local range = equal_to(part, 1)
+  range.also = #part.tokens > 1 and { unpack(part.tokens, 2) } or nil
+  return true, range
+end
+
+size.all = rarest_first

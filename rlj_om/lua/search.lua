@@ -36,8 +36,13 @@ local function indexed(shard)
     if tonumber(field(info, 'indexing')) ~= 0 then
       stop('wait', shard.at, 'is still being built')
     end
+    -- The count starts again in a rebuilt index, so alone it could pass for one that was looked into.
     local failures = whole(tonumber(field(info, 'hash_indexing_failures')))
-    if failures ~= '0' and failures ~= shard.failures then
+    if failures ~= '0' then
+      local key = field(field(info, 'Index Errors') or {}, 'last indexing error key') or ''
+      failures = failures .. ' ' .. redis.sha1hex(key.ok or key)
+    end
+    if failures ~= (shard.failures or '0') then
       stop('dropped', shard.at, failures)
     end
     shard.indexed = tonumber(field(info, 'num_docs'))

@@ -7,7 +7,7 @@ from typing import Any
 from rlj_om.backends.store import Part, Shard, Store
 from rlj_om.planner.evaluate import Params
 from rlj_om.schema import geo, kinds
-from rlj_om.schema.expressions import Node, Param, Sort, conjuncts
+from rlj_om.schema.expressions import Node, Param, Sort, Term, conjuncts
 from rlj_om.schema.record import Index, Path
 from rlj_om.schema.table import Column, Source
 
@@ -46,6 +46,10 @@ def _tests(conditions: Sequence[Node], *ops: str) -> Iterator[tuple[Node, Column
             yield node, column, value.number
 
 
+def _tested(conditions: Sequence[Node], *ops: str) -> list[Column]:
+    return list(dict.fromkeys(column for _, column, _ in _tests(conditions, *ops)))
+
+
 def _values(node: Node, column: Column, number: int) -> Callable[[Params], Any]:
     if node.op == "==":
         return lambda p: (kinds.nearest(column.kind, p[number]),)
@@ -75,7 +79,7 @@ def _bounds(conditions: Sequence[Node], column: Column) -> tuple[list[Node], Cal
         highs: list[Any] = []
         for node, number in tests:
             value = kinds.nearest(column.kind, p[number])
-            if column.kind is kinds.INT and value == p[number]:
+            if column.kind is kinds.INT and isinstance(value, int) and value == p[number]:
                 value += {">": 1, "<": -1}.get(node.op, 0)
             (lows if node.op in (">", ">=") else highs).append(value)
         return max(lows, default=None), min(highs, default=None)
@@ -91,22 +95,48 @@ def _range(store: Store, conditions: Sequence[Node], column: Column) -> Access |
     return Access(words, RANGE, lambda p: store.between(column.path, *bounds(p)), used)
 
 
-def _special(store: Store, node: Node, column: Column, number: int) -> Access | None:
-    path = column.path
-    if node.op == "word":
-        words = Index("words", (path,), column.options.language)
-        if store.index("words", path) != words:
-            return None
-        return Access(describe(store, words), EQUAL, lambda p: store.with_words(words, [p[number]]), [node])
-    index = store.index("order", path)
+def _words(store: Store, conditions: Sequence[Node], column: Column) -> Access | None:
+    index = Index("words", (column.path,), column.options.language)
+    if store.index("words", column.path) != index:
+        return None
+    stems = {node: number for node, other, number in _tests(conditions, "word") if other is column}
+    words = describe(store, index)
+    return Access(words, EQUAL, lambda p: store.with_words(index, [p[n] for n in stems.values()]), list(stems))
+
+
+def _prefix(store: Store, node: Node, column: Column, number: int) -> Access | None:
+    index = store.index("order", column.path)
     if not index:
         return None
-    if node.op == "startswith":
-        name = f"a prefix in {describe(store, index, column)}"
-        return Access(name, RANGE, lambda p: store.starting(path, p[number]), [node])
-    radius = node.args[2].number
-    name = f"the cells round a point in {describe(store, index)}"
-    return Access(name, RANGE, lambda p: store.around(path, p[number], p[radius]), [node])
+    words = f"a prefix in {describe(store, index, column)}"
+    return Access(words, RANGE, lambda p: store.starting(column.path, p[number]), [node])
+
+
+def circles(node: Node) -> Iterator[tuple[Column, Term, Term]]:
+    """The ways to read a condition as: this column's point is at most this radius from this centre."""
+    if node.op == "within":
+        a, b, radius = node.args
+    elif node.op in ("<", "<=", ">", ">="):
+        distance, radius = node.args if node.op[0] == "<" else node.args[::-1]
+        if not (isinstance(distance, Node) and distance.op == "distance"):
+            return
+        a, b = distance.args
+    else:
+        return
+    for column, centre in ((a, b), (b, a)):
+        if isinstance(column, Column) and not column.reshaped:
+            yield column, centre, radius
+
+
+def _circle(store: Store, node: Node, column: Column, centre: Term, radius: Term) -> Access | None:
+    index = store.index("order", column.path)
+    if not (index and isinstance(centre, Param) and isinstance(radius, Param)):
+        return None
+
+    def parts(p: Params) -> list[Part]:
+        return store.in_cells(column.path, geo.cover(p[centre.number], p[radius.number]))
+
+    return Access(f"the cells round a point in {describe(store, index)}", RANGE, parts, [node])
 
 
 def _nulls(store: Store, node: Node) -> Access | None:
@@ -160,8 +190,10 @@ def accesses(store: Store, conditions: Sequence[Node]) -> list[Access]:
     """The indexes that could serve the conditions, the most promising first."""
     found = [_equal(store, *test) for test in _tests(conditions, "==", "in")]
     found += [_compound(store, conditions, index) for index in store.record.indexes if len(index.paths) > 1]
-    found += [_special(store, *test) for test in _tests(conditions, "word", "startswith", "within")]
-    ranged = dict.fromkeys(column for _, column, _ in _tests(conditions, "<", "<=", ">", ">="))
+    found += [_words(store, conditions, column) for column in _tested(conditions, "word")]
+    found += [_prefix(store, *test) for test in _tests(conditions, "startswith")]
+    found += [_circle(store, node, *circle) for node in conditions for circle in circles(node)]
+    ranged = _tested(conditions, "<", "<=", ">", ">=")
     found += [_range(store, [c for c in conditions if c.op != "upto"], column) for column in ranged]
     found += [_nulls(store, node) for node in conditions if node.op == "null"]
     found += [_union(store, node) for node in conditions if node.op == "or"]
@@ -183,7 +215,9 @@ def in_order(store: Store, source: Source, conditions: Sequence[Node], sort: Sor
     if not index or (column is term and column.kind is kinds.GEO):
         return None
     if isinstance(term, Node):
-        return _rings(store, column, term.args[1].number, describe(store, index))
+        located = any(node == Node("not", (Node("null", (column,)),)) for node in conditions)
+        located |= any(circle[0] is column for node in conditions for circle in circles(node))
+        return _rings(store, column.path, term.args[1].number, nulls=column.nullable and not located)
     used, bounds = _bounds(conditions, column)
     nulls = all(node.op == "upto" for node in used)
     return Access(
@@ -195,15 +229,16 @@ def in_order(store: Store, source: Source, conditions: Sequence[Node], sort: Sor
     )
 
 
-def _rings(store: Store, column: Column, centre: int, index: str) -> Access:
+def _rings(store: Store, path: Path, centre: int, nulls: bool) -> Access:
     def rings(p: Params) -> Iterator[tuple[list[Part], float]]:
-        first = store.nulls(column.path) if column.nullable else store.strangers()  # NULL sorts first
-        radius, skip = _FIRST_RING, len(store.strangers())
+        first = store.nulls(path) if nulls else store.strangers()  # NULL sorts first
+        radius, strangers = _FIRST_RING, store.strangers()
         while radius < 4 * geo.HALF_WAY_ROUND:
-            yield first + store.around(column.path, p[centre], radius)[skip:], radius
+            cells = store.in_cells(path, geo.cover(p[centre], radius))
+            yield first + [part for part in cells if part not in strangers], radius
             first, radius = [], radius * 4
 
-    words = f"ever wider circles in {index}, until there are enough rows"
+    words = f"ever wider circles in {describe(store, store.index('order', path))}, until there are enough rows"
     return Access(words, ORDERED, lambda p: next(rings(p))[0], rings=rings)
 
 

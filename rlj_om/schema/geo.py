@@ -44,7 +44,7 @@ def token(at: Point) -> str:
 def cover(centre: Point, metres: float) -> list[tuple[str, str]]:
     """Closed ranges of tokens that together hold every point within `metres` of `centre`."""
     longitude, latitude = centre
-    angle = (min(metres, HALF_WAY_ROUND) + 1) / EARTH_RADIUS  # the extra metre absorbs rounding
+    angle = (float(max(0, min(HALF_WAY_ROUND, metres))) + 1) / EARTH_RADIUS  # the extra metre absorbs rounding
     reach = math.degrees(angle)
     south, north = _step(latitude - reach, 90), _step(latitude + reach, 90)
     if abs(latitude) + reach >= 90:  # a pole is inside, so every longitude is

@@ -11,9 +11,20 @@ import Stemmer
 
 LANGUAGES: list[str] = Stemmer.algorithms()
 
-_WORD = re.compile(r"[^\W_]+")
+_WORD = re.compile(r"[^\W_]\S*")
 _CYRILLIC = re.compile("[а-яё]")
 _local = threading.local()  # a stemmer may not be shared between threads
+
+
+class _Letters(dict[int, str]):
+    """Makes a space of all but letters, digits and marks. `\\w` would split a word at each Hindi vowel sign."""
+
+    def __missing__(self, code: int) -> str:
+        self[code] = chr(code) if unicodedata.category(chr(code))[0] in "LNM" else " "
+        return self[code]
+
+
+_LETTERS = _Letters()
 
 
 def _stemmer(language: str) -> Any:
@@ -26,7 +37,7 @@ def _stemmer(language: str) -> Any:
 def stems(text: str, language: str) -> Counter[str]:
     """How often each stem occurs. In an English field, Cyrillic words are stemmed as Russian."""
     folded = unicodedata.normalize("NFKC", text).casefold()
-    found = _stemmer(language).stemWords(_WORD.findall(folded))
+    found = _stemmer(language).stemWords(_WORD.findall(folded.translate(_LETTERS)))
     if language == "english" and _CYRILLIC.search(folded):
         found = _stemmer("russian").stemWords(found)
     return Counter(found)
