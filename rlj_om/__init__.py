@@ -1,82 +1,19 @@
 """Relations and SQL's joins for Redis."""
 
-from redis_om import Coordinates, GeoFilter, KNNExpression, VectorFieldOptions
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-from rlj_om.api.connection import connect, connected
-from rlj_om.api.expressions import Condition, Expr, alias, asc, col, desc, exists
-from rlj_om.api.fields import Field
-from rlj_om.api.functions import func
-from rlj_om.api.maintenance import acheck, aconvert, amigrate, check, convert, migrate
-from rlj_om.api.model import EmbeddedJsonModel, JsonModel
-from rlj_om.api.query import Joined, Query, Rows
-from rlj_om.api.relations import Rel, relation
-from rlj_om.api.transaction import Transaction, transaction
-from rlj_om.errors import (
-    ConflictError,
-    DeletedError,
-    ForeignKeyError,
-    IntegrityError,
-    LimitError,
-    NotFoundError,
-    PartitionError,
-    QueryError,
-    RljError,
-    SchemaError,
-    ServerError,
-    SnapshotError,
-    StorageError,
-    UniqueError,
-    UnreachableError,
-)
-from rlj_om.maintenance.jobs import Problem
-from rlj_om.private_server import embedded
+if TYPE_CHECKING:
+    from rlj_om.exports import *  # noqa: F403
+else:
+    # The library loads at first use, so that pytest's plugin and `rlj --help` do not wait for it.
+    def __getattr__(name):
+        exports = import_module("rlj_om.exports")
+        for key in ("__all__", *exports.__all__):
+            globals().setdefault(key, getattr(exports, key))
+        if name not in globals():
+            raise AttributeError(f"module 'rlj_om' has no attribute {name!r}")
+        return globals()[name]
 
-__all__ = [
-    "Condition",
-    "ConflictError",
-    "Coordinates",
-    "DeletedError",
-    "EmbeddedJsonModel",
-    "Expr",
-    "Field",
-    "ForeignKeyError",
-    "GeoFilter",
-    "IntegrityError",
-    "Joined",
-    "JsonModel",
-    "KNNExpression",
-    "LimitError",
-    "NotFoundError",
-    "PartitionError",
-    "Problem",
-    "Query",
-    "QueryError",
-    "Rel",
-    "RljError",
-    "Rows",
-    "SchemaError",
-    "ServerError",
-    "SnapshotError",
-    "StorageError",
-    "Transaction",
-    "UniqueError",
-    "UnreachableError",
-    "VectorFieldOptions",
-    "acheck",
-    "aconvert",
-    "alias",
-    "amigrate",
-    "asc",
-    "check",
-    "col",
-    "connect",
-    "connected",
-    "convert",
-    "desc",
-    "embedded",
-    "exists",
-    "func",
-    "migrate",
-    "relation",
-    "transaction",
-]
+    def __dir__():
+        return sorted({*__getattr__("__all__"), *globals()})

@@ -1,0 +1,82 @@
+"""The public names, which `rlj_om` gives out."""
+
+from redis_om import Coordinates, GeoFilter, KNNExpression, VectorFieldOptions
+
+from rlj_om.api.connection import connect, connected
+from rlj_om.api.expressions import Condition, Expr, alias, asc, col, desc, exists
+from rlj_om.api.fields import Field
+from rlj_om.api.functions import func
+from rlj_om.api.maintenance import acheck, aconvert, amigrate, check, convert, migrate
+from rlj_om.api.model import EmbeddedJsonModel, JsonModel
+from rlj_om.api.query import Joined, Query, Rows
+from rlj_om.api.relations import Rel, relation
+from rlj_om.api.transaction import Transaction, transaction
+from rlj_om.errors import (
+    ConflictError,
+    DeletedError,
+    ForeignKeyError,
+    IntegrityError,
+    LimitError,
+    NotFoundError,
+    PartitionError,
+    QueryError,
+    RljError,
+    SchemaError,
+    ServerError,
+    SnapshotError,
+    StorageError,
+    UniqueError,
+    UnreachableError,
+)
+from rlj_om.maintenance.jobs import Problem
+from rlj_om.private_server import embedded
+
+__all__ = [
+    "Condition",
+    "ConflictError",
+    "Coordinates",
+    "DeletedError",
+    "EmbeddedJsonModel",
+    "Expr",
+    "Field",
+    "ForeignKeyError",
+    "GeoFilter",
+    "IntegrityError",
+    "Joined",
+    "JsonModel",
+    "KNNExpression",
+    "LimitError",
+    "NotFoundError",
+    "PartitionError",
+    "Problem",
+    "Query",
+    "QueryError",
+    "Rel",
+    "RljError",
+    "Rows",
+    "SchemaError",
+    "ServerError",
+    "SnapshotError",
+    "StorageError",
+    "Transaction",
+    "UniqueError",
+    "UnreachableError",
+    "VectorFieldOptions",
+    "acheck",
+    "aconvert",
+    "alias",
+    "amigrate",
+    "asc",
+    "check",
+    "col",
+    "connect",
+    "connected",
+    "convert",
+    "desc",
+    "embedded",
+    "exists",
+    "func",
+    "migrate",
+    "relation",
+    "transaction",
+]
