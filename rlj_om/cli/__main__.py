@@ -1,0 +1,3 @@
+from rlj_om.cli.main import rlj
+
+rlj(prog_name="rlj")

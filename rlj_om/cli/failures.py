@@ -1,0 +1,52 @@
+"""How a command ends when something is wrong."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import click
+
+REFUSED, UNREACHABLE, INTERRUPTED, PIPE_CLOSED = 1, 3, 130, 141
+
+
+class Failure(click.ClickException):
+    """A message and an exit code, with no traceback."""
+
+    def __init__(self, message: str, code: int = REFUSED) -> None:
+        super().__init__(message)
+        self.exit_code = code  # type: ignore[misc]
+
+
+class BadFile(Exception):
+    """What is wrong with a file, and where."""
+
+    def __init__(self, cause: str, line: int = 0, column: str = "") -> None:
+        super().__init__(cause)
+        self.place = (f", line {line}" if line else "") + (f", column {column}" if column else "")
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Turns the errors that a user can cause into messages."""
+    try:
+        yield
+        sys.stdout.flush()
+    except (click.ClickException, click.exceptions.Exit):
+        raise
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would fail too
+        raise click.exceptions.Exit(PIPE_CLOSED) from None
+    except KeyboardInterrupt as how_far:
+        raise Failure(f"Interrupted. {how_far}".strip(), INTERRUPTED) from None
+    except OSError as error:
+        raise Failure(f"{error.filename}: {error.strerror}." if error.filename else str(error)) from None
+    except Exception as error:
+        from rlj_om.errors import RljError, UnreachableError
+
+        if isinstance(error, UnreachableError):
+            remedy = "Give the server's URL with --url or REDIS_OM_URL, or start one with `rlj serve`."
+            raise Failure(f"{error}\n{remedy}", UNREACHABLE) from None
+        if isinstance(error, RljError):
+            raise Failure(str(error)) from None
+        raise

@@ -1,0 +1,117 @@
+"""`rlj load`: check every row and set it aside on disk, then write what was set aside."""
+
+import os
+import shutil
+import sqlite3
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
+from itertools import islice
+from typing import Any, BinaryIO
+
+import msgspec
+import pydantic
+
+from rlj_om.api.expressions import table_of
+from rlj_om.cli import records
+from rlj_om.cli.constraints import Constraints
+from rlj_om.cli.failures import BadFile, Failure
+from rlj_om.cli.progress import Report
+from rlj_om.errors import RljError, StorageError
+from rlj_om.schema import internals
+from rlj_om.schema.table import Table
+
+_BATCH = 4000
+_BATCH_BYTES = 4_000_000
+
+
+def load(model: Any, file: BinaryIO, options: records.Options, report: Report) -> int:
+    table, name = table_of(model), getattr(file, "name", "<stdin>")
+    with ExitStack() as stack:
+        path = name
+        if not os.path.isfile(name):  # a pipe can be read only once
+            path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "input")
+            with open(path, "wb") as copy:
+                shutil.copyfileobj(file, copy)
+        scratch = stack.enter_context(closing(sqlite3.connect("")))  # on disk, and gone when closed
+        try:
+            rows = records.reader(table, path, options)
+            constraints = Constraints(table, scratch)
+            count = _check(table, rows, constraints, scratch, report)
+        except BadFile as error:
+            raise Failure(f"{name}{error.place}: {error} Nothing was written.") from None
+        except sqlite3.OperationalError as error:
+            raise Failure(f"No room to check {name} ({error}). Set TMPDIR to a larger disk.") from None
+        _write(table, constraints, scratch, count, report)
+    return count
+
+
+def _check(
+    table: Table, rows: Iterable[records.Record], constraints: Constraints, scratch: sqlite3.Connection, report: Report
+) -> int:
+    scratch.execute("create table batches (lines, page)")
+    validator = internals.parser(table.model, "", ())  # with no key named, a missing `pk` is made
+    source, count, size = iter(rows), 0, 20
+    while batch := list(islice(source, size)):
+        lines = [line for line, _ in batch]
+        try:
+            models = validator.validate_json(msgspec.json.encode([record for _, record in batch]))
+        except pydantic.ValidationError as error:
+            first = error.errors(include_url=False)[0]
+            if not first["loc"]:  # too deep for its parser
+                raise BadFile(f"{first['msg']}, here or in the next {len(lines) - 1} rows.", lines[0]) from None
+            row, *path = first["loc"]
+            cause = "It is empty, and needs a value" if first["type"] == "missing" else first["msg"]
+            raise BadFile(f"{cause}.", lines[int(row)], ".".join(map(str, path))) from None
+        page = _page(table, lines, models)
+        constraints.add(lines, models)
+        scratch.execute("insert into batches values (?, ?)", (msgspec.msgpack.encode(lines), page))
+        count += len(batch)
+        size = max(1, min(_BATCH, _BATCH_BYTES * len(batch) // len(page)))
+        report(f"Checking {table.name}", count)
+    constraints.finish()
+    return count
+
+
+def _page(table: Table, lines: list[int], models: list[Any]) -> bytes:
+    """The rows as documents. This is where `add` would refuse a value."""
+    codec = table.codec
+    try:
+        return b",\n".join([doc.text for doc in codec.encode(codec.check(list(map(codec.values, models))), "buckets")])
+    except StorageError as error:
+        for line, model in zip(lines, models, strict=True) if len(models) > 1 else ():
+            _page(table, [line], [model])
+        raise BadFile(f"{str(error).rstrip('.')}.", lines[0]) from None
+
+
+def _write(table: Table, constraints: Constraints, scratch: sqlite3.Connection, total: int, report: Report) -> None:
+    def batches(only_ahead: bool) -> Iterator[tuple[dict[int, Any], list[tuple[int, str]]]]:
+        for packed, page in scratch.execute("select lines, page from batches order by rowid"):
+            lines = msgspec.msgpack.decode(packed)
+            ahead = constraints.ahead(lines[0], lines[-1])
+            if ahead or not only_ahead:
+                yield dict(zip(lines, table.codec.parse(page, "buckets"), strict=True)), ahead
+
+    model: Any = table.model
+    count = 0
+    try:
+        for rows, ahead in batches(only_ahead=False):
+            # A row whose parent comes later has none, or is its own, until every row is there.
+            for line, field in ahead:
+                rows[line].__dict__[field] = None if table.source.column(field).nullable else rows[line].pk
+            model.add(list(rows.values()))
+            count += len(rows)
+            report(f"Writing {table.name}", count, total)
+        for rows, ahead in batches(only_ahead=True):
+            model.add([rows[line] for line in dict(ahead)])
+    except RljError as error:
+        written = min(total, count + len(error.written))
+        error.args = (f"{_without_count(error)} {written:,} of {total:,} rows were written.",)
+        raise
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt(f"At least {count:,} of {total:,} rows were written.") from None
+
+
+def _without_count(error: RljError) -> str:
+    """`add` ends its message with how much of its own batch it wrote."""
+    return str(error).removesuffix(" No row was written.").partition(f" {len(error.written):,} rows were written")[0]

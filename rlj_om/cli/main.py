@@ -1,0 +1,227 @@
+"""The commands and their options. Each imports what it needs, so that --help is quick."""
+
+import shlex
+import signal
+import sys
+from importlib.util import find_spec
+from typing import Any, BinaryIO
+
+import click
+
+import rlj_om
+from rlj_om.cli.failures import REFUSED, Failure, explained
+from rlj_om.cli.progress import progress
+from rlj_om.cli.project import Project
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        with explained():
+            return super().invoke(ctx)
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.option("--url", metavar="URL", help="The server.  [default: REDIS_OM_URL, or redis://localhost:6379]")
+@click.option(
+    "--models",
+    "module",
+    metavar="MODULE",
+    default="models",
+    envvar="RLJ_MODELS",
+    help="The module with your models, in this folder or installed.  [default: RLJ_MODELS, or models]",
+)
+@click.version_option(package_name="rlj-om")
+@click.pass_context
+def rlj(context: click.Context, url: str | None, module: str) -> None:
+    """SQL, files and upkeep for rlj-om's tables in Redis.
+
+    \b
+    Examples:
+      rlj serve data --port 6379
+      rlj load client clients.csv
+      rlj --models shop.models sql "select * from client"
+
+    Exit codes: 0 done; 1 refused, or problems found; 2 wrong usage; 3 no answer from the server.
+    """
+    context.obj = Project(module, url)
+
+
+@rlj.command()
+@click.argument("statement")
+@click.option(
+    "--format", "form", type=click.Choice(["table", "csv", "jsonl"]), help="[default: table on a terminal, else csv]"
+)
+@click.pass_obj
+def sql(project: Project, statement: str, form: str | None) -> None:
+    """Run a SELECT, in SQLite's dialect. With - it is read from standard input.
+
+    \b
+    Examples:
+      rlj sql "select client.*, [order].* from client left join [order] on client.id = [order].clientid"
+      rlj sql "select clientid, sum(total) from [order] group by clientid" --format jsonl
+      rlj sql "explain select * from [order] where total > 20"
+    """
+    if not find_spec("sqlglot"):
+        raise Failure("`rlj sql` needs the sql extra: pip install 'rlj-om[sql]'")
+    from rlj_om.cli import results
+    from rlj_om.sql import translate
+
+    names, query, explain = translate(sys.stdin.read() if statement == "-" else statement, project.models)
+    if explain:
+        click.echo(query.explain())
+    else:
+        results.show(names, query.stream(), form or ("table" if sys.stdout.isatty() else "csv"))
+
+
+@rlj.command()
+@click.argument("model")
+@click.argument("file", type=click.File("rb"))
+@click.option("--format", "form", type=click.Choice(["csv", "jsonl"]), help="[default: from the content]")
+@click.option("--encoding", metavar="NAME", help="Such as cp1252.  [default: UTF-8, or as a byte-order mark says]")
+@click.option("--decimal", type=click.Choice(["point", "comma"]), help="The decimal mark, which settles 1,234.")
+@click.option("--date-format", metavar="FORMAT", help="Such as %d/%m/%Y, which settles 03/04/2026.")
+@click.option("--null", "nulls", metavar="TEXT", multiple=True, help="A cell that counts as empty. May be repeated.")
+@click.option("--columns", metavar="A,B,...", help="The columns of a CSV file that has no header.")
+@click.option("--skip-unknown", is_flag=True, help="Leave out columns that the model lacks.")
+@click.pass_obj
+def load(project: Project, /, model: str, file: BinaryIO, **options: Any) -> None:
+    """Load a CSV or JSON Lines file, or - for standard input.
+
+    The whole file is checked first, and a bad one writes nothing. A row replaces any stored row with its
+    primary key. Load parents before their children.
+
+    \b
+    Examples:
+      rlj load client clients.csv
+      rlj load order orders.csv --encoding cp1252 --decimal comma --date-format %d/%m/%Y
+      gunzip -c ranges.csv.gz | rlj load block - --columns start,end,country
+    """
+    from rlj_om.cli import loading, records
+
+    chosen = project.model(model)
+    with progress() as report:
+        count = loading.load(chosen, file, records.Options(**options), report)
+    click.echo(f"Loaded {_counted(count, 'row')} into {chosen.__name__}.")
+
+
+@rlj.command()
+@click.argument("model")
+@click.argument("file", default="-", type=click.Path(dir_okay=False, writable=True, allow_dash=True))
+@click.option("--format", "form", type=click.Choice(["csv", "jsonl"]), help="[default: from FILE's name, else csv]")
+@click.option("--bom", is_flag=True, help="Start CSV with the byte-order mark by which Excel knows UTF-8.")
+@click.pass_obj
+def export(project: Project, model: str, file: str, form: str | None, bom: bool) -> None:
+    """Write a table's rows, from one instant, as `load` reads them. Secrets are in the clear.
+
+    \b
+    Examples:
+      rlj export client clients.csv
+      rlj export order --format jsonl | gzip > orders.jsonl.gz
+    """
+    from rlj_om.cli import exporting
+
+    chosen = project.model(model)
+    form = form or ("jsonl" if file.lower().endswith((".jsonl", ".ndjson", ".json")) else "csv")
+    with progress(file != "-" or not sys.stdout.isatty()) as report:
+        count = exporting.export(chosen, file, form, bom, report)
+    if file != "-":
+        click.echo(f"Exported {_counted(count, 'row')} to {file}.", err=True)
+
+
+@rlj.command()
+@click.argument("models", nargs=-1)
+@click.option("--dry-run", is_flag=True, help="List the steps, and change nothing.")
+@click.pass_obj
+def migrate(project: Project, models: tuple[str, ...], dry_run: bool) -> None:
+    """Bring indexes and constraints up to date with the models, on live tables.
+
+    \b
+    Examples:
+      rlj migrate --dry-run
+      rlj migrate order
+    """
+    steps = 0
+    for model in project.chosen(models):
+        with progress() as report:
+            done = rlj_om.migrate(model, dry_run=dry_run, progress=report)
+        steps += len(done)
+        for step in done:
+            click.echo(step)
+    click.echo(f"{_counted(steps, 'step')} {'to do' if dry_run else 'done'}." if steps else "Up to date.")
+
+
+@rlj.command()
+@click.argument("models", nargs=-1)
+@click.option("--repair", is_flag=True, help="Mend the indexes. No row is deleted.")
+@click.pass_context
+def check(context: click.Context, models: tuple[str, ...], repair: bool) -> None:
+    """Compare rows, indexes and constraints. Exits with 1 if a problem is left.
+
+    \b
+    Examples:
+      rlj check
+      rlj check order --repair
+    """
+    with progress() as report:
+        problems = rlj_om.check(*context.obj.chosen(models), repair=repair, progress=report)
+    for problem in problems:
+        click.echo(problem)
+    repaired = sum(problem.repaired for problem in problems)
+    click.echo(f"{_counted(len(problems), 'problem')}, {repaired:,} repaired." if problems else "No problems.")
+    context.exit(REFUSED if repaired < len(problems) else 0)
+
+
+@rlj.command()
+@click.argument("backend", type=click.Choice(["search", "buckets"]))
+@click.argument("models", nargs=-1)
+@click.pass_obj
+def convert(project: Project, backend: Any, models: tuple[str, ...]) -> None:
+    """Move tables to the other backend. Meanwhile a table can be read, but not written.
+
+    \b
+    Examples:
+      rlj convert buckets
+      rlj convert search client order
+    """
+    with progress() as report:
+        count = rlj_om.convert(backend, *project.chosen(models), progress=report)
+    click.echo(f"Moved {_counted(count, 'row')} to {backend}.")
+
+
+@rlj.command()
+@click.argument("path", required=False, type=click.Path(file_okay=False))
+@click.option(
+    "--port", type=click.IntRange(1, 65535), help="Listen on 127.0.0.1 too, where any local user can connect."
+)
+@click.option(
+    "--module",
+    "modules",
+    multiple=True,
+    type=click.Path(exists=True, dir_okay=False, resolve_path=True),
+    help="A server module to load, such as rejson.so. May be repeated.",
+)
+def serve(path: str | None, port: int | None, modules: tuple[str, ...]) -> None:
+    """Run a private server until Ctrl-C. With PATH, a folder, the data stays there.
+
+    It listens on a socket that only you can reach, and prints the line that points other commands at it.
+
+    \b
+    Examples:
+      rlj serve
+      rlj serve data --port 6379
+    """
+    from rlj_om.private_server.context import private_server
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with private_server(path, modules, port) as server:
+        try:
+            click.echo(f"export REDIS_OM_URL={shlex.quote(server.url)}")
+            click.echo(f"Serving{f' {path}' if path else ', and keeping nothing'}. Ctrl-C stops.", err=True)
+            server.wait()
+        except KeyboardInterrupt:
+            return
+    raise Failure("The server has stopped.")

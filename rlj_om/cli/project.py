@@ -1,0 +1,77 @@
+"""The user's models, and the server that holds their rows."""
+
+import importlib
+import os
+import sys
+import traceback
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import click
+
+import rlj_om
+from rlj_om.cli.failures import Failure
+
+
+@dataclass
+class Project:
+    module: str
+    url: str | None
+
+    @cached_property
+    def models(self) -> list[Any]:
+        """Those in the module, and in such of its submodules as it imports. Asking for them connects."""
+        name = _imported(self.module).__name__
+        modules = [module for key, module in list(sys.modules.items()) if f"{key}.".startswith(f"{name}.")]
+        classes = [item for module in modules for item in vars(module).values() if isinstance(item, type)]
+        found = [cls for cls in dict.fromkeys(classes) if issubclass(cls, rlj_om.JsonModel) and _is_table(cls)]
+        if not found:
+            raise click.UsageError(
+                f"{name} has no models. Declare them as `class Client(rlj_om.JsonModel, index=True)`."
+            )
+        if self.url:  # after the import, to override any connect() there
+            click.get_current_context().with_resource(rlj_om.connected(self.url))
+        return found
+
+    def model(self, name: str) -> Any:
+        found = [model for model in self.models if model.__name__.casefold() == name.casefold()]
+        found = [model for model in found if model.__name__ == name] or found
+        if len(found) != 1:
+            names = ", ".join(sorted(model.__name__ for model in self.models))
+            problem = "several models" if found else "no model"
+            raise click.UsageError(f"{self.module} has {problem} named {name}. Its models are {names}.")
+        return found[0]
+
+    def chosen(self, names: tuple[str, ...]) -> list[Any]:
+        return list(map(self.model, names)) or self.models
+
+
+def _is_table(model: Any) -> bool:
+    """Not a base class that only holds what its subclasses share."""
+    return bool(getattr(model, "__table__", None) and (model.model_config.get("index") or not model.__subclasses__()))
+
+
+def _imported(given: str) -> ModuleType:
+    # The module's name is in its tables' keys, so shop/models.py must be imported as shop.models.
+    path = Path(os.path.relpath(given.removesuffix(".py") or "."))
+    if ".." in path.parts or not path.parts or given.startswith(".") != given.startswith("./"):
+        raise click.UsageError(
+            f"--models takes a module's name, as in shop.models, or a file below here; not {given!r}."
+        )
+    name = ".".join(path.parts).removesuffix(".__init__")
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        return importlib.import_module(name)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            raise click.UsageError(
+                f"There is no module {name} in this folder, or installed. Name the one with your models, as in "
+                "`rlj --models shop.models ...`, or set RLJ_MODELS."
+            ) from None
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+        place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+        raise Failure(f"Importing {name} failed{place}: {type(error).__name__}: {error}") from None

@@ -1,0 +1,278 @@
+"""A CSV or JSON Lines file as records: for each, its line, and its values by field."""
+
+import codecs
+import csv
+import re
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import IO, Any
+
+import click
+import msgspec
+
+from rlj_om.cli import cells
+from rlj_om.cli.conventions import Conventions
+from rlj_om.cli.failures import BadFile
+from rlj_om.schema.kinds import Kind
+from rlj_om.schema.table import Table
+
+Record = tuple[int, dict[str, Any]]
+
+_DELIMITERS = ",;\t|"
+_JSON_STARTS = re.compile(r"""\{\s*(["'}]|$)|\[\s*([{\]]|$)""")
+_HEAD = 100  # lines in which to look for the header
+_LONGEST_CELL = 2**27
+_NOT_TEXT = {b"PK\x03\x04": "a workbook or a zip archive", b"\xd0\xcf\x11\xe0": "a workbook", b"\x1f\x8b": "compressed"}
+
+
+@dataclass
+class Options:
+    form: str | None = None
+    encoding: str | None = None
+    decimal: str | None = None
+    date_format: str | None = None
+    nulls: tuple[str, ...] = ()
+    columns: str | None = None
+    skip_unknown: bool = False
+
+
+class Text:
+    """A file that can be read several times, also at once."""
+
+    def __init__(self, path: str, encoding: str | None) -> None:
+        self.path = path
+        with open(path, "rb") as file:
+            start = file.read(4)
+        for mark, what in _NOT_TEXT.items():
+            if start.startswith(mark):
+                raise BadFile(f"It is {what}. Save or unpack it as CSV or JSON Lines.")
+        marked = "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
+        try:
+            self.encoding = codecs.lookup(encoding or marked).name
+            "a".encode(self.encoding)
+        except LookupError:
+            raise click.UsageError(f"There is no encoding {encoding}. Try cp1252, cp1251 or utf-16.") from None
+
+    def _open(self, errors: str) -> IO[str]:
+        return open(self.path, encoding=self.encoding, errors=errors, newline="")
+
+    def lines(self) -> Iterator[str]:
+        try:
+            with self._open("strict") as file:
+                yield file.readline().removeprefix("\ufeff")
+                yield from file
+        except UnicodeError as error:
+            line = 0
+            if isinstance(error, UnicodeDecodeError) and self.encoding != "utf-16":
+                with self._open("replace") as file:
+                    line = next((number for number, text in enumerate(file, 1) if "\ufffd" in text), 0)
+            raise BadFile(
+                f"The text is not {self.encoding}. Give its encoding, as in --encoding cp1252 (Western European "
+                "Windows) or cp1251 (Cyrillic).",
+                line,
+            ) from None
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).casefold()
+
+
+class Reader:
+    """What the two formats share."""
+
+    def __init__(self, table: Table, text: Text, options: Options) -> None:
+        self.table, self.text, self.options = table, text, options
+        self.fields = {field.name: field for field in cells.fields_of(table)}
+        self.conventions = Conventions(options.decimal, options.date_format, options.nulls, True, self._texts)
+        # A name that several fields could have means none of them.
+        self._names: dict[str, str | None] = {}
+        for field in self.fields.values():
+            for name in map(_folded, [field.name, *field.spellings]):
+                self._names[name] = field.name if self._names.get(name, field.name) == field.name else None
+
+    def __iter__(self) -> Iterator[Record]:
+        raise NotImplementedError
+
+    def _raw(self) -> Iterator[Iterable[tuple[str | None, Any]]]:
+        """Each record's fields and values, as the file has them."""
+        raise NotImplementedError
+
+    def _texts(self, kinds: Collection[Kind]) -> Iterator[list[str]]:
+        wanted, rows = {name for name, field in self.fields.items() if field.kind in kinds}, self._raw()
+        while batch := list(islice(rows, 1000)):
+            yield [value.strip() for row in batch for name, value in row if name in wanted and isinstance(value, str)]
+
+    def _field(self, name: str) -> str | None:
+        return name if name in self.fields else self._names.get(_folded(name))
+
+    def _mapped(self, names: Iterable[str], line: int, keep: bool = False) -> list[str | None]:
+        """The field for each name, or None if it is to be left out. With `keep`, an unknown name stays."""
+        found: list[str | None] = []
+        for name in names:
+            field = self._field(name)
+            derived = name in self.table.codec.names or not name.strip()
+            if field and field in found:
+                raise BadFile(f"There are two columns for {field}. Remove or rename one.", line, name.strip())
+            if not (field or derived or keep or self.options.skip_unknown):
+                raise BadFile(
+                    f"{self.table.name} has no such field. Rename it to one of {', '.join(self.fields)}, "
+                    "or give --skip-unknown.",
+                    line,
+                    name.strip(),
+                )
+            found.append(field or (name if keep and not derived else None))
+        return found
+
+    def _lacking(self, present: Collection[str | None], line: int) -> dict[str, None]:
+        """None for each field that is left out, has no default, and allows None."""
+        lacking = [field for name, field in self.fields.items() if field.required and name not in present]
+        for field in lacking:
+            if not field.type.nullable:
+                raise BadFile(f"It is missing, and {self.table.name}.{field.name} has no default.", line, field.name)
+        return dict.fromkeys(field.name for field in lacking)
+
+
+class CsvReader(Reader):
+    def __init__(self, table: Table, text: Text, options: Options) -> None:
+        super().__init__(table, text, options)
+        csv.field_size_limit(_LONGEST_CELL)
+        head = list(islice(text.lines(), _HEAD))
+        if options.columns:
+            self.header, self.start = options.columns.split(","), 0
+            first = next((line for line in head if line.strip()), "")
+            self.delimiter = max(_DELIMITERS, key=lambda mark: len(_split(first, mark)) == len(self.header))
+            self.spaced = False
+        else:
+            self._find_header(head)
+        self.conventions.point_is_usual = self.delimiter != ";"
+        self.columns = self._mapped(self.header, self.start)
+        self.lacking = self._lacking(self.columns, self.start)
+
+    def _find_header(self, head: list[str]) -> None:
+        """It is the first of the lines that name the most fields."""
+
+        def named(place: tuple[int, str]) -> int:
+            return len({*map(self._field, _split(head[place[0]], place[1]))} - {None})
+
+        best = max(((number, mark) for number in range(len(head)) for mark in _DELIMITERS), key=named)
+        if not named(best):
+            raise BadFile(
+                f"There is no header that names fields of {self.table.name} ({', '.join(self.fields)}). Add one, "
+                "or give --columns."
+            )
+        number, self.delimiter = best
+        self.start, self.header = number + 1, _split(head[number], self.delimiter)
+        self.spaced = head[number].count(self.delimiter + " ") == len(self.header) - 1 > 0
+        for line, text in enumerate(head[:number], 1):
+            if sum(map(bool, _split(text, self.delimiter))) >= max(3, sum(map(bool, self.header))):
+                raise BadFile(f"It looks like a row, but the header is on line {self.start}. Move or remove it.", line)
+        if any(text.strip(_DELIMITERS + " \r\n") for text in head[:number]):
+            click.echo(f"The header is on line {self.start}; what is above it is left out.", err=True)
+
+    def _rows(self) -> Iterator[tuple[int, list[str]]]:
+        lines = islice(self.text.lines(), self.start, None)
+        rows = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=self.spaced, strict=True)
+        line = self.start + 1
+        try:
+            for row in rows:
+                if row and (row[0].strip() or "".join(row).strip()):
+                    yield line, row
+                line = self.start + rows.line_num + 1
+        except csv.Error as error:
+            cause = f'A quoted cell does not end where it should ({error}). Inside one, a quote is written "".'
+            raise BadFile(cause, line) from None
+
+    def _raw(self) -> Iterator[Iterable[tuple[str | None, Any]]]:
+        return (zip(self.columns, row, strict=False) for _, row in self._rows())
+
+    def __iter__(self) -> Iterator[Record]:
+        used = [
+            (at, name, self.fields[name].from_cell(self.conventions)) for at, name in enumerate(self.columns) if name
+        ]
+        width = max(at for at, name in enumerate(self.header) if name.strip()) + 1
+        unnamed = [] if self.options.skip_unknown else [at for at in range(width) if not self.header[at].strip()]
+        for line, row in self._rows():
+            if len(row) < width or any(map(str.strip, row[width:])):
+                remedy = f"Put quotes round a cell that has {self.delimiter!r} in it" if row[width:] else "Add the rest"
+                raise BadFile(f"It has {len(row)} cells, and the header {width}. {remedy}.", line)
+            if row == self.header and width > 1:
+                raise BadFile("It repeats the header. Remove it.", line)
+            for at in unnamed:
+                if row[at].strip():
+                    raise BadFile("The column has no name. Name it, or give --skip-unknown.", line, str(at + 1))
+            record: dict[str, Any] = self.lacking.copy()
+            for at, name, convert in used:
+                try:
+                    value = convert(row[at])
+                except ValueError as error:
+                    raise BadFile(str(error), line, name) from None
+                if value is not cells.ABSENT:
+                    record[name] = value
+            yield line, record
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+
+
+class JsonLinesReader(Reader):
+    def _objects(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        for line, text in enumerate(self.text.lines(), 1):
+            if not text.strip():
+                continue
+            try:
+                found = cells.decode(text.removeprefix("\ufeff"))
+            except (msgspec.DecodeError, RecursionError) as error:
+                found = error
+            if not isinstance(found, dict):
+                raise BadFile(_not_an_object(text.strip(), found), line)
+            yield line, found
+
+    def _raw(self) -> Iterator[Iterable[tuple[str | None, Any]]]:
+        for _, found in self._objects():
+            yield [(self._field(name), value) for name, value in found.items()]
+
+    def __iter__(self) -> Iterator[Record]:
+        converters = {name: field.from_json(self.conventions) for name, field in self.fields.items()}
+        layouts: dict[tuple[str, ...], tuple[list[str | None], dict[str, None]]] = {}
+        for line, found in self._objects():
+            keys = tuple(found)
+            if keys not in layouts:
+                if len(layouts) > 1000:
+                    layouts.clear()
+                names = self._mapped(keys, line, keep=self.table.codec.open)
+                layouts[keys] = names, self._lacking(names, line)
+            names, lacking = layouts[keys]
+            record: dict[str, Any] = lacking.copy()
+            for name, given in zip(names, found.values(), strict=True):
+                try:
+                    value = converters[name](given) if name in converters else given
+                except ValueError as error:
+                    raise BadFile(str(error), line, name or "") from None
+                if name and value is not cells.ABSENT:
+                    record[name] = value
+            yield line, record
+
+
+def _not_an_object(text: str, found: Any) -> str:
+    if text == "{" or text.startswith("["):
+        tool = "jq -c ." if text == "{" else "jq -c '.[]'"
+        return f"JSON Lines has one whole object on each line. `{tool}` rewrites the file so."
+    if re.search(r":\s*(NaN|-?Infinity)\b", text):
+        return "JSON has no NaN or Infinity. Write null for no value."
+    return f"It is not one JSON object{f' ({found})' if isinstance(found, Exception) else ''}."
+
+
+def reader(table: Table, path: str, options: Options) -> Iterable[Record]:
+    text = Text(path, options.encoding)
+    lines = filter(None, map(str.strip, text.lines()))
+    first, second = next(lines, ""), next(lines, "")
+    if not first:
+        return ()
+    if "\0" in first and not options.encoding:
+        raise BadFile("It has NUL characters, as UTF-16 does. If it is that, give --encoding utf-16-le.", 1)
+    # A comment above JSON is refused as that, not as a CSV header.
+    looks_like_json = _JSON_STARTS.match(second if first.startswith(("#", "//", "```")) else first)
+    form = options.form or ("jsonl" if looks_like_json else "csv")
+    return (JsonLinesReader if form == "jsonl" else CsvReader)(table, text, options)

@@ -1,0 +1,88 @@
+"""A query's results, as a table, CSV or JSON Lines."""
+
+import base64
+import re
+import sys
+from collections.abc import Iterator
+from datetime import datetime
+from decimal import Decimal
+from enum import Enum
+from itertools import chain, islice
+from typing import Any
+
+import msgspec
+from pydantic_core import to_jsonable_python
+
+from rlj_om.cli import spreadsheets
+
+_json = msgspec.json.Encoder(decimal_format="number").encode
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_NUMBERS = (int, float, Decimal)
+_MEASURED = 1000  # rows that decide a table's widths
+_WIDEST = 60  # a longer cell is shown whole, but does not widen its column
+
+Row = tuple[Any, ...]
+
+
+def show(names: list[str], rows: Iterator[Row], form: str) -> None:
+    first = list(islice(rows, _MEASURED))  # so a query that fails prints no header
+    if form == "table":
+        lines = _table(names, first, rows)
+        sys.stdout.buffer.writelines(line.encode(sys.stdout.encoding, "backslashreplace") for line in lines)
+    elif form == "csv":
+        cells = (map(_cell, row) for row in chain([tuple(names)], first, rows))
+        sys.stdout.buffer.writelines(spreadsheets.line(row).encode() for row in cells)
+    else:
+        objects = (dict(zip(names, map(_plain, row), strict=True)) for row in chain(first, rows))
+        sys.stdout.buffer.writelines(_json(item) + b"\n" for item in objects)
+
+
+def _plain(value: Any) -> Any:
+    """As JSON has it. A secret stays masked."""
+    if isinstance(value, Enum):
+        return _plain(value.value)
+    if value is None or isinstance(value, (str, *_NUMBERS)):
+        return value
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return to_jsonable_python(value, bytes_mode="base64", fallback=str)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, datetime):
+        return str(value)
+    plain = _plain(value)
+    return plain if isinstance(plain, str) else str(plain) if type(plain) in _NUMBERS else _json(plain).decode()
+
+
+def _cell(value: Any) -> str:
+    text = "" if value is None else _text(value)
+    return spreadsheets.guarded(text) if text and not isinstance(value, _NUMBERS) else text
+
+
+def _shown(value: Any) -> str:
+    # Stored text must not be able to steer the terminal.
+    return "NULL" if value is None else _CONTROL.sub(lambda found: repr(found[0])[1:-1], _text(value))
+
+
+def _table(names: list[str], first: list[Row], rest: Iterator[Row]) -> Iterator[str]:
+    from rich.cells import cell_len
+
+    columns = list(zip(names, *first, strict=True))
+    widths = [min(_WIDEST, max(cell_len(_shown(value)) for value in column)) for column in columns]
+    numeric = [any(type(value) in _NUMBERS for value in column) for column in columns]
+
+    def line(row: Row) -> str:
+        cells = []
+        for text, width, right in zip(map(_shown, row), widths, numeric, strict=True):
+            padding = " " * (width - cell_len(text))
+            cells.append(padding + text if right else text + padding)
+        return "  ".join(cells).rstrip() + "\n"
+
+    yield line(tuple(names))
+    yield line(tuple("-" * width for width in widths))
+    count = 0
+    for row in chain(first, rest):
+        count += 1
+        yield line(row)
+    yield f"({count:,} row{'' if count == 1 else 's'})\n"

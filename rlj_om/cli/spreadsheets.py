@@ -1,0 +1,24 @@
+"""The cells of a CSV file, written so that a spreadsheet runs none of them and `load` gets back what they were.
+
+An apostrophe, which marks text in a spreadsheet too, goes before what could start a formula, and before
+text that is empty or blank, which would be taken for no value.
+"""
+
+import re
+from collections.abc import Iterable
+
+_RISKY = re.compile(r"'*(?:[\t\r]|\s*(?:[-+=@]|\Z))")
+_QUOTED = re.compile(r'[",;\t\r\n]|^ ')
+
+
+def guarded(text: str) -> str:
+    return "'" + text if _RISKY.match(text) else text
+
+
+def unguarded(cell: str) -> str:
+    return cell[1:] if cell[0] == "'" and _RISKY.match(cell) else cell
+
+
+def line(cells: Iterable[str]) -> str:
+    quoted = ['"' + cell.replace('"', '""') + '"' if _QUOTED.search(cell) else cell for cell in cells]
+    return (",".join(quoted) or '""') + "\n"

@@ -1,0 +1,142 @@
+"""Finding models, the forms of results, upkeep, and mistakes."""
+
+from datetime import datetime
+from decimal import Decimal
+from pathlib import Path
+
+import pydantic
+import pytest
+
+from rlj_om import EmbeddedJsonModel, Field
+from rlj_om.cli.main import rlj as commands
+from tests.cli.support import Terminal
+
+
+class Address(EmbeddedJsonModel):
+    city: str
+
+
+@pytest.fixture
+def rlj(plain_db, terminal):
+    class User(plain_db.base(), index=True):
+        id: int = Field(primary_key=True)
+        name: str | None
+        active: bool = True
+        owed: Decimal = Decimal("-0.10")
+        seen: datetime = datetime(2026, 3, 4, 5, 6)
+        token: pydantic.SecretStr = pydantic.SecretStr("hush")
+        address: Address = Address(city="Omsk")
+
+    User.add([User(id=1, name="=1+1"), User(id=2, name="東京\x1b[2J\n"), User(id=30, name=None, active=False)])
+    return terminal(User)
+
+
+def test_results_as_csv_and_json_lines(rlj):
+    sql = "select *, u.Address.City from user u where active and address.city = 'Omsk' and id = 1"
+    assert rlj("sql", sql).splitlines() == [
+        "id,name,active,owed,seen,token,address,address.city",
+        '1,\'=1+1,true,-0.10,2026-03-04 05:06:00,**********,"{""city"":""Omsk""}",Omsk',
+    ]
+    assert rlj("sql", "-", "--format", "jsonl", input=sql) == (
+        '{"id":1,"name":"=1+1","active":true,"owed":-0.10,"seen":"2026-03-04T05:06:00","token":"**********",'
+        '"address":{"city":"Omsk"},"address.city":"Omsk"}\n'
+    )
+    assert rlj("sql", "select name from user where active is not true") == 'name\n""\n'
+
+
+def test_a_table_lines_up_and_cannot_steer_the_terminal(rlj):
+    assert rlj("sql", "select name, id from user order by id", "--format", "table").splitlines() == [
+        "name           id",
+        "-------------  --",
+        "=1+1            1",
+        "東京\\x1b[2J\\n   2",
+        "NULL           30",
+        "(3 rows)",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("words", "code", "message"),
+    [
+        (["sql", "select name, count(*) from user"], 1, "many values in a group"),
+        (["sql", "select id from user where name > id"], 1, "cannot be compared"),
+        (["export", "users"], 2, "no model named users. Its models are User"),
+        (["load", "user", "absent.csv"], 2, "No such file"),
+        (["load", "user", "-", "--encoding", "rot13"], 2, "no encoding rot13"),
+        (["--url", "localhost", "check"], 1, "A Redis URL looks like"),
+        (["convert", "search"], 1, "search"),
+    ],
+)
+def test_a_mistake_gets_a_message_alone(rlj, words, code, message):
+    output = rlj(*words, code=code)
+    assert message in output and output.startswith(("Error: ", "Usage: "))
+
+
+def test_no_server(rlj, tmp_path):
+    assert "rlj serve" in rlj("--url", f"unix://{tmp_path}/none", "check", code=3)
+
+
+@pytest.mark.parametrize(
+    ("module", "source", "code", "message"),
+    [
+        ("absent", None, 2, "no module absent in this folder"),
+        ("../up.py", None, 2, "a file below here"),
+        ("has_none", "", 2, "has no models"),
+        ("has_typo", "\nx = (", 1, "SyntaxError"),
+        ("./imports_badly.py", "\nimport absent", 1, "imports_badly.py, line 2): ModuleNotFoundError"),
+    ],
+)
+def test_models_that_cannot_be_found(terminal, module, source, code, message):
+    if source is not None:
+        Path(module).with_suffix(".py").write_text(source)
+    assert message in Terminal(module)("check", code=code)
+
+
+def test_migrate(each_backend, terminal):
+    Base = each_backend.base()
+
+    def model(**options):
+        class Tag(Base, index=True):
+            id: int = Field(primary_key=True)
+            name: str = Field(**options)
+
+        return Tag
+
+    Tag = model()
+    Tag.add([Tag(id=1, name="a"), Tag(id=2, name="a")])
+    rlj = terminal(model(index=True))
+    planned = rlj("migrate", "--dry-run")
+    assert "Tag: add the" in planned and planned == rlj("migrate", "--dry-run")
+    assert rlj("migrate", "tag") == planned.replace("to do", "done")
+    assert rlj("migrate") == "Up to date.\n"
+    assert "break a new constraint" in terminal(model(unique=True))("migrate", code=1)
+
+
+def test_convert_check_and_repair(search_db, terminal):
+    class Tag(search_db.base(), index=True):
+        id: int = Field(primary_key=True)
+        name: str = Field(index=True)
+
+    Tag.add([Tag(id=1, name="a"), Tag(id=2, name="b")])
+    rlj = terminal(Tag)
+    assert rlj("convert", "buckets") == "Moved 2 rows to buckets.\n"
+    assert rlj("check") == "No problems.\n"
+    with search_db.client() as client:
+        [index] = [key for key in search_db.keys() if "name" in key and client.type(key) == b"zset"]
+        client.zpopmin(index)
+    assert "1 problem, 0 repaired." in rlj("check", code=1)
+    assert "1 problem, 1 repaired." in rlj("check", "--repair")
+    assert rlj("check", "tag") == "No problems.\n"
+
+
+@pytest.mark.parametrize("name", commands.commands)
+def test_each_command_has_examples_and_is_in_the_manual(name):
+    assert f"  rlj {name}" in Terminal("none")(name, "--help")
+    manual = (Path(__file__).parents[2] / "docs/command-line.md").read_text()
+    assert f"`rlj {name}" in manual
+    assert [
+        option
+        for item in commands.commands[name].params
+        for option in item.opts
+        if option[0] == "-" and option not in manual
+    ] == []
