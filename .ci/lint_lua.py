@@ -1,0 +1,31 @@
+"""Lints the Lua scripts as the server gets them, with their includes. selene is fetched from conda-forge once."""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from rlj_om.private_server import conda_program
+from rlj_om.wire import scripts
+
+SETTINGS = """
+std = "redis"
+
+[lints]
+multiple_statements = "allow"
+# A script need not use all of what it includes.
+unused_variable = "allow"
+"""
+# `error` is among them because selene would allow it only text.
+GLOBALS = "base: lua51\nglobals:\n" + "".join(
+    f"  {name}:\n    any: true\n" for name in ("ARGV", "KEYS", "bit", "cjson", "cmsgpack", "error", "redis", "struct")
+)
+
+with tempfile.TemporaryDirectory() as folder:
+    Path(folder, "selene.toml").write_text(SETTINGS)
+    Path(folder, "redis.yml").write_text(GLOBALS)
+    # Scripts that differ only in their flags, on the first line, are checked once.
+    found = [(name, item) for name, item in vars(scripts).items() if isinstance(item, scripts.Script)]
+    for source, name in {script.source.partition("\n")[2]: name for name, script in reversed(found)}.items():
+        Path(folder, f"{name.lower()}.lua").write_text(source, "utf-8")
+    sys.exit(subprocess.run([conda_program("selene", "0.29"), "."], cwd=folder).returncode)
