@@ -35,20 +35,22 @@ end
 -- {index, start, stop, reverse, also}: the rows between two bounds, in order.
 function step.range(shard, part, page)
   local key, count = shard.at .. part.index, math.min(room(shard, page), CHUNK)
-  local members = between(key, part.start, part.stop, part.reverse, count)
+  local members = between(key, part.start, part.stop, part.reverse, count + 1)
+  local following = members[count + 1] -- from it the client can tell whether it needs the next page
+  members[count + 1] = nil
   work = work - 1 - #members / 2
   local keys = also_under(key, part.also or {}, keys_of(members))
   if #keys > 0 then
     collect(shard, page, fetch(shard, keys, 1, #keys))
   end
-  if #members < count then
+  if not following then
     return true
   end
   if not part.fixed then -- so that a slow reader does not chase a writer for ever
     part.stop, part.fixed = '[' .. between(key, part.stop, part.start, not part.reverse, 1)[1], true
   end
-  part.start = '(' .. members[count]
-  return part.stop == '[' .. members[count]
+  part.start = '[' .. following
+  return false
 end
 
 function size.range(shard, part)

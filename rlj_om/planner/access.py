@@ -7,7 +7,7 @@ from typing import Any
 from rlj_om.backends.store import Part, Shard, Store
 from rlj_om.planner.evaluate import Params
 from rlj_om.schema import geo, kinds
-from rlj_om.schema.expressions import Node, Param, Sort, Term, conjuncts
+from rlj_om.schema.expressions import Node, Param, Sort, Term, conjuncts, negate
 from rlj_om.schema.record import Index, Path
 from rlj_om.schema.table import Column, Source
 
@@ -215,9 +215,11 @@ def in_order(store: Store, source: Source, conditions: Sequence[Node], sort: Sor
     if not index or (column is term and column.kind is kinds.GEO):
         return None
     if isinstance(term, Node):
-        located = any(node == Node("not", (Node("null", (column,)),)) for node in conditions)
+        located = negate(Node("null", (column,))) in conditions
         located |= any(circle[0] is column for node in conditions for circle in circles(node))
         return _rings(store, column.path, term.args[1].number, nulls=column.nullable and not located)
+    if Node("null", (column,)) in conditions:  # every row ties
+        return None
     used, bounds = _bounds(conditions, column)
     nulls = all(node.op == "upto" for node in used)
     return Access(
