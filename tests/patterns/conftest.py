@@ -1,0 +1,41 @@
+from dataclasses import dataclass
+
+import pytest
+
+from rlj_om.engine import snapshot
+
+
+@dataclass
+class Traffic:
+    """What reads have asked of the server."""
+
+    scripts: int = 0
+    rows: int = 0
+    largest_page: int = 0  # in bytes
+
+    def of(self, query):
+        """The query's results, counting from nothing."""
+        self.scripts = self.rows = self.largest_page = 0
+        return query.all()
+
+
+@pytest.fixture
+def traffic(monkeypatch):
+    seen, ask = Traffic(), snapshot.ask
+
+    def counting(server, call):
+        reply = yield from ask(server, call)
+        pages = [page for page in reply[6][::3] if page and isinstance(page, bytes)]
+        seen.scripts += 1
+        seen.rows += sum(page.count(b"\n") + 1 for page in pages)
+        seen.largest_page = max(seen.largest_page, sum(map(len, pages)))
+        return reply
+
+    monkeypatch.setattr(snapshot, "ask", counting)
+    return seen
+
+
+@pytest.fixture
+def page_budget(monkeypatch):
+    """Sets how much work one script may do, so that a small table takes many pages."""
+    return lambda work: monkeypatch.setattr(snapshot, "BUDGET", work)
