@@ -5,23 +5,25 @@ between models, and its constructors ask the server for RedisJSON at every row.
 """
 
 import sys
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Annotated, Any, ClassVar, Self, dataclass_transform, get_args, get_origin
 
 import pydantic
 import redis_om
 from pydantic import BaseModel
-from pydantic._internal._model_construction import ModelMetaclass
-from pydantic_core import PydanticUndefined, core_schema
+from pydantic._internal._model_construction import ModelMetaclass, build_lenient_weakvaluedict
+from pydantic._internal._typing_extra import parent_frame_namespace
+from pydantic_core import PydanticUndefined
 from redis_om.model import model as stock
 
 from rlj_om.api.connection import default_client
+from rlj_om.api.dumping import add_relations
 from rlj_om.api.expressions import Expr
 from rlj_om.api.fields import Field
 from rlj_om.api.registry import Scope
 from rlj_om.api.relations import Rel, relation
 from rlj_om.errors import SchemaError
-from rlj_om.schema.internals import RELATION_PREFIX
 from rlj_om.schema.table import Column, Table, options_of
 
 _declaring = ContextVar("declaring", default=False)  # pydantic must not take a column for a default
@@ -35,7 +37,6 @@ _STOCK_OPTIONS = (
     "vector_options",
     "expire",
 )
-_NOT_LOADED = object()
 
 
 class _DefaultDatabase:
@@ -75,7 +76,20 @@ def _ours(value: Any) -> Any:
         return value
     options = {name: getattr(value, name) for name in _STOCK_OPTIONS}
     given = {name: item for name, item in options.items() if item not in (None, PydanticUndefined)}
-    return Field(**value._attributes_set, **given)
+    info = Field(**value._attributes_set, **given)
+    info.metadata[:0] = value.metadata  # its constraints, such as gt=0
+    return info
+
+
+def _with_options(annotation: Any, module: dict[str, Any], local: Any) -> Any:
+    """An annotation in quotes, evaluated if it may hold a field's options. Pydantic evaluates the others."""
+    if not isinstance(annotation, str):
+        return annotation
+    try:
+        value = eval(annotation, module, local)
+    except (NameError, AttributeError, TypeError):  # it names what is yet to come
+        return annotation
+    return value if get_origin(value) is Annotated else annotation
 
 
 def _names_key(namespace: dict[str, Any]) -> bool:
@@ -83,8 +97,7 @@ def _names_key(namespace: dict[str, Any]) -> bool:
     for name, annotation in namespace.get("__annotations__", {}).items():
         infos = [namespace.get(name), *(get_args(annotation) if get_origin(annotation) is Annotated else ())]
         declared = any(isinstance(i, pydantic.fields.FieldInfo) and options_of(i).primary_key for i in infos)
-        in_text = isinstance(annotation, str) and "primary_key=True" in annotation.replace(" ", "")
-        if name != "pk" and (declared or in_text):
+        if name != "pk" and declared:
             return True
     return False
 
@@ -99,51 +112,25 @@ class _KeyAttribute:
         return getattr(owner if instance is None else instance, self.name)
 
 
-class _RelationSchema:
-    """Describes a relation in JSON Schema when that is asked for, by when its model is surely defined."""
-
-    rel: Rel[Any]
-
-    def __get_pydantic_json_schema__(self, _: Any, handler: Any) -> Any:
-        generator, schema = handler.generate_json_schema, self.rel.target.model.__pydantic_core_schema__
-        top: Any = schema["schema"] if schema["type"] == "definitions" else schema
-        reference, started = (
-            top.get("ref") or top["schema_ref"],
-            vars(generator).setdefault("rlj_started", set()),
-        )
-        inner = core_schema.definition_reference_schema(reference) if reference in started else schema
-        started.add(reference)
-        return generator.generate_inner(
-            (core_schema.list_schema if self.rel.many else core_schema.nullable_schema)(inner)
-        )
-
-
-def _dumped(name: str, described: _RelationSchema) -> Any:
-    """A computed field that puts a relation into model_dump() when it is loaded."""
-    return pydantic.computed_field(
-        alias=name,
-        exclude_if=lambda value: value is _NOT_LOADED,
-        repr=False,
-        return_type=Annotated[Any, described],
-    )(property(lambda self: self.__dict__.get(name, _NOT_LOADED)))
-
-
 @dataclass_transform(kw_only_default=True, field_specifiers=(Field, pydantic.Field, relation))
 class ModelMeta(stock.ModelMeta):
     def __new__(mcs, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **keywords: Any) -> Any:
         indexed, given_meta = keywords.pop("index", False), namespace.pop("Meta", None)
+        caller, local = sys._getframe(1), parent_frame_namespace()
+        if keywords.get("__pydantic_reset_parent_namespace__", True):  # pydantic would take this frame's
+            keywords["__pydantic_reset_parent_namespace__"] = False
+            namespace["__pydantic_parent_namespace__"] = build_lenient_weakvaluedict(local)
         annotations = namespace["__annotations__"] = {
-            k: _ours(v) for k, v in namespace.get("__annotations__", {}).items()
+            key: _ours(_with_options(annotation, caller.f_globals, local))
+            for key, annotation in namespace.get("__annotations__", {}).items()
         }
         namespace.update({key: _ours(namespace[key]) for key in annotations if key in namespace})
 
-        relations = {k: (v, v.annotation) for base in bases for k, v in getattr(base, "__relations__", {}).items()}
+        relations = {key: rel for base in bases for key, rel in getattr(base, "__relations__", {}).items()}
         for key in [key for key, value in namespace.items() if isinstance(value, Rel)]:
-            relations[key] = (namespace.pop(key), annotations.pop(key, None))
-        described = {key: _RelationSchema() for key in relations}
-        namespace.update({RELATION_PREFIX + key: _dumped(key, described[key]) for key in relations})
-        if relations:
-            keywords["serialize_by_alias"] = True
+            relations[key] = namespace.pop(key)
+            relations[key].annotation = annotations.pop(key, None)
+        namespace["__relations__"] = relations
         keyed = _names_key(namespace) or any(
             isinstance(vars(b).get("pk"), _KeyAttribute) for base in bases for b in base.__mro__
         )
@@ -160,12 +147,12 @@ class ModelMeta(stock.ModelMeta):
             _declaring.reset(token)
         cls.Meta = cls._meta = _settings(cls, given_meta)
         cls.model_config["index"] = indexed
-        cls.__columns__, cls.__table__, cls.__relations__ = {}, None, {}
+        cls.__columns__, cls.__table__ = {}, None
         if not embedded and cls.__module__.partition(".")[0] != "rlj_om":
-            _make_table(cls, keyed, sys._getframe(1).f_lineno)
-            for key, (rel, annotation) in relations.items():
-                described[key].rel = cls.__relations__[key] = rel.bound(cls.__table__, key, annotation)
-                setattr(cls, key, described[key].rel)
+            _make_table(cls, keyed, caller.f_lineno)
+            for key, rel in relations.items():
+                relations[key] = rel.bound(cls.__table__, key)
+                setattr(cls, key, relations[key])
         elif relations:
             raise SchemaError(f"{name} is embedded, so it cannot have relations. Declare them on its table's model.")
         return cls
@@ -225,6 +212,14 @@ class Base(redis_om.JsonModel, metaclass=ModelMeta):
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super(redis_om.JsonModel, cls).__init_subclass__(**keywords)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
+        schema = handler(source)
+        if relations := vars(cls)["__relations__"]:
+            with suppress(LookupError):  # the model holds itself, and this is the inner mention
+                add_relations(handler.resolve_ref_schema(schema), relations)
+        return schema
 
     @pydantic.field_validator("pk", check_fields=False)
     @classmethod

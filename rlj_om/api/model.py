@@ -18,7 +18,6 @@ from rlj_om.engine import read
 from rlj_om.engine.intents import Intent
 from rlj_om.errors import NotFoundError, QueryError
 from rlj_om.schema.expressions import Nearest, Node, Spec, Value
-from rlj_om.schema.internals import RELATION_PREFIX
 from rlj_om.schema.table import Column
 from rlj_om.wire.drivers import arun, run
 from rlj_om.wire.effects import Op
@@ -103,6 +102,8 @@ class JsonModel(Base):
     @classmethod
     def _get_many(cls, pks: Iterable[Any]) -> Op[list[Self | None]]:
         table = table_of(cls)
+        if isinstance(pks, str | bytes) or not isinstance(pks, Iterable):
+            raise QueryError(f"{table.name}.get_many() takes a list of keys. For one key, use get().")
         column, wanted = table.source.key, [operands.key_value(table, pk) for pk in pks]
         rows = yield from cls.find(Condition(Node("in", (column, Value(frozenset(wanted))))))._all()
         found = {column.kind.plain(row.__dict__[table.key]): row for row in rows}
@@ -237,21 +238,3 @@ class JsonModel(Base):
 
     async def apersist(self) -> None:
         await arun(changes.result_of(changes.expire(self, None)))
-
-    if not TYPE_CHECKING:
-
-        def model_dump(self, **options):
-            return super().model_dump(**self._dump_options(options))
-
-        def model_dump_json(self, **options):
-            return super().model_dump_json(**self._dump_options(options))
-
-    @classmethod
-    def _dump_options(cls, options: dict[str, Any]) -> dict[str, Any]:
-        """Lets `include=` and `exclude=` name a relation, which pydantic knows by another name."""
-        relations = vars(cls)["__relations__"]
-        for option in ("include", "exclude") if relations else ():
-            if names := options.get(option):
-                nested = names if isinstance(names, dict) else dict.fromkeys(names, True)
-                options[option] = {RELATION_PREFIX + k if k in relations else k: v for k, v in nested.items()}
-        return options

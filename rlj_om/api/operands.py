@@ -5,8 +5,6 @@ from datetime import date, datetime, time
 from decimal import Decimal
 from typing import Any
 
-import pydantic
-
 from rlj_om.errors import QueryError
 from rlj_om.planner import wording
 from rlj_om.schema import kinds, types
@@ -127,8 +125,9 @@ def key_value(table: Table, key: Any) -> Any:
         key = getattr(key, table.key)
     if isinstance(key, str) and column.kind is not kinds.TEXT:
         try:
-            key = pydantic.TypeAdapter(column.type.python or int).validate_python(key)
-        except pydantic.ValidationError:
+            parsed = column.kind.parse(key)
+            return _number(column.kind, parsed) if column.kind in kinds.NUMBERS else parsed
+        except (*ILL_TYPED, SyntaxError):
             raise QueryError(f"{key!r} is not a valid {column}. Give a value of its type.") from None
     plain = constant(column, key)
     if column.kind is kinds.INT and plain != kinds.nearest(kinds.INT, plain):

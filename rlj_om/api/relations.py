@@ -54,10 +54,10 @@ class Rel(Related, Generic[T]):
         self._via = via
         self._through = through
 
-    def bound(self, owner: Table, name: str, annotation: Any) -> "Rel[T]":
+    def bound(self, owner: Table, name: str) -> "Rel[T]":
         """This relation on one model. A subclass gets its own."""
         rel: Rel[T] = Rel(self._via, self._through)
-        rel._owner, rel._name, rel.annotation = owner, name, annotation
+        rel._owner, rel._name, rel.annotation = owner, name, self.annotation
         return rel
 
     _owner: Table
@@ -73,6 +73,9 @@ class Rel(Related, Generic[T]):
             return self
         name = f"{owner.__name__}.{self._name}"  # a loaded value is in the instance, which Python tries first
         raise QueryError(f"{name} was not loaded. Add .include({name}) to the query.")
+
+    def of(self, alias: Source) -> Related:
+        return Related(self._include._replace(owner=alias))
 
     @cached_property
     def many(self) -> bool:

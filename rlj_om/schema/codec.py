@@ -39,7 +39,7 @@ class Codec:
         self.open = model.model_config.get("extra") == "allow"
         self._excluded = {name for name, info in model.model_fields.items() if info.exclude}
         self._roundable = [name for name, t in types.items() if t.kind not in _STORED_AS_IS or t.reshaped]
-        self._roundable += [n for n in model.model_computed_fields if not n.startswith(internals.RELATION_PREFIX)]
+        self._roundable += model.model_computed_fields
         self._set_origin = model._origin.__set__  # type: ignore[attr-defined]
         self._set_birth = model._birth.__set__  # type: ignore[attr-defined]
         self._parsers: dict[Backend, Callable[[bytes], Any]] = {}

@@ -10,13 +10,15 @@ import pydantic
 import redis_om
 from pydantic_core import SchemaSerializer, SchemaValidator, core_schema
 
-RELATION_PREFIX = "rlj_relation_"  # of the computed fields that put relations into model_dump()
-
 Schema = dict[str, Any]
 _ALIASES = ("validation_alias", "serialization_alias", "alias")
 _SIMPLE = ("int", "str", "bool", "float", "decimal")
 _STOCK_INITS = (redis_om.JsonModel.__init__, redis_om.RedisModel.__init__)
 _STORED_CONFIG = {"strict": False, "val_temporal_unit": "seconds", "val_json_bytes": "base64"}
+
+
+def is_table(model: Any) -> bool:
+    return getattr(model, "__table__", None) is not None
 
 
 def _for_storage(node: Any, reading: bool) -> Any:
@@ -32,10 +34,9 @@ def _for_storage(node: Any, reading: bool) -> Any:
     copy = {k: v if k in opaque else _for_storage(v, reading) for k, v in node.items() if k not in dropped}
     if reading:
         copy.pop("now_op", None)  # a date that was in the future when saved must stay readable
-    if copy["type"] == "model-fields":
-        computed = copy.get("computed_fields", [])
-        copy["computed_fields"] = [c for c in computed if not c["property_name"].startswith(RELATION_PREFIX)]
-    elif copy["type"] == "model":
+    if copy["type"] == "model":
+        if is_table(copy["cls"]):  # a row is its fields, whatever model_dump() makes of them
+            copy.pop("serialization", None)
         copy["config"] = {**copy.get("config", {}), **(_STORED_CONFIG if reading else {})}
         if copy["config"].get("extra_fields_behavior") == "forbid":
             copy["config"]["extra_fields_behavior"] = "ignore"
@@ -53,6 +54,13 @@ def _fields_of(schema: Schema) -> tuple[Schema, bool]:
         hooked |= bool(schema.get("post_init")) or any(k.startswith("str_") for k in schema.get("config", {}))
         schema = definitions[schema["schema_ref"]] if schema["type"] == "definition-ref" else schema["schema"]
     return schema["fields"], hooked
+
+
+def completed(model: type[pydantic.BaseModel]) -> bool:
+    """Has pydantic look again for the types that were not defined when the model was."""
+    if not model.__pydantic_complete__:
+        model.model_rebuild(raise_errors=False, _parent_namespace_depth=0)
+    return model.__pydantic_complete__
 
 
 def _schema(model: type[pydantic.BaseModel], reading: bool) -> Schema:
@@ -107,4 +115,4 @@ def has_serializer(model: type[pydantic.BaseModel], name: str) -> bool:
     """Whether a decorated method of the user's decides the field's stored form."""
     decorators = model.__pydantic_decorators__
     named = any({name, "*"} & set(d.info.fields) for d in decorators.field_serializers.values())
-    return named or bool(decorators.model_serializers)
+    return named or (bool(decorators.model_serializers) and not is_table(model))

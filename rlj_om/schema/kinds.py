@@ -4,6 +4,7 @@ A value comes as a model attribute or as stored JSON. `plain` maps both to one P
 compares as SQL would. `token` maps that to text whose byte order is the value's order.
 """
 
+import ast
 import base64
 import ipaddress
 import math
@@ -37,6 +38,7 @@ class Kind:
     token: Callable[[Any], str] | None
     score: Callable[[Any], float] | None = None  # the number that redis-om stores, if it stores one
     text: Callable[[Any], str] = str  # as part of a key name
+    parse: Callable[[str], Any] = str  # from that text to the plain value
 
 
 def bare(value: Any) -> Any:
@@ -118,6 +120,12 @@ def _time(value: Any) -> int:
     return (_datetime(datetime.combine(EPOCH, clock)) - EPOCH) // MICROSECOND
 
 
+def _timedelta_from_text(text: str) -> timedelta:
+    days, _, clock = text.rpartition(", ")
+    hours, minutes, seconds = map(float, clock.split(":"))
+    return timedelta(int(days.partition(" ")[0] or 0), hours=hours, minutes=minutes, seconds=seconds)
+
+
 def _ip(value: Any) -> int:
     address = ipaddress.ip_address(value) if isinstance(value, str) else value
     return int(address) + (_IPV6_START if address.version == 6 else 0)
@@ -142,23 +150,38 @@ def _anything(value: Any) -> tuple[int, Any]:
     return (2, msgspec.json.encode(builtins, order="sorted"))
 
 
-INT = Kind("int", _int, number_token, as_double)
-FLOAT = Kind("float", lambda v: float(bare(v)), number_token, float, lambda v: str(v + 0.0))
-DECIMAL = Kind("decimal", _decimal, number_token, float, lambda v: format(EXACT.plus(v).normalize(EXACT), "f"))
-BOOL = Kind("bool", lambda v: bool(bare(v)), lambda v: number_token(int(v)))
+INT = Kind("int", _int, number_token, as_double, parse=int)
+FLOAT = Kind("float", lambda v: float(bare(v)), number_token, float, lambda v: str(v + 0.0), float)
+DECIMAL = Kind("decimal", _decimal, number_token, float, lambda v: format(EXACT.plus(v).normalize(EXACT), "f"), Decimal)
+BOOL = Kind(
+    "bool", lambda v: bool(bare(v)), lambda v: number_token(int(v)), parse=lambda t: bool(["False", "True"].index(t))
+)
 TEXT = Kind("text", _text, text_token)
-BYTES = Kind("bytes", _bytes, lambda v: "s" + v.hex())
+BYTES = Kind("bytes", _bytes, lambda v: "s" + v.hex(), parse=lambda text: b"" + ast.literal_eval(text))
 DATETIME = Kind(
     "datetime",
     _datetime,
     lambda v: number_token((v - EPOCH) // MICROSECOND),
     lambda v: (v - EPOCH).total_seconds(),
     lambda v: str(v.astimezone(UTC)),
+    lambda text: _datetime(datetime.fromisoformat(text)),
 )
-DATE = Kind("date", _date, lambda v: number_token(v.toordinal()), lambda v: (v - EPOCH.date()).days * 86400.0)
-TIMEDELTA = Kind("timedelta", _timedelta, lambda v: number_token(v // MICROSECOND), timedelta.total_seconds)
-TIME = Kind("time", _time, number_token)
-IP = Kind("ip", _ip, number_token, text=_ip_text)
+DATE = Kind(
+    "date",
+    _date,
+    lambda v: number_token(v.toordinal()),
+    lambda v: (v - EPOCH.date()).days * 86400.0,
+    parse=date.fromisoformat,
+)
+TIMEDELTA = Kind(
+    "timedelta",
+    _timedelta,
+    lambda v: number_token(v // MICROSECOND),
+    timedelta.total_seconds,
+    parse=_timedelta_from_text,
+)
+TIME = Kind("time", _time, number_token, parse=lambda text: _time(text) if ":" in text else int(text))
+IP = Kind("ip", _ip, number_token, text=_ip_text, parse=_ip)
 GEO = Kind("geo", geo.point, geo.token)
 ANY = Kind("any", _anything, None)
 

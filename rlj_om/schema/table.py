@@ -39,6 +39,15 @@ def options_of(info: FieldInfo) -> Options:
     return next((item for item in reversed(info.metadata) if isinstance(item, Options)), Options())
 
 
+def _completed(model: type[BaseModel]) -> type[BaseModel]:
+    if not internals.completed(model):
+        raise SchemaError(
+            f"{model.__name__} names a type that is not defined. Define or import it, "
+            f"and if that is in a function, call {model.__name__}.model_rebuild()."
+        )
+    return model
+
+
 def _type_of(model: type[BaseModel], name: str) -> FieldType:
     info = model.model_fields[name]
     found = describe(info.annotation, info.metadata)
@@ -81,6 +90,7 @@ class Column:
             if model is None or name not in model.model_fields:
                 raise QueryError(f"{source.name} has no field {'.'.join(names)}. Check its spelling.")
             info = model.model_fields[name]
+            info = info if info._complete else _completed(model).model_fields[name]
             self.options = options_of(info)
             self.type = _type_of(model, name)
             self.nullable |= self.type.nullable
@@ -145,9 +155,13 @@ class Table:
     def prefix(self) -> str:
         return f"{self.meta.global_key_prefix.strip(':')}:{self.meta.model_key_prefix.strip(':')}:"
 
+    @property
+    def completed(self) -> type[BaseModel]:
+        return _completed(self.model)
+
     @cached_property
     def codec(self) -> Codec:
-        return Codec(self.model, self.key, {n: _type_of(self.model, n) for n in self.model.model_fields})
+        return Codec(self.completed, self.key, {n: _type_of(self.model, n) for n in self.model.model_fields})
 
     @cached_property
     def fields(self) -> list[Column]:
@@ -205,7 +219,7 @@ class Table:
     def _in_other_table(self, column: Column) -> bool:
         """A table's model used as an embedded one keeps its indexes, but not its constraints."""
         outer = (self.source.column(*column.names[:n]).type.model for n in range(1, len(column.names)))
-        return any(getattr(model, "__table__", None) for model in outer)
+        return any(map(internals.is_table, outer))
 
     def reference(self, column: Column) -> Reference:
         target = column.options.foreign_key
