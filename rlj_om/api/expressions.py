@@ -71,7 +71,7 @@ def node_of(condition: Any) -> Node:
         return node_of(condition == True)
     raise QueryError(
         f"{condition!r} is not a condition. Compare a field of the model class, as in Order.total > 20 or "
-        "Order.clientid == None; not one of an instance, and not with `is` or `in`."
+        "Order.clientid == None; not one of an instance, and not with `is` or `in`. For a relation, use exists()."
     )
 
 
@@ -113,7 +113,9 @@ class Expr(_NoTruth):
         if op == "!=":
             return ~self._compare("==", other)
         if other is None:
-            return Condition(Node("null", (term,)) if op == "==" else combine("and", [UNKNOWN, Node(op, (term, term))]))
+            null = Node("null", (term,))
+            # Ordering against NULL is UNKNOWN, negated or not. The field stays, to be checked against the query.
+            return Condition(null if op == "==" else Node("and", (UNKNOWN, Node("or", (UNKNOWN, null)))))
         if isinstance(other, Expr):
             return Condition(Node(op, operands.comparable(term, other._term)))
         if kind_of(term) is kinds.GEO and isinstance(other, GeoFilter) and op == "==":
@@ -276,8 +278,10 @@ class Alias:
     def __init__(self, source: Source) -> None:
         self._source = source
 
-    def __getattr__(self, name: str) -> Expr:
+    def __getattr__(self, name: str) -> Any:
         table = None if name.startswith("_") else self._source.table
+        if table and (rel := vars(table.model)["__relations__"].get(name)):
+            return rel.of(self._source)
         if not table or (name not in table.model.model_fields and name != "pk"):
             raise AttributeError(f"{table.name if table else 'An alias'} has no field {name!r}")
         self.__dict__[name] = found = Expr(self._source.column(table.key if name == "pk" else name))

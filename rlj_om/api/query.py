@@ -1,6 +1,7 @@
 """Queries. Each method returns a new query, or runs this one."""
 
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, Generic, Self, TypeVar, TypeVarTuple, overload
 
@@ -12,7 +13,7 @@ from rlj_om.api.sorting import field_term, sort_keys, whole_number
 from rlj_om.engine import read
 from rlj_om.engine.catalog import Catalog
 from rlj_om.engine.read import Question
-from rlj_om.errors import NotFoundError, QueryError
+from rlj_om.errors import NotFoundError, QueryError, StorageError
 from rlj_om.planner.resolve import resolve, tables_in
 from rlj_om.schema.expressions import Join, Spec, parametrize
 from rlj_om.schema.table import Source, Table
@@ -127,9 +128,11 @@ class Rows(Generic[R]):
 
     def _last_row(self, spec: Spec, row: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         if isinstance(row, dict) and isinstance(self._shape, shapes.Dicts):
-            return spec.select, tuple(row.get(name) for name in self._shape.names)
-        if isinstance(row, dict):
-            return (spec.root,), tuple(spec.root.table.codec.check([row]))
+            if row.keys() >= set(self._shape.names):
+                return spec.select, tuple(row[name] for name in self._shape.names)
+        elif isinstance(row, dict):
+            with suppress(StorageError):  # then it is refused, as is anything else that is not a row
+                [row] = spec.root.table.codec.check([row])
         return (spec.select, row) if isinstance(row, tuple) else ((spec.root,), (row,))
 
     def _all(self) -> Op[list[R]]:

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
+from rlj_om.api import operands
 from rlj_om.api.expressions import term_of
+from rlj_om.api.shapes import Partial
 from rlj_om.errors import QueryError
 from rlj_om.planner import wording
 from rlj_om.planner.evaluate import Bind, Code
@@ -51,29 +53,46 @@ def _position(held: tuple[Any, ...], order: tuple[Sort, ...], sources: tuple[Sou
     return code.function("r", f"return [{', '.join(values)}]")
 
 
+def _fits(item: Any, value: Any) -> bool:
+    """Whether a query that selects the item could have returned the value."""
+    if value is None:
+        return True
+    if isinstance(item, Source):
+        return isinstance(value, item.table.model | Partial)
+    if isinstance(item, Column) and item.many:
+        return True
+    try:
+        operands.constant(item, value)
+    except QueryError:
+        return False
+    return True
+
+
 def after(spec: Spec, params: list[Any], held: tuple[Any, ...], row: tuple[Any, ...]) -> Spec:
     """A resolved query, kept to the rows that sort after `row`, whose items are `held`."""
+    if len(held) != len(row) or not all(map(_fits, held, row)):
+        shape = ", ".join(map(wording.term, held))
+        raise QueryError(f"after() takes a row that this query returned, which holds {shape}.")
     try:
         values = _position(held, spec.order, tuple(spec.sources))(params)(row)
-    except (AttributeError, IndexError) as error:
+    except AttributeError as error:  # from only()
         raise QueryError(f"after() takes a row that this query returned: {error}") from None
     ties: list[Node] = []
-    branches, bound = [], []
+    branches: list[Node] = []
+    bound: list[Node] = []
     for (term, descending), value in zip(spec.order, values, strict=True):
         if isinstance(term, Column) and term.many:
             term = Node("any", (term,), kinds.ANY)
         null = Node("null", (term,))
         if value is None:
             same, later = null, FALSE if descending else negate(null)
+            start = [null] if descending else []
         else:
             params.append(value)
             pair = (term, Param(len(params) - 1))
-            same, later = (
-                Node("==", pair),
-                Node("or", (Node("<", pair), null)) if descending else Node(">", pair),
-            )
-            if not ties:  # implied by the rest, but in a form that an index can start from
-                bound = [Node("upto" if descending else ">=", pair)]
+            same, later = Node("==", pair), Node("or", (Node("<", pair), null)) if descending else Node(">", pair)
+            start = [Node("upto" if descending else ">=", pair)]
+        bound = bound if ties else start  # implied by the rest, but in a form that an index can start from
         branches.append(combine("and", [*ties, later]))
         ties.append(same)
     # One branch of an `and`, so that the planner does not take it for a union of index lookups.

@@ -1,6 +1,5 @@
 """Pushes batches of rows through a plan's steps."""
 
-from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
@@ -40,15 +39,6 @@ def _by_key(rows: list[Any], keys: Iterable[Any], groups: Groups) -> Groups:
         else:
             group.append(row)
     groups.pop(None, None)  # NULL matches nothing
-    return groups
-
-
-def _by_point(rows: list[Any], spans: Iterable[Any], points: list[Any]) -> Groups:
-    groups: Groups = {}
-    for span, row in zip(spans, rows, strict=True):
-        if span:
-            for point in points[bisect_left(points, span[0]) : bisect_right(points, span[1])]:
-                groups.setdefault(point, []).append(row)
     return groups
 
 
@@ -127,7 +117,7 @@ class Flow:
         keys = step.left_keys(params)(left)
         wanted = dict.fromkeys(keys)
         wanted.pop(None, None)
-        points = sorted(wanted) if step.band else []
+        probe = step.band(wanted) if step.band else None
         found: list[Any] = []  # for each left row, whether an earlier page had a match
 
         def pair(groups: Groups, last: bool) -> Op[None]:
@@ -150,13 +140,16 @@ class Flow:
                 # Other libraries' writes are not logged, so a row could turn up under a second key.
                 steady = self.ledger(step).consistent(rows, list(map(step.key, rows)), list(map(hash, right)))
                 rows, right = steady, right if steady is rows else step.right_keys(params)(steady)
-            return pair(_by_point(rows, right, points) if step.band else _by_key(rows, right, {}), last)
+            return pair(probe.group(rows, right) if probe else _by_key(rows, right, {}), last)
 
         if step.how == "load":
             rows, spans, groups = self._loaded.get(step) or (yield from self._load(step))
-            yield from pair(_by_point(rows, spans, points) if step.band else groups, True)
+            yield from pair(probe.group(rows, spans) if probe else groups, True)
             return
-        tasks = self._lookup(step, wanted, step.one)
+        if probe:
+            tasks = self.tasks(step, probe.parts(step.store, step.paths) if wanted else [])
+        else:
+            tasks = self._lookup(step, wanted, step.one)
         yield from self.lookups.read(step, tasks, lambda: self.images(step, None if step.band else wanted), take)
         if step.one:
             # One row was fetched for each key. If any of those did not count, there may be others.
@@ -181,7 +174,7 @@ class Flow:
         store, path, tasks = step.store, step.paths[0], []
         values = dict.fromkeys(key[0] for key in keys) if step.compound else keys
         if step.convert:
-            values = {kinds.nearest(kinds.KINDS[step.paths[-1 if step.band else 0].kind], value) for value in values}
+            values = {kinds.nearest(kinds.KINDS[path.kind], value) for value in values}
         if prefetch := self.lookups.prefetched.pop(step, None):
             tasks.append(prefetch.task)
             values = [value for value in values if str(value) not in prefetch.keys]
@@ -192,8 +185,7 @@ class Flow:
             ordered = list(values)
             routes = dict(_by_key(ordered, map(store.shard_for, ordered), {}))
         for shard, routed in routes.items():
-            parts = store.holding(step.paths, routed) if step.band else store.equal(path, routed, one)
-            tasks.append(self.lookups.task(step, shard, parts))
+            tasks.append(self.lookups.task(step, shard, store.equal(path, routed, one)))
         return tasks
 
     def include(self, includes: list[IncludePlan], rows: list[Row]) -> Op[None]:

@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import Any
 
 from rlj_om.backends.store import Store
-from rlj_om.planner import access, wording
+from rlj_om.planner import access, bands, wording
 from rlj_om.planner.access import Access
 from rlj_om.planner.evaluate import Code
 from rlj_om.planner.steps import Distinct, Fetch, Filter, Hop, JoinStep, Nested, Step
@@ -190,11 +190,10 @@ class Pipeline:
 
         how: Any = "load"
         index = None
-        band = None if pairs else _band(compared)
+        band = None if pairs else bands.find(store, source, conditions, compared)
         if band:
-            ours, theirs = [band[0], band[1]], [band[2]]
-            index = store.index("interval", band[0].path, band[1].path)
-            how = "holding" if index else how
+            ours, theirs, index = band.ours, band.theirs, band.index
+            how = "band" if index else how
         elif pairs and isinstance(ours[0], Column) and key_rank(store, ours[0]) < access.ALL:
             how, index = "equal", None if store.is_key(ours[0].path) else store.equal_index(ours[0].path)
 
@@ -208,7 +207,7 @@ class Pipeline:
             left_keys=left.function("rs", f"return [{left.key(theirs)} for r in rs]"),
             right_keys=right.function("xs", f"return [{right.key(ours)} for x in xs]"),
             compound=len(theirs) > 1,
-            band=bool(band),
+            band=band.probe if band else None,
             on=both.function("r, xs", on) if conditions else None,
             convert=bool(ours) and kind_of(ours[0]) is not kind_of(theirs[0]),
         )
@@ -246,13 +245,3 @@ def _take(pool: list[Node], taken: list[Node]) -> list[Node]:
     gone = set(taken)
     pool[:] = [node for node in pool if node not in gone]
     return taken
-
-
-def _band(compared: list[tuple[Node, str, Term, Term]]) -> tuple[Column, Column, Term] | None:
-    """A start, an end, and the term that must lie between them."""
-    plain = [(op, own, other) for _, op, own, other in compared if isinstance(own, Column) and not own.reshaped]
-    for op, start, point in plain:
-        for other_op, end, other_point in plain:
-            if op in ("<", "<=") and other_op in (">", ">=") and point == other_point:
-                return start, end, point
-    return None

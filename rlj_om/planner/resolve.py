@@ -1,9 +1,10 @@
 """Checks that a query makes sense, and fills in what it leaves out: join keys, tie-breakers, columns."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rlj_om.errors import QueryError
+from rlj_om.planner import wording
 from rlj_om.schema.expressions import (
     Include,
     Join,
@@ -35,6 +36,8 @@ def resolve(spec: Spec) -> Spec:
     if grouped:
         _no_aggregates(spec.group)
         _check_grouped((select, order, having), spec.group)
+    if spec.distinct:
+        _check_distinct(order, select)
     if spec.counting:
         order = ()
     elif order or (spec.paged and not spec.nearest):
@@ -70,7 +73,9 @@ def tables_in(spec: Spec) -> list[Table]:
 
 def _include(include: Include) -> Include:
     scope = [include.parent]
-    joins = _joins(include.joins, scope)
+    # Its conditions may name the row that it is loaded for, unless that table is also the related one.
+    related = any(join.source is include.owner for join in include.joins)
+    joins = _joins(include.joins if related else _renamed(include.joins, include.owner, include.parent), scope)
     target = scope[-1]
     _in_scope(include.order, scope[1:])
     _no_aggregates(include.order)
@@ -82,6 +87,14 @@ def _include(include: Include) -> Include:
             )
     order = (*_scored(include.order, joins[-1].on), Sort(target.key)) if include.many else ()
     return include._replace(joins=joins, order=order, includes=tuple(map(_include, include.includes)))
+
+
+def _renamed(tree: Any, old: Source, new: Source) -> Any:
+    if isinstance(tree, tuple):
+        return tuple.__new__(type(tree), [_renamed(item, old, new) for item in tree])
+    if isinstance(tree, Column) and tree.source is old:
+        return new.column(*tree.names)
+    return new if tree is old else tree
 
 
 def _joins(joins: Sequence[Join], scope: list[Source]) -> tuple[Join, ...]:
@@ -151,21 +164,37 @@ def _no_aggregates(tree: Any) -> None:
         raise QueryError(f"func.{term.op}() belongs in select(), having() or sort_by(), and cannot be nested.")
 
 
-def _check_grouped(tree: Any, group: tuple[Any, ...]) -> None:
-    if tree in group:
+def _undetermined(tree: Any, given: Sequence[Any]) -> Iterator[Any]:
+    """The fields, models and aggregates in the tree whose values do not follow from the given terms'."""
+    if tree in given:
         return
-    if is_aggregate(tree):
-        _no_aggregates(tree.args)
-    elif isinstance(tree, Column | Source):
+    if isinstance(tree, Column | Source):
         source = tree if isinstance(tree, Source) else tree.source
-        if source.key not in group:
-            name = source.name if isinstance(tree, Source) else tree
-            raise QueryError(
-                f"{name} has many values in a group. Put it, or {source.key}, in group_by(); or aggregate it."
-            )
+        if source.key not in given and source not in given:
+            yield tree
+    elif is_aggregate(tree):
+        yield tree
     elif isinstance(tree, tuple):
         for item in tree:
-            _check_grouped(item, group)
+            yield from _undetermined(item, given)
+
+
+def _check_grouped(tree: Any, group: Sequence[Any]) -> None:
+    for term in _undetermined(tree, group):
+        if not is_aggregate(term):
+            key = (term if isinstance(term, Source) else term.source).key
+            raise QueryError(
+                f"{wording.term(term)} has many values in a group. Put it, or {key}, in group_by(); or aggregate it."
+            )
+        _no_aggregates(term.args)
+
+
+def _check_distinct(order: tuple[Sort, ...], select: Sequence[Any]) -> None:
+    for term in _undetermined(order, select):
+        raise QueryError(
+            f"distinct() merges rows that differ in {wording.term(term)}, so they cannot be sorted by it. "
+            "Select it too, or use group_by() and sort by func.min() of it."
+        )
 
 
 def _scored(tree: Any, conditions: Sequence[Node]) -> Any:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from rlj_om.backends.store import Part, Shard, Store
 from rlj_om.planner.access import Access
+from rlj_om.planner.bands import Probe
 from rlj_om.planner.evaluate import Bind, Params
 from rlj_om.schema.expressions import Nearest
 from rlj_om.schema.record import Path
@@ -31,13 +32,13 @@ class Fetch:
 @dataclass(eq=False, kw_only=True)
 class JoinStep(Fetch):
     outer: bool
-    # "equal" and "holding" look rows up by the left rows' keys. "load" reads through `access`, once.
-    how: Literal["equal", "holding", "load"]
+    # "equal" and "band" look rows up by the left rows' keys. "load" reads through `access`, once.
+    how: Literal["equal", "band", "load"]
     paths: tuple[Path, ...]
     left_keys: Bind
     right_keys: Bind
     compound: bool  # keys are tuples, looked up by their first item
-    band: bool  # a right key is a span, which matches the left keys inside it
+    band: type[Probe] | None  # how rows are matched where there is no equality
     on: Bind | None  # the candidates for a left row that meet the remaining conditions
     convert: bool  # the left keys are numbers of another kind
     one: bool = False  # it only matters whether there is a match

@@ -1,0 +1,104 @@
+"""Drawn schemas, rows and queries give SQLite's answers.
+
+RLJ_CASES sets the number of queries for each server and page size, and RLJ_SEED draws other ones.
+"""
+
+import os
+import sys
+from collections import Counter
+from contextlib import closing
+from decimal import Decimal
+from functools import reduce
+
+import pytest
+from hypothesis import Phase, given, note, seed, settings
+from hypothesis import strategies as st
+
+from tests.reading import drawn_tables
+from tests.reading.drawn_queries import Drawer
+
+CASES = int(os.environ.get("RLJ_CASES", 100))
+QUERIES_FOR_A_SCHEMA = 50
+
+
+@pytest.fixture(params=["whole", "tiny"])
+def pages(request, monkeypatch):
+    """With tiny pages, these few rows need the cursors and prefetching that large tables do."""
+    if request.param == "tiny":
+        for module in [module for name, module in sys.modules.items() if name.startswith("rlj_om.engine")]:
+            for name, size in {"BUDGET": 7, "FIRST_PAGE": 2}.items():
+                if hasattr(module, name):
+                    monkeypatch.setattr(module, name, size)
+    return request.param
+
+
+def columns(table, model):
+    def value(column):
+        return reduce(lambda item, name: item and getattr(item, name), column.name.split("__"), model)
+
+    return [column.type.sql(value(column)) for column in table.columns]
+
+
+def as_in_sqlite(case, result):
+    if case.sources:
+        models = result if len(case.sources) > 1 else [result]
+        return tuple(v for source, row in zip(case.sources, models, strict=True) for v in columns(source.table, row))
+    values = [kind.sql(value) for kind, value in zip(case.types, result, strict=True)]
+    return tuple(float(value) if isinstance(value, Decimal) else value for value in values)
+
+
+def in_pages(query, size):
+    rows = []
+    while page := query.after(rows[-1] if rows else None).limit(size).all():
+        assert len(page) <= size and page[0] not in rows
+        rows += page
+    return rows
+
+
+def check_included(included, model, ask):
+    loaded = getattr(model, included.name)
+    related = loaded if isinstance(loaded, list) else [loaded] if loaded else []
+    expected = ask(included.sql, key=included.owner.key.type.sql(model.id))
+    assert [tuple(columns(included.target, row)) for row in related] == expected, included.sql
+    for row in related if included.nested else ():
+        check_included(included.nested, row, ask)
+
+
+def check_one_query(tables, oracle, random):
+    drawer = Drawer(tables, random)
+    case = drawer.case()
+
+    def ask(sql, **params):
+        return oracle.execute(sql, drawer.params | params).fetchall()
+
+    query, expected = case.query, ask(case.sql)
+    included = drawer.relation(case.sources[0].table) if case.sources and drawer.chance(0.5) else None
+    query = query.include(included.related) if included else query
+    by_keyset = case.pageable and len(expected) < 40 and drawer.chance(0.3)
+    try:
+        if by_keyset:
+            results = in_pages(query, 1 + len(expected) // 3)
+        else:
+            results = list(query.stream()) if drawer.chance(0.2) else query.all()
+        arrange = list if case.ordered or by_keyset else Counter
+        assert arrange([as_in_sqlite(case, result) for result in results]) == arrange(expected)
+        if drawer.chance(0.3):
+            assert query.count() == len(expected)
+        for result in results[:20] if included else ():
+            check_included(included, result[0] if len(case.sources) > 1 else result, ask)
+    except Exception:
+        note(f"{case.sql}\n{drawer.params}"[:3000])
+        note(query.explain())
+        raise
+
+
+def test_drawn_queries(any_db, pages, request):
+    @seed(request.node.name + os.environ.get("RLJ_SEED", ""))
+    @settings(max_examples=-(-CASES // QUERIES_FOR_A_SCHEMA), phases=[Phase.generate], report_multiple_bugs=False)
+    @given(st.randoms(use_true_random=True), drawn_tables.schemas(any_db.partitions > 1))
+    def compare(random, tables):
+        with closing(drawn_tables.load(tables, any_db, random)) as oracle:
+            for _ in range(QUERIES_FOR_A_SCHEMA):
+                check_one_query(tables, oracle, random)
+
+    compare()

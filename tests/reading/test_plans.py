@@ -1,0 +1,120 @@
+"""What queries cost: round trips, the rows that are fetched, and `explain()`."""
+
+from collections import Counter
+
+import pytest
+
+import rlj_om
+from rlj_om import exists, func
+from rlj_om.engine.snapshot import Snapshot
+from tests.reading.shop import declare, ids, stocked
+from tests.support.proxy import proxy
+
+
+def filled(db, clients):
+    shop = declare(db)
+    shop.Client.add([shop.Client(id=n, name=f"c{n}") for n in range(clients)])
+    shop.Order.add([shop.Order(id=n, clientid=n // 3, name=f"c{n}", total=n) for n in range(3 * clients)])
+    shop.Line.add([shop.Line(id=n, orderid=n) for n in range(clients)])
+    return shop
+
+
+@pytest.fixture
+def trips(each_backend):
+    """Counts the round trips of a call's second run: the first may connect, and look the tables up."""
+
+    def count(call):
+        with proxy(each_backend.server, delay=0.002) as wire, rlj_om.connected(wire.url):
+            call()
+            wire.round_trips = 0
+            call()
+            return wire.round_trips
+
+    return count
+
+
+@pytest.fixture
+def fetched(monkeypatch):
+    """Counts, by table, the rows that a call gets from the server."""
+    rows, original = Counter(), Snapshot.rows
+
+    def counted(self, shard, *others):
+        page = original(self, shard, *others)
+        rows[shard.store.name] += len(page)
+        return page
+
+    def count(call):
+        rows.clear()
+        call()
+        return dict(+rows)
+
+    monkeypatch.setattr(Snapshot, "rows", counted)
+    return count
+
+
+def test_small_questions_take_one_round_trip(each_backend, trips):
+    shop = filled(each_backend, 400)
+    Client, Order, Line = shop.Client, shop.Order, shop.Line
+    one = Client.find(Client.id == 7)
+    calls = {
+        "get": lambda: Client.get(7),
+        "get_many": lambda: Client.get_many(range(100)),
+        "include": one.include(Client.orders).first,
+        "nested": one.include(Client.orders.sort_by("-total").limit(2).include(Order.lines)).all,
+        "by name": Client.find(Client.name == "c7").include(Client.orders).all,
+        "chain": one.left_join(Order).left_join(Line).all,
+        "to one": Order.find(Order.total == 7).include(Order.client).all,
+        "from the far side": Client.find().join(Order).where(Order.total == 7).all,
+        "exists": Client.find(exists(Order, Order.total == 7)).all,
+        "top": Order.find().sort_by("-total").limit(10).include(Order.client).all,
+        "sum": one.join(Order).select(func.sum(Order.total)).all,
+        "count": Order.find().count,
+    }
+    assert {name: trips(call) for name, call in calls.items()} == dict.fromkeys(calls, 1)
+
+
+def test_round_trips_do_not_grow_row_by_row(each_backend, trips):
+    shop = filled(each_backend, 1500)
+    Client, Order = shop.Client, shop.Order
+    queries = {
+        "join": Client.find().left_join(Order),
+        "unindexed key": Client.find().left_join(Order, Client.name == Order.name),
+        "anti": Client.find(~exists(Order, Order.name == "x")),
+        "top of each": Client.find().include(Client.orders.sort_by("-total").limit(2).include(Order.lines)),
+    }
+    counts = {name: trips(query.all) for name, query in queries.items()}
+    assert max(counts.values()) <= 12, counts
+
+
+def test_no_more_is_fetched_than_a_query_needs(each_backend, fetched):
+    shop = filled(each_backend, 1000)
+    Client, Order = shop.Client, shop.Order
+    joined = Client.find().left_join(Order)
+    assert fetched(joined.where(Client.id == 7).all) == {"Client": 1, "Order": 3}
+    assert fetched(joined.where(Order.total >= 2997).all) == {"Client": 1, "Order": 3}
+    assert fetched(joined.where(Order.total >= 2997, Client.name > "c").all) == {"Client": 1, "Order": 3}
+    assert fetched(joined.where(Order.total >= 0, Client.name == "c7").all) == {"Client": 1, "Order": 3}
+    assert fetched(Client.find(exists(Order, Order.total == 5)).all) == {"Client": 1, "Order": 1}
+    last = Order.find(Order.id == 1500).first()
+    for page in (Order.find(), Order.find().sort_by("-total").after(last), joined.sort_by(Client.name)):
+        assert sum(fetched(page.limit(5).all).values()) < 60
+
+
+def test_explain_names_each_index_and_scan(each_backend):
+    shop = stocked(each_backend)
+    Client, Order, Line = shop.Client, shop.Order, shop.Line
+    index = {"search": "RediSearch index", "buckets": "buckets"}[each_backend.backend]
+    read, join, group = Client.find().left_join(Order).group_by(Client.id).explain().splitlines()
+    assert read == f"Read Client ({each_backend.backend}) through a scan of every row"
+    assert join == f"Left join Order on Order.clientid == Client.id, through the {index} on clientid, inside Redis"
+    assert group == "Group by Client.id"
+
+    query = Client.find().left_join(Order).where(Order.total > 60).left_join(Line, Line.quantity == Client.id)
+    read, join, scan = query.explain().splitlines()
+    assert read.startswith("Read Order") and "index on total" in read
+    assert join.startswith("Join Client") and "the primary key" in join
+    assert scan.startswith("Left join Line") and "a scan of every row" in scan
+    assert sorted(ids(query)) == [(1, 10, 100), (1, 10, 102)]
+
+    words = Client.find().include(Client.orders.sort_by("-total").limit(3)).explain()
+    assert "Include Client.orders, sorted by Order.total descending, Order.id, at most 3 for each" in words
