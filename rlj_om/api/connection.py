@@ -3,9 +3,9 @@
 import os
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from functools import cached_property
+from contextlib import contextmanager, suppress
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
 import redis
 import redis.asyncio
@@ -33,30 +33,39 @@ def _backend(choice: str = "auto") -> str:
     return choice
 
 
+def _client_for(url: str) -> redis.Redis:
+    with suppress(ValueError):  # its message may quote the password
+        parts = urlsplit(url)
+        # A password that holds one of / ? # ends the address early, and would be taken for a host or a port.
+        if parts.scheme == "unix" or "@" not in parts.path + parts.fragment + parts.query.partition("=")[0]:
+            return redis.Redis.from_url(url)
+    raise ServerError(
+        "A Redis URL looks like redis://[[user]:password@]host[:port][/db], with the password percent-encoded."
+    )
+
+
 class _Connection:
     def __init__(self, target: str | Client, backend: str = "auto") -> None:
         self.target = target
         self.backend = backend
         if isinstance(target, str):
-            try:
-                target = redis.Redis.from_url(target)
-            except ValueError:  # its message may quote the password
-                raise ServerError("A Redis URL looks like redis://[[user]:password@]host[:port][/db].") from None
+            target = _client_for(target)
         elif not isinstance(target, Client):
             raise QueryError(f"Connect with a URL or a redis-py client, not a {type(target).__name__}.")
-        seeds = endpoints_of(target)
+        self._clients: dict[type, Any] = {}
         remap = getattr(getattr(target, "nodes_manager", None), "address_remap", None)
-        self.seeds, self.remap = seeds, remap
-        settings = seeds[0].settings
-        self.key = (str(seeds[0]), seeds[0].db, settings.get("username"), settings.get("password"))
-        self.catalog = _catalogs.setdefault(self.key, Catalog(Server(seeds, remap), _backend))
+        self.server = Server(endpoints_of(target), remap)
+        self.catalog = _catalogs.setdefault(self.server.seed.identity, Catalog(self.server, _backend))
 
-    @cached_property
+    @property
     def client(self) -> Any:
+        """For the user's own commands. That a URL leads to a cluster is known once a model has been used."""
         if not isinstance(self.target, str):
             return self.target
         cls = redis.RedisCluster if self.catalog.server.cluster else redis.Redis
-        return cls.from_url(self.target, decode_responses=True)
+        if cls not in self._clients:
+            self._clients[cls] = cls.from_url(self.target, decode_responses=True)
+        return self._clients[cls]
 
 
 _default: _Connection | None = None
@@ -81,25 +90,28 @@ def connect(url_or_client: str | Client, backend: BackendChoice = "auto") -> Non
 
     `backend` applies to new tables. One that exists keeps its own.
     """
-    global _default
     _backend(backend)
-    connection = _Connection(url_or_client, backend)
+    _make_default(_Connection(url_or_client, backend))
+
+
+def _make_default(connection: _Connection | None) -> None:
+    global _default
     # It may be another server at an old address, or the same one with other settings.
-    connection.catalog.server = Server(connection.seeds, connection.remap)
-    connection.catalog.forget()
+    if connection and connection.catalog.server is not connection.server:
+        connection.catalog.server = connection.server
+        connection.catalog.forget()
     _default = connection
 
 
 @contextmanager
 def connected(url_or_client: str | Client, backend: BackendChoice = "auto") -> Iterator[None]:
     """`connect` for the length of a block."""
-    global _default
     previous = _default
     connect(url_or_client, backend)
     try:
         yield
     finally:
-        _default = previous
+        _make_default(previous)
 
 
 def default_client() -> Any:

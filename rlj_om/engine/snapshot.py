@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 
 from rlj_om.backends.store import Part, Shard, Store
-from rlj_om.engine.calls import Trouble, ask
-from rlj_om.errors import RljError, SchemaError
+from rlj_om.engine.calls import ask
+from rlj_om.errors import SchemaError
 from rlj_om.schema import document
 from rlj_om.schema.codec import Unfit
 from rlj_om.schema.document import Doc
@@ -41,11 +41,12 @@ def unfit(store: Store, error: Unfit) -> SchemaError:
 
 
 class Request:
-    __slots__ = ("call", "reply", "slot")
+    __slots__ = ("audits", "call", "reply", "slot")
 
-    def __init__(self, slot: int, call: Call) -> None:
+    def __init__(self, slot: int, call: Call, audits: bool) -> None:
         self.slot = slot
         self.call = call
+        self.audits = audits
         self.reply: list[Any] | None = None
 
 
@@ -76,10 +77,10 @@ class Snapshot:
                 shard = self.cursors.pop(cursor := self.unwanted.pop())
                 wires[shards.index(shard)].setdefault("close", []).append({"op": "cursor", "id": cursor})
         body = {"shards": wires, "programs": programs, "budget": BUDGET, **options}
-        if self.server.audit_due(slot):
+        if audits := self.server.audit_due(slot):
             body["audit"] = True
         advances = bool(self.cursors) and any(p["op"] == "cursor" for g in programs for p in g["parts"])
-        request = Request(slot, Call(scripts.READ, shards[0].at, [_encode(body)], repeatable=not advances))
+        request = Request(slot, Call(scripts.READ, shards[0].at, [_encode(body)], repeatable=not advances), audits)
         self._first.setdefault(slot, request)
         self._pending.append(request)
         if ahead:
@@ -94,7 +95,7 @@ class Snapshot:
         reply = request.reply = yield from ask(self.server, request.call)
         self._pending.remove(request)
         _, _, clock, due, _, log, _ = reply
-        if self.server.audit_due(slot) and b'"audit"' in request.call.args[0]:
+        if request.audits:
             self.server.audited(slot)
         if request is self._first[slot]:
             self.positions.update(zip(shards, log[::3], strict=True))
@@ -155,25 +156,26 @@ class Snapshot:
             raise unfit(store, error) from None
 
     def close(self) -> Op[None]:
-        """Closes the cursors that are open, and those that replies on their way may hold."""
+        """Closes the cursors that are open, and those that replies on their way hold.
+
+        It tries once and never fails, since a cursor also expires by itself.
+        """
         searched = [shard for shards in self.slots.values() for shard in shards if shard.store.expires_natively]
-        try:
-            for request in list(self._pending) if searched else ():
-                if request.call.exchange and request.call.exchange.sent:
-                    pages = (yield from self.receive(request))[6]
-                    for text in pages[1::3] if pages and isinstance(pages[0], bytes) else ():
-                        self.parts_left(searched[0], text)
-            if self.cursors:
-                # A reply does not say whose cursor it holds, and closing one that is not there is harmless.
-                cursors = [{"op": "cursor", "id": cursor} for cursor in self.cursors]
-                body = {
-                    "shards": [{**s.wire, "close": cursors} for s in searched],
-                    "programs": [],
-                    "budget": 0,
-                }
-                yield from ask(self.server, Call(scripts.READ, searched[0].at, [_encode(body)]))
-        except (RljError, Trouble):  # they expire by themselves
+        if not searched:
             return
+        for request in self._pending:
+            exchange = request.call.exchange
+            if exchange and exchange.sent:
+                exchange.wait = True
+                yield exchange
+                pages = exchange.reply[6] if exchange.reply and exchange.reply[0] == b"ok" else []
+                for text in pages[1::3] if pages and isinstance(pages[0], bytes) else ():  # not a count's
+                    self.parts_left(searched[0], text)
+        if self.cursors:
+            # A reply does not say whose cursor it holds, and closing one that is not there is harmless.
+            cursors = [{"op": "cursor", "id": cursor} for cursor in self.cursors]
+            body = {"shards": [{**s.wire, "close": cursors} for s in searched], "programs": [], "budget": 0}
+            yield from self.server.attempt(Call(scripts.READ, searched[0].at, [_encode(body)]))
 
     @property
     def needs_closing(self) -> bool:

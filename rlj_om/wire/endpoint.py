@@ -27,7 +27,9 @@ class Endpoint:
         self.settings: dict[str, Any] = {k: v for k, v in settings.items() if not k.startswith(_NOT_COPIED)} | _FIXED
         self.db = int(settings.get("db") or 0)
         self.address: tuple[str, int] = (settings.get("host", "localhost"), int(settings.get("port", 6379)))
+        self.sentinel = "connection_pool" in settings  # the address is then whatever Sentinel says
         self.idle: list[Any] = []
+        self.ref = weakref.ref(self)
         _all.add(self)
 
     def at(self, host: str, port: int) -> "Endpoint":
@@ -38,7 +40,7 @@ class Endpoint:
         """A new connection, from `redis` or from `redis.asyncio`."""
         cls = self.connection_class
         if not issubclass(cls, library.connection.AbstractConnection):
-            if "connection_pool" in self.settings:
+            if self.sentinel:
                 raise ServerError(
                     "A Sentinel client serves only calls of its own kind, sync or async. "
                     "Connect with a client of the other kind, or with the primary's URL."
@@ -49,8 +51,18 @@ class Endpoint:
         accepted.add("connection_pool")
         return cls(**{k: v for k, v in self.settings.items() if k in accepted and type(v) is not object})
 
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        """Equal for endpoints that lead to the same database as the same user."""
+        place: Any = str(self)
+        if self.sentinel:
+            pool = self.settings["connection_pool"]
+            watchers = sorted(str(endpoints_of(client)[0]) for client in pool.sentinel_manager.sentinels)
+            place = (place, *watchers, pool.is_master, self.connection_class)
+        return (place, self.db, self.settings.get("username"), self.settings.get("password"))
+
     def __str__(self) -> str:
-        if "connection_pool" in self.settings:
+        if self.sentinel:
             return f"Sentinel's {self.settings['connection_pool'].service_name}"
         return str(self.settings.get("path") or f"{self.address[0]}:{self.address[1]}")
 

@@ -29,4 +29,4 @@ DELETE = Script("write", "allow-oom")  # a full server must still let rows go
 INSPECT = Script("commands", "no-writes")
 ALTER = Script("commands", "allow-oom")
 COPY = Script("commands")
-RECORD = Script("record")
+RECORD = Script("record", "allow-oom")  # so that an index can be dropped, or a conversion called off

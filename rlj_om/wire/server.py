@@ -6,16 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 import redis
-from redis import exceptions
 
-from rlj_om.errors import RljError, ServerError, SnapshotError, UnreachableError
+from rlj_om.errors import SnapshotError
+from rlj_om.wire import failures
 from rlj_om.wire.effects import Exchange, Op, Sleep
 from rlj_om.wire.endpoint import Endpoint
 from rlj_om.wire.scripts import Script
 
 SLOTS = 16384
 PATIENCE = 30.0  # seconds to wait out a restart, a failover, a slot's move or another client's script
-_PASSING = ("ASK", "TRYAGAIN", "MOVED", "CLUSTERDOWN", "MASTERDOWN", "BUSY", "LOADING")
+_RESTART = 5.0  # seconds to wait for a lone server that went down while it had a write
 _CLOCK_AGE = 10.0
 _AUDIT_EVERY = 1.0
 
@@ -44,6 +44,36 @@ class Call:
         return (*head, 2, self.home + "rlj:a", self.home + "rlj:b", *self.args)
 
 
+class _Attempts:
+    """How long to go on after a call has failed."""
+
+    def __init__(self, fails_over: bool) -> None:
+        self.fails_over = fails_over  # another node will take the place of one that is down
+        self.in_doubt = False  # a write may have been run, and only sending it again can tell
+        self._started = time.monotonic()
+        self._failures = 0
+
+    def allow_another(self, error: Exception) -> bool:
+        self._failures += 1
+        waited = time.monotonic() - self._started
+        if failures.is_passing(error):
+            return waited < PATIENCE
+        if failures.code_of(error) == "READONLY":  # after a failover, a new connection may lead elsewhere
+            return self._failures < 2
+        if not failures.is_break(error):
+            return False
+        slow = isinstance(error, redis.TimeoutError)
+        if self.fails_over or (self.in_doubt and slow):
+            return waited < PATIENCE
+        if self.in_doubt:
+            return waited < _RESTART
+        # An idle connection may have been closed. A lone server that is down is reported at once.
+        return self._failures < 3 and not slow
+
+    def pause(self) -> Sleep:
+        return Sleep(min(0.002 * (2 ** min(self._failures, 8) - 2), 0.25))
+
+
 class Server:
     def __init__(self, seeds: list[Endpoint], remap: Callable[[Any], Any] | None = None) -> None:
         self.seed = seeds[0]
@@ -52,6 +82,7 @@ class Server:
         self._remap = remap
         self._nodes = {seed.address: seed for seed in seeds}
         self._owners: list[Endpoint] = []
+        self._turn = -1
         self._clock = (0, -_CLOCK_AGE)  # the server's milliseconds, and our monotonic seconds then
         self._audited: dict[int, float] = {}
 
@@ -77,40 +108,41 @@ class Server:
         age = time.monotonic() - self._clock[1]
         return self._clock[0] + int(age * 1000) if age < _CLOCK_AGE else None
 
-    def discover(self) -> Op[Exception | None]:
-        """Learns whether this is a cluster, and who owns each slot. Returns the error if no node answers."""
-        error = None
-        for node in list(self._nodes.values()):
-            exchange = Exchange(node, ("CLUSTER", "SLOTS"))
+    def _discover(self) -> Op[Exchange]:
+        """Learns whether this is a cluster, and who owns each slot. Returns the last node's answer."""
+        nodes = list(self._nodes.values())
+        for _ in nodes:
+            self._turn += 1  # so that a node that is down, or has a stale view, is not always asked first
+            exchange = Exchange(nodes[self._turn % len(nodes)], ("CLUSTER", "SLOTS"))
             yield exchange
-            error = exchange.error
-            if isinstance(error, redis.ResponseError) and exchange.sent and not self.cluster:
+            if not exchange.error:
+                self._owners = self._slot_owners(exchange.endpoint, exchange.reply)
+                self.cluster = self.known = True
+                break
+            if exchange.sent and failures.is_refusal(exchange.error) and not self.cluster:
                 self.known = True
-                return None
-            if not error:
-                owners = [node] * SLOTS
-                for first, last, (host, port, *_), *_ in exchange.reply:
-                    address = (host.decode() if host and host != b"?" else node.address[0], port)
-                    address = self._remap(address) if self._remap else address
-                    if address not in self._nodes:
-                        self._nodes[address] = self.seed.at(*address)
-                    owners[first : last + 1] = [self._nodes[address]] * (last + 1 - first)
-                self._owners, self.cluster, self.known = owners, True, True
-                return None
-            self._nodes[node.address] = self._nodes.pop(node.address)  # ask it last next time
-        return error
+                break
+        return exchange
+
+    def _slot_owners(self, asked: Endpoint, ranges: list[Any]) -> list[Endpoint]:
+        owners = [asked] * SLOTS
+        for first, last, (host, port, *_), *_ in ranges:
+            address = (host.decode() if host and host != b"?" else asked.address[0], port)
+            address = self._remap(address) if self._remap else address
+            if address not in self._nodes:
+                self._nodes[address] = self.seed.at(*address)
+            owners[first : last + 1] = [self._nodes[address]] * (last + 1 - first)
+        return owners
 
     def open(self) -> Op[None]:
-        for attempt in range(3):
-            error = yield from self.discover()
-            if error is None or isinstance(error, exceptions.BusyLoadingError):
-                self.known = error is None or not self.cluster
+        attempts = _Attempts(self.seed.sentinel)
+        while True:
+            exchange = yield from self._discover()
+            if self.known or not exchange.error:
                 return
-            if isinstance(error, exceptions.TimeoutError):
-                break
-            yield Sleep(0.02 * attempt)
-        assert error
-        raise self.explain(self.seed, error, "", unsure=False)
+            if not attempts.allow_another(exchange.error):
+                raise self.explain(exchange.endpoint, exchange.error, "", unsure=False)
+            yield attempts.pause()
 
     def _exchange(self, call: Call, wait: bool, by_source: bool = False) -> Exchange:
         node = self._owners[slot_of(call.home)] if self.cluster else self.seed
@@ -121,6 +153,10 @@ class Server:
         """Sends a call without waiting, so that the server works while we do."""
         yield self._exchange(call, wait=False)
 
+    def attempt(self, call: Call) -> Op[None]:
+        """Runs a call once, whatever comes of it."""
+        yield self._exchange(call, wait=True)
+
     def finish(self, call: Call) -> Op[Any]:
         """The reply to a call, which is sent now if it was not started."""
         exchange = call.exchange or self._exchange(call, wait=True)
@@ -130,59 +166,24 @@ class Server:
         return (yield from self._recover(call, exchange)) if exchange.error else exchange.reply
 
     def _recover(self, call: Call, exchange: Exchange) -> Op[Any]:
-        deadline = time.monotonic() + PATIENCE
-        unsure = False  # an attempt may have been run
-        failures = 0
+        attempts = _Attempts(self.cluster or self.seed.sentinel)
         while error := exchange.error:
-            code = getattr(error, "status_code", None) or str(error).partition(" ")[0]
-            if code != "NOSCRIPT":
-                failures += 1
-                broken = code not in _PASSING and not isinstance(error, redis.ResponseError)
-                unsure |= broken and exchange.sent
-                if unsure and not call.repeatable:
-                    raise SnapshotError(f"The connection to {exchange.endpoint} broke during a long read.")
-                if isinstance(error, exceptions.AuthenticationError):
-                    again = False
-                elif broken:  # a lone server that is down is reported at once, unless a write is in doubt
-                    again = self.cluster or (unsure and call.script.writes and self._in_doubt(error, failures))
-                    again |= failures < 3 and not isinstance(error, exceptions.TimeoutError)
-                elif code == "READONLY":  # after a failover the name may lead elsewhere
-                    exchange.endpoint.idle = []
-                    again = failures < 2 and call.script.writes
-                else:
-                    again = code in _PASSING
-                if not again or time.monotonic() > deadline:
-                    raise self.explain(exchange.endpoint, error, call.home, unsure and call.script.writes)
-                yield Sleep(min(0.002 * (2 ** min(failures, 8) - 2), 0.25))
-                if self.cluster or code == "MOVED":
-                    yield from self.discover()
-            # NOSCRIPT means that nothing ran, so sending the source is safe.
-            exchange = self._exchange(call, wait=True, by_source=code == "NOSCRIPT")
+            unloaded = failures.code_of(error) == "NOSCRIPT"  # nothing ran, so sending the source is safe
+            if not unloaded:
+                if exchange.sent and failures.is_break(error):
+                    if not call.repeatable:
+                        raise SnapshotError(
+                            f"The connection to Redis at {exchange.endpoint} broke during a long read. Run it again."
+                        )
+                    attempts.in_doubt = call.script.writes
+                misdirected = failures.code_of(error) == "MOVED" and not self.cluster
+                if misdirected or not attempts.allow_another(error):
+                    raise self.explain(exchange.endpoint, error, call.home, attempts.in_doubt)
+                yield attempts.pause()
+                if self.cluster:
+                    yield from self._discover()
+            exchange = self._exchange(call, wait=True, by_source=unloaded)
             yield exchange
         return exchange.reply
 
-    @staticmethod
-    def _in_doubt(error: Exception, failures: int) -> bool:
-        """Whether to go on asking what became of a write: for about five seconds if the server is down."""
-        return failures < 25 or isinstance(error, exceptions.TimeoutError)
-
-    def explain(self, node: Endpoint, error: Exception, home: str, unsure: bool) -> RljError:
-        about = f" (keys {home}*)" if home else ""
-        outcome = " The write was applied whole or not at all; read the row to learn which." if unsure else ""
-        detail = str(error).partition(" script: ")[0]
-        if password := node.settings.get("password"):
-            detail = detail.replace(str(password), "***") if len(str(password)) > 3 else detail
-        problem: RljError
-        if isinstance(error, exceptions.AuthenticationError):
-            problem = ServerError(f"Redis at {node} refused the user name or password: {detail}")
-        elif isinstance(error, exceptions.OutOfMemoryError):
-            problem = ServerError(f"Redis at {node} is out of memory{about}. Delete rows or raise maxmemory.")
-        elif isinstance(error, redis.ResponseError):
-            problem = ServerError(f"Redis at {node} refused a command{about}: {detail}{outcome}")
-        else:
-            problem = UnreachableError(
-                f"Cannot reach Redis at {node}{about}: {detail} Check that it is running, and the URL in "
-                f"REDIS_OM_URL or rlj_om.connect().{outcome}"
-            )
-        problem.__cause__ = error
-        return problem
+    explain = staticmethod(failures.explain)

@@ -1,0 +1,64 @@
+"""What redis-py's errors mean, and the errors that a user gets for them."""
+
+import redis
+from redis import exceptions
+
+from rlj_om.errors import RljError, ServerError, UnreachableError
+from rlj_om.wire.endpoint import Endpoint
+
+_MOVING = ("ASK", "TRYAGAIN", "MOVED")
+_PASSING = (*_MOVING, "CLUSTERDOWN", "MASTERDOWN", "BUSY", "LOADING")
+_REFUSED = redis.ResponseError | redis.AuthenticationError
+
+
+def code_of(error: Exception) -> str:
+    """The first word of the server's error reply."""
+    return getattr(error, "status_code", None) or ""
+
+
+def is_passing(error: Exception) -> bool:
+    """The command was not run, and will be if it is sent again later."""
+    return code_of(error) in _PASSING
+
+
+def is_refusal(error: Exception) -> bool:
+    """The server has answered, and would answer the same again."""
+    return isinstance(error, redis.ResponseError) and not is_passing(error)
+
+
+def is_break(error: Exception) -> bool:
+    """No answer came, so a command that was sent may have been run."""
+    return not (isinstance(error, _REFUSED) or is_passing(error))
+
+
+def explain(node: Endpoint, error: Exception, home: str, unsure: bool) -> RljError:
+    about = f" (keys {home}*)" if home else ""
+    # The arguments that a server quotes from a command it does not know may be a password.
+    said, quotes, _ = str(error).partition(", with args beginning with")
+    detail, code = said.partition(" script: ")[0].rstrip("."), code_of(error)
+    kind = ServerError
+    if isinstance(error, exceptions.AuthenticationError):
+        message = f"Redis at {node} refused the user name or password: {detail}."
+    elif isinstance(error, exceptions.OutOfMemoryError):
+        message = f"Redis at {node} is out of memory{about}. Delete rows or raise maxmemory."
+    elif code == "CROSSSLOT":
+        message = (
+            f"Redis at {node} is a cluster node, and the keys {home}* do not share a slot. Allow this user "
+            "CLUSTER SLOTS (+cluster|slots), and keep braces out of key prefixes."
+        )
+    elif code in _MOVING:
+        message = (
+            f"Redis at {node} does not serve the slot{about}: {code} {detail}. If the slot is being moved, try "
+            "again when that is done; `redis-cli --cluster fix` finishes a move that was interrupted."
+        )
+    elif isinstance(error, redis.ResponseError):
+        message = f"Redis at {node} refused a command{about}: {detail}."
+    else:
+        kind = UnreachableError
+        message = (
+            f"Cannot reach Redis at {node}{about}: {detail}. Check that it is running, and the URL in "
+            "REDIS_OM_URL or rlj_om.connect()."
+        )
+    problem = kind(message + (" The write was applied whole or not at all; read the row to learn which." * unsure))
+    problem.__cause__ = None if quotes else error
+    return problem
