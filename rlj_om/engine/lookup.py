@@ -167,7 +167,8 @@ class Lookups:
 
     def _chasing_writers(self, task: Task, page: bytes) -> bool:
         """A rewritten row rejoins a cursor at its end. A page of nothing else is past the rows of the instant."""
-        if not (page and task.parts[0]["op"] == "cursor" and task.parts[:1] == task.sent[:1]):
+        part = task.parts[0]
+        if not (page and part["op"] == "cursor" and task.sent and task.sent[0].get("id") == part["id"]):
             return False
         store, changed = task.shard.store, self.snapshot.changed[task.shard]
         keys = (store.key_of(msgspec.json.decode(text)) or "" for text in page.split(b",\n"))

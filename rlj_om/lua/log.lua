@@ -6,6 +6,7 @@
 local KEEP_MS = 60000
 local KEEP_BYTES = 64 * 2 ^ 20
 local CATCH_UP_BYTES = 2 ^ 20
+local ENTRY_BYTES = 2 ^ 15 -- an entry ends with the row that passes this
 
 local function parse_id(id)
   local time, offset = id:match('(%d+)-(%d+)')
@@ -28,11 +29,16 @@ local function log(shard, items, clock)
   local time, start = parse_id(id)
   local offset = start
   time = math.max(time, clock)
-  for first = 1, #items, 200 do
-    local rows, before = table.concat(items, '\0', first, math.min(first + 199, #items)), id
-    offset = offset + #rows + 32
-    id = string.format('%.0f-%.0f', time, offset)
-    redis.call('XADD', key, 'MINID', time - KEEP_MS, id, 'after', before, 'rows', rows)
+  local first, bytes = 1, 0
+  for last = 2, #items, 2 do
+    bytes = bytes + #items[last - 1] + #items[last] + 2
+    if bytes > ENTRY_BYTES or last == #items then
+      local rows, before = table.concat(items, '\0', first, last), id
+      offset = offset + bytes + 32
+      id = string.format('%.0f-%.0f', time, offset)
+      redis.call('XADD', key, 'MINID', time - KEEP_MS, id, 'after', before, 'rows', rows)
+      first, bytes = last + 1, 0
+    end
   end
   redis.call('PEXPIRE', key, KEEP_MS)
   redis.call('HSET', shard.at .. 'rlj:meta', 'log', id)

@@ -2,6 +2,7 @@
 --#include common
 
 local CHUNK = 250 -- rows for one command; unpack() fails near 8,000 values
+local SAMPLE = 32 -- rows for the first command, before it is known how large they are
 local work = 0 -- what is left of the budget; a small row in a hash costs 1
 
 local function row_key(shard, key)
@@ -43,7 +44,8 @@ end
 
 -- How many more rows the page can take.
 local function room(shard, page)
-  return math.max(1, math.min(page.most - #page.docs, math.floor(work / cost(shard))))
+  local rows = shard.row_cost and work / shard.row_cost or math.min(SAMPLE, work / cost(shard))
+  return math.max(1, math.min(page.most - #page.docs, math.floor(rows)))
 end
 
 local function collect(shard, page, docs)
@@ -56,7 +58,8 @@ local function collect(shard, page, docs)
       bytes = bytes + #doc
     end
   end
-  work = work - (#docs + bytes / 400) * cost(shard)
+  local spent = (#docs + bytes / 400) * cost(shard)
+  work, shard.row_cost = work - spent, bytes > 0 and spent / #docs or shard.row_cost
 end
 
 -- A lookup is a list of parts, each with an `op`. step(shard, part, page) does a little of the part
@@ -81,11 +84,15 @@ end
 local function look(shard, parts, most)
   local page = { docs = {}, most = most }
   while #parts > 0 and work > 0 and #page.docs < page.most do
-    local finished, inner = step[parts[1].op](shard, parts[1], page)
+    local part = parts[1]
+    local finished, inner = step[part.op](shard, part, page)
     if finished then
       table.remove(parts, 1)
     end
     if inner then
+      if inner.op == 'cursor' then -- it remembers its query, for resume.lua
+        inner.origin = part.origin or part
+      end
       table.insert(parts, 1, inner)
     end
   end

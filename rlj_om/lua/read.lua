@@ -8,7 +8,7 @@
 --   log: for each shard its position, the position that its changes reach, and those changes.
 --   pages: for each step its documents, the parts left as JSON, and a hop's keys as JSON.
 --#include buckets
---#include search
+--#include resume
 --#include log
 
 local FEW = 64 -- a hop that a filter may make needless is run only for this many rows
@@ -64,15 +64,22 @@ local function keys_in(page, hop)
   return keys
 end
 
+local begun = {} -- each lookup's shard and parts left, which hold its cursor
+
+local function page_of(number, parts, most)
+  begun[#begun + 1] = { shards[number], parts }
+  return look_on(shards[number], parts, most)
+end
+
 local function run(program)
-  local docs, rest = look(shards[program.shard], program.parts, program.most)
+  local docs, rest = page_of(program.shard, program.parts, program.most)
   local found = { docs }
   local pages = { table.concat(docs, ',\n'), #rest > 0 and cjson.encode(rest) or '', '' }
   for number, hop in ipairs(program.hops) do
     local source = found[hop.source]
     local keys = work > 0 and (hop.eager or #source <= FEW) and keys_in(source, hop) or {}
     hop.part.keys = keys
-    docs, rest = look(shards[hop.shard], #keys > 0 and { hop.part } or {}, math.huge)
+    docs, rest = page_of(hop.shard, #keys > 0 and { hop.part } or {}, math.huge)
     found[number + 1] = docs
     pages[#pages + 1] = table.concat(docs, ',\n')
     pages[#pages + 1] = #rest > 0 and cjson.encode(rest) or ''
@@ -91,7 +98,7 @@ local function count(shard, clock)
   return sure and indexed(shard) or -1
 end
 
-return answer(function()
+local reply = answer(function()
   if request.audit then
     audit()
   end
@@ -125,3 +132,7 @@ return answer(function()
   end
   return { 'ok', chosen, clock, due, request.budget - work, changes, pages }
 end)
+for _, lookup in ipairs(reply[1] ~= 'ok' and begun or {}) do -- the client will never hear of these cursors
+  close(lookup[1], lookup[2])
+end
+return reply
