@@ -61,6 +61,10 @@ class Proxy:
         """Let the next request that holds these bytes run, then hang up on its client instead of replying."""
         self._drop = containing
 
+    def lead_to(self, server: Server) -> None:
+        """Send new connections to another server, as a name does after a failover."""
+        self._upstream = (HOST, server.port)
+
     def close(self) -> None:
         self._closing = True
         socket.create_connection((HOST, self.port)).close()  # wakes accept()

@@ -4,6 +4,7 @@ import os
 import platform
 import random
 import socket
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -98,6 +99,29 @@ def start(
     """Run a server. `options` are redis-server's words, and `search_arguments` the search module's."""
     with run_server(*_command(kind, search_arguments), *options, path=path, port=free_port()) as process:
         yield Server(kind, process)
+
+
+@contextmanager
+def start_sentinel(primary: Server, service: str, folder: Path) -> Iterator[int]:
+    """Run one Sentinel for a primary that has a replica. Gives its port."""
+    port, settings = free_port(), folder / "sentinel.conf"
+    settings.write_text(
+        f'bind {HOST}\nport {port}\ndir "{folder}"\nsentinel monitor {service} {HOST} {primary.port} 1\n'
+        f"sentinel down-after-milliseconds {service} 1000\nsentinel failover-timeout {service} 3000\n"
+    )
+
+    def ready() -> bool:
+        with suppress(redis.ConnectionError), redis.Redis(HOST, port, protocol=2, retry=None) as client:
+            return any(found.get("master-link-status") == "ok" for found in client.sentinel_slaves(service))
+        return False
+
+    command = [conda_program(*PACKAGES["redis8"]), settings, "--sentinel"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        try:
+            wait_until(ready, "Sentinel to find the replica")
+            yield port
+        finally:
+            process.kill()
 
 
 def _command(kind: str, search_arguments: Sequence[str]) -> list[str | Path]:

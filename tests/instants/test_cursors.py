@@ -1,0 +1,90 @@
+"""RediSearch's cursors lose rows, silently, when their index changes between two reads. Queries must not."""
+
+import json
+
+import pytest
+
+from rlj_om import Field
+from tests.instants.shop import open_cursors
+
+ROWS = 2600  # more than a lookup takes without a cursor
+
+
+@pytest.fixture
+def Item(search_db, monkeypatch):
+    monkeypatch.setattr("rlj_om.engine.snapshot.BUDGET", 1000)
+
+    class Item(search_db.base(), index=True):
+        id: int = Field(primary_key=True)
+        size: int = Field(index=True)
+        owner: int = Field(default=5, index=True)
+        colour: str = Field(default="red", index=True)
+
+    Item.add([Item(id=n, size=n, owner=n % 30 * 10) for n in range(ROWS)])
+    return Item
+
+
+def store_as_redis_om(db, model, ids, **fields):
+    with db.client() as client, client.pipeline(transaction=False) as pipeline:
+        for n in ids:
+            row = {"id": n, "size": n, "owner": 0, "colour": "red", **fields}
+            pipeline.execute_command("JSON.SET", model.make_primary_key(n), "$", json.dumps(row))
+        pipeline.execute()
+
+
+def collect_garbage(db):
+    for name in db.server.call("FT._LIST"):
+        if name.startswith(f"{db.prefix}:"):
+            db.server.call("FT.DEBUG", "GC_FORCEINVOKE", name)
+
+
+FILTERS = {
+    "range": lambda Item: Item.size >= 0,
+    "many numbers": lambda Item: Item.owner << list(range(0, 300, 10)),
+    "text": lambda Item: Item.colour == "red",
+}
+
+
+@pytest.mark.parametrize("name", ["range", "many numbers"])
+def test_inserts_that_split_a_numeric_range(search_db, Item, name):
+    ids, new = [], 10_000
+    for item in Item.find(FILTERS[name](Item)).stream():
+        ids.append(item.id)
+        if len(ids) % 500 == 1:  # often enough that starting again is not enough
+            Item.add([Item(id=n, size=n, owner=n) for n in range(new, new + 600)])
+            new += 600
+    assert sorted(ids) == list(range(ROWS))
+    assert open_cursors(search_db) == 0
+
+
+@pytest.mark.parametrize("name", FILTERS)
+def test_garbage_collection(search_db, Item, name):
+    Item.find(Item.id < 150).delete()
+    stream = Item.find(FILTERS[name](Item)).stream()
+    first = next(stream)
+    collect_garbage(search_db)
+    assert sorted(item.id for item in [first, *stream]) == list(range(150, ROWS))
+    assert open_cursors(search_db) == 0
+
+
+def test_garbage_collection_among_rows_from_redis_om(search_db, Item):
+    store_as_redis_om(search_db, Item, range(5000, 7000), colour="blue")
+    search_db.server.call("DEL", *(Item.make_primary_key(n) for n in range(5000, 6000)))
+    stream = Item.find(Item.colour.startswith("bl")).stream()
+    first = next(stream)
+    collect_garbage(search_db)
+    assert sorted(item.id for item in [first, *stream]) == list(range(6000, 7000))
+
+
+def test_rows_that_redis_om_rewrites_appear_at_most_once(search_db, Item):
+    class Owner(search_db.base(), index=True):
+        id: int = Field(primary_key=True)
+
+    Owner.add([Owner(id=n) for n in range(300)])
+    for query in (Item.find().select(Item.id), Owner.find().join(Item, Item.owner == Owner.id).select(Item.id)):
+        ids = []
+        for (found,) in query.stream():
+            ids.append(found)
+            if len(ids) == 100:  # rows that were given go to the end of the index, and to the last owner
+                store_as_redis_om(search_db, Item, ids, owner=290)
+        assert sorted(ids) == list(range(ROWS))
