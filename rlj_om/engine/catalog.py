@@ -1,5 +1,6 @@
 """The records of a server's tables: loading them, setting a table up at first use, and changing them."""
 
+import re
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -13,7 +14,7 @@ from rlj_om.backends.search import SearchStore
 from rlj_om.backends.store import SORTED_SETS, Store
 from rlj_om.engine import search_index
 from rlj_om.engine.calls import Trouble, ask, direct, run_commands
-from rlj_om.engine.scans import scan_keys
+from rlj_om.engine.scans import STEP, starting_with
 from rlj_om.errors import SchemaError, ServerError, SnapshotError, UnreachableError
 from rlj_om.schema.record import FORMAT, Backend, Record
 from rlj_om.schema.table import Table
@@ -79,10 +80,15 @@ class Catalog:
         store = next((s for s in list(self._stores.values()) if s.shards[0].at == trouble.at), None)
         if trouble.status == "dropped" and isinstance(store, SearchStore):
             # The count of failures never falls, so once no row is at fault, remember that it is old.
-            yield from search_index.refuse_dropped_rows(store)
-            store.shards[0].wire["failures"] = trouble.detail
+            try:
+                yield from search_index.refuse_dropped_rows(store)
+            except Trouble:
+                self.forget(trouble.at)
+            else:
+                store.shards[0].wire["failures"] = trouble.detail
         elif trouble.status == "noindex" and isinstance(store, SearchStore):
             yield from search_index.create(store, store.record.search)
+            self.forget(trouble.at)  # its count of failures starts again
         elif trouble.status != "lost":
             self.forget(trouble.at)
 
@@ -109,7 +115,9 @@ class Catalog:
 
     def adopt(self, record: Record) -> Op[Store]:
         store = self.store_of(record)
-        for shard in store.shards:  # whoever changed the record may not have told every partition
+        # Whoever changed the record may not have told every partition, nor those that a conversion empties.
+        partitioned = BucketStore(record, self.server) if record.converting or record.leaving else store
+        for shard in partitioned.shards:
             if shard.at != store.home:
                 [version] = yield from run_commands(self.server, shard.at, [("HGET", shard.at + keys.META, "version")])
                 if int(version or 0) < record.version:
@@ -138,10 +146,16 @@ class Catalog:
     def _unwritable(self, table: Table, refusal: ServerError) -> Op[Store]:
         """A table that was never set up is empty, also on a replica or for a user who may only read."""
         cause = f"{getattr(refusal.__cause__, 'status_code', '')} {refusal}"
-        if not any(word in cause for word in ("READONLY", "OOM", "NOPERM", "ACL")):
+        if not re.search(r"\b(READONLY|OOM|NOPERM|ACL)\b", cause):
             raise refusal
-        if (yield from self.load(table.prefix)) or (yield from self._json_row(table)):
+        if (yield from self.load(table.prefix)) or (yield from self._has_bucket_rows(table)):
             raise refusal
+        if (yield from self._json_row(table)):
+            raise refusal
+        return self._unrecorded(table)
+
+    def _unrecorded(self, table: Table) -> Store:
+        """A store that is current for as long as the table has no record."""
         return self.store_of(replace(self._new_record(table, "buckets"), version=0, layout=0))
 
     def ensure(self, table: Table) -> Op[Store]:
@@ -206,31 +220,27 @@ class Catalog:
         return replace(record, search=search.index_name(record)) if backend == "search" else record
 
     def _set_up(self, table: Table) -> Op[None]:
-        home = keys.home(table.prefix, self.server.cluster)
-        [has_rows] = yield from run_commands(self.server, home, [("EXISTS", home + keys.ROWS)])
+        has_rows = yield from self._has_bucket_rows(table)
         record = self._new_record(table, "buckets" if has_rows else (yield from self._choose(table)))
         store = self.store_of(record)
         if isinstance(store, SearchStore):
             _refuse_nesting(table)
             yield from search_index.create(store, record.search)
-            ours = (
-                "FT.AGGREGATE",
-                record.search,
-                "-ismissing(@ours)",
-                "LIMIT",
-                0,
-                1,
-                "TIMEOUT",
-                0,
-                "DIALECT",
-                2,
-            )
-            has_rows = len((yield from run_commands(self.server, home, [ours]))[0]) > 1
+            ours = ("FT.AGGREGATE", record.search, "-ismissing(@ours)", "LIMIT", 0, 1, *search_index.EXACTLY)
+            has_rows = len((yield from run_commands(self.server, store.home, [ours]))[0]) > 1
         if has_rows:  # they were restored without their record, so nothing is known of their indexes
             trusted = record.indexes[:1] if record.backend == "buckets" else ()
             building = [i for i in record.indexes if i.form in (*SORTED_SETS, "bucket") and i not in trusted]
             record = replace(record, building=tuple(building), unproven=record.rules)
         yield from self._store(record, expected="")
+        if isinstance(store, SearchStore):  # it may have rows from redis-om, though nothing was written here
+            yield from self.link(table)
+
+    def _has_bucket_rows(self, table: Table) -> Op[bool]:
+        for shard in self._unrecorded(table).shards:
+            if (yield from run_commands(self.server, shard.at, [("EXISTS", shard.at + keys.ROWS)])) == [1]:
+                return True
+        return False
 
     def _choose(self, table: Table) -> Op[Backend]:
         wanted = self.backend()
@@ -255,14 +265,12 @@ class Catalog:
         error = (yield from direct(self.server, "JSON.TYPE", table.prefix + "rlj:a")).error
         if error and "unknown command" in str(error):
             return None
-        found: list[bytes] = []
-
-        def note(names: list[bytes]) -> Op[None]:
-            found[:] = names
-            yield from ()
-
-        yield from scan_keys(self.server, table.prefix, table.prefix, "ReJSON-RL", note)
-        return found[0].decode(errors="replace") if found else None
+        cursor, pattern = b"0", starting_with(table.prefix)
+        while True:
+            page = ("SCAN", cursor, "MATCH", pattern, "TYPE", "ReJSON-RL", "COUNT", STEP)
+            [(cursor, names)] = yield from run_commands(self.server, table.prefix, [page])
+            if names or cursor == b"0":
+                return names[0].decode(errors="replace") if names else None
 
     def _store(self, record: Record, expected: int | str) -> Op[bool]:
         home = keys.home(record.prefix, self.server.cluster)

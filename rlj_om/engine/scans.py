@@ -1,7 +1,10 @@
-"""Walks what is physically stored, trusting no index. A walk is no snapshot, and may repeat an item."""
+"""Walks what is physically stored, trusting no index. A walk is no snapshot, and may repeat an item.
+
+Each step confirms the table's record, so a job stops once another process has migrated or converted the table.
+"""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from rlj_om.backends import keys
@@ -10,36 +13,43 @@ from rlj_om.backends.store import Shard, Store, chunks
 from rlj_om.engine.calls import run_commands
 from rlj_om.schema.document import Doc
 from rlj_om.wire.effects import Op
-from rlj_om.wire.server import Server
 
 STEP = 500
+Command = Sequence[Any]
 
 
-def _walk(
-    server: Server,
-    at: str,
-    command: tuple[str, ...],
-    options: tuple[str, ...],
-    take: Callable[[list[bytes]], Op[Any]],
-) -> Op[None]:
+def current(shard: Shard) -> Command:
+    """The command that stops a script if the shard's record has changed."""
+    return ("EXPECT", shard.store.record.version or "", "HGET", shard.at + keys.META, "version")
+
+
+def run_on(shard: Shard, commands: Iterable[Command], write: bool = False) -> Op[list[Any]]:
+    return run_commands(shard.store.server, shard.at, [current(shard), *commands], write)
+
+
+def _walk(shard: Shard, command: Command, options: Command, take: Callable[[list[bytes]], Op[Any]]) -> Op[None]:
     cursor = b"0"
     while True:
-        [(cursor, items)] = yield from run_commands(server, at, [(*command, cursor, "COUNT", STEP, *options)])
+        [(cursor, items)] = yield from run_on(shard, [(*command, cursor, "COUNT", STEP, *options)])
         if items:
             yield from take(items)
         if cursor == b"0":
             return
 
 
-def scan_keys(server: Server, at: str, start: str, kind: str, take: Callable[[list[bytes]], Op[Any]]) -> Op[None]:
+def starting_with(start: str) -> str:
+    """The pattern for SCAN."""
+    return re.sub(r"([\\*?\[\]])", r"\\\1", start) + "*"
+
+
+def scan_keys(shard: Shard, start: str, kind: str, take: Callable[[list[bytes]], Op[Any]]) -> Op[None]:
     """The keys of one type that begin with `start`. It walks all of the node's keys."""
-    pattern = re.sub(r"([\\*?\[\]])", r"\\\1", start) + "*"
-    return _walk(server, at, ("SCAN",), ("MATCH", pattern, "TYPE", kind), take)
+    return _walk(shard, ("SCAN",), ("MATCH", starting_with(start), "TYPE", kind), take)
 
 
 def scan_items(shard: Shard, command: str, name: str, take: Callable[[dict[str, bytes]], Op[Any]]) -> Op[None]:
     """A hash's fields and values with HSCAN, or a sorted set's members and scores with ZSCAN."""
-    return _walk(shard.store.server, shard.at, (command, shard.at + name), (), lambda items: take(paired(items)))
+    return _walk(shard, (command, shard.at + name), (), lambda items: take(paired(items)))
 
 
 def paired(items: list[bytes]) -> dict[str, bytes]:
@@ -50,35 +60,45 @@ def fetch_rows(shard: Shard, row_keys: Sequence[str]) -> Op[dict[str, Doc]]:
     """Those of the rows that exist."""
     rows: dict[str, Doc] = {}
     for chunk in chunks(row_keys, STEP):
-        [texts] = yield from run_commands(shard.store.server, shard.at, [shard.store.fetching(shard, chunk)])
+        [texts] = yield from run_on(shard, [shard.store.fetching(shard, chunk)])
         rows |= {key: Doc(text) for key, text in zip(chunk, texts, strict=True) if text}
     return rows
 
 
-def scan_rows(store: Store, take: Callable[[Shard, dict[str, Doc]], Op[Any]]) -> Op[None]:
-    for shard in store.shards:
-        yield from _scan_shard(shard, take)
+def fetch_timed(shard: Shard, row_keys: Sequence[str]) -> Op[dict[str, tuple[Doc, int]]]:
+    """As `fetch_rows`, each with the time at which it expires, whoever set that, or -1."""
+    store, rows = shard.store, {}
+    for chunk in chunks(row_keys, STEP):
+        timing = [("PEXPIRETIME", store.location(shard, key)) for key in chunk if store.expires_natively]
+        texts, *times = yield from run_on(shard, [store.fetching(shard, chunk), *timing])
+        for number, (key, doc) in enumerate(zip(chunk, map(Doc, texts), strict=True)):
+            if doc.text:
+                rows[key] = (doc, times[number] if times else doc.deadline or -1)
+    return rows
 
 
-def _scan_shard(shard: Shard, take: Callable[[Shard, dict[str, Doc]], Op[Any]]) -> Op[None]:
-    store = shard.store
+def scan_row_keys(store: Store, take: Callable[[Shard, list[str]], Op[Any]]) -> Op[None]:
     if not isinstance(store, SearchStore):
-        return scan_items(shard, "HSCAN", keys.ROWS, lambda rows: take(shard, {k: Doc(v) for k, v in rows.items()}))
+        return scan_rows(store, lambda shard, rows: take(shard, list(rows)))
 
-    def fetch(names: list[bytes]) -> Op[None]:
-        row_keys = [name.decode().removeprefix(store.head).removesuffix(store.tail) for name in names]
+    def named(found: list[bytes]) -> Op[Any]:
+        names = (name.decode(errors="replace").removeprefix(store.head) for name in found)
+        return take(store.shards[0], [name.removesuffix(store.tail) for name in names])
+
+    return scan_keys(store.shards[0], store.head, "ReJSON-RL", named)
+
+
+def scan_rows(store: Store, take: Callable[[Shard, dict[str, Doc]], Op[Any]]) -> Op[None]:
+    def fetch(shard: Shard, row_keys: list[str]) -> Op[None]:
         yield from take(shard, (yield from fetch_rows(shard, row_keys)))
 
-    return scan_keys(store.server, shard.at, store.head, "ReJSON-RL", fetch)
+    def walk(shard: Shard) -> Op[None]:
+        return scan_items(shard, "HSCAN", keys.ROWS, lambda rows: take(shard, {k: Doc(v) for k, v in rows.items()}))
+
+    for shard in store.shards:
+        yield from scan_row_keys(store, fetch) if isinstance(store, SearchStore) else walk(shard)
 
 
 def remove_keys(shard: Shard, start: str, kind: str) -> Op[None]:
     """Removes the shard's keys of one type whose names go on with `start`."""
-    server = shard.store.server
-    return scan_keys(
-        server,
-        shard.at,
-        shard.at + start,
-        kind,
-        lambda names: run_commands(server, shard.at, [("UNLINK", *names)], True),
-    )
+    return scan_keys(shard, shard.at + start, kind, lambda names: run_on(shard, [("UNLINK", *names)], write=True))

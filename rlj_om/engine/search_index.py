@@ -1,17 +1,25 @@
 """Creating, awaiting and dropping RediSearch indexes, and finding the rows that they cannot hold."""
 
 import os
+from typing import Any
 
 from rlj_om.backends.search import SearchStore
 from rlj_om.backends.store import Shard
 from rlj_om.engine.calls import direct, run_commands
 from rlj_om.engine.scans import scan_rows
-from rlj_om.errors import SchemaError, ServerError
+from rlj_om.errors import SchemaError, ServerError, UnreachableError
 from rlj_om.schema.document import Doc
 from rlj_om.wire.effects import Op, Sleep
 from rlj_om.wire.server import Server
 
-_NOT_A_VERDICT = ("OOM", "READONLY", "BUSY", "LOADING", "MASTERDOWN")
+EXACTLY = ("TIMEOUT", 0, "DIALECT", 2)
+_NOT_A_VERDICT = ("OOM", "READONLY", "BUSY", "LOADING", "MASTERDOWN", "MISCONF", "NOREPLICAS")
+
+
+def _create(server: Server, *command: Any) -> Op[Exception | None]:
+    """FT.CREATE's error. An index that is there already is none: another process made it, or a resend."""
+    error = (yield from direct(server, *command)).error
+    return None if "already exists" in str(error) else error
 
 
 def probe(server: Server, prefix: str) -> Op[str | None]:
@@ -20,50 +28,41 @@ def probe(server: Server, prefix: str) -> Op[str | None]:
         return "search needs database 0 of a server that is not a cluster"
     name = f"{prefix}rlj:probe:{os.urandom(4).hex()}"
     schema = ("SCHEMA", "$.a", "AS", "a", "TAG", "CASESENSITIVE", "INDEXEMPTY", "INDEXMISSING")
-    made = yield from direct(server, "FT.CREATE", name, "ON", "JSON", "PREFIX", 1, name, "SKIPINITIALSCAN", *schema)
-    if made.error:
-        if getattr(made.error, "status_code", None) in _NOT_A_VERDICT:
-            raise server.explain(server.seed, made.error, prefix, unsure=False)
-        return str(made.error).partition(", with args")[0]
-    query = (
-        "FT.AGGREGATE",
-        name,
-        "ismissing(@a)",
-        "LOAD",
-        1,
-        "@__key",
-        "WITHCURSOR",
-        "TIMEOUT",
-        0,
-        "DIALECT",
-        2,
-    )
+    creation = ("FT.CREATE", name, "ON", "JSON", "PREFIX", 1, name, "SKIPINITIALSCAN", *schema)
+    if refusal := (yield from _create(server, *creation)):
+        if (getattr(refusal, "status_code", None) or str(refusal).partition(" ")[0]) in _NOT_A_VERDICT:
+            raise server.explain(server.seed, refusal, prefix, unsure=False)
+        return str(refusal).partition(", with args")[0]
+    query = ("FT.AGGREGATE", name, "ismissing(@a)", "LOAD", 1, "@__key", "WITHCURSOR", *EXACTLY)
+    obstacle = None
     try:
         yield from run_commands(server, prefix, [query, ("FT.INFO", name), ("JSON.MGET", name, ".")])
+    except UnreachableError:
+        raise
     except ServerError as error:
-        return str(error)
-    finally:
-        yield from drop(server, name)
-    return None
+        obstacle = str(error)
+    yield from drop(server, name)
+    return obstacle
 
 
-def create(store: SearchStore, name: str) -> Op[None]:
-    """Creates the index if it is missing, and waits until it holds the rows that were there before."""
-    made = yield from direct(store.server, *store.creation(name))
-    if made.error and "already exists" not in str(made.error):
-        raise store.server.explain(store.server.seed, made.error, store.home, unsure=False)
-    pause = 0.001
-    while (yield from figure(store, name, b"indexing")):
+def create(store: SearchStore, name: str) -> Op[int]:
+    """Creates the index if it is missing, and waits until it is built. Returns how often it has left a row out."""
+    server, pause = store.server, 0.001
+    if error := (yield from _create(server, *store.creation(name))):
+        raise server.explain(server.seed, error, store.home, unsure=False)
+    while (found := (yield from figures(server, name))) and int(found[b"indexing"]):
         yield Sleep(pause := min(pause * 1.5, 0.1))
+    return int(found[b"hash_indexing_failures"]) if found else 0
 
 
-def figure(store: SearchStore, name: str, which: bytes) -> Op[int]:
-    [info] = yield from run_commands(store.server, store.home, [("FT.INFO", name)])
-    return int(info[info.index(which) + 1])
-
-
-def exists(store: SearchStore) -> Op[bool]:
-    return (yield from direct(store.server, "FT.INFO", store.record.search)).error is None
+def figures(server: Server, name: str) -> Op[dict[bytes, Any] | None]:
+    """What FT.INFO says, or None if there is no such index."""
+    info = yield from direct(server, "FT.INFO", name)
+    if not info.error:
+        return dict(zip(info.reply[::2], info.reply[1::2], strict=False))
+    if any(words in str(info.error).lower() for words in ("no such index", "unknown index", "index not found")):
+        return None
+    raise server.explain(server.seed, info.error, name, unsure=False)
 
 
 def drop(server: Server, name: str) -> Op[None]:

@@ -1,7 +1,8 @@
 -- Runs commands at one instant, for set-up and maintenance. Going through a script gives them the
 -- same routing, retries and reply shapes as everything else.
 --
--- ARGV: commands, each after its length.
+-- ARGV: commands, each after its length. `EXPECT text command key ...` runs the command, and stops as
+-- outdated unless it gives that text ('' for none). It has no reply, and must come before any write.
 -- Returns {'ok', replies}, or {status, key, detail}.
 --#include common
 
@@ -9,7 +10,11 @@ return answer(function()
   local replies, at = {}, 1
   while at <= #ARGV do
     local last = at + ARGV[at]
-    replies[#replies + 1] = last == at + 1 and redis.call(ARGV[last]) or call(unpack(ARGV, at + 1, last))
+    if ARGV[at + 1] ~= 'EXPECT' then
+      replies[#replies + 1] = last == at + 1 and redis.call(ARGV[last]) or call(unpack(ARGV, at + 1, last))
+    elseif (call(unpack(ARGV, at + 3, last)) or '') ~= ARGV[at + 2] then
+      stop('outdated', ARGV[at + 4])
+    end
     at = last + 1
   end
   return { 'ok', replies }

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rlj_om.backends import keys
@@ -9,13 +10,13 @@ from rlj_om.backends.buckets import BucketStore
 from rlj_om.backends.search import SearchStore
 from rlj_om.backends.store import Commands, Shard, Store, chunks
 from rlj_om.engine import expiry, search_index
-from rlj_om.engine.calls import run_commands
+from rlj_om.engine.calls import clock
 from rlj_om.engine.catalog import Catalog
 from rlj_om.engine.intents import carried
-from rlj_om.engine.scans import fetch_rows, paired, scan_items, scan_keys, scan_rows
+from rlj_om.engine.scans import fetch_rows, paired, run_on, scan_items, scan_keys, scan_rows
 from rlj_om.errors import IntegrityError, SchemaError
-from rlj_om.maintenance.jobs import Counter, Problem, Progress, family_of, for_rows
-from rlj_om.maintenance.violations import Violations
+from rlj_om.maintenance.jobs import Counter, Problem, Progress, belongs, family_of, for_rows
+from rlj_om.maintenance.violations import Violations, read_together
 from rlj_om.schema import document
 from rlj_om.schema.codec import Unfit
 from rlj_om.schema.document import Doc
@@ -25,13 +26,26 @@ from rlj_om.wire.effects import Op
 
 Entry = tuple[str, str]  # the name of a sorted set or bucket, and a member or field of it
 
+_SLACK_MS = 2000  # our idea of the server's time is that close
+
 
 def check(catalog: Catalog, table: Table, repair: bool, progress: Progress | None) -> Op[list[Problem]]:
     def attempt() -> Op[list[Problem]]:
         catalog.forget(table.prefix)
+        for reference in table.references:  # redis-om may have stored parents that we have never read
+            yield from catalog.bind(reference.parent)
         return (yield from _Check(catalog, table, (yield from catalog.bind(table)), repair, progress).run())
 
     return catalog.persist(attempt)
+
+
+def _key_in(entry: Entry) -> str:
+    return entry[1].rpartition("\0")[2]
+
+
+def _listed(members: Iterable[str]) -> set[Entry]:
+    """The entries that members of search's expiry set list, which go some time after their rows expire."""
+    return {(name, entry) for member in members for name, entry in document.loads(member.partition("\0")[2] or "[]")}
 
 
 def _close(a: Any, b: Any) -> bool:
@@ -55,6 +69,7 @@ class _Check:
         self.problems: dict[tuple[str, str], Problem] = {}
         self.homes: dict[str, Shard] = {}
         self.expected: dict[Shard, dict[Entry, int]] = defaultdict(dict)  # a hash of what each entry holds
+        self.began = 0  # by the server's clock
         self.sets = {*store.sorted_sets(), store.expiry}
         complete = [i for i in store.record.indexes if i.form == "bucket" and i not in store.record.building]
         self.buckets = tuple(map(store.bucket_name, complete)) if isinstance(store, BucketStore) else ()
@@ -64,6 +79,7 @@ class _Check:
 
     def run(self) -> Op[list[Problem]]:
         store, record = self.store, self.store.record
+        self.began = yield from clock(store.server, store.home)
         for shard in store.shards if self.repair else ():
             yield from expiry.sweep_shard(self.catalog, shard, batches=10**6)
         rules = [rule for rule in record.rules if rule not in record.unproven]
@@ -84,7 +100,22 @@ class _Check:
             suspects = yield from self._compare(shard)
             for chunk in chunks(suspects, 200):
                 yield from self._confirm(shard, chunk)
-        return [*self.problems.values(), *(yield from violations.problems())]
+        broken = yield from violations.problems()
+        yield from self._check_links()
+        return [*self.problems.values(), *broken]
+
+    def _check_links(self) -> Op[None]:
+        """A parent's record must name this table, or deleting a parent would not look here."""
+        prefix = self.table.prefix
+        for rule in self.store.record.rules if self.homes else ():
+            if not rule.parent:
+                continue
+            self.catalog.forget(rule.parent)
+            while (parent := (yield from self.catalog.load(rule.parent))) and prefix not in parent.record.children:
+                self._report("*", "index", f"{parent.home}{keys.META} does not list it as a child", self.repair)
+                if not self.repair:
+                    break
+                yield from self.catalog.change(parent, children=(*parent.record.children, prefix))
 
     # Rows
 
@@ -100,13 +131,11 @@ class _Check:
             where = store.location(shard, key)
             if not all_fit and (problem := self._misfit(doc)):
                 self._report(key, "row", f"the row at {where} does not fit the model ({problem})")
-            elif store.key_of(doc.data) != key or store.shard_of(doc.data) is not shard:
+            elif store.key_of(doc.data) != key or not belongs(shard, doc):
                 self._report(key, "row", f"the row at {where} is not where its primary or partition key says")
-            elif self.homes.get(key, shard) is not shard and (yield from fetch_rows(self.homes[key], [key])):
+            elif (yield from self._is_twice(shard, key)):
                 self._report(
-                    key,
-                    "row",
-                    f"its primary key is in partitions {self.homes[key].number} and {shard.number}",
+                    key, "row", f"its primary key is in partitions {self.homes[key].number} and {shard.number}"
                 )
             elif isinstance(store, SearchStore) and (fault := self._search_fault(store, doc)):
                 repaired = self.repair and (yield from self._rewrite(shard, key, doc))
@@ -114,6 +143,10 @@ class _Check:
                 self._report(key, "row", f"the row at {where} {fault}", repaired)
             self.homes[key] = shard
         return rewritten
+
+    def _is_twice(self, shard: Shard, key: str) -> Op[bool]:
+        other = self.homes.get(key, shard)
+        return other is not shard and all((yield from read_together((other, key), (shard, key), (other, key))))
 
     def _misfit(self, doc: Doc) -> str | None:
         try:
@@ -132,7 +165,10 @@ class _Check:
         if b'~":' not in doc.text:
             return []
         codec, raw = self.table.codec, document.loads(doc.text)
-        ours = document.loads(codec.encode(codec.parse(doc.text, "search"), "search")[0].text)
+        try:
+            ours = document.loads(codec.encode(codec.parse(doc.text, "search"), "search")[0].text)
+        except SchemaError:  # this model could not have written it, so there is nothing to compare with
+            return []
         copied = [name for name in codec.types if f"{name}~" in raw or f"{name}~~" in raw]
         return [name for name in copied if not _close(raw.get(name), ours.get(name))]
 
@@ -167,20 +203,21 @@ class _Check:
     def _compare(self, shard: Shard) -> Op[list[Entry]]:
         """The entries that differ from what the scan of the rows led us to expect."""
         store, expected, suspects = self.store, self.expected.pop(shard, {}), dict[Entry, None]()
-        expiring: set[str] = set()  # what an expired row left is cleared away in due course
+        reclaimed: set[Entry] = set()
 
         def compare(name: str, items: dict[str, bytes]) -> Op[None]:
             if name == store.expiry and store.expires_natively:
-                expiring.update(member.partition("\0")[0] for member in items)
+                reclaimed.update(_listed(items))
             else:
-                suspects.update(
-                    {(name, m): None for m, held in items.items() if expected.pop((name, m), None) != hash(held)}
+                differing = (
+                    member for member, held in items.items() if expected.pop((name, member), None) != hash(held)
                 )
+                suspects.update(dict.fromkeys((name, member) for member in differing))
             yield from ()
 
         def compare_buckets(found: list[bytes]) -> Op[None]:
             for chunk in chunks(found, 50):
-                pages = yield from run_commands(store.server, shard.at, [("HSCAN", n, 0, "COUNT", 50) for n in chunk])
+                pages = yield from run_on(shard, [("HSCAN", n, 0, "COUNT", 50) for n in chunk])
                 for full_name, (cursor, items) in zip(chunk, pages, strict=True):
                     name = full_name.decode().removeprefix(shard.at)
                     yield from compare(name, paired(items)) if cursor == b"0" else walk("HSCAN", name)
@@ -191,26 +228,39 @@ class _Check:
         for name in self.sets:
             yield from walk("ZSCAN", name)
         for start in self.buckets:
-            yield from scan_keys(store.server, shard.at, shard.at + start, "hash", compare_buckets)
-        return [*(entry for entry in suspects if self._key_in(entry) not in expiring), *expected]
+            yield from scan_keys(shard, shard.at + start, "hash", compare_buckets)
+        return [*(entry for entry in suspects if entry not in reclaimed), *expected]
 
-    def _key_in(self, entry: Entry) -> str:
-        return entry[1].rpartition("\0")[2]
+    def _faults(self, shard: Shard, suspects: Sequence[Entry], expiries: bool) -> Op[dict[Entry, tuple[Any, str]]]:
+        """The entries that are wrong now, each with its row. `expiries` excuses those that are due to be reclaimed."""
+        store, faults = self.store, {}
+        asking: list[Any] = [store.fetching(shard, list(map(_key_in, suspects)))]
+        asking += [("ZSCORE" if name in self.sets else "HGET", shard.at + name, member) for name, member in suspects]
+        if expiries:
+            now = yield from clock(store.server, shard.at)
+            asking.append(("ZRANGEBYSCORE", shard.at + store.expiry, self.began - _SLACK_MS, now + _SLACK_MS))
+        texts, *held = yield from run_on(shard, asking)
+        reclaimed = _listed(map(bytes.decode, held.pop())) if expiries else ()
+        for entry, text, found in zip(suspects, texts, held, strict=True):
+            doc = Doc(text) if text else None
+            wanted = self._entries(_key_in(entry), doc).get(entry)
+            if found != wanted and not (found and entry in reclaimed):
+                faults[entry] = (doc, "lacks it" if found is None else "has a stale entry for it")
+        return faults
 
-    def _confirm(self, shard: Shard, suspects: Any) -> Op[None]:
-        store, row_keys = self.store, [self._key_in(entry) for entry in suspects]
-        asking = [("ZSCORE" if name in self.sets else "HGET", shard.at + name, member) for name, member in suspects]
-        texts, *held = yield from run_commands(store.server, shard.at, [store.fetching(shard, row_keys), *asking])
+    def _confirm(self, shard: Shard, suspects: Sequence[Entry]) -> Op[None]:
+        faults = yield from self._faults(shard, suspects, expiries=False)
+        if faults and self.store.expires_natively:
+            faults = yield from self._faults(shard, list(faults), expiries=True)
         wrong: dict[str, list[Entry]] = defaultdict(list)
         rows = {}
-        for entry, key, text, found in zip(suspects, row_keys, texts, held, strict=True):
-            doc = Doc(text) if text else None
-            wanted = self._entries(key, doc).get(entry)
-            if found != wanted:
+        for entry, (doc, fault) in faults.items():
+            key = _key_in(entry)
+            mendable = self.repair and (doc is None or belongs(shard, doc))
+            self._report(key, "index", f"{shard.at}{entry[0]} {fault}", mendable)
+            if mendable:
                 wrong[key].append(entry)
                 rows[key] = doc
-                fault = "lacks it" if found is None else "has a stale entry for it"
-                self._report(key, "index", f"{shard.at}{entry[0]} {fault}", self.repair)
 
         def reindex(key: str, doc: Doc | None, commands: Commands) -> None:
             wanted = self._entries(key, doc)
@@ -223,20 +273,17 @@ class _Check:
                         (value, member) if in_set else (member, value)
                     )
 
-        if self.repair:
+        if rows:
             yield from for_rows(self.catalog, shard, rows, reindex=reindex)
 
     def _search_state(self) -> Op[tuple[Any, ...] | None]:
         """The rows in the RediSearch index, and figures that any write would change. None if it is gone."""
         store = self.store
-        if not isinstance(store, SearchStore) or not (yield from search_index.exists(store)):
+        if not isinstance(store, SearchStore):
             return None
-        asking = [("FT.INFO", store.record.search), ("HGET", store.home + keys.META, "log")]
-        info, position = yield from run_commands(store.server, store.home, asking)
-        return (
-            *(int(info[info.index(name) + 1]) for name in (b"num_docs", b"max_doc_id", b"indexing")),
-            position,
-        )
+        info = yield from search_index.figures(store.server, store.record.search)
+        [position] = yield from run_on(store.shards[0], [("HGET", store.home + keys.META, "log")])
+        return (*(int(info[name]) for name in (b"num_docs", b"max_doc_id", b"indexing")), position) if info else None
 
     def _check_search(self, before: tuple[Any, ...] | None) -> Op[None]:
         store = self.store

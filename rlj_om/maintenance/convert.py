@@ -1,6 +1,12 @@
-"""Moves a table to the other backend: stop its writes, copy, verify, switch, and remove the source."""
+"""Moves a table to the other backend: stop its writes, copy, verify, switch, and remove the source.
 
+Other libraries do not stop writing. So each row that is copied gets a receipt, which says what the
+source held, and a JSON key is removed only if it still holds just that.
+"""
+
+import hashlib
 from collections import defaultdict
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -9,57 +15,48 @@ from rlj_om.backends.buckets import BucketStore
 from rlj_om.backends.search import SearchStore
 from rlj_om.backends.store import Change, Commands, Shard, Store, chunks
 from rlj_om.engine import search_index
-from rlj_om.engine.calls import ask, run_commands
+from rlj_om.engine.calls import ask, clock
 from rlj_om.engine.catalog import Catalog
-from rlj_om.engine.scans import fetch_rows, remove_keys, scan_rows
+from rlj_om.engine.scans import current, fetch_rows, fetch_timed, remove_keys, run_on, scan_items, scan_row_keys
 from rlj_om.engine.snapshot import Snapshot
-from rlj_om.errors import SchemaError
-from rlj_om.maintenance.jobs import Counter, Progress
+from rlj_om.errors import SchemaError, ServerError, UnreachableError
+from rlj_om.maintenance.jobs import BATCH, Counter, Progress
+from rlj_om.maintenance.violations import Violations
 from rlj_om.schema import document
 from rlj_om.schema.codec import same
 from rlj_om.schema.document import Doc
-from rlj_om.schema.record import Backend, Index, Record
+from rlj_om.schema.record import Backend, Data, Index, Record
 from rlj_om.schema.table import Table
 from rlj_om.wire import scripts
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import Call
 
+_RECEIPTS = "rlj:copied"
+
 
 def convert(catalog: Catalog, table: Table, backend: Backend, progress: Progress | None) -> Op[int]:
     """Returns the number of rows moved. Each step follows from the record, so it can be run again."""
-    moved = 0
-    while True:
-        catalog.forget(table.prefix)
-        store = yield from catalog.ensure(table)
-        record = store.record
-        if record.leaving:
-            yield from _remove(catalog.store_of(_as(record, table, record.leaving)), record.old_searches)
-            yield from catalog.change(store, leaving=None, old_searches=())
-        elif record.backend == backend and record.converting:  # the other conversion is called off
-            yield from catalog.change(store, converting=None, leaving=record.converting)
-        elif record.backend == backend:
-            return moved
-        elif not record.converting:
-            target = catalog.store_of(_as(record, table, backend))
-            yield from _refuse_unready(table, store, target)
-            searches = (target.record.search,) if target.record.search else ()
-            yield from catalog.change(store, converting=backend, old_searches=searches)
-        else:
-            target = catalog.store_of(_as(record, table, backend))
-            try:
-                moved = yield from _copy(table, store, target, progress)
-            except SchemaError:  # the table must not stay closed to writes
-                yield from convert(catalog, table, record.backend, None)
-                raise
-            new = target.record
-            searches = (record.search,) if record.search else ()
-            switch = {
-                "backend": backend,
-                "indexes": new.indexes,
-                "search": new.search,
-                "old_searches": searches,
-            }
-            yield from catalog.change(store, True, converting=None, leaving=record.backend, **switch)
+    conversion = _Conversion(catalog, table, backend, progress)
+    while (yield from catalog.persist(conversion.step)):
+        continue
+    if conversion.failure:
+        raise conversion.failure
+    if strays := sorted(conversion.strays):
+        raise SchemaError(
+            f"{table.name} is now on {backend}, but another program wrote or deleted {len(strays):,} of its JSON "
+            f"keys during the conversion, such as {', '.join(strays[:5])}. The table does not show those changes, "
+            "and the keys were left alone. Make the changes again through rlj_om, and delete the keys."
+        )
+    return conversion.moved
+
+
+def _receipt(store: Store, doc: Doc, deadline: int) -> bytes:
+    return f"{store.record.backend} {hashlib.sha256(doc.text).hexdigest()[:24]} {deadline}".encode()
+
+
+def _lasts(receipt: bytes, now: int) -> bool:
+    """Whether the row cannot have expired."""
+    return not 0 < int(receipt.rpartition(b" ")[2]) <= now + 1000
 
 
 def _as(record: Record, table: Table, backend: Backend) -> Record:
@@ -67,110 +64,233 @@ def _as(record: Record, table: Table, backend: Backend) -> Record:
     return replace(record, search=search.index_name(record)) if backend == "search" else record
 
 
-def _refuse_unready(table: Table, source: Store, target: Store) -> Op[None]:
-    record = source.record
-    if (
-        set(record.rules) != set(table.rules)
-        or record.building
-        or record.unproven
-        or record.dropped
-        or record.old_searches
-    ):
-        raise SchemaError(f"{table.name} has a migration to finish. Run rlj_om.migrate() first.")
-    if isinstance(target, SearchStore):
-        if obstacle := (yield from search_index.probe(source.server, table.prefix)):
-            raise SchemaError(f"The search backend cannot be used at {source.server}: {obstacle}.")
-
-        def refuse(shard: Shard, rows: dict[str, Doc]) -> Op[None]:
-            for key in rows:
-                raise SchemaError(
-                    f"{target.location(shard, key)} holds a row that is not part of {table.name}'s table, and "
-                    "would be mixed with it or overwritten. Move such rows away first."
-                )
-            yield from ()
-
-        yield from scan_rows(target, refuse)
+def _searches(record: Record) -> tuple[str, ...]:
+    return (record.search,) if record.search else ()
 
 
-def _copy(table: Table, source: Store, target: Store, progress: Progress | None) -> Op[int]:
-    codec, server = table.codec, source.server
-    counter, seen = Counter(progress, f"Copying {table.name}"), set[str]()
+class _Conversion:
+    def __init__(self, catalog: Catalog, table: Table, backend: Backend, progress: Progress | None) -> None:
+        self.catalog = catalog
+        self.table = table
+        self.backend = backend
+        self.progress = progress
+        self.moved = 0
+        self.failure: Exception | None = None
+        self.strays: set[str] = set()
 
-    def models(store: Store, docs: list[Doc]) -> list[object]:
+    def step(self) -> Op[bool]:
+        """Does the next thing, and returns whether there was one."""
+        catalog, table, backend = self.catalog, self.table, self.backend
+        catalog.forget(table.prefix)
+        store = yield from catalog.ensure(table)
+        record = store.record
+        other = catalog.store_of(_as(record, table, "search" if record.backend == "buckets" else "buckets"))
+        if record.leaving:
+            yield from self._remove(other)
+            yield from catalog.change(store, leaving=None, old_searches=())
+        elif record.converting and (self.failure or record.backend == backend):  # it is called off
+            yield from catalog.change(store, converting=None, leaving=record.converting)
+        elif self.failure or record.backend == backend:
+            return False
+        elif not record.converting:
+            self._refuse_unmigrated(record, record.old_searches)
+            yield from self._refuse_target(store, other)
+            yield from catalog.change(store, converting=backend, old_searches=_searches(other.record))
+        else:
+            self._refuse_unmigrated(record, ())
+            try:
+                self.moved = yield from _Copy(table, store, other, self.progress).run()
+            except UnreachableError:
+                raise
+            except (SchemaError, ServerError) as error:  # the table must not stay closed to writes
+                self.failure = error
+                return True
+            new = other.record
+            switch = {"backend": backend, "indexes": new.indexes, "search": new.search, "converting": None}
+            yield from catalog.change(store, True, leaving=record.backend, old_searches=_searches(record), **switch)
+        return True
+
+    def _refuse_unmigrated(self, record: Record, old_searches: tuple[str, ...]) -> None:
+        table = self.table
+        matches = set(record.rules) == set(table.rules) and set(record.indexes) == set(table.indexes(record.backend))
+        if not matches or record.building or record.unproven or record.dropped or old_searches:
+            raise SchemaError(f"{table.name} has a migration to finish. Run rlj_om.migrate() first.")
+
+    def _refuse_target(self, source: Store, target: Store) -> Op[None]:
+        def refuse(shard: Shard, row_keys: list[str]) -> Op[None]:
+            raise _in_the_way(self.table, target.location(shard, row_keys[0]))
+
+        if isinstance(target, SearchStore):
+            if obstacle := (yield from search_index.probe(source.server, self.table.prefix)):
+                raise SchemaError(f"The search backend cannot be used at {source.server}: {obstacle}.")
+            yield from scan_row_keys(target, refuse)
+            return
+        for name in (shard.at + keys.ROWS for shard in target.shards):
+            if (yield from run_on(source.shards[0], [("EXISTS", name)])) == [1]:
+                raise _in_the_way(self.table, name)
+
+    def _remove(self, store: Store) -> Op[None]:
+        """Removes all that the backend which is being left holds of the table."""
+        for name in store.record.old_searches:
+            yield from search_index.drop(store.server, name)
+        for shard in store.shards:
+            yield from remove_keys(shard, store.folder, "zset")
+            yield from run_on(shard, [("UNLINK", shard.at + store.expiry)], write=True)
+            if isinstance(store, BucketStore):
+                for rule in (rule for rule in store.record.rules if rule.parent):
+                    yield from remove_keys(shard, store.bucket_name(Index("bucket", rule.paths)), "hash")
+                yield from run_on(shard, [("UNLINK", shard.at + keys.ROWS)], write=True)
+        if isinstance(store, SearchStore):
+            yield from self._remove_json_rows(store)
+        yield from run_on(store.shards[0], [("UNLINK", store.home + _RECEIPTS)], write=True)
+
+    def _remove_json_rows(self, store: SearchStore) -> Op[None]:
+        receipts = store.home + _RECEIPTS
+
+        def remove(shard: Shard, row_keys: list[str]) -> Op[None]:
+            rows = yield from fetch_timed(shard, row_keys)
+            [noted] = yield from run_on(shard, [("HMGET", receipts, *row_keys)])
+            ours = {}
+            for key, receipt in zip(row_keys, noted, strict=True):
+                if key not in rows:
+                    continue
+                doc, name = rows[key][0], store.location(shard, key)
+                is_copy = receipt and receipt.startswith(b"buckets") and store.is_indexed(doc)
+                if is_copy or receipt == _receipt(store, *rows[key]):
+                    ours[key] = name
+                elif (yield from run_on(shard, [("EXISTS", name)])) == [1]:  # not if a second convert removed it
+                    self.strays.add(name)
+            if ours:
+                unchanged = [("EXPECT", rows[key][0].text, "JSON.GET", name, ".") for key, name in ours.items()]
+                yield from run_on(shard, [*unchanged, ("UNLINK", *ours.values()), ("HDEL", receipts, *ours)], True)
+
+        def note_deleted(left: dict[str, bytes]) -> Op[None]:
+            now = yield from clock(store.server, store.home)
+            gone = [key for key, receipt in left.items() if receipt.startswith(b"search") and _lasts(receipt, now)]
+            self.strays.update(store.location(store.shards[0], key) for key in gone)
+
+        yield from scan_row_keys(store, remove)
+        yield from scan_items(store.shards[0], "HSCAN", _RECEIPTS, note_deleted)
+
+
+class _Copy:
+    """Copies and verifies. One of the backends is search, so all the keys are on one server."""
+
+    def __init__(self, table: Table, source: Store, target: Store, progress: Progress | None) -> None:
+        self.table = table
+        self.source = source
+        self.target = target
+        self.searched = source if isinstance(source, SearchStore) else target
+        self.receipts = source.home + _RECEIPTS
+        self.copying = Counter(progress, f"Copying {table.name}")
+        self.verifying = Counter(progress, f"Verifying {table.name}")
+        self.verified: set[str] = set()
+        # An interval index is right only if none overlap, and another library's rows were never checked.
+        self.overlaps = Violations(source, {}, [rule for rule in source.record.rules if rule.kind == "no_overlap"])
+        self.embedded = {column.names for column in table.columns if column.type.model}
+
+    def run(self) -> Op[int]:
+        if isinstance(self.target, SearchStore):
+            yield from search_index.create(self.target, self.target.record.search)
+        yield from scan_row_keys(self.source, self._copy)
+        yield from scan_row_keys(self.source, self._verify)
+        yield from scan_items(self.searched.shards[0], "HSCAN", _RECEIPTS, self._verify_none_deleted)
+        for problem in (yield from self.overlaps.problems()):
+            raise SchemaError(f"{problem}, so the table was left as it was. Fix that row, and convert again.")
+        return len(self.verified)
+
+    def _models(self, store: Store, docs: list[Doc]) -> list[Any]:
         page = b",\n".join(doc.text for doc in docs)
-        return Snapshot.parse(store, page, lambda text: codec.parse(text, store.record.backend))
+        return Snapshot.parse(store, page, lambda text: self.table.codec.parse(text, store.record.backend))
 
-    def placed(rows: dict[str, Doc]) -> dict[Shard, list[str]]:
+    def _placed(self, rows: dict[str, Doc]) -> dict[Shard, list[str]]:
         places = defaultdict(list)
         for key, doc in rows.items():
-            places[target.shard_of(doc.data)].append(key)
+            places[self.target.shard_of(doc.data)].append(key)
         return places
 
-    def copy(shard: Shard, rows: dict[str, Doc]) -> Op[None]:
-        docs = dict(zip(rows, codec.encode(models(source, list(rows.values())), target.record.backend), strict=True))
-        asking = [("PEXPIRETIME", source.location(shard, key)) for key in rows if source.expires_natively]
-        deadlines = (yield from run_commands(server, shard.at, asking)) or [doc.deadline or -1 for doc in rows.values()]
-        for (key, old), deadline in zip(rows.items(), deadlines, strict=True):
-            extra = {name: value for name, value in old.data.items() if name not in codec.own and not codec.open}
-            extra |= {document.EXPIRES: deadline} if deadline > 0 else {}
-            docs[key] = target.edited(docs[key], extra) if extra else docs[key]
-        for place, row_keys in placed(docs).items():
-            for chunk in chunks(row_keys, 250):
-                commands = Commands()
+    def _copy(self, shard: Shard, row_keys: list[str]) -> Op[None]:
+        source, target = self.source, self.target
+        in_use = [("EXISTS", target.location(shard, key)) for key in row_keys if target is self.searched]
+        noted, *taken = yield from run_on(shard, [("HMGET", self.receipts, *row_keys), *in_use])
+        for key, receipt, exists in zip(row_keys, noted, taken, strict=False):
+            if exists and not receipt:
+                raise _in_the_way(self.table, target.location(shard, key))
+        rows = yield from fetch_timed(shard, [key for key, receipt in zip(row_keys, noted, strict=True) if not receipt])
+        for key, (doc, _) in rows.items():
+            if source.key_of(doc.data) != key:
+                raise _in_the_way(self.table, source.location(shard, key))
+        encoded = self.table.codec.encode(
+            self._models(source, [doc for doc, _ in rows.values()]), target.record.backend
+        )
+        docs = {key: self._completed(new, *rows[key]) for key, new in zip(rows, encoded, strict=True)}
+        for place, placed in self._placed(docs).items():
+            for chunk in chunks(placed, BATCH):
+                commands, guard = Commands(), current(place)
                 target.write(place, [Change(key, None, docs[key]) for key in chunk], commands)
-                yield from ask(server, Call(scripts.COPY, place.at, commands.flat()))
-        seen.update(key for key, deadline in zip(rows, deadlines, strict=True) if deadline == -1)
-        counter.add(len(rows))
+                for key in chunk:
+                    commands.add("HSET", self.receipts).extend((key, _receipt(source, *rows[key])))
+                yield from ask(source.server, Call(scripts.COPY, place.at, [len(guard), *guard, *commands.flat()]))
+        self.copying.add(len(row_keys))
 
-    def verify(_: Shard, rows: dict[str, Doc]) -> Op[None]:
-        for place, row_keys in placed(rows).items():
-            copies = yield from fetch_rows(place, row_keys)
-            pairs = zip(
-                models(source, [rows[key] for key in copies]),
-                models(target, list(copies.values())),
-                strict=True,
-            )
-            differing = [key for key, pair in zip(copies, pairs, strict=True) if not same(*pair)]
-            for key in differing + [key for key in row_keys if key not in copies and not rows[key].deadline]:
-                raise _changed(table, key)
-        seen.difference_update(rows)
-        counter.add(len(rows))
+    def _completed(self, new: Doc, old: Doc, deadline: int) -> Doc:
+        """The copy, with the row's time to live and the fields that this model lacks."""
+        extra = self._unknown(old) | ({document.EXPIRES: deadline} if deadline > 0 else {})
+        for name in {names[0] for names in self.embedded} & new.data.keys():
+            if (merged := self._merged(new.data[name], old.data.get(name), (name,))) != new.data[name]:
+                extra[name] = merged
+        return self.target.edited(new, extra) if extra else new
 
-    if isinstance(target, SearchStore):
-        yield from search_index.create(target, target.record.search)
-    else:  # other writers may have changed the source since an earlier try
-        yield from _remove(target, ())
-    yield from scan_rows(source, copy)
-    moved, counter = counter.count, Counter(progress, f"Verifying {table.name}")
-    yield from scan_rows(source, verify)
-    for key in seen:
-        raise _changed(table, key)
-    return moved
+    def _unknown(self, doc: Doc) -> Data:
+        codec = self.table.codec
+        return {} if codec.open else {name: value for name, value in doc.data.items() if name not in codec.own}
+
+    def _merged(self, new: Any, old: Any, names: tuple[str, ...]) -> Any:
+        """An embedded model's values, with those that only the stored row has."""
+        if names in self.embedded and isinstance(new, list | tuple) and isinstance(old, list) and len(new) == len(old):
+            return type(new)(self._merged(*pair, names) for pair in zip(new, old, strict=True))
+        if names in self.embedded and isinstance(new, dict) and isinstance(old, dict):
+            known = {name: self._merged(value, old.get(name), (*names, name)) for name, value in new.items()}
+            return known | {name: value for name, value in old.items() if name not in new and name != "pk"}
+        return new
+
+    def _verify(self, shard: Shard, row_keys: list[str]) -> Op[None]:
+        source, target = self.source, self.target
+        timed = yield from fetch_timed(shard, row_keys)
+        [noted] = yield from run_on(shard, [("HMGET", self.receipts, *row_keys)])
+        for key, receipt in zip(row_keys, noted, strict=True):
+            if key in timed and receipt != _receipt(source, *timed[key]):
+                raise self._changed(key)
+        rows = {key: doc for key, (doc, _) in timed.items()}
+        for place, placed in self._placed(rows).items():
+            copies = yield from fetch_rows(place, placed)
+            now = yield from clock(source.server, shard.at)
+            for key in placed:
+                if key not in copies and _lasts(_receipt(source, *timed[key]), now):
+                    raise self._changed(key)
+            originals = self._models(source, [rows[key] for key in copies])
+            for key, original, copy in zip(copies, originals, self._models(target, list(copies.values())), strict=True):
+                if not same(original, copy) or self._unknown(rows[key]) != self._unknown(copies[key]):
+                    raise self._changed(key)
+        yield from self.overlaps.see(shard, rows)
+        self.verified.update(rows)
+        self.verifying.add(len(rows))
+
+    def _verify_none_deleted(self, receipts: dict[str, bytes]) -> Op[None]:
+        now = yield from clock(self.source.server, self.source.home)
+        for key, receipt in receipts.items():
+            if key not in self.verified and _lasts(receipt, now):
+                raise self._changed(key)
+
+    def _changed(self, key: str) -> SchemaError:
+        return SchemaError(
+            f"{self.table.name} {key} differs from its copy, so the table was left as it was. "
+            "Stop the programs that write to it without rlj_om, and convert again."
+        )
 
 
-def _changed(table: Table, key: str) -> SchemaError:
+def _in_the_way(table: Table, where: str) -> SchemaError:
     return SchemaError(
-        f"{table.name} {key} differs from its copy, so the table was left as it was. "
-        "Stop the programs that write to it without rlj_om, and convert again."
+        f"{where} holds something that is not one of {table.name}'s rows, and would be mixed with them or "
+        "overwritten, so the table was left as it was. Move it away, and convert again."
     )
-
-
-def _remove(store: Store, searches: tuple[str, ...]) -> Op[None]:
-    """Removes all that one backend holds of a table."""
-    server = store.server
-
-    def unlink(shard: Shard, rows: dict[str, Doc]) -> Op[None]:
-        if rows:
-            yield from run_commands(server, shard.at, [("UNLINK", *(store.location(shard, key) for key in rows))], True)
-
-    for name in searches:
-        yield from search_index.drop(server, name)
-    for shard in store.shards:
-        yield from remove_keys(shard, store.folder, "zset")
-        yield from run_commands(server, shard.at, [("UNLINK", shard.at + store.expiry)], write=True)
-        if isinstance(store, BucketStore):
-            for rule in (rule for rule in store.record.rules if rule.parent):
-                yield from remove_keys(shard, store.bucket_name(Index("bucket", rule.paths)), "hash")
-            yield from run_commands(server, shard.at, [("UNLINK", shard.at + keys.ROWS)], write=True)
-    if isinstance(store, SearchStore):
-        yield from scan_rows(store, unlink)

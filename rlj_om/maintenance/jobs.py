@@ -8,13 +8,14 @@ from rlj_om.engine.catalog import Catalog, Family
 from rlj_om.engine.draft import Draft
 from rlj_om.engine.write import Write
 from rlj_om.schema.document import Doc
+from rlj_om.schema.record import leniently
 from rlj_om.wire.effects import Op
 
 Progress = Callable[[str, int], None]  # what is being done, and to how many rows so far
 Rewrite = Callable[[str, Doc], Doc | None]  # a row's new document, or None to leave it
 Reindex = Callable[[str, Doc | None, Commands], None]
 
-_BATCH = 250
+BATCH = 250  # rows in one script
 
 
 @dataclass
@@ -58,6 +59,9 @@ class _Step(Write):
         self.known[shard.store].update(rows)
         self.deferred: dict[str, Doc | None] = {}
 
+    def _only_deletes(self) -> bool:
+        return False  # so a full server refuses it
+
     def _steady(self) -> Iterable[tuple[str, Doc | None]]:
         known = self.known[self.shard.store]
         return [(key, known[key]) for key in self.rows if key not in self.deferred]
@@ -72,10 +76,14 @@ class _Step(Write):
 
     def also(self, draft: Draft, commands: Callable[[Shard], Commands]) -> None:
         store = self.shard.store
-        for key, doc in self._steady() if self.reindex else ():
+        for key, doc in self._steady():
             if self.reindex and key not in draft.rows[store]:
-                here = doc if doc and (len(store.shards) == 1 or store.shard_of(doc.data) is self.shard) else None
-                self.reindex(key, here, commands(self.shard))
+                self.reindex(key, doc if doc and belongs(self.shard, doc) else None, commands(self.shard))
+
+
+def belongs(shard: Shard, doc: Doc) -> bool:
+    """Whether the row's partition key puts it in this shard."""
+    return leniently(shard.store.shard_of, doc.data) is shard
 
 
 def for_rows(
@@ -87,7 +95,7 @@ def for_rows(
 ) -> Op[None]:
     """Rewrites or reindexes each row as it is at that moment. `rows` is how they were last seen."""
     family = yield from family_of(catalog, shard.store)
-    for batch in chunks(list(rows.items()), _BATCH):
+    for batch in chunks(list(rows.items()), BATCH):
         step = _Step(catalog, family, shard, dict(batch), rewrite, reindex)
         yield from step.run()
         for key, doc in step.deferred.items():

@@ -12,15 +12,14 @@ from rlj_om.backends.buckets import BucketStore
 from rlj_om.backends.search import SearchStore
 from rlj_om.backends.store import SORTED_SETS, Commands, Shard, Store
 from rlj_om.engine import search_index
-from rlj_om.engine.calls import run_commands
 from rlj_om.engine.catalog import Catalog
-from rlj_om.engine.scans import STEP, fetch_rows, remove_keys, scan_rows
+from rlj_om.engine.scans import STEP, fetch_rows, fetch_timed, remove_keys, run_on, scan_rows
 from rlj_om.errors import ForeignKeyError, IntegrityError, SchemaError, UniqueError
 from rlj_om.maintenance.jobs import Counter, Problem, Progress, family_of, for_rows
 from rlj_om.maintenance.violations import Violations
 from rlj_om.schema import document
 from rlj_om.schema.document import Doc
-from rlj_om.schema.record import Index
+from rlj_om.schema.record import Index, Record
 from rlj_om.schema.table import Table
 from rlj_om.wire.effects import Op
 
@@ -33,46 +32,51 @@ def _without(items: Iterable[T], others: Iterable[T]) -> tuple[T, ...]:
     return tuple(item for item in items if item not in unwanted)
 
 
-def _strangers(store: Store) -> Op[int]:
+def _strangers(store: Store) -> Op[int | None]:
+    """How many rows other libraries have written. None if the RediSearch index is gone."""
     if not isinstance(store, SearchStore):
         return 0
-    yield from search_index.create(store, store.record.search)
-    query = (
-        "FT.SEARCH",
-        store.record.search,
-        search.STRANGERS["query"],
-        "LIMIT",
-        0,
-        0,
-        "TIMEOUT",
-        0,
-        "DIALECT",
-        2,
-    )
-    [[count]] = yield from run_commands(store.server, store.home, [query])
+    if not (yield from search_index.figures(store.server, store.record.search)):
+        yield from run_on(store.shards[0], [])  # another migration may have replaced it
+        return None
+    query = ("FT.SEARCH", store.record.search, search.STRANGERS["query"], "LIMIT", 0, 0, *search_index.EXACTLY)
+    [[count]] = yield from run_on(store.shards[0], [query])
     return int(count)
+
+
+def _refuse_converting(table: Table, record: Record) -> None:
+    if record.converting or record.leaving:
+        target = record.converting or record.backend
+        raise SchemaError(f"The conversion of {table.name} to {target} is unfinished. Run it again first.")
 
 
 def pending(catalog: Catalog, table: Table) -> Op[list[str]]:
     """What a migration would do, in words. It changes nothing."""
+    return catalog.persist(lambda: _pending(catalog, table))
+
+
+def _pending(catalog: Catalog, table: Table) -> Op[list[str]]:
     catalog.forget(table.prefix)
     if not (yield from catalog.load(table.prefix)):
         return [f"{table.name}: set up the table"]
     store = yield from catalog.ensure(table)
     record, wanted = store.record, table.indexes(store.record.backend)
-    if target := record.converting or (record.leaving and record.backend):
-        raise SchemaError(f"The conversion of {table.name} to {target} is unfinished. Run it again first.")
+    _refuse_converting(table, record)
     steps = [f"add the {index}" for index in _without(wanted, _without(record.indexes, record.building))]
     steps += [f"add {rule}" for rule in _without(table.rules, _without(record.rules, record.unproven))]
     steps += [f"drop {rule}" for rule in _without(record.rules, table.rules)]
     steps += [f"drop the {index}" for index in (*_without(record.indexes, wanted), *record.dropped)]
-    if count := (yield from _strangers(store)):
+    count = yield from _strangers(store)
+    unfinished = record.old_searches or (record.search and record.search != search.index_name(record))
+    if count is None or (unfinished and not steps):
+        steps.append("rebuild the RediSearch index")
+    if count:
         steps.append(f"put {count:,} rows from other writers into the sorted-set indexes")
     return [f"{table.name}: {step}" for step in steps]
 
 
 def migrate(catalog: Catalog, table: Table, progress: Progress | None) -> Op[list[str]]:
-    steps = yield from catalog.persist(lambda: pending(catalog, table))
+    steps = yield from pending(catalog, table)
     migration = _Migration(catalog, table, progress)
     while (yield from catalog.persist(migration.step)):
         continue
@@ -102,6 +106,7 @@ class _Migration:
         yield from catalog.link(table)
         store = yield from catalog.ensure(table)
         record, wanted = store.record, table.indexes(store.record.backend)
+        _refuse_converting(table, record)
         new_indexes, new_rules = _without(wanted, record.indexes), _without(table.rules, record.rules)
         # An old constraint stays in force, with its index, until the new ones have been proven.
         guarding = [
@@ -117,6 +122,8 @@ class _Migration:
         if record.dropped:
             yield from _remove(store, record.dropped)
             yield from change(dropped=())
+        elif given_up := _without(record.unproven, table.rules):
+            yield from change(rules=_without(record.rules, given_up), unproven=_without(record.unproven, given_up))
         elif old_indexes:
             left = {
                 "indexes": _without(record.indexes, old_indexes),
@@ -134,7 +141,8 @@ class _Migration:
             if name not in record.old_searches:  # noted first, so that it cannot be forgotten half built
                 yield from change(old_searches=(*record.old_searches, name))
             else:
-                yield from search_index.create(store, name)
+                if (yield from search_index.create(store, name)):  # one such row would make every query fail
+                    yield from search_index.refuse_dropped_rows(store)
                 yield from change(
                     True, search=name, old_searches=(*_without(record.old_searches, [name]), record.search)
                 )
@@ -148,8 +156,9 @@ class _Migration:
         elif record.unproven:
             self.problems = yield from self._prove(store)
             yield from change(unproven=(), rules=_without(record.rules, record.unproven if self.problems else ()))
-        elif not self.problems and _without(record.rules, table.rules):
-            yield from change(rules=table.rules)
+        elif not self.problems and (old_rules := _without(record.rules, table.rules)):
+            # A lookup by interval counts on there being no overlap.
+            yield from change(any(rule.kind == "no_overlap" for rule in old_rules), rules=table.rules)
         elif not self.adopted:
             yield from self._adopt(store)
             self.adopted = True
@@ -170,6 +179,8 @@ class _Migration:
                         commands.add("ZADD", shard.at + name).extend((0, member))
                 for name in store.copies(doc) if doc and buckets else ():
                     commands.add("HSET", shard.at + name).extend((key, doc and doc.text))
+                if doc and doc.deadline and store.expires_natively:  # so that the new entries are reclaimed too
+                    commands.add("ZADD", shard.at + store.expiry).extend((doc.deadline, store.expiry_member(key, doc)))
 
             yield from for_rows(self.catalog, shard, rows, reindex=reindex)
             counter.add(len(rows))
@@ -197,12 +208,15 @@ class _Migration:
         counter = Counter(self.progress, f"Indexing {store.name}")
 
         def adopt(shard: Shard, found: dict[str, Doc]) -> Op[None]:
-            rows = {k: doc for k, doc in found.items() if not store.is_indexed(doc) and store.key_of(doc.data) == k}
-            asking = [("PEXPIRETIME", store.location(shard, key)) for key in rows]
-            deadlines = dict(zip(rows, (yield from run_commands(store.server, shard.at, asking)), strict=True))
+            unmarked = [k for k, doc in found.items() if not store.is_indexed(doc) and store.key_of(doc.data) == k]
+            timed = yield from fetch_timed(shard, unmarked)
+            rows = {key: doc for key, (doc, _) in timed.items()}
 
-            def marked(key: str, doc: Doc) -> Doc:
-                return store.edited(doc, {document.EXPIRES: deadlines[key]} if deadlines[key] > 0 else {})
+            def marked(key: str, doc: Doc) -> Doc | None:
+                seen, deadline = timed[key]
+                if doc.text != seen.text:  # its time to live may have changed too
+                    return None
+                return store.edited(doc, {document.EXPIRES: deadline} if deadline > 0 else {})
 
             try:
                 yield from for_rows(self.catalog, shard, rows, rewrite=marked)
@@ -211,6 +225,8 @@ class _Migration:
                 for key in rows if len(rows) > 1 else ():
                     yield from adopt(shard, {key: rows[key]})
 
+        if isinstance(store, SearchStore) and (yield from _strangers(store)) is None:
+            yield from search_index.create(store, store.record.search)
         if (yield from _strangers(store)):
             yield from scan_rows(store, adopt)
 
@@ -219,15 +235,15 @@ def _in_key_order(shard: Shard, index: Index, take: Callable[[Shard, dict[str, D
     """Hands `take` the rows, noting its place, which holds for as long as the record does not change."""
     store, meta = shard.store, shard.at + keys.META
     name, version = shard.at + store.set_name(index), f"{store.record.version} ".encode()
-    [noted] = yield from run_commands(store.server, shard.at, [("HGET", meta, "filled")])
+    [noted] = yield from run_on(shard, [("HGET", meta, "filled")])
     start = noted.removeprefix(version) if noted and noted.startswith(version) else b"-"
-    [last] = yield from run_commands(store.server, shard.at, [("ZRANGE", name, -1, -1)])
+    [last] = yield from run_on(shard, [("ZRANGE", name, -1, -1)])
     while last:  # later rows are indexed by their writers
         page = [
             ("HSET", meta, "filled", version + start),
             ("ZRANGEBYLEX", name, start, b"[" + last[0], "LIMIT", 0, STEP),
         ]
-        _, members = yield from run_commands(store.server, shard.at, page, write=True)
+        _, members = yield from run_on(shard, page, write=True)
         if not members:
             return
         row_keys = [member.decode().partition("\0")[2] for member in members]
@@ -239,6 +255,6 @@ def _remove(store: Store, indexes: Iterable[Index]) -> Op[None]:
     for index in indexes:
         for shard in store.shards:
             if index.form in SORTED_SETS:
-                yield from run_commands(store.server, shard.at, [("UNLINK", shard.at + store.set_name(index))], True)
+                yield from run_on(shard, [("UNLINK", shard.at + store.set_name(index))], write=True)
             elif isinstance(store, BucketStore):
                 yield from remove_keys(shard, store.bucket_name(index), "hash")

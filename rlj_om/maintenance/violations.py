@@ -1,20 +1,52 @@
 """Finds the stored rows that break constraints."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rlj_om.backends.store import Shard, Store
-from rlj_om.engine.calls import clock, run_commands
 from rlj_om.engine.catalog import Family
 from rlj_om.engine.constraints import overlapping, values_of
-from rlj_om.engine.scans import fetch_rows
+from rlj_om.engine.scans import current, fetch_rows, run_on
 from rlj_om.maintenance.jobs import Problem
 from rlj_om.schema.document import Doc
 from rlj_om.schema.record import Rule
 from rlj_om.wire.effects import Op
 
 Place = tuple[Shard, str]
+Held = dict[Place, tuple[Any, ...]]  # each row's values of a rule's fields
+
+
+def read_together(*places: Place) -> Op[list[Doc | None]]:
+    """The rows that are there and have not expired, at one instant if they are in one slot."""
+    first = places[0][0]
+    if any(shard.slot != first.slot for shard, _ in places):
+        docs = []
+        for place in places:
+            docs += yield from read_together(place)
+        return docs
+    asking = [command for shard, key in places for command in (current(shard), shard.store.fetching(shard, [key]))]
+    *replies, (seconds, microseconds) = yield from run_on(first, [*asking, ("TIME",)])
+    now = int(seconds) * 1000 + int(microseconds) // 1000
+    docs = [Doc(text) if text else None for [text] in replies]
+    return [
+        None if doc and doc.deadline and doc.deadline <= now and not shard.store.expires_natively else doc
+        for doc, (shard, _) in zip(docs, places, strict=True)
+    ]
+
+
+def _clashes(rule: Rule, held: Held) -> Iterator[tuple[Place, Place]]:
+    """Pairs of rows that cannot both be. An interval that is back to front is paired with itself."""
+    if rule.kind == "unique":
+        holders: dict[tuple[Any, ...], Place] = {}
+        for place, values in held.items():
+            if (first := holders.setdefault(values, place)) != place:
+                yield place, first
+        return
+    places = {place[1]: place for place in held}  # a table with intervals has one shard
+    yield from ((place, place) for place, (start, end) in held.items() if start > end)
+    for earlier, later in overlapping([(span, key) for (_, key), span in held.items() if span[0] <= span[1]]):
+        yield places[later], places[earlier]
 
 
 class Violations:
@@ -24,78 +56,57 @@ class Violations:
         self.store = store
         self.family = family
         self.rules = rules
-        self._holders: dict[Rule, dict[tuple[Any, ...], Place]] = defaultdict(dict)
-        self._spans: dict[Rule, dict[str, tuple[Any, ...]]] = defaultdict(dict)
-        self._suspects: dict[tuple[Rule, Place, Place | None], None] = {}
+        self._held: dict[Rule, Held] = defaultdict(dict)
+        self._found: dict[tuple[Rule, Place], str] = {}
 
     def see(self, shard: Shard, rows: dict[str, Doc]) -> Op[None]:
         for rule in self.rules:
-            held = {key: values for key, doc in rows.items() if (values := values_of(rule, doc))}
-            if rule.kind == "no_overlap":
-                self._spans[rule] |= held
-                self._suspects |= {(rule, (shard, k), None): None for k, (start, end) in held.items() if start > end}
-            elif rule.kind == "unique":
-                for key, values in held.items():
-                    first = self._holders[rule].setdefault(values, (shard, key))
-                    if first != (shard, key):
-                        self._suspects[rule, (shard, key), first] = None
+            held = {(shard, key): values for key, doc in rows.items() if (values := values_of(rule, doc))}
+            if rule.kind == "foreign_key":
+                yield from self._find_orphans(rule, held)
             else:
-                yield from self._see_children(shard, rule, held)
-
-    def _see_children(self, shard: Shard, rule: Rule, held: dict[str, tuple[Any, ...]]) -> Op[None]:
-        parent = self.family.get(rule.parent)
-        wanted: dict[Shard, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-        for key, (value,) in held.items():
-            if parent:
-                wanted[parent.shard_for(value)][parent.key_text(value)].append(key)
-            else:
-                self._suspects[rule, (shard, key), None] = None
-        for place, children in wanted.items():
-            found = yield from fetch_rows(place, list(children))
-            for parent_key, keys in children.items():
-                if parent_key not in found or found[parent_key].deadline:
-                    self._suspects |= {(rule, (shard, key), (place, parent_key)): None for key in keys}
+                self._held[rule] |= held
 
     def problems(self) -> Op[list[Problem]]:
-        only = self.store.shards[0]
-        for rule, spans in self._spans.items():
-            for earlier, later in overlapping([(span, key) for key, span in spans.items()]):
-                self._suspects[rule, (only, later), (only, earlier)] = None
-        found = []
-        for rule, place, counterpart in self._suspects:
-            row, other = yield from self._read(place, counterpart)
-            if message := self._fault(rule, row, other, counterpart):
-                found.append(Problem(self.store.name, place[1], rule.kind, message))
-        return found
+        for rule, held in self._held.items():
+            yield from self._find_clashes(rule, held)
+        return [Problem(self.store.name, key, rule.kind, fault) for (rule, (_, key)), fault in self._found.items()]
 
-    def _read(self, place: Place, counterpart: Place | None) -> Op[list[Doc | None]]:
-        server, at = self.store.server, place[0].at
-        places = [place, counterpart or place]
-        replies = yield from run_commands(server, at, [s.store.fetching(s, [key]) for s, key in places])
-        docs = [Doc(text) if text else None for [text] in replies]
-        now = (yield from clock(server, at)) if any(doc and doc.deadline for doc in docs) else 0
-        return [None if doc and doc.deadline and doc.deadline <= now else doc for doc in docs]
+    def _find_orphans(self, rule: Rule, held: Held) -> Op[None]:
+        parent = self.family.get(rule.parent)
+        if parent is None:
+            self._found |= {(rule, p): f"its {rule.fields} refers to {rule.parent}*, which has no rows" for p in held}
+            return
+        wanted: dict[Shard, dict[str, list[Place]]] = defaultdict(lambda: defaultdict(list))
+        for place, (value,) in held.items():
+            wanted[parent.shard_for(value)][parent.key_text(value)].append(place)
+        for shard, children in wanted.items():
+            found = yield from fetch_rows(shard, list(children))
+            for key, places in children.items():
+                for place in places if key not in found or found[key].deadline else ():
+                    row, other = yield from read_together(place, (shard, key))
+                    if values_of(rule, row) == held[place] and (not other or other.deadline):
+                        fault = "will expire" if other else "does not exist"
+                        self._found[rule, place] = f"its {rule.fields} refers to {parent.name} {key}, which {fault}"
 
-    def _fault(self, rule: Rule, row: Doc | None, other: Doc | None, counterpart: Place | None) -> str | None:
-        values = values_of(rule, row)
-        if not values:
-            return None
-        if rule.kind == "foreign_key":
-            if counterpart is None:
-                return f"its {rule.fields} refers to {rule.parent}*, which has no rows"
-            parent, key = counterpart[0].store, counterpart[1]
-            if parent.key_text(values[0]) != key or (other and not other.deadline):
-                return None
-            return (
-                f"its {rule.fields} refers to {parent.name} {key}, which {'will expire' if other else 'does not exist'}"
-            )
-        if counterpart is None:
-            return f"its {rule.paths[0]} is after its {rule.paths[1]}" if values[0] > values[1] else None
-        theirs, name = values_of(rule, other), f"{self.store.name} {counterpart[1]}"
-        if rule.kind == "unique":
-            return f"it has the same {rule.fields} as {name}" if values == theirs else None
+    def _find_clashes(self, rule: Rule, held: Held) -> Op[None]:
+        # A row that has changed may have hidden a clash between two others, so the search is repeated.
+        while pairs := [pair for pair in _clashes(rule, held) if (rule, pair[0]) not in self._found]:
+            for pair in pairs:
+                now = dict(zip(pair, (yield from read_together(*pair)), strict=True))
+                fresh = {place: values for place, doc in now.items() if (values := values_of(rule, doc))}
+                if all(place in fresh and fresh[place] == held.get(place) for place in pair):
+                    self._found[rule, pair[0]] = self._clash(rule, *pair)
+                for place in now.keys() - fresh:
+                    held.pop(place, None)
+                held |= fresh
+
+    def _clash(self, rule: Rule, place: Place, other: Place) -> str:
+        if place == other:
+            return f"its {rule.paths[0]} is after its {rule.paths[1]}"
+        name = f"{self.store.name} {other[1]}"
         return (
-            f"it overlaps {name} in {rule.fields}"
-            if theirs and values[0] <= theirs[1] and theirs[0] <= values[1]
-            else None
+            f"it has the same {rule.fields} as {name}"
+            if rule.kind == "unique"
+            else f"it overlaps {name} in {rule.fields}"
         )
