@@ -1,0 +1,101 @@
+"""Running a job as another process would, one round trip at a time, and looking at what is stored."""
+
+import json
+
+import redis
+import redis_om
+
+from rlj_om.api.expressions import table_of
+from rlj_om.engine.catalog import Catalog
+from rlj_om.maintenance.check import check
+from rlj_om.maintenance.convert import convert
+from rlj_om.maintenance.migrate import migrate
+from rlj_om.wire.drivers import run
+from rlj_om.wire.effects import Exchange
+from rlj_om.wire.endpoint import endpoints_of
+from rlj_om.wire.server import Server
+
+_WRITES = ("EVAL", "EVALSHA", "FT.CREATE", "FT.DROPINDEX")
+
+
+class Stopped(BaseException):
+    """As a kill would, it gives the job no chance to clean up."""
+
+
+def _stepped(db, job, model, arguments, between, writes_only):
+    catalog = Catalog(Server(endpoints_of(redis.Redis.from_url(db.url))), lambda: "auto")
+    op = job(catalog, table_of(model), *arguments, None)
+
+    def watched():
+        try:
+            while True:
+                yield (effect := next(op))
+                answered = isinstance(effect, Exchange) and effect.done and not effect.error
+                if answered and (not writes_only or effect.args[0] in _WRITES):
+                    between()
+        except StopIteration as stop:
+            return stop.value
+
+    return run(watched())
+
+
+def migrate_stepwise(db, model, between, writes_only=True):
+    """Calls `between` after each of the job's round trips that may write, or after every one."""
+    return _stepped(db, migrate, model, (), between, writes_only)
+
+
+def convert_stepwise(db, backend, model, between, writes_only=True):
+    return _stepped(db, convert, model, (backend,), between, writes_only)
+
+
+def check_stepwise(db, model, between, repair=False):
+    return _stepped(db, check, model, (repair,), between, writes_only=False)
+
+
+def at_step(number, action):
+    """A `between` that acts once. Its `reached` says whether the job had that many steps."""
+
+    def between():
+        between.steps += 1
+        if between.steps == number:
+            between.reached = True
+            action()
+
+    between.steps, between.reached = 0, False
+    return between
+
+
+def stop():
+    raise Stopped
+
+
+def prefix_of(model):
+    return table_of(model).prefix
+
+
+def record_of(db, model):
+    with db.client() as client:
+        return json.loads(client.hget(prefix_of(model) + ("{rlj}" if db.cluster else "") + "rlj:meta", "record"))
+
+
+def dump(db):
+    """Every key of a lone server with its value, and the names of its RediSearch indexes."""
+    with db.client(protocol=2) as client:
+        found = {key: client.dump(key) for key in client.scan_iter()}
+    return found, sorted(db.server.call("FT._LIST")) if db.backend == "search" else []
+
+
+def put_json(db, model, key, row):
+    """Stores a row as another library would."""
+    db.server.call("JSON.SET", f"{prefix_of(model)}{key}", "$", json.dumps(row))
+
+
+def stock_base(db):
+    """A base class for stock redis-om models. With `model_key_prefix`, they share rows with ours."""
+
+    class Stock(redis_om.JsonModel):
+        class Meta:
+            global_key_prefix = db.prefix
+            database = db.client(decode_responses=True)
+
+    return Stock
