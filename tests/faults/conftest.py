@@ -1,0 +1,3 @@
+from tests.maintenance.conftest import database, start
+
+__all__ = ["database", "start"]
