@@ -1,6 +1,8 @@
 """The public names, which `rlj_om` gives out."""
 
-from redis_om import Coordinates, GeoFilter, KNNExpression, VectorFieldOptions
+from typing import TYPE_CHECKING
+
+from redis_om import GeoFilter, KNNExpression, VectorFieldOptions
 
 from rlj_om.api.connection import connect, connected
 from rlj_om.api.expressions import Condition, Expr, alias, asc, col, desc, exists
@@ -30,6 +32,11 @@ from rlj_om.errors import (
 )
 from rlj_om.maintenance.jobs import Problem
 from rlj_om.private_server import embedded
+
+if TYPE_CHECKING:  # redis-om assigns the name in an `if`, so to pyright it is not a type
+    from pydantic_extra_types.coordinate import Coordinate as Coordinates
+else:
+    from redis_om import Coordinates
 
 __all__ = [
     "Condition",
