@@ -45,7 +45,7 @@ def explained() -> Iterator[None]:
         from rlj_om.errors import RljError, UnreachableError
 
         if isinstance(error, UnreachableError):
-            remedy = "Give the server's URL with --url or REDIS_OM_URL, or start one with `rlj serve`."
+            remedy = "--url gives the URL too, and `rlj serve` starts a server."
             raise Failure(f"{error}\n{remedy}", UNREACHABLE) from None
         if isinstance(error, RljError):
             raise Failure(str(error)) from None

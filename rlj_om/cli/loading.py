@@ -1,6 +1,8 @@
 """`rlj load`: check every row and set it aside on disk, then write what was set aside."""
 
+import gc
 import os
+import re
 import shutil
 import sqlite3
 import tempfile
@@ -28,6 +30,9 @@ _BATCH_BYTES = 4_000_000
 def load(model: Any, file: BinaryIO, options: records.Options, report: Report) -> int:
     table, name = table_of(model), getattr(file, "name", "<stdin>")
     with ExitStack() as stack:
+        # A batch's objects all die with it, so the collector's frequent passes would find nothing.
+        stack.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(25 * _BATCH)
         path = name
         if not os.path.isfile(name):  # a pipe can be read only once
             path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "input")
@@ -93,25 +98,25 @@ def _write(table: Table, constraints: Constraints, scratch: sqlite3.Connection, 
                 yield dict(zip(lines, table.codec.parse(page, "buckets"), strict=True)), ahead
 
     model: Any = table.model
-    count = 0
+    count, unlinked = 0, ""
     try:
         for rows, ahead in batches(only_ahead=False):
             # A row whose parent comes later has none, or is its own, until every row is there.
             for line, field in ahead:
                 rows[line].__dict__[field] = None if table.source.column(field).nullable else rows[line].pk
+                unlinked = f" Some may lack their {field}, until the file is loaded again."
             model.add(list(rows.values()))
             count += len(rows)
             report(f"Writing {table.name}", count, total)
         for rows, ahead in batches(only_ahead=True):
             model.add([rows[line] for line in dict(ahead)])
     except RljError as error:
-        written = min(total, count + len(error.written))
-        error.args = (f"{_without_count(error)} {written:,} of {total:,} rows were written.",)
+        cause = re.sub(r"(?<=\.) [^.]*written[^.]*\.$", "", str(error))  # `add` ends with a count of its own batch
+        error.args = (f"{cause} {_how_far(count + len(error.written), total)}{unlinked}",)
         raise
     except KeyboardInterrupt:
-        raise KeyboardInterrupt(f"At least {count:,} of {total:,} rows were written.") from None
+        raise KeyboardInterrupt(_how_far(count, total) + unlinked) from None
 
 
-def _without_count(error: RljError) -> str:
-    """`add` ends its message with how much of its own batch it wrote."""
-    return str(error).removesuffix(" No row was written.").partition(f" {len(error.written):,} rows were written")[0]
+def _how_far(count: int, total: int) -> str:
+    return f"At least {min(count, total):,} of {total:,} rows were written."

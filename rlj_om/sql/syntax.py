@@ -56,7 +56,7 @@ def parse(text: str) -> tuple[exp.Select, bool]:
 
 
 def written(tree: Tree) -> str:
-    return str(tree.sql("sqlite", comments=False))
+    return str(tree.sql("sqlite", comments=False, unsupported_level=sqlglot.ErrorLevel.IGNORE))
 
 
 def unsupported(tree: Tree, what: str = "") -> QueryError:

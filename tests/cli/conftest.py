@@ -4,6 +4,7 @@ import types
 import pytest
 
 from tests.cli.support import Terminal
+from tests.conftest import _database
 
 
 @pytest.fixture
@@ -24,6 +25,4 @@ def terminal(tmp_path, monkeypatch):
 @pytest.fixture
 def plain_db(shared_server):
     """One server, for tests of files, where the backend makes no difference."""
-    from tests.conftest import _database
-
     yield from _database("redis8", shared_server)

@@ -122,7 +122,8 @@ def test_convert_check_and_repair(search_db, terminal):
     assert rlj("convert", "buckets") == "Moved 2 rows to buckets.\n"
     assert rlj("check") == "No problems.\n"
     with search_db.client() as client:
-        [index] = [key for key in search_db.keys() if "name" in key and client.type(key) == b"zset"]
+        keys = search_db.keys()
+        [index] = [key for key in keys if "name" in key and client.type(key) == b"zset"]
         client.zpopmin(index)
     assert "1 problem, 0 repaired." in rlj("check", code=1)
     assert "1 problem, 1 repaired." in rlj("check", "--repair")

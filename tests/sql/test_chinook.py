@@ -58,6 +58,7 @@ select name from track order by milliseconds desc, trackid limit 5 offset 3
 select name from track order by trackid limit 3, 2
 select name from genre order by genreid limit -1 offset 20
 select name from genre limit 0
+select name from genre order by genreid limit 9223372036854775807 offset 24
 select composer, trackid from track where albumid < 10 order by composer desc, trackid
 select -genreid as genreid from genre where genreid < 4 order by genreid
 select total * 2 as twice from invoice where twice > 40
