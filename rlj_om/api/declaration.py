@@ -7,6 +7,9 @@ between models, and its constructors ask the server for RedisJSON at every row.
 import sys
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import cached_property
+from inspect import getattr_static
+from types import FunctionType
 from typing import Annotated, Any, ClassVar, Self, dataclass_transform, get_args, get_origin
 
 import pydantic
@@ -14,6 +17,7 @@ import redis_om
 from pydantic import BaseModel
 from pydantic._internal._model_construction import ModelMetaclass, build_lenient_weakvaluedict
 from pydantic._internal._typing_extra import parent_frame_namespace
+from pydantic.fields import FieldInfo
 from pydantic_core import PydanticUndefined
 from redis_om.model import model as stock
 
@@ -92,14 +96,31 @@ def _with_options(annotation: Any, module: dict[str, Any], local: Any) -> Any:
     return value if get_origin(value) is Annotated else annotation
 
 
-def _names_key(namespace: dict[str, Any]) -> bool:
-    """Whether the class body declares a primary key other than `pk`."""
-    for name, annotation in namespace.get("__annotations__", {}).items():
-        infos = [namespace.get(name), *(get_args(annotation) if get_origin(annotation) is Annotated else ())]
-        declared = any(isinstance(i, pydantic.fields.FieldInfo) and options_of(i).primary_key for i in infos)
-        if name != "pk" and declared:
-            return True
-    return False
+def _has_own_key(namespace: dict[str, Any], bases: tuple[type, ...]) -> bool:
+    """Whether a class declares or inherits a primary key other than `pk`."""
+    infos = [item for base in bases for item in getattr(base, "__pydantic_fields__", {}).items()]
+    for body in (namespace, *map(vars, bases)):
+        for name, annotation in body.get("__annotations__", {}).items():
+            extras = get_args(annotation) if get_origin(annotation) is Annotated else ()
+            infos += [(name, info) for info in (body.get(name), *extras) if isinstance(info, FieldInfo)]
+    return any(name != "pk" and options_of(info).primary_key for name, info in infos)
+
+
+class _ColumnAttribute:
+    """A field, on the class. An instance has its value in `__dict__`, which Python tries first."""
+
+    def __init__(self, table: Table, name: str) -> None:
+        self.table = table
+        self.name = name
+
+    @cached_property
+    def expression(self) -> Expr:
+        return Expr(self.table.source.column(self.name))
+
+    def __get__(self, instance: object, owner: type) -> Expr:
+        if instance is not None or _declaring.get():
+            raise AttributeError(self.name)
+        return self.expression
 
 
 class _KeyAttribute:
@@ -131,12 +152,13 @@ class ModelMeta(stock.ModelMeta):
             relations[key] = namespace.pop(key)
             relations[key].annotation = annotations.pop(key, None)
         namespace["__relations__"] = relations
-        keyed = _names_key(namespace) or any(
-            isinstance(vars(b).get("pk"), _KeyAttribute) for base in bases for b in base.__mro__
-        )
+        keyed = _has_own_key(namespace, bases)
         embedded = getattr(
             given_meta, "embedded", any(getattr(getattr(b, "_meta", None), "embedded", 0) for b in bases)
         )
+        for key in annotations.keys() - namespace.keys():
+            if any(isinstance(getattr_static(base, key, None), FunctionType | classmethod) for base in bases):
+                namespace[key] = pydantic.Field()  # or the method that it hides, such as key(), is its default
         if "pk" not in annotations and (keyed or embedded):
             annotations["pk"] = ClassVar[Any]
 
@@ -147,7 +169,7 @@ class ModelMeta(stock.ModelMeta):
             _declaring.reset(token)
         cls.Meta = cls._meta = _settings(cls, given_meta)
         cls.model_config["index"] = indexed
-        cls.__columns__, cls.__table__ = {}, None
+        cls.__table__ = None
         if not embedded and cls.__module__.partition(".")[0] != "rlj_om":
             _make_table(cls, keyed, caller.f_lineno)
             for key, rel in relations.items():
@@ -156,15 +178,6 @@ class ModelMeta(stock.ModelMeta):
         elif relations:
             raise SchemaError(f"{name} is embedded, so it cannot have relations. Declare them on its table's model.")
         return cls
-
-    def __getattr__(cls, name: str) -> Any:
-        own = vars(cls)
-        if _declaring.get() or name not in own.get("__pydantic_fields__", ()) or not own.get("__table__"):
-            return ModelMetaclass.__getattr__(cls, name)  # type: ignore[attr-defined]
-        columns = own["__columns__"]
-        if name not in columns:
-            columns[name] = Expr(own["__table__"].source.column(name))
-        return columns[name]
 
 
 def _make_table(cls: Any, keyed: bool, line: int) -> None:
@@ -176,10 +189,14 @@ def _make_table(cls: Any, keyed: bool, line: int) -> None:
             f"{cls.__name__} has several primary keys ({', '.join(keys)}). Keep one, and use Meta.unique_together."
         )
     [key] = keys or ["pk"]
+    if key not in cls.model_fields:
+        raise SchemaError(f"{cls.__name__} redeclares its base's primary key. Give it Field(primary_key=True) too.")
     if "pk" not in cls.model_fields:
         cls.pk = _KeyAttribute(key)
     scope = Scope.for_model(cls.__module__, cls.__qualname__, line)
     table = cls.__table__ = Table(cls, key, cls._meta, scope)
+    for name in cls.model_fields:
+        setattr(cls, name, _ColumnAttribute(table, name))
     cls._meta.primary_key = stock.PrimaryKey(key, cls.model_fields[key])
     previous = dict(scope.own)
     scope.own[cls.__name__] = table

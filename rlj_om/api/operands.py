@@ -48,7 +48,7 @@ def constant(term: Term, value: Any, whole: bool = True) -> Any:
             value = bool(value)
         elif kind is not kinds.ANY and types.kind_of(given) is not kind and not (given is str and kind in _FROM_TEXT):
             raise TypeError
-        plain = kind.plain(date.fromisoformat(value) if kind is kinds.DATE and given is str else value)
+        plain = kind.parse(value) if given is str and kind in (kinds.DATE, kinds.DATETIME) else kind.plain(value)
         if kind is not kinds.TEXT:
             return plain
         plain.encode()  # a lone surrogate cannot be sent

@@ -119,7 +119,8 @@ class Rows(Generic[R]):
         params: list[Any] = []
         counting = given.counting and self._after  # keyset paging needs the order, which counting drops
         shaped = given._replace(counting=False) if counting else given
-        spec, tables = _resolved(parametrize(shaped, params, {} if given.group or given.distinct else None))
+        matching = given.group or given.distinct or (self._after and given.select)  # terms must be seen to agree
+        spec, tables = _resolved(parametrize(shaped, params, {} if matching else None))
         bare = not (given.select or given.joins or spec.group)
         if self._after:
             spec = sorting.after(spec, params, *self._last_row(spec, self._after[0]))
@@ -165,6 +166,13 @@ class Rows(Generic[R]):
 
     async def aall(self, batch_size: int | None = None) -> list[R]:
         return await arun(self._all())
+
+    def execute(self) -> list[R]:
+        """redis-om's other name for `all()`."""
+        return self.all()
+
+    async def aexecute(self) -> list[R]:
+        return await self.aall()
 
     def stream(self) -> Generator[R, None, None]:
         """The results as they come, from one instant. An unsorted query takes constant memory."""

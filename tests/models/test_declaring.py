@@ -231,6 +231,43 @@ def test_subclasses_have_their_own_tables(each_backend):
         Dog(id=2)
 
 
+def test_a_key_may_come_from_a_mixin(each_backend):
+    class Identified(pydantic.BaseModel):
+        id: int = Field(primary_key=True)
+
+    class Numbered:
+        id: Annotated[int, Field(primary_key=True)]
+
+    for mixin in (Identified, Numbered):
+
+        class Item(mixin, each_backend.base(), index=True): ...
+
+        Item(id=1).save()
+        assert Item.get(1).model_dump() == {"id": 1}
+
+
+def test_an_inherited_key_cannot_be_dropped():
+    with pytest.raises(SchemaError, match="primary_key=True"):
+
+        class Unkeyed(Ticket):
+            id: str
+
+
+@pytest.mark.filterwarnings("ignore:Field name .* shadows")
+def test_a_field_may_have_a_methods_name(each_backend):
+    class Setting(each_backend.base(), index=True):
+        key: str = Field(primary_key=True)
+        db: int
+
+    class Secret(Setting, index=True): ...
+
+    for model in (Setting, Secret):
+        saved = model(key="a", db=1).save()
+        assert model.find(model.key == "a", model.db == 1).all() == [saved]
+        with pytest.raises(pydantic.ValidationError, match="db"):
+            model(key="b")
+
+
 def test_models_that_inherit_one_meta_keep_apart(each_backend):
     Base = each_backend.base()
 

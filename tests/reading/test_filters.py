@@ -1,5 +1,6 @@
 """Filters that other Redis mappers answer wrongly, or not at all."""
 
+from datetime import date, datetime
 from decimal import Decimal
 
 import pytest
@@ -56,6 +57,16 @@ def test_money(db):
     Order.add([Order(id=n, total=total) for n, total in enumerate(totals)])
     assert [found(Order, Order.total == Decimal(total)) for total in totals] == [[0], [1], [2], [3]]
     assert (found(Order, Order.total == Decimal("1E+2")), found(Order, Order.total == 19.9)) == ([3], [2])
+
+
+def test_times_may_be_given_as_dates_or_iso_text(each_backend):
+    class Visit(each_backend.base(), index=True):
+        id: int = Field(primary_key=True)
+        at: datetime = Field(index=True)
+
+    Visit.add([Visit(id=day, at=datetime(2024, 1, day)) for day in (1, 2, 3)])
+    for moment in (date(2024, 1, 2), "2024-01-02", "2024-01-02 00:00", "2024-01-02T03:00:00+03:00"):
+        assert found(Visit, Visit.at >= moment) == [2, 3]
 
 
 def test_booleans_and_enums(db):

@@ -35,7 +35,7 @@ MISTAKES = {
     "a number for text": (lambda: Track.find(Track.Name << ["a", 1]), "Track.Name holds text"),
     "a bool for a number": (lambda: Track.find(Track.Bytes == True), "this bool"),
     "nan": (lambda: Track.find(Track.UnitPrice > math.nan), "Track.UnitPrice holds a number"),
-    "not a time": (lambda: Invoice.find(Invoice.InvoiceDate > "soon"), "holds a datetime"),
+    "not a time": (lambda: Invoice.find(Invoice.InvoiceDate > "2021"), "holds a datetime"),
     "a model for its key": (lambda: Track.find(Track.GenreId == ROCK), "this Genre"),
     "unlike fields": (lambda: Track.find(Track.Name == Track.Bytes), "Compare fields of one type"),
     "a prefix of a number": (lambda: Track.find(Track.Bytes.startswith("1")), "is for text"),

@@ -26,6 +26,8 @@ def test_every_shape_of_row_can_be_paged_from(each_backend):
     for shaped in (query.values(), query.values("id", "total"), query.only("total"), query.select("total", "id")):
         rows = shaped.all()
         assert shaped.after(rows[1]).all() == rows[2:] != []
+    computed = Order.find().sort_by(Order.total * 2).select(Order.total * 2, Order.id)
+    assert computed.after(computed.first()).execute() == computed[1:]
 
 
 def test_sorting_on_several_keys_across_tables(db):
