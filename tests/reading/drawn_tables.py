@@ -162,7 +162,7 @@ def _declare(table, tables, base, partitions):
 
 def _rows(table, keys, random):
     ids = {table.key.type.sql(value): value for value in table.key.type.values}
-    size = random.choice([0, 1, 3, *[len(ids)] * 6, *[len(ids) // 2] * 3])
+    size = random.choice([0, 1, 3, *[len(ids)] * 12, *[len(ids) // 2] * 5])
     keys[table.name] = random.sample(list(ids.values()), size)
     rows = [{"id": key} for key in keys[table.name]]
     for column in table.columns[1:]:

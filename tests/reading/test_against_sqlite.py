@@ -19,6 +19,7 @@ from tests.reading.drawn_queries import Drawer
 
 CASES = int(os.environ.get("RLJ_CASES", 100))
 QUERIES_FOR_A_SCHEMA = 50
+MOST_ROWS = 1000
 
 
 @pytest.fixture(params=["whole", "tiny"])
@@ -64,16 +65,24 @@ def check_included(included, model, ask):
         check_included(included.nested, row, ask)
 
 
+def telling_case(tables, oracle, random):
+    """Most drawn queries match nothing, which shows little, so few of those are kept."""
+    while True:
+        drawer = Drawer(tables, random)
+        case = drawer.case()
+        rows = oracle.execute(case.sql, drawer.params).fetchmany(MOST_ROWS + 1)
+        if len(rows) <= MOST_ROWS and drawer.chance({0: 0.06, 1: 0.5}.get(len(rows), 1)):
+            return drawer, case, rows
+
+
 def check_one_query(tables, oracle, random):
-    drawer = Drawer(tables, random)
-    case = drawer.case()
+    drawer, case, expected = telling_case(tables, oracle, random)
 
     def ask(sql, **params):
         return oracle.execute(sql, drawer.params | params).fetchall()
 
-    query, expected = case.query, ask(case.sql)
     included = drawer.relation(case.sources[0].table) if case.sources and drawer.chance(0.5) else None
-    query = query.include(included.related) if included else query
+    query = case.query.include(included.related) if included else case.query
     by_keyset = case.pageable and len(expected) < 40 and drawer.chance(0.3)
     try:
         if by_keyset:
