@@ -28,7 +28,7 @@ class RljError(Exception):
     """The root of the library's errors."""
 
     written: Sequence[Any] = ()
-    """After a failed `add`: the rows that were stored before it stopped."""
+    """After a failed write in batches: the models that were done or, where none were given, their primary keys."""
 
 
 class NotFoundError(RljError, redis_om.NotFoundError):

@@ -2,19 +2,25 @@
 
 import random
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
 from datetime import timedelta
 from functools import lru_cache
 from itertools import groupby, islice
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel
 
 from rlj_om.api import operands
 from rlj_om.api.connection import catalog_of, shared_catalog
 from rlj_om.api.expressions import Expr, table_of
 from rlj_om.backends.store import chunks
-from rlj_om.engine import batches, read
+from rlj_om.engine import batches, limits, read
 from rlj_om.engine.intents import Assignments, Delete, Expire, Intent, Reread, Save, Update
-from rlj_om.engine.write import MOST_ROWS, Carrier, too_many
+from rlj_om.engine.write import Carrier
 from rlj_om.errors import ConflictError, QueryError, RljError
 from rlj_om.planner.evaluate import Bind, Code
 from rlj_om.schema.expressions import Spec, is_aggregate, parametrize, sources_in, walk
@@ -27,6 +33,7 @@ if TYPE_CHECKING:
 
 Seconds = float | timedelta
 _LONGEST = 10**10  # seconds
+_CONTAINERS = (BaseModel, list, dict, set, tuple, deque)
 
 
 def commit(intents: Sequence[Intent], carrier: Carrier | None = None) -> Op[None]:
@@ -74,6 +81,14 @@ def saves(models: Iterable[Any]) -> Iterator[Save]:
                 yield Save(table, model, checked)
 
 
+def detached(intent: Intent) -> Intent:
+    """The intent, proof against changes that are made inside its model before it is applied."""
+    if isinstance(intent, Save):
+        for values in (intent.checked.__dict__, intent.checked.__pydantic_extra__ or {}):
+            values.update({name: deepcopy(value) for name, value in values.items() if isinstance(value, _CONTAINERS)})
+    return intent
+
+
 def delete(table: Table, key: Any) -> Delete:
     return Delete(table, operands.key_value(table, key), key if isinstance(key, table.model) else None)
 
@@ -94,6 +109,10 @@ def _computation(term: Any, source: Source) -> Bind:
     return code.function("row", f"return {code.value(term)}")
 
 
+def _constant(value: Any) -> Callable[[Any], Any]:
+    return lambda _: value
+
+
 def _assignments(table: Table, fields: dict[str, Any]) -> tuple[Assignments, list[Column]]:
     """How to get each new value, and the columns that are set to a given one."""
     assignments: dict[Column, Callable[[Any], Any]] = {}
@@ -109,7 +128,7 @@ def _assignments(table: Table, fields: dict[str, Any]) -> tuple[Assignments, lis
             params: list[Any] = []
             assignments[column] = _computation(parametrize((value._term,), params, None)[0], table.source)(params)
         else:
-            assignments[column] = lambda _, value=value: value  # type: ignore[misc]
+            assignments[column] = _constant(deepcopy(value) if isinstance(value, _CONTAINERS) else value)
             given.append(column)
     return assignments, given
 
@@ -121,6 +140,21 @@ def update(model: Any, fields: dict[str, Any]) -> Update:
     return Update(table, model, *_assignments(table, fields))
 
 
+@contextmanager
+def _telling(written: list[Any]) -> Iterator[None]:
+    """Has an error that stops a batched write say which rows were done."""
+    try:
+        yield
+    except RljError as error:
+        error.written = written
+        told = f"{len(written):,} rows of earlier batches were written; they are in the error's `written`."
+        error.args = (f"{error} {told if written else 'No earlier batch was written.'}",)
+        raise
+    except Exception as error:  # such as one from the caller's own generator
+        error.add_note(f"{len(written):,} rows were written before this.")
+        raise
+
+
 def in_batches(intents: Iterable[Intent]) -> Op[list[Any]]:
     """The results of the intents. After a failure, the error's `written` has the models that were done."""
     done: list[Any] = []
@@ -130,14 +164,9 @@ def in_batches(intents: Iterable[Intent]) -> Op[list[Any]]:
         done.extend([intent.value if intent.model is None else intent.model for intent in batch])
         results.extend([intent.result for intent in batch])
 
-    try:
-        for table, group in groupby(intents, lambda intent: intent.table):
+    with _telling(done):
+        for table, group in groupby(intents, attrgetter("table")):
             yield from batches.in_batches(catalog_of(table), table, group, note)
-    except RljError as error:
-        error.written = done
-        told = f"{len(done):,} rows were written before this; they are in the error's `written`."
-        error.args = (f"{error} {told if done else 'No row was written.'}",)
-        raise
     return results
 
 
@@ -159,7 +188,7 @@ def _change(query: "Rows[Any]", intent: Callable[[Any, list[Column]], Intent], a
     if spec.grouped or spec.distinct:
         raise QueryError("update() and delete() need rows, not groups. Select the keys first, then use <<.")
     if atomic:
-        return (yield from _change_at_once(query, intent))
+        return len((yield from _change_at_once(query, intent)))
     table = spec.root.table
     catalog, question = query._question(select=(spec.root.key, table.partition_key), includes=())
     rows = yield from read.rows(catalog, question._replace(shape=None))
@@ -168,15 +197,16 @@ def _change(query: "Rows[Any]", intent: Callable[[Any, list[Column]], Intent], a
     for key, value in rows:
         places.setdefault(batches.place_of(store, table, value), {})[key] = None
     whole = query._as(type(query), {"_offset": 0, "_limit": None, "_after": None}, paged=False, order=(), nearest=None)
-    total = 0
-    for keys in places.values():
-        for chunk in chunks(list(keys), batches.BATCH):
-            total += yield from _change_at_once(whole.where(Expr(spec.root.key) << chunk), intent)
-    return total
+    done: list[Any] = []
+    with _telling(done):
+        for keys in places.values():
+            for chunk in chunks(list(keys), batches.BATCH):
+                done += yield from _change_at_once(whole.where(Expr(spec.root.key) << chunk), intent)
+    return len(done)
 
 
-def _change_at_once(query: "Rows[Any]", intent: Callable[[Any, list[Column]], Intent]) -> Op[int]:
-    """Reads the rows, then changes them if nothing that made the query pick them has changed."""
+def _change_at_once(query: "Rows[Any]", intent: Callable[[Any, list[Column]], Intent]) -> Op[list[Any]]:
+    """Reads the rows, then changes them if nothing that made the query pick them has changed. Returns their keys."""
     root = query._spec.root
     catalog, question = query._question(select=(root,), includes=())
     watched = list({item for item in walk(question.spec) if isinstance(item, Column) and item.source is root})
@@ -185,8 +215,7 @@ def _change_at_once(query: "Rows[Any]", intent: Callable[[Any, list[Column]], In
 
     def pick(rows: list[Any]) -> list[Any]:
         picked.update({row.pk: row for (row,) in rows})
-        if len(picked) > MOST_ROWS:
-            raise too_many()
+        limits.check_size(len(picked))
         return [row.pk for (row,) in rows]
 
     while time.monotonic() < deadline:
@@ -197,7 +226,7 @@ def _change_at_once(query: "Rows[Any]", intent: Callable[[Any, list[Column]], In
         except Reread:
             yield Sleep(random.random() * 0.005)
         else:
-            return len(keys)
+            return list(keys)
     raise ConflictError(
         f"Other writers kept changing which {root.name} rows match, so nothing was written. "
         "Pass use_transaction=False to work in batches."

@@ -18,7 +18,7 @@ def queue(pipeline: Any, intent: Intent) -> None:
     if pipeline.watching and not pipeline.explicit_transaction:  # it runs commands at once until multi()
         run(changes.commit([intent]))
         return
-    pipeline.execute_command("ECHO", "", rlj_intent=intent)  # type: ignore[no-untyped-call]
+    pipeline.execute_command("ECHO", "", rlj_intent=changes.detached(intent))  # type: ignore[no-untyped-call]
     vars(pipeline)["execute"] = lambda raise_on_error=True: _execute(pipeline, raise_on_error)
 
 

@@ -1,14 +1,15 @@
 """Several writes as one."""
 
 from collections.abc import Iterable
+from itertools import islice
 from types import TracebackType
 from typing import Any, Self
 
 from rlj_om.api import changes
 from rlj_om.api.changes import Seconds
 from rlj_om.api.expressions import table_of
+from rlj_om.engine import limits
 from rlj_om.engine.intents import Intent
-from rlj_om.engine.write import MOST_ROWS, too_many
 from rlj_om.errors import QueryError
 from rlj_om.wire.drivers import arun, run
 
@@ -25,10 +26,9 @@ class Transaction:
     def _note(self, intents: Iterable[Intent]) -> None:
         if self._intents is None:
             raise QueryError("A transaction takes writes only inside its block: `with transaction() as tx:`.")
-        for intent in intents:
-            self._intents.append(intent)
-            if len(self._intents) > MOST_ROWS:
-                raise too_many()
+        noted = list(intents)
+        limits.check_size(len(self._intents) + len(noted))
+        self._intents += map(changes.detached, noted)
 
     def save(
         self,
@@ -43,7 +43,7 @@ class Transaction:
         self._note([changes.save(model, nx, xx, force, ttl)])
 
     def add(self, models: Iterable[Any]) -> None:
-        self._note(list(changes.saves(models)))
+        self._note(islice(changes.saves(models), limits.MOST_ROWS + 1))
 
     def update(self, model: Any, /, **fields: Any) -> None:
         self._note([changes.update(model, fields)])
@@ -51,6 +51,8 @@ class Transaction:
     def delete(self, model: Any, pk: Any = None) -> None:
         """`tx.delete(order)`, or `tx.delete(Order, 7)`."""
         by_key = isinstance(model, type)
+        if by_key == (pk is None):
+            raise QueryError("Give a row, as in tx.delete(order), or a model and a key, as in tx.delete(Order, 7).")
         self._note([changes.delete(table_of(model if by_key else type(model)), pk if by_key else model)])
 
     def expire(self, model: Any, num_seconds: Seconds) -> None:

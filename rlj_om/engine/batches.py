@@ -20,6 +20,8 @@ _BATCH_BYTES = 200_000
 
 
 def _family(catalog: Catalog, intents: Sequence[Intent]) -> Op[Family]:
+    if len(intents) == 1 and (cached := catalog.families.get(intents[0].table)):
+        return cached
     tables = dict.fromkeys(intent.table for intent in intents)
     while True:
         cache, family = catalog.families, Family()
@@ -63,6 +65,10 @@ def _batches(store: Store, table: Table, intents: Iterable[Intent], size: Callab
             yield from map(list, chunks(group, size()))
 
 
+def _models(batch: list[Intent]) -> set[int]:
+    return {id(intent.model) for intent in batch if intent.model is not None}
+
+
 def in_batches(
     catalog: Catalog, table: Table, intents: Iterable[Intent], done: Callable[[list[Intent]], None]
 ) -> Op[None]:
@@ -77,7 +83,7 @@ def in_batches(
         if flying:
             (batch, write), flying = flying, None
             try:
-                yield from write.run(prepared=True)
+                yield from write.run()
             except Trouble:
                 yield from atomically(catalog, batch)
             done(batch)
@@ -88,7 +94,7 @@ def in_batches(
         for batch in batches:
             family = catalog.families.get(table)
             # A model that is in two batches must have been told of the first before the second is made.
-            if flying and any(hasattr(intent.model, "_origin") for intent in batch):
+            if flying and not _models(flying[0]).isdisjoint(_models(batch)):
                 yield from land()
             try:
                 write = Write(catalog, family, batch) if family else None
@@ -103,8 +109,8 @@ def in_batches(
             else:
                 yield from atomically(catalog, batch)
                 done(batch)
-            if isinstance(batch[0], Save):
-                size = max(10, min(BATCH, _BATCH_BYTES // len(batch[0].doc.text)))
+            if sizes := [len(intent.doc.text) for intent in batch[::8] if isinstance(intent, Save)]:
+                size = max(10, min(BATCH, _BATCH_BYTES * len(sizes) // sum(sizes)))
     except Exception:
         yield from land()
         raise

@@ -8,12 +8,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from rlj_om.backends.store import Store
+from rlj_om.backends.store import Change, Store
 from rlj_om.engine.catalog import Family
 from rlj_om.schema.document import Doc
 from rlj_om.schema.record import Rule, leniently, reader
 
 Rows = defaultdict[Store, dict[str, Doc | None]]
+Endings = dict[tuple[Store, Rule], dict[Any, None]]  # for a child's foreign key, the keys of parents
 
 
 class NeedsClock(Exception):
@@ -21,12 +22,17 @@ class NeedsClock(Exception):
 
 
 class Draft:
+    __slots__ = ("_children", "_now", "cascading", "ended", "ending", "family", "known", "rows", "seen", "valid_until")
+
     def __init__(self, family: Family, known: Rows, now: int | None) -> None:
         self.family = family
         self.known = known  # a row that is not in it is believed absent
         self.rows: Rows = defaultdict(dict)  # the end state of the rows that were written
-        self.ending: dict[tuple[Store, Rule], list[Any]] = {}  # for a foreign key, the parents that end
-        self.memory: dict[Any, Any] = {}  # for intents about the same model
+        self.ended: dict[Store, list[tuple[Store, Rule]]] = {}  # tables with a row that ends, and references to them
+        self.ending: Endings = {}  # the parents that are deleted or due to expire
+        self.cascading: Endings = {}  # those whose deletion changes their children
+        self.seen: dict[tuple[int, str], Doc | None] = {}  # by a model's id and key: its row as it last saw it
+        self.valid_until = 0  # when the first row that it takes for alive expires, if any does
         self._now = now
         self._children: dict[Store, dict[Rule, dict[Any, list[str]]]] = {}
 
@@ -37,7 +43,12 @@ class Draft:
         return self._now
 
     def is_expired(self, store: Store, doc: Doc) -> bool:
-        return not store.expires_natively and doc.deadline is not None and doc.deadline <= self.now
+        deadline = None if store.expires_natively else doc.deadline
+        if deadline is None:
+            return False
+        if deadline > self.now:
+            self.valid_until = min(self.valid_until or deadline, deadline)
+        return deadline <= self.now
 
     def get(self, store: Store, key: str) -> Doc | None:
         rows = self.rows[store]
@@ -53,14 +64,31 @@ class Draft:
                 yield key, doc
 
     def put(self, store: Store, key: str, doc: Doc | None) -> None:
-        self.rows[store][key] = doc
+        rows = self.rows[store]
+        if doc and key in rows and not doc.deadline and self.known[store][key]:
+            before = rows[key]
+            if before is None or before.persist:  # the stored row's time to live must not outlast it
+                doc = Doc(doc.text, doc.data)
+                doc.persist = True
+        rows[key] = doc
         if doc and store in self._children:
             for rule, by_parent in self._children[store].items():
                 by_parent.setdefault(leniently(reader(rule.paths[0]), doc.data), []).append(key)
 
+    def changes(self, store: Store) -> list[Change]:
+        """What the draft does to a table. It also deletes the expired rows that it knows of."""
+        known, rows = self.known[store], self.rows[store]
+        for key, doc in known.items() if len(known) > len(rows) else ():
+            if doc and key not in rows and self.is_expired(store, doc):
+                rows[key] = None
+        return [Change(key, known[key], new) for key, new in rows.items() if new or known[key]]
+
+    def child_tables(self, store: Store) -> list[Store]:
+        return [self.family[prefix] for prefix in store.record.children if prefix in self.family]
+
     def references_to(self, store: Store) -> list[tuple[Store, Rule]]:
-        children = (self.family[prefix] for prefix in store.record.children if prefix in self.family)
-        return [(child, r) for child in children for r in child.record.rules if r.parent == store.record.prefix]
+        prefix = store.record.prefix
+        return [(child, r) for child in self.child_tables(store) for r in child.record.rules if r.parent == prefix]
 
     def children(self, store: Store, rule: Rule, parent: Any) -> list[tuple[str, Doc]]:
         read, by_rule = reader(rule.paths[0]), self._children.setdefault(store, {})
@@ -71,12 +99,14 @@ class Draft:
         docs = ((key, self.get(store, key)) for key in dict.fromkeys(by_rule[rule].get(parent, ())))
         return [(key, doc) for key, doc in docs if doc and leniently(read, doc.data) == parent]
 
-    def end(self, store: Store, doc: Doc) -> Iterator[tuple[Store, Rule, Any]]:
-        """Notes that a row will be gone, so that its children are looked for."""
-        parent = leniently(reader(store.key_path), doc.data)
-        for child, rule in self.references_to(store) if parent is not None else ():
-            self.ending.setdefault((child, rule), []).append(parent)
-            yield child, rule, parent
+    def end(self, store: Store, doc: Doc) -> Any:
+        """Notes that a row will be gone, so that its children are looked for. Returns its primary key."""
+        if store not in self.ended:
+            self.ended[store] = self.references_to(store)
+        parent = leniently(reader(store.key_path), doc.data) if self.ended[store] else None
+        for reference in self.ended[store] if parent is not None else ():
+            self.ending.setdefault(reference, {})[parent] = None
+        return parent
 
     def delete(self, store: Store, key: str) -> None:
         """Deletes a row, and does to its children what `on_delete` says."""
@@ -86,8 +116,12 @@ class Draft:
             if doc is None:
                 continue
             self.put(store, key, None)
-            for child, rule, parent in self.end(store, doc) if store.record.children else ():
-                for child_key, child_doc in self.children(child, rule, parent) if rule.on_delete != "restrict" else ():
+            parent = self.end(store, doc)
+            for child, rule in self.ended[store] if parent is not None else ():
+                if rule.on_delete == "restrict":
+                    continue
+                self.cascading.setdefault((child, rule), {})[parent] = None
+                for child_key, child_doc in self.children(child, rule, parent):
                     if rule.on_delete == "cascade":
                         queue.append((child, child_key))
                     else:

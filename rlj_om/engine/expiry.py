@@ -19,6 +19,7 @@ _REST = 60.0  # seconds before trying again where it was refused, as on a replic
 class _Sweep(Write):
     def __init__(self, catalog: Catalog, shard: Shard, members: list[str]) -> None:
         super().__init__(catalog, {shard.store.record.prefix: shard.store})
+        self.grows = False
         self.shard = shard
         self.members = members
 

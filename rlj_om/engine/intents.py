@@ -1,7 +1,7 @@
 """What a user can ask of one row. An intent is applied to a draft as many times as it takes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from pydantic import BaseModel
@@ -18,6 +18,8 @@ from rlj_om.schema.table import Column, Table
 
 Assignments = Mapping[Column, Callable[[Any], Any]]  # each new value, from the row as it is
 
+_attribute = object.__getattribute__
+
 
 class Reread(Exception):
     """A row that a query picked has changed so that the query may no longer pick it."""
@@ -25,6 +27,8 @@ class Reread(Exception):
 
 class Intent(ABC):
     __slots__ = ("key", "model", "origin", "result", "store", "table", "value")
+
+    grows = True  # whether it may need more memory
 
     def __init__(self, table: Table, value: Any, model: Any = None) -> None:
         self.table = table
@@ -36,8 +40,14 @@ class Intent(ABC):
         self.store = store
         self.key = store.key_text(self.value)
         self.origin: Doc | None = None  # the row as the model was read
-        text = getattr(self.model, "_origin", None)
-        if text and self.model._birth == store.record.birth and store.key_of((doc := Doc(text)).data) == self.key:
+        model = self.model
+        if model is None:
+            return
+        try:  # pydantic's __getattr__ is slow to say that a new model has none
+            text, birth = _attribute(model, "_origin"), _attribute(model, "_birth")
+        except AttributeError:
+            return
+        if text and birth == store.record.birth and store.key_of((doc := Doc(text)).data) == self.key:
             self.origin = doc
 
     @abstractmethod
@@ -104,7 +114,8 @@ class Save(Intent):
         if (self.nx and current) or (self.xx and not current):
             self.result = None
             return
-        origin = draft.memory.get(id(self.model), self.origin)
+        identity = (id(self.model), key)
+        origin = draft.seen.get(identity, self.origin)
         if origin and not (self.force or self.nx):
             if not current:
                 raise self._missing()
@@ -113,11 +124,11 @@ class Save(Intent):
         doc = self.doc
         if self.ttl is not None:
             doc = carried(self.table, doc, current, bool(origin), draft.now + round(self.ttl * 1000))
-            list(draft.end(store, doc))
+            draft.end(store, doc)
         elif current:
             doc = carried(self.table, doc, current, bool(origin))
         draft.put(store, key, doc)
-        self.written = draft.memory[id(self.model)] = doc
+        self.written = draft.seen[identity] = doc
         self.result = self.model
 
     def settle(self) -> None:
@@ -125,17 +136,22 @@ class Save(Intent):
             self.table.codec.remember(self.model, self.written.text, self.store.record.birth)
 
 
-def encode(saves: Sequence[Save]) -> None:
-    """Makes the documents of saves to one table, which is much faster together."""
-    docs = saves[0].table.codec.encode([save.checked for save in saves], saves[0].store.record.backend)
-    for save, doc in zip(saves, docs, strict=True):
-        save.doc = doc
+def encode(intents: Iterable[Intent]) -> None:
+    """Makes the documents of the saves among bound intents, which is much faster together."""
+    by_table: dict[Table, list[Save]] = {}
+    for intent in intents:
+        if intent.__class__ is Save:
+            by_table.setdefault(intent.table, []).append(intent)
+    for table, saves in by_table.items():
+        docs = table.codec.encode([save.checked for save in saves], saves[0].store.record.backend)
+        for save, doc in zip(saves, docs, strict=True):
+            save.doc = doc
 
 
 class Update(Intent):
     """Sets some fields. It fails if one of `watched` is no longer as it was read."""
 
-    __slots__ = ("assignments", "by_query", "remembered", "updated", "watched")
+    __slots__ = ("_basis", "assignments", "by_query", "doc", "remembered", "updated", "watched")
 
     def __init__(
         self,
@@ -149,11 +165,12 @@ class Update(Intent):
         self.assignments = assignments
         self.watched = watched
         self.by_query = by_query
+        self._basis: Doc | None = None  # the row from which `updated` and `doc` were made
 
     def apply(self, draft: Draft) -> None:
-        codec, backend = self.table.codec, self.store.record.backend
+        identity = (id(self.model), self.key)
         current = draft.get(self.store, self.key)
-        origin = draft.memory.get((id(self.model),)) or draft.memory.get(id(self.model), self.origin)
+        origin = draft.seen.get(identity, self.origin)
         column = current and origin and self._differ(origin, current, self.watched)
         if self.by_query and (column or not current):
             raise Reread
@@ -161,26 +178,34 @@ class Update(Intent):
             raise self._missing()
         if column:
             raise self._conflict(column, f"Read it again, or compute it in place, as in {column.path}={column} + 1.")
-        row = self._parse(current)
+        if current is not self._basis:  # a large write that is tried again computes only the rows that changed
+            self._compute(current)
+        draft.put(self.store, self.key, self.doc)
+        seen = origin and self.doc
+        if origin and origin.text != current.text and not self.by_query:
+            # The model has not seen the other changes, so a later save() must still notice them.
+            stale = self._parse(origin)
+            stale.__dict__.update(self._changes())
+            [seen] = self.table.codec.encode([stale], self.store.record.backend)
+        self.remembered = draft.seen[identity] = seen
+        self.result = self.model
+
+    def _compute(self, current: Doc) -> None:
+        codec, row = self.table.codec, self._parse(current)
         values = dict(codec.values(row))
         for column, compute in self.assignments.items():
             values[column.names[0]] = _assigned(values.get(column.names[0]), column.names[1:], compute(row))
         [self.updated] = codec.check([values])
-        doc = carried(self.table, codec.encode([self.updated], backend)[0], current, unknown=True)
-        draft.put(self.store, self.key, doc)
-        if origin and origin.text != current.text and not self.by_query:
-            # The model has not seen the other changes, so a later save() must still notice them.
-            seen = self._parse(origin)
-            seen.__dict__.update(self._changes())
-            doc = Doc(codec.encode([seen], backend)[0].text)
-        self.remembered = draft.memory[id(self.model),] = doc if origin else None
-        self.result = self.model
+        [doc] = codec.encode([self.updated], self.store.record.backend)
+        self.doc, self._basis = carried(self.table, doc, current, unknown=True), current
 
     def _changes(self) -> dict[str, Any]:
         return {column.names[0]: self.updated.__dict__[column.names[0]] for column in self.assignments}
 
     def settle(self) -> None:
-        self.model.__dict__.update(self._changes())
+        changes = self._changes()
+        self.model.__dict__.update(changes)
+        self.model.__pydantic_fields_set__.update(changes)
         if self.remembered:
             self.table.codec.remember(self.model, self.remembered.text, self.store.record.birth)
 
@@ -198,6 +223,8 @@ class Delete(Intent):
 
     __slots__ = ("watched",)
 
+    grows = False
+
     def __init__(self, table: Table, value: Any, model: Any = None, watched: Collection[Column] | None = None) -> None:
         super().__init__(table, value, model)
         self.watched = watched
@@ -209,7 +236,7 @@ class Delete(Intent):
             if not stored or (self.origin and self._differ(self.origin, stored, self.watched)):
                 raise Reread
         draft.delete(self.store, self.key)
-        draft.memory[id(self.model)] = None
+        draft.seen[id(self.model), self.key] = None
         self.result = int(current is not None or self.watched is not None)
 
     def settle(self) -> None:
@@ -221,6 +248,8 @@ class Expire(Intent):
     """Sets the row's time to live, or with None clears it."""
 
     __slots__ = ("seconds",)
+
+    grows = False  # it is a way to free memory
 
     def __init__(self, table: Table, model: Any, seconds: float | None) -> None:
         super().__init__(table, model.__dict__[table.key], model)
@@ -240,5 +269,5 @@ class Expire(Intent):
             return
         else:
             doc = self.store.edited(current, {document.EXPIRES: draft.now + round(self.seconds * 1000)})
-            list(draft.end(self.store, doc))
+            draft.end(self.store, doc)
         draft.put(self.store, self.key, doc)

@@ -1,7 +1,8 @@
 -- One atomic write: check that everything the client assumed is true, then run its commands.
 -- Redis does not roll a script back, so nothing is written until nothing can fail.
 --
--- ARGV[1], JSON: {shards, writer, number, most, audit}. A shard has:
+-- ARGV[1], JSON: {shards, writer, number, most, before, audit}. The beliefs hold only until the time `before`.
+-- A shard has:
 --   keys     rows whose stored text the client believes it knows; the first `changed` are being changed
 --   parents  keys of rows that must exist and not be due to expire
 --   guards   lookups that may find only rows in `keys`
@@ -83,7 +84,7 @@ local function check_command(command, key, wanted, ...)
   end
 end
 
-local function check_commands()
+local function check_commands(writers)
   local at = cursor
   while at <= #ARGV do
     local command, length = ARGV[at + 1], tonumber(ARGV[at])
@@ -94,12 +95,15 @@ local function check_commands()
     if shard.changed > 0 then
       local key = shard.at .. 'rlj:log'
       check_command('XADD', key, 'stream', '*', 'rows', '')
-      if request.audit then
-        check_command('XTRIM', key, nil, 'MINID', '0')
-        check_command('PEXPIRE', key, nil, '0')
-        check_command('HSET', shard.at .. 'rlj:meta', nil, 'log', '')
-      end
+      check_command('XRANGE', key, nil, '-', '+')
+      check_command('XTRIM', key, nil, 'MINID', '0')
+      check_command('PEXPIRE', key, nil, '0')
+      check_command('HSET', shard.at .. 'rlj:meta', nil, 'log', '')
     end
+  end
+  if request.number then
+    check_command('HSET', writers, nil, request.writer, '')
+    check_command('HRANDFIELD', writers, nil)
   end
 end
 
@@ -125,7 +129,7 @@ return answer(function()
     audit()
   end
 
-  local findings, stale = {}, false
+  local findings, stale = {}, request.before and clock >= request.before
   for number, shard in ipairs(shards) do
     open(shard)
     local known = {}
@@ -146,16 +150,16 @@ return answer(function()
       due[#due + 1] = number
     end
   end
-  check_commands()
+  check_commands(writers)
+  for _, shard in ipairs(shards) do -- first, since an entry with no change after it does no harm
+    if shard.changed > 0 then
+      log(shard, shard.old, clock)
+    end
+  end
   while cursor <= #ARGV do
     local last_argument = cursor + ARGV[cursor]
     redis.call(unpack(ARGV, cursor + 1, last_argument))
     cursor = last_argument + 1
-  end
-  for _, shard in ipairs(shards) do
-    if shard.changed > 0 then
-      log(shard, shard.old, clock)
-    end
   end
   if request.number then
     note_writer(writers, clock)

@@ -59,9 +59,6 @@ class _Step(Write):
         self.known[shard.store].update(rows)
         self.deferred: dict[str, Doc | None] = {}
 
-    def _only_deletes(self) -> bool:
-        return False  # so a full server refuses it
-
     def _steady(self) -> Iterable[tuple[str, Doc | None]]:
         known = self.known[self.shard.store]
         return [(key, known[key]) for key in self.rows if key not in self.deferred]
