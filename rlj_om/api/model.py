@@ -47,8 +47,7 @@ else:
 def _now_or_queued(intent: Intent, pipeline: Any) -> Any:
     if pipeline is None:
         return run(changes.result_of(intent))
-    pipelines.queue(pipeline, intent)
-    return None
+    return pipelines.queue(pipeline, intent)
 
 
 def _nearest(knn: KNNExpression, among: tuple[Node, ...]) -> Nearest:
