@@ -99,7 +99,7 @@ class Catalog:
         if prefix in self._stores:
             return self._stores[prefix]
         if not self.server.known:
-            yield from self.server.open()
+            yield from self.server.open(prefix)
         home = keys.home(prefix, self.server.cluster)
         [text] = yield from run_commands(self.server, home, [("HGET", home + keys.META, "record")])
         if text is None:

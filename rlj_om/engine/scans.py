@@ -28,9 +28,14 @@ def run_on(shard: Shard, commands: Iterable[Command], write: bool = False) -> Op
 
 
 def _walk(shard: Shard, command: Command, options: Command, take: Callable[[list[bytes]], Op[Any]]) -> Op[None]:
-    cursor = b"0"
+    cursor, issuer = b"0", None
     while True:
-        [(cursor, items)] = yield from run_on(shard, [(*command, cursor, "COUNT", STEP, *options)])
+        page = (*command, cursor, "COUNT", STEP, *options)
+        process, (following, items) = yield from run_on(shard, [("PROCESS",), page])
+        if cursor != b"0" and process != issuer:  # after a restart or a failover, a cursor would skip items
+            cursor = b"0"
+            continue
+        cursor, issuer = following, process
         if items:
             yield from take(items)
         if cursor == b"0":

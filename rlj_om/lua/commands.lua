@@ -3,14 +3,23 @@
 --
 -- ARGV: commands, each after its length. `EXPECT text command key ...` runs the command, and stops as
 -- outdated unless it gives that text ('' for none). It has no reply, and must come before any write.
+-- `PROCESS` gives a name for this run of the server.
 -- Returns {'ok', replies}, or {status, key, detail}.
 --#include common
+
+-- Where a host blocks INFO, the address of a table tells one run from another.
+local function process()
+  local server = redis.pcall('INFO', 'server')
+  return type(server) == 'string' and server:match('run_id:(%x+)') or tostring(redis)
+end
 
 return answer(function()
   local replies, at = {}, 1
   while at <= #ARGV do
     local last = at + ARGV[at]
-    if ARGV[at + 1] ~= 'EXPECT' then
+    if ARGV[at + 1] == 'PROCESS' then
+      replies[#replies + 1] = process()
+    elseif ARGV[at + 1] ~= 'EXPECT' then
       replies[#replies + 1] = last == at + 1 and redis.call(ARGV[last]) or call(unpack(ARGV, at + 1, last))
     elseif (call(unpack(ARGV, at + 3, last)) or '') ~= ARGV[at + 2] then
       stop('outdated', ARGV[at + 4])

@@ -256,6 +256,23 @@ def test_no_false_alarm_when_the_table_is_converted_meanwhile(modules):
         assert check_stepwise(modules, Order, between) == []
 
 
+@pytest.mark.parametrize("kind", ["modules", "redis8"])
+@pytest.mark.parametrize("info", ["+info", "-info"])
+def test_no_row_is_skipped_when_the_server_restarts_during_the_walk(database, kind, info, tmp_path):
+    db = database(kind, "--user", "default", "on", "nopass", "~*", "&*", "+@all", info, path=tmp_path)
+    _, Order = shop(db)
+    with db.client().pipeline() as pipeline:
+        for n in range(100, 1300):
+            if db.backend == "search":
+                pipeline.execute_command("JSON.SET", f"{prefix_of(Order)}{n}", "$", "{}")
+            else:
+                pipeline.hset(prefix_of(Order) + "rlj:rows", n, "{}")
+        pipeline.execute()
+    restart = at_step(1, db.server.restart)
+    problems = rlj_om.check(Order, progress=lambda *_: restart())
+    assert sum(problem.kind == "row" for problem in problems) == 1200
+
+
 def test_an_index_key_of_the_wrong_type_is_named(lone):
     _, Order = shop(lone)
     [key] = keys_with(lone, ":code_")
