@@ -11,15 +11,19 @@ from rlj_om.wire.drivers import run
 from rlj_om.wire.server import Call
 
 
-def queue(pipeline: Any, intent: Intent) -> None:
-    """Holds the intent's place among the commands. All of a pipeline's intents run as one script."""
+def queue(pipeline: Any, intent: Intent) -> Any:
+    """Holds the intent's place among the commands. All of a pipeline's intents run as one script.
+
+    Returns the result where there is one already, and otherwise None.
+    """
     if not isinstance(pipeline, redis.client.Pipeline):
         raise QueryError("pipeline= takes the pipeline of a redis.Redis. Elsewhere, use rlj_om.transaction().")
     if pipeline.watching and not pipeline.explicit_transaction:  # it runs commands at once until multi()
         run(changes.commit([intent]))
-        return
+        return intent.result
     pipeline.execute_command("ECHO", "", rlj_intent=changes.detached(intent))  # type: ignore[no-untyped-call]
     vars(pipeline)["execute"] = lambda raise_on_error=True: _execute(pipeline, raise_on_error)
+    return None
 
 
 def _execute(pipeline: Any, raise_on_error: bool) -> list[Any]:

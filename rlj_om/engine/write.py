@@ -5,6 +5,8 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+import redis
+
 from rlj_om.backends.store import Commands, Shard, Store
 from rlj_om.engine import cascades, intents, limits
 from rlj_om.engine.attempt import Attempt
@@ -14,7 +16,7 @@ from rlj_om.engine.constraints import no_parent
 from rlj_om.engine.draft import Draft, NeedsClock, Rows
 from rlj_om.engine.intents import Intent
 from rlj_om.engine.write_script import Finding, Writer, WriteScript, keyed, run_together
-from rlj_om.errors import ConflictError, RljError, SchemaError
+from rlj_om.errors import ConflictError, RljError, SchemaError, ServerError
 from rlj_om.schema.document import Doc
 from rlj_om.wire.effects import Op, Sleep
 from rlj_om.wire.server import PATIENCE, Call
@@ -74,7 +76,7 @@ class Write:
                 yield from clock(self.server, next(iter(self.family.values())).home)
                 continue
             if carrier and attempt.main and not attempt.others:
-                if carrier(self._seal(attempt.main)):
+                if carrier(attempt.main.seal(self.server, self._most, self._own_writer(), self.grows)):
                     break
                 carrier = None
             elif findings := (yield from self._send(attempt)):
@@ -123,19 +125,26 @@ class Write:
             self._writer = None
 
     def _seal(self, main: WriteScript) -> Call:
-        return main.seal(self.server, self._most, self.grows, self._own_writer())
+        return main.seal(self.server, self._most, self._own_writer(), needs_room=True)
 
     def _send(self, attempt: Attempt) -> Op[list[Finding]]:
         """Nothing if every belief held, in which case the write, if any, is done."""
         if attempt.claims:
-            attempt.claims.seal(self.server, self._most, grows=True)
+            attempt.claims.seal(self.server, self._most, needs_room=True)
             yield from attempt.claims.finish(self.server)
         findings = (yield from run_together(self.server, attempt.others, self._most)) if attempt.others else []
-        if attempt.main and not findings:
-            if not attempt.main.call:
-                self._seal(attempt.main)
-            findings = yield from attempt.main.finish(self.server)
-            self.due = attempt.main.due
+        main = attempt.main
+        if findings or not main:
+            return findings
+        if not main.call:
+            self._seal(main)
+        try:
+            findings = yield from main.finish(self.server)
+        except ServerError as error:
+            if self.grows or not isinstance(error.__cause__, redis.OutOfMemoryError):
+                raise
+            findings = yield from main.finish_when_full(self.server)
+        self.due = main.due
         return findings
 
     def _learn(self, attempt: Attempt, findings: list[Finding]) -> Op[None]:

@@ -77,20 +77,34 @@ class WriteScript:
     def guard(self, shard: Shard, parts: Iterable[Part]) -> None:
         self.entry(shard).setdefault("guards", []).extend(parts)
 
-    def seal(self, server: Server, most: int, grows: bool = False, writer: Writer | None = None) -> Call:
-        """`most` is how many unknown rows to return. A full server refuses only a script that `grows`."""
-        first, request = next(iter(self.shards)), self.options
+    def seal(self, server: Server, most: int, writer: Writer | None = None, needs_room: bool = False) -> Call:
+        """`most` is how many unknown rows to return. A full server refuses only a script that `needs_room`."""
+        request = self.options
         request["shards"], request["most"] = list(self.shards.values()), most
-        if server.audit_due(first.slot):
+        if server.audit_due(next(iter(self.shards)).slot):
             request["audit"] = True
         if writer:
             writer.number += 1
             request["writer"], request["number"] = writer.name, writer.number
-        args: list[Any] = [_encode(request)]
+        return self._pack(scripts.WRITE if needs_room else scripts.DELETE)
+
+    def finish_when_full(self, server: Server) -> Op[list[Finding]]:
+        """Runs it again on a full server, where logging the old rows would use up what deleting them frees."""
+        self.options["full"] = True
+        self._pack(scripts.DELETE)
+        findings = yield from self.finish(server)
+        collector = WriteScript()  # the old rows stay in Lua's memory until a later script collects them
+        collector.entry(next(iter(self.shards)))
+        collector.options["full"] = True
+        yield from server.attempt(collector.seal(server, most=0))
+        return findings
+
+    def _pack(self, script: scripts.Script) -> Call:
+        args: list[Any] = [_encode(self.options)]
         for texts in self._texts.values():
             args += texts
         args += self.commands.flat()
-        self.call = Call(scripts.WRITE if grows else scripts.DELETE, first.at, args)
+        self.call = Call(script, next(iter(self.shards)).at, args)
         return self.call
 
     def finish(self, server: Server) -> Op[list[Finding]]:

@@ -1,8 +1,8 @@
 -- One atomic write: check that everything the client assumed is true, then run its commands.
 -- Redis does not roll a script back, so nothing is written until nothing can fail.
 --
--- ARGV[1], JSON: {shards, writer, number, most, before, audit}. The beliefs hold only until the time `before`.
--- A shard has:
+-- ARGV[1], JSON: {shards, writer, number, most, before, full, audit}. The beliefs hold only until the time
+-- `before`. With `full` the change log is emptied, and long reads lose their instant. A shard has:
 --   keys     rows whose stored text the client believes it knows; the first `changed` are being changed
 --   parents  keys of rows that must exist and not be due to expire
 --   guards   lookups that may find only rows in `keys`
@@ -120,6 +120,9 @@ local function note_writer(key, clock)
 end
 
 return answer(function()
+  if request.full then
+    collectgarbage('collect')
+  end
   local clock, writers = now(), shards[1].at .. 'rlj:writers'
   local last = request.number and call('HGET', writers, request.writer)
   if last and tonumber(last:match('%d+')) >= tonumber(request.number) then
@@ -153,7 +156,10 @@ return answer(function()
   check_commands(writers)
   for _, shard in ipairs(shards) do -- first, since an entry with no change after it does no harm
     if shard.changed > 0 then
-      log(shard, shard.old, clock)
+      log(shard, request.full and { '', '' } or shard.old, clock)
+      if request.full then
+        redis.call('XTRIM', shard.at .. 'rlj:log', 'MAXLEN', 0)
+      end
     end
   end
   while cursor <= #ARGV do

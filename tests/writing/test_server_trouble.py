@@ -163,6 +163,19 @@ def test_a_full_server_refuses_saves_but_lets_rows_go(own_server, own_shop):
     assert (ids(Order.find()), ids(Line.find()), rlj_om.check(*own_shop.models)) == ([4], [], [])
 
 
+def test_deleting_on_a_full_server_makes_room_at_once(own_server, own_shop):
+    Order = own_shop.Order
+    Order.add(Order(id=n, note=str(n) * 500) for n in range(4000))
+    reader = Order.find().stream()
+    next(reader)
+    with own_server.client() as client:
+        own_server.call("CONFIG", "SET", "maxmemory", client.info("memory")["used_memory"] - 2_000_000)
+    assert Order.find(Order.id >= 400).delete() == 3600
+    assert Order(id=-1).save()
+    with pytest.raises(rlj_om.SnapshotError):  # the old rows that it would need were not kept
+        list(reader)
+
+
 def test_a_row_under_the_wrong_key_is_named_not_retried_for_ever(search_db):
     class User(search_db.base(), index=True):
         id: int = Field(primary_key=True)
