@@ -134,14 +134,15 @@ class Server:
             owners[first : last + 1] = [self._nodes[address]] * (last + 1 - first)
         return owners
 
-    def open(self) -> Op[None]:
+    def open(self, home: str = "") -> Op[None]:
+        """Learns what kind of server this is. `home` names the keys that are wanted, for an error."""
         attempts = _Attempts(self.seed.sentinel)
         while True:
             exchange = yield from self._discover()
             if self.known or not exchange.error:
                 return
             if not attempts.allow_another(exchange.error):
-                raise self.explain(exchange.endpoint, exchange.error, "", unsure=False)
+                raise self.explain(exchange.endpoint, exchange.error, home, unsure=False)
             yield attempts.pause()
 
     def _exchange(self, call: Call, wait: bool, by_source: bool = False) -> Exchange:

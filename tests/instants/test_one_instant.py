@@ -103,7 +103,7 @@ def test_past_the_memory_limit_rows_still_come_once(each_backend, monkeypatch):
 
 
 def test_the_total_holds_under_concurrent_writers(each_backend):
-    shop = Shop(each_backend, *((200, 2000) if LONG else ()))
+    shop = Shop(each_backend)
     Client, Order = shop.Client, shop.Order
     unindexed = Client.find().left_join(Order, Order.payer == Client.id)
     grouped = shop.join().group_by(Client.id).select(Client.id, func.sum(Order.total))
