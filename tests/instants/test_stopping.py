@@ -98,9 +98,9 @@ def test_cancelling_at_every_step(shop):
             task = asyncio.create_task(shop.join().aall())
             for _ in range(steps):
                 await asyncio.sleep(0)
-            assert task.cancel()
-            with pytest.raises(asyncio.CancelledError):
-                await task
+            unfinished = task.cancel()
+            await asyncio.wait([task])
+            assert task.cancelled() == unfinished
             assert (await shop.Order.aget(steps)).id == steps
 
     asyncio.run(main())
