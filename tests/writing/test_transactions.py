@@ -129,7 +129,7 @@ def test_watch_guards_the_queued_writes(lone_shop):
     Order, key = lone_shop.Order, f"{lone_shop.db.prefix}:watched"
     with Order.db().pipeline() as pipeline:
         pipeline.watch(key)
-        Order(id=1).save(pipeline=pipeline)  # before multi(), as any command, it runs at once
+        assert Order(id=1).save(pipeline=pipeline, nx=True)  # before multi(), as any command, it runs at once
         pipeline.multi()
         (order := Order(id=2)).save(pipeline=pipeline)
         Order.db().incr(key)
