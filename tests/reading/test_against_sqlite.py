@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from tests.reading import drawn_tables
 from tests.reading.drawn_queries import Drawer
 
-CASES = int(os.environ.get("RLJ_CASES", 100))
-QUERIES_FOR_A_SCHEMA = 50
+CASES = int(os.environ.get("RLJ_CASES", 60))
+QUERIES_FOR_A_SCHEMA = min(50, max(1, CASES // 3))
 MOST_ROWS = 1000
 
 

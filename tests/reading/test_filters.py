@@ -30,8 +30,8 @@ def test_text_finds_its_own_row_only_and_joins_it_only(db):
     assert ids(pairs) == [(n, n) for n in range(len(AWKWARD))]
 
 
-def test_empty_text_is_not_null(db):
-    Client = declare(db).Client
+def test_empty_text_is_not_null(each_backend):
+    Client = declare(each_backend).Client
     Client.add([Client(id=1, name=""), Client(id=2, name=None)])
     assert found(Client, Client.name == "") == found(Client, Client.name != None) == [1]
     assert found(Client, Client.name == None) == found(Client, col(Client.name).is_null()) == [2]
@@ -69,16 +69,16 @@ def test_times_may_be_given_as_dates_or_iso_text(each_backend):
         assert found(Visit, Visit.at >= moment) == [2, 3]
 
 
-def test_booleans_and_enums(db):
-    Order = stocked(db).Order
+def test_booleans_and_enums(each_backend):
+    Order = stocked(each_backend).Order
     assert found(Order, Order.rush != True) == found(Order, ~Order.rush) == [11, 13]
     assert found(Order, Order.rush) == [10]
     assert found(Order, Order.status << [Status.PAID]) == found(Order, Order.status == "paid") == [10, 11, 12]
     assert found(Order, Order.status >> [Status.PAID]) == [13]
 
 
-def test_integer_keys(db):
-    Client = stocked(db).Client
+def test_integer_keys(each_backend):
+    Client = stocked(each_backend).Client
     assert found(Client, Client.id << [1, 2, 9]) == found(Client, Client.id != 3) == [1, 2]
     assert found(Client, Client.id >> [1, 2]) == found(Client, Client.id > 2) == [3]
     assert found(Client, Client.id << []) == found(Client, Client.id == 1.5) == []
@@ -98,8 +98,8 @@ def test_delete_takes_only_what_matches(each_backend, doomed, left):
     assert found(Order) == left
 
 
-def test_case_matters_unless_a_field_says_otherwise(db):
-    class Account(db.base(), index=True):
+def test_case_matters_unless_a_field_says_otherwise(each_backend):
+    class Account(each_backend.base(), index=True):
         id: str = Field(primary_key=True)
         name: str = Field(index=True, case_sensitive=False)
 
@@ -117,26 +117,26 @@ def test_parts_and_ranges_of_text(each_backend):
     assert found(Client, Client.name.startswith("B")) == found(Client, Client.name.endswith("b")) == [-1]
 
 
-def test_unindexed_fields_and_two_fields(db):
-    Order = stocked(db).Order
+def test_unindexed_fields_and_two_fields(each_backend):
+    Order = stocked(each_backend).Order
     Order(id=2, clientid=2).save()
     assert found(Order, Order.name == "") == found(Order, Order.clientid == Order.id) == [2]
 
 
-def test_embedded_fields_are_independent(db):
-    Client = stocked(db).Client
+def test_embedded_fields_are_independent(each_backend):
+    Client = stocked(each_backend).Client
     billed = Client.bill.city
     assert found(Client, Client.ship.city == "Oslo") == [1]
     assert found(Client, billed == "Oslo") == [2]
     assert found(Client, Client.ship.city == None) == found(Client, Client.ship == None) == [2, 3]
 
 
-def test_lists_match_by_any_item(db):
+def test_lists_match_by_any_item(each_backend):
     class Part(EmbeddedJsonModel):
         field: str = Field(index=True)
         contains: int = Field(index=True)
 
-    class Kit(db.base(), index=True):
+    class Kit(each_backend.base(), index=True):
         id: int = Field(primary_key=True)
         parts: list[Part] = []
         sizes: list[int] = Field(default=[], index=True)
@@ -147,7 +147,7 @@ def test_lists_match_by_any_item(db):
     assert found(Kit, Kit.sizes != 1) == found(Kit, Kit.sizes >> [9]) == found(Kit, Kit.sizes == []) == [2]
 
 
-def test_a_changed_value_leaves_its_index(db):
-    Order = stocked(db).Order
+def test_a_changed_value_leaves_its_index(each_backend):
+    Order = stocked(each_backend).Order
     Order.get(13).update(status=Status.PAID)
     assert (found(Order, Order.status == Status.NEW), found(Order, Order.status == Status.PAID)) == ([], found(Order))

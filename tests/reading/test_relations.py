@@ -44,8 +44,8 @@ def test_a_join_does_not_filter_what_is_included(each_backend):
     assert (ids(masha.orders), ids(dress.lines), petya.orders, nothing) == ([11, 12], [100, 101], [], None)
 
 
-def test_relations_of_a_table_to_itself(db):
-    class Employee(db.base(), index=True):
+def test_relations_of_a_table_to_itself(each_backend):
+    class Employee(each_backend.base(), index=True):
         id: int = Field(primary_key=True)
         managerid: int | None = Field(default=None, foreign_key="Employee.id")
         mentorid: int | None = Field(default=None, foreign_key="Employee.id")
@@ -66,8 +66,8 @@ def test_relations_of_a_table_to_itself(db):
         query.include(Employee.others)
 
 
-def test_many_to_many_and_one_to_one(db):
-    Base = db.base()
+def test_many_to_many_and_one_to_one(each_backend):
+    Base = each_backend.base()
 
     class Person(Base, index=True):
         id: int = Field(primary_key=True)

@@ -30,8 +30,8 @@ def test_every_shape_of_row_can_be_paged_from(each_backend):
     assert computed.after(computed.first()).execute() == computed[1:]
 
 
-def test_sorting_on_several_keys_across_tables(db):
-    shop = stocked(db)
+def test_sorting_on_several_keys_across_tables(each_backend):
+    shop = stocked(each_backend)
     Client, Order = shop.Client, shop.Order
     assert ids(Order.find().sort_by("clientid", "-total")) == [13, 10, 12, 11]
     query = Client.find().left_join(Order).sort_by(Order.status, desc(Client.name), "-total")
@@ -66,8 +66,8 @@ def test_get_many_keeps_the_order_asked_for(db):
         Client.get(9)
 
 
-def test_values_and_only_are_typed_and_complete(db):
-    shop = stocked(db)
+def test_values_and_only_are_typed_and_complete(each_backend):
+    shop = stocked(each_backend)
     car, vasya = shop.Order.find(shop.Order.id == 10), shop.Client.find(shop.Client.id == 1)
     assert car.values("total", "name").all() == [{"total": Decimal("100.00"), "name": "Car"}]
     assert car.values().first() == car.first().model_dump()
@@ -79,8 +79,8 @@ def test_values_and_only_are_typed_and_complete(db):
     assert vasya.values("ship", "tags").first() == {"ship": Address(city="Oslo"), "tags": ["a", "b"]}
 
 
-def test_aggregates_of_decimals_are_exact(db):
-    Order = declare(db).Order
+def test_aggregates_of_decimals_are_exact(each_backend):
+    Order = declare(each_backend).Order
     total = Order.total
     query = Order.find().select(func.count(), func.sum(total), func.avg(total), func.min(total), func.max(total))
     assert query.all() == [(0, None, None, None, None)]
@@ -95,8 +95,8 @@ def test_aggregates_of_decimals_are_exact(db):
     ]
 
 
-def test_groups_may_select_whole_models(db):
-    shop = stocked(db)
+def test_groups_may_select_whole_models(each_backend):
+    shop = stocked(each_backend)
     Client, Order = shop.Client, shop.Order
     spent = func.sum(Order.total)
     query = Client.find().left_join(Order).group_by(Client.id).sort_by(desc(spent)).select(Client, spent)
