@@ -73,14 +73,15 @@ class Database:
 
 @pytest.fixture(scope="session")
 def shared_server():
-    """Gives the one server, or cluster, of a kind. A test that changes its settings starts its own."""
+    """Gives a shared server, or cluster, of a kind. A test that changes its settings starts its own."""
     started = {}
     with ExitStack() as running:
 
         def get(kind):
             if not servers.available("redis8" if kind == "cluster" else kind):
                 pytest.skip(f"{kind} has no build for this platform")
-            if kind not in started:
+            # Creating a RediSearch index walks every key, so a crowded server would slow each later test.
+            if kind not in started or (kind == "modules" and started[kind].call("DBSIZE") > 1000):
                 started[kind] = running.enter_context(
                     servers.start_cluster() if kind == "cluster" else servers.start(kind)
                 )

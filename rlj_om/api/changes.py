@@ -1,5 +1,7 @@
 """Turning the arguments of write calls into intents, and running writes by query."""
 
+from __future__ import annotations
+
 import random
 import time
 from collections import deque
@@ -8,7 +10,7 @@ from contextlib import contextmanager
 from copy import deepcopy
 from datetime import timedelta
 from functools import lru_cache
-from itertools import groupby, islice
+from itertools import groupby, islice, repeat
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -73,12 +75,22 @@ def save(model: Any, nx: bool = False, xx: bool = False, force: bool = False, tt
     return Save(table, model, _checked(table, [model])[0], nx, xx, force, lifetime)
 
 
-def saves(models: Iterable[Any]) -> Iterator[Save]:
+def _by_table(models: Iterable[Any]) -> Iterator[tuple[Table, list[Any]]]:
     for cls, group in groupby(models, type):
         table = table_of(cls)
         while batch := list(islice(group, batches.BATCH)):
-            for model, checked in zip(batch, _checked(table, batch), strict=True):
-                yield Save(table, model, checked)
+            yield table, batch
+
+
+def validate(models: Iterable[Any]) -> None:
+    """So that an invalid row stops `add` before it writes. Doing it twice is cheaper than keeping the results."""
+    for table, batch in _by_table(models):
+        table.codec.check(list(map(table.codec.values, batch)))
+
+
+def saves(models: Iterable[Any]) -> Iterator[Save]:
+    for table, batch in _by_table(models):
+        yield from map(Save, repeat(table), batch, _checked(table, batch))
 
 
 def detached(intent: Intent) -> Intent:
@@ -170,7 +182,7 @@ def in_batches(intents: Iterable[Intent]) -> Op[list[Any]]:
     return results
 
 
-def update_matching(query: "Rows[Any]", fields: dict[str, Any], atomic: bool) -> Op[int]:
+def update_matching(query: Rows[Any], fields: dict[str, Any], atomic: bool) -> Op[int]:
     table = query._spec.root.table
     if not fields:
         raise QueryError("update() needs at least one field, as in update(name='Bike').")
@@ -178,12 +190,12 @@ def update_matching(query: "Rows[Any]", fields: dict[str, Any], atomic: bool) ->
     return _change(query, lambda row, watched: Update(table, row, assignments, watched, by_query=True), atomic)
 
 
-def delete_matching(query: "Rows[Any]", atomic: bool) -> Op[int]:
+def delete_matching(query: Rows[Any], atomic: bool) -> Op[int]:
     table = query._spec.root.table
     return _change(query, lambda row, watched: Delete(table, row.pk, row, watched), atomic)
 
 
-def _change(query: "Rows[Any]", intent: Callable[[Any, list[Column]], Intent], atomic: bool) -> Op[int]:
+def _change(query: Rows[Any], intent: Callable[[Any, list[Column]], Intent], atomic: bool) -> Op[int]:
     spec: Spec = query._spec
     if spec.grouped or spec.distinct:
         raise QueryError("update() and delete() need rows, not groups. Select the keys first, then use <<.")
@@ -205,7 +217,7 @@ def _change(query: "Rows[Any]", intent: Callable[[Any, list[Column]], Intent], a
     return len(done)
 
 
-def _change_at_once(query: "Rows[Any]", intent: Callable[[Any, list[Column]], Intent]) -> Op[list[Any]]:
+def _change_at_once(query: Rows[Any], intent: Callable[[Any, list[Column]], Intent]) -> Op[list[Any]]:
     """Reads the rows, then changes them if nothing that made the query pick them has changed. Returns their keys."""
     root = query._spec.root
     catalog, question = query._question(select=(root,), includes=())

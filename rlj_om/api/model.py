@@ -182,9 +182,9 @@ class JsonModel(Base):
 
     @classmethod
     def _add(cls, models: Iterable[Any]) -> Op[list[Self]]:
-        saves = changes.saves(models)
-        added = yield from changes.in_batches(list(saves) if isinstance(models, Sequence) else saves)
-        return list(models) if isinstance(models, Sequence) else added
+        if isinstance(models, Sequence) and len(models) > 1:
+            changes.validate(models)
+        return (yield from changes.in_batches(changes.saves(models)))
 
     @classmethod
     def add(cls, models: Iterable[Self], pipeline: Any = None, pipeline_verifier: Any = None) -> list[Self]:

@@ -71,9 +71,9 @@ class Commands:
         flat: list[Any] = []
         for merged in (self.removals, self.additions):
             for head, arguments in merged.items():
-                for start in range(0, len(arguments), _ARGUMENTS):
-                    chunk = arguments[start : start + _ARGUMENTS]
-                    flat += (len(head) + len(chunk), *head, *chunk)
+                for chunk in chunks(arguments, _ARGUMENTS) if len(arguments) > _ARGUMENTS else (arguments,):
+                    if chunk:
+                        flat += (len(head) + len(chunk), *head, *chunk)
         return flat
 
 
@@ -277,16 +277,16 @@ class Store(ABC):
         """Adds the commands that change these rows and all that indexes them."""
         indexed = [(key, old if old and self.is_indexed(old) else None, new) for key, old, new in changes]
         for index, name, tokens in self._sets:
-            removed, added = commands.remove("ZREM", shard.at + name), commands.add("ZADD", shard.at + name)
+            added, interval = commands.add("ZADD", shard.at + name), index.form == "interval"
             for key, old, new in indexed:
                 after = tokens(new.data) if new else ()
                 before = leniently(tokens, old.data) if old else None
-                if new and after and index.form == "interval":
+                if interval and new and after:
                     self._clear_span(shard, index, new, commands)
                 elif before == after:
                     continue
                 if before:
-                    removed += [f"{token}\0{key}" for token in before]
+                    commands.remove("ZREM", shard.at + name).extend([f"{token}\0{key}" for token in before])
                 for token in after:
                     added += (b"0", f"{token}\0{key}")
         for key, old, new in changes:

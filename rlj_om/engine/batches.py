@@ -1,5 +1,7 @@
 """The ways to run intents: all at once, or in batches."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any

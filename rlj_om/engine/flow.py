@@ -1,5 +1,7 @@
 """Pushes batches of rows through a plan's steps."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 

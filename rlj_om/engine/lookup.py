@@ -53,7 +53,7 @@ class Lookups:
         return Ledger(self.in_memory)
 
     def task(self, fetch: Fetch, shard: Shard, parts: list[Part]) -> Task:
-        return Task(shard, parts, FIRST_PAGE if any(hop.eager for hop in fetch.followers) else BUDGET)
+        return Task(shard, parts, FIRST_PAGE if fetch.leads else BUDGET)
 
     def _hops(self, fetch: Fetch, shard: Shard) -> tuple[list[dict[str, Any]], list[tuple[JoinStep, Shard]]]:
         """The hops as the script takes them, and whose they are."""
@@ -107,9 +107,9 @@ class Lookups:
                 follower = self.task(join, shard, snapshot.parts_left(shard, rest))
                 follower.page = page
                 task.hops.append((join, Prefetch(keys, follower)))
-        if task.parts and any(hop.eager for hop in fetch.followers):
+        if task.parts and fetch.leads:
             # Size the next page so that its matches fit in the same script.
-            fitting = (pages[0].count(b"\n") + 1) * BUDGET * (0.6 if overflowed else 0.85) / max(work, 1)
+            fitting = (pages[0].count(b"\n") + 1) * BUDGET * (0.55 if overflowed else 0.7) / max(work, 1)
             task.most = max(16, min(int(fitting), 2 * task.most))
 
     def read(

@@ -1,5 +1,7 @@
 """Answering a query: planning it, driving its root lookup, and shaping the result."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 

@@ -3,6 +3,8 @@
 Each step confirms the table's record, so a job stops once another process has migrated or converted the table.
 """
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any

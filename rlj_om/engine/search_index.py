@@ -1,5 +1,7 @@
 """Creating, awaiting and dropping RediSearch indexes, and finding the rows that they cannot hold."""
 
+from __future__ import annotations
+
 import os
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Nearest-neighbour search as the root of a query."""
 
+from __future__ import annotations
+
 import heapq
 import math
 from array import array

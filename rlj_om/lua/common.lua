@@ -4,13 +4,9 @@ local function stop(status, key, detail)
   error({ rlj = { status, key or '', detail or '' } })
 end
 
-local function failed(reply)
-  return type(reply) == 'table' and reply.err
-end
-
 local function call(command, key, ...)
   local reply = redis.pcall(command, key, ...)
-  if failed(reply) then
+  if type(reply) == 'table' and reply.err then
     if reply.err:find('WRONGTYPE') then
       stop('wrongtype', key, redis.call('TYPE', key).ok)
     end
@@ -32,7 +28,7 @@ end
 
 -- Lua's own conversion keeps only 14 digits.
 local function whole(number)
-  return string.format('%.0f', number)
+  return string.format('%d', number)
 end
 
 local function now()

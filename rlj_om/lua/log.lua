@@ -35,7 +35,7 @@ local function log(shard, items, clock)
     if bytes > ENTRY_BYTES or last == #items then
       local rows, before = table.concat(items, '\0', first, last), id
       offset = offset + bytes + 32
-      id = string.format('%.0f-%.0f', time, offset)
+      id = string.format('%d-%d', time, offset)
       redis.call('XADD', key, 'MINID', time - KEEP_MS, id, 'after', before, 'rows', rows)
       first, bytes = last + 1, 0
     end

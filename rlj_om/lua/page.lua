@@ -5,18 +5,14 @@ local CHUNK = 250 -- rows for one command; unpack() fails near 8,000 values
 local SAMPLE = 32 -- rows for the first command, before it is known how large they are
 local work = 0 -- what is left of the budget; a small row in a hash costs 1
 
-local function row_key(shard, key)
-  return shard.head .. key .. shard.tail
-end
-
 -- The documents for keys[first..last], with false for each that is absent. `named` keys are Redis keys.
 local function fetch(shard, keys, first, last, named)
   if not shard.head then
     return call('HMGET', shard.at .. 'rlj:rows', unpack(keys, first, last))
   end
-  local names = {}
-  for i = first, last do
-    names[i - first + 1] = named and keys[i] or row_key(shard, keys[i])
+  local names = { unpack(keys, first, last) }
+  for i = 1, named and 0 or #names do
+    names[i] = shard.head .. names[i] .. shard.tail
   end
   names[#names + 1] = '.'
   local docs = call('JSON.MGET', unpack(names))
@@ -38,13 +34,9 @@ local function fetch(shard, keys, first, last, named)
   return docs
 end
 
-local function cost(shard)
-  return shard.head and 2.5 or 1
-end
-
 -- How many more rows the page can take.
 local function room(shard, page)
-  local rows = shard.row_cost and work / shard.row_cost or math.min(SAMPLE, work / cost(shard))
+  local rows = shard.row_cost and work / shard.row_cost or math.min(SAMPLE, work)
   return math.max(1, math.min(page.most - #page.docs, math.floor(rows)))
 end
 
@@ -58,7 +50,7 @@ local function collect(shard, page, docs)
       bytes = bytes + #doc
     end
   end
-  local spent = (#docs + bytes / 400) * cost(shard)
+  local spent = (#docs + bytes / 400) * (shard.head and 2.5 or 1)
   work, shard.row_cost = work - spent, bytes > 0 and spent / #docs or shard.row_cost
 end
 
@@ -66,6 +58,7 @@ end
 -- and returns true when that finishes it; a second result is a part to do next, before going on.
 -- size(shard, part) estimates how many rows it names.
 local step, size = {}, {}
+local define -- define(shard, op) adds an op to them; see lookups.lua
 
 -- {keys, named}: rows by primary key.
 function step.get(shard, part, page)
@@ -85,6 +78,9 @@ local function look(shard, parts, most)
   local page = { docs = {}, most = most }
   while #parts > 0 and work > 0 and #page.docs < page.most do
     local part = parts[1]
+    if not step[part.op] then
+      define(shard, part.op)
+    end
     local finished, inner = step[part.op](shard, part, page)
     if finished then
       table.remove(parts, 1)

@@ -7,8 +7,7 @@
 -- Returns {'ok', program, time, due, work done, log, pages}, or {status, key, detail}.
 --   log: for each shard its position, the position that its changes reach, and those changes.
 --   pages: for each step its documents, the parts left as JSON, and a hop's keys as JSON.
---#include buckets
---#include resume
+--#include lookups
 --#include log
 
 local FEW = 64 -- a hop that a filter may make needless is run only for this many rows
@@ -17,15 +16,16 @@ local request = cjson.decode(ARGV[1])
 local shards = request.shards
 
 local function table_size(shard)
-  return shard.head and indexed(shard) or call('HLEN', shard.at .. 'rlj:rows')
+  return shard.head and search().indexed(shard) or call('HLEN', shard.at .. 'rlj:rows')
 end
 
 local function choose(programs)
   local best, smallest = 1, math.huge
-  for number, program in ipairs(#programs > 1 and programs or {}) do
+  for number, program in ipairs(programs) do
     local shard, rows = shards[program.shard], 0
     local total = math.max(table_size(shard), 1)
     for _, part in ipairs(program.wanted and {} or program.parts) do
+      define(shard, part.op)
       rows = rows + size[part.op](shard, part)
     end
     -- Reading in order until `wanted` rows pass a filter beats that filter's own index above this share.
@@ -67,8 +67,12 @@ end
 local begun = {} -- each lookup's shard and parts left, which hold its cursor
 
 local function page_of(number, parts, most)
-  begun[#begun + 1] = { shards[number], parts }
-  return look_on(shards[number], parts, most)
+  local shard = shards[number]
+  if not shard.search or #parts == 0 or #parts == 1 and parts[1].op == 'get' then
+    return look(shard, parts, most)
+  end
+  begun[#begun + 1] = { shard, parts }
+  return search().look_on(shard, parts, most)
 end
 
 local function run(program)
@@ -94,8 +98,8 @@ local function count(shard, clock)
   if not shard.head then
     return table_size(shard) - expired
   end
-  local sure = expired == 0 and indexed(shard) > 1000 and not more_than(shard, request.count, 0)
-  return sure and indexed(shard) or -1
+  local sure = expired == 0 and table_size(shard) > 1000 and not search().more_than(shard, request.count, 0)
+  return sure and table_size(shard) or -1
 end
 
 local reply = answer(function()
@@ -105,7 +109,7 @@ local reply = answer(function()
   local clock, due, changes, pages = 0, {}, {}, {}
   for _, shard in ipairs(shards) do
     if shard.close then
-      close(shard, shard.close)
+      search().close(shard, shard.close)
     end
   end
   for number, shard in ipairs(shards) do
@@ -125,7 +129,7 @@ local reply = answer(function()
     changes[#changes + 1] = rows
     pages[number] = request.count and count(shard, clock) or nil
   end
-  local chosen = choose(request.programs)
+  local chosen = #request.programs > 1 and choose(request.programs) or 1
   work = request.budget
   if request.programs[chosen] then
     pages = run(request.programs[chosen])
@@ -133,6 +137,6 @@ local reply = answer(function()
   return { 'ok', chosen, clock, due, request.budget - work, changes, pages }
 end)
 for _, lookup in ipairs(reply[1] ~= 'ok' and begun or {}) do -- the client will never hear of these cursors
-  close(lookup[1], lookup[2])
+  search().close(lookup[1], lookup[2])
 end
 return reply

@@ -14,7 +14,7 @@ end
 
 local function search_call(shard, ...)
   local reply = redis.pcall(...)
-  if failed(reply) then
+  if type(reply) == 'table' and reply.err then
     local text = reply.err:lower()
     if text:find('no such index') or text:find('unknown index') or text:find('index not found') then
       stop('noindex', shard.at)
@@ -53,12 +53,13 @@ end
 local function query(shard, command, part, ...)
   indexed(shard)
   local args = { command, shard.search, part.query, ... }
-  local params = part.params or {}
-  for _, arg in ipairs(#params > 0 and { 'PARAMS', #params, unpack(params) } or {}) do
-    args[#args + 1] = arg
-  end
-  for _, arg in ipairs({ 'TIMEOUT', 0, 'DIALECT', 2 }) do
-    args[#args + 1] = arg
+  local params, n = part.params, #args + 4
+  args[n - 3], args[n - 2], args[n - 1], args[n] = 'TIMEOUT', '0', 'DIALECT', '2'
+  if params and #params > 0 then
+    args[n + 1], args[n + 2] = 'PARAMS', #params
+    for i = 1, #params do
+      args[n + 2 + i] = params[i]
+    end
   end
   return search_call(shard, unpack(args))
 end
@@ -95,8 +96,7 @@ local function take(shard, page, reply)
 end
 
 local function by_name(reply)
-  table.remove(reply, 1)
-  return true, #reply > 0 and { op = 'get', keys = reply, named = true } or nil
+  return true, #reply > 1 and { op = 'get', keys = reply, from = 2, named = true } or nil
 end
 
 -- {query, params, terms, bulk}. In bulk FT.SEARCH is the faster, once it is known that there are few matches.
@@ -152,8 +152,15 @@ end
 -- Neighbouring keys share one range.
 local function number_query(part, first)
   local keys, terms, last = part.keys, {}, first - 1
-  if first == 1 and #keys > 1 then
-    table.sort(keys, function(a, b) return tonumber(a) < tonumber(b) end)
+  if first == 1 and #keys > 1 and not part.one then
+    local numbers = {}
+    for i = 1, #keys do
+      numbers[i] = tonumber(keys[i])
+    end
+    table.sort(numbers)
+    for i = 1, #keys do
+      keys[i] = whole(numbers[i])
+    end
   end
   while last < #keys and #terms < (part.one and 1 or TERMS) do
     local low = last + 1

@@ -11,8 +11,7 @@
 -- Returns {'ok', time, shards with expired rows},
 --   {'stale', time, for each shard {keys and their true text, rows that guards found, missing parents}},
 --   or {status, key, detail}.
---#include buckets
---#include search
+--#include lookups
 --#include log
 
 local FORGET_MS = 600000 -- a writer stops resending long before this
@@ -54,7 +53,9 @@ local function unknown_rows(shard, known)
       end
     end
   end
-  close(shard, parts)
+  if #parts > 0 and shard.search then
+    search().close(shard, parts)
+  end
   return unknown
 end
 
@@ -63,7 +64,8 @@ local function missing_parents(shard)
   for _, key in ipairs(shard.parents or {}) do
     local lasts
     if shard.head then
-      lasts = call('TYPE', row_key(shard, key)).ok == 'ReJSON-RL' and call('PTTL', row_key(shard, key)) == -1
+      local name = shard.head .. key .. shard.tail
+      lasts = call('TYPE', name).ok == 'ReJSON-RL' and call('PTTL', name) == -1
     else
       lasts = call('HEXISTS', shard.at .. 'rlj:rows', key) == 1 and not call('ZSCORE', shard.expiry, key)
     end

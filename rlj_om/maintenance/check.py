@@ -1,5 +1,7 @@
 """Finds where rows, indexes and constraints disagree, and rebuilds indexes from the rows."""
 
+from __future__ import annotations
+
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence

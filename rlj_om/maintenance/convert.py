@@ -4,6 +4,8 @@ Other libraries do not stop writing. So each row that is copied gets a receipt, 
 source held, and a JSON key is removed only if it still holds just that.
 """
 
+from __future__ import annotations
+
 import hashlib
 from collections import defaultdict
 from typing import Any

@@ -4,6 +4,8 @@ The record holds the state, and each step is chosen from it alone, so a migratio
 goes on from where it was. An index is kept up by writers before it is filled, and used by readers after.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 

@@ -1,5 +1,7 @@
 """The ways to find a table's candidate rows, given the conditions on that table alone."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -3,6 +3,8 @@
 Constants reach the code as parameters, so no text of the user's is ever compiled.
 """
 
+from __future__ import annotations
+
 import keyword
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence

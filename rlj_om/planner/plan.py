@@ -1,5 +1,7 @@
 """Chooses where a query may start, and builds a plan from each such place."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 

@@ -1,5 +1,7 @@
 """Checks that a query makes sense, and fills in what it leaves out: join keys, tie-breakers, columns."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from typing import Any
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 from rlj_om.backends.store import Part, Shard, Store
@@ -27,6 +28,11 @@ class Fetch:
     words: str = ""
     followers: list["Hop"] = field(default_factory=list)  # joins that the server can run from these rows
     programs: dict[Shard, Any] = field(default_factory=dict)  # what is sent for them, once it is worked out
+
+    @cached_property
+    def leads(self) -> bool:
+        """Whether a page's matches are fetched with it, however many rows it has."""
+        return any(hop.eager for hop in self.followers)
 
 
 @dataclass(eq=False, kw_only=True)

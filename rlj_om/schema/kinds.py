@@ -56,6 +56,9 @@ def _exponent(exponent: int) -> str:
 
 def number_token(number: int | float | Decimal) -> str:
     """Sign, exponent, digits. Exact at any size, which a sorted set's score is not."""
+    whole, _, fraction = str(number).partition(".")
+    if "1" <= whole < ":" and len(whole) <= 41 and (digits := whole + fraction).isdigit():  # the usual case
+        return f"p{chr(79 + len(whole))}{digits.rstrip('0')}"
     if not number:
         return "o"
     if isinstance(number, int):

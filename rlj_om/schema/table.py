@@ -70,7 +70,7 @@ class Source:
             self._columns[names] = Column(self, names)
         return self._columns[names]
 
-    @property
+    @cached_property
     def key(self) -> "Column":
         return self.column(self.table.key)
 

@@ -4,7 +4,7 @@ import hashlib
 import re
 from importlib import resources
 
-_INCLUDE = re.compile(r"^--#include (\w+)$", re.MULTILINE)
+_INCLUDE = re.compile(r"^ *--#include (\w+)$", re.MULTILINE)
 
 
 def _assemble(name: str, seen: set[str]) -> str:

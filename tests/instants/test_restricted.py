@@ -99,5 +99,10 @@ def test_out_of_memory(own):
     finish = paused_stream(shop)
     with pytest.raises(ServerError, match="out of memory"):
         shop.Order(id=9000, clientid=1, total=1).save()
-    assert shop.Order.find(shop.Order.id > 300).delete() == 99
     assert finish() == shop.total
+
+    # Logging the deleted rows would use up what deleting them frees, so a stream loses its instant.
+    finish = paused_stream(shop)
+    assert shop.Order.find(shop.Order.id > 300).delete() == 99
+    with pytest.raises(rlj_om.SnapshotError):
+        finish()
