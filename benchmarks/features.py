@@ -106,7 +106,7 @@ def _maintenance(models, url, wait, folder):
 def _loading(kind, models, orders, delay, folder):
     """Loads the exported orders into a new server, beside `add` of the same rows on another."""
     client, order, _ = models
-    parents, rows = client.find().all(), order.find().all()
+    parents, rows = ([model(**dict(row)) for row in model.find().stream()] for model in (client, order))
     for form in ("add", "csv", "jsonl"):
         with servers.start(kind, *QUIET) as server, _delayed(server, delay) as way, rlj_om.connected(way.url):
             client.add(parents)

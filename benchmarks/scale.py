@@ -27,11 +27,11 @@ def _peak_megabytes():
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
-def _stream(url):
+def _stream(url, rounds):
     rlj_om.connect(url)
     Client.find(Client.id == 2).left_join(Order).all()
     before = _peak_megabytes()
-    elapsed = min(seconds(lambda: sum(1 for _ in Client.find().left_join(Order).stream()))[0] for _ in range(3))
+    elapsed = statistics.median(seconds(_join)[0] for _ in range(rounds))
     return elapsed, _peak_megabytes() - before
 
 
@@ -90,15 +90,15 @@ def _measure(kind, orders, hot_share, full):
             server, lambda: data.load(Order, data.orders(orders, orders // 10, hot_share=hot_share))
         )
         with ProcessPoolExecutor(1, SPAWN) as fresh:
-            elapsed, megabytes = fresh.submit(_stream, server.url).result()
+            elapsed, megabytes = fresh.submit(_stream, server.url, 1 if hot_share else 3).result()
         keys = iter(data.sample(10_000, orders // 10))
         one = median_seconds(lambda: Client.find(Client.id == next(keys)).left_join(Order).all(), most=2000)
         figures = {"stream": elapsed, "megabytes": megabytes, "one": one, "loading": loading}
         if full:
             figures["step"] = _longest_step(server, _join)
+        if full and not hot_share:
             figures["filter"] = _longest_step(server, Order.find(Order.name == "none such").all)
             figures["p99"] = _others_p99(server.url, _join)
-        if full and not hot_share:
             figures["big"] = _others_p99(server.url, _one_big_script)
         return figures
 
@@ -106,7 +106,7 @@ def _measure(kind, orders, hot_share, full):
 def _cost_of_log(kind):
     """Saves with the change log and without it, in turns."""
     without = scripts.Script("write")
-    without.source = without.source.replace("log(shard, shard.old, clock)", "")
+    without.source = re.sub(r"(?m)^ +log\(shard, .*$", "", without.source)
     assert without.source != scripts.WRITE.source
     with servers.start(kind, *QUIET) as server:
         rlj_om.connect(server.url)
@@ -125,6 +125,7 @@ def _cost_of_log(kind):
 def main(orders=1_000_000):
     columns = []
     for kind in ("modules", "redis8"):
+        log_cost = _cost_of_log(kind)
         least, tenth = (_measure(kind, orders // share, 0, full=False) for share in (100, 10))
         whole, hot = (_measure(kind, orders, share, full=True) for share in (0, 0.5))
         columns.append(
@@ -142,7 +143,7 @@ def main(orders=1_000_000):
                 "Longest step of `add`, ms": ms(whole["loading"]),
                 f"One client's join among {orders // 100:,} orders, ms": ms(least["one"]),
                 f"The same among {orders:,}, ms": ms(whole["one"]),
-                "What the change log adds to one `save`": f"{_cost_of_log(kind):.0%}",
+                "What the change log adds to one `save`": f"{log_cost:.0%}",
             }
         )
     lines = [[name, *(column[name] for column in columns)] for name in columns[0]]

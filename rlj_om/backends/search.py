@@ -142,6 +142,9 @@ class SearchStore(Store):
     def strangers(self) -> list[Part]:
         return [STRANGERS]
 
+    def has_strangers(self, page: bytes, count: int) -> bool:
+        return page.count(document.OURS_MARK) != count
+
     def equal_index(self, path: Path) -> Index | None:
         return self.index("search", path) or self.index("order", path)
 

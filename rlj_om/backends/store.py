@@ -160,6 +160,9 @@ class Store(ABC):
         """The rows that other libraries wrote, which are in none of our sorted sets."""
         return []
 
+    def has_strangers(self, page: bytes, count: int) -> bool:
+        return False
+
     def by_key(self, values: Iterable[Any]) -> list[Part]:
         return [{"op": "get", "keys": chunk} for chunk in chunks(list(map(self.key_text, values)))]
 

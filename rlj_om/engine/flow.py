@@ -136,15 +136,10 @@ class Flow:
                 yield from sink(joined)
 
         def take(rows: list[Any], last: bool) -> Op[None]:
-            rows = self.kept(step, rows)
-            right = step.right_keys(params)(rows)
-            if step.store.strangers() and not step.store.is_key(step.paths[0]):
-                # Other libraries' writes are not logged, so a row could turn up under a second key.
-                steady = self.ledger(step).consistent(rows, list(map(step.key, rows)), list(map(hash, right)))
-                rows, right = steady, right if steady is rows else step.right_keys(params)(steady)
+            rows, right = self._keyed(step, rows)
             return pair(probe.group(rows, right) if probe else _by_key(rows, right, {}), last)
 
-        if step.how == "load":
+        if step.how == "load" or (self.snapshot.waste and self.lookups.should_load(step)):
             rows, spans, groups = self._loaded.get(step) or (yield from self._load(step))
             yield from pair(probe.group(rows, spans) if probe else groups, True)
             return
@@ -160,14 +155,28 @@ class Flow:
                 tasks = self._lookup(step, wanted.keys() - hits, one=False)
                 yield from self.lookups.read(step, tasks, lambda: self.images(step, wanted), take)
 
+    def _keyed(self, step: JoinStep, page: list[Any]) -> tuple[list[Any], list[Any]]:
+        """The rows of a page that may match, and their join keys."""
+        rows, keys_of = self.kept(step, page), step.right_keys(self.params)
+        keys = keys_of(rows)
+        if step.how == "load" or not step.store.strangers() or step.store.is_key(step.paths[0]):
+            return rows, keys
+        # Other libraries' writes are not logged, so a row could turn up under a second key.
+        sure = not (self.lookups.strangers or self.snapshot.images)
+        steady = self.ledger(step).consistent(rows, list(map(step.key, rows)), keys, sure)
+        return steady, keys if steady is rows else keys_of(steady)
+
     def _load(self, step: JoinStep) -> Op[tuple[list[Any], list[Any], Groups]]:
         rows: list[Any] = []
-        collect = collector(rows)
+        keys: list[Any] = []
+
+        def take(page: list[Any], _last: bool) -> Op[None]:
+            for held, more in zip((rows, keys), self._keyed(step, page), strict=True):
+                held.extend(more)
+            yield from ()
+
         tasks = self.tasks(step, step.access.parts(self.params))
-        yield from self.lookups.read(
-            step, tasks, lambda: self.images(step), lambda page, _: collect(self.kept(step, page))
-        )
-        keys = step.right_keys(self.params)(rows)
+        yield from self.lookups.read(step, tasks, lambda: self.images(step), take)
         self._loaded[step] = (rows, keys, {} if step.band else _by_key(rows, keys, {}))
         return self._loaded[step]
 

@@ -47,10 +47,21 @@ class Lookups:
         self.snapshot = snapshot
         self.in_memory = in_memory
         self.prefetched: dict[JoinStep, Prefetch] = {}
+        self.loaded: set[JoinStep] = set()  # those that need no more from the server
+        self.strangers = False  # whether any page has had a row from another library
         self.docs = 0  # how many the server has sent for the lookup that was read last
 
     def ledger(self) -> Ledger:
         return Ledger(self.in_memory)
+
+    def should_load(self, join: JoinStep) -> bool:
+        """Whether looking up scattered keys has cost as much as reading the table, which is then done instead."""
+        wasted, size = self.snapshot.waste.get(join.store, (0, 0))
+        if wasted > size > 0 and size < self.in_memory // 3 and not join.store.is_key(join.paths[0]):
+            self.loaded.add(join)
+        if join in self.loaded and (unused := self.prefetched.pop(join, None)):
+            self.snapshot.give_up(unused.task.parts)
+        return join in self.loaded
 
     def task(self, fetch: Fetch, shard: Shard, parts: list[Part]) -> Task:
         return Task(shard, parts, FIRST_PAGE if fetch.leads else BUDGET)
@@ -82,12 +93,10 @@ class Lookups:
         task.sent, task.parts = task.parts[:count], task.parts[count:]
         task.known = len(self.snapshot.changed.get(task.shard, ()))
         number = self.snapshot.slots[task.shard.slot].index(task.shard) + 1
-        return {
-            "shard": number,
-            "parts": task.sent,
-            "most": task.most,
-            "hops": self._hops(fetch, task.shard)[0],
-        }
+        hops, joins = self._hops(fetch, task.shard)
+        if self.loaded:
+            hops = [{**hop, "off": join in self.loaded} for hop, (join, _) in zip(hops, joins, strict=True)]
+        return {"shard": number, "parts": task.sent, "most": task.most, "hops": hops}
 
     def _send(self, fetch: Fetch, task: Task, ahead: bool) -> Op[None]:
         task.request = yield from self.snapshot.send(task.shard.slot, [self.program(fetch, task)], ahead)
@@ -122,7 +131,7 @@ class Lookups:
         enough: Callable[[Task], bool] | None = None,
     ) -> Op[None]:
         """Hands `take` the live rows, then the `images()` that it has not had. `enough` can end a task early."""
-        snapshot, key, seen = self.snapshot, fetch.key, ledger or self.ledger()
+        snapshot, key, seen = self.snapshot, fetch.key, ledger
         queue = deque(task for task in tasks if task.parts or task.page is not None)
         docs, last = 0, False
         for task in queue if len(queue) > 1 else ():
@@ -152,17 +161,23 @@ class Lookups:
                 else:  # the server fetches the next page while we build this one's rows
                     yield from self._send(fetch, task, ahead=True)
             rows = snapshot.rows(task.shard, page, fetch.parse, key)
-            docs += page.count(b"\n") + 1 if page else 0
+            count = page.count(b"\n") + 1 if page else 0
+            docs += count
+            self.strangers |= fetch.store.has_strangers(page, count)
             last = not queue
             if last and snapshot.images:
                 rows += images()
+            keys = list(map(key, rows))
+            if seen or not last or len(set(keys)) < len(keys):  # a lone page seldom needs a ledger
+                seen = seen or self.ledger()
+                rows = seen.fresh(rows, keys)
             if rows or last:
-                yield from take(seen.fresh(rows, list(map(key, rows))), last)
+                yield from take(rows, last)
         if not last:
-            rows = images() if snapshot.images else []
+            rows, seen = images() if snapshot.images else [], seen or self.ledger()
             yield from take(seen.fresh(rows, list(map(key, rows))), True)
         self.docs = docs
-        if not ledger:
+        if seen and not ledger:
             seen.close()
 
     def _chasing_writers(self, task: Task, page: bytes) -> bool:

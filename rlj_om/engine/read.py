@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,10 +14,12 @@ from rlj_om.engine.flow import Flow, Row, sort
 from rlj_om.engine.lookup import Lookups, Task
 from rlj_om.engine.snapshot import BUDGET, Snapshot
 from rlj_om.planner import wording
+from rlj_om.planner.access import FIRST_RADIUS
 from rlj_om.planner.evaluate import Params
 from rlj_om.planner.plan import plan
 from rlj_om.planner.resolve import tables_in
 from rlj_om.planner.steps import Plan, Plans
+from rlj_om.schema import geo
 from rlj_om.schema.expressions import Spec
 from rlj_om.schema.table import Table
 from rlj_om.wire.effects import Emit, Op
@@ -147,15 +150,18 @@ def _drive(way: Plan, tasks: list[Task], answer: _Answer) -> Op[None]:
 
     if way.nearest:
         yield from flow.push(way.steps, (yield from vectors.nearest(flow, way)), answer.take)
-    elif access.rings:
-        for number, (parts, radius) in enumerate(access.rings(flow.params)):
-            tasks = flow.tasks(root, parts) if number else tasks
+    elif access.circle:
+        radius = FIRST_RADIUS
+        while True:
             yield from flow.lookups.read(root, tasks, images, take, flow.ledger(root))
-            if answer.cutoff is not _UNSET and (answer.cutoff or 0) <= radius:
+            farthest = math.inf if answer.cutoff is _UNSET else answer.cutoff or 0  # of the nearest so far
+            if min(farthest, geo.HALF_WAY_ROUND) <= radius:
                 break
+            radius = min(farthest, radius * (2.5 if flow.lookups.docs else 5))
+            tasks = flow.tasks(root, access.circle(flow.params, radius))
     else:
         ordered = access.passed and answer.need
-        yield from flow.lookups.read(root, tasks, images, take, flow.ledger(root), enough if ordered else None)
+        yield from flow.lookups.read(root, tasks, images, take, None, enough if ordered else None)
     yield from answer.finish()
 
 

@@ -58,6 +58,7 @@ class Snapshot:
         self.changed: dict[Shard, dict[str, int]] = {}  # each changed row, and how many were known before it
         self.images: dict[Store, list[bytes]] = {}  # the changed rows as they were at the instant
         self.due: list[Shard] = []  # those with expired rows to clear away
+        self.waste: dict[Store, tuple[int, int]] = {}  # in rows: what scattered keys have cost, and the table's size
         self.cursors: dict[int, Shard] = {}  # open on the server
         self.unwanted: list[int] = []  # of those, the ones to close with the next call
         self._clocks: dict[int, int] = {}
@@ -94,7 +95,10 @@ class Snapshot:
         slot, shards = request.slot, self.slots[request.slot]
         reply = request.reply = yield from ask(self.server, request.call)
         self._pending.remove(request)
-        _, _, clock, due, _, log, _ = reply
+        _, _, clock, due, _, log, _, waste = reply
+        for number, wasted, size in waste:
+            store = shards[number - 1].store
+            self.waste[store] = (self.waste.get(store, (0, 0))[0] + wasted, size)
         if request.audits:
             self.server.audited(slot)
         if request is self._first[slot]:

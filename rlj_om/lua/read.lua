@@ -2,11 +2,12 @@
 --
 -- ARGV[1], JSON: {shards, programs, budget, audit, count}
 --   A program is {shard, parts, most, wanted, hops}. Of several, the one that names the smallest share
---   of its table is run. A hop is {shard, source, field, part, eager}: it takes `field` from the rows
+--   of its table is run. A hop is {shard, source, field, part, eager, off}: it takes `field` from the rows
 --   of step `source` as the keys of `part`. A shard's `close` lists cursors to delete.
--- Returns {'ok', program, time, due, work done, log, pages}, or {status, key, detail}.
+-- Returns {'ok', program, time, due, work done, log, pages, waste}, or {status, key, detail}.
 --   log: for each shard its position, the position that its changes reach, and those changes.
 --   pages: for each step its documents, the parts left as JSON, and a hop's keys as JSON.
+--   waste: for each shard where scattered keys were dear, its number, their cost in rows, and its size.
 --#include lookups
 --#include log
 
@@ -81,7 +82,7 @@ local function run(program)
   local pages = { table.concat(docs, ',\n'), #rest > 0 and cjson.encode(rest) or '', '' }
   for number, hop in ipairs(program.hops) do
     local source = found[hop.source]
-    local keys = work > 0 and (hop.eager or #source <= FEW) and keys_in(source, hop) or {}
+    local keys = work > 0 and not hop.off and (hop.eager or #source <= FEW) and keys_in(source, hop) or {}
     hop.part.keys = keys
     docs, rest = page_of(hop.shard, #keys > 0 and { hop.part } or {}, math.huge)
     found[number + 1] = docs
@@ -134,7 +135,11 @@ local reply = answer(function()
   if request.programs[chosen] then
     pages = run(request.programs[chosen])
   end
-  return { 'ok', chosen, clock, due, request.budget - work, changes, pages }
+  local waste = {}
+  for number, shard in ipairs(shards) do
+    waste[#waste + 1] = shard.wasted and { number, shard.wasted, shard.indexed or 0 } or nil
+  end
+  return { 'ok', chosen, clock, due, request.budget - work, changes, pages, waste }
 end)
 for _, lookup in ipairs(reply[1] ~= 'ok' and begun or {}) do -- the client will never hear of these cursors
   search().close(lookup[1], lookup[2])

@@ -18,7 +18,7 @@ local function is_fragile(part)
 end
 
 local function again(origin)
-  origin.tries, origin.bulk = (origin.tries or 0) + 1, true -- in bulk, a few matches need no cursor
+  origin.tries, origin.bulk, origin.few = (origin.tries or 0) + 1, true, nil -- in bulk, a few matches need no cursor
   work = work - 50 * origin.tries -- so that its pages end at other rows
   return origin.tries < TRIES and origin or { op = 'query', query = '*' }
 end

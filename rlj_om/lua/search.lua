@@ -3,6 +3,8 @@
 
 local IDLE = 60000 -- milliseconds that an abandoned cursor lives
 local TERMS = 40 -- in one numeric query; each term decodes a leaf of the index
+local TERM_ROWS = 10 -- as many rows cost what one such term does
+local BULK = 2000 -- keys from one FT.SEARCH
 
 local function field(list, name)
   for i = 1, #list, 2 do
@@ -99,12 +101,12 @@ local function by_name(reply)
   return true, #reply > 1 and { op = 'get', keys = reply, from = 2, named = true } or nil
 end
 
--- {query, params, terms, bulk}. In bulk FT.SEARCH is the faster, once it is known that there are few matches.
+-- {query, params, terms, bulk, few}. In bulk FT.SEARCH is the faster, once it is known that matches are `few`.
 function step.query(shard, part, page)
   local count = room(shard, page)
   work = work - (part.terms or 0) * 50
-  if part.bulk and not more_than(shard, part, 2000) then
-    local reply = query(shard, 'FT.SEARCH', part, 'NOCONTENT', 'LIMIT', 0, 2000)
+  if part.few or part.bulk and not more_than(shard, part, BULK) then
+    local reply = query(shard, 'FT.SEARCH', part, 'NOCONTENT', 'LIMIT', 0, BULK)
     if reply[1] == #reply - 1 and reply[1] > 0 then
       work = work - 20 - reply[1] / 3
       return by_name(reply)
@@ -180,7 +182,8 @@ end
 
 -- {field, keys, text, one}: the rows whose field is any of these whole numbers, or texts.
 function step.match(shard, part, page)
-  local inner, last = match_query(part, part.from or 1)
+  local first = part.from or 1
+  local inner, last = match_query(part, first)
   part.from = last + 1
   if part.one then
     local before, reply = #page.docs, query(shard, 'FT.AGGREGATE', inner, 'LOAD', 1, '@__key', 'LIMIT', 0, 1)
@@ -189,6 +192,17 @@ function step.match(shard, part, page)
     if #page.docs > before or #reply == 1 then -- otherwise the one row had expired
       return last == #part.keys
     end
+  end
+  if not part.text and inner.terms > 1 then
+    -- Keys with gaps, as from a page of a table with sparse ids, may have few other rows between them.
+    local keys = part.keys
+    local span = { op = 'query', query = '@' .. part.field .. ':[' .. keys[1] .. ' ' .. keys[#keys] .. ']' }
+    local worth = first == 1 and inner.terms > 4 and not shard.guards -- a guard's strays cost a retry
+    if worth and not more_than(shard, span, math.min(BULK, #keys * 2 * TERM_ROWS)) then
+      span.few, span.terms = true, 1
+      return true, span
+    end
+    shard.wasted = (shard.wasted or 0) + (inner.terms - 1) * TERM_ROWS
   end
   return last == #part.keys, inner
 end

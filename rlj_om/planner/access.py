@@ -15,7 +15,7 @@ from rlj_om.schema.table import Column, Source
 
 # How few rows a way is expected to name, where the server is not asked.
 ONE, FEW, EQUAL, RANGE, ORDERED, ALL = range(6)
-_FIRST_RING = 100.0  # metres
+FIRST_RADIUS = 200.0  # metres
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ class Access:
     serves: Sequence[Node] = ()  # the conditions that nearly all its rows meet
     # In order: whether all that is left of the parts sorts after a value.
     passed: Callable[[Any, list[Part]], bool] | None = None
-    # Nearest first: ever wider lookups, each with the distance up to which it is complete.
-    rings: Callable[[Params], Iterator[tuple[list[Part], float]]] | None = None
+    # Nearest first: `parts` reaches to FIRST_RADIUS, and this to any other.
+    circle: Callable[[Params, float], list[Part]] | None = None
 
 
 def describe(store: Store, index: Index | None, column: Column | None = None) -> str:
@@ -219,7 +219,7 @@ def in_order(store: Store, source: Source, conditions: Sequence[Node], sort: Sor
     if isinstance(term, Node):
         located = negate(Node("null", (column,))) in conditions
         located |= any(circle[0] is column for node in conditions for circle in circles(node))
-        return _rings(store, column.path, term.args[1].number, nulls=column.nullable and not located)
+        return _nearest_first(store, column.path, term.args[1].number, nulls=column.nullable and not located)
     if Node("null", (column,)) in conditions:  # every row ties
         return None
     used, bounds = _bounds(conditions, column)
@@ -233,17 +233,15 @@ def in_order(store: Store, source: Source, conditions: Sequence[Node], sort: Sor
     )
 
 
-def _rings(store: Store, path: Path, centre: int, nulls: bool) -> Access:
-    def rings(p: Params) -> Iterator[tuple[list[Part], float]]:
-        first = store.nulls(path) if nulls else store.strangers()  # NULL sorts first
-        radius, strangers = _FIRST_RING, store.strangers()
-        while radius < 4 * geo.HALF_WAY_ROUND:
-            cells = store.in_cells(path, geo.cover(p[centre], radius))
-            yield first + [part for part in cells if part not in strangers], radius
-            first, radius = [], radius * 4
+def _nearest_first(store: Store, path: Path, centre: int, nulls: bool) -> Access:
+    def circle(p: Params, radius: float) -> list[Part]:
+        return [part for part in store.in_cells(path, geo.cover(p[centre], radius)) if part not in store.strangers()]
+
+    def first(p: Params) -> list[Part]:
+        return (store.nulls(path) if nulls else store.strangers()) + circle(p, FIRST_RADIUS)  # NULL sorts first
 
     words = f"ever wider circles in {describe(store, store.index('order', path))}, until there are enough rows"
-    return Access(words, ORDERED, lambda p: next(rings(p))[0], rings=rings)
+    return Access(words, ORDERED, first, circle=circle)
 
 
 def partitions(store: Store, conditions: Sequence[Node]) -> Callable[[Params], list[Shard]] | None:

@@ -96,6 +96,9 @@ class Spec(NamedTuple):
         return bool(self.group or self.having or any(map(is_aggregate, walk(terms))))
 
 
+_BRANCHES = {tuple, Node, Join, Sort, Include, Nearest}
+
+
 def parametrize(tree: Any, values: list[Any], shared: dict[Any, int] | None) -> Any:
     """The tree with a Param for each Value, which is appended to `values`.
 
@@ -103,12 +106,12 @@ def parametrize(tree: Any, values: list[Any], shared: dict[Any, int] | None) -> 
     """
     items = []
     for item in tree:
-        if item.__class__ is Value:
+        if item and item.__class__ in _BRANCHES:
+            item = parametrize(item, values, shared)
+        elif item.__class__ is Value:
             value, number = item.value, len(values)
             values.append(value)
             item = Param(number if shared is None else shared.setdefault((type(value), value), number))
-        elif item and isinstance(item, tuple):
-            item = parametrize(item, values, shared)
         items.append(item)
     return tuple.__new__(tree.__class__, items)
 
