@@ -137,7 +137,10 @@ class SearchStore(Store):
         return ("JSON.MGET", *(self.location(shard, key) for key in row_keys), ".")
 
     def everything(self) -> list[Part]:
-        return [{"op": "query", "query": "*"}]
+        if not self.index("order", self.key_path):
+            return [{"op": "query", "query": "*"}]
+        strangers, by_key = self.in_order(self.key_path, None, None, nulls=True)
+        return [{"op": "everything", "strangers": strangers, "by_key": by_key}]
 
     def strangers(self) -> list[Part]:
         return [STRANGERS]

@@ -126,6 +126,13 @@ function size.query(shard, part)
   return indexed(shard)
 end
 
+-- {strangers, by_key}: every row. The sorted set of keys is the faster way, where it lists them all.
+function step.everything(shard, part)
+  local listed = call('ZLEXCOUNT', shard.at .. part.by_key.index, '-', '+')
+  local complete = listed == indexed(shard) and not more_than(shard, part.strangers, 0)
+  return true, complete and part.by_key or { op = 'query', query = '*' }
+end
+
 -- {id}: what is left of a query.
 function step.cursor(shard, part, page)
   local count = math.min(room(shard, page), CHUNK)

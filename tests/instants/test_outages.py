@@ -33,15 +33,15 @@ def test_a_restart(kind, twins, tmp_path):
     with servers.start(kind, path=tmp_path) as server, using(server) as db, async_calls(twins):
         shop = Shop(db)
         stream = shop.Order.find().stream()
-        first = next(stream)
+        filtered = shop.Order.find(shop.Order.clientid >= 0).stream()
+        first, _ = next(stream), next(filtered)
         server.restart()
         assert total(shop) == shop.total
         shop.Order.get(399).update(total=-1000)
         if db.backend == "search":  # its cursor is gone
             with pytest.raises(SnapshotError, match="again"):
-                list(stream)
-        else:
-            assert sum(order.total for order in [first, *stream]) == shop.total
+                list(filtered)
+        assert sum(order.total for order in [first, *stream]) == shop.total
         server.kill()
         with pytest.raises(UnreachableError, match=f"Cannot reach Redis at {servers.HOST}:{server.port}"):
             shop.Order.get(1)
