@@ -15,6 +15,7 @@ from rlj_om.schema import document
 from rlj_om.schema.codec import same
 from rlj_om.schema.document import Doc
 from rlj_om.schema.table import Column, Table
+from rlj_om.schema.unknown import with_unknown
 
 Assignments = Mapping[Column, Callable[[Any], Any]]  # each new value, from the row as it is
 
@@ -82,12 +83,10 @@ class Intent(ABC):
 
 def carried(table: Table, doc: Doc, current: Doc | None, unknown: bool, deadline: int | None = None) -> Doc:
     """`doc` with the row's time to live and, if `unknown`, the fields that this model lacks."""
-    codec, extra = table.codec, {}
-    if unknown and current and not codec.open and not current.data.keys() <= codec.own:
-        extra = {k: v for k, v in document.loads(current.text).items() if k.rstrip("~") not in codec.own}
-    if expires := deadline or (current and current.deadline):
-        extra[document.EXPIRES] = expires
-    return Doc(doc.text[:-1] + b"," + document.dumps(extra)[1:]) if extra else doc
+    if unknown and current:
+        doc = with_unknown(table.codec, doc, current)
+    expires = deadline or (current and current.deadline)
+    return Doc(doc.text[:-1] + b"," + document.dumps({document.EXPIRES: expires})[1:]) if expires else doc
 
 
 class Save(Intent):

@@ -37,6 +37,7 @@ class Codec:
         self.names = {*types, *model.model_computed_fields}
         self.own = {*self.names, "pk", document.OURS, document.EXPIRES}  # all else is a newer model's
         self.open = model.model_config.get("extra") == "allow"
+        self.embedding = [name for name, declared in types.items() if (declared.element or declared).model]
         self._excluded = {name for name, info in model.model_fields.items() if info.exclude}
         self._roundable = [name for name, t in types.items() if t.kind not in _STORED_AS_IS or t.reshaped]
         self._roundable += model.model_computed_fields
