@@ -1,6 +1,5 @@
-"""The records of a server's tables: loading them, setting a table up at first use, and changing them."""
+"""The records of a server's tables: loading, caching and changing them, and retrying when they are stale."""
 
-import re
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,15 +7,14 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from rlj_om.backends import keys, search
+from rlj_om.backends import keys
 from rlj_om.backends.buckets import BucketStore
 from rlj_om.backends.search import SearchStore
-from rlj_om.backends.store import SORTED_SETS, Store
-from rlj_om.engine import search_index
-from rlj_om.engine.calls import Trouble, ask, direct, run_commands
-from rlj_om.engine.scans import STEP, starting_with
+from rlj_om.backends.store import Store
+from rlj_om.engine import search_index, set_up
+from rlj_om.engine.calls import Trouble, ask, run_commands
 from rlj_om.errors import SchemaError, ServerError, SnapshotError, UnreachableError
-from rlj_om.schema.record import FORMAT, Backend, Record
+from rlj_om.schema.record import FORMAT, Record, Shape
 from rlj_om.schema.table import Table
 from rlj_om.wire import scripts
 from rlj_om.wire.effects import Op, Sleep
@@ -27,11 +25,6 @@ Family = dict[str, Store]  # by key prefix: a table and all that a write to it m
 
 _MOST_CACHED = 1000
 _RESTARTS = 3
-
-
-def _stamp(after: int = 0) -> int:
-    """A version that also differs from those of a table that was deleted and made again."""
-    return max(after + 1, time.time_ns() // 1000)
 
 
 class Catalog:
@@ -111,9 +104,9 @@ class Catalog:
             record = msgspec.json.decode(text, type=Record)
         except (msgspec.DecodeError, KeyError, TypeError) as error:
             raise SchemaError(f"{home}{keys.META} does not hold a table's record: {error}") from None
-        return (yield from self.adopt(record))
+        return (yield from self._adopt(record))
 
-    def adopt(self, record: Record) -> Op[Store]:
+    def _adopt(self, record: Record) -> Op[Store]:
         store = self.store_of(record)
         # Whoever changed the record may not have told every partition, nor those that a conversion empties.
         partitioned = BucketStore(record, self.server) if record.converting or record.leaving else store
@@ -137,26 +130,18 @@ class Catalog:
         except UnreachableError:
             raise
         except ServerError as refusal:
-            store = yield from self._unwritable(table, refusal)
+            # A table that was never set up is empty, also on a replica or for a user who may only read.
+            if (
+                not set_up.forbids_writing(refusal)
+                or (yield from self.load(table.prefix))
+                or (yield from set_up.has_any_rows(self.server, table))
+            ):
+                raise
+            store = set_up.unrecorded(self.server, table)
         if len(self.bound) + len(self.plans) > _MOST_CACHED:
             self.forget()
         self.bound[table] = store
         return store
-
-    def _unwritable(self, table: Table, refusal: ServerError) -> Op[Store]:
-        """A table that was never set up is empty, also on a replica or for a user who may only read."""
-        cause = f"{getattr(refusal.__cause__, 'status_code', '')} {refusal}"
-        if not re.search(r"\b(READONLY|OOM|NOPERM|ACL)\b", cause):
-            raise refusal
-        if (yield from self.load(table.prefix)) or (yield from self._has_bucket_rows(table)):
-            raise refusal
-        if (yield from self._json_row(table)):
-            raise refusal
-        return self._unrecorded(table)
-
-    def _unrecorded(self, table: Table) -> Store:
-        """A store that is current for as long as the table has no record."""
-        return self.store_of(replace(self._new_record(table, "buckets"), version=0, layout=0))
 
     def ensure(self, table: Table) -> Op[Store]:
         """The model's store, set up now if this is its first use."""
@@ -196,12 +181,20 @@ class Catalog:
             if prefix not in family and (member := (yield from self.load(prefix))):
                 family[prefix] = member
                 queue += member.record.children
-        for rule in family[table.prefix].record.rules if table.prefix in family else ():
-            if rule.parent and (parent := (yield from self.load(rule.parent))):
-                family.setdefault(rule.parent, parent)
+        if table.prefix in family:
+            for prefix, parent in (yield from self.with_parents(family[table.prefix])).items():
+                family.setdefault(prefix, parent)
         if table.prefix not in family or cache is not self.families:  # something changed meanwhile
             return (yield from self.family(table))
         cache[table] = family
+        return family
+
+    def with_parents(self, store: Store) -> Op[Family]:
+        """A table, and those of its parents that have been set up."""
+        family = {store.record.prefix: store}
+        for rule in store.record.rules:
+            if rule.parent and rule.parent not in family and (parent := (yield from self.load(rule.parent))):
+                family[rule.parent] = parent
         return family
 
     def link(self, table: Table) -> Op[None]:
@@ -211,66 +204,13 @@ class Catalog:
             while table.prefix not in (parent := (yield from self.ensure(reference.parent))).record.children:
                 yield from self.change(parent, children=(*parent.record.children, table.prefix))
 
-    # Setting up and changing
-
-    def _new_record(self, table: Table, backend: Backend) -> Record:
-        stamp = _stamp()
-        record = Record(FORMAT, backend, table.name, table.prefix, table.shape, stamp, stamp, stamp)
-        record = replace(record, key_names=table.key_names, indexes=table.indexes(backend), rules=table.rules)
-        return replace(record, search=search.index_name(record)) if backend == "search" else record
+    # Changing
 
     def _set_up(self, table: Table) -> Op[None]:
-        has_rows = yield from self._has_bucket_rows(table)
-        record = self._new_record(table, "buckets" if has_rows else (yield from self._choose(table)))
-        store = self.store_of(record)
-        if isinstance(store, SearchStore):
-            _refuse_nesting(table)
-            yield from search_index.create(store, record.search)
-            ours = ("FT.AGGREGATE", record.search, "-ismissing(@ours)", "LIMIT", 0, 1, *search_index.EXACTLY)
-            has_rows = len((yield from run_commands(self.server, store.home, [ours]))[0]) > 1
-        if has_rows:  # they were restored without their record, so nothing is known of their indexes
-            trusted = record.indexes[:1] if record.backend == "buckets" else ()
-            building = [i for i in record.indexes if i.form in (*SORTED_SETS, "bucket") and i not in trusted]
-            record = replace(record, building=tuple(building), unproven=record.rules)
+        record = yield from set_up.first_record(self.server, table, self.backend)
         yield from self._store(record, expected="")
-        if isinstance(store, SearchStore):  # it may have rows from redis-om, though nothing was written here
+        if record.backend == "search":  # it may have rows from redis-om, though nothing was written here
             yield from self.link(table)
-
-    def _has_bucket_rows(self, table: Table) -> Op[bool]:
-        for shard in self._unrecorded(table).shards:
-            if (yield from run_commands(self.server, shard.at, [("EXISTS", shard.at + keys.ROWS)])) == [1]:
-                return True
-        return False
-
-    def _choose(self, table: Table) -> Op[Backend]:
-        wanted = self.backend()
-        if wanted == "buckets":
-            return "buckets"
-        obstacle = yield from search_index.probe(self.server, table.prefix)
-        if obstacle is None:
-            return "search"
-        if wanted == "search":
-            raise SchemaError(f"The search backend cannot be used at {self.server}: {obstacle}. Use 'auto'.")
-        if key := (yield from self._json_row(table)):
-            raise SchemaError(
-                f"{table.name} has rows from redis-om, such as {key}, that the buckets backend would not see, "
-                f"and the search backend cannot be used: {obstacle}. Use a server with RediSearch 2.10 or later."
-            )
-        return "buckets"
-
-    def _json_row(self, table: Table) -> Op[str | None]:
-        """The key of a row that redis-om stored for this model, if there is one."""
-        if self.server.cluster:
-            return None
-        error = (yield from direct(self.server, "JSON.TYPE", table.prefix + "rlj:a")).error
-        if error and "unknown command" in str(error):
-            return None
-        cursor, pattern = b"0", starting_with(table.prefix)
-        while True:
-            page = ("SCAN", cursor, "MATCH", pattern, "TYPE", "ReJSON-RL", "COUNT", STEP)
-            [(cursor, names)] = yield from run_commands(self.server, table.prefix, [page])
-            if names or cursor == b"0":
-                return names[0].decode(errors="replace") if names else None
 
     def _store(self, record: Record, expected: int | str) -> Op[bool]:
         home = keys.home(record.prefix, self.server.cluster)
@@ -282,12 +222,12 @@ class Catalog:
     def change(self, store: Store, breaks_reads: bool = False, **fields: Any) -> Op[Store | None]:
         """The store after changing its record; None if another process changed the record first."""
         old = store.record
-        version = _stamp(old.version)
+        version = set_up.stamp(old.version)
         record = replace(old, version=version, layout=version if breaks_reads else old.layout, **fields)
-        return (yield from self.adopt(record)) if (yield from self._store(record, old.version)) else None
+        return (yield from self._adopt(record)) if (yield from self._store(record, old.version)) else None
 
 
-def _describe(shape: Any) -> str:
+def _describe(shape: Shape) -> str:
     by = f" by {shape.partition_by}" if shape.partition_by else ""
     return f"key {shape.key} ({shape.key.kind}, as '{shape.pattern}') and {shape.partitions} partition(s){by}"
 
@@ -302,14 +242,3 @@ def _descendants(table: Table) -> list[Table]:
             except SchemaError:  # it will say so when it is used
                 continue
     return found[1:]
-
-
-def _refuse_nesting(table: Table) -> None:
-    for other in table.others.tables():
-        if other.prefix != table.prefix and (
-            other.prefix.startswith(table.prefix) or table.prefix.startswith(other.prefix)
-        ):
-            raise SchemaError(
-                f"The key prefixes of {table.name} ({table.prefix}) and {other.name} ({other.prefix}) nest, so "
-                "RediSearch would mix their rows. Change one Meta.model_key_prefix."
-            )

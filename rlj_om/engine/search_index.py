@@ -12,6 +12,7 @@ from rlj_om.engine.scans import scan_rows
 from rlj_om.errors import SchemaError, ServerError, UnreachableError
 from rlj_om.schema.document import Doc
 from rlj_om.wire.effects import Op, Sleep
+from rlj_om.wire.failures import code_of
 from rlj_om.wire.server import Server
 
 EXACTLY = ("TIMEOUT", 0, "DIALECT", 2)
@@ -32,7 +33,7 @@ def probe(server: Server, prefix: str) -> Op[str | None]:
     schema = ("SCHEMA", "$.a", "AS", "a", "TAG", "CASESENSITIVE", "INDEXEMPTY", "INDEXMISSING")
     creation = ("FT.CREATE", name, "ON", "JSON", "PREFIX", 1, name, "SKIPINITIALSCAN", *schema)
     if refusal := (yield from _create(server, *creation)):
-        if (getattr(refusal, "status_code", None) or str(refusal).partition(" ")[0]) in _NOT_A_VERDICT:
+        if (code_of(refusal) or str(refusal).partition(" ")[0]) in _NOT_A_VERDICT:
             raise server.explain(server.seed, refusal, prefix, unsure=False)
         return str(refusal).partition(", with args")[0]
     query = ("FT.AGGREGATE", name, "ismissing(@a)", "LOAD", 1, "@__key", "WITHCURSOR", *EXACTLY)

@@ -17,7 +17,7 @@ from rlj_om.engine.catalog import Catalog
 from rlj_om.engine.intents import carried
 from rlj_om.engine.scans import fetch_rows, paired, run_on, scan_items, scan_keys, scan_rows
 from rlj_om.errors import IntegrityError, SchemaError
-from rlj_om.maintenance.jobs import Counter, Problem, Progress, belongs, family_of, for_rows
+from rlj_om.maintenance.jobs import Counter, Problem, Progress, belongs, for_rows
 from rlj_om.maintenance.violations import Violations, read_together
 from rlj_om.schema import document
 from rlj_om.schema.codec import Unfit
@@ -85,7 +85,7 @@ class _Check:
         for shard in store.shards if self.repair else ():
             yield from expiry.sweep_shard(self.catalog, shard, batches=10**6)
         rules = [rule for rule in record.rules if rule not in record.unproven]
-        violations = Violations(store, (yield from family_of(self.catalog, store)), rules)
+        violations = Violations(store, (yield from self.catalog.with_parents(store)), rules)
         before = yield from self._search_state()
 
         def see(shard: Shard, rows: dict[str, Doc]) -> Op[None]:

@@ -10,9 +10,7 @@ import hashlib
 from collections import defaultdict
 from typing import Any
 
-from msgspec.structs import replace
-
-from rlj_om.backends import keys, search
+from rlj_om.backends import keys
 from rlj_om.backends.buckets import BucketStore
 from rlj_om.backends.search import SearchStore
 from rlj_om.backends.store import Change, Commands, Shard, Store, chunks
@@ -20,6 +18,7 @@ from rlj_om.engine import search_index
 from rlj_om.engine.calls import ask, clock
 from rlj_om.engine.catalog import Catalog
 from rlj_om.engine.scans import current, fetch_rows, fetch_timed, remove_keys, run_on, scan_items, scan_row_keys
+from rlj_om.engine.set_up import on_backend
 from rlj_om.engine.snapshot import Snapshot
 from rlj_om.errors import SchemaError, ServerError, UnreachableError
 from rlj_om.maintenance.jobs import BATCH, Counter, Progress
@@ -61,11 +60,6 @@ def _lasts(receipt: bytes, now: int) -> bool:
     return not 0 < int(receipt.rpartition(b" ")[2]) <= now + 1000
 
 
-def _as(record: Record, table: Table, backend: Backend) -> Record:
-    record = replace(record, backend=backend, indexes=table.indexes(backend), search="")
-    return replace(record, search=search.index_name(record)) if backend == "search" else record
-
-
 def _searches(record: Record) -> tuple[str, ...]:
     return (record.search,) if record.search else ()
 
@@ -86,7 +80,7 @@ class _Conversion:
         catalog.forget(table.prefix)
         store = yield from catalog.ensure(table)
         record = store.record
-        other = catalog.store_of(_as(record, table, "search" if record.backend == "buckets" else "buckets"))
+        other = catalog.store_of(on_backend(record, table, "search" if record.backend == "buckets" else "buckets"))
         if record.leaving:
             yield from self._remove(other)
             yield from catalog.change(store, leaving=None, old_searches=())

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-from rlj_om.backends.store import Commands, Shard, Store, chunks
+from rlj_om.backends.store import Commands, Shard, chunks
 from rlj_om.engine.catalog import Catalog, Family
 from rlj_om.engine.draft import Draft
 from rlj_om.engine.write import Write
@@ -91,18 +91,9 @@ def for_rows(
     reindex: Reindex | None = None,
 ) -> Op[None]:
     """Rewrites or reindexes each row as it is at that moment. `rows` is how they were last seen."""
-    family = yield from family_of(catalog, shard.store)
+    family = yield from catalog.with_parents(shard.store)
     for batch in chunks(list(rows.items()), BATCH):
         step = _Step(catalog, family, shard, dict(batch), rewrite, reindex)
         yield from step.run()
         for key, doc in step.deferred.items():
             yield from _Step(catalog, family, shard, {key: doc}, rewrite, reindex).run()
-
-
-def family_of(catalog: Catalog, store: Store) -> Op[Family]:
-    """A table and its parents."""
-    family = {store.record.prefix: store}
-    for rule in store.record.rules:
-        if rule.parent and rule.parent not in family and (parent := (yield from catalog.load(rule.parent))):
-            family[rule.parent] = parent
-    return family

@@ -17,7 +17,7 @@ from rlj_om.engine import search_index
 from rlj_om.engine.catalog import Catalog
 from rlj_om.engine.scans import STEP, fetch_rows, fetch_timed, remove_keys, run_on, scan_rows
 from rlj_om.errors import ForeignKeyError, IntegrityError, SchemaError, UniqueError
-from rlj_om.maintenance.jobs import Counter, Problem, Progress, family_of, for_rows
+from rlj_om.maintenance.jobs import Counter, Problem, Progress, for_rows
 from rlj_om.maintenance.violations import Violations
 from rlj_om.schema import document
 from rlj_om.schema.document import Doc
@@ -195,7 +195,7 @@ class _Migration:
                 yield from _in_key_order(shard, by_key, fill)
 
     def _prove(self, store: Store) -> Op[list[Problem]]:
-        violations = Violations(store, (yield from family_of(self.catalog, store)), store.record.unproven)
+        violations = Violations(store, (yield from self.catalog.with_parents(store)), store.record.unproven)
         counter = Counter(self.progress, f"Checking {store.name}")
 
         def see(shard: Shard, rows: dict[str, Doc]) -> Op[None]:
