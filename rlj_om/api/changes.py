@@ -1,9 +1,7 @@
-"""Turning the arguments of write calls into intents, and running writes by query."""
+"""Turning the arguments of write calls into intents, and running them."""
 
 from __future__ import annotations
 
-import random
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,26 +10,21 @@ from datetime import timedelta
 from functools import lru_cache
 from itertools import groupby, islice, repeat
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import BaseModel
 
 from rlj_om.api import operands
 from rlj_om.api.connection import catalog_of, shared_catalog
 from rlj_om.api.expressions import Expr, table_of
-from rlj_om.backends.store import chunks
-from rlj_om.engine import batches, limits, read
-from rlj_om.engine.intents import Assignments, Delete, Expire, Intent, Reread, Save, Update
+from rlj_om.engine import batches
+from rlj_om.engine.intents import Assignments, Delete, Expire, Intent, Save, Update
 from rlj_om.engine.write import Carrier
-from rlj_om.errors import ConflictError, QueryError, RljError
+from rlj_om.errors import QueryError, RljError
 from rlj_om.planner.evaluate import Bind, Code
-from rlj_om.schema.expressions import Spec, is_aggregate, parametrize, sources_in, walk
+from rlj_om.schema.expressions import is_aggregate, parametrize, sources_in, walk
 from rlj_om.schema.table import Column, Source, Table
-from rlj_om.wire.effects import Op, Sleep
-from rlj_om.wire.server import PATIENCE
-
-if TYPE_CHECKING:
-    from rlj_om.api.query import Rows
+from rlj_om.wire.effects import Op
 
 Seconds = float | timedelta
 _LONGEST = 10**10  # seconds
@@ -125,7 +118,7 @@ def _constant(value: Any) -> Callable[[Any], Any]:
     return lambda _: value
 
 
-def _assignments(table: Table, fields: dict[str, Any]) -> tuple[Assignments, list[Column]]:
+def assignments_of(table: Table, fields: dict[str, Any]) -> tuple[Assignments, list[Column]]:
     """How to get each new value, and the columns that are set to a given one."""
     assignments: dict[Column, Callable[[Any], Any]] = {}
     given = []
@@ -149,11 +142,11 @@ def update(model: Any, fields: dict[str, Any]) -> Update:
     table = table_of(type(model))
     same_key = table.key in fields and not isinstance(fields[table.key], Expr) and fields[table.key] == model.pk
     fields = {name: value for name, value in fields.items() if not (same_key and name == table.key)}
-    return Update(table, model, *_assignments(table, fields))
+    return Update(table, model, *assignments_of(table, fields))
 
 
 @contextmanager
-def _telling(written: list[Any]) -> Iterator[None]:
+def telling_written(written: list[Any]) -> Iterator[None]:
     """Has an error that stops a batched write say which rows were done."""
     try:
         yield
@@ -176,70 +169,7 @@ def in_batches(intents: Iterable[Intent]) -> Op[list[Any]]:
         done.extend([intent.value if intent.model is None else intent.model for intent in batch])
         results.extend([intent.result for intent in batch])
 
-    with _telling(done):
+    with telling_written(done):
         for table, group in groupby(intents, attrgetter("table")):
             yield from batches.in_batches(catalog_of(table), table, group, note)
     return results
-
-
-def update_matching(query: Rows[Any], fields: dict[str, Any], atomic: bool) -> Op[int]:
-    table = query._spec.root.table
-    if not fields:
-        raise QueryError("update() needs at least one field, as in update(name='Bike').")
-    assignments, _ = _assignments(table, fields)
-    return _change(query, lambda row, watched: Update(table, row, assignments, watched, by_query=True), atomic)
-
-
-def delete_matching(query: Rows[Any], atomic: bool) -> Op[int]:
-    table = query._spec.root.table
-    return _change(query, lambda row, watched: Delete(table, row.pk, row, watched), atomic)
-
-
-def _change(query: Rows[Any], intent: Callable[[Any, list[Column]], Intent], atomic: bool) -> Op[int]:
-    spec: Spec = query._spec
-    if spec.grouped or spec.distinct:
-        raise QueryError("update() and delete() need rows, not groups. Select the keys first, then use <<.")
-    if atomic:
-        return len((yield from _change_at_once(query, intent)))
-    table = spec.root.table
-    catalog, question = query._question(select=(spec.root.key, table.partition_key), includes=())
-    rows = yield from read.rows(catalog, question._replace(shape=None))
-    store = yield from catalog.persist(lambda: catalog.bind(table))
-    places: dict[Any, dict[Any, None]] = {}
-    for key, value in rows:
-        places.setdefault(batches.place_of(store, table, value), {})[key] = None
-    whole = query._as(type(query), {"_offset": 0, "_limit": None, "_after": None}, paged=False, order=(), nearest=None)
-    done: list[Any] = []
-    with _telling(done):
-        for keys in places.values():
-            for chunk in chunks(list(keys), batches.BATCH):
-                done += yield from _change_at_once(whole.where(Expr(spec.root.key) << chunk), intent)
-    return len(done)
-
-
-def _change_at_once(query: Rows[Any], intent: Callable[[Any, list[Column]], Intent]) -> Op[list[Any]]:
-    """Reads the rows, then changes them if nothing that made the query pick them has changed. Returns their keys."""
-    root = query._spec.root
-    catalog, question = query._question(select=(root,), includes=())
-    watched = list({item for item in walk(question.spec) if isinstance(item, Column) and item.source is root})
-    deadline = time.monotonic() + PATIENCE
-    picked: dict[Any, Any] = {}
-
-    def pick(rows: list[Any]) -> list[Any]:
-        picked.update({row.pk: row for (row,) in rows})
-        limits.check_size(len(picked))
-        return [row.pk for (row,) in rows]
-
-    while time.monotonic() < deadline:
-        picked.clear()
-        keys = dict.fromkeys((yield from read.rows(catalog, question._replace(shape=pick))))
-        try:
-            yield from batches.atomically(catalog, [intent(picked[key], watched) for key in keys])
-        except Reread:
-            yield Sleep(random.random() * 0.005)
-        else:
-            return list(keys)
-    raise ConflictError(
-        f"Other writers kept changing which {root.name} rows match, so nothing was written. "
-        "Pass use_transaction=False to work in batches."
-    )

@@ -9,6 +9,7 @@ from redis_om import GeoFilter
 from rlj_om.api import operands
 from rlj_om.errors import QueryError
 from rlj_om.planner import wording
+from rlj_om.planner.resolve import EXPLICIT
 from rlj_om.schema import geo, kinds
 from rlj_om.schema.expressions import (
     FALSE,
@@ -317,7 +318,7 @@ def exists(model: type[Any], *conditions: Condition | bool, on: Condition | bool
 
 
 def join_conditions(conditions: Iterable[Any], on: Any) -> tuple[Node, ...]:
-    own = () if on is None else (Node("explicit"),) if on is True else (Node("explicit"), node_of(on))
+    own = () if on is None else (EXPLICIT,) if on is True else (EXPLICIT, node_of(on))
     return (*own, *map(node_of, conditions))
 
 

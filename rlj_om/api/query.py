@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any, Generic, Self, TypeVar, TypeVarTuple, overload
 
-from rlj_om.api import changes, shapes, sorting
+from rlj_om.api import by_query, shapes, sorting
 from rlj_om.api.connection import shared_catalog
 from rlj_om.api.expressions import Condition, Expr, join_conditions, node_of, source_of
 from rlj_om.api.relations import Related, with_includes
@@ -237,17 +237,17 @@ class Rows(Generic[R]):
 
         With `use_transaction=False` it works in batches, each atomic, and has no limit on rows.
         """
-        return run(changes.update_matching(self, fields, use_transaction))
+        return run(by_query.update(self, fields, use_transaction))
 
     async def aupdate(self, use_transaction: bool = True, **fields: Any) -> int:
-        return await arun(changes.update_matching(self, fields, use_transaction))
+        return await arun(by_query.update(self, fields, use_transaction))
 
     def delete(self, use_transaction: bool = True) -> int:
         """Deletes the root model's matching rows, as `update` changes them."""
-        return run(changes.delete_matching(self, use_transaction))
+        return run(by_query.delete(self, use_transaction))
 
     async def adelete(self, use_transaction: bool = True) -> int:
-        return await arun(changes.delete_matching(self, use_transaction))
+        return await arun(by_query.delete(self, use_transaction))
 
 
 class Query(Rows[M]):
