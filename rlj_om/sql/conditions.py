@@ -108,6 +108,8 @@ def _test(tree: Tree, scope: Scope) -> Condition:
             subject, items = part("this"), [value(item, scope) for item in tree.expressions]
             if isinstance(subject, Expr) and not any(isinstance(item, Expr) for item in items):
                 return Expr.in_(subject, [beside(subject, item) for item in items])
+            if any(isinstance(item, Expr) and values.text_and_number(subject, item) for item in items):
+                raise unsupported(tree, "Comparing text with a number, for a column listed after IN,")
             return reduce(operator.or_, [_compare(operator.eq, subject, item) for item in items] or [_known(False)])
         case exp.Like():
             return _like(tree, None, scope)
@@ -175,6 +177,9 @@ def _exists(select: Tree, outer: Scope, test: Any = None) -> Condition:
         raise unsupported(select, "LEFT JOIN in a subquery")
     for position, part in filters(select, scope):
         tables[position].conditions.append(part)
+    for item in select.expressions:
+        if item.is_star:
+            scope.starred(item)
     scope.reach = 0
     columns = [value(item.unalias(), scope) for item in select.expressions if not item.is_star]
     if test:

@@ -74,6 +74,16 @@ class Scope:
     def entry(self, name: str) -> Entry | None:
         return next((entry for entry in self.entries if entry.name.casefold() == name.casefold()), None)
 
+    def starred(self, star: Tree) -> Entry | None:
+        """The table of `table.*`, or None for `*`."""
+        only(star, "this", "table")
+        only(star.this or star)
+        table = star.text("table")
+        named = self.entry(table)
+        if table and not named:
+            raise QueryError(f"{written(star)} names no table in FROM. A table that has an alias goes by that.")
+        return named
+
     def column(self, tree: exp.Column) -> Expr:
         path = [part.name for part in tree.parts]
         scope: Scope | None = self

@@ -77,12 +77,7 @@ def _query(select: exp.Select, scope: Scope) -> tuple[list[str], Any]:
 
 def _results(item: Tree, scope: Scope) -> Iterator[_Result]:
     if isinstance(item, exp.Star) or (isinstance(item, exp.Column) and item.is_star):
-        only(item, "this", "table")
-        only(item.this or item)
-        table = item.text("table")
-        named = scope.entry(table)
-        if table and not named:
-            raise QueryError(f"{written(item)} names no table in FROM. A table that has an alias goes by that.")
+        named = scope.starred(item)
         for entry in [named] if named else scope.entries:
             for name in entry.model.model_fields:
                 if (named or name not in entry.merged) and (column := entry.column([name])) is not None:

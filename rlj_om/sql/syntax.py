@@ -10,7 +10,7 @@ from rlj_om.errors import QueryError
 
 Tree = Any  # a node of sqlglot's
 
-_EXPLAIN = re.compile(r"\s*explain(\s+query\s+plan)?\b", re.IGNORECASE)
+_EXPLAIN = re.compile(r"(?>\s|--[^\n]*|/\*.*?\*/)*explain(\s+query\s+plan)?\b", re.IGNORECASE | re.DOTALL)
 _NAMES = {
     exp.Case: "CASE",
     exp.Collate: "COLLATE",

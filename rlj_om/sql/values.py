@@ -12,6 +12,7 @@ from rlj_om.api.functions import func
 from rlj_om.errors import QueryError
 from rlj_om.schema import kinds
 from rlj_om.schema.expressions import kind_of
+from rlj_om.schema.table import Column
 from rlj_om.sql.scope import Scope
 from rlj_om.sql.syntax import Tree, bare, only, unsupported
 
@@ -75,9 +76,17 @@ def field(tree: Tree, scope: Scope) -> Expr:
     return found
 
 
+def text_and_number(a: Any, b: Any) -> bool:
+    """SQLite converts one to the other only for a column."""
+    both = {kind(a), kind(b)}
+    return kinds.TEXT in both and not both.isdisjoint(kinds.NUMBERS)
+
+
 def beside(expression: Expr, constant: Any) -> Any:
     """A constant in the type of what it is compared with, as SQLite's column affinity has it."""
     own = kind(expression)
+    if not isinstance(term_of(expression), Column) and text_and_number(expression, constant):
+        raise QueryError(f"{expression} is computed, so it cannot compare text with a number. Add or remove quotes.")
     if isinstance(constant, str) and own in _FROM_TEXT:
         try:
             return _FROM_TEXT[own](constant)

@@ -73,6 +73,11 @@ REFUSED = {
     'select name from genre where name = "Rock"': "single quotes",
     "select genre.* from genre g": "alias",
     "select name from genre, artist": "genre.name or artist.name",
+    "select name from genre where exists (select t.* from track)": "names no table",
+    "select name from genre where genreid + 0 = '2'": "text with a number",
+    "select name from genre where name || '' in (10)": "text with a number",
+    "select name from genre group by name having count(*) > '0'": "text with a number",
+    "select name from genre where '2' in (genreid)": "text with a number",
     "select * from genre, genre": "twice",
     "select * from genre join artist using (genreid)": "USING (genreid)",
     "select * from genre where": "Syntax error near 'where', at line 1",
@@ -86,6 +91,11 @@ def test_refused_by_name(sql):
     with pytest.raises(QueryError) as refusal:
         translate(sql, chinook.MODELS)
     assert REFUSED[sql] in str(refusal.value)
+
+
+def test_comments_may_come_before_explain():
+    assert translate("-- why\n/* so\nslow */ explain select name from genre", chinook.MODELS).explain
+    assert not translate("-- explain\nselect name from genre", chinook.MODELS).explain
 
 
 def test_no_two_results_have_one_name():
