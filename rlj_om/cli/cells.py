@@ -53,8 +53,10 @@ class FileField:
             )
         parse = self._parser(conventions)
         if parse is None:
-            return lambda cell: empty if cell in nulls else unguarded(cell)
-        return lambda cell: empty if (text := cell.strip()) in nulls else parse(unguarded(text))
+            return lambda cell: empty if cell in nulls else unguarded(cell) if cell[0] == "'" else cell
+        return lambda cell: (
+            empty if (text := cell.strip()) in nulls else parse(unguarded(text) if text[0] == "'" else text)
+        )
 
     def from_json(self, conventions: Conventions) -> Callable[[Any], Any]:
         """The same, of a value in a JSON object."""
@@ -62,8 +64,12 @@ class FileField:
         parse = None if self.kind is kinds.ANY else self._parser(conventions)
 
         def convert(value: Any) -> Any:
+            if value.__class__ is int:
+                return str(value) if own.python is str else value
+            if value.__class__ is bool and self.kind in kinds.NUMBERS:  # pydantic would make it 1 or 0
+                raise ValueError(f"{dumps(value).decode()} is not a number.")
             if value.__class__ is not str:
-                return str(value) if value.__class__ is int and own.python is str else _exact(value, own)
+                return _exact(value, own)
             if value in nulls or (parse and not value.strip() and self.kind is not kinds.TEXT):
                 return self.empty
             return parse(value.strip()) if parse else value

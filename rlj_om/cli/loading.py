@@ -105,7 +105,7 @@ def _write(table: Table, constraints: Constraints, scratch: sqlite3.Connection, 
             for line, field in ahead:
                 rows[line].__dict__[field] = None if table.source.column(field).nullable else rows[line].pk
                 unlinked = f" Some may lack their {field}, until the file is loaded again."
-            model.add(list(rows.values()))
+            model.add(iter(rows.values()))  # a list would be validated once more
             count += len(rows)
             report(f"Writing {table.name}", count, total)
         for rows, ahead in batches(only_ahead=True):

@@ -1,5 +1,6 @@
 """The commands and their options. Each imports what it needs, so that --help is quick."""
 
+import gc
 import shlex
 import signal
 import sys
@@ -15,6 +16,14 @@ from rlj_om.cli.project import Project
 
 
 class _Commands(click.Group):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """As a program. What it imports lives to the end, so the collector need not search it, then or at exit."""
+        gc.set_threshold(200_000)
+        try:
+            return super().__call__(*args, **kwargs)
+        finally:
+            gc.freeze()
+
     def invoke(self, ctx: click.Context) -> Any:
         with explained():
             return super().invoke(ctx)

@@ -1,5 +1,6 @@
 """Numbers as people write them: 1234.5, 1,234.50, 1.234,50, 1 234,5, $12, (12.50), 12.50-."""
 
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -42,15 +43,22 @@ def _evidence(text: str) -> str | None:
 
 
 def parser(kind: kinds.Kind, conventions: Conventions) -> Callable[[str], Any]:
-    finish: Callable[[str], Any] = _whole if kind is kinds.INT else float if kind is kinds.FLOAT else str
+    finish: Callable[[str], Any] = _whole if kind is kinds.INT else _float if kind is kinds.FLOAT else str
+    digits = int if kind is kinds.INT else finish
     given = conventions.decimal
+    currencies: set[str] = set()
 
     def parse(text: str) -> Any:
-        if (text.isdigit() and text.isascii()) or (given != "comma" and _PLAIN.fullmatch(text)):
+        if text.isdigit() and text.isascii():
+            return digits(text)
+        if given != "comma" and _PLAIN.fullmatch(text):
             return finish(text)
         readings = _readings(text)
         if not readings:
             raise ValueError(f"{text!r} is not a number. Correct it, remove the row, or give --null {text!r}.")
+        currencies.update(re.findall(_CURRENCY, text))
+        if len(currencies) > 1:
+            raise ValueError(f"The column mixes {' and '.join(sorted(currencies))}. Convert it to one currency.")
         if given and given not in readings:
             raise ValueError(f"{text!r} is not a number with a decimal {given}, as --decimal has it.")
         if given or len(set(readings.values())) == 1:
@@ -68,9 +76,13 @@ def parser(kind: kinds.Kind, conventions: Conventions) -> Callable[[str], Any]:
     return parse
 
 
+def _float(number: str) -> float:
+    if math.isinf(value := float(number)):  # JSON would make it null
+        raise ValueError(f"{number} is too large for a float. Correct it, or make the field a Decimal.")
+    return value
+
+
 def _whole(number: str) -> int:
-    if number.isdigit():
-        return int(number)
     whole, _, fraction = number.partition(".")
     if "e" in number.lower():
         raise ValueError(f"{number} has an exponent, so a spreadsheet may have rounded it. Write all its digits.")

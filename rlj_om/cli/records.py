@@ -193,9 +193,9 @@ class CsvReader(Reader):
         width = max(at for at, name in enumerate(self.header) if name.strip()) + 1
         unnamed = [] if self.options.skip_unknown else [at for at in range(width) if not self.header[at].strip()]
         for line, row in self._rows():
-            if len(row) < width or any(map(str.strip, row[width:])):
+            if len(row) != width and (len(row) < width or any(map(str.strip, row[width:]))):
                 remedy = f"Put quotes round a cell that has {self.delimiter!r} in it" if row[width:] else "Add the rest"
-                raise BadFile(f"It has {len(row)} cells, and the header {width}. {remedy}.", line)
+                raise BadFile(f"It has {len(row)} cell{'s' * (len(row) > 1)}, and the header {width}. {remedy}.", line)
             if row == self.header and width > 1:
                 raise BadFile("It repeats the header. Remove it.", line)
             for at in unnamed:

@@ -193,3 +193,20 @@ def test_a_wrong_value_is_refused(column, kind, cells, options, cause):
 
 def test_a_point_is_ambiguous_beside_semicolons(rlj, Sale):
     assert "--decimal comma if it is 1234" in rlj.refuses(Sale, "id;full_name;total\n1;x;1.234\n")
+
+
+NOT_THAT_NUMBER = {
+    "id,size\n1,1e999\n": "line 2, column size: 1e999 is too large",
+    '{"id": 1, "size": "-1e999"}': "line 1, column size: -1e999 is too large",
+    '{"id": 1, "size": true}': "line 1, column size: true is not a number",
+    "id,size\n1,$5\n2,6\n3,€5\n": "line 4, column size: The column mixes $ and €",
+}
+
+
+@pytest.mark.parametrize("content", NOT_THAT_NUMBER)
+def test_a_number_that_would_be_misread_is_refused(terminal, plain_db, content):
+    class Part(plain_db.base(), index=True):
+        id: int = Field(primary_key=True)
+        size: float | None
+
+    assert NOT_THAT_NUMBER[content] in terminal(Part).refuses(Part, content)
