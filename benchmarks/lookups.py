@@ -67,7 +67,9 @@ def _lookups(model, count):
         "Prefix, 10 rows": lambda n: model.find(model.name.startswith(f"name{n // 10:06d}")).all(),
         "Radius, about 10 rows": lambda n: model.find(model.at == GeoFilter(*_place(n), 1.8, "km")).all(),
         "Full text, 10 rows": lambda n: model.find(model.body % f"common topic{n // 10:06d}").all(),
-        "Nearest 10": lambda n: model.find().sort_by(func.distance(model.at, _place(n))).page(0, 10),
+        "Nearest 10": lambda n: (
+            model.find().sort_by(func.distance(model.at, Coordinates(*_place(n)[::-1]))).page(0, 10)
+        ),
         "Interval": lambda n: model.find(model.start <= IPv4Address(n * 256), model.end >= IPv4Address(n * 256)).all(),
         "First keyset page": lambda _: page.after(first[0]).page(0, 10),
         "Deepest keyset page": lambda _: page.after(deep[0]).page(0, 10),

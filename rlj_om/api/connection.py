@@ -37,7 +37,8 @@ def _client_for(url: str) -> redis.Redis:
     with suppress(ValueError):  # its message may quote the password
         parts = urlsplit(url)
         # A password that holds one of / ? # ends the address early, and would be taken for a host or a port.
-        if parts.scheme == "unix" or "@" not in parts.path + parts.fragment + parts.query.partition("=")[0]:
+        socket_path = parts.scheme == "unix" and (":" not in parts.netloc or "@" in parts.netloc)
+        if socket_path or "@" not in parts.path + parts.fragment + parts.query.partition("=")[0]:
             return redis.Redis.from_url(url)
     raise ServerError(
         "A Redis URL looks like redis://[[user]:password@]host[:port][/db], with the password percent-encoded."

@@ -27,6 +27,7 @@ from rlj_om.schema.table import Column, Source, Table
 from rlj_om.schema.words import stems
 
 T = TypeVar("T")
+_DEEPEST = 50  # well within what Python can walk and compile
 _COLLECTIONS = (list, tuple, set, frozenset)
 
 
@@ -43,22 +44,30 @@ class _NoTruth:
 class Condition(_NoTruth):
     """Something that is true, false or NULL of a row."""
 
-    __slots__ = ("_node",)
+    __slots__ = ("_depth", "_node")
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, depth: int = 0) -> None:
+        if depth > _DEEPEST:
+            raise QueryError(f"& and | may nest {_DEEPEST} levels deep. A chain of just one of them has no limit.")
         self._node = node
+        self._depth = depth
+
+    def _combined(self, op: str, other: Any) -> "Condition":
+        sides = [self, other if other.__class__ is Condition else Condition(node_of(other))]
+        depth = max(side._depth + (side._node.op != op) for side in sides)
+        return Condition(combine(op, [side._node for side in sides]), depth)
 
     def __and__(self, other: "Condition | bool") -> "Condition":
-        return Condition(combine("and", [self._node, node_of(other)]))
+        return self._combined("and", other)
 
     def __or__(self, other: "Condition | bool") -> "Condition":
-        return Condition(combine("or", [self._node, node_of(other)]))
+        return self._combined("or", other)
 
     __rand__ = __and__
     __ror__ = __or__
 
     def __invert__(self) -> "Condition":
-        return Condition(negate(self._node))
+        return Condition(negate(self._node), self._depth)
 
     def __repr__(self) -> str:
         return f"<{wording.term(self._node)}>"

@@ -59,18 +59,20 @@ class func:
 
     @staticmethod
     def distance(field: Any, point: Any) -> float:
-        """Metres to a point: Coordinates, a GeoFilter's centre, (longitude, latitude), or another field."""
+        """Metres to a point: Coordinates, a GeoFilter's centre, or another field."""
         try:
             terms = (term_of(field), point._term if isinstance(point, Expr) else Value(_point(point)))
         except ILL_TYPED:
             terms = ()  # type: ignore[assignment]
         if not terms or any(kind_of(term) is not kinds.GEO for term in terms if not isinstance(term, Value)):
-            raise QueryError("func.distance() takes a Coordinates field, and Coordinates or (longitude, latitude).")
+            raise QueryError(
+                "func.distance() takes a Coordinates field, and another or Coordinates(latitude=..., longitude=...)."
+            )
         return cast(float, Expr(Node("distance", terms, kinds.FLOAT)))
 
 
 def _point(point: Any) -> geo.Point:
-    longitude, latitude = geo.point(point)
+    longitude, latitude = geo.point((point.longitude, point.latitude))  # a bare pair could be in either order
     if not (abs(longitude) <= 180 and abs(latitude) <= 90):
         raise ValueError
     return longitude, latitude

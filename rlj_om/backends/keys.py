@@ -21,10 +21,6 @@ def escape(key: str) -> str:
     return key
 
 
-def unescape(key: str) -> str:
-    return bytes.fromhex(key.removeprefix(_ESCAPE)).decode() if key.startswith(_ESCAPE) else key
-
-
 def home(prefix: str, cluster: bool) -> str:
     """How the keys of an unpartitioned table start. On a cluster all such tables share a slot."""
     return prefix + "{rlj}" if cluster else prefix

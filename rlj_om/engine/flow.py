@@ -8,6 +8,7 @@ from typing import Any
 from rlj_om.backends.store import Shard
 from rlj_om.engine.ledger import Ledger
 from rlj_om.engine.lookup import Lookups, Task
+from rlj_om.engine.snapshot import parse_page
 from rlj_om.planner.evaluate import Params
 from rlj_om.planner.steps import Distinct, Fetch, Filter, IncludePlan, JoinStep, Nested, Sorter, Step
 from rlj_om.schema import kinds
@@ -74,7 +75,7 @@ class Flow:
         texts = self.snapshot.images.get(fetch.store, [])
         count, rows, groups = self._images.get(fetch) or (0, [], {})
         if count < len(texts):
-            new = self.snapshot.parse(fetch.store, b",\n".join(texts[count:]), fetch.parse)
+            new = parse_page(fetch.store, b",\n".join(texts[count:]), fetch.parse)
             rows += new
             if isinstance(fetch, JoinStep) and fetch.how == "equal":
                 _by_key(new, fetch.right_keys(self.params)(new), groups)

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from rlj_om.backends.store import Store
 from rlj_om.engine.draft import Draft
-from rlj_om.engine.snapshot import Snapshot
+from rlj_om.engine.snapshot import parse_page
 from rlj_om.errors import ConflictError, DeletedError, NotFoundError, SchemaError
 from rlj_om.planner.evaluate import getter
 from rlj_om.schema import document
@@ -59,7 +59,7 @@ class Intent(ABC):
 
     def _parse(self, doc: Doc) -> Any:
         codec, backend = self.table.codec, self.store.record.backend
-        return Snapshot.parse(self.store, doc.text, lambda text: codec.parse(text, backend))[0]
+        return parse_page(self.store, doc.text, lambda text: codec.parse(text, backend))[0]
 
     def _differ(self, a: Doc, b: Doc, columns: Collection[Column]) -> Column | None:
         """A column in which the rows differ. Equal values can be spelt in different ways."""

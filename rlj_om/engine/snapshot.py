@@ -29,7 +29,7 @@ def _offset(position: bytes) -> int:
     return int(position.partition(b"-")[2])
 
 
-def unfit(store: Store, error: Unfit) -> SchemaError:
+def _unfit(store: Store, error: Unfit) -> SchemaError:
     data = Doc(error.text).data
     key = store.key_of(data)
     shard = store.shard_of(data) if key and not store.scattered else store.shards[0]
@@ -38,6 +38,13 @@ def unfit(store: Store, error: Unfit) -> SchemaError:
         f"The row at {where} no longer fits {store.name}: {error}. Give the field a default or a wider "
         f"type, or replace or delete the row."
     )
+
+
+def parse_page(store: Store, page: bytes, parse: Callable[[bytes], list[Any]]) -> list[Any]:
+    try:
+        return parse(page) if page else []
+    except Unfit as error:
+        raise _unfit(store, error) from None
 
 
 class Request:
@@ -146,18 +153,11 @@ class Snapshot:
         store = shard.store
         if not store.expires_natively and document.EXPIRES_MARK in page:
             page = b",\n".join(text for text in page.split(b",\n") if not self._expired(shard, text))
-        rows = self.parse(store, page, parse)
+        rows = parse_page(store, page, parse)
         if changed := self.changed.get(shard):
             text, plain = store.key_text, store.key_kind.plain
             rows = [row for row in rows if text(plain(key(row))) not in changed]
         return rows
-
-    @staticmethod
-    def parse(store: Store, page: bytes, parse: Callable[[bytes], list[Any]]) -> list[Any]:
-        try:
-            return parse(page) if page else []
-        except Unfit as error:
-            raise unfit(store, error) from None
 
     def close(self) -> Op[None]:
         """Closes the cursors that are open, and those that replies on their way hold.

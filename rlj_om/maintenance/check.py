@@ -52,7 +52,8 @@ def _listed(members: Iterable[str]) -> set[Entry]:
 
 def _close(a: Any, b: Any) -> bool:
     if isinstance(a, dict) and isinstance(b, dict):
-        return a.keys() == b.keys() and all(_close(item, b[name]) for name, item in a.items())
+        # An older or newer embedded model has other fields.
+        return all(_close(a[name], b[name]) for name in a.keys() & b.keys())
     if isinstance(a, list) and isinstance(b, list):  # a set's order is its own
         return len(a) == len(b) and (all(map(_close, a, b)) or all(any(_close(x, y) for y in b) for x in a))
     numbers = isinstance(a, int | float) and isinstance(b, int | float)

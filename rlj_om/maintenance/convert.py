@@ -19,7 +19,7 @@ from rlj_om.engine.calls import ask, clock
 from rlj_om.engine.catalog import Catalog
 from rlj_om.engine.scans import current, fetch_rows, fetch_timed, remove_keys, run_on, scan_items, scan_row_keys
 from rlj_om.engine.set_up import on_backend
-from rlj_om.engine.snapshot import Snapshot
+from rlj_om.engine.snapshot import parse_page
 from rlj_om.errors import SchemaError, ServerError, UnreachableError
 from rlj_om.maintenance.jobs import BATCH, Counter, Progress
 from rlj_om.maintenance.violations import Violations
@@ -197,7 +197,7 @@ class _Copy:
 
     def _models(self, store: Store, docs: list[Doc]) -> list[Any]:
         page = b",\n".join(doc.text for doc in docs)
-        return Snapshot.parse(store, page, lambda text: self.table.codec.parse(text, store.record.backend))
+        return parse_page(store, page, lambda text: self.table.codec.parse(text, store.record.backend))
 
     def _placed(self, rows: dict[str, Doc]) -> dict[Shard, list[str]]:
         places = defaultdict(list)

@@ -18,6 +18,7 @@ import redis
 from rlj_om.wire.effects import Effect, Exchange, Op
 from rlj_om.wire.endpoint import Endpoint
 
+_YOUNG = 2000  # new objects that mark a page of rows
 _pausers: set[Op[Any]] = set()  # the operations that have paused the collector
 # Held here so that the collector cannot finalise a stream's operation before the stream can let it clean up.
 _streams: set[Op[Any]] = set()
@@ -34,8 +35,12 @@ def resume(op: Op[Any], error: BaseException | None) -> Effect:
         return next(op) if error is None else op.throw(error)
     finally:
         if pause:
-            gc.enable()
-            _pausers.discard(op)
+            try:
+                if gc.get_count()[0] > _YOUNG:  # left to itself, the collector would walk the earlier pages again too
+                    gc.collect(0)
+            finally:
+                gc.enable()
+                _pausers.discard(op)
 
 
 def begin_stream(op: Op[Any]) -> None:

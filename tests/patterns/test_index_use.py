@@ -60,7 +60,7 @@ def lookups(Item):
         ([Item.name.startswith("n012")], list(range(120, 130)), "a prefix in the order index on name"),
         ([Item.name > "n0500", Item.name <= "n0502"], [501, 502], "a range of the order index on name"),
         ([Item.at == GeoFilter(*point(777), 1.2, "km")], [727, 776, 777, 778, 827], "cells round a point"),
-        ([func.distance(Item.at, point(777)) < 500], [777], "cells round a point"),
+        ([func.distance(Item.at, Coordinates(*point(777)[::-1])) < 500], [777], "cells round a point"),
         ([Item.start <= 4003, Item.end >= 4003], [400], "interval index on start, end"),
         ([Item.body % "even word20"], [20], "words index on body"),
         ([Item.body % "odd even low high"], [800], "words index on body"),
@@ -99,7 +99,7 @@ def test_the_deepest_page_costs_what_the_first_does(shop, traffic, order):
 
 def test_nearest_reads_only_the_neighbourhood(shop, traffic):
     _, Item = shop
-    query = Item.find().sort_by(func.distance(Item.at, point(777))).limit(5)
+    query = Item.find().sort_by(func.distance(Item.at, Coordinates(*point(777)[::-1]))).limit(5)
 
     assert "ever wider circles" in query.explain()
     assert id_set(traffic.of(query)) == [727, 776, 777, 778, 827]

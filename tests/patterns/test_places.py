@@ -62,7 +62,7 @@ def test_circles_and_nearest(any_db, page_budget):
         placed = [row for row in rows if row.at]
         for _ in range(5):
             centre, count = somewhere(random), random.randint(1, 12)
-            distance = func.distance(Car.at, centre)
+            distance = func.distance(Car.at, GeoFilter(*centre, 1, "m"))
             radius = random.choice([10 ** random.uniform(-1, 7.5), metres(random.choice(placed), centre) or 1])
             inside = [row for row in placed if metres(row, centre) <= radius]
             assert id_set(Car.find(Car.at == GeoFilter(*centre, radius, "m"))) == id_set(inside)

@@ -5,7 +5,7 @@ from decimal import Decimal
 
 import pytest
 
-from rlj_om import EmbeddedJsonModel, Field, col
+from rlj_om import EmbeddedJsonModel, Field, QueryError, col
 from tests.reading.shop import Status, declare, ids, stocked
 
 AWKWARD = ["a/b", "why?", "why", "x} | @id:[0 9]", "a", "a|b", "b|a", "A", "a ", " a", "", "`", "\t", "a\nb", "a\0b"]
@@ -151,3 +151,16 @@ def test_a_changed_value_leaves_its_index(each_backend):
     Order = stocked(each_backend).Order
     Order.get(13).update(status=Status.PAID)
     assert (found(Order, Order.status == Status.NEW), found(Order, Order.status == Status.PAID)) == ([], found(Order))
+
+
+def test_nesting_has_a_limit(each_backend):
+    class Row(each_backend.base(), index=True):
+        id: int = Field(primary_key=True)
+
+    Row.add([Row(id=n) for n in range(30)])
+    condition = Row.id == 0
+    for n in range(1, 26):
+        condition = (condition | (Row.id == n)) & (Row.id != n - 1)
+    assert [row.id for row in Row.find(condition)] == [25]
+    with pytest.raises(QueryError, match="50 levels"):
+        _ = condition | (Row.id == 0)
