@@ -1,10 +1,15 @@
 """Remembers which rows a lookup has given, so that none is given twice."""
 
+import marshal
 import sqlite3
 from collections.abc import Sequence
 from itertools import compress
 from operator import eq
 from typing import Any
+
+
+def _names(keys: list[Any]) -> list[int | str]:
+    return [key if key.__class__ is int and abs(key) < 2**63 else str(key) for key in keys]
 
 
 class Ledger:
@@ -16,8 +21,8 @@ class Ledger:
         self._in_memory = in_memory
         self._stamps: dict[Any, int] = {}
         self._next = 0
-        self._noted: list[tuple[list[Any], list[Any]]] = []
-        self._waiting = 0  # rows in those
+        self._noted: list[tuple[list[Any], list[Any]]] = []  # keys and values that are not entered yet
+        self._waiting = 0  # how many those are, with the ones in the file
         self._disk: sqlite3.Connection | None = None
 
     def fresh(self, rows: list[Any], keys: list[Any]) -> list[Any]:
@@ -28,36 +33,52 @@ class Ledger:
     def consistent(self, rows: list[Any], keys: list[Any], values: list[Any], sure: bool) -> list[Any]:
         """The rows whose keys are new, or come with the value that they first came with.
 
-        Rows that are `sure` to be so are only noted, and entered when others come.
+        Rows that are `sure` to be so are only noted, which is much cheaper, and entered if others come.
         """
-        if sure and self._waiting < self._in_memory // 4:
-            self._noted.append((keys, values))
-            self._waiting += len(keys)
-            return rows
-        for earlier_keys, earlier_values in self._noted:
-            self._admit(earlier_keys, earlier_keys, list(map(hash, earlier_values)))
+        if not sure:
+            self._enter_noted()
+            return self._admit(rows, keys, list(map(hash, values)))
+        self._noted.append((keys, values))
+        self._waiting += len(keys)
+        if self._waiting > self._in_memory:
+            pages = [(marshal.dumps((_names(some), list(map(hash, held)))),) for some, held in self._noted]
+            self._file().executemany("insert into noted values (?)", pages)
+            self._noted = []
+        return rows
+
+    def _enter_noted(self) -> None:
+        if self._disk and self._waiting:
+            for (page,) in self._disk.execute("select page from noted"):
+                self._enter(*marshal.loads(page))
+            self._disk.execute("delete from noted")
+        for keys, values in self._noted:
+            self._admit(keys, keys, list(map(hash, values)))
         self._noted, self._waiting = [], 0
-        return self._admit(rows, keys, list(map(hash, values)))
 
     def _admit(self, rows: list[Any], keys: list[Any], stamps: Sequence[int]) -> list[Any]:
-        if self._disk is None and len(self._stamps) > self._in_memory:
+        if self._disk or len(self._stamps) > self._in_memory:
+            first = self._enter(_names(keys), stamps)
+        else:
+            first = list(map(self._stamps.setdefault, keys, stamps))
+        return rows if first == list(stamps) else list(compress(rows, map(eq, first, stamps)))
+
+    def _file(self) -> sqlite3.Connection:
+        if self._disk is None:
             # An empty name is a private file that SQLite removes, even after a crash.
             self._disk = sqlite3.connect("", check_same_thread=False)
             self._disk.execute("pragma journal_mode = off")
+            self._disk.execute("pragma cache_size = -16000")  # kilobytes
             self._disk.execute("create table seen (key primary key, stamp) without rowid")
-            self._on_disk(self._disk, list(self._stamps), list(self._stamps.values()))
+            self._disk.execute("create table noted (page)")
+            self._enter(_names(list(self._stamps)), list(self._stamps.values()))
             self._stamps.clear()
-        if self._disk is None:
-            first = list(map(self._stamps.setdefault, keys, stamps))
-        else:
-            first = self._on_disk(self._disk, keys, stamps)
-        return rows if first == list(stamps) else list(compress(rows, map(eq, first, stamps)))
+        return self._disk
 
-    @staticmethod
-    def _on_disk(disk: sqlite3.Connection, keys: list[Any], stamps: Sequence[int]) -> list[int]:
-        names = [key if key.__class__ is int and abs(key) < 2**63 else str(key) for key in keys]
+    def _enter(self, names: list[int | str], stamps: Sequence[int]) -> list[int]:
+        """The stamp that each name first came with."""
+        disk = self._file()
         added = disk.executemany("insert or ignore into seen values (?, ?)", zip(names, stamps, strict=True))
-        if added.rowcount == len(keys):
+        if added.rowcount == len(names):
             return list(stamps)
         return [disk.execute("select stamp from seen where key = ?", (name,)).fetchone()[0] for name in names]
 

@@ -2,10 +2,9 @@
 --#include page
 
 local function keys_of(members)
-  local keys = {}
-  for i = 1, #members do
-    local member = members[i]
-    keys[i] = member:sub(member:find('\0', 1, true) + 1)
+  local keys, find, sub = { unpack(members) }, string.find, string.sub -- a copy, so as to have its size at once
+  for i = 1, #keys do
+    keys[i] = sub(keys[i], find(keys[i], '\0', 1, true) + 1)
   end
   return keys
 end

@@ -187,19 +187,40 @@ local function match_query(part, first)
   return { op = 'query', query = text, params = params, terms = terms, bulk = last - first >= 8 * terms + 8 }, last
 end
 
+-- A row for each key that has any. A key whose one row has expired is looked up again, in full.
+local function one_of_each(shard, part, page)
+  local first = part.from or 1
+  local last = math.min(#part.keys, first + math.min(room(shard, page), 50) - 1)
+  local names, owners, again = {}, {}, {}
+  for i = first, last do
+    local row = query(shard, 'FT.AGGREGATE', match_query(part, i), 'LOAD', '1', '@__key', 'LIMIT', '0', '1')[2]
+    if row and row[2] then
+      names[#names + 1], owners[#names + 1] = row[2], part.keys[i]
+    elseif row ~= nil then
+      again[#again + 1] = part.keys[i]
+    end
+  end
+  if #names > 0 then
+    local docs = fetch(shard, names, 1, #names, true)
+    for i = 1, #docs do
+      again[#again + 1] = not docs[i] and owners[i] or nil
+    end
+    collect(shard, page, docs)
+  else
+    check_empty(shard)
+  end
+  part.from, work = last + 1, work - 15 * (last - first + 1)
+  return last == #part.keys, #again > 0 and { op = 'match', field = part.field, text = part.text, keys = again } or nil
+end
+
 -- {field, keys, text, one}: the rows whose field is any of these whole numbers, or texts.
 function step.match(shard, part, page)
+  if part.one then
+    return one_of_each(shard, part, page)
+  end
   local first = part.from or 1
   local inner, last = match_query(part, first)
   part.from = last + 1
-  if part.one then
-    local before, reply = #page.docs, query(shard, 'FT.AGGREGATE', inner, 'LOAD', 1, '@__key', 'LIMIT', 0, 1)
-    take(shard, page, { reply, 0 })
-    work = work - 20
-    if #page.docs > before or #reply == 1 then -- otherwise the one row had expired
-      return last == #part.keys
-    end
-  end
   if not part.text and inner.terms > 1 then
     -- Keys with gaps, as from a page of a table with sparse ids, may have few other rows between them.
     local keys = part.keys
