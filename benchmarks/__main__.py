@@ -3,6 +3,7 @@ import importlib
 import click
 
 ROWS = click.IntRange(min=100)
+PARTS = ("queries", "maintenance", "files")
 
 
 def _run(suite, *arguments):
@@ -31,9 +32,10 @@ def compare(orders, rounds, chart):
 @click.option("--orders", type=ROWS, default=100_000, show_default=True)
 @click.option("--wide", is_flag=True, help="Rows with ULID keys, datetimes and embedded models.")
 @click.option("--delay", type=float, default=0, help="Milliseconds of network delay to add.")
-def features(orders, wide, delay):
+@click.option("--only", type=click.Choice(PARTS), multiple=True, default=PARTS, help="Time just this part.")
+def features(orders, wide, delay, only):
     """Each feature, sync, async and through the command line."""
-    _run("features", orders, wide, delay / 1000)
+    _run("features", orders, wide, delay / 1000, only)
 
 
 @main.command()

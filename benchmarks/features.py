@@ -79,7 +79,7 @@ def _writes(models, wait):
     yield "Cascade from one client", *(median_seconds(delete, most=most) for delete in deletes), None
 
 
-def _maintenance(models, url, wait, folder):
+def _maintenance(models, wait):
     order = models[1]
     checking = (lambda: rlj_om.check(order), lambda: wait(rlj_om.acheck(order)))
     yield "`check` of the orders", *(seconds(check)[0] for check in checking), None
@@ -94,6 +94,9 @@ def _maintenance(models, url, wait, folder):
     rlj_om.migrate(order)
     yield "`migrate`: add an index", adding, seconds(lambda: wait(rlj_om.amigrate(Indexed)))[0], None
     rlj_om.migrate(order)
+
+
+def _exporting(order, url, folder):
     for form in ("csv", "jsonl"):
         yield (
             f"Export the orders, {form}",
@@ -103,7 +106,7 @@ def _maintenance(models, url, wait, folder):
         )
 
 
-def _loading(kind, models, orders, delay, folder):
+def _loading(kind, models, delay, folder):
     """Loads the exported orders into a new server, beside `add` of the same rows on another."""
     client, order, _ = models
     parents, rows = ([model(**dict(row)) for row in model.find().stream()] for model in (client, order))
@@ -125,7 +128,7 @@ def _delayed(server, delay):
     return proxy(server, delay) if delay else nullcontext(server)
 
 
-def _measure(kind, models, orders, delay):
+def _measure(kind, models, orders, delay, parts):
     with (
         servers.start(kind, *QUIET) as server,
         _delayed(server, delay) as way,
@@ -145,17 +148,21 @@ def _measure(kind, models, orders, delay):
                 times.append(loop.time() - start)
             return sorted(times[1:] or times)[len(times[1:]) // 2]
 
-        for name, (query, call, sql) in _queries(*models).items():
+        for name, (query, call, sql) in _queries(*models).items() if "queries" in parts else ():
             blocking, awaiting = median_seconds(getattr(query, call)), runner.run(timed(getattr(query, f"a{call}")))
             yield name, blocking, awaiting, sql and _command(way.url, "sql", sql, "--format", "csv")
-        yield from _writes(models, loop.run_until_complete)
-        yield from _maintenance(models, way.url, loop.run_until_complete, Path(folder))
-        yield from _loading(kind, models, orders, delay, Path(folder))
+        if "queries" in parts:
+            yield from _writes(models, loop.run_until_complete)
+        if "maintenance" in parts:
+            yield from _maintenance(models, loop.run_until_complete)
+        if "files" in parts:
+            yield from _exporting(models[1], way.url, Path(folder))
+            yield from _loading(kind, models, delay, Path(folder))
 
 
-def main(orders=100_000, wide=False, delay=0.0):
+def main(orders, wide, delay, parts):
     models = shop.WIDE if wide else shop.NARROW
-    columns = [list(_measure(kind, models, orders, delay)) for kind in ("modules", "redis8")]
+    columns = [list(_measure(kind, models, orders, delay, parts)) for kind in ("modules", "redis8")]
     lines = [
         [rows[0][0], *("" if value is None else ms(value) for row in rows for value in row[1:])]
         for rows in zip(*columns, strict=True)
