@@ -60,6 +60,13 @@ class _Answer:
         else:
             yield from self._accept(rows)
 
+    def take_size(self, size: int) -> Op[None]:
+        """For a query that only asks how many rows its table has."""
+        if self.way.grouping:
+            yield from self._accept([(None, size)])
+        else:
+            self.count = size
+
     def _accept(self, rows: list[Row]) -> Op[None]:
         way, params = self.way, self.flow.params
         if way.distinct:
@@ -189,7 +196,7 @@ def _answer(catalog: Catalog, question: Question, streaming: bool) -> Op[_Answer
             way, tasks = yield from _start(plans, flow, need)
             answers[:] = [answer := _Answer(question, way, flow, streaming)]
             if size is not None:
-                answer.count = size
+                yield from answer.take_size(size)
             elif question.limit != 0:
                 yield from _drive(way, tasks, answer)
         except GeneratorExit:  # no driver is left to clean up for us

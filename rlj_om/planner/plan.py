@@ -11,6 +11,7 @@ from rlj_om.planner import access, output, wording
 from rlj_om.planner.access import Access
 from rlj_om.planner.pipeline import Parsers, Pipeline, has_exists, key_rank, links, local, rejects_null
 from rlj_om.planner.steps import Fetch, IncludePlan, Plan, Plans
+from rlj_om.schema import kinds
 from rlj_om.schema.expressions import Include, Join, Nearest, Node, Spec, sources_in, walk
 from rlj_om.schema.table import Column, Source, Table
 
@@ -34,8 +35,9 @@ def plan(spec: Spec, stores: Mapping[Table, Store], bare: bool) -> Plans:
     for store in dict.fromkeys(stores.values()):
         for shard in store.shards:
             slots.setdefault(shard.slot, []).append(shard)
-    whole = not (spec.joins or spec.where or spec.grouped or spec.distinct or spec.nearest)
-    return Plans(ways, slots, spec.counting and whole)
+    whole = not (spec.joins or spec.where or spec.group or spec.having or spec.distinct or spec.nearest)
+    selects_count = spec.select == (Node("count", (), kinds.INT),) and not (spec.order or spec.paged)
+    return Plans(ways, slots, whole and (selects_count if spec.grouped else spec.counting))
 
 
 def _simplify(spec: Spec) -> tuple[list[Join], list[Node]]:

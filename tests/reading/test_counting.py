@@ -1,0 +1,20 @@
+"""Counting a whole table reads none of its rows."""
+
+from rlj_om import Field, func
+from rlj_om.engine.lookup import Lookups
+
+
+def test_the_size_of_a_table(db, monkeypatch):
+    class Row(db.base(), index=True):
+        id: int = Field(primary_key=True)
+
+    counted = Row.find().select(func.count())
+    assert counted.all() == [(0,)]
+    Row.add([Row(id=n) for n in range(1200)])
+    assert counted.where(Row.id < 5).all() == [(5,)]
+    assert counted.offset(1).all() == []
+
+    monkeypatch.delattr(Lookups, "read")
+    assert Row.find().count() == 1200
+    assert counted.all() == list(counted.stream()) == [(1200,)]
+    assert counted.count() == 1
