@@ -46,7 +46,7 @@ TimeToLive = Seconds | Lifetimes | None
 
 
 def catalog_for(intents: Sequence[Intent]) -> Catalog:
-    return shared_catalog(dict.fromkeys(intent.table for intent in intents))
+    return catalog_of(intents[0].table) if len(intents) == 1 else shared_catalog({i.table: None for i in intents})
 
 
 def commit(intents: Sequence[Intent], carrier: Carrier | None = None) -> Op[None]:
@@ -56,7 +56,7 @@ def commit(intents: Sequence[Intent], carrier: Carrier | None = None) -> Op[None
 
 def result_of(*intents: Intent) -> Op[Any]:
     """Writes them as one, or adds them to the transaction that is open. Returns the result of the first."""
-    catalog = catalog_for(intents) if len(intents) > 1 else catalog_of(intents[0].table)
+    catalog = catalog_for(intents)
     if block := current():
         yield from block.write(catalog, list(map(detached, intents)))
     else:

@@ -225,8 +225,8 @@ def _add(models: Iterable[Any]) -> Op[list[Any]]:
         models = limits.for_one_write(models)
     with changes.telling_written(done):
         for cls, group in groupby(models, type):
-            table = table_of(cls)
-            for single, rows in groupby(group, _is_single):
+            table, related = table_of(cls), cls.__relations__  # type: ignore[attr-defined]
+            for single, rows in groupby(group, _is_single) if related else [(True, group)]:
                 yield from (_add_singles if single else _add_graphs)(table, rows, done)
     return done
 

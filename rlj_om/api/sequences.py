@@ -13,6 +13,7 @@ from rlj_om.read import answers
 from rlj_om.schema.table import Table
 from rlj_om.scripts import sources
 from rlj_om.scripts.calls import ask
+from rlj_om.scripts.write_protocol import Numbered, SequenceArguments
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import Call
 
@@ -56,10 +57,10 @@ def _advance(table: Table, floor: int, count: int) -> Op[int]:
         floor, until = max(floor, (yield from _highest_stored(table))), time.monotonic() + _TRUSTED
     elif not count and floor <= reached:
         return reached
-    args = [store.home, store.record.version, max(floor, 0), count]
-    _, last = yield from ask(catalog.server, Call(sources.SEQUENCE, store.home, args))
-    _reached[store] = (int(last), until)
-    return int(last)
+    args = SequenceArguments(prefix=store.home, version=store.record.version, floor=max(floor, 0), wanted=count)
+    last = int(Numbered._make((yield from ask(catalog.server, Call(sources.SEQUENCE, store.home, args)))).last)
+    _reached[store] = (last, until)
+    return last
 
 
 def _highest_stored(table: Table) -> Op[int]:

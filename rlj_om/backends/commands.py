@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from rlj_om.schema.document import Doc
 
+Words = list[str | bytes]  # never numbers; see wire.effects.Texts
+
 KEYS_IN_A_PART = 1000
 _ARGUMENTS = 600  # in one command: within Lua's unpack(), and a whole number of pairs and triples
 _LENGTHS = [b"%d" % length for length in range(_ARGUMENTS + 8)]
@@ -20,23 +22,25 @@ class Commands:
     """The commands of one write. Those for one key are merged, and removals go first."""
 
     def __init__(self) -> None:
-        self.removals: dict[tuple[str, ...], list[Any]] = {}
-        self.additions: dict[tuple[str, ...], list[Any]] = {}
+        self.removals: dict[tuple[str, ...], Words] = {}
+        self.additions: dict[tuple[str, ...], Words] = {}
 
-    def remove(self, *command: str) -> list[Any]:
+    def remove(self, *command: str) -> Words:
         return self.removals.setdefault(command, [])
 
-    def add(self, *command: str) -> list[Any]:
+    def add(self, *command: str) -> Words:
         return self.additions.setdefault(command, [])
 
-    def flat(self) -> list[Any]:
+    def flat(self) -> Words:
         """As the write script takes them: each after its length."""
-        flat: list[Any] = []
+        flat: Words = []
         for merged in (self.removals, self.additions):
             for head, arguments in merged.items():
                 for chunk in chunks(arguments, _ARGUMENTS) if len(arguments) > _ARGUMENTS else (arguments,):
                     if chunk:
-                        flat += (_LENGTHS[len(head) + len(chunk)], *head, *chunk)
+                        flat.append(_LENGTHS[len(head) + len(chunk)])
+                        flat += head
+                        flat += chunk
         return flat
 
 

@@ -123,7 +123,7 @@ class HashStore(SearchStore):
         for name, value in raw.items():
             field = name.rstrip("~")
             if name == document.EXPIRES:
-                members[name] = value
+                members[name] = str(value)
             elif field != name and field in raw:
                 members[_COPY + field] = document.dumps({name: value})[1:-1]
                 if field in members:

@@ -96,7 +96,7 @@ def _widened(path: Path, value: Any, direction: int) -> str:
 class SearchStore(Store):
     folder = "rlj:sorted:"
     expiry = "rlj:expiring"
-    expires_natively = True
+    shares_rows = expires_natively = True
     row_type = "ReJSON-RL"  # as TYPE gives it
     has_vectors = True
     document_form = "shared"

@@ -80,6 +80,7 @@ class Store(ABC):
     expiry: str  # the sorted set of rows by the time they expire
 
     # What a backend can do. Callers ask these, and never which backend it is.
+    shares_rows = False  # other libraries can write its rows. They keep up none of our indexes
     expires_natively: bool  # Redis removes an expired row itself
     has_vectors = False
     document_form: DocumentForm = "exact"
@@ -105,11 +106,6 @@ class Store(ABC):
         self._proven = set(record.rules) - set(record.unproven)
         names = {index: self.set_name(index) for index in record.indexes if index.form in SORTED_SETS}
         self.sets = SortedSets(names, [index for index in names if self.index("interval", *index.paths)])
-
-    @property
-    def shares_rows(self) -> bool:
-        """Whether other libraries can write its rows. They keep up none of our indexes."""
-        return bool(self.foreign_rows())
 
     @property
     def census(self) -> str:
@@ -375,7 +371,7 @@ class Store(ABC):
         """Adds the commands that change these rows and all that indexes them."""
         for key, _, new in changes if self.record.shape.hashes else ():
             self.refuse_indexed_deadlines(key, new)
-        indexed = [Change(key, old if old and self.is_indexed(old) else None, new) for key, old, new in changes]
+        indexed = [c._replace(old=None) if c.old and not self.is_indexed(c.old) else c for c in changes]
         self.sets.write(shard.prefix, indexed, commands)
         for key, old, new in changes:
             if old and len(old.text) > keys.LARGE_ROW // 2:  # the server may have respelt it

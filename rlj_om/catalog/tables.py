@@ -20,6 +20,7 @@ from rlj_om.schema.record import FORMAT, Shape, StoredField, TableRecord, prefix
 from rlj_om.schema.table import Table
 from rlj_om.scripts import sources
 from rlj_om.scripts.calls import Retryable, ask, run_commands
+from rlj_om.scripts.write_protocol import Done, RecordArguments
 from rlj_om.wire.effects import Op, Sleep
 from rlj_om.wire.server import PATIENCE, Call, Server
 
@@ -130,7 +131,7 @@ class Catalog:
                     self.server, shard.prefix, [("HGET", shard.prefix + keys.META, "version")]
                 )
                 if int(version or 0) < record.version:
-                    args = [shard.prefix, "", record.version, record.layout]
+                    args = RecordArguments(shard.prefix, record.version, record.layout)
                     yield from ask(self.server, Call(sources.RECORD, shard.prefix, args))
         if len(self._stores) > _MOST_CACHED:
             self.forget()
@@ -277,10 +278,10 @@ class Catalog:
 
     def _store(self, record: TableRecord, expected: int | str) -> Op[bool]:
         home = keys.home(record.prefix, self.server.cluster)
-        args = [home, expected, record.version, record.layout, msgspec.json.encode(record)]
-        reply = yield from ask(self.server, Call(sources.RECORD, home, args))
+        args = RecordArguments(home, record.version, record.layout, expected, msgspec.json.encode(record))
+        reply = Done._make((yield from ask(self.server, Call(sources.RECORD, home, args))))
         self.forget(home)
-        return bool(reply[1])
+        return bool(reply.done)
 
     def change(self, store: Store, breaks_reads: bool = False, **fields: Any) -> Op[Store | None]:
         """The store after changing its record; None if another process changed the record first."""

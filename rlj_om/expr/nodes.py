@@ -278,6 +278,9 @@ def _compared(op: str, column: Column, number: int) -> Compare:
     return Compare(op, column, Param(number))
 
 
+_LEAVES = frozenset((str, Column, Source, Kind))
+
+
 def parametrize(tree: Any, values: list[Any], shared: dict[Any, int] | None, depth: int = 0) -> Any:
     """The tree with a Param for each Value, which is appended to `values`. Every run of a query calls this.
 
@@ -290,9 +293,9 @@ def parametrize(tree: Any, values: list[Any], shared: dict[Any, int] | None, dep
         shared = {}
     items = list(tree if is_tuple else astuple(tree))
     for at, item in enumerate(items):
-        if not item:
-            continue
         kind = item.__class__
+        if kind in _LEAVES or not item:
+            continue
         if kind is Compare and shared is None and item.right.__class__ is Value and item.left.__class__ is Column:
             items[at] = _compared(item.op, item.left, len(values))
             values.append(item.right.value)

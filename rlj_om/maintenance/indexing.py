@@ -50,7 +50,9 @@ class Filling:
                 commands.add("HSET", shard.prefix + name).extend((key, text))
         for key, doc in rows.items() if store.expires_natively else ():
             if doc.deadline and store.is_indexed(doc):  # so that the new entries are reclaimed too
-                commands.add("ZADD", shard.prefix + store.expiry).extend((doc.deadline, store.expiry_member(key, doc)))
+                commands.add("ZADD", shard.prefix + store.expiry).extend(
+                    (str(doc.deadline), store.expiry_member(key, doc))
+                )
 
     def _beside_writers(self, shard: Shard, rows: dict[str, Doc]) -> Op[None]:
         def reindex(key: str, doc: Doc | None, commands: Commands) -> None:

@@ -15,7 +15,17 @@ from rlj_om.schema.document import Doc
 from rlj_om.schema.table import Table
 from rlj_om.scripts import sources
 from rlj_om.scripts.calls import Retryable, ask
-from rlj_om.scripts.read_protocol import Children, Count, CountRequest, Found, LookupRequest, Row, encode
+from rlj_om.scripts.read_protocol import (
+    Children,
+    Count,
+    CountRequest,
+    EqualArguments,
+    Found,
+    GetArguments,
+    LookupRequest,
+    Row,
+    encode,
+)
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import Call
 from rlj_om.write import expiry
@@ -30,9 +40,8 @@ def get(catalog: Catalog, table: Table, key: Any) -> Op[Sequence[Any] | None]:
     if store.scattered:
         return None
     server, shard = catalog.server, store.shard_for(key)
-    args = [shard.packed, store.key_text(key)]
-    if audits := server.start_audit(shard.slot):
-        args.append("audit")
+    audits = server.start_audit(shard.slot)
+    args = GetArguments(shard.packed, store.key_text(key), b"1" if audits else b"")
     found = Row._make((yield from ask(server, Call(sources.GET, shard.prefix, args))))
     if audits:
         server.audited(shard.slot)
@@ -81,7 +90,8 @@ def _call(plans: Plans, shard: Shard, params: Params, offset: int, limit: int | 
     plan = plans.candidates[0]
     access = plan.root.access
     if plans.named and access.naming and (command := access.naming(shard, params)):
-        return Call(sources.EQUAL, shard.prefix, [encode(shard.for_reading()), b"audit" if audit else b"", *command])
+        args = EqualArguments(encode(shard.for_reading()), b"1" if audit else b"")
+        return Call(sources.EQUAL, shard.prefix, [*args, *command])
     parts = access.ranked(params, offset, limit, True) if access.ranked else access.parts(params)
     if parts is None:
         return None

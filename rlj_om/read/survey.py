@@ -5,7 +5,7 @@ import msgspec
 from rlj_om.backends.store import Shard
 from rlj_om.scripts import sources
 from rlj_om.scripts.calls import ask
-from rlj_om.scripts.read_protocol import Surveyed, encode
+from rlj_om.scripts.read_protocol import SurveyArguments, Surveyed, encode
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import Call
 
@@ -22,7 +22,7 @@ def consider(shard: Shard, doubted: int, size: int) -> Op[None]:
         return
     shard.doubted, found = 0, Surveyed(b"ok", b"", 1)
     while found.more:
-        args = [encode(shard.wire), store.set_name(by_key), STEP, found.survey]
+        args = SurveyArguments(wire=encode(shard.wire), by_key=store.set_name(by_key), step=STEP, so_far=found.survey)
         found = Surveyed._make((yield from ask(store.server, Call(sources.SURVEY, shard.prefix, args, brief=False))))
     if found.survey:
         shard.survey = msgspec.Raw(found.survey)

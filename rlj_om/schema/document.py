@@ -31,6 +31,7 @@ FIELD_EXPIRES = "_rlj_expires:"  # before the name of a HashModel's field: when 
 OURS_MARK = b'"_rlj":null'
 EXPIRES_MARK = b'"_rlj_expires":'
 FIELD_EXPIRES_MARK = b'"_rlj_expires:'
+ANY_EXPIRES_MARK = b'"_rlj_expires'
 TEXT_COPY_MARK = b'~~":'
 
 _AS_TEXT = (

@@ -74,6 +74,12 @@ class ReadReply(NamedTuple):
     summary: list[Any] | None  # a Summary, if the indexes could give one
 
 
+class GetArguments(NamedTuple):
+    wire: bytes  # a ShardWire as JSON
+    key: str
+    audits: bytes  # not empty to have the eviction policy looked at
+
+
 class Row(NamedTuple):
     """From get.lua."""
 
@@ -96,6 +102,13 @@ class Count(NamedTuple):
     health: bytes | None
 
 
+class SurveyArguments(NamedTuple):
+    wire: bytes  # a ShardWire as JSON
+    by_key: str  # the name of its sorted set of keys
+    step: int  # how many rows to look at
+    so_far: bytes | None  # the last step's `survey`, or empty
+
+
 class Surveyed(NamedTuple):
     status: bytes
     survey: bytes | None  # to send with the next step, or with reads once it is whole. None if it has failed
@@ -115,6 +128,13 @@ class LookupRequest(Struct, omit_defaults=True):
     budget: int
     audit: bool = False
     children: Children | None = None  # to look up too, if there is a row
+
+
+class EqualArguments(NamedTuple):
+    """After them comes a command that names the rows and ends with its limit."""
+
+    wire: bytes  # a ShardWire as JSON
+    audits: bytes
 
 
 class Found(NamedTuple):

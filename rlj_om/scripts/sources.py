@@ -1,7 +1,8 @@
 """The Lua scripts, assembled from the files in the folder lua.
 
-A request travels as JSON. A reply is an array, and `--#record Name` gives a script the function that makes
-one from a table with the fields of the protocol's class of that name. A field that the script leaves out is None.
+The protocol's classes name the fields on both sides. A request travels as JSON or, where that would cost too much, as
+plain arguments: `--#arguments Name` makes each field a local, and `REST` the place in ARGV of what follows them.
+A reply is an array, which `--#record Name` gives a script the function to make. A field that it leaves out is None.
 """
 
 import re
@@ -12,20 +13,22 @@ from rlj_om.scripts import read_protocol, write_protocol
 from rlj_om.wire.server import Script
 
 _INCLUDE = re.compile(r"^( *)--#include (\w+)$", re.MULTILINE)
-_RECORD = re.compile(r"^--#record (\w+)$", re.MULTILINE)
+_PROTOCOL = re.compile(r"^--#(arguments|record) (\w+)$", re.MULTILINE)
 
 
-def _record(name: str) -> str:
-    reply = getattr(read_protocol, name, None) or getattr(write_protocol, name)
-    fields = ", ".join(f"fields.{field} or false" for field in reply._fields)
-    return f"local function {name}(fields) return {{ {fields} }} end"
+def _declaration(directive: str, name: str) -> str:
+    fields = (getattr(read_protocol, name, None) or getattr(write_protocol, name))._fields
+    if directive == "arguments":
+        return f"local REST, {', '.join(fields)} = {len(fields) + 1}, unpack(ARGV, 1, {len(fields)})"
+    values = ", ".join(f"fields.{field} or false" for field in fields)
+    return f"local function {name}(fields) return {{ {values} }} end"
 
 
 @cache
 def _pieces(name: str) -> list[str]:
     """A file's text up to its first include, then for each include its indent, its name and the text after it."""
     source = (resources.files("rlj_om.scripts") / "lua" / f"{name}.lua").read_text("utf-8")
-    return _INCLUDE.split(_RECORD.sub(lambda match: _record(match[1]), source))
+    return _INCLUDE.split(_PROTOCOL.sub(lambda match: _declaration(*match.groups()), source))
 
 
 def _assemble(name: str, seen: set[str]) -> str:

@@ -66,6 +66,22 @@ class Request(Struct, omit_defaults=True):
     full: bool = False  # the server is out of memory, so every change log gives way
 
 
+class TransactionPart(Struct, omit_defaults=True):
+    """It has at most one of these, and gives one result."""
+
+    shard: Any
+    lookup: list[Any] | None = None  # gives its live rows
+    rechecks: list[Recheck] | None = None  # gives the numbers of those that fail
+    hold: list[str] | None = None  # keys to reserve. It gives 1, or 0 if another hold has any of them
+
+
+class TransactionRequest(Struct, omit_defaults=True):
+    parts: list[TransactionPart]
+    most_bytes: int | None = None  # of a lookup's rows, roughly
+    turn: Ticket | None = None  # whatever it has reserved in each shard is released first
+    holds: int | None = None  # the tickets below this are holds
+
+
 class Finding(Struct):
     """What the script has to say of a shard. All but `due` stop a write."""
 
@@ -84,6 +100,76 @@ class Outcome(NamedTuple):
     status: bytes
     clock: int  # the server's time
     results: list[Any]  # a write's findings, or one for each part of a transaction's request
+
+
+class RowArguments(NamedTuple):
+    """For row.lua. After them come expectations, each after its length, and a 0; then commands, likewise."""
+
+    prefix: bytes  # the shard's
+    version: bytes  # of the table's record
+    budget: bytes  # a LogBudget as JSON
+    expiry: bytes  # the name of the sorted set of deadlines
+    read: str  # with the next two, the command that gives the row's text
+    read_key: str
+    read_field: str | bytes
+    key: str
+    believed: bytes  # the row's text; empty for no row, or ? for any row
+    written: bytes  # the size of its new text
+    recipe: bytes  # if the row may be there unread, how to find its index entries; see entries.lua
+    rare: bytes  # empty, or a Request as JSON, for its audit, period and guards
+    writer: str
+    number: bytes
+
+
+class RowOutcome(NamedTuple):
+    status: bytes  # `ok`, or `stale` if it has changed nothing
+    clock: int | None
+    due: int | None = None  # now and then, how many of the shard's rows have expired
+    text: bytes | None = None  # the row as it is, if that could be read
+    waits: int | None = None  # another write has the turn at it
+    guard: int | None = None  # the one, from 1, that has found the `unknown` rows
+    unknown: list[bytes] | None = None
+
+
+class RecordArguments(NamedTuple):
+    prefix: str
+    version: int
+    layout: int
+    expected: int | str = ""  # the version that must be stored; empty for none
+    record: bytes = b""  # a partition gets only the numbers, and never older ones than it has
+
+
+class Done(NamedTuple):
+    """From record.lua and room.lua."""
+
+    status: bytes
+    done: int | None
+
+
+class SequenceArguments(NamedTuple):
+    prefix: str
+    version: int  # of the table's record
+    floor: int  # the sequence is first raised to this
+    wanted: int  # how many numbers to take
+
+
+class Numbered(NamedTuple):
+    status: bytes
+    last: bytes  # of the numbers given out
+
+
+class RoomArguments(NamedTuple):
+    budget: str  # a LogBudget as JSON
+
+
+class OfferArguments(NamedTuple):
+    """After them come a refill's rows, which replace those on offer."""
+
+    prefix: str
+    caller: str
+    wanted: int  # rows
+    stretch: int  # how many a refill reads
+    refills: int
 
 
 class Offered(NamedTuple):

@@ -15,7 +15,7 @@ from rlj_om.schema import tenants
 from rlj_om.schema.document import Doc
 from rlj_om.schema.table import Table
 from rlj_om.scripts.write_protocol import WHOLE_TABLE
-from rlj_om.transactions import checks, scope
+from rlj_om.transactions import scope
 from rlj_om.transactions.session import Neighbour, Query, Session
 from rlj_om.transactions.workspace import Writes
 from rlj_om.wire import collector, tracing
@@ -23,7 +23,7 @@ from rlj_om.wire.effects import TURN, Op, stepping
 from rlj_om.write import batches, limits
 from rlj_om.write.draft import Draft
 from rlj_om.write.intents import Delete, Intent, Save, Update, origin_of
-from rlj_om.write.turns import Turn
+from rlj_om.write.turns import Turn, release
 
 _UNMET = (UniqueError, NotFoundError)  # from a failed nx or xx, which stays to stop the commit
 
@@ -135,9 +135,10 @@ class Block:
 
     def let_go(self) -> Op[None]:
         """Once it has ended. Freeing many rows at once would hold an event loop."""
+        sessions, self._sessions, self._writing = self._sessions, {}, None  # they refer to the block
         if not self._large:
             return
-        for session in self._sessions.values():
+        for session in sessions.values():
             yield from session.workspace.let_go()
         for held in (self._intents, self._undos):
             while held:
@@ -163,23 +164,23 @@ class Block:
                 "database, or under another prefix. Give the models the same Meta.database, or use two transactions."
             )
         limits.check_size(len(self._intents) + len(intents))
-        self._weigh(intents)
+        if size := _least_bytes(intents):
+            self._weigh(size)
         self.expect_rows(len(intents))
         self._writing = session
         self._intents += intents
         for intent in intents:
             self._written.add(id(intent.model))
-            if isinstance(intent, Save | Delete):
+            if isinstance(intent, Delete):
                 intent.insist = True
-            if isinstance(intent, Save):
-                intent.result = intent.model
+            elif isinstance(intent, Save):
+                intent.insist, intent.result = True, intent.model
                 self._show(intent)
                 if intent.table.triggers.at_insert and not intent.nx:
                     self._leave_times_open(intent)
 
-    def _weigh(self, intents: Sequence[Intent]) -> None:
-        """The commit would refuse them too, but by then they could have filled the memory."""
-        size = _least_bytes(intents)
+    def _weigh(self, size: int) -> None:
+        """The commit would refuse so many bytes too, but by then they could have filled the memory."""
         if self._bytes + size > limits.MOST_BYTES:
             self._bytes = _least_bytes(self._intents)
             if self._bytes + size > limits.MOST_BYTES:
@@ -333,7 +334,7 @@ class Block:
         for prefix in ended:
             del turn.wanted[prefix]
         for session in self._sessions.values() if turn.losses > 1 and ended else ():
-            yield from checks.release(session.catalog.server, ended, ticket)
+            yield from release(session.catalog.server, ended, ticket)
 
 
 def _least_bytes(intents: Sequence[Intent]) -> int:

@@ -4,20 +4,26 @@ import hashlib
 import secrets
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from contextlib import suppress
 from typing import Any
 
 from rlj_om.backends.store import Part, Shard
-from rlj_om.errors import RljError
 from rlj_om.scripts import sources
 from rlj_om.scripts.calls import Retryable, ask
-from rlj_om.scripts.write_protocol import WHOLE_TABLE, Outcome, Recheck, Ticket, encode
+from rlj_om.scripts.write_protocol import (
+    WHOLE_TABLE,
+    Outcome,
+    Recheck,
+    Ticket,
+    TransactionPart,
+    TransactionRequest,
+    encode,
+)
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import Call, Script, Server
 from rlj_om.write import limits
+from rlj_om.write.turns import release, reserved
 
 _HOLD_MS = 1000
-_MOST_KEYS = 32  # in a hold; past these it is on the whole shard
 _HOLDS = 10**12  # tickets below this are holds, which go before every write's turn
 
 
@@ -51,7 +57,7 @@ def by_shard(checks: Iterable[Check]) -> dict[Shard, list[Check]]:
 
 
 def _run(
-    server: Server, script: Script, parts: Sequence[tuple[Shard, dict[str, Any]]], **options: Any
+    server: Server, script: Script, parts: Sequence[tuple[Shard, TransactionPart]], **options: Any
 ) -> Op[list[Any]]:
     """What the script gives for each part. The slots are asked together."""
     slots: dict[int, list[int]] = defaultdict(list)
@@ -59,7 +65,7 @@ def _run(
         slots[shard.slot].append(number)
     calls = []
     for numbers in slots.values():
-        request = {"parts": [{"shard": parts[n][0].wire, **parts[n][1]} for n in numbers], **options}
+        request = TransactionRequest([parts[number][1] for number in numbers], **options)
         calls.append(Call(script, parts[numbers[0]][0].prefix, [encode(request)]))
         if len(slots) > 1:
             yield from server.start(calls[-1])
@@ -74,7 +80,7 @@ def _run(
 
 def look(server: Server, lookups: Sequence[tuple[Shard, list[Part]]], most_bytes: int = 2**53) -> Op[list[list[bytes]]]:
     """All the live rows of each lookup. LimitError if those of one take over `most_bytes`."""
-    parts = [(shard, {"lookup": lookup}) for shard, lookup in lookups]
+    parts = [(shard, TransactionPart(shard.wire, lookup=lookup)) for shard, lookup in lookups]
     try:
         return (yield from _run(server, sources.LOOK, parts, most_bytes=most_bytes))
     except Retryable as setback:
@@ -89,7 +95,9 @@ def _failed(groups: dict[Shard, list[Check]], replies: list[Any]) -> list[Check]
 
 def recheck(server: Server, checks: Iterable[Check]) -> Op[None]:
     groups = by_shard(checks)
-    parts = [(shard, {"rechecks": [check.recheck for check in own]}) for shard, own in groups.items()]
+    parts = [
+        (shard, TransactionPart(shard.wire, rechecks=[check.recheck for check in own])) for shard, own in groups.items()
+    ]
     if failed := _failed(groups, (yield from _run(server, sources.LOOK, parts))):
         raise Moved(failed)
 
@@ -109,7 +117,7 @@ class Hold:
         turn, parts = Ticket(self._ticket, _HOLD_MS * min(self._takings + 1, 10)), []
         for shard, own in by_shard(checks).items():
             keys = {key for check in own for key in check.keys}
-            parts.append((shard, {"hold": list(keys) if len(keys) <= _MOST_KEYS else [WHOLE_TABLE]}))
+            parts.append((shard, TransactionPart(shard.wire, hold=list(reserved(keys)))))
         taken = yield from _run(self._server, sources.HOLD, parts, turn=turn, holds=_HOLDS)
         self._prefixes.update(shard.prefix for (shard, _), held in zip(parts, taken, strict=True) if held)
         if all(taken):
@@ -122,10 +130,3 @@ class Hold:
         prefixes, self._prefixes = self._prefixes, set()
         if prefixes:
             yield from release(self._server, prefixes, Ticket(self._ticket, 0))
-
-
-def release(server: Server, prefixes: Iterable[str], turn: Ticket) -> Op[None]:
-    with suppress(RljError):  # a turn also ends by itself
-        for prefix in prefixes:
-            request = {"parts": [{"shard": {"prefix": prefix}}], "turn": turn}
-            yield from ask(server, Call(sources.HOLD, prefix, [encode(request)]))

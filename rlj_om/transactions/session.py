@@ -190,6 +190,11 @@ class Session:
 
         A `lone` call of ours has run none of the user's code since it read.
         """
+        if intents and not (beside or self.reads or self.workspace.checks or any(map(calls_hook, intents))):
+            return batches.atomically(self.catalog, intents, turn=self.turn)
+        return self._commit_checked(intents, lone, beside)
+
+    def _commit_checked(self, intents: Sequence[Intent], lone: bool, beside: Sequence[Neighbour]) -> Op[None]:
         deadline, retried = time.monotonic() + PATIENCE, False
         self._committing = intents
 

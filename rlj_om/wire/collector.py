@@ -14,6 +14,7 @@ from rlj_om.wire.effects import LARGE, Effect, Exchange, Op
 
 _PAGE = 50_021  # new objects; an odd figure, to tell it from a threshold that the program has set
 _usual = gc.get_threshold()[0]
+_BATCH = 7001  # likewise: more than one batch of a write makes and frees again
 _SPARING = 503  # middle collections between full ones, likewise
 _sparers: list[int] = []  # one for each write that is under way: the program's own figure
 
@@ -23,12 +24,19 @@ def is_paging(answered: Exchange, was: bool) -> bool:
     return (was or answered.size > LARGE) and answered.args[0].endswith("_RO")
 
 
-def resume_paging(op: Op[Any]) -> Effect:
+def _may_raise(most: int) -> bool:
+    """Notes the program's own threshold. Not if that is as high, or another thread has raised it as far."""
     global _usual
     threshold = gc.get_threshold()[0]
-    if not (0 < threshold < _PAGE and gc.isenabled()):  # the program's own choice, or another thread's page
+    if not (0 < threshold < most and gc.isenabled()):
+        return False
+    _usual = _usual if threshold == _BATCH else threshold
+    return True
+
+
+def resume_paging(op: Op[Any]) -> Effect:
+    if not _may_raise(_PAGE):
         return next(op)
-    _usual = threshold
     try:
         gc.set_threshold(_PAGE)
         return next(op)
@@ -42,16 +50,18 @@ def _restore() -> None:
             if gc.get_count()[0] > _usual:
                 gc.collect(1 if _sparers else 0)
         finally:
-            gc.set_threshold(_usual)
+            gc.set_threshold(max(_usual, _BATCH) if _sparers else _usual)
 
 
 @contextmanager
 def sparing() -> Iterator[None]:
-    """Makes full collections rare while a large write holds rows. Each walks them all, and stops every thread."""
+    """Makes collections rarer during a large write. A full one walks all its rows, and stops every thread."""
     own = gc.get_threshold()[2]
     _sparers.append(own := _sparers[0] if own == _SPARING and _sparers else own)
-    gc.set_threshold(*gc.get_threshold()[:2], max(own, _SPARING))
     try:
+        gc.set_threshold(*gc.get_threshold()[:2], max(own, _SPARING))
+        if _may_raise(_BATCH):
+            gc.set_threshold(_BATCH)
         yield
     finally:
         _stop_sparing(1)
@@ -60,8 +70,9 @@ def sparing() -> Iterator[None]:
 def _stop_sparing(count: int) -> None:
     own = _sparers[:1]
     del _sparers[:count]
-    if own and not _sparers and gc.get_threshold()[2] == _SPARING:
-        gc.set_threshold(*gc.get_threshold()[:2], *own)
+    if own and not _sparers:
+        young, middle, old = gc.get_threshold()
+        gc.set_threshold(_usual if young == _BATCH else young, middle, own[0] if old == _SPARING else old)
 
 
 if hasattr(os, "register_at_fork"):

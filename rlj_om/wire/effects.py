@@ -11,15 +11,14 @@ from hiredis import pack_command
 
 T = TypeVar("T")
 LARGE = 16_000  # bytes in a command or a reply that mark it as part of a bulk job
-_PIECE = 2**20
+_PIECE_ARGUMENTS, _PIECE_BYTES = 8000, 2**20  # packed in one call, which no other thread can interrupt
 _NUMBERS = frozenset((int, float))
+_pack_texts: Callable[[Any], bytes] = pack_command
 
 
 def _pack(args: Sequence[Any]) -> bytes:
     # hiredis crashes if a signal's handler raises, as for Ctrl-C, while it is printing a number.
-    texts: Any = tuple([repr(arg) if arg.__class__ in _NUMBERS else arg for arg in args])
-    packed: bytes = pack_command(texts)
-    return packed
+    return _pack_texts(tuple([repr(arg) if arg.__class__ in _NUMBERS else arg for arg in args]))
 
 
 class Texts(tuple[Any, ...]):
@@ -29,20 +28,17 @@ class Texts(tuple[Any, ...]):
 
 
 class Packed(NamedTuple):
-    """The last arguments of a very long command, made ready beforehand so that an event loop need not."""
+    """The last arguments of a long command, made ready beforehand, so that neither server nor event loop waits."""
 
     size: int  # their number
     pieces: list[bytes]
 
     @classmethod
-    def of(cls, args: Sequence[Any]) -> "Packed":
-        pieces, start, size = [], 0, 0
-        for end, arg in enumerate(args, 1):
-            size += 500 + (len(arg) if arg.__class__ is bytes else 0)
-            if size > _PIECE or end == len(args):
-                pieces.append(_pack(args[start:end]).partition(b"\n")[2])
-                start, size = end, 0
-        return cls(len(args), pieces)
+    def of(cls, args: Sequence[str | bytes]) -> "Packed":
+        if len(args) > _PIECE_ARGUMENTS or (len(args) > 1 and sum(map(len, args)) > _PIECE_BYTES):
+            middle = len(args) // 2
+            return cls(len(args), cls.of(args[:middle]).pieces + cls.of(args[middle:]).pieces)
+        return cls(len(args), [_pack_texts(tuple(args)).partition(b"\n")[2]] if args else [])
 
 
 class Exchange:
@@ -66,8 +62,7 @@ class Exchange:
 
     def packed(self) -> bytes:
         if self.args.__class__ is Texts:
-            packed: bytes = pack_command(self.args)
-            return packed
+            return _pack_texts(self.args)
         return b"".join(self.pieces()) if self.args[-1].__class__ is Packed else _pack(self.args)
 
     def pieces(self) -> list[bytes]:

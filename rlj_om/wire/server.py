@@ -4,14 +4,14 @@ import binascii
 import hashlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import redis
 
 from rlj_om.compat import redis_py
 from rlj_om.wire import failures
-from rlj_om.wire.effects import Exchange, Op, Sleep
+from rlj_om.wire.effects import Exchange, Op, Sleep, Texts
 from rlj_om.wire.endpoint import Endpoint
 from rlj_om.wire.failures import PATIENCE as PATIENCE
 
@@ -43,7 +43,7 @@ class Call:
 
     __slots__ = ("args", "brief", "exchange", "home", "script")
 
-    def __init__(self, script: Script, home: str, args: list[Any], brief: bool = True) -> None:
+    def __init__(self, script: Script, home: str, args: Sequence[Any], brief: bool = True) -> None:
         self.script = script
         self.home = home
         self.args = args
@@ -54,7 +54,8 @@ class Call:
         script = self.script
         head = (script.by_source, script.source) if by_source else (script.by_sha, script.sha)
         # Two keys that never exist make a moving slot refuse the script, not run it on half the keys.
-        return (*head, b"2", self.home + "rlj:a", self.home + "rlj:b", *self.args)
+        command = (*head, b"2", self.home + "rlj:a", self.home + "rlj:b", *self.args)
+        return Texts(command) if self.args.__class__ is Texts else command
 
 
 class _Attempts:

@@ -2,15 +2,15 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from rlj_om.backends import keys
 from rlj_om.backends.commands import Change, Commands
 from rlj_om.backends.store import Part, Shard, Store
-from rlj_om.errors import PartitionError, RljError, SchemaError, StorageError
+from rlj_om.errors import ForeignKeyError, PartitionError, RljError, SchemaError, StorageError
 from rlj_om.schema.document import Doc
 from rlj_om.schema.record import ILL_TYPED
-from rlj_om.write.constraints import Conditions
+from rlj_om.write.constraints import Conditions, no_parent
 from rlj_om.write.draft import Draft
 from rlj_om.write.intents import Intent
 from rlj_om.write.turns import Turn
@@ -20,13 +20,24 @@ _CLAIM_MS = 60_000
 
 
 class Attempt:
-    __slots__ = ("_changes", "_slots", "began", "claims", "conditions", "draft", "error", "main", "others", "parents")
+    __slots__ = (
+        "_changes",
+        "_parents_from",
+        "_slots",
+        "began",
+        "claims",
+        "conditions",
+        "draft",
+        "error",
+        "main",
+        "others",
+    )
 
     def __init__(self, draft: Draft) -> None:
         self.draft = draft
         self.began = time.monotonic()
         self.conditions = Conditions(draft)
-        self.parents: dict[Shard, dict[int, str]] = {}  # their keys, by the numbers of the expectations about them
+        self._parents_from: dict[Shard, int] = {}  # where the expectations about parents start
         self.error: RljError | None = None  # stands only if the scripts confirm what it was judged on
         self.claims: WriteScript | None = None  # runs first
         self.others: list[WriteScript] = []  # then these, together
@@ -78,11 +89,10 @@ class Attempt:
             for shard, parts in self.conditions.guards:
                 slots[shard.slot].guard(shard, parts)
             for shard, parents in self.conditions.parents.items():
-                expected, numbered = slots[shard.slot].part(shard).expected, self.parents.setdefault(shard, {})
+                expected, lasting = slots[shard.slot].part(shard).expected, shard.store.lasting
+                self._parents_from[shard] = len(expected)
                 for key in parents:
-                    for expectation in shard.store.lasting(shard, key):
-                        expected.append(expectation)
-                        numbered[len(expected)] = key
+                    expected += lasting(shard, key)
         if self.main and len(slots) > 1:
             raise _spans_slots([shard for script in slots.values() for shard in script.shards])
         for store, known in draft.known.items():
@@ -96,6 +106,15 @@ class Attempt:
                 if shard.slot in slots:
                     slots[shard.slot].part(shard)
         self.others = [script for script in slots.values() if script is not self.main]
+
+    def missing_parent(self, shard: Shard, unmet: Collection[int]) -> ForeignKeyError | None:
+        """The error, if any of these expectations, numbered from 1, is about a parent."""
+        parents = self.conditions.parents[shard] if shard in self._parents_from else {}
+        about = [key for key in parents for _ in shard.store.lasting(shard, key)]
+        for number, key in enumerate(about, self._parents_from.get(shard, 0) + 1):
+            if number in unmet:
+                return no_parent(*parents[key], shard.store, key)
+        return None
 
     def stamp(self, turn: Turn, leeway: int) -> None:
         """Adds what depends on the moment of sending."""
@@ -127,7 +146,7 @@ class Attempt:
         for shard, key in new:
             claims.part(shard)
             claims.commands.add("HSET", shard.prefix + keys.CLAIMS).extend((key, name))
-            claims.commands.add("PEXPIREAT", shard.prefix + keys.CLAIMS)[:] = [self.draft.now + _CLAIM_MS]
+            claims.commands.add("PEXPIREAT", shard.prefix + keys.CLAIMS)[:] = [str(self.draft.now + _CLAIM_MS)]
             self._slots[shard.slot].expect(shard, (name, "HGET", shard.prefix + keys.CLAIMS, key))
             for partition in shard.store.shards:
                 self.commands(partition).remove("HDEL", partition.prefix + keys.CLAIMS).append(key)

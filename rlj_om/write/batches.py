@@ -68,7 +68,7 @@ def generally(
     carrier: Carrier | None = None,
     most_bytes: int = 0,
 ) -> Op[None]:
-    """By the general script. `known` has what was learnt of the row of a lone intent."""
+    """By the general script. `known` has the rows that a lone intent's own script met."""
     due = yield from catalog.persist(partial(_write, catalog, intents, known, carrier, turn, most_bytes))
     if due or catalog.expiring:
         yield from expiry.sweep(catalog, due)
@@ -86,7 +86,8 @@ def _write(
     related = yield from related_to(catalog, intents)
     write = yield from aside(partial(Write, catalog, related, intents, turn), len(intents) > FEW)
     if len(intents) == 1:
-        write.known[intents[0].store] |= known.get(intents[0].store, {})
+        for store in known.keys() & related.values():
+            write.known[store] |= known[store]
         write.turn.be_patient()
     write.most_bytes = most_bytes or write.most_bytes
     yield from write.run(carrier=carrier)
@@ -169,17 +170,13 @@ def _batches(store: Store, table: Table, intents: Iterable[Intent]) -> Iterator[
             yield from _cut(group)
 
 
-def _models(batch: Sequence[Intent]) -> set[int]:
-    return {id(intent.model) for intent in batch if intent.model is not None}
-
-
 def in_batches(
     catalog: Catalog, table: Table, intents: Iterable[Intent], done: Callable[[Sequence[Intent]], None]
 ) -> Op[None]:
     """Each batch is atomic. The next is made ready while the server applies the one before."""
     store = (yield from catalog.persist(lambda: catalog.related(table)))[table.prefix]
     flying: Write | None = None
-    portions = Portions()
+    portions, models = Portions(), set[int]()
 
     def write_part(part: Sequence[Intent], most_bytes: int) -> Op[None]:
         yield from atomically(catalog, part, most_bytes=most_bytes)
@@ -214,13 +211,15 @@ def in_batches(
                 if number == 1:
                     exits.enter_context(collector.sparing())
                 # A model that is in two batches must have been told of the first before the second is made.
-                if flying and not _models(flying.intents).isdisjoint(_models(batch)):
+                earlier, models = models, {id(intent.model) for intent in batch if intent.model is not None}
+                if not earlier.isdisjoint(models):
                     yield from land()
-                write = prepared(batch)
+                write, landing = prepared(batch), flying
                 yield from land()
                 if write:
                     yield from write.start()
                     flying = write
+                    del landing  # only now, since freeing it takes a while
                 else:
                     yield from portions.write(batch, write_part)
         except Exception:

@@ -5,6 +5,8 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import groupby
+from operator import attrgetter
 from typing import TypeVar
 
 import redis
@@ -15,14 +17,13 @@ from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import ConflictError, LimitError, RljError, SchemaError, ServerError
 from rlj_om.schema.document import Doc
 from rlj_om.wire import collector
-from rlj_om.wire.effects import Compute, Op, Packed, Sleep
+from rlj_om.wire.effects import Compute, Op, Sleep
 from rlj_om.wire.server import PATIENCE, Call
 from rlj_om.write import cascades, encoding, limits
 from rlj_om.write.attempt import Attempt
-from rlj_om.write.constraints import no_parent
 from rlj_om.write.draft import Draft, Rows
 from rlj_om.write.intents import Intent
-from rlj_om.write.turns import Turn
+from rlj_om.write.turns import Turn, release
 from rlj_om.write.write_script import Findings, WriteScript, keyed, run_together
 from rlj_om.write.writers import Writer
 
@@ -80,11 +81,13 @@ class Write:
         self._sighted: set[bytes] = set()  # those rows
         self._prepared: Attempt | None = None
         self._writer: Writer | None = None
-        for intent in asked:
-            intent.bind(related[intent.table.prefix])
-            self.grows |= intent.grows
-            if belief := intent.belief():
-                self.known[intent.store].setdefault(intent.key, belief)
+        for table, intents in groupby(asked, attrgetter("table")):
+            store = related[table.prefix]
+            for intent in intents:
+                intent.bind(store)
+                self.grows = self.grows or intent.grows
+                if belief := intent.belief():
+                    self.known[store].setdefault(intent.key, belief)
         if not encoded:
             encoding.encode(asked)
 
@@ -103,6 +106,8 @@ class Write:
 
     def prepare(self) -> None:
         self._prepared = self._attempt(rehearse=False)
+        if self._prepared.main:
+            self._prepared.main.pack_ahead()
 
     def start(self) -> Op[None]:
         """Sends a prepared write without waiting, if it is a single script."""
@@ -115,24 +120,17 @@ class Write:
         try:
             yield from self._try_until_done(carrier)
         except LimitError:
-            yield from self._end_turn()
+            if ticket := self.turn.ticket():
+                yield from release(self.server, self.turn.wanted, ticket)
             raise
-
-    def _end_turn(self) -> Op[None]:
-        """A write that is refused for its size has no last script to do this, and its turn would hold others up."""
-        for shard in (shard for store in self.related.values() for shard in store.shards):
-            if self.turn.wanted.get(shard.prefix):
-                script = WriteScript()
-                script.part(shard)
-                script.request.turn = self.turn.ticket()
-                yield from run_together(self.server, [script], self._most)
 
     def _try_until_done(self, carrier: Carrier | None) -> Op[None]:
         deadline, failures, rehearse = time.monotonic() + PATIENCE, 0, bool(carrier)
         attempt = self._prepared
         while True:
-            self._large = self._is_large()
-            attempt = attempt or (yield from aside(partial(self._attempt, rehearse), self._large))
+            if not attempt:
+                self._large = self._is_large()
+                attempt = yield from aside(partial(self._attempt, rehearse), self._large)
             attempt.stamp(self.turn, self._leeway)
             if carrier and attempt.main and not attempt.others:
                 if carrier(attempt.main.seal(self.server, self._most, self._own_writer(), self.grows)):
@@ -193,10 +191,9 @@ class Write:
             self._writer = None
 
     def _seal(self, main: WriteScript) -> Call:
-        call = main.seal(self.server, self._most, self._own_writer(), needs_room=True)
         if self._large:
-            call.args = [Packed.of(call.args)]
-        return call
+            main.pack_ahead()
+        return main.seal(self.server, self._most, self._own_writer(), needs_room=True)
 
     def _send(self, attempt: Attempt) -> Op[Findings]:
         """Nothing if every belief held, in which case the write, if any, is done."""
@@ -225,10 +222,9 @@ class Write:
     def _learn(self, attempt: Attempt, findings: Findings) -> Op[None]:
         if not any(finding.wrong or finding.unknown or finding.mistimed for finding in findings.values()):
             for shard, finding in findings.items():
-                parents = attempt.parents.get(shard, {})
-                for key in (parents[number] for number in finding.unmet if number in parents):
+                if finding.unmet and (error := attempt.missing_parent(shard, set(finding.unmet))):
                     self._release()
-                    raise no_parent(*attempt.conditions.parents[shard][key], shard.store, key)
+                    raise error
         unknown = []
         for shard, finding in findings.items():
             self._leeway *= 4 if finding.mistimed else 1

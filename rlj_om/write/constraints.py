@@ -88,7 +88,7 @@ class Conditions:
         if parent is None:
             message = f"{store.name}.{rule.fields} refers to {rule.parent}*, which has no rows."
             raise ForeignKeyError(message, **_about(store, rule, next(iter(wanted.values()))))
-        drafted = self.draft.rows[parent]
+        drafted, only = self.draft.rows[parent], len(parent.shards) == 1 and parent.shards[0]
         for value, child in wanted.items():
             key = parent.key_text(value)
             if key in drafted:
@@ -98,7 +98,7 @@ class Conditions:
                 # Only a key that stays can have a time to live that another writer gave it.
                 if doc.persist or not (parent.expires_natively and self.draft.known[parent][key]):
                     continue
-            self.parents[parent.shard_for(value)][key] = (store, rule, child)
+            self.parents[only or parent.shard_for(value)][key] = (store, rule, child)
 
     def _keep_apart(self, store: Store, rule: Rule, new: dict[str, tuple[Values, Doc]]) -> None:
         """`new` has the rows that come to hold values of a `unique` or `no_overlap` rule."""

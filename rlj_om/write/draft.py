@@ -83,28 +83,24 @@ class Draft:
             if doc := self.get(store, key):
                 yield key, doc
 
-    def put(self, store: Store, key: str, doc: Doc | None) -> None:
-        rows = self.rows[store]
-        if doc and key in rows and not doc.deadline and self.known[store][key]:
+    def put(self, store: Store, key: str, doc: Doc) -> None:
+        rows, size = self.rows[store], len(doc.text)
+        if key in rows:
             before = rows[key]
-            if before is None or before.persist:  # the stored row's time to live must not outlast it
+            self.size -= len(before.text) if before else 0
+            if (before is None or before.persist) and not doc.deadline and self.known[store][key]:
                 doc = Doc(doc.text, doc.data)
-                doc.persist = True
-        if doc:
-            self._weigh(store, key, doc)
-        rows[key] = doc
-        if doc and store in self._children:
-            for rule, by_parent in self._children[store].items():
-                by_parent.setdefault(leniently(reader(rule.paths[0]), doc.data), []).append(key)
-
-    def _weigh(self, store: Store, key: str, doc: Doc) -> None:
-        size, replaced = len(doc.text), self.rows[store].get(key)
-        self.size += size - len(replaced.text) if replaced else size
+                doc.persist = True  # the stored row's time to live must not outlast it
         if size > limits.ROW_BYTES:
             stored = self.known[store].get(key)
             limits.check_row(store.name, key, size, len(stored.text) if stored else 0)
-        if self.size - size > self.most_bytes:
+        if self.size > self.most_bytes:
             raise limits.too_many_bytes()
+        self.size += size
+        rows[key] = doc
+        if store in self._children:
+            for rule, by_parent in self._children[store].items():
+                by_parent.setdefault(leniently(reader(rule.paths[0]), doc.data), []).append(key)
 
     def changes(self, store: Store) -> list[Change]:
         """What the draft does to a table. It also deletes the expired rows that it knows of."""
@@ -127,7 +123,9 @@ class Draft:
             by_rule[rule] = {}
             for key, doc in self.every(store):
                 by_rule[rule].setdefault(leniently(read, doc.data), []).append(key)
-        docs = ((key, self.get(store, key)) for key in dict.fromkeys(by_rule[rule].get(parent, ())))
+        if parent not in by_rule[rule]:
+            return []
+        docs = ((key, self.get(store, key)) for key in dict.fromkeys(by_rule[rule][parent]))
         return [(key, doc) for key, doc in docs if doc and leniently(read, doc.data) == parent]
 
     def end(self, store: Store, doc: Doc) -> Any:
@@ -146,7 +144,7 @@ class Draft:
             doc = self.get(store, key)
             if doc is None:
                 continue
-            self.put(store, key, None)
+            self.rows[store][key] = None
             parent = self.end(store, doc)
             for child, rule in self.ended[store] if parent is not None else ():
                 if rule.on_delete == "restrict":

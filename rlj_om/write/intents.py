@@ -1,6 +1,6 @@
 """What a user can ask of one row. An intent is applied to a draft as many times as it takes."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
@@ -40,7 +40,7 @@ class Reread(Exception):
     """A row that a query picked has changed so that the query may no longer pick it."""
 
 
-class Intent(ABC):
+class Intent:  # not an ABC, which would make isinstance() slow
     __slots__ = (
         "changes",
         "codec",
@@ -88,8 +88,7 @@ class Intent(ABC):
         self.shown = False  # it has taken them already, in a transaction
 
     def bind(self, store: Store) -> None:
-        self.store = store
-        self.codec = store.codec(self.table)
+        self.store, self.codec = store, store.codec(self.table)
         self.key = store.key_text(self.value)
         self.origin: Doc | None = None  # the row as the model was read
         self.from_elsewhere = False  # that was from another table, or from this one before it was made anew
@@ -105,7 +104,7 @@ class Intent(ABC):
     @abstractmethod
     def apply(self, draft: Draft) -> None: ...
 
-    def settle(self) -> None:  # noqa: B027
+    def settle(self) -> None:
         """Brings the user's model up to date, once the write is done."""
 
     def show(self) -> None:
@@ -192,6 +191,8 @@ def carried(codec: Codec, doc: Doc, current: Doc | None, unknown: bool, deadline
     """`doc` with the times to live of the row and its fields and, if `unknown`, the fields that this model lacks."""
     if unknown and current:
         doc = codec.with_unknown(doc, current) if isinstance(codec, AdaptedCodec) else with_unknown(codec, doc, current)
+    if not (deadline or (current and document.ANY_EXPIRES_MARK in current.text)):
+        return doc
     if current and (deadlines := current.field_deadlines):
         doc = document.with_field_deadlines(doc, _by_member(codec, deadlines))
     expires = deadline or (current and current.deadline)
@@ -202,7 +203,7 @@ class Save(Intent):
     __slots__ = ("checked", "doc", "field_ttls", "force", "inserted", "insist", "nx", "ttl", "written", "xx")
 
     def __init__(self, table: Table, model: Any, checked: Any) -> None:
-        super().__init__(table, table.key.of(checked), model)
+        Intent.__init__(self, table, table.key.of(checked), model)
         self.checked = checked  # a validated copy of the model
         self.nx = self.xx = self.force = False
         self.ttl: float | None = None
@@ -328,7 +329,9 @@ class Update(Intent):
         store, text = self._basis or (None, b"")
         hooked = self.table.triggers.before_save and store is self.store
         if not hooked or self._differ(Doc(text), current, self.table.fields):
-            [self._bare] = self.codec.encode([self.changed(self._parse(current))], self.store.document_form)
+            is_picked = self.by_query and current.text is origin_of(self.model)  # and no caller has had it yet
+            row = self.model if is_picked else self._parse(current)
+            [self._bare] = self.codec.encode([self.changed(row)], self.store.document_form)
         self._made, self._basis = carried(self.codec, self._bare, current, unknown=True), (self.store, current.text)
 
     def changed(self, row: Any) -> Any:
@@ -339,9 +342,9 @@ class Update(Intent):
         if table.triggers.before_save:  # it may change a list that the two rows share
             values = deepcopy(values)
         [updated] = before_save(table, self.codec.check([values]))
-        if table.key.of(updated) != table.key.of(row):
-            raise QueryError(f"An update cannot change the primary key of {table.name} {self.key}.")
         self.changes = changes = differences(row.__dict__, updated)
+        if not changes.keys().isdisjoint(table.key.names):
+            raise QueryError(f"An update cannot change the primary key of {table.name} {self.key}.")
         for column in self.assignments:
             changes[column.names[0]] = updated.__dict__[column.names[0]]
         return updated

@@ -89,17 +89,20 @@ def after(
     declined: Declined, related: RelatedStores, rows: Rows, intent: Intent, shard: Shard, turn: Turn | None
 ) -> Op[Setback | None]:
     """The row that the script saw may settle the write, as one that is refused or has nothing to do."""
-    (clock, text, waits), turn = declined, turn or Turn()
+    (clock, text, waits, found), turn = declined, turn or Turn()
     draft, known, key = Draft(related, rows, clock), rows[intent.store], intent.key
     believed = known.get(key)
     if text is not None and (waits or text != (believed.text if believed else b"") or intent.needs_row):
         known[key] = Doc(text) if text else None
-        turn.want(shard, [key])
-        turn.lost(draft.now)
+        if waits or believed:  # it has lost no race for a row that it had not read
+            turn.want(shard, [key])
+            turn.lost(draft.now)
         intent.apply(draft)
         if not any(map(draft.changes, list(draft.rows))):
             intent.settle()
             return None
+    for store, other, doc in found:
+        rows[store].setdefault(other, doc)
     if waits:
         turn.be_patient()
         yield turn.wait()

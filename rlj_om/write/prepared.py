@@ -11,7 +11,7 @@ from rlj_om.backends.commands import Commands
 from rlj_om.backends.store import Part, Shard, Store
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import RljError
-from rlj_om.schema.document import Doc, differing
+from rlj_om.schema.document import ANY_EXPIRES_MARK, Doc, differing
 from rlj_om.schema.entries import SORTED_SETS, tokens_of
 from rlj_om.schema.kinds import KINDS
 from rlj_om.schema.record import ILL_TYPED, leniently, members_read, reader
@@ -22,8 +22,6 @@ from rlj_om.write import batches, expiry, limits, one_row
 from rlj_om.write.draft import Rows
 from rlj_om.write.intents import Save, assign, carried, differences, origin_of
 from rlj_om.write.row_script import END, LARGEST, Declined, RowScript
-
-_ANY_DEADLINE = b'"_rlj_expires'  # the row's or a field's
 
 
 def prepared_save(catalog: Catalog, table: Table) -> "PreparedSave | None":
@@ -97,7 +95,7 @@ class PreparedSave:
         [checked] = codec.check([own])
         changes = None if own == checked.__dict__ else differences(own, checked)
         value, origin, birth = table.key.of(checked), origin_of(model) or b"", store.record.birth
-        if value is None or (origin and (model._birth != birth or _ANY_DEADLINE in origin or len(origin) > LARGEST)):
+        if value is None or (origin and (model._birth != birth or ANY_EXPIRES_MARK in origin or len(origin) > LARGEST)):
             return (yield from _as_intent(catalog, self._intent(model, checked, changes, create)))
         [doc] = self._codec.encode([checked], store.document_form)
         old = Doc(origin) if origin else None
@@ -123,7 +121,7 @@ class PreparedSave:
         """The script's expectations and commands; it adds to `guards`. None if this is no plain save."""
         store, data, text = self._store, new.data, new.text
         changed = differing(old, new) if old else set()
-        if len(text) > min(LARGEST, limits.ROW_BYTES) or _ANY_DEADLINE in text:
+        if len(text) > min(LARGEST, limits.ROW_BYTES) or ANY_EXPIRES_MARK in text:
             return None
         if old and not (changed.isdisjoint(self._key_members) and store.is_indexed(old)):
             return None

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 import redis
 
 from rlj_om.backends import keys, recipes
-from rlj_om.backends.store import Part, Shard
+from rlj_om.backends.store import Part, Shard, Store
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import ServerError
+from rlj_om.schema.document import Doc
 from rlj_om.scripts import sources, write_protocol
-from rlj_om.scripts.write_protocol import Request, ShardPart
+from rlj_om.scripts.write_protocol import Request, RowArguments, RowOutcome, ShardPart
 from rlj_om.wire.effects import Exchange, Op, Texts
 from rlj_om.wire.server import Call
-from rlj_om.write.write_script import log_budget
+from rlj_om.write.write_script import keyed, log_budget
 from rlj_om.write.writers import Writer
 
 Guards = Sequence[tuple[Shard, list[Part]]]
@@ -29,19 +30,20 @@ class Declined(NamedTuple):
 
     clock: int | None
     text: bytes | None  # of the row, if it could be read
-    waits: int  # another write has the turn at it
+    waits: bool  # another write has the turn at it
+    found: list[tuple[Store, str, Doc]]  # other rows that a guard has met
 
 
 class RowScript:
     """What is the same in every run is encoded once."""
 
-    __slots__ = ("_head", "recipes", "shard", "version")
+    __slots__ = ("_call", "_fixed", "recipes", "shard", "version")
 
     def __init__(self, shard: Shard) -> None:
         store, version = shard.store, str(shard.store.record.version)
-        command = Call(sources.ROW, shard.prefix, [shard.prefix, version, log_budget(shard), store.expiry]).command()
         self.shard = shard
-        self._head = [command[0], *(text if isinstance(text, bytes) else text.encode() for text in command[1:])]
+        self._call = Call(sources.ROW, shard.prefix, ()).command()
+        self._fixed = [text.encode() for text in (shard.prefix, version, log_budget(shard), store.expiry)]
         self.recipes = [recipes.recipe(store, deadline) for deadline in (False, True)]
         self.version = (b"4", version.encode(), b"HGET", (shard.prefix + keys.META).encode(), b"version")
 
@@ -72,40 +74,54 @@ class RowScript:
         audits = server.start_audit(shard.slot)
         rare = _rare(guards, period or (0, 0), audits) if guards or period or audits else b""
         writer.number += 1
-        row = (key, believed, b"%d" % written, recipe, rare, writer.name, b"%d" % writer.number)
-        command = Texts((*self._head, *shard.store.reading(shard, key), *row, *steps))
-        yield (exchange := Exchange(server.owner(shard.prefix), command))
+        (prefix, version, budget, expiry), (read, read_key, read_field) = self._fixed, shard.store.reading(shard, key)
+        size, number = b"%d" % written, b"%d" % writer.number
+        args = RowArguments(
+            prefix,
+            version,
+            budget,
+            expiry,
+            read,
+            read_key,
+            read_field,
+            key,
+            believed,
+            size,
+            recipe,
+            rare,
+            writer.name,
+            number,
+        )
+        yield (exchange := Exchange(server.owner(shard.prefix), Texts((*self._call, *args, *steps))))
         try:
-            reply = (yield from server.finish(_Sent(shard, exchange))) if exchange.error else exchange.reply
+            reply = (yield from server.finish(self._failed(exchange))) if exchange.error else exchange.reply
         except ServerError as error:
             if not isinstance(error.__cause__, redis.OutOfMemoryError):
                 raise
-            reply = [b"stale", server.now(), None, 0]
+            outcome = RowOutcome(b"stale", server.now())
         else:
-            server.set_clock(reply[1])
+            outcome = RowOutcome._make(reply)
+            server.set_clock(outcome.clock or 0)
         writer.release()
-        if reply[0] != b"ok":
+        if outcome.status != b"ok":
             if audits:
                 server.distrust_audits()
-            return Declined(*reply[1:])
+            guarded = guards[outcome.guard - 1][0] if outcome.guard else shard
+            found = [
+                (guarded.store, name, doc) for name, doc in keyed(guarded, outcome.unknown or []) if name is not None
+            ]
+            return Declined(outcome.clock, outcome.text, bool(outcome.waits), found)
         if audits:
             server.audited(shard.slot)
-        if reply[2]:
+        if outcome.due:
             catalog.expect_expiry(shard.store, 0)
         return None
 
-
-class _Sent(Call):
-    """A call whose first exchange has failed. Its `args` are the whole command."""
-
-    __slots__ = ()
-
-    def __init__(self, shard: Shard, exchange: Exchange) -> None:
-        super().__init__(sources.ROW, shard.prefix, list(exchange.args))
-        self.exchange = exchange
-
-    def command(self, by_source: bool = False) -> tuple[Any, ...]:
-        return (self.script.by_source, self.script.source, *self.args[2:]) if by_source else Texts(self.args)
+    def _failed(self, exchange: Exchange) -> Call:
+        """The call that goes on from it."""
+        call = Call(sources.ROW, self.shard.prefix, exchange.args[len(self._call) :])
+        call.exchange = exchange
+        return call
 
 
 def _rare(guards: Guards, period: tuple[int, int], audit: bool) -> bytes:

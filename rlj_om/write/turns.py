@@ -3,16 +3,34 @@
 import random
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 
 from rlj_om.backends.store import Shard
-from rlj_om.scripts.write_protocol import WHOLE_TABLE, Ticket
-from rlj_om.wire.effects import Sleep
+from rlj_om.errors import RljError
+from rlj_om.scripts import sources
+from rlj_om.scripts.calls import ask
+from rlj_om.scripts.write_protocol import WHOLE_TABLE, Ticket, TransactionPart, TransactionRequest, encode
+from rlj_om.wire.effects import Op, Sleep
+from rlj_om.wire.server import Call, Server
 
 _MOST_KEYS = 32  # past these, the whole table is reserved
 _LONGEST_MS = 10_000
 _PATIENT = 9 * 10**15  # as in lua/turns.lua
 _PATIENCE = 1.0  # seconds after which a write of one row insists on its place
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.25
+
+
+def reserved(keys: set[str]) -> set[str]:
+    """What to reserve in a shard for these rows."""
+    return {WHOLE_TABLE} if len(keys) > _MOST_KEYS or WHOLE_TABLE in keys else keys
+
+
+def release(server: Server, prefixes: Iterable[str], ticket: Ticket) -> Op[None]:
+    """Ends a turn in these shards, where no last script of a write does."""
+    with suppress(RljError):  # a turn also ends by itself
+        for prefix in prefixes:
+            request = TransactionRequest([TransactionPart({"prefix": prefix})], turn=ticket)
+            yield from ask(server, Call(sources.HOLD, prefix, [encode(request)]))
 
 
 class Turn:
@@ -34,10 +52,8 @@ class Turn:
 
     def want(self, shard: Shard, keys: Iterable[str]) -> None:
         """Has these rows reserved whenever the write must be tried again."""
-        wanted = self.wanted.setdefault(shard.prefix, set())
-        wanted.update(keys)
-        if len(wanted) > _MOST_KEYS or WHOLE_TABLE in wanted:
-            self.wanted[shard.prefix] = {WHOLE_TABLE}
+        if wanted := reserved({*self.wanted.get(shard.prefix, ()), *keys}):
+            self.wanted[shard.prefix] = wanted
 
     def be_patient(self) -> None:
         """For a write of one row, which cannot be in a deadlock: for a while it interrupts no other's turn."""

@@ -2,15 +2,26 @@
 
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
-from rlj_om.backends.commands import Change, Commands
+from rlj_om.backends.commands import Change, Commands, Words
 from rlj_om.backends.store import Part, Shard
 from rlj_om.schema.document import Doc
 from rlj_om.scripts import sources, write_protocol
 from rlj_om.scripts.calls import Retryable, ask
-from rlj_om.scripts.write_protocol import Expectation, Finding, LogBudget, Outcome, Request, ShardPart, findings_in
-from rlj_om.wire.effects import Op
+from rlj_om.scripts.write_protocol import (
+    Done,
+    Expectation,
+    Finding,
+    LogBudget,
+    Outcome,
+    Request,
+    RoomArguments,
+    ShardPart,
+    findings_in,
+)
+from rlj_om.wire.effects import Op, Packed, Texts
 from rlj_om.wire.server import Call, Script, Server
 from rlj_om.write import limits
 from rlj_om.write.writers import Writer
@@ -32,7 +43,7 @@ def _log_budget(prefix: str, slots: int) -> str:
 
 
 class WriteScript:
-    __slots__ = ("_texts", "call", "commands", "due", "request", "shards")
+    __slots__ = ("_packed", "_texts", "call", "commands", "due", "request", "shards")
 
     def __init__(self) -> None:
         self.shards: dict[Shard, ShardPart] = {}  # all in one slot
@@ -41,6 +52,7 @@ class WriteScript:
         self.call: Call | None = None
         self.due: list[Shard] = []  # once it is applied, the shards with expired rows to clear away
         self._texts: dict[Shard, list[bytes]] = {}
+        self._packed: Packed | None = None
 
     def part(self, shard: Shard) -> ShardPart:
         part = self.shards.get(shard)
@@ -86,15 +98,21 @@ class WriteScript:
             return True
         shard = next(iter(self.shards))
         self._pack(sources.WRITE)
-        return bool((yield from ask(server, Call(sources.ROOM, shard.prefix, [log_budget(shard)])))[1])
+        call = Call(sources.ROOM, shard.prefix, RoomArguments(log_budget(shard)))
+        return bool(Done._make((yield from ask(server, call))).done)
 
     def _pack(self, script: Script) -> Call:
-        args: list[Any] = [write_protocol.encode(self.request)]
-        for texts in self._texts.values():
-            args += texts
-        args += self.commands.flat()
+        request = write_protocol.encode(self.request)
+        args = (request, self._packed) if self._packed else Texts((request, *self._after_request()))
         self.call = Call(script, next(iter(self.shards)).prefix, args)
         return self.call
+
+    def _after_request(self) -> Words:
+        return [*chain.from_iterable(self._texts.values()), *self.commands.flat()]
+
+    def pack_ahead(self) -> None:
+        """Once it has all its rows and commands."""
+        self._packed = Packed.of(self._after_request())
 
     def finish(self, server: Server) -> Op[Findings]:
         """Nothing if every belief held and the commands were run; otherwise what stopped it."""

@@ -1,9 +1,7 @@
--- The few rows that have one value in a field.
---
--- ARGV: the shard as JSON, 'audit' or '', and a command that names the rows and ends with its limit: a range of a
--- sorted set, or a search for a unique value. Returns a Found, with no `docs` unless they are the whole answer;
--- or {status, key, detail}.
+-- The few rows that have one value in a field: a range of a sorted set, or a search for a unique value.
+-- Returns a Found, with no `docs` unless they are the whole answer; or {status, key, detail}.
 --#include rows
+--#arguments EqualArguments
 --#record Found
 
 local function from_sorted_set(shard, members)
@@ -27,13 +25,14 @@ local function from_sorted_set(shard, members)
 end
 
 return answer(function()
-  local shard = cjson.decode(ARGV[1])
-  if ARGV[2] ~= '' then
+  local shard = cjson.decode(wire)
+  if audits ~= '' then
     audit()
   end
   open(shard)
-  local named, docs = redis.pcall(unpack(ARGV, 3)), nil
-  if ARGV[3] == 'ZRANGEBYLEX' then
+  local named, docs = redis.pcall(unpack(ARGV, REST)), nil
+  local ranged = ARGV[REST] == 'ZRANGEBYLEX'
+  if ranged then
     docs = from_sorted_set(shard, named)
   elseif named[1] == 1 and named[2] then -- a row that is found is the only one, however the index stands
     docs = fetch(shard, named, 2, 2, true)[1]
@@ -42,7 +41,7 @@ return answer(function()
     check_empty(shard)
     docs = not shard.mute and ''
   end
-  local soonest = ARGV[3] == 'ZRANGEBYLEX' and call('ZRANGE', shard.expiry, 0, 0, 'WITHSCORES')[2]
+  local soonest = ranged and call('ZRANGE', shard.expiry, 0, 0, 'WITHSCORES')[2]
   local clock = soonest and now() or 0
   return Found({
     status = 'ok',

@@ -1,26 +1,23 @@
 -- Hands the head of a queue out among processes, so that they do not all try for the same rows. It is only advice.
---
--- ARGV: how the keys start, the caller's name, how many rows it wants, how many a refill reads, and 1 for a refill;
---   then its rows, which replace those on offer.
 -- Returns an Offered, or {status, key, detail}.
 --#include common
 --#include expiring
+--#arguments OfferArguments
 --#record Offered
 
 local LASTS_MS = 250 -- an offer, or a refill; a row that was handed out is not offered again for twice that
 local REFILL_MS = 50 -- between refills from a short queue, and before an offer ends
 
-local prefix, caller, wanted, stretch, refills = unpack(ARGV, 1, 5)
 local offered, taken, refilling, last = prefix .. ':rows', prefix .. ':taken', prefix .. ':refill', prefix .. ':last'
 
 local function refill(clock)
   call('ZREMRANGEBYSCORE', taken, '-inf', clock - 2 * LASTS_MS)
   local rows, digests = {}, {}
-  for i = 6, #ARGV do
-    digests[i - 5] = redis.sha1hex(ARGV[i])
+  for i = REST, #ARGV do
+    digests[#digests + 1] = redis.sha1hex(ARGV[i])
   end
   for i, when in ipairs(#digests > 0 and call('ZMSCORE', taken, unpack(digests)) or {}) do
-    rows[#rows + 1] = not when and ARGV[i + 5] or nil
+    rows[#rows + 1] = not when and ARGV[REST + i - 1] or nil
   end
   call('DEL', offered)
   if #rows > 0 then

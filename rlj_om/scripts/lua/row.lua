@@ -1,27 +1,18 @@
 -- A write of one row that goes through as the client expects. write.lua deals with all else, and says why.
 -- What few writes need is included where it is used, since a script defines its functions anew at every call.
---
--- ARGV: the values named below; expectations, each after its length, and a 0; commands, each after its length.
---   budget    a LogBudget, as JSON
---   read      with the next two, the command that gives the row's text
---   believed  the row's text; '' for no row, or '?' for any row
---   written   the bytes of its new text
---   recipe    if the row may be there unread, how to find its index entries (see entries.lua)
---   rare      '' or a Request as JSON, for its audit, period and guards
--- Returns {'ok', time, now and then, the number of the shard's expired rows},
---   or {'stale', time, the row's text ('' for none), 1 if another write has the turn at it}.
+-- Returns a RowOutcome.
 --#include apply
 --#include append
+--#arguments RowArguments
+--#record RowOutcome
 
-local prefix, version, budget, expiry, read, read_key, read_field = unpack(ARGV, 1, 7)
-local key, believed, written, recipe, rare, writer, number = unpack(ARGV, 8, 14)
 local LARGEST = 2 ^ 17 -- bytes of a row that is worth the guessing
 
 local time = redis.call('TIME')
 local clock, writers = time[1] * 1000 + math.floor(time[2] / 1000), prefix .. 'rlj:writers'
 local noted = redis.pcall('HGET', writers, writer)
 if type(noted) == 'string' and is_repeated(noted, number) then
-  return { 'ok', clock, 0 }
+  return RowOutcome({ status = 'ok', clock = clock })
 end
 local meta = redis.pcall('HMGET', prefix .. 'rlj:meta', 'version', 'log', 'log_reviewed', 'log_credit', 'turns')
 local text
@@ -41,12 +32,12 @@ else
   end
 end
 if meta[1] ~= version or type(text) ~= 'string' or type(noted) == 'table' then
-  return { 'stale', clock, false, 0 }
+  return RowOutcome({ status = 'stale', clock = clock })
 end
 
 local turn = meta[5] and redis.call('HMGET', prefix .. 'rlj:turns', key, 'rlj:*')
 if turn and (turn[1] or turn[2]) then
-  return { 'stale', clock, text, 1 }
+  return RowOutcome({ status = 'stale', clock = clock, text = text, waits = true })
 end
 
 local sound, given = text == believed, #ARGV
@@ -55,13 +46,14 @@ if not sound and recipe ~= '' and text ~= '' and #text < LARGEST then
   sound = pcall(add_removals, prefix, cjson.decode(recipe), key, text, clock)
 end
 
-local at = 15
+local at = REST
 while ARGV[at] ~= '0' do
   local last = at + ARGV[at]
   sound = sound and holds(ARGV[at + 1], redis.pcall(unpack(ARGV, at + 2, last)))
   at = last + 1
 end
 
+local guard, unknown
 if sound and rare ~= '' then
   local request = cjson.decode(rare)
   sound = clock >= (request.after or 0) and clock < (request.before or math.huge)
@@ -71,10 +63,11 @@ if sound and rare ~= '' then
       if request.audit then
         audit()
       end
-      for _, part in ipairs(request.parts) do
+      for place, part in ipairs(request.parts) do
         open(part.shard)
         local own = { [part.shard.prefix == prefix and text or ''] = true }
-        assert(#unknown_rows(part.shard, part.guards, own, 1) == 0, 'another row has a say')
+        guard, unknown = place, unknown_rows(part.shard, part.guards, own, 1)
+        assert(#unknown == 0, 'another row has a say')
       end
     end)
   end
@@ -88,7 +81,7 @@ else
   sound = false
 end
 if not sound then
-  return { 'stale', clock, text, 0 }
+  return RowOutcome({ status = 'stale', clock = clock, text = text, guard = guard, unknown = unknown })
 end
 each_command(given + 1, #ARGV, run)
 each_command(at + 1, given, run)
@@ -98,4 +91,4 @@ if meta[5] and meta[5] + 0 < clock then -- every turn is over
   redis.call('HDEL', prefix .. 'rlj:meta', 'turns')
 end
 local due = reviewed and redis.pcall('ZCOUNT', prefix .. expiry, '-inf', clock)
-return { 'ok', clock, type(due) == 'number' and due or 0 }
+return RowOutcome({ status = 'ok', clock = clock, due = type(due) == 'number' and due })

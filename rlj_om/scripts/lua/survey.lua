@@ -1,10 +1,9 @@
 -- One step of a look at every row's time to live, on `search`. deadlines.lua says what that proves.
---
--- ARGV: the shard as JSON; the name of its sorted set of keys; rows in a step; the survey so far as JSON, or ''.
 -- Returns a Surveyed, or {status, key, detail}.
 --#include rows
 --#include search_index
 --#include deadlines
+--#arguments SurveyArguments
 --#record Surveyed
 
 -- Nil unless the sorted set names every row.
@@ -41,9 +40,9 @@ local function note_fields(survey, name, watched)
 end
 
 return answer(function()
-  local shard, most = cjson.decode(ARGV[1]), tonumber(ARGV[3])
+  local shard, most = cjson.decode(wire), tonumber(step)
   open(shard)
-  local key, survey = shard.prefix .. ARGV[2], ARGV[4] ~= '' and cjson.decode(ARGV[4])
+  local key, survey = shard.prefix .. by_key, so_far ~= '' and cjson.decode(so_far)
   survey = survey and survey_holds(shard, survey) and survey or not survey and begin(shard, key)
   if not survey then
     return Surveyed({ status = 'ok' })

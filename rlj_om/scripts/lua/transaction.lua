@@ -1,11 +1,6 @@
 -- What a transaction asks of the server besides its commit.
 --
--- ARGV[1], JSON: {parts, turn, holds, most_bytes}. Each part has a shard and one of these, and gives one result:
---   lookup    its live rows, of up to about `most_bytes`
---   rechecks  the numbers of those that fail
---   hold      keys to reserve for `turn`: 1, or 0 if a ticket below `holds` has any of them
--- With `turn`, whatever that has reserved in the shard is released first; a part may ask no more.
--- Returns an Outcome, or {status, key, detail}.
+-- ARGV[1], JSON: a TransactionRequest. Returns an Outcome, or {status, key, detail}.
 --#include lookups
 --#include recheck
 --#record Outcome
