@@ -8,7 +8,7 @@ from pathlib import Path
 
 import rlj_om
 from benchmarks.report import ms, ratio, seconds, table
-from benchmarks.runner import OURS, Runner, start_redis
+from benchmarks.runner import OURS, Runner, forget_steps, start_redis
 from rlj_om import Field, JsonModel, bulk
 
 JOBS = ("check", "migrate", "rewrite", "dump", "restore")
@@ -79,7 +79,7 @@ def measure(backend, rows):
         for job in JOBS:
             if job == "restore":
                 rlj_om.drop(*models(indexed=True))
-            server.call("SLOWLOG", "RESET")
+            forget_steps(server)
             with Runner(__name__, server.url, Path(folder, "dump")) as runner:
                 elapsed, added = runner.begin("run", job).result()
             yield elapsed, max((entry[2] for entry in server.call("SLOWLOG", "GET", -1)), default=1000) / 1e6, added

@@ -37,6 +37,11 @@ def start_redis(stack, contestant):
     return stack.enter_context(servers.start("redis8" if contestant == "buckets" else "modules", *QUIET, **options))
 
 
+def forget_steps(server):
+    for _ in range(2):  # emptying a long log is itself a slow command
+        server.call("SLOWLOG", "RESET")
+
+
 def memory(server):
     """Bytes that the server holds for data."""
     time.sleep(0.3)  # for the clients' buffers to be freed

@@ -13,7 +13,7 @@ import redis
 import rlj_om
 from benchmarks import data
 from benchmarks.report import median_seconds, ms, seconds, table
-from benchmarks.runner import QUIET
+from benchmarks.runner import QUIET, forget_steps
 from benchmarks.shop import Client, Order
 from rlj_om.read import lookup, snapshot
 from tests.support import servers
@@ -66,7 +66,7 @@ def _others_p99(url, work):
 
 def _longest_step(server, work):
     server.call("CONFIG", "SET", "slowlog-log-slower-than", 1000, "slowlog-max-len", 100_000)
-    server.call("SLOWLOG", "RESET")
+    forget_steps(server)
     work()
     steps = [entry[2] / 1e6 for entry in server.call("SLOWLOG", "GET", -1) if entry[3][0].startswith("EVAL")]
     return max(steps, default=0.001)

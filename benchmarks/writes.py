@@ -7,6 +7,7 @@ from decimal import Decimal
 
 import rlj_om
 from benchmarks import report
+from benchmarks.runner import forget_steps
 from rlj_om import Field, JsonModel, transaction
 from tests.support import servers
 
@@ -41,7 +42,7 @@ async def _longest_wait(work):
 
 
 def _measure(server, work):
-    server.call("SLOWLOG", "RESET")
+    forget_steps(server)
     elapsed, wait = report.seconds(lambda: asyncio.run(_longest_wait(work)))
     step = max((entry[2] for entry in server.call("SLOWLOG", "GET", -1)), default=0)
     return [report.ms(elapsed), report.ms(step / 1e6), report.ms(wait)]

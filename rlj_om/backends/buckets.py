@@ -19,7 +19,7 @@ class BucketStore(Store):
     expires_natively = False
 
     def __init__(self, record: TableRecord, server: Server) -> None:
-        super().__init__(record, server, record.shape.partitions)
+        super().__init__(record, server)
         self._buckets = [
             (self.bucket_name(index), reader(index.paths[0]), KINDS[index.paths[0].kind].text)
             for index in record.indexes

@@ -1,5 +1,9 @@
 """The store that a record calls for, and the indexes that a model wants on a backend."""
 
+from typing import Any
+
+from msgspec.structs import replace
+
 from rlj_om.backends.buckets import BucketStore
 from rlj_om.backends.hashes import HashStore
 from rlj_om.backends.search import SearchStore, searchable
@@ -11,22 +15,23 @@ from rlj_om.schema.words import splitting
 from rlj_om.wire.server import Server
 
 
-def search_class(record: TableRecord) -> type[SearchStore]:
-    return HashStore if record.shape.hashes else SearchStore
+def class_of(backend: Backend, hashes: bool) -> type[Store]:
+    return BucketStore if backend == "buckets" else HashStore if hashes else SearchStore
 
 
 def store_of(record: TableRecord, server: Server) -> Store:
-    return (search_class(record) if record.backend == "search" else BucketStore)(record, server)
+    return class_of(record.backend, record.shape.hashes)(record, server)
 
 
-def index_name(record: TableRecord) -> str:
-    """The name of the RediSearch index that the record calls for. redis-om never touches it."""
-    return search_class(record).index_name(record)
+def revised(record: TableRecord, **changes: Any) -> TableRecord:
+    """The record with these changes, and with the name of the RediSearch index that it then calls for."""
+    record = replace(record, **changes)
+    return replace(record, search=class_of(record.backend, record.shape.hashes).index_name(record))
 
 
 def indexes_for(table: Table, backend: Backend) -> tuple[Index, ...]:
     """The structures that a model wants on a backend."""
-    store = (HashStore if table.hashes else SearchStore) if backend == "search" else BucketStore
+    store = class_of(backend, table.hashes)
     constrained = {rule.paths[0] for rule in table.rules if len(rule.paths) == 1}
     wanted = [Index("order", (table.shape.key,))]
     for column in table.columns:

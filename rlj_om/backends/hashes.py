@@ -106,14 +106,11 @@ class HashStore(SearchStore):
     def own_index(cls, table: Table, column: Column) -> Index | None:
         return None
 
-    def creations(self, name: str) -> dict[str, list[str]]:
+    def creations(self, name: str) -> list[list[str]]:
         ours = " && ".join([f"exists(@{document.OURS})", *map(_unchanged, _watched_by(name))])
         # No hash has this member, so `ismissing(@ours)` gives all that the FILTER lets in.
         schema = ["SCHEMA", "_rlj_never", "AS", "ours", "TAG", "INDEXMISSING"]
-        return {
-            name + _ALL: [*self._creation(name + _ALL, "HASH"), *schema],
-            name: [*self._creation(name, "HASH", f"!({ours})"), *schema],
-        }
+        return [[*self._creation(name + _ALL, "HASH"), *schema], [*self._creation(name, "HASH", f"!({ours})"), *schema]]
 
     def naming(self, path: Path) -> Naming | None:
         return Store.naming(self, path)

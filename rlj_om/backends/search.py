@@ -99,11 +99,12 @@ class SearchStore(Store):
     shares_rows = expires_natively = True
     row_type = "ReJSON-RL"  # as TYPE gives it
     has_vectors = True
+    has_partitions = False
     document_form = "shared"
     scans_faster = True
 
     def __init__(self, record: TableRecord, server: Server) -> None:
-        super().__init__(record, server, partitions=1)
+        super().__init__(record, server)
         head, _, self.tail = record.shape.pattern.partition("{pk}")
         self.head = record.rows_prefix + head
         self._vectors = [index for index in record.indexes if index.form == "vector"]
@@ -135,8 +136,7 @@ class SearchStore(Store):
         chosen = ["PREFIX", "1", self.head, *(["FILTER", admitted] if admitted else [])]
         return ["FT.CREATE", name, "ON", kind, *chosen, "NOOFFSETS", "NOFREQS", "STOPWORDS", "0"]
 
-    def creations(self, name: str) -> dict[str, list[str]]:
-        """The command that creates a RediSearch index with the record's fields, and each that goes with it."""
+    def creations(self, name: str) -> list[list[str]]:
         command = [*self._creation(name, "JSON"), "SCHEMA", f"$.{document.OURS}", "AS", "ours", "TAG", "INDEXMISSING"]
         for index in fields_of(self.record.indexes):
             path = index.paths[0]
@@ -146,7 +146,15 @@ class SearchStore(Store):
             else:
                 command += ["TAG", "CASESENSITIVE", "INDEXEMPTY"] if _is_tag(path) else ["NUMERIC"]
                 command += ["INDEXMISSING"] if path.defaults else []
-        return {name: command}
+        return [command]
+
+    def deferrable(self, wanted: Collection[Index], rules: Collection[Rule]) -> list[Index]:
+        """RediSearch can add a field only by indexing every row anew, and a sorted set finds our own rows as fast."""
+        record, constrained = self.record, {rule.paths for rule in rules}
+        new = [index for index in fields_of(wanted) if index not in record.indexes]
+        served = all(Index("order", index.paths) in wanted and index.paths not in constrained for index in new)
+        rebuilt_anyway = self.index_name(record) != record.search or not set(fields_of(record.indexes)) <= set(wanted)
+        return new if served and not rebuilt_anyway else []
 
     def unindexable(self, text: bytes) -> Path | None:
         """The field, if any, for which RediSearch leaves this document out of the index."""

@@ -1,7 +1,8 @@
 """Keeps a table's sorted-set indexes, and its rollups, in step with its rows."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain, repeat
+from typing import Any
 
 from rlj_om.backends.commands import Change, Commands
 from rlj_om.schema import document
@@ -29,28 +30,27 @@ class SortedSets:
         return ((name, members_of(index, row_keys, values)) for index, name, _ in self._sets if name in sets)
 
     def add(self, prefix: str, commands: Commands, name: str, member: str) -> None:
-        """Puts a member into a sorted set, and into a rollup's totals if it is new. Doing it twice is harmless."""
-        if name in self._rollups:
-            commands.add("TALLY", prefix + name).append(member)
-        else:
-            commands.add("ZADD", prefix + name).extend((b"0", member))
+        self.add_all(prefix, commands, name, [member])
 
-    def add_all(self, prefix: str, commands: Commands, name: str, members: list[str]) -> None:
+    def add_all(self, prefix: str, commands: Commands, name: str, members: Sequence[str]) -> None:
+        """Puts members into a sorted set, and the new ones into a rollup's totals. Doing it twice is harmless."""
         if name in self._rollups:
             commands.add("TALLY", prefix + name).extend(members)
         else:
             commands.add("ZADD", prefix + name).extend(chain.from_iterable(zip(repeat(b"0"), members)))
+
+    def take_added(self, prefix: str, commands: Commands) -> Iterator[tuple[str, list[Any]]]:
+        """Undoes `add_all`: each sorted set, and the members that the commands would have put into it."""
+        for _, name, _ in self._sets:
+            is_rollup = name in self._rollups
+            if words := commands.additions.pop(("TALLY" if is_rollup else "ZADD", prefix + name), None):
+                yield name, words if is_rollup else words[1::2]
 
     def remove(self, prefix: str, commands: Commands, name: str, member: str) -> None:
         commands.remove("UNTALLY" if name in self._rollups else "ZREM", prefix + name).append(member)
 
     def write(self, prefix: str, changes: list[Change], commands: Commands) -> None:
         """Adds the commands that move these rows' entries. An old version is one that has entries."""
-        if len(changes) > 1 and not self._proven and all(new and not old for _, old, new in changes):  # a load
-            names = [name for _, name, _ in self._sets]
-            for name, members in self.members({key: new for key, _, new in changes if new}, names):
-                self.add_all(prefix, commands, name, members)
-            return
         compared = [(key, old, new, document.differing(old, new) if old and new else None) for key, old, new in changes]
         for (index, name, tokens), sources in zip(self._sets, self._sources, strict=True):
             interval, added = index.form == "interval", []
@@ -58,13 +58,14 @@ class SortedSets:
                 if differing is not None and sources.isdisjoint(differing) and not interval:
                     continue
                 after = tokens(new.data) if new else ()
-                before = leniently(tokens, old.data) if old else None
                 if interval and new and after:
                     self._clear_span(prefix + name, index, new, commands)
-                elif before == after:
-                    continue
-                for token in before or ():
-                    self.remove(prefix, commands, name, f"{token}\0{key}")
+                if old:
+                    before = leniently(tokens, old.data)
+                    if before == after and not interval:
+                        continue
+                    for token in before or ():
+                        self.remove(prefix, commands, name, f"{token}\0{key}")
                 for token in after:
                     added.append(f"{token}\0{key}")
             if added:

@@ -83,6 +83,7 @@ class Store(ABC):
     shares_rows = False  # other libraries can write its rows. They keep up none of our indexes
     expires_natively: bool  # Redis removes an expired row itself
     has_vectors = False
+    has_partitions = True
     document_form: DocumentForm = "exact"
     # Where each row is a key of its own: its type, as TYPE gives it, and what stands round the row's key in its name.
     row_type = head = tail = ""
@@ -90,7 +91,8 @@ class Store(ABC):
     guesses_entries = True  # a script may replace or delete a row that the client has not read
     model: type | None = None  # for errors, once a write has met it
 
-    def __init__(self, record: TableRecord, server: Server, partitions: int) -> None:
+    def __init__(self, record: TableRecord, server: Server) -> None:
+        partitions = record.shape.partitions if self.has_partitions else 1
         self.record = record
         self.server = server
         self.name = record.model
@@ -107,10 +109,23 @@ class Store(ABC):
         names = {index: self.set_name(index) for index in record.indexes if index.form in SORTED_SETS}
         self.sets = SortedSets(names, [index for index in names if self.index("interval", *index.paths)])
 
+    @classmethod
+    def index_name(cls, record: TableRecord) -> str:
+        """The name of the RediSearch index that the record calls for, if the backend has one."""
+        return ""
+
     @property
     def census(self) -> str:
         """The RediSearch index that holds every row, if there is one."""
         return ""
+
+    def creations(self, name: str) -> list[list[str]]:
+        """The commands that create the record's RediSearch indexes under this name."""
+        return []
+
+    def deferrable(self, wanted: Collection[Index], rules: Collection[Rule]) -> list[Index]:
+        """Those of the indexes that only other libraries' rows have need of, and that would take long to add."""
+        return []
 
     def codec(self, table: Table) -> Codec:
         """The model's codec, adapted where the model differs from the record."""
@@ -133,7 +148,7 @@ class Store(ABC):
 
     def reads_as_indexed(self, table: Table) -> bool:
         """Whether the model reads the values that the indexes hold, so that an index can answer by itself."""
-        return self.codec(table) is table.codec
+        return not self.codec(table).adapts
 
     # Names and places
 

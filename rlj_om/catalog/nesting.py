@@ -6,8 +6,6 @@ record, and then reads its note. So if both are set up at once, at least one fin
 
 from typing import Any, Protocol
 
-from msgspec.structs import replace
-
 from rlj_om.backends import choice
 from rlj_om.backends.store import Store
 from rlj_om.catalog import search_index
@@ -69,12 +67,12 @@ def withdraw(server: Server, table: Table) -> Op[None]:
 
 def _exclude(records: Records, prefix: str, inner: tuple[str, ...]) -> Op[None]:
     while inner and (store := (yield from records.load(prefix))) and not set(inner) <= set(store.record.nested):
-        record = replace(store.record, nested=tuple(sorted({*store.record.nested, *inner})))
-        if not record.search:
+        record = choice.revised(store.record, nested=tuple(sorted({*store.record.nested, *inner})))
+        if not store.shares_rows:
             yield from records.change(store, nested=record.nested)
             continue
         yield from _refuse_shared_keys(store, inner)
-        old, name = record.search, choice.index_name(record)
+        old, name = store.record.search, record.search
         yield from search_index.create(choice.store_of(record, records.server), name)
         others = [search for search in record.old_searches if search != name]
         changed = {"nested": record.nested, "search": name, "old_searches": (*others, old)}

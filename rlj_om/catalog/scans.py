@@ -13,10 +13,10 @@ from rlj_om.backends import keys
 from rlj_om.backends.commands import Commands, chunks
 from rlj_om.backends.store import Shard, Store
 from rlj_om.errors import ServerError, UnreachableError
-from rlj_om.schema.document import Doc
+from rlj_om.schema.document import EXPIRES, Doc
 from rlj_om.scripts import sources
-from rlj_om.scripts.calls import ask, run_commands
-from rlj_om.wire.effects import Op
+from rlj_om.scripts.calls import ask, flattened, run_commands
+from rlj_om.wire.effects import Op, Packed
 from rlj_om.wire.server import Call, Server
 
 T = TypeVar("T")
@@ -63,8 +63,7 @@ def run_where_allowed(server: Server, home: str, command: Command, write: bool =
 
 def applying(shard: Shard, commands: Commands, *conditions: Command) -> Call:
     """The call that runs a store's commands, if the record is current and each EXPECT of `conditions` holds."""
-    args = [item for command in (current(shard), *conditions) for item in (len(command), *command)]
-    return Call(sources.COPY, shard.prefix, args + commands.flat())
+    return Call(sources.COPY, shard.prefix, [*flattened([current(shard), *conditions]), Packed.of(commands.flat())])
 
 
 def apply(shard: Shard, commands: Commands, *conditions: Command) -> Op[None]:
@@ -73,7 +72,7 @@ def apply(shard: Shard, commands: Commands, *conditions: Command) -> Op[None]:
 
 def _send_ahead(shard: Shard, *commands: Command) -> Op[Call]:
     """As `run_on`, without waiting, so that the server reads the next page while we work on this one."""
-    args = [item for command in (current(shard), *commands) for item in (len(command), *command)]
+    args = flattened([current(shard), *commands])
     yield from shard.store.server.start(call := Call(sources.INSPECT, shard.prefix, args, brief=False))
     return call
 
@@ -124,15 +123,20 @@ def fetch_rows(shard: Shard, row_keys: Sequence[str]) -> Op[dict[str, Doc]]:
     return rows
 
 
+def _timing(shard: Shard, row_keys: Sequence[str]) -> list[Command]:
+    """Where a row is a key, another library can set or clear its time to live without saying so in the row."""
+    store = shard.store
+    return [("DEADLINES", *(store.location(shard, key) for key in row_keys))] if store.expires_natively else []
+
+
 def fetch_timed(shard: Shard, row_keys: Sequence[str]) -> Op[dict[str, tuple[Doc, int]]]:
     """As `fetch_rows`, each with the time at which it expires, whoever set that, or -1."""
-    store, rows = shard.store, {}
+    rows = {}
     for chunk in chunks(row_keys, STEP):
-        timing = [("PEXPIRETIME", store.location(shard, key)) for key in chunk if store.expires_natively]
-        texts, *times = yield from run_on(shard, [store.fetching(shard, chunk), *timing])
+        texts, *times = yield from run_on(shard, [shard.store.fetching(shard, chunk), *_timing(shard, chunk)])
         for number, (key, doc) in enumerate(zip(chunk, map(Doc, texts), strict=True)):
             if doc.text:
-                rows[key] = (doc, times[number] if times else doc.deadline or -1)
+                rows[key] = (doc, times[0][number] if times else doc.deadline or -1)
     return rows
 
 
@@ -148,19 +152,25 @@ def scan_row_keys(store: Store, take: Callable[[Shard, list[str]], Op[Any]]) -> 
     return scan_keys(store.shards[0], store.head, store.row_type, named)
 
 
-def scan_rows(store: Store, take: Callable[[Shard, dict[str, Doc]], Op[Any]]) -> Op[None]:
+def scan_rows(store: Store, take: Callable[[Shard, dict[str, Doc]], Op[Any]], timed: bool = False) -> Op[None]:
+    """With `timed`, each document is given the deadline that its key has, whoever set that."""
     pace, asked = Pace(STEP), list[tuple[list[str], Call]]()
 
     def receive() -> Op[None]:
         row_keys, call = asked.pop(0)
-        [texts] = (yield from ask(store.server, call))[1]
+        texts, *times = (yield from ask(store.server, call))[1]
         pace.saw(texts)
-        yield from take(store.shards[0], {key: Doc(text) for key, text in zip(row_keys, texts, strict=True) if text})
+        rows = {key: Doc(text) for key, text in zip(row_keys, texts, strict=True) if text}
+        for key, deadline in zip(row_keys, *times, strict=True) if times else ():
+            if (doc := rows.get(key)) and deadline not in (-2, doc.deadline or -1) and doc.data:
+                rows[key] = store.edited(doc, {EXPIRES: deadline} if deadline > 0 else {}, EXPIRES)
+        yield from take(store.shards[0], rows)
 
     def fetch(shard: Shard, row_keys: list[str]) -> Op[None]:
         while row_keys:
             chunk, row_keys = row_keys[: pace.size], row_keys[pace.size :]
-            asked.append((chunk, (yield from _send_ahead(shard, store.fetching(shard, chunk)))))
+            timing = _timing(shard, chunk) if timed else []
+            asked.append((chunk, (yield from _send_ahead(shard, store.fetching(shard, chunk), *timing))))
             if len(asked) > 1:
                 yield from receive()
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from rlj_om.backends.choice import index_name
 from rlj_om.backends.hashes import companions
-from rlj_om.backends.search import FOREIGN_ROWS, SearchStore
+from rlj_om.backends.search import FOREIGN_ROWS
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.scans import run_on, scan_rows
 from rlj_om.errors import SchemaError, ServerError, UnreachableError
@@ -57,14 +56,15 @@ def probe(server: Server, prefix: str) -> Op[str | None]:
 
 def begin(store: Store, name: str) -> Op[None]:
     """Creates the index if it is missing. RediSearch fills it in the background."""
-    assert isinstance(store, SearchStore)
-    for command in store.creations(name).values():
+    for command in store.creations(name):
         if error := (yield from _create(store.server, *command)):
             raise store.server.explain(store.server.seed, error, store.home, unsure=False)
 
 
 def create(store: Store, name: str) -> Op[int]:
     """Creates the index if it is missing, and waits until it is built. Returns how often it has left a row out."""
+    if not store.census:
+        return 0
     server, pause = store.server, 0.001
     for _ in range(2):  # the first may have been abandoned long ago
         yield from begin(store, name)
@@ -116,12 +116,12 @@ def drop(server: Server, name: str) -> Op[None]:
 
 def successor(store: Store) -> str | None:
     """The name of the index that the record calls for, if queries use another."""
-    return name if store.record.search and (name := index_name(store.record)) != store.record.search else None
+    return name if (name := store.index_name(store.record)) != store.record.search else None
 
 
 def count_foreign_rows(store: Store) -> Op[int | None]:
     """How many rows other libraries have written. None if the RediSearch index is gone."""
-    if not store.record.search:
+    if not store.shares_rows:
         return 0
     if not (yield from figures(store.server, store.record.search)):
         yield from run_on(store.shards[0], [])  # another migration may have replaced it
@@ -146,16 +146,13 @@ def may_have_foreign_rows(store: Store) -> Op[bool]:
 
 def may_leave_rows_out(store: Store) -> Op[bool]:
     """Whether RediSearch has refused a row, or has an index of the table that is yet to see them all."""
-    record = store.record
-    found = (yield from figures(store.server, record.search)) if record.search else None
+    found = (yield from figures(store.server, store.record.search)) if store.census else None
     if found is None or successor(store):
-        return bool(record.search)
+        return bool(store.census)
     return bool(int(found[b"hash_indexing_failures"]) or int(found[b"indexing"]) or _is_abandoned(found))
 
 
 def refuse_dropped_rows(store: Store) -> Op[None]:
-    assert isinstance(store, SearchStore)
-
     def inspect(shard: Shard, rows: dict[str, Doc]) -> Op[None]:
         for key, doc in rows.items():
             if path := store.unindexable(doc.text):

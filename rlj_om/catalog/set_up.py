@@ -30,15 +30,13 @@ def stamp(after: int = 0) -> int:
 
 def on_backend(record: TableRecord, table: Table, backend: Backend) -> TableRecord:
     """The record, with the indexes that the model has on this backend."""
-    record = replace(record, backend=backend, indexes=choice.indexes_for(table, backend), search="")
-    return replace(record, search=choice.index_name(record)) if backend == "search" else record
+    return choice.revised(record, backend=backend, indexes=choice.indexes_for(table, backend))
 
 
 def with_fields(record: TableRecord, table: Table, fields: Fields) -> TableRecord:
     """The record for rows with these fields. What the model wants and they cannot have is left to `migrate`."""
     fit = Fit(table, replace(record, fields=fields))
-    record = replace(record, fields=fit.fields, indexes=fit.usable(record.indexes), rules=fit.usable(record.rules))
-    return replace(record, search=choice.index_name(record)) if record.search else record
+    return choice.revised(record, fields=fit.fields, indexes=fit.usable(record.indexes), rules=fit.usable(record.rules))
 
 
 def new_record(table: Table, backend: Backend) -> TableRecord:
@@ -58,11 +56,10 @@ def first_record(server: Server, table: Table, wanted: Callable[[], str]) -> Op[
     has_rows = yield from _has_bucket_rows(server, table)
     record = new_record(table, "buckets" if has_rows else (yield from choose_backend(server, table, wanted())))
     if nested := (yield from nesting.inside(server, table)):
-        record = on_backend(replace(record, nested=nested), table, record.backend)
+        record = choice.revised(record, nested=nested)
     older = with_fields(record, table, first_fields(table, has_rows=True))
     record = older if has_rows else record
-    if record.backend == "search":
-        store = choice.store_of(record, server)
+    if (store := choice.store_of(record, server)).shares_rows:
         failures = yield from search_index.create(store, record.search)
         rows = int(((yield from search_index.figures(server, store.census)) or {}).get(b"num_docs", 0))
         if failures or rows:
@@ -79,7 +76,7 @@ def first_record(server: Server, table: Table, wanted: Callable[[], str]) -> Op[
             )
         record = replace(older, closed="migrate", rules=())  # it adds them, once it has all the rows
     if has_rows:  # they were restored without their record, so nothing is known of their indexes
-        trusted = record.indexes[:1] if record.backend == "buckets" else ()
+        trusted = () if store.shares_rows else record.indexes[:1]
         building = [i for i in record.indexes if i.form in (*SORTED_SETS, "bucket") and i not in trusted]
         record = replace(record, building=tuple(building), unproven=record.rules)
     return record

@@ -298,7 +298,7 @@ class _Check:
     def _search_state(self) -> Op[tuple[Any, ...] | None]:
         """The rows in the RediSearch index, and figures that any write would change. None if it is gone."""
         store = self.store
-        if not store.record.search:
+        if not store.census:
             return None
         info = yield from search_index.figures(store.server, store.census)
         [position] = yield from run_on(store.shards[0], [("HGET", store.home + keys.META, "log")])
@@ -320,7 +320,7 @@ class _Check:
 
     def _check_search(self, before: tuple[Any, ...] | None) -> Op[None]:
         store = self.store
-        if not store.record.search:
+        if not store.census:
             return
         after = yield from self._search_state()
         faulty = any(problem.kind == "row" for problem in self.problems.values())

@@ -32,6 +32,7 @@ from rlj_om.schema.document import Doc
 from rlj_om.schema.reasons import same
 from rlj_om.schema.record import Backend, Data, Index, TableRecord
 from rlj_om.schema.table import Table
+from rlj_om.schema.unknown import with_unknown
 from rlj_om.scripts.calls import clock
 from rlj_om.wire.effects import Op
 
@@ -97,11 +98,11 @@ class _Conversion:
         elif self.failure or record.backend == backend:
             return False
         elif not record.converting:
-            self._refuse_unmigrated(record, record.old_searches)
+            self._refuse_unmigrated(store, record.old_searches)
             yield from self._refuse_target(store, other)
             yield from catalog.change(store, converting=backend, old_searches=_searches(other.record))
         else:
-            self._refuse_unmigrated(record, ())
+            self._refuse_unmigrated(store, ())
             try:
                 with closing(Scratch()) as scratch:
                     self.moved = yield from _Copy(table, store, other, self.progress, scratch).run()
@@ -115,11 +116,12 @@ class _Conversion:
             yield from catalog.change(store, True, leaving=record.backend, old_searches=_searches(record), **switch)
         return True
 
-    def _refuse_unmigrated(self, record: TableRecord, old_searches: tuple[str, ...]) -> None:
-        table = self.table
+    def _refuse_unmigrated(self, store: Store, old_searches: tuple[str, ...]) -> None:
+        table, record = self.table, store.record
         wanted = set(indexes_for(table, record.backend))
+        wanted.difference_update(store.deferrable(wanted, table.rules))
         matches = set(record.rules) == set(table.rules) and set(record.indexes) == wanted
-        differences = Differences(table, record, drop=False)
+        differences = Differences(table, store, drop=False, others_write=False)
         matches &= not (differences.fit.retyped or (record.fields and differences.has_row_work) or record.rewriting)
         if not matches or record.building or record.unproven or record.dropped or old_searches:
             extra = set(record.rules) - set(table.rules) or set(record.indexes) - wanted
@@ -199,7 +201,6 @@ class _Copy:
         self.verified: set[str] = set()
         # An interval index is right only if none overlap, and another library's rows were never checked.
         self.overlaps = Violations(source, {}, [r for r in source.record.rules if r.kind == "no_overlap"], scratch)
-        self.embedded = {column.names for column in table.columns if column.type.model}
 
     def run(self) -> Op[int]:
         if isinstance(self.target, SearchStore):
@@ -245,25 +246,15 @@ class _Copy:
 
     def _completed(self, new: Doc, old: Doc, deadline: int) -> Doc:
         """The copy, with the row's time to live and the fields that this model lacks."""
-        extra = self._unknown(old) | ({document.EXPIRES: deadline} if deadline > 0 else {})
-        extra |= {document.FIELD_EXPIRES + name: at for name, at in old.field_deadlines.items()}
-        for name in {names[0] for names in self.embedded} & new.data.keys():
-            if (merged := self._merged(new.data[name], old.data.get(name), (name,))) != new.data[name]:
-                extra[name] = merged
-        return self.target.edited(new, extra) if extra else new
+        reformed = document.formed(document.fields_in(old), self.target.document_form)
+        new = with_unknown(self.table.codec, new, reformed)
+        deadlines = {document.FIELD_EXPIRES + name: at for name, at in old.field_deadlines.items()}
+        deadlines |= {document.EXPIRES: deadline} if deadline > 0 else {}
+        return self.target.edited(new, deadlines) if deadlines else new
 
     def _unknown(self, doc: Doc) -> Data:
         codec = self.table.codec
         return {} if codec.open else {name: value for name, value in doc.data.items() if name not in codec.own}
-
-    def _merged(self, new: Any, old: Any, names: tuple[str, ...]) -> Any:
-        """An embedded model's values, with those that only the stored row has."""
-        if names in self.embedded and isinstance(new, list | tuple) and isinstance(old, list) and len(new) == len(old):
-            return type(new)(self._merged(*pair, names) for pair in zip(new, old, strict=True))
-        if names in self.embedded and isinstance(new, dict) and isinstance(old, dict):
-            known = {name: self._merged(value, old.get(name), (*names, name)) for name, value in new.items()}
-            return known | {name: value for name, value in old.items() if name not in new and name != "pk"}
-        return new
 
     def _verify(self, shard: Shard, row_keys: list[str]) -> Op[None]:
         source, target = self.source, self.target

@@ -6,9 +6,10 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from rlj_om.backends.choice import indexes_for
+from rlj_om.backends.store import Store
 from rlj_om.errors import SchemaError
 from rlj_om.schema.fit import Fields, Fit, Part, agrees, covers, same_default
-from rlj_om.schema.record import FORMAT, Index, Names, Rule, StoredField, TableRecord
+from rlj_om.schema.record import FORMAT, Index, Names, Rule, StoredField
 from rlj_om.schema.stored_fields import DeclaredField, conversion, widens
 from rlj_om.schema.table import Table
 
@@ -29,13 +30,15 @@ def _needs_new_values(field: DeclaredField, stored: StoredField) -> bool:
 
 
 class Differences:
-    def __init__(self, table: Table, record: TableRecord, drop: bool) -> None:
+    def __init__(self, table: Table, store: Store, drop: bool, others_write: bool) -> None:
         self.table = table
-        self.record = record
+        self.record = record = store.record
         self.fit = fit = Fit(table, record)
         self.drop = drop
-        self.indexes = self._wanted(indexes_for(table, record.backend), record.indexes)
         self.rules = self._wanted(table.rules, record.rules)
+        self.indexes = self._wanted(indexes_for(table, record.backend), record.indexes)
+        if not others_write:
+            self.indexes = without(self.indexes, store.deferrable(self.indexes, self.rules))
         # The text in a hash is read by its recorded type, so a union needs each value to say what it is.
         self.converted = [
             (field, stored)

@@ -47,7 +47,7 @@ def _refuse(catalog: Catalog, store: Store, together: set[str]) -> Op[None]:
     record = store.record
     if record.converting or record.leaving:
         raise SchemaError(f"The conversion of {store.name} is unfinished. Run it again first.")
-    if record.search:  # there is no such index, but a user who may not drop one is refused
+    if store.census:  # there is no such index, but a user who may not drop one is refused
         yield from search_index.drop(store.server, f"{record.prefix}rlj:search")
     for prefix in set(record.children) - together:
         child = yield from catalog.load(prefix)

@@ -12,21 +12,21 @@ from rlj_om.backends import keys
 from rlj_om.backends.pages import without_expired
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import set_up
-from rlj_om.catalog.scans import run_on, scan_rows
+from rlj_om.catalog.scans import scan_rows
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import SchemaError
 from rlj_om.maintenance.jobs import Counter, Progress, decode_together
 from rlj_om.read.seen import SeenKeys
 from rlj_om.read.snapshot import Snapshot
-from rlj_om.schema import document
 from rlj_om.schema.document import Doc
 from rlj_om.schema.fit import Fit
 from rlj_om.schema.record import TableRecord
 from rlj_om.schema.table import Table
 from rlj_om.scripts.calls import clock, run_commands
-from rlj_om.wire.effects import Op
+from rlj_om.wire.effects import TURN, Op
 
 _KEYS_IN_MEMORY = 20_000
+_HELD_BYTES = 400_000  # between looks at the log, each of which waits for the pages that were asked for ahead
 _CATCH_UP = 1.0  # seconds between looks at the logs of the slots that are not being read
 
 
@@ -87,6 +87,8 @@ class _Dump:
         for shard in (shard for store in stores for shard in store.shards):
             slots.setdefault(shard.slot, []).append(shard)
         self.snapshot = Snapshot(catalog.server, slots)
+        self.pages: list[tuple[Shard, dict[str, Doc]]] = []
+        self.held = 0  # their bytes
         self.caught_up = 0.0
         self.began = 0  # by the server's clock
 
@@ -95,17 +97,18 @@ class _Dump:
         for store in self.stores:
             self.began = self.began or (yield from clock(store.server, store.home))
             self.counter = Counter(self.progress, f"Dumping {store.name}")
-            yield from scan_rows(store, self._take)
+            yield from scan_rows(store, self._take, timed=True)
+            yield from self._flush()
         yield from self._catch_up()
         for store, totals in zip(self.stores, self.totals, strict=True):
             [last] = yield from run_commands(store.server, store.home, [("HGET", store.home + keys.META, "sequence")])
             totals.sequence = int(last or 0)
         return self.totals
 
-    def _catch_up(self, only: int | None = None) -> Op[None]:
+    def _catch_up(self, only: set[int] | None = None) -> Op[None]:
         """Writes the rows that have changed since the instant, as they were then, unless they have been written."""
         snapshot = self.snapshot
-        for slot in snapshot.slots if only is None else [only]:
+        for slot in snapshot.slots if only is None else only:
             yield from snapshot.receive((yield from snapshot.send(slot, [], ahead=False)))
         self.caught_up = time.monotonic() if only is None else self.caught_up
         for store in list(snapshot.images):
@@ -121,26 +124,25 @@ class _Dump:
                     f"{store.location(shard, key)} does not hold a row of {store.name} under its own primary key, "
                     "so it could not be restored. Replace or delete it; rlj_om.check() lists all such rows."
                 )
-        if store.expires_natively:
-            rows = yield from _with_deadlines(shard, rows)
-        yield from self._catch_up(shard.slot if time.monotonic() < self.caught_up + _CATCH_UP else None)
-        changed = self.snapshot.changed.get(shard, ())
-        unchanged = ((key, doc) for key, doc in rows.items() if key not in changed)
-        self._write(store, {key: doc for key, doc in unchanged if without_expired(store, doc.text, self.began)})
+        self.pages.append((shard, rows))
+        self.held += sum([len(doc.text) for doc in rows.values()])
+        if self.held > _HELD_BYTES or time.monotonic() > self.caught_up + _CATCH_UP:
+            yield from self._flush()
         self.counter.add(len(rows))
+
+    def _flush(self) -> Op[None]:
+        """Writes the pages that were read, less the rows which the log now shows to have changed."""
+        pages, self.pages, self.held = self.pages, [], 0
+        late = time.monotonic() > self.caught_up + _CATCH_UP
+        yield from self._catch_up(None if late else {shard.slot for shard, _ in pages})
+        for shard, rows in pages:
+            store, changed = shard.store, self.snapshot.changed.get(shard, ())
+            unchanged = ((key, doc) for key, doc in rows.items() if key not in changed)
+            self._write(store, {key: doc for key, doc in unchanged if without_expired(store, doc.text, self.began)})
+            yield TURN
 
     def _write(self, store: Store, rows: dict[str, Doc]) -> None:
         number = self.stores.index(store)
         if texts := self.seen.fresh([doc.text for doc in rows.values()], [f"{number} {key}" for key in rows]):
             self.output.add(number, texts)
             self.totals[number].rows += len(texts)
-
-
-def _with_deadlines(shard: Shard, rows: dict[str, Doc]) -> Op[dict[str, Doc]]:
-    """Another library sets or clears a key's time to live without saying so in the row."""
-    store, timed = shard.store, dict(rows)
-    deadlines = yield from run_on(shard, [("PEXPIRETIME", store.location(shard, key)) for key in rows])
-    for (key, doc), deadline in zip(rows.items(), deadlines, strict=True):
-        if deadline not in (-2, doc.deadline or -1):
-            timed[key] = store.edited(doc, {document.EXPIRES: deadline} if deadline > 0 else {}, document.EXPIRES)
-    return timed

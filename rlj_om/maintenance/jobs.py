@@ -19,7 +19,7 @@ Progress = Callable[[str, int], None]  # what is being done, and to how many row
 Rewrite = Callable[[str, Doc], Doc | None]  # a row's new document, or None to leave it
 Reindex = Callable[[str, Doc | None, Commands], None]
 
-BATCH = 150  # rows in one script
+BATCH = 100  # rows in one script
 
 _decode_objects = msgspec.json.Decoder(list[Data]).decode
 

@@ -47,12 +47,12 @@ def _pending(catalog: Catalog, table: Table, drop: bool) -> Op[list[str]]:
     if (yield from takeover.is_due(found)):
         return [takeover.STEP]
     store = yield from catalog.ensure(table)
-    record, differences = store.record, Differences(table, store.record, drop)
+    count = yield from search_index.count_foreign_rows(store)
+    record, differences = store.record, Differences(table, store, drop, others_write=count != 0)
     differences.refuse_impossible("migrate")
     _refuse_rewriting(differences)
     yield from _refuse_narrowing(store, differences)
     steps = differences.in_words()
-    count = yield from search_index.count_foreign_rows(store)
     if count is None or ((record.old_searches or search_index.successor(store)) and not steps):
         steps.append("rebuild the RediSearch index")
     if count:
@@ -120,6 +120,7 @@ class Migration:
         self.job = 0  # the walk over the rows that this run has taken on
         self.walked = False  # older programs may call for another walk at once, and for ever
         self.adopted = False
+        self.others_write: bool | None = None
         self.refusal: Exception | None = None
         self.derived: set[tuple[str, ...]] = set()
         self._counters: dict[str, Counter] = {}
@@ -142,7 +143,9 @@ class Migration:
         catalog.forget(table.prefix)
         yield from catalog.link(table)
         self.store = yield from catalog.ensure(table)
-        self.differences = Differences(table, self.store.record, self.drop)
+        if self.others_write is None:  # asked once, since the migration itself takes their rows in
+            self.others_write = (yield from search_index.count_foreign_rows(self.store)) != 0
+        self.differences = Differences(table, self.store, self.drop, self.others_write)
         self.differences.refuse_impossible(self.call)
         stages = (self._format, self._clear_away, self.rows, self._indexes, self._fields, self._adopt)
         for stage in stages:
@@ -303,7 +306,7 @@ class Migration:
 
     def _adopt(self) -> Op[bool]:
         if not self.adopted:
-            yield from indexing.adopt(self.catalog, self.store, self.counter("Indexing"))
+            yield from indexing.adopt(self.catalog, self.store, self.differences.fit, self.counter("Indexing"))
             self.adopted = True
         finished = self.store.record.rewriting and not self.store.record.rewriter
         return bool(finished) and (yield from self.change(rewriting=0))

@@ -10,7 +10,7 @@ from rlj_om.errors import QueryError, SchemaError, StorageError
 from rlj_om.schema import document, reasons
 from rlj_om.schema.adapted import AdaptedCodec
 from rlj_om.schema.codec import Unfit
-from rlj_om.schema.document import Doc
+from rlj_om.schema.document import Doc, fields_in
 from rlj_om.schema.fit import Fit
 from rlj_om.schema.record import Data, Names, leniently
 from rlj_om.schema.stored_fields import as_data, decoder, holders
@@ -19,11 +19,6 @@ from rlj_om.write.intents import carried
 RowFunction = Callable[[dict[str, Any]], Mapping[str, Any]]
 
 _in_order = msgspec.json.Encoder(order="sorted").encode  # as text, True is not 1
-
-
-def _members(doc: Doc) -> Data:
-    """A row's values, without those that say who wrote it and when it expires."""
-    return {name: value for name, value in document.exact_values(doc.text).items() if not document.is_bookkeeping(name)}
 
 
 class Resaving:
@@ -58,7 +53,7 @@ class Resaving:
         made = {}
         for (key, old), new in zip(rows.items(), encoded, strict=True):
             doc = carried(self.codec, new, old, unknown=True)
-            if self._always or (doc.text != old.text and _in_order(_members(doc)) != _in_order(_members(old))):
+            if self._always or (doc.text != old.text and _in_order(fields_in(doc)) != _in_order(fields_in(old))):
                 self._note_derived(old.data, doc.data)
                 made[key] = doc
         return made
@@ -113,7 +108,7 @@ class Rewriting(Resaving):
     def _result(self, key: str, doc: Doc) -> Doc:
         if not doc.data:
             raise SchemaError(f"{self.table.name} {key} is not a JSON object. Replace or delete it.")
-        data = _members(doc)
+        data = fields_in(doc)
         for field in self._defaults:
             for holder in holders(data, field.names[:-1]):
                 holder.setdefault(field.names[-1], document.loads(field.default))

@@ -21,6 +21,7 @@ from rlj_om.maintenance import drop
 from rlj_om.maintenance.differences import without
 from rlj_om.maintenance.dump import Totals
 from rlj_om.maintenance.jobs import BATCH, Counter, Problem, Progress, decode_together
+from rlj_om.maintenance.presorting import Presorter
 from rlj_om.maintenance.status import has_rows
 from rlj_om.maintenance.violations import broken_constraints, refusal_for
 from rlj_om.schema import document
@@ -141,8 +142,7 @@ class _Restore:
                 if fit.role(older) in waiting and agrees(older, record.fields):
                     rules.append(older)
                     indexes += choice.guards_for(item.table, record.backend, waiting[fit.role(older)], older)
-        record = replace(record, rules=tuple(dict.fromkeys(rules)), indexes=tuple(dict.fromkeys(indexes)))
-        return replace(record, search=choice.index_name(record)) if record.search else record
+        return choice.revised(record, rules=tuple(dict.fromkeys(rules)), indexes=tuple(dict.fromkeys(indexes)))
 
     def _has_rows(self, store: Store) -> Op[bool]:
         """What a restore or a drop has left half done does not count."""
@@ -165,8 +165,7 @@ class _Restore:
         if sequence:
             note = ("HSET", store.home + keys.META, "sequence", sequence)
             yield from run_commands(store.server, store.home, [note], write=True)
-        if store.record.search:
-            yield from search_index.create(store, store.record.search)
+        yield from search_index.create(store, store.record.search)
         for parent in (
             reference.parent for reference in table.references if reference.parent.prefix not in self.prefixes
         ):
@@ -178,16 +177,24 @@ class _Restore:
         if sent:
             yield from ask(self.catalog.server, sent)
 
+    def _send(self, batches: Iterator[tuple[Shard, Commands]]) -> Op[None]:
+        """The next is made ready while the server applies the one before."""
+        for shard, commands in batches:
+            call = applying(shard, commands)
+            yield from self._land()
+            self.sent = call
+            yield from self.catalog.server.start(call)
+
     def _fill(self) -> Op[dict[str, int]]:
-        """The next batch is made ready while the server applies the one before."""
         loaders = {item.number: _Loader(item, self.stores[item.number], self.progress) for item in self.dumped}
-        server = self.catalog.server
+        server, now = self.catalog.server, 0
         for number, texts in self.pages():
             if loader := loaders.get(number):
-                for call in loader.calls(texts, (yield from clock(server, loader.store.home))):
-                    yield from self._land()
-                    self.sent = call
-                    yield from server.start(call)
+                if any(document.EXPIRES_MARK in text for text in texts):
+                    now = yield from clock(server, loader.store.home)
+                yield from self._send(loader.batches(texts, now))
+        for loader in loaders.values():
+            yield from self._send(loader.entries.rest())
         yield from self._land()
         for loader in loaders.values():
             for shard in loader.store.shards if loader.widest > _WIDE_BYTES else ():
@@ -211,9 +218,12 @@ class _Restore:
 class _Loader:
     def __init__(self, item: Dumped, store: Store, progress: Progress | None) -> None:
         self.store = store
-        self.as_stored = item.record.backend == store.record.backend
+        self.as_stored = (
+            choice.class_of(item.record.backend, item.record.shape.hashes).document_form == store.document_form
+        )
         self.decode = decoder(item.record.fields)
         self.counter = Counter(progress, f"Restoring {store.name}")
+        self.entries = Presorter(store)
         self.widest = 0
 
     def _document(self, doc: Doc) -> Doc:
@@ -222,7 +232,7 @@ class _Loader:
         doc.data.pop(document.OURS, None)
         return document.formed(self.decode(doc.data), self.store.document_form)
 
-    def calls(self, texts: list[bytes], now: int) -> Iterator[Call]:
+    def batches(self, texts: list[bytes], now: int) -> Iterator[tuple[Shard, Commands]]:
         store, docs = self.store, dict(enumerate(map(Doc, texts)))
         decode_together(docs)
         self.widest = max([self.widest, *(size for size in map(len, texts) if size <= keys.LARGE_ROW)])
@@ -235,7 +245,8 @@ class _Loader:
             for shard, changes in by_shard.items():
                 for batch in chunks(changes, BATCH):
                     store.write(shard, list(batch), commands := Commands())
-                    yield applying(shard, commands)
+                    self.entries.exchange(shard, commands)
+                    yield shard, commands
         except StorageError:
             raise
         except ILL_TYPED as error:

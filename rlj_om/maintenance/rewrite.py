@@ -52,8 +52,15 @@ class _Rewrite(Migration):
         if self.begun or (record.rewriting and not record.rewriter):
             self.begun = self.rewritten = True
             return (yield from super().rows())
+        called = getattr(self.function, "__name__", "").removeprefix("<lambda>")
+        if record.rewriter and record.rewritten_by and called != record.rewritten_by:
+            raise SchemaError(
+                f"A rewrite of {self.table.name} by {record.rewritten_by}() is unfinished, so another function would "
+                "reach only the rows that it has not. Finish it first, with a function of that name."
+            )
         fields = differences.begun(rewriting=True)
         change = {"fields": fields, "rewriting": record.rewriting or self.name, "rewriter": self.name}
+        change["rewritten_by"] = called
         return (yield from self.change(breaks_reads(differences), **change, **differences.retired(fields)))
 
     def _rewrite(self) -> Op[bool]:

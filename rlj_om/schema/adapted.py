@@ -48,6 +48,10 @@ def _edit(field: DeclaredField, stored: StoredField, filling: bool) -> _Edit:
 class Unfilled(Unfit):
     """A row is older than a field whose default is made anew each time."""
 
+    def __init__(self, text: bytes, edit: _Edit) -> None:
+        name = ".".join((*edit.parent, edit.name))
+        super().__init__(text, f"it is older than {name}, whose default would differ at each read")
+
 
 class AdaptedCodec(Codec):
     """One for `filling` lets factories give the older rows their values."""
@@ -60,7 +64,13 @@ class AdaptedCodec(Codec):
         self._renames = [edit for edit in edits if edit.sources != (edit.name,)]
         # Format 1 does not say what its rows lack.
         self._edits = [e for e in edits if e.convert or (fit.record.fields and (e.default or e.needed))]
-        self.renames = bool(self._renames)
+        self.adapts = bool(self._edits or self._renames)
+        # Another library's writes do not tell the record what they leave out.
+        shared = form == "shared" and fit.record.fields and not filling
+        varying = [
+            e for e, (field, stored) in zip(edits, fit.pairs, strict=True) if field.varies and not stored.default
+        ]
+        self.varying = [edit for edit in varying if shared and (edit.parent or edit.name not in self.key.names)]
 
     def rename(self, data: Data) -> Data:
         """Gives a stored row's values the model's names, in place."""
@@ -80,8 +90,7 @@ class AdaptedCodec(Codec):
             for holder in holders(data, edit.parent) if edit.parent else (data,):
                 if edit.name not in holder:
                     if edit.needed:
-                        name = ".".join((*edit.parent, edit.name))
-                        raise Unfilled(text, f"it is older than {name}, whose default would differ at each read")
+                        raise Unfilled(text, edit)
                     if not edit.default:
                         continue
                     holder[edit.name], changed = document.loads(edit.default), True
@@ -97,15 +106,25 @@ class AdaptedCodec(Codec):
             return text
         return document.dumps(data) if self._complete(self.rename(data), text) or self._renames else text
 
+    def lacking(self, text: bytes) -> _Edit | None:
+        """A field that another library's row lacks, and that a factory must give it."""
+        data = self.rename(Doc(text).data) if self.varying and document.OURS_MARK not in text else None
+        places = ((edit, holder) for edit in self.varying for holder in holders(data, edit.parent)) if data else ()
+        return next((edit for edit, holder in places if edit.name not in holder), None)
+
     def _page(self, page: bytes) -> bytes:
-        return b",\n".join(map(self._adapted, page.split(b",\n"))) if self._edits or self._renames else page
+        if self.varying and page.count(document.OURS_MARK) <= page.count(b",\n"):
+            for text in page.split(b",\n"):
+                if edit := self.lacking(text):
+                    raise Unfilled(text, edit)
+        return b",\n".join(map(self._adapted, page.split(b",\n"))) if self.adapts else page
 
     def parse(self, page: bytes, form: DocumentForm) -> list[Any]:
         return self._plain.parse(self._page(page), form)
 
     def projection(self, names: set[str], form: DocumentForm) -> Callable[[bytes], list[Any]]:
         parse = self._plain.projection(names, form)
-        edited = ((*edit.parent, edit.name)[0] for edit in (*self._edits, *self._renames))
+        edited = ((*edit.parent, edit.name)[0] for edit in (*self._edits, *self._renames, *self.varying))
         return parse if names <= self._simple and names.isdisjoint(edited) else lambda page: parse(self._page(page))
 
     def encode(self, models: Sequence[Any], form: DocumentForm) -> list[Doc]:
@@ -127,6 +146,6 @@ class AdaptedCodec(Codec):
 
 
 def codec_for(fit: Fit, form: DocumentForm) -> Codec:
-    """The model's own codec, unless the model differs from its table."""
+    """The model's own codec, unless the model differs from its table, or other libraries' rows may."""
     adapted = AdaptedCodec(fit, form)
-    return adapted if adapted._edits or adapted.renames else fit.table.codec
+    return adapted if adapted.adapts or adapted.varying else fit.table.codec

@@ -34,6 +34,8 @@ class Unfit(ValueError):
 
 
 class Codec:
+    adapts = False  # a model reads other names or values than its rows hold
+
     def __init__(self, model: type[BaseModel], key: Key, types: dict[str, FieldType]) -> None:
         self.model = model
         self.key = key

@@ -166,6 +166,11 @@ def is_bookkeeping(name: str) -> bool:
     return name in (OURS, EXPIRES) or name.endswith("~") or name.startswith(FIELD_EXPIRES)
 
 
+def fields_in(doc: Doc) -> Data:
+    """A row's values, without those that say who wrote it and when it expires."""
+    return {name: value for name, value in exact_values(doc.text).items() if not is_bookkeeping(name)}
+
+
 def shared_form(data: Data, names: list[str], untyped: Container[str] = ()) -> Data:
     """`data` in redis-om's form, with exact copies. Only the fields in `names` can need it.
 

@@ -151,6 +151,7 @@ class TableRecord(Struct, frozen=True):
     job: int = 0  # names the walk that is bringing the rows up to date with the fields
     rewriting: int = 0  # names an unfinished rewrite
     rewriter: int = 0  # names the call that may go on with it, until every row is done
+    rewritten_by: str = ""  # the name of that rewrite's function, if it has one
     closed: Literal["", "drop", "restore", "migrate"] = ""  # the job that has the table to itself
     nested: tuple[str, ...] = ()  # other tables' prefixes that start with this one's
 

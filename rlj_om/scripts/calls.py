@@ -54,10 +54,14 @@ def _error(server: Server, status: str, key: str, detail: str) -> Exception:
     return Retryable(status, key, detail)
 
 
+def flattened(commands: Iterable[Sequence[Any]]) -> list[Any]:
+    """As lua/commands.lua takes them."""
+    return [item for command in commands for item in (len(command), *command)]
+
+
 def run_commands(server: Server, prefix: str, commands: Iterable[Sequence[Any]], write: bool = False) -> Op[list[Any]]:
     """The replies to commands, run at one instant where the keys that start with `prefix` live."""
-    args = [item for command in commands for item in (len(command), *command)]
-    reply = yield from ask(server, Call(sources.ALTER if write else sources.INSPECT, prefix, args))
+    reply = yield from ask(server, Call(sources.ALTER if write else sources.INSPECT, prefix, flattened(commands)))
     replies: list[Any] = reply[1]
     return replies
 

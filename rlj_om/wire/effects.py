@@ -68,7 +68,7 @@ class Exchange:
     def pieces(self) -> list[bytes]:
         """Those of a command that ends in `Packed`."""
         *head, rest = self.args
-        return [b"*%d\r\n" % (len(head) + rest.size), *Packed.of(head).pieces, *rest.pieces]
+        return [b"*%d\r\n" % (len(head) + rest.size), _pack(head).partition(b"\n")[2], *rest.pieces]
 
 
 class Sleep(NamedTuple):

@@ -132,7 +132,7 @@ class Intent:  # not an ABC, which would make isinstance() slow
         """A column in which the rows differ. Equal values can be spelt in different ways."""
         if a.text == b.text:
             return None
-        adapted = self.codec is not self.table.codec  # then a field may be stored under another name
+        adapted = self.codec.adapts  # then a field may be stored under another name
         suspects = [c for c in columns if adapted or a.data.get(c.names[0]) != b.data.get(c.names[0])]
         old, new = (self._parse(a), self._parse(b)) if suspects else (None, None)
         return next((c for c in suspects if not same(getter(c)(old), getter(c)(new))), None)

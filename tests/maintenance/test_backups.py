@@ -16,6 +16,7 @@ import pytest
 import rlj_om
 from rlj_om import EmbeddedJsonModel, Field, ForeignKeyError, Rollup, SchemaError, ServerError, UniqueError, bulk
 from rlj_om.bulk import backups
+from rlj_om.maintenance import presorting
 from tests.maintenance.tools import Stopped, at_step, dump, model, prefix_of, put_json, record_of, stepwise, stop
 
 
@@ -267,3 +268,13 @@ def test_a_restore_that_fills_the_server_leaves_nothing(database):
     with pytest.raises(ServerError, match="out of memory"):
         restored(data, *models, progress=lambda *_: db.server.call("CONFIG", "SET", "maxmemory", 1))
     assert [table.exists for table in rlj_om.status(*models)] == [False, False]
+
+
+@pytest.mark.parametrize("run", [7, 150, 100_000])
+def test_every_index_entry_is_restored_however_it_is_held_back(place, monkeypatch, run):
+    monkeypatch.setattr(presorting, "_LONGEST_RUN", run)
+    Client, Order = filled(place.base(), place.partitions, orders=450)
+    before, data = contents(Client, Order), dumped(Client, Order)
+    rlj_om.drop(Client, Order)
+    restored(data, Client, Order)
+    assert (contents(Client, Order), rlj_om.check(Client, Order)) == (before, [])

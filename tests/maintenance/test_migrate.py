@@ -6,13 +6,24 @@ import subprocess
 import sys
 import time
 from decimal import Decimal
+from uuid import UUID, uuid4
 
 import pytest
 import redis_om
 
 import rlj_om
 from rlj_om import Field, ForeignKeyError, IntegrityError, SchemaError, UniqueError
-from tests.maintenance.tools import at_step, dump, migrate_stepwise, prefix_of, put_json, record_of, stock_base
+from tests.maintenance.tools import (
+    at_step,
+    dump,
+    hash_base,
+    migrate_stepwise,
+    model,
+    prefix_of,
+    put_json,
+    record_of,
+    stock_base,
+)
 from tests.support.servers import wait_until
 
 
@@ -339,3 +350,45 @@ def test_an_index_that_would_lose_a_row_is_not_switched_to(modules):
     rlj_om.migrate(New)
     assert New.find(New.size == 5).count() == 2
     assert modules.server.call("FT._LIST") == [record_of(modules, New)["search"]]
+
+
+def test_a_new_index_rebuilds_redisearch_only_for_other_writers_rows(modules):
+    Base = modules.base()
+    Old, New = (model(Base, size=(int, Field(index=index))) for index in (False, True))
+    Old.add([Old(id=n, size=n % 3) for n in range(9)])
+    before, ones = record_of(modules, Old)["search"], New.find(New.size == 1).sort_by("id")
+    assert rlj_om.migrate(New) == ["Thing: add the order index on size"]
+    assert (record_of(modules, New)["search"], rlj_om.migrate(New), rlj_om.check(New)) == (before, [], [])
+    assert "index on size" in New.find(New.size == 1).explain()
+    put_json(modules, New, 9, {"id": 9, "size": 1})
+    assert [row.id for row in ones] == [1, 4, 7, 9]
+    assert "Thing: add the search index on size" in rlj_om.migrate(New)
+    assert "RediSearch index on size" in New.find(New.size == 1).explain()
+    assert [row.id for row in ones] == [1, 4, 7, 9]
+
+
+def test_a_table_whose_new_index_is_a_sorted_set_alone_can_be_converted(modules):
+    Base = modules.base()
+    Old, New = (model(Base, size=(int, Field(index=index))) for index in (False, True))
+    Old(id=1, size=5).save()
+    rlj_om.migrate(New)
+    rlj_om.convert("buckets", New)
+    assert (New.find(New.size == 5).one().id, rlj_om.check(New)) == (1, [])
+
+
+@pytest.mark.parametrize("form", ["json", "hash"])
+def test_another_writers_row_that_lacks_a_factorys_field_gets_it_once(modules, form):
+    base = modules.base()
+    Thing = model(base if form == "json" else hash_base(modules), token=(UUID, Field(default_factory=uuid4)))
+    Thing(id=1).save()
+    if form == "json":
+        put_json(modules, Thing, 2, {"id": 2})
+    else:
+        modules.server.call("HSET", Thing(id=2).key(), "id", 2)
+    for read in (lambda: Thing.get(2), Thing.find().all, Thing.find().select(Thing.token).all):
+        with pytest.raises(SchemaError, match=r"older than token.*migrate"):
+            read()
+    assert sorted(Thing.find().select(Thing.id).all()) == [(1,), (2,)]
+    rlj_om.migrate(Thing)
+    assert Thing.get(2).token == Thing.get(2).token != Thing.get(1).token
+    assert rlj_om.check(Thing) == []

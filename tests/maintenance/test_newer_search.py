@@ -62,7 +62,7 @@ def abandoning(reply):
 
 def test_an_index_whose_scan_is_abandoned_is_never_used(modules):
     Base = modules.base()
-    Old, New = (model(Base, size=(int, Field(index=index))) for index in (False, True))
+    Old, New = (model(Base, size=(int, Field(unique=unique))) for unique in (False, True))
     Old(id=1, size=1).save()
     before = record_of(modules, Old)["search"]
     with proxy(modules.server, delay=0) as relay, rlj_om.connected(relay.url):

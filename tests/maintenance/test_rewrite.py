@@ -140,3 +140,15 @@ def test_a_result_that_cannot_be_stored_changes_no_row(lone):
         with pytest.raises(error, match=message):
             rlj_om.rewrite(Thing, function)
     assert Thing.get_many(range(3)) == rows
+
+
+def test_another_function_cannot_go_on_with_an_unfinished_rewrite(lone):
+    Thing = counters(lone)
+    with suppress(Stopped):
+        rlj_om.rewrite(Thing, once_more, progress=lambda *_: stop())
+    for other in (dict, lambda old: old):
+        with pytest.raises(SchemaError, match=r"by once_more\(\) is unfinished"):
+            rlj_om.rewrite(Thing, other)
+    rlj_om.rewrite(Thing, once_more)
+    assert Thing.find(Thing.done == 1).count() == 40
+    assert rlj_om.rewrite(Thing, dict) == 40

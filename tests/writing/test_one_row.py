@@ -11,7 +11,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlj_om
-from rlj_om import ConflictError, Field, ForeignKeyError, Rollup, SchemaError, ServerError, UniqueError, func
+from rlj_om import (
+    ConflictError,
+    Field,
+    ForeignKeyError,
+    Rollup,
+    SchemaError,
+    ServerError,
+    StorageError,
+    UniqueError,
+    func,
+)
 from tests.support.proxy import proxy
 from tests.support.servers import wait_until
 from tests.writing.conftest import Address, declare, ids
@@ -282,3 +292,21 @@ def test_rows_are_copied_between_backends(search_db, shared_server):
         shop.Order(id=1, hits=1).save()
         shop.Order.add(rows)
         assert shop.Order.find().sort_by("id").all() == rows
+
+
+def test_a_cascade_goes_on_from_the_children_that_the_first_trip_met(lone_shop):
+    Order, Line = lone_shop.Order, lone_shop.Line
+    with proxy(lone_shop.db.server, delay=0) as link, rlj_om.connected(link.url):
+        Order.add([Order(id=1), Order(id=2)])
+        Line.add([Line(id=n, orderid=1 + n % 2) for n in range(6)])
+        Order.delete(1)
+        link.round_trips = 0
+        assert (Order.delete(2), link.round_trips) == (1, 2)
+        assert Line.find().count() == 0
+
+
+def test_a_value_that_an_index_refuses_is_refused_in_a_batch_too(each_backend):
+    _, Sale = sales(each_backend.base())
+    with pytest.raises(StorageError, match="at most 1,500 digits"):
+        Sale.add([Sale(id=1, total=1), Sale(id=2, total=Decimal("1E+2000"))])
+    assert Sale.find().count() == 0

@@ -5,6 +5,7 @@
 -- outdated unless it gives that text ('' for none). It has no reply, and must come before any write.
 -- `PROCESS` gives a name for this run of the server. `TALLY` and `UNTALLY` change a rollup.
 -- `ROWS shard name...` and `ROW name shard` give documents as rows.lua reads them; `shard` is JSON.
+-- `DEADLINES name...` gives each key's PEXPIRETIME.
 -- Returns {'ok', replies}, or {status, key, detail}.
 --#include rows
 --#include process
@@ -14,6 +15,12 @@ local function reply_to(first, last)
     return fetch(cjson.decode(ARGV[first + 1]), ARGV, first + 2, last, true)
   elseif ARGV[first] == 'ROW' then
     return fetch(cjson.decode(ARGV[last]), ARGV, first + 1, first + 1, true)[1]
+  elseif ARGV[first] == 'DEADLINES' then
+    local times = { unpack(ARGV, first + 1, last) }
+    for i = 1, #times do
+      times[i] = call('PEXPIRETIME', times[i])
+    end
+    return times
   end
   return first == last and redis.call(ARGV[last]) or call(unpack(ARGV, first, last))
 end
