@@ -40,6 +40,8 @@ class FileField:
     def write(self, value: Any) -> str:
         if value is None or value == self.empty:
             return ""
+        if value.__class__ is int:
+            return str(value)
         if not isinstance(value, str) or (self.kind is kinds.ANY and _json_or_text(value) != value):
             return dumps(value).decode()
         return value if self.kind is kinds.DECIMAL else spreadsheets.guarded(value)

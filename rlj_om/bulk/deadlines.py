@@ -28,7 +28,7 @@ def of_rows(table: Table, rows: Sequence[Any]) -> Op[list[str]]:
         return (yield from expiry.deadlines((yield from catalog.bind(table)), rows))
 
     deadlines = yield from catalog.persist(attempt)
-    return [_cell(table, row, at) for row, at in zip(rows, deadlines, strict=True)]
+    return [_cell(table, row, at) if at or table.hashes else "" for row, at in zip(rows, deadlines, strict=True)]
 
 
 def _cell(table: Table, row: Any, deadline: int | None) -> str:

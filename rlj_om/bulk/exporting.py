@@ -64,7 +64,7 @@ def _documents(table: Table) -> Callable[[list[Any]], list[bytes]]:
         return dumps(data | {field.name: field.marked(data[field.name]) for field in fields if field.name in data})
 
     def documents(rows: list[Any]) -> list[bytes]:
-        texts = [doc.text for doc in table.codec.encode(rows, "exact")]  # this form holds every value exactly
+        texts = table.codec.exactly(rows)
         return list(map(marked, texts)) if fields else texts
 
     return documents

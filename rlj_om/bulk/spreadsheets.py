@@ -5,7 +5,7 @@ text that is empty or blank, which would be taken for no value.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 _RISKY = re.compile(r"'*(?:[\t\r]|\s*(?:[-+=@]|\Z))")
 _QUOTED = re.compile(r'[",;\t\r\n]|^ ')
@@ -19,6 +19,8 @@ def unguarded(cell: str) -> str:
     return cell[1:] if cell[0] == "'" and _RISKY.match(cell) else cell
 
 
-def line(cells: Iterable[str]) -> str:
+def line(cells: Sequence[str]) -> str:
+    if not _QUOTED.search(plain := "\0".join(cells)) and "\0 " not in plain and plain:  # one look is quicker than many
+        return ",".join(cells) + "\n"
     quoted = ['"' + cell.replace('"', '""') + '"' if _QUOTED.search(cell) else cell for cell in cells]
     return (",".join(quoted) or '""') + "\n"

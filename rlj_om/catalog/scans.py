@@ -123,17 +123,17 @@ def fetch_rows(shard: Shard, row_keys: Sequence[str]) -> Op[dict[str, Doc]]:
     return rows
 
 
-def _timing(shard: Shard, row_keys: Sequence[str]) -> list[Command]:
+def timing(shard: Shard, row_keys: Sequence[str]) -> list[Command]:
     """Where a row is a key, another library can set or clear its time to live without saying so in the row."""
     store = shard.store
-    return [("DEADLINES", *(store.location(shard, key) for key in row_keys))] if store.expires_natively else []
+    return [("DEADLINES", *[store.head + key + store.tail for key in row_keys])] if store.expires_natively else []
 
 
 def fetch_timed(shard: Shard, row_keys: Sequence[str]) -> Op[dict[str, tuple[Doc, int]]]:
     """As `fetch_rows`, each with the time at which it expires, whoever set that, or -1."""
     rows = {}
     for chunk in chunks(row_keys, STEP):
-        texts, *times = yield from run_on(shard, [shard.store.fetching(shard, chunk), *_timing(shard, chunk)])
+        texts, *times = yield from run_on(shard, [shard.store.fetching(shard, chunk), *timing(shard, chunk)])
         for number, (key, doc) in enumerate(zip(chunk, map(Doc, texts), strict=True)):
             if doc.text:
                 rows[key] = (doc, times[0][number] if times else doc.deadline or -1)
@@ -169,8 +169,8 @@ def scan_rows(store: Store, take: Callable[[Shard, dict[str, Doc]], Op[Any]], ti
     def fetch(shard: Shard, row_keys: list[str]) -> Op[None]:
         while row_keys:
             chunk, row_keys = row_keys[: pace.size], row_keys[pace.size :]
-            timing = _timing(shard, chunk) if timed else []
-            asked.append((chunk, (yield from _send_ahead(shard, store.fetching(shard, chunk), *timing))))
+            times = timing(shard, chunk) if timed else []
+            asked.append((chunk, (yield from _send_ahead(shard, store.fetching(shard, chunk), *times))))
             if len(asked) > 1:
                 yield from receive()
 

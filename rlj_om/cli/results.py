@@ -34,7 +34,7 @@ def show(names: list[str], rows: Iterator[Row], form: str) -> None:
             text = "" if value is None else _text(value)
             return spreadsheets.guarded(text) if text and not isinstance(value, _NUMBERS) else text
 
-        cells = (map(cell, row) for row in chain([tuple(names)], first, rows))
+        cells = (list(map(cell, row)) for row in chain([tuple(names)], first, rows))
         sys.stdout.buffer.writelines(spreadsheets.line(row).encode() for row in cells)
     else:
         objects = (dict(zip(names, map(_plain, row), strict=True)) for row in chain(first, rows))

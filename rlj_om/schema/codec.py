@@ -168,6 +168,12 @@ class Codec:
                 docs[number] = self._encode_with_care(model, form)
         return docs
 
+    def exactly(self, read: Sequence[Any]) -> list[bytes]:
+        """The exact documents of models that are as they were read. If no user code made them, that needs no proof."""
+        if self.open or not self._simple >= self.names:
+            return [doc.text for doc in self.encode(read, "exact")]
+        return list(map(dumps, self._dump(read, warnings=False)))
+
     def _documents(self, dumped: list[Data], form: DocumentForm) -> list[Doc]:
         if form == "exact":
             return [Doc(dumps(data), data) for data in dumped]

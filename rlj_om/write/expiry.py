@@ -8,11 +8,11 @@ from typing import Any
 from rlj_om.backends import keys
 from rlj_om.backends.commands import Commands
 from rlj_om.backends.store import Shard, Store
-from rlj_om.catalog.scans import run_on
+from rlj_om.catalog.scans import run_on, timing
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import LimitError, RljError
 from rlj_om.schema import document
-from rlj_om.schema.document import Doc
+from rlj_om.schema.document import EXPIRES_MARK, Doc
 from rlj_om.schema.table import Table
 from rlj_om.scripts.calls import Retryable, run_commands
 from rlj_om.wire.effects import Op
@@ -124,9 +124,9 @@ def sweep(catalog: Catalog, shards: list[Shard]) -> Op[None]:
 
 def deadlines(store: Store, rows: Sequence[Any]) -> Op[list[int | None]]:
     """When each of these models' rows expires, in the server's milliseconds, whoever has set that."""
-    docs = [Doc(origin_of(row) or b"{}") for row in rows]
-    if not store.expires_natively:
-        return [doc.deadline for doc in docs]
-    [shard] = store.shards
-    times = yield from run_on(shard, [("PEXPIRETIME", store.location(shard, store.key_of(d.data) or "")) for d in docs])
-    return [doc.deadline if at == _GONE else None if at < 0 else at for doc, at in zip(docs, times, strict=True)]
+    own = [Doc(text).deadline if text and EXPIRES_MARK in text else None for text in map(origin_of, rows)]
+    if not (store.expires_natively and rows):
+        return own
+    [shard], values = store.shards, map(store.key_kind.plain, map(rows[0].__table__.key.of, rows))
+    [times] = yield from run_on(shard, timing(shard, list(map(store.key_text, values))))
+    return [at if at > 0 else noted if at == _GONE else None for noted, at in zip(own, times, strict=True)]
