@@ -29,6 +29,7 @@ from rlj_om.errors import RljError, StorageError
 from rlj_om.schema.document import Doc
 from rlj_om.schema.field_expiry import obstacle
 from rlj_om.schema.table import Table
+from rlj_om.scratch_file import temporary_database
 from rlj_om.wire.drivers import run
 from rlj_om.write.intents import before_save
 
@@ -58,7 +59,7 @@ def load(
             path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "input")
             with open(path, "wb") as copy:
                 shutil.copyfileobj(file, copy)
-        scratch = stack.enter_context(closing(sqlite3.connect("")))  # on disk, and gone when closed
+        scratch = stack.enter_context(closing(temporary_database(2000)))
         try:
             rows = records.reader(table, path, given)
             constraints, numbering = Constraints(table, scratch), Numbering(table)

@@ -1,17 +1,13 @@
 """Progress bars, on standard error when that is a terminal."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol
-
-
-class Report(Protocol):
-    def __call__(self, what: str, rows: int, total: int | None = None, /) -> None: ...
+from typing import Any
 
 
 @contextmanager
-def progress(wanted: bool = True) -> Iterator[Report]:
+def progress(wanted: bool = True) -> Iterator[Callable[..., None]]:
     """Gives a function to call with what is being done, to how many rows so far, and of how many."""
     if not (wanted and sys.stderr.isatty()):
         yield lambda *_: None

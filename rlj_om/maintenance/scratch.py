@@ -1,13 +1,13 @@
 """What a walk over a table must remember of each row, kept in a temporary SQLite file so that memory stays flat."""
 
 import marshal
-import sqlite3
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 from typing import Any
 
 from rlj_om.schema.rules import clashes
+from rlj_om.scratch_file import temporary_database
 from rlj_om.wire.effects import TURN, Compute, Op
 
 EXPECTED, FOUND, EXCUSED = range(3)
@@ -16,10 +16,7 @@ _IN_MEMORY = 20_000  # items that are compared at a time
 
 class Scratch:
     def __init__(self) -> None:
-        # An empty name is a private file that SQLite removes, even after a crash.
-        self.database = sqlite3.connect("", check_same_thread=False)
-        self.database.execute("pragma journal_mode = off")
-        self.database.execute("pragma cache_size = -8000")  # kilobytes
+        self.database = temporary_database(8000)
         self._numbers = count()
 
     def table(self, columns: str, options: str = "") -> str:

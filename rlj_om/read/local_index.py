@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from rlj_om.read.seen import temporary_database
+from rlj_om.scratch_file import temporary_database
 
 
 class LocalIndex:

@@ -7,12 +7,7 @@ from itertools import chain, compress
 from operator import eq
 from typing import Any
 
-
-def temporary_database(kilobytes: int = 16_000) -> sqlite3.Connection:
-    """An empty name is a private file that SQLite makes only when its cache is full, and removes even after a crash."""
-    connection = sqlite3.connect("", isolation_level=None, check_same_thread=False)
-    connection.executescript(f"pragma journal_mode = off; pragma cache_size = -{kilobytes}; begin")
-    return connection
+from rlj_om.scratch_file import temporary_database
 
 
 def _names(keys: list[Any]) -> list[int | str]:

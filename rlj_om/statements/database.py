@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from rlj_om.errors import LimitError, QueryError
-from rlj_om.read.seen import temporary_database
+from rlj_om.scratch_file import temporary_database
 from rlj_om.statements import functions
 from rlj_om.statements.types import Type, each
 

@@ -11,7 +11,6 @@ from typing import Any
 from rlj_om.api.query import Rows
 from rlj_om.api.rows import unique_names
 from rlj_om.errors import QueryError
-from rlj_om.read.flow import TooManyRows, collector
 from rlj_om.statements import inference, loading, parser, queries, split, types
 from rlj_om.statements.binder import Binder
 from rlj_om.statements.constants import evaluate
@@ -43,13 +42,13 @@ class Plan(ABC):
     def feed(self, sink: queries.Sink, instant: queries.Instant = None, streaming: bool = True) -> Op[None]:
         try:
             return (yield from self._run(sink, instant, streaming))
-        except TooManyRows:  # no row has left yet: a step that holds rows is done before any goes on
+        except queries.TooManyRows:  # no row has left yet: a step that holds rows is done before any goes on
             assert self.in_files
         yield from self.in_files().feed(sink, instant)
 
     def rows(self, instant: queries.Instant = None) -> Op[list[Row]]:
         found: list[Row] = []
-        yield from self.feed(collector(found), instant, streaming=False)
+        yield from self.feed(queries.collector(found), instant, streaming=False)
         return found
 
 

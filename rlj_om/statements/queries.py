@@ -1,4 +1,7 @@
-"""Running queries inside an operation: alone, several at one instant, or in the transaction that is open."""
+"""Running queries inside an operation: alone, several at one instant, or in the transaction that is open.
+
+The rest of the package builds its queries with the public API, and reaches the engine only through this module.
+"""
 
 from collections.abc import Callable, Iterable
 from contextlib import closing
@@ -8,14 +11,17 @@ from rlj_om.api.connection import shared_catalog
 from rlj_om.api.expressions import table_of
 from rlj_om.api.query import Rows
 from rlj_om.read import answers
+from rlj_om.read.flow import Sink as Sink
+from rlj_om.read.flow import TooManyRows as TooManyRows
+from rlj_om.read.flow import collector as collector
 from rlj_om.read.snapshot import Snapshot
-from rlj_om.transactions.block import Block
+from rlj_om.transactions.block import Block as Block
+from rlj_om.transactions.block import current as current
 from rlj_om.transactions.session import frozen, unordered
 from rlj_om.wire.effects import Emit, Op
 
 MOST_HELD = 250_000  # rows that the planner may sort, group or join in memory. SQLite has files for more
 
-Sink = Callable[[list[Any]], Op[None]]
 Instant = Snapshot | None
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from rlj_om.api.rows import row_type
 from rlj_om.errors import QueryError
 from rlj_om.statements import queries
-from rlj_om.transactions.block import Block, current
+from rlj_om.statements.queries import Block, current
 from rlj_om.wire.drivers import aiterate, arun, iterate, run
 from rlj_om.wire.effects import TURN, Emit, Op
 
