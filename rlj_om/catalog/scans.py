@@ -70,29 +70,23 @@ def apply(shard: Shard, commands: Commands, *conditions: Command) -> Op[None]:
     yield from ask(shard.store.server, applying(shard, commands, *conditions))
 
 
-def _send_ahead(shard: Shard, *commands: Command) -> Op[Call]:
-    """As `run_on`, without waiting, so that the server reads the next page while we work on this one."""
-    args = flattened([current(shard), *commands])
-    yield from shard.store.server.start(call := Call(sources.INSPECT, shard.prefix, args, brief=False))
-    return call
-
-
-def _walk(shard: Shard, command: Command, options: Command, take: Callable[[list[bytes]], Op[Any]]) -> Op[None]:
-    cursor, issuer, pace = b"0", None, Pace(STEP)
+def _walk(shard: Shard, step: Callable[[bytes], Command], take: Callable[..., Op[Any]]) -> Op[None]:
+    """`step` is the command for a cursor, and `take` gets the rest of its reply. The server works one step ahead."""
+    server, cursor, issuer = shard.store.server, b"0", None
 
     def send() -> Op[Call]:
-        count = STEP if command[0] == "SCAN" else pace.size
-        return _send_ahead(shard, ("PROCESS",), (*command, cursor, "COUNT", count, *options))
+        args = flattened([current(shard), ("PROCESS",), step(cursor)])
+        yield from server.start(call := Call(sources.INSPECT, shard.prefix, args, brief=False))
+        return call
 
     call: Call | None = yield from send()
     while call:
-        process, (following, items) = (yield from ask(shard.store.server, call))[1]
+        process, (following, items, *more) = (yield from ask(server, call))[1]
         restarted = cursor != b"0" and process != issuer  # after a restart or a failover, a cursor would skip items
         cursor, issuer = b"0" if restarted else following, process
-        pace.saw(items)
         call = (yield from send()) if restarted or cursor != b"0" else None
         if items and not restarted:
-            yield from take(items)
+            yield from take(items, *more)
 
 
 def starting_with(start: str) -> str:
@@ -100,14 +94,24 @@ def starting_with(start: str) -> str:
     return re.sub(r"([\\*?\[\]])", r"\\\1", start) + "*"
 
 
+def _scanning(cursor: bytes, start: str, kind: str | None) -> Command:
+    return ("SCAN", cursor, "COUNT", STEP, "MATCH", starting_with(start), *(("TYPE", kind) if kind else ()))
+
+
 def scan_keys(shard: Shard, start: str, kind: str | None, take: Callable[[list[bytes]], Op[Any]]) -> Op[None]:
     """The keys, of one type or of any, that begin with `start`. It walks all of the node's keys."""
-    return _walk(shard, ("SCAN",), ("MATCH", starting_with(start), *(("TYPE", kind) if kind else ())), take)
+    return _walk(shard, lambda cursor: _scanning(cursor, start, kind), take)
 
 
 def scan_items(shard: Shard, command: str, name: str, take: Callable[[dict[str, bytes]], Op[Any]]) -> Op[None]:
     """A hash's fields and values with HSCAN, or a sorted set's members and scores with ZSCAN."""
-    return _walk(shard, (command, shard.prefix + name), (), lambda items: take(paired(items)))
+    pace = Pace(STEP)
+
+    def page(items: list[bytes]) -> Op[Any]:
+        pace.saw(items)
+        return take(paired(items))
+
+    return _walk(shard, lambda cursor: (command, shard.prefix + name, cursor, "COUNT", pace.size), page)
 
 
 def paired(items: list[bytes]) -> dict[str, bytes]:
@@ -140,47 +144,59 @@ def fetch_timed(shard: Shard, row_keys: Sequence[str]) -> Op[dict[str, tuple[Doc
     return rows
 
 
+def _row_keys(store: Store, names: list[bytes]) -> list[str | None]:
+    """None for a key that is not one of the table's rows."""
+    start, end, nested = len(store.head), -len(store.tail) or None, store.record.nested
+    texts = [name.decode(errors="replace") for name in names]
+    return [text[start:end] if text.endswith(store.tail) and not text.startswith(nested) else None for text in texts]
+
+
 def scan_row_keys(store: Store, take: Callable[[Shard, list[str]], Op[Any]]) -> Op[None]:
     if not store.row_type:
         return scan_rows(store, lambda shard, rows: take(shard, list(rows)))
 
-    def named(found: list[bytes]) -> Op[Any]:
-        names = [name.decode(errors="replace") for name in found]
-        if own := [name.removeprefix(store.head) for name in names if not name.startswith(store.record.nested)]:
-            yield from take(store.shards[0], [name.removesuffix(store.tail) for name in own])
+    def named(names: list[bytes]) -> Op[Any]:
+        if own := [key for key in _row_keys(store, names) if key is not None]:
+            yield from take(store.shards[0], own)
 
     return scan_keys(store.shards[0], store.head, store.row_type, named)
 
 
 def scan_rows(store: Store, take: Callable[[Shard, dict[str, Doc]], Op[Any]], timed: bool = False) -> Op[None]:
     """With `timed`, each document is given the deadline that its key has, whoever set that."""
-    pace, asked = Pace(STEP), list[tuple[list[str], Call]]()
 
-    def receive() -> Op[None]:
-        row_keys, call = asked.pop(0)
-        texts, *times = (yield from ask(store.server, call))[1]
-        pace.saw(texts)
-        rows = {key: Doc(text) for key, text in zip(row_keys, texts, strict=True) if text}
-        for key, deadline in zip(row_keys, *times, strict=True) if times else ():
-            if (doc := rows.get(key)) and deadline not in (-2, doc.deadline or -1) and doc.data:
-                rows[key] = store.edited(doc, {EXPIRES: deadline} if deadline > 0 else {}, EXPIRES)
-        yield from take(store.shards[0], rows)
-
-    def fetch(shard: Shard, row_keys: list[str]) -> Op[None]:
-        while row_keys:
-            chunk, row_keys = row_keys[: pace.size], row_keys[pace.size :]
-            times = timing(shard, chunk) if timed else []
-            asked.append((chunk, (yield from _send_ahead(shard, store.fetching(shard, chunk), *times))))
-            if len(asked) > 1:
-                yield from receive()
-
-    def walk(shard: Shard) -> Op[None]:
+    def in_hash(shard: Shard) -> Op[None]:
         return scan_items(shard, "HSCAN", keys.ROWS, lambda rows: take(shard, {k: Doc(v) for k, v in rows.items()}))
 
     for shard in store.shards:
-        yield from scan_row_keys(store, fetch) if store.row_type else walk(shard)
-    if asked:
-        yield from receive()
+        yield from _scan_keyed_rows(shard, take, timed) if store.row_type else in_hash(shard)
+
+
+def _scan_keyed_rows(shard: Shard, take: Callable[[Shard, dict[str, Doc]], Op[Any]], timed: bool) -> Op[None]:
+    """The script that finds some keys also reads them, as many as the pace allows."""
+    store, pace = shard.store, Pace(2 * STEP)
+
+    def step(cursor: bytes) -> Command:
+        return ("SCANROWS", shard.packed, pace.size, int(timed), *_scanning(cursor, store.head, store.row_type))
+
+    def hand_on(row_keys: Sequence[str | None], texts: list[bytes | None], times: Sequence[int] = ()) -> Op[None]:
+        pace.saw(texts)
+        rows = {key: Doc(text) for key, text in zip(row_keys, texts, strict=False) if text and key is not None}
+        for key, deadline in zip(row_keys, times, strict=False):
+            if key in rows and deadline not in (-2, rows[key].deadline or -1) and rows[key].data:
+                rows[key] = store.edited(rows[key], {EXPIRES: deadline} if deadline > 0 else {}, EXPIRES)
+        yield from take(shard, rows)
+
+    def page(names: list[bytes], texts: list[bytes | None], times: list[int]) -> Op[None]:
+        row_keys = _row_keys(store, names)
+        yield from hand_on(row_keys, texts, times)
+        rest = [key for key in row_keys[len(texts) :] if key is not None]
+        while rest:
+            chunk, rest = rest[: pace.size], rest[pace.size :]
+            replies = yield from run_on(shard, [store.fetching(shard, chunk), *timing(shard, chunk)[:timed]])
+            yield from hand_on(chunk, *replies)
+
+    return _walk(shard, step, page)
 
 
 def remove_keys(shard: Shard, start: str, kind: str | None) -> Op[None]:

@@ -1,7 +1,7 @@
 """Reads whole tables as they are stored, from one instant. It needs no model, trusts no index, and writes nothing."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import closing
 from typing import Protocol
 
@@ -17,16 +17,16 @@ from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import SchemaError
 from rlj_om.maintenance.jobs import Counter, Progress, decode_together
 from rlj_om.read.seen import SeenKeys
-from rlj_om.read.snapshot import Snapshot
+from rlj_om.read.snapshot import Request, Snapshot
 from rlj_om.schema.document import Doc
 from rlj_om.schema.fit import Fit
 from rlj_om.schema.record import TableRecord
 from rlj_om.schema.table import Table
 from rlj_om.scripts.calls import clock, run_commands
-from rlj_om.wire.effects import TURN, Op
+from rlj_om.wire.effects import Op
 
 _KEYS_IN_MEMORY = 20_000
-_HELD_BYTES = 400_000  # between looks at the log, each of which waits for the pages that were asked for ahead
+_CACHE_KILOBYTES = 40_000  # of the file that holds the other keys, which come in no order
 _CATCH_UP = 1.0  # seconds between looks at the logs of the slots that are not being read
 
 
@@ -58,7 +58,7 @@ def dump(catalog: Catalog, tables: Sequence[Table], output: Output, progress: Pr
             else:  # it is empty, and can be named to `restore` like any other
                 unused.append(set_up.new_record(table, "buckets"))
         output.begin([*found.values(), *unused])
-        with closing(SeenKeys(_KEYS_IN_MEMORY)) as seen:
+        with closing(SeenKeys(_KEYS_IN_MEMORY, _CACHE_KILOBYTES)) as seen:
             totals = yield from _Dump(catalog, list(found), output, seen, progress).run()
         return totals + [Totals() for _ in unused]
 
@@ -87,33 +87,24 @@ class _Dump:
         for shard in (shard for store in stores for shard in store.shards):
             slots.setdefault(shard.slot, []).append(shard)
         self.snapshot = Snapshot(catalog.server, slots)
-        self.pages: list[tuple[Shard, dict[str, Doc]]] = []
-        self.held = 0  # their bytes
-        self.caught_up = 0.0
+        self.waiting: tuple[Shard, dict[str, bytes]] | None = None  # a page, for the answers to `requests`
+        self.requests: list[Request] = []
+        self.all_asked = 0.0
         self.began = 0  # by the server's clock
 
     def run(self) -> Op[list[Totals]]:
-        yield from self._catch_up()
+        yield from self._ask(self.snapshot.slots)
+        yield from self._settle()  # that fixes the instant
         for store in self.stores:
             self.began = self.began or (yield from clock(store.server, store.home))
             self.counter = Counter(self.progress, f"Dumping {store.name}")
             yield from scan_rows(store, self._take, timed=True)
-            yield from self._flush()
-        yield from self._catch_up()
+        yield from self._ask(self.snapshot.slots)
+        yield from self._settle()
         for store, totals in zip(self.stores, self.totals, strict=True):
             [last] = yield from run_commands(store.server, store.home, [("HGET", store.home + keys.META, "sequence")])
             totals.sequence = int(last or 0)
         return self.totals
-
-    def _catch_up(self, only: set[int] | None = None) -> Op[None]:
-        """Writes the rows that have changed since the instant, as they were then, unless they have been written."""
-        snapshot = self.snapshot
-        for slot in snapshot.slots if only is None else only:
-            yield from snapshot.receive((yield from snapshot.send(slot, [], ahead=False)))
-        self.caught_up = time.monotonic() if only is None else self.caught_up
-        for store in list(snapshot.images):
-            docs = map(Doc, snapshot.images.pop(store))
-            self._write(store, {key: doc for doc in docs if (key := store.key_of(doc.data)) is not None})
 
     def _take(self, shard: Shard, rows: dict[str, Doc]) -> Op[None]:
         store = shard.store
@@ -124,25 +115,35 @@ class _Dump:
                     f"{store.location(shard, key)} does not hold a row of {store.name} under its own primary key, "
                     "so it could not be restored. Replace or delete it; rlj_om.check() lists all such rows."
                 )
-        self.pages.append((shard, rows))
-        self.held += sum([len(doc.text) for doc in rows.values()])
-        if self.held > _HELD_BYTES or time.monotonic() > self.caught_up + _CATCH_UP:
-            yield from self._flush()
+        alive = {key: doc.text for key, doc in rows.items() if without_expired(store, doc.text, self.began)}
+        yield from self._ask(self.snapshot.slots if time.monotonic() > self.all_asked + _CATCH_UP else [shard.slot])
+        self.waiting = (shard, alive)
         self.counter.add(len(rows))
 
-    def _flush(self) -> Op[None]:
-        """Writes the pages that were read, less the rows which the log now shows to have changed."""
-        pages, self.pages, self.held = self.pages, [], 0
-        late = time.monotonic() > self.caught_up + _CATCH_UP
-        yield from self._catch_up(None if late else {shard.slot for shard, _ in pages})
-        for shard, rows in pages:
-            store, changed = shard.store, self.snapshot.changed.get(shard, ())
-            unchanged = ((key, doc) for key, doc in rows.items() if key not in changed)
-            self._write(store, {key: doc for key, doc in unchanged if without_expired(store, doc.text, self.began)})
-            yield TURN
+    def _ask(self, slots: Collection[int]) -> Op[None]:
+        """Asks the logs which rows have changed, and goes on without waiting for the answers."""
+        yield from self._settle()
+        for slot in slots:
+            self.requests.append((yield from self.snapshot.send(slot, [], ahead=True)))
+        if len(slots) == len(self.snapshot.slots):
+            self.all_asked = time.monotonic()
 
-    def _write(self, store: Store, rows: dict[str, Doc]) -> None:
+    def _settle(self) -> Op[None]:
+        """Writes the changed rows as they were at the instant, and the others of the page that waits."""
+        snapshot = self.snapshot
+        while self.requests:
+            yield from snapshot.receive(self.requests.pop())
+        for store in list(snapshot.images):
+            docs = map(Doc, snapshot.images.pop(store))
+            self._write(store, {key: doc.text for doc in docs if (key := store.key_of(doc.data)) is not None})
+        if self.waiting:
+            (shard, rows), self.waiting = self.waiting, None
+            changed = snapshot.changed.get(shard, ())
+            self._write(shard.store, {key: text for key, text in rows.items() if key not in changed})
+
+    def _write(self, store: Store, rows: dict[str, bytes]) -> None:
+        """Those that have not been written yet."""
         number = self.stores.index(store)
-        if texts := self.seen.fresh([doc.text for doc in rows.values()], [f"{number} {key}" for key in rows]):
+        if texts := self.seen.fresh(list(rows.values()), [f"{number} {key}" for key in rows]):
             self.output.add(number, texts)
             self.totals[number].rows += len(texts)

@@ -28,9 +28,10 @@ def _packed(keys: list[Any], values: list[Any] | None) -> bytes:
 class SeenKeys:
     """Past `in_memory` rows it moves to a temporary file, which keeps a stream's memory constant."""
 
-    __slots__ = ("_disk", "_in_memory", "_next", "_noted", "_stamps", "_waiting")
+    __slots__ = ("_cache", "_disk", "_in_memory", "_next", "_noted", "_stamps", "_waiting")
 
-    def __init__(self, in_memory: int) -> None:
+    def __init__(self, in_memory: int, cache_kilobytes: int = 16_000) -> None:
+        self._cache = cache_kilobytes
         self._in_memory = in_memory
         self._stamps: dict[Any, int] = {}
         self._next = 0
@@ -92,7 +93,7 @@ class SeenKeys:
 
     def _file(self) -> sqlite3.Connection:
         if self._disk is None:
-            self._disk = temporary_database()
+            self._disk = temporary_database(self._cache)
             self._disk.execute("create table seen (key primary key, stamp) without rowid")
             self._disk.execute("create table noted (page)")
             self._enter(_names(list(self._stamps)), list(self._stamps.values()))

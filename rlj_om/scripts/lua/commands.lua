@@ -5,10 +5,18 @@
 -- outdated unless it gives that text ('' for none). It has no reply, and must come before any write.
 -- `PROCESS` gives a name for this run of the server. `TALLY` and `UNTALLY` change a rollup.
 -- `ROWS shard name...` and `ROW name shard` give documents as rows.lua reads them; `shard` is JSON.
--- `DEADLINES name...` gives each key's PEXPIRETIME.
+-- `DEADLINES name...` gives each key's PEXPIRETIME. `SCANROWS shard most timed SCAN ...` gives the cursor and the
+-- names, then the documents of the first `most`, and their deadlines if `timed` is 1.
 -- Returns {'ok', replies}, or {status, key, detail}.
 --#include rows
 --#include process
+
+local function deadlines(names)
+  for i = 1, #names do
+    names[i] = call('PEXPIRETIME', names[i])
+  end
+  return names
+end
 
 local function reply_to(first, last)
   if ARGV[first] == 'ROWS' then
@@ -16,11 +24,13 @@ local function reply_to(first, last)
   elseif ARGV[first] == 'ROW' then
     return fetch(cjson.decode(ARGV[last]), ARGV, first + 1, first + 1, true)[1]
   elseif ARGV[first] == 'DEADLINES' then
-    local times = { unpack(ARGV, first + 1, last) }
-    for i = 1, #times do
-      times[i] = call('PEXPIRETIME', times[i])
-    end
-    return times
+    return deadlines({ unpack(ARGV, first + 1, last) })
+  elseif ARGV[first] == 'SCANROWS' then
+    local shard, most, timed = unpack(ARGV, first + 1, first + 3)
+    local cursor, names = unpack(call(unpack(ARGV, first + 4, last)))
+    local read = { unpack(names, 1, math.min(#names, most)) }
+    local docs = read[1] and fetch(cjson.decode(shard), read, 1, #read, true) or {}
+    return { cursor, names, docs, timed == '1' and deadlines(read) or {} }
   end
   return first == last and redis.call(ARGV[last]) or call(unpack(ARGV, first, last))
 end
