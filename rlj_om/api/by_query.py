@@ -23,8 +23,9 @@ from rlj_om.wire import collector
 from rlj_om.wire.effects import TURN, Op
 from rlj_om.wire.server import PATIENCE
 from rlj_om.write import batches, hot_rows, limits
-from rlj_om.write.intents import Assignments, Delete, Intent, Reread, Update, origin_of
+from rlj_om.write.intents import Delete, Intent, Reread, origin_of
 from rlj_om.write.turns import Turn
+from rlj_om.write.updates import Assignments, Update
 
 # Makes a row's intent, which must find these columns as they were read. None: a transaction sees to that.
 Change = Callable[[Any, list[Column] | None], Intent]
@@ -60,7 +61,8 @@ def _update(query: QueryState[Any], atomic: bool, callers: list[Assignments]) ->
             raise hot_rows.Apart
 
     def intent(row: Any, watched: list[Column] | None) -> Intent:
-        return hot_rows.chained([Update(table, row, each, watched or (), bool(watched)) for each in callers])
+        as_read = bool(watched) and not query._spec.nearest  # which gives each model its score
+        return hot_rows.chained([Update(table, row, each, watched or (), bool(watched), as_read) for each in callers])
 
     return _change(query, intent, atomic)
 

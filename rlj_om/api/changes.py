@@ -28,7 +28,8 @@ from rlj_om.transactions.block import current
 from rlj_om.wire.effects import TURN, Op
 from rlj_om.write import batches, limits
 from rlj_om.write.commit import Carrier
-from rlj_om.write.intents import Assignments, Delete, Expire, Intent, Save, Update, before_save, differences
+from rlj_om.write.intents import Delete, Expire, Intent, Save, before_save, differences, origin_of
+from rlj_om.write.updates import Assignments, Update
 
 Seconds = float | timedelta
 Values = dict[str, Any]
@@ -79,7 +80,7 @@ def _saves(table: Table, models: Sequence[Any], given: Sequence[Values] = ()) ->
         values = [row | more for row, more in zip(own, given, strict=True)]
     if triggers.change_rows:
         moment = now()
-        inserted = [[] if getattr(model, "_origin", None) else triggers.unstamped(model) for model in models]
+        inserted = [[] if origin_of(model) else triggers.unstamped(model) for model in models]
         stamps = [dict.fromkeys((*triggers.at_write, *names), moment) for names in inserted]
         values = [row | more for row, more in zip(values, stamps, strict=True)]
         if triggers.before_save:  # it may change a list that the model holds
@@ -119,13 +120,19 @@ def save(
     [intent] = _saves(table_of(type(model)), [model], [given] if given else ())
     if nx or xx:
         intent.nx, intent.xx, intent.insist = nx, xx, intent.insist and nx
+    for name in ttl.fields if isinstance(ttl, Lifetimes) else ():
+        check_expirable(intent.table, name)
+    intent.force = force
+    if ttl is not None:
+        give_lifetimes(intent, ttl)
+    return intent
+
+
+def give_lifetimes(intent: Save, ttl: TimeToLive) -> None:
     if isinstance(ttl, Lifetimes):
-        for name in ttl.fields:
-            check_expirable(intent.table, name)
         intent.field_ttls = {name: lifetime_of(seconds) for name, seconds in ttl.fields.items()}
         ttl = ttl.row
-    intent.force, intent.ttl = force, None if ttl is None else lifetime_of(ttl)
-    return intent
+    intent.ttl = None if ttl is None else lifetime_of(ttl)
 
 
 def insert(model: Any, given: Values) -> Save:

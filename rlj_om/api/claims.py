@@ -3,6 +3,7 @@
 import random
 import time
 from collections.abc import Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -18,10 +19,11 @@ from rlj_om.read import answers
 from rlj_om.read.answers import Question
 from rlj_om.schema.table import Column
 from rlj_om.transactions.block import current
-from rlj_om.wire.effects import Merge, Op, Sleep
+from rlj_om.wire.effects import Op, Sleep
 from rlj_om.wire.server import PATIENCE
-from rlj_om.write import batches, limits
-from rlj_om.write.intents import Assignments, Reread, Update
+from rlj_om.write import batches, hot_rows, limits
+from rlj_om.write.intents import Reread
+from rlj_om.write.updates import Assignments, Update
 
 _MOST_SHARED = 200  # rows that one caller may ask for, and still share a write with others
 
@@ -33,7 +35,6 @@ class _Claim:
         self.assignments = assignments
         self.limit = limits.MOST_ROWS + 1 if limit is None else limit
         self.rows: list[Any] = []
-        self.error: Exception | None = None
 
     @property
     def wanted(self) -> int:
@@ -57,17 +58,16 @@ def claim(query: QueryState[Any], fields: dict[str, Any]) -> Op[list[Any]]:
     if current() or watched is None:
         return (yield from atomically(lambda: _claim_in_block(query, assignments)))
     own = _Claim(assignments, question.limit)
-
-    def serve(claims: list[_Claim]) -> Op[None]:
-        return _serve(catalog, question, watched, claims)
-
+    take = partial(_take, catalog, question, watched)
     key = (catalog, question.spec, tuple(question.params))
     shares = (
         own.limit <= _MOST_SHARED and not (question.offset or table.triggers.before_save) and by_query.is_hashable(key)
     )
-    yield from [Merge(key, own, serve)] if shares else serve([own])
-    if own.error:
-        raise own.error
+    try:
+        yield from hot_rows.merged(key, own, take, (ServerError, ConflictError)) if shares else take([own])
+    except Exception:
+        if not own.rows:  # rows that were taken must reach their caller
+            raise
     return own.rows
 
 
@@ -78,19 +78,8 @@ def _claim_in_block(query: QueryState[Any], assignments: Assignments) -> Op[list
     return rows
 
 
-def _serve(catalog: Catalog, question: Question, watched: list[Column], claims: Sequence[_Claim]) -> Op[None]:
-    """Gives each claim its rows, or its error. Callers that come together take one read and one write."""
-    try:
-        yield from _take(catalog, question, watched, claims)
-    except Exception as error:
-        for one in claims:
-            if len(claims) > 1 and not isinstance(error, ServerError | ConflictError):  # it may be another's fault
-                yield from _serve(catalog, question, watched, [one])
-            elif not one.rows:  # rows that were taken must reach their caller
-                one.error = error
-
-
 def _take(catalog: Catalog, question: Question, watched: list[Column], claims: Sequence[_Claim]) -> Op[None]:
+    """Gives each claim its rows. Callers that come together take one read and one write."""
     table, deadline, losses = question.spec.root.table, time.monotonic() + PATIENCE, 0
     partition = getter(table.partition_key)
     while wanted := sum(one.wanted for one in claims):
@@ -103,7 +92,7 @@ def _take(catalog: Catalog, question: Question, watched: list[Column], claims: S
         places: dict[Any, list[tuple[_Claim, Update]]] = {}
         shares = [(one, row) for one in claims for row in islice(left, one.wanted)]
         for one, row in shares:
-            update = Update(table, row, one.assignments, watched, by_query=True)
+            update = Update(table, row, one.assignments, watched, by_query=True, as_read=not question.spec.nearest)
             places.setdefault(batches.place_of(store, table, partition(row)), []).append((one, update))
         taken: set[int] = set()
         try:

@@ -13,7 +13,8 @@ from rlj_om.scripts.calls import clock
 from rlj_om.transactions.block import current
 from rlj_om.wire.effects import Op
 from rlj_om.write import expiry
-from rlj_om.write.field_expiry import NO_DEADLINE, NO_FIELD
+from rlj_om.write.field_expiry import NO_DEADLINE, NO_FIELD, members_holding
+from rlj_om.write.intents import origin_of
 
 
 class keyed_method(classmethod):  # type: ignore[type-arg]
@@ -37,7 +38,7 @@ def _stored(row: Any) -> Op[Any]:
             raise NotFoundError(f"This {type(row).__name__} has no key yet. Save it first.", model=type(row))
         return (yield from row._get(row.pk))
     except NotFoundError as error:
-        if not getattr(row, "_origin", None):
+        if not origin_of(row):
             raise
         message = f"{type(row).__name__} {row.pk!r} was deleted, or expired, after it was read."
         raise DeletedError(message, model=error.model, key=error.key, stale=True) from None
@@ -75,7 +76,7 @@ def field_ttl(row: Any, name: str) -> Op[int]:
 
     def attempt() -> Op[int]:
         store = yield from catalog.bind(table)
-        held = next((n for n in store.codec(table).stored_names(name) if doc.data.get(n) is not None), None)
+        held = next(iter(members_holding(store.codec(table), doc, name)), None)
         if held not in doc.field_deadlines:
             return NO_DEADLINE if held else NO_FIELD
         return max(round((doc.field_deadlines[held] - (yield from clock(catalog.server, store.home))) / 1000), 1)

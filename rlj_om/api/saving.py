@@ -259,8 +259,7 @@ def add_expiring(table: Table, rows: Sequence[Any], ttls: Sequence[changes.Lifet
     with changes.telling_written(done):
         saves = list((yield from numbered(table, rows)))
         for save, ttl in zip(saves, ttls, strict=True):
-            save.ttl = None if ttl.row is None else changes.lifetime_of(ttl.row)
-            save.field_ttls = {name: changes.lifetime_of(seconds) for name, seconds in ttl.fields.items()}
+            changes.give_lifetimes(save, ttl)
         yield from changes.in_batches(saves, done)
 
 

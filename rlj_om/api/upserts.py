@@ -10,7 +10,7 @@ from rlj_om.api.expressions import Expr, table_of
 from rlj_om.api.transaction import atomically
 from rlj_om.errors import QueryError
 from rlj_om.wire.effects import Op
-from rlj_om.write.intents import assigned_in
+from rlj_om.write.updates import assigned_in
 
 
 def upsert(model: Any, fields: dict[str, Any], defaults: dict[str, Any] | None, update: bool) -> Op[tuple[Any, bool]]:

@@ -9,7 +9,7 @@ Words = list[str | bytes]  # never numbers; see wire.effects.Texts
 
 KEYS_IN_A_PART = 1000
 _ARGUMENTS = 600  # in one command: within Lua's unpack(), and a whole number of pairs and triples
-_LENGTHS = [b"%d" % length for length in range(_ARGUMENTS + 8)]
+LENGTHS = [b"%d" % length for length in range(_ARGUMENTS + 8)]
 
 
 class Change(NamedTuple):
@@ -38,7 +38,7 @@ class Commands:
             for head, arguments in merged.items():
                 for chunk in chunks(arguments, _ARGUMENTS) if len(arguments) > _ARGUMENTS else (arguments,):
                     if chunk:
-                        flat.append(_LENGTHS[len(head) + len(chunk)])
+                        flat.append(LENGTHS[len(head) + len(chunk)])
                         flat += head
                         flat += chunk
         return flat

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from rlj_om.schema.kinds import Kind
+from rlj_om.scripts.write_protocol import LARGE_ROW as LARGE_ROW
 from rlj_om.wire.server import SLOTS, slot_of
 
 META = "rlj:meta"
@@ -13,7 +14,6 @@ ROWS = "rlj:rows"
 TOTALS = ":totals"  # after the name of a rollup's sorted set
 LARGE = "rlj:large"
 CLAIMS = "rlj:claims"
-LARGE_ROW = 2**17  # bytes past which a row is listed in LARGE, as in lua/review.lua
 
 _ESCAPE = "rlj:key:"
 _MIGRATORS = ("index:hash", "index:schema")  # redis-om keeps these among the rows

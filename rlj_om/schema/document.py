@@ -245,10 +245,10 @@ def _rounded(value: Any) -> tuple[Any, bool]:
     if isinstance(value, float):
         return value, _is_short(repr(value))
     if isinstance(value, datetime):
-        seconds = (kinds.DATETIME.plain(value) - kinds.EPOCH).total_seconds()
+        seconds = kinds.unix_seconds(kinds.DATETIME.plain(value))
         return seconds, value.utcoffset() == _NO_OFFSET and 0 <= seconds < _YEAR_2100
     if isinstance(value, date):
-        return (value - kinds.EPOCH.date()).days * 86400.0, value.year >= 1970
+        return kinds.midnight_seconds(value), value.year >= 1970
     if isinstance(value, timedelta):
         return value.total_seconds(), not value.microseconds and 0 <= value.days < 10_000
     bare = kinds.bare(value)

@@ -9,12 +9,12 @@ from typing import Any
 from rlj_om.errors import StorageError
 from rlj_om.schema import document, kinds
 from rlj_om.schema.kinds import NULL_TOKEN, text_token
+from rlj_om.schema.kinds import SEPARATOR as SEPARATOR
 from rlj_om.schema.record import Data, Form, Index, Path, column, leniently, reader, token_of, tokenizer
 from rlj_om.schema.words import stems
 
 Tokens = Callable[[Data], list[str]]
 
-SEPARATOR = "\1\3"  # after a field's token. It sorts before anything that could continue one
 MOST_DIGITS = 1500  # of a number in a rollup, which every double fits
 _LAST = "\x7f"  # ends a descending token, so that a longer one sorts first
 _MIRROR = {code: 158 - code for code in range(33, 127)}

@@ -26,6 +26,7 @@ EXACT = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MICROSECOND = timedelta(microseconds=1)
 NULL_TOKEN = "!"  # before every other token, as NULL sorts first
+SEPARATOR = "\1\3"  # after a field's token. It sorts before anything that could continue one
 SECRETS = (pydantic.SecretStr, pydantic.SecretBytes, pydantic.Secret)
 
 _COMPLEMENT = str.maketrans("0123456789", "9876543210")
@@ -122,6 +123,14 @@ def _date(value: Any) -> date:
     return value if isinstance(value, date) else (EPOCH + timedelta(seconds=value)).date()
 
 
+def unix_seconds(moment: datetime) -> float:
+    return (moment - EPOCH).total_seconds()
+
+
+def midnight_seconds(day: date) -> float:
+    return (day - EPOCH.date()).days * 86400.0
+
+
 def _timedelta(value: Any) -> timedelta:
     return value if isinstance(value, timedelta) else msgspec.convert(value, timedelta, strict=False)
 
@@ -173,7 +182,7 @@ DATETIME = Kind(
     "datetime",
     _datetime,
     lambda v: number_token((v - EPOCH) // MICROSECOND),
-    lambda v: (v - EPOCH).total_seconds(),
+    unix_seconds,
     lambda v: str(v.astimezone(UTC)),
     lambda text: _datetime(datetime.fromisoformat(text)),
 )
@@ -181,7 +190,7 @@ DATE = Kind(
     "date",
     _date,
     lambda v: number_token(v.toordinal()),
-    lambda v: (v - EPOCH.date()).days * 86400.0,
+    midnight_seconds,
     parse=date.fromisoformat,
 )
 TIMEDELTA = Kind(
@@ -201,7 +210,7 @@ NUMBERS = (INT, FLOAT, DECIMAL)
 
 def joined_tokens(tokens: list[str]) -> str:
     """One token that sorts as the tuple does. The separator must sort before what it could be compared with."""
-    return "\1\3".join([token.replace("\1", "\1\4") for token in tokens])
+    return SEPARATOR.join([token.replace("\1", "\1\4") for token in tokens])
 
 
 def _composite(name: str, parts: tuple[Kind, ...]) -> Kind:

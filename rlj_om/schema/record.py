@@ -13,7 +13,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from rlj_om.schema.kinds import KINDS
+from rlj_om.schema.kinds import KINDS, SEPARATOR
 from rlj_om.schema.words import folding
 
 FORMAT = 2  # of new tables. An older table stays in its format, for older programs, until `migrate` raises it
@@ -236,7 +236,7 @@ def column(path: Path, rows: Sequence[Data]) -> list[Any]:
 
 def token_of(paths: tuple[Path, ...], values: tuple[Any, ...]) -> str:
     """The token of a compound key. The separator cannot occur inside a token."""
-    return "\1\3".join(tokenizer(path)(value) for path, value in zip(paths, values, strict=True))
+    return SEPARATOR.join(tokenizer(path)(value) for path, value in zip(paths, values, strict=True))
 
 
 def tokenizer(path: Path) -> Callable[[Any], str]:

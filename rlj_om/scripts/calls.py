@@ -66,8 +66,12 @@ def run_commands(server: Server, prefix: str, commands: Iterable[Sequence[Any]],
     return replies
 
 
+def note_time(server: Server, reply: Sequence[bytes]) -> int:
+    """The milliseconds in a reply to TIME, which also set our copy of the server's clock."""
+    server.set_clock(now := int(reply[0]) * 1000 + int(reply[1]) // 1000)
+    return now
+
+
 def clock(server: Server, prefix: str) -> Op[int]:
     """The server's time in milliseconds. It is asked each time, since a clock can be set."""
-    [(seconds, microseconds)] = yield from run_commands(server, prefix, [("TIME",)])
-    server.set_clock(int(seconds) * 1000 + int(microseconds) // 1000)
-    return server.now() or 0
+    return note_time(server, *(yield from run_commands(server, prefix, [("TIME",)])))

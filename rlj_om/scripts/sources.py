@@ -3,6 +3,7 @@
 The protocol's classes name the fields on both sides. A request travels as JSON or, where that would cost too much, as
 plain arguments: `--#arguments Name` makes each field a local, and `REST` the place in ARGV of what follows them.
 A reply is an array, which `--#record Name` gives a script the function to make. A field that it leaves out is None.
+`--#constants A B` gives it those of write_protocol.py.
 """
 
 import re
@@ -13,10 +14,12 @@ from rlj_om.scripts import read_protocol, write_protocol
 from rlj_om.wire.server import Script
 
 _INCLUDE = re.compile(r"^( *)--#include (\w+)$", re.MULTILINE)
-_PROTOCOL = re.compile(r"^--#(arguments|record) (\w+)$", re.MULTILINE)
+_PROTOCOL = re.compile(r"^--#(arguments|record|constants) ([\w ]+)$", re.MULTILINE)
 
 
 def _declaration(directive: str, name: str) -> str:
+    if directive == "constants":
+        return " ".join(f"local {constant} = {getattr(write_protocol, constant)!r}" for constant in name.split())
     fields = (getattr(read_protocol, name, None) or getattr(write_protocol, name))._fields
     if directive == "arguments":
         return f"local REST, {', '.join(fields)} = {len(fields) + 1}, unpack(ARGV, 1, {len(fields)})"

@@ -8,6 +8,9 @@ from msgspec import Struct
 Expectation = tuple[Any, ...]  # the reply that is wanted, as text ("" for none), then a command
 
 WHOLE_TABLE = "rlj:*"  # in `turns`. No row has this key
+PATIENT = 9 * 10**15  # tickets from here on take no turn away from each other
+WIDE_ROW = 2**12  # the bytes from which rows limit how many are fetched at once
+LARGE_ROW = 2**17  # larger ones are listed, and limit that only while they are stored. Only write.lua writes them
 
 encode = msgspec.json.Encoder().encode
 
@@ -180,11 +183,3 @@ class Offered(NamedTuple):
     refill: int | None  # the caller is to read the next stretch of the queue
     waits: int | None  # there is no row until another caller has done so
     rivals: int | None  # another caller came last
-
-
-def findings_in(reported: list[Any]) -> dict[int, Finding]:
-    """By the place of each shard in the request."""
-    findings: dict[int, Finding] = {}
-    for number, name, value in reported:
-        setattr(findings.setdefault(number - 1, Finding()), name.decode(), value)
-    return findings

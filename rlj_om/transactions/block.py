@@ -22,8 +22,9 @@ from rlj_om.wire import collector, tracing
 from rlj_om.wire.effects import TURN, Op, stepping
 from rlj_om.write import batches, limits
 from rlj_om.write.draft import Draft
-from rlj_om.write.intents import Delete, Intent, Save, Update, origin_of
+from rlj_om.write.intents import Delete, Intent, Save, origin_of
 from rlj_om.write.turns import Turn, release
+from rlj_om.write.updates import Update
 
 _UNMET = (UniqueError, NotFoundError)  # from a failed nx or xx, which stays to stop the commit
 
@@ -119,7 +120,7 @@ class Block:
     def refresh(self, catalog: Catalog, table: Table, model: Any, fresh: Any) -> None:
         before = copy(model)
         self._undos.append(lambda: take_state(model, before))
-        origin = getattr(model, "_origin", None), getattr(model, "_birth", 0)
+        origin = origin_of(model), getattr(model, "_birth", 0)
         take_state(model, fresh)
         if self.has_written(model):  # those writes are still to be judged by the row as it was first read
             table.codec.remember(model, *origin)

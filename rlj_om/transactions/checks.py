@@ -8,10 +8,8 @@ from typing import Any
 
 from rlj_om.backends.store import Part, Shard
 from rlj_om.scripts import sources
-from rlj_om.scripts.calls import Retryable, ask
 from rlj_om.scripts.write_protocol import (
     WHOLE_TABLE,
-    Outcome,
     Recheck,
     Ticket,
     TransactionPart,
@@ -20,8 +18,8 @@ from rlj_om.scripts.write_protocol import (
 )
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import Call, Script, Server
-from rlj_om.write import limits
 from rlj_om.write.turns import release, reserved
+from rlj_om.write.write_script import outcome_of
 
 _HOLD_MS = 1000
 _HOLDS = 10**12  # tickets below this are holds, which go before every write's turn
@@ -71,8 +69,7 @@ def _run(
             yield from server.start(calls[-1])
     results: list[Any] = [None] * len(parts)
     for numbers, call in zip(slots.values(), calls, strict=True):
-        outcome = Outcome._make((yield from ask(server, call)))
-        server.set_clock(outcome.clock)
+        outcome = yield from outcome_of(server, call)
         for number, reply in zip(numbers, outcome.results, strict=True):
             results[number] = reply
     return results
@@ -81,12 +78,7 @@ def _run(
 def look(server: Server, lookups: Sequence[tuple[Shard, list[Part]]], most_bytes: int = 2**53) -> Op[list[list[bytes]]]:
     """All the live rows of each lookup. LimitError if those of one take over `most_bytes`."""
     parts = [(shard, TransactionPart(shard.wire, lookup=lookup)) for shard, lookup in lookups]
-    try:
-        return (yield from _run(server, sources.LOOK, parts, most_bytes=most_bytes))
-    except Retryable as setback:
-        if setback.status == "large":
-            raise limits.too_many_bytes() from None
-        raise
+    return _run(server, sources.LOOK, parts, most_bytes=most_bytes)
 
 
 def _failed(groups: dict[Shard, list[Check]], replies: list[Any]) -> list[Check]:

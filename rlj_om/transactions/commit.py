@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.schema.document import Doc
-from rlj_om.scripts.calls import run_commands
+from rlj_om.scripts.calls import clock
 from rlj_om.transactions.checks import Check, Hold, Moved, by_shard, recheck
 from rlj_om.wire.effects import Op, Sleep
 from rlj_om.write.attempt import Attempt
@@ -73,11 +73,11 @@ class Commit(Write):
         """A script cannot see other slots. So what was read there is held, and the script runs only while it is."""
         assert attempt.main
         while True:
-            [(seconds, microseconds)] = yield from run_commands(self.server, home.prefix, [("TIME",)])
+            now = yield from clock(self.server, home.prefix)
             if lasts := (yield from self._hold.take(elsewhere)):
                 break
             yield Sleep(random.random() * 0.01)
-        ends, request = int(seconds) * 1000 + int(microseconds) // 1000 + lasts * 9 // 10, attempt.main.request
+        ends, request = now + lasts * 9 // 10, attempt.main.request
         request.before = min(request.before or ends, ends)
         yield from recheck(self.server, elsewhere)
         return (yield from super()._send(attempt))

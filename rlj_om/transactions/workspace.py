@@ -20,7 +20,8 @@ from rlj_om.write import batches, limits
 from rlj_om.write.constraints import children_of
 from rlj_om.write.draft import Draft
 from rlj_om.write.encoding import encode
-from rlj_om.write.intents import Intent, Update
+from rlj_om.write.intents import Intent
+from rlj_om.write.updates import Update
 
 Wanted = Sequence[tuple[Table, Any]]  # rows, by primary key
 

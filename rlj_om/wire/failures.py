@@ -76,6 +76,11 @@ def is_break(error: Exception) -> bool:
     return not (isinstance(error, _REFUSED) or is_passing(error))
 
 
+def is_full(error: ServerError) -> bool:
+    """Whether the server has refused a write for want of memory."""
+    return isinstance(error.__cause__, redis.OutOfMemoryError)
+
+
 def crosses_slots(error: Exception | None) -> bool:
     return error is not None and (code_of(error) == "CROSSSLOT" or "same slot" in str(error))
 

@@ -19,8 +19,9 @@ from rlj_om.wire.effects import Op
 from rlj_om.write import expiry, hot_rows, limits, one_row
 from rlj_om.write.commit import Carrier, Write, aside
 from rlj_om.write.encoding import encoded
-from rlj_om.write.intents import Intent, Save, Update, origin_of
+from rlj_om.write.intents import Intent, Save, origin_of
 from rlj_om.write.turns import Turn
+from rlj_om.write.updates import Update
 
 T = TypeVar("T")
 

@@ -9,8 +9,6 @@ from itertools import groupby
 from operator import attrgetter
 from typing import TypeVar
 
-import redis
-
 from rlj_om.backends.commands import Commands
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.tables import Catalog, RelatedStores
@@ -18,6 +16,7 @@ from rlj_om.errors import ConflictError, LimitError, RljError, SchemaError, Serv
 from rlj_om.schema.document import Doc
 from rlj_om.wire import collector
 from rlj_om.wire.effects import Compute, Op, Sleep
+from rlj_om.wire.failures import is_full
 from rlj_om.wire.server import PATIENCE, Call
 from rlj_om.write import cascades, encoding, limits
 from rlj_om.write.attempt import Attempt
@@ -212,8 +211,7 @@ class Write:
             self._release()
             raise
         except ServerError as error:
-            full = isinstance(error.__cause__, redis.OutOfMemoryError)
-            if not (full and (yield from main.make_room(self.server, self.grows))):
+            if not (is_full(error) and (yield from main.make_room(self.server, self.grows))):
                 raise
             findings = yield from main.finish(self.server)
         self.due = main.due

@@ -14,7 +14,7 @@ from rlj_om.errors import LimitError, RljError
 from rlj_om.schema import document
 from rlj_om.schema.document import EXPIRES_MARK, Doc
 from rlj_om.schema.table import Table
-from rlj_om.scripts.calls import Retryable, run_commands
+from rlj_om.scripts.calls import Retryable, note_time, run_commands
 from rlj_om.wire.effects import Op
 from rlj_om.write import limits
 from rlj_om.write.commit import Write
@@ -57,8 +57,8 @@ class _Sweep(Write):
 def _due(shard: Shard, count: int) -> Op[tuple[list[str], float | None]]:
     """Some members of the expiry set whose time has come, and the seconds until that of the next, if there is one."""
     soonest = ("ZRANGE", shard.prefix + shard.store.expiry, 0, count, "WITHSCORES")
-    found, (seconds, microseconds) = yield from run_commands(shard.store.server, shard.prefix, [soonest, ("TIME",)])
-    shard.store.server.set_clock(now := int(seconds) * 1000 + int(microseconds) // 1000)
+    found, told = yield from run_commands(shard.store.server, shard.prefix, [soonest, ("TIME",)])
+    now = note_time(shard.store.server, told)
     waits = [(float(deadline) + 2 - now) / 1000 for deadline in found[1::2]]  # Redis keeps a key to its last moment
     members = [member.decode() for member, wait in zip(found[: 2 * count : 2], waits, strict=False) if wait <= 0]
     return members, waits[len(members)] if len(waits) > len(members) else None

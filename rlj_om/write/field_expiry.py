@@ -3,12 +3,19 @@
 from typing import Any
 
 from rlj_om.schema import document
+from rlj_om.schema.codec import Codec
+from rlj_om.schema.document import Doc
 from rlj_om.schema.table import Table
 from rlj_om.write.draft import Draft
 from rlj_om.write.intents import Intent
 
 # What Redis's commands for the fields of a hash answer, and so redis-om's methods.
 NO_FIELD, NO_DEADLINE, NOT_MET, DONE, REMOVED = -2, -1, 0, 1, 2
+
+
+def members_holding(codec: Codec, doc: Doc, name: str) -> list[str]:
+    """Those of a row's members that have a value of this field."""
+    return [member for member in codec.stored_names(name) if doc.data.get(member) is not None]
 
 
 def _is_met(condition: str | None, old: int | None, new: int) -> bool:
@@ -27,9 +34,8 @@ class ExpireField(Intent):
         self.name, self.seconds, self.condition = name, seconds, condition
 
     def apply(self, draft: Draft) -> None:
-        current, names = draft.get(self.store, self.key), self.codec.stored_names(self.name)
-        held = [name for name in names if current and current.data.get(name) is not None]
-        if not (current and held):
+        current = draft.get(self.store, self.key)
+        if not (current and (held := members_holding(self.codec, current, self.name))):
             self.result = NO_FIELD
             return
         deadlines = current.field_deadlines

@@ -13,9 +13,10 @@ from rlj_om.errors import ServerError
 from rlj_om.schema.document import Doc
 from rlj_om.wire.effects import Merge, Op
 from rlj_om.write.draft import Draft
-from rlj_om.write.intents import Update
+from rlj_om.write.updates import Update
 
 T = TypeVar("T")
+Errors = tuple[type[Exception], ...]
 
 
 class Apart(Exception):
@@ -31,23 +32,26 @@ class _Caller:
         self.error: Exception | None = None
 
 
-def merged(key: Hashable, part: Any, write: Callable[[list[Any]], Op[T]]) -> Op[T]:
-    """The result of `write` for some parts with an equal key, this one among them. An error is this part's own."""
+def merged(key: Hashable, part: Any, write: Callable[[list[Any]], Op[T]], shared: Errors = (ServerError,)) -> Op[T]:
+    """The result of `write` for some parts with an equal key, this one among them.
+
+    After an error each is written alone, to find whose it is. A `shared` one is everybody's.
+    """
     caller = _Caller(part)
-    yield Merge(key, caller, partial(_serve, write))
+    yield Merge(key, caller, partial(_serve, write, shared))
     if caller.error:
         raise caller.error
     result: T = caller.result
     return result
 
 
-def _serve(write: Callable[[list[Any]], Op[Any]], callers: list[_Caller]) -> Op[None]:
+def _serve(write: Callable[[list[Any]], Op[Any]], shared: Errors, callers: list[_Caller]) -> Op[None]:
     outage: Exception | None = None
     for group in [callers, *([caller] for caller in callers if len(callers) > 1)]:
         result, error = None, outage
         try:
             result = None if outage else (yield from write([caller.part for caller in group]))
-        except ServerError as failure:  # it may have been applied, and the rest would wait as long again
+        except shared as failure:  # it may have been applied, and the rest would wait as long again
             error = outage = failure
         except Exception as refusal:
             error = refusal
@@ -64,7 +68,7 @@ class Chain(Update):
 
     def __init__(self, updates: Sequence[Update]) -> None:
         first = updates[0]
-        super().__init__(first.table, first.model, {}, first.watched, first.by_query)
+        super().__init__(first.table, first.model, {}, first.watched, first.by_query, first.as_read)
         self.updates = updates
         self._remembered: list[tuple[Any, Doc]] = []
 

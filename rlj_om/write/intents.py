@@ -1,16 +1,13 @@
 """What a user can ask of one row. An intent is applied to a draft as many times as it takes."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from copy import deepcopy
 from typing import Any
-
-from pydantic import BaseModel
 
 from rlj_om.backends.pages import parse_page
 from rlj_om.backends.store import Store
-from rlj_om.errors import ConflictError, DeletedError, NotFoundError, QueryError, SchemaError, StorageError, UniqueError
+from rlj_om.errors import ConflictError, DeletedError, NotFoundError, SchemaError, StorageError, UniqueError
 from rlj_om.expr.compile import getter
 from rlj_om.schema import document
 from rlj_om.schema.adapted import AdaptedCodec
@@ -20,8 +17,6 @@ from rlj_om.schema.reasons import same
 from rlj_om.schema.table import Column, Table
 from rlj_om.schema.unknown import with_unknown
 from rlj_om.write.draft import Draft
-
-Assignments = Mapping[Column, Callable[[Any], Any]]  # each new value, from the row as it is
 
 _NONE: Mapping[str, float] = {}
 _attribute = object.__getattribute__
@@ -116,7 +111,7 @@ class Intent:  # not an ABC, which would make isinstance() slow
         """The attributes of an error that concerns the row."""
         return {"model": self.table.model, "key": self.value, "fields": fields}
 
-    def _timed(self, draft: Draft, doc: Doc, given: Mapping[str, float]) -> Doc:
+    def _timed(self, draft: Draft, doc: Doc, given: Mapping[str, float] = _NONE) -> Doc:
         """With these times to live for its fields, and the declared one for each that has none."""
         declared, asked = (
             _by_member(self.codec, {name: draft.deadline_in(seconds) for name, seconds in lifetimes.items()})
@@ -269,98 +264,6 @@ class Save(Intent):
             if self.changes:
                 self.show()
             self.table.codec.remember(self.model, self.written.text, self.store.record.birth)
-
-
-class Update(Intent):
-    """Sets some fields. It fails if one of `watched` is no longer as it was read."""
-
-    __slots__ = ("_bare", "_basis", "_made", "assignments", "by_query", "doc", "latest", "remembered", "watched")
-
-    def __init__(
-        self,
-        table: Table,
-        model: Any,
-        assignments: Assignments,
-        watched: Collection[Column],
-        by_query: bool = False,
-    ) -> None:
-        super().__init__(table, table.key.of(model), model)
-        self.assignments = assignments
-        self.watched = watched
-        self.by_query = by_query
-        self.doc: Doc
-        self._bare: Doc  # the new row, before it is given the stored one's deadlines and unknown fields
-        self.latest: Doc | None = None  # the row as this process last wrote it, if that is the better guess
-        self._basis: tuple[Store, bytes] | None = None  # the row from which `changes` and `_made` were made
-
-    def belief(self) -> Doc | None:
-        return self.latest or super().belief()
-
-    def apply(self, draft: Draft) -> None:
-        current = draft.get(self.store, self.key)
-        origin = draft.seen.get((id(self.model), self.key), self.origin)
-        column = current and origin and self._differ(origin, current, self.watched)
-        if self.by_query and (column or not current):
-            raise Reread
-        if not current:
-            raise self._missing()
-        self._check_is_same_row(draft)
-        if column:
-            raise self._conflict(column, f"Read it again, or compute it in place, as in {column.path}={column} + 1.")
-        if (self.store, current.text) != self._basis:  # a write that is tried again computes only the rows that changed
-            self._compute(current)
-        self.doc = self._timed(draft, self._made, _NONE) if self.table.triggers.lifetimes else self._made
-        draft.put(self.store, self.key, self.doc)
-        self.remember(draft, origin, current)
-        self.result = self.model
-
-    def remember(self, draft: Draft, origin: Doc | None, current: Doc) -> None:
-        """Works out the row that the model is to remember."""
-        seen = origin and self.doc
-        if origin and origin.text != current.text and not self.by_query:
-            # The model has not seen the other changes, so a later save() must still notice them.
-            stale = self._parse(origin)
-            stale.__dict__.update(self.changes)
-            [seen] = self.codec.encode([stale], self.store.document_form)
-        self.remembered = draft.seen[id(self.model), self.key] = seen
-
-    def _compute(self, current: Doc) -> None:
-        """If only the row's deadlines have changed, `before_save` is not run again: a commit's are not the block's."""
-        store, text = self._basis or (None, b"")
-        hooked = self.table.triggers.before_save and store is self.store
-        if not hooked or self._differ(Doc(text), current, self.table.fields):
-            is_picked = self.by_query and current.text is origin_of(self.model)  # and no caller has had it yet
-            row = self.model if is_picked else self._parse(current)
-            [self._bare] = self.codec.encode([self.changed(row)], self.store.document_form)
-        self._made, self._basis = carried(self.codec, self._bare, current, unknown=True), (self.store, current.text)
-
-    def changed(self, row: Any) -> Any:
-        """The row after the update. It notes the `changes`."""
-        table, values = self.table, dict(self.codec.values(row))
-        for column, compute in self.assignments.items():
-            values[column.names[0]] = assigned_in(values.get(column.names[0]), column.names[1:], compute(row))
-        if table.triggers.before_save:  # it may change a list that the two rows share
-            values = deepcopy(values)
-        [updated] = before_save(table, self.codec.check([values]))
-        self.changes = changes = differences(row.__dict__, updated)
-        if not changes.keys().isdisjoint(table.key.names):
-            raise QueryError(f"An update cannot change the primary key of {table.name} {self.key}.")
-        for column in self.assignments:
-            changes[column.names[0]] = updated.__dict__[column.names[0]]
-        return updated
-
-    def settle(self) -> None:
-        self.show()
-        if self.remembered:
-            self.table.codec.remember(self.model, self.remembered.text, self.store.record.birth)
-
-
-def assigned_in(owner: Any, names: tuple[str, ...], value: Any) -> Any:
-    """What an embedded model becomes when a field in it is set, as values still to be validated."""
-    if not names:
-        return value
-    fields = dict(owner) if isinstance(owner, BaseModel | dict) else {}
-    return {**fields, names[0]: assigned_in(fields.get(names[0]), names[1:], value)}
 
 
 class Delete(Intent):

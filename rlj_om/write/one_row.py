@@ -8,6 +8,7 @@ from rlj_om.backends.store import Shard
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import RljError
 from rlj_om.schema.document import Doc
+from rlj_om.scripts.write_protocol import LARGE_ROW
 from rlj_om.wire.effects import Op
 from rlj_om.write.attempt import add_commands
 from rlj_om.write.commit import note_deadlines
@@ -15,7 +16,7 @@ from rlj_om.write.constraints import Conditions, children_of
 from rlj_om.write.draft import Draft, Rows
 from rlj_om.write.encoding import encode
 from rlj_om.write.intents import Intent
-from rlj_om.write.row_script import ANY_ROW, END, LARGEST, Declined, RowScript
+from rlj_om.write.row_script import ANY_ROW, END, Declined, RowScript
 from rlj_om.write.turns import Turn
 
 Setback = tuple[Rows, Turn | None]  # what the general script is to go on from
@@ -59,7 +60,7 @@ def _run(catalog: Catalog, draft: Draft, intent: Intent, shard: Shard) -> Op[Dec
     if new is old and believed is not ANY_ROW:
         return None
     written = len(new.text) if new else 0
-    if written > LARGEST or len(believed) > LARGEST:
+    if written > LARGE_ROW or len(believed) > LARGE_ROW:
         return None
     changes, conditions, commands = [Change(key, old, new)], Conditions(draft), Commands()
     if new:

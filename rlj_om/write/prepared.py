@@ -17,11 +17,12 @@ from rlj_om.schema.kinds import KINDS
 from rlj_om.schema.record import ILL_TYPED, leniently, members_read, reader
 from rlj_om.schema.rules import values_of
 from rlj_om.schema.table import Table
+from rlj_om.scripts.write_protocol import LARGE_ROW
 from rlj_om.wire.effects import Op
 from rlj_om.write import batches, expiry, limits, one_row
 from rlj_om.write.draft import Rows
 from rlj_om.write.intents import Save, assign, carried, differences, origin_of
-from rlj_om.write.row_script import END, LARGEST, Declined, RowScript
+from rlj_om.write.row_script import END, Declined, RowScript
 
 
 def prepared_save(catalog: Catalog, table: Table) -> "PreparedSave | None":
@@ -95,7 +96,9 @@ class PreparedSave:
         [checked] = codec.check([own])
         changes = None if own == checked.__dict__ else differences(own, checked)
         value, origin, birth = table.key.of(checked), origin_of(model) or b"", store.record.birth
-        if value is None or (origin and (model._birth != birth or ANY_EXPIRES_MARK in origin or len(origin) > LARGEST)):
+        if value is None or (
+            origin and (model._birth != birth or ANY_EXPIRES_MARK in origin or len(origin) > LARGE_ROW)
+        ):
             return (yield from _as_intent(catalog, self._intent(model, checked, changes, create)))
         [doc] = self._codec.encode([checked], store.document_form)
         old = Doc(origin) if origin else None
@@ -121,7 +124,7 @@ class PreparedSave:
         """The script's expectations and commands; it adds to `guards`. None if this is no plain save."""
         store, data, text = self._store, new.data, new.text
         changed = differing(old, new) if old else set()
-        if len(text) > min(LARGEST, limits.ROW_BYTES) or ANY_EXPIRES_MARK in text:
+        if len(text) > min(LARGE_ROW, limits.ROW_BYTES) or ANY_EXPIRES_MARK in text:
             return None
         if old and not (changed.isdisjoint(self._key_members) and store.is_indexed(old)):
             return None

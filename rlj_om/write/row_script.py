@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import redis
-
 from rlj_om.backends import keys, recipes
+from rlj_om.backends.commands import LENGTHS
 from rlj_om.backends.store import Part, Shard, Store
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import ServerError
@@ -13,16 +12,15 @@ from rlj_om.schema.document import Doc
 from rlj_om.scripts import sources, write_protocol
 from rlj_om.scripts.write_protocol import Request, RowArguments, RowOutcome, ShardPart
 from rlj_om.wire.effects import Exchange, Op, Texts
+from rlj_om.wire.failures import is_full
 from rlj_om.wire.server import Call
 from rlj_om.write.write_script import keyed, log_budget
 from rlj_om.write.writers import Writer
 
 Guards = Sequence[tuple[Shard, list[Part]]]
 
-LARGEST = 2**17  # bytes in a row. The general script looks after the server's memory
 ANY_ROW = b"?"
 END = b"0"  # of the expectations
-_LENGTHS = [b"%d" % length for length in range(8)]
 
 
 class Declined(NamedTuple):
@@ -55,7 +53,7 @@ class RowScript:
     def expect_lasting(self, key: str, steps: list[Any]) -> None:
         """Adds the expectations that a row is there, and has no time to live."""
         for expectation in self.shard.store.lasting(self.shard, key):
-            steps.append(_LENGTHS[len(expectation)])
+            steps.append(LENGTHS[len(expectation)])
             steps += expectation
 
     def run(
@@ -96,7 +94,7 @@ class RowScript:
         try:
             reply = (yield from server.finish(self._failed(exchange))) if exchange.error else exchange.reply
         except ServerError as error:
-            if not isinstance(error.__cause__, redis.OutOfMemoryError):
+            if not is_full(error):
                 raise
             outcome = RowOutcome(b"stale", server.now())
         else:

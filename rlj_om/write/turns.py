@@ -9,13 +9,12 @@ from rlj_om.backends.store import Shard
 from rlj_om.errors import RljError
 from rlj_om.scripts import sources
 from rlj_om.scripts.calls import ask
-from rlj_om.scripts.write_protocol import WHOLE_TABLE, Ticket, TransactionPart, TransactionRequest, encode
+from rlj_om.scripts.write_protocol import PATIENT, WHOLE_TABLE, Ticket, TransactionPart, TransactionRequest, encode
 from rlj_om.wire.effects import Op, Sleep
 from rlj_om.wire.server import Call, Server
 
 _MOST_KEYS = 32  # past these, the whole table is reserved
 _LONGEST_MS = 10_000
-_PATIENT = 9 * 10**15  # as in lua/turns.lua
 _PATIENCE = 1.0  # seconds after which a write of one row insists on its place
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.25
 
@@ -59,7 +58,7 @@ class Turn:
         """For a write of one row, which cannot be in a deadlock: for a while it interrupts no other's turn."""
         if not self._patient_until:
             self._patient_until = time.monotonic() + _PATIENCE
-            self._stand_in = str(_PATIENT + random.randrange(10**12))
+            self._stand_in = str(PATIENT + random.randrange(10**12))
 
     def lost(self, clock: int) -> None:
         """Notes that an attempt has failed at this time, by the server's clock."""

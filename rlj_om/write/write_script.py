@@ -19,7 +19,6 @@ from rlj_om.scripts.write_protocol import (
     Request,
     RoomArguments,
     ShardPart,
-    findings_in,
 )
 from rlj_om.wire.effects import Op, Packed, Texts
 from rlj_om.wire.server import Call, Script, Server
@@ -117,21 +116,28 @@ class WriteScript:
     def finish(self, server: Server) -> Op[Findings]:
         """Nothing if every belief held and the commands were run; otherwise what stopped it."""
         assert self.call, "it must be sealed first"
-        try:
-            outcome = Outcome._make((yield from ask(server, self.call)))
-        except Retryable as setback:
-            if setback.status == "large":
-                raise limits.too_many_bytes() from None
-            raise
-        server.set_clock(outcome.clock)
-        shards = list(self.shards)
+        outcome, shards = (yield from outcome_of(server, self.call)), list(self.shards)
         if self.request.audit:
             server.audited(shards[0].slot)
-        findings = {shards[place]: finding for place, finding in findings_in(outcome.results).items()}
+        findings: Findings = {}
+        for number, name, value in outcome.results:
+            setattr(findings.setdefault(shards[number - 1], Finding()), name.decode(), value)
         if outcome.status != b"ok":
             return findings
         self.due = list(findings)
         return {}
+
+
+def outcome_of(server: Server, call: Call) -> Op[Outcome]:
+    """For write.lua and transaction.lua."""
+    try:
+        outcome = Outcome._make((yield from ask(server, call)))
+    except Retryable as setback:
+        if setback.status == "large":
+            raise limits.too_many_bytes() from None
+        raise
+    server.set_clock(outcome.clock)
+    return outcome
 
 
 def run_together(server: Server, several: Iterable[WriteScript], most: int) -> Op[Findings]:

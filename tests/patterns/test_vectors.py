@@ -135,3 +135,11 @@ def test_buckets_store_vectors_and_refuse_knn(search_db):
         assert Song.find().all() == [song]
         with pytest.raises(QueryError, match="knn= needs RediSearch, but Song is on the buckets backend"):
             Song.find(knn=knn(Song, 1, [1, 2, 3])).all()
+
+
+@pytest.mark.parametrize("change", ["update", "claim"])
+def test_changing_the_nearest_rows_does_not_store_their_scores(search_db, change):
+    Song = songs(search_db, search_db.base())
+    Song.add([Song(id=n, sound=[n, 0, 0]) for n in (1, 2, 3)])
+    getattr(Song.find(knn=knn(Song, 2, [0, 0, 0])).where(Song.genre == 0), change)(genre=1)
+    assert [(song.genre, song.score) for song in Song.find().sort_by("id")] == [(1, None), (1, None), (0, None)]

@@ -1,4 +1,5 @@
 -- Stopping with a status, and calls that name the key when it holds the wrong type.
+--#include clock
 
 local function stop(status, key, detail)
   error({ rlj = { status, key or '', detail or '' } })
@@ -29,11 +30,6 @@ end
 -- Lua's own conversion keeps only 14 digits.
 local function whole(number)
   return string.format('%d', number)
-end
-
-local function now()
-  local time = redis.call('TIME')
-  return time[1] * 1000 + math.floor(time[2] / 1000)
 end
 
 -- An allkeys policy would evict rows and indexes separately. A host may block INFO; then we cannot know.

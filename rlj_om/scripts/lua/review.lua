@@ -1,9 +1,7 @@
 -- Counts a shard's log towards the budget, every few seconds or kilobytes. It is part of append.lua.
 --#include budget
 --#include expiring
-
-local WIDE_BYTES = 2 ^ 12 -- the size from which rows limit how many are fetched at once
-local LARGE_BYTES = 2 ^ 17 -- larger ones are listed in `rlj:large`, and limit that only while they are stored
+--#constants WIDE_ROW LARGE_ROW
 
 -- Makes room for `bytes` more in a shard's log. Returns whether they fit, the credit for later writes,
 -- and a function to call with the log's new position.
@@ -32,11 +30,11 @@ local function review(budget, prefix, items, bytes, written, clock, full)
     local noted = redis.call('HMGET', meta, 'log_counted', 'widest')
     local size = math.max(0, fits and math.min(offset - (noted[1] or 0), bytes + 2 * CREDIT_BYTES) or 0) + 256
     local widest = math.floor(2 * written / math.max(#items, 2))
-    widest = widest <= LARGE_BYTES and widest or 0
+    widest = widest <= LARGE_ROW and widest or 0
     for i = 2, #items, 2 do
-      widest = math.max(widest, #items[i] <= LARGE_BYTES and #items[i] or 0)
+      widest = math.max(widest, #items[i] <= LARGE_ROW and #items[i] or 0)
     end
-    if widest > math.max(WIDE_BYTES, noted[2] or 0) then
+    if widest > math.max(WIDE_ROW, noted[2] or 0) then
       redis.call('HSET', meta, 'widest', widest)
     end
     redis.call('HSET', meta, 'log_counted', offset)

@@ -1,15 +1,14 @@
 -- A write of one row that goes through as the client expects. write.lua deals with all else, and says why.
 -- What few writes need is included where it is used, since a script defines its functions anew at every call.
 -- Returns a RowOutcome.
+--#include clock
 --#include apply
 --#include append
 --#arguments RowArguments
 --#record RowOutcome
+--#constants LARGE_ROW WHOLE_TABLE
 
-local LARGEST = 2 ^ 17 -- bytes of a row that is worth the guessing
-
-local time = redis.call('TIME')
-local clock, writers = time[1] * 1000 + math.floor(time[2] / 1000), prefix .. 'rlj:writers'
+local clock, writers = now(), prefix .. 'rlj:writers'
 local noted = redis.pcall('HGET', writers, writer)
 if type(noted) == 'string' and is_repeated(noted, number) then
   return RowOutcome({ status = 'ok', clock = clock })
@@ -35,13 +34,13 @@ if meta[1] ~= version or type(text) ~= 'string' or type(noted) == 'table' then
   return RowOutcome({ status = 'stale', clock = clock })
 end
 
-local turn = meta[5] and redis.call('HMGET', prefix .. 'rlj:turns', key, 'rlj:*')
+local turn = meta[5] and redis.call('HMGET', prefix .. 'rlj:turns', key, WHOLE_TABLE)
 if turn and (turn[1] or turn[2]) then
   return RowOutcome({ status = 'stale', clock = clock, text = text, waits = true })
 end
 
 local sound, given = text == believed, #ARGV
-if not sound and recipe ~= '' and text ~= '' and #text < LARGEST then
+if not sound and recipe ~= '' and text ~= '' and #text < LARGE_ROW then
   --#include entries
   sound = pcall(add_removals, prefix, cjson.decode(recipe), key, text, clock)
 end

@@ -3,9 +3,8 @@
 --
 -- `rlj:turns` maps a row's key, or WHOLE_TABLE, to "<ticket> <time at which the turn ends>". The field
 -- `turns` of `rlj:meta` is when the last of them ends, and tells writers to look.
+--#constants WHOLE_TABLE PATIENT
 
-local WHOLE_TABLE = 'rlj:*'
-local PATIENT = 9e15 -- tickets from here on take no turn away from each other
 local LONGEST_MS = 60000 -- a turn that ends later was taken before the clock was set back
 
 local function is_over(time, clock)
