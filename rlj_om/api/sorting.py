@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from itertools import count
 from typing import Any
 
 from rlj_om.api import operands
@@ -87,11 +88,16 @@ def after(spec: Spec, params: list[Any], held: tuple[Any, ...], row: tuple[Any, 
         values = _position(held, spec.order, tuple(spec.sources))(params)(row)
     except AttributeError as error:  # from only()
         raise QueryError(f"after() takes a row that this query returned: {error}") from None
-    position: list[Param | None] = []
-    for value in values:
-        params += () if value is None else (value,)
-        position.append(None if value is None else Param(len(params) - 1))
-    conditions = keyset.after(spec.order, position)
+    kept = _keeping_after(spec, len(params), tuple([value is None for value in values]))
+    params += [value for value in values if value is not None]
+    return kept
+
+
+@lru_cache(maxsize=256)
+def _keeping_after(spec: Spec, first: int, nulls: tuple[bool, ...]) -> Spec:
+    """The position's values that are not NULL are the parameters from `first` on."""
+    numbers = count(first)
+    conditions = keyset.after(spec.order, [None if null else Param(next(numbers)) for null in nulls])
     if spec.grouped:
         return spec._replace(having=(*spec.having, *conditions))
     return spec._replace(where=(*spec.where, *conditions))

@@ -57,11 +57,14 @@ class BucketStore(Store):
         return [("1", "HEXISTS", shard.prefix + keys.ROWS, key), ("", "ZSCORE", shard.prefix + self.expiry, key)]
 
     def everything(self) -> list[Part]:
-        return self.in_order(self.key_path, None, None, nulls=True)
+        return self.in_key_order()
 
     def equal_index(self, path: Path) -> Index | None:
         ordered = self.index("order", path)
         return ordered and (self.index("bucket", path) or ordered)
+
+    def picks_one_quickly(self, path: Path) -> bool:
+        return bool(self.index("bucket", path))
 
     def prefetch(self, path: Path) -> Part | None:
         part, bucket = super().prefetch(path), self.index("bucket", path)

@@ -6,8 +6,7 @@ with a query for the rows that lack our mark and so are not in them.
 """
 
 import hashlib
-import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from rlj_om.backends.commands import Change, Commands, chunks
@@ -17,12 +16,12 @@ from rlj_om.schema import document, kinds
 from rlj_om.schema.document import Doc
 from rlj_om.schema.record import EACH, Data, Index, Path, Rule, TableRecord, name_of, tokenizer
 from rlj_om.schema.table import Column, Table
+from rlj_om.schema.vectors import is_measurable, option
 from rlj_om.wire.server import Server
 
 FOREIGN_ROWS: Part = {"op": "query", "query": "ismissing(@ours)"}
 _LARGEST = 1e308
 _RANGES_IN_A_QUERY = 40
-_LENGTHS = {"FLOAT32": (1e-22, 1e19), "FLOAT64": (1e-161, 1e154)}  # of vectors whose squares the type holds
 
 
 def fields_of(indexes: Collection[Index]) -> list[Index]:
@@ -49,23 +48,11 @@ def _values(index: Index, data: Data) -> list[Any]:
     return [value for value in values if value is not None]
 
 
-def _option(index: Index, name: str) -> str:
-    words = index.options.split()
-    return words[words.index(name) + 1]
-
-
 def _accepts(index: Index, value: Any) -> bool:
     if index.form == "search":
         return type(value) in ((str, bool) if _is_tag(index.paths[0]) else (int, float))
-    sized = isinstance(value, list | tuple) and len(value) == int(_option(index, "DIM"))
+    sized = isinstance(value, list | tuple) and len(value) == int(option(index, "DIM"))
     return sized and {int, float}.issuperset(map(type, value))
-
-
-def is_measurable(index: Index, vector: Sequence[float]) -> bool:
-    """Whether distances to the vector are numbers. One that is not upsets RediSearch's ranking of all the others."""
-    length = math.hypot(*vector)
-    least, most = _LENGTHS[_option(index, "TYPE")]
-    return length < most and (length > least or _option(index, "DISTANCE_METRIC") != "COSINE")
 
 
 def searchable(path: Path) -> bool:
@@ -169,8 +156,8 @@ class SearchStore(Store):
             for vector in _values(index, doc.data):
                 if not (_accepts(index, vector) and is_measurable(index, vector)):
                     raise StorageError(
-                        f"{self.name}.{index.fields} of {self.name} {key} must be {_option(index, 'DIM')} numbers that "
-                        f"fit {_option(index, 'TYPE')}, and for COSINE not all zero. Use None where there is no vector."
+                        f"{self.name}.{index.fields} of {self.name} {key} must be {option(index, 'DIM')} numbers that "
+                        f"fit {option(index, 'TYPE')}, and for COSINE not all zero. Use None where there is no vector."
                     )
 
     def location(self, shard: Shard, key: str) -> str:
@@ -201,7 +188,7 @@ class SearchStore(Store):
     def everything(self) -> list[Part]:
         if not self.index("order", self.key_path):
             return [{"op": "query", "query": "*"}]
-        foreign_rows, by_key = self.in_order(self.key_path, None, None, nulls=True)
+        foreign_rows, by_key = self.in_key_order()
         return [{"op": "everything", "foreign_rows": foreign_rows, "by_key": by_key}]
 
     def foreign_rows(self) -> list[Part]:
@@ -284,13 +271,18 @@ class SearchStore(Store):
 
         return counted
 
-    def between(self, path: Path, low: Any, high: Any) -> list[Part]:
-        index = self.index("search", path)
-        if not index or _is_tag(path):
-            return super().between(path, low, high)
-        parts = self._numeric(index, [(low, high)])
-        if self.index("order", path):
-            parts[0]["if_wide"] = super().between(path, low, high)[-1]
+    def between(self, index: Index, limits: Iterable[tuple[str, Any]], if_wide: list[Part]) -> list[Part]:
+        kind = kinds.KINDS[index.paths[0].kind]
+        lows: list[Any] = []
+        highs: list[Any] = []
+        for op, given in limits:
+            value = kinds.nearest(kind, given)
+            if kind is kinds.INT and isinstance(value, int) and value == given:  # both ends of a query are included
+                value += {">": 1, "<": -1}.get(op, 0)
+            (lows if op[0] == ">" else highs).append(value)
+        parts = self._numeric(index, [(max(lows, default=None), min(highs, default=None))])
+        if if_wide and if_wide[-1] is not FOREIGN_ROWS:
+            parts[0]["if_wide"] = if_wide[-1]
         return parts
 
     def within(self, path: Path, spans: Sequence[Span]) -> list[Part]:
@@ -330,7 +322,7 @@ class SearchStore(Store):
     def _in_sorted_set(self, wide: Part) -> Part | None:
         """The part that finds our rows among a query's matches in a sorted set, if there is such a set."""
         if wide["query"] == "*":
-            return self.in_order(self.key_path, None, None, nulls=True)[-1]
+            return self.in_key_order()[-1]
         for index in fields_of(self.record.indexes):
             if name_of(index) == wide.get("field") and self.index("order", path := index.paths[0]):
                 key = wide["key"]

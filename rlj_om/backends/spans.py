@@ -75,7 +75,7 @@ def overlap(a: Span, b: Span) -> Span:
 
 
 class SortedIndex:
-    """A complete `order` or `compound` index on single values, and the lookups through it."""
+    """A complete `order` or `compound` index, and the lookups through it."""
 
     def __init__(self, store: Store, index: Index) -> None:
         self.store = store

@@ -19,7 +19,7 @@ from rlj_om.schema import document, kinds
 from rlj_om.schema.adapted import codec_for
 from rlj_om.schema.codec import Codec
 from rlj_om.schema.document import Doc, DocumentForm
-from rlj_om.schema.entries import SORTED_SETS, following
+from rlj_om.schema.entries import SORTED_SETS
 from rlj_om.schema.fit import Fit
 from rlj_om.schema.record import (
     Data,
@@ -43,6 +43,10 @@ Counted = dict[str, Any]  # see count_rows in lua/exact.lua
 Naming = Callable[["Shard", Any], tuple[Any, ...] | None]
 Span = tuple[Any, Any]  # both ends are included
 _MOST_WORDS = 16  # that a lookup intersects; the evaluator checks any others
+
+
+def by_key_text(row_keys: Sequence[str]) -> list[Part]:
+    return [{"op": "get", "keys": chunk} for chunk in chunks(row_keys)]
 
 
 class Shard:
@@ -168,6 +172,9 @@ class Store(ABC):
         text = kinds.KINDS[self.partition_path.kind].text(value)
         return self.shards[keys.partition_of(text, len(self.shards))]
 
+    def is_partitioned_by(self, path: Path) -> bool:
+        return len(self.shards) > 1 and path.steps == self.partition_path.steps
+
     def shard_of(self, data: Data) -> Shard:
         return self.shards[0] if len(self.shards) == 1 else self.shard_for(reader(self.partition_path)(data))
 
@@ -243,7 +250,7 @@ class Store(ABC):
         return [part]
 
     def by_key(self, values: Iterable[Any]) -> list[Part]:
-        return [{"op": "get", "keys": chunk} for chunk in chunks(list(map(self.key_text, values)))]
+        return by_key_text(list(map(self.key_text, values)))
 
     def equal_index(self, path: Path) -> Index | None:
         return self.index("order", path)
@@ -271,6 +278,10 @@ class Store(ABC):
         """Whether `equal` finds the rows of many values much faster than `prefetch` does."""
         return False
 
+    def picks_one_quickly(self, path: Path) -> bool:
+        """Whether any one row of a value costs as little to find as their number."""
+        return False
+
     def prefetch(self, path: Path) -> Part | None:
         """The part that does `equal` once the read script has put in the keys that it found."""
         if self.is_key(path):
@@ -281,27 +292,21 @@ class Store(ABC):
     def range_index(self, path: Path) -> Index | None:
         return self.index("order", path)
 
-    def between(self, path: Path, low: Any, high: Any) -> list[Part]:
-        """The rows from `low` to `high`, both included. None is no bound."""
-        return self.in_order(path, low, high, nulls=False)
+    def between(self, index: Index, limits: Iterable[tuple[str, Any]], if_wide: list[Part]) -> list[Part]:
+        """The rows that meet limits such as ("<", 5), in a `range_index` that is the backend's own.
+
+        `if_wide` is the same lookup in a sorted set, where there is one.
+        """
+        raise NotImplementedError
 
     def within(self, path: Path, spans: Sequence[Span]) -> list[Part]:
         """The rows in any of these spans."""
         token = tokenizer(path)
         return self.foreign_rows() + self._spans(self._order(path), [(token(a), token(b)) for a, b in spans])
 
-    def in_order(self, path: Path, low: Any, high: Any, nulls: bool) -> list[Part]:
-        token = tokenizer(path)
-        start = f"[{token(low)}" if low is not None else "-" if nulls else f"({kinds.NULL_TOKEN}\1"
-        stop = f"({token(high)}\1" if high is not None else "+"
-        return self._range(path, start, stop)
-
-    def nulls(self, path: Path) -> list[Part]:
-        return self.foreign_rows() + self._tokens(self._order(path), [kinds.NULL_TOKEN])
-
-    def starting(self, path: Path, prefix: str) -> list[Part]:
-        start = kinds.text_token(prefix)
-        return self._range(path, f"[{start}", f"({following(start)}")
+    def in_key_order(self) -> list[Part]:
+        name = self.set_name(self._order(self.key_path))
+        return [*self.foreign_rows(), {"op": "range", "index": name, "start": "-", "stop": "+"}]
 
     def with_words(self, index: Index, stems: Iterable[str]) -> list[Part]:
         """The rows that have every one of the stems."""
@@ -346,10 +351,6 @@ class Store(ABC):
     def _spans(self, index: Index, spans: Sequence[Span]) -> list[Part]:
         parts = self._tokens(index, [first for first, _ in spans])
         return [{**part, "lasts": lasts} for part, lasts in zip(parts, chunks([b for _, b in spans]), strict=True)]
-
-    def _range(self, path: Path, start: str, stop: str) -> list[Part]:
-        name = self.set_name(self._order(path))
-        return [*self.foreign_rows(), {"op": "range", "index": name, "start": start, "stop": stop}]
 
     # Upkeep
 

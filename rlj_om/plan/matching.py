@@ -7,17 +7,18 @@ from typing import Any, NamedTuple
 
 from rlj_om.backends.commands import KEYS_IN_A_PART
 from rlj_om.backends.spans import EMPTY, WHOLE, Order, SortedField, SortedIndex, Span, Spans, overlap, sorted_indexes
-from rlj_om.backends.store import Counted, Store
+from rlj_om.backends.store import Counted, Part, Store
 from rlj_om.expr.compile import Params
 from rlj_om.expr.functions import STARTSWITH, UP_TO
-from rlj_om.expr.nodes import Compare, In, IsNull, Not, Param, Predicate, Sort, Test, columns_in
+from rlj_om.expr.nodes import Predicate, Sort, columns_in
 from rlj_om.plan.logical import Scan
+from rlj_om.plan.restrictions import EQUALITIES, RANGES, Restriction, Values, fixing, joined, restrictions
 from rlj_om.schema.record import Index, Path
 from rlj_om.schema.table import Column, Source
 
-Values = Callable[[Params, Any], Any]  # those that a field may have, given the parameters and a join's key
 Bound = Callable[[str, Params], list[Span]]  # the spans that pass a test, given the head of a field
 
+_BOUNDS = (*RANGES, "!=", "not null", STARTSWITH, UP_TO)
 _MOST_ENDS = 10_000  # of the spans that one script counts
 
 
@@ -28,40 +29,22 @@ def index_words(store: Store, index: Index | None) -> str:
     return f"the {names.get(index.form, f'{index.form} index')} on {index.fields}"
 
 
-def _values(condition: Predicate, column: Column) -> Values | None:
-    match condition:
-        case Compare("==", left, Param(number)) if left is column:
-            return lambda p, _: (p[number],)
-        case IsNull(term) if term is column:
-            return lambda _p, _key: (None,)
-        case In(term, Param(number)) if term is column:
-            return lambda p, _: p[number]
-    return None
+def is_unique(store: Store, *paths: Path) -> bool:
+    """Whether no two rows have the same values, none NULL, in all of these fields."""
+    rules = (rule for rule in store.record.rules if rule.kind == "unique")
+    return any(map(store.is_key, paths)) or any(set(rule.paths) <= set(paths) for rule in rules)
 
 
-def fixing(column: Column, conditions: Sequence[Predicate], key: Column | None = None) -> Values | None:
-    """The values to which an equality, or being a join's key, holds the column."""
-    if column is key:
-        return lambda _, value: (value,)
-    return next(filter(None, (_values(condition, column) for condition in conditions)), None)
-
-
-def _is_held(column: Column, conditions: Sequence[Predicate]) -> bool:
-    return not column.many and fixing(column, conditions) is not None
-
-
-def _bound(condition: Predicate, column: Column, field: SortedField) -> Bound | None:
-    match condition:
-        case Compare("!=", left, Param(number)) if left is column:
-            return lambda head, p: [field.compared(head, op, p[number]) for op in "<>"]
-        case Compare(op, left, Param(number)) if left is column and op != "==":
-            return lambda head, p: [field.compared(head, op, p[number])]
-        case Not(IsNull(term)) if term is column:
-            return lambda head, _: [field.compared(head, ">", None)]
-        case Test(function, (term, Param(number))) if term is column and function in (STARTSWITH, UP_TO):
-            test = field.starting if function is STARTSWITH else field.up_to
-            return lambda head, p: [test(head, p[number])]
-    return None
+def _bound(test: Restriction, field: SortedField) -> Bound:
+    op, number = test.op, test.number
+    if op == "!=":
+        return lambda head, p: [field.compared(head, side, p[number]) for side in "<>"]
+    if op == "not null":
+        return lambda head, _: [field.compared(head, ">", None)]
+    if op in RANGES:
+        return lambda head, p: [field.compared(head, op, p[number])]
+    span = field.starting if op is STARTSWITH else field.up_to
+    return lambda head, p: [span(head, p[number])]
 
 
 class Match:
@@ -87,23 +70,23 @@ class Match:
     def _fix(self, column: Column, field: SortedField, key: Column | None) -> bool:
         if column is key:
             self.keyed = True
-            self._equal.append((field, lambda _, value: (value,)))
+            self._equal.append((field, joined))
             return True
-        for condition in sorted(self.conditions, key=lambda condition: isinstance(condition, In)):
-            values, listed = _values(condition, column), isinstance(condition, In)
-            if values and not (listed and self.several):  # two lists would multiply
-                self.several |= listed
-                self.serves.append(condition)
-                self._equal.append((field, values))
+        for test in sorted(restrictions(self.conditions, *EQUALITIES, on=column), key=lambda test: test.scattered):
+            if not (test.scattered and self.several):  # two lists would multiply
+                self._serve(test)
+                self._equal.append((field, test.values()))
                 return True
         return False
 
     def _limit(self, column: Column, field: SortedField) -> None:
-        for condition in self.conditions if field.ordered else ():
-            if bound := _bound(condition, column, field):
-                self.several |= isinstance(condition, Compare) and condition.op == "!="
-                self.serves.append(condition)
-                self._bounds.append(bound)
+        for test in restrictions(self.conditions, *_BOUNDS, on=column) if field.ordered else ():
+            self._serve(test)
+            self._bounds.append(_bound(test, field))
+
+    def _serve(self, test: Restriction) -> None:
+        self.several |= test.scattered
+        self.serves.append(test.condition)
 
     @property
     def complete(self) -> bool:
@@ -113,11 +96,8 @@ class Match:
     @property
     def unique(self) -> bool:
         """Whether each span has at most one row."""
-        paths, store = {column.path for column in self.columns[: self.fixed]}, self.index.store
-        if any(isinstance(condition, IsNull) for condition in self.serves):
-            return False
-        rules = (rule for rule in store.record.rules if rule.kind == "unique")
-        return any(map(store.is_key, paths)) or any(paths.issuperset(rule.paths) for rule in rules)
+        paths = [column.path for column in self.columns[: self.fixed]]
+        return is_unique(self.index.store, *paths) and not restrictions(self.serves, "null")
 
     def spans(self, params: Params, key: Any = None) -> Spans:
         spans = [WHOLE]
@@ -135,21 +115,19 @@ class Match:
                 ends += piece
         return ends
 
+    def rows(self, params: Params) -> list[Part]:
+        return self.index.rows(self.spans(params))
+
     def counted(self, params: Params, keys: Sequence[Any]) -> Counted | None:
-        if self.keyed and self.fixed == 1 and not self._bounds:  # a join on its key alone, for each of many rows
-            equal = self._equal[0][0].equal
-            spans = [[] if (span := equal(WHOLE.low, key)) is EMPTY else list(span) for key in keys]
-        else:
-            spans = [self.spans(params, key) for key in keys]
+        spans = [self.spans(params, key) for key in keys]
         return {"index": self.index.name, "spans": spans} if sum(map(len, spans)) <= _MOST_ENDS else None
 
     def unsettled(self, keys: Sequence[Sort]) -> list[Sort]:
         """The sort keys that can differ within a span."""
         left: list[Sort] = []
-        single = [condition for condition in self.conditions if not isinstance(condition, In)]
+        held = [test.column for test in restrictions(self.conditions, "==", "null") if not test.column.many]
         for key in keys:
-            known = (*self.columns[: self.fixed], *(sort.term for sort in left))
-            if key.term not in known and not (isinstance(key.term, Column) and _is_held(key.term, single)):
+            if key.term not in (*self.columns[: self.fixed], *held, *(sort.term for sort in left)):
                 left.append(key)
         return left
 
@@ -168,7 +146,9 @@ class Match:
         return Order(reverse, self.fixed + agreeing, total, mirror and not total)
 
 
-def _columns(index: SortedIndex, source: Source, known: dict[Path, tuple[str, ...]]) -> list[Column]:
+def _columns(
+    index: SortedIndex, source: Source, known: dict[Path, tuple[str, ...]], conditions: Sequence[Predicate]
+) -> list[Column]:
     columns = []
     for path in index.index.paths:
         if index.store.is_key(path):
@@ -178,7 +158,8 @@ def _columns(index: SortedIndex, source: Source, known: dict[Path, tuple[str, ..
         else:
             break
     if index.index.form == "order" and len(index.fields) > 1:  # it lacks the rows that have a NULL
-        return columns if len(columns) == len(index.fields) and not any(c.nullable for c in columns) else []
+        present = all(not column.nullable or restrictions(conditions, "==", on=column) for column in columns)
+        return columns if present and len(columns) == len(index.fields) else []
     return columns
 
 
@@ -188,9 +169,15 @@ def matches(
     """One for each index that has every row, the shortest first. With `key`, those that can look a join's key up."""
     known = {column.path: column.names for column in source.table.columns if not column.reshaped}
     for index in sorted(sorted_indexes(store), key=lambda index: len(index.fields)):
-        columns = _columns(index, source, known)
+        columns = _columns(index, source, known, conditions)
         if columns and ((found := Match(index, columns, conditions, key)).keyed or key is None):
             yield found
+
+
+def match_on(store: Store, column: Column, conditions: Sequence[Predicate]) -> Match | None:
+    """With the index on this column alone. That of a list has an entry for each item."""
+    index = store.index("order", column.path)
+    return index and Match(SortedIndex(store, index), [column], conditions, None)
 
 
 class Counter(NamedTuple):

@@ -11,11 +11,12 @@ from rlj_om.backends.spans import Order
 from rlj_om.backends.store import Part, Store
 from rlj_om.expr import aggregates, functions
 from rlj_om.expr.compile import Params
-from rlj_om.expr.nodes import Aggregate, Call, Compare, In, IsNull, Not, Param, Predicate, Sort
+from rlj_om.expr.nodes import Aggregate, Call, IsNull, Not, Param, Sort, Term
 from rlj_om.plan import keyset
 from rlj_om.plan.access import FIRST_RADIUS, ORDERED, RANGE, Access, circles, describe
 from rlj_om.plan.logical import Scan
-from rlj_om.plan.matching import Match, matches
+from rlj_om.plan.matching import Match, match_on, matches
+from rlj_om.plan.restrictions import restrictions
 from rlj_om.schema import geo
 from rlj_om.schema.table import Column
 
@@ -40,23 +41,8 @@ def _exact(store: Store, scan: Scan, keys: Sequence[Sort], join_key: Column | No
     return _best([(match, match.order(keys)) for match in found if match.complete])
 
 
-def _is_scattered(condition: Predicate) -> bool:
-    return isinstance(condition, In) or (isinstance(condition, Compare) and condition.op == "!=")
-
-
-def in_order(store: Store, scan: Scan, keys: Sequence[Sort]) -> Access | None:
-    """A path that reads a table in the order of the first sort keys, so as to stop early."""
-    match keys[0]:
-        case Sort(Call(functions.DISTANCE, (Column() as column, Param(centre))), False):
-            return _nearest_first(store, scan, column, centre)
-        case Sort(Call(functions.IS_NULL, (Column() as column,))) if keys[1:] and keys[1].term is column:
-            return _nulls_moved(store, scan, column, keys[1].descending)
-    conditions = [condition for condition in scan.conditions if not _is_scattered(condition)]
-    found = [(match, match.order(keys)) for match in matches(store, scan.source, conditions)]
-    fit = _best([(match, order) for match, order in found if order.depth > match.fixed])
-    if not fit:
-        return None
-    (match, order), position = fit, keyset.position_in(scan.conditions, keys)
+def _ordered(match: Match, order: Order, words: str, position: dict[Term, Param | None] | None = None) -> Access:
+    """Reads a match's one span in an order: from its start, or from the position of a keyset page."""
     index, sorted_by = match.index, match.columns[match.fixed : order.depth]
 
     def parts(p: Params) -> list[Part]:
@@ -66,8 +52,24 @@ def in_order(store: Store, scan: Scan, keys: Sequence[Sort]) -> Access | None:
             spans = index.starting_at(spans, match.fixed, values, order.reverse)
         return index.in_order(spans, order.reverse)
 
-    words = f"{describe(store, index.index)}, in order, until there are enough rows"
     return Access(words, ORDERED, parts, match.serves, sorted_by, partial(index.passed, match.fixed))
+
+
+def in_order(store: Store, scan: Scan, keys: Sequence[Sort]) -> Access | None:
+    """A path that reads a table in the order of the first sort keys, so as to stop early."""
+    match keys[0]:
+        case Sort(Call(functions.DISTANCE, (Column() as column, Param(centre))), False):
+            return _nearest_first(store, scan, column, centre)
+        case Sort(Call(functions.IS_NULL, (Column() as column,))) if keys[1:] and keys[1].term is column:
+            return _nulls_moved(store, scan, column, keys[1].descending)
+    scattered = [test.condition for test in restrictions(scan.conditions) if test.scattered]
+    conditions = [condition for condition in scan.conditions if condition not in scattered]
+    found = [(match, match.order(keys)) for match in matches(store, scan.source, conditions)]
+    fit = _best([(match, order) for match, order in found if order.depth > match.fixed])
+    if not fit:
+        return None
+    words = f"{describe(store, fit[0].index.index)}, in order, until there are enough rows"
+    return _ordered(*fit, words, keyset.position_in(scan.conditions, keys))
 
 
 def _nulls_moved(store: Store, scan: Scan, column: Column, descending: bool) -> Access | None:
@@ -108,13 +110,8 @@ def by_rank(store: Store, scan: Scan, keys: Sequence[Sort]) -> Access | None:
 
     words = f"{describe(store, index.index)}, in order, taking the page by rank"
     if match.several or order.depth == match.fixed:
-        return Access(words, RANGE, lambda p: index.rows(match.spans(p)), match.serves, ranked=ranked)
-    sorted_by, passed = match.columns[match.fixed : order.depth], partial(index.passed, match.fixed)
-
-    def parts(p: Params) -> list[Part]:
-        return index.in_order(match.spans(p), order.reverse)
-
-    return Access(words, ORDERED, parts, match.serves, sorted_by, passed, ranked=ranked)
+        return Access(words, RANGE, match.rows, match.serves, ranked=ranked)
+    return replace(_ordered(match, order, words), ranked=ranked)
 
 
 def first_of_each(
@@ -148,8 +145,8 @@ def at_the_ends(store: Store, scan: Scan, wanted: Sequence[Aggregate], otherwise
 
 
 def _nearest_first(store: Store, scan: Scan, column: Column, centre: int) -> Access | None:
-    path, index = column.path, store.index("order", column.path)
-    if not index or column.source is not scan.source or column.many or column.reshaped:
+    path, nulls = column.path, match_on(store, column, [IsNull(column)])
+    if not nulls or column.source is not scan.source or column.many or column.reshaped:
         return None
     located = Not(IsNull(column)) in scan.conditions
     located |= any(circle[0] is column for condition in scan.conditions for circle in circles(condition))
@@ -158,8 +155,8 @@ def _nearest_first(store: Store, scan: Scan, column: Column, centre: int) -> Acc
         return [part for part in store.in_cells(path, geo.cover(p[centre], radius)) if part not in store.foreign_rows()]
 
     def first(p: Params) -> list[Part]:
-        before = store.nulls(path) if column.nullable and not located else store.foreign_rows()  # NULL sorts first
+        before = nulls.rows(p) if column.nullable and not located else store.foreign_rows()  # NULL sorts first
         return before + circle(p, FIRST_RADIUS)
 
-    words = f"ever wider circles in {describe(store, index)}, until there are enough rows"
+    words = f"ever wider circles in {describe(store, nulls.index.index)}, until there are enough rows"
     return Access(words, ORDERED, first, circle=circle)

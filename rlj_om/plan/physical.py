@@ -8,7 +8,7 @@ from rlj_om.expr.compile import tuple_of
 from rlj_om.expr.nodes import Exists, Predicate, Subquery, Values, has_subquery, sources_in, walk
 from rlj_om.plan import access, logical, output, rules, steps, summaries
 from rlj_om.plan.access import Access
-from rlj_om.plan.logical import Operator, Scan, Table
+from rlj_om.plan.logical import Operator, Table
 from rlj_om.plan.pipeline import Pipeline, key_rank, links
 from rlj_om.plan.steps import Fetch, IncludePlan, JoinStep
 from rlj_om.schema.table import Source
@@ -201,10 +201,8 @@ class Builder(Pipeline):
         inner = Builder(self.stores, self.parsers)
         inner.filtered = self.filtered
         inner.place(include.parent, fetch)
-        tree: Operator = Scan(include.joins[0].source)
-        for join in include.joins[1:]:
-            tree = logical.Join(tree, Scan(join.source), False, ())
-        graph = graph_of(logical.Filter(tree, tuple(condition for join in include.joins for condition in join.on)))
+        first, *rest = include.joins
+        graph = graph_of(logical.rows_of(nodes.Spec(first.source, tuple(rest), first.on)))
         inner.want_first(graph, include.order, include.limit)
         inner.join_all(graph.tables, graph.conditions)
         inner.compute(include.order)

@@ -11,7 +11,7 @@ from rlj_om.expr.nodes import MIRROR, Compare, Predicate, Sort, Term, has_subque
 from rlj_om.plan import access, bands, ordering, summaries
 from rlj_om.plan.access import Access
 from rlj_om.plan.logical import Scan
-from rlj_om.plan.matching import matches
+from rlj_om.plan.matching import is_unique, matches
 from rlj_om.plan.steps import Fetch, JoinStep, Prefetch, Step
 from rlj_om.plan.summaries import Usage
 from rlj_om.schema import kinds
@@ -48,7 +48,7 @@ def key_rank(store: Store, term: Term) -> int:
         return access.ONE
     if not (store.equal_index(term.path) or any(matches(store, term.source, (), term))):
         return access.ALL
-    return access.FEW if access.is_unique(store, term.path) else access.EQUAL
+    return access.FEW if is_unique(store, term.path) else access.EQUAL
 
 
 def _through(fetch: Fetch) -> str:
@@ -135,7 +135,7 @@ class Pipeline:
         match = max(matches(store, scan.source, scan.conditions, column), key=lambda m: len(m.serves), default=None)
         if alone and self.first_rows and (first := ordering.first_of_each(store, scan, column, *self.first_rows)):
             match, step.find_first = first
-        elif own and not (match and match.serves and not access.is_unique(store, column.path)):
+        elif own and not (match and match.serves and not is_unique(store, column.path)):
             return own
         assert match
         step.find = lambda p, keys: match.index.rows([end for key in keys for end in match.spans(p, key)])
@@ -201,7 +201,7 @@ class Pipeline:
         usage = self.usages.get(scan.source)
         if usage and usage.any_row and not scan.conditions:
             # Whether each row has a match is found in the script that reads them: for a few, or where that is cheap.
-            cheap = usage.one_row and key and usage.columns == {key} and step.store.index("bucket", key.path)
+            cheap = usage.one_row and key and usage.columns == {key} and step.store.picks_one_quickly(key.path)
             if cheap or self.root_rank <= access.FEW:
                 return
         self._summarize(step, scan, key, whole=step.how == "load" or self.root_rank == access.ALL)
@@ -217,9 +217,9 @@ class Pipeline:
         if self.root_rank > access.FEW and ours.batches_faster(join.paths[0]):
             return False
         together = (
-            len(ours.shards) == len(theirs.shards) > 1
-            and join.paths[0].steps == ours.partition_path.steps
-            and key.path.steps == theirs.partition_path.steps
+            len(ours.shards) == len(theirs.shards)
+            and ours.is_partitioned_by(join.paths[0])
+            and theirs.is_partitioned_by(key.path)
         )
         if not together and (len(ours.shards) > 1 or {s.slot for s in theirs.shards} != {ours.shards[0].slot}):
             return False

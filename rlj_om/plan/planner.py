@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from rlj_om.backends.store import Shard, Store
 from rlj_om.errors import QueryError, SchemaError
 from rlj_om.expr.nodes import (
-    Compare,
     Exists,
+    In,
     Include,
     Nearest,
-    Param,
+    Or,
     Spec,
     Subquery,
     Truth,
@@ -27,6 +27,7 @@ from rlj_om.plan.logical import JoinGraph, Scan
 from rlj_om.plan.matching import counting
 from rlj_om.plan.physical import Builder, graph_of
 from rlj_om.plan.pipeline import Parsers, key_rank, links
+from rlj_om.plan.restrictions import restrictions
 from rlj_om.plan.steps import Children, IncludePlan, JoinStep, Plan, Plans, Project, Sort
 from rlj_om.schema.table import Column, Source, Table
 
@@ -70,26 +71,24 @@ def plan_query(spec: Spec, stores: Stores, bare: bool) -> Plans:
     plans, named = Plans(candidates, slots), bool(root.access.naming)
     if root.access.ranked or root.access.rank == access.ONE:
         return replace(plans, brief=True, named=named)
-    equal = root.access.rank <= access.EQUAL and all(isinstance(test, Compare) for test in root.access.serves)
-    if equal and len(candidates) == 1:
+    listed = any(isinstance(test, In | Or) for test in root.access.serves)  # its parts may be too many for one script
+    if root.access.rank <= access.RANGE and not listed and len(candidates) == 1:
         plans = replace(plans, brief=True, fallback=plans)
     # Of several conditions, another might name fewer rows.
     return replace(plans, brief=True, named=True, fallback=plans) if named and len(lone.conditions) == 1 else plans
 
 
 def _children(plan: Plan) -> Children | None:
-    root, test = plan.root, next(iter(plan.root.access.serves), None)
+    root, keyed = plan.root, restrictions(plan.root.access.serves, "==", on=plan.root.source.key)
     steps = [step for step in plan.steps if not isinstance(step, Sort | Project)]
     if len(steps) == 1 and isinstance(steps[0], IncludePlan) and not steps[0].includes:
         steps = steps[0].steps
     if not (len(steps) == 1 and isinstance(join := steps[0], JoinStep) and root.access.rank == access.ONE):
         return None
-    if not (isinstance(test, Compare) and isinstance(test.right, Param) and test.left is root.source.key):
-        return None
     by_key = isinstance(join.by, Column) and join.by.source.table is root.source.table and join.by is join.by.source.key
     shards = [*root.store.shards, *join.store.shards]
     plain = not (join.summary or join.find or root.summary) and len(shards) == 2 and shards[0].slot == shards[1].slot
-    return Children(join, test.right.number) if by_key and plain else None
+    return Children(join, keyed[0].number) if keyed and by_key and plain else None
 
 
 def _lone_scan(graph: JoinGraph) -> Scan | None:

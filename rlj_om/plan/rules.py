@@ -6,8 +6,9 @@ from msgspec.structs import replace
 
 from rlj_om.expr import nodes
 from rlj_om.expr.logic import combine, conjuncts, rejects_null
-from rlj_om.expr.nodes import MIRROR, And, Compare, Exists, InQuery, Or, Param, Predicate, sources_in
+from rlj_om.expr.nodes import MIRROR, And, Compare, Exists, InQuery, Or, Predicate, sources_in
 from rlj_om.plan.logical import Filter, Join, Operator, Scan, Unary
+from rlj_om.plan.restrictions import restrictions
 from rlj_om.schema.table import Source
 
 Conditions = tuple[Predicate, ...]
@@ -64,11 +65,6 @@ def derive_filters_from_or(tree: Operator) -> Operator:
     return _each_condition(tree, derived)
 
 
-def _names_one_row(condition: Predicate, source: Source) -> bool:
-    keyed = isinstance(condition, Compare) and condition.op == "==" and condition.left is source.key
-    return keyed and isinstance(condition, Compare) and isinstance(condition.right, Param)
-
-
 def in_to_exists(tree: Operator) -> Operator:
     """`x in (select y)` is `exists(y == x)`: better than listing every y, if it is correlated or x is one row's."""
 
@@ -76,7 +72,7 @@ def in_to_exists(tree: Operator) -> Operator:
         if not isinstance(condition, InQuery) or nodes.is_list(condition.term) or nodes.aggregates_in(condition.term):
             return [condition]
         spec = condition.values.spec
-        pinned = any(_names_one_row(other, source) for other in others for source in sources_in(condition.term))
+        pinned = any(restrictions(others, "==", on=source.key) for source in sources_in(condition.term))
         if not (spec.plain and (pinned or sources_in(condition.values))) or nodes.is_list(spec.column):
             return [condition]
         return [Exists(spec._replace(where=(*spec.where, Compare("==", spec.column, condition.term))), 0, None)]

@@ -25,7 +25,8 @@ from rlj_om.expr.compile import Params
 from rlj_om.expr.nodes import Aggregate, Term, columns_in, source_in
 from rlj_om.plan import access, logical
 from rlj_om.plan.logical import JoinGraph, Scan
-from rlj_om.plan.matching import Values, counting, fixing, index_words, matches
+from rlj_om.plan.matching import counting, index_words, matches
+from rlj_om.plan.restrictions import Values, fixing
 from rlj_om.schema import kinds
 from rlj_om.schema.entries import group_name, rollup_paths
 from rlj_om.schema.record import Index, Path

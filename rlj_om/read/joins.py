@@ -3,8 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from rlj_om.backends.commands import chunks
-from rlj_om.backends.store import Shard
+from rlj_om.backends.store import Shard, by_key_text
 from rlj_om.plan.steps import JoinStep
 from rlj_om.read import summaries
 from rlj_om.read.flow import Flow, Groups, Row, Sink, by_key
@@ -150,7 +149,7 @@ def _load_summary(flow: Flow, step: JoinStep) -> Op[None]:
 def _routes(flow: Flow, step: JoinStep, values: Collection[Any]) -> dict[Shard, Collection[Any]]:
     """The shards in which each value must be looked up."""
     store = step.store
-    if len(store.shards) > 1 and step.paths[0].steps == store.partition_path.steps:
+    if store.is_partitioned_by(step.paths[0]):
         ordered = list(values)
         return dict(by_key(ordered, map(store.shard_for, ordered), {}))
     return dict.fromkeys(flow.shards(step) if values else (), values)
@@ -166,7 +165,7 @@ def _lookup(flow: Flow, step: JoinStep, keys: Collection[Any], one: bool) -> lis
         tasks.append(prefetch.task)
         values = [value for value in values if str(value) not in prefetch.keys]
     if index := flow.local_indexes.get(step):
-        return flow.tasks(step, [{"op": "get", "keys": chunk} for chunk in chunks(index.keys(values))])
+        return flow.tasks(step, by_key_text(index.keys(values)))
     find = step.find if flow.snapshot.watched else step.find_first or step.find
     for shard, routed in _routes(flow, step, values).items():
         parts = find(flow.params, list(routed)) if find else store.equal(path, routed, one)

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from operator import itemgetter, mul
 from typing import Any
 
-from rlj_om.backends.search import is_measurable
 from rlj_om.backends.store import Part
 from rlj_om.errors import QueryError
 from rlj_om.expr.compile import getter
@@ -18,6 +17,7 @@ from rlj_om.plan import access
 from rlj_om.plan.steps import Plan
 from rlj_om.read.flow import Flow, Row
 from rlj_om.schema.record import Index
+from rlj_om.schema.vectors import is_measurable
 from rlj_om.wire.effects import Op
 
 _MOST_NEIGHBOURS = 10_000  # Redis Stack's cap on results

@@ -7,9 +7,8 @@ its table has not been written to; when it has, the change log shows whether any
 from collections.abc import Callable, Collection
 from typing import Any
 
-from rlj_om.backends.commands import chunks
 from rlj_om.backends.pages import parse_page, without_expired
-from rlj_om.backends.store import Shard, Store
+from rlj_om.backends.store import Shard, Store, by_key_text
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import SchemaError
 from rlj_om.expr.compile import Params
@@ -142,10 +141,7 @@ class Footprint(Snapshot):
             for slot in {check.shard.slot for check in logged}:
                 yield from self.receive((yield from self.send(slot, [], ahead=False)))
             changed = {check.shard: self._others_changes(check.shard) for check in logged}
-            lookups = [
-                (shard, [{"op": "get", "keys": chunk} for chunk in chunks(list(keys))])
-                for shard, keys in changed.items()
-            ]
+            lookups = [(shard, by_key_text(list(keys))) for shard, keys in changed.items()]
             current = yield from checks.look(self.server, lookups)
         except Retryable:
             return False

@@ -1,0 +1,73 @@
+"""The conditions that an index can serve: those that test one column against a given value, or for NULL."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from rlj_om.expr.compile import Params
+from rlj_om.expr.functions import Function
+from rlj_om.expr.nodes import Compare, In, IsNull, Not, Param, Predicate, Test
+from rlj_om.schema.table import Column
+
+Values = Callable[[Params, Any], Any]  # those that a column may have, given the parameters and a join's key
+
+EQUALITIES = ("==", "in", "null")
+RANGES = ("<", "<=", ">", ">=")
+
+
+class Restriction(NamedTuple):
+    condition: Predicate
+    column: Column
+    op: Any  # a comparison's operator, a test's function, "in", "null" or "not null"
+    number: int = -1  # of its parameter, if it has one
+
+    @property
+    def scattered(self) -> bool:
+        """Whether its rows may lie in several places of an index."""
+        return self.op in ("in", "!=")
+
+    def values(self) -> Values:
+        """Those that one of EQUALITIES allows. None stands for NULL."""
+        number = self.number
+        if self.op == "null":
+            return lambda _p, _key: (None,)
+        return (lambda p, _: p[number]) if self.op == "in" else (lambda p, _: (p[number],))
+
+
+def _restriction(condition: Predicate) -> Restriction | None:
+    match condition:
+        case Compare(op, Column() as column, Param(number)):
+            return Restriction(condition, column, op, number)
+        case In(Column() as column, Param(number)):
+            return Restriction(condition, column, "in", number)
+        case Test(function, (Column() as column, Param(number), *_)):
+            return Restriction(condition, column, function, number)
+        case IsNull(Column() as column):
+            return Restriction(condition, column, "null")
+        case Not(IsNull(Column() as column)):
+            return Restriction(condition, column, "not null")
+    return None
+
+
+def restrictions(conditions: Iterable[Predicate], *ops: str | Function, on: Column | None = None) -> list[Restriction]:
+    """Those with one of these operators, or with any; on one column, or on any whose values an index can hold."""
+    found = [test for test in map(_restriction, conditions) if test and not test.column.reshaped]
+    return [test for test in found if (test.op in ops or not ops) and (on is None or test.column is on)]
+
+
+def by_column(tests: Iterable[Restriction]) -> dict[Column, list[Restriction]]:
+    found: dict[Column, list[Restriction]] = {}
+    for test in tests:
+        found.setdefault(test.column, []).append(test)
+    return found
+
+
+def joined(_: Params, key: Any) -> tuple[Any]:
+    """The Values of the column by which a join looks rows up."""
+    return (key,)
+
+
+def fixing(column: Column, conditions: Iterable[Predicate], key: Column | None = None) -> Values | None:
+    """The values to which an equality, or being a join's key, holds the column."""
+    if column is key:
+        return joined
+    return next((test.values() for test in restrictions(conditions, *EQUALITIES, on=column)), None)
