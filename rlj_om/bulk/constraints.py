@@ -13,15 +13,15 @@ from rlj_om.api.connection import catalog_of
 from rlj_om.api.expressions import Expr
 from rlj_om.bulk.errors import BadFile
 from rlj_om.expr.compile import converter, getter
+from rlj_om.maintenance.violations import Parents
 from rlj_om.schema import kinds, rules
 from rlj_om.schema.document import Doc
 from rlj_om.schema.record import Rule, reader, tokenizer
 from rlj_om.schema.table import Reference, Table
 from rlj_om.wire.drivers import run
 from rlj_om.wire.effects import Op
-from rlj_om.write.constraints import missing_parents
 
-_MOST_PARENTS = 20_000  # remembered as found
+_MOST_PARENTS = 20_000
 
 
 class _Spans:
@@ -99,7 +99,7 @@ class Constraints:
         self.spans = [_Spans(table, rule, f"rule{number}", scratch) for number, rule in enumerate(table.own_rules)]
         model: Any = table.model
         self.stored = bool(self.spans and model.find().count())
-        self.parents: dict[Reference, set[Any]] = {reference: set() for reference in table.references}
+        self.parents = {reference: Parents(_MOST_PARENTS) for reference in table.references}
 
     def add(self, lines: list[int], rows: list[Any], docs: list[Doc]) -> None:
         path = self.table.shape.key
@@ -121,17 +121,12 @@ class Constraints:
                 self.scratch.execute("insert into wanted values (?, ?, ?, ?)", wanted)
 
     def _missing(self, reference: Reference, values: list[Any]) -> Op[set[Any]]:
-        known, catalog = self.parents[reference], catalog_of(reference.parent)
-        if len(known) > _MOST_PARENTS:
-            known.clear()
-        unknown = set(values) - known - {None}
+        catalog = catalog_of(reference.parent)
 
         def attempt() -> Op[set[Any]]:
-            return (yield from missing_parents((yield from catalog.bind(reference.parent)), unknown))
+            return (yield from self.parents[reference].missing((yield from catalog.bind(reference.parent)), values))
 
-        missing = yield from catalog.persist(attempt)
-        known |= unknown - missing
-        return missing
+        return catalog.persist(attempt)
 
     def finish(self) -> None:
         scratch = self.scratch

@@ -5,6 +5,7 @@ Each step confirms the table's record, so a job stops once another process has m
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from rlj_om.backends.commands import Commands, chunks
 from rlj_om.backends.store import Shard, Store
 from rlj_om.errors import ServerError, UnreachableError
 from rlj_om.schema.document import EXPIRES, Doc
+from rlj_om.schema.record import Index
 from rlj_om.scripts import sources
 from rlj_om.scripts.calls import ask, flattened, run_commands
 from rlj_om.wire.effects import Op, Packed
@@ -94,13 +96,28 @@ def starting_with(start: str) -> str:
     return re.sub(r"([\\*?\[\]])", r"\\\1", start) + "*"
 
 
-def _scanning(cursor: bytes, start: str, kind: str | None) -> Command:
-    return ("SCAN", cursor, "COUNT", STEP, "MATCH", starting_with(start), *(("TYPE", kind) if kind else ()))
+def _scanning(cursor: bytes, pattern: str, kind: str | None, count: int = STEP) -> Command:
+    return ("SCAN", cursor, "COUNT", count, "MATCH", pattern, *(("TYPE", kind) if kind else ()))
+
+
+def find_keys(
+    server: Server, home: str, pattern: str, kind: str, unless: tuple[str, ...] = (), among: float = math.inf
+) -> Op[list[str]]:
+    """Keys that no record describes, on the node that has `home`, but for those that start with one of `unless`.
+
+    It gives all of them `among` so many of the node's keys, or without that limit the first that it finds.
+    """
+    cursor, found, seen = b"0", list[str](), 0
+    while True:
+        [(cursor, names)] = yield from run_commands(server, home, [_scanning(cursor, pattern, kind, 4 * STEP)])
+        found += [key for name in names if not (key := name.decode(errors="replace")).startswith(unless)]
+        if cursor == b"0" or (seen := seen + 4 * STEP) >= among or (found and among == math.inf):
+            return found
 
 
 def scan_keys(shard: Shard, start: str, kind: str | None, take: Callable[[list[bytes]], Op[Any]]) -> Op[None]:
     """The keys, of one type or of any, that begin with `start`. It walks all of the node's keys."""
-    return _walk(shard, lambda cursor: _scanning(cursor, start, kind), take)
+    return _walk(shard, lambda cursor: _scanning(cursor, starting_with(start), kind), take)
 
 
 def scan_items(shard: Shard, command: str, name: str, take: Callable[[dict[str, bytes]], Op[Any]]) -> Op[None]:
@@ -116,6 +133,11 @@ def scan_items(shard: Shard, command: str, name: str, take: Callable[[dict[str, 
 
 def paired(items: list[bytes]) -> dict[str, bytes]:
     return dict(zip(map(bytes.decode, items[::2]), items[1::2], strict=True))
+
+
+def key_set(store: Store) -> str:
+    """The sorted set of the table's primary keys."""
+    return store.set_name(Index("order", (store.key_path,)))
 
 
 def fetch_rows(shard: Shard, row_keys: Sequence[str]) -> Op[dict[str, Doc]]:
@@ -177,7 +199,8 @@ def _scan_keyed_rows(shard: Shard, take: Callable[[Shard, dict[str, Doc]], Op[An
     store, pace = shard.store, Pace(2 * STEP)
 
     def step(cursor: bytes) -> Command:
-        return ("SCANROWS", shard.packed, pace.size, int(timed), *_scanning(cursor, store.head, store.row_type))
+        scanning = _scanning(cursor, starting_with(store.head), store.row_type)
+        return ("SCANROWS", shard.packed, pace.size, int(timed), *scanning)
 
     def hand_on(row_keys: Sequence[str | None], texts: list[bytes | None], times: Sequence[int] = ()) -> Op[None]:
         pace.saw(texts)

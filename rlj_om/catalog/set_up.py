@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from rlj_om.backends import choice, keys
 from rlj_om.backends.buckets import BucketStore
 from rlj_om.catalog import nesting, search_index
-from rlj_om.catalog.scans import STEP, starting_with
+from rlj_om.catalog.scans import find_keys, starting_with
 from rlj_om.errors import SchemaError, ServerError
 from rlj_om.schema.entries import SORTED_SETS
 from rlj_om.schema.fit import Fields, Fit, first_fields
@@ -53,7 +53,7 @@ def unrecorded(server: Server, table: Table) -> BucketStore:
 
 def first_record(server: Server, table: Table, wanted: Callable[[], str]) -> Op[TableRecord]:
     """The record to store. If it names a RediSearch index, that is built."""
-    has_rows = yield from _has_bucket_rows(server, table)
+    has_rows = bool((yield from hash_of_rows(server, table)))
     record = new_record(table, "buckets" if has_rows else (yield from choose_backend(server, table, wanted())))
     if nested := (yield from nesting.inside(server, table)):
         record = choice.revised(record, nested=nested)
@@ -88,8 +88,9 @@ def forbids_writing(refusal: ServerError) -> bool:
     return bool(re.search(r"\b(READONLY|OOM|NOPERM|ACL)\b", cause))
 
 
-def has_any_rows(server: Server, table: Table) -> Op[bool]:
-    return (yield from _has_bucket_rows(server, table)) or bool((yield from _stock_row(server, table)))
+def has_unrecorded_rows(server: Server, table: Table) -> Op[bool]:
+    """For a model that has no table: whether redis-om has stored rows for it, or ours have lost their record."""
+    return bool((yield from hash_of_rows(server, table)) or (yield from _stock_row(server, table)))
 
 
 def choose_backend(server: Server, table: Table, wanted: str) -> Op[Backend]:
@@ -110,22 +111,18 @@ def choose_backend(server: Server, table: Table, wanted: str) -> Op[Backend]:
     return "buckets"
 
 
-def _has_bucket_rows(server: Server, table: Table) -> Op[bool]:
+def hash_of_rows(server: Server, table: Table) -> Op[str | None]:
+    """A key that holds rows of this model as `buckets` stores them, if there is one."""
     for shard in unrecorded(server, table).shards:
         if (yield from run_commands(server, shard.prefix, [("EXISTS", shard.prefix + keys.ROWS)])) == [1]:
-            return True
-    return False
+            return shard.prefix + keys.ROWS
+    return None
 
 
 def _first_key(server: Server, home: str, record: TableRecord, kind: str) -> Op[str | None]:
     """A key of this type among those that redis-om would take for the table's rows, on the node that has `home`."""
-    cursor, pattern = b"0", starting_with(record.rows_prefix + record.shape.pattern.partition("{pk}")[0])
-    while True:
-        page = ("SCAN", cursor, "MATCH", pattern, "TYPE", kind, "COUNT", 4 * STEP)
-        [(cursor, found)] = yield from run_commands(server, home, [page])
-        names = (name.decode(errors="replace") for name in found)
-        if (key := next((name for name in names if not name.startswith(record.nested)), None)) or cursor == b"0":
-            return key
+    pattern = starting_with(record.rows_prefix + record.shape.pattern.partition("{pk}")[0])
+    return next(iter((yield from find_keys(server, home, pattern, kind, unless=record.nested))), None)
 
 
 def stock_hash(server: Server, record: TableRecord) -> Op[str | None]:

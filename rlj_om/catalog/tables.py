@@ -152,7 +152,7 @@ class Catalog:
             if (
                 not set_up.forbids_writing(refusal)
                 or (yield from self.load(table.prefix))
-                or (yield from set_up.has_any_rows(self.server, table))
+                or (yield from set_up.has_unrecorded_rows(self.server, table))
             ):
                 raise
             store = set_up.unrecorded(self.server, table)
@@ -167,7 +167,7 @@ class Catalog:
             raise QueryError("The prefix changed in the middle of a call. Put the using() block around all of it.")
         cached = table.prefix in self._stores
         store = yield from self.opened(table)
-        if reason := _refusal(table, store.record):
+        if reason := why_closed(table, store.record) or _why_misshapen(table, store.record):
             self.forget(store.home)
             if cached:  # another process may have settled it since
                 return (yield from self.ensure(table))
@@ -179,6 +179,12 @@ class Catalog:
         while (store := (yield from self.load(table.prefix))) is None:
             yield from self._set_up(table)
         return store
+
+    def existing(self, table: Table) -> Op[Store | None]:
+        """As `opened`, but it sets a table up only for rows that are there already."""
+        if (yield from self.load(table.prefix)) or (yield from set_up.has_unrecorded_rows(self.server, table)):
+            return (yield from self.opened(table))
+        return None
 
     def fitted(self, table: Table, writing: bool) -> Op[Store]:
         """The store, if the model can rightly read it, or write it. The record learns of the model's new fields."""
@@ -291,12 +297,16 @@ class Catalog:
         return (yield from self._adopt(record)) if (yield from self._store(record, old.version)) else None
 
 
-def _refusal(table: Table, record: TableRecord) -> str | None:
+def why_closed(table: Table, record: TableRecord) -> str | None:
     if record.closed == "migrate":
         return f"{table.name} has redis-om's hashes at {table.rows_prefix}*. Run rlj_om.migrate() to take them over."
     if record.closed:
         job = f"rlj_om.{record.closed}()"
         return f"The table at {table.prefix}* is closed until {job} is done. If that was stopped, run it again."
+    return None
+
+
+def _why_misshapen(table: Table, record: TableRecord) -> str | None:
     if record.shape == table.shape:
         return None
     remedy = (

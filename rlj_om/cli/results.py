@@ -13,6 +13,8 @@ from typing import Any
 import msgspec
 from pydantic_core import to_jsonable_python
 
+from rlj_om.cli.progress import counted
+
 _json = msgspec.json.Encoder(decimal_format="number").encode
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _NUMBERS = (int, float, Decimal)
@@ -84,4 +86,4 @@ def _table(names: list[str], first: list[Row], rest: Iterator[Row]) -> Iterator[
     for row in chain(first, rest):
         count += 1
         yield line(row)
-    yield f"({count:,} row{'' if count == 1 else 's'})\n"
+    yield f"({counted(count, 'row')})\n"

@@ -13,20 +13,20 @@ from typing import Any
 
 from rlj_om.backends import keys
 from rlj_om.backends.buckets import BucketStore
-from rlj_om.backends.choice import indexes_for
 from rlj_om.backends.commands import Change, Commands, chunks
 from rlj_om.backends.pages import parse_page
 from rlj_om.backends.search import SearchStore
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import search_index
 from rlj_om.catalog.scans import apply, fetch_rows, fetch_timed, remove_keys, run_on, scan_items, scan_row_keys
-from rlj_om.catalog.set_up import on_backend
+from rlj_om.catalog.set_up import hash_of_rows, on_backend
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import SchemaError, ServerError, UnreachableError
 from rlj_om.maintenance.differences import Differences
-from rlj_om.maintenance.jobs import BATCH, Counter, Progress
+from rlj_om.maintenance.jobs import BATCH, KEYS_IN_MEMORY, Counter, Progress
 from rlj_om.maintenance.scratch import Scratch
 from rlj_om.maintenance.violations import Violations
+from rlj_om.read.seen import SeenKeys
 from rlj_om.schema import document
 from rlj_om.schema.document import Doc
 from rlj_om.schema.reasons import same
@@ -104,8 +104,8 @@ class _Conversion:
         else:
             self._refuse_unmigrated(store, ())
             try:
-                with closing(Scratch()) as scratch:
-                    self.moved = yield from _Copy(table, store, other, self.progress, scratch).run()
+                with closing(Scratch()) as scratch, closing(SeenKeys(KEYS_IN_MEMORY)) as seen:
+                    self.moved = yield from _Copy(table, store, other, self.progress, scratch, seen).run()
             except UnreachableError:
                 raise
             except (SchemaError, ServerError) as error:  # the table must not stay closed to writes
@@ -118,13 +118,12 @@ class _Conversion:
 
     def _refuse_unmigrated(self, store: Store, old_searches: tuple[str, ...]) -> None:
         table, record = self.table, store.record
-        wanted = set(indexes_for(table, record.backend))
-        wanted.difference_update(store.deferrable(wanted, table.rules))
-        matches = set(record.rules) == set(table.rules) and set(record.indexes) == wanted
-        differences = Differences(table, store, drop=False, others_write=False)
+        differences = Differences(table, store, drop=True, others_write=False)
+        rules, wanted = set(differences.rules), set(differences.indexes)
+        matches = set(record.rules) == rules and set(record.indexes) == wanted
         matches &= not (differences.fit.retyped or (record.fields and differences.has_row_work) or record.rewriting)
         if not matches or record.building or record.unproven or record.dropped or old_searches:
-            extra = set(record.rules) - set(table.rules) or set(record.indexes) - wanted
+            extra = set(record.rules) - rules or set(record.indexes) - wanted
             command = f"rlj_om.migrate({'drop=True' if extra else ''})"
             raise SchemaError(f"{table.name} has a migration to finish. Run {command} first.")
 
@@ -137,9 +136,8 @@ class _Conversion:
                 raise SchemaError(f"The search backend cannot be used at {source.server}: {obstacle}.")
             yield from scan_row_keys(target, refuse)
             return
-        for name in (shard.prefix + keys.ROWS for shard in target.shards):
-            if (yield from run_on(source.shards[0], [("EXISTS", name)])) == [1]:
-                raise _in_the_way(self.table, name)
+        if name := (yield from hash_of_rows(source.server, self.table)):
+            raise _in_the_way(self.table, name)
 
     def _remove(self, store: Store) -> Op[None]:
         """Removes all that the backend which is being left holds of the table."""
@@ -190,7 +188,9 @@ class _Conversion:
 class _Copy:
     """Copies and verifies. One of the backends is search, so all the keys are on one server."""
 
-    def __init__(self, table: Table, source: Store, target: Store, progress: Progress | None, scratch: Scratch) -> None:
+    def __init__(
+        self, table: Table, source: Store, target: Store, progress: Progress | None, scratch: Scratch, seen: SeenKeys
+    ) -> None:
         self.table = table
         self.source = source
         self.target = target
@@ -198,7 +198,7 @@ class _Copy:
         self.receipts = source.home + _RECEIPTS
         self.copying = Counter(progress, f"Copying {table.name}")
         self.verifying = Counter(progress, f"Verifying {table.name}")
-        self.verified: set[str] = set()
+        self.verified = seen
         # An interval index is right only if none overlap, and another library's rows were never checked.
         self.overlaps = Violations(source, {}, [r for r in source.record.rules if r.kind == "no_overlap"], scratch)
 
@@ -210,7 +210,7 @@ class _Copy:
         yield from scan_items(self.searched.shards[0], "HSCAN", _RECEIPTS, self._verify_none_deleted)
         for problem in (yield from self.overlaps.problems()):
             raise SchemaError(f"{problem}, so the table was left as it was. Fix that row, and convert again.")
-        return len(self.verified)
+        return self.verifying.count
 
     def _models(self, store: Store, docs: list[Doc]) -> list[Any]:
         page = b",\n".join(doc.text for doc in docs)
@@ -275,13 +275,12 @@ class _Copy:
                 if not same(original, copy) or self._unknown(rows[key]) != self._unknown(copies[key]):
                     raise self._changed(key)
         yield from self.overlaps.see(shard, rows)
-        self.verified.update(rows)
-        self.verifying.add(len(rows))
+        self.verifying.add(len(self.verified.fresh(list(rows), list(rows))))
 
     def _verify_none_deleted(self, receipts: dict[str, bytes]) -> Op[None]:
         now = yield from clock(self.source.server, self.source.home)
-        for key, receipt in receipts.items():
-            if key not in self.verified and _lasts(receipt, now):
+        for key in self.verified.fresh(list(receipts), list(receipts)):
+            if _lasts(receipts[key], now):
                 raise self._changed(key)
 
     def _changed(self, key: str) -> SchemaError:

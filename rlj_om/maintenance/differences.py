@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from rlj_om.backends.choice import indexes_for
 from rlj_om.backends.store import Store
 from rlj_om.errors import SchemaError
+from rlj_om.maintenance.jobs import refuse_converting
 from rlj_om.schema.fit import Fields, Fit, Part, agrees, covers, same_default
 from rlj_om.schema.record import FORMAT, Index, Names, Rule, StoredField
 from rlj_om.schema.stored_fields import DeclaredField, conversion, widens
@@ -32,6 +33,7 @@ def _needs_new_values(field: DeclaredField, stored: StoredField) -> bool:
 class Differences:
     def __init__(self, table: Table, store: Store, drop: bool, others_write: bool) -> None:
         self.table = table
+        self.store = store
         self.record = record = store.record
         self.fit = fit = Fit(table, record)
         self.drop = drop
@@ -54,9 +56,7 @@ class Differences:
 
     def refuse_impossible(self, job: str) -> None:
         table, record, fit = self.table, self.record, self.fit
-        if record.converting or record.leaving:
-            target = record.converting or record.backend
-            raise SchemaError(f"The conversion of {table.name} to {target} is unfinished. Run it again first.")
+        refuse_converting(self.store)
         if reason := fit.name_refusal():
             raise SchemaError(reason)
         for stored in without(fit.fields, (stored for _, stored in fit.pairs)):

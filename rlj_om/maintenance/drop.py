@@ -1,22 +1,19 @@
 """Removes tables, with all their keys. One that is half removed is refused to readers and writers."""
 
-import logging
 from collections.abc import Sequence
 
 from rlj_om.backends import keys
 from rlj_om.backends.commands import chunks
 from rlj_om.backends.store import Shard, Store
-from rlj_om.catalog import moved, nesting, search_index, set_up
+from rlj_om.catalog import moved, nesting, search_index
+from rlj_om.catalog.row_counts import has_rows
 from rlj_om.catalog.scans import STEP, run_on, scan_keys, scan_row_keys
 from rlj_om.catalog.tables import Catalog
-from rlj_om.errors import ForeignKeyError, SchemaError
+from rlj_om.errors import ForeignKeyError
 from rlj_om.maintenance import indexing
-from rlj_om.maintenance.jobs import Counter, Progress
-from rlj_om.maintenance.status import has_rows
+from rlj_om.maintenance.jobs import Counter, Progress, log, refuse_converting
 from rlj_om.schema.table import Table
 from rlj_om.wire.effects import Op
-
-log = logging.getLogger("rlj_om.maintenance")
 
 
 def drop(catalog: Catalog, tables: Sequence[Table], progress: Progress | None) -> Op[None]:
@@ -25,10 +22,7 @@ def drop(catalog: Catalog, tables: Sequence[Table], progress: Progress | None) -
     def attempt() -> Op[None]:
         catalog.forget()
         for table in tables:
-            if not (yield from catalog.load(table.prefix)) and (yield from set_up.has_any_rows(catalog.server, table)):
-                yield from catalog.opened(table)  # rows from redis-om
-        for prefix in prefixes:
-            if store := (yield from catalog.load(prefix)):
+            if store := (yield from catalog.existing(table)):
                 yield from _refuse(catalog, store, prefixes)
         for prefix in prefixes:
             while (store := (yield from catalog.load(prefix))) and store.record.closed != "drop":
@@ -45,8 +39,7 @@ def drop(catalog: Catalog, tables: Sequence[Table], progress: Progress | None) -
 
 def _refuse(catalog: Catalog, store: Store, together: set[str]) -> Op[None]:
     record = store.record
-    if record.converting or record.leaving:
-        raise SchemaError(f"The conversion of {store.name} is unfinished. Run it again first.")
+    refuse_converting(store)
     if store.census:  # there is no such index, but a user who may not drop one is refused
         yield from search_index.drop(store.server, f"{record.prefix}rlj:search")
     for prefix in set(record.children) - together:

@@ -13,9 +13,10 @@ from rlj_om.backends.pages import without_expired
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import set_up
 from rlj_om.catalog.scans import scan_rows
-from rlj_om.catalog.tables import Catalog
+from rlj_om.catalog.tables import Catalog, why_closed
 from rlj_om.errors import SchemaError
-from rlj_om.maintenance.jobs import Counter, Progress, decode_together
+from rlj_om.maintenance.jobs import KEYS_IN_MEMORY, Counter, Progress, decode_together
+from rlj_om.plan.planner import slots_of
 from rlj_om.read.seen import SeenKeys
 from rlj_om.read.snapshot import Request, Snapshot
 from rlj_om.schema.document import Doc
@@ -25,7 +26,6 @@ from rlj_om.schema.table import Table
 from rlj_om.scripts.calls import clock, run_commands
 from rlj_om.wire.effects import Op
 
-_KEYS_IN_MEMORY = 20_000
 _CACHE_KILOBYTES = 40_000  # of the file that holds the other keys, which come in no order
 _CATCH_UP = 1.0  # seconds between looks at the logs of the slots that are not being read
 
@@ -49,26 +49,33 @@ def dump(catalog: Catalog, tables: Sequence[Table], output: Output, progress: Pr
     def attempt() -> Op[list[Totals]]:
         catalog.forget()
         found, unused = {}, []
-        for table in tables:
-            if not (yield from catalog.load(table.prefix)) and (yield from set_up.has_any_rows(catalog.server, table)):
-                yield from catalog.ensure(table)  # rows from redis-om
+        for table in tables:  # setting one up may change another's record
+            yield from catalog.existing(table)
         for table in tables:
             if store := (yield from catalog.load(table.prefix)):
                 found[store] = _described(table, store.record)
             else:  # it is empty, and can be named to `restore` like any other
                 unused.append(set_up.new_record(table, "buckets"))
         output.begin([*found.values(), *unused])
-        with closing(SeenKeys(_KEYS_IN_MEMORY, _CACHE_KILOBYTES)) as seen:
+        with closing(SeenKeys(KEYS_IN_MEMORY, _CACHE_KILOBYTES)) as seen:
             totals = yield from _Dump(catalog, list(found), output, seen, progress).run()
         return totals + [Totals() for _ in unused]
 
     return catalog.persist(attempt, output.is_final)
 
 
+def last_key(store: Store) -> Op[int]:
+    """The highest automatic key that has been given out."""
+    [last] = yield from run_commands(store.server, store.home, [("HGET", store.home + keys.META, "sequence")])
+    return int(last or 0)
+
+
 def _described(table: Table, record: TableRecord) -> TableRecord:
     """The record, with all that is needed to read the rows."""
-    if record.closed or record.rewriter or any(field.becoming or field.moving for field in record.fields):
-        job = record.closed or ("rewrite" if record.rewriter else "migrate")
+    if reason := why_closed(table, record):
+        raise SchemaError(reason)
+    if record.rewriter or any(field.becoming or field.moving for field in record.fields):
+        job = "rewrite" if record.rewriter else "migrate"
         raise SchemaError(f"{table.name} is half changed. Wait for rlj_om.{job}(), or run it again if it was stopped.")
     fields = tuple(replace(field, sparse=field.may_lack, filling=False) for field in Fit(table, record).recorded)
     return replace(record, model=table.name, fields=fields, unverified=record.unverified or not record.fields)
@@ -83,10 +90,7 @@ class _Dump:
         self.seen = seen
         self.progress = progress
         self.totals = [Totals() for _ in stores]
-        slots: dict[int, list[Shard]] = {}
-        for shard in (shard for store in stores for shard in store.shards):
-            slots.setdefault(shard.slot, []).append(shard)
-        self.snapshot = Snapshot(catalog.server, slots)
+        self.snapshot = Snapshot(catalog.server, slots_of(stores))
         self.waiting: tuple[Shard, dict[str, bytes]] | None = None  # a page, for the answers to `requests`
         self.requests: list[Request] = []
         self.all_asked = 0.0
@@ -102,8 +106,7 @@ class _Dump:
         yield from self._ask(self.snapshot.slots)
         yield from self._settle()
         for store, totals in zip(self.stores, self.totals, strict=True):
-            [last] = yield from run_commands(store.server, store.home, [("HGET", store.home + keys.META, "sequence")])
-            totals.sequence = int(last or 0)
+            totals.sequence = yield from last_key(store)
         return self.totals
 
     def _take(self, shard: Shard, rows: dict[str, Doc]) -> Op[None]:

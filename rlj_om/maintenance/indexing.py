@@ -6,12 +6,12 @@ from rlj_om.backends import keys
 from rlj_om.backends.commands import Commands
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import search_index
-from rlj_om.catalog.scans import STEP, Pace, apply, fetch_timed, remove_keys, run_on, scan_rows
+from rlj_om.catalog.scans import STEP, Pace, apply, fetch_timed, key_set, remove_keys, run_on, scan_rows
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import IntegrityError, SchemaError
 from rlj_om.maintenance.jobs import Counter, decode_together, for_rows
 from rlj_om.maintenance.resaving import Resaving
-from rlj_om.maintenance.walk import Walk, key_in, key_set
+from rlj_om.maintenance.walk import Walk, key_in
 from rlj_om.schema import document
 from rlj_om.schema.adapted import AdaptedCodec
 from rlj_om.schema.document import Doc

@@ -1,5 +1,6 @@
 """What the long operations share: reports, and steps that are safe beside live writers."""
 
+import logging
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 import msgspec
 
 from rlj_om.backends.commands import Commands, chunks
-from rlj_om.backends.store import Shard
+from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.tables import Catalog, RelatedStores
+from rlj_om.errors import SchemaError
 from rlj_om.schema.document import Doc
 from rlj_om.schema.record import Data, leniently
 from rlj_om.wire.effects import Op
@@ -20,6 +22,9 @@ Rewrite = Callable[[str, Doc], Doc | None]  # a row's new document, or None to l
 Reindex = Callable[[str, Doc | None, Commands], None]
 
 BATCH = 100  # rows in one script
+KEYS_IN_MEMORY = 20_000  # of the rows that a job has seen; the others go to a file
+
+log = logging.getLogger("rlj_om.maintenance")
 
 _decode_objects = msgspec.json.Decoder(list[Data]).decode
 
@@ -94,6 +99,13 @@ def decode_together(rows: dict[Any, Doc]) -> None:
         return
     if len(values) == len(plain):
         rows.update({key: Doc(text, data) for (key, text), data in zip(plain, values, strict=True)})
+
+
+def refuse_converting(store: Store) -> None:
+    record = store.record
+    if record.converting or record.leaving:
+        target = record.converting or record.backend
+        raise SchemaError(f"The conversion of {store.name} to {target} is unfinished. Run it again first.")
 
 
 def belongs(shard: Shard, doc: Doc) -> bool:

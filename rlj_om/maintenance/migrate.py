@@ -7,7 +7,6 @@ is written under both names until its indexes and constraints have moved.
 
 from __future__ import annotations
 
-import logging
 from typing import Any
 
 from msgspec.structs import replace
@@ -20,7 +19,7 @@ from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import SchemaError
 from rlj_om.maintenance import indexing, takeover
 from rlj_om.maintenance.differences import Differences, without
-from rlj_om.maintenance.jobs import Counter, Problem, Progress
+from rlj_om.maintenance.jobs import Counter, Problem, Progress, log
 from rlj_om.maintenance.resaving import Resaving
 from rlj_om.maintenance.violations import broken_constraints, refusal_for
 from rlj_om.maintenance.walk import transform_rows
@@ -30,8 +29,6 @@ from rlj_om.schema.record import FORMAT
 from rlj_om.schema.stored_fields import holders, widens
 from rlj_om.schema.table import Table
 from rlj_om.wire.effects import Op
-
-log = logging.getLogger("rlj_om.maintenance")
 
 
 def pending(catalog: Catalog, table: Table, drop: bool) -> Op[list[str]]:

@@ -3,7 +3,6 @@
 The rows keep the fields that the dump recorded. The models give the key prefixes, partitions, indexes and constraints.
 """
 
-import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -14,15 +13,15 @@ from rlj_om.backends import choice, keys
 from rlj_om.backends.commands import Change, Commands, chunks
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import search_index, set_up
+from rlj_om.catalog.row_counts import has_rows
 from rlj_om.catalog.scans import applying, run_on, where_allowed
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import SchemaError, ServerError, StorageError, UnreachableError
 from rlj_om.maintenance import drop
 from rlj_om.maintenance.differences import without
-from rlj_om.maintenance.dump import Totals
-from rlj_om.maintenance.jobs import BATCH, Counter, Problem, Progress, decode_together
+from rlj_om.maintenance.dump import Totals, last_key
+from rlj_om.maintenance.jobs import BATCH, Counter, Problem, Progress, decode_together, log
 from rlj_om.maintenance.presorting import Presorter
-from rlj_om.maintenance.status import has_rows
 from rlj_om.maintenance.violations import broken_constraints, refusal_for
 from rlj_om.schema import document
 from rlj_om.schema.document import Doc
@@ -37,8 +36,6 @@ from rlj_om.wire.server import Call
 Pages = Callable[[], Iterator[tuple[int, list[bytes]]]]  # each a table's number in the dump, and some of its rows
 
 _WIDE_BYTES = 4096  # as in lua/review.lua
-
-log = logging.getLogger("rlj_om.maintenance")
 
 
 class Dumped(NamedTuple):
@@ -103,7 +100,7 @@ class _Restore:
         """It changes nothing, so that a table which is in the way stops the restore of them all."""
         catalog, table = self.catalog, item.table
         old = yield from catalog.load(table.prefix)
-        if (yield from self._has_rows(old)) if old else (yield from set_up.has_any_rows(catalog.server, table)):
+        if (yield from self._has_rows(old)) if old else (yield from set_up.has_unrecorded_rows(catalog.server, table)):
             raise _occupied(table)
         wanted = old.record.backend if old and catalog.backend() == "auto" else catalog.backend()
         record = set_up.new_record(table, (yield from set_up.choose_backend(catalog.server, table, wanted)))
@@ -154,8 +151,7 @@ class _Restore:
             if store is None:
                 yield from catalog.create(table, record)
             elif store.record.closed:
-                meta = ("HGET", store.home + keys.META, "sequence")
-                sequence = max(sequence, int((yield from run_commands(store.server, store.home, [meta]))[0] or 0))
+                sequence = max(sequence, (yield from last_key(store)))
                 yield from drop.remove(catalog, store, Counter(None, ""))
             elif (closed := (yield from catalog.change(store, True, closed="restore"))) and (
                 yield from has_rows(closed)

@@ -3,8 +3,8 @@
 from rlj_om.catalog.set_up import stamp
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import ConflictError, IntegrityError, SchemaError
-from rlj_om.maintenance.jobs import Progress
-from rlj_om.maintenance.migrate import Migration, breaks_reads, log
+from rlj_om.maintenance.jobs import Progress, log
+from rlj_om.maintenance.migrate import Migration, breaks_reads
 from rlj_om.maintenance.resaving import Resaving, Rewriting, RowFunction
 from rlj_om.maintenance.walk import transform_rows
 from rlj_om.schema.fit import Fit

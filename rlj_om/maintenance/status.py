@@ -4,16 +4,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rlj_om.backends import keys
-from rlj_om.backends.store import Shard, Store
+from rlj_om.backends.store import Store
 from rlj_om.catalog import search_index, set_up
-from rlj_om.catalog.scans import run_on, scan_row_keys
+from rlj_om.catalog.row_counts import count_rows
+from rlj_om.catalog.scans import key_set, run_on, where_allowed
 from rlj_om.catalog.tables import Catalog
-from rlj_om.errors import SchemaError, ServerError, UnreachableError
-from rlj_om.maintenance.jobs import Counter
+from rlj_om.errors import SchemaError
 from rlj_om.maintenance.migrate import pending
-from rlj_om.maintenance.walk import key_set
+from rlj_om.maintenance.walk import key_in
 from rlj_om.schema.table import Table
-from rlj_om.scripts.calls import clock
 from rlj_om.wire.effects import Op
 
 _SAMPLE = 20  # rows, where each is a key
@@ -44,13 +43,13 @@ def status(catalog: Catalog, table: Table) -> Op[TableStatus]:
             record = store.record
             found.backend, found.partitions = record.backend, len(store.shards)
             found.rows = yield from count_rows(store)
-            found.memory = yield from _memory(store, found.rows)
+            found.memory = yield from where_allowed(_memory(store, found.rows))
             found.indexes = [f"{index}{' (being built)' * (index in record.building)}" for index in record.indexes]
             found.constraints = [f"{rule}{' (unproven)' * (rule in record.unproven)}" for rule in record.rules]
             if record.rewriter:
                 found.problem = f"A rewrite of {table.name} is unfinished."
         else:
-            found.exists = yield from set_up.has_any_rows(catalog.server, table)
+            found.exists = yield from set_up.has_unrecorded_rows(catalog.server, table)
         try:
             found.steps = [step.partition(": ")[2] for step in (yield from pending(catalog, table, drop=False))]
         except SchemaError as refusal:
@@ -60,55 +59,22 @@ def status(catalog: Catalog, table: Table) -> Op[TableStatus]:
     return catalog.persist(attempt)
 
 
-def count_rows(store: Store) -> Op[int]:
-    """By the table's own figures, so whatever its model is."""
-    if store.census and (figures := (yield from search_index.figures(store.server, store.census))):
-        return int(figures[b"num_docs"])
-    total = 0
-    for shard in store.shards:
-        now = yield from clock(store.server, shard.prefix)
-        size = ("ZCARD", shard.prefix + key_set(store)) if store.shares_rows else ("HLEN", shard.prefix + keys.ROWS)
-        stored, expired = yield from run_on(shard, [size, ("ZCOUNT", shard.prefix + store.expiry, "-inf", now)])
-        total += max(0, stored - expired)
-    return total
-
-
-def has_rows(store: Store) -> Op[bool]:
-    counter = Counter(None, "")
-
-    def count(shard: Shard, row_keys: list[str]) -> Op[None]:
-        counter.add(len(row_keys))
-        yield from ()
-
-    counter.add((yield from count_rows(store)))
-    if not counter.count and (yield from search_index.may_leave_rows_out(store)):
-        yield from scan_row_keys(store, count)
-    return counter.count > 0
-
-
-def _memory(store: Store, rows: int) -> Op[int | None]:
+def _memory(store: Store, rows: int) -> Op[int]:
     record, total = store.record, 0.0
     names = [store.expiry, keys.META, "rlj:log", *(name for i in record.indexes for name in store.index_keys(i))]
     copies = 1 + sum(bool(store.copy_prefix(index)) for index in record.indexes)
-    try:
-        for shard in store.shards:
-            hashed, *sizes = yield from run_on(
-                shard, [("MEMORY", "USAGE", shard.prefix + n) for n in (keys.ROWS, *names)]
-            )
-            total += (hashed or 0) * copies + sum(filter(None, sizes))
-        if store.shares_rows:
-            total += rows * (yield from _row_size(store)) + (yield from _search_size(store))
-    except UnreachableError:
-        raise
-    except ServerError:
-        return None
+    for shard in store.shards:
+        hashed, *sizes = yield from run_on(shard, [("MEMORY", "USAGE", shard.prefix + n) for n in (keys.ROWS, *names)])
+        total += (hashed or 0) * copies + sum(filter(None, sizes))
+    if store.shares_rows:
+        total += rows * (yield from _row_size(store)) + (yield from _search_size(store))
     return round(total)
 
 
 def _row_size(store: Store) -> Op[float]:
     [shard] = store.shards
     [members] = yield from run_on(shard, [("ZRANDMEMBER", shard.prefix + key_set(store), _SAMPLE)])
-    names = [store.location(shard, member.partition(b"\0")[2].decode()) for member in members]
+    names = [store.location(shard, key_in(member)) for member in members]
     sizes: list[Any] = list(filter(None, (yield from run_on(shard, [("MEMORY", "USAGE", name) for name in names]))))
     return sum(sizes) / len(sizes) if sizes else 0.0
 

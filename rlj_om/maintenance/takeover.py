@@ -3,7 +3,6 @@
 A hash is deleted only after its row is written, and only if it is still as it was read, so this can be run again.
 """
 
-import logging
 from collections.abc import Iterable
 from functools import partial
 
@@ -15,7 +14,7 @@ from rlj_om.catalog import set_up
 from rlj_om.catalog.scans import fetch_timed, run_on, scan_row_keys
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import SchemaError
-from rlj_om.maintenance.jobs import BATCH, Counter, Progress
+from rlj_om.maintenance.jobs import BATCH, Counter, Progress, log
 from rlj_om.schema.adapted import AdaptedCodec
 from rlj_om.schema.document import Doc
 from rlj_om.schema.fit import Fit
@@ -26,8 +25,6 @@ from rlj_om.write.draft import Draft
 from rlj_om.write.intents import carried
 
 STEP = "take over the hashes that redis-om stored"
-
-log = logging.getLogger("rlj_om.maintenance")
 
 
 def is_due(store: Store) -> Op[bool]:

@@ -1,7 +1,7 @@
 """Finds the stored rows that break constraints."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -20,7 +20,7 @@ from rlj_om.write.constraints import missing_parents
 Place = tuple[Shard, str]
 Held = dict[Place, tuple[Any, ...]]  # each row's values of a rule's fields
 
-_MOST_PARENTS = 200_000  # remembered as found
+_MOST_PARENTS = 200_000
 _ERRORS = {"unique": UniqueError, "foreign_key": ForeignKeyError, "no_overlap": IntegrityError}
 
 
@@ -42,6 +42,22 @@ def read_together(*places: Place) -> Op[list[Doc | None]]:
     ]
 
 
+class Parents:
+    """Looks for the parents that rows refer to, and remembers up to `most` of those that it has found."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._found: set[Any] = set()
+
+    def missing(self, parent: Store, values: Iterable[Any]) -> Op[set[Any]]:
+        if len(self._found) > self._most:
+            self._found.clear()
+        unknown = set(values) - self._found - {None}
+        missing = yield from missing_parents(parent, unknown)
+        self._found |= unknown - missing
+        return missing
+
+
 class Violations:
     """Rows change while they are scanned, so each suspect is read again, at one instant with its counterpart."""
 
@@ -49,7 +65,7 @@ class Violations:
         self.store = store
         self.related = related
         self._spans = {rule: Spans(scratch) for rule in rules if rule.kind != "foreign_key"}
-        self._parents: dict[Rule, set[Any]] = {rule: set() for rule in rules if rule.kind == "foreign_key"}
+        self._parents = {rule: Parents(_MOST_PARENTS) for rule in rules if rule.kind == "foreign_key"}
         self._found: dict[tuple[Rule, Place], str] = {}
 
     def see(self, shard: Shard, rows: dict[str, Doc]) -> Op[None]:
@@ -59,12 +75,8 @@ class Violations:
                 spans.add([(digest := hash(values), digest, shard.number, key) for values, key in held])
             else:
                 spans.add([(*span(rule, values), shard.number, key) for values, key in held])
-        for rule, lasting in self._parents.items():
-            if len(lasting) > _MOST_PARENTS:
-                lasting.clear()
-            parents = column(rule.paths[0], [doc.data for doc in rows.values()])
-            unseen = [(key, v) for key, v in zip(rows, parents, strict=True) if v is not None and v not in lasting]
-            yield from self._find_orphans(rule, {(shard, key): (value,) for key, value in unseen})
+        for rule in self._parents:
+            yield from self._find_orphans(rule, shard, rows)
 
     def problems(self) -> Op[list[Problem]]:
         for rule, spans in self._spans.items():
@@ -78,16 +90,12 @@ class Violations:
             yield from self._find_clashes(rule, held)
         return [Problem(self.store.name, key, rule.kind, fault) for (rule, (_, key)), fault in self._found.items()]
 
-    def _find_orphans(self, rule: Rule, held: Held) -> Op[None]:
-        parent = self.related.get(rule.parent)
-        if parent is None:
-            self._found |= {(rule, p): f"its {rule.fields} refers to {rule.parent}*, which has no rows" for p in held}
-            return
-        wanted = {value for (value,) in held.values()}
-        missing = yield from missing_parents(parent, wanted)
-        self._parents[rule] |= wanted - missing
-        for place, (value,) in held.items() if missing else ():
-            if value not in missing:
+    def _find_orphans(self, rule: Rule, shard: Shard, rows: dict[str, Doc]) -> Op[None]:
+        parent, values = self.related.get(rule.parent), column(rule.paths[0], [doc.data for doc in rows.values()])
+        missing = (yield from self._parents[rule].missing(parent, values)) if parent else set(values) - {None}
+        for place, value in [((shard, k), v) for k, v in zip(rows, values, strict=True) if v in missing]:
+            if parent is None:
+                self._found[rule, place] = f"its {rule.fields} refers to {rule.parent}*, which has no rows"
                 continue
             key = parent.key_text(value)
             row, other = yield from read_together(place, (parent.shard_for(value), key))

@@ -7,11 +7,12 @@ from rlj_om.backends import keys
 from rlj_om.backends.commands import Commands
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import search_index
-from rlj_om.catalog.scans import Pace, fetch_rows, run_on, scan_rows
+from rlj_om.catalog.scans import Pace, fetch_rows, key_set, run_on, scan_rows
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.maintenance.jobs import BATCH, Counter, decode_together
+from rlj_om.plan.planner import slots_of
 from rlj_om.schema.document import Doc
-from rlj_om.schema.record import Index, reader, tokenizer
+from rlj_om.schema.record import reader, tokenizer
 from rlj_om.wire.effects import Op
 from rlj_om.write.commit import Write
 from rlj_om.write.draft import Draft
@@ -29,10 +30,6 @@ class Place(NamedTuple):
 
 def key_in(member: bytes) -> str:
     return member.partition(b"\0")[2].decode()
-
-
-def key_set(store: Store) -> str:
-    return store.set_name(Index("order", (store.key_path,)))
 
 
 class Walk:
@@ -136,10 +133,7 @@ def transform_rows(catalog: Catalog, store: Store, job: int, transform: Transfor
     """Transforms each row once for this job, as it is at that moment, beside live writers."""
     related = yield from catalog.with_parents(store)
     yield from _queue_unlisted_rows(store)
-    slots: dict[int, list[Shard]] = {}  # a row can move between the partitions of a slot, so they are walked as one
-    for shard in store.shards:
-        slots.setdefault(shard.slot, []).append(shard)
-    for shards in slots.values():
+    for shards in slots_of([store]).values():  # a row can move between a slot's partitions, so they are walked as one
         walk = Walk([(shard, name) for shard in shards for name in (key_set(store), _QUEUE)], "transformed", job)
         yield from walk.start()
         pace = Pace(BATCH)

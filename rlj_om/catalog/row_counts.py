@@ -1,0 +1,34 @@
+"""How many rows a table has, by its own figures, and so whatever its model is."""
+
+from rlj_om.backends import keys
+from rlj_om.backends.store import Shard, Store
+from rlj_om.catalog import search_index
+from rlj_om.catalog.scans import key_set, run_on, scan_row_keys
+from rlj_om.scripts.calls import clock
+from rlj_om.wire.effects import Op
+
+
+def count_rows(store: Store) -> Op[int]:
+    if store.census and (figures := (yield from search_index.figures(store.server, store.census))):
+        return int(figures[b"num_docs"])
+    total = 0
+    for shard in store.shards:
+        now = yield from clock(store.server, shard.prefix)
+        size = ("ZCARD", shard.prefix + key_set(store)) if store.shares_rows else ("HLEN", shard.prefix + keys.ROWS)
+        stored, expired = yield from run_on(shard, [size, ("ZCOUNT", shard.prefix + store.expiry, "-inf", now)])
+        total += max(0, stored - expired)
+    return total
+
+
+def has_rows(store: Store) -> Op[bool]:
+    """Also of those that RediSearch has left out."""
+    found = bool((yield from count_rows(store)))
+
+    def note(shard: Shard, row_keys: list[str]) -> Op[None]:
+        nonlocal found
+        found = True
+        yield from ()
+
+    if not found and (yield from search_index.may_leave_rows_out(store)):
+        yield from scan_row_keys(store, note)
+    return found
