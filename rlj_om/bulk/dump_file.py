@@ -1,5 +1,6 @@
 """The file that holds a dump: JSON Lines in gzip, whose checksum shows a cut or a damaged one."""
 
+import codecs
 import gzip
 import zlib
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from rlj_om.bulk.errors import FileError
+from rlj_om.bulk.files import GZIP, packing
 from rlj_om.maintenance.dump import Totals
 from rlj_om.schema.record import FORMAT, TableRecord
 from rlj_om.wire.effects import TURN, Op
@@ -98,13 +100,12 @@ class DumpReader:
             self.totals = marker.totals
 
     def _read_header(self, lines: gzip.GzipFile) -> None:
-        is_gzip = self.file.read(2) == b"\x1f\x8b"
+        start = self.file.read(len(_START))
         self.file.seek(self._start)
-        if not is_gzip or lines.read(len(_START)) != _START:
-            raise FileError(
-                f"{self.name} is not a file as `rlj dump` writes it, compressed with gzip. "
-                "For CSV or JSON Lines, use `rlj load`."
-            )
+        if is_gzip := start.startswith(GZIP):
+            start = lines.read(len(_START))
+        if not is_gzip or start != _START:
+            raise FileError(f"{self.name} is not a file as `rlj dump` writes it: {_cause(start, is_gzip)}.")
         text = _START + _line(lines)
         header = msgspec.json.decode(text)
         if header["rlj_dump"] != _VERSION or any(table["format"] > FORMAT for table in header["tables"]):
@@ -121,6 +122,17 @@ class DumpReader:
             raise FileError(f"{self.name} is cut short. Nothing was restored.") from None
         except (gzip.BadGzipFile, zlib.error, msgspec.DecodeError, ValueError, KeyError, TypeError) as error:
             raise FileError(f"{self.name} is damaged ({error}). Nothing was restored.") from None
+
+
+def _cause(start: bytes, in_gzip: bool) -> str:
+    """From how a file starts, or what it holds in gzip."""
+    if start == _START:
+        return "it is a dump that has been unpacked. Compress it again with gzip"
+    if start.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "it starts with a byte-order mark, as an editor or a shell's `>` may add. Use the file as it was written"
+    if what := packing(start):
+        return f"it is packed twice; what it holds is {what}. Gunzip it once" if in_gzip else f"it is {what}. Unpack it"
+    return "it has no dump's first line. For CSV or JSON Lines, use `rlj load`" if start else "it is empty"
 
 
 def _line(lines: gzip.GzipFile) -> bytes:

@@ -1,4 +1,4 @@
-"""Writing a file whole, or not at all."""
+"""Writing a file whole or not at all, and telling a packed one by how it starts."""
 
 import os
 import shutil
@@ -8,6 +8,21 @@ from pathlib import Path
 from typing import BinaryIO
 
 from rlj_om.bulk.errors import FileError
+
+GZIP = b"\x1f\x8b"
+_PACKINGS = {
+    GZIP: "compressed with gzip",
+    b"BZh9": "compressed with bzip2",
+    b"\xfd7zX": "compressed with xz",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"PK\x03\x04": "a workbook or a zip archive",
+    b"\xd0\xcf\x11\xe0": "a workbook",
+}
+
+
+def packing(start: bytes) -> str | None:
+    """What a file is that starts with these bytes, if it is not plain text."""
+    return next((what for mark, what in _PACKINGS.items() if start.startswith(mark)), None)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ import msgspec
 from rlj_om.bulk import cells, deadlines
 from rlj_om.bulk.conventions import Conventions, LoadOptions
 from rlj_om.bulk.errors import BadFile
+from rlj_om.bulk.files import packing
 from rlj_om.schema.kinds import Kind
 from rlj_om.schema.table import Table
 
@@ -23,7 +24,6 @@ _DELIMITERS = ",;\t|"
 _JSON_STARTS = re.compile(r"""\{\s*(["'}]|$)|\[\s*([{\]]|$)""")
 _HEAD = 100  # lines in which to look for the header
 _LONGEST_CELL = 2**27
-_NOT_TEXT = {b"PK\x03\x04": "a workbook or a zip archive", b"\xd0\xcf\x11\xe0": "a workbook", b"\x1f\x8b": "compressed"}
 
 
 class Text:
@@ -33,9 +33,8 @@ class Text:
         self.path = path
         with open(path, "rb") as file:
             start = file.read(4)
-        for mark, what in _NOT_TEXT.items():
-            if start.startswith(mark):
-                raise BadFile(f"It is {what}. Save or unpack it as CSV or JSON Lines.")
+        if what := packing(start):
+            raise BadFile(f"It is {what}. Save or unpack it as CSV or JSON Lines.")
         marked = "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
         self.encoding = codecs.lookup(encoding or marked).name
 

@@ -32,9 +32,9 @@ from rlj_om.schema.document import Doc
 from rlj_om.schema.reasons import same
 from rlj_om.schema.record import Backend, Data, Index, TableRecord
 from rlj_om.schema.table import Table
-from rlj_om.schema.unknown import with_unknown
 from rlj_om.scripts.calls import clock
 from rlj_om.wire.effects import Op
+from rlj_om.write.intents import carried
 
 _RECEIPTS = "rlj:copied"
 
@@ -214,7 +214,7 @@ class _Copy:
 
     def _models(self, store: Store, docs: list[Doc]) -> list[Any]:
         page = b",\n".join(doc.text for doc in docs)
-        return parse_page(store, page, lambda text: self.table.codec.parse(text, store.document_form))
+        return parse_page(store, page, lambda text: store.codec(self.table).parse(text, store.document_form))
 
     def _placed(self, rows: dict[str, Doc]) -> dict[Shard, list[str]]:
         places = defaultdict(list)
@@ -233,7 +233,8 @@ class _Copy:
         for key, (doc, _) in rows.items():
             if source.key_of(doc.data) != key:
                 raise _in_the_way(self.table, source.location(shard, key))
-        encoded = self.table.codec.encode(self._models(source, [doc for doc, _ in rows.values()]), target.document_form)
+        models = self._models(source, [doc for doc, _ in rows.values()])
+        encoded = target.codec(self.table).encode(models, target.document_form)
         docs = {key: self._completed(new, *rows[key]) for key, new in zip(rows, encoded, strict=True)}
         for place, placed in self._placed(docs).items():
             for chunk in chunks(placed, BATCH):
@@ -247,7 +248,7 @@ class _Copy:
     def _completed(self, new: Doc, old: Doc, deadline: int) -> Doc:
         """The copy, with the row's time to live and the fields that this model lacks."""
         reformed = document.formed(document.fields_in(old), self.target.document_form)
-        new = with_unknown(self.table.codec, new, reformed)
+        new = carried(self.target.codec(self.table), new, reformed, unknown=True)
         deadlines = {document.FIELD_EXPIRES + name: at for name, at in old.field_deadlines.items()}
         deadlines |= {document.EXPIRES: deadline} if deadline > 0 else {}
         return self.target.edited(new, deadlines) if deadlines else new

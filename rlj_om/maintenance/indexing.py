@@ -10,10 +10,9 @@ from rlj_om.catalog.scans import STEP, Pace, apply, fetch_timed, key_set, remove
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import IntegrityError, SchemaError
 from rlj_om.maintenance.jobs import Counter, decode_together, for_rows
-from rlj_om.maintenance.resaving import Resaving
+from rlj_om.maintenance.resaving import Resaving, lacks, unnoted
 from rlj_om.maintenance.walk import Walk, key_in
 from rlj_om.schema import document
-from rlj_om.schema.adapted import AdaptedCodec
 from rlj_om.schema.document import Doc
 from rlj_om.schema.entries import SORTED_SETS
 from rlj_om.schema.fit import Fit
@@ -106,7 +105,7 @@ def remove(store: Store, indexes: Iterable[Index]) -> Op[None]:
 
 def adopt(catalog: Catalog, store: Store, fit: Fit, counter: Counter) -> Op[None]:
     """Puts other writers' rows into the sorted sets, so that queries need not read them all."""
-    lacking, fill = AdaptedCodec(fit, store.document_form).lacking, Resaving(store, fit)
+    optional, fill = unnoted(stored for _, stored in fit.pairs), Resaving(store, fit)
 
     def mark(shard: Shard, found: dict[str, Doc]) -> Op[None]:
         unmarked = [k for k, doc in found.items() if not store.is_indexed(doc) and store.key_of(doc.data) == k]
@@ -117,7 +116,8 @@ def adopt(catalog: Catalog, store: Store, fit: Fit, counter: Counter) -> Op[None
             seen, deadline = timed[key]
             if doc.text != seen.text:  # its time to live may have changed too
                 return None
-            doc = fill({key: doc}).get(key, doc) if lacking(doc.text) else doc
+            if any(lacks(doc.data, field) for field in optional):
+                doc = fill({key: doc}).get(key, doc)
             return store.edited(doc, {document.EXPIRES: deadline} if deadline > 0 else {})
 
         try:

@@ -20,11 +20,11 @@ from rlj_om.errors import SchemaError
 from rlj_om.maintenance import indexing, takeover
 from rlj_om.maintenance.differences import Differences, without
 from rlj_om.maintenance.jobs import Counter, Problem, Progress, log
-from rlj_om.maintenance.resaving import Resaving
+from rlj_om.maintenance.resaving import Resaving, unnoted
 from rlj_om.maintenance.violations import broken_constraints, refusal_for
 from rlj_om.maintenance.walk import transform_rows
 from rlj_om.schema.document import Doc
-from rlj_om.schema.fit import Fit
+from rlj_om.schema.fit import Fit, same_default
 from rlj_om.schema.record import FORMAT
 from rlj_om.schema.stored_fields import holders, widens
 from rlj_om.schema.table import Table
@@ -144,7 +144,15 @@ class Migration:
             self.others_write = (yield from search_index.count_foreign_rows(self.store)) != 0
         self.differences = Differences(table, self.store, self.drop, self.others_write)
         self.differences.refuse_impossible(self.call)
-        stages = (self._format, self._clear_away, self.rows, self._indexes, self._fields, self._adopt)
+        stages = (
+            self._format,
+            self._allow_for_others,
+            self._clear_away,
+            self.rows,
+            self._indexes,
+            self._fields,
+            self._adopt,
+        )
         for stage in stages:
             if (yield from stage()):
                 return True
@@ -163,6 +171,14 @@ class Migration:
         if self.store.record.fields:
             return False
         return (yield from self.change(format=FORMAT, fields=self.differences.fit.fields, unverified=True, job=stamp()))
+
+    def _allow_for_others(self) -> Op[bool]:
+        """Other writers' rows may lack a field, and must be given its old default before it gets another."""
+        fields, pairs = self.store.record.fields, self.differences.fit.pairs
+        due = unnoted(stored for field, stored in pairs if stored.default and not same_default(field, stored))
+        if not (due := [field for field in due if field in fields]) or not self.others_write or self.walked:
+            return False
+        return (yield from self.change(fields=tuple(replace(f, sparse=True) if f in due else f for f in fields)))
 
     def _clear_away(self) -> Op[bool]:
         record = self.store.record

@@ -1,6 +1,6 @@
 """New documents for stored rows: as their model reads them, or as a function of the user's makes them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -12,13 +12,31 @@ from rlj_om.schema.adapted import AdaptedCodec
 from rlj_om.schema.codec import Unfit
 from rlj_om.schema.document import Doc, fields_in
 from rlj_om.schema.fit import Fit
-from rlj_om.schema.record import Data, Names, leniently
+from rlj_om.schema.record import Data, Names, StoredField, leniently
 from rlj_om.schema.stored_fields import as_data, decoder, holders
 from rlj_om.write.intents import carried
 
 RowFunction = Callable[[dict[str, Any]], Mapping[str, Any]]
 
 _in_order = msgspec.json.Encoder(order="sorted").encode  # as text, True is not 1
+
+
+def lacks(data: Data, field: StoredField) -> bool:
+    return any(field.names[-1] not in holder for holder in holders(data, field.names[:-1]))
+
+
+def give_defaults(data: Data, fields: Iterable[StoredField]) -> Data:
+    """Gives a row, in place, the recorded default of each of these fields that it lacks."""
+    for field in fields:
+        for holder in holders(data, field.names[:-1]) if field.default else ():
+            if field.names[-1] not in holder:
+                holder[field.names[-1]] = document.loads(field.default)
+    return data
+
+
+def unnoted(fields: Iterable[StoredField]) -> list[StoredField]:
+    """Those with a default that all our rows have. Another library's may lack them, and the record would not know."""
+    return [field for field in fields if not field.may_lack and (field.default or field.varies)]
 
 
 class Resaving:
@@ -78,7 +96,7 @@ class Rewriting(Resaving):
         super().__init__(store, fit)
         self.function = function
         self._decode = decoder(fit.fields)
-        self._defaults = [stored for stored in fit.recorded if stored.may_lack and stored.default]
+        self._defaults = [stored for stored in fit.recorded if stored.may_lack or store.shares_rows]
         # After the walk, a row that lacks a field which the function gave all the others is an older program's.
         self._new = {stored.names[0] for stored in fit.fields if stored.filling and len(stored.names) == 1}
         self._only_lacking = only_lacking
@@ -108,10 +126,7 @@ class Rewriting(Resaving):
     def _result(self, key: str, doc: Doc) -> Doc:
         if not doc.data:
             raise SchemaError(f"{self.table.name} {key} is not a JSON object. Replace or delete it.")
-        data = fields_in(doc)
-        for field in self._defaults:
-            for holder in holders(data, field.names[:-1]):
-                holder.setdefault(field.names[-1], document.loads(field.default))
+        data = give_defaults(fields_in(doc), self._defaults)
         self.codec.rename(self._decode(data))
         try:
             result = self.function(data)

@@ -22,11 +22,12 @@ from rlj_om.maintenance.differences import without
 from rlj_om.maintenance.dump import Totals, last_key
 from rlj_om.maintenance.jobs import BATCH, Counter, Problem, Progress, decode_together, log
 from rlj_om.maintenance.presorting import Presorter
+from rlj_om.maintenance.resaving import give_defaults, lacks, unnoted
 from rlj_om.maintenance.violations import broken_constraints, refusal_for
 from rlj_om.schema import document
 from rlj_om.schema.document import Doc
 from rlj_om.schema.fit import Fit, agrees
-from rlj_om.schema.record import ILL_TYPED, Index, Rule, TableRecord
+from rlj_om.schema.record import ILL_TYPED, Index, Rule, StoredField, TableRecord
 from rlj_om.schema.stored_fields import decoder
 from rlj_om.schema.table import Table
 from rlj_om.scripts.calls import ask, clock, run_commands
@@ -79,7 +80,8 @@ class _Restore:
         try:
             for item, record in zip(self.dumped, records, strict=True):
                 self.stores[item.number] = yield from self._create(item, record)
-            counts = yield from self._fill()
+            loaders = {item.number: _Loader(item, self.stores[item.number], self.progress) for item in self.dumped}
+            yield from self._fill(loaders)
         except UnreachableError:
             raise
         except (SchemaError, ServerError):  # such as a full server. Half a table is of no use
@@ -93,8 +95,10 @@ class _Restore:
         for item in self.dumped:
             while (latest := (yield from catalog.load(item.table.prefix))) and latest.record.closed:
                 rules = without(latest.record.rules, broken[item.number])
-                yield from catalog.change(latest, True, closed="", unproven=(), rules=rules)
-        return counts
+                lacked = loaders[item.number].lacked
+                fields = tuple(replace(f, sparse=True) if f in lacked else f for f in latest.record.fields)
+                yield from catalog.change(latest, True, closed="", unproven=(), rules=rules, fields=fields)
+        return {loader.store.name: loader.counter.count for loader in loaders.values()}
 
     def _record_for(self, item: Dumped) -> Op[TableRecord]:
         """It changes nothing, so that a table which is in the way stops the restore of them all."""
@@ -181,8 +185,7 @@ class _Restore:
             self.sent = call
             yield from self.catalog.server.start(call)
 
-    def _fill(self) -> Op[dict[str, int]]:
-        loaders = {item.number: _Loader(item, self.stores[item.number], self.progress) for item in self.dumped}
+    def _fill(self, loaders: dict[int, "_Loader"]) -> Op[None]:
         server, now = self.catalog.server, 0
         for number, texts in self.pages():
             if loader := loaders.get(number):
@@ -195,7 +198,6 @@ class _Restore:
         for loader in loaders.values():
             for shard in loader.store.shards if loader.widest > _WIDE_BYTES else ():
                 yield from run_on(shard, [("HSET", shard.prefix + keys.META, "widest", loader.widest)], write=True)
-        return {loader.store.name: loader.counter.count for loader in loaders.values()}
 
     def _prove(self, item: Dumped) -> Op[Sequence[Rule]]:
         """The constraints that the rows break. The dump vouches for those that its table had, if all is restored."""
@@ -214,17 +216,21 @@ class _Restore:
 class _Loader:
     def __init__(self, item: Dumped, store: Store, progress: Progress | None) -> None:
         self.store = store
-        self.as_stored = (
-            choice.class_of(item.record.backend, item.record.shape.hashes).document_form == store.document_form
-        )
+        source = choice.class_of(item.record.backend, item.record.shape.hashes)
+        self.as_stored = source.document_form == store.document_form
         self.decode = decoder(item.record.fields)
         self.counter = Counter(progress, f"Restoring {store.name}")
         self.entries = Presorter(store)
         self.widest = 0
+        self.optional = unnoted(item.record.fields) if source.shares_rows else []
+        self.lacked: set[StoredField] = set()  # by other libraries' rows, and for a factory to give them
 
     def _document(self, doc: Doc) -> Doc:
         if self.as_stored and self.store.is_indexed(doc):
             return doc
+        if document.OURS not in doc.data:
+            give_defaults(doc.data, self.optional)
+            self.lacked.update(field for field in self.optional if not field.default and lacks(doc.data, field))
         doc.data.pop(document.OURS, None)
         return document.formed(self.decode(doc.data), self.store.document_form)
 

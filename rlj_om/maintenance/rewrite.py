@@ -49,15 +49,15 @@ class _Rewrite(Migration):
             return (yield from self.ready_for_rows()) or (yield from self._rewrite())
         if self.begun and record.rewriter and not self.rewritten:
             raise ConflictError(f"Another call of rewrite() has taken over {self.table.name}, and will finish it.")
-        if self.begun or (record.rewriting and not record.rewriter):
-            self.begun = self.rewritten = True
-            return (yield from super().rows())
         called = getattr(self.function, "__name__", "").removeprefix("<lambda>")
-        if record.rewriter and record.rewritten_by and called != record.rewritten_by:
+        if not self.begun and record.rewriting and record.rewritten_by not in ("", called):
             raise SchemaError(
                 f"A rewrite of {self.table.name} by {record.rewritten_by}() is unfinished, so another function would "
                 "reach only the rows that it has not. Finish it first, with a function of that name."
             )
+        if self.begun or (record.rewriting and not record.rewriter):
+            self.begun = self.rewritten = True
+            return (yield from super().rows())
         fields = differences.begun(rewriting=True)
         change = {"fields": fields, "rewriting": record.rewriting or self.name, "rewriter": self.name}
         change["rewritten_by"] = called

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rlj_om.schema import document
@@ -25,7 +25,7 @@ class _Edit:
     convert: Convert | None
 
 
-def _edit(field: DeclaredField, stored: StoredField, filling: bool) -> _Edit:
+def _edit(field: DeclaredField, stored: StoredField, filling: bool, may_lack: bool) -> _Edit:
     name, current = field.names[-1], stored.names[-1]
     sources: Names = (current,)
     targets = sources
@@ -33,7 +33,7 @@ def _edit(field: DeclaredField, stored: StoredField, filling: bool) -> _Edit:
         pair = (current, stored.was[-1])
         sources = pair[::-1] if stored.moving == "copying" else pair
         targets = targets if stored.moving == "clearing" else pair
-    lacking = stored.may_lack and not field.required
+    lacking = may_lack and not field.required
     return _Edit(
         field.names[:-1],
         name,
@@ -60,17 +60,16 @@ class AdaptedCodec(Codec):
         self._plain = fit.table.codec
         vars(self).update(vars(self._plain))
         self._form = form
-        edits = [_edit(field, stored, filling) for field, stored in fit.pairs]
+        edits = [_edit(field, stored, filling, stored.may_lack) for field, stored in fit.pairs]
         self._renames = [edit for edit in edits if edit.sources != (edit.name,)]
         # Format 1 does not say what its rows lack.
         self._edits = [e for e in edits if e.convert or (fit.record.fields and (e.default or e.needed))]
         self.adapts = bool(self._edits or self._renames)
-        # Another library's writes do not tell the record what they leave out.
-        shared = form == "shared" and fit.record.fields and not filling
-        varying = [
-            e for e, (field, stored) in zip(edits, fit.pairs, strict=True) if field.varies and not stored.default
-        ]
-        self.varying = [edit for edit in varying if shared and (edit.parent or edit.name not in self.key.names)]
+        # Another library's writes do not tell the record what they leave out, so its rows may lack any field.
+        shared = form == "shared" and fit.record.fields
+        unkeyed = [(f, s) for f, s in fit.pairs if shared and (f.names[1:] or f.names[0] not in self.key.names)]
+        assumed = (_edit(field, stored, filling, True) for field, stored in unkeyed if not stored.may_lack)
+        self.for_others = [replace(edit, convert=None) for edit in assumed if edit.default or edit.needed]
 
     def rename(self, data: Data) -> Data:
         """Gives a stored row's values the model's names, in place."""
@@ -83,10 +82,10 @@ class AdaptedCodec(Codec):
     def stored_names(self, name: str) -> Sequence[str]:
         return next((edit.targets for edit in self._renames if name in edit.sources and not edit.parent), (name,))
 
-    def _complete(self, data: Data, text: bytes) -> bool:
+    def _complete(self, data: Data, text: bytes, edits: list[_Edit]) -> bool:
         """Gives the values the model's types and the table's defaults. Returns whether anything changed."""
         changed = False
-        for edit in self._edits:
+        for edit in edits:
             for holder in holders(data, edit.parent) if edit.parent else (data,):
                 if edit.name not in holder:
                     if edit.needed:
@@ -100,31 +99,25 @@ class AdaptedCodec(Codec):
         return changed
 
     def _adapted(self, text: bytes) -> bytes:
+        edits = self._edits if document.OURS_MARK in text else [*self.for_others, *self._edits]
+        if not (edits or self._renames):
+            return text
         try:
             data = document.exact_values(text)
         except ValueError:
             return text
-        return document.dumps(data) if self._complete(self.rename(data), text) or self._renames else text
-
-    def lacking(self, text: bytes) -> _Edit | None:
-        """A field that another library's row lacks, and that a factory must give it."""
-        data = self.rename(Doc(text).data) if self.varying and document.OURS_MARK not in text else None
-        places = ((edit, holder) for edit in self.varying for holder in holders(data, edit.parent)) if data else ()
-        return next((edit for edit, holder in places if edit.name not in holder), None)
+        return document.dumps(data) if self._complete(self.rename(data), text, edits) or self._renames else text
 
     def _page(self, page: bytes) -> bytes:
-        if self.varying and page.count(document.OURS_MARK) <= page.count(b",\n"):
-            for text in page.split(b",\n"):
-                if edit := self.lacking(text):
-                    raise Unfilled(text, edit)
-        return b",\n".join(map(self._adapted, page.split(b",\n"))) if self.adapts else page
+        due = self.adapts or (self.for_others and page.count(document.OURS_MARK) <= page.count(b",\n"))
+        return b",\n".join(map(self._adapted, page.split(b",\n"))) if due else page
 
     def parse(self, page: bytes, form: DocumentForm) -> list[Any]:
         return self._plain.parse(self._page(page), form)
 
     def projection(self, names: set[str], form: DocumentForm) -> Callable[[bytes], list[Any]]:
         parse = self._plain.projection(names, form)
-        edited = ((*edit.parent, edit.name)[0] for edit in (*self._edits, *self._renames, *self.varying))
+        edited = ((*edit.parent, edit.name)[0] for edit in (*self._edits, *self._renames, *self.for_others))
         return parse if names <= self._simple and names.isdisjoint(edited) else lambda page: parse(self._page(page))
 
     def encode(self, models: Sequence[Any], form: DocumentForm) -> list[Doc]:
@@ -148,4 +141,4 @@ class AdaptedCodec(Codec):
 def codec_for(fit: Fit, form: DocumentForm) -> Codec:
     """The model's own codec, unless the model differs from its table, or other libraries' rows may."""
     adapted = AdaptedCodec(fit, form)
-    return adapted if adapted.adapts or adapted.varying else fit.table.codec
+    return adapted if adapted.adapts or adapted.for_others else fit.table.codec

@@ -1,6 +1,7 @@
 """A dump is one instant, and restores whole, anywhere, or not at all."""
 
 import asyncio
+import bz2
 import gzip
 import io
 import itertools
@@ -10,6 +11,7 @@ import zlib
 from contextlib import suppress
 from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
+from uuid import UUID, uuid4
 
 import pytest
 
@@ -176,6 +178,23 @@ def test_rows_from_redis_om_keep_their_time_to_live(modules):
     assert 500 < Copy.find(Copy.name.startswith("th")).first().ttl() <= 600
 
 
+@pytest.mark.parametrize("target", ["search", "buckets"])
+def test_a_row_from_redis_om_that_lacks_fields_is_restored_with_no_value_made_up(modules, target):
+    def version(size):
+        return model(modules.base(), token=(UUID, Field(default_factory=uuid4)), size=(int, Field(size, index=True)))
+
+    Old = version(5)
+    Old(id=1).save()
+    put_json(modules, Old, 2, {"id": 2})
+    data = dumped(Old)
+    with rlj_om.connected(modules.url, target):
+        restored(data, New := version(6))
+        with pytest.raises(SchemaError, match=r"older than token.*migrate"):
+            New.get(2)
+        rlj_om.migrate(New)
+        assert New.get(2) == New.get(2) and New.find(New.size == 5).count() == 2 and rlj_om.check(New) == []
+
+
 def test_a_dump_is_one_instant_whatever_is_written_meanwhile(lone):
     Client, Order = filled(lone.base(), count=3, orders=60)
     before, numbers, file = contents(Client, Order), itertools.count(), io.BytesIO()
@@ -220,7 +239,10 @@ def test_a_cut_or_damaged_file_writes_nothing(lone):
     flipped = [data[:at] + bytes([data[at] ^ 4]) + data[at + 1 :] for at in range(20, len(data), 37)]
     bad += [(content, "damaged|not a file|cut") for content in flipped if is_damaged(content)]
     bad += [(gzip.compress(b"".join(lines[:n] + lines[n + 1 :])), "damaged|cut short") for n in range(1, len(lines))]
-    bad += [(b"".join(lines), "not a file"), (data + data, "goes on"), (gzip.compress(later), "later version")]
+    bad += [(b"".join(lines), "not a file .* has been unpacked"), (gzip.compress(data), "packed twice")]
+    bad += [(bz2.compress(data), "bzip2"), (b"", "is empty"), (b"id\n1\n", "rlj load")]
+    bad += [(gzip.compress(b"\xef\xbb\xbf" + b"".join(lines)), "byte-order mark")]
+    bad += [(data + data, "goes on"), (gzip.compress(later), "later version")]
     for content, message in bad:
         with pytest.raises(bulk.FileError, match=message):
             restored(content, *models)

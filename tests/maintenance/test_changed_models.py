@@ -283,3 +283,12 @@ def test_a_class_that_has_moved_is_told_where_its_rows_are(place, listed, monkey
         assert model(Base, "Customer", {"model_key_prefix": name}, module="shop.other").find().count() == count
     monkeypatch.setitem(sys.modules, "shop.models", types.ModuleType("shop.models"))  # so both classes are in use
     assert Moved.find().count() == 0 and prefix_of(Moved) != prefix_of(Old)
+
+
+def test_a_class_that_has_moved_is_told_of_rows_that_redis_om_wrote(modules):
+    Base = modules.base()
+    Old = model(Base, "Customer", module="shop.models")
+    assert Old.find().count() == 0
+    put_json(modules, Old, 1, {"id": 1})
+    with pytest.raises(SchemaError, match="If the class has moved"):
+        model(Base, "Customer", module="shop.customers").find().count()

@@ -392,3 +392,29 @@ def test_another_writers_row_that_lacks_a_factorys_field_gets_it_once(modules, f
     rlj_om.migrate(Thing)
     assert Thing.get(2).token == Thing.get(2).token != Thing.get(1).token
     assert rlj_om.check(Thing) == []
+
+
+@pytest.mark.parametrize("taken_in", [False, True])
+def test_another_writers_row_that_lacks_a_field_keeps_its_first_default(modules, taken_in):
+    Base = modules.base()
+    Old = model(Base, size=(int, Field(5, index=True)))
+    Old(id=1).save()
+    put_json(modules, Old, 2, {"id": 2})
+    if taken_in:
+        rlj_om.migrate(Old)
+    New = model(Base, size=(int, Field(6, index=True)))
+    for _ in range(2):
+        assert (New.get(2).size, New.find(New.size == 5).count(), New.find(New.size == 6).count()) == (5, 2, 0)
+        rlj_om.migrate(New)
+    assert rlj_om.check(New) == rlj_om.migrate(New) == []
+
+
+def test_a_conversion_names_the_field_that_another_writers_row_lacks(modules):
+    Thing = model(modules.base(), token=(UUID, Field(default_factory=uuid4)))
+    Thing(id=1).save()
+    put_json(modules, Thing, 2, {"id": 2})
+    with pytest.raises(SchemaError, match=r"older than token.*migrate"):
+        rlj_om.convert("buckets", Thing)
+    rlj_om.migrate(Thing)
+    rows = Thing.get_many([1, 2])
+    assert rlj_om.convert("buckets", Thing) == 2 and Thing.get_many([1, 2]) == rows

@@ -152,3 +152,15 @@ def test_another_function_cannot_go_on_with_an_unfinished_rewrite(lone):
     rlj_om.rewrite(Thing, once_more)
     assert Thing.find(Thing.done == 1).count() == 40
     assert rlj_om.rewrite(Thing, dict) == 40
+
+
+def test_another_function_is_never_taken_for_a_rewrite_that_stopped_after_its_last_row(lone):
+    for step in itertools.count(1):
+        Thing, between = counters(lone, rows=2), at_step(step, stop)
+        with suppress(Stopped):
+            rewrite_stepwise(lone, Thing, once_more, between)
+        if not between.reached:
+            break
+        with suppress(SchemaError):
+            assert rlj_om.rewrite(Thing, lambda old: old | {"hits": 7}) == 2
+    assert step > 4
