@@ -11,8 +11,9 @@ demo: .venv/demo.installed
 	@$(BIN)/python -m models.demo
 
 # Three workers fill two cores, since many tests wait for a server or a deadline.
+# They and the tests' subprocesses share bytecode, even where the environment turns that off.
 test: .venv/project.installed
-	$(BIN)/python -m pytest -n 3 --dist worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 3 --dist worksteal $(ARGS)
 
 # redis-om's own tests, from its source package, with their imports changed to rlj_om.
 test-redis-om: .venv/project.installed

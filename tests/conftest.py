@@ -1,5 +1,6 @@
 """Servers, started once for the whole run, and the `db` fixture that runs a test on each."""
 
+import gc
 import itertools
 import os
 from contextlib import ExitStack
@@ -37,6 +38,24 @@ else:
     EVERYWHERE = [*TARGETS, *PARTITIONED]
 
 _prefixes = (f"t{os.urandom(3).hex()}x{number}" for number in itertools.count())
+# Setting a table up, and checking it, walk all of a server's keys, so more would slow each later test.
+_MOST_KEYS = 1000
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # what importing makes is no garbage
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Models are never freed. Unless they are set aside, each full collection walks those of all earlier tests."""
+    gc.collect()
+    gc.freeze()
 
 
 @dataclass
@@ -76,6 +95,20 @@ class Database:
             return sorted(client.scan_iter(f"{self.prefix}:*", count=1000))
 
 
+def require(kind):
+    """Skips the test where this kind of server cannot run."""
+    if not servers.available(kind):
+        pytest.skip(f"{kind} has no build for this platform")
+
+
+@pytest.fixture(scope="module", params=["modules", "redis8"])
+def own_server(request):
+    """A server for each backend that one module has to itself, and whose settings it may change."""
+    require(request.param)
+    with servers.start(request.param) as server:
+        yield server
+
+
 @pytest.fixture(scope="session")
 def shared_server():
     """Gives a shared server, or cluster, of a kind. A test that changes its settings starts its own."""
@@ -83,14 +116,23 @@ def shared_server():
     with ExitStack() as running:
 
         def get(kind):
-            if not servers.available("redis8" if kind == "cluster" else kind):
-                pytest.skip(f"{kind} has no build for this platform")
-            # Creating a RediSearch index walks every key, so a crowded server would slow each later test.
-            if kind not in started or (kind == "modules" and started[kind].call("DBSIZE") > 1000):
-                started[kind] = running.enter_context(
-                    servers.start_cluster() if kind == "cluster" else servers.start(kind)
-                )
+            if kind == "cluster":
+                return cluster()
+            require(kind)
+            # A crowded server is left running, since a module's fixture may still have rows there.
+            if kind not in started or started[kind].call("DBSIZE") > _MOST_KEYS:
+                started[kind] = running.enter_context(servers.start(kind))
             return started[kind]
+
+        def cluster():
+            """A new one takes two seconds, so a crowded one is emptied: its rows last for one test."""
+            require("redis8")
+            if "cluster" not in started:
+                started["cluster"] = running.enter_context(servers.start_cluster())
+            elif sum(node.call("DBSIZE") for node in started["cluster"].nodes) > _MOST_KEYS:
+                for node in started["cluster"].nodes:
+                    node.call("FLUSHALL")
+            return started["cluster"]
 
         yield get
 

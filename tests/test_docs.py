@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import rlj_om
+from tests.conftest import require
 from tests.support import servers
 
 ROOT = Path(__file__).parent.parent
@@ -22,8 +23,7 @@ WITH_EXAMPLES = [page for page in PAGES if page.name not in PROGRAMS and EXAMPLE
 @pytest.mark.parametrize("kind", ["modules", "redis8"])
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_examples_run(page, kind, monkeypatch):
-    if not servers.available(kind):
-        pytest.skip("the modules have no build for this platform")
+    require(kind)
     module = types.ModuleType(f"manual_{page.stem.replace('-', '_')}")
     monkeypatch.setitem(sys.modules, module.__name__, module)
     text = page.read_text()

@@ -19,6 +19,7 @@ import redis
 
 from rlj_om.errors import ServerError
 from rlj_om.private_server import conda_program, embedded, find_server, keeper, run_server
+from tests.conftest import require
 from tests.support import servers
 from tests.support.servers import wait_until
 
@@ -28,8 +29,7 @@ needs_modules = pytest.mark.skipif(not servers.available("modules"), reason="no 
 
 
 def program(kind):
-    if not servers.available(kind):
-        pytest.skip(f"no build of {kind} here")
+    require(kind)
     return conda_program(*servers.PACKAGES[kind])
 
 

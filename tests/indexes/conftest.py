@@ -1,15 +1,14 @@
 import pytest
 
 import rlj_om
-from tests.conftest import Database
+from tests.conftest import Database, require
 from tests.patterns.conftest import traffic  # noqa: F401
 from tests.support import servers
 
 
 @pytest.fixture(scope="module")
 def _own_modules():
-    if not servers.available("modules"):
-        pytest.skip("modules has no build for this platform")
+    require("modules")
     with servers.start("modules", "--enable-debug-command", "local") as server:
         yield server
 

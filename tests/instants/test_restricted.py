@@ -4,6 +4,7 @@ import pytest
 
 import rlj_om
 from rlj_om import Field, ServerError, exists, func
+from tests.conftest import require
 from tests.instants.shop import Shop, using
 from tests.support import servers
 
@@ -18,8 +19,7 @@ READER = {
 
 @pytest.fixture(params=list(READER))
 def own(request):
-    if not servers.available(request.param):
-        pytest.skip(f"{request.param} has no build for this platform")
+    require(request.param)
     with servers.start(request.param, "--repl-diskless-sync-delay", "0") as server, using(server) as db:
         yield db
 

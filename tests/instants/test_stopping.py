@@ -17,24 +17,16 @@ from tests.support import servers
 pytestmark = pytest.mark.usefixtures("small_pages")
 
 
-@pytest.fixture(scope="module", params=["modules", "redis8"])
-def server(request):
-    if not servers.available(request.param):
-        pytest.skip(f"{request.param} has no build for this platform")
-    with servers.start(request.param) as started:
-        yield started
-
-
 @pytest.fixture
-def shop(server):
+def shop(own_server):
     """Checks afterwards that nothing was left open, and that the connections still give the right replies."""
-    with using(server) as db:
+    with using(own_server) as db:
         shop = Shop(db)
-        expected, before = shop.join().count(), connections(server)
+        expected, before = shop.join().count(), connections(own_server)
         yield shop
         assert open_cursors(db) == 0
         assert shop.join().count() == expected
-        servers.wait_until(lambda: connections(server) <= before, "connections to close", 5)
+        servers.wait_until(lambda: connections(own_server) <= before, "connections to close", 5)
 
 
 @pytest.mark.parametrize("rows", [0, 1, 150, 390])
@@ -58,11 +50,11 @@ def test_a_stream_that_only_the_collector_can_free(shop):
     gc.collect()
 
 
-def test_paused_streams_hold_no_connection(shop, server):
-    before = connections(server)
+def test_paused_streams_hold_no_connection(shop, own_server):
+    before = connections(own_server)
     streams = [shop.join().stream() for _ in range(20)]
     assert all(map(next, streams))
-    assert connections(server) <= before
+    assert connections(own_server) <= before
     for stream in streams:
         stream.close()
 
@@ -97,10 +89,10 @@ def test_cancelling_at_every_step(shop):
     asyncio.run(main())
 
 
-def test_cancelling_does_not_wait_for_a_server_that_hangs(shop, server):
+def test_cancelling_does_not_wait_for_a_server_that_hangs(shop, own_server):
     async def main():
         await shop.Order.aget(1)
-        with frozen(server):
+        with frozen(own_server):
             task = asyncio.create_task(shop.Order.find(shop.Order.id == 2).aall())
             await asyncio.sleep(0.02)
             task.cancel()
@@ -111,10 +103,10 @@ def test_cancelling_does_not_wait_for_a_server_that_hangs(shop, server):
     asyncio.run(main())
 
 
-def test_keyboard_interrupt_while_waiting(shop, server):
+def test_keyboard_interrupt_while_waiting(shop, own_server):
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
-        with frozen(server), pytest.raises(KeyboardInterrupt):
+        with frozen(own_server), pytest.raises(KeyboardInterrupt):
             signal.setitimer(signal.ITIMER_REAL, 0.1)
             shop.Order.find(shop.Order.id == 1).all()
     finally:
@@ -123,10 +115,11 @@ def test_keyboard_interrupt_while_waiting(shop, server):
     assert gc.isenabled()
 
 
-def test_a_late_reply_is_not_taken_for_the_next(shop, server):
-    with rlj_om.connected(redis.Redis(port=server.port, host=servers.HOST, socket_timeout=0.5)):
+def test_a_late_reply_is_not_taken_for_the_next(shop, own_server, caplog):
+    caplog.set_level("ERROR", "rlj_om.wire")  # pytest would keep the warning, which refers to the connection
+    with rlj_om.connected(redis.Redis(port=own_server.port, host=servers.HOST, socket_timeout=0.5)):
         shop.Order.get(0)
-        with frozen(server), pytest.raises(UnreachableError, match="Timeout"):
+        with frozen(own_server), pytest.raises(UnreachableError, match="Timeout"):
             shop.Order.get(1)
         assert shop.Order.get(2).id == 2
     gc.collect()  # of that client's connection

@@ -6,7 +6,7 @@ import pytest
 import redis
 
 import rlj_om
-from tests.conftest import Database
+from tests.conftest import Database, require
 from tests.support import servers
 
 PLACES = {
@@ -57,8 +57,7 @@ def start(spares):
     with ExitStack() as running:
 
         def started(kind, *options, **settings):
-            if not servers.available(kind):
-                pytest.skip(f"{kind} has no build for this platform")
+            require(kind)
             if options or settings:
                 return running.enter_context(servers.start(kind, *options, **settings))
             running.callback(spares.give_back, *(taken := spares.take(kind)))

@@ -29,7 +29,7 @@ def postgres():
             command = [programs / program, "-D", data, *arguments]
             subprocess.run(command, user=user, cwd=folder, check=True, stdout=subprocess.DEVNULL)
 
-        run("initdb", "--username=bench", "--auth=trust", "--encoding=UTF8", "--locale=C")
+        run("initdb", "--username=bench", "--auth=trust", "--encoding=UTF8", "--locale=C", "--no-sync")
         run("pg_ctl", "start", "--wait", "-l", data / "log", "-o", f"-h {HOST} -p {port} -k ''")
         try:
             yield f"postgresql+psycopg://bench@{HOST}:{port}/postgres"

@@ -99,6 +99,8 @@ def start(
     """Run a server. `options` are redis-server's words, and `search_arguments` the search module's."""
     with run_server(*_command(kind, search_arguments), *options, path=path, port=free_port()) as process:
         yield Server(kind, process)
+        if path is None:
+            process.kill()  # it has nothing to save, and would take a tenth of a second to notice SIGTERM
 
 
 @contextmanager

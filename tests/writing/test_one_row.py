@@ -1,9 +1,8 @@
 """A write of one row takes one round trip, whether or not the row was read."""
 
 import random
-from datetime import UTC, date, datetime, timedelta, timezone
+from datetime import UTC, datetime, timedelta, timezone
 from decimal import Decimal
-from enum import Enum
 
 import pytest
 import redis_om
@@ -24,48 +23,9 @@ from rlj_om import (
 )
 from tests.support.proxy import proxy
 from tests.support.servers import wait_until
-from tests.writing.conftest import Address, declare, ids
-from tests.writing.test_server_trouble import contents, own_server, own_shop  # noqa: F401
-
-
-class State(Enum):
-    NEW = "new"
-    PAID = "a/b"
-
-
-def sales(base):
-    class Shop(base):
-        id: str = Field(primary_key=True)
-
-    class Sale(base):
-        id: int = Field(primary_key=True)
-        shopid: str | None = Field(default=None, foreign_key="Shop.id")
-        code: str | None = Field(default=None, unique=True, case_sensitive=False)
-        state: State = Field(default=State.NEW, index=True)
-        total: Decimal | None = Field(default=None, index=True)
-        weight: float = Field(default=0, index=True)
-        done: bool = Field(default=False, index=True)
-        made: datetime | None = Field(default=None, index=True)
-        due: date | None = Field(default=None, index=True)
-        tags: list[str] = Field(default=[], index=True, case_sensitive=False)
-        address: Address | None = None
-
-        class Meta:
-            indexes = [("state", "-made"), ("-shopid", "-total", "due")]
-            unique_together = [("shopid", "due")]
-            rollups = [Rollup(by=("state", "shopid"), sum="total"), Rollup(by=())]
-
-    Shop(id="a b").save()
-    return Shop, Sale
-
-
-ROWS = [
-    {},
-    {"shopid": "a b", "code": "X1", "state": State.PAID, "total": "19.90", "weight": 0.1 + 0.2, "done": True},
-    {"total": "-0.005", "weight": -1e22, "made": datetime(2024, 2, 29, 1, 2, 3, 4, UTC), "due": date(1969, 1, 31)},
-    {"total": "1200", "made": datetime(1960, 3, 1, tzinfo=timezone(-timedelta(minutes=210))), "due": date(2100, 3, 1)},
-    {"shopid": "a b", "due": date(2020, 1, 1), "tags": ["A", "b", "a"], "address": {"city": "Осло"}, "total": 0},
-]
+from tests.writing.conftest import declare, ids
+from tests.writing.sales import ROWS, sales
+from tests.writing.test_server_trouble import contents, own_shop  # noqa: F401
 
 
 def test_rows_are_replaced_and_deleted_unread(each_backend):

@@ -2,47 +2,20 @@
 
 import asyncio
 import random
-from datetime import date, datetime
 from decimal import Decimal
 
 import pytest
 
 import rlj_om
-from rlj_om import Field, Rollup, ServerError, UniqueError, func
+from rlj_om import ServerError, UniqueError, func
 from rlj_om.wire import server as wire_server
 from rlj_om.write import one_row
-from tests.writing.conftest import Address
-from tests.writing.test_one_row import ROWS, State
-from tests.writing.test_server_trouble import own_server, own_shop  # noqa: F401
-
-
-def sales(base):
-    class Shop(base):
-        id: str = Field(primary_key=True)
-
-    class Sale(base):
-        id: int = Field(primary_key=True)
-        shopid: str | None = Field(default=None, foreign_key="Shop.id")
-        code: str | None = Field(default=None, unique=True, case_sensitive=False)
-        state: State = Field(default=State.NEW, index=True)
-        total: Decimal | None = Field(default=None, index=True)
-        weight: float = Field(default=0, index=True)
-        done: bool = False
-        made: datetime | None = Field(default=None, index=True)
-        due: date | None = None
-        tags: list[str] = []
-        address: Address | None = None
-
-        class Meta:
-            indexes = [("state", "-made"), ("-shopid", "-total", "due"), ("address__city", "done")]
-            rollups = [Rollup(by=("state", "shopid"), sum="total"), Rollup(by=())]
-
-    Shop.add([Shop(id="a b"), Shop(id="c")])
-    return Shop, Sale
+from tests.writing.sales import ROWS, sales
+from tests.writing.test_server_trouble import own_shop  # noqa: F401
 
 
 def test_inserts_and_edits_keep_every_index_without_a_draft(each_backend, monkeypatch):
-    Shop, Sale = sales(each_backend.base())
+    Shop, Sale = sales(each_backend.base(), prepared=True)
     Sale(id=0).save()
     draw, fields = random.Random(1), [item for row in [*ROWS, {"shopid": "c"}] for item in row.items()]
     fields = [(name, value) for name, value in fields if name != "code"]
@@ -77,7 +50,7 @@ def test_a_row_whose_key_was_changed_is_a_new_row(lone_shop):
 
 @pytest.mark.parametrize("digits", [3, 13, 14, 15, 17])
 def test_sums_are_exact_on_both_sides_of_what_a_double_holds(each_backend, digits):
-    _, Sale = sales(each_backend.base())
+    _, Sale = sales(each_backend.base(), prepared=True)
     draw, totals = random.Random(digits), {}
     for _ in range(25):
         key, total = (

@@ -6,17 +6,8 @@ import pytest
 
 import rlj_om
 from rlj_om import Field, SchemaError, ServerError, UniqueError, transaction
-from tests.support import servers
 from tests.support.proxy import proxy
 from tests.writing.conftest import declare, ids
-
-
-@pytest.fixture(scope="module", params=["modules", "redis8"])
-def own_server(request):
-    if not servers.available(request.param):
-        pytest.skip(f"{request.param} has no build for this platform")
-    with servers.start(request.param) as server:
-        yield server
 
 
 @pytest.fixture
