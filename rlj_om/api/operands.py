@@ -190,8 +190,10 @@ def _as(kind: kinds.Kind, term: Term) -> Term:
 
 def _kinds(items: Sequence[Any]) -> list[kinds.Kind]:
     """Beside nothing but Decimals, a float constant is the Decimal that was written."""
-    own = {whole_kind(item) for item in items if isinstance(item, _TERMS)}  # type: ignore[arg-type]
     found = [whole_kind(item) if isinstance(item, _TERMS) else types.kind_of(type(item)) for item in items]  # type: ignore[arg-type]
+    if kinds.FLOAT not in found:
+        return found
+    own = {kind for kind, item in zip(found, items, strict=True) if isinstance(item, _TERMS)}
     return [kinds.DECIMAL if kind is kinds.FLOAT and own == {kinds.DECIMAL} else kind for kind in found]
 
 

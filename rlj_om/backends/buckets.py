@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from rlj_om.backends import keys
-from rlj_om.backends.commands import Change, Commands, chunks
+from rlj_om.backends.commands import FOUR, THREE, Move, Steps, chunks
 from rlj_om.backends.store import Part, Shard, Store
 from rlj_om.schema.document import Doc
 from rlj_om.schema.kinds import KINDS
@@ -21,7 +21,7 @@ class BucketStore(Store):
     def __init__(self, record: TableRecord, server: Server) -> None:
         super().__init__(record, server)
         self._buckets = [
-            (self.bucket_name(index), reader(index.paths[0]), KINDS[index.paths[0].kind].text)
+            (self.bucket_name(index), index.paths[0], reader(index.paths[0]), KINDS[index.paths[0].kind].text)
             for index in record.indexes
             if index.form == "bucket"
         ]
@@ -49,9 +49,6 @@ class BucketStore(Store):
 
     def reading(self, shard: Shard, key: str) -> tuple[str, str, str]:
         return ("HGET", shard.prefix + keys.ROWS, key)
-
-    def putting(self, shard: Shard, key: str, old: Doc | None, new: Doc) -> Sequence[Any]:
-        return (b"4", b"HSET", shard.prefix + keys.ROWS, key, new.text)
 
     def lasting(self, shard: Shard, key: str) -> list[tuple[str, ...]]:
         return [("1", "HEXISTS", shard.prefix + keys.ROWS, key), ("", "ZSCORE", shard.prefix + self.expiry, key)]
@@ -82,32 +79,24 @@ class BucketStore(Store):
             for chunk in chunks(list(values))
         ]
 
-    def copies(self, doc: Doc) -> list[str]:
-        values = [(name, text, leniently(read, doc.data)) for name, read, text in self._buckets]
-        return [name + text(value) for name, text, value in values if value is not None]
-
     def copies_of(self, rows: Mapping[str, Doc]) -> list[tuple[str, str, bytes]]:
         found, values = [], [doc.data for doc in rows.values()]
-        for index in (index for index in self.record.indexes if index.form == "bucket"):
-            name, text = self.bucket_name(index), KINDS[index.paths[0].kind].text
-            parents = zip(column(index.paths[0], values), rows.items(), strict=True)
+        for name, path, _, text in self._buckets:
+            parents = zip(column(path, values), rows.items(), strict=True)
             found += [(name + text(parent), key, doc.text) for parent, (key, doc) in parents if parent is not None]
         return found
 
-    def write(self, shard: Shard, changes: list[Change], commands: Commands) -> None:
+    def steps(self, shard: Shard, rows: Sequence[Move]) -> Steps:
         prefix = shard.prefix
-        removed, added = commands.remove("HDEL", prefix + keys.ROWS), commands.add("HSET", prefix + keys.ROWS)
-        for key, _, new in changes:
-            if new:
-                added += (key, new.text)
-            else:
-                removed.append(key)
-        for name, read, text in self._buckets:
-            for key, old, new in changes:
-                before = leniently(read, old.data) if old else None
+        put, delete = ("HSET", table := prefix + keys.ROWS), ("HDEL", table)
+        steps: Steps = []
+        for key, old, new, _changed in rows:
+            pair = (key, new.text) if new else ()
+            steps += (FOUR, put, pair) if new else (THREE, delete, (key,))
+            for name, _, read, text in self._buckets:
                 after = read(new.data) if new else None
-                if before is not None and before != after:
-                    commands.remove("HDEL", prefix + name + text(before)).append(key)
-                if new and after is not None:
-                    commands.add("HSET", prefix + name + text(after)).extend((key, new.text))
-        super().write(shard, changes, commands)
+                if old and (before := leniently(read, old.data)) is not None and before != after:
+                    steps += (THREE, ("HDEL", prefix + name + text(before)), (key,))
+                if after is not None:
+                    steps += (FOUR, ("HSET", prefix + name + text(after)), pair)
+        return self.sets.move(prefix, rows, steps)

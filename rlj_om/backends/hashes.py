@@ -14,12 +14,13 @@ RediSearch splits and trims the text of a hash, so every lookup uses our sorted 
 those cannot be trusted for, by a FILTER on the fields that they are made from, and in a second index to count all rows.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 import msgspec
 
-from rlj_om.backends.commands import Change, Commands
+from rlj_om.backends.commands import Change, Commands, Steps, steps_of
 from rlj_om.backends.search import SearchStore
 from rlj_om.backends.store import Naming, Shard, Store
 from rlj_om.schema import document
@@ -136,11 +137,7 @@ class HashStore(SearchStore):
                         members[_WAS + name] = text
         return members
 
-    def putting(self, shard: Shard, key: str, old: Doc | None, new: Doc) -> Sequence[Any]:
-        self._put(self.head + key + self.tail, key, old, new, commands := Commands())
-        return commands.flat()
-
-    def _put(self, name: str, key: str, old: Doc | None, new: Doc, commands: Commands) -> None:
+    def _putting(self, name: str, key: str, old: Doc | None, new: Doc) -> Steps:
         raw, fields = document.loads(new.text), set[str]()
         if old and self._settled and self.is_indexed(old) and not new.persist:
             fields = _changed_fields(old, new)
@@ -149,13 +146,12 @@ class HashStore(SearchStore):
             fields = {*self._forms, *old.data, document.EXPIRES}
         members = self._members(raw)
         possible = (start + field for field in fields for start in ("", _WAS, _VALUE, _COPY))
-        commands.remove("HDEL", name).extend([member for member in possible if member not in members])
-        added = commands.add("HSET", name)
-        for pair in members.items():
-            added += pair
+        steps = steps_of(("HDEL", name), [member for member in possible if member not in members])
+        steps += steps_of(("HSET", name), list(chain.from_iterable(members.items())))
         for field, deadline in new.field_deadlines.items():  # HSET has cleared them
             copies = (start + field for start in (_WAS, _VALUE, _COPY))
-            commands.add("HPEXPIREAT", name, str(deadline), "FIELDS", "4", *copies).append(field)
+            steps += steps_of(("HPEXPIREAT", name, str(deadline), "FIELDS", "4", *copies), [field])
+        return steps
 
     def disown(self, shard: Shard, rows: Mapping[str, Doc], commands: Commands) -> None:
         for key, doc in rows.items():

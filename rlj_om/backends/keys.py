@@ -6,7 +6,6 @@ from functools import lru_cache
 from typing import Any
 
 from rlj_om.schema.kinds import Kind
-from rlj_om.scripts.write_protocol import LARGE_ROW as LARGE_ROW
 from rlj_om.wire.server import SLOTS, slot_of
 
 META = "rlj:meta"

@@ -9,7 +9,7 @@ import hashlib
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
-from rlj_om.backends.commands import Change, Commands, chunks
+from rlj_om.backends.commands import FOUR, TWO, Change, Commands, Move, Steps, chunks
 from rlj_om.backends.store import Counted, Naming, Part, Shard, Span, Store
 from rlj_om.errors import StorageError
 from rlj_om.schema import document, kinds
@@ -174,13 +174,6 @@ class SearchStore(Store):
         name = self.head + key + self.tail
         return ("JSON.GET", name, ".") if self.guesses_entries else ("ROW", name, shard.packed)
 
-    @property
-    def puts_plainly(self) -> bool:
-        return not (self.record.nested or self._vectors)
-
-    def putting(self, shard: Shard, key: str, old: Doc | None, new: Doc) -> Sequence[Any]:
-        return (b"4", b"JSON.MSET", self.head + key + self.tail, b"$", new.text)
-
     def lasting(self, shard: Shard, key: str) -> list[tuple[str, ...]]:
         name = self.head + key + self.tail
         return [("" if name.startswith(self.record.nested) else self.row_type, "TYPE", name), ("-1", "PTTL", name)]
@@ -336,26 +329,28 @@ class SearchStore(Store):
         # Redis removes the row itself, so what else must go has to be written down.
         return f"{key}\0{document.dumps(self.entries(key, doc)).decode()}"
 
-    def write(self, shard: Shard, changes: list[Change], commands: Commands) -> None:
-        removed = commands.remove("DEL")
-        for key, old, new in changes:
+    def steps(self, shard: Shard, rows: Sequence[Move]) -> Steps:
+        steps: Steps = []
+        for key, old, new, _ in rows:
             name = self.head + key + self.tail
             if name.startswith(self.record.nested):
                 raise StorageError(f"{self.name} cannot have the key {key!r}: {name} is inside another table's prefix.")
-            if not new:
-                removed.append(name)
-                continue
-            self._put(name, key, old, new, commands)
-            if new.persist:  # a time to live outlasts a write, but not the key
-                removed.append(name)
-            elif new.deadline and not (old and old.deadline == new.deadline):
-                commands.add("PEXPIREAT", name).append(str(new.deadline))
-        super().write(shard, changes, commands)
+            if not new or new.persist:  # a time to live outlasts a write, but not the key
+                steps += (TWO, ("DEL",), (name,))
+            if new:
+                steps += self._putting(name, key, old, new)
+        return self.sets.move(shard.prefix, rows, steps)
 
-    def _put(self, name: str, key: str, old: Doc | None, new: Doc, commands: Commands) -> None:
+    def _putting(self, name: str, key: str, old: Doc | None, new: Doc) -> Sequence[Any]:
         if self._vectors:
             self._check_vectors(key, new)
-        commands.add("JSON.MSET").extend((name, b"$", new.text))
+        return (FOUR, ("JSON.MSET",), (name, b"$", new.text))
+
+    def write(self, shard: Shard, changes: list[Change], commands: Commands) -> None:
+        super().write(shard, changes, commands)
+        for key, old, new in changes:
+            if new and new.deadline and not (new.persist or (old and old.deadline == new.deadline)):
+                commands.add("PEXPIREAT", self.location(shard, key)).append(str(new.deadline))
 
     def _formed(self, raw: Data) -> Data:
         # Parsing a number again may move it again, so those that could move get exact copies.

@@ -4,8 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain, repeat
 from typing import Any
 
-from rlj_om.backends.commands import Change, Commands
-from rlj_om.schema import document
+from rlj_om.backends.commands import FOUR, THREE, Commands, Move, Steps
 from rlj_om.schema.document import Doc
 from rlj_om.schema.entries import members_of, tokens_of
 from rlj_om.schema.record import Index, leniently, members_read, reader, tokenizer
@@ -16,9 +15,9 @@ class SortedSets:
 
     def __init__(self, names: Mapping[Index, str], proven: Collection[Index]) -> None:
         self._sets = [(index, name, tokens_of(index)) for index, name in names.items()]
-        self._sources = [members_read(index.paths) for index in names]
         self._rollups = {name for index, name in names.items() if index.form == "rollup"}
-        self._proven = proven  # the interval indexes in which no two rows overlap
+        self._proven = [(index, names[index], tokens_of(index)) for index in proven]  # intervals that never overlap
+        self._by_shard: dict[str, list[Any]] = {}
 
     def entries(self, key: str, doc: Doc) -> list[tuple[str, str]]:
         """The sorted sets that a row belongs in, and its members in them."""
@@ -32,47 +31,61 @@ class SortedSets:
     def add(self, prefix: str, commands: Commands, name: str, member: str) -> None:
         self.add_all(prefix, commands, name, [member])
 
+    def _commands(self, prefix: str, name: str) -> tuple[tuple[str, str], tuple[str, str]]:
+        """The heads of those that add to a sorted set, and that remove from it."""
+        add, remove = ("TALLY", "UNTALLY") if name in self._rollups else ("ZADD", "ZREM")
+        return (add, prefix + name), (remove, prefix + name)
+
     def add_all(self, prefix: str, commands: Commands, name: str, members: Sequence[str]) -> None:
         """Puts members into a sorted set, and the new ones into a rollup's totals. Doing it twice is harmless."""
-        if name in self._rollups:
-            commands.add("TALLY", prefix + name).extend(members)
-        else:
-            commands.add("ZADD", prefix + name).extend(chain.from_iterable(zip(repeat(b"0"), members)))
+        scored = members if name in self._rollups else chain.from_iterable(zip(repeat(b"0"), members))
+        commands.add(*self._commands(prefix, name)[0]).extend(scored)
 
     def take_added(self, prefix: str, commands: Commands) -> Iterator[tuple[str, list[Any]]]:
         """Undoes `add_all`: each sorted set, and the members that the commands would have put into it."""
         for _, name, _ in self._sets:
-            is_rollup = name in self._rollups
-            if words := commands.additions.pop(("TALLY" if is_rollup else "ZADD", prefix + name), None):
-                yield name, words if is_rollup else words[1::2]
+            if words := commands.additions.pop(self._commands(prefix, name)[0], None):
+                yield name, words if name in self._rollups else words[1::2]
 
     def remove(self, prefix: str, commands: Commands, name: str, member: str) -> None:
-        commands.remove("UNTALLY" if name in self._rollups else "ZREM", prefix + name).append(member)
+        commands.remove(*self._commands(prefix, name)[1]).append(member)
 
-    def write(self, prefix: str, changes: list[Change], commands: Commands) -> None:
-        """Adds the commands that move these rows' entries. An old version is one that has entries."""
-        compared = [(key, old, new, document.differing(old, new) if old and new else None) for key, old, new in changes]
-        for (index, name, tokens), sources in zip(self._sets, self._sources, strict=True):
-            interval, added = index.form == "interval", []
-            for key, old, new, differing in compared:
-                if differing is not None and sources.isdisjoint(differing) and not interval:
+    def _in_shard(self, prefix: str) -> list[Any]:
+        """For each set: the members that its tokens are made from, those tokens, its commands, and whether it is plain.
+
+        An interval's entry is always made anew, since clearing its span removes it.
+        """
+        described = self._by_shard[prefix] = [
+            (i.form != "interval" and members_read(i.paths), tokens, *self._commands(prefix, n), n not in self._rollups)
+            for i, n, tokens in self._sets
+        ]
+        return described
+
+    def move(self, prefix: str, rows: Sequence[Move], steps: Steps) -> Steps:
+        """`steps`, with the commands that move these rows' entries."""
+        sets = self._by_shard.get(prefix) or self._in_shard(prefix)
+        if self._proven:
+            self._clear_spans(prefix, rows, steps)
+        for key, old, new, changed in rows:
+            data, ending = new.data if new else {}, "\0" + key
+            for sources, tokens, add, remove, scored in sets:
+                if changed is None or not old:
+                    after = tokens(data) if new else ()
+                elif new and sources and changed.isdisjoint(sources):
                     continue
-                after = tokens(new.data) if new else ()
-                if interval and new and after:
-                    self._clear_span(prefix + name, index, new, commands)
-                if old:
-                    before = leniently(tokens, old.data)
-                    if before == after and not interval:
+                else:
+                    before, after = leniently(tokens, old.data), tokens(data) if new else ()
+                    if sources and before == after:
                         continue
                     for token in before or ():
-                        self.remove(prefix, commands, name, f"{token}\0{key}")
+                        steps += (THREE, remove, (token + ending,))
                 for token in after:
-                    added.append(f"{token}\0{key}")
-            if added:
-                self.add_all(prefix, commands, name, added)
+                    steps += (FOUR, add, (b"0", token + ending)) if scored else (THREE, add, (token + ending,))
+        return steps
 
-    def _clear_span(self, name: str, index: Index, new: Doc, commands: Commands) -> None:
+    def _clear_spans(self, prefix: str, rows: Sequence[Move], steps: Steps) -> None:
         """An entry that a vanished row left inside an interval would hide it from `Store.holding`."""
-        if index in self._proven:
-            start, end = (tokenizer(path)(reader(path)(new.data)) for path in index.paths)
-            commands.remove("ZREMRANGEBYLEX", name, f"[{start}").append(f"({end}\1")
+        for index, name, tokens in self._proven:
+            for data in (new.data for _, _, new, _ in rows if new and tokens(new.data)):
+                start, end = (tokenizer(path)(reader(path)(data)) for path in index.paths)
+                steps += (FOUR, ("ZREMRANGEBYLEX", prefix + name, f"[{start}"), (f"({end}\1",))

@@ -1,52 +1,43 @@
-"""What the two backends share: partitions, and indexes kept in sorted sets.
+"""A table on a server: where its rows are, and the commands that keep them and their indexes."""
 
-A lookup is a list of parts, which the scripts run (see lua/page.lua). It names a superset of the
-matching rows. The planner asks for one only after `index` and its kin have named a complete index.
-"""
-
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import msgspec
 
 from rlj_om.backends import keys
-from rlj_om.backends.commands import Change, Commands, chunks
+from rlj_om.backends.commands import Change, Commands, Move, Steps
+from rlj_om.backends.lookups import Counted as Counted
+from rlj_om.backends.lookups import Lookups
+from rlj_om.backends.lookups import Part as Part
+from rlj_om.backends.lookups import Span as Span
+from rlj_om.backends.lookups import by_key_text as by_key_text
 from rlj_om.backends.sorted_sets import SortedSets
 from rlj_om.errors import SchemaError
 from rlj_om.schema import document, kinds
 from rlj_om.schema.adapted import codec_for
 from rlj_om.schema.codec import Codec
-from rlj_om.schema.document import Doc, DocumentForm
+from rlj_om.schema.document import ANY_EXPIRES_MARK, EXPIRES_MARK, Doc, DocumentForm
 from rlj_om.schema.entries import SORTED_SETS
 from rlj_om.schema.fit import Fit
 from rlj_om.schema.record import (
     Data,
-    Form,
     Index,
     Path,
     Rule,
     TableRecord,
     leniently,
     members_read,
-    name_of,
     reader,
-    token_of,
     tokenizer,
 )
 from rlj_om.schema.table import Column, Table
+from rlj_om.scripts.write_protocol import LARGE_ROW
 from rlj_om.wire.server import Server
 
-Part = dict[str, Any]
-Counted = dict[str, Any]  # see count_rows in lua/exact.lua
 Naming = Callable[["Shard", Any], tuple[Any, ...] | None]
-Span = tuple[Any, Any]  # both ends are included
-_MOST_WORDS = 16  # that a lookup intersects; the evaluator checks any others
-
-
-def by_key_text(row_keys: Sequence[str]) -> list[Part]:
-    return [{"op": "get", "keys": chunk} for chunk in chunks(row_keys)]
 
 
 class Shard:
@@ -76,12 +67,10 @@ class Shard:
             self._health = msgspec.Raw(health)
 
 
-class Store(ABC):
+class Store(Lookups):
     """A table on a server, as one version of its record describes it."""
 
-    # The backends' names differ, so that a conversion can hold both.
-    folder: str  # of its sorted-set indexes
-    expiry: str  # the sorted set of rows by the time they expire
+    expiry: str  # the sorted set of rows by the time they expire. It differs between backends, as `folder` does
 
     # What a backend can do. Callers ask these, and never which backend it is.
     shares_rows = False  # other libraries can write its rows. They keep up none of our indexes
@@ -97,21 +86,17 @@ class Store(ABC):
 
     def __init__(self, record: TableRecord, server: Server) -> None:
         partitions = record.shape.partitions if self.has_partitions else 1
-        self.record = record
+        super().__init__(record)
         self.server = server
         self.name = record.model
-        self.key_path = record.shape.key
-        self.key_kind = kinds.KINDS[self.key_path.kind]
         self.partition_path = record.shape.partition_by or self.key_path
         self.scattered = partitions > 1 and record.shape.partition_by is not None  # keys don't give the shard
         self.home = keys.home(record.prefix, server.cluster)
         places = [record.prefix + tag for tag in keys.partition_tags(partitions)] if partitions > 1 else []
         self.shards = [Shard(self, n, prefix, server.slot(prefix)) for n, prefix in enumerate(places or [self.home])]
-        self._ready = {(i.form, i.paths): i for i in record.indexes if i not in record.building}
         self._codecs: dict[Table, Codec] = {}
-        self._proven = set(record.rules) - set(record.unproven)
         names = {index: self.set_name(index) for index in record.indexes if index.form in SORTED_SETS}
-        self.sets = SortedSets(names, [index for index in names if self.index("interval", *index.paths)])
+        self.sets = SortedSets(names, [index for index in names if self.index("interval", *index.paths) == index])
 
     @classmethod
     def index_name(cls, record: TableRecord) -> str:
@@ -156,11 +141,6 @@ class Store(ABC):
 
     # Names and places
 
-    def key_text(self, value: Any) -> str:
-        if value.__class__ is int and not self.record.key_names:
-            return str(value)
-        return keys.row_key(self.key_kind, self.record.key_names, value)
-
     def key_of(self, data: Data) -> str | None:
         value = leniently(reader(self.key_path), data)
         return None if value is None else self.key_text(value)
@@ -177,9 +157,6 @@ class Store(ABC):
 
     def shard_of(self, data: Data) -> Shard:
         return self.shards[0] if len(self.shards) == 1 else self.shard_for(reader(self.partition_path)(data))
-
-    def set_name(self, index: Index) -> str:
-        return f"{self.folder}{name_of(index)}"
 
     def index_keys(self, index: Index) -> list[str]:
         """An index's keys in each shard, to be removed together. Buckets have none, but a `copy_prefix`."""
@@ -202,64 +179,9 @@ class Store(ABC):
     def reading(self, shard: Shard, key: str) -> tuple[str, str, str]:
         """The command that gives one row's text."""
 
-    @property
-    def puts_plainly(self) -> bool:
-        """Whether `putting` is all it takes to store a row with no deadline, besides its copies and entries."""
-        return True
-
-    @abstractmethod
-    def putting(self, shard: Shard, key: str, old: Doc | None, new: Doc) -> Sequence[Any]:
-        """The commands that store one row, each after its length."""
-
     @abstractmethod
     def lasting(self, shard: Shard, key: str) -> list[tuple[str, ...]]:
         """Commands, each after the reply that it gives if the row is there and has no time to live."""
-
-    # Lookups
-
-    def index(self, form: Form, *paths: Path) -> Index | None:
-        """The complete index of this form on these fields."""
-        if form == "interval" and Rule("no_overlap", paths) not in self._proven:
-            return None
-        if form == "order" and paths[0].steps == self.key_path.steps and len(paths) == 1:
-            paths = (self.key_path,)
-        return self._ready.get((form, paths))
-
-    def indexes(self, *forms: Form) -> list[Index]:
-        """The complete indexes of these forms."""
-        return [i for i in self.record.indexes if i.form in forms and i not in self.record.building]
-
-    def sorted_sets(self) -> list[str]:
-        return list(map(self.set_name, self.indexes(*SORTED_SETS)))
-
-    def is_key(self, path: Path) -> bool:
-        return path.steps == self.key_path.steps
-
-    @abstractmethod
-    def everything(self) -> list[Part]: ...
-
-    def foreign_rows(self) -> list[Part]:
-        """The rows that other libraries wrote, which are in none of our sorted sets."""
-        return []
-
-    def has_foreign_rows(self, page: bytes, count: int) -> bool:
-        return False
-
-    def resumed(self, part: Part) -> list[Part]:
-        """What to send next for a part that a script has left unfinished."""
-        return [part]
-
-    def by_key(self, values: Iterable[Any]) -> list[Part]:
-        return by_key_text(list(map(self.key_text, values)))
-
-    def equal_index(self, path: Path) -> Index | None:
-        return self.index("order", path)
-
-    def equal(self, path: Path, values: Collection[Any], one: bool = False) -> list[Part]:
-        """The rows with any of these values; with `one`, it may leave out all but one of each."""
-        if self.is_key(path):
-            return self.by_key(values)
-        return self.foreign_rows() + self._tokens(Index("order", (path,)), list(map(tokenizer(path), values)), one=one)
 
     def naming(self, path: Path) -> Naming | None:
         """From a shard and a value to the command that names its rows, if they are few; see lua/equal.lua."""
@@ -270,95 +192,13 @@ class Store(ABC):
             "ZRANGEBYLEX", shard.prefix + name, f"[{(held := token(value))}", f"({held}\1", b"LIMIT", b"0", b"33"
         )  # fmt: skip
 
-    def counter(self, path: Path) -> Callable[[list[Collection[Any]]], Counted | None] | None:
-        """Counts the rows with any of each item's values, if an index that is not a sorted set can do so exactly."""
-        return None
-
-    def batches_faster(self, path: Path) -> bool:
-        """Whether `equal` finds the rows of many values much faster than `prefetch` does."""
-        return False
-
-    def picks_one_quickly(self, path: Path) -> bool:
-        """Whether any one row of a value costs as little to find as their number."""
-        return False
-
-    def prefetch(self, path: Path) -> Part | None:
-        """The part that does `equal` once the read script has put in the keys that it found."""
-        if self.is_key(path):
-            return None if self.record.key_names else {"op": "get"}
-        index = self.index("order", path)
-        return {"op": "equal", "index": self.set_name(index)} if index and not self.foreign_rows() else None
-
-    def range_index(self, path: Path) -> Index | None:
-        return self.index("order", path)
-
-    def between(self, index: Index, limits: Iterable[tuple[str, Any]], if_wide: list[Part]) -> list[Part]:
-        """The rows that meet limits such as ("<", 5), in a `range_index` that is the backend's own.
-
-        `if_wide` is the same lookup in a sorted set, where there is one.
-        """
-        raise NotImplementedError
-
-    def within(self, path: Path, spans: Sequence[Span]) -> list[Part]:
-        """The rows in any of these spans."""
-        token = tokenizer(path)
-        return self.foreign_rows() + self._spans(self._order(path), [(token(a), token(b)) for a, b in spans])
-
-    def in_key_order(self) -> list[Part]:
-        name = self.set_name(self._order(self.key_path))
-        return [*self.foreign_rows(), {"op": "range", "index": name, "start": "-", "stop": "+"}]
-
-    def with_words(self, index: Index, stems: Iterable[str]) -> list[Part]:
-        """The rows that have every one of the stems."""
-        tokens = list(map(kinds.text_token, stems))[:_MOST_WORDS]
-        return [*self.foreign_rows(), {"op": "all", "index": self.set_name(index), "tokens": tokens}]
-
-    def in_cells(self, path: Path, cells: Sequence[Span]) -> list[Part]:
-        """The rows whose points are in these runs of cells, as `geo.cover` gives them."""
-        return self.foreign_rows() + self._spans(self._order(path), cells)
-
-    def holding(self, paths: tuple[Path, ...], points: Iterable[Any]) -> list[Part]:
-        """Intervals never overlap, so only the first that ends at or after a point can hold it."""
-        tokens = sorted(map(tokenizer(paths[1]), points))
-        return self.foreign_rows() + self._tokens(Index("interval", paths), tokens, one=True, onward=True)
-
-    def overlapping(self, paths: tuple[Path, ...], spans: list[tuple[Any, ...]]) -> list[Part]:
-        """The intervals that end inside a span, and the first that ends beyond it."""
-        index, token = Index("interval", paths), tokenizer(paths[1])
-        inside = self._spans(index, [(token(start), token(end)) for start, end in spans])
-        beyond = self._tokens(index, [token(end) + "\1" for _, end in spans], one=True, onward=True)
-        return self.foreign_rows() + inside + beyond
-
-    def nearest(self, index: Index, vector: bytes, count: int) -> list[Part]:
-        """The rows whose vectors are nearest to one. Only a backend that `has_vectors` is asked."""
-        raise NotImplementedError
-
-    def guard(self, paths: tuple[Path, ...], values: list[tuple[Any, ...]]) -> list[Part]:
-        """`equal` for a constraint's fields. A writer must use the index even while it is being built."""
-        if len(paths) == 1:
-            return self.equal(paths[0], [value[0] for value in values])
-        return self.foreign_rows() + self._tokens(Index("order", paths), [token_of(paths, value) for value in values])
-
-    def _order(self, path: Path) -> Index:
-        index = self.index("order", path)
-        assert index, "the planner asks only for indexes that exist"
-        return index
-
-    def _tokens(self, index: Index, tokens: list[str], **flags: bool) -> list[Part]:
-        part = {"op": "equal", "index": self.set_name(index), **flags}
-        return [{**part, "tokens": chunk} for chunk in chunks(tokens)]
-
-    def _spans(self, index: Index, spans: Sequence[Span]) -> list[Part]:
-        parts = self._tokens(index, [first for first, _ in spans])
-        return [{**part, "lasts": lasts} for part, lasts in zip(parts, chunks([b for _, b in spans]), strict=True)]
-
     # Upkeep
 
     def is_indexed(self, doc: Doc) -> bool:
         """Whether the row is in the sorted sets."""
         return True
 
-    def disown(self, shard: Shard, rows: Mapping[str, Doc], commands: Commands) -> None:  # noqa: B027
+    def disown(self, shard: Shard, rows: Mapping[str, Doc], commands: Commands) -> None:
         """For a job that changes the sorted sets: those of the rows that are not in them must not pass for it later."""
 
     def entries(self, key: str, doc: Doc) -> list[tuple[str, str]]:
@@ -376,38 +216,39 @@ class Store(ABC):
 
     def refuse_indexed_deadlines(self, key: str, doc: Doc | None) -> None:
         """No index would hear that a field had expired."""
-        for name in doc.field_deadlines if doc else ():
+        for name in doc.field_deadlines if doc and self.record.shape.hashes else ():
             if any(name in members_read(index.paths) for index in self.record.indexes):
                 raise SchemaError(
                     f"{self.name}.{name} is indexed, so it cannot expire as it would in {self.name} {key}. "
                     f"Clear its time to live with persist_field({name!r}), or do without the index."
                 )
 
+    @abstractmethod
+    def steps(self, shard: Shard, rows: Sequence[Move]) -> Steps:
+        """The commands that store or delete these rows, with their copies and entries."""
+
     def write(self, shard: Shard, changes: list[Change], commands: Commands) -> None:
-        """Adds the commands that change these rows and all that indexes them."""
-        for key, _, new in changes if self.record.shape.hashes else ():
-            self.refuse_indexed_deadlines(key, new)
-        indexed = [c._replace(old=None) if c.old and not self.is_indexed(c.old) else c for c in changes]
-        self.sets.write(shard.prefix, indexed, commands)
+        """Adds `steps`, and what rows need that are large or have a time to live."""
+        rows: list[Move] = []
         for key, old, new in changes:
-            if old and len(old.text) > keys.LARGE_ROW // 2:  # the server may have respelt it
+            changed = (document.differing(old, new) if new else set()) if old and self.is_indexed(old) else None
+            rows.append((key, old, new, changed))
+            if old and len(old.text) > LARGE_ROW // 2:  # the server may have respelt it
                 commands.remove("ZREM", shard.prefix + keys.LARGE).append(key)
-            if new and len(new.text) > keys.LARGE_ROW:
+            if new and len(new.text) > LARGE_ROW:
                 commands.add("ZADD", shard.prefix + keys.LARGE).extend((str(len(new.text)), key))
                 commands.add("HSET", shard.prefix + keys.META)[:] = ("large", "1")
-            if old and old.deadline:
+            if old and EXPIRES_MARK in old.text and old.deadline:
                 commands.remove("ZREM", shard.prefix + self.expiry).append(self.expiry_member(key, old))
-            if new and new.deadline:
-                commands.add("ZADD", shard.prefix + self.expiry).extend(
-                    (str(new.deadline), self.expiry_member(key, new))
-                )
-
-    def copies(self, doc: Doc) -> list[str]:
-        """The buckets that hold a row."""
-        return []
+            if new and ANY_EXPIRES_MARK in new.text:
+                self.refuse_indexed_deadlines(key, new)
+                if new.deadline:
+                    entry = (str(new.deadline), self.expiry_member(key, new))
+                    commands.add("ZADD", shard.prefix + self.expiry).extend(entry)
+        commands.merge(self.steps(shard, rows))
 
     def copies_of(self, rows: Mapping[str, Doc]) -> list[tuple[str, str, bytes]]:
-        """As `copies`, for many rows: each copy's bucket, key and text."""
+        """The bucket, key and text of each copy of these rows."""
         return []
 
     def edited(self, doc: Doc, values: Data, without: str = "") -> Doc:

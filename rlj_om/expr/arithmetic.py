@@ -22,7 +22,7 @@ _OTHERS = {
 
 
 def widest(*numbers: Kind) -> Kind:
-    return next(kind for kind in (FLOAT, DECIMAL, INT) if kind in numbers)
+    return FLOAT if FLOAT in numbers else DECIMAL if DECIMAL in numbers else INT
 
 
 def result_kind(op: str, a: Kind, b: Kind) -> Kind | None:

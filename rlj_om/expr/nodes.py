@@ -278,6 +278,16 @@ def _compared(op: str, column: Column, number: int) -> Compare:
     return Compare(op, column, Param(number))
 
 
+@lru_cache(maxsize=4096)
+def _stepped(column: Column, op: str, kind: Kind, number: int) -> Arithmetic:
+    """Likewise for the commonest computation, as in `hits + 1`."""
+    return Arithmetic(column, (Operation(op, Param(number), kind),))
+
+
+def _is_step(term: Arithmetic) -> bool:
+    return term.first.__class__ is Column and len(term.steps) == 1 and term.steps[0].term.__class__ is Value
+
+
 _LEAVES = frozenset((str, Column, Source, Kind))
 
 
@@ -305,6 +315,10 @@ def parametrize(tree: Any, values: list[Any], shared: dict[Any, int] | None, dep
             if shared is not None and isinstance(value, Hashable):
                 number = shared.setdefault((type(value), value), number)
             items[at] = Param(number)
+        elif kind is Arithmetic and shared is None and _is_step(item):
+            [step] = item.steps
+            items[at] = _stepped(item.first, step.op, step.kind, len(values))
+            values.append(step.term.value)
         elif (kind in _TUPLES or isinstance(item, Node)) and not (kind is Sort and item.term.__class__ is Column):
             items[at] = parametrize(item, values, shared, depth + 1)
     return tuple.__new__(tree.__class__, items) if is_tuple else tree.__class__(*items)

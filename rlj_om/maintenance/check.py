@@ -233,7 +233,7 @@ class _Check:
         if doc is None:
             return {}
         entries = {entry: b"0" for entry in store.entries(key, doc) if entry[0] in self.sets}
-        entries |= {(name, key): doc.text for name in store.copies(doc) if name.startswith(self.buckets)}
+        entries |= {(name, key): text for name, _, text in store.copies_of({key: doc}) if name.startswith(self.buckets)}
         if doc.deadline and not store.expires_natively:
             entries[store.expiry, key] = b"%d" % doc.deadline
         return entries

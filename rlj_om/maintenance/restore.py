@@ -31,12 +31,11 @@ from rlj_om.schema.record import ILL_TYPED, Index, Rule, StoredField, TableRecor
 from rlj_om.schema.stored_fields import decoder
 from rlj_om.schema.table import Table
 from rlj_om.scripts.calls import ask, clock, run_commands
+from rlj_om.scripts.write_protocol import LARGE_ROW, WIDE_ROW
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import Call
 
 Pages = Callable[[], Iterator[tuple[int, list[bytes]]]]  # each a table's number in the dump, and some of its rows
-
-_WIDE_BYTES = 4096  # as in lua/review.lua
 
 
 class Dumped(NamedTuple):
@@ -196,7 +195,7 @@ class _Restore:
             yield from self._send(loader.entries.rest())
         yield from self._land()
         for loader in loaders.values():
-            for shard in loader.store.shards if loader.widest > _WIDE_BYTES else ():
+            for shard in loader.store.shards if loader.widest > WIDE_ROW else ():
                 yield from run_on(shard, [("HSET", shard.prefix + keys.META, "widest", loader.widest)], write=True)
 
     def _prove(self, item: Dumped) -> Op[Sequence[Rule]]:
@@ -237,7 +236,7 @@ class _Loader:
     def batches(self, texts: list[bytes], now: int) -> Iterator[tuple[Shard, Commands]]:
         store, docs = self.store, dict(enumerate(map(Doc, texts)))
         decode_together(docs)
-        self.widest = max([self.widest, *(size for size in map(len, texts) if size <= keys.LARGE_ROW)])
+        self.widest = max([self.widest, *(size for size in map(len, texts) if size <= LARGE_ROW)])
         by_shard: dict[Shard, list[Change]] = defaultdict(list)
         try:
             for doc in (self._document(doc) for doc in docs.values() if (doc.deadline or now + 1) > now):

@@ -14,6 +14,7 @@ from rlj_om.maintenance.scratch import Scratch, Spans
 from rlj_om.schema.document import Doc
 from rlj_om.schema.record import Rule, column
 from rlj_om.schema.rules import clashes_among, span, values_of
+from rlj_om.scripts.calls import note_time
 from rlj_om.wire.effects import Op
 from rlj_om.write.constraints import missing_parents
 
@@ -33,8 +34,8 @@ def read_together(*places: Place) -> Op[list[Doc | None]]:
             docs += yield from read_together(place)
         return docs
     asking = [command for shard, key in places for command in (current(shard), shard.store.fetching(shard, [key]))]
-    *replies, (seconds, microseconds) = yield from run_on(first, [*asking, ("TIME",)])
-    now = int(seconds) * 1000 + int(microseconds) // 1000
+    *replies, told = yield from run_on(first, [*asking, ("TIME",)])
+    now = note_time(first.store.server, told)
     docs = [Doc(text) if text else None for [text] in replies]
     return [
         None if doc and doc.deadline and doc.deadline <= now and not shard.store.expires_natively else doc

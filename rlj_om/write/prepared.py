@@ -4,17 +4,15 @@ It judges nothing. Where the row or the server's answer is not the usual one, th
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
-from rlj_om.backends.commands import Commands
 from rlj_om.backends.store import Part, Shard, Store
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import RljError
 from rlj_om.schema.document import ANY_EXPIRES_MARK, Doc, differing
-from rlj_om.schema.entries import SORTED_SETS, tokens_of
-from rlj_om.schema.kinds import KINDS
-from rlj_om.schema.record import ILL_TYPED, leniently, members_read, reader
+from rlj_om.schema.entries import SORTED_SETS
+from rlj_om.schema.record import ILL_TYPED, members_read, reader
 from rlj_om.schema.rules import values_of
 from rlj_om.schema.table import Table
 from rlj_om.scripts.write_protocol import LARGE_ROW
@@ -38,19 +36,13 @@ def prepared_save(catalog: Catalog, table: Table) -> "PreparedSave | None":
 
 def _is_plain(table: Table, store: Store, related: RelatedStores) -> bool:
     record, triggers = store.record, table.triggers
-    if triggers.change_rows or triggers.lifetimes or record.converting or not store.puts_plainly:
+    if triggers.change_rows or triggers.lifetimes or record.converting:
         return False
     stores = [store, *(related.get(rule.parent) for rule in record.rules if rule.parent)]
     together = all(s and len(s.shards) == 1 and s.shards[0].slot == store.shards[0].slot for s in stores)
     sets = [index for index in record.indexes if index.form in SORTED_SETS]
     single = not any(index.form in ("words", "interval") or index.paths[0].many for index in sets)
     return together and single and all(rule.kind != "no_overlap" for rule in record.rules)
-
-
-def _start(entry: Callable[[str, Commands, str, str], None], prefix: str, name: str) -> list[bytes]:
-    """The command that adds or removes one member of a sorted set, up to that member."""
-    entry(prefix, commands := Commands(), name, "")
-    return [word if isinstance(word, bytes) else word.encode() for word in commands.flat()[:-1]]
 
 
 def _as_intent(catalog: Catalog, intent: Save) -> Op[Any]:
@@ -66,27 +58,12 @@ class PreparedSave:
         self._plain = table.source.key.kind.plain
         self._script = RowScript.of(catalog, shard)
         self._key_members = members_read((store.key_path,))
-        rules, indexes = store.record.rules, store.record.indexes
+        rules = store.record.rules
         self._unique = [(members_read(rule.paths), rule) for rule in rules if rule.kind == "unique"]
         self._parents = [
             (members_read(rule.paths), reader(rule.paths[0]), RowScript.of(catalog, related[rule.parent].shards[0]))
             for rule in rules
             if rule.kind == "foreign_key"
-        ]
-        self._buckets = [
-            (shard.prefix + start, reader(index.paths[0]), KINDS[index.paths[0].kind].text)
-            for index in indexes
-            if (start := store.copy_prefix(index))
-        ]
-        self._sets = [
-            (
-                members_read(index.paths),
-                tokens_of(index),
-                _start(store.sets.add, shard.prefix, store.set_name(index)),
-                _start(store.sets.remove, shard.prefix, store.set_name(index)),
-            )
-            for index in indexes
-            if index.form in SORTED_SETS
         ]
 
     def run(self, catalog: Catalog, model: Any, create: bool) -> Op[Any]:
@@ -141,23 +118,8 @@ class PreparedSave:
             if not (old and changed.isdisjoint(members)) and (values := values_of(rule, new)):
                 guards.append((self._shard, store.guard(rule.paths, [values])))
 
-        steps += (END, *store.putting(self._shard, key, old, new))
-        for start, read, spell in self._buckets:
-            value = read(data)
-            if old and (before := leniently(read, old.data)) is not None and before != value:
-                steps += (b"3", b"HDEL", start + spell(before), key)
-            if value is not None:
-                steps += (b"4", b"HSET", start + spell(value), key, text)
-        ending = "\0" + key
-        for members, tokens, add, remove in self._sets:
-            if old:
-                if changed.isdisjoint(members):
-                    continue
-                for token in leniently(tokens, old.data) or ():
-                    steps += (*remove, token + ending)
-            for token in tokens(data):
-                steps += add
-                steps.append(token + ending)
+        steps.append(END)
+        steps += chain.from_iterable(store.steps(self._shard, ((key, old, new, changed if old else None),)))
         return steps
 
     def _intent(self, model: Any, checked: Any, changes: dict[str, Any] | None, create: bool) -> Save:

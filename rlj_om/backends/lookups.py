@@ -1,0 +1,178 @@
+"""How a store finds rows, through the sorted sets that every backend has.
+
+A lookup is a list of parts, which the scripts run (see lua/page.lua). It names a superset of the
+matching rows. The planner asks for one only after `index` and its kin have named a complete index.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+from rlj_om.backends import keys
+from rlj_om.backends.commands import chunks
+from rlj_om.schema import kinds
+from rlj_om.schema.entries import SORTED_SETS
+from rlj_om.schema.record import (
+    Form,
+    Index,
+    Path,
+    Rule,
+    TableRecord,
+    name_of,
+    token_of,
+    tokenizer,
+)
+
+Part = dict[str, Any]
+Counted = dict[str, Any]  # see count_rows in lua/exact.lua
+Span = tuple[Any, Any]  # both ends are included
+_MOST_WORDS = 16  # that a lookup intersects; the evaluator checks any others
+
+
+def by_key_text(row_keys: Sequence[str]) -> list[Part]:
+    return [{"op": "get", "keys": chunk} for chunk in chunks(row_keys)]
+
+
+class Lookups(ABC):
+    folder: str  # of its sorted-set indexes. The backends' names differ, so that a conversion can hold both
+
+    def __init__(self, record: TableRecord) -> None:
+        self.record = record
+        self.key_path = record.shape.key
+        self.key_kind = kinds.KINDS[self.key_path.kind]
+        self._ready = {(i.form, i.paths): i for i in record.indexes if i not in record.building}
+        self._proven = set(record.rules) - set(record.unproven)
+
+    def key_text(self, value: Any) -> str:
+        if value.__class__ is int and not self.record.key_names:
+            return str(value)
+        return keys.row_key(self.key_kind, self.record.key_names, value)
+
+    def set_name(self, index: Index) -> str:
+        return f"{self.folder}{name_of(index)}"
+
+    def index(self, form: Form, *paths: Path) -> Index | None:
+        """The complete index of this form on these fields."""
+        if form == "interval" and Rule("no_overlap", paths) not in self._proven:
+            return None
+        if form == "order" and paths[0].steps == self.key_path.steps and len(paths) == 1:
+            paths = (self.key_path,)
+        return self._ready.get((form, paths))
+
+    def indexes(self, *forms: Form) -> list[Index]:
+        """The complete indexes of these forms."""
+        return [i for i in self.record.indexes if i.form in forms and i not in self.record.building]
+
+    def sorted_sets(self) -> list[str]:
+        return list(map(self.set_name, self.indexes(*SORTED_SETS)))
+
+    def is_key(self, path: Path) -> bool:
+        return path.steps == self.key_path.steps
+
+    @abstractmethod
+    def everything(self) -> list[Part]: ...
+
+    def foreign_rows(self) -> list[Part]:
+        """The rows that other libraries wrote, which are in none of our sorted sets."""
+        return []
+
+    def has_foreign_rows(self, page: bytes, count: int) -> bool:
+        return False
+
+    def resumed(self, part: Part) -> list[Part]:
+        """What to send next for a part that a script has left unfinished."""
+        return [part]
+
+    def by_key(self, values: Iterable[Any]) -> list[Part]:
+        return by_key_text(list(map(self.key_text, values)))
+
+    def equal_index(self, path: Path) -> Index | None:
+        return self.index("order", path)
+
+    def equal(self, path: Path, values: Collection[Any], one: bool = False) -> list[Part]:
+        """The rows with any of these values; with `one`, it may leave out all but one of each."""
+        if self.is_key(path):
+            return self.by_key(values)
+        return self.foreign_rows() + self._tokens(Index("order", (path,)), list(map(tokenizer(path), values)), one=one)
+
+    def counter(self, path: Path) -> Callable[[list[Collection[Any]]], Counted | None] | None:
+        """Counts the rows with any of each item's values, if an index that is not a sorted set can do so exactly."""
+        return None
+
+    def batches_faster(self, path: Path) -> bool:
+        """Whether `equal` finds the rows of many values much faster than `prefetch` does."""
+        return False
+
+    def picks_one_quickly(self, path: Path) -> bool:
+        """Whether any one row of a value costs as little to find as their number."""
+        return False
+
+    def prefetch(self, path: Path) -> Part | None:
+        """The part that does `equal` once the read script has put in the keys that it found."""
+        if self.is_key(path):
+            return None if self.record.key_names else {"op": "get"}
+        index = self.index("order", path)
+        return {"op": "equal", "index": self.set_name(index)} if index and not self.foreign_rows() else None
+
+    def range_index(self, path: Path) -> Index | None:
+        return self.index("order", path)
+
+    def between(self, index: Index, limits: Iterable[tuple[str, Any]], if_wide: list[Part]) -> list[Part]:
+        """The rows that meet limits such as ("<", 5), in a `range_index` that is the backend's own.
+
+        `if_wide` is the same lookup in a sorted set, where there is one.
+        """
+        raise NotImplementedError
+
+    def within(self, path: Path, spans: Sequence[Span]) -> list[Part]:
+        """The rows in any of these spans."""
+        token = tokenizer(path)
+        return self.foreign_rows() + self._spans(self._order(path), [(token(a), token(b)) for a, b in spans])
+
+    def in_key_order(self) -> list[Part]:
+        name = self.set_name(self._order(self.key_path))
+        return [*self.foreign_rows(), {"op": "range", "index": name, "start": "-", "stop": "+"}]
+
+    def with_words(self, index: Index, stems: Iterable[str]) -> list[Part]:
+        """The rows that have every one of the stems."""
+        tokens = list(map(kinds.text_token, stems))[:_MOST_WORDS]
+        return [*self.foreign_rows(), {"op": "all", "index": self.set_name(index), "tokens": tokens}]
+
+    def in_cells(self, path: Path, cells: Sequence[Span]) -> list[Part]:
+        """The rows whose points are in these runs of cells, as `geo.cover` gives them."""
+        return self.foreign_rows() + self._spans(self._order(path), cells)
+
+    def holding(self, paths: tuple[Path, ...], points: Iterable[Any]) -> list[Part]:
+        """Intervals never overlap, so only the first that ends at or after a point can hold it."""
+        tokens = sorted(map(tokenizer(paths[1]), points))
+        return self.foreign_rows() + self._tokens(Index("interval", paths), tokens, one=True, onward=True)
+
+    def overlapping(self, paths: tuple[Path, ...], spans: list[tuple[Any, ...]]) -> list[Part]:
+        """The intervals that end inside a span, and the first that ends beyond it."""
+        index, token = Index("interval", paths), tokenizer(paths[1])
+        inside = self._spans(index, [(token(start), token(end)) for start, end in spans])
+        beyond = self._tokens(index, [token(end) + "\1" for _, end in spans], one=True, onward=True)
+        return self.foreign_rows() + inside + beyond
+
+    def nearest(self, index: Index, vector: bytes, count: int) -> list[Part]:
+        """The rows whose vectors are nearest to one. Only a backend that `has_vectors` is asked."""
+        raise NotImplementedError
+
+    def guard(self, paths: tuple[Path, ...], values: list[tuple[Any, ...]]) -> list[Part]:
+        """`equal` for a constraint's fields. A writer must use the index even while it is being built."""
+        if len(paths) == 1:
+            return self.equal(paths[0], [value[0] for value in values])
+        return self.foreign_rows() + self._tokens(Index("order", paths), [token_of(paths, value) for value in values])
+
+    def _order(self, path: Path) -> Index:
+        index = self.index("order", path)
+        assert index, "the planner asks only for indexes that exist"
+        return index
+
+    def _tokens(self, index: Index, tokens: list[str], **flags: bool) -> list[Part]:
+        part = {"op": "equal", "index": self.set_name(index), **flags}
+        return [{**part, "tokens": chunk} for chunk in chunks(tokens)]
+
+    def _spans(self, index: Index, spans: Sequence[Span]) -> list[Part]:
+        parts = self._tokens(index, [first for first, _ in spans])
+        return [{**part, "lasts": lasts} for part, lasts in zip(parts, chunks([b for _, b in spans]), strict=True)]
