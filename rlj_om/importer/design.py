@@ -79,6 +79,8 @@ class Designer:
             chosen = types.STR if not column.types and fitting == types.FALLBACKS else fitting[0]
             if chosen not in column.types and (column.types or chosen in (types.AS_TEXT, types.AS_BYTES)):
                 self._note(model, [column.name], f"its type, which cannot hold every value. It is {chosen.annotation}")
+            if column.generated:
+                self._note(model, [column.name], "the expression that generates it. Its values are copied")
             nullable = column.nullable or column.name in model.contents.with_nulls
             item = FieldDesign(names[column.name], column.name, chosen, nullable)
             if column.max_length and chosen is types.STR:

@@ -103,13 +103,12 @@ class _Database:
             declared, auto = column["type"], column.get("autoincrement") is True
             length = getattr(declared, "length", None) if _types(declared) == [types.STR] else None
             default = None if auto and result.key == [column["name"]] else column["default"]
+            generated = bool(column.get("computed"))
             result.columns.append(
-                SqlColumn(column["name"], _types(declared), column["nullable"], default, auto, length)
-            )
-            if column.get("computed"):
-                self.left_out.append(
-                    f"{name}.{column['name']}: the expression that generates it. Its values are copied."
+                SqlColumn(
+                    column["name"], _types(declared), column["nullable"], default, auto, length, generated=generated
                 )
+            )
         for found in inspector.get_foreign_keys(name):
             parent = ".".join(filter(None, (found["referred_schema"], found["referred_table"])))
             action = found.get("options", {}).get("ondelete", "RESTRICT").upper()

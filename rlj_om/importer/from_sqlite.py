@@ -1,5 +1,6 @@
 """Reading a SQLite file."""
 
+import os
 import re
 import sqlite3
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 
 from rlj_om.importer import types
 from rlj_om.importer.source import Source, SourceError, SqlColumn, SqlForeignKey, SqlIndex, SqlTable
+from rlj_om.statements.render import quoted
 
 # The first pattern that a declared type holds decides, much as in SQLite's rules of affinity.
 _DECLARED = [
@@ -28,19 +30,54 @@ _UNSAID = {
     r"\bCOLLATE\b(?!\s*(NOCASE|BINARY)\b)": "its collations, other than NOCASE",
 }
 _GENERATED = (2, 3)
+_COPY = "Copy it, with its -wal file if it has one, to a folder that you may write to"
+# By SQLite's name for an error, where its own words would mislead or give no remedy.
+_CAUSES = {
+    "SQLITE_NOTADB": "it is not a database. Unpack or decrypt it first, or if it is SQL text, make a database of it: "
+    "sqlite3 new.db < dump.sql",
+    "SQLITE_CORRUPT": "it is cut short or damaged. Copy it again, or mend it with sqlite3's .recover",
+    "SQLITE_BUSY": "another program has locked it. Try again when that has committed",
+    "SQLITE_READONLY_ROLLBACK": "its -journal file holds a write that was interrupted. Query it once with sqlite3, "
+    "which undoes that",
+    "SQLITE_READONLY_DIRECTORY": f"it is in WAL mode, which needs a -shm file beside it. {_COPY}",
+    "SQLITE_CANTOPEN": f"its -wal or -shm file cannot be opened. {_COPY}",
+}
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[Source]:
     if not path.is_file():
         raise SourceError(f"There is no file {path}. The source is a SQLite file, or a URL such as postgresql://...")
+    if not os.access(path, os.R_OK, effective_ids=os.access in os.supports_effective_ids):
+        raise _unreadable(path, "you have no permission to read it")
+    if sqlite3.sqlite_version_info < (3, 37):  # for pragma_table_list
+        raise _unreadable(path, f"that takes SQLite 3.37 or later, and this Python has {sqlite3.sqlite_version}")
     try:
         with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True, isolation_level=None)) as database:
             database.text_factory = _text_or_bytes
             database.execute("begin")
+            _check_length(path, database)
             yield _File(path.stem, database)
     except sqlite3.DatabaseError as error:
-        raise SourceError(f"{path} cannot be read as a SQLite database: {error}.") from None
+        raise _unreadable(path, _CAUSES.get(getattr(error, "sqlite_errorname", ""), str(error))) from None
+
+
+def _unreadable(path: Path, cause: str) -> SourceError:
+    return SourceError(f"{path} cannot be read as a SQLite database: {cause}.")
+
+
+def _check_length(path: Path, database: sqlite3.Connection) -> None:
+    """SQLite notices that whole pages are missing, but reads the missing end of the last one as zeros."""
+    [(pages, page_size, mode)] = database.execute(
+        "select * from pragma_page_count, pragma_page_size, pragma_journal_mode"
+    )
+    length = path.stat().st_size
+    if length % page_size and length < pages * page_size:
+        raise _unreadable(path, _CAUSES["SQLITE_CORRUPT"])
+    if not pages:
+        raise SourceError(f"{path} has no tables: the file is empty.")
+    if pages == 1 and mode == "wal":
+        raise SourceError(f"{path} has no tables. It is in WAL mode, so if it is a copy, copy its -wal file too.")
 
 
 def _text_or_bytes(stored: bytes) -> str | bytes:
@@ -49,10 +86,6 @@ def _text_or_bytes(stored: bytes) -> str | bytes:
         return stored.decode()
     except UnicodeDecodeError:
         return stored
-
-
-def _quoted(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'
 
 
 def _types(declared: str, in_a_key: bool) -> list[types.ValueType]:
@@ -81,7 +114,7 @@ class _File:
         self._spell_references_as_declared()
 
     def rows(self, table: str, columns: list[str]) -> Iterator[Sequence[Any]]:
-        return self.database.execute(f"select {', '.join(map(_quoted, columns))} from {_quoted(table)} not indexed")
+        return self.database.execute(f"select {', '.join(map(quoted, columns))} from {quoted(table)} not indexed")
 
     def _all(self, statement: str, *values: str) -> list[Any]:
         return self.database.execute(statement, values).fetchall()
@@ -97,9 +130,11 @@ class _File:
         for column, declared, required, default, _, hidden in found:
             auto = key == [column] and declared == "INTEGER"
             allowed, folds = _types(declared, column in in_keys), self._ignores_case(name, column)
-            table.columns.append(SqlColumn(column, allowed, not required, default, auto, ignores_case=folds))
-            if hidden in _GENERATED:
-                self.left_out.append(f"{name}.{column}: the expression that generates it. Its values are copied.")
+            table.columns.append(
+                SqlColumn(
+                    column, allowed, not required, default, auto, ignores_case=folds, generated=hidden in _GENERATED
+                )
+            )
         table.indexes += self._indexes(table)
         if not self._all("select wr from pragma_table_list(?)", name)[0][0]:
             taken = {column.name.lower() for column in table.columns}
@@ -108,7 +143,7 @@ class _File:
 
     def _ignores_case(self, table: str, column: str) -> bool:
         """No pragma gives a column's collation, but a UNION goes by that of its first SELECT."""
-        letters = f"select {_quoted(column)} from {_quoted(table)} where 0 union select 'a' union select 'A'"
+        letters = f"select {quoted(column)} from {quoted(table)} where 0 union select 'a' union select 'A'"
         try:
             return len(self._all(letters)) == 1
         except sqlite3.OperationalError:  # the collation is an application's own

@@ -1,7 +1,7 @@
 """The import itself: survey the source, design the models, copy the rows, write the file."""
 
 import os
-import sqlite3
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
@@ -21,6 +21,7 @@ from rlj_om.importer.design import Designer, FieldDesign, ModelDesign
 from rlj_om.importer.names import identifier
 from rlj_om.importer.relations import relations_of
 from rlj_om.importer.source import Source, SourceError
+from rlj_om.scratch_file import temporary_database
 
 _modules = (f"_imported_models_{number}" for number in count())
 
@@ -44,7 +45,11 @@ def import_database(
 
     The tables' keys start with `prefix`, or with the database's name. An import that fails leaves nothing.
     """
-    with _new_file(Path(file)) as path, _opened(os.fspath(source)) as database, closing(sqlite3.connect("")) as scratch:
+    with (
+        _new_file(Path(file)) as path,
+        _opened(os.fspath(source)) as database,
+        closing(temporary_database()) as scratch,
+    ):
         if not database.tables:
             raise SourceError(f"{database.name} has no tables.")
         surveyed = [(table, survey.contents_of(database, table, progress)) for table in database.tables]
@@ -63,7 +68,7 @@ def import_database(
 
 
 def _opened(source: str) -> AbstractContextManager[Source]:
-    source = source.removeprefix("sqlite:///")
+    source = re.sub(r"^sqlite(\+\w+)?:///", "", source)  # SQLAlchemy's drivers would not read it from one instant
     if "://" not in source:
         return from_sqlite.opened(Path(source))
     if not find_spec("sqlalchemy"):

@@ -21,6 +21,7 @@ class SqlColumn:
     auto: bool = False
     max_length: int | None = None
     ignores_case: bool = False
+    generated: bool = False
 
 
 @dataclass

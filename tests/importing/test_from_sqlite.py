@@ -262,7 +262,13 @@ def test_an_interrupted_import_leaves_nothing(imported, each_backend):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(None, "There is no file"), (b"id,name\n1,a\n" * 20, "not a database"), (b"", "has no tables")],
+    [
+        (None, "There is no file"),
+        (b"id,name\n1,a\n" * 20, "not a database"),
+        (SHOP.encode(), "sqlite3 new.db < dump.sql"),
+        (b"", "has no tables: the file is empty"),
+    ],
+    ids=["missing", "csv", "sql", "empty"],
 )
 def test_a_source_that_is_no_database_is_refused(imported, content, cause):
     if content is not None:
