@@ -12,7 +12,7 @@ from redis_om import (
 )
 
 from rlj_om.api.connection import connect, connected, using
-from rlj_om.api.expressions import Condition, Expr, alias, asc, col, desc, exists
+from rlj_om.api.expressions import Condition, Expr, asc, col, desc
 from rlj_om.api.fields import Field
 from rlj_om.api.functions import func
 from rlj_om.api.hash_model import HashModel
@@ -38,6 +38,7 @@ from rlj_om.api.redis_om_names import FindQuery, Migrator, get_redis_connection,
 from rlj_om.api.registry import all_models
 from rlj_om.api.relations import Rel, relation
 from rlj_om.api.rows import Row
+from rlj_om.api.sources import alias, exists
 from rlj_om.api.transaction import Transaction, atomic, on_commit, transaction
 from rlj_om.errors import (
     ConflictError,

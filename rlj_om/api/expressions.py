@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from datetime import timedelta
 from decimal import Decimal
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn
 
 from msgspec.structs import replace
 from redis_om import GeoFilter
@@ -31,11 +31,10 @@ from rlj_om.expr.nodes import (
     whole,
 )
 from rlj_om.schema import geo, kinds
-from rlj_om.schema.table import Column, Source, Table
+from rlj_om.schema.table import Column, Table
 from rlj_om.schema.types import FieldType
 from rlj_om.schema.words import splitting, stems
 
-T = TypeVar("T")
 _DEEPEST = 50  # well within what Python can walk and compile
 _COLLECTIONS = (list, tuple, set, frozenset)
 
@@ -292,7 +291,7 @@ class Expr(_NoTruth):
         text, column = self._text("Full-text search", words), operands.searched(self._term)
         language = column.options.language
         wanted = stems(text, language)
-        tests = [Test(functions.WORD, (column, Value(stem), nodes.Constant(language))) for stem in wanted or [""]]
+        tests = _word_tests(column, wanted or [""], language)
         return Condition(combine(And, tests if wanted else [*tests, FALSE]))
 
     def __mod__(self, words: str) -> Condition:
@@ -331,6 +330,10 @@ class Expr(_NoTruth):
         return (timedelta(0) if kind_of(self._term) is kinds.TIMEDELTA else 0) - self
 
 
+def _word_tests(column: Column, wanted: Iterable[str], analysis: str) -> list[Test]:
+    return [Test(functions.WORD, (column, Value(stem), nodes.Constant(analysis))) for stem in wanted]
+
+
 class _SeparatedText(Expr):
     """A field with a `separator`, as its model gives it. A plain Expr of it, as in SQL, compares the whole text."""
 
@@ -338,7 +341,7 @@ class _SeparatedText(Expr):
         column = operands.searched(self._term)
         analysis = splitting(column.separator or "")
         items = stems(self._text(op, other), analysis) if op == "==" and isinstance(other, str) else ()
-        tests = [Test(functions.WORD, (column, Value(item), nodes.Constant(analysis))) for item in items]
+        tests = _word_tests(column, items, analysis)
         return Condition(combine(And, tests)) if tests else super()._compare(op, other)
 
     def in_(self, values: Iterable[Any]) -> Condition:
@@ -355,27 +358,6 @@ def field_of(column: Column) -> Expr:
     return _SeparatedText(column) if column.separator else Expr(column)
 
 
-class Alias:
-    """A second name for a model in one query."""
-
-    def __init__(self, source: Source) -> None:
-        self._source = source
-
-    def find(self, *conditions: Condition | bool) -> Any:
-        """A query of its rows, for a subquery that also names the model's own."""
-        query = self._source.table.model.find(*conditions)  # type: ignore[attr-defined]
-        return query._as(type(query), root=self._source)
-
-    def __getattr__(self, name: str) -> Any:
-        table = None if name.startswith("_") else self._source.table
-        if table and (rel := vars(table.model)["__relations__"].get(name)):
-            return rel.of(self._source)
-        if not table or name not in ("pk", *table.model.model_fields, *table.model.model_computed_fields):
-            raise AttributeError(f"{table.name if table else 'An alias'} has no field {name!r}")
-        self.__dict__[name] = found = field_of(self._source.key if name == "pk" else self._source.column(name))
-        return found
-
-
 def table_of(model: Any) -> Table:
     table = getattr(model, "__table__", None) if isinstance(model, type) else None
     if not isinstance(table, Table):
@@ -383,34 +365,9 @@ def table_of(model: Any) -> Table:
     return table
 
 
-def source_of(model: Any) -> Source:
-    return model._source if isinstance(model, Alias) else table_of(model).source
-
-
-def alias(model: type[T], name: str | None = None) -> type[T]:
-    """The model under another name, so that a query can hold its table twice."""
-    table = table_of(model)
-    return cast(type[T], Alias(Source(table, name or f"alias({table.name})")))
-
-
 def col(field: Any) -> Expr:
     """The field itself, typed so that a checker accepts `col(Order.id).in_([1, 2])`."""
     return field if isinstance(field, Expr) else Expr(term_of(field))
-
-
-def exists(model: Any, *conditions: Condition | bool, on: Condition | bool | None = None) -> Condition:
-    """True where the model has a related row that meets the conditions. It is linked as `join` would.
-
-    Given a query in place of a model, it is true where that has a result. Only its own conditions link it.
-    """
-    tests = join_conditions(conditions, on)
-    if hasattr(model, "_subquery"):
-        return Condition(model.where(*map(Condition, tests))._subquery(nodes.Exists))
-    return Condition(nodes.Exists(nodes.Spec(source_of(model), where=tests), 0, None, by_key=on is None))
-
-
-def join_conditions(conditions: Iterable[Any], on: Any) -> tuple[Predicate, ...]:
-    return tuple(map(node_of, conditions if on is None or on is True else (on, *conditions)))
 
 
 class Ordering:

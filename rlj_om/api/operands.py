@@ -154,7 +154,7 @@ def _number(kind: kinds.Kind, value: Any) -> Any:
     if isinstance(value, bool) or not isinstance(value, int | float | Decimal) or value != value:
         raise TypeError
     if kind is kinds.DECIMAL and isinstance(value, float):
-        return Decimal(repr(value))  # as it was written
+        return kinds.as_decimal(value)
     return float(value) if kind is kinds.FLOAT and isinstance(value, Decimal) else value
 
 
@@ -200,7 +200,7 @@ def _kinds(items: Sequence[Any]) -> list[kinds.Kind]:
 def _term(item: Any, kind: kinds.Kind) -> Any:
     if isinstance(item, _TERMS):
         return item
-    return Value(Decimal(repr(item)) if kind is kinds.DECIMAL and isinstance(item, float) else kinds.bare(item))
+    return Value(kinds.as_decimal(item) if kind is kinds.DECIMAL and isinstance(item, float) else kinds.bare(item))
 
 
 def arithmetic(op: str, a: Any, b: Any) -> Arithmetic:

@@ -6,11 +6,12 @@ from typing import Any, Generic, NoReturn, Self, TypeAlias, TypeVarTuple, overlo
 from typing_extensions import TypeVar
 
 from rlj_om.api import by_query, claims, reads, shapes
-from rlj_om.api.expressions import Alias, Condition, Expr, join_conditions, node_of, source_of
+from rlj_om.api.expressions import Condition, Expr, node_of
 from rlj_om.api.query_state import QueryState
 from rlj_om.api.relations import Related, with_includes
 from rlj_om.api.rows import Row
 from rlj_om.api.sorting import field_term, sort_keys, whole_number
+from rlj_om.api.sources import Alias, join_conditions, source_of
 from rlj_om.errors import NotFoundError, QueryError
 from rlj_om.expr.nodes import Join, Scalar, Subquery
 from rlj_om.plan.subqueries import subquery

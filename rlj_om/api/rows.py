@@ -1,7 +1,7 @@
 """Named tuples for the results of `select()`."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable
 from functools import lru_cache
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVarTuple, cast
@@ -45,14 +45,18 @@ def _row(names: tuple[str, ...], values: tuple[Any, ...]) -> Any:
     return row_type(names)(values)
 
 
-def unique_names(names: Iterable[str], separator: str = ":") -> list[str]:
-    """The names, with 2, 3 and so on after those that came before."""
-    counts: Counter[str] = Counter()
-    unique: dict[str, None] = {}
-    for name in names:
+class UniqueNames:
+    """Gives back each name, with a number from `first` on if it came before. Names are compared by `fold`."""
+
+    def __init__(self, separator: str = ":", first: int = 2, fold: Callable[[str], str] = str) -> None:
+        self._separator, self._first, self._fold = separator, first, fold
+        self._repeats: Counter[str] = Counter()
+        self._taken: set[str] = set()
+
+    def __call__(self, name: str) -> str:
         free = name
-        while free in unique:
-            counts[name] += 1
-            free = f"{name}{separator}{counts[name] + 1}"
-        unique[free] = None
-    return list(unique)
+        while self._fold(free) in self._taken:
+            free = f"{name}{self._separator}{self._first + self._repeats[name]}"
+            self._repeats[name] += 1
+        self._taken.add(self._fold(free))
+        return free

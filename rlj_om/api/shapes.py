@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 from rlj_om.api import changes
-from rlj_om.api.rows import row_type, unique_names
+from rlj_om.api.rows import UniqueNames, row_type
 from rlj_om.errors import ConflictError, DeletedError, NotFoundError, QueryError
 from rlj_om.expr.compile import getter
 from rlj_om.expr.nodes import Aggregate, Call, Term
@@ -29,8 +29,8 @@ def named(labels: Sequence[str | None], items: Sequence[Term | Source]) -> Calla
     """Makes named tuples. Of two items that want one name, a label has it."""
     names = tuple([label or _attribute(items[at], at + 1) for at, label in enumerate(labels)])
     if len(set(names)) < len(names):
-        order = sorted(range(len(names)), key=lambda at: not labels[at])
-        unique = dict(zip(order, unique_names([names[at] for at in order], "_"), strict=True))
+        free = UniqueNames("_")
+        unique = {at: free(names[at]) for at in sorted(range(len(names)), key=lambda at: not labels[at])}
         names = tuple(unique[at] for at in range(len(names)))
     row = row_type(names)
     return lambda rows: list(map(row, rows))  # zip reuses its tuple, where map would make one for each call
@@ -38,7 +38,7 @@ def named(labels: Sequence[str | None], items: Sequence[Term | Source]) -> Calla
 
 class Dicts:
     def __init__(self, names: Iterable[str]) -> None:
-        self.names = unique_names(names)
+        self.names = list(map(UniqueNames(), names))
 
     def __call__(self, rows: list[Any]) -> list[Any]:
         return [dict(zip(self.names, row, strict=True)) for row in rows]

@@ -2,13 +2,25 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from decimal import Decimal
+from decimal import Decimal, InvalidOperation
 from typing import NamedTuple
 
 from rlj_om.expr.arithmetic import divide
-from rlj_om.schema.kinds import BOOL, DECIMAL, FLOAT, INT, NUMBERS, Kind
+from rlj_om.schema.kinds import BOOL, DECIMAL, EXACT, FLOAT, INT, NUMBERS, Kind, as_double
 
-NAMES = {"Decimal": Decimal, "divide": divide}  # that the lines may use
+# In which the lines add. Infinities of both signs sum to NaN there, for which the result is NULL, as in SQLite.
+SUMMING = EXACT.copy()
+SUMMING.traps[InvalidOperation] = False
+
+
+def _mean(total: int | Decimal, count: int) -> float:
+    try:
+        return (total if isinstance(total, int) else float(total)) / count
+    except OverflowError:
+        return as_double(total)
+
+
+NAMES = {"Decimal": Decimal, "divide": divide, "mean": _mean}  # that the lines may use
 
 
 class Accumulator(NamedTuple):
@@ -32,20 +44,19 @@ class AggregateFunction:
     nullable: bool = True  # it is NULL where there are no values
 
 
-def _total(kind: Kind) -> tuple[str, str]:
+def _adding(kind: Kind) -> str:
     # Floats are summed exactly too, so that the result does not depend on the order of the rows.
-    return ("{a} += Decimal({plain}){times}", "float({a})") if kind is FLOAT else ("{a} += {plain}{times}", "{a}")
+    return "{a} += Decimal({plain}){times}" if kind is FLOAT else "{a} += {plain}{times}"
 
 
 def _sum(kind: Kind) -> Accumulator:
-    add, total = _total(kind)
-    return Accumulator("0, False", add + "; {b} = True", f"({total} if {{b}} else None)")
+    total = "float({a})" if kind is FLOAT else "{a}"
+    return Accumulator("0, False", _adding(kind) + "; {b} = True", f"({total} if {{b}} and {{a}} == {{a}} else None)")
 
 
 def _avg(kind: Kind) -> Accumulator:
-    add, total = _total(kind)
-    mean = "divide({a}, {b})" if kind is DECIMAL else total + " / {b}"
-    return Accumulator("0, 0", add + "; {b} += {rows}", f"({mean} if {{b}} else None)")
+    mean = "divide({a}, {b})" if kind is DECIMAL else "mean({a}, {b})"
+    return Accumulator("0, 0", _adding(kind) + "; {b} += {rows}", f"({mean} if {{b}} and {{a}} == {{a}} else None)")
 
 
 def _extreme(name: str, op: str) -> AggregateFunction:

@@ -11,7 +11,7 @@ from rlj_om.schema.kinds import DATE, DATETIME, DECIMAL, FLOAT, INT, NUMBERS, TE
 
 Binary = Callable[[Any, Any], Any]
 
-_OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 _EXACT = {"+": kinds.EXACT.add, "-": kinds.EXACT.subtract, "*": kinds.EXACT.multiply}
 _OTHERS = {
     ("+", TEXT, TEXT): TEXT,
@@ -70,11 +70,11 @@ def _of_times(apply: Binary) -> Binary:
 def operation(op: str, kind: Kind) -> Binary:
     """The function of two values, neither None, for an operator whose result is of this kind."""
     if kind is FLOAT:
-        return _of_floats(_OPERATORS[op])
+        return _of_floats(OPERATORS[op])
     if op == "/" and kind is INT:  # whole numbers give a whole number
         return lambda a, b: (abs(a) // abs(b)) * (1 if (a < 0) == (b < 0) else -1) if b else None
     if op == "/":
         return lambda a, b: divide(a, b) if b else None
     if kind in (DATETIME, DATE, TIMEDELTA):
-        return _of_times(_elapsed if kind is TIMEDELTA and op == "-" else _OPERATORS[op])
-    return _EXACT[op] if kind is DECIMAL else _OPERATORS[op]
+        return _of_times(_elapsed if kind is TIMEDELTA and op == "-" else OPERATORS[op])
+    return _EXACT[op] if kind is DECIMAL else OPERATORS[op]

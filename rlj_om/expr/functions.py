@@ -120,8 +120,7 @@ def abs_(number: Any) -> Any:
 
 
 def _rounded(number: Any, digits: int, rounding: str) -> Any:
-    exact = Decimal(repr(number)) if isinstance(number, float) else number
-    if isinstance(number, int) or not exact.is_finite():
+    if isinstance(number, int) or not (exact := kinds.as_decimal(number)).is_finite():
         return number
     rounded = exact.quantize(Decimal(1).scaleb(-digits), rounding, kinds.EXACT)
     return float(rounded) if isinstance(number, float) else kinds.EXACT.plus(rounded)  # which makes -0 into 0
@@ -236,9 +235,12 @@ def _cast(value: Any, to: type) -> Any:
     if not isinstance(value, int | float | Decimal):
         number = (_INTEGER if to is int else _NUMBER).match(_cast(value, str))
         return to(number[1] if number else 0)
+    if to is float:
+        return kinds.as_double(value)
     if to is int:
         return int(value) if isinstance(value, int) or math.isfinite(value) else None
-    return kinds.as_double(value) if to is float else Decimal(repr(value) if isinstance(value, float) else value)
+    exact = kinds.as_decimal(value)
+    return exact if exact.is_finite() else None
 
 
 def _coalesce(*values: Any) -> Any:

@@ -78,7 +78,7 @@ def _matched(match: Match, rank: int, part: str = "") -> Access:
 
 def _span(store: Store, test: Restriction, rank: int, part: str) -> Access | None:
     match = match_on(store, test.column, [test.condition])
-    return match and _matched(match, rank, part)
+    return _matched(match, rank, part) if match else None
 
 
 def _range(store: Store, column: Column, tests: list[Restriction]) -> Access | None:

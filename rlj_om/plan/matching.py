@@ -177,7 +177,7 @@ def matches(
 def match_on(store: Store, column: Column, conditions: Sequence[Predicate]) -> Match | None:
     """With the index on this column alone. That of a list has an entry for each item."""
     index = store.index("order", column.path)
-    return index and Match(SortedIndex(store, index), [column], conditions, None)
+    return Match(SortedIndex(store, index), [column], conditions, None) if index else None
 
 
 class Counter(NamedTuple):

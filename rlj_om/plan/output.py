@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from decimal import localcontext
 from itertools import groupby
 
+from rlj_om.expr.aggregates import SUMMING
 from rlj_om.expr.compile import Bind, Code, comparer, tuple_of
 from rlj_om.expr.nodes import Aggregate, Sort, Term, whole_kind
 from rlj_om.plan.steps import Sorter
@@ -37,7 +38,7 @@ def grouping(
     key = items[0] if len(items) == 1 else tuple_of(items)
     add = code.function(
         "rs, groups",
-        f"with {code.constant(localcontext)}({code.constant(kinds.EXACT)}):",
+        f"with {code.constant(localcontext)}({code.constant(SUMMING)}):",
         " for r in rs:",
         f"  k = {key}",
         "  s = groups.get(k)",

@@ -42,6 +42,12 @@ class Fetch(Step):
     summary: Summary | None = None  # groups of its rows will do for the query, where the indexes can give them
     prefetches: list[Prefetch] = field(default_factory=list)  # joins that the server can run from these rows
 
+    def shards(self, params: Params) -> list[Shard]:
+        return self.partitions(params) if self.partitions else self.store.shards
+
+    def kept(self, params: Params, rows: list[Any]) -> list[Any]:
+        return self.keep(params)(rows) if self.keep else rows
+
     @cached_property
     def leads(self) -> bool:
         """Whether a page's matches are fetched with it, however many rows it has."""

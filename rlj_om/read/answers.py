@@ -85,11 +85,8 @@ def _plans(catalog: Catalog, question: Question) -> Op[Plans]:
 
 
 def _subquestion(query: Subquery, outer: Question, snapshot: Snapshot) -> Question:
-    if isinstance(query, Exists):
-        return Question(
-            query.spec._replace(counting=True), outer.params, True, query.offset, query.limit, None, snapshot
-        )
-    return Question(query.spec, outer.params, True, query.offset, query.limit, None, snapshot)
+    spec = query.spec._replace(counting=True) if isinstance(query, Exists) else query.spec
+    return Question(spec, outer.params, True, query.offset, query.limit, None, snapshot)
 
 
 def _after_subqueries(catalog: Catalog, question: Question, plans: Plans, snapshot: Snapshot) -> Op[Question]:
@@ -105,7 +102,7 @@ def _after_subqueries(catalog: Catalog, question: Question, plans: Plans, snapsh
 def _root_parts(root: Fetch, flow: Flow) -> list[Part]:
     if root.access.ranked and not flow.snapshot.watched:
         limit = None if flow.need is None else flow.need - flow.offset
-        parts = root.access.ranked(flow.params, flow.offset, limit, len(flow.shards(root)) == 1)
+        parts = root.access.ranked(flow.params, flow.offset, limit, len(root.shards(flow.params)) == 1)
         if parts is not None:
             return parts
     return root.access.parts(flow.params)
@@ -142,7 +139,7 @@ def _drive(plan: Plan, tasks: list[Task], flow: Flow, answer: _Answer) -> Op[Non
         if access.ranked and tasks and tasks[0].skipped:
             flow.skip(tasks[0].skipped)
             tasks[0].skipped = 0
-        return flow.begin(root, plan.steps, flow.kept(root, rows), answer.take)
+        return flow.begin(root, plan.steps, root.kept(flow.params, rows), answer.take)
 
     def images() -> list[Any]:
         return flow.images(root)

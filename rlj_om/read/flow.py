@@ -7,17 +7,16 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from rlj_om.backends.pages import parse_page
-from rlj_om.backends.store import Shard
 from rlj_om.expr.compile import Params
+from rlj_om.plan.bands import Groups
 from rlj_om.plan.steps import Fetch, JoinStep, Step
 from rlj_om.read.local_index import LocalIndex
-from rlj_om.read.lookup import Lookups, Task
+from rlj_om.read.lookup import Lookups, Take, Task
 from rlj_om.read.seen import SeenKeys
 from rlj_om.wire.effects import Op
 
 Row = tuple[Any, ...]
 Sink = Callable[[list[Row]], Op[None]]
-Groups = dict[Any, list[Any]]
 NO_CUTOFF: Any = object()
 
 
@@ -89,14 +88,12 @@ class Flow(ABC):
             self.seen[owner] = self.lookups.seen_keys()
         return self.seen[owner]
 
-    def shards(self, fetch: Fetch) -> list[Shard]:
-        return fetch.partitions(self.params) if fetch.partitions else fetch.store.shards
-
     def tasks(self, fetch: Fetch, parts: list[Any]) -> list[Task]:
-        return [self.lookups.task(fetch, shard, list(parts)) for shard in self.shards(fetch)]
+        return [self.lookups.task(fetch, shard, list(parts)) for shard in fetch.shards(self.params)]
 
-    def kept(self, fetch: Fetch, rows: list[Any]) -> list[Any]:
-        return fetch.keep(self.params)(rows) if fetch.keep else rows
+    def read(self, fetch: Fetch, parts: list[Any], take: Take, seen_keys: SeenKeys | None = None) -> Op[None]:
+        """Hands `take` all the rows of a lookup."""
+        return self.lookups.read(fetch, self.tasks(fetch, parts), lambda: self.images(fetch), take, seen_keys)
 
     def images(self, fetch: Fetch, keys: Collection[Any] | None = None) -> list[Any]:
         """The old versions of the table's changed rows: all, or those with these join keys."""

@@ -4,9 +4,10 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from rlj_om.backends.store import Shard, by_key_text
+from rlj_om.plan.bands import Groups
 from rlj_om.plan.steps import JoinStep
 from rlj_om.read import summaries
-from rlj_om.read.flow import Flow, Groups, Row, Sink, by_key
+from rlj_om.read.flow import Flow, Row, Sink, by_key
 from rlj_om.read.local_index import LocalIndex
 from rlj_om.read.lookup import FIRST_PAGE, Task
 from rlj_om.schema import kinds
@@ -91,7 +92,7 @@ def join(flow: Flow, step: JoinStep, left: list[Row], sink: Sink) -> Op[None]:
 
 def _keyed(flow: Flow, step: JoinStep, page: list[Any]) -> tuple[list[Any], list[Any]]:
     """The rows of a page that may match, and their join keys."""
-    rows, keys_of = flow.kept(step, page), step.right_keys(flow.params)
+    rows, keys_of = step.kept(flow.params, page), step.right_keys(flow.params)
     keys = keys_of(rows)
     if step.how == "load" or not step.store.foreign_rows() or step.store.is_key(step.paths[0]):
         return rows, keys
@@ -115,8 +116,7 @@ def _load(flow: Flow, step: JoinStep) -> Op[tuple[list[Any], list[Any], Groups]]
         flow.holding(len(rows))
         yield from ()
 
-    tasks = flow.tasks(step, step.access.parts(flow.params))
-    yield from flow.lookups.read(step, tasks, lambda: flow.images(step), take)
+    yield from flow.read(step, step.access.parts(flow.params), take)
     loaded = flow.held[step] = (rows, keys, groups)
     return loaded
 
@@ -125,14 +125,13 @@ def _build_index(flow: Flow, step: JoinStep) -> Op[None]:
     index, store = LocalIndex(), step.store
 
     def take(page: list[Any], _last: bool) -> Op[None]:
-        rows = flow.kept(step, page)
+        rows = step.kept(flow.params, page)
         values = step.right_keys(flow.params)(rows)
         keys = map(store.key_text, map(store.key_kind.plain, map(step.key, rows)))
         index.add([value and value[0] for value in values] if step.compound else values, keys)
         yield from ()
 
-    tasks = flow.tasks(step, step.access.parts(flow.params))
-    yield from flow.lookups.read(step, tasks, lambda: flow.images(step), take)
+    yield from flow.read(step, step.access.parts(flow.params), take)
     yield Compute(index.finish)
     flow.local_indexes[step] = index
 
@@ -152,7 +151,7 @@ def _routes(flow: Flow, step: JoinStep, values: Collection[Any]) -> dict[Shard, 
     if store.is_partitioned_by(step.paths[0]):
         ordered = list(values)
         return dict(by_key(ordered, map(store.shard_for, ordered), {}))
-    return dict.fromkeys(flow.shards(step) if values else (), values)
+    return dict.fromkeys(step.shards(flow.params) if values else (), values)
 
 
 def _lookup(flow: Flow, step: JoinStep, keys: Collection[Any], one: bool) -> list[Task]:

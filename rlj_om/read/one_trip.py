@@ -107,7 +107,7 @@ def page(catalog: Catalog, plans: Plans, params: Params, offset: int, limit: int
     """The results of a brief plan, or None if the whole plan must be run to get them."""
     plan = plans.candidates[0]
     root, store = plan.root, plan.root.store
-    shards = root.partitions(params) if root.partitions else store.shards
+    shards = root.shards(params)
     if len(shards) != 1:
         return None
     [shard], server = shards, store.server
@@ -133,7 +133,7 @@ def page(catalog: Catalog, plans: Plans, params: Params, offset: int, limit: int
     in_order = found.sorted or len(rows) < 2
     if not in_order:  # a stale entry names a row again
         rows = list(dict(zip(map(root.key, rows), rows, strict=True)).values())
-    rows = list(zip(root.keep(params)(rows) if root.keep else rows))
+    rows = list(zip(root.kept(params, rows)))
     for step in plan.steps if rows else ():
         if isinstance(step, Project):
             rows = step.results(params)(rows)
@@ -154,7 +154,7 @@ def _joined(step: JoinStep, params: Params, left: tuple[Any, ...], found: Found)
     """One row with each of its children."""
     docs = b",\n".join(dict.fromkeys(found.children or ()))  # a stale entry names a row again
     rows = parse_page(step.store, without_expired(step.store, docs, found.clock), step.parse)
-    rows = step.keep(params)(rows) if step.keep else rows
+    rows = step.kept(params, rows)
     [key] = step.left_keys(params)([left])
     rows = [row for row, own in zip(rows, step.right_keys(params)(rows), strict=True) if own == key]
     rows = step.on(params)(left, rows) if step.on else rows

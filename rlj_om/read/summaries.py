@@ -48,13 +48,13 @@ def _ask(
         )
     except msgspec.DecodeError:  # the totals are damaged, or hold a value that the model no longer allows
         return None
-    return flow.kept(fetch, rows) if summary.tested else rows, parse_page(store, found.unsettled, fetch.parse)
+    return fetch.kept(flow.params, rows) if summary.tested else rows, parse_page(store, found.unsettled, fetch.parse)
 
 
 def whole(flow: Flow, fetch: Fetch) -> Op[list[Any] | None]:
     """Every group that meets the table's conditions, or None if its rows must be read."""
     rows = []
-    for shard in flow.shards(fetch):
+    for shard in fetch.shards(flow.params):
         found = yield from _ask(flow, fetch, shard, ())
         if found is None or flow.snapshot.changed.get(shard):
             return None

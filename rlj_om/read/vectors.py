@@ -72,10 +72,10 @@ def nearest(flow: Flow, plan: Plan) -> Op[list[Row]]:
     def take(rows: list[Any], _last: bool) -> Op[None]:
         nonlocal trusted  # other libraries store vectors that we refuse
         trusted &= all(is_measurable(index, vector) for row in rows for vector in _vectors(value_of(row)))
-        return flow.begin(root, steps, flow.kept(root, rows), measure)
+        return flow.begin(root, steps, root.kept(flow.params, rows), measure)
 
     def read(parts: list[Part]) -> Op[None]:
-        return flow.lookups.read(root, flow.tasks(root, parts), lambda: flow.images(root), take, flow.seen_keys(root))
+        return flow.read(root, parts, take, flow.seen_keys(root))
 
     filters = access.accesses(store, root.conditions)
     most = min(_MOST_NEIGHBOURS, max(wanted.k, _MOST_WITH_AN_INDEX)) if filters else _MOST_NEIGHBOURS

@@ -72,7 +72,7 @@ def number_token(number: int | float | Decimal) -> str:
         digits = str(abs(number))
         exponent = len(digits) - 1
     else:
-        exact = Decimal(repr(number)) if isinstance(number, float) else number
+        exact = as_decimal(number)
         if exact.is_infinite():
             return "q" if exact > 0 else "m"
         digits = str(exact).partition("E")[0].replace(".", "").lstrip("-0")
@@ -85,6 +85,11 @@ def number_token(number: int | float | Decimal) -> str:
 def text_token(text: str) -> str:
     """NUL ends a token in an index, so it is escaped, in a way that keeps the order."""
     return "s" + text.replace("\1", "\1\2").replace("\0", "\1\1")
+
+
+def as_decimal(number: int | float | Decimal) -> Decimal:
+    """A float is taken as it was written: 0.1 is a tenth."""
+    return Decimal(repr(number) if isinstance(number, float) else number)
 
 
 def as_double(number: int | float | Decimal) -> float:

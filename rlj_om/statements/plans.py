@@ -9,21 +9,20 @@ from functools import partial
 from typing import Any
 
 from rlj_om.api.query import Rows
-from rlj_om.api.rows import unique_names
+from rlj_om.api.rows import UniqueNames
 from rlj_om.errors import QueryError
 from rlj_om.statements import inference, loading, parser, queries, split, types
 from rlj_om.statements.binder import Binder
 from rlj_om.statements.constants import evaluate
 from rlj_om.statements.database import Database, Row
 from rlj_om.statements.pushdown import Pushdown, push_down
+from rlj_om.statements.queries import Parameters
 from rlj_om.statements.render import Renderer
 from rlj_om.statements.tables import Tables
 from rlj_om.statements.tokens import tokenize, unquoted
-from rlj_om.statements.tree import Core, Node, Result, Select, Source
+from rlj_om.statements.tree import Core, Result, Select, Source
 from rlj_om.statements.types import Type
 from rlj_om.wire.effects import Compute, Op
-
-Parameters = Sequence[Any] | Mapping[str, Any]
 
 
 class Plan(ABC):
@@ -59,7 +58,7 @@ class Planned(Plan):
         super().__init__(names, models)
         self.query = query
         # So that a result is the same whichever way it came.
-        self._convert = _converter([_there_and_back(own) if own.lossy else None for own in found])
+        self._convert = _converter([types.chained(own.store, own.restore) if own.lossy else None for own in found])
 
     def _run(self, sink: queries.Sink, instant: queries.Instant, streaming: bool) -> Op[None]:
         return queries.feed(self.query, lambda rows: sink(self._convert(rows)), instant, streaming)
@@ -158,7 +157,7 @@ def _verbatim(text: str, parameters: Parameters, tables: Tables) -> Staged:
     for source in sources:
         source.take_columns()
     columns = [column for source in sources for column in source.columns]
-    results = [Result(Node("column", value=column), "") for column in columns]
+    results = [Result(column.node(), "") for column in columns]
     pushdown = push_down(Select([Core(results, sources=sources)]), [])
     values: Any = (
         {name: _stored(value) for name, value in parameters.items()}
@@ -199,12 +198,8 @@ def _numbered(wanted: dict[int, str], given: Parameters) -> dict[int, Any]:
 def _names(results: list[Result]) -> list[str]:
     """No two are the same."""
     counts = Counter(result.name for result in results)
-    return unique_names(f"{r.table}.{r.name}" if r.table and counts[r.name] > 1 else r.name for r in results)
-
-
-def _there_and_back(own: Type) -> Callable[[Any], Any]:
-    store, restore = own.store or (lambda value: value), own.restore or (lambda value: value)
-    return lambda value: restore(store(value))
+    free = UniqueNames()
+    return [free(f"{r.table}.{r.name}" if r.table and counts[r.name] > 1 else r.name) for r in results]
 
 
 def _converter(functions: list[Callable[[Any], Any] | None]) -> Callable[[list[Row]], list[Row]]:

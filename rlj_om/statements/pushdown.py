@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 from rlj_om.api.expressions import Condition, Expr
 from rlj_om.errors import QueryError
+from rlj_om.statements import queries
 from rlj_om.statements.inference import is_constant
 from rlj_om.statements.split import Read, has_window
 from rlj_om.statements.tables import TableColumn
-from rlj_om.statements.translate import Translator, comparable
+from rlj_om.statements.translate import Translator, comparable, require
 from rlj_om.statements.tree import (
     COMPARISONS,
     Column,
@@ -25,6 +26,7 @@ from rlj_om.statements.tree import (
     Source,
     columns_in,
     conjuncts,
+    has_subquery,
     leaves,
     outer_sources,
     same,
@@ -165,22 +167,12 @@ def _implied(node: Node, fields: dict[Column, Expr], strict: bool) -> Condition 
         if not parts or (node.op == "or" and len(parts) < len(node.args)):
             return None
         return reduce(operator.and_ if node.op == "and" else operator.or_, parts)
-    if any(isinstance(item, Select) for item in walk(node)) or (strict and not _rejects_null(node)):
-        return None
     try:
-        return Translator(fields.get).condition(node)
+        require(not has_subquery(node))
+        condition = Translator(fields.get).condition(node)
     except QueryError:
         return None
-
-
-def _rejects_null(node: Node) -> bool:
-    test = node.args[0] if node.op == "not" else node
-    if test.op == "is":
-        return test is not node and test.args[0].op == "column"
-    operands = (
-        test.args if test.op in COMPARISONS else test.args[:1] if test.op in ("between", "in", "like") else [test]
-    )
-    return any(operand.op == "column" for operand in operands)
+    return condition if not strict or queries.rejects_null(condition) else None
 
 
 def _share(node: Node, own: dict[Column, TableColumn]) -> float:
@@ -211,7 +203,7 @@ def _compared_by_key(core: Core) -> Iterator[Column]:
     """Where sources meet. SQLite would call a key's function for every pair of rows, and could use no index."""
     conditions = [core.where, *(source.on for source in leaves(core.sources))]
     for node in (part for condition in conditions for part in _parts(condition)):
-        if node.op in (*COMPARISONS, "between") and not any(isinstance(item, Select) for item in walk(node)):
+        if node.op in (*COMPARISONS, "between") and not has_subquery(node):
             columns = [arg.value for arg in node.args if arg.op == "column" and arg.type.key]
             if columns and len(outer_sources(node)) > 1:
                 yield from (c for c in columns if not (c.source.common and c.source.common.recursive))

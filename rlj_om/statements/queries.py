@@ -3,13 +3,14 @@
 The rest of the package builds its queries with the public API, and reaches the engine only through this module.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
 from rlj_om.api.connection import shared_catalog
-from rlj_om.api.expressions import table_of
+from rlj_om.api.expressions import Condition, table_of
 from rlj_om.api.query import Rows
+from rlj_om.expr import logic, nodes
 from rlj_om.read import answers
 from rlj_om.read.flow import Sink as Sink
 from rlj_om.read.flow import TooManyRows as TooManyRows
@@ -23,11 +24,17 @@ from rlj_om.wire.effects import Emit, Op
 MOST_HELD = 250_000  # rows that the planner may sort, group or join in memory. SQLite has files for more
 
 Instant = Snapshot | None
+Parameters = Sequence[Any] | Mapping[str, Any]
 
 
 def check(query: Rows[Any]) -> None:
     """Raises the QueryError that running it would."""
     query._question()
+
+
+def rejects_null(condition: Condition) -> bool:
+    """Whether it cannot be true where all of its fields are NULL."""
+    return any(logic.rejects_null(condition._node, source) for source in nodes.sources_in(condition._node))
 
 
 def size(model: Any) -> Op[int]:

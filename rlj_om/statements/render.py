@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from rlj_om.api.rows import UniqueNames
 from rlj_om.statements import types
 from rlj_om.statements.inference import choices, exact, is_aggregate, is_field
 from rlj_om.statements.parser import PRECEDENCE
@@ -45,16 +46,11 @@ class Names:
 
     def __init__(self) -> None:
         self._given: dict[Any, str] = {}
-        self._taken: set[str] = set()
+        self._free = UniqueNames(" ", fold=str.casefold)
 
     def of(self, thing: Any, wanted: str) -> str:
         if thing not in self._given:
-            name, number = re.sub(r"(?i)^sqlite_", r"_\g<0>", wanted), 1
-            while name.casefold() in self._taken:
-                number += 1
-                name = f"{wanted} {number}"
-            self._taken.add(name.casefold())
-            self._given[thing] = quoted(name)
+            self._given[thing] = quoted(self._free(re.sub(r"(?i)^sqlite_", r"_\g<0>", wanted)))
         return self._given[thing]
 
 

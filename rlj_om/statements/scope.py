@@ -21,15 +21,11 @@ class Visible:
     hidden: bool = False  # from `*`
 
 
-def node_of(column: Column) -> Node:
-    return Node("column", value=column, type=column.type)
-
-
 def visible_in(source: Source) -> list[Visible]:
     def hidden(column: Column) -> bool:
         return column.own.hidden if column.own else source.arguments is not None and column.name in ("json", "root")
 
-    return [Visible(column.names, node_of(column), source.alias, hidden(column)) for column in source.columns]
+    return [Visible(column.names, column.node(), source.alias, hidden(column)) for column in source.columns]
 
 
 def named(name: str, columns: list[Visible]) -> list[Visible]:
@@ -69,7 +65,7 @@ class Scope:
             [source] = sources or self.sources
             for column in source.columns:
                 if source.table and column.own is source.table.rowid:
-                    return node_of(column)
+                    return column.node()
         return self.aliases.get(parts[0].casefold()) if len(parts) == 1 and not sources else None
 
     def missing(self, parts: list[str]) -> QueryError:
@@ -89,5 +85,5 @@ def _inside(node: Node, names: list[str]) -> Node | None:
         columns = outer.source.columns
         if not any(column.own is own for column in columns):
             columns.append(Column.of(outer.source, own))
-        node = node_of(next(column for column in columns if column.own is own))
+        node = next(column for column in columns if column.own is own).node()
     return node

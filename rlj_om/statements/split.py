@@ -133,7 +133,7 @@ def _lifted(core: Core, select: Select) -> Read:
     models = models_in([core.sources, core.where, core.having])
     read = Read(source, query, models, {}, filtered=bool(core.where or core.having or limited))
     keys = [] if limited else [node.value for node in core.group if node.op == "column"]
-    for node in used or core.aggregates[:1] or [_first_column(core)]:
+    for node in used or core.aggregates[:1] or [core.sources[0].columns[0].node()]:
         if (name := _identity(node)) not in columns:
             column = columns[name] = Column(source, "", f"column{len(columns) + 1}", node.type)
             column.is_field = is_field(node)
@@ -148,7 +148,7 @@ def _lifted(core: Core, select: Select) -> Read:
         if node.op == "column":
             node.value = column
         else:  # an aggregate has no affinity, as +column has none
-            node.op, node.value, node.args = "positive", None, [Node("column", value=column, type=node.type)]
+            node.op, node.value, node.args = "positive", None, [column.node()]
     source.columns = list(columns.values())
     core.sources, core.where = [source], _all_of(having)
     core.group, core.having, core.aggregates = [], None, []
@@ -189,8 +189,3 @@ def _belongs(node: Any, core: Core) -> bool:
 
 def _identity(node: Node) -> Any:
     return node.value if node.op == "column" else node
-
-
-def _first_column(core: Core) -> Node:
-    column = core.sources[0].columns[0]
-    return Node("column", value=column, type=column.type)

@@ -1,13 +1,13 @@
 """`rlj_om.sql` and `Statement`."""
 
 import sys
-from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterable
 from typing import TYPE_CHECKING, Any
 
 from rlj_om.api.rows import row_type
 from rlj_om.errors import QueryError
 from rlj_om.statements import queries
-from rlj_om.statements.queries import Block, current
+from rlj_om.statements.queries import Block, Parameters, current
 from rlj_om.wire.drivers import aiterate, arun, iterate, run
 from rlj_om.wire.effects import TURN, Emit, Op
 
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 
 _AT_A_TIME = 10_000  # rows
 
-Parameters = Sequence[Any] | Mapping[str, Any]
 Models = Iterable["type[RedisModel]"] | None
 
 

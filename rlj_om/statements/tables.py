@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
-from rlj_om.api.expressions import Expr, alias, source_of, table_of
+from rlj_om.api.expressions import Expr, table_of
 from rlj_om.api.registry import all_models
+from rlj_om.api.rows import UniqueNames
+from rlj_om.api.sources import alias, source_of
 from rlj_om.errors import QueryError
 from rlj_om.statements import types
 
@@ -21,14 +23,7 @@ def matching(name: str, items: Iterable[T], names: Callable[[T], Sequence[str]])
 
 def numbered(names: list[str]) -> Iterator[str]:
     """As SQLite tells columns apart whose names differ at most in case: id, ID:1."""
-    taken = set()
-    for name in names:
-        own, number = name, 0
-        while own.casefold() in taken:
-            number += 1
-            own = f"{name}:{number}"
-        taken.add(own.casefold())
-        yield own
+    return map(UniqueNames(first=1, fold=str.casefold), names)
 
 
 class TableColumn:

@@ -3,30 +3,24 @@
 Arithmetic on integers and floats is left to SQLite, which has its own rules for overflow and rounding.
 """
 
-import operator
 import re
 from collections.abc import Callable
 from functools import reduce
+from operator import and_, eq, ge, gt, le, lt, ne, or_
 from typing import Any
 
-from rlj_om.api.expressions import Condition, Expr, asc, desc, exists
+from rlj_om.api.expressions import Condition, Expr, asc, desc
 from rlj_om.api.functions import func
+from rlj_om.api.sources import exists
 from rlj_om.errors import QueryError
+from rlj_om.expr.arithmetic import OPERATORS
+from rlj_om.expr.nodes import MIRROR
 from rlj_om.statements import types
 from rlj_om.statements.constants import evaluate
 from rlj_om.statements.inference import is_aggregate, is_constant
-from rlj_om.statements.tree import Column, Core, Node, Order, Select, Source, columns_in, conjuncts
+from rlj_om.statements.tree import COMPARISONS, Column, Core, Node, Order, Select, Source, columns_in, conjuncts
 
-_COMPARE = {
-    "=": operator.eq,
-    "!=": operator.ne,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-}
-_MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
-_ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+_COMPARE = dict(zip(COMPARISONS, (eq, ne, lt, le, gt, ge), strict=True))
 _MIXED = ({"int", "float"}, {"int", "decimal"})
 
 
@@ -77,8 +71,7 @@ class Translator:
         ons = [self._conditions(source.on) for source in core.sources]
         where: list[Condition] = []
         for node in conjuncts(core.where):
-            used = {column.source for column in columns_in(node)}
-            last = max((n for n, source in enumerate(core.sources) if source in used), default=0)
+            last = _last_source(node, core)
             unlinked = last and not core.sources[last].on and core.sources[last].join != "LEFT"
             (ons[last] if unlinked else where).extend(self._conditions(node))
         return ons, where
@@ -96,9 +89,7 @@ class Translator:
             tests.append(Node("=", [core.results[0].node, subject]))
         levels: list[list[Condition]] = [[] for _ in models]
         for node in tests:
-            used = {column.source for column in columns_in(node)}
-            last = max((n for n, source in enumerate(core.sources) if source in used), default=0)
-            levels[last] += self._conditions(node)
+            levels[_last_source(node, core)] += self._conditions(node)
         while len(models) > 1:  # a joined row exists if each table has a row for those before it
             inner = exists(models.pop(), on=_all_of(levels.pop()))
             levels[-1].append(inner)
@@ -122,8 +113,8 @@ class Translator:
             found = self._field(node.value)
         elif is_aggregate(node):
             found = self._aggregate(node)
-        elif node.type is types.DECIMAL and node.op in _ARITHMETIC:
-            found = _ARITHMETIC[node.op](*map(self._number, node.args))
+        elif node.type is types.DECIMAL and node.op in OPERATORS:
+            found = OPERATORS[node.op](*map(self._number, node.args))
         elif node.type is types.DECIMAL and node.op == "negative":
             found = -self.term(node.args[0])
         if not isinstance(found, Expr):
@@ -163,7 +154,7 @@ class Translator:
             return self.condition(node.args[0], not negated)
         if node.op in ("and", "or"):
             parts = [self.condition(part, negated) for part in node.args]
-            return reduce(operator.and_ if (node.op == "and") != negated else operator.or_, parts)
+            return reduce(and_ if (node.op == "and") != negated else or_, parts)
         if node.op == "in" and node.args[1:] and node.args[1].op == "rows":
             subject, select = node.args[0], node.args[1].value
             require(not negated or all(map(self._never_null, [subject, select.cores[0].results[0].node])))
@@ -200,7 +191,7 @@ class Translator:
 
     def _compare(self, op: str, a: Node, b: Node) -> Condition:
         if is_constant(a):
-            op, a, b = _MIRRORED.get(op, op), b, a
+            op, a, b = MIRROR.get(op, op), b, a
         term = self.key(a)
         if is_constant(b):
             other = self._constant(a, b)
@@ -226,5 +217,11 @@ class Translator:
         return int(value)
 
 
+def _last_source(node: Node, core: Core) -> int:
+    """The position of the last of the core's sources that a condition names."""
+    used = {column.source for column in columns_in(node)}
+    return max((n for n, source in enumerate(core.sources) if source in used), default=0)
+
+
 def _all_of(conditions: list[Condition]) -> Condition | bool:
-    return reduce(operator.and_, conditions) if conditions else True
+    return reduce(and_, conditions) if conditions else True

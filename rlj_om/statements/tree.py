@@ -92,6 +92,9 @@ class Column:
         self.own = own  # where the source is a model's table
         self.is_field = own is not None  # see `inference.is_field`
 
+    def node(self) -> Node:
+        return Node("column", value=self, type=self.type)
+
 
 @dataclass(eq=False)
 class Source:
@@ -195,6 +198,10 @@ def walk(tree: Any, skip: Any = ()) -> Iterator[Any]:
 
 def columns_in(tree: Any, skip: Any = ()) -> list[Column]:
     return list(dict.fromkeys(item.value for item in walk(tree, skip) if getattr(item, "op", "") == "column"))
+
+
+def has_subquery(tree: Any) -> bool:
+    return any(isinstance(item, Select) for item in walk(tree))
 
 
 def outer_sources(tree: Any) -> set[Source]:

@@ -134,13 +134,12 @@ def of_class(python: type | None, kind: str = "", folded: bool | str = False) ->
 
 
 def _wrapped(inner: Type, wrapper: Any) -> Type:
-    store, restore = inner.store or (lambda value: value), inner.restore or (lambda value: value)
-    return replace(
-        inner,
-        store=lambda value: store(kinds.bare(value)),
-        restore=lambda value: wrapper(restore(value)),
-        secret=not issubclass(wrapper, Enum),
-    )
+    store, restore = chained(kinds.bare, inner.store), chained(inner.restore, wrapper)
+    return replace(inner, store=store, restore=restore, secret=not issubclass(wrapper, Enum))
+
+
+def chained(first: Convert | None, then: Convert | None) -> Convert | None:
+    return (lambda value: then(first(value))) if first and then else first or then
 
 
 def each(function: Convert | None, values: Sequence[Any]) -> Sequence[Any]:

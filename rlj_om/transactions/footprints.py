@@ -97,7 +97,7 @@ class Footprint(Snapshot):
         if counted is None or self._by_position:
             return None
         root = plans.candidates[0].root
-        shards = root.partitions(params) if root.partitions else root.store.shards
+        shards = root.shards(params)
         if len(shards) != 1 or self._own.get(root.store, True):  # no index has the block's own writes
             return None
         total = yield from one_trip.count(catalog, plans, params, any_row=False)

@@ -177,6 +177,22 @@ def test_a_result_that_cannot_be_held_is_null(each_backend, sqlite):
     assert Lease.find().select(*others).first() == (None, None, timedelta(-600_000_000), 0)
 
 
+def test_sums_and_means_beyond_a_floats_range(each_backend):
+    class Star(each_backend.base()):
+        id: int = Field(primary_key=True)
+        atoms: int
+        charge: float
+
+    Star.add([Star(id=1, atoms=10**400, charge=1e308), Star(id=2, atoms=10**400, charge=-1e308)])
+    means = func.avg(Star.atoms), func.avg(-Star.atoms), func.avg(Star.atoms * (3 - 2 * Star.id))
+    assert Star.find().select(*means).one() == (float("inf"), float("-inf"), 0)
+    infinite = Star.charge * 10
+    with closing(sqlite3.connect(":memory:")) as oracle:
+        expected = oracle.execute("select sum(column1 * 10), avg(column1 * 10) from (values (1e308), (-1e308))")
+        assert Star.find().select(func.sum(infinite), func.avg(infinite)).one() == expected.fetchone() == (None, None)
+    assert Star.find().select(func.cast(infinite, Decimal) * 0).all() == [(None,), (None,)]
+
+
 def test_a_dicts_items_are_cast_as_json(each_backend):
     class Event(each_backend.base()):
         extra: dict[str, Any]

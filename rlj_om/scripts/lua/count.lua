@@ -11,14 +11,11 @@ return answer(function()
   end
   for number, shard in ipairs(request.shards) do
     open(shard)
-    local counts = ranks().count_rows(shard, request.counted, request.any)
-    if not (counts or shard.search or request.counted.index) then -- each expired row is listed, and still there
-      counts = { table_size(shard) - call('ZCOUNT', shard.expiry, '-inf', clock) }
+    local rows = ranks().total_rows(shard, request.counted, request.any)
+    if not (rows or shard.search or request.counted.index) then -- each expired row is listed, and still there
+      rows = table_size(shard) - call('ZCOUNT', shard.expiry, '-inf', clock)
     end
-    for _, count in ipairs(counts or {}) do
-      total = total and total + count
-    end
-    total, health = counts and total, health_of(shard)
+    total, health = total and rows and total + rows, health_of(shard)
     due[#due + 1] = shard.due and number or nil
   end
   return Count({ status = 'ok', total = total, due = due, health = health })

@@ -1,6 +1,8 @@
 -- The few rows that have one value in a field: a range of a sorted set, or a search for a unique value.
 -- Returns a Found, with no `docs` unless they are the whole answer; or {status, key, detail}.
 --#include rows
+--#include members
+--#include replies
 --#arguments EqualArguments
 --#record Found
 
@@ -14,14 +16,7 @@ local function from_sorted_set(shard, members)
       return nil
     end
   end
-  for i = 1, #members do
-    members[i] = members[i]:sub(members[i]:find('\0', 1, true) + 1)
-  end
-  local docs = {}
-  for _, doc in ipairs(members[1] and fetch(shard, members, 1, #members) or members) do
-    docs[#docs + 1] = doc or nil
-  end
-  return table.concat(docs, ',\n')
+  return members[1] and table.concat(present(fetch(shard, keys_of(members), 1, #members)), ',\n') or ''
 end
 
 return answer(function()
@@ -41,14 +36,6 @@ return answer(function()
     check_empty(shard)
     docs = not shard.mute and ''
   end
-  local soonest = ranged and call('ZRANGE', shard.expiry, 0, 0, 'WITHSCORES')[2]
-  local clock = soonest and now() or 0
-  return Found({
-    status = 'ok',
-    docs = docs,
-    skipped = 0,
-    clock = clock,
-    due = soonest and soonest + 0 <= clock,
-    health = shard.learnt and cjson.encode(shard.health),
-  })
+  local due = ranged and has_expired_rows(shard)
+  return Found({ status = 'ok', docs = docs, skipped = 0, clock = clock, due = due, health = health_of(shard) })
 end)

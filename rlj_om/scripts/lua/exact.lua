@@ -72,3 +72,12 @@ local function count_rows(shard, counted, any)
   end
   return none_lapsed(shard, unread) and counts or nil
 end
+
+-- The same for all the items together.
+local function total_rows(shard, counted, any)
+  local counts, total = count_rows(shard, counted, any), 0
+  for _, count in ipairs(counts or {}) do
+    total = total + count
+  end
+  return counts and total
+end

@@ -1,5 +1,6 @@
 -- Collecting rows into a page, within the script's budget of work.
 --#include rows
+--#include members
 
 local CHUNK = 250 -- rows for one command; unpack() fails near 8,000 values
 local SAMPLE = 32 -- rows for the first command, before it is known how large they are
@@ -24,15 +25,6 @@ local function collect(shard, page, docs)
   end
   local spent = (#docs + bytes / 400) * (shard.head and 2.5 or 1)
   work, shard.row_cost = work - spent, bytes > 0 and spent / #docs or shard.row_cost
-end
-
--- The primary keys in members of a sorted set.
-local function keys_of(members)
-  local keys, find, sub = { unpack(members) }, string.find, string.sub -- a copy, so as to have its size at once
-  for i = 1, #keys do
-    keys[i] = sub(keys[i], find(keys[i], '\0', 1, true) + 1)
-  end
-  return keys
 end
 
 -- A lookup is a list of parts, each with an `op`. step(shard, part, page) does a little of the part

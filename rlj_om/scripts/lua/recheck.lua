@@ -10,14 +10,6 @@ function step.window(...)
   return by_rank().window(...)
 end
 
-local function count_of(shard, counted)
-  local counts, total = by_rank().count_rows(shard, counted), 0
-  for _, count in ipairs(counts or {}) do
-    total = total + count
-  end
-  return counts and total
-end
-
 local function has_expired(shard, doc, clock)
   if shard.head or not doc:find('"_rlj_expires":', 1, true) then
     return false
@@ -53,7 +45,7 @@ local function stands(shard, recheck, clock)
   if recheck.position then
     return recheck.position == shard.position and clock < (recheck.before or math.huge)
   elseif recheck.counted then
-    return count_of(shard, recheck.counted) == recheck.count
+    return by_rank().total_rows(shard, recheck.counted) == recheck.count
   end
   local rows, left = live_rows(shard, recheck.lookup, recheck.most, clock)
   if (left[1] and (left[1].start or '')) ~= recheck.following then

@@ -22,8 +22,8 @@ function step.sift(shard, part)
   -- The end is fixed, so that a slow reader does not chase a writer for ever.
   part.stop = part.stop or '[' .. (call('ZREVRANGEBYLEX', key, '+', '-', 'LIMIT', 0, 1)[1] or '')
   local members = call('ZRANGEBYLEX', key, part.start or '-', part.stop, 'LIMIT', 0, batch())
-  for i, member in ipairs(members) do
-    names[i] = shard.head .. member:sub(member:find('\0', 1, true) + 1) .. shard.tail
+  for i, row_key in ipairs(keys_of(members)) do
+    names[i] = shard.head .. row_key .. shard.tail
   end
   part.start = '(' .. (members[#members] or '')
   return #members < batch(), matching(shard, part, names)

@@ -5,14 +5,6 @@
 local MOST_TOTALS = 50000 -- groups of a rollup that one script may read
 local MOST_GROUPS = 2000 -- that one script may count in an index
 
-local function present(docs)
-  local found = {}
-  for i = 1, #docs do
-    found[#found + 1] = docs[i] or nil
-  end
-  return found
-end
-
 -- {rollup, groups, rival}: the totals of these groups, or of all, unless the lookup `rival` names far fewer rows.
 local function totals(shard, wanted)
   local key = shard.prefix .. wanted.rollup .. ':totals'

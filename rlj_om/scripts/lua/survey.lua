@@ -1,6 +1,7 @@
 -- One step of a look at every row's time to live, on `search`. deadlines.lua says what that proves.
 -- Returns a Surveyed, or {status, key, detail}.
 --#include rows
+--#include members
 --#include search_index
 --#include deadlines
 --#arguments SurveyArguments
@@ -49,8 +50,8 @@ return answer(function()
   end
   local members = call('ZRANGEBYLEX', key, survey.from, '+', 'LIMIT', 0, most)
   local watched = shard.hashes and shard.hashes.watched or {}
-  for i, member in ipairs(members) do
-    local name = shard.head .. member:sub(member:find('\0', 1, true) + 1) .. shard.tail
+  for i, row_key in ipairs(keys_of(members)) do
+    local name = shard.head .. row_key .. shard.tail
     local deadline = redis.pcall('PEXPIRETIME', name)
     local alive = type(deadline) == 'number' and deadline ~= -2
     if not (alive and (#watched == 0 or note_fields(survey, name, watched))) then
@@ -60,7 +61,7 @@ return answer(function()
       most = most - 4 * (shard.at_once and most / shard.at_once or 1)
     end
     if i >= most then
-      survey.from = '(' .. member
+      survey.from = '(' .. members[i]
       return Surveyed({ status = 'ok', survey = cjson.encode(survey), more = true })
     end
   end
