@@ -83,6 +83,7 @@ class Store(Lookups):
     scans_faster = False  # than it looks up the children of every parent
     guesses_entries = True  # a script may replace or delete a row that the client has not read
     model: type | None = None  # for errors, once a write has met it
+    unenforced: Sequence[Rule] = ()  # that model's foreign keys by which the table cannot find children yet
 
     def __init__(self, record: TableRecord, server: Server) -> None:
         partitions = record.shape.partitions if self.has_partitions else 1

@@ -16,7 +16,7 @@ from rlj_om.catalog.scans import where_allowed
 from rlj_om.errors import QueryError, SchemaError, ServerError, SnapshotError, UnreachableError
 from rlj_om.schema import tenants
 from rlj_om.schema.fit import Fit
-from rlj_om.schema.record import FORMAT, Shape, StoredField, TableRecord, prefix_for_hashes
+from rlj_om.schema.record import FORMAT, Rule, Shape, StoredField, TableRecord, prefix_for_hashes
 from rlj_om.schema.table import Table
 from rlj_om.scripts import sources
 from rlj_om.scripts.calls import Retryable, ask, run_commands
@@ -220,9 +220,12 @@ class Catalog:
         cache = self.related_cache
         store = yield from self.fitted(table, writing=True)
         descendants = _descendants(table)
-        if store.shares_rows:  # redis-om may have stored children that we have never read
-            for child in descendants:
+        for child in descendants:
+            if store.shares_rows:  # redis-om may have stored children that we have never read
                 yield from self.link(child)
+            elif (found := (yield from where_allowed(self.load(child.prefix)))) and _unenforced(child, found):
+                for reference in (r for r in child.references if r.parent in (table, *descendants)):
+                    yield from self.tell_parent(reference.parent, child)
         yield from self.link(table)
         related: RelatedStores = {}
         queue = [table.prefix]
@@ -236,8 +239,8 @@ class Catalog:
         if table.prefix not in related or cache is not self.related_cache:  # something changed meanwhile
             return (yield from self.related(table))
         for known in (*descendants, table):
-            if known.prefix in related:
-                related[known.prefix].model = known.model
+            if member := related.get(known.prefix):
+                member.model, member.unenforced = known.model, _unenforced(known, member)
         cache[table] = related
         return related
 
@@ -323,6 +326,15 @@ def _why_misshapen(table: Table, record: TableRecord) -> str | None:
 def _describe(shape: Shape) -> str:
     by = f" by {shape.partition_by}" if shape.partition_by else ""
     return f"key {shape.key} ({shape.key.kind}, as '{shape.pattern}') and {shape.partitions} partition(s){by}"
+
+
+def _unenforced(table: Table, store: Store) -> list[Rule]:
+    """The model's foreign keys that the table lacks, or is still indexing."""
+    if store.record.closed or not table.references:
+        return []
+    role, recorded = Fit(table, store.record).role, [rule for rule in store.record.rules if rule.parent]
+    served = {(role(r), r.on_delete) for r in recorded if store.is_key(r.paths[0]) or store.equal_index(r.paths[0])}
+    return [rule for rule in table.rules if rule.parent and (role(rule), rule.on_delete) not in served]
 
 
 def _descendants(table: Table) -> list[Table]:

@@ -13,6 +13,7 @@ from typing import Any
 
 from rlj_om.backends import keys
 from rlj_om.backends.buckets import BucketStore
+from rlj_om.backends.choice import indexes_for
 from rlj_om.backends.commands import Change, Commands, chunks
 from rlj_om.backends.pages import parse_page
 from rlj_om.backends.search import SearchStore
@@ -120,6 +121,11 @@ class _Conversion:
         table, record = self.table, store.record
         differences = Differences(table, store, drop=True, others_write=False)
         rules, wanted = set(differences.rules), set(differences.indexes)
+        if any(differences.fit.stored(item) != item for item in indexes_for(table, self.backend)):
+            raise SchemaError(
+                f"{table.name} has other names for indexed fields than its table. Run rlj_om.migrate() first, or "
+                "update this program if its models are the older ones."
+            )
         matches = set(record.rules) == rules and set(record.indexes) == wanted
         matches &= not (differences.fit.retyped or (record.fields and differences.has_row_work) or record.rewriting)
         if not matches or record.building or record.unproven or record.dropped or old_searches:

@@ -103,7 +103,7 @@ class Attempt:
                     slots[shard.slot].believe(shard, [row for row in rows.items() if row[0] not in changing])
         for parent in draft.ended:  # a child may have gained a foreign key since its record was read
             for shard in (shard for child in draft.child_tables(parent) for shard in child.shards):
-                if shard.slot in slots:
+                if shard.slot in slots or shard.store.unenforced:  # a refusal must not outlast the migration
                     slots[shard.slot].part(shard)
         self.others = [script for script in slots.values() if script is not self.main]
 

@@ -12,6 +12,7 @@ from typing import Any
 from rlj_om.backends.commands import Change
 from rlj_om.backends.store import Store
 from rlj_om.catalog.tables import RelatedStores
+from rlj_om.errors import SchemaError
 from rlj_om.schema.document import Doc
 from rlj_om.schema.record import Rule, leniently, reader
 from rlj_om.write import limits
@@ -132,10 +133,21 @@ class Draft:
         """Notes that a row will be gone, so that its children are looked for. Returns its primary key."""
         if store not in self.ended:
             self.ended[store] = self.references_to(store)
+            self._refuse_unenforced(store)
         parent = leniently(reader(store.key_path), doc.data) if self.ended[store] else None
         for reference in self.ended[store] if parent is not None else ():
             self.ending.setdefault(reference, {})[parent] = None
         return parent
+
+    def _refuse_unenforced(self, store: Store) -> None:
+        for child in self.child_tables(store):
+            for rule in child.unenforced:
+                if rule.parent == store.record.prefix:
+                    raise SchemaError(
+                        f"{child.name} declares {rule}, which its table does not enforce yet, so no {store.name} can "
+                        "be deleted or expire. Run rlj_om.migrate() or wait for it, or update this program if its "
+                        "models are the older ones."
+                    )
 
     def delete(self, store: Store, key: str) -> None:
         """Deletes a row, and does to its children what `on_delete` says."""

@@ -11,7 +11,18 @@ import pytest
 
 import rlj_om
 from rlj_om import EmbeddedJsonModel, Field, ForeignKeyError, QueryError, SchemaError, ServerError
-from tests.maintenance.tools import LONG, Stopped, at_step, convert_stepwise, dump, prefix_of, put_json, record_of, stop
+from tests.maintenance.tools import (
+    LONG,
+    Stopped,
+    at_step,
+    convert_stepwise,
+    dump,
+    model,
+    prefix_of,
+    put_json,
+    record_of,
+    stop,
+)
 from tests.support.servers import wait_until
 
 OTHER = {"search": "buckets", "buckets": "search"}
@@ -394,3 +405,13 @@ def test_what_cannot_be_converted_is_refused_and_changes_nothing(database):
     with pytest.raises(QueryError, match="takes the backend first"):
         rlj_om.convert(Order)
     assert dump(db) == before
+
+
+def test_a_model_from_before_a_renaming_cannot_convert_the_table(modules):
+    Base = modules.base()
+    Old, New = model(Base, town=(str, Field(index=True))), model(Base, city=(str, Field(index=True, was="town")))
+    Old(id=1, town="Oslo").save()
+    rlj_om.migrate(New)
+    with pytest.raises(SchemaError, match="update this program"):
+        rlj_om.convert("buckets", Old)
+    assert rlj_om.convert("buckets", New) == Old.find(Old.town == "Oslo").count() == 1

@@ -106,6 +106,7 @@ def test_orphans_are_listed(place):
         "Player 2: its team refers to Team 2, which will expire",
         "Player 3: its team refers to Team 3, which does not exist",
     ]
+    players()  # the program goes back to the model without the key
     assert Team.delete(1) == 1
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import rlj_om
 from rlj_om import Coordinates, Field, ForeignKeyError, GeoFilter, IntegrityError, SchemaError, UniqueError
-from tests.maintenance.tools import LONG, Stopped, at_step, migrate_stepwise, record_of, stop
+from tests.maintenance.tools import LONG, Stopped, at_step, migrate_stepwise, model, record_of, stop
 
 NEAR = GeoFilter(longitude=10, latitude=50, radius=5, unit="km")
 
@@ -207,3 +207,26 @@ def test_a_resumed_migration_does_not_index_again_what_it_had_done(lone):
     rlj_om.migrate(traffic.Indexed, progress=lambda what, rows: counts.append((what, rows)))
     assert max(rows for what, rows in counts if what == "Indexing Item") == 4
     traffic.assert_sound(traffic.Indexed)
+
+
+@pytest.mark.parametrize("was", [None, "restrict"])
+def test_deleting_a_parent_follows_a_new_foreign_key_or_waits_for_the_migration(place, was):
+    Base, meta = place.base(), {"partitions": place.partitions}
+    Owner, by_owner = model(Base, "Owner", meta), meta | {"partition_by": "owner"}
+    Old = model(Base, meta=by_owner, owner=(int, Field(foreign_key=Owner.id, on_delete=was) if was else ...))
+    Owner.add([Owner(id=n) for n in range(60)])
+    Old.add([Old(id=n, owner=n) for n in range(60)])
+    Owner = model(Base, "Owner", meta)
+    New = model(Base, meta=by_owner, owner=(int, Field(foreign_key=Owner.id, on_delete="cascade")))
+    with pytest.raises(SchemaError, match=r"does not enforce yet.*migrate"):
+        Owner.delete(0)
+    Owner(id=99).save()
+    turns = itertools.count()
+
+    def delete():
+        with suppress(SchemaError, *[ForeignKeyError] * bool(was)):
+            Owner.delete(next(turns))
+        assert New.find().count() == Owner.find().count() - 1
+
+    migrate_stepwise(place, New, delete)
+    assert Owner.delete(59) == 1 and New.find(New.id == 59).count() == 0 and rlj_om.check(New) == []
