@@ -192,6 +192,19 @@ def _constant(value: Any) -> Callable[[Any], Any]:
     return lambda _: value
 
 
+@lru_cache(maxsize=1024)
+def _assignable(table: Table, name: str) -> Column:
+    names = name.split("__")
+    column = table.source.key if name == "pk" else table.source.column(*names)
+    if column.options.computed:
+        raise QueryError(f"{column} is computed. Update the fields that it is computed from.")
+    if column.fields[0] in table.key.names:
+        raise QueryError(f"{column} is the primary key, and cannot be updated. Save a new row and delete this one.")
+    if len(names) > 1 and table.source.column(*names[:-1]).many:
+        raise QueryError(f"{column} is inside a list. Assign the whole list.")
+    return column
+
+
 def assignments_of(table: Table, fields: dict[str, Any]) -> tuple[Assignments, list[Column]]:
     """How to get each new value, and the columns that are set to a given one."""
     assignments: dict[Column, Callable[[Any], Any]] = {}
@@ -199,14 +212,7 @@ def assignments_of(table: Table, fields: dict[str, Any]) -> tuple[Assignments, l
     for name, value in fields.items():
         if relation := table.model.__relations__.get(name):  # type: ignore[attr-defined]
             name, value = relation.assignment(value)
-        names = name.split("__")
-        column = table.source.key if name == "pk" else table.source.column(*names)
-        if column.options.computed:
-            raise QueryError(f"{column} is computed. Update the fields that it is computed from.")
-        if column.fields[0] in table.key.names:
-            raise QueryError(f"{column} is the primary key, and cannot be updated. Save a new row and delete this one.")
-        if len(names) > 1 and table.source.column(*names[:-1]).many:
-            raise QueryError(f"{column} is inside a list. Assign the whole list.")
+        column = _assignable(table, name)
         if isinstance(value, Expr):
             params: list[Any] = []
             assignments[column] = _computation(parametrize((value._term,), params, None)[0], table.source)(params)

@@ -74,7 +74,8 @@ class Transaction:
 
     def update(self, model: Any, /, **fields: Any) -> None:
         """The model takes the new values at the commit."""
-        self._queue([changes.update(model, fields)])
+        intent = changes.update(model, fields)
+        self._open().queue(connection.catalog_of(intent.table), (intent,))
 
     def delete(self, model: Any, pk: Any = None) -> None:
         """`tx.delete(order)`, or `tx.delete(Order, 7)`."""

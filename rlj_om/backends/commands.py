@@ -2,8 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from itertools import chain, repeat
-from operator import getitem, itemgetter
+from itertools import chain
 from typing import Any, NamedTuple
 
 from rlj_om.schema.document import Doc
@@ -18,8 +17,7 @@ KEYS_IN_A_PART = 1000
 _ARGUMENTS = 600  # in one command: within Lua's unpack(), and a whole number of pairs and triples
 LENGTHS = [b"%d" % length for length in range(_ARGUMENTS + 8)]
 TWO, THREE, FOUR = ((length,) for length in LENGTHS[2:5])
-_REMOVING = ("DEL", "HDEL", "ZREM", "ZREMRANGEBYLEX", "UNTALLY")
-_NAME = itemgetter(0)
+_REMOVING = {"DEL", "HDEL", "ZREM", "ZREMRANGEBYLEX", "UNTALLY"}
 
 
 class Change(NamedTuple):
@@ -32,33 +30,29 @@ class Commands:
     """The commands of one write. Those for one key are merged, and removals go first."""
 
     def __init__(self) -> None:
-        self.removals: defaultdict[Any, Words] = defaultdict(list)
-        self.additions: defaultdict[Any, Words] = defaultdict(list)
+        self.merged: defaultdict[Any, Words] = defaultdict(list)
 
-    def remove(self, *command: str) -> Words:
-        return self.removals[command]
-
-    def add(self, *command: str) -> Words:
-        return self.additions[command]
+    def add(self, *head: str) -> Words:
+        """The list of a command's further arguments. While that is empty, the command is left out."""
+        return self.merged[head]
 
     def merge(self, steps: Steps) -> None:
-        """Its loops run in C."""
-        heads, removals = steps[1::3], dict.fromkeys(_REMOVING, self.removals)
-        sides = map(removals.get, map(_NAME, heads), repeat(self.additions))
-        deque(map(list.extend, map(getitem, sides, heads), steps[2::3]), 0)
+        deque(map(list.extend, map(self.merged.__getitem__, steps[1::3]), steps[2::3]), 0)  # the loop runs in C
 
     def flat(self) -> Words:
         """As the write script takes them: each after its length."""
-        flat: Words = []
-        for merged in (self.removals, self.additions):
-            for head, arguments in merged.items():
-                if len(arguments) > _ARGUMENTS:
-                    flat += chain.from_iterable(steps_of(head, arguments))
-                elif arguments:
-                    flat.append(LENGTHS[len(head) + len(arguments)])
-                    flat += head
-                    flat += arguments
-        return flat
+        removals: Words = []
+        others: Words = []
+        for head, arguments in self.merged.items():
+            flat = removals if head[0] in _REMOVING else others
+            if 0 < (count := len(arguments)) <= _ARGUMENTS:
+                flat.append(LENGTHS[len(head) + count])
+                flat += head
+                flat += arguments
+            else:
+                flat += chain.from_iterable(steps_of(head, arguments))
+        removals += others
+        return removals
 
 
 def steps_of(head: tuple[str, ...], arguments: Sequence[Any]) -> Steps:

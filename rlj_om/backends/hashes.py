@@ -156,7 +156,7 @@ class HashStore(SearchStore):
     def disown(self, shard: Shard, rows: Mapping[str, Doc], commands: Commands) -> None:
         for key, doc in rows.items():
             if not self.is_indexed(doc):  # its other writer could change it back to what was written here
-                commands.remove("HDEL", self.location(shard, key)).append(document.OURS)
+                commands.add("HDEL", self.location(shard, key)).append(document.OURS)
 
     def write(self, shard: Shard, changes: list[Change], commands: Commands) -> None:
         for key, old, _ in changes:

@@ -38,17 +38,17 @@ class SortedSets:
 
     def add_all(self, prefix: str, commands: Commands, name: str, members: Sequence[str]) -> None:
         """Puts members into a sorted set, and the new ones into a rollup's totals. Doing it twice is harmless."""
-        scored = members if name in self._rollups else chain.from_iterable(zip(repeat(b"0"), members))
-        commands.add(*self._commands(prefix, name)[0]).extend(scored)
+        words = commands.add(*self._commands(prefix, name)[0])
+        words += members if name in self._rollups else chain.from_iterable(zip(repeat(b"0"), members))
 
     def take_added(self, prefix: str, commands: Commands) -> Iterator[tuple[str, list[Any]]]:
         """Undoes `add_all`: each sorted set, and the members that the commands would have put into it."""
         for _, name, _ in self._sets:
-            if words := commands.additions.pop(self._commands(prefix, name)[0], None):
+            if words := commands.merged.pop(self._commands(prefix, name)[0], None):
                 yield name, words if name in self._rollups else words[1::2]
 
     def remove(self, prefix: str, commands: Commands, name: str, member: str) -> None:
-        commands.remove(*self._commands(prefix, name)[1]).append(member)
+        commands.add(*self._commands(prefix, name)[1]).append(member)
 
     def _in_shard(self, prefix: str) -> list[Any]:
         """For each set: the members that its tokens are made from, those tokens, its commands, and whether it is plain.

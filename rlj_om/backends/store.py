@@ -38,6 +38,7 @@ from rlj_om.scripts.write_protocol import LARGE_ROW
 from rlj_om.wire.server import Server
 
 Naming = Callable[["Shard", Any], tuple[Any, ...] | None]
+_AT_ONCE = 50  # rows, whose steps are then freed before the collector has looked at them
 
 
 class Shard:
@@ -235,18 +236,19 @@ class Store(Lookups):
             changed = (document.differing(old, new) if new else set()) if old and self.is_indexed(old) else None
             rows.append((key, old, new, changed))
             if old and len(old.text) > LARGE_ROW // 2:  # the server may have respelt it
-                commands.remove("ZREM", shard.prefix + keys.LARGE).append(key)
+                commands.add("ZREM", shard.prefix + keys.LARGE).append(key)
             if new and len(new.text) > LARGE_ROW:
                 commands.add("ZADD", shard.prefix + keys.LARGE).extend((str(len(new.text)), key))
                 commands.add("HSET", shard.prefix + keys.META)[:] = ("large", "1")
             if old and EXPIRES_MARK in old.text and old.deadline:
-                commands.remove("ZREM", shard.prefix + self.expiry).append(self.expiry_member(key, old))
+                commands.add("ZREM", shard.prefix + self.expiry).append(self.expiry_member(key, old))
             if new and ANY_EXPIRES_MARK in new.text:
                 self.refuse_indexed_deadlines(key, new)
                 if new.deadline:
                     entry = (str(new.deadline), self.expiry_member(key, new))
                     commands.add("ZADD", shard.prefix + self.expiry).extend(entry)
-        commands.merge(self.steps(shard, rows))
+        for start in range(0, len(rows), _AT_ONCE):
+            commands.merge(self.steps(shard, rows[start : start + _AT_ONCE]))
 
     def copies_of(self, rows: Mapping[str, Doc]) -> list[tuple[str, str, bytes]]:
         """The bucket, key and text of each copy of these rows."""

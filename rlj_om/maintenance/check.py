@@ -286,7 +286,7 @@ class _Check:
                     change = self.store.sets.remove if value is None else self.store.sets.add
                     change(shard.prefix, commands, name, member)
                 elif value is None:
-                    commands.remove("ZREM" if in_set else "HDEL", shard.prefix + name).append(member)
+                    commands.add("ZREM" if in_set else "HDEL", shard.prefix + name).append(member)
                 else:
                     commands.add("ZADD" if in_set else "HSET", shard.prefix + name).extend(
                         (value, member) if in_set else (member, value)

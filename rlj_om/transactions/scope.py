@@ -24,6 +24,8 @@ def _task() -> "asyncio.Task[Any] | None":
 
 def opener() -> str:
     """For an `__enter__`: the package whose code is to run inside the block, looking through context managers."""
+    if "anyio" not in sys.modules:  # then it is none of those that matter, which all use that
+        return ""
     frame: FrameType | None = sys._getframe(1)
     while frame and (frame.f_code.co_flags & _GENERATORS or frame.f_code.co_name in _ENTERING):
         frame = frame.f_back

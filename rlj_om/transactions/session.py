@@ -116,7 +116,6 @@ class Session:
         self.reads: list[Read] = []
         self._pinned: dict[Check, Read] = {}  # checks whose failure is a conflict, with no need to read again
         self._replays = 0
-        self._hold = Hold(catalog.server)
         self._committing: Sequence[Intent] = ()
 
     # Reading
@@ -196,7 +195,7 @@ class Session:
 
     def _commit_checked(self, intents: Sequence[Intent], lone: bool, beside: Sequence[Neighbour]) -> Op[None]:
         deadline, retried = time.monotonic() + PATIENCE, False
-        self._committing = intents
+        self._committing, self._hold = intents, Hold(self.catalog.server)
 
         def attempt() -> Op[None]:
             nonlocal retried

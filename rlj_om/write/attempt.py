@@ -149,7 +149,7 @@ class Attempt:
             claims.commands.add("PEXPIREAT", shard.prefix + keys.CLAIMS)[:] = [str(self.draft.now + _CLAIM_MS)]
             self._slots[shard.slot].expect(shard, (name, "HGET", shard.prefix + keys.CLAIMS, key))
             for partition in shard.store.shards:
-                self.commands(partition).remove("HDEL", partition.prefix + keys.CLAIMS).append(key)
+                self.commands(partition).add("HDEL", partition.prefix + keys.CLAIMS).append(key)
 
 
 def add_commands(shard: Shard, changes: list[Change], commands: Commands) -> None:

@@ -31,9 +31,9 @@ FEW = 50  # rows that an event loop can wait for, before their size is known
 
 
 def related_to(catalog: Catalog, intents: Sequence[Intent]) -> Op[RelatedStores]:
-    if len(intents) == 1 and (cached := catalog.related_cache.get(intents[0].table)):
+    tables = {intent.table: None for intent in intents}
+    if len(tables) == 1 and (cached := catalog.related_cache.get(intents[0].table)):
         return cached
-    tables = dict.fromkeys(intent.table for intent in intents)
     while True:
         cache, related = catalog.related_cache, RelatedStores()
         for table in tables:

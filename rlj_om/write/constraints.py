@@ -81,7 +81,9 @@ class Conditions:
         wanted: dict[Any, Doc] = {}
         for _, old, doc in changes:
             value = leniently(read, doc.data) if doc else None
-            if doc and value is not None and not (old and self._held(store, rule, old, (value,))):
+            if not doc or value is None:
+                continue
+            if not old or self.draft.is_expired(store, old) or leniently(read, old.data) != value:
                 wanted[value] = doc
         if not wanted:
             return

@@ -45,9 +45,9 @@ class _Sweep(Write):
             key, _, entries = member.partition("\0")
             doc = draft.get(store, key)
             if store.expires_natively or not (doc and doc.deadline):
-                commands(shard).remove("ZREM", shard.prefix + shard.store.expiry).append(member)
+                commands(shard).add("ZREM", shard.prefix + shard.store.expiry).append(member)
             if store.expires_natively and not doc:
-                commands(shard).remove("ZREM", shard.prefix + keys.LARGE).append(key)
+                commands(shard).add("ZREM", shard.prefix + keys.LARGE).append(key)
             kept = store.entries(key, doc) if doc else []
             for name, entry in document.loads(entries or "[]"):
                 if (name, entry) not in kept:

@@ -157,8 +157,12 @@ def assign(model: Any, values: Mapping[str, Any]) -> None:
     """Gives a model values that are valid already, and unloads the relations that they outdate."""
     state = model.__dict__
     state.update(values)
-    model.__pydantic_fields_set__.update(values.keys() - model.__relations__.keys())
-    for name, relation in model.__relations__.items():
+    relations = model.__relations__
+    if relations.keys().isdisjoint(state):
+        model.__pydantic_fields_set__.update(values)
+        return
+    model.__pydantic_fields_set__.update(values.keys() - relations.keys())
+    for name, relation in relations.items():
         affected = name in state and name not in values and relation.own_key in values
         if affected and relation.key_for(state[name]) != state[relation.own_key]:
             del state[name]

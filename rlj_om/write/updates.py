@@ -1,6 +1,6 @@
 """The intent to set some fields of a row, to given values or to ones computed from it."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -57,7 +57,7 @@ class Update(Intent):
     def apply(self, draft: Draft) -> None:
         current = draft.get(self.store, self.key)
         origin = draft.seen.get((id(self.model), self.key), self.origin)
-        column = current and origin and self._differ(origin, current, self.watched)
+        column = self._differ(origin, current, self.watched) if self.watched and current and origin else None
         if self.by_query and (column or not current):
             raise Reread
         if not current:
@@ -84,9 +84,8 @@ class Update(Intent):
 
     def _compute(self, current: Doc) -> None:
         """If only the row's deadlines have changed, `before_save` is not run again: a commit's are not the block's."""
-        store, text = self._basis or (None, b"")
-        hooked = self.table.triggers.before_save and store is self.store
-        if not hooked or self._differ(Doc(text), current, self.table.fields):
+        basis = self._basis if self.table.triggers.before_save else None
+        if not basis or basis[0] is not self.store or self._differ(Doc(basis[1]), current, self.table.fields):
             row = self.model if self.as_read and current.text is origin_of(self.model) else self._parse(current)
             [self._bare] = self.codec.encode([self.changed(row)], self.store.document_form)
         self._made, self._basis = carried(self.codec, self._bare, current, unknown=True), (self.store, current.text)
@@ -95,7 +94,8 @@ class Update(Intent):
         """The row after the update. It notes the `changes`."""
         table, values = self.table, dict(self.codec.values(row))
         for column, compute in self.assignments.items():
-            values[column.names[0]] = assigned_in(values.get(column.names[0]), column.names[1:], compute(row))
+            name, *inner = column.names
+            values[name] = assigned_in(values.get(name), inner, compute(row)) if inner else compute(row)
         if table.triggers.before_save:  # it may change a list that the two rows share
             values = deepcopy(values)
         [updated] = before_save(table, self.codec.check([values]))
@@ -112,7 +112,7 @@ class Update(Intent):
             self.table.codec.remember(self.model, self.remembered.text, self.store.record.birth)
 
 
-def assigned_in(owner: Any, names: tuple[str, ...], value: Any) -> Any:
+def assigned_in(owner: Any, names: Sequence[str], value: Any) -> Any:
     """What an embedded model becomes when a field in it is set, as values still to be validated."""
     if not names:
         return value

@@ -2,7 +2,6 @@
 --#include rows
 --#include members
 
-local CHUNK = 250 -- rows for one command; unpack() fails near 8,000 values
 local SAMPLE = 32 -- rows for the first command, before it is known how large they are
 local work = 0 -- what is left of the budget; a small row in a hash costs 1
 local listed = 10000 -- the most rows that one RediSearch query may name; hosts cap it there

@@ -1,6 +1,8 @@
 -- Reading rows by key.
 --#include common
 
+local CHUNK = 250 -- rows for one command; unpack() fails near 8,000 values
+
 -- Documents from `buckets` as they are now.
 local function current(shard, docs)
   for i = 1, shard.fields_expire and #docs or 0 do

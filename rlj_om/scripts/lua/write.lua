@@ -5,7 +5,7 @@
 --   shard's keys ('' for no row), and commands, each after its length.
 -- Returns an Outcome, 'ok' or 'stale', or {status, key, detail}. A finding is a shard's number,
 --   the name of a field of Finding, and its value.
---#include guards
+--#include rows
 --#include apply
 --#include append
 --#record Outcome
@@ -49,14 +49,6 @@ local function wrong_beliefs(part, known)
   return wrong
 end
 
-local function unmet_expectations(part)
-  local unmet = {}
-  for number, expected in ipairs(part.expected) do
-    unmet[#unmet + 1] = not holds(expected[1], call(unpack(expected, 2))) and number or nil
-  end
-  return unmet
-end
-
 local turning
 
 local function turns()
@@ -65,11 +57,6 @@ local function turns()
     turning = { must_wait = must_wait, reserve = reserve, release = release }
   end
   return turning
-end
-
-local function failed_rechecks(...)
-  --#include recheck
-  return moved(...)
 end
 
 local function confirm(number, part, clock)
@@ -83,13 +70,22 @@ local function confirm(number, part, clock)
     report(number, 'waits', { 1 })
   end
   if part.rechecks then
-    report(number, 'moved', failed_rechecks(shard, part.rechecks, clock))
+    --#include lookups
+    --#include recheck
+    report(number, 'moved', moved(shard, part.rechecks, clock))
   end
   report(number, 'wrong', wrong_beliefs(part, known))
-  local unknown, bytes = unknown_rows(shard, part.guards, known, request.most_rows, request.most_bytes - bytes_read)
-  count_bytes(part, bytes)
-  report(number, 'unknown', unknown)
-  report(number, 'unmet', unmet_expectations(part))
+  if part.guards[1] then
+    --#include guards
+    local unknown, bytes = unknown_rows(shard, part.guards, known, request.most_rows, request.most_bytes - bytes_read)
+    count_bytes(part, bytes)
+    report(number, 'unknown', unknown)
+  end
+  local unmet = {}
+  for place, expected in ipairs(part.expected) do
+    unmet[#unmet + 1] = not holds(expected[1], call(unpack(expected, 2))) and place or nil
+  end
+  report(number, 'unmet', unmet)
 end
 
 local function take_turns(clock)
@@ -150,9 +146,8 @@ local function write()
   check_commands(writers)
   for number, part in ipairs(request.parts) do -- the log first, since an entry with no change after it does no harm
     local shard = part.shard
-    if part.budget then
+    if part.budget and log(shard.prefix, part.meta, part.budget, part.old, part.written, clock, request.full) then
       report(number, 'due', call('ZRANGEBYSCORE', shard.expiry, '-inf', clock, 'LIMIT', 0, 1))
-      log(shard.prefix, part.meta, part.budget, part.old, part.written, clock, request.full)
     end
     bytes_read = bytes_read + part.written
     if part.busy then
