@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from rlj_om.catalog.tables import Catalog
@@ -24,12 +25,19 @@ def answered(answer: Callable[[Catalog, Question], Op[T]], catalog: Catalog, que
 
 
 def _in_block(
-    block: Block, answer: Callable[[Catalog, Question], Op[T]], catalog: Catalog, question: Question
+    block: Block,
+    answer: Callable[[Catalog, Question], Op[T]],
+    catalog: Catalog,
+    question: Question,
+    summary: Callable[[T], Any] | None = None,
 ) -> Op[T]:
+    """The commit fails if the `summary` of the answer would then differ. By default that is all of it."""
+
     def query(snapshot: Snapshot) -> Op[T]:
         return answer(catalog, question._replace(snapshot=snapshot))
 
-    return block.query(catalog, tables_in(question.spec), query, frozen if question.spec.order else unordered)
+    whole = frozen if question.spec.order else unordered
+    return block.query(catalog, tables_in(question.spec), query, summary or whole)
 
 
 def counted(catalog: Catalog, question: Question) -> Op[int]:
@@ -47,14 +55,8 @@ def counted(catalog: Catalog, question: Question) -> Op[int]:
 
 def explained(catalog: Catalog, question: Question, analyze: bool) -> Op[str]:
     """In a transaction it sees the block's writes. It is no answer, so it can cause no conflict."""
-    block = current()
-    if block is None:
-        return answers.explain(catalog, question, analyze)
-
-    def query(snapshot: Snapshot) -> Op[str]:
-        return answers.explain(catalog, question._replace(snapshot=snapshot), analyze)
-
-    return block.query(catalog, tables_in(question.spec), query, lambda _: None)
+    block, explain = current(), partial(answers.explain, analyze=analyze)
+    return explain(catalog, question) if block is None else _in_block(block, explain, catalog, question, lambda _: None)
 
 
 def streamed(catalog: Catalog, question: Question) -> Op[Any]:

@@ -158,7 +158,7 @@ def _columns(
         else:
             break
     if index.index.form == "order" and len(index.fields) > 1:  # it lacks the rows that have a NULL
-        present = all(not column.nullable or restrictions(conditions, "==", on=column) for column in columns)
+        present = not any(c.nullable for c in columns) or all(restrictions(conditions, "==", on=c) for c in columns)
         return columns if present and len(columns) == len(index.fields) else []
     return columns
 

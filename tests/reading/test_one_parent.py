@@ -58,3 +58,17 @@ def test_an_equality_leaves_the_short_script_once_it_has_named_too_many_rows(eac
     read(1), list(shop.Order.find().stream())  # so that the server has both scripts
     trips = [2, 1, 1] if each_backend.backend == "search" else [2, 2, 1]  # a sorted set has two short scripts
     assert [read(1), read(2), read(2), read(2)] == [([0, 1], 1), *(([*range(2, 99)], count) for count in trips)]
+
+
+def test_a_range_or_a_prefix_has_all_its_rows_however_many_they_are(each_backend, monkeypatch):
+    class Word(each_backend.base(), index=True):
+        id: int = Field(primary_key=True)
+        rank: int | None = Field(index=True)
+        text: str = Field(index=True)
+
+    monkeypatch.setattr(one_trip, "_EQUAL", 5)
+    Word.add([Word(id=n, rank=n or None, text=f"{n:02}") for n in range(60)])
+    for high, count in ((3, 2), (0, 0), (3.5, 3), (50, 49), (3, 2)):
+        assert sorted(ids(Word.find(Word.rank < high))) == list(range(1, count + 1))
+    for prefix, expected in (("07", [7]), ("x", []), ("", range(60)), ("1", range(10, 20))):
+        assert sorted(ids(Word.find(Word.text.startswith(prefix)))) == list(expected)
