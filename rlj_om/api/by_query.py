@@ -182,9 +182,8 @@ def _change_at_once(query: QueryState[Any], intent: Change, most_bytes: int) -> 
                 turn.wanted.clear()
             intents = yield from _intents(intent, list(map(picked.rows.pop, keys)), watched)
             yield from batches.atomically(catalog, intents, turn=turn, most_bytes=most_bytes)
-            while len(intents) > batches.BATCH:  # freeing them all at once would hold an event loop
-                del intents[-batches.BATCH :]
-                yield TURN
+            if len(intents) > batches.BATCH:
+                yield from batches.let_go(intents)
             return keys
     raise ConflictError(
         f"Other writers kept changing which {root.name} rows match, so nothing was written. "

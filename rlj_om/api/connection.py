@@ -22,6 +22,7 @@ from rlj_om.schema.table import Table
 from rlj_om.transactions import scope
 from rlj_om.wire import tracing
 from rlj_om.wire.endpoint import endpoints_of
+from rlj_om.wire.forks import after_fork
 from rlj_om.wire.server import Server
 
 BackendChoice = Literal["auto", "search", "buckets"]
@@ -299,8 +300,7 @@ def _new_lock() -> None:
     _lock = threading.RLock()  # another thread may have held it at the fork
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_new_lock)
+after_fork(_new_lock)
 
 
 def shared_catalog(tables: Iterable[Table]) -> Catalog:

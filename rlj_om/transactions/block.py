@@ -141,10 +141,8 @@ class Block:
             return
         for session in sessions.values():
             yield from session.workspace.let_go()
-        for held in (self._intents, self._undos):
-            while held:
-                del held[-batches.BATCH :]
-                yield TURN
+        yield from batches.let_go(self._intents)
+        yield from batches.let_go(self._undos)
 
     def close(self) -> None:
         if self._large:

@@ -3,10 +3,11 @@
 If all who lost ran again at once, all but one would lose again. It only saves work, so nobody waits for long.
 """
 
-import os
 import threading
 from collections.abc import Hashable
 from concurrent.futures import Future
+
+from rlj_om.wire.forks import after_fork
 
 LONGEST_WAIT = 10.0  # seconds
 
@@ -37,11 +38,10 @@ class Place:
             first.reached.set_result(None)
 
 
-def _after_fork() -> None:
+def _forget_parents_lines() -> None:
     global _lock
     _lock = threading.Lock()
     _lines.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+after_fork(_forget_parents_lines)

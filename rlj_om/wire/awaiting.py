@@ -9,7 +9,7 @@ from typing import Any
 import redis
 
 from rlj_om.wire import collector
-from rlj_om.wire.effects import LARGE, Compute, Emit, Exchange, Merge, Op, Packed, Sleep
+from rlj_om.wire.effects import LARGE, Compute, Emit, Exchange, Merge, Op, Packed, Sleep, line_to, unanswered
 from rlj_om.wire.links import BRIEF, BULK, QUERIES, Links
 
 _TURN = 0.005  # seconds that an operation may hold the loop before it gives way
@@ -18,11 +18,7 @@ _TURN = 0.005  # seconds that an operation may hold the loop before it gives way
 def _send(links: Links, exchange: Exchange, ahead: list[Exchange], paging: bool) -> None:
     endpoint, long = exchange.endpoint, exchange.args[-1].__class__ is Packed
     packed = exchange.pieces() if long else exchange.packed()
-    for earlier in ahead:  # an operation's commands run in the order in which it sent them
-        if earlier.endpoint is endpoint and not earlier.done:
-            link = earlier.line
-            break
-    else:
+    if not (link := line_to(endpoint, ahead) if ahead else None):
         bulky = paging or long or len(packed) > LARGE
         link = links.to(endpoint, BULK if bulky else BRIEF if exchange.brief else QUERIES)
     link.send(exchange, packed)
@@ -43,7 +39,7 @@ async def advance(op: Op[Any], paging: bool = False) -> Any:
                     if not effect.line:
                         _send(links, effect, ahead, paging)
                     if not effect.wait:
-                        ahead = [*(other for other in ahead if not other.done), effect]
+                        ahead = [*unanswered(ahead), effect]
                     elif not effect.done:
                         effect.waiter = loop.create_future()
                         await effect.waiter

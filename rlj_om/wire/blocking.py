@@ -3,7 +3,6 @@
 An operation holds a connection only while it has replies to come, and none while a stream's consumer has control.
 """
 
-import os
 import threading
 import time
 import weakref
@@ -13,8 +12,9 @@ from typing import Any
 
 from rlj_om.errors import ServerError, UnreachableError
 from rlj_om.wire import collector, failures
-from rlj_om.wire.effects import LARGE, Compute, Emit, Exchange, Merge, Op, Sleep
+from rlj_om.wire.effects import LARGE, Compute, Emit, Exchange, Merge, Op, Sleep, line_to, unanswered
 from rlj_om.wire.endpoint import Endpoint
+from rlj_om.wire.forks import after_fork
 from rlj_om.wire.pool import Line
 
 
@@ -36,12 +36,8 @@ def _settle() -> None:
 def _send(exchange: Exchange, ahead: list[Exchange]) -> Line:
     endpoint: Endpoint = exchange.endpoint
     packed = exchange.packed()
-    line: Line | None
-    for earlier in ahead:
-        if earlier.endpoint is endpoint and earlier.line and not earlier.done:
-            line = earlier.line
-            break
-    else:
+    line: Line | None = line_to(endpoint, ahead) if ahead else None
+    if line is None:
         try:
             line = endpoint.pool.idle.pop()
         except IndexError:
@@ -57,8 +53,8 @@ def _send(exchange: Exchange, ahead: list[Exchange]) -> Line:
 
 def _perform(exchange: Exchange, ahead: list[Exchange]) -> None:
     if not exchange.wait:  # before it is sent, so that no interrupt can lose its line
-        ahead[:] = [*(other for other in ahead if not other.done), exchange]
-        _thread.ahead = [*(other for other in _thread.ahead if not other.done), exchange]
+        ahead[:] = [*unanswered(ahead), exchange]
+        _thread.ahead = [*unanswered(_thread.ahead), exchange]
     try:
         line = exchange.line or _send(exchange, ahead)
         if exchange.wait:
@@ -180,5 +176,4 @@ def _forget_parents_work() -> None:
     _thread.ahead = []
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parents_work)
+after_fork(_forget_parents_work)

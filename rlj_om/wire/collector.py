@@ -5,12 +5,12 @@ rows it waits for more new objects than usual, and then looks at that page's onc
 """
 
 import gc
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from rlj_om.wire.effects import LARGE, Effect, Exchange, Op
+from rlj_om.wire.forks import after_fork
 
 _PAGE = 50_021  # new objects; an odd figure, to tell it from a threshold that the program has set
 _usual = gc.get_threshold()[0]
@@ -75,6 +75,5 @@ def _stop_sparing(count: int) -> None:
         gc.set_threshold(_usual if young == _BATCH else young, middle, own[0] if old == _SPARING else old)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_restore)
-    os.register_at_fork(after_in_child=lambda: _stop_sparing(len(_sparers)))
+after_fork(_restore)
+after_fork(lambda: _stop_sparing(len(_sparers)))

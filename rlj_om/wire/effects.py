@@ -71,6 +71,15 @@ class Exchange:
         return [b"*%d\r\n" % (len(head) + rest.size), _pack(head).partition(b"\n")[2], *rest.pieces]
 
 
+def unanswered(ahead: list[Exchange]) -> list[Exchange]:
+    return [exchange for exchange in ahead if not exchange.done]
+
+
+def line_to(endpoint: Any, ahead: list[Exchange]) -> Any:
+    """The connection on which an operation has replies to come, if any. Its commands must run in their order."""
+    return next((earlier.line for earlier in unanswered(ahead) if earlier.endpoint is endpoint and earlier.line), None)
+
+
 class Sleep(NamedTuple):
     seconds: float
 

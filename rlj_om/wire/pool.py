@@ -4,7 +4,6 @@ redis-py opens them, with the user's TLS and login. After that the socket is use
 small call.
 """
 
-import os
 import threading
 import time
 import weakref
@@ -19,6 +18,7 @@ import redis
 from rlj_om.compat import redis_py
 from rlj_om.wire import failures
 from rlj_om.wire.effects import Exchange
+from rlj_om.wire.forks import after_fork
 
 _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
@@ -177,5 +177,4 @@ def _forget_parents_connections() -> None:
         pool.reset()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parents_connections)
+after_fork(_forget_parents_connections)

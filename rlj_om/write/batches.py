@@ -15,7 +15,7 @@ from rlj_om.schema.document import Doc
 from rlj_om.schema.table import Table
 from rlj_om.scripts.calls import Retryable
 from rlj_om.wire import collector
-from rlj_om.wire.effects import Op
+from rlj_om.wire.effects import TURN, Op
 from rlj_om.write import expiry, hot_rows, limits, one_row
 from rlj_om.write.commit import Carrier, Write, aside
 from rlj_om.write.encoding import encoded
@@ -130,6 +130,13 @@ class Portions:
                 self.rows = max(len(part) // 4, 1)
             else:
                 batch, self.rows = batch[len(part) :], min(self.rows + 1 + self.rows // 8, BATCH)
+
+
+def let_go(held: list[Any]) -> Op[None]:
+    """Empties a list a batch at a time, since freeing many rows at once would hold an event loop."""
+    while held:
+        del held[-BATCH:]
+        yield TURN
 
 
 def place_of(store: Store, table: Table, value: Any) -> Shard | None:

@@ -2,6 +2,8 @@
 
 import os
 
+from rlj_om.wire.forks import after_fork
+
 
 class Writer:
     """One write uses it at a time."""
@@ -24,5 +26,4 @@ class Writer:
         self._free.append(self)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=Writer._free.clear)
+after_fork(Writer._free.clear)

@@ -6,8 +6,13 @@ local KEEP_MS = 60000
 local REVIEW_MS = 5000
 local ENTRY_BYTES = 2 ^ 15 -- an entry ends with the row that passes this
 
+-- The fields of a shard's `rlj:meta` that a write needs. `ask` runs a command.
+local function meta_for_writing(ask, prefix)
+  return ask('HMGET', prefix .. 'rlj:meta', 'version', 'log', 'log_reviewed', 'log_credit', 'turns')
+end
+
 -- Logs `items`, which are keys and old documents in turn, for a write whose new rows take `written` bytes.
--- `meta` has the shard's fields version, log, log_reviewed and log_credit; `budget` is a LogBudget, as JSON.
+-- `meta` is as above; `budget` is a LogBudget, as JSON.
 -- With `full`, every log gives way. Returns true every few seconds or kilobytes, when it has reviewed the log.
 local function log(prefix, meta, budget, items, written, clock, full)
   local key, id, bytes = prefix .. 'rlj:log', meta[2] or '0-0', 0

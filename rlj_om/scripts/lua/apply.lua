@@ -12,6 +12,10 @@ local function holds(wanted, reply)
   return type(reply) == 'number' and reply == tonumber(wanted) or type(reply) == 'table' and reply.ok == wanted
 end
 
+local function is_timely(request, clock)
+  return clock >= (request.after or 0) and clock < (request.before or math.huge)
+end
+
 local typed -- the key that was last seen to have the right type
 
 -- The status, key and detail with which to stop, if the command could fail.

@@ -13,7 +13,7 @@ local noted = redis.pcall('HGET', writers, writer)
 if type(noted) == 'string' and is_repeated(noted, number) then
   return RowOutcome({ status = 'ok', clock = clock })
 end
-local meta = redis.pcall('HMGET', prefix .. 'rlj:meta', 'version', 'log', 'log_reviewed', 'log_credit', 'turns')
+local meta = meta_for_writing(redis.pcall, prefix)
 local text
 if read == 'ROW' and believed == '' and redis.pcall('EXISTS', read_key) == 0 then
   text = ''
@@ -55,7 +55,7 @@ end
 local guard, unknown
 if sound and rare ~= '' then
   local request = cjson.decode(rare)
-  sound = clock >= (request.after or 0) and clock < (request.before or math.huge)
+  sound = is_timely(request, clock)
   if sound and (request.audit or #request.parts > 0) then
     --#include guards
     sound = pcall(function()

@@ -63,7 +63,7 @@ local function confirm(number, part, clock)
   local shard, known = part.shard, {}
   open(shard)
   if part.changed > 0 or request.turn then
-    part.meta = call('HMGET', shard.prefix .. 'rlj:meta', 'version', 'log', 'log_reviewed', 'log_credit', 'turns')
+    part.meta = meta_for_writing(call, shard.prefix)
     part.busy = part.meta[5]
   end
   if part.busy and turns().must_wait(shard.prefix, part.keys, part.changed, (request.turn or {}).ticket, clock) then
@@ -130,7 +130,7 @@ local function write()
     audit()
   end
 
-  if clock < (request.after or 0) or clock >= (request.before or math.huge) then
+  if not is_timely(request, clock) then
     report(1, 'mistimed', { 1 })
   end
   for number, part in ipairs(request.parts) do

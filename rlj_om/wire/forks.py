@@ -1,0 +1,10 @@
+"""What a forked child must not take over from its parent."""
+
+import os
+from collections.abc import Callable
+
+
+def after_fork(reset: Callable[[], object]) -> None:
+    """Has it called in each child, on the systems that fork."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=reset)
