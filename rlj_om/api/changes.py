@@ -16,7 +16,8 @@ from pydantic import BaseModel
 
 from rlj_om.api import operands
 from rlj_om.api.connection import catalog_of, shared_catalog
-from rlj_om.api.expressions import Expr, table_of
+from rlj_om.api.expressions import Expr
+from rlj_om.api.sources import table_of
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import QueryError, RljError
 from rlj_om.expr.compile import Bind, Code

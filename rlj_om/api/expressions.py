@@ -31,7 +31,7 @@ from rlj_om.expr.nodes import (
     whole,
 )
 from rlj_om.schema import geo, kinds
-from rlj_om.schema.table import Column, Table
+from rlj_om.schema.table import Column
 from rlj_om.schema.types import FieldType
 from rlj_om.schema.words import splitting, stems
 
@@ -356,13 +356,6 @@ class _SeparatedText(Expr):
 
 def field_of(column: Column) -> Expr:
     return _SeparatedText(column) if column.separator else Expr(column)
-
-
-def table_of(model: Any) -> Table:
-    table = getattr(model, "__table__", None) if isinstance(model, type) else None
-    if not isinstance(table, Table):
-        raise QueryError(f"{model!r} is not a table's model. Use a class that derives from rlj_om.JsonModel.")
-    return table
 
 
 def col(field: Any) -> Expr:

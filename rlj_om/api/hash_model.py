@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 from rlj_om.api import changes, one_row
 from rlj_om.api.changes import Seconds
-from rlj_om.api.expressions import table_of
 from rlj_om.api.model import RedisModel
+from rlj_om.api.sources import table_of
 from rlj_om.errors import QueryError
 from rlj_om.wire.drivers import arun, run
 from rlj_om.wire.effects import Op

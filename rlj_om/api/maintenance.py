@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from rlj_om.api.connection import catalog_of
-from rlj_om.api.expressions import table_of
 from rlj_om.api.registry import every_table
+from rlj_om.api.sources import table_of
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import QueryError
 from rlj_om.maintenance import check as checking

@@ -9,9 +9,10 @@ from redis_om import KNNExpression
 from rlj_om.api import changes, one_row, operands, pipelines, saving, upserts
 from rlj_om.api.changes import Lifetimes, Seconds
 from rlj_om.api.connection import catalog_of
-from rlj_om.api.expressions import Condition, Expr, node_of, table_of, term_of
+from rlj_om.api.expressions import Condition, Expr, node_of, term_of
 from rlj_om.api.fields import Field
 from rlj_om.api.query import Query, Rows
+from rlj_om.api.sources import table_of
 from rlj_om.backends import keys
 from rlj_om.backends.commands import chunks
 from rlj_om.errors import ImpossibleKeyError, NotFoundError, QueryError

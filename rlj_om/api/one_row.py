@@ -5,7 +5,7 @@ from functools import wraps
 from typing import Any
 
 from rlj_om.api.connection import catalog_of
-from rlj_om.api.expressions import table_of
+from rlj_om.api.sources import table_of
 from rlj_om.compat.pydantic_classes import take_state
 from rlj_om.errors import DeletedError, NotFoundError
 from rlj_om.schema.document import Doc

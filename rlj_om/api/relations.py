@@ -4,8 +4,9 @@ import re
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ForwardRef, Generic, Self, TypeVar, get_args, get_origin, overload
 
-from rlj_om.api.expressions import Condition, node_of, table_of
+from rlj_om.api.expressions import Condition, node_of
 from rlj_om.api.sorting import sort_keys, whole_number
+from rlj_om.api.sources import table_of
 from rlj_om.errors import NotLoadedError, QueryError, SchemaError
 from rlj_om.expr.nodes import Compare, Include, Join, parametrize
 from rlj_om.plan.resolve import foreign_keys

@@ -9,8 +9,8 @@ from typing import Any
 from rlj_om.api import changes, sequences
 from rlj_om.api.changes import TimeToLive
 from rlj_om.api.connection import catalog_of
-from rlj_om.api.expressions import table_of
 from rlj_om.api.relations import Rel
+from rlj_om.api.sources import table_of
 from rlj_om.errors import QueryError, UniqueError
 from rlj_om.schema.members import Members, added_to, removed_from, stored_members
 from rlj_om.schema.table import Table

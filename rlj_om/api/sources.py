@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 from typing import Any, TypeVar, cast
 
-from rlj_om.api.expressions import Condition, field_of, node_of, table_of
+from rlj_om.api.expressions import Condition, field_of, node_of
+from rlj_om.errors import QueryError
 from rlj_om.expr import nodes
 from rlj_om.expr.nodes import Predicate
-from rlj_om.schema.table import Source
+from rlj_om.schema.table import Source, Table
 
 T = TypeVar("T")
 
@@ -30,6 +31,13 @@ class Alias:
             raise AttributeError(f"{table.name if table else 'An alias'} has no field {name!r}")
         self.__dict__[name] = found = field_of(self._source.key if name == "pk" else self._source.column(name))
         return found
+
+
+def table_of(model: Any) -> Table:
+    table = getattr(model, "__table__", None) if isinstance(model, type) else None
+    if not isinstance(table, Table):
+        raise QueryError(f"{model!r} is not a table's model. Use a class that derives from rlj_om.JsonModel.")
+    return table
 
 
 def source_of(model: Any) -> Source:

@@ -14,7 +14,7 @@ from typing import Any, ParamSpec, Self, TypeVar
 
 from rlj_om.api import changes, connection, saving
 from rlj_om.api.changes import Seconds
-from rlj_om.api.expressions import table_of
+from rlj_om.api.sources import table_of
 from rlj_om.errors import ConflictError, QueryError
 from rlj_om.schema import tenants
 from rlj_om.transactions import gates, scope

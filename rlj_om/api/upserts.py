@@ -6,7 +6,8 @@ from typing import Any
 
 from rlj_om.api import changes, operands, saving
 from rlj_om.api.assigning import argument_for
-from rlj_om.api.expressions import Expr, table_of
+from rlj_om.api.expressions import Expr
+from rlj_om.api.sources import table_of
 from rlj_om.api.transaction import atomically
 from rlj_om.errors import QueryError
 from rlj_om.wire.effects import Op

@@ -25,7 +25,7 @@ from rlj_om.schema.record import (
 
 Part = dict[str, Any]
 Counted = dict[str, Any]  # see count_rows in lua/exact.lua
-Span = tuple[Any, Any]  # both ends are included
+Interval = tuple[Any, Any]  # both ends are included
 _MOST_WORDS = 16  # that a lookup intersects; the evaluator checks any others
 
 
@@ -124,7 +124,7 @@ class Lookups(ABC):
         """
         raise NotImplementedError
 
-    def within(self, path: Path, spans: Sequence[Span]) -> list[Part]:
+    def within(self, path: Path, spans: Sequence[Interval]) -> list[Part]:
         """The rows in any of these spans."""
         token = tokenizer(path)
         return self.foreign_rows() + self._spans(self._order(path), [(token(a), token(b)) for a, b in spans])
@@ -138,7 +138,7 @@ class Lookups(ABC):
         tokens = list(map(kinds.text_token, stems))[:_MOST_WORDS]
         return [*self.foreign_rows(), {"op": "all", "index": self.set_name(index), "tokens": tokens}]
 
-    def in_cells(self, path: Path, cells: Sequence[Span]) -> list[Part]:
+    def in_cells(self, path: Path, cells: Sequence[Interval]) -> list[Part]:
         """The rows whose points are in these runs of cells, as `geo.cover` gives them."""
         return self.foreign_rows() + self._spans(self._order(path), cells)
 
@@ -173,6 +173,6 @@ class Lookups(ABC):
         part = {"op": "equal", "index": self.set_name(index), **flags}
         return [{**part, "tokens": chunk} for chunk in chunks(tokens)]
 
-    def _spans(self, index: Index, spans: Sequence[Span]) -> list[Part]:
+    def _spans(self, index: Index, spans: Sequence[Interval]) -> list[Part]:
         parts = self._tokens(index, [first for first, _ in spans])
         return [{**part, "lasts": lasts} for part, lasts in zip(parts, chunks([b for _, b in spans]), strict=True)]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from rlj_om.backends.commands import FOUR, TWO, Change, Commands, Move, Steps, chunks
-from rlj_om.backends.store import Counted, Naming, Part, Shard, Span, Store
+from rlj_om.backends.store import Counted, Interval, Naming, Part, Shard, Store
 from rlj_om.errors import StorageError
 from rlj_om.schema import document, kinds
 from rlj_om.schema.document import Doc
@@ -278,14 +278,14 @@ class SearchStore(Store):
             parts[0]["if_wide"] = if_wide[-1]
         return parts
 
-    def within(self, path: Path, spans: Sequence[Span]) -> list[Part]:
+    def within(self, path: Path, spans: Sequence[Interval]) -> list[Part]:
         index = self.index("search", path)
         return self._numeric(index, spans) if index and not _is_tag(path) else super().within(path, spans)
 
     def nearest(self, index: Index, vector: bytes, count: int) -> list[Part]:
         return [{"op": "nearest", "field": name_of(index), "vector": vector.hex(), "count": count}]
 
-    def _numeric(self, index: Index, spans: Sequence[Span]) -> list[Part]:
+    def _numeric(self, index: Index, spans: Sequence[Interval]) -> list[Part]:
         path, name = index.paths[0], name_of(index)
         parts: list[Part] = []
         for chunk in chunks(spans, _RANGES_IN_A_QUERY):

@@ -10,9 +10,9 @@ import msgspec
 from rlj_om.backends import keys
 from rlj_om.backends.commands import Change, Commands, Move, Steps
 from rlj_om.backends.lookups import Counted as Counted
+from rlj_om.backends.lookups import Interval as Interval
 from rlj_om.backends.lookups import Lookups
 from rlj_om.backends.lookups import Part as Part
-from rlj_om.backends.lookups import Span as Span
 from rlj_om.backends.lookups import by_key_text as by_key_text
 from rlj_om.backends.sorted_sets import SortedSets
 from rlj_om.errors import SchemaError

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any, BinaryIO
 
-from rlj_om.api.expressions import table_of
+from rlj_om.api.sources import table_of
 from rlj_om.bulk import cells, deadlines, spreadsheets
 from rlj_om.bulk.conventions import Format
 from rlj_om.bulk.errors import FileError

@@ -17,7 +17,7 @@ import pydantic
 
 from rlj_om.api import saving
 from rlj_om.api.changes import Lifetimes
-from rlj_om.api.expressions import table_of
+from rlj_om.api.sources import table_of
 from rlj_om.bulk import deadlines, records
 from rlj_om.bulk.constraints import Constraints
 from rlj_om.bulk.conventions import LoadOptions

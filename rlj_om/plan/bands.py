@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
-from rlj_om.backends.store import Part, Span, Store
+from rlj_om.backends.store import Interval, Part, Store
 from rlj_om.expr.nodes import Predicate, Term, sources_in
 from rlj_om.plan.access import circles
 from rlj_om.schema import geo, kinds
@@ -61,8 +61,8 @@ class _Spans(Probe):
     def __init__(self, keys: Collection[Any]) -> None:
         self.spans = [(key, key) for key in keys]  # each with the key that wants it
 
-    def merged(self) -> list[Span]:
-        runs: list[Span] = []
+    def merged(self) -> list[Interval]:
+        runs: list[Interval] = []
         for low, high in sorted(span for span, _ in self.spans):
             if runs and low <= runs[-1][1]:
                 runs[-1] = (runs[-1][0], max(high, runs[-1][1]))

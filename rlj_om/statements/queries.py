@@ -8,8 +8,9 @@ from contextlib import closing
 from typing import Any
 
 from rlj_om.api.connection import shared_catalog
-from rlj_om.api.expressions import Condition, table_of
+from rlj_om.api.expressions import Condition
 from rlj_om.api.query import Rows
+from rlj_om.api.sources import table_of
 from rlj_om.expr import logic, nodes
 from rlj_om.read import answers
 from rlj_om.read.flow import Sink as Sink

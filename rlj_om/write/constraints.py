@@ -17,7 +17,7 @@ from rlj_om.write.draft import Draft
 
 def children_of(child: Store, rule: Rule, parents: Iterable[Any]) -> Iterator[tuple[Shard, list[Part]]]:
     """The lookups that find the rows which refer to these parents."""
-    by_shard, routed = defaultdict(list), child.partition_path.steps == rule.paths[0].steps
+    by_shard, routed = defaultdict(list), child.is_partitioned_by(rule.paths[0])
     for parent in parents:
         for shard in [child.shard_for(parent)] if routed else child.shards:
             by_shard[shard].append((parent,))

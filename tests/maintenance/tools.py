@@ -7,7 +7,7 @@ import redis
 import redis_om
 
 from rlj_om import Field, HashModel
-from rlj_om.api.expressions import table_of
+from rlj_om.api.sources import table_of
 from rlj_om.catalog.tables import Catalog
 from rlj_om.maintenance.check import check
 from rlj_om.maintenance.convert import convert
