@@ -12,6 +12,7 @@ import redis
 from hypothesis import HealthCheck, settings
 
 import rlj_om
+from rlj_om.wire import pool
 from tests.support import servers
 from tests.support.twins import async_calls
 
@@ -55,6 +56,9 @@ def pytest_collection():
 def pytest_runtest_setup():
     """Models are never freed. Unless they are set aside, each full collection walks those of all earlier tests."""
     gc.collect()
+    for survivor in pool._pools:  # once set aside, it would keep its sockets for good
+        if survivor.idle:
+            survivor.close_idle()
     gc.freeze()
 
 
