@@ -5,7 +5,8 @@ from typing import Any
 
 from rlj_om.backends import keys
 from rlj_om.backends.commands import FOUR, THREE, Move, Steps, chunks
-from rlj_om.backends.store import Part, Shard, Store
+from rlj_om.backends.lookups import Part
+from rlj_om.backends.store import Shard, Store
 from rlj_om.schema.document import Doc
 from rlj_om.schema.kinds import KINDS
 from rlj_om.schema.record import Index, Path, TableRecord, column, leniently, reader, tokenizer

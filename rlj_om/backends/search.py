@@ -10,7 +10,8 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from rlj_om.backends.commands import FOUR, TWO, Change, Commands, Move, Steps, chunks
-from rlj_om.backends.store import Counted, Interval, Naming, Part, Shard, Store
+from rlj_om.backends.lookups import Counted, Interval, Part
+from rlj_om.backends.store import Naming, Shard, Store
 from rlj_om.errors import StorageError
 from rlj_om.schema import document, kinds
 from rlj_om.schema.document import Doc

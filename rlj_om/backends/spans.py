@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from rlj_om.backends.commands import KEYS_IN_A_PART, chunks
-from rlj_om.backends.store import Part, Store
+from rlj_om.backends.lookups import Part
+from rlj_om.backends.store import Store
 from rlj_om.schema import entries, kinds
 from rlj_om.schema.entries import SEPARATOR, following
 from rlj_om.schema.record import Index, Path, tokenizer

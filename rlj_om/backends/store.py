@@ -9,11 +9,7 @@ import msgspec
 
 from rlj_om.backends import keys
 from rlj_om.backends.commands import Change, Commands, Move, Steps
-from rlj_om.backends.lookups import Counted as Counted
-from rlj_om.backends.lookups import Interval as Interval
 from rlj_om.backends.lookups import Lookups
-from rlj_om.backends.lookups import Part as Part
-from rlj_om.backends.lookups import by_key_text as by_key_text
 from rlj_om.backends.sorted_sets import SortedSets
 from rlj_om.errors import SchemaError
 from rlj_om.schema import document, kinds

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from rlj_om.backends.store import Part, Shard, Store
+from rlj_om.backends.lookups import Part
+from rlj_om.backends.store import Shard, Store
 from rlj_om.expr import functions
 from rlj_om.expr.compile import Params
 from rlj_om.expr.logic import conjuncts

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
-from rlj_om.backends.store import Interval, Part, Store
+from rlj_om.backends.lookups import Interval, Part
+from rlj_om.backends.store import Store
 from rlj_om.expr.nodes import Predicate, Term, sources_in
 from rlj_om.plan.access import circles
 from rlj_om.schema import geo, kinds

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rlj_om.backends.commands import KEYS_IN_A_PART
+from rlj_om.backends.lookups import Counted, Part
 from rlj_om.backends.spans import EMPTY, WHOLE, Order, SortedField, SortedIndex, Span, Spans, overlap, sorted_indexes
-from rlj_om.backends.store import Counted, Part, Store
+from rlj_om.backends.store import Store
 from rlj_om.expr.compile import Params
 from rlj_om.expr.functions import STARTSWITH, UP_TO
 from rlj_om.expr.nodes import Predicate, Sort, columns_in

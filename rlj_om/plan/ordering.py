@@ -7,8 +7,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from rlj_om.backends.lookups import Part
 from rlj_om.backends.spans import Order
-from rlj_om.backends.store import Part, Store
+from rlj_om.backends.store import Store
 from rlj_om.expr import aggregates, functions
 from rlj_om.expr.compile import Params
 from rlj_om.expr.nodes import Aggregate, Call, IsNull, Not, Param, Sort, Term

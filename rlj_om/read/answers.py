@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from rlj_om.backends.store import Part, Shard
+from rlj_om.backends.lookups import Part
+from rlj_om.backends.store import Shard
 from rlj_om.catalog.tables import Catalog
 from rlj_om.expr import wording
 from rlj_om.expr.compile import Params

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from rlj_om.backends.store import Shard, by_key_text
+from rlj_om.backends.lookups import by_key_text
+from rlj_om.backends.store import Shard
 from rlj_om.plan.bands import Groups
 from rlj_om.plan.steps import JoinStep
 from rlj_om.read import summaries

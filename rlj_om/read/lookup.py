@@ -8,7 +8,8 @@ from typing import Any
 import msgspec
 
 from rlj_om.backends.commands import KEYS_IN_A_PART
-from rlj_om.backends.store import Part, Shard
+from rlj_om.backends.lookups import Part
+from rlj_om.backends.store import Shard
 from rlj_om.plan.steps import Fetch, JoinStep
 from rlj_om.read.seen import SeenKeys
 from rlj_om.read.snapshot import BUDGET, Request, Snapshot

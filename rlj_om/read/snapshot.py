@@ -10,8 +10,9 @@ from typing import Any
 
 import msgspec
 
+from rlj_om.backends.lookups import Part
 from rlj_om.backends.pages import parse_page, without_expired
-from rlj_om.backends.store import Part, Shard, Store
+from rlj_om.backends.store import Shard, Store
 from rlj_om.read import survey
 from rlj_om.scripts import sources
 from rlj_om.scripts.calls import Retryable, ask

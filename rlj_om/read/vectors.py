@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from operator import itemgetter, mul
 from typing import Any
 
-from rlj_om.backends.store import Part
+from rlj_om.backends.lookups import Part
 from rlj_om.errors import QueryError
 from rlj_om.expr.compile import getter
 from rlj_om.expr.nodes import Param

@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from rlj_om.backends.store import Part, Shard
+from rlj_om.backends.lookups import Part
+from rlj_om.backends.store import Shard
 from rlj_om.scripts import sources
 from rlj_om.scripts.write_protocol import (
     WHOLE_TABLE,

@@ -7,8 +7,9 @@ its table has not been written to; when it has, the change log shows whether any
 from collections.abc import Callable, Collection
 from typing import Any
 
+from rlj_om.backends.lookups import by_key_text
 from rlj_om.backends.pages import parse_page, without_expired
-from rlj_om.backends.store import Shard, Store, by_key_text
+from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import SchemaError
 from rlj_om.expr.compile import Params

@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterable, Sequence
 
 from rlj_om.backends import keys
 from rlj_om.backends.commands import Change, Commands
-from rlj_om.backends.store import Part, Shard, Store
+from rlj_om.backends.lookups import Part
+from rlj_om.backends.store import Shard, Store
 from rlj_om.errors import ForeignKeyError, PartitionError, RljError, SchemaError, StorageError
 from rlj_om.schema.document import Doc
 from rlj_om.schema.record import ILL_TYPED

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from rlj_om.backends.commands import Change, chunks
-from rlj_om.backends.store import Part, Shard, Store
+from rlj_om.backends.lookups import Part
+from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.scans import STEP, run_on
 from rlj_om.errors import ForeignKeyError, IntegrityError, UniqueError
 from rlj_om.schema.document import Doc

@@ -7,7 +7,8 @@ from collections import defaultdict
 from itertools import chain
 from typing import Any
 
-from rlj_om.backends.store import Part, Shard, Store
+from rlj_om.backends.lookups import Part
+from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import RljError
 from rlj_om.schema.document import ANY_EXPIRES_MARK, Doc, differing

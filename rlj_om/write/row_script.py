@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from rlj_om.backends import keys, recipes
 from rlj_om.backends.commands import LENGTHS
-from rlj_om.backends.store import Part, Shard, Store
+from rlj_om.backends.lookups import Part
+from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import ServerError
 from rlj_om.schema.document import Doc

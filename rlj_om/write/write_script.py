@@ -6,7 +6,8 @@ from itertools import chain
 from typing import Any
 
 from rlj_om.backends.commands import Change, Commands, Words
-from rlj_om.backends.store import Part, Shard
+from rlj_om.backends.lookups import Part
+from rlj_om.backends.store import Shard
 from rlj_om.schema.document import Doc
 from rlj_om.scripts import sources, write_protocol
 from rlj_om.scripts.calls import Retryable, ask
