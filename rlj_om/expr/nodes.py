@@ -288,7 +288,7 @@ def _is_step(term: Arithmetic) -> bool:
     return term.first.__class__ is Column and len(term.steps) == 1 and term.steps[0].term.__class__ is Value
 
 
-_LEAVES = frozenset((str, Column, Source, Kind))
+_LEAVES = frozenset((str, bool, Column, Source, Kind))
 
 
 def parametrize(tree: Any, values: list[Any], shared: dict[Any, int] | None, depth: int = 0) -> Any:
@@ -303,8 +303,7 @@ def parametrize(tree: Any, values: list[Any], shared: dict[Any, int] | None, dep
         shared = {}
     items = list(tree if is_tuple else astuple(tree))
     for at, item in enumerate(items):
-        kind = item.__class__
-        if kind in _LEAVES or not item:
+        if not item or (kind := item.__class__) in _LEAVES:
             continue
         if kind is Compare and shared is None and item.right.__class__ is Value and item.left.__class__ is Column:
             items[at] = _compared(item.op, item.left, len(values))
