@@ -33,6 +33,7 @@ _CATCH_UP = 1.0  # seconds between looks at the logs of the slots that are not b
 class Totals(Struct):
     rows: int = 0
     sequence: int = 0  # the highest automatic key that has been given out
+    instants: int = 1  # one for each slot of a cluster. With several, a row's parent may be missing
 
 
 class Output(Protocol):
@@ -89,8 +90,8 @@ class _Dump:
         self.output = output
         self.seen = seen
         self.progress = progress
-        self.totals = [Totals() for _ in stores]
         self.snapshot = Snapshot(catalog.server, slots_of(stores))
+        self.totals = [Totals(instants=len(self.snapshot.slots)) for _ in stores]
         self.waiting: tuple[Shard, dict[str, bytes]] | None = None  # a page, for the answers to `requests`
         self.requests: list[Request] = []
         self.all_asked = 0.0

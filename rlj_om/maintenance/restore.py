@@ -202,7 +202,8 @@ class _Restore:
         """The constraints that the rows break. The dump vouches for those that its table had, if all is restored."""
         store = self.stores[item.number]
         had = without(item.record.rules, item.record.unproven)
-        vouched = [replace(r, parent=self.moved.get(r.parent, "")) for r in had if r.kind != "no_overlap"]
+        kinds = ("unique", "foreign_key") if item.totals.instants == 1 else ("unique",)
+        vouched = [replace(r, parent=self.moved.get(r.parent, "")) for r in had if r.kind in kinds]
         broken = []
         for rule in without(store.record.rules, vouched):
             counter = Counter(self.progress, f"Checking {store.name}")

@@ -300,3 +300,12 @@ def test_every_index_entry_is_restored_however_it_is_held_back(place, monkeypatc
     rlj_om.drop(Client, Order)
     restored(data, Client, Order)
     assert (contents(Client, Order), rlj_om.check(Client, Order)) == (before, [])
+
+
+def test_an_orphan_in_a_dump_from_several_slots_is_reported(shared_server, lone):
+    cluster = shared_server("cluster")
+    with rlj_om.connected(cluster.url):
+        header, *lines = gzip.decompress(dumped(*filled(lone.base(), count=3))).splitlines(keepends=True)
+    moved = [line.replace(b'"clientid":4', b'"clientid":5') for line in lines]  # as if its slot were read later
+    with pytest.raises(ForeignKeyError, match="Client 5"):
+        restored(gzip.compress(b"".join([header, *moved])), *shop(lone.base()))
