@@ -109,7 +109,7 @@ def term_of(expression: Any) -> Term:
 def operand_of(value: Any) -> Any:
     """An expression's term, or a constant."""
     operands.refuse_query(value)
-    return term_of(value) if isinstance(value, Expr | Condition) else value
+    return term_of(value) if isinstance(value, (Expr, Condition)) else value
 
 
 class Expr(_NoTruth):

@@ -356,7 +356,7 @@ def sources_in(tree: Any) -> set[Source]:
 
 def kind_of(term: Term) -> Kind:
     """For a list, that of its items."""
-    return kinds.ANY if isinstance(term, Value | Param | Constant) else term.kind
+    return kinds.ANY if isinstance(term, (Value, Param, Constant)) else term.kind
 
 
 def is_list(term: Any) -> bool:

@@ -85,7 +85,8 @@ def _write(
 ) -> Op[list[Shard]]:
     """Returns the shards that have expired rows."""
     related = yield from related_to(catalog, intents)
-    write = yield from aside(partial(Write, catalog, related, intents, turn), len(intents) > FEW)
+    make = partial(Write, catalog, related, intents, turn)
+    write = (yield from aside(make)) if len(intents) > FEW else make()
     if len(intents) == 1:
         for store in known.keys() & related.values():
             write.known[store] |= known[store]

@@ -32,9 +32,10 @@ T = TypeVar("T")
 _MANY, _MANY_BYTES = 400, limits.MIB  # past these a write is large, and an event loop must not wait for it
 _FEW = 200  # unknown rows that the guards return at first; a few are enough to refuse a write
 _SHALLOW = 2  # levels of a cascade that are found one attempt at a time
+_TABLE = attrgetter("table")
 
 
-def aside(function: Callable[[], T], large: bool) -> Op[T]:
+def aside(function: Callable[[], T], large: bool = True) -> Op[T]:
     """Calls a function that does no I/O; in an async call, if its work is `large`, in a thread."""
     if not large:
         return function()
@@ -80,7 +81,7 @@ class Write:
         self._sighted: set[bytes] = set()  # those rows
         self._prepared: Attempt | None = None
         self._writer: Writer | None = None
-        for table, intents in groupby(asked, attrgetter("table")):
+        for table, intents in groupby(asked, _TABLE):
             store = related[table.prefix]
             for intent in intents:
                 intent.bind(store)
@@ -129,7 +130,8 @@ class Write:
         while True:
             if not attempt:
                 self._large = self._is_large()
-                attempt = yield from aside(partial(self._attempt, rehearse), self._large)
+                make = partial(self._attempt, rehearse)
+                attempt = (yield from aside(make)) if self._large else make()
             attempt.stamp(self.turn, self._leeway)
             if carrier and attempt.main and not attempt.others:
                 if carrier(attempt.main.seal(self.server, self._most, self._own_writer(), self.grows)):
@@ -154,7 +156,10 @@ class Write:
             attempt = None
         self._release()
         note_deadlines(self.catalog, attempt.draft)
-        yield from aside(self._settle, len(self.intents) > _MANY)
+        if len(self.intents) > _MANY:
+            yield from aside(self._settle)
+        else:
+            self._settle()
 
     def _settle(self) -> None:
         for intent in self.intents:
@@ -190,8 +195,6 @@ class Write:
             self._writer = None
 
     def _seal(self, main: WriteScript) -> Call:
-        if self._large:
-            main.pack_ahead()
         return main.seal(self.server, self._most, self._own_writer(), needs_room=True)
 
     def _send(self, attempt: Attempt) -> Op[Findings]:
@@ -204,7 +207,9 @@ class Write:
         if findings or not main:
             return findings
         if not main.call:
-            yield from aside(partial(self._seal, main), self._large)
+            if self._large:
+                yield from aside(main.pack_ahead)
+            self._seal(main)
         try:
             findings = yield from main.finish(self.server)
         except LimitError:

@@ -41,7 +41,7 @@ class Update(Intent):
         by_query: bool = False,
         as_read: bool = False,
     ) -> None:
-        super().__init__(table, table.key.of(model), model)
+        Intent.__init__(self, table, table.key.of(model), model)
         self.assignments = assignments
         self.watched = watched
         self.by_query = by_query
@@ -52,7 +52,7 @@ class Update(Intent):
         self._basis: tuple[Store, bytes] | None = None  # the row from which `changes` and `_made` were made
 
     def belief(self) -> Doc | None:
-        return self.latest or super().belief()
+        return self.latest or Intent.belief(self)
 
     def apply(self, draft: Draft) -> None:
         current = draft.get(self.store, self.key)

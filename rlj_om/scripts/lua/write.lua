@@ -111,9 +111,9 @@ local function check_commands(writers)
   refuse(each_command(cursor, #ARGV, obstacle))
   for _, part in ipairs(request.parts) do
     if part.budget then
-      local prefix = part.shard.prefix
-      refuse(obstacle('XADD', prefix .. 'rlj:log', '*', 'rows', ''))
-      refuse(obstacle('PEXPIREAT', prefix .. 'rlj:log', '0'))
+      local key = part.shard.prefix .. 'rlj:log'
+      refuse(obstacle('XADD', key, '*', 'rows', ''))
+      refuse(obstacle('PEXPIREAT', key, '0'))
     end
   end
   if request.number then
