@@ -4,6 +4,7 @@ import itertools
 import random
 import sqlite3
 from contextlib import suppress
+from functools import partial
 
 import pytest
 
@@ -212,12 +213,13 @@ def test_a_resumed_migration_does_not_index_again_what_it_had_done(lone):
 @pytest.mark.parametrize("was", [None, "restrict"])
 def test_deleting_a_parent_follows_a_new_foreign_key_or_waits_for_the_migration(place, was):
     Base, meta = place.base(), {"partitions": place.partitions}
-    Owner, by_owner = model(Base, "Owner", meta), meta | {"partition_by": "owner"}
-    Old = model(Base, meta=by_owner, owner=(int, Field(foreign_key=Owner.id, on_delete=was) if was else ...))
+    declare = partial(model, module=place.prefix)  # so that no earlier test's models share a scope with these
+    Owner, by_owner = declare(Base, "Owner", meta), meta | {"partition_by": "owner"}
+    Old = declare(Base, meta=by_owner, owner=(int, Field(foreign_key=Owner.id, on_delete=was) if was else ...))
     Owner.add([Owner(id=n) for n in range(60)])
     Old.add([Old(id=n, owner=n) for n in range(60)])
-    Owner = model(Base, "Owner", meta)
-    New = model(Base, meta=by_owner, owner=(int, Field(foreign_key=Owner.id, on_delete="cascade")))
+    Owner = declare(Base, "Owner", meta)
+    New = declare(Base, meta=by_owner, owner=(int, Field(foreign_key=Owner.id, on_delete="cascade")))
     with pytest.raises(SchemaError, match=r"does not enforce yet.*migrate"):
         Owner.delete(0)
     Owner(id=99).save()
