@@ -231,6 +231,7 @@ def _cast(value: Any, to: type) -> Any:
     if isinstance(value, dict | list):  # an item of a dict field, which SQLite would hold as JSON
         value = to_json(value, bytes_mode="base64", fallback=str)
     if to is str:
+        value = Decimal(value) if isinstance(value, int) else value  # str() refuses an int of many digits
         return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
     if not isinstance(value, int | float | Decimal):
         number = (_INTEGER if to is int else _NUMBER).match(_cast(value, str))

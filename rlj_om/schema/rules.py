@@ -5,31 +5,39 @@ Both forbid two rows' closed intervals to meet: a value that must be unique is a
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
+from itertools import repeat
+from operator import call
 from typing import Any, TypeVar
 
 from rlj_om.schema.document import Doc
 from rlj_om.schema.kinds import joined_tokens
-from rlj_om.schema.record import ILL_TYPED, Data, Rule, reader, tokenizer
+from rlj_om.schema.record import ILL_TYPED, Rule, reader, tokenizer
 
 T = TypeVar("T")
 Values = tuple[Any, ...]  # plain
 
 
 @lru_cache(maxsize=4096)
-def _readers(rule: Rule) -> list[Callable[[Data], Any]]:
-    return list(map(reader, rule.paths))
+def gaining(rule: Rule) -> Callable[[Doc | None, Doc], Values | None]:
+    """From a row's old and new versions to the rule's fields, if they have to be checked.
+
+    Those that it had already need not be. Nor do any with a NULL, which breaks no constraint.
+    """
+    first, *others = map(reader, rule.paths)
+
+    def gained(old: Doc | None, new: Doc) -> Values | None:
+        data = new.data
+        try:
+            values = (first(data), *map(call, others, repeat(data))) if others else (first(data),)
+        except ILL_TYPED:  # another writer stored something of the wrong type
+            return None
+        return None if None in values or (old and gained(None, old) == values) else values
+
+    return gained
 
 
 def values_of(rule: Rule, doc: Doc | None) -> Values | None:
-    """The rule's fields. None if any is NULL, which breaks no constraint."""
-    if doc is None:
-        return None
-    data = doc.data
-    try:
-        values = tuple([read(data) for read in _readers(rule)])
-    except ILL_TYPED:  # another writer stored something of the wrong type
-        return None
-    return None if None in values else values
+    return gaining(rule)(None, doc) if doc else None
 
 
 def span(rule: Rule, values: Values) -> tuple[str, str]:

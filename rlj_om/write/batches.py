@@ -125,10 +125,8 @@ class Portions:
             part = batch[: self.rows]
             try:
                 yield from write(part, limits.BATCH_BYTES if len(part) > 1 else limits.MOST_BYTES)
-            except LimitError:
-                if len(part) == 1:
-                    raise
-                self.rows = max(len(part) // 4, 1)
+            except LimitError as refusal:
+                self.rows = limits.fewer(len(part), refusal)
             else:
                 batch, self.rows = batch[len(part) :], min(self.rows + 1 + self.rows // 8, BATCH)
 

@@ -11,7 +11,7 @@ from rlj_om.catalog.scans import STEP, run_on
 from rlj_om.errors import ForeignKeyError, IntegrityError, UniqueError
 from rlj_om.schema.document import Doc
 from rlj_om.schema.record import Rule, leniently, reader
-from rlj_om.schema.rules import Values, clashes_among, values_of
+from rlj_om.schema.rules import Values, clashes_among, gaining, values_of
 from rlj_om.wire.effects import Op
 from rlj_om.write.draft import Draft
 
@@ -33,13 +33,8 @@ def missing_parents(parent: Store, values: Collection[Any]) -> Op[set[Any]]:
     for shard, wanted in by_shard.items():
         for chunk in chunks(wanted, STEP):
             asked = [(value, found) for value in chunk for found in parent.lasting(shard, parent.key_text(value))]
-            replies = yield from run_on(shard, [expectation[1:] for _, expectation in asked])
-            texts = [
-                reply.decode() if isinstance(reply, bytes) else "" if reply is None else str(reply) for reply in replies
-            ]
-            missing |= {
-                value for (value, expectation), text in zip(asked, texts, strict=True) if text != expectation[0]
-            }
+            replies = yield from run_on(shard, [("HOLDS", *expectation) for _, expectation in asked])
+            missing |= {value for (value, _), holds in zip(asked, replies, strict=True) if not holds}
     return missing
 
 
@@ -60,39 +55,25 @@ class Conditions:
 
     def check(self, store: Store, changes: list[Change]) -> None:
         for rule in store.record.rules:
-            if rule.kind == "foreign_key":
-                self._parents(store, rule, changes)
-                continue
-            new = {}
+            gained, new = gaining(rule), {}
             for key, old, doc in changes:
-                values = values_of(rule, doc)
-                if doc and values and not (old and self._held(store, rule, old, values)):
+                if doc and (values := gained(old if old and self._stands(store, rule, old) else None, doc)):
                     new[key] = (values, doc)
             if new:
-                self._keep_apart(store, rule, new)
+                (self._parents if rule.parent else self._keep_apart)(store, rule, new)
 
-    def _held(self, store: Store, rule: Rule, old: Doc, values: tuple[Any, ...]) -> bool:
-        """Whether the row had these values already."""
-        if self.draft.is_expired(store, old) or values_of(rule, old) != values:
-            return False
-        return rule.kind != "no_overlap" or store.is_indexed(old)  # the index relies on this rule
+    def _stands(self, store: Store, rule: Rule, old: Doc) -> bool:
+        """Whether a stored row's values are known to keep the rule."""
+        unchecked = rule.kind == "no_overlap" and not store.is_indexed(old)  # the index relies on this rule
+        return not (unchecked or self.draft.is_expired(store, old))
 
-    def _parents(self, store: Store, rule: Rule, changes: list[Change]) -> None:
-        parent, read = self.draft.related.get(rule.parent), reader(rule.paths[0])
-        wanted: dict[Any, Doc] = {}
-        for _, old, doc in changes:
-            value = leniently(read, doc.data) if doc else None
-            if not doc or value is None:
-                continue
-            if not old or self.draft.is_expired(store, old) or leniently(read, old.data) != value:
-                wanted[value] = doc
-        if not wanted:
-            return
+    def _parents(self, store: Store, rule: Rule, new: dict[str, tuple[Values, Doc]]) -> None:
+        parent, wanted = self.draft.related.get(rule.parent), dict(new.values())
         if parent is None:
             message = f"{store.name}.{rule.fields} refers to {rule.parent}*, which has no rows."
             raise ForeignKeyError(message, **_about(store, rule, next(iter(wanted.values()))))
         drafted, only = self.draft.rows[parent], len(parent.shards) == 1 and parent.shards[0]
-        for value, child in wanted.items():
+        for (value,), child in wanted.items():
             key = parent.key_text(value)
             if key in drafted:
                 doc = drafted[key]

@@ -71,10 +71,8 @@ def sweep_shard(catalog: Catalog, shard: Shard, batches: int) -> Op[int]:
         members, wait = yield from _due(shard, count)
         try:
             yield from _Sweep(catalog, shard, members).run() if members else ()
-        except LimitError:
-            if len(members) == 1:
-                raise
-            count = max(len(members) // 4, 1)
+        except LimitError as refusal:
+            count = limits.fewer(len(members), refusal)
             continue
         swept, batches = swept + len(members), batches - 1
         if wait is None or wait > 0:

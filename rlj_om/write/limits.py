@@ -46,6 +46,13 @@ def for_one_write(models: Iterable[Any]) -> Iterator[Any]:
         yield model
 
 
+def fewer(rows: int, refusal: LimitError) -> int:
+    """How many rows to try next, when so many were too large for one write."""
+    if rows == 1:
+        raise refusal
+    return max(rows // 4, 1)
+
+
 def check_size(rows: int) -> None:
     if rows > MOST_ROWS:
         raise LimitError(f"One atomic write may touch at most {MOST_ROWS:,} rows, {_IN_BATCHES}")

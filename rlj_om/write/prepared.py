@@ -13,8 +13,8 @@ from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import RljError
 from rlj_om.schema.document import ANY_EXPIRES_MARK, Doc, differing
 from rlj_om.schema.entries import SORTED_SETS
-from rlj_om.schema.record import ILL_TYPED, members_read, reader
-from rlj_om.schema.rules import values_of
+from rlj_om.schema.record import ILL_TYPED, members_read
+from rlj_om.schema.rules import gaining
 from rlj_om.schema.table import Table
 from rlj_om.scripts.write_protocol import LARGE_ROW
 from rlj_om.wire.effects import Op
@@ -60,12 +60,8 @@ class PreparedSave:
         self._script = RowScript.of(catalog, shard)
         self._key_members = members_read((store.key_path,))
         rules = store.record.rules
-        self._unique = [(members_read(rule.paths), rule) for rule in rules if rule.kind == "unique"]
-        self._parents = [
-            (members_read(rule.paths), reader(rule.paths[0]), RowScript.of(catalog, related[rule.parent].shards[0]))
-            for rule in rules
-            if rule.kind == "foreign_key"
-        ]
+        parents = [RowScript.of(catalog, related[rule.parent].shards[0]) if rule.parent else None for rule in rules]
+        self._rules = [(r, members_read(r.paths), gaining(r), parent) for r, parent in zip(rules, parents, strict=True)]
 
     def run(self, catalog: Catalog, model: Any, create: bool) -> Op[Any]:
         """With `create`, the model is new and its key must be free."""
@@ -100,7 +96,7 @@ class PreparedSave:
 
     def _steps(self, key: str, old: Doc | None, new: Doc, guards: list[tuple[Shard, list[Part]]]) -> list[Any] | None:
         """The script's expectations and commands; it adds to `guards`. None if this is no plain save."""
-        store, data, text = self._store, new.data, new.text
+        store, text = self._store, new.text
         changed = differing(old, new) if old else set()
         if len(text) > min(LARGE_ROW, limits.ROW_BYTES) or ANY_EXPIRES_MARK in text:
             return None
@@ -108,16 +104,17 @@ class PreparedSave:
             return None
 
         steps: list[Any] = []
-        for members, read, script in self._parents:
-            if not (old and changed.isdisjoint(members)) and (value := read(data)) is not None:
-                parent = script.shard.store.key_text(value)
-                if parent == key and script is self._script:
-                    return None
-                steps += script.version
-                script.expect_lasting(parent, steps)
-        for members, rule in self._unique:
-            if not (old and changed.isdisjoint(members)) and (values := values_of(rule, new)):
+        for rule, members, gained, script in self._rules:
+            if (old and changed.isdisjoint(members)) or not (values := gained(old, new)):
+                continue
+            if not script:
                 guards.append((self._shard, store.guard(rule.paths, [values])))
+                continue
+            parent = script.shard.store.key_text(values[0])
+            if parent == key and script is self._script:
+                return None
+            steps += script.version
+            script.expect_lasting(parent, steps)
 
         steps.append(END)
         steps += chain.from_iterable(store.steps(self._shard, ((key, old, new, changed if old else None),)))

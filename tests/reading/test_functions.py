@@ -52,6 +52,10 @@ def test_a_function_agrees_with_sqlites(name, sqlite):
             assert python(*values) == sqlite(f"{name}({', '.join('?' * count)})", *values), values
 
 
+def test_an_integer_of_any_length_can_be_cast_to_text():
+    assert functions.CAST.python(10**5000, str) == "1" + "0" * 5000
+
+
 def test_cast_and_mod_agree_with_sqlites(sqlite):
     for value, (to, name) in itertools.product(TEXTS + NUMBERS, {int: "integer", float: "real", str: "text"}.items()):
         assert functions.CAST.python(value, to) == sqlite(f"cast(? as {name})", value), (value, name)

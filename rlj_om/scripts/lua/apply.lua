@@ -4,13 +4,7 @@
 local ARGV = ARGV
 local FORGET_MS = 600000 -- a writer stops resending long before this
 
--- Whether a reply is `wanted`: a whole number, a text or status, or '' for nothing.
-local function holds(wanted, reply)
-  if not reply or reply == wanted then
-    return (reply or '') == wanted
-  end
-  return type(reply) == 'number' and reply == tonumber(wanted) or type(reply) == 'table' and reply.ok == wanted
-end
+--#include holds
 
 local function is_timely(request, clock)
   return clock >= (request.after or 0) and clock < (request.before or math.huge)

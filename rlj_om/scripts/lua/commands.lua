@@ -3,6 +3,7 @@
 --
 -- ARGV: commands, each after its length. `EXPECT text command key ...` runs the command, and stops as
 -- outdated unless it gives that text ('' for none). It has no reply, and must come before any write.
+-- `HOLDS` is the same, but only says whether it does.
 -- `PROCESS` gives a name for this run of the server. `TALLY` and `UNTALLY` change a rollup.
 -- `ROWS shard name...` and `ROW name shard` give documents as rows.lua reads them; `shard` is JSON.
 -- `DEADLINES name...` gives each key's PEXPIRETIME. `SCANROWS shard most timed SCAN ...` gives the cursor and the
@@ -10,6 +11,7 @@
 -- Returns {'ok', replies}, or {status, key, detail}.
 --#include rows
 --#include process
+--#include holds
 
 local function deadlines(names)
   for i = 1, #names do
@@ -44,9 +46,11 @@ return answer(function()
     elseif ARGV[at + 1] == 'TALLY' or ARGV[at + 1] == 'UNTALLY' then
       --#include tally
       replies[#replies + 1] = tally(at, last) or 0
+    elseif ARGV[at + 1] == 'HOLDS' then
+      replies[#replies + 1] = holds(ARGV[at + 2], reply_to(at + 3, last))
     elseif ARGV[at + 1] ~= 'EXPECT' then
       replies[#replies + 1] = reply_to(at + 1, last)
-    elseif (reply_to(at + 3, last) or '') ~= ARGV[at + 2] then
+    elseif not holds(ARGV[at + 2], reply_to(at + 3, last)) then
       stop('outdated', ARGV[at + 4])
     end
     at = last + 1
