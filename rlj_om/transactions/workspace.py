@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.tables import Catalog, RelatedStores
+from rlj_om.errors import SchemaError
 from rlj_om.schema.document import Doc
 from rlj_om.schema.record import Rule
 from rlj_om.schema.table import Table
@@ -155,8 +156,13 @@ class Workspace:
             for intent in some:
                 intent.bind(related[intent.table.prefix])
             encode(some)
-            if not self._apply_some(some, draft, Writes(writes.intents, writes.length - len(pending) + start)):
-                break
+            try:
+                if not self._apply_some(some, draft, Writes(writes.intents, writes.length - len(pending) + start)):
+                    break
+            except SchemaError:  # a refusal must not outlast the migration, so the records behind it are confirmed
+                children = [store for store in draft.related.values() if store.unenforced]
+                yield from checks.look(self.catalog.server, [(child.shards[0], []) for child in children])
+                raise
         limits.check_size(sum(map(len, draft.rows.values())))
         if not (unexplored := self._unexplored(draft)):
             self._draft, self._applied = draft, writes

@@ -232,3 +232,23 @@ def test_deleting_a_parent_follows_a_new_foreign_key_or_waits_for_the_migration(
 
     migrate_stepwise(place, New, delete)
     assert Owner.delete(59) == 1 and New.find(New.id == 59).count() == 0 and rlj_om.check(New) == []
+
+
+def test_a_transaction_that_reads_can_delete_a_parent_once_another_process_has_migrated(place):
+    Base, declare = place.base(), partial(model, module=place.prefix)
+    Owner, Old = declare(Base, "Owner"), declare(Base, owner=(int, ...))
+    Owner(id=1).save()
+    Old(id=1, owner=1).save()
+    Owner = declare(Base, "Owner")
+    New = declare(Base, owner=(int, Field(foreign_key=Owner.id, on_delete="cascade")))
+
+    def delete():
+        with rlj_om.transaction():
+            Owner.delete(1)
+            assert Owner.find().count() == 0
+
+    with pytest.raises(SchemaError, match="does not enforce yet"):
+        delete()
+    migrate_stepwise(place, New, lambda: None)
+    delete()
+    assert New.find().count() == 0
