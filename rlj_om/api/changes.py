@@ -22,7 +22,7 @@ from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import QueryError, RljError
 from rlj_om.expr.compile import Bind, Code
 from rlj_om.expr.nodes import aggregates_in, has_subquery, parametrize, sources_in
-from rlj_om.schema.field_expiry import LONGEST_LIFE, obstacle
+from rlj_om.schema.field_expiry import in_seconds, obstacle
 from rlj_om.schema.table import Column, Source, Table
 from rlj_om.schema.triggers import now
 from rlj_om.transactions.block import current
@@ -66,13 +66,6 @@ def result_of(*intents: Intent) -> Op[Any]:
     return intents[0].result
 
 
-def seconds(value: Seconds) -> float:
-    number = value.total_seconds() if isinstance(value, timedelta) else value
-    if isinstance(number, bool) or not isinstance(number, int | float) or not abs(number) < LONGEST_LIFE:
-        raise QueryError(f"A time to live is a timedelta or seconds, up to {LONGEST_LIFE:,}; not {value!r}.")
-    return number
-
-
 def _saves(table: Table, models: Sequence[Any], given: Sequence[Values] = ()) -> list[Save]:
     """`given` has, for each model, values that take the place of its own. It gets them once it is written."""
     codec, triggers = table.codec, table.triggers
@@ -98,7 +91,7 @@ def _saves(table: Table, models: Sequence[Any], given: Sequence[Values] = ()) ->
 
 
 def lifetime_of(ttl: Seconds) -> float:
-    if (lifetime := seconds(ttl)) <= 0:
+    if (lifetime := in_seconds(ttl)) <= 0:
         raise QueryError("ttl must be more than 0. To remove a row, delete it.")
     return lifetime
 
@@ -178,7 +171,7 @@ def deletes(table: Table, rows: Iterable[Any]) -> Iterator[Delete]:
 
 
 def expire(model: Any, lifetime: Seconds | None) -> Expire:
-    return Expire(table_of(type(model)), model, None if lifetime is None else seconds(lifetime))
+    return Expire(table_of(type(model)), model, None if lifetime is None else in_seconds(lifetime))
 
 
 @lru_cache(maxsize=256)

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar, Token
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, get_args
 from urllib.parse import urlsplit
 
 import redis
@@ -18,6 +18,7 @@ import redis.asyncio
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import QueryError, ServerError
 from rlj_om.schema import tenants
+from rlj_om.schema.record import Backend
 from rlj_om.schema.table import Table
 from rlj_om.transactions import scope
 from rlj_om.wire import tracing
@@ -25,7 +26,7 @@ from rlj_om.wire.endpoint import endpoints_of
 from rlj_om.wire.forks import after_fork
 from rlj_om.wire.server import Server
 
-BackendChoice = Literal["auto", "search", "buckets"]
+BackendChoice = Literal["auto", Backend]
 _Plain = redis.Redis | redis.RedisCluster | redis.asyncio.Redis | redis.asyncio.RedisCluster
 if TYPE_CHECKING:  # these can be imported only with redis-py's circuit-breaker extra
     from redis.asyncio.multidb.client import MultiDBClient as AsyncMultiDBClient
@@ -35,6 +36,7 @@ if TYPE_CHECKING:  # these can be imported only with redis-py's circuit-breaker 
 else:
     Client = _Plain
 
+_BACKEND_CHOICES = get_args(BackendChoice)
 _DEFAULT_URL = "redis://localhost:6379"
 _MOST_CONNECTIONS = 100  # servers and logins that keep their sockets open
 _MOST_TENANTS = 2000  # whose tables' records stay cached
@@ -47,7 +49,7 @@ _catalogs: "weakref.WeakValueDictionary[tuple[Any, ...], Catalog]" = weakref.Wea
 def _backend(choice: str = "auto") -> str:
     if choice == "auto":
         choice = (_default.backend if _default else "auto").replace("auto", os.environ.get("RLJ_BACKEND") or "auto")
-    if choice not in ("auto", "search", "buckets"):
+    if choice not in _BACKEND_CHOICES:
         raise QueryError(f"The backend (or RLJ_BACKEND) is 'auto', 'search' or 'buckets', not {choice!r}.")
     return choice
 

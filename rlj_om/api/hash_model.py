@@ -7,6 +7,7 @@ from rlj_om.api.changes import Seconds
 from rlj_om.api.model import RedisModel
 from rlj_om.api.sources import table_of
 from rlj_om.errors import QueryError
+from rlj_om.schema.field_expiry import in_seconds
 from rlj_om.wire.drivers import arun, run
 from rlj_om.wire.effects import Op
 from rlj_om.write.field_expiry import ExpireField
@@ -39,12 +40,12 @@ class HashModel(RedisModel, StockHashModel):
 
         Returns 1; 0 if nx, xx, gt or lt held it back; 2 if it has gone at once; or -2 if it has no value.
         """
-        return run(_expire(self, field_name, changes.seconds(seconds), nx=nx, xx=xx, gt=gt, lt=lt))
+        return run(_expire(self, field_name, in_seconds(seconds), nx=nx, xx=xx, gt=gt, lt=lt))
 
     async def aexpire_field(
         self, field_name: str, seconds: Seconds, nx: bool = False, xx: bool = False, gt: bool = False, lt: bool = False
     ) -> int:
-        return await arun(_expire(self, field_name, changes.seconds(seconds), nx=nx, xx=xx, gt=gt, lt=lt))
+        return await arun(_expire(self, field_name, in_seconds(seconds), nx=nx, xx=xx, gt=gt, lt=lt))
 
     def persist_field(self, field_name: str) -> int:
         """Clears the field's time to live. Returns 1; -1 if it had none; or -2 if it has no value."""

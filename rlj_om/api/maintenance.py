@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from rlj_om.api.connection import catalog_of
 from rlj_om.api.registry import every_table
@@ -49,7 +49,7 @@ def _check(models: tuple[type[Any], ...], repair: bool, progress: Progress | Non
 
 
 def _convert(backend: Backend, models: tuple[type[Any], ...], progress: Progress | None) -> Op[int]:
-    if backend not in ("search", "buckets"):
+    if backend not in get_args(Backend):
         raise QueryError(f"convert() takes the backend first, 'search' or 'buckets', not {backend!r}.")
 
     def job(catalog: Catalog, table: Table) -> Op[list[int]]:

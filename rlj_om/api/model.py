@@ -1,6 +1,7 @@
 """The classes that users' models derive from."""
 
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping
+from struct import calcsize
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, dataclass_transform, overload
 
 import pydantic
@@ -19,6 +20,7 @@ from rlj_om.errors import ImpossibleKeyError, NotFoundError, QueryError
 from rlj_om.expr.nodes import In, Nearest, Predicate, Spec, Value
 from rlj_om.read import one_trip
 from rlj_om.schema.table import Column
+from rlj_om.schema.vectors import typecode
 from rlj_om.transactions.block import current
 from rlj_om.wire.drivers import arun, run
 from rlj_om.wire.effects import TURN, Op
@@ -64,7 +66,7 @@ def _nearest(knn: KNNExpression, among: tuple[Predicate, ...]) -> Nearest:
     options = column.options.vector_options if isinstance(column, Column) else None
     if not isinstance(column, Column) or options is None:
         raise QueryError(f"knn= needs a field declared with vector_options, and {knn.vector_field} is not.")
-    size = options.dimension * (4 if options.type.name == "FLOAT32" else 8)
+    size = options.dimension * calcsize(typecode(options))
     if not isinstance(knn.reference_vector, bytes) or len(knn.reference_vector) != size:
         raise QueryError(f"The reference vector for {column} must be {size} bytes: {options.dimension} packed floats.")
     if type(knn.k) is not int or knn.k < 1:

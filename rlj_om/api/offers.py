@@ -16,8 +16,8 @@ from typing import Any
 
 from rlj_om.backends.pages import parse_page
 from rlj_om.backends.store import Store
+from rlj_om.catalog.scans import where_allowed
 from rlj_om.catalog.tables import Catalog
-from rlj_om.errors import ServerError, UnreachableError
 from rlj_om.expr import wording
 from rlj_om.expr.compile import Bind, Code
 from rlj_om.expr.nodes import Spec
@@ -92,12 +92,10 @@ class Offers:
             return None
         texts = rivalry.take(wanted)
         if len(texts) < wanted:
-            try:
-                texts += yield from self._fetch(rivalry, wanted - len(texts) + rivalry.ahead())
-            except UnreachableError:
-                raise
-            except ServerError:  # this user may not keep lists
+            more = yield from where_allowed(self._fetch(rivalry, wanted - len(texts) + rivalry.ahead()))
+            if more is None:  # this user may not keep lists
                 return None
+            texts += more
             rivalry.keep(texts[wanted:])
         store, spec = self._store, self._question.spec
         rows = parse_page(store, b",\n".join(texts[:wanted]), store.loader(spec.root.table))

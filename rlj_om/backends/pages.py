@@ -31,7 +31,7 @@ def without_expired(store: Store, page: bytes, clock: int) -> bytes:
     """
     if not clock or store.expires_natively or EXPIRES_MARK not in page:
         return page
-    return b",\n".join(text for text in page.split(b",\n") if (Doc(text).deadline or clock + 1) > clock)
+    return b",\n".join(text for text in page.split(b",\n") if not Doc(text).has_expired(clock))
 
 
 def parse_page(store: Store, page: bytes, parse: Callable[[bytes], list[Any]]) -> list[Any]:

@@ -8,7 +8,7 @@ from msgspec import Struct
 from rlj_om.backends.store import Store
 from rlj_om.schema import entries
 from rlj_om.schema.kinds import KINDS
-from rlj_om.schema.record import EACH, Index
+from rlj_om.schema.record import EACH, Index, rollup_paths
 
 _KINDS = ("int", "float", "decimal", "bool", "text", "date", "datetime")
 
@@ -49,7 +49,7 @@ def _described(store: Store, index: Index) -> _Index | None:
     if copies := store.copy_prefix(index):
         return _Index(copies, "HDEL", fields, "bucket")
     if index.form == "rollup":
-        return _Index(name, "UNTALLY", fields, "rollup", len(entries.rollup_paths(index)[0]))
+        return _Index(name, "UNTALLY", fields, "rollup", len(rollup_paths(index)[0]))
     if index.form == "compound":
         for field, descending in zip(fields, entries.directions(index), strict=True):
             field.descending = descending

@@ -81,6 +81,12 @@ def _widened(path: Path, value: Any, direction: int) -> str:
     return repr(bound if abs(bound) > 1e-300 else direction * 1e-300)
 
 
+def expiring_row(member: str) -> tuple[str, list[tuple[str, str]]]:
+    """Undoes `expiry_member`, of any store: the row's key, and the entries that must go once it has expired."""
+    key, _, entries = member.partition("\0")
+    return key, [(name, entry) for name, entry in document.loads(entries or "[]")]
+
+
 class SearchStore(Store):
     folder = "rlj:sorted:"
     expiry = "rlj:expiring"
@@ -93,8 +99,7 @@ class SearchStore(Store):
 
     def __init__(self, record: TableRecord, server: Server) -> None:
         super().__init__(record, server)
-        head, _, self.tail = record.shape.pattern.partition("{pk}")
-        self.head = record.rows_prefix + head
+        self.head, self.tail = record.row_affixes
         self._vectors = [index for index in record.indexes if index.form == "vector"]
         self.shards[0].wire |= {"head": self.head, "tail": self.tail, "search": record.search}
         if not (self.key_path.composite or record.key_names):  # for the rows that have it only in their key's name

@@ -12,6 +12,7 @@ from rlj_om.backends.store import Store
 from rlj_om.catalog.row_counts import has_rows
 from rlj_om.catalog.scans import find_keys, paired, run_where_allowed, starting_with, where_allowed
 from rlj_om.errors import SchemaError
+from rlj_om.schema.record import rows_prefix_of
 from rlj_om.schema.table import Table
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import Server
@@ -59,7 +60,7 @@ def refuse(server: Server, table: Table, load: Callable[[str], Op[Store | None]]
     if not _is_named_after_module(table):
         return
     for prefix in (yield from _namesakes(server, table)):
-        old = prefix.removeprefix(_global(table)).removesuffix(".rlj:").rstrip(":")
+        old = rows_prefix_of(prefix).removeprefix(_global(table)).rstrip(":")
         module = sys.modules.get(old.rpartition(".")[0])
         has_class = module and any(other.meta.model_key_prefix == old for other in table.others.tables())
         store = None if prefix == table.prefix or has_class else (yield from load(prefix))

@@ -83,7 +83,7 @@ def _exclude(records: Records, prefix: str, inner: tuple[str, ...]) -> Op[None]:
 
 def _refuse_shared_keys(store: Store, inner: tuple[str, ...]) -> Op[None]:
     [shard], by_key = store.shards, store.index("order", store.key_path)
-    head = store.record.rows_prefix + store.record.shape.pattern.partition("{pk}")[0]
+    head = store.record.row_affixes[0]
     for prefix in inner:
         clash = head.startswith(prefix)
         if by_key and store.key_kind is kinds.TEXT and prefix.startswith(head) and not clash:

@@ -50,7 +50,7 @@ def run_on(shard: Shard, commands: Iterable[Command], write: bool = False) -> Op
 
 
 def where_allowed(op: Op[T]) -> Op[T | None]:
-    """For keys outside a table's own. None for a user whose rights end there."""
+    """For what can be done without. None if the server refuses it, as for a user whose rights end at the table."""
     try:
         return (yield from op)
     except UnreachableError:

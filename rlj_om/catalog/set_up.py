@@ -121,7 +121,7 @@ def hash_of_rows(server: Server, table: Table) -> Op[str | None]:
 
 def _first_key(server: Server, home: str, record: TableRecord, kind: str) -> Op[str | None]:
     """A key of this type among those that redis-om would take for the table's rows, on the node that has `home`."""
-    pattern = starting_with(record.rows_prefix + record.shape.pattern.partition("{pk}")[0])
+    pattern = starting_with(record.row_affixes[0])
     return next(iter((yield from find_keys(server, home, pattern, kind, unless=record.nested))), None)
 
 

@@ -17,9 +17,8 @@ from rlj_om.expr.arithmetic import may_give_null, operation
 from rlj_om.expr.functions import Form, Nulls
 from rlj_om.expr.nodes import Aggregate, Arithmetic, Call, Case, Constant, Param, Predicate, Scalar, Term, is_list
 from rlj_om.schema import kinds
-from rlj_om.schema.record import EACH
+from rlj_om.schema.record import EACH, plain_of
 from rlj_om.schema.table import Column, CompositeKey, Source
-from rlj_om.schema.words import folding
 
 Params = Sequence[Any]
 Bind = Callable[[Params], Callable[..., Any]]  # gives the function for one run of a query
@@ -29,11 +28,9 @@ Operand = tuple[str, bool]  # its text, and whether it may be None
 def converter(term: Term, fold: bool = True) -> Callable[[Any], Any] | None:
     """What makes a plain value of the term's value, or of an item of its list. None if it is one already."""
     if column := nodes.column_in(term):
-        plain = column.kind.plain
         if fold and column.path.fold:
-            without_case = folding(column.path.fold)
-            return lambda value: without_case(plain(value))
-        return None if column.type.native else plain
+            return plain_of(column.path)
+        return None if column.type.native else column.kind.plain
     picked = isinstance(term, Case | Scalar) or (isinstance(term, Call | Aggregate) and term.function.picks)
     kind = nodes.kind_of(term)
     return kind.plain if picked or kind is kinds.DATETIME else None

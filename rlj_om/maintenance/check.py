@@ -10,6 +10,7 @@ from typing import Any
 
 from rlj_om.backends import keys
 from rlj_om.backends.commands import Commands, chunks
+from rlj_om.backends.search import expiring_row
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import search_index
 from rlj_om.catalog.scans import Pace, fetch_rows, paired, run_on, scan_items, scan_keys, scan_row_keys, scan_rows
@@ -58,7 +59,7 @@ def _key_in(entry: Entry) -> str:
 
 def _listed(members: Iterable[str]) -> set[Entry]:
     """The entries that members of search's expiry set list, which go some time after their rows expire."""
-    return {(name, entry) for member in members for name, entry in document.loads(member.partition("\0")[2] or "[]")}
+    return {entry for member in members for entry in expiring_row(member)[1]}
 
 
 class _Check:

@@ -24,7 +24,7 @@ from rlj_om.maintenance.resaving import Resaving, unnoted
 from rlj_om.maintenance.violations import broken_constraints, refusal_for
 from rlj_om.maintenance.walk import transform_rows
 from rlj_om.schema.document import Doc
-from rlj_om.schema.fit import Fit, same_default
+from rlj_om.schema.fit import Fit, indexed_default, same_default
 from rlj_om.schema.record import FORMAT
 from rlj_om.schema.stored_fields import holders, widens
 from rlj_om.schema.table import Table
@@ -72,7 +72,7 @@ def _refuse_narrowing(store: Store, differences: Differences) -> Op[None]:
     def inspect(shard: Shard, rows: dict[str, Doc]) -> Op[None]:
         for field, stored in narrowed:
             found = (holder for doc in rows.values() for holder in holders(doc.data, stored.names[:-1]))
-            if (stored.default not in ("", "null", "[]", "{}") and stored.may_lack) or any(
+            if (indexed_default(stored) != "null" and stored.may_lack) or any(
                 holder.get(stored.names[-1]) is not None for holder in found
             ):
                 name = differences.table.name

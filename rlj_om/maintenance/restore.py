@@ -240,7 +240,7 @@ class _Loader:
         self.widest = max([self.widest, *(size for size in map(len, texts) if size <= LARGE_ROW)])
         by_shard: dict[Shard, list[Change]] = defaultdict(list)
         try:
-            for doc in (self._document(doc) for doc in docs.values() if (doc.deadline or now + 1) > now):
+            for doc in (self._document(doc) for doc in docs.values() if not doc.has_expired(now)):
                 if (key := store.key_of(doc.data)) is None:
                     raise ValueError("it has no primary key")
                 by_shard[store.shard_of(doc.data)].append(Change(key, None, doc))

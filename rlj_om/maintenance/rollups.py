@@ -11,11 +11,10 @@ from rlj_om.backends import keys
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.scans import STEP, run_on, scan_items
 from rlj_om.catalog.tables import Catalog
-from rlj_om.maintenance.indexing import Filling
+from rlj_om.maintenance import indexing
 from rlj_om.maintenance.jobs import Counter, Problem, Progress
 from rlj_om.schema import kinds
-from rlj_om.schema.entries import rollup_paths
-from rlj_om.schema.record import Index
+from rlj_om.schema.record import Index, rollup_paths
 from rlj_om.wire.effects import Op
 
 _TRIES = 3  # to read a group's entries while nothing is written to it
@@ -120,7 +119,7 @@ def check_totals(catalog: Catalog, store: Store, repair: bool, progress: Progres
                 message = f"the {index} has the wrong totals for [{name.decode(errors='replace')}]"
                 problems[index] = Problem(store.name, "*", "index", message)
     if repair and problems and (changed := (yield from _start_again(catalog, store, tuple(problems)))):
-        yield from Filling(catalog, changed, Counter(progress, f"Indexing {store.name}")).run()
+        yield from indexing.Filling(catalog, changed, Counter(progress, f"Indexing {store.name}")).run()
         done = yield from catalog.change(changed, building=store.record.building)
         for problem in problems.values():
             problem.repaired = done is not None
@@ -129,7 +128,6 @@ def check_totals(catalog: Catalog, store: Store, repair: bool, progress: Progres
 
 def _start_again(catalog: Catalog, store: Store, indexes: tuple[Index, ...]) -> Op[Store | None]:
     changed = yield from catalog.change(store, building=store.record.building + indexes)
-    for shard in changed.shards if changed else ():
-        names = [shard.prefix + name for index in indexes for name in store.index_keys(index)]
-        yield from run_on(shard, [("UNLINK", *names)], write=True)
+    if changed:
+        yield from indexing.remove(changed, indexes)
     return changed

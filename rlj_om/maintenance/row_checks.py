@@ -1,22 +1,21 @@
 """Finds the rows that their model cannot read, or reads otherwise than their indexes do."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
 from rlj_om.backends.store import Shard, Store
 from rlj_om.errors import SchemaError
-from rlj_om.expr.compile import getter
+from rlj_om.expr.compile import converter, getter
 from rlj_om.maintenance.jobs import belongs
 from rlj_om.schema import document, kinds
 from rlj_om.schema.codec import Unfit
 from rlj_om.schema.document import Doc
 from rlj_om.schema.fit import Fit
-from rlj_om.schema.record import Path, column
+from rlj_om.schema.record import Path, column, plain_of
 from rlj_om.schema.stored_fields import as_data
 from rlj_om.schema.table import Column, Table
-from rlj_om.schema.words import folding
 from rlj_om.write.intents import carried
 
 Fault = tuple[str, bool]  # what is wrong, and whether storing the row again would mend it
@@ -35,11 +34,9 @@ def _close(a: Any, b: Any) -> bool:
 def _read_by_model(field: Column, models: Sequence[Any]) -> list[Any]:
     """The plain values that queries compare."""
     get = getter(field) if len(field.names) > 1 else attrgetter(*field.names)
-    values, plain = list(map(get, models)), field.kind.plain
-    if field.type.native and not (field.many or field.path.fold):
+    values, convert = list(map(get, models)), plain_of(field.path)
+    if not (field.many or converter(field)):
         return values
-    fold = folding(field.path.fold)
-    convert: Callable[[Any], Any] = (lambda value: fold(plain(value))) if field.path.fold else plain
     if field.many:
         return [[convert(item) for item in items or () if item is not None] for items in values]
     return [None if value is None else convert(value) for value in values]

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import closing
 from typing import Any
 
+from rlj_om.backends.pages import without_expired
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.scans import current, fetch_rows, run_on, scan_rows
 from rlj_om.catalog.tables import Catalog, RelatedStores
@@ -36,10 +37,9 @@ def read_together(*places: Place) -> Op[list[Doc | None]]:
     asking = [command for shard, key in places for command in (current(shard), shard.store.fetching(shard, [key]))]
     *replies, told = yield from run_on(first, [*asking, ("TIME",)])
     now = note_time(first.store.server, told)
-    docs = [Doc(text) if text else None for [text] in replies]
     return [
-        None if doc and doc.deadline and doc.deadline <= now and not shard.store.expires_natively else doc
-        for doc, (shard, _) in zip(docs, places, strict=True)
+        Doc(text) if text and without_expired(shard.store, text, now) else None
+        for [text], (shard, _) in zip(replies, places, strict=True)
     ]
 
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from datetime import date
 from decimal import Decimal
 from enum import Enum
 from typing import Any, NamedTuple
@@ -28,15 +27,14 @@ from rlj_om.plan.logical import JoinGraph, Scan
 from rlj_om.plan.matching import counting, index_words, matches
 from rlj_om.plan.restrictions import Values, fixing
 from rlj_om.schema import kinds
-from rlj_om.schema.entries import group_name, rollup_paths
-from rlj_om.schema.record import Index, Path
+from rlj_om.schema.entries import group_name
+from rlj_om.schema.record import Index, Path, rollup_paths
 from rlj_om.schema.table import Column, Source
 
 Request = dict[str, Any]  # see summarize in lua/summary.lua
 Parse = Callable[[bytes], list[Any]]
 
 _ROWS = "rlj_rows"
-_SPELT_ONCE = {kinds.INT: int, kinds.BOOL: bool, kinds.TEXT: str, kinds.DATE: date}
 _ADDING = (aggregates.COUNT, aggregates.SUM, aggregates.AVG)
 
 
@@ -84,7 +82,7 @@ def _row_type(fields: list[tuple[str, Any]], usage: Usage) -> Any:
 
 def _attribute_type(column: Column) -> Any:
     """The type of a group's attribute, if the plain value alone gives it as a row would have it."""
-    python, plain = column.type.python, _SPELT_ONCE.get(column.kind)
+    python, plain = column.type.python, kinds.SPELT_ONCE.get(column.kind)
     if not plain or column.path.fold or column.reshaped or len(column.path.steps) > 1:
         return None
     if isinstance(python, type) and issubclass(python, Enum):

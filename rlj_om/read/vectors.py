@@ -17,7 +17,7 @@ from rlj_om.plan import access
 from rlj_om.plan.steps import Plan
 from rlj_om.read.flow import Flow, Row
 from rlj_om.schema.record import Index
-from rlj_om.schema.vectors import is_measurable
+from rlj_om.schema.vectors import is_measurable, typecode
 from rlj_om.wire.effects import Op
 
 _MOST_NEIGHBOURS = 10_000  # Redis Stack's cap on results
@@ -52,7 +52,7 @@ def nearest(flow: Flow, plan: Plan) -> Op[list[Row]]:
     index = Index("vector", (column.path,), options.schema)
     assert isinstance(wanted.vector, Param)
     packed: bytes = flow.params[wanted.vector.number]
-    target = array("f" if options.type.name == "FLOAT32" else "d", packed).tolist()
+    target = array(typecode(options), packed).tolist()
     if not is_measurable(index, target):
         raise QueryError(f"The reference vector for {column} must be finite, and for COSINE not all zero.")
     metric, value_of = options.distance_metric.name, getter(column)

@@ -114,6 +114,10 @@ class Doc:
     def deadline(self) -> int | None:
         return self.data.get(EXPIRES) if EXPIRES_MARK in self.text else None
 
+    def has_expired(self, now: int) -> bool:
+        """`now` is the server's time, in milliseconds."""
+        return (self.deadline or now + 1) <= now
+
     @property
     def field_deadlines(self) -> dict[str, int]:
         members = self.data.items() if FIELD_EXPIRES_MARK in self.text else ()

@@ -10,7 +10,7 @@ from rlj_om.errors import StorageError
 from rlj_om.schema import document, kinds
 from rlj_om.schema.kinds import NULL_TOKEN, text_token
 from rlj_om.schema.kinds import SEPARATOR as SEPARATOR
-from rlj_om.schema.record import Data, Form, Index, Path, column, leniently, reader, token_of, tokenizer
+from rlj_om.schema.record import Data, Form, Index, Path, column, leniently, reader, rollup_paths, token_of, tokenizer
 from rlj_om.schema.words import stems
 
 Tokens = Callable[[Data], list[str]]
@@ -60,12 +60,6 @@ def following(text: str) -> str:
 def directions(index: Index) -> list[bool]:
     """For each field of a compound index, whether it descends."""
     return [sign == "-" for sign in index.options]
-
-
-def rollup_paths(index: Index) -> tuple[tuple[Path, ...], tuple[Path, ...]]:
-    """The fields that a rollup groups by, and those that it sums."""
-    count = int(index.options)
-    return index.paths[:count], index.paths[count:]
 
 
 def group_name(values: Any) -> str:

@@ -1,8 +1,10 @@
 """Which fields can expire by themselves. No script hears of it when one does, so no index may hold it."""
 
+from datetime import timedelta
+
 from pydantic import BaseModel
 
-from rlj_om.errors import SchemaError
+from rlj_om.errors import QueryError, SchemaError
 from rlj_om.schema.options import options_of
 from rlj_om.schema.stored_fields import declared_fields
 from rlj_om.schema.table import Table
@@ -10,6 +12,14 @@ from rlj_om.schema.table import Table
 LONGEST_LIFE = 10**10  # seconds, of a row too
 REMEDY = "Put the value in a model of its own, and use save(ttl=...)."
 _ONLY_HASHES = "only the fields of a HashModel can. Use save(ttl=...) for the row."
+
+
+def in_seconds(value: float | timedelta) -> float:
+    """A time to live, of a row or a field."""
+    number = value.total_seconds() if isinstance(value, timedelta) else value
+    if isinstance(number, bool) or not isinstance(number, int | float) or not abs(number) < LONGEST_LIFE:
+        raise QueryError(f"A time to live is a timedelta or seconds, up to {LONGEST_LIFE:,}; not {value!r}.")
+    return number
 
 
 def obstacle(table: Table, name: str) -> str | None:

@@ -61,7 +61,8 @@ def same_default(field: DeclaredField, stored: StoredField) -> bool:
     return bool(field.default) and field.default == stored.default
 
 
-def _indexed_default(field: StoredField) -> str:
+def indexed_default(field: StoredField) -> str:
+    """What an index must take a row that lacks the field to hold, as JSON."""
     return "null" if field.default in ("", "[]", "{}") else field.default
 
 
@@ -74,12 +75,17 @@ def agrees(item: Index | Rule, fields: Fields, defaults: bool = True) -> bool:
             names += (step,) * (step != EACH)
             if (field := by_names.get(names)) is None:
                 return False
-            if defaults and step != EACH and field.may_lack and default != _indexed_default(field):
+            if defaults and step != EACH and field.may_lack and default != indexed_default(field):
                 return False
         wanted = by_names[names].becoming or by_names[names].type
         if not _reads(path, wanted):
             return False
     return True
+
+
+def misses_older_rows(item: Index | Rule, fields: Fields) -> bool:
+    """Whether it agrees with the fields in all but the value that it gives the rows which lack one."""
+    return agrees(item, fields, defaults=False) and not agrees(item, fields)
 
 
 def covers(item: Index | Rule, field: StoredField) -> bool:
@@ -259,8 +265,7 @@ class Fit:
             if stored.names in declared or not self._writes_into(stored, declared):
                 continue
             for item in (self.stored(item) for item in self.record.indexes):
-                misread = agrees(item, self.fields, defaults=False) and not agrees(item, self.fields)
-                if covers(item, stored) and (stored.derived or misread):
+                if covers(item, stored) and (stored.derived or misses_older_rows(item, self.fields)):
                     return (
                         f"{name} lacks {'.'.join(stored.names)}, and the {item} would not find its new rows. "
                         f"Run rlj_om.migrate(drop=True), {_OLDER}"

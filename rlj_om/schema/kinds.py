@@ -211,6 +211,7 @@ GEO = Kind("geo", geo.point, geo.token)
 ANY = Kind("any", _anything, None)
 
 NUMBERS = (INT, FLOAT, DECIMAL)
+SPELT_ONCE = {INT: int, BOOL: bool, TEXT: str, DATE: date}  # each value has one spelling, so it can name a group
 
 
 def joined_tokens(tokens: list[str]) -> str:

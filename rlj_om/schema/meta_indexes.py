@@ -10,8 +10,6 @@ from rlj_om.schema.record import Index, Path
 
 PathOf = Callable[[str, str], Path]  # from a field's name and its role, for an error
 
-_GROUPABLE = (kinds.INT.name, kinds.BOOL.name, kinds.TEXT.name, kinds.DATE.name)  # each value has one spelling
-
 
 @dataclass(frozen=True, kw_only=True)
 class Rollup:
@@ -66,7 +64,7 @@ def rollups(model: str, declared: Any, path_of: PathOf) -> list[Index]:
             if len(path.steps) > 1:
                 raise SchemaError(f"{model}.{path} is embedded, so it cannot be in a rollup. Move it to {model}.")
         for path in by:
-            if path.kind not in _GROUPABLE or path.fold:
+            if kinds.KINDS[path.kind] not in kinds.SPELT_ONCE or path.fold:
                 raise SchemaError(
                     f"A rollup cannot group by {model}.{path}, whose equal values can be written in different ways. "
                     "Group by whole numbers, booleans, dates or case-sensitive text, or use Meta.indexes."

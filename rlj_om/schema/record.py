@@ -65,9 +65,14 @@ class Index(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     def __str__(self) -> str:
         if self.form != "rollup":
             return f"{self.form} index on {self.fields}"
-        names, count = list(map(str, self.paths)), int(self.options)
-        by = f" by {', '.join(names[:count])}" if count else ""
-        return f"rollup{by}" + (f" that sums {', '.join(names[count:])}" if names[count:] else "")
+        by, summed = (", ".join(map(str, paths)) for paths in rollup_paths(self))
+        return "rollup" + (by and f" by {by}") + (summed and f" that sums {summed}")
+
+
+def rollup_paths(index: Index) -> tuple[tuple[Path, ...], tuple[Path, ...]]:
+    """The fields that a rollup groups by, and those that it sums."""
+    count = int(index.options)
+    return index.paths[:count], index.paths[count:]
 
 
 class Rule(Struct, frozen=True, omit_defaults=True, cache_hash=True):
@@ -99,6 +104,11 @@ class Shape(Struct, frozen=True, omit_defaults=True):
 def prefix_for_hashes(rows_prefix: str) -> str:
     """How a HashModel's own keys start. Among its rows, redis-om would take those that are hashes for rows."""
     return rows_prefix.removesuffix(":") + _BESIDE_HASHES
+
+
+def rows_prefix_of(prefix: str) -> str:
+    """Undoes `prefix_for_hashes`. Any other prefix stays as it is."""
+    return prefix.removesuffix(_BESIDE_HASHES) + ":" if prefix.endswith(_BESIDE_HASHES) else prefix
 
 
 class StoredField(Struct, frozen=True, omit_defaults=True):
@@ -158,7 +168,13 @@ class TableRecord(Struct, frozen=True):
     @property
     def rows_prefix(self) -> str:
         """How the keys start under which redis-om has the rows."""
-        return self.prefix.removesuffix(_BESIDE_HASHES) + ":" if self.shape.hashes else self.prefix
+        return rows_prefix_of(self.prefix) if self.shape.hashes else self.prefix
+
+    @property
+    def row_affixes(self) -> tuple[str, str]:
+        """What stands before and after a row's primary key in the name that redis-om gives it."""
+        head, _, tail = self.shape.pattern.partition("{pk}")
+        return self.rows_prefix + head, tail
 
     def with_twins(self, values: Data) -> Data:
         """Top-level values, under both names where a field is being renamed."""
@@ -173,12 +189,16 @@ def name_of(index: Index) -> str:
     return f"{readable}_{hashlib.sha256(msgspec.json.encode(index)).hexdigest()[:8]}"
 
 
+def plain_of(path: Path) -> Callable[[Any], Any]:
+    """A function from a value at `path`, as stored or as a model holds it, to what is indexed and compared."""
+    plain, fold = KINDS[path.kind].plain, folding(path.fold)
+    return (lambda value: fold(plain(value))) if path.fold else plain
+
+
 @lru_cache(maxsize=4096)
 def reader(path: Path) -> Callable[[Data], Any]:
     """A function from a document to the plain value at `path`, or to the list of them."""
-    kind = KINDS[path.kind].plain
-    fold = folding(path.fold)
-    plain: Callable[[Any], Any] = (lambda value: fold(kind(value))) if path.fold else kind
+    plain = plain_of(path)
     defaults = [msgspec.json.decode(text) for text in path.defaults] or [None] * len(path.steps)
     first, first_default = path.steps[0], defaults[0]
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from rlj_om.schema.record import Index
 
@@ -11,6 +12,11 @@ _LENGTHS = {"FLOAT32": (1e-22, 1e19), "FLOAT64": (1e-161, 1e154)}  # of vectors 
 def option(index: Index, name: str) -> str:
     words = index.options.split()
     return words[words.index(name) + 1]
+
+
+def typecode(options: Any) -> str:
+    """How the numbers of a reference vector are packed, as `array` and `struct` name it."""
+    return "f" if options.type.name == "FLOAT32" else "d"
 
 
 def is_measurable(index: Index, vector: Sequence[float]) -> bool:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from rlj_om.backends.pages import parse_page
+from rlj_om.catalog.scans import where_allowed
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import ConflictError, ServerError, UnreachableError
 from rlj_om.plan.planner import slots_of
@@ -289,12 +290,7 @@ class Session:
 
     def _hold_reads(self) -> Op[None]:
         """With nothing to write it has no turn, so it holds what it has read if writers keep overtaking it."""
-        try:
-            yield from self._hold.take(self.checks())
-        except UnreachableError:
-            raise
-        except ServerError:  # a replica, or a user who may only read
-            return
+        yield from where_allowed(self._hold.take(self.checks()))  # not on a replica, or for a user who may only read
 
     def _caught_up(self, read: Read, failed: set[Check]) -> Op[bool]:
         if not (read.footprint and all(check.recheck.position for check in failed)):

@@ -7,11 +7,11 @@ from typing import Any
 
 from rlj_om.backends import keys
 from rlj_om.backends.commands import Commands
+from rlj_om.backends.search import expiring_row
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.scans import run_on, timing
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import LimitError, RljError
-from rlj_om.schema import document
 from rlj_om.schema.document import EXPIRES_MARK, Doc
 from rlj_om.schema.table import Table
 from rlj_om.scripts.calls import Retryable, note_time, run_commands
@@ -33,23 +33,22 @@ class _Sweep(Write):
         super().__init__(catalog, {shard.store.record.prefix: shard.store})
         self.grows, self.most_bytes = False, limits.BATCH_BYTES
         self.shard = shard
-        self.members = members
+        self.members = {member: expiring_row(member) for member in members}
 
     def work_out(self, draft: Draft) -> None:
-        for member in self.members:  # a write deletes the expired rows that it knows of
-            draft.get(self.shard.store, member.partition("\0")[0])
+        for key, _ in self.members.values():  # a write deletes the expired rows that it knows of
+            draft.get(self.shard.store, key)
 
     def also(self, draft: Draft, commands: Callable[[Shard], Commands]) -> None:
         shard, store = self.shard, self.shard.store
-        for member in self.members:
-            key, _, entries = member.partition("\0")
+        for member, (key, entries) in self.members.items():
             doc = draft.get(store, key)
             if store.expires_natively or not (doc and doc.deadline):
                 commands(shard).add("ZREM", shard.prefix + shard.store.expiry).append(member)
             if store.expires_natively and not doc:
                 commands(shard).add("ZREM", shard.prefix + keys.LARGE).append(key)
             kept = store.entries(key, doc) if doc else []
-            for name, entry in document.loads(entries or "[]"):
+            for name, entry in entries:
                 if (name, entry) not in kept:
                     store.sets.remove(shard.prefix, commands(shard), name, entry)
 
