@@ -1,6 +1,7 @@
 """What a migration has to do: a model's differences from its table, and the records that lead from one to the other."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -9,7 +10,7 @@ from rlj_om.backends.choice import indexes_for
 from rlj_om.backends.store import Store
 from rlj_om.errors import SchemaError
 from rlj_om.maintenance.jobs import refuse_converting
-from rlj_om.schema.fit import Fields, Fit, Part, agrees, covers, same_default
+from rlj_om.schema.fit import Fields, Fit, Part, agrees, covers, misses_older_rows, same_default
 from rlj_om.schema.record import FORMAT, Index, Names, Rule, StoredField
 from rlj_om.schema.stored_fields import DeclaredField, conversion, widens
 from rlj_om.schema.table import Table
@@ -48,6 +49,15 @@ class Differences:
             if _needs_new_values(field, stored) or (record.shape.hashes and field.type == "any")
         ]
 
+    @cached_property
+    def unfilled(self) -> list[tuple[DeclaredField, StoredField]]:
+        """The fields to write into the rows that lack them. A new index knows no default that a factory makes."""
+        fit, record = self.fit, self.record
+        new: list[Index | Rule] = [*without(self.indexes, record.indexes), *without(self.rules, record.rules)]
+        blind, unfilled = [item for item in new if misses_older_rows(item, fit.fields)], fit.unfilled
+        lacked = [(field, stored) for field, stored in fit.pairs if stored.may_lack]
+        return [pair for pair in lacked if pair in unfilled or any(covers(item, pair[1]) for item in blind)]
+
     def _wanted(self, declared: tuple[Part, ...], recorded: tuple[Part, ...]) -> tuple[Part, ...]:
         """What the model lacks stays unless `drop`, as it may be a newer program's."""
         roles = set(map(self.fit.role, declared))
@@ -78,13 +88,13 @@ class Differences:
 
     @property
     def has_row_work(self) -> bool:
-        return bool(self.converted or self.fit.renamed or self.fit.unfilled or self.record.job)
+        return bool(self.converted or self.fit.renamed or self.unfilled or self.record.job)
 
     def begun(self, rewriting: bool = False) -> Fields:
         """The fields while the rows are being brought up to date. A rewrite leaves renaming until it is done."""
         fit = self.fit
         types = {stored.names: field.type for field, stored in (fit.retyped if rewriting else self.converted)}
-        filled = {stored.names for _, stored in (fit.pairs if rewriting else fit.unfilled) if stored.may_lack}
+        filled = {stored.names for _, stored in (fit.pairs if rewriting else self.unfilled) if stored.may_lack}
         names = (
             {} if rewriting else {stored.names: field.names[-1] for field, stored in fit.renamed if not stored.moving}
         )
@@ -153,7 +163,7 @@ class Differences:
         steps += [f"change {field} from {stored.type} to {field.type}" for field, stored in fit.retyped]
         steps += [f"move {stored} to {field}" for field, stored in fit.renamed]
         steps += [f"move {stored.was[-1]} to {stored}" for stored in fit.fields if stored.moving]
-        steps += [f"give the older rows their {field}" for field, _ in fit.unfilled if record.fields]
+        steps += [f"give the older rows their {field}" for field, _ in self.unfilled if record.fields]
         steps += ["compare the rows with the model"] if record.unverified else []
         steps += [f"add the {index}" for index in without(self.indexes, without(record.indexes, record.building))]
         steps += [f"add {rule}" for rule in without(self.rules, without(record.rules, record.unproven))]

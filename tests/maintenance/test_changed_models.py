@@ -245,6 +245,28 @@ def test_constant_factories_need_no_migration_and_a_required_field_needs_a_rewri
     assert rlj_om.migrate(New) == [] and New.get(1).b == [1]
 
 
+def test_a_new_indexed_field_with_a_constant_factory_is_written_into_the_older_rows(lone):
+    class Part(rlj_om.EmbeddedJsonModel):
+        size: int = Field(1, index=True)
+
+    Base = lone.base()
+    Old = model(Base)
+    New = model(
+        Base,
+        a=(int, Field(default_factory=int, index=True)),
+        b=(list[int], Field(default_factory=lambda: [1], index=True)),
+        c=(Part, Field(default_factory=Part)),
+        d=(list[Part], Field([Part()])),
+    )
+    Old(id=1).save()
+    assert "Thing: give the older rows their a" in rlj_om.migrate(New)
+    for query in map(New.find, (New.a == 0, New.b == 1, New.c.size == 1, New.d.size == 1)):
+        assert [row.id for row in query] == [1] and "scan of every row" not in query.explain()
+    assert rlj_om.migrate(New) == [] and rlj_om.check(New) == []
+    with pytest.raises(SchemaError, match="would not find its new rows"):
+        Old(id=2).save()
+
+
 def test_rows_from_redis_om_are_older_than_every_field(modules):
     Thing = model(
         modules.base(),
