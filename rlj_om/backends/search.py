@@ -9,12 +9,15 @@ import hashlib
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from rlj_om.backends.commands import FOUR, TWO, Change, Commands, Move, Steps, chunks
 from rlj_om.backends.lookups import Counted, Interval, Part
 from rlj_om.backends.store import Naming, Shard, Store
 from rlj_om.errors import StorageError
 from rlj_om.schema import document, kinds
 from rlj_om.schema.document import Doc
+from rlj_om.schema.fit import misses_older_rows
 from rlj_om.schema.record import EACH, Data, Index, Path, Rule, TableRecord, name_of, tokenizer
 from rlj_om.schema.table import Column, Table
 from rlj_om.schema.vectors import is_measurable, option
@@ -100,6 +103,9 @@ class SearchStore(Store):
     def __init__(self, record: TableRecord, server: Server) -> None:
         super().__init__(record, server)
         self.head, self.tail = record.row_affixes
+        # Another writer's row may lack any field, and these indexes do not know what it then reads as.
+        lacking = tuple(replace(field, sparse=True) for field in record.fields)
+        self._blind = {index.paths[0] for index in fields_of(record.indexes) if misses_older_rows(index, lacking)}
         self._vectors = [index for index in record.indexes if index.form == "vector"]
         self.shards[0].wire |= {"head": self.head, "tail": self.tail, "search": record.search}
         if not (self.key_path.composite or record.key_names):  # for the rows that have it only in their key's name
@@ -204,7 +210,7 @@ class SearchStore(Store):
 
     def prefetch(self, path: Path) -> Part | None:
         index = self.index("search", path)
-        if index and not path.defaults:
+        if index and not (path.defaults or path in self._blind):
             return {"op": "match", "field": name_of(index)}
         return super().prefetch(path)
 
@@ -236,7 +242,7 @@ class SearchStore(Store):
 
     def naming(self, path: Path) -> Naming | None:
         index = self.index("search", path)
-        if not index or path.defaults or Rule("unique", (path,)) not in self._proven:
+        if not index or path.defaults or path in self._blind or Rule("unique", (path,)) not in self._proven:
             return None
         search, name = ("FT.SEARCH", self.record.search), name_of(index)
         options = (b"NOCONTENT", b"LIMIT", b"0", b"2", b"TIMEOUT", b"0", b"DIALECT", b"2")
@@ -252,7 +258,9 @@ class SearchStore(Store):
 
     def counter(self, path: Path) -> Callable[[list[Collection[Any]]], Counted | None] | None:
         index = self.index("search", path)
-        if not index or path.kind not in ("int", "bool") or len(path.steps) > 1:  # a tag is cut at NUL
+        if not index or path in self._blind:
+            return None
+        if path.kind not in ("int", "bool") or len(path.steps) > 1:  # a tag is cut at NUL
             return None
         name, default = name_of(index), document.loads(path.defaults[0]) if path.defaults else None
 
@@ -302,6 +310,8 @@ class SearchStore(Store):
             parts.append({"op": "query", "query": query, "params": params, "terms": len(chunk)})
         if path.defaults:  # an old row that lacks the field reads as its default
             parts.append({"op": "query", "query": f"ismissing(@{name})"})
+        if self._blind and path in self._blind:
+            parts.append(FOREIGN_ROWS)
         return parts
 
     def resumed(self, part: Part) -> list[Part]:

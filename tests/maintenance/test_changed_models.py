@@ -267,6 +267,24 @@ def test_a_new_indexed_field_with_a_constant_factory_is_written_into_the_older_r
         Old(id=2).save()
 
 
+def test_another_writers_row_is_found_by_the_default_that_a_constant_factory_makes(modules):
+    Thing = model(
+        modules.base(),
+        n=(int, Field(default_factory=lambda: 5, index=True)),
+        code=(str, Field(default_factory=lambda: "a", unique=True)),
+    )
+    Thing(id=1, code="b").save()
+    put_json(modules, Thing, 2, {"id": 2})
+    put_json(modules, Thing, 3, {"id": 3, "n": 5, "code": "c"})
+    put_json(modules, Thing, 4, {"id": 4, "n": 1, "code": "d"})
+    for query in map(Thing.find, (Thing.n == 5, Thing.n > 4, Thing.n << [5, 6])):
+        assert sorted(row.id for row in query) == [1, 2, 3] and query.count() == 3
+    assert Thing.find(Thing.code == "a").one().id == 2
+    other = rlj_om.alias(Thing)
+    joined = Thing.find(Thing.id == 1).join(other, on=other.n == Thing.n)
+    assert sorted(row.id for _, row in joined) == [1, 2, 3]
+
+
 def test_rows_from_redis_om_are_older_than_every_field(modules):
     Thing = model(
         modules.base(),
