@@ -13,6 +13,7 @@ from rlj_om.bulk.conventions import Conventions
 from rlj_om.schema import kinds
 from rlj_om.schema.document import dumps
 from rlj_om.schema.options import is_stored
+from rlj_om.schema.stored_fields import aliases_of
 from rlj_om.schema.table import Table
 from rlj_om.schema.types import FieldType, describe
 
@@ -29,7 +30,7 @@ class FileField:
     def __init__(self, table: Table, name: str) -> None:
         info = table.model.model_fields[name]
         self.name = name
-        self.spellings = [item for item in (info.alias, info.validation_alias) if isinstance(item, str)]
+        self.spellings = [*filter(None, [info.alias]), *aliases_of(info)]
         self.type = table.codec.types[name]
         self.kind = kinds.ANY if self.type.reshaped else self.type.kind
         self.required = info.is_required()

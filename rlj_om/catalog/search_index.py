@@ -12,6 +12,7 @@ from rlj_om.catalog.scans import run_on, scan_rows
 from rlj_om.errors import SchemaError, ServerError, UnreachableError
 from rlj_om.schema.document import Doc
 from rlj_om.scripts.calls import run_commands
+from rlj_om.scripts.write_protocol import NO_INDEX
 from rlj_om.wire.effects import Op, Sleep
 from rlj_om.wire.failures import code_of
 from rlj_om.wire.server import Server
@@ -89,7 +90,7 @@ def _is_abandoned(found: dict[bytes, Any]) -> bool:
 
 
 def _is_missing(error: Exception) -> bool:
-    return any(words in str(error).lower() for words in ("no such index", "unknown index", "index not found"))
+    return any(words in str(error).lower() for words in NO_INDEX.split("|"))
 
 
 def figures(server: Server, name: str) -> Op[dict[bytes, Any] | None]:

@@ -77,7 +77,7 @@ def declared_fields(table: Table) -> list[DeclaredField]:
                 custom=column.reshaped,
                 computed=computed[names[:-1]] or bool(info.validate_default),
                 was=column.options.was,
-                aliases=_aliases(info),
+                aliases=aliases_of(info),
             )
         )
     return fields
@@ -89,7 +89,8 @@ def _type_name(declared: FieldType) -> str:
     return "object" if declared.model else declared.kind.name
 
 
-def _aliases(info: FieldInfo) -> tuple[str, ...]:
+def aliases_of(info: FieldInfo) -> tuple[str, ...]:
+    """The other names under which the model accepts a field."""
     alias = info.validation_alias
     return tuple(name for name in (alias.choices if isinstance(alias, AliasChoices) else [alias]) if type(name) is str)
 

@@ -65,11 +65,11 @@ class Draft:
         deadline = None if store.expires_natively else doc.deadline
         if deadline is None:
             return False
-        if deadline > self.now:
-            self.valid_until = min(self.valid_until or deadline, deadline)
-        else:
+        if expired := doc.has_expired(self.now):
             self.valid_from = max(self.valid_from, deadline)
-        return deadline <= self.now
+        else:
+            self.valid_until = min(self.valid_until or deadline, deadline)
+        return expired
 
     def get(self, store: Store, key: str) -> Doc | None:
         rows = self.rows[store]

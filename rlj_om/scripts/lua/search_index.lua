@@ -1,5 +1,6 @@
 -- Asking RediSearch, and seeing that its index can be believed.
 --#include common
+--#constants NO_INDEX
 
 local function field(list, name)
   for i = 1, #list, 2 do
@@ -13,9 +14,12 @@ local function search_call(shard, ...)
   local reply = redis.pcall(...)
   if type(reply) == 'table' and reply.err then
     local text = reply.err:lower()
-    if text:find('no such index') or text:find('unknown index') or text:find('index not found') then
-      stop('noindex', shard.prefix)
-    elseif text:find('too many cursors') or text:find('index_cursor_limit') then
+    for words in NO_INDEX:gmatch('[^|]+') do
+      if text:find(words) then
+        stop('noindex', shard.prefix)
+      end
+    end
+    if text:find('too many cursors') or text:find('index_cursor_limit') then
       stop('wait', shard.prefix, 'has no free cursor')
     elseif text:find('memory') and not shard.answers then
       return { 0 } -- as a full server answers by default
