@@ -72,21 +72,30 @@ def apply(shard: Shard, commands: Commands, *conditions: Command) -> Op[None]:
     yield from ask(shard.store.server, applying(shard, commands, *conditions))
 
 
+def start_on(shard: Shard, commands: Iterable[Command]) -> Op[Op[list[Any]]]:
+    """As `run_on`, for reads, without waiting. It gives the operation that waits for the replies."""
+    server, call = (
+        shard.store.server,
+        Call(sources.INSPECT, shard.prefix, flattened([current(shard), *commands]), False),
+    )
+
+    def replies() -> Op[list[Any]]:
+        found: list[Any] = (yield from ask(server, call))[1]
+        return found
+
+    yield from server.start(call)
+    return replies()
+
+
 def _walk(shard: Shard, step: Callable[[bytes], Command], take: Callable[..., Op[Any]]) -> Op[None]:
     """`step` is the command for a cursor, and `take` gets the rest of its reply. The server works one step ahead."""
-    server, cursor, issuer = shard.store.server, b"0", None
-
-    def send() -> Op[Call]:
-        args = flattened([current(shard), ("PROCESS",), step(cursor)])
-        yield from server.start(call := Call(sources.INSPECT, shard.prefix, args, brief=False))
-        return call
-
-    call: Call | None = yield from send()
-    while call:
-        process, (following, items, *more) = (yield from ask(server, call))[1]
+    cursor, issuer = b"0", None
+    asked: Op[list[Any]] | None = yield from start_on(shard, [("PROCESS",), step(cursor)])
+    while asked:
+        process, (following, items, *more) = yield from asked
         restarted = cursor != b"0" and process != issuer  # after a restart or a failover, a cursor would skip items
         cursor, issuer = b"0" if restarted else following, process
-        call = (yield from send()) if restarted or cursor != b"0" else None
+        asked = (yield from start_on(shard, [("PROCESS",), step(cursor)])) if restarted or cursor != b"0" else None
         if items and not restarted:
             yield from take(items, *more)
 

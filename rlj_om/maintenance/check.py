@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 from rlj_om.backends import keys
@@ -13,7 +14,16 @@ from rlj_om.backends.commands import Commands, chunks
 from rlj_om.backends.search import expiring_row
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import search_index
-from rlj_om.catalog.scans import Pace, fetch_rows, paired, run_on, scan_items, scan_keys, scan_row_keys, scan_rows
+from rlj_om.catalog.scans import (
+    Pace,
+    fetch_rows,
+    run_on,
+    scan_items,
+    scan_keys,
+    scan_row_keys,
+    scan_rows,
+    start_on,
+)
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import IntegrityError, SchemaError
 from rlj_om.maintenance import takeover
@@ -191,13 +201,19 @@ class _Check:
 
         def note_buckets(names: list[bytes]) -> Op[None]:
             while names:
-                chunk, names, found = names[: pace.size], names[pace.size :], []
-                pages = yield from run_on(shard, [("HSCAN", name, 0, "COUNT", 32) for name in chunk])
+                chunk, names = names[: pace.size], names[pace.size :]
+                asked.append((chunk, (yield from start_on(shard, [("HSCAN", name, 0, "COUNT", 32) for name in chunk]))))
+                yield from take_buckets(but=1)
+
+        def take_buckets(but: int) -> Op[None]:
+            while len(asked) > but:
+                chunk, replies = asked.pop(0)
+                pages, found = (yield from replies), list[Any]()
                 pace.saw([b"".join(items) for _, items in pages])
                 for full_name, (cursor, items) in zip(chunk, pages, strict=True):
                     name = full_name.decode().removeprefix(shard.prefix)
                     if cursor == b"0":
-                        found += [(name, key, hash(text)) for key, text in paired(items).items()]
+                        found += zip(repeat(name), map(bytes.decode, items[::2]), map(hash, items[1::2]))
                     else:
                         yield from walk("HSCAN", name)
                 self.comparisons[shard, _BUCKETS].add(FOUND, found)
@@ -207,6 +223,7 @@ class _Check:
             return scan_items(shard, command, name, lambda items: note(name, items))
 
         excused: dict[str, list[str]] = defaultdict(list)
+        asked: list[tuple[list[bytes], Op[list[Any]]]] = []  # buckets that the server is reading
         for name in self.sets:
             key = shard.prefix + name
             size, unscored = yield from run_on(shard, [("ZCARD", key), ("ZCOUNT", key, 0, 0)])
@@ -214,19 +231,24 @@ class _Check:
             yield from self._read_in_order(shard, name) if plain else walk("ZSCAN", name)
         for start in self.buckets:
             yield from scan_keys(shard, shard.prefix + start, "hash", note_buckets)
+        yield from take_buckets(but=0)
 
     def _read_in_order(self, shard: Shard, name: str) -> Op[None]:
         """Quicker than ZSCAN, for a sorted set whose scores are all 0."""
-        key, start, pace = shard.prefix + name, b"-", Pace(2500)
-        [last] = yield from run_on(shard, [("ZRANGE", key, -1, -1)])
-        while last:  # any later members are from writers
-            [members] = yield from run_on(shard, [("ZRANGEBYLEX", key, start, b"[" + last[0], "LIMIT", 0, pace.size)])
+        key, pace = shard.prefix + name, Pace(2500)
+        [last] = yield from run_on(shard, [("ZRANGE", key, -1, -1)])  # any later members are from writers
+
+        def ask_from(start: bytes) -> Op[Op[list[Any]]]:
+            return start_on(shard, [("ZRANGEBYLEX", key, start, b"[" + last[0], "LIMIT", 0, pace.size)])
+
+        asked = (yield from ask_from(b"-")) if last else None
+        while asked:
+            [members] = yield from asked
+            more = len(members) == pace.size
+            pace.saw(members)
+            asked = (yield from ask_from(b"(" + members[-1])) if more else None
             self.comparisons[shard, name].add(FOUND, list(map(bytes.decode, members)))
             self.entry_counter.add(len(members))
-            if len(members) < pace.size:
-                return
-            start = b"(" + members[-1]
-            pace.saw(members)
 
     def _entries(self, key: str, doc: Doc | None) -> dict[Entry, bytes]:
         """What the indexes should hold for a row: a member's score, or a bucket's copy."""

@@ -92,13 +92,13 @@ class _Step(Write):
 
 def decode_together(rows: dict[Any, Doc]) -> None:
     """Gives the rows their values in one call, which is quicker than one for each."""
-    plain = [(key, doc.text) for key, doc in rows.items() if b'~":' not in doc.text]
+    plain = {key: doc.text for key, doc in rows.items() if b'~":' not in doc.text}
     try:
-        values = _decode_objects(b"[%b]" % b",".join([text for _, text in plain]))
+        values = _decode_objects(b"[%b]" % b",".join(plain.values()))
     except msgspec.DecodeError:
         return
     if len(values) == len(plain):
-        rows.update({key: Doc(text, data) for (key, text), data in zip(plain, values, strict=True)})
+        rows.update(zip(plain, map(Doc, plain.values(), values), strict=True))
 
 
 def refuse_converting(store: Store) -> None:

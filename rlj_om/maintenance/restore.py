@@ -3,7 +3,7 @@
 The rows keep the fields that the dump recorded. The models give the key prefixes, partitions, indexes and constraints.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -37,6 +37,8 @@ from rlj_om.wire.server import Call
 
 Pages = Callable[[], Iterator[tuple[int, list[bytes]]]]  # each a table's number in the dump, and some of its rows
 
+_AHEAD = 2  # batches, so that the server has work while the next page is parsed
+
 
 class Dumped(NamedTuple):
     """A table in a dump, and the model whose table it is to become."""
@@ -68,10 +70,10 @@ class _Restore:
         self.moved = {item.record.prefix: item.table.prefix for item in dumped}
         self.stores: dict[int, Store] = {}
         self.problems: list[Problem] = []
-        self.sent: Call | None = None  # the batch that the server is applying
+        self.sent: deque[Call] = deque()  # the batches that the server is applying
 
     def run(self) -> Op[dict[str, int]]:
-        catalog, self.stores, self.problems = self.catalog, {}, []
+        catalog, self.stores, self.problems, self.sent = self.catalog, {}, [], deque()
         catalog.forget()
         records = []
         for item in self.dumped:
@@ -84,7 +86,8 @@ class _Restore:
         except UnreachableError:
             raise
         except (SchemaError, ServerError):  # such as a full server. Half a table is of no use
-            yield from where_allowed(self._land())
+            while self.sent:
+                yield from where_allowed(self._land())
             for store in self.stores.values():
                 yield from drop.remove(catalog, store, Counter(None, ""))
             raise
@@ -171,17 +174,16 @@ class _Restore:
             yield from catalog.tell_parent(parent, table)
         return store
 
-    def _land(self) -> Op[None]:
-        sent, self.sent = self.sent, None
-        if sent:
-            yield from ask(self.catalog.server, sent)
+    def _land(self, but: int = 0) -> Op[None]:
+        while len(self.sent) > but:
+            yield from ask(self.catalog.server, self.sent.popleft())
 
     def _send(self, batches: Iterator[tuple[Shard, Commands]]) -> Op[None]:
-        """The next is made ready while the server applies the one before."""
+        """The next is made ready while the server applies those before."""
         for shard, commands in batches:
             call = applying(shard, commands)
-            yield from self._land()
-            self.sent = call
+            yield from self._land(but=_AHEAD)
+            self.sent.append(call)
             yield from self.catalog.server.start(call)
 
     def _fill(self, loaders: dict[int, "_Loader"]) -> Op[None]:

@@ -41,7 +41,7 @@ class Comparison:
         if items:
             self.sums[side] += sum(map(hash, items))
             self.count += len(items)
-            page = marshal.dumps(list(items))
+            page = marshal.dumps(list(items), 2)  # this version does not look for repeated objects
             self.scratch.database.execute(f"insert into {self.pages} values (?, ?)", (side, page))
 
     def differences(self, take: Callable[[list[Any]], Op[None]]) -> Op[None]:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from decimal import Decimal
 from functools import lru_cache
-from operator import add
 from typing import Any
 
 from rlj_om.errors import StorageError
@@ -131,10 +130,8 @@ def _of_order(index: Index) -> Tokens:
 def members_of(index: Index, row_keys: list[str], rows: list[Data]) -> list[str]:
     """The members of many rows. One that another writer gave a value of the wrong type has none."""
     simple = index.form == "order" and len(index.paths) == 1 and not index.paths[0].many
-    if simple and None not in (values := set(found := column(index.paths[0], rows))):
-        token = tokenizer(index.paths[0])
-        starts = {value: token(value) + "\0" for value in values}
-        return list(map(add, map(starts.__getitem__, found), row_keys))
+    if simple and type(None) not in map(type, found := column(index.paths[0], rows)):
+        return list(map("\0".join, zip(map(tokenizer(index.paths[0]), found), row_keys, strict=True)))
     tokens = tokens_of(index)
     return [f"{t}\0{key}" for key, data in zip(row_keys, rows, strict=True) for t in leniently(tokens, data) or ()]
 

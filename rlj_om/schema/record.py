@@ -6,9 +6,11 @@ models that are newer than its own, or that it never imported.
 
 import hashlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from decimal import Decimal
 from functools import lru_cache
 from itertools import repeat
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import msgspec
 from msgspec import Struct
@@ -247,6 +249,9 @@ def column(path: Path, rows: Sequence[Data]) -> list[Any]:
         types = set(map(type, values))
         if types <= _AS_STORED.get(path.kind, set()) and not (path.defaults and type(None) in types):
             return values
+        if path.kind == "decimal" and types == {str}:
+            with suppress(*ILL_TYPED):
+                return list(map(Decimal, cast(list[str], values)))
     read = reader(path)
     try:
         return list(map(read, rows))
