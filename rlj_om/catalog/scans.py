@@ -74,10 +74,8 @@ def apply(shard: Shard, commands: Commands, *conditions: Command) -> Op[None]:
 
 def start_on(shard: Shard, commands: Iterable[Command]) -> Op[Op[list[Any]]]:
     """As `run_on`, for reads, without waiting. It gives the operation that waits for the replies."""
-    server, call = (
-        shard.store.server,
-        Call(sources.INSPECT, shard.prefix, flattened([current(shard), *commands]), False),
-    )
+    server = shard.store.server
+    call = Call(sources.INSPECT, shard.prefix, flattened([current(shard), *commands]), brief=False)
 
     def replies() -> Op[list[Any]]:
         found: list[Any] = (yield from ask(server, call))[1]
