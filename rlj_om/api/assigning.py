@@ -6,6 +6,7 @@ from rlj_om.api.relations import Rel
 from rlj_om.compat.constructors import wrap_constructor
 from rlj_om.errors import QueryError
 from rlj_om.schema.members import replacing
+from rlj_om.schema.stored_fields import aliases_of
 from rlj_om.write.intents import assign, origin_of
 
 _UNNUMBERED = 1  # passes validation in place of a key that its row is yet to be given
@@ -41,8 +42,8 @@ def accept_relations(cls: Any) -> None:
 
 def argument_for(cls: Any, field: str) -> str:
     """The name by which the constructor takes a field."""
-    alias = cls.model_fields[field].validation_alias
-    return alias if isinstance(alias, str) and cls.model_config.get("validate_by_alias", True) else field
+    aliases = aliases_of(cls.model_fields[field])
+    return aliases[0] if aliases and cls.model_config.get("validate_by_alias", True) else field
 
 
 def _foreign_key(cls: Any, relation: Rel[Any], value: Any, values: dict[str, Any]) -> dict[str, Any]:
@@ -50,7 +51,8 @@ def _foreign_key(cls: Any, relation: Rel[Any], value: Any, values: dict[str, Any
     if not relation.own_key:
         return {}
     name, key = argument_for(cls, relation.own_key), relation.key_for(value)
-    if values.get(name) not in (None, key):
+    spellings = (relation.own_key, *aliases_of(cls.model_fields[relation.own_key]))
+    if any(values.get(spelling) not in (None, key) for spelling in spellings):
         raise QueryError(f"{relation} and {relation.own_key} name different rows. Give one of them.")
     return {name: _UNNUMBERED if key is None and value is not None else key}
 

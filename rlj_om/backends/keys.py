@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from rlj_om.schema.kinds import Kind
+from rlj_om.scripts.write_protocol import ESCAPED
 from rlj_om.wire.server import SLOTS, slot_of
 
 META = "rlj:meta"
@@ -15,7 +16,7 @@ LARGE = "rlj:large"
 CLAIMS = "rlj:claims"
 
 _ESCAPE = "rlj:key:"
-_MIGRATORS = ("index:hash", "index:schema")  # redis-om keeps these among the rows
+_OURS, *_MIGRATORS = ESCAPED
 
 
 def row_key(kind: Kind, names: dict[str, str], value: Any) -> str:
@@ -25,7 +26,7 @@ def row_key(kind: Kind, names: dict[str, str], value: Any) -> str:
     """
     key = kind.text(value)
     key = names.get(key, key)
-    if key.startswith("rlj:") or "\0" in key or key in _MIGRATORS:
+    if key.startswith(_OURS) or "\0" in key or key in _MIGRATORS:
         return _ESCAPE + key.encode().hex()
     return key
 

@@ -1,12 +1,12 @@
 """Parsing a page of documents, and naming the row that does not fit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from rlj_om.backends.store import Store
 from rlj_om.errors import SchemaError
 from rlj_om.schema.adapted import Unfilled
-from rlj_om.schema.codec import Unfit
+from rlj_om.schema.codec import Codec, Unfit
 from rlj_om.schema.document import EXPIRES_MARK, Doc
 from rlj_om.wire import tracing
 
@@ -42,3 +42,9 @@ def parse_page(store: Store, page: bytes, parse: Callable[[bytes], list[Any]]) -
         return parse(page) if page else []
     except Unfit as error:
         raise _unfit(store, error) from None
+
+
+def models_of(store: Store, codec: Codec, docs: Iterable[Doc]) -> list[Any]:
+    """Models that do not remember their documents."""
+    page = b",\n".join([doc.text for doc in docs])
+    return parse_page(store, page, lambda text: codec.parse(text, store.document_form))

@@ -9,21 +9,20 @@ import hashlib
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
-from msgspec.structs import replace
-
 from rlj_om.backends.commands import FOUR, TWO, Change, Commands, Move, Steps, chunks
 from rlj_om.backends.lookups import Counted, Interval, Part
 from rlj_om.backends.store import Naming, Shard, Store
 from rlj_om.errors import StorageError
 from rlj_om.schema import document, kinds
 from rlj_om.schema.document import Doc
-from rlj_om.schema.fit import misses_older_rows
-from rlj_om.schema.record import EACH, Data, Index, Path, Rule, TableRecord, name_of, tokenizer
+from rlj_om.schema.fit import misses_older_rows, with_sparse
+from rlj_om.schema.record import EACH, Data, Index, Path, Rule, TableRecord, follow_leniently, name_of, tokenizer
 from rlj_om.schema.table import Column, Table
 from rlj_om.schema.vectors import is_measurable, option
+from rlj_om.scripts.write_protocol import FOREIGN_QUERY
 from rlj_om.wire.server import Server
 
-FOREIGN_ROWS: Part = {"op": "query", "query": "ismissing(@ours)"}
+FOREIGN_ROWS: Part = {"op": "query", "query": FOREIGN_QUERY}
 _LARGEST = 1e308
 _RANGES_IN_A_QUERY = 40
 
@@ -43,13 +42,7 @@ def _json_path(steps: tuple[str, ...]) -> str:
 
 
 def _values(index: Index, data: Data) -> list[Any]:
-    values: list[Any] = [data]
-    for step in _steps(index):
-        if step == EACH:
-            values = [item for value in values if isinstance(value, list | tuple) for item in value]
-        else:
-            values = [value.get(step) for value in values if isinstance(value, dict)]
-    return [value for value in values if value is not None]
+    return follow_leniently(data, _steps(index), lone=False)
 
 
 def _accepts(index: Index, value: Any) -> bool:
@@ -71,6 +64,15 @@ def searchable(path: Path) -> bool:
 
 def _is_tag(path: Path) -> bool:
     return kinds.KINDS[path.kind].score is None
+
+
+def _is_exact(value: Any) -> bool:
+    """Whether RediSearch, whose numbers are doubles, tells a whole number from its neighbours."""
+    return isinstance(value, int) and abs(value) < 2**53
+
+
+def _exactly(name: str, value: int) -> str:
+    return f"@{name}:[{value} {value}]"
 
 
 def _widened(path: Path, value: Any, direction: int) -> str:
@@ -104,7 +106,7 @@ class SearchStore(Store):
         super().__init__(record, server)
         self.head, self.tail = record.row_affixes
         # Another writer's row may lack any field, and these indexes do not know what it then reads as.
-        lacking = tuple(replace(field, sparse=True) for field in record.fields)
+        lacking = with_sparse(record.fields, record.fields)
         self._blind = {index.paths[0] for index in fields_of(record.indexes) if misses_older_rows(index, lacking)}
         self._vectors = [index for index in record.indexes if index.form == "vector"]
         self.shards[0].wire |= {"head": self.head, "tail": self.tail, "search": record.search}
@@ -193,8 +195,7 @@ class SearchStore(Store):
     def everything(self) -> list[Part]:
         if not self.index("order", self.key_path):
             return [{"op": "query", "query": "*"}]
-        foreign_rows, by_key = self.in_key_order()
-        return [{"op": "everything", "foreign_rows": foreign_rows, "by_key": by_key}]
+        return [{"op": "everything", "by_key": self.in_key_order()[-1]}]
 
     def foreign_rows(self) -> list[Part]:
         return [FOREIGN_ROWS]
@@ -235,8 +236,8 @@ class SearchStore(Store):
             keys = [value.partition("\0")[0] for value in values]  # the index cuts a tag at NUL
         else:
             exact = path.kind == "int"
-            keys = [str(value) for value in sorted(values) if exact and abs(value) < 2**53]
-            inexact = [(value, value) for value in values if not exact or abs(value) >= 2**53]
+            keys = [str(value) for value in sorted(values) if exact and _is_exact(value)]
+            inexact = [(value, value) for value in values if not (exact and _is_exact(value))]
         part = {"op": "match", "field": name_of(index), "text": _is_tag(path), "one": one}
         return [{**part, "keys": chunk} for chunk in chunks(keys)] + self._numeric(index, inexact)
 
@@ -252,7 +253,7 @@ class SearchStore(Store):
             return None if "\\" in text or "\0" in text else (*by_tag, text)  # those need the care of `equal`
 
         def of_number(_: Shard, number: int) -> tuple[Any, ...] | None:
-            return (*search, f"@{name}:[{number} {number}]", *options) if abs(number) < 2**53 else None
+            return (*search, _exactly(name, number), *options) if _is_exact(number) else None
 
         return of_text if path.kind == "text" else of_number if path.kind == "int" else None
 
@@ -265,11 +266,9 @@ class SearchStore(Store):
         name, default = name_of(index), document.loads(path.defaults[0]) if path.defaults else None
 
         def query(values: Collection[Any]) -> str | None:
-            if not 0 < len(values) <= _RANGES_IN_A_QUERY or not all(
-                isinstance(v, int) and abs(v) < 2**53 for v in values
-            ):
+            if not 0 < len(values) <= _RANGES_IN_A_QUERY or not all(map(_is_exact, values)):
                 return None
-            terms = [f"@{name}:{{{str(v).lower()}}}" if path.kind == "bool" else f"@{name}:[{v} {v}]" for v in values]
+            terms = [f"@{name}:{{{str(v).lower()}}}" if path.kind == "bool" else _exactly(name, v) for v in values]
             return "|".join(terms + [f"ismissing(@{name})"] * (default in values))
 
         def counted(items: list[Collection[Any]]) -> Counted | None:
@@ -321,7 +320,7 @@ class SearchStore(Store):
         if not part.get("wide"):
             return [part]
         query: Part = {name: part[name] for name in ("query", "params", "terms") if name in part}
-        by_key, foreign = self.index("order", self.key_path), FOREIGN_ROWS["query"]
+        by_key, foreign = self.index("order", self.key_path), FOREIGN_QUERY
         if not by_key or query["query"].endswith(foreign):
             return [{**query, "op": "scan"}]
         theirs = foreign if query["query"] == "*" else f"({query['query']}) {foreign}"

@@ -6,7 +6,7 @@ from typing import Any
 
 from rlj_om.backends.commands import FOUR, THREE, Commands, Move, Steps
 from rlj_om.schema.document import Doc
-from rlj_om.schema.entries import members_of, tokens_of
+from rlj_om.schema.entries import members, members_of, tokens_of
 from rlj_om.schema.record import Index, leniently, members_read, reader, tokenizer
 
 
@@ -21,7 +21,7 @@ class SortedSets:
 
     def entries(self, key: str, doc: Doc) -> list[tuple[str, str]]:
         """The sorted sets that a row belongs in, and its members in them."""
-        return [(name, f"{t}\0{key}") for _, name, tokens in self._sets for t in leniently(tokens, doc.data) or ()]
+        return [(name, member) for _, name, tokens in self._sets for member in members(tokens, key, doc.data)]
 
     def members(self, rows: Mapping[str, Doc], sets: Collection[str]) -> Iterator[tuple[str, list[str]]]:
         """As `entries`, for many rows: each of these sorted sets, and their members in it."""

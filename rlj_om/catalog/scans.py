@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -31,9 +32,9 @@ _STEP_BYTES = 200_000
 class Pace:
     """How many rows to take in the next step, so that it is short however large they are."""
 
-    def __init__(self, most: int) -> None:
+    def __init__(self, most: int, first: int = 4) -> None:
         self.most = most
-        self.size = min(most, 4)
+        self.size = min(most, first)
 
     def saw(self, texts: Sequence[bytes | None]) -> None:
         fitting = _STEP_BYTES * (len(texts) or 1) // (sum(map(len, filter(None, texts))) + 1)
@@ -83,6 +84,25 @@ def start_on(shard: Shard, commands: Iterable[Command]) -> Op[Op[list[Any]]]:
 
     yield from server.start(call)
     return replies()
+
+
+class Ahead:
+    """What is left to do of calls that have been started. The server works on them while we make the next."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._rests: deque[Op[Any]] = deque()
+
+    def __bool__(self) -> bool:
+        return bool(self._rests)
+
+    def add(self, rest: Op[Any]) -> Op[None]:
+        self._rests.append(rest)
+        return self.finish(but=self._most)
+
+    def finish(self, but: int = 0) -> Op[None]:
+        while len(self._rests) > but:
+            yield from self._rests.popleft()
 
 
 def _walk(shard: Shard, step: Callable[[bytes], Command], take: Callable[..., Op[Any]]) -> Op[None]:
@@ -138,6 +158,26 @@ def scan_items(shard: Shard, command: str, name: str, take: Callable[[dict[str, 
     return _walk(shard, lambda cursor: (command, shard.prefix + name, cursor, "COUNT", pace.size), page)
 
 
+def scan_members(
+    shard: Shard, name: str, span: tuple[bytes, bytes], pace: Pace, take: Callable[..., Op[Any]], *beside: Command
+) -> Op[None]:
+    """A span of a sorted set whose scores are all 0, in order. It is quicker than ZSCAN.
+
+    `take` gets each page, and the replies to `beside` from the same instant.
+    """
+
+    def ask_from(start: bytes) -> Op[Op[list[Any]]]:
+        return start_on(shard, [("ZRANGEBYLEX", shard.prefix + name, start, span[1], "LIMIT", 0, pace.size), *beside])
+
+    asked: Op[list[Any]] | None = yield from ask_from(span[0])
+    while asked:
+        members, *others = yield from asked
+        more = len(members) == pace.size
+        pace.saw(members)
+        asked = (yield from ask_from(b"(" + members[-1])) if more else None
+        yield from take(members, *others)
+
+
 def paired(items: list[bytes]) -> dict[str, bytes]:
     return dict(zip(map(bytes.decode, items[::2]), items[1::2], strict=True))
 
@@ -159,7 +199,7 @@ def fetch_rows(shard: Shard, row_keys: Sequence[str]) -> Op[dict[str, Doc]]:
 def timing(shard: Shard, row_keys: Sequence[str]) -> list[Command]:
     """Where a row is a key, another library can set or clear its time to live without saying so in the row."""
     store = shard.store
-    return [("DEADLINES", *[store.head + key + store.tail for key in row_keys])] if store.expires_natively else []
+    return [("DEADLINES", *[store.location(shard, key) for key in row_keys])] if store.expires_natively else []
 
 
 def fetch_timed(shard: Shard, row_keys: Sequence[str]) -> Op[dict[str, tuple[Doc, int]]]:
@@ -223,7 +263,7 @@ def _scan_keyed_rows(shard: Shard, take: Callable[[Shard, dict[str, Doc]], Op[An
         rest = [key for key in row_keys[len(texts) :] if key is not None]
         while rest:
             chunk, rest = rest[: pace.size], rest[pace.size :]
-            replies = yield from run_on(shard, [store.fetching(shard, chunk), *timing(shard, chunk)[:timed]])
+            replies = yield from run_on(shard, [store.fetching(shard, chunk), *(timing(shard, chunk) if timed else ())])
             yield from hand_on(chunk, *replies)
 
     return _walk(shard, step, page)

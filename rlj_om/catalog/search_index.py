@@ -6,13 +6,12 @@ import os
 from typing import Any
 
 from rlj_om.backends.hashes import companions
-from rlj_om.backends.search import FOREIGN_ROWS
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.scans import run_on, scan_rows
 from rlj_om.errors import SchemaError, ServerError, UnreachableError
 from rlj_om.schema.document import Doc
 from rlj_om.scripts.calls import run_commands
-from rlj_om.scripts.write_protocol import NO_INDEX
+from rlj_om.scripts.write_protocol import FOREIGN_QUERY, NO_INDEX
 from rlj_om.wire.effects import Op, Sleep
 from rlj_om.wire.failures import code_of
 from rlj_om.wire.server import Server
@@ -127,14 +126,14 @@ def count_foreign_rows(store: Store) -> Op[int | None]:
     if not (yield from figures(store.server, store.record.search)):
         yield from run_on(store.shards[0], [])  # another migration may have replaced it
         return None
-    query = ("FT.SEARCH", store.record.search, FOREIGN_ROWS["query"], "LIMIT", 0, 0, *EXACTLY)
+    query = ("FT.SEARCH", store.record.search, FOREIGN_QUERY, "LIMIT", 0, 0, *EXACTLY)
     [[count]] = yield from run_on(store.shards[0], [query])
     return int(count)
 
 
 def has_our_rows(store: Store) -> Op[bool]:
     """Whether any row was written here. The table need not have its record yet."""
-    queries = ((store.census, "*"), (store.record.search, FOREIGN_ROWS["query"]))
+    queries = ((store.census, "*"), (store.record.search, FOREIGN_QUERY))
     counts = [("FT.SEARCH", *query, "LIMIT", 0, 0, *EXACTLY) for query in queries]
     [rows], [foreign] = yield from run_commands(store.server, store.home, counts)
     return bool(rows > foreign)

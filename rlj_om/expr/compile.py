@@ -17,7 +17,7 @@ from rlj_om.expr.arithmetic import may_give_null, operation
 from rlj_om.expr.functions import Form, Nulls
 from rlj_om.expr.nodes import Aggregate, Arithmetic, Call, Case, Constant, Param, Predicate, Scalar, Term, is_list
 from rlj_om.schema import kinds
-from rlj_om.schema.record import EACH, plain_of
+from rlj_om.schema.record import EACH, follow, plain_of
 from rlj_om.schema.table import Column, CompositeKey, Source
 
 Params = Sequence[Any]
@@ -49,22 +49,15 @@ def getter(column: Column) -> Callable[[Any], Any]:
         return lambda row: None if row is None else key(row)
     steps = column.path.steps
     split = steps.index(EACH) if column.many else len(steps)
-    member: Callable[[Any, str], Any] = getattr
-    if column.in_union:  # some of its models may lack the field
-        member = lambda value, name: getattr(value, name, None)  # noqa: E731
+    head, tail = steps[:split], steps[split:]
+    absent = (None,) if column.in_union else ()  # some of its models may lack the field
 
     def get(value: Any) -> Any:
-        for step in steps[:split]:
-            if value is None:
-                break
-            value = member(value, step)
-        if value is None or split >= len(steps) - 1:
+        for step in head:
+            value = None if value is None else getattr(value, step, *absent)
+        if value is None or len(tail) < 2:
             return value
-        values = [value]
-        for step in steps[split:]:
-            present = [item for item in values if item is not None]
-            values = [x for item in present for x in item] if step == EACH else [member(x, step) for x in present]
-        return values
+        return follow(value, tail, lambda item, number: getattr(item, tail[number], *absent))
 
     return get
 

@@ -72,6 +72,22 @@ def conjuncts(predicates: Iterable[Predicate]) -> list[Predicate]:
     return [p for item in predicates for p in (item.parts if isinstance(item, And) and item.parts[1:] else (item,))]
 
 
+def in_every_arm(predicate: Predicate, alike: Callable[[Any, Any], bool]) -> list[Predicate]:
+    """The conjuncts that all the arms of an OR have."""
+    first, *others = [conjuncts([arm]) for arm in predicate.parts] if isinstance(predicate, Or) else [[]]
+    return [test for test in first if all(any(alike(test, own) for own in arm) for arm in others)]
+
+
+def implied(predicate: Predicate, usable: Callable[[Any], Predicate | None]) -> Predicate | None:
+    """A predicate that holds wherever this one does, made only of what `usable` gives for its tests."""
+    if not (isinstance(predicate, And | Or) and predicate.parts[1:]):
+        return usable(predicate)
+    parts = [part for part in (implied(part, usable) for part in predicate.parts) if part is not None]
+    if not parts or (isinstance(predicate, Or) and len(parts) < len(predicate.parts)):
+        return None
+    return combine(type(predicate), parts)
+
+
 def negate(predicate: Predicate) -> Predicate:
     """NOT, pushed down to the leaves. Then only TRUE matters, and UNKNOWN can count as FALSE."""
     match predicate:

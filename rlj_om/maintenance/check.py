@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import repeat
@@ -15,11 +15,13 @@ from rlj_om.backends.search import expiring_row
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import search_index
 from rlj_om.catalog.scans import (
+    Ahead,
     Pace,
     fetch_rows,
     run_on,
     scan_items,
     scan_keys,
+    scan_members,
     scan_row_keys,
     scan_rows,
     start_on,
@@ -171,17 +173,20 @@ class _Check:
 
     # Indexes
 
-    def _expect(self, shard: Shard, rows: dict[str, Doc]) -> None:
+    def _valued(self, rows: dict[str, Doc]) -> Iterator[tuple[str, list[tuple[str, str, bytes]]]]:
+        """By comparison, the rows' entries that hold something: a bucket's copy, or a deadline."""
         store = self.store
-        for name, members in store.members(rows, self.sets):
-            self.comparisons[shard, name].add(EXPECTED, members)
         if self.buckets:
-            copies = [(n, key, hash(text)) for n, key, text in store.copies_of(rows) if n.startswith(self.buckets)]
-            self.comparisons[shard, _BUCKETS].add(EXPECTED, copies)
+            yield _BUCKETS, [copy for copy in store.copies_of(rows) if copy[0].startswith(self.buckets)]
         if not store.expires_natively:
             timed = [(key, doc) for key, doc in rows.items() if document.EXPIRES_MARK in doc.text]
-            deadlines = [(store.expiry, key, hash(b"%d" % doc.deadline)) for key, doc in timed if doc.deadline]
-            self.comparisons[shard, store.expiry].add(EXPECTED, deadlines)
+            yield store.expiry, [(store.expiry, key, b"%d" % doc.deadline) for key, doc in timed if doc.deadline]
+
+    def _expect(self, shard: Shard, rows: dict[str, Doc]) -> None:
+        for name, members in self.store.members(rows, self.sets):
+            self.comparisons[shard, name].add(EXPECTED, members)
+        for name, entries in self._valued(rows):
+            self.comparisons[shard, name].add(EXPECTED, [(n, member, hash(held)) for n, member, held in entries])
 
     def _read_indexes(self, shard: Shard) -> Op[None]:
         store, pace = self.store, Pace(200)
@@ -202,28 +207,26 @@ class _Check:
         def note_buckets(names: list[bytes]) -> Op[None]:
             while names:
                 chunk, names = names[: pace.size], names[pace.size :]
-                asked.append((chunk, (yield from start_on(shard, [("HSCAN", name, 0, "COUNT", 32) for name in chunk]))))
-                yield from take_buckets(but=1)
+                replies = yield from start_on(shard, [("HSCAN", name, 0, "COUNT", 32) for name in chunk])
+                yield from asked.add(take_buckets(chunk, replies))
 
-        def take_buckets(but: int) -> Op[None]:
-            while len(asked) > but:
-                chunk, replies = asked.pop(0)
-                pages, found = (yield from replies), list[Any]()
-                pace.saw([b"".join(items) for _, items in pages])
-                for full_name, (cursor, items) in zip(chunk, pages, strict=True):
-                    name = full_name.decode().removeprefix(shard.prefix)
-                    if cursor == b"0":
-                        found += zip(repeat(name), map(bytes.decode, items[::2]), map(hash, items[1::2]))
-                    else:
-                        yield from walk("HSCAN", name)
-                self.comparisons[shard, _BUCKETS].add(FOUND, found)
-                self.entry_counter.add(len(found))
+        def take_buckets(names: list[bytes], replies: Op[list[Any]]) -> Op[None]:
+            pages, found = (yield from replies), list[Any]()
+            pace.saw([b"".join(items) for _, items in pages])
+            for full_name, (cursor, items) in zip(names, pages, strict=True):
+                name = full_name.decode().removeprefix(shard.prefix)
+                if cursor == b"0":
+                    found += zip(repeat(name), map(bytes.decode, items[::2]), map(hash, items[1::2]))
+                else:
+                    yield from walk("HSCAN", name)
+            self.comparisons[shard, _BUCKETS].add(FOUND, found)
+            self.entry_counter.add(len(found))
 
         def walk(command: str, name: str) -> Op[None]:
             return scan_items(shard, command, name, lambda items: note(name, items))
 
         excused: dict[str, list[str]] = defaultdict(list)
-        asked: list[tuple[list[bytes], Op[list[Any]]]] = []  # buckets that the server is reading
+        asked = Ahead(1)
         for name in self.sets:
             key = shard.prefix + name
             size, unscored = yield from run_on(shard, [("ZCARD", key), ("ZCOUNT", key, 0, 0)])
@@ -231,35 +234,23 @@ class _Check:
             yield from self._read_in_order(shard, name) if plain else walk("ZSCAN", name)
         for start in self.buckets:
             yield from scan_keys(shard, shard.prefix + start, "hash", note_buckets)
-        yield from take_buckets(but=0)
+        yield from asked.finish()
 
     def _read_in_order(self, shard: Shard, name: str) -> Op[None]:
-        """Quicker than ZSCAN, for a sorted set whose scores are all 0."""
-        key, pace = shard.prefix + name, Pace(2500)
-        [last] = yield from run_on(shard, [("ZRANGE", key, -1, -1)])  # any later members are from writers
-
-        def ask_from(start: bytes) -> Op[Op[list[Any]]]:
-            return start_on(shard, [("ZRANGEBYLEX", key, start, b"[" + last[0], "LIMIT", 0, pace.size)])
-
-        asked = (yield from ask_from(b"-")) if last else None
-        while asked:
-            [members] = yield from asked
-            more = len(members) == pace.size
-            pace.saw(members)
-            asked = (yield from ask_from(b"(" + members[-1])) if more else None
+        def note(members: list[bytes]) -> Op[None]:
             self.comparisons[shard, name].add(FOUND, list(map(bytes.decode, members)))
             self.entry_counter.add(len(members))
+            yield from ()
+
+        [last] = yield from run_on(shard, [("ZRANGE", shard.prefix + name, -1, -1)])
+        if last:  # any later members are from writers
+            yield from scan_members(shard, name, (b"-", b"[" + last[0]), Pace(2500), note)
 
     def _entries(self, key: str, doc: Doc | None) -> dict[Entry, bytes]:
         """What the indexes should hold for a row: a member's score, or a bucket's copy."""
-        store = self.store
-        if doc is None:
-            return {}
-        entries = {entry: b"0" for entry in store.entries(key, doc) if entry[0] in self.sets}
-        entries |= {(name, key): text for name, _, text in store.copies_of({key: doc}) if name.startswith(self.buckets)}
-        if doc.deadline and not store.expires_natively:
-            entries[store.expiry, key] = b"%d" % doc.deadline
-        return entries
+        rows = {key: doc} if doc else {}
+        entries = {(name, member): b"0" for name, members in self.store.members(rows, self.sets) for member in members}
+        return entries | {(name, member): held for _, own in self._valued(rows) for name, member, held in own}
 
     def _examine(self, shard: Shard, name: str, items: list[Any]) -> Op[None]:
         suspects = dict.fromkeys((name, item) if isinstance(item, str) else item[:2] for item in items)

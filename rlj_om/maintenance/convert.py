@@ -15,7 +15,7 @@ from rlj_om.backends import keys
 from rlj_om.backends.buckets import BucketStore
 from rlj_om.backends.choice import indexes_for
 from rlj_om.backends.commands import Change, Commands, chunks
-from rlj_om.backends.pages import parse_page
+from rlj_om.backends.pages import models_of
 from rlj_om.backends.search import SearchStore
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import search_index
@@ -219,8 +219,7 @@ class _Copy:
         return self.verifying.count
 
     def _models(self, store: Store, docs: list[Doc]) -> list[Any]:
-        page = b",\n".join(doc.text for doc in docs)
-        return parse_page(store, page, lambda text: store.codec(self.table).parse(text, store.document_form))
+        return models_of(store, store.codec(self.table), docs)
 
     def _placed(self, rows: dict[str, Doc]) -> dict[Shard, list[str]]:
         places = defaultdict(list)

@@ -23,8 +23,9 @@ from rlj_om.maintenance.jobs import Counter, Problem, Progress, log
 from rlj_om.maintenance.resaving import Resaving, unnoted
 from rlj_om.maintenance.violations import broken_constraints, refusal_for
 from rlj_om.maintenance.walk import transform_rows
+from rlj_om.schema.defaults import indexed_default
 from rlj_om.schema.document import Doc
-from rlj_om.schema.fit import Fit, indexed_default, same_default
+from rlj_om.schema.fit import Fit, same_default, with_sparse
 from rlj_om.schema.record import FORMAT
 from rlj_om.schema.stored_fields import holders, widens
 from rlj_om.schema.table import Table
@@ -178,7 +179,7 @@ class Migration:
         due = unnoted(stored for field, stored in pairs if stored.default and not same_default(field, stored))
         if not (due := [field for field in due if field in fields]) or not self.others_write or self.walked:
             return False
-        return (yield from self.change(fields=tuple(replace(f, sparse=True) if f in due else f for f in fields)))
+        return (yield from self.change(fields=with_sparse(fields, due)))
 
     def _clear_away(self) -> Op[bool]:
         record = self.store.record

@@ -10,10 +10,11 @@ from rlj_om.errors import QueryError, SchemaError, StorageError
 from rlj_om.schema import document, reasons
 from rlj_om.schema.adapted import AdaptedCodec
 from rlj_om.schema.codec import Unfit
+from rlj_om.schema.defaults import as_data
 from rlj_om.schema.document import Doc, fields_in
 from rlj_om.schema.fit import Fit
 from rlj_om.schema.record import Data, Names, StoredField, leniently
-from rlj_om.schema.stored_fields import as_data, decoder, holders
+from rlj_om.schema.stored_fields import decoder, holders
 from rlj_om.write.intents import carried
 
 RowFunction = Callable[[dict[str, Any]], Mapping[str, Any]]

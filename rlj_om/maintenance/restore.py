@@ -3,7 +3,7 @@
 The rows keep the fields that the dump recorded. The models give the key prefixes, partitions, indexes and constraints.
 """
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from rlj_om.backends.commands import Change, Commands, chunks
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import search_index, set_up
 from rlj_om.catalog.row_counts import has_rows
-from rlj_om.catalog.scans import applying, run_on, where_allowed
+from rlj_om.catalog.scans import Ahead, applying, run_on, where_allowed
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import SchemaError, ServerError, StorageError, UnreachableError
 from rlj_om.maintenance import drop
@@ -26,14 +26,13 @@ from rlj_om.maintenance.resaving import give_defaults, lacks, unnoted
 from rlj_om.maintenance.violations import broken_constraints, refusal_for
 from rlj_om.schema import document
 from rlj_om.schema.document import Doc
-from rlj_om.schema.fit import Fit, agrees
+from rlj_om.schema.fit import Fit, agrees, with_sparse
 from rlj_om.schema.record import ILL_TYPED, Index, Rule, StoredField, TableRecord
 from rlj_om.schema.stored_fields import decoder
 from rlj_om.schema.table import Table
 from rlj_om.scripts.calls import ask, clock, run_commands
 from rlj_om.scripts.write_protocol import LARGE_ROW, WIDE_ROW
 from rlj_om.wire.effects import Op
-from rlj_om.wire.server import Call
 
 Pages = Callable[[], Iterator[tuple[int, list[bytes]]]]  # each a table's number in the dump, and some of its rows
 
@@ -70,10 +69,10 @@ class _Restore:
         self.moved = {item.record.prefix: item.table.prefix for item in dumped}
         self.stores: dict[int, Store] = {}
         self.problems: list[Problem] = []
-        self.sent: deque[Call] = deque()  # the batches that the server is applying
+        self.sent = Ahead(_AHEAD)
 
     def run(self) -> Op[dict[str, int]]:
-        catalog, self.stores, self.problems, self.sent = self.catalog, {}, [], deque()
+        catalog, self.stores, self.problems, self.sent = self.catalog, {}, [], Ahead(_AHEAD)
         catalog.forget()
         records = []
         for item in self.dumped:
@@ -87,7 +86,7 @@ class _Restore:
             raise
         except (SchemaError, ServerError):  # such as a full server. Half a table is of no use
             while self.sent:
-                yield from where_allowed(self._land())
+                yield from where_allowed(self.sent.finish())
             for store in self.stores.values():
                 yield from drop.remove(catalog, store, Counter(None, ""))
             raise
@@ -97,8 +96,7 @@ class _Restore:
         for item in self.dumped:
             while (latest := (yield from catalog.load(item.table.prefix))) and latest.record.closed:
                 rules = without(latest.record.rules, broken[item.number])
-                lacked = loaders[item.number].lacked
-                fields = tuple(replace(f, sparse=True) if f in lacked else f for f in latest.record.fields)
+                fields = with_sparse(latest.record.fields, loaders[item.number].lacked)
                 yield from catalog.change(latest, True, closed="", unproven=(), rules=rules, fields=fields)
         return {loader.store.name: loader.counter.count for loader in loaders.values()}
 
@@ -174,17 +172,11 @@ class _Restore:
             yield from catalog.tell_parent(parent, table)
         return store
 
-    def _land(self, but: int = 0) -> Op[None]:
-        while len(self.sent) > but:
-            yield from ask(self.catalog.server, self.sent.popleft())
-
     def _send(self, batches: Iterator[tuple[Shard, Commands]]) -> Op[None]:
-        """The next is made ready while the server applies those before."""
+        server = self.catalog.server
         for shard, commands in batches:
-            call = applying(shard, commands)
-            yield from self._land(but=_AHEAD)
-            self.sent.append(call)
-            yield from self.catalog.server.start(call)
+            yield from server.start(call := applying(shard, commands))
+            yield from self.sent.add(ask(server, call))
 
     def _fill(self, loaders: dict[int, "_Loader"]) -> Op[None]:
         server, now = self.catalog.server, 0
@@ -195,7 +187,7 @@ class _Restore:
                 yield from self._send(loader.batches(texts, now))
         for loader in loaders.values():
             yield from self._send(loader.entries.rest())
-        yield from self._land()
+        yield from self.sent.finish()
         for loader in loaders.values():
             for shard in loader.store.shards if loader.widest > WIDE_ROW else ():
                 yield from run_on(shard, [("HSET", shard.prefix + keys.META, "widest", loader.widest)], write=True)

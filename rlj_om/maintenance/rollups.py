@@ -3,13 +3,14 @@
 from collections import Counter as Tally
 from collections.abc import Iterable
 from decimal import Decimal, localcontext
+from itertools import groupby
 from typing import Any
 
 import msgspec
 
 from rlj_om.backends import keys
 from rlj_om.backends.store import Shard, Store
-from rlj_om.catalog.scans import STEP, run_on, scan_items
+from rlj_om.catalog.scans import STEP, Pace, run_on, scan_items, scan_members
 from rlj_om.catalog.tables import Catalog
 from rlj_om.maintenance import indexing
 from rlj_om.maintenance.jobs import Counter, Problem, Progress
@@ -66,22 +67,23 @@ class _Verification:
         self.wrong: bytes | None = None  # the first group whose totals are
 
     def run(self) -> Op[bytes | None]:
-        start = b"-"
-        while self.wrong is None:
-            [members] = yield from run_on(self.shard, [("ZRANGEBYLEX", self.entries, start, "+", "LIMIT", 0, STEP)])
-            if not members:
-                break
-            groups: dict[bytes, list[bytes]] = {}
-            for member in members:
-                groups.setdefault(_group_of(member), []).append(member)
-            [found] = yield from run_on(self.shard, [("HMGET", self.totals, *groups)])
-            for (name, own), totals in zip(groups.items(), found, strict=True):
-                (group := _Group(self.fields)).add(own)
-                if not group.agrees(name, totals):  # it may go on in the next page, or have been written since
-                    yield from self._confirm(name)
-            start = b"[" + _group_of(members[-1]) + b"\2"
+        groups: dict[bytes, _Group] = {}
+
+        def take(members: list[bytes]) -> Op[None]:
+            for name, own in groupby(members, _group_of):
+                groups.setdefault(name, _Group(self.fields)).add(own)
+            return self._compare({name: groups.pop(name) for name in list(groups)[:-1]})  # the last may go on
+
+        yield from scan_members(self.shard, self.name, (b"-", b"+"), Pace(STEP), take)
+        yield from self._compare(groups)
         yield from scan_items(self.shard, "HSCAN", self.name + keys.TOTALS, self._find_empty)
         return self.wrong
+
+    def _compare(self, groups: dict[bytes, _Group]) -> Op[None]:
+        [found] = (yield from run_on(self.shard, [("HMGET", self.totals, *groups)])) if groups else [[]]
+        for (name, group), totals in zip(groups.items(), found, strict=True):
+            if not group.agrees(name, totals):  # it may have been written since
+                yield from self._confirm(name)
 
     def _span(self, name: bytes) -> tuple[bytes, bytes]:
         return b"[" + name, b"(" + name + b"\2"
@@ -96,18 +98,20 @@ class _Verification:
     def _confirm(self, name: bytes) -> Op[None]:
         """A group that is written all the while is passed over. One that differs at every try is wrong."""
         for _ in range(_TRIES if self.wrong is None else 0):
-            group, (start, stop), seen = _Group(self.fields), self._span(name), set[Any]()
-            while True:
-                page = ("ZRANGEBYLEX", self.entries, start, stop, "LIMIT", 0, 4 * STEP)
-                totals, members = yield from run_on(self.shard, [("HGET", self.totals, name), page])
-                group.add(members)
-                seen.add(totals)
-                if len(members) < 4 * STEP:
-                    break
-                start = b"(" + members[-1]
-            if len(seen) > 1 or group.agrees(name, totals):
+            if not (yield from self._differs(name)):
                 return
         self.wrong = self.wrong if self.wrong is not None else name
+
+    def _differs(self, name: bytes) -> Op[bool]:
+        group, seen, pace = _Group(self.fields), set[Any](), Pace(4 * STEP, first=4 * STEP)
+
+        def take(members: list[bytes], totals: bytes | None) -> Op[None]:
+            group.add(members)
+            seen.add(totals)
+            yield from ()
+
+        yield from scan_members(self.shard, self.name, self._span(name), pace, take, ("HGET", self.totals, name))
+        return len(seen) == 1 and not group.agrees(name, seen.pop())
 
 
 def check_totals(catalog: Catalog, store: Store, repair: bool, progress: Progress | None) -> Op[list[Problem]]:

@@ -11,10 +11,10 @@ from rlj_om.expr.compile import converter, getter
 from rlj_om.maintenance.jobs import belongs
 from rlj_om.schema import document, kinds
 from rlj_om.schema.codec import Unfit
+from rlj_om.schema.defaults import as_data
 from rlj_om.schema.document import Doc
 from rlj_om.schema.fit import Fit
 from rlj_om.schema.record import Path, column, plain_of
-from rlj_om.schema.stored_fields import as_data
 from rlj_om.schema.table import Column, Table
 from rlj_om.write.intents import carried
 

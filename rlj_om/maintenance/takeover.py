@@ -8,7 +8,7 @@ from functools import partial
 
 from rlj_om.backends.commands import chunks
 from rlj_om.backends.hashes import HashStore
-from rlj_om.backends.pages import parse_page
+from rlj_om.backends.pages import models_of
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import set_up
 from rlj_om.catalog.scans import fetch_timed, run_on, scan_row_keys
@@ -87,8 +87,7 @@ class _Moving:
             self.counter.add(len(found))
 
     def _rows(self, found: dict[str, tuple[Doc, int]]) -> Iterable[tuple[str, Doc]]:
-        page = b",\n".join(doc.text for doc, _ in found.values())
-        models = parse_page(self.source, page, partial(self.codec.parse, form="shared"))
+        models = models_of(self.source, self.codec, [doc for doc, _ in found.values()])
         for (key, (old, deadline)), new in zip(found.items(), self.codec.encode(models, "exact"), strict=True):
             yield key, carried(self.codec, new, old, True, max(deadline, 0))
 

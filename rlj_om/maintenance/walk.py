@@ -12,7 +12,8 @@ from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.maintenance.jobs import BATCH, Counter, decode_together
 from rlj_om.plan.planner import slots_of
 from rlj_om.schema.document import Doc
-from rlj_om.schema.record import reader, tokenizer
+from rlj_om.schema.entries import members_of
+from rlj_om.schema.record import Index
 from rlj_om.wire.effects import Op
 from rlj_om.write.commit import Write
 from rlj_om.write.draft import Draft
@@ -116,14 +117,14 @@ class _Batch(Write):
 
 def _queue_unlisted_rows(store: Store) -> Op[None]:
     """Other writers' rows are in no index of ours."""
-    listed, read, token = store.index("order", store.key_path), reader(store.key_path), tokenizer(store.key_path)
+    listed = store.index("order", store.key_path)
     if listed and not (yield from search_index.may_have_foreign_rows(store)):
         return
 
     def queue(shard: Shard, rows: dict[str, Doc]) -> Op[None]:
         unlisted = {key: doc for key, doc in rows.items() if not (listed and store.is_indexed(doc))}
-        members = [f"{token(read(doc.data))}\0{key}" for key, doc in unlisted.items() if store.key_of(doc.data) == key]
-        if members:
+        own = {key: doc.data for key, doc in unlisted.items() if store.key_of(doc.data) == key}
+        if members := members_of(Index("order", (store.key_path,)), list(own), list(own.values())):
             yield from run_on(shard, [("ZADD", shard.prefix + _QUEUE, *(x for m in members for x in (0, m)))], True)
 
     yield from scan_rows(store, queue)

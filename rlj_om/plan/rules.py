@@ -1,11 +1,12 @@
 """Rewrite rules. Each is a function from a logical plan to one that gives the same rows with less work."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
+from functools import partial
 
 from msgspec.structs import replace
 
 from rlj_om.expr import nodes
-from rlj_om.expr.logic import combine, conjuncts, rejects_null
+from rlj_om.expr.logic import combine, conjuncts, implied, in_every_arm, rejects_null
 from rlj_om.expr.nodes import MIRROR, And, Compare, Exists, InQuery, Or, Predicate, sources_in
 from rlj_om.plan.logical import Filter, Join, Operator, Scan, Unary
 from rlj_om.plan.restrictions import restrictions
@@ -29,22 +30,24 @@ def _each_condition(tree: Operator, change: Callable[[Predicate, Conditions], It
 
 def local(source: Source, conditions: Iterable[Predicate]) -> Conditions:
     """The conditions that a row of the source alone decides."""
-    return tuple(c for c in conditions if sources_in(c) == {source} and not nodes.has_subquery(c))
+    return tuple(condition for condition in conditions if _if_local(source, condition))
 
 
-def _has(arm: Sequence[Predicate], test: Predicate) -> bool:
-    return test in arm or (isinstance(test, Compare) and Compare(MIRROR[test.op], test.right, test.left) in arm)
+def _if_local(source: Source, condition: Predicate) -> Predicate | None:
+    return condition if sources_in(condition) == {source} and not nodes.has_subquery(condition) else None
+
+
+def _alike(a: Predicate, b: Predicate) -> bool:
+    return a == b or (isinstance(a, Compare) and Compare(MIRROR[a.op], a.right, a.left) == b)
 
 
 def factor_or(tree: Operator) -> Operator:
     """`(k and a) or (k and b)` is `k and (a or b)`, where a join can see its key."""
 
     def factored(condition: Predicate, _: Conditions) -> list[Predicate]:
-        arms = [conjuncts([arm]) for arm in condition.parts] if isinstance(condition, Or) else [[]]
-        common = [test for test in arms[0] if all(_has(arm, test) for arm in arms[1:])]
-        if not common:
+        if not (isinstance(condition, Or) and (common := in_every_arm(condition, _alike))):
             return [condition]
-        rests = [[test for test in arm if not _has(common, test)] for arm in arms]
+        rests = [[t for t in conjuncts([arm]) if not any(_alike(t, c) for c in common)] for arm in condition.parts]
         return [*common, combine(Or, [combine(And, rest) for rest in rests])] if all(rests) else common
 
     return _each_condition(tree, factored)
@@ -56,11 +59,9 @@ def derive_filters_from_or(tree: Operator) -> Operator:
     def derived(condition: Predicate, _: Conditions) -> Iterable[Predicate]:
         yield condition
         sources = dict.fromkeys(map(nodes.source_in, nodes.columns_in(condition)))
-        if isinstance(condition, Or) and len(sources) > 1:
-            for source in sources:
-                arms = [local(source, conjuncts([arm])) for arm in condition.parts]
-                if all(arms):
-                    yield combine(Or, [combine(And, arm) for arm in arms])
+        for source in sources if isinstance(condition, Or) and len(sources) > 1 else ():
+            if own := implied(condition, partial(_if_local, source)):
+                yield own
 
     return _each_condition(tree, derived)
 

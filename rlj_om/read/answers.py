@@ -85,19 +85,29 @@ def _plans(catalog: Catalog, question: Question) -> Op[Plans]:
     return plans
 
 
-def _subquestion(query: Subquery, outer: Question, snapshot: Snapshot) -> Question:
-    spec = query.spec._replace(counting=True) if isinstance(query, Exists) else query.spec
-    return Question(spec, outer.params, True, query.offset, query.limit, None, snapshot)
+def _planned(
+    catalog: Catalog, question: Question, first: Callable[[Subquery, Question], Op[None]] | None = None
+) -> Op[tuple[Question, Plans, Snapshot]]:
+    """The question with its uncorrelated subqueries' results in it, its plans and its instant.
 
-
-def _after_subqueries(catalog: Catalog, question: Question, plans: Plans, snapshot: Snapshot) -> Op[Question]:
-    """The question with its uncorrelated subqueries' results in it. That can leave others uncorrelated."""
-    results, params = {}, list(question.params)
-    for query in plans.first:
-        inner = _subquestion(query, question, snapshot)
-        exists = isinstance(query, Exists)
-        results[query] = [True] * (yield from count(catalog, inner)) if exists else (yield from rows(catalog, inner))
-    return question._replace(spec=substituted(question.spec, results, params), params=params, snapshot=snapshot)
+    Those results can leave other subqueries uncorrelated. `first` is shown each one before it is run.
+    """
+    plans = yield from _plans(catalog, question)
+    snapshot = question.snapshot or Snapshot(catalog.server, plans.slots)
+    while plans.first:
+        results, params = {}, list(question.params)
+        for query in plans.first:
+            exists = isinstance(query, Exists)
+            spec = query.spec._replace(counting=True) if exists else query.spec
+            inner = Question(spec, question.params, True, query.offset, query.limit, None, snapshot)
+            yield from first(query, inner) if first else ()
+            results[query] = (
+                [True] * (yield from count(catalog, inner)) if exists else (yield from rows(catalog, inner))
+            )
+        spec = substituted(question.spec, results, params)
+        question = question._replace(spec=spec, params=params, snapshot=snapshot)
+        plans = yield from _plans(catalog, question)
+    return question, plans, snapshot
 
 
 def _root_parts(root: Fetch, flow: Flow) -> list[Part]:
@@ -200,14 +210,9 @@ def _run(plans: Plans, flow: Flow, answer: _Answer) -> Op[Plan]:
 
 def _attempt(catalog: Catalog, answer: _Answer, may_sweep: bool) -> Op[list[Shard]]:
     """Returns the shards with expired rows to clear away."""
-    question = answer.question
-    tracing.note_model(question.spec.root.table.name)
-    plans = yield from _plans(catalog, question)
+    tracing.note_model(answer.question.spec.root.table.name)
     answer.results, answer.count = [], 0
-    snapshot = question.snapshot or Snapshot(catalog.server, plans.slots)
-    while plans.first:
-        question = yield from _after_subqueries(catalog, question, plans, snapshot)
-        plans = yield from _plans(catalog, question)
+    question, plans, snapshot = yield from _planned(catalog, answer.question)
     lookups = Lookups(snapshot, _STREAMING if answer.streaming else _OTHERWISE)
     flow = Executor(lookups, question.params, question.offset, question.limit)
     flow.most_held = question.most_held
@@ -285,14 +290,13 @@ def count(catalog: Catalog, question: Question) -> Op[int]:
 
 
 def _explained(catalog: Catalog, question: Question, analyze: bool) -> Op[list[str]]:
-    plans, lines = (yield from _plans(catalog, question)), []
-    snapshot = question.snapshot or Snapshot(catalog.server, plans.slots)
-    while plans.first:
-        for query in plans.first:
-            inner = yield from _explained(catalog, _subquestion(query, question, snapshot), analyze)
-            lines += [f"First work out {wording.term(query)}", *(f"  {line}" for line in inner)]
-        question = yield from _after_subqueries(catalog, question, plans, snapshot)
-        plans = yield from _plans(catalog, question)
+    lines: list[str] = []
+
+    def describe(query: Subquery, inner: Question) -> Op[None]:
+        own = yield from _explained(catalog, inner, analyze)
+        lines.extend([f"First work out {wording.term(query)}", *(f"  {line}" for line in own)])
+
+    question, plans, snapshot = yield from _planned(catalog, question, describe)
     flow = Analyzer(Lookups(snapshot, _OTHERWISE), question.params, question.offset, question.limit)
     if not analyze:
         plan, _ = yield from _start(plans, flow, question.spec.counting, budget=0)

@@ -5,6 +5,7 @@ from typing import Any
 
 from rlj_om.backends.lookups import by_key_text
 from rlj_om.backends.store import Shard
+from rlj_om.expr.compile import Params
 from rlj_om.plan.bands import Groups
 from rlj_om.plan.steps import JoinStep
 from rlj_om.read import summaries
@@ -29,6 +30,20 @@ def _parts(candidates: list[Any]) -> Iterator[slice]:
     yield slice(start, None)
 
 
+def paired(
+    step: JoinStep, params: Params, left: list[Row], matches: list[Any], had: list[bool], last: bool
+) -> list[Row]:
+    """Each left row with those of its candidates that match. `had` is whether it has had any, and is kept up."""
+    if step.on:
+        on = step.on(params)
+        matches = [rows and on(row, rows) for row, rows in zip(left, matches, strict=True)]
+    if step.outer or step.one:
+        had[:] = [a or bool(b) for a, b in zip(had, matches, strict=True)]
+        if last and step.outer:
+            matches = [rows if matched else _NO_MATCH for matched, rows in zip(had, matches, strict=True)]
+    return [row + (match,) for row, rows in zip(left, matches, strict=True) for match in rows]  # noqa: RUF005
+
+
 def join(flow: Flow, step: JoinStep, left: list[Row], sink: Sink) -> Op[None]:
     params = flow.params
     keys = step.left_keys(params)(left)
@@ -40,15 +55,10 @@ def join(flow: Flow, step: JoinStep, left: list[Row], sink: Sink) -> Op[None]:
     def pair(groups: Groups, last: bool) -> Op[None]:
         candidates: list[Any] = [groups.get(key, ()) for key in keys]
         for part in _parts(candidates):
-            some, matches = left[part], candidates[part]
-            if step.on:
-                on = step.on(params)
-                matches = [rows and on(row, rows) for row, rows in zip(some, matches, strict=True)]
-            if step.outer or step.one:
-                found[part] = matched = [a or bool(b) for a, b in zip(found[part], matches, strict=True)]
-                if last and step.outer:
-                    matches = [rows if had else _NO_MATCH for had, rows in zip(matched, matches, strict=True)]
-            if joined := [row + (match,) for row, rows in zip(some, matches, strict=True) for match in rows]:  # noqa: RUF005
+            had = found[part]
+            joined = paired(step, params, left[part], candidates[part], had, last)
+            found[part] = had
+            if joined:
                 yield from sink(joined)
             if part.stop:
                 yield TURN

@@ -64,12 +64,11 @@ def attach(step: IncludePlan, params: Params, parents: list[Row], found: list[Ro
     """Gives each parent its related rows, and returns those that have includes of their own to load."""
     groups = by_key(found, [id(row[0]) for row in found], {})
     target, kept, done = step.target, [], 0
-    passes = [(key(params), descending) for key, descending in step.order]
+    passes = sorting.bound(step.order, params)
     for (parent,) in parents:
         own = groups.get(id(parent), [])
-        for key, descending in passes:
-            if len(own) > 1:
-                yield from sorting.sort(own, key, descending)
+        if len(own) > 1:
+            yield from sorting.sort(own, passes)
         if (done := done + len(own)) > sorting.RUN:
             done = 0
             yield TURN

@@ -8,7 +8,9 @@ from rlj_om.backends.store import Shard
 from rlj_om.catalog.tables import Catalog
 from rlj_om.expr.compile import Params
 from rlj_om.plan.steps import IncludePlan, JoinStep, Plans, Project, Sort
-from rlj_om.read import snapshot
+from rlj_om.read import snapshot, sorting
+from rlj_om.read.flow import by_key
+from rlj_om.read.joins import paired
 from rlj_om.read.nested import attach
 from rlj_om.schema import kinds
 from rlj_om.schema.document import Doc
@@ -42,9 +44,7 @@ def get(catalog: Catalog, table: Table, key: Any) -> Op[Sequence[Any] | None]:
     server, shard = catalog.server, store.shard_for(key)
     audits = server.start_audit(shard.slot)
     args = GetArguments(shard.packed, store.key_text(key), b"1" if audits else b"")
-    found = Row._make((yield from ask(server, Call(sources.GET, shard.prefix, args))))
-    if audits:
-        server.audited(shard.slot)
+    found = Row._make((yield from ask(server, Call(sources.GET, shard.prefix, args, True, audits))))
     text = found.doc
     if text and found.clock:
         catalog.expect_expiry(store, ((Doc(text).deadline or 0) - found.clock) / 1000)
@@ -65,19 +65,16 @@ def count(catalog: Catalog, plans: Plans, params: Params, any_row: bool) -> Op[i
         slots = {shard.slot: [other for other in named if other.slot == shard.slot] for shard in named}
     for slot, together in slots.items():
         request = CountRequest([shard.for_reading() for shard in together], counted, any_row, server.audit_due(slot))
-        calls.append((request, together, Call(sources.COUNT, together[0].prefix, [encode(request)])))
-        if len(slots) > 1:
-            yield from server.start(calls[-1][2])
+        calls.append(Call(sources.COUNT, together[0].prefix, [encode(request)], audits=request.audit))
+    yield from server.start_several(calls)
     total: int | None = 0
     due = []
-    for request, together, call in calls:
+    for together, call in zip(slots.values(), calls, strict=True):
         try:
             reply = Count._make((yield from ask(server, call)))
         except Retryable:  # running the plan mends it
             total = None
             continue
-        if request.audit:
-            server.audited(together[0].slot)
         together[-1].note_health(reply.health)
         due += [together[number - 1] for number in reply.due]
         total = None if total is None or reply.total is None else total + reply.total
@@ -91,7 +88,7 @@ def _call(plans: Plans, shard: Shard, params: Params, offset: int, limit: int | 
     access = plan.root.access
     if plans.named and access.naming and (command := access.naming(shard, params)):
         args = EqualArguments(encode(shard.for_reading()), b"1" if audit else b"")
-        return Call(sources.EQUAL, shard.prefix, [*args, *command])
+        return Call(sources.EQUAL, shard.prefix, [*args, *command], audits=audit)
     parts = access.ranked(params, offset, limit, True) if access.ranked else access.parts(params)
     if parts is None:
         return None
@@ -100,7 +97,7 @@ def _call(plans: Plans, shard: Shard, params: Params, offset: int, limit: int | 
         store, [path] = plan.children.join.store, plan.children.join.paths
         key = kinds.nearest(plan.root.store.key_kind, params[plan.children.key])
         request.children = Children(store.shards[0].for_reading(), store.equal(path, [key]), _EQUAL)
-    return Call(sources.LOOKUP, shard.prefix, [encode(request)], brief=not plans.fallback)
+    return Call(sources.LOOKUP, shard.prefix, [encode(request)], brief=not plans.fallback, audits=audit)
 
 
 def page(catalog: Catalog, plans: Plans, params: Params, offset: int, limit: int | None) -> Op[list[Any] | None]:
@@ -111,15 +108,13 @@ def page(catalog: Catalog, plans: Plans, params: Params, offset: int, limit: int
     if len(shards) != 1:
         return None
     [shard], server = shards, store.server
-    call = _call(plans, shard, params, offset, limit, audits := server.audit_due(shard.slot))
+    call = _call(plans, shard, params, offset, limit, server.audit_due(shard.slot))
     if call is None:
         return None
     try:
         found = Found._make((yield from ask(server, call)))
     except Retryable:  # running the plan mends it
         return None
-    if audits:
-        server.audited(shard.slot)
     shard.note_health(found.health)
     due = [shard] if found.due else []
     for other in plan.children.join.store.shards if plan.children else ():
@@ -144,8 +139,8 @@ def page(catalog: Catalog, plans: Plans, params: Params, offset: int, limit: int
             for row in rows:  # unless a page has left it out
                 yield from attach(step, params, [row], _joined(plan.children.join, params, row, found))
         elif isinstance(step, Sort):
-            for key, descending in () if in_order else step.order:
-                rows.sort(key=key(params), reverse=descending)
+            if not in_order:
+                yield from sorting.sort(rows, sorting.bound(step.order, params))
             rows = rows[offset - found.skipped :][:limit]
     return rows
 
@@ -155,7 +150,5 @@ def _joined(step: JoinStep, params: Params, left: tuple[Any, ...], found: Found)
     docs = b",\n".join(dict.fromkeys(found.children or ()))  # a stale entry names a row again
     rows = parse_page(step.store, without_expired(step.store, docs, found.clock), step.parse)
     rows = step.kept(params, rows)
-    [key] = step.left_keys(params)([left])
-    rows = [row for row, own in zip(rows, step.right_keys(params)(rows), strict=True) if own == key]
-    rows = step.on(params)(left, rows) if step.on else rows
-    return [(*left, row) for row in rows or [None] * step.outer]
+    groups, [key] = by_key(rows, step.right_keys(params)(rows), {}), step.left_keys(params)([left])
+    return paired(step, params, [left], [groups.get(key, ())], [False], last=True)

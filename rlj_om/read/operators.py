@@ -7,7 +7,7 @@ from rlj_om.plan.steps import Distinct, Filter, Group, Narrow, Project, Sort
 from rlj_om.read import sorting
 from rlj_om.read.flow import NO_CUTOFF, Flow, Row
 from rlj_om.read.snapshot import BUDGET
-from rlj_om.wire.effects import TURN, Op
+from rlj_om.wire.effects import TURN, Op, shorten
 
 
 def keep(flow: Flow, step: Filter, rows: list[Row]) -> Any:
@@ -40,29 +40,16 @@ def group(flow: Flow, step: Group, rows: list[Row]) -> list[Row]:
     return []
 
 
-def _sort(flow: Flow, step: Sort, rows: list[Row]) -> Op[None]:
-    for key, descending in step.order:
-        yield from sorting.sort(rows, key(flow.params), descending)
-
-
 def sort(flow: Flow, step: Sort, rows: list[Row]) -> Op[list[Row]]:
     held, need = flow.held.setdefault(step, []), flow.need if step.paged else None
     held += rows
     if need and len(held) >= (need if step.first_key and (need < BUDGET or flow.cutoff is NO_CUTOFF) else 2 * need):
-        yield from _sort(flow, step, held)
-        yield from _cut(held, need)
+        yield from sorting.sort(held, sorting.bound(step.order, flow.params))
+        yield from shorten(held, need, BUDGET)
         if step.first_key:
             flow.cutoff = step.first_key(flow.params)(held[-1])
     flow.holding(len(held))
     return []
-
-
-def _cut(rows: list[Any], length: int) -> Op[None]:
-    """Shortens a list, a few rows at a time, since freeing very many at once would hold an event loop."""
-    while len(rows) > length + BUDGET:
-        del rows[-BUDGET:]
-        yield TURN
-    del rows[length:]
 
 
 def release(flow: Flow, step: Group | Sort | Distinct, started_from: list[Row]) -> Op[list[Row]]:
@@ -77,7 +64,7 @@ def release(flow: Flow, step: Group | Sort | Distinct, started_from: list[Row]) 
         return rows
     if not (isinstance(step, Sort) and held):
         return []
-    yield from _sort(flow, step, held)
+    yield from sorting.sort(held, sorting.bound(step.order, flow.params))
     ordered: list[Row] = held[flow.offset : flow.need] if step.paged else held[:]
-    yield from _cut(held, 0)
+    yield from shorten(held, 0, BUDGET)
     return ordered

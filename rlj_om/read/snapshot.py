@@ -28,12 +28,11 @@ def _offset(position: bytes) -> int:
 
 
 class Request:
-    __slots__ = ("audits", "call", "reply", "slot")
+    __slots__ = ("call", "reply", "slot")
 
-    def __init__(self, slot: int, call: Call, audits: bool) -> None:
+    def __init__(self, slot: int, call: Call) -> None:
         self.slot = slot
         self.call = call
-        self.audits = audits
         self.reply: ReadReply | None = None
 
 
@@ -61,7 +60,7 @@ class Snapshot:
         for wire, shard in zip(wires, shards, strict=True) if first else ():
             wire["since"], wire["changes"] = self.positions[shard].decode(), len(self.changed.get(shard, ()))
         body = ReadRequest(wires, programs, options.pop("budget", BUDGET), self.server.audit_due(slot), **options)
-        request = Request(slot, Call(sources.READ, shards[0].prefix, [encode(body)], brief=False), body.audit)
+        request = Request(slot, Call(sources.READ, shards[0].prefix, [encode(body)], brief=False, audits=body.audit))
         self._first.setdefault(slot, request)
         if ahead:
             yield from self.server.start(request.call)
@@ -78,8 +77,6 @@ class Snapshot:
             shard.note_health(state.health)
             if state.wasted:
                 self.waste[shard.store] = (self.waste.get(shard.store, (0, 0))[0] + state.wasted, state.size or 0)
-        if request.audits:
-            self.server.audited(slot)
         if request is self._first[slot]:
             self.positions.update((shard, state.position) for shard, state in states.items())
             self._clocks[slot] = reply.clock

@@ -4,16 +4,29 @@ from bisect import bisect_right
 from collections.abc import Callable
 from typing import Any
 
+from rlj_om.expr.compile import Params
+from rlj_om.plan.steps import Sorter
 from rlj_om.wire.effects import TURN, Op
 
+Passes = list[tuple[Callable[[Any], Any], bool]]
 RUN = 8000  # rows that are sorted at once
 
 
-def sort(rows: list[Any], key: Callable[[Any], Any], descending: bool) -> Op[None]:
-    """In place, and stable. It sorts runs, cuts them all at the same keys, and merges the pieces between two cuts."""
-    if len(rows) <= RUN:
-        rows.sort(key=key, reverse=descending)
-        return
+def bound(order: Sorter, params: Params) -> Passes:
+    return [(key(params), descending) for key, descending in order]
+
+
+def sort(rows: list[Any], passes: Passes) -> Op[None]:
+    """In place, and stable."""
+    for key, descending in passes if len(rows) > 1 else ():
+        if len(rows) <= RUN:
+            rows.sort(key=key, reverse=descending)
+        else:
+            yield from _in_steps(rows, key, descending)
+
+
+def _in_steps(rows: list[Any], key: Callable[[Any], Any], descending: bool) -> Op[None]:
+    """It sorts runs, cuts them all at the same keys, and merges the pieces between two cuts."""
     if descending:  # reversing twice leaves ties in their order
         rows.reverse()
     runs, samples = [], []

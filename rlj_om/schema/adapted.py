@@ -86,7 +86,7 @@ class AdaptedCodec(Codec):
         """Gives the values the model's types and the table's defaults. Returns whether anything changed."""
         changed = False
         for edit in edits:
-            for holder in holders(data, edit.parent) if edit.parent else (data,):
+            for holder in holders(data, edit.parent):
                 if edit.name not in holder:
                     if edit.needed:
                         raise Unfilled(text, edit)

@@ -127,13 +127,18 @@ def _of_order(index: Index) -> Tokens:
     return lambda data: [field(data)]
 
 
+def members(tokens: Tokens, key: str, data: Data) -> list[str]:
+    """A row's members in an index. One that another writer gave a value of the wrong type has none."""
+    return [f"{token}\0{key}" for token in leniently(tokens, data) or ()]
+
+
 def members_of(index: Index, row_keys: list[str], rows: list[Data]) -> list[str]:
-    """The members of many rows. One that another writer gave a value of the wrong type has none."""
+    """The `members` of many rows, made a column at a time where that is quicker."""
     simple = index.form == "order" and len(index.paths) == 1 and not index.paths[0].many
     if simple and type(None) not in map(type, found := column(index.paths[0], rows)):
         return list(map("\0".join, zip(map(tokenizer(index.paths[0]), found), row_keys, strict=True)))
     tokens = tokens_of(index)
-    return [f"{t}\0{key}" for key, data in zip(row_keys, rows, strict=True) for t in leniently(tokens, data) or ()]
+    return [member for key, data in zip(row_keys, rows, strict=True) for member in members(tokens, key, data)]
 
 
 _FORMS: dict[Form, Callable[[Index], Tokens]] = {

@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any, get_type_hints
 
 from pydantic import BaseModel
-from pydantic.fields import FieldInfo
 from pydantic_core import PydanticUndefined
 
 from rlj_om.compat import core_schemas, pydantic_classes
 from rlj_om.errors import SchemaError
-from rlj_om.schema.document import dumps
+from rlj_om.schema.defaults import path_default
 from rlj_om.schema.options import Options, is_stored, options_of
 from rlj_om.schema.types import FieldType, describe, one_of
 
@@ -58,7 +57,7 @@ def _declared(model: type[BaseModel], name: str) -> Declared | None:
     if not pydantic_classes.is_resolved(model.model_fields[name]):
         completed(model)
     info = model.model_fields[name]
-    return Declared(options_of(info), type_of(model, name), _default_json(info))
+    return Declared(options_of(info), type_of(model, name), path_default(info))
 
 
 def _return_type(model: type[BaseModel], name: str) -> Any:
@@ -70,13 +69,3 @@ def _return_type(model: type[BaseModel], name: str) -> Any:
         return get_type_hints(getattr(getter, "fget", None) or getter.func)["return"]
     except NameError:  # it names, in quotes, a class that is local to a function
         return Any
-
-
-def _default_json(info: FieldInfo) -> str:
-    default = info.default
-    if default is PydanticUndefined or default in ([], {}, ()):
-        return "null"
-    try:
-        return dumps(default.model_dump() if isinstance(default, BaseModel) else default).decode()
-    except TypeError:  # it cannot be stored either
-        return "null"

@@ -1,12 +1,13 @@
 """How a model's fields compare with those in its table's record, and what the model may therefore do."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 from typing import TypeVar
 
 from msgspec.structs import replace
 
+from rlj_om.schema.defaults import indexed_default
 from rlj_om.schema.record import EACH, Index, Names, Path, Rule, StoredField, TableRecord
 from rlj_om.schema.stored_fields import DeclaredField, declared_fields, holds_whole_numbers, widens
 from rlj_om.schema.table import Table
@@ -52,6 +53,11 @@ def first_fields(table: Table, has_rows: bool, indexes: Iterable[Index] = ()) ->
     return tuple(fields)
 
 
+def with_sparse(fields: Fields, lacked: Collection[StoredField]) -> Fields:
+    """The fields, once it is known that rows may lack some of them."""
+    return tuple(replace(field, sparse=True) if field in lacked else field for field in fields)
+
+
 def same_default(field: DeclaredField, stored: StoredField) -> bool:
     """Whether the model gives the rows that lack the field the value that they have, if perhaps as a wider number."""
     defaults = (field.default, stored.default)
@@ -59,11 +65,6 @@ def same_default(field: DeclaredField, stored: StoredField) -> bool:
         with suppress(InvalidOperation):
             return len({Decimal(default.strip('"')) for default in defaults}) == 1
     return bool(field.default) and field.default == stored.default
-
-
-def indexed_default(field: StoredField) -> str:
-    """What an index must take a row that lacks the field to hold, as JSON."""
-    return "null" if field.default in ("", "[]", "{}") else field.default
 
 
 def agrees(item: Index | Rule, fields: Fields, defaults: bool = True) -> bool:

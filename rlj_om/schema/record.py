@@ -5,7 +5,7 @@ models that are newer than its own, or that it never imported.
 """
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
@@ -197,6 +197,32 @@ def plain_of(path: Path) -> Callable[[Any], Any]:
     return (lambda value: fold(plain(value))) if path.fold else plain
 
 
+def follow(
+    start: Any, steps: Sequence[str], member: Callable[[Any, int], Any], items: Callable[[Any], Iterable[Any]] = iter
+) -> list[Any]:
+    """The values at the end of a path, in a document or a model. A NULL on the way leads nowhere.
+
+    `member` takes a value and the number of a step, and `items` a value where the path goes into a list.
+    """
+    values = [start]
+    for number, step in enumerate(steps):
+        if step == EACH:
+            values = [item for value in values if value is not None for item in items(value)]
+        else:
+            values = [member(value, number) for value in values if value is not None]
+    return values
+
+
+def follow_leniently(data: Data, steps: Sequence[str], lone: bool) -> list[Any]:
+    """`follow`, in a document of any shape, less the NULLs. With `lone`, a value may stand in place of a list."""
+
+    def member(value: Any, number: int) -> Any:
+        return value.get(steps[number]) if isinstance(value, dict) else None
+
+    found = follow(data, steps, member, lambda value: value if isinstance(value, list | tuple) else [value] * lone)
+    return [value for value in found if value is not None]
+
+
 @lru_cache(maxsize=4096)
 def reader(path: Path) -> Callable[[Data], Any]:
     """A function from a document to the plain value at `path`, or to the list of them."""
@@ -208,15 +234,11 @@ def reader(path: Path) -> Callable[[Data], Any]:
         value = data.get(first, first_default)
         return None if value is None else plain(value)
 
+    def member(value: Data, number: int) -> Any:
+        return value.get(path.steps[number], defaults[number])
+
     def nested(data: Data) -> Any:
-        values: list[Any] = [data]
-        for step, default in zip(path.steps, defaults, strict=True):
-            if step == EACH:
-                values = [item for value in values for item in value]
-            else:
-                values = [value.get(step, default) for value in values]
-            values = [value for value in values if value is not None]
-        found = list(map(plain, values))
+        found = [plain(value) for value in follow(data, path.steps, member) if value is not None]
         return found if path.many else next(iter(found), None)
 
     def composite(data: Data) -> Any:

@@ -5,11 +5,9 @@ A type is a kind's name, `object` for an embedded model, or `list[...]` of one o
 
 import base64
 import ipaddress
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime, time
-from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
@@ -19,15 +17,13 @@ from pydantic.fields import FieldInfo
 
 from rlj_om.compat import core_schemas
 from rlj_om.schema import kinds
-from rlj_om.schema.document import dumps
+from rlj_om.schema.defaults import constant_default
 from rlj_om.schema.options import is_stored
-from rlj_om.schema.record import ILL_TYPED, Data, Names, StoredField
+from rlj_om.schema.record import EACH, ILL_TYPED, Data, Names, StoredField, follow_leniently
 from rlj_om.schema.table import Table
 from rlj_om.schema.types import FieldType
 
 Convert = Callable[[Any], Any]
-
-_EMPTY = (list, dict, set, frozenset, tuple, deque, str, bytes, int, float, bool, Decimal)
 
 
 @dataclass(frozen=True)
@@ -72,7 +68,7 @@ def declared_fields(table: Table) -> list[DeclaredField]:
             DeclaredField(
                 names,
                 f"list[{leaf}]" if column.path.steps[-1] != names[-1] else leaf,
-                default="" if is_key else _constant_default(info),
+                default="" if is_key else constant_default(info),
                 required=is_key or info.is_required(),
                 custom=column.reshaped,
                 computed=computed[names[:-1]] or bool(info.validate_default),
@@ -93,34 +89,6 @@ def aliases_of(info: FieldInfo) -> tuple[str, ...]:
     """The other names under which the model accepts a field."""
     alias = info.validation_alias
     return tuple(name for name in (alias.choices if isinstance(alias, AliasChoices) else [alias]) if type(name) is str)
-
-
-def _constant_default(info: FieldInfo) -> str:
-    if not _is_constant(info):
-        return ""
-    try:
-        return dumps(as_data(info.get_default(call_default_factory=True))).decode()
-    except (TypeError, ValueError):  # it cannot be stored either
-        return ""
-
-
-def _is_constant(info: FieldInfo) -> bool:
-    factory: Any = info.default_factory
-    if factory is None or factory in _EMPTY:
-        return not info.is_required()
-    if isinstance(factory, type) and issubclass(factory, BaseModel):
-        return all(map(_is_constant, factory.model_fields.values()))
-    code = getattr(factory, "__code__", None)  # a function that names nothing, such as `lambda: ["a"]`
-    return code is not None and not (code.co_names or code.co_freevars or code.co_varnames)
-
-
-def as_data(value: Any) -> Any:
-    """A value with dicts in place of its embedded models."""
-    if isinstance(value, BaseModel):
-        return value.model_dump(by_alias=False)
-    if isinstance(value, dict):
-        return {name: as_data(item) for name, item in value.items()}
-    return list(map(as_data, value)) if isinstance(value, list | tuple) else value
 
 
 # Changes of type
@@ -178,14 +146,12 @@ def _in_lists(convert: Convert, value: Any) -> Any:
 # Documents without a model
 
 
-def holders(data: Data, parent: Names) -> Iterator[Data]:
+def holders(data: Data, parent: Names) -> list[Data]:
     """The objects at these names in a document, through any lists."""
-    level: list[Any] = [data]
-    for name in parent:
-        values = [holder.get(name) for holder in level]
-        level = [item for value in values for item in (value if isinstance(value, list | tuple) else [value])]
-        level = [item for item in level if isinstance(item, dict)]
-    return iter(level)
+    if not parent:
+        return [data]
+    found = follow_leniently(data, [step for name in parent for step in (name, EACH)], lone=True)
+    return [item for item in found if isinstance(item, dict)]
 
 
 def _datetime(value: Any) -> datetime:
@@ -210,7 +176,7 @@ def decoder(fields: tuple[StoredField, ...]) -> Callable[[Data], Data]:
 
     def decode(data: Data) -> Data:
         for names, convert in typed:
-            for holder in holders(data, names[:-1]) if len(names) > 1 else (data,):
+            for holder in holders(data, names[:-1]):
                 try:
                     holder[names[-1]] = _in_lists(convert, holder[names[-1]])
                 except (KeyError, *ILL_TYPED):

@@ -26,6 +26,8 @@ def ask(server: Server, call: Call) -> Op[list[Any]]:
     while True:
         reply: list[Any] = yield from server.finish(call)
         if reply[0] == b"ok" or reply[0] == b"stale":
+            if call.audits:
+                server.audited(server.slot(call.home))
             return reply
         status, key, detail = (item.decode(errors="replace") for item in reply)
         if status != "wait":

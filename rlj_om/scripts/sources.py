@@ -17,9 +17,15 @@ _INCLUDE = re.compile(r"^( *)--#include (\w+)$", re.MULTILINE)
 _PROTOCOL = re.compile(r"^--#(arguments|record|constants) ([\w ]+)$", re.MULTILINE)
 
 
+def _literal(value: object) -> str:
+    return f"{{ {', '.join(map(repr, value))} }}" if isinstance(value, tuple) else repr(value)
+
+
 def _declaration(directive: str, name: str) -> str:
     if directive == "constants":
-        return " ".join(f"local {constant} = {getattr(write_protocol, constant)!r}" for constant in name.split())
+        return " ".join(
+            f"local {constant} = {_literal(getattr(write_protocol, constant))}" for constant in name.split()
+        )
     fields = (getattr(read_protocol, name, None) or getattr(write_protocol, name))._fields
     if directive == "arguments":
         return f"local REST, {', '.join(fields)} = {len(fields) + 1}, unpack(ARGV, 1, {len(fields)})"

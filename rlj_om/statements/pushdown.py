@@ -4,10 +4,9 @@ It is given a superset of those that count, and applies every condition itself. 
 on it alone, and through the keys of the tables that it is joined to.
 """
 
-import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial
 from typing import Any, NamedTuple
 
 from rlj_om.api.expressions import Condition, Expr
@@ -114,8 +113,7 @@ def _parts(condition: Node | None) -> Iterator[Node]:
     """Its conjuncts, and what all the arms of an OR among them have in common."""
     for node in conjuncts(condition):
         yield node
-        first, *others = map(conjuncts, node.args) if node.op == "or" else [[]]
-        yield from (part for part in first if all(any(same(part, own) for own in arm) for arm in others))
+        yield from queries.in_every_arm(node)
 
 
 # Columns of subqueries
@@ -152,7 +150,7 @@ def _filter(test: _Test, reads: dict[Source, Read]) -> None:
             usable = {column: origin for column, origin in origins.items() if origin in read.narrowable}
             fields = {column: read.fields[origin] for column, origin in usable.items()}
             strict = outer in test.padded or outer is not source
-            if (condition := _implied(test.node, fields, strict)) is not None:
+            if (condition := queries.implied(test.node, partial(_translated, fields, strict))) is not None:
                 read.query, read.filtered = read.query.where(condition), True
                 own = {column: read.narrowable[origin] for column, origin in usable.items()}
                 read.share = _shares(read.share, _share(test.node, own))
@@ -160,13 +158,8 @@ def _filter(test: _Test, reads: dict[Source, Read]) -> None:
                 read.residue.append(test.node)
 
 
-def _implied(node: Node, fields: dict[Column, Expr], strict: bool) -> Condition | None:
-    """A condition on these fields alone that holds wherever the node does. If `strict`, it never holds of NULLs."""
-    if node.op in ("and", "or"):
-        parts = [part for part in (_implied(arg, fields, strict) for arg in node.args) if part is not None]
-        if not parts or (node.op == "or" and len(parts) < len(node.args)):
-            return None
-        return reduce(operator.and_ if node.op == "and" else operator.or_, parts)
+def _translated(fields: dict[Column, Expr], strict: bool, node: Node) -> Condition | None:
+    """The node as a condition on these fields alone, if it is one. If `strict`, it must never hold of NULLs."""
     try:
         require(not has_subquery(node))
         condition = Translator(fields.get).condition(node)

@@ -17,11 +17,13 @@ from rlj_om.read.flow import Sink as Sink
 from rlj_om.read.flow import TooManyRows as TooManyRows
 from rlj_om.read.flow import collector as collector
 from rlj_om.read.snapshot import Snapshot
+from rlj_om.statements.tree import Node, same
 from rlj_om.transactions.block import Block as Block
 from rlj_om.transactions.block import current as current
 from rlj_om.transactions.session import frozen, unordered
 from rlj_om.wire.effects import Emit, Op
 
+_CONNECTIVES: dict[str, type[nodes.And | nodes.Or]] = {"and": nodes.And, "or": nodes.Or}
 MOST_HELD = 250_000  # rows that the planner may sort, group or join in memory. SQLite has files for more
 
 Instant = Snapshot | None
@@ -36,6 +38,23 @@ def check(query: Rows[Any]) -> None:
 def rejects_null(condition: Condition) -> bool:
     """Whether it cannot be true where all of its fields are NULL."""
     return any(logic.rejects_null(condition._node, source) for source in nodes.sources_in(condition._node))
+
+
+def _skeleton(node: Node) -> Any:
+    """Its ANDs and ORs as the planner has them, round its other conditions as they are."""
+    kind = _CONNECTIVES.get(node.op)
+    return logic.combine(kind, map(_skeleton, node.args)) if kind else node
+
+
+def in_every_arm(node: Node) -> list[Node]:
+    """The plain conditions that all the arms of an OR have."""
+    return [part for part in logic.in_every_arm(_skeleton(node), same) if isinstance(part, Node)]
+
+
+def implied(node: Node, usable: Callable[[Node], Condition | None]) -> Condition | None:
+    """A condition that holds wherever the node does, made only of what `usable` gives for its parts."""
+    found = logic.implied(_skeleton(node), lambda part: None if (own := usable(part)) is None else own._node)
+    return None if found is None else Condition(found)
 
 
 def size(model: Any) -> Op[int]:

@@ -66,8 +66,7 @@ def _run(
     for numbers in slots.values():
         request = TransactionRequest([parts[number][1] for number in numbers], **options)
         calls.append(Call(script, parts[numbers[0]][0].prefix, [encode(request)]))
-        if len(slots) > 1:
-            yield from server.start(calls[-1])
+    yield from server.start_several(calls)
     results: list[Any] = [None] * len(parts)
     for numbers, call in zip(slots.values(), calls, strict=True):
         outcome = yield from outcome_of(server, call)

@@ -121,6 +121,14 @@ Effect = Exchange | Sleep | Emit | Merge | Compute | Turn
 Op = Generator[Effect, None, T]
 
 
+def shorten(held: list[Any], length: int, at_once: int) -> Op[None]:
+    """Cuts a list to a length, a few items at a time, since freeing very many at once would hold an event loop."""
+    while len(held) > length + at_once:
+        del held[-at_once:]
+        yield TURN
+    del held[length:]
+
+
 def stepping(op: Op[T], step: Callable[..., Effect]) -> Op[T]:
     """The same operation, resumed each time through `step(function, argument)`."""
     error = None

@@ -41,13 +41,16 @@ class Script:
 class Call:
     """A script to run where the keys that start with `home` live."""
 
-    __slots__ = ("args", "brief", "exchange", "home", "script")
+    __slots__ = ("args", "audits", "brief", "exchange", "home", "script")
 
-    def __init__(self, script: Script, home: str, args: Sequence[Any], brief: bool = True) -> None:
+    def __init__(
+        self, script: Script, home: str, args: Sequence[Any], brief: bool = True, audits: bool = False
+    ) -> None:
         self.script = script
         self.home = home
         self.args = args
         self.brief = brief  # False if it may keep the server busy for milliseconds
+        self.audits = audits  # it looks at the eviction policy
         self.exchange: Exchange | None = None
 
     def command(self, by_source: bool = False) -> tuple[Any, ...]:
@@ -199,28 +202,27 @@ class Server:
             owners[first : last + 1] = [self._nodes[address]] * (last + 1 - first)
         return owners
 
+    def _repeat(self, ask: Callable[[], Op[Exchange]], settles: Callable[[Exception], bool], home: str) -> Op[Exchange]:
+        """Asks until there is an answer, or an error that `settles` the question."""
+        attempts = _Attempts(self.seed, self.seed.sentinel)
+        while (error := (exchange := (yield from ask())).error) and not settles(error):
+            if not (pause := attempts.pause(exchange.endpoint, error)):
+                raise self.explain(exchange.endpoint, error, home, unsure=False)
+            yield pause
+        return exchange
+
     def open(self, home: str = "") -> Op[None]:
         """Learns what kind of server this is. `home` names the keys that are wanted, for an error."""
-        attempts = _Attempts(self.seed, self.seed.sentinel)
-        while True:
-            exchange = yield from self._discover(home)
-            if self.known or not exchange.error:
-                return
-            if not (pause := attempts.pause(exchange.endpoint, exchange.error)):
-                raise self.explain(exchange.endpoint, exchange.error, home, unsure=False)
-            yield pause
+        yield from self._repeat(lambda: self._discover(home), lambda _: self.known, home)
 
     def direct(self, *command: Any) -> Op[Exchange]:
         """A command that scripts may not run, on a server that is not a cluster. The caller looks at a refusal."""
-        attempts = _Attempts(self.seed, self.seed.sentinel)
-        while True:
-            exchange = Exchange(self.seed, command)
-            yield exchange
-            if not exchange.error or failures.is_refusal(exchange.error):
-                return exchange
-            if not (pause := attempts.pause(self.seed, exchange.error)):
-                raise self.explain(self.seed, exchange.error, "", unsure=False)
-            yield pause
+
+        def ask() -> Op[Exchange]:
+            yield (exchange := Exchange(self.seed, command))
+            return exchange
+
+        return self._repeat(ask, failures.is_refusal, "")
 
     def _exchange(self, call: Call, wait: bool, by_source: bool = False) -> Exchange:
         node = self.owner(call.home)
@@ -230,6 +232,11 @@ class Server:
     def start(self, call: Call) -> Op[None]:
         """Sends a call without waiting, so that the server works while we do."""
         yield self._exchange(call, wait=False)
+
+    def start_several(self, calls: Sequence[Call]) -> Op[None]:
+        """So that their nodes work at once. A lone call is quicker sent when its reply is wanted."""
+        for call in calls if len(calls) > 1 else ():
+            yield from self.start(call)
 
     def finish(self, call: Call) -> Op[Any]:
         """The reply to a call, which is sent now if it was not started."""

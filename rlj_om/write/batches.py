@@ -15,7 +15,7 @@ from rlj_om.schema.document import Doc
 from rlj_om.schema.table import Table
 from rlj_om.scripts.calls import Retryable
 from rlj_om.wire import collector
-from rlj_om.wire.effects import TURN, Op
+from rlj_om.wire.effects import Op, shorten
 from rlj_om.write import expiry, hot_rows, limits, one_row
 from rlj_om.write.commit import Carrier, Write, aside
 from rlj_om.write.encoding import encoded
@@ -132,10 +132,7 @@ class Portions:
 
 
 def let_go(held: list[Any]) -> Op[None]:
-    """Empties a list a batch at a time, since freeing many rows at once would hold an event loop."""
-    while held:
-        del held[-BATCH:]
-        yield TURN
+    return shorten(held, 0, BATCH)
 
 
 def place_of(store: Store, table: Table, value: Any) -> Shard | None:

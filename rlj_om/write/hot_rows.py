@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from rlj_om.backends.pages import parse_page
+from rlj_om.backends.pages import models_of
 from rlj_om.backends.store import Store
 from rlj_om.errors import ServerError
 from rlj_om.schema.document import Doc
@@ -92,12 +92,11 @@ class Chain(Update):
         if self.by_query:
             return
         read = {id(update.model): (update.model, update.origin) for update in self.updates if update.origin}
-        page, form = b",\n".join([doc.text for _, doc in read.values()]), self.store.document_form
-        rows = dict(zip(read, parse_page(self.store, page, lambda text: self.codec.parse(text, form)), strict=True))
+        rows = dict(zip(read, models_of(self.store, self.codec, [doc for _, doc in read.values()]), strict=True))
         for update in self.updates:
             if update.origin:
                 rows[id(update.model)].__dict__.update(update.changes)
-        docs = self.codec.encode(list(rows.values()), form) if rows else []
+        docs = self.codec.encode(list(rows.values()), self.store.document_form) if rows else []
         self._remembered = [(model, doc) for (model, _), doc in zip(read.values(), docs, strict=True)]
 
     def settle(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from rlj_om.backends.pages import parse_page
+from rlj_om.backends.pages import models_of
 from rlj_om.backends.store import Store
 from rlj_om.errors import ConflictError, DeletedError, NotFoundError, SchemaError, StorageError, UniqueError
 from rlj_om.expr.compile import getter
@@ -120,8 +120,7 @@ class Intent:  # not an ABC, which would make isinstance() slow
         return document.with_field_deadlines(doc, declared | doc.field_deadlines | asked)
 
     def _parse(self, doc: Doc) -> Any:
-        codec, form = self.codec, self.store.document_form
-        return parse_page(self.store, doc.text, lambda text: codec.parse(text, form))[0]
+        return models_of(self.store, self.codec, [doc])[0]
 
     def _differ(self, a: Doc, b: Doc, columns: Collection[Column]) -> Column | None:
         """A column in which the rows differ. Equal values can be spelt in different ways."""

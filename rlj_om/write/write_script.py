@@ -104,7 +104,7 @@ class WriteScript:
     def _pack(self, script: Script) -> Call:
         request = write_protocol.encode(self.request)
         args = (request, self._packed) if self._packed else Texts((request, *self._after_request()))
-        self.call = Call(script, next(iter(self.shards)).prefix, args)
+        self.call = Call(script, next(iter(self.shards)).prefix, args, audits=self.request.audit)
         return self.call
 
     def _after_request(self) -> Words:
@@ -118,8 +118,6 @@ class WriteScript:
         """Nothing if every belief held and the commands were run; otherwise what stopped it."""
         assert self.call, "it must be sealed first"
         outcome, shards = (yield from outcome_of(server, self.call)), list(self.shards)
-        if self.request.audit:
-            server.audited(shards[0].slot)
         findings: Findings = {}
         for number, name, value in outcome.results:
             setattr(findings.setdefault(shards[number - 1], Finding()), name.decode(), value)
@@ -144,8 +142,7 @@ def outcome_of(server: Server, call: Call) -> Op[Outcome]:
 def run_together(server: Server, several: Iterable[WriteScript], most: int) -> Op[Findings]:
     """Runs scripts that change no row, each in its own slot."""
     started, findings = list(several), Findings()
-    for script in started:
-        yield from server.start(script.seal(server, most))
+    yield from server.start_several([script.seal(server, most) for script in started])
     for script in started:
         findings |= yield from script.finish(server)
     return findings

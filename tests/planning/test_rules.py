@@ -78,6 +78,10 @@ def test_an_or_over_two_tables_gives_each_a_filter_that_it_implies():
         "      Scan Farm, keeping those where (Farm.name == ? or Farm.name == ?)",
         "      Scan Goat",
     ]
+    nested = ((Goat.kg > 1) & ((Farm.name == "a") | ((Farm.id == 1) & (Goat.kg < 9)))) | (Farm.town == "b")
+    assert rewritten(Farm.find().join(Goat).where(nested), rules.rewrite)[-2] == (
+        "      Scan Farm, keeping those where (Farm.name == ? or Farm.id == ? or Farm.town == ?)"
+    )
 
 
 def test_in_becomes_exists_where_listing_the_values_would_cost_more():

@@ -16,6 +16,6 @@ def test_it_is_stable(monkeypatch, count, values, descending):
     draw = random.Random(count).randrange
     rows = [(draw(values), number) for number in range(count)]
     expected = sorted(rows, key=itemgetter(0), reverse=descending)
-    turns = list(sorting.sort(rows, itemgetter(0), descending))
+    turns = list(sorting.sort(rows, [(itemgetter(0), descending)]))
     assert rows == expected
     assert len(turns) >= (count - 1) // 64

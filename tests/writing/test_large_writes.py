@@ -1,5 +1,7 @@
 """The limit on one atomic write, and the batched ways round it."""
 
+from contextlib import nullcontext
+
 import pytest
 
 from rlj_om import Field, ForeignKeyError, LimitError, StorageError, UniqueError, transaction
@@ -118,3 +120,20 @@ def test_a_long_update_that_fails_in_a_transaction_leaves_none_of_its_writes(eac
             Row.find().sort_by("id").update(stock=Row.stock - 1)
         Row(id=-1, stock=1).save()
     assert Row.find(Row.stock == 1).count() == 1101
+
+
+@pytest.mark.parametrize("on_delete", ["cascade", "restrict"])
+def test_many_parents_whose_children_share_their_keys(each_backend, on_delete):
+    Base = each_backend.base()
+
+    class User(Base):
+        id: int = Field(primary_key=True)
+
+    class Badge(Base):
+        userid: int = Field(primary_key=True, foreign_key=User.id, on_delete=on_delete)
+
+    User.add(User(id=n) for n in range(1200))
+    Badge.add(Badge(userid=n) for n in range(1200))
+    with pytest.raises(ForeignKeyError) if on_delete == "restrict" else nullcontext():
+        User.find().delete()
+    assert User.find().count() == Badge.find().count() == (1200 if on_delete == "restrict" else 0)

@@ -4,6 +4,7 @@ from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
+from pydantic import AliasChoices
 
 import rlj_om
 from rlj_om import Field, QueryError, Rel, UniqueError, relation, transaction
@@ -171,3 +172,20 @@ def test_what_is_no_related_row_is_refused(office):
         with pytest.raises(QueryError, match=r"Invoice\."):
             office.Invoice(**values)
     assert office.Invoice.model_validate({"lines": [{}]}).model_dump() == {"id": None, "ownerid": None}
+
+
+@pytest.mark.parametrize("alias", ["ownerId", AliasChoices("ownerId", "owner_id")])
+def test_a_parent_gives_its_key_to_a_field_with_an_alias(each_backend, alias):
+    Base = each_backend.base()
+
+    class User(Base):
+        id: int = Field(primary_key=True)
+
+    class Invoice(Base):
+        ownerid: int = Field(foreign_key=User.id, validation_alias=alias)
+        owner: Rel[User] = relation()
+
+    assert Invoice.get(Invoice(owner=User(id=7).save()).save().pk).ownerid == 7
+    for name in ("ownerid", "ownerId"):
+        with pytest.raises(QueryError, match="different rows"):
+            Invoice(owner=User(id=7), **{name: 8})

@@ -2,6 +2,7 @@
 --
 -- `rlj:logs` lists the logs by the time at which they expire. `rlj:logged` queues stretches of them,
 -- scored by the bytes logged so far; each is "<bytes> <time> <id after its end> <log>".
+--#include memory
 
 local MOST_BYTES = 64 * 2 ^ 20
 local UNKNOWN_BYTES = 8 * 2 ^ 20 -- where a host does not tell its memory
@@ -15,11 +16,6 @@ local function chosen(places)
     end
   end
   return places[#places]
-end
-
-local function memory()
-  local used, limit = tostring(redis.pcall('INFO', 'memory')):match('\nused_memory:(%d+).*\nmaxmemory:(%d+)')
-  return tonumber(used or ''), tonumber(limit or '')
 end
 
 -- The bytes that the logs may take: a twentieth of maxmemory, and a quarter of what the data leaves free.

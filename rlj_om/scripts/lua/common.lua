@@ -34,12 +34,10 @@ end
 
 -- An allkeys policy would evict rows and indexes separately. A host may block INFO; then we cannot know.
 local function audit()
-  local memory = redis.pcall('INFO', 'memory')
-  if type(memory) == 'string' and not memory:find('\nmaxmemory:0\r', 1, true) then
-    local policy = memory:match('\nmaxmemory_policy:(allkeys[%w-]*)')
-    if policy then
-      stop('evicts', '', policy)
-    end
+  --#include memory
+  local _, limit, policy = memory()
+  if limit ~= 0 and policy and policy:find('^allkeys') then
+    stop('evicts', '', policy)
   end
 end
 

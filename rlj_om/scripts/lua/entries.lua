@@ -3,6 +3,7 @@
 -- The tokens here are only guesses at those of schema/kinds.py and schema/entries.py. Each is looked up, and a
 -- row has no other entry than the one that is found. If one is not there, the client reads the row after all.
 -- backends/recipes.py describes an index.
+--#include number_token
 
 local function number_text(number)
   local text = number % 1 == 0 and string.format('%.0f', number)
@@ -13,19 +14,6 @@ local function number_text(number)
     end
   end
   return text
-end
-
-local function number_token(value)
-  local text = type(value) == 'number' and number_text(value) or value
-  local sign, integer, fraction, power = text:match('^(-?)(%d+)%.?(%d*)[eE]?(.*)')
-  local zeros, digits = (integer .. fraction):match('^(0*)(.-)0*$')
-  local exponent = #integer - #zeros - 1 + (tonumber(power) or 0)
-  if digits == '' then
-    return 'o'
-  elseif sign == '' then
-    return 'p' .. string.char(80 + exponent) .. digits
-  end
-  return 'n' .. string.char(80 - exponent) .. digits:gsub('.', function(digit) return 9 - digit end) .. '~'
 end
 
 -- Since 1970, from seconds or from ISO text.
@@ -56,7 +44,7 @@ local function token(field, value)
   elseif kind == 'date' then
     value = microseconds(value) / 864e8 + 719163
   end
-  return number_token(value)
+  return number_token(type(value) == 'number' and number_text(value) or value)
 end
 
 local function descending(field, value)

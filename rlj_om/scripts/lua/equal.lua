@@ -16,7 +16,7 @@ local function from_sorted_set(shard, members)
       return nil
     end
   end
-  return members[1] and table.concat(present(fetch(shard, keys_of(members), 1, #members)), ',\n') or ''
+  return page_of(shard, keys_of(members))
 end
 
 return answer(function()

@@ -29,14 +29,15 @@ local function is_countable(shard)
   return not has_expired_rows(shard) and table_size(shard) and not shard.mute
 end
 
--- Whether a sorted set has one entry for each row, and no other. Another library's row has none, and one of
--- ours that it has changed or deleted leaves an entry behind, which shows in the set's size.
+-- Whether a sorted set has one entry for each row, and no other.
 -- `unread` is about how many rows the caller's answer rests on without its fetching them.
 local function is_exact(shard, index, unread)
-  return is_countable(shard)
-    and none_lapsed(shard, unread)
-    and call('ZLEXCOUNT', shard.prefix .. index, '-', '+') == table_size(shard)
-    and not (shard.search and search().more_than(shard, { query = 'ismissing(@ours)' }, 0))
+  if not (is_countable(shard) and none_lapsed(shard, unread)) then
+    return false
+  elseif shard.search then
+    return search().lists_all(shard, shard.prefix .. index)
+  end
+  return call('ZLEXCOUNT', shard.prefix .. index, '-', '+') == table_size(shard)
 end
 
 local function span_size(key, low, high)

@@ -11,10 +11,10 @@ local searching
 local function search()
   if not searching then
     --#include search_index
-    searching = { indexed = indexed, more_than = more_than, matches = matches }
+    searching = { indexed = indexed, lists_all = lists_all, matches = matches }
     function searching.define()
       --#include sift
-      searching.close, searching.define = close, nil
+      searching.define = nil
     end
   end
   return searching

@@ -53,7 +53,6 @@ function size.range(shard, part)
 end
 
 -- The token of a key that a prefetch found: text without control characters, or a whole number.
--- It must agree with text_token and number_token in schema/kinds.py.
 local function token_of(part, i)
   if part.tokens then
     return part.tokens[i]
@@ -62,7 +61,8 @@ local function token_of(part, i)
   if part.text then
     return 's' .. key
   end
-  return key == '0' and 'o' or 'p' .. string.char(79 + #key) .. key:match('^(.-)0*$')
+  --#include number_token
+  return number_token(key)
 end
 
 local function equal_to(part, i)

@@ -6,6 +6,7 @@
 --#record ReadReply
 --#record ShardState
 --#record Page
+--#constants ESCAPED
 
 local FEW = 64 -- a join that a filter may make needless is run only for this many rows
 
@@ -26,6 +27,15 @@ local function choose(programs)
   return best
 end
 
+local function may_be_escaped(key)
+  for i = 1, #ESCAPED do
+    if key:find(ESCAPED[i], 1, true) == 1 then
+      return true
+    end
+  end
+  return false
+end
+
 -- The distinct values of a field that can be used as they are. The client looks up any others, and drops rows that it
 -- has no use for. So the first member of that name will do, even an embedded model's, and no row need be decoded.
 local function keys_in(page, join)
@@ -36,7 +46,7 @@ local function keys_in(page, join)
     local value = at and match(page[i], text and '^"([^"\\]*)"' or '^%d+', at + 1)
     if value and not seen[value] then
       seen[value] = true
-      if text and not (find(value, '^rlj:') or find(value, '^index:')) or not text and #value <= 15 then
+      if text and not may_be_escaped(value) or not text and #value <= 15 then
         keys[#keys + 1] = value
       end
     end

@@ -1,4 +1,5 @@
 -- Whether what a transaction read is still so. write_protocol.py describes a Recheck.
+--#include unpaged
 
 local function by_rank() -- seldom needed, so defined at first use
   --#include reading
@@ -22,21 +23,13 @@ end
 local function live_rows(shard, lookup, most, clock, room)
   local rows, guards, bytes = {}, shard.guards, 0
   shard.guards = not most
-  repeat
-    local docs
-    work = 2 ^ 15
-    docs, lookup = look(shard, lookup, most or math.huge)
+  lookup = look_unpaged(shard, lookup, most or math.huge, room, function(docs)
     for _, doc in ipairs(docs) do
       rows[#rows + 1] = not has_expired(shard, doc, clock) and doc or nil
       bytes = bytes + #doc
     end
-    if room and bytes > room and #lookup > 0 then
-      if shard.search then
-        search().close(shard, lookup)
-      end
-      stop('large', shard.prefix)
-    end
-  until most or #lookup == 0
+    return bytes, most
+  end)
   shard.guards = guards
   return rows, lookup
 end

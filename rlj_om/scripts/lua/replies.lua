@@ -1,5 +1,5 @@
 -- What a reader is told: the rows that are there, whether any have expired, and how the index stands.
---#include common
+--#include rows
 
 local clock = 0 -- the server's time, once a row that will expire has made it matter
 
@@ -23,4 +23,9 @@ local function present(docs)
     found[#found + 1] = docs[i] or nil
   end
   return found
+end
+
+-- Those of the rows that are there, as the text of a page.
+local function page_of(shard, keys)
+  return #keys > 0 and table.concat(present(fetch(shard, keys, 1, #keys)), ',\n') or ''
 end

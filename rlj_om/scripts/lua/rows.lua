@@ -14,19 +14,33 @@ local function current(shard, docs)
   return docs
 end
 
+-- On `search`: turns primary keys into the names of their rows, in place.
+local function names_of(shard, keys)
+  for i = 1, #keys do
+    keys[i] = shard.head .. keys[i] .. shard.tail
+  end
+  return keys
+end
+
+-- Whether a name belongs to a table whose prefix lies inside this one's.
+local function is_nested(shard, name)
+  for _, prefix in ipairs(shard.nested) do
+    if name:sub(1, #prefix) == prefix then
+      return true
+    end
+  end
+  return false
+end
+
 -- The documents for keys[first..last], with false for each that is absent. `named` keys are Redis keys.
 local function fetch(shard, keys, first, last, named)
   if not shard.head then
     return current(shard, call('HMGET', shard.prefix .. 'rlj:rows', unpack(keys, first, last)))
   end
   local names = { unpack(keys, first, last) }
-  for i = 1, named and 0 or #names do
-    names[i] = shard.head .. names[i] .. shard.tail
-  end
-  for n = 1, shard.nested and #shard.nested or 0 do
-    for i, name in ipairs(names) do -- in place of another table's key, one that never exists
-      names[i] = name:sub(1, #shard.nested[n]) == shard.nested[n] and shard.prefix .. 'rlj:a' or name
-    end
+  names = named and names or names_of(shard, names)
+  for i = 1, shard.nested and #names or 0 do -- in place of another table's key, one that never exists
+    names[i] = is_nested(shard, names[i]) and shard.prefix .. 'rlj:a' or names[i]
   end
   local docs
   if shard.hashes then

@@ -70,14 +70,6 @@ function step.cursor(shard, part, page)
   return next_of(shard, page, search_call(shard, 'FT.CURSOR', 'READ', shard.search, part.id))
 end
 
-local function close(shard, parts)
-  for _, part in ipairs(parts) do
-    if part.op == 'cursor' then
-      redis.pcall('FT.CURSOR', 'DEL', shard.search, part.id)
-    end
-  end
-end
-
 -- {query, params, terms, bulk, few}. One with too many matches ends the page, and goes back marked `wide`.
 function step.query(shard, part, page)
   if finds_nothing(shard, part) then
@@ -107,14 +99,12 @@ function size.query(shard, part)
   return indexed(shard)
 end
 
--- {foreign_rows, by_key}: every row. The sorted set of keys is the faster way, where it lists them all.
+-- {by_key}: every row. The sorted set of keys is the faster way, where it lists them all.
 function step.everything(shard, part)
   if lacks_search(shard) then
     return true, { op = 'scan' }
   end
-  local listed = call('ZLEXCOUNT', shard.prefix .. part.by_key.index, '-', '+')
-  local complete = listed == indexed(shard) and not more_than(shard, part.foreign_rows, 0)
-  return true, complete and part.by_key or { op = 'query', query = '*' }
+  return true, lists_all(shard, shard.prefix .. part.by_key.index) and part.by_key or { op = 'query', query = '*' }
 end
 
 local function tag_query(part, first)

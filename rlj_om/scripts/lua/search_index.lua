@@ -1,6 +1,6 @@
 -- Asking RediSearch, and seeing that its index can be believed.
 --#include common
---#constants NO_INDEX
+--#constants NO_INDEX FOREIGN_QUERY
 
 local function field(list, name)
   for i = 1, #list, 2 do
@@ -33,12 +33,10 @@ end
 -- An index whose rows have all just expired looks the same, and the way round it is as right for that.
 local function is_mute(shard)
   -- The query steps over the ids of all the rows that were ever replaced, so it is spared where there is room.
-  local memory = redis.pcall('INFO', 'memory')
-  if type(memory) == 'string' then
-    local limit = tonumber(memory:match('\nmaxmemory:(%d+)'))
-    if limit == 0 or limit and tonumber(memory:match('\nused_memory:(%d+)')) < limit * 0.9 then
-      return false
-    end
+  --#include memory
+  local used, limit = memory()
+  if used and (limit == 0 or used < limit * 0.9) then
+    return false
   end
   local reply = redis.pcall('FT.AGGREGATE', shard.census or shard.search, '*', 'LIMIT', '0', '1', 'TIMEOUT', '0')
   if reply.err then
@@ -148,6 +146,14 @@ end
 -- Unlike FT.SEARCH, which counts every match, FT.AGGREGATE stops at its limit.
 local function more_than(shard, part, count)
   return not finds_nothing(shard, part) and #query(shard, 'FT.AGGREGATE', part, 'LIMIT', count, 1) > 1
+end
+
+-- Whether a sorted set has one entry for each row. Another library's row has none, and one of ours that it has changed
+-- or deleted leaves an entry behind, which shows in the set's size.
+local function lists_all(shard, key)
+  return call('ZLEXCOUNT', key, '-', '+') == indexed(shard)
+    and not shard.mute
+    and not more_than(shard, { query = FOREIGN_QUERY }, 0)
 end
 
 -- For a query that has found nothing. The server may have filled since the index was inspected.

@@ -18,15 +18,12 @@ end
 
 -- {query, params, terms, index, start, stop}: through the sorted set of primary keys.
 function step.sift(shard, part)
-  local key, names = shard.prefix .. part.index, {}
+  local key = shard.prefix .. part.index
   -- The end is fixed, so that a slow reader does not chase a writer for ever.
   part.stop = part.stop or '[' .. (call('ZREVRANGEBYLEX', key, '+', '-', 'LIMIT', 0, 1)[1] or '')
   local members = call('ZRANGEBYLEX', key, part.start or '-', part.stop, 'LIMIT', 0, batch())
-  for i, row_key in ipairs(keys_of(members)) do
-    names[i] = shard.head .. row_key .. shard.tail
-  end
   part.start = '(' .. (members[#members] or '')
-  return #members < batch(), matching(shard, part, names)
+  return #members < batch(), matching(shard, part, names_of(shard, keys_of(members)))
 end
 
 -- The part that reads these keys, less those of the tables whose prefixes lie inside this one's.
@@ -34,11 +31,7 @@ local function own(shard, names)
   shard.nested = shard.nested or cjson.decode(call('HGET', shard.prefix .. 'rlj:meta', 'record')).nested or {}
   local kept = {}
   for _, name in ipairs(names) do
-    local theirs = false
-    for _, prefix in ipairs(shard.nested) do
-      theirs = theirs or name:sub(1, #prefix) == prefix
-    end
-    kept[#kept + 1] = not theirs and name or nil
+    kept[#kept + 1] = not is_nested(shard, name) and name or nil
   end
   return kept[1] and { op = 'get', keys = kept, from = 1, named = true }
 end

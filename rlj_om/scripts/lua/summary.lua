@@ -47,7 +47,7 @@ local function unsettled(shard, keys)
   for key in (shard.logged or ''):gmatch('([^%z]*)%z[^%z]*%z?') do
     keys[#keys + 1] = key
   end
-  return #keys > 0 and table.concat(present(fetch(shard, keys, 1, #keys)), ',\n') or ''
+  return page_of(shard, keys)
 end
 
 local function summarize(shard, wanted)

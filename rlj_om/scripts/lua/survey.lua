@@ -9,8 +9,7 @@
 
 -- Nil unless the sorted set names every row.
 local function begin(shard, key)
-  local listed = call('ZLEXCOUNT', key, '-', '+') == indexed(shard) and not shard.mute
-  local survey = listed and not more_than(shard, { query = 'ismissing(@ours)' }, 0) and statistics(shard)
+  local survey = lists_all(shard, key) and statistics(shard)
   if survey then
     survey.began, survey.from = now(), '-'
   end
@@ -50,8 +49,7 @@ return answer(function()
   end
   local members = call('ZRANGEBYLEX', key, survey.from, '+', 'LIMIT', 0, most)
   local watched = shard.hashes and shard.hashes.watched or {}
-  for i, row_key in ipairs(keys_of(members)) do
-    local name = shard.head .. row_key .. shard.tail
+  for i, name in ipairs(names_of(shard, keys_of(members))) do
     local deadline = redis.pcall('PEXPIRETIME', name)
     local alive = type(deadline) == 'number' and deadline ~= -2
     if not (alive and (#watched == 0 or note_fields(survey, name, watched))) then

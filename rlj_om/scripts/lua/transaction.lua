@@ -1,7 +1,6 @@
 -- What a transaction asks of the server besides its commit.
 --
 -- ARGV[1], JSON: a TransactionRequest. Returns an Outcome, or {status, key, detail}.
---#include lookups
 --#include recheck
 --#record Outcome
 

@@ -70,7 +70,6 @@ local function confirm(number, part, clock)
     report(number, 'waits', { 1 })
   end
   if part.rechecks then
-    --#include lookups
     --#include recheck
     report(number, 'moved', moved(shard, part.rechecks, clock))
   end
