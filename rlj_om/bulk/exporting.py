@@ -6,7 +6,7 @@ import pickle
 import tempfile
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, get_args
 
 from rlj_om.api.sources import table_of
 from rlj_om.bulk import cells, deadlines, spreadsheets
@@ -35,7 +35,7 @@ def export(
 ) -> int:
     """Writes a table's rows, from one instant, as CSV or JSON Lines. Returns their number."""
     table, count = table_of(model), 0
-    if format not in (None, "csv", "jsonl"):
+    if format not in (None, *get_args(Format)):
         raise FileError(f"The format is 'csv' or 'jsonl', not {format!r}.")
     named_json = isinstance(file, str | os.PathLike) and str(file).lower().endswith((".jsonl", ".ndjson", ".json"))
 

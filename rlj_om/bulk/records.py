@@ -18,6 +18,7 @@ from rlj_om.schema.kinds import Kind
 from rlj_om.schema.table import Table
 
 Record = tuple[int, dict[str, Any]]
+_Used = list[tuple[int, str, cells.Convert]]  # the place, field and converter of each value that is read
 
 _log = logging.getLogger("rlj_om.bulk")
 _DELIMITERS = ",;\t|"
@@ -131,6 +132,18 @@ class Reader:
         return dict.fromkeys(field.name for field in lacking)
 
 
+def _record(line: int, values: list[Any], used: _Used, lacking: dict[str, None]) -> Record:
+    record: dict[str, Any] = lacking.copy()
+    for at, name, convert in used:
+        try:
+            value = convert(values[at])
+        except ValueError as error:
+            raise BadFile(str(error), line, name) from None
+        if value is not cells.ABSENT:
+            record[name] = value
+    return line, record
+
+
 class CsvReader(Reader):
     def __init__(self, table: Table, text: Text, options: LoadOptions) -> None:
         super().__init__(table, text, options)
@@ -199,15 +212,7 @@ class CsvReader(Reader):
             for at in unnamed:
                 if row[at].strip():
                     raise BadFile("The column has no name. Name it, or give --skip-unknown.", line, str(at + 1))
-            record: dict[str, Any] = self.lacking.copy()
-            for at, name, convert in used:
-                try:
-                    value = convert(row[at])
-                except ValueError as error:
-                    raise BadFile(str(error), line, name) from None
-                if value is not cells.ABSENT:
-                    record[name] = value
-            yield line, record
+            yield _record(line, row, used, self.lacking)
 
 
 def _split(line: str, delimiter: str) -> list[str]:
@@ -239,24 +244,16 @@ class JsonLinesReader(Reader):
 
     def __iter__(self) -> Iterator[Record]:
         converters = self._converters(cells.FileField.from_json)
-        layouts: dict[tuple[str, ...], tuple[list[str | None], dict[str, None]]] = {}
+        layouts: dict[tuple[str, ...], tuple[_Used, dict[str, None]]] = {}
         for line, found in self._objects():
             keys = tuple(found)
             if keys not in layouts:
                 if len(layouts) > 1000:
                     layouts.clear()
                 names = self._mapped(keys, line, keep=self.table.codec.open)
-                layouts[keys] = names, self._lacking(names, line)
-            names, lacking = layouts[keys]
-            record: dict[str, Any] = lacking.copy()
-            for name, given in zip(names, found.values(), strict=True):
-                try:
-                    value = converters[name](given) if name in converters else given
-                except ValueError as error:
-                    raise BadFile(str(error), line, name or "") from None
-                if name and value is not cells.ABSENT:
-                    record[name] = value
-            yield line, record
+                used = [(at, name, converters.get(name, lambda value: value)) for at, name in enumerate(names) if name]
+                layouts[keys] = used, self._lacking(names, line)
+            yield _record(line, list(found.values()), *layouts[keys])
 
 
 def _not_an_object(text: str, found: Any) -> str:

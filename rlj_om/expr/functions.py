@@ -14,8 +14,6 @@ from enum import Enum, auto
 from typing import Any, Literal
 from zoneinfo import ZoneInfo
 
-from pydantic_core import to_json
-
 from rlj_om.schema import geo, kinds
 from rlj_om.schema.kinds import BYTES, DATE, DATETIME, INT, NUMBERS, TEXT, Kind
 from rlj_om.schema.words import folding, stems
@@ -229,7 +227,7 @@ def _cast(value: Any, to: type) -> Any:
     """As in SQLite, text gives the number that it starts with, or 0, and a fraction is cut off."""
     value = int(value) if isinstance(value, bool) else kinds.bare(value)
     if isinstance(value, dict | list):  # an item of a dict field, which SQLite would hold as JSON
-        value = to_json(value, bytes_mode="base64", fallback=str)
+        value = kinds.as_json(value)
     if to is str:
         value = Decimal(value) if isinstance(value, int) else value  # str() refuses an int of many digits
         return value.decode(errors="replace") if isinstance(value, bytes) else str(value)

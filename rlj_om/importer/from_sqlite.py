@@ -5,13 +5,15 @@ import re
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
 from rlj_om.importer import types
 from rlj_om.importer.source import Source, SourceError, SqlColumn, SqlForeignKey, SqlIndex, SqlTable
 from rlj_om.statements.render import quoted
+from rlj_om.statements.scope import ROWID_NAMES
+from rlj_om.statements.tokens import tokenize, unquoted
 
 # The first pattern that a declared type holds decides, much as in SQLite's rules of affinity.
 _DECLARED = [
@@ -24,11 +26,6 @@ _DECLARED = [
     ("BLOB|BINARY", [types.BYTES]),
     ("REAL|FLOA|DOUB", [types.FLOAT]),
 ]
-_QUOTED_OR_COMMENT = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\]|--[^\n]*|/\*.*?\*/""", re.DOTALL)
-_UNSAID = {
-    r"\bCHECK\s*\(": "its CHECK constraints",
-    r"\bCOLLATE\b(?!\s*(NOCASE|BINARY)\b)": "its collations, other than NOCASE",
-}
 _GENERATED = (2, 3)
 _COPY = "Copy it, with its -wal file if it has one, to a folder that you may write to"
 # By SQLite's name for an error, where its own words would mislead or give no remedy.
@@ -96,6 +93,15 @@ def _types(declared: str, in_a_key: bool) -> list[types.ValueType]:
     return next((found for pattern, found in _DECLARED if re.search(pattern, declared)), [])
 
 
+def _unsaid(sql: str) -> Iterator[str]:
+    """What a CREATE TABLE has that no pragma tells."""
+    tokens = tokenize(sql)
+    if any(token.key == "CHECK" for token in tokens):
+        yield "its CHECK constraints"
+    if {unquoted(name.text).upper() for word, name in pairwise(tokens) if word.key == "COLLATE"} - {"NOCASE", "BINARY"}:
+        yield "its collations, other than NOCASE"
+
+
 class _File:
     def __init__(self, name: str, database: sqlite3.Connection) -> None:
         self.name, self.database = name, database
@@ -110,7 +116,7 @@ class _File:
             elif kind == "table" and kinds[item] == "virtual":
                 self.left_out.append(f"The virtual table {item}, with its rows.")
             elif kind == "table" and kinds[item] == "table":
-                self.tables.append(self._table(item, _QUOTED_OR_COMMENT.sub(" ", sql)))
+                self.tables.append(self._table(item, sql))
         self._spell_references_as_declared()
 
     def rows(self, table: str, columns: list[str]) -> Iterator[Sequence[Any]]:
@@ -120,7 +126,7 @@ class _File:
         return self.database.execute(statement, values).fetchall()
 
     def _table(self, name: str, sql: str) -> SqlTable:
-        self.left_out += [f"{name}: {what}." for word, what in _UNSAID.items() if re.search(word, sql, re.IGNORECASE)]
+        self.left_out += [f"{name}: {what}." for what in _unsaid(sql)]
         found = self._all(
             'select name, upper(type), "notnull", dflt_value, pk, hidden from pragma_table_xinfo(?)', name
         )
@@ -138,7 +144,7 @@ class _File:
         table.indexes += self._indexes(table)
         if not self._all("select wr from pragma_table_list(?)", name)[0][0]:
             taken = {column.name.lower() for column in table.columns}
-            table.rowid = next((word for word in ("rowid", "_rowid_", "oid") if word not in taken), None)
+            table.rowid = next((word for word in ROWID_NAMES if word not in taken), None)
         return table
 
     def _ignores_case(self, table: str, column: str) -> bool:

@@ -13,6 +13,7 @@ from rlj_om.importer import types
 from rlj_om.importer.source import Source, SqlTable
 from rlj_om.importer.types import ValueType
 from rlj_om.schema import kinds
+from rlj_om.write.batches import cut
 
 _BATCH_ROWS = 2000
 _BATCH_BYTES = 4_000_000
@@ -27,15 +28,7 @@ class Contents:
 
 def batches(rows: Iterator[Sequence[Any]]) -> Iterator[list[Sequence[Any]]]:
     """Few enough rows to hold, however large they are."""
-    batch, size = [], 0
-    for row in rows:
-        batch.append(row)
-        size += sum(map(sys.getsizeof, row))
-        if len(batch) == _BATCH_ROWS or size > _BATCH_BYTES:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+    return cut(rows, lambda row: sum(map(sys.getsizeof, row)), _BATCH_ROWS, _BATCH_BYTES)
 
 
 def contents_of(source: Source, table: SqlTable, report: Report) -> Contents:

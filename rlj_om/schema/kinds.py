@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
 from enum import Enum
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import unquote
 
 import msgspec
@@ -162,6 +162,11 @@ def _ip_text(number: int) -> str:
     return str(ipaddress.IPv6Address(number - _IPV6_START))
 
 
+def as_json(value: Any, order: Literal["sorted"] | None = None) -> bytes:
+    """A list, a dict or a model as the one value that SQL takes it for."""
+    return msgspec.json.encode(to_jsonable_python(value, bytes_mode="base64", fallback=str), order=order)
+
+
 def _anything(value: Any) -> tuple[int, Any]:
     """SQLite's order for a column of mixed types: numbers, then text, then the rest."""
     value = bare(value)
@@ -171,8 +176,7 @@ def _anything(value: Any) -> tuple[int, Any]:
         return (1, value)
     if isinstance(value, set | frozenset):
         value = sorted(value, key=repr)
-    builtins = to_jsonable_python(value, bytes_mode="base64", fallback=str)
-    return (2, msgspec.json.encode(builtins, order="sorted"))
+    return (2, as_json(value, "sorted"))
 
 
 INT = Kind("int", _int, number_token, as_double, parse=int)

@@ -6,13 +6,9 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-from rlj_om.expr.arithmetic import operation
-from rlj_om.expr.functions import round_
-from rlj_om.schema import kinds
 from rlj_om.statements import types
 
-_OPERATIONS = {op: operation(op, kinds.DECIMAL) for op in "+-*/"}
-_add, _subtract, _divide = (_OPERATIONS[op] for op in "+-/")
+_add, _subtract, _divide = (types.DECIMAL_OPERATIONS[op] for op in "+-/")
 
 
 def _calculate(program: str, *operands: Any) -> str | None:
@@ -26,14 +22,14 @@ def _calculate(program: str, *operands: Any) -> str | None:
             stack.append(next(waiting))
             continue
         right = stack.pop()
-        stack[-1] = _OPERATIONS[step](stack[-1], right)
+        stack[-1] = types.DECIMAL_OPERATIONS[step](stack[-1], right)
         if stack[-1] is None:
             return None
     return str(stack[0])
 
 
 def _round(text: str | None, places: int | None) -> str | None:
-    return None if text is None or places is None else str(round_.python(Decimal(text), places))
+    return None if text is None or places is None else str(types.rounded(Decimal(text), places))
 
 
 class _Sum:

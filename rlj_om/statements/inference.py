@@ -168,8 +168,8 @@ def _computed(node: Node) -> Type:
         return INT
     if name in ("round", "avg"):
         return DECIMAL if found[:1] == ["decimal"] else types.ANY
-    if name in (*ARITHMETIC, "negative", "abs", "sum") and set(found) <= {"decimal", *WHOLE}:
-        return DECIMAL if "decimal" in found else INT
+    if name in (*ARITHMETIC, "negative", "abs", "sum"):
+        return types.widest_exact(arg.type for arg in node.args) or types.ANY
     return types.ANY
 
 

@@ -11,7 +11,7 @@ from rlj_om.errors import QueryError
 from rlj_om.statements import queries
 from rlj_om.statements.database import Database
 from rlj_om.statements.pushdown import Link, Pushdown
-from rlj_om.statements.render import Names, Renderer, key_column, key_kind, keyed, quoted
+from rlj_om.statements.render import Names, Renderer, key_column, key_of, quoted
 from rlj_om.statements.split import Read
 from rlj_om.statements.tree import Column, Node, Source
 from rlj_om.statements.types import each
@@ -55,10 +55,9 @@ class Loader:
     def _definitions(self, read: Read) -> Iterator[str]:
         table = read.source.table
         for column in read.fields:
-            rowid = column.own and column.own is column.own.table.rowid
-            yield f"{quoted(column.stored)} {column.type.declared}{' PRIMARY KEY' if rowid else ''}"
+            yield f"{quoted(column.stored)} {column.type.declared}{' PRIMARY KEY' if column.is_rowid else ''}"
         own = [c for c in self.joined if c.type.key and self.names[c.source] == self.names[read.source]]
-        yield from {f"{key_column(c)} TEXT AS ({keyed(quoted(c.stored), key_kind([c.type]))}) STORED" for c in own}
+        yield from {f"{key_column(c)} TEXT AS ({key_of(c)}) STORED" for c in own}
         if table and not table.rowid and sum(source.table is table for source in self.reads) > 1:
             yield f"UNIQUE ({', '.join(quoted(column.stored) for column in table.key)})"
 
@@ -73,7 +72,7 @@ class Loader:
         wanted = {
             (self.names[column.source], key_column(column) if column.type.key else quoted(column.stored))
             for column in self.joined
-            if not (column.own and column.own is column.own.table.rowid)
+            if not column.is_rowid
         }
         for number, (table, key) in enumerate(sorted(wanted)):
             self.database.execute(f'CREATE INDEX "rlj index {number}" ON {table} ({key})')

@@ -75,6 +75,10 @@ def parse(text: str) -> Parsed:
     return Parsed(select, parser.parameters)
 
 
+def _all_from(sources: list[Source]) -> Select:
+    return Select([Core([Result(Node("*all", value=""), "*")], sources=sources)])
+
+
 class _Expressions(Tokens):
     def __init__(self, text: str) -> None:
         super().__init__(text)
@@ -150,7 +154,7 @@ class _Expressions(Tokens):
 
     def _members(self) -> list[Node]:
         if self.peek().key != "(":
-            return [Node("rows", value=Select([Core([Result(Node("*all", value=""), "")], sources=[self.table()])]))]
+            return [Node("rows", value=_all_from([self.table()]))]
         if self.peek(1).key in _STARTS:
             return [Node("rows", value=self.bracketed(self.select))]
         items = self.bracketed(self.expressions)
@@ -369,8 +373,7 @@ class _Parser(_Expressions):
             self.name()
         self.take("NOT", "INDEXED")
         if source.nested and source.alias:
-            everything = Core([Result(Node("*all", value=""), "*")], sources=source.nested)
-            return Source(alias=source.alias, select=Select([everything]))
+            return Source(alias=source.alias, select=_all_from(source.nested))
         return source
 
     def table(self) -> Source:

@@ -179,7 +179,7 @@ def _verbatim(text: str, parameters: Parameters, tables: Tables) -> Staged:
 
 
 def _stored(value: Any) -> Any:
-    return types.ANY.store(inference.constant(value).value) if types.ANY.store else value
+    return types.ANY.stored(inference.constant(value).value)
 
 
 def _numbered(wanted: dict[int, str], given: Parameters) -> dict[int, Any]:

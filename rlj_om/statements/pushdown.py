@@ -29,6 +29,7 @@ from rlj_om.statements.tree import (
     leaves,
     outer_sources,
     same,
+    tables_in,
     walk,
 )
 
@@ -64,10 +65,9 @@ class _Test(NamedTuple):
 def push_down(select: Select, lifted: list[Read]) -> Pushdown:
     reads = {read.source: read for read in lifted}
     used = columns_in(select)
-    sources = [item for item in walk(select) if isinstance(item, Source) and item.table]
-    for source in sources:
-        assert source.table
-        reads[source] = Read(source, source.table.model.find(), [source.table.model], {})
+    sources = tables_in(select)
+    for source, table in sources.items():
+        reads[source] = Read(source, table.model.find(), [table.model], {})
     for source, read in reads.items():
         if not read.fields:
             _choose_columns(read, [s for s in sources if s.table is source.table] or [source], used)

@@ -12,6 +12,8 @@ from rlj_om.api.expressions import Condition
 from rlj_om.api.query import Rows
 from rlj_om.api.sources import table_of
 from rlj_om.expr import logic, nodes
+from rlj_om.expr.arithmetic import OPERATORS as OPERATORS
+from rlj_om.expr.nodes import MIRROR as MIRROR
 from rlj_om.read import answers
 from rlj_om.read.flow import Sink as Sink
 from rlj_om.read.flow import TooManyRows as TooManyRows

@@ -33,11 +33,16 @@ def key_column(column: Column) -> str:
     return quoted(f"{column.stored} (key)")
 
 
+def key_of(column: Column) -> str:
+    """What its `key_column` holds."""
+    return keyed(quoted(column.stored), key_kind([column.type]))
+
+
 def key_kind(found: Iterable[Type]) -> str | None:
     """The key by which values of these types are compared, if they need one."""
     present = list(found)
     if any(own.kind == "decimal" for own in present):
-        return "decimal" if all(own.kind in ("decimal", *types.WHOLE) for own in present) else None
+        return "decimal" if types.widest_exact(present) else None
     return next((own.key_name for own in present if own.key), None)
 
 
@@ -118,11 +123,7 @@ class Renderer:
             text = f"{source.name}({', '.join(map(self.plain, source.arguments))})"
         else:
             return f"main.{self.staged[source]} AS {self._alias(source)}"
-        if keys := {
-            key_column(column): keyed(quoted(column.stored), key_kind([column.type]))
-            for column in self.with_keys
-            if column.source is source
-        }:
+        if keys := {key_column(column): key_of(column) for column in self.with_keys if column.source is source}:
             listed = ", ".join(f"CAST({key} AS TEXT) AS {name}" for name, key in keys.items())
             name = self._names.of((source, "keys"), f"{source.alias or 'subquery'} with keys")
             text = f"(WITH {name} AS MATERIALIZED (SELECT *, {listed} FROM {text}) SELECT * FROM {name})"
@@ -156,7 +157,7 @@ class Renderer:
         if node.type.kind != "decimal":
             return self.value(node)
         if node.op == "constant":
-            return self._parameter(float(node.type.store(node.value)) if node.type.store else node.value)
+            return self._parameter(float(node.type.stored(node.value)))
         number = f"CAST({self.value(node)} AS {'NUMERIC' if is_field(node) and not real else 'REAL'})"
         return number if node.op == "column" else f"(+{number})"  # only a column has an affinity
 
@@ -178,7 +179,7 @@ class Renderer:
         if op == "literal":
             return f"({node.value})" if node.value[0] == "-" else str(node.value)
         if op == "constant":
-            return self._parameter(node.type.store(node.value) if node.type.store else node.value)
+            return self._parameter(node.type.stored(node.value))
         if op == "call":
             return self._call(node)
         if op in ("select", "exists"):

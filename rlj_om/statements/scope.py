@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from rlj_om.errors import QueryError
-from rlj_om.statements.tables import matching
+from rlj_om.statements.tables import in_any_case, matching
 from rlj_om.statements.tree import Column, Core, Node, Source
 
-_ROWID = ("rowid", "oid", "_rowid_")
+ROWID_NAMES = ("rowid", "_rowid_", "oid")
 
 
 @dataclass
@@ -29,7 +29,7 @@ def visible_in(source: Source) -> list[Visible]:
 
 
 def named(name: str, columns: list[Visible]) -> list[Visible]:
-    found = [column for column in columns if any(own.casefold() == name.casefold() for own in column.names)]
+    found = in_any_case(name, columns, lambda c: c.names)
     # Two fields of one model may differ only in case.
     return found if len({column.table for column in found}) > 1 else matching(name, found, lambda c: c.names)
 
@@ -61,10 +61,10 @@ class Scope:
             raise QueryError(f"The column {'.'.join(parts)} is ambiguous. {advice}")
         if found:
             return _inside(found[0].node, parts[1:])
-        if len(parts) == 1 and parts[0].lower() in _ROWID and len(sources or self.sources) == 1:
+        if len(parts) == 1 and parts[0].lower() in ROWID_NAMES and len(sources or self.sources) == 1:
             [source] = sources or self.sources
             for column in source.columns:
-                if source.table and column.own is source.table.rowid:
+                if source.table and column.is_rowid:
                     return column.node()
         return self.aliases.get(parts[0].casefold()) if len(parts) == 1 and not sources else None
 

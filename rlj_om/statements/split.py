@@ -22,6 +22,7 @@ from rlj_om.statements.tree import (
     columns_in,
     conjuncts,
     outer_sources,
+    tables_in,
     walk,
 )
 
@@ -80,7 +81,7 @@ def has_window(tree: Any) -> bool:
 
 def _better_staged(core: Core, select: Select) -> bool:
     """Whether a parent table has a filter that no index serves. The planner would not start there, and it should."""
-    sources = [item for item in walk(core) if isinstance(item, Source) and item.table]
+    sources = list(tables_in(core))
     if len(sources) < 2 or (select.limit and not core.grouped):
         return False
     tested: set[TableColumn] = set()
@@ -178,7 +179,7 @@ def _all_of(conditions: list[Node]) -> Node | None:
 
 
 def models_in(tree: Any) -> list[Any]:
-    return [item.table.model for item in walk(tree) if isinstance(item, Source) and item.table]
+    return [table.model for table in tables_in(tree).values()]
 
 
 def _belongs(node: Any, core: Core) -> bool:

@@ -14,10 +14,14 @@ from rlj_om.statements import types
 T = TypeVar("T")
 
 
+def in_any_case(name: str, items: Iterable[T], names: Callable[[T], Sequence[str]]) -> list[T]:
+    folded = name.casefold()
+    return [item for item in items if any(own.casefold() == folded for own in names(item))]
+
+
 def matching(name: str, items: Iterable[T], names: Callable[[T], Sequence[str]]) -> list[T]:
     """The items that have this name exactly or, if there are none, in any letter case."""
-    folded = name.casefold()
-    found = [item for item in items if any(own.casefold() == folded for own in names(item))]
+    found = in_any_case(name, items, names)
     return [item for item in found if name in names(item)] or found if len(found) > 1 else found
 
 

@@ -13,11 +13,10 @@ from rlj_om.api.expressions import Condition, Expr, asc, desc
 from rlj_om.api.functions import func
 from rlj_om.api.sources import exists
 from rlj_om.errors import QueryError
-from rlj_om.expr.arithmetic import OPERATORS
-from rlj_om.expr.nodes import MIRROR
 from rlj_om.statements import types
 from rlj_om.statements.constants import evaluate
 from rlj_om.statements.inference import is_aggregate, is_constant
+from rlj_om.statements.queries import MIRROR, OPERATORS
 from rlj_om.statements.tree import COMPARISONS, Column, Core, Node, Order, Select, Source, columns_in, conjuncts
 
 _COMPARE = dict(zip(COMPARISONS, (eq, ne, lt, le, gt, ge), strict=True))
@@ -208,7 +207,7 @@ class Translator:
         own = types.of_value(value)
         if own.kind == kind or {kind, own.kind} in _MIXED or (kind, own.kind) == ("bool", "int"):
             require(not (kind == "decimal" and node.type.kind not in ("decimal", "int")))
-            return own.store(value) if kind == "text" and own.store else value
+            return own.stored(value) if kind == "text" else value
         # A column's affinity converts the constant.
         require(subject.op == "column" and node.op in ("literal", "constant") and not subject.type.key)
         if kind == "text" and own is types.INT:

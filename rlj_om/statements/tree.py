@@ -22,7 +22,7 @@ class Node:
     |---|---|---|
     | literal | | its text |
     | constant | | a Python value: a parameter's, or a literal's once it has met a type |
-    | parameter | | its number, from 1, and its name |
+    | parameter | | its number, from 1 |
     | name, until it is bound to a column | | its parts, and whether it is in double quotes |
     | column | | a Column |
     | and, or, row | any number | |
@@ -91,6 +91,10 @@ class Column:
         self.type = type
         self.own = own  # where the source is a model's table
         self.is_field = own is not None  # see `inference.is_field`
+
+    @property
+    def is_rowid(self) -> bool:
+        return self.own is not None and self.own is self.own.table.rowid
 
     def node(self) -> Node:
         return Node("column", value=self, type=self.type)
@@ -196,8 +200,13 @@ def walk(tree: Any, skip: Any = ()) -> Iterator[Any]:
                 waiting += reversed(children(item))
 
 
-def columns_in(tree: Any, skip: Any = ()) -> list[Column]:
-    return list(dict.fromkeys(item.value for item in walk(tree, skip) if getattr(item, "op", "") == "column"))
+def columns_in(tree: Any) -> list[Column]:
+    return list(dict.fromkeys(item.value for item in walk(tree) if getattr(item, "op", "") == "column"))
+
+
+def tables_in(tree: Any) -> dict[Source, ModelTable]:
+    """The sources that are models' tables."""
+    return {item: item.table for item in walk(tree) if isinstance(item, Source) and item.table}
 
 
 def has_subquery(tree: Any) -> bool:

@@ -1,8 +1,11 @@
-"""How each type of value is held in SQLite, how it compares there, and how it comes back."""
+"""How each type of value is held in SQLite, how it compares there, and how it comes back.
+
+The rest of the package reaches the library's kinds of value, and its exact arithmetic, only through this module.
+"""
 
 import ipaddress
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
@@ -12,8 +15,9 @@ from typing import Any
 
 import msgspec
 import pydantic
-from pydantic_core import to_jsonable_python
 
+from rlj_om.expr.arithmetic import operation
+from rlj_om.expr.functions import round_
 from rlj_om.schema import kinds
 from rlj_om.schema.types import kind_of
 from rlj_om.schema.words import folding
@@ -38,6 +42,9 @@ class Type:
     @property
     def key_name(self) -> str:
         return self.language or self.kind
+
+    def stored(self, value: Any) -> Any:
+        return self.store(value) if self.store else value
 
 
 @lru_cache(maxsize=16_384, typed=True)
@@ -71,14 +78,14 @@ def _fold(rule: bool | str) -> Convert:
 
 
 def _json(value: Any) -> str:
-    return msgspec.json.encode(to_jsonable_python(value, bytes_mode="base64", fallback=str)).decode()
+    return kinds.as_json(value).decode()
 
 
 def _anything(value: Any) -> Any:
     own = of_value(value)
     if own is DECIMAL:
         return float(value)
-    return _json(value) if own is ANY else own.store(value) if own.store else value
+    return _json(value) if own is ANY else own.stored(value)
 
 
 def _masked(value: Any) -> Any:
@@ -106,6 +113,8 @@ KEYS = {"decimal": _decimal_key, "datetime": _datetime_key, "time": TIME.key, "i
 KEYS |= {"text": _fold(True), "turkish": _fold("turkish")}
 NUMBERS = ("int", "bool", "float", "decimal")
 WHOLE = ("int", "bool", "null")
+DECIMAL_OPERATIONS = {op: operation(op, kinds.DECIMAL) for op in "+-*/"}
+rounded = round_.python
 
 _BY_KIND = {own.kind: own for own in (INT, FLOAT, BOOL, TEXT, BYTES, DECIMAL, DATE, DATETIME, TIME, TIMEDELTA, IP)}
 _BY_CLASS = {type(None): NULL, uuid.UUID: UUID}
@@ -154,7 +163,10 @@ def common(found: list[Type]) -> Type:
         return next(iter(distinct), NULL)
     if any(own.secret for own in distinct):
         return SECRET
-    names = {own.kind for own in distinct}
-    if names <= {"decimal", *WHOLE}:
-        return DECIMAL if "decimal" in names else INT
-    return ANY
+    return widest_exact(distinct) or ANY
+
+
+def widest_exact(found: Iterable[Type]) -> Type | None:
+    """Where all are whole numbers or Decimals, the type that holds them all."""
+    names = {own.kind for own in found}
+    return None if names - {"decimal", *WHOLE} else DECIMAL if "decimal" in names else INT

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from rlj_om.backends.store import Shard, Store
@@ -27,6 +28,7 @@ T = TypeVar("T")
 
 BATCH = 400  # rows in one script, which keeps it to a few milliseconds
 _BATCH_BYTES = 300_000
+_size_of = attrgetter("size")
 FEW = 50  # rows that an event loop can wait for, before their size is known
 
 
@@ -143,16 +145,21 @@ def place_of(store: Store, table: Table, value: Any) -> Shard | None:
     return store.shard_for(convert(value) if convert and value is not None else value)
 
 
-def _cut(intents: Iterable[Intent], scale: int = 1) -> Iterator[list[Intent]]:
+def cut(items: Iterable[T], weigh: Callable[[T], int], most_rows: int, most_bytes: int) -> Iterator[list[T]]:
+    """Batches that end with the item which reaches either limit."""
     batch, size = [], 0
-    for intent in intents:
-        batch.append(intent)
-        size += intent.size
-        if len(batch) >= BATCH * scale or size >= _BATCH_BYTES * scale:
+    for item in items:
+        batch.append(item)
+        size += weigh(item)
+        if len(batch) >= most_rows or size >= most_bytes:
             yield batch
             batch, size = [], 0
     if batch:
         yield batch
+
+
+def _cut(intents: Iterable[Intent], scale: int = 1) -> Iterator[list[Intent]]:
+    return cut(intents, _size_of, BATCH * scale, _BATCH_BYTES * scale)
 
 
 def _batches(store: Store, table: Table, intents: Iterable[Intent]) -> Iterator[list[Intent]]:

@@ -139,7 +139,7 @@ def test_statements_give_what_they_gave_in_the_file(imported):
     source = sqlite_file("""
         create table log (line text, price numeric);
         insert into log (rowid, line, price) values (-1, 'a', 18), (0, 'a', 18), (7, 'b', 2.5);
-        create table note (rowid integer primary key, nick text collate nocase, name text, code text);
+        create table note (rowid integer primary key, nick text collate [nocase], name text, code text);
         create index by_name on note (name collate nocase);
         create unique index by_code on note (code collate nocase);
         insert into note values (1, 'Al', 'Al', 'Al'), (2, 'al', 'al', 'b');

@@ -14,7 +14,7 @@ import pytest
 
 import rlj_om
 from rlj_om import ConflictError, Field, QueryError, Statement
-from rlj_om.statements import database, functions, loading, queries, types
+from rlj_om.statements import database, loading, queries, types
 
 ENDLESS = "with recursive n(i) as (select 1 union all select i + 1 from n) select count(*) from n"
 
@@ -166,7 +166,7 @@ def test_a_join_finds_a_key_for_each_row_and_not_for_each_pair(each_backend, mon
 
 @pytest.mark.parametrize("result", ["? * i", "sum(? * i)", "sum(? * i) over (rows 1 preceding)"])
 def test_ctrl_c_in_exact_arithmetic_interrupts(monkeypatch, result):
-    monkeypatch.setitem(functions._OPERATIONS, "*", lambda a, b: signal.raise_signal(signal.SIGINT) or a)
+    monkeypatch.setitem(types.DECIMAL_OPERATIONS, "*", lambda a, b: signal.raise_signal(signal.SIGINT) or a)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
