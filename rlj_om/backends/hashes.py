@@ -25,7 +25,7 @@ from rlj_om.backends.search import SearchStore
 from rlj_om.backends.store import Naming, Shard, Store
 from rlj_om.schema import document
 from rlj_om.schema.document import Doc
-from rlj_om.schema.record import Data, Index, Path, StoredField, TableRecord
+from rlj_om.schema.record import Data, Index, Path, StoredField, TableRecord, members_read
 from rlj_om.schema.table import Column, Table
 from rlj_om.wire.server import Server
 
@@ -46,8 +46,8 @@ def _form(field: StoredField) -> str:
 
 
 def _indexed_fields(record: TableRecord) -> list[str]:
-    paths = (path for index in record.indexes for path in index.paths if not path.composite)
-    return sorted({path.steps[0] for path in paths}.difference(record.shape.key.steps))
+    read = members_read([path for index in record.indexes for path in index.paths])
+    return sorted(read.difference(record.shape.key.steps))
 
 
 def _watched_by(name: str) -> list[str]:

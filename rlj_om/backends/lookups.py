@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from rlj_om.backends import keys
-from rlj_om.backends.commands import chunks
+from rlj_om.backends.commands import KEYS_IN_A_PART, chunks
 from rlj_om.schema import kinds
 from rlj_om.schema.entries import SORTED_SETS
 from rlj_om.schema.record import (
@@ -40,7 +40,8 @@ class Lookups(ABC):
         self.record = record
         self.key_path = record.shape.key
         self.key_kind = kinds.KINDS[self.key_path.kind]
-        self._ready = {(i.form, i.paths): i for i in record.indexes if i not in record.building}
+        self._complete = [index for index in record.indexes if index not in record.building]
+        self._ready = {(index.form, index.paths): index for index in self._complete}
         self._proven = set(record.rules) - set(record.unproven)
 
     def key_text(self, value: Any) -> str:
@@ -61,7 +62,7 @@ class Lookups(ABC):
 
     def indexes(self, *forms: Form) -> list[Index]:
         """The complete indexes of these forms."""
-        return [i for i in self.record.indexes if i.form in forms and i not in self.record.building]
+        return [index for index in self._complete if index.form in forms]
 
     def sorted_sets(self) -> list[str]:
         return list(map(self.set_name, self.indexes(*SORTED_SETS)))
@@ -127,7 +128,12 @@ class Lookups(ABC):
     def within(self, path: Path, spans: Sequence[Interval]) -> list[Part]:
         """The rows in any of these spans."""
         token = tokenizer(path)
-        return self.foreign_rows() + self._spans(self._order(path), [(token(a), token(b)) for a, b in spans])
+        return self.in_spans(self._order(path), [token(end) for span in spans for end in span])
+
+    def in_spans(self, index: Index, ends: Sequence[str]) -> list[Part]:
+        """The rows in runs of a sorted set. `ends` has the first and the last token of each in turn."""
+        part, runs = {"op": "equal", "index": self.set_name(index)}, chunks(ends, 2 * KEYS_IN_A_PART)
+        return self.foreign_rows() + [{**part, "tokens": run[::2], "lasts": run[1::2]} for run in runs]
 
     def in_key_order(self) -> list[Part]:
         name = self.set_name(self._order(self.key_path))
@@ -140,7 +146,7 @@ class Lookups(ABC):
 
     def in_cells(self, path: Path, cells: Sequence[Interval]) -> list[Part]:
         """The rows whose points are in these runs of cells, as `geo.cover` gives them."""
-        return self.foreign_rows() + self._spans(self._order(path), cells)
+        return self.in_spans(self._order(path), [end for run in cells for end in run])
 
     def holding(self, paths: tuple[Path, ...], points: Iterable[Any]) -> list[Part]:
         """Intervals never overlap, so only the first that ends at or after a point can hold it."""
@@ -150,9 +156,8 @@ class Lookups(ABC):
     def overlapping(self, paths: tuple[Path, ...], spans: list[tuple[Any, ...]]) -> list[Part]:
         """The intervals that end inside a span, and the first that ends beyond it."""
         index, token = Index("interval", paths), tokenizer(paths[1])
-        inside = self._spans(index, [(token(start), token(end)) for start, end in spans])
-        beyond = self._tokens(index, [token(end) + "\1" for _, end in spans], one=True, onward=True)
-        return self.foreign_rows() + inside + beyond
+        inside = self.in_spans(index, [token(end) for span in spans for end in span])
+        return inside + self._tokens(index, [token(end) + "\1" for _, end in spans], one=True, onward=True)
 
     def nearest(self, index: Index, vector: bytes, count: int) -> list[Part]:
         """The rows whose vectors are nearest to one. Only a backend that `has_vectors` is asked."""
@@ -172,7 +177,3 @@ class Lookups(ABC):
     def _tokens(self, index: Index, tokens: list[str], **flags: bool) -> list[Part]:
         part = {"op": "equal", "index": self.set_name(index), **flags}
         return [{**part, "tokens": chunk} for chunk in chunks(tokens)]
-
-    def _spans(self, index: Index, spans: Sequence[Interval]) -> list[Part]:
-        parts = self._tokens(index, [first for first, _ in spans])
-        return [{**part, "lasts": lasts} for part, lasts in zip(parts, chunks([b for _, b in spans]), strict=True)]

@@ -71,6 +71,10 @@ def _is_exact(value: Any) -> bool:
     return isinstance(value, int) and abs(value) < 2**53
 
 
+def _bool_tag(value: Any) -> str:
+    return "true" if value else "false"
+
+
 def _exactly(name: str, value: int) -> str:
     return f"@{name}:[{value} {value}]"
 
@@ -226,12 +230,10 @@ class SearchStore(Store):
             return super().equal(path, values)  # not `one`: an entry may have outlived its row
         if len(values) > 1 and not one and self.batches_faster(path):
             starts = [kinds.joined_tokens([token, ""]) for token in map(tokenizer(path), values)]
-            return self.foreign_rows() + self._spans(
-                self._order(self.key_path), [(start, start + "\x7f") for start in starts]
-            )
+            return self.in_spans(self._order(self.key_path), [start + end for start in starts for end in ("", "\x7f")])
         inexact = []
         if path.kind == "bool":
-            keys = ["true" if value else "false" for value in values]
+            keys = list(map(_bool_tag, values))
         elif _is_tag(path):
             keys = [value.partition("\0")[0] for value in values]  # the index cuts a tag at NUL
         else:
@@ -268,7 +270,7 @@ class SearchStore(Store):
         def query(values: Collection[Any]) -> str | None:
             if not 0 < len(values) <= _RANGES_IN_A_QUERY or not all(map(_is_exact, values)):
                 return None
-            terms = [f"@{name}:{{{str(v).lower()}}}" if path.kind == "bool" else _exactly(name, v) for v in values]
+            terms = [f"@{name}:{{{_bool_tag(v)}}}" if path.kind == "bool" else _exactly(name, v) for v in values]
             return "|".join(terms + [f"ismissing(@{name})"] * (default in values))
 
         def counted(items: list[Collection[Any]]) -> Counted | None:

@@ -25,10 +25,6 @@ EMPTY, WHOLE = Span("", ""), Span("", _AFTER_ALL)
 Spans = list[str]  # the two ends of each in turn, as the scripts take them
 
 
-def _nullable(token: Callable[[Any], str]) -> Callable[[Any], str]:
-    return lambda value: kinds.NULL_TOKEN if value is None else token(value)
-
-
 class SortedField:
     """One field of an index. A `head` is what the tokens of the fields before it come to."""
 
@@ -40,7 +36,8 @@ class SortedField:
         # In an order index, the separator sorts after a text that goes on with NUL or \1.
         self.ordered = self.kind is not kinds.GEO and (compound or last or self.kind is not kinds.TEXT)
         self._unended = entries.unended(self.path, self.descending) if compound else tokenizer(self.path)
-        self.token = entries.field_token(self.path, self.descending) if compound else _nullable(self._unended)
+        token, null = entries.spelling(self.path, self.descending) if compound else (self._unended, kinds.NULL_TOKEN)
+        self.token: Callable[[Any], str] = lambda value: null if value is None else token(value)
         self.end, self._past = ("\0", "\1") if last else (SEPARATOR, "\1\4")
 
     def equal(self, head: str, value: Any) -> Span:
@@ -110,9 +107,7 @@ class SortedIndex:
     def rows(self, spans: Spans) -> list[Part]:
         if len(spans) == 2:
             return self.in_order(spans, reverse=False)
-        part = {"op": "equal", "index": self.name}
-        runs = [{**part, "tokens": run[::2], "lasts": run[1::2]} for run in chunks(spans, 2 * KEYS_IN_A_PART)]
-        return self.store.foreign_rows() + runs
+        return self.store.in_spans(self.index, spans)
 
     def in_order(self, spans: Spans, reverse: bool) -> list[Part]:
         """The rows of one span, or of none."""

@@ -47,6 +47,7 @@ class Shard:
         self.slot = slot
         version, layout = (str(n or "") for n in (store.record.version, store.record.layout))
         self.wire: dict[str, Any] = {"prefix": prefix, "version": version, "layout": layout}
+        self.is_current = (version, "HGET", prefix + keys.META, "version")  # an expectation
         self._health = msgspec.Raw(b"{}")  # what a script last found of the backend's own index
         self.survey: msgspec.Raw | bool = False  # of its rows' times to live; see read/survey.py
         self.doubted = 0  # rows read since, for want of one that holds
@@ -152,6 +153,15 @@ class Store(Lookups):
 
     def is_partitioned_by(self, path: Path) -> bool:
         return len(self.shards) > 1 and path.steps == self.partition_path.steps
+
+    def routes(self, path: Path, values: Collection[Any], among: Sequence[Shard]) -> Mapping[Shard, Collection[Any]]:
+        """The shards in which to look for each value of a field: its own if it has one, or else all of `among`."""
+        if not self.is_partitioned_by(path):
+            return dict.fromkeys(among if values else (), values)
+        routed: dict[Shard, list[Any]] = {}
+        for value in values:
+            routed.setdefault(self.shard_for(value), []).append(value)
+        return routed
 
     def shard_of(self, data: Data) -> Shard:
         return self.shards[0] if len(self.shards) == 1 else self.shard_for(reader(self.partition_path)(data))

@@ -27,6 +27,12 @@ STEP = 500
 Command = Sequence[Any]
 
 _STEP_BYTES = 200_000
+_NO_KEY = -2  # as PEXPIRETIME says it
+
+
+def fitting(count: int, size: int, most: int) -> int:
+    """How many rows make one short step, if `count` of them took `size` bytes."""
+    return max(1, min(most, _STEP_BYTES * count // (size + 1)))
 
 
 class Pace:
@@ -37,13 +43,12 @@ class Pace:
         self.size = min(most, first)
 
     def saw(self, texts: Sequence[bytes | None]) -> None:
-        fitting = _STEP_BYTES * (len(texts) or 1) // (sum(map(len, filter(None, texts))) + 1)
-        self.size = max(1, min(self.most, 16 * self.size, fitting))
+        self.size = fitting(len(texts) or 1, sum(map(len, filter(None, texts))), min(self.most, 16 * self.size))
 
 
 def current(shard: Shard) -> Command:
     """The command that stops a script if the shard's record has changed."""
-    return ("EXPECT", shard.store.record.version or "", "HGET", shard.prefix + keys.META, "version")
+    return ("EXPECT", *shard.is_current)
 
 
 def run_on(shard: Shard, commands: Iterable[Command], write: bool = False) -> Op[list[Any]]:
@@ -187,30 +192,34 @@ def key_set(store: Store) -> str:
     return store.set_name(Index("order", (store.key_path,)))
 
 
-def fetch_rows(shard: Shard, row_keys: Sequence[str]) -> Op[dict[str, Doc]]:
-    """Those of the rows that exist."""
-    rows: dict[str, Doc] = {}
-    for chunk in chunks(row_keys, STEP):
-        [texts] = yield from run_on(shard, [shard.store.fetching(shard, chunk)])
-        rows |= {key: Doc(text) for key, text in zip(chunk, texts, strict=True) if text}
-    return rows
-
-
 def timing(shard: Shard, row_keys: Sequence[str]) -> list[Command]:
     """Where a row is a key, another library can set or clear its time to live without saying so in the row."""
     store = shard.store
     return [("DEADLINES", *[store.location(shard, key) for key in row_keys])] if store.expires_natively else []
 
 
-def fetch_timed(shard: Shard, row_keys: Sequence[str]) -> Op[dict[str, tuple[Doc, int]]]:
-    """As `fetch_rows`, each with the time at which it expires, whoever set that, or -1."""
+def deadline_of(doc: Doc, told: int = _NO_KEY) -> int | None:
+    """When a row expires, whoever set that. `told` is what `timing` gave for it, if anything."""
+    return told if told > 0 else doc.deadline if told == _NO_KEY else None
+
+
+def _fetch(shard: Shard, row_keys: Sequence[str], timed: bool) -> Op[list[Any]]:
+    """The rows' texts, and if `timed` the replies to `timing`."""
+    return run_on(shard, [shard.store.fetching(shard, row_keys), *(timing(shard, row_keys) if timed else ())])
+
+
+def fetch_timed(shard: Shard, row_keys: Sequence[str], timed: bool = True) -> Op[dict[str, tuple[Doc, int]]]:
+    """Those of the rows that exist, each with its deadline or -1. Without `timed`, that is the one in its document."""
     rows = {}
     for chunk in chunks(row_keys, STEP):
-        texts, *times = yield from run_on(shard, [shard.store.fetching(shard, chunk), *timing(shard, chunk)])
-        for number, (key, doc) in enumerate(zip(chunk, map(Doc, texts), strict=True)):
-            if doc.text:
-                rows[key] = (doc, times[0][number] if times else doc.deadline or -1)
+        for key, text, *told in zip(chunk, *(yield from _fetch(shard, chunk, timed)), strict=True):
+            if text:
+                rows[key] = (doc := Doc(text), deadline_of(doc, *told) or -1)
     return rows
+
+
+def fetch_rows(shard: Shard, row_keys: Sequence[str]) -> Op[dict[str, Doc]]:
+    return {key: doc for key, (doc, _) in (yield from fetch_timed(shard, row_keys, timed=False)).items()}
 
 
 def _row_keys(store: Store, names: list[bytes]) -> list[str | None]:
@@ -252,9 +261,9 @@ def _scan_keyed_rows(shard: Shard, take: Callable[[Shard, dict[str, Doc]], Op[An
     def hand_on(row_keys: Sequence[str | None], texts: list[bytes | None], times: Sequence[int] = ()) -> Op[None]:
         pace.saw(texts)
         rows = {key: Doc(text) for key, text in zip(row_keys, texts, strict=False) if text and key is not None}
-        for key, deadline in zip(row_keys, times, strict=False):
-            if key in rows and deadline not in (-2, rows[key].deadline or -1) and rows[key].data:
-                rows[key] = store.edited(rows[key], {EXPIRES: deadline} if deadline > 0 else {}, EXPIRES)
+        for key, told in zip(row_keys, times, strict=False):
+            if key in rows and (deadline := deadline_of(doc := rows[key], told)) != doc.deadline and doc.data:
+                rows[key] = store.edited(doc, {EXPIRES: deadline} if deadline else {}, EXPIRES)
         yield from take(shard, rows)
 
     def page(names: list[bytes], texts: list[bytes | None], times: list[int]) -> Op[None]:
@@ -263,8 +272,7 @@ def _scan_keyed_rows(shard: Shard, take: Callable[[Shard, dict[str, Doc]], Op[An
         rest = [key for key in row_keys[len(texts) :] if key is not None]
         while rest:
             chunk, rest = rest[: pace.size], rest[pace.size :]
-            replies = yield from run_on(shard, [store.fetching(shard, chunk), *(timing(shard, chunk) if timed else ())])
-            yield from hand_on(chunk, *replies)
+            yield from hand_on(chunk, *(yield from _fetch(shard, chunk, timed)))
 
     return _walk(shard, step, page)
 

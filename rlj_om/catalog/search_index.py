@@ -13,7 +13,7 @@ from rlj_om.schema.document import Doc
 from rlj_om.scripts.calls import run_commands
 from rlj_om.scripts.write_protocol import FOREIGN_QUERY, NO_INDEX
 from rlj_om.wire.effects import Op, Sleep
-from rlj_om.wire.failures import code_of
+from rlj_om.wire.failures import said, tells_of
 from rlj_om.wire.server import Server
 
 EXACTLY = ("TIMEOUT", 0, "DIALECT", 2)
@@ -39,9 +39,9 @@ def probe(server: Server, prefix: str) -> Op[str | None]:
     # It expires, since this user may not be allowed to drop it.
     creation = ("FT.CREATE", name, "ON", "JSON", "PREFIX", 1, name, "TEMPORARY", 60, "SKIPINITIALSCAN", *schema)
     if refusal := (yield from _create(server, *creation)):
-        if (code_of(refusal) or str(refusal).partition(" ")[0]) in _NOT_A_VERDICT:
+        if tells_of(refusal, *_NOT_A_VERDICT):
             raise server.explain(server.seed, refusal, prefix, unsure=False)
-        return str(refusal).partition(", with args")[0]
+        return said(refusal)
     query = ("FT.AGGREGATE", name, "ismissing(@a)", "LOAD", 1, "@__key", "LIMIT", 0, 1, *EXACTLY)
     obstacle = None
     try:
@@ -106,7 +106,7 @@ def drop(server: Server, name: str) -> Op[None]:
     """The rows stay. An index that is gone already is no error."""
     for each in (name, *companions(name)):
         if (error := (yield from server.direct("FT.DROPINDEX", each)).error) and not _is_missing(error):
-            if "NOPERM" not in f"{code_of(error)} {error}":
+            if not tells_of(error, "NOPERM"):
                 raise server.explain(server.seed, error, each, unsure=False)
             raise MayNotDrop(
                 f"Redis at {server} does not let this user drop RediSearch indexes, such as {each}. Allow it "

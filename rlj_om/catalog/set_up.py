@@ -1,7 +1,6 @@
 """A table's first record: which backend it gets, and what is known of the rows that are there already."""
 
 import logging
-import re
 import time
 from collections.abc import Callable
 
@@ -9,6 +8,8 @@ from msgspec.structs import replace
 
 from rlj_om.backends import choice, keys
 from rlj_om.backends.buckets import BucketStore
+from rlj_om.backends.hashes import HashStore
+from rlj_om.backends.search import SearchStore
 from rlj_om.catalog import nesting, search_index
 from rlj_om.catalog.scans import find_keys, starting_with
 from rlj_om.errors import SchemaError, ServerError
@@ -18,6 +19,7 @@ from rlj_om.schema.record import FORMAT, Backend, TableRecord
 from rlj_om.schema.table import Table
 from rlj_om.scripts.calls import run_commands
 from rlj_om.wire.effects import Op
+from rlj_om.wire.failures import tells_of
 from rlj_om.wire.server import Server
 
 log = logging.getLogger("rlj_om.catalog")
@@ -84,8 +86,7 @@ def first_record(server: Server, table: Table, wanted: Callable[[], str]) -> Op[
 
 def forbids_writing(refusal: ServerError) -> bool:
     """Whether the server is a replica or is full, or the user may only read."""
-    cause = f"{getattr(refusal.__cause__, 'status_code', '')} {refusal}"
-    return bool(re.search(r"\b(READONLY|OOM|NOPERM|ACL)\b", cause))
+    return tells_of(refusal, "READONLY", "OOM", "NOPERM", "ACL")
 
 
 def has_unrecorded_rows(server: Server, table: Table) -> Op[bool]:
@@ -129,7 +130,7 @@ def stock_hash(server: Server, record: TableRecord) -> Op[str | None]:
     """The key of a hash that redis-om stored for this table, if there is one."""
     homes = [record.prefix + tag for tag in keys.partition_tags(256)] if server.routed else [record.prefix]
     for home in {server.owner(home): home for home in homes}.values():
-        if key := (yield from _first_key(server, home, record, "hash")):
+        if key := (yield from _first_key(server, home, record, HashStore.row_type)):
             return key
     return None
 
@@ -144,4 +145,4 @@ def _stock_row(server: Server, table: Table) -> Op[str | None]:
     error = (yield from server.direct("JSON.TYPE", table.prefix + "rlj:a")).error
     if error and "unknown command" in str(error):
         return None
-    return (yield from _first_key(server, table.prefix, record, "ReJSON-RL"))
+    return (yield from _first_key(server, table.prefix, record, SearchStore.row_type))

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import msgspec
@@ -27,7 +27,7 @@ from rlj_om.wire.server import PATIENCE, Call, Server
 T = TypeVar("T")
 RelatedStores = dict[str, Store]  # by key prefix: a table and all that a write to it may have to consult
 
-_MOST_CACHED = 1000
+MOST_CACHED = 1000
 _RESTARTS = 3
 
 log = logging.getLogger("rlj_om.catalog")
@@ -133,7 +133,7 @@ class Catalog:
                 if int(version or 0) < record.version:
                     args = RecordArguments(shard.prefix, record.version, record.layout)
                     yield from ask(self.server, Call(sources.RECORD, shard.prefix, args))
-        if len(self._stores) > _MOST_CACHED:
+        if len(self._stores) > MOST_CACHED:
             self.forget()
         loaded = self._stores.get(record.prefix)  # by another thread or task, whose plans may hold it already
         store = self._stores[record.prefix] = loaded if loaded and loaded.record == record else store
@@ -156,10 +156,16 @@ class Catalog:
             ):
                 raise
             store = set_up.unrecorded(self.server, table)
-        if len(self.bound) + len(self.plans) > _MOST_CACHED:
+        if len(self.bound) + len(self.plans) > MOST_CACHED:
             self.forget()
         self.bound[table] = store
         return store
+
+    def bind_all(self, tables: Iterable[Table]) -> Op[dict[Table, Store]]:
+        stores = {}
+        for table in tables:
+            stores[table] = yield from self.bind(table)
+        return stores
 
     def ensure(self, table: Table) -> Op[Store]:
         """The model's store, set up now if this is its first use."""
@@ -168,11 +174,15 @@ class Catalog:
         cached = table.prefix in self._stores
         store = yield from self.opened(table)
         if reason := why_closed(table, store.record) or _why_misshapen(table, store.record):
-            self.forget(store.home)
-            if cached:  # another process may have settled it since
-                return (yield from self.ensure(table))
-            raise SchemaError(reason)
+            self._doubt(store, reason, cached)
+            return (yield from self.ensure(table))
         return store
+
+    def _doubt(self, store: Store, reason: str, cached: bool) -> None:
+        """Refuses the model, unless the record was a cached one: another process may have settled it since."""
+        self.forget(store.home)
+        if not cached:
+            raise SchemaError(reason)
 
     def opened(self, table: Table) -> Op[Store]:
         """As `ensure`, also if it is closed or the model does not match it."""
@@ -198,10 +208,8 @@ class Catalog:
         else:
             refused = fit.refusal(writing)
         if refused:
-            self.forget(store.home)
-            if cached:
-                return (yield from self.fitted(table, writing))
-            raise SchemaError(refused)
+            self._doubt(store, refused, cached)
+            return (yield from self.fitted(table, writing))
         return store
 
     def _note(self, store: Store, fields: tuple[StoredField, ...], needed: bool) -> Op[bool]:
@@ -332,9 +340,8 @@ def _unenforced(table: Table, store: Store) -> list[Rule]:
     """The model's foreign keys that the table lacks, or is still indexing."""
     if store.record.closed or not table.references:
         return []
-    role, recorded = Fit(table, store.record).role, [rule for rule in store.record.rules if rule.parent]
-    served = {(role(r), r.on_delete) for r in recorded if store.is_key(r.paths[0]) or store.equal_index(r.paths[0])}
-    return [rule for rule in table.rules if rule.parent and (role(rule), rule.on_delete) not in served]
+    served = [r for r in store.record.rules if r.parent and (store.is_key(r.paths[0]) or store.equal_index(r.paths[0]))]
+    return [rule for rule in Fit(table, store.record).not_among(served) if rule.parent]
 
 
 def _descendants(table: Table) -> list[Table]:

@@ -7,6 +7,8 @@ from rlj_om.expr import nodes
 from rlj_om.expr.nodes import Predicate, Sort
 from rlj_om.schema.table import Column, Source
 
+_BINDING = {"+": 1, "-": 1, "*": 2, "/": 2}
+
 
 def term(item: Any) -> str:
     match item:
@@ -50,13 +52,13 @@ def term(item: Any) -> str:
 
 
 def _binding(item: Any) -> int:
-    return 3 if not isinstance(item, nodes.Arithmetic) else 2 if item.steps[-1].op in "*/" else 1
+    return _BINDING[item.steps[-1].op] if isinstance(item, nodes.Arithmetic) else 3
 
 
 def _arithmetic(node: nodes.Arithmetic) -> str:
     text, binding = term(node.first), _binding(node.first)
     for step in node.steps:
-        own = 2 if step.op in "*/" else 1
+        own = _BINDING[step.op]
         right = f"({term(step.term)})" if _binding(step.term) <= own else term(step.term)
         text, binding = f"{f'({text})' if binding < own else text} {step.op} {right}", own
     return text

@@ -14,7 +14,7 @@ from rlj_om.backends.lookups import Interval, Part
 from rlj_om.backends.store import Store
 from rlj_om.expr.nodes import Predicate, Term, sources_in
 from rlj_om.plan.access import circles
-from rlj_om.schema import geo, kinds
+from rlj_om.schema import geo, intervals, kinds
 from rlj_om.schema.record import Index, Path
 from rlj_om.schema.table import Column, Source
 
@@ -63,13 +63,7 @@ class _Spans(Probe):
         self.spans = [(key, key) for key in keys]  # each with the key that wants it
 
     def merged(self) -> list[Interval]:
-        runs: list[Interval] = []
-        for low, high in sorted(span for span, _ in self.spans):
-            if runs and low <= runs[-1][1]:
-                runs[-1] = (runs[-1][0], max(high, runs[-1][1]))
-            elif low <= high:
-                runs.append((low, high))
-        return runs
+        return intervals.merged(span for span, _ in self.spans)
 
     def parts(self, store: Store, paths: tuple[Path, ...]) -> list[Part]:
         kind = kinds.KINDS[paths[0].kind]

@@ -97,8 +97,12 @@ def _lone_scan(graph: JoinGraph) -> Scan | None:
 
 
 def slots_of(stores: Iterable[Store]) -> dict[int, list[Shard]]:
+    return by_slot(dict.fromkeys([shard for store in stores for shard in store.shards]))
+
+
+def by_slot(shards: Iterable[Shard]) -> dict[int, list[Shard]]:
     slots: dict[int, list[Shard]] = {}
-    for shard in dict.fromkeys(shard for store in stores for shard in store.shards):
+    for shard in shards:
         slots.setdefault(shard.slot, []).append(shard)
     return slots
 

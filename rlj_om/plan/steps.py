@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -73,6 +73,9 @@ class JoinStep(Fetch):
     one: bool = False  # it only matters whether there is a match
     by: nodes.Term | None = None  # what it looks up, if that is one value of the same kind
     reaches_all: bool = False  # it would look up every parent's children, and reading them all at once is faster
+
+    def routes(self, params: Params, values: Collection[Any]) -> Mapping[Shard, Collection[Any]]:
+        return self.store.routes(self.paths[0], values, self.shards(params))
 
 
 class Prefetch(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard
-from rlj_om.catalog.tables import Catalog
+from rlj_om.catalog.tables import MOST_CACHED, Catalog
 from rlj_om.expr import wording
 from rlj_om.expr.compile import Params
 from rlj_om.expr.nodes import Exists, Spec, Subquery
@@ -74,10 +74,8 @@ def _plans(catalog: Catalog, question: Question) -> Op[Plans]:
     cache, key = catalog.plans, (question.spec, question.bare)
     plans: Plans | None = cache.get(key)
     if plans is None:
-        stores = {}
-        for table in tables_in(question.spec):
-            stores[table] = yield from catalog.bind(table)
-        if len(cache) > 1000:
+        stores = yield from catalog.bind_all(tables_in(question.spec))
+        if len(cache) > MOST_CACHED:
             cache.clear()
         plans = cache[key] = plan_query(question.spec, stores, question.bare)
     if question.snapshot:
@@ -243,15 +241,12 @@ def at_one_instant(catalog: Catalog, tables: Sequence[Table], read: Callable[[Sn
     """Runs `read`, whose queries of these tables all take its snapshot. It starts over if a table's layout changes."""
 
     def attempt() -> Op[list[Shard]]:
-        stores = []
-        for table in tables:
-            stores.append((yield from catalog.bind(table)))
-        snapshot = Snapshot(catalog.server, slots_of(stores))
+        stores = yield from catalog.bind_all(tables)
+        snapshot = Snapshot(catalog.server, slots_of(stores.values()))
         yield from read(snapshot)
         return snapshot.due
 
-    if due := (yield from catalog.persist(attempt)):
-        yield from expiry.sweep(catalog, due)
+    yield from expiry.sweep(catalog, (yield from catalog.persist(attempt)))
 
 
 def own_plans(catalog: Catalog, question: Question) -> Op[Plans | None]:

@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from rlj_om.backends.lookups import by_key_text
-from rlj_om.backends.store import Shard
 from rlj_om.expr.compile import Params
 from rlj_om.plan.bands import Groups
 from rlj_om.plan.steps import JoinStep
@@ -69,7 +68,7 @@ def join(flow: Flow, step: JoinStep, left: list[Row], sink: Sink) -> Op[None]:
 
     summarized = step.summary and step not in flow.unsummarized
     if step.summary and summarized and step.summary.keyed:
-        rows, unsettled = yield from summaries.of_keys(flow, step, _routes(flow, step, wanted))
+        rows, unsettled = yield from summaries.of_keys(flow, step, wanted)
         yield from pair(by_key(rows, step.right_keys(params)(rows), {}), not unsettled)
         if not unsettled:
             return
@@ -156,15 +155,6 @@ def _load_summary(flow: Flow, step: JoinStep) -> Op[None]:
         flow.held[step] = (rows, keys, {} if step.band else by_key(rows, keys, {}))
 
 
-def _routes(flow: Flow, step: JoinStep, values: Collection[Any]) -> dict[Shard, Collection[Any]]:
-    """The shards in which each value must be looked up."""
-    store = step.store
-    if store.is_partitioned_by(step.paths[0]):
-        ordered = list(values)
-        return dict(by_key(ordered, map(store.shard_for, ordered), {}))
-    return dict.fromkeys(step.shards(flow.params) if values else (), values)
-
-
 def _lookup(flow: Flow, step: JoinStep, keys: Collection[Any], one: bool) -> list[Task]:
     """Tasks for the rows with these keys, starting with what the server fetched already."""
     store, path, tasks = step.store, step.paths[0], []
@@ -177,7 +167,7 @@ def _lookup(flow: Flow, step: JoinStep, keys: Collection[Any], one: bool) -> lis
     if index := flow.local_indexes.get(step):
         return flow.tasks(step, by_key_text(index.keys(values)))
     find = step.find if flow.snapshot.watched else step.find_first or step.find
-    for shard, routed in _routes(flow, step, values).items():
+    for shard, routed in step.routes(flow.params, values).items():
         parts = find(flow.params, list(routed)) if find else store.equal(path, routed, one)
         tasks.append(flow.lookups.task(step, shard, parts))
     return tasks

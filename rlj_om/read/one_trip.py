@@ -7,6 +7,7 @@ from rlj_om.backends.pages import parse_page, without_expired
 from rlj_om.backends.store import Shard
 from rlj_om.catalog.tables import Catalog
 from rlj_om.expr.compile import Params
+from rlj_om.plan.planner import by_slot
 from rlj_om.plan.steps import IncludePlan, JoinStep, Plans, Project, Sort
 from rlj_om.read import snapshot, sorting
 from rlj_om.read.flow import by_key
@@ -61,8 +62,7 @@ def count(catalog: Catalog, plans: Plans, params: Params, any_row: bool) -> Op[i
         return None
     server, slots, calls = root.store.server, plans.slots, []
     if root.partitions:
-        named = root.partitions(params)
-        slots = {shard.slot: [other for other in named if other.slot == shard.slot] for shard in named}
+        slots = by_slot(root.partitions(params))
     for slot, together in slots.items():
         request = CountRequest([shard.for_reading() for shard in together], counted, any_row, server.audit_due(slot))
         calls.append(Call(sources.COUNT, together[0].prefix, [encode(request)], audits=request.audit))

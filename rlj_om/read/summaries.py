@@ -62,11 +62,11 @@ def whole(flow: Flow, fetch: Fetch) -> Op[list[Any] | None]:
     return rows
 
 
-def of_keys(flow: Flow, step: JoinStep, routes: dict[Shard, Collection[Any]]) -> Op[tuple[list[Any], set[Any]]]:
+def of_keys(flow: Flow, step: JoinStep, wanted: Collection[Any]) -> Op[tuple[list[Any], set[Any]]]:
     """The groups of a join's keys, and the keys whose rows must be read instead."""
     assert step.summary
     rows, unsettled, keys_of = [], set[Any](), step.right_keys(flow.params)
-    for shard, keys in routes.items():
+    for shard, keys in step.routes(flow.params, wanted).items():
         for batch in chunks(list(keys), step.summary.batch):
             found = None if step in flow.unsummarized else (yield from _ask(flow, step, shard, batch))
             if found is None:

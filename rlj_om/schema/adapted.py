@@ -28,17 +28,15 @@ class _Edit:
 def _edit(field: DeclaredField, stored: StoredField, filling: bool, may_lack: bool) -> _Edit:
     name, current = field.names[-1], stored.names[-1]
     sources: Names = (current,)
-    targets = sources
     if stored.moving:
         pair = (current, stored.was[-1])
         sources = pair[::-1] if stored.moving == "copying" else pair
-        targets = targets if stored.moving == "clearing" else pair
     lacking = may_lack and not field.required
     return _Edit(
         field.names[:-1],
         name,
         tuple(dict.fromkeys((*sources, name))),
-        targets,
+        stored.written_as,
         default=stored.default if lacking and stored.default != field.default else "",
         needed=lacking and (field.varies or stored.varies) and not (stored.default or filling),
         convert=conversion(stored.type, field.type),

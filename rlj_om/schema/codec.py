@@ -85,7 +85,7 @@ class Codec:
         if self.open:
             for model in models:
                 extra = model.__pydantic_extra__
-                for name in [n for n in extra if document.is_bookkeeping(n) or n in self.names or n == "pk"]:
+                for name in [n for n in extra if n in self.own or document.is_bookkeeping(n)]:
                     del extra[name]
         return models
 
@@ -146,9 +146,9 @@ class Codec:
         return models
 
     def _invalid(self, values: list[Data], error: pydantic.ValidationError) -> StorageError:
-        row = error.errors()[0]["loc"][0]
-        key = self.key.among(defaultdict(type(None), values[int(row)]))
-        problems: list[Any] = [{**found, "loc": found["loc"][1:]} for found in error.errors() if found["loc"][0] == row]
+        errors = _of_first_row(error)
+        key = self.key.among(defaultdict(type(None), values[errors[0]["loc"][0]]))
+        problems: list[Any] = [{**found, "loc": found["loc"][1:]} for found in errors]
         fields = tuple(dict.fromkeys(str(found["loc"][0]) for found in problems if found["loc"]))
         name = self.model.__name__
         message = f"{name} {key!r} is not valid: {_problems(error)}"
@@ -284,10 +284,13 @@ def _problem(error: Any) -> str:
     return f"{'.'.join(map(str, error['loc'][1:])).rstrip('~') or 'the row'}: {error['msg']}"
 
 
-def _problems(error: pydantic.ValidationError) -> str:
-    """Those of the first row that has any."""
+def _of_first_row(error: pydantic.ValidationError) -> list[Any]:
     errors = error.errors(include_url=False)
-    return "; ".join(_problem(item) for item in errors if item["loc"][:1] == errors[0]["loc"][:1])
+    return [item for item in errors if item["loc"][:1] == errors[0]["loc"][:1]]
+
+
+def _problems(error: pydantic.ValidationError) -> str:
+    return "; ".join(map(_problem, _of_first_row(error)))
 
 
 def _unfit(page: bytes, error: pydantic.ValidationError) -> Unfit:

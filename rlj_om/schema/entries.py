@@ -30,14 +30,8 @@ def unended(path: Path, descending: bool) -> Callable[[Any], str]:
     return lambda value: token(value).replace("\1", "\1\4")
 
 
-def field_token(path: Path, descending: bool) -> Callable[[Any], str]:
-    """A value's token in a compound index. NULL is the least value, as in a sort."""
-    token, null = _spelling(path, descending)
-    return lambda value: null if value is None else token(value)
-
-
-def _spelling(path: Path, descending: bool) -> tuple[Callable[[Any], str], str]:
-    """In a compound index, the token of a value and that of NULL."""
+def spelling(path: Path, descending: bool) -> tuple[Callable[[Any], str], str]:
+    """In a compound index, the token of a value and that of NULL, which is the least value, as in a sort."""
     token = unended(path, descending)
     return (lambda value: token(value) + _LAST, "}") if descending else (token, NULL_TOKEN)
 
@@ -84,9 +78,7 @@ def _of_rollup(index: Index) -> Tokens:
 
 
 def _of_compound(index: Index) -> Tokens:
-    fields = [
-        _of_field(path, *_spelling(path, down)) for path, down in zip(index.paths, directions(index), strict=True)
-    ]
+    fields = [_of_field(path, *spelling(path, down)) for path, down in zip(index.paths, directions(index), strict=True)]
     if len(fields) == 2:
         first, second = fields
         return lambda data: [first(data) + SEPARATOR + second(data)]

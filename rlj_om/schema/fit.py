@@ -18,10 +18,6 @@ Fields = tuple[StoredField, ...]
 _OLDER = "or update this program if its models are the older ones."
 
 
-def names_in(path: Path) -> Names:
-    return tuple(step for step in path.steps if step != EACH)
-
-
 def _reads(path: Path, type_name: str) -> bool:
     """Whether the path takes its field for one of this type. It goes into one list, and sees no kind in another."""
     if path.steps[-1] != EACH:
@@ -35,7 +31,7 @@ def _described(field: DeclaredField, names: Names, sparse: bool) -> StoredField:
 
 def first_fields(table: Table, has_rows: bool, indexes: Iterable[Index] = ()) -> Fields:
     """The fields of a table whose record has none. Of rows that it has, only their `indexes` tell anything."""
-    indexed = {names_in(path): path for index in indexes for path in index.paths if not path.composite}
+    indexed = {path.names: path for index in indexes for path in index.paths if not path.composite}
     stored: dict[Names, Names] = {(): ()}
     fields, declared = [], declared_fields(table)
     own = {field.names for field in declared}
@@ -90,7 +86,7 @@ def misses_older_rows(item: Index | Rule, fields: Fields) -> bool:
 
 
 def covers(item: Index | Rule, field: StoredField) -> bool:
-    return any(names_in(path)[: len(field.names)] == field.names for path in item.paths)
+    return any(path.names[: len(field.names)] == field.names for path in item.paths)
 
 
 class Fit:
@@ -165,7 +161,7 @@ class Fit:
         return replace(item, paths=tuple(map(self.stored_path, item.paths)))
 
     def stored_path(self, path: Path) -> Path:
-        names = names_in(path)
+        names = path.names
         if path.composite:
             return path
         found = self._stored.get(names) or self._current(names)
@@ -181,10 +177,15 @@ class Fit:
 
     def role(self, item: Index | Rule) -> tuple[object, ...]:
         """What stays the same when an index or a constraint is only redefined, as for a wider type."""
-        fields = [(names_in(self.stored_path(path)), bool(path.fold)) for path in item.paths]
+        fields = [(self.stored_path(path).names, bool(path.fold)) for path in item.paths]
         if isinstance(item, Rule):
             return (item.kind, item.parent, *fields)
         return (item.form, item.options if item.form in ("compound", "rollup") else "", *fields)
+
+    def not_among(self, recorded: Iterable[Rule]) -> list[Rule]:
+        """The model's constraints that none of these enforces."""
+        enforced = {(self.role(rule), rule.on_delete) for rule in recorded}
+        return [rule for rule in self.table.rules if (self.role(rule), rule.on_delete) not in enforced]
 
     # What the record must learn
 
@@ -255,11 +256,8 @@ class Fit:
         name, place = self.table.name, f"the table at {self.record.prefix}*"
         if self.renamed and not self.record.fields:
             return f"{name}.{self.renamed[0][0]} has another name in {place}. Run rlj_om.migrate()."
-        enforced = {(self.role(rule), rule.on_delete) for rule in self.record.rules}
-        for rule in self.table.rules:
-            if rule not in self.record.rules and not (
-                self.record.fields and (self.role(rule), rule.on_delete) in enforced
-            ):
+        for rule in self.not_among(self.record.rules) if self.record.fields else self.table.rules:
+            if rule not in self.record.rules:
                 return f"{name} declares {rule}, which {place} does not have. Run rlj_om.migrate(), {_OLDER}"
         declared = {stored.names: field for field, stored in self.pairs}
         for stored in self.record.fields:

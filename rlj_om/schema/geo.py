@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+from rlj_om.schema import intervals
+
 Point = tuple[float, float]  # longitude, latitude
 
 EARTH_RADIUS = 6_372_797.560856  # in metres; the sphere that Redis's GEO commands use
@@ -10,6 +12,7 @@ HALF_WAY_ROUND = math.pi * EARTH_RADIUS
 METRES = {"m": 1.0, "km": 1000.0, "mi": 1609.34, "ft": 0.3048}
 _BITS = 26  # for each axis, as in Redis's geohash
 _MOST_CELLS = 24
+_TOKEN = "g%013x"  # of a cell
 
 
 def point(value: Any) -> Point:
@@ -38,7 +41,7 @@ def _interleave(x: int, y: int) -> int:
 
 
 def token(at: Point) -> str:
-    return f"g{_interleave(_step(at[0], 180), _step(at[1], 90)):013x}"
+    return _TOKEN % _interleave(_step(at[0], 180), _step(at[1], 90))
 
 
 def cover(centre: Point, metres: float) -> list[tuple[str, str]]:
@@ -62,10 +65,6 @@ def cover(centre: Point, metres: float) -> list[tuple[str, str]]:
         if len(rows) * sum(map(len, columns)) <= _MOST_CELLS:
             break
         shift += 1
-    runs: list[list[int]] = []
-    for cell in sorted({_interleave(x, y) for span in columns for x in span for y in rows}):
-        if runs and runs[-1][1] == cell:
-            runs[-1][1] += 1
-        else:
-            runs.append([cell, cell + 1])
-    return [(f"g{first << 2 * shift:013x}", f"g{(end << 2 * shift) - 1:013x}") for first, end in runs]
+    cells = [_interleave(x, y) for span in columns for x in span for y in rows]
+    runs = intervals.merged((cell << 2 * shift, (cell + 1) << 2 * shift) for cell in cells)
+    return [(_TOKEN % first, _TOKEN % (end - 1)) for first, end in runs]

@@ -43,11 +43,15 @@ class Path(Struct, frozen=True, omit_defaults=True, cache_hash=True):
         return EACH in self.steps
 
     @property
+    def names(self) -> Names:
+        return tuple(step for step in self.steps if step != EACH)
+
+    @property
     def composite(self) -> bool:
         return bool(KINDS[self.kind].parts)
 
     def __str__(self) -> str:
-        return (", " if self.composite else ".").join(step for step in self.steps if step != EACH)
+        return (", " if self.composite else ".").join(self.names)
 
 
 class Index(Struct, frozen=True, omit_defaults=True, cache_hash=True):
@@ -131,6 +135,11 @@ class StoredField(Struct, frozen=True, omit_defaults=True):
     moving: Literal["", "copying", "copied", "clearing"] = ""
 
     @property
+    def written_as(self) -> Names:
+        """The names under which writers store it."""
+        return (self.names[-1], self.was[-1]) if self.moving in ("copying", "copied") else self.names[-1:]
+
+    @property
     def may_lack(self) -> bool:
         return self.sparse or self.filling
 
@@ -180,7 +189,7 @@ class TableRecord(Struct, frozen=True):
 
     def with_twins(self, values: Data) -> Data:
         """Top-level values, under both names where a field is being renamed."""
-        twins = [(f.names[0], f.was[-1]) for f in self.fields if f.moving in ("copying", "copied") and not f.names[1:]]
+        twins = [field.written_as for field in self.fields if field.moving and not field.names[1:]]
         return values | {name: values[given] for pair in twins for given in pair if given in values for name in pair}
 
 

@@ -153,9 +153,7 @@ class Session:
         results = []
 
         def attempt(read: Read) -> Op[Any]:
-            stores = []
-            for table in tables:
-                stores.append((yield from self.catalog.bind(table)))
+            stores = (yield from self.catalog.bind_all(tables)).values()
             yield from self.workspace.rows(writes)
             footprint = Footprint(self.catalog.server, slots_of(stores), self.workspace, by_position=self._replays > 1)
             result = yield from query(footprint)

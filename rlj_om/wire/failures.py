@@ -55,6 +55,17 @@ def code_of(error: Exception) -> str:
     return getattr(error, "status_code", None) or ""
 
 
+def said(error: Exception) -> str:
+    """Its text, less the arguments that a server quotes from a command it does not know: they may be a password."""
+    return str(error).partition(", with args beginning with")[0]
+
+
+def tells_of(error: Exception, *codes: str) -> bool:
+    """Whether a reply, or an error of ours about one, has any of these codes, if only inside a script's message."""
+    cause = error.__cause__ if isinstance(error.__cause__, Exception) else error
+    return not set(codes).isdisjoint(re.findall(r"\w+", f"{code_of(cause)} {said(error)}"))
+
+
 def is_passing(error: Exception) -> bool:
     """The command was not run, and will be if it is sent again later."""
     return code_of(error) in _PASSING or isinstance(error, exceptions.MaxClientsReachedError)
@@ -92,9 +103,7 @@ def remedy(refusal: str) -> str:
 
 def explain(node: object, error: Exception, home: str, unsure: bool, routed: bool = True) -> RljError:
     about = f" (keys {home}*)" if home else ""
-    # The arguments that a server quotes from a command it does not know may be a password.
-    said, quotes, _ = str(error).partition(", with args beginning with")
-    detail, code = said.partition(" script: ")[0].rstrip("."), code_of(error)
+    detail, code = said(error).partition(" script: ")[0].rstrip("."), code_of(error)
     kind = ServerError
     if isinstance(error, exceptions.AuthenticationError):
         message = f"Redis at {node} refused the user name or password: {detail}."
@@ -126,5 +135,5 @@ def explain(node: object, error: Exception, home: str, unsure: bool, routed: boo
             "REDIS_OM_URL or rlj_om.connect()."
         )
     problem = kind(message + UNSURE * unsure)
-    problem.__cause__ = None if quotes else error
+    problem.__cause__ = error if said(error) == str(error) else None
     return problem

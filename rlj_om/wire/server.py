@@ -5,6 +5,7 @@ import hashlib
 import logging
 import time
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import redis
@@ -25,9 +26,15 @@ log = logging.getLogger("rlj_om.wire")
 log.addHandler(logging.NullHandler())
 
 
-def slot_of(key: str) -> int:
+def hash_tag(key: str) -> str:
+    """What stands in its first braces, if anything."""
     tag, closed, _ = key.partition("{")[2].partition("}")
-    return binascii.crc_hqx((tag if tag and closed else key).encode(), 0) % SLOTS
+    return tag if closed else ""
+
+
+@lru_cache(maxsize=4096)
+def slot_of(key: str) -> int:
+    return binascii.crc_hqx((hash_tag(key) or key).encode(), 0) % SLOTS
 
 
 class Script:

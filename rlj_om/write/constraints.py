@@ -1,7 +1,7 @@
 """Judges a draft's end state, and says what the server must confirm for that judgement to stand."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection
 from typing import Any
 
 from rlj_om.backends.commands import Change, chunks
@@ -16,22 +16,17 @@ from rlj_om.wire.effects import Op
 from rlj_om.write.draft import Draft
 
 
-def children_of(child: Store, rule: Rule, parents: Iterable[Any]) -> Iterator[tuple[Shard, list[Part]]]:
+def children_of(child: Store, rule: Rule, parents: Collection[Any]) -> list[tuple[Shard, list[Part]]]:
     """The lookups that find the rows which refer to these parents."""
-    by_shard, routed = defaultdict(list), child.is_partitioned_by(rule.paths[0])
-    for parent in parents:
-        for shard in [child.shard_for(parent)] if routed else child.shards:
-            by_shard[shard].append((parent,))
-    return ((shard, child.guard(rule.paths, wanted)) for shard, wanted in by_shard.items())
+    routes = child.routes(rule.paths[0], parents, child.shards)
+    return [(shard, child.guard(rule.paths, list(zip(wanted)))) for shard, wanted in routes.items()]
 
 
 def missing_parents(parent: Store, values: Collection[Any]) -> Op[set[Any]]:
     """Those of the keys that a write could not refer to now: no row has them, or it is due to expire."""
-    by_shard, missing = defaultdict(list), set()
-    for value in values:
-        by_shard[parent.shard_for(value)].append(value)
-    for shard, wanted in by_shard.items():
-        for chunk in chunks(wanted, STEP):
+    missing = set()
+    for shard, wanted in parent.routes(parent.key_path, values, parent.shards).items():
+        for chunk in chunks(list(wanted), STEP):
             asked = [(value, found) for value in chunk for found in parent.lasting(shard, parent.key_text(value))]
             replies = yield from run_on(shard, [("HOLDS", *expectation) for _, expectation in asked])
             missing |= {value for (value, _), holds in zip(asked, replies, strict=True) if not holds}

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 from rlj_om.backends.store import Store
+from rlj_om.catalog.scans import fitting
 from rlj_om.schema.table import Table
 from rlj_om.write import limits
 from rlj_om.write.intents import Intent, Save
 
-_AT_ONCE, _AT_ONCE_BYTES = 200, 200_000  # rows that are encoded in one call, which no other thread can interrupt
+_AT_ONCE = 200  # rows that are encoded in one call, which no other thread can interrupt
 
 
 def encoded(store: Store, table: Table, intents: Iterable[Intent]) -> Iterator[Intent]:
@@ -19,8 +20,7 @@ def encoded(store: Store, table: Table, intents: Iterable[Intent]) -> Iterator[I
         docs = codec.encode([save.checked for save in saves], store.document_form) if saves else []
         for save, doc in zip(saves, docs, strict=True):
             save.doc = doc
-        size = sum([len(doc.text) for doc in docs]) + 1
-        count = max(1, min(_AT_ONCE, _AT_ONCE_BYTES * len(some) // size))
+        count = fitting(len(some), sum([len(doc.text) for doc in docs]), _AT_ONCE)
         yield from some
 
 

@@ -9,10 +9,10 @@ from rlj_om.backends import keys
 from rlj_om.backends.commands import Commands
 from rlj_om.backends.search import expiring_row
 from rlj_om.backends.store import Shard, Store
-from rlj_om.catalog.scans import run_on, timing
+from rlj_om.catalog.scans import deadline_of, run_on, timing
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import LimitError, RljError
-from rlj_om.schema.document import EXPIRES_MARK, Doc
+from rlj_om.schema.document import Doc
 from rlj_om.schema.table import Table
 from rlj_om.scripts.calls import Retryable, note_time, run_commands
 from rlj_om.wire.effects import Op
@@ -24,7 +24,6 @@ from rlj_om.write.intents import origin_of
 _BATCH = 250
 _BATCHES = 4  # after one call
 _SOONEST = 1.0  # seconds until a table is looked at again, so that rows which expire one by one go together
-_GONE = -2  # Redis's answer for a key that is not there
 _REST = 60.0  # seconds before trying again where it was refused, as on a replica
 
 
@@ -121,9 +120,9 @@ def sweep(catalog: Catalog, shards: list[Shard]) -> Op[None]:
 
 def deadlines(store: Store, rows: Sequence[Any]) -> Op[list[int | None]]:
     """When each of these models' rows expires, in the server's milliseconds, whoever has set that."""
-    own = [Doc(text).deadline if text and EXPIRES_MARK in text else None for text in map(origin_of, rows)]
+    docs = [Doc(text or b"") for text in map(origin_of, rows)]
     if not (store.expires_natively and rows):
-        return own
+        return list(map(deadline_of, docs))
     [shard], values = store.shards, map(store.key_kind.plain, map(rows[0].__table__.key.of, rows))
     [times] = yield from run_on(shard, timing(shard, list(map(store.key_text, values))))
-    return [at if at > 0 else noted if at == _GONE else None for noted, at in zip(own, times, strict=True)]
+    return list(map(deadline_of, docs, times))

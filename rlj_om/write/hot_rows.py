@@ -7,10 +7,10 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from rlj_om.backends.pages import models_of
 from rlj_om.backends.store import Store
 from rlj_om.errors import ServerError
 from rlj_om.schema.document import Doc
+from rlj_om.schema.record import members_read
 from rlj_om.wire.effects import Merge, Op
 from rlj_om.write.draft import Draft
 from rlj_om.write.updates import Update
@@ -74,7 +74,7 @@ class Chain(Update):
 
     def bind(self, store: Store) -> None:
         super().bind(store)
-        ruled = {path.steps[0] for rule in store.record.rules for path in rule.paths}
+        ruled = members_read([path for rule in store.record.rules for path in rule.paths])
         for update in self.updates:
             if ruled and not ruled.isdisjoint([column.names[0] for column in update.assignments]):
                 raise Apart  # a constraint must hold after each
@@ -88,16 +88,8 @@ class Chain(Update):
         return row
 
     def remember(self, draft: Draft, origin: Doc | None, current: Doc) -> None:
-        """Each model sees only its own changes."""
-        if self.by_query:
-            return
-        read = {id(update.model): (update.model, update.origin) for update in self.updates if update.origin}
-        rows = dict(zip(read, models_of(self.store, self.codec, [doc for _, doc in read.values()]), strict=True))
-        for update in self.updates:
-            if update.origin:
-                rows[id(update.model)].__dict__.update(update.changes)
-        docs = self.codec.encode(list(rows.values()), self.store.document_form) if rows else []
-        self._remembered = [(model, doc) for (model, _), doc in zip(read.values(), docs, strict=True)]
+        if not self.by_query:
+            self._remembered = self._as_seen([(update, update.origin) for update in self.updates if update.origin])
 
     def settle(self) -> None:
         for update in () if self.by_query else self.updates:

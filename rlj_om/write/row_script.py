@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from rlj_om.backends import keys, recipes
+from rlj_om.backends import recipes
 from rlj_om.backends.commands import LENGTHS
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard, Store
@@ -44,7 +44,7 @@ class RowScript:
         self._call = Call(sources.ROW, shard.prefix, ()).command()
         self._fixed = [text.encode() for text in (shard.prefix, version, log_budget(shard), store.expiry)]
         self.recipes = [recipes.recipe(store, deadline) for deadline in (False, True)]
-        self.version = (b"4", version.encode(), b"HGET", (shard.prefix + keys.META).encode(), b"version")
+        self.version = (LENGTHS[len(shard.is_current)], *map(str.encode, shard.is_current))
 
     @classmethod
     def of(cls, catalog: Catalog, shard: Shard) -> "RowScript":

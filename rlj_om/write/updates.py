@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from rlj_om.backends.pages import models_of
 from rlj_om.backends.store import Store
 from rlj_om.errors import QueryError
 from rlj_om.schema.document import Doc
@@ -76,11 +77,17 @@ class Update(Intent):
         """Works out the row that the model is to remember."""
         seen = origin and self.doc
         if origin and origin.text != current.text and not self.by_query:
-            # The model has not seen the other changes, so a later save() must still notice them.
-            stale = self._parse(origin)
-            stale.__dict__.update(self.changes)
-            [seen] = self.codec.encode([stale], self.store.document_form)
+            [(_, seen)] = self._as_seen([(self, origin)])
         self.remembered = draft.seen[id(self.model), self.key] = seen
+
+    def _as_seen(self, updates: Sequence[tuple["Update", Doc]]) -> list[tuple[Any, Doc]]:
+        """Each model, and the row that it read with only its own changes, so that a later save() notices the others."""
+        read = {id(update.model): (update.model, origin) for update, origin in updates}
+        rows = dict(zip(read, models_of(self.store, self.codec, [doc for _, doc in read.values()]), strict=True))
+        for update, _ in updates:
+            rows[id(update.model)].__dict__.update(update.changes)
+        docs = self.codec.encode(list(rows.values()), self.store.document_form) if rows else []
+        return [(model, doc) for (model, _), doc in zip(read.values(), docs, strict=True)]
 
     def _compute(self, current: Doc) -> None:
         """If only the row's deadlines have changed, `before_save` is not run again: a commit's are not the block's."""

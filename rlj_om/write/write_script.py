@@ -22,7 +22,7 @@ from rlj_om.scripts.write_protocol import (
     ShardPart,
 )
 from rlj_om.wire.effects import Op, Packed, Texts
-from rlj_om.wire.server import Call, Script, Server
+from rlj_om.wire.server import Call, Script, Server, hash_tag
 from rlj_om.write import limits
 from rlj_om.write.writers import Writer
 
@@ -37,7 +37,7 @@ def log_budget(shard: Shard) -> str:
 @lru_cache(maxsize=1024)
 def _log_budget(prefix: str, slots: int) -> str:
     """A script can reach only its own slot, so on a cluster each slot has a budget."""
-    tag = "{" + prefix.partition("{")[2].partition("}")[0] + "}" if slots else ""
+    tag = "{" + hash_tag(prefix) + "}" if slots else ""
     places = [tag, f"{prefix.partition(':')[0]}:{tag}", prefix]
     return write_protocol.encode(LogBudget(places, slots or 1)).decode()
 
