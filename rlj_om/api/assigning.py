@@ -3,13 +3,12 @@
 from typing import Any
 
 from rlj_om.api.relations import Rel
+from rlj_om.api.sequences import UNNUMBERED
 from rlj_om.compat.constructors import wrap_constructor
 from rlj_om.errors import QueryError
 from rlj_om.schema.members import replacing
 from rlj_om.schema.stored_fields import aliases_of
 from rlj_om.write.intents import assign, origin_of
-
-_UNNUMBERED = 1  # passes validation in place of a key that its row is yet to be given
 
 
 def accept_relations(cls: Any) -> None:
@@ -54,7 +53,7 @@ def _foreign_key(cls: Any, relation: Rel[Any], value: Any, values: dict[str, Any
     spellings = (relation.own_key, *aliases_of(cls.model_fields[relation.own_key]))
     if any(values.get(spelling) not in (None, key) for spelling in spellings):
         raise QueryError(f"{relation} and {relation.own_key} name different rows. Give one of them.")
-    return {name: _UNNUMBERED if key is None and value is not None else key}
+    return {name: UNNUMBERED if key is None and value is not None else key}
 
 
 def _relate(row: Any, name: str, value: Any) -> None:

@@ -22,7 +22,7 @@ from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import QueryError, RljError
 from rlj_om.expr.compile import Bind, Code
 from rlj_om.expr.nodes import aggregates_in, has_subquery, parametrize, sources_in
-from rlj_om.schema.field_expiry import in_seconds, obstacle
+from rlj_om.schema.field_expiry import in_seconds, lifetime_of, obstacle
 from rlj_om.schema.table import Column, Source, Table
 from rlj_om.schema.triggers import now
 from rlj_om.transactions.block import current
@@ -88,12 +88,6 @@ def _saves(table: Table, models: Sequence[Any], given: Sequence[Values] = ()) ->
     for save, more in zip(saves, given, strict=True) if given else ():
         save.nx = save.insist = triggers.auto_key in more  # another program may have stored that number
     return saves
-
-
-def lifetime_of(ttl: Seconds) -> float:
-    if (lifetime := in_seconds(ttl)) <= 0:
-        raise QueryError("ttl must be more than 0. To remove a row, delete it.")
-    return lifetime
 
 
 def check_expirable(table: Table, name: str) -> None:

@@ -1,6 +1,5 @@
 """Taking rows from a queue, so that no two callers get the same one."""
 
-import random
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -19,7 +18,7 @@ from rlj_om.read import answers
 from rlj_om.read.answers import Question
 from rlj_om.schema.table import Column
 from rlj_om.transactions.block import current
-from rlj_om.wire.effects import Op, Sleep
+from rlj_om.wire.effects import Op, backoff
 from rlj_om.wire.server import PATIENCE
 from rlj_om.write import batches, hot_rows, limits
 from rlj_om.write.intents import Reread
@@ -110,4 +109,4 @@ def _take(catalog: Catalog, question: Question, watched: list[Column], claims: S
                 one.rows += [row] * (id(row) in taken)
         if time.monotonic() > deadline:
             raise ConflictError(f"Other callers kept taking the {table.name} rows first.", model=table.model)
-        yield Sleep(random.random() * min(0.001 * 2**losses, 0.05))
+        yield backoff(0.001, losses)

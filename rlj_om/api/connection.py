@@ -9,12 +9,13 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar, Token
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 from urllib.parse import urlsplit
 
 import redis
 import redis.asyncio
 
+from rlj_om.backends.store import Store
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import QueryError, ServerError
 from rlj_om.schema import tenants
@@ -22,10 +23,12 @@ from rlj_om.schema.record import Backend
 from rlj_om.schema.table import Table
 from rlj_om.transactions import scope
 from rlj_om.wire import tracing
+from rlj_om.wire.effects import Op
 from rlj_om.wire.endpoint import endpoints_of
 from rlj_om.wire.forks import after_fork
 from rlj_om.wire.server import Server
 
+T = TypeVar("T")
 BackendChoice = Literal["auto", Backend]
 _Plain = redis.Redis | redis.RedisCluster | redis.asyncio.Redis | redis.asyncio.RedisCluster
 if TYPE_CHECKING:  # these can be imported only with redis-py's circuit-breaker extra
@@ -295,6 +298,16 @@ def catalog_of(table: Table) -> Catalog:
     own, tenant = vars(table.meta).get("database"), tenants.current.get()
     connection = _current() if own is None else _connection(own)
     return connection.catalog_for(tenant) if tenant else connection.catalog
+
+
+def with_store(table: Table, use: Callable[[Store], Op[T]]) -> Op[T]:
+    """Runs `use` on the table's store, and again on the new one if the table has been migrated meanwhile."""
+    catalog = catalog_of(table)
+
+    def attempt() -> Op[T]:
+        return (yield from use((yield from catalog.bind(table))))
+
+    return catalog.persist(attempt)
 
 
 def _new_lock() -> None:

@@ -1,7 +1,6 @@
 """`Field()`."""
 
 import inspect
-from contextlib import suppress
 from datetime import timedelta
 from typing import Any, get_args
 
@@ -12,7 +11,7 @@ from rlj_om.api.expressions import Expr
 from rlj_om.api.spelling import refuse_unknown
 from rlj_om.errors import QueryError, SchemaError
 from rlj_om.schema import triggers
-from rlj_om.schema.field_expiry import LONGEST_LIFE, in_seconds
+from rlj_om.schema.field_expiry import LONGEST_LIFE, lifetime_of
 from rlj_om.schema.options import Options
 from rlj_om.schema.record import OnDelete
 from rlj_om.schema.table import Column
@@ -57,11 +56,11 @@ def Field(
         raise SchemaError("auto=True numbers a primary key, as in Field(primary_key=True, auto=True).")
     if not all(name is None or (isinstance(name, str) and name) for name in (was, column, separator)):
         raise SchemaError("was=, column= and separator= each take a text that is not empty.")
-    lifetime = None
-    with suppress(QueryError):
-        lifetime = None if expire is None else in_seconds(expire)
-    if expire is not None and (lifetime or 0) <= 0:
-        raise SchemaError(f"expire is a timedelta or seconds, above 0 and up to {LONGEST_LIFE:,}; not {expire!r}.")
+    try:
+        lifetime = None if expire is None else lifetime_of(expire)
+    except QueryError:
+        limits = f"above 0 and up to {LONGEST_LIFE:,}"
+        raise SchemaError(f"expire is a timedelta or seconds, {limits}; not {expire!r}.") from None
     if on_delete not in get_args(OnDelete):
         raise SchemaError(f"on_delete is 'restrict', 'cascade' or 'set_null', not {on_delete!r}.")
     if on_delete != "restrict" and foreign_key is None:

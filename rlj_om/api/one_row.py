@@ -4,8 +4,9 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from rlj_om.api.connection import catalog_of
+from rlj_om.api.connection import catalog_of, with_store
 from rlj_om.api.sources import table_of
+from rlj_om.backends.store import Store
 from rlj_om.compat.pydantic_classes import take_state
 from rlj_om.errors import DeletedError, NotFoundError
 from rlj_om.schema.document import Doc
@@ -32,16 +33,20 @@ class keyed_method(classmethod):  # type: ignore[type-arg]
         return on_row
 
 
-def _stored(row: Any) -> Op[Any]:
+def read_again(model: Any, pk: Any, was_read: bool = True) -> Op[Any]:
     try:
-        if row.pk is None:
-            raise NotFoundError(f"This {type(row).__name__} has no key yet. Save it first.", model=type(row))
-        return (yield from row._get(row.pk))
+        return (yield from model._get(pk))
     except NotFoundError as error:
-        if not origin_of(row):
+        if not was_read:
             raise
-        message = f"{type(row).__name__} {row.pk!r} was deleted, or expired, after it was read."
+        message = f"{model.__name__} {pk!r} was deleted, or expired, after it was read."
         raise DeletedError(message, model=error.model, key=error.key, stale=True) from None
+
+
+def _stored(row: Any) -> Op[Any]:
+    if row.pk is None:
+        raise NotFoundError(f"This {type(row).__name__} has no key yet. Save it first.", model=type(row))
+    return read_again(type(row), row.pk, bool(origin_of(row)))
 
 
 def refresh(row: Any) -> Op[None]:
@@ -54,16 +59,14 @@ def refresh(row: Any) -> Op[None]:
 
 
 def ttl(row: Any) -> Op[float | None]:
-    table, stored = table_of(type(row)), (yield from _stored(row))
-    catalog = catalog_of(table)
+    stored = yield from _stored(row)
 
-    def attempt() -> Op[float | None]:
-        store = yield from catalog.bind(table)
+    def attempt(store: Store) -> Op[float | None]:
         # A block may have given the row a deadline that the server has yet to see.
         [deadline] = [Doc(stored._origin).deadline] if current() else (yield from expiry.deadlines(store, [stored]))
-        return None if deadline is None else max(deadline - (yield from clock(catalog.server, store.home)), 0) / 1000
+        return None if deadline is None else max(deadline - (yield from clock(store.server, store.home)), 0) / 1000
 
-    return (yield from catalog.persist(attempt))
+    return (yield from with_store(table_of(type(row)), attempt))
 
 
 def field_ttl(row: Any, name: str) -> Op[int]:
@@ -72,13 +75,11 @@ def field_ttl(row: Any, name: str) -> Op[int]:
     except NotFoundError:
         return NO_FIELD
     table = table_of(type(row))
-    catalog = catalog_of(table)
 
-    def attempt() -> Op[int]:
-        store = yield from catalog.bind(table)
+    def attempt(store: Store) -> Op[int]:
         held = next(iter(members_holding(store.codec(table), doc, name)), None)
         if held not in doc.field_deadlines:
             return NO_DEADLINE if held else NO_FIELD
-        return max(round((doc.field_deadlines[held] - (yield from clock(catalog.server, store.home))) / 1000), 1)
+        return max(round((doc.field_deadlines[held] - (yield from clock(store.server, store.home))) / 1000), 1)
 
-    return (yield from catalog.persist(attempt))
+    return (yield from with_store(table, attempt))

@@ -290,4 +290,4 @@ def _validate(models: Iterable[Any]) -> Op[None]:
 
 def _provisional(table: Table, row: Any) -> dict[str, Any]:
     values, name = table.codec.values(row), table.triggers.auto_key
-    return {**values, name: 1} if name and row.pk is None else values
+    return {**values, name: sequences.UNNUMBERED} if name and row.pk is None else values

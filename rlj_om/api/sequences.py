@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from rlj_om.api.connection import catalog_of
+from rlj_om.api.connection import catalog_of, with_store
 from rlj_om.backends.store import Store
 from rlj_om.read import answers
 from rlj_om.schema.table import Table
@@ -17,6 +17,7 @@ from rlj_om.scripts.write_protocol import Numbered, SequenceArguments
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import Call
 
+UNNUMBERED = 1  # passes validation in place of a key that its row is yet to be given
 _LARGEST = 2**63 - 1
 _TRUSTED = 5.0  # seconds before the table is again searched for keys that other programs have stored
 
@@ -32,7 +33,7 @@ def numbers(table: Table, given: Sequence[Any]) -> Op[list[int | None]]:
 
 
 def reserve(table: Table, above: int, count: int) -> Op[range]:
-    last = yield from catalog_of(table).persist(lambda: _advance(table, above, count))
+    last = yield from with_store(table, lambda store: _advance(table, store, above, count))
     return range(last - count + 1, last + 1)
 
 
@@ -49,16 +50,14 @@ def _whole(key: Any) -> int:
         return 0
 
 
-def _advance(table: Table, floor: int, count: int) -> Op[int]:
-    catalog = catalog_of(table)
-    store = yield from catalog.bind(table)
+def _advance(table: Table, store: Store, floor: int, count: int) -> Op[int]:
     reached, until = _reached.get(store, (0, 0.0))
     if time.monotonic() >= until:
         floor, until = max(floor, (yield from _highest_stored(table))), time.monotonic() + _TRUSTED
     elif not count and floor <= reached:
         return reached
     args = SequenceArguments(prefix=store.home, version=store.record.version, floor=max(floor, 0), wanted=count)
-    last = int(Numbered._make((yield from ask(catalog.server, Call(sources.SEQUENCE, store.home, args)))).last)
+    last = int(Numbered._make((yield from ask(store.server, Call(sources.SEQUENCE, store.home, args)))).last)
     _reached[store] = (last, until)
     return last
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
-from rlj_om.api import changes
+from rlj_om.api import changes, one_row
 from rlj_om.api.rows import UniqueNames, row_type
-from rlj_om.errors import ConflictError, DeletedError, NotFoundError, QueryError
+from rlj_om.errors import ConflictError, QueryError
 from rlj_om.expr.compile import getter
 from rlj_om.expr.nodes import Aggregate, Call, Term
 from rlj_om.schema.table import Column, Source, Table
@@ -81,14 +81,12 @@ class Partial(Fields):
 
     def _update(self, fields: dict[str, Any]) -> Op[None]:
         table, loaded = self._shape.table, self._shape.columns
-        try:
-            row = yield from table.model._get(self.pk)  # type: ignore[attr-defined]
-        except NotFoundError:
-            raise DeletedError(f"{table.name} {self.pk!r} was deleted after it was read.") from None
+        row = yield from one_row.read_again(table.model, self.pk)
         intent = changes.update(row, fields)
         for name, column in loaded.items():
             if _touches(column, intent.watched) and getter(column)(row) != vars(self)[name]:
-                raise ConflictError(f"{column} changed after it was read. Read it again, or compute it in place.")
+                message = f"{column} changed after it was read. Read it again, or compute it in place."
+                raise ConflictError(message, **intent.about(str(column.path)), stale=True)
         yield from changes.result_of(intent)
         for name, column in loaded.items():
             if _touches(column, intent.assignments):

@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 import logging
-import random
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent import futures
@@ -20,7 +19,7 @@ from rlj_om.schema import tenants
 from rlj_om.transactions import gates, scope
 from rlj_om.transactions.block import Block, Callback, Savepoint, current
 from rlj_om.wire.drivers import arun, run
-from rlj_om.wire.effects import Op, Sleep
+from rlj_om.wire.effects import Op, backoff
 from rlj_om.wire.server import PATIENCE
 from rlj_om.write import limits
 from rlj_om.write.intents import Intent
@@ -212,7 +211,7 @@ class _Retries:
             return False
         _log.debug("Running a transaction again after conflict %d", self._failures)
         if self._failures > 2:
-            yield Sleep(random.random() * min(0.0002 * 2**self._failures, 0.05))
+            yield backoff(0.0002, self._failures)
         return True
 
     def line_up(self, error: ConflictError, callers: object) -> list["futures.Future[None]"]:

@@ -7,7 +7,7 @@ from rlj_om.backends.store import Store
 from rlj_om.errors import SchemaError
 from rlj_om.schema.adapted import Unfilled
 from rlj_om.schema.codec import Codec, Unfit
-from rlj_om.schema.document import EXPIRES_MARK, Doc
+from rlj_om.schema.document import EXPIRES_MARK, Doc, page_of
 from rlj_om.wire import tracing
 
 
@@ -46,5 +46,4 @@ def parse_page(store: Store, page: bytes, parse: Callable[[bytes], list[Any]]) -
 
 def models_of(store: Store, codec: Codec, docs: Iterable[Doc]) -> list[Any]:
     """Models that do not remember their documents."""
-    page = b",\n".join([doc.text for doc in docs])
-    return parse_page(store, page, lambda text: codec.parse(text, store.document_form))
+    return parse_page(store, page_of(docs), lambda text: codec.parse(text, store.document_form))

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from functools import reduce
 from typing import Any
 
-from rlj_om.api.connection import catalog_of
+from rlj_om.api.connection import with_store
 from rlj_om.api.expressions import Expr
 from rlj_om.bulk.errors import BadFile
 from rlj_om.expr.compile import converter, getter
@@ -121,12 +121,7 @@ class Constraints:
                 self.scratch.execute("insert into wanted values (?, ?, ?, ?)", wanted)
 
     def _missing(self, reference: Reference, values: list[Any]) -> Op[set[Any]]:
-        catalog = catalog_of(reference.parent)
-
-        def attempt() -> Op[set[Any]]:
-            return (yield from self.parents[reference].missing((yield from catalog.bind(reference.parent)), values))
-
-        return catalog.persist(attempt)
+        return with_store(reference.parent, lambda store: self.parents[reference].missing(store, values))
 
     def finish(self) -> None:
         scratch = self.scratch

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
-from rlj_om.api.connection import catalog_of
+from rlj_om.api.connection import with_store
 from rlj_om.schema import document, kinds
 from rlj_om.schema.table import Table
 from rlj_om.scripts.calls import clock
@@ -22,12 +22,7 @@ ROW = ""  # in place of a field's name
 
 def of_rows(table: Table, rows: Sequence[Any]) -> Op[list[str]]:
     """The cell for each row that was read. It is empty if nothing in that will expire."""
-    catalog = catalog_of(table)
-
-    def attempt() -> Op[list[int | None]]:
-        return (yield from expiry.deadlines((yield from catalog.bind(table)), rows))
-
-    deadlines = yield from catalog.persist(attempt)
+    deadlines = yield from with_store(table, lambda store: expiry.deadlines(store, rows))
     return [_cell(table, row, at) if at or table.hashes else "" for row, at in zip(rows, deadlines, strict=True)]
 
 
@@ -56,6 +51,4 @@ def parse(text: Any) -> dict[str, int]:
 
 def now(table: Table) -> Op[int]:
     """By the server's clock."""
-    catalog = catalog_of(table)
-    store = yield from catalog.persist(lambda: catalog.bind(table))
-    return (yield from clock(store.server, store.home))
+    return with_store(table, lambda store: clock(store.server, store.home))

@@ -26,7 +26,7 @@ from rlj_om.bulk.numbering import Numbering
 from rlj_om.bulk.progress import Report, silent
 from rlj_om.compat import core_schemas
 from rlj_om.errors import RljError, StorageError
-from rlj_om.schema.document import Doc
+from rlj_om.schema.document import Doc, page_of
 from rlj_om.schema.field_expiry import obstacle
 from rlj_om.schema.table import Table
 from rlj_om.scratch_file import temporary_database
@@ -100,7 +100,7 @@ def _check(
             raise BadFile(f"{cause}.", lines[int(row)], ".".join(map(str, path))) from None
         numbering.stand_in(models)
         docs = _documents(table, lines, models)
-        page = b",\n".join([doc.text for doc in docs])
+        page = page_of(docs)
         if table.triggers.before_save:  # what is set aside is the row before it, since writing runs it again
             models = list(map(partial(_as_saved, table), lines, models))
             docs = _documents(table, lines, models)

@@ -24,7 +24,7 @@ from rlj_om.catalog.set_up import hash_of_rows, on_backend
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import SchemaError, ServerError, UnreachableError
 from rlj_om.maintenance.differences import Differences
-from rlj_om.maintenance.jobs import BATCH, KEYS_IN_MEMORY, Counter, Progress
+from rlj_om.maintenance.jobs import BATCH, KEYS_IN_MEMORY, Counter, Progress, remove_unchanged
 from rlj_om.maintenance.scratch import Scratch
 from rlj_om.maintenance.violations import Violations
 from rlj_om.read.seen import SeenKeys
@@ -175,12 +175,11 @@ class _Conversion:
                 doc, name = rows[key][0], store.location(shard, key)
                 is_copy = receipt and receipt.startswith(b"buckets") and store.is_indexed(doc)
                 if is_copy or receipt == _receipt(store, *rows[key]):
-                    ours[key] = name
+                    ours[key] = doc
                 elif (yield from run_on(shard, [("EXISTS", name)])) == [1]:  # not if a second convert removed it
                     self.strays.add(name)
             if ours:
-                unchanged = [store.expectation(shard, key, rows[key][0]) for key in ours]
-                yield from run_on(shard, [*unchanged, ("UNLINK", *ours.values()), ("HDEL", receipts, *ours)], True)
+                yield from remove_unchanged(store, shard, ours, ("HDEL", receipts, *ours))
 
         def note_deleted(left: dict[str, bytes]) -> Op[None]:
             now = yield from clock(store.server, store.home)
@@ -254,9 +253,9 @@ class _Copy:
         """The copy, with the row's time to live and the fields that this model lacks."""
         reformed = document.formed(document.fields_in(old), self.target.document_form)
         new = carried(self.target.codec(self.table), new, reformed, unknown=True)
-        deadlines = {document.FIELD_EXPIRES + name: at for name, at in old.field_deadlines.items()}
-        deadlines |= {document.EXPIRES: deadline} if deadline > 0 else {}
-        return self.target.edited(new, deadlines) if deadlines else new
+        if old.field_deadlines:
+            new = document.with_field_deadlines(new, old.field_deadlines)
+        return self.target.edited(new, {document.EXPIRES: deadline}) if deadline > 0 else new
 
     def _unknown(self, doc: Doc) -> Data:
         codec = self.table.codec

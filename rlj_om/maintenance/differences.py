@@ -1,8 +1,8 @@
 """What a migration has to do: a model's differences from its table, and the records that lead from one to the other."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -11,7 +11,7 @@ from rlj_om.backends.store import Store
 from rlj_om.errors import SchemaError
 from rlj_om.maintenance.jobs import refuse_converting
 from rlj_om.schema.fit import Fields, Fit, Part, agrees, covers, misses_older_rows, same_default
-from rlj_om.schema.record import FORMAT, Index, Names, Rule, StoredField
+from rlj_om.schema.record import FORMAT, Index, Names, Rule, StoredField, TableRecord
 from rlj_om.schema.stored_fields import DeclaredField, conversion, widens
 from rlj_om.schema.table import Table
 
@@ -21,6 +21,17 @@ T = TypeVar("T")
 def without(items: Iterable[T], others: Iterable[T]) -> tuple[T, ...]:
     unwanted = set(others)
     return tuple(item for item in items if item not in unwanted)
+
+
+def removing(record: TableRecord, indexes: Sequence[Index] = (), rules: Sequence[Rule] = ()) -> dict[str, Any]:
+    """The changes to a record that take these out of it."""
+    return {
+        "indexes": without(record.indexes, indexes),
+        "building": without(record.building, indexes),
+        "dropped": (*record.dropped, *indexes),
+        "rules": without(record.rules, rules),
+        "unproven": without(record.unproven, rules),
+    }
 
 
 def _needs_new_values(field: DeclaredField, stored: StoredField) -> bool:
@@ -110,19 +121,13 @@ class Differences:
             fields.append(field)
         return tuple(fields)
 
-    def retired(self, fields: Fields) -> dict[str, object]:
+    def retired(self, fields: Fields) -> dict[str, Any]:
         """The changes to the record that take away what could not index the new values."""
         record, changing = self.record, [stored for stored in self.fit.fields if stored.becoming]
         changing += [old for old, new in zip(self.fit.fields, fields, strict=True) if new.becoming]
         indexes = [index for index in record.indexes if any(covers(self.fit.stored(index), s) for s in changing)]
         rules = [rule for rule in record.rules if any(covers(self.fit.stored(rule), s) for s in changing)]
-        return {
-            "indexes": without(record.indexes, indexes),
-            "building": without(record.building, indexes),
-            "dropped": (*record.dropped, *indexes),
-            "rules": without(record.rules, rules),
-            "unproven": without(record.unproven, rules),
-        }
+        return removing(record, indexes, rules)
 
     def walked(self, derived: set[Names]) -> Fields:
         """The fields once every row has been brought up to date."""

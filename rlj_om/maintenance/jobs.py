@@ -8,10 +8,12 @@ from typing import Any
 import msgspec
 
 from rlj_om.backends.commands import Commands, chunks
+from rlj_om.backends.search import SearchStore
 from rlj_om.backends.store import Shard, Store
+from rlj_om.catalog.scans import Command, run_on
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import SchemaError
-from rlj_om.schema.document import Doc
+from rlj_om.schema.document import COPY_MARK, Doc
 from rlj_om.schema.record import Data, leniently
 from rlj_om.wire.effects import Op
 from rlj_om.write.commit import Write
@@ -92,7 +94,7 @@ class _Step(Write):
 
 def decode_together(rows: dict[Any, Doc]) -> None:
     """Gives the rows their values in one call, which is quicker than one for each."""
-    plain = {key: doc.text for key, doc in rows.items() if b'~":' not in doc.text}
+    plain = {key: doc.text for key, doc in rows.items() if COPY_MARK not in doc.text}
     try:
         values = _decode_objects(b"[%b]" % b",".join(plain.values()))
     except msgspec.DecodeError:
@@ -111,6 +113,12 @@ def refuse_converting(store: Store) -> None:
 def belongs(shard: Shard, doc: Doc) -> bool:
     """Whether the row's partition key puts it in this shard."""
     return leniently(shard.store.shard_of, doc.data) is shard
+
+
+def remove_unchanged(store: SearchStore, shard: Shard, rows: Mapping[str, Doc], *also: Command) -> Op[None]:
+    """Removes the keys of rows that have been copied elsewhere. The job starts again if one has changed since."""
+    unchanged = [store.expectation(shard, key, doc) for key, doc in rows.items()]
+    yield from run_on(shard, [*unchanged, ("UNLINK", *(store.location(shard, key) for key in rows)), *also], write=True)
 
 
 def for_rows(

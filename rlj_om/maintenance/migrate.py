@@ -18,7 +18,7 @@ from rlj_om.catalog.set_up import stamp
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import SchemaError
 from rlj_om.maintenance import indexing, takeover
-from rlj_om.maintenance.differences import Differences, without
+from rlj_om.maintenance.differences import Differences, removing, without
 from rlj_om.maintenance.jobs import Counter, Problem, Progress, log
 from rlj_om.maintenance.resaving import Resaving, unnoted
 from rlj_om.maintenance.violations import broken_constraints, refusal_for
@@ -187,8 +187,7 @@ class Migration:
             yield from indexing.remove(self.store, record.dropped)
             return (yield from self.change(dropped=()))
         if given_up := without(record.unproven, self.differences.rules):
-            rules, unproven = without(record.rules, given_up), without(record.unproven, given_up)
-            return (yield from self.change(rules=rules, unproven=unproven))
+            return (yield from self.change(**removing(record, rules=given_up)))
         return False
 
     # Rows
@@ -254,8 +253,7 @@ class Migration:
         guards = [index for index in record.indexes if index.form not in ("bucket", "compound", "rollup")]
         guarding = [index for index in guards if any(rule.paths == index.paths for rule in record.rules)]
         if old := without(record.indexes, (*differences.indexes, *guarding)):
-            indexes, building = without(record.indexes, old), without(record.building, old)
-            return (yield from self.change(True, dropped=old, indexes=indexes, building=building))
+            return (yield from self.change(True, **removing(record, old)))
         indexes, rules = without(differences.indexes, record.indexes), without(differences.rules, record.rules)
         if not self.problems and (indexes or rules):
             differences.refuse_disagreeing((*indexes, *rules))

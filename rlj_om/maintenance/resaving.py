@@ -11,7 +11,7 @@ from rlj_om.schema import document, reasons
 from rlj_om.schema.adapted import AdaptedCodec
 from rlj_om.schema.codec import Unfit
 from rlj_om.schema.defaults import as_data
-from rlj_om.schema.document import Doc, fields_in
+from rlj_om.schema.document import Doc, fields_in, page_of
 from rlj_om.schema.fit import Fit
 from rlj_om.schema.record import Data, Names, StoredField, leniently
 from rlj_om.schema.stored_fields import decoder, holders
@@ -61,7 +61,7 @@ class Resaving:
         if not rows:
             return {}
         try:
-            models = self.codec.parse(b",\n".join(doc.text for doc in rows.values()), self.form)
+            models = self.codec.parse(page_of(rows.values()), self.form)
             encoded = self.codec.encode(models, self.form)
         except (Unfit, StorageError) as error:
             if len(rows) > 1:
@@ -109,7 +109,7 @@ class Rewriting(Resaving):
         if not results:
             return made
         try:
-            models = self.table.codec.parse(b",\n".join(doc.text for doc in results.values()), "exact")
+            models = self.table.codec.parse(page_of(results.values()), "exact")
         except Unfit as error:
             key = next(key for key, doc in results.items() if doc.text == error.text)
             raise self._refusal(key, f"does not fit the model: {error}") from None

@@ -16,7 +16,7 @@ from rlj_om.catalog import search_index, set_up
 from rlj_om.catalog.row_counts import has_rows
 from rlj_om.catalog.scans import Ahead, applying, run_on, where_allowed
 from rlj_om.catalog.tables import Catalog
-from rlj_om.errors import SchemaError, ServerError, StorageError, UnreachableError
+from rlj_om.errors import SchemaError, ServerError, UnreachableError
 from rlj_om.maintenance import drop
 from rlj_om.maintenance.differences import without
 from rlj_om.maintenance.dump import Totals, last_key
@@ -243,12 +243,10 @@ class _Loader:
                     store.write(shard, list(batch), commands := Commands())
                     self.entries.exchange(shard, commands)
                     yield shard, commands
-        except StorageError:
-            raise
         except ILL_TYPED as error:
             raise SchemaError(
-                f"A dumped {store.name} does not fit the model's indexes ({error}). Nothing was restored. "
-                "Restore it with a model that lacks them, and see what rlj_om.check() says."
+                f"A dumped {store.name} does not fit the model's indexes ({str(error).rstrip('.')}). "
+                "Nothing was restored. Restore it with a model that lacks them, and see what rlj_om.check() says."
             ) from None
         self.counter.add(sum(map(len, by_shard.values())))
 

@@ -12,7 +12,7 @@ from rlj_om.maintenance.jobs import belongs
 from rlj_om.schema import document, kinds
 from rlj_om.schema.codec import Unfit
 from rlj_om.schema.defaults import as_data
-from rlj_om.schema.document import Doc
+from rlj_om.schema.document import COPY_MARK, Doc, page_of
 from rlj_om.schema.fit import Fit
 from rlj_om.schema.record import Path, column, plain_of
 from rlj_om.schema.table import Column, Table
@@ -64,7 +64,7 @@ class RowChecks:
         """`mistyped` says whether RediSearch has ever left a row out."""
         store = self.store
         try:
-            models = self.codec.parse(b",\n".join([doc.text for doc in rows.values()]), self.form)
+            models = self.codec.parse(page_of(rows.values()), self.form)
             if len(models) != len(rows):
                 raise Unfit(b"", "it is not one JSON object")
         except Unfit as error:
@@ -82,29 +82,29 @@ class RowChecks:
             lacking = (key for key, data in zip(rows, values, strict=True) if name not in data)
             found |= dict.fromkeys(lacking, (f"lacks {name}, whose default differs at each read", True))
         if store.shares_rows:
-            found |= self._others_faults(store, rows, models, mistyped)
+            found |= self._others_faults(rows, models, mistyped)
         text, partitioned = store.key_text, len(store.shards) > 1
         for (key, doc), value in zip(rows.items(), column(store.key_path, values), strict=True):
             if value is None or text(value) != key or (partitioned and not belongs(shard, doc)):
                 found[key] = ("is not where its primary or partition key says", False)
         return found
 
-    def _others_faults(self, store: Store, rows: dict[str, Doc], models: list[Any], mistyped: bool) -> dict[str, Fault]:
+    def _others_faults(self, rows: dict[str, Doc], models: list[Any], mistyped: bool) -> dict[str, Fault]:
         found = {}
         copied = [
-            (key, doc, model) for (key, doc), model in zip(rows.items(), models, strict=True) if b'~":' in doc.text
+            (key, doc, model) for (key, doc), model in zip(rows.items(), models, strict=True) if COPY_MARK in doc.text
         ]
         raws = document.loads(b"[%b]" % b",".join([doc.text for _, doc, _ in copied]))
         for (key, doc, model), raw in zip(copied, raws, strict=True):
             if not _plainly_agrees(raw, model) and (stale := self._stale_copies(doc)):
                 found[key] = (f"had {', '.join(stale)} changed by another writer, but not its exact copy", True)
         for key, doc in rows.items() if mistyped else ():
-            if path := store.unindexable(doc.text):
+            if path := self.store.unindexable(doc.text):
                 found[key] = (f"holds a value of the wrong type in {path}, so RediSearch leaves it out", True)
         return found
 
     def _stale_copies(self, doc: Doc) -> list[str]:
-        if b'~":' not in doc.text:
+        if COPY_MARK not in doc.text:
             return []
         codec, raw = self.codec, document.loads(doc.text)
         try:

@@ -19,9 +19,9 @@ class Scratch:
         self.database = temporary_database(8000)
         self._numbers = count()
 
-    def table(self, columns: str, options: str = "") -> str:
+    def table(self, columns: str) -> str:
         name = f"t{next(self._numbers)}"
-        self.database.execute(f"create table {name} ({columns}) {options}")
+        self.database.execute(f"create table {name} ({columns})")
         return name
 
     def close(self) -> None:

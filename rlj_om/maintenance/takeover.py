@@ -11,10 +11,10 @@ from rlj_om.backends.hashes import HashStore
 from rlj_om.backends.pages import models_of
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import set_up
-from rlj_om.catalog.scans import fetch_timed, run_on, scan_row_keys
+from rlj_om.catalog.scans import fetch_timed, scan_row_keys
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import SchemaError
-from rlj_om.maintenance.jobs import BATCH, Counter, Progress, log
+from rlj_om.maintenance.jobs import BATCH, Counter, Progress, log, remove_unchanged
 from rlj_om.schema.adapted import AdaptedCodec
 from rlj_om.schema.document import Doc
 from rlj_om.schema.fit import Fit
@@ -82,8 +82,7 @@ class _Moving:
             if not found:
                 continue
             yield from _Insert(self.catalog, related, self.store, dict(self._rows(found))).run()
-            unchanged = [source.expectation(shard, key, doc) for key, (doc, _) in found.items()]
-            yield from run_on(shard, [*unchanged, ("UNLINK", *(source.location(shard, key) for key in found))], True)
+            yield from remove_unchanged(source, shard, {key: doc for key, (doc, _) in found.items()})
             self.counter.add(len(found))
 
     def _rows(self, found: dict[str, tuple[Doc, int]]) -> Iterable[tuple[str, Doc]]:

@@ -9,7 +9,7 @@ import os
 import struct
 import sys
 from collections import deque
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from itertools import compress, repeat
@@ -32,6 +32,7 @@ OURS_MARK = b'"_rlj":null'
 EXPIRES_MARK = b'"_rlj_expires":'
 FIELD_EXPIRES_MARK = b'"_rlj_expires:'
 ANY_EXPIRES_MARK = b'"_rlj_expires'
+COPY_MARK = b'~":'
 TEXT_COPY_MARK = b'~~":'
 
 _AS_TEXT = (
@@ -124,6 +125,11 @@ class Doc:
         return {name.removeprefix(FIELD_EXPIRES): at for name, at in members if name.startswith(FIELD_EXPIRES)}
 
 
+def page_of(docs: Iterable[Doc]) -> bytes:
+    """As a codec parses them."""
+    return b",\n".join([doc.text for doc in docs])
+
+
 def with_field_deadlines(doc: Doc, deadlines: Mapping[str, int]) -> Doc:
     """The document with just these, less those of fields that have no value."""
     raw = {name: value for name, value in loads(doc.text).items() if not name.startswith(FIELD_EXPIRES)}
@@ -152,7 +158,7 @@ def exact_values(text: bytes) -> Data:
     data = loads(text)
     if not isinstance(data, dict):
         raise ValueError("it is not a JSON object")
-    if b'~":' in text:
+    if COPY_MARK in text:
         for name in [name for name in data if name.endswith("~") and name.rstrip("~") in data]:
             copy = data.pop(name)
             data[name.rstrip("~")] = loads(copy) if name.endswith("~~") else copy

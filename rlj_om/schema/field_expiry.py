@@ -22,6 +22,13 @@ def in_seconds(value: float | timedelta) -> float:
     return number
 
 
+def lifetime_of(ttl: float | timedelta) -> float:
+    """One that is given with a value, which must then live for some time."""
+    if (lifetime := in_seconds(ttl)) <= 0:
+        raise QueryError("ttl must be more than 0. To remove a row, delete it.")
+    return lifetime
+
+
 def obstacle(table: Table, name: str) -> str | None:
     """Why the field cannot expire, if it cannot."""
     if not table.hashes:

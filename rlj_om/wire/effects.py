@@ -3,6 +3,7 @@
 An operation that is cancelled, interrupted or abandoned is closed, like any generator. It can send nothing more.
 """
 
+import random
 from collections.abc import Callable, Generator, Hashable, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple, TypeVar
@@ -82,6 +83,11 @@ def line_to(endpoint: Any, ahead: list[Exchange]) -> Any:
 
 class Sleep(NamedTuple):
     seconds: float
+
+
+def backoff(first: float, failures: int) -> Sleep:
+    """For a caller that has lost a race: a random wait, whose limit doubles with each loss up to 50 ms."""
+    return Sleep(random.random() * min(first * 2 ** min(failures, 20), 0.05))
 
 
 class Emit(NamedTuple):

@@ -137,13 +137,16 @@ def test_a_row_from_only_is_updated_as_a_whole_one_is(shop):
     row, stale = (Order.find(Order.id == 13).only("total").one() for _ in range(2))
     row.update(total=Order.total * 10, name="Toy")
     assert (row.total, Order.get(13).total, Order.get(13).name) == (2, 2, "Toy")
-    with pytest.raises(ConflictError):
+    with pytest.raises(ConflictError) as changed:
         stale.update(total=stale.total + 1)
+    assert changed.value.fields == ("total",)
     with pytest.raises(QueryError, match="cannot be saved"):
         row.save()
     Order.delete(13)
-    with pytest.raises(DeletedError):
+    with pytest.raises(DeletedError) as deleted:
         row.update(name="x")
+    for error in (changed.value, deleted.value):
+        assert (error.model, error.key, error.stale) == (Order, 13, True)
 
 
 def test_not_equal_on_a_list_means_that_no_item_is(shop):

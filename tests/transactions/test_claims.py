@@ -9,7 +9,12 @@ import pytest
 from rlj_om import ConflictError, Field, QueryError, exists, trace, transaction
 from rlj_om.api import claims, offers
 from rlj_om.wire.drivers import run
+from rlj_om.wire.effects import backoff
 from tests.transactions.conftest import elsewhere
+
+
+def test_the_wait_after_a_lost_race_has_a_limit_however_many_were_lost():
+    assert 0 <= backoff(0.001, 5000).seconds <= 0.05
 
 
 def queue_of(database, jobs):
