@@ -222,6 +222,9 @@ class Store(Lookups):
     def expiry_member(self, key: str, doc: Doc) -> str:
         return key
 
+    def add_deadline(self, shard: Shard, key: str, doc: Doc, commands: Commands) -> None:
+        commands.add("ZADD", shard.prefix + self.expiry).extend((str(doc.deadline), self.expiry_member(key, doc)))
+
     def refuse_indexed_deadlines(self, key: str, doc: Doc | None) -> None:
         """No index would hear that a field had expired."""
         for name in doc.field_deadlines if doc and self.record.shape.hashes else ():
@@ -251,8 +254,7 @@ class Store(Lookups):
             if new and ANY_EXPIRES_MARK in new.text:
                 self.refuse_indexed_deadlines(key, new)
                 if new.deadline:
-                    entry = (str(new.deadline), self.expiry_member(key, new))
-                    commands.add("ZADD", shard.prefix + self.expiry).extend(entry)
+                    self.add_deadline(shard, key, new, commands)
         for start in range(0, len(rows), _AT_ONCE):
             commands.merge(self.steps(shard, rows[start : start + _AT_ONCE]))
 

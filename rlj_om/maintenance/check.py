@@ -37,6 +37,7 @@ from rlj_om.maintenance.violations import Violations, read_together
 from rlj_om.read.seen import SeenKeys
 from rlj_om.schema import document
 from rlj_om.schema.document import Doc
+from rlj_om.schema.entries import key_in
 from rlj_om.schema.record import ILL_TYPED
 from rlj_om.schema.table import Table
 from rlj_om.scripts.calls import clock
@@ -63,10 +64,6 @@ def check(catalog: Catalog, table: Table, repair: bool, progress: Progress | Non
         return problems + (yield from check_totals(catalog, store, repair, progress))
 
     return catalog.persist(attempt)
-
-
-def _key_in(entry: Entry) -> str:
-    return entry[1].rpartition("\0")[2]
 
 
 def _listed(members: Iterable[str]) -> set[Entry]:
@@ -260,7 +257,7 @@ class _Check:
     def _faults(self, shard: Shard, suspects: Sequence[Entry], expiries: bool) -> Op[dict[Entry, tuple[Any, str]]]:
         """The entries that are wrong now, each with its row. `expiries` excuses those that are due to be reclaimed."""
         store, faults = self.store, {}
-        asking: list[Any] = [store.fetching(shard, list(map(_key_in, suspects)))]
+        asking: list[Any] = [store.fetching(shard, [key_in(member) for _, member in suspects])]
         asking += [
             ("ZSCORE" if name in self.sets else "HGET", shard.prefix + name, member) for name, member in suspects
         ]
@@ -271,7 +268,7 @@ class _Check:
         reclaimed = _listed(map(bytes.decode, held.pop())) if expiries else ()
         for entry, text, found in zip(suspects, texts, held, strict=True):
             doc = Doc(text) if text else None
-            wanted = self._entries(_key_in(entry), doc).get(entry)
+            wanted = self._entries(key_in(entry[1]), doc).get(entry)
             if found and doc and wanted is doc.text and store.record.shape.hashes:  # a copy keeps its expired fields
                 found, wanted = (document.lasting_part(copy).text for copy in (Doc(found), doc))
             if found != wanted and not (found and entry in reclaimed):
@@ -285,7 +282,7 @@ class _Check:
         wrong: dict[str, list[Entry]] = defaultdict(list)
         rows = {}
         for entry, (doc, fault) in faults.items():
-            key = _key_in(entry)
+            key = key_in(entry[1])
             mendable = self.repair and (doc is None or belongs(shard, doc))
             self._report(key, "index", f"{shard.prefix}{entry[0]} {fault}", mendable)
             if mendable:

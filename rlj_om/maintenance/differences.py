@@ -66,8 +66,7 @@ class Differences:
         fit, record = self.fit, self.record
         new: list[Index | Rule] = [*without(self.indexes, record.indexes), *without(self.rules, record.rules)]
         blind, unfilled = [item for item in new if misses_older_rows(item, fit.fields)], fit.unfilled
-        lacked = [(field, stored) for field, stored in fit.pairs if stored.may_lack]
-        return [pair for pair in lacked if pair in unfilled or any(covers(item, pair[1]) for item in blind)]
+        return [pair for pair in fit.lacked if pair in unfilled or any(covers(item, pair[1]) for item in blind)]
 
     def _wanted(self, declared: tuple[Part, ...], recorded: tuple[Part, ...]) -> tuple[Part, ...]:
         """What the model lacks stays unless `drop`, as it may be a newer program's."""
@@ -132,21 +131,19 @@ class Differences:
     def walked(self, derived: set[Names]) -> Fields:
         """The fields once every row has been brought up to date."""
         following = {"copying": "copied", "clearing": ""}
-        declared = {stored.names: field for field, stored in self.fit.pairs}
         fields = []
         for field in self.fit.fields:
             changes = {"filling": False, "becoming": "", "moving": following.get(field.moving, field.moving)}
             if field.becoming:
-                changes |= {"type": field.becoming, "default": declared[field.names].default, "narrowed": True}
+                changes |= {"type": field.becoming, "default": self.fit.declared[field.names].default, "narrowed": True}
             fields.append(replace(field, derived=field.derived or field.names in derived, **changes))
         return tuple(fields)
 
     def settled(self, types: bool = True) -> Fields:
         """The fields with the model's types, and with its defaults where no row depends on the old ones."""
-        declared = {stored.names: field for field, stored in self.fit.pairs}
         fields = []
         for stored in self.fit.fields:
-            if field := declared.get(stored.names):
+            if field := self.fit.declared.get(stored.names):
                 relied_on = stored.may_lack and not (types and same_default(field, stored))
                 stored = stored if relied_on else replace(stored, default=field.default, varies=field.varies)
                 stored = replace(stored, type=field.type if types else stored.type)

@@ -11,10 +11,10 @@ from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import IntegrityError, SchemaError
 from rlj_om.maintenance.jobs import Counter, decode_together, for_rows
 from rlj_om.maintenance.resaving import Resaving, lacks, unnoted
-from rlj_om.maintenance.walk import Walk, key_in
+from rlj_om.maintenance.walk import Walk
 from rlj_om.schema import document
 from rlj_om.schema.document import Doc
-from rlj_om.schema.entries import SORTED_SETS
+from rlj_om.schema.entries import SORTED_SETS, key_in
 from rlj_om.schema.fit import Fit
 from rlj_om.schema.record import Index
 from rlj_om.scripts.calls import Retryable
@@ -52,9 +52,7 @@ class Filling:
                 commands.add("HSET", shard.prefix + name).extend((key, text))
         for key, doc in rows.items() if store.expires_natively else ():
             if doc.deadline and store.is_indexed(doc):  # so that the new entries are reclaimed too
-                commands.add("ZADD", shard.prefix + store.expiry).extend(
-                    (str(doc.deadline), store.expiry_member(key, doc))
-                )
+                store.add_deadline(shard, key, doc, commands)
 
     def _beside_writers(self, shard: Shard, rows: dict[str, Doc]) -> Op[None]:
         def reindex(key: str, doc: Doc | None, commands: Commands) -> None:
@@ -70,7 +68,7 @@ class Filling:
         yield from walk.start()
         [before] = yield from run_on(shard, [log])
         while members := (yield from walk.page(pace.size - 1)):
-            row_keys = list(map(key_in, members))
+            row_keys = [key_in(member.decode()) for member in members]
             position, texts = yield from run_on(shard, [log, store.fetching(shard, row_keys)])
             rows = {key: Doc(text) for key, text in zip(row_keys, texts, strict=True) if text}
             pace.saw(texts)

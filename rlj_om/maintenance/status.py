@@ -11,7 +11,7 @@ from rlj_om.catalog.scans import key_set, run_on, where_allowed
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import SchemaError
 from rlj_om.maintenance.migrate import pending
-from rlj_om.maintenance.walk import key_in
+from rlj_om.schema.entries import key_in
 from rlj_om.schema.table import Table
 from rlj_om.wire.effects import Op
 
@@ -74,7 +74,7 @@ def _memory(store: Store, rows: int) -> Op[int]:
 def _row_size(store: Store) -> Op[float]:
     [shard] = store.shards
     [members] = yield from run_on(shard, [("ZRANDMEMBER", shard.prefix + key_set(store), _SAMPLE)])
-    names = [store.location(shard, key_in(member)) for member in members]
+    names = [store.location(shard, key_in(member.decode())) for member in members]
     sizes: list[Any] = list(filter(None, (yield from run_on(shard, [("MEMORY", "USAGE", name) for name in names]))))
     return sum(sizes) / len(sizes) if sizes else 0.0
 

@@ -12,7 +12,7 @@ from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.maintenance.jobs import BATCH, Counter, decode_together
 from rlj_om.plan.planner import slots_of
 from rlj_om.schema.document import Doc
-from rlj_om.schema.entries import members_of
+from rlj_om.schema.entries import key_in, members_of
 from rlj_om.schema.record import Index
 from rlj_om.wire.effects import Op
 from rlj_om.write.commit import Write
@@ -27,10 +27,6 @@ class Place(NamedTuple):
     member: bytes
     shard: Shard
     key: str
-
-
-def key_in(member: bytes) -> str:
-    return member.partition(b"\0")[2].decode()
 
 
 class Walk:
@@ -139,7 +135,7 @@ def transform_rows(catalog: Catalog, store: Store, job: int, transform: Transfor
         yield from walk.start()
         pace = Pace(BATCH)
         while members := (yield from walk.page(2 * pace.size)):
-            places = [Place(member, shard, key_in(member)) for member, shard in members.items()][: pace.size]
+            places = [Place(member, shard, key_in(member.decode())) for member, shard in members.items()][: pace.size]
             rows: dict[str, Doc] = {}
             for shard in dict.fromkeys(place.shard for place in places):
                 rows |= yield from fetch_rows(shard, [place.key for place in places if place.shard is shard])

@@ -124,6 +124,11 @@ def members(tokens: Tokens, key: str, data: Data) -> list[str]:
     return [f"{token}\0{key}" for token in leniently(tokens, data) or ()]
 
 
+def key_in(member: str) -> str:
+    """The key of the row that a member is for. A text with no token before it is a key already."""
+    return member.rpartition("\0")[2]
+
+
 def members_of(index: Index, row_keys: list[str], rows: list[Data]) -> list[str]:
     """The `members` of many rows, made a column at a time where that is quicker."""
     simple = index.form == "order" and len(index.paths) == 1 and not index.paths[0].many

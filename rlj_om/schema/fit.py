@@ -113,6 +113,8 @@ class Fit:
             self._stored[field.names] = stored.names
             self.pairs.append((field, stored))
         self.fields = (*self.recorded, *added.values())
+        self.declared = {stored.names: field for field, stored in self.pairs}  # by the record's names
+        self.lacked = [(field, stored) for field, stored in self.pairs if stored.may_lack]
 
     def _counterpart(self, field: DeclaredField, parent: Names) -> StoredField | None:
         name = field.names[-1]
@@ -149,8 +151,7 @@ class Fit:
     @property
     def unfilled(self) -> list[tuple[DeclaredField, StoredField]]:
         """The fields that some rows may lack, where the model would not read them as the record's default."""
-        lacked = [(field, stored) for field, stored in self.pairs if stored.may_lack]
-        return [(f, s) for f, s in lacked if s.filling or f.computed or not same_default(f, s)]
+        return [(f, s) for f, s in self.lacked if s.filling or f.computed or not same_default(f, s)]
 
     def usable(self, items: Iterable[Part]) -> tuple[Part, ...]:
         """Those of the model's indexes or constraints that the table can have before it is migrated."""
@@ -191,12 +192,11 @@ class Fit:
 
     def noted(self, writing: bool) -> Fields:
         """The fields as they must be recorded before this model reads, or writes."""
-        declared = {stored.names: field for field, stored in self.pairs}
         noted = []
         for stored in self.fields:
-            field = declared.get(stored.names)
+            field = self.declared.get(stored.names)
             if field is None:
-                if writing and self._writes_into(stored, declared):
+                if writing and self._writes_into(stored):
                     stored = replace(stored, sparse=True)
             elif writing:
                 unindexed = not any(covers(item, stored) for item in self._items())
@@ -209,8 +209,8 @@ class Fit:
             noted.append(stored)
         return tuple(noted)
 
-    def _writes_into(self, stored: StoredField, declared: dict[Names, DeclaredField]) -> bool:
-        return len(stored.names) == 1 or stored.names[:-1] in declared
+    def _writes_into(self, stored: StoredField) -> bool:
+        return len(stored.names) == 1 or stored.names[:-1] in self.declared
 
     def _items(self) -> tuple[Index | Rule, ...]:
         return (*self.record.indexes, *self.record.rules)
@@ -259,9 +259,8 @@ class Fit:
         for rule in self.not_among(self.record.rules) if self.record.fields else self.table.rules:
             if rule not in self.record.rules:
                 return f"{name} declares {rule}, which {place} does not have. Run rlj_om.migrate(), {_OLDER}"
-        declared = {stored.names: field for field, stored in self.pairs}
         for stored in self.record.fields:
-            if stored.names in declared or not self._writes_into(stored, declared):
+            if stored.names in self.declared or not self._writes_into(stored):
                 continue
             for item in (self.stored(item) for item in self.record.indexes):
                 if covers(item, stored) and (stored.derived or misses_older_rows(item, self.fields)):

@@ -3,12 +3,16 @@
 from datetime import datetime
 from decimal import Decimal
 from pathlib import Path
+from typing import get_args
 
 import pydantic
 import pytest
 
 from rlj_om import EmbeddedJsonModel, Field
+from rlj_om.bulk import conventions
+from rlj_om.cli import main
 from rlj_om.cli.main import rlj as commands
+from rlj_om.schema.record import Backend
 from tests.cli.support import Terminal
 
 
@@ -156,3 +160,20 @@ def test_each_command_has_examples_and_is_in_the_manual(name):
         for option in item.opts
         if option[0] == "-" and option not in manual
     ] == []
+
+
+@pytest.mark.parametrize(
+    ("command", "option", "choices"),
+    [
+        ("load", "format", conventions.Format),
+        ("load", "decimal", conventions.DecimalMark),
+        ("load", "time_unit", conventions.TimeUnit),
+        ("load", "bytes", conventions.BytesForm),
+        ("export", "form", conventions.Format),
+        ("convert", "backend", Backend),
+    ],
+)
+def test_an_option_offers_what_the_library_takes(command, option, choices):
+    """The commands list these themselves, so that --help need not load the library."""
+    [found] = [param for param in main.rlj.commands[command].params if param.name == option]
+    assert tuple(found.type.choices) == get_args(choices)
