@@ -23,6 +23,7 @@ from rlj_om.expr.compile import Bind, Code
 from rlj_om.expr.nodes import Spec
 from rlj_om.read import answers
 from rlj_om.read.answers import Question
+from rlj_om.schema.document import joined
 from rlj_om.scripts import sources
 from rlj_om.scripts.calls import ask
 from rlj_om.scripts.write_protocol import OfferArguments, Offered
@@ -98,7 +99,7 @@ class Offers:
             texts += more
             rivalry.keep(texts[wanted:])
         store, spec = self._store, self._question.spec
-        rows = parse_page(store, b",\n".join(texts[:wanted]), store.loader(spec.root.table))
+        rows = parse_page(store, joined(texts[:wanted]), store.loader(spec.root.table))
         return _compiled(spec)[1](self._question.params)(rows) or None
 
     def _fetch(self, rivalry: _Rivalry, count: int) -> Op[list[bytes]]:

@@ -7,7 +7,7 @@ from rlj_om.backends.store import Store
 from rlj_om.errors import SchemaError
 from rlj_om.schema.adapted import Unfilled
 from rlj_om.schema.codec import Codec, Unfit
-from rlj_om.schema.document import EXPIRES_MARK, Doc, page_of
+from rlj_om.schema.document import EXPIRES_MARK, Doc, joined, page_of, texts_of
 from rlj_om.wire import tracing
 
 
@@ -31,13 +31,13 @@ def without_expired(store: Store, page: bytes, clock: int) -> bytes:
     """
     if not clock or store.expires_natively or EXPIRES_MARK not in page:
         return page
-    return b",\n".join(text for text in page.split(b",\n") if not Doc(text).has_expired(clock))
+    return joined([text for text in texts_of(page) if not Doc(text).has_expired(clock)])
 
 
 def parse_page(store: Store, page: bytes, parse: Callable[[bytes], list[Any]]) -> list[Any]:
     if call := tracing.running.get():
         call.model = call.model or store.name
-        call.rows_read += page.count(b",\n") + 1 if page else 0
+        call.rows_read += len(texts_of(page))
     try:
         return parse(page) if page else []
     except Unfit as error:

@@ -13,6 +13,7 @@ from rlj_om.backends.store import Shard
 from rlj_om.plan.steps import Fetch, JoinStep
 from rlj_om.read.seen import SeenKeys
 from rlj_om.read.snapshot import BUDGET, Request, Snapshot
+from rlj_om.schema.document import joined
 from rlj_om.scripts.read_protocol import Join, Page, Program, ReadReply
 from rlj_om.wire.effects import TURN, Compute, Op
 
@@ -147,7 +148,7 @@ class Lookups:
                     yield from self._send(fetch, task, ahead=False)
                 assert task.request
                 self.unpack(fetch, task, (yield from snapshot.receive(task.request)))
-            page, count, task.page = b",\n".join(task.page or ()), len(task.page or ()), None
+            texts, task.page = task.page or [], None
             self.prefetched.update(task.prefetched)
             task.prefetched = []
             if task.parts:
@@ -156,6 +157,7 @@ class Lookups:
                     task.most = min(4 * task.most, BUDGET)
                 else:  # the server fetches the next page while we build this one's rows
                     yield from self._send(fetch, task, ahead=True)
+            page, count = joined(texts), len(texts)
             if snapshot.watched:
                 snapshot.watch(task, page, fetch, self.params)
             rows = snapshot.rows(task.shard, page, fetch.parse, key)

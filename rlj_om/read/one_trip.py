@@ -14,7 +14,7 @@ from rlj_om.read.flow import by_key
 from rlj_om.read.joins import paired
 from rlj_om.read.nested import attach
 from rlj_om.schema import kinds
-from rlj_om.schema.document import Doc
+from rlj_om.schema.document import Doc, joined
 from rlj_om.schema.table import Table
 from rlj_om.scripts import sources
 from rlj_om.scripts.calls import Retryable, ask
@@ -147,7 +147,7 @@ def page(catalog: Catalog, plans: Plans, params: Params, offset: int, limit: int
 
 def _joined(step: JoinStep, params: Params, left: tuple[Any, ...], found: Found) -> list[Any]:
     """One row with each of its children."""
-    docs = b",\n".join(dict.fromkeys(found.children or ()))  # a stale entry names a row again
+    docs = joined(list(dict.fromkeys(found.children or ())))  # a stale entry names a row again
     rows = parse_page(step.store, without_expired(step.store, docs, found.clock), step.parse)
     rows = step.kept(params, rows)
     groups, [key] = by_key(rows, step.right_keys(params)(rows), {}), step.left_keys(params)([left])

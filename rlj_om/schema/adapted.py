@@ -7,7 +7,7 @@ from typing import Any
 
 from rlj_om.schema import document
 from rlj_om.schema.codec import Codec, Unfit
-from rlj_om.schema.document import Doc, DocumentForm
+from rlj_om.schema.document import Doc, DocumentForm, joined, texts_of
 from rlj_om.schema.fit import Fit
 from rlj_om.schema.record import ILL_TYPED, Data, Names, StoredField
 from rlj_om.schema.stored_fields import Convert, DeclaredField, conversion, holders
@@ -107,8 +107,8 @@ class AdaptedCodec(Codec):
         return document.dumps(data) if self._complete(self.rename(data), text, edits) or self._renames else text
 
     def _page(self, page: bytes) -> bytes:
-        due = self.adapts or (self.for_others and page.count(document.OURS_MARK) <= page.count(b",\n"))
-        return b",\n".join(map(self._adapted, page.split(b",\n"))) if due else page
+        due = self.adapts or (self.for_others and page.count(document.OURS_MARK) < len(texts_of(page)))
+        return joined(list(map(self._adapted, texts_of(page)))) if due else page
 
     def parse(self, page: bytes, form: DocumentForm) -> list[Any]:
         return self._plain.parse(self._page(page), form)

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from rlj_om.compat import core_schemas
 from rlj_om.errors import NotLoadedError, StorageError
 from rlj_om.schema import document, kinds, projection, reasons
-from rlj_om.schema.document import Doc, DocumentForm, dumps
+from rlj_om.schema.document import Doc, DocumentForm, dumps, texts_of
 from rlj_om.schema.invalid import invalid_row
 from rlj_om.schema.keys import Key
 from rlj_om.schema.options import is_stored
@@ -69,7 +69,7 @@ class Codec:
         """The members that a field is written to."""
         return (name,)
 
-    # Reading. A page is documents joined by ",\n", which JSON reads as items and split() as lines.
+    # Reading pages; see `document.joined`
 
     def parse(self, page: bytes, form: DocumentForm) -> list[Any]:
         if form not in self._parsers:
@@ -77,7 +77,7 @@ class Codec:
             self._parsers[form] = core_schemas.parser(self.model, self.key.names, copied).validate_json
         exact = page
         if form == "shared" and document.TEXT_COPY_MARK in page:
-            exact = b",".join(map(_expanded, page.split(b",\n")))
+            exact = b",".join(map(_expanded, texts_of(page)))
         try:
             models: list[Any] = self._parsers[form](b"[%b]" % exact)
         except pydantic.ValidationError as error:
@@ -95,7 +95,7 @@ class Codec:
         if len(models) == 1:
             self.remember(models[0], page, birth)
         else:
-            deque(map(self._set_origin, models, page.split(b",\n")), 0)
+            deque(map(self._set_origin, models, texts_of(page)), 0)
             deque(map(self._set_birth, models, repeat(birth)), 0)
         return models
 
@@ -158,7 +158,7 @@ class Codec:
         """The documents of checked models, each proven to read back equal."""
         try:
             docs = self._documents(self._dump(models, warnings=False), form)
-            copies = self.parse(b",\n".join([doc.text for doc in docs]), form)
+            copies = self.parse(document.page_of(docs), form)
         except Exception:  # the users' validators and serializers may raise anything
             return [self._encode_with_care(model, form) for model in models]
         for number, model in enumerate(models):
@@ -295,7 +295,7 @@ def _problems(error: pydantic.ValidationError) -> str:
 
 def _unfit(page: bytes, error: pydantic.ValidationError) -> Unfit:
     first = error.errors(include_url=False)[0]
-    texts = page.split(b",\n")
+    texts = texts_of(page)
     if first["loc"]:
         return Unfit(texts[int(first["loc"][0])], _problem(first))
     for text in texts:

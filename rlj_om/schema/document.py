@@ -35,6 +35,7 @@ ANY_EXPIRES_MARK = b'"_rlj_expires'
 COPY_MARK = b'~":'
 TEXT_COPY_MARK = b'~~":'
 
+_FEW = 32  # documents. A page of more keeps them, since splitting it would copy each
 _AS_TEXT = (
     os.PathLike,
     pydantic.AnyUrl,
@@ -125,9 +126,26 @@ class Doc:
         return {name.removeprefix(FIELD_EXPIRES): at for name, at in members if name.startswith(FIELD_EXPIRES)}
 
 
+class _Page(bytes):
+    texts: list[bytes]
+
+
+def joined(texts: list[bytes]) -> bytes:
+    """A page, as a codec parses it. JSON reads the documents as items, and each is a line."""
+    page = b",\n".join(texts)
+    if len(texts) > _FEW:
+        page = _Page(page)
+        page.texts = texts
+    return page
+
+
+def texts_of(page: bytes) -> list[bytes]:
+    """Undoes `joined`."""
+    return page.texts if isinstance(page, _Page) else page.split(b",\n") if page else []
+
+
 def page_of(docs: Iterable[Doc]) -> bytes:
-    """As a codec parses them."""
-    return b",\n".join([doc.text for doc in docs])
+    return joined([doc.text for doc in docs])
 
 
 def with_field_deadlines(doc: Doc, deadlines: Mapping[str, int]) -> Doc:

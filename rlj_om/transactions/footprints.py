@@ -17,7 +17,7 @@ from rlj_om.plan.steps import Fetch, Plans
 from rlj_om.read import one_trip
 from rlj_om.read.lookup import Task
 from rlj_om.read.snapshot import Snapshot
-from rlj_om.schema.document import EXPIRES_MARK, FIELD_EXPIRES_MARK, Doc
+from rlj_om.schema.document import EXPIRES_MARK, FIELD_EXPIRES_MARK, Doc, joined, texts_of
 from rlj_om.scripts.calls import Retryable
 from rlj_om.scripts.write_protocol import Recheck
 from rlj_om.transactions import checks
@@ -72,14 +72,14 @@ class Footprint(Snapshot):
         if fetch not in seen.filters:
             keep = fetch.keep(params) if fetch.keep and params is not None else list
             seen.filters[fetch] = lambda page: keep(fetch.parse(page))
-        seen.rows, seen.bytes = seen.rows + page.count(b"\n") + 1, seen.bytes + len(page)
+        seen.rows, seen.bytes = seen.rows + len(texts_of(page)), seen.bytes + len(page)
         if seen.is_small:
-            seen.pages.setdefault(task, []).extend(page.split(b",\n") if page else ())
+            seen.pages.setdefault(task, []).extend(texts_of(page))
         if FIELD_EXPIRES_MARK in page:  # a row that a filter left out may pass it once a field has gone
-            deadlines = [at for text in page.split(b",\n") for at in Doc(text).field_deadlines.values()]
+            deadlines = [at for text in texts_of(page) for at in Doc(text).field_deadlines.values()]
             seen.deadline = min(filter(None, (seen.deadline, *deadlines)), default=0)
         if EXPIRES_MARK in page:
-            expiring = [Doc(text) for text in page.split(b",\n") if EXPIRES_MARK in text]
+            expiring = [Doc(text) for text in texts_of(page) if EXPIRES_MARK in text]
             for deadline, text in sorted((doc.deadline, doc.text) for doc in expiring if doc.deadline):
                 if seen.deadline and deadline >= seen.deadline:
                     break
@@ -127,7 +127,7 @@ class Footprint(Snapshot):
         return Recheck(task.lookup, live, most=2 * MOST_ROWS)
 
     def _matters(self, shard: Shard, texts: list[bytes]) -> bool:
-        page = b",\n".join(texts)
+        page = joined(texts)
         try:
             return any(parse_page(shard.store, page, usable) for usable in self._seen[shard].filters.values())
         except SchemaError:  # running the query again will say so

@@ -83,6 +83,7 @@ async def rows_of(op: Op[Any]) -> AsyncGenerator[Any, None]:
             paging = True
             for row in emitted.rows:
                 yield row
+            del emitted  # so that the rows are freed while the server fetches the next page
 
 
 async def _merge(links: Links, effect: Merge) -> None:

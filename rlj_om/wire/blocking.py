@@ -110,6 +110,7 @@ def rows_of(op: Op[Any]) -> Generator[Any, None, None]:
         while type(emitted := advance(op, paging)) is Emit:
             paging = True
             yield from emitted.rows
+            del emitted  # so that the rows are freed while the server fetches the next page
 
 
 class _Merger:

@@ -65,12 +65,13 @@ local function fetch(shard, keys, first, last, named)
       end
     end
   end
-  local member = shard.key and '"' .. shard.key .. '":'
+  local member, find = shard.key and '"' .. shard.key .. '":', string.find
   for i = 1, member and #docs or 0 do
-    local at = docs[i] and (docs[i]:find(member, 1, true) or math.huge)
-    if at and at > 2 and at >= (docs[i]:find('{', 2, true) or math.huge) then -- it is absent, or may be embedded
+    local doc = docs[i]
+    local at = doc and (find(doc, member, 1, true) or math.huge)
+    if at and at > 2 and at >= (find(doc, '{', 2, true) or math.huge) then -- it is absent, or may be embedded
       --#include keyless
-      docs[i] = with_key(shard, names[i], docs[i])
+      docs[i] = with_key(shard, names[i], doc)
     end
   end
   return docs
