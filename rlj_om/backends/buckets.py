@@ -11,12 +11,13 @@ from rlj_om.schema.document import Doc
 from rlj_om.schema.kinds import KINDS
 from rlj_om.schema.record import Index, Path, TableRecord, column, leniently, reader, tokenizer
 from rlj_om.schema.table import Column, Table
+from rlj_om.scripts.constants import EXPIRY
 from rlj_om.wire.server import Server
 
 
 class BucketStore(Store):
     folder = "rlj:index:"
-    expiry = "rlj:expiry"
+    expiry = EXPIRY
     expires_natively = False
 
     def __init__(self, record: TableRecord, server: Server) -> None:

@@ -6,13 +6,14 @@ from functools import lru_cache
 from typing import Any
 
 from rlj_om.schema.kinds import Kind
-from rlj_om.scripts.write_protocol import ESCAPED
+from rlj_om.scripts.constants import ESCAPED
+from rlj_om.scripts.constants import LARGE as LARGE
+from rlj_om.scripts.constants import LOG as LOG
+from rlj_om.scripts.constants import META as META
+from rlj_om.scripts.constants import ROWS as ROWS
+from rlj_om.scripts.constants import TOTALS as TOTALS
 from rlj_om.wire.server import SLOTS, slot_of
 
-META = "rlj:meta"
-ROWS = "rlj:rows"
-TOTALS = ":totals"  # after the name of a rollup's sorted set
-LARGE = "rlj:large"
 CLAIMS = "rlj:claims"
 
 _ESCAPE = "rlj:key:"

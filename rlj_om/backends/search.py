@@ -19,7 +19,7 @@ from rlj_om.schema.fit import misses_older_rows, with_sparse
 from rlj_om.schema.record import EACH, Data, Index, Path, Rule, TableRecord, follow_leniently, name_of, tokenizer
 from rlj_om.schema.table import Column, Table
 from rlj_om.schema.vectors import is_measurable, option
-from rlj_om.scripts.write_protocol import FOREIGN_QUERY
+from rlj_om.scripts.constants import EXACTLY, EXPIRING, FOREIGN_QUERY
 from rlj_om.wire.server import Server
 
 FOREIGN_ROWS: Part = {"op": "query", "query": FOREIGN_QUERY}
@@ -98,7 +98,7 @@ def expiring_row(member: str) -> tuple[str, list[tuple[str, str]]]:
 
 class SearchStore(Store):
     folder = "rlj:sorted:"
-    expiry = "rlj:expiring"
+    expiry = EXPIRING
     shares_rows = expires_natively = True
     row_type = "ReJSON-RL"  # as TYPE gives it
     has_vectors = True
@@ -248,7 +248,7 @@ class SearchStore(Store):
         if not index or path.defaults or path in self._blind or Rule("unique", (path,)) not in self._proven:
             return None
         search, name = ("FT.SEARCH", self.record.search), name_of(index)
-        options = (b"NOCONTENT", b"LIMIT", b"0", b"2", b"TIMEOUT", b"0", b"DIALECT", b"2")
+        options = (b"NOCONTENT", b"LIMIT", b"0", b"2", *map(str.encode, EXACTLY))
         by_tag = (*search, f"@{name}:{{$v}}", *options, b"PARAMS", b"2", b"v")
 
         def of_text(_: Shard, text: str) -> tuple[Any, ...] | None:

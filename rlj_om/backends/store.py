@@ -30,7 +30,7 @@ from rlj_om.schema.record import (
     tokenizer,
 )
 from rlj_om.schema.table import Column, Table
-from rlj_om.scripts.write_protocol import LARGE_ROW
+from rlj_om.scripts.constants import LARGE_ROW
 from rlj_om.wire.server import Server
 
 Naming = Callable[["Shard", Any], tuple[Any, ...] | None]

@@ -11,12 +11,11 @@ from rlj_om.catalog.scans import run_on, scan_rows
 from rlj_om.errors import SchemaError, ServerError, UnreachableError
 from rlj_om.schema.document import Doc
 from rlj_om.scripts.calls import run_commands
-from rlj_om.scripts.write_protocol import FOREIGN_QUERY, NO_INDEX
+from rlj_om.scripts.constants import EXACTLY, FOREIGN_QUERY, NO_INDEX
 from rlj_om.wire.effects import Op, Sleep
 from rlj_om.wire.failures import said, tells_of
 from rlj_om.wire.server import Server
 
-EXACTLY = ("TIMEOUT", 0, "DIALECT", 2)
 _NOT_A_VERDICT = ("OOM", "READONLY", "BUSY", "LOADING", "MASTERDOWN", "MISCONF", "NOREPLICAS")
 
 

@@ -76,6 +76,14 @@ def conditions(predicates: Sequence[Predicate]) -> str:
     return " and ".join(dict.fromkeys(map(term, predicates)))
 
 
+def filtering(predicates: Sequence[Predicate]) -> str:
+    return f"Keep rows where {conditions(predicates)}"
+
+
+def nearest(search: nodes.Nearest) -> str:
+    return f"Keep the {search.k} nearest"
+
+
 def keeping(predicates: Sequence[Predicate]) -> str:
     return f", keeping those where {conditions(predicates)}" if predicates else ""
 

@@ -31,7 +31,7 @@ from rlj_om.schema.record import ILL_TYPED, Index, Rule, StoredField, TableRecor
 from rlj_om.schema.stored_fields import decoder
 from rlj_om.schema.table import Table
 from rlj_om.scripts.calls import ask, clock, run_commands
-from rlj_om.scripts.write_protocol import LARGE_ROW, WIDE_ROW
+from rlj_om.scripts.constants import LARGE_ROW, WIDE_ROW
 from rlj_om.wire.effects import Op
 
 Pages = Callable[[], Iterator[tuple[int, list[bytes]]]]  # each a table's number in the dump, and some of its rows

@@ -61,7 +61,7 @@ def status(catalog: Catalog, table: Table) -> Op[TableStatus]:
 
 def _memory(store: Store, rows: int) -> Op[int]:
     record, total = store.record, 0.0
-    names = [store.expiry, keys.META, "rlj:log", *(name for i in record.indexes for name in store.index_keys(i))]
+    names = [store.expiry, keys.META, keys.LOG, *(name for i in record.indexes for name in store.index_keys(i))]
     copies = 1 + sum(bool(store.copy_prefix(index)) for index in record.indexes)
     for shard in store.shards:
         hashed, *sizes = yield from run_on(shard, [("MEMORY", "USAGE", shard.prefix + n) for n in (keys.ROWS, *names)])

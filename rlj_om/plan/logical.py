@@ -156,9 +156,9 @@ def words(operator: Operator) -> str:
         case Join(_, _, outer, on):
             return f"{'Left join' if outer else 'Join'} on {wording.conditions(on) or 'nothing'}"
         case Filter(_, conditions):
-            return f"Keep rows where {wording.conditions(conditions)}"
+            return wording.filtering(conditions)
         case Nearest(_, search):
-            return f"Keep the {search.k} nearest"
+            return wording.nearest(search)
         case Group(_, keys):
             return f"Group by {wording.terms(keys)}" if keys else "Aggregate all rows"
         case Distinct():

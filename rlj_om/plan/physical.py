@@ -68,7 +68,7 @@ class Builder(Pipeline):
             self.compute(conditions)
             code = self.code()
             keep = code.function("rs", f"return [r for r in rs if {code.all_of(conditions)}]")
-            self.steps.append(steps.Filter(keep=keep, words=f"Keep rows where {wording.conditions(conditions)}"))
+            self.steps.append(steps.Filter(keep=keep, words=wording.filtering(conditions)))
             self.filtered = True
 
     def _left_join(self, table: Table) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard, Store
-from rlj_om.expr import nodes
+from rlj_om.expr import nodes, wording
 from rlj_om.expr.compile import Bind, Params
 from rlj_om.plan.access import Access
 from rlj_om.plan.bands import Probe
@@ -207,7 +207,7 @@ def lines(steps: Sequence[Step], note: Callable[[Step], str] = lambda _: "") -> 
 
 def explain(plans: Plans, chosen: Plan, note: Callable[[Step], str] = lambda _: "") -> list[str]:
     text = list(lines([chosen.root, *(chosen.nearest[1] if chosen.nearest else ())], note))
-    text += [f"Keep the {chosen.nearest[0].k} nearest"] if chosen.nearest else []
+    text += [wording.nearest(chosen.nearest[0])] if chosen.nearest else []
     text += lines(chosen.steps, note)
     if len(plans.candidates) > 1:
         text.append(f"(Of {len(plans.candidates)} ways to start, this names the smallest share of its table today.)")

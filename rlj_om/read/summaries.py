@@ -10,10 +10,9 @@ from rlj_om.backends.pages import parse_page
 from rlj_om.backends.store import Shard
 from rlj_om.plan.steps import Fetch, JoinStep
 from rlj_om.read.flow import Flow
+from rlj_om.scripts.constants import MOST_CHANGED
 from rlj_om.scripts.read_protocol import Summary
 from rlj_om.wire.effects import Op
-
-_MOST_CHANGED = 200  # rows, past which the script gives no summary
 
 
 class Unswept(Exception):
@@ -30,7 +29,7 @@ def _ask(
     summary, snapshot = fetch.summary, flow.snapshot
     assert summary
     request, changed = summary.request(flow.params, keys), snapshot.changed.get(shard, ())
-    if request is None or len(changed) > _MOST_CHANGED or snapshot.watched:
+    if request is None or len(changed) > MOST_CHANGED or snapshot.watched:
         return None
     request = {**request, "shard": snapshot.slots[shard.slot].index(shard) + 1, "changed": list(changed)}
     survey = shard.survey

@@ -27,7 +27,7 @@ def unended(path: Path, descending: bool) -> Callable[[Any], str]:
         return (lambda value: token(value).translate(_MIRROR)) if descending else token
     if descending:
         return lambda value: token(value).encode().translate(_INVERSE).hex()
-    return lambda value: token(value).replace("\1", "\1\4")
+    return lambda value: token(value).replace(*kinds.ESCAPING)
 
 
 def spelling(path: Path, descending: bool) -> tuple[Callable[[Any], str], str]:

@@ -27,6 +27,7 @@ EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MICROSECOND = timedelta(microseconds=1)
 NULL_TOKEN = "!"  # before every other token, as NULL sorts first
 SEPARATOR = "\1\3"  # after a field's token. It sorts before anything that could continue one
+ESCAPING = ("\1", "\1\4")  # what is replaced in such a token, and by what, for that to be so
 SECRETS = (pydantic.SecretStr, pydantic.SecretBytes, pydantic.Secret)
 
 _COMPLEMENT = str.maketrans("0123456789", "9876543210")
@@ -220,7 +221,7 @@ SPELT_ONCE = {INT: int, BOOL: bool, TEXT: str, DATE: date}  # each value has one
 
 def joined_tokens(tokens: list[str]) -> str:
     """One token that sorts as the tuple does. The separator must sort before what it could be compared with."""
-    return SEPARATOR.join([token.replace("\1", "\1\4") for token in tokens])
+    return SEPARATOR.join([token.replace(*ESCAPING) for token in tokens])
 
 
 def _composite(name: str, parts: tuple[Kind, ...]) -> Kind:

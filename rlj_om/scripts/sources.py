@@ -3,29 +3,35 @@
 The protocol's classes name the fields on both sides. A request travels as JSON or, where that would cost too much, as
 plain arguments: `--#arguments Name` makes each field a local, and `REST` the place in ARGV of what follows them.
 A reply is an array, which `--#record Name` gives a script the function to make. A field that it leaves out is None.
-`--#constants A B` gives it those of write_protocol.py.
+`--#constants A B` gives a file those of constants.py, and the marks of schema/document.py.
 """
 
 import re
 from functools import cache
 from importlib import resources
 
-from rlj_om.scripts import read_protocol, write_protocol
+from rlj_om.schema import document
+from rlj_om.scripts import constants, read_protocol, write_protocol
 from rlj_om.wire.server import Script
 
 _INCLUDE = re.compile(r"^( *)--#include (\w+)$", re.MULTILINE)
-_PROTOCOL = re.compile(r"^--#(arguments|record|constants) ([\w ]+)$", re.MULTILINE)
+_PROTOCOL = re.compile(r"^--#(arguments|record) (\w+)$", re.MULTILINE)
+_CONSTANTS = re.compile(r"^--#constants (.*)$", re.MULTILINE)
 
 
-def _literal(value: object) -> str:
-    return f"{{ {', '.join(map(repr, value))} }}" if isinstance(value, tuple) else repr(value)
+def _with_constants(source: str) -> str:
+    """A name is replaced by its value, which then costs a script nothing. Only a table is made, once."""
+    tables = []
+    for name in " ".join(_CONSTANTS.findall(source)).split():
+        value = getattr(constants, name, None) or getattr(document, name).decode()
+        if isinstance(value, tuple):
+            tables.append(f"local {name} = {{ {', '.join(map(repr, value))} }}")
+        else:
+            source = re.sub(rf"\b{name}\b", f"({value!r})", source)
+    return _CONSTANTS.sub(" ".join(tables), source)
 
 
 def _declaration(directive: str, name: str) -> str:
-    if directive == "constants":
-        return " ".join(
-            f"local {constant} = {_literal(getattr(write_protocol, constant))}" for constant in name.split()
-        )
     fields = (getattr(read_protocol, name, None) or getattr(write_protocol, name))._fields
     if directive == "arguments":
         return f"local REST, {', '.join(fields)} = {len(fields) + 1}, unpack(ARGV, 1, {len(fields)})"
@@ -37,7 +43,7 @@ def _declaration(directive: str, name: str) -> str:
 def _pieces(name: str) -> list[str]:
     """A file's text up to its first include, then for each include its indent, its name and the text after it."""
     source = (resources.files("rlj_om.scripts") / "lua" / f"{name}.lua").read_text("utf-8")
-    return _INCLUDE.split(_PROTOCOL.sub(lambda match: _declaration(*match.groups()), source))
+    return _INCLUDE.split(_PROTOCOL.sub(lambda match: _declaration(*match.groups()), _with_constants(source)))
 
 
 def _assemble(name: str, seen: set[str]) -> str:

@@ -14,7 +14,7 @@ from rlj_om.errors import ConflictError, NotFoundError, QueryError, RljError, Se
 from rlj_om.schema import tenants
 from rlj_om.schema.document import Doc
 from rlj_om.schema.table import Table
-from rlj_om.scripts.write_protocol import WHOLE_TABLE
+from rlj_om.scripts.constants import WHOLE_TABLE
 from rlj_om.transactions import scope
 from rlj_om.transactions.session import Neighbour, Query, Session
 from rlj_om.transactions.workspace import Writes

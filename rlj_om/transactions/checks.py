@@ -9,14 +9,8 @@ from typing import Any
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard
 from rlj_om.scripts import sources
-from rlj_om.scripts.write_protocol import (
-    WHOLE_TABLE,
-    Recheck,
-    Ticket,
-    TransactionPart,
-    TransactionRequest,
-    encode,
-)
+from rlj_om.scripts.constants import WHOLE_TABLE
+from rlj_om.scripts.write_protocol import Recheck, Ticket, TransactionPart, TransactionRequest, encode
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import Call, Script, Server
 from rlj_om.write.turns import release, reserved

@@ -8,7 +8,7 @@ from rlj_om.backends.store import Shard
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import RljError
 from rlj_om.schema.document import Doc
-from rlj_om.scripts.write_protocol import LARGE_ROW
+from rlj_om.scripts.constants import LARGE_ROW
 from rlj_om.wire.effects import Op
 from rlj_om.write.attempt import add_commands
 from rlj_om.write.commit import note_deadlines

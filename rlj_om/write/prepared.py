@@ -16,7 +16,7 @@ from rlj_om.schema.entries import SORTED_SETS
 from rlj_om.schema.record import ILL_TYPED, members_read
 from rlj_om.schema.rules import gaining
 from rlj_om.schema.table import Table
-from rlj_om.scripts.write_protocol import LARGE_ROW
+from rlj_om.scripts.constants import LARGE_ROW
 from rlj_om.wire.effects import Op
 from rlj_om.write import batches, expiry, limits, one_row
 from rlj_om.write.draft import Rows

@@ -9,7 +9,8 @@ from rlj_om.backends.store import Shard
 from rlj_om.errors import RljError
 from rlj_om.scripts import sources
 from rlj_om.scripts.calls import ask
-from rlj_om.scripts.write_protocol import PATIENT, WHOLE_TABLE, Ticket, TransactionPart, TransactionRequest, encode
+from rlj_om.scripts.constants import PATIENT, WHOLE_TABLE
+from rlj_om.scripts.write_protocol import Ticket, TransactionPart, TransactionRequest, encode
 from rlj_om.wire.effects import Op, Sleep
 from rlj_om.wire.server import Call, Server
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import rlj_om
 from rlj_om import Field
 from tests.instants.shop import open_cursors
 
@@ -75,6 +76,23 @@ def test_garbage_collection_among_rows_from_redis_om(search_db, Item):
     first = next(stream)
     collect_garbage(search_db)
     assert sorted(item.id for item in [first, *stream]) == list(range(6000, 7000))
+
+
+def test_a_prefix_is_no_pattern_where_keys_are_scanned(search_db, small_pages):
+    """A read scans in Lua, and a migration in Python."""
+
+    class Item(search_db.base(), index=True):
+        id: int = Field(primary_key=True)
+        size: int = Field(index=True)
+
+        class Meta:
+            model_key_prefix = "[a]\\b*?"
+
+    store_as_redis_om(search_db, Item, range(300))
+    for _ in range(2):
+        assert sorted(item.id for item in Item.find(Item.size >= 0)) == list(range(300))
+        rlj_om.migrate(Item)
+    assert "_rlj" in json.loads(search_db.server.call("JSON.GET", Item.make_primary_key(0)))
 
 
 def test_rows_that_redis_om_rewrites_appear_at_most_once(search_db, Item):

@@ -1,6 +1,7 @@
 -- Writing the change log: a stream of the old versions of a shard's changed rows.
 -- An entry's id is its time and the bytes logged so far. It holds the id before it, so that a gap
 -- shows, and keys and old documents in turn, joined by NUL.
+--#constants META LOG
 
 local KEEP_MS = 60000
 local REVIEW_MS = 5000
@@ -8,14 +9,14 @@ local ENTRY_BYTES = 2 ^ 15 -- an entry ends with the row that passes this
 
 -- The fields of a shard's `rlj:meta` that a write needs. `ask` runs a command.
 local function meta_for_writing(ask, prefix)
-  return ask('HMGET', prefix .. 'rlj:meta', 'version', 'log', 'log_reviewed', 'log_credit', 'turns')
+  return ask('HMGET', prefix .. META, 'version', 'log', 'log_reviewed', 'log_credit', 'turns')
 end
 
 -- Logs `items`, which are keys and old documents in turn, for a write whose new rows take `written` bytes.
 -- `meta` is as above; `budget` is a LogBudget, as JSON.
 -- With `full`, every log gives way. Returns true every few seconds or kilobytes, when it has reviewed the log.
 local function log(prefix, meta, budget, items, written, clock, full)
-  local key, id, bytes = prefix .. 'rlj:log', meta[2] or '0-0', 0
+  local key, id, bytes = prefix .. LOG, meta[2] or '0-0', 0
   for i = 1, #items do
     bytes = bytes + #items[i] + 1
   end
@@ -27,7 +28,7 @@ local function log(prefix, meta, budget, items, written, clock, full)
   if not full and credit >= 0 and #items > 0 and math.abs(clock - (meta[3] or 0)) <= REVIEW_MS then
     local added = string.format('%d-%d', time, offset + bytes + 32)
     if redis.call('XADD', key, 'NOMKSTREAM', added, 'after', id, 'rows', table.concat(items, '\0')) then
-      redis.call('HSET', prefix .. 'rlj:meta', 'log', added, 'log_credit', credit)
+      redis.call('HSET', prefix .. META, 'log', added, 'log_credit', credit)
       return false
     end
   end
@@ -50,7 +51,7 @@ local function log(prefix, meta, budget, items, written, clock, full)
     offset = offset + 32
     id = string.format('%d-%d', time, offset)
   end
-  redis.call('HSET', prefix .. 'rlj:meta', 'log', id, 'log_reviewed', clock, 'log_credit', granted)
+  redis.call('HSET', prefix .. META, 'log', id, 'log_reviewed', clock, 'log_credit', granted)
   record(time, offset)
   return true
 end

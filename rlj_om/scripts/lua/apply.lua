@@ -5,6 +5,7 @@ local ARGV = ARGV
 local FORGET_MS = 600000 -- a writer stops resending long before this
 
 --#include holds
+--#constants TOTALS
 
 local function is_timely(request, clock)
   return clock >= (request.after or 0) and clock < (request.before or math.huge)
@@ -38,7 +39,7 @@ local function on_rollup(action, at, last)
     return tally(at, last)
   end
   local set = ARGV[at + 2]
-  local totals = set .. ':totals'
+  local totals = set .. TOTALS
   local status, key, detail = action(ARGV[at + 1] == 'TALLY' and 'ZADD' or 'ZREM', set, '0', '')
   if not detail then
     status, key, detail = action('HSET', totals, '', '')

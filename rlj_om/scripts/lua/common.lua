@@ -1,5 +1,6 @@
 -- Stopping with a status, and calls that name the key when it holds the wrong type.
 --#include clock
+--#constants META LARGE EXPIRY EXPIRING
 
 local function stop(status, key, detail)
   error({ rlj = { status, key or '', detail or '' } })
@@ -44,14 +45,14 @@ end
 -- Checks that the caller's idea of the table is current, and notes where its change log stands.
 -- A read that is under way only needs the structures it began with to be there still.
 local function open(shard)
-  local meta = call('HMGET', shard.prefix .. 'rlj:meta', 'version', 'layout', 'log', 'widest', 'large')
+  local meta = call('HMGET', shard.prefix .. META, 'version', 'layout', 'log', 'widest', 'large')
   if shard.since and (meta[2] or '') ~= shard.layout or not shard.since and (meta[1] or '') ~= shard.version then
     stop('outdated', shard.prefix)
   end
   shard.position = meta[3] or '0-0'
   shard.at_once = meta[4] and math.ceil(2 ^ 22 / meta[4]) -- rows for one command, if some are wide
   if meta[5] then -- or if it may meet all of the largest. One of those has to be fetched, whatever the number
-    local sizes, bytes = call('ZRANGE', shard.prefix .. 'rlj:large', 1, 32, 'REV', 'WITHSCORES'), 0
+    local sizes, bytes = call('ZRANGE', shard.prefix .. LARGE, 1, 32, 'REV', 'WITHSCORES'), 0
     for i = 2, #sizes, 2 do
       bytes = bytes + sizes[i]
       if bytes > 2 ^ 22 then
@@ -60,5 +61,5 @@ local function open(shard)
       end
     end
   end
-  shard.expiry = shard.prefix .. (shard.head and 'rlj:expiring' or 'rlj:expiry')
+  shard.expiry = shard.prefix .. (shard.head and EXPIRING or EXPIRY)
 end

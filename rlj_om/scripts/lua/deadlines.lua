@@ -3,19 +3,15 @@
 -- Such a row stays in every index until Redis comes across it, and nothing lists the keys that will expire. There are
 -- two proofs: only our logs have a time to live; or survey.lua has looked at every row, and the server's statistics
 -- show that no deadline set since then can have come. The same goes for the indexed fields of a hash.
+--#include info
 
 local MOST_LOGS = 100
 local SHORTEST_EXPIRE_MS = 1000 -- EXPIRE takes whole seconds
 local FIELD_COMMANDS = { 'hexpire', 'hpexpire', 'hexpireat', 'hpexpireat', 'hsetex', 'hgetex' }
 
-local function info(...)
-  local text = redis.pcall('INFO', ...)
-  return type(text) == 'string' and text or ''
-end
-
 -- RediSearch does not hear of a field that has expired, so none may ever have.
 local function fields_last()
-  local text = info('keyspace', 'stats', 'commandstats')
+  local text = server_info('keyspace', 'stats', 'commandstats')
   for _, sign in ipairs({ ',subexpiry=[1-9]', '\nexpired_subkeys:[1-9]', '\ncmdstat_config|resetstat:' }) do
     if text:find(sign) then
       return false
@@ -25,7 +21,7 @@ local function fields_last()
 end
 
 local function only_logs_expire()
-  local expiring = tonumber(info('keyspace'):match('\ndb0:keys=%d+,expires=(%d+)') or '')
+  local expiring = tonumber(after(server_info('keyspace'), '\ndb0:keys=', '^%d+,expires=(%d+)') or '')
   if not expiring or expiring == 0 or expiring > MOST_LOGS or not redis.acl_check_cmd('PTTL', 'rlj:logs') then
     return expiring == 0
   end
@@ -39,22 +35,19 @@ end
 -- {mark, expires, infos}, or nil where the host keeps them back. `mark` changes with a restart, a failover, a reset of
 -- the statistics, and any command but EXPIRE by which another library could give a row a deadline.
 local function statistics(shard)
-  local text = info('replication', 'commandstats')
-  local function after(label, pattern)
-    local _, at = text:find(label, 1, true)
-    return at and text:match(pattern, at + 1)
-  end
+  local text = server_info('replication', 'commandstats')
   local function calls(command)
-    return tonumber(after('\ncmdstat_' .. command .. ':calls=', '^%d+') or 0)
+    return tonumber(after(text, '\ncmdstat_' .. command .. ':calls=', '^%d+') or 0)
   end
-  local history = after('\nmaster_replid:', '^%x+')
-  if not (history and after('\ncmdstat_', '')) then
+  local history = after(text, '\nmaster_replid:', '^%x+')
+  if not (history and after(text, '\ncmdstat_', '')) then
     return nil
   end
   local mark = {
     history,
-    not after('\nrole:master', '') and after('\nmaster_repl_offset:', '^%d+') or '', -- a resync runs no command
-    after('\ncmdstat_config|resetstat:', '^[^\r]*') or '',
+    -- A replica's resync runs no command.
+    not after(text, '\nrole:master', '') and after(text, '\nmaster_repl_offset:', '^%d+') or '',
+    after(text, '\ncmdstat_config|resetstat:', '^[^\r]*') or '',
     calls('pexpire') + calls('expireat') + calls('restore') + calls('restore-asking'),
     calls('pexpireat') - calls('expiretime'),
   }

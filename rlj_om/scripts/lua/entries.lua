@@ -4,6 +4,7 @@
 -- row has no other entry than the one that is found. If one is not there, the client reads the row after all.
 -- backends/recipes.py describes an index.
 --#include number_token
+--#constants FIELD_EXPIRES_MARK
 
 local function number_text(number)
   local text = number % 1 == 0 and string.format('%.0f', number)
@@ -121,7 +122,7 @@ end
 -- Adds to ARGV the commands that take a row out of its indexes. It raises an error where it cannot be sure of them.
 local function add_removals(prefix, recipe, key, text, clock)
   local row = cjson.decode(text)
-  assert(not text:find('"_rlj_expires:', 1, true), 'its fields keep their deadlines')
+  assert(not text:find(FIELD_EXPIRES_MARK, 1, true), 'its fields keep their deadlines')
   if row._rlj_expires then
     assert(recipe.expiry and row._rlj_expires > clock, 'its deadline matters')
     add_command('ZREM', prefix .. recipe.expiry, deadline_entry(prefix .. recipe.expiry, key, row._rlj_expires))

@@ -3,6 +3,7 @@
 --#include rows
 --#arguments GetArguments
 --#record Row
+--#constants EXPIRES_MARK
 
 return answer(function()
   local shard = cjson.decode(wire)
@@ -11,5 +12,5 @@ return answer(function()
   end
   open(shard)
   local doc = fetch(shard, { key }, 1, 1)[1]
-  return Row({ status = 'ok', doc = doc, clock = doc and doc:find('"_rlj_expires":', 1, true) and now() })
+  return Row({ status = 'ok', doc = doc, clock = doc and doc:find(EXPIRES_MARK, 1, true) and now() })
 end)

@@ -1,5 +1,6 @@
 -- Reading the change log, by which a long read keeps its instant. append.lua writes it.
 --#include common
+--#constants LOG
 
 local CATCH_UP_BYTES = 2 ^ 20
 
@@ -7,7 +8,7 @@ local CATCH_UP_BYTES = 2 ^ 20
 local function catch_up(shard)
   local reached, rows, bytes = shard.since, {}, 0
   while reached ~= shard.position and bytes < CATCH_UP_BYTES do
-    local entries = call('XRANGE', shard.prefix .. 'rlj:log', '(' .. reached, '+', 'COUNT', 32)
+    local entries = call('XRANGE', shard.prefix .. LOG, '(' .. reached, '+', 'COUNT', 32)
     if #entries == 0 then
       stop('lost', shard.prefix)
     end

@@ -1,10 +1,8 @@
+--#include info
+
 -- The bytes that the server uses, its limit (0 for none) and its policy there. Nil where a host blocks INFO.
 local function memory()
-  local info = tostring(redis.pcall('INFO', 'memory'))
-  local function figure(name)
-    local _, at = info:find('\n' .. name .. ':', 1, true)
-    return at and info:match('^[%w-]*', at + 1)
-  end
-  local used, limit = tonumber(figure('used_memory') or ''), tonumber(figure('maxmemory') or '')
-  return limit and used, limit, figure('maxmemory_policy')
+  local text = server_info('memory')
+  local used, limit = after(text, '\nused_memory:', '^%d+'), tonumber(after(text, '\nmaxmemory:', '^%d+') or '')
+  return limit and tonumber(used or ''), limit, after(text, '\nmaxmemory_policy:', '^[%w-]*')
 end

@@ -1,11 +1,12 @@
 -- What the scripts that run lookups for a reader share.
 --#include lookups
 --#include replies
+--#constants ROWS
 
 local budget = 0 -- the work that the script may do
 
 local function table_size(shard)
-  return shard.search and search().indexed(shard) or call('HLEN', shard.prefix .. 'rlj:rows')
+  return shard.search and search().indexed(shard) or call('HLEN', shard.prefix .. ROWS)
 end
 
 -- About how many rows a lookup names.

@@ -1,5 +1,6 @@
 -- Whether what a transaction read is still so. write_protocol.py describes a Recheck.
 --#include unpaged
+--#constants EXPIRES_MARK
 
 local function by_rank() -- seldom needed, so defined at first use
   --#include reading
@@ -12,7 +13,7 @@ function step.window(...)
 end
 
 local function has_expired(shard, doc, clock)
-  if shard.head or not doc:find('"_rlj_expires":', 1, true) then
+  if shard.head or not doc:find(EXPIRES_MARK, 1, true) then
     return false
   end
   local ok, row = pcall(cjson.decode, doc)

@@ -3,10 +3,11 @@
 --#include common
 --#arguments RecordArguments
 --#record Done
+--#constants META
 
 return answer(function()
   audit()
-  local key, whole_record = prefix .. 'rlj:meta', record ~= ''
+  local key, whole_record = prefix .. META, record ~= ''
   local current = call('HGET', key, 'version') or ''
   if current == version then
     return Done({ status = 'ok', done = true })

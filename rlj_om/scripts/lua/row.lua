@@ -6,7 +6,7 @@
 --#include append
 --#arguments RowArguments
 --#record RowOutcome
---#constants LARGE_ROW WHOLE_TABLE
+--#constants LARGE_ROW WHOLE_TABLE META OURS_MARK FIELD_EXPIRES_MARK
 
 local clock, writers = now(), prefix .. 'rlj:writers'
 local noted = redis.pcall('HGET', writers, writer)
@@ -24,8 +24,8 @@ elseif read == 'ROW' then -- no one command gives it
 else
   text = redis.pcall(read, read_key, read_field) or ''
   if read == 'JSON.GET' and text ~= believed and type(text) == 'string' and text ~= '' then
-    text = text:find('"_rlj":null', 1, true) and text -- another writer's may lack its key, which rows.lua adds
-  elseif read == 'HGET' and type(text) == 'string' and text:find('"_rlj_expires:', 1, true) then
+    text = text:find(OURS_MARK, 1, true) and text -- another writer's may lack its key, which rows.lua adds
+  elseif read == 'HGET' and type(text) == 'string' and text:find(FIELD_EXPIRES_MARK, 1, true) then
     --#include expired_fields
     text = without_expired_fields(text, clock)
   end
@@ -87,7 +87,7 @@ each_command(at + 1, given, run)
 note_writer(writers, writer, number, clock)
 if meta[5] and meta[5] + 0 < clock then -- every turn is over
   redis.call('DEL', prefix .. 'rlj:turns')
-  redis.call('HDEL', prefix .. 'rlj:meta', 'turns')
+  redis.call('HDEL', prefix .. META, 'turns')
 end
 local due = reviewed and redis.pcall('ZCOUNT', prefix .. expiry, '-inf', clock)
 return RowOutcome({ status = 'ok', clock = clock, due = type(due) == 'number' and due })

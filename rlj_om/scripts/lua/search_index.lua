@@ -1,6 +1,7 @@
 -- Asking RediSearch, and seeing that its index can be believed.
 --#include common
---#constants NO_INDEX FOREIGN_QUERY
+--#include info
+--#constants NO_INDEX FOREIGN_QUERY EXACTLY
 
 local function field(list, name)
   for i = 1, #list, 2 do
@@ -81,18 +82,10 @@ end
 
 -- A text that changes with every write to the server, by anyone. Expiry and eviction are not writes.
 local function write_mark(shard)
-  local info = call('EXISTS', shard.expiry) == 0 and redis.pcall('INFO', 'persistence')
-  if type(info) == 'string' then
-    local mark, at = '', 1
-    for _, name in ipairs({ 'rdb_changes_since_last_save:', 'rdb_last_save_time:', 'rdb_saves:' }) do
-      at = info:find(name, at, true)
-      if not at then
-        return nil
-      end
-      mark = mark .. info:match('^:%d+', at + #name - 1)
-    end
-    return mark
-  end
+  local text = call('EXISTS', shard.expiry) == 0 and server_info('persistence') or ''
+  local changes = after(text, 'rdb_changes_since_last_save:', '^%d+')
+  local saved, saves = after(text, 'rdb_last_save_time:', '^%d+'), after(text, 'rdb_saves:', '^%d+')
+  return changes and saved and saves and changes .. ':' .. saved .. ':' .. saves
 end
 
 -- As `inspect`, which costs more than most queries. A reader brings shard.health, what it last found:
@@ -133,7 +126,7 @@ local function query(shard, command, part, ...)
   indexed(shard)
   local args = { command, part.query == '*' and shard.census or shard.search, part.query, ... }
   local params, n = part.params, #args + 4
-  args[n - 3], args[n - 2], args[n - 1], args[n] = 'TIMEOUT', '0', 'DIALECT', '2'
+  args[n - 3], args[n - 2], args[n - 1], args[n] = unpack(EXACTLY)
   if params and #params > 0 then
     args[n + 1], args[n + 2] = 'PARAMS', #params
     for i = 1, #params do

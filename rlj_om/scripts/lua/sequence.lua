@@ -3,9 +3,10 @@
 --#include common
 --#arguments SequenceArguments
 --#record Numbered
+--#constants META
 
 return answer(function()
-  local key = prefix .. 'rlj:meta'
+  local key = prefix .. META
   local meta = call('HMGET', key, 'version', 'sequence')
   if meta[1] ~= version then
     stop('outdated', prefix)

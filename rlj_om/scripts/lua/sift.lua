@@ -2,6 +2,7 @@
 -- that the next script can take up, and ask RediSearch which of them match. SearchStore.resumed chooses between them.
 --#include search
 --#include process
+--#constants META
 
 local function matching(shard, part, names)
   work = work - 20 - #names - (part.terms or 0) * 50
@@ -28,7 +29,7 @@ end
 
 -- The part that reads these keys, less those of the tables whose prefixes lie inside this one's.
 local function own(shard, names)
-  shard.nested = shard.nested or cjson.decode(call('HGET', shard.prefix .. 'rlj:meta', 'record')).nested or {}
+  shard.nested = shard.nested or cjson.decode(call('HGET', shard.prefix .. META, 'record')).nested or {}
   local kept = {}
   for _, name in ipairs(names) do
     kept[#kept + 1] = not is_nested(shard, name) and name or nil

@@ -1,13 +1,14 @@
 -- Counts and sums of a table's rows by group, from its indexes alone.
 --#include windows
 --#record Summary
+--#constants TOTALS MOST_CHANGED
 
 local MOST_TOTALS = 50000 -- groups of a rollup that one script may read
 local MOST_GROUPS = 2000 -- that one script may count in an index
 
 -- {rollup, groups, rival}: the totals of these groups, or of all, unless the lookup `rival` names far fewer rows.
 local function totals(shard, wanted)
-  local key = shard.prefix .. wanted.rollup .. ':totals'
+  local key = shard.prefix .. wanted.rollup .. TOTALS
   local groups = call('HLEN', key)
   local rows = wanted.rival and groups > 100 and lookup_size(shard, wanted.rival) or math.huge
   if not wanted.groups and groups > math.min(MOST_TOTALS, 10 * rows) then
@@ -52,7 +53,7 @@ end
 
 local function summarize(shard, wanted)
   local summary
-  if (shard.changes or 0) > MOST_TIES then
+  if (shard.changes or 0) > MOST_CHANGED then
     return false
   elseif wanted.rollup then
     summary = totals(shard, wanted)

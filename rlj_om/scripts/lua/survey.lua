@@ -6,6 +6,7 @@
 --#include deadlines
 --#arguments SurveyArguments
 --#record Surveyed
+--#constants EXPIRES_MARK
 
 -- Nil unless the sorted set names every row.
 local function begin(shard, key)
@@ -19,7 +20,7 @@ end
 -- A deadline of ours is in the row, and in the sorted set that readers look at.
 local function is_ours(shard, name, deadline)
   local doc = fetch(shard, { name }, 1, 1, true)[1]
-  return doc and doc:find('"_rlj_expires":' .. whole(deadline) .. '[,}]')
+  return doc and doc:find(EXPIRES_MARK .. whole(deadline) .. '[,}]')
 end
 
 -- Notes the deadlines of a hash's indexed fields, which are never ours. False if such a field has expired.

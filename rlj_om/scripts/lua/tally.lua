@@ -3,6 +3,7 @@
 -- A member is `group \1 addend \1 ... NUL key`, and an addend is a decimal number or `null`. The totals are a
 -- hash from each group to the JSON array `[group, rows, sums..., addends..., scales...]`: for each summed field
 -- its sum, how many values that has, and how many of them have each number of decimal places.
+--#constants TOTALS
 
 local LIMB = 12 -- digits that are added at once, well within a double
 
@@ -111,7 +112,7 @@ end
 -- Runs the command in ARGV after `at`. Only a member that enters or leaves the set changes the totals.
 local function tally(at, last)
   local sign, set = ARGV[at + 1] == 'TALLY' and 1 or -1, ARGV[at + 2]
-  local key, changed, openings = set .. ':totals', {}, {}
+  local key, changed, openings = set .. TOTALS, {}, {}
   for i = at + 3, last do
     local member = ARGV[i]
     if (sign > 0 and redis.call('ZADD', set, '0', member) or redis.call('ZREM', set, member)) == 1 then

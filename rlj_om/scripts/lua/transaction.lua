@@ -3,6 +3,7 @@
 -- ARGV[1], JSON: a TransactionRequest. Returns an Outcome, or {status, key, detail}.
 --#include recheck
 --#record Outcome
+--#constants META
 
 local request = cjson.decode(ARGV[1])
 
@@ -14,7 +15,7 @@ local function change_turns(part, clock)
     if must_wait(prefix, part.hold, #part.hold, request.holds, clock) then
       return 0
     end
-    reserve(prefix, part.hold, request.turn, call('HGET', prefix .. 'rlj:meta', 'turns'), clock)
+    reserve(prefix, part.hold, request.turn, call('HGET', prefix .. META, 'turns'), clock)
   end
   return 1
 end

@@ -3,7 +3,7 @@
 --
 -- `rlj:turns` maps a row's key, or WHOLE_TABLE, to "<ticket> <time at which the turn ends>". The field
 -- `turns` of `rlj:meta` is when the last of them ends, and tells writers to look.
---#constants WHOLE_TABLE PATIENT
+--#constants WHOLE_TABLE PATIENT META
 
 local LONGEST_MS = 60000 -- a turn that ends later was taken before the clock was set back
 
@@ -34,7 +34,7 @@ local function reserve(prefix, keys, turn, last, clock)
       call('HSET', prefix .. 'rlj:turns', key, turn.ticket .. ' ' .. whole(ends))
     end
   end
-  call('HSET', prefix .. 'rlj:meta', 'turns', last and not is_over(last, clock) and math.max(last, ends) or ends)
+  call('HSET', prefix .. META, 'turns', last and not is_over(last, clock) and math.max(last, ends) or ends)
 end
 
 -- Ends this write's turns, and those that are over.
@@ -49,6 +49,6 @@ local function release(prefix, ticket, clock)
     end
   end
   if not left then
-    redis.pcall('HDEL', prefix .. 'rlj:meta', 'turns')
+    redis.pcall('HDEL', prefix .. META, 'turns')
   end
 end

@@ -1,5 +1,6 @@
 -- Reading just the rows that an offset and a limit ask for, by their ranks in a sorted set.
 --#include exact
+--#constants OURS_MARK
 
 local MOST_TIES = 200 -- rows read beyond a window, because they tie with its first or last
 local find, sub = string.find, string.sub
@@ -91,7 +92,7 @@ local function rows_of(shard, members)
   end
   work = before - (budget - work) - 8
   for _, doc in ipairs(shard.hashes and page.docs or {}) do
-    if not doc:find('"_rlj":null', 1, true) then -- an indexed field has expired, unknown to RediSearch
+    if not doc:find(OURS_MARK, 1, true) then -- an indexed field has expired, unknown to RediSearch
       return nil
     end
   end

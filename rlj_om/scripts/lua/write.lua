@@ -9,6 +9,7 @@
 --#include apply
 --#include append
 --#record Outcome
+--#constants LOG
 
 local LARGE = 2 ^ 20 -- bytes of rows after which the script collects its own garbage
 
@@ -110,7 +111,7 @@ local function check_commands(writers)
   refuse(each_command(cursor, #ARGV, obstacle))
   for _, part in ipairs(request.parts) do
     if part.budget then
-      local key = part.shard.prefix .. 'rlj:log'
+      local key = part.shard.prefix .. LOG
       refuse(obstacle('XADD', key, '*', 'rows', ''))
       refuse(obstacle('PEXPIREAT', key, '0'))
     end

@@ -1,0 +1,19 @@
+"""What Python and the scripts must agree on. A Lua file names those that it uses after `--#constants`."""
+
+# After a shard's prefix; docs/format.md describes these keys.
+META = "rlj:meta"
+ROWS = "rlj:rows"
+LARGE = "rlj:large"
+LOG = "rlj:log"
+EXPIRY, EXPIRING = "rlj:expiry", "rlj:expiring"  # on buckets, and on search
+TOTALS = ":totals"  # after the name of a rollup's sorted set
+
+WHOLE_TABLE = "rlj:*"  # in `turns`. No row has this key
+PATIENT = 9 * 10**15  # tickets from here on take no turn away from each other
+WIDE_ROW = 2**12  # the bytes from which rows limit how many are fetched at once
+LARGE_ROW = 2**17  # larger ones are listed, and limit that only while they are stored. Only write.lua writes them
+ESCAPED = ("rlj:", "index:hash", "index:schema")  # keys among the rows: how ours start, and those of redis-om
+FOREIGN_QUERY = "ismissing(@ours)"  # for the rows that other libraries wrote
+NO_INDEX = "no such index|unknown index|index not found"  # as the versions of RediSearch say it, in lower case
+EXACTLY = ("TIMEOUT", "0", "DIALECT", "2")  # the options of every RediSearch query
+MOST_CHANGED = 200  # rows since a reader's instant, past which it gets no summary
