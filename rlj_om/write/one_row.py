@@ -93,17 +93,18 @@ def after(
     (clock, text, waits, found), turn = declined, turn or Turn()
     draft, known, key = Draft(related, rows, clock), rows[intent.store], intent.key
     believed = known.get(key)
-    if text is not None and (waits or text != (believed.text if believed else b"") or intent.needs_row):
+    other = text != (believed.text if believed else b"")
+    if text is not None and (waits or other or intent.needs_row):
         known[key] = Doc(text) if text else None
-        if waits or believed:  # it has lost no race for a row that it had not read
+        if waits or (believed and other):  # it has lost no race for a row that it had not read, or that is as it was
             turn.want(shard, [key])
             turn.lost(draft.now)
         intent.apply(draft)
         if not any(map(draft.changes, list(draft.rows))):
             intent.settle()
             return None
-    for store, other, doc in found:
-        rows[store].setdefault(other, doc)
+    for store, name, doc in found:
+        rows[store].setdefault(name, doc)
     if waits:
         turn.be_patient()
         yield turn.wait()

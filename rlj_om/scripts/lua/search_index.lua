@@ -30,13 +30,18 @@ local function search_call(shard, ...)
   return reply
 end
 
+local roomy -- whether the server is well within its memory limit, once that has been asked
+
 -- From Redis 8.4, a server that is out of memory answers every query with nothing, or with an error if so set up.
 -- An index whose rows have all just expired looks the same, and the way round it is as right for that.
 local function is_mute(shard)
   -- The query steps over the ids of all the rows that were ever replaced, so it is spared where there is room.
-  --#include memory
-  local used, limit = memory()
-  if used and (limit == 0 or used < limit * 0.9) then
+  if roomy == nil then
+    --#include memory
+    local used, limit = memory()
+    roomy = used ~= nil and (limit == 0 or used < limit * 0.9)
+  end
+  if roomy then
     return false
   end
   local reply = redis.pcall('FT.AGGREGATE', shard.census or shard.search, '*', 'LIMIT', '0', '1', 'TIMEOUT', '0')

@@ -60,6 +60,12 @@ local function turns()
   return turning
 end
 
+local function find_unknown(...) -- defined at first use, and then kept for the other shards
+  --#include guards
+  find_unknown = unknown_rows
+  return unknown_rows(...)
+end
+
 local function confirm(number, part, clock)
   local shard, known = part.shard, {}
   open(shard)
@@ -76,8 +82,7 @@ local function confirm(number, part, clock)
   end
   report(number, 'wrong', wrong_beliefs(part, known))
   if part.guards[1] then
-    --#include guards
-    local unknown, bytes = unknown_rows(shard, part.guards, known, request.most_rows, request.most_bytes - bytes_read)
+    local unknown, bytes = find_unknown(shard, part.guards, known, request.most_rows, request.most_bytes - bytes_read)
     count_bytes(part, bytes)
     report(number, 'unknown', unknown)
   end
