@@ -37,6 +37,11 @@ def _if_local(source: Source, condition: Predicate) -> Predicate | None:
     return condition if sources_in(condition) == {source} and not nodes.has_subquery(condition) else None
 
 
+def _if_testable(source: Source, condition: Predicate) -> Predicate | None:
+    """An arm that is never true, as the NULL in a list makes, needs no table at all."""
+    return condition if condition in (nodes.FALSE, nodes.UNKNOWN) else _if_local(source, condition)
+
+
 def _alike(a: Predicate, b: Predicate) -> bool:
     return a == b or (isinstance(a, Compare) and Compare(MIRROR[a.op], a.right, a.left) == b)
 
@@ -60,7 +65,7 @@ def derive_filters_from_or(tree: Operator) -> Operator:
         yield condition
         sources = dict.fromkeys(map(nodes.source_in, nodes.columns_in(condition)))
         for source in sources if isinstance(condition, Or) and len(sources) > 1 else ():
-            if own := implied(condition, partial(_if_local, source)):
+            if own := implied(condition, partial(_if_testable, source)):
                 yield own
 
     return _each_condition(tree, derived)

@@ -202,7 +202,7 @@ def in_batches(
             except (Retryable, LimitError):
                 return (yield from portions.write(write.intents, write_part))
             done(write.intents)
-            if write.due:
+            if write.due or catalog.expiring:
                 yield from expiry.sweep(catalog, write.due)
 
     def prepared(batch: list[Intent]) -> Write | None:

@@ -82,6 +82,10 @@ def test_an_or_over_two_tables_gives_each_a_filter_that_it_implies():
     assert rewritten(Farm.find().join(Goat).where(nested), rules.rewrite)[-2] == (
         "      Scan Farm, keeping those where (Farm.name == ? or Farm.id == ? or Farm.town == ?)"
     )
+    with_null = ((Goat.kg > 1) & (Farm.name << ["a", None])) | (Farm.town == "b")
+    assert rewritten(Farm.find().join(Goat).where(with_null), rules.rewrite)[-2] == (
+        "      Scan Farm, keeping those where (Farm.name in ? or unknown or Farm.town == ?)"
+    )
 
 
 def test_in_becomes_exists_where_listing_the_values_would_cost_more():

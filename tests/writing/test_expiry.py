@@ -129,7 +129,7 @@ def test_a_time_to_live_from_another_writer_is_kept(search_db):
     assert shop.Client.db().ttl(client.key()) == -1
 
 
-@pytest.mark.parametrize("prompt", ["read", "write", "another table's get", "sweep"])
+@pytest.mark.parametrize("prompt", ["read", "write", "another table's get", "another table's add", "sql", "sweep"])
 def test_what_expired_rows_leave_is_reclaimed(lone_shop, prompt):
     Order = lone_shop.Order
     lone_shop.Client(id=1).save()
@@ -143,6 +143,10 @@ def test_what_expired_rows_leave_is_reclaimed(lone_shop, prompt):
         Order.delete(Order(id=1000).save())
     elif prompt == "sweep":
         assert (rlj_om.sweep(Order), rlj_om.sweep(Order)) == (300, 0)
+    elif prompt == "another table's add":
+        lone_shop.Client.add([lone_shop.Client(id=2), lone_shop.Client(id=3)])
+    elif prompt == "sql":
+        rlj_om.sql("select sum(id) over () from client", models=[lone_shop.Client])
     else:
         lone_shop.Client.get(1)
     names = lone_shop.db.keys()

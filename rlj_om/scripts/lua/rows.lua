@@ -1,12 +1,13 @@
 -- Reading rows by key.
 --#include common
+--#constants ROWS FIELD_EXPIRES_MARK
 
 local CHUNK = 250 -- rows for one command; unpack() fails near 8,000 values
 
 -- Documents from `buckets` as they are now.
 local function current(shard, docs)
   for i = 1, shard.fields_expire and #docs or 0 do
-    if docs[i] and docs[i]:find('"_rlj_expires:', 1, true) then
+    if docs[i] and docs[i]:find(FIELD_EXPIRES_MARK, 1, true) then
       --#include expired_fields
       docs[i] = without_expired_fields(docs[i], now())
     end
@@ -35,7 +36,7 @@ end
 -- The documents for keys[first..last], with false for each that is absent. `named` keys are Redis keys.
 local function fetch(shard, keys, first, last, named)
   if not shard.head then
-    return current(shard, call('HMGET', shard.prefix .. 'rlj:rows', unpack(keys, first, last)))
+    return current(shard, call('HMGET', shard.prefix .. ROWS, unpack(keys, first, last)))
   end
   local names = { unpack(keys, first, last) }
   names = named and names or names_of(shard, names)
