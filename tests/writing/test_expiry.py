@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 import rlj_om
-from rlj_om import ForeignKeyError, NotFoundError, QueryError, UniqueError, exists, func, transaction
+from rlj_om import Field, ForeignKeyError, NotFoundError, QueryError, UniqueError, exists, func, transaction
 from rlj_om.api.connection import catalog_of
 from tests.writing.conftest import declare, ids
 
@@ -152,6 +152,18 @@ def test_what_expired_rows_leave_is_reclaimed(lone_shop, prompt):
     names = lone_shop.db.keys()
     left = {key.rpartition(":")[2] for key in names if ".Order:" in key}
     assert left == {"meta", "log", "writers"}
+
+
+def test_status_and_a_count_both_leave_out_rows_that_are_yet_to_be_cleared_away(each_backend):
+    class Note(each_backend.base()):
+        id: int = Field(primary_key=True)
+
+    with transaction() as tx:
+        for n, ttl in enumerate([SHORT, SHORT, 60, None]):
+            tx.save(Note(id=n), ttl=ttl)
+    outlive()
+    each_backend.server.call("EXISTS", *map(Note.make_primary_key, range(4)))  # on search, Redis then removes them
+    assert rlj_om.status(Note)[0].rows == Note.find().count() == 2
 
 
 @pytest.mark.parametrize("ttl", [0, -1, True, "5", float("nan"), float("inf")])
