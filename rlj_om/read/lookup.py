@@ -56,6 +56,7 @@ class Lookups:
         self.loaded: set[JoinStep] = set()  # those whose keys the script need not look up
         self.foreign_rows = False  # whether any page has had a row from another library
         self.docs = 0  # how many the server has sent for the lookup that was read last
+        self._latest: list[Any] = []  # a page's rows last until the next, so they are freed while the server works
 
     def seen_keys(self) -> SeenKeys:
         return SeenKeys(self.in_memory)
@@ -160,7 +161,7 @@ class Lookups:
             page, count = joined(texts), len(texts)
             if snapshot.watched:
                 snapshot.watch(task, page, fetch, self.params)
-            rows = snapshot.rows(task.shard, page, fetch.parse, key)
+            rows = self._latest = snapshot.rows(task.shard, page, fetch.parse, key)
             docs += count
             if count > FIRST_PAGE:
                 yield TURN

@@ -17,14 +17,18 @@ local function batch()
   return math.min(listed, 1000)
 end
 
--- {query, params, terms, index, start, stop}: through the sorted set of primary keys.
+-- {query, params, terms, index, start, stop, share}: through the sorted set of primary keys.
+-- It takes as many as this script can read the matches of, going by the `share` that matched last time. Names that are
+-- left over travel to the client and back.
 function step.sift(shard, part)
-  local key = shard.prefix .. part.index
+  local key, cost = shard.prefix .. part.index, 1 + (part.share or 1) * (0.4 + (shard.row_cost or 3))
+  local count = math.min(batch(), math.max(50, math.floor(work / cost)))
   -- The end is fixed, so that a slow reader does not chase a writer for ever.
   part.stop = part.stop or '[' .. (call('ZREVRANGEBYLEX', key, '+', '-', 'LIMIT', 0, 1)[1] or '')
-  local members = call('ZRANGEBYLEX', key, part.start or '-', part.stop, 'LIMIT', 0, batch())
-  part.start = '(' .. (members[#members] or '')
-  return #members < batch(), matching(shard, part, names_of(shard, keys_of(members)))
+  local members = call('ZRANGEBYLEX', key, part.start or '-', part.stop, 'LIMIT', 0, count)
+  local found = matching(shard, part, names_of(shard, keys_of(members)))
+  part.start, part.share = '(' .. (members[#members] or ''), found and (#found.keys - 1) / count or 0
+  return #members < count, found
 end
 
 -- The part that reads these keys, less those of the tables whose prefixes lie inside this one's.
