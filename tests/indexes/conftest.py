@@ -20,3 +20,11 @@ def modules(_own_modules):
     _own_modules.call("CONFIG", "RESETSTAT")
     with rlj_om.connected(_own_modules.url):
         yield Database(_own_modules.url, _own_modules, False, 1)
+
+
+@pytest.fixture
+def alone(own_server):
+    """As `each_backend`, on an empty server. On `search`, reads cost more while other tests' keys have a time to live."""
+    own_server.call("FLUSHALL")
+    with rlj_om.connected(own_server.url):
+        yield Database(own_server.url, own_server, False, 1)

@@ -12,7 +12,6 @@ import pytest
 
 import rlj_om
 from rlj_om import Field, HashModel, Rollup, col, exists, func, transaction
-from tests.conftest import Database
 from tests.indexes import sales
 from tests.indexes.sales import Kind
 from tests.patterns.tables import ids, model, stock_model
@@ -22,11 +21,8 @@ ROWS = 600
 
 
 @pytest.fixture
-def each_backend(own_server):
-    """On `search`, a count takes more steps while other tests' keys have a time to live."""
-    own_server.call("FLUSHALL")
-    with rlj_om.connected(own_server.url):
-        yield Database(own_server.url, own_server, False, 1)
+def each_backend(alone):
+    return alone
 
 
 @pytest.fixture

@@ -29,10 +29,10 @@ RISING = {
 
 
 @pytest.mark.parametrize("kind", list(RISING), ids=lambda kind: kind.__name__)
-def test_each_kind_in_both_directions(each_backend, traffic, kind):
+def test_each_kind_in_both_directions(alone, traffic, kind):
     values = [None, *RISING[kind]]
     meta = {"indexes": [("side", "up", "twin"), ("side", "-down", "twin")]}
-    Row = model(each_backend, each_backend.base(), meta=meta, side=int, up=kind | None, down=kind | None, twin=int)
+    Row = model(alone, alone.base(), meta=meta, side=int, up=kind | None, down=kind | None, twin=int)
     Row.add([Row(id=n, side=0, up=values[n // 2], down=values[n // 2], twin=n % 2) for n in range(2 * len(values))])
     rising, found = list(range(2 * len(values))), Row.find(Row.side == 0)
     falling = sorted(rising, key=lambda n: (-(n // 2), n))
