@@ -183,7 +183,7 @@ def _constant(value: Any) -> Callable[[Any], Any]:
 @lru_cache(maxsize=1024)
 def _assignable(table: Table, name: str) -> Column:
     names = name.split("__")
-    column = table.source.key if name == "pk" else table.source.column(*names)
+    column = table.source.named(*names)
     if column.options.computed:
         raise QueryError(f"{column} is computed. Update the fields that it is computed from.")
     if column.fields[0] in table.key.names:

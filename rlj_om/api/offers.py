@@ -16,7 +16,7 @@ from typing import Any
 
 from rlj_om.backends.pages import parse_page
 from rlj_om.backends.store import Store
-from rlj_om.catalog.scans import where_allowed
+from rlj_om.catalog.scans import fitting, where_allowed
 from rlj_om.catalog.tables import Catalog
 from rlj_om.expr import wording
 from rlj_om.expr.compile import Bind, Code
@@ -84,7 +84,7 @@ class Offers:
         """Notes that a rival has taken one of these rows."""
         question, size = self._question, max(len(origin_of(row) or b"") for row in rows)
         if question.limit and not (question.offset or question.spec.includes or question.spec.nearest):
-            self._catalog.plans[self._queue] = _Rivalry(min(_STRETCH_ROWS, _STRETCH_BYTES // max(size, 1)))
+            self._catalog.plans[self._queue] = _Rivalry(fitting(1, size, _STRETCH_ROWS, _STRETCH_BYTES))
 
     def take(self, wanted: int) -> Op[list[Any] | None]:
         """Some rows that no rival is trying for. None if there is no rival, or nothing is on offer."""

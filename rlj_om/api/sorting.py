@@ -35,7 +35,7 @@ def field_term(field: Any, sources: Sequence[Source], labels: Mapping[str, Term]
 def _named(field: str, sources: tuple[Source, ...]) -> Term:
     names = field.replace("__", ".").split(".")
     source = next((s for s in sources if names[0] in s.table.model.model_fields), sources[0])
-    return source.key if names == ["pk"] else source.column(*names)
+    return source.named(*names)
 
 
 def sort_keys(

@@ -29,7 +29,7 @@ class Alias:
             return rel.of(self._source)
         if not table or name not in ("pk", *table.model.model_fields, *table.model.model_computed_fields):
             raise AttributeError(f"{table.name if table else 'An alias'} has no field {name!r}")
-        self.__dict__[name] = found = field_of(self._source.key if name == "pk" else self._source.column(name))
+        self.__dict__[name] = found = field_of(self._source.named(name))
         return found
 
 

@@ -27,9 +27,9 @@ from rlj_om.schema import document
 from rlj_om.schema.document import Doc
 from rlj_om.schema.record import Data, Index, Path, StoredField, TableRecord, members_read
 from rlj_om.schema.table import Column, Table
+from rlj_om.scripts.constants import HASH_COPY, HASH_TYPE, HASH_VALUE, HASH_WAS
 from rlj_om.wire.server import Server
 
-_WAS, _VALUE, _COPY = "_rlj_was_", "_rlj=", "_rlj~"
 _WATCHING = ":watching:"  # in an index's name, before the fields of its FILTER
 _ALL = ":all"
 _TEXT, _NONEMPTY, _NUMBER, _BOOLEAN = "tenb"  # how the script reads a field's text
@@ -55,7 +55,7 @@ def _watched_by(name: str) -> list[str]:
 
 
 def _unchanged(field: str) -> str:
-    now, was = f"@{field}", f"@{_WAS}{field}"
+    now, was = f"@{field}", f"@{HASH_WAS}{field}"
     return f"((exists({now}) && exists({was}) && ({now} == {was})) || (!exists({now}) && !exists({was})))"
 
 
@@ -82,7 +82,7 @@ def _changed_fields(old: Doc, new: Doc) -> set[str]:
 
 
 class HashStore(SearchStore):
-    row_type = "hash"
+    row_type = HASH_TYPE
     guesses_entries = False  # the members to remove follow from the old row
 
     def __init__(self, record: TableRecord, server: Server) -> None:
@@ -123,18 +123,18 @@ class HashStore(SearchStore):
             if name == document.EXPIRES:
                 members[name] = str(value)
             elif field != name and field in raw:
-                members[_COPY + field] = document.dumps({name: value})[1:-1]
+                members[HASH_COPY + field] = document.dumps({name: value})[1:-1]
                 if field in members:
-                    members[_WAS + field] = members[field]
+                    members[HASH_WAS + field] = members[field]
             elif name != document.OURS and not name.startswith(document.FIELD_EXPIRES):
                 text, enough = _text(self._forms.get(name, _TEXT), value)
                 enough = enough and name not in self._changing  # it must read the same under its next type
                 if not enough:
-                    members[_VALUE + name] = document.dumps(value)
+                    members[HASH_VALUE + name] = document.dumps(value)
                 if text is not None:
                     members[name] = text
-                    if not enough or name in self._shadowed or _COPY + name in members:
-                        members[_WAS + name] = text
+                    if not enough or name in self._shadowed or HASH_COPY + name in members:
+                        members[HASH_WAS + name] = text
         return members
 
     def _putting(self, name: str, key: str, old: Doc | None, new: Doc) -> Steps:
@@ -145,11 +145,11 @@ class HashStore(SearchStore):
         elif old:
             fields = {*self._forms, *old.data, document.EXPIRES}
         members = self._members(raw)
-        possible = (start + field for field in fields for start in ("", _WAS, _VALUE, _COPY))
+        possible = (start + field for field in fields for start in ("", HASH_WAS, HASH_VALUE, HASH_COPY))
         steps = steps_of(("HDEL", name), [member for member in possible if member not in members])
         steps += steps_of(("HSET", name), list(chain.from_iterable(members.items())))
         for field, deadline in new.field_deadlines.items():  # HSET has cleared them
-            copies = (start + field for start in (_WAS, _VALUE, _COPY))
+            copies = (start + field for start in (HASH_WAS, HASH_VALUE, HASH_COPY))
             steps += steps_of(("HPEXPIREAT", name, str(deadline), "FIELDS", "4", *copies), [field])
         return steps
 

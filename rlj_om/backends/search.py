@@ -19,7 +19,7 @@ from rlj_om.schema.fit import misses_older_rows, with_sparse
 from rlj_om.schema.record import EACH, Data, Index, Path, Rule, TableRecord, follow_leniently, name_of, tokenizer
 from rlj_om.schema.table import Column, Table
 from rlj_om.schema.vectors import is_measurable, option
-from rlj_om.scripts.constants import EXACTLY, EXPIRING, FOREIGN_QUERY
+from rlj_om.scripts.constants import EXACTLY, EXPIRING, FOREIGN_QUERY, JSON_TYPE
 from rlj_om.wire.server import Server
 
 FOREIGN_ROWS: Part = {"op": "query", "query": FOREIGN_QUERY}
@@ -100,7 +100,7 @@ class SearchStore(Store):
     folder = "rlj:sorted:"
     expiry = EXPIRING
     shares_rows = expires_natively = True
-    row_type = "ReJSON-RL"  # as TYPE gives it
+    row_type = JSON_TYPE
     has_vectors = True
     has_partitions = False
     document_form = "shared"
@@ -371,5 +371,5 @@ class SearchStore(Store):
 
     def _formed(self, raw: Data) -> Data:
         # Parsing a number again may move it again, so those that could move get exact copies.
-        uncopied = [k for k in raw if not (document.is_bookkeeping(k) or f"{k}~" in raw or f"{k}~~" in raw)]
+        uncopied = [k for k in raw if not (document.is_bookkeeping(k) or document.has_copy(raw, k))]
         return document.shared_form(raw, uncopied)

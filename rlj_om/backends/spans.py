@@ -38,7 +38,7 @@ class SortedField:
         self._unended = entries.unended(self.path, self.descending) if compound else tokenizer(self.path)
         token, null = entries.spelling(self.path, self.descending) if compound else (self._unended, kinds.NULL_TOKEN)
         self.token: Callable[[Any], str] = lambda value: null if value is None else token(value)
-        self.end, self._past = ("\0", "\1") if last else (SEPARATOR, "\1\4")
+        self.end, self._past = ("\0", "\1") if last else (SEPARATOR, following(SEPARATOR))
 
     def equal(self, head: str, value: Any) -> Span:
         """None stands for NULL."""

@@ -24,6 +24,7 @@ from rlj_om.bulk.conventions import LoadOptions
 from rlj_om.bulk.errors import BadFile, FileError
 from rlj_om.bulk.numbering import Numbering
 from rlj_om.bulk.progress import Report, silent
+from rlj_om.catalog.scans import fitting
 from rlj_om.compat import core_schemas
 from rlj_om.errors import RljError, StorageError
 from rlj_om.schema.document import Doc, page_of
@@ -107,7 +108,7 @@ def _check(
         constraints.add(lines, models, docs)
         scratch.execute("insert into batches values (?, ?, ?)", (*map(msgspec.msgpack.encode, (lines, expiring)), page))
         count += len(batch)
-        size = max(1, min(_BATCH, _BATCH_BYTES * len(batch) // len(page)))
+        size = fitting(len(batch), len(page), _BATCH, _BATCH_BYTES)
         report(f"Checking {table.name}", count)
     constraints.finish()
     return count

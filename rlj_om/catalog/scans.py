@@ -30,9 +30,9 @@ _STEP_BYTES = 200_000
 _NO_KEY = -2  # as PEXPIRETIME says it
 
 
-def fitting(count: int, size: int, most: int) -> int:
-    """How many rows make one short step, if `count` of them took `size` bytes."""
-    return max(1, min(most, _STEP_BYTES * count // (size + 1)))
+def fitting(count: int, size: int, most: int, room: int = _STEP_BYTES) -> int:
+    """How many rows fit in `room` bytes, by default one short step's, if `count` of them took `size` bytes."""
+    return max(1, min(most, room * count // (size + 1)))
 
 
 class Pace:

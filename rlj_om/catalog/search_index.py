@@ -118,6 +118,10 @@ def successor(store: Store) -> str | None:
     return name if (name := store.index_name(store.record)) != store.record.search else None
 
 
+def _counting(name: str, query: str) -> tuple[Any, ...]:
+    return ("FT.SEARCH", name, query, "LIMIT", 0, 0, *EXACTLY)
+
+
 def count_foreign_rows(store: Store) -> Op[int | None]:
     """How many rows other libraries have written. None if the RediSearch index is gone."""
     if not store.shares_rows:
@@ -125,15 +129,13 @@ def count_foreign_rows(store: Store) -> Op[int | None]:
     if not (yield from figures(store.server, store.record.search)):
         yield from run_on(store.shards[0], [])  # another migration may have replaced it
         return None
-    query = ("FT.SEARCH", store.record.search, FOREIGN_QUERY, "LIMIT", 0, 0, *EXACTLY)
-    [[count]] = yield from run_on(store.shards[0], [query])
+    [[count]] = yield from run_on(store.shards[0], [_counting(store.record.search, FOREIGN_QUERY)])
     return int(count)
 
 
 def has_our_rows(store: Store) -> Op[bool]:
     """Whether any row was written here. The table need not have its record yet."""
-    queries = ((store.census, "*"), (store.record.search, FOREIGN_QUERY))
-    counts = [("FT.SEARCH", *query, "LIMIT", 0, 0, *EXACTLY) for query in queries]
+    counts = [_counting(store.census, "*"), _counting(store.record.search, FOREIGN_QUERY)]
     [rows], [foreign] = yield from run_commands(store.server, store.home, counts)
     return bool(rows > foreign)
 

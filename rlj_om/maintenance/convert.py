@@ -23,6 +23,7 @@ from rlj_om.catalog.scans import apply, fetch_rows, fetch_timed, remove_keys, ru
 from rlj_om.catalog.set_up import hash_of_rows, on_backend
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import SchemaError, ServerError, UnreachableError
+from rlj_om.maintenance import indexing
 from rlj_om.maintenance.differences import Differences
 from rlj_om.maintenance.jobs import BATCH, KEYS_IN_MEMORY, Counter, Progress, remove_unchanged
 from rlj_om.maintenance.scratch import Scratch
@@ -149,14 +150,13 @@ class _Conversion:
         """Removes all that the backend which is being left holds of the table."""
         for name in store.record.old_searches:
             yield from search_index.drop(store.server, name)
+        yield from indexing.remove(store, [Index("bucket", rule.paths) for rule in store.record.rules if rule.parent])
         for shard in store.shards:
             yield from remove_keys(shard, store.folder, None)
             yield from run_on(shard, [("UNLINK", shard.prefix + store.expiry)], write=True)
             if store.record.shape.partitions > 1:  # otherwise the backends share it
                 yield from run_on(shard, [("UNLINK", shard.prefix + keys.LARGE)], write=True)
             if isinstance(store, BucketStore):
-                for rule in (rule for rule in store.record.rules if rule.parent):
-                    yield from remove_keys(shard, store.bucket_name(Index("bucket", rule.paths)), "hash")
                 yield from run_on(shard, [("UNLINK", shard.prefix + keys.ROWS)], write=True)
         if isinstance(store, SearchStore):
             yield from self._remove_json_rows(store)

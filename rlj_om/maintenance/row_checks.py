@@ -111,7 +111,7 @@ class RowChecks:
             ours = document.loads(codec.encode(codec.parse(doc.text, self.form), self.form)[0].text)
         except SchemaError:  # this model could not have written it, so there is nothing to compare with
             return []
-        copied = [name for name in codec.types if name in ours and (f"{name}~" in raw or f"{name}~~" in raw)]
+        copied = [name for name in codec.types if name in ours and document.has_copy(raw, name)]
         return [name for name in copied if not _close(raw.get(name), ours[name])]
 
     def proper(self, _: str, doc: Doc) -> Doc:

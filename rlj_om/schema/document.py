@@ -190,6 +190,10 @@ def differing(old: Doc, new: Doc) -> set[str]:
     return names if before.keys() == after.keys() else names | (before.keys() - after.keys())
 
 
+def has_copy(raw: Data, name: str) -> bool:
+    return f"{name}~" in raw or f"{name}~~" in raw
+
+
 def is_bookkeeping(name: str) -> bool:
     return name in (OURS, EXPIRES) or name.endswith("~") or name.startswith(FIELD_EXPIRES)
 

@@ -18,11 +18,13 @@ Fields = tuple[StoredField, ...]
 _OLDER = "or update this program if its models are the older ones."
 
 
+def _type_at(path: Path) -> str:
+    return f"list[{path.kind}]" if path.steps[-1] == EACH else path.kind
+
+
 def _reads(path: Path, type_name: str) -> bool:
     """Whether the path takes its field for one of this type. It goes into one list, and sees no kind in another."""
-    if path.steps[-1] != EACH:
-        return type_name == path.kind
-    return type_name == f"list[{path.kind}]" or (path.kind == "any" and type_name.startswith("list[list["))
+    return _type_at(path) == ("list[any]" if type_name.startswith("list[list[") else type_name)
 
 
 def _described(field: DeclaredField, names: Names, sparse: bool) -> StoredField:
@@ -44,7 +46,7 @@ def first_fields(table: Table, has_rows: bool, indexes: Iterable[Index] = ()) ->
         if was and not has_rows:
             described = replace(described, was=(was,))
         if (path := indexed.get(names)) and not _reads(path, field.type):
-            described = replace(described, type=f"list[{path.kind}]" if path.steps[-1] == EACH else path.kind)
+            described = replace(described, type=_type_at(path))
         fields.append(described)
     return tuple(fields)
 

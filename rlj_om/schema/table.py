@@ -38,6 +38,10 @@ class Source:
             column.source = self
         return self._columns[names]
 
+    def named(self, *names: str) -> "Column":
+        """As a user names a column: `pk` is the primary key, whatever its fields are."""
+        return self.key if names == ("pk",) else self.column(*names)
+
     @cached_property
     def key(self) -> "Column":
         key = self.table.key

@@ -6,7 +6,12 @@ ROWS = "rlj:rows"
 LARGE = "rlj:large"
 LOG = "rlj:log"
 EXPIRY, EXPIRING = "rlj:expiry", "rlj:expiring"  # on buckets, and on search
+TURNS, WRITERS = "rlj:turns", "rlj:writers"
 TOTALS = ":totals"  # after the name of a rollup's sorted set
+
+LOGS, LOGGED = "rlj:logs", "rlj:logged"  # after the place of the change logs' budget
+JSON_TYPE, HASH_TYPE = "ReJSON-RL", "hash"  # of a row's key on search, as TYPE gives it
+HASH_WAS, HASH_VALUE, HASH_COPY = "_rlj_was_", "_rlj=", "_rlj~"  # before a field's name; see backends/hashes.py
 
 WHOLE_TABLE = "rlj:*"  # in `turns`. No row has this key
 PATIENT = 9 * 10**15  # tickets from here on take no turn away from each other

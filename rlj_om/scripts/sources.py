@@ -3,14 +3,14 @@
 The protocol's classes name the fields on both sides. A request travels as JSON or, where that would cost too much, as
 plain arguments: `--#arguments Name` makes each field a local, and `REST` the place in ARGV of what follows them.
 A reply is an array, which `--#record Name` gives a script the function to make. A field that it leaves out is None.
-`--#constants A B` gives a file those of constants.py, and the marks of schema/document.py.
+`--#constants A B` gives a file those of constants.py, schema/document.py and schema/kinds.py.
 """
 
 import re
 from functools import cache
 from importlib import resources
 
-from rlj_om.schema import document
+from rlj_om.schema import document, kinds
 from rlj_om.scripts import constants, read_protocol, write_protocol
 from rlj_om.wire.server import Script
 
@@ -19,15 +19,21 @@ _PROTOCOL = re.compile(r"^--#(arguments|record) (\w+)$", re.MULTILINE)
 _CONSTANTS = re.compile(r"^--#constants (.*)$", re.MULTILINE)
 
 
+def _literal(value: int | str | bytes) -> str:
+    """Lua's escapes are in decimal."""
+    text = repr(value.decode() if isinstance(value, bytes) else value)
+    return re.sub(r"\\x(..)", lambda escape: f"\\{int(escape[1], 16):03}", text)
+
+
 def _with_constants(source: str) -> str:
     """A name is replaced by its value, which then costs a script nothing. Only a table is made, once."""
     tables = []
     for name in " ".join(_CONSTANTS.findall(source)).split():
-        value = getattr(constants, name, None) or getattr(document, name).decode()
+        value = getattr(constants, name, None) or getattr(document, name, None) or getattr(kinds, name)
         if isinstance(value, tuple):
-            tables.append(f"local {name} = {{ {', '.join(map(repr, value))} }}")
+            tables.append(f"local {name} = {{ {', '.join(map(_literal, value))} }}")
         else:
-            source = re.sub(rf"\b{name}\b", f"({value!r})", source)
+            source = f"({_literal(value)})".join(re.split(rf"\b{name}\b", source))
     return _CONSTANTS.sub(" ".join(tables), source)
 
 

@@ -3,6 +3,7 @@
 -- `rlj:logs` lists the logs by the time at which they expire. `rlj:logged` queues stretches of them,
 -- scored by the bytes logged so far; each is "<bytes> <time> <id after its end> <log>".
 --#include memory
+--#constants LOGS LOGGED
 
 local MOST_BYTES = 64 * 2 ^ 20
 local UNKNOWN_BYTES = 8 * 2 ^ 20 -- where a host does not tell its memory
@@ -11,7 +12,7 @@ local CREDIT_BYTES = 2 ^ 15 -- written to a shard between reviews
 -- The first that this user may write. One who is kept to a prefix shares a budget within it.
 local function chosen(places)
   for _, place in ipairs(places) do
-    if redis.acl_check_cmd('ZADD', place .. 'rlj:logged', '0', '') then
+    if redis.acl_check_cmd('ZADD', place .. LOGGED, '0', '') then
       return place
     end
   end
@@ -42,8 +43,8 @@ local function logged_bytes(queue)
 end
 
 local function empty_logs(place)
-  for _, key in ipairs(redis.call('ZRANGE', place .. 'rlj:logs', 0, -1)) do
+  for _, key in ipairs(redis.call('ZRANGE', place .. LOGS, 0, -1)) do
     redis.pcall('XTRIM', key, 'MAXLEN', 0) -- it may be another user's
   end
-  redis.call('ZREMRANGEBYSCORE', place .. 'rlj:logged', '-inf', '+inf')
+  redis.call('ZREMRANGEBYSCORE', place .. LOGGED, '-inf', '+inf')
 end

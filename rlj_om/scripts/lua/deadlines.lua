@@ -4,6 +4,7 @@
 -- two proofs: only our logs have a time to live; or survey.lua has looked at every row, and the server's statistics
 -- show that no deadline set since then can have come. The same goes for the indexed fields of a hash.
 --#include info
+--#constants LOGS LOGGED
 
 local MOST_LOGS = 100
 local SHORTEST_EXPIRE_MS = 1000 -- EXPIRE takes whole seconds
@@ -22,10 +23,10 @@ end
 
 local function only_logs_expire()
   local expiring = tonumber(after(server_info('keyspace'), '\ndb0:keys=', '^%d+,expires=(%d+)') or '')
-  if not expiring or expiring == 0 or expiring > MOST_LOGS or not redis.acl_check_cmd('PTTL', 'rlj:logs') then
+  if not expiring or expiring == 0 or expiring > MOST_LOGS or not redis.acl_check_cmd('PTTL', LOGS) then
     return expiring == 0
   end
-  for _, key in ipairs({ 'rlj:logs', 'rlj:logged', unpack(redis.pcall('ZRANGE', 'rlj:logs', -MOST_LOGS, -1)) }) do
+  for _, key in ipairs({ LOGS, LOGGED, unpack(redis.pcall('ZRANGE', LOGS, -MOST_LOGS, -1)) }) do
     local left = redis.pcall('PTTL', key)
     expiring = expiring - (type(left) == 'number' and left > 0 and 1 or 0)
   end

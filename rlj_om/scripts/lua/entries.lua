@@ -4,7 +4,7 @@
 -- row has no other entry than the one that is found. If one is not there, the client reads the row after all.
 -- backends/recipes.py describes an index.
 --#include number_token
---#constants FIELD_EXPIRES_MARK
+--#constants FIELD_EXPIRES_MARK EXPIRES SEPARATOR NULL_TOKEN
 
 local function number_text(number)
   local text = number % 1 == 0 and string.format('%.0f', number)
@@ -35,7 +35,7 @@ end
 local function token(field, value)
   local kind = field.kind
   if value == cjson.null then
-    return '!'
+    return NULL_TOKEN
   elseif kind == 'text' then
     return 's' .. (field.fold and value:lower() or value)
   elseif kind == 'bool' then
@@ -98,7 +98,7 @@ local function tokens(row, index)
   if index.form == 'rollup' then
     return { table.concat({ table.concat(found, ',', 1, index.groups), unpack(found, index.groups + 1) }, '\1') }
   end
-  return { table.concat(found, '\1\3') }
+  return { table.concat(found, SEPARATOR) }
 end
 
 local function add_command(command, name, member)
@@ -123,9 +123,9 @@ end
 local function add_removals(prefix, recipe, key, text, clock)
   local row = cjson.decode(text)
   assert(not text:find(FIELD_EXPIRES_MARK, 1, true), 'its fields keep their deadlines')
-  if row._rlj_expires then
-    assert(recipe.expiry and row._rlj_expires > clock, 'its deadline matters')
-    add_command('ZREM', prefix .. recipe.expiry, deadline_entry(prefix .. recipe.expiry, key, row._rlj_expires))
+  if row[EXPIRES] then
+    assert(recipe.expiry and row[EXPIRES] > clock, 'its deadline matters')
+    add_command('ZREM', prefix .. recipe.expiry, deadline_entry(prefix .. recipe.expiry, key, row[EXPIRES]))
   end
   for _, index in ipairs(recipe.indexes) do
     for _, found in ipairs(tokens(row, index)) do

@@ -1,4 +1,5 @@
 -- On `buckets` a field that has expired stays in its document until the row is next written. No script hands it out.
+--#constants FIELD_EXPIRES
 
 local function blank(text)
   return ('_'):rep(#text)
@@ -9,7 +10,7 @@ local function without_expired_fields(doc, clock)
   local ok, row = pcall(cjson.decode, doc)
   local gone = {}
   for member, deadline in pairs(ok and type(row) == 'table' and row or {}) do
-    local name = tostring(member):match('^_rlj_expires:(.*)')
+    local name = tostring(member):match('^' .. FIELD_EXPIRES .. '(.*)')
     if name and type(deadline) == 'number' and deadline <= clock then
       gone[member], gone[name] = true, true
     end

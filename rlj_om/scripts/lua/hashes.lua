@@ -1,5 +1,6 @@
 -- A HashModel's row as a JSON document. backends/hashes.py describes the members of the hash, and writes them.
 -- A `layout` is {names, forms, watched}. `forms` has a letter for each name: text, nonempty text (e), number or boolean.
+--#constants OURS OURS_MARK EXPIRES EXPIRES_MARK FIELD_EXPIRES HASH_WAS HASH_VALUE HASH_COPY
 
 local TEXT, NUMBER, BOOLEAN = ('tnb'):byte(1, 3)
 
@@ -24,9 +25,9 @@ end
 -- Whether the row is as it was written here, and how many members say so.
 -- RediSearch's FILTER must come to the same verdict, and it compares texts only up to a NUL.
 local function is_ours(watched, members)
-  local ours, count = members._rlj ~= nil, (members._rlj and 1 or 0) + (members._rlj_expires and 1 or 0)
+  local ours, count = members[OURS] ~= nil, (members[OURS] and 1 or 0) + (members[EXPIRES] and 1 or 0)
   for i = 1, #watched do
-    local text, was = members[watched[i]], members['_rlj_was_' .. watched[i]]
+    local text, was = members[watched[i]], members[HASH_WAS .. watched[i]]
     ours = ours and (text == was or text and was and text:match('^%Z*') == was:match('^%Z*'))
     count = count + (was and 1 or 0)
   end
@@ -40,7 +41,9 @@ local function with_others(layout, members)
     known[names[i]] = true
   end
   for member in pairs(members) do
-    local name = not known[member] and (member:sub(1, 4) ~= '_rlj' and member or member:match('^_rlj[=~](.*)'))
+    local start = not known[member] and member:sub(1, #HASH_VALUE)
+    local name = (start == HASH_VALUE or start == HASH_COPY) and member:sub(#start + 1)
+      or start and member:sub(1, #OURS) ~= OURS and member
     if name and not special[name] then
       special[name], others[#others + 1] = true, not known[name] and name or nil
     end
@@ -58,7 +61,7 @@ local function field_deadlines(key, names, members)
   if members then
     asked = {}
     for i = 1, #names do
-      asked[i] = members[names[i]] and names[i] or '_rlj=' .. names[i]
+      asked[i] = members[names[i]] and names[i] or HASH_VALUE .. names[i]
     end
   end
   local times = redis.pcall('HPEXPIRETIME', key, 'FIELDS', #asked, unpack(asked))
@@ -67,7 +70,7 @@ local function field_deadlines(key, names, members)
   end
   for i = 1, #times do
     if times[i] > 0 then
-      found = found .. ',' .. quoted('_rlj_expires:' .. names[i]) .. ':' .. whole(times[i])
+      found = found .. ',' .. quoted(FIELD_EXPIRES .. names[i]) .. ':' .. whole(times[i])
     end
   end
   return found
@@ -92,9 +95,9 @@ local function document(layout, key, flat)
   for i = 1, #names do
     local name, form, value = names[i], byte(forms, i), nil
     local text = members[name]
-    if special and special[name] and text == members['_rlj_was_' .. name] then
-      local copy = members['_rlj~' .. name]
-      value, last = members['_rlj=' .. name], copy and last .. ',' .. copy or last
+    if special and special[name] and text == members[HASH_WAS .. name] then
+      local copy = members[HASH_COPY .. name]
+      value, last = members[HASH_VALUE .. name], copy and last .. ',' .. copy or last
     end
     if value or text then
       count = count + 1
@@ -107,8 +110,8 @@ local function document(layout, key, flat)
       end
     end
   end
-  last = last .. (ours and ',"_rlj":null' or '') .. field_deadlines(key, names, special and members)
-  last = ours and members._rlj_expires and last .. ',"_rlj_expires":' .. members._rlj_expires or last
+  last = (ours and last .. ',' .. OURS_MARK or last) .. field_deadlines(key, names, special and members)
+  last = ours and members[EXPIRES] and last .. ',' .. EXPIRES_MARK .. members[EXPIRES] or last
   return '{' .. table.concat(body, ',', 1, count) .. (count > 0 and last or last:sub(2)) .. '}'
 end
 

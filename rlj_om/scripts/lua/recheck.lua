@@ -1,6 +1,6 @@
 -- Whether what a transaction read is still so. write_protocol.py describes a Recheck.
 --#include unpaged
---#constants EXPIRES_MARK
+--#constants EXPIRES_MARK EXPIRES
 
 local function by_rank() -- seldom needed, so defined at first use
   --#include reading
@@ -17,7 +17,7 @@ local function has_expired(shard, doc, clock)
     return false
   end
   local ok, row = pcall(cjson.decode, doc)
-  return ok and type(row._rlj_expires) == 'number' and row._rlj_expires <= clock
+  return ok and type(row[EXPIRES]) == 'number' and row[EXPIRES] <= clock
 end
 
 -- The live rows of a lookup, and what is left of it. Without `most` it is run to its end, or past `room` bytes.

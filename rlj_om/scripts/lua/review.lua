@@ -1,14 +1,14 @@
 -- Counts a shard's log towards the budget, every few seconds or kilobytes. It is part of append.lua.
 --#include budget
 --#include expiring
---#constants WIDE_ROW LARGE_ROW META LOG
+--#constants WIDE_ROW LARGE_ROW META LOG LOGS LOGGED
 
 -- Makes room for `bytes` more in a shard's log. Returns whether they fit, the credit for later writes,
 -- and a function to call with the log's new position.
 local function review(budget, prefix, items, bytes, written, clock, full)
   local place, key, meta = chosen(budget.places), prefix .. LOG, prefix .. META
   assert(redis.acl_check_cmd('PEXPIREAT', key, '0'), 'NOPERM this user may not run PEXPIREAT')
-  local queue, logs = place .. 'rlj:logged', place .. 'rlj:logs'
+  local queue, logs = place .. LOGGED, place .. LOGS
   if full then
     empty_logs(place)
   end

@@ -2,10 +2,11 @@
 --#include budget
 --#arguments RoomArguments
 --#record Done
+--#constants LOGS LOGGED
 
 local place = chosen(cjson.decode(budget).places)
 local used, limit = memory()
-local logged = logged_bytes(place .. 'rlj:logged') + redis.call('ZCARD', place .. 'rlj:logs') * CREDIT_BYTES
+local logged = logged_bytes(place .. LOGGED) + redis.call('ZCARD', place .. LOGS) * CREDIT_BYTES
 if used and used - logged * 2 > limit then -- an entry takes more than its text
   return Done({ status = 'ok' })
 end

@@ -6,9 +6,9 @@
 --#include append
 --#arguments RowArguments
 --#record RowOutcome
---#constants LARGE_ROW WHOLE_TABLE META OURS_MARK FIELD_EXPIRES_MARK
+--#constants LARGE_ROW WHOLE_TABLE META OURS_MARK FIELD_EXPIRES_MARK WRITERS TURNS
 
-local clock, writers = now(), prefix .. 'rlj:writers'
+local clock, writers = now(), prefix .. WRITERS
 local noted = redis.pcall('HGET', writers, writer)
 if type(noted) == 'string' and is_repeated(noted, number) then
   return RowOutcome({ status = 'ok', clock = clock })
@@ -34,7 +34,7 @@ if meta[1] ~= version or type(text) ~= 'string' or type(noted) == 'table' then
   return RowOutcome({ status = 'stale', clock = clock })
 end
 
-local turn = meta[5] and redis.call('HMGET', prefix .. 'rlj:turns', key, WHOLE_TABLE)
+local turn = meta[5] and redis.call('HMGET', prefix .. TURNS, key, WHOLE_TABLE)
 if turn and (turn[1] or turn[2]) then
   return RowOutcome({ status = 'stale', clock = clock, text = text, waits = true })
 end
@@ -86,7 +86,7 @@ each_command(given + 1, #ARGV, run)
 each_command(at + 1, given, run)
 note_writer(writers, writer, number, clock)
 if meta[5] and meta[5] + 0 < clock then -- every turn is over
-  redis.call('DEL', prefix .. 'rlj:turns')
+  redis.call('DEL', prefix .. TURNS)
   redis.call('HDEL', prefix .. META, 'turns')
 end
 local due = reviewed and redis.pcall('ZCOUNT', prefix .. expiry, '-inf', clock)

@@ -2,7 +2,7 @@
 -- that the next script can take up, and ask RediSearch which of them match. SearchStore.resumed chooses between them.
 --#include search
 --#include process
---#constants META
+--#constants META HASH_TYPE JSON_TYPE
 
 local function matching(shard, part, names)
   work = work - 20 - #names - (part.terms or 0) * 50
@@ -49,7 +49,7 @@ function step.scan(shard, part)
     part.cursor, part.process = '0', running
   end
   local pattern = shard.head:gsub('[%[%]\\*?]', '\\%0') .. '*'
-  local kind = shard.hashes and 'hash' or 'ReJSON-RL'
+  local kind = shard.hashes and HASH_TYPE or JSON_TYPE
   local reply = redis.pcall('SCAN', part.cursor, 'MATCH', pattern, 'TYPE', kind, 'COUNT', batch())
   if reply.err then
     stop('refused', pattern, 'SCAN is needed to read this many rows that another library wrote: ' .. reply.err)

@@ -6,7 +6,7 @@
 --#include deadlines
 --#arguments SurveyArguments
 --#record Surveyed
---#constants EXPIRES_MARK
+--#constants EXPIRES_MARK HASH_WAS
 
 -- Nil unless the sorted set names every row.
 local function begin(shard, key)
@@ -27,7 +27,7 @@ end
 local function note_fields(survey, name, watched)
   local asked = { unpack(watched) }
   for i = 1, #watched do
-    asked[#watched + i] = '_rlj_was_' .. watched[i]
+    asked[#watched + i] = HASH_WAS .. watched[i]
   end
   local times = redis.pcall('HPEXPIRETIME', name, 'FIELDS', #asked, unpack(asked))
   for i = 1, #times / 2 do

@@ -3,7 +3,7 @@
 --
 -- `rlj:turns` maps a row's key, or WHOLE_TABLE, to "<ticket> <time at which the turn ends>". The field
 -- `turns` of `rlj:meta` is when the last of them ends, and tells writers to look.
---#constants WHOLE_TABLE PATIENT META
+--#constants WHOLE_TABLE PATIENT META TURNS
 
 local LONGEST_MS = 60000 -- a turn that ends later was taken before the clock was set back
 
@@ -13,7 +13,7 @@ end
 
 -- Whether an older write has the turn at any of the first `count` keys.
 local function must_wait(prefix, keys, count, ticket, clock)
-  local turns, theirs = call('HGETALL', prefix .. 'rlj:turns'), {}
+  local turns, theirs = call('HGETALL', prefix .. TURNS), {}
   for i = 1, #turns, 2 do
     local holder, ends = turns[i + 1]:match('(%d+) (%d+)')
     local first = holder ~= ticket and math.min(holder, PATIENT) <= (ticket or PATIENT) + 0
@@ -31,7 +31,7 @@ local function reserve(prefix, keys, turn, last, clock)
   local ends = clock + turn.lasts
   for _, key in ipairs(keys) do
     if not must_wait(prefix, { key }, 1, turn.ticket, clock) then
-      call('HSET', prefix .. 'rlj:turns', key, turn.ticket .. ' ' .. whole(ends))
+      call('HSET', prefix .. TURNS, key, turn.ticket .. ' ' .. whole(ends))
     end
   end
   call('HSET', prefix .. META, 'turns', last and not is_over(last, clock) and math.max(last, ends) or ends)
@@ -39,11 +39,11 @@ end
 
 -- Ends this write's turns, and those that are over.
 local function release(prefix, ticket, clock)
-  local turns, left = redis.pcall('HGETALL', prefix .. 'rlj:turns'), false
+  local turns, left = redis.pcall('HGETALL', prefix .. TURNS), false
   for i = 1, #turns, 2 do
     local holder, ends = turns[i + 1]:match('(%d+) (%d+)')
     if holder == ticket or is_over(ends, clock) then
-      redis.pcall('HDEL', prefix .. 'rlj:turns', turns[i])
+      redis.pcall('HDEL', prefix .. TURNS, turns[i])
     else
       left = true
     end

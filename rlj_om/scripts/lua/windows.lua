@@ -1,6 +1,6 @@
 -- Reading just the rows that an offset and a limit ask for, by their ranks in a sorted set.
 --#include exact
---#constants OURS_MARK
+--#constants OURS_MARK SEPARATOR
 
 local MOST_TIES = 200 -- rows read beyond a window, because they tie with its first or last
 local find, sub = string.find, string.sub
@@ -9,7 +9,7 @@ local find, sub = string.find, string.sub
 local function ties_of(member, depth)
   local at = 0
   for _ = 1, depth do
-    at = find(member, '\1\3', at + 1, true) + 1
+    at = find(member, SEPARATOR, at + 1, true) + 1
   end
   return sub(member, 1, depth > 0 and at or find(member, '\0', 1, true))
 end

@@ -9,7 +9,7 @@
 --#include apply
 --#include append
 --#record Outcome
---#constants LOG
+--#constants LOG WRITERS
 
 local LARGE = 2 ^ 20 -- bytes of rows after which the script collects its own garbage
 
@@ -127,7 +127,7 @@ local function check_commands(writers)
 end
 
 local function write()
-  local clock, writers = now(), request.parts[1].shard.prefix .. 'rlj:writers'
+  local clock, writers = now(), request.parts[1].shard.prefix .. WRITERS
   if request.number and is_repeated(call('HGET', writers, request.writer), request.number) then
     return Outcome({ status = 'ok', clock = clock, results = {} })
   end
