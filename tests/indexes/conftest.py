@@ -24,7 +24,7 @@ def modules(_own_modules):
 
 @pytest.fixture
 def alone(own_server):
-    """As `each_backend`, on an empty server. On `search`, reads cost more while other tests' keys have a time to live."""
+    """As `each_backend`, but empty. On `search`, reads cost more while other tests' keys have a time to live."""
     own_server.call("FLUSHALL")
     with rlj_om.connected(own_server.url):
         yield Database(own_server.url, own_server, False, 1)
