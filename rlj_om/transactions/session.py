@@ -27,10 +27,10 @@ from rlj_om.transactions.checks import Check, Hold, Moved
 from rlj_om.transactions.commit import Commit
 from rlj_om.transactions.footprints import Footprint
 from rlj_om.transactions.workspace import HookScope, Wanted, Workspace, Writes, calls_hook
+from rlj_om.wire.collector import aside
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import PATIENCE
 from rlj_om.write import batches, expiry
-from rlj_om.write.commit import aside
 from rlj_om.write.intents import Intent, origin_of
 from rlj_om.write.turns import Turn
 

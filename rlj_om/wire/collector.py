@@ -5,13 +5,14 @@ rows it waits for more new objects than usual, and then looks at that page's onc
 """
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
-from rlj_om.wire.effects import LARGE, Effect, Exchange, Op
+from rlj_om.wire.effects import LARGE, Compute, Effect, Exchange, Op
 from rlj_om.wire.forks import after_fork
 
+T = TypeVar("T")
 _PAGE = 50_021  # new objects; an odd figure, to tell it from a threshold that the program has set
 _usual = gc.get_threshold()[0]
 _BATCH = 7001  # likewise: more than one batch of a write makes and frees again
@@ -65,6 +66,16 @@ def sparing() -> Iterator[None]:
         yield
     finally:
         _stop_sparing(1)
+
+
+def aside(function: Callable[[], T], large: bool = True) -> Op[T]:
+    """Calls a function that does no I/O; in an async call, if its work is `large`, in a thread."""
+    if not large:
+        return function()
+    with sparing():
+        yield (work := Compute(function))
+    result: T = work.result
+    return result
 
 
 def _stop_sparing(count: int) -> None:

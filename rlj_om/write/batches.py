@@ -16,9 +16,10 @@ from rlj_om.schema.document import Doc
 from rlj_om.schema.table import Table
 from rlj_om.scripts.calls import Retryable
 from rlj_om.wire import collector
+from rlj_om.wire.collector import aside
 from rlj_om.wire.effects import Op, shorten
 from rlj_om.write import expiry, hot_rows, limits, one_row
-from rlj_om.write.commit import Carrier, Write, aside
+from rlj_om.write.commit import Carrier, Write
 from rlj_om.write.encoding import encoded
 from rlj_om.write.intents import Intent, Save, origin_of
 from rlj_om.write.turns import Turn

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
-from typing import TypeVar
 
 from rlj_om.backends.commands import Commands
 from rlj_om.backends.store import Shard, Store
@@ -15,7 +14,8 @@ from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import ConflictError, LimitError, RljError, SchemaError, ServerError
 from rlj_om.schema.document import Doc
 from rlj_om.wire import collector
-from rlj_om.wire.effects import Compute, Op, Sleep
+from rlj_om.wire.collector import aside
+from rlj_om.wire.effects import Op, Sleep
 from rlj_om.wire.failures import is_full
 from rlj_om.wire.server import PATIENCE, Call
 from rlj_om.write import cascades, encoding, limits
@@ -27,22 +27,11 @@ from rlj_om.write.write_script import Findings, WriteScript, keyed, run_together
 from rlj_om.write.writers import Writer
 
 Carrier = Callable[[Call], bool]  # runs the script in a user's pipeline; true if it was applied
-T = TypeVar("T")
 
 _MANY, _MANY_BYTES = 400, limits.MIB  # past these a write is large, and an event loop must not wait for it
 _FEW = 200  # unknown rows that the guards return at first; a few are enough to refuse a write
 _SHALLOW = 2  # levels of a cascade that are found one attempt at a time
 _TABLE = attrgetter("table")
-
-
-def aside(function: Callable[[], T], large: bool = True) -> Op[T]:
-    """Calls a function that does no I/O; in an async call, if its work is `large`, in a thread."""
-    if not large:
-        return function()
-    with collector.sparing():
-        yield (work := Compute(function))
-    result: T = work.result
-    return result
 
 
 def note_deadlines(catalog: Catalog, draft: Draft) -> None:
@@ -241,9 +230,7 @@ class Write:
         self._discoveries += bool(unknown)
         if attempt.draft.cascading and (crowded or (unknown and self._discoveries > _SHALLOW)):
             with collector.sparing():
-                reached = yield from cascades.explore(self.server, attempt.draft)
-            for store, rows in reached.items():
-                self.known[store] |= rows
+                yield from cascades.explore(self.server, attempt.draft)
         limits.check_consulted(sum(map(len, self.known.values())))
 
     def _correct(self, findings: Findings, unknown: list[tuple[Store, str, Doc]]) -> None:

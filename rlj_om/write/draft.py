@@ -100,8 +100,17 @@ class Draft:
         self.size += size
         rows[key] = doc
         if store in self._children:
-            for rule, by_parent in self._children[store].items():
-                by_parent.setdefault(leniently(reader(rule.paths[0]), doc.data), []).append(key)
+            self._file(key, doc, self._children[store])
+
+    def learn(self, store: Store, key: str, doc: Doc) -> None:
+        """Takes a stored row that it has not heard of for a belief."""
+        self.known[store].setdefault(key, doc)
+        self._file(key, doc, self._children.get(store, {}))
+
+    @staticmethod
+    def _file(key: str, doc: Doc, by_rule: dict[Rule, dict[Any, list[str]]]) -> None:
+        for rule, by_parent in by_rule.items():
+            by_parent.setdefault(leniently(reader(rule.paths[0]), doc.data), []).append(key)
 
     def changes(self, store: Store) -> list[Change]:
         """What the draft does to a table. It also deletes the expired rows that it knows of."""
@@ -159,11 +168,15 @@ class Draft:
             self.rows[store][key] = None
             parent = self.end(store, doc)
             for child, rule in self.ended[store] if parent is not None else ():
-                if rule.on_delete == "restrict":
-                    continue
-                self.cascading.setdefault((child, rule), {})[parent] = None
-                for child_key, child_doc in self.children(child, rule, parent):
-                    if rule.on_delete == "cascade":
-                        queue.append((child, child_key))
-                    else:
-                        self.put(child, child_key, child.edited(child_doc, {rule.paths[0].steps[0]: None}))
+                if rule.on_delete != "restrict":
+                    self.cascading.setdefault((child, rule), {})[parent] = None
+                    queue += self.orphan(child, rule, parent)
+
+    def orphan(self, child: Store, rule: Rule, parent: Any) -> list[tuple[Store, str]]:
+        """For a parent that is deleted: clears its known children's key, or else returns them to be deleted too."""
+        children = self.children(child, rule, parent)
+        if rule.on_delete == "cascade":
+            return [(child, key) for key, _ in children]
+        for key, doc in children:
+            self.put(child, key, child.edited(doc, {rule.paths[0].steps[0]: None}))
+        return []
