@@ -119,7 +119,7 @@ class HashStore(SearchStore):
     def _members(self, raw: Data) -> dict[str, Any]:
         members: dict[str, Any] = {document.OURS: ""}
         for name, value in raw.items():
-            field = name.rstrip("~")
+            field = name.rstrip(document.COPY)
             if name == document.EXPIRES:
                 members[name] = str(value)
             elif field != name and field in raw:
@@ -141,7 +141,7 @@ class HashStore(SearchStore):
         raw, fields = document.loads(new.text), set[str]()
         if old and self._settled and self.is_indexed(old) and not new.persist:
             fields = _changed_fields(old, new)
-            raw = {member: value for member, value in raw.items() if member.rstrip("~") in fields}
+            raw = {member: value for member, value in raw.items() if member.rstrip(document.COPY) in fields}
         elif old:
             fields = {*self._forms, *old.data, document.EXPIRES}
         members = self._members(raw)

@@ -265,7 +265,9 @@ class Store(Lookups):
     def edited(self, doc: Doc, values: Data, without: str = "") -> Doc:
         """A document with some top-level values replaced, made without its model."""
         values = self.record.with_twins(values)
-        kept = {k: v for k, v in document.loads(doc.text).items() if k != without and k.rstrip("~") not in values}
+        kept = {
+            k: v for k, v in document.loads(doc.text).items() if k != without and k.rstrip(document.COPY) not in values
+        }
         return Doc(document.dumps(self._formed(kept | values)))
 
     def _formed(self, raw: Data) -> Data:

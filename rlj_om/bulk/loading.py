@@ -82,7 +82,7 @@ def _check(
     report: Report,
 ) -> int:
     scratch.execute("create table batches (lines, deadlines, page)")
-    validator = core_schemas.parser(table.model, (), ())  # with no key named, a missing `pk` is made
+    validator = core_schemas.parser(table.model, {})  # with no key named, a missing `pk` is made
     source, count, size = iter(rows), 0, 20
     while batch := list(islice(source, size)):
         lines = [line for line, _ in batch]

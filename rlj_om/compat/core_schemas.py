@@ -3,7 +3,7 @@
 A model's own are for its users: they follow aliases, may be strict, and dump loaded relations.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache, partial
 from typing import Any
 
@@ -143,13 +143,13 @@ def dumper(model: type[pydantic.BaseModel], is_stored: IsStored, left_out: Colle
 
 
 def parser(
-    model: type[pydantic.BaseModel], key: Collection[str] = (), copied: Collection[str] = (), blaming: bool = False
+    model: type[pydantic.BaseModel], key: Collection[str] = (), copies: Mapping[str, str] = {}, blaming: bool = False
 ) -> SchemaValidator:
-    """Builds models from a JSON array of documents, preferring the exact copies of `copied` fields."""
+    """Builds models from a JSON array of documents, preferring the members that `copies` gives for some fields."""
     schema = _Storage(reading=True, blaming=blaming).of(model)
     fields = _fields_of(schema)[0]["fields"]
-    for name in copied:
-        fields[name]["validation_alias"] = [[name + "~"], [name]]
+    for name, copy in copies.items():
+        fields[name]["validation_alias"] = [[copy], [name]]
     if "pk" in key:  # a stored row has its key; making one would cost a Python call a row
         fields["pk"]["schema"] = _unwrapped(fields["pk"]["schema"], ("default", "function-after", "nullable"))
     return SchemaValidator(_listed(schema), {"cache_strings": "keys"}, _use_prebuilt=False)

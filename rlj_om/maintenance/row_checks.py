@@ -123,6 +123,6 @@ class RowChecks:
 
 def _plainly_agrees(raw: dict[str, Any], model: Any) -> bool:
     """Whether each value that has an exact copy is just what that copy rounds to. It spares encoding the row."""
-    names = [member.rstrip("~") for member in raw if member[-1:] == "~"]
+    names = [member.rstrip(document.COPY) for member in raw if member[-1:] == document.COPY]
     rounded = document.shared_form({name: as_data(model.__dict__.get(name)) for name in names}, names)
     return all(rounded[name] == raw.get(name) for name in names)

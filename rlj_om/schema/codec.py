@@ -74,7 +74,8 @@ class Codec:
     def parse(self, page: bytes, form: DocumentForm) -> list[Any]:
         if form not in self._parsers:
             copied = self.types.keys() & self._roundable if form == "shared" else ()
-            self._parsers[form] = core_schemas.parser(self.model, self.key.names, copied).validate_json
+            copies = {name: name + document.COPY for name in copied}
+            self._parsers[form] = core_schemas.parser(self.model, self.key.names, copies).validate_json
         exact = page
         if form == "shared" and document.TEXT_COPY_MARK in page:
             exact = b",".join(map(_expanded, texts_of(page)))
@@ -281,7 +282,7 @@ def _too_deep(text: bytes) -> bool:
 
 def _problem(error: Any) -> str:
     # The value is left out: it may be a secret.
-    return f"{'.'.join(map(str, error['loc'][1:])).rstrip('~') or 'the row'}: {error['msg']}"
+    return f"{'.'.join(map(str, error['loc'][1:])).rstrip(document.COPY) or 'the row'}: {error['msg']}"
 
 
 def _of_first_row(error: pydantic.ValidationError) -> list[Any]:

@@ -32,8 +32,8 @@ OURS_MARK = b'"_rlj":null'
 EXPIRES_MARK = b'"_rlj_expires":'
 FIELD_EXPIRES_MARK = b'"_rlj_expires:'
 ANY_EXPIRES_MARK = b'"_rlj_expires'
-COPY_MARK = b'~":'
-TEXT_COPY_MARK = b'~~":'
+COPY, TEXT_COPY = "~", "~~"  # after a field's name
+COPY_MARK, TEXT_COPY_MARK = (f'{ending}":'.encode() for ending in (COPY, TEXT_COPY))
 
 _FEW = 32  # documents. A page of more keeps them, since splitting it would copy each
 _AS_TEXT = (
@@ -158,7 +158,7 @@ def with_field_deadlines(doc: Doc, deadlines: Mapping[str, int]) -> Doc:
 
 def field_of(member: str) -> str:
     """The field that a member is, or is the copy or the deadline of."""
-    return member.removeprefix(FIELD_EXPIRES).rstrip("~")
+    return member.removeprefix(FIELD_EXPIRES).rstrip(COPY)
 
 
 def without_fields(doc: Doc, names: Collection[str]) -> Doc:
@@ -177,9 +177,9 @@ def exact_values(text: bytes) -> Data:
     if not isinstance(data, dict):
         raise ValueError("it is not a JSON object")
     if COPY_MARK in text:
-        for name in [name for name in data if name.endswith("~") and name.rstrip("~") in data]:
+        for name in [name for name in data if name.endswith(COPY) and name.rstrip(COPY) in data]:
             copy = data.pop(name)
-            data[name.rstrip("~")] = loads(copy) if name.endswith("~~") else copy
+            data[name.rstrip(COPY)] = loads(copy) if name.endswith(TEXT_COPY) else copy
     return data
 
 
@@ -191,11 +191,11 @@ def differing(old: Doc, new: Doc) -> set[str]:
 
 
 def has_copy(raw: Data, name: str) -> bool:
-    return f"{name}~" in raw or f"{name}~~" in raw
+    return name + COPY in raw or name + TEXT_COPY in raw
 
 
 def is_bookkeeping(name: str) -> bool:
-    return name in (OURS, EXPIRES) or name.endswith("~") or name.startswith(FIELD_EXPIRES)
+    return name in (OURS, EXPIRES) or name.endswith(COPY) or name.startswith(FIELD_EXPIRES)
 
 
 def fields_in(doc: Doc) -> Data:
@@ -217,17 +217,17 @@ def shared_form(data: Data, names: list[str], untyped: Container[str] = ()) -> D
             lost: set[str] = set()
             shared[name] = _rounded_tree(value, lost)
             if "number" in lost:
-                shared[name + "~~"] = dumps(value).decode()
+                shared[name + TEXT_COPY] = dumps(value).decode()
             elif lost:
-                shared[name + "~"] = value
+                shared[name + COPY] = value
         else:
             shared[name], exact = _rounded(value)
             if exact and name not in untyped:
                 continue
             if isinstance(value, _STORED_AS_NUMBERS):
-                shared[name + "~"] = value
+                shared[name + COPY] = value
             elif not exact:  # a number, which RedisJSON would change in the copy too
-                shared[name + "~~"] = dumps(value).decode()
+                shared[name + TEXT_COPY] = dumps(value).decode()
     shared[OURS] = None
     return shared
 

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from rlj_om.schema import kinds
+from rlj_om.schema.document import COPY_MARK
 
 
 @lru_cache(maxsize=20_000)
@@ -38,7 +39,7 @@ def parser(
     row = msgspec.defstruct("Row", declared, kw_only=True, gc=False)
     decode = msgspec.json.Decoder(list[row]).decode  # type: ignore[valid-type]
     # A copy follows its field, and of two equal keys the last wins.
-    renames = [(b',"%b~":' % name, b',"%b":' % name) for name in map(str.encode, copied)]
+    renames = [(b',"%b%b' % (name, COPY_MARK), b',"%b":' % name) for name in map(str.encode, copied)]
 
     def parse(page: bytes) -> list[Any]:
         for copy, field in renames:

@@ -14,13 +14,15 @@ def with_unknown(codec: Codec, new: Doc, old: Doc) -> Doc:
         return new
     raw, stored = document.loads(new.text), document.loads(old.text)
     if not codec.open:
-        raw |= {name: value for name, value in stored.items() if name.rstrip("~") not in codec.own}
+        raw |= {name: value for name, value in stored.items() if name.rstrip(document.COPY) not in codec.own}
     exact = document.exact_values(new.text)
     for name in embedded:
         raw[name] = _merged(raw.get(name), stored[name], codec.types[name])
         if document.OURS in raw:  # in redis-om's form, so it needs an exact copy
-            raw.pop(f"{name}~", None)
-            raw[f"{name}~~"] = document.dumps(_merged(exact.get(name), old.data[name], codec.types[name])).decode()
+            raw.pop(name + document.COPY, None)
+            raw[name + document.TEXT_COPY] = document.dumps(
+                _merged(exact.get(name), old.data[name], codec.types[name])
+            ).decode()
     return Doc(document.dumps(raw))
 
 

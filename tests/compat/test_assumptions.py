@@ -142,7 +142,7 @@ class Outer(pydantic.BaseModel):
 
 def test_a_changed_copy_of_a_core_schema_is_followed_at_every_depth():
     document = b'[{"inner": {"day": 86400, "data": "aGk=", "other": 1}, "text": "hi", "parsed": 0, "parsed~": 1}]'
-    [row] = core_schemas.parser(Outer, copied=["parsed"]).validate_json(document)
+    [row] = core_schemas.parser(Outer, copies={"parsed": "parsed~"}).validate_json(document)
     stored = {"inner": {"day": date(1970, 1, 2), "data": b"hi"}, "text": "hi", "parsed": 1, "plain": 0}
     assert core_schemas.dumper(Outer, lambda _: True).to_python([row]) == [stored]
     assert core_schemas.checker(Outer).validate_python([dict(row)]) == [row]

@@ -4,7 +4,7 @@
 -- row has no other entry than the one that is found. If one is not there, the client reads the row after all.
 -- backends/recipes.py describes an index.
 --#include number_token
---#constants FIELD_EXPIRES_MARK EXPIRES SEPARATOR NULL_TOKEN
+--#constants COPY TEXT_COPY FIELD_EXPIRES_MARK EXPIRES SEPARATOR NULL_TOKEN
 
 local function number_text(number)
   local text = number % 1 == 0 and string.format('%.0f', number)
@@ -64,7 +64,8 @@ end
 -- A field's value, or with `many` its items. An old row that lacks it is an error, as its default is not known here.
 local function value_of(row, field)
   local steps = field.steps
-  local value = row[steps[1] .. '~~'] and cjson.decode(row[steps[1] .. '~~']) or row[steps[1] .. '~'] or row[steps[1]]
+  local text = row[steps[1] .. TEXT_COPY]
+  local value = text and cjson.decode(text) or row[steps[1] .. COPY] or row[steps[1]]
   for i = 2, #steps do
     if value ~= cjson.null then
       value = value[steps[i]]
