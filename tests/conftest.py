@@ -12,6 +12,7 @@ import redis
 from hypothesis import HealthCheck, settings
 
 import rlj_om
+from rlj_om.api import registry
 from rlj_om.wire import pool
 from tests.support import servers
 from tests.support.twins import async_calls
@@ -60,6 +61,16 @@ def pytest_runtest_setup():
         if survivor.idle:
             survivor.close_idle()
     gc.freeze()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _local_models():
+    """Setting a table up looks at every known model, so those that a module's tests declared are forgotten after it."""
+    before = set(registry._scopes)
+    yield
+    for place in set(registry._scopes) - before:
+        if "<locals>" in place:
+            del registry._scopes[place]
 
 
 @dataclass
