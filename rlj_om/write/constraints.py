@@ -16,10 +16,18 @@ from rlj_om.wire.effects import Op
 from rlj_om.write.draft import Draft
 
 
-def children_of(child: Store, rule: Rule, parents: Collection[Any]) -> list[tuple[Shard, list[Part]]]:
-    """The lookups that find the rows which refer to these parents."""
+def children_of(
+    child: Store, rule: Rule, parents: Collection[Any], again: bool = False
+) -> list[tuple[Shard, list[Part]]]:
+    """The lookups that find the rows which refer to these parents.
+
+    With `again`, the write cannot end until they have been run once more and found no other row.
+    """
     routes = child.routes(rule.paths[0], parents, child.shards)
-    return [(shard, child.guard(rule.paths, list(zip(wanted)))) for shard, wanted in routes.items()]
+    return [
+        (shard, [{**part, "again": again} for part in child.guard(rule.paths, list(zip(wanted)))])
+        for shard, wanted in routes.items()
+    ]
 
 
 def missing_parents(parent: Store, values: Collection[Any]) -> Op[set[Any]]:
@@ -46,7 +54,7 @@ class Conditions:
     def cascades(self) -> list[tuple[Shard, list[Part]]]:
         """Guards too, but what they find changes the end state, so even a refusal waits for them."""
         ended = self.draft.cascading.items()
-        return [guard for (child, rule), parents in ended for guard in children_of(child, rule, parents)]
+        return [guard for (child, rule), parents in ended for guard in children_of(child, rule, parents, again=True)]
 
     def check(self, store: Store, changes: list[Change]) -> None:
         for rule in store.record.rules:

@@ -72,7 +72,8 @@ def _run(catalog: Catalog, draft: Draft, intent: Intent, shard: Shard) -> Op[Dec
     if draft.ended:  # its children, if it has any, are for the general script
         note_deadlines(catalog, draft)
         others += [place for child in draft.child_tables(store) for place in child.shards if place.slot == shard.slot]
-        guards += [guard for child, rule in draft.ended[store] for guard in children_of(child, rule, [intent.value])]
+        for child, rule in draft.ended[store]:
+            guards += children_of(child, rule, [intent.value], again=not new and rule.on_delete != "restrict")
     for place in others:
         if place.slot != shard.slot:
             return None

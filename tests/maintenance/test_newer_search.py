@@ -45,10 +45,11 @@ def rewriting(modules, monkeypatch):
     return start
 
 
-def shop(db):
+def shop(db, **foreign_key):
     Base = db.base()
     Client = model(Base, "Client", name=(str, Field(unique=True)))
-    Order = model(Base, "Order", clientid=(int, Field(foreign_key=Client.id)), size=(int, Field(index=True)))
+    clientid = Field(foreign_key=Client.id, **foreign_key)
+    Order = model(Base, "Order", clientid=(int, clientid), size=(int, Field(index=True)))
     Client.add([Client(id=n, name=f"n{n}") for n in range(4)])
     Order.add([Order(id=n, clientid=n % 3, size=n % 2) for n in range(9)])
     return Client, Order
@@ -117,6 +118,23 @@ def test_reads_and_deletes_work_when_a_full_server_answers_no_query(modules, rew
     with pytest.raises(ForeignKeyError):
         Client.delete(1)
     assert Client.delete(3) == 1 and Order.find(Order.size == 1).delete() == 5
+
+
+@pytest.mark.parametrize("lua", [EMPTY, FAILING], ids=["return", "fail"])
+def test_a_cascade_reaches_every_child_when_a_full_server_answers_no_query(modules, rewriting, lua):
+    Client, Order = shop(modules, on_delete="cascade")
+    rewriting(lua)
+    modules.server.call("CONFIG", "SET", "maxmemory", 1)
+    assert Client.delete(1) == 1 and Client.delete_many([2, 3]) == 2
+    assert sorted(order.id for order in Order.find().all()) == [0, 3, 6]
+
+
+def test_a_cascade_does_not_pass_over_a_child_that_the_index_has_dropped(modules):
+    Client, Order = shop(modules, on_delete="cascade")
+    put_json(modules, Order, 20, {"id": 20, "clientid": 1, "size": "large"})
+    with pytest.raises(SchemaError, match="Order:20"):
+        Client.delete(1)
+    assert Client.get(1) and Order.get(4)
 
 
 def test_a_server_with_room_is_not_asked_whether_it_answers(modules):

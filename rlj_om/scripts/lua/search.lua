@@ -19,6 +19,11 @@ local function lacks_search(shard)
   return shard.mute
 end
 
+-- After a lookup that took the index on trust.
+function step.inspect(shard)
+  return true, lacks_search(shard) and { op = 'scan' } or nil
+end
+
 -- The part that reads the rows which FT.SEARCH has named.
 local function by_name(shard, reply)
   if #reply == 1 then

@@ -95,8 +95,12 @@ end
 
 -- As `inspect`, which costs more than most queries. A reader brings shard.health, what it last found:
 -- {mark, rows, all_ours, lasting}. That stands until something is written.
+-- With shard.trusting it only notes that the inspection is owed, and gives 0.
 local function indexed(shard)
-  if not shard.indexed then
+  if shard.trusting and not shard.indexed then
+    shard.owed = true
+    return 0
+  elseif not shard.indexed then
     local mark = shard.health and write_mark(shard)
     if not mark then
       shard.health = nil
@@ -159,7 +163,7 @@ local function check_empty(shard)
   if indexed(shard) > 0 and not shard.answers and is_mute(shard) then
     stop('mute', shard.prefix)
   end
-  shard.answers = true
+  shard.answers = shard.indexed ~= nil
 end
 
 -- How many rows match; with `any`, 1 or 0.
