@@ -10,6 +10,7 @@ from rlj_om.backends.pages import parse_page
 from rlj_om.backends.store import Shard
 from rlj_om.plan.steps import Fetch, JoinStep
 from rlj_om.read.flow import Flow
+from rlj_om.schema.document import joined
 from rlj_om.scripts.constants import MOST_CHANGED
 from rlj_om.scripts.read_protocol import Summary
 from rlj_om.wire.effects import Op
@@ -43,7 +44,7 @@ def _ask(
     found, store = Summary._make(reply.summary), fetch.store
     try:
         rows = summary.rows(
-            b",\n".join(found.docs or ()), found.counts or [], keys, lambda page: parse_page(store, page, fetch.parse)
+            joined(found.docs or []), found.counts or [], keys, lambda page: parse_page(store, page, fetch.parse)
         )
     except msgspec.DecodeError:  # the totals are damaged, or hold a value that the model no longer allows
         return None
