@@ -12,14 +12,17 @@ from redis_om import (
 )
 
 from rlj_om.api.connection import connect, connected, using
+from rlj_om.api.coverage import without_tenants
 from rlj_om.api.expressions import Condition, Expr, asc, col, desc
 from rlj_om.api.fields import Field
 from rlj_om.api.functions import func
 from rlj_om.api.hash_model import HashModel
 from rlj_om.api.maintenance import (
+    aall_tenants,
     acheck,
     aconvert,
     adrop,
+    all_tenants,
     amigrate,
     arewrite,
     astatus,
@@ -114,11 +117,13 @@ __all__ = [
     "UniqueError",
     "UnreachableError",
     "VectorFieldOptions",
+    "aall_tenants",
     "acheck",
     "aconvert",
     "adrop",
     "alias",
     "all_models",
+    "all_tenants",
     "amigrate",
     "arewrite",
     "asc",
@@ -150,4 +155,5 @@ __all__ = [
     "trace",
     "transaction",
     "using",
+    "without_tenants",
 ]

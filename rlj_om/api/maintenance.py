@@ -1,11 +1,13 @@
-"""Long operations on whole tables. Given no models, those that allow it work on all that have `index=True`."""
+"""Long operations on whole tables.
+
+Given no models, all but `rewrite` and `drop` work on every model. Outside a tenant's block, they cover every tenant.
+"""
 
 import inspect
-from collections.abc import Callable
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 from rlj_om.api.connection import catalog_of
-from rlj_om.api.registry import every_table
+from rlj_om.api.coverage import each_table, for_tenant, tables_of, tenants_tables
 from rlj_om.api.sources import table_of
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import QueryError
@@ -18,44 +20,50 @@ from rlj_om.maintenance import status as describing
 from rlj_om.maintenance.jobs import Problem, Progress
 from rlj_om.maintenance.resaving import RowFunction
 from rlj_om.maintenance.status import TableStatus
+from rlj_om.schema import tenants
 from rlj_om.schema.record import Backend
 from rlj_om.schema.table import Table
 from rlj_om.wire.drivers import arun, run
 from rlj_om.wire.effects import Op
 from rlj_om.write import expiry
 
-T = TypeVar("T")
-
-
-def tables_of(models: tuple[type[Any], ...]) -> list[Table]:
-    return list(map(table_of, models)) or [t for t in every_table() if t.model.model_config.get("index")]
-
-
-def _each(models: tuple[type[Any], ...], job: Callable[[Catalog, Table], Op[list[T]]]) -> Op[list[T]]:
-    results: list[T] = []
-    for table in tables_of(models):
-        results += yield from job(catalog_of(table), table)
-    return results
-
 
 def _migrate(models: tuple[type[Any], ...], drop: bool, dry_run: bool, progress: Progress | None) -> Op[list[str]]:
-    if dry_run:
-        return _each(models, lambda catalog, table: migrating.pending(catalog, table, drop))
-    return _each(models, lambda catalog, table: migrating.migrate(catalog, table, drop, progress))
+    chosen_tenant = tenants.current.get()
+
+    def job(catalog: Catalog, table: Table, report: Progress | None) -> Op[list[str]]:
+        if dry_run:
+            return (yield from migrating.pending(catalog, table, drop))
+        steps = yield from migrating.migrate(catalog, table, drop, report)
+        if catalog.tenant == chosen_tenant:  # of a tenant that was only found, the record must not repeat a guess
+            yield from _note_tenant(catalog, table)
+        return steps
+
+    done = yield from each_table(models, job, progress)
+    return [tenants.labelled(tenant, step) for tenant, steps in done for step in steps]
+
+
+def _note_tenant(catalog: Catalog, table: Table) -> Op[None]:
+    """Makes the record say whose table it is, since its keys do not tell a tenant from a global key prefix."""
+    while (store := (yield from catalog.load(table.prefix))) and store.record.tenant != catalog.tenant:
+        yield from catalog.change(store, tenant=catalog.tenant)
 
 
 def _check(models: tuple[type[Any], ...], repair: bool, progress: Progress | None) -> Op[list[Problem]]:
-    return _each(models, lambda catalog, table: checking.check(catalog, table, repair, progress))
+    def job(catalog: Catalog, table: Table, report: Progress | None) -> Op[list[Problem]]:
+        return checking.check(catalog, table, repair, report)
+
+    return [problem for _, problems in (yield from each_table(models, job, progress)) for problem in problems]
 
 
 def _convert(backend: Backend, models: tuple[type[Any], ...], progress: Progress | None) -> Op[int]:
     if backend not in get_args(Backend):
         raise QueryError(f"convert() takes the backend first, 'search' or 'buckets', not {backend!r}.")
 
-    def job(catalog: Catalog, table: Table) -> Op[list[int]]:
-        return [(yield from converting.convert(catalog, table, backend, progress))]
+    def job(catalog: Catalog, table: Table, report: Progress | None) -> Op[int]:
+        return converting.convert(catalog, table, backend, report)
 
-    return sum((yield from _each(models, job)))
+    return sum(count for _, count in (yield from each_table(models, job, progress)))
 
 
 def _rewrite(model: type[Any], function: RowFunction, drop: bool, progress: Progress | None) -> Op[int]:
@@ -74,17 +82,26 @@ def _drop(models: tuple[type[Any], ...], progress: Progress | None) -> Op[None]:
 
 
 def _sweep(models: tuple[type[Any], ...]) -> Op[int]:
-    swept = 0
-    for table in tables_of(models):
-        swept += yield from expiry.sweep_table(catalog_of(table), table)
-    return swept
+    swept = yield from each_table(models, lambda catalog, table, _: expiry.sweep_table(catalog, table))
+    return sum(count for _, count in swept)
 
 
 def _status(models: tuple[type[Any], ...]) -> Op[list[TableStatus]]:
-    def job(catalog: Catalog, table: Table) -> Op[list[TableStatus]]:
-        return [(yield from describing.status(catalog, table))]
+    described = yield from each_table(models, lambda catalog, table, _: describing.status(catalog, table))
+    return [found for _, found in described]
 
-    return _each(models, job)
+
+def _all_tenants(models: tuple[type[Any], ...]) -> Op[list[str]]:
+    return list((yield from for_tenant("", tenants_tables, tables_of(models))))
+
+
+def all_tenants(*models: type[Any]) -> list[str]:
+    """Lists the tenants that have a table of these models, or of any model. It walks all of the server's keys."""
+    return run(_all_tenants(models))
+
+
+async def aall_tenants(*models: type[Any]) -> list[str]:
+    return await arun(_all_tenants(models))
 
 
 def migrate(

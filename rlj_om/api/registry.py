@@ -1,5 +1,7 @@
 """Finding a model by its name, as `foreign_key="Client.id"` and `Rel[list["Order"]]` need."""
 
+import inspect
+from abc import ABC
 from typing import Any
 
 from rlj_om.errors import SchemaError
@@ -71,7 +73,15 @@ def every_table() -> list[Table]:
     return list(latest.values())
 
 
-def all_models() -> list[Any]:
-    """The models that have tables, of those defined so far. A base that only holds what others share has none."""
-    models = [table.model for table in every_table()]
-    return [model for model in models if model.model_config.get("index") or not model.__subclasses__()]
+def is_base(model: Any) -> bool:
+    """Says whether a model looks like one that only holds what others share. It has a table only if it is used."""
+    is_inherited = bool(model.__subclasses__()) or ABC in model.__bases__ or inspect.isabstract(model)
+    return is_inherited and not model.model_config.get("index")
+
+
+def all_models(*, bases: bool = False) -> list[Any]:
+    """Lists the models that are defined so far, but for embedded ones.
+
+    A class that has subclasses or is abstract, and lacks `index=True`, is listed only with `bases`.
+    """
+    return [table.model for table in every_table() if bases or not is_base(table.model)]

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import Any, BinaryIO
 
 from rlj_om.api.connection import shared_catalog
-from rlj_om.api.maintenance import tables_of
+from rlj_om.api.coverage import tables_of
 from rlj_om.bulk.dump_file import DumpReader, DumpWriter
 from rlj_om.bulk.files import replacing
 from rlj_om.errors import QueryError, SchemaError

@@ -13,6 +13,7 @@ from rlj_om.backends.search import SearchStore
 from rlj_om.catalog import nesting, search_index
 from rlj_om.catalog.scans import find_keys, starting_with
 from rlj_om.errors import SchemaError, ServerError
+from rlj_om.schema import tenants
 from rlj_om.schema.entries import SORTED_SETS
 from rlj_om.schema.fit import Fields, Fit, first_fields
 from rlj_om.schema.record import FORMAT, Backend, TableRecord
@@ -43,7 +44,9 @@ def with_fields(record: TableRecord, table: Table, fields: Fields) -> TableRecor
 
 def new_record(table: Table, backend: Backend) -> TableRecord:
     now = stamp()
-    record = TableRecord(FORMAT, backend, table.name, table.prefix, table.shape, now, now, now)
+    record = TableRecord(
+        FORMAT, backend, table.name, table.prefix, table.shape, now, now, now, tenant=tenants.current.get()
+    )
     record = replace(record, key_names=table.key_names, rules=table.rules, fields=first_fields(table, has_rows=False))
     return on_backend(record, table, backend)
 

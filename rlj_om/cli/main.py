@@ -39,9 +39,11 @@ class _Commands(click.Group):
     envvar="RLJ_MODELS",
     help="The module with your models, in this folder or installed.  [default: RLJ_MODELS, or models]",
 )
+@click.option("--tenant", metavar="NAME", help="Work on this tenant's tables alone.  [default: upkeep covers all]")
+@click.option("--without-tenants", is_flag=True, help="Keep upkeep to the tables that belong to no tenant.")
 @click.version_option(package_name="rlj-om")
 @click.pass_context
-def rlj(context: click.Context, url: str | None, module: str) -> None:
+def rlj(context: click.Context, url: str | None, module: str, tenant: str | None, without_tenants: bool) -> None:
     """SQL, files and upkeep for rlj-om's tables in Redis.
 
     \b
@@ -49,10 +51,13 @@ def rlj(context: click.Context, url: str | None, module: str) -> None:
       rlj serve data --port 6379
       rlj load client clients.csv
       rlj --models shop.models sql "select * from client"
+      rlj --tenant acme dump acme.rlj
 
     Exit codes: 0 done; 1 refused, or problems found; 2 wrong usage; 3 no answer from the server.
     """
-    context.obj = Project(module, url)
+    if tenant is not None and without_tenants:
+        raise click.UsageError("Give --tenant or --without-tenants, not both.")
+    context.obj = Project(module, url, tenant, without_tenants)
 
 
 @rlj.command()

@@ -20,29 +20,52 @@ from rlj_om.cli.failures import Failure
 class Project:
     module: str
     url: str | None
+    tenant: str | None = None
+    without_tenants: bool = False
 
     @cached_property
-    def models(self) -> list[Any]:
-        """Those in the module, and in such of its submodules as it imports. Asking for them connects."""
+    def classes(self) -> list[Any]:
+        """Finds the models, bases too, in the module and in such of its submodules as it imports. That connects."""
         name = _imported(self.module).__name__
         modules = [module for key, module in list(sys.modules.items()) if f"{key}.".startswith(f"{name}.")]
         classes = [item for module in modules for item in vars(module).values() if isinstance(item, type)]
-        tables = set(rlj_om.all_models())
+        tables = set(rlj_om.all_models(bases=True))
         found = [cls for cls in dict.fromkeys(classes) if cls in tables]
-        if not found:
-            raise click.UsageError(
-                f"{name} has no models. Declare them as `class Client(rlj_om.JsonModel, index=True)`."
-            )
+        if set(found).isdisjoint(rlj_om.all_models()):
+            raise click.UsageError(f"{name} has no models. Declare them as `class Client(rlj_om.JsonModel)`.")
         self.connect()  # after the import, to override any connect() there
         return found
 
+    @cached_property
+    def models(self) -> list[Any]:
+        """Lists the models, less the bases. It asks nothing of the server."""
+        classes, plain = self.classes, set(rlj_om.all_models())
+        return [cls for cls in classes if cls in plain]
+
+    @cached_property
+    def stored_models(self) -> list[Any]:
+        """Lists the models that upkeep covers. A base class is among them if it has been used as a table itself."""
+        found = [cls for cls in self.classes if cls in self.models or _has_table(cls)]
+        # A second class for a table, such as a view of some of its fields, must not undo the main one's indexes.
+        indexed = {cls.make_key("") for cls in found if cls.model_config.get("index")}
+        return [cls for cls in found if cls.model_config.get("index") or cls.make_key("") not in indexed]
+
     def connect(self) -> None:
+        context = click.get_current_context()
         if self.url:
-            click.get_current_context().with_resource(rlj_om.connected(self.url))
+            context.with_resource(rlj_om.connected(self.url))
+        if self.without_tenants:
+            context.with_resource(rlj_om.without_tenants())
+        if self.tenant is not None:
+            try:
+                context.with_resource(rlj_om.using(prefix=self.tenant))
+            except rlj_om.QueryError as error:
+                raise click.UsageError(f"--tenant: {error}") from None
 
     def model(self, name: str) -> Any:
-        found = [model for model in self.models if model.__name__.casefold() == name.casefold()]
+        found = [model for model in self.classes if model.__name__.casefold() == name.casefold()]
         found = [model for model in found if model.__name__ == name] or found
+        found = [model for model in found if model in self.models] or list(filter(_has_table, found))
         if len(found) != 1:
             names = ", ".join(sorted(model.__name__ for model in self.models))
             problem = "several models" if found else "no model"
@@ -50,7 +73,14 @@ class Project:
         return found[0]
 
     def chosen(self, names: tuple[str, ...]) -> list[Any]:
-        return list(map(self.model, names)) or self.models
+        return list(map(self.model, names)) or self.stored_models
+
+
+def _has_table(base: Any) -> bool:
+    try:
+        return any(table.exists for table in rlj_om.status(base))
+    except rlj_om.SchemaError:  # a base may name fields that only its subclasses have
+        return False
 
 
 def _imported(given: str) -> ModuleType:

@@ -1,11 +1,12 @@
 """The commands that work on whole tables. The library loads only when one is run, so that --help is quick."""
 
 import sys
-from typing import Any, BinaryIO
+from typing import Any
 
 import click
 
 import rlj_om
+from rlj_om.cli.backups import dump, restore
 from rlj_om.cli.failures import REFUSED
 from rlj_om.cli.progress import counted, progress
 from rlj_om.cli.project import Project
@@ -97,7 +98,8 @@ def status(project: Project, models: tuple[str, ...]) -> None:
             facts = [table.backend, counted(table.rows, "row")]
             facts += [counted(table.partitions, "partition")] if table.partitions > 1 else []
             facts += [] if table.memory is None else [f"about {_size(table.memory)}"]
-        click.echo(f"{table.model} ({table.prefix}*): {', '.join(facts)}")
+        owner = f"Tenant {table.tenant}: " if table.tenant else ""
+        click.echo(f"{owner}{table.model} ({table.prefix}*): {', '.join(facts)}")
         for line in (*table.indexes, *table.constraints, *(f"to do: {step}" for step in table.steps)):
             click.echo(f"  {line}")
         if table.problem:
@@ -118,6 +120,8 @@ def drop(project: Project, models: tuple[str, ...], yes: bool) -> None:
     """
     chosen = project.chosen(models)
     names = ", ".join(model.__name__ for model in chosen)
+    if project.tenant:
+        names += f" of the tenant {project.tenant}"
     if sys.stdin.isatty() and not yes and not click.confirm(f"Remove {names} with every row?", err=True):
         raise click.exceptions.Exit(REFUSED)
     with progress() as report:
@@ -137,53 +141,6 @@ def sweep(project: Project, models: tuple[str, ...]) -> None:
       rlj sweep session
     """
     click.echo(f"Cleared away {counted(rlj_om.sweep(*project.chosen(models)), 'expired row')}.")
-
-
-def _summary(counts: dict[str, int]) -> str:
-    return f"{counted(sum(counts.values()), 'row')} of {counted(len(counts), 'table')}"
-
-
-@click.command()
-@click.argument("file", type=click.Path(dir_okay=False, writable=True, allow_dash=True))
-@click.argument("models", nargs=-1)
-@click.pass_obj
-def dump(project: Project, file: str, models: tuple[str, ...]) -> None:
-    """Back up tables, from one instant, to a compressed file or - for standard output. Secrets are in the clear.
-
-    \b
-    Examples:
-      rlj dump shop.rlj
-      rlj dump orders.rlj client order
-    """
-    from rlj_om import bulk
-
-    if file == "-" and sys.stdout.isatty():
-        raise click.UsageError("A dump is not text. Name a file, or pipe it to another program.")
-    with progress() as report:
-        counts = bulk.dump(sys.stdout.buffer if file == "-" else file, *project.chosen(models), progress=report)
-    click.echo(f"Dumped {_summary(counts)}{'' if file == '-' else f' to {file}'}.", err=True)
-
-
-@click.command()
-@click.argument("file", type=click.File("rb"))
-@click.argument("models", nargs=-1)
-@click.pass_obj
-def restore(project: Project, file: BinaryIO, models: tuple[str, ...]) -> None:
-    """Fill empty tables from a dump, or - for standard input. The whole file is checked first.
-
-    \b
-    Examples:
-      rlj restore shop.rlj
-      rlj --url redis://other:6379 restore shop.rlj client order
-    """
-    from rlj_om import bulk
-
-    chosen = project.chosen(models)
-    with progress() as report:
-        counts = bulk.restore(file, *chosen, partial=bool(models), progress=report)
-    click.echo(f"Restored {_summary(counts)}.")
-    if any(table.steps for table in rlj_om.status(*(model for model in chosen if model.__name__ in counts))):
-        click.echo("The models differ from the dump's. Run `rlj migrate`.")
 
 
 COMMANDS = (migrate, check, convert, status, drop, sweep, dump, restore)

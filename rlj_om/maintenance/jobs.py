@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -13,6 +13,7 @@ from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.scans import Command, run_on
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import SchemaError
+from rlj_om.schema import tenants
 from rlj_om.schema.document import COPY_MARK, Doc
 from rlj_om.schema.record import Data, leniently
 from rlj_om.wire.effects import Op
@@ -40,9 +41,11 @@ class Problem:
     kind: str  # row, index, unique, no_overlap or foreign_key
     message: str
     repaired: bool = False
+    tenant: str = field(default_factory=tenants.current.get)  # empty outside any tenant
 
     def __str__(self) -> str:
-        return f"{self.model} {self.key}: {self.message}{' (repaired)' if self.repaired else ''}"
+        text = f"{self.model} {self.key}: {self.message}{' (repaired)' if self.repaired else ''}"
+        return text if self.tenant == tenants.current.get() else tenants.labelled(self.tenant, text)
 
 
 class Counter:

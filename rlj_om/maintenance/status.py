@@ -11,6 +11,7 @@ from rlj_om.catalog.scans import key_set, run_on, where_allowed
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import SchemaError
 from rlj_om.maintenance.migrate import pending
+from rlj_om.schema import tenants
 from rlj_om.schema.entries import key_in
 from rlj_om.schema.table import Table
 from rlj_om.wire.effects import Op
@@ -33,6 +34,7 @@ class TableStatus:
     constraints: list[str] = field(default_factory=list)
     steps: list[str] = field(default_factory=list)  # what `migrate` would do
     problem: str | None = None  # why it would refuse
+    tenant: str = field(default_factory=tenants.current.get)  # empty outside any tenant
 
 
 def status(catalog: Catalog, table: Table) -> Op[TableStatus]:

@@ -175,6 +175,7 @@ class TableRecord(Struct, frozen=True):
     rewritten_by: str = ""  # the name of that rewrite's function, if it has one
     closed: Literal["", "drop", "restore", "migrate"] = ""  # the job that has the table to itself
     nested: tuple[str, ...] = ()  # other tables' prefixes that start with this one's
+    tenant: str | None = None  # whose table it is: empty outside any tenant, and None in a record too old to say
 
     @property
     def rows_prefix(self) -> str:

@@ -8,14 +8,24 @@ current: ContextVar[str] = ContextVar("rlj_om.tenant", default="")
 _LONGEST = 200
 
 
-def checked(name: object) -> str:
+def is_valid(name: str) -> bool:
     # With a colon, one tenant's tables could lie among another's rows. Braces would choose a cluster slot.
-    if isinstance(name, str) and 0 < len(name) <= _LONGEST and name.isprintable() and not set(name) & set(":{}"):
+    return 0 < len(name) <= _LONGEST and name.isprintable() and not set(name) & set(":{}")
+
+
+def checked(name: object) -> str:
+    if isinstance(name, str) and is_valid(name):
         return name
     raise QueryError(f"A prefix is 1 to {_LONGEST} printable characters with no ':', '{{' or '}}', not {name!r:.60}.")
 
 
-def prefixed(key: str) -> str:
-    """A key, or the start of one, as the current tenant has it."""
-    tenant = current.get()
+def prefixed(key: str, tenant: str | None = None) -> str:
+    """Returns a key, or the start of one, as a tenant has it: by default the current one."""
+    if tenant is None:
+        tenant = current.get()
     return f"{tenant}:{key.removeprefix(':')}" if tenant else key
+
+
+def labelled(tenant: str, message: str) -> str:
+    """Puts the tenant, if there is one, before a message."""
+    return f"Tenant {tenant}: {message}" if tenant else message

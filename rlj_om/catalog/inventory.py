@@ -1,0 +1,74 @@
+"""Lists the tables that a server has, whichever program or version set them up.
+
+It looks for the records themselves. A list kept beside them would lack the tables that an older program sets up.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+
+import msgspec
+
+from rlj_om.backends import keys
+from rlj_om.backends.commands import chunks
+from rlj_om.catalog.scans import STEP, starting_with
+from rlj_om.scripts.calls import run_commands
+from rlj_om.wire.effects import Op
+from rlj_om.wire.server import Server
+
+
+class Entry(msgspec.Struct):
+    """The members of a table's record that say whose table it is. They can be read in any format."""
+
+    prefix: str
+    tenant: str | None = None
+
+
+def table_prefixes(server: Server, known: Collection[str], start: str = "") -> Op[list[str]]:
+    """Returns the key prefix of each table on the server that begins with `start`. It walks all of the server's keys.
+
+    `known` has the prefixes of some models, whose keys the user is sure to have rights to.
+    """
+    first = next(iter(known))
+    if not server.known:
+        yield from server.open(first)
+    # On a cluster all records share a slot, but for those whose prefix has a hash tag of its own.
+    homes = [keys.home(prefix, server.cluster) for prefix in known]
+    if server.routed:
+        homes = [first + tag for tag in keys.partition_tags(256)] + homes
+    node_of = server.owner if server.routed else server.slot
+    ending = keys.home("", server.cluster) + keys.META
+    names: set[bytes] = set()
+    for home in {node_of(home): home for home in homes}.values():
+        names |= yield from _hashes_matching(server, home, f"{starting_with(start)}:{ending}")
+    return sorted(name.decode(errors="replace").removesuffix(ending) for name in names)
+
+
+def _hashes_matching(server: Server, home: str, pattern: str) -> Op[set[bytes]]:
+    """Returns the names of the hashes that match a pattern, on the node that has `home`."""
+    cursor, issuer, names = b"0", None, set()
+    while True:
+        scan = ("SCAN", cursor, "COUNT", 4 * STEP, "MATCH", pattern, "TYPE", "hash")
+        process, (following, found) = yield from run_commands(server, home, [("PROCESS",), scan])
+        restarted = cursor != b"0" and process != issuer  # after a restart or a failover, a cursor would skip keys
+        cursor, issuer = b"0" if restarted else following, process
+        names.update(found)
+        if cursor == b"0" and not restarted:
+            return names
+
+
+def entries(server: Server, prefixes: Iterable[str]) -> Op[list[Entry]]:
+    """Reads the records at these prefixes. A key that only has a record's name, as a row may, is left out."""
+    by_slot: dict[int, list[str]] = defaultdict(list)
+    for prefix in prefixes:
+        home = keys.home(prefix, server.cluster)
+        by_slot[server.slot(home)].append(home)
+    found = []
+    for homes in (chunk for same_slot in by_slot.values() for chunk in chunks(same_slot, STEP)):
+        texts = yield from run_commands(server, homes[0], [("HGET", home + keys.META, "record") for home in homes])
+        for home, text in zip(homes, texts, strict=True):
+            with suppress(msgspec.DecodeError):
+                entry = msgspec.json.decode(text or b"", type=Entry)
+                if keys.home(entry.prefix, server.cluster) == home:
+                    found.append(entry)
+    return found
