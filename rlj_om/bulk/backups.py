@@ -1,72 +1,99 @@
-"""`dump` and `restore`. Given no models, they take all that have `index=True`."""
+"""`dump` and `restore`. Given no models, they take all. Outside a tenant's block, they take every tenant."""
 
+import logging
 import os
 import tempfile
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import ExitStack
+from functools import partial as with_arguments
 from typing import Any, BinaryIO
 
+from rlj_om.api import coverage
 from rlj_om.api.connection import shared_catalog
-from rlj_om.api.coverage import tables_of
-from rlj_om.bulk.dump_file import DumpReader, DumpWriter
+from rlj_om.api.coverage import Models, for_tenant, progress_for
+from rlj_om.bulk import matching
+from rlj_om.bulk.dump_file import DumpReader, Section, SectionWriter
 from rlj_om.bulk.files import replacing
-from rlj_om.errors import QueryError, SchemaError
+from rlj_om.catalog import inventory
+from rlj_om.catalog.scans import where_allowed
+from rlj_om.errors import QueryError
 from rlj_om.maintenance import dump as dumping
-from rlj_om.maintenance import restore as restoring
+from rlj_om.maintenance import restore_marks
 from rlj_om.maintenance.jobs import Progress
-from rlj_om.schema.record import TableRecord
+from rlj_om.maintenance.restore import Restore
+from rlj_om.maintenance.violations import refusal_for
+from rlj_om.schema import tenants
 from rlj_om.schema.table import Table
 from rlj_om.wire.drivers import arun, run
 from rlj_om.wire.effects import Compute, Op
 
 File = str | os.PathLike[str] | BinaryIO
 
+log = logging.getLogger("rlj_om.backups")
 
-def _tables(file: object, models: tuple[type[Any], ...]) -> list[Table]:
+
+class RowCounts(dict[str, int]):
+    """The number of rows that were dumped or restored, by the model's name, of all tenants together.
+
+    `by_tenant` has the same for each tenant, with "" for no tenant. After a dump, `left_out` has the key prefixes of
+    the server's other tables; it is None if the server would not list them.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.by_tenant: dict[str, dict[str, int]] = {}
+        self.left_out: list[str] | None = []
+
+    def _add(self, tenant: str, names: Iterable[str], counts: Iterable[int]) -> None:
+        own = self.by_tenant.setdefault(tenant, {})
+        for name, count in zip(names, counts, strict=True):
+            self[name] = self.get(name, 0) + count
+            own[name] = own.get(name, 0) + count
+
+
+def _tables(file: object, models: Models) -> list[Table]:
     if isinstance(file, type):
         raise QueryError("The file comes first, and then the models.")
-    if not (tables := tables_of(models)):
+    if not (tables := coverage.tables_of(models)):
         raise QueryError("There are no models. Import them first, or name them.")
     return tables
 
 
-def _dump(file: File, models: tuple[type[Any], ...], progress: Progress | None) -> Op[dict[str, int]]:
-    tables = _tables(file, models)
-    with replacing(file) as output:
-        writer = DumpWriter(output)
-        totals = yield from dumping.dump(shared_catalog(tables), tables, writer, progress)
+def _dump(file: File, models: Models, progress: Progress | None) -> Op[RowCounts]:
+    known, counts, dumped = _tables(file, models), RowCounts(), set[str]()
+    covered = yield from coverage.covered(models)
+    # A base that has no table may be in any database.
+    known = list({table: None for tables in covered.values() for table in tables}) or known
+    shared_catalog(known)
+
+    def dump_section(writer: SectionWriter, tables: list[Table], report: Progress | None) -> Op[None]:
+        totals = yield from dumping.dump(shared_catalog(known), tables, writer, report)
         writer.end(totals)
-    return {record.model: total.rows for record, total in zip(writer.records, totals, strict=True)}
+        counts._add(writer.tenant, (record.model for record in writer.records), (total.rows for total in totals))
+        dumped.update(record.prefix for record in writer.records)
+
+    with replacing(file) as output:
+        for number, (tenant, tables) in enumerate(covered.items(), start=1):
+            writer = SectionWriter(output, tenant, following=len(covered) - number)
+            yield from for_tenant(tenant, dump_section, writer, tables, progress_for(tenant, progress))
+        counts.left_out = yield from where_allowed(_other_tables(known, dumped))
+    if counts.left_out is None:
+        log.warning("The server would not list its tables, so it may have some that the dump lacks.")
+    elif counts.left_out:
+        log.warning("The dump lacks these tables of the server: %s.", coverage.listed(counts.left_out))
+    return counts
 
 
-def _model_for(record: TableRecord, tables: list[Table], partial: bool) -> Table | None:
-    """The one with the table's key prefix, or else with its name."""
-    found = [t for t in tables if t.prefix == record.prefix][:1] or [t for t in tables if t.name == record.model]
-    if len(found) > 1 or not (found or partial):
-        raise SchemaError(
-            f"The dump has {record.model}, from {record.prefix}*, and there {'are several' if found else 'is no'} such "
-            f"model{'s' * bool(found)}. Nothing was restored. Name the models to restore."
-        )
-    return found[0] if found else None
+def _other_tables(known: Sequence[Table], dumped: Collection[str]) -> Op[list[str]]:
+    """Returns the key prefixes of the tables that were not dumped: the tenant's, or outside any the whole server's."""
+    server = shared_catalog(known).server
+    prefixes = yield from inventory.table_prefixes(server, [table.prefix for table in known], tenants.prefixed(""))
+    others = [prefix for prefix in prefixes if prefix not in dumped]
+    entries = yield from where_allowed(inventory.entries(server, others))
+    return others if entries is None else sorted(entry.prefix for entry in entries)
 
 
-def _matched(reader: DumpReader, tables: list[Table], partial: bool) -> list[restoring.Dumped]:
-    exact = {record.prefix for record in reader.records}
-    dumped: list[restoring.Dumped] = []
-    for number, record in enumerate(reader.records):
-        free = [table for table in tables if table.prefix == record.prefix or table.prefix not in exact]
-        if table := _model_for(record, free, partial):
-            if any(item.table is table for item in dumped):
-                raise SchemaError(
-                    f"The dump has several tables named {table.name}. Restore them under their own prefixes."
-                )
-            dumped.append(restoring.Dumped(number, record, reader.totals[number], table))
-    for table in tables if partial else ():
-        if all(item.table is not table for item in dumped):
-            raise SchemaError(f"The dump has no {table.name}. Nothing was restored.")
-    return dumped
-
-
-def _restore(file: File, models: tuple[type[Any], ...], partial: bool, progress: Progress | None) -> Op[dict[str, int]]:
+def _restore(file: File, models: Models, partial: bool, progress: Progress | None) -> Op[RowCounts]:
     tables = _tables(file, models)
     with ExitStack() as opened:
         source: Any = opened.enter_context(open(file, "rb")) if isinstance(file, str | os.PathLike) else file
@@ -77,29 +104,61 @@ def _restore(file: File, models: tuple[type[Any], ...], partial: bool, progress:
             source.seek(0)
         reader = DumpReader(source, name)
         yield from reader.verify()
-        dumped = _matched(reader, tables, partial)
-        catalog = shared_catalog([item.table for item in dumped] or tables)
-        return (yield from restoring.restore(catalog, dumped, reader.pages, progress))
+
+        def prepare(section: Section, report: Progress | None) -> Op[Restore | None]:
+            if not (dumped := matching.with_models(section, tables, partial)):
+                return None
+            catalog = shared_catalog(item.table for item in dumped)
+            job = Restore(catalog, dumped, with_arguments(reader.pages, section), report)
+            if jobs:  # nothing is written until every tenant is known to be clear. The first will look for itself
+                yield from catalog.persist(job.plan)
+            return job
+
+        if partial and models:
+            matching.refuse_absent(reader.sections, tables)
+        jobs: dict[str, Restore] = {}
+        for tenant, section in matching.destinations(reader.sections).items():
+            if job := (yield from for_tenant(tenant, prepare, section, progress_for(tenant, progress))):
+                jobs[tenant] = job
+        return (yield from _run_restores(jobs))
 
 
-def dump(file: File, *models: type[Any], progress: Progress | None = None) -> dict[str, int]:
-    """Writes the tables, from one instant, to a path or a binary file. Returns the number of rows in each."""
+def _run_restores(jobs: dict[str, Restore]) -> Op[RowCounts]:
+    counts = RowCounts()
+    for tenant, job in jobs.items():
+        counts._add(tenant, (item.table.name for item in job.dumped), (yield from for_tenant(tenant, job.run)))
+    for server in {job.catalog.server for job in jobs.values()}:
+        prefixes = [prefix for job in jobs.values() if job.catalog.server is server for prefix in job.prefixes]
+        yield from restore_marks.clear(server, prefixes)
+    log.info("Restored %d rows", sum(counts.values()))
+    if problems := [problem for job in jobs.values() for problem in job.problems]:
+        what = "a constraint that the dump did not vouch for. They have been restored, but it has not been added"
+        raise refusal_for(problems, what, "Fix those rows, using a model that lacks it, and migrate.")
+    return counts
+
+
+def dump(file: File, *models: type[Any], progress: Progress | None = None) -> RowCounts:
+    """Writes the tables to a path or a binary file, each tenant's from one instant. Returns their numbers of rows.
+
+    The server's other tables are named in the result's `left_out`, and in a warning to the log.
+    """
     return run(_dump(file, models, progress))
 
 
-async def adump(file: File, *models: type[Any], progress: Progress | None = None) -> dict[str, int]:
+async def adump(file: File, *models: type[Any], progress: Progress | None = None) -> RowCounts:
     return await arun(_dump(file, models, progress))
 
 
-def restore(file: File, *models: type[Any], partial: bool = False, progress: Progress | None = None) -> dict[str, int]:
+def restore(file: File, *models: type[Any], partial: bool = False, progress: Progress | None = None) -> RowCounts:
     """Fills empty tables from a dump, and returns the number of rows in each.
 
     Each table in the dump needs a model. With `partial`, only these models' tables are restored.
+    Each tenant goes back to its own place. In a tenant's block, only that tenant is restored.
     """
     return run(_restore(file, models, partial, progress))
 
 
 async def arestore(
     file: File, *models: type[Any], partial: bool = False, progress: Progress | None = None
-) -> dict[str, int]:
+) -> RowCounts:
     return await arun(_restore(file, models, partial, progress))

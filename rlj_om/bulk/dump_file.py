@@ -1,10 +1,15 @@
-"""The file that holds a dump: JSON Lines in gzip, whose checksum shows a cut or a damaged one."""
+"""The file that holds a dump: JSON Lines in gzip, whose checksum shows a cut or a damaged one.
+
+It has a section for each tenant, which is a gzip member of its own, so that it can be started over alone.
+"""
 
 import codecs
 import gzip
+import hashlib
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import BinaryIO
 
 import msgspec
@@ -13,10 +18,11 @@ from msgspec import Struct
 from rlj_om.bulk.errors import FileError
 from rlj_om.bulk.files import GZIP, packing
 from rlj_om.maintenance.dump import Totals
+from rlj_om.schema import tenants
 from rlj_om.schema.record import FORMAT, TableRecord
 from rlj_om.wire.effects import TURN, Op
 
-_VERSION = 1
+_VERSION = 2  # version 1 had one section, which named no tenant
 _START = b'{"rlj_dump":'
 _LONGEST_LINE = 2**29  # no value in Redis is longer
 
@@ -24,19 +30,34 @@ _LONGEST_LINE = 2**29  # no value in Redis is longer
 class _Header(Struct):
     rlj_dump: int
     tables: list[TableRecord]
+    tenant: str = ""
+    following: int = 0  # sections after this one. It shows a file that was cut between two
 
 
 class _Marker(Struct, omit_defaults=True):
-    """Comes before some rows of a table, or with `totals` ends the file."""
+    """Comes before some rows of a table, or with `totals` ends the section."""
 
     table: int = -1
     rows: int = 0
     totals: list[Totals] | None = None
 
 
-class DumpWriter:
-    def __init__(self, file: BinaryIO) -> None:
+@dataclass
+class Section:
+    """The tables that a dump has for one tenant, or for no tenant."""
+
+    tenant: str
+    records: list[TableRecord]
+    start: int  # where its rows begin, in the text that the gzip holds
+    totals: list[Totals] = field(default_factory=list)
+    digest: str = ""  # of its header and its rows
+
+
+class SectionWriter:
+    def __init__(self, file: BinaryIO, tenant: str, following: int) -> None:
         self.file = file
+        self.tenant = tenant
+        self.following = following
         self.records: list[TableRecord] = []
         self._start = file.tell() if file.seekable() else None
         self._begun = False
@@ -48,7 +69,7 @@ class DumpWriter:
         self.records, self._begun = records, True
         # Unlike a GzipFile, this writes no checksum when it is abandoned, so half a dump never looks whole.
         self._compressor = zlib.compressobj(level=2, wbits=16 + zlib.MAX_WBITS)
-        self._write(msgspec.json.encode(_Header(_VERSION, records)))
+        self._write(msgspec.json.encode(_Header(_VERSION, records, self.tenant, self.following)))
 
     def add(self, table: int, rows: list[bytes]) -> None:
         self._write(msgspec.json.encode(_Marker(table, len(rows))), *rows)
@@ -70,47 +91,63 @@ class DumpReader:
     def __init__(self, file: BinaryIO, name: str) -> None:
         self.file = file
         self.name = name
-        self.records: list[TableRecord] = []
-        self.totals: list[Totals] = []
+        self.sections: list[Section] = []
         self._start = file.tell()
+        self._lines = gzip.GzipFile(fileobj=_FromHere(file), mode="rb")
 
     def verify(self) -> Op[None]:
-        counts: dict[int, int] = {}
-        for table, rows in self.pages():
-            with self._explained():
-                if len(msgspec.json.decode(b"[%b]" % b",".join(rows), type=list[dict[str, msgspec.Raw]])) != len(rows):
-                    raise ValueError("a line holds several rows")
-            counts[table] = counts.get(table, 0) + len(rows)
-            yield TURN
+        """Reads the whole file, and lists its sections."""
         with self._explained():
-            stated = {number: totals.rows for number, totals in enumerate(self.totals) if totals.rows}
-            if counts != stated or len(self.totals) != len(self.records):
-                raise ValueError("it has other rows than its last line says")
+            header = self._header(self._first_line())
+            for following in range(header.following, -1, -1):
+                if self.sections:
+                    header = self._header(_line(self._lines))
+                if header.following != following or (header.tenant and not tenants.is_valid(header.tenant)):
+                    raise ValueError("a tenant's section is out of place")
+                self.sections.append(section := Section(header.tenant, header.tables, self._lines.tell()))
+                yield from self._verify_rows(section)
+            if self._lines.read(1):  # which also has the checksum compared
+                raise ValueError("it goes on after its last line")
 
-    def pages(self) -> Iterator[tuple[int, list[bytes]]]:
-        self.file.seek(self._start)
-        with self._explained(), gzip.GzipFile(fileobj=self.file, mode="rb") as lines:
-            self._read_header(lines)
-            while (marker := msgspec.json.decode(_line(lines), type=_Marker)).totals is None:
+    def _verify_rows(self, section: Section) -> Op[None]:
+        counts: dict[int, int] = {}
+        digest = hashlib.sha256(msgspec.json.encode(section.records))
+        for table, rows in self.pages(section):
+            page = b"[%b]" % b",".join(rows)
+            if len(msgspec.json.decode(page, type=list[dict[str, msgspec.Raw]])) != len(rows):
+                raise ValueError("a line holds several rows")
+            counts[table] = counts.get(table, 0) + len(rows)
+            digest.update(page)
+            yield TURN
+        stated = {number: totals.rows for number, totals in enumerate(section.totals) if totals.rows}
+        if counts != stated or len(section.totals) != len(section.records):
+            raise ValueError("it has other rows than its last line says")
+        section.digest = digest.hexdigest()
+
+    def pages(self, section: Section) -> Iterator[tuple[int, list[bytes]]]:
+        """Yields some rows at a time, after their table's number. Sections are quickest read in the file's order."""
+        with self._explained():
+            self._lines.seek(section.start)
+            while (marker := msgspec.json.decode(_line(self._lines), type=_Marker)).totals is None:
                 if marker.rows < 1:
                     raise ValueError("a line is out of place")
-                yield marker.table, [_line(lines) for _ in range(marker.rows)]
-            if lines.read(1):  # which also has the checksum compared
-                raise ValueError("it goes on after its last line")
-            self.totals = marker.totals
+                yield marker.table, [_line(self._lines) for _ in range(marker.rows)]
+            section.totals = marker.totals
 
-    def _read_header(self, lines: gzip.GzipFile) -> None:
+    def _first_line(self) -> bytes:
         start = self.file.read(len(_START))
         self.file.seek(self._start)
         if is_gzip := start.startswith(GZIP):
-            start = lines.read(len(_START))
+            start = self._lines.read(len(_START))
         if not is_gzip or start != _START:
             raise FileError(f"{self.name} is not a file as `rlj dump` writes it: {_cause(start, is_gzip)}.")
-        text = _START + _line(lines)
-        header = msgspec.json.decode(text)
-        if header["rlj_dump"] != _VERSION or any(table["format"] > FORMAT for table in header["tables"]):
+        return _START + _line(self._lines)
+
+    def _header(self, line: bytes) -> _Header:
+        header = msgspec.json.decode(line)
+        if header["rlj_dump"] > _VERSION or any(table["format"] > FORMAT for table in header["tables"]):
             raise FileError(f"{self.name} was written by a later version of rlj-om. Upgrade it.")
-        self.records = msgspec.json.decode(text, type=_Header).tables
+        return msgspec.json.decode(line, type=_Header)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -122,6 +159,18 @@ class DumpReader:
             raise FileError(f"{self.name} is cut short. Nothing was restored.") from None
         except (gzip.BadGzipFile, zlib.error, msgspec.DecodeError, ValueError, KeyError, TypeError) as error:
             raise FileError(f"{self.name} is damaged ({error}). Nothing was restored.") from None
+
+
+class _FromHere:
+    """The rest of a file. To go back, GzipFile seeks to 0, but the dump may begin further on."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.read = file.read
+        self._file = file
+        self._start = file.tell()
+
+    def seek(self, offset: int, /) -> int:
+        return self._file.seek(self._start + offset)
 
 
 def _cause(start: bytes, in_gzip: bool) -> str:

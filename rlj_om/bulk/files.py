@@ -1,6 +1,7 @@
 """Writing a file whole or not at all, and telling a packed one by how it starts."""
 
 import os
+import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -38,7 +39,8 @@ def replacing(file: str | os.PathLike[str] | BinaryIO) -> Iterator[BinaryIO]:
     target = Path(file).resolve()
     if not target.parent.is_dir():
         raise FileError(f"There is no folder {target.parent}.")
-    draft = target.with_name(f".{target.name}.{os.getpid()}")
+    # A killed job leaves its draft behind, and in a container the next one may have the same process id.
+    draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}")
     try:
         with draft.open("xb") as output:
             if target.exists():

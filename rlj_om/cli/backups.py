@@ -1,7 +1,8 @@
 """The commands that write a dump and restore one."""
 
+import logging
 import sys
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import click
 
@@ -9,9 +10,16 @@ import rlj_om
 from rlj_om.cli.progress import counted, progress
 from rlj_om.cli.project import Project
 
+if TYPE_CHECKING:
+    from rlj_om.bulk import RowCounts
 
-def _summary(counts: dict[str, int]) -> str:
-    return f"{counted(sum(counts.values()), 'row')} of {counted(len(counts), 'table')}"
+
+def _summary(counts: "RowCounts") -> str:
+    text = f"{counted(sum(counts.values()), 'row')} of {counted(len(counts), 'table')}"
+    tenants = [name for name in counts.by_tenant if name]
+    if len(counts.by_tenant) > 1:
+        return f"{text} (with {counted(len(tenants), 'tenant')})"
+    return f"{text} of the tenant {tenants[0]}" if tenants else text
 
 
 @click.command()
@@ -19,20 +27,30 @@ def _summary(counts: dict[str, int]) -> str:
 @click.argument("models", nargs=-1)
 @click.pass_obj
 def dump(project: Project, file: str, models: tuple[str, ...]) -> None:
-    """Back up tables, from one instant, to a compressed file or - for standard output. Secrets are in the clear.
+    """Back up tables to a compressed file, or - for standard output. Secrets are in the clear.
+
+    It covers every tenant, each from one instant, and names the server's tables that it leaves out.
 
     \b
     Examples:
       rlj dump shop.rlj
       rlj dump orders.rlj client order
+      rlj --tenant acme dump acme.rlj
     """
     from rlj_om import bulk
+    from rlj_om.cli.results import shown
 
+    logging.getLogger("rlj_om.backups").addHandler(logging.NullHandler())  # its warnings are printed in full below
     if file == "-" and sys.stdout.isatty():
         raise click.UsageError("A dump is not text. Name a file, or pipe it to another program.")
     with progress() as report:
         counts = bulk.dump(sys.stdout.buffer if file == "-" else file, *project.chosen(models), progress=report)
     click.echo(f"Dumped {_summary(counts)}{'' if file == '-' else f' to {file}'}.", err=True)
+    if counts.left_out is None:
+        click.echo("The server would not list its tables, so it may have some that the dump lacks.", err=True)
+    elif counts.left_out:
+        names = [f"{shown(prefix)}*" for prefix in counts.left_out]
+        click.echo("\n  ".join(["The server has other tables, which are not in the dump:", *names]), err=True)
 
 
 @click.command()
@@ -42,16 +60,21 @@ def dump(project: Project, file: str, models: tuple[str, ...]) -> None:
 def restore(project: Project, file: BinaryIO, models: tuple[str, ...]) -> None:
     """Fill empty tables from a dump, or - for standard input. The whole file is checked first.
 
+    Each tenant goes back to its own place. If it is stopped, run it again.
+
     \b
     Examples:
       rlj restore shop.rlj
       rlj --url redis://other:6379 restore shop.rlj client order
+      rlj --tenant acme restore shop.rlj
     """
     from rlj_om import bulk
 
-    chosen = project.chosen(models)
+    # A base class may have a table in the dump, though it has none on this server yet.
+    chosen = [project.model(name, any_base=True) for name in models] or project.classes
     with progress() as report:
         counts = bulk.restore(file, *chosen, partial=bool(models), progress=report)
     click.echo(f"Restored {_summary(counts)}.")
-    if any(table.steps for table in rlj_om.status(*(model for model in chosen if model.__name__ in counts))):
+    tables = rlj_om.status(*(model for model in chosen if model.__name__ in counts)) if counts else []
+    if any(table.steps and table.model in counts.by_tenant.get(table.tenant, ()) for table in tables):
         click.echo("The models differ from the dump's. Run `rlj migrate`.")

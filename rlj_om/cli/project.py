@@ -62,10 +62,11 @@ class Project:
             except rlj_om.QueryError as error:
                 raise click.UsageError(f"--tenant: {error}") from None
 
-    def model(self, name: str) -> Any:
+    def model(self, name: str, any_base: bool = False) -> Any:
+        """Finds a model by name. A base class counts if it has a table, or with `any_base`."""
         found = [model for model in self.classes if model.__name__.casefold() == name.casefold()]
         found = [model for model in found if model.__name__ == name] or found
-        found = [model for model in found if model in self.models] or list(filter(_has_table, found))
+        found = [model for model in found if model in self.models] or [m for m in found if any_base or _has_table(m)]
         if len(found) != 1:
             names = ", ".join(sorted(model.__name__ for model in self.models))
             problem = "several models" if found else "no model"

@@ -49,15 +49,15 @@ class Output(Protocol):
 def dump(catalog: Catalog, tables: Sequence[Table], output: Output, progress: Progress | None) -> Op[list[Totals]]:
     def attempt() -> Op[list[Totals]]:
         catalog.forget()
-        found, unused = {}, []
+        found, unused = {}, {}
         for table in tables:  # setting one up may change another's record
             yield from catalog.existing(table)
         for table in tables:
             if store := (yield from catalog.load(table.prefix)):
                 found[store] = _described(table, store.record)
             else:  # it is empty, and can be named to `restore` like any other
-                unused.append(set_up.new_record(table, "buckets"))
-        output.begin([*found.values(), *unused])
+                unused[table.prefix] = set_up.new_record(table, "buckets")
+        output.begin([*found.values(), *unused.values()])
         with closing(SeenKeys(KEYS_IN_MEMORY, _CACHE_KILOBYTES)) as seen:
             totals = yield from _Dump(catalog, list(found), output, seen, progress).run()
         return totals + [Totals() for _ in unused]

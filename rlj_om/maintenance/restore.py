@@ -13,17 +13,17 @@ from rlj_om.backends import choice, keys
 from rlj_om.backends.commands import Change, Commands, chunks
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import search_index, set_up
-from rlj_om.catalog.row_counts import has_rows
+from rlj_om.catalog.row_counts import count_rows, has_rows
 from rlj_om.catalog.scans import Ahead, applying, run_on, where_allowed
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import SchemaError, ServerError, UnreachableError
-from rlj_om.maintenance import drop
+from rlj_om.maintenance import drop, restore_marks
 from rlj_om.maintenance.differences import without
 from rlj_om.maintenance.dump import Totals, last_key
-from rlj_om.maintenance.jobs import BATCH, Counter, Problem, Progress, decode_together, log
+from rlj_om.maintenance.jobs import BATCH, Counter, Problem, Progress, decode_together
 from rlj_om.maintenance.presorting import Presorter
 from rlj_om.maintenance.resaving import give_defaults, lacks, unnoted
-from rlj_om.maintenance.violations import broken_constraints, refusal_for
+from rlj_om.maintenance.violations import broken_constraints
 from rlj_om.schema import document
 from rlj_om.schema.document import Doc
 from rlj_om.schema.fit import Fit, agrees, with_sparse
@@ -46,20 +46,12 @@ class Dumped(NamedTuple):
     record: TableRecord
     totals: Totals
     table: Table
+    mark: str  # names this table of this dump
 
 
-def restore(catalog: Catalog, dumped: Sequence[Dumped], pages: Pages, progress: Progress | None) -> Op[dict[str, int]]:
-    """Returns the number of rows in each table, which leaves out those that have expired."""
-    job = _Restore(catalog, dumped, pages, progress)
-    counts = yield from catalog.persist(job.run)
-    log.info("Restored %d rows", sum(counts.values()))
-    if job.problems:
-        what = "a constraint that the dump did not vouch for. They have been restored, but it has not been added"
-        raise refusal_for(job.problems, what, "Fix those rows, using a model that lacks it, and migrate.")
-    return counts
+class Restore:
+    """Restores the tables of one tenant. They keep their marks, which the caller clears after the last tenant."""
 
-
-class _Restore:
     def __init__(self, catalog: Catalog, dumped: Sequence[Dumped], pages: Pages, progress: Progress | None) -> None:
         self.catalog = catalog
         self.dumped = dumped
@@ -68,19 +60,30 @@ class _Restore:
         self.prefixes = {item.table.prefix for item in dumped}
         self.moved = {item.record.prefix: item.table.prefix for item in dumped}
         self.stores: dict[int, Store] = {}
-        self.problems: list[Problem] = []
+        self.kept: dict[int, Store] = {}  # the tables that an earlier run of this restore has filled and opened
+        self.problems: list[Problem] = []  # the rows that break a constraint, which has then been left out
         self.sent = Ahead(_AHEAD)
 
-    def run(self) -> Op[dict[str, int]]:
-        catalog, self.stores, self.problems, self.sent = self.catalog, {}, [], Ahead(_AHEAD)
-        catalog.forget()
-        records = []
+    def run(self) -> Op[list[int]]:
+        """Returns the number of rows in each table, which leaves out those that have expired."""
+        return self.catalog.persist(self._attempt)
+
+    def plan(self) -> Op[dict[int, TableRecord]]:
+        """Returns each table's new record, or refuses a table that is in the way. It changes nothing."""
+        self.catalog.forget()
+        records, self.kept = {}, {}
         for item in self.dumped:
-            records.append((yield from self._record_for(item)))
+            records[item.number] = yield from self._record_for(item)
+        return records
+
+    def _attempt(self) -> Op[list[int]]:
+        catalog, self.stores, self.problems, self.sent = self.catalog, {}, [], Ahead(_AHEAD)
+        records = yield from self.plan()
+        to_fill = [item for item in self.dumped if item.number not in self.kept]
         try:
-            for item, record in zip(self.dumped, records, strict=True):
-                self.stores[item.number] = yield from self._create(item, record)
-            loaders = {item.number: _Loader(item, self.stores[item.number], self.progress) for item in self.dumped}
+            for item in to_fill:
+                self.stores[item.number] = yield from self._create(item, records[item.number])
+            loaders = {item.number: _Loader(item, self.stores[item.number], self.progress) for item in to_fill}
             yield from self._fill(loaders)
         except UnreachableError:
             raise
@@ -90,21 +93,27 @@ class _Restore:
             for store in self.stores.values():
                 yield from drop.remove(catalog, store, Counter(None, ""))
             raise
+        counts = {number: loader.counter.count for number, loader in loaders.items()}
+        for number, store in self.kept.items():
+            counts[number] = yield from count_rows(store)
+            # The earlier run was stopped before it could report the constraints that it left out.
+            yield from self._broken(store, without(records[number].rules, store.record.rules))
         broken = {}
-        for item in self.dumped:
+        for item in to_fill:
             broken[item.number] = yield from self._prove(item)
-        for item in self.dumped:
+        for item in to_fill:
             while (latest := (yield from catalog.load(item.table.prefix))) and latest.record.closed:
                 rules = without(latest.record.rules, broken[item.number])
                 fields = with_sparse(latest.record.fields, loaders[item.number].lacked)
                 yield from catalog.change(latest, True, closed="", unproven=(), rules=rules, fields=fields)
-        return {loader.store.name: loader.counter.count for loader in loaders.values()}
+        return [counts[item.number] for item in self.dumped]
 
     def _record_for(self, item: Dumped) -> Op[TableRecord]:
-        """It changes nothing, so that a table which is in the way stops the restore of them all."""
         catalog, table = self.catalog, item.table
         old = yield from catalog.load(table.prefix)
-        if (yield from self._has_rows(old)) if old else (yield from set_up.has_unrecorded_rows(catalog.server, table)):
+        if old and (yield from restore_marks.is_restored(old, item.mark)):
+            self.kept[item.number] = old
+        elif (yield from self._has_rows(old) if old else set_up.has_unrecorded_rows(catalog.server, table)):
             raise _occupied(table)
         wanted = old.record.backend if old and catalog.backend() == "auto" else catalog.backend()
         record = set_up.new_record(table, (yield from set_up.choose_backend(catalog.server, table, wanted)))
@@ -162,6 +171,7 @@ class _Restore:
             ):
                 yield from catalog.change(closed, closed="")
                 raise _occupied(table)
+        yield from restore_marks.put(store, item.mark)
         if sequence:
             note = ("HSET", store.home + keys.META, "sequence", sequence)
             yield from run_commands(store.server, store.home, [note], write=True)
@@ -180,7 +190,7 @@ class _Restore:
 
     def _fill(self, loaders: dict[int, "_Loader"]) -> Op[None]:
         server, now = self.catalog.server, 0
-        for number, texts in self.pages():
+        for number, texts in self.pages() if loaders else ():
             if loader := loaders.get(number):
                 if any(document.EXPIRES_MARK in text for text in texts):
                     now = yield from clock(server, loader.store.home)
@@ -198,8 +208,14 @@ class _Restore:
         had = without(item.record.rules, item.record.unproven)
         kinds = ("unique", "foreign_key") if item.totals.instants == 1 else ("unique",)
         vouched = [replace(r, parent=self.moved.get(r.parent, "")) for r in had if r.kind in kinds]
+        in_use = {kept.record.prefix for kept in self.kept.values()}  # such a parent may have lost rows since
+        vouched = [rule for rule in vouched if rule.parent not in in_use]
+        return self._broken(store, without(store.record.rules, vouched))
+
+    def _broken(self, store: Store, rules: Sequence[Rule]) -> Op[Sequence[Rule]]:
+        """Returns those of the constraints that the rows break, and notes the rows."""
         broken = []
-        for rule in without(store.record.rules, vouched):
+        for rule in rules:
             counter = Counter(self.progress, f"Checking {store.name}")
             if problems := (yield from broken_constraints(self.catalog, store, [rule], counter)):
                 self.problems += problems

@@ -233,7 +233,7 @@ def is_damaged(content):
 def test_a_cut_or_damaged_file_writes_nothing(lone):
     data = dumped(*filled(lone.base()))
     lines = gzip.decompress(data).splitlines(keepends=True)
-    later = json.dumps(json.loads(lines[0]) | {"rlj_dump": 2}, separators=(",", ":")).encode() + b"\n"
+    later = json.dumps(json.loads(lines[0]) | {"rlj_dump": 3}, separators=(",", ":")).encode() + b"\n"
     models, before = shop(lone.base()), dump(lone)
     bad = [(data[:size], "cut short|not a file") for size in (0, 1, 5, 40, len(data) // 2, len(data) - 1)]
     flipped = [data[:at] + bytes([data[at] ^ 4]) + data[at + 1 :] for at in range(20, len(data), 37)]
@@ -276,9 +276,8 @@ def test_a_restore_that_is_stopped_shows_no_half_table_and_can_be_run_again(lone
         for each, rows in zip(models, before, strict=True):
             with suppress(SchemaError):
                 assert contents(each) in ([rows], [[]])
-        if any(table.rows and not table.problem for table in rlj_om.status(*models)):
-            rlj_om.drop(*models)
-        restored(data, *models)
+        if any(lone.server.call("HEXISTS", prefix_of(each) + "rlj:meta", "restoring") for each in models) or step < 6:
+            restored(data, *models)
         assert contents(*models) == before and rlj_om.check(*models) == []
     assert step > 6
 

@@ -1,0 +1,69 @@
+"""Decides where the contents of a dump go: each section to a tenant, and each of its tables to a model."""
+
+from collections.abc import Sequence
+
+from rlj_om.api import coverage
+from rlj_om.api.registry import is_base
+from rlj_om.bulk.dump_file import Section
+from rlj_om.errors import SchemaError
+from rlj_om.maintenance.restore import Dumped
+from rlj_om.schema import tenants
+from rlj_om.schema.record import TableRecord
+from rlj_om.schema.table import Table
+
+
+def destinations(sections: Sequence[Section]) -> dict[str, Section]:
+    """Returns the sections to restore, by the tenant that each goes to.
+
+    Where one tenant is chosen, it gets its own section, or a copy of the dump's only one.
+    """
+    by_tenant = {section.tenant: section for section in sections}
+    if coverage.covers_every_tenant():
+        return by_tenant
+    chosen = tenants.current.get()
+    if chosen not in by_tenant and len(sections) > 1:
+        names = coverage.listed(list(filter(None, by_tenant)))
+        raise SchemaError(f"The dump has no tenant {chosen}. Its tenants are {names}. Nothing was restored.")
+    return {chosen: by_tenant.get(chosen, sections[0])}
+
+
+def with_models(section: Section, tables: Sequence[Table], partial: bool) -> list[Dumped]:
+    """Pairs the section's tables with models. With `partial`, a table that has none is left out."""
+    exact = {record.prefix for record in section.records}
+    unplaced = [table for table in tables if exact.isdisjoint(_prefixes(section, table))]
+    dumped: list[Dumped] = []
+    for number, record in enumerate(section.records):
+        placed = [table for table in tables if record.prefix in _prefixes(section, table)]
+        # Of several classes for one table, the one that it was dumped with has the right indexes.
+        placed.sort(key=lambda table: (not table.model.model_config.get("index"), table.name != record.model))
+        table = placed[0] if placed else _namesake(record, unplaced, partial)
+        if table is None:
+            continue
+        if any(item.table is table for item in dumped):
+            raise SchemaError(f"The dump has several tables named {table.name}. Restore them under their own prefixes.")
+        dumped.append(Dumped(number, record, section.totals[number], table, mark=f"{section.digest} {number}"))
+    return dumped
+
+
+def refuse_absent(sections: Sequence[Section], tables: Sequence[Table]) -> None:
+    """Refuses a model that was asked for by name, if the dump has no table for it under any tenant."""
+    present = {item.table for section in sections for item in with_models(section, tables, partial=True)}
+    for table in tables:
+        if table not in present:
+            raise SchemaError(f"The dump has no {table.name}. Nothing was restored.")
+
+
+def _prefixes(section: Section, table: Table) -> tuple[str, str]:
+    """Returns the model's key prefix in the section's tenant, and in the current one, since old dumps name none."""
+    return tenants.prefixed(table.own_prefix, section.tenant), table.prefix
+
+
+def _namesake(record: TableRecord, tables: Sequence[Table], partial: bool) -> Table | None:
+    found = [table for table in tables if table.name == record.model]
+    found = [table for table in found if not is_base(table.model)] or found
+    if len(found) > 1 or not (found or partial):
+        raise SchemaError(
+            f"The dump has {record.model}, from {record.prefix}*, and there {'are several' if found else 'is no'} such "
+            f"model{'s' * bool(found)}. Nothing was restored. Name the models to restore."
+        )
+    return found[0] if found else None

@@ -1,0 +1,36 @@
+"""Marks the tables of a restore that has not ended, so that it can be run again wherever it was stopped.
+
+Tables are opened one by one. The mark tells one that this restore has filled and opened from one that is in its way.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from rlj_om.backends import keys
+from rlj_om.backends.store import Store
+from rlj_om.scripts.calls import run_commands
+from rlj_om.wire.effects import Op
+from rlj_om.wire.server import Server
+
+_FIELD = "restoring"  # of the hash that holds the table's record
+
+
+def put(store: Store, mark: str) -> Op[None]:
+    yield from run_commands(store.server, store.home, [("HSET", store.home + keys.META, _FIELD, mark)], write=True)
+
+
+def is_restored(store: Store, mark: str) -> Op[bool]:
+    """Says whether an earlier run of the restore with this mark has filled the table and opened it."""
+    if store.record.closed:
+        return False
+    [found] = yield from run_commands(store.server, store.home, [("HGET", store.home + keys.META, _FIELD)])
+    return bool(found == mark.encode())
+
+
+def clear(server: Server, prefixes: Iterable[str]) -> Op[None]:
+    """Ends the restore. Records share a slot, unless their prefixes have hash tags, so this is one atomic step."""
+    by_slot: dict[int, list[str]] = defaultdict(list)
+    for home in (keys.home(prefix, server.cluster) for prefix in prefixes):
+        by_slot[server.slot(home)].append(home)
+    for homes in by_slot.values():
+        yield from run_commands(server, homes[0], [("HDEL", home + keys.META, _FIELD) for home in homes], write=True)
