@@ -5,18 +5,22 @@ import signal
 import sqlite3
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from rlj_om.errors import LimitError, QueryError
 from rlj_om.scratch_file import temporary_database
-from rlj_om.statements import functions
+from rlj_om.statements import functions, limits
+from rlj_om.statements.limits import Budget
 from rlj_om.statements.types import Type, each
 
 Row = tuple[Any, ...]
 
-_PAGE_ROWS, _PAGE_BYTES, _STEP = 2000, 4_000_000, 20
+_PAGE_ROWS, _PAGE_BYTES = 2000, 4_000_000
+_SMALL_ROW_BYTES, _SMALL_ROWS_AT_ONCE = 10_000, 20  # larger rows are fetched and weighed one by one
+_WATCH_INTERVAL = 0.02  # seconds
 _CACHE = 16_000  # kilobytes, beyond which tables and sorts go to files
+_INTERRUPTED = "The statement was interrupted."
 _READING = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_RECURSIVE)
 
 
@@ -47,24 +51,62 @@ def _interruptible(connection: sqlite3.Connection) -> Iterator[None]:
 
 
 class Database:
-    def __init__(self) -> None:
+    """A private SQLite database. One thread at a time works in it, and any thread may close it."""
+
+    def __init__(self, budget: Budget | None = None) -> None:
         self._connection = temporary_database(_CACHE)
-        self._lock = threading.Lock()  # a cancelled task closes it while another thread may be at work in it
+        self._connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, limits.MAX_VALUE_BYTES)
+        self._cursor = self._connection.cursor()
+        self._budget = budget
+        self._state = threading.RLock()  # guards the flags below, and is never held while SQLite runs a statement
+        self._busy = False
+        self._stop_reason: QueryError | None = None
+        self._close_wanted = False
+        self._closed = threading.Event()
         self.columns_read: set[tuple[str, str]] = set()
         functions.register(self._connection)
-        self._connection.set_progress_handler(lambda: None, 100_000)  # lets Python run signals' handlers
+        self._connection.set_progress_handler(self._must_stop, 100_000)  # it also lets Python run signals' handlers
+
+    def _must_stop(self) -> bool:
+        """Check the budget, and say whether the work in hand has to end."""
+        if self._budget and not self._stop_reason:
+            try:
+                self._budget.check_time()
+                self._budget.check_temp_space()
+            except LimitError as error:
+                self._stop_reason = error
+        return self._stop_reason is not None
+
+    def start_watchdog(self) -> None:
+        """Check the budget by the clock too. The progress handler counts instructions, and some take long."""
+
+        def watch() -> None:
+            while not self._closed.wait(_WATCH_INTERVAL):
+                with self._state:
+                    if self._busy and self._must_stop():
+                        self._connection.interrupt()
+
+        with suppress(RuntimeError):  # no thread can start while Python exits, and the progress handler remains
+            threading.Thread(target=watch, name="rlj-om SQL watchdog", daemon=True).start()
 
     @contextmanager
     def _working(self) -> Iterator[sqlite3.Connection]:
-        with self._lock, _interruptible(self._connection):
-            try:
+        """Lend the connection, and turn SQLite's errors into ours."""
+        with self._state:
+            self._must_stop()
+            if self._stop_reason:
+                raise self._stop_reason
+            self._busy = True
+        try:
+            with _interruptible(self._connection):
                 yield self._connection
-            except OverflowError:
-                raise LimitError("SQLite cannot hold an integer beyond 64 bits. Use a Decimal field.") from None
-            except (sqlite3.Error, ValueError) as error:
-                if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_INTERRUPT:
-                    raise QueryError("The statement was interrupted.") from None
-                raise QueryError(f"SQLite refuses the statement: {error}.") from None
+        except (sqlite3.Error, ValueError, OverflowError) as error:
+            raise self._stop_reason or _explained(error) from None
+        finally:
+            with self._state:
+                self._busy = False
+                if self._close_wanted:
+                    self.close()
 
     def execute(self, command: str) -> None:
         with self._working() as connection:
@@ -80,31 +122,34 @@ class Database:
             command = f"INSERT OR IGNORE INTO {table} VALUES ({', '.join('?' * len(stored))})"
             connection.executemany(command, zip(*stored, strict=True))
 
-    def query(self, text: str, parameters: Any = ()) -> sqlite3.Cursor:
-        """Starts a statement, which may only read the tables that were created here."""
+    def start(self, text: str, parameters: Sequence[Any] = ()) -> list[str]:
+        """Start a statement, which may only read the tables that were created here. Return its results' names."""
         with self._working() as connection:
             connection.set_authorizer(self._authorize)
             try:
-                return connection.execute(text, parameters)
+                return [name for name, *_ in self._cursor.execute(text, parameters).description]
             finally:
                 connection.set_authorizer(None)
 
-    def fetch(self, cursor: sqlite3.Cursor) -> tuple[list[Row], bool]:
-        """A page of results, and whether more may follow."""
+    def fetch(self) -> tuple[list[Row], bool]:
+        """Return a page of the started statement's results, and whether more may follow."""
         rows: list[Row] = []
-        size = 0
+        page_bytes, wanted = 0, 1
         with self._working():
-            while len(rows) < _PAGE_ROWS and size < _PAGE_BYTES:
-                rows += (some := cursor.fetchmany(_STEP))
-                if len(some) < _STEP:
+            while len(rows) < _PAGE_ROWS and page_bytes < _PAGE_BYTES:
+                fetched = self._cursor.fetchmany(wanted)
+                rows += fetched
+                if len(fetched) < wanted:
                     return rows, False
-                size += len(marshal.dumps(some, 2))  # the quickest way to weigh them
+                fetched_bytes = len(marshal.dumps(fetched, 2))  # the quickest way to weigh them
+                page_bytes += fetched_bytes
+                wanted = _SMALL_ROWS_AT_ONCE if fetched_bytes < wanted * _SMALL_ROW_BYTES else 1
         return rows, True
 
-    def all(self, text: str, parameters: Any = ()) -> list[Row]:
-        cursor = self.query(text, parameters)
+    def all(self, text: str, parameters: Sequence[Any] = ()) -> list[Row]:
+        self.start(text, parameters)
         with self._working():
-            return cursor.fetchall()
+            return self._cursor.fetchall()
 
     def _authorize(self, action: int, table: Any, column: Any, schema: Any, _view: Any) -> int:
         if action == sqlite3.SQLITE_READ:
@@ -118,6 +163,27 @@ class Database:
         return sqlite3.SQLITE_OK if allowed else sqlite3.SQLITE_DENY
 
     def close(self) -> None:
-        self._connection.interrupt()
-        with self._lock:
-            self._connection.close()
+        """Close it without waiting. A thread that is at work in it is stopped, and closes it on its way out."""
+        with self._state:
+            self._close_wanted = True
+            self._stop_reason = self._stop_reason or QueryError(_INTERRUPTED)
+            if self._busy:
+                self._connection.interrupt()  # lost if SQLite has not begun yet, and then `_must_stop` ends the work
+            elif not self._closed.is_set():
+                self._closed.set()
+                self._cursor.close()
+                self._connection.close()
+
+
+def _explained(error: Exception) -> QueryError:
+    """Return our error for one that sqlite3 raised."""
+    code = getattr(error, "sqlite_errorcode", None)
+    if isinstance(error, OverflowError):
+        return LimitError("SQLite cannot hold an integer beyond 64 bits. Use a Decimal field.")
+    if code == sqlite3.SQLITE_TOOBIG:
+        return LimitError(f"A value or a row in a statement may have at most {limits.MAX_VALUE_BYTES:,} bytes.")
+    if code == sqlite3.SQLITE_FULL:
+        return LimitError("The disk for the statement's temporary files is full. Set TMPDIR to a larger one.")
+    if code == sqlite3.SQLITE_INTERRUPT:
+        return QueryError(_INTERRUPTED)
+    return QueryError(f"SQLite refuses the statement: {error}.")

@@ -15,6 +15,7 @@ from rlj_om.statements import inference, loading, parser, queries, split, types
 from rlj_om.statements.binder import Binder
 from rlj_om.statements.constants import evaluate
 from rlj_om.statements.database import Database, Row
+from rlj_om.statements.limits import Budget, Limits
 from rlj_om.statements.pushdown import Pushdown, push_down
 from rlj_om.statements.queries import Parameters
 from rlj_om.statements.render import Renderer
@@ -30,20 +31,23 @@ class Plan(ABC):
         self.names = names
         self.models = models
         self.ordered = True
+        self.limits = Limits()
         self.in_files: Callable[[], Plan] | None = None  # the plan for when the planner would hold too many rows
 
     @abstractmethod
-    def _run(self, sink: queries.Sink, instant: queries.Instant, streaming: bool) -> Op[None]: ...
+    def _run(self, sink: queries.Sink, instant: queries.Instant, budget: Budget, streaming: bool) -> Op[None]: ...
 
     @abstractmethod
     def explain(self) -> Op[str]: ...
 
     def feed(self, sink: queries.Sink, instant: queries.Instant = None, streaming: bool = True) -> Op[None]:
+        """Run the statement within its limits, and hand its results to `sink`."""
+        budget = Budget(self.limits)
         try:
-            return (yield from self._run(sink, instant, streaming))
+            return (yield from budget.timed(self._run(sink, instant, budget, streaming)))
         except queries.TooManyRows:  # no row has left yet: a step that holds rows is done before any goes on
             assert self.in_files
-        yield from self.in_files().feed(sink, instant)
+        yield from budget.timed(self.in_files()._run(sink, instant, budget, streaming))
 
     def rows(self, instant: queries.Instant = None) -> Op[list[Row]]:
         found: list[Row] = []
@@ -60,8 +64,12 @@ class Planned(Plan):
         # So that a result is the same whichever way it came.
         self._convert = _converter([types.chained(own.store, own.restore) if own.lossy else None for own in found])
 
-    def _run(self, sink: queries.Sink, instant: queries.Instant, streaming: bool) -> Op[None]:
-        return queries.feed(self.query, lambda rows: sink(self._convert(rows)), instant, streaming)
+    def _run(self, sink: queries.Sink, instant: queries.Instant, budget: Budget, streaming: bool) -> Op[None]:
+        if streaming:
+            yield from queries.feed(self.query, lambda rows: sink(self._convert(rows)), instant)
+        else:
+            rows = yield from queries.all_rows(self.query, instant, budget.hold_results)
+            yield from sink(self._convert(rows))
 
     def explain(self) -> Op[str]:
         return queries.explain(self.query)
@@ -77,21 +85,26 @@ class Staged(Plan):
         self.parameters = parameters
         self._convert = _converter([own.restore for own in found])
 
-    def _run(self, sink: queries.Sink, instant: queries.Instant, streaming: bool) -> Op[None]:
+    def _run(self, sink: queries.Sink, instant: queries.Instant, budget: Budget, streaming: bool) -> Op[None]:
         with ExitStack() as stack:
-            loader = yield from loading.load(self.pushdown, instant, lambda: stack.enter_context(closing(Database())))
+            loader = yield from loading.load(
+                self.pushdown, instant, lambda: stack.enter_context(closing(Database(budget)))
+            )
             database = loader.database
 
-            def start() -> Any:
+            def start() -> None:
+                database.start_watchdog()
                 loader.index()
-                return database.query(self.text, self.parameters)
+                database.start(self.text, self.parameters)
 
-            yield (cursor := Compute(start))
+            yield Compute(start)
             more = True
             while more:
-                yield (page := Compute(partial(database.fetch, cursor.result)))
+                page = Compute(database.fetch)
+                yield page
                 rows, more = page.result
-                yield from sink(self._convert(rows))
+                rows = self._convert(rows)
+                yield from sink(rows if streaming else budget.hold_results(rows))
 
     def explain(self) -> Op[str]:
         with closing(Database()) as database:
@@ -117,7 +130,7 @@ class Staged(Plan):
         """Has SQLite compile the statement, so that a mistake is found before any row is read."""
         with closing(Database()) as database:
             loading.Loader(self.pushdown, database)
-            database.query(f"EXPLAIN QUERY PLAN {self.text}", self.parameters)
+            database.start(f"EXPLAIN QUERY PLAN {self.text}", self.parameters)
         return database
 
 
@@ -174,7 +187,7 @@ def _verbatim(text: str, parameters: Parameters, tables: Tables) -> Staged:
             raise QueryError(f"The statement is nested too deeply to keep {column.name} exact. Use fewer brackets.")
     with closing(Database()) as database:
         loading.Loader(pushdown, database)
-        staged.names = [name for name, *_ in database.query(f"SELECT * FROM ({text}) LIMIT 0", values).description]
+        staged.names = database.start(f"SELECT * FROM ({text}) LIMIT 0", values)
     return staged
 
 

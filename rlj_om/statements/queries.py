@@ -68,12 +68,16 @@ def explain(query: Rows[Any]) -> Op[str]:
     return answers.explain(*query._question())
 
 
-def feed(query: Rows[Any], sink: Sink, instant: Instant, streaming: bool = True) -> Op[None]:
-    """Hands the results to `sink` as plain tuples: a page at a time, or else all at once."""
+def all_rows(query: Rows[Any], instant: Instant, on_batch: Callable[[list[Any]], list[Any]]) -> Op[list[Any]]:
+    """Return the results as plain tuples. Each batch passes through `on_batch` as it is found."""
+    catalog, question = query._question()
+    return answers.rows(catalog, question._replace(snapshot=instant, shape=on_batch, most_held=MOST_HELD))
+
+
+def feed(query: Rows[Any], sink: Sink, instant: Instant) -> Op[None]:
+    """Hand the results to `sink` as plain tuples, a page at a time."""
     catalog, question = query._question()
     question = question._replace(snapshot=instant, shape=None, most_held=MOST_HELD)
-    if not streaming:
-        return (yield from sink((yield from answers.rows(catalog, question))))
     with closing(answers.stream(catalog, question)) as stream:
         for effect in stream:
             yield from sink(effect.rows) if isinstance(effect, Emit) else (effect,)

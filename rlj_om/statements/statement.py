@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from rlj_om.api.rows import row_type
 from rlj_om.errors import QueryError
 from rlj_om.statements import queries
+from rlj_om.statements.limits import DEFAULT_TEMP_BYTES, Limits
 from rlj_om.statements.queries import Block, Parameters, current
 from rlj_om.wire.drivers import aiterate, arun, iterate, run
 from rlj_om.wire.effects import TURN, Emit, Op
@@ -29,15 +30,25 @@ def _callers_variables() -> list[dict[str, Any]]:
 class Statement:
     """A SELECT, in SQLite's dialect, over the tables of `models`, or else of every model that is defined.
 
-    Making one checks it, and sends nothing. Its results are named tuples, from one instant.
+    Making one checks it, and sends nothing. Its results are named tuples, from one instant. A run raises LimitError
+    once it has taken `timeout` seconds, or `max_temp_bytes` of temporary files.
     """
 
-    def __init__(self, statement: str, parameters: Parameters = (), *, models: Models = None) -> None:
+    def __init__(
+        self,
+        statement: str,
+        parameters: Parameters = (),
+        *,
+        models: Models = None,
+        timeout: float | None = None,
+        max_temp_bytes: int = DEFAULT_TEMP_BYTES,
+    ) -> None:
         from rlj_om.statements import parser, plans, tables  # a program that runs no SQL does not wait for these
 
         if not isinstance(statement, str):
             raise QueryError(f"A statement is text, not a {type(statement).__name__}.")
         self._plan = plans.plan(statement, parameters, tables.Tables(models, _callers_variables))
+        self._plan.limits = Limits(timeout, max_temp_bytes)
         self.explains = bool(parser.opening(statement).explain)
         """Whether it starts with EXPLAIN, so that its results are the lines of `explain()`."""
         self.columns: list[str] = ["plan"] if self.explains else self._plan.names
@@ -88,13 +99,31 @@ class Statement:
         return await arun(self._plan.explain())
 
 
-def sql(statement: str, parameters: Parameters = (), *, models: Models = None) -> list[Any]:
-    """The results of a SELECT, as named tuples. `parameters` is a list for `?`, or a dict for `:name`."""
-    return Statement(statement, parameters, models=models).all()
+def sql(
+    statement: str,
+    parameters: Parameters = (),
+    *,
+    models: Models = None,
+    timeout: float | None = None,
+    max_temp_bytes: int = DEFAULT_TEMP_BYTES,
+) -> list[Any]:
+    """Return the results of a SELECT, as named tuples. `parameters` is a list for `?`, or a dict for `:name`.
+
+    It raises LimitError once it has taken `timeout` seconds, or `max_temp_bytes` of temporary files.
+    """
+    return Statement(statement, parameters, models=models, timeout=timeout, max_temp_bytes=max_temp_bytes).all()
 
 
-async def asql(statement: str, parameters: Parameters = (), *, models: Models = None) -> list[Any]:
-    return await Statement(statement, parameters, models=models).aall()
+async def asql(
+    statement: str,
+    parameters: Parameters = (),
+    *,
+    models: Models = None,
+    timeout: float | None = None,
+    max_temp_bytes: int = DEFAULT_TEMP_BYTES,
+) -> list[Any]:
+    """Do what `sql` does, and wait for SQLite in a thread."""
+    return await Statement(statement, parameters, models=models, timeout=timeout, max_temp_bytes=max_temp_bytes).aall()
 
 
 def sql_tables(models: Models = None) -> dict[str, dict[str, str]]:

@@ -184,7 +184,8 @@ def test_a_stream_gives_rows_before_the_statement_ends():
 
 def test_a_page_of_large_results_is_short():
     with closing(database.Database()) as sqlite:
-        rows, more = sqlite.fetch(sqlite.query(ENDLESS.replace("count(*)", "zeroblob(100000)")))
+        sqlite.start(ENDLESS.replace("count(*)", "zeroblob(100000)"))
+        rows, more = sqlite.fetch()
     assert more
     assert 0 < len(rows) < 100
 
