@@ -26,6 +26,7 @@ from rlj_om.api.maintenance import (
     amigrate,
     arewrite,
     astatus,
+    astored_models,
     asweep,
     check,
     convert,
@@ -33,6 +34,7 @@ from rlj_om.api.maintenance import (
     migrate,
     rewrite,
     status,
+    stored_models,
     sweep,
 )
 from rlj_om.api.model import EmbeddedJsonModel, JsonModel, RedisModel
@@ -129,6 +131,7 @@ __all__ = [
     "asc",
     "asql",
     "astatus",
+    "astored_models",
     "asweep",
     "atomic",
     "check",
@@ -151,6 +154,7 @@ __all__ = [
     "sql",
     "sql_tables",
     "status",
+    "stored_models",
     "sweep",
     "trace",
     "transaction",

@@ -75,7 +75,8 @@ def _saves(table: Table, models: Sequence[Any], given: Sequence[Values] = ()) ->
     if triggers.change_rows:
         moment = now()
         inserted = [[] if origin_of(model) else triggers.unstamped(model) for model in models]
-        stamps = [dict.fromkeys((*triggers.at_write, *names), moment) for names in inserted]
+        written = [triggers.to_stamp(model, is_new=not origin_of(model)) for model in models]
+        stamps = [dict.fromkeys((*a, *b), moment) for a, b in zip(written, inserted, strict=True)]
         values = [row | more for row, more in zip(values, stamps, strict=True)]
         if triggers.before_save:  # it may change a list that the model holds
             values = list(map(_copied, values))

@@ -45,16 +45,38 @@ def covers_every_tenant() -> bool:
 
 def tables_of(models: Models) -> list[Table]:
     """Returns the tables of these models or, given none, of every model that is defined, bases too."""
-    if models:
-        return list(dict.fromkeys(map(table_of, models)))
-    tables = every_table()
+    return list(dict.fromkeys(map(table_of, models))) or _candidates(every_table())
+
+
+def _candidates(tables: Sequence[Table]) -> list[Table]:
+    """Leaves out the classes that a job should not take unless it is asked to."""
     # A second class for a table, such as a view of some of its fields, must not undo the indexes of the main one.
     indexed = {_location(table) for table in tables if table.model.model_config.get("index")}
-    return [table for table in tables if table.model.model_config.get("index") or _location(table) not in indexed]
+    tables = [table for table in tables if table.model.model_config.get("index") or _location(table) not in indexed]
+    # Where every subclass names a database of its own, the base's may be a server that does not exist.
+    databases = [_database(table) for table in tables if not is_base(table.model)]
+    uses_default = any(database is None for database in databases)
+    return [table for table in tables if uses_default or _database(table) is not None]
 
 
-def _location(table: Table) -> tuple[str, int]:
-    return table.prefixes[-1], id(vars(table.meta).get("database"))
+def _database(table: Table) -> object:
+    return vars(table.meta).get("database")
+
+
+def _location(table: Table) -> tuple[str, object]:
+    database = _database(table)
+    return table.prefixes[-1], database if isinstance(database, str) else id(database)
+
+
+def stored_tables(models: Models) -> Op[list[Table]]:
+    """Returns the tables that a job given no models would cover, if only these models were defined."""
+    tables = _candidates(tables_of(models))
+    unused = []
+    for table in tables:
+        if is_base(table.model) and not (yield from _is_stored(table)):
+            unused.append(table)
+    by_tenant = (yield from tenants_tables(unused)) if covers_every_tenant() else {}
+    return [table for table in tables if table not in unused or any(table in own for own in by_tenant.values())]
 
 
 def covered(models: Models) -> Op[Coverage]:

@@ -7,7 +7,7 @@ import inspect
 from typing import Any, get_args
 
 from rlj_om.api.connection import catalog_of
-from rlj_om.api.coverage import each_table, for_tenant, tables_of, tenants_tables
+from rlj_om.api.coverage import each_table, for_tenant, stored_tables, tables_of, tenants_tables
 from rlj_om.api.sources import table_of
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import QueryError
@@ -102,6 +102,18 @@ def all_tenants(*models: type[Any]) -> list[str]:
 
 async def aall_tenants(*models: type[Any]) -> list[str]:
     return await arun(_all_tenants(models))
+
+
+def stored_models(*models: type[Any]) -> list[Any]:
+    """Lists those of these models, or of all, that `migrate` and `dump` take when they are given none.
+
+    Unlike `all_models`, it asks the server, and so has a base class that has been used as a table itself.
+    """
+    return [table.model for table in run(stored_tables(models))]
+
+
+async def astored_models(*models: type[Any]) -> list[Any]:
+    return [table.model for table in await arun(stored_tables(models))]
 
 
 def migrate(

@@ -58,9 +58,17 @@ class FileField:
         parse = self._parser(conventions)
         if parse is None:
             return lambda cell: empty if cell in nulls else unguarded(cell) if cell[0] == "'" else cell
-        return lambda cell: (
-            empty if (text := cell.strip()) in nulls else parse(unguarded(text) if text[0] == "'" else text)
-        )
+        is_number = self.kind in kinds.NUMBERS
+
+        def convert(cell: str) -> Any:
+            text = cell.strip()
+            if text in nulls:
+                return empty
+            if text == "-" and is_number and numbers.is_accounting_zero(cell):
+                return parse("0")
+            return parse(unguarded(text) if text[0] == "'" else text)
+
+        return convert
 
     def from_json(self, conventions: Conventions) -> Callable[[Any], Any]:
         """The same, of a value in a JSON object."""

@@ -31,6 +31,7 @@ class LoadOptions:
     time_unit: TimeUnit | None = None
     bytes: BytesForm | None = None
     nulls: Collection[str] = ()
+    zeros: Collection[str] = ()
     columns: str | None = None
     skip_unknown: bool = False
 

@@ -69,7 +69,8 @@ def load(
             raise FileError(f"{name}{error.place}: {error} Nothing was written.") from None
         except sqlite3.OperationalError as error:
             raise FileError(f"No room to check {name} ({error}). Set TMPDIR to a larger disk.") from None
-        _write(table, constraints, numbering, scratch, count, progress)
+        with table.triggers.keeping_given_times():
+            _write(table, constraints, numbering, scratch, count, progress)
     return count
 
 
@@ -81,7 +82,7 @@ def _check(
     scratch: sqlite3.Connection,
     report: Report,
 ) -> int:
-    scratch.execute("create table batches (lines, deadlines, page)")
+    scratch.execute("create table batches (lines, deadlines, unstamped, page)")
     validator = core_schemas.parser(table.model, {})  # with no key named, a missing `pk` is made
     source, count, size = iter(rows), 0, 20
     while batch := list(islice(source, size)):
@@ -100,18 +101,28 @@ def _check(
             cause = "It is empty, and needs a value" if first["type"] == "missing" else first["msg"]
             raise BadFile(f"{cause}.", lines[int(row)], ".".join(map(str, path))) from None
         numbering.stand_in(models)
+        unstamped = _unstamped(table, lines, models)
         docs = _documents(table, lines, models)
         page = page_of(docs)
         if table.triggers.before_save:  # what is set aside is the row before it, since writing runs it again
             models = list(map(partial(_as_saved, table), lines, models))
             docs = _documents(table, lines, models)
         constraints.add(lines, models, docs)
-        scratch.execute("insert into batches values (?, ?, ?)", (*map(msgspec.msgpack.encode, (lines, expiring)), page))
+        packed = map(msgspec.msgpack.encode, (lines, expiring, unstamped))
+        scratch.execute("insert into batches values (?, ?, ?, ?)", (*packed, page))
         count += len(batch)
         size = fitting(len(batch), len(page), _BATCH, _BATCH_BYTES)
         report(f"Checking {table.name}", count)
     constraints.finish()
     return count
+
+
+def _unstamped(table: Table, lines: list[int], models: list[Any]) -> dict[str, list[int]]:
+    """Returns, for each automatic time, the lines that give it no value. What is set aside has one for every field."""
+    return {
+        name: [line for line, model in zip(lines, models, strict=True) if name not in model.model_fields_set]
+        for name in (*table.triggers.at_insert, *table.triggers.at_write)
+    }
 
 
 def _as_saved(table: Table, line: int, model: Any) -> Any:
@@ -141,12 +152,15 @@ def _write(
     report: Report,
 ) -> None:
     def batches(only_ahead: bool) -> Iterator[tuple[dict[int, Any], _Expiring, list[tuple[int, str]]]]:
-        for *packed, page in scratch.execute("select lines, deadlines, page from batches order by rowid"):
-            lines, expiring = map(msgspec.msgpack.decode, packed)
+        for *packed, page in scratch.execute("select lines, deadlines, unstamped, page from batches order by rowid"):
+            lines, expiring, unstamped = map(msgspec.msgpack.decode, packed)
             ahead = constraints.ahead(lines[0], lines[-1])
             if ahead or not only_ahead:
-                rows = numbering.numbered(table.codec.parse(page, "exact"))
-                yield dict(zip(lines, rows, strict=True)), expiring, ahead
+                rows = dict(zip(lines, numbering.numbered(table.codec.parse(page, "exact")), strict=True))
+                for name, without_value in unstamped.items():
+                    for line in without_value:
+                        rows[line].model_fields_set.discard(name)
+                yield rows, expiring, ahead
 
     count, unlinked = 0, ""
     try:

@@ -102,6 +102,7 @@ def sql(project: Project, statement: str | None, form: str | None) -> None:
 @click.option("--time-unit", type=click.Choice(["s", "ms", "us", "ns"]), help="Of numbers given for times.")
 @click.option("--bytes", type=click.Choice(["hex", "base64"]), help="How bytes are written, which settles c0ffee.")
 @click.option("--null", "nulls", metavar="TEXT", multiple=True, help="A cell that counts as empty. May be repeated.")
+@click.option("--zero", "zeros", metavar="TEXT", multiple=True, help="A cell that is 0 for a number. May be repeated.")
 @click.option("--columns", metavar="A,B,...", help="The columns of a CSV file that has no header.")
 @click.option("--skip-unknown", is_flag=True, help="Leave out columns that the model lacks.")
 @click.pass_obj

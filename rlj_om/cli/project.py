@@ -42,14 +42,6 @@ class Project:
         classes, plain = self.classes, set(rlj_om.all_models())
         return [cls for cls in classes if cls in plain]
 
-    @cached_property
-    def stored_models(self) -> list[Any]:
-        """Lists the models that upkeep covers. A base class is among them if it has been used as a table itself."""
-        found = [cls for cls in self.classes if cls in self.models or _has_table(cls)]
-        # A second class for a table, such as a view of some of its fields, must not undo the main one's indexes.
-        indexed = {cls.make_key("") for cls in found if cls.model_config.get("index")}
-        return [cls for cls in found if cls.model_config.get("index") or cls.make_key("") not in indexed]
-
     def connect(self) -> None:
         context = click.get_current_context()
         if self.url:
@@ -66,7 +58,10 @@ class Project:
         """Finds a model by name. A base class counts if it has a table, or with `any_base`."""
         found = [model for model in self.classes if model.__name__.casefold() == name.casefold()]
         found = [model for model in found if model.__name__ == name] or found
-        found = [model for model in found if model in self.models] or [m for m in found if any_base or _has_table(m)]
+        if plain := [model for model in found if model in self.models]:
+            found = plain
+        elif found and not any_base:
+            found = [model for model in rlj_om.stored_models(*self.classes) if model in found]
         if len(found) != 1:
             names = ", ".join(sorted(model.__name__ for model in self.models))
             problem = "several models" if found else "no model"
@@ -74,14 +69,7 @@ class Project:
         return found[0]
 
     def chosen(self, names: tuple[str, ...]) -> list[Any]:
-        return list(map(self.model, names)) or self.stored_models
-
-
-def _has_table(base: Any) -> bool:
-    try:
-        return any(table.exists for table in rlj_om.status(base))
-    except rlj_om.SchemaError:  # a base may name fields that only its subclasses have
-        return False
+        return list(map(self.model, names)) or rlj_om.stored_models(*self.classes)
 
 
 def _imported(given: str) -> ModuleType:

@@ -1,7 +1,9 @@
 """What a model has done to its rows whenever they are written: numbering, timestamps, expiry and `before_save`."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any
 
@@ -11,6 +13,8 @@ from rlj_om.errors import SchemaError
 from rlj_om.schema import kinds
 from rlj_om.schema.options import options_of
 from rlj_om.schema.types import describe
+
+_loading: ContextVar["Triggers | None"] = ContextVar("rlj_om.loading", default=None)  # see `keeping_given_times`
 
 
 def now() -> datetime:
@@ -33,7 +37,24 @@ class Triggers:
 
     def unstamped(self, row: BaseModel) -> list[str]:
         """The fields to stamp at insert. A time that the caller gave, as in rows from a file, is kept."""
-        return [name for name in self.at_insert if name not in row.model_fields_set or getattr(row, name) is None]
+        return _not_given(row, self.at_insert)
+
+    def to_stamp(self, row: BaseModel, is_new: bool) -> list[str]:
+        """Returns the `auto_now` fields that saving the row sets to the present time."""
+        return _not_given(row, self.at_write) if is_new and _loading.get() is self else self.at_write
+
+    @contextmanager
+    def keeping_given_times(self) -> Iterator[None]:
+        """In this block, the table's new models keep the `auto_now` values that they were given, as by a file."""
+        token = _loading.set(self)
+        try:
+            yield
+        finally:
+            _loading.reset(token)
+
+
+def _not_given(row: BaseModel, names: list[str]) -> list[str]:
+    return [name for name in names if name not in row.model_fields_set or getattr(row, name) is None]
 
 
 def _fields_with(model: type[BaseModel], option: str, kind: kinds.Kind, wanted: str) -> list[str]:

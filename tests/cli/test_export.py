@@ -139,3 +139,24 @@ def test_csv_is_plain_where_it_can_be(plain_db, terminal):
     rlj = terminal(Row)
     assert rlj("export", "row", "--bom") == "\ufeffid,name,total\n-1,,-1.50\n"
     assert "no folder" in rlj("export", "row", "absent/rows.csv", code=1)
+
+
+@pytest.mark.parametrize("form", ["csv", "jsonl"])
+def test_automatic_times_are_kept_where_the_file_has_them(each_backend, terminal, form):
+    class Post(each_backend.base()):
+        id: int = Field(primary_key=True, auto=True)
+        replyto: int | None = Field(default=None, foreign_key="Post.id")
+        made: datetime = Field(auto_now_add=True)
+        edited: datetime = Field(auto_now=True)
+
+    rlj, old = terminal(Post), datetime(2020, 1, 2, 3, 4, 5, 678901, UTC)
+    rlj.load(Post, f"id,replyto,made,edited\n1,2,{old},{old}\n2,,{old},{old}\n")
+    Post().save(ttl=600)
+    before = stored(Post)
+    assert before[:2] == [(1, 2, old, old), (2, None, old, old)]
+    rlj.load(Post, rlj("export", "post", "--format", form))
+    assert stored(Post) == before
+
+    rlj.load(Post, "id,replyto\n1,\n")  # with no times, it is as any other write
+    assert Post.get(1).made == old < Post.get(1).edited
+    assert Post(id=2, edited=old).save().edited > old
