@@ -36,13 +36,15 @@ class RowCounts(dict[str, int]):
     """The number of rows that were dumped or restored, by the model's name, of all tenants together.
 
     `by_tenant` has the same for each tenant, with "" for no tenant. After a dump, `left_out` has the key prefixes of
-    the server's other tables; it is None if the server would not list them.
+    the server's other tables; it is None if the server would not list them. After a restore, `needs_migration` says
+    whether a model differs from its table.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.by_tenant: dict[str, dict[str, int]] = {}
         self.left_out: list[str] | None = []
+        self.needs_migration = False
 
     def _add(self, tenant: str, names: Iterable[str], counts: Iterable[int]) -> None:
         own = self.by_tenant.setdefault(tenant, {})
@@ -127,6 +129,8 @@ def _run_restores(jobs: dict[str, Restore]) -> Op[RowCounts]:
     counts = RowCounts()
     for tenant, job in jobs.items():
         counts._add(tenant, (item.table.name for item in job.dumped), (yield from for_tenant(tenant, job.run)))
+        counts.needs_migration = counts.needs_migration or (yield from for_tenant(tenant, job.needs_migration))
+    # Nothing may be sent after this, or a restore that was stopped there could not be run again.
     for server in {job.catalog.server for job in jobs.values()}:
         prefixes = [prefix for job in jobs.values() if job.catalog.server is server for prefix in job.prefixes]
         yield from restore_marks.clear(server, prefixes)

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import click
 
-import rlj_om
 from rlj_om.cli.progress import counted, progress
 from rlj_om.cli.project import Project
 
@@ -75,6 +74,5 @@ def restore(project: Project, file: BinaryIO, models: tuple[str, ...]) -> None:
     with progress() as report:
         counts = bulk.restore(file, *chosen, partial=bool(models), progress=report)
     click.echo(f"Restored {_summary(counts)}.")
-    tables = rlj_om.status(*(model for model in chosen if model.__name__ in counts)) if counts else []
-    if any(table.steps and table.model in counts.by_tenant.get(table.tenant, ()) for table in tables):
+    if counts.needs_migration:
         click.echo("The models differ from the dump's. Run `rlj migrate`.")

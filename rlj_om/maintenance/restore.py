@@ -21,6 +21,7 @@ from rlj_om.maintenance import drop, restore_marks
 from rlj_om.maintenance.differences import without
 from rlj_om.maintenance.dump import Totals, last_key
 from rlj_om.maintenance.jobs import BATCH, Counter, Problem, Progress, decode_together
+from rlj_om.maintenance.migrate import pending
 from rlj_om.maintenance.presorting import Presorter
 from rlj_om.maintenance.resaving import give_defaults, lacks, unnoted
 from rlj_om.maintenance.violations import broken_constraints
@@ -107,6 +108,16 @@ class Restore:
                 fields = with_sparse(latest.record.fields, loaders[item.number].lacked)
                 yield from catalog.change(latest, True, closed="", unproven=(), rules=rules, fields=fields)
         return [counts[item.number] for item in self.dumped]
+
+    def needs_migration(self) -> Op[bool]:
+        """Says whether a model differs from the table that was restored for it."""
+        for item in self.dumped:
+            try:
+                if (yield from pending(self.catalog, item.table, drop=False)):
+                    return True
+            except SchemaError:  # `migrate` will say what to do instead
+                return True
+        return False
 
     def _record_for(self, item: Dumped) -> Op[TableRecord]:
         catalog, table = self.catalog, item.table

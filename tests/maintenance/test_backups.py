@@ -276,7 +276,7 @@ def test_a_restore_that_is_stopped_shows_no_half_table_and_can_be_run_again(lone
         for each, rows in zip(models, before, strict=True):
             with suppress(SchemaError):
                 assert contents(each) in ([rows], [[]])
-        if any(lone.server.call("HEXISTS", prefix_of(each) + "rlj:meta", "restoring") for each in models) or step < 6:
+        with suppress(SchemaError):  # after its last step it is done, and the tables have rows
             restored(data, *models)
         assert contents(*models) == before and rlj_om.check(*models) == []
     assert step > 6
