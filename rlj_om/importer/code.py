@@ -6,11 +6,20 @@ from typing import Any
 
 from rlj_om.importer.design import FieldDesign, ModelDesign
 from rlj_om.importer.relations import Relation
-from rlj_om.importer.types import literal
+from rlj_om.importer.types import WITH_BLOBS, literal
 
 _WIDTH = 120
 _STRING = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""")
 _STANDARD = {"dt.": "import datetime as dt", "Decimal": "from decimal import Decimal"}
+
+_ANY_VALUE = """\
+# For a column that mixes blobs with other values. JSON has no bytes, so a blob is stored as {"hex": "00ff"}.
+AnyValue = Annotated[
+    int | float | str | bytes,
+    BeforeValidator(lambda value: bytes.fromhex(value["hex"]) if isinstance(value, dict) else value),
+    PlainSerializer(lambda value: {"hex": value.hex()} if isinstance(value, bytes) else value),
+]
+"""
 
 
 def module(
@@ -22,15 +31,18 @@ def module(
     """The fields in `unlinked` are written without their foreign keys."""
     base = f"class Base(JsonModel):\n    class Meta:\n        global_key_prefix = {literal(prefix)}\n"
     body = "\n\n".join([base, *(_model(model, relations.get(model, []), unlinked) for model in models)])
+    if any(item.type is WITH_BLOBS for model in models for item in model.fields):
+        body = f"{_ANY_VALUE}\n\n{body}"
     used = set(re.findall(r"\b(?:dt\.|\w+)", _STRING.sub("", body)))
     imports = [line for name, line in _STANDARD.items() if name in used]
-    for package, names in (("typing", ("Any", "Literal")), ("uuid", ("UUID",))):
+    for package, names in (("typing", ("Annotated", "Any", "Literal")), ("uuid", ("UUID",))):
         if wanted := [name for name in names if name in used]:
             imports.append(f"from {package} import {', '.join(wanted)}")
     ours = ", ".join(name for name in ("Field", "JsonModel", "Rel", "relation") if name in used)
     head = [
         '"""Models written by `rlj import`. They are yours to edit."""',
         "\n".join(imports),
+        "from pydantic import BeforeValidator, PlainSerializer" if "AnyValue" in used else "",
         f"from rlj_om import {ours}",
     ]
     return "\n\n".join(filter(None, head)) + f"\n\n\n{body}"

@@ -4,17 +4,19 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any
 
 from rlj_om.importer import types
 from rlj_om.importer.names import Names
-from rlj_om.importer.source import SqlColumn, SqlForeignKey, SqlIndex, SqlTable
+from rlj_om.importer.source import SqlColumn, SqlForeignKey, SqlIndex, SqlTable, note_about
 from rlj_om.importer.survey import Contents, Values
 from rlj_om.importer.types import ValueType
 
 _ON_DELETE = {"CASCADE": "cascade", "SET NULL": "set_null", "RESTRICT": None, "NO ACTION": None}
+_LARGEST_KEY = 2**63 - 1
 _CONSTANT = re.compile(r"\(*(?:'(?P<text>(?:[^']|'')*)'|(?P<word>[-+.\w]+))\)*(?:::[\w ]+)?")
-_NOW = re.compile(r"\(?(current_timestamp|now\(\)|datetime\('now'\))\)?", re.IGNORECASE)
+_NOW = re.compile(r"\(?(current_timestamp(\(\d?\))?|now\(\)|datetime\('now'\))\)?", re.IGNORECASE)
 
 
 @dataclass(eq=False)
@@ -40,6 +42,7 @@ class ModelDesign:
     key: list[FieldDesign] = field(default_factory=list)
     unique_together: list[tuple[str, ...]] = field(default_factory=list)
     indexes: list[tuple[str, ...]] = field(default_factory=list)
+    last_number: int = 0  # new automatic keys are above it
 
     def of(self, columns: list[str]) -> list[FieldDesign]:
         return [next(item for item in self.fields if item.column == column) for column in columns]
@@ -57,13 +60,13 @@ class Designer:
         for model in self.models.values():
             for reference in model.table.foreign_keys:
                 self._add_foreign_key(model, reference)
+            self._add_sequence(model)
             self._add_collations(model)
             for index in sorted(model.table.indexes, key=lambda index: not index.unique):
                 self._add_index(model, index)
 
     def _note(self, model: ModelDesign, columns: list[str], what: str) -> None:
-        place = f".{columns[0]}" if len(columns) == 1 else f" ({', '.join(columns)})"
-        self.left_out.append(f"{model.table.name}{place}: {what}.")
+        self.left_out.append(note_about(model.table.name, columns, what))
 
     def _set_of(self, model: ModelDesign, fields: list[FieldDesign]) -> str:
         converters: dict[str, Callable[[Any], Any]] = {
@@ -77,14 +80,16 @@ class Designer:
             fitting = model.contents.types[column.name]
             # With no declaration and no value to go by, text is the likeliest.
             chosen = types.STR if not column.types and fitting == types.FALLBACKS else fitting[0]
-            if chosen not in column.types and (column.types or chosen in (types.AS_TEXT, types.AS_BYTES)):
-                self._note(model, [column.name], f"its type, which cannot hold every value. It is {chosen.annotation}")
+            if chosen not in column.types and (column.types or chosen is types.WITH_BLOBS):
+                self._note(model, [column.name], f"its type, which does not suit its values. It is {chosen.annotation}")
             if column.generated:
                 self._note(model, [column.name], "the expression that generates it. Its values are copied")
             nullable = column.nullable or column.name in model.contents.with_nulls
             item = FieldDesign(names[column.name], column.name, chosen, nullable)
             if column.max_length and chosen is types.STR:
                 item.options["max_length"] = column.max_length
+            if column.unsigned:
+                item.options["ge"] = 0
             if (
                 column.default
                 and column.default.upper().partition("::")[0] != "NULL"
@@ -116,8 +121,22 @@ class Designer:
         for item in model.key:
             item.nullable = False
         auto = {column.name for column in model.table.columns if column.auto}
-        if len(model.key) == 1 and model.key[0].column in auto and model.key[0].type is types.INT:
+        if len(model.key) == 1 and model.key[0].column in auto and model.key[0].type.annotation == "int":
             model.key[0].options = {"auto": True}
+
+    def _add_sequence(self, model: ModelDesign) -> None:
+        for column in model.table.columns:
+            if column.last_number is None:
+                continue
+            [item] = model.of([column.name])
+            if "auto" not in item.options:
+                self._note(model, [column.name], "its sequence, since only a model's own key is numbered")
+            elif column.last_number >= _LARGEST_KEY:
+                self._note(
+                    model, [column.name], f"the position of its sequence, {column.last_number:,}, which is too high"
+                )
+            else:
+                model.last_number = column.last_number
 
     def _add_foreign_key(self, model: ModelDesign, reference: SqlForeignKey) -> None:
         if cause := self._obstacle(model, reference):
@@ -130,6 +149,8 @@ class Designer:
         if reference.on_delete not in _ON_DELETE or (item.on_delete == "set_null" and not item.nullable):
             item.on_delete = None
             self._note(model, reference.columns, f"ON DELETE {reference.on_delete}. Such a delete is refused")
+        if reference.on_update not in ("RESTRICT", "NO ACTION"):
+            self._note(model, reference.columns, f"ON UPDATE {reference.on_update}. A row's key does not change")
 
     def _obstacle(self, model: ModelDesign, reference: SqlForeignKey) -> str | None:
         parent = self.models.get(reference.parent)
@@ -147,6 +168,9 @@ class Designer:
             and wanted in model.contents.types[reference.columns[0]]
             and "default" not in item.options
         ):
+            [declared] = (column.types for column in model.table.columns if column.name == item.column)
+            if item.type in declared and item.type.annotation != wanted.annotation:
+                self._note(model, reference.columns, f"its type. It is {wanted.annotation}, as its parent's key is")
             item.type = wanted
         if item.type.annotation != wanted.annotation:
             return f"it is {item.type.annotation} and that key is {wanted.annotation}"
@@ -156,8 +180,11 @@ class Designer:
     def _add_collations(self, model: ModelDesign) -> None:
         for item in model.of([column.name for column in model.table.columns if column.ignores_case]):
             item.ignores_case = item.type is types.STR and not (item.parent or item in model.key)
-            if "str" in item.type.annotation and not item.ignores_case:
-                self._note(model, [str(item.column)], "NOCASE, since it is a key or holds more than text")
+            holds_text = "str" in item.type.annotation or item.type is types.WITH_BLOBS
+            if holds_text and not item.ignores_case:
+                self._note(
+                    model, [str(item.column)], "its disregard of case, since it is a key or holds more than text"
+                )
 
     def _add_index(self, model: ModelDesign, index: SqlIndex) -> None:
         fields, unique = model.of(list(dict.fromkeys(index.columns))), index.unique
@@ -180,16 +207,21 @@ class Designer:
             listed += [entry] * (entry not in listed)
 
 
+def _truth(word: str) -> bool:
+    return bool(["false", "true"].index(word.lower()))
+
+
 def _set_default(item: FieldDesign, column: SqlColumn) -> bool:
     """Gives the field the column's default, if that is a plain constant or the present time."""
     sql = str(column.default)
-    item.defaults_to_now = item.type is types.DATETIME and bool(_NOW.fullmatch(sql))
+    item.defaults_to_now = item.type in (types.DATETIME, types.DATE_OR_DATETIME) and bool(_NOW.fullmatch(sql))
     constant = _CONSTANT.fullmatch(sql)
     if constant and not item.type.annotation.startswith(("dt.", "UUID", "Any", "list", "bytes")):
         text = constant["word"] or constant["text"].replace("''", "'")
-        readings: list[Callable[[str], Any]] = [int, float, lambda word: bool(["false", "true"].index(word.lower()))]
+        fraction = Decimal if item.type.annotation.startswith("Decimal") else float
+        readings: list[Callable[[str], Any]] = [int, fraction, _truth]
         for read in [str, *readings] if constant["word"] is None else readings:
-            with suppress(ValueError):
+            with suppress(ValueError, ArithmeticError):
                 item.options["default"] = item.type.convert(read(text))
                 return True
     return item.defaults_to_now

@@ -1,14 +1,14 @@
-"""Reading any database that SQLAlchemy can."""
+"""Reading any other database that SQLAlchemy can, by its reflection and with its driver's values."""
 
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
 from typing import Any
 
 import sqlalchemy as sa
 
 from rlj_om.importer import types
-from rlj_om.importer.source import Source, SourceError, SqlColumn, SqlForeignKey, SqlIndex, SqlTable
+from rlj_om.importer.server_database import ServerDatabase, named_column
+from rlj_om.importer.source import SqlColumn, SqlIndex, SqlTable
 
 _DECLARED: list[tuple[Any, types.ValueType]] = [
     (sa.Boolean, types.BOOL),
@@ -18,83 +18,31 @@ _DECLARED: list[tuple[Any, types.ValueType]] = [
     (sa.DateTime, types.DATETIME),
     (sa.Date, types.DATE),
     (sa.Time, types.TIME),
+    (sa.Interval, types.DURATION),
     (sa.Uuid, types.UNIQUE_ID),
     (sa.JSON, types.JSON),
     (sa.String, types.STR),
     (sa.LargeBinary, types.BYTES),
 ]
-_PAGE, _PAGE_OF_BLOBS = 500, 16  # rows
-# These give one instant without locking their writers out.
-_SNAPSHOTS = {"postgresql": "REPEATABLE READ", "mysql": "REPEATABLE READ", "mariadb": "REPEATABLE READ"}
-_OWN_SCHEMAS = {"information_schema"}
-_TRIGGERS = "select distinct trigger_name from information_schema.triggers where trigger_schema = :schema"
-
-
-@contextmanager
-def opened(url: str) -> Iterator[Source]:
-    try:
-        engine = sa.create_engine(url, poolclass=sa.NullPool)
-    except ImportError as error:
-        raise SourceError(f"The database's driver is not installed ({error}). Install it, or name another.") from None
-    except (sa.exc.ArgumentError, ValueError):  # its message could hold the password
-        raise SourceError("SQLAlchemy does not know this URL. One is postgresql+psycopg://user@host/shop.") from None
-    try:
-        level = _SNAPSHOTS.get(engine.dialect.name, "SERIALIZABLE")
-        with engine.connect().execution_options(isolation_level=level) as connection:
-            yield _Database(connection)
-    except sa.exc.DBAPIError as error:
-        raise SourceError(f"{engine.url.set(query={})} cannot be read: {error.orig}") from None
 
 
 def _types(declared: Any) -> list[types.ValueType]:
     if isinstance(declared, sa.Enum):
         return [types.one_of(declared.enums)]
-    if isinstance(declared, sa.ARRAY):
-        return [*map(types.list_of, _types(declared.item_type)), types.JSON]
-    if hasattr(declared, "data_type"):  # a domain
-        return _types(declared.data_type)
-    if "INTERVAL" in type(declared).__name__.upper():
-        return [types.DURATION]
     return [found for cls, found in _DECLARED if isinstance(declared, cls)][:1]
 
 
-class _Database:
+class ReflectedDatabase(ServerDatabase):
     def __init__(self, connection: sa.Connection) -> None:
-        self.connection, self.name = connection, connection.engine.url.database or connection.dialect.name
-        self.left_out: list[str] = []
-        self.metadata, inspector = sa.MetaData(), sa.inspect(connection)
+        super().__init__(connection)
+        metadata, inspector = sa.MetaData(), sa.inspect(connection)
         with warnings.catch_warnings(action="ignore", category=sa.exc.SAWarning):  # of types that the values settle
-            self.metadata.reflect(connection, resolve_fks=False)
-            copies = self._partitions()
-            self.tables = [
-                self._table(table, inspector)
-                for name, table in sorted(self.metadata.tables.items())
-                if name not in copies
-            ]
-        views, schema = inspector.get_view_names(), inspector.default_schema_name
-        with suppress(NotImplementedError):
-            views += inspector.get_materialized_view_names()
-        self.left_out += [f"The view {name}." for name in views]
-        if connection.dialect.name in _SNAPSHOTS:
-            triggers = connection.scalars(sa.text(_TRIGGERS), {"schema": schema})
-            self.left_out += [f"The trigger {name}." for name in triggers]
-        if connection.dialect.name == "postgresql":
-            others = sorted(set(inspector.get_schema_names()) - _OWN_SCHEMAS - {schema})
-            self.left_out += [
-                f"The schema {name}, with its tables." for name in others if inspector.get_table_names(name)
-            ]
-
-    def rows(self, table: str, columns: list[str]) -> Iterator[Sequence[Any]]:
-        query = sa.select(*(self.metadata.tables[table].c[name] for name in columns))
-        blobs = any(isinstance(column.type, sa.LargeBinary) for column in query.selected_columns)
-        yield from self.connection.execute(query, execution_options={"yield_per": _PAGE_OF_BLOBS if blobs else _PAGE})
-
-    def _partitions(self) -> set[str]:
-        """PostgreSQL lists them as tables, but their rows are read through the table that they belong to."""
-        if self.connection.dialect.name != "postgresql":
-            return set()
-        listed = "select relname from pg_class where relispartition and pg_table_is_visible(oid)"
-        return set(self.connection.scalars(sa.text(listed)))
+            metadata.reflect(connection, resolve_fks=False)
+            self.tables = [self._table(table, inspector) for _, table in sorted(metadata.tables.items())]
+        self.left_out += [f"The view {name}." for name in inspector.get_view_names()]
+        self.left_out.append(
+            f"Any sequences' positions, triggers and collations, which are not read from {connection.dialect.name}."
+        )
 
     def _table(self, table: sa.Table, inspector: sa.Inspector) -> SqlTable:
         name = str(table.name)
@@ -109,12 +57,10 @@ class _Database:
                     column["name"], _types(declared), column["nullable"], default, auto, length, generated=generated
                 )
             )
-        for found in inspector.get_foreign_keys(name):
-            parent = ".".join(filter(None, (found["referred_schema"], found["referred_table"])))
-            action = found.get("options", {}).get("ondelete", "RESTRICT").upper()
-            result.foreign_keys.append(
-                SqlForeignKey(found["constrained_columns"], parent, found["referred_columns"], action)
-            )
+            value = named_column(column["name"])
+            would_be_rounded = isinstance(declared, sa.Float | sa.Numeric)
+            self.selected[name, column["name"]] = value if would_be_rounded else sa.type_coerce(value, declared)
+        result.foreign_keys = self.reflected_foreign_keys(name)
         for constraint in sorted(table.constraints, key=lambda constraint: str(constraint.name)):
             if isinstance(constraint, sa.UniqueConstraint):
                 result.indexes.append(SqlIndex([column.name for column in constraint.columns], unique=True))

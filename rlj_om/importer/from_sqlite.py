@@ -100,9 +100,23 @@ def _unsaid(sql: str) -> Iterator[str]:
         yield "its CHECK constraints"
     if {unquoted(name.text).upper() for word, name in pairwise(tokens) if word.key == "COLLATE"} - {"NOCASE", "BINARY"}:
         yield "its collations, other than NOCASE"
+    resolutions = {name.key for word, name in pairwise(tokens) if word.key == "CONFLICT"}
+    if resolutions & {"REPLACE", "IGNORE"}:
+        yield "its ON CONFLICT clauses. A write that breaks a rule is refused"
+
+
+def _allow_plain_days(table: SqlTable, in_keys: set[str]) -> None:
+    """Lets a day in a column of datetimes stay a day. As its midnight, it would not equal what date() gives."""
+    in_rules = in_keys.union(*(index.columns for index in table.indexes if index.unique))
+    for column in table.columns:
+        if types.DATETIME in column.types:
+            # A union can have no rule, so there a mixture of days and times is better kept as text.
+            column.alternatives = [types.DATE] if column.name in in_rules else [types.DATE, types.DATE_OR_DATETIME]
 
 
 class _File:
+    compares_times_as_text = True
+
     def __init__(self, name: str, database: sqlite3.Connection) -> None:
         self.name, self.database = name, database
         self.tables: list[SqlTable] = []
@@ -141,11 +155,18 @@ class _File:
                     column, allowed, not required, default, auto, ignores_case=folds, generated=hidden in _GENERATED
                 )
             )
+            if auto and any(token.key == "AUTOINCREMENT" for token in tokenize(sql)):
+                table.columns[-1].last_number = self._last_number(name)
         table.indexes += self._indexes(table)
+        _allow_plain_days(table, in_keys)
         if not self._all("select wr from pragma_table_list(?)", name)[0][0]:
             taken = {column.name.lower() for column in table.columns}
             table.rowid = next((word for word in ROWID_NAMES if word not in taken), None)
         return table
+
+    def _last_number(self, table: str) -> int:
+        [(number,)] = self._all("select max(cast(seq as integer)) from sqlite_sequence where name = ?", table)
+        return int(number or 0)
 
     def _ignores_case(self, table: str, column: str) -> bool:
         """No pragma gives a column's collation, but a UNION goes by that of its first SELECT."""
@@ -156,24 +177,27 @@ class _File:
             return False
 
     def _foreign_keys(self, table: str) -> Iterator[SqlForeignKey]:
-        listed = 'select id, "table", on_delete, "from", "to" from pragma_foreign_key_list(?) order by id desc, seq'
-        for (_, parent, on_delete), group in groupby(self._all(listed, table), lambda row: row[:3]):
-            pairs = [row[3:] for row in group]
-            yield SqlForeignKey([ours for ours, _ in pairs], parent, [to for _, to in pairs if to], on_delete)
+        listed = 'select id, "table", on_delete, on_update, "from", "to" from pragma_foreign_key_list(?)'
+        found = self._all(f"{listed} order by id desc, seq", table)
+        for (_, parent, *actions), group in groupby(found, lambda row: row[:4]):
+            pairs = [row[4:] for row in group]
+            yield SqlForeignKey([ours for ours, _ in pairs], parent, [to for _, to in pairs if to], *actions)
 
     def _indexes(self, table: SqlTable) -> Iterator[SqlIndex]:
-        listed = """select name, "unique", partial from pragma_index_list(?) where origin != 'pk' order by seq desc"""
-        exact = {column.name for column in table.columns if not column.ignores_case}
-        for name, unique, partial in self._all(listed, table.name):
+        listed = """select name, "unique", partial, origin from pragma_index_list(?) order by seq desc"""
+        own = {column.name: "NOCASE" if column.ignores_case else "BINARY" for column in table.columns}
+        for name, unique, partial, origin in self._all(listed, table.name):
             parts = self._all('select name, "desc", upper(coll) from pragma_index_xinfo(?) where key', name)
             columns = [column for column, _, _ in parts]
             if partial or None in columns:
                 what = "unique index" if unique else "index"
                 self.left_out.append(f"{table.name}: the {what} {name}, which has a condition or an expression.")
             else:
-                if unique and any(column in exact and collation != "BINARY" for column, _, collation in parts):
-                    self.left_out.append(f"{table.name}: the collation of the unique index {name}, which is now exact.")
-                yield SqlIndex(columns, bool(unique), [column for column, down, _ in parts if down])
+                if unique and any(collation != own[column] for column, _, collation in parts):
+                    what = "primary key" if origin == "pk" else f"unique index {name}"
+                    self.left_out.append(f"{table.name}: the collation of the {what}. That of its columns applies.")
+                if origin != "pk":
+                    yield SqlIndex(columns, bool(unique), [column for column, down, _ in parts if down])
 
     def _spell_references_as_declared(self) -> None:
         """SQLite ignores the case of names."""

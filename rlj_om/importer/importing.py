@@ -1,4 +1,4 @@
-"""The import itself: survey the source, design the models, copy the rows, write the file."""
+"""The import itself: survey the source, design the models, copy and compare the rows, write the file."""
 
 import os
 import re
@@ -14,14 +14,18 @@ from types import ModuleType
 from typing import Any
 
 import rlj_om
+from rlj_om.api import sequences
+from rlj_om.api.sources import table_of
 from rlj_om.bulk import FileError
 from rlj_om.bulk.progress import Report, silent
 from rlj_om.importer import code, from_sqlite, survey
 from rlj_om.importer.design import Designer, FieldDesign, ModelDesign
 from rlj_om.importer.names import identifier
+from rlj_om.importer.proof import Proof
 from rlj_om.importer.relations import relations_of
 from rlj_om.importer.source import Source, SourceError
 from rlj_om.scratch_file import temporary_database
+from rlj_om.wire.drivers import run
 
 _modules = (f"_imported_models_{number}" for number in count())
 
@@ -43,6 +47,7 @@ def import_database(
 ) -> Imported:
     """Writes models for a SQLite file or a SQLAlchemy URL to a new file, and copies the rows from one instant.
 
+    Each row is read back and compared with the source, and `left_out` names any column whose values differ.
     The tables' keys start with `prefix`, or with the database's name. An import that fails leaves nothing.
     """
     with (
@@ -57,14 +62,15 @@ def import_database(
         designs, unlinked = _parents_first(list(designer.models.values()))
         prefix = identifier(database.name) if prefix is None else prefix
         text = code.module(prefix, designs, relations_of(designs))
+        left_out = database.left_out + designer.left_out
         # Foreign keys that close a cycle are added once every row is there.
         with _new_tables(_declare(code.module(prefix, designs, {}, unlinked), designs)) as models:
             for design, model in zip(designs, models, strict=True):
-                _copy(database, design, model, progress)
+                left_out += _copy(database, design, model, progress)
             models[:] = _declare(text, designs)
             rlj_om.migrate(*models, progress=progress)
             path.write_text(text, encoding="utf-8")
-    return Imported({design.name: design.contents.rows for design in designs}, database.left_out + designer.left_out)
+    return Imported({design.name: design.contents.rows for design in designs}, left_out)
 
 
 def _opened(source: str) -> AbstractContextManager[Source]:
@@ -73,9 +79,9 @@ def _opened(source: str) -> AbstractContextManager[Source]:
         return from_sqlite.opened(Path(source))
     if not find_spec("sqlalchemy"):
         raise SourceError("Importing from a URL needs the import extra: pip install 'rlj-om[import]'")
-    from rlj_om.importer import from_sqlalchemy
+    from rlj_om.importer import from_url
 
-    return from_sqlalchemy.opened(source)
+    return from_url.opened(source)
 
 
 @contextmanager
@@ -128,14 +134,21 @@ def _converted(item: FieldDesign, value: Any) -> tuple[str, Any]:
     return item.name, value if value is None else item.type.convert(value)
 
 
-def _copy(source: Source, design: ModelDesign, model: Any, report: Report) -> None:
+def _copy(source: Source, design: ModelDesign, model: Any, report: Report) -> list[str]:
+    """Copies a table's rows and its sequence. Returns a note for each column whose stored values differ."""
     # A key that was added is the last field.
     columns = [design.table.rowid if item.column is None else item.column for item in design.fields]
     rows = source.rows(design.table.name, [name for name in columns if name is not None])
     if None in columns:
         rows = ((*row, number) for number, row in enumerate(rows, 1))
-    done = 0
+    done, proof = 0, Proof(design, source.compares_times_as_text)
     for batch in survey.batches(rows):
-        model.add(model(**dict(map(_converted, design.fields, row))) for row in batch)
+        made = [model(**dict(map(_converted, design.fields, row))) for row in batch]
+        model.add(made)
+        proof.compare(batch, model.get_many(row.pk for row in made))
         done += len(batch)
         report(f"Copying {design.table.name}", done, design.contents.rows)
+    proof.compare_count(model.find().count())
+    if design.last_number > 0:
+        run(sequences.reserve(table_of(model), above=design.last_number, count=0))
+    return proof.differences()

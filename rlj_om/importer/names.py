@@ -10,6 +10,7 @@ import rlj_om
 # What the written file uses, in a class's body or beside the classes, and what an annotation in quotes may hold.
 _IN_USE = {"Any", "Base", "Decimal", "Field", "JsonModel", "Literal", "Meta", "Config", "Rel", "UUID", "dt", "relation"}
 _IN_USE |= {"bool", "bytes", "float", "int", "list", "str", "List", "Optional", "Sequence", "Union"}
+_IN_USE |= {"Annotated", "AnyValue", "BeforeValidator", "PlainSerializer"}
 
 
 class Names:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import dataclass
+from itertools import permutations
 
 from rlj_om.importer.design import FieldDesign, ModelDesign
 from rlj_om.importer.names import plural, snake
@@ -34,11 +35,12 @@ def relations_of(models: list[ModelDesign]) -> dict[ModelDesign, list[Relation]]
             name, annotation = plural(snake(child.name)), f'list["{child.name}"]'
         name += f"_by_{_role(item, parent)}" if options else ""
         found[parent].append(Relation(parent.names.take(name, f"{name}_rows"), annotation, options))
-    for link in filter(_is_link, models):
-        ends = [item.parent for item in link.fields if item.parent]
-        for ours, theirs in (ends, ends[::-1]):
-            name = ours.names.take(plural(snake(theirs.name)), f"{plural(snake(theirs.name))}_by_{snake(link.name)}")
-            found[ours].append(Relation(name, f'list["{theirs.name}"]', {"through": link.name}))
+    for link in models:
+        for (near, ours), (far, theirs) in permutations(_linked_by(link), 2):
+            name = plural(_role(far, theirs) if ours is theirs else snake(theirs.name))
+            name = ours.names.take(name, f"{name}_by_{snake(link.name)}")
+            options = {"through": link.name} | ({"via": near.name} if ours is theirs else {})
+            found[ours].append(Relation(name, f'list["{theirs.name}"]', options))
     return found
 
 
@@ -47,7 +49,19 @@ def _role(item: FieldDesign, parent: ModelDesign) -> str:
     return re.sub(r"(^|_)id$", "", snake(item.name)) or snake(parent.name)
 
 
-def _is_link(model: ModelDesign) -> bool:
-    """A table whose key is a foreign key to each of two other tables."""
-    parents = [item.parent for item in model.fields if item.parent]
-    return len(model.key) == 2 == len(parents) == len(set(parents) - {model}) and all(item.parent for item in model.key)
+def _linked_by(model: ModelDesign) -> list[tuple[FieldDesign, ModelDesign]]:
+    """Finds the two foreign keys of a link table, each with its parent. Any other table gives none.
+
+    The two are its key, or are unique together, or are all that it has beside a key.
+    """
+    references = [(item, item.parent) for item in model.fields if item.parent and item.parent is not model]
+    key = {item.name for item in model.key}
+    candidates = [key, *map(set, model.unique_together), {item.name for item in model.fields} - key]
+    for names in candidates:
+        ends = [(item, parent) for item, parent in references if item.name in names]
+        parents = [parent for _, parent in ends]
+        # A third foreign key to one of the two would leave it unclear which the relation follows.
+        is_clear = sum(parent in parents for _, parent in references) == 2
+        if len(names) == len(ends) == 2 and is_clear:
+            return ends
+    return []

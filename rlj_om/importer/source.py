@@ -22,6 +22,9 @@ class SqlColumn:
     max_length: int | None = None
     ignores_case: bool = False
     generated: bool = False
+    unsigned: bool = False
+    last_number: int | None = None  # the highest that its sequence has given out, if it has a sequence
+    alternatives: list[ValueType] = field(default_factory=list)  # tried after `types`, and reported if chosen
 
 
 @dataclass
@@ -30,6 +33,7 @@ class SqlForeignKey:
     parent: str
     parent_columns: list[str]  # empty for its primary key
     on_delete: str
+    on_update: str
 
 
 @dataclass
@@ -55,5 +59,12 @@ class Source(Protocol):
     name: str
     tables: list[SqlTable]
     left_out: list[str]  # what it has that no model can say
+    compares_times_as_text: bool  # so that how a time is spelt is a part of its value
 
     def rows(self, table: str, columns: list[str]) -> Iterator[Sequence[Any]]: ...
+
+
+def note_about(table: str, columns: Sequence[str], what: str) -> str:
+    """Words a line of the report, about something that these columns lose."""
+    place = f".{columns[0]}" if len(columns) == 1 else f" ({', '.join(columns)})"
+    return f"{table}{place}: {what}."

@@ -32,7 +32,9 @@ def batches(rows: Iterator[Sequence[Any]]) -> Iterator[list[Sequence[Any]]]:
 
 
 def contents_of(source: Source, table: SqlTable, report: Report) -> Contents:
-    found = Contents(types={column.name: [*column.types, *types.FALLBACKS] for column in table.columns})
+    found = Contents(
+        types={column.name: [*column.types, *column.alternatives, *types.FALLBACKS] for column in table.columns}
+    )
     names = list(found.types)
     for batch in batches(source.rows(table.name, names)):
         for name, values in zip(names, zip(*batch, strict=True), strict=True):

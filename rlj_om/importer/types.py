@@ -5,13 +5,13 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import date, datetime, time, timedelta
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
 _DAY = r"\d{4}-\d\d-\d\d"
-_CLOCK = r"\d\d:\d\d(:\d\d(\.\d{1,6}0*)?)?(Z|[+-]\d\d(:\d\d)?)?"
+_CLOCK = r"([01]\d|2[0-3]):\d\d(:\d\d(\.\d{1,6}0*)?)?(Z|[+-]\d\d(:\d\d)?)?"
 _MOST_PLACES = 38
 
 
@@ -37,6 +37,16 @@ def _iso(cls: Any, pattern: str) -> Callable[[Any], Any]:
     return lambda value: cls.fromisoformat(value) if type(value) is str and matches(value) else own(value)
 
 
+_read_datetime = _iso(datetime, f"{_DAY}[ T]{_CLOCK}")
+
+
+def _moment(value: Any) -> datetime:
+    moment: datetime = _read_datetime(value)
+    if moment.tzinfo and not datetime.min.replace(tzinfo=UTC) <= moment <= datetime.max.replace(tzinfo=UTC):
+        raise ValueError(value)  # it has no time in UTC to be indexed by
+    return moment
+
+
 def _bool(value: Any) -> bool:
     if type(value) not in (bool, int) or value not in (0, 1):
         raise ValueError(value)
@@ -49,9 +59,25 @@ def _text(value: Any) -> str:
     return json.dumps(value, default=str) if isinstance(value, list | dict) else str(value)
 
 
+def _text_unless_a_number(value: Any) -> str:
+    if type(value) in (int, float):
+        raise ValueError(value)
+    return _text(value)
+
+
+def _scalar(value: Any) -> int | float | str:
+    """Keeps text and finite numbers as they are, and makes text of any other value but a blob."""
+    is_number = type(value) is int or (type(value) is float and math.isfinite(value))
+    return value if is_number else _text(value)
+
+
+def _day_or_moment(value: Any) -> Any:
+    return DATE.convert(value) if type(value) is str and len(value) == len("2026-03-04") else DATETIME.convert(value)
+
+
 def _json(value: Any) -> Any:
     try:
-        json.dumps(value, allow_nan=False)
+        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()  # which refuses a lone surrogate
     except TypeError:
         raise ValueError(value) from None
     return value
@@ -72,7 +98,14 @@ def decimal(places: int | None) -> ValueType:
 
 
 def one_of(choices: Sequence[str]) -> ValueType:
-    return ValueType(f"Literal[{', '.join(map(literal, choices))}]", _only(str)) if choices else STR
+    allowed = set(choices)
+
+    def convert(value: Any) -> Any:
+        if value not in allowed:  # MySQL stores '' for a value that its enum lacks
+            raise ValueError(value)
+        return value
+
+    return ValueType(f"Literal[{', '.join(map(literal, choices))}]", convert) if choices else STR
 
 
 def list_of(item: ValueType) -> ValueType:
@@ -95,13 +128,16 @@ STR = ValueType("str", _only(str))
 BYTES = ValueType("bytes", _only(bytes))
 BOOL = ValueType("bool", _bool)
 DATE = ValueType("dt.date", _iso(date, _DAY))
-DATETIME = ValueType("dt.datetime", _iso(datetime, f"{_DAY}([ T]{_CLOCK})?"))
+DATETIME = ValueType("dt.datetime", _moment)
+DATE_OR_DATETIME = ValueType("dt.date | dt.datetime", _day_or_moment, False)
 TIME = ValueType("dt.time", _iso(time, _CLOCK))
 DURATION = ValueType("dt.timedelta", _only(timedelta))
 UNIQUE_ID = ValueType("UUID", _only(UUID))
 JSON = ValueType("Any", _json, False)
-AS_TEXT = ValueType("str", _text)
-AS_BYTES = ValueType("bytes", lambda value: value if isinstance(value, bytes) else _text(value).encode())
+AS_TEXT = ValueType("str", _text_unless_a_number)
+WITH_INFINITY = ValueType("int | float | str", _scalar, False)
+# The written file defines this annotation.
+WITH_BLOBS = ValueType("AnyValue", lambda value: value if isinstance(value, bytes) else _scalar(value), False)
 
 # For values that do not fit their column's declaration, as SQLite allows. The last takes anything.
 FALLBACKS = [
@@ -113,5 +149,6 @@ FALLBACKS = [
     ValueType("int | str", _only(int, str), False),
     ValueType("int | float | str", _only(int, float, str), False),
     AS_TEXT,
-    AS_BYTES,
+    WITH_INFINITY,
+    WITH_BLOBS,
 ]

@@ -8,6 +8,7 @@ from pathlib import Path
 from types import ModuleType
 
 import pytest
+import sqlalchemy as sa
 
 from tests.cli.support import Terminal
 
@@ -20,6 +21,14 @@ class Result:
     code: str
     models: ModuleType
 
+    @property
+    def notes(self):
+        """The lines of the report."""
+        return [line.strip() for line in self.output.splitlines()[2:]]
+
+    def values(self, model, field):
+        return [getattr(row, field) for row in sorted(getattr(self.models, model).find(), key=lambda row: row.pk)]
+
     def rows(self, name):
         """In the order of their keys, with the fields in the order of the source's columns."""
         return [tuple(vars(row).values()) for row in sorted(getattr(self.models, name).find(), key=lambda row: row.pk)]
@@ -29,6 +38,28 @@ def sqlite_file(script, name="source.db"):
     with closing(sqlite3.connect(name)) as database:
         database.executescript(script)
     return name
+
+
+@pytest.fixture
+def engine(server):
+    """Gives an empty database on the module's `server`."""
+    name = f"source{next(_numbers)}"
+    with server.connect() as connection:
+        connection.exec_driver_sql(f"create database {name}")
+    return sa.create_engine(server.url.set(database=name), poolclass=sa.NullPool)
+
+
+@pytest.fixture
+def imported_script(imported, engine):
+    """Gives a function that runs statements, each of which ends a line with a semicolon, and imports the result."""
+
+    def run(script, **url_parts):
+        with engine.begin() as connection:
+            for statement in filter(str.strip, script.split(";\n")):
+                connection.exec_driver_sql(statement, execution_options={"no_parameters": True})
+        return imported(engine.url.set(**url_parts))
+
+    return run
 
 
 @pytest.fixture

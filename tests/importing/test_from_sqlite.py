@@ -150,7 +150,7 @@ def test_statements_give_what_they_gave_in_the_file(imported):
     """)
     result = imported(source)
     assert [line.strip() for line in result.output.splitlines()[2:]] == [
-        "note: the collation of the unique index by_code, which is now exact.",
+        "note: the collation of the unique index by_code. That of its columns applies.",
         "pair (a, b): the primary key, since its values are not of one simple type. The key is rowid.",
         "pair (a, b): the unique rule, which needs a simple type.",
     ]
@@ -191,11 +191,12 @@ def test_values_that_defy_their_declarations_are_kept_and_listed(imported):
         insert into odd select * from odd limit 1;
         """)
     )
-    first = (1, "2026-03-04", dt.datetime(2026, 3, 4), "1.5", b"\0\xff", b"a", 1, 1)
-    second = ("", "last week", dt.datetime(2026, 3, 4, 10, tzinfo=dt.UTC), "inf", "é".encode(), b"\xe9", 2.5, 2)
+    first = (1, "2026-03-04", dt.date(2026, 3, 4), 1.5, b"\0\xff", "a", 1, 1)
+    second = ("", "last week", dt.datetime(2026, 3, 4, 10, tzinfo=dt.UTC), "inf", "é", b"\xe9", 2.5, 2)
     assert result.rows("Odd") == [(*first, 1), (*second, 2), (*first, 3)]
     listed = [line.strip().partition(":")[0] for line in result.output.splitlines()[2:]]
-    assert listed == ["odd.n", "odd.at", "odd.x", "odd.b", "odd.t", "odd.flag"]
+    retyped, respelt = ["odd.n", "odd.at", "odd.day", "odd.x", "odd.b", "odd.t", "odd.flag"], ["odd.day", "odd.x"]
+    assert listed == retyped + respelt
 
 
 def test_what_models_cannot_say_is_listed_and_costs_no_row(imported):
@@ -230,9 +231,93 @@ def test_what_models_cannot_say_is_listed_and_costs_no_row(imported):
         "  child.size: its default, 1 + 1.",
         "  child.up: ON DELETE SET DEFAULT. Such a delete is refused.",
         "  child: the unique index some, which has a condition or an expression.",
+        "  loose.at: the exact form of 2 of its values. '2026-03-04 10:00' is now '2026-03-04 10:00:00'.",
         "  loose.at: the unique rule, since some of its values are equal in Python.",
         "  loose.name: the primary key, since some rows have NULL there. The key is rowid.",
         "  loose.twice: the expression that generates it. Its values are copied.",
+    ]
+
+
+def test_plain_days_blobs_and_infinity_leave_their_columns_other_values_alone(imported):
+    source = sqlite_file("""
+        create table parcel (id integer primary key, sent datetime, due timestamp, mixed datetime, v, x real);
+        create index by_day on parcel (sent);
+        create table shift (start datetime primary key); insert into shift values ('2025-05-01'), ('2025-05-01 08:00');
+        insert into parcel values (1, '2025-05-01', '2025-05-08', '2025-05-01', 10, 2.5),
+            (2, '2025-05-02', '2025-05-20', '2025-05-02 00:00:00', 'on', 10), (3, null, null, null, x'6f6e', 9e999);
+    """)
+    result = imported(source)
+    assert result.values("Parcel", "sent") == [dt.date(2025, 5, 1), dt.date(2025, 5, 2), None]
+    assert result.rows("Shift") == [("2025-05-01",), ("2025-05-01 08:00",)]
+    assert result.values("Parcel", "v") == [10, "on", b"on"]
+    with closing(sqlite3.connect(source)) as original:
+        for condition in (
+            "due = date(sent, '+7 days')",
+            "due > date(sent, '+7 days')",
+            "mixed = date(mixed)",
+            "mixed = sent",
+            "v = 'on' or v = 10",
+            "v = x'6f6e'",
+            "typeof(v) = 'blob'",
+            "x > 3",
+        ):
+            statement = f"select id from parcel where {condition} order by id"
+            assert rlj_om.sql(statement, models=[result.models.Parcel]) == original.execute(statement).fetchall()
+    assert rlj_om.check(result.models.Parcel) == []
+
+
+def test_a_deleted_rows_automatic_key_is_not_given_out_again(imported):
+    result = imported(
+        sqlite_file("""
+        create table some (id integer primary key autoincrement, up int references some);
+        create table emptied (id integer primary key autoincrement);
+        create table unused (id integer primary key autoincrement);
+        insert into some values (1, 1), (3, 1); delete from some where id = 3;
+        insert into emptied values (41); delete from emptied;
+        """)
+    )
+    assert [getattr(result.models, name)().save().id for name in ("Some", "Emptied", "Unused")] == [4, 42, 1]
+    assert result.notes == []
+
+
+def test_link_tables_give_many_to_many_relations(imported):
+    result = imported(
+        sqlite_file("""
+        create table post (id integer primary key); create table tag (id integer primary key);
+        create table person (id integer primary key);
+        create table post_tags (
+            id integer primary key, post_id int references post, tag_id int references tag,
+            added_by int references person, unique (post_id, tag_id)
+        );
+        create table likes (person_id int references person, post_id int references post);
+        create table follows (fan_id int references person, idol_id int references person,
+            primary key (fan_id, idol_id));
+        create table vote (id integer primary key, person_id int references person, tag_id int references tag, score);
+        insert into post values (1); insert into tag values (5), (6); insert into person values (1), (2);
+        insert into post_tags values (1, 1, 6, 1); insert into likes values (2, 1); insert into follows values (1, 2);
+        """)
+    )
+    Post, Tag, Person = result.models.Post, result.models.Tag, result.models.Person
+    post = Post.find().include(Post.tags, Post.persons).one()
+    assert ([tag.id for tag in post.tags], [person.id for person in post.persons]) == ([6], [2])
+    people = Person.find().include(Person.idols, Person.fans).sort_by("id").all()
+    assert [([p.id for p in one.idols], [p.id for p in one.fans]) for one in people] == [([2], []), ([], [1])]
+    assert not hasattr(Person, "tags")
+    Post(tags=[Tag.get(5)]).save()
+    assert result.rows("PostTags") == [(1, 1, 6, 1), (2, 2, 5, None)]
+
+
+def test_conflict_clauses_and_the_collations_of_keys_are_listed(imported):
+    result = imported(
+        sqlite_file("""
+        create table a (k text, n int unique on conflict replace, primary key (k collate nocase));
+        create table b (id integer primary key, k text references a on update cascade);
+        """)
+    )
+    assert result.notes == [
+        "a: its ON CONFLICT clauses. A write that breaks a rule is refused.",
+        "a: the collation of the primary key. That of its columns applies.",
+        "b.k: ON UPDATE CASCADE. A row's key does not change.",
     ]
 
 
