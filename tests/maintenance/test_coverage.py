@@ -167,7 +167,8 @@ def test_check_sweep_and_convert_reach_the_tenants(modules):
     assert rlj_om.sweep(Team) == 1
     reports = []
     [problem] = rlj_om.check(Player, progress=lambda what, _: reports.append((what, prefix_of(Team))))
-    assert (problem.tenant, problem.kind) == ("acme", "foreign_key") and str(problem).startswith(
+    assert (problem.tenant, problem.kind) == ("acme", "foreign_key")
+    assert str(problem).startswith(
         "Tenant acme: Player 7"
     )
     assert reports[-1][0].startswith("Tenant acme: ") and reports[-1][1] == prefix_of(Team)
