@@ -1,6 +1,7 @@
 """Which server, and which tenant's keys, a model uses."""
 
 import asyncio
+import inspect
 import itertools
 import os
 import threading
@@ -111,7 +112,7 @@ class _Failover:
     """A MultiDBClient, which stands for whichever of its databases is in use."""
 
     def __init__(self, client: Any, backend: str) -> None:
-        if not client.initialized and asyncio.iscoroutinefunction(client.initialize):
+        if not client.initialized and inspect.iscoroutinefunction(client.initialize):
             raise QueryError("An async MultiDBClient checks its databases only after `await client.initialize()`.")
         if not client.initialized:
             client.initialize()

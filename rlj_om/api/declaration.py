@@ -24,6 +24,7 @@ from rlj_om.api.registry import Scope
 from rlj_om.api.relations import Rel
 from rlj_om.api.settings import declared_settings, install_settings
 from rlj_om.compat import pydantic_classes, redis_om_classes
+from rlj_om.compat.annotations import annotations_in, evaluated, replace_annotations
 from rlj_om.compat.dumping import add_relations
 from rlj_om.errors import NotLoadedError, SchemaError
 from rlj_om.schema import field_expiry, tenants
@@ -34,18 +35,13 @@ from rlj_om.schema.table import Column, Table
 
 def _with_options(annotation: Any, module: dict[str, Any], local: Any) -> Any:
     """An annotation in quotes, evaluated if it may hold a field's options. Pydantic evaluates the others."""
-    if not isinstance(annotation, str):
-        return annotation
-    try:
-        value = eval(annotation, module, local)
-    except (NameError, AttributeError, TypeError):  # it names what is yet to come
-        return annotation
+    value = evaluated(annotation, module, local)
     return value if get_origin(value) is Annotated else annotation
 
 
 def _with_our_fields(body: dict[str, Any], bases: tuple[type, ...], module: Any, local: Any) -> dict[str, Any]:
     """Turns redis-om's declarations of fields into ours, those of plain mixins too. Returns the annotations."""
-    annotations = dict(body.get("__annotations__", {}))
+    annotations = annotations_in(body)
     for mixin in (base for base in bases if not isinstance(base, ModelMeta)):
         for name, (annotation, info) in redis_om_classes.stock_fields(mixin).items():
             if name not in annotations:
@@ -54,7 +50,7 @@ def _with_our_fields(body: dict[str, Any], bases: tuple[type, ...], module: Any,
         annotations[name] = redis_om_classes.redeclared(_with_options(annotation, module, local), Field)
         if name in body:
             body[name] = redis_om_classes.redeclared(body[name], Field)
-    body["__annotations__"] = annotations
+    replace_annotations(body, annotations)
     return annotations
 
 
@@ -75,7 +71,7 @@ def _has_own_key(namespace: dict[str, Any], bases: tuple[type, ...]) -> bool:
     """Whether a class declares or inherits a primary key other than `pk`."""
     infos = [item for base in bases for item in getattr(base, "__pydantic_fields__", {}).items()]
     for body in (namespace, *map(vars, bases)):
-        for name, annotation in body.get("__annotations__", {}).items():
+        for name, annotation in annotations_in(body).items():
             extras = get_args(annotation) if get_origin(annotation) is Annotated else ()
             infos += [(name, info) for info in (body.get(name), *extras) if isinstance(info, FieldInfo)]
     return any(name != "pk" and options_of(info).primary_key for name, info in infos)

@@ -8,16 +8,18 @@ from functools import lru_cache, partial
 from typing import Any
 
 import pydantic
+import redis_om
 from pydantic.fields import FieldInfo
 from pydantic_core import PydanticCustomError, SchemaSerializer, SchemaValidator, core_schema
 
-from rlj_om.compat.redis_om_classes import CONSTRUCTORS
+from rlj_om.compat.prebuilt import build_afresh
 
 Schema = dict[str, Any]
 IsStored = Callable[[FieldInfo], bool]
 _FOR_USERS = ("validation_alias", "serialization_alias", "alias", "serialization_exclude_if")
 _OPAQUE = ("default", "metadata", "expected", "members", "cls", "config")
 _ENCODED = (pydantic.EncodedBytes, pydantic.EncodedStr)
+STOCK_CONSTRUCTORS = (redis_om.JsonModel.__init__, redis_om.RedisModel.__init__)  # they ask the server for RedisJSON
 _SIMPLE = ("int", "str", "bool", "float", "decimal", "date", "datetime")
 _STORED_CONFIG = {"strict": False, "val_temporal_unit": "seconds", "val_json_bytes": "base64"}
 
@@ -36,6 +38,7 @@ class _Storage:
         self.blaming = blaming  # whatever a field's validator raises becomes that field's error
         self.runs_init = runs_init
         self.is_stored = is_stored
+        self.classes: set[type] = set()  # the models and dataclasses that it has met
 
     def of(self, model: type[pydantic.BaseModel]) -> Schema:
         schema: Schema = self._copy(model.__pydantic_core_schema__)
@@ -54,6 +57,8 @@ class _Storage:
         # A date that was in the future when saved must stay readable.
         dropped = (*_FOR_USERS, "strict", "now_op") if self.reading else _FOR_USERS
         copy = {k: v if k in _OPAQUE else self._copy(v) for k, v in node.items() if k not in dropped}
+        if copy["type"] in ("model", "dataclass"):
+            self.classes.add(copy["cls"])
         if copy["type"] == "model-field" and self.blaming:
             holder = copy["schema"] if copy["schema"]["type"] == "default" else copy
             holder["schema"] = core_schema.no_info_wrap_validator_function(_blame, holder["schema"])
@@ -70,7 +75,7 @@ class _Storage:
         if self.is_stored and not schema.get("root_model"):
             for name, field in _fields_of(schema)[0]["fields"].items():
                 field["serialization_exclude"] = not self.is_stored(cls.model_fields[name])
-        own_init = schema.pop("custom_init", False) and cls.__init__ not in CONSTRUCTORS
+        own_init = schema.pop("custom_init", False) and cls.__init__ not in STOCK_CONSTRUCTORS
         if not (own_init and self.runs_init) or schema.get("root_model"):
             return schema
         # Pydantic would hand `__init__` the raw document, and validate that by the users' rules.
@@ -110,7 +115,9 @@ def _through_init(reading: bool, model: Any) -> Any:
 
 @lru_cache(maxsize=256)
 def _for_init(model: type[pydantic.BaseModel], reading: bool) -> SchemaValidator:
-    return SchemaValidator(_Storage(reading, runs_init=False).of(model), _use_prebuilt=False)
+    storage = _Storage(reading, runs_init=False)
+    schema = storage.of(model)
+    return build_afresh(SchemaValidator, storage.classes, schema)
 
 
 def _fields_of(schema: Schema) -> tuple[Schema, bool]:
@@ -131,28 +138,32 @@ def _listed(schema: Schema) -> Any:
 @lru_cache(maxsize=256)
 def checker(model: type[pydantic.BaseModel], blaming: bool = False) -> SchemaValidator:
     """Validates a list of dicts of attribute values into models."""
-    return SchemaValidator(_listed(_Storage(blaming=blaming).of(model)), _use_prebuilt=False)
+    storage = _Storage(blaming=blaming)
+    schema = storage.of(model)
+    return build_afresh(SchemaValidator, storage.classes, _listed(schema))
 
 
 def dumper(model: type[pydantic.BaseModel], is_stored: IsStored, left_out: Collection[str] = ()) -> SchemaSerializer:
     """Dumps a list of models into dicts. `left_out` are computed fields."""
-    schema = _Storage(runs_init=False, is_stored=is_stored).of(model)
+    storage = _Storage(runs_init=False, is_stored=is_stored)
+    schema = storage.of(model)
     top, _ = _fields_of(schema)
     top["computed_fields"] = [f for f in top.get("computed_fields", ()) if f["property_name"] not in left_out]
-    return SchemaSerializer(_listed(schema), _use_prebuilt=False)
+    return build_afresh(SchemaSerializer, storage.classes, _listed(schema))
 
 
 def parser(
     model: type[pydantic.BaseModel], key: Collection[str] = (), copies: Mapping[str, str] = {}, blaming: bool = False
 ) -> SchemaValidator:
     """Builds models from a JSON array of documents, preferring the members that `copies` gives for some fields."""
-    schema = _Storage(reading=True, blaming=blaming).of(model)
+    storage = _Storage(reading=True, blaming=blaming)
+    schema = storage.of(model)
     fields = _fields_of(schema)[0]["fields"]
     for name, copy in copies.items():
         fields[name]["validation_alias"] = [[copy], [name]]
     if "pk" in key:  # a stored row has its key; making one would cost a Python call a row
         fields["pk"]["schema"] = _unwrapped(fields["pk"]["schema"], ("default", "function-after", "nullable"))
-    return SchemaValidator(_listed(schema), {"cache_strings": "keys"}, _use_prebuilt=False)
+    return build_afresh(SchemaValidator, storage.classes, _listed(schema), {"cache_strings": "keys"})
 
 
 def _unwrapped(schema: Schema, wrappers: tuple[str, ...]) -> Schema:

@@ -2,12 +2,16 @@
 
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
-from pydantic._internal._model_construction import ModelMetaclass as ModelMetaclass
 from pydantic._internal._model_construction import build_lenient_weakvaluedict
 from pydantic.fields import FieldInfo
+
+if TYPE_CHECKING:
+    from pydantic._internal._model_construction import ModelMetaclass as ModelMetaclass
+else:
+    ModelMetaclass = type(BaseModel)
 
 
 def local_names(frame: FrameType) -> dict[str, Any] | None:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Annotated, Any, get_args, get_origin
 
-import redis_om
 from pydantic.fields import FieldInfo
 from pydantic_core import PydanticUndefined
 from redis_om.model import model as stock
@@ -11,7 +10,8 @@ from redis_om.model.model import ModelMeta as ModelMeta
 from redis_om.model.model import PrimaryKey as PrimaryKey
 from redis_om.model.model import UlidPrimaryKey as UlidPrimaryKey
 
-CONSTRUCTORS = (redis_om.JsonModel.__init__, redis_om.RedisModel.__init__)  # they ask the server for RedisJSON
+from rlj_om.compat.annotations import annotations_in
+
 _OPTIONS = ("primary_key", "index", "sortable", "case_sensitive", "full_text_search", "vector_options", "expire")
 
 
@@ -42,7 +42,7 @@ def redeclared(value: Any, field: Callable[..., Any]) -> Any:
 
 def stock_fields(mixin: type) -> dict[str, tuple[Any, FieldInfo]]:
     """The annotation and the declaration of each field that a class declares with redis-om's `Field`."""
-    annotations = vars(mixin).get("__annotations__", {})
+    annotations = annotations_in(vars(mixin))
     declared = getattr(mixin, "__pydantic_fields__", None) or vars(mixin)
     return {
         name: (annotations.get(name, info.annotation), info)

@@ -27,7 +27,8 @@ def close_now(connection: Any) -> None:
 
 def retries(retry: Any, error: Exception) -> bool:
     """Whether a `Retry` is for this error."""
-    return isinstance(error, retry._supported_errors) and (not retry.is_retryable or retry.is_retryable(error))
+    is_retryable = getattr(retry, "is_retryable", None)  # older releases have none
+    return isinstance(error, retry._supported_errors) and (not is_retryable or is_retryable(error))
 
 
 def backoff(retry: Any, failures: int) -> float:

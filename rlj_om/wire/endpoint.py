@@ -13,20 +13,14 @@ import redis
 import redis.asyncio
 
 from rlj_om.errors import ServerError
+from rlj_om.wire import tls
 from rlj_om.wire.pool import Pool
+from rlj_om.wire.tokens import TokenWatch, watch_tokens
 
 _TRANSPORTS = ("UnixDomainSocketConnection", "SSLConnection", "Connection")
 _NOT_COPIED = ("retry", "maint", "orig_", "oss_", "himport", "parser_class", "health_check_interval")
 _FIXED = {"protocol": 2, "decode_responses": False, "encoding": "utf-8", "encoding_errors": "strict"}
-_LOGIN = (
-    "username",
-    "password",
-    "credential_provider",
-    "redis_connect_func",
-    "ssl_certfile",
-    "ssl_keyfile",
-    "ssl_context",
-)
+_LOGIN = ("username", "password", "credential_provider", "redis_connect_func")
 _USUAL_TIMEOUT = 5  # redis-py's
 
 
@@ -41,7 +35,10 @@ def _usual_retries() -> list[Any]:
 
 
 class Endpoint:
-    def __init__(self, connection_class: type, given: dict[str, Any], max_connections: int) -> None:
+    def __init__(
+        self, connection_class: type, given: dict[str, Any], max_connections: int, tokens: TokenWatch | None = None
+    ) -> None:
+        self.tokens = tokens  # if the client's credentials are streamed
         self.connection_class = connection_class
         self.settings: dict[str, Any] = {k: v for k, v in given.items() if not k.startswith(_NOT_COPIED)} | _FIXED
         self.db = int(given.get("db") or 0)
@@ -55,7 +52,7 @@ class Endpoint:
 
     def at(self, host: str, port: int) -> "Endpoint":
         """Another node of the same cluster."""
-        return Endpoint(self.connection_class, self._given | {"host": host, "port": port}, self.pool.limit)
+        return Endpoint(self.connection_class, self._given | {"host": host, "port": port}, self.pool.limit, self.tokens)
 
     @cached_property
     def retry(self) -> Any:
@@ -76,7 +73,12 @@ class Endpoint:
             bases = {base.__name__ for base in cls.__mro__}
             cls = getattr(library.connection, next(name for name in _TRANSPORTS if name in bases))
         accepted = _parameters(cls)
-        return cls(**{k: v for k, v in self.settings.items() if k in accepted and type(v) is not object})
+        settings = {k: v for k, v in self.settings.items() if k in accepted and type(v) is not object}
+        if issubclass(cls, library.connection.SSLConnection):
+            tls.refuse_lost_settings(self.settings, accepted)
+            if library is redis.asyncio and tls.checks_revocation(self.settings):
+                settings["redis_connect_func"] = tls.login_after_revocation_check(lambda: self.connection(redis))
+        return cls(**settings)
 
     @cached_property
     def database(self) -> tuple[Any, ...]:
@@ -89,10 +91,11 @@ class Endpoint:
 
     @cached_property
     def identity(self) -> tuple[Any, ...]:
-        """Equal for endpoints that lead to the same database as the same user."""
+        """Equal for endpoints that lead to the same database as the same user, with the same TLS checks."""
         login = (value if isinstance(value, str | None) else id(value) for value in map(self.settings.get, _LOGIN))
         cls = self.connection_class  # a class of the user's own may log in as anyone
-        return (self.database, *login, cls.__name__ if cls.__module__.startswith("redis.") else cls)
+        checks = repr(sorted(tls.chosen_settings(self.settings).items()))
+        return (self.database, *login, checks, cls.__name__ if cls.__module__.startswith("redis.") else cls)
 
     def __str__(self) -> str:
         if self.sentinel:
@@ -113,4 +116,7 @@ def endpoints_of(client: Any) -> list[Endpoint]:
         pools = [client.get_redis_connection(node).connection_pool for node in primaries]
     else:
         pools = [client.connection_pool]
-    return [Endpoint(pool.connection_class, pool.connection_kwargs | own, pool.max_connections) for pool in pools]
+    return [
+        Endpoint(pool.connection_class, pool.connection_kwargs | own, pool.max_connections, watch_tokens(pool))
+        for pool in pools
+    ]

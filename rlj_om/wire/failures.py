@@ -16,10 +16,16 @@ NO_REPLY = object()
 
 _MOVING = ("ASK", "TRYAGAIN", "MOVED")
 _PASSING = (*_MOVING, "CLUSTERDOWN", "MASTERDOWN", "BUSY", "LOADING")
+NO_MORE_CLIENTS = "max number of clients reached"
+_CODE = re.compile(r"[A-Z][A-Z0-9_]*(?= |$)")
+# While a connection logs in, redis-py parses the replies, and before version 8 keeps no code with an error.
+_CODES = {kind: code for code, kind in DefaultParser.EXCEPTION_CLASSES.items() if isinstance(kind, type)}
 _REFUSED = redis.ResponseError | redis.AuthenticationError
 _LACKS = {  # by the words of a refusal that shows it
     "undeclared key|passed using the KEYS array": "rlj-om's scripts work out the names of their keys, which this host "
     "forbids, as Dragonfly does. Use Redis or Valkey.",
+    "unexpected symbol near .#|invalid flag": "rlj-om's scripts begin with a #!lua line, which this host cannot read, "
+    "as Dragonfly cannot. Use Redis 7.0 or later, or Valkey.",
     "unknown command .eval": "rlj-om needs Lua scripts, with EVAL_RO: Redis 7.0 or later, or Valkey.",
     "acl_check_cmd": "A write must be able to check its permissions before it begins, and this host's Lua has no "
     "redis.acl_check_cmd. Use Redis 7.0 or later, or Valkey.",
@@ -32,9 +38,17 @@ NO_CLOCK = (
 )
 
 
+def parse_error(reply: str) -> Exception:
+    """Turns an error reply into redis-py's error, with the reply's code."""
+    error: Any = DefaultParser.parse_error(reply)  # type: ignore[no-untyped-call]
+    code = _CODE.match(reply)
+    error.status_code = code[0] if code else None
+    return error  # type: ignore[no-any-return]
+
+
 def reply_reader() -> Any:
     """A parser that gives an error reply as redis-py's error, and NO_REPLY until a reply is whole."""
-    errors: dict[str, Any] = {"protocolError": exceptions.InvalidResponse, "replyError": DefaultParser.parse_error}
+    errors: dict[str, Any] = {"protocolError": exceptions.InvalidResponse, "replyError": parse_error}
     return hiredis.Reader(notEnoughData=NO_REPLY, **errors)
 
 
@@ -52,7 +66,17 @@ def ends_connection(reply: Exception) -> bool:
 
 def code_of(error: Exception) -> str:
     """The first word of the server's error reply."""
-    return getattr(error, "status_code", None) or ""
+    return getattr(error, "status_code", None) or _CODES.get(type(error), "")
+
+
+def code_behind(error: Exception) -> str:
+    """Returns the code of the server's error reply that has led to an error of ours, if one has."""
+    return code_of(error.__cause__) if isinstance(error.__cause__, Exception) else ""
+
+
+def is_crowded(error: Exception) -> bool:
+    """Whether the server has turned a connection away because it is at maxclients."""
+    return isinstance(error, redis.ConnectionError) and str(error) == NO_MORE_CLIENTS
 
 
 def said(error: Exception) -> str:
@@ -68,13 +92,13 @@ def tells_of(error: Exception, *codes: str) -> bool:
 
 def is_passing(error: Exception) -> bool:
     """The command was not run, and will be if it is sent again later."""
-    return code_of(error) in _PASSING or isinstance(error, exceptions.MaxClientsReachedError)
+    return code_of(error) in _PASSING or is_crowded(error)
 
 
 def may_be_crowding(error: Exception) -> bool:
     """Whether connecting failed as it does at maxclients, where the server often hangs up before it is heard."""
     unheard = type(error) is redis.ConnectionError and not isinstance(error.__context__, ConnectionRefusedError)
-    return unheard or isinstance(error, exceptions.MaxClientsReachedError)
+    return unheard or is_crowded(error)
 
 
 def is_refusal(error: Exception) -> bool:
@@ -109,7 +133,7 @@ def explain(node: object, error: Exception, home: str, unsure: bool, routed: boo
         message = f"Redis at {node} refused the user name or password: {detail}."
     elif isinstance(error, exceptions.OutOfMemoryError):
         message = f"Redis at {node} is out of memory{about}. Delete rows or raise maxmemory."
-    elif isinstance(error, exceptions.MaxClientsReachedError):
+    elif is_crowded(error):
         message = f"Redis at {node} takes no more clients. Raise its maxclients, or lower the clients' max_connections."
     elif crosses_slots(error):
         message = (

@@ -6,6 +6,7 @@ endpoint has three links, and the two for slow commands have only a few in fligh
 
 import asyncio
 import contextvars
+import time
 import weakref
 from collections import deque
 from collections.abc import AsyncGenerator
@@ -32,6 +33,7 @@ class Link(asyncio.Protocol):
     def __init__(self, loop: asyncio.AbstractEventLoop, endpoint: Endpoint, lane: int) -> None:
         self.usable = True  # for new commands
         self.heard = loop.time()  # when it last made progress
+        self.opened_at = time.monotonic()
         self.siblings: weakref.WeakSet[Link] = weakref.WeakSet()  # the loop's other links to the endpoint
         self._loop = loop
         self._connection = endpoint.connection(redis.asyncio)
@@ -167,9 +169,13 @@ class Link(asyncio.Protocol):
     def _retire_siblings(self) -> None:
         """What has ended this link is likely true of them too. They finish what they have."""
         for link in list(self.siblings):
-            link.usable = False
-            if not link.busy:
-                link.close()
+            link.retire()
+
+    def retire(self) -> None:
+        """Takes no more commands, and closes once it has answered those that it has."""
+        self.usable = False
+        if not self.busy:
+            self.close()
 
     def _watch(self) -> None:
         if timeout := self._connection.socket_timeout:
@@ -238,6 +244,8 @@ class Links:
         link = self._links.get(key)
         if link and endpoint.longest_idle and not link.busy and self.loop.time() > link.heard + endpoint.longest_idle:
             link.close()
+        if link and endpoint.tokens and endpoint.tokens.is_outdated(link.opened_at):
+            link.retire()
         if not (link and link.usable):
             self.close_unwanted()
             link = self._links[key] = Link(self.loop, endpoint, lane)

@@ -31,15 +31,16 @@ class Line:
         self.pending: deque[Exchange] = deque()
         self._connection: Any = None
         self._expires = 0.0
+        self._opened_at = 0.0
 
     def _connect(self, exchange: Exchange) -> None:
         self.close()
-        connection = exchange.endpoint.connection(redis)
+        connection, self._opened_at = exchange.endpoint.connection(redis), time.monotonic()
         try:
             connection.connect()
         except redis.ConnectionError as error:
             if failures.may_be_crowding(error) and self.pool.settle_for_open_lines():
-                raise redis.exceptions.MaxClientsReachedError(str(error)) from None
+                raise redis.ConnectionError(failures.NO_MORE_CLIENTS) from None
             raise
         self._connection, self._socket = connection, redis_py.socket_of(connection)
         self._reader, self._buffer = failures.reply_reader(), bytearray(65536)
@@ -62,6 +63,9 @@ class Line:
                 expired, self._expires = time.monotonic() > self._expires, time.monotonic() + longest
                 if expired and len(self.pending) == 1:
                     self.close()
+            tokens = exchange.endpoint.tokens
+            if tokens and len(self.pending) == 1 and tokens.is_outdated(self._opened_at):
+                self.close()
             if not self._connection:
                 self._connect(exchange)
             exchange.sent = True

@@ -11,7 +11,8 @@ _API = "opentelemetry.trace"
 
 def is_wanted() -> bool:
     # get_tracer_provider() reads the environment while there is none, which would cost a `get` 1%.
-    return _API in modules and getattr(modules[_API], "_TRACER_PROVIDER", None) is not None
+    # Should the private name go, spans still work, at that cost.
+    return _API in modules and getattr(modules[_API], "_TRACER_PROVIDER", True) is not None
 
 
 _tracers: list[Any] = [None, None]  # the provider, and our tracer from it
@@ -29,7 +30,7 @@ def start(operation: str) -> Any:
     return span if span.is_recording() else None
 
 
-def end(span: Any, call: Any, endpoint: Any) -> None:
+def end(span: Any, call: Any, endpoint: Any, status_code: str) -> None:
     attributes = {"rlj_om.round_trips": call.round_trips, "rlj_om.rows_read": call.rows_read}
     if call.model:
         span.update_name(f"{call.operation} {call.model}")
@@ -40,6 +41,8 @@ def end(span: Any, call: Any, endpoint: Any) -> None:
             attributes["server.address"] = str(endpoint)
         else:
             attributes["server.address"], attributes["server.port"] = endpoint.address
+    if status_code:
+        attributes["db.response.status_code"] = status_code
     if call.error:  # its message may quote a row, so it is left out
         attributes["error.type"] = call.error
         span.set_status(modules[_API].StatusCode.ERROR)

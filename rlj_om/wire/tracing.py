@@ -9,7 +9,7 @@ from time import perf_counter
 from types import FrameType
 from typing import Any, TypeVar
 
-from rlj_om.wire import spans
+from rlj_om.wire import failures, spans
 from rlj_om.wire.effects import Effect, Emit, Exchange, Merge, Op, stepping
 
 T = TypeVar("T")
@@ -79,18 +79,19 @@ def _is_library(module: str) -> bool:
 
 def _measured(op: Op[T], call: TracedCall, traces: tuple[list[TracedCall], ...]) -> Op[T]:
     meter, span = _Meter(call), spans.start(call.operation)
+    status_code = ""
     for calls in traces:
         calls.append(call)
     try:
         with closing(op):
             return (yield from stepping(op, meter.step))
     except Exception as error:
-        call.error = type(error).__name__
+        call.error, status_code = type(error).__name__, failures.code_behind(error)
         raise
     finally:
         meter.stop()
         if span:
-            spans.end(span, call, meter.endpoint)
+            spans.end(span, call, meter.endpoint, status_code)
 
 
 class _Meter:

@@ -3,6 +3,7 @@
 import ast
 import asyncio
 import inspect
+import subprocess
 import sys
 import tomllib
 from datetime import date
@@ -33,7 +34,7 @@ PRIVATE = {"_complete", "_attributes_set", "_meta", "_sock", "_writer", "_reader
 
 def test_only_compat_uses_private_parts():
     found = []
-    for path in (path for path in PACKAGE.rglob("*.py") if path.parent.name != "compat"):
+    for path in (path for path in PACKAGE.rglob("*.py") if "compat" not in path.parts):
         for node in ast.walk(ast.parse(path.read_text())):
             module = (node.module or "") if isinstance(node, ast.ImportFrom) else ""
             name = node.attr if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self" else ""
@@ -46,12 +47,26 @@ def test_only_compat_uses_private_parts():
 
 
 @pytest.mark.parametrize("name", ["pydantic", "redis", "redis-om"])
-def test_the_bounds_admit_only_the_minor_version_that_is_tested(name):
+def test_the_bounds_admit_every_release_up_to_the_next_major_version(name):
     listed = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["project"]["dependencies"]
     [bounds] = [requirement.specifier for requirement in map(Requirement, listed) if requirement.name == name]
     tested = Version(metadata.version(name))
-    admitted = [f"{tested.major}.{tested.minor + step}.{tested.micro}" in bounds for step in (-1, 0, 1)]
-    assert admitted == [False, True, False]
+    assert tested in bounds and f"{tested.major}.999" in bounds and f"{tested.major + 2}" not in bounds
+
+
+@pytest.mark.parametrize(
+    ("package", "change"),
+    [
+        ("pydantic", "import pydantic._internal._model_construction as m; del m.build_lenient_weakvaluedict"),
+        ("pydantic", "import pydantic; pydantic.BaseModel.__setattr__ = object.__setattr__"),
+        ("redis-om", "redis_om.RedisModel.make_key = classmethod(lambda cls, part: cls.settings.prefix + part)"),
+        ("redis", "import redis.asyncio; del redis.asyncio.connection.AbstractConnection._close"),
+    ],
+)
+def test_a_private_part_that_has_changed_fails_the_import_by_name(package, change):
+    program = f"import redis_om; {change}; from rlj_om import JsonModel"
+    ended = subprocess.run([sys.executable, "-c", program], cwd=PACKAGE.parent, capture_output=True, text=True)
+    assert f"ImportError: rlj-om cannot work with {package} {metadata.version(package)}" in ended.stderr
 
 
 def test_a_model_can_be_given_the_names_around_its_class_statement():
@@ -188,7 +203,7 @@ def test_every_setting_of_redis_oms_meta_is_one_of_ours():
 def test_redis_oms_models_are_known_by_their_metaclass_and_constructor():
     for model in (redis_om.JsonModel, redis_om.HashModel, redis_om.EmbeddedJsonModel):
         assert redis_om_classes.is_stock_model(model)
-        assert model.__init__ in redis_om_classes.CONSTRUCTORS
+        assert model.__init__ in core_schemas.STOCK_CONSTRUCTORS
     assert not redis_om_classes.is_stock_model(rlj_om.JsonModel)
 
 

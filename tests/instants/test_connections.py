@@ -204,7 +204,7 @@ def test_a_multidb_client_is_followed_to_its_healthy_database(server):
         with rlj_om.using(standby.url):
             Item(id=2).save()
         databases = [DatabaseConfig(weight=1, from_url=server.url), DatabaseConfig(weight=0.5, from_url=standby.url)]
-        config = MultiDbConfig(databases, health_check_interval=0.05, health_check_probes=1, health_check_delay=0.01)
+        config = MultiDbConfig(databases, health_check_interval=0.05, health_check_probes=1)
         client = MultiDBClient(config)
         try:
             with rlj_om.connected(client):

@@ -121,6 +121,20 @@ def test_spans_follow_the_conventions_and_hold_no_value(each_backend, monkeypatc
     assert "987654321987" not in missing.to_json()
 
 
+def test_a_span_has_the_code_of_the_servers_refusal(own_server, monkeypatch):
+    exporter, provider = InMemorySpanExporter(), TracerProvider()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+
+    class Note(rlj_om.JsonModel): ...
+
+    own_server.call("ACL", "SETUSER", "idle", "on", ">word", "~*", "+@all", "-@scripting")
+    monkeypatch.setattr("opentelemetry.trace._TRACER_PROVIDER", provider)
+    with rlj_om.using(own_server.url.replace("//", "//idle:word@")), pytest.raises(rlj_om.ServerError):
+        Note.get("1")
+    [span] = exporter.get_finished_spans()
+    assert (span.attributes["db.response.status_code"], span.attributes["error.type"]) == ("NOPERM", "ServerError")
+
+
 def test_retries_and_restarts_are_logged_without_secrets(each_backend, caplog):
     shop, server = Shop(each_backend, orders=10), each_backend.server
     caplog.set_level(logging.DEBUG, "rlj_om")

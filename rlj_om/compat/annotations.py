@@ -1,0 +1,33 @@
+"""Reads a class's own annotations, which Python 3.14 evaluates only on request (PEP 649)."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any, ForwardRef
+
+if sys.version_info >= (3, 14):
+    import annotationlib
+
+
+def annotations_in(namespace: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the annotations of a class body, or of `vars(cls)`. A name that is not yet defined is a ForwardRef."""
+    if sys.version_info >= (3, 14) and "__annotations__" not in namespace:
+        if annotate := annotationlib.get_annotate_from_class_namespace(namespace):
+            return dict(annotationlib.call_annotate_function(annotate, annotationlib.Format.FORWARDREF))
+        return dict(namespace.get("__annotations_cache__", {}))  # they were assigned after the class was made
+    return dict(namespace.get("__annotations__", {}))
+
+
+def replace_annotations(namespace: dict[str, Any], annotations: dict[str, Any]) -> None:
+    """Gives a class body these annotations, in place of those that were written in it."""
+    namespace.pop("__annotate_func__", None)
+    namespace["__annotations__"] = annotations
+
+
+def evaluated(annotation: Any, module: dict[str, Any], local: Mapping[str, Any] | None) -> Any:
+    """Evaluates a quoted or deferred annotation. Any other, and one that names what is yet to come, stays as it is."""
+    try:
+        if sys.version_info >= (3, 14) and isinstance(annotation, ForwardRef):
+            return annotation.evaluate()
+        return eval(annotation, module, local) if isinstance(annotation, str) else annotation
+    except (NameError, AttributeError, TypeError):
+        return annotation

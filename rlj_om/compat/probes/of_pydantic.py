@@ -1,0 +1,38 @@
+"""Tries what is used of pydantic's internals, on one small model."""
+
+from typing import Annotated, Any
+
+import pydantic
+
+from rlj_om.compat import core_schemas, pydantic_classes
+from rlj_om.compat.probes import expect
+
+
+class _Marker:
+    model: Any = None
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        self.model = pydantic_classes.model_being_built(handler)
+        return handler(source)
+
+
+def probe() -> None:
+    marker = _Marker()
+    body = {"__module__": __name__, "__annotations__": {"number": "Number"}, "number": pydantic.Field(alias="n")}
+    local = {"Number": Annotated[int, marker]}
+    model = pydantic_classes.new_model(pydantic_classes.ModelMetaclass, "Probe", (pydantic.BaseModel,), body, local, {})
+    expect(pydantic_classes.is_resolved(model.model_fields["number"]), "a model can be given its enclosing names")
+    expect(marker.model is model, "a field's metadata can learn its model")
+    expect(getattr(model.__init__, "__pydantic_base_init__", False), "pydantic marks its own constructor")
+    expect(not core_schemas.has_serializer(model, "number"), "a model lists its serializers")
+
+    [row] = core_schemas.parser(model).validate_json('[{"number": 1}]')
+    dumped = core_schemas.dumper(model, lambda _: False).to_python([row])
+    expect(row.number == 1 and dumped == [{}], "a changed copy of a core schema is followed")
+
+    assigned: list[int] = []
+    pydantic_classes.on_assignment(model, "number", lambda _, value: assigned.append(value))
+    row.number = 2
+    expect(assigned == [2], "assignment goes through a table of handlers")
+    pydantic_classes.take_state(row, model(n=3))
+    expect(row.number == 3, "a model can take another's state")
