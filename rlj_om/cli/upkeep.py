@@ -7,7 +7,7 @@ import click
 
 import rlj_om
 from rlj_om.cli.backups import dump, restore
-from rlj_om.cli.failures import REFUSED
+from rlj_om.cli.failures import REFUSED, Failure
 from rlj_om.cli.progress import counted, progress
 from rlj_om.cli.project import Project
 
@@ -25,13 +25,19 @@ def migrate(project: Project, models: tuple[str, ...], drop: bool, dry_run: bool
       rlj migrate --dry-run
       rlj migrate order --drop
     """
-    steps = 0
+    steps, refusals = 0, []
     for model in project.chosen(models):
-        with progress() as report:
-            done = rlj_om.migrate(model, drop=drop, dry_run=dry_run, progress=report)
+        try:
+            with progress() as report:
+                done = rlj_om.migrate(model, drop=drop, dry_run=dry_run, progress=report)
+        except (rlj_om.SchemaError, rlj_om.IntegrityError) as refusal:
+            refusals.append(str(refusal))  # one tenant's rows must not keep the later tables from all the others
+            continue
         steps += len(done)
         for step in done:
             click.echo(step)
+    if refusals:
+        raise Failure("\n".join(refusals))
     click.echo(f"{counted(steps, 'step')} {'to do' if dry_run else 'done'}." if steps else "Up to date.")
 
 

@@ -168,13 +168,11 @@ def test_check_sweep_and_convert_reach_the_tenants(modules):
     reports = []
     [problem] = rlj_om.check(Player, progress=lambda what, _: reports.append((what, prefix_of(Team))))
     assert (problem.tenant, problem.kind) == ("acme", "foreign_key")
-    assert str(problem).startswith(
-        "Tenant acme: Player 7"
-    )
+    assert str(problem).startswith("Tenant acme: Player 7")
     assert reports[-1][0].startswith("Tenant acme: ") and reports[-1][1] == prefix_of(Team)
 
 
-def test_a_tenant_that_fails_does_not_hold_up_the_others(lone):
+def test_a_tenant_that_fails_does_not_hold_up_the_others(lone, terminal):  # noqa: F811
     Base = lone.base()
     Old = model(Base, code=(int, ...))
     for name, codes in {"a": [1, 1], "b": [1, 2], "c": [3, 3]}.items():
@@ -184,6 +182,8 @@ def test_a_tenant_that_fails_does_not_hold_up_the_others(lone):
     with pytest.raises(rlj_om.UniqueError, match=r"^Tenant a: .* these tenants: c\.$"):
         rlj_om.migrate(New)
     assert [table.tenant for table in rlj_om.status(New) if table.steps] == ["a", "c"]
+    said = terminal(New, model(Base, "Later"))("migrate", code=1)
+    assert "Later: set up the table" in said and "Error: Tenant a: " in said
 
 
 def test_a_global_key_prefix_is_no_tenant_until_it_is_migrated_as_one(lone):
