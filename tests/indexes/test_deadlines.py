@@ -62,6 +62,39 @@ def test_a_row_that_another_library_let_expire_is_not_counted(modules, way, firs
     assert answers(Row) == WITHOUT_ROW_1
 
 
+@pytest.mark.parametrize("way", ["EXPIRETIME", "count lost", "RENAME", "RENAMENX", "COPY", "MOVE", "reset again"])
+def test_no_mix_of_commands_hides_a_deadline(modules, way):
+    Row, call = filled(modules), modules.server.call
+    name = Row.make_primary_key(1)
+    spare, text = name if way == "MOVE" else "spare", call("JSON.GET", name)
+    call("SET", "session", "", "EX", 600)
+    with modules.client() as client, modules.client() as elsewhere:
+        elsewhere.execute_command("SELECT", int(way == "MOVE"))
+        elsewhere.execute_command("JSON.SET", spare, "$", text)
+        elsewhere.pexpire(spare, 300)
+        if way == "reset again":
+            call("CONFIG", "RESETSTAT")
+        assert answers(Row) == WHOLE
+        together = client.pipeline()
+        if way in ("RENAMENX", "MOVE"):
+            together.delete(name)
+        if way in ("RENAME", "RENAMENX", "COPY"):
+            together.execute_command(way, spare, name, *["REPLACE"] * (way == "COPY"))
+        elif way != "MOVE":
+            together.pexpireat(name, int(time.time() * 1000) + 20).expiretime("session")
+        together.execute(raise_on_error=False)  # a machine that is slow enough has let the spare key expire
+        if way == "MOVE":
+            elsewhere.move(name, 0)
+        elif way == "count lost":
+            client.delete("rlj:deadlines")
+        elif way == "reset again":
+            call("CONFIG", "RESETSTAT")
+        if client.pexpiretime(name) == -1:
+            client.delete(name)
+        time.sleep(max(0, client.pttl(name)) / 1000 + 0.005)
+    assert answers(Row) == WITHOUT_ROW_1
+
+
 @pytest.mark.parametrize("surveyed", [False, True])
 def test_nor_a_field_of_a_hash(search_db, surveyed):
     meta = {"global_key_prefix": search_db.prefix, "rollups": [Rollup(sum="level")]}

@@ -69,7 +69,7 @@ def dumped(db):
     call, commands = db.server.call, []
     for key in sorted(call("KEYS", "*")):
         kind = call("TYPE", key)
-        if key.endswith(("rlj:log", "rlj:logs", "rlj:logged", "rlj:writers")):
+        if key.endswith(("rlj:log", "rlj:logs", "rlj:logged", "rlj:deadlines", "rlj:writers")):
             continue
         if kind == "hash":
             items = call("HGETALL", key)

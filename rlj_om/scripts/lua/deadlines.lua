@@ -4,10 +4,14 @@
 -- two proofs: only our logs have a time to live; or survey.lua has looked at every row, and the server's statistics
 -- show that no deadline set since then can have come. The same goes for the indexed fields of a hash.
 --#include info
---#constants LOGS LOGGED
+--#constants LOGS LOGGED OWN_DEADLINES
 
 local MOST_LOGS = 100
 local SHORTEST_EXPIRE_MS = 1000 -- EXPIRE takes whole seconds
+-- These can give a row a deadline of any length, or bring a key that has one to a row's name.
+local KEY_COMMANDS = {
+  'pexpire', 'expireat', 'restore', 'restore-asking', 'rename', 'renamenx', 'copy', 'move', 'swapdb',
+}
 local FIELD_COMMANDS = { 'hexpire', 'hpexpire', 'hexpireat', 'hpexpireat', 'hsetex', 'hgetex' }
 
 -- RediSearch does not hear of a field that has expired, so none may ever have.
@@ -26,11 +30,30 @@ local function only_logs_expire()
   if not expiring or expiring == 0 or expiring > MOST_LOGS or not redis.acl_check_cmd('PTTL', LOGS) then
     return expiring == 0
   end
-  for _, key in ipairs({ LOGS, LOGGED, unpack(redis.pcall('ZRANGE', LOGS, -MOST_LOGS, -1)) }) do
+  for _, key in ipairs({ LOGS, LOGGED, OWN_DEADLINES, unpack(redis.pcall('ZRANGE', LOGS, -MOST_LOGS, -1)) }) do
     local left = redis.pcall('PTTL', key)
     expiring = expiring - (type(left) == 'number' and left > 0 and 1 or 0)
   end
   return expiring == 0
+end
+
+-- How many PEXPIREAT calls expiring.lua has counted as ours, or nil if this user may not know. The count rises only
+-- together with the server's, so no command can hide another client's call. If it is lost, surveys merely end.
+local function own_deadlines()
+  return redis.acl_check_cmd('GET', OWN_DEADLINES) and (tonumber(redis.pcall('GET', OWN_DEADLINES)) or 0) or nil
+end
+
+-- Text that changes with a reset of the statistics. One reset can look just like the last, so from the first on it
+-- changes with every write.
+local function reset_mark(commandstats)
+  local reset = after(commandstats, '\ncmdstat_config|resetstat:', '^[^\r]*')
+  if not reset then
+    return ''
+  end
+  local text = server_info('persistence')
+  local writes = after(text, '\nrdb_changes_since_last_save:', '^%d+')
+  local saved = after(text, '\nrdb_last_save_time:', '^%d+')
+  return table.concat({ reset, writes or '', saved or '' }, ' ')
 end
 
 -- {mark, expires, infos}, or nil where the host keeps them back. `mark` changes with a restart, a failover, a reset of
@@ -44,14 +67,18 @@ local function statistics(shard)
   if not (history and after(text, '\ncmdstat_', '')) then
     return nil
   end
+  local ours = own_deadlines()
   local mark = {
     history,
     -- A replica's resync runs no command.
     not after(text, '\nrole:master', '') and after(text, '\nmaster_repl_offset:', '^%d+') or '',
-    after(text, '\ncmdstat_config|resetstat:', '^[^\r]*') or '',
-    calls('pexpire') + calls('expireat') + calls('restore') + calls('restore-asking'),
-    calls('pexpireat') - calls('expiretime'),
+    reset_mark(text),
+    ours and 'others' or 'all',
+    calls('pexpireat') - (ours or 0),
   }
+  for _, command in ipairs(KEY_COMMANDS) do
+    mark[#mark + 1] = calls(command)
+  end
   for _, command in ipairs(shard.hashes and FIELD_COMMANDS or {}) do
     mark[#mark + 1] = calls(command)
   end

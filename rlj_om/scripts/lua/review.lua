@@ -1,7 +1,7 @@
 -- Counts a shard's log towards the budget, every few seconds or kilobytes. It is part of append.lua.
 --#include budget
 --#include expiring
---#constants WIDE_ROW LARGE_ROW META LOG LOGS LOGGED
+--#constants WIDE_ROW LARGE_ROW META LOG LOGS LOGGED OWN_DEADLINES
 
 -- Makes room for `bytes` more in a shard's log. Returns whether they fit, the credit for later writes,
 -- and a function to call with the log's new position.
@@ -43,6 +43,9 @@ local function review(budget, prefix, items, bytes, written, clock, full)
     redis.call('ZADD', logs, clock + KEEP_MS, key)
     for _, name in ipairs({ key, queue, logs }) do
       expire_at(name, clock + KEEP_MS)
+    end
+    if place == '' and may_count_deadlines() then
+      expire_at(OWN_DEADLINES, clock + KEEP_MS)
     end
   end
 end
