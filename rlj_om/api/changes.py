@@ -22,6 +22,7 @@ from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import QueryError, RljError
 from rlj_om.expr.compile import Bind, Code
 from rlj_om.expr.nodes import aggregates_in, has_subquery, parametrize, sources_in
+from rlj_om.schema.computed import forget_computed
 from rlj_om.schema.field_expiry import in_seconds, lifetime_of, obstacle
 from rlj_om.schema.table import Column, Source, Table
 from rlj_om.schema.triggers import now
@@ -69,6 +70,8 @@ def result_of(*intents: Intent) -> Op[Any]:
 def _saves(table: Table, models: Sequence[Any], given: Sequence[Values] = ()) -> list[Save]:
     """`given` has, for each model, values that take the place of its own. It gets them once it is written."""
     codec, triggers = table.codec, table.triggers
+    for model in models if table.model.__cached_fields__ else ():  # type: ignore[attr-defined]
+        forget_computed(model)  # a list in it may have been changed in place
     own = values = list(map(codec.values, models))
     if given:
         values = [row | more for row, more in zip(own, given, strict=True)]

@@ -6,8 +6,9 @@ between models, and its constructors ask the server for RedisJSON at every row.
 
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext, suppress
+from copy import deepcopy
 from inspect import getattr_static
 from types import FunctionType
 from typing import Annotated, Any, ClassVar, Self, dataclass_transform, get_args, get_origin
@@ -17,7 +18,7 @@ import redis_om
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from rlj_om.api.assigning import accept_relations
+from rlj_om.api.assigning import accept_relations, finish_copy, watch_cached_fields
 from rlj_om.api.attributes import NoKey, declaring, install_columns
 from rlj_om.api.fields import Field
 from rlj_om.api.registry import Scope
@@ -109,6 +110,7 @@ class ModelMeta(redis_om_classes.ModelMeta):
         install_settings(cls, given_meta)
         cls.model_config["index"] = indexed
         cls.__table__ = None
+        watch_cached_fields(cls)
         _refuse_lost_options(cls)
         if embedded and "pk" not in cls.model_fields:
             cls.pk = NoKey()
@@ -232,11 +234,23 @@ class Base(redis_om.RedisModel, metaclass=ModelMeta):
             object.__setattr__(self, name, value)
         return self
 
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """As pydantic's, but `update` changes relations and their keys as assignments do."""
+        relations = type(self).__dict__["__relations__"]
+        values = {name: value for name, value in (update or {}).items() if name not in relations}
+        copied: Self = super().model_copy(update=values, deep=deep)
+        if update:
+            finish_copy(copied, update)
+        return copied
+
     def __copy__(self) -> Self:
         return super().__copy__()._recall(self._memory())
 
     def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
-        return super().__deepcopy__(memo)._recall(self._memory())
+        memo = {} if memo is None else memo
+        copied = memo[id(self)] = type(self).__new__(type(self))  # first, since related rows may refer back to it
+        BaseModel.__setstate__(copied, deepcopy(BaseModel.__getstate__(self), memo))
+        return copied._recall(self._memory())
 
     def __getstate__(self) -> dict[Any, Any]:
         return {**super().__getstate__(), "rlj_memory": self._memory()}

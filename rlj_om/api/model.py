@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, dataclass_transf
 import pydantic
 from redis_om import KNNExpression
 
-from rlj_om.api import changes, one_row, operands, pipelines, saving, upserts
+from rlj_om.api import changes, creating, one_row, operands, overrides, pipelines
 from rlj_om.api.changes import Lifetimes, Seconds
 from rlj_om.api.connection import catalog_of
 from rlj_om.api.expressions import Condition, Expr, node_of, term_of
 from rlj_om.api.fields import Field
+from rlj_om.api.overrides import Options, Step, aperform, perform
 from rlj_om.api.query import Query, Rows
 from rlj_om.api.sources import table_of
+from rlj_om.api.upserts import Upsert
 from rlj_om.backends import keys
 from rlj_om.backends.commands import chunks
 from rlj_om.errors import ImpossibleKeyError, NotFoundError, QueryError
@@ -186,32 +188,36 @@ class RedisModel(Base):
 
     @classmethod
     def create(cls, /, **fields: Any) -> Self:
-        """Inserts a row. Raises UniqueError if its key is taken."""
-        row: Self = run(saving.save(cls(**fields), True, False, False, None, insist=True))
+        """Inserts a row, for `ttl=` seconds if that is given. Raises UniqueError if its key is taken."""
+        ttl = creating.take_ttl(cls, fields)
+        row: Self = creating.new_row(cls, fields)
+        perform(overrides.insert(row, ttl))
         return row
 
     @classmethod
     async def acreate(cls, /, **fields: Any) -> Self:
-        row: Self = await arun(saving.save(cls(**fields), True, False, False, None, insist=True))
+        ttl = creating.take_ttl(cls, fields)
+        row: Self = creating.new_row(cls, fields)
+        await aperform(overrides.insert(row, ttl))
         return row
 
     @classmethod
     def get_or_create(cls, /, defaults: dict[str, Any] | None = None, **fields: Any) -> tuple[Self, bool]:
         """The row that has these values, and False; or a new one with `defaults` too, and True. It is atomic."""
-        return run(upserts.upsert(cls, fields, defaults, update=False))
+        return perform(Upsert(cls, fields, defaults, update=False).step())
 
     @classmethod
     async def aget_or_create(cls, /, defaults: dict[str, Any] | None = None, **fields: Any) -> tuple[Self, bool]:
-        return await arun(upserts.upsert(cls, fields, defaults, update=False))
+        return await aperform(Upsert(cls, fields, defaults, update=False).step())
 
     @classmethod
     def update_or_create(cls, /, defaults: dict[str, Any] | None = None, **fields: Any) -> tuple[Self, bool]:
         """As `get_or_create`, but a row that is found is updated with `defaults`."""
-        return run(upserts.upsert(cls, fields, defaults, update=True))
+        return perform(Upsert(cls, fields, defaults, update=True).step())
 
     @classmethod
     async def aupdate_or_create(cls, /, defaults: dict[str, Any] | None = None, **fields: Any) -> tuple[Self, bool]:
-        return await arun(upserts.upsert(cls, fields, defaults, update=True))
+        return await aperform(Upsert(cls, fields, defaults, update=True).step())
 
     @overload
     def save(
@@ -250,19 +256,19 @@ class RedisModel(Base):
         Returns None if `nx` (only insert) or `xx` (only replace) held it back. In a pipeline it returns
         None, and the pipeline's results tell. `field_expirations` gives fields of a HashModel their times to live.
         """
-        lives = Lifetimes(ttl, field_expirations) if field_expirations else ttl
+        options = Options(nx, xx, force, Lifetimes(ttl, field_expirations) if field_expirations else ttl)
         if pipeline is None:
-            saved: Self | None = run(saving.save(self, nx, xx, force, lives))
+            saved: Self | None = perform(overrides.requested_write(self, options))
         else:
-            saved = pipelines.queue(pipeline, *run(saving.intents(self, nx, xx, force, lives)))
+            saved = overrides.queue(pipeline, self, options)
         return saved
 
     @overload
     async def asave(
         self,
+        *,
         nx: Literal[False] = False,
         xx: Literal[False] = False,
-        *,
         force: bool = False,
         ttl: Seconds | None = None,
         field_expirations: Mapping[str, Seconds] | None = None,
@@ -270,24 +276,30 @@ class RedisModel(Base):
     @overload
     async def asave(
         self,
+        *,
         nx: bool = False,
         xx: bool = False,
-        *,
         force: bool = False,
         ttl: Seconds | None = None,
         field_expirations: Mapping[str, Seconds] | None = None,
     ) -> Self | None: ...
     async def asave(
         self,
+        *,
         nx: bool = False,
         xx: bool = False,
-        *,
         force: bool = False,
         ttl: Seconds | None = None,
         field_expirations: Mapping[str, Seconds] | None = None,
     ) -> Self | None:
-        lives = Lifetimes(ttl, field_expirations) if field_expirations else ttl
-        saved: Self | None = await arun(saving.save(self, nx, xx, force, lives))
+        if overrides.skips_override(self):
+            given = {"nx": nx, "xx": xx, "force": force, "ttl": ttl, "field_expirations": field_expirations}
+            arguments = {name: value for name, value in given.items() if value is not None and value is not False}
+            step: Step[Any] = overrides.save(self, **arguments)
+        else:
+            lives = Lifetimes(ttl, field_expirations) if field_expirations else ttl
+            step = overrides.requested_write(self, Options(nx, xx, force, lives))
+        saved: Self | None = await aperform(step)
         return saved
 
     def update(self, /, **fields: Any) -> None:
@@ -303,30 +315,15 @@ class RedisModel(Base):
 
         If the model overrides `save`, that is called for each row.
         """
-        if cls.save is not RedisModel.save:
-            done: list[Self] = []
-            with changes.telling_written(done if pipeline is None else []):
-                for row in models:
-                    row.save(**({} if pipeline is None else {"pipeline": pipeline}))
-                    done.append(row)
-            return done
         if pipeline is None:
-            return run(saving.add(models))
+            return perform(overrides.add(models))
         rows = list(models)
-        for intents in [run(saving.intents(row)) for row in rows]:
-            pipelines.queue(pipeline, *intents)
+        overrides.queue_all(pipeline, rows)
         return rows
 
     @classmethod
     async def aadd(cls, models: Iterable[Self]) -> list[Self]:
-        if cls.asave is RedisModel.asave:
-            return await arun(saving.add(models))
-        done: list[Self] = []
-        with changes.telling_written(done):
-            for row in models:
-                await row.asave()
-                done.append(row)
-        return done
+        return await aperform(overrides.add(models))
 
     @keyed_method
     def delete(cls, pk: Any = None, pipeline: Any = None) -> int:

@@ -33,6 +33,16 @@ F = TypeVar("F", default=Any)
 Item: TypeAlias = type[A] | Expr | A  # what selects a value of type A: a model, an untyped expression, or a field
 
 
+def _flag(use_transaction: object) -> bool:
+    """A condition or a dict of fields that is given in its place must not be dropped in silence."""
+    if not isinstance(use_transaction, int):
+        raise QueryError(
+            f"use_transaction is True or False, not a {type(use_transaction).__name__}. "
+            "Give conditions to find(), and fields as keywords."
+        )
+    return bool(use_transaction)
+
+
 class Rows(QueryState[R]):
     """A query whose results are of type R."""
 
@@ -291,17 +301,17 @@ class Rows(QueryState[R]):
 
         With `use_transaction=False` it works in batches, each atomic, and has no limit on rows.
         """
-        return run(by_query.update(self, fields, use_transaction))
+        return run(by_query.update(self, fields, _flag(use_transaction)))
 
     async def aupdate(self, use_transaction: bool = True, **fields: Any) -> int:
-        return await arun(by_query.update(self, fields, use_transaction))
+        return await arun(by_query.update(self, fields, _flag(use_transaction)))
 
     def delete(self, use_transaction: bool = True) -> int:
         """Deletes the root model's matching rows, as `update` changes them."""
-        return run(by_query.delete(self, use_transaction))
+        return run(by_query.delete(self, _flag(use_transaction)))
 
     async def adelete(self, use_transaction: bool = True) -> int:
-        return await arun(by_query.delete(self, use_transaction))
+        return await arun(by_query.delete(self, _flag(use_transaction)))
 
 
 class Query(Rows[M]):

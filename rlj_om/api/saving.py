@@ -7,9 +7,11 @@ from itertools import groupby, islice
 from typing import Any
 
 from rlj_om.api import changes, sequences
+from rlj_om.api.assigning import refuse_change_of_key
 from rlj_om.api.changes import TimeToLive
 from rlj_om.api.connection import catalog_of
 from rlj_om.api.relations import Rel
+from rlj_om.api.row_state import is_new, is_stored
 from rlj_om.api.sources import table_of
 from rlj_om.errors import QueryError, UniqueError
 from rlj_om.schema.members import Members, added_to, removed_from, stored_members
@@ -32,11 +34,6 @@ def is_alone(row: Any) -> bool:
     return not (table.triggers.auto_key or (relations and not relations.keys().isdisjoint(row.__dict__)))
 
 
-def is_new(row: Any) -> bool:
-    """Whether the model was never read or saved. One that was deleted is not new."""
-    return not (hasattr(row, "_origin") or ((block := current()) and block.has_written(row)))
-
-
 class Graph:
     """A row, and what its relations bring along: new rows, rows that move to it or leave it, and many-to-many links."""
 
@@ -47,17 +44,53 @@ class Graph:
         self.shortened: list[tuple[Rel[Any], Any, list[Any]]] = []  # lists that may lack rows which are stored in them
         self._parents: dict[int, dict[str, Any]] = defaultdict(dict)  # by row and foreign key
         self._given: dict[int, dict[str, Any]] = defaultdict(dict)  # values that take the place of a row's own
+        self._left_behind: dict[int, dict[str, Any]] = {}  # a clone's relations, less the rows of its original
+        self._is_numbered = False
         self._queue = [root]
         for row in self._queue:
             for name, relation in row.__relations__.items():
                 if (value := row.__dict__.get(name)) is not None:
-                    self._follow(row, relation, relation.rows_in(added_to(value) if relation.many else value))
-                    if relation.many and (removed_from(value) if isinstance(value, Members) else not is_new(row)):
-                        self.shortened.append((relation, row, value))
+                    self._visit(row, name, relation, value)
 
     @property
     def is_single(self) -> bool:
-        return len(self.rows) == 1 and not (self.moved or self.linked or self.shortened or self._parents)
+        brings_more = self.moved or self.linked or self.shortened or self._parents or self._left_behind
+        return len(self.rows) == 1 and not brings_more
+
+    @property
+    def new_rows(self) -> list[Any]:
+        """The related rows that are to be inserted."""
+        return self._queue[1:]
+
+    def has_new_parent(self, row: Any) -> bool:
+        """Whether the row takes a foreign key from another that is saved with it."""
+        return id(row) in self._parents
+
+    def _visit(self, row: Any, name: str, relation: Rel[Any], value: Any) -> None:
+        if relation.own_key:
+            self._follow(row, relation, relation.rows_in(value))
+        elif (isinstance(value, Members) or not relation.many) and not is_stored(row):
+            self._visit_clone(row, name, relation, value)
+        else:
+            self._follow(row, relation, relation.rows_in(added_to(value) if relation.many else value))
+        if relation.many and row.pk is not None:
+            may_have_lost_rows = removed_from(value) if isinstance(value, Members) else not is_new(row)
+            if may_have_lost_rows:
+                self.shortened.append((relation, row, value))
+
+    def _visit_clone(self, row: Any, name: str, relation: Rel[Any], value: Any) -> None:
+        """The relation may have been loaded for another row. Links are made anew, but children stay with that row."""
+        others = relation.rows_in(value)
+        if not relation.their_key:
+            self._follow(row, relation, others)
+            return
+        added = set(map(id, added_to(value))) if relation.many else set()
+        taken = [other for other in others if id(other) in added or is_new(other)]
+        self._follow(row, relation, taken)
+        held = set(map(id, taken))
+        kept = [other for other in others if id(other) in held or getattr(other, relation.their_key) == row.pk]
+        if len(kept) < len(others):
+            self._left_behind.setdefault(id(row), {})[name] = stored_members(kept) if relation.many else None
 
     def _follow(self, row: Any, relation: Rel[Any], others: list[Any]) -> None:
         if relation.link and others:
@@ -66,6 +99,8 @@ class Graph:
             if new := is_new(other):
                 self._take(other)
             if relation.own_key and (new or getattr(row, relation.own_key) is None):
+                if other.pk is None or other.pk != getattr(row, relation.own_key):
+                    refuse_change_of_key(row, relation)
                 self._parents[id(row)][relation.own_key] = other
             elif relation.their_key and new:
                 self._parents[id(other)][relation.their_key] = row
@@ -83,14 +118,12 @@ class Graph:
             return self._key(parent)
         return key.among({**row.__dict__, **self._given[id(row)]})
 
-    def intents(self, nx: bool, xx: bool, force: bool, ttl: TimeToLive) -> Op[list[Intent]]:
-        """The root's save comes first. The other rows may only be inserted."""
-        yield from self._number()
-        root, *others = self.rows.values()
-        saves = [changes.save(root, nx, xx, force, ttl, self._values(root))]
-        saves += [changes.insert(row, self._values(row)) for row in others]
-        for save in saves:
-            save.changes = (save.changes or {}) | self._relations(save.model)
+    def intents(self, nx: bool, xx: bool, force: bool, ttl: TimeToLive, apart: Iterable[Any] = ()) -> Op[list[Intent]]:
+        """The root's save comes first. The other rows may only be inserted, and the caller inserts those `apart`."""
+        yield from self.number()
+        root, left_out = self._queue[0], set(map(id, apart))
+        saves = [self._with_relations(changes.save(root, nx, xx, force, ttl, self._values(root)))]
+        saves += [self.insert(row) for row in self.new_rows if id(row) not in left_out]
         intents: list[Intent] = [*saves]
         for child, name, parent in self.moved:
             if getattr(child, name) != self._key(parent):
@@ -103,7 +136,21 @@ class Graph:
             saves[0].insist = True
         return intents
 
-    def _number(self) -> Op[None]:
+    def insert(self, row: Any, ttl: TimeToLive = None) -> Save:
+        """The insert of one of the new rows, once they are numbered."""
+        save = changes.insert(row, self._values(row))
+        changes.give_lifetimes(save, ttl)
+        return self._with_relations(save)
+
+    def _with_relations(self, save: Save) -> Save:
+        save.changes = (save.changes or {}) | self._relations(save.model) | self._left_behind.get(id(save.model), {})
+        return save
+
+    def number(self) -> Op[None]:
+        """Reserves the automatic keys that the rows lack."""
+        if self._is_numbered:
+            return
+        self._is_numbered = True
         by_table: dict[Table, list[Any]] = defaultdict(list)
         for row in self.rows.values():
             by_table[table_of(type(row))].append(row)
@@ -210,25 +257,27 @@ def _save_graph(row: Any, nx: bool, xx: bool, force: bool, ttl: TimeToLive, insi
                 raise
 
 
-def add(models: Iterable[Any]) -> Op[list[Any]]:
+def add(models: Sequence[Any]) -> Op[list[Any]]:
     """Saves rows in atomic batches. One that brings related rows is saved with them, by itself."""
-    with collector.sparing():
-        return (yield from _add(models))
-
-
-def _add(models: Iterable[Any]) -> Op[list[Any]]:
     done: list[Any] = []
-    if isinstance(models, Sequence) and len(models) > 1:
-        yield from _validate(models)
-        yield from _pass_given_keys(models)
-    elif current():
+    with collector.sparing():
+        if len(models) > 1:
+            yield from _validate(models)
+            yield from _pass_given_keys(models)
+        with changes.telling_written(done):
+            yield from add_in_batches(models, done)
+    return done
+
+
+def add_in_batches(models: Iterable[Any], done: list[Any]) -> Op[None]:
+    """As `add`, for rows that can be read only once. It appends each to `done` once that is written."""
+    if current() and not isinstance(models, Sequence):
         models = limits.for_one_write(models)
-    with changes.telling_written(done):
+    with collector.sparing():
         for cls, group in groupby(models, type):
             table, related = table_of(cls), cls.__relations__  # type: ignore[attr-defined]
             for single, rows in groupby(group, _is_single) if related else [(True, group)]:
                 yield from (_add_singles if single else _add_graphs)(table, rows, done)
-    return done
 
 
 def _pass_given_keys(models: Sequence[Any]) -> Op[None]:

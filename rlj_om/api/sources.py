@@ -36,6 +36,8 @@ class Alias:
 def table_of(model: Any) -> Table:
     table = getattr(model, "__table__", None) if isinstance(model, type) else None
     if not isinstance(table, Table):
+        if isinstance(getattr(model, "target", None), Table):
+            raise QueryError(f"{model} is a relation, and a model is needed here. Give {model.target.name}.")
         raise QueryError(f"{model!r} is not a table's model. Use a class that derives from rlj_om.JsonModel.")
     return table
 

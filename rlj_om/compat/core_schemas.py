@@ -196,3 +196,13 @@ def has_serializer(model: type[pydantic.BaseModel], name: str) -> bool:
     decorators = model.__pydantic_decorators__
     named = any({name, "*"} & set(d.info.fields) for d in decorators.field_serializers.values())
     return named or (bool(decorators.model_serializers) and not is_table(model))
+
+
+@lru_cache(maxsize=256)
+def fields_checker(model: type[pydantic.BaseModel], names: frozenset[str]) -> SchemaValidator:
+    """Validates a dict of just these fields, without the validators of the whole model. It gives a triple."""
+    schema = _Storage().of(model)
+    top, _ = _fields_of(schema)
+    some: Any = {"type": "model-fields", "fields": {n: field for n, field in top["fields"].items() if n in names}}
+    text_options: Any = {option: value for option, value in model.model_config.items() if option.startswith("str_")}
+    return SchemaValidator(core_schema.definitions_schema(some, schema.get("definitions", [])), text_options)

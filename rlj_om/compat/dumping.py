@@ -4,6 +4,7 @@ Not as computed fields: pydantic would read an unloaded one, which must raise, o
 """
 
 from collections.abc import Mapping
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, Protocol
 
@@ -13,6 +14,17 @@ from rlj_om.compat.core_schemas import Schema
 
 _dump = SchemaSerializer(core_schema.any_schema()).to_python
 _OPTIONS = ("mode", "include", "exclude", "by_alias", "exclude_unset", "exclude_defaults", "exclude_none", "context")
+
+
+class _Walk:
+    """Keeps one dump from following rows that refer to each other in a circle."""
+
+    def __init__(self) -> None:
+        self.closed: set[int] = set()  # the ids of rows whose relations are not to be dumped again
+        self.repeats = 0  # how often such a row has been met
+
+
+_walk: ContextVar[_Walk | None] = ContextVar("rlj_om_dump", default=None)
 
 
 class Relation(Protocol):
@@ -44,8 +56,24 @@ def _serialize(relations: Mapping[str, Relation], model: Any, handler: Any, info
     if info.exclude_none:
         loaded = {name: value for name, value in loaded.items() if value is not None}
     if loaded and not info.round_trip:
-        data.update(_dump(loaded, **{option: getattr(info, option) for option in _OPTIONS}))
+        data.update(_dump_relations(model, loaded, info))
     return data
+
+
+def _dump_relations(model: Any, loaded: dict[str, Any], info: Any) -> Any:
+    """A row that is met again by way of its own relations is dumped without them."""
+    walk = _walk.get() or _Walk()
+    if id(model) in walk.closed:
+        walk.repeats += 1
+        return {}
+    walk.closed.add(id(model))
+    token, repeats = _walk.set(walk), walk.repeats
+    try:
+        return _dump(loaded, **{option: getattr(info, option) for option in _OPTIONS})
+    finally:
+        _walk.reset(token)
+        if walk.repeats == repeats:  # a row on a circle stays closed, or each path through it would be followed
+            walk.closed.remove(id(model))
 
 
 def _describe(relations: Mapping[str, Relation], schema: Any, handler: Any) -> Any:

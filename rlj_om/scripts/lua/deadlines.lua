@@ -43,12 +43,12 @@ local function own_deadlines()
   return redis.acl_check_cmd('GET', OWN_DEADLINES) and (tonumber(redis.pcall('GET', OWN_DEADLINES)) or 0) or nil
 end
 
--- Text that changes with a reset of the statistics. One reset can look just like the last, so from the first on it
--- changes with every write.
+-- Text that changes with a reset of the statistics. One reset can look just like the last. It then shows in the count
+-- of PEXPIREAT, which falls while our own does not; where that count is 0 already, the text changes with every write.
 local function reset_mark(commandstats)
   local reset = after(commandstats, '\ncmdstat_config|resetstat:', '^[^\r]*')
-  if not reset then
-    return ''
+  if not reset or after(commandstats, '\ncmdstat_pexpireat:calls=', '^[1-9]') then
+    return reset or ''
   end
   local text = server_info('persistence')
   local writes = after(text, '\nrdb_changes_since_last_save:', '^%d+')
