@@ -86,7 +86,8 @@ def test_replies_are_dropped(database, kind, tmp_path):
 def test_the_memory_is_full(database, kind, tmp_path):
     db = database(kind)
     bank, refusals = Bank(db, tmp_path), 0
-    bank.book(bank.new_transfer("first"))
+    for n in range(11):  # how many more will fit depends on the server's buffers
+        bank.book(bank.new_transfer(f"early-{n}", memo="x" * 4000))
     with db.client() as client:
         client.config_set("maxmemory", client.info("memory")["used_memory"] + (8_000_000 if LONG else 600_000))
     for n in itertools.count():

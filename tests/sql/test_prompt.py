@@ -6,10 +6,13 @@ import select
 import signal
 import subprocess
 import sys
+import termios
 import time
+from functools import partial
 from pathlib import Path
 
 from models import Client
+from tests.support.servers import wait_until
 
 
 def test_the_prompt(rlj_db, tmp_path):
@@ -28,7 +31,9 @@ def test_the_prompt(rlj_db, tmp_path):
 
     command, root = [sys.executable, "-m", "rlj_om.cli", "sql"], Path(__file__).parents[2]
     settings = {**os.environ, "RLJ_HISTORY": str(history), "TERM": "dumb"}
-    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, cwd=root, env=settings) as program:
+    terminal = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
+    hear_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job starts with it ignored
+    with subprocess.Popen(command, **terminal, cwd=root, env=settings, preexec_fn=hear_ctrl_c) as program:
         try:
             assert "Client, " in typing("", "Tables: ")
             typing("\x10\n", "remembered")  # Ctrl-P
@@ -37,6 +42,7 @@ def test_the_prompt(rlj_db, tmp_path):
             typing("select nothing_ from client;\n", "Error: There is no column")
             assert "decimal" in typing(".schema order\n", "rows)")
             os.write(ours, b"with recursive n(i) as (select 1 union all select i + 1 from n) select max(i) from n;\n")
+            wait_until(lambda: termios.tcgetattr(theirs)[3] & termios.ICANON, "the prompt to take the line")
             time.sleep(0.3)
             program.send_signal(signal.SIGINT)
             typing("", "Interrupted")

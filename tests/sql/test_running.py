@@ -203,7 +203,8 @@ def test_sqlite_holds_up_no_other_task_and_stops_when_cancelled():
 
     async def main():
         task = asyncio.create_task(rlj_om.asql(ENDLESS, models=[]))
-        await asyncio.sleep(0.1)
+        while not (open_connections() or task.done()):
+            await asyncio.sleep(0.02)
         assert await rlj_om.asql("select 1", models=[]) == [(1,)]
         assert len(open_connections()) == 1
         task.cancel()

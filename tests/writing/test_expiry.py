@@ -1,5 +1,6 @@
 """Rows with a time to live."""
 
+import math
 import time
 from datetime import timedelta
 
@@ -133,9 +134,12 @@ def test_a_time_to_live_from_another_writer_is_kept(search_db):
 def test_what_expired_rows_leave_is_reclaimed(lone_shop, prompt):
     Order = lone_shop.Order
     lone_shop.Client(id=1).save()
+    catalog = catalog_of(Order.__table__)
+    catalog.sweep_after = math.inf  # or a slow commit would clear its own rows away
     with transaction() as tx:
         for n in range(300):
             tx.save(Order(id=n, clientid=1, hits=n), ttl=SHORT)
+    catalog.sweep_after = 0
     outlive()
     if prompt == "read":
         assert Order.find().all() == []

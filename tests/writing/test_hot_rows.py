@@ -145,7 +145,8 @@ def test_a_slow_write_is_not_starved_by_a_quick_one(each_backend):
 def test_the_turn_of_a_writer_that_died_runs_out(each_backend):
     Counter = counter(each_backend)
     row, call = Counter(id=1).save(), each_backend.server.call
-    ends = int(call("TIME")[0]) * 1000 + int(call("TIME")[1]) // 1000 + 60
+    seconds, microseconds = map(int, call("TIME"))
+    ends = seconds * 1000 + microseconds // 1000 + 60
     call("HSET", Counter.make_key("rlj:turns"), "1", f"1 {ends}")
     call("HSET", Counter.make_key("rlj:meta"), "turns", ends)
     row.update(hits=1)
