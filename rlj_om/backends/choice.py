@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from rlj_om.backends.buckets import BucketStore
 from rlj_om.backends.hashes import HashStore
+from rlj_om.backends.inventory import inventory_of
 from rlj_om.backends.search import SearchStore, searchable
 from rlj_om.backends.store import Store
 from rlj_om.schema import kinds
@@ -20,7 +21,11 @@ def class_of(backend: Backend, hashes: bool) -> type[Store]:
 
 
 def store_of(record: TableRecord, server: Server) -> Store:
-    return class_of(record.backend, record.shape.hashes)(record, server)
+    store = class_of(record.backend, record.shape.hashes)(record, server)
+    inventory = inventory_of(store)
+    for shard in store.shards:
+        shard.wire["inventory"] = inventory
+    return store
 
 
 def revised(record: TableRecord, **changes: Any) -> TableRecord:

@@ -32,6 +32,7 @@ from rlj_om.wire.server import Server
 
 _WATCHING = ":watching:"  # in an index's name, before the fields of its FILTER
 _ALL = ":all"
+_MOST_FIELDS = 1000  # a RediSearch index takes 1,024
 _TEXT, _NONEMPTY, _NUMBER, _BOOLEAN = "tenb"  # how the script reads a field's text
 _FORMS = {
     **dict.fromkeys(("int", "float", "decimal", "datetime", "date", "timedelta"), _NUMBER),
@@ -111,6 +112,10 @@ class HashStore(SearchStore):
         ours = " && ".join([f"exists(@{document.OURS})", *map(_unchanged, _watched_by(name))])
         # No hash has this member, so `ismissing(@ours)` gives all that the FILTER lets in.
         schema = ["SCHEMA", "_rlj_never", "AS", "ours", "TAG", "INDEXMISSING"]
+        # With PARTIAL_INDEXED_DOCS 1, RediSearch overlooks an HSET that names no field of the schema.
+        noticed = dict.fromkeys([document.OURS, *_watched_by(name), *self._forms])
+        for field in [field for field in noticed if field != "ours"][:_MOST_FIELDS]:
+            schema += [field, "TAG", "NOINDEX"]
         return [[*self._creation(name + _ALL, "HASH"), *schema], [*self._creation(name, "HASH", f"!({ours})"), *schema]]
 
     def naming(self, path: Path) -> Naming | None:

@@ -1,6 +1,7 @@
 """A table's first record: which backend it gets, and what is known of the rows that are there already."""
 
 import logging
+import re
 import time
 from collections.abc import Callable
 
@@ -12,7 +13,7 @@ from rlj_om.backends.hashes import HashStore
 from rlj_om.backends.search import SearchStore
 from rlj_om.catalog import nesting, search_index
 from rlj_om.catalog.scans import find_keys, starting_with
-from rlj_om.errors import SchemaError, ServerError
+from rlj_om.errors import SchemaError, ServerError, UnreachableError
 from rlj_om.schema import tenants
 from rlj_om.schema.entries import SORTED_SETS
 from rlj_om.schema.fit import Fields, Fit, first_fields
@@ -100,12 +101,17 @@ def has_unrecorded_rows(server: Server, table: Table) -> Op[bool]:
 def choose_backend(server: Server, table: Table, wanted: str) -> Op[Backend]:
     if wanted == "buckets":
         return "buckets"
+    if server.cluster and not table.hashes and (key := (yield from _stock_row(server, table))):
+        raise SchemaError(
+            f"{table.name} has rows from redis-om, such as {key}, and on a cluster or a sharded host they cannot be "
+            "read in place. Give the model another Meta.model_key_prefix, and add() the rows as redis-om reads them."
+        )
     obstacle = yield from search_index.probe(server, table.prefix)
     if obstacle is None:
         return "search"
     if wanted == "search":
         raise SchemaError(f"The search backend cannot be used at {server}: {obstacle}. Use 'auto'.")
-    if not table.hashes and (key := (yield from _stock_row(server, table))):
+    if not (table.hashes or server.cluster) and (key := (yield from _stock_row(server, table))):
         raise SchemaError(
             f"{table.name} has rows from redis-om, such as {key}, that the buckets backend would not see, "
             f"and the search backend cannot be used: {obstacle}. Use a server with RediSearch 2.10 or later."
@@ -123,29 +129,50 @@ def hash_of_rows(server: Server, table: Table) -> Op[str | None]:
     return None
 
 
-def _first_key(server: Server, home: str, record: TableRecord, kind: str) -> Op[str | None]:
-    """A key of this type among those that redis-om would take for the table's rows, on the node that has `home`."""
+def _first_key(server: Server, record: TableRecord, kind: str) -> Op[str | None]:
+    """Returns a key of this type among those that redis-om would take for the table's rows, on any node."""
     pattern = starting_with(record.row_affixes[0])
-    return next(iter((yield from find_keys(server, home, pattern, kind, unless=record.nested))), None)
+    if server.cluster and not server.routed:
+        return (yield from _first_key_behind_proxy(server, record, pattern, kind))
+    for home in server.key_on_each_node(record.prefix) if server.routed else [record.prefix]:
+        if found := (yield from find_keys(server, home, pattern, kind, unless=record.nested)):
+            return found[0]
+    return None
+
+
+def _first_key_behind_proxy(server: Server, record: TableRecord, pattern: str, kind: str) -> Op[str | None]:
+    """A script would see only its own shard, whereas the proxy's SCAN goes through them all."""
+    cursor = b"0"
+    while True:
+        exchange = yield from server.direct("SCAN", cursor, "MATCH", pattern, "COUNT", 2000, "TYPE", kind)
+        if exchange.error:
+            raise server.explain(server.seed, exchange.error, record.prefix, unsure=False)
+        cursor, names = exchange.reply
+        found = (name.decode(errors="replace") for name in names)
+        key = next((key for key in found if not key.startswith(record.nested)), None)
+        if key or cursor == b"0":
+            return key
 
 
 def stock_hash(server: Server, record: TableRecord) -> Op[str | None]:
     """The key of a hash that redis-om stored for this table, if there is one."""
-    homes = [record.prefix + tag for tag in keys.partition_tags(256)] if server.routed else [record.prefix]
-    for home in {server.owner(home): home for home in homes}.values():
-        if key := (yield from _first_key(server, home, record, HashStore.row_type)):
-            return key
-    return None
+    return _first_key(server, record, HashStore.row_type)
+
+
+def stock_document(server: Server, record: TableRecord) -> Op[str | None]:
+    """Returns the key of a JSON row that redis-om stored for this table, if there is one."""
+    home = keys.home(record.prefix, server.cluster)
+    try:
+        yield from run_commands(server, home, [("JSON.TYPE", home + "rlj:a")])
+    except UnreachableError:
+        raise
+    except ServerError as refusal:
+        if re.search(r"unknown (redis )?command", str(refusal), re.IGNORECASE):  # the server has no RedisJSON
+            return None
+    return (yield from _first_key(server, record, SearchStore.row_type))
 
 
 def _stock_row(server: Server, table: Table) -> Op[str | None]:
     """The key of a row that redis-om stored for this model, if there is one."""
     record = replace(new_record(table, "buckets"), nested=(yield from nesting.inside(server, table)))
-    if table.hashes:
-        return (yield from stock_hash(server, record))
-    if server.cluster:
-        return None
-    error = (yield from server.direct("JSON.TYPE", table.prefix + "rlj:a")).error
-    if error and "unknown command" in str(error):
-        return None
-    return (yield from _first_key(server, table.prefix, record, SearchStore.row_type))
+    return (yield from (stock_hash if table.hashes else stock_document)(server, record))

@@ -13,7 +13,7 @@ from rlj_om.backends import keys
 from rlj_om.backends.commands import Commands, chunks
 from rlj_om.backends.search import expiring_row
 from rlj_om.backends.store import Shard, Store
-from rlj_om.catalog import search_index
+from rlj_om.catalog import search_index, set_up
 from rlj_om.catalog.scans import (
     Ahead,
     Pace,
@@ -60,6 +60,10 @@ def check(catalog: Catalog, table: Table, repair: bool, progress: Progress | Non
             problems = yield from _Check(catalog, table, store, repair, progress, scratch).run()
         if (yield from takeover.is_due(store)):
             message = f"redis-om has stored hashes at {table.rows_prefix}*, which no query sees. Run rlj_om.migrate()"
+            problems.append(Problem(table.name, "*", "row", message))
+        may_hide_documents = store.server.cluster and not table.hashes and catalog.backend() != "buckets"
+        if may_hide_documents and (key := (yield from set_up.stock_document(store.server, store.record))):
+            message = f"redis-om has stored rows such as {key}, which no query on a cluster sees. add() them"
             problems.append(Problem(table.name, "*", "row", message))
         return problems + (yield from check_totals(catalog, store, repair, progress))
 

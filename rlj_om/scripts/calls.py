@@ -6,6 +6,7 @@ from typing import Any
 
 from rlj_om.errors import SchemaError, ServerError, SnapshotError
 from rlj_om.scripts import sources
+from rlj_om.wire import eviction
 from rlj_om.wire.effects import Op, Sleep
 from rlj_om.wire.failures import remedy
 from rlj_om.wire.server import PATIENCE, Call, Server
@@ -23,6 +24,8 @@ class Retryable(Exception):
 def ask(server: Server, call: Call) -> Op[list[Any]]:
     """The script's reply, if its status is `ok` or `stale`."""
     deadline = 0.0
+    if server.eviction.state and (call.audits or call.script is sources.RECORD):
+        yield from check_eviction_policy(server, call.home)
     while True:
         reply: list[Any] = yield from server.finish(call)
         if reply[0] == b"ok" or reply[0] == b"stale":
@@ -30,6 +33,10 @@ def ask(server: Server, call: Call) -> Op[list[Any]]:
                 server.audited(server.slot(call.home))
             return reply
         status, key, detail = (item.decode(errors="replace") for item in reply)
+        if status == "policy hidden":
+            yield from check_eviction_policy(server, call.home)
+            call.exchange = None
+            continue
         if status != "wait":
             raise _error(server, status, key, detail)
         deadline = deadline or time.monotonic() + PATIENCE
@@ -37,6 +44,15 @@ def ask(server: Server, call: Call) -> Op[list[Any]]:
             raise SnapshotError(f"The RediSearch index of {key}* {detail}. Try again later.")
         yield Sleep(0.02)
         call.exchange = None
+
+
+def check_eviction_policy(server: Server, home: str) -> Op[None]:
+    """Raises if the node that has `home` could evict any key. It is for a server whose scripts cannot tell."""
+    try:
+        yield from server.eviction.check(server.owner(home))
+    except ServerError:
+        server.distrust_audits()
+        raise
 
 
 def _error(server: Server, status: str, key: str, detail: str) -> Exception:
@@ -47,9 +63,12 @@ def _error(server: Server, status: str, key: str, detail: str) -> Exception:
         )
     if status == "evicts":
         server.distrust_audits()
+        return eviction.refusal(server, detail)
+    if status == "evicted":
         return ServerError(
-            f"Redis at {server} has a memory limit and maxmemory-policy {detail}, so it could evict rows or "
-            "indexes and give wrong answers. Set maxmemory-policy to noeviction or a volatile-* policy."
+            f"The table at {key}* has lost {detail}, so Redis at {server} may be evicting keys. It does not tell "
+            "this user its policy. Set maxmemory-policy to noeviction or a volatile-* policy, and restore a backup. "
+            "If another program deleted the rows, allow this user INFO (+info), or run rlj_om.check(repair=True)."
         )
     if status == "refused":
         return ServerError(f"Redis at {server} refused a command on {key}: {detail}{remedy(detail)}")

@@ -3,7 +3,7 @@
 The protocol's classes name the fields on both sides. A request travels as JSON or, where that would cost too much, as
 plain arguments: `--#arguments Name` makes each field a local, and `REST` the place in ARGV of what follows them.
 A reply is an array, which `--#record Name` gives a script the function to make. A field that it leaves out is None.
-`--#constants A B` gives a file those of constants.py, schema/document.py and schema/kinds.py.
+`--#constants A B` gives a file those of constants.py, schema/document.py, schema/kinds.py and wire/eviction.py.
 """
 
 import re
@@ -12,6 +12,7 @@ from importlib import resources
 
 from rlj_om.schema import document, kinds
 from rlj_om.scripts import constants, read_protocol, write_protocol
+from rlj_om.wire import eviction
 from rlj_om.wire.server import Script
 
 _INCLUDE = re.compile(r"^( *)--#include (\w+)$", re.MULTILINE)
@@ -29,7 +30,9 @@ def _with_constants(source: str) -> str:
     """A name is replaced by its value, which then costs a script nothing. Only a table is made, once."""
     tables = []
     for name in " ".join(_CONSTANTS.findall(source)).split():
-        value = getattr(constants, name, None) or getattr(document, name, None) or getattr(kinds, name)
+        value = next(
+            getattr(module, name) for module in (constants, document, kinds, eviction) if hasattr(module, name)
+        )
         if isinstance(value, tuple):
             tables.append(f"local {name} = {{ {', '.join(map(_literal, value))} }}")
         else:

@@ -14,6 +14,7 @@ from rlj_om.compat import redis_py
 from rlj_om.wire import failures
 from rlj_om.wire.effects import Exchange, Op, Sleep, Texts
 from rlj_om.wire.endpoint import Endpoint
+from rlj_om.wire.eviction import EvictionWatch
 from rlj_om.wire.failures import PATIENCE as PATIENCE
 
 SLOTS = 16384
@@ -21,6 +22,7 @@ _RESTART = 5.0  # seconds to wait for a lone server that went down while it had 
 _REMEMBERED = 300.0  # seconds for which a write may be sent again; the server knows it for twice as long
 _CLOCK_AGE = 10.0
 _AUDIT_EVERY = 1.0
+_TAGS_FOR_EVERY_SLOT = 110_000  # the numbers below this, as hash tags, reach all the slots
 
 log = logging.getLogger("rlj_om.wire")
 log.addHandler(logging.NullHandler())
@@ -60,11 +62,13 @@ class Call:
         self.audits = audits  # it looks at the eviction policy
         self.exchange: Exchange | None = None
 
-    def command(self, by_source: bool = False) -> tuple[Any, ...]:
+    def command(self, by_source: bool = False, eviction_state: str = "") -> tuple[Any, ...]:
         script = self.script
         head = (script.by_source, script.source) if by_source else (script.by_sha, script.sha)
         # Two keys that never exist make a moving slot refuse the script, not run it on half the keys.
         command = (*head, b"2", self.home + "rlj:a", self.home + "rlj:b", *self.args)
+        if eviction_state:
+            command = (*head, b"3", *command[3:5], self.home + eviction_state, *self.args)
         return Texts(command) if self.args.__class__ is Texts else command
 
 
@@ -131,6 +135,7 @@ class Server:
         self.cluster = False  # the keys of a script must share a slot
         self.routed = False  # and it is we who pick the node, not a proxy
         self.known = False
+        self.eviction = EvictionWatch()
         self._remap = remap
         self._nodes = {seed.address: seed for seed in seeds}
         self._owners: list[Endpoint] = []
@@ -152,6 +157,17 @@ class Server:
     def owner(self, key: str) -> Endpoint:
         """The node that has a key, as far as is known."""
         return self._owners[slot_of(key)] if self.routed else self.seed
+
+    def key_on_each_node(self, prefix: str) -> list[str]:
+        """Returns a key that starts with the prefix for each node that could hold such keys."""
+        found: dict[Endpoint, str] = {}
+        nodes = len(set(self._owners)) if self.routed and not hash_tag(prefix) else 1
+        for number in range(_TAGS_FOR_EVERY_SLOT):
+            if len(found) == nodes:
+                break
+            key = f"{prefix}{{{number}}}"
+            found.setdefault(self.owner(key), key)
+        return list(found.values())
 
     def audit_due(self, slot: int) -> bool:
         """Whether the next script should look at the eviction policy, which can change at any time."""
@@ -223,7 +239,7 @@ class Server:
         yield from self._repeat(lambda: self._discover(home), lambda _: self.known, home)
 
     def direct(self, *command: Any) -> Op[Exchange]:
-        """A command that scripts may not run, on a server that is not a cluster. The caller looks at a refusal."""
+        """A command that scripts may not run, on a lone server or a proxy. The caller looks at a refusal."""
 
         def ask() -> Op[Exchange]:
             yield (exchange := Exchange(self.seed, command))
@@ -233,7 +249,7 @@ class Server:
 
     def _exchange(self, call: Call, wait: bool, by_source: bool = False) -> Exchange:
         node = self.owner(call.home)
-        call.exchange = Exchange(node, call.command(by_source), wait, call.brief)
+        call.exchange = Exchange(node, call.command(by_source, self.eviction.state), wait, call.brief)
         return call.exchange
 
     def start(self, call: Call) -> Op[None]:

@@ -11,8 +11,10 @@ from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import ServerError
 from rlj_om.schema.document import Doc
 from rlj_om.scripts import sources, write_protocol
+from rlj_om.scripts.calls import check_eviction_policy
 from rlj_om.scripts.write_protocol import Request, RowArguments, RowOutcome, ShardPart
 from rlj_om.wire.effects import Exchange, Op, Texts
+from rlj_om.wire.eviction import ASKED_OUTSIDE
 from rlj_om.wire.failures import is_full
 from rlj_om.wire.server import Call
 from rlj_om.write.write_script import keyed, log_budget
@@ -71,6 +73,10 @@ class RowScript:
         """None if that has done the write. `steps` has the expectations, END and the commands."""
         server, shard, writer = catalog.server, self.shard, Writer.take()
         audits = server.start_audit(shard.slot)
+        if audits and server.eviction.state == ASKED_OUTSIDE:
+            yield from check_eviction_policy(server, shard.prefix)
+            server.audited(shard.slot)
+            audits = False
         rare = _rare(guards, period or (0, 0), audits) if guards or period or audits else b""
         writer.number += 1
         (prefix, version, budget, expiry), (read, read_key, read_field) = self._fixed, shard.store.reading(shard, key)

@@ -263,6 +263,13 @@ def test_a_host_that_lacks_something_says_what(options, remedy):
         Item(id=1).save()
 
 
-@pytest.mark.parametrize("words", ["script tried accessing undeclared key", "attempt to call field 'acl_check_cmd'"])
+@pytest.mark.parametrize(
+    "words",
+    [
+        "script tried accessing undeclared key",
+        "attempt to call field 'acl_check_cmd'",
+        "syntax error: @user_script:2: unexpected symbol near '#'",
+    ],
+)
 def test_dragonflys_refusals_are_explained(words):
     assert "Valkey" in str(failures.explain("host", redis.ResponseError(words), "", unsure=False))

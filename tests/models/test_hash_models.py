@@ -27,7 +27,9 @@ from rlj_om import (
     func,
     relation,
 )
+from tests.conftest import require
 from tests.models.test_drawn_models import MODELS, check_model
+from tests.support import servers
 
 
 def base(db, model=HashModel):
@@ -352,3 +354,19 @@ def test_a_row_with_no_key_member_has_it_from_its_name(search_db, model):
     Page.get(7).update(text="y")
     rlj_om.migrate(Note, Page)
     assert (Page.find().all(), rlj_om.check(Note, Page)) == ([Page(id=7, text="y")], [])
+
+
+def test_another_writers_changes_are_seen_where_redisearch_skips_fields_that_it_does_not_index():
+    class Pet(HashModel, index=True):
+        id: int = Field(primary_key=True)
+        name: str = Field(index=True)
+
+    require("modules")
+    with servers.start("modules", search_arguments=("PARTIAL_INDEXED_DOCS", "1")) as server, rlj_om.using(server.url):
+        Pet.add([Pet(id=1, name="Rex"), Pet(id=2, name="Tom")])
+        server.call("HSET", Pet.make_primary_key(1), "name", "Max")
+        server.call("HSET", Pet.make_primary_key(3), "id", 3, "name", "Max")
+        assert sorted(pet.id for pet in Pet.find(Pet.name == "Max")) == [1, 3]
+        assert (Pet.find(Pet.name == "Rex").count(), Pet.find().count()) == (0, 3)
+        Pet.get(1).update(name="Bo")
+        assert [pet.name for pet in Pet.find().sort_by("name")] == ["Bo", "Max", "Tom"]

@@ -47,6 +47,7 @@ class Proxy:
         self.round_trips = 0
         self.dropped = 0
         self.rewrite: Callable[[bytes], bytes] = bytes  # what becomes of each piece of a reply
+        self.rewrite_request: Callable[[bytes], bytes] = bytes
         self._upstream = (HOST, server.port)
         self._drop: bytes | None = None
         self._lock = threading.Lock()
@@ -97,7 +98,7 @@ class Proxy:
             with suppress(OSError):
                 while request := self._read_request(link.client):
                     self._note(link, request)
-                    link.server.sendall(request)
+                    link.server.sendall(self.rewrite_request(request))
             link.cut()
             replies.join()
 

@@ -7,6 +7,9 @@ local SMALL, LARGE = 32, 500
 
 -- {bucket, index, keys, tokens, one}: the children of these parents.
 function step.bucket(shard, part, page)
+  if may_have_evicted then -- nothing would show that a bucket is gone
+    return step.equal(shard, part, page)
+  end
   local prefix, keys, i = shard.prefix .. part.bucket, part.keys, part.from or 1
   local large
   while i <= #keys and work > 0 and #page.docs < page.most and not large do

@@ -1,6 +1,6 @@
 -- Stopping with a status, and calls that name the key when it holds the wrong type.
 --#include clock
---#constants META LARGE EXPIRY EXPIRING
+--#constants META LARGE EXPIRY EXPIRING POLICY_UNKNOWN
 
 local function stop(status, key, detail)
   error({ rlj = { status, key or '', detail or '' } })
@@ -33,18 +33,28 @@ local function whole(number)
   return string.format('%d', number)
 end
 
--- An allkeys policy would evict rows and indexes separately. A host may block INFO; then we cannot know.
+-- An allkeys policy would evict rows and indexes separately. Where scripts may not call INFO, the client
+-- is told to ask, and a third key says that it has; see wire/eviction.py.
 local function audit()
   --#include memory
   local _, limit, policy = memory()
-  if limit ~= 0 and policy and policy:find('^allkeys') then
+  if not (policy or KEYS[3]) then
+    stop('policy hidden')
+  elseif limit ~= 0 and policy and policy:find('^allkeys') then
     stop('evicts', '', policy)
   end
 end
 
+local may_have_evicted = KEYS[3] and KEYS[3]:sub(-#POLICY_UNKNOWN) == POLICY_UNKNOWN
+
+local function stop_if_evicted(shard)
+  --#include losses
+end
+
 -- Checks that the caller's idea of the table is current, and notes where its change log stands.
 -- A read that is under way only needs the structures it began with to be there still.
-local function open(shard)
+-- With `despite_losses` it does not look for evicted keys.
+local function open(shard, despite_losses)
   local meta = call('HMGET', shard.prefix .. META, 'version', 'layout', 'log', 'widest', 'large')
   if shard.since and (meta[2] or '') ~= shard.layout or not shard.since and (meta[1] or '') ~= shard.version then
     stop('outdated', shard.prefix)
@@ -62,4 +72,7 @@ local function open(shard)
     end
   end
   shard.expiry = shard.prefix .. (shard.head and EXPIRING or EXPIRY)
+  if may_have_evicted and not despite_losses then
+    stop_if_evicted(shard)
+  end
 end

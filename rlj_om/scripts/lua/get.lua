@@ -10,7 +10,10 @@ return answer(function()
   if audits ~= '' then
     audit()
   end
-  open(shard)
+  open(shard, true)
   local doc = fetch(shard, { key }, 1, 1)[1]
+  if may_have_evicted and not doc then
+    stop_if_evicted(shard)
+  end
   return Row({ status = 'ok', doc = doc, clock = doc and doc:find(EXPIRES_MARK, 1, true) and now() })
 end)

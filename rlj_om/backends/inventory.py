@@ -1,0 +1,21 @@
+"""What a script needs in order to notice that some of a table's keys are gone; see lua/losses.lua."""
+
+import msgspec
+
+from rlj_om.backends.store import Store
+from rlj_om.schema.record import Index
+
+
+def inventory_of(store: Store) -> str:
+    """Returns JSON that names the keys which must be as large as each other. As text, it costs other scripts little."""
+    by_key = store.index("order", store.key_path)
+    others = [index for index in store.indexes("order", "compound", "rollup") if _lists_every_row(index)]
+    sets = [store.set_name(index) for index in others if index != by_key]
+    inventory = {"keys": by_key and store.set_name(by_key), "sets": sets}
+    if store.census:
+        inventory |= {"census": store.census, "search": store.record.search}
+    return msgspec.json.encode({name: value for name, value in inventory.items() if value is not None}).decode()
+
+
+def _lists_every_row(index: Index) -> bool:
+    return index.form != "order" or (len(index.paths) == 1 and not index.paths[0].many)
