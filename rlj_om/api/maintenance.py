@@ -66,11 +66,15 @@ def _convert(backend: Backend, models: tuple[type[Any], ...], progress: Progress
     return sum(count for _, count in (yield from each_table(models, job, progress)))
 
 
-def _rewrite(model: type[Any], function: RowFunction, drop: bool, progress: Progress | None) -> Op[int]:
+def _rewrite(
+    model: type[Any], function: RowFunction, name: str | None, drop: bool, progress: Progress | None
+) -> Op[int]:
     table = table_of(model)
     if not callable(function) or inspect.iscoroutinefunction(function):
         raise QueryError("rewrite() takes a model, and a plain function from a stored row's dict to the new one.")
-    return rewriting.rewrite(catalog_of(table), table, function, drop, progress)
+    if name is not None and not (isinstance(name, str) and name and name.isprintable()):
+        raise QueryError(f"The name of a rewrite must be some printable text, not {name!r}.")
+    return rewriting.rewrite(catalog_of(table), table, function, drop, progress, name)
 
 
 def _drop(models: tuple[type[Any], ...], progress: Progress | None) -> Op[None]:
@@ -121,7 +125,8 @@ def migrate(
 ) -> list[str]:
     """Brings live tables up to date with their models. Returns the steps, in words.
 
-    An index or a constraint that a model lacks is removed only with `drop`.
+    `drop` says that no program with an older model is running. Only then is an index or a constraint that a model
+    lacks removed, or a change made that would break such a program. `dry_run` names those changes.
     If stored rows break a new constraint, it is not added, and IntegrityError lists them in `problems`.
     `progress(what, rows)` is called as the work goes on.
     """
@@ -152,18 +157,32 @@ async def aconvert(backend: Backend, *models: type[Any], progress: Progress | No
     return await arun(_convert(backend, models, progress))
 
 
-def rewrite(model: type[Any], function: RowFunction, *, drop: bool = False, progress: Progress | None = None) -> int:
+def rewrite(
+    model: type[Any],
+    function: RowFunction,
+    *,
+    name: str | None = None,
+    drop: bool = False,
+    progress: Progress | None = None,
+) -> int:
     """Replaces each stored row, as a dict, with what `function` returns, then migrates. Returns the number of rows.
 
     The table stays in use. If it is stopped, the next call goes on from there, and no row is done twice.
+    The table remembers a finished rewrite by its `name`, which defaults to one made from the function and its code.
+    A second call with that name does nothing, and returns 0.
     """
-    return run(_rewrite(model, function, drop, progress))
+    return run(_rewrite(model, function, name, drop, progress))
 
 
 async def arewrite(
-    model: type[Any], function: RowFunction, *, drop: bool = False, progress: Progress | None = None
+    model: type[Any],
+    function: RowFunction,
+    *,
+    name: str | None = None,
+    drop: bool = False,
+    progress: Progress | None = None,
 ) -> int:
-    return await arun(_rewrite(model, function, drop, progress))
+    return await arun(_rewrite(model, function, name, drop, progress))
 
 
 def drop(*models: type[Any], progress: Progress | None = None) -> None:

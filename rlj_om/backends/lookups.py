@@ -42,6 +42,9 @@ class Lookups(ABC):
         self.key_kind = kinds.KINDS[self.key_path.kind]
         self._complete = [index for index in record.indexes if index not in record.building]
         self._ready = {(index.form, index.paths): index for index in self._complete}
+        in_use = {field.names for field in record.fields}
+        top_level = [field for field in record.fields if len(field.names) == 1]
+        self.new_names = {old: field.names[0] for field in top_level for old in field.was if (old,) not in in_use}
         self._proven = set(record.rules) - set(record.unproven)
 
     def key_text(self, value: Any) -> str:
@@ -68,7 +71,14 @@ class Lookups(ABC):
         return list(map(self.set_name, self.indexes(*SORTED_SETS)))
 
     def is_key(self, path: Path) -> bool:
-        return path.steps == self.key_path.steps
+        return self.is_same_field(path, self.key_path)
+
+    def is_same_field(self, path: Path, other: Path) -> bool:
+        """Tells whether two paths lead to one field, though one of them may use a name that it had earlier."""
+        if path.steps == other.steps:
+            return True
+        names = self.new_names
+        return bool(names) and [names.get(n, n) for n in path.steps] == [names.get(n, n) for n in other.steps]
 
     @abstractmethod
     def everything(self) -> list[Part]: ...

@@ -11,6 +11,10 @@ from rlj_om.schema.document import EXPIRES_MARK, Doc, joined, page_of, texts_of
 from rlj_om.wire import tracing
 
 
+class ValueNotGiven(SchemaError):
+    """A row lacks a value that its model's factory can make. A read has write/late_values.py store one, and goes on."""
+
+
 def _unfit(store: Store, error: Unfit) -> SchemaError:
     data = Doc(error.text).data
     key = store.key_of(data)
@@ -19,9 +23,10 @@ def _unfit(store: Store, error: Unfit) -> SchemaError:
     remedy = (
         "Run rlj_om.migrate(), which gives each row a value."
         if isinstance(error, Unfilled)
-        else "Give the field a default or a wider type, use rlj_om.rewrite(), or replace or delete the row."
+        else "Widen the field, give it a default and run rlj_om.migrate(), use rlj_om.rewrite(), or delete the row."
     )
-    return SchemaError(f"The row at {where} no longer fits {store.name}: {error}. {remedy}")
+    kind = ValueNotGiven if isinstance(error, Unfilled) and error.can_be_filled else SchemaError
+    return kind(f"The row at {where} no longer fits {store.name}: {error}. {remedy}")
 
 
 def without_expired(store: Store, page: bytes, clock: int) -> bytes:

@@ -142,7 +142,13 @@ class Store(Lookups):
 
     def key_of(self, data: Data) -> str | None:
         value = leniently(reader(self.key_path), data)
+        if value is None and self.new_names:
+            value = leniently(reader(self.key_path), self._under_new_names(data))
         return None if value is None else self.key_text(value)
+
+    def _under_new_names(self, data: Data) -> Data:
+        """Adds the present names of renamed fields, since a model may remember its row from before the renaming."""
+        return {self.new_names[name]: value for name, value in data.items() if name in self.new_names} | data
 
     def shard_for(self, value: Any) -> Shard:
         """Where rows with this value of the partition key are."""
@@ -152,7 +158,7 @@ class Store(Lookups):
         return self.shards[keys.partition_of(text, len(self.shards))]
 
     def is_partitioned_by(self, path: Path) -> bool:
-        return len(self.shards) > 1 and path.steps == self.partition_path.steps
+        return len(self.shards) > 1 and self.is_same_field(path, self.partition_path)
 
     def routes(self, path: Path, values: Collection[Any], among: Sequence[Shard]) -> Mapping[Shard, Collection[Any]]:
         """The shards in which to look for each value of a field: its own if it has one, or else all of `among`."""
@@ -164,7 +170,9 @@ class Store(Lookups):
         return routed
 
     def shard_of(self, data: Data) -> Shard:
-        return self.shards[0] if len(self.shards) == 1 else self.shard_for(reader(self.partition_path)(data))
+        if len(self.shards) == 1:
+            return self.shards[0]
+        return self.shard_for(reader(self.partition_path)(self._under_new_names(data) if self.new_names else data))
 
     def index_keys(self, index: Index) -> list[str]:
         """An index's keys in each shard, to be removed together. Buckets have none, but a `copy_prefix`."""

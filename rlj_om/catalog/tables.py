@@ -318,7 +318,7 @@ def why_closed(table: Table, record: TableRecord) -> str | None:
 
 
 def _why_misshapen(table: Table, record: TableRecord) -> str | None:
-    if record.shape == table.shape:
+    if record.shape == table.shape or (record.fields and Fit(table, record).has_same_shape):
         return None
     remedy = (
         "`rlj dump` the table, `rlj drop` it, and `rlj restore` it with the new model"

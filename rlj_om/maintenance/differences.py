@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from msgspec.structs import replace
 
@@ -10,6 +10,7 @@ from rlj_om.backends.choice import indexes_for
 from rlj_om.backends.store import Store
 from rlj_om.errors import SchemaError
 from rlj_om.maintenance.jobs import refuse_converting
+from rlj_om.schema import domains
 from rlj_om.schema.fit import Fields, Fit, Part, agrees, covers, misses_older_rows, same_default
 from rlj_om.schema.record import FORMAT, Index, Names, Rule, StoredField, TableRecord
 from rlj_om.schema.stored_fields import DeclaredField, conversion, widens
@@ -42,6 +43,17 @@ def _needs_new_values(field: DeclaredField, stored: StoredField) -> bool:
     )
 
 
+def _with_domain(field: DeclaredField, stored: StoredField) -> StoredField:
+    """Returns the field with the model's domain. Values that are thereby taken out of use may not come back."""
+    old, new = stored.domain or field.domain, field.domain
+    if domains.lost_values(old, new):
+        replaces_none = (stored.replaces_none or old.nullable) and not (new.nullable or field.required)
+        return replace(stored, domain=new, restricted=True, replaces_none=replaces_none)
+    if domains.lost_values(new, old) or (stored.replaces_none and new.nullable):
+        return replace(stored, domain=new, restricted=False, replaces_none=stored.replaces_none and not new.nullable)
+    return replace(stored, domain=new)
+
+
 class Differences:
     def __init__(self, table: Table, store: Store, drop: bool, others_write: bool) -> None:
         self.table = table
@@ -49,6 +61,7 @@ class Differences:
         self.record = record = store.record
         self.fit = fit = Fit(table, record)
         self.drop = drop
+        self.others_write = others_write
         self.rules = self._wanted(table.rules, record.rules)
         self.indexes = self._wanted(indexes_for(table, record.backend), record.indexes)
         if not others_write:
@@ -61,12 +74,17 @@ class Differences:
         ]
 
     @cached_property
-    def unfilled(self) -> list[tuple[DeclaredField, StoredField]]:
-        """The fields to write into the rows that lack them. A new index knows no default that a factory makes."""
-        fit, record = self.fit, self.record
+    def blind_to_defaults(self) -> list[Index | Rule]:
+        """The new indexes and constraints that do not know a default, as when a factory makes it."""
+        record = self.record
         new: list[Index | Rule] = [*without(self.indexes, record.indexes), *without(self.rules, record.rules)]
-        blind, unfilled = [item for item in new if misses_older_rows(item, fit.fields)], fit.unfilled
-        return [pair for pair in fit.lacked if pair in unfilled or any(covers(item, pair[1]) for item in blind)]
+        return [item for item in new if misses_older_rows(item, self.fit.fields)]
+
+    @cached_property
+    def unfilled(self) -> list[tuple[DeclaredField, StoredField]]:
+        """The fields to write into the rows that lack them."""
+        blind, unfilled = self.blind_to_defaults, self.fit.unfilled
+        return [pair for pair in self.fit.lacked if pair in unfilled or any(covers(item, pair[1]) for item in blind)]
 
     def _wanted(self, declared: tuple[Part, ...], recorded: tuple[Part, ...]) -> tuple[Part, ...]:
         """What the model lacks stays unless `drop`, as it may be a newer program's."""
@@ -98,7 +116,7 @@ class Differences:
 
     @property
     def has_row_work(self) -> bool:
-        return bool(self.converted or self.fit.renamed or self.unfilled or self.record.job)
+        return bool(self.converted or self.fit.renamed or self.unfilled or self.fit.narrowed or self.record.job)
 
     def begun(self, rewriting: bool = False) -> Fields:
         """The fields while the rows are being brought up to date. A rewrite leaves renaming until it is done."""
@@ -108,10 +126,16 @@ class Differences:
         names = (
             {} if rewriting else {stored.names: field.names[-1] for field, stored in fit.renamed if not stored.moving}
         )
+        narrowed = {stored.names: field for field, stored in fit.narrowed}
+        removed = fit.removed if rewriting else []  # the function may leave these out
         moved: dict[Names, Names] = {(): ()}
         fields = []
         for field in fit.fields:
             own, fills = field.names, field.names in filled
+            if field in removed:
+                field = replace(field, required="", sparse=True)
+            if own in narrowed:
+                field = replace(_with_domain(narrowed[own], field), checking=True)
             moved[own] = (*moved[own[:-1]], names.get(own, own[-1]))
             field = replace(field, names=moved[own], becoming=types.get(own, ""))
             field = replace(field, sparse=field.may_lack and not fills, filling=fills)
@@ -134,6 +158,7 @@ class Differences:
         fields = []
         for field in self.fit.fields:
             changes = {"filling": False, "becoming": "", "moving": following.get(field.moving, field.moving)}
+            changes["checking"] = field.checking and field.names not in self.fit.declared
             if field.becoming:
                 changes |= {"type": field.becoming, "default": self.fit.declared[field.names].default, "narrowed": True}
             fields.append(replace(field, derived=field.derived or field.names in derived, **changes))
@@ -147,8 +172,26 @@ class Differences:
                 relied_on = stored.may_lack and not (types and same_default(field, stored))
                 stored = stored if relied_on else replace(stored, default=field.default, varies=field.varies)
                 stored = replace(stored, type=field.type if types else stored.type)
+                stored = replace(stored, required=self._requirement(field, stored))
+                if stored.domain and not domains.narrows(stored.domain, field.domain):
+                    stored = _with_domain(field, stored)
+            elif self.drop and stored in self.fit.required_but_lacked:
+                stored = replace(stored, required="", sparse=True)
             fields.append(stored)
         return tuple(fields)
+
+    def _requirement(self, field: DeclaredField, stored: StoredField) -> Literal["", "declared", "enforced"]:
+        """A newly required field is enforced only with `drop`, since until then programs may run that lack it."""
+        if not field.required:
+            return ""
+        return "enforced" if stored.required == "enforced" or (self.drop and not stored.may_lack) else "declared"
+
+    def raised_to_current_format(self) -> Fields:
+        """The fields of a table from an earlier format, whose rows are yet to be compared with their domains."""
+        if not self.record.fields:
+            return tuple(replace(field, domain=None) for field in self.fit.fields)
+        required = {stored.names for field, stored in self.fit.pairs if field.required and not stored.may_lack}
+        return tuple(replace(f, required="enforced") if f.names in required else f for f in self.fit.fields)
 
     def refuse_disagreeing(self, items: Iterable[Index | Rule]) -> None:
         fields = self.settled()
@@ -161,12 +204,19 @@ class Differences:
 
     def in_words(self) -> list[str]:
         record, fit = self.record, self.fit
-        steps = [f"raise the table to format {FORMAT}"] if not record.fields else []
+        steps = [f"raise the table to format {FORMAT}"] if record.format < FORMAT else []
         steps += [f"change {field} from {stored.type} to {field.type}" for field, stored in fit.retyped]
         steps += [f"move {stored} to {field}" for field, stored in fit.renamed]
         steps += [f"move {stored.was[-1]} to {stored}" for stored in fit.fields if stored.moving]
         steps += [f"give the older rows their {field}" for field, _ in self.unfilled if record.fields]
-        steps += ["compare the rows with the model"] if record.unverified else []
+        is_unknown = record.unverified or any(stored.domain is None for _, stored in fit.narrowed)
+        steps += ["compare the rows with the model"] if is_unknown else []
+        steps += [f"check that each {field} is one that the model allows" for field, s in fit.narrowed if s.domain]
+        for field, stored in fit.pairs:
+            if stored.domain and (gained := domains.lost_values(field.domain, stored.domain)):
+                steps.append(f"allow {' and '.join(gained)} in {field}")
+        optional = [stored for field, stored in fit.pairs if stored.required and not field.required]
+        steps += [f"stop requiring {stored}" for stored in (*optional, *fit.required_but_lacked) if record.fields]
         steps += [f"add the {index}" for index in without(self.indexes, without(record.indexes, record.building))]
         steps += [f"add {rule}" for rule in without(self.rules, without(record.rules, record.unproven))]
         steps += [f"drop {rule}" for rule in without(record.rules, self.rules)]

@@ -10,13 +10,14 @@ from rlj_om.catalog.scans import STEP, Pace, apply, fetch_timed, key_set, remove
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import IntegrityError, SchemaError
 from rlj_om.maintenance.jobs import Counter, decode_together, for_rows
-from rlj_om.maintenance.resaving import Resaving, lacks, unnoted
+from rlj_om.maintenance.resaving import Resaving, unnoted
 from rlj_om.maintenance.walk import Walk
 from rlj_om.schema import document
 from rlj_om.schema.document import Doc
 from rlj_om.schema.entries import SORTED_SETS, key_in
 from rlj_om.schema.fit import Fit
 from rlj_om.schema.record import Index
+from rlj_om.schema.stored_fields import lacks
 from rlj_om.scripts.calls import Retryable
 from rlj_om.wire.effects import Op
 

@@ -17,7 +17,7 @@ from rlj_om.catalog.scans import scan_rows
 from rlj_om.catalog.set_up import stamp
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import SchemaError
-from rlj_om.maintenance import indexing, takeover
+from rlj_om.maintenance import breaking, indexing, removed_fields, takeover
 from rlj_om.maintenance.differences import Differences, removing, without
 from rlj_om.maintenance.jobs import Counter, Problem, Progress, log
 from rlj_om.maintenance.resaving import Resaving, unnoted
@@ -26,19 +26,22 @@ from rlj_om.maintenance.walk import transform_rows
 from rlj_om.schema.defaults import indexed_default
 from rlj_om.schema.document import Doc
 from rlj_om.schema.fit import Fit, same_default, with_sparse
-from rlj_om.schema.record import FORMAT
+from rlj_om.schema.record import FORMAT, Index
 from rlj_om.schema.stored_fields import holders, widens
 from rlj_om.schema.table import Table
 from rlj_om.wire.effects import Op
 
 
-def pending(catalog: Catalog, table: Table, drop: bool) -> Op[list[str]]:
-    """What a migration would do, in words. It changes nothing."""
-    steps = yield from catalog.persist(lambda: _pending(catalog, table, drop))
+def pending(catalog: Catalog, table: Table, drop: bool, dry_run: bool = True) -> Op[list[str]]:
+    """What a migration would do, in words. It changes nothing.
+
+    A dry run names the changes that need `drop`, where a migration that is about to begin refuses them.
+    """
+    steps = yield from catalog.persist(lambda: _pending(catalog, table, drop, dry_run))
     return [f"{table.name}: {step}" for step in steps]
 
 
-def _pending(catalog: Catalog, table: Table, drop: bool) -> Op[list[str]]:
+def _pending(catalog: Catalog, table: Table, drop: bool, dry_run: bool) -> Op[list[str]]:
     catalog.forget(table.prefix)
     if not (found := (yield from catalog.load(table.prefix))):
         return ["set up the table"]
@@ -46,16 +49,35 @@ def _pending(catalog: Catalog, table: Table, drop: bool) -> Op[list[str]]:
         return [takeover.STEP]
     store = yield from catalog.ensure(table)
     count = yield from search_index.count_foreign_rows(store)
+    forgotten = yield from removed_fields.displaced(store, table)
+    if forgotten:
+        store = catalog.store_of(replace(store.record, **removed_fields.forgetting(store.record, forgotten)))
     record, differences = store.record, Differences(table, store, drop, others_write=count != 0)
     differences.refuse_impossible("migrate")
     _refuse_rewriting(differences)
     yield from _refuse_narrowing(store, differences)
-    steps = differences.in_words()
+    if not dry_run:
+        breaking.refuse_unasked(differences)
+    elif any(stored.domain for _, stored in differences.fit.narrowed):
+        yield from _try_out(store, differences.fit, Counter(None, ""))
+    steps = [f"forget the removed field {field}" for field in forgotten] + differences.in_words()
     if count is None or ((record.old_searches or search_index.successor(store)) and not steps):
         steps.append("rebuild the RediSearch index")
     if count:
         steps.append(f"put {count:,} rows from other writers into the sorted-set indexes")
-    return steps
+    return steps + breaking.warnings(differences)
+
+
+def _try_out(store: Store, fit: Fit, counter: Counter) -> Op[None]:
+    """Raises SchemaError for the first row that a migration could not bring up to date. It changes nothing."""
+    resave = Resaving(store, fit)
+
+    def try_out(shard: Shard, rows: dict[str, Doc]) -> Op[None]:
+        resave(rows)
+        counter.add(len(rows))
+        yield from ()
+
+    yield from scan_rows(store, try_out)
 
 
 def _refuse_rewriting(differences: Differences) -> None:
@@ -90,7 +112,7 @@ def _refuse_narrowing(store: Store, differences: Differences) -> Op[None]:
 
 def migrate(catalog: Catalog, table: Table, drop: bool, progress: Progress | None) -> Op[list[str]]:
     steps = yield from takeover.take_over(catalog, table, progress)
-    steps += yield from pending(catalog, table, drop)
+    steps += yield from pending(catalog, table, drop, dry_run=False)
     for step in steps:
         log.info("Migrating %s", step)
     if (yield from catalog.load(table.prefix)):  # 0.1.0 did not tell the tables that enclose it
@@ -118,6 +140,7 @@ class Migration:
         self.job = 0  # the walk over the rows that this run has taken on
         self.walked = False  # older programs may call for another walk at once, and for ever
         self.adopted = False
+        self.rehearsed = False
         self.others_write: bool | None = None
         self.refusal: Exception | None = None
         self.derived: set[tuple[str, ...]] = set()
@@ -143,6 +166,8 @@ class Migration:
         self.store = yield from catalog.ensure(table)
         if self.others_write is None:  # asked once, since the migration itself takes their rows in
             self.others_write = (yield from search_index.count_foreign_rows(self.store)) != 0
+        if forgotten := (yield from removed_fields.displaced(self.store, table)):
+            return (yield from self.change(True, **removed_fields.forgetting(self.store.record, forgotten)))
         self.differences = Differences(table, self.store, self.drop, self.others_write)
         self.differences.refuse_impossible(self.call)
         stages = (
@@ -153,6 +178,7 @@ class Migration:
             self._indexes,
             self._fields,
             self._adopt,
+            self.finish,
         )
         for stage in stages:
             if (yield from stage()):
@@ -169,9 +195,14 @@ class Migration:
 
     def _format(self) -> Op[bool]:
         """This is first, so that no older program writes beside what it would not keep up."""
-        if self.store.record.fields:
+        record, fields = self.store.record, self.differences.raised_to_current_format()
+        if record.format == FORMAT:
             return False
-        return (yield from self.change(format=FORMAT, fields=self.differences.fit.fields, unverified=True, job=stamp()))
+        if not record.fields:
+            return (yield from self.change(format=FORMAT, fields=fields, unverified=True, job=stamp()))
+        if not record.rewriter:
+            yield from self.rehearse()
+        return (yield from self.change(format=FORMAT, fields=fields))
 
     def _allow_for_others(self) -> Op[bool]:
         """Other writers' rows may lack a field, and must be given its old default before it gets another."""
@@ -205,7 +236,10 @@ class Migration:
         if record.job and fields == record.fields:
             self.job = record.job
             return True
-        yield from self._rehearse()
+        is_converting = not all(stored.becoming for _, stored in differences.converted)
+        is_narrowing = not all(stored.checking for _, stored in differences.fit.narrowed) and not record.unverified
+        if is_converting or is_narrowing:
+            yield from self.rehearse()
         self.job = stamp(record.job)
         return (
             yield from self.change(
@@ -213,19 +247,12 @@ class Migration:
             )
         )
 
-    def _rehearse(self) -> Op[None]:
-        """Programs with the old type stop when its change begins, so it must be known that the change can finish."""
-        if all(stored.becoming for _, stored in self.differences.converted):
-            return
-        yield from _refuse_narrowing(self.store, self.differences)
-        resave, counter = Resaving(self.store, self.differences.fit), self.counter("Reading")
-
-        def try_out(shard: Shard, rows: dict[str, Doc]) -> Op[None]:
-            resave(rows)
-            counter.add(len(rows))
-            yield from ()
-
-        yield from scan_rows(self.store, try_out)
+    def rehearse(self) -> Op[None]:
+        """Older programs are bound by a change from its start, so it must be known that the change can finish."""
+        if not self.rehearsed:
+            yield from _refuse_narrowing(self.store, self.differences)
+            yield from _try_out(self.store, self.differences.fit, self.counter("Reading"))
+            self.rehearsed = True
 
     def ready_for_rows(self) -> Op[bool]:
         """RediSearch would drop each row whose value no longer has the type that it indexes."""
@@ -252,7 +279,8 @@ class Migration:
         # An old constraint stays in force, with its index, until the new ones have been proven.
         guards = [index for index in record.indexes if index.form not in ("bucket", "compound", "rollup")]
         guarding = [index for index in guards if any(rule.paths == index.paths for rule in record.rules)]
-        if old := without(record.indexes, (*differences.indexes, *guarding)):
+        by_key = Index("order", (record.shape.key,))
+        if old := without(record.indexes, (*differences.indexes, *guarding, by_key)):
             return (yield from self.change(True, **removing(record, old)))
         indexes, rules = without(differences.indexes, record.indexes), without(differences.rules, record.rules)
         if not self.problems and (indexes or rules):
@@ -267,6 +295,9 @@ class Migration:
             )
         if (yield from self._build()):
             return True
+        if (shape := differences.fit.stored_shape(record.shape)) != record.shape:  # every row has both names by now
+            unused = [by_key] if shape.key != record.shape.key else []
+            return (yield from self.change(True, shape=shape, **removing(record, unused)))
         if record.unproven:
             self.problems = yield from broken_constraints(
                 self.catalog, store, record.unproven, self.counter("Checking")
@@ -320,6 +351,10 @@ class Migration:
         if not self.adopted:
             yield from indexing.adopt(self.catalog, self.store, self.differences.fit, self.counter("Indexing"))
             self.adopted = True
+        return False
+
+    def finish(self) -> Op[bool]:
+        """Clears the mark of a rewrite whose rows are all done."""
         finished = self.store.record.rewriting and not self.store.record.rewriter
         return bool(finished) and (yield from self.change(rewriting=0))
 

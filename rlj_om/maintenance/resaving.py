@@ -22,10 +22,6 @@ RowFunction = Callable[[dict[str, Any]], Mapping[str, Any]]
 _in_order = msgspec.json.Encoder(order="sorted").encode  # as text, True is not 1
 
 
-def lacks(data: Data, field: StoredField) -> bool:
-    return any(field.names[-1] not in holder for holder in holders(data, field.names[:-1]))
-
-
 def give_defaults(data: Data, fields: Iterable[StoredField]) -> Data:
     """Gives a row, in place, the recorded default of each of these fields that it lacks."""
     for field in fields:
@@ -47,7 +43,7 @@ class Resaving:
         self.store = store
         self.table = fit.table
         self.fit = fit
-        self.codec = AdaptedCodec(fit, store.document_form, filling=True)
+        self.codec = AdaptedCodec(fit, store.document_form, filling=True, migrating=True)
         self.form = store.document_form
         self.derived: set[Names] = set()  # the fields that validators gave another value than their default
         self._computed = [
@@ -80,8 +76,8 @@ class Resaving:
     def _unfit(self, key: str, error: Exception) -> SchemaError:
         name = self.table.name
         return SchemaError(
-            f"{name} {key} does not fit the new model: {str(error).rstrip('.')}. Give the field a default or a wider "
-            f"type, or give the rows their values with rlj_om.rewrite({name}, function)."
+            f"{name} {key} does not fit the new model: {str(error).rstrip('.')}. Widen the field, give it a default "
+            f"for the rows that lack a value, or give the rows their values with rlj_om.rewrite({name}, function)."
         )
 
     def _note_derived(self, old: Data, new: Data) -> None:

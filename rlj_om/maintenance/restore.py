@@ -23,13 +23,13 @@ from rlj_om.maintenance.dump import Totals, last_key
 from rlj_om.maintenance.jobs import BATCH, Counter, Problem, Progress, decode_together
 from rlj_om.maintenance.migrate import pending
 from rlj_om.maintenance.presorting import Presorter
-from rlj_om.maintenance.resaving import give_defaults, lacks, unnoted
+from rlj_om.maintenance.resaving import give_defaults, unnoted
 from rlj_om.maintenance.violations import broken_constraints
 from rlj_om.schema import document
 from rlj_om.schema.document import Doc
 from rlj_om.schema.fit import Fit, agrees, with_sparse
 from rlj_om.schema.record import ILL_TYPED, Index, Rule, StoredField, TableRecord
-from rlj_om.schema.stored_fields import decoder
+from rlj_om.schema.stored_fields import decoder, lacks
 from rlj_om.schema.table import Table
 from rlj_om.scripts.calls import ask, clock, run_commands
 from rlj_om.scripts.constants import LARGE_ROW, WIDE_ROW
@@ -148,6 +148,7 @@ class Restore:
             unproven=record.rules,
             children=tuple(dict.fromkeys((*(old.record.children if old else ()), *children))),
             unverified=item.record.unverified,
+            rewrites=item.record.rewrites,
             job=set_up.stamp() if item.record.unverified else 0,
         )
 

@@ -1,26 +1,43 @@
 """Passes each row of a table through a function, once, and then migrates the table."""
 
+from typing import Any
+
+from rlj_om.backends import keys
+from rlj_om.catalog.scans import run_on
 from rlj_om.catalog.set_up import stamp
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import ConflictError, IntegrityError, SchemaError
+from rlj_om.maintenance import removed_fields
 from rlj_om.maintenance.jobs import Progress, log
 from rlj_om.maintenance.migrate import Migration, breaks_reads
 from rlj_om.maintenance.resaving import Resaving, Rewriting, RowFunction
+from rlj_om.maintenance.rewrite_names import default_name, function_name
 from rlj_om.maintenance.walk import transform_rows
 from rlj_om.schema.fit import Fit
+from rlj_om.schema.record import TableRecord
 from rlj_om.schema.table import Table
 from rlj_om.wire.effects import Op
 
 
-def rewrite(catalog: Catalog, table: Table, function: RowFunction, drop: bool, progress: Progress | None) -> Op[int]:
+def rewrite(
+    catalog: Catalog,
+    table: Table,
+    function: RowFunction,
+    drop: bool,
+    progress: Progress | None,
+    name: str | None = None,
+) -> Op[int]:
     """Returns the number of rows that this call rewrote."""
-    job = _Rewrite(catalog, table, function, drop, progress)
-    log.info("Rewriting %s", table.name)
+    job = _Rewrite(catalog, table, function, name, drop, progress)
+    if (yield from catalog.persist(job.is_finished)):
+        log.warning("The rewrite %r of %s has been done, so it is not done again", job.name, table.name)
+        return 0
+    log.info("Rewriting %s, as %r", table.name, job.name)
     try:
         yield from job.run()
     except (IntegrityError, SchemaError) as error:
-        if job.rewritten:  # what is left is for migrate(), and the next rewrite is another one
-            error.add_note("Every row has been rewritten. Calling rewrite() again would rewrite them again.")
+        if job.rewritten:
+            error.add_note("Every row has been rewritten. What is left is for rlj_om.migrate().")
             yield from catalog.persist(job.forget)
         raise
     count = job.counter("Rewriting").count
@@ -34,43 +51,97 @@ class _Rewrite(Migration):
     call = "rewrite"
 
     def __init__(
-        self, catalog: Catalog, table: Table, function: RowFunction, drop: bool, progress: Progress | None
+        self,
+        catalog: Catalog,
+        table: Table,
+        function: RowFunction,
+        name: str | None,
+        drop: bool,
+        progress: Progress | None,
     ) -> None:
         super().__init__(catalog, table, drop, progress)
         self.function = function
-        self.name = stamp()
+        self.name = name or default_name(function)
+        self.defined_as = "" if name else function_name(function)
+        self.number = stamp()  # of this call
         self.begun = False
         self.rewritten = False
 
+    def is_finished(self) -> Op[bool]:
+        """The model is not looked at, since a script that is run again may have one that the table has outgrown."""
+        self.catalog.forget(self.table.prefix)
+        store = yield from self.catalog.load(self.table.prefix)
+        if store is None or self.name not in store.record.rewrites:
+            return False
+        return not (store.record.rewriting and store.record.rewritten_by == self.name)
+
     def rows(self) -> Op[bool]:
-        record, differences = self.store.record, self.differences
-        if record.rewriter == self.name:
-            self.begun = True
-            return (yield from self.ready_for_rows()) or (yield from self._rewrite())
-        if self.begun and record.rewriter and not self.rewritten:
-            raise ConflictError(f"Another call of rewrite() has taken over {self.table.name}, and will finish it.")
-        called = getattr(self.function, "__name__", "").removeprefix("<lambda>")
-        if not self.begun and record.rewriting and record.rewritten_by not in ("", called):
-            raise SchemaError(
-                f"A rewrite of {self.table.name} by {record.rewritten_by}() is unfinished, so another function would "
-                "reach only the rows that it has not. Finish it first, with a function of that name."
-            )
-        if self.begun or (record.rewriting and not record.rewriter):
+        record = self.store.record
+        if self.name in record.rewrites:
             self.begun = self.rewritten = True
             return (yield from super().rows())
-        fields = differences.begun(rewriting=True)
-        change = {"fields": fields, "rewriting": record.rewriting or self.name, "rewriter": self.name}
-        change["rewritten_by"] = called
-        return (yield from self.change(breaks_reads(differences), **change, **differences.retired(fields)))
+        if record.rewriter == self.number:
+            self.begun = True
+            return (yield from self._rename()) or (yield from self.ready_for_rows()) or (yield from self._rewrite())
+        if self.begun:
+            raise ConflictError(f"Another call of rewrite() has taken over {self.table.name}, and will finish it.")
+        if record.rewriting and not record.rewriter and self._continues(record):
+            return (yield from self.change(rewritten_by=self.name, rewrites=(*record.rewrites, self.name)))
+        if record.rewriter:
+            yield from self._refuse_another_rewrite()
+            walk = {"rewriting": record.rewriting, "rewritten_by": record.rewritten_by}
+        else:
+            walk = {"rewriting": self.number, "rewritten_by": self.name}
+        fields = self.differences.begun(rewriting=True)
+        change = {"fields": fields, "rewriter": self.number, **walk, **self.differences.retired(fields)}
+        return (yield from self.change(breaks_reads(self.differences), **change))
+
+    def _continues(self, record: TableRecord) -> bool:
+        """Tells whether the unfinished rewrite is this one, perhaps from before its function was corrected."""
+        if record.rewritten_by in (self.name, ""):  # 0.2.0 gave no name to the rewrite of a lambda
+            return True
+        return bool(self.defined_as) and record.rewritten_by.partition(":")[0] == self.defined_as
+
+    def _refuse_another_rewrite(self) -> Op[None]:
+        """An unfinished rewrite gives way to another only if it has stored no row."""
+        record = self.store.record
+        for shard in () if self._continues(record) else self.store.shards:
+            [place] = yield from run_on(shard, [("HGET", shard.prefix + keys.META, "transformed")])
+            if place and place.startswith(b"%d " % record.rewriting):
+                raise SchemaError(
+                    f"The rewrite {record.rewritten_by!r} of {self.table.name} is unfinished, so another function "
+                    "would reach only the rows that it has not. Finish it first. If this is its corrected function, "
+                    f"pass name={record.rewritten_by!r}."
+                )
+
+    def _rename(self) -> Op[bool]:
+        """This waits until the call has taken over, since up to then an earlier call may store more rows."""
+        if self._continues(self.store.record):
+            return False
+        yield from self._refuse_another_rewrite()
+        return (yield from self.change(rewritten_by=self.name))
 
     def _rewrite(self) -> Op[bool]:
-        store, differences = self.store, self.differences
+        store, record, differences = self.store, self.store.record, self.differences
         transform = Rewriting(store, differences.fit, self.function, only_lacking=False)
-        yield from transform_rows(self.catalog, store, store.record.rewriting, transform, self.counter("Rewriting"))
-        return (yield from self.change(fields=differences.walked(set()), rewriter=0, job=0, unverified=False))
+        yield from transform_rows(self.catalog, store, record.rewriting, transform, self.counter("Rewriting"))
+        # One change ends the walk and remembers it, so no stop can come between. A corrected function leaves two names.
+        names = tuple(dict.fromkeys(filter(None, (*record.rewrites, record.rewritten_by, self.name))))
+        done: dict[str, Any] = {"rewrites": names, "rewritten_by": self.name, "rewriter": 0, "job": 0}
+        return (yield from self.change(fields=differences.walked(set()), unverified=False, **done))
+
+    def rehearse(self) -> Op[None]:
+        """Nothing is tried out, since the rows are not expected to fit the model before the function has seen them."""
+        yield from ()
 
     def resaving(self, fit: Fit) -> Resaving:
         return Rewriting(self.store, fit, self.function, only_lacking=True)
+
+    def finish(self) -> Op[bool]:
+        record = self.store.record
+        if record.rewriting and (gone := (yield from removed_fields.rewritten_away(self.store, self.differences.fit))):
+            return (yield from self.change(**removed_fields.forgetting(record, gone)))
+        return (yield from super().finish())
 
     def forget(self) -> Op[None]:
         self.catalog.forget(self.table.prefix)

@@ -51,7 +51,7 @@ def _same(path: Path, a: Any, b: Any) -> bool:
 class RowChecks:
     def __init__(self, table: Table, store: Store) -> None:
         self.store = store
-        self.codec = store.codec(table)
+        self.codec = store.codec(table).filling
         self.form = store.document_form
         paths = {path for index in store.record.indexes if index.form != "vector" for path in index.paths}
         self.indexed = [field for field in table.columns if field.path in paths and field.path != store.key_path]

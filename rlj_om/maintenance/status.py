@@ -10,6 +10,7 @@ from rlj_om.catalog.row_counts import count_rows
 from rlj_om.catalog.scans import key_set, run_on, where_allowed
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import SchemaError
+from rlj_om.maintenance.breaking import NEEDS_DROP
 from rlj_om.maintenance.migrate import pending
 from rlj_om.schema import tenants
 from rlj_om.schema.entries import key_in
@@ -54,6 +55,8 @@ def status(catalog: Catalog, table: Table) -> Op[TableStatus]:
             found.exists = yield from set_up.has_unrecorded_rows(catalog.server, table)
         try:
             found.steps = [step.partition(": ")[2] for step in (yield from pending(catalog, table, drop=False))]
+            if any(step.endswith(NEEDS_DROP) for step in found.steps):
+                found.problem = "The migration would break running programs, so it needs drop=True."
         except SchemaError as refusal:
             found.problem = str(refusal)
         return found

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from rlj_om.backends.lookups import Part
-from rlj_om.backends.store import Shard
+from rlj_om.backends.pages import ValueNotGiven
+from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.tables import MOST_CACHED, Catalog
 from rlj_om.expr import wording
 from rlj_om.expr.compile import Params
-from rlj_om.expr.nodes import Exists, Spec, Subquery
+from rlj_om.expr.nodes import Exists, Spec, Subquery, walk
 from rlj_om.plan import steps
 from rlj_om.plan.access import FIRST_RADIUS
 from rlj_om.plan.planner import plan_query, slots_of
@@ -26,10 +27,10 @@ from rlj_om.read.flow import NO_CUTOFF, Flow
 from rlj_om.read.lookup import Lookups, Task
 from rlj_om.read.snapshot import BUDGET, Snapshot
 from rlj_om.schema import geo
-from rlj_om.schema.table import Table
+from rlj_om.schema.table import Column, Table
 from rlj_om.wire import tracing
 from rlj_om.wire.effects import Emit, Op
-from rlj_om.write import expiry
+from rlj_om.write import expiry, late_values
 
 # How many keys a lookup remembers in memory, before it uses a temporary file.
 _STREAMING, _OTHERWISE = 150_000, 3_000_000
@@ -70,6 +71,18 @@ class _Answer:
                 self.results += results
 
 
+def _complete_indexes(catalog: Catalog, spec: Spec, stores: Mapping[Table, Store]) -> Op[bool]:
+    """Gives rows the values that they lack in the query's indexed fields. Returns whether each run must do so."""
+    columns = [item for item in walk(spec) if isinstance(item, Column)]
+    is_needed = False
+    for table, store in stores.items():
+        used = {name for column in columns if column.source.table is table for name in column.fields}
+        for field in late_values.indexed_too_early(store, table, used):
+            yield from late_values.complete_index(catalog, store, table, field)
+            is_needed = True
+    return is_needed
+
+
 def _plans(catalog: Catalog, question: Question) -> Op[Plans]:
     cache, key = catalog.plans, (question.spec, question.bare)
     plans: Plans | None = cache.get(key)
@@ -77,7 +90,9 @@ def _plans(catalog: Catalog, question: Question) -> Op[Plans]:
         stores = yield from catalog.bind_all(tables_in(question.spec))
         if len(cache) > MOST_CACHED:
             cache.clear()
-        plans = cache[key] = plan_query(question.spec, stores, question.bare)
+        plans = plan_query(question.spec, stores, question.bare)
+        if not (yield from _complete_indexes(catalog, question.spec, stores)):
+            cache[key] = plans
     if question.snapshot:
         question.snapshot.check_covers(plans.slots)
     return plans
@@ -211,7 +226,7 @@ def _attempt(catalog: Catalog, answer: _Answer, may_sweep: bool) -> Op[list[Shar
     tracing.note_model(answer.question.spec.root.table.name)
     answer.results, answer.count = [], 0
     question, plans, snapshot = yield from _planned(catalog, answer.question)
-    lookups = Lookups(snapshot, _STREAMING if answer.streaming else _OTHERWISE)
+    lookups = Lookups(catalog, snapshot, _STREAMING if answer.streaming else _OTHERWISE)
     flow = Executor(lookups, question.params, question.offset, question.limit)
     flow.most_held = question.most_held
     flow.may_sweep = may_sweep and not answer.streaming
@@ -261,7 +276,10 @@ def own_plans(catalog: Catalog, question: Question) -> Op[Plans | None]:
 def rows(catalog: Catalog, question: Question) -> Op[list[Any]]:
     plans = yield from own_plans(catalog, question)
     if plans and plans.brief:
-        results = yield from one_trip.page(catalog, plans, question.params, question.offset, question.limit)
+        try:
+            results = yield from one_trip.page(catalog, plans, question.params, question.offset, question.limit)
+        except ValueNotGiven:  # running the whole plan gives the row its value
+            results = None
         if results is not None:
             return question.shape(results) if question.shape and results else results
         if (fallback := plans.fallback) and catalog.plans.get(key := (question.spec, question.bare)) is plans:
@@ -292,7 +310,7 @@ def _explained(catalog: Catalog, question: Question, analyze: bool) -> Op[list[s
         lines.extend([f"First work out {wording.term(query)}", *(f"  {line}" for line in own)])
 
     question, plans, snapshot = yield from _planned(catalog, question, describe)
-    flow = Analyzer(Lookups(snapshot, _OTHERWISE), question.params, question.offset, question.limit)
+    flow = Analyzer(Lookups(catalog, snapshot, _OTHERWISE), question.params, question.offset, question.limit)
     if not analyze:
         plan, _ = yield from _start(plans, flow, question.spec.counting, budget=0)
         return lines + steps.explain(plans, plan)

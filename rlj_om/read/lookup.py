@@ -9,13 +9,16 @@ import msgspec
 
 from rlj_om.backends.commands import KEYS_IN_A_PART
 from rlj_om.backends.lookups import Part
+from rlj_om.backends.pages import ValueNotGiven
 from rlj_om.backends.store import Shard
+from rlj_om.catalog.tables import Catalog
 from rlj_om.plan.steps import Fetch, JoinStep
 from rlj_om.read.seen import SeenKeys
 from rlj_om.read.snapshot import BUDGET, Request, Snapshot
 from rlj_om.schema.document import joined
 from rlj_om.scripts.read_protocol import Join, Page, Program, ReadReply
 from rlj_om.wire.effects import TURN, Compute, Op
+from rlj_om.write.late_values import complete_texts
 
 Take = Callable[[list[Any], bool], Op[None]]  # rows, and whether they are the last
 FIRST_PAGE = 250  # rows, when the script is to fetch their matches too
@@ -48,7 +51,8 @@ class Prefetched:
 
 
 class Lookups:
-    def __init__(self, snapshot: Snapshot, in_memory: int) -> None:
+    def __init__(self, catalog: Catalog, snapshot: Snapshot, in_memory: int) -> None:
+        self.catalog = catalog
         self.snapshot = snapshot
         self.in_memory = in_memory
         self.params: Any = None  # those of the query
@@ -123,6 +127,15 @@ class Lookups:
             fitting = max(len(root.docs), 1) * BUDGET * share / max(reply.work, 1)
             task.most = max(16, min(int(fitting), 2 * task.most))
 
+    def _completed(self, fetch: Fetch, images: Callable[[], list[Any]]) -> Op[list[Any]]:
+        """Returns `images()`, after giving the old versions of rows any values that they lack."""
+        try:
+            return images()
+        except ValueNotGiven:
+            texts = self.snapshot.images[fetch.store]
+            texts[:] = yield from complete_texts(self.catalog, fetch.store, fetch.source.table, texts)
+            return images()
+
     def read(
         self,
         fetch: Fetch,
@@ -159,16 +172,20 @@ class Lookups:
                 else:  # the server fetches the next page while we build this one's rows
                     yield from self._send(fetch, task, ahead=True)
             page, count = joined(texts), len(texts)
+            try:
+                rows = self._latest = snapshot.rows(task.shard, page, fetch.parse, key)
+            except ValueNotGiven:
+                page = joined((yield from complete_texts(self.catalog, fetch.store, fetch.source.table, texts)))
+                rows = self._latest = snapshot.rows(task.shard, page, fetch.parse, key)
             if snapshot.watched:
                 snapshot.watch(task, page, fetch, self.params)
-            rows = self._latest = snapshot.rows(task.shard, page, fetch.parse, key)
             docs += count
             if count > FIRST_PAGE:
                 yield TURN
             self.foreign_rows |= fetch.store.has_foreign_rows(page, count)
             last = not queue
             if last and snapshot.images:
-                rows += images()
+                rows += yield from self._completed(fetch, images)
             keys = list(map(key, rows))
             if seen or not last or len(set(keys)) < len(keys):  # a lone page seldom needs them kept
                 seen = seen or self.seen_keys()
@@ -181,7 +198,8 @@ class Lookups:
             if rows or last:
                 yield from take(rows, last)
         if not last:
-            rows, seen = images() if snapshot.images else [], seen or self.seen_keys()
+            rows = (yield from self._completed(fetch, images)) if snapshot.images else []
+            seen = seen or self.seen_keys()
             yield from take(seen.fresh(rows, list(map(key, rows))), True)
         self.docs = docs
         if seen and not seen_keys:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from rlj_om.backends.pages import parse_page, without_expired
+from rlj_om.backends.pages import ValueNotGiven, parse_page, without_expired
 from rlj_om.backends.store import Shard
 from rlj_om.catalog.tables import Catalog
 from rlj_om.expr.compile import Params
@@ -31,7 +31,7 @@ from rlj_om.scripts.read_protocol import (
 )
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import Call
-from rlj_om.write import expiry
+from rlj_om.write import expiry, late_values
 
 _EQUAL = 1000  # rows with one value, such as a row's children
 _FEW = 8  # rows that a brief lookup may name, besides those that it takes by rank
@@ -52,7 +52,11 @@ def get(catalog: Catalog, table: Table, key: Any) -> Op[Sequence[Any] | None]:
         text = without_expired(store, text, found.clock)
     if catalog.expiring:
         yield from expiry.sweep(catalog, [])
-    return parse_page(store, text or b"", store.loader(table))
+    try:
+        return parse_page(store, text or b"", store.loader(table))
+    except ValueNotGiven:
+        [text] = yield from late_values.complete_texts(catalog, store, table, [text or b""])
+        return parse_page(store, text, store.loader(table))
 
 
 def count(catalog: Catalog, plans: Plans, params: Params, any_row: bool) -> Op[int | None]:

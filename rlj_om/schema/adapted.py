@@ -3,14 +3,16 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
-from rlj_om.schema import document
+from rlj_om.errors import SchemaError
+from rlj_om.schema import document, domains
 from rlj_om.schema.codec import Codec, Unfit
 from rlj_om.schema.document import Doc, DocumentForm, joined, texts_of
 from rlj_om.schema.fit import Fit
 from rlj_om.schema.record import ILL_TYPED, Data, Names, StoredField
-from rlj_om.schema.stored_fields import Convert, DeclaredField, conversion, holders
+from rlj_om.schema.stored_fields import Convert, DeclaredField, conversion, holders, lacks
 from rlj_om.schema.unknown import with_unknown
 
 
@@ -23,6 +25,7 @@ class _Edit:
     default: str  # what stands in where a row lacks it, if the model's own default is another
     needed: bool  # a row that lacks it is refused, since its default would differ at each read
     convert: Convert | None
+    made: bool  # the model has a factory for it
 
 
 def _edit(field: DeclaredField, stored: StoredField, filling: bool, may_lack: bool) -> _Edit:
@@ -40,34 +43,94 @@ def _edit(field: DeclaredField, stored: StoredField, filling: bool, may_lack: bo
         default=stored.default if lacking and stored.default != field.default else "",
         needed=lacking and (field.varies or stored.varies) and not (stored.default or filling),
         convert=conversion(stored.type, field.type),
+        made=field.varies,
     )
 
 
+def _reads_none_as_default(field: DeclaredField, stored: StoredField, migrating: bool) -> bool:
+    """Tells whether rows may hold a None that the model does not allow, and in whose place its default is to stand."""
+    may_hold_none = stored.checking or stored.domain is None or stored.domain.nullable
+    return may_hold_none and (migrating or stored.replaces_none) and not (field.domain.nullable or field.required)
+
+
 class Unfilled(Unfit):
-    """A row is older than a field whose default is made anew each time."""
+    """A row has no value for a field whose default is made anew each time."""
 
     def __init__(self, text: bytes, edit: _Edit) -> None:
         name = ".".join((*edit.parent, edit.name))
         super().__init__(text, f"it is older than {name}, whose default would differ at each read")
+        self.can_be_filled = edit.made
 
 
 class AdaptedCodec(Codec):
-    """One for `filling` lets factories give the older rows their values."""
+    """One for `filling` lets factories give rows their values. One for `migrating` also puts defaults for None."""
 
-    def __init__(self, fit: Fit, form: DocumentForm, filling: bool = False) -> None:
+    def __init__(self, fit: Fit, form: DocumentForm, filling: bool = False, migrating: bool = False) -> None:
         self._plain = fit.table.codec
         vars(self).update(vars(self._plain))
-        self._form = form
+        self._fit, self._form, self._is_filling = fit, form, filling
         edits = [_edit(field, stored, filling, stored.may_lack) for field, stored in fit.pairs]
         self._renames = [edit for edit in edits if edit.sources != (edit.name,)]
         # Format 1 does not say what its rows lack.
         self._edits = [e for e in edits if e.convert or (fit.record.fields and (e.default or e.needed))]
-        self.adapts = bool(self._edits or self._renames)
+        by_edit = dict(zip(edits, fit.pairs, strict=True))
+        self._not_none = [edit for edit, pair in by_edit.items() if _reads_none_as_default(*pair, migrating)]
+        late = [*self._not_none, *(edit for edit in self._edits if edit.needed and edit.made)]
+        # The fields that rows may be stored without a value for, each with the model's top-level name for it.
+        self.awaited = [(by_edit[edit][0].names[0], by_edit[edit][1]) for edit in late]
+        self.adapts = bool(self._edits or self._renames or self._not_none)
+        self._required = [stored for stored in fit.removed if stored.required == "enforced"]
+        self._restricted = [
+            stored
+            for field, stored in fit.pairs
+            if stored.restricted and stored.domain and domains.lost_values(field.domain, stored.domain)
+        ]
+        self.guards_writes = bool(self._required or self._restricted)
         # Another library's writes do not tell the record what they leave out, so its rows may lack any field.
         shared = form == "shared" and fit.record.fields
         unkeyed = [(f, s) for f, s in fit.pairs if shared and (f.names[1:] or f.names[0] not in self.key.names)]
         assumed = (_edit(field, stored, filling, True) for field, stored in unkeyed if not stored.may_lack)
         self.for_others = [replace(edit, convert=None) for edit in assumed if edit.default or edit.needed]
+
+    @cached_property
+    def filling(self) -> Codec:
+        return AdaptedCodec(self._fit, self._form, filling=True)
+
+    def refuse_unaccepted(self, doc: Doc) -> None:
+        name, data = self.model.__name__, doc.data
+        for stored in self._required:
+            if lacks(data, stored):
+                raise SchemaError(
+                    f"{name} lacks {stored}, and the programs that require it could not read this row. Once none of "
+                    "them is running, call rlj_om.migrate(drop=True). Update this program if its models are older."
+                )
+        for stored in self._restricted:
+            values = [
+                holder[n] for holder in holders(data, stored.names[:-1]) for n in stored.written_as if n in holder
+            ]
+            if stored.domain and not all(domains.allows(stored.domain, value) for value in values):
+                raise SchemaError(
+                    f"A migration has taken this value of {name}.{stored} out of use. To allow it again, run "
+                    "rlj_om.migrate(). Update this program if its models are the older ones."
+                )
+
+    def lacks_values(self, text: bytes) -> bool:
+        """Tells whether the model would read a value in the row that is not stored there yet."""
+        try:
+            adapted = self._adapted(text)
+            return self._without_refused_nones(adapted, text) != adapted
+        except Unfilled as error:
+            return error.can_be_filled
+
+    def with_values_from(self, earlier: Doc, later: Doc) -> Data:
+        """Returns a row's earlier version, with the values that it lacked and that its later version was given."""
+        data, given = (self.rename(document.exact_values(doc.text)) for doc in (earlier, later))
+        for edit in (*self.for_others, *self._edits, *self._not_none):
+            for holder, source in zip(holders(data, edit.parent), holders(given, edit.parent), strict=False):
+                is_missing = holder.get(edit.name) is None if edit in self._not_none else edit.name not in holder
+                if is_missing and edit.made and edit.name in source:
+                    holder[edit.name] = source[edit.name]
+        return self._stored(data).data
 
     def rename(self, data: Data) -> Data:
         """Gives a stored row's values the model's names, in place."""
@@ -106,16 +169,34 @@ class AdaptedCodec(Codec):
             return text
         return document.dumps(data) if self._complete(self.rename(data), text, edits) or self._renames else text
 
+    def _without_refused_nones(self, adapted: bytes, stored: bytes) -> bytes:
+        """Removes each None that a default is to replace, unless a validator of the model's deals with it."""
+        data = Doc(adapted).data if self._not_none else {}
+        found = [(e, h) for e in self._not_none for h in holders(data, e.parent) if h.get(e.name, ...) is None]
+        if not found:
+            return adapted
+        with suppress(Unfit):
+            self._plain.parse(adapted, self._form)
+            return adapted
+        for edit, holder in found:
+            if edit.made and not self._is_filling:
+                raise Unfilled(stored, edit)
+            del holder[edit.name]
+        return document.dumps(data)
+
     def _page(self, page: bytes) -> bytes:
         due = self.adapts or (self.for_others and page.count(document.OURS_MARK) < len(texts_of(page)))
-        return joined(list(map(self._adapted, texts_of(page)))) if due else page
+        if not due:
+            return page
+        return joined([self._without_refused_nones(self._adapted(text), text) for text in texts_of(page)])
 
     def parse(self, page: bytes, form: DocumentForm) -> list[Any]:
         return self._plain.parse(self._page(page), form)
 
     def projection(self, names: set[str], form: DocumentForm) -> Callable[[bytes], list[Any]]:
         parse = self._plain.projection(names, form)
-        edited = ((*edit.parent, edit.name)[0] for edit in (*self._edits, *self._renames, *self.for_others))
+        edits = (*self._edits, *self._renames, *self._not_none, *self.for_others)
+        edited = ((*edit.parent, edit.name)[0] for edit in edits)
         return parse if names <= self._simple and names.isdisjoint(edited) else lambda page: parse(self._page(page))
 
     def encode(self, models: Sequence[Any], form: DocumentForm) -> list[Doc]:
@@ -139,4 +220,4 @@ class AdaptedCodec(Codec):
 def codec_for(fit: Fit, form: DocumentForm) -> Codec:
     """The model's own codec, unless the model differs from its table, or other libraries' rows may."""
     adapted = AdaptedCodec(fit, form)
-    return adapted if adapted.adapts or adapted.for_others else fit.table.codec
+    return adapted if adapted.adapts or adapted.for_others or adapted.guards_writes else fit.table.codec

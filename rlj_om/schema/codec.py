@@ -35,6 +35,7 @@ class Unfit(ValueError):
 
 class Codec:
     adapts = False  # a model reads other names or values than its rows hold
+    guards_writes = False  # the model allows rows that its table does not, so `refuse_unaccepted` must see each
 
     def __init__(self, model: type[BaseModel], key: Key, types: dict[str, FieldType]) -> None:
         self.model = model
@@ -68,6 +69,14 @@ class Codec:
     def stored_names(self, name: str) -> Sequence[str]:
         """The members that a field is written to."""
         return (name,)
+
+    @property
+    def filling(self) -> "Codec":
+        """The codec for a row that is about to be written, which lets factories give it the values that it lacks."""
+        return self
+
+    def refuse_unaccepted(self, doc: Doc) -> None:
+        """Raises SchemaError for a document that the table's other programs could not read."""
 
     # Reading pages; see `document.joined`
 

@@ -7,8 +7,9 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from rlj_om.schema import domains
 from rlj_om.schema.defaults import indexed_default
-from rlj_om.schema.record import EACH, Index, Names, Path, Rule, StoredField, TableRecord
+from rlj_om.schema.record import EACH, FORMAT, Domain, Index, Names, Path, Rule, Shape, StoredField, TableRecord
 from rlj_om.schema.stored_fields import DeclaredField, declared_fields, holds_whole_numbers, widens
 from rlj_om.schema.table import Table
 
@@ -28,7 +29,9 @@ def _reads(path: Path, type_name: str) -> bool:
 
 
 def _described(field: DeclaredField, names: Names, sparse: bool) -> StoredField:
-    return StoredField(names, field.type, field.default, field.varies, sparse=sparse, custom=field.custom)
+    return StoredField(
+        names, field.type, field.default, field.varies, sparse=sparse, custom=field.custom, domain=field.domain
+    )
 
 
 def first_fields(table: Table, has_rows: bool, indexes: Iterable[Index] = ()) -> Fields:
@@ -43,6 +46,8 @@ def first_fields(table: Table, has_rows: bool, indexes: Iterable[Index] = ()) ->
         was = field.was or next(aliases, None)
         names = stored[field.names] = (*parent, was if was and has_rows else name)
         described = _described(field, names, sparse=has_rows and not field.required)
+        if field.required:
+            described = replace(described, required="declared" if has_rows else "enforced")
         if was and not has_rows:
             described = replace(described, was=(was,))
         if (path := indexed.get(names)) and not _reads(path, field.type):
@@ -88,7 +93,25 @@ def misses_older_rows(item: Index | Rule, fields: Fields) -> bool:
 
 
 def covers(item: Index | Rule, field: StoredField) -> bool:
-    return any(path.names[: len(field.names)] == field.names for path in item.paths)
+    """Tells whether an index or a constraint reads the field, or one that is embedded in it."""
+    read = [(step,) for path in item.paths if path.composite for step in path.steps]
+    return any(names[: len(field.names)] == field.names for names in (*read, *(path.names for path in item.paths)))
+
+
+def _was_required_in_format_2(stored: StoredField) -> bool:
+    """Tells whether a field from before format 3 has no default, and no program has yet written without it."""
+    return stored.domain is None and not (stored.default or stored.varies or stored.may_lack)
+
+
+def _domain_after_writes(field: DeclaredField, stored: StoredField) -> Domain | None:
+    """Returns what the rows may hold once this model has written some."""
+    if stored.domain is None:
+        return None
+    wider = domains.union(stored.domain, field.domain)
+    if not stored.restricted:
+        return wider
+    nullable = wider.nullable if stored.replaces_none else stored.domain.nullable
+    return Domain(nullable, stored.domain.members, wider.limits)
 
 
 class Fit:
@@ -102,6 +125,7 @@ class Fit:
         self._stored: dict[Names, Names] = {(): ()}  # the model's names as the record's
         self._by_names = {field.names: field for field in self.recorded}
         self._clash: DeclaredField | None = None
+        self.displaced: list[StoredField] = []  # fields that the model has removed, and whose names it gives to others
         declared = declared_fields(table)
         self._own = {field.names for field in declared}
         added: dict[Names, StoredField] = {}
@@ -127,6 +151,7 @@ class Fit:
         if same := self._by_names.get((*parent, name)):
             if field.was and field.was not in same.was and (*parent, field.was) in self._by_names:
                 self._clash = field
+                self.displaced.append(same)
             return same
         for stored in self.recorded:  # it was renamed after this model was written
             if stored.names[:-1] == parent and name in stored.was:
@@ -155,6 +180,33 @@ class Fit:
         """The fields that some rows may lack, where the model would not read them as the record's default."""
         return [(f, s) for f, s in self.lacked if s.filling or f.computed or not same_default(f, s)]
 
+    @property
+    def narrowed(self) -> list[tuple[DeclaredField, StoredField]]:
+        """The fields in which rows might hold a value of the right type that the model refuses."""
+        if self.record.format < FORMAT:
+            return []
+        return [(f, s) for f, s in self.pairs if s.checking or not s.domain or domains.narrows(s.domain, f.domain)]
+
+    @property
+    def removed(self) -> list[StoredField]:
+        """The fields that the model lacks, without those that are embedded in one of them."""
+        return [stored for stored in self.recorded if stored.names not in self.declared and self._writes_into(stored)]
+
+    @property
+    def required_but_lacked(self) -> list[StoredField]:
+        """The fields that the model lacks, and that another program cannot do without."""
+        return [stored for stored in self.removed if stored.required or _was_required_in_format_2(stored)]
+
+    @property
+    def has_same_shape(self) -> bool:
+        """Whether the model and the table place rows alike, though they may have other names for the key's fields."""
+        return self.stored_shape(self.table.shape) == self.stored_shape(self.record.shape)
+
+    def stored_shape(self, shape: Shape) -> Shape:
+        """Returns the shape under the record's names for its fields."""
+        partition_by = shape.partition_by and self.stored_path(shape.partition_by)
+        return replace(shape, key=self.stored_path(shape.key), partition_by=partition_by)
+
     def usable(self, items: Iterable[Part]) -> tuple[Part, ...]:
         """Those of the model's indexes or constraints that the table can have before it is migrated."""
         return tuple(item for item in items if self.stored(item) == item and agrees(item, self.fields))
@@ -166,7 +218,7 @@ class Fit:
     def stored_path(self, path: Path) -> Path:
         names = path.names
         if path.composite:
-            return path
+            return replace(path, steps=tuple((self._stored.get((n,)) or self._current((n,)))[0] for n in path.steps))
         found = self._stored.get(names) or self._current(names)
         renamed = iter(found)
         return replace(path, steps=tuple(step if step == EACH else next(renamed) for step in path.steps))
@@ -198,7 +250,7 @@ class Fit:
         for stored in self.fields:
             field = self.declared.get(stored.names)
             if field is None:
-                if writing and self._writes_into(stored):
+                if writing and self._writes_into(stored) and stored.required != "enforced":
                     stored = replace(stored, sparse=True)
             elif writing:
                 unindexed = not any(covers(item, stored) for item in self._items())
@@ -208,7 +260,8 @@ class Fit:
                     and holds_whole_numbers(field.type, stored.type)
                 )
                 stored = replace(stored, type=field.type if free else stored.type, custom=stored.custom or field.custom)
-            noted.append(stored)
+                stored = replace(stored, domain=_domain_after_writes(field, stored))
+            noted.append(stored if self.record.format == FORMAT else replace(stored, domain=None))
         return tuple(noted)
 
     def _writes_into(self, stored: StoredField) -> bool:
@@ -235,7 +288,8 @@ class Fit:
         return (
             f"{self.table.name}.{self._clash} cannot be told from another field of the table at {self.record.prefix}* "
             "that has, or had, its name or the one in its `was`. Finish any renaming with rlj_om.migrate() before "
-            "the old name is used again; to merge two fields, remove `was` and use rlj_om.rewrite()."
+            "the old name is used again; to merge two fields, remove `was` and use rlj_om.rewrite(). If the other "
+            "field has been removed, take its values out of the rows with rlj_om.rewrite() and a model that lacks it."
         )
 
     def _type_refusal(self, field: DeclaredField, stored: StoredField, writing: bool) -> str | None:

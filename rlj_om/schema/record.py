@@ -18,7 +18,7 @@ from msgspec import Struct
 from rlj_om.schema.kinds import KINDS, SEPARATOR
 from rlj_om.schema.words import folding
 
-FORMAT = 2  # of new tables. An older table stays in its format, for older programs, until `migrate` raises it
+FORMAT = 3  # of new tables. An older table stays in its format, for older programs, until `migrate` raises it
 EACH = "*"  # the step of a path that goes into a list
 ILL_TYPED = (ValueError, TypeError, AttributeError, ArithmeticError)
 _BESIDE_HASHES = ".rlj:"
@@ -117,6 +117,14 @@ def rows_prefix_of(prefix: str) -> str:
     return prefix.removesuffix(_BESIDE_HASHES) + ":" if prefix.endswith(_BESIDE_HASHES) else prefix
 
 
+class Domain(Struct, frozen=True, omit_defaults=True):
+    """The values of its type that a field allows. domains.py compares them."""
+
+    nullable: bool = False
+    members: tuple[str, ...] = ()  # an enum's or a Literal's values, as JSON; empty if any value will do
+    limits: str = ""  # a digest of all else that it asks of a value, such as a length; empty if nothing
+
+
 class StoredField(Struct, frozen=True, omit_defaults=True):
     """A field that rows have, or have had. stored_fields.py describes the types."""
 
@@ -133,6 +141,13 @@ class StoredField(Struct, frozen=True, omit_defaults=True):
     becoming: str = ""  # the type that its values are being changed to
     # While it is renamed, it is written under both names until the old one is being cleared away.
     moving: Literal["", "copying", "copied", "clearing"] = ""
+    # The rest are new in format 3.
+    domain: Domain | None = None  # what its rows may hold; None until a migration has compared them with a model
+    checking: bool = False  # the rows are being compared with a narrower domain
+    restricted: bool = False  # a migration narrowed its domain, so only a migration may widen that again
+    replaces_none: bool = False  # a migration has decided that a model which allows no None reads its default instead
+    # `declared`: a model cannot read a row that lacks it. `enforced`: nor may any program store such a row.
+    required: Literal["", "declared", "enforced"] = ""
 
     @property
     def written_as(self) -> Names:
@@ -172,7 +187,8 @@ class TableRecord(Struct, frozen=True):
     job: int = 0  # names the walk that is bringing the rows up to date with the fields
     rewriting: int = 0  # names an unfinished rewrite
     rewriter: int = 0  # names the call that may go on with it, until every row is done
-    rewritten_by: str = ""  # the name of that rewrite's function, if it has one
+    rewritten_by: str = ""  # that rewrite's name
+    rewrites: tuple[str, ...] = ()  # the names of the rewrites that every row has been through
     closed: Literal["", "drop", "restore", "migrate"] = ""  # the job that has the table to itself
     nested: tuple[str, ...] = ()  # other tables' prefixes that start with this one's
     tenant: str | None = None  # whose table it is: empty outside any tenant, and None in a record too old to say

@@ -18,8 +18,10 @@ from pydantic.fields import FieldInfo
 from rlj_om.compat import core_schemas
 from rlj_om.schema import kinds
 from rlj_om.schema.defaults import constant_default
+from rlj_om.schema.domains import domain_of
+from rlj_om.schema.fields import type_of
 from rlj_om.schema.options import is_stored
-from rlj_om.schema.record import EACH, ILL_TYPED, Data, Names, StoredField, follow_leniently
+from rlj_om.schema.record import EACH, ILL_TYPED, Data, Domain, Names, StoredField, follow_leniently
 from rlj_om.schema.table import Table
 from rlj_om.schema.types import FieldType
 
@@ -38,6 +40,7 @@ class DeclaredField:
     computed: bool  # validators may give it a value in a row that lacks it
     was: str | None
     aliases: tuple[str, ...]
+    domain: Domain
 
     @property
     def varies(self) -> bool:
@@ -74,6 +77,7 @@ def declared_fields(table: Table) -> list[DeclaredField]:
                 computed=computed[names[:-1]] or bool(info.validate_default),
                 was=column.options.was,
                 aliases=aliases_of(info),
+                domain=domain_of(info, type_of(owner, names[-1])),
             )
         )
     return fields
@@ -152,6 +156,11 @@ def holders(data: Data, parent: Names) -> list[Data]:
         return [data]
     found = follow_leniently(data, [step for name in parent for step in (name, EACH)], lone=True)
     return [item for item in found if isinstance(item, dict)]
+
+
+def lacks(data: Data, field: StoredField) -> bool:
+    """Tells whether a document, or one of the embedded objects that should hold the field, is without it."""
+    return any(field.names[-1] not in holder for holder in holders(data, field.names[:-1]))
 
 
 def _datetime(value: Any) -> datetime:

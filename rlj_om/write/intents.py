@@ -120,7 +120,7 @@ class Intent:  # not an ABC, which would make isinstance() slow
         return document.with_field_deadlines(doc, declared | doc.field_deadlines | asked)
 
     def _parse(self, doc: Doc) -> Any:
-        return models_of(self.store, self.codec, [doc])[0]
+        return models_of(self.store, self.codec.filling, [doc])[0]
 
     def _differ(self, a: Doc, b: Doc, columns: Collection[Column]) -> Column | None:
         """A column in which the rows differ. Equal values can be spelt in different ways."""
@@ -245,6 +245,8 @@ class Save(Intent):
             doc = carried(self.codec, doc, current, bool(origin))
         if self.field_ttls or self.table.triggers.lifetimes:
             doc = self._timed(draft, doc, self.field_ttls)
+        if self.codec.guards_writes:
+            self.codec.refuse_unaccepted(doc)
         draft.put(store, key, doc)
         self.written = draft.seen[identity] = doc
         self.result = self.model

@@ -37,7 +37,7 @@ def prepared_save(catalog: Catalog, table: Table) -> "PreparedSave | None":
 
 def _is_plain(table: Table, store: Store, related: RelatedStores) -> bool:
     record, triggers = store.record, table.triggers
-    if triggers.change_rows or triggers.lifetimes or record.converting:
+    if triggers.change_rows or triggers.lifetimes or record.converting or store.codec(table).guards_writes:
         return False
     stores = [store, *(related.get(rule.parent) for rule in record.rules if rule.parent)]
     together = all(s and len(s.shards) == 1 and s.shards[0].slot == store.shards[0].slot for s in stores)

@@ -69,6 +69,8 @@ class Update(Intent):
         if (self.store, current.text) != self._basis:  # a write that is tried again computes only the rows that changed
             self._compute(current)
         self.doc = self._timed(draft, self._made) if self.table.triggers.lifetimes else self._made
+        if self.codec.guards_writes:
+            self.codec.refuse_unaccepted(self.doc)
         draft.put(self.store, self.key, self.doc)
         self.remember(draft, origin, current)
         self.result = self.model

@@ -118,7 +118,7 @@ def test_a_dump_from_before_a_change_of_model_restores_and_then_migrates(lone):
     restored(dumped(Old), New)
     for _ in range(2):
         assert New.find(New.city == "Oslo", New.code == "150").count() == 1
-        rlj_om.migrate(New)
+        rlj_om.migrate(New, drop=True)
     with pytest.raises(UniqueError):
         New(id=2, city="Oslo", code="").save()
     assert rlj_om.check(New) == []
@@ -189,8 +189,7 @@ def test_a_row_from_redis_om_that_lacks_fields_is_restored_with_no_value_made_up
     data = dumped(Old)
     with rlj_om.connected(modules.url, target):
         restored(data, New := version(6))
-        with pytest.raises(SchemaError, match=r"older than token.*migrate"):
-            New.get(2)
+        assert "give the older rows their token" in rlj_om.status(New)[0].steps
         rlj_om.migrate(New)
         assert New.get(2) == New.get(2) and New.find(New.size == 5).count() == 2 and rlj_om.check(New) == []
 

@@ -72,7 +72,7 @@ def test_a_type_that_could_lose_something_needs_a_rewrite_unless_no_row_has_it(l
         with pytest.raises(SchemaError, match=r"rlj_om.rewrite\(Thing, function\)"):
             use()
     assert Old.delete(1) == 1
-    rlj_om.migrate(New)
+    rlj_om.migrate(New, drop=True)
     assert New.find().all() == [New(id=2, a=None)]
 
 
@@ -81,7 +81,7 @@ def test_a_conversion_that_could_not_finish_does_not_begin(lone):
     Old, New = model(Base, a=(int, Field(index=True))), model(Base, a=(str, Field(index=True, min_length=4)))
     Old.add([Old(id=1, a=1010), Old(id=2, a=7)])
     with pytest.raises(SchemaError, match="Thing 2 does not fit the new model"):
-        rlj_om.migrate(New)
+        rlj_om.migrate(New, drop=True)
     assert Old.get(2).update(a=8) or Old.find(Old.a == 8).count() == 1
 
 
@@ -150,7 +150,7 @@ def test_changes_inside_embedded_models(lone):
     Old(id=1, items=[{"sku": 5, "price": "19.90"}, {"sku": 6, "price": "1"}]).save()
     code, mark = Field(index=True, was="sku"), Field(default_factory=uuid.uuid4)
     New = orders("lines", "items", code=(str, code), mark=(uuid.UUID, mark))
-    rlj_om.migrate(New)
+    rlj_om.migrate(New, drop=True)
     [row] = New.find(New.lines.code == "6").all()
     assert row == New.get(1) and row.lines[0].mark != row.lines[1].mark
     assert [(line["code"], str(line["price"])) for line in stored_row(lone, New, 1)["lines"]] == [
@@ -183,7 +183,7 @@ def test_a_field_that_a_validator_makes_is_stored_before_it_is_indexed(lone):
         def renamed(cls, data):
             return {"city": data["town"], **data} if "town" in data else data
 
-    rlj_om.migrate(New)
+    rlj_om.migrate(New, drop=True)
     assert New.find(New.city == "Oslo").count() == 1 and rlj_om.check(New) == []
     with pytest.raises(SchemaError, match="lacks city"):
         Old(id=2, town="Bergen").save()
@@ -194,11 +194,9 @@ def test_a_factory_runs_once_for_each_old_row(place):
     Old, New = model(Base, meta=meta), model(Base, meta=meta, mark=(uuid.UUID, Field(default_factory=uuid.uuid4)))
     for first in (0, 10):  # the older program may go on inserting
         Old.add([Old(id=first + n) for n in range(10)])
-        with pytest.raises(SchemaError, match=r"older than mark.*rlj_om.migrate\(\)"):
-            New.get(first)
-        before = New.get_many(range(first))
+        before = New.get_many(range(first + 1))
         assert rlj_om.migrate(New) == ["Thing: give the older rows their mark"]
-        assert New.get_many(range(first)) == before
+        assert New.get_many(range(first + 1)) == before
     marks = {row.mark for row in New.find()}
     assert len(marks) == 20 and marks == {row.mark for row in New.find()}
 
@@ -259,7 +257,9 @@ def test_a_new_indexed_field_with_a_constant_factory_is_written_into_the_older_r
         d=(list[Part], Field([Part()])),
     )
     Old(id=1).save()
-    assert "Thing: give the older rows their a" in rlj_om.migrate(New)
+    with pytest.raises(SchemaError, match="they cannot write without a,"):
+        rlj_om.migrate(New)
+    assert "Thing: give the older rows their a" in rlj_om.migrate(New, drop=True)
     for query in map(New.find, (New.a == 0, New.b == 1, New.c.size == 1, New.d.size == 1)):
         assert [row.id for row in query] == [1] and "scan of every row" not in query.explain()
     assert rlj_om.migrate(New) == [] and rlj_om.check(New) == []
@@ -292,9 +292,9 @@ def test_rows_from_redis_om_are_older_than_every_field(modules):
         mark=(str, Field(default_factory=lambda: uuid.uuid4().hex)),
     )
     put_json(modules, Thing, 1, {"id": 1, "town": "Oslo"})
-    with pytest.raises(SchemaError, match="older than mark"):
-        Thing.get(1)
+    mark = Thing.get(1).mark
     rlj_om.migrate(Thing)
+    assert Thing.get(1).mark == mark
     assert Thing.find(Thing.city == "Oslo").count() == 1 and rlj_om.check(Thing) == []
 
 

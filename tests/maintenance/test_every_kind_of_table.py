@@ -72,7 +72,7 @@ def test_one_tenant_is_migrated_restored_and_dropped_alone(lone):
         bulk.dump(file := io.BytesIO(), Team, Old)
     with rlj_om.using(prefix="two"):
         bulk.restore(io.BytesIO(file.getvalue()), Team, Old)
-        rlj_om.migrate(New)
+        rlj_om.migrate(New, drop=True)
         assert New.get(1).a == "5"
         with pytest.raises(ForeignKeyError):
             Team.delete(1)
@@ -153,6 +153,6 @@ def test_changes_from_before_the_fields_were_recorded(lone, restored):
             New(id=2, at=since, day=since, city="Bergen").save()
         if restored:
             round_trip(New)
-        rlj_om.migrate(New)
+        rlj_om.migrate(New, drop=restored)
         assert [New.find(field > since).count() for field in (New.at, New.day)] == [1, 1]
         assert found.first() == New.get(1) and rlj_om.check(New) == rlj_om.migrate(New) == []

@@ -103,7 +103,7 @@ def test_a_stored_table_is_read_and_written(database, name, migrated):
     Client, Order, clients, orders = shop(count)
 
     if migrated:
-        assert "Order: raise the table to format 2" in rlj_om.migrate(Client, Order)
+        assert "Order: raise the table to format 3" in rlj_om.migrate(Client, Order)
         assert rlj_om.migrate(Client, Order, dry_run=True) == []
     assert rlj_om.check(Client, Order) == []
     assert Client.find().join(Order).sort_by(Order.total).all() == [(clients[1], orders[1]), (clients[0], orders[0])]
@@ -119,7 +119,7 @@ def test_a_stored_table_is_read_and_written(database, name, migrated):
         Order(**orders[0].model_dump() | {"id": 3, "first": "11.0.0.0", "last": "11.0.0.0"}).save()
     assert Order.find().delete() == Client.find().delete() == 2
     assert {command[1][-8:] for command in dumped(db)} == {"rlj:meta"}
-    assert record_of(db, Order)["format"] == 1 + migrated
+    assert record_of(db, Order)["format"] == (3 if migrated else 1)
 
 
 @pytest.mark.parametrize("name", DUMPS)

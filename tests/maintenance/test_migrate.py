@@ -190,7 +190,9 @@ def test_on_delete_can_be_changed(lone):
     rlj_om.migrate(Old)
     Team(id=1).save()
     Old(team=1).save()
-    rlj_om.migrate(New)
+    with pytest.raises(SchemaError, match="cannot write while they declare foreign_key on team"):
+        rlj_om.migrate(New)
+    rlj_om.migrate(New, drop=True)
     with pytest.raises(SchemaError, match="update this program"):
         Old(team=1).save()
     assert Team.delete(1) == 1
@@ -386,12 +388,12 @@ def test_another_writers_row_that_lacks_a_factorys_field_gets_it_once(modules, f
         put_json(modules, Thing, 2, {"id": 2})
     else:
         modules.server.call("HSET", Thing(id=2).key(), "id", 2)
-    for read in (lambda: Thing.get(2), Thing.find().all, Thing.find().select(Thing.token).all):
-        with pytest.raises(SchemaError, match=r"older than token.*migrate"):
-            read()
+    modules.server.call("EXPIRE", Thing(id=2).key(), 600)
     assert sorted(Thing.find().select(Thing.id).all()) == [(1,), (2,)]
+    token = Thing.get(2).token
+    assert (token,) in Thing.find().select(Thing.token).all() and 500 < Thing.get(2).ttl() <= 600
     rlj_om.migrate(Thing)
-    assert Thing.get(2).token == Thing.get(2).token != Thing.get(1).token
+    assert Thing.get(2).token == token != Thing.get(1).token
     assert rlj_om.check(Thing) == []
 
 

@@ -1,15 +1,18 @@
 """rewrite() does each row once, beside writers, however often it is stopped."""
 
 import asyncio
+import io
 import itertools
 from contextlib import suppress
 from datetime import UTC, date, datetime
 from decimal import Decimal
+from functools import partial
 
 import pytest
 
 import rlj_om
-from rlj_om import ConflictError, Field, QueryError, SchemaError, StorageError, UniqueError
+from rlj_om import ConflictError, Field, QueryError, SchemaError, StorageError, UniqueError, bulk
+from rlj_om.maintenance.rewrite_names import default_name
 from tests.maintenance.tools import Stopped, at_step, model, prefix_of, put_json, rewrite_stepwise, stop, stored_row
 
 
@@ -87,9 +90,9 @@ def test_a_rewrite_that_is_stopped_at_any_step_goes_on(lone):
 def test_a_function_that_fails_names_the_row_and_the_next_call_goes_on(lone):
     Thing = counters(lone)
     with pytest.raises(ZeroDivisionError) as failure:
-        rlj_om.rewrite(Thing, lambda old: once_more(old) | {"hits": 0 // (old["id"] - 30)})
+        rlj_om.rewrite(Thing, lambda old: once_more(old) | {"hits": 0 // (old["id"] - 30)}, name="first")
     assert "Thing 30" in failure.value.__notes__[0] and "unfinished" in rlj_om.status(Thing)[0].problem
-    assert 10 <= rlj_om.rewrite(Thing, once_more) < 40
+    assert 10 <= rlj_om.rewrite(Thing, once_more, name="first") < 40
     assert Thing.find(Thing.done == 1).count() == 40
     assert rlj_om.rewrite(Thing, once_more) == 40
 
@@ -147,7 +150,7 @@ def test_another_function_cannot_go_on_with_an_unfinished_rewrite(lone):
     with suppress(Stopped):
         rlj_om.rewrite(Thing, once_more, progress=lambda *_: stop())
     for other in (dict, lambda old: old):
-        with pytest.raises(SchemaError, match=r"by once_more\(\) is unfinished"):
+        with pytest.raises(SchemaError, match=r"'once_more:\w+' of Thing is unfinished"):
             rlj_om.rewrite(Thing, other)
     rlj_om.rewrite(Thing, once_more)
     assert Thing.find(Thing.done == 1).count() == 40
@@ -164,3 +167,87 @@ def test_another_function_is_never_taken_for_a_rewrite_that_stopped_after_its_la
         with suppress(SchemaError):
             assert rlj_om.rewrite(Thing, lambda old: old | {"hits": 7}) == 2
     assert step > 4
+
+
+def test_a_rewrite_that_is_stopped_after_any_round_trip_is_applied_once(lone):
+    for step in itertools.count(1):
+        Thing, between = counters(lone, rows=2), at_step(step, stop)
+        with suppress(Stopped):
+            rewrite_stepwise(lone, Thing, once_more, between, writes_only=False)
+        rlj_om.rewrite(Thing, once_more)
+        assert {row.done for row in Thing.find()} == {1} and rlj_om.status(Thing)[0].problem is None
+        if not between.reached:
+            break
+
+
+def test_a_finished_rewrite_is_remembered_by_its_name_also_in_a_backup(lone):
+    Thing, file = counters(lone, rows=2), io.BytesIO()
+    assert [rlj_om.rewrite(Thing, once_more, name=name) for name in ("a", "b", "a", None, None)] == [2, 2, 0, 2, 0]
+    bulk.dump(file, Thing)
+    rlj_om.drop(Thing)
+    bulk.restore(io.BytesIO(file.getvalue()), Thing)
+    assert asyncio.run(rlj_om.arewrite(Thing, dict, name="b")) == 0 and Thing.get(1).done == 3
+    for name in ("", 5, "a\0"):
+        with pytest.raises(QueryError, match="name of a rewrite"):
+            rlj_om.rewrite(Thing, dict, name=name)
+
+
+def test_a_script_of_rewrites_can_be_run_again_with_models_that_the_table_has_outgrown(lone):
+    Base = lone.base()
+    model(Base, a=(str, ...))(id=1, a="5").save()
+    Second, Third = model(Base, a=(int, ...)), model(Base, a=(list[int], ...))
+    for expected in (1, 0):
+        assert rlj_om.rewrite(Second, lambda old: {**old, "a": int(old["a"])}) == expected
+        assert rlj_om.rewrite(Third, lambda old: {**old, "a": [old["a"]]}) == expected
+    assert Third.get(1).a == [5]
+
+
+def test_a_lambdas_rewrite_goes_on_with_no_other_function(lone):
+    Thing = counters(lone)
+    with suppress(Stopped):
+        rlj_om.rewrite(Thing, lambda old: once_more(old), progress=lambda *_: stop())
+    for other in (once_more, lambda old: old):
+        with pytest.raises(SchemaError, match=r"pass name='lambda:\w+'"):
+            rlj_om.rewrite(Thing, other)
+    rlj_om.rewrite(Thing, lambda old: once_more(old))
+    assert Thing.find(Thing.done == 1).count() == 40
+
+
+def test_a_corrected_function_goes_on_and_neither_version_is_applied_again(lone):
+    Thing = counters(lone)
+
+    def change(old):
+        return once_more(old) | {"hits": 0 // (old["id"] - 30)}
+
+    faulty = change
+    with pytest.raises(ZeroDivisionError):
+        rlj_om.rewrite(Thing, faulty)
+
+    def change(old):
+        return once_more(old)
+
+    assert [rlj_om.rewrite(Thing, function) > 0 for function in (change, change, faulty)] == [True, False, False]
+    assert Thing.find(Thing.done == 1).count() == 40
+
+
+def test_a_default_name_depends_on_code_and_constants_but_not_on_state():
+    def times(factor):
+        return lambda old: old * factor
+
+    def scaled(old, factor):
+        return old * factor
+
+    calls, count = [], 0
+
+    def counting(old):
+        nonlocal count
+        count += 1
+        calls.append(old)
+
+    on_one_line = [lambda old: old + 1, lambda old: old + 2]
+    typed = [eval("lambda old: 1"), eval("lambda old: 2")]
+    functions = [times(2), times(3), partial(scaled, factor=2), partial(scaled, factor=3), counting, dict]
+    names = list(map(default_name, functions + on_one_line + typed))
+    counting(1)
+    assert len(set(names)) == 10 and names == list(map(default_name, [times(2), *functions[1:], *on_one_line, *typed]))
+    assert default_name(once_more) == "once_more:720bccad"  # stored tables have these names, so they must not change

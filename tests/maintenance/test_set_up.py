@@ -121,7 +121,7 @@ def test_the_recorded_backend_wins_after_the_server_gains_modules(database, tmp_
 
 @pytest.mark.parametrize(
     ("record", "message"),
-    [('{"format": 3}', "has format 3, and the latest known is 2. Upgrade rlj-om"), ("[", "does not hold")],
+    [('{"format": 4}', "has format 4, and the latest known is 3. Upgrade rlj-om"), ("[", "does not hold")],
 )
 def test_a_record_that_cannot_be_understood_is_refused(lone, record, message):
     Client, _ = shop(lone)

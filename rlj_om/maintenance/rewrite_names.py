@@ -1,0 +1,92 @@
+"""The name by which a table remembers a rewrite that was given none."""
+
+import ast
+import dis
+import functools
+import hashlib
+import inspect
+import linecache
+from datetime import timedelta
+from decimal import Decimal
+from enum import Enum
+from types import CodeType, FunctionType
+from typing import Any
+
+_CONSTANTS = (type(None), str, bytes, int, float, Decimal, timedelta, Enum)
+
+
+def default_name(function: Any) -> str:
+    """Names a function by what it is called and by a digest of its code, as in `in_cents:5d41402a`."""
+    digest = hashlib.sha256(_describe(function, frozenset()).encode()).hexdigest()[:8]
+    return f"{function_name(function) or 'lambda'}:{digest}"
+
+
+def function_name(function: Any) -> str:
+    """Returns the name under which a function was defined. It is empty for a lambda."""
+    return str(getattr(function, "__name__", "")).removeprefix("<lambda>")
+
+
+def _describe(value: Any, within: frozenset[int]) -> str:
+    """Describes a function with the constants that it was given, so that `times(2)` and `times(3)` differ.
+
+    Lists, dicts and times are left out. They differ from run to run, and one rewrite must not get two names.
+    """
+    if id(value) in within:
+        return ""
+    within |= {id(value)}
+    if isinstance(value, _CONSTANTS):
+        return repr(value)
+    if isinstance(value, tuple):
+        return repr([_describe(item, within) for item in value])
+    if isinstance(value, functools.partial):
+        return _describe((value.func, value.args, tuple(sorted(value.keywords.items()))), within)
+    if inspect.ismethod(value):
+        return _describe(value.__func__, within)
+    if isinstance(value, FunctionType):
+        given = (value.__defaults__, tuple((value.__kwdefaults__ or {}).items()), _enclosed_values(value))
+        return (_source(value.__code__) or _bytecode(value.__code__)) + _describe(given, within)
+    if callable(value):
+        return function_name(value) or _describe(type(value).__call__, within)
+    return ""
+
+
+def _enclosed_values(function: FunctionType) -> tuple[Any, ...]:
+    """Returns the values of the outer variables that a function reads and does not assign."""
+    assigned = {step.argval for step in dis.get_instructions(function) if step.opname == "STORE_DEREF"}
+    enclosed = inspect.getclosurevars(function).nonlocals
+    return tuple(value for name, value in enclosed.items() if name not in assigned)
+
+
+def _source(code: CodeType) -> str:
+    """Returns a function's source without comments or layout, which unlike bytecode outlasts an upgrade of Python."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(code.co_filename)))
+    except SyntaxError:
+        return ""
+    found: list[ast.AST] = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
+            first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
+            found += [node] if first_line == code.co_firstlineno else []
+        elif isinstance(node, ast.Lambda) and code.co_name == "<lambda>" and node.lineno == code.co_firstlineno:
+            found += [node] if _contains(node.body, code) else []
+    return ast.unparse(found[-1]) if found else ""  # of nested lambdas, the innermost comes last
+
+
+def _contains(body: ast.expr, code: CodeType) -> bool:
+    """Tells whether the code was compiled from within this expression, since a line may hold several lambdas."""
+    starts = [(line, column) for line, _, column, end in code.co_positions() if line and column is not None and end]
+    first, last = (body.lineno, body.col_offset), (body.end_lineno or 0, body.end_col_offset or 0)
+    return bool(starts) and all(first <= start < last for start in starts)
+
+
+def _bytecode(code: CodeType) -> str:
+    """Describes a function that has no source of its own, as one typed at a prompt."""
+    constants = [_constant(constant) for constant in code.co_consts]
+    return repr((code.co_code, code.co_names, constants))
+
+
+def _constant(value: Any) -> str:
+    if isinstance(value, frozenset):  # its order differs from process to process
+        return repr(sorted(map(repr, value)))
+    return _bytecode(value) if isinstance(value, CodeType) else repr(value)

@@ -1,0 +1,109 @@
+"""Which values of its type a field allows, and how two such domains compare."""
+
+import hashlib
+from collections.abc import Iterable
+from enum import Enum, Flag
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from rlj_om.schema import kinds
+from rlj_om.schema.document import dumps, has_form
+from rlj_om.schema.record import Domain
+from rlj_om.schema.types import FieldType
+
+_LIMITS = (
+    *("gt", "ge", "lt", "le", "multiple_of", "allow_inf_nan", "max_digits", "decimal_places"),
+    *("min_length", "max_length", "pattern", "uuid_version", "allowed_schemes"),
+)
+
+
+def domain_of(info: FieldInfo, declared: FieldType) -> Domain:
+    """Describes the values that a model's field allows."""
+    item = declared.element or declared
+    members = () if declared.reshaped else _members(item)
+    options = _describe_each(info.metadata) + _describe_annotations(info.annotation)
+    is_described_by_record = members or item.model or (item.native and item.kind is not kinds.ANY)
+    allows_anything = info.annotation is Any
+    if not (is_described_by_record or allows_anything):
+        options.append(_describe_type(info.annotation))
+    elif declared.element and not item.nullable:
+        options.append("no item is None")
+    limits = hashlib.sha256(repr(options).encode()).hexdigest()[:8] if options else ""
+    return Domain(declared.nullable, members, limits)
+
+
+def _members(declared: FieldType) -> tuple[str, ...]:
+    """Lists an enum's or a Literal's values as JSON. A Flag has more values than members, so it gets no list."""
+    python = declared.python
+    is_enum = isinstance(python, type) and issubclass(python, Enum) and not issubclass(python, Flag)
+    values = [value for value in declared.literals or (python if is_enum else ()) if value is not None]
+    return tuple(sorted({dumps(value).decode() for value in values})) if has_form(values) else ()
+
+
+def _describe_type(annotation: Any) -> str:
+    """Words for a type that are the same in every process, and that leave out whether it allows None."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        return _describe_type(arguments[0])
+    if origin is Literal:
+        return repr(sorted(map(str, arguments)))
+    if origin is not None:
+        parts = [_describe_type(argument) for argument in arguments if argument is not type(None)]
+        if isinstance(origin, type) and origin.__name__ not in ("Union", "UnionType"):
+            nullable = [type(None) in get_args(argument) for argument in arguments]
+            return f"{origin.__name__}{parts}{nullable}"
+        return "|".join(sorted(parts))
+    if isinstance(annotation, type) and issubclass(annotation, Enum):
+        return repr(sorted(str(member.value) for member in annotation))
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return f"{annotation.__name__}{sorted(n for n, info in annotation.model_fields.items() if info.is_required())}"
+    return str(getattr(annotation, "__name__", ""))
+
+
+def _describe_annotations(annotation: Any) -> list[str]:
+    """Words for the limits inside a type, as in `list[PositiveInt]` or `PositiveInt | None`."""
+    arguments = get_args(annotation)
+    if get_origin(annotation) is Annotated:
+        return _describe_annotations(arguments[0]) + _describe_each(arguments[1:])
+    return [words for argument in arguments for words in _describe_annotations(argument)]
+
+
+def _describe_each(metadata: Iterable[Any]) -> list[str]:
+    """Words for limits such as `max_length=5`. A function's code is not looked into."""
+    described = []
+    for item in metadata:
+        if isinstance(item, FieldInfo):
+            described += _describe_each(item.metadata)
+        else:
+            described += [f"{name}={limit!r}" for name in _LIMITS if (limit := getattr(item, name, None)) is not None]
+    return sorted(described)
+
+
+def lost_values(old: Domain, new: Domain) -> list[str]:
+    """Names the values that the old domain allows and the new one does not, leaving limits aside."""
+    lost = ["None"] if old.nullable and not new.nullable else []
+    if new.members and not old.members:
+        return [*lost, f"a value other than {', '.join(new.members)}"]
+    return lost + [member for member in old.members if new.members and member not in new.members]
+
+
+def narrows(old: Domain, new: Domain) -> bool:
+    """Tells whether the new domain might refuse a value that the old one allows."""
+    return bool(lost_values(old, new)) or new.limits not in ("", old.limits)
+
+
+def union(first: Domain, second: Domain) -> Domain:
+    """Returns a domain that allows all that either one does."""
+    members = sorted({*first.members, *second.members}) if first.members and second.members else []
+    limits = first.limits if first.limits == second.limits else ""
+    return Domain(first.nullable or second.nullable, tuple(members), limits)
+
+
+def allows(domain: Domain, value: Any) -> bool:
+    """Tells whether a field may hold this value or list, leaving limits aside."""
+    if value is None:
+        return domain.nullable
+    items = value if isinstance(value, list | tuple | set | frozenset) else [value]
+    return not domain.members or all(item is None or dumps(item).decode() in domain.members for item in items)

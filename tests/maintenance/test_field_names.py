@@ -1,0 +1,130 @@
+"""A removed field's name can be used again, and the fields of a primary key can be renamed."""
+
+import itertools
+from contextlib import suppress
+
+import pytest
+
+import rlj_om
+from rlj_om import ConflictError, Field, ForeignKeyError, SchemaError, UniqueError
+from tests.maintenance.tools import Stopped, at_step, hash_base, migrate_stepwise, model, record_of, stop
+
+
+@pytest.mark.parametrize("indexed", [False, True])
+def test_a_renamed_field_takes_the_name_of_one_that_a_rewrite_removed(lone, indexed):
+    Base = lone.base()
+    model(Base, size=(str, Field(index=indexed, unique=indexed)))(id=1, size="12").save()
+    rlj_om.rewrite(model(Base, number=(int, ...)), lambda old: {"id": old["id"], "number": int(old["size"])})
+    New = model(Base, size=(int, Field(was="number", index=True)))
+    assert rlj_om.migrate(New, dry_run=True) == rlj_om.migrate(New)
+    assert New.find(New.size == 12).one().id == 1 and rlj_om.check(New) == rlj_om.migrate(New) == []
+
+
+def test_a_new_field_takes_the_name_of_one_that_a_rewrite_removed(lone):
+    Base = lone.base()
+    model(Base, size=(str, "small"))(id=1).save()
+    rlj_om.rewrite(model(Base), lambda old: {"id": old["id"]})
+    New = model(Base, size=(int, 5))
+    assert New.get(1).size == New(id=2).save().size == 5 and rlj_om.migrate(New) == []
+
+
+def test_a_name_whose_values_rows_still_hold_is_not_taken(lone):
+    Base = lone.base()
+    Old = model(Base, size=(str, ""), number=(int, 0))
+    Old(id=1, size="large", number=1).save()
+    with pytest.raises(SchemaError, match=r"take its values out of the rows with rlj_om.rewrite"):
+        rlj_om.migrate(model(Base, size=(int, Field(0, was="number"))), drop=True)
+    assert Old.get(1).size == "large"
+
+
+def lines(Base, Order, partitions, order, line, **was):
+    def key(name, **options):
+        return Field(was=was.get(name), **options)
+
+    meta = {"partitions": partitions, "partition_by": order, "indexes": [("amount", line)]}
+    meta["composite_key"] = (order, line)
+    body = {order: key(order, foreign_key=Order.id, on_delete="cascade"), line: key(line), "amount": 0}
+    body |= {"__annotations__": dict.fromkeys(body, int), "Meta": type("Meta", (), meta), "__module__": __name__}
+    return type(Base)("Line", (Base,), body, index=True)
+
+
+def renamed_lines(db, hashes=False):
+    Base = db.base()
+    Base = hash_base(db) if hashes else Base
+    Order = model(Base, "Order", {"partitions": db.partitions})
+    Old = lines(Base, Order, db.partitions, "order", "line")
+    New = lines(Base, Order, db.partitions, "orderid", "number", orderid="order", number="line")
+    Order.add([Order(id=n) for n in range(3)])
+    Old.add([Old(order=n % 3, line=n) for n in range(6)])
+    return Order, Old, New
+
+
+def assert_both_programs_work_at_every_step(db, hashes):
+    Order, Old, New = renamed_lines(db, hashes)
+    rows, turns = {(n % 3, n): 0 for n in range(6)}, itertools.count(6)
+    from_the_start = Old.get((1, 1))
+
+    def use():
+        n = next(turns)
+        writer, names = (Old, ("order", "line")) if n % 2 else (New, ("orderid", "number"))
+        writer.create(**dict(zip(names, (n % 3, n), strict=True)))
+        writer.get((1, 1)).update(amount=n)
+        rows.update({(n % 3, n): 0, (1, 1): n})
+        if n > 6:
+            gone = ((n - 1) % 3, n - 1)
+            assert writer.delete(gone) == 1
+            del rows[gone]
+        for each in (Old, New):
+            assert {row.pk: row.amount for row in each.find()} == rows
+        assert New.find(New.orderid == 1).count() == Old.find(Old.order == 1).join(Order).count() >= 2
+        with pytest.raises(UniqueError):
+            writer.create(**dict.fromkeys(names, 1))
+        with pytest.raises(ForeignKeyError):
+            writer.create(**dict.fromkeys(names, 9))
+        with pytest.raises(ConflictError):
+            from_the_start.save()
+
+    use(), use()
+    migrate_stepwise(db, New, use)
+    use(), use()
+    assert record_of(db, New)["shape"]["key"]["steps"] == ["orderid", "number"]
+    assert rlj_om.check(New) == rlj_om.migrate(New) == rlj_om.migrate(Old) == []
+    assert "scan" not in Old.find(Old.pk == (1, 1)).explain() + New.find(New.pk == (1, 1)).explain()
+    Order.delete(1)
+    assert {row.orderid for row in New.find()} == {0, 2}
+
+
+def test_both_programs_work_while_a_composite_key_is_renamed(place):
+    assert_both_programs_work_at_every_step(place, hashes=False)
+
+
+def test_so_they_do_in_hashes(modules):
+    assert_both_programs_work_at_every_step(modules, hashes=True)
+
+
+def test_a_renaming_of_a_key_that_is_stopped_at_any_step_goes_on(lone):
+    for step in itertools.count(1, 4):
+        (_, _, New), between = renamed_lines(lone), at_step(step, stop)
+        with suppress(Stopped):
+            migrate_stepwise(lone, New, between)
+        rlj_om.migrate(New)
+        assert New.find().count() == 6 and New.get((1, 4)).number == 4 and rlj_om.check(New) == []
+        if not between.reached:
+            break
+
+
+def test_an_automatic_key_is_renamed(lone):
+    Base = lone.base()
+
+    class Thing(Base):
+        id: int = Field(primary_key=True, auto=True)
+
+    Old = Thing
+    Old().save()
+
+    class Thing(Base):
+        number: int = Field(primary_key=True, auto=True, was="id")
+
+    rlj_om.migrate(Thing)
+    assert (Old().save().id, Thing().save().number) == (2, 3)
+    assert [row.id for row in Old.find().sort_by("id")] == [1, 2, 3] and rlj_om.check(Thing) == []
