@@ -8,13 +8,13 @@ from rlj_om.schema.record import Index
 
 def inventory_of(store: Store) -> str:
     """Returns JSON that names the keys which must be as large as each other. As text, it costs other scripts little."""
-    by_key = store.index("order", store.key_path)
+    by_key = Index("order", (store.key_path,))
     others = [index for index in store.indexes("order", "compound", "rollup") if _lists_every_row(index)]
     sets = [store.set_name(index) for index in others if index != by_key]
-    inventory = {"keys": by_key and store.set_name(by_key), "sets": sets}
+    inventory = {"keys": store.set_name(by_key), "keys_complete": by_key in others, "sets": sets}
     if store.census:
         inventory |= {"census": store.census, "search": store.record.search}
-    return msgspec.json.encode({name: value for name, value in inventory.items() if value is not None}).decode()
+    return msgspec.json.encode(inventory).decode()
 
 
 def _lists_every_row(index: Index) -> bool:

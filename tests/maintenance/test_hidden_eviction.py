@@ -66,6 +66,14 @@ def test_info_is_asked_outside_a_script_that_may_not_call_it(database, kind, tel
         assert_refused(Client, "allkeys-lfu")
 
 
+def test_lost_rows_are_noticed_although_the_record_went_with_them(lone):
+    with deny(lone, "info", "config"):
+        _, Order = filled(lone)
+        lone.server.call("DEL", *(Order.make_key(name) for name in ("rlj:meta", "rlj:rows", "3")))
+        with pytest.raises(ServerError, match="of its rows"):
+            Order.find().count()
+
+
 def test_the_loss_of_any_one_key_raises_or_changes_no_answer(lone):
     with deny(lone, "info", "config"), lone.client() as client:
         Client, Order = filled(lone)

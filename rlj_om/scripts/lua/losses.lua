@@ -33,7 +33,7 @@ local function missing()
   if rows and rows < listed - expiring then
     return whole(listed - expiring - rows) .. ' of its rows'
   end
-  if rows and rows > listed then -- other libraries' rows are not listed
+  if rows and rows > listed and inventory.keys_complete then -- other libraries' rows are not listed
     local all_ours = not inventory.census
       or not finds_a_row(inventory.search, FOREIGN_QUERY) and finds_a_row(inventory.census, '*')
     if all_ours then
