@@ -197,7 +197,7 @@ def test_sqlite_holds_up_no_other_task_and_stops_when_cancelled():
 
     def is_open(connection):
         try:
-            return connection.total_changes >= 0
+            return connection.isolation_level != "closed"  # this takes no lock that a running statement holds
         except sqlite3.ProgrammingError:
             return False
 
