@@ -6,7 +6,7 @@ and the draft is worked out again.
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from rlj_om.backends.commands import Change
@@ -19,11 +19,16 @@ from rlj_om.write import limits
 
 Rows = defaultdict[Store, dict[str, Doc | None]]
 Endings = dict[tuple[Store, Rule], dict[Any, None]]  # for a child's foreign key, the keys of parents
+ClearKey = Callable[[Store, Doc, str], Doc]  # gives a child's document with None in this member
+
+
+def _clear_key(store: Store, doc: Doc, member: str) -> Doc:
+    return store.edited(doc, {member: None})
 
 
 class Draft:
     __slots__ = (
-        "_children", "cascading", "ended", "ending", "known",
+        "_children", "cascading", "ended", "ending", "keys_saved", "known",
         "most_bytes", "now", "related", "rows", "seen", "shortest",
         "size",
         "valid_from", "valid_until",
@@ -37,6 +42,7 @@ class Draft:
         self.ending: Endings = {}  # the parents that are deleted or due to expire
         self.cascading: Endings = {}  # those whose deletion changes their children
         self.seen: dict[tuple[int, str], Doc | None] = {}  # by a model's id and key: its row as it last saw it
+        self.keys_saved: dict[int, str] = {}  # by a model's id: the key under which it was last saved
         self.now = now or time.time_ns() // 1_000_000  # the server's time is a belief too
         self.size = 0  # the bytes of `rows`
         self.most_bytes = limits.MOST_BYTES
@@ -158,7 +164,7 @@ class Draft:
                         "models are the older ones."
                     )
 
-    def delete(self, store: Store, key: str) -> None:
+    def delete(self, store: Store, key: str, clear_key: ClearKey = _clear_key) -> None:
         """Deletes a row, and does to its children what `on_delete` says."""
         queue = [(store, key)]
         for store, key in queue:
@@ -170,13 +176,15 @@ class Draft:
             for child, rule in self.ended[store] if parent is not None else ():
                 if rule.on_delete != "restrict":
                     self.cascading.setdefault((child, rule), {})[parent] = None
-                    queue += self.orphan(child, rule, parent)
+                    queue += self.orphan(child, rule, parent, clear_key)
 
-    def orphan(self, child: Store, rule: Rule, parent: Any) -> list[tuple[Store, str]]:
+    def orphan(
+        self, child: Store, rule: Rule, parent: Any, clear_key: ClearKey = _clear_key
+    ) -> list[tuple[Store, str]]:
         """For a parent that is deleted: clears its known children's key, or else returns them to be deleted too."""
         children = self.children(child, rule, parent)
         if rule.on_delete == "cascade":
             return [(child, key) for key, _ in children]
         for key, doc in children:
-            self.put(child, key, child.edited(doc, {rule.paths[0].steps[0]: None}))
+            self.put(child, key, clear_key(child, doc, rule.paths[0].steps[0]))
         return []

@@ -38,6 +38,7 @@ class ExpireField(Intent):
         if not (current and (held := members_holding(self.codec, current, self.name))):
             self.result = NO_FIELD
             return
+        self._check_is_same_row(draft)
         deadlines = current.field_deadlines
         old, others = deadlines.get(held[0]), {name: at for name, at in deadlines.items() if name not in held}
         if self.seconds is None:

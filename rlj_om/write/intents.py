@@ -3,18 +3,30 @@
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 from rlj_om.backends.pages import models_of
 from rlj_om.backends.store import Store
-from rlj_om.errors import ConflictError, DeletedError, NotFoundError, SchemaError, StorageError, UniqueError
+from rlj_om.errors import (
+    ConflictError,
+    DeletedError,
+    NotFoundError,
+    QueryError,
+    SchemaError,
+    StorageError,
+    UniqueError,
+)
 from rlj_om.expr.compile import getter
 from rlj_om.schema import document
 from rlj_om.schema.adapted import AdaptedCodec
 from rlj_om.schema.codec import Codec
+from rlj_om.schema.computed import forget_computed
 from rlj_om.schema.document import Doc
+from rlj_om.schema.fit import Fit
 from rlj_om.schema.reasons import same
 from rlj_om.schema.table import Column, Table
+from rlj_om.schema.triggers import now
 from rlj_om.schema.unknown import with_unknown
 from rlj_om.write.draft import Draft
 
@@ -43,6 +55,7 @@ class Intent:  # not an ABC, which would make isinstance() slow
         "key",
         "model",
         "origin",
+        "read_key",
         "result",
         "shown",
         "store",
@@ -88,7 +101,8 @@ class Intent:  # not an ABC, which would make isinstance() slow
         self.origin: Doc | None = None  # the row as the model was read
         self.from_elsewhere = False  # that was from another table, or from this one before it was made anew
         text = origin_of(self.model)
-        if text and store.key_of((doc := Doc(text)).data) == self.key:
+        self.read_key = store.key_of((doc := Doc(text)).data) if text else None  # the key that the model had then
+        if self.read_key == self.key:
             self.from_elsewhere = self.model._birth != store.record.birth
             self.origin = Doc(document.dumps(doc.data)) if self.from_elsewhere else doc  # any backend reads this form
 
@@ -135,8 +149,20 @@ class Intent:  # not an ABC, which would make isinstance() slow
         message = f"{self.table.name} {self.key}: {column.path} has changed since it was read. {remedy}"
         return ConflictError(message, **self.about(str(column.path)), stale=True)
 
+    def _former_key(self, draft: Draft) -> str | None:
+        """The key under which the model was last read or saved, if it has been given another since."""
+        known_as = draft.keys_saved.get(id(self.model), self.read_key)
+        return None if known_as == self.key else known_as
+
     def _check_is_same_row(self, draft: Draft) -> None:
-        """A model from another tenant or server must not change the row that happens to have its key here."""
+        """A model that stands for another row must not change the one that happens to have its key here."""
+        former_key = self._former_key(draft)
+        if former_key is not None and draft.get(self.store, self.key):
+            raise QueryError(
+                f"This {self.table.name} was read as {former_key}, and its key has since been changed to {self.key}, "
+                "which is another row's. Read that row to change or delete it.",
+                **self.about(*self.table.key.names),
+            )
         stored = draft.known[self.store][self.key] if self.from_elsewhere else None
         if stored and self.origin and (column := self._differ(self.origin, stored, self.table.fields)):
             raise self._conflict(column, "It was read under another prefix or server, or from a table that has gone.")
@@ -156,6 +182,8 @@ def assign(model: Any, values: Mapping[str, Any]) -> None:
     """Gives a model values that are valid already, and unloads the relations that they outdate."""
     state = model.__dict__
     state.update(values)
+    if model.__cached_fields__:
+        forget_computed(model)
     relations = model.__relations__
     if relations.keys().isdisjoint(state):
         model.__pydantic_fields_set__.update(values)
@@ -212,7 +240,8 @@ class Save(Intent):
 
     @property
     def ignores_row(self) -> bool:
-        return not (self.origin or self.nx or self.inserted or self.field_ttls or self.table.triggers.lifetimes)
+        was_read = self.read_key is not None
+        return not (was_read or self.nx or self.inserted or self.field_ttls or self.table.triggers.lifetimes)
 
     @property
     def needs_row(self) -> bool:
@@ -230,6 +259,8 @@ class Save(Intent):
                 raise self._taken() if current else self._missing()
             self.result = None
             return
+        if current and not self.force and self._former_key(draft) is not None:
+            raise self._taken()
         identity = (id(self.model), key)
         origin = draft.seen.get(identity, None if self.from_elsewhere and not current else self.origin)
         if origin and not (self.force or self.nx):
@@ -249,6 +280,7 @@ class Save(Intent):
             self.codec.refuse_unaccepted(doc)
         draft.put(store, key, doc)
         self.written = draft.seen[identity] = doc
+        draft.keys_saved[id(self.model)] = key
         self.result = self.model
 
     def _taken(self) -> UniqueError:
@@ -271,10 +303,48 @@ class Save(Intent):
             self.table.codec.remember(self.model, self.written.text, self.store.record.birth)
 
 
+class Orphans:
+    """Clears the foreign keys of the children that one deletion leaves behind, as an update of each would."""
+
+    __slots__ = ("_made", "_moment")
+
+    def __init__(self) -> None:
+        # A deletion is applied again at each attempt and at the commit, and must give the same rows each time.
+        self._moment: datetime | None = None
+        self._made: dict[tuple[Store, bytes], Doc] = {}
+
+    def cleared(self, store: Store, doc: Doc, member: str) -> Doc:
+        """The child's document with None for this foreign key, after its model's `auto_now` and `before_save`."""
+        table: Table | None = getattr(store.model, "__table__", None)
+        bare = store.edited(doc, {member: None})
+        if table is None or not (table.triggers.at_write or table.triggers.before_save):
+            return bare
+        if (store, bare.text) not in self._made:
+            self._made[store, bare.text] = self._updated(store, table, bare)
+        return self._made[store, bare.text]
+
+    def _updated(self, store: Store, table: Table, doc: Doc) -> Doc:
+        codec = store.codec(table)
+        if codec.adapts and (reason := Fit(table, store.record).refusal(writing=True)):
+            raise SchemaError(reason)
+        self._moment = self._moment or now()
+        [row] = models_of(store, codec.filling, [doc])
+        key = table.key.of(row)
+        values = codec.values(row) | dict.fromkeys(table.triggers.at_write, self._moment)
+        [updated] = before_save(table, codec.check([values]))
+        if table.key.of(updated) != key:
+            raise QueryError(f"An update cannot change the primary key of {table.name} {key}.")
+        [new] = codec.encode([updated], store.document_form)
+        new = carried(codec, new, doc, unknown=True)
+        if codec.guards_writes:
+            codec.refuse_unaccepted(new)
+        return new
+
+
 class Delete(Intent):
     """`watched` is given when a query picked the row. With `insist`, it must be as its model was read."""
 
-    __slots__ = ("insist", "watched")
+    __slots__ = ("insist", "orphans", "watched")
 
     grows = False
 
@@ -282,10 +352,11 @@ class Delete(Intent):
         super().__init__(table, value, model)
         self.watched = watched
         self.insist = False
+        self.orphans = Orphans()
 
     @property
     def ignores_row(self) -> bool:
-        return self.watched is None and not self.origin
+        return self.watched is None and self.read_key is None
 
     @property
     def needs_row(self) -> bool:
@@ -300,7 +371,7 @@ class Delete(Intent):
             if not stored or (self.origin and self._differ(self.origin, stored, self.watched)):
                 raise Reread
         self._check_is_same_row(draft)
-        draft.delete(self.store, self.key)
+        draft.delete(self.store, self.key, self.orphans.cleared)
         draft.seen[id(self.model), self.key] = None
         self.result = int(current is not None or self.watched is not None)
 
@@ -321,13 +392,14 @@ class Delete(Intent):
 class Expire(Intent):
     """Sets the row's time to live, or with None clears it."""
 
-    __slots__ = ("seconds",)
+    __slots__ = ("orphans", "seconds")
 
     grows = False  # it is a way to free memory
 
     def __init__(self, table: Table, model: Any, seconds: float | None) -> None:
         super().__init__(table, table.key.of(model), model)
         self.seconds = seconds
+        self.orphans = Orphans()
 
     def apply(self, draft: Draft) -> None:
         current = draft.get(self.store, self.key)
@@ -340,7 +412,7 @@ class Expire(Intent):
             doc = self.store.edited(current, {}, without=document.EXPIRES)
             doc.persist = True
         elif self.seconds <= 0:
-            draft.delete(self.store, self.key)
+            draft.delete(self.store, self.key, self.orphans.cleared)
             return
         else:
             doc = self.store.edited(current, {document.EXPIRES: draft.deadline_in(self.seconds)})

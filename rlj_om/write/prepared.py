@@ -11,6 +11,7 @@ from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import RljError
+from rlj_om.schema.computed import cached_fields
 from rlj_om.schema.document import ANY_EXPIRES_MARK, Doc, differing
 from rlj_om.schema.entries import SORTED_SETS
 from rlj_om.schema.record import ILL_TYPED, members_read
@@ -38,6 +39,8 @@ def prepared_save(catalog: Catalog, table: Table) -> "PreparedSave | None":
 def _is_plain(table: Table, store: Store, related: RelatedStores) -> bool:
     record, triggers = store.record, table.triggers
     if triggers.change_rows or triggers.lifetimes or record.converting or store.codec(table).guards_writes:
+        return False
+    if cached_fields(table.model):
         return False
     stores = [store, *(related.get(rule.parent) for rule in record.rules if rule.parent)]
     together = all(s and len(s.shards) == 1 and s.shards[0].slot == store.shards[0].slot for s in stores)
