@@ -14,8 +14,8 @@ from rlj_om.cli.project import Project
 
 @click.command()
 @click.argument("models", nargs=-1)
-@click.option("--drop", is_flag=True, help="Also remove the indexes and constraints that the models lack.")
-@click.option("--dry-run", is_flag=True, help="List the steps, and change nothing.")
+@click.option("--drop", is_flag=True, help="Also make the changes that need older programs to have stopped.")
+@click.option("--dry-run", is_flag=True, help="List the steps, and say which would break running programs.")
 @click.pass_obj
 def migrate(project: Project, models: tuple[str, ...], drop: bool, dry_run: bool) -> None:
     """Bring rows, indexes and constraints up to date with the models, on live tables.

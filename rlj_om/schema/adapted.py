@@ -53,6 +53,15 @@ def _reads_none_as_default(field: DeclaredField, stored: StoredField, migrating:
     return may_hold_none and (migrating or stored.replaces_none) and not (field.domain.nullable or field.required)
 
 
+def _values_outside_domain(data: Data, field: StoredField) -> set[bytes]:
+    """Returns, as JSON, the values that a document has in a field and that the field's domain does not allow."""
+    values = []
+    for holder in holders(data, field.names[:-1]):
+        stored = [holder[name] for name in field.written_as if name in holder]
+        values += stored if stored or not field.default else [document.loads(field.default)]
+    return {document.dumps(value) for value in values if field.domain and not domains.allows(field.domain, value)}
+
+
 class Unfilled(Unfit):
     """A row has no value for a field whose default is made anew each time."""
 
@@ -96,19 +105,17 @@ class AdaptedCodec(Codec):
     def filling(self) -> Codec:
         return AdaptedCodec(self._fit, self._form, filling=True)
 
-    def refuse_unaccepted(self, doc: Doc) -> None:
-        name, data = self.model.__name__, doc.data
+    def refuse_unaccepted(self, doc: Doc, current: Doc | None = None) -> None:
+        name, data, before = self.model.__name__, doc.data, current.data if current else None
         for stored in self._required:
-            if lacks(data, stored):
+            if lacks(data, stored) and not (before and lacks(before, stored)):
                 raise SchemaError(
                     f"{name} lacks {stored}, and the programs that require it could not read this row. Once none of "
                     "them is running, call rlj_om.migrate(drop=True). Update this program if its models are older."
                 )
         for stored in self._restricted:
-            values = [
-                holder[n] for holder in holders(data, stored.names[:-1]) for n in stored.written_as if n in holder
-            ]
-            if stored.domain and not all(domains.allows(stored.domain, value) for value in values):
+            held = _values_outside_domain(before, stored) if before else set()  # a rewrite may be yet to reach the row
+            if not _values_outside_domain(data, stored) <= held:
                 raise SchemaError(
                     f"A migration has taken this value of {name}.{stored} out of use. To allow it again, run "
                     "rlj_om.migrate(). Update this program if its models are the older ones."

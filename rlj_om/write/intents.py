@@ -277,7 +277,7 @@ class Save(Intent):
         if self.field_ttls or self.table.triggers.lifetimes:
             doc = self._timed(draft, doc, self.field_ttls)
         if self.codec.guards_writes:
-            self.codec.refuse_unaccepted(doc)
+            self.codec.refuse_unaccepted(doc, current)
         draft.put(store, key, doc)
         self.written = draft.seen[identity] = doc
         draft.keys_saved[id(self.model)] = key
@@ -337,7 +337,7 @@ class Orphans:
         [new] = codec.encode([updated], store.document_form)
         new = carried(codec, new, doc, unknown=True)
         if codec.guards_writes:
-            codec.refuse_unaccepted(new)
+            codec.refuse_unaccepted(new, doc)
         return new
 
 

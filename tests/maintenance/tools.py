@@ -48,8 +48,8 @@ def stepwise(op, between, writes_only=True):
     return run(watched())
 
 
-def migrate_stepwise(db, model, between, writes_only=True):
-    return _stepped(db, migrate, model, (True,), between, writes_only)
+def migrate_stepwise(db, model, between, writes_only=True, drop=True):
+    return _stepped(db, migrate, model, (drop,), between, writes_only)
 
 
 def convert_stepwise(db, backend, model, between, writes_only=True):
