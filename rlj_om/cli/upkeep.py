@@ -33,7 +33,7 @@ def migrate(project: Project, models: tuple[str, ...], drop: bool, dry_run: bool
         except (rlj_om.SchemaError, rlj_om.IntegrityError) as refusal:
             refusals.append(str(refusal))  # one tenant's rows must not keep the later tables from all the others
             continue
-        steps += len(done)
+        steps += sum("running programs: " not in step for step in done)  # the other lines are warnings
         for step in done:
             click.echo(step)
     if refusals:

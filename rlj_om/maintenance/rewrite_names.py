@@ -1,6 +1,7 @@
 """The name by which a table remembers a rewrite that was given none."""
 
 import ast
+import dataclasses
 import dis
 import functools
 import hashlib
@@ -38,10 +39,15 @@ def _describe(value: Any, within: frozenset[int]) -> str:
         return repr(value)
     if isinstance(value, tuple):
         return repr([_describe(item, within) for item in value])
+    if isinstance(value, frozenset):
+        return repr(sorted(_describe(item, within) for item in value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type) and type(value).__hash__:  # it is frozen
+        members = tuple(getattr(value, field.name) for field in dataclasses.fields(value))
+        return _describe((type(value).__call__ if callable(value) else None, members), within)
     if isinstance(value, functools.partial):
         return _describe((value.func, value.args, tuple(sorted(value.keywords.items()))), within)
     if inspect.ismethod(value):
-        return _describe(value.__func__, within)
+        return _describe((value.__func__, value.__self__), within)
     if isinstance(value, FunctionType):
         given = (value.__defaults__, tuple((value.__kwdefaults__ or {}).items()), _enclosed_values(value))
         return (_source(value.__code__) or _bytecode(value.__code__)) + _describe(given, within)

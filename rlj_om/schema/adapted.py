@@ -12,7 +12,7 @@ from rlj_om.schema.codec import Codec, Unfit
 from rlj_om.schema.document import Doc, DocumentForm, joined, texts_of
 from rlj_om.schema.fit import Fit
 from rlj_om.schema.record import ILL_TYPED, Data, Names, StoredField
-from rlj_om.schema.stored_fields import Convert, DeclaredField, conversion, holders, lacks
+from rlj_om.schema.stored_fields import Convert, DeclaredField, conversion, decoder, holders, lacks
 from rlj_om.schema.unknown import with_unknown
 
 
@@ -214,7 +214,20 @@ class AdaptedCodec(Codec):
         if not (self._renames and old.data):
             return with_unknown(self._plain, new, old)
         new, old = (document.formed(self.rename(document.exact_values(d.text)), self._form) for d in (new, old))
-        return self._stored(document.exact_values(with_unknown(self._plain, new, old).text))
+        merged = document.exact_values(with_unknown(self._plain, new, old).text)
+        return self._stored(self._decode(merged) if self._form == "shared" else merged)
+
+    @cached_property
+    def _decode(self) -> Callable[[Data], Data]:
+        """Gives values under the model's names their types again, since RediSearch must find a time as a number."""
+        model_names: dict[Names, Names] = {(): ()}
+        fields = []
+        for stored in self._fit.fields:
+            field = self._fit.declared.get(stored.names)
+            own = field.names if field else (*model_names.get(stored.names[:-1], ()), stored.names[-1])
+            model_names[stored.names] = own
+            fields.append(StoredField(own, (field or stored).type, custom=(field or stored).custom))
+        return decoder(tuple(fields))
 
     def _stored(self, data: Data) -> Doc:
         for edit in reversed(self._renames):

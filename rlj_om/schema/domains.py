@@ -2,11 +2,13 @@
 
 import hashlib
 from collections.abc import Iterable
+from dataclasses import is_dataclass
 from enum import Enum, Flag
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
+from typing_extensions import is_typeddict
 
 from rlj_om.schema import kinds
 from rlj_om.schema.document import dumps, has_form
@@ -26,12 +28,17 @@ def domain_of(info: FieldInfo, declared: FieldType) -> Domain:
     options = _describe_each(info.metadata) + _describe_annotations(info.annotation)
     is_described_by_record = members or item.model or (item.native and item.kind is not kinds.ANY)
     allows_anything = info.annotation is Any
-    if not (is_described_by_record or allows_anything):
+    if not (is_described_by_record or allows_anything) or _is_tuple(info.annotation):
         options.append(_describe_type(info.annotation))
     elif declared.element and not item.nullable:
         options.append("no item is None")
     limits = hashlib.sha256(repr(options).encode()).hexdigest()[:8] if options else ""
     return Domain(declared.nullable, members, limits)
+
+
+def _is_tuple(annotation: Any) -> bool:
+    """Tells whether a type is a tuple, which the record takes for a list though its length may be fixed."""
+    return any(get_origin(option) is tuple for option in (annotation, *get_args(annotation)))
 
 
 def _members(declared: FieldType) -> tuple[str, ...]:
@@ -42,24 +49,34 @@ def _members(declared: FieldType) -> tuple[str, ...]:
     return tuple(sorted({dumps(value).decode() for value in values})) if has_form(values) else ()
 
 
-def _describe_type(annotation: Any) -> str:
+def _describe_type(annotation: Any, within: tuple[type, ...] = ()) -> str:
     """Words for a type that are the same in every process, and that leave out whether it allows None."""
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
-        return _describe_type(arguments[0])
+        return _describe_type(arguments[0], within)
     if origin is Literal:
         return repr(sorted(map(str, arguments)))
     if origin is not None:
-        parts = [_describe_type(argument) for argument in arguments if argument is not type(None)]
+        parts = [_describe_type(argument, within) for argument in arguments if argument is not type(None)]
         if isinstance(origin, type) and origin.__name__ not in ("Union", "UnionType"):
             nullable = [type(None) in get_args(argument) for argument in arguments]
             return f"{origin.__name__}{parts}{nullable}"
         return "|".join(sorted(parts))
     if isinstance(annotation, type) and issubclass(annotation, Enum):
         return repr(sorted(str(member.value) for member in annotation))
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        return f"{annotation.__name__}{sorted(n for n, info in annotation.model_fields.items() if info.is_required())}"
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel) and annotation not in within:
+        return repr([_describe_field(*field, (*within, annotation)) for field in annotation.model_fields.items()])
+    if (is_typeddict(annotation) or is_dataclass(annotation)) and annotation not in within:
+        members = annotation.__annotations__.items()
+        return repr([_describe_field(n, FieldInfo.from_annotation(t), (*within, annotation)) for n, t in members])
     return str(getattr(annotation, "__name__", ""))
+
+
+def _describe_field(name: str, info: FieldInfo, within: tuple[type, ...]) -> str:
+    """Words for a field that has no entry in the record, as one of a model in a union or in a dict."""
+    limits = _describe_each(info.metadata) + _describe_annotations(info.annotation)
+    nullable = type(None) in get_args(info.annotation)
+    return repr((name, _describe_type(info.annotation, within), nullable, info.is_required(), limits))
 
 
 def _describe_annotations(annotation: Any) -> list[str]:

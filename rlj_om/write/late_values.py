@@ -16,7 +16,7 @@ from rlj_om.schema import document, kinds
 from rlj_om.schema.adapted import AdaptedCodec
 from rlj_om.schema.document import Doc
 from rlj_om.schema.entries import key_in
-from rlj_om.schema.fit import covers
+from rlj_om.schema.fit import Fit, covers
 from rlj_om.schema.record import Rule, StoredField
 from rlj_om.schema.table import Table
 from rlj_om.wire.effects import Op
@@ -67,6 +67,11 @@ def _store_values(catalog: Catalog, store: Store, table: Table, rows: dict[str, 
     codec = _adapted_codec(store, table)
     stored: dict[str, Doc] = {}
     lacking = [(key, doc) for key, doc in rows.items() if codec.lacks_values(doc.text)]
+    if not lacking:
+        return stored
+    fit = Fit(table, store.record)
+    if fit.retyped and (reason := fit.refusal(writing=True)):  # it would store its own types in the other fields
+        raise SchemaError(reason)
     related = yield from catalog.with_parents(store)
     for batch in chunks(lacking, _ROWS_IN_A_WRITE):
         write = _GiveValues(catalog, related, table, dict(batch))

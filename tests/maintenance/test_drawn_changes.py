@@ -101,8 +101,9 @@ class History:
             columns.append(replace(old, default=pick([3, 4, made])))
         elif kind == "rewrite" and old.type in (str, Decimal, float):
             columns.append(new := replace(old, type=int, was=None))
+            version = len(self.versions)
 
-            def function(row):
+            def function(row, version=version):  # so that each has a name of its own
                 return {**row, new.name: int(row[new.name])} if new.name in row else row
         elif kind != "remove" or not columns:
             columns.append(replace(old, index=not old.index))

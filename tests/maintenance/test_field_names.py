@@ -2,6 +2,8 @@
 
 import itertools
 from contextlib import suppress
+from datetime import datetime, timedelta, timezone
+from decimal import Decimal
 
 import pytest
 
@@ -128,3 +130,18 @@ def test_an_automatic_key_is_renamed(lone):
     rlj_om.migrate(Thing)
     assert (Old().save().id, Thing().save().number) == (2, 3)
     assert [row.id for row in Old.find().sort_by("id")] == [1, 2, 3] and rlj_om.check(Thing) == []
+
+
+def test_a_row_stays_in_its_other_indexes_when_it_is_written_under_an_old_name(lone):
+    Base, at = lone.base(), datetime(2026, 1, 1, tzinfo=timezone(timedelta(hours=3)))
+    others = {"total": (Decimal, Field(index=True)), "at": (datetime, Field(index=True))}
+    Old, New = model(Base, a=(int, 0), **others), model(Base, b=(int, Field(0, was="a")), **others)
+    Old(id=1, total="19.90", at=at).save()
+
+    def use():
+        Old.get(1).update(a=Old.a + 1)
+        assert New.find(New.total == Decimal("19.9"), New.at == at).one().at.utcoffset() == at.utcoffset()
+
+    migrate_stepwise(lone, New, use)
+    use()
+    assert rlj_om.check(New) == []

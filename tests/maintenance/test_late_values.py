@@ -9,7 +9,7 @@ import pytest
 
 import rlj_om
 from rlj_om import EmbeddedJsonModel, Field, SchemaError, func
-from tests.maintenance.tools import hash_base, model
+from tests.maintenance.tools import hash_base, model, stored_row
 
 
 def versions(db, base=None, **options):
@@ -147,3 +147,12 @@ def test_a_user_who_may_only_read_is_told_why_the_row_has_no_value(lone):
     lone.server.call("ACL", "SETUSER", "reader", "on", ">secret", "~*", "+@all", "-@write")
     with rlj_om.connected(lone.url.replace("://", "://reader:secret@")), pytest.raises(SchemaError, match="may not"):
         New.get(1)
+
+
+def test_a_read_does_not_store_a_type_that_the_table_lacks(lone):
+    Base = lone.base()
+    Old, New = model(Base, a=(int, ...)), model(Base, a=(str, ...), token=(UUID, Field(default_factory=uuid4)))
+    Old(id=1, a=1).save()
+    with pytest.raises(SchemaError, match=r"Run rlj_om.migrate"):
+        New.get(1)
+    assert stored_row(lone, Old, 1)["a"] == 1

@@ -2,6 +2,7 @@
 
 import itertools
 from contextlib import suppress
+from datetime import UTC, datetime
 from enum import Enum
 from typing import Annotated, Literal
 from uuid import UUID, uuid4
@@ -9,6 +10,7 @@ from uuid import UUID, uuid4
 import pydantic
 import pytest
 from pydantic import PositiveInt
+from typing_extensions import TypedDict
 
 import rlj_om
 from rlj_om import EmbeddedJsonModel, Field, SchemaError
@@ -30,6 +32,10 @@ NARROWINGS = {  # the old type, the new one, a value that both allow, and one th
     "text to uuid": (str, UUID, str(uuid4()), "x"),
     "values of a dict": (dict[str, int | None], dict[str, int], {"a": 1}, {"a": None}),
     "enums in a dict": (dict[str, Wide], dict[str, Narrow], {"a": "new"}, {"a": "lost"}),
+    "models in a dict": (dict[str, Loose], dict[str, Strict], {"a": {"n": 1}}, {"a": {"n": None}}),
+    "typed dict": (TypedDict("Part", {"n": Wide}), TypedDict("Part", {"n": Narrow}), {"n": "new"}, {"n": "lost"}),
+    "tuple": (list[int], tuple[int, int], [1, 2], [1]),
+    "aware time": (datetime, pydantic.AwareDatetime, datetime(2026, 1, 1, tzinfo=UTC), datetime(2026, 1, 1)),
     "union": (int | str | list[int], int | str, 1, [1]),
 }
 

@@ -4,6 +4,7 @@ import asyncio
 import io
 import itertools
 from contextlib import suppress
+from dataclasses import make_dataclass
 from datetime import UTC, date, datetime
 from decimal import Decimal
 from functools import partial
@@ -250,4 +251,6 @@ def test_a_default_name_depends_on_code_and_constants_but_not_on_state():
     names = list(map(default_name, functions + on_one_line + typed))
     counting(1)
     assert len(set(names)) == 10 and names == list(map(default_name, [times(2), *functions[1:], *on_one_line, *typed]))
+    Scale = make_dataclass("Scale", ["factor"], frozen=True, namespace={"apply": scaled})
+    assert default_name(Scale(2).apply) == default_name(Scale(2).apply) != default_name(Scale(3).apply)
     assert default_name(once_more) == "once_more:720bccad"  # stored tables have these names, so they must not change
