@@ -7,6 +7,7 @@ import functools
 import hashlib
 import inspect
 import linecache
+from collections.abc import Hashable
 from datetime import timedelta
 from decimal import Decimal
 from enum import Enum
@@ -41,7 +42,7 @@ def _describe(value: Any, within: frozenset[int]) -> str:
         return repr([_describe(item, within) for item in value])
     if isinstance(value, frozenset):
         return repr(sorted(_describe(item, within) for item in value))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type) and type(value).__hash__:  # it is frozen
+    if dataclasses.is_dataclass(value) and not isinstance(value, type) and isinstance(value, Hashable):  # frozen
         members = tuple(getattr(value, field.name) for field in dataclasses.fields(value))
         return _describe((type(value).__call__ if callable(value) else None, members), within)
     if isinstance(value, functools.partial):
