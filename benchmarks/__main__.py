@@ -97,9 +97,14 @@ def tenants(tenants):
 @main.command()
 @click.option("--count", type=ROWS, default=4000, show_default=True, help="Transfers, or claims, in each round.")
 @click.option("--rounds", type=click.IntRange(min=1), default=3, show_default=True)
-@click.option("--only", type=click.Choice(("transfers", "queue")), multiple=True, default=("transfers", "queue"))
+@click.option(
+    "--only",
+    type=click.Choice(("transfers", "queue", "numbers")),
+    multiple=True,
+    default=("transfers", "queue", "numbers"),
+)
 def transactions(count, rounds, only):
-    """Transfers beside SQLAlchemy on PostgreSQL, and workers that drain a queue."""
+    """Transfers beside SQLAlchemy on PostgreSQL, workers that drain a queue, and gapless numbers."""
     _run("transactions", count, rounds, only)
 
 

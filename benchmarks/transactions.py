@@ -199,9 +199,7 @@ def main(count, rounds, only):
     with ExitStack() as stack:
         urls = {name: start_redis(stack, name).url for name in OURS}
         threads = stack.enter_context(ThreadPoolExecutor(CLIENTS))
-        processes = stack.enter_context(ProcessPoolExecutor(CLIENTS, multiprocessing.get_context("spawn")))
-        while len(set(_together(processes, _process, [()] * CLIENTS)[1])) < CLIENTS:  # until all have started
-            pass
+        processes = stack.enter_context(_started_processes(CLIENTS))
         pools = {
             "1": (threads, 1),
             f"{CLIENTS} threads": (threads, CLIENTS),
@@ -216,6 +214,77 @@ def main(count, rounds, only):
             _transfer_rates(banks, pools, count, rounds)
         if "queue" in only:
             _drain_rates(urls, pools, count, rounds)
+        if "numbers" in only:
+            _number_rates(urls, rounds)
+
+
+@atomic
+def _next_number():
+    counter = Account.get(-1)
+    counter.balance += 1
+    return counter.save().balance
+
+
+@atomic
+async def _anext_number():
+    counter = await Account.aget(-1)
+    counter.balance += 1
+    return (await counter.asave()).balance
+
+
+def _take_numbers(url, until):
+    numbers = []
+    with rlj_om.using(url):
+        while time.time() < until:
+            numbers.append(_next_number())
+    return numbers
+
+
+async def _take_numbers_in_tasks(url, until, clients):
+    async def take():
+        numbers = []
+        while time.time() < until:
+            numbers.append(await _anext_number())
+        return numbers
+
+    with rlj_om.using(url):
+        return await asyncio.gather(*(take() for _ in range(clients)))
+
+
+def _number_rate(url, pool, clients, seconds=2):
+    with rlj_om.using(url):
+        Account(id=-1, balance=0).save()
+    start = time.time()
+    if pool:
+        _, taken = _together(pool, _take_numbers, [(url, start + seconds)] * clients)
+    else:
+        taken = asyncio.run(_take_numbers_in_tasks(url, start + seconds, clients))
+    elapsed, numbers = time.time() - start, sorted(number for own in taken for number in own)
+    assert numbers == list(range(1, len(numbers) + 1)), "no number is skipped or given twice"
+    return len(numbers) / elapsed
+
+
+def _number_rates(urls, rounds, clients=32):
+    with ThreadPoolExecutor(clients) as threads, _started_processes(clients) as processes:
+        pools = {
+            "1 thread": (threads, 1),
+            f"{clients} threads": (threads, clients),
+            f"{clients} processes": (processes, clients),
+            "1 task": (None, 1),
+            f"{clients} tasks": (None, clients),
+        }
+        rows = []
+        for name, url in urls.items():
+            rates = [[_number_rate(url, *pool) for pool in pools.values()] for _ in range(rounds + 1)][1:]
+            rows.append([name, *(f"{statistics.median(column):,.0f}" for column in zip(*rates, strict=True))])
+    table("Gapless numbers taken a second, each in @atomic", ["Backend", *pools], rows)
+
+
+def _started_processes(count):
+    processes = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
+    while len(set(_together(processes, _process, [()] * count)[1])) < count:
+        pass
+    return processes
 
 
 def _process():

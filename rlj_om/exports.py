@@ -11,6 +11,7 @@ from redis_om import (
     VectorFieldOptions,
 )
 
+from rlj_om.api.atomic import atomic
 from rlj_om.api.connection import connect, connected, using
 from rlj_om.api.coverage import without_tenants
 from rlj_om.api.expressions import Condition, Expr, asc, col, desc
@@ -44,7 +45,7 @@ from rlj_om.api.registry import all_models
 from rlj_om.api.relations import Rel, relation
 from rlj_om.api.rows import Row
 from rlj_om.api.sources import alias, exists
-from rlj_om.api.transaction import Transaction, atomic, on_commit, transaction
+from rlj_om.api.transaction import Transaction, autonomous, on_commit, transaction
 from rlj_om.errors import (
     ConflictError,
     DeletedError,
@@ -134,6 +135,7 @@ __all__ = [
     "astored_models",
     "asweep",
     "atomic",
+    "autonomous",
     "check",
     "col",
     "connect",

@@ -17,6 +17,7 @@ from rlj_om.errors import QueryError
 from rlj_om.schema.computed import cached_fields, forget_computed
 from rlj_om.schema.members import replacing
 from rlj_om.schema.stored_fields import aliases_of
+from rlj_om.transactions import reruns
 from rlj_om.write.intents import assign, origin_of
 
 
@@ -37,6 +38,7 @@ def accept_relations(cls: Any) -> None:
 
     def __setattr__(self: Any, name: str, value: Any) -> None:
         if name in self.__relations__ and not self.model_config.get("frozen"):
+            reruns.note_assignment(self, name, value)
             _relate(self, name, value)
             return
         set_attribute(self, name, value)

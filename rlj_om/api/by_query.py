@@ -3,14 +3,16 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from contextvars import Context, copy_context
 from functools import partial
 from typing import Any
 
+from rlj_om.api.atomic import atomically
 from rlj_om.api.changes import assignments_of, telling_written
 from rlj_om.api.connection import catalog_of
 from rlj_om.api.expressions import Expr, node_of
 from rlj_om.api.query_state import QueryState
-from rlj_om.api.transaction import atomically
+from rlj_om.api.reads import identity_of, is_hashable
 from rlj_om.backends.commands import chunks
 from rlj_om.errors import ConflictError, QueryError
 from rlj_om.expr.nodes import Spec, sources_in, walk
@@ -38,31 +40,27 @@ def update(query: QueryState[Any], fields: dict[str, Any], atomic: bool) -> Op[i
     assignments, given = assignments_of(table, fields)
     key = (catalog_of(table), query._spec, query._offset, query._limit)
     if atomic and not (given or current() or query._after or query._spec.joins) and is_hashable(key):
-        return hot_rows.merged(key, assignments, partial(_update, query, atomic))
-    return _update(query, atomic, [assignments])
+        return hot_rows.merged(table, key, (assignments, copy_context()), partial(_update, query, atomic))
+    return _update(query, atomic, [(assignments, None)])
 
 
-def is_hashable(key: Any) -> bool:
-    try:
-        hash(key)
-    except (TypeError, RecursionError):
-        return False
-    return True
-
-
-def _update(query: QueryState[Any], atomic: bool, callers: list[Assignments]) -> Op[int]:
+def _update(query: QueryState[Any], atomic: bool, callers: list[tuple[Assignments, Context | None]]) -> Op[int]:
     """Makes each caller's assignments in turn. For several, none may change which rows the query picks."""
     table = query._spec.root.table
     if len(callers) > 1:
         watched = watched_columns(query._question(select=(query._spec.root,), includes=())[1].spec)
         deciding = {name for column in watched or () for name in column.fields}.difference(table.key.names)
-        assigned = {column.fields[0] for assignments in callers for column in assignments}
+        assigned = {column.fields[0] for assignments, _ in callers for column in assignments}
         if watched is None or deciding & assigned or (deciding and table.triggers.before_save):
             raise hot_rows.Apart
 
     def intent(row: Any, watched: list[Column] | None) -> Intent:
         as_read = bool(watched) and not query._spec.nearest  # which gives each model its score
-        return hot_rows.chained([Update(table, row, each, watched or (), bool(watched), as_read) for each in callers])
+        updates = [
+            Update(table, row, assignments, watched or (), bool(watched), as_read, context)
+            for assignments, context in callers
+        ]
+        return hot_rows.chained(updates)
 
     return _change(query, intent, atomic)
 
@@ -149,7 +147,7 @@ def _change_in(block: Any, query: QueryState[Any], intent: Change, most_bytes: i
             yield from answers.rows(catalog, question._replace(shape=picked.take, snapshot=snapshot))
         return picked.rows
 
-    rows = yield from block.query(catalog, tables_in(question.spec), read, set)
+    rows = yield from block.query(catalog, tables_in(question.spec), read, set, identity_of(question))
     intents = yield from _intents(intent, list(rows.values()), None)
     if intents and block.is_brief:
         block.queue(catalog, intents)

@@ -2,14 +2,16 @@
 
 import time
 from collections.abc import Sequence
+from contextvars import copy_context
 from functools import partial
 from itertools import islice
 from typing import Any
 
 from rlj_om.api import by_query, changes
+from rlj_om.api.atomic import atomically
 from rlj_om.api.offers import Offers
 from rlj_om.api.query_state import QueryState
-from rlj_om.api.transaction import atomically
+from rlj_om.api.reads import is_hashable
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import ConflictError, QueryError, ServerError
 from rlj_om.expr.compile import getter
@@ -34,6 +36,7 @@ class _Claim:
         self.assignments = assignments
         self.limit = limits.MOST_ROWS + 1 if limit is None else limit
         self.rows: list[Any] = []
+        self.context = copy_context()
 
     @property
     def wanted(self) -> int:
@@ -59,11 +62,9 @@ def claim(query: QueryState[Any], fields: dict[str, Any]) -> Op[list[Any]]:
     own = _Claim(assignments, question.limit)
     take = partial(_take, catalog, question, watched)
     key = (catalog, question.spec, tuple(question.params))
-    shares = (
-        own.limit <= _MOST_SHARED and not (question.offset or table.triggers.before_save) and by_query.is_hashable(key)
-    )
+    shares = own.limit <= _MOST_SHARED and not (question.offset or table.triggers.before_save) and is_hashable(key)
     try:
-        yield from hot_rows.merged(key, own, take, (ServerError, ConflictError)) if shares else take([own])
+        yield from hot_rows.merged(table, key, own, take, (ServerError, ConflictError)) if shares else take([own])
     except Exception:
         if not own.rows:  # rows that were taken must reach their caller
             raise
@@ -91,7 +92,15 @@ def _take(catalog: Catalog, question: Question, watched: list[Column], claims: S
         places: dict[Any, list[tuple[_Claim, Update]]] = {}
         shares = [(one, row) for one in claims for row in islice(left, one.wanted)]
         for one, row in shares:
-            update = Update(table, row, one.assignments, watched, by_query=True, as_read=not question.spec.nearest)
+            update = Update(
+                table,
+                row,
+                one.assignments,
+                watched,
+                by_query=True,
+                as_read=not question.spec.nearest,
+                context=one.context,
+            )
             places.setdefault(batches.place_of(store, table, partition(row)), []).append((one, update))
         taken: set[int] = set()
         try:

@@ -22,7 +22,7 @@ from rlj_om.errors import QueryError, ServerError
 from rlj_om.schema import tenants
 from rlj_om.schema.record import Backend
 from rlj_om.schema.table import Table
-from rlj_om.transactions import scope
+from rlj_om.transactions import frameworks
 from rlj_om.wire import tracing
 from rlj_om.wire.effects import Op
 from rlj_om.wire.endpoint import endpoints_of
@@ -252,7 +252,7 @@ class _Using:
     def __enter__(self) -> None:
         if self._tokens:
             raise QueryError("This using() block is open already. Call using() for another.")
-        scope.check_lasting(scope.opener(), "using()")
+        frameworks.refuse_pooled_generator(frameworks.opening_package(), "using()")
         connection, tenant = self._choose()
         self._tokens = _chosen.set(connection), tenants.current.set(tenant)
 

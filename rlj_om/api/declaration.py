@@ -32,6 +32,7 @@ from rlj_om.schema import field_expiry, tenants
 from rlj_om.schema.keys import Key
 from rlj_om.schema.options import options_of
 from rlj_om.schema.table import Column, Table
+from rlj_om.transactions import reruns
 
 
 def _with_options(annotation: Any, module: dict[str, Any], local: Any) -> Any:
@@ -189,6 +190,10 @@ class Base(redis_om.RedisModel, metaclass=ModelMeta):
     pk: str | None = Field(default=None, primary_key=True, validate_default=True)
 
     __init__ = BaseModel.__init__  # pydantic's own, so that it builds rows without calling Python
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        reruns.note_assignment(self, name, value)
+        super().__setattr__(name, value)
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super(redis_om.RedisModel, cls).__init_subclass__(**keywords)

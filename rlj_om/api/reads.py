@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,12 +11,26 @@ from rlj_om.plan.resolve import tables_in
 from rlj_om.read import answers
 from rlj_om.read.answers import Question
 from rlj_om.read.snapshot import Snapshot
+from rlj_om.transactions.answers import frozen, unordered
 from rlj_om.transactions.block import Block, current
 from rlj_om.transactions.footprints import Footprint
-from rlj_om.transactions.session import frozen, unordered
 from rlj_om.wire.effects import Emit, Op
 
 T = TypeVar("T")
+
+
+def identity_of(question: Question) -> Hashable:
+    """Return something that is equal for the same query with the same constants, or None if there is nothing such."""
+    identity = (question.spec, tuple(question.params), question.offset, question.limit)
+    return identity if is_hashable(identity) else None
+
+
+def is_hashable(key: Any) -> bool:
+    try:
+        hash(key)
+    except (TypeError, RecursionError):
+        return False
+    return True
 
 
 def answered(answer: Callable[[Catalog, Question], Op[T]], catalog: Catalog, question: Question) -> Op[T]:
@@ -37,7 +51,7 @@ def _in_block(
         return answer(catalog, question._replace(snapshot=snapshot))
 
     whole = frozen if question.spec.order else unordered
-    return block.query(catalog, tables_in(question.spec), query, summary or whole)
+    return block.query(catalog, tables_in(question.spec), query, summary or whole, identity_of(question))
 
 
 def counted(catalog: Catalog, question: Question) -> Op[int]:
@@ -50,7 +64,7 @@ def counted(catalog: Catalog, question: Question) -> Op[int]:
         total = (yield from footprint.count(catalog, plans, question.params)) if plans else None
         return (yield from answers.count(catalog, question._replace(snapshot=footprint))) if total is None else total
 
-    return block.query(catalog, tables_in(question.spec), query, int)
+    return block.query(catalog, tables_in(question.spec), query, int, identity_of(question))
 
 
 def explained(catalog: Catalog, question: Question, analyze: bool) -> Op[str]:
@@ -66,6 +80,6 @@ def streamed(catalog: Catalog, question: Question) -> Op[Any]:
 
 
 def _stream_in_block(block: Block, catalog: Catalog, question: Question) -> Op[Any]:
-    if not block.is_open:
+    if current() is not block:
         return (yield from answers.stream(catalog, question))
     yield Emit((yield from _in_block(block, answers.rows, catalog, question)))

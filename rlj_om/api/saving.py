@@ -98,7 +98,8 @@ class Graph:
         for other in others:
             if new := is_new(other):
                 self._take(other)
-            if relation.own_key and (new or getattr(row, relation.own_key) is None):
+            # A parent's key differs from the row's own once a rollback has taken back its automatic number.
+            if relation.own_key and (new or other.pk is None or other.pk != getattr(row, relation.own_key)):
                 if other.pk is None or other.pk != getattr(row, relation.own_key):
                     refuse_change_of_key(row, relation)
                 self._parents[id(row)][relation.own_key] = other

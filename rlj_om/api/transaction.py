@@ -1,35 +1,32 @@
-"""Transactions: `with transaction()`, `@atomic` and `on_commit`."""
+"""Blocks: `with transaction()`, `on_commit` and `autonomous`."""
 
 import asyncio
 import inspect
 import logging
-import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent import futures
-from contextlib import closing
-from functools import wraps
+from contextlib import AbstractContextManager, suppress
+from contextvars import Token
+from functools import partial
 from types import TracebackType
-from typing import Any, ParamSpec, Self, TypeVar
+from typing import Any, Self
 
 from rlj_om.api import changes, connection, saving
 from rlj_om.api.changes import Seconds
 from rlj_om.api.sources import table_of
-from rlj_om.errors import ConflictError, QueryError
-from rlj_om.schema import tenants
-from rlj_om.transactions import gates, scope
-from rlj_om.transactions.block import Block, Callback, Savepoint, current
-from rlj_om.wire.drivers import arun, run
-from rlj_om.wire.effects import Op, backoff
+from rlj_om.catalog.tables import Catalog
+from rlj_om.errors import QueryError
+from rlj_om.transactions import frameworks, scope
+from rlj_om.transactions.block import Block, Callback, Savepoint
+from rlj_om.transactions.contention import Contender
+from rlj_om.transactions.scope import Scope
+from rlj_om.wire import awaiting, blocking
+from rlj_om.wire.drivers import arun, run, run_unguarded
+from rlj_om.wire.effects import Acquire, Op
 from rlj_om.wire.server import PATIENCE
 from rlj_om.write import limits
 from rlj_om.write.intents import Intent
-from rlj_om.write.turns import Turn
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 _log = logging.getLogger("rlj_om.transactions")
-_MOST_RAISED = 10  # tries, where it is the function itself that raises ConflictError
 
 
 class Transaction:
@@ -39,19 +36,24 @@ class Transaction:
     """
 
     def __init__(self) -> None:
-        self._block: Block | None = None
-        self._savepoint: Savepoint | None = None  # if it is nested in another
-        self._outer: Block | None = None
-        self._retries: _Retries | None = None
+        self._scope: Scope | None = None
+        self._token: Token[Scope | None] | None = None
+        self._savepoint = Savepoint()  # where the block stood when this was opened
 
-    def _open(self) -> Block:
-        if self._block is None:
+    def _callers_scope(self) -> Scope:
+        """Return the innermost scope of this transaction that covers the caller. A plain thread gets the outermost."""
+        own = self._scope
+        if own is None or own.is_from_parent_process:
             raise QueryError("A transaction takes writes only inside its block: `with transaction() as tx:`.")
-        return self._block
+        covering = scope.current()
+        return covering if covering and covering.block is own.block else own
 
-    def _queue(self, intents: Sequence[Intent]) -> None:
+    def _queue(self, intents: Sequence[Intent], catalog: Catalog | None = None) -> None:
+        covering = self._callers_scope()
         if intents:
-            self._open().queue(changes.catalog_for(intents), list(map(changes.detached, intents)))
+            covering.note_use()
+            detached = list(map(changes.detached, intents))
+            covering.when_free(covering.block.admit(catalog or changes.catalog_for(intents), detached))
 
     def save(
         self,
@@ -62,94 +64,150 @@ class Transaction:
         force: bool = False,
         ttl: Seconds | None = None,
     ) -> None:
-        """Saves the values that the model has now."""
-        self._open()
-        self._queue(run(saving.intents(model, nx, xx, force, ttl)))
+        """Save the values that the model has now."""
+        self._callers_scope()
+        self._queue(run_unguarded(saving.intents(model, nx, xx, force, ttl)))
 
     def add(self, models: Iterable[Any]) -> None:
-        self._open()
+        """Save many models."""
+        self._callers_scope()
         for intents in saving.each_group(list(limits.for_one_write(models))):
-            self._queue(run(intents))
+            self._queue(run_unguarded(intents))
 
     def update(self, model: Any, /, **fields: Any) -> None:
-        """The model takes the new values at the commit."""
+        """Write only these fields. The model takes the new values at the commit."""
         intent = changes.update(model, fields)
-        self._open().queue(connection.catalog_of(intent.table), (intent,))
+        self._queue([intent], connection.catalog_of(intent.table))
 
     def delete(self, model: Any, pk: Any = None) -> None:
-        """`tx.delete(order)`, or `tx.delete(Order, 7)`."""
+        """Delete a row: `tx.delete(order)`, or `tx.delete(Order, 7)`."""
         by_key = isinstance(model, type)
         if by_key == (pk is None):
             raise QueryError("Give a row, as in tx.delete(order), or a model and a key, as in tx.delete(Order, 7).")
         self._queue([changes.delete(table_of(model if by_key else type(model)), pk if by_key else model)])
 
     def expire(self, model: Any, num_seconds: Seconds) -> None:
+        """Have the row vanish after this long."""
         self._queue([changes.expire(model, num_seconds)])
 
     def on_commit(self, callback: Callable[[], Any]) -> None:
-        """Has it called once the outermost block has committed. After `async with`, it may be async."""
-        _after(self._open(), callback)
+        """Have a function called once the outermost block has committed. After `async with`, it may be async."""
+        _call_after_commit(self._callers_scope(), callback)
 
-    def _begin(self, awaits: bool, opener: str = "") -> Self:
-        if self._block is not None:
+    def check(self) -> None:
+        """Judge the constraints now, and raise what the commit would, so that a savepoint can catch a UniqueError."""
+        covering = self._callers_scope()
+        with scope.within(covering):
+            run(covering.block.judge())
+
+    async def acheck(self) -> None:
+        """Judge the constraints now, as `check` does."""
+        covering = self._callers_scope()
+        with scope.within(covering):
+            await arun(covering.block.judge())
+
+    def _scope_around(self, opener: str) -> Scope | None:
+        """Return the scope in which this is to be a savepoint, if a transaction is open."""
+        if self._scope is not None:
             raise QueryError("This transaction is open already. Call transaction() for another.")
-        scope.check_lasting(opener, "transaction()")
-        self._block = current()
-        self._savepoint = self._block.savepoint() if self._block else None
-        if self._block is None:
-            turn = self._retries.turn if self._retries else Turn()
-            self._outer, self._block = scope.inherited.get(), Block(turn, scope.Owner(is_request=opener == "fastapi"))
-            self._block.awaits = awaits
-            scope.inherited.set(self._block)
+        frameworks.refuse_pooled_generator(opener, "transaction()")
+        return scope.current()
+
+    def _begin_savepoint(self, around: Scope) -> Self:
+        self._scope = around.open_savepoint()
+        self._savepoint, self._token = self._scope.block.savepoint(), scope.innermost.set(self._scope)
         return self
 
+    def _begin_block(self, block: Block, opener: str = "") -> Self:
+        if opener == "fastapi":
+            block.late_dependency = frameworks.LateDependency.being_started()
+        self._scope = Scope(block, None, is_call=block.is_brief)
+        self._savepoint, self._token = Savepoint(), scope.innermost.set(self._scope)
+        return self
+
+    def _new_block(self) -> Block:
+        return Block(Contender())
+
     def _end(self, error: BaseException | None) -> Op[list[Callback]] | None:
-        """What is left to do once the block has ended. It gives the callbacks."""
-        block, self._block = self._open(), None
-        if error is not None:
-            block.roll_back(self._savepoint or Savepoint())
-        if self._savepoint is not None:
+        """Leave the block. Return what is left to do, which gives the callbacks."""
+        ending, token, self._scope, self._token = self._scope, self._token, None, None
+        assert ending and token
+        with suppress(ValueError):  # it ends in another context than it began in, where its scope is then ignored
+            scope.innermost.reset(token)
+        if ending.is_from_parent_process:  # the parent commits it
             return None
-        block.is_open = False
-        scope.inherited.set(self._outer)
-        if error is None or isinstance(error, Exception):
-            return self._finish(block, error)
-        block.close()
+        block, is_outlived = ending.block, ending.end()
+        if error is not None or is_outlived:  # a task's call may be under way, and is let finish first
+            ending.lock.when_free(partial(block.roll_back, self._savepoint))
+        if ending.parent:
+            ending.lock.when_free(ending.parent.close_savepoint)
+        elif isinstance(error, Exception) or not (error or is_outlived):
+            return self._finish(ending, block, error if isinstance(error, Exception) else None)
+        else:
+            block.close()
+        if is_outlived and error is None:
+            raise QueryError(
+                "A task or thread that has used this block is still running at its end, so the block's writes were "
+                "dropped. Wait for it inside the block, or start it under `with rlj_om.autonomous():`."
+            )
         return None
 
-    def _finish(self, block: Block, error: Exception | None) -> Op[list[Callback]]:
-        retries = self._retries
+    def _finish(self, ended: Scope, block: Block, error: Exception | None) -> Op[list[Callback]]:
         try:
-            yield from block.fail(error, bool(retries)) if error else block.commit(bool(retries))
+            if error is None:
+                yield from block.commit()
+                self._committed()
+            elif ended.lock.is_idle:
+                yield from block.fail(error)
+            else:
+                yield (waiting := Acquire(ended.lock, PATIENCE))
+                if not waiting.acquired:
+                    return []
+                ended.lock.release()
+                yield from block.fail(error)
         finally:
             block.close()
-            if retries:
-                retries.overtaken = block.overtaken
-        if retries and error is None:
-            retries.committed = True
-            retries.close()  # the next in line need not wait for the callbacks
         yield from block.let_go()
         return block.callbacks
 
+    def _committed(self) -> None:
+        """React to the commit, before its callbacks run."""
+
     def __enter__(self) -> Self:
-        return self._begin(awaits=False, opener=scope.opener())
+        opener = frameworks.opening_package()
+        around = self._scope_around(opener)
+        if around is None:
+            return self._begin_block(self._new_block(), opener)
+        blocking.advance(around.acquire())
+        return self._begin_savepoint(around)
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         failures: list[Exception] = []
-        for callback in run(op) if (op := self._end(error)) else ():
+        rest = self._end(error)
+        for callback in run_unguarded(rest) if rest else ():
             try:
                 with callback.place:
-                    callback.function()
+                    _call_without_awaiting(callback.function)
             except Exception as failure:
                 failures.append(failure)
         _raise_first(failures)
 
     async def __aenter__(self) -> Self:
-        return self._begin(awaits=True, opener=scope.opener())
+        opener = frameworks.opening_package()
+        around = self._scope_around(opener)
+        if around is None:
+            block = self._new_block()
+            block.awaits = True
+            return self._begin_block(block, opener)
+        await awaiting.advance(around.acquire())
+        return self._begin_savepoint(around)
 
     async def __aexit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         failures: list[Exception] = []
-        for callback in await arun(op) if (op := self._end(error)) else ():
+        rest = self._end(error)
+        with scope.within(None):
+            callbacks = await arun(rest) if rest else []
+        for callback in callbacks:
             try:
                 with callback.place:
                     if inspect.isawaitable(result := callback.function()):
@@ -167,123 +225,53 @@ def _raise_first(failures: list[Exception]) -> None:
         raise failures[0]
 
 
-def _after(block: Block | None, callback: Callable[[], Any]) -> None:
+def _nothing_awaits() -> QueryError:
+    return QueryError("Nothing would await this callback. It needs `async with transaction()` around it.")
+
+
+def _call_without_awaiting(callback: Callable[[], Any]) -> None:
+    result = callback()
+    if inspect.isawaitable(result) and not asyncio.isfuture(result):  # a task runs whether it is awaited or not
+        if inspect.iscoroutine(result):
+            result.close()
+        raise _nothing_awaits()
+
+
+def _call_after_commit(covering: Scope | None, callback: Callable[[], Any]) -> None:
     if not callable(callback):
         raise QueryError("on_commit() takes a function, as in on_commit(lambda: send(mail)).")
-    if inspect.iscoroutinefunction(callback) and not (block and block.awaits):
-        raise QueryError("Nothing would await this callback. It needs `async with transaction()` around it.")
-    if block:
-        block.callbacks.append(Callback(callback, connection.as_now()))
+    if inspect.iscoroutinefunction(callback) and not (covering and covering.block.awaits):
+        raise _nothing_awaits()
+    if covering:
+        covering.when_free(partial(covering.block.callbacks.append, Callback(callback, connection.as_now())))
     else:
-        callback()
+        _call_without_awaiting(callback)
 
 
 def transaction() -> Transaction:
-    """`with transaction() as tx:`, or `async with`. Inside another, it is a savepoint."""
+    """Open a transaction: `with transaction() as tx:`, or `async with`. Inside another, it is a savepoint."""
     return Transaction()
 
 
 def on_commit(callback: Callable[[], Any]) -> None:
-    """`tx.on_commit` for the transaction that is open. If none is, the callback runs now."""
-    _after(current(), callback)
+    """Have a function called once the open transaction has committed. If none is open, it is called now."""
+    _call_after_commit(scope.current(), callback)
 
 
-class _Retries:
-    """The attempts of one call of an @atomic function. They share a turn, so the oldest call wins in the end."""
+class _Autonomous:
+    """It is no decorator, since on an `async def` or a generator that would end before the code has run."""
 
-    def __init__(self) -> None:
-        self.turn = Turn()
-        self.overtaken = self.committed = False
-        self._nested = current() is not None
-        self._deadline = time.monotonic() + PATIENCE
-        self._failures = 0
-        self._place: gates.Place | None = None
+    def __enter__(self) -> None:
+        self._outside = scope.within(None)
+        self._outside.__enter__()
 
-    def attempt(self) -> Transaction:
-        attempt = Transaction()
-        attempt._retries = self
-        return attempt
-
-    def again(self, error: ConflictError) -> Op[bool]:
-        self._failures += 1
-        hopeless = error.stale or (self._failures >= _MOST_RAISED and not self.overtaken)
-        if self._nested or self.committed or hopeless or time.monotonic() > self._deadline:
-            return False
-        _log.debug("Running a transaction again after conflict %d", self._failures)
-        if self._failures > 2:
-            yield backoff(0.0002, self._failures)
-        return True
-
-    def line_up(self, error: ConflictError, callers: object) -> list["futures.Future[None]"]:
-        """What to wait for, among the calls of this loop or process that lost the same row, or the same table."""
-        if self._place or not self.overtaken or (error.key is None and self._failures < 2):
-            return []
-        self._place = gates.Place((callers, tenants.current.get(), error.model, error.key))
-        return [self._place.reached]
-
-    def close(self) -> None:
-        if self._place:
-            self._place.leave()
-            self._place = None
+    def __exit__(self, *failure: object) -> None:
+        self._outside.__exit__(None, None, None)
 
 
-def atomically(body: Callable[[], Op[T]]) -> Op[T]:
-    """Runs an operation as `atomic` runs a function. In an open block it just joins that, beside any other calls."""
-    if current():
-        return (yield from body())
-    retries = _Retries()
-    while True:
-        attempt = retries.attempt()._begin(awaits=False)
-        attempt._open().is_brief = True
-        try:
-            try:
-                result = yield from body()
-            except BaseException as error:
-                yield from attempt._end(error) or ()
-                raise
-            yield from attempt._end(None) or ()
-        except ConflictError as conflict:
-            if not (yield from retries.again(conflict)):
-                raise
-        else:
-            return result
+def autonomous() -> AbstractContextManager[None]:
+    """Leave the open transaction for the calls in this block, and for the tasks that it starts.
 
-
-def atomic(function: Callable[P, T]) -> Callable[P, T]:
-    """Runs a function, plain or async, in a transaction, and again for as long as that raises ConflictError."""
-    if not callable(function) or inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-        raise QueryError("@atomic takes a plain or async function. A generator would run after its transaction.")
-
-    def called(*arguments: P.args, **options: P.kwargs) -> T:
-        result = function(*arguments, **options)
-        if inspect.iscoroutine(result):
-            result.close()
-            raise QueryError("@atomic got a coroutine from a plain function. Put it on the async def.")
-        return result
-
-    @wraps(function)
-    def blocking(*arguments: P.args, **options: P.kwargs) -> T:
-        with closing(_Retries()) as retries:
-            while True:
-                try:
-                    with retries.attempt():
-                        return called(*arguments, **options)
-                except ConflictError as conflict:
-                    if not run(retries.again(conflict)):
-                        raise
-                    futures.wait(retries.line_up(conflict, None), gates.LONGEST_WAIT)
-
-    @wraps(function)
-    async def awaiting(*arguments: P.args, **options: P.kwargs) -> Any:
-        with closing(_Retries()) as retries:
-            while True:
-                try:
-                    async with retries.attempt():
-                        return await function(*arguments, **options)  # type: ignore[misc]
-                except ConflictError as conflict:
-                    if not await arun(retries.again(conflict)):
-                        raise
-                    for reached in retries.line_up(conflict, asyncio.get_running_loop()):
-                        await asyncio.wait([asyncio.wrap_future(reached)], timeout=gates.LONGEST_WAIT)
-
-    return awaiting if inspect.iscoroutinefunction(function) else blocking  # type: ignore[return-value]
+    They commit by themselves, so their writes survive a rollback, and they do not see the transaction's own writes.
+    """
+    return _Autonomous()

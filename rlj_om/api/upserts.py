@@ -8,12 +8,12 @@ from functools import partial, reduce
 from typing import Any
 
 from rlj_om.api import changes, creating, overrides, saving
+from rlj_om.api.atomic import atomically
 from rlj_om.api.expressions import Expr
 from rlj_om.api.overridden import brings_overrides, has_override
 from rlj_om.api.overrides import Options, Procedure, Request, Step
 from rlj_om.api.sequences import UNNUMBERED
 from rlj_om.api.sources import table_of
-from rlj_om.api.transaction import atomically
 from rlj_om.compat.core_schemas import fields_checker
 from rlj_om.errors import QueryError, StorageError
 from rlj_om.wire.effects import Op

@@ -97,7 +97,7 @@ class Flow(ABC):
         return self.lookups.read(fetch, self.tasks(fetch, parts), lambda: self.images(fetch), take, seen_keys)
 
     def images(self, fetch: Fetch, keys: Collection[Any] | None = None) -> list[Any]:
-        """The old versions of the table's changed rows: all, or those with these join keys."""
+        """Return the old versions of changed rows, and a transaction's own rows: all, or those with these join keys."""
         texts = self.snapshot.images.get(fetch.store, [])
         count, rows, groups = self._images.get(fetch) or (0, [], {})
         if count < len(texts):
@@ -106,4 +106,5 @@ class Flow(ABC):
             if isinstance(fetch, JoinStep) and fetch.how == "equal":
                 by_key(new, fetch.right_keys(self.params)(new), groups)
             self._images[fetch] = (len(texts), rows, groups)
-        return list(rows) if keys is None else [row for key in keys for row in groups.get(key, ())]
+        old = rows if keys is None else [row for key in keys for row in groups.get(key, ())]
+        return old + self.snapshot.own_rows(fetch, self.params, keys)

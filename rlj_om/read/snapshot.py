@@ -112,6 +112,10 @@ class Snapshot:
     def watch(self, task: Any, page: bytes, fetch: Any, params: Any) -> None:
         pass
 
+    def own_rows(self, fetch: Any, params: Any, join_keys: Any) -> list[Any]:
+        """Return the rows that the reader's own transaction has written, and that this step may want."""
+        return []
+
     def parts_left(self, shard: Shard, text: bytes | None) -> list[Part]:
         parts: list[Part] = msgspec.json.decode(text) if text else []
         return [piece for part in parts for piece in shard.store.resumed(part)]

@@ -44,11 +44,20 @@ class ShardPart(Struct):
     budget: str | msgspec.UnsetType = msgspec.UNSET  # a LogBudget as JSON, if the write is to be logged
 
 
-class Ticket(Struct):
+class Ticket(Struct, omit_defaults=True):
     """A write's place among those that want the same rows."""
 
     ticket: str  # a number; the least goes first
     lasts: int  # milliseconds for which rows are reserved
+    borrowed: bool = False  # it lets a write past another's turn, which the write neither ends nor extends
+
+
+class Slot(Struct):
+    """A stretch of time for one process at some contended rows, after those that others have booked."""
+
+    rows: str  # a name for them
+    process: str
+    lasts: int  # milliseconds
 
 
 class Request(Struct, omit_defaults=True):
@@ -65,19 +74,21 @@ class Request(Struct, omit_defaults=True):
 
 
 class TransactionPart(Struct, omit_defaults=True):
-    """It has at most one of these, and gives one result."""
+    """It has at most one of these, and gives one result. With none and no ticket, it gives the log's position."""
 
     shard: Any
     lookup: list[Any] | None = None  # gives its live rows
     rechecks: list[Recheck] | None = None  # gives the numbers of those that fail
     hold: list[str] | None = None  # keys to reserve. It gives 1, or 0 if another hold has any of them
+    renew: bool = False  # extends what the ticket has reserved, and gives how many keys those are
+    slot: Slot | None = None  # books it, and gives the milliseconds until it begins
 
 
 class TransactionRequest(Struct, omit_defaults=True):
     parts: list[TransactionPart]
     most_bytes: int | None = None  # of a lookup's rows, roughly
-    turn: Ticket | None = None  # whatever it has reserved in each shard is released first
-    holds: int | None = None  # the tickets below this are holds
+    turn: Ticket | None = None  # unless it renews or books, what it has reserved in each shard is released first
+    holds: int | None = None  # a hold waits for the tickets up to this
 
 
 class Finding(Struct):

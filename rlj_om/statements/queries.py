@@ -20,9 +20,9 @@ from rlj_om.read.flow import TooManyRows as TooManyRows
 from rlj_om.read.flow import collector as collector
 from rlj_om.read.snapshot import Snapshot
 from rlj_om.statements.tree import Node, same
+from rlj_om.transactions.answers import frozen, unordered
 from rlj_om.transactions.block import Block as Block
 from rlj_om.transactions.block import current as current
-from rlj_om.transactions.session import frozen, unordered
 from rlj_om.wire.effects import Emit, Op
 
 _CONNECTIVES: dict[str, type[nodes.And | nodes.Or]] = {"and": nodes.And, "or": nodes.Or}

@@ -61,7 +61,7 @@ class Statement:
         plan = self._plan
         if self.explains:
             return self._named(zip((yield from plan.explain()).splitlines()))
-        joins = block and block.is_open and plan.models
+        joins = block and current() is block and plan.models
         rows = queries.in_block(block, plan.models, plan.rows, plan.ordered) if block and joins else plan.rows()
         found: list[Any] = yield from rows
         for start in range(0, len(found), _AT_A_TIME):

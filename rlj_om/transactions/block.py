@@ -1,6 +1,7 @@
 """An open transaction: its writes, its savepoints, and what it has done to the caller's models."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import copy_context
 from copy import copy
@@ -14,24 +15,37 @@ from rlj_om.errors import ConflictError, NotFoundError, QueryError, RljError, Se
 from rlj_om.schema import tenants
 from rlj_om.schema.document import Doc
 from rlj_om.schema.table import Table
-from rlj_om.scripts.constants import WHOLE_TABLE
 from rlj_om.transactions import scope
+from rlj_om.transactions.contention import Contender, Loss
+from rlj_om.transactions.frameworks import LateDependency
+from rlj_om.transactions.history import NO_WRITES, Writes
+from rlj_om.transactions.reruns import ModelChanges
 from rlj_om.transactions.session import Neighbour, Query, Session
-from rlj_om.transactions.workspace import Writes
 from rlj_om.wire import collector, tracing
 from rlj_om.wire.effects import TURN, Op, stepping
 from rlj_om.write import batches, limits
 from rlj_om.write.draft import Draft
 from rlj_om.write.intents import Delete, Intent, Save, origin_of
-from rlj_om.write.turns import Turn, release
 from rlj_om.write.updates import Update
 
 _UNMET = (UniqueError, NotFoundError)  # from a failed nx or xx, which stays to stop the commit
 
+Undo = Callable[[], None]
+
 
 def current() -> "Block | None":
-    block: Block | None = scope.inherited.get()
-    return block if block is not None and block.is_open and block.owner.is_calling() else None
+    """Return the open block that covers the running code, if any."""
+    covering = scope.current()
+    return covering.block if covering else None
+
+
+class _Subject(NamedTuple):
+    """What a read is of: one row, or a query of a table. It is equal for callers that make the same read."""
+
+    catalog: Catalog
+    table: Table
+    is_row: bool
+    which: Hashable  # the row's key, or the query with its constants
 
 
 class Callback(NamedTuple):
@@ -40,7 +54,7 @@ class Callback(NamedTuple):
 
 
 class Savepoint(NamedTuple):
-    writes: int = 0
+    writes: Writes = NO_WRITES
     undos: int = 0
     callbacks: int = 0
 
@@ -59,48 +73,46 @@ class _Refresh(Intent):
 
 
 class Block:
-    def __init__(self, turn: Turn, owner: scope.Owner) -> None:
-        self.owner = owner
-        self.is_open = True
+    def __init__(self, contender: Contender, model_changes: ModelChanges | None = None) -> None:
         self.awaits = False  # its callbacks may be async
         self.is_brief = False  # it is one call of ours, for which a lone read needs no recheck
-        self.overtaken = False  # it has failed because a read would now answer differently
+        self.late_dependency: LateDependency | None = None
+        self.loss: Loss | None = None  # set if it has failed because a read would now answer differently
         self.callbacks: list[Callback] = []
-        self.turn = turn
-        self._intents: list[Intent] = []
+        self._contender = contender
+        self._model_changes = model_changes
+        self._all_writes = NO_WRITES
         self._bytes = 0  # that their rows take at least, with those of writes that were dropped since
-        self._written: set[int] = set()  # their models
+        self._written: Counter[int] = Counter()  # by the id of a model, how many of them are its
         self._stamps: dict[int, dict[str, Any]] = {}  # the times of insert that new models have been given
-        self._undos: list[Callable[[], None]] = []
+        self._undos: list[Undo] = []
         self._sessions: dict[Catalog, Session] = {}
         self._writing: Session | None = None
         self._before_hook: Writes | None = None  # while an update's `before_save` runs, the writes before that
         self._large: ExitStack | None = None
 
     def _session(self, catalog: Catalog) -> Session:
-        if not self.is_open:
-            raise QueryError("The transaction ended while this call was running. Await it inside the block.")
         if catalog not in self._sessions:
-            self._sessions[catalog] = Session(catalog, self.turn, tenants.current.get(), self._hook_scope)
+            self._sessions[catalog] = Session(catalog, self._contender.turn, tenants.current.get(), self._hook_scope)
         return self._sessions[catalog]
 
     def _writes(self, session: Session) -> Writes:
-        if session is not self._writing:
-            return Writes((), 0)
-        return self._before_hook or Writes(self._intents, len(self._intents))
+        return (self._before_hook or self._all_writes) if session is self._writing else NO_WRITES
 
     @contextmanager
     def _hook_scope(self, earlier: Writes) -> Iterator[None]:
-        """What an update's `before_save` reads is read by the block, even where the commit runs it."""
-        was_open, self.is_open, self._before_hook = self.is_open, True, earlier
+        """Make what an update's `before_save` reads a read of the block, even where the commit runs the hook."""
+        self._before_hook = earlier
+        call = scope.Scope(self, scope.innermost.get(), is_call=True)
         try:
-            with scope.within(None if self.is_brief else self):  # a lone call runs it as any update does
+            with scope.within(None if self.is_brief else call):  # a lone call runs it as any update does
                 yield
         finally:
-            self.is_open, self._before_hook = was_open, None
+            self._before_hook = None
+            call.end()
 
     def has_written(self, model: Any) -> bool:
-        return id(model) in self._written
+        return self._written[id(model)] > 0
 
     def _is_as_read(self, model: Any) -> bool:
         return bool(origin_of(model)) and not self.has_written(model)
@@ -108,20 +120,51 @@ class Block:
     # Reading
 
     def get(self, catalog: Catalog, table: Table, key: Any) -> Op[Sequence[Any]]:
-        """The row with this key, as a list of at most one."""
-        session = self._session(catalog)
-        return session.get(self._writes(session), table, key)
+        """Return the row with this key, as a list of at most one."""
+        session, subject = self._session(catalog), _Subject(catalog, table, True, key)
+        yield from self._contender.before_reading(subject)
+        guess = self._contender.handed_row(subject)
+        rows = yield from session.get(self._writes(session), table, key, guess)
+        self._contender.note_fetched(subject, origin_of(rows[0]) if rows else None)
+        if self._model_changes:
+            self._model_changes.note_read(rows)
+        return rows
 
-    def query(self, catalog: Catalog, tables: Sequence[Table], query: Query, summary: Callable[[Any], Any]) -> Op[Any]:
-        """Runs it on a snapshot that shows the block's writes. The commit may run it again, and compare summaries."""
-        session = self._session(catalog)
-        return session.query(self._writes(session), tables, query, summary)
+    def query(
+        self,
+        catalog: Catalog,
+        tables: Sequence[Table],
+        query: Query,
+        summary: Callable[[Any], Any],
+        identity: Hashable = None,
+    ) -> Op[Any]:
+        """Run a query on a snapshot that shows the block's writes. The commit may run it again, and compare summaries.
+
+        `identity` is equal for the same query with the same constants.
+        """
+
+        def read() -> Op[Any]:
+            session, subject = self._session(catalog), _Subject(catalog, tables[0], False, identity)
+            yield from self._contender.before_reading(subject) if identity else ()
+            result = yield from session.query(self._writes(session), tables, query, summary, subject)
+            if self._model_changes:
+                self._model_changes.note_read(result)
+            return result
+
+        return (yield from scope.whole_call(self, read()))
+
+    def judge(self) -> Op[None]:
+        """Raise the error that committing would raise now for a constraint."""
+        if self._writing and self._all_writes.length:
+            yield from _for_tenant_of(self._writing, self._writing.judge(self._writes(self._writing)))
 
     def refresh(self, catalog: Catalog, table: Table, model: Any, fresh: Any) -> None:
         before = copy(model)
         self._undos.append(lambda: take_state(model, before))
         origin = origin_of(model), getattr(model, "_birth", 0)
         take_state(model, fresh)
+        if self._model_changes:
+            self._model_changes.note_refresh(model)
         if self.has_written(model):  # those writes are still to be judged by the row as it was first read
             table.codec.remember(model, *origin)
             self.queue(catalog, [_Refresh(table, model.pk, model)])
@@ -130,7 +173,7 @@ class Block:
 
     def expect_rows(self, count: int) -> None:
         """Once it holds many rows, the collector spares them until `close`."""
-        if self._large is None and len(self._intents) + count > batches.BATCH:
+        if self._large is None and self._all_writes.length + count > batches.BATCH:
             self._large = ExitStack()
             self._large.enter_context(collector.sparing())
 
@@ -140,8 +183,8 @@ class Block:
         if not self._large:
             return
         for session in sessions.values():
-            yield from session.workspace.let_go()
-        yield from batches.let_go(self._intents)
+            yield from session.workspace.free_in_chunks()
+        yield from self._all_writes.free_in_chunks()
         yield from batches.let_go(self._undos)
 
     def close(self) -> None:
@@ -149,39 +192,57 @@ class Block:
             self._large.close()
 
     def queue(self, catalog: Catalog, intents: Sequence[Intent]) -> None:
-        """Adds writes, with no I/O. A saved model takes its new values at once."""
+        """Add writes, with no I/O. A saved model takes its new values at once."""
+        self.admit(catalog, intents)()
+
+    def admit(self, catalog: Catalog, intents: Sequence[Intent]) -> Callable[[], None]:
+        """Do all of `queue` that concerns the caller. Return the rest, to be run when no other call is under way."""
         session = self._session(catalog)
-        self.owner.check_may_write()
+        self._refuse_if_not_allowed(session, intents)
+        self.expect_rows(len(intents))
+        self._writing = session
+        undos = []
+        for intent in intents:
+            self._written[id(intent.model)] += 1
+            if isinstance(intent, Delete):
+                intent.insist = True
+            elif isinstance(intent, Save):
+                intent.insist, intent.result = True, intent.model
+                undos += _show(intent)
+                if intent.table.triggers.at_insert and not intent.nx:
+                    self._leave_times_open(intent)
+        return partial(self._append, intents, undos)
+
+    def _append(self, intents: Sequence[Intent], undos: list[Undo]) -> None:
+        for intent in intents:
+            self._all_writes = self._all_writes.followed_by(intent)
+        self._undos += undos
+
+    def _refuse_if_not_allowed(self, session: Session, intents: Sequence[Intent]) -> None:
+        if self.late_dependency:
+            self.late_dependency.refuse_write_after_yield()
         if self._before_hook:
             raise QueryError(
                 "before_save cannot write rows during an update in a transaction, which may run it again at the "
                 "commit. Write them in the block itself."
             )
-        if self._intents and session is not self._writing:
+        if self._written and session is not self._writing:
             raise QueryError(
-                f"This transaction has written {self._intents[0].table.name} rows, and cannot also write in another "
-                "database, or under another prefix. Give the models the same Meta.database, or use two transactions."
+                "This transaction has written rows, and cannot also write in another database, or under another "
+                f"prefix, as {intents[0].table.name} would. Give the models the same Meta.database, or use two "
+                "transactions."
             )
-        limits.check_size(len(self._intents) + len(intents))
+        limits.check_size(self._all_writes.length + len(intents))
         if size := _least_bytes(intents):
             self._weigh(size)
-        self.expect_rows(len(intents))
-        self._writing = session
-        self._intents += intents
-        for intent in intents:
-            self._written.add(id(intent.model))
-            if isinstance(intent, Delete):
-                intent.insist = True
-            elif isinstance(intent, Save):
-                intent.insist, intent.result = True, intent.model
-                self._show(intent)
-                if intent.table.triggers.at_insert and not intent.nx:
-                    self._leave_times_open(intent)
+        for intent in intents if self._model_changes else ():
+            assert self._model_changes
+            self._model_changes.check_write(intent)
 
     def _weigh(self, size: int) -> None:
         """The commit would refuse so many bytes too, but by then they could have filled the memory."""
         if self._bytes + size > limits.MOST_BYTES:
-            self._bytes = _least_bytes(self._intents)
+            self._bytes = _least_bytes(self._all_writes.intents())
             if self._bytes + size > limits.MOST_BYTES:
                 raise limits.too_many_bytes()
         self._bytes += size
@@ -195,145 +256,172 @@ class Block:
             save.changes, save.shown = None, False
 
     def write(self, catalog: Catalog, intents: Sequence[Intent], picked: bool = False) -> Op[None]:
-        """Adds writes, and gives them their results. `picked` rows were read by a query, and are not the caller's."""
-        session = self._session(catalog)
-        if len(intents) <= KEYS_IN_A_PART:
-            yield from self._write(session, intents, picked)
-            return
-        limits.check_size(len(self._intents) + len(intents))
+        """Add writes, and give them their results. `picked` rows were read by a query, and are not the caller's."""
+        session, before = self._session(catalog), self.savepoint()
+        limits.check_size(self._all_writes.length + len(intents))
+        if len(intents) == 1 and isinstance(intents[0], Update) and not picked:
+            yield from self._contender.before_reading(_Subject(catalog, intents[0].table, True, intents[0].value))
         fetched = session.workspace.bytes_fetched
         try:
             for some in chunks(intents):
                 yield from self._write(session, some, picked)
-                if session.workspace.bytes_fetched - fetched > limits.MOST_BYTES:
-                    raise limits.too_many_bytes()
-                yield TURN
-        except BaseException as error:  # a call leaves all of its writes or none
-            if not (isinstance(error, _UNMET) and isinstance(intents[0], Save)):
-                self._drop(intents)
+                if len(intents) > KEYS_IN_A_PART:
+                    if session.workspace.bytes_fetched - fetched > limits.MOST_BYTES:
+                        raise limits.too_many_bytes()
+                    yield TURN
+        except BaseException as error:  # a call leaves all of its writes or none, also if it is cancelled
+            is_failed_condition = isinstance(error, _UNMET) and any(isinstance(intent, Save) for intent in intents)
+            if not is_failed_condition:  # that stays, and stops the commit too
+                self.roll_back(before)
             raise
 
     def _write(self, session: Session, intents: Sequence[Intent], picked: bool) -> Op[None]:
         deletes = [i for i in intents if isinstance(i, Delete)]
         blind = {(i.table, i.value): i for i in reversed(deletes) if not (picked or self._is_as_read(i.model))}
-        docs = (yield from session.rows(self._writes(session), list(blind), _present)) if blind else []
+        earlier = self._writes(session)
+        docs = (yield from session.rows(earlier, list(blind), _present)) if blind else []
         counted = {id(intent): int(bool(doc)) for intent, doc in zip(blind.values(), docs, strict=True)}
         self.queue(session.catalog, intents)
         if not all(map(_is_foregone, intents)):
-            yield from self._try_out(session, intents, picked)
+            yield from self._try_out(session, earlier, intents, picked)
         for intent in deletes:
             intent.result = counted.get(id(intent), int((intent.table, intent.value) not in blind))
 
-    def _try_out(self, session: Session, intents: Sequence[Intent], picked: bool) -> Op[None]:
-        """Applies the writes in the workspace, so that the caller hears now what comes of them."""
+    def _try_out(self, session: Session, earlier: Writes, intents: Sequence[Intent], picked: bool) -> Op[None]:
+        """Apply the writes in the workspace, so that the caller hears now what comes of them."""
         writes = self._writes(session)
         try:
             yield from session.workspace.rows(writes)
         except Exception as error:
-            earlier = writes._replace(length=writes.length - len(intents))
-            if isinstance(error, ServerError) or not any(isinstance(intent, Save) for intent in intents):
-                # A failed nx or xx stays, and stops the commit too.
-                self._drop(intents)
             if not (picked or isinstance(error, ServerError)):  # the refusal has told the caller of the rows
                 yield from session.rows(earlier, [(intent.table, intent.value) for intent in intents])
             raise
         for intent in () if picked else intents:
             if isinstance(intent, Update):
                 session.note_update(writes, intent)
-                self._show(intent)
-
-    def _show(self, intent: Intent) -> None:
-        if intent.changes:
-            state, given = intent.model.__dict__, intent.model.__pydantic_fields_set__
-            old, unset = {name: state[name] for name in intent.changes if name in state}, intent.changes.keys() - given
-
-            def undo() -> None:
-                intent.model.__dict__.update(old)
-                intent.model.__pydantic_fields_set__ -= unset
-
-            self._undos.append(undo)
-        intent.show()
-
-    def _drop(self, intents: Sequence[Intent]) -> None:
-        dropped = set(intents)
-        self._keep([intent for intent in self._intents if intent not in dropped])
-
-    def _keep(self, intents: list[Intent]) -> None:
-        self._intents = intents  # a new list: reads remember the old one
-        self._written = {id(intent.model) for intent in self._intents}
+                self._undos += _show(intent)
 
     # Ending
 
     def savepoint(self) -> Savepoint:
-        return Savepoint(len(self._intents), len(self._undos), len(self.callbacks))
+        return Savepoint(self._all_writes, len(self._undos), len(self.callbacks))
 
     def roll_back(self, savepoint: Savepoint) -> None:
-        """What was read since is still rechecked: the caller may have acted on it."""
-        self._keep(self._intents[: savepoint.writes])
+        """Drop all that was done since a savepoint, except its reads: the caller may have acted on those."""
+        dropped, self._all_writes = self._all_writes.intents(savepoint.writes.length), savepoint.writes
         del self.callbacks[savepoint.callbacks :]
         while len(self._undos) > savepoint.undos:
             self._undos.pop()()
+        for intent in dropped:
+            self._written[id(intent.model)] -= 1
+            if not self._written[id(intent.model)]:
+                del self._written[id(intent.model)]
+            if isinstance(intent, Save):
+                _forget_dropped_parent_keys(intent.model)
 
-    def commit(self, retrying: bool) -> Op[None]:
-        """With `retrying`, a conflict leaves it its turn at the rows."""
-        writing = self._writing if self._intents else None
+    def commit(self) -> Op[None]:
+        writes = self._all_writes
+        writing = self._writing if writes.length else None
         if writing:
-            tracing.note_model(self._intents[0].table.name)
+            tracing.note_model(writes.intents()[0].table.name)
         try:
             for session in self._sessions.values():
-                if session is not writing and (writing or len(session.reads) > self.is_brief):
-                    yield from self._settle(session, ())
+                if session is not writing and (writing or self._needs_recheck(session)):
+                    yield from self._settle(session, NO_WRITES)
             if writing:
-                yield from self._settle(writing, self._intents)
+                yield from self._settle(writing, writes)
         except Exception as error:
             self.roll_back(Savepoint())
             if not isinstance(error, ServerError):
-                yield from self._give_up_turn(keep_rows=retrying and self.overtaken)
+                yield from self._contender.turn.release()
             raise
-        if not writing:
-            yield from self._give_up_turn(keep_rows=False)
+        self._tell_next_caller(writes)
+        yield from self._contender.turn.release()
 
-    def fail(self, error: Exception, retrying: bool) -> Op[None]:
-        """Raises ConflictError if the block's error may come of reads that were never true together."""
+    def _needs_recheck(self, session: Session) -> bool:
+        """Whether a block with no writes must confirm this session's reads. One fresh read is from one instant."""
+        return len(session.reads) > self.is_brief or self._contender.was_handed_row
+
+    def _tell_next_caller(self, writes: Writes) -> None:
+        """Say what has become of the contended read for which this process's calls are queuing, if there is one."""
+        subject = self._contender.queued_for
+        if not isinstance(subject, _Subject):
+            return
+        own = [
+            intent
+            for intent in writes.intents()
+            if intent.table is subject.table and (intent.value == subject.which or not subject.is_row)
+        ]
+        is_row_known = bool(own) and subject.is_row and isinstance(own[-1], Save | Update)
+        self._contender.note_commit(bool(own), origin_of(own[-1].model) if is_row_known else None)
+
+    def fail(self, error: Exception) -> Op[None]:
+        """Raise ConflictError if the block's error may come of reads that were never true together."""
         reads = sum(len(session.reads) for session in self._sessions.values())
+        may_be_misled = reads > 1 or isinstance(error, RljError) or self._contender.was_handed_row
         try:
-            if (reads > 1 or isinstance(error, RljError)) and not isinstance(error, ServerError):
+            if may_be_misled and not isinstance(error, ServerError):
                 for session in self._sessions.values():
-                    yield from self._settle(session, ())
+                    yield from self._settle(session, NO_WRITES)
         except ConflictError as conflict:
-            yield from self._give_up_turn(keep_rows=retrying)
+            yield from self._contender.turn.release()
             raise conflict from error
         except RljError:  # the block's own error says more
             return
-        yield from self._give_up_turn(keep_rows=False)
+        yield from self._contender.turn.release()
 
-    def _settle(self, session: Session, intents: Sequence[Intent]) -> Op[None]:
+    def _settle(self, session: Session, writes: Writes) -> Op[None]:
         beside = [
-            Neighbour(other, partial(self._settle, other, ()))
-            for other in (self._sessions.values() if intents else ())
+            Neighbour(other, partial(self._settle, other, NO_WRITES))
+            for other in (self._sessions.values() if writes.length else ())
             if other is not session and other.catalog.server is session.catalog.server
         ]
-        op = session.commit(intents, self.is_brief, beside)
-        if session.tenant != tenants.current.get():  # it was used in a using() block that has ended
-            context = copy_context()
-            context.run(tenants.current.set, session.tenant)
-            op = stepping(op, context.run)
         try:
-            yield from op
+            yield from _for_tenant_of(session, session.commit(writes, self.is_brief, beside))
         except ConflictError as conflict:
-            self.overtaken = not conflict.stale
+            if not (conflict.stale or self.loss):
+                every = [check for other in self._sessions.values() for check in other.checks()]
+                self.loss = Loss(_lost_subject(session), session.failed_checks, every)
             raise
 
-    def _give_up_turn(self, keep_rows: bool) -> Op[None]:
-        """Other writers are not kept from a whole table while the caller's code runs."""
-        turn, ticket = self.turn, self.turn.ticket()
-        if ticket is None:
-            return
-        ended = [prefix for prefix, keys in turn.wanted.items() if WHOLE_TABLE in keys or not keep_rows]
-        for prefix in ended:
-            del turn.wanted[prefix]
-        for session in self._sessions.values() if turn.losses > 1 and ended else ():
-            yield from release(session.catalog.server, ended, ticket)
+
+def _lost_subject(session: Session) -> Hashable:
+    read = session.overtaken_read
+    if read is None or isinstance(read.subject, _Subject):
+        return read and read.subject
+    table, key = read.about
+    return _Subject(session.catalog, table, key is not None, key)
+
+
+def _for_tenant_of(session: Session, op: Op[None]) -> Op[None]:
+    """Run an operation under the session's prefix, whose using() block may have ended."""
+    if session.tenant == tenants.current.get():
+        return op
+    context = copy_context()
+    context.run(tenants.current.set, session.tenant)
+    return stepping(op, context.run)
+
+
+def _show(intent: Intent) -> list[Undo]:
+    """Give the intent's model its new values. Return what takes them back."""
+    model, changes = intent.model, intent.changes or {}
+    old = {name: vars(model)[name] for name in changes if name in vars(model)}
+    unset = changes.keys() - model.__pydantic_fields_set__
+    intent.show()
+
+    def undo() -> None:
+        vars(model).update(old)
+        model.__pydantic_fields_set__ -= unset
+
+    return [undo] if changes else []
+
+
+def _forget_dropped_parent_keys(model: Any) -> None:
+    """Clear each foreign key that the model took from a parent whose automatic key has been rolled back."""
+    for name, relation in model.__relations__.items():
+        parent = vars(model).get(name)
+        if parent is not None and relation.own_key and parent.pk is None:
+            vars(model)[relation.own_key] = None
 
 
 def _least_bytes(intents: Sequence[Intent]) -> int:

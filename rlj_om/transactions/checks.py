@@ -2,33 +2,62 @@
 
 import hashlib
 import secrets
+import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard
+from rlj_om.schema.document import ANY_EXPIRES_MARK, Doc
 from rlj_om.scripts import sources
 from rlj_om.scripts.constants import WHOLE_TABLE
 from rlj_om.scripts.write_protocol import Recheck, Ticket, TransactionPart, TransactionRequest, encode
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import Call, Script, Server
-from rlj_om.write.turns import release, reserved
+from rlj_om.write import batches
+from rlj_om.write.turns import LEASE_MS, MOST_KEYS, release, reserved
 from rlj_om.write.write_script import outcome_of
 
-_HOLD_MS = 1000
+_HOLD_MS = LEASE_MS
 _HOLDS = 10**12  # tickets below this are holds, which go before every write's turn
+MOST_WORK = 5000  # of the rechecks in one script, in small rows
+_WORK_OF_A_LOOKUP, _BYTES_OF_A_SMALL_ROW = 5, 500
 
 
 class Check:
-    """`keys` are the only rows that can change its outcome, where that is known."""
+    """One thing for the server to confirm. `keys` are the only rows that can change its outcome, if that is known."""
 
-    __slots__ = ("keys", "recheck", "shard")
+    __slots__ = ("_texts", "deadline", "keys", "recheck", "shard", "work")
 
-    def __init__(self, shard: Shard, recheck: Recheck, keys: Sequence[str] = (WHOLE_TABLE,)) -> None:
+    def __init__(self, shard: Shard, recheck: Recheck) -> None:
         self.shard = shard
         self.recheck = recheck
-        self.keys = keys
+        self.keys: Sequence[str] = (WHOLE_TABLE,)
+        self.work = 0  # what running its lookup again costs the server, in small rows
+        self.deadline = 0  # when the first of the lookup's rows or fields expires
+        self._texts: Sequence[bytes] = ()  # those rows, if they are few
+
+    @classmethod
+    def of_lookup(cls, shard: Shard, lookup: list[Part], texts: list[bytes], keys: Sequence[str] = ()) -> "Check":
+        """Make the check that a lookup still gives just these rows."""
+        check = cls(shard, Recheck(lookup, [hashlib.sha1(text, usedforsecurity=False).hexdigest() for text in texts]))
+        check.keys = keys or check.keys
+        check.work = _WORK_OF_A_LOOKUP + max(len(texts), len(keys)) + sum(map(len, texts)) // _BYTES_OF_A_SMALL_ROW
+        expiring = [Doc(text) for text in texts if ANY_EXPIRES_MARK in text]
+        check.deadline = earliest(at for doc in expiring for at in (doc.deadline, *doc.field_deadlines.values()))
+        check._texts = texts if len(texts) <= MOST_KEYS and not keys else ()
+        return check
+
+    def likeliest_keys(self) -> Sequence[str]:
+        """Return the rows whose change is likeliest to fail it: those that it found, if they are few."""
+        return [self.shard.store.key_of(Doc(text).data) or WHOLE_TABLE for text in self._texts] or self.keys
+
+
+def earliest(deadlines: Iterable[int | None]) -> int:
+    """Return the first of some deadlines, or 0 if there is none."""
+    return min(filter(None, deadlines), default=0)
 
 
 class Moved(Exception):
@@ -36,10 +65,6 @@ class Moved(Exception):
 
     def __init__(self, checks: Collection[Check]) -> None:
         self.checks = set(checks)
-
-
-def digests(texts: Iterable[bytes]) -> list[str]:
-    return [hashlib.sha1(text, usedforsecurity=False).hexdigest() for text in texts]
 
 
 def by_shard(checks: Iterable[Check]) -> dict[Shard, list[Check]]:
@@ -88,6 +113,32 @@ def recheck(server: Server, checks: Iterable[Check]) -> Op[None]:
         raise Moved(failed)
 
 
+def shortened(server: Server, checks: list[Check], most_work: float) -> Op[list[Check]]:
+    """Return checks that prove as much as these, and that one short script can run. It may raise Moved.
+
+    If the lookups are too many, they are run now, a few at a time. What is left is that their tables have not been
+    written to since before the first of them, and that none of their rows has expired.
+    """
+    lookups = [check for check in checks if check.work]
+    if sum([check.work for check in lookups]) <= most_work:
+        return checks
+    groups = by_shard(lookups)
+    positions = yield from _run(server, sources.LOOK, [(shard, TransactionPart(shard.wire)) for shard in groups])
+    failed: set[Check] = set()
+    for some in batches.cut(lookups, attrgetter("work"), len(lookups), MOST_WORK):
+        try:
+            yield from recheck(server, some)
+        except Moved as failure:
+            failed |= failure.checks
+    if failed:
+        raise Moved(failed)
+    unwritten = [
+        Check(shard, Recheck(position=position.decode(), before=earliest(check.deadline for check in own)))
+        for (shard, own), position in zip(groups.items(), positions, strict=True)
+    ]
+    return [check for check in checks if not check.work] + unwritten
+
+
 class Hold:
     """Keeps every writer away from what some checks read, for a time. It ends by itself if its holder dies."""
 
@@ -95,19 +146,22 @@ class Hold:
         self._server = server
         self._ticket = ""
         self._prefixes: set[str] = set()
-        self._takings = 0
+        self._lasts = _HOLD_MS
+        self._taken_at = 0.0
 
     def take(self, checks: Iterable[Check]) -> Op[int]:
-        """For how many milliseconds, which is longer each time. 0 if another transaction holds any of it."""
+        """Take it, and return for how many milliseconds; 0 if another transaction holds any of it."""
+        if self._prefixes and time.monotonic() > self._taken_at + self._lasts * 0.0009:  # the last was too short
+            self._lasts = min(2 * self._lasts, 16 * _HOLD_MS)
+        self._taken_at = time.monotonic()
         self._ticket = self._ticket or str(secrets.randbelow(_HOLDS))
-        turn, parts = Ticket(self._ticket, _HOLD_MS * min(self._takings + 1, 10)), []
+        turn, parts = Ticket(self._ticket, self._lasts), []
         for shard, own in by_shard(checks).items():
             keys = {key for check in own for key in check.keys}
             parts.append((shard, TransactionPart(shard.wire, hold=list(reserved(keys)))))
         taken = yield from _run(self._server, sources.HOLD, parts, turn=turn, holds=_HOLDS)
         self._prefixes.update(shard.prefix for (shard, _), held in zip(parts, taken, strict=True) if held)
         if all(taken):
-            self._takings += 1
             return turn.lasts
         yield from self.release()
         return 0

@@ -1,95 +1,209 @@
-"""Which transaction a call belongs to: the one that its own thread or task has open."""
+"""Decides which transaction a call belongs to, and lets the calls that share one run one at a time.
+
+A block covers its context: its own code, the tasks that it starts, and `asyncio.to_thread`. A savepoint and a running
+call each open a scope inside the block's, and hold the lock of the scope around them for as long as they last.
+"""
+
+from __future__ import annotations
 
 import asyncio
-import inspect
-import sys
+import gc
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from types import FrameType
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from contextvars import Context, ContextVar
+from functools import cached_property
+from typing import Any, TypeVar, cast
 
 from rlj_om.errors import QueryError
+from rlj_om.wire import drivers
+from rlj_om.wire.effects import Acquire, Op
+from rlj_om.wire.forks import after_fork
+from rlj_om.wire.locks import SharedLock
+from rlj_om.wire.server import PATIENCE
 
-_GENERATORS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
-_ENTERING = {"__enter__", "__aenter__", "enter_context", "enter_async_context"}
+T = TypeVar("T")
+Helper = asyncio.Task[Any] | Context  # a task that a block has started, or the context of a function in another thread
 
-inherited: ContextVar[Any] = ContextVar("rlj_om.transaction", default=None)  # the tasks that a block starts see it too
+# The drivers pass every call through the `guard` of the scope that they find here.
+innermost = cast("ContextVar[Scope | None]", drivers.call_guard)
+_probe: ContextVar[None] = ContextVar("rlj_om.context_probe")
+_forks = 0  # how many lie between the first process and this one
 
 
-def _task() -> "asyncio.Task[Any] | None":
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+after_fork(_count_fork)
+
+
+def current_task() -> asyncio.Task[Any] | None:
     return asyncio.current_task() if asyncio._get_running_loop() else None
 
 
-def opener() -> str:
-    """For an `__enter__`: the package whose code is to run inside the block, looking through context managers."""
-    if "anyio" not in sys.modules:  # then it is none of those that matter, which all use that
-        return ""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and (frame.f_code.co_flags & _GENERATORS or frame.f_code.co_name in _ENTERING):
-        frame = frame.f_back
-    return str(frame.f_globals.get("__name__")).partition(".")[0] if frame else ""
+def _current_context() -> Context:
+    """Return the running context itself. `copy_context()` gives only a copy, but a token refers to the original."""
+    return next(held for held in gc.get_referents(_probe.set(None)) if isinstance(held, Context))
 
 
-def check_lasting(opener: str, block: str) -> None:
-    """These run each step of a plain generator in a context of its own, so a block would end at the first `yield`."""
-    if opener in ("anyio", "starlette") and _task() is None:
-        raise QueryError(
-            f"{block} cannot last in a plain generator that a thread pool runs, such as a FastAPI dependency or a "
-            "streamed response: the code after its `yield` would be outside the block. Make it `async def`."
-        )
+def _is_running(helper: Helper) -> bool:
+    if not isinstance(helper, Context):
+        return not helper.done()
+    try:
+        helper.run(int)
+    except RuntimeError:  # a context cannot be entered while a function is running in it
+        return True
+    return False
 
 
-def _callers() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame:
-        yield frame
-        frame = frame.f_back
+class Scope:
+    """The stretch of code that a block, a savepoint or one running call covers."""
+
+    def __init__(self, block: Any, parent: Scope | None, is_call: bool = False) -> None:
+        self.block = block
+        self.parent = parent
+        self.is_call = is_call  # it covers the hooks and validators that the call runs, but no task that they start
+        self.has_ended = False
+        self._task, self._thread, self._forks = current_task(), threading.get_ident(), _forks
+        self._helpers: dict[int, Helper] = {}  # those that have used it; once it has ended, those that outlived it
+        self._savepoint_is_open = False
+
+    @cached_property
+    def lock(self) -> SharedLock:
+        """The lock of the one call or savepoint that may use the block from this scope."""
+        return SharedLock()
+
+    @property
+    def is_from_parent_process(self) -> bool:
+        return self._forks != _forks
+
+    def _calling_helper(self) -> Helper | None:
+        """Return the helper whose code is running, or None if it is the code that opened the scope."""
+        task = current_task()
+        if task is not None:
+            return None if task is self._task else task
+        return None if self._task is None and self._thread == threading.get_ident() else _current_context()
+
+    def _covers_caller(self) -> bool:
+        if self.has_ended:
+            if self._helpers and id(self._calling_helper()) in self._helpers:
+                raise _outlived()
+            return False
+        return not self.is_call or self._task is None or current_task() in (None, self._task)
+
+    def covering_caller(self) -> Scope | None:
+        """Return this scope, or the nearest one around it, that still covers the running code."""
+        scope = None if self.is_from_parent_process else self
+        while scope and not scope._covers_caller():
+            scope = scope.parent
+        return scope
+
+    def note_use(self) -> None:
+        """Note that the running code is using the scope, which must then not end before that code has."""
+        helper = self._calling_helper()
+        if helper is not None and not self.is_call:
+            self._helpers[id(helper)] = helper
+        if self.has_ended:
+            raise _outlived()
+
+    def when_free(self, action: Callable[[], None]) -> None:
+        """Run an action on the block, with no waiting: now, or as soon as another task's call or savepoint is over."""
+        self.note_use()
+        self.lock.when_free(action)
+
+    def acquire(self) -> Op[None]:
+        """Wait until no other call or savepoint is using the block from this scope, and take its lock."""
+        self.note_use()
+        while not self.lock.try_acquire():
+            yield (waiting := Acquire(self.lock, PATIENCE))
+            if waiting.acquired:
+                break
+            if waiting.would_block_holder:
+                raise QueryError(
+                    "Another task is in the middle of a call or savepoint of this transaction, and a blocking call "
+                    "cannot wait for it on the event loop. Use `await` with the async call, or `async with`."
+                )
+            if self._savepoint_is_open:
+                raise QueryError(
+                    f"Another task or thread has kept a savepoint of this transaction open for {PATIENCE:.0f} seconds. "
+                    "If it is waiting for this one, start this one inside that savepoint."
+                )
+        if self.has_ended:
+            self.lock.release()
+            raise _outlived()
+
+    def open_savepoint(self) -> Scope:
+        """Return the scope of a new savepoint, which takes over this scope's lock from the caller."""
+        self._savepoint_is_open = True
+        return Scope(self.block, self)
+
+    def close_savepoint(self) -> None:
+        self._savepoint_is_open = False
+        self.lock.release()
+
+    def end(self) -> bool:
+        """End the scope. Return whether a task or thread that has used it is still running."""
+        self.has_ended, self.block = True, None
+        if self._helpers:
+            ending = self._calling_helper()
+            self._helpers = {
+                identity: helper
+                for identity, helper in list(self._helpers.items())
+                if helper is not ending and _is_running(helper)
+            }
+        return bool(self._helpers)
+
+    def guard(self, op: Op[T]) -> Op[T]:
+        """Return the operation as one whole call in the block that covers the caller, if any does."""
+        scope = self.covering_caller()
+        return op if scope is None or scope.is_call else scope._run_alone(op)
+
+    def _run_alone(self, op: Op[T]) -> Op[T]:
+        with closing(op):
+            block = self.block
+            yield from self.acquire()
+            call = Scope(block, self, is_call=True)
+            token = innermost.set(call)
+            try:
+                result = yield from op
+            finally:
+                call.end()
+                self.lock.release()
+                with suppress(ValueError):  # the collector closes an abandoned call in whatever context is running
+                    innermost.reset(token)
+        if self.has_ended:
+            raise _outlived()
+        return result
 
 
-def _late_dependency() -> FrameType | None:
-    """The frame in which FastAPI is starting a dependency that it will end only after the response, if it is."""
-    frame = next((frame for frame in _callers() if frame.f_code.co_name == "_solve_generator"), None)
-    dependant = frame.f_locals.get("dependant") if frame else None
-    return frame if getattr(dependant, "scope", "function") in (None, "request") else None
+def _outlived() -> QueryError:
+    return QueryError(
+        "The transaction or savepoint that this task or thread was using has ended, and its writes there were dropped. "
+        "Wait for it inside the block, or start it under `with rlj_om.autonomous():` to keep it out of the block."
+    )
 
 
-class Owner:
-    """The thread or task that opened a block."""
-
-    def __init__(self, is_request: bool) -> None:
-        self._task, self._thread = _task(), threading.get_ident()
-        self._is_request = is_request  # the task hands a plain handler to a thread, and waits for it
-        self._late = _late_dependency() if is_request else None
-
-    def check_may_write(self) -> None:
-        """Once such a dependency has yielded, a client could be told of a write that then fails."""
-        if self._late and _task() in (None, self._task) and self._late not in _callers():
-            raise QueryError(
-                "This transaction would commit after the response has been sent, too late to report a conflict or a "
-                'broken constraint. Use Depends(..., scope="function"), or put @atomic on the handler.'
-            )
-
-    def is_calling(self) -> bool:
-        task = _task()
-        if self._task is None:  # plain code can call async code only through a task
-            return task is not None or self._thread == threading.get_ident()
-        return self._is_request if task is None else task is self._task or _is_one_call(task)
+def current() -> Scope | None:
+    scope = innermost.get()
+    return scope and scope.covering_caller()
 
 
-def _is_one_call(task: "asyncio.Task[Any]") -> bool:
-    """Whether the task is just one of our calls, as `gather(a.asave(), b.asave())` and `wait_for` make them."""
-    frame = getattr(task.get_coro(), "cr_frame", None)
-    if frame is None or not frame.f_globals.get("__name__", "").startswith("rlj_om."):
-        return False
-    return bool(frame.f_globals["__name__"] != "rlj_om.api.transaction")  # an @atomic function is the user's code
+def whole_call(block: Any, op: Op[T]) -> Op[T]:
+    """Run an operation on a block as one whole call, or as part of the call that is running."""
+    scope = current()
+    if scope is None or scope.block is not block:
+        op.close()
+        raise _outlived()
+    return scope.guard(op)
 
 
 @contextmanager
-def within(block: Any) -> Iterator[None]:
-    token = inherited.set(block)
+def within(scope: Scope | None) -> Iterator[None]:
+    """Put the code in the block into this scope, or with None into no transaction."""
+    token = innermost.set(scope)
     try:
         yield
     finally:
-        inherited.reset(token)
+        innermost.reset(token)

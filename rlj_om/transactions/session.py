@@ -3,30 +3,29 @@
 from __future__ import annotations
 
 import logging
+import math
 import time
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from operator import ne
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel
-
 from rlj_om.backends.pages import parse_page
 from rlj_om.catalog.scans import where_allowed
-from rlj_om.catalog.tables import Catalog
-from rlj_om.errors import ConflictError, ServerError, UnreachableError
+from rlj_om.catalog.tables import Catalog, RelatedStores
+from rlj_om.errors import ConflictError, IntegrityError, NotFoundError, ServerError, UnreachableError
 from rlj_om.plan.planner import slots_of
 from rlj_om.read import one_trip
-from rlj_om.schema import kinds
 from rlj_om.schema.document import Doc
 from rlj_om.schema.table import Table
 from rlj_om.scripts.calls import Retryable
-from rlj_om.transactions import checks
-from rlj_om.transactions.checks import Check, Hold, Moved
+from rlj_om.transactions import checks, judging
+from rlj_om.transactions.answers import frozen, is_long
+from rlj_om.transactions.checks import MOST_WORK, Check, Hold, Moved
 from rlj_om.transactions.commit import Commit
 from rlj_om.transactions.footprints import Footprint
-from rlj_om.transactions.workspace import HookScope, Wanted, Workspace, Writes, calls_hook
+from rlj_om.transactions.history import NO_WRITES, Writes
+from rlj_om.transactions.workspace import HookScope, Wanted, Workspace, hook_test
 from rlj_om.wire.collector import aside
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import PATIENCE
@@ -35,7 +34,8 @@ from rlj_om.write.intents import Intent, origin_of
 from rlj_om.write.turns import Turn
 
 _log = logging.getLogger("rlj_om.transactions")
-_SCALARS = {int, str, float, bool, bytes, type(None)}
+_MOST_INDEX_COUNTS = 500  # that one commit's script makes again. Later counts read their rows
+_WORK_FOR_EACH_ROW_WRITTEN = 8  # of rechecks, which a large commit may add to its script
 
 Query = Callable[[Footprint], Op[Any]]
 Told = Callable[[list[Doc | None]], Any]  # what the block learns from some rows
@@ -45,41 +45,15 @@ def _texts(docs: list[Doc | None]) -> list[bytes | None]:
     return [doc.text if doc else None for doc in docs]
 
 
-def frozen(value: Any) -> Any:
-    """An answer in a form that can be compared later, whatever the caller does to it meanwhile."""
-    if value.__class__ in _SCALARS:
-        return value
-    if isinstance(value, BaseModel) and (text := origin_of(value)):
-        return text, *(frozen(vars(value).get(name)) for name in value.__relations__)  # type: ignore[attr-defined]
-    if isinstance(value, kinds.SECRETS):
-        return frozen(value.get_secret_value())
-    if isinstance(value, set | frozenset):
-        return frozenset(map(frozen, value))
-    if isinstance(value, list | tuple):
-        return tuple(map(frozen, value))
-    if isinstance(value, dict):
-        return frozen(list(value.items()))
-    if value.__hash__ is not None:
-        return value
-    return frozen([vars(value), getattr(value, "model_extra", None)]) if hasattr(value, "__dict__") else repr(value)
-
-
-def _is_long(answer: Any) -> bool:
-    return isinstance(answer, list | tuple | dict) and len(answer) > 10 * batches.BATCH
-
-
-def unordered(results: Any) -> Any:
-    return Counter(map(frozen, results)) if isinstance(results, list) else results
-
-
 class Read:
     """Something that the block was told. `tell` gives it again, from the workspace and the server as they are."""
 
-    __slots__ = ("about", "answer", "checks", "footprint", "tell", "writes")
+    __slots__ = ("about", "answer", "checks", "footprint", "subject", "tell", "writes")
 
     def __init__(self, writes: Writes, about: tuple[Table, Any], tell: Callable[[Read], Op[Any]]) -> None:
         self.writes = writes  # those that came before it
         self.about = about  # a table, and a row's key or None
+        self.subject: Hashable = about  # equal for the callers that make the same read
         self.tell = tell
         self.answer: Any = None
         self.footprint: Footprint | None = None  # a query's; any other read rests on the workspace alone
@@ -117,15 +91,22 @@ class Session:
         self.reads: list[Read] = []
         self._pinned: dict[Check, Read] = {}  # checks whose failure is a conflict, with no need to read again
         self._replays = 0
-        self._committing: Sequence[Intent] = ()
+        self._index_counts = 0
+        self._committing = NO_WRITES
+        self.overtaken_read: Read | None = None  # the one that would now answer differently
+        self.failed_checks: set[Check] = set()
 
     # Reading
 
-    def get(self, writes: Writes, table: Table, key: Any) -> Op[Sequence[Any]]:
+    def get(self, writes: Writes, table: Table, key: Any, guess: bytes | None = None) -> Op[Sequence[Any]]:
+        """Return the row with this key, as a list of at most one. A `guess` at its text takes the place of a fetch."""
         catalog, workspace = self.catalog, self.workspace
         store = catalog.bound.get(table)
         if store and not (writes.length or store.scattered or workspace.has(store, key)):
-            rows = (yield from catalog.persist(lambda: one_trip.get(catalog, table, key))) or ()
+            if guess:
+                rows: Sequence[Any] = parse_page(store, guess, store.loader(table))
+            else:
+                rows = (yield from catalog.persist(lambda: one_trip.get(catalog, table, key))) or ()
             if catalog.bound.get(table) is store and not workspace.has(store, key):
                 text = origin_of(rows[0]) if rows else None
                 read = self._note_rows(writes, [(table, key)], _texts, [text])
@@ -149,13 +130,16 @@ class Session:
         self.reads.append(read)
         return read
 
-    def query(self, writes: Writes, tables: Sequence[Table], query: Query, summary: Callable[[Any], Any]) -> Op[Any]:
+    def query(
+        self, writes: Writes, tables: Sequence[Table], query: Query, summary: Callable[[Any], Any], subject: Hashable
+    ) -> Op[Any]:
         results = []
 
         def attempt(read: Read) -> Op[Any]:
             stores = (yield from self.catalog.bind_all(tables)).values()
             yield from self.workspace.rows(writes)
             footprint = Footprint(self.catalog.server, slots_of(stores), self.workspace, by_position=self._replays > 1)
+            footprint.may_count_in_index = self._index_counts < _MOST_INDEX_COUNTS
             result = yield from query(footprint)
             read.footprint, read.checks = footprint, footprint.checks()
             return result
@@ -163,12 +147,32 @@ class Session:
         def tell(read: Read) -> Op[Any]:
             result = yield from self.catalog.persist(lambda: attempt(read))
             results.append(result)
-            return (yield from aside(partial(summary, result), _is_long(result)))
+            return (yield from aside(partial(summary, result), is_long(result)))
 
         read = Read(writes, (tables[0], None), tell)
+        read.subject, read.answer = subject, (yield from tell(read))
+        self.reads.append(read)
+        self._index_counts += any(check.recheck.counted for check in read.checks)
+        return results.pop()
+
+    def judge(self, writes: Writes) -> Op[None]:
+        """Raise the error that committing these writes would raise now. The outcome counts as a read."""
+        refusal: Exception | None = None
+
+        def tell(_: Read) -> Op[Any]:
+            nonlocal refusal
+            try:
+                yield from self.catalog.persist(lambda: judging.judge(self.workspace, writes))
+            except (IntegrityError, NotFoundError) as error:
+                refusal = error
+                return type(error), error.model, error.fields, frozen(error.value)
+            return None
+
+        read = Read(writes, (writes.last.table, None), tell)
         read.answer = yield from tell(read)
         self.reads.append(read)
-        return results.pop()
+        if refusal:
+            raise refusal
 
     def note_update(self, writes: Writes, update: Intent) -> None:
         """Its model has been shown the values that it computed."""
@@ -183,18 +187,25 @@ class Session:
 
     # Committing
 
-    def commit(self, intents: Sequence[Intent], lone: bool, beside: Sequence[Neighbour] = ()) -> Op[None]:
-        """Writes, if every read would give the same answer at that instant. Otherwise it raises ConflictError.
+    def commit(self, writes: Writes, lone: bool, beside: Sequence[Neighbour] = ()) -> Op[None]:
+        """Write, if every read would give the same answer at that instant. Otherwise raise ConflictError.
 
         A `lone` call of ours has run none of the user's code since it read.
         """
-        if intents and not (beside or self.reads or self.workspace.checks or any(map(calls_hook, intents))):
-            return batches.atomically(self.catalog, intents, turn=self.turn)
-        return self._commit_checked(intents, lone, beside)
+        intents, self._committing = writes.intents(), writes
+        self._has_hooks = yield from self.catalog.persist(partial(self._any_calls_hook, intents))
+        if intents and not (beside or self.reads or self.workspace.checks or self._has_hooks):
+            yield from batches.atomically(self.catalog, intents, turn=self.turn)
+        else:
+            yield from self._commit_checked(intents, lone, beside)
+
+    def _any_calls_hook(self, intents: Sequence[Intent]) -> Op[bool]:
+        related = (yield from batches.related_to(self.catalog, intents)) if intents else RelatedStores()
+        return any(map(hook_test(related), intents))
 
     def _commit_checked(self, intents: Sequence[Intent], lone: bool, beside: Sequence[Neighbour]) -> Op[None]:
         deadline, retried = time.monotonic() + PATIENCE, False
-        self._committing, self._hold = intents, Hold(self.catalog.server)
+        self._hold = Hold(self.catalog.server)
 
         def attempt() -> Op[None]:
             nonlocal retried
@@ -203,20 +214,22 @@ class Session:
             moved, retried = (yield from self._outdated()) if retried else set(), True
             for read in () if lone else list(filter(Read.may_miss_foreign_writes, self.reads)):
                 yield from self._read_again(read)
+            failures, most_work = 0, float(MOST_WORK)
             while time.monotonic() < deadline:
                 try:
-                    if moved and self._replays and not intents:
-                        yield from self._hold_reads()
+                    if failures > 1 and not intents and not (yield from self._hold_reads(moved)):
+                        most_work = math.inf  # only one script can then see all of them at one instant
                     for neighbour in beside:
                         if not moved.isdisjoint(neighbour.session.checks()):
                             yield from neighbour.settle()
                     if moved:
                         yield from self._replay(moved)
-                    if not lone and any(map(calls_hook, intents)):
-                        yield from self._run_hooks(intents)
-                    return (yield from self._write(intents, beside) if intents else self._recheck())
+                    if not lone and self._has_hooks:
+                        yield from self._run_hooks()
+                    return (yield from self._write(intents, beside) if intents else self._recheck(most_work))
                 except Moved as failure:
-                    moved = failure.checks
+                    moved, failures = failure.checks, failures + 1
+                    self.failed_checks = moved
             raise ConflictError("Other writers kept changing what this transaction read, so nothing was written.")
 
         try:
@@ -231,13 +244,14 @@ class Session:
     def checks(self) -> list[Check]:
         return [*self.workspace.checks, *(check for read in self.reads for check in read.checks)]
 
-    def _recheck(self) -> Op[None]:
-        return checks.recheck(self.catalog.server, self.checks())
+    def _recheck(self, most_work: float = MOST_WORK) -> Op[None]:
+        server = self.catalog.server
+        yield from checks.recheck(server, (yield from checks.shortened(server, self.checks(), most_work)))
 
-    def _run_hooks(self, intents: Sequence[Intent]) -> Op[None]:
-        """In the workspace, so that their queries are among the reads. The write then takes their results."""
+    def _run_hooks(self) -> Op[None]:
+        """Run them in the workspace, so that their queries are among the reads. The write then takes their results."""
         try:
-            yield from self.workspace.rows(Writes(intents, len(intents)))
+            yield from self.workspace.rows(self._committing)
         except (ServerError, Retryable):
             raise
         except Exception:
@@ -246,9 +260,11 @@ class Session:
 
     def _write(self, intents: Sequence[Intent], beside: Sequence[Neighbour]) -> Op[None]:
         related = yield from batches.related_to(self.catalog, intents)
+        every = self.checks() + [check for neighbour in beside for check in neighbour.session.checks()]
+        most_work = MOST_WORK + _WORK_FOR_EACH_ROW_WRITTEN * max(len(intents), self.workspace.rows_written)
+        every = yield from checks.shortened(self.catalog.server, every, most_work)
 
         def made() -> Commit:
-            every = self.checks() + [check for neighbour in beside for check in neighbour.session.checks()]
             write = Commit(self.catalog, related, intents, self.turn, every, self._hold)
             for name, store in related.items():
                 if name in self.workspace.known:
@@ -273,22 +289,24 @@ class Session:
         """Makes again the reads that rest on these checks, and raises ConflictError if an answer differs."""
         for check in moved & self._pinned.keys():
             if (yield from self.catalog.load(check.shard.store.record.prefix)) is check.shard.store:
-                raise self._pinned[check].conflict()
+                raise self._conflict(self._pinned[check])
+        if moved.isdisjoint(self.checks()):
+            return
         self._replays += 1
         _log.debug("Reading again for a transaction, time %d", self._replays)
         old = self.workspace
         if rebased := not moved.isdisjoint(old.checks):
             self.workspace, self._pinned = Workspace(self.catalog, old.hook_scope), {}
-            yield from self.workspace.rows(Writes((), 0), old.fetched)
+            yield from self.workspace.rows(NO_WRITES, old.fetched)
         for read in self.reads:
             failed = moved.intersection(read.checks)
             redone = rebased and (read.writes.length or not read.footprint)
             if redone or (failed and not (yield from self._caught_up(read, failed))):
                 yield from self._read_again(read)
 
-    def _hold_reads(self) -> Op[None]:
-        """With nothing to write it has no turn, so it holds what it has read if writers keep overtaking it."""
-        yield from where_allowed(self._hold.take(self.checks()))  # not on a replica, or for a user who may only read
+    def _hold_reads(self, moved: set[Check]) -> Op[bool]:
+        """Keep writers from what a transaction with no writes has read. Return False if that is not allowed."""
+        return (yield from where_allowed(self._hold.take([*self.checks(), *moved]))) is not None
 
     def _caught_up(self, read: Read, failed: set[Check]) -> Op[bool]:
         if not (read.footprint and all(check.recheck.position for check in failed)):
@@ -296,12 +314,21 @@ class Session:
         return (yield from read.footprint.catch_up(read.checks))
 
     def _read_again(self, read: Read) -> Op[None]:
+        first = read.footprint
         try:
             answer = yield from read.tell(read)
         except (ServerError, Retryable):
             raise
         except Exception as error:  # a write before it no longer goes through
-            current = read.writes.intents is self._committing
-            raise (error if current and not isinstance(error, ConflictError) else read.conflict()) from None
-        if (yield from aside(partial(ne, answer, read.answer), _is_long(answer))):
-            raise read.conflict()
+            if isinstance(error, ConflictError) or not self._committing.starts_with(read.writes):
+                raise self._conflict(read) from None
+            raise
+        if first and read.footprint and read.footprint.read_the_same_as(first):
+            return
+        if (yield from aside(partial(ne, answer, read.answer), is_long(answer))):
+            raise self._conflict(read)
+
+    def _conflict(self, read: Read) -> ConflictError:
+        self.overtaken_read = read
+        self.failed_checks = self.failed_checks or set(read.checks)
+        return read.conflict()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any
 
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard, Store
@@ -14,36 +14,41 @@ from rlj_om.errors import SchemaError
 from rlj_om.schema.document import Doc
 from rlj_om.schema.record import Rule
 from rlj_om.schema.table import Table
-from rlj_om.scripts.write_protocol import Recheck
 from rlj_om.transactions import checks, scope
 from rlj_om.transactions.checks import Check
+from rlj_om.transactions.history import NO_WRITES, Writes
+from rlj_om.transactions.own_rows import OwnRows
+from rlj_om.transactions.undoable import UndoableDraft
 from rlj_om.wire.effects import TURN, Op
 from rlj_om.write import batches, limits
 from rlj_om.write.constraints import children_of
-from rlj_om.write.draft import Draft
 from rlj_om.write.encoding import encode
-from rlj_om.write.intents import Intent
+from rlj_om.write.intents import Delete, Intent
 from rlj_om.write.updates import Update
 
 Wanted = Sequence[tuple[Table, Any]]  # rows, by primary key
-
-
-class Writes(NamedTuple):
-    """A transaction's writes at some moment. The list only grows: dropping writes makes a new one."""
-
-    intents: Sequence[Intent]
-    length: int
-
-
 HookScope = Callable[[Writes], AbstractContextManager[None]]  # in which `before_save` sees these writes
 
 
-def calls_hook(intent: Intent) -> bool:
-    """Whether applying it runs `before_save`. A save has run that by the time it is made."""
-    return isinstance(intent, Update) and intent.table.triggers.before_save is not None
+def hook_test(related: RelatedStores) -> Callable[[Intent], bool]:
+    """Return the test of whether applying a write may run `before_save`. A save has run that when it was made."""
+    orphans_have_hook = any(
+        rule.on_delete == "set_null" and store.model and vars(store.model)["__table__"].triggers.before_save
+        for store in related.values()
+        for rule in store.record.rules
+    )
+
+    def calls_hook(intent: Intent) -> bool:
+        if isinstance(intent, Update):
+            return intent.table.triggers.before_save is not None
+        return orphans_have_hook and isinstance(intent, Delete)
+
+    return calls_hook
 
 
 class Workspace:
+    """It moves from one moment of the transaction to another by undoing and applying only the writes between."""
+
     def __init__(self, catalog: Catalog, hook_scope: HookScope) -> None:
         self.catalog = catalog
         self.hook_scope = hook_scope
@@ -51,12 +56,16 @@ class Workspace:
         self.checks: list[Check] = []  # that they still are
         self.fetched: list[tuple[Table, Any]] = []
         self.bytes_fetched = 0
-        self._parents: dict[tuple[str, Rule], set[Any]] = defaultdict(set)  # those whose children are known
-        self._draft: Draft | None = None
-        self._applied = Writes((), 0)
+        self._explored: dict[tuple[str, Rule], set[Any]] = defaultdict(set)  # the parents whose children are known
+        self._start_draft()
+
+    def _start_draft(self) -> None:
+        self.draft = UndoableDraft(self.catalog.server.now())
+        self._applied = [NO_WRITES]  # each moment that the draft has passed through, up to its present one
+        self._marks = [0]  # the draft's mark at each of those
 
     def rows(self, writes: Writes, wanted: Wanted = ()) -> Op[list[Doc | None]]:
-        """The rows, after these writes. It raises what the writes would, but for constraints, which wait."""
+        """Return the rows as these writes leave them. It raises what the writes would, but for constraints."""
         catalog = self.catalog
 
         def attempt() -> Op[list[Doc | None]]:
@@ -64,137 +73,163 @@ class Workspace:
             for table, value in wanted:
                 store = catalog.bound.get(table) or (yield from catalog.bind(table))
                 places.append((store, store.key_text(value), table, value))
-            while True:  # other calls in the block may move the draft on whenever this one waits
-                pending = self._pending(writes)
-                related = (yield from batches.related_to(catalog, pending)) if pending else {}
-                if self._draft and any(self._draft.related.get(name, s) is not s for name, s in related.items()):
-                    self._draft = None  # a table's record has changed
-                elif pending == self._pending(writes):
-                    stores = [(related[intent.table.prefix], intent) for intent in pending]
-                    touched = [(store, store.key_text(i.value), i.table, i.value) for store, i in stores]
-                    if not ((yield from self._fetch(places + touched)) or (yield from self._apply(writes, related))):
-                        return [self._row(store, key) for store, key, _, _ in places]
+            while True:
+                pending = self._undo_all_but(writes)
+                intents = [moment.last for moment in pending]
+                related = (yield from batches.related_to(catalog, intents)) if intents else RelatedStores()
+                if any(self.draft.related.get(prefix, store) is not store for prefix, store in related.items()):
+                    self._start_draft()  # a table's record has changed
+                    continue
+                stores = [(related[intent.table.prefix], intent) for intent in intents]
+                yield from self._fetch(places + [(s, s.key_text(i.value), i.table, i.value) for s, i in stores])
+                if not pending or (yield from self._apply(pending, related)):
+                    return [self.row(store, key) for store, key, _, _ in places]
 
         return catalog.persist(attempt)
 
-    def let_go(self) -> Op[None]:
-        """Frees its rows a few at a time."""
-        drafted: list[dict[Any, Doc | None]] = [*self._draft.rows.values(), self._draft.seen] if self._draft else []
-        for rows in (*self.known.values(), *drafted):
-            while rows:
-                for _ in range(min(len(rows), batches.BATCH)):
-                    rows.popitem()
-                yield TURN
+    def free_in_chunks(self) -> Op[None]:
+        """Free its rows a few at a time, since freeing many at once would hold an event loop."""
+        yield from self.draft.free_in_chunks()
+        yield from batches.let_go(self._applied)
+        yield from batches.let_go(self.checks)
 
     def has(self, store: Store, value: Any) -> bool:
         return store.key_text(value) in self.known[store.record.prefix]
 
     def take(self, store: Store, table: Table, value: Any, text: bytes | None) -> Check:
-        """Notes a row that has been fetched by other means."""
+        """Note a row that has been fetched by other means."""
         key = store.key_text(value)
         self.known[store.record.prefix][key] = Doc(text) if text else None
         self.fetched.append((table, value))
-        recheck = Recheck(store.by_key([value]), checks.digests([text] if text else []))
-        self.checks.append(Check(store.shard_for(value), recheck, [key]))
+        texts = [text] if text else []
+        self.checks.append(Check.of_lookup(store.shard_for(value), store.by_key([value]), texts, [key]))
         return self.checks[-1]
 
-    def written(self, store: Store) -> dict[str, Doc | None]:
-        """What the writes that were given last have done to a table."""
-        if self._draft and (own := self._draft.related.get(store.record.prefix)):
-            return self._draft.rows[own]
-        return {}
+    def own_rows(self, store: Store) -> OwnRows | None:
+        """Return what the writes that were given last have done to a table, if anything."""
+        drafted = self.draft.related.get(store.record.prefix)
+        return OwnRows(self.draft, drafted) if drafted and self.draft.rows[drafted] else None
 
-    def _row(self, store: Store, key: str) -> Doc | None:
-        return self.written(store).get(key, self.known[store.record.prefix][key])
+    def row(self, store: Store, key: str) -> Doc | None:
+        """Return a row that has been fetched, as the writes that were given last leave it."""
+        stored, drafted = self.known[store.record.prefix][key], self.draft.related.get(store.record.prefix)
+        return self.draft.rows[drafted].get(key, stored) if drafted else stored
 
-    def _pending(self, writes: Writes) -> Sequence[Intent]:
-        if self._applied.intents is not writes.intents or self._applied.length > writes.length:
-            self._draft = None
-        return writes.intents[self._applied.length if self._draft else 0 : writes.length]
+    @property
+    def rows_written(self) -> int:
+        return sum(map(len, self.draft.rows.values()))
 
-    def _fetch(self, places: Iterable[tuple[Store, str, Table, Any]]) -> Op[bool]:
-        """Whether any row had to be fetched."""
+    def _undo_all_but(self, writes: Writes) -> list[Writes]:
+        """Undo the applied writes that are not among these. Return the moments that are left to pass through."""
+        pending = []
+        while writes.length >= len(self._applied) or self._applied[writes.length] is not writes:
+            pending.append(writes)
+            writes = writes.previous
+        if writes is not self._applied[-1]:  # else this may be a hook's query, in the middle of a write
+            self._undo_to(writes.length)
+        return pending[::-1]
+
+    def _undo_to(self, length: int) -> None:
+        self.draft.undo_to(self._marks[length])
+        del self._applied[length + 1 :], self._marks[length + 1 :]
+
+    def _fetch(self, places: Iterable[tuple[Store, str, Table, Any]]) -> Op[None]:
         missing: dict[Shard, dict[str, Any]] = defaultdict(dict)
         for store, key, table, value in places:
             if key not in self.known[store.record.prefix]:
                 self.fetched.append((table, value))
                 for shard in store.shards if store.scattered else [store.shard_for(value)]:
                     missing[shard][key] = value
-        if not missing:
-            return False
-        lookups = [(shard, shard.store.by_key(values.values())) for shard, values in missing.items()]
-        yield from self._learn(lookups, [list(values) for values in missing.values()])
-        for shard, values in missing.items():
+        yield from self.fetch_by_key(missing)
+
+    def fetch_by_key(self, values_by_key: dict[Shard, dict[str, Any]]) -> Op[None]:
+        """Fetch the rows with these primary keys, and note those that are absent too."""
+        lookups = [(shard, shard.store.by_key(values.values())) for shard, values in values_by_key.items()]
+        yield from self.fetch(lookups, [list(values) for values in values_by_key.values()])
+        for shard, values in values_by_key.items():
             for key in values:
                 self.known[shard.store.record.prefix].setdefault(key, None)
-        return True
 
-    def _learn(self, lookups: list[tuple[Shard, list[Part]]], keys: Sequence[list[str]] = ()) -> Op[None]:
-        found = yield from checks.look(self.catalog.server, lookups, limits.MOST_BYTES)
+    def fetch(self, lookups: list[tuple[Shard, list[Part]]], keys: Sequence[list[str]] = ()) -> Op[None]:
+        """Fetch the rows of some lookups. `keys` has those of each, if they are lookups by primary key."""
+        found = (yield from checks.look(self.catalog.server, lookups, limits.MOST_BYTES)) if lookups else []
         self.bytes_fetched += sum([len(text) for texts in found for text in texts])
         for number, ((shard, lookup), texts) in enumerate(zip(lookups, found, strict=True)):
-            check = Check(shard, Recheck(lookup, checks.digests(texts)))
-            check.keys = keys[number] if keys else check.keys
-            self.checks.append(check)
-            store = shard.store
+            own_keys = keys[number] if keys else []
+            self.checks.append(Check.of_lookup(shard, lookup, texts, own_keys))
+            prefix = shard.store.record.prefix
+            drafted = self.draft.related.get(prefix)
             for doc in map(Doc, texts):
-                key = check.keys[0] if keys and len(check.keys) == 1 else store.key_of(doc.data)
-                if key is not None:
-                    self.known[store.record.prefix].setdefault(key, doc)
+                key = own_keys[0] if len(own_keys) == 1 else shard.store.key_of(doc.data)
+                if key is not None and drafted:
+                    self.draft.learn(drafted, key, doc)
+                elif key is not None:
+                    self.known[prefix].setdefault(key, doc)
 
-    def _apply(self, writes: Writes, related: RelatedStores) -> Op[bool]:
-        """Whether it must be done again, since a cascade has reached rows that were not known."""
-        pending, draft = self._pending(writes), self._draft
-        if not pending:
-            return False
-        draft, self._draft = draft or Draft({}, defaultdict(dict), self.catalog.server.now()), None
+    def _apply(self, pending: list[Writes], related: RelatedStores) -> Op[bool]:
+        """Apply the last write of each moment. Return False if some are left, as a cascade had rows to fetch first."""
+        draft = self.draft
         draft.related.update(related)
-        draft.known.update({store: self.known[name] for name, store in related.items()})
-        for start in range(0, len(pending), batches.BATCH):
-            yield from [TURN] if start else ()
-            some = pending[start : start + batches.BATCH]
-            for intent in some:
-                intent.bind(related[intent.table.prefix])
-            encode(some)
-            try:
-                if not self._apply_some(some, draft, Writes(writes.intents, writes.length - len(pending) + start)):
-                    break
-            except SchemaError:  # a refusal must not outlast the migration, so the records behind it are confirmed
-                children = [store for store in draft.related.values() if store.unenforced]
-                yield from checks.look(self.catalog.server, [(child.shards[0], []) for child in children])
+        draft.known.update({store: self.known[prefix] for prefix, store in related.items()})
+        self._settled = len(self._applied) - 1  # how many of the applied writes have had their whole effect
+        try:
+            yield from self._apply_until_hook_needs_cascade(pending, related)
+        except BaseException as error:
+            unexplored = self._unexplored()
+            self._undo_to(self._settled if unexplored else len(self._applied) - 1)
+            if not (unexplored and isinstance(error, Exception)):  # the cascade may delete the row that was in the way
+                yield from self._confirm_records() if isinstance(error, SchemaError) else ()
                 raise
-        limits.check_size(sum(map(len, draft.rows.values())))
-        if not (unexplored := self._unexplored(draft)):
-            self._draft, self._applied = draft, writes
-            return False
-        yield from self._learn(
-            [lookup for (c, rule), new in unexplored.items() for lookup in children_of(c, rule, new)]
+        else:
+            unexplored = self._unexplored()
+            if not unexplored:
+                limits.check_size(self.rows_written)
+                return True
+            written = self.rows_written
+            self._undo_to(self._settled)
+            limits.check_size(written)
+        yield from self.fetch(
+            [one for (child, rule), new in unexplored.items() for one in children_of(child, rule, new)]
         )
         for (child, rule), new in unexplored.items():
-            self._parents[child.record.prefix, rule] |= new
-        return True
+            self._explored[child.record.prefix, rule] |= new
+        return False
 
-    def _apply_some(self, intents: Sequence[Intent], draft: Draft, earlier: Writes) -> bool:
-        """False if it has stopped before a hook, which must not see rows that a cascade has yet to reach."""
-        with scope.within(None):  # a query in a validator would come back here
-            for number, intent in enumerate(intents, earlier.length):
-                if not calls_hook(intent):
-                    intent.apply(draft)
-                    continue
-                if self._unexplored(draft):
-                    return False
-                self._draft, self._applied = draft, Writes(earlier.intents, number)  # for the hook's queries
-                try:
-                    with self.hook_scope(self._applied):
-                        intent.apply(draft)
-                finally:
-                    self._draft = None
-        return True
+    def _apply_until_hook_needs_cascade(self, pending: list[Writes], related: RelatedStores) -> Op[None]:
+        """Stop before a hook that would see rows which a cascade has yet to reach."""
+        draft, calls_hook = self.draft, hook_test(related)
+        for start in range(0, len(pending), batches.BATCH):
+            if start:
+                yield TURN
+            moments = pending[start : start + batches.BATCH]
+            for moment in moments:
+                moment.last.bind(related[moment.last.table.prefix])
+            encode([moment.last for moment in moments])
+            with scope.within(None):  # a query in a validator would come back here
+                for moment in moments:
+                    if not calls_hook(moment.last):
+                        moment.last.apply(draft)
+                    elif self._unexplored(forget=False):
+                        return
+                    else:
+                        self._settled, draft.cascading = moment.length - 1, {}
+                        with self.hook_scope(moment.previous):
+                            moment.last.apply(draft)
+                    self._applied.append(moment)
+                    self._marks.append(draft.mark())
 
-    def _unexplored(self, draft: Draft) -> dict[tuple[Store, Rule], set[Any]]:
-        """The deleted parents whose children are yet to be fetched."""
-        return {
-            (child, rule): new
-            for (child, rule), parents in draft.cascading.items()
-            if (new := parents.keys() - self._parents[child.record.prefix, rule])
+    def _confirm_records(self) -> Op[None]:
+        """Make sure that a refusal does not outlast the migration that it asks for."""
+        children = [store for store in self.draft.related.values() if store.unenforced]
+        yield from checks.look(self.catalog.server, [(child.shards[0], []) for child in children])
+
+    def _unexplored(self, forget: bool = True) -> dict[tuple[Store, Rule], set[Any]]:
+        """Return the newly deleted parents whose children are yet to be fetched."""
+        cascading = self.draft.cascading
+        if forget:
+            self.draft.cascading = {}
+        unexplored = {
+            (child, rule): {key for key in parents if key not in self._explored[child.record.prefix, rule]}
+            for (child, rule), parents in cascading.items()
         }
+        return {reference: parents for reference, parents in unexplored.items() if parents}

@@ -9,7 +9,7 @@ from typing import Any
 import redis
 
 from rlj_om.wire import collector
-from rlj_om.wire.effects import LARGE, Compute, Emit, Exchange, Merge, Op, Packed, Sleep, line_to, unanswered
+from rlj_om.wire.effects import LARGE, Acquire, Compute, Emit, Exchange, Merge, Op, Packed, Sleep, line_to, unanswered
 from rlj_om.wire.links import BRIEF, BULK, QUERIES, Links
 
 _TURN = 0.005  # seconds that an operation may hold the loop before it gives way
@@ -56,6 +56,8 @@ async def advance(op: Op[Any], paging: bool = False) -> Any:
                     await asyncio.sleep(effect.seconds)
                 elif type(effect) is Merge:
                     await _merge(links, effect)
+                elif type(effect) is Acquire:
+                    effect.acquired = await effect.lock.acquire_awaiting(effect.patience)
                 elif type(effect) is Compute:
                     effect.result = await asyncio.to_thread(effect.function)
                 if monotonic() - resumed > _TURN:

@@ -5,14 +5,14 @@ An operation holds a connection only while it has replies to come, and none whil
 
 import threading
 import time
-import weakref
 from collections.abc import Generator, Hashable
 from contextlib import closing
+from contextvars import copy_context
 from typing import Any
 
 from rlj_om.errors import ServerError, UnreachableError
 from rlj_om.wire import collector, failures
-from rlj_om.wire.effects import LARGE, Compute, Emit, Exchange, Merge, Op, Sleep, line_to, unanswered
+from rlj_om.wire.effects import LARGE, Acquire, Compute, Emit, Exchange, Merge, Op, Sleep, line_to, unanswered
 from rlj_om.wire.endpoint import Endpoint
 from rlj_om.wire.forks import after_fork
 from rlj_om.wire.pool import Line
@@ -21,6 +21,7 @@ from rlj_om.wire.pool import Line
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.ahead: list[Exchange] = []  # sent without waiting, by an operation or by the one that called its caller
+        self.is_merging = False
 
 
 _thread = _Thread()
@@ -90,6 +91,10 @@ def advance(op: Op[Any], paging: bool = False) -> Any:
                     time.sleep(effect.seconds)
                 elif type(effect) is Merge:
                     _merge(effect)
+                elif type(effect) is Acquire:
+                    _settle()
+                    effect.acquired = effect.lock.acquire_blocking(effect.patience)
+                    effect.would_block_holder = not effect.acquired and effect.lock.is_held_by_this_thread
                 elif type(effect) is Compute:
                     effect.result = effect.function()
             except Exception as failure:
@@ -113,67 +118,96 @@ def rows_of(op: Op[Any]) -> Generator[Any, None, None]:
             del emitted  # so that the rows are freed while the server fetches the next page
 
 
-class _Merger:
-    """The threads that have yielded a `Merge` with one key."""
-
-    def __init__(self) -> None:
-        self.changed = threading.Condition()
-        self.runner = 0  # the thread that is running a batch
-        self.waiting: list[_Member] = []
-
-
 class _Member:
-    def __init__(self, item: Any) -> None:
-        self.item = item
-        self.done = False
+    """A thread whose `Merge` waits for the run before it to end."""
+
+    def __init__(self, effect: Merge) -> None:
+        self.effect = effect
+        self.context = copy_context()
         self.error: Exception | None = None
+        self.pending = threading.Lock()  # held until the member's item has been run
+        self.pending.acquire()
 
 
-_mergers: "weakref.WeakValueDictionary[Hashable, _Merger]" = weakref.WeakValueDictionary()
+_merge_lock = threading.Lock()
+_waiting: dict[Hashable, list[_Member]] = {}  # for each key that is being run, those who share the next run
 
 
 def _merge(effect: Merge) -> None:
-    merger, member = _mergers.setdefault(effect.key, _Merger()), _Member(effect.item)
-    if merger.runner == threading.get_ident():  # from a hook that the running batch has called
+    if not effect.across_threads or _thread.is_merging:  # a validator of the running merge must not wait for that
         advance(effect.apply([effect.item]))
         return
-    if batch := _await_turn(merger, member):
-        error: Exception | None = UnreachableError(f"The thread that sent this write was interrupted.{failures.UNSURE}")
-        try:
-            advance(effect.apply([each.item for each in batch]))
-            error = None
-        except Exception as failure:
-            error = failure
-        finally:
-            with merger.changed:
-                for each in batch:
-                    each.done, each.error = True, error
-                merger.runner = 0
-                merger.changed.notify_all()
+    with _merge_lock:
+        member = _Member(effect) if effect.key in _waiting else None
+        if member:
+            _waiting[effect.key].append(member)
+        else:
+            _waiting[effect.key] = []
+    if member:
+        _wait_for_run(member)
+        return
+    try:
+        _thread.is_merging = True
+        advance(effect.apply([effect.item]))
+    finally:
+        _thread.is_merging = False
+        _hand_over(effect.key)
+
+
+def _wait_for_run(member: _Member) -> None:
+    try:
+        _settle()
+        member.pending.acquire()
+    except BaseException:
+        with _merge_lock:
+            if member in (members := _waiting.get(member.effect.key, [])):
+                members.remove(member)
+        raise
     if member.error:
         raise member.error
 
 
-def _await_turn(merger: _Merger, member: _Member) -> list[_Member]:
-    """The batch that this thread is to run, or none if another thread has run its item."""
-    if merger.runner:
-        _settle()
-    with merger.changed:
-        merger.waiting.append(member)
-        try:
-            while merger.runner and not member.done:
-                merger.changed.wait()
-        except BaseException:
-            merger.waiting = [other for other in merger.waiting if other is not member]
-            raise
-        if member.done:
-            return []
-        batch, merger.waiting, merger.runner = merger.waiting, [], threading.get_ident()
+def _next_batch(key: Hashable) -> list[_Member]:
+    """Take the members that are waiting. If there are none, the next caller runs at once."""
+    with _merge_lock:
+        batch = _waiting.pop(key, [])
+        if batch:
+            _waiting[key] = []
         return batch
 
 
+def _hand_over(key: Hashable) -> None:
+    """Have a thread of its own serve those who came meanwhile, so that no caller's timeout or interrupt fails them."""
+    if batch := _next_batch(key):
+        try:
+            threading.Thread(target=_run_merged, args=(key, batch), name="rlj-om merged writes", daemon=True).start()
+        except RuntimeError:  # no more threads can be started
+            _run_merged(key, batch)
+
+
+def _run_merged(key: Hashable, batch: list[_Member]) -> None:
+    _thread.is_merging = True
+    try:
+        while batch:
+            error = None
+            try:
+                batch[0].context.run(advance, batch[0].effect.apply([member.effect.item for member in batch]))
+            except Exception as failure:
+                error = failure
+            except BaseException:
+                error = UnreachableError(f"The thread that sent this write was interrupted.{failures.UNSURE}")
+            for member in batch:
+                member.error = error
+                member.pending.release()
+            batch = _next_batch(key)
+    finally:
+        _thread.is_merging = False
+
+
 def _forget_parents_work() -> None:
-    _mergers.clear()
+    global _merge_lock
+    _merge_lock = threading.Lock()
+    _waiting.clear()
     _thread.ahead = []
 
 

@@ -1,8 +1,8 @@
 """The ways to run an operation: for its result or as a stream, blocking or awaiting."""
 
 from collections.abc import AsyncGenerator, Coroutine, Generator
-from contextvars import copy_context
-from typing import Any, TypeVar
+from contextvars import ContextVar, copy_context
+from typing import Any, Protocol, TypeVar
 
 from rlj_om.wire import awaiting, blocking
 from rlj_om.wire.effects import Op, stepping
@@ -11,13 +11,29 @@ from rlj_om.wire.tracing import watched
 T = TypeVar("T")
 
 
+class CallGuard(Protocol):
+    def guard(self, op: Op[T]) -> Op[T]: ...
+
+
+# While a transaction is open, this makes each call in it wait for the one before.
+call_guard: ContextVar[CallGuard | None] = ContextVar("rlj_om.transaction", default=None)
+
+
 def run(op: Op[T]) -> T:
+    guard = call_guard.get()
+    result: T = blocking.advance(watched(guard.guard(op) if guard else op))
+    return result
+
+
+def run_unguarded(op: Op[T]) -> T:
+    """Run an operation that need not wait for the other calls in a transaction."""
     result: T = blocking.advance(watched(op))
     return result
 
 
 def arun(op: Op[T]) -> Coroutine[Any, Any, T]:
-    return awaiting.advance(watched(op))
+    guard = call_guard.get()
+    return awaiting.advance(watched(guard.guard(op) if guard else op))
 
 
 def _pinned(op: Op[Any]) -> Op[Any]:

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from hiredis import pack_command
 
+from rlj_om.wire.locks import SharedLock
+
 T = TypeVar("T")
 LARGE = 16_000  # bytes in a command or a reply that mark it as part of a bulk job
 _PIECE_ARGUMENTS, _PIECE_BYTES = 8000, 2**20  # packed in one call, which no other thread can interrupt
@@ -106,6 +108,19 @@ class Merge(NamedTuple):
     key: Hashable
     item: Any
     apply: "Callable[[list[Any]], Op[None]]"
+    across_threads: bool = True  # False if an item's own thread must run it, as for a hook that reads thread-locals
+
+
+class Acquire:
+    """Waits for a lock that threads and tasks share, until one holder has kept it for `patience` seconds."""
+
+    __slots__ = ("acquired", "lock", "patience", "would_block_holder")
+
+    def __init__(self, lock: SharedLock, patience: float) -> None:
+        self.lock = lock
+        self.patience = patience
+        self.acquired = False
+        self.would_block_holder = False  # the call is a blocking one, and a task of the same thread has the lock
 
 
 class Compute:
@@ -123,7 +138,7 @@ class Turn:
 
 
 TURN = Turn()
-Effect = Exchange | Sleep | Emit | Merge | Compute | Turn
+Effect = Exchange | Sleep | Emit | Merge | Acquire | Compute | Turn
 Op = Generator[Effect, None, T]
 
 

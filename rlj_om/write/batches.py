@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from contextvars import copy_context
 from functools import partial
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -103,7 +104,8 @@ def alone(catalog: Catalog, intent: Intent) -> Op[None]:
     """Writes one intent. An update that depends on nothing that was read joins others of its row."""
     if intent.__class__ is not Update or intent.watched:
         return atomically(catalog, [intent])
-    return hot_rows.merged((catalog, intent.table, intent.value), intent, partial(_computed, catalog))
+    intent.context = copy_context()
+    return hot_rows.merged(intent.table, (catalog, intent.table, intent.value), intent, partial(_computed, catalog))
 
 
 def _computed(catalog: Catalog, updates: list[Update]) -> Op[None]:

@@ -22,7 +22,7 @@ from rlj_om.write import cascades, encoding, limits
 from rlj_om.write.attempt import Attempt
 from rlj_om.write.draft import Draft, Rows
 from rlj_om.write.intents import Intent
-from rlj_om.write.turns import Turn, release
+from rlj_om.write.turns import Turn
 from rlj_om.write.write_script import Findings, WriteScript, keyed, run_together
 from rlj_om.write.writers import Writer
 
@@ -109,9 +109,13 @@ class Write:
         try:
             yield from self._try_until_done(carrier)
         except LimitError:
-            if ticket := self.turn.ticket():
-                yield from release(self.server, self.turn.wanted, ticket)
+            yield from self.turn.release()
             raise
+        except BaseException as error:
+            if isinstance(error, RljError) or not isinstance(error, Exception):  # the others start the write again
+                self.turn.stop_renewing()
+            raise
+        self.turn.stop_renewing()
 
     def _try_until_done(self, carrier: Carrier | None) -> Op[None]:
         deadline, failures, rehearse = time.monotonic() + PATIENCE, 0, bool(carrier)

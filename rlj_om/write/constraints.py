@@ -1,7 +1,7 @@
 """Judges a draft's end state, and says what the server must confirm for that judgement to stand."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from rlj_om.backends.commands import Change, chunks
@@ -87,11 +87,16 @@ class Conditions:
                     continue
             self.parents[only or parent.shard_for(value)][key] = (store, rule, child)
 
+    def possible_rivals(self, store: Store, rule: Rule, wanted: Collection[Values]) -> Iterable[tuple[str, Doc]]:
+        """Return the known rows that may hold any of these values of a rule."""
+        return self.draft.every(store)
+
     def _keep_apart(self, store: Store, rule: Rule, new: dict[str, tuple[Values, Doc]]) -> None:
         """`new` has the rows that come to hold values of a `unique` or `no_overlap` rule."""
         wanted = dict(new.values())
         if rule.kind != "unique" or len(self.draft.known[store]) > len(wanted):
-            held = [(key, values) for key, doc in self.draft.every(store) if (values := values_of(rule, doc))]
+            rivals = self.possible_rivals(store, rule, wanted)
+            held = [(key, values) for key, doc in rivals if (values := values_of(rule, doc))]
             for one, other in clashes_among(rule, held):
                 if one in new:
                     raise _clash(store, rule, one, other, new[one][1])

@@ -11,6 +11,7 @@ from rlj_om.backends.store import Store
 from rlj_om.errors import ServerError
 from rlj_om.schema.document import Doc
 from rlj_om.schema.record import members_read
+from rlj_om.schema.table import Table
 from rlj_om.wire.effects import Merge, Op
 from rlj_om.write.draft import Draft
 from rlj_om.write.updates import Update
@@ -32,13 +33,15 @@ class _Caller:
         self.error: Exception | None = None
 
 
-def merged(key: Hashable, part: Any, write: Callable[[list[Any]], Op[T]], shared: Errors = (ServerError,)) -> Op[T]:
+def merged(
+    table: Table, key: Hashable, part: Any, write: Callable[[list[Any]], Op[T]], shared: Errors = (ServerError,)
+) -> Op[T]:
     """The result of `write` for some parts with an equal key, this one among them.
 
     After an error each is written alone, to find whose it is. A `shared` one is everybody's.
     """
     caller = _Caller(part)
-    yield Merge(key, caller, partial(_serve, write, shared))
+    yield Merge(key, caller, partial(_serve, write, shared), across_threads=not table.triggers.before_save)
     if caller.error:
         raise caller.error
     result: T = caller.result

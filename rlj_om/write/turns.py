@@ -1,42 +1,66 @@
-"""A write's turn at busy rows; lua/turns.lua keeps the turns."""
+"""A write's turn at busy rows; lua/turns.lua keeps the turns.
 
+The server keeps a turn for a short lease, so a client that dies delays others by less than a second. One that is alive
+and needs longer renews the lease from a thread.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
 import random
+import threading
 import time
+import weakref
 from collections.abc import Iterable
 from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any
 
 from rlj_om.backends.store import Shard
+from rlj_om.catalog.scans import where_allowed
 from rlj_om.errors import RljError
 from rlj_om.scripts import sources
 from rlj_om.scripts.calls import ask
 from rlj_om.scripts.constants import PATIENT, WHOLE_TABLE
-from rlj_om.scripts.write_protocol import Ticket, TransactionPart, TransactionRequest, encode
+from rlj_om.scripts.write_protocol import Outcome, Slot, Ticket, TransactionPart, TransactionRequest, encode
+from rlj_om.wire import blocking
 from rlj_om.wire.effects import Op, Sleep
-from rlj_om.wire.server import Call, Server
+from rlj_om.wire.server import PATIENCE, Call, Server
 
-_MOST_KEYS = 32  # past these, the whole table is reserved
-_LONGEST_MS = 10_000
+MOST_KEYS = 32  # past these, the whole table is reserved
+LEASE_MS = 700  # with a waiting writer's longest pause, this is under a second
+_RENEWED_EVERY = 0.2  # seconds
+_LONGEST_MS = 20_000  # of a turn, which is less than the other writers will wait
 _PATIENCE = 1.0  # seconds after which a write of one row insists on its place
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.25
+_SLOT_MS = 10
+_PROCESS = random.SystemRandom().randrange(10**9)  # with the process id, this tells one process from all others
+
+# The turn of the @atomic function that is running. Its autonomous writes must not wait for that.
+lender: ContextVar[Turn | None] = ContextVar("rlj_om.turn", default=None)
 
 
 def reserved(keys: set[str]) -> set[str]:
     """What to reserve in a shard for these rows."""
-    return {WHOLE_TABLE} if len(keys) > _MOST_KEYS or WHOLE_TABLE in keys else keys
+    return {WHOLE_TABLE} if len(keys) > MOST_KEYS or WHOLE_TABLE in keys else keys
 
 
 def release(server: Server, prefixes: Iterable[str], ticket: Ticket) -> Op[None]:
     """Ends a turn in these shards, where no last script of a write does."""
     with suppress(RljError):  # a turn also ends by itself
         for prefix in prefixes:
-            request = TransactionRequest([TransactionPart({"prefix": prefix})], turn=ticket)
-            yield from ask(server, Call(sources.HOLD, prefix, [encode(request)]))
+            yield from _change_turns(server, TransactionPart({"prefix": prefix}), ticket)
+
+
+def _change_turns(server: Server, part: TransactionPart, ticket: Ticket, waits_for: int | None = None) -> Op[Any]:
+    request = TransactionRequest([part], turn=ticket, holds=waits_for)
+    reply = yield from ask(server, Call(sources.HOLD, part.shard["prefix"], [encode(request)]))
+    return Outcome._make(reply).results[0]
 
 
 class Turn:
     """What a write has lost to other writers so far. One that starts over keeps its turn, and so its place."""
-
-    __slots__ = ("_began", "_number", "_pace", "_patient_until", "_pause", "_stand_in", "losses", "wanted")
 
     _latest = (0.0, 0.0)  # this process's last pause for one row, and when it began
 
@@ -45,6 +69,10 @@ class Turn:
         self._patient_until = 0.0
         self.wanted: dict[str, set[str]] = {}  # by a shard's prefix
         self.losses = 0
+        self._servers: dict[str, Server] = {}  # of each shard that it has wanted
+        self._may_hold_rows = False
+        self._kept_until = 0.0  # while its lease is being renewed, when that is to stop
+        self._lender = lender.get()
         self._number = ""
         self._pause = 0.0
         self._began = time.monotonic()  # the latest attempt
@@ -54,6 +82,7 @@ class Turn:
         """Has these rows reserved whenever the write must be tried again."""
         if wanted := reserved({*self.wanted.get(shard.prefix, ()), *keys}):
             self.wanted[shard.prefix] = wanted
+            self._servers[shard.prefix] = shard.store.server
 
     def be_patient(self) -> None:
         """For a write of one row, which cannot be in a deadlock: for a while it interrupts no other's turn."""
@@ -63,9 +92,15 @@ class Turn:
 
     def lost(self, clock: int) -> None:
         """Notes that an attempt has failed at this time, by the server's clock."""
-        self._number = self._number or f"{clock}{random.randrange(1000):03}"
+        had_ticket = bool(self._number)
+        self._take_number(clock)
         self.losses += 1
         self._pace, self._began = time.monotonic() - self._began, time.monotonic()
+        if had_ticket:  # the script that failed has reserved what was wanted
+            self._keep(self._needed_ms())
+
+    def _take_number(self, clock: int) -> None:
+        self._number = self._number or f"{clock}{random.randrange(1000):03}"
 
     def wait(self) -> Sleep:
         """Longer each time, so that however many rivals there are, few of them ask at once."""
@@ -81,8 +116,96 @@ class Turn:
         self._began += pause
         return Sleep(pause)
 
+    def _needed_ms(self) -> int:
+        return min(int(50 + 2000 * self._pace) << min(self.losses // 3, 8), _LONGEST_MS)
+
+    def _borrowed_ticket(self) -> Ticket | None:
+        lending = self._lender
+        return Ticket(lending._number, 0, borrowed=True) if lending and lending._may_hold_rows else None
+
     def ticket(self) -> Ticket | None:
         if not self._number:
-            return None
-        lasts = int(50 + 2000 * self._pace) << min(self.losses // 3, 8)
-        return Ticket(self._stand_in or self._number, min(lasts, _LONGEST_MS))
+            return self._borrowed_ticket()
+        return self._borrowed_ticket() or Ticket(self._stand_in or self._number, min(self._needed_ms(), LEASE_MS))
+
+    def reserve(self, seconds: float, take_slot: bool) -> Op[None]:
+        """Wait until the wanted rows are reserved for about this long, for a function that is to read them again.
+
+        With `take_slot` it first lets the processes that lost the same rows before it have a few milliseconds each.
+        Otherwise they would all keep interrupting whichever of them is getting work done.
+        """
+        if not self.wanted or self._borrowed_ticket():
+            return
+        first = min(self.wanted)
+        self._take_number(self._servers[first].now() or 0)
+        self.losses = max(self.losses, 1)
+        if take_slot:
+            yield Sleep(min(((yield from where_allowed(self._book_slot(first))) or 0) / 1000, _PATIENCE))
+        lasts, began, pause = min(int(50 + 1000 * seconds), _LONGEST_MS), time.monotonic(), _FIRST_PAUSE / 2
+        while time.monotonic() < began + PATIENCE:
+            # At first it waits for any other turn. Then it waits only for older ones, so that the oldest always wins.
+            waits_for = PATIENT if time.monotonic() < began + _PATIENCE + seconds else int(self._number)
+            if (yield from where_allowed(self._try_to_reserve(lasts, waits_for))) is not False:
+                break
+            yield from self.release()
+            yield Sleep(random.uniform(0.5, 1) * pause)
+            pause = min(2 * pause, 0.03)
+        self._began = time.monotonic()
+
+    def _book_slot(self, prefix: str) -> Op[int]:
+        """Return in how many milliseconds the slot begins."""
+        rows = hashlib.sha256(encode(sorted(self.wanted[prefix]))).hexdigest()[:16]
+        part = TransactionPart({"prefix": prefix}, slot=Slot(f"rlj:slot:{rows}", f"{_PROCESS}{os.getpid()}", _SLOT_MS))
+        begins_in: int = yield from _change_turns(self._servers[prefix], part, Ticket(self._number, 0))
+        return begins_in
+
+    def _try_to_reserve(self, lasts: int, waits_for: int) -> Op[bool]:
+        ticket = Ticket(self._number, min(lasts, LEASE_MS))
+        for prefix, keys in sorted(self.wanted.items()):
+            part = TransactionPart({"prefix": prefix}, hold=list(keys))
+            if not (yield from _change_turns(self._servers[prefix], part, ticket, waits_for)):
+                return False
+            self._may_hold_rows = True
+        self._keep(lasts)
+        return True
+
+    def release(self) -> Op[None]:
+        """End the turn in every shard, where no last script of a write has."""
+        self.stop_renewing()
+        may_hold_rows, self._may_hold_rows = self._may_hold_rows, False
+        if may_hold_rows and not self._borrowed_ticket():
+            for prefix, server in list(self._servers.items()):
+                yield from release(server, [prefix], Ticket(self._stand_in or self._number, 0))
+
+    def stop_renewing(self) -> None:
+        self._kept_until = 0.0
+
+    def _keep(self, milliseconds: int) -> None:
+        """Note that rows have been reserved, and have their lease renewed if they are needed for longer than that."""
+        self._may_hold_rows = True
+        self.stop_renewing()
+        if milliseconds > LEASE_MS and not self._borrowed_ticket():
+            self._kept_until = time.monotonic() + milliseconds / 1000
+            arguments = (weakref.ref(self), self._kept_until)
+            with suppress(RuntimeError):  # no more threads can be started
+                threading.Thread(target=_keep_renewing, args=arguments, name="rlj-om lease", daemon=True).start()
+
+    def _renew(self, until: float) -> Op[bool]:
+        """Return whether the lease has been renewed, and will need that again."""
+        left = int(1000 * (until - time.monotonic()))
+        if until != self._kept_until or left <= 0:
+            return False
+        ticket, renewed = Ticket(self._stand_in or self._number, min(left, LEASE_MS)), 0
+        for prefix, server in list(self._servers.items()):
+            renewed += yield from _change_turns(server, TransactionPart({"prefix": prefix}, renew=True), ticket)
+        return renewed > 0 and left > LEASE_MS
+
+
+def _keep_renewing(reference: weakref.ref[Turn], until: float) -> None:
+    with suppress(RljError):  # the write then finds out for itself that it has lost its turn, or its server
+        while True:
+            time.sleep(_RENEWED_EVERY)
+            turn = reference()
+            if turn is None or not blocking.advance(turn._renew(until)):
+                return
+            del turn

@@ -1,6 +1,7 @@
 """The intent to set some fields of a row, to given values or to ones computed from it."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextvars import Context
 from copy import deepcopy
 from typing import Any
 
@@ -27,6 +28,7 @@ class Update(Intent):
         "as_read",
         "assignments",
         "by_query",
+        "context",
         "doc",
         "latest",
         "remembered",
@@ -41,12 +43,14 @@ class Update(Intent):
         watched: Collection[Column],
         by_query: bool = False,
         as_read: bool = False,
+        context: Context | None = None,
     ) -> None:
         Intent.__init__(self, table, table.key.of(model), model)
         self.assignments = assignments
         self.watched = watched
         self.by_query = by_query
         self.as_read = as_read  # the model holds just its stored values, so they need not be parsed again
+        self.context = context  # its caller's, for hooks and validators, where another caller may be sending the write
         self.doc: Doc
         self._bare: Doc  # the new row, before it is given the stored one's deadlines and unknown fields
         self.latest: Doc | None = None  # the row as this process last wrote it, if that is the better guess
@@ -100,7 +104,10 @@ class Update(Intent):
         self._made, self._basis = carried(self.codec, self._bare, current, unknown=True), (self.store, current.text)
 
     def changed(self, row: Any) -> Any:
-        """The row after the update. It notes the `changes`."""
+        """Return the row after the update, and note the `changes`."""
+        return self.context.copy().run(self._updated, row) if self.context else self._updated(row)
+
+    def _updated(self, row: Any) -> Any:
         table, values = self.table, dict(self.codec.values(row))
         for column, compute in self.assignments.items():
             name, *inner = column.names

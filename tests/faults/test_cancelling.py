@@ -140,6 +140,51 @@ def test_gevent_timeouts(shop, search_db):
     assert subprocess.check_output(command, text=True, timeout=100) == "300\n"
 
 
+MERGING_GREENLETS = """
+from gevent import monkey
+
+monkey.patch_all()
+import sys
+
+import gevent
+
+import rlj_om
+
+rlj_om.connect(sys.argv[1])
+
+
+class Row(rlj_om.JsonModel):
+    id: int = rlj_om.Field(primary_key=True)
+    patient: int = 0
+    hasty: int = 0
+
+    class Meta:
+        global_key_prefix = sys.argv[2]
+
+
+def patient():
+    for _ in range(30):
+        Row(id=1).update(patient=Row.patient + 1)
+
+
+def hasty():
+    for step in range(30):
+        with gevent.Timeout((step + 1) / 20_000, False):
+            Row(id=1).update(hasty=Row.hasty + 1)
+
+
+Row(id=1).save()
+gevent.joinall([gevent.spawn(work) for work in [hasty, patient] * 5], raise_error=True)
+print(Row.get(1).patient)
+"""
+
+
+def test_one_greenlets_timeout_fails_no_other_update_of_the_row(search_db):
+    search_db.base()
+    command = [sys.executable, "-c", MERGING_GREENLETS, search_db.url, search_db.prefix]
+    assert subprocess.check_output(command, text=True, timeout=100) == "150\n"
+
+
 def test_many_streams_at_once_hold_up_no_write(search_db, small_pages):
     shop = Shop(search_db, clients=5, orders=50)
 

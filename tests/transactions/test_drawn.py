@@ -1,19 +1,22 @@
 """Drawn transactions, run at once, must have told and left what they would in SQLite in some serial order."""
 
+import asyncio
+import os
 import random
 import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from itertools import permutations
 
 import pytest
 
-from rlj_om import ConflictError, RljError, exists, func, transaction
-from rlj_om.transactions import footprints
+from rlj_om import ConflictError, RljError, atomic, exists, func, sql, transaction
+from rlj_om.transactions import footprints, session
 from tests.transactions.conftest import Client, declare
 
-KEYS, OWNERS = range(1, 6), ("ann", "bob")
+KEYS, OWN_KEYS, OWNERS = range(1, 6), range(100, 103), ("ann", "bob")
 SCHEMA = """
     pragma foreign_keys = on;
     create table account (id integer primary key, owner, balance);
@@ -45,7 +48,25 @@ def statements(Account, Card, key, owner, amount):
             raise Abort
         return [(told,)]
 
+    def gathered():
+        """Of three tasks that want the same card, one makes it."""
+
+        async def together():
+            wanted = {"id": key * 10 + 2, "defaults": {"accountid": key}}
+            return await asyncio.gather(*(Card.aget_or_create(**wanted) for _ in range(3)))
+
+        return sum(created for _, created in asyncio.run(together())) if by_key.exists() else 0
+
+    def in_a_thread():
+        return asyncio.run(asyncio.to_thread(by_key.update, balance=amount))
+
+    sums = " union all ".join(f"select sum(balance) from account where owner = '{name}'" for name in OWNERS)
+    scans = "select " + ", ".join(f"(select count(*) from account where balance + 0 = {n})" for n in (-1, amount))
+
     return [
+        (gathered, "insert or ignore into card select :key * 10 + 2, id from account where id = :key"),
+        (in_a_thread, "update account set balance = :amount where id = :key"),
+        *((partial(sql, text, models=[Account]), text) for text in (sums, scans)),
         (get, "select balance from account where id = :key"),
         (lambda: [(owned.count(),)], "select count(*) from account where owner = :owner"),
         (owned.select(func.sum(Account.balance)).all, "select sum(balance) from account where owner = :owner"),
@@ -87,19 +108,19 @@ class Program:
     def step(self):
         draw = self.random
         values = {"key": draw.choice(KEYS), "owner": draw.choice(OWNERS), "amount": len(repr(self.history)) % 50}
-        call, sql = draw.choice(statements(self.tables.Account, self.tables.Card, **values))
-        self.history.append((sql, values, call()))
+        call, text = draw.choice(statements(self.tables.Account, self.tables.Card, **values))
+        self.history.append((text, values, call()))
 
 
 def is_serial(oracle, order, state):
     """If so, the oracle keeps it."""
     oracle.execute("begin")
-    for sql, values, told in (entry for program in order for entry in program.history):
-        cursor = oracle.execute(sql, values)
+    for text, values, told in (entry for program in order for entry in program.history):
+        cursor = oracle.execute(text, values)
         if told is not None and told != (cursor.fetchall() if cursor.description else cursor.rowcount):
             break
     else:
-        if [oracle.execute(sql).fetchall() for sql in STATE] == state:
+        if [oracle.execute(text).fetchall() for text in STATE] == state:
             oracle.execute("commit")
             return True
     oracle.execute("rollback")
@@ -137,11 +158,57 @@ def racing(programs, _draw):
         return list(filter(None, pool.map(run, programs)))
 
 
-def play(database, run, rounds):
+def with_a_fork(programs, draw):
+    """In the middle of the first block a forked child writes, by itself, and then leaves that block too."""
+    program, child = programs[:2]
+    Account, values = program.tables.Account, {"key": draw.choice(KEYS), "amount": draw.randrange(50)}
+    child.history.append(("update account set balance = :amount where id = :key", values, None))
+    pid = None
+    try:
+        with transaction():
+            program.step()
+            pid = os.fork()
+            if pid == 0:
+                Account.find(Account.id == values["key"]).update(balance=values["amount"])
+            else:
+                os.waitpid(pid, 0)
+                program.step()
+    except ConflictError:
+        return [child]
+    finally:
+        if pid == 0:
+            os._exit(0)
+    return [program, child]
+
+
+def rerun_with_outside_models(programs, _draw):
+    """Each is an @atomic function that also adds to a model which was read before the call. All must commit."""
+    Account, start = programs[0].tables.Account, threading.Barrier(len(programs))
+
+    @atomic
+    def run(program, own, first_run):
+        program.history.clear()
+        own.balance += 1
+        own.save()
+        program.history.append(("update account set balance = balance + 1 where id = :key", {"key": own.id}, None))
+        for _ in range(program.length):
+            program.step()
+        if next(first_run, False):
+            start.wait(10)
+        return program
+
+    with ThreadPoolExecutor(len(programs)) as pool:
+        return list(pool.map(run, programs, Account.get_many(OWN_KEYS), [iter([True]) for _ in programs]))
+
+
+def play(database, run, rounds, other_rows=0):
     tables, draw, commits = declare(database.base(), database.partitions), random.Random(rounds), 0
     Account, Card = tables.Account, tables.Card
     with closing(sqlite3.connect(":memory:", isolation_level=None)) as oracle:
         oracle.executescript(SCHEMA)
+        others = [(key, "eve", 0) for key in (*OWN_KEYS, *range(1000, 1000 + other_rows))]
+        oracle.executemany("insert into account values (?, ?, ?)", others)
+        Account.add([Account(id=key, owner=owner) for key, owner, _ in others])
         for _ in range(rounds):
             committed = run([Program(tables, draw.random()) for _ in range(3)], draw)
             state = [
@@ -150,11 +217,30 @@ def play(database, run, rounds):
             ]
             assert any(is_serial(oracle, order, state) for order in permutations(committed)), committed
             commits += len(committed)
-    assert rounds * 3 > commits > rounds * 1.5  # some conflicted, and most did not
+    return commits
 
 
 @pytest.mark.parametrize("run", [interleaved, racing])
 @pytest.mark.parametrize("small", [1000, 0], ids=["by lookups", "by the log"])
 def test_concurrent_transactions_are_serializable(each_backend, run, small, monkeypatch):
     monkeypatch.setattr(footprints, "MOST_ROWS", small)
-    play(each_backend, run, rounds=12)
+    assert 36 > play(each_backend, run, rounds=12) > 18  # some conflicted, and most did not
+
+
+@pytest.mark.parametrize("run", [interleaved, rerun_with_outside_models])
+def test_so_are_those_on_a_table_too_large_to_read_again(each_backend, run):
+    assert play(each_backend, run, rounds=8, other_rows=1100) > 12
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_so_are_those_that_fork(each_backend):
+    assert play(each_backend, with_a_fork, rounds=12) > 12
+
+
+def test_so_are_those_that_run_again(each_backend):
+    assert play(each_backend, rerun_with_outside_models, rounds=12) == 36
+
+
+def test_so_are_those_whose_reads_are_rechecked_in_steps(each_backend, monkeypatch):
+    monkeypatch.setattr(session, "MOST_WORK", -1000)
+    assert 36 > play(each_backend, interleaved, rounds=12) > 18

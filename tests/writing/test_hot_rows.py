@@ -3,8 +3,10 @@
 import asyncio
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from decimal import Decimal
 
 import pydantic
@@ -151,3 +153,38 @@ def test_the_turn_of_a_writer_that_died_runs_out(each_backend):
     call("HSET", Counter.make_key("rlj:meta"), "turns", ends)
     row.update(hits=1)
     assert (Counter.get(1).hits, call("EXISTS", Counter.make_key("rlj:turns"))) == (1, 0)
+
+
+@pytest.mark.parametrize("way", ["row", "query", "threads"])
+def test_merged_updates_run_hooks_and_validators_as_their_own_callers(each_backend, way):
+    user, thread = ContextVar("user"), threading.local()
+
+    class Post(each_backend.base()):
+        id: int = Field(primary_key=True)
+        likes: int = 0
+        by: list[str] = []
+
+        def before_save(self):
+            if self.likes > len(self.by):
+                self.by.append(user.get() + thread.suffix)
+
+    async def like(name):
+        user.set(name)
+        await (Post(id=1) if way == "row" else Post.find(Post.id == 1)).aupdate(likes=Post.likes + 1)
+
+    def like_in_thread(name):
+        user.set(name[0])
+        thread.suffix = name[1:]
+        Post(id=1).update(likes=Post.likes + 1)
+
+    async def main():
+        await asyncio.gather(*map(like, names))
+
+    names, thread.suffix = [f"{letter}{number}" for letter in "abcd" for number in range(5)], ""
+    Post(id=1).save()
+    if way == "threads":
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(like_in_thread, names))
+    else:
+        asyncio.run(main())
+    assert sorted(Post.get(1).by) == names

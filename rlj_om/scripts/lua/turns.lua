@@ -27,6 +27,10 @@ local function must_wait(prefix, keys, count, ticket, clock)
   return false
 end
 
+local function note_last_end(prefix, ends, last, clock)
+  call('HSET', prefix .. META, 'turns', last and not is_over(last, clock) and math.max(last, ends) or ends)
+end
+
 local function reserve(prefix, keys, turn, last, clock)
   local ends = clock + turn.lasts
   for _, key in ipairs(keys) do
@@ -34,7 +38,7 @@ local function reserve(prefix, keys, turn, last, clock)
       call('HSET', prefix .. TURNS, key, turn.ticket .. ' ' .. whole(ends))
     end
   end
-  call('HSET', prefix .. META, 'turns', last and not is_over(last, clock) and math.max(last, ends) or ends)
+  note_last_end(prefix, ends, last, clock)
 end
 
 -- Ends this write's turns, and those that are over.

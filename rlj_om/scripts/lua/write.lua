@@ -142,7 +142,7 @@ local function write()
     confirm(number, part, clock)
   end
   if #findings > 0 then
-    if request.turn then
+    if request.turn and not request.turn.borrowed then
       take_turns(clock)
     end
     return Outcome({ status = 'stale', clock = clock, results = findings })
@@ -155,7 +155,7 @@ local function write()
       report(number, 'due', call('ZRANGEBYSCORE', shard.expiry, '-inf', clock, 'LIMIT', 0, 1))
     end
     bytes_read = bytes_read + part.written
-    if part.busy then
+    if part.busy and not (request.turn or {}).borrowed then
       turns().release(shard.prefix, (request.turn or {}).ticket, clock)
     end
   end

@@ -1,0 +1,67 @@
+"""Judges the constraints in the middle of a transaction, for `tx.check()`. It looks only at what has changed since."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from itertools import chain
+from typing import Any
+
+from rlj_om.backends.store import Shard, Store
+from rlj_om.schema.document import Doc
+from rlj_om.schema.record import Rule
+from rlj_om.schema.rules import Values, values_of
+from rlj_om.transactions.history import Writes
+from rlj_om.transactions.undoable import UndoableDraft
+from rlj_om.transactions.workspace import Workspace
+from rlj_om.wire.effects import Op
+from rlj_om.write.constraints import Conditions, no_parent
+
+
+class _IndexedConditions(Conditions):
+    """The commit's own rules, with an index in place of a pass through every row that the transaction knows."""
+
+    draft: UndoableDraft
+
+    def possible_rivals(self, store: Store, rule: Rule, wanted: Collection[Values]) -> Iterable[tuple[str, Doc]]:
+        if rule.kind != "unique":
+            return super().possible_rivals(store, rule, wanted)
+        draft = self.draft
+        index = draft.index(store, rule, lambda keys: [values_of(rule, draft.get(store, key)) for key in keys])
+        return [(key, doc) for key in chain.from_iterable(index.groups(wanted)) if (doc := draft.get(store, key))]
+
+
+def judge(workspace: Workspace, writes: Writes) -> Op[None]:
+    """Raise the error that committing these writes would raise now."""
+    yield from workspace.rows(writes)
+    conditions = _judge_known_rows(workspace.draft)
+    yield from workspace.fetch(conditions.guards)
+    yield from workspace.fetch_by_key(_unfetched_parents(workspace, conditions))
+    conditions = _judge_known_rows(workspace.draft)
+    for shard, parents in conditions.parents.items():
+        for key, (child_store, rule, child) in parents.items():
+            parent = workspace.row(shard.store, key)
+            if parent is None or parent.deadline:
+                raise no_parent(child_store, rule, child, shard.store, key)
+    workspace.draft.note_judged()
+
+
+def _judge_known_rows(draft: UndoableDraft) -> Conditions:
+    conditions = _IndexedConditions(draft)
+    draft.ending = {}
+    for store, changes in draft.unjudged_changes().items():
+        conditions.check(store, changes)
+        for _, old, new in changes:
+            if new and new.deadline:
+                draft.end(store, new)
+            elif old and not new:
+                draft.end(store, old)
+    conditions.check_endings()
+    return conditions
+
+
+def _unfetched_parents(workspace: Workspace, conditions: Conditions) -> dict[Shard, dict[str, Any]]:
+    unfetched: dict[Shard, dict[str, Any]] = defaultdict(dict)
+    for shard, parents in conditions.parents.items():
+        for key, (_, rule, child) in parents.items():
+            if key not in workspace.known[shard.store.record.prefix]:
+                [unfetched[shard][key]] = values_of(rule, child) or ()
+    return unfetched

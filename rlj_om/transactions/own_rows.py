@@ -1,0 +1,79 @@
+"""Finds, among the rows that a transaction has written, those that a step of a query may want.
+
+The server's indexes do not have these rows. Going through them all for each query would make a loop quadratic.
+"""
+
+from collections.abc import Callable, Collection, Iterator
+from itertools import chain
+from typing import Any
+
+from rlj_om.backends.pages import parse_page
+from rlj_om.backends.store import Store
+from rlj_om.expr.compile import Code, Params
+from rlj_om.plan.restrictions import RANGES, Restriction, by_column, restrictions
+from rlj_om.plan.steps import Fetch, JoinStep
+from rlj_om.schema.document import Doc, page_of
+from rlj_om.schema.table import Column
+from rlj_om.transactions.undoable import RowIndex, UndoableDraft
+
+_FEW_ROWS = 8  # which are quicker to go through than to index
+
+KeyGroups = list[dict[str, None]]
+
+
+class OwnRows:
+    """The rows of one table as a transaction has written them: a document for each key, or None if it is deleted."""
+
+    def __init__(self, draft: UndoableDraft, store: Store) -> None:
+        self._draft, self._store = draft, store
+        self.docs = draft.rows[store]
+
+    def candidates(self, fetch: Fetch, params: Params, join_keys: Collection[Any] | None) -> list[Doc]:
+        """Return every row that the step may keep, and perhaps others."""
+        choices = list(self._narrowings(fetch, params, join_keys)) if len(self.docs) > _FEW_ROWS else []
+        if not choices:
+            return [doc for doc in self.docs.values() if doc]
+        fewest = min(choices, key=lambda groups: sum(map(len, groups)))
+        return [doc for doc in map(self.docs.get, chain.from_iterable(fewest)) if doc]
+
+    def _narrowings(self, fetch: Fetch, params: Params, join_keys: Collection[Any] | None) -> Iterator[KeyGroups]:
+        if join_keys is not None and isinstance(fetch, JoinStep) and fetch.how == "equal" and not fetch.compound:
+            yield self._index(fetch, None, lambda rows: fetch.right_keys(params)(rows)).groups(join_keys)
+        tests = [test for test in restrictions(fetch.conditions, "==", "in", *RANGES) if not test.column.many]
+        for column, own_tests in by_column(tests).items():
+            index = self._column_index(fetch, column)
+            yield index.groups(_allowed_values(index, own_tests, params))
+
+    def _column_index(self, fetch: Fetch, column: Column) -> RowIndex:
+        def values_of(rows: list[Any]) -> list[Any]:
+            return list(_plain_values(fetch, column)(rows))
+
+        return self._index(fetch, column, values_of)
+
+    def _index(self, fetch: Fetch, column: Column | None, values_of: Callable[[list[Any]], list[Any]]) -> RowIndex:
+        def values_by_key(keys: list[str]) -> Iterator[Any]:
+            docs = {key: doc for key in keys if (doc := self.docs.get(key))}
+            rows = parse_page(fetch.store, page_of(docs.values()), fetch.parse)
+            return map(dict(zip(docs, values_of(rows) if rows else (), strict=True)).get, keys)
+
+        return self._draft.index(self._store, (fetch, column), values_by_key)
+
+
+def _plain_values(fetch: Fetch, column: Column) -> Callable[[list[Any]], list[Any]]:
+    """Compile the function from rows to their values of a column, as the step's conditions compare them."""
+    code = Code({fetch.source: "row"})
+    return code.function("rows", f"return [{code.plain(column)} for row in rows]")(())
+
+
+def _allowed_values(index: RowIndex, tests: list[Restriction], params: Params) -> Collection[Any]:
+    """Return the values of one column that can pass these tests of it."""
+    low = high = None
+    for test in tests:
+        if test.op in ("==", "in"):
+            allowed: Collection[Any] = test.values()(params, None)
+            return allowed
+        if test.op in (">", ">="):
+            low = params[test.number]
+        else:
+            high = params[test.number]
+    return index.values_between(low, high)

@@ -1,0 +1,188 @@
+"""Keeps a run of an @atomic function from building on what an earlier, failed run did to the caller's models."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from copy import copy
+from functools import partial
+from typing import Any
+
+from pydantic import BaseModel
+
+from rlj_om.compat.pydantic_classes import take_state
+from rlj_om.errors import ConflictError
+from rlj_om.schema.codec import Unfit
+from rlj_om.schema.document import Doc, dumps
+from rlj_om.schema.members import Members, added_to, removed_from
+from rlj_om.transactions.answers import SCALARS, frozen
+from rlj_om.write.intents import Intent, Save, origin_of
+from rlj_om.write.updates import Update
+
+_CONTAINERS = (list, tuple, set, frozenset, deque)
+_UNSET: Any = object()
+
+running: ContextVar[ModelChanges | None] = ContextVar("rlj_om.model_changes", default=None)
+
+
+def note_assignment(model: Any, name: str, value: Any) -> None:
+    """Tell the @atomic call that is running, if any, that a model is about to be given a value."""
+    if model_changes := running.get():
+        model_changes.note_assignment(model, name, value)
+
+
+class _Checkpoint:
+    """The state of the models among some values, with their relations and all that they hold."""
+
+    def __init__(self, values: Iterable[Any]) -> None:
+        self.objects: dict[int, Any] = {}
+        self._restorers: list[Callable[[], Any]] = []
+        self._walk(values)
+
+    def _walk(self, values: Iterable[Any]) -> None:
+        # A list that is itself an argument is the function's to change. One that a model holds is part of the model.
+        unvisited, visited = [(value, False) for value in values], set()
+        while unvisited:
+            value, is_in_model = unvisited.pop()
+            if value.__class__ in SCALARS or (id(value), is_in_model) in visited:
+                continue
+            visited.add((id(value), is_in_model))
+            is_in_model = is_in_model or hasattr(type(value), "__relations__")
+            if is_in_model and id(value) not in self.objects:
+                self._remember(value)
+            unvisited += [(part, is_in_model) for part in _parts(value, is_in_model)]
+
+    def _remember(self, value: Any) -> None:
+        self.objects[id(value)] = value
+        if isinstance(value, BaseModel):
+            self._restorers.append(partial(_restore_model, value, copy(value)))
+        elif isinstance(value, list | deque | bytearray):
+            self._restorers.append(partial(_refill, value, value.extend, list(value)))
+        elif isinstance(value, dict | set):
+            self._restorers.append(partial(_refill, value, value.update, value.copy()))
+        elif _is_dataclass(value):
+            self._restorers.append(partial(_refill, vars(value), vars(value).update, dict(vars(value))))
+
+    def restore(self) -> None:
+        """Put each object back in place, so that every reference to it sees the old state."""
+        for restore in self._restorers:
+            restore()
+
+
+def _is_dataclass(value: Any) -> bool:
+    return hasattr(type(value), "__dataclass_fields__") and hasattr(value, "__dict__")
+
+
+def _parts(value: Any, is_in_model: bool) -> Iterable[Any]:
+    if isinstance(value, BaseModel):
+        return [*vars(value).values(), *(value.model_extra or {}).values()]
+    if isinstance(value, dict):
+        return value.values()
+    if _is_dataclass(value):
+        return list(vars(value).values())
+    return value if isinstance(value, _CONTAINERS) else ()
+
+
+def _restore_model(model: BaseModel, before: BaseModel) -> None:
+    take_state(model, copy(before))
+
+
+def _refill(container: Any, fill: Callable[[Any], Any], items: Any) -> None:
+    container.clear()
+    fill(items)
+
+
+def _inner_state(model: Any, with_relations: bool = True) -> dict[str, Any]:
+    """Return, in a form that can be compared, all of a model that can change with no assignment to it."""
+    state = {}
+    for name, value in vars(model).items():
+        if name in model.__relations__:
+            if with_relations:
+                state[name] = list(map(id, value)) if isinstance(value, list) else id(value)
+        elif isinstance(value, BaseModel | dict | bytearray | list | tuple | set | deque) or _is_dataclass(value):
+            state[name] = frozen(value)
+    return state
+
+
+class ModelChanges:
+    """What the runs of one @atomic call have done to models that outlive a run.
+
+    Its arguments are put back before each new run. Another model from outside cannot be, since its first state is not
+    known, so writing one that an earlier run has changed is refused.
+    """
+
+    def __init__(self, arguments: Iterable[Any]) -> None:
+        self._arguments = _Checkpoint(arguments)
+        self._is_rerun = self._is_closed = False
+        # These are by a model's id, and keep the model so that the id stays its own.
+        self._assigned: dict[int, Any] = {}
+        self._assigned_earlier: dict[int, Any] = {}
+        self._first_written: dict[int, tuple[Any, dict[str, Any]]] = {}  # its inner state when it was first written
+        self._cleared: dict[int, Any] = {}  # the models that this run may write
+        self._rows_read: dict[int, bytes] = {}  # the texts from which this run's models were made
+
+    def start_rerun(self) -> None:
+        self._arguments.restore()
+        self._is_rerun = True
+        self._assigned_earlier |= self._assigned
+        self._assigned, self._cleared, self._rows_read = {}, {}, {}
+
+    def close(self) -> None:
+        """Stop keeping models, since a task that the function started may go on in its context for good."""
+        self._is_closed, self._assigned = True, {}
+
+    def note_assignment(self, model: Any, name: str, value: Any) -> None:
+        old = vars(model).get(name, _UNSET)
+        is_same = old is value or (value.__class__ in SCALARS and old.__class__ is value.__class__ and old == value)
+        if not (is_same or self._is_closed or name.startswith("_")):
+            self._assigned[id(model)] = model
+
+    def note_read(self, result: Any) -> None:
+        """Note the models in a read's result, which no earlier run can have changed."""
+        unvisited = [result] if self._is_rerun else []
+        while unvisited:
+            value = unvisited.pop()
+            if isinstance(value, BaseModel):
+                text = origin_of(value)
+                if text and id(text) not in self._rows_read:
+                    self._rows_read[id(text)] = text
+                unvisited += [vars(value).get(name) for name in getattr(value, "__relations__", ())]
+            elif isinstance(value, list | tuple | dict):
+                unvisited += value.values() if isinstance(value, dict) else value
+
+    def note_refresh(self, model: Any) -> None:
+        self._cleared[id(model)] = model
+
+    def check_write(self, intent: Intent) -> None:
+        """Raise ConflictError if the write could repeat a change that an earlier run made to its model."""
+        model, identity = intent.model, id(intent.model)
+        if not isinstance(intent, Save | Update) or identity in self._cleared or identity in self._arguments.objects:
+            return
+        if id(origin_of(model)) not in self._rows_read:
+            state = _inner_state(model)
+            if self._is_rerun and (identity in self._assigned_earlier or self._has_changed_inside(intent, state)):
+                raise ConflictError(
+                    f"This {intent.table.name} comes from outside the @atomic function, and a run that lost a conflict "
+                    "has changed it, so nothing was written. Pass it as an argument, or read it inside the function.",
+                    **intent.about(),
+                    stale=True,
+                )
+            self._first_written.setdefault(identity, (model, state))
+        self._cleared[identity] = model
+
+    def _has_changed_inside(self, intent: Intent, state: dict[str, Any]) -> bool:
+        """Whether its lists or embedded models differ from those that an earlier run wrote, or else from its row's."""
+        model = intent.model
+        if id(model) in self._first_written:
+            return state != self._first_written[id(model)][1]
+        text = origin_of(model)
+        if not (text and state):
+            return False
+        if any(isinstance(rows, Members) and (added_to(rows) or removed_from(rows)) for rows in vars(model).values()):
+            return True
+        try:
+            [as_read] = intent.table.codec.parse(dumps(Doc(text).data), "exact")
+        except Unfit:
+            return True
+        return _inner_state(model, with_relations=False) != _inner_state(as_read)

@@ -1,0 +1,120 @@
+"""A fair lock that threads and asyncio tasks can share."""
+
+import asyncio
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import suppress
+
+Waiter = Callable[[], None]  # wakes a thread or a task that waits for the lock
+
+
+class SharedLock:
+    """Goes to its waiters in the order of their coming. Any thread may release it.
+
+    A wait ends without the lock once one holder has kept it for the whole of the waiter's `patience`, in seconds.
+    """
+
+    def __init__(self) -> None:
+        self._mutex = threading.Lock()
+        self._holding_thread: int | None = None
+        self._times_taken = 0
+        self._waiters: OrderedDict[Waiter, None] = OrderedDict()
+        self._deferred: list[Callable[[], None]] = []
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether nobody holds it or waits for it."""
+        return self._holding_thread is None and not self._waiters
+
+    @property
+    def is_held_by_this_thread(self) -> bool:
+        return self._holding_thread == threading.get_ident()
+
+    def try_acquire(self, waiter: Waiter | None = None) -> bool:
+        """Take the lock, if it is free and no other waiter comes first."""
+        with self._mutex:
+            if self._holding_thread is not None or next(iter(self._waiters), waiter) is not waiter:
+                return False
+            self._holding_thread = threading.get_ident()
+            self._times_taken += 1
+            return True
+
+    def acquire_blocking(self, patience: float) -> bool:
+        """Wait for the lock in this thread. Return False at once if a task that this thread runs is holding it."""
+        woken = threading.Event()
+        waiter = woken.set
+        # While this thread waits, the tasks of its event loop cannot take their turns, so it goes before them.
+        self._join(waiter, first=asyncio._get_running_loop() is not None)
+        try:
+            while not self.try_acquire(waiter):
+                times_taken = self._times_taken
+                if self.is_held_by_this_thread or (not woken.wait(patience) and times_taken == self._times_taken):
+                    return False
+                woken.clear()
+            return True
+        finally:
+            self._leave(waiter)
+
+    async def acquire_awaiting(self, patience: float) -> bool:
+        """Wait for the lock in this task."""
+        loop, woken = asyncio.get_running_loop(), asyncio.Event()
+
+        def waiter() -> None:
+            if asyncio._get_running_loop() is loop:
+                woken.set()
+            else:
+                with suppress(RuntimeError):  # the loop has been closed
+                    loop.call_soon_threadsafe(woken.set)
+
+        self._join(waiter, first=False)
+        try:
+            while not self.try_acquire(waiter):
+                times_taken = self._times_taken
+                try:
+                    async with asyncio.timeout(patience):
+                        await woken.wait()
+                except TimeoutError:
+                    if times_taken == self._times_taken:
+                        return self.try_acquire(waiter)
+                woken.clear()
+            return True
+        finally:
+            self._leave(waiter)
+
+    def when_free(self, action: Callable[[], None]) -> None:
+        """Run an action with the lock held, without waiting: now, or else as its holder releases it."""
+        with self._mutex:
+            self._deferred.append(action)
+            if self._holding_thread is not None:
+                return
+            self._holding_thread = threading.get_ident()
+        self.release()
+
+    def release(self) -> None:
+        while True:
+            with self._mutex:
+                if not self._deferred:
+                    self._holding_thread = None
+                    self._wake_first()
+                    return
+                action = self._deferred.pop(0)
+            try:
+                action()
+            except BaseException:
+                self.release()
+                raise
+
+    def _join(self, waiter: Waiter, first: bool) -> None:
+        with self._mutex:
+            self._waiters[waiter] = None
+            self._waiters.move_to_end(waiter, last=not first)
+
+    def _leave(self, waiter: Waiter) -> None:
+        with self._mutex:
+            del self._waiters[waiter]
+            self._wake_first()
+
+    def _wake_first(self) -> None:
+        if self._waiters and self._holding_thread is None:
+            next(iter(self._waiters))()

@@ -1,0 +1,152 @@
+"""A block costs in proportion to its steps, and its commit is a short step for the server."""
+
+import random
+import sqlite3
+import sys
+import time
+from contextlib import closing, nullcontext, suppress
+
+import pytest
+
+import rlj_om
+from rlj_om import ConflictError, Field, UniqueError, func, transaction
+from rlj_om.transactions import footprints
+from tests.transactions.conftest import declare, elsewhere
+
+
+def calls_made_by(function):
+    """Count the calls of Python functions, which unlike time do not depend on the machine."""
+    count = 0
+
+    def note(frame, event, argument):
+        nonlocal count
+        count += event == "call"
+
+    sys.setprofile(note)
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return count
+
+
+def get_or_create(tx, Account, Card, key):
+    Account.get_or_create(owner=f"owner {key}", defaults={"id": -1 - key})
+
+
+def savepoint(tx, Account, Card, key):
+    Account.create(id=-1 - key)
+    with pytest.raises(UniqueError), transaction():
+        Account.create(id=key)
+
+
+def cascade(tx, Account, Card, key):
+    Account.delete(key)
+
+
+def checked(tx, Account, Card, key):
+    with transaction():
+        Card.create(id=-1 - key, accountid=key)
+        tx.check()
+
+
+def join(tx, Account, Card, key):
+    Card.create(id=-1 - key, accountid=key)
+    assert len(Account.find(Account.id == key).include(Account.cards).one().cards) == 2
+
+
+def in_a_range(tx, Account, Card, key):
+    Account.find(Account.balance > key - 1, Account.balance < key + 1).update(note="seen")
+
+
+@pytest.mark.parametrize("step", [get_or_create, savepoint, cascade, checked, join, in_a_range])
+def test_a_loop_in_a_block_is_linear(each_backend, step):
+    def cost(count):
+        tables = declare(each_backend.base())
+        Account, Card = tables.Account, tables.Card
+        Account.add([Account(id=key, balance=key) for key in range(count)])
+        Card.add([Card(id=key, accountid=key) for key in range(count)])
+
+        def loop():
+            with transaction() as tx:
+                for key in range(count):
+                    step(tx, Account, Card, key)
+
+        with rlj_om.trace() as calls:
+            return calls_made_by(loop), sum(call.rows_read for call in calls)
+
+    (small_calls, small_rows), (calls, rows) = cost(20), cost(120)
+    assert calls < 7 * small_calls and rows <= 8 * small_rows
+
+
+def test_queries_find_the_blocks_own_rows_through_savepoints(each_backend):
+    Account, draw = declare(each_backend.base()).Account, random.Random(1)
+    with closing(sqlite3.connect(":memory:", isolation_level=None)) as oracle, transaction():
+        oracle.execute("create table account (id integer primary key, owner, balance)")
+        for _ in range(120):
+            key, owner, balance = draw.randrange(30), draw.choice("abc"), draw.randrange(8)
+            oracle.execute("savepoint step")
+            with suppress(ZeroDivisionError), transaction():
+                if draw.random() < 0.2:
+                    Account.delete(key), oracle.execute("delete from account where id = ?", [key])
+                else:
+                    Account(id=key, owner=owner, balance=balance).save()
+                    oracle.execute("replace into account values (?, ?, ?)", [key, owner, balance])
+                condition, text = draw.choice(
+                    [
+                        (Account.owner == owner, f"owner = '{owner}'"),
+                        (Account.balance << [balance, 3], f"balance in ({balance}, 3)"),
+                        ((Account.balance >= balance) & (Account.balance < 6), f"balance >= {balance} and balance < 6"),
+                        ((Account.id <= key) & (Account.owner == "a"), f"id <= {key} and owner = 'a'"),
+                    ]
+                )
+                expected = oracle.execute(f"select * from account where {text} order by id").fetchall()
+                assert Account.find(condition).sort_by("id").select("id", "owner", "balance").all() == expected
+                if draw.random() < 0.3:
+                    oracle.execute("rollback to step")
+                    raise ZeroDivisionError
+
+
+@pytest.mark.parametrize("writes", [True, False])
+@pytest.mark.parametrize("change", [None, "another row", "a row that was read", "expiry"])
+def test_many_reads_are_rechecked_in_several_short_scripts(each_backend, writes, change):
+    class Sale(each_backend.base()):
+        id: int = Field(primary_key=True)
+        shop: int = Field(index=True)
+        amount: int = 1
+
+    Sale.add([Sale(id=key, shop=1) for key in range(800)])
+    if change == "expiry":
+        Sale(id=0, shop=1).save(ttl=60)
+    outcome = pytest.raises(ConflictError) if change in ("a row that was read", "expiry") else nullcontext()
+    with rlj_om.trace() as calls, outcome, transaction():
+        for _ in range(15):
+            assert Sale.find(Sale.shop == 1).select(func.sum(Sale.amount)).one() == (800,)
+        if writes:
+            Sale(id=-1, shop=9).save()
+        if change == "expiry":
+            elsewhere(Sale(id=0, shop=1).expire, 0.001)
+            time.sleep(0.005)
+        elif change:
+            elsewhere(Sale(id=900, shop=1 if change == "a row that was read" else 2).save)
+    assert calls[-1].operation == "commit" and calls[-1].round_trips >= 3
+
+
+@pytest.mark.parametrize("changed", ["credit", "debit"])
+def test_each_part_of_a_large_statement_is_rechecked_by_its_own_constants(bank, monkeypatch, changed):
+    monkeypatch.setattr(footprints, "MOST_ROWS", 0)
+    Account = bank.Account
+    parts = [f"(select count(*) from account where owner = '{owner}')" for owner in ("credit", "debit")]
+    with pytest.raises(ConflictError), transaction():
+        rlj_om.sql(f"select {parts[0]} - {parts[1]}", models=[Account])
+        elsewhere(Account.create, id=3, owner=changed)
+        Account.create(id=4)
+
+
+@pytest.mark.parametrize("chance", ["random()", "randomblob(8)", "random() + julianday('now')"])
+def test_a_statement_that_depends_on_chance_does_not_conflict_with_itself(bank, monkeypatch, chance):
+    monkeypatch.setattr(footprints, "MOST_ROWS", 0)
+    with transaction():
+        [(key, _)] = rlj_om.sql(f"select id, {chance} from account order by 2 limit 1", models=[bank.Account])
+        bank.Account.get(key).update(note="won")
+    assert bank.Account.find(bank.Account.note == "won").count() == 1

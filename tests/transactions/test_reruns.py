@@ -1,0 +1,157 @@
+"""@atomic runs a function again, and applies no change twice."""
+
+from contextlib import suppress
+from types import SimpleNamespace
+
+import pytest
+
+from rlj_om import ConflictError, EmbeddedJsonModel, Field, Rel, atomic, relation, transaction
+from tests.transactions.conftest import elsewhere
+
+
+@pytest.fixture
+def site(each_backend):
+    base = each_backend.base()
+
+    class Profile(EmbeddedJsonModel):
+        visits: int = 0
+
+    class User(base):
+        id: int = Field(primary_key=True, auto=True)
+        karma: int = 0
+        tags: list[str] = []
+        profile: Profile = Profile()
+        posts: Rel[list["Post"]] = relation()
+
+    class Post(base):
+        id: int = Field(primary_key=True, auto=True)
+        userid: int = Field(default=None, foreign_key=User.id)
+        user: Rel[User] = relation()
+
+    class Clock(base):
+        id: int = Field(primary_key=True)
+        ticks: int = 0
+
+    User.create(), Clock.create(id=1)
+    runs = []
+
+    def lose_first_run():
+        """Return whether this is the run that will lose."""
+        runs.append(Clock.get(1))
+        if len(runs) == 1:
+            elsewhere(Clock.find().update, ticks=1)
+        return len(runs) == 1
+
+    me = User.find().include(User.posts).one()
+    return SimpleNamespace(User=User, Post=Post, me=me, runs=runs, lose_first_run=lose_first_run)
+
+
+def add_karma(site, user):
+    user.karma += 1
+
+
+def add_tag(site, user):
+    user.tags.append("new")
+
+
+def add_visit(site, user):
+    user.profile.visits += 1
+
+
+def add_post(site, user):
+    user.posts.append(site.Post())
+
+
+CHANGES = [add_karma, add_tag, add_visit, add_post]
+
+
+def changes_stored(site):
+    user = site.User.get(1)
+    return user.karma + len(user.tags) + user.profile.visits + site.Post.find().count()
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("held", [lambda me: me, lambda me: {"users": [me]}], ids=["itself", "in a dict"])
+def test_an_argument_is_put_back_before_the_next_run(site, change, held):
+    tags = site.me.tags
+
+    @atomic
+    def handler(argument, seen):
+        seen.append(site.lose_first_run())
+        change(site, site.me)
+        site.me.save()
+
+    handler(held(site.me), seen := [])
+    assert (changes_stored(site), seen) == (1, [True, False])
+    assert site.me.tags is tags and site.me == site.User.get(1)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("first_run_saves", [True, False])
+def test_another_model_that_a_lost_run_changed_is_refused(site, change, first_run_saves):
+    @atomic
+    def handler():
+        will_lose = site.lose_first_run()
+        change(site, site.me)
+        if first_run_saves or not will_lose:
+            site.me.save()
+
+    with pytest.raises(ConflictError, match="Pass it as an argument"):
+        handler()
+    assert (changes_stored(site), len(site.runs)) == (0, 2)
+
+
+def test_so_is_an_update_from_its_changed_value(site):
+    @atomic
+    def handler():
+        site.lose_first_run()
+        site.me.karma += 1
+        site.me.update(karma=site.me.karma)
+
+    with pytest.raises(ConflictError):
+        handler()
+    assert changes_stored(site) == 0
+
+
+def test_models_that_no_lost_run_has_changed_are_saved(site):
+    new = site.User(tags=["made", "outside"], posts=[site.Post()])
+    site.me.tags.append("changed before the call")
+
+    @atomic
+    def handler():
+        site.lose_first_run()
+        new.save()
+        site.me.save()
+        site.me.update(karma=site.me.karma + 1)
+
+    handler()
+    assert (site.User.get(1).karma, site.User.get(new.id), changes_stored(site)) == (1, new, 3)
+
+
+@pytest.mark.parametrize("change", [add_karma, add_tag])
+@pytest.mark.parametrize("refreshed", [True, False])
+def test_a_model_that_each_run_reads_again_is_saved(site, change, refreshed):
+    @atomic
+    def handler():
+        site.lose_first_run()
+        user = site.me if refreshed else site.User.find().first()
+        if refreshed:
+            user.refresh()
+        change(site, user)
+        user.save()
+
+    handler()
+    assert changes_stored(site) == 1
+
+
+@pytest.mark.parametrize("child_was_saved", [True, False])
+def test_a_child_does_not_keep_its_parents_rolled_back_key(site, child_was_saved):
+    user = site.User()
+    with suppress(ZeroDivisionError), transaction():
+        post = site.Post(user=user.save())
+        if child_was_saved:
+            post.save()
+        raise ZeroDivisionError
+    assert user.id is post.id is None and (post.userid is None or not child_was_saved)
+    user.save()
+    assert site.Post.get(post.save().id).userid == user.id == post.userid
