@@ -6,14 +6,17 @@ USING and NATURAL become ON, and an alias, a position or a window's name becomes
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import cache
 from typing import Any
 
-from rlj_om.errors import QueryError
-from rlj_om.statements import inference, types
+from rlj_om.errors import LimitError, QueryError
+from rlj_om.statements import inference, limits, types
+from rlj_om.statements.database import Database
 from rlj_om.statements.inference import constant, literal_value
-from rlj_om.statements.scope import Scope, Visible, named, visible_in
+from rlj_om.statements.scope import Scope, Visible, named, outwards, visible_in
 from rlj_om.statements.tables import Tables, numbered
 from rlj_om.statements.tree import (
     Call,
@@ -50,11 +53,28 @@ Commons = Mapping[str, _Definition]
 
 
 class Binder:
-    def __init__(self, tables: Tables, parameters: Mapping[int, Any], evaluate: Callable[[Node], Any]) -> None:
+    def __init__(
+        self, tables: Tables, parameters: Mapping[int, Any], evaluate: Callable[[Node], Any], length: int
+    ) -> None:
         self.tables = tables
         self.parameters = parameters
         self.evaluate = evaluate
         self.now = datetime.now(UTC)  # one for the whole statement, however its parts are run
+        # Each use of an alias or of a table that WITH defines is written out, so nested ones multiply.
+        self._terms = 0
+        self._most_terms = length + limits.MAX_REPEATED_TERMS
+        self._terms_in: dict[Node | Common, int] = {}
+
+    def _count_terms(self, count: int) -> None:
+        self._terms += count
+        if self._terms > self._most_terms:
+            raise LimitError(
+                f"The statement repeats over {limits.MAX_REPEATED_TERMS:,} terms, once its aliases and "
+                "the tables of its WITH are written out. Nest them less deeply."
+            )
+
+    def _count_repeat(self, used: Node | Common) -> None:
+        self._count_terms(self._terms_in.get(used, 0))
 
     def select(self, parsed: Select, outer: Scope | None, commons: Commons, common: Common | None = None) -> Select:
         commons = dict(commons)
@@ -84,6 +104,7 @@ class Binder:
     def _core(self, parsed: Core, outer: Scope | None, commons: Commons) -> Scope:
         core = Core(distinct=parsed.distinct, windows=parsed.windows)
         scope = Scope(core, outer)
+        self._count_terms(1)
         if parsed.values:
             core.values = [[self.expression(node, scope, commons) for node in row] for row in parsed.values]
             core.results = [Result(node, f"column{number}") for number, node in enumerate(core.values[0], 1)]
@@ -133,8 +154,8 @@ class Binder:
             return
         if written.select:
             select = source.select = self.select(written.select, scope.outer, commons)
-        elif definition := commons.get(written.name.casefold()):
-            source.common = self._common(definition)
+        elif not written.in_main and written.name.casefold() in commons:
+            source.common = self._common(commons[written.name.casefold()])
             select, names = source.common.select, source.common.names
         else:
             source.table = self.tables.find(written.name)
@@ -142,16 +163,26 @@ class Binder:
             return
         if names and len(names) != len(select.types):
             raise QueryError(f"{written.name} names {len(names)} columns, and its SELECT gives {len(select.types)}.")
-        for number, name in enumerate(numbered(names or [result.name for result in select.cores[0].results])):
+        wanted = names or [result.name for result in select.cores[0].results]
+        # SQLite lets no column of a subquery hide TRUE or FALSE.
+        wanted = [f"column{n}" if name.lower() in ("true", "false") else name for n, name in enumerate(wanted, 1)]
+        for number, name in enumerate(numbered(wanted)):
             source.columns.append(column := Column(source, name, f"column{number + 1}", select.types[number]))
-            column.names += () if names else select.cores[0].results[number].also
+            first = select.cores[0].results[number]
+            if not names and name == first.name:  # one that repeats an earlier name goes only by its numbered name
+                column.names += first.also
+            column.has_affinity = inference.has_affinity(first.node)
             column.is_field = any(inference.is_field(core.results[number].node) for core in select.cores)
 
     def _common(self, definition: _Definition) -> Common:
         if definition.bound is None:
             definition.bound, definition.open = replace(definition.parsed), True
+            terms_before = self._terms
             self.select(definition.parsed.select, definition.outer, definition.commons, definition.bound)
             definition.open = False
+            self._terms_in[definition.bound] = self._terms - terms_before
+        else:
+            self._count_repeat(definition.bound)
         common = definition.bound
         if definition.open and not common.select.cores:
             raise QueryError(
@@ -170,7 +201,7 @@ class Binder:
         a, b = ours[0].node, theirs[0].node
         if source.join in ("RIGHT", "FULL"):
             ours[0].node = b if source.join == "RIGHT" else self._node("call", [a, b], Call("coalesce"))
-            for column in [a.value] if a.op == "column" else []:
+            for column in [a.value] if a.op == "column" and _star_gives_merged_columns() else []:
                 scope.merged[column] = ours[0].node
         return self._node("=", [a, b])
 
@@ -178,15 +209,26 @@ class Binder:
 
     def _results(self, item: Result, scope: Scope, commons: Commons) -> Iterator[Result]:
         if item.node.op != "*all":
+            terms_before = self._terms
             node = self.expression(item.node, scope, commons)
+            if node.op != "column":
+                self._terms_in[node] = self._terms - terms_before
             if item.node.op == "name" and node.op == "column" and not item.aliased:
                 parts, _ = item.node.value
                 spelt = [name for name in node.value.names if name.casefold() == parts[-1].casefold()]
                 yield Result(
-                    node, [*spelt, node.value.name][0], table=parts[0] if scope.called(parts[0]) and parts[1:] else ""
+                    node,
+                    [*spelt, node.value.name][0],
+                    table=parts[0] if scope.called(parts[0]) and parts[1:] else "",
+                    also=_name_in_subquery(item),
                 )
             else:
-                yield Result(node, item.node.value[0][-1] if _is_name(item) else item.name, item.aliased)
+                yield Result(
+                    node,
+                    item.node.value[0][-1] if _is_name(item) else item.name,
+                    item.aliased,
+                    also=_name_in_subquery(item),
+                )
             return
         table = item.node.value
         if not (scope.called(table) if table else scope.sources):
@@ -200,14 +242,16 @@ class Binder:
         """An item of GROUP BY or ORDER BY, where a number is the position of a result."""
         if parsed.op == "collate":
             return self._node("collate", [self._key(parsed.args[0], scope, commons, sorting)], parsed.value)
-        results, bare = scope.core.results, parsed.args[0] if parsed.op == "positive" else parsed
-        if bare.op == "literal" and type(number := literal_value(bare.value)) is int and abs(number) < 2**31:
+        results, number = scope.core.results, _position(parsed)
+        if number is not None:
             if not 1 <= number <= len(results):
                 raise QueryError(f"There is no result column {number}. They are numbered from 1 to {len(results)}.")
+            self._count_repeat(results[number - 1].node)
             return results[number - 1].node
         # In ORDER BY alone, a name given with AS comes before a column's.
         parts = parsed.value[0] if sorting and parsed.op == "name" else []
         if len(parts) == 1 and (found := scope.aliases.get(parts[0].casefold())):
+            self._count_repeat(found)
             return found
         node = self.expression(parsed, scope, commons)
         return next((result.node for result in results if same(result.node, node)), node)
@@ -238,6 +282,8 @@ class Binder:
 
     def expression(self, parsed: Node, scope: Scope, commons: Commons) -> Node:
         op, value = parsed.op, parsed.value
+        terms_before = self._terms
+        self._count_terms(1)
         if op == "name":
             return self._name(parsed, scope)
         if op == "parameter":
@@ -246,15 +292,19 @@ class Binder:
         for arg in parsed.args:  # not a comprehension, which would halve the depth that fits in Python's stack
             args.append(self.expression(arg, scope, commons))
         if op == "call":
-            return self._call(value, args, scope, commons)
+            node = self._call(value, args, scope, commons)
+            if value.name == "sum" and value.window and node.type is types.DECIMAL:  # it may be written four times
+                self._count_terms(3 * (self._terms - terms_before))
+            return node
         if op == "is" and args[1].op == "constant" and _is_truth(parsed.args[1]):
             return self._node("truth", args[:1], "TRUE" if args[1].value else "FALSE")
         return self._node(op, args, self.select(value, scope, commons) if isinstance(value, Select) else value)
 
     def _name(self, parsed: Node, scope: Scope) -> Node:
         parts, quote = parsed.value
-        for level in _outwards(scope):
+        for level in outwards(scope):
             if found := level.find(parts):
+                self._count_repeat(found)
                 return found
         if len(parts) == 1 and quote == '"':  # SQLite takes it for text
             return constant(parts[0])
@@ -267,15 +317,13 @@ class Binder:
             given = args[position] if position < len(args) else constant("now")
             if given.op in ("literal", "constant") and str(self.evaluate(given)).lower() == "now":
                 args[position : position + 1] = [constant(f"{self.now:%Y-%m-%d %H:%M:%S.%f}"[:-3] + "Z")]
-        if parsed.name == "nullif" and len(args) == 2 and any(arg.type.key for arg in args):
-            return self._node("case", [self._node("=", list(args)), constant(None), args[0]], False)
         call = Call(parsed.name, parsed.distinct, self._order(parsed.order, scope, commons))
         call.filter = self._maybe(parsed.filter, scope, commons)
         call.window = parsed.window and self._window(parsed.window, scope, commons)
         node = self._node("call", args, call)
         if inference.is_aggregate(node):  # it runs over the rows of the innermost SELECT that it refers to
             used = outer_sources(node)
-            next((s for s in _outwards(scope) if used.intersection(s.sources)), scope).core.aggregates.append(node)
+            next((s for s in outwards(scope) if used.intersection(s.sources)), scope).core.aggregates.append(node)
         return node
 
     def _order(self, parsed: list[Order], scope: Scope, commons: Commons) -> list[Order]:
@@ -297,6 +345,31 @@ class Binder:
         )
 
 
+@cache
+def _star_gives_merged_columns() -> bool:
+    """Ask the installed SQLite whether `a.*` shows the other table's value of a column in USING. Versions differ."""
+    with closing(Database()) as database:
+        [(value,)] = database.all("SELECT a.* FROM (SELECT 1 AS k) a RIGHT JOIN (SELECT 2 AS k) b USING (k)")
+    return value is not None
+
+
+def _position(parsed: Node) -> int | None:
+    """Return the small integer that an expression is, under any signs, which SQLite takes for a result's position."""
+    sign = 1
+    while parsed.op in ("positive", "negative"):
+        sign, parsed = -sign if parsed.op == "negative" else sign, parsed.args[0]
+    number = literal_value(parsed.value) if parsed.op == "literal" else None
+    return sign * number if type(number) is int and abs(number) < 2**31 else None
+
+
+def _name_in_subquery(item: Result) -> tuple[str, ...]:
+    """Return the name by which an outer query knows a result that is a column, perhaps with COLLATE, as written."""
+    node = item.node
+    while node.op == "collate":
+        node = node.args[0]
+    return (node.value[0][-1],) if node.op == "name" and not item.aliased else ()
+
+
 def _is_truth(parsed: Node) -> bool:
     """Whether it is TRUE or FALSE, unless a column has that name."""
     return parsed.op == "name" and not parsed.value[1] and ".".join(parsed.value[0]).lower() in ("true", "false")
@@ -306,18 +379,13 @@ def _is_name(item: Result) -> bool:
     return item.node.op == "name" and not item.aliased
 
 
-def _outwards(scope: Scope | None) -> Iterator[Scope]:
-    while scope:
-        yield scope
-        scope = scope.outer
-
-
 def _result_types(select: Select, assumed: list[types.Type]) -> list[types.Type]:
     rows = [row for core in select.cores for row in core.values or [[result.node for result in core.results]]]
     if len(set(map(len, rows))) > 1:
         raise QueryError("The parts of a UNION, INTERSECT, EXCEPT or VALUES must have the same number of columns.")
-    found = [
-        types.common([node.type for node in inference.beside_decimals(list(column))])
-        for column in zip(*rows, strict=True)
-    ]
+    found = []
+    for column in zip(*rows, strict=True):
+        own = types.common([node.type for node in inference.beside_decimals(list(column))])
+        # In SQLite a subquery's column has the collation of its first row.
+        found.append(own if column[0].type.collation else own.uncollated)
     return [types.common(list(pair)) for pair in zip(found, assumed, strict=True)] if assumed else found

@@ -23,6 +23,6 @@ def evaluate(node: Node) -> Any:
     if node.op == "literal" and node.type.kind != "float":
         return literal_value(node.value)
     renderer = Renderer()
-    text = f"SELECT {renderer.value(node)}"
-    value = _selected(text, *renderer.parameters)
+    sql = renderer.finished(f"SELECT {renderer.value(node)}")
+    value = _selected(sql.text, *sql.parameters)
     return node.type.restore(value) if node.type.restore and value is not None else value

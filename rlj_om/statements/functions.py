@@ -1,4 +1,8 @@
-"""What SQLite lacks: exact Decimals, and comparing values that do not sort as their text does."""
+"""What SQLite lacks: exact Decimals, and comparing values that do not sort as their text does.
+
+A Decimal is text in SQLite. A whole one stands for an integer, as in a NUMERIC column, unless it ends in `FLOAT_MARK`.
+That shows only where it is made into text: 19 * 2 is written 38, and 2.5 * 2 is written 5.0.
+"""
 
 import sqlite3
 from collections.abc import Callable
@@ -9,6 +13,24 @@ from typing import Any
 from rlj_om.statements import types
 
 _add, _subtract, _divide = (types.DECIMAL_OPERATIONS[op] for op in "+-/")
+
+
+FLOAT_MARK = " "  # Decimal() and SQLite's CAST both ignore it
+
+
+def _is_integer(operand: int | str, value: Decimal) -> bool:
+    """Say whether SQLite would hold an operand, which has this value, as an integer."""
+    return value == value.to_integral_value() and not (isinstance(operand, str) and operand.endswith(FLOAT_MARK))
+
+
+def _as_number(text: str | None) -> str | None:
+    """Return a Decimal as text that SQLite's arithmetic reads as an integer or as a float, whichever it stands for."""
+    if text is None:
+        return None
+    value = Decimal(text)
+    if value != value.to_integral_value():
+        return text
+    return f"{value:.0f}" if _is_integer(text, value) else f"{value:.1f}"
 
 
 def _calculate(program: str, *operands: Any) -> str | None:
@@ -25,21 +47,33 @@ def _calculate(program: str, *operands: Any) -> str | None:
         stack[-1] = types.DECIMAL_OPERATIONS[step](stack[-1], right)
         if stack[-1] is None:
             return None
-    return str(stack[0])
+    [result] = stack
+    is_whole = result == result.to_integral_value()
+    if is_whole and not all(_is_integer(operand, Decimal(operand)) for operand in operands):
+        return f"{result}{FLOAT_MARK}"
+    return str(result)
 
 
 def _round(text: str | None, places: int | None) -> str | None:
-    return None if text is None or places is None else str(types.rounded(Decimal(text), places))
+    return None if text is None or places is None else f"{types.rounded(Decimal(text), places)}{FLOAT_MARK}"
+
+
+def _null_if_equal_as_float(text: str | None, other: Any) -> str | None:
+    """Do `nullif` for a Decimal and a value that is not exact."""
+    return None if text is None or float(text) == other else text
 
 
 class _Sum:
     def __init__(self) -> None:
         self.total: Any = 0
         self.count = 0
+        self.has_float = False
 
     def step(self, text: str | None) -> None:
         if text is not None:
-            self.total = _add(self.total, Decimal(text))
+            value = Decimal(text)
+            self.has_float = self.has_float or not _is_integer(text, value)
+            self.total = _add(self.total, value)
             self.count += 1
 
     def inverse(self, text: str | None) -> None:
@@ -48,7 +82,9 @@ class _Sum:
             self.count -= 1
 
     def value(self) -> str | None:
-        return str(self.total) if self.count else None
+        if not self.count:
+            return None
+        return f"{self.total}{FLOAT_MARK}" if self.has_float else str(self.total)
 
     def finalize(self) -> str | None:
         return self.value()
@@ -56,7 +92,7 @@ class _Sum:
 
 class _Mean(_Sum):
     def value(self) -> str | None:
-        return str(_divide(self.total, self.count)) if self.count else None
+        return f"{_divide(self.total, self.count)}{FLOAT_MARK}" if self.count else None
 
 
 def _of_list(aggregate: type[_Sum]) -> Callable[[str | None], str | None]:
@@ -77,6 +113,9 @@ def _register_order(connection: sqlite3.Connection, kind: str, key: Any) -> None
         """Sorts as the key does, and still holds the value."""
         return None if value is None else f"{key(value).encode().hex()} {value}"
 
+    def null_if_equal(value: Any, other: Any) -> Any:
+        return None if key_or_null(value) == key_or_null(other) else value
+
     def collate(a: str, b: str) -> int:
         if a != b:
             with suppress(ArithmeticError):  # other text, to which SQLite has passed the collation on
@@ -85,6 +124,7 @@ def _register_order(connection: sqlite3.Connection, kind: str, key: Any) -> None
 
     connection.create_function(f"rlj_{kind}_key", 1, key_or_null, deterministic=True)
     connection.create_function(f"rlj_{kind}_tag", 1, tagged, deterministic=True)
+    connection.create_function(f"rlj_{kind}_nullif", 2, null_if_equal, deterministic=True)
     connection.create_collation(f"rlj_{kind}", collate)
 
 
@@ -92,6 +132,8 @@ def register(connection: sqlite3.Connection) -> None:
     scalars: dict[str, Any] = {
         "calculate": _calculate,
         "round": _round,
+        "number": _as_number,
+        "float_nullif": _null_if_equal_as_float,
         "sum_of_list": _of_list(_Sum),
         "avg_of_list": _of_list(_Mean),
         "untag": lambda tagged: tagged and tagged.partition(" ")[2],

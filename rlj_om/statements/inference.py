@@ -1,6 +1,7 @@
 """The type of each expression, as far as results and exact arithmetic depend on it."""
 
 import math
+import re
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from datetime import date
@@ -21,6 +22,10 @@ _AGGREGATES = frozenset(
 _COUNTING = frozenset(
     """count dense_rank instr json_array_length length ntile octet_length rank row_number sign unicode
     """.split()  # noqa: SIM905
+)
+_READING_TEXT = frozenset(
+    """concat concat_ws glob group_concat hex instr length like lower ltrim octet_length quote replace rtrim string_agg
+    substr substring trim typeof upper""".split()  # noqa: SIM905
 )
 _VOLATILE = ("random", "randomblob", "changes", "total_changes", "last_insert_rowid")
 _WHOLE_OPERATORS = ("and", "or", "not", "is", "truth", "between", "in", "like", "exists", "~", "&", "|", "<<", ">>")
@@ -64,6 +69,11 @@ def is_aggregate(node: Node) -> bool:
     return len(node.args) == 1 or call.name not in ("min", "max")
 
 
+def is_nullif(node: Node) -> bool:
+    """Say whether it is a well-formed call of `nullif`, which compares its two arguments."""
+    return node.op == "call" and node.value.name == "nullif" and len(node.args) == 2
+
+
 def is_constant(tree: Node, given: Collection[Column] = ()) -> bool:
     """Whether it has no collation, and its value depends on nothing but these columns."""
     if tree.op in ("literal", "constant"):
@@ -98,6 +108,38 @@ def is_field(node: Node) -> bool:
     return bool(node.value.is_field) if node.op == "column" else any(is_field(node.args[n]) for n in choices(node))
 
 
+def has_affinity(node: Node) -> bool:
+    """Say whether SQLite would convert what is compared with it to its own type, as it does for a table's column."""
+    if node.op in ("select", "rows"):
+        return has_affinity(node.value.cores[-1].results[0].node)
+    return bool(node.value.has_affinity) if node.op == "column" else node.op == "cast"
+
+
+def reads_as_text(node: Node) -> bool:
+    """Say whether its value shows how its arguments are written, so that 38 and 38.0 differ."""
+    if node.op == "cast":
+        return affinity_of(node.value) in ("TEXT", "BLOB")
+    if node.op != "call":
+        return node.op in ("||", "like")
+    if node.value.name in ("printf", "format") and node.args:
+        template = node.args[0]
+        return template.op not in ("literal", "constant") or bool(
+            re.search(r"%[^a-zA-Z%]*[sqQwz]", str(template.value))
+        )
+    return node.value.name in _READING_TEXT or node.value.name.startswith("json")
+
+
+def writes_calculated_decimal(tree: Any) -> bool:
+    """Say whether it makes text of a Decimal that only its inputs can show to be an integer or a float."""
+
+    def is_always_float(node: Node) -> bool:
+        return node.op == "constant" or (node.op == "call" and node.value.name in ("round", "avg"))
+
+    readers = [item for item in walk(tree) if isinstance(item, Node) and reads_as_text(item)]
+    decimals = [arg for node in readers for arg in node.args if arg.type.kind == "decimal"]
+    return not all(is_field(node) or is_always_float(node) for node in decimals)
+
+
 def exact(node: Node) -> Node | None:
     """The expression with its floating-point constants as Decimals, if no other float has a part in it."""
     if node.type.kind in ("decimal", *WHOLE):
@@ -128,7 +170,7 @@ def beside_decimals(nodes: list[Node]) -> list[Node]:
 
 def typed(node: Node, evaluate: Callable[[Node], Any]) -> Node:
     """Gives a type to a node whose arguments have theirs. `evaluate` gives the value of a constant expression."""
-    if node.op in (*COMPARISONS, "is", "between", "in"):
+    if node.op in (*COMPARISONS, "is", "between", "in") or is_nullif(node):
         node.args = _compared(node.args, evaluate)
     elif node.op == "case" and node.value:
         tests = [0, *range(1, len(node.args) - 1, 2)]
@@ -136,6 +178,8 @@ def typed(node: Node, evaluate: Callable[[Node], Any]) -> Node:
     if positions := choices(node):
         _put(node, positions, beside_decimals([node.args[position] for position in positions]))
         node.type = types.common([node.args[position].type for position in positions])
+        if node.op != "positive":
+            node.type = node.type.uncollated
         return node
     if node.op in ARITHMETIC:
         node.args = beside_decimals(node.args)
@@ -157,7 +201,7 @@ def _computed(node: Node) -> Type:
         return types.FLOAT if isinstance(value, Decimal) else types.of_value(value)
     if op in ("select", "rows"):
         first: Type = node.value.types[0]
-        return first
+        return first if op == "rows" else first.uncollated
     if op in COMPARISONS or op in _WHOLE_OPERATORS or (op == "%" and set(found) <= set(WHOLE)):
         return INT
     if op == "cast":

@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 MAX_VALUE_BYTES = 100_000_000  # in one value, or one stored row, inside SQLite
 MAX_RESULT_BYTES = 1_000_000_000  # in the results that are held at once
+MAX_REPEATED_TERMS = 250_000  # that a statement gains when its aliases are written out
 DEFAULT_TEMP_BYTES = 4_000_000_000
 _SAMPLE_EVERY = 50  # rows, when results are weighed
 

@@ -59,7 +59,7 @@ class Loader:
         own = [c for c in self.joined if c.type.key and self.names[c.source] == self.names[read.source]]
         yield from {f"{key_column(c)} TEXT AS ({key_of(c)}) STORED" for c in own}
         if table and not table.rowid and sum(source.table is table for source in self.reads) > 1:
-            yield f"UNIQUE ({', '.join(quoted(column.stored) for column in table.key)})"
+            yield f"UNIQUE ({', '.join(quoted(column.stored) + ' COLLATE BINARY' for column in table.key)})"
 
     def load(self, instant: queries.Instant) -> Op[None]:
         while self._waiting:
@@ -161,7 +161,7 @@ class Loader:
         renderer = Renderer(self.names)
         text = renderer.distinct(column, read.source, Node("and", read.residue), MOST_KEYS + 1)
         try:
-            rows = self.database.all(text, renderer.parameters)
+            rows = self.database.all(*renderer.finished(text))
         except QueryError:  # the statement may never test the row that failed
             return None
         return set(each(column.type.restore, [value for (value,) in rows])) if len(rows) <= MOST_KEYS else None

@@ -1,11 +1,12 @@
 """SQLite's grammar of SELECT."""
 
+import sqlite3
 from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
-from rlj_om.errors import QueryError
-from rlj_om.statements.tokens import Tokens, unquoted
+from rlj_om.statements.parameters import Placeholders
+from rlj_om.statements.tokens import Refused, Tokens, unquoted
 from rlj_om.statements.tree import Call, Common, Core, Node, Order, Result, Select, Source, Window
 
 T = TypeVar("T")
@@ -27,11 +28,9 @@ PRECEDENCE = {key: level for level, keys in enumerate(_LEVELS, 1) for key in key
 _JOIN_WORDS = ("NATURAL", "LEFT", "RIGHT", "FULL", "OUTER", "INNER", "CROSS")
 _STARTS = ("SELECT", "WITH", "VALUES")
 _WRITES = ("INSERT", "REPLACE", "UPDATE", "DELETE")
+# Before this version, `IN ((SELECT ...))` is a list of one value.
+_IN_IGNORES_EXTRA_BRACKETS = sqlite3.sqlite_version_info >= (3, 41)
 _CLOCKS = {"CURRENT_DATE": "date", "CURRENT_TIME": "time", "CURRENT_TIMESTAMP": "datetime"}
-
-
-class Refused(QueryError):
-    """The statement is not one SELECT, or lacks its parameters. SQLite need not be asked."""
 
 
 class Opening(NamedTuple):
@@ -42,6 +41,8 @@ class Opening(NamedTuple):
 @lru_cache(maxsize=256)
 def opening(text: str) -> Opening:
     """Refuses all but one statement that starts as a SELECT does."""
+    if "\0" in text:
+        raise Refused("A statement cannot hold a null character. Give such text as a parameter.")
     words = Tokens(text)
     if words.take("EXPLAIN"):
         words.take("QUERY", "PLAN")
@@ -60,7 +61,7 @@ def _only_reads(word: str) -> Refused:
 
 class Parsed(NamedTuple):
     select: Select
-    parameters: dict[int, str]  # the name of each, by its number; "" where it has none
+    placeholders: Placeholders
 
 
 @lru_cache(maxsize=256)
@@ -72,7 +73,7 @@ def parse(text: str) -> Parsed:
         pass
     if parser.peek().kind != "end":
         parser.fail()
-    return Parsed(select, parser.parameters)
+    return Parsed(select, parser.placeholders)
 
 
 def _all_from(sources: list[Source]) -> Select:
@@ -82,9 +83,7 @@ def _all_from(sources: list[Source]) -> Select:
 class _Expressions(Tokens):
     def __init__(self, text: str) -> None:
         super().__init__(text)
-        self.parameters: dict[int, str] = {}
-        self._numbers: dict[str, int] = {}
-        self._highest = 0
+        self.placeholders = Placeholders()
 
     def select(self) -> Select:
         raise NotImplementedError
@@ -158,14 +157,19 @@ class _Expressions(Tokens):
         if self.peek(1).key in _STARTS:
             return [Node("rows", value=self.bracketed(self.select))]
         items = self.bracketed(self.expressions)
-        return [Node("rows", value=items[0].value)] if [item.op for item in items] == ["select"] else items
+        is_subquery = _IN_IGNORES_EXTRA_BRACKETS and [item.op for item in items] == ["select"]
+        return [Node("rows", value=items[0].value)] if is_subquery else items
 
     def _operand(self) -> Node:
         token, after = self.peek(), self.peek(1).key
         if token.kind == "literal" or token.key == "NULL" or (token.kind == "text" and after != "."):
-            return Node("literal", value=self.next().key or token.text)
+            self.next()
+            # Only newer versions of SQLite read 1_000.
+            return Node(
+                "literal", value=token.text if token.kind == "text" else token.key or token.text.replace("_", "")
+            )
         if token.kind == "parameter":
-            return self._parameter()
+            return Node("parameter", value=self.placeholders.add(self.next().text))
         if token.key == "(":
             if after in _STARTS:
                 return Node("select", value=self.bracketed(self.select))
@@ -192,18 +196,6 @@ class _Expressions(Tokens):
         while self.take("."):
             parts.append(self.name())
         return Node("name", value=(parts, token.text[0] if token.kind == "quoted" else ""))
-
-    def _parameter(self) -> Node:
-        text = self.next().text
-        if text[0] == "?":
-            name, number = "", int(text[1:] or self._highest + 1)
-        else:
-            name, number = text[1:], self._numbers.setdefault(text, self._highest + 1)
-        if not number:
-            raise QueryError("Parameters are numbered from ?1.")
-        self._highest = max(self._highest, number)
-        self.parameters[number] = name or self.parameters.get(number, "")
-        return Node("parameter", value=number)
 
     def _case(self) -> Node:
         based = self.peek().key != "WHEN"
@@ -352,13 +344,19 @@ class _Parser(_Expressions):
         return sources
 
     def _join(self) -> tuple[str, bool]:
-        natural = self.take("NATURAL")
-        side = self.one_of("LEFT", "RIGHT", "FULL")
-        if side:
-            self.take("OUTER")
-        join = side or self.one_of("INNER", "CROSS") or "INNER"
+        """Return the kind of a join, and whether it is natural. SQLite takes up to three words, in any order."""
+        words = {self.one_of(*_JOIN_WORDS) for _ in range(3)}
+        keeps_left, keeps_right = bool(words & {"LEFT", "FULL"}), bool(words & {"RIGHT", "FULL"})
+        if keeps_left or keeps_right:
+            join = "FULL" if keeps_left and keeps_right else "LEFT" if keeps_left else "RIGHT"
+            contradicts = words & {"INNER", "CROSS"}
+        else:
+            join = "CROSS" if "CROSS" in words else "INNER"
+            contradicts = words & {"OUTER"}
+        if contradicts:
+            self.fail()
         self.expect("JOIN")
-        return join, natural
+        return join, "NATURAL" in words
 
     def _source(self) -> Source:
         if self.peek().key != "(":
@@ -378,6 +376,8 @@ class _Parser(_Expressions):
 
     def table(self) -> Source:
         name = self.name()
-        if name.lower() == "main" and self.take("."):
+        in_main = name.lower() == "main" and self.take(".")
+        if in_main:
             name = self.name()
-        return Source(name, arguments=self.bracketed(self.expressions) if self.peek().key == "(" else None)
+        arguments = self.bracketed(self.expressions) if self.peek().key == "(" else None
+        return Source(name, arguments=arguments, in_main=in_main)

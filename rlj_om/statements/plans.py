@@ -3,14 +3,14 @@
 import textwrap
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
 from rlj_om.api.query import Rows
 from rlj_om.api.rows import UniqueNames
-from rlj_om.errors import QueryError
+from rlj_om.errors import LimitError, QueryError
 from rlj_om.statements import inference, loading, parser, queries, split, types
 from rlj_om.statements.binder import Binder
 from rlj_om.statements.constants import evaluate
@@ -18,11 +18,12 @@ from rlj_om.statements.database import Database, Row
 from rlj_om.statements.limits import Budget, Limits
 from rlj_om.statements.pushdown import Pushdown, push_down
 from rlj_om.statements.queries import Parameters
-from rlj_om.statements.render import Renderer
+from rlj_om.statements.render import Renderer, Sql
 from rlj_om.statements.tables import Tables
-from rlj_om.statements.tokens import tokenize, unquoted
-from rlj_om.statements.tree import Core, Result, Select, Source
+from rlj_om.statements.tokens import Refused
+from rlj_om.statements.tree import Result
 from rlj_om.statements.types import Type
+from rlj_om.statements.verbatim import Verbatim
 from rlj_om.wire.effects import Compute, Op
 
 
@@ -78,11 +79,10 @@ class Planned(Plan):
 class Staged(Plan):
     """Queries fill a temporary database, and SQLite runs the rest."""
 
-    def __init__(self, names: list[str], found: list[Type], pushdown: Pushdown, text: str, parameters: Any) -> None:
+    def __init__(self, names: list[str], found: list[Type], pushdown: Pushdown, sql: Sql) -> None:
         super().__init__(names, pushdown.models)
         self.pushdown = pushdown
-        self.text = text
-        self.parameters = parameters
+        self.text, self.parameters = sql
         self._convert = _converter([own.restore for own in found])
 
     def _run(self, sink: queries.Sink, instant: queries.Instant, budget: Budget, streaming: bool) -> Op[None]:
@@ -126,86 +126,59 @@ class Staged(Plan):
             lines.append("  " * depths[number] + words)
         return "\n".join(lines)
 
-    def check(self) -> Database:
-        """Has SQLite compile the statement, so that a mistake is found before any row is read."""
+    def check(self) -> set[tuple[str, str]]:
+        """Have SQLite compile the statement, to find a mistake before any row is read. Return the columns it reads."""
         with closing(Database()) as database:
             loading.Loader(self.pushdown, database)
             database.start(f"EXPLAIN QUERY PLAN {self.text}", self.parameters)
-        return database
+        return database.columns_read
+
+    def names_in_sqlite(self) -> list[str]:
+        """Return the names that SQLite gives the results, without running the statement."""
+        with closing(Database()) as database:
+            loading.Loader(self.pushdown, database)
+            return database.start(f"SELECT * FROM ({self.text}) LIMIT 0", self.parameters)
 
 
 def plan(text: str, parameters: Parameters, tables: Tables) -> Plan:
+    """Return the plan for a statement, or raise QueryError."""
     try:
         return parsed_plan(text, parameters, tables)
-    except parser.Refused:
+    except (Refused, LimitError):
         raise
     except (QueryError, RecursionError) as error:
-        try:
-            return _verbatim(parser.opening(text).body, parameters, tables)
-        except QueryError as refusal:
-            raise error if isinstance(error, QueryError) else refusal from None
+        problem = error
+    reason = problem if isinstance(problem, QueryError) else "The statement is nested too deeply."
+    try:
+        verbatim = Verbatim(parser.opening(text).body, parameters, tables)
+        staged = Staged([], [], verbatim.pushdown, verbatim.sql)
+        misread = next(verbatim.misread(staged.check()), None)
+        if not misread:
+            staged.names = staged.names_in_sqlite()
+            return staged
+    except QueryError as refusal:
+        raise problem if isinstance(problem, QueryError) else refusal from None
+    raise QueryError(f"{reason} SQLite cannot be left to run it alone, because it would misread {misread}.")
 
 
 def parsed_plan(text: str, parameters: Parameters, tables: Tables, planner: bool = True) -> Plan:
     """Without `planner`, the queries only pick each table's rows."""
     parsed = parser.parse(text)
-    select = Binder(tables, _numbered(parsed.parameters, parameters), evaluate).select(parsed.select, None, {})
+    binder = Binder(tables, parsed.placeholders.values(parameters), evaluate, len(text))
+    select = binder.select(parsed.select, None, {})
     names = _names(select.cores[0].results)
     found: Plan
     if planner and (query := split.whole(select)) is not None:
         found = Planned(names, select.types, query, split.models_in(select))
     else:
-        pushdown = push_down(select, split.lift(select) if planner else [])
+        # The planner's sums do not tell whether SQLite's would be integers or floats.
+        may_lift = planner and not inference.writes_calculated_decimal(select)
+        pushdown = push_down(select, split.lift(select) if may_lift else [])
         renderer = Renderer(loading.table_names(pushdown), pushdown.with_keys)
-        found = Staged(names, select.types, pushdown, renderer.select(select), renderer.parameters)
+        found = Staged(names, select.types, pushdown, renderer.finished(renderer.select(select)))
         found.check()
     found.ordered, found.in_files = bool(select.order), partial(parsed_plan, text, parameters, tables, planner=False)
     return found
-
-
-def _verbatim(text: str, parameters: Parameters, tables: Tables) -> Staged:
-    """For what only SQLite understands, such as syntax newer than the parser. It is given whole tables."""
-    words = dict.fromkeys(unquoted(token.text) for token in tokenize(text) if token.is_name)
-    sources = [Source(word, table=found[0]) for word in words if len(found := tables.named(word)) == 1]
-    for source in sources:
-        source.take_columns()
-    columns = [column for source in sources for column in source.columns]
-    results = [Result(column.node(), "") for column in columns]
-    pushdown = push_down(Select([Core(results, sources=sources)]), [])
-    values: Any = (
-        {name: _stored(value) for name, value in parameters.items()}
-        if isinstance(parameters, Mapping)
-        else [*map(_stored, parameters)]
-    )
-    staged = Staged([], [], pushdown, text, values)
-    read = {(table.casefold(), column) for table, column in staged.check().columns_read}
-    for source in sources:
-        if (source.name.casefold(), "ROWID") in read:  # it would be that of the temporary table
-            raise QueryError(f"{source.name} has no rowid, since its key is not one integer.")
-    for column in columns:
-        if (column.type.key or column.type.secret) and (column.source.name.casefold(), column.stored) in read:
-            raise QueryError(f"The statement is nested too deeply to keep {column.name} exact. Use fewer brackets.")
-    with closing(Database()) as database:
-        loading.Loader(pushdown, database)
-        staged.names = database.start(f"SELECT * FROM ({text}) LIMIT 0", values)
-    return staged
-
-
-def _stored(value: Any) -> Any:
-    return types.ANY.stored(inference.constant(value).value)
-
-
-def _numbered(wanted: dict[int, str], given: Parameters) -> dict[int, Any]:
-    if isinstance(given, Mapping):
-        for name in wanted.values():
-            if name not in given:
-                raise parser.Refused(f"There is no value for :{name}." if name else "Give a list of values for ?.")
-        return {number: given[name] for number, name in wanted.items()}
-    if isinstance(given, str | bytes) or not isinstance(given, Sequence):
-        raise parser.Refused(f"Parameters are a list or a dict, not a {type(given).__name__}. For one, write [value].")
-    if len(given) != (count := max(wanted, default=0)):
-        raise parser.Refused(f"The statement takes {count} parameter{'s' * (count != 1)}, and was given {len(given)}.")
-    return dict(enumerate(given, 1))
 
 
 def _names(results: list[Result]) -> list[str]:

@@ -7,17 +7,40 @@ given it as a number. Other types with a key (see `types`) compare in the same w
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlj_om.api.rows import UniqueNames
 from rlj_om.statements import types
-from rlj_om.statements.inference import choices, exact, is_aggregate, is_field
+from rlj_om.statements.functions import FLOAT_MARK
+from rlj_om.statements.inference import choices, exact, has_affinity, is_aggregate, is_field, is_nullif, reads_as_text
 from rlj_om.statements.parser import PRECEDENCE
-from rlj_om.statements.tree import ARITHMETIC, COMPARISONS, Call, Column, Core, Node, Order, Select, Source, Window
+from rlj_om.statements.tree import (
+    ARITHMETIC,
+    COMPARISONS,
+    Call,
+    Column,
+    Core,
+    Node,
+    Order,
+    Select,
+    Source,
+    Window,
+    walk,
+)
 from rlj_om.statements.types import Type
 
 _SIGNS = {"not": "NOT ", "negative": "-", "positive": "+", "~": "~"}
 _MOST_OPERANDS = 100  # in one call: SQLite allows 127 arguments
+
+
+_PARAMETER_EDGE = "\0"  # on both sides of a parameter's number, until the text is whole. No statement holds it
+
+
+class Sql(NamedTuple):
+    """A statement for SQLite, and the value of each `?` in it."""
+
+    text: str
+    parameters: list[Any]
 
 
 def quoted(name: str) -> str:
@@ -46,6 +69,32 @@ def key_kind(found: Iterable[Type]) -> str | None:
     return next((own.key_name for own in present if own.key), None)
 
 
+def _folding_key(operands: list[Node]) -> str | None:
+    """Return the key that stands in for a comparison's collation, in the plain cases where one is sure to apply.
+
+    The first operand's collation counts if it is a column, and else the second's. SQLite settles the other cases.
+    """
+    for node in operands:
+        is_text_column = node.op == "column" and node.type.kind == "text"
+        if not (is_text_column or node.op in ("literal", "constant", "call", "||")):
+            return None
+    subject, *others = operands
+    deciding = others[0] if subject.op != "column" and len(others) == 1 else subject
+    if not deciding.type.collation or any(isinstance(item, Node) and item.op == "collate" for item in walk(operands)):
+        return None
+    return deciding.type.collation
+
+
+def _comparison_keys(operands: list[Node]) -> list[str | None]:
+    """Return the key by which operands are compared, for each of the values that one of them holds."""
+    shapes = [_types_of(node) for node in operands]
+    if any(node.op == "collate" for node in operands) or len(set(map(len, shapes))) > 1:
+        return [None] * max(map(len, shapes))
+    kinds = [key_kind(own.uncollated for own in column) for column in zip(*shapes, strict=True)]
+    has_other_text = any(node.op in ("literal", "constant") and node.type is types.TEXT for node in operands)
+    return [None] if kinds == ["ip"] and has_other_text else kinds  # what is no address has no place in their order
+
+
 class Names:
     """Gives each thing a name of its own, as near as can be to the one it asks for."""
 
@@ -63,8 +112,13 @@ class Renderer:
     def __init__(self, staged: Mapping[Source, str] | None = None, with_keys: Collection[Column] = ()) -> None:
         self.staged = staged or {}  # the table in SQLite that holds each source's rows
         self.with_keys = with_keys  # the columns that have a `key_column` beside them
-        self.parameters: list[Any] = []
+        self._parameters: list[Any] = []
         self._names = Names()
+
+    def finished(self, text: str) -> Sql:
+        """Return rendered text with plain `?` placeholders. Some versions of Python warn of numbered ones."""
+        pieces = text.split(_PARAMETER_EDGE)
+        return Sql("?".join(pieces[::2]), [self._parameters[int(number)] for number in pieces[1::2]])
 
     # Statements
 
@@ -88,7 +142,9 @@ class Renderer:
     def distinct(self, column: Column, source: Source, where: Node, limit: int) -> str:
         """The values of a column, in the rows of its source that meet a condition."""
         name = f"{self._alias(source)}.{quoted(column.stored)}"
-        return f"SELECT DISTINCT {name} FROM {self._source(source)} WHERE {self.plain(where)} LIMIT {limit}"
+        return (
+            f"SELECT DISTINCT {name} COLLATE BINARY FROM {self._source(source)} WHERE {self.plain(where)} LIMIT {limit}"
+        )
 
     def _core(self, core: Core, wanted: list[Type], compares: bool) -> str:
         def row(nodes: list[Node]) -> list[str]:
@@ -159,7 +215,16 @@ class Renderer:
         if node.op == "constant":
             return self._parameter(float(node.type.stored(node.value)))
         number = f"CAST({self.value(node)} AS {'NUMERIC' if is_field(node) and not real else 'REAL'})"
-        return number if node.op == "column" else f"(+{number})"  # only a column has an affinity
+        return number if has_affinity(node) else f"(+{number})"
+
+    def _operand(self, parent: Node, node: Node) -> str:
+        """Return an argument as the operator or function that takes it should see it."""
+        if node.type.kind != "decimal":
+            return self.value(node)
+        is_stored = node.op == "column" and node.value.own
+        if reads_as_text(parent) and not is_stored:
+            return f"(rlj_number({self.value(node)}) + 0)"
+        return self.plain(node, real=parent.op in ARITHMETIC)
 
     def _as_type(self, node: Node, wanted: Type) -> str:
         if wanted.kind != "decimal":
@@ -168,8 +233,8 @@ class Renderer:
         return self.value(node) if node.type.kind == "decimal" else f"CAST({self.value(node)} AS TEXT)"
 
     def _parameter(self, value: Any) -> str:
-        self.parameters.append(value)
-        return f"?{len(self.parameters)}"
+        self._parameters.append(value)
+        return f"{_PARAMETER_EDGE}{len(self._parameters) - 1}{_PARAMETER_EDGE}"
 
     def value(self, node: Node) -> str:
         """Its value as its type is stored. The text can stand as an operand."""
@@ -179,7 +244,8 @@ class Renderer:
         if op == "literal":
             return f"({node.value})" if node.value[0] == "-" else str(node.value)
         if op == "constant":
-            return self._parameter(node.type.stored(node.value))
+            stored = node.type.stored(node.value)
+            return self._parameter(stored + FLOAT_MARK if node.type is types.DECIMAL else stored)
         if op == "call":
             return self._call(node)
         if op in ("select", "exists"):
@@ -196,16 +262,16 @@ class Renderer:
     def _operator(self, node: Node) -> str:
         op, args = node.op, node.args
         if op in COMPARISONS or op == "is":
-            return f" {op.upper()} ".join(self._compared(args))
+            return f" {op.upper()} ".join(self._compared(args, _folding_key(args)))
         if op == "between":
-            return "{} BETWEEN {} AND {}".format(*self._compared(args))
+            return "{} BETWEEN {} AND {}".format(*self._compared(args, _folding_key(args)))
         if op == "in":
             subject, *items = self._compared(args)
             return f"{subject} IN ({', '.join(items)})"
         chained = op in (*ARITHMETIC, "||") and PRECEDENCE.get(args[0].op) == PRECEDENCE[op]
         if chained and args[0].type.kind != "decimal":  # SQLite's parser takes only some 100 open brackets
-            return f"{self._operator(args[0])} {op} {self.plain(args[1], real=op != '||')}"
-        texts = [self.plain(arg, real=op in ARITHMETIC) for arg in args]
+            return f"{self._operator(args[0])} {op} {self._operand(node, args[1])}"
+        texts = [self._operand(node, arg) for arg in args]
         if op in _SIGNS:
             return _SIGNS[op] + texts[0]
         if op == "like":
@@ -228,17 +294,13 @@ class Renderer:
         operands.append(self.value(node))
         return "."
 
-    def _compared(self, nodes: list[Node]) -> list[str]:
+    def _compared(self, nodes: list[Node], folding: str | None = None) -> list[str]:
         """Operands that are compared with each other: values, rows of values, or subqueries."""
-        shapes = [_types_of(node) for node in nodes]
-        kinds = [key_kind(column) for column in zip(*shapes, strict=False)]
-        if any(node.op == "collate" for node in nodes) or len(set(map(len, shapes))) > 1:
-            kinds = [None] * max(map(len, shapes))
-
-        numbers = any(own.kind in ("any", *types.NUMBERS) for shape in shapes for own in shape)
+        kinds = [folding] if folding else _comparison_keys(nodes)
+        numbers = any(own.kind in ("any", *types.NUMBERS) for node in nodes for own in _types_of(node))
 
         def operand(node: Node, kind: str | None) -> str:
-            if not kind:
+            if not kind or (kind != "decimal" and node.op == "column" and node.type.kind in types.NUMBERS):
                 return self.plain(node)
             if node.op == "column" and node.value in self.with_keys and key_kind([node.type]) == kind:
                 return f"{self._alias(node.value.source)}.{key_column(node.value)}"
@@ -253,10 +315,14 @@ class Renderer:
                 return operand(node, kinds[0])
             text = self.select(node.value)
             if any(kinds) or any(own.kind == "decimal" for own in node.value.types):
-                items = [
-                    keyed(f"column{n}", kind) if kind or own.kind != "decimal" else f"CAST(column{n} AS NUMERIC)"
-                    for n, (own, kind) in enumerate(zip(node.value.types, kinds, strict=False), 1)
-                ]
+                items = []
+                for number, (own, kind) in enumerate(zip(node.value.types, kinds, strict=False)):
+                    name = f"column{number + 1}"
+                    if kind or own.kind != "decimal":
+                        items.append(keyed(name, kind))
+                    else:
+                        sign = "" if has_affinity(node.value.cores[-1].results[number].node) else "+"
+                        items.append(f"{sign}CAST({name} AS NUMERIC)")
                 text = f"SELECT {', '.join(items)} FROM ({text})"
             return text if node.op == "rows" else f"({text})"
 
@@ -264,7 +330,10 @@ class Renderer:
 
     def _arguments(self, node: Node) -> list[str]:
         chosen = choices(node)
-        return [self._as_type(arg, node.type) if n in chosen else self.plain(arg) for n, arg in enumerate(node.args)]
+        return [
+            self._as_type(arg, node.type) if n in chosen else self._operand(node, arg)
+            for n, arg in enumerate(node.args)
+        ]
 
     def _case(self, node: Node) -> str:
         tests = [node.args[n] for n in range(len(node.args)) if n not in choices(node)]
@@ -280,6 +349,10 @@ class Renderer:
         if name in ("min", "max") and node.type.key:
             tags = [f"rlj_{node.type.key_name}_tag({text})" for text in self._arguments(node)]
             return f"rlj_untag({self._applied(name, tags, call)})"
+        if is_nullif(node) and (kind := _comparison_keys(args)[0]):
+            return f"rlj_{kind}_nullif({self.value(args[0])}, {self.value(args[1])})"
+        if is_nullif(node) and first.kind == "decimal":
+            return f"rlj_float_nullif({self.value(args[0])}, {self.plain(args[1])})"
         if first.kind == "decimal" and len(args) == 1:
             if name in ("sum", "avg"):
                 return self._exact_aggregate(name, node)
@@ -327,7 +400,7 @@ def _direction(item: Order) -> str:
 
 
 def _collated(text: str, own: Type) -> str:
-    return f"{text} COLLATE rlj_{own.key_name}" if own.key else text
+    return f"{text} COLLATE rlj_{own.key_name}" if own.uncollated.key else text
 
 
 def _types_of(node: Node) -> list[Type]:

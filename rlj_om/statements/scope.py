@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from rlj_om.errors import QueryError
@@ -47,26 +48,43 @@ class Scope:
         return [source for source in self.sources if source.alias.casefold() == name.casefold()]
 
     def find(self, parts: list[str]) -> Node | None:
-        """A column, `table.column`, or either followed by the fields of an embedded model."""
-        if len(parts) > 2 and parts[0].lower() == "main" and self.called(parts[1]):
+        """Look up a column, `table.column`, or either followed by the fields of an embedded model."""
+        in_main = len(parts) > 2 and parts[0].lower() == "main" and any(s.table for s in self.called(parts[1]))
+        if in_main:
             parts = parts[1:]
-        sources = self.called(parts[0]) if len(parts) > 1 else []
+        sources = [source for source in self.called(parts[0]) if source.table or not in_main] if len(parts) > 1 else []
         if sources:
             parts, found = parts[1:], [column for source in sources for column in named(parts[1], visible_in(source))]
         else:
             found = named(parts[0], self.visible)
+        if len(parts) > 1:  # only an embedded model has fields. Otherwise the first part names an outer table
+            found = [column for column in found if _inside(column.node, parts[1:])]
         if len(found) > 1:
             choices = list(dict.fromkeys(f"{column.table}.{'.'.join(parts)}" for column in found if column.table))
             advice = f"Write {' or '.join(choices)}." if len(choices) > 1 else "Give each table its own alias."
             raise QueryError(f"The column {'.'.join(parts)} is ambiguous. {advice}")
         if found:
             return _inside(found[0].node, parts[1:])
-        if len(parts) == 1 and parts[0].lower() in ROWID_NAMES and len(sources or self.sources) == 1:
-            [source] = sources or self.sources
+        if len(parts) > 1:
+            return None
+        aliased = None if sources else self.aliases.get(parts[0].casefold())
+        if parts[0].lower() in ROWID_NAMES:
+            return self._rowid(parts[0], sources or self.sources, aliased)
+        return aliased
+
+    def _rowid(self, name: str, sources: list[Source], aliased: Node | None) -> Node | None:
+        """Return what `rowid` means here. Where SQLite would give a number that we do not have, refuse."""
+        numbered = [source for source in sources if source.table or source.arguments is not None]
+        if len(numbered) == 1:
+            [source] = numbered
             for column in source.columns:
-                if source.table and column.is_rowid:
+                if column.is_rowid:
                     return column.node()
-        return self.aliases.get(parts[0].casefold()) if len(parts) == 1 and not sources else None
+            raise QueryError(f"There is no column {name}: {source.alias} has no rowid, as its key is not one integer.")
+        is_outer_column = any(named(name, scope.visible) for scope in outwards(self.outer))
+        if numbered and not (aliased or is_outer_column):
+            raise QueryError(f"The column {name} is ambiguous. Write its table's name before it.")
+        return aliased
 
     def missing(self, parts: list[str]) -> QueryError:
         known = "; ".join(
@@ -74,6 +92,13 @@ class Scope:
             for source in self.sources
         )
         return QueryError(f"There is no column {'.'.join(parts)}{known and ': '}{known}.")
+
+
+def outwards(scope: Scope | None) -> Iterator[Scope]:
+    """Yield a scope and those that enclose it, the innermost first."""
+    while scope:
+        yield scope
+        scope = scope.outer
 
 
 def _inside(node: Node, names: list[str]) -> Node | None:

@@ -8,7 +8,7 @@ from rlj_om.api.expressions import Expr
 from rlj_om.errors import QueryError
 from rlj_om.statements import queries
 from rlj_om.statements.constants import evaluate
-from rlj_om.statements.inference import is_constant, is_field
+from rlj_om.statements.inference import constant, has_affinity, is_constant, is_field
 from rlj_om.statements.tables import TableColumn
 from rlj_om.statements.translate import Translator, require
 from rlj_om.statements.tree import (
@@ -137,7 +137,7 @@ def _lifted(core: Core, select: Select) -> Read:
     for node in used or core.aggregates[:1] or [core.sources[0].columns[0].node()]:
         if (name := _identity(node)) not in columns:
             column = columns[name] = Column(source, "", f"column{len(columns) + 1}", node.type)
-            column.is_field = is_field(node)
+            column.is_field, column.has_affinity = is_field(node), has_affinity(node)
             read.fields[column] = translator.term(node)
             if name in keys:
                 read.narrowable[column] = name.own
@@ -148,8 +148,8 @@ def _lifted(core: Core, select: Select) -> Read:
     for node, column in [(node, columns[_identity(node)]) for node in used]:
         if node.op == "column":
             node.value = column
-        else:  # an aggregate has no affinity, as +column has none
-            node.op, node.value, node.args = "positive", None, [column.node()]
+        else:  # an aggregate has neither affinity nor collation, and nor has a function of a column
+            node.value, node.args = Call("coalesce"), [column.node(), constant(None)]
     source.columns = list(columns.values())
     core.sources, core.where = [source], _all_of(having)
     core.group, core.having, core.aggregates = [], None, []

@@ -8,10 +8,12 @@ from rlj_om.errors import QueryError
 # Anything beyond ASCII is a letter. Listing what is left out compiles ten times faster than listing that range.
 _LETTER = r"[^\x00-@\[-^`{-\x7f]"
 _IN_A_WORD = r"[^\x00-#%-/:-@\[-^`{-\x7f]"
+_DIGITS = r"[0-9]+(?:_[0-9]+)*"
+_HEX_DIGITS = r"[0-9a-fA-F]+(?:_[0-9a-fA-F]+)*"
 _TOKEN = re.compile(
     rf"""(?>[ \t\n\f\r\ufeff]+|--[^\n]*|/\*.*?(?:\*/|\Z))*(?:
       (?P<literal>[xX]'(?:[0-9a-fA-F]{{2}})*'
-        |(?>0[xX][0-9a-fA-F]+|(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)(?!{_IN_A_WORD}))
+        |(?>0[xX]{_HEX_DIGITS}|(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][+-]?{_DIGITS})?)(?!{_IN_A_WORD}))
     | (?P<text>'(?:[^']+|'')*+')
     | (?P<quoted>"(?:[^"]+|"")*+"|`(?:[^`]+|``)*+`|\[[^]]*])
     | (?P<word>(?![xX]'){_LETTER}{_IN_A_WORD}*)
@@ -28,6 +30,10 @@ _RESERVED = frozenset(
     LIMIT NOT NOTHING NOTNULL NULL ON OR ORDER PRIMARY REFERENCES RETURNING SELECT SET TABLE THEN TO TRANSACTION
     UNION UNIQUE UPDATE USING VALUES WHEN WHERE""".split()  # noqa: SIM905
 )
+
+
+class Refused(QueryError):
+    """The statement is not one SELECT, or lacks its parameters. SQLite need not be asked."""
 
 
 class Token(NamedTuple):

@@ -85,7 +85,7 @@ class Translator:
         tests = [*conjuncts(core.where), *(part for source in core.sources for part in conjuncts(source.on))]
         if subject:
             require(len(core.results) == 1)
-            tests.append(Node("=", [core.results[0].node, subject]))
+            tests.append(Node("=", [subject, core.results[0].node]))
         levels: list[list[Condition]] = [[] for _ in models]
         for node in tests:
             levels[_last_source(node, core)] += self._conditions(node)
@@ -103,6 +103,7 @@ class Translator:
     def key(self, node: Node) -> Expr:
         """A value to compare, sort or group by."""
         require(comparable(node.type))
+        require(not any(arg.type.collation for arg in node.args if node.type.kind == "text"))  # max(name) is exact
         return self.term(node)
 
     def term(self, node: Node) -> Expr:
@@ -182,7 +183,7 @@ class Translator:
             require(node.value == "LIKE" and args[0].type is types.TEXT and all(map(is_constant, args[1:])))
             pattern, *escape = map(evaluate, args[1:])
             require(type(pattern) is str and all(type(sign) is str and len(sign) == 1 for sign in escape))
-            return Expr.like(self.term(args[0]), pattern, *escape)
+            return Expr.like(self.key(args[0]), pattern, *escape)
         if op == "exists":
             return self._exists(node.value)
         require(node.type is types.BOOL)
@@ -196,6 +197,7 @@ class Translator:
             other = self._constant(a, b)
         else:
             require(a.type.kind == b.type.kind or {a.type.kind, b.type.kind} in _MIXED)
+            require(a.type.collation or not b.type.collation)  # the planner ignores case if either side does
             other = self.key(b)
         test: Condition = _COMPARE[op](term, other)
         return test

@@ -73,7 +73,7 @@ class Result:
     name: str  # its alias, or else its text
     aliased: bool = False
     table: str = ""  # tells it from another of its name
-    also: tuple[str, ...] = ()  # other names of a column that a star gives
+    also: tuple[str, ...] = ()  # other names by which an outer query knows it
 
 
 class Column:
@@ -91,6 +91,7 @@ class Column:
         self.type = type
         self.own = own  # where the source is a model's table
         self.is_field = own is not None  # see `inference.is_field`
+        self.has_affinity = own is not None  # see `inference.has_affinity`
 
     @property
     def is_rowid(self) -> bool:
@@ -113,6 +114,7 @@ class Source:
     on: Node | None = None
     using: list[str] = field(default_factory=list)
     natural: bool = False
+    in_main: bool = False  # it is written `main.name`, which never means a table that WITH defines
     # Once it is bound
     table: ModelTable | None = None
     common: Common | None = None

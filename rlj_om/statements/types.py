@@ -3,7 +3,10 @@
 The rest of the package reaches the library's kinds of value, and its exact arithmetic, only through this module.
 """
 
+from __future__ import annotations
+
 import ipaddress
+import re
 import uuid
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -37,11 +40,19 @@ class Type:
     parse: Convert | None = None  # from text in a statement to a field's value. It raises ValueError
     lossy: bool = False  # `restore` does not give the field's own type
     secret: bool = False
-    language: str = ""  # whose own rule of case its key follows
+    # Text that ignores case has a collation. Its column declares that in SQLite, whose own rules then decide when it
+    # applies. Its key gives the same order, and is the quicker way where the collation is sure to apply.
+    collation: str = ""
+    with_case: Type | None = None  # the same type without the collation
 
     @property
     def key_name(self) -> str:
-        return self.language or self.kind
+        return self.collation or self.kind
+
+    @property
+    def uncollated(self) -> Type:
+        """The type of what a function or a subquery makes of such a value."""
+        return self.with_case or self
 
     def stored(self, value: Any) -> Any:
         return self.store(value) if self.store else value
@@ -60,6 +71,35 @@ def _datetime_key(value: Any) -> Any:
         return str(datetime.fromisoformat(value).astimezone(UTC))[:-6]
     except (ValueError, OverflowError):
         return value
+
+
+def _time_key(value: Any) -> Any:
+    """Return a time that has an offset as text in UTC, so that any other text can be compared with it.
+
+    A time that falls on the next day counts its hours on from 24, and one on the day before starts with a minus.
+    """
+    if value.__class__ is not str or not ("+" in value or "-" in value):
+        return value
+    try:
+        since_midnight = timedelta(microseconds=kinds.TIME.plain(value))
+    except ValueError:
+        return value
+    clock = (datetime.min + since_midnight % timedelta(days=1)).time()
+    if since_midnight.days < 0:
+        return f"-{clock}"
+    return f"{clock.hour + 24 * since_midnight.days:02}{str(clock)[2:]}"
+
+
+def _parser(start: str, parse: Convert) -> Convert:
+    """Return `parse`, kept to text that starts as SQLite writes it. Python also reads '09', '20260304' or '24:00'."""
+    pattern = re.compile(start)
+
+    def parse_if_usual(text: str) -> Any:
+        if not pattern.match(text):
+            raise ValueError(text)
+        return parse(text)
+
+    return parse_if_usual
 
 
 def _token(kind: kinds.Kind) -> Convert:
@@ -92,6 +132,8 @@ def _masked(value: Any) -> Any:
     return pydantic.SecretBytes(value) if isinstance(value, bytes) else pydantic.SecretStr(str(value))
 
 
+_DAY, _CLOCK = "[0-9]{4}-[0-9]{2}-[0-9]{2}", "([01][0-9]|2[0-3]):"
+
 NULL = Type("null")
 ANY = Type("any", store=_anything, lossy=True)
 INT = Type("int", "INTEGER")
@@ -100,9 +142,11 @@ BOOL = Type("bool", "INTEGER", restore=bool)
 TEXT = Type("text", "TEXT")
 BYTES = Type("bytes", "BLOB")
 DECIMAL = Type("decimal", "TEXT", str, Decimal, _decimal_key)
-DATE = Type("date", "TEXT", lru_cache(4096)(date.isoformat), date.fromisoformat, parse=date.fromisoformat)
-DATETIME = Type("datetime", "TEXT", str, datetime.fromisoformat, _datetime_key, datetime.fromisoformat)
-TIME = Type("time", "TEXT", str, time.fromisoformat, _token(kinds.TIME), time.fromisoformat)
+DATE = Type(
+    "date", "TEXT", lru_cache(4096)(date.isoformat), date.fromisoformat, parse=_parser(_DAY, date.fromisoformat)
+)
+DATETIME = Type("datetime", "TEXT", str, datetime.fromisoformat, _datetime_key, _parser(_DAY, datetime.fromisoformat))
+TIME = Type("time", "TEXT", str, time.fromisoformat, _time_key, _parser(_CLOCK, time.fromisoformat))
 TIMEDELTA = Type("timedelta", "REAL", timedelta.total_seconds, lambda seconds: timedelta(seconds=seconds))
 IP = Type("ip", "TEXT", str, ipaddress.ip_address, _token(kinds.IP), ipaddress.ip_address)
 UUID = Type("text", "TEXT", str, uuid.UUID, parse=uuid.UUID)
@@ -129,7 +173,9 @@ def of_value(value: Any) -> Type:
 def of_class(python: type | None, kind: str = "", folded: bool | str = False) -> Type:
     """The type of a class's values. A field gives its `kind`, since it may allow several classes."""
     if folded:
-        return replace(of_class(python, kind), key=_fold(folded), language="" if folded is True else folded)
+        plain, collation = of_class(python, kind), "text" if folded is True else folded
+        declared = f"{plain.declared} COLLATE rlj_{collation}"
+        return replace(plain, declared=declared, key=_fold(folded), collation=collation, with_case=plain)
     if python in _BY_CLASS:
         return _BY_CLASS[python]
     kind = kind or (kind_of(python).name if python else "any")
@@ -161,6 +207,8 @@ def common(found: list[Type]) -> Type:
     distinct = set(found) - {NULL}
     if len(distinct) <= 1:
         return next(iter(distinct), NULL)
+    if any(own.collation for own in distinct):
+        return common([own.uncollated for own in distinct])
     if any(own.secret for own in distinct):
         return SECRET
     return widest_exact(distinct) or ANY

@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import closing
 from random import Random
 
-from tests.sql import drawn_statements
+from tests.sql import drawn_corners, drawn_statements
 from tests.sql.support import parsed_plan, same_as_sqlite
 
 SEEDS = range(20 if os.environ.get("RLJ_FAULTS") == "long" else 1)
@@ -28,3 +28,14 @@ def test_drawn_statements(each_backend):
                 seen["with rows"] += bool(same_as_sqlite(statement, models, sqlite))
                 seen[type(parsed_plan(statement, models)).__name__] += 1
     assert min(seen["with rows"] / 3, seen["Planned"], seen["Staged"]) > STATEMENTS / 10
+
+
+def test_drawn_corners(each_backend):
+    with_rows = 0
+    for seed in SEEDS:
+        random = Random(f"{each_backend.backend} {seed}")
+        models, sqlite = drawn_corners.tables(each_backend, random)
+        with closing(sqlite):
+            for _ in range(STATEMENTS):
+                with_rows += bool(same_as_sqlite(drawn_corners.Drawer(random).statement(), models, sqlite))
+    assert with_rows > STATEMENTS / 2

@@ -57,7 +57,7 @@ REFUSED = {
     "select * from genre where name = 'x": "not closed",
     "select 'a\0b' || name from genre": "null character",
     "select genreid" + " + 1" * 3000 + " from genre": "too large",
-    "select total" + " + 1" * 990 + " from invoice": "nested too deeply to keep Total exact",
+    "select total" + " + 1" * 990 + " from invoice": "misread the column Total",
     "select " + "(" * 3000 + "1" + ")" * 3000: "SQLite refuses",
 }
 

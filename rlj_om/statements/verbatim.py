@@ -1,0 +1,75 @@
+"""The last resort: SQLite is given the statement as it was written, and whole tables.
+
+It serves what the parser cannot follow, such as newer syntax or very deep nesting. Nothing is known of such a
+statement's types, so it runs only if all that it reads is the same in SQLite as in Python.
+"""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from rlj_om.statements import inference, types
+from rlj_om.statements.parameters import Placeholders
+from rlj_om.statements.pushdown import push_down
+from rlj_om.statements.queries import Parameters
+from rlj_om.statements.render import Sql
+from rlj_om.statements.tables import Tables
+from rlj_om.statements.tokens import tokenize, unquoted
+from rlj_om.statements.tree import Column, Core, Result, Select, Source
+
+
+class Verbatim:
+    """A statement's own text, and the reads of every table that one of its words names."""
+
+    def __init__(self, text: str, parameters: Parameters, tables: Tables) -> None:
+        self._tokens = tokenize(text)
+        self._words = list(dict.fromkeys(unquoted(token.text) for token in self._tokens if token.is_name))
+        named = {word: tables.named(word) for word in self._words}
+        self._sources = [Source(word, table=found[0]) for word, found in named.items() if len(found) == 1]
+        for source in self._sources:
+            source.take_columns()
+        results = [Result(column.node(), "") for source in self._sources for column in source.columns]
+        self.pushdown = push_down(Select([Core(results, sources=self._sources)]), [])
+        plain_text, values = self._with_plain_placeholders(text, parameters)
+        self._constants = list(map(inference.constant, values))
+        self.sql = Sql(plain_text, [node.type.stored(node.value) for node in self._constants])
+
+    def _with_plain_placeholders(self, text: str, parameters: Parameters) -> tuple[str, list[Any]]:
+        """Return the text with `?` for each placeholder, and their values in order."""
+        placeholders, numbers, pieces, position = Placeholders(), [], [], 0
+        for token in self._tokens:
+            if token.kind == "parameter":
+                numbers.append(placeholders.add(token.text))
+                pieces.append(text[position : token.start])
+                position = token.end
+        values = placeholders.values(parameters)
+        return "?".join([*pieces, text[position:]]), [values[number] for number in numbers]
+
+    def misread(self, columns_read: Collection[tuple[str, str]]) -> Iterator[str]:
+        """Name each thing that SQLite would get wrong, given the tables and columns that it reported reading."""
+        for node in self._constants:
+            if not _is_native(node.type):
+                yield f"a parameter of type {type(node.value).__name__}"
+        read = {(table.casefold(), column) for table, column in columns_read}
+        # SQLite does not report the columns that USING and NATURAL compare.
+        joins_naturally = any(token.key == "NATURAL" for token in self._tokens)
+        for source in self._sources:
+            table = source.name.casefold()
+            if (table, "ROWID") in read:  # it would be that of the temporary table
+                yield f"the rowid of {source.name}"
+            for column in source.columns:
+                mentions = self._mentions(column)
+                is_used = joins_naturally or mentions or (table, column.stored) in read
+                is_plain = _is_native(column.type) and not (column.own and column.own.hidden)
+                # SQLite knows a column by one name, and ignores only the case of ASCII letters.
+                is_misnamed = any(word.encode().lower() != column.stored.encode().lower() for word in mentions)
+                if is_misnamed or (is_used and not is_plain):
+                    yield f"the column {column.name}"
+
+    def _mentions(self, column: Column) -> list[str]:
+        names = {name.casefold() for name in column.names}
+        return [word for word in self._words if word.casefold() in names]
+
+
+def _is_native(own: types.Type) -> bool:
+    """Say whether SQLite compares and returns values of this type with no help."""
+    return not (own.key or own.restore or own.parse)
