@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 import rlj_om
-from rlj_om import ServerError
+from rlj_om import Field, HashModel, NotFoundError, ServerError
 from rlj_om.wire import server as wire_server
 from tests.maintenance.test_hosts import shop, uses
 from tests.support.proxy import proxy
@@ -98,3 +98,34 @@ def test_the_loss_of_any_one_key_raises_or_changes_no_answer(lone):
                     refusals += 1
             client.restore(key, 0, saved)
         assert refusals and [ask() for ask in questions] == answers
+
+
+def test_a_repair_rebuilds_an_index_that_was_lost(lone):
+    with deny(lone, "info", "config"):
+        Client, _ = filled(lone)
+        for key in [key for key in lone.keys() if ":rlj:index:" in key or ":rlj:sorted:" in key]:  # noqa: SIM118
+            lone.server.call("DEL", key)
+        with pytest.raises(ServerError, match="has lost its index"):
+            Client.find().all()
+        rlj_om.check(Client, repair=True)
+        assert [client.id for client in Client.find().sort_by("name")] == [1, 2, 3, 4, 5]
+
+
+def test_rows_that_expire_or_are_deleted_are_no_loss_and_a_repair_accepts_one(modules):
+    class Note(HashModel, index=True):
+        id: int = Field(primary_key=True)
+        text: str = Field(index=True)
+
+    with deny(modules, "info", "config"):
+        Note.add([Note(id=n, text="a") for n in range(4)])
+        Note.delete(0)
+        Note(id=1, text="b").save(force=True, ttl=600)
+        modules.server.call("DEL", Note.make_primary_key(1))  # as a volatile-* policy may
+        assert Note.find().count() == 2
+        modules.server.call("DEL", Note.make_primary_key(2))
+        with pytest.raises(ServerError, match="lost 1 of its rows"):
+            Note.get(2)
+        rlj_om.check(Note, repair=True)
+        assert [note.id for note in Note.find()] == [3]
+        with pytest.raises(NotFoundError):
+            Note.get(2)

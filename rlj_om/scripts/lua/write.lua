@@ -68,7 +68,7 @@ end
 
 local function confirm(number, part, clock)
   local shard, known = part.shard, {}
-  open(shard)
+  open(shard, part.changed == 0 and not part.guards[1]) -- as when check() repairs an index
   if part.changed > 0 or request.turn then
     part.meta = meta_for_writing(call, shard.prefix)
     part.busy = part.meta[5]
