@@ -65,8 +65,10 @@ def rlj(context: click.Context, url: str | None, module: str, tenant: str | None
 @click.option(
     "--format", "form", type=click.Choice(["table", "csv", "jsonl"]), help="[default: table on a terminal, else csv]"
 )
+@click.option("--timeout", type=float, metavar="SECONDS", help="Stop a statement after this long.  [default: never]")
+@click.option("--max-temp-bytes", type=int, metavar="BYTES", help="Limit its temporary files.  [default: 4 GB]")
 @click.pass_obj
-def sql(project: Project, statement: str | None, form: str | None) -> None:
+def sql(project: Project, statement: str | None, form: str | None, **limits: Any) -> None:
     """Run a SELECT, in SQLite's dialect. With none, prompt for statements, or read one from standard input.
 
     \b
@@ -77,8 +79,10 @@ def sql(project: Project, statement: str | None, form: str | None) -> None:
     """
     from rlj_om.cli import results
 
+    given_limits = {name: value for name, value in limits.items() if value is not None}
+
     def answer(text: str) -> None:
-        found = rlj_om.Statement(text, models=project.models)
+        found = rlj_om.Statement(text, models=project.models, **given_limits)
         if found.explains:
             click.echo("\n".join(map(results.shown, found.explain().splitlines())))
         else:

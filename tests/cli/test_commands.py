@@ -79,6 +79,12 @@ def test_a_table_lines_up_and_cannot_steer_the_terminal(rlj):
     [
         (["sql", "select name from user where count(*)"], 1, "misuse of aggregate"),
         (["sql", "delete from user"], 1, "can only read"),
+        (
+            ["sql", "--timeout", "0.05", "with n as (select 1 union all select 1 from n) select count(*) from n"],
+            1,
+            "timeout of 0.05",
+        ),
+        (["sql", "--max-temp-bytes", "0", "select 1"], 1, "above 0"),
         (["export", "users"], 2, "no model named users. Its models are User"),
         (["load", "user", "absent.csv"], 2, "No such file"),
         (["load", "user", "-", "--encoding", "rot13"], 2, "no encoding rot13"),
