@@ -12,6 +12,7 @@ from rlj_om.api.changes import Lifetimes, Seconds
 from rlj_om.api.connection import catalog_of
 from rlj_om.api.expressions import Condition, Expr, node_of, term_of
 from rlj_om.api.fields import Field
+from rlj_om.api.overridden import given_options
 from rlj_om.api.overrides import Options, Step, aperform, perform
 from rlj_om.api.query import Query, Rows
 from rlj_om.api.sources import table_of
@@ -293,8 +294,7 @@ class RedisModel(Base):
         field_expirations: Mapping[str, Seconds] | None = None,
     ) -> Self | None:
         if overrides.skips_override(self):
-            given = {"nx": nx, "xx": xx, "force": force, "ttl": ttl, "field_expirations": field_expirations}
-            arguments = {name: value for name, value in given.items() if value is not None and value is not False}
+            arguments = given_options(nx=nx, xx=xx, force=force, ttl=ttl, field_expirations=field_expirations)
             step: Step[Any] = overrides.save(self, **arguments)
         else:
             lives = Lifetimes(ttl, field_expirations) if field_expirations else ttl

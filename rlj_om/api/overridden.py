@@ -25,3 +25,13 @@ def brings_overrides(row: Any) -> bool:
     if row.__relations__.keys().isdisjoint(row.__dict__):
         return False
     return any(map(has_override, set(map(type, saving.Graph(row).new_rows))))
+
+
+def needs_blocking_override(row: Any) -> bool:
+    """Whether a blocking save of the row has an override to call, its own or a related row's."""
+    return overrides(type(row), "save") or (hasattr(type(row), "__relations__") and brings_overrides(row))
+
+
+def given_options(**options: Any) -> dict[str, Any]:
+    """The options that differ from their defaults. An override need not take the others."""
+    return {name: value for name, value in options.items() if value is not None and value is not False}

@@ -232,8 +232,10 @@ def add(models: Iterable[Any]) -> Step[list[Any]]:
     def is_saved_alone(row: Any) -> bool:
         return is_overridden(type(row)) or (hasattr(type(row), "__relations__") and brings_overrides(row))
 
-    if isinstance(models, Sequence) and not any(map(is_saved_alone, models)):
-        return saving.add(models)
+    if isinstance(models, Sequence):
+        doubtful = {cls for cls in set(map(type, models)) if is_overridden(cls) or getattr(cls, "__relations__", None)}
+        if not (doubtful and any(map(is_saved_alone, models))):
+            return saving.add(models)
     return Procedure(_add(groupby(models, is_saved_alone)))
 
 

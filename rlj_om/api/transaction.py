@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 from contextvars import Token
 from functools import partial
+from itertools import groupby
 from types import TracebackType
 from typing import Any, Self
 
 from rlj_om.api import changes, connection, saving
 from rlj_om.api.changes import Seconds
+from rlj_om.api.overridden import given_options, needs_blocking_override
 from rlj_om.api.sources import table_of
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import QueryError
@@ -65,14 +67,23 @@ class Transaction:
         ttl: Seconds | None = None,
     ) -> None:
         """Save the values that the model has now."""
-        self._callers_scope()
-        self._queue(run_unguarded(saving.intents(model, nx, xx, force, ttl)))
+        covering = self._callers_scope()
+        if not needs_blocking_override(model):
+            self._queue(run_unguarded(saving.intents(model, nx, xx, force, ttl)))
+            return
+        with scope.within(covering):
+            model.save(**given_options(nx=nx, xx=xx, force=force, ttl=ttl))
 
     def add(self, models: Iterable[Any]) -> None:
         """Save many models."""
         self._callers_scope()
-        for intents in saving.each_group(list(limits.for_one_write(models))):
-            self._queue(run_unguarded(intents))
+        for is_overridden, rows in groupby(list(limits.for_one_write(models)), needs_blocking_override):
+            if is_overridden:
+                for row in rows:
+                    self.save(row)
+                continue
+            for intents in saving.each_group(rows):
+                self._queue(run_unguarded(intents))
 
     def update(self, model: Any, /, **fields: Any) -> None:
         """Write only these fields. The model takes the new values at the commit."""

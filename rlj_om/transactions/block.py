@@ -13,6 +13,7 @@ from rlj_om.catalog.tables import Catalog
 from rlj_om.compat.pydantic_classes import take_state
 from rlj_om.errors import ConflictError, NotFoundError, QueryError, RljError, ServerError, UniqueError
 from rlj_om.schema import tenants
+from rlj_om.schema.computed import forget_computed
 from rlj_om.schema.document import Doc
 from rlj_om.schema.table import Table
 from rlj_om.transactions import scope
@@ -412,6 +413,7 @@ def _show(intent: Intent) -> list[Undo]:
     def undo() -> None:
         vars(model).update(old)
         model.__pydantic_fields_set__ -= unset
+        forget_computed(model)
 
     return [undo] if changes else []
 

@@ -84,6 +84,8 @@ class Chain(Update):
             update.codec, update.key = self.codec, self.key
             if not self.by_query:
                 update.bind(store)
+                if update.read_key not in (None, self.key):
+                    raise Apart  # its model's key has been changed, for which it alone is to be refused
 
     def changed(self, row: Any) -> Any:
         for update in self.updates:

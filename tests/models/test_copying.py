@@ -1,5 +1,6 @@
 """Copies and clones of rows, changed keys, rows that refer to each other, and cached computed fields."""
 
+import asyncio
 import copy
 from contextlib import nullcontext
 from functools import cached_property
@@ -120,6 +121,18 @@ def test_a_model_with_a_changed_key_leaves_that_keys_row_alone(db, write, error,
     assert Note.find().sort_by("id").all() == notes
 
 
+def test_nor_when_its_update_is_merged_with_others(school):
+    Quiz = school.Quiz
+    theirs, mine = Quiz.create(title="two"), Quiz.get(1)
+    mine.id = 2
+
+    async def together():
+        updates = [row.aupdate(title=Quiz.title) for row in (theirs, theirs, mine)]
+        return await asyncio.gather(*updates, return_exceptions=True)
+
+    assert list(map(type, asyncio.run(together()))) == [type(None), type(None), QueryError]
+
+
 def test_a_changed_key_inserts_and_force_replaces(school):
     Quiz = school.Quiz
     with pytest.raises(UniqueError), transaction():
@@ -198,6 +211,7 @@ def test_a_cached_computed_field_follows_every_change(db):
         assert plot.fence == before
         change()
     assert (plot.fence, plot.model_copy(update={"sides": [6]}).fence) == (5, 6)
+    plot.refresh()
     with pytest.raises(KeyError), transaction():
         plot.update(sides=[7])
         assert plot.fence == 7

@@ -51,6 +51,11 @@ def blog(each_backend, request):
     assert rlj_om.check(Author, Post, Comment) == []
 
 
+def in_a_transaction(write):
+    with transaction() as tx:
+        write(tx)
+
+
 WAYS = {
     "save": lambda Post, values: Post(**values).save(),
     "asave": lambda Post, values: Post(**values).asave(),
@@ -60,6 +65,8 @@ WAYS = {
     "aadd": lambda Post, values: Post.aadd(iter([Post(**values)])),
     "get_or_create": lambda Post, values: Post.get_or_create(values, title="a"),
     "aupdate_or_create": lambda Post, values: Post.aupdate_or_create(values, title="a"),
+    "tx.save": lambda Post, values: in_a_transaction(lambda tx: tx.save(Post(**values))),
+    "tx.add": lambda Post, values: in_a_transaction(lambda tx: tx.add([Post(**values)])),
 }
 
 
@@ -89,6 +96,22 @@ def test_and_those_of_its_new_related_rows_which_are_written_with_it_or_not_at_a
         assert [(row.saves, blog.saved.count(row)) for row in stored] == [(1, 1)] * 3
         for row in stored:
             row.delete()
+
+
+def test_overrides_join_the_block_of_their_caller(blog):
+    Post = blog.Post
+    rlj_om.migrate(blog.Author, Post, blog.Comment)
+
+    async def main():
+        async with transaction():
+            found = await asyncio.gather(*(Post.aget_or_create(title="a") for _ in range(3)))
+            await asyncio.gather(Post().asave(), Post.acreate(comments=[blog.Comment()]))
+            assert ([made for _, made in found].count(True), await Post.find().acount()) == (1, 3)
+            raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        asyncio.run(main())
+    assert Post.find().count() == blog.Comment.find().count() == 0
 
 
 def test_the_callers_options_hold_though_the_override_takes_none(blog):
