@@ -105,7 +105,7 @@ class AdaptedCodec(Codec):
     def filling(self) -> Codec:
         return AdaptedCodec(self._fit, self._form, filling=True)
 
-    def refuse_unaccepted(self, doc: Doc, current: Doc | None = None) -> None:
+    def refuse_unaccepted(self, doc: Doc, current: Doc | None) -> None:
         name, data, before = self.model.__name__, doc.data, current.data if current else None
         for stored in self._required:
             if lacks(data, stored) and not (before and lacks(before, stored)):

@@ -75,7 +75,7 @@ class Codec:
         """The codec for a row that is about to be written, which lets factories give it the values that it lacks."""
         return self
 
-    def refuse_unaccepted(self, doc: Doc, current: Doc | None = None) -> None:
+    def refuse_unaccepted(self, doc: Doc, current: Doc | None) -> None:
         """Raises SchemaError if the write gives a row something that the table's other programs could not read."""
 
     # Reading pages; see `document.joined`

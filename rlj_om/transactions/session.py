@@ -29,7 +29,7 @@ from rlj_om.transactions.workspace import HookScope, Wanted, Workspace, hook_tes
 from rlj_om.wire.collector import aside
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import PATIENCE
-from rlj_om.write import batches, expiry
+from rlj_om.write import batches, expiry, late_values
 from rlj_om.write.intents import Intent, origin_of
 from rlj_om.write.turns import Turn
 
@@ -112,6 +112,8 @@ class Session:
                 read = self._note_rows(writes, [(table, key)], _texts, [text])
                 self._pinned[workspace.take(store, table, key, text)] = read
                 return rows
+        if not (store and workspace.has(store, key)):
+            yield from catalog.persist(lambda: late_values.complete_row(catalog, table, key))
         [doc] = yield from self.rows(writes, [(table, key)])
         store = catalog.bound.get(table) or (yield from catalog.persist(lambda: catalog.bind(table)))
         return parse_page(store, doc.text if doc else b"", store.loader(table))

@@ -108,8 +108,9 @@ def complete_texts(catalog: Catalog, store: Store, table: Table, texts: Sequence
     return [completed(doc) if doc in lacking else doc.text for doc in docs]
 
 
-def complete_row(catalog: Catalog, store: Store, table: Table, key: Any) -> Op[None]:
+def complete_row(catalog: Catalog, table: Table, key: Any) -> Op[None]:
     """Stores the values that a row lacks, if older programs write the table. A transaction does so before it reads."""
+    store = yield from catalog.bind(table)
     codec = store.codec(table)
     if isinstance(codec, AdaptedCodec) and codec.awaited:
         for shard in store.shards if store.scattered else [store.shard_for(key)]:

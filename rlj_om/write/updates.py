@@ -74,7 +74,7 @@ class Update(Intent):
             self._compute(current)
         self.doc = self._timed(draft, self._made) if self.table.triggers.lifetimes else self._made
         if self.codec.guards_writes:
-            self.codec.refuse_unaccepted(self.doc)
+            self.codec.refuse_unaccepted(self.doc, current)
         draft.put(self.store, self.key, self.doc)
         self.remember(draft, origin, current)
         self.result = self.model

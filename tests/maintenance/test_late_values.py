@@ -37,6 +37,12 @@ def found_in_transaction(New, key):
     return row.serial
 
 
+def found_after_a_write(New, key):
+    with rlj_om.transaction():
+        New.find(New.id == key).update(hits=3)
+        return New.find(New.hits == 3).one().serial
+
+
 def updated_by_query(New, key):
     New.find(New.id == key).update(hits=2)
     return New.get(key).serial
@@ -58,7 +64,9 @@ READS = [
     lambda New, key: asyncio.run(New.aget(key)).serial,
     joined,
     updated_by_query,
+    in_transaction,
     found_in_transaction,
+    found_after_a_write,
 ]
 
 

@@ -140,6 +140,15 @@ def test_a_narrowing_that_is_stopped_at_any_step_goes_on(lone):
             break
 
 
+def test_a_row_that_a_rewrite_is_yet_to_reach_can_be_updated(lone):
+    Base = lone.base()
+    Old, New = (model(Base, a=(kind, ...), hits=(int, 0)) for kind in (Wide, Narrow))
+    Old.add([Old(id=n, a="lost") for n in range(10, 40)])
+    count_hit = at_step(1, lambda: Old.get(39).update(hits=1))
+    rlj_om.rewrite(New, lambda old: {**old, "a": "new"}, progress=lambda *_: count_hit())
+    assert New.get(39) == New(id=39, a="new", hits=1)
+
+
 def test_a_rewrite_replaces_a_member(lone):
     Base = lone.base()
     Old, New = (model(Base, a=(kind, Field(index=True))) for kind in (Wide, Narrow))
