@@ -20,7 +20,10 @@ SYNC_ONLY = ("pipeline", "pipeline_verifier")  # redis-py's pipelines are sync
 @pytest.mark.parametrize(("owner", "name"), [(owner, name) for owner in CALLS for name in CALLS[owner].split()])
 def test_a_twin_takes_the_same_arguments(owner, name):
     call, twin = inspect.signature(getattr(owner, name)), inspect.signature(getattr(owner, f"a{name}"))
-    assert [p for p in call.parameters.values() if p.name not in SYNC_ONLY] == list(twin.parameters.values())
+    shared = [p for p in call.parameters.values() if p.name not in SYNC_ONLY]
+    if name == "save":  # without `pipeline` the places would differ, so the twin takes only names
+        shared = [p.replace(kind=p.KEYWORD_ONLY) for p in shared]
+    assert shared == list(twin.parameters.values())
     if name not in ("stream", "all_pks"):
         assert inspect.iscoroutinefunction(getattr(owner, f"a{name}"))
         assert call.return_annotation == twin.return_annotation
