@@ -206,6 +206,6 @@ def test_the_command_line_finds_a_model_as_sql_does():
     class Other(JsonModel): ...
 
     project = Project("models", None)
-    project.models = [Sample, SAMPLE, Other]
+    project.classes = project.models = [Sample, SAMPLE, Other]
     for name in ("Sample", "SAMPLE", "oTHER"):
         assert project.model(name) is Tables(project.models).find(name).model

@@ -68,7 +68,7 @@ def rlj(context: click.Context, url: str | None, module: str, tenant: str | None
 @click.option("--timeout", type=float, metavar="SECONDS", help="Stop a statement after this long.  [default: never]")
 @click.option("--max-temp-bytes", type=int, metavar="BYTES", help="Limit its temporary files.  [default: 4 GB]")
 @click.pass_obj
-def sql(project: Project, statement: str | None, form: str | None, **limits: Any) -> None:
+def sql(project: Project, /, statement: str | None, form: str | None, **limits: Any) -> None:
     """Run a SELECT, in SQLite's dialect. With none, prompt for statements, or read one from standard input.
 
     \b

@@ -127,6 +127,7 @@ class Footprint(Snapshot):
         counted = plans.counter and plans.counter.counted(params, (None,))
         if counted is None or self._by_position or not self.may_count_in_index:
             return None
+        self.check_covers(plans.slots)
         root = plans.candidates[0].root
         shards = root.shards(params)
         if len(shards) != 1 or root.store in self._own:  # no index has the block's own writes

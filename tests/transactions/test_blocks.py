@@ -302,3 +302,18 @@ def test_a_dependency_covers_a_plain_handler_or_is_refused(bank):
         assert http.get("/ended?id=7").is_success
         assert http.get("/covering?id=5").is_success
     assert sorted(balances(bank.Account)) == [1, 2, 5, 6, 7]
+
+
+def test_a_count_sees_the_blocks_rows_after_a_child_table_is_set_up_in_it(each_backend):
+    base = each_backend.base()
+
+    class Parent(base):
+        id: int = rlj_om.Field(primary_key=True, auto=True)
+
+    class Child(base):
+        parentid: int = rlj_om.Field(foreign_key=Parent.id)
+
+    with transaction():
+        assert Parent.create() == Parent.find().one()
+        Child.create(parentid=1)
+        assert Parent.find().count() == 1
