@@ -22,7 +22,7 @@ def test_a_twin_takes_the_same_arguments(owner, name):
     call, twin = inspect.signature(getattr(owner, name)), inspect.signature(getattr(owner, f"a{name}"))
     shared = [p for p in call.parameters.values() if p.name not in SYNC_ONLY]
     if name == "save":  # without `pipeline` the places would differ, so the twin takes only names
-        shared = [p.replace(kind=p.KEYWORD_ONLY) for p in shared]
+        shared[1:] = [p.replace(kind=p.KEYWORD_ONLY) for p in shared[1:]]
     assert shared == list(twin.parameters.values())
     if name not in ("stream", "all_pks"):
         assert inspect.iscoroutinefunction(getattr(owner, f"a{name}"))
