@@ -13,25 +13,13 @@ from functools import cache
 from typing import Any
 
 from rlj_om.errors import LimitError, QueryError
-from rlj_om.statements import inference, limits, types
+from rlj_om.statements import inference, limits, nodes, types
 from rlj_om.statements.database import Database
 from rlj_om.statements.inference import constant, literal_value
+from rlj_om.statements.nodes import Column, Common, Core, Expression, OrderingTerm, Result, Select, Source, Window
 from rlj_om.statements.scope import Scope, Visible, named, outwards, visible_in
 from rlj_om.statements.tables import Tables, numbered
-from rlj_om.statements.tree import (
-    Call,
-    Column,
-    Common,
-    Core,
-    Node,
-    Order,
-    Result,
-    Select,
-    Source,
-    Window,
-    outer_sources,
-    same,
-)
+from rlj_om.statements.tree import column_of, outer_sources, same
 
 _JSON_TABLES = ("json_each", "json_tree", "jsonb_each", "jsonb_tree")
 _JSON_COLUMNS = ("key", "value", "type", "atom", "id", "parent", "fullkey", "path", "json", "root")
@@ -54,7 +42,7 @@ Commons = Mapping[str, _Definition]
 
 class Binder:
     def __init__(
-        self, tables: Tables, parameters: Mapping[int, Any], evaluate: Callable[[Node], Any], length: int
+        self, tables: Tables, parameters: Mapping[int, Any], evaluate: Callable[[Expression], Any], length: int
     ) -> None:
         self.tables = tables
         self.parameters = parameters
@@ -63,7 +51,7 @@ class Binder:
         # Each use of an alias or of a table that WITH defines is written out, so nested ones multiply.
         self._terms = 0
         self._most_terms = length + limits.MAX_REPEATED_TERMS
-        self._terms_in: dict[Node | Common, int] = {}
+        self._terms_in: dict[Expression | Common, int] = {}
 
     def _count_terms(self, count: int) -> None:
         self._terms += count
@@ -73,7 +61,7 @@ class Binder:
                 "the tables of its WITH are written out. Nest them less deeply."
             )
 
-    def _count_repeat(self, used: Node | Common) -> None:
+    def _count_repeat(self, used: Expression | Common) -> None:
         self._count_terms(self._terms_in.get(used, 0))
 
     def select(self, parsed: Select, outer: Scope | None, commons: Commons, common: Common | None = None) -> Select:
@@ -139,7 +127,7 @@ class Binder:
                 own = visible_in(source)
             shared = [c.names[0] for c in own if not c.hidden and named(c.names[0], visible)] if written.natural else []
             tests = [self._merge(name, source, visible, own, scope) for name in shared or written.using]
-            source.on = self._node("and", tests) if tests else None
+            source.on = self._typed(nodes.Conjunction(tests)) if tests else None
             later.append((source, written))
             sources.append(source)
             visible += own
@@ -192,7 +180,7 @@ class Binder:
         common.uses += 1
         return common
 
-    def _merge(self, name: str, source: Source, left: list[Visible], right: list[Visible], scope: Scope) -> Node:
+    def _merge(self, name: str, source: Source, left: list[Visible], right: list[Visible], scope: Scope) -> Expression:
         """Makes one column of the two that USING names, and gives the test that they are equal."""
         ours, theirs = named(name, left), named(name, right)
         if not (ours and theirs):
@@ -200,48 +188,47 @@ class Binder:
         right.remove(theirs[0])
         a, b = ours[0].node, theirs[0].node
         if source.join in ("RIGHT", "FULL"):
-            ours[0].node = b if source.join == "RIGHT" else self._node("call", [a, b], Call("coalesce"))
-            for column in [a.value] if a.op == "column" and _star_gives_merged_columns() else []:
-                scope.merged[column] = ours[0].node
-        return self._node("=", [a, b])
+            ours[0].node = b if source.join == "RIGHT" else self._typed(nodes.FunctionCall("coalesce", [a, b]))
+            if isinstance(a, nodes.ColumnReference) and _star_gives_merged_columns():
+                scope.merged[a.column] = ours[0].node
+        return self._typed(nodes.ComparisonOperation("=", a, b))
 
     # Results and order
 
     def _results(self, item: Result, scope: Scope, commons: Commons) -> Iterator[Result]:
-        if item.node.op != "*all":
-            terms_before = self._terms
-            node = self.expression(item.node, scope, commons)
-            if node.op != "column":
-                self._terms_in[node] = self._terms - terms_before
-            if item.node.op == "name" and node.op == "column" and not item.aliased:
-                parts, _ = item.node.value
-                spelt = [name for name in node.value.names if name.casefold() == parts[-1].casefold()]
-                yield Result(
-                    node,
-                    [*spelt, node.value.name][0],
-                    table=parts[0] if scope.called(parts[0]) and parts[1:] else "",
-                    also=_name_in_subquery(item),
-                )
-            else:
-                yield Result(
-                    node,
-                    item.node.value[0][-1] if _is_name(item) else item.name,
-                    item.aliased,
-                    also=_name_in_subquery(item),
-                )
+        """Bind one written result. A star gives several."""
+        written = item.node
+        if isinstance(written, nodes.Star):
+            yield from self._star(written.table, scope)
             return
-        table = item.node.value
+        terms_before = self._terms
+        node = self.expression(written, scope, commons)
+        column = column_of(node)
+        if not column:
+            self._terms_in[node] = self._terms - terms_before
+        result = Result(node, item.name, item.aliased, also=_name_in_subquery(item))
+        if isinstance(written, nodes.Identifier) and not item.aliased:
+            *qualifiers, result.name = written.parts
+            if column:
+                spellings = (name for name in column.names if name.casefold() == result.name.casefold())
+                result.name = next(spellings, column.name)
+                result.table = qualifiers[0] if qualifiers and scope.called(qualifiers[0]) else ""
+        yield result
+
+    def _star(self, table: str, scope: Scope) -> Iterator[Result]:
+        """Yield the results that `*` or `table.*` stands for."""
         if not (scope.called(table) if table else scope.sources):
             raise QueryError(f"{table}{table and '.'}* names no table in FROM. A table that has an alias goes by that.")
         for column in [c for source in scope.called(table) for c in visible_in(source)] if table else scope.visible:
             if not column.hidden:
-                node = scope.merged.get(column.node.value, column.node) if table else column.node
+                own = column_of(column.node)
+                node = scope.merged.get(own, column.node) if table and own else column.node
                 yield Result(node, column.names[0], aliased=True, table=column.table, also=column.names[1:])
 
-    def _key(self, parsed: Node, scope: Scope, commons: Commons, sorting: bool) -> Node:
+    def _key(self, parsed: Expression, scope: Scope, commons: Commons, sorting: bool) -> Expression:
         """An item of GROUP BY or ORDER BY, where a number is the position of a result."""
-        if parsed.op == "collate":
-            return self._node("collate", [self._key(parsed.args[0], scope, commons, sorting)], parsed.value)
+        if isinstance(parsed, nodes.Collate):
+            return inference.typed(parsed, [self._key(parsed.operand, scope, commons, sorting)], self.evaluate)
         results, number = scope.core.results, _position(parsed)
         if number is not None:
             if not 1 <= number <= len(results):
@@ -249,22 +236,24 @@ class Binder:
             self._count_repeat(results[number - 1].node)
             return results[number - 1].node
         # In ORDER BY alone, a name given with AS comes before a column's.
-        parts = parsed.value[0] if sorting and parsed.op == "name" else []
+        parts = parsed.parts if sorting and isinstance(parsed, nodes.Identifier) else []
         if len(parts) == 1 and (found := scope.aliases.get(parts[0].casefold())):
             self._count_repeat(found)
             return found
         node = self.expression(parsed, scope, commons)
         return next((result.node for result in results if same(result.node, node)), node)
 
-    def _sort_key(self, parsed: Node, scopes: list[Scope], commons: Commons) -> Node:
+    def _sort_key(self, parsed: Expression, scopes: list[Scope], commons: Commons) -> Expression:
         """In a compound it must be a result of one of the cores, and stands as that of the first."""
         if len(scopes) == 1:
             return self._key(parsed, scopes[0], commons, sorting=True)
-        if parsed.op == "collate":
-            return self._node("collate", [self._sort_key(parsed.args[0], scopes, commons)], parsed.value)
+        if isinstance(parsed, nodes.Collate):
+            return inference.typed(parsed, [self._sort_key(parsed.operand, scopes, commons)], self.evaluate)
         for scope in scopes:
             try:
                 node = self._key(parsed, scope, commons, sorting=True)
+            except LimitError:
+                raise
             except QueryError:
                 continue
             for first, result in zip(scopes[0].core.results, scope.core.results, strict=True):
@@ -274,59 +263,63 @@ class Binder:
 
     # Expressions
 
-    def _node(self, op: str, args: list[Node], value: Any = None) -> Node:
-        return inference.typed(Node(op, args, value), self.evaluate)
+    def _typed(self, node: Expression) -> Expression:
+        """Give a type to a new node whose operands are bound."""
+        return inference.typed(node, node.operands, self.evaluate)
 
-    def _maybe(self, parsed: Node | None, scope: Scope, commons: Commons) -> Node | None:
+    def _maybe(self, parsed: Expression | None, scope: Scope, commons: Commons) -> Expression | None:
         return parsed and self.expression(parsed, scope, commons)
 
-    def expression(self, parsed: Node, scope: Scope, commons: Commons) -> Node:
-        op, value = parsed.op, parsed.value
+    def expression(self, parsed: Expression, scope: Scope, commons: Commons) -> Expression:
+        """Return a copy of a parsed expression, with its names resolved and its types known."""
         terms_before = self._terms
         self._count_terms(1)
-        if op == "name":
-            return self._name(parsed, scope)
-        if op == "parameter":
-            return constant(self.parameters[value])
-        args = []
-        for arg in parsed.args:  # not a comprehension, which would halve the depth that fits in Python's stack
-            args.append(self.expression(arg, scope, commons))
-        if op == "call":
-            node = self._call(value, args, scope, commons)
-            if value.name == "sum" and value.window and node.type is types.DECIMAL:  # it may be written four times
-                self._count_terms(3 * (self._terms - terms_before))
-            return node
-        if op == "is" and args[1].op == "constant" and _is_truth(parsed.args[1]):
-            return self._node("truth", args[:1], "TRUE" if args[1].value else "FALSE")
-        return self._node(op, args, self.select(value, scope, commons) if isinstance(value, Select) else value)
+        operands = []
+        for operand in parsed.operands:  # not a comprehension, which would halve the depth that fits in Python's stack
+            operands.append(self.expression(operand, scope, commons))
+        match parsed:
+            case nodes.Identifier():
+                return self._name(parsed, scope)
+            case nodes.Placeholder(number):
+                return constant(self.parameters[number])
+            case nodes.FunctionCall():
+                node = self._call(parsed, operands, scope, commons)
+                if parsed.name == "sum" and parsed.window and node.type is types.DECIMAL:
+                    self._count_terms(3 * (self._terms - terms_before))  # it may be written four times
+                return node
+            case nodes.IsOperation() if _is_truth(parsed.right) and isinstance(operands[1], nodes.BoundValue):
+                return self._typed(nodes.TruthTest(operands[0], bool(operands[1].value)))
+            case nodes.SubqueryExpression(select):
+                return self._typed(replace(parsed, select=self.select(select, scope, commons)))
+        return inference.typed(parsed, operands, self.evaluate)
 
-    def _name(self, parsed: Node, scope: Scope) -> Node:
-        parts, quote = parsed.value
+    def _name(self, parsed: nodes.Identifier, scope: Scope) -> Expression:
+        parts = parsed.parts
         for level in outwards(scope):
             if found := level.find(parts):
                 self._count_repeat(found)
                 return found
-        if len(parts) == 1 and quote == '"':  # SQLite takes it for text
+        if len(parts) == 1 and parsed.quote == '"':  # SQLite takes it for text
             return constant(parts[0])
         if _is_truth(parsed):
             return constant(int(parts[0].lower() == "true"))
         raise scope.missing(parts)
 
-    def _call(self, parsed: Call, args: list[Node], scope: Scope, commons: Commons) -> Node:
+    def _call(self, parsed: nodes.FunctionCall, args: list[Expression], scope: Scope, commons: Commons) -> Expression:
         if (position := _TIME_ARGUMENT.get(parsed.name)) is not None and position <= len(args):
             given = args[position] if position < len(args) else constant("now")
-            if given.op in ("literal", "constant") and str(self.evaluate(given)).lower() == "now":
+            if isinstance(given, nodes.LiteralValue | nodes.BoundValue) and str(self.evaluate(given)).lower() == "now":
                 args[position : position + 1] = [constant(f"{self.now:%Y-%m-%d %H:%M:%S.%f}"[:-3] + "Z")]
-        call = Call(parsed.name, parsed.distinct, self._order(parsed.order, scope, commons))
+        call = nodes.FunctionCall(parsed.name, args, parsed.distinct, self._order(parsed.order, scope, commons))
         call.filter = self._maybe(parsed.filter, scope, commons)
         call.window = parsed.window and self._window(parsed.window, scope, commons)
-        node = self._node("call", args, call)
+        node = self._typed(call)
         if inference.is_aggregate(node):  # it runs over the rows of the innermost SELECT that it refers to
             used = outer_sources(node)
             next((s for s in outwards(scope) if used.intersection(s.sources)), scope).core.aggregates.append(node)
         return node
 
-    def _order(self, parsed: list[Order], scope: Scope, commons: Commons) -> list[Order]:
+    def _order(self, parsed: list[OrderingTerm], scope: Scope, commons: Commons) -> list[OrderingTerm]:
         return [replace(item, node=self.expression(item.node, scope, commons)) for item in parsed]
 
     def _window(self, parsed: Window, scope: Scope, commons: Commons) -> Window:
@@ -353,30 +346,28 @@ def _star_gives_merged_columns() -> bool:
     return value is not None
 
 
-def _position(parsed: Node) -> int | None:
+def _position(parsed: Expression) -> int | None:
     """Return the small integer that an expression is, under any signs, which SQLite takes for a result's position."""
     sign = 1
-    while parsed.op in ("positive", "negative"):
-        sign, parsed = -sign if parsed.op == "negative" else sign, parsed.args[0]
-    number = literal_value(parsed.value) if parsed.op == "literal" else None
+    while isinstance(parsed, nodes.UnaryPlus | nodes.UnaryMinus):
+        sign, parsed = -sign if isinstance(parsed, nodes.UnaryMinus) else sign, parsed.operand
+    number = literal_value(parsed.text) if isinstance(parsed, nodes.LiteralValue) else None
     return sign * number if type(number) is int and abs(number) < 2**31 else None
 
 
 def _name_in_subquery(item: Result) -> tuple[str, ...]:
     """Return the name by which an outer query knows a result that is a column, perhaps with COLLATE, as written."""
     node = item.node
-    while node.op == "collate":
-        node = node.args[0]
-    return (node.value[0][-1],) if node.op == "name" and not item.aliased else ()
+    while isinstance(node, nodes.Collate):
+        node = node.operand
+    return (node.parts[-1],) if isinstance(node, nodes.Identifier) and not item.aliased else ()
 
 
-def _is_truth(parsed: Node) -> bool:
-    """Whether it is TRUE or FALSE, unless a column has that name."""
-    return parsed.op == "name" and not parsed.value[1] and ".".join(parsed.value[0]).lower() in ("true", "false")
-
-
-def _is_name(item: Result) -> bool:
-    return item.node.op == "name" and not item.aliased
+def _is_truth(parsed: Expression) -> bool:
+    """Say whether it is TRUE or FALSE, unless a column has that name."""
+    if not isinstance(parsed, nodes.Identifier) or parsed.quote:
+        return False
+    return ".".join(parsed.parts).lower() in ("true", "false")
 
 
 def _result_types(select: Select, assumed: list[types.Type]) -> list[types.Type]:

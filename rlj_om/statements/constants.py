@@ -4,10 +4,11 @@ from contextlib import closing
 from functools import lru_cache
 from typing import Any
 
+from rlj_om.statements import nodes
 from rlj_om.statements.database import Database
 from rlj_om.statements.inference import literal_value
+from rlj_om.statements.nodes import Expression
 from rlj_om.statements.render import Renderer
-from rlj_om.statements.tree import Node
 
 
 @lru_cache(maxsize=1024, typed=True)
@@ -17,11 +18,11 @@ def _selected(text: str, *parameters: Any) -> Any:
     return value
 
 
-def evaluate(node: Node) -> Any:
-    if node.op == "constant":
+def evaluate(node: Expression) -> Any:
+    if isinstance(node, nodes.BoundValue):
         return node.value
-    if node.op == "literal" and node.type.kind != "float":
-        return literal_value(node.value)
+    if isinstance(node, nodes.LiteralValue) and node.type.kind != "float":
+        return literal_value(node.text)
     renderer = Renderer()
     sql = renderer.finished(f"SELECT {renderer.value(node)}")
     value = _selected(sql.text, *sql.parameters)

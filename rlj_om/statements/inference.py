@@ -9,9 +9,10 @@ from decimal import Decimal
 from typing import Any
 
 from rlj_om.errors import QueryError
-from rlj_om.statements import types
+from rlj_om.statements import nodes, types
+from rlj_om.statements.nodes import Column, Expression, Select
 from rlj_om.statements.tokens import unquoted
-from rlj_om.statements.tree import ARITHMETIC, COMPARISONS, Call, Column, Node, Select, walk
+from rlj_om.statements.tree import walk
 from rlj_om.statements.types import DECIMAL, INT, WHOLE, Type
 
 LARGEST = 2**63 - 1
@@ -28,10 +29,22 @@ _READING_TEXT = frozenset(
     substr substring trim typeof upper""".split()  # noqa: SIM905
 )
 _VOLATILE = ("random", "randomblob", "changes", "total_changes", "last_insert_rowid")
-_WHOLE_OPERATORS = ("and", "or", "not", "is", "truth", "between", "in", "like", "exists", "~", "&", "|", "<<", ">>")
+_GIVING_FIRST_ARGUMENT = ("nullif", "first_value", "last_value", "nth_value", "likely", "unlikely", "likelihood")
+_COMPARING = (nodes.ComparisonOperation, nodes.IsOperation, nodes.Between, nodes.Membership)
+_GIVING_INTEGERS = (
+    *_COMPARING,
+    nodes.Conjunction,
+    nodes.Disjunction,
+    nodes.LogicalNot,
+    nodes.TruthTest,
+    nodes.PatternMatch,
+    nodes.ExistsSubquery,
+    nodes.BitwiseNot,
+    nodes.BitwiseOperation,
+)
 
 
-def constant(value: Any) -> Node:
+def constant(value: Any) -> nodes.BoundValue:
     """A parameter's value, or one that stands in for a literal."""
     if isinstance(value, bytearray | memoryview):
         value = bytes(value)
@@ -44,7 +57,7 @@ def constant(value: Any) -> Node:
     own = types.of_value(value)
     if own is types.ANY:
         raise QueryError(f"A parameter cannot be a {type(value).__name__}. Give a number, text, a date or bytes.")
-    return Node("constant", value=value, type=own)
+    return nodes.BoundValue(value, type=own)
 
 
 def literal_value(text: str) -> Any:
@@ -62,159 +75,177 @@ def literal_value(text: str) -> Any:
     return Decimal(text) if 1e-300 < abs(float(text)) < 1e300 or "e" not in text.lower() else float(text)
 
 
-def is_aggregate(node: Node) -> bool:
-    call = node.value
-    if node.op != "call" or call.window or call.name not in _AGGREGATES:
+def is_aggregate(node: Expression) -> bool:
+    """Say whether it is a call that makes one value of a group's rows."""
+    if not isinstance(node, nodes.FunctionCall) or node.window or node.name not in _AGGREGATES:
         return False
-    return len(node.args) == 1 or call.name not in ("min", "max")
+    return len(node.arguments) == 1 or node.name not in ("min", "max")
 
 
-def is_nullif(node: Node) -> bool:
+def is_nullif(node: Expression) -> bool:
     """Say whether it is a well-formed call of `nullif`, which compares its two arguments."""
-    return node.op == "call" and node.value.name == "nullif" and len(node.args) == 2
+    return isinstance(node, nodes.FunctionCall) and node.name == "nullif" and len(node.arguments) == 2
 
 
-def is_constant(tree: Node, given: Collection[Column] = ()) -> bool:
-    """Whether it has no collation, and its value depends on nothing but these columns."""
-    if tree.op in ("literal", "constant"):
+def is_constant(tree: Expression, given: Collection[Column] = ()) -> bool:
+    """Say whether it has no collation, and its value depends on nothing but these columns."""
+    if isinstance(tree, nodes.LiteralValue | nodes.BoundValue):
         return True
     for item in walk(tree):
-        op = item.op if isinstance(item, Node) else ""
-        if op in ("collate", "row") or (op == "column" and item.value not in given) or (op and is_aggregate(item)):
-            return False
-        if isinstance(item, Select) or (isinstance(item, Call) and (item.window or item.name in _VOLATILE)):
-            return False
+        match item:
+            case nodes.ColumnReference(column) if column not in given:
+                return False
+            case nodes.FunctionCall() if item.window or item.name in _VOLATILE or is_aggregate(item):
+                return False
+            case nodes.Collate() | nodes.RowValue() | Select():
+                return False
     return True
 
 
-def choices(node: Node) -> list[int]:
-    """The positions of the arguments, where its value is always that of one of them or NULL."""
-    count = len(node.args)
-    if node.op == "case":
-        return [*range(node.value + 1, count - 1, 2), count - 1]
-    name = node.value.name if node.op == "call" and count else node.op
-    if name in ("coalesce", "ifnull", "min", "max"):
-        return list(range(count))
-    if name in ("iif", "if"):
-        return sorted({*range(1, count, 2), count - 1})
-    if name in ("lag", "lead"):
-        return [0, 2] if count > 2 else [0]
-    first = ("positive", "nullif", "first_value", "last_value", "nth_value", "likely", "unlikely", "likelihood")
-    return [0] if name in first else []
+def choices(node: Expression) -> list[int]:
+    """Return the positions of some operands, if its value is always that of one of those or NULL."""
+    count = len(node.operands)
+    match node:
+        case nodes.UnaryPlus():
+            return [0]
+        case nodes.CaseExpression():
+            return list(range(len(node.tests), count))
+        case nodes.FunctionCall(name) if count:
+            if name in ("coalesce", "ifnull", "min", "max"):
+                return list(range(count))
+            if name in ("iif", "if"):
+                return sorted({*range(1, count, 2), count - 1})
+            if name in ("lag", "lead"):
+                return [0, 2] if count > 2 else [0]
+            if name in _GIVING_FIRST_ARGUMENT:
+                return [0]
+    return []
 
 
-def is_field(node: Node) -> bool:
-    """Whether its values are a field's own, and not calculated."""
-    return bool(node.value.is_field) if node.op == "column" else any(is_field(node.args[n]) for n in choices(node))
+def is_field(node: Expression) -> bool:
+    """Say whether its values are a field's own, and not calculated."""
+    if isinstance(node, nodes.ColumnReference):
+        return node.column.is_field
+    operands = node.operands
+    return any(is_field(operands[position]) for position in choices(node))
 
 
-def has_affinity(node: Node) -> bool:
+def has_affinity(node: Expression) -> bool:
     """Say whether SQLite would convert what is compared with it to its own type, as it does for a table's column."""
-    if node.op in ("select", "rows"):
-        return has_affinity(node.value.cores[-1].results[0].node)
-    return bool(node.value.has_affinity) if node.op == "column" else node.op == "cast"
+    match node:
+        case nodes.ScalarSubquery(select) | nodes.SubqueryRows(select):
+            return has_affinity(select.cores[-1].results[0].node)
+        case nodes.ColumnReference(column):
+            return column.has_affinity
+    return isinstance(node, nodes.Cast)
 
 
-def reads_as_text(node: Node) -> bool:
-    """Say whether its value shows how its arguments are written, so that 38 and 38.0 differ."""
-    if node.op == "cast":
-        return affinity_of(node.value) in ("TEXT", "BLOB")
-    if node.op != "call":
-        return node.op in ("||", "like")
-    if node.value.name in ("printf", "format") and node.args:
-        template = node.args[0]
-        return template.op not in ("literal", "constant") or bool(
-            re.search(r"%[^a-zA-Z%]*[sqQwz]", str(template.value))
-        )
-    return node.value.name in _READING_TEXT or node.value.name.startswith("json")
+def reads_as_text(node: Expression) -> bool:
+    """Say whether its value shows how its operands are written, so that 38 and 38.0 differ."""
+    match node:
+        case nodes.Cast(type_name=type_name):
+            return affinity_of(type_name) in ("TEXT", "BLOB")
+        case nodes.FunctionCall("printf" | "format", [nodes.LiteralValue(template) | nodes.BoundValue(template), *_]):
+            return bool(re.search(r"%[^a-zA-Z%]*[sqQwz]", str(template)))
+        case nodes.FunctionCall(name):
+            return name in _READING_TEXT or name in ("printf", "format") or name.startswith("json")
+    return isinstance(node, nodes.Concatenation | nodes.PatternMatch)
 
 
 def writes_calculated_decimal(tree: Any) -> bool:
     """Say whether it makes text of a Decimal that only its inputs can show to be an integer or a float."""
 
-    def is_always_float(node: Node) -> bool:
-        return node.op == "constant" or (node.op == "call" and node.value.name in ("round", "avg"))
+    def is_always_float(node: Expression) -> bool:
+        if isinstance(node, nodes.FunctionCall):
+            return node.name in ("round", "avg")
+        return isinstance(node, nodes.BoundValue)
 
-    readers = [item for item in walk(tree) if isinstance(item, Node) and reads_as_text(item)]
-    decimals = [arg for node in readers for arg in node.args if arg.type.kind == "decimal"]
+    readers = [item for item in walk(tree) if isinstance(item, Expression) and reads_as_text(item)]
+    decimals = [operand for node in readers for operand in node.operands if operand.type.kind == "decimal"]
     return not all(is_field(node) or is_always_float(node) for node in decimals)
 
 
-def exact(node: Node) -> Node | None:
-    """The expression with its floating-point constants as Decimals, if no other float has a part in it."""
+def exact(node: Expression) -> Expression | None:
+    """Return the expression with its floating-point constants as Decimals, if no other float has a part in it."""
     if node.type.kind in ("decimal", *WHOLE):
         return node
-    if node.type is types.FLOAT and node.op in ("literal", "constant"):
-        value = literal_value(node.value) if node.op == "literal" else node.value
+    if node.type is types.FLOAT and isinstance(node, nodes.LiteralValue | nodes.BoundValue):
+        value = literal_value(node.text) if isinstance(node, nodes.LiteralValue) else node.value
         return constant(Decimal(str(value))) if math.isfinite(value) else None
-    if is_aggregate(node):
+    operands = list(node.operands)
+    is_arithmetic = isinstance(node, nodes.ArithmeticOperation | nodes.UnaryMinus)
+    positions = range(len(operands)) if is_arithmetic else choices(node)
+    if is_aggregate(node) or not positions:
         return None
-    positions = range(len(node.args)) if node.op in (*ARITHMETIC, "negative") else choices(node)
-    args = list(node.args)
     for position in positions:
-        found = exact(args[position])
+        found = exact(operands[position])
         if found is None:
             return None
-        args[position] = found
-    return replace(node, args=args, type=DECIMAL) if positions else None
+        operands[position] = found
+    return replace(node.with_operands(operands), type=DECIMAL)
 
 
-def beside_decimals(nodes: list[Node]) -> list[Node]:
-    """Operands of one operator. Beside a Decimal, 0.1 is exactly a tenth."""
-    if any(node.type.kind == "decimal" for node in nodes):
-        found = [node for node in map(exact, nodes) if node]
-        if len(found) == len(nodes):
+def beside_decimals(operands: list[Expression]) -> list[Expression]:
+    """Return one operator's operands, made exact if one is a Decimal. Beside a Decimal, 0.1 is exactly a tenth."""
+    if any(node.type.kind == "decimal" for node in operands):
+        found = [node for node in map(exact, operands) if node]
+        if len(found) == len(operands):
             return found
-    return nodes
+    return operands
 
 
-def typed(node: Node, evaluate: Callable[[Node], Any]) -> Node:
-    """Gives a type to a node whose arguments have theirs. `evaluate` gives the value of a constant expression."""
-    if node.op in (*COMPARISONS, "is", "between", "in") or is_nullif(node):
-        node.args = _compared(node.args, evaluate)
-    elif node.op == "case" and node.value:
-        tests = [0, *range(1, len(node.args) - 1, 2)]
-        _put(node, tests, _compared([node.args[position] for position in tests], evaluate))
-    if positions := choices(node):
-        _put(node, positions, beside_decimals([node.args[position] for position in positions]))
-        node.type = types.common([node.args[position].type for position in positions])
-        if node.op != "positive":
-            node.type = node.type.uncollated
-        return node
-    if node.op in ARITHMETIC:
-        node.args = beside_decimals(node.args)
-    node.type = _computed(node)
-    if node.type is types.ANY and any(arg.type.secret for arg in node.args):
-        node.type = types.SECRET
+def typed(node: Expression, operands: list[Expression], evaluate: Callable[[Expression], Any]) -> Expression:
+    """Return a copy of the node that has a type, and these operands, which have theirs.
+
+    Constants among them take the type of what they stand beside. `evaluate` gives the value of a constant expression.
+    """
+    operands = list(operands)
+    if isinstance(node, _COMPARING) or is_nullif(node):
+        operands = _compared(operands, evaluate)
+    elif isinstance(node, nodes.CaseExpression) and node.base:
+        operands[: len(node.tests)] = _compared(operands[: len(node.tests)], evaluate)
+    elif isinstance(node, nodes.ArithmeticOperation):
+        operands = beside_decimals(operands)
+    positions = choices(node)
+    chosen = beside_decimals([operands[position] for position in positions])
+    for position, operand in zip(positions, chosen, strict=True):
+        operands[position] = operand
+
+    node = node.with_operands(operands)
+    if chosen:
+        common = types.common([operand.type for operand in chosen])
+        node.type = common if isinstance(node, nodes.UnaryPlus) else common.uncollated
+    else:
+        node.type = _computed(node)
+        if node.type is types.ANY and any(operand.type.secret for operand in operands):
+            node.type = types.SECRET
     return node
 
 
-def _put(node: Node, positions: list[int], args: list[Node]) -> None:
-    for position, arg in zip(positions, args, strict=True):
-        node.args[position] = arg
-
-
-def _computed(node: Node) -> Type:
-    op, found = node.op, [arg.type.kind for arg in node.args]
-    if op == "literal":
-        value = literal_value(node.value)
-        return types.FLOAT if isinstance(value, Decimal) else types.of_value(value)
-    if op in ("select", "rows"):
-        first: Type = node.value.types[0]
-        return first if op == "rows" else first.uncollated
-    if op in COMPARISONS or op in _WHOLE_OPERATORS or (op == "%" and set(found) <= set(WHOLE)):
-        return INT
-    if op == "cast":
-        affinity = affinity_of(node.value)
-        return INT if affinity == "INTEGER" else DECIMAL if (affinity, *found) == ("NUMERIC", "decimal") else types.ANY
-    name = node.value.name if op == "call" else op
-    if name in _COUNTING:
-        return INT
-    if name in ("round", "avg"):
-        return DECIMAL if found[:1] == ["decimal"] else types.ANY
-    if name in (*ARITHMETIC, "negative", "abs", "sum"):
-        return types.widest_exact(arg.type for arg in node.args) or types.ANY
-    return types.ANY
+def _computed(node: Expression) -> Type:
+    """Return the type of a value that is not simply one of the node's operands."""
+    kinds = [operand.type.kind for operand in node.operands]
+    match node:
+        case nodes.LiteralValue(text):
+            value = literal_value(text)
+            return types.FLOAT if isinstance(value, Decimal) else types.of_value(value)
+        case nodes.SubqueryRows(select):
+            return select.types[0]
+        case nodes.ScalarSubquery(select):
+            return select.types[0].uncollated
+        case nodes.Remainder() if set(kinds) <= set(WHOLE):
+            return INT
+        case nodes.Cast(type_name=type_name) if affinity_of(type_name) == "INTEGER":
+            return INT
+        case nodes.Cast(type_name=type_name) if affinity_of(type_name) == "NUMERIC" and kinds == ["decimal"]:
+            return DECIMAL
+        case nodes.FunctionCall(name) if name in _COUNTING:
+            return INT
+        case nodes.FunctionCall("round" | "avg") if kinds[:1] == ["decimal"]:
+            return DECIMAL
+        case nodes.ArithmeticOperation() | nodes.UnaryMinus() | nodes.FunctionCall("abs" | "sum"):
+            return types.widest_exact(operand.type for operand in node.operands) or types.ANY
+    return INT if isinstance(node, _GIVING_INTEGERS) else types.ANY
 
 
 def affinity_of(name: str) -> str:
@@ -224,16 +255,18 @@ def affinity_of(name: str) -> str:
     return next((affinity for part, affinity in rules.items() if part in name), "NUMERIC")
 
 
-def _compared(nodes: list[Node], evaluate: Callable[[Node], Any]) -> list[Node]:
-    """Constants in the type of what they are compared with: '2026-03-04' beside a datetime is that day's midnight."""
-    if all(node.op == "row" and len(node.args) == len(nodes[0].args) for node in nodes):
-        columns = [_compared(list(column), evaluate) for column in zip(*(node.args for node in nodes), strict=True)]
-        return [Node("row", list(row)) for row in zip(*columns, strict=True)]
-    parse = next((node.type.parse for node in nodes if node.type.parse and node.op != "constant"), None)
+def _compared(operands: list[Expression], evaluate: Callable[[Expression], Any]) -> list[Expression]:
+    """Give constants the type of what they are compared with: '2026-03-04' beside a datetime is that day's midnight."""
+    rows = [node.parts for node in operands if isinstance(node, nodes.RowValue)]
+    if len(rows) == len(operands) and len(set(map(len, rows))) == 1:
+        columns = [_compared(list(column), evaluate) for column in zip(*rows, strict=True)]
+        return [nodes.RowValue(list(row)) for row in zip(*columns, strict=True)]
+    parsers = (node.type.parse for node in operands if not isinstance(node, nodes.BoundValue))
+    parse = next(filter(None, parsers), None)
     if not parse:
-        return beside_decimals(nodes)
+        return beside_decimals(operands)
 
-    def parsed(node: Node) -> Node:
+    def parsed(node: Expression) -> Expression:
         try:
             text = evaluate(node) if is_constant(node) else None
             text = str(text) if type(text) is date else text
@@ -241,4 +274,4 @@ def _compared(nodes: list[Node], evaluate: Callable[[Node], Any]) -> list[Node]:
         except ValueError:
             return node
 
-    return list(map(parsed, nodes))
+    return list(map(parsed, operands))

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from rlj_om.api.expressions import Expr
 from rlj_om.errors import QueryError
-from rlj_om.statements import queries
+from rlj_om.statements import nodes, queries
 from rlj_om.statements.database import Database
+from rlj_om.statements.nodes import Column, Source
 from rlj_om.statements.pushdown import Link, Pushdown
 from rlj_om.statements.render import Names, Renderer, key_column, key_of, quoted
 from rlj_om.statements.split import Read
-from rlj_om.statements.tree import Column, Node, Source
 from rlj_om.statements.types import each
 from rlj_om.wire.effects import TURN, Compute, Op
 
@@ -159,7 +159,7 @@ class Loader:
     def _values(self, read: Read, column: Column) -> set[Any] | None:
         """Those of the rows that also pass the conditions which only SQLite can test."""
         renderer = Renderer(self.names)
-        text = renderer.distinct(column, read.source, Node("and", read.residue), MOST_KEYS + 1)
+        text = renderer.distinct(column, read.source, nodes.Conjunction(read.residue), MOST_KEYS + 1)
         try:
             rows = self.database.all(*renderer.finished(text))
         except QueryError:  # the statement may never test the row that failed

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
+from rlj_om.statements import nodes
+from rlj_om.statements.nodes import Common, Core, Expression, OrderingTerm, Result, Select, Source, Window
 from rlj_om.statements.parameters import Placeholders
 from rlj_om.statements.tokens import Refused, Tokens, unquoted
-from rlj_om.statements.tree import Call, Common, Core, Node, Order, Result, Select, Source, Window
 
 T = TypeVar("T")
 
@@ -25,6 +26,15 @@ _LEVELS = [
     ("||", "->", "->>"),
 ]
 PRECEDENCE = {key: level for level, keys in enumerate(_LEVELS, 1) for key in keys} | {"COLLATE": _COLLATE}
+_BINARY_OPERATIONS: dict[str, type[nodes.BinaryOperation]] = {
+    **dict.fromkeys(nodes.COMPARISONS, nodes.ComparisonOperation),
+    **dict.fromkeys(nodes.ARITHMETIC, nodes.ArithmeticOperation),
+    **dict.fromkeys(("&", "|", "<<", ">>"), nodes.BitwiseOperation),
+    **dict.fromkeys(("->", "->>"), nodes.JsonExtraction),
+    "%": nodes.Remainder,
+    "||": nodes.Concatenation,
+}
+_SIGNS = {"-": nodes.UnaryMinus, "+": nodes.UnaryPlus, "~": nodes.BitwiseNot}
 _JOIN_WORDS = ("NATURAL", "LEFT", "RIGHT", "FULL", "OUTER", "INNER", "CROSS")
 _STARTS = ("SELECT", "WITH", "VALUES")
 _WRITES = ("INSERT", "REPLACE", "UPDATE", "DELETE")
@@ -77,7 +87,7 @@ def parse(text: str) -> Parsed:
 
 
 def _all_from(sources: list[Source]) -> Select:
-    return Select([Core([Result(Node("*all", value=""), "*")], sources=sources)])
+    return Select([Core([Result(nodes.Star(), "*")], sources=sources)])
 
 
 class _Expressions(Tokens):
@@ -103,10 +113,10 @@ class _Expressions(Tokens):
         self.expect(")")
         return found
 
-    def expressions(self) -> list[Node]:
+    def expressions(self) -> list[Expression]:
         return [] if self.peek().key == ")" else self.list_of(self.expression)
 
-    def expression(self, least: int = 1) -> Node:
+    def expression(self, least: int = 1) -> Expression:
         """As far as operators of at least this precedence reach."""
         node = self._operand()
         while (level := PRECEDENCE.get(self.peek().key, 0)) >= least:
@@ -116,111 +126,118 @@ class _Expressions(Tokens):
                 continue
             self.next()
             if level == _COLLATE:
-                node = Node("collate", [node], self.name())
+                node = nodes.Collate(node, self.name())
             elif level < _NOT:
-                node = node if node.op == key.lower() else Node(key.lower(), [node])
-                node.args.append(self.expression(level + 1))
+                connective = nodes.Conjunction if key == "AND" else nodes.Disjunction
+                joined = node if isinstance(node, connective) else connective([node])
+                joined.parts.append(self.expression(level + 1))
+                node = joined
             else:
-                node = Node(key, [node, self.expression(level + 1)])
+                node = _BINARY_OPERATIONS[key](key, node, self.expression(level + 1))
         return node
 
-    def _test(self, subject: Node) -> Node:
-        def side() -> Node:
+    def _test(self, subject: Expression) -> Expression:
+        """Parse what follows the subject of `=`, IS, LIKE, BETWEEN, IN or another operator of their precedence."""
+
+        def side() -> Expression:
             return self.expression(_EQUALITY + 1)
 
         if sign := self.one_of("=", "==", "!=", "<>"):
-            return Node("=" if sign[0] == "=" else "!=", [subject, side()])
+            return nodes.ComparisonOperation("=" if sign[0] == "=" else "!=", subject, side())
+        node: Expression
         if self.take("IS"):
             negated = self.take("NOT") != self.take("DISTINCT", "FROM")
-            node = Node("is", [subject, side()])
+            node = nodes.IsOperation("IS", subject, side())
         elif self.take("ISNULL"):
-            negated, node = False, Node("is", [subject, Node("literal", value="NULL")])
+            negated, node = False, nodes.IsOperation("IS", subject, nodes.LiteralValue("NULL"))
         elif self.take("NOTNULL") or self.take("NOT", "NULL"):
-            negated, node = True, Node("is", [subject, Node("literal", value="NULL")])
+            negated, node = True, nodes.IsOperation("IS", subject, nodes.LiteralValue("NULL"))
         else:
             negated = self.take("NOT")
-            if word := self.one_of(*_PATTERNS):
-                node = Node("like", [subject, side()], word)
-                node.args += [side()] if self.take("ESCAPE") else []
+            if keyword := self.one_of(*_PATTERNS):
+                node = nodes.PatternMatch(keyword, subject, side(), side() if self.take("ESCAPE") else None)
             elif self.take("BETWEEN"):
                 low = self.expression(_NOT)
                 self.expect("AND")
-                node = Node("between", [subject, low, side()])
+                node = nodes.Between(subject, low, side())
             else:
                 self.expect("IN")
-                node = Node("in", [subject, *self._members()])
-        return Node("not", [node]) if negated else node
+                node = nodes.Membership(subject, self._members())
+        return nodes.LogicalNot(node) if negated else node
 
-    def _members(self) -> list[Node]:
+    def _members(self) -> list[Expression]:
+        """Parse what follows IN."""
         if self.peek().key != "(":
-            return [Node("rows", value=_all_from([self.table()]))]
+            return [nodes.SubqueryRows(_all_from([self.table()]))]
         if self.peek(1).key in _STARTS:
-            return [Node("rows", value=self.bracketed(self.select))]
-        items = self.bracketed(self.expressions)
-        is_subquery = _IN_IGNORES_EXTRA_BRACKETS and [item.op for item in items] == ["select"]
-        return [Node("rows", value=items[0].value)] if is_subquery else items
+            return [nodes.SubqueryRows(self.bracketed(self.select))]
+        members = self.bracketed(self.expressions)
+        match members:
+            case [nodes.ScalarSubquery(select)] if _IN_IGNORES_EXTRA_BRACKETS:
+                return [nodes.SubqueryRows(select)]
+        return members
 
-    def _operand(self) -> Node:
+    def _operand(self) -> Expression:
         token, after = self.peek(), self.peek(1).key
-        if token.kind == "literal" or token.key == "NULL" or (token.kind == "text" and after != "."):
-            self.next()
-            # Only newer versions of SQLite read 1_000.
-            return Node(
-                "literal", value=token.text if token.kind == "text" else token.key or token.text.replace("_", "")
-            )
+        if token.kind == "text" and after != ".":
+            return nodes.LiteralValue(self.next().text)
+        if token.kind == "literal":
+            return nodes.LiteralValue(self.next().text.replace("_", ""))  # only newer versions of SQLite read 1_000
+        if self.take("NULL"):
+            return nodes.LiteralValue("NULL")
         if token.kind == "parameter":
-            return Node("parameter", value=self.placeholders.add(self.next().text))
+            return nodes.Placeholder(self.placeholders.add(self.next().text))
         if token.key == "(":
             if after in _STARTS:
-                return Node("select", value=self.bracketed(self.select))
+                return nodes.ScalarSubquery(self.bracketed(self.select))
             items = self.bracketed(lambda: self.list_of(self.expression))
-            return items[0] if len(items) == 1 else Node("row", items)
-        if sign := self.one_of("-", "+", "~"):
+            return items[0] if len(items) == 1 else nodes.RowValue(items)
+        if sign := self.one_of(*_SIGNS):
             operand = self.expression(_UNARY)
-            if sign == "-" and operand.op == "literal" and operand.value[0] in ".0123456789":
-                return Node("literal", value="-" + operand.value)
-            return Node({"-": "negative", "+": "positive"}.get(sign, sign), [operand])
+            if sign == "-" and isinstance(operand, nodes.LiteralValue) and operand.text[0] in ".0123456789":
+                return nodes.LiteralValue("-" + operand.text)
+            return _SIGNS[sign](operand)
         if self.take("NOT"):
-            return Node("not", [self.expression(_NOT)])
+            return nodes.LogicalNot(self.expression(_NOT))
         if self.take("EXISTS"):
-            return Node("exists", value=self.bracketed(self.select))
+            return nodes.ExistsSubquery(self.bracketed(self.select))
         if self.take("CASE"):
             return self._case()
         if self.take("CAST"):
             return self.bracketed(self._cast)
         if clock := self.one_of(*_CLOCKS):
-            return Node("call", value=Call(_CLOCKS[clock]))
+            return nodes.FunctionCall(_CLOCKS[clock])
         parts = [self.name()]
         if after == "(":
             return self._call(parts[0].lower())
         while self.take("."):
             parts.append(self.name())
-        return Node("name", value=(parts, token.text[0] if token.kind == "quoted" else ""))
+        return nodes.Identifier(parts, token.text[0] if token.kind == "quoted" else "")
 
-    def _case(self) -> Node:
-        based = self.peek().key != "WHEN"
-        args = [self.expression()] if based else []
-        while len(args) < 2 or self.peek().key == "WHEN":
-            for word in ("WHEN", "THEN"):
-                self.expect(word)
-                args.append(self.expression())
-        args.append(self.expression() if self.take("ELSE") else Node("literal", value="NULL"))
+    def _case(self) -> nodes.CaseExpression:
+        case = nodes.CaseExpression(None if self.peek().key == "WHEN" else self.expression(), [], [])
+        while not case.whens or self.peek().key == "WHEN":
+            self.expect("WHEN")
+            case.whens.append(self.expression())
+            self.expect("THEN")
+            case.results.append(self.expression())
+        case.results.append(self.expression() if self.take("ELSE") else nodes.LiteralValue("NULL"))
         self.expect("END")
-        return Node("case", args, based)
+        return case
 
-    def _cast(self) -> Node:
+    def _cast(self) -> nodes.Cast:
         operand, words = self.expression(), []
         self.expect("AS")
         while self.peek().is_name:
             words.append(self.name())
         if words and self.peek().key == "(":
             self.bracketed(self.expressions)  # a size, which SQLite ignores
-        return Node("cast", [operand], " ".join(words).upper() or "NUMERIC")
+        return nodes.Cast(operand, " ".join(words).upper() or "NUMERIC")
 
-    def _call(self, name: str) -> Node:
+    def _call(self, name: str) -> nodes.FunctionCall:
         self.expect("(")
-        call = Call(name, self.one_of("DISTINCT", "ALL") == "DISTINCT")
-        args = [] if self.take("*") else self.expressions()
+        call = nodes.FunctionCall(name, distinct=self.one_of("DISTINCT", "ALL") == "DISTINCT")
+        call.arguments = [] if self.take("*") else self.expressions()
         call.order = self.order()
         self.expect(")")
         if self.take("FILTER", "(", "WHERE"):
@@ -229,12 +246,14 @@ class _Expressions(Tokens):
         if self.peek().key == "OVER" and (self.peek(1).key == "(" or self.peek(1).is_name):
             self.next()
             call.window = self.bracketed(self.window) if self.peek().key == "(" else Window(self.name())
-        return Node("call", args, call)
+        return call
 
-    def order(self) -> list[Order]:
-        def item() -> Order:
+    def order(self) -> list[OrderingTerm]:
+        def item() -> OrderingTerm:
             node, descending = self.expression(), self.one_of("ASC", "DESC") == "DESC"
-            return Order(node, descending, (self.one_of("FIRST", "LAST") or self.fail()) if self.take("NULLS") else "")
+            return OrderingTerm(
+                node, descending, (self.one_of("FIRST", "LAST") or self.fail()) if self.take("NULLS") else ""
+            )
 
         return self.list_of(item) if self.take("ORDER", "BY") else []
 
@@ -256,7 +275,7 @@ class _Expressions(Tokens):
                 )
         return window
 
-    def _bound(self) -> list[str | Node]:
+    def _bound(self) -> list[str | Expression]:
         if self.take("CURRENT", "ROW"):
             return ["CURRENT ROW"]
         return [self.one_of("UNBOUNDED") or self.expression(), self.one_of("PRECEDING", "FOLLOWING") or self.fail()]
@@ -312,11 +331,11 @@ class _Parser(_Expressions):
 
     def _result(self) -> Result:
         if self.take("*"):
-            return Result(Node("*all", value=""), "*")
+            return Result(nodes.Star(), "*")
         if self.peek().is_name and (self.peek(1).key, self.peek(2).key) == (".", "*"):
             table = self.name()
             self.expect(".", "*")
-            return Result(Node("*all", value=table), "*")
+            return Result(nodes.Star(table), "*")
         start, node = self.at, self.expression()
         text, alias = self.since(start), self._alias()
         return Result(node, text) if alias is None else Result(node, alias, aliased=True)

@@ -16,12 +16,12 @@ from rlj_om.statements.binder import Binder
 from rlj_om.statements.constants import evaluate
 from rlj_om.statements.database import Database, Row
 from rlj_om.statements.limits import Budget, Limits
+from rlj_om.statements.nodes import Result
 from rlj_om.statements.pushdown import Pushdown, push_down
 from rlj_om.statements.queries import Parameters
 from rlj_om.statements.render import Renderer, Sql
 from rlj_om.statements.tables import Tables
 from rlj_om.statements.tokens import Refused
-from rlj_om.statements.tree import Result
 from rlj_om.statements.types import Type
 from rlj_om.statements.verbatim import Verbatim
 from rlj_om.wire.effects import Compute, Op

@@ -11,18 +11,14 @@ from typing import Any, NamedTuple
 
 from rlj_om.api.expressions import Condition, Expr
 from rlj_om.errors import QueryError
-from rlj_om.statements import queries
+from rlj_om.statements import nodes, queries
 from rlj_om.statements.inference import is_constant
-from rlj_om.statements.split import Read, has_window
+from rlj_om.statements.nodes import Column, Core, Expression, Select, Source
+from rlj_om.statements.split import Read, has_window, is_lookup
 from rlj_om.statements.tables import TableColumn
 from rlj_om.statements.translate import Translator, comparable, require
 from rlj_om.statements.tree import (
-    COMPARISONS,
-    Column,
-    Core,
-    Node,
-    Select,
-    Source,
+    column_of,
     columns_in,
     conjuncts,
     has_subquery,
@@ -57,7 +53,7 @@ class Pushdown:
 
 
 class _Test(NamedTuple):
-    node: Node
+    node: Expression
     sources: list[Source]  # whose rows may be dropped where it fails
     padded: list[Source]  # of those, the ones for which an outer join would then put NULLs
 
@@ -76,7 +72,7 @@ def push_down(select: Select, lifted: list[Read]) -> Pushdown:
         for test in _tests(core):
             _filter(test, reads)
             found.links += _links(test, reads)
-            compared = [_origin(node.value) for pair in _equalities(test.node) for node in pair]
+            compared = [_origin(column) for pair in _equalities(test.node) for column in pair]
             found.joined += [column for column in compared if column.source in reads and not column.type.key]
         found.with_keys += _compared_by_key(core)
     found.joined += [column for column in found.with_keys if column.source in reads]
@@ -109,7 +105,7 @@ def _tests(core: Core) -> Iterator[_Test]:
             yield _Test(node, [source], []) if source.join == "LEFT" else _Test(node, sources, padded)
 
 
-def _parts(condition: Node | None) -> Iterator[Node]:
+def _parts(condition: Expression | None) -> Iterator[Expression]:
     """Its conjuncts, and what all the arms of an OR among them have in common."""
     for node in conjuncts(condition):
         yield node
@@ -123,10 +119,11 @@ def _passed_on(select: Select, position: int, narrowing: bool) -> Column | None:
     """The column that a result is. With `narrowing`, only if dropping rows by it first changes no other result."""
     [core, *others] = select.cores
     node = core.results[position].node
-    if others or core.values or node.op != "column" or node.value.source not in leaves(core.sources):
+    column = column_of(node)
+    if others or core.values or not column or column.source not in leaves(core.sources):
         return None
     by_it = not core.grouped or any(same(node, key) for key in core.group)
-    return node.value if not narrowing or (by_it and not select.limit and not has_window(select)) else None
+    return column if not narrowing or (by_it and not select.limit and not has_window(select)) else None
 
 
 def _origin(column: Column, narrowing: bool = False) -> Column:
@@ -158,7 +155,7 @@ def _filter(test: _Test, reads: dict[Source, Read]) -> None:
                 read.residue.append(test.node)
 
 
-def _translated(fields: dict[Column, Expr], strict: bool, node: Node) -> Condition | None:
+def _translated(fields: dict[Column, Expr], strict: bool, node: Expression) -> Condition | None:
     """The node as a condition on these fields alone, if it is one. If `strict`, it must never hold of NULLs."""
     try:
         require(not has_subquery(node))
@@ -168,16 +165,24 @@ def _translated(fields: dict[Column, Expr], strict: bool, node: Node) -> Conditi
     return condition if not strict or queries.rejects_null(condition) else None
 
 
-def _share(node: Node, own: dict[Column, TableColumn]) -> float:
-    if node.op in ("and", "or"):
-        shares = [_share(arg, own) for arg in node.args]
-        return min(shares) if node.op == "and" else min(sum(shares), 1)
+def _share(node: Expression, own: dict[Column, TableColumn]) -> float:
+    """Guess what share of its table an index gives for a condition."""
+    match node:
+        case nodes.Conjunction(parts):
+            return min(_share(part, own) for part in parts)
+        case nodes.Disjunction(parts):
+            return min(sum(_share(part, own) for part in parts), 1)
     column, *others = [own.get(column) for column in columns_in(node)] or [None]
     if others or not (column and column.indexed):
         return 1
-    if node.op in ("=", "in"):
-        return min((_ONE_ROW if column.unique else _ONE_VALUE) * (len(node.args) - 1), 1)
-    return _RANGE if node.op == "between" else _OPEN_RANGE if node.op in COMPARISONS[2:] else 1
+    if is_lookup(node):
+        return min((_ONE_ROW if column.unique else _ONE_VALUE) * (len(node.operands) - 1), 1)
+    match node:
+        case nodes.Between():
+            return _RANGE
+        case nodes.ComparisonOperation("<" | "<=" | ">" | ">="):
+            return _OPEN_RANGE
+    return 1
 
 
 def _shares(a: float, b: float) -> float:
@@ -187,17 +192,20 @@ def _shares(a: float, b: float) -> float:
 # Conditions between tables
 
 
-def _equalities(node: Node) -> list[list[Node]]:
-    both = node.op == "=" and all(arg.op == "column" for arg in node.args)
-    return [node.args] if both and node.args[0].value.source is not node.args[1].value.source else []
+def _equalities(node: Expression) -> list[tuple[Column, Column]]:
+    """Return the two columns, if a condition says that those of two sources are equal."""
+    match node:
+        case nodes.ComparisonOperation("=", nodes.ColumnReference(left), nodes.ColumnReference(right)):
+            return [(left, right)] if left.source is not right.source else []
+    return []
 
 
 def _compared_by_key(core: Core) -> Iterator[Column]:
     """Where sources meet. SQLite would call a key's function for every pair of rows, and could use no index."""
     conditions = [core.where, *(source.on for source in leaves(core.sources))]
     for node in (part for condition in conditions for part in _parts(condition)):
-        if node.op in (*COMPARISONS, "between") and not has_subquery(node):
-            columns = [arg.value for arg in node.args if arg.op == "column" and arg.type.key]
+        if isinstance(node, nodes.ComparisonOperation | nodes.Between) and not has_subquery(node):
+            columns = [column for column in map(column_of, node.operands) if column and column.type.key]
             if columns and len(outer_sources(node)) > 1:
                 yield from (c for c in columns if not (c.source.common and c.source.common.recursive))
 
@@ -205,19 +213,22 @@ def _compared_by_key(core: Core) -> Iterator[Column]:
 def _pairs(test: _Test) -> Iterator[tuple[Column | None, Column | None]]:
     """Suppliers and targets."""
 
-    def targets(pairs: list[list[Node]]) -> Iterator[tuple[Column, Column]]:
+    def targets(pairs: list[tuple[Column, Column]]) -> Iterator[tuple[Column, Column]]:
         for a, b in pairs:
-            yield from ((x.value, y.value) for x, y in ((a, b), (b, a)) if y.value.source in test.sources)
+            yield from ((supplier, target) for supplier, target in ((a, b), (b, a)) if target.source in test.sources)
 
     node = test.node
     yield from targets(_equalities(node))
-    select = node.value if node.op == "exists" else None
-    if node.op == "in" and [arg.op for arg in node.args] == ["column", "rows"]:
-        subject, select = node.args[0].value, node.args[1].value
-        yield subject, _passed_on(select, 0, narrowing=True)
-        yield _passed_on(select, 0, narrowing=False), subject if subject.source in test.sources else None
+    match node:
+        case nodes.Membership(nodes.ColumnReference(subject), [nodes.SubqueryRows(select)]):
+            yield subject, _passed_on(select, 0, narrowing=True)
+            yield _passed_on(select, 0, narrowing=False), subject if subject.source in test.sources else None
+        case nodes.ExistsSubquery():
+            select = node.select
+        case _:
+            return
     # An outer row counts only if the subquery has a row for it.
-    if select and not select.operators and not select.cores[0].grouped:
+    if not select.operators and not select.cores[0].grouped:
         inner = [pair for part in _parts(select.cores[0].where) for pair in _equalities(part)]
         yield from targets(inner)
 

@@ -19,13 +19,14 @@ from rlj_om.read.flow import Sink as Sink
 from rlj_om.read.flow import TooManyRows as TooManyRows
 from rlj_om.read.flow import collector as collector
 from rlj_om.read.snapshot import Snapshot
-from rlj_om.statements.tree import Node, same
+from rlj_om.statements.nodes import Conjunction, Disjunction, Expression
+from rlj_om.statements.tree import same
 from rlj_om.transactions.answers import frozen, unordered
 from rlj_om.transactions.block import Block as Block
 from rlj_om.transactions.block import current as current
 from rlj_om.wire.effects import Emit, Op
 
-_CONNECTIVES: dict[str, type[nodes.And | nodes.Or]] = {"and": nodes.And, "or": nodes.Or}
+_CONNECTIVES: dict[type[Expression], type[nodes.And | nodes.Or]] = {Conjunction: nodes.And, Disjunction: nodes.Or}
 MOST_HELD = 250_000  # rows that the planner may sort, group or join in memory. SQLite has files for more
 
 Instant = Snapshot | None
@@ -42,18 +43,18 @@ def rejects_null(condition: Condition) -> bool:
     return any(logic.rejects_null(condition._node, source) for source in nodes.sources_in(condition._node))
 
 
-def _skeleton(node: Node) -> Any:
+def _skeleton(node: Expression) -> Any:
     """Its ANDs and ORs as the planner has them, round its other conditions as they are."""
-    kind = _CONNECTIVES.get(node.op)
-    return logic.combine(kind, map(_skeleton, node.args)) if kind else node
+    kind = _CONNECTIVES.get(type(node))
+    return logic.combine(kind, map(_skeleton, node.operands)) if kind else node
 
 
-def in_every_arm(node: Node) -> list[Node]:
+def in_every_arm(node: Expression) -> list[Expression]:
     """The plain conditions that all the arms of an OR have."""
-    return [part for part in logic.in_every_arm(_skeleton(node), same) if isinstance(part, Node)]
+    return [part for part in logic.in_every_arm(_skeleton(node), same) if isinstance(part, Expression)]
 
 
-def implied(node: Node, usable: Callable[[Node], Condition | None]) -> Condition | None:
+def implied(node: Expression, usable: Callable[[Expression], Condition | None]) -> Condition | None:
     """A condition that holds wherever the node does, made only of what `usable` gives for its parts."""
     found = logic.implied(_skeleton(node), lambda part: None if (own := usable(part)) is None else own._node)
     return None if found is None else Condition(found)

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from rlj_om.errors import QueryError
+from rlj_om.statements.nodes import Column, Core, Expression, Source
 from rlj_om.statements.tables import in_any_case, matching
-from rlj_om.statements.tree import Column, Core, Node, Source
+from rlj_om.statements.tree import column_of
 
 ROWID_NAMES = ("rowid", "_rowid_", "oid")
 
@@ -17,7 +18,7 @@ class Visible:
     """A column as `*` and a bare name find it. After USING, one stands for those of two tables."""
 
     names: tuple[str, ...]
-    node: Node
+    node: Expression
     table: str
     hidden: bool = False  # from `*`
 
@@ -41,13 +42,13 @@ class Scope:
     outer: Scope | None
     sources: list[Source] = field(default_factory=list)
     visible: list[Visible] = field(default_factory=list)
-    aliases: dict[str, Node] = field(default_factory=dict)  # the names given with AS, folded
-    merged: dict[Column, Node] = field(default_factory=dict)  # what `table.*` gives for a column in USING
+    aliases: dict[str, Expression] = field(default_factory=dict)  # the names given with AS, folded
+    merged: dict[Column, Expression] = field(default_factory=dict)  # what `table.*` gives for a column in USING
 
     def called(self, name: str) -> list[Source]:
         return [source for source in self.sources if source.alias.casefold() == name.casefold()]
 
-    def find(self, parts: list[str]) -> Node | None:
+    def find(self, parts: list[str]) -> Expression | None:
         """Look up a column, `table.column`, or either followed by the fields of an embedded model."""
         in_main = len(parts) > 2 and parts[0].lower() == "main" and any(s.table for s in self.called(parts[1]))
         if in_main:
@@ -72,7 +73,7 @@ class Scope:
             return self._rowid(parts[0], sources or self.sources, aliased)
         return aliased
 
-    def _rowid(self, name: str, sources: list[Source], aliased: Node | None) -> Node | None:
+    def _rowid(self, name: str, sources: list[Source], aliased: Expression | None) -> Expression | None:
         """Return what `rowid` means here. Where SQLite would give a number that we do not have, refuse."""
         numbered = [source for source in sources if source.table or source.arguments is not None]
         if len(numbered) == 1:
@@ -101,9 +102,9 @@ def outwards(scope: Scope | None) -> Iterator[Scope]:
         scope = scope.outer
 
 
-def _inside(node: Node, names: list[str]) -> Node | None:
+def _inside(node: Expression, names: list[str]) -> Expression | None:
     for name in names:
-        outer = node.value if node.op == "column" else None
+        outer = column_of(node)
         own = outer.own.table.inside(outer.own, name) if outer and outer.own else None
         if not (outer and own):
             return None

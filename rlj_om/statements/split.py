@@ -6,25 +6,15 @@ from typing import Any
 
 from rlj_om.api.expressions import Expr
 from rlj_om.errors import QueryError
-from rlj_om.statements import queries
+from rlj_om.statements import nodes, queries
 from rlj_om.statements.constants import evaluate
 from rlj_om.statements.inference import constant, has_affinity, is_constant, is_field
+from rlj_om.statements.nodes import Column, Core, Expression, Select, Source
 from rlj_om.statements.tables import TableColumn
 from rlj_om.statements.translate import Translator, require
-from rlj_om.statements.tree import (
-    COMPARISONS,
-    Call,
-    Column,
-    Core,
-    Node,
-    Select,
-    Source,
-    columns_in,
-    conjuncts,
-    outer_sources,
-    tables_in,
-    walk,
-)
+from rlj_om.statements.tree import column_of, columns_in, conjuncts, outer_sources, tables_in, walk
+
+_FILTERS = (nodes.ComparisonOperation, nodes.Between, nodes.Membership, nodes.PatternMatch)
 
 
 @dataclass(eq=False)
@@ -38,7 +28,7 @@ class Read:
     # The columns by which it may be kept to fewer rows.
     narrowable: dict[Column, TableColumn] = field(default_factory=dict)
     filtered: bool = False
-    residue: list[Node] = field(default_factory=list)  # conditions on its rows alone that only SQLite can test
+    residue: list[Expression] = field(default_factory=list)  # conditions on its rows alone that only SQLite can test
     share: float = 1.0  # a guess at how much of its table it has to fetch
 
 
@@ -75,8 +65,15 @@ def lift(select: Select) -> list[Read]:
     return reads
 
 
+def is_lookup(node: Expression) -> bool:
+    """Say whether a condition asks for particular values, by `=` or IN."""
+    if isinstance(node, nodes.ComparisonOperation):
+        return node.operator == "="
+    return isinstance(node, nodes.Membership)
+
+
 def has_window(tree: Any) -> bool:
-    return any(isinstance(item, Call) and item.window for item in walk(tree))
+    return any(isinstance(item, nodes.FunctionCall) and item.window for item in walk(tree))
 
 
 def _better_staged(core: Core, select: Select) -> bool:
@@ -86,9 +83,9 @@ def _better_staged(core: Core, select: Select) -> bool:
         return False
     tested: set[TableColumn] = set()
     for node in walk([core.where, [source.on for source in core.sources]]):
-        used = columns_in(node) if isinstance(node, Node) and node.op in (*COMPARISONS, "between", "in", "like") else []
+        used = columns_in(node) if isinstance(node, _FILTERS) else []
         if len(used) == 1 and (own := used[0].own):
-            if own.unique and node.op in ("=", "in"):
+            if own.unique and is_lookup(node):
                 return False
             tested.add(own)
     parents = {column.own.parent for source in sources for column in source.columns if column.own}
@@ -133,7 +130,7 @@ def _lifted(core: Core, select: Select) -> Read:
     source, columns = Source(alias=core.sources[0].alias), dict[Any, Column]()
     models = models_in([core.sources, core.where, core.having])
     read = Read(source, query, models, {}, filtered=bool(core.where or core.having or limited))
-    keys = [] if limited else [node.value for node in core.group if node.op == "column"]
+    keys = [] if limited else [node.column for node in core.group if isinstance(node, nodes.ColumnReference)]
     for node in used or core.aggregates[:1] or [core.sources[0].columns[0].node()]:
         if (name := _identity(node)) not in columns:
             column = columns[name] = Column(source, "", f"column{len(columns) + 1}", node.type)
@@ -146,10 +143,10 @@ def _lifted(core: Core, select: Select) -> Read:
     queries.check(read.query.select(*read.fields.values()))
 
     for node, column in [(node, columns[_identity(node)]) for node in used]:
-        if node.op == "column":
-            node.value = column
+        if isinstance(node, nodes.ColumnReference):
+            node.column = column
         else:  # an aggregate has neither affinity nor collation, and nor has a function of a column
-            node.value, node.args = Call("coalesce"), [column.node(), constant(None)]
+            node.name, node.arguments = "coalesce", [column.node(), constant(None)]
     source.columns = list(columns.values())
     core.sources, core.where = [source], _all_of(having)
     core.group, core.having, core.aggregates = [], None, []
@@ -162,7 +159,8 @@ def _semi_join(core: Core) -> Read:
     [source], translator = core.sources, Translator()
     query, tests = translator.rows(Core(sources=[source])), []
     for node in conjuncts(core.where):
-        if (node.args[0] if node.op == "not" else node).op == "exists" and outer_sources(node) == {source}:
+        test = node.operand if isinstance(node, nodes.LogicalNot) else node
+        if isinstance(test, nodes.ExistsSubquery) and outer_sources(node) == {source}:
             with suppress(QueryError):
                 query = query.where(translator.condition(node))
                 tests.append(node)
@@ -174,8 +172,8 @@ def _semi_join(core: Core) -> Read:
     return read
 
 
-def _all_of(conditions: list[Node]) -> Node | None:
-    return Node("and", conditions) if conditions else None
+def _all_of(conditions: list[Expression]) -> Expression | None:
+    return nodes.Conjunction(conditions) if conditions else None
 
 
 def models_in(tree: Any) -> list[Any]:
@@ -183,10 +181,12 @@ def models_in(tree: Any) -> list[Any]:
 
 
 def _belongs(node: Any, core: Core) -> bool:
-    if not isinstance(node, Node):
-        return False
-    return node.value.source in core.sources if node.op == "column" else node in core.aggregates
+    """Say whether a part of a tree is a column of the core's sources, or an aggregate over its rows."""
+    if isinstance(node, nodes.ColumnReference):
+        return node.column.source in core.sources
+    return isinstance(node, nodes.FunctionCall) and node in core.aggregates
 
 
-def _identity(node: Node) -> Any:
-    return node.value if node.op == "column" else node
+def _identity(node: Expression) -> Any:
+    """Return what the uses of one value have in common: its column, or else the node itself."""
+    return column_of(node) or node

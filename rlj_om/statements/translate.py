@@ -13,13 +13,14 @@ from rlj_om.api.expressions import Condition, Expr, asc, desc
 from rlj_om.api.functions import func
 from rlj_om.api.sources import exists
 from rlj_om.errors import QueryError
-from rlj_om.statements import types
+from rlj_om.statements import nodes, types
 from rlj_om.statements.constants import evaluate
 from rlj_om.statements.inference import is_aggregate, is_constant
+from rlj_om.statements.nodes import Column, Core, Expression, OrderingTerm, Select, Source
 from rlj_om.statements.queries import MIRROR, OPERATORS
-from rlj_om.statements.tree import COMPARISONS, Column, Core, Node, Order, Select, Source, columns_in, conjuncts
+from rlj_om.statements.tree import column_of, columns_in, conjuncts
 
-_COMPARE = dict(zip(COMPARISONS, (eq, ne, lt, le, gt, ge), strict=True))
+_COMPARE = dict(zip(nodes.COMPARISONS, (eq, ne, lt, le, gt, ge), strict=True))
 _MIXED = ({"int", "float"}, {"int", "decimal"})
 
 
@@ -75,17 +76,17 @@ class Translator:
             (ons[last] if unlinked else where).extend(self._conditions(node))
         return ons, where
 
-    def _exists(self, select: Select, subject: Node | None = None) -> Condition:
+    def _exists(self, select: Select, subject: Expression | None = None) -> Condition:
         """Whether the subquery has a row; or, with `subject`, one whose result equals that."""
         core = select.cores[0]
         require(core.sources and not (select.operators or select.limit or core.grouped))
         require(all(source.join != "LEFT" for source in core.sources))
-        require(all(result.node.op in ("column", "literal") for result in core.results))
+        require(all(isinstance(result.node, nodes.ColumnReference | nodes.LiteralValue) for result in core.results))
         models = list(map(self._add, core.sources))
         tests = [*conjuncts(core.where), *(part for source in core.sources for part in conjuncts(source.on))]
         if subject:
             require(len(core.results) == 1)
-            tests.append(Node("=", [subject, core.results[0].node]))
+            tests.append(nodes.ComparisonOperation("=", subject, core.results[0].node))
         levels: list[list[Condition]] = [[] for _ in models]
         for node in tests:
             levels[_last_source(node, core)] += self._conditions(node)
@@ -94,34 +95,36 @@ class Translator:
             levels[-1].append(inner)
         return exists(models[0], on=_all_of(levels[0]))
 
-    def order(self, order: list[Order]) -> list[Any]:
+    def order(self, order: list[OrderingTerm]) -> list[Any]:
         require(all(item.nulls != ("FIRST" if item.descending else "LAST") for item in order))
         return [(desc if item.descending else asc)(self.key(item.node)) for item in order]
 
     # Values
 
-    def key(self, node: Node) -> Expr:
+    def key(self, node: Expression) -> Expr:
         """A value to compare, sort or group by."""
         require(comparable(node.type))
-        require(not any(arg.type.collation for arg in node.args if node.type.kind == "text"))  # max(name) is exact
+        # The planner would compare max(name) without case, as it does the field. SQLite would not.
+        require(node.type.kind != "text" or not any(operand.type.collation for operand in node.operands))
         return self.term(node)
 
-    def term(self, node: Node) -> Expr:
+    def term(self, node: Expression) -> Expr:
         """A value that depends on the row."""
         found = None
-        if node.op == "column":
-            found = self._field(node.value)
-        elif is_aggregate(node):
-            found = self._aggregate(node)
-        elif node.type is types.DECIMAL and node.op in OPERATORS:
-            found = OPERATORS[node.op](*map(self._number, node.args))
-        elif node.type is types.DECIMAL and node.op == "negative":
-            found = -self.term(node.args[0])
+        match node:
+            case nodes.ColumnReference(column):
+                found = self._field(column)
+            case nodes.FunctionCall() if is_aggregate(node):
+                found = self._aggregate(node)
+            case nodes.ArithmeticOperation(operator) if node.type is types.DECIMAL:
+                found = OPERATORS[operator](*map(self._number, node.operands))
+            case nodes.UnaryMinus(operand) if node.type is types.DECIMAL:
+                found = -self.term(operand)
         if not isinstance(found, Expr):
             raise Untranslatable
         return found
 
-    def _number(self, node: Node) -> Any:
+    def _number(self, node: Expression) -> Any:
         if not is_constant(node):
             require(node.type.kind in ("int", "decimal"))
             return self.term(node)
@@ -130,66 +133,65 @@ class Translator:
         require(value is not None)
         return value
 
-    def _aggregate(self, node: Node) -> Any:
-        call, args = node.value, node.args
+    def _aggregate(self, call: nodes.FunctionCall) -> Any:
+        args = call.arguments
         # The planner would hold every distinct value in memory.
         require(len(args) <= 1 and not (call.filter or call.order or call.distinct))
         if call.name == "count":
-            return func.count(
-                None if not args or (args[0].op, args[0].type) == ("literal", types.INT) else self.term(args[0])
-            )
+            counts_rows = not args or (isinstance(args[0], nodes.LiteralValue) and args[0].type is types.INT)
+            return func.count(None if counts_rows else self.term(args[0]))
         require(args and call.name in ("min", "max", "sum", "avg"))
         require(call.name in ("min", "max") or args[0].type in (types.INT, types.BOOL, types.DECIMAL))
         return getattr(func, call.name)(self.key(args[0]))
 
     # Conditions
 
-    def _conditions(self, node: Node | None) -> list[Condition]:
+    def _conditions(self, node: Expression | None) -> list[Condition]:
         always = [part for part in conjuncts(node) if part.type is types.INT and is_constant(part) and evaluate(part)]
         return [self.condition(part) for part in conjuncts(node) if part not in always]
 
-    def condition(self, node: Node, negated: bool = False) -> Condition:
+    def condition(self, node: Expression, negated: bool = False) -> Condition:
         """NOT is passed down, because NOT IN (SELECT ...) is more than the opposite of an EXISTS."""
-        if node.op == "not":
-            return self.condition(node.args[0], not negated)
-        if node.op in ("and", "or"):
-            parts = [self.condition(part, negated) for part in node.args]
-            return reduce(and_ if (node.op == "and") != negated else or_, parts)
-        if node.op == "in" and node.args[1:] and node.args[1].op == "rows":
-            subject, select = node.args[0], node.args[1].value
-            require(not negated or all(map(self._never_null, [subject, select.cores[0].results[0].node])))
-            test = self._exists(select, subject)
-        else:
-            test = self._test(node)
+        match node:
+            case nodes.LogicalNot(operand):
+                return self.condition(operand, not negated)
+            case nodes.Conjunction(parts) | nodes.Disjunction(parts):
+                needs_all = isinstance(node, nodes.Conjunction) != negated
+                return reduce(and_ if needs_all else or_, [self.condition(part, negated) for part in parts])
+            case nodes.Membership(subject, [nodes.SubqueryRows(select)]):
+                require(not negated or all(map(self._never_null, [subject, select.cores[0].results[0].node])))
+                test = self._exists(select, subject)
+            case _:
+                test = self._test(node)
         return ~test if negated else test
 
-    def _never_null(self, node: Node) -> bool:
-        column = node.value if node.op == "column" else None
+    def _never_null(self, node: Expression) -> bool:
+        column = column_of(node)
         return bool(column and column.own and not column.own.nullable and column.source.join != "LEFT")
 
-    def _test(self, node: Node) -> Condition:
-        op, args = node.op, node.args
-        if op in _COMPARE:
-            return self._compare(op, *args)
-        if op == "between":
-            return self._compare(">=", args[0], args[1]) & self._compare("<=", args[0], args[2])
-        if op == "in":
-            require(args[1:])
-            return Expr.in_(self.key(args[0]), [self._constant(args[0], item) for item in args[1:]])
-        if op == "is":
-            require(args[1].type is types.NULL and is_constant(args[1]))
-            return Expr.is_null(self.term(args[0]))
-        if op == "like":
-            require(node.value == "LIKE" and args[0].type is types.TEXT and all(map(is_constant, args[1:])))
-            pattern, *escape = map(evaluate, args[1:])
-            require(type(pattern) is str and all(type(sign) is str and len(sign) == 1 for sign in escape))
-            return Expr.like(self.key(args[0]), pattern, *escape)
-        if op == "exists":
-            return self._exists(node.value)
+    def _test(self, node: Expression) -> Condition:
+        match node:
+            case nodes.ComparisonOperation(operator, left, right):
+                return self._compare(operator, left, right)
+            case nodes.Between(subject, low, high):
+                return self._compare(">=", subject, low) & self._compare("<=", subject, high)
+            case nodes.Membership(subject, members):
+                require(members)
+                return Expr.in_(self.key(subject), [self._constant(subject, member) for member in members])
+            case nodes.IsOperation(left=left, right=right):
+                require(right.type is types.NULL and is_constant(right))
+                return Expr.is_null(self.term(left))
+            case nodes.PatternMatch(keyword, subject):
+                require(keyword == "LIKE" and subject.type is types.TEXT and all(map(is_constant, node.operands[1:])))
+                pattern, *escape = map(evaluate, node.operands[1:])
+                require(type(pattern) is str and all(type(sign) is str and len(sign) == 1 for sign in escape))
+                return Expr.like(self.key(subject), pattern, *escape)
+            case nodes.ExistsSubquery(select):
+                return self._exists(select)
         require(node.type is types.BOOL)
         return self.term(node) == True
 
-    def _compare(self, op: str, a: Node, b: Node) -> Condition:
+    def _compare(self, op: str, a: Expression, b: Expression) -> Condition:
         if is_constant(a):
             op, a, b = MIRROR.get(op, op), b, a
         term = self.key(a)
@@ -202,7 +204,7 @@ class Translator:
         test: Condition = _COMPARE[op](term, other)
         return test
 
-    def _constant(self, subject: Node, node: Node) -> Any:
+    def _constant(self, subject: Expression, node: Expression) -> Any:
         """The value of `node`, where comparing the subject with it needs no conversion, or only a plain one."""
         require(is_constant(node))
         value, kind = evaluate(node), subject.type.kind
@@ -211,14 +213,14 @@ class Translator:
             require(not (kind == "decimal" and node.type.kind not in ("decimal", "int")))
             return own.stored(value) if kind == "text" else value
         # A column's affinity converts the constant.
-        require(subject.op == "column" and node.op in ("literal", "constant") and not subject.type.key)
+        require(column_of(subject) and not subject.type.key and isinstance(node, nodes.LiteralValue | nodes.BoundValue))
         if kind == "text" and own is types.INT:
             return str(value)
         require(kind in ("int", "float") and own is types.TEXT and re.fullmatch(r"-?[0-9]{1,15}", value))
         return int(value)
 
 
-def _last_source(node: Node, core: Core) -> int:
+def _last_source(node: Expression, core: Core) -> int:
     """The position of the last of the core's sources that a condition names."""
     used = {column.source for column in columns_in(node)}
     return max((n for n, source in enumerate(core.sources) if source in used), default=0)

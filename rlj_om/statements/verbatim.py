@@ -8,13 +8,13 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from rlj_om.statements import inference, types
+from rlj_om.statements.nodes import Column, Core, Result, Select, Source
 from rlj_om.statements.parameters import Placeholders
 from rlj_om.statements.pushdown import push_down
 from rlj_om.statements.queries import Parameters
 from rlj_om.statements.render import Sql
 from rlj_om.statements.tables import Tables
 from rlj_om.statements.tokens import tokenize, unquoted
-from rlj_om.statements.tree import Column, Core, Result, Select, Source
 
 
 class Verbatim:
