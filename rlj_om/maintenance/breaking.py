@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rlj_om.errors import SchemaError
 from rlj_om.maintenance.differences import Differences, without
-from rlj_om.schema.domains import lost_values
+from rlj_om.schema.domains import lost_values, required_but_lacked
 from rlj_om.schema.fit import covers
 from rlj_om.schema.record import FORMAT
 from rlj_om.schema.stored_fields import holds_whole_numbers
@@ -19,6 +19,9 @@ def breaking_changes(differences: Differences) -> list[str]:
     if not record.fields:  # format 1 does not say what its programs need
         return []
     changes = [f"they require {stored}, which new rows will lack" for stored in fit.required_but_lacked]
+    for field, stored in fit.pairs:
+        for name in required_but_lacked(stored.domain, field.annotated) if stored.domain else ():
+            changes.append(f"they require {name} in {field}, which new rows will lack")
     for field, stored in fit.retyped:
         if not (stored.becoming or holds_whole_numbers(field.type, stored.type)):
             changes.append(f"they read {field} as {stored.type}, and it becomes {field.type}")

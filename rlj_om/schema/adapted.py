@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from rlj_om.errors import SchemaError
-from rlj_om.schema import document, domains
+from rlj_om.schema import document, domains, inner_models
 from rlj_om.schema.codec import Codec, Unfit
 from rlj_om.schema.document import Doc, DocumentForm, joined, texts_of
 from rlj_om.schema.fit import Fit
@@ -53,6 +53,12 @@ def _reads_none_as_default(field: DeclaredField, stored: StoredField, migrating:
     return may_hold_none and (migrating or stored.replaces_none) and not (field.domain.nullable or field.required)
 
 
+def _may_lack_inner_values(field: DeclaredField, stored: StoredField) -> bool:
+    """Tells whether the models in a dict or a union have factories, and another version of them may have written."""
+    is_only_version = stored.domain and stored.domain.limits == field.domain.limits and not stored.checking
+    return not is_only_version and any(map(inner_models.made_by_factories, domains.undescribed_models(field.annotated)))
+
+
 def _values_outside_domain(data: Data, field: StoredField) -> set[bytes]:
     """Returns, as JSON, the values that a document has in a field and that the field's domain does not allow."""
     values = []
@@ -65,10 +71,10 @@ def _values_outside_domain(data: Data, field: StoredField) -> set[bytes]:
 class Unfilled(Unfit):
     """A row has no value for a field whose default is made anew each time."""
 
-    def __init__(self, text: bytes, edit: _Edit) -> None:
-        name = ".".join((*edit.parent, edit.name))
+    def __init__(self, text: bytes, edit: _Edit, inside: tuple[str | int, ...] = ()) -> None:
+        name = ".".join((*edit.parent, edit.name, *map(str, inside)))
         super().__init__(text, f"it is older than {name}, whose default would differ at each read")
-        self.can_be_filled = edit.made
+        self.can_be_filled = edit.made or bool(inside)
 
 
 class AdaptedCodec(Codec):
@@ -84,10 +90,11 @@ class AdaptedCodec(Codec):
         self._edits = [e for e in edits if e.convert or (fit.record.fields and (e.default or e.needed))]
         by_edit = dict(zip(edits, fit.pairs, strict=True))
         self._not_none = [edit for edit, pair in by_edit.items() if _reads_none_as_default(*pair, migrating)]
-        late = [*self._not_none, *(edit for edit in self._edits if edit.needed and edit.made)]
+        self._inner = {edit: pair[0].annotated for edit, pair in by_edit.items() if _may_lack_inner_values(*pair)}
+        late = [*self._not_none, *self._inner, *(edit for edit in self._edits if edit.needed and edit.made)]
         # The fields that rows may be stored without a value for, each with the model's top-level name for it.
         self.awaited = [(by_edit[edit][0].names[0], by_edit[edit][1]) for edit in late]
-        self.adapts = bool(self._edits or self._renames or self._not_none)
+        self.adapts = bool(self._edits or self._renames or self._not_none or self._inner)
         self._required = [stored for stored in fit.removed if stored.required == "enforced"]
         self._restricted = [
             stored
@@ -137,6 +144,9 @@ class AdaptedCodec(Codec):
                 is_missing = holder.get(edit.name) is None if edit in self._not_none else edit.name not in holder
                 if is_missing and edit.made and edit.name in source:
                     holder[edit.name] = source[edit.name]
+        for edit, declared in self._inner.items():
+            for holder, source in zip(holders(data, edit.parent), holders(given, edit.parent), strict=False):
+                inner_models.copy_made_values(holder.get(edit.name), source.get(edit.name), declared)
         return self._stored(data).data
 
     def rename(self, data: Data) -> Data:
@@ -164,11 +174,15 @@ class AdaptedCodec(Codec):
                 if edit.convert:
                     with suppress(*ILL_TYPED):  # the model will say what is wrong with it
                         holder[edit.name], changed = edit.convert(holder[edit.name]), True
+        for edit, declared in () if self._is_filling else self._inner.items():
+            for holder in holders(data, edit.parent):
+                if place := next(inner_models.unmade_values(holder.get(edit.name), declared), None):
+                    raise Unfilled(text, edit, place)
         return changed
 
     def _adapted(self, text: bytes) -> bytes:
         edits = self._edits if document.OURS_MARK in text else [*self.for_others, *self._edits]
-        if not (edits or self._renames):
+        if not (edits or self._renames or self._inner):
             return text
         try:
             data = document.exact_values(text)
@@ -202,7 +216,7 @@ class AdaptedCodec(Codec):
 
     def projection(self, names: set[str], form: DocumentForm) -> Callable[[bytes], list[Any]]:
         parse = self._plain.projection(names, form)
-        edits = (*self._edits, *self._renames, *self._not_none, *self.for_others)
+        edits = (*self._edits, *self._renames, *self._not_none, *self._inner, *self.for_others)
         edited = ((*edit.parent, edit.name)[0] for edit in edits)
         return parse if names <= self._simple and names.isdisjoint(edited) else lambda page: parse(self._page(page))
 

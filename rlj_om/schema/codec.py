@@ -15,6 +15,7 @@ from rlj_om.compat import core_schemas
 from rlj_om.errors import NotLoadedError, StorageError
 from rlj_om.schema import document, kinds, projection, reasons
 from rlj_om.schema.document import Doc, DocumentForm, dumps, texts_of
+from rlj_om.schema.inner_models import outermost_models
 from rlj_om.schema.invalid import invalid_row
 from rlj_om.schema.keys import Key
 from rlj_om.schema.options import is_stored
@@ -44,7 +45,7 @@ class Codec:
         self.names = {*types, *model.model_computed_fields}
         self.own = {*self.names, "pk", document.OURS, document.EXPIRES}  # all else is a newer model's
         self.open = model.model_config.get("extra") == "allow"
-        self.embedding = [name for name, declared in types.items() if (declared.element or declared).model]
+        self.embedding = [name for name, declared in types.items() if outermost_models(declared)]
         self._excluded = {name for name, info in model.model_fields.items() if not is_stored(info)}
         self._relational: set[str] = set()  # computed fields that read a relation, and so are not stored
         self._roundable = [name for name, t in types.items() if t.kind not in _STORED_AS_IS or t.reshaped]

@@ -12,6 +12,7 @@ from typing_extensions import is_typeddict
 
 from rlj_om.schema import kinds
 from rlj_om.schema.document import dumps, has_form
+from rlj_om.schema.inner_models import models_within
 from rlj_om.schema.record import Domain
 from rlj_om.schema.types import FieldType
 
@@ -33,7 +34,25 @@ def domain_of(info: FieldInfo, declared: FieldType) -> Domain:
     elif declared.element and not item.nullable:
         options.append("no item is None")
     limits = hashlib.sha256(repr(options).encode()).hexdigest()[:8] if options else ""
-    return Domain(declared.nullable, members, limits)
+    requires = {name for name, is_required in _undescribed_fields(declared).items() if is_required}
+    return Domain(declared.nullable, members, limits, tuple(sorted(requires)))
+
+
+def undescribed_models(declared: FieldType) -> list[type[BaseModel]]:
+    """Lists the models in a field whose own fields have no entries in the record, as those in a dict or a union."""
+    return [] if (declared.element or declared).model else models_within(declared)
+
+
+def _undescribed_fields(declared: FieldType) -> dict[str, bool]:
+    """Tells whether each field of those models is required. It is named as `Class.field`."""
+    models = sorted(undescribed_models(declared), key=lambda model: (model.__module__, model.__qualname__))
+    return {f"{m.__name__}.{name}": info.is_required() for m in models for name, info in m.model_fields.items()}
+
+
+def required_but_lacked(old: Domain, declared: FieldType) -> list[str]:
+    """Names the fields that the old domain requires of such models, and that they no longer have."""
+    fields, classes = _undescribed_fields(declared), {model.__name__ for model in undescribed_models(declared)}
+    return [name for name in old.requires if name.rpartition(".")[0] in classes and name not in fields]
 
 
 def _is_tuple(annotation: Any) -> bool:
@@ -112,10 +131,10 @@ def narrows(old: Domain, new: Domain) -> bool:
 
 
 def union(first: Domain, second: Domain) -> Domain:
-    """Returns a domain that allows all that either one does."""
+    """Returns a domain that allows all that either one does, and requires what the first does."""
     members = sorted({*first.members, *second.members}) if first.members and second.members else []
     limits = first.limits if first.limits == second.limits else ""
-    return Domain(first.nullable or second.nullable, tuple(members), limits)
+    return Domain(first.nullable or second.nullable, tuple(members), limits, first.requires)
 
 
 def allows(domain: Domain, value: Any) -> bool:

@@ -111,7 +111,7 @@ def _domain_after_writes(field: DeclaredField, stored: StoredField) -> Domain | 
     if not stored.restricted:
         return wider
     nullable = wider.nullable if stored.replaces_none else stored.domain.nullable
-    return Domain(nullable, stored.domain.members, wider.limits)
+    return replace(wider, nullable=nullable, members=stored.domain.members)
 
 
 class Fit:

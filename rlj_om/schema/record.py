@@ -123,6 +123,7 @@ class Domain(Struct, frozen=True, omit_defaults=True):
     nullable: bool = False
     members: tuple[str, ...] = ()  # an enum's or a Literal's values, as JSON; empty if any value will do
     limits: str = ""  # a digest of all else that it asks of a value, such as a length; empty if nothing
+    requires: tuple[str, ...] = ()  # as `Class.field`, what the models in its dicts and unions cannot do without
 
 
 class StoredField(Struct, frozen=True, omit_defaults=True):

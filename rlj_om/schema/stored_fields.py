@@ -41,6 +41,7 @@ class DeclaredField:
     was: str | None
     aliases: tuple[str, ...]
     domain: Domain
+    annotated: FieldType
 
     @property
     def varies(self) -> bool:
@@ -67,6 +68,7 @@ def declared_fields(table: Table) -> list[DeclaredField]:
             owners[names] = column.type.model
             computed[names] = computed[names[:-1]] or core_schemas.has_hooks(column.type.model)
         leaf, is_key = _type_name(column.type), names[0] in table.key.names
+        annotated = type_of(owner, names[-1])
         fields.append(
             DeclaredField(
                 names,
@@ -77,7 +79,8 @@ def declared_fields(table: Table) -> list[DeclaredField]:
                 computed=computed[names[:-1]] or bool(info.validate_default),
                 was=column.options.was,
                 aliases=aliases_of(info),
-                domain=domain_of(info, type_of(owner, names[-1])),
+                domain=domain_of(info, annotated),
+                annotated=annotated,
             )
         )
     return fields

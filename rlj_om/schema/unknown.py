@@ -5,7 +5,8 @@ from typing import Any
 from rlj_om.schema import document
 from rlj_om.schema.codec import Codec
 from rlj_om.schema.document import Doc
-from rlj_om.schema.types import FieldType, describe
+from rlj_om.schema.inner_models import member_types, model_of
+from rlj_om.schema.types import FieldType
 
 
 def with_unknown(codec: Codec, new: Doc, old: Doc) -> Doc:
@@ -26,33 +27,32 @@ def with_unknown(codec: Codec, new: Doc, old: Doc) -> Doc:
     return Doc(document.dumps(raw))
 
 
-def _inside(value: Any, declared: FieldType) -> tuple[dict[str, FieldType], list[str]]:
-    """Of an embedded model's stored fields, the types of those that could hold more, and the unknown ones."""
-    model = declared.model
-    if not (model and isinstance(value, dict)) or declared.reshaped:
-        return {}, []
-    fields = model.model_fields
-    nested = {k: describe(fields[k].annotation) for k, v in value.items() if k in fields and isinstance(v, dict | list)}
-    if model.model_config.get("extra") == "allow":
-        return nested, []
-    return nested, [k for k in value if k not in fields and k not in model.model_computed_fields and k != "pk"]
+def _unknown_names(value: Any, declared: FieldType) -> list[str]:
+    """Names the stored members of an embedded model that are none of its fields."""
+    model = model_of(value, declared)
+    if model is None or model.model_config.get("extra") == "allow":
+        return []
+    fields, computed = model.model_fields, model.model_computed_fields
+    return [name for name in value if name not in fields and name not in computed and name != "pk"]
 
 
 def _has_unknown(value: Any, declared: FieldType) -> bool:
     if declared.element:
         return isinstance(value, list) and any(_has_unknown(item, declared.element) for item in value)
-    nested, unknown = _inside(value, declared)
-    return bool(unknown) or any(_has_unknown(value[name], inner) for name, inner in nested.items())
+    nested = member_types(value, declared)
+    return bool(_unknown_names(value, declared)) or any(_has_unknown(value[k], inner) for k, inner in nested.items())
 
 
 def _merged(new: Any, old: Any, declared: FieldType) -> Any:
     if declared.element and isinstance(new, list) and isinstance(old, list):
         return [_merged(item, before, declared.element) for item, before in zip(new, _paired(new, old), strict=True)]
-    if not isinstance(new, dict):
+    if not isinstance(new, dict) or model_of(new, declared) is not model_of(old, declared):
         return new
-    nested, unknown = _inside(old, declared)
+    if _unknown_names(new, declared):  # the model has a serializer of its own, so its members are not its fields
+        return new
+    nested = member_types(old, declared)
     inner = {name: _merged(new[name], old[name], kind) for name, kind in nested.items() if name in new}
-    return new | inner | {name: old[name] for name in unknown}
+    return new | inner | {name: old[name] for name in _unknown_names(old, declared)}
 
 
 def _paired(new: list[Any], old: list[Any]) -> list[Any]:

@@ -14,7 +14,16 @@ from typing_extensions import TypedDict
 
 import rlj_om
 from rlj_om import EmbeddedJsonModel, Field, SchemaError
-from tests.maintenance.tools import Stopped, at_step, hash_base, migrate_stepwise, model, record_of, stop
+from tests.maintenance.tools import (
+    Stopped,
+    at_step,
+    hash_base,
+    migrate_stepwise,
+    model,
+    record_of,
+    rewrite_stepwise,
+    stop,
+)
 
 Wide, Narrow = Enum("State", {"NEW": "new", "LOST": "lost"}), Enum("State", {"NEW": "new", "MISSING": "missing"})
 Loose, Strict = (pydantic.create_model("Part", __base__=EmbeddedJsonModel, n=(t, ...)) for t in (int | None, int))
@@ -198,3 +207,18 @@ def test_a_change_of_type_that_stops_the_older_program_is_made_only_when_asked(l
     assert Old.get(1).a == 1
     rlj_om.migrate(New, drop=True)
     assert New.get(1).a == "1"
+
+
+def test_a_row_that_a_rewrite_has_yet_to_reach_can_be_updated(lone):
+    Base = lone.base()
+    Old, New = (model(Base, state=(State, ...), hits=(int, 0)) for State in (Literal["new", "lost"], Literal["new"]))
+    Old(id=1, state="lost").save()
+    hits = []
+
+    def serve():
+        Old.find().update(hits=Old.hits + 1)
+        Old.get(1).update(hits=Old.hits + 1)
+        hits.extend((1, 1))
+
+    rewrite_stepwise(lone, New, lambda old: {**old, "state": "new"}, serve)
+    assert (New.get(1).state, New.get(1).hits) == ("new", sum(hits))
