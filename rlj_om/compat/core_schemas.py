@@ -195,7 +195,17 @@ def has_serializer(model: type[pydantic.BaseModel], name: str) -> bool:
     """Whether a decorated method of the user's decides the field's stored form."""
     decorators = model.__pydantic_decorators__
     named = any({name, "*"} & set(d.info.fields) for d in decorators.field_serializers.values())
-    return named or (bool(decorators.model_serializers) and not is_table(model))
+    return named or (has_model_serializer(model) and not is_table(model))
+
+
+def has_model_serializer(model: type[pydantic.BaseModel]) -> bool:
+    """Tells whether a decorated method of the user's decides the form of the whole model."""
+    return bool(model.__pydantic_decorators__.model_serializers)
+
+
+def validates_raw_input(model: type[pydantic.BaseModel]) -> bool:
+    """Tells whether a validator sees the model's stored members first, and so may read some that are no fields."""
+    return any(found.info.mode != "after" for found in model.__pydantic_decorators__.model_validators.values())
 
 
 @lru_cache(maxsize=256)

@@ -6,10 +6,11 @@ from typing import Any
 
 from pydantic import BaseModel, RootModel
 
+from rlj_om.compat import core_schemas
 from rlj_om.schema.defaults import constant_default
 from rlj_om.schema.document import dumps
 from rlj_om.schema.fields import type_of
-from rlj_om.schema.options import is_stored
+from rlj_om.schema.options import is_stored, options_of
 from rlj_om.schema.record import Data
 from rlj_om.schema.types import FieldType
 
@@ -25,8 +26,14 @@ def field_types(model: Model) -> dict[str, FieldType]:
 @lru_cache(maxsize=1024)
 def made_by_factories(model: Model) -> tuple[str, ...]:
     """Names the stored fields whose defaults are made anew each time."""
-    optional = {name: info for name, info in model.model_fields.items() if is_stored(info) and not info.is_required()}
-    return tuple(name for name, info in optional.items() if not constant_default(info))
+    if core_schemas.has_model_serializer(model):  # it may leave any of them out
+        return ()
+    names = []
+    for name, info in model.model_fields.items():
+        is_always_stored = is_stored(info) and not (info.exclude_if or options_of(info).primary_key)
+        if is_always_stored and not (info.is_required() or constant_default(info)):
+            names.append(name)
+    return tuple(names)
 
 
 def outermost_models(declared: FieldType) -> tuple[Model, ...]:

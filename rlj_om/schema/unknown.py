@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from rlj_om.compat import core_schemas
 from rlj_om.schema import document
 from rlj_om.schema.codec import Codec
 from rlj_om.schema.document import Doc
@@ -43,15 +44,22 @@ def _has_unknown(value: Any, declared: FieldType) -> bool:
     return bool(_unknown_names(value, declared)) or any(_has_unknown(value[k], inner) for k, inner in nested.items())
 
 
-def _merged(new: Any, old: Any, declared: FieldType) -> Any:
+def _merged(new: Any, old: Any, declared: FieldType, described: bool = True) -> Any:
+    """Returns the new value with the old one's unknown members. The record has the fields of a `described` model."""
+    described = described and bool((declared.element or declared).model)
     if declared.element and isinstance(new, list) and isinstance(old, list):
-        return [_merged(item, before, declared.element) for item, before in zip(new, _paired(new, old), strict=True)]
-    if not isinstance(new, dict) or model_of(new, declared) is not model_of(old, declared):
+        pairs = zip(new, _paired(new, old), strict=True)
+        return [_merged(item, before, declared.element, described) for item, before in pairs]
+    model = model_of(old, declared)
+    if not isinstance(new, dict) or model_of(new, declared) is not model:
         return new
     if _unknown_names(new, declared):  # the model has a serializer of its own, so its members are not its fields
         return new
     nested = member_types(old, declared)
-    inner = {name: _merged(new[name], old[name], kind) for name, kind in nested.items() if name in new}
+    inner = {name: _merged(new[name], old[name], kind, described) for name, kind in nested.items() if name in new}
+    # `was` does not reach such a model, so its validator may read a field from an old name, which must then go.
+    if model and not described and core_schemas.validates_raw_input(model):
+        return new | inner
     return new | inner | {name: old[name] for name in _unknown_names(old, declared)}
 
 

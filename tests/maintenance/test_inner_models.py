@@ -63,7 +63,12 @@ def test_they_do_not_pass_to_another_key_or_another_member_of_a_union(lone):
 
 def test_a_model_that_is_not_stored_by_its_fields_gets_no_old_members_back(lone):
     class Short(pydantic.BaseModel):
-        size: int = pydantic.Field(validation_alias=pydantic.AliasChoices("size", "s"))
+        size: int
+
+        @pydantic.model_validator(mode="before")
+        @classmethod
+        def lengthened(cls, data):
+            return {"size": data["s"]} if isinstance(data, dict) and "s" in data else data
 
         @pydantic.model_serializer
         def shortened(self):
@@ -73,6 +78,22 @@ def test_a_model_that_is_not_stored_by_its_fields_gets_no_old_members_back(lone)
     Thing(id=1, a={"k": {"size": 1}}, b={"k": {"gone": 1}}).save()
     Thing.get(1).update(a={"k": {"size": 2}}, b={"k": {}})
     assert (Thing.get(1).a["k"].size, Thing.get(1).b["k"].root) == (2, {})
+
+
+def test_an_old_name_that_a_validator_reads_does_not_undo_an_update(lone):
+    class Renamed(pydantic.BaseModel):
+        width: int
+
+        @pydantic.model_validator(mode="before")
+        @classmethod
+        def from_size(cls, data):
+            return {"width": data["size"]} if isinstance(data, dict) and "size" in data else data
+
+    Base = lone.base()
+    version(Base, "dict")(id=1, parts={"k": PART}).save()
+    New = model(Base, hits=(int, 0), parts=(dict[str, Renamed], ...))
+    New.get(1).update(parts={"k": {"width": 5}})
+    assert New.get(1).parts["k"].width == 5
 
 
 @pytest.mark.parametrize("holder", HOLDERS)
