@@ -37,7 +37,9 @@ class Triggers:
 
     def unstamped(self, row: BaseModel) -> list[str]:
         """The fields to stamp at insert. A time that the caller gave, as in rows from a file, is kept."""
-        return _not_given(row, self.at_insert)
+        if _loading.get() is self:
+            return _not_given(row, self.at_insert)
+        return [name for name in self.at_insert if name not in row.model_fields_set or getattr(row, name) is None]
 
     def to_stamp(self, row: BaseModel, is_new: bool) -> list[str]:
         """Returns the `auto_now` fields that saving the row sets to the present time."""
@@ -45,7 +47,7 @@ class Triggers:
 
     @contextmanager
     def keeping_given_times(self) -> Iterator[None]:
-        """In this block, the table's new models keep the `auto_now` values that they were given, as by a file."""
+        """In this block, the table's new models keep the automatic times that a file gave them, even None."""
         token = _loading.set(self)
         try:
             yield
@@ -54,7 +56,7 @@ class Triggers:
 
 
 def _not_given(row: BaseModel, names: list[str]) -> list[str]:
-    return [name for name in names if name not in row.model_fields_set or getattr(row, name) is None]
+    return [name for name in names if name not in row.model_fields_set]
 
 
 def _fields_with(model: type[BaseModel], option: str, kind: kinds.Kind, wanted: str) -> list[str]:

@@ -160,3 +160,20 @@ def test_automatic_times_are_kept_where_the_file_has_them(each_backend, terminal
     rlj.load(Post, "id,replyto\n1,\n")  # with no times, it is as any other write
     assert Post.get(1).made == old < Post.get(1).edited
     assert Post(id=2, edited=old).save().edited > old
+
+
+@pytest.mark.parametrize("form", ["csv", "jsonl"])
+def test_an_automatic_time_that_is_none_stays_none(each_backend, terminal, form):
+    class Post(each_backend.base()):
+        id: int = Field(primary_key=True)
+        made: datetime | None = Field(auto_now_add=True)
+        edited: datetime | None = Field(default=None, auto_now=True)
+
+    rlj = terminal(Post)
+    Post(id=1).save()
+    Post.find().update(made=None, edited=None)
+    exported = rlj("export", "post", "--format", form)
+    Post.delete(1)
+    rlj.load(Post, exported)
+    rlj.load(Post, "id\n2\n")
+    assert stored(Post)[0] == (1, None, None) and None not in stored(Post)[1]
