@@ -28,6 +28,12 @@ _DECLARED = {
 }
 _UNSPELLABLE = "?"  # what the catalog shows for an emoji, or another character of four bytes
 _ESCAPED = {"0": "\0", "n": "\n", "r": "\r", "Z": "\x1a", "'": "''"}
+_NAME = r"`((?:[^`]|``)+)`"
+_RULES = {  # what to report, and the lines of a table's definition that call for it
+    "the CHECK constraint {}": rf"(?m)^ +(?:CONSTRAINT )?{_NAME}.* CHECK \(",
+    "the period {}, which must start before it ends": rf"(?m)^ +PERIOD FOR {_NAME}",
+    "a key's WITHOUT OVERLAPS on {}. Meta.no_overlap is like it": rf"(?m)^ +\w+ KEY .*,{_NAME} WITHOUT OVERLAPS\)",
+}
 
 _TABLES = """
 select table_name as name, table_type as kind, engine as engine, auto_increment as next_number,
@@ -88,7 +94,7 @@ class MySqlDatabase(ServerDatabase):
         self._add_indexes(table)
         # These two come from the table's definition, since the catalog hides them from a user who may only read.
         table.foreign_keys = self.reflected_foreign_keys(table.name)
-        lost = [f"the CHECK constraint {name}" for name in self._checks(table.name)]
+        lost = self._other_rules(table.name)
         self._note_collations(table.name)
         if found.kind == "SYSTEM VERSIONED":
             lost.append("its history. The present rows are copied")
@@ -170,11 +176,11 @@ class MySqlDatabase(ServerDatabase):
             else:
                 table.indexes.append(SqlIndex(columns, unique, [part.part for part in parts if part.descends]))
 
-    def _checks(self, table: str) -> list[str]:
-        """Finds the names of a table's CHECK constraints. One without a name goes by that of its column."""
+    def _other_rules(self, table: str) -> list[str]:
+        """Describes a table's CHECK constraints and periods. A check without a name goes by that of its column."""
         quoted = self.connection.dialect.identifier_preparer.quote_identifier(table)  # it doubles % for the driver
         definition = self.connection.exec_driver_sql(f"show create table {quoted}").one()[1]
-        return re.findall(r"^ +(?:CONSTRAINT )?`((?:[^`]|``)+)`.* CHECK \(", definition, re.MULTILINE)
+        return [what.format(name) for what, pattern in _RULES.items() for name in re.findall(pattern, definition)]
 
 
 def _unescaped(sql: str) -> str:

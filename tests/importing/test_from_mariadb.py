@@ -100,6 +100,8 @@ def test_rules_that_models_cannot_say_are_listed(imported_script):
         delete from past where id = 2;
         create table plain (id int primary key) engine MyISAM;
         create table parts (id int primary key) partition by hash (id) partitions 2;
+        create table stay (id int primary key, room int, since date, till date, period for nights (since, till),
+            unique (room, nights without overlaps));
         create view seen as select id from t;
         create sequence numbers;
         create trigger noted before insert on t for each row set new.n = 1;
@@ -110,6 +112,7 @@ def test_rules_that_models_cannot_say_are_listed(imported_script):
     listed = ["CHECK constraint n", "t.twice: the expression", "ON UPDATE CURRENT_TIMESTAMP", "prefix length"]
     listed += ["index words", "ON UPDATE CASCADE", "past: its history", "MyISAM", "parts: its partitions", "view seen"]
     listed += ["sequence numbers", "trigger noted", "procedure tidy", "event nightly"]
+    listed += ["stay: the period nights", "WITHOUT OVERLAPS on nights"]
     assert [said for said in listed if said not in result.output] == []
     assert len(result.notes) == len(listed)
 
