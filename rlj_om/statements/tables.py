@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from rlj_om.api.expressions import Expr
-from rlj_om.api.registry import all_models
+from rlj_om.api.registry import all_models, is_base
 from rlj_om.api.rows import UniqueNames
 from rlj_om.api.sources import alias, source_of, table_of
 from rlj_om.errors import QueryError
@@ -102,13 +102,16 @@ class Tables:
     """The tables that a statement may name: those of the models given, or else of all that are defined."""
 
     def __init__(self, models: Iterable[Any] | None, namespaces: Callable[[], list[dict[str, Any]]] = list) -> None:
-        chosen = all_models() if models is None else models
-        self.all = [_table_for(model) for model in dict.fromkeys(chosen)]
+        chosen = all_models(bases=True) if models is None else models
+        self._nameable = [_table_for(model) for model in dict.fromkeys(chosen)]
+        # A base class may have rows of its own, so it can be named. Most have none, so it is listed only if given.
+        self.all = [table for table in self._nameable if models is not None or not is_base(table.model)]
         self._namespaces = namespaces  # the caller's variables, which settle a name that several models have
         self._held: list[set[int]] | None = None
 
     def named(self, name: str) -> list[ModelTable]:
-        found = matching(name, self.all, lambda table: table.names)
+        found = matching(name, self._nameable, lambda table: table.names)
+        found = [table for table in found if not is_base(table.model)] or found
         if len(found) > 1 and self._held is None:
             self._held = [set(map(id, list(namespace.values()))) for namespace in self._namespaces()]
         for held in self._held or ():
@@ -118,7 +121,7 @@ class Tables:
     def find(self, name: str) -> ModelTable:
         found = self.named(name)
         if not found:
-            names = ", ".join(sorted({table.name for table in self.all}))
+            names = ", ".join(sorted({table.name for table in self.all if not is_base(table.model)}))
             known = f"The tables are {names}." if names else "Import the module with your models first."
             raise QueryError(f"There is no table {name}. {known}")
         if len(found) > 1:
