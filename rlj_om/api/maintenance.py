@@ -15,6 +15,7 @@ from rlj_om.maintenance import check as checking
 from rlj_om.maintenance import convert as converting
 from rlj_om.maintenance import drop as dropping
 from rlj_om.maintenance import migrate as migrating
+from rlj_om.maintenance import ownership
 from rlj_om.maintenance import rewrite as rewriting
 from rlj_om.maintenance import status as describing
 from rlj_om.maintenance.jobs import Problem, Progress
@@ -32,6 +33,7 @@ def _migrate(models: tuple[type[Any], ...], drop: bool, dry_run: bool, progress:
     chosen_tenant = tenants.current.get()
 
     def job(catalog: Catalog, table: Table, report: Progress | None) -> Op[list[str]]:
+        yield from ownership.refuse_migration(catalog, table, chosen_tenant, drop)
         if dry_run:
             return (yield from migrating.pending(catalog, table, drop))
         steps = yield from migrating.migrate(catalog, table, drop, report)
@@ -50,8 +52,12 @@ def _note_tenant(catalog: Catalog, table: Table) -> Op[None]:
 
 
 def _check(models: tuple[type[Any], ...], repair: bool, progress: Progress | None) -> Op[list[Problem]]:
+    chosen_tenant = tenants.current.get()
+
     def job(catalog: Catalog, table: Table, report: Progress | None) -> Op[list[Problem]]:
-        return checking.check(catalog, table, repair, report)
+        is_harmless = ownership.is_extended_by if repair else ownership.fills_no_rows
+        yield from ownership.refuse_unless(is_harmless, catalog, table, chosen_tenant)
+        return (yield from checking.check(catalog, table, repair, report))
 
     return [problem for _, problems in (yield from each_table(models, job, progress)) for problem in problems]
 
@@ -59,9 +65,11 @@ def _check(models: tuple[type[Any], ...], repair: bool, progress: Progress | Non
 def _convert(backend: Backend, models: tuple[type[Any], ...], progress: Progress | None) -> Op[int]:
     if backend not in get_args(Backend):
         raise QueryError(f"convert() takes the backend first, 'search' or 'buckets', not {backend!r}.")
+    chosen_tenant = tenants.current.get()
 
     def job(catalog: Catalog, table: Table, report: Progress | None) -> Op[int]:
-        return converting.convert(catalog, table, backend, report)
+        yield from ownership.refuse_unless(lambda record, _: record.backend == backend, catalog, table, chosen_tenant)
+        return (yield from converting.convert(catalog, table, backend, report))
 
     return sum(count for _, count in (yield from each_table(models, job, progress)))
 
@@ -86,8 +94,13 @@ def _drop(models: tuple[type[Any], ...], progress: Progress | None) -> Op[None]:
 
 
 def _sweep(models: tuple[type[Any], ...]) -> Op[int]:
-    swept = yield from each_table(models, lambda catalog, table, _: expiry.sweep_table(catalog, table))
-    return sum(count for _, count in swept)
+    chosen_tenant = tenants.current.get()
+
+    def job(catalog: Catalog, table: Table, _: Progress | None) -> Op[int]:
+        yield from ownership.refuse_unless(ownership.fills_no_rows, catalog, table, chosen_tenant)
+        return (yield from expiry.sweep_table(catalog, table))
+
+    return sum(count for _, count in (yield from each_table(models, job)))
 
 
 def _status(models: tuple[type[Any], ...]) -> Op[list[TableStatus]]:

@@ -16,7 +16,7 @@ from rlj_om.bulk.dump_file import DumpReader, Section, SectionWriter
 from rlj_om.bulk.files import replacing
 from rlj_om.catalog import inventory
 from rlj_om.catalog.scans import where_allowed
-from rlj_om.errors import QueryError
+from rlj_om.errors import QueryError, SchemaError, ServerError, UnreachableError
 from rlj_om.maintenance import dump as dumping
 from rlj_om.maintenance import restore_marks
 from rlj_om.maintenance.jobs import Progress
@@ -127,10 +127,20 @@ def _restore(file: File, models: Models, partial: bool, progress: Progress | Non
 
 def _run_restores(jobs: dict[str, Restore]) -> Op[RowCounts]:
     counts = RowCounts()
-    for tenant, job in jobs.items():
-        counts._add(tenant, (item.table.name for item in job.dumped), (yield from for_tenant(tenant, job.run)))
-        counts.needs_migration = counts.needs_migration or (yield from for_tenant(tenant, job.needs_migration))
-    # Nothing may be sent after this, or a restore that was stopped there could not be run again.
+    try:
+        # Setting up a table may walk all of the server's keys, so every table is set up before any has rows.
+        for tenant, job in jobs.items():
+            yield from for_tenant(tenant, job.begin)
+        for tenant, job in jobs.items():
+            counts._add(tenant, (item.table.name for item in job.dumped), (yield from for_tenant(tenant, job.run)))
+            counts.needs_migration = counts.needs_migration or (yield from for_tenant(tenant, job.needs_migration))
+    except UnreachableError:
+        raise
+    except (SchemaError, ServerError):  # such as a full server
+        for tenant, job in jobs.items():
+            yield from for_tenant(tenant, job.abandon)
+        raise
+    # This comes last, so that a restore that is stopped can be run again even if its open tables have been written to.
     for server in {job.catalog.server for job in jobs.values()}:
         prefixes = [prefix for job in jobs.values() if job.catalog.server is server for prefix in job.prefixes]
         yield from restore_marks.clear(server, prefixes)

@@ -14,9 +14,9 @@ from rlj_om.backends.commands import Change, Commands, chunks
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import search_index, set_up
 from rlj_om.catalog.row_counts import count_rows, has_rows
-from rlj_om.catalog.scans import Ahead, applying, run_on, where_allowed
+from rlj_om.catalog.scans import Ahead, applying, fetch_rows, run_on, where_allowed
 from rlj_om.catalog.tables import Catalog
-from rlj_om.errors import SchemaError, ServerError, UnreachableError
+from rlj_om.errors import SchemaError
 from rlj_om.maintenance import drop, restore_marks
 from rlj_om.maintenance.differences import without
 from rlj_om.maintenance.dump import Totals, last_key
@@ -64,6 +64,21 @@ class Restore:
         self.kept: dict[int, Store] = {}  # the tables that an earlier run of this restore has filled and opened
         self.problems: list[Problem] = []  # the rows that break a constraint, which has then been left out
         self.sent = Ahead(_AHEAD)
+        self.begun: dict[int, TableRecord] | None = None  # the records, while the new tables wait for their rows
+
+    def begin(self) -> Op[None]:
+        """Sets up the tables, closed and empty. `run` does that itself if it has not been done."""
+        self.begun = yield from self.catalog.persist(self._set_up)
+
+    def abandon(self) -> Op[None]:
+        """Removes the new tables that have not been opened, since half a table is of no use."""
+        while self.sent:
+            yield from where_allowed(self.sent.finish())
+        for store in self.stores.values():
+            self.catalog.forget(store.home)
+            latest = yield from self.catalog.load(store.record.prefix)
+            if latest and latest.record.closed and latest.record.birth == store.record.birth:
+                yield from drop.remove(self.catalog, latest, Counter(None, ""))
 
     def run(self) -> Op[list[int]]:
         """Returns the number of rows in each table, which leaves out those that have expired."""
@@ -77,23 +92,21 @@ class Restore:
             records[item.number] = yield from self._record_for(item)
         return records
 
-    def _attempt(self) -> Op[list[int]]:
-        catalog, self.stores, self.problems, self.sent = self.catalog, {}, [], Ahead(_AHEAD)
+    def _set_up(self) -> Op[dict[int, TableRecord]]:
+        self.stores = {}
         records = yield from self.plan()
-        to_fill = [item for item in self.dumped if item.number not in self.kept]
-        try:
-            for item in to_fill:
+        for item in self.dumped:
+            if item.number not in self.kept:
                 self.stores[item.number] = yield from self._create(item, records[item.number])
-            loaders = {item.number: _Loader(item, self.stores[item.number], self.progress) for item in to_fill}
-            yield from self._fill(loaders)
-        except UnreachableError:
-            raise
-        except (SchemaError, ServerError):  # such as a full server. Half a table is of no use
-            while self.sent:
-                yield from where_allowed(self.sent.finish())
-            for store in self.stores.values():
-                yield from drop.remove(catalog, store, Counter(None, ""))
-            raise
+        return records
+
+    def _attempt(self) -> Op[list[int]]:
+        catalog, self.problems, self.sent = self.catalog, [], Ahead(_AHEAD)
+        records, self.begun = self.begun, None  # a second attempt starts over
+        records = records or (yield from self._set_up())
+        to_fill = [item for item in self.dumped if item.number not in self.kept]
+        loaders = {item.number: _Loader(item, self.stores[item.number], self.progress) for item in to_fill}
+        yield from self._fill(loaders)
         counts = {number: loader.counter.count for number, loader in loaders.items()}
         for number, store in self.kept.items():
             counts[number] = yield from count_rows(store)
@@ -125,7 +138,9 @@ class Restore:
         if old and (yield from restore_marks.is_restored(old, item.mark)):
             self.kept[item.number] = old
         elif (yield from self._has_rows(old) if old else set_up.has_unrecorded_rows(catalog.server, table)):
-            raise _occupied(table)
+            if not (old and (yield from self._is_as_restored(item, old))):
+                raise _occupied(table)
+            self.kept[item.number] = old
         wanted = old.record.backend if old and catalog.backend() == "auto" else catalog.backend()
         record = set_up.new_record(table, (yield from set_up.choose_backend(catalog.server, table, wanted)))
         if item.record.unverified:  # only what was indexed is known to have its type, so `migrate` adds the rest
@@ -151,6 +166,26 @@ class Restore:
             rewrites=item.record.rewrites,
             job=set_up.stamp() if item.record.unverified else 0,
         )
+
+    def _is_as_restored(self, item: Dumped, store: Store) -> Op[bool]:
+        """Says whether the table was restored from this dump, and still has exactly its rows.
+
+        A restore that is stopped after its last write leaves it so, and its caller cannot know that it had ended.
+        """
+        if not (yield from restore_marks.came_from(store, item.mark)):
+            return False
+        if [field.type for field in store.record.fields] != [field.type for field in item.record.fields]:
+            return False  # it has been migrated since
+        loader, deadlines = _Loader(item, store, None), []
+        for texts in (texts for number, texts in self.pages() if number == item.number):
+            now = yield from clock(store.server, store.home)
+            for shard, rows in loader.rows(texts, now).items():
+                stored = yield from fetch_rows(shard, [key for key, _ in rows])
+                if any(key not in stored or stored[key].data != doc.data for key, doc in rows):
+                    return False
+                deadlines += [doc.deadline for _, doc in rows]
+        now = yield from clock(store.server, store.home)
+        return (yield from count_rows(store)) == sum(not deadline or deadline > now for deadline in deadlines)
 
     def _with_older_rules(self, item: Dumped, record: TableRecord) -> TableRecord:
         """A constraint on a field that the model renames or retypes holds as it was dumped, until `migrate`."""
@@ -256,19 +291,25 @@ class _Loader:
         doc.data.pop(document.OURS, None)
         return document.formed(self.decode(doc.data), self.store.document_form)
 
-    def batches(self, texts: list[bytes], now: int) -> Iterator[tuple[Shard, Commands]]:
+    def rows(self, texts: list[bytes], now: int) -> dict[Shard, list[tuple[str, Doc]]]:
+        """Returns the key and the document of each row that has not expired, by the shard that it goes to."""
         store, docs = self.store, dict(enumerate(map(Doc, texts)))
         decode_together(docs)
+        by_shard: dict[Shard, list[tuple[str, Doc]]] = defaultdict(list)
+        for doc in (self._document(doc) for doc in docs.values() if not doc.has_expired(now)):
+            if (key := store.key_of(doc.data)) is None:
+                raise ValueError("it has no primary key")
+            by_shard[store.shard_of(doc.data)].append((key, doc))
+        return by_shard
+
+    def batches(self, texts: list[bytes], now: int) -> Iterator[tuple[Shard, Commands]]:
+        store = self.store
         self.widest = max([self.widest, *(size for size in map(len, texts) if size <= LARGE_ROW)])
-        by_shard: dict[Shard, list[Change]] = defaultdict(list)
         try:
-            for doc in (self._document(doc) for doc in docs.values() if not doc.has_expired(now)):
-                if (key := store.key_of(doc.data)) is None:
-                    raise ValueError("it has no primary key")
-                by_shard[store.shard_of(doc.data)].append(Change(key, None, doc))
-            for shard, changes in by_shard.items():
-                for batch in chunks(changes, BATCH):
-                    store.write(shard, list(batch), commands := Commands())
+            by_shard = self.rows(texts, now)
+            for shard, rows in by_shard.items():
+                for batch in chunks(rows, BATCH):
+                    store.write(shard, [Change(key, None, doc) for key, doc in batch], commands := Commands())
                     self.entries.exchange(shard, commands)
                     yield shard, commands
         except ILL_TYPED as error:

@@ -13,17 +13,28 @@ from rlj_om.wire.effects import Op
 from rlj_om.wire.server import Server
 
 _FIELD = "restoring"  # of the hash that holds the table's record
+_ORIGIN = "restored"  # has the same mark, and stays after the restore has ended
 
 
 def put(store: Store, mark: str) -> Op[None]:
-    yield from run_commands(store.server, store.home, [("HSET", store.home + keys.META, _FIELD, mark)], write=True)
+    marking = ("HSET", store.home + keys.META, _FIELD, mark, _ORIGIN, mark)
+    yield from run_commands(store.server, store.home, [marking], write=True)
 
 
 def is_restored(store: Store, mark: str) -> Op[bool]:
     """Says whether an earlier run of the restore with this mark has filled the table and opened it."""
+    return _has_mark(store, _FIELD, mark)
+
+
+def came_from(store: Store, mark: str) -> Op[bool]:
+    """Says the same of a restore that may have ended, perhaps long ago."""
+    return _has_mark(store, _ORIGIN, mark)
+
+
+def _has_mark(store: Store, field: str, mark: str) -> Op[bool]:
     if store.record.closed:
         return False
-    [found] = yield from run_commands(store.server, store.home, [("HGET", store.home + keys.META, _FIELD)])
+    [found] = yield from run_commands(store.server, store.home, [("HGET", store.home + keys.META, field)])
     return bool(found == mark.encode())
 
 

@@ -109,6 +109,7 @@ def test_every_model_is_a_table_but_for_bases_that_were_never_used(lone, termina
     lone.server.call("FLUSHALL")
     assert rlj("restore", "all.rlj") == "Restored 2 rows of 4 tables (with 1 tenant).\n"
     assert len(rlj("--tenant", "acme", "export", "guest").splitlines()) == 2
+    assert rlj_om.sql("select count(*) from user") == [(1,)]
     assert "no model named base" in rlj("export", "base", code=2)
 
 
@@ -198,6 +199,25 @@ def test_a_global_key_prefix_is_no_tenant_until_it_is_migrated_as_one(lone):
     assert rlj_om.all_tenants(Ours) == ["blog"]
 
 
+def test_an_older_table_is_not_migrated_or_converted_for_its_likeness_alone(lone):
+    Thing = model(JsonModel, meta={"model_key_prefix": "thing"})
+    with using(prefix="prod"):  # its keys are those of the same model with this global key prefix
+        Thing(id=1).save()
+        as_an_older_version_wrote_it(lone, Thing)
+        before = record_of(lone, Thing)
+    other_backend = "search" if lone.backend == "buckets" else "buckets"
+    with pytest.raises(SchemaError, match=r"Tenant prod: .* left as it is"):
+        rlj_om.migrate(Thing)
+    with pytest.raises(SchemaError):
+        rlj_om.convert(other_backend, Thing)
+    assert rlj_om.check(Thing) == [] and bulk.dump(io.BytesIO(), Thing).by_tenant["prod"] == {"Thing": 1}
+    for name in rlj_om.all_tenants(Thing):
+        with using(prefix=name):
+            assert record_of(lone, Thing) == before
+            rlj_om.migrate(Thing)
+    assert rlj_om.migrate(Thing) == []
+
+
 def test_a_user_who_cannot_list_the_tenants_is_told(lone, caplog):
     Thing = model(lone.base())
     Thing(id=1).save()
@@ -230,6 +250,8 @@ def test_a_dump_restores_each_tenant_to_its_place_or_one_alone(place):
     with using(prefix="acm"), pytest.raises(SchemaError, match=r"no tenant acm\. Its tenants are a.*acme"):
         restored(file.getvalue(), *models)
     assert rlj_om.all_tenants(*models) == ["acme"]
+    with using(prefix="acme"):
+        models[0](id=2).save()
     with pytest.raises(SchemaError, match=r"Tenant acme: Team already has rows"):
         restored(file.getvalue(), *models)
     with rlj_om.without_tenants():
@@ -277,21 +299,79 @@ def test_a_restore_of_tenants_can_be_stopped_at_any_step_and_run_again(place):
     for step in itertools.count(1):
         models, between = league(place.base(), place.partitions), at_step(step, stop)
         op = backups._restore(io.BytesIO(data), models, False, None)
+        has_ended = False
         with suppress(Stopped):
             stepwise(op, between)
-        try:
-            assert restored(data, *models) == {"Team": 2, "Player": 2}
-        except SchemaError as refusal:
-            assert "already has rows" in str(refusal)
+            has_ended = True
+        assert restored(data, *models) == {"Team": 2, "Player": 2}
+        for name in names:
+            with tenant(name):
+                assert models[0].find().join(models[1]).count() == 1 and rlj_om.check(*models) == []
+        if has_ended:
             break
-        finally:
-            for name in names:
-                with tenant(name):
-                    assert models[0].find().join(models[1]).count() == 1 and rlj_om.check(*models) == []
-    # Only a restore that has made its very last write is in the way of another.
-    between = at_step(step + 1, stop)
-    stepwise(backups._restore(io.BytesIO(data), league(place.base(), place.partitions), False, None), between)
-    assert between.steps == step
+
+
+@pytest.mark.parametrize("hashes", [False, True])
+@pytest.mark.parametrize("change", ["insert", "update", "replace"])
+def test_a_restore_that_has_ended_can_be_repeated_until_a_row_changes(place, hashes, change):
+    Base = place.base()
+    Thing = model(hash_base(place) if hashes else Base, size=(float, Field(index=True)), note=(str | None, None))
+    Thing(id=1, size=1e22).save()
+    Thing(id=2, size=0.1, note="é").save(ttl=600)
+    data = dumped(Thing)
+    rlj_om.drop(Thing)
+    assert restored(data, Thing) == restored(data, Thing) == {"Thing": 2}
+    Thing(id=1 if change == "update" else 3, size=5).save()
+    if change == "replace":
+        Thing.delete(1)
+    with pytest.raises(SchemaError, match="already has rows"):
+        restored(data, Thing)
+
+
+def test_all_tenants_tables_are_set_up_before_any_row_and_removed_on_a_failure(lone):
+    data = dumped(*filled(*league(lone.base())))
+    models = league(lone.base())
+
+    def fail_at_the_first_row(what, rows):
+        assert rlj_om.all_tenants(*models) == TENANTS[1:]
+        raise ServerError("It is full.")
+
+    with pytest.raises(ServerError, match="It is full"):
+        restored(data, *models, progress=fail_at_the_first_row)
+    assert rlj_om.all_tenants(*models) == []
+
+
+@pytest.mark.parametrize(
+    ("fields", "options"),
+    [
+        ({"size": (int, Field(0, unique=True))}, {}),
+        ({"size": (int, 0)}, {"drop": True}),
+        ({"size": (str, Field("", index=True))}, {}),
+        ({"bulk": (int, Field(0, index=True, was="size"))}, {}),
+        ({"size": (int, Field(0, index=True)), "code": (int, Field(default_factory=time.time_ns))}, {}),
+    ],
+)
+def test_a_table_that_may_be_another_applications_is_not_changed_unasked(lone, fields, options):
+    Base = lone.base()
+    Theirs = model(Base, size=(int, Field(0, index=True)))
+    with using(prefix="blog"):
+        Theirs(id=1).save()
+        as_an_older_version_wrote_it(lone, Theirs)
+    Ours = model(Base, **fields)
+    with rlj_om.without_tenants():
+        rlj_om.migrate(Ours)
+    before = dump(lone)
+    with pytest.raises(SchemaError, match=r"Tenant blog: .* left as it is"):
+        rlj_om.migrate(Ours, **options)
+    with pytest.raises(SchemaError, match="left as it is"):
+        rlj_om.migrate(Ours, dry_run=True, **options)
+    for job in (rlj_om.status, rlj_om.check, rlj_om.sweep, dumped):
+        with suppress(SchemaError):
+            job(Ours)
+        assert dump(lone) == before, job
+    with using(prefix="blog"):
+        rlj_om.migrate(Ours, drop=True)
+    assert rlj_om.migrate(Ours, drop=True) == []
 
 
 def test_a_restore_says_when_a_tenant_needs_a_migration(lone, terminal):  # noqa: F811

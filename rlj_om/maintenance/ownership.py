@@ -1,0 +1,70 @@
+"""Protects a table that was found as a tenant's, but whose record is too old to confirm that.
+
+Its first prefix may as well be the `global_key_prefix` of another application, whose model has the same key prefix.
+"""
+
+from collections.abc import Callable
+
+from rlj_om.catalog import set_up
+from rlj_om.catalog.tables import Catalog
+from rlj_om.errors import SchemaError
+from rlj_om.maintenance.differences import without
+from rlj_om.maintenance.migrate import pending
+from rlj_om.schema.record import TableRecord
+from rlj_om.schema.table import Table
+from rlj_om.wire.effects import Op
+
+
+def refuse_unless(
+    is_harmless: Callable[[TableRecord, Table], bool], catalog: Catalog, table: Table, chosen_tenant: str
+) -> Op[None]:
+    """Refuses a job that could harm the table, unless its record or the caller says that it is this tenant's."""
+    record = yield from _unconfirmed_record(catalog, table, chosen_tenant)
+    if record and not is_harmless(record, table):
+        raise _refusal(table)
+
+
+def refuse_migration(catalog: Catalog, table: Table, chosen_tenant: str, drop: bool) -> Op[None]:
+    """Does the same for a migration, which may only add to such a table."""
+    record = yield from _unconfirmed_record(catalog, table, chosen_tenant)
+    if not record:
+        return
+    # Any migration raises the format, which shuts out an application on an older version. So a likeness is not enough
+    # where the whole of another application's global prefix could be the tenant's name.
+    if not (table.meta.global_key_prefix and is_extended_by(record, table)):
+        raise _refusal(table)
+    if drop and (yield from pending(catalog, table, True)) != (yield from pending(catalog, table, False)):
+        raise _refusal(table)
+
+
+def fills_no_rows(record: TableRecord, table: Table) -> bool:
+    """Says whether each field that the model adds has a fixed default. Even a read has any other one recorded."""
+    stored = {field.names for field in record.fields}
+    declared = set_up.new_record(table, record.backend).fields
+    new = [field for field in declared if field.names not in stored and field.names[:-1] in {(), *stored}]
+    return not record.fields or all(field.default or field.was for field in new)
+
+
+def is_extended_by(record: TableRecord, table: Table) -> bool:
+    """Says whether the model is the recorded one, with at most more indexes, and more fields with fixed defaults."""
+    wanted = set_up.new_record(table, record.backend)
+    stored, declared = ({(field.names, field.type) for field in each.fields} for each in (record, wanted))
+    keeps_fields = bool(stored) and stored <= declared
+    adds_no_rules = not without(wanted.rules, record.rules)
+    return record.model == table.name and keeps_fields and adds_no_rules and fills_no_rows(record, table)
+
+
+def _unconfirmed_record(catalog: Catalog, table: Table, chosen_tenant: str) -> Op[TableRecord | None]:
+    if catalog.tenant == chosen_tenant:
+        return None
+    catalog.forget(table.prefix)
+    store = yield from catalog.load(table.prefix)
+    return store.record if store and store.record.tenant is None else None
+
+
+def _refusal(table: Table) -> SchemaError:
+    return SchemaError(
+        f"The table at {table.prefix}* was left as it is, since its record is too old to tell a tenant from another "
+        "application's global_key_prefix. If it is this tenant's, migrate it once with --tenant or using(prefix=...). "
+        "If not, run migrate() in the other application, or leave tenants out with --without-tenants."
+    )
