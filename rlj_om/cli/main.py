@@ -82,7 +82,7 @@ def sql(project: Project, /, statement: str | None, form: str | None, **limits: 
     given_limits = {name: value for name, value in limits.items() if value is not None}
 
     def answer(text: str) -> None:
-        found = rlj_om.Statement(text, models=project.models, **given_limits)
+        found = rlj_om.Statement(text, models=project.classes, **given_limits)
         if found.explains:
             click.echo("\n".join(map(results.shown, found.explain().splitlines())))
         else:

@@ -110,6 +110,7 @@ def test_every_model_is_a_table_but_for_bases_that_were_never_used(lone, termina
     assert rlj("restore", "all.rlj") == "Restored 2 rows of 4 tables (with 1 tenant).\n"
     assert len(rlj("--tenant", "acme", "export", "guest").splitlines()) == 2
     assert rlj_om.sql("select count(*) from user") == [(1,)]
+    assert rlj("sql", "select count(*) n from user") == "n\n1\n"
     assert "no model named base" in rlj("export", "base", code=2)
 
 
