@@ -6,12 +6,12 @@ from rlj_om.backends import keys
 from rlj_om.catalog.scans import run_on
 from rlj_om.catalog.set_up import stamp
 from rlj_om.catalog.tables import Catalog
-from rlj_om.errors import ConflictError, IntegrityError, SchemaError
+from rlj_om.errors import ConflictError, IntegrityError, QueryError, SchemaError
 from rlj_om.maintenance import removed_fields
 from rlj_om.maintenance.jobs import Progress, log
 from rlj_om.maintenance.migrate import Migration, breaks_reads
 from rlj_om.maintenance.resaving import Resaving, Rewriting, RowFunction
-from rlj_om.maintenance.rewrite_names import default_name, function_name
+from rlj_om.maintenance.rewrite_names import default_name, function_name, inputs_digest
 from rlj_om.maintenance.walk import transform_rows
 from rlj_om.schema.fit import Fit
 from rlj_om.schema.record import TableRecord
@@ -62,6 +62,8 @@ class _Rewrite(Migration):
         super().__init__(catalog, table, drop, progress)
         self.function = function
         self.name = name or default_name(function)
+        inputs = "" if name else inputs_digest(function)
+        self.name_with_inputs = f"{self.name}~{inputs}" if inputs else ""
         self.defined_as = "" if name else function_name(function)
         self.number = stamp()  # of this call
         self.begun = False
@@ -73,6 +75,12 @@ class _Rewrite(Migration):
         store = yield from self.catalog.load(self.table.prefix)
         if store is None or self.name not in store.record.rewrites:
             return False
+        earlier_inputs = [name for name in store.record.rewrites if name.startswith(f"{self.name}~")]
+        if earlier_inputs and self.name_with_inputs not in earlier_inputs:
+            raise QueryError(
+                f"This function has rewritten {self.table.name} before, but the lists, dicts or global values that it "
+                f"reads have changed since. Pass a new name= to rewrite again, or name={self.name!r} to skip it."
+            )
         return not (store.record.rewriting and store.record.rewritten_by == self.name)
 
     def rows(self) -> Op[bool]:
@@ -126,7 +134,9 @@ class _Rewrite(Migration):
         transform = Rewriting(store, differences.fit, self.function, only_lacking=False)
         yield from transform_rows(self.catalog, store, record.rewriting, transform, self.counter("Rewriting"))
         # One change ends the walk and remembers it, so no stop can come between. A corrected function leaves two names.
-        names = tuple(dict.fromkeys(filter(None, (*record.rewrites, record.rewritten_by, self.name))))
+        names = tuple(
+            dict.fromkeys(filter(None, (*record.rewrites, record.rewritten_by, self.name, self.name_with_inputs)))
+        )
         done: dict[str, Any] = {"rewrites": names, "rewritten_by": self.name, "rewriter": 0, "job": 0}
         return (yield from self.change(fields=differences.walked(set()), unverified=False, **done))
 

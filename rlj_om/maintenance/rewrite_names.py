@@ -15,12 +15,56 @@ from types import CodeType, FunctionType
 from typing import Any
 
 _CONSTANTS = (type(None), str, bytes, int, float, Decimal, timedelta, Enum)
+_CONTAINERS = (dict, list, set, tuple, frozenset)
+_FILLING_METHODS = {"add", "append", "extend", "insert", "pop", "remove", "setdefault", "update"}
 
 
 def default_name(function: Any) -> str:
     """Names a function by what it is called and by a digest of its code, as in `in_cents:5d41402a`."""
     digest = hashlib.sha256(_describe(function, frozenset()).encode()).hexdigest()[:8]
     return f"{function_name(function) or 'lambda'}:{digest}"
+
+
+def inputs_digest(function: Any) -> str:
+    """Return a digest of what the default name leaves out: the global constants, lists and dicts that a function reads.
+
+    It is empty if there are none. They may differ between two runs of one rewrite, so they cannot name it. But a
+    finished rewrite that is called with others may be a new one, which must not be skipped in silence.
+    """
+    given: list[Any] = []
+    while isinstance(function, functools.partial):
+        given += [*function.args, *function.keywords.values()]
+        function = function.func
+    if isinstance(function, FunctionType):
+        variables = inspect.getclosurevars(function)
+        changed = _changed_names(function.__code__)
+        outer = sorted({**variables.globals, **variables.nonlocals}.items())
+        given += [value for name, value in outer if name not in changed]
+        given += function.__defaults__ or ()
+    contents = [_contents(value) for value in given if isinstance(value, (*_CONSTANTS, *_CONTAINERS))]
+    return hashlib.sha256(repr(contents).encode()).hexdigest()[:8] if contents else ""
+
+
+def _contents(value: Any) -> str:
+    if isinstance(value, dict):
+        return repr(sorted(map(_contents, value.items())))
+    if isinstance(value, set | frozenset):
+        return repr(sorted(map(_contents, value)))
+    if isinstance(value, list | tuple):
+        return repr(list(map(_contents, value)))
+    return repr(value) if isinstance(value, _CONSTANTS) else ""
+
+
+def _changed_names(code: CodeType) -> set[str]:
+    """Return the variables that a function assigns or fills, such as a counter of its calls."""
+    changed = set()
+    for node in ast.walk(ast.parse(_source(code))):
+        is_filled = isinstance(node, ast.Attribute) and node.attr in _FILLING_METHODS
+        if isinstance(node, ast.Attribute | ast.Subscript) and (is_filled or not isinstance(node.ctx, ast.Load)):
+            changed.add(ast.unparse(node.value))
+        elif isinstance(node, ast.Global | ast.Nonlocal):
+            changed.update(node.names)
+    return changed
 
 
 def function_name(function: Any) -> str:

@@ -254,3 +254,17 @@ def test_a_default_name_depends_on_code_and_constants_but_not_on_state():
     Scale = make_dataclass("Scale", ["factor"], frozen=True, namespace={"apply": scaled})
     assert default_name(Scale(2).apply) == default_name(Scale(2).apply) != default_name(Scale(3).apply)
     assert default_name(once_more) == "once_more:720bccad"  # stored tables have these names, so they must not change
+
+
+def test_the_same_function_with_another_dict_is_neither_skipped_nor_applied(each_backend):
+    class Thing(each_backend.base()):
+        code: int
+
+    def remap(codes):
+        return lambda old: calls.append(1) or {**old, "code": codes.get(old["code"], old["code"])}
+
+    calls, _ = [], Thing.create(code=1)
+    assert [rlj_om.rewrite(Thing, remap({1: 2, 2: 9})) for _ in range(2)] == [1, 0]
+    with pytest.raises(rlj_om.QueryError, match="name="):
+        rlj_om.rewrite(Thing, remap({2: 3}))
+    assert Thing.find().one().code == 2
