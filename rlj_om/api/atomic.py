@@ -125,7 +125,7 @@ def atomic(function: Callable[P, T]) -> Callable[P, T]:
         if current():
             with Transaction():
                 return called(*arguments, **options)
-        with _runs_of_function([getattr(function, "__self__", None), *arguments, *options.values()]) as runs:
+        with _runs_of_function([function, *arguments, *options.values()]) as runs:
             while True:
                 try:
                     with runs:
@@ -139,7 +139,7 @@ def atomic(function: Callable[P, T]) -> Callable[P, T]:
         if current():
             async with Transaction():
                 return await function(*arguments, **options)  # type: ignore[misc]
-        with _runs_of_function([getattr(function, "__self__", None), *arguments, *options.values()]) as runs:
+        with _runs_of_function([function, *arguments, *options.values()]) as runs:
             while True:
                 try:
                     async with runs:

@@ -21,6 +21,7 @@ from rlj_om.api.changes import TimeToLive
 from rlj_om.api.overridden import brings_overrides, has_override, overrides
 from rlj_om.api.transaction import transaction
 from rlj_om.errors import QueryError, UniqueError
+from rlj_om.transactions import scope
 from rlj_om.transactions.block import current
 from rlj_om.wire.drivers import arun, run
 from rlj_om.wire.effects import Op
@@ -97,15 +98,22 @@ def perform(step: Step[T]) -> T:
                 resume, outcome = step.steps.throw, error
 
 
+def _perform_in_thread(request: Request, covering: scope.Scope | None) -> Any:
+    """Call an overridden `save` for a task. If that is cancelled the thread goes on, and must stay in its block."""
+    if covering:
+        covering.note_use()
+    return perform(request)
+
+
 async def aperform(step: Step[T]) -> T:
     """As `perform`. Where a model overrides only `save`, that runs in a thread."""
     if isinstance(step, Request):
         if not has_override(type(step.row)):
             return cast(T, await aperform(step.write(Options())))
+        if not overrides(type(step.row), "asave"):
+            return cast(T, await asyncio.to_thread(_perform_in_thread, step, scope.current()))
         with _requesting(step):
-            if overrides(type(step.row), "asave"):
-                return cast(T, await step.row.asave(**step.arguments))
-            return cast(T, await asyncio.to_thread(step.row.save, **step.arguments))
+            return cast(T, await step.row.asave(**step.arguments))
     if not isinstance(step, Procedure):
         return await arun(step)
     async with transaction() if step.is_atomic else nullcontext():

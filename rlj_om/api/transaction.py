@@ -148,10 +148,16 @@ class Transaction:
         if ending.is_from_parent_process:  # the parent commits it
             return None
         block, is_outlived = ending.block, ending.end()
-        if error is not None or is_outlived:  # a task's call may be under way, and is let finish first
-            ending.lock.when_free(partial(block.roll_back, self._savepoint))
+        is_abandoned = ending.parent is not None and ending.parent.is_abandoned  # that rollback covers this one
+        if (error is not None or is_outlived) and not is_abandoned:
+            roll_back = partial(block.roll_back, self._savepoint)
+            if ending.parent is None and ending.innermost_lock is not ending.lock:
+                ending.innermost_lock.when_free(roll_back)  # a task may keep its savepoint open for long
+            ending.lock.when_free(roll_back)  # a task's call may be under way, and is let finish first
         if ending.parent:
             ending.lock.when_free(ending.parent.close_savepoint)
+            if error is None and is_abandoned:
+                raise scope.outlived()
         elif isinstance(error, Exception) or not (error or is_outlived):
             return self._finish(ending, block, error if isinstance(error, Exception) else None)
         else:
@@ -164,17 +170,18 @@ class Transaction:
         return None
 
     def _finish(self, ended: Scope, block: Block, error: Exception | None) -> Op[list[Callback]]:
+        lock = ended.innermost_lock
         try:
             if error is None:
                 yield from block.commit()
                 self._committed()
-            elif ended.lock.is_idle:
+            elif lock.is_idle:
                 yield from block.fail(error)
             else:
-                yield (waiting := Acquire(ended.lock, PATIENCE))
+                yield (waiting := Acquire(lock, PATIENCE))
                 if not waiting.acquired:
                     return []
-                ended.lock.release()
+                lock.release()
                 yield from block.fail(error)
         finally:
             block.close()

@@ -15,6 +15,7 @@ from rlj_om.errors import ConflictError, NotFoundError, QueryError, RljError, Se
 from rlj_om.schema import tenants
 from rlj_om.schema.computed import forget_computed
 from rlj_om.schema.document import Doc
+from rlj_om.schema.members import Members, added_to, removed_from
 from rlj_om.schema.table import Table
 from rlj_om.transactions import scope
 from rlj_om.transactions.contention import Contender, Loss
@@ -408,14 +409,38 @@ def _show(intent: Intent) -> list[Undo]:
     model, changes = intent.model, intent.changes or {}
     old = {name: vars(model)[name] for name in changes if name in vars(model)}
     unset = changes.keys() - model.__pydantic_fields_set__
+    parents = {name: vars(model)[name] for name in model.__relations__ if name in vars(model)} if changes else {}
     intent.show()
+    shown = {name: vars(model).get(name) for name in changes}
+    unloaded = {name: parent for name, parent in parents.items() if name not in vars(model)}  # by a new foreign key
 
     def undo() -> None:
-        vars(model).update(old)
-        model.__pydantic_fields_set__ -= unset
+        for name, parent in unloaded.items():
+            foreign_key = model.__relations__[name].own_key
+            if vars(model).get(foreign_key) is shown[foreign_key]:
+                vars(model)[name] = parent
+        for name in changes:
+            value = vars(model).get(name)
+            if isinstance(value, Members) and isinstance(old.get(name), list):
+                _repeat_edits(value, old[name])
+            elif value is not shown[name]:  # the caller has assigned it since
+                continue
+            if name in old:
+                vars(model)[name] = old[name]
+            if name in unset:
+                model.__pydantic_fields_set__.discard(name)
+        if model.__cached_fields__:
+            forget_computed(model)
         forget_computed(model)
 
     return [undo] if changes else []
+
+
+def _repeat_edits(edited: Members, earlier: list[Any]) -> None:
+    """Make in a relation's earlier list the changes that the caller has made to the list that took its place."""
+    added = added_to(edited)
+    left_out = set(map(id, [*removed_from(edited), *added]))
+    earlier[:] = [row for row in earlier if id(row) not in left_out] + added
 
 
 def _forget_dropped_parent_keys(model: Any) -> None:

@@ -6,7 +6,9 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from copy import copy
+from dataclasses import fields
 from functools import partial
+from types import MethodType
 from typing import Any
 
 from pydantic import BaseModel
@@ -16,6 +18,7 @@ from rlj_om.errors import ConflictError
 from rlj_om.schema.codec import Unfit
 from rlj_om.schema.document import Doc, dumps
 from rlj_om.schema.members import Members, added_to, removed_from
+from rlj_om.transactions import scope
 from rlj_om.transactions.answers import SCALARS, frozen
 from rlj_om.write.intents import Intent, Save, origin_of
 from rlj_om.write.updates import Update
@@ -62,7 +65,7 @@ class _Checkpoint:
         elif isinstance(value, dict | set):
             self._restorers.append(partial(_refill, value, value.update, value.copy()))
         elif _is_dataclass(value):
-            self._restorers.append(partial(_refill, vars(value), vars(value).update, dict(vars(value))))
+            self._restorers.append(partial(_restore_attributes, value, _attributes(value)))
 
     def restore(self) -> None:
         """Put each object back in place, so that every reference to it sees the old state."""
@@ -71,7 +74,21 @@ class _Checkpoint:
 
 
 def _is_dataclass(value: Any) -> bool:
-    return hasattr(type(value), "__dataclass_fields__") and hasattr(value, "__dict__")
+    return hasattr(type(value), "__dataclass_fields__")
+
+
+def _attributes(instance: Any) -> dict[str, Any]:
+    """Return the attributes of a dataclass, which may keep them in slots."""
+    declared = {
+        field.name: getattr(instance, field.name) for field in fields(instance) if hasattr(instance, field.name)
+    }
+    return declared | getattr(instance, "__dict__", {})
+
+
+def _restore_attributes(instance: Any, attributes: dict[str, Any]) -> None:
+    getattr(instance, "__dict__", {}).clear()
+    for name, value in attributes.items():
+        object.__setattr__(instance, name, value)  # it may be frozen
 
 
 def _parts(value: Any, is_in_model: bool) -> Iterable[Any]:
@@ -80,7 +97,11 @@ def _parts(value: Any, is_in_model: bool) -> Iterable[Any]:
     if isinstance(value, dict):
         return value.values()
     if _is_dataclass(value):
-        return list(vars(value).values())
+        return _attributes(value).values()
+    if isinstance(value, partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if isinstance(value, MethodType):
+        return [value.__self__]
     return value if isinstance(value, _CONTAINERS) else ()
 
 
@@ -105,6 +126,16 @@ def _inner_state(model: Any, with_relations: bool = True) -> dict[str, Any]:
     return state
 
 
+def _changed_by_lost_run(model: Any) -> ConflictError:
+    return ConflictError(
+        f"This {type(model).__name__} comes from outside the @atomic function, and a run that lost a conflict "
+        "has changed it, so nothing was written. Pass it as an argument, or read it inside the function.",
+        model=type(model),
+        key=model.pk,
+        stale=True,
+    )
+
+
 class ModelChanges:
     """What the runs of one @atomic call have done to models that outlive a run.
 
@@ -118,6 +149,7 @@ class ModelChanges:
         # These are by a model's id, and keep the model so that the id stays its own.
         self._assigned: dict[int, Any] = {}
         self._assigned_earlier: dict[int, Any] = {}
+        self._assigned_again: dict[int, Any] = {}  # outside rows whose values may now hold a change twice
         self._first_written: dict[int, tuple[Any, dict[str, Any]]] = {}  # its inner state when it was first written
         self._cleared: dict[int, Any] = {}  # the models that this run may write
         self._rows_read: dict[int, bytes] = {}  # the texts from which this run's models were made
@@ -126,7 +158,7 @@ class ModelChanges:
         self._arguments.restore()
         self._is_rerun = True
         self._assigned_earlier |= self._assigned
-        self._assigned, self._cleared, self._rows_read = {}, {}, {}
+        self._assigned, self._assigned_again, self._cleared, self._rows_read = {}, {}, {}, {}
 
     def close(self) -> None:
         """Stop keeping models, since a task that the function started may go on in its context for good."""
@@ -135,8 +167,17 @@ class ModelChanges:
     def note_assignment(self, model: Any, name: str, value: Any) -> None:
         old = vars(model).get(name, _UNSET)
         is_same = old is value or (value.__class__ in SCALARS and old.__class__ is value.__class__ and old == value)
-        if not (is_same or self._is_closed or name.startswith("_")):
-            self._assigned[id(model)] = model
+        if is_same or self._is_closed or name.startswith("_"):
+            return
+        identity = id(model)
+        self._assigned[identity] = model
+        if identity in self._assigned_earlier and not self._may_be_written(identity):
+            is_autonomous = scope.innermost.get() is None
+            if origin_of(model) and not is_autonomous:
+                self._assigned_again[identity] = model
+
+    def _may_be_written(self, identity: int) -> bool:
+        return identity in self._cleared or identity in self._arguments.objects
 
     def note_read(self, result: Any) -> None:
         """Note the models in a read's result, which no earlier run can have changed."""
@@ -153,21 +194,21 @@ class ModelChanges:
 
     def note_refresh(self, model: Any) -> None:
         self._cleared[id(model)] = model
+        self._assigned_again.pop(id(model), None)
 
     def check_write(self, intent: Intent) -> None:
         """Raise ConflictError if the write could repeat a change that an earlier run made to its model."""
         model, identity = intent.model, id(intent.model)
-        if not isinstance(intent, Save | Update) or identity in self._cleared or identity in self._arguments.objects:
+        if not isinstance(intent, Save | Update):
+            return
+        if self._assigned_again:  # its values can reach any write, as through a copy or an update by query
+            raise _changed_by_lost_run(next(iter(self._assigned_again.values())))
+        if self._may_be_written(identity):
             return
         if id(origin_of(model)) not in self._rows_read:
             state = _inner_state(model)
             if self._is_rerun and (identity in self._assigned_earlier or self._has_changed_inside(intent, state)):
-                raise ConflictError(
-                    f"This {intent.table.name} comes from outside the @atomic function, and a run that lost a conflict "
-                    "has changed it, so nothing was written. Pass it as an argument, or read it inside the function.",
-                    **intent.about(),
-                    stale=True,
-                )
+                raise _changed_by_lost_run(model)
             self._first_written.setdefault(identity, (model, state))
         self._cleared[identity] = model
 

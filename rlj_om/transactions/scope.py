@@ -28,6 +28,8 @@ Helper = asyncio.Task[Any] | Context  # a task that a block has started, or the 
 # The drivers pass every call through the `guard` of the scope that they find here.
 innermost = cast("ContextVar[Scope | None]", drivers.call_guard)
 _probe: ContextVar[None] = ContextVar("rlj_om.context_probe")
+# Each scope that this helper, or one that started it, has used, with that helper's id.
+_uses: ContextVar[tuple[tuple[Scope, int], ...]] = ContextVar("rlj_om.scopes_used", default=())
 _forks = 0  # how many lie between the first process and this one
 
 
@@ -68,12 +70,18 @@ class Scope:
         self.has_ended = False
         self._task, self._thread, self._forks = current_task(), threading.get_ident(), _forks
         self._helpers: dict[int, Helper] = {}  # those that have used it; once it has ended, those that outlived it
-        self._savepoint_is_open = False
+        self._open_savepoint: Scope | None = None
 
     @cached_property
     def lock(self) -> SharedLock:
         """The lock of the one call or savepoint that may use the block from this scope."""
         return SharedLock()
+
+    @property
+    def innermost_lock(self) -> SharedLock:
+        """The lock that a call under way is holding, even if that is inside another task's savepoint."""
+        savepoint = self._open_savepoint
+        return savepoint.innermost_lock if savepoint else self.lock
 
     @property
     def is_from_parent_process(self) -> bool:
@@ -86,10 +94,23 @@ class Scope:
             return None if task is self._task else task
         return None if self._task is None and self._thread == threading.get_ident() else _current_context()
 
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether it has ended, or is a savepoint whose block has, so that nothing written in it can be committed."""
+        scope: Scope | None = self
+        while scope and not scope.has_ended:
+            scope = None if scope.is_call else scope.parent
+        return scope is not None
+
+    def _is_outlived_by_caller(self) -> bool:
+        """Whether the running code is a helper that outlived the scope, or is doing a part of such a helper's work."""
+        users = [id(self._calling_helper()), *(helper for scope, helper in _uses.get() if scope is self)]
+        return any(helper in self._helpers for helper in users)
+
     def _covers_caller(self) -> bool:
         if self.has_ended:
-            if self._helpers and id(self._calling_helper()) in self._helpers:
-                raise _outlived()
+            if self._helpers and self._is_outlived_by_caller():
+                raise outlived()
             return False
         return not self.is_call or self._task is None or current_task() in (None, self._task)
 
@@ -103,10 +124,12 @@ class Scope:
     def note_use(self) -> None:
         """Note that the running code is using the scope, which must then not end before that code has."""
         helper = self._calling_helper()
-        if helper is not None and not self.is_call:
+        if helper is not None and not self.is_call and id(helper) not in self._helpers:
             self._helpers[id(helper)] = helper
-        if self.has_ended:
-            raise _outlived()
+            earlier = [(scope, user) for scope, user in _uses.get() if scope._helpers]
+            _uses.set((*earlier, (self, id(helper))))
+        if self.is_abandoned:
+            raise outlived()
 
     def when_free(self, action: Callable[[], None]) -> None:
         """Run an action on the block, with no waiting: now, or as soon as another task's call or savepoint is over."""
@@ -125,22 +148,22 @@ class Scope:
                     "Another task is in the middle of a call or savepoint of this transaction, and a blocking call "
                     "cannot wait for it on the event loop. Use `await` with the async call, or `async with`."
                 )
-            if self._savepoint_is_open:
+            if self._open_savepoint:
                 raise QueryError(
                     f"Another task or thread has kept a savepoint of this transaction open for {PATIENCE:.0f} seconds. "
                     "If it is waiting for this one, start this one inside that savepoint."
                 )
-        if self.has_ended:
+        if self.is_abandoned:
             self.lock.release()
-            raise _outlived()
+            raise outlived()
 
     def open_savepoint(self) -> Scope:
         """Return the scope of a new savepoint, which takes over this scope's lock from the caller."""
-        self._savepoint_is_open = True
-        return Scope(self.block, self)
+        self._open_savepoint = savepoint = Scope(self.block, self)
+        return savepoint
 
     def close_savepoint(self) -> None:
-        self._savepoint_is_open = False
+        self._open_savepoint = None
         self.lock.release()
 
     def end(self) -> bool:
@@ -173,12 +196,12 @@ class Scope:
                 self.lock.release()
                 with suppress(ValueError):  # the collector closes an abandoned call in whatever context is running
                     innermost.reset(token)
-        if self.has_ended:
-            raise _outlived()
+        if self.is_abandoned:
+            raise outlived()
         return result
 
 
-def _outlived() -> QueryError:
+def outlived() -> QueryError:
     return QueryError(
         "The transaction or savepoint that this task or thread was using has ended, and its writes there were dropped. "
         "Wait for it inside the block, or start it under `with rlj_om.autonomous():` to keep it out of the block."
@@ -195,7 +218,7 @@ def whole_call(block: Any, op: Op[T]) -> Op[T]:
     scope = current()
     if scope is None or scope.block is not block:
         op.close()
-        raise _outlived()
+        raise outlived()
     return scope.guard(op)
 
 

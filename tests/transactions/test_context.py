@@ -3,7 +3,7 @@
 import asyncio
 import os
 import threading
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import pytest
 
@@ -256,3 +256,68 @@ def test_a_tenants_task_shares_the_block(bank):
             return await bank.Account.find().acount()
 
     assert asyncio.run(main()) == 0
+
+
+@pytest.mark.parametrize("goes_on_with", ["a task", "a thread", "its savepoint", "the end of its savepoint"])
+def test_a_task_that_outlives_its_block_cannot_finish_its_work_another_way(bank, goes_on_with):
+    Account, has_written, block_has_ended = bank.Account, asyncio.Event(), asyncio.Event()
+
+    async def begin():
+        await Account.acreate(id=3)
+        has_written.set()
+        await block_has_ended.wait()
+
+    async def straggler():
+        if "savepoint" in goes_on_with:
+            async with transaction():
+                await begin()
+                if goes_on_with == "its savepoint":
+                    await Account.acreate(id=4)
+                    pytest.fail("The write seemed to succeed.")
+        else:
+            await begin()
+            in_task = goes_on_with == "a task"
+            await asyncio.gather(Account.acreate(id=4) if in_task else asyncio.to_thread(Account.create, id=4))
+
+    async def main():
+        with pytest.raises(ZeroDivisionError):
+            async with asyncio.timeout(10), transaction():  # its end must not wait for the task's savepoint
+                task = asyncio.create_task(straggler())
+                await has_written.wait()
+                raise ZeroDivisionError
+        block_has_ended.set()
+        with pytest.raises(QueryError, match="has ended"):
+            await task
+
+    asyncio.run(main())
+    assert balances(Account) == {1: 10, 2: 20}
+
+
+@pytest.mark.parametrize("in_block", [True, False])
+def test_an_overridden_save_that_outlives_its_cancelled_caller_stays_an_insert_in_its_block(each_backend, in_block):
+    has_begun, was_cancelled = threading.Event(), threading.Event()
+
+    class Note(each_backend.base()):
+        id: int = Field(primary_key=True)
+        text: str = ""
+
+        def save(self, **options):
+            if self.text:
+                has_begun.set()
+                was_cancelled.wait(10)
+            return super().save(**options)
+
+    async def create():
+        async with transaction() if in_block else nullcontext():
+            await Note.acreate(id=2 if in_block else 1, text="late")
+
+    async def main():
+        task = asyncio.create_task(create())
+        await asyncio.to_thread(has_begun.wait, 10)
+        task.cancel()
+        await asyncio.wait([task])
+        was_cancelled.set()
+
+    first = Note.create(id=1)
+    asyncio.run(main())  # it waits for the thread
+    assert Note.find().all() == [first]

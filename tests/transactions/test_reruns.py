@@ -1,9 +1,12 @@
 """@atomic runs a function again, and applies no change twice."""
 
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
 from types import SimpleNamespace
 
 import pytest
+from pydantic import computed_field
 
 from rlj_om import ConflictError, EmbeddedJsonModel, Field, Rel, atomic, relation, transaction
 from tests.transactions.conftest import elsewhere
@@ -70,8 +73,13 @@ def changes_stored(site):
     return user.karma + len(user.tags) + user.profile.visits + site.Post.find().count()
 
 
+@dataclass(slots=True, frozen=True)
+class Request:
+    user: object
+
+
 @pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.parametrize("held", [lambda me: me, lambda me: {"users": [me]}], ids=["itself", "in a dict"])
+@pytest.mark.parametrize("held", [lambda me: me, lambda me: {"users": [me]}, Request], ids=["itself", "dict", "slots"])
 def test_an_argument_is_put_back_before_the_next_run(site, change, held):
     tags = site.me.tags
 
@@ -155,3 +163,76 @@ def test_a_child_does_not_keep_its_parents_rolled_back_key(site, child_was_saved
     assert user.id is post.id is None and (post.userid is None or not child_was_saved)
     user.save()
     assert site.Post.get(post.save().id).userid == user.id == post.userid
+
+
+def test_the_arguments_of_a_partial_are_put_back(site):
+    def handler(user):
+        site.lose_first_run()
+        user.karma += 1
+        user.save()
+
+    atomic(partial(handler, site.me))()
+    assert changes_stored(site) == 1
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda site: site.me.model_copy().save(),
+        lambda site: site.User.find().update(karma=site.me.karma),
+        lambda site: site.User.get(1).update(karma=site.me.karma),
+    ],
+    ids=["a copy", "by query", "another model"],
+)
+def test_a_value_that_was_changed_twice_reaches_no_other_write(site, write):
+    @atomic
+    def handler():
+        site.lose_first_run()
+        site.me.karma += 1
+        write(site)
+
+    with pytest.raises(ConflictError, match="Pass it as an argument"):
+        handler()
+    assert changes_stored(site) == 0
+
+
+def test_a_rollback_keeps_what_the_caller_changed_after_a_write(site):
+    me, kept, removed, later = site.me, site.Post(), site.Post(), site.Post()
+    with suppress(ZeroDivisionError), transaction():
+        me.update(karma=5, tags=["dropped"])
+        me.karma = 9
+        me.posts += [kept, removed]
+        me.save()
+        me.posts.remove(removed)
+        me.posts.append(later)
+        raise ZeroDivisionError
+    stored = site.User.get(me.save().id)
+    assert (stored.karma, stored.tags) == (9, [])
+    assert site.Post.find().sort_by("id").all() == [kept, later]
+
+
+def test_a_rollback_puts_back_a_parent_that_an_update_had_unloaded(site):
+    user = site.User()
+    post = site.Post(user=user)
+    with suppress(ZeroDivisionError), transaction():
+        post.save()
+        post.update(userid=1)
+        raise ZeroDivisionError
+    assert site.Post.get(post.save().id).userid == user.id != 1
+
+
+def test_a_rollback_outdates_a_cached_computed_field(each_backend):
+    class Square(each_backend.base()):
+        side: int = 2
+
+        @computed_field
+        @cached_property
+        def area(self) -> int:
+            return self.side**2
+
+    square = Square.create()
+    with suppress(ZeroDivisionError), transaction():
+        square.update(side=3)
+        assert square.area == 9
+        raise ZeroDivisionError
+    assert (square.side, square.area) == (2, 4)
