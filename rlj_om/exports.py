@@ -11,13 +11,15 @@ from redis_om import (
     VectorFieldOptions,
 )
 
-from rlj_om.api.atomic import atomic
+from rlj_om.api.blocks.atomic import atomic
+from rlj_om.api.blocks.transaction import Transaction, autonomous, on_commit, transaction
 from rlj_om.api.connection import connect, connected, using
 from rlj_om.api.coverage import without_tenants
-from rlj_om.api.expressions import Condition, Expr, asc, col, desc
-from rlj_om.api.fields import Field
-from rlj_om.api.functions import func
-from rlj_om.api.hash_model import HashModel
+from rlj_om.api.expressions.fields import Field
+from rlj_om.api.expressions.functions import func
+from rlj_om.api.expressions.relations import Rel, relation
+from rlj_om.api.expressions.sources import alias, exists
+from rlj_om.api.expressions.terms import Condition, Expr, asc, col, desc
 from rlj_om.api.maintenance import (
     aall_tenants,
     acheck,
@@ -38,14 +40,12 @@ from rlj_om.api.maintenance import (
     stored_models,
     sweep,
 )
-from rlj_om.api.model import EmbeddedJsonModel, JsonModel, RedisModel
-from rlj_om.api.query import Joined, Query, Rows
+from rlj_om.api.models.hash_model import HashModel
+from rlj_om.api.models.model import EmbeddedJsonModel, JsonModel, RedisModel
+from rlj_om.api.queries.query import Joined, Query, Rows
 from rlj_om.api.redis_om_names import FindQuery, Migrator, get_redis_connection, has_redis_json, has_redisearch
 from rlj_om.api.registry import all_models
-from rlj_om.api.relations import Rel, relation
 from rlj_om.api.rows import Row
-from rlj_om.api.sources import alias, exists
-from rlj_om.api.transaction import Transaction, autonomous, on_commit, transaction
 from rlj_om.errors import (
     ConflictError,
     DeletedError,
@@ -64,10 +64,10 @@ from rlj_om.errors import (
     UniqueError,
     UnreachableError,
 )
-from rlj_om.maintenance.jobs import Problem
 from rlj_om.maintenance.status import TableStatus
+from rlj_om.maintenance.steps.jobs import Problem
 from rlj_om.private_server import embedded
-from rlj_om.schema.meta_indexes import Rollup
+from rlj_om.schema.records.meta_indexes import Rollup
 from rlj_om.statements.statement import Statement, asql, sql, sql_tables
 from rlj_om.wire.tracing import TracedCall, trace
 

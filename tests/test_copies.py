@@ -9,15 +9,17 @@ import pytest
 
 import rlj_om
 from rlj_om import Field, JsonModel
-from rlj_om.api import operands, saving
+from rlj_om.api.expressions import operands
+from rlj_om.api.writes import saving
 from rlj_om.bulk import dump, restore
-from rlj_om.bulk.conventions import BytesForm, DecimalMark, Format, TimeUnit
+from rlj_om.bulk.values.conventions import BytesForm, DecimalMark, Format, TimeUnit
 from rlj_om.cli.main import rlj
 from rlj_om.cli.project import Project
 from rlj_om.expr import nodes
-from rlj_om.schema import document, entries, kinds, record
-from rlj_om.schema.document import Doc
-from rlj_om.schema.record import Backend, Index, Path
+from rlj_om.schema.records import document, entries, record
+from rlj_om.schema.records.document import Doc
+from rlj_om.schema.records.record import Backend, Index, Path
+from rlj_om.schema.values import kinds
 from rlj_om.scripts import sources
 from rlj_om.statements.tables import Tables
 from rlj_om.write import one_row
@@ -176,7 +178,7 @@ def test_the_usual_constants_are_taken_as_any_other(monkeypatch):
 
 def test_lua_makes_the_same_number_tokens(each_backend):
     for text in ("0", "-0.0", "1", "1200", "-1200", "0.005", "-19.90", "1e40", "1.5E-40", "9" * 25):
-        assert in_lua(each_backend, "number_token", "number_token(ARGV[1])", text).decode() == kinds.number_token(
+        assert in_lua(each_backend, "write/number_token", "number_token(ARGV[1])", text).decode() == kinds.number_token(
             Decimal(text)
         )
 
@@ -186,10 +188,13 @@ def test_lua_takes_the_same_rows_and_fields_for_expired(each_backend):
     doc = document.with_field_deadlines(Doc(document.dumps(values)), {"a": 10, "b": 20})
     for now in (9, 10, 19, 20):
         left = document.without_fields(doc, [name for name, at in doc.field_deadlines.items() if at <= now])
-        assert in_lua(each_backend, "expired_fields", f"without_expired_fields(ARGV[1], {now})", doc.text) == left.text
-        assert bool(in_lua(each_backend, "recheck", f"has_expired({{}}, ARGV[1], {now})", doc.text)) == doc.has_expired(
-            now
+        assert (
+            in_lua(each_backend, "lookups/expired_fields", f"without_expired_fields(ARGV[1], {now})", doc.text)
+            == left.text
         )
+        assert bool(
+            in_lua(each_backend, "transactions/recheck", f"has_expired({{}}, ARGV[1], {now})", doc.text)
+        ) == doc.has_expired(now)
 
 
 def test_the_command_line_offers_the_librarys_choices():

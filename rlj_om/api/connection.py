@@ -20,8 +20,8 @@ from rlj_om.backends.store import Store
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import QueryError, ServerError
 from rlj_om.schema import tenants
-from rlj_om.schema.record import Backend
-from rlj_om.schema.table import Table
+from rlj_om.schema.records.record import Backend
+from rlj_om.schema.tables.table import Table
 from rlj_om.transactions import frameworks
 from rlj_om.wire import tracing
 from rlj_om.wire.effects import Op

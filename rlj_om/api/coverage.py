@@ -7,14 +7,14 @@ from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
 from rlj_om.api.connection import catalog_of
+from rlj_om.api.expressions.sources import table_of
 from rlj_om.api.registry import every_table, is_base
-from rlj_om.api.sources import table_of
 from rlj_om.catalog import inventory, set_up
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import RljError, SchemaError, ServerError, UnreachableError
-from rlj_om.maintenance.jobs import Progress
+from rlj_om.maintenance.steps.jobs import Progress
 from rlj_om.schema import tenants
-from rlj_om.schema.table import Table
+from rlj_om.schema.tables.table import Table
 from rlj_om.wire.effects import Op, stepping
 
 T = TypeVar("T")

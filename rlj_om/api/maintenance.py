@@ -8,22 +8,22 @@ from typing import Any, get_args
 
 from rlj_om.api.connection import catalog_of
 from rlj_om.api.coverage import each_table, for_tenant, stored_tables, tables_of, tenants_tables
-from rlj_om.api.sources import table_of
+from rlj_om.api.expressions.sources import table_of
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import QueryError
-from rlj_om.maintenance import check as checking
 from rlj_om.maintenance import convert as converting
 from rlj_om.maintenance import drop as dropping
-from rlj_om.maintenance import migrate as migrating
 from rlj_om.maintenance import ownership
-from rlj_om.maintenance import rewrite as rewriting
 from rlj_om.maintenance import status as describing
-from rlj_om.maintenance.jobs import Problem, Progress
-from rlj_om.maintenance.resaving import RowFunction
+from rlj_om.maintenance.checking import check as checking
+from rlj_om.maintenance.migrating import migrate as migrating
+from rlj_om.maintenance.migrating import rewrite as rewriting
 from rlj_om.maintenance.status import TableStatus
+from rlj_om.maintenance.steps.jobs import Problem, Progress
+from rlj_om.maintenance.steps.resaving import RowFunction
 from rlj_om.schema import tenants
-from rlj_om.schema.record import Backend
-from rlj_om.schema.table import Table
+from rlj_om.schema.records.record import Backend
+from rlj_om.schema.tables.table import Table
 from rlj_om.wire.drivers import arun, run
 from rlj_om.wire.effects import Op
 from rlj_om.write import expiry

@@ -10,7 +10,7 @@ import redis
 
 from rlj_om.api.connection import default_client
 from rlj_om.api.maintenance import amigrate, migrate
-from rlj_om.api.query import Query, Rows
+from rlj_om.api.queries.query import Query, Rows
 
 
 def get_redis_connection(**options: Any) -> redis.Redis:

@@ -5,7 +5,7 @@ from abc import ABC
 from typing import Any
 
 from rlj_om.errors import SchemaError
-from rlj_om.schema.table import Table
+from rlj_om.schema.tables.table import Table
 
 _scopes: dict[str, "Scope"] = {}  # by module and enclosing function; only the latest of each
 _SCOPES_BACK = 8

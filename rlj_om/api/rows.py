@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import lru_cache
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVarTuple, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, TypeVarTuple, cast
 
 Ts = TypeVarTuple("Ts")
 
@@ -43,6 +43,29 @@ def row_type(names: tuple[str, ...]) -> type[Row[*tuple[Any, ...]]]:
 
 def _row(names: tuple[str, ...], values: tuple[Any, ...]) -> Any:
     return row_type(names)(values)
+
+
+class Fields:
+    """Some fields of a model. An embedded one is both `row.address.city` and `row.address__city`."""
+
+    __slots__ = ("__dict__",)
+    _title = "Partial"
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"Field {name!r} was not loaded. If the model has it, add it to .only(...).")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Fields) and (self._title, vars(self)) == (other._title, vars(other))
+
+    def __repr__(self) -> str:
+        return f"{self._title}({', '.join(f'{k}={v!r}' for k, v in vars(self).items() if '__' not in k)})"
+
+    def _set(self, name: str, value: Any) -> None:
+        vars(self)[name] = value
+        outer, _, rest = name.partition("__")
+        # The whole embedded model may have been asked for too.
+        if rest and isinstance(inner := vars(self).setdefault(outer, Fields()), Fields):
+            inner._set(rest, value)
 
 
 class UniqueNames:

@@ -7,10 +7,10 @@ from rlj_om.backends import keys
 from rlj_om.backends.commands import FOUR, THREE, Move, Steps, chunks
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard, Store
-from rlj_om.schema.document import Doc
-from rlj_om.schema.kinds import KINDS
-from rlj_om.schema.record import Index, Path, TableRecord, column, leniently, reader, tokenizer
-from rlj_om.schema.table import Column, Table
+from rlj_om.schema.records.document import Doc
+from rlj_om.schema.records.record import Index, Path, TableRecord, column, leniently, reader, tokenizer
+from rlj_om.schema.tables.table import Column, Table
+from rlj_om.schema.values.kinds import KINDS
 from rlj_om.scripts.constants import EXPIRY
 from rlj_om.wire.server import Server
 

@@ -5,14 +5,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from rlj_om.backends.buckets import BucketStore
-from rlj_om.backends.hashes import HashStore
 from rlj_om.backends.inventory import inventory_of
-from rlj_om.backends.search import SearchStore, searchable
+from rlj_om.backends.search.hash_rows import HashStore
+from rlj_om.backends.search.json_rows import SearchStore, searchable
 from rlj_om.backends.store import Store
-from rlj_om.schema import kinds
-from rlj_om.schema.record import Backend, Index, Rule, TableRecord
-from rlj_om.schema.table import Column, Table
-from rlj_om.schema.words import splitting
+from rlj_om.schema.records.record import Backend, Index, Rule, TableRecord
+from rlj_om.schema.tables.table import Column, Table
+from rlj_om.schema.values import kinds
+from rlj_om.schema.values.words import splitting
 from rlj_om.wire.server import Server
 
 

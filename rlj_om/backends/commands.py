@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
-from rlj_om.schema.document import Doc
+from rlj_om.schema.records.document import Doc
 
 Words = list[str | bytes]  # never numbers; see wire.effects.Texts
 # Commands that are yet to be merged, each as three items: its length, its name and key, and its other arguments.

@@ -1,9 +1,9 @@
-"""What a script needs in order to notice that some of a table's keys are gone; see lua/losses.lua."""
+"""What a script needs in order to notice that some of a table's keys are gone; see lua/lib/losses.lua."""
 
 import msgspec
 
 from rlj_om.backends.store import Store
-from rlj_om.schema.record import Index
+from rlj_om.schema.records.record import Index
 
 
 def inventory_of(store: Store) -> str:

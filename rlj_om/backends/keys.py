@@ -5,7 +5,7 @@ import zlib
 from functools import lru_cache
 from typing import Any
 
-from rlj_om.schema.kinds import Kind
+from rlj_om.schema.values.kinds import Kind
 from rlj_om.scripts.constants import ESCAPED
 from rlj_om.scripts.constants import LARGE as LARGE
 from rlj_om.scripts.constants import LOG as LOG

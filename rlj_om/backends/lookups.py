@@ -1,6 +1,6 @@
 """How a store finds rows, through the sorted sets that every backend has.
 
-A lookup is a list of parts, which the scripts run (see lua/page.lua). It names a superset of the
+A lookup is a list of parts, which the scripts run (see lua/read/page.lua). It names a superset of the
 matching rows. The planner asks for one only after `index` and its kin have named a complete index.
 """
 
@@ -10,9 +10,8 @@ from typing import Any
 
 from rlj_om.backends import keys
 from rlj_om.backends.commands import KEYS_IN_A_PART, chunks
-from rlj_om.schema import kinds
-from rlj_om.schema.entries import SORTED_SETS
-from rlj_om.schema.record import (
+from rlj_om.schema.records.entries import SORTED_SETS
+from rlj_om.schema.records.record import (
     Form,
     Index,
     Path,
@@ -22,9 +21,10 @@ from rlj_om.schema.record import (
     token_of,
     tokenizer,
 )
+from rlj_om.schema.values import kinds
 
 Part = dict[str, Any]
-Counted = dict[str, Any]  # see count_rows in lua/exact.lua
+Counted = dict[str, Any]  # see count_rows in lua/read/exact.lua
 Interval = tuple[Any, Any]  # both ends are included
 _MOST_WORDS = 16  # that a lookup intersects; the evaluator checks any others
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from rlj_om.backends.store import Store
 from rlj_om.errors import SchemaError
-from rlj_om.schema.adapted import Unfilled
-from rlj_om.schema.codec import Codec, Unfit
-from rlj_om.schema.document import EXPIRES_MARK, Doc, joined, page_of, texts_of
+from rlj_om.schema.documents.codec import Codec, Unfit
+from rlj_om.schema.evolution.adapted import Unfilled
+from rlj_om.schema.records.document import EXPIRES_MARK, Doc, joined, page_of, texts_of
 from rlj_om.wire import tracing
 
 

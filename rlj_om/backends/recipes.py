@@ -1,4 +1,4 @@
-"""Describes a table's indexes to lua/entries.lua, which can then take a row out of them without the client."""
+"""Describes a table's indexes to lua/write/entries.lua, which can then take a row out of them without the client."""
 
 from typing import Literal
 
@@ -6,9 +6,9 @@ import msgspec
 from msgspec import Struct
 
 from rlj_om.backends.store import Store
-from rlj_om.schema import entries
-from rlj_om.schema.kinds import KINDS
-from rlj_om.schema.record import EACH, Index, rollup_paths
+from rlj_om.schema.records import entries
+from rlj_om.schema.records.record import EACH, Index, rollup_paths
+from rlj_om.schema.values.kinds import KINDS
 
 _KINDS = ("int", "float", "decimal", "bool", "text", "date", "datetime")
 

@@ -5,9 +5,9 @@ from itertools import chain, repeat
 from typing import Any
 
 from rlj_om.backends.commands import FOUR, THREE, Commands, Move, Steps
-from rlj_om.schema.document import Doc
-from rlj_om.schema.entries import members, members_of, tokens_of
-from rlj_om.schema.record import Index, leniently, members_read, reader, tokenizer
+from rlj_om.schema.records.document import Doc
+from rlj_om.schema.records.entries import members, members_of, tokens_of
+from rlj_om.schema.records.record import Index, leniently, members_read, reader, tokenizer
 
 
 class SortedSets:

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from rlj_om.backends.commands import KEYS_IN_A_PART, chunks
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Store
-from rlj_om.schema import entries, kinds
-from rlj_om.schema.entries import SEPARATOR, following
-from rlj_om.schema.record import Index, Path, tokenizer
+from rlj_om.schema.records import entries
+from rlj_om.schema.records.entries import SEPARATOR, following
+from rlj_om.schema.records.record import Index, Path, tokenizer
+from rlj_om.schema.values import kinds
 
 _AFTER_ALL = "\x7f"  # no token begins with it
 

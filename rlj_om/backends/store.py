@@ -12,13 +12,13 @@ from rlj_om.backends.commands import Change, Commands, Move, Steps
 from rlj_om.backends.lookups import Lookups
 from rlj_om.backends.sorted_sets import SortedSets
 from rlj_om.errors import SchemaError
-from rlj_om.schema import document, kinds
-from rlj_om.schema.adapted import codec_for
-from rlj_om.schema.codec import Codec
-from rlj_om.schema.document import ANY_EXPIRES_MARK, EXPIRES_MARK, Doc, DocumentForm
-from rlj_om.schema.entries import SORTED_SETS
-from rlj_om.schema.fit import Fit
-from rlj_om.schema.record import (
+from rlj_om.schema.documents.codec import Codec
+from rlj_om.schema.evolution.adapted import codec_for
+from rlj_om.schema.evolution.fit import Fit
+from rlj_om.schema.records import document
+from rlj_om.schema.records.document import ANY_EXPIRES_MARK, EXPIRES_MARK, Doc, DocumentForm
+from rlj_om.schema.records.entries import SORTED_SETS
+from rlj_om.schema.records.record import (
     Data,
     Index,
     Path,
@@ -29,7 +29,8 @@ from rlj_om.schema.record import (
     reader,
     tokenizer,
 )
-from rlj_om.schema.table import Column, Table
+from rlj_om.schema.tables.table import Column, Table
+from rlj_om.schema.values import kinds
 from rlj_om.scripts.constants import LARGE_ROW
 from rlj_om.wire.server import Server
 
@@ -200,7 +201,7 @@ class Store(Lookups):
         """Commands, each after the reply that it gives if the row is there and has no time to live."""
 
     def naming(self, path: Path) -> Naming | None:
-        """From a shard and a value to the command that names its rows, if they are few; see lua/equal.lua."""
+        """From a shard and a value to the command that names its rows, if they are few; see lua/read/equal.lua."""
         if self.is_key(path):
             return None
         name, token = self.set_name(self._order(path)), tokenizer(path)

@@ -1,11 +1,11 @@
 """Moving rows in and out of tables, through CSV and JSON Lines files and dumps."""
 
-from rlj_om.bulk import spreadsheets
 from rlj_om.bulk.backups import RowCounts, adump, arestore, dump, restore
-from rlj_om.bulk.conventions import LoadOptions
 from rlj_om.bulk.errors import FileError
 from rlj_om.bulk.exporting import export
 from rlj_om.bulk.loading import load
+from rlj_om.bulk.values import spreadsheets
+from rlj_om.bulk.values.conventions import LoadOptions
 
 __all__ = [
     "FileError",

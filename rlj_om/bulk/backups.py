@@ -17,13 +17,13 @@ from rlj_om.bulk.files import replacing
 from rlj_om.catalog import inventory
 from rlj_om.catalog.scans import where_allowed
 from rlj_om.errors import QueryError, SchemaError, ServerError, UnreachableError
-from rlj_om.maintenance import dump as dumping
-from rlj_om.maintenance import restore_marks
-from rlj_om.maintenance.jobs import Progress
-from rlj_om.maintenance.restore import Restore
-from rlj_om.maintenance.violations import refusal_for
+from rlj_om.maintenance.backup import dump as dumping
+from rlj_om.maintenance.backup import restore_marks
+from rlj_om.maintenance.backup.restore import Restore
+from rlj_om.maintenance.steps.jobs import Progress
+from rlj_om.maintenance.steps.violations import refusal_for
 from rlj_om.schema import tenants
-from rlj_om.schema.table import Table
+from rlj_om.schema.tables.table import Table
 from rlj_om.wire.drivers import arun, run
 from rlj_om.wire.effects import Compute, Op
 

@@ -10,14 +10,15 @@ from functools import reduce
 from typing import Any
 
 from rlj_om.api.connection import with_store
-from rlj_om.api.expressions import Expr
+from rlj_om.api.expressions.terms import Expr
 from rlj_om.bulk.errors import BadFile
 from rlj_om.expr.compile import converter, getter
-from rlj_om.maintenance.violations import Parents
-from rlj_om.schema import kinds, rules
-from rlj_om.schema.document import Doc
-from rlj_om.schema.record import Rule, reader, tokenizer
-from rlj_om.schema.table import Reference, Table
+from rlj_om.maintenance.steps.violations import Parents
+from rlj_om.schema.records import rules
+from rlj_om.schema.records.document import Doc
+from rlj_om.schema.records.record import Rule, reader, tokenizer
+from rlj_om.schema.tables.table import Reference, Table
+from rlj_om.schema.values import kinds
 from rlj_om.wire.drivers import run
 from rlj_om.wire.effects import Op
 

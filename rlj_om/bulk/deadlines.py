@@ -9,8 +9,9 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from rlj_om.api.connection import with_store
-from rlj_om.schema import document, kinds
-from rlj_om.schema.table import Table
+from rlj_om.schema.records import document
+from rlj_om.schema.tables.table import Table
+from rlj_om.schema.values import kinds
 from rlj_om.scripts.calls import clock
 from rlj_om.wire.effects import Op
 from rlj_om.write import expiry

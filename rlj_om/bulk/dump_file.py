@@ -17,9 +17,9 @@ from msgspec import Struct
 
 from rlj_om.bulk.errors import FileError
 from rlj_om.bulk.files import GZIP, packing
-from rlj_om.maintenance.dump import Totals
+from rlj_om.maintenance.backup.dump import Totals
 from rlj_om.schema import tenants
-from rlj_om.schema.record import FORMAT, TableRecord
+from rlj_om.schema.records.record import FORMAT, TableRecord
 from rlj_om.wire.effects import TURN, Op
 
 _VERSION = 2  # version 1 had one section, which named no tenant

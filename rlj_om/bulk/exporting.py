@@ -8,15 +8,16 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any, BinaryIO, get_args
 
-from rlj_om.api.sources import table_of
-from rlj_om.bulk import cells, deadlines, spreadsheets
-from rlj_om.bulk.conventions import Format
+from rlj_om.api.expressions.sources import table_of
+from rlj_om.bulk import deadlines
 from rlj_om.bulk.errors import FileError
 from rlj_om.bulk.files import replacing
 from rlj_om.bulk.progress import Report, silent
-from rlj_om.schema import kinds
-from rlj_om.schema.document import dumps, loads
-from rlj_om.schema.table import Table
+from rlj_om.bulk.values import cells, spreadsheets
+from rlj_om.bulk.values.conventions import Format
+from rlj_om.schema.records.document import dumps, loads
+from rlj_om.schema.tables.table import Table
+from rlj_om.schema.values import kinds
 from rlj_om.wire.drivers import run
 
 _BATCH = 1000

@@ -15,21 +15,21 @@ from typing import Any, BinaryIO
 import msgspec
 import pydantic
 
-from rlj_om.api import saving
-from rlj_om.api.changes import Lifetimes
-from rlj_om.api.sources import table_of
+from rlj_om.api.expressions.sources import table_of
+from rlj_om.api.writes import saving
+from rlj_om.api.writes.changes import Lifetimes
 from rlj_om.bulk import deadlines, records
 from rlj_om.bulk.constraints import Constraints
-from rlj_om.bulk.conventions import LoadOptions
 from rlj_om.bulk.errors import BadFile, FileError
 from rlj_om.bulk.numbering import Numbering
 from rlj_om.bulk.progress import Report, silent
+from rlj_om.bulk.values.conventions import LoadOptions
 from rlj_om.catalog.scans import fitting
 from rlj_om.compat import core_schemas
 from rlj_om.errors import RljError, StorageError
-from rlj_om.schema.document import Doc, page_of
-from rlj_om.schema.field_expiry import obstacle
-from rlj_om.schema.table import Table
+from rlj_om.schema.evolution.field_expiry import obstacle
+from rlj_om.schema.records.document import Doc, page_of
+from rlj_om.schema.tables.table import Table
 from rlj_om.scratch_file import temporary_database
 from rlj_om.wire.drivers import run
 from rlj_om.write.intents import before_save

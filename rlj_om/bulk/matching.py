@@ -6,10 +6,10 @@ from rlj_om.api import coverage
 from rlj_om.api.registry import is_base
 from rlj_om.bulk.dump_file import Section
 from rlj_om.errors import SchemaError
-from rlj_om.maintenance.restore import Dumped
+from rlj_om.maintenance.backup.restore import Dumped
 from rlj_om.schema import tenants
-from rlj_om.schema.record import TableRecord
-from rlj_om.schema.table import Table
+from rlj_om.schema.records.record import TableRecord
+from rlj_om.schema.tables.table import Table
 
 
 def destinations(sections: Sequence[Section]) -> dict[str, Section]:

@@ -3,8 +3,8 @@
 from functools import cached_property
 from typing import Any
 
-from rlj_om.api import sequences
-from rlj_om.schema.table import Table
+from rlj_om.api.writes import sequences
+from rlj_om.schema.tables.table import Table
 from rlj_om.wire.drivers import run
 
 _STAND_INS = 2**62  # the first of the keys that such rows have until then

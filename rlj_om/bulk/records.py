@@ -10,12 +10,13 @@ from typing import IO, Any
 
 import msgspec
 
-from rlj_om.bulk import cells, deadlines
-from rlj_om.bulk.conventions import Conventions, LoadOptions
+from rlj_om.bulk import deadlines
 from rlj_om.bulk.errors import BadFile
 from rlj_om.bulk.files import packing
-from rlj_om.schema.kinds import Kind
-from rlj_om.schema.table import Table
+from rlj_om.bulk.values import cells
+from rlj_om.bulk.values.conventions import Conventions, LoadOptions
+from rlj_om.schema.tables.table import Table
+from rlj_om.schema.values.kinds import Kind
 
 Record = tuple[int, dict[str, Any]]
 _Used = list[tuple[int, str, cells.Convert]]  # the place, field and converter of each value that is read

@@ -12,8 +12,8 @@ from rlj_om.backends.store import Store
 from rlj_om.catalog.row_counts import has_rows
 from rlj_om.catalog.scans import find_keys, paired, run_where_allowed, starting_with, where_allowed
 from rlj_om.errors import SchemaError
-from rlj_om.schema.record import rows_prefix_of
-from rlj_om.schema.table import Table
+from rlj_om.schema.records.record import rows_prefix_of
+from rlj_om.schema.tables.table import Table
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import Server
 

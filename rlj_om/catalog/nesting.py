@@ -11,9 +11,9 @@ from rlj_om.backends.store import Store
 from rlj_om.catalog import search_index
 from rlj_om.catalog.scans import run_on, run_where_allowed, where_allowed
 from rlj_om.errors import SchemaError
-from rlj_om.schema import kinds
-from rlj_om.schema.record import prefix_for_hashes
-from rlj_om.schema.table import Table
+from rlj_om.schema.records.record import prefix_for_hashes
+from rlj_om.schema.tables.table import Table
+from rlj_om.schema.values import kinds
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import Server
 

@@ -15,8 +15,8 @@ from rlj_om.backends import keys
 from rlj_om.backends.commands import Commands, chunks
 from rlj_om.backends.store import Shard, Store
 from rlj_om.errors import ServerError, UnreachableError
-from rlj_om.schema.document import EXPIRES, Doc
-from rlj_om.schema.record import Index
+from rlj_om.schema.records.document import EXPIRES, Doc
+from rlj_om.schema.records.record import Index
 from rlj_om.scripts import sources
 from rlj_om.scripts.calls import ask, flattened, run_commands
 from rlj_om.wire.effects import Op, Packed

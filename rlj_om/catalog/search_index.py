@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from rlj_om.backends.hashes import companions
+from rlj_om.backends.search.hash_rows import companions
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.scans import run_on, scan_rows
 from rlj_om.errors import SchemaError, ServerError, UnreachableError
-from rlj_om.schema.document import Doc
+from rlj_om.schema.records.document import Doc
 from rlj_om.scripts.calls import run_commands
 from rlj_om.scripts.constants import EXACTLY, FOREIGN_QUERY, NO_INDEX
 from rlj_om.wire.effects import Op, Sleep

@@ -9,16 +9,16 @@ from msgspec.structs import replace
 
 from rlj_om.backends import choice, keys
 from rlj_om.backends.buckets import BucketStore
-from rlj_om.backends.hashes import HashStore
-from rlj_om.backends.search import SearchStore
+from rlj_om.backends.search.hash_rows import HashStore
+from rlj_om.backends.search.json_rows import SearchStore
 from rlj_om.catalog import nesting, search_index
 from rlj_om.catalog.scans import find_keys, starting_with
 from rlj_om.errors import SchemaError, ServerError, UnreachableError
 from rlj_om.schema import tenants
-from rlj_om.schema.entries import SORTED_SETS
-from rlj_om.schema.fit import Fields, Fit, first_fields
-from rlj_om.schema.record import FORMAT, Backend, TableRecord
-from rlj_om.schema.table import Table
+from rlj_om.schema.evolution.fit import Fields, Fit, first_fields
+from rlj_om.schema.records.entries import SORTED_SETS
+from rlj_om.schema.records.record import FORMAT, Backend, TableRecord
+from rlj_om.schema.tables.table import Table
 from rlj_om.scripts.calls import run_commands
 from rlj_om.wire.effects import Op
 from rlj_om.wire.failures import tells_of

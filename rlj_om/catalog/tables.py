@@ -15,9 +15,9 @@ from rlj_om.catalog import moved, nesting, search_index, set_up
 from rlj_om.catalog.scans import where_allowed
 from rlj_om.errors import QueryError, SchemaError, ServerError, SnapshotError, UnreachableError
 from rlj_om.schema import tenants
-from rlj_om.schema.fit import Fit
-from rlj_om.schema.record import FORMAT, Rule, Shape, StoredField, TableRecord, prefix_for_hashes
-from rlj_om.schema.table import Table
+from rlj_om.schema.evolution.fit import Fit
+from rlj_om.schema.records.record import FORMAT, Rule, Shape, StoredField, TableRecord, prefix_for_hashes
+from rlj_om.schema.tables.table import Table
 from rlj_om.scripts import sources
 from rlj_om.scripts.calls import Retryable, ask, run_commands
 from rlj_om.scripts.write_protocol import Done, RecordArguments

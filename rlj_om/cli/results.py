@@ -30,7 +30,7 @@ def show(names: list[str], rows: Iterator[Row], form: str) -> None:
         lines = _table(names, first, rows)
         sys.stdout.buffer.writelines(line.encode(sys.stdout.encoding, "backslashreplace") for line in lines)
     elif form == "csv":
-        from rlj_om.bulk import spreadsheets
+        from rlj_om.bulk.values import spreadsheets
 
         def cell(value: Any) -> str:
             text = "" if value is None else _text(value)

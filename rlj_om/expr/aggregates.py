@@ -6,7 +6,7 @@ from decimal import Decimal, InvalidOperation
 from typing import NamedTuple
 
 from rlj_om.expr.arithmetic import divide
-from rlj_om.schema.kinds import BOOL, DECIMAL, EXACT, FLOAT, INT, NUMBERS, Kind, as_double
+from rlj_om.schema.values.kinds import BOOL, DECIMAL, EXACT, FLOAT, INT, NUMBERS, Kind, as_double
 
 # In which the lines add. Infinities of both signs sum to NaN there, for which the result is NULL, as in SQLite.
 SUMMING = EXACT.copy()

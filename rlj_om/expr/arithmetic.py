@@ -6,8 +6,8 @@ from datetime import datetime
 from decimal import Context, Decimal
 from typing import Any
 
-from rlj_om.schema import kinds
-from rlj_om.schema.kinds import DATE, DATETIME, DECIMAL, FLOAT, INT, NUMBERS, TEXT, TIMEDELTA, Kind
+from rlj_om.schema.values import kinds
+from rlj_om.schema.values.kinds import DATE, DATETIME, DECIMAL, FLOAT, INT, NUMBERS, TEXT, TIMEDELTA, Kind
 
 Binary = Callable[[Any, Any], Any]
 

@@ -16,9 +16,9 @@ from rlj_om.expr import aggregates, nodes
 from rlj_om.expr.arithmetic import may_give_null, operation
 from rlj_om.expr.functions import Form, Nulls
 from rlj_om.expr.nodes import Aggregate, Arithmetic, Call, Case, Constant, Param, Predicate, Scalar, Term, is_list
-from rlj_om.schema import kinds
-from rlj_om.schema.record import EACH, follow, plain_of
-from rlj_om.schema.table import Column, CompositeKey, Source
+from rlj_om.schema.records.record import EACH, follow, plain_of
+from rlj_om.schema.tables.table import Column, CompositeKey, Source
+from rlj_om.schema.values import kinds
 
 Params = Sequence[Any]
 Bind = Callable[[Params], Callable[..., Any]]  # gives the function for one run of a query

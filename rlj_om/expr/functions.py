@@ -14,9 +14,9 @@ from enum import Enum, auto
 from typing import Any, Literal
 from zoneinfo import ZoneInfo
 
-from rlj_om.schema import geo, kinds
-from rlj_om.schema.kinds import BYTES, DATE, DATETIME, INT, NUMBERS, TEXT, Kind
-from rlj_om.schema.words import folding, stems
+from rlj_om.schema.values import geo, kinds
+from rlj_om.schema.values.kinds import BYTES, DATE, DATETIME, INT, NUMBERS, TEXT, Kind
+from rlj_om.schema.values.words import folding, stems
 
 # The kinds that an argument may have; or, for an option, what checks it and raises ValueError.
 Takes = Kind | tuple[Kind, ...] | Callable[[Any], Any]

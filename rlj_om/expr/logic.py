@@ -27,8 +27,8 @@ from rlj_om.expr.nodes import (
     Value,
     is_list,
 )
-from rlj_om.schema import kinds
-from rlj_om.schema.table import Column, Source
+from rlj_om.schema.tables.table import Column, Source
+from rlj_om.schema.values import kinds
 
 OPPOSITE = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
 

@@ -12,9 +12,9 @@ from msgspec.structs import astuple
 from rlj_om.errors import QueryError
 from rlj_om.expr.aggregates import AggregateFunction
 from rlj_om.expr.functions import AS_FLOAT, FOLD, WHOLE, Function
-from rlj_om.schema import kinds
-from rlj_om.schema.kinds import Kind
-from rlj_om.schema.table import Column, Source
+from rlj_om.schema.tables.table import Column, Source
+from rlj_om.schema.values import kinds
+from rlj_om.schema.values.kinds import Kind
 
 MIRROR = {"==": "==", "!=": "!=", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
 

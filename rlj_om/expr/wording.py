@@ -5,7 +5,7 @@ from typing import Any
 
 from rlj_om.expr import nodes
 from rlj_om.expr.nodes import Predicate, Sort
-from rlj_om.schema.table import Column, Source
+from rlj_om.schema.tables.table import Column, Source
 
 _BINDING = {"+": 1, "-": 1, "*": 2, "/": 2}
 

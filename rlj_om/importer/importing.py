@@ -14,8 +14,8 @@ from types import ModuleType
 from typing import Any
 
 import rlj_om
-from rlj_om.api import sequences
-from rlj_om.api.sources import table_of
+from rlj_om.api.expressions.sources import table_of
+from rlj_om.api.writes import sequences
 from rlj_om.bulk import FileError
 from rlj_om.bulk.progress import Report, silent
 from rlj_om.importer import code, from_sqlite, survey

@@ -12,7 +12,7 @@ from rlj_om.bulk.progress import Report
 from rlj_om.importer import types
 from rlj_om.importer.source import Source, SqlTable
 from rlj_om.importer.types import ValueType
-from rlj_om.schema import kinds
+from rlj_om.schema.values import kinds
 from rlj_om.write.batches import cut
 
 _BATCH_ROWS = 2000

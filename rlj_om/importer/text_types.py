@@ -13,7 +13,7 @@ from uuid import UUID
 
 from rlj_om.importer import types
 from rlj_om.importer.types import ValueType
-from rlj_om.schema.codec import DEEPEST
+from rlj_om.schema.documents.codec import DEEPEST
 
 _DURATION = re.compile(r"(?:(?P<days>[-+]?\d+) days? ?)?(?:(?P<sign>[-+]?)(?P<clock>\d+:\d\d:\d\d(?:\.\d{1,6})?))?")
 _ARRAY_ITEM = re.compile(r'"(?P<quoted>(?:[^"\\]|\\.)*)"|[^{},]+|[{}]', re.DOTALL)

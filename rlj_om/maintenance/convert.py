@@ -16,24 +16,24 @@ from rlj_om.backends.buckets import BucketStore
 from rlj_om.backends.choice import indexes_for
 from rlj_om.backends.commands import Change, Commands, chunks
 from rlj_om.backends.pages import models_of
-from rlj_om.backends.search import SearchStore
+from rlj_om.backends.search.json_rows import SearchStore
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import search_index
 from rlj_om.catalog.scans import apply, fetch_rows, fetch_timed, remove_keys, run_on, scan_items, scan_row_keys
 from rlj_om.catalog.set_up import hash_of_rows, on_backend
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import SchemaError, ServerError, UnreachableError
-from rlj_om.maintenance import indexing
-from rlj_om.maintenance.differences import Differences
-from rlj_om.maintenance.jobs import BATCH, KEYS_IN_MEMORY, Counter, Progress, remove_unchanged
-from rlj_om.maintenance.scratch import Scratch
-from rlj_om.maintenance.violations import Violations
+from rlj_om.maintenance.migrating.differences import Differences
+from rlj_om.maintenance.steps import indexing
+from rlj_om.maintenance.steps.jobs import BATCH, KEYS_IN_MEMORY, Counter, Progress, remove_unchanged
+from rlj_om.maintenance.steps.scratch import Scratch
+from rlj_om.maintenance.steps.violations import Violations
 from rlj_om.read.seen import SeenKeys
-from rlj_om.schema import document
-from rlj_om.schema.document import Doc
-from rlj_om.schema.reasons import same
-from rlj_om.schema.record import Backend, Data, Index, TableRecord
-from rlj_om.schema.table import Table
+from rlj_om.schema.documents.reasons import same
+from rlj_om.schema.records import document
+from rlj_om.schema.records.document import Doc
+from rlj_om.schema.records.record import Backend, Data, Index, TableRecord
+from rlj_om.schema.tables.table import Table
 from rlj_om.scripts.calls import clock
 from rlj_om.wire.effects import Op
 from rlj_om.write.intents import carried

@@ -10,9 +10,9 @@ from rlj_om.catalog.row_counts import has_rows
 from rlj_om.catalog.scans import STEP, run_on, scan_keys, scan_row_keys
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import ForeignKeyError
-from rlj_om.maintenance import indexing
-from rlj_om.maintenance.jobs import Counter, Progress, log, refuse_converting
-from rlj_om.schema.table import Table
+from rlj_om.maintenance.steps import indexing
+from rlj_om.maintenance.steps.jobs import Counter, Progress, log, refuse_converting
+from rlj_om.schema.tables.table import Table
 from rlj_om.wire.effects import Op
 
 

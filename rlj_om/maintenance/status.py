@@ -10,11 +10,11 @@ from rlj_om.catalog.row_counts import count_rows
 from rlj_om.catalog.scans import key_set, run_on, where_allowed
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import SchemaError
-from rlj_om.maintenance.breaking import NEEDS_DROP
-from rlj_om.maintenance.migrate import pending
+from rlj_om.maintenance.migrating.breaking import NEEDS_DROP
+from rlj_om.maintenance.migrating.migrate import pending
 from rlj_om.schema import tenants
-from rlj_om.schema.entries import key_in
-from rlj_om.schema.table import Table
+from rlj_om.schema.records.entries import key_in
+from rlj_om.schema.tables.table import Table
 from rlj_om.wire.effects import Op
 
 _SAMPLE = 20  # rows, where each is a key

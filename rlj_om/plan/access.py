@@ -15,10 +15,10 @@ from rlj_om.expr.logic import conjuncts
 from rlj_om.expr.nodes import Call, Compare, Constant, Or, Param, Predicate, Term, Test, Truth, sources_in
 from rlj_om.plan.matching import Match, index_words, is_unique, match_on, matches
 from rlj_om.plan.restrictions import RANGES, Restriction, by_column, restrictions
-from rlj_om.schema import geo, kinds
-from rlj_om.schema.entries import SORTED_SETS
-from rlj_om.schema.record import Index
-from rlj_om.schema.table import Column
+from rlj_om.schema.records.entries import SORTED_SETS
+from rlj_om.schema.records.record import Index
+from rlj_om.schema.tables.table import Column
+from rlj_om.schema.values import geo, kinds
 
 # How few rows a path is expected to name, where the server is not asked.
 ONE, FEW, EQUAL, RANGE, ORDERED, ALL = range(6)

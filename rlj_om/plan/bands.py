@@ -14,9 +14,9 @@ from rlj_om.backends.lookups import Interval, Part
 from rlj_om.backends.store import Store
 from rlj_om.expr.nodes import Predicate, Term, sources_in
 from rlj_om.plan.access import circles
-from rlj_om.schema import geo, intervals, kinds
-from rlj_om.schema.record import Index, Path
-from rlj_om.schema.table import Column, Source
+from rlj_om.schema.records.record import Index, Path
+from rlj_om.schema.tables.table import Column, Source
+from rlj_om.schema.values import geo, intervals, kinds
 
 Groups = dict[Any, list[Any]]
 

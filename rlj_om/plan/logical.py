@@ -8,7 +8,7 @@ from typing import NamedTuple
 from rlj_om.expr import nodes, wording
 from rlj_om.expr.logic import conjuncts
 from rlj_om.expr.nodes import Node, Predicate, Spec, Term
-from rlj_om.schema.table import Source
+from rlj_om.schema.tables.table import Source
 
 
 class Scan(Node, frozen=True):

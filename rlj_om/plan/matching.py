@@ -14,8 +14,8 @@ from rlj_om.expr.functions import STARTSWITH, UP_TO
 from rlj_om.expr.nodes import Predicate, Sort, columns_in
 from rlj_om.plan.logical import Scan
 from rlj_om.plan.restrictions import EQUALITIES, RANGES, Restriction, Values, fixing, joined, restrictions
-from rlj_om.schema.record import Index, Path
-from rlj_om.schema.table import Column, Source
+from rlj_om.schema.records.record import Index, Path
+from rlj_om.schema.tables.table import Column, Source
 
 Bound = Callable[[str, Params], list[Span]]  # the spans that pass a test, given the head of a field
 

@@ -18,8 +18,8 @@ from rlj_om.plan.access import FIRST_RADIUS, ORDERED, RANGE, Access, circles, de
 from rlj_om.plan.logical import Scan
 from rlj_om.plan.matching import Match, match_on, matches
 from rlj_om.plan.restrictions import restrictions
-from rlj_om.schema import geo
-from rlj_om.schema.table import Column
+from rlj_om.schema.tables.table import Column
+from rlj_om.schema.values import geo
 
 MOST_RANKED = 1000  # rows that are taken by rank in one step
 

@@ -8,8 +8,8 @@ from rlj_om.expr.aggregates import SUMMING
 from rlj_om.expr.compile import Bind, Code, comparer, tuple_of
 from rlj_om.expr.nodes import Aggregate, Sort, Term, whole_kind
 from rlj_om.plan.steps import Sorter
-from rlj_om.schema import kinds
-from rlj_om.schema.table import Source
+from rlj_om.schema.tables.table import Source
+from rlj_om.schema.values import kinds
 
 Weights = Callable[[Aggregate], tuple[str, str]]  # see Summary.weights
 

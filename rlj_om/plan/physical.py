@@ -11,7 +11,7 @@ from rlj_om.plan.access import Access
 from rlj_om.plan.logical import Operator, Table
 from rlj_om.plan.pipeline import Pipeline, key_rank, links
 from rlj_om.plan.steps import Fetch, IncludePlan, JoinStep
-from rlj_om.schema.table import Source
+from rlj_om.schema.tables.table import Source
 
 
 def graph_of(tree: Operator) -> logical.JoinGraph:

@@ -14,9 +14,9 @@ from rlj_om.plan.logical import Scan
 from rlj_om.plan.matching import is_unique, matches
 from rlj_om.plan.steps import Fetch, JoinStep, Prefetch, Step
 from rlj_om.plan.summaries import Usage
-from rlj_om.schema import kinds
-from rlj_om.schema.record import Index
-from rlj_om.schema.table import Column, Source, Table
+from rlj_om.schema.records.record import Index
+from rlj_om.schema.tables.table import Column, Source, Table
+from rlj_om.schema.values import kinds
 
 Parsers = Callable[[Source], Callable[[bytes], list[Any]]]
 

@@ -29,7 +29,7 @@ from rlj_om.plan.physical import Builder, graph_of
 from rlj_om.plan.pipeline import Parsers, key_rank, links
 from rlj_om.plan.restrictions import restrictions
 from rlj_om.plan.steps import Children, IncludePlan, JoinStep, Plan, Plans, Project, Sort
-from rlj_om.schema.table import Column, Source, Table
+from rlj_om.schema.tables.table import Column, Source, Table
 
 MOST_CANDIDATES = 6
 Stores = Mapping[Table, Store]

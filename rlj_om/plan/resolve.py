@@ -25,7 +25,7 @@ from rlj_om.expr.nodes import (
     sources_in,
     walk,
 )
-from rlj_om.schema.table import Column, Source, Table
+from rlj_om.schema.tables.table import Column, Source, Table
 
 Scope = tuple[Source, ...]
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from rlj_om.expr.compile import Params
 from rlj_om.expr.functions import Function
 from rlj_om.expr.nodes import Compare, In, IsNull, Not, Param, Predicate, Test
-from rlj_om.schema.table import Column
+from rlj_om.schema.tables.table import Column
 
 Values = Callable[[Params, Any], Any]  # those that a column may have, given the parameters and a join's key
 

@@ -10,7 +10,7 @@ from rlj_om.expr.logic import combine, conjuncts, implied, in_every_arm, rejects
 from rlj_om.expr.nodes import MIRROR, And, Compare, Exists, InQuery, Or, Predicate, sources_in
 from rlj_om.plan.logical import Filter, Join, Operator, Scan, Unary
 from rlj_om.plan.restrictions import restrictions
-from rlj_om.schema.table import Source
+from rlj_om.schema.tables.table import Source
 
 Conditions = tuple[Predicate, ...]
 

@@ -15,8 +15,8 @@ from rlj_om.plan.access import Access
 from rlj_om.plan.bands import Probe
 from rlj_om.plan.matching import Counter
 from rlj_om.plan.summaries import Summary
-from rlj_om.schema.record import Path
-from rlj_om.schema.table import Source
+from rlj_om.schema.records.record import Path
+from rlj_om.schema.tables.table import Source
 
 Finder = Callable[[Params, Sequence[Any]], list[Part]]
 Sorter = list[tuple[Bind, bool]]  # stable sorts to apply in turn: key, and whether descending

@@ -9,7 +9,7 @@ from rlj_om.expr.compile import comparer
 from rlj_om.expr.functions import COALESCE
 from rlj_om.expr.logic import membership, negate
 from rlj_om.expr.nodes import Compare, Exists, InQuery, Not, Param, Scalar, Spec, Subquery, Values
-from rlj_om.schema.table import Source
+from rlj_om.schema.tables.table import Source
 
 S = TypeVar("S", bound=Subquery)
 

@@ -26,12 +26,12 @@ from rlj_om.plan import access, logical
 from rlj_om.plan.logical import JoinGraph, Scan
 from rlj_om.plan.matching import counting, index_words, matches
 from rlj_om.plan.restrictions import Values, fixing
-from rlj_om.schema import kinds
-from rlj_om.schema.entries import group_name
-from rlj_om.schema.record import Index, Path, rollup_paths
-from rlj_om.schema.table import Column, Source
+from rlj_om.schema.records.entries import group_name
+from rlj_om.schema.records.record import Index, Path, rollup_paths
+from rlj_om.schema.tables.table import Column, Source
+from rlj_om.schema.values import kinds
 
-Request = dict[str, Any]  # see summarize in lua/summary.lua
+Request = dict[str, Any]  # see summarize in lua/read/summary.lua
 Parse = Callable[[bytes], list[Any]]
 
 _ROWS = "rlj_rows"

@@ -26,8 +26,8 @@ from rlj_om.read.executor import Analyzer, Executor
 from rlj_om.read.flow import NO_CUTOFF, Flow
 from rlj_om.read.lookup import Lookups, Task
 from rlj_om.read.snapshot import BUDGET, Snapshot
-from rlj_om.schema import geo
-from rlj_om.schema.table import Column, Table
+from rlj_om.schema.tables.table import Column, Table
+from rlj_om.schema.values import geo
 from rlj_om.wire import tracing
 from rlj_om.wire.effects import Emit, Op
 from rlj_om.write import expiry, late_values

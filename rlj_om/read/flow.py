@@ -13,7 +13,7 @@ from rlj_om.plan.steps import Fetch, JoinStep, Step
 from rlj_om.read.local_index import LocalIndex
 from rlj_om.read.lookup import Lookups, Take, Task
 from rlj_om.read.seen import SeenKeys
-from rlj_om.schema.document import joined
+from rlj_om.schema.records.document import joined
 from rlj_om.wire.effects import Op
 
 Row = tuple[Any, ...]

@@ -11,7 +11,7 @@ from rlj_om.read import summaries
 from rlj_om.read.flow import Flow, Row, Sink, by_key
 from rlj_om.read.local_index import LocalIndex
 from rlj_om.read.lookup import FIRST_PAGE, Task
-from rlj_om.schema import kinds
+from rlj_om.schema.values import kinds
 from rlj_om.wire.effects import TURN, Compute, Op
 
 _NO_MATCH = (None,)

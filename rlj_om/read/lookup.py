@@ -15,7 +15,7 @@ from rlj_om.catalog.tables import Catalog
 from rlj_om.plan.steps import Fetch, JoinStep
 from rlj_om.read.seen import SeenKeys
 from rlj_om.read.snapshot import BUDGET, Request, Snapshot
-from rlj_om.schema.document import joined
+from rlj_om.schema.records.document import joined
 from rlj_om.scripts.read_protocol import Join, Page, Program, ReadReply
 from rlj_om.wire.effects import TURN, Compute, Op
 from rlj_om.write.late_values import complete_texts

@@ -13,9 +13,9 @@ from rlj_om.read import snapshot, sorting
 from rlj_om.read.flow import by_key
 from rlj_om.read.joins import paired
 from rlj_om.read.nested import attach
-from rlj_om.schema import kinds
-from rlj_om.schema.document import Doc, joined
-from rlj_om.schema.table import Table
+from rlj_om.schema.records.document import Doc, joined
+from rlj_om.schema.tables.table import Table
+from rlj_om.schema.values import kinds
 from rlj_om.scripts import sources
 from rlj_om.scripts.calls import Retryable, ask
 from rlj_om.scripts.read_protocol import (

@@ -10,7 +10,7 @@ from rlj_om.backends.pages import parse_page
 from rlj_om.backends.store import Shard
 from rlj_om.plan.steps import Fetch, JoinStep
 from rlj_om.read.flow import Flow
-from rlj_om.schema.document import joined
+from rlj_om.schema.records.document import joined
 from rlj_om.scripts.constants import MOST_CHANGED
 from rlj_om.scripts.read_protocol import Summary
 from rlj_om.wire.effects import Op

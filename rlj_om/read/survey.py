@@ -1,4 +1,4 @@
-"""Looks at every row's time to live, so that indexes can answer by themselves; see lua/deadlines.lua."""
+"""Looks at every row's time to live, so that indexes can answer by themselves; see lua/search/deadlines.lua."""
 
 import msgspec
 

@@ -16,8 +16,8 @@ from rlj_om.expr.nodes import Param
 from rlj_om.plan import access
 from rlj_om.plan.steps import Plan
 from rlj_om.read.flow import Flow, Row
-from rlj_om.schema.record import Index
-from rlj_om.schema.vectors import is_measurable, typecode
+from rlj_om.schema.records.record import Index
+from rlj_om.schema.records.vectors import is_measurable, typecode
 from rlj_om.wire.effects import Op
 
 _MOST_NEIGHBOURS = 10_000  # Redis Stack's cap on results

@@ -76,7 +76,7 @@ def _error(server: Server, status: str, key: str, detail: str) -> Exception:
 
 
 def flattened(commands: Iterable[Sequence[Any]]) -> list[Any]:
-    """As lua/commands.lua takes them."""
+    """As lua/maintenance/commands.lua takes them."""
     return [item for command in commands for item in (len(command), *command)]
 
 

@@ -3,19 +3,21 @@
 The protocol's classes name the fields on both sides. A request travels as JSON or, where that would cost too much, as
 plain arguments: `--#arguments Name` makes each field a local, and `REST` the place in ARGV of what follows them.
 A reply is an array, which `--#record Name` gives a script the function to make. A field that it leaves out is None.
-`--#constants A B` gives a file those of constants.py, schema/document.py, schema/kinds.py and wire/eviction.py.
+`--#constants A B` gives a file those of constants.py,
+schema/records/document.py, schema/values/kinds.py and wire/eviction.py.
 """
 
 import re
 from functools import cache
 from importlib import resources
 
-from rlj_om.schema import document, kinds
+from rlj_om.schema.records import document
+from rlj_om.schema.values import kinds
 from rlj_om.scripts import constants, read_protocol, write_protocol
 from rlj_om.wire import eviction
 from rlj_om.wire.server import Script
 
-_INCLUDE = re.compile(r"^( *)--#include (\w+)$", re.MULTILINE)
+_INCLUDE = re.compile(r"^( *)--#include ([\w/]+)$", re.MULTILINE)
 _PROTOCOL = re.compile(r"^--#(arguments|record) (\w+)$", re.MULTILINE)
 _CONSTANTS = re.compile(r"^--#constants (.*)$", re.MULTILINE)
 
@@ -51,7 +53,7 @@ def _declaration(directive: str, name: str) -> str:
 @cache
 def _pieces(name: str) -> list[str]:
     """A file's text up to its first include, then for each include its indent, its name and the text after it."""
-    source = (resources.files("rlj_om.scripts") / "lua" / f"{name}.lua").read_text("utf-8")
+    source = (resources.files("rlj_om.scripts") / "lua").joinpath(f"{name}.lua").read_text("utf-8")
     return _INCLUDE.split(_PROTOCOL.sub(lambda match: _declaration(*match.groups()), _with_constants(source)))
 
 
@@ -70,21 +72,21 @@ def _script(name: str, flags: str = "") -> Script:
     return Script(_assemble(name, set()), flags)
 
 
-READ = _script("read", "no-writes")
-GET = _script("get", "no-writes")
-EQUAL = _script("equal", "no-writes")
-LOOKUP = _script("lookup", "no-writes")
-COUNT = _script("count", "no-writes")
-SURVEY = _script("survey", "no-writes")
-ROW = _script("row")
-WRITE = _script("write")
-DELETE = _script("write", "allow-oom")  # a full server must still let rows go
-ROOM = _script("room", "allow-oom")
-INSPECT = _script("commands", "no-writes")
-ALTER = _script("commands", "allow-oom")
-COPY = _script("commands")
-RECORD = _script("record", "allow-oom")  # so that an index can be dropped, or a conversion called off
-SEQUENCE = _script("sequence", "allow-oom")
-LOOK = _script("transaction", "no-writes")
-HOLD = _script("transaction", "allow-oom")
-OFFERS = _script("offers")
+READ = _script("read/read", "no-writes")
+GET = _script("read/get", "no-writes")
+EQUAL = _script("read/equal", "no-writes")
+LOOKUP = _script("read/lookup", "no-writes")
+COUNT = _script("read/count", "no-writes")
+SURVEY = _script("read/survey", "no-writes")
+ROW = _script("write/row")
+WRITE = _script("write/write")
+DELETE = _script("write/write", "allow-oom")  # a full server must still let rows go
+ROOM = _script("write/room", "allow-oom")
+INSPECT = _script("maintenance/commands", "no-writes")
+ALTER = _script("maintenance/commands", "allow-oom")
+COPY = _script("maintenance/commands")
+RECORD = _script("maintenance/record", "allow-oom")  # so that an index can be dropped, or a conversion called off
+SEQUENCE = _script("write/sequence", "allow-oom")
+LOOK = _script("transactions/transaction", "no-writes")
+HOLD = _script("transactions/transaction", "allow-oom")
+OFFERS = _script("write/offers")

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
-from rlj_om.api.query import Rows
+from rlj_om.api.queries.query import Rows
 from rlj_om.api.rows import UniqueNames
 from rlj_om.errors import LimitError, QueryError
 from rlj_om.statements import inference, loading, parser, queries, split, types

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from rlj_om.api.expressions import Condition, Expr
+from rlj_om.api.expressions.terms import Condition, Expr
 from rlj_om.errors import QueryError
 from rlj_om.statements import nodes, queries
 from rlj_om.statements.inference import is_constant

@@ -8,9 +8,9 @@ from contextlib import closing
 from typing import Any
 
 from rlj_om.api.connection import shared_catalog
-from rlj_om.api.expressions import Condition
-from rlj_om.api.query import Rows
-from rlj_om.api.sources import table_of
+from rlj_om.api.expressions.sources import table_of
+from rlj_om.api.expressions.terms import Condition
+from rlj_om.api.queries.query import Rows
 from rlj_om.expr import logic, nodes
 from rlj_om.expr.arithmetic import OPERATORS as OPERATORS
 from rlj_om.expr.nodes import MIRROR as MIRROR

@@ -13,7 +13,7 @@ from rlj_om.wire.drivers import aiterate, arun, iterate, run
 from rlj_om.wire.effects import TURN, Emit, Op
 
 if TYPE_CHECKING:
-    from rlj_om.api.model import RedisModel
+    from rlj_om.api.models.model import RedisModel
 
 _AT_A_TIME = 10_000  # rows
 

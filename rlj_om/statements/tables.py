@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
-from rlj_om.api.expressions import Expr
+from rlj_om.api.expressions.sources import alias, source_of, table_of
+from rlj_om.api.expressions.terms import Expr
 from rlj_om.api.registry import all_models, is_base
 from rlj_om.api.rows import UniqueNames
-from rlj_om.api.sources import alias, source_of, table_of
 from rlj_om.errors import QueryError
 from rlj_om.statements import types
 

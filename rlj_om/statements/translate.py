@@ -9,9 +9,9 @@ from functools import reduce
 from operator import and_, eq, ge, gt, le, lt, ne, or_
 from typing import Any
 
-from rlj_om.api.expressions import Condition, Expr, asc, desc
-from rlj_om.api.functions import func
-from rlj_om.api.sources import exists
+from rlj_om.api.expressions.functions import func
+from rlj_om.api.expressions.sources import exists
+from rlj_om.api.expressions.terms import Condition, Expr, asc, desc
 from rlj_om.errors import QueryError
 from rlj_om.statements import nodes, types
 from rlj_om.statements.constants import evaluate

@@ -21,9 +21,9 @@ import pydantic
 
 from rlj_om.expr.arithmetic import operation
 from rlj_om.expr.functions import round_
-from rlj_om.schema import kinds
-from rlj_om.schema.types import kind_of
-from rlj_om.schema.words import folding
+from rlj_om.schema.values import kinds
+from rlj_om.schema.values.types import kind_of
+from rlj_om.schema.values.words import folding
 
 Convert = Callable[[Any], Any]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from rlj_om.schema import kinds
+from rlj_om.schema.values import kinds
 from rlj_om.write import batches
 from rlj_om.write.intents import origin_of
 

@@ -13,10 +13,10 @@ from rlj_om.catalog.tables import Catalog
 from rlj_om.compat.pydantic_classes import take_state
 from rlj_om.errors import ConflictError, NotFoundError, QueryError, RljError, ServerError, UniqueError
 from rlj_om.schema import tenants
-from rlj_om.schema.computed import forget_computed
-from rlj_om.schema.document import Doc
 from rlj_om.schema.members import Members, added_to, removed_from
-from rlj_om.schema.table import Table
+from rlj_om.schema.records.document import Doc
+from rlj_om.schema.tables.computed import forget_computed
+from rlj_om.schema.tables.table import Table
 from rlj_om.transactions import scope
 from rlj_om.transactions.contention import Contender, Loss
 from rlj_om.transactions.frameworks import LateDependency

@@ -1,4 +1,4 @@
-"""What the server must find unchanged for a read to stand, and lua/transaction.lua, which looks without writing."""
+"""What the server must find unchanged for a read to stand, and the calls that look without writing."""
 
 import hashlib
 import secrets
@@ -10,7 +10,7 @@ from typing import Any
 
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard
-from rlj_om.schema.document import ANY_EXPIRES_MARK, Doc
+from rlj_om.schema.records.document import ANY_EXPIRES_MARK, Doc
 from rlj_om.scripts import sources
 from rlj_om.scripts.constants import WHOLE_TABLE
 from rlj_om.scripts.write_protocol import Recheck, Ticket, TransactionPart, TransactionRequest, encode

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.tables import Catalog, RelatedStores
-from rlj_om.schema.document import Doc
+from rlj_om.schema.records.document import Doc
 from rlj_om.scripts.calls import clock
 from rlj_om.transactions.checks import Check, Hold, Moved, by_shard, recheck
 from rlj_om.wire.effects import Op, Sleep

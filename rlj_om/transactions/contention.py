@@ -10,7 +10,7 @@ import time
 from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
-from rlj_om.schema.document import ANY_EXPIRES_MARK
+from rlj_om.schema.records.document import ANY_EXPIRES_MARK
 from rlj_om.transactions.checks import Check
 from rlj_om.wire.effects import Acquire, Op
 from rlj_om.wire.forks import after_fork

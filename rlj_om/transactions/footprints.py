@@ -18,7 +18,7 @@ from rlj_om.plan.steps import Fetch, JoinStep, Plans
 from rlj_om.read import one_trip
 from rlj_om.read.lookup import Task
 from rlj_om.read.snapshot import Snapshot
-from rlj_om.schema.document import EXPIRES_MARK, FIELD_EXPIRES_MARK, Doc, joined, page_of, texts_of
+from rlj_om.schema.records.document import EXPIRES_MARK, FIELD_EXPIRES_MARK, Doc, joined, page_of, texts_of
 from rlj_om.scripts.calls import Retryable
 from rlj_om.scripts.write_protocol import Recheck
 from rlj_om.transactions import checks

@@ -6,9 +6,9 @@ from itertools import chain
 from typing import Any
 
 from rlj_om.backends.store import Shard, Store
-from rlj_om.schema.document import Doc
-from rlj_om.schema.record import Rule
-from rlj_om.schema.rules import Values, values_of
+from rlj_om.schema.records.document import Doc
+from rlj_om.schema.records.record import Rule
+from rlj_om.schema.records.rules import Values, values_of
 from rlj_om.transactions.history import Writes
 from rlj_om.transactions.undoable import UndoableDraft
 from rlj_om.transactions.workspace import Workspace

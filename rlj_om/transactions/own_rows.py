@@ -12,8 +12,8 @@ from rlj_om.backends.store import Store
 from rlj_om.expr.compile import Code, Params
 from rlj_om.plan.restrictions import RANGES, Restriction, by_column, restrictions
 from rlj_om.plan.steps import Fetch, JoinStep
-from rlj_om.schema.document import Doc, page_of
-from rlj_om.schema.table import Column
+from rlj_om.schema.records.document import Doc, page_of
+from rlj_om.schema.tables.table import Column
 from rlj_om.transactions.undoable import RowIndex, UndoableDraft
 
 _FEW_ROWS = 8  # which are quicker to go through than to index

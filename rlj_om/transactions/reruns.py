@@ -15,9 +15,9 @@ from pydantic import BaseModel
 
 from rlj_om.compat.pydantic_classes import take_state
 from rlj_om.errors import ConflictError
-from rlj_om.schema.codec import Unfit
-from rlj_om.schema.document import Doc, dumps
+from rlj_om.schema.documents.codec import Unfit
 from rlj_om.schema.members import Members, added_to, removed_from
+from rlj_om.schema.records.document import Doc, dumps
 from rlj_om.transactions import scope
 from rlj_om.transactions.answers import SCALARS, frozen
 from rlj_om.write.intents import Intent, Save, origin_of

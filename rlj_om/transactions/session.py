@@ -16,8 +16,8 @@ from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import ConflictError, IntegrityError, NotFoundError, ServerError, UnreachableError
 from rlj_om.plan.planner import slots_of
 from rlj_om.read import one_trip
-from rlj_om.schema.document import Doc
-from rlj_om.schema.table import Table
+from rlj_om.schema.records.document import Doc
+from rlj_om.schema.tables.table import Table
 from rlj_om.scripts.calls import Retryable
 from rlj_om.transactions import checks, judging
 from rlj_om.transactions.answers import frozen, is_long

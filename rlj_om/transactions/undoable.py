@@ -8,7 +8,7 @@ from typing import Any
 from rlj_om.backends.commands import Change
 from rlj_om.backends.store import Store
 from rlj_om.catalog.tables import RelatedStores
-from rlj_om.schema.document import Doc
+from rlj_om.schema.records.document import Doc
 from rlj_om.wire.effects import TURN, Op
 from rlj_om.write import batches
 from rlj_om.write.draft import Draft

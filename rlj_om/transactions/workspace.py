@@ -11,9 +11,9 @@ from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import SchemaError
-from rlj_om.schema.document import Doc
-from rlj_om.schema.record import Rule
-from rlj_om.schema.table import Table
+from rlj_om.schema.records.document import Doc
+from rlj_om.schema.records.record import Rule
+from rlj_om.schema.tables.table import Table
 from rlj_om.transactions import checks, scope
 from rlj_om.transactions.checks import Check
 from rlj_om.transactions.history import NO_WRITES, Writes

@@ -9,8 +9,8 @@ from rlj_om.backends.commands import Change, Commands
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard, Store
 from rlj_om.errors import ForeignKeyError, PartitionError, RljError, SchemaError, StorageError
-from rlj_om.schema.document import Doc
-from rlj_om.schema.record import ILL_TYPED
+from rlj_om.schema.records.document import Doc
+from rlj_om.schema.records.record import ILL_TYPED
 from rlj_om.write.constraints import Conditions, no_parent
 from rlj_om.write.draft import Draft
 from rlj_om.write.intents import Intent

@@ -13,8 +13,8 @@ from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import LimitError
 from rlj_om.expr.compile import converter, getter
-from rlj_om.schema.document import Doc
-from rlj_om.schema.table import Table
+from rlj_om.schema.records.document import Doc
+from rlj_om.schema.tables.table import Table
 from rlj_om.scripts.calls import Retryable
 from rlj_om.wire import collector
 from rlj_om.wire.collector import aside

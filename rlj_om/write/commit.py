@@ -12,7 +12,7 @@ from rlj_om.backends.commands import Commands
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import ConflictError, LimitError, RljError, SchemaError, ServerError
-from rlj_om.schema.document import Doc
+from rlj_om.schema.records.document import Doc
 from rlj_om.wire import collector
 from rlj_om.wire.collector import aside
 from rlj_om.wire.effects import Op, Sleep

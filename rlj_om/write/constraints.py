@@ -9,9 +9,9 @@ from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.scans import STEP, run_on
 from rlj_om.errors import ForeignKeyError, IntegrityError, UniqueError
-from rlj_om.schema.document import Doc
-from rlj_om.schema.record import Rule, leniently, reader
-from rlj_om.schema.rules import Values, clashes_among, gaining, values_of
+from rlj_om.schema.records.document import Doc
+from rlj_om.schema.records.record import Rule, leniently, reader
+from rlj_om.schema.records.rules import Values, clashes_among, gaining, values_of
 from rlj_om.wire.effects import Op
 from rlj_om.write.draft import Draft
 

@@ -13,8 +13,8 @@ from rlj_om.backends.commands import Change
 from rlj_om.backends.store import Store
 from rlj_om.catalog.tables import RelatedStores
 from rlj_om.errors import SchemaError
-from rlj_om.schema.document import Doc
-from rlj_om.schema.record import Rule, leniently, reader
+from rlj_om.schema.records.document import Doc
+from rlj_om.schema.records.record import Rule, leniently, reader
 from rlj_om.write import limits
 
 Rows = defaultdict[Store, dict[str, Doc | None]]

@@ -5,7 +5,7 @@ from itertools import islice
 
 from rlj_om.backends.store import Store
 from rlj_om.catalog.scans import fitting
-from rlj_om.schema.table import Table
+from rlj_om.schema.tables.table import Table
 from rlj_om.write import limits
 from rlj_om.write.intents import Intent, Save
 

@@ -7,13 +7,13 @@ from typing import Any
 
 from rlj_om.backends import keys
 from rlj_om.backends.commands import Commands
-from rlj_om.backends.search import expiring_row
+from rlj_om.backends.search.json_rows import expiring_row
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.scans import deadline_of, run_on, timing
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import LimitError, RljError
-from rlj_om.schema.document import Doc
-from rlj_om.schema.table import Table
+from rlj_om.schema.records.document import Doc
+from rlj_om.schema.tables.table import Table
 from rlj_om.scripts.calls import Retryable, note_time, run_commands
 from rlj_om.wire.effects import Op
 from rlj_om.write import limits

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from rlj_om.schema import document
-from rlj_om.schema.codec import Codec
-from rlj_om.schema.document import Doc
-from rlj_om.schema.table import Table
+from rlj_om.schema.documents.codec import Codec
+from rlj_om.schema.records import document
+from rlj_om.schema.records.document import Doc
+from rlj_om.schema.tables.table import Table
 from rlj_om.write.draft import Draft
 from rlj_om.write.intents import Intent
 

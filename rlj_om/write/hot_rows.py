@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 from rlj_om.backends.store import Store
 from rlj_om.errors import ServerError
-from rlj_om.schema.document import Doc
-from rlj_om.schema.record import members_read
-from rlj_om.schema.table import Table
+from rlj_om.schema.records.document import Doc
+from rlj_om.schema.records.record import members_read
+from rlj_om.schema.tables.table import Table
 from rlj_om.wire.effects import Merge, Op
 from rlj_om.write.draft import Draft
 from rlj_om.write.updates import Update

@@ -18,16 +18,16 @@ from rlj_om.errors import (
     UniqueError,
 )
 from rlj_om.expr.compile import getter
-from rlj_om.schema import document
-from rlj_om.schema.adapted import AdaptedCodec
-from rlj_om.schema.codec import Codec
-from rlj_om.schema.computed import forget_computed
-from rlj_om.schema.document import Doc
-from rlj_om.schema.fit import Fit
-from rlj_om.schema.reasons import same
-from rlj_om.schema.table import Column, Table
-from rlj_om.schema.triggers import now
-from rlj_om.schema.unknown import with_unknown
+from rlj_om.schema.documents.codec import Codec
+from rlj_om.schema.documents.reasons import same
+from rlj_om.schema.documents.unknown import with_unknown
+from rlj_om.schema.evolution.adapted import AdaptedCodec
+from rlj_om.schema.evolution.fit import Fit
+from rlj_om.schema.records import document
+from rlj_om.schema.records.document import Doc
+from rlj_om.schema.tables.computed import forget_computed
+from rlj_om.schema.tables.table import Column, Table
+from rlj_om.schema.tables.triggers import now
 from rlj_om.write.draft import Draft
 
 _NONE: Mapping[str, float] = {}

@@ -12,13 +12,14 @@ from rlj_om.catalog.scans import fetch_rows, run_on, scan_rows
 from rlj_om.catalog.set_up import forbids_writing
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import SchemaError, ServerError, UnreachableError
-from rlj_om.schema import document, kinds
-from rlj_om.schema.adapted import AdaptedCodec
-from rlj_om.schema.document import Doc
-from rlj_om.schema.entries import key_in
-from rlj_om.schema.fit import Fit, covers
-from rlj_om.schema.record import Rule, StoredField
-from rlj_om.schema.table import Table
+from rlj_om.schema.evolution.adapted import AdaptedCodec
+from rlj_om.schema.evolution.fit import Fit, covers
+from rlj_om.schema.records import document
+from rlj_om.schema.records.document import Doc
+from rlj_om.schema.records.entries import key_in
+from rlj_om.schema.records.record import Rule, StoredField
+from rlj_om.schema.tables.table import Table
+from rlj_om.schema.values import kinds
 from rlj_om.wire.effects import Op
 from rlj_om.write.commit import Write
 from rlj_om.write.draft import Draft

@@ -1,4 +1,4 @@
-"""A write of one row, through lua/row.lua. It is worked out like any other, but sent with far less around it."""
+"""A write of one row, through lua/write/row.lua. It is worked out like any other, but sent with far less around it."""
 
 from collections import defaultdict
 from typing import Any
@@ -7,7 +7,7 @@ from rlj_om.backends.commands import Change, Commands
 from rlj_om.backends.store import Shard
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import RljError
-from rlj_om.schema.document import Doc
+from rlj_om.schema.records.document import Doc
 from rlj_om.scripts.constants import LARGE_ROW
 from rlj_om.wire.effects import Op
 from rlj_om.write.attempt import add_commands

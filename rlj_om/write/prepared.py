@@ -11,12 +11,12 @@ from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import RljError
-from rlj_om.schema.computed import cached_fields
-from rlj_om.schema.document import ANY_EXPIRES_MARK, Doc, differing
-from rlj_om.schema.entries import SORTED_SETS
-from rlj_om.schema.record import ILL_TYPED, members_read
-from rlj_om.schema.rules import gaining
-from rlj_om.schema.table import Table
+from rlj_om.schema.records.document import ANY_EXPIRES_MARK, Doc, differing
+from rlj_om.schema.records.entries import SORTED_SETS
+from rlj_om.schema.records.record import ILL_TYPED, members_read
+from rlj_om.schema.records.rules import gaining
+from rlj_om.schema.tables.computed import cached_fields
+from rlj_om.schema.tables.table import Table
 from rlj_om.scripts.constants import LARGE_ROW
 from rlj_om.wire.effects import Op
 from rlj_om.write import batches, expiry, limits, one_row

@@ -1,4 +1,4 @@
-"""Runs of lua/row.lua on one shard."""
+"""Runs of lua/write/row.lua on one shard."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import ServerError
-from rlj_om.schema.document import Doc
+from rlj_om.schema.records.document import Doc
 from rlj_om.scripts import sources, write_protocol
 from rlj_om.scripts.calls import check_eviction_policy
 from rlj_om.scripts.write_protocol import Request, RowArguments, RowOutcome, ShardPart

@@ -1,4 +1,4 @@
-"""A write's turn at busy rows; lua/turns.lua keeps the turns.
+"""A write's turn at busy rows; lua/write/turns.lua keeps the turns.
 
 The server keeps a turn for a short lease, so a client that dies delays others by less than a second. One that is alive
 and needs longer renews the lease from a thread.

@@ -10,8 +10,8 @@ from pydantic import BaseModel
 from rlj_om.backends.pages import models_of
 from rlj_om.backends.store import Store
 from rlj_om.errors import QueryError
-from rlj_om.schema.document import Doc
-from rlj_om.schema.table import Column, Table
+from rlj_om.schema.records.document import Doc
+from rlj_om.schema.tables.table import Column, Table
 from rlj_om.write.draft import Draft
 from rlj_om.write.intents import Intent, Reread, before_save, carried, differences, origin_of
 

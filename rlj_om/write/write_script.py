@@ -1,4 +1,4 @@
-"""One run of lua/write.lua: what it is to confirm and do, and what it found."""
+"""One run of lua/write/write.lua: what it is to confirm and do, and what it found."""
 
 from collections.abc import Iterable
 from functools import lru_cache
@@ -8,7 +8,7 @@ from typing import Any
 from rlj_om.backends.commands import Change, Commands, Words
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard
-from rlj_om.schema.document import Doc
+from rlj_om.schema.records.document import Doc
 from rlj_om.scripts import sources, write_protocol
 from rlj_om.scripts.calls import Retryable, ask
 from rlj_om.scripts.write_protocol import (

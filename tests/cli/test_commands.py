@@ -9,10 +9,10 @@ import pydantic
 import pytest
 
 from rlj_om import EmbeddedJsonModel, Field
-from rlj_om.bulk import conventions
+from rlj_om.bulk.values import conventions
 from rlj_om.cli import main
 from rlj_om.cli.main import rlj as commands
-from rlj_om.schema.record import Backend
+from rlj_om.schema.records.record import Backend
 from tests.cli.support import Terminal
 
 

@@ -15,7 +15,7 @@ from fastapi.testclient import TestClient
 import rlj_om
 from rlj_om import Field, ForeignKeyError, QueryError, UniqueError, bulk, using
 from rlj_om.api import connection
-from rlj_om.api.sources import table_of
+from rlj_om.api.expressions.sources import table_of
 from tests.instants.shop import connections
 from tests.support import servers
 

@@ -11,7 +11,7 @@ import pytest
 import rlj_om
 from rlj_om import Field, ForeignKeyError, QueryError, SchemaError, UniqueError
 from rlj_om.api.connection import catalog_of
-from rlj_om.api.sources import table_of
+from rlj_om.api.expressions.sources import table_of
 from tests.conftest import Database
 from tests.maintenance.tools import prefix_of, put_json, record_of
 from tests.support import servers

@@ -7,13 +7,13 @@ import redis
 import redis_om
 
 from rlj_om import Field, HashModel
-from rlj_om.api.sources import table_of
+from rlj_om.api.expressions.sources import table_of
 from rlj_om.catalog.tables import Catalog
-from rlj_om.maintenance.check import check
+from rlj_om.maintenance.checking.check import check
 from rlj_om.maintenance.convert import convert
-from rlj_om.maintenance.migrate import migrate
-from rlj_om.maintenance.rewrite import rewrite
-from rlj_om.schema.document import exact_values
+from rlj_om.maintenance.migrating.migrate import migrate
+from rlj_om.maintenance.migrating.rewrite import rewrite
+from rlj_om.schema.records.document import exact_values
 from rlj_om.wire.drivers import run
 from rlj_om.wire.effects import Exchange
 from rlj_om.wire.endpoint import endpoints_of

@@ -4,7 +4,7 @@ import pytest
 
 import rlj_om
 from rlj_om import Field, UniqueError
-from rlj_om.api import fields
+from rlj_om.api.expressions import fields
 
 TEXTS = ["ILIK", "ılık", "İLİK", "ilik"]
 

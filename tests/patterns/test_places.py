@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from rlj_om import Coordinates, Field, GeoFilter, func
-from rlj_om.schema import geo
+from rlj_om.schema.values import geo
 from tests.patterns.tables import id_pairs, id_set, ids, in_pages, model, stages
 
 SPOTS = [(0, 90), (0, -90), (180, 0), (-180, 60), (0, 0), (10, 86), (-115.17, 36.12)]

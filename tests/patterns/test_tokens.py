@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlj_om import Field
-from rlj_om.schema import kinds
+from rlj_om.schema.values import kinds
 from tests.patterns.tables import id_pairs, model
 
 AWKWARD_TEXT = st.text("\0\1\2\3a\x7f\x80\uffff\U0010ffff", max_size=4)

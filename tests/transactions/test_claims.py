@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rlj_om import ConflictError, Field, QueryError, exists, trace, transaction
-from rlj_om.api import claims, offers
+from rlj_om.api.queries import claims, offers
 from rlj_om.wire.drivers import run
 from rlj_om.wire.effects import backoff
 from tests.transactions.conftest import elsewhere

@@ -1,0 +1,1 @@
+"""`transaction()` and `@atomic`, and the writes that are built on them."""

@@ -1,0 +1,78 @@
+"""What a field is on its model's class: an expression, as in `Order.total > 20`."""
+
+from contextvars import ContextVar
+from functools import cached_property
+from inspect import getattr_static
+from typing import Any
+
+from rlj_om.api.expressions.terms import Expr, field_of
+from rlj_om.compat.pydantic_classes import on_assignment
+from rlj_om.schema.tables.table import Table
+
+declaring = ContextVar("declaring", default=False)  # pydantic must not take a column for a default
+
+
+class _ColumnAttribute:
+    """An instance has its value in `__dict__`, which Python tries first."""
+
+    def __init__(self, table: Table, name: str) -> None:
+        self.table = table
+        self.name = name
+
+    @cached_property
+    def expression(self) -> Expr:
+        return field_of(self.table.source.column(self.name))
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        if instance is not None or declaring.get():
+            raise AttributeError(self.name)
+        return self.expression
+
+
+class _ComputedAttribute(_ColumnAttribute):
+    def __init__(self, table: Table, name: str) -> None:
+        super().__init__(table, name)
+        found = getattr_static(table.model, name)
+        self.property: Any = found.property if isinstance(found, _ComputedAttribute) else found
+        assign = getattr(self.property, "__set__", self._cache)
+        on_assignment(table.model, name, assign)
+
+    def _cache(self, row: Any, value: Any) -> None:
+        row.__dict__[self.name] = value
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        if instance is not None or declaring.get():
+            return self.property.__get__(instance, owner)
+        return self.expression
+
+
+class _KeyAttribute:
+    """`pk`, on a model whose primary key has another name."""
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        if instance is not None:
+            return self.table.key.of(instance)
+        if declaring.get():
+            raise AttributeError("pk")
+        return Expr(self.table.source.key)
+
+
+class NoKey:
+    """`pk`, on an embedded model."""
+
+    def __get__(self, instance: object, owner: type) -> None:
+        if declaring.get():
+            raise AttributeError("pk")
+
+
+def install_columns(table: Table) -> None:
+    model: Any = table.model
+    if "pk" not in model.model_fields:
+        model.pk = _KeyAttribute(table)
+    for name in model.model_fields:
+        setattr(model, name, _ColumnAttribute(table, name))
+    for name in model.model_computed_fields:
+        setattr(model, name, _ComputedAttribute(table, name))

@@ -1,0 +1,131 @@
+"""`func`: aggregates, and every function in the registry of `expr/functions.py`."""
+
+from collections.abc import Callable
+from decimal import Decimal
+from difflib import get_close_matches
+from functools import cache
+from inspect import signature
+from typing import Any, cast
+
+from rlj_om.api.expressions import operands
+from rlj_om.api.expressions.terms import Condition, Expr, node_of, operand_of, term_of
+from rlj_om.errors import QueryError
+from rlj_om.expr import aggregates, functions
+from rlj_om.expr.aggregates import AggregateFunction
+from rlj_om.expr.functions import FUNCTIONS, Function
+from rlj_om.expr.nodes import NULL, Aggregate, Call, Case, Constant, Value, kind_of, whole_kind
+from rlj_om.schema.records.record import ILL_TYPED
+from rlj_om.schema.values import geo, kinds
+
+_CASTS: dict[Any, kinds.Kind] = {int: kinds.INT, float: kinds.FLOAT, Decimal: kinds.DECIMAL, str: kinds.TEXT}
+
+
+def _aggregate(function: AggregateFunction, field: Any) -> Any:
+    term = term_of(field)
+    if function.takes and whole_kind(term) not in function.takes:
+        raise QueryError(f"func.{function.name}() is for numbers, and {field} is not one. Use count, min or max.")
+    return Expr(Aggregate(function, term, function.gives(whole_kind(term))))
+
+
+@cache
+def _caller(function: Function) -> Callable[..., Any]:
+    parameters = signature(function.python)
+
+    def call(*args: Any, **options: Any) -> Expr:
+        try:
+            bound = parameters.bind(*args, **options)
+        except TypeError as error:
+            raise QueryError(f"func.{function.name}({', '.join(parameters.parameters)}): {error}.") from None
+        if bound.kwargs:  # one before them was left out
+            bound.apply_defaults()
+        return Expr(operands.call(function, {name: operand_of(value) for name, value in bound.arguments.items()}))
+
+    return call
+
+
+class Functions:
+    """SQL's functions. To a type checker those that always give one type have it, as a field has."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name not in FUNCTIONS:
+            near = "".join(f" Did you mean {other}?" for other in get_close_matches(name, dir(self), 1))
+            raise AttributeError(f"There is no func.{name}.{near}")
+        return _caller(FUNCTIONS[name])
+
+    def __dir__(self) -> list[str]:
+        return [name for name in (*vars(Functions), *FUNCTIONS) if not name.startswith("_")]
+
+    def count(self, field: Any = None) -> int:
+        """The number of rows, or of those where the field is not NULL."""
+        rows = Aggregate(aggregates.COUNT, None, kinds.INT)
+        return cast(int, Expr(rows) if field is None else _aggregate(aggregates.COUNT, field))
+
+    def count_distinct(self, field: Any) -> int:
+        return cast(int, _aggregate(aggregates.COUNT_DISTINCT, field))
+
+    def sum(self, field: Any) -> Any:
+        """Exact for Decimals. None where there are no values."""
+        return _aggregate(aggregates.SUM, field)
+
+    def avg(self, field: Any) -> Any:
+        return _aggregate(aggregates.AVG, field)
+
+    def min(self, field: Any) -> Any:
+        return _aggregate(aggregates.MIN, field)
+
+    def max(self, field: Any) -> Any:
+        return _aggregate(aggregates.MAX, field)
+
+    def case(self, *branches: tuple[Condition | bool, Any], else_: Any = None) -> Any:
+        """The value beside the first condition that is true, or `else_`."""
+        if not branches or not all(isinstance(branch, tuple) and len(branch) == 2 for branch in branches):
+            raise QueryError("func.case() takes pairs, as in func.case((Order.total > 100, 'large'), else_='small').")
+        given = [*(result for _, result in branches), else_]
+        (*results, otherwise), kind = operands.alternatives("case", list(map(operand_of, given)))
+        tests = [node_of(condition) for condition, _ in branches]
+        return Expr(Case(tuple(zip(tests, results, strict=True)), otherwise, kind))
+
+    def coalesce(self, *values: Any) -> Any:
+        """The first that is not NULL."""
+        return Expr(Call(functions.COALESCE, *operands.alternatives("coalesce", list(map(operand_of, values)))))
+
+    def nullif(self, field: Any, value: Any) -> Any:
+        """The field, or NULL where it equals the value."""
+        term = term_of(field)
+        return field if value is None else Expr(Case(((node_of(field == value), NULL),), term, whole_kind(term)))
+
+    def cast(self, field: Any, to: type[int | float | Decimal | str]) -> Any:
+        """SQLite's CAST: text gives the number that it starts with, or 0, and `int` cuts a fraction off."""
+        if to not in tuple(_CASTS):
+            raise QueryError(f"func.cast() converts to int, float, Decimal or str, not {to!r}.")
+        term = term_of(field)
+        if to is not str and whole_kind(term) not in (*_CASTS.values(), kinds.BOOL, kinds.BYTES, kinds.ANY):
+            raise QueryError(f"{field} is a {kind_of(term).name}, which is no number. For a date, use func.extract().")
+        return Expr(Call(functions.CAST, (term, Constant(to)), _CASTS[to]))
+
+    def score(self, field: Any) -> int:
+        """How often the words that the query looks for with `%` occur in the field."""
+        column = operands.searched(term_of(field))
+        return cast(int, Expr(Call(functions.SCORE, (column, Constant(column.options.language)), kinds.INT)))
+
+    def distance(self, field: Any, point: Any) -> float:
+        """Metres to a point: Coordinates, a GeoFilter's centre, or another field."""
+        try:
+            terms = (term_of(field), point._term if isinstance(point, Expr) else Value(_point(point)))
+        except ILL_TYPED:
+            terms = ()  # type: ignore[assignment]
+        if not terms or any(kind_of(term) is not kinds.GEO for term in terms if not isinstance(term, Value)):
+            raise QueryError(
+                "func.distance() takes a Coordinates field, and another or Coordinates(latitude=..., longitude=...)."
+            )
+        return cast(float, Expr(Call(functions.DISTANCE, terms, kinds.FLOAT)))
+
+
+func = Functions()
+
+
+def _point(point: Any) -> geo.Point:
+    longitude, latitude = geo.point((point.longitude, point.latitude))  # a bare pair could be in either order
+    if not (abs(longitude) <= 180 and abs(latitude) <= 90):
+        raise ValueError
+    return longitude, latitude

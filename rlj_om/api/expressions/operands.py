@@ -1,0 +1,320 @@
+"""Checks that what is compared can be, and makes plain values of constants."""
+
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from datetime import date, datetime, time
+from decimal import Decimal
+from enum import Enum, Flag
+from functools import lru_cache
+from ipaddress import IPv4Interface, IPv4Network, IPv6Interface, IPv6Network
+from itertools import islice
+from pathlib import PurePath
+from typing import Any
+
+from pydantic import AnyUrl, EmailStr, IPvAnyNetwork, TypeAdapter
+
+from rlj_om.errors import QueryError
+from rlj_om.expr import functions, wording
+from rlj_om.expr.arithmetic import result_kind, widest
+from rlj_om.expr.functions import Function
+from rlj_om.expr.nodes import (
+    NULL,
+    Arithmetic,
+    Call,
+    Constant,
+    Node,
+    Operation,
+    Term,
+    Value,
+    column_in,
+    is_list,
+    kind_of,
+    whole_kind,
+)
+from rlj_om.schema.records.record import ILL_TYPED
+from rlj_om.schema.tables.table import Column, CompositeKey, Table
+from rlj_om.schema.values import kinds, types
+from rlj_om.schema.values.words import folding
+
+_NEVER = object()
+_TERMS = (Node, Column)
+_NESTED_OPERATIONS = 16  # before a chain of them is kept flat; till then GROUP BY can match any part of it
+_CONVERSIONS = {kinds.ANY: functions.WHOLE, kinds.FLOAT: functions.AS_FLOAT, kinds.DECIMAL: functions.AS_DECIMAL}
+_FROM_TEXT = (kinds.DATETIME, kinds.DATE, kinds.TIME, kinds.IP)
+_RESPELT: tuple[Any, ...] = (
+    *(AnyUrl, EmailStr, PurePath),
+    *(IPv4Interface, IPv6Interface, IPv4Network, IPv6Network, IPvAnyNetwork),
+)
+_NAMES = {
+    "int": "a number",
+    "float": "a number",
+    "decimal": "a number",
+    "text": "text",
+    "ip": "an IP address",
+}
+
+
+def _fold_of(term: Term) -> bool | str:
+    column = column_in(term)
+    return column.path.fold if column else False
+
+
+def refuse_query(value: Any) -> None:
+    if hasattr(value, "_subquery"):
+        raise QueryError("A query is not a value. Add .scalar() for the value of its first row, or test it with <<.")
+
+
+def constant(term: Term, value: Any, whole: bool = True) -> Any:
+    """`value` as a plain value that compares with the term's. With `whole` false it is part of a text."""
+    kind, given = kind_of(term), value.__class__
+    if kind is kinds.INT and given is int:
+        return value
+    if isinstance(term, CompositeKey):
+        return _each_part(term, value, constant)
+    try:
+        if kind in kinds.NUMBERS:
+            return _number(kind, kinds.bare(value))
+        if kind is kinds.DATETIME and given is date:
+            value = datetime.combine(value, time())
+        elif kind is kinds.BOOL and given is int and value in (0, 1):
+            value = bool(value)
+        elif kind is not kinds.ANY and types.kind_of(given) is not kind and not (given is str and kind in _FROM_TEXT):
+            raise TypeError
+        plain = kind.parse(value) if given is str and kind in (kinds.DATE, kinds.DATETIME) else kind.plain(value)
+        if kind is not kinds.TEXT:
+            return plain
+        plain.encode()  # a lone surrogate cannot be sent
+        column = column_in(term)
+        if whole and column and column.type.python is uuid.UUID:
+            return str(uuid.UUID(plain))
+        return folding(rule)(plain) if (rule := _fold_of(term)) else plain
+    except ILL_TYPED:
+        wanted = _NAMES.get(kind.name, f"a {kind.name}")
+        raise QueryError(
+            f"{wording.term(term)} holds {wanted}, and cannot be compared with this {given.__name__}. "
+            "Convert the value to the field's type."
+        ) from None
+
+
+@lru_cache(maxsize=4096)
+def plain_class(column: Column) -> type | None:
+    """The class whose values can be compared with the column's as they are."""
+    plain = column.type.python in (int, str, Decimal, bool, date) and not (column.many or column.path.fold)
+    return column.type.python if plain and not column.type.literals else None
+
+
+@lru_cache(maxsize=1024)
+def _normalizer(column: Column) -> TypeAdapter[Any] | None:
+    """For a field whose type respells the text that it is given, as a URL gains a slash."""
+    python, model = column.type.python, column.source.table.model
+    if not (isinstance(python, type) and issubclass(python, _RESPELT)):
+        return None
+    return TypeAdapter(python, config=model.model_config)
+
+
+def _as_stored(column: Column, value: Any) -> Any:
+    """So that the text with which a row was saved finds it. Text that the field would refuse finds nothing."""
+    if value.__class__ is str and column.kind is kinds.TEXT and (adapter := _normalizer(column)):
+        with suppress(ValueError):
+            return str(adapter.validate_python(value, strict=False))
+    return value
+
+
+def choice(term: Term, value: Any) -> Any:
+    """As `constant`, for a test of equality. A value that an Enum or Literal field can never hold is a mistake."""
+    column = column_in(term)
+    plain = constant(term, _as_stored(column, value) if column else value)
+    allowed = _choices(column) if column else {}
+    if allowed:
+        own = allowed.get(plain, _NEVER)
+        if own is _NEVER or (isinstance(value, Enum) and isinstance(own, Enum) and own is not value):
+            listed = ", ".join(repr(kinds.bare(item)) for item in islice(allowed.values(), 20))
+            raise QueryError(f"{column} is never {value!r}. Its values are {listed}{', ...' * (len(allowed) > 20)}.")
+    return plain
+
+
+@lru_cache(maxsize=1024)
+def _choices(column: Column) -> dict[Any, Any]:
+    """All that the column can hold, by plain value. Empty unless its type lists that."""
+    python = column.type.python
+    listed = isinstance(python, type) and issubclass(python, Enum) and not issubclass(python, Flag)
+    closed = listed and python._missing_.__func__ is Enum._missing_.__func__  # type: ignore[attr-defined]
+    values = column.type.literals or (python if closed else ())
+    return {constant(column, item): item for item in values if kinds.bare(item) is not None}
+
+
+def _each_part(key: CompositeKey, value: Any, convert: Callable[[Column, Any], Any]) -> tuple[Any, ...]:
+    if not isinstance(value, tuple | list) or len(value) != len(key.parts):
+        raise QueryError(f"{key} is a tuple of {key.source.table.key}, not {value!r}.")
+    return tuple(map(convert, key.parts, value))
+
+
+def _number(kind: kinds.Kind, value: Any) -> Any:
+    if isinstance(value, bool) or not isinstance(value, int | float | Decimal) or value != value:
+        raise TypeError
+    if kind is kinds.DECIMAL and isinstance(value, float):
+        return kinds.as_decimal(value)
+    return float(value) if kind is kinds.FLOAT and isinstance(value, Decimal) else value
+
+
+def comparable(a: Term, b: Term) -> tuple[Term, Term]:
+    """Two terms, converted so that Python compares them as SQL would."""
+    if is_list(b):
+        raise QueryError(f"{wording.term(b)} is a list, not one value. Test it from the left, as in {b}.contains(x).")
+    found = {kind_of(a), kind_of(b)}
+    if kinds.ANY in found:
+        return _as(kinds.ANY, a), _as(kinds.ANY, b)
+    if found == {kinds.FLOAT, kinds.DECIMAL}:
+        return _as(kinds.FLOAT, a), _as(kinds.FLOAT, b)
+    if len(found) > 1 and not found <= set(kinds.NUMBERS):
+        raise QueryError(
+            f"{wording.term(a)} ({kind_of(a).name}) cannot be compared with {wording.term(b)} "
+            f"({kind_of(b).name}). Compare fields of one type."
+        )
+    if _fold_of(a) != _fold_of(b):
+        if _fold_of(a) and _fold_of(b):
+            raise QueryError(f"{wording.term(a)} and {wording.term(b)} ignore case by different languages' rules.")
+        rule = Constant(_fold_of(a) or _fold_of(b))
+        one, other = (term if _fold_of(term) else Call(functions.FOLD, (term, rule), kinds.TEXT) for term in (a, b))
+        return one, other
+    return a, b
+
+
+def _as(kind: kinds.Kind, term: Term) -> Term:
+    return term if kind_of(term) is kind else Call(_CONVERSIONS[kind], (term,), kind)
+
+
+# From here on, an operand is a term or a constant.
+
+
+def _kinds(items: Sequence[Any]) -> list[kinds.Kind]:
+    """Beside nothing but Decimals, a float constant is the Decimal that was written."""
+    found = [whole_kind(item) if isinstance(item, _TERMS) else types.kind_of(type(item)) for item in items]  # type: ignore[arg-type]
+    if kinds.FLOAT not in found:
+        return found
+    own = {kind for kind, item in zip(found, items, strict=True) if isinstance(item, _TERMS)}
+    return [kinds.DECIMAL if kind is kinds.FLOAT and own == {kinds.DECIMAL} else kind for kind in found]
+
+
+def _term(item: Any, kind: kinds.Kind) -> Any:
+    if isinstance(item, _TERMS):
+        return item
+    return Value(kinds.as_decimal(item) if kind is kinds.DECIMAL and isinstance(item, float) else kinds.bare(item))
+
+
+def arithmetic(op: str, a: Any, b: Any) -> Arithmetic:
+    ours, theirs = _kinds((a, b))
+    kind = result_kind(op, ours, theirs)
+    if kind is None:
+        named = wording.term(a if isinstance(a, _TERMS) else b)
+        if is_list(a) or is_list(b):
+            raise QueryError(f"{op} does not apply to a list, in {named}. Assign the whole list.")
+        advice = "Give it a type with func.cast()." if kinds.ANY in (ours, theirs) else "Use numbers."
+        raise QueryError(f"{op} does not apply to {ours.name} and {theirs.name}, in {named}. {advice}")
+    left, right = _term(a, ours), _term(b, theirs)
+    if op in "+*" and kind in kinds.NUMBERS and _ends_in(op, right) and not _ends_in(op, left):
+        left, right = right, left  # so that a sum that grows to the left stays flat too
+    step, inner, depth = Operation(op, right, kind), left, 0
+    while isinstance(inner, Arithmetic):
+        inner, depth = inner.first, depth + 1
+    return Arithmetic(left.first, (*left.steps, step)) if depth >= _NESTED_OPERATIONS else Arithmetic(left, (step,))
+
+
+def _ends_in(op: str, term: Term) -> bool:
+    return isinstance(term, Arithmetic) and term.steps[-1].op == op
+
+
+def alternatives(name: str, items: Sequence[Any]) -> tuple[tuple[Term, ...], kinds.Kind]:
+    """The operands that a function chooses among, as terms of one kind."""
+    given = [item for item in items if item is not None]
+    if not given:
+        raise QueryError(f"func.{name}() needs a value that is not None.")
+    found = _kinds(given)
+    first: Any = next((item for item in given if isinstance(item, _TERMS)), None)
+    if set(found) <= set(kinds.NUMBERS):
+        kind = widest(*found)
+    else:
+        kind = kinds.ANY if kinds.ANY in found else whole_kind(first) if first else found[0]
+
+    def alternative(item: Any, own: kinds.Kind) -> Any:
+        if own is kind or kind is kinds.ANY:
+            return _term(item, own) if own is kinds.DECIMAL or isinstance(item, _TERMS) else Value(item)
+        if own in kinds.NUMBERS and kind in kinds.NUMBERS:
+            return _as(kind, item) if isinstance(item, _TERMS) else Value(kinds.nearest(kind, kinds.bare(item)))  # type: ignore[arg-type]
+        if kind in (kinds.DATE, kinds.DATETIME) and first and not isinstance(item, _TERMS):
+            return Value(constant(first, item))
+        raise QueryError(f"func.{name}() gives values of one type, not {kind.name} and {own.name}. Use func.cast().")
+
+    terms = map(alternative, given, found)
+    return tuple(NULL if item is None else next(terms) for item in items), kind
+
+
+def call(function: Function, arguments: Mapping[str, Any]) -> Call:
+    """A call of a registered function, with its arguments checked against what it takes."""
+    terms: list[Term] = []
+    result = function.gives
+    for (name, item), takes in zip(arguments.items(), function.takes, strict=False):
+        where = f"The {name} of func.{function.name}()"
+        if callable(takes):
+            try:
+                terms.append(Constant(takes(item)))
+            except ValueError as error:
+                raise QueryError(f"{where} is {error}, not {_shown(item)}.") from None
+            continue
+        allowed = takes if isinstance(takes, tuple) else (takes,)
+        [kind] = allowed[:1] if item is None else _kinds([item])
+        if kind not in allowed:
+            names = " or ".join(kind.name for kind in allowed)
+            raise QueryError(f"{where} is {names}, and {_shown(item)} is not. Use func.cast().")
+        terms.append(NULL if item is None else item if isinstance(item, _TERMS) else Value(kind.plain(item)))  # type: ignore[arg-type]
+        result = result or kind
+    return Call(function, tuple(terms), result or kinds.ANY)
+
+
+def _shown(item: Any) -> str:
+    return wording.term(item) if isinstance(item, _TERMS) else repr(item)
+
+
+def item_of(term: Term, known: types.FieldType | None, key: Any) -> tuple[Call, types.FieldType]:
+    """`term[key]`, and its type. `known` is the term's own type, if it is such an item too."""
+    own = term.type if isinstance(term, Column) else known
+    items = own if is_list(term) else own and (own.element or own.values)
+    listed = is_list(term) or bool(own and own.element)
+    if not items and not (own and own.kind is kinds.ANY and not own.models):
+        raise QueryError(f"{_shown(term)} is not a dict or a list, so it has no [{key!r}].")
+    if not isinstance(key, int if listed else (str, int, Enum, uuid.UUID, date, Decimal)):
+        raise QueryError(f"{_shown(term)}[...] takes {'a whole number' if listed else 'a key'}, not {key!r}.")
+    items = items or types.describe(Any)
+    return Call(functions.ITEM, (term, Value(key)), items.kind), items
+
+
+def searched(term: Term) -> Column:
+    if not isinstance(term, Column):
+        raise QueryError(f"Full-text search is for a field, and {wording.term(term)} is computed.")
+    return term
+
+
+def key_value(table: Table, key: Any) -> Any:
+    """A primary key's plain value. As in redis-om, it may be given as text."""
+    column = table.source.key
+    if key.__class__ is int and column.kind is kinds.INT:
+        return key
+    if key.__class__ is str and key.isascii() and plain_class(column) is str:
+        return key
+    return _key_value(column, table.key.of(key) if isinstance(key, table.model) else key)
+
+
+def _key_value(column: Column, key: Any) -> Any:
+    if isinstance(key, str) and column.kind is not kinds.TEXT:
+        try:
+            parsed = column.kind.parse(key)
+            return _number(column.kind, parsed) if column.kind in kinds.NUMBERS else parsed
+        except (*ILL_TYPED, SyntaxError):
+            raise QueryError(f"{key!r} is not a valid {column}. Give a value of its type.") from None
+    if isinstance(column, CompositeKey):
+        return _each_part(column, key, _key_value)
+    plain = constant(column, _as_stored(column, key))
+    if column.kind is kinds.INT and plain != kinds.nearest(kinds.INT, plain):
+        raise QueryError(f"{key!r} is not a valid {column}. Give a whole number.")
+    return kinds.nearest(column.kind, plain)

@@ -1,0 +1,214 @@
+"""Relations: attributes that `include` fills from a foreign key, and that are never stored."""
+
+import re
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ForwardRef, Generic, Self, TypeVar, get_args, get_origin, overload
+
+from rlj_om.api.expressions.sorting import sort_keys, whole_number
+from rlj_om.api.expressions.sources import table_of
+from rlj_om.api.expressions.terms import Condition, node_of
+from rlj_om.errors import NotLoadedError, QueryError, SchemaError
+from rlj_om.expr.nodes import Compare, Include, Join, parametrize
+from rlj_om.plan.resolve import foreign_keys
+from rlj_om.schema.tables.table import Column, Source, Table
+
+T = TypeVar("T")
+_NOT_A_MODEL = re.compile(r"(\w+\.)*(Rel|[lL]ist|Sequence|Optional|Union|None)")
+
+
+class Related:
+    """A relation as it is to be included: filtered, sorted, cut short, or with relations of its own."""
+
+    def __init__(self, include: Include) -> None:
+        self._include = include
+
+    def where(self, *conditions: Condition | bool) -> "Related":
+        *path, last = self._include.joins
+        last = last._replace(on=(*last.on, *map(node_of, conditions)))
+        return Related(self._include._replace(joins=(*path, last)))
+
+    def sort_by(self, *fields: Any) -> "Related":
+        sources = [join.source for join in reversed(self._include.joins)]
+        return Related(self._include._replace(order=sort_keys(fields, sources)))
+
+    def limit(self, count: int) -> "Related":
+        """At most this many for each row."""
+        return Related(self._include._replace(limit=whole_number(count, "limit")))
+
+    def include(self, *relations: "Related") -> "Related":
+        return Related(self._include._replace(includes=with_includes(self._include.includes, relations)))
+
+
+def with_includes(present: tuple[Include, ...], relations: tuple[Any, ...]) -> tuple[Include, ...]:
+    for item in relations:
+        if not isinstance(item, Related):
+            raise QueryError(f"include() takes relations, as in include(Client.orders), not {item!r}.")
+        new = item._include
+        old = next((old for old in present if (old.owner, old.name) == (new.owner, new.name)), None)
+        present = (*(other for other in present if other is not old), _merged(old, new) if old else new)
+    return present
+
+
+def _merged(old: Include, new: Include) -> Include:
+    """Two includes of one relation as one. What only one of them says holds for both."""
+
+    def agreed(what: str, a: Any, b: Any, unset: Any) -> Any:
+        ours: list[Any] = []
+        theirs: list[Any] = []
+        if unset not in (a, b) and (parametrize((a,), ours, None), ours) != (parametrize((b,), theirs, None), theirs):
+            raise QueryError(f"{old.owner.name}.{old.name} is included twice, with a different {what}. Give just one.")
+        return b if a == unset else a
+
+    bare = (*old.joins[:-1], old.joins[-1]._replace(on=old.joins[-1].on[:1]))  # as it was before any where()
+    return old._replace(
+        joins=agreed("where()", old.joins, new.joins, bare),
+        order=agreed("sort_by()", old.order, new.order, ()),
+        limit=agreed("limit()", old.limit, new.limit, None),
+        includes=with_includes(old.includes, tuple(map(Related, new.includes))),
+    )
+
+
+class Rel(Related, Generic[T]):
+    """The annotation of a relation: `Rel[list["Order"]]` or `Rel[Client | None]`."""
+
+    def __init__(self, via: str | None = None, through: Any = None) -> None:
+        self._via = via
+        self._through = through
+
+    def bound(self, owner: Table, name: str) -> "Rel[T]":
+        """This relation on one model. A subclass gets its own."""
+        rel: Rel[T] = Rel(self._via, self._through)
+        rel._owner, rel._name, rel.annotation = owner, name, self.annotation
+        return rel
+
+    _owner: Table
+    _name: str
+    annotation: Any
+
+    if TYPE_CHECKING:  # to Python it must stay a descriptor that an instance's own value hides
+
+        def __set__(self, instance: object, value: T) -> None: ...
+
+    @overload
+    def __get__(self, instance: None, owner: Any) -> Self: ...
+    @overload
+    def __get__(self, instance: object, owner: Any) -> T: ...
+    def __get__(self, instance: object, owner: Any) -> Any:
+        if instance is None:
+            return self
+        name = f"{owner.__name__}.{self._name}"  # a loaded value is in the instance, which Python tries first
+        raise NotLoadedError(f"{name} was not loaded. Add .include({name}) to the query.")
+
+    def of(self, alias: Source) -> Related:
+        return Related(self._include._replace(owner=alias))
+
+    @cached_property
+    def many(self) -> bool:
+        return _target(self.annotation)[1]
+
+    @cached_property
+    def target(self) -> Table:
+        return self._table(_target(self.annotation)[0])
+
+    def _table(self, model: Any) -> Table:
+        if model is None:
+            raise SchemaError(f"{self._owner.name}.{self._name} needs an annotation such as Rel[list['Order']].")
+        return self._owner.others.find(model) if isinstance(model, str) else table_of(model)
+
+    def __str__(self) -> str:
+        return f"{self._owner.name}.{self._name}"
+
+    @cached_property
+    def _parent(self) -> Source:
+        return Source(self._owner, self._owner.name)
+
+    @cached_property
+    def _path(self) -> list[tuple[Source, tuple[Column, Column]]]:
+        """Each table on the way to the related rows, with the foreign key that leads there and its primary key."""
+        parent, target = self._parent, self.target.source
+        if self._through is None:
+            # To many, the key is the target's. To one it is ours, or theirs if we have none.
+            keys = [] if self.many else foreign_keys(parent, target)
+            return [self._step(target, self._named(keys) or self._named(foreign_keys(target, parent)))]
+        link = self._table(self._through).source
+        ours = self._named(foreign_keys(link, parent))
+        theirs = [key for key in foreign_keys(link, target) if key[0] is not (ours and ours[0][0])]
+        return [self._step(link, ours), self._step(target, theirs)]
+
+    @cached_property
+    def _include(self) -> Include:  # type: ignore[override]
+        joins = tuple(Join(source, False, (Compare("==", *key),)) for source, key in self._path)
+        return Include(self._owner.source, self._name, self.many, self._parent, joins)
+
+    @cached_property
+    def own_key(self) -> str | None:
+        """The foreign key that it follows, if its own model has that."""
+        key = self._path[0][1][0]
+        return key.names[0] if key.source is self._parent else None
+
+    @cached_property
+    def their_key(self) -> str | None:
+        """The same, if the related model has it."""
+        return None if self.own_key or self.link else self._path[0][1][0].names[0]
+
+    @cached_property
+    def link(self) -> tuple[Table, str, str] | None:
+        """For many to many: the link table, and its foreign keys to this side and to the other."""
+        if self._through is None:
+            return None
+        (link, (ours, _)), (_, (theirs, _)) = self._path
+        return link.table, ours.names[0], theirs.names[0]
+
+    def rows_in(self, value: Any) -> list[Any]:
+        """The rows of a value that is given to the relation."""
+        rows = value if self.many else [] if value is None else [value]
+        if not isinstance(rows, list | tuple) or not all(map(self._takes, rows)):
+            wanted = f"a list of {self.target.name} rows" if self.many else f"one {self.target.name}, or None"
+            raise QueryError(f"{self} takes {wanted}. Build each as {self.target.name}(...).")
+        return list(rows)
+
+    def _takes(self, row: Any) -> bool:
+        table = getattr(type(row), "__table__", None)
+        return table is self.target or (table is not None and table.prefix == self.target.prefix)
+
+    def key_for(self, value: Any) -> Any:
+        return next((row.pk for row in self.rows_in(value)), None)
+
+    def assignment(self, value: Any) -> tuple[str, Any]:
+        """The field to update, and its value, so that the relation holds this."""
+        if not self.own_key or (value is not None and self.key_for(value) is None):
+            raise QueryError(f"update() can point a foreign key at a stored row, no more. Assign {self}, and save().")
+        return self.own_key, self.key_for(value)
+
+    def _named(self, keys: list[tuple[Column, Column]]) -> list[tuple[Column, Column]]:
+        return [key for key in keys if self._via in (None, key[0].names[0])]
+
+    def _step(self, source: Source, keys: list[tuple[Column, Column]]) -> tuple[Source, tuple[Column, Column]]:
+        name = str(self)
+        if not keys:
+            via = f" named {self._via}" if self._via else ""
+            raise SchemaError(
+                f"{name} finds no foreign key{via} to or from {source.name}. Declare Field(foreign_key=...)."
+            )
+        if len(keys) > 1:
+            choices = " or ".join(f"relation(via='{child.path}')" for child, _ in keys)
+            raise SchemaError(f"{name} could follow several foreign keys. Use {choices}.")
+        return source, keys[0]
+
+
+def relation(*, via: str | None = None, through: Any = None) -> Any:
+    """Declares a relation. `via` picks among foreign keys; `through` names the link model of a many-to-many."""
+    return Rel(via, through)
+
+
+def _target(annotation: Any) -> tuple[Any, bool]:
+    """The model that an annotation names, or its name; and whether it is a list of them."""
+    if isinstance(annotation, str | ForwardRef):
+        text = annotation if isinstance(annotation, str) else annotation.__forward_arg__
+        names = [name for name in re.findall(r"[\w.]+", text) if not _NOT_A_MODEL.fullmatch(name)]
+        return next(iter(names), None), bool(re.search(r"\b([lL]ist|Sequence)\[", text))
+    origin = get_origin(annotation)
+    if origin is None:
+        return (None if annotation in (None, Rel) else annotation), False
+    model, many = _target(next(arg for arg in get_args(annotation) if arg is not type(None)))
+    return model, many or getattr(origin, "__name__", "") in ("list", "Sequence")

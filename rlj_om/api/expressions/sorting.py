@@ -1,0 +1,103 @@
+"""Sort keys, fields given by name, and keyset paging."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from itertools import count
+from typing import Any
+
+from rlj_om.api.expressions import operands
+from rlj_om.api.expressions.terms import Ordering, term_of
+from rlj_om.api.rows import Fields
+from rlj_om.errors import QueryError
+from rlj_om.expr import wording
+from rlj_om.expr.compile import Bind, Code
+from rlj_om.expr.nodes import Param, Sort, Spec, Term, is_list
+from rlj_om.plan import keyset
+from rlj_om.schema.tables.table import Source
+
+
+def whole_number(value: Any, what: str) -> int:
+    if type(value) is not int or value < 0:
+        raise QueryError(f"{what} takes a whole number, 0 or more, not {value!r}.")
+    return value
+
+
+def field_term(field: Any, sources: Sequence[Source], labels: Mapping[str, Term] | None = None) -> Term:
+    """A field, a label, or a name such as "total" or "address__city": that of the first source that has it."""
+    if not isinstance(field, str):
+        return term_of(field)
+    if labels and field in labels:
+        return labels[field]
+    return _named(field, tuple(sources))
+
+
+@lru_cache(maxsize=1024)
+def _named(field: str, sources: tuple[Source, ...]) -> Term:
+    names = field.replace("__", ".").split(".")
+    source = next((s for s in sources if names[0] in s.table.model.model_fields), sources[0])
+    return source.named(*names)
+
+
+def sort_keys(
+    fields: Sequence[Any], sources: Sequence[Source], labels: Mapping[str, Term] | None = None
+) -> tuple[Sort, ...]:
+    keys: list[Sort] = []
+    for field in fields:
+        if isinstance(field, str):
+            keys.append(Sort(field_term(field.removeprefix("-"), sources, labels), field.startswith("-")))
+        else:
+            keys += field._keys if isinstance(field, Ordering) else [Sort(term_of(field))]
+    return tuple(keys)
+
+
+@lru_cache(maxsize=256)
+def _position(held: tuple[Any, ...], order: tuple[Sort, ...], sources: tuple[Source, ...]) -> Bind:
+    code = Code({item: f"r[{number}]" for number, item in enumerate(held)}, sources)
+    values = []
+    for sort in order:
+        try:
+            values.append(code.plain(sort.term))
+        except KeyError:
+            raise QueryError(
+                f"after() needs the row's {wording.term(sort.term)}, by which rows are ordered. Select it too."
+            ) from None
+    return code.function("r", f"return [{', '.join(values)}]")
+
+
+def _fits(item: Any, value: Any) -> bool:
+    """Whether a query that selects the item could have returned the value."""
+    if value is None:
+        return True
+    if isinstance(item, Source):
+        return isinstance(value, item.table.model | Fields)
+    if is_list(item):
+        return True
+    try:
+        operands.constant(item, value)
+    except QueryError:
+        return False
+    return True
+
+
+def after(spec: Spec, params: list[Any], held: tuple[Any, ...], row: tuple[Any, ...]) -> Spec:
+    """A resolved query, kept to the rows that sort after `row`, whose items are `held`."""
+    if len(held) != len(row) or not all(map(_fits, held, row)):
+        shape = ", ".join(map(wording.term, held))
+        raise QueryError(f"after() takes a row that this query returned, which holds {shape}.")
+    try:
+        values = _position(held, spec.order, tuple(spec.sources))(params)(row)
+    except AttributeError as error:  # from only()
+        raise QueryError(f"after() takes a row that this query returned: {error}") from None
+    kept = _keeping_after(spec, len(params), tuple([value is None for value in values]))
+    params += [value for value in values if value is not None]
+    return kept
+
+
+@lru_cache(maxsize=256)
+def _keeping_after(spec: Spec, first: int, nulls: tuple[bool, ...]) -> Spec:
+    """The position's values that are not NULL are the parameters from `first` on."""
+    numbers = count(first)
+    conditions = keyset.after(spec.order, [None if null else Param(next(numbers)) for null in nulls])
+    if spec.grouped:
+        return spec._replace(having=(*spec.having, *conditions))
+    return spec._replace(where=(*spec.where, *conditions))

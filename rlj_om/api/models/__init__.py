@@ -1,0 +1,1 @@
+"""The model classes, and how a class statement becomes a table."""

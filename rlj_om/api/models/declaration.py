@@ -1,0 +1,266 @@
+"""The metaclass and the base class that fit our models onto redis-om's and pydantic's.
+
+redis-om's own class set-up is skipped: it drops class keywords and Annotated options, shares one Meta
+between models, and its constructors ask the server for RedisJSON at every row.
+"""
+
+import sys
+import warnings
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext, suppress
+from copy import deepcopy
+from inspect import getattr_static
+from types import FunctionType
+from typing import Annotated, Any, ClassVar, Self, dataclass_transform, get_args, get_origin
+
+import pydantic
+import redis_om
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from rlj_om.api.expressions.attributes import NoKey, declaring, install_columns
+from rlj_om.api.expressions.fields import Field
+from rlj_om.api.expressions.relations import Rel
+from rlj_om.api.models.settings import declared_settings, install_settings
+from rlj_om.api.registry import Scope
+from rlj_om.api.writes.assigning import accept_relations, finish_copy, watch_cached_fields
+from rlj_om.compat import pydantic_classes, redis_om_classes
+from rlj_om.compat.annotations import annotations_in, evaluated, replace_annotations
+from rlj_om.compat.dumping import add_relations
+from rlj_om.errors import NotLoadedError, SchemaError
+from rlj_om.schema import tenants
+from rlj_om.schema.documents.keys import Key
+from rlj_om.schema.evolution import field_expiry
+from rlj_om.schema.records.options import options_of
+from rlj_om.schema.tables.table import Column, Table
+from rlj_om.transactions import reruns
+
+
+def _with_options(annotation: Any, module: dict[str, Any], local: Any) -> Any:
+    """An annotation in quotes, evaluated if it may hold a field's options. Pydantic evaluates the others."""
+    value = evaluated(annotation, module, local)
+    return value if get_origin(value) is Annotated else annotation
+
+
+def _with_our_fields(body: dict[str, Any], bases: tuple[type, ...], module: Any, local: Any) -> dict[str, Any]:
+    """Turns redis-om's declarations of fields into ours, those of plain mixins too. Returns the annotations."""
+    annotations = annotations_in(body)
+    for mixin in (base for base in bases if not isinstance(base, ModelMeta)):
+        for name, (annotation, info) in redis_om_classes.stock_fields(mixin).items():
+            if name not in annotations:
+                annotations[name], body[name] = annotation, info
+    for name, annotation in annotations.items():
+        annotations[name] = redis_om_classes.redeclared(_with_options(annotation, module, local), Field)
+        if name in body:
+            body[name] = redis_om_classes.redeclared(body[name], Field)
+    replace_annotations(body, annotations)
+    return annotations
+
+
+def _refuse_lost_options(cls: Any) -> None:
+    """Pydantic's own `Field` takes any option, and keeps those that it does not know for JSON Schema."""
+    for name, info in cls.model_fields.items():
+        extra = info.json_schema_extra if isinstance(info.json_schema_extra, dict) else {}
+        for option in ("primary_key", "unique", "foreign_key"):
+            if extra.get(option) and not getattr(options_of(info), option):
+                raise SchemaError(f"{cls.__name__}.{name} gives {option} to pydantic's Field. Use rlj_om.Field.")
+
+
+def _is_method(value: Any) -> bool:
+    return isinstance(value, FunctionType | classmethod)
+
+
+def _has_own_key(namespace: dict[str, Any], bases: tuple[type, ...]) -> bool:
+    """Whether a class declares or inherits a primary key other than `pk`."""
+    infos = [item for base in bases for item in getattr(base, "__pydantic_fields__", {}).items()]
+    for body in (namespace, *map(vars, bases)):
+        for name, annotation in annotations_in(body).items():
+            extras = get_args(annotation) if get_origin(annotation) is Annotated else ()
+            infos += [(name, info) for info in (body.get(name), *extras) if isinstance(info, FieldInfo)]
+    return any(name != "pk" and options_of(info).primary_key for name, info in infos)
+
+
+@dataclass_transform(kw_only_default=True, field_specifiers=(Field, pydantic.Field))
+class ModelMeta(redis_om_classes.ModelMeta):
+    def __new__(mcs, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **keywords: Any) -> Any:
+        indexed, given_meta = keywords.pop("index", False), namespace.pop("Meta", None)
+        caller = sys._getframe(1)
+        local = pydantic_classes.local_names(caller)
+        annotations = _with_our_fields(namespace, bases, caller.f_globals, local)
+
+        relations = {key: rel for base in bases for key, rel in getattr(base, "__relations__", {}).items()}
+        for key in [key for key, value in namespace.items() if isinstance(value, Rel)]:
+            relations[key] = namespace.pop(key)
+            relations[key].annotation = annotations.pop(key, None)
+        namespace["__relations__"] = relations
+        settings = declared_settings(name, bases, given_meta)
+        keyed, embedded = _has_own_key(namespace, bases) or bool(settings["composite_key"]), settings["embedded"]
+        hiding = [key for key in annotations if any(_is_method(getattr_static(base, key, None)) for base in bases)]
+        for key in hiding:
+            namespace.setdefault(key, pydantic.Field())  # or the method that it hides, such as key(), is its default
+        if "pk" not in annotations and (keyed or embedded):
+            annotations["pk"] = ClassVar[Any]
+
+        token = declaring.set(True)
+        try:
+            with warnings.catch_warnings() if hiding else nullcontext():
+                for key in hiding:  # `key` and `ttl` are ordinary names for a field
+                    warnings.filterwarnings("ignore", f'Field name "{key}" .* shadows', UserWarning)
+                cls: Any = pydantic_classes.new_model(mcs, name, bases, namespace, local, keywords)
+        finally:
+            declaring.reset(token)
+        install_settings(cls, given_meta)
+        cls.model_config["index"] = indexed
+        cls.__table__ = None
+        watch_cached_fields(cls)
+        _refuse_lost_options(cls)
+        if embedded and "pk" not in cls.model_fields:
+            cls.pk = NoKey()
+        if not embedded and cls.__module__.partition(".")[0] != "rlj_om":
+            _make_table(cls, keyed, caller.f_lineno)
+            for key, rel in relations.items():
+                relations[key] = rel.bound(cls.__table__, key)
+                setattr(cls, key, relations[key])
+            if relations:
+                accept_relations(cls)
+        elif relations:
+            raise SchemaError(f"{name} is embedded, so it cannot have relations. Declare them on its table's model.")
+        else:
+            field_expiry.check_declared(cls, None)
+        return cls
+
+
+def _key_of(cls: Any, keyed: bool) -> Key:
+    keys = [
+        name for name, info in cls.model_fields.items() if options_of(info).primary_key and not (keyed and name == "pk")
+    ]
+    if composite := cls.Meta.composite_key:
+        names = tuple(composite) if isinstance(composite, tuple | list) else ()
+        if keys or len(set(names)) != len(names) or len(names) < 2 or not set(names) <= cls.model_fields.keys():
+            raise SchemaError(
+                f"{cls.__name__}.Meta.composite_key takes the names of two or more of its fields, "
+                "in place of Field(primary_key=True)."
+            )
+        return Key(*names)
+    if len(keys) > 1:
+        raise SchemaError(
+            f"{cls.__name__} has several primary keys ({', '.join(keys)}). Keep one, or use Meta.composite_key."
+        )
+    [key] = keys or ["pk"]
+    if key not in cls.model_fields:
+        raise SchemaError(f"{cls.__name__} redeclares its base's primary key. Give it Field(primary_key=True) too.")
+    return Key(key)
+
+
+def _make_table(cls: Any, keyed: bool, line: int) -> None:
+    key = _key_of(cls, keyed)
+    scope = Scope.for_model(cls.__module__, cls.__qualname__, line)
+    table = cls.__table__ = Table(cls, key, cls.Meta, scope)
+    install_columns(table)
+    cls.Meta.primary_key = redis_om_classes.PrimaryKey(key.names[0], cls.model_fields[key.names[0]])
+    previous = dict(scope.own)
+    scope.own[cls.__name__] = table
+    try:
+        field_expiry.check_declared(cls, table)
+        if cls.__pydantic_complete__ and cls.model_config["index"]:
+            _check_declaration(table, scope)
+        elif cls.__pydantic_complete__:
+            table.refuse_compound_values()
+    except SchemaError:
+        scope.own = previous
+        raise
+
+
+def _check_declaration(table: Table, scope: Scope) -> None:
+    """Refuses now what can be judged now. A foreign key to a model that is yet to come waits for first use."""
+    _ = table.triggers, table.shape, table.own_rules, table.meta_indexes
+    for column in filter(table.is_foreign_key, table.columns):
+        target = column.options.foreign_key
+        if isinstance(target, Column) or str(target).partition(".")[0] in scope.own:
+            table.reference(column)
+
+
+class Base(redis_om.RedisModel, metaclass=ModelMeta):
+    """What tables' models and embedded ones share."""
+
+    # The document that the row was read from, and which table that was. Writes detect conflicts by it.
+    __slots__ = ("_birth", "_origin")
+
+    model_config = pydantic.ConfigDict(validate_by_name=True)  # as in redis-om, an alias leaves the name usable
+
+    pk: str | None = Field(default=None, primary_key=True, validate_default=True)
+
+    __init__ = BaseModel.__init__  # pydantic's own, so that it builds rows without calling Python
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        reruns.note_assignment(self, name, value)
+        super().__setattr__(name, value)
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super(redis_om.RedisModel, cls).__init_subclass__(**keywords)
+
+    @classmethod
+    def redisearch_schema(cls) -> str:
+        """redis-om's own would know nothing of our fields' options, and so leave out every index."""
+        raise NotImplementedError("rlj-om sets up its own indexes. A query's explain() shows those that it uses.")
+
+    @classmethod
+    def make_key(cls, part: str) -> str:
+        return tenants.prefixed(super().make_key(part))
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
+        schema = handler(source)
+        if relations := vars(cls)["__relations__"]:
+            with suppress(LookupError):  # the model holds itself, and this is the inner mention
+                add_relations(handler.resolve_ref_schema(schema), relations)
+        return schema
+
+    @pydantic.field_validator("pk", check_fields=False)
+    @classmethod
+    def validate_pk(cls, value: Any) -> Any:
+        info, table = cls.model_fields["pk"], vars(cls)["__table__"]
+        absent = value is None or (value == "" and not info.is_required())
+        if absent and table and table.key.names == ("pk",) and not options_of(info).auto:
+            return table.meta.primary_key_creator_cls().create_pk()
+        return value
+
+    def __repr_args__(self) -> Iterable[tuple[str | None, Any]]:
+        try:
+            return list(super().__repr_args__())
+        except NotLoadedError:  # from a computed field
+            fields = type(self).model_fields
+            return [(name, value) for name, value in self if name in fields and fields[name].repr]
+
+    def _memory(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in Base.__slots__ if hasattr(self, name)}
+
+    def _recall(self, memory: dict[str, Any]) -> Self:
+        for name, value in memory.items():
+            object.__setattr__(self, name, value)
+        return self
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """As pydantic's, but `update` changes relations and their keys as assignments do."""
+        relations = type(self).__dict__["__relations__"]
+        values = {name: value for name, value in (update or {}).items() if name not in relations}
+        copied: Self = super().model_copy(update=values, deep=deep)
+        if update:
+            finish_copy(copied, update)
+        return copied
+
+    def __copy__(self) -> Self:
+        return super().__copy__()._recall(self._memory())
+
+    def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
+        memo = {} if memo is None else memo
+        copied = memo[id(self)] = type(self).__new__(type(self))  # first, since related rows may refer back to it
+        BaseModel.__setstate__(copied, deepcopy(BaseModel.__getstate__(self), memo))
+        return copied._recall(self._memory())
+
+    def __getstate__(self) -> dict[Any, Any]:
+        return {**super().__getstate__(), "rlj_memory": self._memory()}
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        super().__setstate__(state)
+        self._recall(state.get("rlj_memory", {}))

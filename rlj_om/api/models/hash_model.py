@@ -1,0 +1,62 @@
+"""`HashModel`, and the times to live of its fields."""
+
+from typing import TYPE_CHECKING, Any
+
+from rlj_om.api.expressions.sources import table_of
+from rlj_om.api.models.model import RedisModel
+from rlj_om.api.writes import changes, one_row
+from rlj_om.api.writes.changes import Seconds
+from rlj_om.errors import QueryError
+from rlj_om.schema.evolution.field_expiry import in_seconds
+from rlj_om.wire.drivers import arun, run
+from rlj_om.wire.effects import Op
+from rlj_om.write.field_expiry import ExpireField
+
+if TYPE_CHECKING:
+
+    class StockHashModel: ...
+else:
+    from redis_om import HashModel as StockHashModel
+
+
+def _expire(row: Any, name: str, seconds: float | None, **conditions: bool) -> Op[int]:
+    table, chosen = table_of(type(row)), [condition for condition, wanted in conditions.items() if wanted]
+    if len(chosen) > 1:
+        raise QueryError(f"Give at most one of nx, xx, gt and lt, not {' and '.join(chosen)}.")
+    if seconds is not None and name in table.model.model_fields:
+        changes.check_expirable(table, name)
+    return changes.result_of(ExpireField(table, row, name, seconds, next(iter(chosen), None)))
+
+
+class HashModel(RedisModel, StockHashModel):
+    """A model of single values, whose rows redis-om keeps in hashes. It is a subclass of redis-om's."""
+
+    __hashes__ = True
+
+    def expire_field(
+        self, field_name: str, seconds: Seconds, nx: bool = False, xx: bool = False, gt: bool = False, lt: bool = False
+    ) -> int:
+        """Has the field read as its default after this long.
+
+        Returns 1; 0 if nx, xx, gt or lt held it back; 2 if it has gone at once; or -2 if it has no value.
+        """
+        return run(_expire(self, field_name, in_seconds(seconds), nx=nx, xx=xx, gt=gt, lt=lt))
+
+    async def aexpire_field(
+        self, field_name: str, seconds: Seconds, nx: bool = False, xx: bool = False, gt: bool = False, lt: bool = False
+    ) -> int:
+        return await arun(_expire(self, field_name, in_seconds(seconds), nx=nx, xx=xx, gt=gt, lt=lt))
+
+    def persist_field(self, field_name: str) -> int:
+        """Clears the field's time to live. Returns 1; -1 if it had none; or -2 if it has no value."""
+        return run(_expire(self, field_name, None))
+
+    async def apersist_field(self, field_name: str) -> int:
+        return await arun(_expire(self, field_name, None))
+
+    def field_ttl(self, field_name: str) -> int:
+        """The whole seconds that the field has left; -1 if it will not expire; or -2 if it has no value."""
+        return run(one_row.field_ttl(self, field_name))
+
+    async def afield_ttl(self, field_name: str) -> int:
+        return await arun(one_row.field_ttl(self, field_name))

@@ -1,0 +1,383 @@
+"""The classes that users' models derive from."""
+
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping
+from struct import calcsize
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, dataclass_transform, overload
+
+import pydantic
+from redis_om import KNNExpression
+
+from rlj_om.api.blocks import overrides
+from rlj_om.api.blocks.overrides import Options, Step, aperform, perform
+from rlj_om.api.blocks.upserts import Upsert
+from rlj_om.api.connection import catalog_of
+from rlj_om.api.expressions import operands
+from rlj_om.api.expressions.fields import Field
+from rlj_om.api.expressions.sources import table_of
+from rlj_om.api.expressions.terms import Condition, Expr, node_of, term_of
+from rlj_om.api.queries.query import Query, Rows
+from rlj_om.api.writes import changes, creating, one_row, pipelines
+from rlj_om.api.writes.changes import Lifetimes, Seconds
+from rlj_om.api.writes.overridden import given_options
+from rlj_om.backends import keys
+from rlj_om.backends.commands import chunks
+from rlj_om.errors import ImpossibleKeyError, NotFoundError, QueryError
+from rlj_om.expr.nodes import In, Nearest, Predicate, Spec, Value
+from rlj_om.read import one_trip
+from rlj_om.schema.records.vectors import typecode
+from rlj_om.schema.tables.table import Column
+from rlj_om.transactions.block import current
+from rlj_om.wire.drivers import arun, run
+from rlj_om.wire.effects import TURN, Op
+from rlj_om.write.intents import Intent
+
+if TYPE_CHECKING:
+    from rlj_om.compat.pydantic_classes import ModelMetaclass
+
+    # redis-om ships no types, so to a checker our models derive from pydantic's.
+    @dataclass_transform(kw_only_default=True, field_specifiers=(Field, pydantic.Field))
+    class _Meta(ModelMetaclass): ...
+
+    class Base(pydantic.BaseModel, metaclass=_Meta):
+        pk: Any = None
+        Meta: ClassVar[Any]
+
+        def __init_subclass__(cls, *, index: bool = False, **config: Any) -> None: ...
+        @classmethod
+        def db(cls) -> Any: ...
+        @classmethod
+        def make_key(cls, part: str) -> str: ...
+        @classmethod
+        def make_primary_key(cls, pk: Any) -> str: ...
+
+    class StockJsonModel: ...
+
+    from builtins import classmethod as keyed_method
+else:
+    from redis_om import JsonModel as StockJsonModel
+
+    from rlj_om.api.models.declaration import Base
+    from rlj_om.api.writes.one_row import keyed_method
+
+
+def _now_or_queued(intent: Intent, pipeline: Any) -> Any:
+    if pipeline is None:
+        return run(changes.result_of(intent))
+    return pipelines.queue(pipeline, intent)
+
+
+def _nearest(knn: KNNExpression, among: tuple[Predicate, ...]) -> Nearest:
+    column = term_of(knn.vector_field)
+    options = column.options.vector_options if isinstance(column, Column) else None
+    if not isinstance(column, Column) or options is None:
+        raise QueryError(f"knn= needs a field declared with vector_options, and {knn.vector_field} is not.")
+    size = options.dimension * calcsize(typecode(options))
+    if not isinstance(knn.reference_vector, bytes) or len(knn.reference_vector) != size:
+        raise QueryError(f"The reference vector for {column} must be {size} bytes: {options.dimension} packed floats.")
+    if type(knn.k) is not int or knn.k < 1:
+        raise QueryError(f"k must be a whole number, 1 or more, not {knn.k!r}.")
+    score = None if knn.score_field is None else term_of(knn.score_field)
+    return Nearest(
+        column,
+        Value(knn.reference_vector),
+        knn.k,
+        score.names[0] if isinstance(score, Column) else None,
+        among,
+    )
+
+
+class RedisModel(Base):
+    """What JsonModel and HashModel share. A model's instances are the rows of a table."""
+
+    # Reading
+
+    @classmethod
+    def find(cls, *conditions: Condition | bool, knn: KNNExpression | None = None) -> Query[Self]:
+        """A query for the rows that meet every condition. Nothing is sent until it is run."""
+        source, nodes = table_of(cls).source, tuple(map(node_of, conditions))
+        return Query(Spec(source, nearest=_nearest(knn, nodes)) if knn else Spec(source, (), nodes))
+
+    @classmethod
+    def _get(cls, pk: Any) -> Op[Self]:
+        table = table_of(cls)
+        try:
+            key = operands.key_value(table, pk)
+        except QueryError as error:
+            raise ImpossibleKeyError(*error.args, model=cls, key=pk) from None
+        catalog = catalog_of(table)
+        block = current()
+        rows = yield from (
+            block.get(catalog, table, key) if block else catalog.persist(lambda: one_trip.get(catalog, table, key))
+        )
+        for row in (yield from cls._get_many([pk])) if rows is None else rows:
+            if row is not None:
+                return row
+        message = f"There is no {table.name} with {table.key} {pk!r}. Use get_many() where it may be absent."
+        raise NotFoundError(message, model=cls, key=key)
+
+    @classmethod
+    def _get_many(cls, pks: Iterable[Any]) -> Op[list[Self | None]]:
+        table = table_of(cls)
+        if isinstance(pks, str | bytes) or not isinstance(pks, Iterable):
+            raise QueryError(f"{table.name}.get_many() takes a list of keys. For one key, use get().")
+        column, wanted = table.source.key, []
+        for some in chunks(list(pks)):
+            wanted += [operands.key_value(table, pk) for pk in some]
+            yield TURN
+        rows = yield from cls.find(Condition(In(column, Value(frozenset(wanted)))))._all()
+        found: dict[Any, Self] = {}
+        for some in chunks(rows):
+            found |= {column.kind.plain(table.key.of(row)): row for row in some}
+            yield TURN
+        return [found.get(key) for key in wanted]
+
+    @classmethod
+    def _pks(cls) -> Rows[Any]:
+        key = table_of(cls).source.key
+        text, plain = key.kind.text, key.kind.plain
+        return cls.find().select(Expr(key))._as(Rows, {"_shape": lambda rows: [text(plain(pk)) for (pk,) in rows]})
+
+    @classmethod
+    def get(cls, pk: Any) -> Self:
+        """The row with this primary key. Raises NotFoundError if there is none."""
+        return run(cls._get(pk))
+
+    @classmethod
+    async def aget(cls, pk: Any) -> Self:
+        return await arun(cls._get(pk))
+
+    @classmethod
+    def get_many(cls, pks: Iterable[Any]) -> list[Self | None]:
+        """The row for each key, in the order given, with None where there is none."""
+        return run(cls._get_many(pks))
+
+    @classmethod
+    async def aget_many(cls, pks: Iterable[Any]) -> list[Self | None]:
+        return await arun(cls._get_many(pks))
+
+    @classmethod
+    def all_pks(cls) -> Generator[str, None, None]:
+        """Every primary key, as text."""
+        return cls._pks().stream()
+
+    @classmethod
+    def aall_pks(cls) -> AsyncGenerator[str, None]:
+        return cls._pks().astream()
+
+    def refresh(self) -> None:
+        """Reads the row again, which drops unsaved changes and loaded relations."""
+        run(one_row.refresh(self))
+
+    async def arefresh(self) -> None:
+        await arun(one_row.refresh(self))
+
+    def ttl(self) -> float | None:
+        """The seconds that the row has left to live, or None if it will not expire."""
+        return run(one_row.ttl(self))
+
+    async def attl(self) -> float | None:
+        return await arun(one_row.ttl(self))
+
+    def key(self) -> str:
+        """The row's Redis key on the search backend."""
+        table = table_of(type(self))
+        kind = table.source.key.kind
+        return self.make_primary_key(keys.row_key(kind, table.key_names, kind.plain(self.pk)))
+
+    # Writing
+
+    def before_save(self) -> None:
+        """Override it to change or check a row's new state, however that is written. It may run more than once."""
+
+    @classmethod
+    def create(cls, /, **fields: Any) -> Self:
+        """Inserts a row, for `ttl=` seconds if that is given. Raises UniqueError if its key is taken."""
+        ttl = creating.take_ttl(cls, fields)
+        row: Self = creating.new_row(cls, fields)
+        perform(overrides.insert(row, ttl))
+        return row
+
+    @classmethod
+    async def acreate(cls, /, **fields: Any) -> Self:
+        ttl = creating.take_ttl(cls, fields)
+        row: Self = creating.new_row(cls, fields)
+        await aperform(overrides.insert(row, ttl))
+        return row
+
+    @classmethod
+    def get_or_create(cls, /, defaults: dict[str, Any] | None = None, **fields: Any) -> tuple[Self, bool]:
+        """The row that has these values, and False; or a new one with `defaults` too, and True. It is atomic."""
+        return perform(Upsert(cls, fields, defaults, update=False).step())
+
+    @classmethod
+    async def aget_or_create(cls, /, defaults: dict[str, Any] | None = None, **fields: Any) -> tuple[Self, bool]:
+        return await aperform(Upsert(cls, fields, defaults, update=False).step())
+
+    @classmethod
+    def update_or_create(cls, /, defaults: dict[str, Any] | None = None, **fields: Any) -> tuple[Self, bool]:
+        """As `get_or_create`, but a row that is found is updated with `defaults`."""
+        return perform(Upsert(cls, fields, defaults, update=True).step())
+
+    @classmethod
+    async def aupdate_or_create(cls, /, defaults: dict[str, Any] | None = None, **fields: Any) -> tuple[Self, bool]:
+        return await aperform(Upsert(cls, fields, defaults, update=True).step())
+
+    @overload
+    def save(
+        self,
+        pipeline: None = None,
+        nx: Literal[False] = False,
+        xx: Literal[False] = False,
+        *,
+        force: bool = False,
+        ttl: Seconds | None = None,
+        field_expirations: Mapping[str, Seconds] | None = None,
+    ) -> Self: ...
+    @overload
+    def save(
+        self,
+        pipeline: Any = None,
+        nx: bool = False,
+        xx: bool = False,
+        *,
+        force: bool = False,
+        ttl: Seconds | None = None,
+        field_expirations: Mapping[str, Seconds] | None = None,
+    ) -> Self | None: ...
+    def save(
+        self,
+        pipeline: Any = None,
+        nx: bool = False,
+        xx: bool = False,
+        *,
+        force: bool = False,
+        ttl: Seconds | None = None,
+        field_expirations: Mapping[str, Seconds] | None = None,
+    ) -> Self | None:
+        """Inserts or replaces the row, with the new rows in its relations. If it was read, it must not have changed.
+
+        Returns None if `nx` (only insert) or `xx` (only replace) held it back. In a pipeline it returns
+        None, and the pipeline's results tell. `field_expirations` gives fields of a HashModel their times to live.
+        """
+        options = Options(nx, xx, force, Lifetimes(ttl, field_expirations) if field_expirations else ttl)
+        if pipeline is None:
+            saved: Self | None = perform(overrides.requested_write(self, options))
+        else:
+            saved = overrides.queue(pipeline, self, options)
+        return saved
+
+    @overload
+    async def asave(
+        self,
+        *,
+        nx: Literal[False] = False,
+        xx: Literal[False] = False,
+        force: bool = False,
+        ttl: Seconds | None = None,
+        field_expirations: Mapping[str, Seconds] | None = None,
+    ) -> Self: ...
+    @overload
+    async def asave(
+        self,
+        *,
+        nx: bool = False,
+        xx: bool = False,
+        force: bool = False,
+        ttl: Seconds | None = None,
+        field_expirations: Mapping[str, Seconds] | None = None,
+    ) -> Self | None: ...
+    async def asave(
+        self,
+        *,
+        nx: bool = False,
+        xx: bool = False,
+        force: bool = False,
+        ttl: Seconds | None = None,
+        field_expirations: Mapping[str, Seconds] | None = None,
+    ) -> Self | None:
+        if overrides.skips_override(self):
+            arguments = given_options(nx=nx, xx=xx, force=force, ttl=ttl, field_expirations=field_expirations)
+            step: Step[Any] = overrides.save(self, **arguments)
+        else:
+            lives = Lifetimes(ttl, field_expirations) if field_expirations else ttl
+            step = overrides.requested_write(self, Options(nx, xx, force, lives))
+        saved: Self | None = await aperform(step)
+        return saved
+
+    def update(self, /, **fields: Any) -> None:
+        """Writes only these fields. A value may be an expression, as in `hits=Order.hits + 1`."""
+        run(changes.result_of(changes.update(self, fields)))
+
+    async def aupdate(self, /, **fields: Any) -> None:
+        await arun(changes.result_of(changes.update(self, fields)))
+
+    @classmethod
+    def add(cls, models: Iterable[Self], pipeline: Any = None, pipeline_verifier: Any = None) -> list[Self]:
+        """Saves many rows, in atomic batches. After a failure, the error's `written` has those that were saved.
+
+        If the model overrides `save`, that is called for each row.
+        """
+        if pipeline is None:
+            return perform(overrides.add(models))
+        rows = list(models)
+        overrides.queue_all(pipeline, rows)
+        return rows
+
+    @classmethod
+    async def aadd(cls, models: Iterable[Self]) -> list[Self]:
+        return await aperform(overrides.add(models))
+
+    @keyed_method
+    def delete(cls, pk: Any = None, pipeline: Any = None) -> int:
+        """`order.delete()`, or `Order.delete(pk)`. Returns 1, or 0 if there was no such row."""
+        return _now_or_queued(changes.delete(table_of(cls), pk), pipeline) or 0
+
+    @keyed_method
+    async def adelete(cls, pk: Any = None) -> int:
+        deleted: int = await arun(changes.result_of(changes.delete(table_of(cls), pk)))
+        return deleted
+
+    @classmethod
+    def delete_many(cls, models: Iterable[Any], pipeline: Any = None) -> int:
+        """Deletes rows in atomic batches, and returns how many there were."""
+        deletes = list(changes.deletes(table_of(cls), models))
+        if pipeline is None:
+            return run(changes.delete_all(deletes))
+        for delete in deletes:
+            pipelines.queue(pipeline, delete)
+        return len(deletes)
+
+    @classmethod
+    async def adelete_many(cls, models: Iterable[Any]) -> int:
+        return await arun(changes.delete_all(list(changes.deletes(table_of(cls), models))))
+
+    def expire(self, num_seconds: Seconds, pipeline: Any = None) -> None:
+        """Has the row vanish after this long. A row that has children cannot."""
+        _now_or_queued(changes.expire(self, num_seconds), pipeline)
+
+    async def aexpire(self, num_seconds: Seconds) -> None:
+        await arun(changes.result_of(changes.expire(self, num_seconds)))
+
+    def persist(self) -> None:
+        """Clears the row's time to live."""
+        run(changes.result_of(changes.expire(self, None)))
+
+    async def apersist(self) -> None:
+        await arun(changes.result_of(changes.expire(self, None)))
+
+
+class JsonModel(RedisModel, StockJsonModel):
+    """A model whose rows are JSON documents. It is a subclass of redis-om's."""
+
+
+class EmbeddedJsonModel(Base, StockJsonModel):
+    """A model that is stored inside another's rows."""
+
+    class Meta:
+        embedded = True
+
+    def __getitem__(self, name: str) -> Any:
+        """A field, as redis-om's programs take it from the dict that `values()` gave them."""
+        if name not in type(self).model_fields and name not in (self.model_extra or ()):
+            raise KeyError(name)
+        return getattr(self, name)

@@ -1,0 +1,122 @@
+"""How processes that claim from one queue keep out of each other's way.
+
+Left alone they would all read the same first rows, and all but one would lose. So while there are rivals, one reads
+a stretch of the queue and offers its rows in a list, from which each takes different ones. A row that is taken is
+still tested against the query, and claimed only if it has not changed.
+"""
+
+import hashlib
+import os
+import time
+from collections import deque
+from contextlib import suppress
+from datetime import date
+from functools import lru_cache
+from typing import Any
+
+from rlj_om.backends.pages import parse_page
+from rlj_om.backends.store import Store
+from rlj_om.catalog.scans import fitting, where_allowed
+from rlj_om.catalog.tables import Catalog
+from rlj_om.expr import wording
+from rlj_om.expr.compile import Bind, Code
+from rlj_om.expr.nodes import Spec
+from rlj_om.read import answers
+from rlj_om.read.answers import Question
+from rlj_om.schema.records.document import joined
+from rlj_om.scripts import sources
+from rlj_om.scripts.calls import ask
+from rlj_om.scripts.write_protocol import OfferArguments, Offered
+from rlj_om.wire.effects import Op, Sleep
+from rlj_om.wire.server import Call
+from rlj_om.write.intents import origin_of
+
+_RIVALRY = 0.5  # seconds for which a rival is expected to come again
+_AHEAD = 0.1  # seconds for which a busy process takes rows in advance
+_PAUSE = 0.01  # between looks, while another refills
+_STRETCH_ROWS, _STRETCH_BYTES = 1024, 500_000
+_PROCESS = os.urandom(6).hex()
+
+
+@lru_cache(maxsize=256)
+def _compiled(spec: Spec) -> tuple[str, Bind]:
+    code = Code({spec.root: "row"})
+    words = wording.conditions(spec.where) + wording.sorting(spec.order)
+    return words, code.function("rows", f"return [row for row in rows if {code.all_of(spec.where)}]")
+
+
+class _Rivalry:
+    """What a process knows of a queue that others claim from too."""
+
+    def __init__(self, stretch: int) -> None:
+        self.stretch = stretch
+        self.until = time.monotonic() + _RIVALRY
+        self._spare: deque[bytes] = deque()  # rows that it has been handed for its next claims
+        self._since = 0.0
+        self._used = 0
+
+    def take(self, wanted: int) -> list[bytes]:
+        texts: list[bytes] = []
+        with suppress(IndexError):
+            while len(texts) < wanted and time.monotonic() < self._since + 2 * _AHEAD:
+                texts.append(self._spare.popleft())
+        self._used += wanted
+        return texts
+
+    def ahead(self) -> int:
+        """How many more rows it will soon want, at its pace. A slow worker keeps none from the others."""
+        return min(int(self._used * _AHEAD / (time.monotonic() - self._since + 1e-6)), self.stretch // 32)
+
+    def keep(self, texts: list[bytes]) -> None:
+        self._spare, self._since, self._used = deque(texts), time.monotonic(), 0
+
+
+class Offers:
+    """One queue, as one call sees it."""
+
+    def __init__(self, catalog: Catalog, store: Store, question: Question) -> None:
+        self._catalog, self._store, self._question = catalog, store, question
+        # Callers that differ only in a time, as in `due <= now`, mean the same queue.
+        constants = [sorted(map(repr, p)) if isinstance(p, frozenset) else p for p in question.params]
+        self._queue = (Offers, question.spec, repr([p for p in constants if not isinstance(p, date)]))
+
+    def lost(self, rows: list[Any]) -> None:
+        """Notes that a rival has taken one of these rows."""
+        question, size = self._question, max(len(origin_of(row) or b"") for row in rows)
+        if question.limit and not (question.offset or question.spec.includes or question.spec.nearest):
+            self._catalog.plans[self._queue] = _Rivalry(fitting(1, size, _STRETCH_ROWS, _STRETCH_BYTES))
+
+    def take(self, wanted: int) -> Op[list[Any] | None]:
+        """Some rows that no rival is trying for. None if there is no rival, or nothing is on offer."""
+        rivalry: _Rivalry | None = self._catalog.plans.get(self._queue)
+        if not rivalry or time.monotonic() > rivalry.until or rivalry.stretch < 4 * wanted:
+            return None
+        texts = rivalry.take(wanted)
+        if len(texts) < wanted:
+            more = yield from where_allowed(self._fetch(rivalry, wanted - len(texts) + rivalry.ahead()))
+            if more is None:  # this user may not keep lists
+                return None
+            texts += more
+            rivalry.keep(texts[wanted:])
+        store, spec = self._store, self._question.spec
+        rows = parse_page(store, joined(texts[:wanted]), store.loader(spec.root.table))
+        return _compiled(spec)[1](self._question.params)(rows) or None
+
+    def _fetch(self, rivalry: _Rivalry, count: int) -> Op[list[bytes]]:
+        while (reply := (yield from self._pop(rivalry, count))).waits:  # at the head it would meet all who wait
+            yield Sleep(_PAUSE)
+        if not reply.refill:
+            return reply.rows
+        rows = yield from answers.rows(self._catalog, self._question._replace(limit=rivalry.stretch))
+        more = yield from self._pop(rivalry, count - len(reply.rows), list(map(origin_of, rows)))
+        return reply.rows + more.rows
+
+    def _pop(self, rivalry: _Rivalry, count: int, refill: list[Any] | None = None) -> Op[Offered]:
+        home, name = self._store.home, _compiled(self._question.spec)[0] + self._queue[2]
+        keys = f"{home}rlj:offers:{hashlib.sha256(name.encode()).hexdigest()[:16]}"
+        args = OfferArguments(keys, f"{_PROCESS}{os.getpid()}", count, rivalry.stretch, refills=int(refill is not None))
+        call = Call(sources.OFFERS, home, [*args, *(refill or ())])
+        reply = Offered._make((yield from ask(self._catalog.server, call)))
+        if reply.rivals:
+            rivalry.until = time.monotonic() + _RIVALRY
+        return reply

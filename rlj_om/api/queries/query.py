@@ -1,0 +1,352 @@
+"""Queries. Each method returns a new query, or runs this one."""
+
+from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
+from typing import Any, Generic, NoReturn, Self, TypeAlias, TypeVarTuple, overload
+
+from typing_extensions import TypeVar
+
+from rlj_om.api.expressions.relations import Related, with_includes
+from rlj_om.api.expressions.sorting import field_term, sort_keys, whole_number
+from rlj_om.api.expressions.sources import Alias, join_conditions, source_of
+from rlj_om.api.expressions.terms import Condition, Expr, node_of
+from rlj_om.api.queries import by_query, claims, reads, shapes
+from rlj_om.api.queries.query_state import QueryState
+from rlj_om.api.rows import Row
+from rlj_om.errors import NotFoundError, QueryError
+from rlj_om.expr.nodes import Join, Scalar, Subquery
+from rlj_om.plan.subqueries import subquery
+from rlj_om.schema.tables.table import Source
+from rlj_om.wire.drivers import aiterate, arun, iterate, run
+from rlj_om.wire.effects import Op
+
+R = TypeVar("R")
+M = TypeVar("M")
+J = TypeVar("J")
+Ts = TypeVarTuple("Ts")
+S = TypeVar("S", bound=Subquery)
+A = TypeVar("A", default=Any)
+B = TypeVar("B", default=Any)
+C = TypeVar("C", default=Any)
+D = TypeVar("D", default=Any)
+E = TypeVar("E", default=Any)
+F = TypeVar("F", default=Any)
+Item: TypeAlias = type[A] | Expr | A  # what selects a value of type A: a model, an untyped expression, or a field
+
+
+def _flag(use_transaction: object) -> bool:
+    """A condition or a dict of fields that is given in its place must not be dropped in silence."""
+    if not isinstance(use_transaction, int):
+        raise QueryError(
+            f"use_transaction is True or False, not a {type(use_transaction).__name__}. "
+            "Give conditions to find(), and fields as keywords."
+        )
+    return bool(use_transaction)
+
+
+class Rows(QueryState[R]):
+    """A query whose results are of type R."""
+
+    def _joined(self, model: Any, conditions: tuple[Any, ...], on: Any, outer: bool) -> Any:
+        join = Join(source_of(model), outer, join_conditions(conditions, on), by_key=on is None)
+        return self._as(Joined, joins=(*self._spec.joins, join))
+
+    # Building
+
+    def where(self, *conditions: Condition | bool) -> Self:
+        """Keeps the rows that meet every condition, after the joins."""
+        return self._as(type(self), where=(*self._spec.where, *map(node_of, conditions)))
+
+    def sort_by(self, *fields: Any) -> Self:
+        """Fields, `desc(field)`, or names such as "-total". It replaces any earlier order."""
+        return self._as(type(self), order=sort_keys(fields, self._spec.sources, self._labels)) if fields else self
+
+    def limit(self, count: int) -> Self:
+        return self._as(type(self), {"_limit": whole_number(count, "limit")}, paged=True)
+
+    def offset(self, count: int) -> Self:
+        return self._as(type(self), {"_offset": whole_number(count, "offset")}, paged=True)
+
+    def copy(self, *, offset: int | None = None, limit: int | None = None, sort_fields: Sequence[Any] = ()) -> Self:
+        """`sort_by`, `offset` and `limit` in one call, as redis-om's programs take a page."""
+        query = self.sort_by(*sort_fields)
+        query = query if offset is None else query.offset(offset)
+        return query if limit is None else query.limit(limit)
+
+    def after(self, row: R | None) -> Self:
+        """The rows that sort after one that this query returned. None is the start."""
+        return self._as(type(self), {"_after": None if row is None else (row,)}, paged=True)
+
+    def include(self, *relations: Related) -> Self:
+        return self._as(type(self), includes=with_includes(self._spec.includes, relations))
+
+    def group_by(self, *fields: Any) -> Self:
+        terms = [item.key if isinstance(item, Source) else item for item in self._items(fields)]
+        state, group = self._labelled(fields), (*self._spec.group, *terms)
+        if not self._spec.select:  # the results are then its keys
+            names = {id(term): name for name, term in state.get("_labels", self._labels).items()}
+            state["_shape"] = shapes.named([names.get(id(term)) for term in group], group)
+        return self._as(type(self), state, group=group)
+
+    def having(self, *conditions: Condition | bool) -> Self:
+        return self._as(type(self), having=(*self._spec.having, *map(node_of, conditions)))
+
+    def distinct(self) -> Self:
+        return self._as(type(self), distinct=True)
+
+    def _items(self, fields: tuple[Any, ...]) -> tuple[Any, ...]:
+        if not fields:
+            raise QueryError("Name at least one field, as in Order.total.")
+        sources, labels = self._spec.sources, self._labels
+        return tuple(source_of(f) if isinstance(f, type | Alias) else field_term(f, sources, labels) for f in fields)
+
+    def _label(self, field: Any) -> str | None:
+        if isinstance(field, str):
+            return field if field in self._labels else None
+        return field._label if isinstance(field, Expr) else None
+
+    def _labelled(self, fields: tuple[Any, ...], **state: Any) -> dict[str, Any]:
+        labels = {field._label: field._term for field in fields if isinstance(field, Expr) and field._label}
+        return {**state, "_labels": self._labels | labels} if labels else state
+
+    @overload
+    def select(self, a: Item[A], /) -> "Rows[Row[A]]": ...
+    @overload
+    def select(self, a: Item[A], b: Item[B], /) -> "Rows[Row[A, B]]": ...
+    @overload
+    def select(self, a: Item[A], b: Item[B], c: Item[C], /) -> "Rows[Row[A, B, C]]": ...
+    @overload
+    def select(self, a: Item[A], b: Item[B], c: Item[C], d: Item[D], /) -> "Rows[Row[A, B, C, D]]": ...
+    @overload
+    def select(self, a: Item[A], b: Item[B], c: Item[C], d: Item[D], e: Item[E], /) -> "Rows[Row[A, B, C, D, E]]": ...
+    @overload
+    def select(
+        self, a: Item[A], b: Item[B], c: Item[C], d: Item[D], e: Item[E], f: Item[F], /
+    ) -> "Rows[Row[A, B, C, D, E, F]]": ...
+    @overload
+    def select(
+        self, a: Any, b: Any, c: Any, d: Any, e: Any, f: Any, g: Any, /, *more: Any
+    ) -> "Rows[Row[*tuple[Any, ...]]]": ...
+    def select(self, *fields: Any) -> "Rows[Any]":
+        """Named tuples of fields, expressions, aggregates or whole models."""
+        items = self._items(fields)
+        shape = shapes.named(list(map(self._label, fields)), items)
+        return self._as(Rows, self._labelled(fields, _shape=shape), select=items)
+
+    def values(self, *fields: Any) -> "Rows[dict[str, Any]]":
+        """Dicts, keyed by the names given. With no fields, each row's `model_dump()`."""
+        if not fields:
+            return self._as(Rows, {"_shape": shapes.dumps}, select=(self._spec.root,))
+        names = [field if isinstance(field, str) else self._label(field) or repr(field) for field in fields]
+        return self._as(Rows, self._labelled(fields, _shape=shapes.Dicts(names)), select=self._items(fields))
+
+    def only(self, *fields: str) -> "Rows[Any]":
+        """Objects with just these fields and the primary key. They can be updated, but not saved."""
+        table = self._spec.root.table
+        self._items(fields)
+        names = tuple(dict.fromkeys(name.replace(".", "__") for name in (*fields, *table.key.names)))
+        columns = self._items(names)
+        return self._as(
+            Rows, {"_shape": shapes.Partials(table, dict(zip(names, columns, strict=True)))}, select=columns
+        )
+
+    # As part of another query
+
+    def scalar(self) -> Any:
+        """The one column of the first result, or NULL, as a value in another query. It may name that one's fields."""
+        return Expr(self._subquery(Scalar))
+
+    def _subquery(self, kind: type[S]) -> S:
+        if self._after:
+            raise QueryError("A subquery cannot use after(). Compare its sort key in where().")
+        return subquery(kind, self._spec, self._offset, self._limit)
+
+    # Running
+
+    def _count(self) -> Op[int]:
+        return reads.counted(*self._question(counting=True))
+
+    def _slice(self, start: int, count: int | None) -> Self:
+        """Part of this query's results."""
+        start = whole_number(start, "offset")
+        sizes = [] if count is None else [whole_number(count, "limit")]
+        sizes += [] if self._limit is None else [max(0, self._limit - start)]
+        return self._as(type(self), {"_offset": self._offset + start, "_limit": min(sizes, default=None)}, paged=True)
+
+    def _first(self) -> Op[R]:
+        for row in (yield from self._slice(0, 1)._all()):
+            return row
+        raise NotFoundError(f"No {self._spec.root.name} matches the query. Use all() where there may be none.")
+
+    def _exists(self) -> Op[bool]:
+        return bool((yield from self._slice(0, 1)._count()))
+
+    def _one_or_none(self) -> Op[R | None]:
+        rows = yield from self._slice(0, 2)._all()
+        if len(rows) > 1:
+            raise QueryError(f"More than one {self._spec.root.name} matches the query. Use first() or all().")
+        return rows[0] if rows else None
+
+    def _one(self) -> Op[R]:
+        row = yield from self._one_or_none()
+        if row is None:
+            raise NotFoundError(
+                f"No {self._spec.root.name} matches the query. Use one_or_none() where there may be none."
+            )
+        return row
+
+    def _item(self, index: int) -> Op[R]:
+        index += (yield from self._count()) if index < 0 else 0
+        for row in (yield from self._slice(index, 1)._all()) if index >= 0 else ():
+            return row
+        raise IndexError("The query has too few rows for that index.")
+
+    def all(self, batch_size: int | None = None) -> list[R]:
+        """Every result, from one instant. `batch_size` is accepted from redis-om's callers, and has no effect."""
+        return run(self._all())
+
+    async def aall(self, batch_size: int | None = None) -> list[R]:
+        return await arun(self._all())
+
+    def execute(self) -> list[R]:
+        """redis-om's other name for `all()`."""
+        return self.all()
+
+    async def aexecute(self) -> list[R]:
+        return await self.aall()
+
+    def stream(self) -> Generator[R, None, None]:
+        """The results as they come, from one instant. An unsorted query takes constant memory."""
+        return iterate(reads.streamed(*self._question()))
+
+    def astream(self) -> AsyncGenerator[R, None]:
+        return aiterate(reads.streamed(*self._question()))
+
+    def first(self) -> R:
+        """Raises NotFoundError if there is none."""
+        return run(self._first())
+
+    async def afirst(self) -> R:
+        return await arun(self._first())
+
+    def one(self) -> R:
+        """The only result. Raises NotFoundError if there is none, and QueryError if there are two."""
+        return run(self._one())
+
+    async def aone(self) -> R:
+        return await arun(self._one())
+
+    def one_or_none(self) -> R | None:
+        """As `one`, but None if there is no result."""
+        return run(self._one_or_none())
+
+    async def aone_or_none(self) -> R | None:
+        return await arun(self._one_or_none())
+
+    def exists(self) -> bool:
+        """Whether there is any result."""
+        return run(self._exists())
+
+    async def aexists(self) -> bool:
+        return await arun(self._exists())
+
+    def count(self) -> int:
+        """How many results `all()` would give."""
+        return run(self._count())
+
+    async def acount(self) -> int:
+        return await arun(self._count())
+
+    def page(self, offset: int = 0, limit: int = 10) -> list[R]:
+        return self._slice(offset, limit).all()
+
+    async def apage(self, offset: int = 0, limit: int = 10) -> list[R]:
+        return await self._slice(offset, limit).aall()
+
+    def get_item(self, item: int) -> R:
+        return run(self._item(item))
+
+    async def aget_item(self, item: int) -> R:
+        return await arun(self._item(item))
+
+    def explain(self, analyze: bool = False) -> str:
+        """The plan, with each index and each scan, in words. `analyze` runs it, and adds rows and times."""
+        return run(reads.explained(*self._question(), analyze))
+
+    async def aexplain(self, analyze: bool = False) -> str:
+        return await arun(reads.explained(*self._question(), analyze))
+
+    @overload
+    def __getitem__(self, item: int) -> R: ...
+    @overload
+    def __getitem__(self, item: slice) -> list[R]: ...
+    def __getitem__(self, item: int | slice) -> R | list[R]:
+        if not isinstance(item, slice):
+            return self.get_item(item)
+        start, stop = item.start or 0, item.stop
+        if start < 0 or (stop or 0) < 0 or item.step:
+            return self._slice(0, None).all()[item]
+        return self._slice(start, None if stop is None else max(0, stop - start)).all()
+
+    def __bool__(self) -> NoReturn:
+        raise QueryError("A query has no truth value, since it has not been run. Use .exists(), or `is not None`.")
+
+    def __iter__(self) -> Iterator[R]:
+        return iter(self.all())
+
+    def __aiter__(self) -> AsyncGenerator[R, None]:
+        return self.astream()
+
+    def update(self, use_transaction: bool = True, **fields: Any) -> int:
+        """Sets fields of the root model's matching rows, atomically, and returns their number.
+
+        With `use_transaction=False` it works in batches, each atomic, and has no limit on rows.
+        """
+        return run(by_query.update(self, fields, _flag(use_transaction)))
+
+    async def aupdate(self, use_transaction: bool = True, **fields: Any) -> int:
+        return await arun(by_query.update(self, fields, _flag(use_transaction)))
+
+    def delete(self, use_transaction: bool = True) -> int:
+        """Deletes the root model's matching rows, as `update` changes them."""
+        return run(by_query.delete(self, _flag(use_transaction)))
+
+    async def adelete(self, use_transaction: bool = True) -> int:
+        return await arun(by_query.delete(self, _flag(use_transaction)))
+
+
+class Query(Rows[M]):
+    """A query on one model."""
+
+    def claim(self, /, **fields: Any) -> list[M]:
+        """Updates the matching rows and returns them. No two callers get the same row, so it serves a queue."""
+        return run(claims.claim(self, fields))
+
+    async def aclaim(self, /, **fields: Any) -> list[M]:
+        return await arun(claims.claim(self, fields))
+
+    def join(self, model: type[J], *conditions: Condition | bool, on: Condition | bool | None = None) -> "Joined[M, J]":
+        """An inner join, on the foreign key and the conditions. Without a foreign key, they must link the tables.
+
+        With `on`, that condition alone links them, and `on=True` pairs every row with every row.
+        """
+        return self._joined(model, conditions, on, outer=False)  # type: ignore[no-any-return]
+
+    def left_join(
+        self, model: type[J], *conditions: Condition | bool, on: Condition | bool | None = None
+    ) -> "Joined[M, J | None]":
+        """As `join`, but a row with no match stays, beside None. The conditions are the ON clause."""
+        return self._joined(model, conditions, on, outer=True)  # type: ignore[no-any-return]
+
+
+class Joined(Rows[tuple[*Ts]], Generic[*Ts]):
+    """A query whose results are tuples of models."""
+
+    def join(
+        self, model: type[J], *conditions: Condition | bool, on: Condition | bool | None = None
+    ) -> "Joined[*Ts, J]":
+        return self._joined(model, conditions, on, outer=False)  # type: ignore[no-any-return]
+
+    def left_join(
+        self, model: type[J], *conditions: Condition | bool, on: Condition | bool | None = None
+    ) -> "Joined[*Ts, J | None]":
+        return self._joined(model, conditions, on, outer=True)  # type: ignore[no-any-return]

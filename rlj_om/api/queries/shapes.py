@@ -1,0 +1,107 @@
+"""The results of `select()`, `values()` and `only()`, made from selected tuples."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn
+
+from rlj_om.api.rows import Fields, UniqueNames, row_type
+from rlj_om.api.writes import changes, one_row
+from rlj_om.errors import ConflictError, QueryError
+from rlj_om.expr.compile import getter
+from rlj_om.expr.nodes import Aggregate, Call, Term
+from rlj_om.schema.tables.table import Column, Source, Table
+from rlj_om.wire.drivers import arun, run
+from rlj_om.wire.effects import Op
+
+
+def dumps(rows: list[Any]) -> list[Any]:
+    return [model.model_dump() for (model,) in rows]
+
+
+def _attribute(item: Term | Source, position: int) -> str:
+    if isinstance(item, Column):
+        return "__".join(item.names)
+    if isinstance(item, Source):
+        return (item.name if item.name.isidentifier() else item.table.name).lower()
+    return item.function.name if isinstance(item, Aggregate | Call) else f"column_{position}"
+
+
+def named(labels: Sequence[str | None], items: Sequence[Term | Source]) -> Callable[[list[Any]], list[Any]]:
+    """Makes named tuples. Of two items that want one name, a label has it."""
+    names = tuple([label or _attribute(items[at], at + 1) for at, label in enumerate(labels)])
+    if len(set(names)) < len(names):
+        free = UniqueNames("_")
+        unique = {at: free(names[at]) for at in sorted(range(len(names)), key=lambda at: not labels[at])}
+        names = tuple(unique[at] for at in range(len(names)))
+    row = row_type(names)
+    return lambda rows: list(map(row, rows))  # zip reuses its tuple, where map would make one for each call
+
+
+class Dicts:
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = list(map(UniqueNames(), names))
+
+    def __call__(self, rows: list[Any]) -> list[Any]:
+        return [dict(zip(self.names, row, strict=True)) for row in rows]
+
+
+class Partial(Fields):
+    """A row with only some of its fields. It can be updated, but not saved."""
+
+    __slots__ = ("_shape", "_title")
+
+    def __init__(self, shape: "Partials") -> None:
+        self._shape = shape
+        self._title = f"Partial{shape.table.name}"
+
+    def __getattr__(self, name: str) -> Any:
+        return self._shape.table.key.of(self) if name == "pk" else super().__getattr__(name)
+
+    def _update(self, fields: dict[str, Any]) -> Op[None]:
+        table, loaded = self._shape.table, self._shape.columns
+        row = yield from one_row.read_again(table.model, self.pk)
+        intent = changes.update(row, fields)
+        for name, column in loaded.items():
+            if _touches(column, intent.watched) and getter(column)(row) != vars(self)[name]:
+                message = f"{column} changed after it was read. Read it again, or compute it in place."
+                raise ConflictError(message, **intent.about(str(column.path)), stale=True)
+        yield from changes.result_of(intent)
+        for name, column in loaded.items():
+            if _touches(column, intent.assignments):
+                self._set(name, getter(column)(row))
+
+    def update(self, /, **fields: Any) -> None:
+        """Writes these fields, as a whole row's `update` does."""
+        run(self._update(fields))
+
+    async def aupdate(self, /, **fields: Any) -> None:
+        await arun(self._update(fields))
+
+    def save(self, *_arguments: Any, **_options: Any) -> NoReturn:
+        raise QueryError("A row from only() lacks fields, so it cannot be saved. Use update(), or read it whole.")
+
+    asave = save
+
+
+def _touches(column: Column, written: Iterable[Column]) -> bool:
+    """Whether the column is one of those, or holds one, or is inside one."""
+    return any(all(a == b for a, b in zip(column.names, other.names, strict=False)) for other in written)
+
+
+class Partials:
+    """Makes a Partial of each row. With `relations`, a row ends in the model that they were loaded for."""
+
+    def __init__(self, table: Table, columns: dict[str, Column], relations: Sequence[str] = ()) -> None:
+        self.table = table
+        self.columns = columns
+        self.relations = relations
+
+    def __call__(self, rows: list[Any]) -> list[Any]:
+        return list(map(self._partial, rows))
+
+    def _partial(self, row: tuple[Any, ...]) -> Partial:
+        partial = Partial(self)
+        for name, value in zip(self.columns, row, strict=False):
+            partial._set(name, value)
+        for name in self.relations:
+            vars(partial)[name] = vars(row[-1])[name]
+        return partial

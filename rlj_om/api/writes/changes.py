@@ -1,0 +1,270 @@
+"""Turning the arguments of write calls into intents, and running them."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
+from datetime import timedelta
+from functools import lru_cache
+from itertools import groupby, islice, repeat
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
+
+from rlj_om.api.connection import catalog_of, shared_catalog
+from rlj_om.api.expressions import operands
+from rlj_om.api.expressions.sources import table_of
+from rlj_om.api.expressions.terms import Expr
+from rlj_om.catalog.tables import Catalog
+from rlj_om.errors import QueryError, RljError
+from rlj_om.expr.compile import Bind, Code
+from rlj_om.expr.nodes import aggregates_in, has_subquery, parametrize, sources_in
+from rlj_om.schema.evolution.field_expiry import in_seconds, lifetime_of, obstacle
+from rlj_om.schema.tables.computed import forget_computed
+from rlj_om.schema.tables.table import Column, Source, Table
+from rlj_om.schema.tables.triggers import now
+from rlj_om.transactions.block import current
+from rlj_om.wire.effects import TURN, Op
+from rlj_om.write import batches, limits
+from rlj_om.write.commit import Carrier
+from rlj_om.write.intents import Delete, Expire, Intent, Save, before_save, differences, origin_of
+from rlj_om.write.updates import Assignments, Update
+
+Seconds = float | timedelta
+Values = dict[str, Any]
+_CONTAINERS = (BaseModel, list, dict, set, tuple, deque)
+
+
+class Lifetimes(NamedTuple):
+    """What a save gives to its row, and to some of its fields."""
+
+    row: Seconds | None
+    fields: Mapping[str, Seconds]
+
+
+TimeToLive = Seconds | Lifetimes | None
+
+
+def catalog_for(intents: Sequence[Intent]) -> Catalog:
+    return catalog_of(intents[0].table) if len(intents) == 1 else shared_catalog({i.table: None for i in intents})
+
+
+def commit(intents: Sequence[Intent], carrier: Carrier | None = None) -> Op[None]:
+    if intents:
+        yield from batches.atomically(catalog_for(intents), intents, carrier)
+
+
+def result_of(*intents: Intent) -> Op[Any]:
+    """Writes them as one, or adds them to the transaction that is open. Returns the result of the first."""
+    catalog = catalog_for(intents)
+    if block := current():
+        yield from block.write(catalog, list(map(detached, intents)))
+    else:
+        yield from batches.atomically(catalog, intents) if len(intents) > 1 else batches.alone(catalog, intents[0])
+    return intents[0].result
+
+
+def _saves(table: Table, models: Sequence[Any], given: Sequence[Values] = ()) -> list[Save]:
+    """`given` has, for each model, values that take the place of its own. It gets them once it is written."""
+    codec, triggers = table.codec, table.triggers
+    for model in models if table.model.__cached_fields__ else ():  # type: ignore[attr-defined]
+        forget_computed(model)  # a list in it may have been changed in place
+    own = values = list(map(codec.values, models))
+    if given:
+        values = [row | more for row, more in zip(own, given, strict=True)]
+    if triggers.change_rows:
+        moment = now()
+        inserted = [[] if origin_of(model) else triggers.unstamped(model) for model in models]
+        written = [triggers.to_stamp(model, is_new=not origin_of(model)) for model in models]
+        stamps = [dict.fromkeys((*a, *b), moment) for a, b in zip(written, inserted, strict=True)]
+        values = [row | more for row, more in zip(values, stamps, strict=True)]
+        if triggers.before_save:  # it may change a list that the model holds
+            values = list(map(_copied, values))
+    saves = list(map(Save, repeat(table), models, before_save(table, codec.check(values))))
+    for save, row in zip(saves, own, strict=True):
+        if row != save.checked.__dict__:
+            save.changes = differences(row, save.checked)
+    for save, names in zip(saves, inserted, strict=True) if triggers.at_insert else ():
+        save.inserted = names
+    for save, more in zip(saves, given, strict=True) if given else ():
+        save.nx = save.insist = triggers.auto_key in more  # another program may have stored that number
+    return saves
+
+
+def check_expirable(table: Table, name: str) -> None:
+    if reason := obstacle(table, name):
+        raise QueryError(f"{table.name}.{name} cannot expire: {reason}")
+
+
+def save(
+    model: Any,
+    nx: bool = False,
+    xx: bool = False,
+    force: bool = False,
+    ttl: TimeToLive = None,
+    given: Values | None = None,
+) -> Save:
+    if nx and xx:
+        raise ValueError("Cannot specify both nx and xx.")
+    [intent] = _saves(table_of(type(model)), [model], [given] if given else ())
+    if nx or xx:
+        intent.nx, intent.xx, intent.insist = nx, xx, intent.insist and nx
+    for name in ttl.fields if isinstance(ttl, Lifetimes) else ():
+        check_expirable(intent.table, name)
+    intent.force = force
+    if ttl is not None:
+        give_lifetimes(intent, ttl)
+    return intent
+
+
+def give_lifetimes(intent: Save, ttl: TimeToLive) -> None:
+    if isinstance(ttl, Lifetimes):
+        intent.field_ttls = {name: lifetime_of(seconds) for name, seconds in ttl.fields.items()}
+        ttl = ttl.row
+    intent.ttl = None if ttl is None else lifetime_of(ttl)
+
+
+def insert(model: Any, given: Values) -> Save:
+    intent = save(model, nx=True, given=given)
+    intent.insist = True
+    return intent
+
+
+def by_table(models: Iterable[Any]) -> Iterator[tuple[Table, list[Any]]]:
+    for cls, group in groupby(models, type):
+        table = table_of(cls)
+        while batch := list(islice(group, batches.BATCH)):
+            yield table, batch
+
+
+def saves(models: Iterable[Any], given: Iterable[Values] = ()) -> Iterator[Save]:
+    values = iter(given)
+    for table, batch in by_table(models):
+        yield from _saves(table, batch, list(islice(values, len(batch))))
+
+
+def _copied(values: Values) -> Values:
+    return {name: deepcopy(value) if isinstance(value, _CONTAINERS) else value for name, value in values.items()}
+
+
+def detached(intent: Intent) -> Intent:
+    """The intent, proof against changes that are made inside its model before it is applied."""
+    if isinstance(intent, Save):
+        for values in (intent.checked.__dict__, intent.checked.__pydantic_extra__ or {}):
+            values.update(_copied(values))
+    return intent
+
+
+def delete(table: Table, key: Any) -> Delete:
+    if key is None:
+        raise QueryError(f"Say which row to delete: row.delete(), or {table.name}.delete(pk).")
+    return Delete(table, operands.key_value(table, key), key if isinstance(key, table.model) else None)
+
+
+def deletes(table: Table, rows: Iterable[Any]) -> Iterator[Delete]:
+    return (delete(getattr(type(row), "__table__", None) or table, row) for row in rows)
+
+
+def expire(model: Any, lifetime: Seconds | None) -> Expire:
+    return Expire(table_of(type(model)), model, None if lifetime is None else in_seconds(lifetime))
+
+
+@lru_cache(maxsize=256)
+def _computation(term: Any, source: Source) -> Bind:
+    if sources_in(term) - {source} or aggregates_in(term) or has_subquery(term):
+        raise QueryError(f"An update can compute only from the row's own fields, as in {source.name}.hits + 1.")
+    code = Code({source: "row"})
+    return code.function("row", f"return {code.value(term)}")
+
+
+def _constant(value: Any) -> Callable[[Any], Any]:
+    return lambda _: value
+
+
+@lru_cache(maxsize=1024)
+def _assignable(table: Table, name: str) -> Column:
+    names = name.split("__")
+    column = table.source.named(*names)
+    if column.options.computed:
+        raise QueryError(f"{column} is computed. Update the fields that it is computed from.")
+    if column.fields[0] in table.key.names:
+        raise QueryError(f"{column} is the primary key, and cannot be updated. Save a new row and delete this one.")
+    if len(names) > 1 and table.source.column(*names[:-1]).many:
+        raise QueryError(f"{column} is inside a list. Assign the whole list.")
+    return column
+
+
+def assignments_of(table: Table, fields: dict[str, Any]) -> tuple[Assignments, list[Column]]:
+    """How to get each new value, and the columns that are set to a given one."""
+    assignments: dict[Column, Callable[[Any], Any]] = {}
+    given = []
+    for name, value in fields.items():
+        if relation := table.model.__relations__.get(name):  # type: ignore[attr-defined]
+            name, value = relation.assignment(value)
+        column = _assignable(table, name)
+        if isinstance(value, Expr):
+            params: list[Any] = []
+            assignments[column] = _computation(parametrize((value._term,), params, None)[0], table.source)(params)
+        else:
+            assignments[column] = _constant(deepcopy(value) if isinstance(value, _CONTAINERS) else value)
+            given.append(column)
+    for name in table.triggers.at_write:
+        assignments.setdefault(table.source.column(name), _constant(now()))
+    return assignments, given
+
+
+def update(model: Any, fields: dict[str, Any]) -> Update:
+    table = table_of(type(model))
+    for name in table.key.names:
+        if name in fields and not isinstance(fields[name], Expr) and fields[name] == getattr(model, name):
+            fields = {other: value for other, value in fields.items() if other != name}
+    return Update(table, model, *assignments_of(table, fields))
+
+
+@contextmanager
+def telling_written(written: list[Any]) -> Iterator[None]:
+    """Has an error that stops a batched write say which rows were done."""
+    try:
+        yield
+    except RljError as error:
+        if current():  # nothing is written before the commit
+            raise
+        error.written = written
+        told = f"{len(written):,} rows of earlier batches were written; they are in the error's `written`."
+        error.args = (f"{error} {told if written else 'No earlier batch was written.'}",)
+        raise
+    except Exception as error:  # such as one from the caller's own generator
+        error.add_note(f"{len(written):,} rows were written before this.")
+        raise
+
+
+def in_batches(intents: Iterable[Intent], done: list[Any]) -> Op[int]:
+    """Adds to `done` the models, or else keys, as they are written. Returns how many rows were deleted."""
+    count = 0
+
+    def note(batch: Sequence[Intent]) -> None:
+        nonlocal count
+        done.extend([intent.value if intent.model is None else intent.model for intent in batch])
+        count += sum([intent.result for intent in batch if intent.__class__ is Delete])
+
+    for table, group in groupby(intents, attrgetter("table")):
+        if block := current():
+            joining: list[Intent] = []
+            while len(joining) <= limits.MOST_ROWS and (some := list(map(detached, islice(group, batches.BATCH)))):
+                joining += some
+                block.expect_rows(len(joining))
+                yield TURN
+            yield from block.write(catalog_of(table), joining)
+            note(joining)
+        else:
+            yield from batches.in_batches(catalog_of(table), table, group, note)
+    return count
+
+
+def delete_all(intents: Iterable[Delete]) -> Op[int]:
+    done: list[Any] = []
+    with telling_written(done):
+        return (yield from in_batches(intents, done))

@@ -1,0 +1,85 @@
+"""What a model can ask about its own row."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from rlj_om.api.connection import catalog_of, with_store
+from rlj_om.api.expressions.sources import table_of
+from rlj_om.backends.store import Store
+from rlj_om.compat.pydantic_classes import take_state
+from rlj_om.errors import DeletedError, NotFoundError
+from rlj_om.schema.records.document import Doc
+from rlj_om.scripts.calls import clock
+from rlj_om.transactions.block import current
+from rlj_om.wire.effects import Op
+from rlj_om.write import expiry
+from rlj_om.write.field_expiry import NO_DEADLINE, NO_FIELD, members_holding
+from rlj_om.write.intents import origin_of
+
+
+class keyed_method(classmethod):  # type: ignore[type-arg]
+    """A class method whose first argument is a primary key. Called on a row with none, it gets that row."""
+
+    def __get__(self, instance: Any, owner: Any = None) -> Callable[..., Any]:
+        method: Callable[..., Any] = super().__get__(instance, owner)
+        if instance is None:
+            return method
+
+        @wraps(method)
+        def on_row(pk: Any = instance, *arguments: Any, **options: Any) -> Any:
+            return method(pk, *arguments, **options)
+
+        return on_row
+
+
+def read_again(model: Any, pk: Any, was_read: bool = True) -> Op[Any]:
+    try:
+        return (yield from model._get(pk))
+    except NotFoundError as error:
+        if not was_read:
+            raise
+        message = f"{model.__name__} {pk!r} was deleted, or expired, after it was read."
+        raise DeletedError(message, model=error.model, key=error.key, stale=True) from None
+
+
+def _stored(row: Any) -> Op[Any]:
+    if row.pk is None:
+        raise NotFoundError(f"This {type(row).__name__} has no key yet. Save it first.", model=type(row))
+    return read_again(type(row), row.pk, bool(origin_of(row)))
+
+
+def refresh(row: Any) -> Op[None]:
+    fresh = yield from _stored(row)
+    if block := current():
+        table = table_of(type(row))
+        block.refresh(catalog_of(table), table, row, fresh)
+    else:
+        take_state(row, fresh)
+
+
+def ttl(row: Any) -> Op[float | None]:
+    stored = yield from _stored(row)
+
+    def attempt(store: Store) -> Op[float | None]:
+        # A block may have given the row a deadline that the server has yet to see.
+        [deadline] = [Doc(stored._origin).deadline] if current() else (yield from expiry.deadlines(store, [stored]))
+        return None if deadline is None else max(deadline - (yield from clock(store.server, store.home)), 0) / 1000
+
+    return (yield from with_store(table_of(type(row)), attempt))
+
+
+def field_ttl(row: Any, name: str) -> Op[int]:
+    try:
+        doc = Doc((yield from _stored(row))._origin)
+    except NotFoundError:
+        return NO_FIELD
+    table = table_of(type(row))
+
+    def attempt(store: Store) -> Op[int]:
+        held = next(iter(members_holding(store.codec(table), doc, name)), None)
+        if held not in doc.field_deadlines:
+            return NO_DEADLINE if held else NO_FIELD
+        return max(round((doc.field_deadlines[held] - (yield from clock(store.server, store.home))) / 1000), 1)
+
+    return (yield from with_store(table, attempt))

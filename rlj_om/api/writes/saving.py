@@ -1,0 +1,343 @@
+"""Saving rows together with what they need: automatic keys, and the new rows in their relations."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import groupby, islice
+from typing import Any
+
+from rlj_om.api.connection import catalog_of
+from rlj_om.api.expressions.relations import Rel
+from rlj_om.api.expressions.sources import table_of
+from rlj_om.api.writes import changes, sequences
+from rlj_om.api.writes.assigning import refuse_change_of_key
+from rlj_om.api.writes.changes import TimeToLive
+from rlj_om.api.writes.row_state import is_new, is_stored
+from rlj_om.errors import QueryError, UniqueError
+from rlj_om.schema.members import Members, added_to, removed_from, stored_members
+from rlj_om.schema.tables.table import Table
+from rlj_om.schema.values.types import describe
+from rlj_om.transactions.block import current
+from rlj_om.wire import collector
+from rlj_om.wire.effects import TURN, Op
+from rlj_om.write import limits
+from rlj_om.write.intents import Intent, Save
+from rlj_om.write.prepared import prepared_save
+
+_NUMBERED_TOGETHER = 4000  # rows
+_TRIES = 5  # for an automatic key, where other programs store keys too
+
+
+def is_alone(row: Any) -> bool:
+    """Whether saving the row takes nothing but its own values."""
+    table, relations = table_of(type(row)), row.__relations__
+    return not (table.triggers.auto_key or (relations and not relations.keys().isdisjoint(row.__dict__)))
+
+
+class Graph:
+    """A row, and what its relations bring along: new rows, rows that move to it or leave it, and many-to-many links."""
+
+    def __init__(self, root: Any) -> None:
+        self.rows = {id(root): root}  # those to save
+        self.moved: list[tuple[Any, str, Any]] = []  # a stored child, its foreign key, and its new parent
+        self.linked: list[tuple[Rel[Any], Any, list[Any]]] = []
+        self.shortened: list[tuple[Rel[Any], Any, list[Any]]] = []  # lists that may lack rows which are stored in them
+        self._parents: dict[int, dict[str, Any]] = defaultdict(dict)  # by row and foreign key
+        self._given: dict[int, dict[str, Any]] = defaultdict(dict)  # values that take the place of a row's own
+        self._left_behind: dict[int, dict[str, Any]] = {}  # a clone's relations, less the rows of its original
+        self._is_numbered = False
+        self._queue = [root]
+        for row in self._queue:
+            for name, relation in row.__relations__.items():
+                if (value := row.__dict__.get(name)) is not None:
+                    self._visit(row, name, relation, value)
+
+    @property
+    def is_single(self) -> bool:
+        brings_more = self.moved or self.linked or self.shortened or self._parents or self._left_behind
+        return len(self.rows) == 1 and not brings_more
+
+    @property
+    def new_rows(self) -> list[Any]:
+        """The related rows that are to be inserted."""
+        return self._queue[1:]
+
+    def has_new_parent(self, row: Any) -> bool:
+        """Whether the row takes a foreign key from another that is saved with it."""
+        return id(row) in self._parents
+
+    def _visit(self, row: Any, name: str, relation: Rel[Any], value: Any) -> None:
+        if relation.own_key:
+            self._follow(row, relation, relation.rows_in(value))
+        elif (isinstance(value, Members) or not relation.many) and not is_stored(row):
+            self._visit_clone(row, name, relation, value)
+        else:
+            self._follow(row, relation, relation.rows_in(added_to(value) if relation.many else value))
+        if relation.many and row.pk is not None:
+            may_have_lost_rows = removed_from(value) if isinstance(value, Members) else not is_new(row)
+            if may_have_lost_rows:
+                self.shortened.append((relation, row, value))
+
+    def _visit_clone(self, row: Any, name: str, relation: Rel[Any], value: Any) -> None:
+        """The relation may have been loaded for another row. Links are made anew, but children stay with that row."""
+        others = relation.rows_in(value)
+        if not relation.their_key:
+            self._follow(row, relation, others)
+            return
+        added = set(map(id, added_to(value))) if relation.many else set()
+        taken = [other for other in others if id(other) in added or is_new(other)]
+        self._follow(row, relation, taken)
+        held = set(map(id, taken))
+        kept = [other for other in others if id(other) in held or getattr(other, relation.their_key) == row.pk]
+        if len(kept) < len(others):
+            self._left_behind.setdefault(id(row), {})[name] = stored_members(kept) if relation.many else None
+
+    def _follow(self, row: Any, relation: Rel[Any], others: list[Any]) -> None:
+        if relation.link and others:
+            self.linked.append((relation, row, others))
+        for other in others:
+            if new := is_new(other):
+                self._take(other)
+            # A parent's key differs from the row's own once a rollback has taken back its automatic number.
+            if relation.own_key and (new or other.pk is None or other.pk != getattr(row, relation.own_key)):
+                if other.pk is None or other.pk != getattr(row, relation.own_key):
+                    refuse_change_of_key(row, relation)
+                self._parents[id(row)][relation.own_key] = other
+            elif relation.their_key and new:
+                self._parents[id(other)][relation.their_key] = row
+            elif relation.their_key and relation.many:
+                self.moved.append((other, relation.their_key, row))
+
+    def _take(self, row: Any) -> None:
+        if id(row) not in self.rows:
+            self.rows[id(row)] = row
+            self._queue.append(row)
+
+    def _key(self, row: Any) -> Any:
+        key = table_of(type(row)).key
+        if not key.composite and (parent := self._parents.get(id(row), {}).get(key.names[0])) not in (None, row):
+            return self._key(parent)
+        return key.among({**row.__dict__, **self._given[id(row)]})
+
+    def intents(self, nx: bool, xx: bool, force: bool, ttl: TimeToLive, apart: Iterable[Any] = ()) -> Op[list[Intent]]:
+        """The root's save comes first. The other rows may only be inserted, and the caller inserts those `apart`."""
+        yield from self.number()
+        root, left_out = self._queue[0], set(map(id, apart))
+        saves = [self._with_relations(changes.save(root, nx, xx, force, ttl, self._values(root)))]
+        saves += [self.insert(row) for row in self.new_rows if id(row) not in left_out]
+        intents: list[Intent] = [*saves]
+        for child, name, parent in self.moved:
+            if getattr(child, name) != self._key(parent):
+                intents.append(changes.update(child, {name: self._key(parent)}))
+        for relation, row, members in self.shortened:
+            intents += yield from self._removals(relation, row, members)
+        for relation, row, members in self.linked:
+            intents += yield from self._links(relation, row, members)
+        if len(intents) > 1 and (nx or xx):  # the others cannot do without it
+            saves[0].insist = True
+        return intents
+
+    def insert(self, row: Any, ttl: TimeToLive = None) -> Save:
+        """The insert of one of the new rows, once they are numbered."""
+        save = changes.insert(row, self._values(row))
+        changes.give_lifetimes(save, ttl)
+        return self._with_relations(save)
+
+    def _with_relations(self, save: Save) -> Save:
+        save.changes = (save.changes or {}) | self._relations(save.model) | self._left_behind.get(id(save.model), {})
+        return save
+
+    def number(self) -> Op[None]:
+        """Reserves the automatic keys that the rows lack."""
+        if self._is_numbered:
+            return
+        self._is_numbered = True
+        by_table: dict[Table, list[Any]] = defaultdict(list)
+        for row in self.rows.values():
+            by_table[table_of(type(row))].append(row)
+        for table, rows in by_table.items():
+            if name := table.triggers.auto_key:
+                numbers = yield from sequences.numbers(table, [row.pk for row in rows])
+                self._given |= {id(row): {name: n} for row, n in zip(rows, numbers, strict=True) if n}
+
+    def _values(self, row: Any) -> dict[str, Any]:
+        parents = self._parents.get(id(row), {})
+        return self._given[id(row)] | {name: self._key(parent) for name, parent in parents.items()}
+
+    def _relations(self, row: Any) -> dict[str, Any]:
+        """What they hold once it is saved. A parent stays loaded, though it is yet to be given its key."""
+        loaded = [(name, rel, vars(row)[name]) for name, rel in row.__relations__.items() if name in vars(row)]
+        parents = self._parents.get(id(row), ())
+        lists = {name: stored_members([*value]) for name, rel, value in loaded if rel.many}
+        return lists | {name: value for name, rel, value in loaded if rel.own_key in parents}
+
+    def _removals(self, relation: Rel[Any], row: Any, members: list[Any]) -> Op[list[Intent]]:
+        """A row that has left a list loses its link, or its foreign key. It may have gone or moved already."""
+        table, ours, theirs = relation.link or (relation.target, relation.their_key, "pk")
+        assert ours
+        model: Any = table.model
+        query, removed = model.find(getattr(model, ours) == row.pk), {}
+        if isinstance(members, Members):  # rows that were never loaded into it stay
+            removed = {other.pk: other for other in removed_from(members)}
+            query = query.where(getattr(model, theirs) << list(removed))
+        spared = set(map(self._key, members))
+        if not relation.link:
+            spared |= {child.pk for child, name, _ in self.moved if name == ours and isinstance(child, model)}
+            spared |= {key for key, child in removed.items() if getattr(child, ours) not in (row.pk, None)}
+        leaving = [other for other in (yield from query._all()) if getattr(other, theirs) not in spared]
+        if relation.link:
+            return [changes.delete(table, link.pk) for link in leaving]
+        if leaving and (not describe(model.model_fields[ours].annotation).nullable or ours in table.key.names):
+            raise QueryError(
+                f"{table.name} {leaving[0].pk!r} has left {relation}, but its {ours} cannot be None. "
+                "Delete it, or save it with another parent, before this save.",
+                model=model,
+                key=leaving[0].pk,
+                fields=(ours,),
+            )
+        return [changes.update(removed.get(child.pk, child), {ours: None}) for child in leaving]
+
+    def _links(self, relation: Rel[Any], row: Any, members: list[Any]) -> Op[list[Intent]]:
+        assert relation.link
+        table, ours, theirs = relation.link
+        model: Any = table.model
+        missing = dict.fromkeys(map(self._key, members))
+        if row.pk is not None:
+            known = model.find(getattr(model, ours) == row.pk, getattr(model, theirs) << list(missing))
+            for (key,) in (yield from known.select(theirs)._all()):
+                missing.pop(key, None)
+        required = {name for name, info in model.model_fields.items() if info.is_required()} - {ours, theirs}
+        if required and missing:
+            raise QueryError(f"{relation} cannot make {table.name} rows, which need {min(required)}. Save those.")
+        links = [model.model_construct(**{ours: self._key(row), theirs: key}) for key in missing]
+        return [*(yield from numbered(table, links))]
+
+
+def numbered(table: Table, rows: Sequence[Any]) -> Op[Iterator[Save]]:
+    """The saves of rows of one table, with new keys for those that have none."""
+    name = table.triggers.auto_key
+    numbers = (yield from sequences.numbers(table, [row.pk for row in rows])) if name else ()
+    return changes.saves(rows, [{name: n} if name and n else {} for n in numbers])
+
+
+def intents(row: Any, nx: bool = False, xx: bool = False, force: bool = False, ttl: Any = None) -> Op[list[Intent]]:
+    if is_alone(row):
+        return [changes.save(row, nx, xx, force, ttl)]
+    return (yield from Graph(row).intents(nx, xx, force, ttl))
+
+
+def save(row: Any, nx: bool, xx: bool, force: bool, ttl: TimeToLive, insist: bool = False) -> Op[Any]:
+    """The row, or None if `nx` or `xx` held it back."""
+    alone = is_alone(row)
+    if alone and nx == insist and not (xx or force or ttl is not None or current()):
+        catalog = catalog_of(table := row.__table__)
+        if prepared := prepared_save(catalog, table):
+            return (yield from prepared.run(catalog, row, create=insist))
+    if insist or not alone:
+        return (yield from _save_graph(row, nx, xx, force, ttl, insist))
+    return (yield from changes.result_of(changes.save(row, nx, xx, force, ttl)))
+
+
+def _save_graph(row: Any, nx: bool, xx: bool, force: bool, ttl: TimeToLive, insist: bool) -> Op[Any]:
+    tries = 0
+    while True:
+        first, *others = yield from intents(row, nx, xx, force, ttl)
+        assert isinstance(first, Save)
+        first.insist |= insist
+        try:
+            return (yield from changes.result_of(first, *others))
+        except UniqueError as error:
+            taken = [i for i in (first, *others) if (i.table.model, i.value) == (error.model, error.key)]
+            if not taken or error.fields != taken[0].table.key.names:
+                raise
+            if taken[0].model.pk is None and (tries := tries + 1) < _TRIES:
+                sequences.distrust(taken[0].table)
+            elif taken[0] is first and nx and not (insist or current()):
+                return None
+            else:
+                raise
+
+
+def add(models: Sequence[Any]) -> Op[list[Any]]:
+    """Saves rows in atomic batches. One that brings related rows is saved with them, by itself."""
+    done: list[Any] = []
+    with collector.sparing():
+        if len(models) > 1:
+            yield from _validate(models)
+            yield from _pass_given_keys(models)
+        with changes.telling_written(done):
+            yield from add_in_batches(models, done)
+    return done
+
+
+def add_in_batches(models: Iterable[Any], done: list[Any]) -> Op[None]:
+    """As `add`, for rows that can be read only once. It appends each to `done` once that is written."""
+    if current() and not isinstance(models, Sequence):
+        models = limits.for_one_write(models)
+    with collector.sparing():
+        for cls, group in groupby(models, type):
+            table, related = table_of(cls), cls.__relations__  # type: ignore[attr-defined]
+            for single, rows in groupby(group, _is_single) if related else [(True, group)]:
+                yield from (_add_singles if single else _add_graphs)(table, rows, done)
+
+
+def _pass_given_keys(models: Sequence[Any]) -> Op[None]:
+    """A row must not be given the number that a later one brings."""
+    for cls in set(map(type, models)):
+        table = table_of(cls)
+        rows = [row for row in models if row.__class__ is cls] if table.triggers.auto_key else []
+        keys = set(map(table.key.of, rows))
+        if None in keys and len(keys) > 1:
+            yield from sequences.numbers(table, list(keys - {None}))
+
+
+def each_group(rows: Iterable[Any]) -> Iterator[Op[Sequence[Intent]]]:
+    """The saves of many rows, some at a time. One that brings related rows comes by itself."""
+    for cls, group in groupby(rows, type):
+        while chunk := list(islice(group, _NUMBERED_TOGETHER)):
+            for single, same in groupby(chunk, _is_single):
+                some = list(same)
+                yield from [_listed(numbered(table_of(cls), some))] if single else map(intents, some)
+
+
+def _listed(saves: Op[Iterator[Save]]) -> Op[Sequence[Intent]]:
+    return list((yield from saves))
+
+
+def add_expiring(table: Table, rows: Sequence[Any], ttls: Sequence[changes.Lifetimes]) -> Op[None]:
+    done: list[Any] = []
+    with changes.telling_written(done):
+        saves = list((yield from numbered(table, rows)))
+        for save, ttl in zip(saves, ttls, strict=True):
+            changes.give_lifetimes(save, ttl)
+        yield from changes.in_batches(saves, done)
+
+
+def _is_single(row: Any) -> bool:
+    return row.__relations__.keys().isdisjoint(row.__dict__) or Graph(row).is_single
+
+
+def _add_singles(table: Table, rows: Iterator[Any], done: list[Any]) -> Op[None]:
+    if not table.triggers.auto_key:
+        yield from changes.in_batches(changes.saves(rows), done)
+    while chunk := list(islice(rows, _NUMBERED_TOGETHER)):
+        yield from changes.in_batches((yield from numbered(table, chunk)), done)
+
+
+def _add_graphs(_: Table, rows: Iterator[Any], done: list[Any]) -> Op[None]:
+    for row in rows:
+        done.append((yield from save(row, False, False, False, None)))
+
+
+def _validate(models: Iterable[Any]) -> Op[None]:
+    """So that an invalid row stops `add` before it writes. Doing it twice is cheaper than keeping the results."""
+    for table, batch in changes.by_table(models):
+        rows = filter(_is_single, batch) if table.model.__relations__ else batch  # type: ignore[attr-defined]
+        values_of = partial(_provisional, table) if table.triggers.auto_key else table.codec.values
+        table.codec.check(list(map(values_of, rows)))
+        yield TURN
+
+
+def _provisional(table: Table, row: Any) -> dict[str, Any]:
+    values, name = table.codec.values(row), table.triggers.auto_key
+    return {**values, name: sequences.UNNUMBERED} if name and row.pk is None else values

@@ -1,0 +1,1 @@
+"""The `search` backend: redis-om's own keys, found through RediSearch."""

@@ -1,0 +1,171 @@
+"""A HashModel on `search`: rows are hashes under redis-om's keys, which lua/search/hashes.lua reads as JSON documents.
+
+A hash holds only text, and redis-om changes it in place, leaving our members beside its own. So those are:
+
+    _rlj             the row was written here
+    _rlj_was_<field> the field as it was written here. While the two are equal, nobody else has changed it
+    _rlj=<field>     its JSON value, where its text does not tell it: None, a list, a number in a union
+    _rlj~<field>     its exact copy, as a member of the document
+    _rlj_expires     as in the document
+
+The deadline of a field is Redis's own, on each of the members that hold it.
+
+RediSearch splits and trims the text of a hash, so every lookup uses our sorted sets. Its part is to list the rows that
+those cannot be trusted for, by a FILTER on the fields that they are made from, and in a second index to count all rows.
+"""
+
+from collections.abc import Mapping
+from itertools import chain
+from typing import Any
+
+import msgspec
+
+from rlj_om.backends.commands import Change, Commands, Steps, steps_of
+from rlj_om.backends.search.json_rows import SearchStore
+from rlj_om.backends.store import Naming, Shard, Store
+from rlj_om.schema.records import document
+from rlj_om.schema.records.document import Doc
+from rlj_om.schema.records.record import Data, Index, Path, StoredField, TableRecord, members_read
+from rlj_om.schema.tables.table import Column, Table
+from rlj_om.scripts.constants import HASH_COPY, HASH_TYPE, HASH_VALUE, HASH_WAS
+from rlj_om.wire.server import Server
+
+_WATCHING = ":watching:"  # in an index's name, before the fields of its FILTER
+_ALL = ":all"
+_MOST_FIELDS = 1000  # a RediSearch index takes 1,024
+_TEXT, _NONEMPTY, _NUMBER, _BOOLEAN = "tenb"  # how the script reads a field's text
+_FORMS = {
+    **dict.fromkeys(("int", "float", "decimal", "datetime", "date", "timedelta"), _NUMBER),
+    **dict.fromkeys(("time", "ip", "geo"), _NONEMPTY),  # older releases of redis-om stored None as empty text
+    "bool": _BOOLEAN,
+}
+_undecoded = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+def _form(field: StoredField) -> str:
+    return _TEXT if field.custom else _FORMS.get(field.type, _TEXT)
+
+
+def _indexed_fields(record: TableRecord) -> list[str]:
+    read = members_read([path for index in record.indexes for path in index.paths])
+    return sorted(read.difference(record.shape.key.steps))
+
+
+def _watched_by(name: str) -> list[str]:
+    return [field for field in name.rpartition(_WATCHING)[2].split(",") if field]
+
+
+def _unchanged(field: str) -> str:
+    now, was = f"@{field}", f"@{HASH_WAS}{field}"
+    return f"((exists({now}) && exists({was}) && ({now} == {was})) || (!exists({now}) && !exists({was})))"
+
+
+def companions(name: str) -> list[str]:
+    """The RediSearch indexes that are made and dropped with this one."""
+    return [name + _ALL] if _WATCHING in name else []
+
+
+def _text(form: str, value: Any) -> tuple[str | None, bool]:
+    """A JSON value as redis-om puts it in a hash, and whether the script makes the same value of that."""
+    if value.__class__ is str:
+        return value, form == _TEXT or (form == _NONEMPTY and value != "")
+    if value.__class__ is bool:
+        return "01"[value], form == _BOOLEAN
+    if value.__class__ in (int, float):
+        return repr(value), form == _NUMBER
+    return None, False
+
+
+def _changed_fields(old: Doc, new: Doc) -> set[str]:
+    before, after = _undecoded(old.text), _undecoded(new.text)
+    differing = [name for name, value in after.items() if before.pop(name, None) != value]
+    return set(map(document.field_of, (*differing, *before)))
+
+
+class HashStore(SearchStore):
+    row_type = HASH_TYPE
+    guesses_entries = False  # the members to remove follow from the old row
+
+    def __init__(self, record: TableRecord, server: Server) -> None:
+        super().__init__(record, server)
+        self._forms = {n: _form(f) for f in record.fields for n in (f.names[0], *(f.was[-1:] if f.moving else ()))}
+        self._changing = {n for f in record.fields if f.becoming for n in (f.names[0], *f.was[-1:])}
+        watched = _watched_by(record.search) if record.search else []
+        self._shadowed = {*watched, *_indexed_fields(record)}  # also for the FILTER that a migration is building
+        layout = {"names": list(self._forms), "forms": "".join(self._forms.values()), "watched": watched}
+        self._settled = self._shadowed == set(watched) and not self._changing
+        self.shards[0].wire |= {"hashes": msgspec.Raw(msgspec.json.encode(layout)), "census": self.census}
+
+    @property
+    def census(self) -> str:
+        return self.record.search + _ALL
+
+    @classmethod
+    def index_name(cls, record: TableRecord) -> str:
+        return super().index_name(record) + _WATCHING + ",".join(_indexed_fields(record))
+
+    @classmethod
+    def own_index(cls, table: Table, column: Column) -> Index | None:
+        return None
+
+    def creations(self, name: str) -> list[list[str]]:
+        ours = " && ".join([f"exists(@{document.OURS})", *map(_unchanged, _watched_by(name))])
+        # No hash has this member, so `ismissing(@ours)` gives all that the FILTER lets in.
+        schema = ["SCHEMA", "_rlj_never", "AS", "ours", "TAG", "INDEXMISSING"]
+        # With PARTIAL_INDEXED_DOCS 1, RediSearch overlooks an HSET that names no field of the schema.
+        noticed = dict.fromkeys([document.OURS, *_watched_by(name), *self._forms])
+        for field in [field for field in noticed if field != "ours"][:_MOST_FIELDS]:
+            schema += [field, "TAG", "NOINDEX"]
+        return [[*self._creation(name + _ALL, "HASH"), *schema], [*self._creation(name, "HASH", f"!({ours})"), *schema]]
+
+    def naming(self, path: Path) -> Naming | None:
+        return Store.naming(self, path)
+
+    def _members(self, raw: Data) -> dict[str, Any]:
+        members: dict[str, Any] = {document.OURS: ""}
+        for name, value in raw.items():
+            field = name.rstrip(document.COPY)
+            if name == document.EXPIRES:
+                members[name] = str(value)
+            elif field != name and field in raw:
+                members[HASH_COPY + field] = document.dumps({name: value})[1:-1]
+                if field in members:
+                    members[HASH_WAS + field] = members[field]
+            elif name != document.OURS and not name.startswith(document.FIELD_EXPIRES):
+                text, enough = _text(self._forms.get(name, _TEXT), value)
+                enough = enough and name not in self._changing  # it must read the same under its next type
+                if not enough:
+                    members[HASH_VALUE + name] = document.dumps(value)
+                if text is not None:
+                    members[name] = text
+                    if not enough or name in self._shadowed or HASH_COPY + name in members:
+                        members[HASH_WAS + name] = text
+        return members
+
+    def _putting(self, name: str, key: str, old: Doc | None, new: Doc) -> Steps:
+        raw, fields = document.loads(new.text), set[str]()
+        if old and self._settled and self.is_indexed(old) and not new.persist:
+            fields = _changed_fields(old, new)
+            raw = {member: value for member, value in raw.items() if member.rstrip(document.COPY) in fields}
+        elif old:
+            fields = {*self._forms, *old.data, document.EXPIRES}
+        members = self._members(raw)
+        possible = (start + field for field in fields for start in ("", HASH_WAS, HASH_VALUE, HASH_COPY))
+        steps = steps_of(("HDEL", name), [member for member in possible if member not in members])
+        steps += steps_of(("HSET", name), list(chain.from_iterable(members.items())))
+        for field, deadline in new.field_deadlines.items():  # HSET has cleared them
+            copies = (start + field for start in (HASH_WAS, HASH_VALUE, HASH_COPY))
+            steps += steps_of(("HPEXPIREAT", name, str(deadline), "FIELDS", "4", *copies), [field])
+        return steps
+
+    def disown(self, shard: Shard, rows: Mapping[str, Doc], commands: Commands) -> None:
+        for key, doc in rows.items():
+            if not self.is_indexed(doc):  # its other writer could change it back to what was written here
+                commands.add("HDEL", self.location(shard, key)).append(document.OURS)
+
+    def write(self, shard: Shard, changes: list[Change], commands: Commands) -> None:
+        for key, old, _ in changes:
+            if old and not self.is_indexed(old):  # if it was ours once, it has kept its entries
+                for name, member in self.sets.entries(key, old):
+                    self.sets.remove(shard.prefix, commands, name, member)
+        super().write(shard, changes, commands)

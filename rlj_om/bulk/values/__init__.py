@@ -1,0 +1,1 @@
+"""Values as people and spreadsheets write them in files."""

@@ -1,0 +1,166 @@
+"""Between a field's values, as JSON holds them, and what a file has for them."""
+
+from collections.abc import Callable
+from enum import Enum
+from functools import cache, partial
+from typing import Any
+from uuid import UUID
+
+import msgspec
+
+from rlj_om.bulk.values import binary, dates, numbers, spreadsheets, timestamps
+from rlj_om.bulk.values.conventions import Conventions
+from rlj_om.schema.evolution.stored_fields import aliases_of
+from rlj_om.schema.records.document import dumps
+from rlj_om.schema.records.options import is_stored
+from rlj_om.schema.tables.table import Table
+from rlj_om.schema.values import kinds
+from rlj_om.schema.values.types import FieldType, describe
+
+Convert = Callable[[Any], Any]
+ABSENT: Any = object()  # the field takes its default, if it has one
+
+# A number with a point keeps its text until it is known whether it is for a Decimal.
+decode = msgspec.json.Decoder(float_hook=lambda text: msgspec.Raw(text.encode())).decode
+
+
+class FileField:
+    """A field of a model, as a column of a file."""
+
+    def __init__(self, table: Table, name: str) -> None:
+        info = table.model.model_fields[name]
+        self.name = name
+        self.spellings = [*filter(None, [info.alias]), *aliases_of(info)]
+        self.type = table.codec.types[name]
+        self.kind = kinds.ANY if self.type.reshaped else self.type.kind
+        self.required = info.is_required()
+        plain_text = self.type.python is str and self.required and name not in table.key.names
+        self.empty = None if self.type.nullable else "" if plain_text else ABSENT  # what an empty cell means
+        self.marked = _leaves(self.type, _marking)  # a stored value, as `load` cannot mistake it
+
+    def write(self, value: Any) -> str:
+        if value is None or value == self.empty:
+            return ""
+        if value.__class__ is int:
+            return str(value)
+        if not isinstance(value, str) or (self.kind is kinds.ANY and _json_or_text(value) != value):
+            return dumps(value).decode()
+        return value if self.kind is kinds.DECIMAL else spreadsheets.guarded(value)
+
+    def from_cell(self, conventions: Conventions) -> Callable[[str], Any]:
+        """A function of a CSV cell, which raises ValueError with the cause."""
+        empty, nulls, unguarded = self.empty, {"", *conventions.given.nulls}, spreadsheets.unguarded
+        if self.kind is kinds.ANY:  # the JSON of a string starts with a quote, so it is never guarded
+            exact = self._exact(conventions)
+            return lambda cell: (
+                empty if cell in nulls else unguarded(cell) if cell[0] == "'" else exact(_json_or_text(cell))
+            )
+        parse = self._parser(conventions)
+        if parse is None:
+            return lambda cell: empty if cell in nulls else unguarded(cell) if cell[0] == "'" else cell
+        is_number = self.kind in kinds.NUMBERS
+
+        def convert(cell: str) -> Any:
+            text = cell.strip()
+            if text in nulls:
+                return empty
+            if text == "-" and is_number and numbers.is_accounting_zero(cell):
+                return parse("0")
+            return parse(unguarded(text) if text[0] == "'" else text)
+
+        return convert
+
+    def from_json(self, conventions: Conventions) -> Callable[[Any], Any]:
+        """The same, of a value in a JSON object."""
+        nulls, own, exact = conventions.given.nulls, self.type, self._exact(conventions)
+        parse = None if self.kind is kinds.ANY else self._parser(conventions)
+
+        def convert(value: Any) -> Any:
+            if value.__class__ is int:
+                return str(value) if own.python is str else exact(value)
+            if value.__class__ is bool and self.kind in kinds.NUMBERS:  # pydantic would make it 1 or 0
+                raise ValueError(f"{dumps(value).decode()} is not a number.")
+            if value.__class__ is not str:
+                return exact(value)
+            if value in nulls or (parse and not value.strip() and self.kind not in (kinds.TEXT, kinds.BYTES)):
+                return self.empty
+            return parse(value.strip()) if parse else value
+
+        return convert
+
+    def _exact(self, conventions: Conventions) -> Convert:
+        column = "" if self.kind is kinds.ANY else self.name  # a whole cell is no guide to a value inside one
+        return _leaves(self.type, partial(_reading, column, conventions))
+
+    def _parser(self, conventions: Conventions) -> Callable[[str], Any] | None:
+        """None where every character counts."""
+        if self.kind in kinds.NUMBERS:
+            return numbers.parser(self.kind, conventions)
+        if self.kind is kinds.BYTES:
+            return binary.parser(self.name, conventions)
+        if self.kind in timestamps.KINDS:
+            return self._time_parser(conventions)
+        if self.kind is kinds.BOOL:
+            return lambda text: {"true": True, "false": False}.get(text.lower(), text)
+        named = isinstance(self.type.python, type) and issubclass(self.type.python, Enum | UUID)
+        return None if self.kind is kinds.TEXT and not named else str
+
+    def _time_parser(self, conventions: Conventions) -> Callable[[str], Any]:
+        is_date = self.kind in (kinds.DATE, kinds.DATETIME)
+        spelt = dates.parser(conventions) if is_date else dates.clock if self.kind is kinds.TIME else str
+        if is_date and not conventions.given.time_unit:  # digits may then be 20260304, or a count of days
+            return spelt
+        counted = timestamps.parser(self.kind, self.name, conventions)
+        return lambda text: counted(text) if timestamps.NUMBER.fullmatch(text) else spelt(text)
+
+
+def fields_of(table: Table) -> list[FileField]:
+    return [FileField(table, name) for name, info in table.model.model_fields.items() if is_stored(info)]
+
+
+def _json_or_text(cell: str) -> Any:
+    try:
+        return decode(cell)
+    except (msgspec.DecodeError, RecursionError):
+        return cell
+
+
+def _leaves(declared: FieldType, convert: Callable[[FieldType], Convert | None]) -> Convert:
+    """A function that converts the single values in a JSON value, through its lists and embedded models."""
+    if declared.element:
+        each = _leaves(declared.element, convert)
+        return lambda value: list(map(each, value)) if isinstance(value, list) else value
+    if not declared.model:
+        return convert(declared) or (lambda value: value)
+    fields = declared.model.model_fields
+    inner = cache(lambda name: _leaves(describe(fields[name].annotation, fields[name].metadata), convert))
+    return lambda value: (
+        {name: inner(name)(item) if name in fields else item for name, item in value.items()}
+        if isinstance(value, dict)
+        else value
+    )
+
+
+def _marking(declared: FieldType) -> Convert | None:
+    if declared.kind is not kinds.BYTES or declared.reshaped:
+        return None
+    return lambda value: binary.marked(value) if isinstance(value, str) else value
+
+
+def _reading(name: str, conventions: Conventions, declared: FieldType) -> Convert | None:
+    """For the values that pydantic would round, or read by a guess."""
+    if declared.kind is kinds.DECIMAL:
+        return lambda value: bytes(value).decode() if isinstance(value, msgspec.Raw) else value
+    if declared.reshaped:
+        return None
+    if declared.kind is kinds.BYTES:
+        from_text = binary.parser(name, conventions)
+        return lambda value: from_text(value) if isinstance(value, str) else value
+    if declared.kind in timestamps.KINDS:
+        from_number = timestamps.parser(declared.kind, name, conventions)
+        return lambda value: from_number(text) if (text := number_text(value)) else value
+    return None
+
+
+def number_text(value: Any) -> str | None:
+    return bytes(value).decode() if isinstance(value, msgspec.Raw) else str(value) if type(value) is int else None

@@ -1,0 +1,1 @@
+"""Reading whole tables from one instant, and filling new ones from that."""

@@ -1,0 +1,153 @@
+"""Reads whole tables as they are stored, from one instant. It needs no model, trusts no index, and writes nothing."""
+
+import time
+from collections.abc import Collection, Sequence
+from contextlib import closing
+from typing import Protocol
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from rlj_om.backends import keys
+from rlj_om.backends.pages import without_expired
+from rlj_om.backends.store import Shard, Store
+from rlj_om.catalog import set_up
+from rlj_om.catalog.scans import scan_rows
+from rlj_om.catalog.tables import Catalog, why_closed
+from rlj_om.errors import SchemaError
+from rlj_om.maintenance.steps.jobs import KEYS_IN_MEMORY, Counter, Progress, decode_together
+from rlj_om.plan.planner import slots_of
+from rlj_om.read.seen import SeenKeys
+from rlj_om.read.snapshot import Request, Snapshot
+from rlj_om.schema.evolution.fit import Fit
+from rlj_om.schema.records.document import Doc
+from rlj_om.schema.records.record import TableRecord
+from rlj_om.schema.tables.table import Table
+from rlj_om.scripts.calls import clock, run_commands
+from rlj_om.wire.effects import Op
+
+_CACHE_KILOBYTES = 40_000  # of the file that holds the other keys, which come in no order
+_CATCH_UP = 1.0  # seconds between looks at the logs of the slots that are not being read
+
+
+class Totals(Struct):
+    rows: int = 0
+    sequence: int = 0  # the highest automatic key that has been given out
+    instants: int = 1  # one for each slot of a cluster. With several, a row's parent may be missing
+
+
+class Output(Protocol):
+    def begin(self, records: list[TableRecord]) -> None:
+        """Starts the dump, or starts it over."""
+
+    def add(self, table: int, rows: list[bytes]) -> None: ...
+
+    def is_final(self) -> bool:
+        """Whether it is too late to start over."""
+
+
+def dump(catalog: Catalog, tables: Sequence[Table], output: Output, progress: Progress | None) -> Op[list[Totals]]:
+    def attempt() -> Op[list[Totals]]:
+        catalog.forget()
+        found, unused = {}, {}
+        for table in tables:  # setting one up may change another's record
+            yield from catalog.existing(table)
+        for table in tables:
+            if store := (yield from catalog.load(table.prefix)):
+                found[store] = _described(table, store.record)
+            else:  # it is empty, and can be named to `restore` like any other
+                unused[table.prefix] = set_up.new_record(table, "buckets")
+        output.begin([*found.values(), *unused.values()])
+        with closing(SeenKeys(KEYS_IN_MEMORY, _CACHE_KILOBYTES)) as seen:
+            totals = yield from _Dump(catalog, list(found), output, seen, progress).run()
+        return totals + [Totals() for _ in unused]
+
+    return catalog.persist(attempt, output.is_final)
+
+
+def last_key(store: Store) -> Op[int]:
+    """The highest automatic key that has been given out."""
+    [last] = yield from run_commands(store.server, store.home, [("HGET", store.home + keys.META, "sequence")])
+    return int(last or 0)
+
+
+def _described(table: Table, record: TableRecord) -> TableRecord:
+    """The record, with all that is needed to read the rows."""
+    if reason := why_closed(table, record):
+        raise SchemaError(reason)
+    if record.rewriter or any(field.becoming or field.moving for field in record.fields):
+        job = "rewrite" if record.rewriter else "migrate"
+        raise SchemaError(f"{table.name} is half changed. Wait for rlj_om.{job}(), or run it again if it was stopped.")
+    fields = tuple(replace(field, sparse=field.may_lack, filling=False) for field in Fit(table, record).recorded)
+    return replace(record, model=table.name, fields=fields, unverified=record.unverified or not record.fields)
+
+
+class _Dump:
+    def __init__(
+        self, catalog: Catalog, stores: list[Store], output: Output, seen: SeenKeys, progress: Progress | None
+    ) -> None:
+        self.stores = stores
+        self.output = output
+        self.seen = seen
+        self.progress = progress
+        self.snapshot = Snapshot(catalog.server, slots_of(stores))
+        self.totals = [Totals(instants=len(self.snapshot.slots)) for _ in stores]
+        self.waiting: tuple[Shard, dict[str, bytes]] | None = None  # a page, for the answers to `requests`
+        self.requests: list[Request] = []
+        self.all_asked = 0.0
+        self.began = 0  # by the server's clock
+
+    def run(self) -> Op[list[Totals]]:
+        yield from self._ask(self.snapshot.slots)
+        yield from self._settle()  # that fixes the instant
+        for store in self.stores:
+            self.began = self.began or (yield from clock(store.server, store.home))
+            self.counter = Counter(self.progress, f"Dumping {store.name}")
+            yield from scan_rows(store, self._take, timed=True)
+        yield from self._ask(self.snapshot.slots)
+        yield from self._settle()
+        for store, totals in zip(self.stores, self.totals, strict=True):
+            totals.sequence = yield from last_key(store)
+        return self.totals
+
+    def _take(self, shard: Shard, rows: dict[str, Doc]) -> Op[None]:
+        store = shard.store
+        decode_together(rows)
+        for key, doc in rows.items():
+            if store.key_of(doc.data) != key or b"\n" in doc.text:
+                raise SchemaError(
+                    f"{store.location(shard, key)} does not hold a row of {store.name} under its own primary key, "
+                    "so it could not be restored. Replace or delete it; rlj_om.check() lists all such rows."
+                )
+        alive = {key: doc.text for key, doc in rows.items() if without_expired(store, doc.text, self.began)}
+        yield from self._ask(self.snapshot.slots if time.monotonic() > self.all_asked + _CATCH_UP else [shard.slot])
+        self.waiting = (shard, alive)
+        self.counter.add(len(rows))
+
+    def _ask(self, slots: Collection[int]) -> Op[None]:
+        """Asks the logs which rows have changed, and goes on without waiting for the answers."""
+        yield from self._settle()
+        for slot in slots:
+            self.requests.append((yield from self.snapshot.send(slot, [], ahead=True)))
+        if len(slots) == len(self.snapshot.slots):
+            self.all_asked = time.monotonic()
+
+    def _settle(self) -> Op[None]:
+        """Writes the changed rows as they were at the instant, and the others of the page that waits."""
+        snapshot = self.snapshot
+        while self.requests:
+            yield from snapshot.receive(self.requests.pop())
+        for store in list(snapshot.images):
+            docs = map(Doc, snapshot.images.pop(store))
+            self._write(store, {key: doc.text for doc in docs if (key := store.key_of(doc.data)) is not None})
+        if self.waiting:
+            (shard, rows), self.waiting = self.waiting, None
+            changed = snapshot.changed.get(shard, ())
+            self._write(shard.store, {key: text for key, text in rows.items() if key not in changed})
+
+    def _write(self, store: Store, rows: dict[str, bytes]) -> None:
+        """Those that have not been written yet."""
+        number = self.stores.index(store)
+        if texts := self.seen.fresh(list(rows.values()), [f"{number} {key}" for key in rows]):
+            self.output.add(number, texts)
+            self.totals[number].rows += len(texts)

@@ -1,0 +1,328 @@
+"""Fills new tables from a dump. They are closed to readers and writers until all of them are whole.
+
+The rows keep the fields that the dump recorded. The models give the key prefixes, partitions, indexes and constraints.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from rlj_om.backends import choice, keys
+from rlj_om.backends.commands import Change, Commands, chunks
+from rlj_om.backends.store import Shard, Store
+from rlj_om.catalog import search_index, set_up
+from rlj_om.catalog.row_counts import count_rows, has_rows
+from rlj_om.catalog.scans import Ahead, applying, fetch_rows, run_on, where_allowed
+from rlj_om.catalog.tables import Catalog
+from rlj_om.errors import SchemaError
+from rlj_om.maintenance import drop
+from rlj_om.maintenance.backup import restore_marks
+from rlj_om.maintenance.backup.dump import Totals, last_key
+from rlj_om.maintenance.backup.presorting import Presorter
+from rlj_om.maintenance.migrating.differences import without
+from rlj_om.maintenance.migrating.migrate import pending
+from rlj_om.maintenance.steps.jobs import BATCH, Counter, Problem, Progress, decode_together
+from rlj_om.maintenance.steps.resaving import give_defaults, unnoted
+from rlj_om.maintenance.steps.violations import broken_constraints
+from rlj_om.schema.evolution.fit import Fit, agrees, with_sparse
+from rlj_om.schema.evolution.stored_fields import decoder, lacks
+from rlj_om.schema.records import document
+from rlj_om.schema.records.document import Doc
+from rlj_om.schema.records.record import ILL_TYPED, Index, Rule, StoredField, TableRecord
+from rlj_om.schema.tables.table import Table
+from rlj_om.scripts.calls import ask, clock, run_commands
+from rlj_om.scripts.constants import LARGE_ROW, WIDE_ROW
+from rlj_om.wire.effects import Op
+
+Pages = Callable[[], Iterator[tuple[int, list[bytes]]]]  # each a table's number in the dump, and some of its rows
+
+_AHEAD = 2  # batches, so that the server has work while the next page is parsed
+
+
+class Dumped(NamedTuple):
+    """A table in a dump, and the model whose table it is to become."""
+
+    number: int
+    record: TableRecord
+    totals: Totals
+    table: Table
+    mark: str  # names this table of this dump
+
+
+class Restore:
+    """Restores the tables of one tenant. They keep their marks, which the caller clears after the last tenant."""
+
+    def __init__(self, catalog: Catalog, dumped: Sequence[Dumped], pages: Pages, progress: Progress | None) -> None:
+        self.catalog = catalog
+        self.dumped = dumped
+        self.pages = pages
+        self.progress = progress
+        self.prefixes = {item.table.prefix for item in dumped}
+        self.moved = {item.record.prefix: item.table.prefix for item in dumped}
+        self.stores: dict[int, Store] = {}
+        self.kept: dict[int, Store] = {}  # the tables that an earlier run of this restore has filled and opened
+        self.problems: list[Problem] = []  # the rows that break a constraint, which has then been left out
+        self.sent = Ahead(_AHEAD)
+        self.begun: dict[int, TableRecord] | None = None  # the records, while the new tables wait for their rows
+
+    def begin(self) -> Op[None]:
+        """Sets up the tables, closed and empty. `run` does that itself if it has not been done."""
+        self.begun = yield from self.catalog.persist(self._set_up)
+
+    def abandon(self) -> Op[None]:
+        """Removes the new tables that have not been opened, since half a table is of no use."""
+        while self.sent:
+            yield from where_allowed(self.sent.finish())
+        for store in self.stores.values():
+            self.catalog.forget(store.home)
+            latest = yield from self.catalog.load(store.record.prefix)
+            if latest and latest.record.closed and latest.record.birth == store.record.birth:
+                yield from drop.remove(self.catalog, latest, Counter(None, ""))
+
+    def run(self) -> Op[list[int]]:
+        """Returns the number of rows in each table, which leaves out those that have expired."""
+        return self.catalog.persist(self._attempt)
+
+    def plan(self) -> Op[dict[int, TableRecord]]:
+        """Returns each table's new record, or refuses a table that is in the way. It changes nothing."""
+        self.catalog.forget()
+        records, self.kept = {}, {}
+        for item in self.dumped:
+            records[item.number] = yield from self._record_for(item)
+        return records
+
+    def _set_up(self) -> Op[dict[int, TableRecord]]:
+        self.stores = {}
+        records = yield from self.plan()
+        for item in self.dumped:
+            if item.number not in self.kept:
+                self.stores[item.number] = yield from self._create(item, records[item.number])
+        return records
+
+    def _attempt(self) -> Op[list[int]]:
+        catalog, self.problems, self.sent = self.catalog, [], Ahead(_AHEAD)
+        records, self.begun = self.begun, None  # a second attempt starts over
+        records = records or (yield from self._set_up())
+        to_fill = [item for item in self.dumped if item.number not in self.kept]
+        loaders = {item.number: _Loader(item, self.stores[item.number], self.progress) for item in to_fill}
+        yield from self._fill(loaders)
+        counts = {number: loader.counter.count for number, loader in loaders.items()}
+        for number, store in self.kept.items():
+            counts[number] = yield from count_rows(store)
+            # The earlier run was stopped before it could report the constraints that it left out.
+            yield from self._broken(store, without(records[number].rules, store.record.rules))
+        broken = {}
+        for item in to_fill:
+            broken[item.number] = yield from self._prove(item)
+        for item in to_fill:
+            while (latest := (yield from catalog.load(item.table.prefix))) and latest.record.closed:
+                rules = without(latest.record.rules, broken[item.number])
+                fields = with_sparse(latest.record.fields, loaders[item.number].lacked)
+                yield from catalog.change(latest, True, closed="", unproven=(), rules=rules, fields=fields)
+        return [counts[item.number] for item in self.dumped]
+
+    def needs_migration(self) -> Op[bool]:
+        """Says whether a model differs from the table that was restored for it."""
+        for item in self.dumped:
+            try:
+                if (yield from pending(self.catalog, item.table, drop=False)):
+                    return True
+            except SchemaError:  # `migrate` will say what to do instead
+                return True
+        return False
+
+    def _record_for(self, item: Dumped) -> Op[TableRecord]:
+        catalog, table = self.catalog, item.table
+        old = yield from catalog.load(table.prefix)
+        if old and (yield from restore_marks.is_restored(old, item.mark)):
+            self.kept[item.number] = old
+        elif (yield from self._has_rows(old) if old else set_up.has_unrecorded_rows(catalog.server, table)):
+            if not (old and (yield from self._is_as_restored(item, old))):
+                raise _occupied(table)
+            self.kept[item.number] = old
+        wanted = old.record.backend if old and catalog.backend() == "auto" else catalog.backend()
+        record = set_up.new_record(table, (yield from set_up.choose_backend(catalog.server, table, wanted)))
+        if item.record.unverified:  # only what was indexed is known to have its type, so `migrate` adds the rest
+            known = {path for index in item.record.indexes for path in index.paths}
+            indexes = tuple(index for index in record.indexes if known.issuperset(index.paths))
+            record = replace(record, indexes=indexes, rules=tuple(r for r in record.rules if known.issuperset(r.paths)))
+        record = self._with_older_rules(item, set_up.with_fields(record, table, item.record.fields))
+        placing = Index("order", tuple(filter(None, (table.shape.key, table.shape.partition_by))))
+        if item.record.shape.key != table.shape.key or not Fit(table, record).usable([placing]):
+            raise SchemaError(
+                f"The dump's {table.name} has another primary key than the model, or another partition field. "
+                "Restore it with the model that it was dumped with. Nothing was written."
+            )
+        children = [
+            other.table.prefix for other in self.dumped if any(r.parent == table.prefix for r in other.table.rules)
+        ]
+        return replace(
+            record,
+            closed="restore",
+            unproven=record.rules,
+            children=tuple(dict.fromkeys((*(old.record.children if old else ()), *children))),
+            unverified=item.record.unverified,
+            rewrites=item.record.rewrites,
+            job=set_up.stamp() if item.record.unverified else 0,
+        )
+
+    def _is_as_restored(self, item: Dumped, store: Store) -> Op[bool]:
+        """Says whether the table was restored from this dump, and still has exactly its rows.
+
+        A restore that is stopped after its last write leaves it so, and its caller cannot know that it had ended.
+        """
+        if not (yield from restore_marks.came_from(store, item.mark)):
+            return False
+        if [field.type for field in store.record.fields] != [field.type for field in item.record.fields]:
+            return False  # it has been migrated since
+        loader, deadlines = _Loader(item, store, None), []
+        for texts in (texts for number, texts in self.pages() if number == item.number):
+            now = yield from clock(store.server, store.home)
+            for shard, rows in loader.rows(texts, now).items():
+                stored = yield from fetch_rows(shard, [key for key, _ in rows])
+                if any(key not in stored or stored[key].data != doc.data for key, doc in rows):
+                    return False
+                deadlines += [doc.deadline for _, doc in rows]
+        now = yield from clock(store.server, store.home)
+        return (yield from count_rows(store)) == sum(not deadline or deadline > now for deadline in deadlines)
+
+    def _with_older_rules(self, item: Dumped, record: TableRecord) -> TableRecord:
+        """A constraint on a field that the model renames or retypes holds as it was dumped, until `migrate`."""
+        fit = Fit(item.table, record)
+        waiting = {fit.role(rule): rule for rule in without(item.table.rules, record.rules)}
+        rules, indexes = list(record.rules), list(record.indexes)
+        for rule in without(item.record.rules, item.record.unproven):
+            # A parent that is not being restored is the one that the model names.
+            parents = [self.moved[rule.parent]] if rule.parent in self.moved else [r.parent for r in waiting.values()]
+            for older in (replace(rule, parent=parent) for parent in dict.fromkeys(parents)):
+                if fit.role(older) in waiting and agrees(older, record.fields):
+                    rules.append(older)
+                    indexes += choice.guards_for(item.table, record.backend, waiting[fit.role(older)], older)
+        return choice.revised(record, rules=tuple(dict.fromkeys(rules)), indexes=tuple(dict.fromkeys(indexes)))
+
+    def _has_rows(self, store: Store) -> Op[bool]:
+        """What a restore or a drop has left half done does not count."""
+        return store.record.closed == "migrate" or (not store.record.closed and (yield from has_rows(store)))
+
+    def _create(self, item: Dumped, record: TableRecord) -> Op[Store]:
+        catalog, table, sequence = self.catalog, item.table, item.totals.sequence
+        while not (store := (yield from catalog.load(table.prefix))) or store.record.birth != record.birth:
+            if store is None:
+                yield from catalog.create(table, record)
+            elif store.record.closed:
+                sequence = max(sequence, (yield from last_key(store)))
+                yield from drop.remove(catalog, store, Counter(None, ""))
+            elif (closed := (yield from catalog.change(store, True, closed="restore"))) and (
+                yield from has_rows(closed)
+            ):
+                yield from catalog.change(closed, closed="")
+                raise _occupied(table)
+        yield from restore_marks.put(store, item.mark)
+        if sequence:
+            note = ("HSET", store.home + keys.META, "sequence", sequence)
+            yield from run_commands(store.server, store.home, [note], write=True)
+        yield from search_index.create(store, store.record.search)
+        for parent in (
+            reference.parent for reference in table.references if reference.parent.prefix not in self.prefixes
+        ):
+            yield from catalog.tell_parent(parent, table)
+        return store
+
+    def _send(self, batches: Iterator[tuple[Shard, Commands]]) -> Op[None]:
+        server = self.catalog.server
+        for shard, commands in batches:
+            yield from server.start(call := applying(shard, commands))
+            yield from self.sent.add(ask(server, call))
+
+    def _fill(self, loaders: dict[int, "_Loader"]) -> Op[None]:
+        server, now = self.catalog.server, 0
+        for number, texts in self.pages() if loaders else ():
+            if loader := loaders.get(number):
+                if any(document.EXPIRES_MARK in text for text in texts):
+                    now = yield from clock(server, loader.store.home)
+                yield from self._send(loader.batches(texts, now))
+        for loader in loaders.values():
+            yield from self._send(loader.entries.rest())
+        yield from self.sent.finish()
+        for loader in loaders.values():
+            for shard in loader.store.shards if loader.widest > WIDE_ROW else ():
+                yield from run_on(shard, [("HSET", shard.prefix + keys.META, "widest", loader.widest)], write=True)
+
+    def _prove(self, item: Dumped) -> Op[Sequence[Rule]]:
+        """The constraints that the rows break. The dump vouches for those that its table had, if all is restored."""
+        store = self.stores[item.number]
+        had = without(item.record.rules, item.record.unproven)
+        kinds = ("unique", "foreign_key") if item.totals.instants == 1 else ("unique",)
+        vouched = [replace(r, parent=self.moved.get(r.parent, "")) for r in had if r.kind in kinds]
+        in_use = {kept.record.prefix for kept in self.kept.values()}  # such a parent may have lost rows since
+        vouched = [rule for rule in vouched if rule.parent not in in_use]
+        return self._broken(store, without(store.record.rules, vouched))
+
+    def _broken(self, store: Store, rules: Sequence[Rule]) -> Op[Sequence[Rule]]:
+        """Returns those of the constraints that the rows break, and notes the rows."""
+        broken = []
+        for rule in rules:
+            counter = Counter(self.progress, f"Checking {store.name}")
+            if problems := (yield from broken_constraints(self.catalog, store, [rule], counter)):
+                self.problems += problems
+                broken.append(rule)
+        return broken
+
+
+class _Loader:
+    def __init__(self, item: Dumped, store: Store, progress: Progress | None) -> None:
+        self.store = store
+        source = choice.class_of(item.record.backend, item.record.shape.hashes)
+        self.as_stored = source.document_form == store.document_form
+        self.decode = decoder(item.record.fields)
+        self.counter = Counter(progress, f"Restoring {store.name}")
+        self.entries = Presorter(store)
+        self.widest = 0
+        self.optional = unnoted(item.record.fields) if source.shares_rows else []
+        self.lacked: set[StoredField] = set()  # by other libraries' rows, and for a factory to give them
+
+    def _document(self, doc: Doc) -> Doc:
+        if self.as_stored and self.store.is_indexed(doc):
+            return doc
+        if document.OURS not in doc.data:
+            give_defaults(doc.data, self.optional)
+            self.lacked.update(field for field in self.optional if not field.default and lacks(doc.data, field))
+        doc.data.pop(document.OURS, None)
+        return document.formed(self.decode(doc.data), self.store.document_form)
+
+    def rows(self, texts: list[bytes], now: int) -> dict[Shard, list[tuple[str, Doc]]]:
+        """Returns the key and the document of each row that has not expired, by the shard that it goes to."""
+        store, docs = self.store, dict(enumerate(map(Doc, texts)))
+        decode_together(docs)
+        by_shard: dict[Shard, list[tuple[str, Doc]]] = defaultdict(list)
+        for doc in (self._document(doc) for doc in docs.values() if not doc.has_expired(now)):
+            if (key := store.key_of(doc.data)) is None:
+                raise ValueError("it has no primary key")
+            by_shard[store.shard_of(doc.data)].append((key, doc))
+        return by_shard
+
+    def batches(self, texts: list[bytes], now: int) -> Iterator[tuple[Shard, Commands]]:
+        store = self.store
+        self.widest = max([self.widest, *(size for size in map(len, texts) if size <= LARGE_ROW)])
+        try:
+            by_shard = self.rows(texts, now)
+            for shard, rows in by_shard.items():
+                for batch in chunks(rows, BATCH):
+                    store.write(shard, [Change(key, None, doc) for key, doc in batch], commands := Commands())
+                    self.entries.exchange(shard, commands)
+                    yield shard, commands
+        except ILL_TYPED as error:
+            raise SchemaError(
+                f"A dumped {store.name} does not fit the model's indexes ({str(error).rstrip('.')}). "
+                "Nothing was restored. Restore it with a model that lacks them, and see what rlj_om.check() says."
+            ) from None
+        self.counter.add(sum(map(len, by_shard.values())))
+
+
+def _occupied(table: Table) -> SchemaError:
+    return SchemaError(
+        f"{table.name} already has rows, at {table.prefix}*, so nothing was restored. Drop it first, or restore under "
+        "another key prefix."
+    )

@@ -1,0 +1,1 @@
+"""Finding where rows, indexes and constraints disagree."""

@@ -1,0 +1,356 @@
+"""Finds where rows, indexes and constraints disagree, and rebuilds indexes from the rows."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from functools import partial
+from itertools import repeat
+from typing import Any
+
+from rlj_om.backends import keys
+from rlj_om.backends.commands import Commands, chunks
+from rlj_om.backends.search.json_rows import expiring_row
+from rlj_om.backends.store import Shard, Store
+from rlj_om.catalog import search_index, set_up
+from rlj_om.catalog.scans import (
+    Ahead,
+    Pace,
+    fetch_rows,
+    run_on,
+    scan_items,
+    scan_keys,
+    scan_members,
+    scan_row_keys,
+    scan_rows,
+    start_on,
+)
+from rlj_om.catalog.tables import Catalog
+from rlj_om.errors import IntegrityError, SchemaError
+from rlj_om.maintenance.checking.rollups import check_totals
+from rlj_om.maintenance.checking.row_checks import RowChecks
+from rlj_om.maintenance.steps import takeover
+from rlj_om.maintenance.steps.jobs import Counter, Problem, Progress, belongs, decode_together, for_rows
+from rlj_om.maintenance.steps.scratch import EXCUSED, EXPECTED, FOUND, Comparison, Scratch, Spans
+from rlj_om.maintenance.steps.violations import Violations, read_together
+from rlj_om.read.seen import SeenKeys
+from rlj_om.schema.records import document
+from rlj_om.schema.records.document import Doc
+from rlj_om.schema.records.entries import key_in
+from rlj_om.schema.records.record import ILL_TYPED
+from rlj_om.schema.tables.table import Table
+from rlj_om.scripts.calls import clock
+from rlj_om.wire.effects import Op
+from rlj_om.write import expiry
+
+Entry = tuple[str, str]  # the name of a sorted set or bucket, and a member or field of it
+
+_SLACK_MS = 2000  # our idea of the server's time is that close
+_BUCKETS = ""  # they are compared together, under this name
+
+
+def check(catalog: Catalog, table: Table, repair: bool, progress: Progress | None) -> Op[list[Problem]]:
+    def attempt() -> Op[list[Problem]]:
+        catalog.forget(table.prefix)
+        for reference in table.references:  # redis-om may have stored parents that we have never read
+            yield from catalog.bind(reference.parent)
+        store = yield from catalog.bind(table)
+        with closing(Scratch()) as scratch:
+            problems = yield from _Check(catalog, table, store, repair, progress, scratch).run()
+        if (yield from takeover.is_due(store)):
+            message = f"redis-om has stored hashes at {table.rows_prefix}*, which no query sees. Run rlj_om.migrate()"
+            problems.append(Problem(table.name, "*", "row", message))
+        may_hide_documents = store.server.cluster and not table.hashes and catalog.backend() != "buckets"
+        if may_hide_documents and (key := (yield from set_up.stock_document(store.server, store.record))):
+            message = f"redis-om has stored rows such as {key}, which no query on a cluster sees. add() them"
+            problems.append(Problem(table.name, "*", "row", message))
+        return problems + (yield from check_totals(catalog, store, repair, progress))
+
+    return catalog.persist(attempt)
+
+
+def _listed(members: Iterable[str]) -> set[Entry]:
+    """The entries that members of search's expiry set list, which go some time after their rows expire."""
+    return {entry for member in members for entry in expiring_row(member)[1]}
+
+
+class _Check:
+    """Rows change while they are scanned, so each suspect is read again, at one instant with its entry.
+
+    What is compared of an entry is its member if its score is 0, and otherwise (name, member, a hash of what it holds).
+    """
+
+    def __init__(
+        self, catalog: Catalog, table: Table, store: Store, repair: bool, progress: Progress | None, scratch: Scratch
+    ) -> None:
+        self.catalog = catalog
+        self.table = table
+        self.store = store
+        self.repair = repair
+        self.scratch = scratch
+        self.counter = Counter(progress, f"Checking {table.name}")
+        self.entry_counter = Counter(progress, f"Checking the indexes of {table.name}")
+        self.problems: dict[tuple[str, str], Problem] = {}
+        self.rows = RowChecks(table, store)
+        self.began = 0  # by the server's clock
+        self.sets = {*store.sorted_sets(), store.expiry}
+        self.buckets = tuple(filter(None, map(store.copy_prefix, store.indexes("bucket"))))
+        self.comparisons: dict[tuple[Shard, str], Comparison] = defaultdict(lambda: Comparison(scratch))
+        self.row_keys = Spans(scratch)  # where a key could be in two partitions
+
+    def _report(self, key: str, kind: str, message: str, repaired: bool = False) -> None:
+        self.problems[key, message] = Problem(self.table.name, key, kind, message, repaired)
+
+    def run(self) -> Op[list[Problem]]:
+        store, record = self.store, self.store.record
+        self.began = yield from clock(store.server, store.home)
+        for shard in store.shards if self.repair else ():
+            yield from expiry.sweep_shard(self.catalog, shard, batches=10**6)
+        rules = [rule for rule in record.rules if rule not in record.unproven]
+        violations = Violations(store, (yield from self.catalog.with_parents(store)), rules, self.scratch)
+        before = yield from self._search_state()
+        mistyped = yield from search_index.may_leave_rows_out(store)
+
+        def see(shard: Shard, rows: dict[str, Doc]) -> Op[None]:
+            decode_together(rows)
+            yield from self._check_rows(shard, rows, mistyped)
+            self._expect(shard, rows)
+            yield from violations.see(shard, rows)
+            self.counter.add(len(rows))
+
+        yield from scan_rows(store, see)
+        yield from self._check_keys()
+        yield from self._check_search(before)
+        for shard in store.shards:
+            yield from self._read_indexes(shard)
+        for (shard, name), comparison in self.comparisons.items():
+            yield from comparison.differences(partial(self._examine, shard, name))
+        broken = yield from violations.problems()
+        yield from self._check_links()
+        return [*self.problems.values(), *broken]
+
+    def _check_links(self) -> Op[None]:
+        """A parent's record must name this table, or deleting a parent would not look here."""
+        prefix = self.table.prefix
+        for rule in self.store.record.rules if self.counter.count else ():
+            if not rule.parent:
+                continue
+            self.catalog.forget(rule.parent)
+            while (parent := (yield from self.catalog.load(rule.parent))) and prefix not in parent.record.children:
+                self._report("*", "index", f"{parent.home}{keys.META} does not list it as a child", self.repair)
+                if not self.repair:
+                    break
+                yield from self.catalog.change(parent, children=(*parent.record.children, prefix))
+
+    # Rows
+
+    def _check_rows(self, shard: Shard, rows: dict[str, Doc], mistyped: bool) -> Op[None]:
+        """Reports their faults, and updates `rows` with those that it has stored again."""
+        if self.store.scattered:
+            self.row_keys.add([(digest := hash(key), digest, shard.number, key) for key in rows])
+        for key, (fault, mendable) in self.rows.faults(shard, rows, mistyped).items() if rows else ():
+            repaired = self.repair and mendable and (yield from self._store_again(shard, key, rows[key]))
+            self._report(key, "row", f"the row at {self.store.location(shard, key)} {fault}", repaired)
+            if repaired:
+                rows |= yield from fetch_rows(shard, [key])
+
+    def _store_again(self, shard: Shard, key: str, seen: Doc) -> Op[bool]:
+        if self.rows.retyped:  # the table's indexes could not hold what this model writes
+            return False
+        try:
+            yield from for_rows(self.catalog, shard, {key: seen}, rewrite=self.rows.proper)
+        except (IntegrityError, SchemaError, *ILL_TYPED):
+            return False
+        return True
+
+    def _check_keys(self) -> Op[None]:
+        homes: dict[str, Shard] = {}
+        for number, key in (yield from self.row_keys.suspects()):
+            shard = self.store.shards[number]
+            other = homes.setdefault(key, shard)
+            if other is not shard and all((yield from read_together((other, key), (shard, key), (other, key)))):
+                self._report(key, "row", f"its primary key is in partitions {other.number} and {shard.number}")
+
+    # Indexes
+
+    def _valued(self, rows: dict[str, Doc]) -> Iterator[tuple[str, list[tuple[str, str, bytes]]]]:
+        """By comparison, the rows' entries that hold something: a bucket's copy, or a deadline."""
+        store = self.store
+        if self.buckets:
+            yield _BUCKETS, [copy for copy in store.copies_of(rows) if copy[0].startswith(self.buckets)]
+        if not store.expires_natively:
+            timed = [(key, doc) for key, doc in rows.items() if document.EXPIRES_MARK in doc.text]
+            yield store.expiry, [(store.expiry, key, b"%d" % doc.deadline) for key, doc in timed if doc.deadline]
+
+    def _expect(self, shard: Shard, rows: dict[str, Doc]) -> None:
+        for name, members in self.store.members(rows, self.sets):
+            self.comparisons[shard, name].add(EXPECTED, members)
+        for name, entries in self._valued(rows):
+            self.comparisons[shard, name].add(EXPECTED, [(n, member, hash(held)) for n, member, held in entries])
+
+    def _read_indexes(self, shard: Shard) -> Op[None]:
+        store, pace = self.store, Pace(200)
+
+        def note(name: str, items: dict[str, bytes]) -> Op[None]:
+            if name == store.expiry and store.expires_natively:
+                for listing, member in _listed(items):
+                    excused[listing].append(member)
+                while excused:
+                    listing, members = excused.popitem()
+                    self.comparisons[shard, listing].add(EXCUSED, members)
+            else:
+                found = [member if held == b"0" else (name, member, hash(held)) for member, held in items.items()]
+                self.comparisons[shard, name if name in self.sets else _BUCKETS].add(FOUND, found)
+            self.entry_counter.add(len(items))
+            yield from ()
+
+        def note_buckets(names: list[bytes]) -> Op[None]:
+            while names:
+                chunk, names = names[: pace.size], names[pace.size :]
+                replies = yield from start_on(shard, [("HSCAN", name, 0, "COUNT", 32) for name in chunk])
+                yield from asked.add(take_buckets(chunk, replies))
+
+        def take_buckets(names: list[bytes], replies: Op[list[Any]]) -> Op[None]:
+            pages, found = (yield from replies), list[Any]()
+            pace.saw([b"".join(items) for _, items in pages])
+            for full_name, (cursor, items) in zip(names, pages, strict=True):
+                name = full_name.decode().removeprefix(shard.prefix)
+                if cursor == b"0":
+                    found += zip(repeat(name), map(bytes.decode, items[::2]), map(hash, items[1::2]))
+                else:
+                    yield from walk("HSCAN", name)
+            self.comparisons[shard, _BUCKETS].add(FOUND, found)
+            self.entry_counter.add(len(found))
+
+        def walk(command: str, name: str) -> Op[None]:
+            return scan_items(shard, command, name, lambda items: note(name, items))
+
+        excused: dict[str, list[str]] = defaultdict(list)
+        asked = Ahead(1)
+        for name in self.sets:
+            key = shard.prefix + name
+            size, unscored = yield from run_on(shard, [("ZCARD", key), ("ZCOUNT", key, 0, 0)])
+            plain = size == unscored and name != store.expiry
+            yield from self._read_in_order(shard, name) if plain else walk("ZSCAN", name)
+        for start in self.buckets:
+            yield from scan_keys(shard, shard.prefix + start, "hash", note_buckets)
+        yield from asked.finish()
+
+    def _read_in_order(self, shard: Shard, name: str) -> Op[None]:
+        def note(members: list[bytes]) -> Op[None]:
+            self.comparisons[shard, name].add(FOUND, list(map(bytes.decode, members)))
+            self.entry_counter.add(len(members))
+            yield from ()
+
+        [last] = yield from run_on(shard, [("ZRANGE", shard.prefix + name, -1, -1)])
+        if last:  # any later members are from writers
+            yield from scan_members(shard, name, (b"-", b"[" + last[0]), Pace(2500), note)
+
+    def _entries(self, key: str, doc: Doc | None) -> dict[Entry, bytes]:
+        """What the indexes should hold for a row: a member's score, or a bucket's copy."""
+        rows = {key: doc} if doc else {}
+        entries = {(name, member): b"0" for name, members in self.store.members(rows, self.sets) for member in members}
+        return entries | {(name, member): held for _, own in self._valued(rows) for name, member, held in own}
+
+    def _examine(self, shard: Shard, name: str, items: list[Any]) -> Op[None]:
+        suspects = dict.fromkeys((name, item) if isinstance(item, str) else item[:2] for item in items)
+        for chunk in chunks(list(suspects), 200):
+            yield from self._confirm(shard, chunk)
+
+    def _faults(self, shard: Shard, suspects: Sequence[Entry], expiries: bool) -> Op[dict[Entry, tuple[Any, str]]]:
+        """The entries that are wrong now, each with its row. `expiries` excuses those that are due to be reclaimed."""
+        store, faults = self.store, {}
+        asking: list[Any] = [store.fetching(shard, [key_in(member) for _, member in suspects])]
+        asking += [
+            ("ZSCORE" if name in self.sets else "HGET", shard.prefix + name, member) for name, member in suspects
+        ]
+        if expiries:
+            now = yield from clock(store.server, shard.prefix)
+            asking.append(("ZRANGEBYSCORE", shard.prefix + store.expiry, self.began - _SLACK_MS, now + _SLACK_MS))
+        texts, *held = yield from run_on(shard, asking)
+        reclaimed = _listed(map(bytes.decode, held.pop())) if expiries else ()
+        for entry, text, found in zip(suspects, texts, held, strict=True):
+            doc = Doc(text) if text else None
+            wanted = self._entries(key_in(entry[1]), doc).get(entry)
+            if found and doc and wanted is doc.text and store.record.shape.hashes:  # a copy keeps its expired fields
+                found, wanted = (document.lasting_part(copy).text for copy in (Doc(found), doc))
+            if found != wanted and not (found and entry in reclaimed):
+                faults[entry] = (doc, "lacks it" if found is None else "has a stale entry for it")
+        return faults
+
+    def _confirm(self, shard: Shard, suspects: Sequence[Entry]) -> Op[None]:
+        faults = yield from self._faults(shard, suspects, expiries=False)
+        if faults and self.store.expires_natively:
+            faults = yield from self._faults(shard, list(faults), expiries=True)
+        wrong: dict[str, list[Entry]] = defaultdict(list)
+        rows = {}
+        for entry, (doc, fault) in faults.items():
+            key = key_in(entry[1])
+            mendable = self.repair and (doc is None or belongs(shard, doc))
+            self._report(key, "index", f"{shard.prefix}{entry[0]} {fault}", mendable)
+            if mendable:
+                wrong[key].append(entry)
+                rows[key] = doc
+
+        def reindex(key: str, doc: Doc | None, commands: Commands) -> None:
+            wanted = self._entries(key, doc)
+            for name, member in wrong[key]:
+                in_set, value = name in self.sets, wanted.get((name, member))
+                if in_set and name != self.store.expiry:
+                    change = self.store.sets.remove if value is None else self.store.sets.add
+                    change(shard.prefix, commands, name, member)
+                elif value is None:
+                    commands.add("ZREM" if in_set else "HDEL", shard.prefix + name).append(member)
+                else:
+                    commands.add("ZADD" if in_set else "HSET", shard.prefix + name).extend(
+                        (value, member) if in_set else (member, value)
+                    )
+
+        if rows:
+            yield from for_rows(self.catalog, shard, rows, reindex=reindex)
+
+    def _search_state(self) -> Op[tuple[Any, ...] | None]:
+        """The rows in the RediSearch index, and figures that any write would change. None if it is gone."""
+        store = self.store
+        if not store.census:
+            return None
+        info = yield from search_index.figures(store.server, store.census)
+        [position] = yield from run_on(store.shards[0], [("HGET", store.home + keys.META, "log")])
+        return (*(int(info[name]) for name in (b"num_docs", b"max_doc_id", b"indexing")), position) if info else None
+
+    def _count(self, likely: int) -> Op[int]:
+        """The number of rows. A scan may repeat some, so any other figure than the likely one is taken again."""
+        if self.counter.count == likely:
+            return likely
+        with closing(SeenKeys(0)) as seen:
+            counter = Counter(None, "")
+
+            def count(shard: Shard, row_keys: list[str]) -> Op[None]:
+                counter.add(len(seen.fresh(row_keys, row_keys)))
+                yield from ()
+
+            yield from scan_row_keys(self.store, count)
+        return counter.count
+
+    def _check_search(self, before: tuple[Any, ...] | None) -> Op[None]:
+        store = self.store
+        if not store.census:
+            return
+        after = yield from self._search_state()
+        faulty = any(problem.kind == "row" for problem in self.problems.values())
+        if after is None:
+            fault = "is missing"
+        elif (
+            after == before
+            and not after[2]
+            and not faulty
+            and after[0] != (count := (yield from self._count(after[0])))
+        ):
+            fault = f"has {after[0]:,} rows, but there are {count:,}"
+        else:
+            return
+        self._report("*", "index", f"the RediSearch index {store.record.search} {fault}", self.repair)
+        if self.repair:
+            yield from search_index.drop(store.server, store.record.search)
+            yield from search_index.create(store, store.record.search)

@@ -1,0 +1,137 @@
+"""Sees that each rollup's totals are the sums of its entries. The entries are checked as any index's are."""
+
+from collections import Counter as Tally
+from collections.abc import Iterable
+from decimal import Decimal, localcontext
+from itertools import groupby
+from typing import Any
+
+import msgspec
+
+from rlj_om.backends import keys
+from rlj_om.backends.store import Shard, Store
+from rlj_om.catalog.scans import STEP, Pace, run_on, scan_items, scan_members
+from rlj_om.catalog.tables import Catalog
+from rlj_om.maintenance.steps import indexing
+from rlj_om.maintenance.steps.jobs import Counter, Problem, Progress
+from rlj_om.schema.records.record import Index, rollup_paths
+from rlj_om.schema.values import kinds
+from rlj_om.wire.effects import Op
+
+_TRIES = 3  # to read a group's entries while nothing is written to it
+
+_decode = msgspec.json.Decoder(float_hook=Decimal).decode
+
+
+class _Group:
+    """What the totals of some entries should be."""
+
+    def __init__(self, fields: int) -> None:
+        self.rows = 0
+        self.sums = [Decimal(0)] * fields
+        self.places = [Tally[int]() for _ in range(fields)]
+
+    def add(self, members: Iterable[bytes]) -> None:
+        with localcontext(kinds.EXACT):
+            for member in members:
+                self.rows += 1
+                for field, addend in enumerate(member.partition(b"\0")[0].split(b"\1")[1 : 1 + len(self.sums)]):
+                    if addend != b"null":
+                        self.sums[field] += Decimal(addend.decode())
+                        self.places[field][len(addend.partition(b".")[2])] += 1
+
+    def agrees(self, name: bytes, totals: bytes | None) -> bool:
+        if not totals or not self.rows:
+            return not totals and not self.rows
+        sums = [total if places else None for total, places in zip(self.sums, self.places, strict=True)]
+        figures = [*_decode(b"[%b]" % name), self.rows, *sums, *(places.total() for places in self.places)]
+        places = [sorted(f"{scale}:{count}" for scale, count in places.items()) for places in self.places]
+        try:
+            found = _decode(totals)
+            scales = [sorted(text.split()) for text in found[len(figures) :]]
+        except (msgspec.DecodeError, TypeError, KeyError, AttributeError):
+            return False
+        return bool(found[: len(figures)] == figures) and scales == places
+
+
+def _group_of(member: bytes) -> bytes:
+    return member.partition(b"\0")[0].partition(b"\1")[0]
+
+
+class _Verification:
+    def __init__(self, shard: Shard, index: Index) -> None:
+        self.shard = shard
+        self.name = shard.store.set_name(index)
+        self.entries, self.totals = (shard.prefix + name for name in shard.store.index_keys(index))
+        self.fields = len(rollup_paths(index)[1])
+        self.wrong: bytes | None = None  # the first group whose totals are
+
+    def run(self) -> Op[bytes | None]:
+        groups: dict[bytes, _Group] = {}
+
+        def take(members: list[bytes]) -> Op[None]:
+            for name, own in groupby(members, _group_of):
+                groups.setdefault(name, _Group(self.fields)).add(own)
+            return self._compare({name: groups.pop(name) for name in list(groups)[:-1]})  # the last may go on
+
+        yield from scan_members(self.shard, self.name, (b"-", b"+"), Pace(STEP), take)
+        yield from self._compare(groups)
+        yield from scan_items(self.shard, "HSCAN", self.name + keys.TOTALS, self._find_empty)
+        return self.wrong
+
+    def _compare(self, groups: dict[bytes, _Group]) -> Op[None]:
+        [found] = (yield from run_on(self.shard, [("HMGET", self.totals, *groups)])) if groups else [[]]
+        for (name, group), totals in zip(groups.items(), found, strict=True):
+            if not group.agrees(name, totals):  # it may have been written since
+                yield from self._confirm(name)
+
+    def _span(self, name: bytes) -> tuple[bytes, bytes]:
+        return b"[" + name, b"(" + name + b"\2"
+
+    def _find_empty(self, totals: dict[str, bytes]) -> Op[None]:
+        names = [name.encode() for name in totals]
+        sizes = yield from run_on(self.shard, [("ZLEXCOUNT", self.entries, *self._span(name)) for name in names])
+        for name, size in zip(names, sizes, strict=True):
+            if not size:
+                yield from self._confirm(name)
+
+    def _confirm(self, name: bytes) -> Op[None]:
+        """A group that is written all the while is passed over. One that differs at every try is wrong."""
+        for _ in range(_TRIES if self.wrong is None else 0):
+            if not (yield from self._differs(name)):
+                return
+        self.wrong = self.wrong if self.wrong is not None else name
+
+    def _differs(self, name: bytes) -> Op[bool]:
+        group, seen, pace = _Group(self.fields), set[Any](), Pace(4 * STEP, first=4 * STEP)
+
+        def take(members: list[bytes], totals: bytes | None) -> Op[None]:
+            group.add(members)
+            seen.add(totals)
+            yield from ()
+
+        yield from scan_members(self.shard, self.name, self._span(name), pace, take, ("HGET", self.totals, name))
+        return len(seen) == 1 and not group.agrees(name, seen.pop())
+
+
+def check_totals(catalog: Catalog, store: Store, repair: bool, progress: Progress | None) -> Op[list[Problem]]:
+    """With `repair`, a rollup that is wrong is built again, and queries do without it meanwhile."""
+    problems: dict[Index, Problem] = {}
+    for index in store.indexes("rollup"):
+        for shard in store.shards:
+            if index not in problems and (name := (yield from _Verification(shard, index).run())) is not None:
+                message = f"the {index} has the wrong totals for [{name.decode(errors='replace')}]"
+                problems[index] = Problem(store.name, "*", "index", message)
+    if repair and problems and (changed := (yield from _start_again(catalog, store, tuple(problems)))):
+        yield from indexing.Filling(catalog, changed, Counter(progress, f"Indexing {store.name}")).run()
+        done = yield from catalog.change(changed, building=store.record.building)
+        for problem in problems.values():
+            problem.repaired = done is not None
+    return list(problems.values())
+
+
+def _start_again(catalog: Catalog, store: Store, indexes: tuple[Index, ...]) -> Op[Store | None]:
+    changed = yield from catalog.change(store, building=store.record.building + indexes)
+    if changed:
+        yield from indexing.remove(changed, indexes)
+    return changed

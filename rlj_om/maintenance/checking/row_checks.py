@@ -1,0 +1,129 @@
+"""Finds the rows that their model cannot read, or reads otherwise than their indexes do."""
+
+import math
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+from rlj_om.backends.store import Shard, Store
+from rlj_om.errors import SchemaError
+from rlj_om.expr.compile import converter, getter
+from rlj_om.maintenance.steps.jobs import belongs
+from rlj_om.schema.documents.codec import Unfit
+from rlj_om.schema.evolution.fit import Fit
+from rlj_om.schema.records import document
+from rlj_om.schema.records.defaults import as_data
+from rlj_om.schema.records.document import COPY_MARK, Doc, page_of
+from rlj_om.schema.records.record import Path, column, plain_of
+from rlj_om.schema.tables.table import Column, Table
+from rlj_om.schema.values import kinds
+from rlj_om.write.intents import carried
+
+Fault = tuple[str, bool]  # what is wrong, and whether storing the row again would mend it
+
+
+def _close(a: Any, b: Any) -> bool:
+    if isinstance(a, dict) and isinstance(b, dict):
+        # An older or newer embedded model has other fields.
+        return all(_close(a[name], b[name]) for name in a.keys() & b.keys())
+    if isinstance(a, list) and isinstance(b, list):  # a set's order is its own
+        return len(a) == len(b) and (all(map(_close, a, b)) or all(any(_close(x, y) for y in b) for x in a))
+    numbers = isinstance(a, int | float) and isinstance(b, int | float)
+    return math.isclose(a, b, rel_tol=1e-14) if numbers else bool(a == b)
+
+
+def _read_by_model(field: Column, models: Sequence[Any]) -> list[Any]:
+    """The plain values that queries compare."""
+    get = getter(field) if len(field.names) > 1 else attrgetter(*field.names)
+    values, convert = list(map(get, models)), plain_of(field.path)
+    if not (field.many or converter(field)):
+        return values
+    if field.many:
+        return [[convert(item) for item in items or () if item is not None] for items in values]
+    return [None if value is None else convert(value) for value in values]
+
+
+def _same(path: Path, a: Any, b: Any) -> bool:
+    token = kinds.KINDS[path.kind].token
+    assert token
+    return set(map(token, a or ())) == set(map(token, b)) if path.many else bool(a == b)
+
+
+class RowChecks:
+    def __init__(self, table: Table, store: Store) -> None:
+        self.store = store
+        self.codec = store.codec(table).filling
+        self.form = store.document_form
+        paths = {path for index in store.record.indexes if index.form != "vector" for path in index.paths}
+        self.indexed = [field for field in table.columns if field.path in paths and field.path != store.key_path]
+        fit = Fit(table, store.record)
+        self.retyped = bool(fit.retyped)
+        varying = (stored for field, stored in fit.pairs if field.varies and not stored.default)
+        self.varying = [stored.names[0] for stored in varying if len(stored.names) == 1 and not stored.moving]
+
+    def faults(self, shard: Shard, rows: dict[str, Doc], mistyped: bool) -> dict[str, Fault]:
+        """`mistyped` says whether RediSearch has ever left a row out."""
+        store = self.store
+        try:
+            models = self.codec.parse(page_of(rows.values()), self.form)
+            if len(models) != len(rows):
+                raise Unfit(b"", "it is not one JSON object")
+        except Unfit as error:
+            if len(rows) == 1:
+                return dict.fromkeys(rows, (f"does not fit the model ({error})", False))
+            return {k: fault for row in rows.items() for k, fault in self.faults(shard, dict([row]), mistyped).items()}
+        found: dict[str, Fault] = {}
+        values = [doc.data for doc in rows.values()]
+        for field in self.indexed:
+            stored, read = column(field.path, values), _read_by_model(field, models)
+            for key, a, b in zip(rows, stored, read, strict=True) if stored != read else ():
+                if not _same(field.path, a, b):
+                    found[key] = (f"is indexed under another {field.path} than the model reads", True)
+        for name in self.varying:
+            lacking = (key for key, data in zip(rows, values, strict=True) if name not in data)
+            found |= dict.fromkeys(lacking, (f"lacks {name}, whose default differs at each read", True))
+        if store.shares_rows:
+            found |= self._others_faults(rows, models, mistyped)
+        text, partitioned = store.key_text, len(store.shards) > 1
+        for (key, doc), value in zip(rows.items(), column(store.key_path, values), strict=True):
+            if value is None or text(value) != key or (partitioned and not belongs(shard, doc)):
+                found[key] = ("is not where its primary or partition key says", False)
+        return found
+
+    def _others_faults(self, rows: dict[str, Doc], models: list[Any], mistyped: bool) -> dict[str, Fault]:
+        found = {}
+        copied = [
+            (key, doc, model) for (key, doc), model in zip(rows.items(), models, strict=True) if COPY_MARK in doc.text
+        ]
+        raws = document.loads(b"[%b]" % b",".join([doc.text for _, doc, _ in copied]))
+        for (key, doc, model), raw in zip(copied, raws, strict=True):
+            if not _plainly_agrees(raw, model) and (stale := self._stale_copies(doc)):
+                found[key] = (f"had {', '.join(stale)} changed by another writer, but not its exact copy", True)
+        for key, doc in rows.items() if mistyped else ():
+            if path := self.store.unindexable(doc.text):
+                found[key] = (f"holds a value of the wrong type in {path}, so RediSearch leaves it out", True)
+        return found
+
+    def _stale_copies(self, doc: Doc) -> list[str]:
+        if COPY_MARK not in doc.text:
+            return []
+        codec, raw = self.codec, document.loads(doc.text)
+        try:
+            ours = document.loads(codec.encode(codec.parse(doc.text, self.form), self.form)[0].text)
+        except SchemaError:  # this model could not have written it, so there is nothing to compare with
+            return []
+        copied = [name for name in codec.types if name in ours and document.has_copy(raw, name)]
+        return [name for name in copied if not _close(raw.get(name), ours[name])]
+
+    def proper(self, _: str, doc: Doc) -> Doc:
+        """The row as its model reads it, with the values that another writer meant."""
+        raw, codec = document.loads(doc.text), self.codec
+        meant = self.store.edited(doc, {name: raw.get(name) for name in self._stale_copies(doc)})
+        return carried(codec, codec.encode(codec.parse(meant.text, self.form), self.form)[0], doc, True)
+
+
+def _plainly_agrees(raw: dict[str, Any], model: Any) -> bool:
+    """Whether each value that has an exact copy is just what that copy rounds to. It spares encoding the row."""
+    names = [member.rstrip(document.COPY) for member in raw if member[-1:] == document.COPY]
+    rounded = document.shared_form({name: as_data(model.__dict__.get(name)) for name in names}, names)
+    return all(rounded[name] == raw.get(name) for name in names)

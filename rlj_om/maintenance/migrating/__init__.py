@@ -1,0 +1,1 @@
+"""Bringing a table up to date with its model."""

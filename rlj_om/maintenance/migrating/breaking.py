@@ -1,0 +1,76 @@
+"""Finds the changes that would make requests fail in a program that still has the older model."""
+
+from collections.abc import Iterator
+
+from rlj_om.errors import SchemaError
+from rlj_om.maintenance.migrating.differences import Differences, without
+from rlj_om.schema.evolution.fit import covers
+from rlj_om.schema.evolution.stored_fields import holds_whole_numbers
+from rlj_om.schema.records.domains import lost_values, required_but_lacked
+from rlj_om.schema.records.record import FORMAT
+
+BREAKS, MAY_BREAK = "breaks running programs", "may break running programs"
+NEEDS_DROP = " (needs drop=True)"
+
+
+def breaking_changes(differences: Differences) -> list[str]:
+    """Describes the changes after which an older program fails whatever its data is. Each needs `drop=True`."""
+    record, fit = differences.record, differences.fit
+    if not record.fields:  # format 1 does not say what its programs need
+        return []
+    changes = [f"they require {stored}, which new rows will lack" for stored in fit.required_but_lacked]
+    for field, stored in fit.pairs:
+        for name in required_but_lacked(stored.domain, field.annotated) if stored.domain else ():
+            changes.append(f"they require {name} in {field}, which new rows will lack")
+    for field, stored in fit.retyped:
+        if not (stored.becoming or holds_whole_numbers(field.type, stored.type)):
+            changes.append(f"they read {field} as {stored.type}, and it becomes {field.type}")
+    kept = {(fit.role(rule), rule.on_delete) for rule in differences.rules}
+    for rule in without(record.rules, record.unproven):
+        if (fit.role(rule), rule.on_delete) not in kept:
+            changes.append(f"they cannot write while they declare {rule} as it was")
+    if not differences.others_write:  # those lack every field, so that is no sign of an older program of ours
+        for field, stored in fit.lacked:
+            if not stored.filling and any(covers(item, stored) for item in differences.blind_to_defaults):
+                changes.append(f"they cannot write without {field}, whose index does not know its default")
+    return changes
+
+
+def _risks(differences: Differences) -> Iterator[str]:
+    """Describes the changes that make an older program fail only if certain values are written."""
+    record, fit = differences.record, differences.fit
+    for field, stored in fit.pairs:
+        if holds_whole_numbers(field.type, stored.type):
+            yield f"they cannot read a row once its {field} has a fraction"
+        if field.required and stored.may_lack and not (field.computed or differences.others_write):
+            yield f"they insert rows without {field}, which this model cannot read"
+        if stored.domain is None:
+            continue
+        if gained := lost_values(field.domain, stored.domain):
+            yield f"they cannot read a row once its {field} is {' or '.join(gained)}"
+        lost = [value for value in lost_values(stored.domain, field.domain) if value != "None" or field.required]
+        if lost:
+            yield f"they can no longer store {' or '.join(lost)} in {field}"
+        may_be_derived = field.computed and stored.may_lack and not field.varies
+        if may_be_derived and any(covers(index, stored) for index in without(differences.indexes, record.indexes)):
+            yield f"they cannot write without {field}, if a validator makes it from other fields"
+
+
+def warnings(differences: Differences) -> list[str]:
+    """Says how a migration would affect the running programs, as lines for its list of steps."""
+    advice = "" if differences.drop else NEEDS_DROP
+    lines = [f"{BREAKS}: {change}{advice}" for change in breaking_changes(differences)]
+    lines += [f"{MAY_BREAK}: {risk}" for risk in _risks(differences)]
+    if differences.record.format < FORMAT:
+        lines.append(f"{MAY_BREAK}: rlj-om 0.2.0 and earlier cannot use a table of format {FORMAT}")
+    return lines
+
+
+def refuse_unasked(differences: Differences) -> None:
+    """Raises SchemaError if the migration would break the running programs, and was not given `drop=True`."""
+    if not differences.drop and (changes := breaking_changes(differences)):
+        raise SchemaError(
+            f"Migrating {differences.table.name} would break the programs that have its older model: "
+            f"{'; '.join(changes)}. Once none of them is running, call rlj_om.migrate(drop=True). To keep them "
+            "running, make the change in steps, as docs/migrations.md shows."
+        )

@@ -1,0 +1,224 @@
+"""What a migration has to do: a model's differences from its table, and the records that lead from one to the other."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any, Literal, TypeVar
+
+from msgspec.structs import replace
+
+from rlj_om.backends.choice import indexes_for
+from rlj_om.backends.store import Store
+from rlj_om.errors import SchemaError
+from rlj_om.maintenance.steps.jobs import refuse_converting
+from rlj_om.schema.evolution.fit import Fields, Fit, Part, agrees, covers, misses_older_rows, same_default
+from rlj_om.schema.evolution.stored_fields import DeclaredField, conversion, widens
+from rlj_om.schema.records import domains
+from rlj_om.schema.records.record import FORMAT, Index, Names, Rule, StoredField, TableRecord
+from rlj_om.schema.tables.table import Table
+
+T = TypeVar("T")
+
+
+def without(items: Iterable[T], others: Iterable[T]) -> tuple[T, ...]:
+    unwanted = set(others)
+    return tuple(item for item in items if item not in unwanted)
+
+
+def removing(record: TableRecord, indexes: Sequence[Index] = (), rules: Sequence[Rule] = ()) -> dict[str, Any]:
+    """The changes to a record that take these out of it."""
+    return {
+        "indexes": without(record.indexes, indexes),
+        "building": without(record.building, indexes),
+        "dropped": (*record.dropped, *indexes),
+        "rules": without(record.rules, rules),
+        "unproven": without(record.unproven, rules),
+    }
+
+
+def _needs_new_values(field: DeclaredField, stored: StoredField) -> bool:
+    """Whether the rows must be rewritten to have the field's type."""
+    changed = field.type != stored.type
+    return bool(
+        stored.becoming or (changed and (conversion(stored.type, field.type) or not widens(stored.type, field.type)))
+    )
+
+
+def _with_domain(field: DeclaredField, stored: StoredField) -> StoredField:
+    """Returns the field with the model's domain. Values that are thereby taken out of use may not come back."""
+    old, new = stored.domain or field.domain, field.domain
+    if domains.lost_values(old, new):
+        replaces_none = (stored.replaces_none or old.nullable) and not (new.nullable or field.required)
+        return replace(stored, domain=new, restricted=True, replaces_none=replaces_none)
+    if domains.lost_values(new, old) or (stored.replaces_none and new.nullable):
+        return replace(stored, domain=new, restricted=False, replaces_none=stored.replaces_none and not new.nullable)
+    return replace(stored, domain=new)
+
+
+class Differences:
+    def __init__(self, table: Table, store: Store, drop: bool, others_write: bool) -> None:
+        self.table = table
+        self.store = store
+        self.record = record = store.record
+        self.fit = fit = Fit(table, record)
+        self.drop = drop
+        self.others_write = others_write
+        self.rules = self._wanted(table.rules, record.rules)
+        self.indexes = self._wanted(indexes_for(table, record.backend), record.indexes)
+        if not others_write:
+            self.indexes = without(self.indexes, store.deferrable(self.indexes, self.rules))
+        # The text in a hash is read by its recorded type, so a union needs each value to say what it is.
+        self.converted = [
+            (field, stored)
+            for field, stored in fit.retyped
+            if _needs_new_values(field, stored) or (record.shape.hashes and field.type == "any")
+        ]
+
+    @cached_property
+    def blind_to_defaults(self) -> list[Index | Rule]:
+        """The new indexes and constraints that do not know a default, as when a factory makes it."""
+        record = self.record
+        new: list[Index | Rule] = [*without(self.indexes, record.indexes), *without(self.rules, record.rules)]
+        return [item for item in new if misses_older_rows(item, self.fit.fields)]
+
+    @cached_property
+    def unfilled(self) -> list[tuple[DeclaredField, StoredField]]:
+        """The fields to write into the rows that lack them."""
+        blind, unfilled = self.blind_to_defaults, self.fit.unfilled
+        return [pair for pair in self.fit.lacked if pair in unfilled or any(covers(item, pair[1]) for item in blind)]
+
+    def _wanted(self, declared: tuple[Part, ...], recorded: tuple[Part, ...]) -> tuple[Part, ...]:
+        """What the model lacks stays unless `drop`, as it may be a newer program's."""
+        roles = set(map(self.fit.role, declared))
+        kept = [item for item in recorded if not self.drop and self.fit.role(item) not in roles]
+        return tuple(dict.fromkeys([self.fit.stored(item) for item in declared] + kept))
+
+    def refuse_impossible(self, job: str) -> None:
+        table, record, fit = self.table, self.record, self.fit
+        refuse_converting(self.store)
+        if reason := fit.name_refusal():
+            raise SchemaError(reason)
+        for stored in without(fit.fields, (stored for _, stored in fit.pairs)):
+            if stored.becoming or stored.moving:
+                raise SchemaError(
+                    f"A change of {table.name}.{stored}, which this model lacks, is unfinished. "
+                    "Finish it with the model that began it."
+                )
+        declared = {*map(fit.role, indexes_for(table, record.backend)), *map(fit.role, table.rules)}
+        changing = [stored for _, stored in (*fit.retyped, *fit.renamed)]
+        items: tuple[Index | Rule, ...] = () if self.drop else (*record.indexes, *record.rules)
+        for item in items:
+            moved = any(fit.stored_path(path) != path for path in item.paths)
+            if fit.role(item) not in declared and (moved or any(covers(item, stored) for stored in changing)):
+                raise SchemaError(
+                    f"The table of {table.name} has the {item}, which the model lacks, and that field is to change. "
+                    f"Declare it, or call rlj_om.{job}() with drop=True."
+                )
+
+    @property
+    def has_row_work(self) -> bool:
+        return bool(self.converted or self.fit.renamed or self.unfilled or self.fit.narrowed or self.record.job)
+
+    def begun(self, rewriting: bool = False) -> Fields:
+        """The fields while the rows are being brought up to date. A rewrite leaves renaming until it is done."""
+        fit = self.fit
+        types = {stored.names: field.type for field, stored in (fit.retyped if rewriting else self.converted)}
+        filled = {stored.names for _, stored in (fit.pairs if rewriting else self.unfilled) if stored.may_lack}
+        names = (
+            {} if rewriting else {stored.names: field.names[-1] for field, stored in fit.renamed if not stored.moving}
+        )
+        narrowed = {stored.names: field for field, stored in fit.narrowed}
+        removed = fit.removed if rewriting else []  # the function may leave these out
+        moved: dict[Names, Names] = {(): ()}
+        fields = []
+        for field in fit.fields:
+            own, fills = field.names, field.names in filled
+            if field in removed:
+                field = replace(field, required="", sparse=True)
+            if own in narrowed:
+                field = replace(_with_domain(narrowed[own], field), checking=True)
+            moved[own] = (*moved[own[:-1]], names.get(own, own[-1]))
+            field = replace(field, names=moved[own], becoming=types.get(own, ""))
+            field = replace(field, sparse=field.may_lack and not fills, filling=fills)
+            if own in names:
+                field = replace(field, was=(*without(field.was, [names[own]]), own[-1]), moving="copying")
+            fields.append(field)
+        return tuple(fields)
+
+    def retired(self, fields: Fields) -> dict[str, Any]:
+        """The changes to the record that take away what could not index the new values."""
+        record, changing = self.record, [stored for stored in self.fit.fields if stored.becoming]
+        changing += [old for old, new in zip(self.fit.fields, fields, strict=True) if new.becoming]
+        indexes = [index for index in record.indexes if any(covers(self.fit.stored(index), s) for s in changing)]
+        rules = [rule for rule in record.rules if any(covers(self.fit.stored(rule), s) for s in changing)]
+        return removing(record, indexes, rules)
+
+    def walked(self, derived: set[Names]) -> Fields:
+        """The fields once every row has been brought up to date."""
+        following = {"copying": "copied", "clearing": ""}
+        fields = []
+        for field in self.fit.fields:
+            changes = {"filling": False, "becoming": "", "moving": following.get(field.moving, field.moving)}
+            changes["checking"] = field.checking and field.names not in self.fit.declared
+            if field.becoming:
+                changes |= {"type": field.becoming, "default": self.fit.declared[field.names].default, "narrowed": True}
+            fields.append(replace(field, derived=field.derived or field.names in derived, **changes))
+        return tuple(fields)
+
+    def settled(self, types: bool = True) -> Fields:
+        """The fields with the model's types, and with its defaults where no row depends on the old ones."""
+        fields = []
+        for stored in self.fit.fields:
+            if field := self.fit.declared.get(stored.names):
+                relied_on = stored.may_lack and not (types and same_default(field, stored))
+                stored = stored if relied_on else replace(stored, default=field.default, varies=field.varies)
+                stored = replace(stored, type=field.type if types else stored.type)
+                stored = replace(stored, required=self._requirement(field, stored))
+                if stored.domain and not domains.narrows(stored.domain, field.domain):
+                    stored = _with_domain(field, stored)
+            elif self.drop and stored in self.fit.required_but_lacked:
+                stored = replace(stored, required="", sparse=True)
+            fields.append(stored)
+        return tuple(fields)
+
+    def _requirement(self, field: DeclaredField, stored: StoredField) -> Literal["", "declared", "enforced"]:
+        """A newly required field is enforced only with `drop`, since until then programs may run that lack it."""
+        if not field.required:
+            return ""
+        return "enforced" if stored.required == "enforced" or (self.drop and not stored.may_lack) else "declared"
+
+    def raised_to_current_format(self) -> Fields:
+        """The fields of a table from an earlier format, whose rows are yet to be compared with their domains."""
+        if not self.record.fields:
+            return tuple(replace(field, domain=None) for field in self.fit.fields)
+        required = {stored.names for field, stored in self.fit.pairs if field.required and not stored.may_lack}
+        return tuple(replace(f, required="enforced") if f.names in required else f for f in self.fit.fields)
+
+    def refuse_disagreeing(self, items: Iterable[Index | Rule]) -> None:
+        fields = self.settled()
+        for item in items:
+            if not agrees(item, fields):
+                raise SchemaError(
+                    f"The {item} of {self.table.name} cannot be added while a program whose model lacks that field "
+                    "is writing rows. Update that program, and migrate again."
+                )
+
+    def in_words(self) -> list[str]:
+        record, fit = self.record, self.fit
+        steps = [f"raise the table to format {FORMAT}"] if record.format < FORMAT else []
+        steps += [f"change {field} from {stored.type} to {field.type}" for field, stored in fit.retyped]
+        steps += [f"move {stored} to {field}" for field, stored in fit.renamed]
+        steps += [f"move {stored.was[-1]} to {stored}" for stored in fit.fields if stored.moving]
+        steps += [f"give the older rows their {field}" for field, _ in self.unfilled if record.fields]
+        is_unknown = record.unverified or any(stored.domain is None for _, stored in fit.narrowed)
+        steps += ["compare the rows with the model"] if is_unknown else []
+        steps += [f"check that each {field} is one that the model allows" for field, s in fit.narrowed if s.domain]
+        for field, stored in fit.pairs:
+            if stored.domain and (gained := domains.lost_values(field.domain, stored.domain)):
+                steps.append(f"allow {' and '.join(gained)} in {field}")
+        optional = [stored for field, stored in fit.pairs if stored.required and not field.required]
+        steps += [f"stop requiring {stored}" for stored in (*optional, *fit.required_but_lacked) if record.fields]
+        steps += [f"add the {index}" for index in without(self.indexes, without(record.indexes, record.building))]
+        steps += [f"add {rule}" for rule in without(self.rules, without(record.rules, record.unproven))]
+        steps += [f"drop {rule}" for rule in without(record.rules, self.rules)]
+        steps += [f"drop the {index}" for index in (*without(record.indexes, self.indexes), *record.dropped)]
+        return steps

@@ -1,0 +1,57 @@
+"""Takes a removed field out of its table's record once no row holds it, so that its name can be used again."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from rlj_om.backends.store import Shard, Store
+from rlj_om.catalog.scans import scan_rows
+from rlj_om.maintenance.migrating.differences import removing
+from rlj_om.schema.evolution.fit import Fit, covers
+from rlj_om.schema.evolution.stored_fields import holders
+from rlj_om.schema.records.document import Doc
+from rlj_om.schema.records.record import StoredField, TableRecord
+from rlj_om.schema.tables.table import Table
+from rlj_om.wire.effects import Op
+
+
+class _AllAreHeld(Exception):
+    """Ends a scan that has nothing more to learn."""
+
+
+def _held_by_no_row(store: Store, fields: Sequence[StoredField]) -> Op[list[StoredField]]:
+    unseen = [field for field in fields if not (field.moving or field.becoming)]
+
+    def inspect(shard: Shard, rows: dict[str, Doc]) -> Op[None]:
+        for field in list(unseen):
+            if any(
+                field.names[-1] in holder for doc in rows.values() for holder in holders(doc.data, field.names[:-1])
+            ):
+                unseen.remove(field)
+        if not unseen:
+            raise _AllAreHeld
+        yield from ()
+
+    if unseen:
+        with suppress(_AllAreHeld):
+            yield from scan_rows(store, inspect)
+    return unseen
+
+
+def displaced(store: Store, table: Table) -> Op[list[StoredField]]:
+    """Lists the fields that no row holds, and whose names the model gives to other fields with `was`."""
+    return _held_by_no_row(store, Fit(table, store.record).displaced if store.record.fields else [])
+
+
+def rewritten_away(store: Store, fit: Fit) -> Op[list[StoredField]]:
+    """Lists the fields that neither the model nor any row has. An index keeps its field until it is dropped."""
+    indexes = store.record.indexes
+    return _held_by_no_row(store, [field for field in fit.removed if not any(covers(i, field) for i in indexes)])
+
+
+def forgetting(record: TableRecord, fields: Sequence[StoredField]) -> dict[str, Any]:
+    """Returns the changes to a record that take out these fields, those inside them, and their indexes."""
+    kept = [own for own in record.fields if not any(own.names[: len(gone.names)] == gone.names for gone in fields)]
+    indexes = [index for index in record.indexes if any(covers(index, gone) for gone in fields)]
+    rules = [rule for rule in record.rules if any(covers(rule, gone) for gone in fields)]
+    return {"fields": tuple(kept), **removing(record, indexes, rules)}

@@ -1,0 +1,159 @@
+"""Passes each row of a table through a function, once, and then migrates the table."""
+
+from typing import Any
+
+from rlj_om.backends import keys
+from rlj_om.catalog.scans import run_on
+from rlj_om.catalog.set_up import stamp
+from rlj_om.catalog.tables import Catalog
+from rlj_om.errors import ConflictError, IntegrityError, QueryError, SchemaError
+from rlj_om.maintenance.migrating import removed_fields
+from rlj_om.maintenance.migrating.migrate import Migration, breaks_reads
+from rlj_om.maintenance.migrating.rewrite_names import default_name, function_name, inputs_digest
+from rlj_om.maintenance.steps.jobs import Progress, log
+from rlj_om.maintenance.steps.resaving import Resaving, Rewriting, RowFunction
+from rlj_om.maintenance.steps.walk import transform_rows
+from rlj_om.schema.evolution.fit import Fit
+from rlj_om.schema.records.record import TableRecord
+from rlj_om.schema.tables.table import Table
+from rlj_om.wire.effects import Op
+
+
+def rewrite(
+    catalog: Catalog,
+    table: Table,
+    function: RowFunction,
+    drop: bool,
+    progress: Progress | None,
+    name: str | None = None,
+) -> Op[int]:
+    """Returns the number of rows that this call rewrote."""
+    job = _Rewrite(catalog, table, function, name, drop, progress)
+    if (yield from catalog.persist(job.is_finished)):
+        log.warning("The rewrite %r of %s has been done, so it is not done again", job.name, table.name)
+        return 0
+    log.info("Rewriting %s, as %r", table.name, job.name)
+    try:
+        yield from job.run()
+    except (IntegrityError, SchemaError) as error:
+        if job.rewritten:
+            error.add_note("Every row has been rewritten. What is left is for rlj_om.migrate().")
+            yield from catalog.persist(job.forget)
+        raise
+    count = job.counter("Rewriting").count
+    log.info("Rewrote %d rows of %s", count, table.name)
+    return count
+
+
+class _Rewrite(Migration):
+    """The record names the one call that may write, so a call that goes on with a rewrite stops any earlier one."""
+
+    call = "rewrite"
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        table: Table,
+        function: RowFunction,
+        name: str | None,
+        drop: bool,
+        progress: Progress | None,
+    ) -> None:
+        super().__init__(catalog, table, drop, progress)
+        self.function = function
+        self.name = name or default_name(function)
+        inputs = "" if name else inputs_digest(function)
+        self.name_with_inputs = f"{self.name}~{inputs}" if inputs else ""
+        self.defined_as = "" if name else function_name(function)
+        self.number = stamp()  # of this call
+        self.begun = False
+        self.rewritten = False
+
+    def is_finished(self) -> Op[bool]:
+        """The model is not looked at, since a script that is run again may have one that the table has outgrown."""
+        self.catalog.forget(self.table.prefix)
+        store = yield from self.catalog.load(self.table.prefix)
+        if store is None or self.name not in store.record.rewrites:
+            return False
+        earlier_inputs = [name for name in store.record.rewrites if name.startswith(f"{self.name}~")]
+        if earlier_inputs and self.name_with_inputs not in earlier_inputs:
+            raise QueryError(
+                f"This function has rewritten {self.table.name} before, but the lists, dicts or global values that it "
+                f"reads have changed since. Pass a new name= to rewrite again, or name={self.name!r} to skip it."
+            )
+        return not (store.record.rewriting and store.record.rewritten_by == self.name)
+
+    def rows(self) -> Op[bool]:
+        record = self.store.record
+        if self.name in record.rewrites:
+            self.begun = self.rewritten = True
+            return (yield from super().rows())
+        if record.rewriter == self.number:
+            self.begun = True
+            return (yield from self._rename()) or (yield from self.ready_for_rows()) or (yield from self._rewrite())
+        if self.begun:
+            raise ConflictError(f"Another call of rewrite() has taken over {self.table.name}, and will finish it.")
+        if record.rewriting and not record.rewriter and self._continues(record):
+            return (yield from self.change(rewritten_by=self.name, rewrites=(*record.rewrites, self.name)))
+        if record.rewriter:
+            yield from self._refuse_another_rewrite()
+            walk = {"rewriting": record.rewriting, "rewritten_by": record.rewritten_by}
+        else:
+            walk = {"rewriting": self.number, "rewritten_by": self.name}
+        fields = self.differences.begun(rewriting=True)
+        change = {"fields": fields, "rewriter": self.number, **walk, **self.differences.retired(fields)}
+        return (yield from self.change(breaks_reads(self.differences), **change))
+
+    def _continues(self, record: TableRecord) -> bool:
+        """Tells whether the unfinished rewrite is this one, perhaps from before its function was corrected."""
+        if record.rewritten_by in (self.name, ""):  # 0.2.0 gave no name to the rewrite of a lambda
+            return True
+        return bool(self.defined_as) and record.rewritten_by.partition(":")[0] == self.defined_as
+
+    def _refuse_another_rewrite(self) -> Op[None]:
+        """An unfinished rewrite gives way to another only if it has stored no row."""
+        record = self.store.record
+        for shard in () if self._continues(record) else self.store.shards:
+            [place] = yield from run_on(shard, [("HGET", shard.prefix + keys.META, "transformed")])
+            if place and place.startswith(b"%d " % record.rewriting):
+                raise SchemaError(
+                    f"The rewrite {record.rewritten_by!r} of {self.table.name} is unfinished, so another function "
+                    "would reach only the rows that it has not. Finish it first. If this is its corrected function, "
+                    f"pass name={record.rewritten_by!r}."
+                )
+
+    def _rename(self) -> Op[bool]:
+        """This waits until the call has taken over, since up to then an earlier call may store more rows."""
+        if self._continues(self.store.record):
+            return False
+        yield from self._refuse_another_rewrite()
+        return (yield from self.change(rewritten_by=self.name))
+
+    def _rewrite(self) -> Op[bool]:
+        store, record, differences = self.store, self.store.record, self.differences
+        transform = Rewriting(store, differences.fit, self.function, only_lacking=False)
+        yield from transform_rows(self.catalog, store, record.rewriting, transform, self.counter("Rewriting"))
+        # One change ends the walk and remembers it, so no stop can come between. A corrected function leaves two names.
+        names = tuple(
+            dict.fromkeys(filter(None, (*record.rewrites, record.rewritten_by, self.name, self.name_with_inputs)))
+        )
+        done: dict[str, Any] = {"rewrites": names, "rewritten_by": self.name, "rewriter": 0, "job": 0}
+        return (yield from self.change(fields=differences.walked(set()), unverified=False, **done))
+
+    def rehearse(self) -> Op[None]:
+        """Nothing is tried out, since the rows are not expected to fit the model before the function has seen them."""
+        yield from ()
+
+    def resaving(self, fit: Fit) -> Resaving:
+        return Rewriting(self.store, fit, self.function, only_lacking=True)
+
+    def finish(self) -> Op[bool]:
+        record = self.store.record
+        if record.rewriting and (gone := (yield from removed_fields.rewritten_away(self.store, self.differences.fit))):
+            return (yield from self.change(**removed_fields.forgetting(record, gone)))
+        return (yield from super().finish())
+
+    def forget(self) -> Op[None]:
+        self.catalog.forget(self.table.prefix)
+        while (store := (yield from self.catalog.ensure(self.table))).record.rewriting and not store.record.rewriter:
+            yield from self.catalog.change(store, rewriting=0)

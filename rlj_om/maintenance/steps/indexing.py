@@ -1,0 +1,132 @@
+"""Filling and removing indexes, and putting other writers' rows into them."""
+
+from collections.abc import Iterable
+
+from rlj_om.backends import keys
+from rlj_om.backends.commands import Commands
+from rlj_om.backends.store import Shard, Store
+from rlj_om.catalog import search_index
+from rlj_om.catalog.scans import STEP, Pace, apply, fetch_timed, key_set, remove_keys, run_on, scan_rows
+from rlj_om.catalog.tables import Catalog
+from rlj_om.errors import IntegrityError, SchemaError
+from rlj_om.maintenance.steps.jobs import Counter, decode_together, for_rows
+from rlj_om.maintenance.steps.resaving import Resaving, unnoted
+from rlj_om.maintenance.steps.walk import Walk
+from rlj_om.schema.evolution.fit import Fit
+from rlj_om.schema.evolution.stored_fields import lacks
+from rlj_om.schema.records import document
+from rlj_om.schema.records.document import Doc
+from rlj_om.schema.records.entries import SORTED_SETS, key_in
+from rlj_om.schema.records.record import Index
+from rlj_om.scripts.calls import Retryable
+from rlj_om.wire.effects import Op
+
+
+class Filling:
+    """Adds the older rows to the indexes that are being built. Writers keep those up already."""
+
+    def __init__(self, catalog: Catalog, store: Store, counter: Counter) -> None:
+        self.catalog = catalog
+        self.store = store
+        self.counter = counter
+        building = store.record.building
+        self.sets = [store.set_name(index) for index in building if index.form in SORTED_SETS]
+        self.buckets = tuple(filter(None, map(store.copy_prefix, building)))
+
+    def run(self) -> Op[None]:
+        store = self.store
+        if store.index("order", store.key_path) is None:
+            yield from scan_rows(store, self._beside_writers)
+        elif self.sets or self.buckets:
+            for shard in store.shards:
+                yield from self._in_key_order(shard)
+
+    def _add(self, shard: Shard, rows: dict[str, Doc], commands: Commands) -> None:
+        store = self.store
+        store.disown(shard, rows, commands)
+        for key, doc in rows.items() if store.record.shape.hashes else ():
+            store.refuse_indexed_deadlines(key, doc if store.is_indexed(doc) else None)
+        for name, members in store.members(rows, self.sets):
+            store.sets.add_all(shard.prefix, commands, name, members)
+        for name, key, text in store.copies_of(rows) if self.buckets else ():
+            if name.startswith(self.buckets):
+                commands.add("HSET", shard.prefix + name).extend((key, text))
+        for key, doc in rows.items() if store.expires_natively else ():
+            if doc.deadline and store.is_indexed(doc):  # so that the new entries are reclaimed too
+                store.add_deadline(shard, key, doc, commands)
+
+    def _beside_writers(self, shard: Shard, rows: dict[str, Doc]) -> Op[None]:
+        def reindex(key: str, doc: Doc | None, commands: Commands) -> None:
+            self._add(shard, {key: doc} if doc else {}, commands)
+
+        yield from for_rows(self.catalog, shard, rows, reindex=reindex)
+        self.counter.add(len(rows))
+
+    def _in_key_order(self, shard: Shard) -> Op[None]:
+        """While nobody writes, the log's position shows that the rows are unchanged, and they need not be sent back."""
+        store, log = self.store, ("HGET", shard.prefix + keys.META, "log")
+        walk, pace = Walk([(shard, key_set(store))], "filled", store.record.version), Pace(STEP)
+        yield from walk.start()
+        [before] = yield from run_on(shard, [log])
+        while members := (yield from walk.page(pace.size - 1)):
+            row_keys = [key_in(member.decode()) for member in members]
+            position, texts = yield from run_on(shard, [log, store.fetching(shard, row_keys)])
+            rows = {key: Doc(text) for key, text in zip(row_keys, texts, strict=True) if text}
+            pace.saw(texts)
+            decode_together(rows)
+            walk.reached = next(reversed(members))
+            if position != before or not (yield from self._undisturbed(walk, rows, ("EXPECT", position or "", *log))):
+                yield from self._beside_writers(shard, rows)
+                walk.note(commands := Commands(), walk.reached)
+                yield from apply(shard, commands)
+            before = position
+
+    def _undisturbed(self, walk: Walk, rows: dict[str, Doc], unchanged: tuple[object, ...]) -> Op[bool]:
+        commands = Commands()
+        self._add(walk.shard, rows, commands)
+        walk.note(commands, walk.reached)
+        try:
+            yield from apply(walk.shard, commands, unchanged)
+        except Retryable:
+            return False
+        self.counter.add(len(rows))
+        return True
+
+
+def remove(store: Store, indexes: Iterable[Index]) -> Op[None]:
+    for index in indexes:
+        for shard in store.shards:
+            if names := store.index_keys(index):
+                yield from run_on(shard, [("UNLINK", *(shard.prefix + name for name in names))], write=True)
+            if start := store.copy_prefix(index):
+                yield from remove_keys(shard, start, "hash")
+
+
+def adopt(catalog: Catalog, store: Store, fit: Fit, counter: Counter) -> Op[None]:
+    """Puts other writers' rows into the sorted sets, so that queries need not read them all."""
+    optional, fill = unnoted(stored for _, stored in fit.pairs), Resaving(store, fit)
+
+    def mark(shard: Shard, found: dict[str, Doc]) -> Op[None]:
+        unmarked = [k for k, doc in found.items() if not store.is_indexed(doc) and store.key_of(doc.data) == k]
+        timed = yield from fetch_timed(shard, unmarked)
+        rows = {key: doc for key, (doc, _) in timed.items()}
+
+        def marked(key: str, doc: Doc) -> Doc | None:
+            seen, deadline = timed[key]
+            if doc.text != seen.text:  # its time to live may have changed too
+                return None
+            if any(lacks(doc.data, field) for field in optional):
+                doc = fill({key: doc}).get(key, doc)
+            return store.edited(doc, {document.EXPIRES: deadline} if deadline > 0 else {})
+
+        try:
+            yield from for_rows(catalog, shard, rows, rewrite=marked)
+            counter.add(len(rows))
+        except (IntegrityError, SchemaError):  # such a row stays as it is, and check() reports it
+            for key in rows if len(rows) > 1 else ():
+                yield from mark(shard, {key: rows[key]})
+
+    if (yield from search_index.count_foreign_rows(store)) is None:
+        yield from search_index.create(store, store.record.search)
+    if (yield from search_index.count_foreign_rows(store)):
+        yield from scan_rows(store, mark)

@@ -1,0 +1,140 @@
+"""What the long operations share: reports, and steps that are safe beside live writers."""
+
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from rlj_om.backends.commands import Commands, chunks
+from rlj_om.backends.search.json_rows import SearchStore
+from rlj_om.backends.store import Shard, Store
+from rlj_om.catalog.scans import Command, run_on
+from rlj_om.catalog.tables import Catalog, RelatedStores
+from rlj_om.errors import SchemaError
+from rlj_om.schema import tenants
+from rlj_om.schema.records.document import COPY_MARK, Doc
+from rlj_om.schema.records.record import Data, leniently
+from rlj_om.wire.effects import Op
+from rlj_om.write.commit import Write
+from rlj_om.write.draft import Draft
+
+Progress = Callable[[str, int], None]  # what is being done, and to how many rows so far
+Rewrite = Callable[[str, Doc], Doc | None]  # a row's new document, or None to leave it
+Reindex = Callable[[str, Doc | None, Commands], None]
+
+BATCH = 100  # rows in one script
+KEYS_IN_MEMORY = 20_000  # of the rows that a job has seen; the others go to a file
+
+log = logging.getLogger("rlj_om.maintenance")
+
+_decode_objects = msgspec.json.Decoder(list[Data]).decode
+
+
+@dataclass
+class Problem:
+    """Something that `check` found."""
+
+    model: str
+    key: str  # the row's primary key, as text
+    kind: str  # row, index, unique, no_overlap or foreign_key
+    message: str
+    repaired: bool = False
+    tenant: str = field(default_factory=tenants.current.get)  # empty outside any tenant
+
+    def __str__(self) -> str:
+        text = f"{self.model} {self.key}: {self.message}{' (repaired)' if self.repaired else ''}"
+        return text if self.tenant == tenants.current.get() else tenants.labelled(self.tenant, text)
+
+
+class Counter:
+    def __init__(self, progress: Progress | None, what: str) -> None:
+        self.progress = progress
+        self.what = what
+        self.count = 0
+
+    def add(self, rows: int) -> None:
+        self.count += rows
+        if self.progress:
+            self.progress(self.what, self.count)
+
+
+class _Step(Write):
+    def __init__(
+        self,
+        catalog: Catalog,
+        related: RelatedStores,
+        shard: Shard,
+        rows: Mapping[str, Doc | None],
+        rewrite: Rewrite | None,
+        reindex: Reindex | None,
+    ) -> None:
+        super().__init__(catalog, related)
+        self.shard, self.rows, self.rewrite, self.reindex = shard, rows, rewrite, reindex
+        self.known[shard.store].update(rows)
+        self.deferred: dict[str, Doc | None] = {}
+
+    def _steady(self) -> Iterable[tuple[str, Doc | None]]:
+        known = self.known[self.shard.store]
+        return [(key, known[key]) for key in self.rows if key not in self.deferred]
+
+    def work_out(self, draft: Draft) -> None:
+        store = self.shard.store
+        for key, doc in self._steady():
+            if doc is not self.rows[key] and len(self.rows) > 1:  # a busy row must not hold up the others
+                self.deferred[key] = self.known[store].pop(key)
+            elif self.rewrite and doc and draft.get(store, key) and (new := self.rewrite(key, doc)):
+                draft.put(store, key, new)
+
+    def also(self, draft: Draft, commands: Callable[[Shard], Commands]) -> None:
+        store = self.shard.store
+        for key, doc in self._steady():
+            if self.reindex and key not in draft.rows[store]:
+                self.reindex(key, doc if doc and belongs(self.shard, doc) else None, commands(self.shard))
+                store.disown(self.shard, {key: doc} if doc else {}, commands(self.shard))
+
+
+def decode_together(rows: dict[Any, Doc]) -> None:
+    """Gives the rows their values in one call, which is quicker than one for each."""
+    plain = {key: doc.text for key, doc in rows.items() if COPY_MARK not in doc.text}
+    try:
+        values = _decode_objects(b"[%b]" % b",".join(plain.values()))
+    except msgspec.DecodeError:
+        return
+    if len(values) == len(plain):
+        rows.update(zip(plain, map(Doc, plain.values(), values), strict=True))
+
+
+def refuse_converting(store: Store) -> None:
+    record = store.record
+    if record.converting or record.leaving:
+        target = record.converting or record.backend
+        raise SchemaError(f"The conversion of {store.name} to {target} is unfinished. Run it again first.")
+
+
+def belongs(shard: Shard, doc: Doc) -> bool:
+    """Whether the row's partition key puts it in this shard."""
+    return leniently(shard.store.shard_of, doc.data) is shard
+
+
+def remove_unchanged(store: SearchStore, shard: Shard, rows: Mapping[str, Doc], *also: Command) -> Op[None]:
+    """Removes the keys of rows that have been copied elsewhere. The job starts again if one has changed since."""
+    unchanged = [store.expectation(shard, key, doc) for key, doc in rows.items()]
+    yield from run_on(shard, [*unchanged, ("UNLINK", *(store.location(shard, key) for key in rows)), *also], write=True)
+
+
+def for_rows(
+    catalog: Catalog,
+    shard: Shard,
+    rows: Mapping[str, Doc | None],
+    rewrite: Rewrite | None = None,
+    reindex: Reindex | None = None,
+) -> Op[None]:
+    """Rewrites or reindexes each row as it is at that moment. `rows` is how they were last seen."""
+    related = yield from catalog.with_parents(shard.store)
+    for batch in chunks(list(rows.items()), BATCH):
+        step = _Step(catalog, related, shard, dict(batch), rewrite, reindex)
+        yield from step.run()
+        for key, doc in step.deferred.items():
+            yield from _Step(catalog, related, shard, {key: doc}, rewrite, reindex).run()

@@ -1,0 +1,151 @@
+"""New documents for stored rows: as their model reads them, or as a function of the user's makes them."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import msgspec
+
+from rlj_om.backends.store import Store
+from rlj_om.errors import QueryError, SchemaError, StorageError
+from rlj_om.schema.documents import reasons
+from rlj_om.schema.documents.codec import Unfit
+from rlj_om.schema.evolution.adapted import AdaptedCodec
+from rlj_om.schema.evolution.fit import Fit
+from rlj_om.schema.evolution.stored_fields import decoder, holders
+from rlj_om.schema.records import document
+from rlj_om.schema.records.defaults import as_data
+from rlj_om.schema.records.document import Doc, fields_in, page_of
+from rlj_om.schema.records.record import Data, Names, StoredField, leniently
+from rlj_om.write.intents import carried
+
+RowFunction = Callable[[dict[str, Any]], Mapping[str, Any]]
+
+_in_order = msgspec.json.Encoder(order="sorted").encode  # as text, True is not 1
+
+
+def give_defaults(data: Data, fields: Iterable[StoredField]) -> Data:
+    """Gives a row, in place, the recorded default of each of these fields that it lacks."""
+    for field in fields:
+        for holder in holders(data, field.names[:-1]) if field.default else ():
+            if field.names[-1] not in holder:
+                holder[field.names[-1]] = document.loads(field.default)
+    return data
+
+
+def unnoted(fields: Iterable[StoredField]) -> list[StoredField]:
+    """Those with a default that all our rows have. Another library's may lack them, and the record would not know."""
+    return [field for field in fields if not field.may_lack and (field.default or field.varies)]
+
+
+class Resaving:
+    """Gives rows the names, types and defaults that their record is being changed to."""
+
+    def __init__(self, store: Store, fit: Fit) -> None:
+        self.store = store
+        self.table = fit.table
+        self.fit = fit
+        self.codec = AdaptedCodec(fit, store.document_form, filling=True, migrating=True)
+        self.form = store.document_form
+        self.derived: set[Names] = set()  # the fields that validators gave another value than their default
+        self._computed = [
+            stored for field, stored in fit.pairs if stored.filling and field.computed and not field.varies
+        ]
+        self._always = fit.record.shape.hashes and any(stored.becoming for stored in fit.fields)
+        # A row that 0.1.0 could not read must not stand in the way of raising the format.
+        self._tolerant = fit.record.unverified and not any(f.becoming or f.moving for f in fit.fields)
+
+    def __call__(self, rows: dict[str, Doc]) -> dict[str, Doc]:
+        if not rows:
+            return {}
+        try:
+            models = self.codec.parse(page_of(rows.values()), self.form)
+            encoded = self.codec.encode(models, self.form)
+        except (Unfit, StorageError) as error:
+            if len(rows) > 1:
+                return {key: new for row in rows.items() for key, new in self(dict([row])).items()}
+            if self._tolerant:
+                return {}
+            raise self._unfit(next(iter(rows)), error) from None
+        made = {}
+        for (key, old), new in zip(rows.items(), encoded, strict=True):
+            doc = carried(self.codec, new, old, unknown=True)
+            if self._always or (doc.text != old.text and _in_order(fields_in(doc)) != _in_order(fields_in(old))):
+                self._note_derived(old.data, doc.data)
+                made[key] = doc
+        return made
+
+    def _unfit(self, key: str, error: Exception) -> SchemaError:
+        name = self.table.name
+        return SchemaError(
+            f"{name} {key} does not fit the new model: {str(error).rstrip('.')}. Widen the field, give it a default "
+            f"for the rows that lack a value, or give the rows their values with rlj_om.rewrite({name}, function)."
+        )
+
+    def _note_derived(self, old: Data, new: Data) -> None:
+        for field in self._computed:
+            parent, name = field.names[:-1], field.names[-1]
+            for before, after in zip(holders(old, parent), holders(new, parent), strict=False):
+                if name not in before and document.dumps(after.get(name)).decode() != field.default:
+                    self.derived.add(field.names)
+
+
+class Rewriting(Resaving):
+    def __init__(self, store: Store, fit: Fit, function: RowFunction, only_lacking: bool) -> None:
+        super().__init__(store, fit)
+        self.function = function
+        self._decode = decoder(fit.fields)
+        self._defaults = [stored for stored in fit.recorded if stored.may_lack or store.shares_rows]
+        # After the walk, a row that lacks a field which the function gave all the others is an older program's.
+        self._new = {stored.names[0] for stored in fit.fields if stored.filling and len(stored.names) == 1}
+        self._only_lacking = only_lacking
+
+    def __call__(self, rows: dict[str, Doc]) -> dict[str, Doc]:
+        due = {key: doc for key, doc in rows.items() if not (self._only_lacking and self._new <= doc.data.keys())}
+        results = {key: self._result(key, doc) for key, doc in due.items()}
+        made = super().__call__({key: doc for key, doc in rows.items() if key not in due})
+        if not results:
+            return made
+        try:
+            models = self.table.codec.parse(page_of(results.values()), "exact")
+        except Unfit as error:
+            key = next(key for key, doc in results.items() if doc.text == error.text)
+            raise self._refusal(key, f"does not fit the model: {error}") from None
+        for (key, result), new in zip(results.items(), self.codec.encode(models, self.form), strict=True):
+            old = rows[key]
+            if self.store.key_of(new.data) != key or self.store.shard_of(new.data) is not leniently(
+                self.store.shard_of, old.data
+            ):
+                raise self._refusal(key, "has another primary key or partition. Save a new row, and delete this one")
+            if self.codec.embedding or not result.data.keys() <= self.codec.own:
+                new = self.codec.with_unknown(new, document.formed(result.data, self.form))
+            made[key] = carried(self.codec, new, old, unknown=False)
+        return made
+
+    def _result(self, key: str, doc: Doc) -> Doc:
+        if not doc.data:
+            raise SchemaError(f"{self.table.name} {key} is not a JSON object. Replace or delete it.")
+        data = give_defaults(fields_in(doc), self._defaults)
+        self.codec.rename(self._decode(data))
+        try:
+            result = self.function(data)
+        except Exception as error:
+            error.add_note(f"While rewriting {self.table.name} {key}. Call rewrite() again to go on from there.")
+            raise
+        if not isinstance(result, Mapping):
+            raise QueryError(f"The function given to rewrite() must return a dict, not {type(result).__name__}.")
+        values = as_data(dict(result)) if self.codec.embedding else dict(result)
+        try:
+            text = document.dumps(values)
+        except (TypeError, ValueError):
+            text = b""
+        if (not text or b"null" in text) and (reason := reasons.unstorable_value(values)):  # JSON has null for NaN
+            raise self._refusal(key, f"cannot be stored: {reason}")
+        if not text:
+            raise self._refusal(key, "holds a value that JSON has no form for")
+        return Doc(text, values)
+
+    def _refusal(self, key: str, problem: str) -> StorageError:
+        return StorageError(
+            f"What the function makes of {self.table.name} {key} {problem}. That row is as it was; "
+            "call rewrite() again to go on from there."
+        )

@@ -1,0 +1,88 @@
+"""What a walk over a table must remember of each row, kept in a temporary SQLite file so that memory stays flat."""
+
+import marshal
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from itertools import count
+from typing import Any
+
+from rlj_om.schema.records.rules import clashes
+from rlj_om.scratch_file import temporary_database
+from rlj_om.wire.effects import TURN, Compute, Op
+
+EXPECTED, FOUND, EXCUSED = range(3)
+_IN_MEMORY = 20_000  # items that are compared at a time
+
+
+class Scratch:
+    def __init__(self) -> None:
+        self.database = temporary_database(8000)
+        self._numbers = count()
+
+    def table(self, columns: str) -> str:
+        name = f"t{next(self._numbers)}"
+        self.database.execute(f"create table {name} ({columns})")
+        return name
+
+    def close(self) -> None:
+        self.database.close()
+
+
+class Comparison:
+    """Two collections that come in any order and should be equal. Their sums of hashes usually show that they are."""
+
+    def __init__(self, scratch: Scratch) -> None:
+        self.scratch = scratch
+        self.pages = scratch.table("side, page")
+        self.sums = [0, 0, 0]
+        self.count = 0
+
+    def add(self, side: int, items: Sequence[Any]) -> None:
+        if items:
+            self.sums[side] += sum(map(hash, items))
+            self.count += len(items)
+            page = marshal.dumps(list(items), 2)  # this version does not look for repeated objects
+            self.scratch.database.execute(f"insert into {self.pages} values (?, ?)", (side, page))
+
+    def differences(self, take: Callable[[list[Any]], Op[None]]) -> Op[None]:
+        """Hands `take` the items that were expected and not found, or found and neither expected nor excused."""
+        if self.sums[EXPECTED] == self.sums[FOUND]:
+            return
+        database, bins = self.scratch.database, self.count // _IN_MEMORY + 1
+        binned = self.scratch.table("bin, side, page")
+        database.execute(f"create index {binned}_bin on {binned} (bin)")
+        for side, page in database.execute(f"select side, page from {self.pages}"):
+            by_bin = defaultdict(list)
+            for item in marshal.loads(page):
+                by_bin[hash(item) % bins].append(item)
+            pieces = [(number, side, marshal.dumps(items)) for number, items in by_bin.items()]
+            database.executemany(f"insert into {binned} values (?, ?, ?)", pieces)
+            yield TURN
+        for number in range(bins):
+            expected, found, excused = sides = (set[Any](), set[Any](), set[Any]())
+            for side, page in database.execute(f"select side, page from {binned} where bin = ?", [number]):
+                sides[side].update(marshal.loads(page))
+            if differing := (expected - found) | (found - expected - excused):
+                yield from take(list(differing))
+            yield TURN
+
+
+class Spans:
+    """Rows' closed intervals, to find those that meet. A value that must be unique is one that ends where it starts."""
+
+    def __init__(self, scratch: Scratch) -> None:
+        self.database = scratch.database
+        self.name = scratch.table("low, high, shard, key")
+
+    def add(self, spans: Iterable[tuple[Any, Any, int, str]]) -> None:
+        self.database.executemany(f"insert into {self.name} values (?, ?, ?, ?)", spans)
+
+    def suspects(self) -> Op[list[tuple[int, str]]]:
+        """The shard and key of each that meets another, or is back to front."""
+        yield (work := Compute(self._sweep))
+        found: list[tuple[int, str]] = work.result
+        return found
+
+    def _sweep(self) -> list[tuple[int, str]]:
+        spans = self.database.execute(f"select * from {self.name} order by low")
+        return list({row: None for pair in clashes((s[0], s[1], s[2:]) for s in spans) for row in pair[::-1]})

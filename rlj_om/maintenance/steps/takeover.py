@@ -1,0 +1,108 @@
+"""Moves the hashes that redis-om stored into a HashModel's table on `buckets`, where they can be indexed.
+
+A hash is deleted only after its row is written, and only if it is still as it was read, so this can be run again.
+"""
+
+from collections.abc import Iterable
+from functools import partial
+
+from rlj_om.backends.commands import chunks
+from rlj_om.backends.pages import models_of
+from rlj_om.backends.search.hash_rows import HashStore
+from rlj_om.backends.store import Shard, Store
+from rlj_om.catalog import set_up
+from rlj_om.catalog.scans import fetch_timed, scan_row_keys
+from rlj_om.catalog.tables import Catalog, RelatedStores
+from rlj_om.errors import SchemaError
+from rlj_om.maintenance.steps.jobs import BATCH, Counter, Progress, log, remove_unchanged
+from rlj_om.schema.evolution.adapted import AdaptedCodec
+from rlj_om.schema.evolution.fit import Fit
+from rlj_om.schema.records.document import Doc
+from rlj_om.schema.tables.table import Table
+from rlj_om.wire.effects import Op
+from rlj_om.write.commit import Write
+from rlj_om.write.draft import Draft
+from rlj_om.write.intents import carried
+
+STEP = "take over the hashes that redis-om stored"
+
+
+def is_due(store: Store) -> Op[bool]:
+    record = store.record
+    if not record.shape.hashes or store.shares_rows or record.converting or record.leaving:
+        return False
+    return record.closed == "migrate" or bool(
+        not record.closed and (yield from set_up.stock_hash(store.server, record))
+    )
+
+
+def with_parents(table: Table) -> list[Table]:
+    found = [table]
+    for member in found:
+        found += dict.fromkeys(ref.parent for ref in member.references if ref.parent not in found)
+    return found
+
+
+def take_over(catalog: Catalog, table: Table, progress: Progress | None) -> Op[list[str]]:
+    """For the table and those that it refers to, since none can be used while one is closed. Returns the steps."""
+    steps = []
+    for member in (member for member in with_parents(table) if member.hashes):
+        if (yield from catalog.persist(partial(_take_over, catalog, member, progress))):
+            steps.append(f"{member.name}: {STEP}")
+            log.info("Took over the hashes of %s", member.name)
+    return steps
+
+
+def _take_over(catalog: Catalog, table: Table, progress: Progress | None) -> Op[bool]:
+    catalog.forget(table.prefix)
+    store = yield from catalog.opened(table)
+    if store.record.shape != table.shape or not (yield from is_due(store)):
+        return False
+    moving = _Moving(catalog, table, store, Counter(progress, f"Taking over {table.name}"))
+    yield from scan_row_keys(moving.source, moving.move)
+    while (latest := (yield from catalog.opened(table))).record.closed == "migrate":
+        yield from catalog.change(latest, closed="")
+    return True
+
+
+class _Moving:
+    def __init__(self, catalog: Catalog, table: Table, store: Store, counter: Counter) -> None:
+        self.catalog = catalog
+        self.store = store
+        self.counter = counter
+        self.source = HashStore(store.record, store.server)
+        self.codec = AdaptedCodec(Fit(table, store.record), store.document_form, filling=True)
+
+    def move(self, shard: Shard, row_keys: list[str]) -> Op[None]:
+        source, related = self.source, (yield from self.catalog.with_parents(self.store))
+        for chunk in chunks(row_keys, BATCH):
+            found = yield from fetch_timed(shard, chunk)
+            # One that names another key than its own is another model's, under a prefix inside this one.
+            found = {key: row for key, row in found.items() if source.key_of(row[0].data) == key}
+            if not found:
+                continue
+            yield from _Insert(self.catalog, related, self.store, dict(self._rows(found))).run()
+            yield from remove_unchanged(source, shard, {key: doc for key, (doc, _) in found.items()})
+            self.counter.add(len(found))
+
+    def _rows(self, found: dict[str, tuple[Doc, int]]) -> Iterable[tuple[str, Doc]]:
+        models = models_of(self.source, self.codec, [doc for doc, _ in found.values()])
+        for (key, (old, deadline)), new in zip(found.items(), self.codec.encode(models, "exact"), strict=True):
+            yield key, carried(self.codec, new, old, True, max(deadline, 0))
+
+
+class _Insert(Write):
+    def __init__(self, catalog: Catalog, related: RelatedStores, store: Store, rows: dict[str, Doc]) -> None:
+        super().__init__(catalog, related)
+        self.store, self.rows = store, rows
+
+    def work_out(self, draft: Draft) -> None:
+        store = self.store
+        for key, doc in self.rows.items():
+            current = draft.get(store, key)
+            if current and current.text != doc.text and not store.record.closed:
+                raise SchemaError(
+                    f"{store.name} {key} is in the table, and redis-om has since stored another at "
+                    f"{store.record.rows_prefix}{key}. Delete the one that is wrong, and migrate again."
+                )
+            draft.put(store, key, doc)

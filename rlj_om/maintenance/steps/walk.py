@@ -1,0 +1,150 @@
+"""Walks over a table in key order that note their place, so that a job which was stopped can go on."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from rlj_om.backends import keys
+from rlj_om.backends.commands import Commands
+from rlj_om.backends.store import Shard, Store
+from rlj_om.catalog import search_index
+from rlj_om.catalog.scans import Pace, fetch_rows, key_set, run_on, scan_rows
+from rlj_om.catalog.tables import Catalog, RelatedStores
+from rlj_om.maintenance.steps.jobs import BATCH, Counter, decode_together
+from rlj_om.plan.planner import slots_of
+from rlj_om.schema.records.document import Doc
+from rlj_om.schema.records.entries import key_in, members_of
+from rlj_om.schema.records.record import Index
+from rlj_om.wire.effects import Op
+from rlj_om.write.commit import Write
+from rlj_om.write.draft import Draft
+
+Transform = Callable[[dict[str, Doc]], dict[str, Doc]]  # by key, the new documents of the rows that change
+
+_QUEUE = "rlj:queue"  # as the index of primary keys, for the rows that it does not list
+
+
+class Place(NamedTuple):
+    member: bytes
+    shard: Shard
+    key: str
+
+
+class Walk:
+    """The merged members of sorted sets that share a slot, up to the last one that they had at the start.
+
+    Its place is kept in a field of the first shard's hash, and holds only for the job of that number.
+    """
+
+    def __init__(self, sets: Sequence[tuple[Shard, str]], field: str, job: int) -> None:
+        self.sets = sets
+        self.shard = sets[0][0]
+        self.meta = self.shard.prefix + keys.META
+        self.field = field
+        self.job = b"%d " % job
+        self.reached = b""
+        self.last = b""
+
+    def start(self) -> Op[None]:
+        ends = [("ZRANGE", shard.prefix + name, -1, -1) for shard, name in self.sets]
+        noted, *lasts = yield from run_on(self.shard, [("HGET", self.meta, self.field), *ends])
+        self.last = max((member for found in lasts for member in found), default=b"")
+        if noted and noted.startswith(self.job):
+            self.reached = noted.removeprefix(self.job)
+
+    def page(self, size: int) -> Op[dict[bytes, Shard]]:
+        """About `size` members from the place that it has reached, in order."""
+        each, span = size // len(self.sets) + 1, (b"(" + self.reached, b"[" + self.last)
+        asking = [("ZRANGEBYLEX", shard.prefix + name, *span, "LIMIT", 0, each) for shard, name in self.sets]
+        pages = yield from run_on(self.shard, asking)
+        whole_to = min((page[-1] for page in pages if len(page) == each), default=self.last)
+        shards = {member: shard for (shard, _), page in zip(self.sets, pages, strict=True) for member in page}
+        return {member: shards[member] for member in sorted(shards) if member <= whole_to} if pages[1:] else shards
+
+    def note(self, commands: Commands, member: bytes) -> None:
+        commands.add("HSET", self.meta).extend((self.field, self.job + member))
+
+
+class _Batch(Write):
+    """Transforms rows and moves the walk past them, in one write. So no row is done twice."""
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        related: RelatedStores,
+        walk: Walk,
+        places: list[Place],
+        rows: dict[str, Doc],
+        transform: Transform,
+    ) -> None:
+        super().__init__(catalog, related)
+        self.walk, self.places, self.transform = walk, places, transform
+        self.store = walk.shard.store
+        self.seen: dict[str, Doc | None] = {place.key: rows.get(place.key) for place in places}
+        self.known[self.store].update(self.seen)
+        self.made: dict[str, Doc] | None = None
+
+    def _stop_at_busy_row(self) -> None:
+        """A row that others keep writing must not hold up the rows around it, so it gets a write of its own."""
+        known = self.known[self.store]
+        busy = next((n for n, place in enumerate(self.places) if known[place.key] is not self.seen[place.key]), None)
+        if busy is None:
+            return
+        for place in self.places[busy or 1 :]:
+            del known[place.key], self.seen[place.key]
+        del self.places[busy or 1 :]
+        if not busy:
+            self.seen, self.made = {self.places[0].key: known[self.places[0].key]}, None
+
+    def work_out(self, draft: Draft) -> None:
+        self._stop_at_busy_row()
+        store, slot = self.store, self.walk.shard.slot
+        rows = {key: doc for key in self.seen if (doc := draft.get(store, key))}
+        if store.server.cluster:  # one that has turned up in another slot is a new row
+            rows = {key: doc for key, doc in rows.items() if store.shard_of(doc.data).slot == slot}
+        if self.made is None:
+            self.made = self.transform(rows)
+        for key, doc in self.made.items():
+            if key in rows:
+                draft.put(store, key, doc)
+
+    def also(self, draft: Draft, commands: Callable[[Shard], Commands]) -> None:
+        self.walk.note(commands(self.walk.shard), self.places[-1].member)
+
+
+def _queue_unlisted_rows(store: Store) -> Op[None]:
+    """Other writers' rows are in no index of ours."""
+    listed = store.index("order", store.key_path)
+    if listed and not (yield from search_index.may_have_foreign_rows(store)):
+        return
+
+    def queue(shard: Shard, rows: dict[str, Doc]) -> Op[None]:
+        unlisted = {key: doc for key, doc in rows.items() if not (listed and store.is_indexed(doc))}
+        own = {key: doc.data for key, doc in unlisted.items() if store.key_of(doc.data) == key}
+        if members := members_of(Index("order", (store.key_path,)), list(own), list(own.values())):
+            yield from run_on(shard, [("ZADD", shard.prefix + _QUEUE, *(x for m in members for x in (0, m)))], True)
+
+    yield from scan_rows(store, queue)
+
+
+def transform_rows(catalog: Catalog, store: Store, job: int, transform: Transform, counter: Counter) -> Op[None]:
+    """Transforms each row once for this job, as it is at that moment, beside live writers."""
+    related = yield from catalog.with_parents(store)
+    yield from _queue_unlisted_rows(store)
+    for shards in slots_of([store]).values():  # a row can move between a slot's partitions, so they are walked as one
+        walk = Walk([(shard, name) for shard in shards for name in (key_set(store), _QUEUE)], "transformed", job)
+        yield from walk.start()
+        pace = Pace(BATCH)
+        while members := (yield from walk.page(2 * pace.size)):
+            places = [Place(member, shard, key_in(member.decode())) for member, shard in members.items()][: pace.size]
+            rows: dict[str, Doc] = {}
+            for shard in dict.fromkeys(place.shard for place in places):
+                rows |= yield from fetch_rows(shard, [place.key for place in places if place.shard is shard])
+            decode_together(rows)
+            pace.saw([doc.text for doc in rows.values()])
+            asked, batch = len(places), _Batch(catalog, related, walk, places, rows, transform)
+            yield from batch.run()
+            if len(batch.places) < asked:
+                pace.size = len(batch.places)
+            walk.reached = batch.places[-1].member
+            counter.add(sum(key in batch.seen for key in batch.made or ()))
+        yield from run_on(shards[0], [("UNLINK", *(shard.prefix + _QUEUE for shard in shards))], write=True)

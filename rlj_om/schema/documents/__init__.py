@@ -1,0 +1,1 @@
+"""Between models and the JSON documents that are stored."""

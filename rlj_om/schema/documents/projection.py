@@ -1,0 +1,54 @@
+"""Parsing only some fields of a page of documents, which is several times faster than building models."""
+
+from collections.abc import Callable, Mapping
+from datetime import UTC, date, datetime
+from functools import lru_cache, partial
+from typing import Any
+
+import msgspec
+
+from rlj_om.schema.records.document import COPY_MARK
+from rlj_om.schema.values import kinds
+
+
+@lru_cache(maxsize=20_000)
+def _day(seconds: float) -> date:
+    if seconds % 86_400:
+        raise ValueError("it is not a midnight")
+    day: date = kinds.DATE.plain(seconds)
+    return day
+
+
+# redis-om's form has Unix seconds for these.
+_FROM_SECONDS: dict[type, Callable[[float], Any]] = {date: _day, datetime: partial(datetime.fromtimestamp, tz=UTC)}
+
+
+def parser(
+    fields: Mapping[str, tuple[Any, bool, Any]], copied: list[str], shared: bool
+) -> Callable[[bytes], list[Any]]:
+    """`fields` has each one's class, whether it may be None, and its default or NODEFAULT. `copied` may have exact
+    copies, and `shared` is whether the documents are in redis-om's form.
+
+    The parser raises ValueError, OverflowError or OSError for a page that it cannot read as the model would.
+    """
+    timed = {name: _FROM_SECONDS[cls] for name, (cls, _, _) in fields.items() if shared and cls in _FROM_SECONDS}
+    declared = []
+    for name, (cls, nullable, default) in sorted(fields.items()):
+        annotation = cls | float if name in timed else cls
+        declared.append((name, annotation | None if nullable else annotation, msgspec.field(default=default)))
+    row = msgspec.defstruct("Row", declared, kw_only=True, gc=False)
+    decode = msgspec.json.Decoder(list[row]).decode  # type: ignore[valid-type]
+    # A copy follows its field, and of two equal keys the last wins.
+    renames = [(b',"%b%b' % (name, COPY_MARK), b',"%b":' % name) for name in map(str.encode, copied)]
+
+    def parse(page: bytes) -> list[Any]:
+        for copy, field in renames:
+            page = page.replace(copy, field)
+        rows: list[Any] = decode(b"[%b]" % page)
+        for name, convert in timed.items():
+            for row in rows:
+                if (value := getattr(row, name)).__class__ is float:
+                    setattr(row, name, convert(value))
+        return rows
+
+    return parse

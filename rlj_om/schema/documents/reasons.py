@@ -1,0 +1,109 @@
+"""Why a value would not read back equal, in words that name the remedy. No value is quoted: it may be a secret."""
+
+import dataclasses
+from collections import deque
+from collections.abc import Iterator, Mapping
+from datetime import datetime
+from decimal import Decimal
+from typing import Any
+
+from pydantic import BaseModel
+
+from rlj_om.schema.records.options import is_stored, is_undecided
+from rlj_om.schema.values import kinds
+
+_SEQUENCES = (list, tuple, deque)
+
+
+def same(a: Any, b: Any) -> bool:
+    """Equality, but for private attributes, fields that are not stored, and the repeated hour of a time zone."""
+    return bool(a == b) or difference(a, b, "") is None
+
+
+def members(value: Any) -> Mapping[Any, Any] | None:
+    """What a model or a container holds, by name or place."""
+    if isinstance(value, BaseModel):
+        fields = type(value).model_fields.items()
+        # An excluded field counts unless its declaration says what is meant.
+        names = [name for name, info in fields if is_stored(info) or is_undecided(info)]
+        return {name: vars(value).get(name) for name in names} | (value.model_extra or {})
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if isinstance(value, _SEQUENCES):
+        return dict(enumerate(value))
+    return value if isinstance(value, Mapping) else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Difference:
+    place: str  # as in `lines.0.price`
+    saved: Any
+    read: Any
+    excluded: bool = False
+
+
+def difference(saved: Any, read: Any, place: str) -> Difference | None:
+    """The innermost place where two values differ."""
+    if saved == read:
+        return None
+    if isinstance(saved, datetime) and isinstance(read, datetime):
+        alike = (saved.tzinfo is None) == (read.tzinfo is None)
+        if alike and kinds.DATETIME.plain(saved) == kinds.DATETIME.plain(read):
+            return None
+    ours, theirs = members(saved), members(read)
+    if type(saved) is not type(read) or ours is None or theirs is None or ours.keys() != theirs.keys():
+        return Difference(place, saved, read)
+    fields = type(saved).model_fields if isinstance(saved, BaseModel) else {}
+    for name, item in ours.items():
+        inner = f"{place}.{name}".lstrip(".")
+        if found := difference(item, theirs[name], inner):
+            excluded = name in fields and is_undecided(fields[name])
+            return Difference(inner, item, theirs[name], excluded) if excluded else found
+    return None
+
+
+def _leaves(value: Any, place: str) -> Iterator[tuple[str, Any]]:
+    inner = dict(enumerate(value)) if isinstance(value, set | frozenset) else members(value)
+    if inner is None:
+        yield place, kinds.bare(value)
+    for name, item in (inner or {}).items():
+        yield place, name
+        yield from _leaves(item, f"{place}.{name}".lstrip("."))
+
+
+def unstorable_value(row: Any) -> str | None:
+    """Names a number or a text for which JSON has no form."""
+    for place, value in _leaves(row, ""):
+        if isinstance(value, float | Decimal) and not Decimal(value).is_finite():
+            return f"{place} is {value}, and numbers must be finite. Use None in its place"
+        if isinstance(value, str) and value != value.encode(errors="replace").decode():
+            return f"{place} holds a lone surrogate, which UTF-8 has no form for. Use bytes, or clean the text"
+    return None
+
+
+def of_difference(found: Difference) -> str:
+    saved, read, start = found.saved, found.read, f"{found.place} would not read back equal"
+    was, becomes = type(saved).__name__, type(read).__name__
+    if found.excluded:
+        return f"{start}, as it has exclude=True. Add stored=True to keep it, or stored=False to let it go"
+    if isinstance(read, BaseModel) and isinstance(saved, type(read)) and was != becomes:
+        return (
+            f"{start}: it is a {was}, and its field declares only {becomes}. Declare a union of the classes, "
+            "with a Literal field that tells them apart and Field(discriminator=...)"
+        )
+    if type(saved) is not type(read):
+        return (
+            f"{start}: its type would change from {was} to {becomes}. JSON does not record a type, so declare it "
+            "on the field, in place of Any or of a union whose members are stored alike"
+        )
+    if isinstance(saved, Mapping | set | frozenset):
+        return f"{start}: its keys or items would change. JSON does not record their type, so declare it on the field"
+    return f"{start}: its stored form, which its type or serializer decides, loses a part of the {was}"
+
+
+def of_restless_validator(found: Difference) -> str:
+    remedy = "For a time stamp use Field(auto_now=True)" if isinstance(found.read, datetime) else "Use before_save()"
+    return (
+        f"{found.place} would not read back equal, as a validator changes it each time that it runs, "
+        f"and validators run on reading too. {remedy}"
+    )

@@ -1,0 +1,58 @@
+"""Which fields can expire by themselves. No script hears of it when one does, so no index may hold it."""
+
+from datetime import timedelta
+
+from pydantic import BaseModel
+
+from rlj_om.errors import QueryError, SchemaError
+from rlj_om.schema.evolution.stored_fields import declared_fields
+from rlj_om.schema.records.options import options_of
+from rlj_om.schema.tables.table import Table
+
+LONGEST_LIFE = 10**10  # seconds, of a row too
+REMEDY = "Put the value in a model of its own, and use save(ttl=...)."
+_ONLY_HASHES = "only the fields of a HashModel can. Use save(ttl=...) for the row."
+
+
+def in_seconds(value: float | timedelta) -> float:
+    """A time to live, of a row or a field."""
+    number = value.total_seconds() if isinstance(value, timedelta) else value
+    if isinstance(number, bool) or not isinstance(number, int | float) or not abs(number) < LONGEST_LIFE:
+        raise QueryError(f"A time to live is a timedelta or seconds, up to {LONGEST_LIFE:,}; not {value!r}.")
+    return number
+
+
+def lifetime_of(ttl: float | timedelta) -> float:
+    """One that is given with a value, which must then live for some time."""
+    if (lifetime := in_seconds(ttl)) <= 0:
+        raise QueryError("ttl must be more than 0. To remove a row, delete it.")
+    return lifetime
+
+
+def obstacle(table: Table, name: str) -> str | None:
+    """Why the field cannot expire, if it cannot."""
+    if not table.hashes:
+        return _ONLY_HASHES
+    field = next((field for field in declared_fields(table) if field.names == (name,)), None)
+    if field is None:
+        return "there is no such stored field. Check its spelling."
+    own = table.source.column(name).options
+    paths = [*(p for rule in table.own_rules for p in rule.paths), *(p for i in table.meta_indexes for p in i.paths)]
+    placing = (*table.key.names, *table.partition_key.fields)
+    indexed = own.index or own.sortable or own.full_text_search or own.foreign_key is not None
+    if indexed or name in placing or any(name in path.steps for path in paths):
+        return f"a key, an index, a constraint or a rollup reads it. {REMEDY}"
+    if not field.default:
+        return "it would then read as its default, and has none that is constant. Give it one, such as None."
+    return None
+
+
+def check_declared(model: type[BaseModel], table: Table | None) -> None:
+    """Refuses a `Field(expire=)` that could not be kept."""
+    for name in (name for name, info in model.model_fields.items() if options_of(info).expire):
+        if table and table.hashes:
+            reason = obstacle(table, name) if model.__pydantic_complete__ else None
+        else:
+            reason = _ONLY_HASHES
+        if reason:
+            raise SchemaError(f"{model.__name__}.{name} cannot expire: {reason}")

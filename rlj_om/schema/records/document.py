@@ -1,0 +1,296 @@
+"""Rows as JSON text.
+
+In the `exact` form a document holds each value as it is. The `shared` form is redis-om's, which rounds;
+where that loses something, the exact value stands beside it as `name~`, or as JSON text in `name~~`.
+"""
+
+import ipaddress
+import os
+import struct
+import sys
+from collections import deque
+from collections.abc import Collection, Container, Iterable, Mapping
+from datetime import date, datetime, timedelta
+from decimal import Decimal
+from itertools import compress, repeat
+from math import isfinite
+from operator import ne
+from typing import Any, Literal
+
+import msgspec
+import pydantic
+
+from rlj_om.schema.records.record import Data
+from rlj_om.schema.values import kinds
+
+DocumentForm = Literal["exact", "shared"]
+
+OURS = "_rlj"  # on search: the row was written here, so it is in the sorted-set indexes
+EXPIRES = "_rlj_expires"  # the server time, in milliseconds, at which the row is gone
+FIELD_EXPIRES = "_rlj_expires:"  # before the name of a HashModel's field: when that is gone
+OURS_MARK = b'"_rlj":null'
+EXPIRES_MARK = b'"_rlj_expires":'
+FIELD_EXPIRES_MARK = b'"_rlj_expires:'
+ANY_EXPIRES_MARK = b'"_rlj_expires'
+COPY, TEXT_COPY = "~", "~~"  # after a field's name
+COPY_MARK, TEXT_COPY_MARK = (f'{ending}":'.encode() for ending in (COPY, TEXT_COPY))
+
+_FEW = 32  # documents. A page of more keeps them, since splitting it would copy each
+_AS_TEXT = (
+    os.PathLike,
+    pydantic.AnyUrl,
+    ipaddress.IPv4Address,
+    ipaddress.IPv6Address,
+    ipaddress.IPv4Network,
+    ipaddress.IPv6Network,
+)
+_LISTS = (list, tuple, set, frozenset, deque)
+_CONTAINERS = (dict, *_LISTS)
+_STORED_AS_NUMBERS = (Decimal, date, timedelta)
+_ABSENT = repeat(object())
+_SINGLE = struct.Struct("f")
+_LARGEST_SINGLE = 3.4028235e38
+_NO_OFFSET = timedelta(0)
+_YEAR_2100 = 4_102_444_800  # until then, a double holds a timestamp's microseconds
+
+
+def _builtin(value: Any) -> Any:
+    if isinstance(value, kinds.SECRETS):
+        return value.get_secret_value()
+    if isinstance(value, _AS_TEXT):
+        return str(value)
+    if isinstance(value, deque):
+        return list(value)
+    if isinstance(value, datetime):  # a subclass, such as pendulum's
+        return value.isoformat()
+    for base in (str, int, float, Decimal):
+        if isinstance(value, base):
+            return base(value)
+    raise TypeError(f"JSON has no form for a {type(value).__name__}")
+
+
+dumps = msgspec.json.Encoder(enc_hook=_builtin).encode
+loads = msgspec.json.Decoder().decode
+
+
+def has_form(value: Any) -> bool:
+    """Whether `dumps` can write it."""
+    try:
+        dumps(value)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def with_form(value: Any, as_json: Any) -> Any:
+    """The value, with each part that `dumps` cannot write taken from the same value as pydantic puts it in JSON."""
+    if has_form(value):
+        return value
+    if isinstance(value, dict) and isinstance(as_json, dict):
+        return dict(zip(as_json, map(with_form, value.values(), as_json.values()), strict=True))
+    if isinstance(value, list | tuple | deque) and isinstance(as_json, list):
+        return list(map(with_form, value, as_json))
+    return as_json
+
+
+class Doc:
+    """A stored row: its text and, on demand, its exact values."""
+
+    __slots__ = ("_data", "persist", "text")
+
+    def __init__(self, text: bytes, data: Data | None = None) -> None:
+        self.text = text
+        self.persist = False  # writing it must also clear the key's time to live, whoever set that
+        self._data = data
+
+    @property
+    def data(self) -> Data:
+        if self._data is None:
+            try:
+                self._data = exact_values(self.text)
+            except ValueError:  # a damaged row can still be replaced or deleted
+                self._data = {}
+        return self._data
+
+    @property
+    def deadline(self) -> int | None:
+        return self.data.get(EXPIRES) if EXPIRES_MARK in self.text else None
+
+    def has_expired(self, now: int) -> bool:
+        """`now` is the server's time, in milliseconds."""
+        return (self.deadline or now + 1) <= now
+
+    @property
+    def field_deadlines(self) -> dict[str, int]:
+        members = self.data.items() if FIELD_EXPIRES_MARK in self.text else ()
+        return {name.removeprefix(FIELD_EXPIRES): at for name, at in members if name.startswith(FIELD_EXPIRES)}
+
+
+class _Page(bytes):
+    texts: list[bytes]
+
+
+def joined(texts: list[bytes]) -> bytes:
+    """A page, as a codec parses it. JSON reads the documents as items, and each is a line."""
+    page = b",\n".join(texts)
+    if len(texts) > _FEW:
+        page = _Page(page)
+        page.texts = texts
+    return page
+
+
+def texts_of(page: bytes) -> list[bytes]:
+    """Undoes `joined`."""
+    return page.texts if isinstance(page, _Page) else page.split(b",\n") if page else []
+
+
+def page_of(docs: Iterable[Doc]) -> bytes:
+    return joined([doc.text for doc in docs])
+
+
+def with_field_deadlines(doc: Doc, deadlines: Mapping[str, int]) -> Doc:
+    """The document with just these, less those of fields that have no value."""
+    raw = {name: value for name, value in loads(doc.text).items() if not name.startswith(FIELD_EXPIRES)}
+    last = {EXPIRES: raw.pop(EXPIRES)} if EXPIRES in raw else {}  # the order in which lua/search/hashes.lua gives them
+    timed = {FIELD_EXPIRES + name: deadlines[name] for name in raw if name in deadlines and raw[name] is not None}
+    return Doc(dumps(raw | timed | last))
+
+
+def field_of(member: str) -> str:
+    """The field that a member is, or is the copy or the deadline of."""
+    return member.removeprefix(FIELD_EXPIRES).rstrip(COPY)
+
+
+def without_fields(doc: Doc, names: Collection[str]) -> Doc:
+    """The document as it is once these fields have expired."""
+    members = loads(doc.text).items()
+    return Doc(dumps({k: v for k, v in members if field_of(k) not in names}))
+
+
+def lasting_part(doc: Doc) -> Doc:
+    """The document less the fields that will expire, for comparing two readings of a row."""
+    return without_fields(doc, doc.field_deadlines) if doc.data else doc
+
+
+def exact_values(text: bytes) -> Data:
+    data = loads(text)
+    if not isinstance(data, dict):
+        raise ValueError("it is not a JSON object")
+    if COPY_MARK in text:
+        for name in [name for name in data if name.endswith(COPY) and name.rstrip(COPY) in data]:
+            copy = data.pop(name)
+            data[name.rstrip(COPY)] = loads(copy) if name.endswith(TEXT_COPY) else copy
+    return data
+
+
+def differing(old: Doc, new: Doc) -> set[str]:
+    """The members whose exact values differ, or that only one of the documents has."""
+    before, after = old.data, exact_values(new.text)
+    names = set(compress(after, map(ne, map(before.get, after, _ABSENT), after.values())))
+    return names if before.keys() == after.keys() else names | (before.keys() - after.keys())
+
+
+def has_copy(raw: Data, name: str) -> bool:
+    return name + COPY in raw or name + TEXT_COPY in raw
+
+
+def is_bookkeeping(name: str) -> bool:
+    return name in (OURS, EXPIRES) or name.endswith(COPY) or name.startswith(FIELD_EXPIRES)
+
+
+def fields_in(doc: Doc) -> Data:
+    """A row's values, without those that say who wrote it and when it expires."""
+    return {name: value for name, value in exact_values(doc.text).items() if not is_bookkeeping(name)}
+
+
+def shared_form(data: Data, names: list[str], untyped: Container[str] = ()) -> Data:
+    """`data` in redis-om's form, with exact copies. Only the fields in `names` can need it.
+
+    In an `untyped` field a number alone would not tell that it was a Decimal or a date.
+    """
+    shared = data.copy()
+    for name in names:
+        value = data.get(name)
+        if value is None or (value.__class__ is int and -(2**63) <= value < 2**63):
+            continue
+        if isinstance(value, _CONTAINERS):
+            lost: set[str] = set()
+            shared[name] = _rounded_tree(value, lost)
+            if "number" in lost:
+                shared[name + TEXT_COPY] = dumps(value).decode()
+            elif lost:
+                shared[name + COPY] = value
+        else:
+            shared[name], exact = _rounded(value)
+            if exact and name not in untyped:
+                continue
+            if isinstance(value, _STORED_AS_NUMBERS):
+                shared[name + COPY] = value
+            elif not exact:  # a number, which RedisJSON would change in the copy too
+                shared[name + TEXT_COPY] = dumps(value).decode()
+    shared[OURS] = None
+    return shared
+
+
+def formed(data: Data, form: DocumentForm) -> Doc:
+    """The document that holds these exact values in a form."""
+    return Doc(dumps(data if form == "exact" else shared_form(data, list(data))), data)
+
+
+def _rounded_tree(value: Any, lost: set[str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _rounded_tree(item, lost) for key, item in value.items()}
+    if isinstance(value, _LISTS):
+        if _may_be_packed(value):
+            lost.add("number")
+        return [_rounded_tree(item, lost) for item in value]
+    rounded, exact = _rounded(value)
+    if isinstance(value, _STORED_AS_NUMBERS):
+        lost.add("type")  # in a union, the number might be read as another member
+    elif not exact:
+        lost.add("number")
+    return rounded
+
+
+def _may_be_packed(items: Any) -> bool:
+    """RedisJSON 8.8 keeps an array of floats in 16 or 32 bits where they fit, and prints 299.75 as 299.8."""
+    risky = False
+    for item in map(kinds.bare, items):
+        if not isinstance(item, int | float) or not abs(item) < _LARGEST_SINGLE:
+            return False
+        if isinstance(item, float):
+            if _SINGLE.unpack(_SINGLE.pack(item))[0] != item:
+                return False
+            risky = risky or float(f"{item:.2g}") != item  # the narrowest type keeps two digits
+    return risky
+
+
+def _rounded(value: Any) -> tuple[Any, bool]:
+    """The value as redis-om stores it, and whether RedisJSON gives that back with nothing lost."""
+    if isinstance(value, Decimal):
+        text = str(value)
+        if "." not in text and "E" not in text and len(text) < 19 and value.is_finite():
+            return int(text), text != "-0"
+        return _finite(float(value)), _is_short(text) and text[-1] != "0"
+    if isinstance(value, int):
+        return (value, True) if -(2**63) <= value < 2**63 else (_finite(kinds.as_double(value)), False)
+    if isinstance(value, float):
+        return value, _is_short(repr(value))
+    if isinstance(value, datetime):
+        seconds = kinds.unix_seconds(kinds.DATETIME.plain(value))
+        return seconds, value.utcoffset() == _NO_OFFSET and 0 <= seconds < _YEAR_2100
+    if isinstance(value, date):
+        return kinds.midnight_seconds(value), value.year >= 1970
+    if isinstance(value, timedelta):
+        return value.total_seconds(), not value.microseconds and 0 <= value.days < 10_000
+    bare = kinds.bare(value)
+    return (value, True) if bare is value else _rounded(bare)
+
+
+def _is_short(number: str) -> bool:
+    """RedisJSON's parser can be one digit off beyond fifteen digits, or with an exponent."""
+    return len(number) <= 16 and "e" not in number and "E" not in number
+
+
+def _finite(number: float) -> float:
+    return number if isfinite(number) else max(-sys.float_info.max, min(number, sys.float_info.max))

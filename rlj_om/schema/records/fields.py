@@ -1,0 +1,71 @@
+"""What a model declares of one field: its options, its type, and its value in rows that lack it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, get_type_hints
+
+from pydantic import BaseModel
+from pydantic_core import PydanticUndefined
+
+from rlj_om.compat import core_schemas, pydantic_classes
+from rlj_om.errors import SchemaError
+from rlj_om.schema.records.defaults import path_default
+from rlj_om.schema.records.options import Options, is_stored, options_of
+from rlj_om.schema.values.types import FieldType, describe, one_of
+
+
+@dataclass(frozen=True)
+class Declared:
+    options: Options
+    type: FieldType
+    default: str = "null"  # as JSON
+
+
+def completed(model: type[BaseModel]) -> type[BaseModel]:
+    if not pydantic_classes.completed(model):
+        raise SchemaError(
+            f"{model.__name__} names a type that is not defined. Define or import it, "
+            f"and if that is in a function, call {model.__name__}.model_rebuild()."
+        )
+    return model
+
+
+def type_of(model: type[BaseModel], name: str) -> FieldType:
+    info = model.model_fields[name]
+    found = describe(info.annotation, info.metadata)
+    if options_of(info).auto or (options_of(info).primary_key and name == "pk"):  # None only until it is saved
+        return replace(found, nullable=False)
+    reshaped = found.reshaped or core_schemas.has_serializer(model, name) or not is_stored(info)
+    return replace(found, nullable=found.nullable or info.default is None, reshaped=reshaped)
+
+
+def declared_in(models: Sequence[type[BaseModel]], name: str) -> Declared | None:
+    """A field of a model, or of the members of a union. No index can follow one that differs from row to row."""
+    found = [field for model in models if (field := _declared(model, name))]
+    if len(models) == 1 or not found:
+        return next(iter(found), None)
+    merged = one_of([field.type for field in found])
+    options = next((field.options for field in found if field.options.unique), found[0].options)
+    return Declared(options, replace(merged, reshaped=True, nullable=merged.nullable or len(found) < len(models)))
+
+
+def _declared(model: type[BaseModel], name: str) -> Declared | None:
+    if name in model.model_computed_fields:  # it is computed on reading, so what is stored may be out of date
+        return Declared(Options(computed=True), replace(describe(_return_type(model, name)), reshaped=True))
+    if name not in model.model_fields:
+        return None
+    if not pydantic_classes.is_resolved(model.model_fields[name]):
+        completed(model)
+    info = model.model_fields[name]
+    return Declared(options_of(info), type_of(model, name), path_default(info))
+
+
+def _return_type(model: type[BaseModel], name: str) -> Any:
+    info = model.model_computed_fields[name]
+    if info.return_type is not PydanticUndefined:
+        return info.return_type
+    getter: Any = info.wrapped_property
+    try:
+        return get_type_hints(getattr(getter, "fget", None) or getter.func)["return"]
+    except NameError:  # it names, in quotes, a class that is local to a function
+        return Any

@@ -1,0 +1,319 @@
+"""A table's definition as it is recorded in Redis.
+
+The record says all that a writer needs, so a process keeps up the indexes and constraints of
+models that are newer than its own, or that it never imported.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from decimal import Decimal
+from functools import lru_cache
+from itertools import repeat
+from typing import Any, Literal, cast
+
+import msgspec
+from msgspec import Struct
+
+from rlj_om.schema.values.kinds import KINDS, SEPARATOR
+from rlj_om.schema.values.words import folding
+
+FORMAT = 3  # of new tables. An older table stays in its format, for older programs, until `migrate` raises it
+EACH = "*"  # the step of a path that goes into a list
+ILL_TYPED = (ValueError, TypeError, AttributeError, ArithmeticError)
+_BESIDE_HASHES = ".rlj:"
+
+Backend = Literal["search", "buckets"]
+OnDelete = Literal["restrict", "cascade", "set_null"]
+Form = Literal["order", "compound", "rollup", "words", "interval", "bucket", "search", "vector"]
+Data = dict[str, Any]
+Names = tuple[str, ...]  # of a field, after those of the fields that it is embedded in
+
+
+class Path(Struct, frozen=True, omit_defaults=True, cache_hash=True):
+    """Where a value is in a document, and how it compares. A composite key's steps are its fields."""
+
+    steps: tuple[str, ...]
+    kind: str
+    fold: bool | str = False  # see words.folding
+    defaults: tuple[str, ...] = ()  # for each step, the JSON that stands in when an old row lacks it
+
+    @property
+    def many(self) -> bool:
+        return EACH in self.steps
+
+    @property
+    def names(self) -> Names:
+        return tuple(step for step in self.steps if step != EACH)
+
+    @property
+    def composite(self) -> bool:
+        return bool(KINDS[self.kind].parts)
+
+    def __str__(self) -> str:
+        return (", " if self.composite else ".").join(self.names)
+
+
+class Index(Struct, frozen=True, omit_defaults=True, cache_hash=True):
+    """One structure in Redis. Those that are sorted sets are in entries.py."""
+
+    form: Form
+    paths: tuple[Path, ...]
+    # Of `compound`, + or - for each field; of `rollup`, how many of the fields it groups by;
+    # of `words`, the analysis; of `vector`, the RediSearch attributes.
+    options: str = ""
+
+    @property
+    def fields(self) -> str:
+        signs = self.options if self.form == "compound" else "+" * len(self.paths)
+        return ", ".join(f"{sign.strip('+')}{path}" for sign, path in zip(signs, self.paths, strict=True))
+
+    def __str__(self) -> str:
+        if self.form != "rollup":
+            return f"{self.form} index on {self.fields}"
+        by, summed = (", ".join(map(str, paths)) for paths in rollup_paths(self))
+        return "rollup" + (by and f" by {by}") + (summed and f" that sums {summed}")
+
+
+def rollup_paths(index: Index) -> tuple[tuple[Path, ...], tuple[Path, ...]]:
+    """The fields that a rollup groups by, and those that it sums."""
+    count = int(index.options)
+    return index.paths[:count], index.paths[count:]
+
+
+class Rule(Struct, frozen=True, omit_defaults=True, cache_hash=True):
+    """A constraint."""
+
+    kind: Literal["unique", "no_overlap", "foreign_key"]
+    paths: tuple[Path, ...]
+    parent: str = ""  # the parent table's key prefix
+    on_delete: OnDelete = "restrict"
+
+    @property
+    def fields(self) -> str:
+        return ", ".join(map(str, self.paths))
+
+    def __str__(self) -> str:
+        return f"{self.kind} on {self.fields}"
+
+
+class Shape(Struct, frozen=True, omit_defaults=True):
+    """What decides where a row is stored. It cannot change while the table has rows."""
+
+    key: Path
+    pattern: str = "{pk}"
+    partitions: int = 1
+    partition_by: Path | None = None  # None: the primary key
+    hashes: bool = False  # it is a HashModel's
+
+
+def prefix_for_hashes(rows_prefix: str) -> str:
+    """How a HashModel's own keys start. Among its rows, redis-om would take those that are hashes for rows."""
+    return rows_prefix.removesuffix(":") + _BESIDE_HASHES
+
+
+def rows_prefix_of(prefix: str) -> str:
+    """Undoes `prefix_for_hashes`. Any other prefix stays as it is."""
+    return prefix.removesuffix(_BESIDE_HASHES) + ":" if prefix.endswith(_BESIDE_HASHES) else prefix
+
+
+class Domain(Struct, frozen=True, omit_defaults=True):
+    """The values of its type that a field allows. domains.py compares them."""
+
+    nullable: bool = False
+    members: tuple[str, ...] = ()  # an enum's or a Literal's values, as JSON; empty if any value will do
+    limits: str = ""  # a digest of all else that it asks of a value, such as a length; empty if nothing
+    requires: tuple[str, ...] = ()  # as `Class.field`, what the models in its dicts and unions cannot do without
+
+
+class StoredField(Struct, frozen=True, omit_defaults=True):
+    """A field that rows have, or have had. stored_fields.py describes the types."""
+
+    names: Names
+    type: str
+    default: str = ""  # the JSON that stands in where a row lacks it; empty if nothing can
+    varies: bool = False  # a factory makes its default, so a row that lacks it has no value yet
+    sparse: bool = False  # some rows may lack it
+    custom: bool = False  # a serializer of the user's has decided its stored form
+    derived: bool = False  # in a row that lacks it, validators make it from other fields
+    narrowed: bool = False  # a rewrite gave it its type, so only a migration may widen that again
+    was: Names = ()  # its earlier names, the latest last
+    filling: bool = False  # the rows that lack it are being given a value
+    becoming: str = ""  # the type that its values are being changed to
+    # While it is renamed, it is written under both names until the old one is being cleared away.
+    moving: Literal["", "copying", "copied", "clearing"] = ""
+    # The rest are new in format 3.
+    domain: Domain | None = None  # what its rows may hold; None until a migration has compared them with a model
+    checking: bool = False  # the rows are being compared with a narrower domain
+    restricted: bool = False  # a migration narrowed its domain, so only a migration may widen that again
+    replaces_none: bool = False  # a migration has decided that a model which allows no None reads its default instead
+    # `declared`: a model cannot read a row that lacks it. `enforced`: nor may any program store such a row.
+    required: Literal["", "declared", "enforced"] = ""
+
+    @property
+    def written_as(self) -> Names:
+        """The names under which writers store it."""
+        return (self.names[-1], self.was[-1]) if self.moving in ("copying", "copied") else self.names[-1:]
+
+    @property
+    def may_lack(self) -> bool:
+        return self.sparse or self.filling
+
+    def __str__(self) -> str:
+        return ".".join(self.names)
+
+
+class TableRecord(Struct, frozen=True):
+    format: int
+    backend: Backend
+    model: str
+    prefix: str
+    shape: Shape
+    birth: int  # tells this table from an earlier one of the same name
+    version: int  # changes with the record
+    layout: int  # changes when something that a running read may use goes away
+    key_names: dict[str, str] = {}  # redis-om names an enum key's row after the member
+    indexes: tuple[Index, ...] = ()
+    rules: tuple[Rule, ...] = ()
+    building: tuple[Index, ...] = ()  # kept up by writers, but not yet complete
+    unproven: tuple[Rule, ...] = ()  # enforced on writers, but not yet checked against old rows
+    dropped: tuple[Index, ...] = ()  # no longer kept up; their keys are still to be removed
+    children: tuple[str, ...] = ()  # the key prefixes of tables with a foreign key to this one
+    search: str = ""  # the RediSearch index that queries use
+    old_searches: tuple[str, ...] = ()  # those being built or dropped
+    converting: Backend | None = None  # the backend being filled; writes are refused meanwhile
+    leaving: Backend | None = None  # the backend whose copy is still to be removed
+    fields: tuple[StoredField, ...] = ()  # none in format 1
+    unverified: bool = False  # the fields are a model's word for rows from format 1
+    job: int = 0  # names the walk that is bringing the rows up to date with the fields
+    rewriting: int = 0  # names an unfinished rewrite
+    rewriter: int = 0  # names the call that may go on with it, until every row is done
+    rewritten_by: str = ""  # that rewrite's name
+    rewrites: tuple[str, ...] = ()  # the names of the rewrites that every row has been through
+    closed: Literal["", "drop", "restore", "migrate"] = ""  # the job that has the table to itself
+    nested: tuple[str, ...] = ()  # other tables' prefixes that start with this one's
+    tenant: str | None = None  # whose table it is: empty outside any tenant, and None in a record too old to say
+
+    @property
+    def rows_prefix(self) -> str:
+        """How the keys start under which redis-om has the rows."""
+        return rows_prefix_of(self.prefix) if self.shape.hashes else self.prefix
+
+    @property
+    def row_affixes(self) -> tuple[str, str]:
+        """What stands before and after a row's primary key in the name that redis-om gives it."""
+        head, _, tail = self.shape.pattern.partition("{pk}")
+        return self.rows_prefix + head, tail
+
+    def with_twins(self, values: Data) -> Data:
+        """Top-level values, under both names where a field is being renamed."""
+        twins = [field.written_as for field in self.fields if field.moving and not field.names[1:]]
+        return values | {name: values[given] for pair in twins for given in pair if given in values for name in pair}
+
+
+@lru_cache(maxsize=4096)
+def name_of(index: Index) -> str:
+    """A name for use in keys and RediSearch queries that changes with the definition."""
+    readable = "".join(c if c.isascii() and c.isalnum() else "_" for c in index.fields)
+    return f"{readable}_{hashlib.sha256(msgspec.json.encode(index)).hexdigest()[:8]}"
+
+
+def plain_of(path: Path) -> Callable[[Any], Any]:
+    """A function from a value at `path`, as stored or as a model holds it, to what is indexed and compared."""
+    plain, fold = KINDS[path.kind].plain, folding(path.fold)
+    return (lambda value: fold(plain(value))) if path.fold else plain
+
+
+def follow(
+    start: Any, steps: Sequence[str], member: Callable[[Any, int], Any], items: Callable[[Any], Iterable[Any]] = iter
+) -> list[Any]:
+    """The values at the end of a path, in a document or a model. A NULL on the way leads nowhere.
+
+    `member` takes a value and the number of a step, and `items` a value where the path goes into a list.
+    """
+    values = [start]
+    for number, step in enumerate(steps):
+        if step == EACH:
+            values = [item for value in values if value is not None for item in items(value)]
+        else:
+            values = [member(value, number) for value in values if value is not None]
+    return values
+
+
+def follow_leniently(data: Data, steps: Sequence[str], lone: bool) -> list[Any]:
+    """`follow`, in a document of any shape, less the NULLs. With `lone`, a value may stand in place of a list."""
+
+    def member(value: Any, number: int) -> Any:
+        return value.get(steps[number]) if isinstance(value, dict) else None
+
+    found = follow(data, steps, member, lambda value: value if isinstance(value, list | tuple) else [value] * lone)
+    return [value for value in found if value is not None]
+
+
+@lru_cache(maxsize=4096)
+def reader(path: Path) -> Callable[[Data], Any]:
+    """A function from a document to the plain value at `path`, or to the list of them."""
+    plain = plain_of(path)
+    defaults = [msgspec.json.decode(text) for text in path.defaults] or [None] * len(path.steps)
+    first, first_default = path.steps[0], defaults[0]
+
+    def top_level(data: Data) -> Any:
+        value = data.get(first, first_default)
+        return None if value is None else plain(value)
+
+    def member(value: Data, number: int) -> Any:
+        return value.get(path.steps[number], defaults[number])
+
+    def nested(data: Data) -> Any:
+        found = [plain(value) for value in follow(data, path.steps, member) if value is not None]
+        return found if path.many else next(iter(found), None)
+
+    def composite(data: Data) -> Any:
+        values = list(map(data.get, path.steps))
+        return None if None in values else plain(values)
+
+    return top_level if len(path.steps) == 1 else composite if path.composite else nested
+
+
+def members_read(paths: Sequence[Path]) -> set[str]:
+    """The members of a document that hold these values."""
+    return {name for path in paths for name in (path.steps if path.composite else path.steps[:1])}
+
+
+def leniently(read: Callable[[Data], Any], data: Data) -> Any:
+    """`read(data)`, or None where another writer stored something of the wrong type."""
+    try:
+        return read(data)
+    except ILL_TYPED:
+        return None
+
+
+_AS_STORED: dict[str, set[type]] = {"int": {int, type(None)}, "text": {str, type(None)}}
+
+
+def column(path: Path, rows: Sequence[Data]) -> list[Any]:
+    """What `reader` gives for each row, or None where the value is of the wrong type. It is quicker in bulk."""
+    if len(path.steps) == 1 and not path.fold:
+        values = list(map(dict.get, rows, repeat(path.steps[0])))
+        types = set(map(type, values))
+        if types <= _AS_STORED.get(path.kind, set()) and not (path.defaults and type(None) in types):
+            return values
+        if path.kind == "decimal" and types == {str}:
+            with suppress(*ILL_TYPED):
+                return list(map(Decimal, cast(list[str], values)))
+    read = reader(path)
+    try:
+        return list(map(read, rows))
+    except ILL_TYPED:
+        return [leniently(read, data) for data in rows]
+
+
+def token_of(paths: tuple[Path, ...], values: tuple[Any, ...]) -> str:
+    """The token of a compound key. The separator cannot occur inside a token."""
+    return SEPARATOR.join(tokenizer(path)(value) for path, value in zip(paths, values, strict=True))
+
+
+def tokenizer(path: Path) -> Callable[[Any], str]:
+    token = KINDS[path.kind].token
+    assert token is not None, "only kinds with tokens are indexed"
+    return token

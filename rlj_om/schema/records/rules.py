@@ -1,0 +1,69 @@
+"""What `unique` and `no_overlap` mean. Writes, `check` and the loader all judge rows by this.
+
+Both forbid two rows' closed intervals to meet: a value that must be unique is an interval that ends where it starts.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+from itertools import repeat
+from operator import call
+from typing import Any, TypeVar
+
+from rlj_om.schema.records.document import Doc
+from rlj_om.schema.records.record import ILL_TYPED, Rule, reader, tokenizer
+from rlj_om.schema.values.kinds import joined_tokens
+
+T = TypeVar("T")
+Values = tuple[Any, ...]  # plain
+
+
+@lru_cache(maxsize=4096)
+def gaining(rule: Rule) -> Callable[[Doc | None, Doc], Values | None]:
+    """From a row's old and new versions to the rule's fields, if they have to be checked.
+
+    Those that it had already need not be. Nor do any with a NULL, which breaks no constraint.
+    """
+    first, *others = map(reader, rule.paths)
+
+    def gained(old: Doc | None, new: Doc) -> Values | None:
+        data = new.data
+        try:
+            values = (first(data), *map(call, others, repeat(data))) if others else (first(data),)
+        except ILL_TYPED:  # another writer stored something of the wrong type
+            return None
+        return None if None in values or (old and gained(None, old) == values) else values
+
+    return gained
+
+
+def values_of(rule: Rule, doc: Doc | None) -> Values | None:
+    return gaining(rule)(None, doc) if doc else None
+
+
+def span(rule: Rule, values: Values) -> tuple[str, str]:
+    """A row's interval, as texts that are in the order of the values, so that a database can sort them."""
+    tokens = [tokenizer(path)(value) for path, value in zip(rule.paths, values, strict=True)]
+    low, high = [joined_tokens(tokens)] * 2 if rule.kind == "unique" else tokens
+    return low, high
+
+
+def clashes(spans: Iterable[tuple[Any, Any, T]]) -> Iterator[tuple[T, T]]:
+    """Of intervals in the order of their starts, each with its row: pairs of a later and an earlier row that meet.
+
+    Each row that meets any is in a pair. One whose interval is back to front is paired with itself.
+    """
+    furthest = None
+    for current in spans:
+        low, high, row = current
+        if low > high:
+            yield row, row
+            continue
+        if furthest and low <= furthest[1]:
+            yield row, furthest[2]
+        if not furthest or high > furthest[1]:
+            furthest = current
+
+
+def clashes_among(rule: Rule, rows: Iterable[tuple[T, Values]]) -> Iterator[tuple[T, T]]:
+    """`clashes`, for rows in memory and in any order."""
+    return clashes(sorted([(*span(rule, values), row) for row, values in rows], key=lambda found: found[0]))

@@ -1,0 +1,1 @@
+"""A model as a table: its columns, keys and triggers."""

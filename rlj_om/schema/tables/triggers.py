@@ -1,0 +1,67 @@
+"""What a model has done to its rows whenever they are written: numbering, timestamps, expiry and `before_save`."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from typing import Any
+
+from pydantic import BaseModel
+
+from rlj_om.errors import SchemaError
+from rlj_om.schema.records.options import options_of
+from rlj_om.schema.values import kinds
+from rlj_om.schema.values.types import describe
+
+_loading: ContextVar["Triggers | None"] = ContextVar("rlj_om.loading", default=None)  # see `keeping_given_times`
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class Triggers:
+    def __init__(self, model: type[BaseModel]) -> None:
+        self.auto_key = next(iter(_fields_with(model, "auto", kinds.INT, "an int")), None)
+        self.at_insert = _fields_with(model, "auto_now_add", kinds.DATETIME, "a datetime")
+        self.at_write = _fields_with(model, "auto_now", kinds.DATETIME, "a datetime")
+        declared = ((name, options_of(info).expire) for name, info in model.model_fields.items())
+        self.lifetimes = {name: seconds for name, seconds in declared if seconds}
+        hook = getattr(model, "before_save", None)
+        if inspect.iscoroutinefunction(hook):
+            raise SchemaError(f"{model.__name__}.before_save must be a plain method: nothing would await it.")
+        own = inspect.isfunction(hook) and hook.__module__.partition(".")[0] != "rlj_om"
+        self.before_save: Callable[[Any], None] | None = hook if own else None
+        self.change_rows = bool(self.at_insert or self.at_write or self.before_save)
+
+    def unstamped(self, row: BaseModel) -> list[str]:
+        """The fields to stamp at insert. A time that the caller gave, as in rows from a file, is kept."""
+        if _loading.get() is self:
+            return _not_given(row, self.at_insert)
+        return [name for name in self.at_insert if name not in row.model_fields_set or getattr(row, name) is None]
+
+    def to_stamp(self, row: BaseModel, is_new: bool) -> list[str]:
+        """Returns the `auto_now` fields that saving the row sets to the present time."""
+        return _not_given(row, self.at_write) if is_new and _loading.get() is self else self.at_write
+
+    @contextmanager
+    def keeping_given_times(self) -> Iterator[None]:
+        """In this block, the table's new models keep the automatic times that a file gave them, even None."""
+        token = _loading.set(self)
+        try:
+            yield
+        finally:
+            _loading.reset(token)
+
+
+def _not_given(row: BaseModel, names: list[str]) -> list[str]:
+    return [name for name in names if name not in row.model_fields_set]
+
+
+def _fields_with(model: type[BaseModel], option: str, kind: kinds.Kind, wanted: str) -> list[str]:
+    fields = {name: info for name, info in model.model_fields.items() if getattr(options_of(info), option)}
+    for name, info in fields.items():
+        if describe(info.annotation, info.metadata).kind is not kind:
+            raise SchemaError(f"{model.__name__}.{name} has {option}=True, so it must be {wanted}.")
+    return list(fields)

@@ -1,0 +1,1 @@
+"""The kinds of value that a field can hold, and how each is compared and indexed."""

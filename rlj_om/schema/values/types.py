@@ -1,0 +1,134 @@
+"""What a field's annotation says about its values."""
+
+import ipaddress
+import pathlib
+import types
+import typing
+import uuid
+from collections import abc, deque
+from dataclasses import dataclass, field, is_dataclass, replace
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from functools import lru_cache
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import pydantic
+from pydantic_extra_types.coordinate import Coordinate
+
+from rlj_om.schema.values import kinds
+from rlj_om.schema.values.kinds import Kind
+
+# Order matters: bool is an int, and datetime is a date.
+_CLASSES: list[tuple[tuple[Any, ...], Kind]] = [
+    ((bool,), kinds.BOOL),
+    ((int,), kinds.INT),
+    ((float,), kinds.FLOAT),
+    ((Decimal,), kinds.DECIMAL),
+    ((bytes, pydantic.SecretBytes), kinds.BYTES),
+    ((datetime, pydantic.AwareDatetime, pydantic.NaiveDatetime), kinds.DATETIME),
+    ((pydantic.PastDatetime, pydantic.FutureDatetime), kinds.DATETIME),
+    ((date, pydantic.PastDate, pydantic.FutureDate), kinds.DATE),
+    ((timedelta,), kinds.TIMEDELTA),
+    ((time,), kinds.TIME),
+    ((ipaddress.IPv4Interface, ipaddress.IPv6Interface), kinds.TEXT),
+    ((ipaddress.IPv4Address, ipaddress.IPv6Address, pydantic.IPvAnyAddress), kinds.IP),
+    ((str, uuid.UUID, pathlib.PurePath, pydantic.EmailStr, pydantic.AnyUrl, pydantic.SecretStr), kinds.TEXT),
+    ((ipaddress.IPv4Network, ipaddress.IPv6Network, pydantic.IPvAnyNetwork), kinds.TEXT),
+    ((Coordinate,), kinds.GEO),
+]
+_LISTS = (list, set, frozenset, deque, abc.Sequence, abc.Set, abc.MutableSequence, abc.MutableSet)
+_NATIVE = (int, float, Decimal, bool, str, bytes, date, timedelta)
+
+
+@dataclass(frozen=True)
+class FieldType:
+    kind: Kind
+    python: Any = None  # the class of the values, where there is just one
+    nullable: bool = False
+    element: "FieldType | None" = None  # of a list
+    values: "FieldType | None" = None  # of a dict
+    reshaped: bool = False  # a serializer of the user's decides the stored form
+    choices: tuple[type[pydantic.BaseModel], ...] = ()  # of a union of models
+    literals: tuple[Any, ...] = field(default=(), compare=False)  # all its values, if they are listed
+
+    @property
+    def native(self) -> bool:
+        """Whether attribute values are plain values already."""
+        return self.python in _NATIVE
+
+    @property
+    def model(self) -> type[pydantic.BaseModel] | None:
+        embedded = isinstance(self.python, type) and issubclass(self.python, pydantic.BaseModel)
+        return self.python if embedded else None
+
+    @property
+    def models(self) -> tuple[type[pydantic.BaseModel], ...]:
+        """The embedded models that a value can be."""
+        return (self.model,) if self.model else self.choices
+
+    @property
+    def compound(self) -> bool:
+        """Whether each value is made of others."""
+        structured = isinstance(self.python, type) and (
+            issubclass(self.python, abc.Mapping | tuple) or is_dataclass(self.python)
+        )
+        return bool(self.element or self.models or (structured and self.kind is not kinds.GEO))
+
+    @property
+    def field_names(self) -> list[str]:
+        """Those of its embedded models, computed ones too."""
+        names = (name for model in self.models for name in (*model.model_fields, *model.model_computed_fields))
+        return list(dict.fromkeys(names))
+
+
+@lru_cache(maxsize=1024)
+def kind_of(cls: type) -> Kind:
+    if issubclass(cls, Enum):
+        return one_of([describe(type(member.value)) for member in cls]).kind
+    return next((kind for classes, kind in _CLASSES if issubclass(cls, classes)), kinds.ANY)
+
+
+def describe(annotation: Any, metadata: abc.Iterable[Any] = ()) -> FieldType:
+    origin, args = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        found = describe(args[0], args[1:])
+    elif origin in (typing.Union, types.UnionType):
+        found = one_of([describe(arg) for arg in args])
+    elif origin is Literal:
+        found = replace(one_of([describe(type(arg)) for arg in args]), literals=args)
+    elif origin in _LISTS or annotation in _LISTS:
+        found = FieldType(kinds.ANY, list, element=describe(args[0] if args else Any))
+    elif origin in (dict, abc.Mapping, abc.MutableMapping) and args:
+        found = FieldType(kinds.ANY, origin, values=describe(args[1]))
+    elif origin is tuple:
+        found = FieldType(kinds.ANY, list, element=one_of([describe(a) for a in args if a is not ...]))
+    elif hasattr(annotation, "__supertype__"):  # a NewType
+        found = describe(annotation.__supertype__)
+    elif type(annotation).__name__ == "TypeAliasType" and not _mentions_itself(annotation):
+        found = describe(annotation.__value__)
+    elif annotation is type(None):
+        found = FieldType(kinds.ANY, annotation, nullable=True)
+    elif isinstance(origin or annotation, type) and annotation not in (Any, object):
+        found = FieldType(kind_of(origin or annotation), origin or annotation)
+    else:
+        found = FieldType(kinds.ANY, nullable=True)
+    custom = any(isinstance(m, pydantic.PlainSerializer | pydantic.WrapSerializer) for m in metadata)
+    return replace(found, reshaped=True) if custom and found.kind is not kinds.GEO else found
+
+
+def _mentions_itself(alias: Any) -> bool:
+    return bool(alias.__name__ in repr(alias.__value__))
+
+
+def one_of(options: list[FieldType]) -> FieldType:
+    nullable = any(option.nullable for option in options)
+    distinct = {replace(o, nullable=nullable) for o in options if o.python is not type(None)}
+    if len(distinct) == 1:
+        listed = [option.literals for option in options if option.python is not type(None)]
+        return replace(distinct.pop(), literals=sum(listed, ()) if all(listed) else ())
+    shared = {option.kind for option in distinct}
+    reshaped = any(option.reshaped for option in options)
+    models = [model for option in options for model in option.models] if all(o.models for o in distinct) else []
+    kind = shared.pop() if len(shared) == 1 else kinds.ANY
+    return FieldType(kind, None, nullable, reshaped=reshaped, choices=tuple(dict.fromkeys(models)))

@@ -1,0 +1,19 @@
+-- One row, by its primary key.
+-- Returns a Row, or {status, key, detail}.
+--#include lookups/rows
+--#arguments GetArguments
+--#record Row
+--#constants EXPIRES_MARK
+
+return answer(function()
+  local shard = cjson.decode(wire)
+  if audits ~= '' then
+    audit()
+  end
+  open(shard, true)
+  local doc = fetch(shard, { key }, 1, 1)[1]
+  if may_have_evicted and not doc then
+    stop_if_evicted(shard)
+  end
+  return Row({ status = 'ok', doc = doc, clock = doc and doc:find(EXPIRES_MARK, 1, true) and now() })
+end)

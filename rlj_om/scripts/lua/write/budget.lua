@@ -1,0 +1,50 @@
+-- One budget for the change logs of all tables, from which the oldest entries go first.
+--
+-- `rlj:logs` lists the logs by the time at which they expire. `rlj:logged` queues stretches of them,
+-- scored by the bytes logged so far; each is "<bytes> <time> <id after its end> <log>".
+--#include lib/memory
+--#constants LOGS LOGGED
+
+local MOST_BYTES = 64 * 2 ^ 20
+local UNKNOWN_BYTES = 8 * 2 ^ 20 -- where a host does not tell its memory
+local CREDIT_BYTES = 2 ^ 15 -- written to a shard between reviews
+
+-- The first that this user may write. One who is kept to a prefix shares a budget within it.
+local function chosen(places)
+  for _, place in ipairs(places) do
+    if redis.acl_check_cmd('ZADD', place .. LOGGED, '0', '') then
+      return place
+    end
+  end
+  return places[#places]
+end
+
+-- The bytes that the logs may take: a twentieth of maxmemory, and a quarter of what the data leaves free.
+local function allowance(logged, written)
+  local used, limit = memory()
+  if not used or limit == 0 then
+    return used and MOST_BYTES or UNKNOWN_BYTES
+  end
+  -- A server that is kept full, as a cache is, still allows long reads beside light writes.
+  return math.min(MOST_BYTES, limit / 20, math.max(limit / 2000, (limit - used + logged - written) / 4))
+end
+
+local function stretch(queue, place)
+  local found = redis.call('ZRANGE', queue, place, place, 'WITHSCORES')
+  if found[1] then
+    local bytes, time, id, key = found[1]:match('^(%d+) (%d+) (%S+) (.*)')
+    return { member = found[1], start = found[2] - bytes, stop = found[2] + 0, time = time, id = id, key = key }
+  end
+end
+
+local function logged_bytes(queue)
+  local oldest = stretch(queue, 0)
+  return oldest and stretch(queue, -1).stop - oldest.start or 0
+end
+
+local function empty_logs(place)
+  for _, key in ipairs(redis.call('ZRANGE', place .. LOGS, 0, -1)) do
+    redis.pcall('XTRIM', key, 'MAXLEN', 0) -- it may be another user's
+  end
+  redis.call('ZREMRANGEBYSCORE', place .. LOGGED, '-inf', '+inf')
+end

@@ -1,0 +1,13 @@
+-- As number_token in schema/values/kinds.py, for a number in JSON whose exponent is at most 40 either way.
+
+local function number_token(text)
+  local sign, integer, fraction, power = text:match('^(-?)(%d+)%.?(%d*)[eE]?(.*)')
+  local zeros, digits = (integer .. fraction):match('^(0*)(.-)0*$')
+  local exponent = #integer - #zeros - 1 + (tonumber(power) or 0)
+  if digits == '' then
+    return 'o'
+  elseif sign == '' then
+    return 'p' .. string.char(80 + exponent) .. digits
+  end
+  return 'n' .. string.char(80 - exponent) .. digits:gsub('.', function(digit) return 9 - digit end) .. '~'
+end
