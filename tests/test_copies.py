@@ -21,7 +21,7 @@ from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.record import Backend, Index, Path
 from rlj_om.schema.values import kinds
 from rlj_om.scripts import sources
-from rlj_om.statements.tables import Tables
+from rlj_om.statements.tables import TableDirectory
 from rlj_om.write import one_row
 from rlj_om.write.row_script import END, RowScript
 from tests.writing.sales import ROWS, sales
@@ -213,4 +213,4 @@ def test_the_command_line_finds_a_model_as_sql_does():
     project = Project("models", None)
     project.classes = project.models = [Sample, SAMPLE, Other]
     for name in ("Sample", "SAMPLE", "oTHER"):
-        assert project.model(name) is Tables(project.models).find(name).model
+        assert project.model(name) is TableDirectory(project.models).find(name).model

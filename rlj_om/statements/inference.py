@@ -9,10 +9,11 @@ from decimal import Decimal
 from typing import Any
 
 from rlj_om.errors import QueryError
-from rlj_om.statements import nodes, types
-from rlj_om.statements.nodes import Column, Expression, Select
-from rlj_om.statements.tokens import unquoted
-from rlj_om.statements.tree import walk
+from rlj_om.statements import types
+from rlj_om.statements.syntax import nodes
+from rlj_om.statements.syntax.nodes import Column, Expression, Select
+from rlj_om.statements.syntax.tokens import unquoted
+from rlj_om.statements.syntax.tree import walk
 from rlj_om.statements.types import DECIMAL, INT, WHOLE, Type
 
 LARGEST = 2**63 - 1

@@ -11,19 +11,21 @@ from typing import Any
 from rlj_om.api.queries.query import Rows
 from rlj_om.api.rows import UniqueNames
 from rlj_om.errors import LimitError, QueryError
-from rlj_om.statements import inference, loading, parser, queries, split, types
-from rlj_om.statements.binder import Binder
-from rlj_om.statements.constants import evaluate
-from rlj_om.statements.database import Database, Row
+from rlj_om.statements import inference, queries, types
+from rlj_om.statements.binding.binder import Binder
 from rlj_om.statements.limits import Budget, Limits
-from rlj_om.statements.nodes import Result
-from rlj_om.statements.pushdown import Pushdown, push_down
+from rlj_om.statements.pushdown import loading, split
+from rlj_om.statements.pushdown.filters import Pushdown, push_down
+from rlj_om.statements.pushdown.verbatim import Verbatim
 from rlj_om.statements.queries import Parameters
-from rlj_om.statements.render import Renderer, Sql
-from rlj_om.statements.tables import Tables
-from rlj_om.statements.tokens import Refused
+from rlj_om.statements.sqlite.constants import evaluate
+from rlj_om.statements.sqlite.database import Database, Row
+from rlj_om.statements.sqlite.render import Renderer, Sql
+from rlj_om.statements.syntax import parser
+from rlj_om.statements.syntax.nodes import Result
+from rlj_om.statements.syntax.tokens import Refused
+from rlj_om.statements.tables import TableDirectory
 from rlj_om.statements.types import Type
-from rlj_om.statements.verbatim import Verbatim
 from rlj_om.wire.effects import Compute, Op
 
 
@@ -140,7 +142,7 @@ class Staged(Plan):
             return database.start(f"SELECT * FROM ({self.text}) LIMIT 0", self.parameters)
 
 
-def plan(text: str, parameters: Parameters, tables: Tables) -> Plan:
+def plan(text: str, parameters: Parameters, tables: TableDirectory) -> Plan:
     """Return the plan for a statement, or raise QueryError."""
     try:
         return parsed_plan(text, parameters, tables)
@@ -161,7 +163,7 @@ def plan(text: str, parameters: Parameters, tables: Tables) -> Plan:
     raise QueryError(f"{reason} SQLite cannot be left to run it alone, because it would misread {misread}.")
 
 
-def parsed_plan(text: str, parameters: Parameters, tables: Tables, planner: bool = True) -> Plan:
+def parsed_plan(text: str, parameters: Parameters, tables: TableDirectory, planner: bool = True) -> Plan:
     """Without `planner`, the queries only pick each table's rows."""
     parsed = parser.parse(text)
     binder = Binder(tables, parsed.placeholders.values(parameters), evaluate, len(text))

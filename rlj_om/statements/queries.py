@@ -19,8 +19,8 @@ from rlj_om.read.flow import Sink as Sink
 from rlj_om.read.flow import TooManyRows as TooManyRows
 from rlj_om.read.flow import collector as collector
 from rlj_om.read.snapshot import Snapshot
-from rlj_om.statements.nodes import Conjunction, Disjunction, Expression
-from rlj_om.statements.tree import same
+from rlj_om.statements.syntax.nodes import Conjunction, Disjunction, Expression
+from rlj_om.statements.syntax.tree import same
 from rlj_om.transactions.answers import frozen, unordered
 from rlj_om.transactions.block import Block as Block
 from rlj_om.transactions.block import current as current

@@ -47,7 +47,7 @@ class Statement:
 
         if not isinstance(statement, str):
             raise QueryError(f"A statement is text, not a {type(statement).__name__}.")
-        self._plan = plans.plan(statement, parameters, tables.Tables(models, _callers_variables))
+        self._plan = plans.plan(statement, parameters, tables.TableDirectory(models, _callers_variables))
         self._plan.limits = Limits(timeout, max_temp_bytes)
         self.explains = bool(parser.opening(statement).explain)
         """Whether it starts with EXPLAIN, so that its results are the lines of `explain()`."""
@@ -128,7 +128,7 @@ async def asql(
 
 def sql_tables(models: Models = None) -> dict[str, dict[str, str]]:
     """The tables that a statement can name, each with its columns and the kinds of value that they hold."""
-    from rlj_om.statements.tables import Tables
+    from rlj_om.statements.tables import TableDirectory
 
-    found = sorted(Tables(models).all, key=lambda table: table.name)
+    found = sorted(TableDirectory(models).all, key=lambda table: table.name)
     return {table.name: {column.name: column.type.kind for column in table.columns} for table in found}

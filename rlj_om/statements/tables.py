@@ -98,7 +98,7 @@ def _table_for(model: Any) -> ModelTable:
     return found
 
 
-class Tables:
+class TableDirectory:
     """The tables that a statement may name: those of the models given, or else of all that are defined."""
 
     def __init__(self, models: Iterable[Any] | None, namespaces: Callable[[], list[dict[str, Any]]] = list) -> None:

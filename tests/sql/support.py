@@ -5,7 +5,7 @@ from datetime import date, datetime, time
 from decimal import Decimal
 
 from rlj_om.statements import plans
-from rlj_om.statements.tables import Tables
+from rlj_om.statements.tables import TableDirectory
 from rlj_om.wire.drivers import run
 
 
@@ -18,7 +18,7 @@ def both_ways(statement, models, parameters=()):
 
 def parsed_plan(statement, models, parameters=(), planner=True):
     """Its plan, which must not be the last resort of handing SQLite the text as it is."""
-    return plans.parsed_plan(statement, parameters, Tables(models), planner)
+    return plans.parsed_plan(statement, parameters, TableDirectory(models), planner)
 
 
 def same_as_sqlite(statement, models, sqlite, parameters=(), digits=11):

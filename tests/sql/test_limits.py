@@ -8,7 +8,8 @@ import pytest
 
 import rlj_om
 from rlj_om import Field, LimitError, QueryError, Statement
-from rlj_om.statements import database, limits
+from rlj_om.statements import limits
+from rlj_om.statements.sqlite import database
 
 COUNTING = "with recursive n(i) as (select 1 union all select i + 1 from n) "
 ENDLESS = COUNTING + "select count(*) from n"

@@ -14,7 +14,9 @@ import pytest
 
 import rlj_om
 from rlj_om import ConflictError, Field, QueryError, Statement
-from rlj_om.statements import database, loading, queries, types
+from rlj_om.statements import queries, types
+from rlj_om.statements.pushdown import loading
+from rlj_om.statements.sqlite import database
 
 ENDLESS = "with recursive n(i) as (select 1 union all select i + 1 from n) select count(*) from n"
 

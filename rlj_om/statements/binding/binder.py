@@ -13,13 +13,24 @@ from functools import cache
 from typing import Any
 
 from rlj_om.errors import LimitError, QueryError
-from rlj_om.statements import inference, limits, nodes, types
-from rlj_om.statements.database import Database
+from rlj_om.statements import inference, limits, types
+from rlj_om.statements.binding.scope import Scope, Visible, named, outwards, visible_in
 from rlj_om.statements.inference import constant, literal_value
-from rlj_om.statements.nodes import Column, Common, Core, Expression, OrderingTerm, Result, Select, Source, Window
-from rlj_om.statements.scope import Scope, Visible, named, outwards, visible_in
-from rlj_om.statements.tables import Tables, numbered
-from rlj_om.statements.tree import column_of, outer_sources, same
+from rlj_om.statements.sqlite.database import Database
+from rlj_om.statements.syntax import nodes
+from rlj_om.statements.syntax.nodes import (
+    Column,
+    Common,
+    Core,
+    Expression,
+    OrderingTerm,
+    Result,
+    Select,
+    Source,
+    Window,
+)
+from rlj_om.statements.syntax.tree import column_of, outer_sources, same
+from rlj_om.statements.tables import TableDirectory, numbered
 
 _JSON_TABLES = ("json_each", "json_tree", "jsonb_each", "jsonb_tree")
 _JSON_COLUMNS = ("key", "value", "type", "atom", "id", "parent", "fullkey", "path", "json", "root")
@@ -42,7 +53,7 @@ Commons = Mapping[str, _Definition]
 
 class Binder:
     def __init__(
-        self, tables: Tables, parameters: Mapping[int, Any], evaluate: Callable[[Expression], Any], length: int
+        self, tables: TableDirectory, parameters: Mapping[int, Any], evaluate: Callable[[Expression], Any], length: int
     ) -> None:
         self.tables = tables
         self.parameters = parameters

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rlj_om.errors import QueryError
-from rlj_om.statements.tokens import Refused
+from rlj_om.statements.syntax.tokens import Refused
 
 
 class Placeholders:

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 
-from rlj_om.statements import nodes, types
-from rlj_om.statements.nodes import Expression
-from rlj_om.statements.tree import walk
+from rlj_om.statements import types
+from rlj_om.statements.syntax import nodes
+from rlj_om.statements.syntax.nodes import Expression
+from rlj_om.statements.syntax.tree import walk
 from rlj_om.statements.types import Type
 
 _WITHOUT_COLLATION = (nodes.LiteralValue, nodes.BoundValue, nodes.FunctionCall, nodes.Concatenation)

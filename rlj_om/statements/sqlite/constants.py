@@ -4,11 +4,11 @@ from contextlib import closing
 from functools import lru_cache
 from typing import Any
 
-from rlj_om.statements import nodes
-from rlj_om.statements.database import Database
 from rlj_om.statements.inference import literal_value
-from rlj_om.statements.nodes import Expression
-from rlj_om.statements.render import Renderer
+from rlj_om.statements.sqlite.database import Database
+from rlj_om.statements.sqlite.render import Renderer
+from rlj_om.statements.syntax import nodes
+from rlj_om.statements.syntax.nodes import Expression
 
 
 @lru_cache(maxsize=1024, typed=True)

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from rlj_om.errors import QueryError
-from rlj_om.statements.nodes import Column, Core, Expression, Source
+from rlj_om.statements.syntax.nodes import Column, Core, Expression, Source
+from rlj_om.statements.syntax.tree import column_of
 from rlj_om.statements.tables import in_any_case, matching
-from rlj_om.statements.tree import column_of
 
 ROWID_NAMES = ("rowid", "_rowid_", "oid")
 

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 from rlj_om.api.expressions.terms import Expr
 from rlj_om.errors import QueryError
-from rlj_om.statements import nodes, queries
-from rlj_om.statements.database import Database
-from rlj_om.statements.nodes import Column, Source
-from rlj_om.statements.pushdown import Link, Pushdown
-from rlj_om.statements.render import Names, Renderer, key_column, key_of, quoted
-from rlj_om.statements.split import Read
+from rlj_om.statements import queries
+from rlj_om.statements.pushdown.filters import Link, Pushdown
+from rlj_om.statements.pushdown.split import Read
+from rlj_om.statements.sqlite.database import Database
+from rlj_om.statements.sqlite.render import Names, Renderer, key_column, key_of, quoted
+from rlj_om.statements.syntax import nodes
+from rlj_om.statements.syntax.nodes import Column, Source
 from rlj_om.statements.types import each
 from rlj_om.wire.effects import TURN, Compute, Op
 

@@ -10,13 +10,14 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from rlj_om.api.rows import UniqueNames
-from rlj_om.statements import nodes, types
-from rlj_om.statements.comparing import comparison_keys, folding_key, key_kind, types_of
-from rlj_om.statements.functions import FLOAT_MARK
+from rlj_om.statements import types
 from rlj_om.statements.inference import choices, exact, has_affinity, is_field, is_nullif, reads_as_text
-from rlj_om.statements.nodes import Column, Core, Expression, OrderingTerm, Select, Source, Window
-from rlj_om.statements.parser import PRECEDENCE
-from rlj_om.statements.tree import column_of
+from rlj_om.statements.sqlite.comparing import comparison_keys, folding_key, key_kind, types_of
+from rlj_om.statements.sqlite.functions import FLOAT_MARK
+from rlj_om.statements.syntax import nodes
+from rlj_om.statements.syntax.nodes import Column, Core, Expression, OrderingTerm, Select, Source, Window
+from rlj_om.statements.syntax.parser import PRECEDENCE
+from rlj_om.statements.syntax.tree import column_of
 from rlj_om.statements.types import Type
 
 _SIGNS = {nodes.LogicalNot: "NOT ", nodes.UnaryMinus: "-", nodes.UnaryPlus: "+", nodes.BitwiseNot: "~"}

@@ -10,8 +10,9 @@ from typing import Any
 
 from rlj_om.errors import LimitError, QueryError
 from rlj_om.scratch_file import temporary_database
-from rlj_om.statements import functions, limits
+from rlj_om.statements import limits
 from rlj_om.statements.limits import Budget
+from rlj_om.statements.sqlite import functions
 from rlj_om.statements.types import Type, each
 
 Row = tuple[Any, ...]

@@ -6,13 +6,14 @@ from typing import Any
 
 from rlj_om.api.expressions.terms import Expr
 from rlj_om.errors import QueryError
-from rlj_om.statements import nodes, queries
-from rlj_om.statements.constants import evaluate
+from rlj_om.statements import queries
 from rlj_om.statements.inference import constant, has_affinity, is_constant, is_field
-from rlj_om.statements.nodes import Column, Core, Expression, Select, Source
+from rlj_om.statements.pushdown.translate import Translator, require
+from rlj_om.statements.sqlite.constants import evaluate
+from rlj_om.statements.syntax import nodes
+from rlj_om.statements.syntax.nodes import Column, Core, Expression, Select, Source
+from rlj_om.statements.syntax.tree import column_of, columns_in, conjuncts, outer_sources, tables_in, walk
 from rlj_om.statements.tables import TableColumn
-from rlj_om.statements.translate import Translator, require
-from rlj_om.statements.tree import column_of, columns_in, conjuncts, outer_sources, tables_in, walk
 
 _FILTERS = (nodes.ComparisonOperation, nodes.Between, nodes.Membership, nodes.PatternMatch)
 

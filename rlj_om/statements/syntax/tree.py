@@ -3,8 +3,18 @@
 from collections.abc import Iterator
 from typing import Any
 
-from rlj_om.statements import nodes
-from rlj_om.statements.nodes import Column, Common, Core, Expression, OrderingTerm, Result, Select, Source, Window
+from rlj_om.statements.syntax import nodes
+from rlj_om.statements.syntax.nodes import (
+    Column,
+    Common,
+    Core,
+    Expression,
+    OrderingTerm,
+    Result,
+    Select,
+    Source,
+    Window,
+)
 from rlj_om.statements.tables import ModelTable
 
 

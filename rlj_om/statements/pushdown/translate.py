@@ -13,12 +13,13 @@ from rlj_om.api.expressions.functions import func
 from rlj_om.api.expressions.sources import exists
 from rlj_om.api.expressions.terms import Condition, Expr, asc, desc
 from rlj_om.errors import QueryError
-from rlj_om.statements import nodes, types
-from rlj_om.statements.constants import evaluate
+from rlj_om.statements import types
 from rlj_om.statements.inference import is_aggregate, is_constant
-from rlj_om.statements.nodes import Column, Core, Expression, OrderingTerm, Select, Source
 from rlj_om.statements.queries import MIRROR, OPERATORS
-from rlj_om.statements.tree import column_of, columns_in, conjuncts
+from rlj_om.statements.sqlite.constants import evaluate
+from rlj_om.statements.syntax import nodes
+from rlj_om.statements.syntax.nodes import Column, Core, Expression, OrderingTerm, Select, Source
+from rlj_om.statements.syntax.tree import column_of, columns_in, conjuncts
 
 _COMPARE = dict(zip(nodes.COMPARISONS, (eq, ne, lt, le, gt, ge), strict=True))
 _MIXED = ({"int", "float"}, {"int", "decimal"})

@@ -8,19 +8,19 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from rlj_om.statements import inference, types
-from rlj_om.statements.nodes import Column, Core, Result, Select, Source
-from rlj_om.statements.parameters import Placeholders
-from rlj_om.statements.pushdown import push_down
+from rlj_om.statements.pushdown.filters import push_down
 from rlj_om.statements.queries import Parameters
-from rlj_om.statements.render import Sql
-from rlj_om.statements.tables import Tables
-from rlj_om.statements.tokens import tokenize, unquoted
+from rlj_om.statements.sqlite.render import Sql
+from rlj_om.statements.syntax.nodes import Column, Core, Result, Select, Source
+from rlj_om.statements.syntax.parameters import Placeholders
+from rlj_om.statements.syntax.tokens import tokenize, unquoted
+from rlj_om.statements.tables import TableDirectory
 
 
 class Verbatim:
     """A statement's own text, and the reads of every table that one of its words names."""
 
-    def __init__(self, text: str, parameters: Parameters, tables: Tables) -> None:
+    def __init__(self, text: str, parameters: Parameters, tables: TableDirectory) -> None:
         self._tokens = tokenize(text)
         self._words = list(dict.fromkeys(unquoted(token.text) for token in self._tokens if token.is_name))
         named = {word: tables.named(word) for word in self._words}

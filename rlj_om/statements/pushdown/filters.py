@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 from rlj_om.api.expressions.terms import Condition, Expr
 from rlj_om.errors import QueryError
-from rlj_om.statements import nodes, queries
+from rlj_om.statements import queries
 from rlj_om.statements.inference import is_constant
-from rlj_om.statements.nodes import Column, Core, Expression, Select, Source
-from rlj_om.statements.split import Read, has_window, is_lookup
-from rlj_om.statements.tables import TableColumn
-from rlj_om.statements.translate import Translator, comparable, require
-from rlj_om.statements.tree import (
+from rlj_om.statements.pushdown.split import Read, has_window, is_lookup
+from rlj_om.statements.pushdown.translate import Translator, comparable, require
+from rlj_om.statements.syntax import nodes
+from rlj_om.statements.syntax.nodes import Column, Core, Expression, Select, Source
+from rlj_om.statements.syntax.tree import (
     column_of,
     columns_in,
     conjuncts,
@@ -28,6 +28,7 @@ from rlj_om.statements.tree import (
     tables_in,
     walk,
 )
+from rlj_om.statements.tables import TableColumn
 
 # Guesses at the share of a table that an index gives for a condition.
 _ONE_ROW, _ONE_VALUE, _RANGE, _OPEN_RANGE = 1e-6, 0.1, 0.15, 0.4

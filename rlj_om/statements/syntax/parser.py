@@ -5,10 +5,10 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
-from rlj_om.statements import nodes
-from rlj_om.statements.nodes import Common, Core, Expression, OrderingTerm, Result, Select, Source, Window
-from rlj_om.statements.parameters import Placeholders
-from rlj_om.statements.tokens import Refused, Tokens, unquoted
+from rlj_om.statements.syntax import nodes
+from rlj_om.statements.syntax.nodes import Common, Core, Expression, OrderingTerm, Result, Select, Source, Window
+from rlj_om.statements.syntax.parameters import Placeholders
+from rlj_om.statements.syntax.tokens import Refused, Tokens, unquoted
 
 T = TypeVar("T")
 

@@ -1,0 +1,1 @@
+"""The binder, which resolves the names in a parsed statement and gives each expression its type."""

@@ -1,0 +1,1 @@
+"""The tokens, the parser and the syntax tree of a SELECT statement."""
