@@ -43,7 +43,8 @@ class Statement:
         timeout: float | None = None,
         max_temp_bytes: int = DEFAULT_TEMP_BYTES,
     ) -> None:
-        from rlj_om.statements import parser, plans, tables  # a program that runs no SQL does not wait for these
+        from rlj_om.statements import plans, tables  # a program that runs no SQL does not wait for these
+        from rlj_om.statements.syntax import parser
 
         if not isinstance(statement, str):
             raise QueryError(f"A statement is text, not a {type(statement).__name__}.")
