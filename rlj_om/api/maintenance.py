@@ -20,7 +20,7 @@ from rlj_om.maintenance.migrating import migrate as migrating
 from rlj_om.maintenance.migrating import rewrite as rewriting
 from rlj_om.maintenance.status import TableStatus
 from rlj_om.maintenance.steps.jobs import Problem, Progress
-from rlj_om.maintenance.steps.resaving import RowFunction
+from rlj_om.maintenance.steps.row_transforms import RowFunction
 from rlj_om.schema import tenants
 from rlj_om.schema.records.record import Backend
 from rlj_om.schema.tables.table import Table

@@ -12,7 +12,7 @@ from rlj_om.api.expressions.sources import table_of
 from rlj_om.bulk import deadlines
 from rlj_om.bulk.errors import FileError
 from rlj_om.bulk.files import replacing
-from rlj_om.bulk.progress import Report, silent
+from rlj_om.bulk.progress import ProgressReporter, ignore_progress
 from rlj_om.bulk.values import cells, spreadsheets
 from rlj_om.bulk.values.conventions import Format
 from rlj_om.schema.records.document import dumps, loads
@@ -32,7 +32,7 @@ def export(
     *,
     format: Format | None = None,
     bom: bool = False,
-    progress: Report = silent,
+    progress: ProgressReporter = ignore_progress,
 ) -> int:
     """Writes a table's rows, from one instant, as CSV or JSON Lines. Returns their number."""
     table, count = table_of(model), 0

@@ -22,7 +22,7 @@ from rlj_om.bulk import deadlines, records
 from rlj_om.bulk.constraints import Constraints
 from rlj_om.bulk.errors import BadFile, FileError
 from rlj_om.bulk.numbering import Numbering
-from rlj_om.bulk.progress import Report, silent
+from rlj_om.bulk.progress import ProgressReporter, ignore_progress
 from rlj_om.bulk.values.conventions import LoadOptions
 from rlj_om.catalog.scans import fitting
 from rlj_om.compat import core_schemas
@@ -45,7 +45,7 @@ def load(
     file: str | os.PathLike[str] | BinaryIO,
     options: LoadOptions | None = None,
     *,
-    progress: Report = silent,
+    progress: ProgressReporter = ignore_progress,
 ) -> int:
     """Checks a whole CSV or JSON Lines file, then writes its rows. Returns their number.
 
@@ -80,7 +80,7 @@ def _check(
     constraints: Constraints,
     numbering: Numbering,
     scratch: sqlite3.Connection,
-    report: Report,
+    report: ProgressReporter,
 ) -> int:
     scratch.execute("create table batches (lines, deadlines, unstamped, page)")
     validator = core_schemas.parser(table.model, {})  # with no key named, a missing `pk` is made
@@ -149,7 +149,7 @@ def _write(
     numbering: Numbering,
     scratch: sqlite3.Connection,
     total: int,
-    report: Report,
+    report: ProgressReporter,
 ) -> None:
     def batches(only_ahead: bool) -> Iterator[tuple[dict[int, Any], _Expiring, list[tuple[int, str]]]]:
         for *packed, page in scratch.execute("select lines, deadlines, unstamped, page from batches order by rowid"):

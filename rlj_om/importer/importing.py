@@ -17,7 +17,7 @@ import rlj_om
 from rlj_om.api.expressions.sources import table_of
 from rlj_om.api.writes import sequences
 from rlj_om.bulk import FileError
-from rlj_om.bulk.progress import Report, silent
+from rlj_om.bulk.progress import ProgressReporter, ignore_progress
 from rlj_om.importer import code, from_sqlite, survey
 from rlj_om.importer.design import Designer, FieldDesign, ModelDesign
 from rlj_om.importer.names import identifier
@@ -43,7 +43,7 @@ def import_database(
     file: str | os.PathLike[str],
     *,
     prefix: str | None = None,
-    progress: Report = silent,
+    progress: ProgressReporter = ignore_progress,
 ) -> Imported:
     """Writes models for a SQLite file or a SQLAlchemy URL to a new file, and copies the rows from one instant.
 
@@ -134,7 +134,7 @@ def _converted(item: FieldDesign, value: Any) -> tuple[str, Any]:
     return item.name, value if value is None else item.type.convert(value)
 
 
-def _copy(source: Source, design: ModelDesign, model: Any, report: Report) -> list[str]:
+def _copy(source: Source, design: ModelDesign, model: Any, report: ProgressReporter) -> list[str]:
     """Copies a table's rows and its sequence. Returns a note for each column whose stored values differ."""
     # A key that was added is the last field.
     columns = [design.table.rowid if item.column is None else item.column for item in design.fields]

@@ -8,7 +8,7 @@ from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
-from rlj_om.bulk.progress import Report
+from rlj_om.bulk.progress import ProgressReporter
 from rlj_om.importer import types
 from rlj_om.importer.source import Source, SqlTable
 from rlj_om.importer.types import ValueType
@@ -31,7 +31,7 @@ def batches(rows: Iterator[Sequence[Any]]) -> Iterator[list[Sequence[Any]]]:
     return cut(rows, lambda row: sum(map(sys.getsizeof, row)), _BATCH_ROWS, _BATCH_BYTES)
 
 
-def contents_of(source: Source, table: SqlTable, report: Report) -> Contents:
+def contents_of(source: Source, table: SqlTable, report: ProgressReporter) -> Contents:
     found = Contents(
         types={column.name: [*column.types, *column.alternatives, *types.FALLBACKS] for column in table.columns}
     )

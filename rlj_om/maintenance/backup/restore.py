@@ -24,7 +24,7 @@ from rlj_om.maintenance.backup.presorting import Presorter
 from rlj_om.maintenance.migrating.differences import without
 from rlj_om.maintenance.migrating.migrate import pending
 from rlj_om.maintenance.steps.jobs import BATCH, Counter, Problem, Progress, decode_together
-from rlj_om.maintenance.steps.resaving import give_defaults, unnoted
+from rlj_om.maintenance.steps.row_transforms import give_defaults, unnoted
 from rlj_om.maintenance.steps.violations import broken_constraints
 from rlj_om.schema.evolution.fit import Fit, agrees, with_sparse
 from rlj_om.schema.evolution.stored_fields import decoder, lacks

@@ -21,7 +21,7 @@ from rlj_om.maintenance.migrating import breaking, removed_fields
 from rlj_om.maintenance.migrating.differences import Differences, removing, without
 from rlj_om.maintenance.steps import indexing, takeover
 from rlj_om.maintenance.steps.jobs import Counter, Problem, Progress, log
-from rlj_om.maintenance.steps.resaving import Resaving, unnoted
+from rlj_om.maintenance.steps.row_transforms import Resaving, unnoted
 from rlj_om.maintenance.steps.violations import broken_constraints, refusal_for
 from rlj_om.maintenance.steps.walk import transform_rows
 from rlj_om.schema.evolution.fit import Fit, same_default, with_sparse

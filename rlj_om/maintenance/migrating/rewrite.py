@@ -11,7 +11,7 @@ from rlj_om.maintenance.migrating import removed_fields
 from rlj_om.maintenance.migrating.migrate import Migration, breaks_reads
 from rlj_om.maintenance.migrating.rewrite_names import default_name, function_name, inputs_digest
 from rlj_om.maintenance.steps.jobs import Progress, log
-from rlj_om.maintenance.steps.resaving import Resaving, Rewriting, RowFunction
+from rlj_om.maintenance.steps.row_transforms import Resaving, Rewriting, RowFunction
 from rlj_om.maintenance.steps.walk import transform_rows
 from rlj_om.schema.evolution.fit import Fit
 from rlj_om.schema.records.record import TableRecord

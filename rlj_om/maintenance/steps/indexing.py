@@ -10,7 +10,7 @@ from rlj_om.catalog.scans import STEP, Pace, apply, fetch_timed, key_set, remove
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import IntegrityError, SchemaError
 from rlj_om.maintenance.steps.jobs import Counter, decode_together, for_rows
-from rlj_om.maintenance.steps.resaving import Resaving, unnoted
+from rlj_om.maintenance.steps.row_transforms import Resaving, unnoted
 from rlj_om.maintenance.steps.walk import Walk
 from rlj_om.schema.evolution.fit import Fit
 from rlj_om.schema.evolution.stored_fields import lacks
