@@ -79,7 +79,7 @@ def stored_tables(models: Models) -> Op[list[Table]]:
     return [table for table in tables if table not in unused or any(table in own for own in by_tenant.values())]
 
 
-def covered(models: Models) -> Op[Coverage]:
+def covered_tables(models: Models) -> Op[Coverage]:
     """Finds the tables that a job covers. Those of the tenant in force, or of no tenant, come first.
 
     Other tenants have only the tables that they have used. So has a base class that was not asked for by name.
@@ -173,7 +173,7 @@ def each_table(
         for table in tables:
             results.append((label, (yield from job(catalog_of(table), table, report))))
 
-    for tenant, tables in (yield from covered(models)).items():
+    for tenant, tables in (yield from covered_tables(models)).items():
         label = "" if tenant == tenants.current.get() else tenant
         try:
             yield from for_tenant(tenant, run_on, tables, label, progress_for(tenant, progress))
@@ -184,12 +184,12 @@ def each_table(
     if failures:
         first, *others = failures
         if others:
-            failures[first].args = (f"{failures[first]} It also failed for these tenants: {listed(others)}.",)
+            failures[first].args = (f"{failures[first]} It also failed for these tenants: {abbreviated_list(others)}.",)
         raise failures[first]
     return results
 
 
-def listed(names: Sequence[str]) -> str:
+def abbreviated_list(names: Sequence[str]) -> str:
     """Joins the first few names for a message, and counts the rest."""
     rest = len(names) - _MOST_NAMED
     return ", ".join(names[:_MOST_NAMED]) + (f" and {rest:,} more" if rest > 0 else "")

@@ -7,11 +7,11 @@ from typing import Any
 from rlj_om.errors import SchemaError
 from rlj_om.schema.tables.table import Table
 
-_scopes: dict[str, "Scope"] = {}  # by module and enclosing function; only the latest of each
+_scopes: dict[str, "ModelScope"] = {}  # by module and enclosing function; only the latest of each
 _SCOPES_BACK = 8
 
 
-class Scope:
+class ModelScope:
     """The models defined together in a module, or in one call of a function.
 
     Defining a name again starts a new scope, so a function that makes models can be called twice.
@@ -24,7 +24,7 @@ class Scope:
         self.line = 0  # of the latest definition
 
     @classmethod
-    def for_model(cls, module: str, qualname: str, line: int) -> "Scope":
+    def for_model(cls, module: str, qualname: str, line: int) -> "ModelScope":
         outer, _, name = qualname.rpartition(".")
         place = f"{module}:{outer}"
         scope = _scopes.get(place)

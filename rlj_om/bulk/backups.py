@@ -63,7 +63,7 @@ def _tables(file: object, models: Models) -> list[Table]:
 
 def _dump(file: File, models: Models, progress: Progress | None) -> Op[RowCounts]:
     known, counts, dumped = _tables(file, models), RowCounts(), set[str]()
-    covered = yield from coverage.covered(models)
+    covered = yield from coverage.covered_tables(models)
     # A base that has no table may be in any database.
     known = list({table: None for tables in covered.values() for table in tables}) or known
     shared_catalog(known)
@@ -82,7 +82,7 @@ def _dump(file: File, models: Models, progress: Progress | None) -> Op[RowCounts
     if counts.left_out is None:
         log.warning("The server would not list its tables, so it may have some that the dump lacks.")
     elif counts.left_out:
-        log.warning("The dump lacks these tables of the server: %s.", coverage.listed(counts.left_out))
+        log.warning("The dump lacks these tables of the server: %s.", coverage.abbreviated_list(counts.left_out))
     return counts
 
 

@@ -22,7 +22,7 @@ def destinations(sections: Sequence[Section]) -> dict[str, Section]:
         return by_tenant
     chosen = tenants.current.get()
     if chosen not in by_tenant and len(sections) > 1:
-        names = coverage.listed(list(filter(None, by_tenant)))
+        names = coverage.abbreviated_list(list(filter(None, by_tenant)))
         raise SchemaError(f"The dump has no tenant {chosen}. Its tenants are {names}. Nothing was restored.")
     return {chosen: by_tenant.get(chosen, sections[0])}
 

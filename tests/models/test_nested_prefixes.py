@@ -21,7 +21,7 @@ def declare(form, prefix, name, city_type=str):
 @pytest.fixture
 def alone(monkeypatch):
     """Has each model know of no other, as if it were in a process of its own."""
-    monkeypatch.setattr(registry.Scope, "tables", lambda self: [])
+    monkeypatch.setattr(registry.ModelScope, "tables", lambda self: [])
 
 
 @pytest.mark.parametrize("order", [1, -1], ids=["outer first", "inner first"])

@@ -30,7 +30,7 @@ from rlj_om.write.intents import Intent
 T = TypeVar("T")
 
 
-class Options(NamedTuple):
+class SaveOptions(NamedTuple):
     """How a row is to be saved. With `insist`, it is an error for `nx` to hold it back."""
 
     nx: bool = False
@@ -41,11 +41,11 @@ class Options(NamedTuple):
 
 
 @dataclass(slots=True)
-class Request:
+class SaveRequest:
     """A row to save through its model's override, if there is one."""
 
     row: Any
-    write: "Callable[[Options], Step[Any]]"  # given the options with which the override has called `super()`
+    write: "Callable[[SaveOptions], Step[Any]]"  # given the options with which the override has called `super()`
     arguments: dict[str, Any] = field(default_factory=dict)  # for the override
     is_taken: bool = False
 
@@ -58,16 +58,16 @@ class Procedure(Generic[T]):
     is_atomic: bool = False
 
 
-Step = Op[T] | Request | Procedure[T]
+Step = Op[T] | SaveRequest | Procedure[T]
 
-_request: ContextVar[Request | None] = ContextVar("rlj_om_save_request", default=None)
+_request: ContextVar[SaveRequest | None] = ContextVar("rlj_om_save_request", default=None)
 
 
 # Performing steps
 
 
 @contextmanager
-def _requesting(request: Request) -> Iterator[None]:
+def _requesting(request: SaveRequest) -> Iterator[None]:
     token = _request.set(request)
     try:
         yield
@@ -78,9 +78,9 @@ def _requesting(request: Request) -> Iterator[None]:
 
 def perform(step: Step[T]) -> T:
     """Carries out a step, and returns its result."""
-    if isinstance(step, Request):
+    if isinstance(step, SaveRequest):
         if not overrides(type(step.row), "save"):
-            return cast(T, perform(step.write(Options())))
+            return cast(T, perform(step.write(SaveOptions())))
         with _requesting(step):
             return cast(T, step.row.save(**step.arguments))
     if not isinstance(step, Procedure):
@@ -98,7 +98,7 @@ def perform(step: Step[T]) -> T:
                 resume, outcome = step.steps.throw, error
 
 
-def _perform_in_thread(request: Request, covering: scope.Scope | None) -> Any:
+def _perform_in_thread(request: SaveRequest, covering: scope.Scope | None) -> Any:
     """Call an overridden `save` for a task. If that is cancelled the thread goes on, and must stay in its block."""
     if covering:
         covering.note_use()
@@ -107,9 +107,9 @@ def _perform_in_thread(request: Request, covering: scope.Scope | None) -> Any:
 
 async def aperform(step: Step[T]) -> T:
     """As `perform`. Where a model overrides only `save`, that runs in a thread."""
-    if isinstance(step, Request):
+    if isinstance(step, SaveRequest):
         if not has_override(type(step.row)):
-            return cast(T, await aperform(step.write(Options())))
+            return cast(T, await aperform(step.write(SaveOptions())))
         if not overrides(type(step.row), "asave"):
             return cast(T, await asyncio.to_thread(_perform_in_thread, step, scope.current()))
         with _requesting(step):
@@ -132,7 +132,7 @@ async def aperform(step: Step[T]) -> T:
 # One row
 
 
-def _request_for(row: Any) -> Request | None:
+def _request_for(row: Any) -> SaveRequest | None:
     request = _request.get()
     return request if request and request.row is row and not request.is_taken else None
 
@@ -142,7 +142,7 @@ def skips_override(row: Any) -> bool:
     return overrides(type(row), "save") and not overrides(type(row), "asave") and not _request_for(row)
 
 
-def requested_write(row: Any, options: Options) -> Step[Any]:
+def requested_write(row: Any, options: SaveOptions) -> Step[Any]:
     """What `RedisModel.save` does: the write that the library has requested for this row, or else a plain one."""
     if request := _request_for(row):
         request.is_taken = True
@@ -150,22 +150,22 @@ def requested_write(row: Any, options: Options) -> Step[Any]:
     return write(row, options)
 
 
-def save(row: Any, **arguments: Any) -> Request:
+def save(row: Any, **arguments: Any) -> SaveRequest:
     """Saves a row as a call of its `save` with these arguments would."""
-    return Request(row, partial(write, row), arguments)
+    return SaveRequest(row, partial(write, row), arguments)
 
 
-def insert(row: Any, ttl: TimeToLive) -> Request:
+def insert(row: Any, ttl: TimeToLive) -> SaveRequest:
     """Inserts a row, whose key must be free."""
-    return Request(row, lambda options: write(row, inserting(options, ttl)))
+    return SaveRequest(row, lambda options: write(row, inserting(options, ttl)))
 
 
-def inserting(options: Options, ttl: TimeToLive = None) -> Options:
+def inserting(options: SaveOptions, ttl: TimeToLive = None) -> SaveOptions:
     """The options of an insert. The caller's time to live comes before one that the override gives."""
-    return Options(nx=True, ttl=options.ttl if ttl is None else ttl, insist=True)
+    return SaveOptions(nx=True, ttl=options.ttl if ttl is None else ttl, insist=True)
 
 
-def write(row: Any, options: Options) -> Step[Any]:
+def write(row: Any, options: SaveOptions) -> Step[Any]:
     """Writes a row with the new rows in its relations. The row's own override has been called by now."""
     if not brings_overrides(row):
         return saving.save(row, *options)
@@ -183,14 +183,14 @@ def _unless_taken(row: Any, step: Step[Any]) -> Generator[Step[Any], Any, Any]:
         return None
 
 
-def queue(pipeline: Any, row: Any, options: Options) -> Any:
+def queue(pipeline: Any, row: Any, options: SaveOptions) -> Any:
     """Adds a row's save to a redis-py pipeline."""
     return pipelines.queue(pipeline, *_pipelined(row, options))
 
 
 def queue_all(pipeline: Any, rows: Sequence[Any]) -> None:
     """Adds the saves of many rows to a pipeline. Those that have no override are all validated first."""
-    prepared = [None if overrides(type(row), "save") else _pipelined(row, Options()) for row in rows]
+    prepared = [None if overrides(type(row), "save") else _pipelined(row, SaveOptions()) for row in rows]
     for row, intents in zip(rows, prepared, strict=True):
         if intents is None:
             row.save(pipeline=pipeline)
@@ -198,7 +198,7 @@ def queue_all(pipeline: Any, rows: Sequence[Any]) -> None:
             pipelines.queue(pipeline, *intents)
 
 
-def _pipelined(row: Any, options: Options) -> list[Intent]:
+def _pipelined(row: Any, options: SaveOptions) -> list[Intent]:
     if brings_overrides(row):
         raise QueryError(
             f"A pipeline cannot save this {type(row).__name__} with related rows whose model overrides save(). "
@@ -210,15 +210,15 @@ def _pipelined(row: Any, options: Options) -> list[Intent]:
 # Related rows
 
 
-def write_with_related(row: Any, options: Options) -> Generator[Step[Any], Any, Any]:
+def write_with_related(row: Any, options: SaveOptions) -> Generator[Step[Any], Any, Any]:
     """In a transaction, writes a row and its new related rows. Those that have an override each go through it."""
     graph = saving.Graph(row)
     yield graph.number()
     apart = [other for other in graph.new_rows if has_override(type(other))]
     children = [other for other in apart if graph.has_new_parent(other)]
 
-    def request(other: Any) -> Request:
-        return Request(other, lambda options: changes.result_of(graph.insert(other, options.ttl)))
+    def request(other: Any) -> SaveRequest:
+        return SaveRequest(other, lambda options: changes.result_of(graph.insert(other, options.ttl)))
 
     for other in apart:
         if not graph.has_new_parent(other):

@@ -9,7 +9,7 @@ from typing import Any
 
 from rlj_om.api.blocks import overrides
 from rlj_om.api.blocks.atomic import atomically
-from rlj_om.api.blocks.overrides import Options, Procedure, Request, Step
+from rlj_om.api.blocks.overrides import Procedure, SaveOptions, SaveRequest, Step
 from rlj_om.api.expressions.sources import table_of
 from rlj_om.api.expressions.terms import Expr
 from rlj_om.api.writes import changes, creating, saving
@@ -75,7 +75,7 @@ class Upsert:
         row = None if query is None else (yield from self._find(query))
         if row is not None:
             return row, False
-        return (yield from saving.save(new, *overrides.inserting(Options()))), True
+        return (yield from saving.save(new, *overrides.inserting(SaveOptions()))), True
 
     def _through_overrides(self) -> Generator[Step[Any], Any, tuple[Any, bool]]:
         """An override is called only for a row that seems to be missing. The write inside it looks again."""
@@ -86,13 +86,13 @@ class Upsert:
                 return row, False
             new = creating.new_row(self._model, self._arguments)
             try:
-                yield Request(new, partial(self._insert_if_missing, new))
+                yield SaveRequest(new, partial(self._insert_if_missing, new))
             except _Found as found:  # it is updated out here, since the override may have rolled a transaction back
                 query = found.query
             else:
                 return new, True
 
-    def _insert_if_missing(self, new: Any, options: Options) -> Step[Any]:
+    def _insert_if_missing(self, new: Any, options: SaveOptions) -> Step[Any]:
         options = overrides.inserting(options)
 
         def find_match() -> Op[Any]:

@@ -22,7 +22,7 @@ from rlj_om.api.expressions.attributes import NoKey, declaring, install_columns
 from rlj_om.api.expressions.fields import Field
 from rlj_om.api.expressions.relations import Rel
 from rlj_om.api.models.settings import declared_settings, install_settings
-from rlj_om.api.registry import Scope
+from rlj_om.api.registry import ModelScope
 from rlj_om.api.writes.assigning import accept_relations, finish_copy, watch_cached_fields
 from rlj_om.compat import pydantic_classes, redis_om_classes
 from rlj_om.compat.annotations import annotations_in, evaluated, replace_annotations
@@ -154,7 +154,7 @@ def _key_of(cls: Any, keyed: bool) -> Key:
 
 def _make_table(cls: Any, keyed: bool, line: int) -> None:
     key = _key_of(cls, keyed)
-    scope = Scope.for_model(cls.__module__, cls.__qualname__, line)
+    scope = ModelScope.for_model(cls.__module__, cls.__qualname__, line)
     table = cls.__table__ = Table(cls, key, cls.Meta, scope)
     install_columns(table)
     cls.Meta.primary_key = redis_om_classes.PrimaryKey(key.names[0], cls.model_fields[key.names[0]])
@@ -171,7 +171,7 @@ def _make_table(cls: Any, keyed: bool, line: int) -> None:
         raise
 
 
-def _check_declaration(table: Table, scope: Scope) -> None:
+def _check_declaration(table: Table, scope: ModelScope) -> None:
     """Refuses now what can be judged now. A foreign key to a model that is yet to come waits for first use."""
     _ = table.triggers, table.shape, table.own_rules, table.meta_indexes
     for column in filter(table.is_foreign_key, table.columns):

@@ -8,7 +8,7 @@ import pydantic
 from redis_om import KNNExpression
 
 from rlj_om.api.blocks import overrides
-from rlj_om.api.blocks.overrides import Options, Step, aperform, perform
+from rlj_om.api.blocks.overrides import SaveOptions, Step, aperform, perform
 from rlj_om.api.blocks.upserts import Upsert
 from rlj_om.api.connection import catalog_of
 from rlj_om.api.expressions import operands
@@ -259,7 +259,7 @@ class RedisModel(Base):
         Returns None if `nx` (only insert) or `xx` (only replace) held it back. In a pipeline it returns
         None, and the pipeline's results tell. `field_expirations` gives fields of a HashModel their times to live.
         """
-        options = Options(nx, xx, force, Lifetimes(ttl, field_expirations) if field_expirations else ttl)
+        options = SaveOptions(nx, xx, force, Lifetimes(ttl, field_expirations) if field_expirations else ttl)
         if pipeline is None:
             saved: Self | None = perform(overrides.requested_write(self, options))
         else:
@@ -300,7 +300,7 @@ class RedisModel(Base):
             step: Step[Any] = overrides.save(self, **arguments)
         else:
             lives = Lifetimes(ttl, field_expirations) if field_expirations else ttl
-            step = overrides.requested_write(self, Options(nx, xx, force, lives))
+            step = overrides.requested_write(self, SaveOptions(nx, xx, force, lives))
         saved: Self | None = await aperform(step)
         return saved
 
