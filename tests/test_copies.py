@@ -14,7 +14,7 @@ from rlj_om.api.writes import saving
 from rlj_om.bulk import dump, restore
 from rlj_om.bulk.values.conventions import BytesForm, DecimalMark, Format, TimeUnit
 from rlj_om.cli.main import rlj
-from rlj_om.cli.project import Project
+from rlj_om.cli.project import UserProject
 from rlj_om.expr import nodes
 from rlj_om.schema.records import document, entries, record
 from rlj_om.schema.records.document import Doc
@@ -210,7 +210,7 @@ def test_the_command_line_finds_a_model_as_sql_does():
 
     class Other(JsonModel): ...
 
-    project = Project("models", None)
+    project = UserProject("models", None)
     project.classes = project.models = [Sample, SAMPLE, Other]
     for name in ("Sample", "SAMPLE", "oTHER"):
         assert project.model(name) is TableDirectory(project.models).find(name).model

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, BinaryIO
 import click
 
 from rlj_om.cli.progress import counted, progress
-from rlj_om.cli.project import Project
+from rlj_om.cli.project import UserProject
 
 if TYPE_CHECKING:
     from rlj_om.bulk import RowCounts
@@ -25,7 +25,7 @@ def _summary(counts: "RowCounts") -> str:
 @click.argument("file", type=click.Path(dir_okay=False, writable=True, allow_dash=True))
 @click.argument("models", nargs=-1)
 @click.pass_obj
-def dump(project: Project, file: str, models: tuple[str, ...]) -> None:
+def dump(project: UserProject, file: str, models: tuple[str, ...]) -> None:
     """Back up tables to a compressed file, or - for standard output. Secrets are in the clear.
 
     It covers every tenant, each from one instant, and names the server's tables that it leaves out.
@@ -56,7 +56,7 @@ def dump(project: Project, file: str, models: tuple[str, ...]) -> None:
 @click.argument("file", type=click.File("rb"))
 @click.argument("models", nargs=-1)
 @click.pass_obj
-def restore(project: Project, file: BinaryIO, models: tuple[str, ...]) -> None:
+def restore(project: UserProject, file: BinaryIO, models: tuple[str, ...]) -> None:
     """Fill empty tables from a dump, or - for standard input. The whole file is checked first.
 
     Each tenant goes back to its own place. If it is stopped, run it again.

@@ -12,7 +12,7 @@ import rlj_om
 from rlj_om.cli import upkeep
 from rlj_om.cli.failures import Failure, explained
 from rlj_om.cli.progress import counted, progress
-from rlj_om.cli.project import Project
+from rlj_om.cli.project import UserProject
 
 
 class _Commands(click.Group):
@@ -57,7 +57,7 @@ def rlj(context: click.Context, url: str | None, module: str, tenant: str | None
     """
     if tenant is not None and without_tenants:
         raise click.UsageError("Give --tenant or --without-tenants, not both.")
-    context.obj = Project(module, url, tenant, without_tenants)
+    context.obj = UserProject(module, url, tenant, without_tenants)
 
 
 @rlj.command()
@@ -68,7 +68,7 @@ def rlj(context: click.Context, url: str | None, module: str, tenant: str | None
 @click.option("--timeout", type=float, metavar="SECONDS", help="Stop a statement after this long.  [default: never]")
 @click.option("--max-temp-bytes", type=int, metavar="BYTES", help="Limit its temporary files.  [default: 4 GB]")
 @click.pass_obj
-def sql(project: Project, /, statement: str | None, form: str | None, **limits: Any) -> None:
+def sql(project: UserProject, /, statement: str | None, form: str | None, **limits: Any) -> None:
     """Run a SELECT, in SQLite's dialect. With none, prompt for statements, or read one from standard input.
 
     \b
@@ -110,7 +110,7 @@ def sql(project: Project, /, statement: str | None, form: str | None, **limits: 
 @click.option("--columns", metavar="A,B,...", help="The columns of a CSV file that has no header.")
 @click.option("--skip-unknown", is_flag=True, help="Leave out columns that the model lacks.")
 @click.pass_obj
-def load(project: Project, /, model: str, file: BinaryIO, **options: Any) -> None:
+def load(project: UserProject, /, model: str, file: BinaryIO, **options: Any) -> None:
     """Load a CSV or JSON Lines file, or - for standard input.
 
     The whole file is checked first, and a bad one writes nothing. A row replaces any stored row with its
@@ -140,7 +140,7 @@ def load(project: Project, /, model: str, file: BinaryIO, **options: Any) -> Non
 @click.option("--format", "form", type=click.Choice(["csv", "jsonl"]), help="[default: from FILE's name, else csv]")
 @click.option("--bom", is_flag=True, help="Start CSV with the byte-order mark by which Excel knows UTF-8.")
 @click.pass_obj
-def export(project: Project, model: str, file: str, form: Any, bom: bool) -> None:
+def export(project: UserProject, model: str, file: str, form: Any, bom: bool) -> None:
     """Write a table's rows, from one instant, as `load` reads them. Secrets are in the clear.
 
     \b
@@ -162,7 +162,7 @@ def export(project: Project, model: str, file: str, form: Any, bom: bool) -> Non
 @click.option("--write-models", "file", required=True, type=click.Path(dir_okay=False), help="A new Python file.")
 @click.option("--prefix", metavar="TEXT", help="How the tables' keys start.  [default: the database's name]")
 @click.pass_obj
-def import_(project: Project, source: str, file: str, prefix: str | None) -> None:
+def import_(project: UserProject, source: str, file: str, prefix: str | None) -> None:
     """Bring over a SQL database: write models for its tables, and copy its rows.
 
     SOURCE is a SQLite file or a SQLAlchemy URL. No file or table is overwritten.

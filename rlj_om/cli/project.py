@@ -17,7 +17,7 @@ from rlj_om.cli.failures import Failure
 
 
 @dataclass
-class Project:
+class UserProject:
     module: str
     url: str | None
     tenant: str | None = None

@@ -9,7 +9,7 @@ import rlj_om
 from rlj_om.cli.backups import dump, restore
 from rlj_om.cli.failures import REFUSED, Failure
 from rlj_om.cli.progress import counted, progress
-from rlj_om.cli.project import Project
+from rlj_om.cli.project import UserProject
 
 
 @click.command()
@@ -17,7 +17,7 @@ from rlj_om.cli.project import Project
 @click.option("--drop", is_flag=True, help="Also make the changes that need older programs to have stopped.")
 @click.option("--dry-run", is_flag=True, help="List the steps, and say which would break running programs.")
 @click.pass_obj
-def migrate(project: Project, models: tuple[str, ...], drop: bool, dry_run: bool) -> None:
+def migrate(project: UserProject, models: tuple[str, ...], drop: bool, dry_run: bool) -> None:
     """Bring rows, indexes and constraints up to date with the models, on live tables.
 
     \b
@@ -66,7 +66,7 @@ def check(context: click.Context, models: tuple[str, ...], repair: bool) -> None
 @click.argument("backend", type=click.Choice(["search", "buckets"]))
 @click.argument("models", nargs=-1)
 @click.pass_obj
-def convert(project: Project, backend: Any, models: tuple[str, ...]) -> None:
+def convert(project: UserProject, backend: Any, models: tuple[str, ...]) -> None:
     """Move tables to the other backend. Meanwhile a table can be read, but not written.
 
     \b
@@ -90,7 +90,7 @@ def _size(count: float) -> str:
 @click.command()
 @click.argument("models", nargs=-1)
 @click.pass_obj
-def status(project: Project, models: tuple[str, ...]) -> None:
+def status(project: UserProject, models: tuple[str, ...]) -> None:
     """Show each table's backend, rows, memory and indexes, and what migrate would do.
 
     \b
@@ -116,7 +116,7 @@ def status(project: Project, models: tuple[str, ...]) -> None:
 @click.argument("models", nargs=-1, required=True)
 @click.option("--yes", is_flag=True, help="Do not ask first. It asks only on a terminal.")
 @click.pass_obj
-def drop(project: Project, models: tuple[str, ...], yes: bool) -> None:
+def drop(project: UserProject, models: tuple[str, ...], yes: bool) -> None:
     """Remove tables, with their rows and all their keys.
 
     \b
@@ -138,7 +138,7 @@ def drop(project: Project, models: tuple[str, ...], yes: bool) -> None:
 @click.command()
 @click.argument("models", nargs=-1)
 @click.pass_obj
-def sweep(project: Project, models: tuple[str, ...]) -> None:
+def sweep(project: UserProject, models: tuple[str, ...]) -> None:
     """Free the memory of expired rows, in tables that no program is using.
 
     \b

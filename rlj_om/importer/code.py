@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from rlj_om.importer.design import FieldDesign, ModelDesign
-from rlj_om.importer.relations import Relation
+from rlj_om.importer.relations import RelationDesign
 from rlj_om.importer.types import WITH_BLOBS, literal
 
 _WIDTH = 120
@@ -25,7 +25,7 @@ AnyValue = Annotated[
 def module(
     prefix: str,
     models: list[ModelDesign],
-    relations: dict[ModelDesign, list[Relation]],
+    relations: dict[ModelDesign, list[RelationDesign]],
     unlinked: Collection[FieldDesign] = (),
 ) -> str:
     """The fields in `unlinked` are written without their foreign keys."""
@@ -48,7 +48,7 @@ def module(
     return "\n\n".join(filter(None, head)) + f"\n\n\n{body}"
 
 
-def _model(model: ModelDesign, relations: list[Relation], unlinked: Collection[FieldDesign]) -> str:
+def _model(model: ModelDesign, relations: list[RelationDesign], unlinked: Collection[FieldDesign]) -> str:
     fields = [_field(model, item, item not in unlinked) for item in model.fields]
     related = [_call(f"{r.name}: Rel[{r.annotation}] = relation", _arguments(r.options)) for r in relations]
     settings = [f"model_key_prefix = {literal(model.name)}"]

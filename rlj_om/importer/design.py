@@ -8,9 +8,9 @@ from decimal import Decimal
 from typing import Any
 
 from rlj_om.importer import types
-from rlj_om.importer.names import Names
+from rlj_om.importer.names import NameAllocator
 from rlj_om.importer.source import SqlColumn, SqlForeignKey, SqlIndex, SqlTable, note_about
-from rlj_om.importer.survey import Contents, Values
+from rlj_om.importer.survey import TableContents, ValueSets
 from rlj_om.importer.types import ValueType
 
 _ON_DELETE = {"CASCADE": "cascade", "SET NULL": "set_null", "RESTRICT": None, "NO ACTION": None}
@@ -36,8 +36,8 @@ class FieldDesign:
 class ModelDesign:
     name: str
     table: SqlTable
-    contents: Contents
-    names: Names = field(default_factory=lambda: Names(of_fields=True))
+    contents: TableContents
+    names: NameAllocator = field(default_factory=lambda: NameAllocator(of_fields=True))
     fields: list[FieldDesign] = field(default_factory=list)
     key: list[FieldDesign] = field(default_factory=list)
     unique_together: list[tuple[str, ...]] = field(default_factory=list)
@@ -49,10 +49,10 @@ class ModelDesign:
 
 
 class Designer:
-    def __init__(self, surveyed: list[tuple[SqlTable, Contents]], values: Values) -> None:
+    def __init__(self, surveyed: list[tuple[SqlTable, TableContents]], values: ValueSets) -> None:
         self.values = values
         self.left_out: list[str] = []
-        names = Names(of_fields=False).for_all(table.name for table, _ in surveyed)
+        names = NameAllocator(of_fields=False).for_all(table.name for table, _ in surveyed)
         self.models = {table.name: ModelDesign(names[table.name], table, contents) for table, contents in surveyed}
         for model in self.models.values():
             self._add_fields(model)

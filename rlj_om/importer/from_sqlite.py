@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rlj_om.importer import types
-from rlj_om.importer.source import Source, SourceError, SqlColumn, SqlForeignKey, SqlIndex, SqlTable
+from rlj_om.importer.source import SourceDatabase, SourceError, SqlColumn, SqlForeignKey, SqlIndex, SqlTable
 from rlj_om.statements.binding.scope import ROWID_NAMES
 from rlj_om.statements.sqlite.render import quoted
 from rlj_om.statements.syntax.tokens import tokenize, unquoted
@@ -42,7 +42,7 @@ _CAUSES = {
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Source]:
+def opened(path: Path) -> Iterator[SourceDatabase]:
     if not path.is_file():
         raise SourceError(f"There is no file {path}. The source is a SQLite file, or a URL such as postgresql://...")
     if not os.access(path, os.R_OK, effective_ids=os.access in os.supports_effective_ids):
@@ -54,7 +54,7 @@ def opened(path: Path) -> Iterator[Source]:
             database.text_factory = _text_or_bytes
             database.execute("begin")
             _check_length(path, database)
-            yield _File(path.stem, database)
+            yield _SqliteFile(path.stem, database)
     except sqlite3.DatabaseError as error:
         raise _unreadable(path, _CAUSES.get(getattr(error, "sqlite_errorname", ""), str(error))) from None
 
@@ -114,7 +114,7 @@ def _allow_plain_days(table: SqlTable, in_keys: set[str]) -> None:
             column.alternatives = [types.DATE] if column.name in in_rules else [types.DATE, types.DATE_OR_DATETIME]
 
 
-class _File:
+class _SqliteFile:
     compares_times_as_text = True
 
     def __init__(self, name: str, database: sqlite3.Connection) -> None:

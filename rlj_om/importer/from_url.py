@@ -8,9 +8,9 @@ import sqlalchemy as sa
 from rlj_om.importer.from_mysql import MySqlDatabase
 from rlj_om.importer.from_postgresql import PostgreSqlDatabase
 from rlj_om.importer.from_sqlalchemy import ReflectedDatabase
-from rlj_om.importer.source import Source, SourceError
+from rlj_om.importer.source import SourceDatabase, SourceError
 
-_READERS: dict[str, Callable[[sa.Connection], Source]] = {
+_READERS: dict[str, Callable[[sa.Connection], SourceDatabase]] = {
     "postgresql": PostgreSqlDatabase,
     "mysql": MySqlDatabase,
     "mariadb": MySqlDatabase,
@@ -18,7 +18,7 @@ _READERS: dict[str, Callable[[sa.Connection], Source]] = {
 
 
 @contextmanager
-def opened(url: str) -> Iterator[Source]:
+def opened(url: str) -> Iterator[SourceDatabase]:
     engine = _engine(url)
     reader = _READERS.get(engine.dialect.name, ReflectedDatabase)
     # The known servers give one instant at this level without locking their writers out.

@@ -21,9 +21,9 @@ from rlj_om.bulk.progress import ProgressReporter, ignore_progress
 from rlj_om.importer import code, from_sqlite, survey
 from rlj_om.importer.design import Designer, FieldDesign, ModelDesign
 from rlj_om.importer.names import identifier
-from rlj_om.importer.proof import Proof
 from rlj_om.importer.relations import relations_of
-from rlj_om.importer.source import Source, SourceError
+from rlj_om.importer.source import SourceDatabase, SourceError
+from rlj_om.importer.verification import CopyVerifier
 from rlj_om.scratch_file import temporary_database
 from rlj_om.wire.drivers import run
 
@@ -58,7 +58,7 @@ def import_database(
         if not database.tables:
             raise SourceError(f"{database.name} has no tables.")
         surveyed = [(table, survey.contents_of(database, table, progress)) for table in database.tables]
-        designer = Designer(surveyed, survey.Values(database, scratch))
+        designer = Designer(surveyed, survey.ValueSets(database, scratch))
         designs, unlinked = _parents_first(list(designer.models.values()))
         prefix = identifier(database.name) if prefix is None else prefix
         text = code.module(prefix, designs, relations_of(designs))
@@ -73,7 +73,7 @@ def import_database(
     return Imported({design.name: design.contents.rows for design in designs}, left_out)
 
 
-def _opened(source: str) -> AbstractContextManager[Source]:
+def _opened(source: str) -> AbstractContextManager[SourceDatabase]:
     source = re.sub(r"^sqlite(\+\w+)?:///", "", source)  # SQLAlchemy's drivers would not read it from one instant
     if "://" not in source:
         return from_sqlite.opened(Path(source))
@@ -134,14 +134,14 @@ def _converted(item: FieldDesign, value: Any) -> tuple[str, Any]:
     return item.name, value if value is None else item.type.convert(value)
 
 
-def _copy(source: Source, design: ModelDesign, model: Any, report: ProgressReporter) -> list[str]:
+def _copy(source: SourceDatabase, design: ModelDesign, model: Any, report: ProgressReporter) -> list[str]:
     """Copies a table's rows and its sequence. Returns a note for each column whose stored values differ."""
     # A key that was added is the last field.
     columns = [design.table.rowid if item.column is None else item.column for item in design.fields]
     rows = source.rows(design.table.name, [name for name in columns if name is not None])
     if None in columns:
         rows = ((*row, number) for number, row in enumerate(rows, 1))
-    done, proof = 0, Proof(design, source.compares_times_as_text)
+    done, proof = 0, CopyVerifier(design, source.compares_times_as_text)
     for batch in survey.batches(rows):
         made = [model(**dict(map(_converted, design.fields, row))) for row in batch]
         model.add(made)

@@ -13,7 +13,7 @@ _IN_USE |= {"bool", "bytes", "float", "int", "list", "str", "List", "Optional", 
 _IN_USE |= {"Annotated", "AnyValue", "BeforeValidator", "PlainSerializer"}
 
 
-class Names:
+class NameAllocator:
     """Gives out the names of one namespace, each once, even in another letter case."""
 
     def __init__(self, of_fields: bool) -> None:

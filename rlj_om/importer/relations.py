@@ -10,14 +10,14 @@ from rlj_om.importer.names import plural, snake
 
 
 @dataclass
-class Relation:
+class RelationDesign:
     name: str
     annotation: str
     options: dict[str, str]
 
 
-def relations_of(models: list[ModelDesign]) -> dict[ModelDesign, list[Relation]]:
-    found: dict[ModelDesign, list[Relation]] = {model: [] for model in models}
+def relations_of(models: list[ModelDesign]) -> dict[ModelDesign, list[RelationDesign]]:
+    found: dict[ModelDesign, list[RelationDesign]] = {model: [] for model in models}
     links = [(child, item, item.parent) for child in models for item in child.fields if item.parent]
     between = Counter(frozenset((child, parent)) for child, _, parent in links)
 
@@ -26,7 +26,9 @@ def relations_of(models: list[ModelDesign]) -> dict[ModelDesign, list[Relation]]
 
     for child, item, parent in links:  # these first, to have the best names
         name = child.names.take(_role(item, parent), f"{_role(item, parent)}_row")
-        found[child].append(Relation(name, f'"{parent.name}{" | None" * item.nullable}"', via(child, item, parent)))
+        found[child].append(
+            RelationDesign(name, f'"{parent.name}{" | None" * item.nullable}"', via(child, item, parent))
+        )
     for child, item, parent in links:
         options = via(child, item, parent)
         if not options and (child.key == [item] or "unique" in item.options):
@@ -34,13 +36,13 @@ def relations_of(models: list[ModelDesign]) -> dict[ModelDesign, list[Relation]]
         else:
             name, annotation = plural(snake(child.name)), f'list["{child.name}"]'
         name += f"_by_{_role(item, parent)}" if options else ""
-        found[parent].append(Relation(parent.names.take(name, f"{name}_rows"), annotation, options))
+        found[parent].append(RelationDesign(parent.names.take(name, f"{name}_rows"), annotation, options))
     for link in models:
         for (near, ours), (far, theirs) in permutations(_linked_by(link), 2):
             name = plural(_role(far, theirs) if ours is theirs else snake(theirs.name))
             name = ours.names.take(name, f"{name}_by_{snake(link.name)}")
             options = {"through": link.name} | ({"via": near.name} if ours is theirs else {})
-            found[ours].append(Relation(name, f'list["{theirs.name}"]', options))
+            found[ours].append(RelationDesign(name, f'list["{theirs.name}"]', options))
     return found
 
 

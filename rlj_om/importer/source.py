@@ -53,7 +53,7 @@ class SqlTable:
     rowid: str | None = None  # how to read the number that the database gives each row, if it does
 
 
-class Source(Protocol):
+class SourceDatabase(Protocol):
     """Open in one transaction, so that every reading gives the same rows."""
 
     name: str

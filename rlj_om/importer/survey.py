@@ -10,7 +10,7 @@ from typing import Any
 
 from rlj_om.bulk.progress import ProgressReporter
 from rlj_om.importer import types
-from rlj_om.importer.source import Source, SqlTable
+from rlj_om.importer.source import SourceDatabase, SqlTable
 from rlj_om.importer.types import ValueType
 from rlj_om.schema.values import kinds
 from rlj_om.write.batches import cut
@@ -20,7 +20,7 @@ _BATCH_BYTES = 4_000_000
 
 
 @dataclass
-class Contents:
+class TableContents:
     rows: int = 0
     types: dict[str, list[ValueType]] = field(default_factory=dict)  # that fit every value of a column, best first
     with_nulls: set[str] = field(default_factory=set)
@@ -31,8 +31,8 @@ def batches(rows: Iterator[Sequence[Any]]) -> Iterator[list[Sequence[Any]]]:
     return cut(rows, lambda row: sum(map(sys.getsizeof, row)), _BATCH_ROWS, _BATCH_BYTES)
 
 
-def contents_of(source: Source, table: SqlTable, report: ProgressReporter) -> Contents:
-    found = Contents(
+def contents_of(source: SourceDatabase, table: SqlTable, report: ProgressReporter) -> TableContents:
+    found = TableContents(
         types={column.name: [*column.types, *column.alternatives, *types.FALLBACKS] for column in table.columns}
     )
     names = list(found.types)
@@ -64,10 +64,10 @@ def _comparable(value: Any) -> str:
     return kind.text(kind.plain(value)) if kind else repr(value)
 
 
-class Values:
+class ValueSets:
     """Sets of a source's values, as the models will compare them, in a scratch database that sorts on disk."""
 
-    def __init__(self, source: Source, scratch: sqlite3.Connection) -> None:
+    def __init__(self, source: SourceDatabase, scratch: sqlite3.Connection) -> None:
         self.source, self.scratch = source, scratch
         self.sets: dict[Any, str] = {}
 

@@ -11,10 +11,10 @@ from typing import Any
 from rlj_om.errors import QueryError
 from rlj_om.statements import types
 from rlj_om.statements.syntax import nodes
-from rlj_om.statements.syntax.nodes import Column, Expression, Select
+from rlj_om.statements.syntax.nodes import Expression, Select, SourceColumn
 from rlj_om.statements.syntax.tokens import unquoted
 from rlj_om.statements.syntax.tree import walk
-from rlj_om.statements.types import DECIMAL, INT, WHOLE, Type
+from rlj_om.statements.types import DECIMAL, INT, WHOLE, SqlType
 
 LARGEST = 2**63 - 1
 _AGGREGATES = frozenset(
@@ -88,7 +88,7 @@ def is_nullif(node: Expression) -> bool:
     return isinstance(node, nodes.FunctionCall) and node.name == "nullif" and len(node.arguments) == 2
 
 
-def is_constant(tree: Expression, given: Collection[Column] = ()) -> bool:
+def is_constant(tree: Expression, given: Collection[SourceColumn] = ()) -> bool:
     """Say whether it has no collation, and its value depends on nothing but these columns."""
     if isinstance(tree, nodes.LiteralValue | nodes.BoundValue):
         return True
@@ -223,7 +223,7 @@ def typed(node: Expression, operands: list[Expression], evaluate: Callable[[Expr
     return node
 
 
-def _computed(node: Expression) -> Type:
+def _computed(node: Expression) -> SqlType:
     """Return the type of a value that is not simply one of the node's operands."""
     kinds = [operand.type.kind for operand in node.operands]
     match node:

@@ -23,7 +23,7 @@ _SAMPLE_EVERY = 50  # rows, when results are weighed
 
 
 @dataclass(frozen=True)
-class Limits:
+class StatementLimits:
     """The limits that a caller can set."""
 
     timeout: float | None = None
@@ -40,10 +40,10 @@ def _is_positive_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and value > 0
 
 
-class Budget:
+class StatementBudget:
     """What one run of a statement has left of its limits. Each check raises LimitError when its limit is passed."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: StatementLimits) -> None:
         self._limits = limits
         self._deadline = monotonic() + (limits.timeout or math.inf)
         self._result_bytes = 0

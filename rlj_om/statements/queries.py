@@ -27,7 +27,7 @@ from rlj_om.transactions.block import current as current
 from rlj_om.wire.effects import Emit, Op
 
 _CONNECTIVES: dict[type[Expression], type[nodes.And | nodes.Or]] = {Conjunction: nodes.And, Disjunction: nodes.Or}
-MOST_HELD = 250_000  # rows that the planner may sort, group or join in memory. SQLite has files for more
+MAX_ROWS_IN_MEMORY = 250_000  # rows that the planner may sort, group or join in memory. SQLite has files for more
 
 Instant = Snapshot | None
 Parameters = Sequence[Any] | Mapping[str, Any]
@@ -72,13 +72,13 @@ def explain(query: Rows[Any]) -> Op[str]:
 def all_rows(query: Rows[Any], instant: Instant, on_batch: Callable[[list[Any]], list[Any]]) -> Op[list[Any]]:
     """Return the results as plain tuples. Each batch passes through `on_batch` as it is found."""
     catalog, question = query._question()
-    return answers.rows(catalog, question._replace(snapshot=instant, shape=on_batch, most_held=MOST_HELD))
+    return answers.rows(catalog, question._replace(snapshot=instant, shape=on_batch, most_held=MAX_ROWS_IN_MEMORY))
 
 
 def feed(query: Rows[Any], sink: Sink, instant: Instant) -> Op[None]:
     """Hand the results to `sink` as plain tuples, a page at a time."""
     catalog, question = query._question()
-    question = question._replace(snapshot=instant, shape=None, most_held=MOST_HELD)
+    question = question._replace(snapshot=instant, shape=None, most_held=MAX_ROWS_IN_MEMORY)
     with closing(answers.stream(catalog, question)) as stream:
         for effect in stream:
             yield from sink(effect.rows) if isinstance(effect, Emit) else (effect,)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from rlj_om.api.rows import row_type
 from rlj_om.errors import QueryError
 from rlj_om.statements import queries
-from rlj_om.statements.limits import DEFAULT_TEMP_BYTES, Limits
+from rlj_om.statements.limits import DEFAULT_TEMP_BYTES, StatementLimits
 from rlj_om.statements.queries import Block, Parameters, current
 from rlj_om.wire.drivers import aiterate, arun, iterate, run
 from rlj_om.wire.effects import TURN, Emit, Op
@@ -49,7 +49,7 @@ class Statement:
         if not isinstance(statement, str):
             raise QueryError(f"A statement is text, not a {type(statement).__name__}.")
         self._plan = plans.plan(statement, parameters, tables.TableDirectory(models, _callers_variables))
-        self._plan.limits = Limits(timeout, max_temp_bytes)
+        self._plan.limits = StatementLimits(timeout, max_temp_bytes)
         self.explains = bool(parser.opening(statement).explain)
         """Whether it starts with EXPLAIN, so that its results are the lines of `explain()`."""
         self.columns: list[str] = ["plan"] if self.explains else self._plan.names

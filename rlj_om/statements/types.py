@@ -29,7 +29,7 @@ Convert = Callable[[Any], Any]
 
 
 @dataclass(frozen=True, eq=False)
-class Type:
+class SqlType:
     """None of its functions is given NULL."""
 
     kind: str
@@ -43,14 +43,14 @@ class Type:
     # Text that ignores case has a collation. Its column declares that in SQLite, whose own rules then decide when it
     # applies. Its key gives the same order, and is the quicker way where the collation is sure to apply.
     collation: str = ""
-    with_case: Type | None = None  # the same type without the collation
+    with_case: SqlType | None = None  # the same type without the collation
 
     @property
     def key_name(self) -> str:
         return self.collation or self.kind
 
     @property
-    def uncollated(self) -> Type:
+    def uncollated(self) -> SqlType:
         """The type of what a function or a subquery makes of such a value."""
         return self.with_case or self
 
@@ -134,24 +134,26 @@ def _masked(value: Any) -> Any:
 
 _DAY, _CLOCK = "[0-9]{4}-[0-9]{2}-[0-9]{2}", "([01][0-9]|2[0-3]):"
 
-NULL = Type("null")
-ANY = Type("any", store=_anything, lossy=True)
-INT = Type("int", "INTEGER")
-FLOAT = Type("float", "REAL")
-BOOL = Type("bool", "INTEGER", restore=bool)
-TEXT = Type("text", "TEXT")
-BYTES = Type("bytes", "BLOB")
-DECIMAL = Type("decimal", "TEXT", str, Decimal, _decimal_key)
-DATE = Type(
+NULL = SqlType("null")
+ANY = SqlType("any", store=_anything, lossy=True)
+INT = SqlType("int", "INTEGER")
+FLOAT = SqlType("float", "REAL")
+BOOL = SqlType("bool", "INTEGER", restore=bool)
+TEXT = SqlType("text", "TEXT")
+BYTES = SqlType("bytes", "BLOB")
+DECIMAL = SqlType("decimal", "TEXT", str, Decimal, _decimal_key)
+DATE = SqlType(
     "date", "TEXT", lru_cache(4096)(date.isoformat), date.fromisoformat, parse=_parser(_DAY, date.fromisoformat)
 )
-DATETIME = Type("datetime", "TEXT", str, datetime.fromisoformat, _datetime_key, _parser(_DAY, datetime.fromisoformat))
-TIME = Type("time", "TEXT", str, time.fromisoformat, _time_key, _parser(_CLOCK, time.fromisoformat))
-TIMEDELTA = Type("timedelta", "REAL", timedelta.total_seconds, lambda seconds: timedelta(seconds=seconds))
-IP = Type("ip", "TEXT", str, ipaddress.ip_address, _token(kinds.IP), ipaddress.ip_address)
-UUID = Type("text", "TEXT", str, uuid.UUID, parse=uuid.UUID)
-JSON = Type("json", "TEXT", _json, msgspec.json.decode, lossy=True)
-SECRET = Type("any", restore=_masked, secret=True)  # whatever is computed from a secret
+DATETIME = SqlType(
+    "datetime", "TEXT", str, datetime.fromisoformat, _datetime_key, _parser(_DAY, datetime.fromisoformat)
+)
+TIME = SqlType("time", "TEXT", str, time.fromisoformat, _time_key, _parser(_CLOCK, time.fromisoformat))
+TIMEDELTA = SqlType("timedelta", "REAL", timedelta.total_seconds, lambda seconds: timedelta(seconds=seconds))
+IP = SqlType("ip", "TEXT", str, ipaddress.ip_address, _token(kinds.IP), ipaddress.ip_address)
+UUID = SqlType("text", "TEXT", str, uuid.UUID, parse=uuid.UUID)
+JSON = SqlType("json", "TEXT", _json, msgspec.json.decode, lossy=True)
+SECRET = SqlType("any", restore=_masked, secret=True)  # whatever is computed from a secret
 
 KEYS = {"decimal": _decimal_key, "datetime": _datetime_key, "time": TIME.key, "ip": IP.key}
 KEYS |= {"text": _fold(True), "turkish": _fold("turkish")}
@@ -164,13 +166,13 @@ _BY_KIND = {own.kind: own for own in (INT, FLOAT, BOOL, TEXT, BYTES, DECIMAL, DA
 _BY_CLASS = {type(None): NULL, uuid.UUID: UUID}
 
 
-def of_value(value: Any) -> Type:
+def of_value(value: Any) -> SqlType:
     python: type = type(value)
     return of_class(python)
 
 
 @cache
-def of_class(python: type | None, kind: str = "", folded: bool | str = False) -> Type:
+def of_class(python: type | None, kind: str = "", folded: bool | str = False) -> SqlType:
     """The type of a class's values. A field gives its `kind`, since it may allow several classes."""
     if folded:
         plain, collation = of_class(python, kind), "text" if folded is True else folded
@@ -188,7 +190,7 @@ def of_class(python: type | None, kind: str = "", folded: bool | str = False) ->
     return replace(found, store=kinds.TEXT.plain, lossy=True) if found is TEXT and python is not str else found
 
 
-def _wrapped(inner: Type, wrapper: Any) -> Type:
+def _wrapped(inner: SqlType, wrapper: Any) -> SqlType:
     store, restore = chained(kinds.bare, inner.store), chained(inner.restore, wrapper)
     return replace(inner, store=store, restore=restore, secret=not issubclass(wrapper, Enum))
 
@@ -202,7 +204,7 @@ def each(function: Convert | None, values: Sequence[Any]) -> Sequence[Any]:
     return [None if value is None else function(value) for value in values] if function else values
 
 
-def common(found: list[Type]) -> Type:
+def common(found: list[SqlType]) -> SqlType:
     """The type of a value that may have any of these."""
     distinct = set(found) - {NULL}
     if len(distinct) <= 1:
@@ -214,7 +216,7 @@ def common(found: list[Type]) -> Type:
     return widest_exact(distinct) or ANY
 
 
-def widest_exact(found: Iterable[Type]) -> Type | None:
+def widest_exact(found: Iterable[SqlType]) -> SqlType | None:
     """Where all are whole numbers or Decimals, the type that holds them all."""
     names = {own.kind for own in found}
     return None if names - {"decimal", *WHOLE} else DECIMAL if "decimal" in names else INT

@@ -8,7 +8,7 @@ from uuid import UUID
 import pytest
 import sqlalchemy as sa
 
-from rlj_om.importer import from_sqlalchemy, import_database, importing, proof
+from rlj_om.importer import from_sqlalchemy, import_database, importing, verification
 from rlj_om.importer.source import SourceError
 from tests.importing.conftest import sqlite_file
 
@@ -48,7 +48,9 @@ def test_rows_that_overwrite_each_other_undo_the_import(imported, each_backend, 
     ],
 )
 def test_a_text_agrees_only_with_its_own_value(text, right, wrong):
-    agrees = proof._comparison_for({list: "list[int | None]", dict: "Any"}.get(type(right), type(right).__name__))
+    agrees = verification._comparison_for(
+        {list: "list[int | None]", dict: "Any"}.get(type(right), type(right).__name__)
+    )
     assert agrees(text, right)
     assert not agrees(text, wrong)
 

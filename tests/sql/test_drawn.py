@@ -27,7 +27,7 @@ def test_drawn_statements(each_backend):
                     continue
                 seen["with rows"] += bool(same_as_sqlite(statement, models, sqlite))
                 seen[type(parsed_plan(statement, models)).__name__] += 1
-    assert min(seen["with rows"] / 3, seen["Planned"], seen["Staged"]) > STATEMENTS / 10
+    assert min(seen["with rows"] / 3, seen["SingleQueryPlan"], seen["SqlitePlan"]) > STATEMENTS / 10
 
 
 def test_drawn_corners(each_backend):

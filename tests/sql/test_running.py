@@ -138,8 +138,8 @@ def test_what_the_planner_cannot_hold_goes_to_sqlite(each_backend, monkeypatch):
         "select a.id, b.id from client a join client b on a.city = b.city order by 1, 2 limit 2",
     ]
     expected = [rlj_om.sql(statement, models=models) for statement in statements]
-    monkeypatch.setattr(queries, "MOST_HELD", 5)
-    monkeypatch.setattr(loading, "MOST_KEYS", 2)
+    monkeypatch.setattr(queries, "MAX_ROWS_IN_MEMORY", 5)
+    monkeypatch.setattr(loading, "MAX_LINK_KEYS", 2)
     monkeypatch.setattr(database, "_CACHE", 1)
     created, create = [], database.Database.create
     monkeypatch.setattr(database.Database, "create", lambda *given: created.append(given[1]) or create(*given))

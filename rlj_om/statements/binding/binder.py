@@ -14,19 +14,19 @@ from typing import Any
 
 from rlj_om.errors import LimitError, QueryError
 from rlj_om.statements import inference, limits, types
-from rlj_om.statements.binding.scope import Scope, Visible, named, outwards, visible_in
+from rlj_om.statements.binding.scope import NameScope, VisibleColumn, named, outwards, visible_in
 from rlj_om.statements.inference import constant, literal_value
 from rlj_om.statements.sqlite.database import Database
 from rlj_om.statements.syntax import nodes
 from rlj_om.statements.syntax.nodes import (
-    Column,
-    Common,
-    Core,
+    CommonTable,
     Expression,
+    FromSource,
     OrderingTerm,
-    Result,
+    ResultColumn,
     Select,
-    Source,
+    SelectCore,
+    SourceColumn,
     Window,
 )
 from rlj_om.statements.syntax.tree import column_of, outer_sources, same
@@ -41,10 +41,10 @@ _TIME_ARGUMENT = {"date": 0, "time": 0, "datetime": 0, "julianday": 0, "unixepoc
 class _Definition:
     """A table that WITH defines. As in SQLite, it is bound only if it is used."""
 
-    parsed: Common
+    parsed: CommonTable
     commons: Mapping[str, _Definition]
-    outer: Scope | None
-    bound: Common | None = None
+    outer: NameScope | None
+    bound: CommonTable | None = None
     open: bool = False  # it is being bound, so a use of it is recursive
 
 
@@ -62,7 +62,7 @@ class Binder:
         # Each use of an alias or of a table that WITH defines is written out, so nested ones multiply.
         self._terms = 0
         self._most_terms = length + limits.MAX_REPEATED_TERMS
-        self._terms_in: dict[Expression | Common, int] = {}
+        self._terms_in: dict[Expression | CommonTable, int] = {}
 
     def _count_terms(self, count: int) -> None:
         self._terms += count
@@ -72,10 +72,12 @@ class Binder:
                 "the tables of its WITH are written out. Nest them less deeply."
             )
 
-    def _count_repeat(self, used: Expression | Common) -> None:
+    def _count_repeat(self, used: Expression | CommonTable) -> None:
         self._count_terms(self._terms_in.get(used, 0))
 
-    def select(self, parsed: Select, outer: Scope | None, commons: Commons, common: Common | None = None) -> Select:
+    def select(
+        self, parsed: Select, outer: NameScope | None, commons: Commons, common: CommonTable | None = None
+    ) -> Select:
         commons = dict(commons)
         own = [_Definition(item, commons, outer) for item in parsed.commons]
         if len({item.name.casefold() for item in parsed.commons}) < len(own):
@@ -95,20 +97,20 @@ class Binder:
             if select.types == assumed:
                 break
         select.order = [replace(item, node=self._sort_key(item.node, scopes, commons)) for item in parsed.order]
-        alone = Scope(Core(), None)
+        alone = NameScope(SelectCore(), None)
         select.limit, select.offset = (self._maybe(node, alone, commons) for node in (parsed.limit, parsed.offset))
         select.commons = [definition.bound for definition in own if definition.bound]
         return select
 
-    def _core(self, parsed: Core, outer: Scope | None, commons: Commons) -> Scope:
-        core = Core(distinct=parsed.distinct, windows=parsed.windows)
-        scope = Scope(core, outer)
+    def _core(self, parsed: SelectCore, outer: NameScope | None, commons: Commons) -> NameScope:
+        core = SelectCore(distinct=parsed.distinct, windows=parsed.windows)
+        scope = NameScope(core, outer)
         self._count_terms(1)
         if parsed.values:
             core.values = [[self.expression(node, scope, commons) for node in row] for row in parsed.values]
-            core.results = [Result(node, f"column{number}") for number, node in enumerate(core.values[0], 1)]
+            core.results = [ResultColumn(node, f"column{number}") for number, node in enumerate(core.values[0], 1)]
             return scope
-        later: list[tuple[Source, Source]] = []
+        later: list[tuple[FromSource, FromSource]] = []
         core.sources, scope.visible = self._sources(parsed.sources, scope, commons, later)
         core.results = [result for item in parsed.results for result in self._results(item, scope, commons)]
         scope.aliases = {item.name.casefold(): item.node for item in reversed(core.results) if item.aliased}
@@ -124,12 +126,12 @@ class Binder:
     # FROM
 
     def _sources(
-        self, parsed: list[Source], scope: Scope, commons: Commons, later: list[tuple[Source, Source]]
-    ) -> tuple[list[Source], list[Visible]]:
-        sources: list[Source] = []
-        visible: list[Visible] = []
+        self, parsed: list[FromSource], scope: NameScope, commons: Commons, later: list[tuple[FromSource, FromSource]]
+    ) -> tuple[list[FromSource], list[VisibleColumn]]:
+        sources: list[FromSource] = []
+        visible: list[VisibleColumn] = []
         for written in parsed:
-            source = Source(written.name, written.alias or written.name, written.arguments, join=written.join)
+            source = FromSource(written.name, written.alias or written.name, written.arguments, join=written.join)
             if written.nested:
                 source.nested, own = self._sources(written.nested, scope, commons, later)
             else:
@@ -144,12 +146,12 @@ class Binder:
             visible += own
         return sources, visible
 
-    def _fill(self, source: Source, written: Source, scope: Scope, commons: Commons) -> None:
+    def _fill(self, source: FromSource, written: FromSource, scope: NameScope, commons: Commons) -> None:
         names: list[str] = []
         if written.arguments is not None:
             if written.name.lower() not in _JSON_TABLES:
                 raise QueryError(f"There is no table-valued function {written.name}. Use json_each or json_tree.")
-            source.columns = [Column(source, name, name, types.ANY) for name in _JSON_COLUMNS]
+            source.columns = [SourceColumn(source, name, name, types.ANY) for name in _JSON_COLUMNS]
             return
         if written.select:
             select = source.select = self.select(written.select, scope.outer, commons)
@@ -166,14 +168,14 @@ class Binder:
         # SQLite lets no column of a subquery hide TRUE or FALSE.
         wanted = [f"column{n}" if name.lower() in ("true", "false") else name for n, name in enumerate(wanted, 1)]
         for number, name in enumerate(numbered(wanted)):
-            source.columns.append(column := Column(source, name, f"column{number + 1}", select.types[number]))
+            source.columns.append(column := SourceColumn(source, name, f"column{number + 1}", select.types[number]))
             first = select.cores[0].results[number]
             if not names and name == first.name:  # one that repeats an earlier name goes only by its numbered name
                 column.names += first.also
             column.has_affinity = inference.has_affinity(first.node)
             column.is_field = any(inference.is_field(core.results[number].node) for core in select.cores)
 
-    def _common(self, definition: _Definition) -> Common:
+    def _common(self, definition: _Definition) -> CommonTable:
         if definition.bound is None:
             definition.bound, definition.open = replace(definition.parsed), True
             terms_before = self._terms
@@ -191,7 +193,9 @@ class Binder:
         common.uses += 1
         return common
 
-    def _merge(self, name: str, source: Source, left: list[Visible], right: list[Visible], scope: Scope) -> Expression:
+    def _merge(
+        self, name: str, source: FromSource, left: list[VisibleColumn], right: list[VisibleColumn], scope: NameScope
+    ) -> Expression:
         """Makes one column of the two that USING names, and gives the test that they are equal."""
         ours, theirs = named(name, left), named(name, right)
         if not (ours and theirs):
@@ -206,7 +210,7 @@ class Binder:
 
     # Results and order
 
-    def _results(self, item: Result, scope: Scope, commons: Commons) -> Iterator[Result]:
+    def _results(self, item: ResultColumn, scope: NameScope, commons: Commons) -> Iterator[ResultColumn]:
         """Bind one written result. A star gives several."""
         written = item.node
         if isinstance(written, nodes.Star):
@@ -217,7 +221,7 @@ class Binder:
         column = column_of(node)
         if not column:
             self._terms_in[node] = self._terms - terms_before
-        result = Result(node, item.name, item.aliased, also=_name_in_subquery(item))
+        result = ResultColumn(node, item.name, item.aliased, also=_name_in_subquery(item))
         if isinstance(written, nodes.Identifier) and not item.aliased:
             *qualifiers, result.name = written.parts
             if column:
@@ -226,7 +230,7 @@ class Binder:
                 result.table = qualifiers[0] if qualifiers and scope.called(qualifiers[0]) else ""
         yield result
 
-    def _star(self, table: str, scope: Scope) -> Iterator[Result]:
+    def _star(self, table: str, scope: NameScope) -> Iterator[ResultColumn]:
         """Yield the results that `*` or `table.*` stands for."""
         if not (scope.called(table) if table else scope.sources):
             raise QueryError(f"{table}{table and '.'}* names no table in FROM. A table that has an alias goes by that.")
@@ -234,9 +238,9 @@ class Binder:
             if not column.hidden:
                 own = column_of(column.node)
                 node = scope.merged.get(own, column.node) if table and own else column.node
-                yield Result(node, column.names[0], aliased=True, table=column.table, also=column.names[1:])
+                yield ResultColumn(node, column.names[0], aliased=True, table=column.table, also=column.names[1:])
 
-    def _key(self, parsed: Expression, scope: Scope, commons: Commons, sorting: bool) -> Expression:
+    def _key(self, parsed: Expression, scope: NameScope, commons: Commons, sorting: bool) -> Expression:
         """An item of GROUP BY or ORDER BY, where a number is the position of a result."""
         if isinstance(parsed, nodes.Collate):
             return inference.typed(parsed, [self._key(parsed.operand, scope, commons, sorting)], self.evaluate)
@@ -254,7 +258,7 @@ class Binder:
         node = self.expression(parsed, scope, commons)
         return next((result.node for result in results if same(result.node, node)), node)
 
-    def _sort_key(self, parsed: Expression, scopes: list[Scope], commons: Commons) -> Expression:
+    def _sort_key(self, parsed: Expression, scopes: list[NameScope], commons: Commons) -> Expression:
         """In a compound it must be a result of one of the cores, and stands as that of the first."""
         if len(scopes) == 1:
             return self._key(parsed, scopes[0], commons, sorting=True)
@@ -278,10 +282,10 @@ class Binder:
         """Give a type to a new node whose operands are bound."""
         return inference.typed(node, node.operands, self.evaluate)
 
-    def _maybe(self, parsed: Expression | None, scope: Scope, commons: Commons) -> Expression | None:
+    def _maybe(self, parsed: Expression | None, scope: NameScope, commons: Commons) -> Expression | None:
         return parsed and self.expression(parsed, scope, commons)
 
-    def expression(self, parsed: Expression, scope: Scope, commons: Commons) -> Expression:
+    def expression(self, parsed: Expression, scope: NameScope, commons: Commons) -> Expression:
         """Return a copy of a parsed expression, with its names resolved and its types known."""
         terms_before = self._terms
         self._count_terms(1)
@@ -304,7 +308,7 @@ class Binder:
                 return self._typed(replace(parsed, select=self.select(select, scope, commons)))
         return inference.typed(parsed, operands, self.evaluate)
 
-    def _name(self, parsed: nodes.Identifier, scope: Scope) -> Expression:
+    def _name(self, parsed: nodes.Identifier, scope: NameScope) -> Expression:
         parts = parsed.parts
         for level in outwards(scope):
             if found := level.find(parts):
@@ -316,7 +320,9 @@ class Binder:
             return constant(int(parts[0].lower() == "true"))
         raise scope.missing(parts)
 
-    def _call(self, parsed: nodes.FunctionCall, args: list[Expression], scope: Scope, commons: Commons) -> Expression:
+    def _call(
+        self, parsed: nodes.FunctionCall, args: list[Expression], scope: NameScope, commons: Commons
+    ) -> Expression:
         if (position := _TIME_ARGUMENT.get(parsed.name)) is not None and position <= len(args):
             given = args[position] if position < len(args) else constant("now")
             if isinstance(given, nodes.LiteralValue | nodes.BoundValue) and str(self.evaluate(given)).lower() == "now":
@@ -330,10 +336,10 @@ class Binder:
             next((s for s in outwards(scope) if used.intersection(s.sources)), scope).core.aggregates.append(node)
         return node
 
-    def _order(self, parsed: list[OrderingTerm], scope: Scope, commons: Commons) -> list[OrderingTerm]:
+    def _order(self, parsed: list[OrderingTerm], scope: NameScope, commons: Commons) -> list[OrderingTerm]:
         return [replace(item, node=self.expression(item.node, scope, commons)) for item in parsed]
 
-    def _window(self, parsed: Window, scope: Scope, commons: Commons) -> Window:
+    def _window(self, parsed: Window, scope: NameScope, commons: Commons) -> Window:
         unused = dict(scope.core.windows)
         while parsed.base:
             base = unused.pop(parsed.base.casefold(), None)
@@ -366,7 +372,7 @@ def _position(parsed: Expression) -> int | None:
     return sign * number if type(number) is int and abs(number) < 2**31 else None
 
 
-def _name_in_subquery(item: Result) -> tuple[str, ...]:
+def _name_in_subquery(item: ResultColumn) -> tuple[str, ...]:
     """Return the name by which an outer query knows a result that is a column, perhaps with COLLATE, as written."""
     node = item.node
     while isinstance(node, nodes.Collate):
@@ -381,7 +387,7 @@ def _is_truth(parsed: Expression) -> bool:
     return ".".join(parsed.parts).lower() in ("true", "false")
 
 
-def _result_types(select: Select, assumed: list[types.Type]) -> list[types.Type]:
+def _result_types(select: Select, assumed: list[types.SqlType]) -> list[types.SqlType]:
     rows = [row for core in select.cores for row in core.values or [[result.node for result in core.results]]]
     if len(set(map(len, rows))) > 1:
         raise QueryError("The parts of a UNION, INTERSECT, EXCEPT or VALUES must have the same number of columns.")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from rlj_om.errors import QueryError
-from rlj_om.statements.syntax.nodes import Column, Core, Expression, Source
+from rlj_om.statements.syntax.nodes import Expression, FromSource, SelectCore, SourceColumn
 from rlj_om.statements.syntax.tree import column_of
 from rlj_om.statements.tables import in_any_case, matching
 
@@ -14,7 +14,7 @@ ROWID_NAMES = ("rowid", "_rowid_", "oid")
 
 
 @dataclass
-class Visible:
+class VisibleColumn:
     """A column as `*` and a bare name find it. After USING, one stands for those of two tables."""
 
     names: tuple[str, ...]
@@ -23,29 +23,29 @@ class Visible:
     hidden: bool = False  # from `*`
 
 
-def visible_in(source: Source) -> list[Visible]:
-    def hidden(column: Column) -> bool:
+def visible_in(source: FromSource) -> list[VisibleColumn]:
+    def hidden(column: SourceColumn) -> bool:
         return column.own.hidden if column.own else source.arguments is not None and column.name in ("json", "root")
 
-    return [Visible(column.names, column.node(), source.alias, hidden(column)) for column in source.columns]
+    return [VisibleColumn(column.names, column.node(), source.alias, hidden(column)) for column in source.columns]
 
 
-def named(name: str, columns: list[Visible]) -> list[Visible]:
+def named(name: str, columns: list[VisibleColumn]) -> list[VisibleColumn]:
     found = in_any_case(name, columns, lambda c: c.names)
     # Two fields of one model may differ only in case.
     return found if len({column.table for column in found}) > 1 else matching(name, found, lambda c: c.names)
 
 
 @dataclass(eq=False)
-class Scope:
-    core: Core
-    outer: Scope | None
-    sources: list[Source] = field(default_factory=list)
-    visible: list[Visible] = field(default_factory=list)
+class NameScope:
+    core: SelectCore
+    outer: NameScope | None
+    sources: list[FromSource] = field(default_factory=list)
+    visible: list[VisibleColumn] = field(default_factory=list)
     aliases: dict[str, Expression] = field(default_factory=dict)  # the names given with AS, folded
-    merged: dict[Column, Expression] = field(default_factory=dict)  # what `table.*` gives for a column in USING
+    merged: dict[SourceColumn, Expression] = field(default_factory=dict)  # what `table.*` gives for a column in USING
 
-    def called(self, name: str) -> list[Source]:
+    def called(self, name: str) -> list[FromSource]:
         return [source for source in self.sources if source.alias.casefold() == name.casefold()]
 
     def find(self, parts: list[str]) -> Expression | None:
@@ -73,7 +73,7 @@ class Scope:
             return self._rowid(parts[0], sources or self.sources, aliased)
         return aliased
 
-    def _rowid(self, name: str, sources: list[Source], aliased: Expression | None) -> Expression | None:
+    def _rowid(self, name: str, sources: list[FromSource], aliased: Expression | None) -> Expression | None:
         """Return what `rowid` means here. Where SQLite would give a number that we do not have, refuse."""
         numbered = [source for source in sources if source.table or source.arguments is not None]
         if len(numbered) == 1:
@@ -95,7 +95,7 @@ class Scope:
         return QueryError(f"There is no column {'.'.join(parts)}{known and ': '}{known}.")
 
 
-def outwards(scope: Scope | None) -> Iterator[Scope]:
+def outwards(scope: NameScope | None) -> Iterator[NameScope]:
     """Yield a scope and those that enclose it, the innermost first."""
     while scope:
         yield scope
@@ -110,6 +110,6 @@ def _inside(node: Expression, names: list[str]) -> Expression | None:
             return None
         columns = outer.source.columns
         if not any(column.own is own for column in columns):
-            columns.append(Column.of(outer.source, own))
+            columns.append(SourceColumn.of(outer.source, own))
         node = next(column for column in columns if column.own is own).node()
     return node

@@ -13,10 +13,10 @@ from rlj_om.api.expressions.terms import Condition, Expr
 from rlj_om.errors import QueryError
 from rlj_om.statements import queries
 from rlj_om.statements.inference import is_constant
-from rlj_om.statements.pushdown.split import Read, has_window, is_lookup
-from rlj_om.statements.pushdown.translate import Translator, comparable, require
+from rlj_om.statements.pushdown.split import RedisRead, has_window, is_lookup
+from rlj_om.statements.pushdown.translate import QueryTranslator, comparable, require
 from rlj_om.statements.syntax import nodes
-from rlj_om.statements.syntax.nodes import Column, Core, Expression, Select, Source
+from rlj_om.statements.syntax.nodes import Expression, FromSource, Select, SelectCore, SourceColumn
 from rlj_om.statements.syntax.tree import (
     column_of,
     columns_in,
@@ -34,19 +34,19 @@ from rlj_om.statements.tables import TableColumn
 _ONE_ROW, _ONE_VALUE, _RANGE, _OPEN_RANGE = 1e-6, 0.1, 0.15, 0.4
 
 
-class Link(NamedTuple):
+class KeyLink(NamedTuple):
     """The target's rows count only where its column holds a value that the supplier's does."""
 
-    supplier: Column
-    target: Column
+    supplier: SourceColumn
+    target: SourceColumn
 
 
 @dataclass
 class Pushdown:
-    reads: dict[Source, Read]
-    links: list[Link]
-    joined: list[Column]  # those of the reads that SQLite will look rows up by
-    with_keys: list[Column]  # of any source: those that are looked up by a key, which needs a column of its own
+    reads: dict[FromSource, RedisRead]
+    links: list[KeyLink]
+    joined: list[SourceColumn]  # those of the reads that SQLite will look rows up by
+    with_keys: list[SourceColumn]  # of any source: those that are looked up by a key, which needs a column of its own
 
     @property
     def models(self) -> list[Any]:
@@ -55,21 +55,21 @@ class Pushdown:
 
 class _Test(NamedTuple):
     node: Expression
-    sources: list[Source]  # whose rows may be dropped where it fails
-    padded: list[Source]  # of those, the ones for which an outer join would then put NULLs
+    sources: list[FromSource]  # whose rows may be dropped where it fails
+    padded: list[FromSource]  # of those, the ones for which an outer join would then put NULLs
 
 
-def push_down(select: Select, lifted: list[Read]) -> Pushdown:
+def push_down(select: Select, lifted: list[RedisRead]) -> Pushdown:
     reads = {read.source: read for read in lifted}
     used = columns_in(select)
     sources = tables_in(select)
     for source, table in sources.items():
-        reads[source] = Read(source, table.model.find(), [table.model], {})
+        reads[source] = RedisRead(source, table.model.find(), [table.model], {})
     for source, read in reads.items():
         if not read.fields:
             _choose_columns(read, [s for s in sources if s.table is source.table] or [source], used)
     found = Pushdown(reads, [], [], [])
-    for core in (item for item in walk(select) if isinstance(item, Core)):
+    for core in (item for item in walk(select) if isinstance(item, SelectCore)):
         for test in _tests(core):
             _filter(test, reads)
             found.links += _links(test, reads)
@@ -78,24 +78,24 @@ def push_down(select: Select, lifted: list[Read]) -> Pushdown:
         found.with_keys += _compared_by_key(core)
     found.joined += [column for column in found.with_keys if column.source in reads]
     for link in found.links:  # a supplier also narrows whatever its target would, by the same column
-        onward = (Link(link.supplier, other.target) for other in found.links if other.supplier is link.target)
+        onward = (KeyLink(link.supplier, other.target) for other in found.links if other.supplier is link.target)
         found.links += [
             new for new in onward if new not in found.links and new.supplier.source is not new.target.source
         ]
     return found
 
 
-def _choose_columns(read: Read, twins: list[Source], used: list[Column]) -> None:
+def _choose_columns(read: RedisRead, twins: list[FromSource], used: list[SourceColumn]) -> None:
     """The appearances of a table share one in SQLite, so each reads all the columns that any of them uses."""
     source, table = read.source, next(column.own.table for column in read.source.columns if column.own)
     wanted = [column.own for column in used if column.source in twins and column.own]
     key = table.key if len(twins) > 1 or table.rowid or not wanted else []
     own = {column.own: column for column in source.columns}
-    columns = {own.get(c) or Column.of(source, c): c for c in dict.fromkeys([*key, *wanted])}
+    columns = {own.get(c) or SourceColumn.of(source, c): c for c in dict.fromkeys([*key, *wanted])}
     read.fields, read.narrowable = {column: field.of(table.model) for column, field in columns.items()}, columns
 
 
-def _tests(core: Core) -> Iterator[_Test]:
+def _tests(core: SelectCore) -> Iterator[_Test]:
     sources = leaves(core.sources)
     simple = all(source.join not in ("RIGHT", "FULL") and not source.nested for source in core.sources)
     padded = [source for source in sources if source.join == "LEFT" or not simple]
@@ -116,7 +116,7 @@ def _parts(condition: Expression | None) -> Iterator[Expression]:
 # Columns of subqueries
 
 
-def _passed_on(select: Select, position: int, narrowing: bool) -> Column | None:
+def _passed_on(select: Select, position: int, narrowing: bool) -> SourceColumn | None:
     """The column that a result is. With `narrowing`, only if dropping rows by it first changes no other result."""
     [core, *others] = select.cores
     node = core.results[position].node
@@ -127,7 +127,7 @@ def _passed_on(select: Select, position: int, narrowing: bool) -> Column | None:
     return column if not narrowing or (by_it and not select.limit and not has_window(select)) else None
 
 
-def _origin(column: Column, narrowing: bool = False) -> Column:
+def _origin(column: SourceColumn, narrowing: bool = False) -> SourceColumn:
     """The innermost column whose values it has."""
     source = column.source
     select = source.common.select if source.common else source.select
@@ -140,7 +140,7 @@ def _origin(column: Column, narrowing: bool = False) -> Column:
 # Conditions on one table
 
 
-def _filter(test: _Test, reads: dict[Source, Read]) -> None:
+def _filter(test: _Test, reads: dict[FromSource, RedisRead]) -> None:
     columns = [column for column in columns_in(test.node) if column.source in test.sources]
     for source, outer in dict.fromkeys((_origin(column, True).source, column.source) for column in columns):
         if read := reads.get(source):
@@ -156,17 +156,17 @@ def _filter(test: _Test, reads: dict[Source, Read]) -> None:
                 read.residue.append(test.node)
 
 
-def _translated(fields: dict[Column, Expr], strict: bool, node: Expression) -> Condition | None:
+def _translated(fields: dict[SourceColumn, Expr], strict: bool, node: Expression) -> Condition | None:
     """The node as a condition on these fields alone, if it is one. If `strict`, it must never hold of NULLs."""
     try:
         require(not has_subquery(node))
-        condition = Translator(fields.get).condition(node)
+        condition = QueryTranslator(fields.get).condition(node)
     except QueryError:
         return None
     return condition if not strict or queries.rejects_null(condition) else None
 
 
-def _share(node: Expression, own: dict[Column, TableColumn]) -> float:
+def _share(node: Expression, own: dict[SourceColumn, TableColumn]) -> float:
     """Guess what share of its table an index gives for a condition."""
     match node:
         case nodes.Conjunction(parts):
@@ -193,7 +193,7 @@ def _shares(a: float, b: float) -> float:
 # Conditions between tables
 
 
-def _equalities(node: Expression) -> list[tuple[Column, Column]]:
+def _equalities(node: Expression) -> list[tuple[SourceColumn, SourceColumn]]:
     """Return the two columns, if a condition says that those of two sources are equal."""
     match node:
         case nodes.ComparisonOperation("=", nodes.ColumnReference(left), nodes.ColumnReference(right)):
@@ -201,7 +201,7 @@ def _equalities(node: Expression) -> list[tuple[Column, Column]]:
     return []
 
 
-def _compared_by_key(core: Core) -> Iterator[Column]:
+def _compared_by_key(core: SelectCore) -> Iterator[SourceColumn]:
     """Where sources meet. SQLite would call a key's function for every pair of rows, and could use no index."""
     conditions = [core.where, *(source.on for source in leaves(core.sources))]
     for node in (part for condition in conditions for part in _parts(condition)):
@@ -211,10 +211,10 @@ def _compared_by_key(core: Core) -> Iterator[Column]:
                 yield from (c for c in columns if not (c.source.common and c.source.common.recursive))
 
 
-def _pairs(test: _Test) -> Iterator[tuple[Column | None, Column | None]]:
+def _pairs(test: _Test) -> Iterator[tuple[SourceColumn | None, SourceColumn | None]]:
     """Suppliers and targets."""
 
-    def targets(pairs: list[tuple[Column, Column]]) -> Iterator[tuple[Column, Column]]:
+    def targets(pairs: list[tuple[SourceColumn, SourceColumn]]) -> Iterator[tuple[SourceColumn, SourceColumn]]:
         for a, b in pairs:
             yield from ((supplier, target) for supplier, target in ((a, b), (b, a)) if target.source in test.sources)
 
@@ -234,10 +234,10 @@ def _pairs(test: _Test) -> Iterator[tuple[Column | None, Column | None]]:
         yield from targets(inner)
 
 
-def _links(test: _Test, reads: dict[Source, Read]) -> Iterator[Link]:
+def _links(test: _Test, reads: dict[FromSource, RedisRead]) -> Iterator[KeyLink]:
     for supplier, target in _pairs(test):
         if supplier and target and supplier.type is target.type and comparable(target.type):
-            link = Link(_origin(supplier), _origin(target, narrowing=True))
+            link = KeyLink(_origin(supplier), _origin(target, narrowing=True))
             ours, theirs = reads.get(link.target.source), reads.get(link.supplier.source)
             if ours and theirs and ours is not theirs and link.target in ours.narrowable:
                 yield link

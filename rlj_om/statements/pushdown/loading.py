@@ -9,36 +9,36 @@ from typing import Any, NamedTuple
 from rlj_om.api.expressions.terms import Expr
 from rlj_om.errors import QueryError
 from rlj_om.statements import queries
-from rlj_om.statements.pushdown.filters import Link, Pushdown
-from rlj_om.statements.pushdown.split import Read
+from rlj_om.statements.pushdown.filters import KeyLink, Pushdown
+from rlj_om.statements.pushdown.split import RedisRead
 from rlj_om.statements.sqlite.database import Database
-from rlj_om.statements.sqlite.render import Names, Renderer, key_column, key_of, quoted
+from rlj_om.statements.sqlite.render import Renderer, SqliteNames, key_column, key_of, quoted
 from rlj_om.statements.syntax import nodes
-from rlj_om.statements.syntax.nodes import Column, Source
+from rlj_om.statements.syntax.nodes import FromSource, SourceColumn
 from rlj_om.statements.types import each
 from rlj_om.wire.effects import TURN, Compute, Op
 
-MOST_KEYS = 200_000  # that are held for one link; a table with more narrows no other
+MAX_LINK_KEYS = 200_000  # that are held for one link; a table with more narrows no other
 _WORTH = 0.5  # the largest share of a table that is better looked up than scanned
 _PATIENCE = 10  # how much more another read may cost, and go before one that might yet be narrowed
 
 
 class _Narrowing(NamedTuple):
-    target: Column
+    target: SourceColumn
     keys: set[Any]
     share: float
     indexed: bool
 
 
-def table_names(pushdown: Pushdown) -> dict[Source, str]:
-    names = Names()
+def table_names(pushdown: Pushdown) -> dict[FromSource, str]:
+    names = SqliteNames()
     return {
         source: names.of(source.table, source.name) if source.table else names.of(source, "results")
         for source in pushdown.reads
     }
 
 
-class Loader:
+class TableLoader:
     def __init__(self, pushdown: Pushdown, database: Database) -> None:
         self.reads = pushdown.reads
         self.links = pushdown.links
@@ -47,13 +47,13 @@ class Loader:
         self.names = table_names(pushdown)
         self.sizes: dict[Any, int] = {}
         self._waiting = list(self.reads.values())
-        self._keys: dict[Column, set[Any]] = {}
+        self._keys: dict[SourceColumn, set[Any]] = {}
         # For each table, the narrowings of the reads that had no other filter. It has all the rows that they allow.
         self._covered: dict[str, list[set[Any]]] = defaultdict(list)
         for name, read in {self.names[source]: read for source, read in self.reads.items()}.items():
             database.create(name, list(self._definitions(read)))
 
-    def _definitions(self, read: Read) -> Iterator[str]:
+    def _definitions(self, read: RedisRead) -> Iterator[str]:
         table = read.source.table
         for column in read.fields:
             yield f"{quoted(column.stored)} {column.type.declared}{' PRIMARY KEY' if column.is_rowid else ''}"
@@ -80,7 +80,7 @@ class Loader:
         if self.joined:
             self.database.execute("ANALYZE")
 
-    def _narrowings(self, read: Read) -> list[_Narrowing]:
+    def _narrowings(self, read: RedisRead) -> list[_Narrowing]:
         found = []
         for link in self.links:
             if link.target.source is read.source and (keys := self._keys.get(link.supplier)) is not None:
@@ -89,7 +89,7 @@ class Loader:
                     found.append(_Narrowing(link.target, keys, share, read.narrowable[link.target].indexed))
         return found
 
-    def _distinct(self, link: Link) -> float:
+    def _distinct(self, link: KeyLink) -> float:
         """A guess at how many values the target's column has."""
         own, other = self.reads[link.target.source].narrowable[link.target], link.supplier.own
         size = self.sizes[own.table.model]
@@ -99,15 +99,15 @@ class Loader:
             return self.sizes[other.table.model]
         return self.sizes.get(own.parent, size / 4)
 
-    def _rows(self, read: Read) -> float:
+    def _rows(self, read: RedisRead) -> float:
         """A guess at how many it would fetch now."""
         share = min([read.share, *(item.share for item in self._narrowings(read) if item.indexed)])
         return self.sizes.get(read.models[0], 0) * share
 
-    def _is_selective(self, read: Read) -> bool:
+    def _is_selective(self, read: RedisRead) -> bool:
         return bool(read.filtered or read.residue or self._narrowings(read))
 
-    def _cost(self, read: Read) -> float:
+    def _cost(self, read: RedisRead) -> float:
         """A read waits for one that may narrow it. So does one that could narrow no other yet."""
         for link in self.links:
             supplier = self.reads[link.supplier.source]
@@ -117,10 +117,10 @@ class Loader:
                     return self._rows(read) * _PATIENCE
         return self._rows(read)
 
-    def _load(self, read: Read, instant: queries.Instant) -> Op[None]:
+    def _load(self, read: RedisRead, instant: queries.Instant) -> Op[None]:
         name, narrowings, columns = self.names[read.source], self._narrowings(read), list(read.fields)
         waiting = {other.source for other in self._waiting}
-        keys: dict[Column, set[Any]] = {
+        keys: dict[SourceColumn, set[Any]] = {
             link.supplier: set()
             for link in self.links
             if link.supplier.source is read.source and link.target.source in waiting
@@ -136,7 +136,7 @@ class Loader:
             values = list(zip(*rows, strict=True))
             for column, found in list(keys.items()) if rows else ():
                 found.update(values[columns.index(column)])
-                if len(found) > MOST_KEYS:
+                if len(found) > MAX_LINK_KEYS:
                     del keys[column]
             if rows and needed:
                 self.database.insert(name, values, [column.type for column in columns])
@@ -157,15 +157,15 @@ class Loader:
         if needed and not read.filtered:
             self._covered[name].append(allowed)
 
-    def _values(self, read: Read, column: Column) -> set[Any] | None:
+    def _values(self, read: RedisRead, column: SourceColumn) -> set[Any] | None:
         """Those of the rows that also pass the conditions which only SQLite can test."""
         renderer = Renderer(self.names)
-        text = renderer.distinct(column, read.source, nodes.Conjunction(read.residue), MOST_KEYS + 1)
+        text = renderer.distinct(column, read.source, nodes.Conjunction(read.residue), MAX_LINK_KEYS + 1)
         try:
             rows = self.database.all(*renderer.finished(text))
         except QueryError:  # the statement may never test the row that failed
             return None
-        return set(each(column.type.restore, [value for (value,) in rows])) if len(rows) <= MOST_KEYS else None
+        return set(each(column.type.restore, [value for (value,) in rows])) if len(rows) <= MAX_LINK_KEYS else None
 
     def _will_be_whole(self, name: str) -> bool:
         targets = {link.target.source for link in self.links}
@@ -185,12 +185,12 @@ def _sizes(pushdown: Pushdown) -> Op[dict[Any, int]]:
     return found
 
 
-def load(pushdown: Pushdown, instant: queries.Instant, new_database: Callable[[], Database]) -> Op[Loader]:
+def load(pushdown: Pushdown, instant: queries.Instant, new_database: Callable[[], Database]) -> Op[TableLoader]:
     counts = yield from _sizes(pushdown)
     loaders = []
 
     def attempt(instant: queries.Instant) -> Op[None]:
-        loaders.append(Loader(pushdown, new_database()))
+        loaders.append(TableLoader(pushdown, new_database()))
         loaders[-1].sizes = counts
         return loaders[-1].load(instant)
 

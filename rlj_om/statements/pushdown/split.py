@@ -8,10 +8,10 @@ from rlj_om.api.expressions.terms import Expr
 from rlj_om.errors import QueryError
 from rlj_om.statements import queries
 from rlj_om.statements.inference import constant, has_affinity, is_constant, is_field
-from rlj_om.statements.pushdown.translate import Translator, require
+from rlj_om.statements.pushdown.translate import QueryTranslator, require
 from rlj_om.statements.sqlite.constants import evaluate
 from rlj_om.statements.syntax import nodes
-from rlj_om.statements.syntax.nodes import Column, Core, Expression, Select, Source
+from rlj_om.statements.syntax.nodes import Expression, FromSource, Select, SelectCore, SourceColumn
 from rlj_om.statements.syntax.tree import column_of, columns_in, conjuncts, outer_sources, tables_in, walk
 from rlj_om.statements.tables import TableColumn
 
@@ -19,15 +19,15 @@ _FILTERS = (nodes.ComparisonOperation, nodes.Between, nodes.Membership, nodes.Pa
 
 
 @dataclass(eq=False)
-class Read:
+class RedisRead:
     """A query whose results SQLite has as a source's rows."""
 
-    source: Source
+    source: FromSource
     query: Any
     models: list[Any]  # that it reads; the first is its root
-    fields: dict[Column, Expr]  # what it selects
+    fields: dict[SourceColumn, Expr]  # what it selects
     # The columns by which it may be kept to fewer rows.
-    narrowable: dict[Column, TableColumn] = field(default_factory=dict)
+    narrowable: dict[SourceColumn, TableColumn] = field(default_factory=dict)
     filtered: bool = False
     residue: list[Expression] = field(default_factory=list)  # conditions on its rows alone that only SQLite can test
     share: float = 1.0  # a guess at how much of its table it has to fetch
@@ -35,7 +35,7 @@ class Read:
 
 def whole(select: Select) -> Any:
     """The query that answers the statement, or None."""
-    [core, *others], translator = select.cores, Translator()
+    [core, *others], translator = select.cores, QueryTranslator()
     with suppress(QueryError):
         require(not (others or _better_staged(core, select)))
         query = _grouped(translator.rows(core), core, translator)
@@ -54,7 +54,7 @@ def whole(select: Select) -> Any:
     return None
 
 
-def lift(select: Select) -> list[Read]:
+def lift(select: Select) -> list[RedisRead]:
     """Replaces each SELECT whose rows the planner can group or limit with one that reads the planner's results."""
     reads = []
     for item in walk(select):  # it goes on into what is left of each
@@ -77,7 +77,7 @@ def has_window(tree: Any) -> bool:
     return any(isinstance(item, nodes.FunctionCall) and item.window for item in walk(tree))
 
 
-def _better_staged(core: Core, select: Select) -> bool:
+def _better_staged(core: SelectCore, select: Select) -> bool:
     """Whether a parent table has a filter that no index serves. The planner would not start there, and it should."""
     sources = list(tables_in(core))
     if len(sources) < 2 or (select.limit and not core.grouped):
@@ -96,7 +96,7 @@ def _better_staged(core: Core, select: Select) -> bool:
     return any(table.model in parents for table in unindexed)
 
 
-def _grouped(query: Any, core: Core, translator: Translator) -> Any:
+def _grouped(query: Any, core: SelectCore, translator: QueryTranslator) -> Any:
     require(core.aggregates or core.group or not core.having)
     return query.group_by(*map(translator.key, core.group)) if core.group else query
 
@@ -109,9 +109,9 @@ def _page(select: Select) -> tuple[int, int]:
     return limit, max(offset, 0)
 
 
-def _lifted(core: Core, select: Select) -> Read:
+def _lifted(core: SelectCore, select: Select) -> RedisRead:
     require(not (outer_sources([core, select.order]) or _better_staged(core, select)))
-    translator = Translator()
+    translator = QueryTranslator()
     query = _grouped(translator.rows(core), core, translator)
     having = []
     for node in conjuncts(core.having):
@@ -128,13 +128,13 @@ def _lifted(core: Core, select: Select) -> Read:
 
     rest = [core.results, having, select.order]
     used = [node for node in walk(rest, set(core.aggregates)) if _belongs(node, core)]
-    source, columns = Source(alias=core.sources[0].alias), dict[Any, Column]()
+    source, columns = FromSource(alias=core.sources[0].alias), dict[Any, SourceColumn]()
     models = models_in([core.sources, core.where, core.having])
-    read = Read(source, query, models, {}, filtered=bool(core.where or core.having or limited))
+    read = RedisRead(source, query, models, {}, filtered=bool(core.where or core.having or limited))
     keys = [] if limited else [node.column for node in core.group if isinstance(node, nodes.ColumnReference)]
     for node in used or core.aggregates[:1] or [core.sources[0].columns[0].node()]:
         if (name := _identity(node)) not in columns:
-            column = columns[name] = Column(source, "", f"column{len(columns) + 1}", node.type)
+            column = columns[name] = SourceColumn(source, "", f"column{len(columns) + 1}", node.type)
             column.is_field, column.has_affinity = is_field(node), has_affinity(node)
             read.fields[column] = translator.term(node)
             if name in keys:
@@ -154,11 +154,11 @@ def _lifted(core: Core, select: Select) -> Read:
     return read
 
 
-def _semi_join(core: Core) -> Read:
+def _semi_join(core: SelectCore) -> RedisRead:
     """Has the planner test a lone table's rows with EXISTS, for which it needs only one match of each."""
     require(len(core.sources) == 1 and core.sources[0].table and not _better_staged(core, Select([core])))
-    [source], translator = core.sources, Translator()
-    query, tests = translator.rows(Core(sources=[source])), []
+    [source], translator = core.sources, QueryTranslator()
+    query, tests = translator.rows(SelectCore(sources=[source])), []
     for node in conjuncts(core.where):
         test = node.operand if isinstance(node, nodes.LogicalNot) else node
         if isinstance(test, nodes.ExistsSubquery) and outer_sources(node) == {source}:
@@ -167,7 +167,7 @@ def _semi_join(core: Core) -> Read:
                 tests.append(node)
     require(tests)
     queries.check(query)
-    read = Read(source, query, models_in([source, tests]), {}, filtered=True)
+    read = RedisRead(source, query, models_in([source, tests]), {}, filtered=True)
     core.where = _all_of([node for node in conjuncts(core.where) if node not in tests])
     source.table = None  # its rows are no longer all those that another appearance of the table may need
     return read
@@ -181,7 +181,7 @@ def models_in(tree: Any) -> list[Any]:
     return [table.model for table in tables_in(tree).values()]
 
 
-def _belongs(node: Any, core: Core) -> bool:
+def _belongs(node: Any, core: SelectCore) -> bool:
     """Say whether a part of a tree is a column of the core's sources, or an aggregate over its rows."""
     if isinstance(node, nodes.ColumnReference):
         return node.column.source in core.sources

@@ -18,7 +18,7 @@ from rlj_om.statements.inference import is_aggregate, is_constant
 from rlj_om.statements.queries import MIRROR, OPERATORS
 from rlj_om.statements.sqlite.constants import evaluate
 from rlj_om.statements.syntax import nodes
-from rlj_om.statements.syntax.nodes import Column, Core, Expression, OrderingTerm, Select, Source
+from rlj_om.statements.syntax.nodes import Expression, FromSource, OrderingTerm, Select, SelectCore, SourceColumn
 from rlj_om.statements.syntax.tree import column_of, columns_in, conjuncts
 
 _COMPARE = dict(zip(nodes.COMPARISONS, (eq, ne, lt, le, gt, ge), strict=True))
@@ -34,21 +34,21 @@ def require(condition: Any) -> None:
         raise Untranslatable
 
 
-def comparable(own: types.Type) -> bool:
+def comparable(own: types.SqlType) -> bool:
     return own.kind not in ("any", "json", "null")
 
 
-class Translator:
+class QueryTranslator:
     """For one query."""
 
-    def __init__(self, field: Callable[[Column], Expr | None] | None = None) -> None:
-        self._models: dict[Source, Any] = {}  # each source's model, or an alias of it
+    def __init__(self, field: Callable[[SourceColumn], Expr | None] | None = None) -> None:
+        self._models: dict[FromSource, Any] = {}  # each source's model, or an alias of it
         self._field = field or self._own_field
 
-    def _own_field(self, column: Column) -> Expr | None:
+    def _own_field(self, column: SourceColumn) -> Expr | None:
         return column.own.of(self._models[column.source]) if column.own and column.source in self._models else None
 
-    def _add(self, source: Source) -> Any:
+    def _add(self, source: FromSource) -> Any:
         require(source.table and source.join not in ("RIGHT", "FULL"))
         assert source.table
         if source not in self._models:
@@ -57,7 +57,7 @@ class Translator:
 
     # Rows
 
-    def rows(self, core: Core) -> Any:
+    def rows(self, core: SelectCore) -> Any:
         """The query for FROM and WHERE."""
         require(core.sources)
         root, *models = map(self._add, core.sources)
@@ -67,7 +67,7 @@ class Translator:
             query = (query.left_join if source.join == "LEFT" else query.join)(model, on=_all_of(on))
         return query.where(*ons[0], *where)
 
-    def _placed(self, core: Core) -> tuple[list[list[Condition]], list[Condition]]:
+    def _placed(self, core: SelectCore) -> tuple[list[list[Condition]], list[Condition]]:
         """Each source's ON, and WHERE. In `FROM a, b WHERE a.id = b.a`, the join's condition is in WHERE."""
         ons = [self._conditions(source.on) for source in core.sources]
         where: list[Condition] = []
@@ -221,7 +221,7 @@ class Translator:
         return int(value)
 
 
-def _last_source(node: Expression, core: Core) -> int:
+def _last_source(node: Expression, core: SelectCore) -> int:
     """The position of the last of the core's sources that a condition names."""
     used = {column.source for column in columns_in(node)}
     return max((n for n, source in enumerate(core.sources) if source in used), default=0)

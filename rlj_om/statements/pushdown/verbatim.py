@@ -10,28 +10,28 @@ from typing import Any
 from rlj_om.statements import inference, types
 from rlj_om.statements.pushdown.filters import push_down
 from rlj_om.statements.queries import Parameters
-from rlj_om.statements.sqlite.render import Sql
-from rlj_om.statements.syntax.nodes import Column, Core, Result, Select, Source
+from rlj_om.statements.sqlite.render import RenderedSql
+from rlj_om.statements.syntax.nodes import FromSource, ResultColumn, Select, SelectCore, SourceColumn
 from rlj_om.statements.syntax.parameters import Placeholders
 from rlj_om.statements.syntax.tokens import tokenize, unquoted
 from rlj_om.statements.tables import TableDirectory
 
 
-class Verbatim:
+class VerbatimStatement:
     """A statement's own text, and the reads of every table that one of its words names."""
 
     def __init__(self, text: str, parameters: Parameters, tables: TableDirectory) -> None:
         self._tokens = tokenize(text)
         self._words = list(dict.fromkeys(unquoted(token.text) for token in self._tokens if token.is_name))
         named = {word: tables.named(word) for word in self._words}
-        self._sources = [Source(word, table=found[0]) for word, found in named.items() if len(found) == 1]
+        self._sources = [FromSource(word, table=found[0]) for word, found in named.items() if len(found) == 1]
         for source in self._sources:
             source.take_columns()
-        results = [Result(column.node(), "") for source in self._sources for column in source.columns]
-        self.pushdown = push_down(Select([Core(results, sources=self._sources)]), [])
+        results = [ResultColumn(column.node(), "") for source in self._sources for column in source.columns]
+        self.pushdown = push_down(Select([SelectCore(results, sources=self._sources)]), [])
         plain_text, values = self._with_plain_placeholders(text, parameters)
         self._constants = list(map(inference.constant, values))
-        self.sql = Sql(plain_text, [node.type.stored(node.value) for node in self._constants])
+        self.sql = RenderedSql(plain_text, [node.type.stored(node.value) for node in self._constants])
 
     def _with_plain_placeholders(self, text: str, parameters: Parameters) -> tuple[str, list[Any]]:
         """Return the text with `?` for each placeholder, and their values in order."""
@@ -65,11 +65,11 @@ class Verbatim:
                 if is_misnamed or (is_used and not is_plain):
                     yield f"the column {column.name}"
 
-    def _mentions(self, column: Column) -> list[str]:
+    def _mentions(self, column: SourceColumn) -> list[str]:
         names = {name.casefold() for name in column.names}
         return [word for word in self._words if word.casefold() in names]
 
 
-def _is_native(own: types.Type) -> bool:
+def _is_native(own: types.SqlType) -> bool:
     """Say whether SQLite compares and returns values of this type with no help."""
     return not (own.key or own.restore or own.parse)

@@ -6,12 +6,12 @@ from rlj_om.statements import types
 from rlj_om.statements.syntax import nodes
 from rlj_om.statements.syntax.nodes import Expression
 from rlj_om.statements.syntax.tree import walk
-from rlj_om.statements.types import Type
+from rlj_om.statements.types import SqlType
 
 _WITHOUT_COLLATION = (nodes.LiteralValue, nodes.BoundValue, nodes.FunctionCall, nodes.Concatenation)
 
 
-def types_of(node: Expression) -> list[Type]:
+def types_of(node: Expression) -> list[SqlType]:
     """Return the type of each value that an operand holds. A row or a subquery may hold several."""
     match node:
         case nodes.ScalarSubquery(select) | nodes.SubqueryRows(select):
@@ -21,7 +21,7 @@ def types_of(node: Expression) -> list[Type]:
     return [node.type]
 
 
-def key_kind(found: Iterable[Type]) -> str | None:
+def key_kind(found: Iterable[SqlType]) -> str | None:
     """Return the key by which values of these types are compared, if they need one."""
     present = list(found)
     if any(own.kind == "decimal" for own in present):

@@ -11,9 +11,9 @@ from typing import Any
 from rlj_om.errors import LimitError, QueryError
 from rlj_om.scratch_file import temporary_database
 from rlj_om.statements import limits
-from rlj_om.statements.limits import Budget
+from rlj_om.statements.limits import StatementBudget
 from rlj_om.statements.sqlite import functions
-from rlj_om.statements.types import Type, each
+from rlj_om.statements.types import SqlType, each
 
 Row = tuple[Any, ...]
 
@@ -54,7 +54,7 @@ def _interruptible(connection: sqlite3.Connection) -> Iterator[None]:
 class Database:
     """A private SQLite database. One thread at a time works in it, and any thread may close it."""
 
-    def __init__(self, budget: Budget | None = None) -> None:
+    def __init__(self, budget: StatementBudget | None = None) -> None:
         self._connection = temporary_database(_CACHE)
         self._connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, limits.MAX_VALUE_BYTES)
         self._cursor = self._connection.cursor()
@@ -116,7 +116,7 @@ class Database:
     def create(self, table: str, columns: Sequence[str]) -> None:
         self.execute(f"CREATE TABLE {table} ({', '.join(columns)})")
 
-    def insert(self, table: str, columns: Sequence[Sequence[Any]], found: Sequence[Type]) -> None:
+    def insert(self, table: str, columns: Sequence[Sequence[Any]], found: Sequence[SqlType]) -> None:
         """Takes fields' values, column by column. A row whose key is there already is left out."""
         stored = [each(own.store, values) for values, own in zip(columns, found, strict=True)]
         with self._working() as connection:

@@ -15,10 +15,18 @@ from rlj_om.statements.inference import choices, exact, has_affinity, is_field, 
 from rlj_om.statements.sqlite.comparing import comparison_keys, folding_key, key_kind, types_of
 from rlj_om.statements.sqlite.functions import FLOAT_MARK
 from rlj_om.statements.syntax import nodes
-from rlj_om.statements.syntax.nodes import Column, Core, Expression, OrderingTerm, Select, Source, Window
+from rlj_om.statements.syntax.nodes import (
+    Expression,
+    FromSource,
+    OrderingTerm,
+    Select,
+    SelectCore,
+    SourceColumn,
+    Window,
+)
 from rlj_om.statements.syntax.parser import PRECEDENCE
 from rlj_om.statements.syntax.tree import column_of
-from rlj_om.statements.types import Type
+from rlj_om.statements.types import SqlType
 
 _SIGNS = {nodes.LogicalNot: "NOT ", nodes.UnaryMinus: "-", nodes.UnaryPlus: "+", nodes.BitwiseNot: "~"}
 _SEPARATORS = {nodes.Conjunction: " AND ", nodes.Disjunction: " OR ", nodes.RowValue: ", "}
@@ -26,7 +34,7 @@ _MOST_OPERANDS = 100  # in one call: SQLite allows 127 arguments
 _PARAMETER_EDGE = "\0"  # on both sides of a parameter's number, until the text is whole. No statement holds it
 
 
-class Sql(NamedTuple):
+class RenderedSql(NamedTuple):
     """A statement for SQLite, and the value of each `?` in it."""
 
     text: str
@@ -41,17 +49,17 @@ def keyed(text: str, kind: str | None) -> str:
     return f"rlj_{kind}_key({text})" if kind else text
 
 
-def key_column(column: Column) -> str:
+def key_column(column: SourceColumn) -> str:
     """Holds a column's keys, to be indexed. SQLite 3.40 joins wrongly through an index on an expression."""
     return quoted(f"{column.stored} (key)")
 
 
-def key_of(column: Column) -> str:
+def key_of(column: SourceColumn) -> str:
     """What its `key_column` holds."""
     return keyed(quoted(column.stored), key_kind([column.type]))
 
 
-class Names:
+class SqliteNames:
     """Gives each thing a name of its own, as near as can be to the one it asks for."""
 
     def __init__(self) -> None:
@@ -65,16 +73,18 @@ class Names:
 
 
 class Renderer:
-    def __init__(self, staged: Mapping[Source, str] | None = None, with_keys: Collection[Column] = ()) -> None:
+    def __init__(
+        self, staged: Mapping[FromSource, str] | None = None, with_keys: Collection[SourceColumn] = ()
+    ) -> None:
         self.staged = staged or {}  # the table in SQLite that holds each source's rows
         self.with_keys = with_keys  # the columns that have a `key_column` beside them
         self._parameters: list[Any] = []
-        self._names = Names()
+        self._names = SqliteNames()
 
-    def finished(self, text: str) -> Sql:
+    def finished(self, text: str) -> RenderedSql:
         """Return rendered text with plain `?` placeholders. Some versions of Python warn of numbered ones."""
         pieces = text.split(_PARAMETER_EDGE)
-        return Sql("?".join(pieces[::2]), [self._parameters[int(number)] for number in pieces[1::2]])
+        return RenderedSql("?".join(pieces[::2]), [self._parameters[int(number)] for number in pieces[1::2]])
 
     # Statements
 
@@ -95,14 +105,14 @@ class Renderer:
             words += [word, self.plain(node)] if node else []
         return " ".join(filter(None, words))
 
-    def distinct(self, column: Column, source: Source, where: Expression, limit: int) -> str:
+    def distinct(self, column: SourceColumn, source: FromSource, where: Expression, limit: int) -> str:
         """The values of a column, in the rows of its source that meet a condition."""
         name = f"{self._alias(source)}.{quoted(column.stored)}"
         return (
             f"SELECT DISTINCT {name} COLLATE BINARY FROM {self._source(source)} WHERE {self.plain(where)} LIMIT {limit}"
         )
 
-    def _core(self, core: Core, wanted: list[Type], compares: bool) -> str:
+    def _core(self, core: SelectCore, wanted: list[SqlType], compares: bool) -> str:
         def row(values: list[Expression]) -> list[str]:
             texts = [self._as_type(node, own) for node, own in zip(values, wanted, strict=True)]
             return [_collated(text, own) if compares else text for text, own in zip(texts, wanted, strict=True)]
@@ -118,7 +128,7 @@ class Renderer:
         words += ["HAVING", self.plain(core.having)] if core.having else []
         return " ".join(words)
 
-    def _sources(self, sources: list[Source]) -> str:
+    def _sources(self, sources: list[FromSource]) -> str:
         words: list[str] = []
         for source in sources:
             words += ["," if source.join == "," else f"{source.join} JOIN"] if words else []
@@ -126,7 +136,7 @@ class Renderer:
             words += ["ON", self.plain(source.on)] if source.on else []
         return " ".join(words)
 
-    def _source(self, source: Source) -> str:
+    def _source(self, source: FromSource) -> str:
         if source.select:
             text = f"({self.select(source.select)})"
         elif source.common:
@@ -141,7 +151,7 @@ class Renderer:
             text = f"(WITH {name} AS MATERIALIZED (SELECT *, {listed} FROM {text}) SELECT * FROM {name})"
         return f"{text} AS {self._alias(source)}"
 
-    def _alias(self, source: Source) -> str:
+    def _alias(self, source: FromSource) -> str:
         return self._names.of(source, source.alias or "subquery")
 
     def _order(self, order: list[OrderingTerm], results: list[Expression] | None = None, compound: bool = False) -> str:
@@ -182,7 +192,7 @@ class Renderer:
             return f"(rlj_number({self.value(node)}) + 0)"
         return self.plain(node, real=isinstance(parent, nodes.ArithmeticOperation))
 
-    def _as_type(self, node: Expression, wanted: Type) -> str:
+    def _as_type(self, node: Expression, wanted: SqlType) -> str:
         if wanted.kind != "decimal":
             return self.plain(node)
         node = exact(node) or node
@@ -394,7 +404,7 @@ def _direction(item: OrderingTerm) -> str:
     return " DESC" * item.descending + (f" NULLS {item.nulls}" if item.nulls else "")
 
 
-def _collated(text: str, own: Type) -> str:
+def _collated(text: str, own: SqlType) -> str:
     return f"{text} COLLATE rlj_{own.key_name}" if own.uncollated.key else text
 
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from rlj_om.statements import types
 from rlj_om.statements.tables import ModelTable, TableColumn
-from rlj_om.statements.types import Type
+from rlj_om.statements.types import SqlType
 
 COMPARISONS = ("=", "!=", "<", "<=", ">", ">=")
 ARITHMETIC = ("+", "-", "*", "/")
@@ -21,7 +21,7 @@ ARITHMETIC = ("+", "-", "*", "/")
 class Expression:
     """Anything that has a value. A kind that has operands overrides both methods."""
 
-    type: Type = field(default=types.ANY, kw_only=True)
+    type: SqlType = field(default=types.ANY, kw_only=True)
 
     @property
     def operands(self) -> list[Expression]:
@@ -79,7 +79,7 @@ class BoundValue(Expression):
 class ColumnReference(Expression):
     """The value of one source's column."""
 
-    column: Column
+    column: SourceColumn
 
 
 # Operators with one operand
@@ -354,7 +354,7 @@ class FunctionCall(Expression):
 
 
 @dataclass(eq=False)
-class Result:
+class ResultColumn:
     """One of the values that a SELECT gives."""
 
     node: Expression
@@ -364,14 +364,16 @@ class Result:
     also: tuple[str, ...] = ()  # other names by which an outer query knows it
 
 
-class Column:
+class SourceColumn:
     """A column of one source."""
 
     @classmethod
-    def of(cls, source: Source, own: TableColumn) -> Column:
+    def of(cls, source: FromSource, own: TableColumn) -> SourceColumn:
         return cls(source, own.name, own.stored, own.type, own)
 
-    def __init__(self, source: Source, name: str, stored: str, type: Type, own: TableColumn | None = None) -> None:
+    def __init__(
+        self, source: FromSource, name: str, stored: str, type: SqlType, own: TableColumn | None = None
+    ) -> None:
         self.source = source
         self.name = name
         self.names: tuple[str, ...] = own.names if own else (name,)  # a field may have a second
@@ -390,14 +392,14 @@ class Column:
 
 
 @dataclass(eq=False)
-class Source:
+class FromSource:
     """An item of FROM: a table, a table-valued function, a subquery or a join in brackets."""
 
     name: str = ""  # of a table or a function
     alias: str = ""
     arguments: list[Expression] | None = None
     select: Select | None = None
-    nested: list[Source] = field(default_factory=list)
+    nested: list[FromSource] = field(default_factory=list)
     join: str = ","  # or INNER, CROSS, LEFT, RIGHT or FULL
     on: Expression | None = None
     using: list[str] = field(default_factory=list)
@@ -405,22 +407,22 @@ class Source:
     in_main: bool = False  # it is written `main.name`, which never means a table that WITH defines
     # Once it is bound
     table: ModelTable | None = None
-    common: Common | None = None
-    columns: list[Column] = field(default_factory=list)
+    common: CommonTable | None = None
+    columns: list[SourceColumn] = field(default_factory=list)
 
     def take_columns(self) -> None:
         """Those of its table."""
         assert self.table
-        self.columns = [Column.of(self, own) for own in self.table.columns]
+        self.columns = [SourceColumn.of(self, own) for own in self.table.columns]
 
 
 @dataclass(eq=False)
-class Core:
+class SelectCore:
     """One SELECT or VALUES of a compound."""
 
-    results: list[Result] = field(default_factory=list)
+    results: list[ResultColumn] = field(default_factory=list)
     distinct: bool = False
-    sources: list[Source] = field(default_factory=list)
+    sources: list[FromSource] = field(default_factory=list)
     where: Expression | None = None
     group: list[Expression] = field(default_factory=list)
     having: Expression | None = None
@@ -434,7 +436,7 @@ class Core:
 
 
 @dataclass(eq=False)
-class Common:
+class CommonTable:
     """A table that WITH defines."""
 
     name: str
@@ -449,10 +451,10 @@ class Common:
 class Select:
     """A whole SELECT, with its WITH, the cores of a compound, and its ORDER BY and LIMIT."""
 
-    cores: list[Core]
+    cores: list[SelectCore]
     operators: list[str] = field(default_factory=list)  # UNION and its kin, between the cores
-    commons: list[Common] = field(default_factory=list)
+    commons: list[CommonTable] = field(default_factory=list)
     order: list[OrderingTerm] = field(default_factory=list)
     limit: Expression | None = None
     offset: Expression | None = None
-    types: list[Type] = field(default_factory=list)  # of its results, once it is bound
+    types: list[SqlType] = field(default_factory=list)  # of its results, once it is bound

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rlj_om.errors import QueryError
-from rlj_om.statements.syntax.tokens import Refused
+from rlj_om.statements.syntax.tokens import StatementRefused
 
 
 class Placeholders:
@@ -32,11 +32,15 @@ class Placeholders:
         if isinstance(given, Mapping):
             for name in self._names.values():
                 if name not in given:
-                    raise Refused(f"There is no value for :{name}." if name else "Give a list of values for ?.")
+                    raise StatementRefused(
+                        f"There is no value for :{name}." if name else "Give a list of values for ?."
+                    )
             return {number: given[name] for number, name in self._names.items()}
         if isinstance(given, str | bytes) or not isinstance(given, Sequence):
-            raise Refused(f"Parameters are a list or a dict, not a {type(given).__name__}. For one, write [value].")
+            raise StatementRefused(
+                f"Parameters are a list or a dict, not a {type(given).__name__}. For one, write [value]."
+            )
         if len(given) != self._highest:
             noun = "parameter" if self._highest == 1 else "parameters"
-            raise Refused(f"The statement takes {self._highest} {noun}, and was given {len(given)}.")
+            raise StatementRefused(f"The statement takes {self._highest} {noun}, and was given {len(given)}.")
         return dict(enumerate(given, 1))

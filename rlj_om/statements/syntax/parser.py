@@ -6,9 +6,18 @@ from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 from rlj_om.statements.syntax import nodes
-from rlj_om.statements.syntax.nodes import Common, Core, Expression, OrderingTerm, Result, Select, Source, Window
+from rlj_om.statements.syntax.nodes import (
+    CommonTable,
+    Expression,
+    FromSource,
+    OrderingTerm,
+    ResultColumn,
+    Select,
+    SelectCore,
+    Window,
+)
 from rlj_om.statements.syntax.parameters import Placeholders
-from rlj_om.statements.syntax.tokens import Refused, Tokens, unquoted
+from rlj_om.statements.syntax.tokens import StatementRefused, TokenStream, unquoted
 
 T = TypeVar("T")
 
@@ -43,17 +52,17 @@ _IN_IGNORES_EXTRA_BRACKETS = sqlite3.sqlite_version_info >= (3, 41)
 _CLOCKS = {"CURRENT_DATE": "date", "CURRENT_TIME": "time", "CURRENT_TIMESTAMP": "datetime"}
 
 
-class Opening(NamedTuple):
+class StatementOpening(NamedTuple):
     explain: int  # how many words EXPLAIN QUERY PLAN has, if it comes first
     body: str  # the statement without those
 
 
 @lru_cache(maxsize=256)
-def opening(text: str) -> Opening:
+def opening(text: str) -> StatementOpening:
     """Refuses all but one statement that starts as a SELECT does."""
     if "\0" in text:
-        raise Refused("A statement cannot hold a null character. Give such text as a parameter.")
-    words = Tokens(text)
+        raise StatementRefused("A statement cannot hold a null character. Give such text as a parameter.")
+    words = TokenStream(text)
     if words.take("EXPLAIN"):
         words.take("QUERY", "PLAN")
     first, rest = words.peek(), words.tokens[words.at : -1]
@@ -61,21 +70,23 @@ def opening(text: str) -> Opening:
     if count and first.key not in _STARTS:
         raise _only_reads(first.text.upper())
     if count != 1:
-        raise Refused(f"Give one SELECT statement, not {count}.")
-    return Opening(words.at, text[first.start : max(token.end for token in rest if token.key != ";")])
+        raise StatementRefused(f"Give one SELECT statement, not {count}.")
+    return StatementOpening(words.at, text[first.start : max(token.end for token in rest if token.key != ";")])
 
 
-def _only_reads(word: str) -> Refused:
-    return Refused(f"{word} is not supported: a statement can only read. It starts with SELECT, WITH or VALUES.")
+def _only_reads(word: str) -> StatementRefused:
+    return StatementRefused(
+        f"{word} is not supported: a statement can only read. It starts with SELECT, WITH or VALUES."
+    )
 
 
-class Parsed(NamedTuple):
+class ParsedStatement(NamedTuple):
     select: Select
     placeholders: Placeholders
 
 
 @lru_cache(maxsize=256)
-def parse(text: str) -> Parsed:
+def parse(text: str) -> ParsedStatement:
     parser = _Parser(text)
     parser.at = opening(text).explain
     select = parser.select()
@@ -83,14 +94,14 @@ def parse(text: str) -> Parsed:
         pass
     if parser.peek().kind != "end":
         parser.fail()
-    return Parsed(select, parser.placeholders)
+    return ParsedStatement(select, parser.placeholders)
 
 
-def _all_from(sources: list[Source]) -> Select:
-    return Select([Core([Result(nodes.Star(), "*")], sources=sources)])
+def _all_from(sources: list[FromSource]) -> Select:
+    return Select([SelectCore([ResultColumn(nodes.Star(), "*")], sources=sources)])
 
 
-class _Expressions(Tokens):
+class _Expressions(TokenStream):
     def __init__(self, text: str) -> None:
         super().__init__(text)
         self.placeholders = Placeholders()
@@ -98,7 +109,7 @@ class _Expressions(Tokens):
     def select(self) -> Select:
         raise NotImplementedError
 
-    def table(self) -> Source:
+    def table(self) -> FromSource:
         raise NotImplementedError
 
     def list_of(self, item: Callable[[], T]) -> list[T]:
@@ -305,18 +316,18 @@ class _Parser(_Expressions):
     def _names(self) -> list[str]:
         return self.bracketed(lambda: self.list_of(self.name))
 
-    def _common(self) -> Common:
+    def _common(self) -> CommonTable:
         name = self.name()
         names = self._names() if self.peek().key == "(" else []
         self.expect("AS")
         hint = "NOT MATERIALIZED" if self.take("NOT", "MATERIALIZED") else self.one_of("MATERIALIZED")
-        return Common(name, names, self.bracketed(self.select), hint)
+        return CommonTable(name, names, self.bracketed(self.select), hint)
 
-    def _core(self) -> Core:
+    def _core(self) -> SelectCore:
         if self.take("VALUES"):
-            return Core(values=self.list_of(lambda: self.bracketed(lambda: self.list_of(self.expression))))
+            return SelectCore(values=self.list_of(lambda: self.bracketed(lambda: self.list_of(self.expression))))
         self.expect("SELECT")
-        core = Core(distinct=self.one_of("DISTINCT", "ALL") == "DISTINCT", results=self.list_of(self._result))
+        core = SelectCore(distinct=self.one_of("DISTINCT", "ALL") == "DISTINCT", results=self.list_of(self._result))
         core.sources = self._sources() if self.take("FROM") else []
         core.where = self.expression() if self.take("WHERE") else None
         core.group = self.list_of(self.expression) if self.take("GROUP", "BY") else []
@@ -329,16 +340,16 @@ class _Parser(_Expressions):
         self.expect("AS")
         return name.casefold(), self.bracketed(self.window)
 
-    def _result(self) -> Result:
+    def _result(self) -> ResultColumn:
         if self.take("*"):
-            return Result(nodes.Star(), "*")
+            return ResultColumn(nodes.Star(), "*")
         if self.peek().is_name and (self.peek(1).key, self.peek(2).key) == (".", "*"):
             table = self.name()
             self.expect(".", "*")
-            return Result(nodes.Star(table), "*")
+            return ResultColumn(nodes.Star(table), "*")
         start, node = self.at, self.expression()
         text, alias = self.since(start), self._alias()
-        return Result(node, text) if alias is None else Result(node, alias, aliased=True)
+        return ResultColumn(node, text) if alias is None else ResultColumn(node, alias, aliased=True)
 
     def _alias(self) -> str | None:
         if self.take("AS"):
@@ -347,7 +358,7 @@ class _Parser(_Expressions):
         clause = token.key in (*_JOIN_WORDS, "INDEXED") or (token.key, self.peek(2).key) == ("WINDOW", "AS")
         return unquoted(self.next().text) if token.is_name and not clause else None
 
-    def _sources(self) -> list[Source]:
+    def _sources(self) -> list[FromSource]:
         sources = [self._source()]
         if sources[0].nested and not sources[0].alias:  # joins group to the left anyway
             sources = sources[0].nested
@@ -377,26 +388,26 @@ class _Parser(_Expressions):
         self.expect("JOIN")
         return join, "NATURAL" in words
 
-    def _source(self) -> Source:
+    def _source(self) -> FromSource:
         if self.peek().key != "(":
             source = self.table()
         elif self.peek(1).key in _STARTS:
-            source = Source(select=self.bracketed(self.select))
+            source = FromSource(select=self.bracketed(self.select))
         else:
             nested = self.bracketed(self._sources)
-            source = nested[0] if len(nested) == 1 else Source(nested=nested)
+            source = nested[0] if len(nested) == 1 else FromSource(nested=nested)
         source.alias = self._alias() or source.alias
         if self.take("INDEXED", "BY"):  # a hint, which changes no answer
             self.name()
         self.take("NOT", "INDEXED")
         if source.nested and source.alias:
-            return Source(alias=source.alias, select=_all_from(source.nested))
+            return FromSource(alias=source.alias, select=_all_from(source.nested))
         return source
 
-    def table(self) -> Source:
+    def table(self) -> FromSource:
         name = self.name()
         in_main = name.lower() == "main" and self.take(".")
         if in_main:
             name = self.name()
         arguments = self.bracketed(self.expressions) if self.peek().key == "(" else None
-        return Source(name, arguments=arguments, in_main=in_main)
+        return FromSource(name, arguments=arguments, in_main=in_main)

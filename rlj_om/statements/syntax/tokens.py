@@ -32,7 +32,7 @@ _RESERVED = frozenset(
 )
 
 
-class Refused(QueryError):
+class StatementRefused(QueryError):
     """The statement is not one SELECT, or lacks its parameters. SQLite need not be asked."""
 
 
@@ -67,7 +67,7 @@ def tokenize(text: str) -> list[Token]:
     return tokens
 
 
-class Tokens:
+class TokenStream:
     """A place in a statement."""
 
     def __init__(self, text: str) -> None:

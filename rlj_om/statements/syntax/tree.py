@@ -5,14 +5,14 @@ from typing import Any
 
 from rlj_om.statements.syntax import nodes
 from rlj_om.statements.syntax.nodes import (
-    Column,
-    Common,
-    Core,
+    CommonTable,
     Expression,
+    FromSource,
     OrderingTerm,
-    Result,
+    ResultColumn,
     Select,
-    Source,
+    SelectCore,
+    SourceColumn,
     Window,
 )
 from rlj_om.statements.tables import ModelTable
@@ -27,15 +27,15 @@ def children(item: Any) -> list[Any]:
             return [item.select]
         case Expression():
             return item.operands
-        case OrderingTerm() | Result():
+        case OrderingTerm() | ResultColumn():
             return [item.node]
         case Window():
             return [*item.partition, *item.order, *item.frame]
-        case Source():
+        case FromSource():
             return [*(item.arguments or ()), item.select, *item.nested, item.on]
-        case Core():
+        case SelectCore():
             return [*item.sources, *item.results, item.where, *item.group, item.having, *item.values]
-        case Common():
+        case CommonTable():
             return [item.select]
         case Select():
             return [*item.commons, *item.cores, *item.order, item.limit, item.offset]
@@ -54,30 +54,32 @@ def walk(tree: Any, skip: Any = ()) -> Iterator[Any]:
                 waiting += reversed(children(item))
 
 
-def column_of(node: Expression) -> Column | None:
+def column_of(node: Expression) -> SourceColumn | None:
     """Return the column that an expression is, if it is no more than that."""
     return node.column if isinstance(node, nodes.ColumnReference) else None
 
 
-def columns_in(tree: Any) -> list[Column]:
+def columns_in(tree: Any) -> list[SourceColumn]:
     return list(dict.fromkeys(item.column for item in walk(tree) if isinstance(item, nodes.ColumnReference)))
 
 
-def tables_in(tree: Any) -> dict[Source, ModelTable]:
+def tables_in(tree: Any) -> dict[FromSource, ModelTable]:
     """The sources that are models' tables."""
-    return {item: item.table for item in walk(tree) if isinstance(item, Source) and item.table}
+    return {item: item.table for item in walk(tree) if isinstance(item, FromSource) and item.table}
 
 
 def has_subquery(tree: Any) -> bool:
     return any(isinstance(item, Select) for item in walk(tree))
 
 
-def outer_sources(tree: Any) -> set[Source]:
+def outer_sources(tree: Any) -> set[FromSource]:
     """The sources that it refers to and does not hold."""
-    return {column.source for column in columns_in(tree)} - {item for item in walk(tree) if isinstance(item, Source)}
+    return {column.source for column in columns_in(tree)} - {
+        item for item in walk(tree) if isinstance(item, FromSource)
+    }
 
 
-def leaves(sources: list[Source]) -> list[Source]:
+def leaves(sources: list[FromSource]) -> list[FromSource]:
     """With the brackets of joins opened."""
     return [leaf for source in sources for leaf in (leaves(source.nested) if source.nested else [source])]
 

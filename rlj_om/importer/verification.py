@@ -23,7 +23,7 @@ _MOMENT = re.compile(
 )
 
 
-class Proof:
+class CopyVerifier:
     """Counts, for each column of one table, the values that were not stored as the source has them."""
 
     def __init__(self, design: ModelDesign, compares_times_as_text: bool) -> None:
