@@ -44,15 +44,15 @@ class BucketStore(Store):
     def location(self, shard: Shard, key: str) -> str:
         return f"field {key!r} of {shard.prefix}{keys.ROWS}"
 
-    def fetching(self, shard: Shard, row_keys: Sequence[str]) -> tuple[Any, ...]:
+    def fetch_rows_command(self, shard: Shard, row_keys: Sequence[str]) -> tuple[Any, ...]:
         if self.record.shape.hashes:  # without the fields that have expired
             return ("ROWS", shard.packed, *row_keys)
         return ("HMGET", shard.prefix + keys.ROWS, *row_keys)
 
-    def reading(self, shard: Shard, key: str) -> tuple[str, str, str]:
+    def read_row_command(self, shard: Shard, key: str) -> tuple[str, str, str]:
         return ("HGET", shard.prefix + keys.ROWS, key)
 
-    def lasting(self, shard: Shard, key: str) -> list[tuple[str, ...]]:
+    def exists_without_ttl(self, shard: Shard, key: str) -> list[tuple[str, ...]]:
         return [("1", "HEXISTS", shard.prefix + keys.ROWS, key), ("", "ZSCORE", shard.prefix + self.expiry, key)]
 
     def everything(self) -> list[Part]:
@@ -62,17 +62,17 @@ class BucketStore(Store):
         ordered = self.index("order", path)
         return ordered and (self.index("bucket", path) or ordered)
 
-    def picks_one_quickly(self, path: Path) -> bool:
+    def has_fast_single_row_lookup(self, path: Path) -> bool:
         return bool(self.index("bucket", path))
 
-    def prefetch(self, path: Path) -> Part | None:
-        part, bucket = super().prefetch(path), self.index("bucket", path)
+    def prefetch_part(self, path: Path) -> Part | None:
+        part, bucket = super().prefetch_part(path), self.index("bucket", path)
         if part and bucket and not self.is_key(path):
             return {**part, "op": "bucket", "bucket": self.bucket_name(bucket)}
         return part
 
     def equal(self, path: Path, values: Collection[Any], one: bool = False) -> list[Part]:
-        part = self.prefetch(path)
+        part = self.prefetch_part(path)
         if not part or part["op"] != "bucket":
             return super().equal(path, values, one)
         text, token = KINDS[path.kind].text, tokenizer(path)

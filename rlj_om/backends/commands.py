@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from rlj_om.schema.records.document import Doc
 
-Words = list[str | bytes]  # never numbers; see wire.effects.Texts
+CommandArguments = list[str | bytes]  # never numbers; see wire.effects.Texts
 # Commands that are yet to be merged, each as three items: its length, its name and key, and its other arguments.
 # Chained together, they are as a script takes them.
 Steps = list[Sequence[Any]]
@@ -30,19 +30,19 @@ class Commands:
     """The commands of one write. Those for one key are merged, and removals go first."""
 
     def __init__(self) -> None:
-        self.merged: defaultdict[Any, Words] = defaultdict(list)
+        self.merged: defaultdict[Any, CommandArguments] = defaultdict(list)
 
-    def add(self, *head: str) -> Words:
+    def add(self, *head: str) -> CommandArguments:
         """The list of a command's further arguments. While that is empty, the command is left out."""
         return self.merged[head]
 
     def merge(self, steps: Steps) -> None:
         deque(map(list.extend, map(self.merged.__getitem__, steps[1::3]), steps[2::3]), 0)  # the loop runs in C
 
-    def flat(self) -> Words:
+    def flat(self) -> CommandArguments:
         """As the write script takes them: each after its length."""
-        removals: Words = []
-        others: Words = []
+        removals: CommandArguments = []
+        others: CommandArguments = []
         for head, arguments in self.merged.items():
             flat = removals if head[0] in _REMOVING else others
             if 0 < (count := len(arguments)) <= _ARGUMENTS:

@@ -12,8 +12,8 @@ def inventory_of(store: Store) -> str:
     others = [index for index in store.indexes("order", "compound", "rollup") if _lists_every_row(index)]
     sets = [store.set_name(index) for index in others if index != by_key]
     inventory = {"keys": store.set_name(by_key), "keys_complete": by_key in others, "sets": sets}
-    if store.census:
-        inventory |= {"census": store.census, "search": store.record.search}
+    if store.all_rows_index:
+        inventory |= {"census": store.all_rows_index, "search": store.record.search}
     return msgspec.json.encode(inventory).decode()
 
 

@@ -33,7 +33,7 @@ def by_key_text(row_keys: Sequence[str]) -> list[Part]:
     return [{"op": "get", "keys": chunk} for chunk in chunks(row_keys)]
 
 
-class Lookups(ABC):
+class StoreLookups(ABC):
     folder: str  # of its sorted-set indexes. The backends' names differ, so that a conversion can hold both
 
     def __init__(self, record: TableRecord) -> None:
@@ -90,7 +90,7 @@ class Lookups(ABC):
     def has_foreign_rows(self, page: bytes, count: int) -> bool:
         return False
 
-    def resumed(self, part: Part) -> list[Part]:
+    def resume_parts(self, part: Part) -> list[Part]:
         """What to send next for a part that a script has left unfinished."""
         return [part]
 
@@ -106,19 +106,19 @@ class Lookups(ABC):
             return self.by_key(values)
         return self.foreign_rows() + self._tokens(Index("order", (path,)), list(map(tokenizer(path), values)), one=one)
 
-    def counter(self, path: Path) -> Callable[[list[Collection[Any]]], Counted | None] | None:
+    def count_request_builder(self, path: Path) -> Callable[[list[Collection[Any]]], Counted | None] | None:
         """Counts the rows with any of each item's values, if an index that is not a sorted set can do so exactly."""
         return None
 
-    def batches_faster(self, path: Path) -> bool:
-        """Whether `equal` finds the rows of many values much faster than `prefetch` does."""
+    def has_fast_batch_lookup(self, path: Path) -> bool:
+        """Whether `equal` finds the rows of many values much faster than `prefetch_part` does."""
         return False
 
-    def picks_one_quickly(self, path: Path) -> bool:
+    def has_fast_single_row_lookup(self, path: Path) -> bool:
         """Whether any one row of a value costs as little to find as their number."""
         return False
 
-    def prefetch(self, path: Path) -> Part | None:
+    def prefetch_part(self, path: Path) -> Part | None:
         """The part that does `equal` once the read script has put in the keys that it found."""
         if self.is_key(path):
             return None if self.record.key_names else {"op": "get"}
@@ -158,7 +158,7 @@ class Lookups(ABC):
         """The rows whose points are in these runs of cells, as `geo.cover` gives them."""
         return self.in_spans(self._order(path), [end for run in cells for end in run])
 
-    def holding(self, paths: tuple[Path, ...], points: Iterable[Any]) -> list[Part]:
+    def intervals_containing(self, paths: tuple[Path, ...], points: Iterable[Any]) -> list[Part]:
         """Intervals never overlap, so only the first that ends at or after a point can hold it."""
         tokens = sorted(map(tokenizer(paths[1]), points))
         return self.foreign_rows() + self._tokens(Index("interval", paths), tokens, one=True, onward=True)
@@ -173,7 +173,7 @@ class Lookups(ABC):
         """The rows whose vectors are nearest to one. Only a backend that `has_vectors` is asked."""
         raise NotImplementedError
 
-    def guard(self, paths: tuple[Path, ...], values: list[tuple[Any, ...]]) -> list[Part]:
+    def constraint_lookup(self, paths: tuple[Path, ...], values: list[tuple[Any, ...]]) -> list[Part]:
         """`equal` for a constraint's fields. A writer must use the index even while it is being built."""
         if len(paths) == 1:
             return self.equal(paths[0], [value[0] for value in values])

@@ -9,8 +9,8 @@ import msgspec
 
 from rlj_om.backends import keys
 from rlj_om.backends.commands import Change, Commands, Move, Steps
-from rlj_om.backends.lookups import Lookups
-from rlj_om.backends.sorted_sets import SortedSets
+from rlj_om.backends.lookups import StoreLookups
+from rlj_om.backends.sorted_sets.upkeep import SortedSets
 from rlj_om.errors import SchemaError
 from rlj_om.schema.documents.codec import Codec
 from rlj_om.schema.evolution.adapted import codec_for
@@ -34,7 +34,7 @@ from rlj_om.schema.values import kinds
 from rlj_om.scripts.constants import LARGE_ROW
 from rlj_om.wire.server import Server
 
-Naming = Callable[["Shard", Any], tuple[Any, ...] | None]
+EqualityCommandBuilder = Callable[["Shard", Any], tuple[Any, ...] | None]
 _AT_ONCE = 50  # rows, whose steps are then freed before the collector has looked at them
 
 
@@ -48,25 +48,25 @@ class Shard:
         self.slot = slot
         version, layout = (str(n or "") for n in (store.record.version, store.record.layout))
         self.wire: dict[str, Any] = {"prefix": prefix, "version": version, "layout": layout}
-        self.is_current = (version, "HGET", prefix + keys.META, "version")  # an expectation
+        self.version_expectation = (version, "HGET", prefix + keys.META, "version")  # an expectation
         self._health = msgspec.Raw(b"{}")  # what a script last found of the backend's own index
         self.survey: msgspec.Raw | bool = False  # of its rows' times to live; see read/survey.py
-        self.doubted = 0  # rows read since, for want of one that holds
+        self.fallback_rows_read = 0  # rows read since, for want of one that holds
 
     @cached_property
     def packed(self) -> bytes:
         """For a script that only reads rows by key."""
         return msgspec.json.encode({k: v for k, v in self.wire.items() if k not in ("search", "census")})
 
-    def for_reading(self) -> dict[str, Any]:
+    def wire_for_reading(self) -> dict[str, Any]:
         return {**self.wire, "health": self._health, "survey": self.survey}
 
-    def note_health(self, health: bytes | None) -> None:
+    def remember_index_health(self, health: bytes | None) -> None:
         if health:
             self._health = msgspec.Raw(health)
 
 
-class Store(Lookups):
+class Store(StoreLookups):
     """A table on a server, as one version of its record describes it."""
 
     expiry: str  # the sorted set of rows by the time they expire. It differs between backends, as `folder` does
@@ -79,8 +79,8 @@ class Store(Lookups):
     document_form: DocumentForm = "exact"
     # Where each row is a key of its own: its type, as TYPE gives it, and what stands round the row's key in its name.
     row_type = head = tail = ""
-    scans_faster = False  # than it looks up the children of every parent
-    guesses_entries = True  # a script may replace or delete a row that the client has not read
+    prefers_scan_to_child_lookups = False  # than it looks up the children of every parent
+    supports_blind_writes = True  # a script may replace or delete a row that the client has not read
     model: type | None = None  # for errors, once a write has met it
     unenforced: Sequence[Rule] = ()  # that model's foreign keys by which the table cannot find children yet
 
@@ -104,15 +104,15 @@ class Store(Lookups):
         return ""
 
     @property
-    def census(self) -> str:
+    def all_rows_index(self) -> str:
         """The RediSearch index that holds every row, if there is one."""
         return ""
 
-    def creations(self, name: str) -> list[list[str]]:
+    def create_index_commands(self, name: str) -> list[list[str]]:
         """The commands that create the record's RediSearch indexes under this name."""
         return []
 
-    def deferrable(self, wanted: Collection[Index], rules: Collection[Rule]) -> list[Index]:
+    def deferrable_indexes(self, wanted: Collection[Index], rules: Collection[Rule]) -> list[Index]:
         """Those of the indexes that only other libraries' rows have need of, and that would take long to add."""
         return []
 
@@ -131,7 +131,7 @@ class Store(Lookups):
         """A structure that only this backend has, for a column that is looked up or has vectors."""
         return None
 
-    def unindexable(self, text: bytes) -> Path | None:
+    def unindexable_field(self, text: bytes) -> Path | None:
         """The field, if any, for which the backend's own index leaves this document out."""
         return None
 
@@ -189,18 +189,18 @@ class Store(Lookups):
         """Where a row is, for a message."""
 
     @abstractmethod
-    def fetching(self, shard: Shard, row_keys: Sequence[str]) -> tuple[str, ...]:
+    def fetch_rows_command(self, shard: Shard, row_keys: Sequence[str]) -> tuple[str, ...]:
         """The command that gives these rows' texts."""
 
     @abstractmethod
-    def reading(self, shard: Shard, key: str) -> tuple[str, str, str]:
+    def read_row_command(self, shard: Shard, key: str) -> tuple[str, str, str]:
         """The command that gives one row's text."""
 
     @abstractmethod
-    def lasting(self, shard: Shard, key: str) -> list[tuple[str, ...]]:
+    def exists_without_ttl(self, shard: Shard, key: str) -> list[tuple[str, ...]]:
         """Commands, each after the reply that it gives if the row is there and has no time to live."""
 
-    def naming(self, path: Path) -> Naming | None:
+    def equality_command_builder(self, path: Path) -> EqualityCommandBuilder | None:
         """From a shard and a value to the command that names its rows, if they are few; see lua/read/equal.lua."""
         if self.is_key(path):
             return None
@@ -215,7 +215,7 @@ class Store(Lookups):
         """Whether the row is in the sorted sets."""
         return True
 
-    def disown(self, shard: Shard, rows: Mapping[str, Doc], commands: Commands) -> None:
+    def unmark_foreign_rows(self, shard: Shard, rows: Mapping[str, Doc], commands: Commands) -> None:
         """For a job that changes the sorted sets: those of the rows that are not in them must not pass for it later."""
 
     def entries(self, key: str, doc: Doc) -> list[tuple[str, str]]:

@@ -12,7 +12,7 @@ from rlj_om.api.connection import with_store
 from rlj_om.schema.records import document
 from rlj_om.schema.tables.table import Table
 from rlj_om.schema.values import kinds
-from rlj_om.scripts.calls import clock
+from rlj_om.scripts.calls import read_server_time
 from rlj_om.wire.effects import Op
 from rlj_om.write import expiry
 from rlj_om.write.intents import origin_of
@@ -52,4 +52,4 @@ def parse(text: Any) -> dict[str, int]:
 
 def now(table: Table) -> Op[int]:
     """By the server's clock."""
-    return with_store(table, lambda store: clock(store.server, store.home))
+    return with_store(table, lambda store: read_server_time(store.server, store.home))

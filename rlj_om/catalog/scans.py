@@ -18,7 +18,7 @@ from rlj_om.errors import ServerError, UnreachableError
 from rlj_om.schema.records.document import EXPIRES, Doc
 from rlj_om.schema.records.record import Index
 from rlj_om.scripts import sources
-from rlj_om.scripts.calls import ask, flattened, run_commands
+from rlj_om.scripts.calls import flatten_commands, run_commands, run_script
 from rlj_om.wire.effects import Op, Packed
 from rlj_om.wire.server import Call, Server
 
@@ -48,7 +48,7 @@ class Pace:
 
 def current(shard: Shard) -> Command:
     """The command that stops a script if the shard's record has changed."""
-    return ("EXPECT", *shard.is_current)
+    return ("EXPECT", *shard.version_expectation)
 
 
 def run_on(shard: Shard, commands: Iterable[Command], write: bool = False) -> Op[list[Any]]:
@@ -71,20 +71,22 @@ def run_where_allowed(server: Server, home: str, command: Command, write: bool =
 
 def applying(shard: Shard, commands: Commands, *conditions: Command) -> Call:
     """The call that runs a store's commands, if the record is current and each EXPECT of `conditions` holds."""
-    return Call(sources.COPY, shard.prefix, [*flattened([current(shard), *conditions]), Packed.of(commands.flat())])
+    return Call(
+        sources.COPY, shard.prefix, [*flatten_commands([current(shard), *conditions]), Packed.of(commands.flat())]
+    )
 
 
 def apply(shard: Shard, commands: Commands, *conditions: Command) -> Op[None]:
-    yield from ask(shard.store.server, applying(shard, commands, *conditions))
+    yield from run_script(shard.store.server, applying(shard, commands, *conditions))
 
 
 def start_on(shard: Shard, commands: Iterable[Command]) -> Op[Op[list[Any]]]:
     """As `run_on`, for reads, without waiting. It gives the operation that waits for the replies."""
     server = shard.store.server
-    call = Call(sources.INSPECT, shard.prefix, flattened([current(shard), *commands]), brief=False)
+    call = Call(sources.INSPECT, shard.prefix, flatten_commands([current(shard), *commands]), brief=False)
 
     def replies() -> Op[list[Any]]:
-        found: list[Any] = (yield from ask(server, call))[1]
+        found: list[Any] = (yield from run_script(server, call))[1]
         return found
 
     yield from server.start(call)
@@ -205,7 +207,7 @@ def deadline_of(doc: Doc, told: int = _NO_KEY) -> int | None:
 
 def _fetch(shard: Shard, row_keys: Sequence[str], timed: bool) -> Op[list[Any]]:
     """The rows' texts, and if `timed` the replies to `timing`."""
-    return run_on(shard, [shard.store.fetching(shard, row_keys), *(timing(shard, row_keys) if timed else ())])
+    return run_on(shard, [shard.store.fetch_rows_command(shard, row_keys), *(timing(shard, row_keys) if timed else ())])
 
 
 def fetch_timed(shard: Shard, row_keys: Sequence[str], timed: bool = True) -> Op[dict[str, tuple[Doc, int]]]:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from rlj_om.backends.search.hash_rows import companions
+from rlj_om.backends.search.hash_rows import companion_indexes
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.scans import run_on, scan_rows
 from rlj_om.errors import SchemaError, ServerError, UnreachableError
 from rlj_om.schema.records.document import Doc
 from rlj_om.scripts.calls import run_commands
-from rlj_om.scripts.constants import EXACTLY, FOREIGN_QUERY, NO_INDEX
+from rlj_om.scripts.constants import FOREIGN_QUERY, NO_INDEX, SEARCH_OPTIONS
 from rlj_om.wire.effects import Op, Sleep
 from rlj_om.wire.failures import said, tells_of
 from rlj_om.wire.server import Server
@@ -41,7 +41,7 @@ def probe(server: Server, prefix: str) -> Op[str | None]:
         if tells_of(refusal, *_NOT_A_VERDICT):
             raise server.explain(server.seed, refusal, prefix, unsure=False)
         return said(refusal)
-    query = ("FT.AGGREGATE", name, "ismissing(@a)", "LOAD", 1, "@__key", "LIMIT", 0, 1, *EXACTLY)
+    query = ("FT.AGGREGATE", name, "ismissing(@a)", "LOAD", 1, "@__key", "LIMIT", 0, 1, *SEARCH_OPTIONS)
     obstacle = None
     try:
         yield from run_commands(server, prefix, [("FT.INFO", name), ("JSON.MGET", name, "."), query])
@@ -55,20 +55,20 @@ def probe(server: Server, prefix: str) -> Op[str | None]:
 
 def begin(store: Store, name: str) -> Op[None]:
     """Creates the index if it is missing. RediSearch fills it in the background."""
-    for command in store.creations(name):
+    for command in store.create_index_commands(name):
         if error := (yield from _create(store.server, *command)):
             raise store.server.explain(store.server.seed, error, store.home, unsure=False)
 
 
 def create(store: Store, name: str) -> Op[int]:
     """Creates the index if it is missing, and waits until it is built. Returns how often it has left a row out."""
-    if not store.census:
+    if not store.all_rows_index:
         return 0
     server, pause = store.server, 0.001
     for _ in range(2):  # the first may have been abandoned long ago
         yield from begin(store, name)
         built = []
-        for each in (name, *companions(name)):
+        for each in (name, *companion_indexes(name)):
             while (found := (yield from figures(server, each))) and int(found[b"indexing"]):
                 yield Sleep(pause := min(pause * 1.5, 0.05))
             built += [found] if found else []
@@ -103,7 +103,7 @@ def figures(server: Server, name: str) -> Op[dict[bytes, Any] | None]:
 
 def drop(server: Server, name: str) -> Op[None]:
     """The rows stay. An index that is gone already is no error."""
-    for each in (name, *companions(name)):
+    for each in (name, *companion_indexes(name)):
         if (error := (yield from server.direct("FT.DROPINDEX", each)).error) and not _is_missing(error):
             if not tells_of(error, "NOPERM"):
                 raise server.explain(server.seed, error, each, unsure=False)
@@ -119,7 +119,7 @@ def successor(store: Store) -> str | None:
 
 
 def _counting(name: str, query: str) -> tuple[Any, ...]:
-    return ("FT.SEARCH", name, query, "LIMIT", 0, 0, *EXACTLY)
+    return ("FT.SEARCH", name, query, "LIMIT", 0, 0, *SEARCH_OPTIONS)
 
 
 def count_foreign_rows(store: Store) -> Op[int | None]:
@@ -135,7 +135,7 @@ def count_foreign_rows(store: Store) -> Op[int | None]:
 
 def has_our_rows(store: Store) -> Op[bool]:
     """Whether any row was written here. The table need not have its record yet."""
-    counts = [_counting(store.census, "*"), _counting(store.record.search, FOREIGN_QUERY)]
+    counts = [_counting(store.all_rows_index, "*"), _counting(store.record.search, FOREIGN_QUERY)]
     [rows], [foreign] = yield from run_commands(store.server, store.home, counts)
     return bool(rows > foreign)
 
@@ -147,16 +147,16 @@ def may_have_foreign_rows(store: Store) -> Op[bool]:
 
 def may_leave_rows_out(store: Store) -> Op[bool]:
     """Whether RediSearch has refused a row, or has an index of the table that is yet to see them all."""
-    found = (yield from figures(store.server, store.record.search)) if store.census else None
+    found = (yield from figures(store.server, store.record.search)) if store.all_rows_index else None
     if found is None or successor(store):
-        return bool(store.census)
+        return bool(store.all_rows_index)
     return bool(int(found[b"hash_indexing_failures"]) or int(found[b"indexing"]) or _is_abandoned(found))
 
 
 def refuse_dropped_rows(store: Store) -> Op[None]:
     def inspect(shard: Shard, rows: dict[str, Doc]) -> Op[None]:
         for key, doc in rows.items():
-            if path := store.unindexable(doc.text):
+            if path := store.unindexable_field(doc.text):
                 raise SchemaError(
                     f"The row at {store.location(shard, key)} holds a value of the wrong type in "
                     f"{store.name}.{path}, so RediSearch leaves it out of every query. Save it again, delete "

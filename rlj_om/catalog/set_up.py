@@ -67,7 +67,7 @@ def first_record(server: Server, table: Table, wanted: Callable[[], str]) -> Op[
     record = older if has_rows else record
     if (store := choice.store_of(record, server)).shares_rows:
         failures = yield from search_index.create(store, record.search)
-        rows = int(((yield from search_index.figures(server, store.census)) or {}).get(b"num_docs", 0))
+        rows = int(((yield from search_index.figures(server, store.all_rows_index)) or {}).get(b"num_docs", 0))
         if failures or rows:
             if older.search != record.search:
                 yield from search_index.drop(server, record.search)

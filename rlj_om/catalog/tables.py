@@ -19,8 +19,8 @@ from rlj_om.schema.evolution.fit import Fit
 from rlj_om.schema.records.record import FORMAT, Rule, Shape, StoredField, TableRecord, prefix_for_hashes
 from rlj_om.schema.tables.table import Table
 from rlj_om.scripts import sources
-from rlj_om.scripts.calls import Retryable, ask, run_commands
-from rlj_om.scripts.write_protocol import Done, RecordArguments
+from rlj_om.scripts.calls import Retryable, run_commands, run_script
+from rlj_om.scripts.write_protocol import DoneReply, RecordArguments
 from rlj_om.wire.effects import Op, Sleep
 from rlj_om.wire.server import PATIENCE, Call, Server
 
@@ -132,7 +132,7 @@ class Catalog:
                 )
                 if int(version or 0) < record.version:
                     args = RecordArguments(shard.prefix, record.version, record.layout)
-                    yield from ask(self.server, Call(sources.RECORD, shard.prefix, args))
+                    yield from run_script(self.server, Call(sources.RECORD, shard.prefix, args))
         if len(self._stores) > MOST_CACHED:
             self.forget()
         loaded = self._stores.get(record.prefix)  # by another thread or task, whose plans may hold it already
@@ -296,7 +296,7 @@ class Catalog:
     def _store(self, record: TableRecord, expected: int | str) -> Op[bool]:
         home = keys.home(record.prefix, self.server.cluster)
         args = RecordArguments(home, record.version, record.layout, expected, msgspec.json.encode(record))
-        reply = Done._make((yield from ask(self.server, Call(sources.RECORD, home, args))))
+        reply = DoneReply._make((yield from run_script(self.server, Call(sources.RECORD, home, args))))
         self.forget(home)
         return bool(reply.done)
 

@@ -34,7 +34,7 @@ from rlj_om.schema.records import document
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.record import Backend, Data, Index, TableRecord
 from rlj_om.schema.tables.table import Table
-from rlj_om.scripts.calls import clock
+from rlj_om.scripts.calls import read_server_time
 from rlj_om.wire.effects import Op
 from rlj_om.write.intents import carried
 
@@ -182,7 +182,7 @@ class _Conversion:
                 yield from remove_unchanged(store, shard, ours, ("HDEL", receipts, *ours))
 
         def note_deleted(left: dict[str, bytes]) -> Op[None]:
-            now = yield from clock(store.server, store.home)
+            now = yield from read_server_time(store.server, store.home)
             gone = [key for key, receipt in left.items() if receipt.startswith(b"search") and _lasts(receipt, now)]
             self.strays.update(store.location(store.shards[0], key) for key in gone)
 
@@ -271,7 +271,7 @@ class _Copy:
         rows = {key: _steady(source, doc) for key, (doc, _) in timed.items()}
         for place, placed in self._placed(rows).items():
             copies = {key: _steady(target, doc) for key, doc in (yield from fetch_rows(place, placed)).items()}
-            now = yield from clock(source.server, shard.prefix)
+            now = yield from read_server_time(source.server, shard.prefix)
             for key in placed:
                 if key not in copies and _lasts(_receipt(source, *timed[key]), now):
                     raise self._changed(key)
@@ -283,7 +283,7 @@ class _Copy:
         self.verifying.add(len(self.verified.fresh(list(rows), list(rows))))
 
     def _verify_none_deleted(self, receipts: dict[str, bytes]) -> Op[None]:
-        now = yield from clock(self.source.server, self.source.home)
+        now = yield from read_server_time(self.source.server, self.source.home)
         for key in self.verified.fresh(list(receipts), list(receipts)):
             if _lasts(receipts[key], now):
                 raise self._changed(key)

@@ -40,7 +40,7 @@ def drop(catalog: Catalog, tables: Sequence[Table], progress: Progress | None) -
 def _refuse(catalog: Catalog, store: Store, together: set[str]) -> Op[None]:
     record = store.record
     refuse_converting(store)
-    if store.census:  # there is no such index, but a user who may not drop one is refused
+    if store.all_rows_index:  # there is no such index, but a user who may not drop one is refused
         yield from search_index.drop(store.server, f"{record.prefix}rlj:search")
     for prefix in set(record.children) - together:
         child = yield from catalog.load(prefix)

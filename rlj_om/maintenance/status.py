@@ -85,7 +85,7 @@ def _row_size(store: Store) -> Op[float]:
 
 
 def _search_size(store: Store) -> Op[float]:
-    figures = (yield from search_index.figures(store.server, store.census)) or {}
+    figures = (yield from search_index.figures(store.server, store.all_rows_index)) or {}
     parts = (b"inverted_sz_mb", b"vector_index_sz_mb", b"doc_table_size_mb", b"key_table_size_mb")
     sizes = (float(figures.get(name, 0)) * 2**20 for name in parts)
     return sum(size for size in sizes if size < 2**63)  # RediSearch's unsigned counts can fall below zero

@@ -68,7 +68,7 @@ def _equal(store: Store, test: Restriction) -> Access | None:
         return None
     rank = EQUAL if not is_unique(store, path) else ONE if op == "==" else FEW
     access = Access(describe(store, index), rank, lambda p: store.equal(path, values(p)), [node])
-    if op == "==" and (naming := store.naming(path)):
+    if op == "==" and (naming := store.equality_command_builder(path)):
         return replace(access, naming=lambda shard, p: naming(shard, kinds.nearest(column.kind, p[number])))
     return access
 

@@ -44,7 +44,7 @@ class _Points(Probe):
 
     def parts(self, store: Store, paths: tuple[Path, ...]) -> list[Part]:
         kind = kinds.KINDS[paths[1].kind]
-        return store.holding(paths, {kinds.nearest(kind, point) for point in self.points})
+        return store.intervals_containing(paths, {kinds.nearest(kind, point) for point in self.points})
 
     def group(self, rows: list[Any], values: Iterable[Any]) -> Groups:
         groups: Groups = {}

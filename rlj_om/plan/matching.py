@@ -7,7 +7,17 @@ from typing import Any, NamedTuple
 
 from rlj_om.backends.commands import KEYS_IN_A_PART
 from rlj_om.backends.lookups import Counted, Part
-from rlj_om.backends.spans import EMPTY, WHOLE, Order, SortedField, SortedIndex, Span, Spans, overlap, sorted_indexes
+from rlj_om.backends.sorted_sets.spans import (
+    EMPTY,
+    WHOLE,
+    IndexOrder,
+    SortedField,
+    SortedIndex,
+    Span,
+    Spans,
+    overlap,
+    sorted_indexes,
+)
 from rlj_om.backends.store import Store
 from rlj_om.expr.compile import Params
 from rlj_om.expr.functions import STARTSWITH, UP_TO
@@ -132,7 +142,7 @@ class Match:
                 left.append(key)
         return left
 
-    def order(self, keys: Sequence[Sort]) -> Order:
+    def order(self, keys: Sequence[Sort]) -> IndexOrder:
         """How the rows of a span stand to this order."""
         left, rest = self.unsettled(keys), list(zip(self.columns, self.index.fields, strict=False))[self.fixed :]
         flips = []  # for each key that is the index's next field, whether it runs the other way
@@ -144,7 +154,7 @@ class Match:
         agreeing = next((n for n, flip in enumerate(flips) if flip != reverse), len(flips))
         mirror = len(flips) == len(left) and all(flip != reverse for flip in flips[agreeing:])
         total = agreeing == len(left) or any(map(self.index.store.is_key, (c.path for c, _ in rest[:agreeing])))
-        return Order(reverse, self.fixed + agreeing, total, mirror and not total)
+        return IndexOrder(reverse, self.fixed + agreeing, total, mirror and not total)
 
 
 def _columns(
@@ -201,7 +211,7 @@ def counting(store: Store, scan: Scan, key: Column | None = None) -> Counter | N
     columns = [item for item in (key, *columns_in(scan.conditions)) if isinstance(item, Column)]
     if len(columns) != 1 or columns[0].reshaped or len(scan.conditions) != (key is None):
         return None
-    values, count = fixing(columns[0], scan.conditions, key), store.counter(columns[0].path)
+    values, count = fixing(columns[0], scan.conditions, key), store.count_request_builder(columns[0].path)
     if not (values and count):
         return None
     words = f"counts in {index_words(store, store.equal_index(columns[0].path))}"

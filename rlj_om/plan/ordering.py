@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from rlj_om.backends.lookups import Part
-from rlj_om.backends.spans import Order
+from rlj_om.backends.sorted_sets.spans import IndexOrder
 from rlj_om.backends.store import Store
 from rlj_om.expr import aggregates, functions
 from rlj_om.expr.compile import Params
@@ -23,7 +23,7 @@ from rlj_om.schema.values import geo
 
 MOST_RANKED = 1000  # rows that are taken by rank in one step
 
-Fit = tuple[Match, Order]
+Fit = tuple[Match, IndexOrder]
 
 
 def _best(found: list[Fit]) -> Fit | None:
@@ -42,7 +42,7 @@ def _exact(store: Store, scan: Scan, keys: Sequence[Sort], join_key: Column | No
     return _best([(match, match.order(keys)) for match in found if match.complete])
 
 
-def _ordered(match: Match, order: Order, words: str, position: dict[Term, Param | None] | None = None) -> Access:
+def _ordered(match: Match, order: IndexOrder, words: str, position: dict[Term, Param | None] | None = None) -> Access:
     """Reads a match's one span in an order: from its start, or from the position of a keyset page."""
     index, sorted_by = match.index, match.columns[match.fixed : order.depth]
 

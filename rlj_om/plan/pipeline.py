@@ -178,7 +178,7 @@ class Pipeline:
             index = self._look_up(step, scan, column, alone=key is not None and not rest)
         self._summarize_join(step, scan, key)
         every_parent = self.root_rank == access.ALL and not self.filtered and len(self.positions) == 1
-        if key and every_parent and store.scans_faster and not (step.find or step.summary):
+        if key and every_parent and store.prefers_scan_to_child_lookups and not (step.find or step.summary):
             parents = [
                 link.parent.source.key.names for link in source.table.references if link.column.names == key.names
             ]
@@ -201,7 +201,7 @@ class Pipeline:
         usage = self.usages.get(scan.source)
         if usage and usage.any_row and not scan.conditions:
             # Whether each row has a match is found in the script that reads them: for a few, or where that is cheap.
-            cheap = usage.one_row and key and usage.columns == {key} and step.store.picks_one_quickly(key.path)
+            cheap = usage.one_row and key and usage.columns == {key} and step.store.has_fast_single_row_lookup(key.path)
             if cheap or self.root_rank <= access.FEW:
                 return
         self._summarize(step, scan, key, whole=step.how == "load" or self.root_rank == access.ALL)
@@ -210,11 +210,11 @@ class Pipeline:
         """Has the script that fetches the left rows fetch their matches too, where it can."""
         if not isinstance(key, Column) or len(key.names) > 1 or key.path.fold or key.reshaped or join.convert:
             return False
-        leader, part = self.fetches.get(key.source), join.store.prefetch(join.paths[0])
+        leader, part = self.fetches.get(key.source), join.store.prefetch_part(join.paths[0])
         if not (leader and part and key.kind in (kinds.INT, kinds.TEXT)):
             return False
         ours, theirs = join.store, leader.store
-        if self.root_rank > access.FEW and ours.batches_faster(join.paths[0]):
+        if self.root_rank > access.FEW and ours.has_fast_batch_lookup(join.paths[0]):
             return False
         together = (
             len(ours.shards) == len(theirs.shards)

@@ -16,7 +16,7 @@ from rlj_om.plan.steps import Fetch, JoinStep
 from rlj_om.read.seen import SeenKeys
 from rlj_om.read.snapshot import BUDGET, Request, Snapshot
 from rlj_om.schema.records.document import joined
-from rlj_om.scripts.read_protocol import Join, Page, Program, ReadReply
+from rlj_om.scripts.read_protocol import Page, PrefetchJoin, ReadProgram, ReadReply
 from rlj_om.wire.effects import TURN, Compute, Op
 from rlj_om.write.late_values import complete_texts
 
@@ -36,7 +36,7 @@ class Task:
         self.page: list[bytes] | None = None  # one that has come and is not yet read
         self.prefetched: list[tuple[JoinStep, Prefetched]] = []  # what came with that page
         self.request: Request | None = None
-        self.joins: list[tuple[Join, JoinStep, Shard]] = []  # those of that request
+        self.joins: list[tuple[PrefetchJoin, JoinStep, Shard]] = []  # those of that request
         self.skipped = 0  # rows that sort before its own, and were not read
 
 
@@ -80,19 +80,19 @@ class Lookups:
     def task(self, fetch: Fetch, shard: Shard, parts: list[Part]) -> Task:
         return Task(shard, parts, FIRST_PAGE if fetch.leads else BUDGET)
 
-    def _joins(self, fetch: Fetch, shard: Shard) -> list[tuple[Join, JoinStep, Shard]]:
+    def _joins(self, fetch: Fetch, shard: Shard) -> list[tuple[PrefetchJoin, JoinStep, Shard]]:
         """The prefetches as the script takes them, each with its step and shard."""
         here, joins, leaders = self.snapshot.slots[shard.slot], [], [(fetch, shard)]
         for source, (leader, place) in enumerate(leaders, 1):
             for step, field, part, eager, together in leader.prefetches:
                 target = step.store.shards[place.number if together else 0]
                 if target.slot == shard.slot:
-                    sent = Join(here.index(target) + 1, source, field, part, eager, step in self.loaded)
+                    sent = PrefetchJoin(here.index(target) + 1, source, field, part, eager, step in self.loaded)
                     joins.append((sent, step, target))
                     leaders.append((step, target))
         return joins
 
-    def program(self, fetch: Fetch, task: Task) -> Program:
+    def program(self, fetch: Fetch, task: Task) -> ReadProgram:
         """The next parts of a task, for the script."""
         count = weight = 0
         for part in task.parts:
@@ -103,7 +103,7 @@ class Lookups:
         sent, task.parts = task.parts[:count], task.parts[count:]
         task.joins = self._joins(fetch, task.shard)
         number = self.snapshot.slots[task.shard.slot].index(task.shard) + 1
-        return Program(number, sent, task.most, [sent for sent, _, _ in task.joins])
+        return ReadProgram(number, sent, task.most, [sent for sent, _, _ in task.joins])
 
     def _send(self, fetch: Fetch, task: Task, ahead: bool) -> Op[None]:
         task.request = yield from self.snapshot.send(task.shard.slot, [self.program(fetch, task)], ahead)

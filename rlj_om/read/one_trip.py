@@ -17,16 +17,16 @@ from rlj_om.schema.records.document import Doc, joined
 from rlj_om.schema.tables.table import Table
 from rlj_om.schema.values import kinds
 from rlj_om.scripts import sources
-from rlj_om.scripts.calls import Retryable, ask
+from rlj_om.scripts.calls import Retryable, run_script
 from rlj_om.scripts.read_protocol import (
-    Children,
-    Count,
+    ChildrenLookup,
+    CountReply,
     CountRequest,
     EqualArguments,
-    Found,
     GetArguments,
+    GetReply,
+    LookupReply,
     LookupRequest,
-    Row,
     encode,
 )
 from rlj_om.wire.effects import Op
@@ -45,7 +45,7 @@ def get(catalog: Catalog, table: Table, key: Any) -> Op[Sequence[Any] | None]:
     server, shard = catalog.server, store.shard_for(key)
     audits = server.start_audit(shard.slot)
     args = GetArguments(shard.packed, store.key_text(key), b"1" if audits else b"")
-    found = Row._make((yield from ask(server, Call(sources.GET, shard.prefix, args, True, audits))))
+    found = GetReply._make((yield from run_script(server, Call(sources.GET, shard.prefix, args, True, audits))))
     text = found.doc
     if text and found.clock:
         catalog.expect_expiry(store, ((Doc(text).deadline or 0) - found.clock) / 1000)
@@ -68,18 +68,20 @@ def count(catalog: Catalog, plans: Plans, params: Params, any_row: bool) -> Op[i
     if root.partitions:
         slots = by_slot(root.partitions(params))
     for slot, together in slots.items():
-        request = CountRequest([shard.for_reading() for shard in together], counted, any_row, server.audit_due(slot))
-        calls.append(Call(sources.COUNT, together[0].prefix, [encode(request)], audits=request.audit))
+        request = CountRequest(
+            [shard.wire_for_reading() for shard in together], counted, any_row, server.audit_due(slot)
+        )
+        calls.append(Call(sources.COUNT, together[0].prefix, [encode(request)], audits=request.check_eviction))
     yield from server.start_several(calls)
     total: int | None = 0
     due = []
     for together, call in zip(slots.values(), calls, strict=True):
         try:
-            reply = Count._make((yield from ask(server, call)))
+            reply = CountReply._make((yield from run_script(server, call)))
         except Retryable:  # running the plan mends it
             total = None
             continue
-        together[-1].note_health(reply.health)
+        together[-1].remember_index_health(reply.health)
         due += [together[number - 1] for number in reply.due]
         total = None if total is None or reply.total is None else total + reply.total
     if total is not None and (due or catalog.expiring):
@@ -91,16 +93,16 @@ def _call(plans: Plans, shard: Shard, params: Params, offset: int, limit: int | 
     plan = plans.candidates[0]
     access = plan.root.access
     if plans.named and access.naming and (command := access.naming(shard, params)):
-        args = EqualArguments(encode(shard.for_reading()), b"1" if audit else b"")
+        args = EqualArguments(encode(shard.wire_for_reading()), b"1" if audit else b"")
         return Call(sources.EQUAL, shard.prefix, [*args, *command], audits=audit)
     parts = access.ranked(params, offset, limit, True) if access.ranked else access.parts(params)
     if parts is None:
         return None
-    request = LookupRequest(shard.for_reading(), parts, _EQUAL if plans.fallback else _FEW, snapshot.BUDGET, audit)
+    request = LookupRequest(shard.wire_for_reading(), parts, _EQUAL if plans.fallback else _FEW, snapshot.BUDGET, audit)
     if plan.children:
         store, [path] = plan.children.join.store, plan.children.join.paths
         key = kinds.nearest(plan.root.store.key_kind, params[plan.children.key])
-        request.children = Children(store.shards[0].for_reading(), store.equal(path, [key]), _EQUAL)
+        request.children = ChildrenLookup(store.shards[0].wire_for_reading(), store.equal(path, [key]), _EQUAL)
     return Call(sources.LOOKUP, shard.prefix, [encode(request)], brief=not plans.fallback, audits=audit)
 
 
@@ -116,13 +118,13 @@ def page(catalog: Catalog, plans: Plans, params: Params, offset: int, limit: int
     if call is None:
         return None
     try:
-        found = Found._make((yield from ask(server, call)))
+        found = LookupReply._make((yield from run_script(server, call)))
     except Retryable:  # running the plan mends it
         return None
-    shard.note_health(found.health)
+    shard.remember_index_health(found.health)
     due = [shard] if found.due else []
     for other in plan.children.join.store.shards if plan.children else ():
-        other.note_health(found.children_health)
+        other.remember_index_health(found.children_health)
         due += [other] if found.children_due and other not in due else []
     if due or catalog.expiring:
         yield from expiry.sweep(catalog, due)
@@ -149,7 +151,7 @@ def page(catalog: Catalog, plans: Plans, params: Params, offset: int, limit: int
     return rows
 
 
-def _joined(step: JoinStep, params: Params, left: tuple[Any, ...], found: Found) -> list[Any]:
+def _joined(step: JoinStep, params: Params, left: tuple[Any, ...], found: LookupReply) -> list[Any]:
     """One row with each of its children."""
     docs = joined(list(dict.fromkeys(found.children or ())))  # a stale entry names a row again
     rows = parse_page(step.store, without_expired(step.store, docs, found.clock), step.parse)

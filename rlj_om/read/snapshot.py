@@ -15,8 +15,8 @@ from rlj_om.backends.pages import parse_page, without_expired
 from rlj_om.backends.store import Shard, Store
 from rlj_om.read import survey
 from rlj_om.scripts import sources
-from rlj_om.scripts.calls import Retryable, ask
-from rlj_om.scripts.read_protocol import Program, ReadReply, ReadRequest, ShardState, encode
+from rlj_om.scripts.calls import Retryable, run_script
+from rlj_om.scripts.read_protocol import ReadProgram, ReadReply, ReadRequest, ShardState, encode
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import Call, Server
 
@@ -50,17 +50,19 @@ class Snapshot:
         self._clocks: dict[int, int] = {}
         self._first: dict[int, Request] = {}
 
-    def send(self, slot: int, programs: list[Program], ahead: bool, **options: Any) -> Op[Request]:
+    def send(self, slot: int, programs: list[ReadProgram], ahead: bool, **options: Any) -> Op[Request]:
         """Asks for a page. With `ahead` it is sent now; otherwise when it is received."""
         first = self._first.get(slot)
         if first and first.reply is None:  # it fixes the instant, so it must be answered first
             yield from self.receive(first)
         shards = self.slots[slot]
-        wires = [shard.for_reading() for shard in shards]
+        wires = [shard.wire_for_reading() for shard in shards]
         for wire, shard in zip(wires, shards, strict=True) if first else ():
             wire["since"], wire["changes"] = self.positions[shard].decode(), len(self.changed.get(shard, ()))
         body = ReadRequest(wires, programs, options.pop("budget", BUDGET), self.server.audit_due(slot), **options)
-        request = Request(slot, Call(sources.READ, shards[0].prefix, [encode(body)], brief=False, audits=body.audit))
+        request = Request(
+            slot, Call(sources.READ, shards[0].prefix, [encode(body)], brief=False, audits=body.check_eviction)
+        )
         self._first.setdefault(slot, request)
         if ahead:
             yield from self.server.start(request.call)
@@ -71,10 +73,10 @@ class Snapshot:
         if request.reply is not None:
             return request.reply
         slot, shards = request.slot, self.slots[request.slot]
-        reply = request.reply = ReadReply._make((yield from ask(self.server, request.call)))
+        reply = request.reply = ReadReply._make((yield from run_script(self.server, request.call)))
         states = dict(zip(shards, map(ShardState._make, reply.shards), strict=True))
         for shard, state in states.items():
-            shard.note_health(state.health)
+            shard.remember_index_health(state.health)
             if state.wasted:
                 self.waste[shard.store] = (self.waste.get(shard.store, (0, 0))[0] + state.wasted, state.size or 0)
         if request is self._first[slot]:
@@ -85,10 +87,10 @@ class Snapshot:
             self._learn(shards, reply)
         while any(_offset(self.positions[shard]) < _offset(state.position) for shard, state in states.items()):
             more = yield from self.send(slot, [], ahead=False)
-            self._learn(shards, ReadReply._make((yield from ask(self.server, more.call))))
+            self._learn(shards, ReadReply._make((yield from run_script(self.server, more.call))))
         for shard, state in states.items():
-            if state.doubted:
-                yield from survey.consider(shard, state.doubted, state.size or 0)
+            if state.fallback_rows_read:
+                yield from survey.consider(shard, state.fallback_rows_read, state.size or 0)
         return reply
 
     def _learn(self, shards: list[Shard], reply: ReadReply) -> None:
@@ -118,7 +120,7 @@ class Snapshot:
 
     def parts_left(self, shard: Shard, text: bytes | None) -> list[Part]:
         parts: list[Part] = msgspec.json.decode(text) if text else []
-        return [piece for part in parts for piece in shard.store.resumed(part)]
+        return [piece for part in parts for piece in shard.store.resume_parts(part)]
 
     def rows(self, shard: Shard, page: bytes, parse: Callable[[bytes], list[Any]], key: Any) -> list[Any]:
         """The rows of a page that were there, as they are, at the instant."""

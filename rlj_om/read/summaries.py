@@ -11,8 +11,8 @@ from rlj_om.backends.store import Shard
 from rlj_om.plan.steps import Fetch, JoinStep
 from rlj_om.read.flow import Flow
 from rlj_om.schema.records.document import joined
-from rlj_om.scripts.constants import MOST_CHANGED
-from rlj_om.scripts.read_protocol import Summary
+from rlj_om.scripts.constants import MAX_CHANGED_ROWS
+from rlj_om.scripts.read_protocol import SummaryReply
 from rlj_om.wire.effects import Op
 
 
@@ -30,7 +30,7 @@ def _ask(
     summary, snapshot = fetch.summary, flow.snapshot
     assert summary
     request, changed = summary.request(flow.params, keys), snapshot.changed.get(shard, ())
-    if request is None or len(changed) > MOST_CHANGED or snapshot.watched:
+    if request is None or len(changed) > MAX_CHANGED_ROWS or snapshot.watched:
         return None
     request = {**request, "shard": snapshot.slots[shard.slot].index(shard) + 1, "changed": list(changed)}
     survey = shard.survey
@@ -41,7 +41,7 @@ def _ask(
         if flow.may_sweep and shard in snapshot.due:
             raise Unswept(snapshot.due)
         return None
-    found, store = Summary._make(reply.summary), fetch.store
+    found, store = SummaryReply._make(reply.summary), fetch.store
     try:
         rows = summary.rows(
             joined(found.docs or []), found.counts or [], keys, lambda page: parse_page(store, page, fetch.parse)

@@ -4,8 +4,8 @@ import msgspec
 
 from rlj_om.backends.store import Shard
 from rlj_om.scripts import sources
-from rlj_om.scripts.calls import ask
-from rlj_om.scripts.read_protocol import SurveyArguments, Surveyed, encode
+from rlj_om.scripts.calls import run_script
+from rlj_om.scripts.read_protocol import SurveyArguments, SurveyReply, encode
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import Call
 
@@ -13,16 +13,18 @@ STEP = 4000  # rows in one script
 _ROW_COST = 5  # reading a row costs as much as surveying so many
 
 
-def consider(shard: Shard, doubted: int, size: int) -> Op[None]:
+def consider(shard: Shard, fallback_rows_read: int, size: int) -> Op[None]:
     """Makes a survey once the rows that have to be read for want of one would cost as much."""
     store = shard.store
-    shard.doubted += doubted
+    shard.fallback_rows_read += fallback_rows_read
     by_key = store.index("order", store.key_path)
-    if not by_key or shard.doubted * _ROW_COST < size:
+    if not by_key or shard.fallback_rows_read * _ROW_COST < size:
         return
-    shard.doubted, found = 0, Surveyed(b"ok", b"", 1)
+    shard.fallback_rows_read, found = 0, SurveyReply(b"ok", b"", 1)
     while found.more:
         args = SurveyArguments(wire=encode(shard.wire), by_key=store.set_name(by_key), step=STEP, so_far=found.survey)
-        found = Surveyed._make((yield from ask(store.server, Call(sources.SURVEY, shard.prefix, args, brief=False))))
+        found = SurveyReply._make(
+            (yield from run_script(store.server, Call(sources.SURVEY, shard.prefix, args, brief=False)))
+        )
     if found.survey:
         shard.survey = msgspec.Raw(found.survey)

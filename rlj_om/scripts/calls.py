@@ -21,7 +21,7 @@ class Retryable(Exception):
         self.detail = detail
 
 
-def ask(server: Server, call: Call) -> Op[list[Any]]:
+def run_script(server: Server, call: Call) -> Op[list[Any]]:
     """The script's reply, if its status is `ok` or `stale`."""
     deadline = 0.0
     if server.eviction.state and (call.audits or call.script is sources.RECORD):
@@ -75,24 +75,26 @@ def _error(server: Server, status: str, key: str, detail: str) -> Exception:
     return Retryable(status, key, detail)
 
 
-def flattened(commands: Iterable[Sequence[Any]]) -> list[Any]:
+def flatten_commands(commands: Iterable[Sequence[Any]]) -> list[Any]:
     """As lua/maintenance/commands.lua takes them."""
     return [item for command in commands for item in (len(command), *command)]
 
 
 def run_commands(server: Server, prefix: str, commands: Iterable[Sequence[Any]], write: bool = False) -> Op[list[Any]]:
     """The replies to commands, run at one instant where the keys that start with `prefix` live."""
-    reply = yield from ask(server, Call(sources.ALTER if write else sources.INSPECT, prefix, flattened(commands)))
+    reply = yield from run_script(
+        server, Call(sources.ALTER if write else sources.INSPECT, prefix, flatten_commands(commands))
+    )
     replies: list[Any] = reply[1]
     return replies
 
 
-def note_time(server: Server, reply: Sequence[bytes]) -> int:
+def record_server_time(server: Server, reply: Sequence[bytes]) -> int:
     """The milliseconds in a reply to TIME, which also set our copy of the server's clock."""
     server.set_clock(now := int(reply[0]) * 1000 + int(reply[1]) // 1000)
     return now
 
 
-def clock(server: Server, prefix: str) -> Op[int]:
+def read_server_time(server: Server, prefix: str) -> Op[int]:
     """The server's time in milliseconds. It is asked each time, since a clock can be set."""
-    return note_time(server, *(yield from run_commands(server, prefix, [("TIME",)])))
+    return record_server_time(server, *(yield from run_commands(server, prefix, [("TIME",)])))

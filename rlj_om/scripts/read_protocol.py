@@ -11,7 +11,7 @@ ShardWire = dict[str, Any]
 encode = msgspec.json.Encoder().encode
 
 
-class Join(Struct, omit_defaults=True):
+class PrefetchJoin(Struct, omit_defaults=True):
     """A join that the script runs from the rows that it has just read."""
 
     shard: int  # its place in the request, from 1
@@ -22,11 +22,11 @@ class Join(Struct, omit_defaults=True):
     off: bool = False
 
 
-class Program(Struct, omit_defaults=True):
+class ReadProgram(Struct, omit_defaults=True):
     shard: int
     parts: list[Part]
     most: int  # rows in the page
-    joins: list[Join]
+    joins: list[PrefetchJoin]
     wanted: float | None = None  # it reads in order, until this many rows have passed a filter
 
 
@@ -34,9 +34,9 @@ class ReadRequest(Struct, omit_defaults=True):
     """For read.lua. Of several programs, the one that names the smallest share of its table is run."""
 
     shards: list[ShardWire]  # after the first page, each with `since` and how many `changes` are known
-    programs: list[Program]
+    programs: list[ReadProgram]
     budget: int
-    audit: bool = False  # look at the eviction policy
+    check_eviction: bool = False  # look at the eviction policy
     summary: dict[str, Any] | None = None  # a `shard`, its `changed` keys, and what summary.lua is to give
 
 
@@ -46,7 +46,7 @@ class ShardState(NamedTuple):
     changes: bytes  # keys and old documents in turn, joined by NUL
     due: int | None  # it has expired rows to clear away
     wasted: int | None  # what looking up scattered keys has cost, in rows
-    doubted: int | None  # rows that must be read, since no survey shows that they are alive
+    fallback_rows_read: int | None  # rows that must be read, since no survey shows that they are alive
     size: int | None
     health: bytes | None  # to send back with the next request
 
@@ -58,7 +58,7 @@ class Page(NamedTuple):
     skipped: int | None  # rows that sort before these, and were not read
 
 
-class Summary(NamedTuple):
+class SummaryReply(NamedTuple):
     docs: list[bytes] | None  # a rollup's totals, or a row for each count
     counts: list[int] | None
     unsettled: bytes  # the rows that have changed since the instant, as they are now
@@ -77,10 +77,10 @@ class ReadReply(NamedTuple):
 class GetArguments(NamedTuple):
     wire: bytes  # a ShardWire as JSON
     key: str
-    audits: bytes  # not empty to have the eviction policy looked at
+    check_eviction: bytes  # not empty to have the eviction policy looked at
 
 
-class Row(NamedTuple):
+class GetReply(NamedTuple):
     """From get.lua."""
 
     status: bytes
@@ -92,10 +92,10 @@ class CountRequest(Struct, omit_defaults=True):
     shards: list[ShardWire]
     counted: dict[str, Any]  # see count_rows in exact.lua
     any: bool = False  # it only matters whether there is a row
-    audit: bool = False
+    check_eviction: bool = False
 
 
-class Count(NamedTuple):
+class CountReply(NamedTuple):
     status: bytes
     total: int | None  # None if only reading the rows can tell
     due: list[int]  # the shards with expired rows to clear away, from 1
@@ -109,13 +109,13 @@ class SurveyArguments(NamedTuple):
     so_far: bytes | None  # the last step's `survey`, or empty
 
 
-class Surveyed(NamedTuple):
+class SurveyReply(NamedTuple):
     status: bytes
     survey: bytes | None  # to send with the next step, or with reads once it is whole. None if it has failed
     more: int | None
 
 
-class Children(Struct):
+class ChildrenLookup(Struct):
     shard: ShardWire
     parts: list[Part]
     most: int
@@ -126,18 +126,18 @@ class LookupRequest(Struct, omit_defaults=True):
     parts: list[Part]
     most: int
     budget: int
-    audit: bool = False
-    children: Children | None = None  # to look up too, if there is a row
+    check_eviction: bool = False
+    children: ChildrenLookup | None = None  # to look up too, if there is a row
 
 
 class EqualArguments(NamedTuple):
     """After them comes a command that names the rows and ends with its limit."""
 
     wire: bytes  # a ShardWire as JSON
-    audits: bytes
+    check_eviction: bytes
 
 
-class Found(NamedTuple):
+class LookupReply(NamedTuple):
     status: bytes
     docs: bytes | None  # None if they take more than one page
     skipped: int  # rows that sort before these, and were not read

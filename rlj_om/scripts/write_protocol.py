@@ -52,7 +52,7 @@ class Ticket(Struct, omit_defaults=True):
     borrowed: bool = False  # it lets a write past another's turn, which the write neither ends nor extends
 
 
-class Slot(Struct):
+class TimeSlot(Struct):
     """A stretch of time for one process at some contended rows, after those that others have booked."""
 
     rows: str  # a name for them
@@ -60,7 +60,7 @@ class Slot(Struct):
     lasts: int  # milliseconds
 
 
-class Request(Struct, omit_defaults=True):
+class WriteRequest(Struct, omit_defaults=True):
     parts: list[ShardPart]
     most_rows: int  # how many unknown rows a guard returns
     most_bytes: int  # of rows that the script may read, past which it stops as `large`
@@ -69,7 +69,7 @@ class Request(Struct, omit_defaults=True):
     after: int = 0  # the beliefs hold from this time, by the server's clock
     before: int = 0  # and until this one
     turn: Ticket | None = None
-    audit: bool = False  # look at the eviction policy
+    check_eviction: bool = False  # look at the eviction policy
     full: bool = False  # the server is out of memory, so every change log gives way
 
 
@@ -81,7 +81,7 @@ class TransactionPart(Struct, omit_defaults=True):
     rechecks: list[Recheck] | None = None  # gives the numbers of those that fail
     hold: list[str] | None = None  # keys to reserve. It gives 1, or 0 if another hold has any of them
     renew: bool = False  # extends what the ticket has reserved, and gives how many keys those are
-    slot: Slot | None = None  # books it, and gives the milliseconds until it begins
+    slot: TimeSlot | None = None  # books it, and gives the milliseconds until it begins
 
 
 class TransactionRequest(Struct, omit_defaults=True):
@@ -91,7 +91,7 @@ class TransactionRequest(Struct, omit_defaults=True):
     holds: int | None = None  # a hold waits for the tickets up to this
 
 
-class Finding(Struct):
+class ShardFinding(Struct):
     """What the script has to say of a shard. All but `due` stop a write."""
 
     wrong: list[bytes] = []  # keys and their true texts, in turn
@@ -125,7 +125,7 @@ class RowArguments(NamedTuple):
     believed: bytes  # the row's text; empty for no row, or ? for any row
     written: bytes  # the size of its new text
     recipe: bytes  # if the row may be there unread, how to find its index entries; see entries.lua
-    rare: bytes  # empty, or a Request as JSON, for its audit, period and guards
+    extra_checks: bytes  # empty, or a Request as JSON, for its audit, period and guards
     writer: str
     number: bytes
 
@@ -148,7 +148,7 @@ class RecordArguments(NamedTuple):
     record: bytes = b""  # a partition gets only the numbers, and never older ones than it has
 
 
-class Done(NamedTuple):
+class DoneReply(NamedTuple):
     """From record.lua and room.lua."""
 
     status: bytes
@@ -162,7 +162,7 @@ class SequenceArguments(NamedTuple):
     wanted: int  # how many numbers to take
 
 
-class Numbered(NamedTuple):
+class SequenceReply(NamedTuple):
     status: bytes
     last: bytes  # of the numbers given out
 
@@ -181,7 +181,7 @@ class OfferArguments(NamedTuple):
     refills: int
 
 
-class Offered(NamedTuple):
+class OffersReply(NamedTuple):
     """From offers.lua."""
 
     status: bytes

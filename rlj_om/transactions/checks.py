@@ -97,7 +97,7 @@ def _run(
 def look(server: Server, lookups: Sequence[tuple[Shard, list[Part]]], most_bytes: int = 2**53) -> Op[list[list[bytes]]]:
     """All the live rows of each lookup. LimitError if those of one take over `most_bytes`."""
     parts = [(shard, TransactionPart(shard.wire, lookup=lookup)) for shard, lookup in lookups]
-    return _run(server, sources.LOOK, parts, most_bytes=most_bytes)
+    return _run(server, sources.TRANSACTION_READ, parts, most_bytes=most_bytes)
 
 
 def _failed(groups: dict[Shard, list[Check]], replies: list[Any]) -> list[Check]:
@@ -109,7 +109,7 @@ def recheck(server: Server, checks: Iterable[Check]) -> Op[None]:
     parts = [
         (shard, TransactionPart(shard.wire, rechecks=[check.recheck for check in own])) for shard, own in groups.items()
     ]
-    if failed := _failed(groups, (yield from _run(server, sources.LOOK, parts))):
+    if failed := _failed(groups, (yield from _run(server, sources.TRANSACTION_READ, parts))):
         raise Moved(failed)
 
 
@@ -123,7 +123,9 @@ def shortened(server: Server, checks: list[Check], most_work: float) -> Op[list[
     if sum([check.work for check in lookups]) <= most_work:
         return checks
     groups = by_shard(lookups)
-    positions = yield from _run(server, sources.LOOK, [(shard, TransactionPart(shard.wire)) for shard in groups])
+    positions = yield from _run(
+        server, sources.TRANSACTION_READ, [(shard, TransactionPart(shard.wire)) for shard in groups]
+    )
     failed: set[Check] = set()
     for some in batches.cut(lookups, attrgetter("work"), len(lookups), MOST_WORK):
         try:
@@ -159,7 +161,7 @@ class Hold:
         for shard, own in by_shard(checks).items():
             keys = {key for check in own for key in check.keys}
             parts.append((shard, TransactionPart(shard.wire, hold=list(reserved(keys)))))
-        taken = yield from _run(self._server, sources.HOLD, parts, turn=turn, holds=_HOLDS)
+        taken = yield from _run(self._server, sources.RESERVE, parts, turn=turn, holds=_HOLDS)
         self._prefixes.update(shard.prefix for (shard, _), held in zip(parts, taken, strict=True) if held)
         if all(taken):
             return turn.lasts

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.schema.records.document import Doc
-from rlj_om.scripts.calls import clock
+from rlj_om.scripts.calls import read_server_time
 from rlj_om.transactions.checks import Check, Hold, Moved, by_shard, recheck
 from rlj_om.wire.effects import Op, Sleep
 from rlj_om.write.attempt import Attempt
@@ -73,7 +73,7 @@ class Commit(Write):
         """A script cannot see other slots. So what was read there is held, and the script runs only while it is."""
         assert attempt.main
         while True:
-            now = yield from clock(self.server, home.prefix)
+            now = yield from read_server_time(self.server, home.prefix)
             if lasts := (yield from self._hold.take(elsewhere)):
                 break
             yield Sleep(random.random() * 0.01)

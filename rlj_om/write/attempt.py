@@ -90,7 +90,7 @@ class Attempt:
             for shard, parts in self.conditions.guards:
                 slots[shard.slot].guard(shard, parts)
             for shard, parents in self.conditions.parents.items():
-                expected, lasting = slots[shard.slot].part(shard).expected, shard.store.lasting
+                expected, lasting = slots[shard.slot].part(shard).expected, shard.store.exists_without_ttl
                 self._parents_from[shard] = len(expected)
                 for key in parents:
                     expected += lasting(shard, key)
@@ -111,7 +111,7 @@ class Attempt:
     def missing_parent(self, shard: Shard, unmet: Collection[int]) -> ForeignKeyError | None:
         """The error, if any of these expectations, numbered from 1, is about a parent."""
         parents = self.conditions.parents[shard] if shard in self._parents_from else {}
-        about = [key for key in parents for _ in shard.store.lasting(shard, key)]
+        about = [key for key in parents for _ in shard.store.exists_without_ttl(shard, key)]
         for number, key in enumerate(about, self._parents_from.get(shard, 0) + 1):
             if number in unmet:
                 return no_parent(*parents[key], shard.store, key)

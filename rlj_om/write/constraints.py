@@ -25,7 +25,7 @@ def children_of(
     """
     routes = child.routes(rule.paths[0], parents, child.shards)
     return [
-        (shard, [{**part, "again": again} for part in child.guard(rule.paths, list(zip(wanted)))])
+        (shard, [{**part, "again": again} for part in child.constraint_lookup(rule.paths, list(zip(wanted)))])
         for shard, wanted in routes.items()
     ]
 
@@ -35,7 +35,9 @@ def missing_parents(parent: Store, values: Collection[Any]) -> Op[set[Any]]:
     missing = set()
     for shard, wanted in parent.routes(parent.key_path, values, parent.shards).items():
         for chunk in chunks(list(wanted), STEP):
-            asked = [(value, found) for value in chunk for found in parent.lasting(shard, parent.key_text(value))]
+            asked = [
+                (value, found) for value in chunk for found in parent.exists_without_ttl(shard, parent.key_text(value))
+            ]
             replies = yield from run_on(shard, [("HOLDS", *expectation) for _, expectation in asked])
             missing |= {value for (value, _), holds in zip(asked, replies, strict=True) if not holds}
     return missing
@@ -108,7 +110,7 @@ class Conditions:
         by_shard = defaultdict(list)
         for values, doc in wanted.items():
             by_shard[store.shard_of(doc.data)].append(values)
-        self.guards += [(shard, store.guard(rule.paths, found)) for shard, found in by_shard.items()]
+        self.guards += [(shard, store.constraint_lookup(rule.paths, found)) for shard, found in by_shard.items()]
 
     def check_endings(self) -> None:
         """No row may be left with a parent that is deleted, or due to expire."""

@@ -7,14 +7,14 @@ from typing import Any
 
 from rlj_om.backends import keys
 from rlj_om.backends.commands import Commands
-from rlj_om.backends.search.json_rows import expiring_row
+from rlj_om.backends.search.json_rows import parse_expiry_member
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.scans import deadline_of, run_on, timing
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import LimitError, RljError
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.tables.table import Table
-from rlj_om.scripts.calls import Retryable, note_time, run_commands
+from rlj_om.scripts.calls import Retryable, record_server_time, run_commands
 from rlj_om.wire.effects import Op
 from rlj_om.write import limits
 from rlj_om.write.commit import Write
@@ -32,7 +32,7 @@ class _Sweep(Write):
         super().__init__(catalog, {shard.store.record.prefix: shard.store})
         self.grows, self.most_bytes = False, limits.BATCH_BYTES
         self.shard = shard
-        self.members = {member: expiring_row(member) for member in members}
+        self.members = {member: parse_expiry_member(member) for member in members}
 
     def work_out(self, draft: Draft) -> None:
         for key, _ in self.members.values():  # a write deletes the expired rows that it knows of
@@ -56,7 +56,7 @@ def _due(shard: Shard, count: int) -> Op[tuple[list[str], float | None]]:
     """Some members of the expiry set whose time has come, and the seconds until that of the next, if there is one."""
     soonest = ("ZRANGE", shard.prefix + shard.store.expiry, 0, count, "WITHSCORES")
     found, told = yield from run_commands(shard.store.server, shard.prefix, [soonest, ("TIME",)])
-    now = note_time(shard.store.server, told)
+    now = record_server_time(shard.store.server, told)
     waits = [(float(deadline) + 2 - now) / 1000 for deadline in found[1::2]]  # Redis keeps a key to its last moment
     members = [member.decode() for member, wait in zip(found[: 2 * count : 2], waits, strict=False) if wait <= 0]
     return members, waits[len(members)] if len(waits) > len(members) else None

@@ -52,7 +52,7 @@ def _run(catalog: Catalog, draft: Draft, intent: Intent, shard: Shard) -> Op[Dec
     store, key, script = intent.store, intent.key, RowScript.of(catalog, shard)
     old = draft.known[store].get(key)
     believed = old.text if old else b""
-    unread = not old and intent.ignores_row and script.recipes[0] and (store.guesses_entries or not intent.grows)
+    unread = not old and intent.ignores_row and script.recipes[0] and (store.supports_blind_writes or not intent.grows)
     if unread and intent.needs_row:
         believed, draft.known = ANY_ROW, defaultdict(dict, {store: {key: _UNREAD}})
     intent.apply(draft)

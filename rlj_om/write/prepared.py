@@ -87,7 +87,7 @@ class PreparedSave:
             steps = None
         if not steps:
             return (yield from _as_intent(catalog, self._intent(model, checked, changes, create)))
-        recipe = b"" if old or create or not store.guesses_entries else self._script.recipes[0]
+        recipe = b"" if old or create or not store.supports_blind_writes else self._script.recipes[0]
         if declined := (yield from self._script.run(catalog, key, origin, len(new.text), recipe, steps, guards)):
             return (yield from self._after(declined, catalog, self._intent(model, checked, changes, create), old, doc))
         if changes:
@@ -111,7 +111,7 @@ class PreparedSave:
             if (old and changed.isdisjoint(members)) or not (values := gained(old, new)):
                 continue
             if not script:
-                guards.append((self._shard, store.guard(rule.paths, [values])))
+                guards.append((self._shard, store.constraint_lookup(rule.paths, [values])))
                 continue
             parent = script.shard.store.key_text(values[0])
             if parent == key and script is self._script:

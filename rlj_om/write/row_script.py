@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from rlj_om.backends import recipes
 from rlj_om.backends.commands import LENGTHS
 from rlj_om.backends.lookups import Part
+from rlj_om.backends.sorted_sets import recipes
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import ServerError
 from rlj_om.schema.records.document import Doc
 from rlj_om.scripts import sources, write_protocol
 from rlj_om.scripts.calls import check_eviction_policy
-from rlj_om.scripts.write_protocol import Request, RowArguments, RowOutcome, ShardPart
+from rlj_om.scripts.write_protocol import RowArguments, RowOutcome, ShardPart, WriteRequest
 from rlj_om.wire.effects import Exchange, Op, Texts
 from rlj_om.wire.eviction import ASKED_OUTSIDE
 from rlj_om.wire.failures import is_full
@@ -46,7 +46,7 @@ class RowScript:
         self._call = Call(sources.ROW, shard.prefix, ()).command()
         self._fixed = [text.encode() for text in (shard.prefix, version, log_budget(shard), store.expiry)]
         self.recipes = [recipes.recipe(store, deadline) for deadline in (False, True)]
-        self.version = (LENGTHS[len(shard.is_current)], *map(str.encode, shard.is_current))
+        self.version = (LENGTHS[len(shard.version_expectation)], *map(str.encode, shard.version_expectation))
 
     @classmethod
     def of(cls, catalog: Catalog, shard: Shard) -> "RowScript":
@@ -55,7 +55,7 @@ class RowScript:
 
     def expect_lasting(self, key: str, steps: list[Any]) -> None:
         """Adds the expectations that a row is there, and has no time to live."""
-        for expectation in self.shard.store.lasting(self.shard, key):
+        for expectation in self.shard.store.exists_without_ttl(self.shard, key):
             steps.append(LENGTHS[len(expectation)])
             steps += expectation
 
@@ -77,9 +77,12 @@ class RowScript:
             yield from check_eviction_policy(server, shard.prefix)
             server.audited(shard.slot)
             audits = False
-        rare = _rare(guards, period or (0, 0), audits) if guards or period or audits else b""
+        extra_checks = _rare(guards, period or (0, 0), audits) if guards or period or audits else b""
         writer.number += 1
-        (prefix, version, budget, expiry), (read, read_key, read_field) = self._fixed, shard.store.reading(shard, key)
+        (prefix, version, budget, expiry), (read, read_key, read_field) = (
+            self._fixed,
+            shard.store.read_row_command(shard, key),
+        )
         size, number = b"%d" % written, b"%d" % writer.number
         args = RowArguments(
             prefix,
@@ -93,7 +96,7 @@ class RowScript:
             believed,
             size,
             recipe,
-            rare,
+            extra_checks,
             writer.name,
             number,
         )
@@ -131,4 +134,4 @@ class RowScript:
 
 def _rare(guards: Guards, period: tuple[int, int], audit: bool) -> bytes:
     parts = [ShardPart(shard.wire, guards=lookup) for shard, lookup in guards]
-    return write_protocol.encode(Request(parts, 0, 0, after=period[0], before=period[1], audit=audit))
+    return write_protocol.encode(WriteRequest(parts, 0, 0, after=period[0], before=period[1], check_eviction=audit))

@@ -21,9 +21,9 @@ from rlj_om.backends.store import Shard
 from rlj_om.catalog.scans import where_allowed
 from rlj_om.errors import RljError
 from rlj_om.scripts import sources
-from rlj_om.scripts.calls import ask
-from rlj_om.scripts.constants import PATIENT, WHOLE_TABLE
-from rlj_om.scripts.write_protocol import Outcome, Slot, Ticket, TransactionPart, TransactionRequest, encode
+from rlj_om.scripts.calls import run_script
+from rlj_om.scripts.constants import FIRST_PATIENT_TICKET, WHOLE_TABLE
+from rlj_om.scripts.write_protocol import Outcome, Ticket, TimeSlot, TransactionPart, TransactionRequest, encode
 from rlj_om.wire import blocking
 from rlj_om.wire.effects import Op, Sleep
 from rlj_om.wire.server import PATIENCE, Call, Server
@@ -55,7 +55,7 @@ def release(server: Server, prefixes: Iterable[str], ticket: Ticket) -> Op[None]
 
 def _change_turns(server: Server, part: TransactionPart, ticket: Ticket, waits_for: int | None = None) -> Op[Any]:
     request = TransactionRequest([part], turn=ticket, holds=waits_for)
-    reply = yield from ask(server, Call(sources.HOLD, part.shard["prefix"], [encode(request)]))
+    reply = yield from run_script(server, Call(sources.RESERVE, part.shard["prefix"], [encode(request)]))
     return Outcome._make(reply).results[0]
 
 
@@ -88,7 +88,7 @@ class Turn:
         """For a write of one row, which cannot be in a deadlock: for a while it interrupts no other's turn."""
         if not self._patient_until:
             self._patient_until = time.monotonic() + _PATIENCE
-            self._stand_in = str(PATIENT + random.randrange(10**12))
+            self._stand_in = str(FIRST_PATIENT_TICKET + random.randrange(10**12))
 
     def lost(self, clock: int) -> None:
         """Notes that an attempt has failed at this time, by the server's clock."""
@@ -144,7 +144,7 @@ class Turn:
         lasts, began, pause = min(int(50 + 1000 * seconds), _LONGEST_MS), time.monotonic(), _FIRST_PAUSE / 2
         while time.monotonic() < began + PATIENCE:
             # At first it waits for any other turn. Then it waits only for older ones, so that the oldest always wins.
-            waits_for = PATIENT if time.monotonic() < began + _PATIENCE + seconds else int(self._number)
+            waits_for = FIRST_PATIENT_TICKET if time.monotonic() < began + _PATIENCE + seconds else int(self._number)
             if (yield from where_allowed(self._try_to_reserve(lasts, waits_for))) is not False:
                 break
             yield from self.release()
@@ -155,7 +155,9 @@ class Turn:
     def _book_slot(self, prefix: str) -> Op[int]:
         """Return in how many milliseconds the slot begins."""
         rows = hashlib.sha256(encode(sorted(self.wanted[prefix]))).hexdigest()[:16]
-        part = TransactionPart({"prefix": prefix}, slot=Slot(f"rlj:slot:{rows}", f"{_PROCESS}{os.getpid()}", _SLOT_MS))
+        part = TransactionPart(
+            {"prefix": prefix}, slot=TimeSlot(f"rlj:slot:{rows}", f"{_PROCESS}{os.getpid()}", _SLOT_MS)
+        )
         begins_in: int = yield from _change_turns(self._servers[prefix], part, Ticket(self._number, 0))
         return begins_in
 

@@ -5,28 +5,28 @@ from functools import lru_cache
 from itertools import chain
 from typing import Any
 
-from rlj_om.backends.commands import Change, Commands, Words
+from rlj_om.backends.commands import Change, CommandArguments, Commands
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard
 from rlj_om.schema.records.document import Doc
 from rlj_om.scripts import sources, write_protocol
-from rlj_om.scripts.calls import Retryable, ask
+from rlj_om.scripts.calls import Retryable, run_script
 from rlj_om.scripts.write_protocol import (
-    Done,
+    DoneReply,
     Expectation,
-    Finding,
     LogBudget,
     Outcome,
-    Request,
     RoomArguments,
+    ShardFinding,
     ShardPart,
+    WriteRequest,
 )
 from rlj_om.wire.effects import Op, Packed, Texts
 from rlj_om.wire.server import Call, Script, Server, hash_tag
 from rlj_om.write import limits
 from rlj_om.write.writers import Writer
 
-Findings = dict[Shard, Finding]
+Findings = dict[Shard, ShardFinding]
 
 
 def log_budget(shard: Shard) -> str:
@@ -47,7 +47,7 @@ class WriteScript:
 
     def __init__(self) -> None:
         self.shards: dict[Shard, ShardPart] = {}  # all in one slot
-        self.request = Request([], 0, limits.MOST_BYTES)
+        self.request = WriteRequest([], 0, limits.MOST_BYTES)
         self.commands = Commands()
         self.call: Call | None = None
         self.due: list[Shard] = []  # once it is applied, the shards with expired rows to clear away
@@ -84,7 +84,7 @@ class WriteScript:
         """`most` is how many unknown rows to return. A full server refuses only a script that `needs_room`."""
         request = self.request
         request.most_rows = most
-        request.audit = server.audit_due(next(iter(self.shards)).slot)
+        request.check_eviction = server.audit_due(next(iter(self.shards)).slot)
         if writer:
             writer.number += 1
             request.writer, request.number = writer.name, writer.number
@@ -98,16 +98,16 @@ class WriteScript:
             return True
         shard = next(iter(self.shards))
         self._pack(sources.WRITE)
-        call = Call(sources.ROOM, shard.prefix, RoomArguments(log_budget(shard)))
-        return bool(Done._make((yield from ask(server, call))).done)
+        call = Call(sources.TRIM_LOGS, shard.prefix, RoomArguments(log_budget(shard)))
+        return bool(DoneReply._make((yield from run_script(server, call))).done)
 
     def _pack(self, script: Script) -> Call:
         request = write_protocol.encode(self.request)
         args = (request, self._packed) if self._packed else Texts((request, *self._after_request()))
-        self.call = Call(script, next(iter(self.shards)).prefix, args, audits=self.request.audit)
+        self.call = Call(script, next(iter(self.shards)).prefix, args, audits=self.request.check_eviction)
         return self.call
 
-    def _after_request(self) -> Words:
+    def _after_request(self) -> CommandArguments:
         return [*chain.from_iterable(self._texts.values()), *self.commands.flat()]
 
     def pack_ahead(self) -> None:
@@ -120,7 +120,7 @@ class WriteScript:
         outcome, shards = (yield from outcome_of(server, self.call)), list(self.shards)
         findings: Findings = {}
         for number, name, value in outcome.results:
-            setattr(findings.setdefault(shards[number - 1], Finding()), name.decode(), value)
+            setattr(findings.setdefault(shards[number - 1], ShardFinding()), name.decode(), value)
         if outcome.status != b"ok":
             return findings
         self.due = list(findings)
@@ -130,7 +130,7 @@ class WriteScript:
 def outcome_of(server: Server, call: Call) -> Op[Outcome]:
     """For write.lua and transaction.lua."""
     try:
-        outcome = Outcome._make((yield from ask(server, call)))
+        outcome = Outcome._make((yield from run_script(server, call)))
     except Retryable as setback:
         if setback.status == "large":
             raise limits.too_many_bytes() from None

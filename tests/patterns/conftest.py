@@ -4,7 +4,7 @@ import pytest
 
 from rlj_om.read import one_trip, snapshot
 from rlj_om.scripts import sources
-from rlj_om.scripts.read_protocol import Found, Page, ReadReply
+from rlj_om.scripts.read_protocol import LookupReply, Page, ReadReply
 
 
 @dataclass
@@ -24,7 +24,7 @@ class Traffic:
 def _pages(script, reply):
     if script is sources.READ:
         return [b",\n".join(Page._make(page).docs) for page in ReadReply._make(reply).pages]
-    found = Found._make(reply) if script in (sources.LOOKUP, sources.EQUAL) else None
+    found = LookupReply._make(reply) if script in (sources.LOOKUP, sources.EQUAL) else None
     return [found.docs, b",\n".join(found.children or ())] if found else []
 
 

@@ -25,8 +25,8 @@ from rlj_om.read import answers
 from rlj_om.read.answers import Question
 from rlj_om.schema.records.document import joined
 from rlj_om.scripts import sources
-from rlj_om.scripts.calls import ask
-from rlj_om.scripts.write_protocol import OfferArguments, Offered
+from rlj_om.scripts.calls import run_script
+from rlj_om.scripts.write_protocol import OfferArguments, OffersReply
 from rlj_om.wire.effects import Op, Sleep
 from rlj_om.wire.server import Call
 from rlj_om.write.intents import origin_of
@@ -111,12 +111,12 @@ class Offers:
         more = yield from self._pop(rivalry, count - len(reply.rows), list(map(origin_of, rows)))
         return reply.rows + more.rows
 
-    def _pop(self, rivalry: _Rivalry, count: int, refill: list[Any] | None = None) -> Op[Offered]:
+    def _pop(self, rivalry: _Rivalry, count: int, refill: list[Any] | None = None) -> Op[OffersReply]:
         home, name = self._store.home, _compiled(self._question.spec)[0] + self._queue[2]
         keys = f"{home}rlj:offers:{hashlib.sha256(name.encode()).hexdigest()[:16]}"
         args = OfferArguments(keys, f"{_PROCESS}{os.getpid()}", count, rivalry.stretch, refills=int(refill is not None))
         call = Call(sources.OFFERS, home, [*args, *(refill or ())])
-        reply = Offered._make((yield from ask(self._catalog.server, call)))
+        reply = OffersReply._make((yield from run_script(self._catalog.server, call)))
         if reply.rivals:
             rivalry.until = time.monotonic() + _RIVALRY
         return reply

@@ -10,7 +10,7 @@ from rlj_om.backends.store import Store
 from rlj_om.compat.pydantic_classes import take_state
 from rlj_om.errors import DeletedError, NotFoundError
 from rlj_om.schema.records.document import Doc
-from rlj_om.scripts.calls import clock
+from rlj_om.scripts.calls import read_server_time
 from rlj_om.transactions.block import current
 from rlj_om.wire.effects import Op
 from rlj_om.write import expiry
@@ -64,7 +64,11 @@ def ttl(row: Any) -> Op[float | None]:
     def attempt(store: Store) -> Op[float | None]:
         # A block may have given the row a deadline that the server has yet to see.
         [deadline] = [Doc(stored._origin).deadline] if current() else (yield from expiry.deadlines(store, [stored]))
-        return None if deadline is None else max(deadline - (yield from clock(store.server, store.home)), 0) / 1000
+        return (
+            None
+            if deadline is None
+            else max(deadline - (yield from read_server_time(store.server, store.home)), 0) / 1000
+        )
 
     return (yield from with_store(table_of(type(row)), attempt))
 
@@ -80,6 +84,8 @@ def field_ttl(row: Any, name: str) -> Op[int]:
         held = next(iter(members_holding(store.codec(table), doc, name)), None)
         if held not in doc.field_deadlines:
             return NO_DEADLINE if held else NO_FIELD
-        return max(round((doc.field_deadlines[held] - (yield from clock(store.server, store.home))) / 1000), 1)
+        return max(
+            round((doc.field_deadlines[held] - (yield from read_server_time(store.server, store.home))) / 1000), 1
+        )
 
     return (yield from with_store(table, attempt))

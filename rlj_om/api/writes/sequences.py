@@ -12,8 +12,8 @@ from rlj_om.backends.store import Store
 from rlj_om.read import answers
 from rlj_om.schema.tables.table import Table
 from rlj_om.scripts import sources
-from rlj_om.scripts.calls import ask
-from rlj_om.scripts.write_protocol import Numbered, SequenceArguments
+from rlj_om.scripts.calls import run_script
+from rlj_om.scripts.write_protocol import SequenceArguments, SequenceReply
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import Call
 
@@ -57,7 +57,9 @@ def _advance(table: Table, store: Store, floor: int, count: int) -> Op[int]:
     elif not count and floor <= reached:
         return reached
     args = SequenceArguments(prefix=store.home, version=store.record.version, floor=max(floor, 0), wanted=count)
-    last = int(Numbered._make((yield from ask(store.server, Call(sources.SEQUENCE, store.home, args)))).last)
+    last = int(
+        SequenceReply._make((yield from run_script(store.server, Call(sources.SEQUENCE, store.home, args)))).last
+    )
     _reached[store] = (last, until)
     return last
 

@@ -22,7 +22,7 @@ import msgspec
 
 from rlj_om.backends.commands import Change, Commands, Steps, steps_of
 from rlj_om.backends.search.json_rows import SearchStore
-from rlj_om.backends.store import Naming, Shard, Store
+from rlj_om.backends.store import EqualityCommandBuilder, Shard, Store
 from rlj_om.schema.records import document
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.record import Data, Index, Path, StoredField, TableRecord, members_read
@@ -60,7 +60,7 @@ def _unchanged(field: str) -> str:
     return f"((exists({now}) && exists({was}) && ({now} == {was})) || (!exists({now}) && !exists({was})))"
 
 
-def companions(name: str) -> list[str]:
+def companion_indexes(name: str) -> list[str]:
     """The RediSearch indexes that are made and dropped with this one."""
     return [name + _ALL] if _WATCHING in name else []
 
@@ -84,7 +84,7 @@ def _changed_fields(old: Doc, new: Doc) -> set[str]:
 
 class HashStore(SearchStore):
     row_type = HASH_TYPE
-    guesses_entries = False  # the members to remove follow from the old row
+    supports_blind_writes = False  # the members to remove follow from the old row
 
     def __init__(self, record: TableRecord, server: Server) -> None:
         super().__init__(record, server)
@@ -94,10 +94,10 @@ class HashStore(SearchStore):
         self._shadowed = {*watched, *_indexed_fields(record)}  # also for the FILTER that a migration is building
         layout = {"names": list(self._forms), "forms": "".join(self._forms.values()), "watched": watched}
         self._settled = self._shadowed == set(watched) and not self._changing
-        self.shards[0].wire |= {"hashes": msgspec.Raw(msgspec.json.encode(layout)), "census": self.census}
+        self.shards[0].wire |= {"hashes": msgspec.Raw(msgspec.json.encode(layout)), "census": self.all_rows_index}
 
     @property
-    def census(self) -> str:
+    def all_rows_index(self) -> str:
         return self.record.search + _ALL
 
     @classmethod
@@ -108,7 +108,7 @@ class HashStore(SearchStore):
     def own_index(cls, table: Table, column: Column) -> Index | None:
         return None
 
-    def creations(self, name: str) -> list[list[str]]:
+    def create_index_commands(self, name: str) -> list[list[str]]:
         ours = " && ".join([f"exists(@{document.OURS})", *map(_unchanged, _watched_by(name))])
         # No hash has this member, so `ismissing(@ours)` gives all that the FILTER lets in.
         schema = ["SCHEMA", "_rlj_never", "AS", "ours", "TAG", "INDEXMISSING"]
@@ -118,8 +118,8 @@ class HashStore(SearchStore):
             schema += [field, "TAG", "NOINDEX"]
         return [[*self._creation(name + _ALL, "HASH"), *schema], [*self._creation(name, "HASH", f"!({ours})"), *schema]]
 
-    def naming(self, path: Path) -> Naming | None:
-        return Store.naming(self, path)
+    def equality_command_builder(self, path: Path) -> EqualityCommandBuilder | None:
+        return Store.equality_command_builder(self, path)
 
     def _members(self, raw: Data) -> dict[str, Any]:
         members: dict[str, Any] = {document.OURS: ""}
@@ -158,7 +158,7 @@ class HashStore(SearchStore):
             steps += steps_of(("HPEXPIREAT", name, str(deadline), "FIELDS", "4", *copies), [field])
         return steps
 
-    def disown(self, shard: Shard, rows: Mapping[str, Doc], commands: Commands) -> None:
+    def unmark_foreign_rows(self, shard: Shard, rows: Mapping[str, Doc], commands: Commands) -> None:
         for key, doc in rows.items():
             if not self.is_indexed(doc):  # its other writer could change it back to what was written here
                 commands.add("HDEL", self.location(shard, key)).append(document.OURS)

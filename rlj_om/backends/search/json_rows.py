@@ -11,7 +11,7 @@ from typing import Any
 
 from rlj_om.backends.commands import FOUR, TWO, Change, Commands, Move, Steps, chunks
 from rlj_om.backends.lookups import Counted, Interval, Part
-from rlj_om.backends.store import Naming, Shard, Store
+from rlj_om.backends.store import EqualityCommandBuilder, Shard, Store
 from rlj_om.errors import StorageError
 from rlj_om.schema.evolution.fit import misses_older_rows, with_sparse
 from rlj_om.schema.records import document
@@ -30,7 +30,7 @@ from rlj_om.schema.records.record import (
 from rlj_om.schema.records.vectors import is_measurable, option
 from rlj_om.schema.tables.table import Column, Table
 from rlj_om.schema.values import kinds
-from rlj_om.scripts.constants import EXACTLY, EXPIRING, FOREIGN_QUERY, JSON_TYPE
+from rlj_om.scripts.constants import EXPIRING, FOREIGN_QUERY, JSON_TYPE, SEARCH_OPTIONS
 from rlj_om.wire.server import Server
 
 FOREIGN_ROWS: Part = {"op": "query", "query": FOREIGN_QUERY}
@@ -101,7 +101,7 @@ def _widened(path: Path, value: Any, direction: int) -> str:
     return repr(bound if abs(bound) > 1e-300 else direction * 1e-300)
 
 
-def expiring_row(member: str) -> tuple[str, list[tuple[str, str]]]:
+def parse_expiry_member(member: str) -> tuple[str, list[tuple[str, str]]]:
     """Undoes `expiry_member`, of any store: the row's key, and the entries that must go once it has expired."""
     key, _, entries = member.partition("\0")
     return key, [(name, entry) for name, entry in document.loads(entries or "[]")]
@@ -115,7 +115,7 @@ class SearchStore(Store):
     has_vectors = True
     has_partitions = False
     document_form = "shared"
-    scans_faster = True
+    prefers_scan_to_child_lookups = True
 
     def __init__(self, record: TableRecord, server: Server) -> None:
         super().__init__(record, server)
@@ -128,7 +128,7 @@ class SearchStore(Store):
         if not (self.key_path.composite or record.key_names):  # for the rows that have it only in their key's name
             self.shards[0].wire |= {"key": self.key_path.steps[0], "numbered": self.key_kind is kinds.INT}
         if record.nested:
-            self.guesses_entries = False
+            self.supports_blind_writes = False
             self.shards[0].wire["nested"] = record.nested
 
     @classmethod
@@ -137,7 +137,7 @@ class SearchStore(Store):
         return f"{record.prefix}rlj:search:{hashlib.sha256(definition.encode()).hexdigest()[:8]}"
 
     @property
-    def census(self) -> str:
+    def all_rows_index(self) -> str:
         return self.record.search
 
     @classmethod
@@ -152,7 +152,7 @@ class SearchStore(Store):
         chosen = ["PREFIX", "1", self.head, *(["FILTER", admitted] if admitted else [])]
         return ["FT.CREATE", name, "ON", kind, *chosen, "NOOFFSETS", "NOFREQS", "STOPWORDS", "0"]
 
-    def creations(self, name: str) -> list[list[str]]:
+    def create_index_commands(self, name: str) -> list[list[str]]:
         command = [*self._creation(name, "JSON"), "SCHEMA", f"$.{document.OURS}", "AS", "ours", "TAG", "INDEXMISSING"]
         for index in fields_of(self.record.indexes):
             path = index.paths[0]
@@ -164,7 +164,7 @@ class SearchStore(Store):
                 command += ["INDEXMISSING"] if path.defaults else []
         return [command]
 
-    def deferrable(self, wanted: Collection[Index], rules: Collection[Rule]) -> list[Index]:
+    def deferrable_indexes(self, wanted: Collection[Index], rules: Collection[Rule]) -> list[Index]:
         """RediSearch can add a field only by indexing every row anew, and a sorted set finds our own rows as fast."""
         record, constrained = self.record, {rule.paths for rule in rules}
         new = [index for index in fields_of(wanted) if index not in record.indexes]
@@ -172,7 +172,7 @@ class SearchStore(Store):
         rebuilt_anyway = self.index_name(record) != record.search or not set(fields_of(record.indexes)) <= set(wanted)
         return new if served and not rebuilt_anyway else []
 
-    def unindexable(self, text: bytes) -> Path | None:
+    def unindexable_field(self, text: bytes) -> Path | None:
         """The field, if any, for which RediSearch leaves this document out of the index."""
         data = document.loads(text)
         for index in fields_of(self.record.indexes):
@@ -192,18 +192,18 @@ class SearchStore(Store):
     def location(self, shard: Shard, key: str) -> str:
         return self.head + key + self.tail
 
-    def fetching(self, shard: Shard, row_keys: Sequence[str]) -> tuple[Any, ...]:
+    def fetch_rows_command(self, shard: Shard, row_keys: Sequence[str]) -> tuple[Any, ...]:
         return ("ROWS", shard.packed, *(self.location(shard, key) for key in row_keys))
 
     def expectation(self, shard: Shard, key: str, doc: Doc) -> tuple[Any, ...]:
         """The command that stops a script unless the row is still this."""
         return ("EXPECT", doc.text, "ROW", self.location(shard, key), shard.packed)
 
-    def reading(self, shard: Shard, key: str) -> tuple[str, str, Any]:
+    def read_row_command(self, shard: Shard, key: str) -> tuple[str, str, Any]:
         name = self.head + key + self.tail
-        return ("JSON.GET", name, ".") if self.guesses_entries else ("ROW", name, shard.packed)
+        return ("JSON.GET", name, ".") if self.supports_blind_writes else ("ROW", name, shard.packed)
 
-    def lasting(self, shard: Shard, key: str) -> list[tuple[str, ...]]:
+    def exists_without_ttl(self, shard: Shard, key: str) -> list[tuple[str, ...]]:
         name = self.head + key + self.tail
         return [("" if name.startswith(self.record.nested) else self.row_type, "TYPE", name), ("-1", "PTTL", name)]
 
@@ -224,13 +224,13 @@ class SearchStore(Store):
     def range_index(self, path: Path) -> Index | None:
         return self.index("order", path) if _is_tag(path) else self.equal_index(path)
 
-    def prefetch(self, path: Path) -> Part | None:
+    def prefetch_part(self, path: Path) -> Part | None:
         index = self.index("search", path)
         if index and not (path.defaults or path in self._blind):
             return {"op": "match", "field": name_of(index)}
-        return super().prefetch(path)
+        return super().prefetch_part(path)
 
-    def batches_faster(self, path: Path) -> bool:
+    def has_fast_batch_lookup(self, path: Path) -> bool:
         """The sorted set of a composite key has the rows that start alike side by side, and needs no RediSearch."""
         leads = self.key_kind.parts and path.steps == self.key_path.steps[:1]
         return bool(leads and self.index("order", self.key_path))
@@ -239,7 +239,7 @@ class SearchStore(Store):
         index = self.index("search", path)
         if not index:
             return super().equal(path, values)  # not `one`: an entry may have outlived its row
-        if len(values) > 1 and not one and self.batches_faster(path):
+        if len(values) > 1 and not one and self.has_fast_batch_lookup(path):
             starts = [kinds.joined_tokens([token, ""]) for token in map(tokenizer(path), values)]
             return self.in_spans(self._order(self.key_path), [start + end for start in starts for end in ("", "\x7f")])
         inexact = []
@@ -254,12 +254,12 @@ class SearchStore(Store):
         part = {"op": "match", "field": name_of(index), "text": _is_tag(path), "one": one}
         return [{**part, "keys": chunk} for chunk in chunks(keys)] + self._numeric(index, inexact)
 
-    def naming(self, path: Path) -> Naming | None:
+    def equality_command_builder(self, path: Path) -> EqualityCommandBuilder | None:
         index = self.index("search", path)
         if not index or path.defaults or path in self._blind or Rule("unique", (path,)) not in self._proven:
             return None
         search, name = ("FT.SEARCH", self.record.search), name_of(index)
-        options = (b"NOCONTENT", b"LIMIT", b"0", b"2", *map(str.encode, EXACTLY))
+        options = (b"NOCONTENT", b"LIMIT", b"0", b"2", *map(str.encode, SEARCH_OPTIONS))
         by_tag = (*search, f"@{name}:{{$v}}", *options, b"PARAMS", b"2", b"v")
 
         def of_text(_: Shard, text: str) -> tuple[Any, ...] | None:
@@ -270,7 +270,7 @@ class SearchStore(Store):
 
         return of_text if path.kind == "text" else of_number if path.kind == "int" else None
 
-    def counter(self, path: Path) -> Callable[[list[Collection[Any]]], Counted | None] | None:
+    def count_request_builder(self, path: Path) -> Callable[[list[Collection[Any]]], Counted | None] | None:
         index = self.index("search", path)
         if not index or path in self._blind:
             return None
@@ -326,7 +326,7 @@ class SearchStore(Store):
             parts.append(FOREIGN_ROWS)
         return parts
 
-    def resumed(self, part: Part) -> list[Part]:
+    def resume_parts(self, part: Part) -> list[Part]:
         if part.get("named"):  # so that the names do not all travel with every page
             names = part["keys"][part["from"] - 1 :]
             return [{"op": "get", "keys": chunk, "named": True, "from": 1} for chunk in chunks(names)]

@@ -23,7 +23,7 @@ from rlj_om.schema.evolution.fit import Fit
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.record import TableRecord
 from rlj_om.schema.tables.table import Table
-from rlj_om.scripts.calls import clock, run_commands
+from rlj_om.scripts.calls import read_server_time, run_commands
 from rlj_om.wire.effects import Op
 
 _CACHE_KILOBYTES = 40_000  # of the file that holds the other keys, which come in no order
@@ -101,7 +101,7 @@ class _Dump:
         yield from self._ask(self.snapshot.slots)
         yield from self._settle()  # that fixes the instant
         for store in self.stores:
-            self.began = self.began or (yield from clock(store.server, store.home))
+            self.began = self.began or (yield from read_server_time(store.server, store.home))
             self.counter = Counter(self.progress, f"Dumping {store.name}")
             yield from scan_rows(store, self._take, timed=True)
         yield from self._ask(self.snapshot.slots)

@@ -32,7 +32,7 @@ from rlj_om.schema.records import document
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.record import ILL_TYPED, Index, Rule, StoredField, TableRecord
 from rlj_om.schema.tables.table import Table
-from rlj_om.scripts.calls import ask, clock, run_commands
+from rlj_om.scripts.calls import read_server_time, run_commands, run_script
 from rlj_om.scripts.constants import LARGE_ROW, WIDE_ROW
 from rlj_om.wire.effects import Op
 
@@ -179,13 +179,13 @@ class Restore:
             return False  # it has been migrated since
         loader, deadlines = _Loader(item, store, None), []
         for texts in (texts for number, texts in self.pages() if number == item.number):
-            now = yield from clock(store.server, store.home)
+            now = yield from read_server_time(store.server, store.home)
             for shard, rows in loader.rows(texts, now).items():
                 stored = yield from fetch_rows(shard, [key for key, _ in rows])
                 if any(key not in stored or stored[key].data != doc.data for key, doc in rows):
                     return False
                 deadlines += [doc.deadline for _, doc in rows]
-        now = yield from clock(store.server, store.home)
+        now = yield from read_server_time(store.server, store.home)
         return (yield from count_rows(store)) == sum(not deadline or deadline > now for deadline in deadlines)
 
     def _with_older_rules(self, item: Dumped, record: TableRecord) -> TableRecord:
@@ -234,14 +234,14 @@ class Restore:
         server = self.catalog.server
         for shard, commands in batches:
             yield from server.start(call := applying(shard, commands))
-            yield from self.sent.add(ask(server, call))
+            yield from self.sent.add(run_script(server, call))
 
     def _fill(self, loaders: dict[int, "_Loader"]) -> Op[None]:
         server, now = self.catalog.server, 0
         for number, texts in self.pages() if loaders else ():
             if loader := loaders.get(number):
                 if any(document.EXPIRES_MARK in text for text in texts):
-                    now = yield from clock(server, loader.store.home)
+                    now = yield from read_server_time(server, loader.store.home)
                 yield from self._send(loader.batches(texts, now))
         for loader in loaders.values():
             yield from self._send(loader.entries.rest())

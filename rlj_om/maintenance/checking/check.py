@@ -11,7 +11,7 @@ from typing import Any
 
 from rlj_om.backends import keys
 from rlj_om.backends.commands import Commands, chunks
-from rlj_om.backends.search.json_rows import expiring_row
+from rlj_om.backends.search.json_rows import parse_expiry_member
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import search_index, set_up
 from rlj_om.catalog.scans import (
@@ -40,7 +40,7 @@ from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.entries import key_in
 from rlj_om.schema.records.record import ILL_TYPED
 from rlj_om.schema.tables.table import Table
-from rlj_om.scripts.calls import clock
+from rlj_om.scripts.calls import read_server_time
 from rlj_om.wire.effects import Op
 from rlj_om.write import expiry
 
@@ -72,7 +72,7 @@ def check(catalog: Catalog, table: Table, repair: bool, progress: Progress | Non
 
 def _listed(members: Iterable[str]) -> set[Entry]:
     """The entries that members of search's expiry set list, which go some time after their rows expire."""
-    return {entry for member in members for entry in expiring_row(member)[1]}
+    return {entry for member in members for entry in parse_expiry_member(member)[1]}
 
 
 class _Check:
@@ -104,7 +104,7 @@ class _Check:
 
     def run(self) -> Op[list[Problem]]:
         store, record = self.store, self.store.record
-        self.began = yield from clock(store.server, store.home)
+        self.began = yield from read_server_time(store.server, store.home)
         for shard in store.shards if self.repair else ():
             yield from expiry.sweep_shard(self.catalog, shard, batches=10**6)
         rules = [rule for rule in record.rules if rule not in record.unproven]
@@ -261,12 +261,12 @@ class _Check:
     def _faults(self, shard: Shard, suspects: Sequence[Entry], expiries: bool) -> Op[dict[Entry, tuple[Any, str]]]:
         """The entries that are wrong now, each with its row. `expiries` excuses those that are due to be reclaimed."""
         store, faults = self.store, {}
-        asking: list[Any] = [store.fetching(shard, [key_in(member) for _, member in suspects])]
+        asking: list[Any] = [store.fetch_rows_command(shard, [key_in(member) for _, member in suspects])]
         asking += [
             ("ZSCORE" if name in self.sets else "HGET", shard.prefix + name, member) for name, member in suspects
         ]
         if expiries:
-            now = yield from clock(store.server, shard.prefix)
+            now = yield from read_server_time(store.server, shard.prefix)
             asking.append(("ZRANGEBYSCORE", shard.prefix + store.expiry, self.began - _SLACK_MS, now + _SLACK_MS))
         texts, *held = yield from run_on(shard, asking)
         reclaimed = _listed(map(bytes.decode, held.pop())) if expiries else ()
@@ -313,9 +313,9 @@ class _Check:
     def _search_state(self) -> Op[tuple[Any, ...] | None]:
         """The rows in the RediSearch index, and figures that any write would change. None if it is gone."""
         store = self.store
-        if not store.census:
+        if not store.all_rows_index:
             return None
-        info = yield from search_index.figures(store.server, store.census)
+        info = yield from search_index.figures(store.server, store.all_rows_index)
         [position] = yield from run_on(store.shards[0], [("HGET", store.home + keys.META, "log")])
         return (*(int(info[name]) for name in (b"num_docs", b"max_doc_id", b"indexing")), position) if info else None
 
@@ -335,7 +335,7 @@ class _Check:
 
     def _check_search(self, before: tuple[Any, ...] | None) -> Op[None]:
         store = self.store
-        if not store.census:
+        if not store.all_rows_index:
             return
         after = yield from self._search_state()
         faulty = any(problem.kind == "row" for problem in self.problems.values())

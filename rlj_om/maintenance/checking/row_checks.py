@@ -100,7 +100,7 @@ class RowChecks:
             if not _plainly_agrees(raw, model) and (stale := self._stale_copies(doc)):
                 found[key] = (f"had {', '.join(stale)} changed by another writer, but not its exact copy", True)
         for key, doc in rows.items() if mistyped else ():
-            if path := self.store.unindexable(doc.text):
+            if path := self.store.unindexable_field(doc.text):
                 found[key] = (f"holds a value of the wrong type in {path}, so RediSearch leaves it out", True)
         return found
 

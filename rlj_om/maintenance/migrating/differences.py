@@ -65,7 +65,7 @@ class Differences:
         self.rules = self._wanted(table.rules, record.rules)
         self.indexes = self._wanted(indexes_for(table, record.backend), record.indexes)
         if not others_write:
-            self.indexes = without(self.indexes, store.deferrable(self.indexes, self.rules))
+            self.indexes = without(self.indexes, store.deferrable_indexes(self.indexes, self.rules))
         # The text in a hash is read by its recorded type, so a union needs each value to say what it is.
         self.converted = [
             (field, stored)

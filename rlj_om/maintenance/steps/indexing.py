@@ -43,7 +43,7 @@ class Filling:
 
     def _add(self, shard: Shard, rows: dict[str, Doc], commands: Commands) -> None:
         store = self.store
-        store.disown(shard, rows, commands)
+        store.unmark_foreign_rows(shard, rows, commands)
         for key, doc in rows.items() if store.record.shape.hashes else ():
             store.refuse_indexed_deadlines(key, doc if store.is_indexed(doc) else None)
         for name, members in store.members(rows, self.sets):
@@ -70,7 +70,7 @@ class Filling:
         [before] = yield from run_on(shard, [log])
         while members := (yield from walk.page(pace.size - 1)):
             row_keys = [key_in(member.decode()) for member in members]
-            position, texts = yield from run_on(shard, [log, store.fetching(shard, row_keys)])
+            position, texts = yield from run_on(shard, [log, store.fetch_rows_command(shard, row_keys)])
             rows = {key: Doc(text) for key, text in zip(row_keys, texts, strict=True) if text}
             pace.saw(texts)
             decode_together(rows)

@@ -92,7 +92,7 @@ class _Step(Write):
         for key, doc in self._steady():
             if self.reindex and key not in draft.rows[store]:
                 self.reindex(key, doc if doc and belongs(self.shard, doc) else None, commands(self.shard))
-                store.disown(self.shard, {key: doc} if doc else {}, commands(self.shard))
+                store.unmark_foreign_rows(self.shard, {key: doc} if doc else {}, commands(self.shard))
 
 
 def decode_together(rows: dict[Any, Doc]) -> None:

@@ -15,7 +15,7 @@ from rlj_om.maintenance.steps.scratch import Scratch, Spans
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.record import Rule, column
 from rlj_om.schema.records.rules import clashes_among, span, values_of
-from rlj_om.scripts.calls import note_time
+from rlj_om.scripts.calls import record_server_time
 from rlj_om.wire.effects import Op
 from rlj_om.write.constraints import missing_parents
 
@@ -34,9 +34,11 @@ def read_together(*places: Place) -> Op[list[Doc | None]]:
         for place in places:
             docs += yield from read_together(place)
         return docs
-    asking = [command for shard, key in places for command in (current(shard), shard.store.fetching(shard, [key]))]
+    asking = [
+        command for shard, key in places for command in (current(shard), shard.store.fetch_rows_command(shard, [key]))
+    ]
     *replies, told = yield from run_on(first, [*asking, ("TIME",)])
-    now = note_time(first.store.server, told)
+    now = record_server_time(first.store.server, told)
     return [
         Doc(text) if text and without_expired(shard.store, text, now) else None
         for [text], (shard, _) in zip(replies, places, strict=True)

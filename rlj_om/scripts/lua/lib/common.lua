@@ -35,7 +35,7 @@ end
 
 -- An allkeys policy would evict rows and indexes separately. Where scripts may not call INFO, the client
 -- is told to ask, and a third key says that it has; see wire/eviction.py.
-local function audit()
+local function check_eviction_policy()
   --#include lib/memory
   local _, limit, policy = memory()
   if not (policy or KEYS[3]) then

@@ -1,6 +1,6 @@
 -- Noticing eviction on a server that will not tell its policy. It is part of common.lua.
 -- Redis evicts whole keys, so a loss leaves a table's rows and its indexes with different sizes.
---#constants ROWS FOREIGN_QUERY EXACTLY
+--#constants ROWS FOREIGN_QUERY SEARCH_OPTIONS
 
 local inventory = cjson.decode(shard.inventory or '{}')
 
@@ -9,7 +9,7 @@ local function set_size(name)
 end
 
 local function finds_a_row(index, query)
-  return #redis.pcall('FT.AGGREGATE', index, query, 'LIMIT', 0, 1, unpack(EXACTLY)) > 1
+  return #redis.pcall('FT.AGGREGATE', index, query, 'LIMIT', 0, 1, unpack(SEARCH_OPTIONS)) > 1
 end
 
 -- How many rows RediSearch has, or nil if its index is not whole, which search_index.lua deals with.

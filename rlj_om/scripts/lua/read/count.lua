@@ -1,13 +1,13 @@
 -- How many rows some spans of an index hold, without reading any.
 --
--- ARGV[1], JSON: a CountRequest. Returns a Count, or {status, key, detail}.
+-- ARGV[1], JSON: a CountRequest. Returns a CountReply, or {status, key, detail}.
 --#include read/reading
---#record Count
+--#record CountReply
 
 return answer(function()
   local request, total, due, health = cjson.decode(ARGV[1]), 0, {}, nil
-  if request.audit then
-    audit()
+  if request.check_eviction then
+    check_eviction_policy()
   end
   for number, shard in ipairs(request.shards) do
     open(shard)
@@ -18,5 +18,5 @@ return answer(function()
     total, health = total and rows and total + rows, health_of(shard)
     due[#due + 1] = shard.due and number or nil
   end
-  return Count({ status = 'ok', total = total, due = due, health = health })
+  return CountReply({ status = 'ok', total = total, due = due, health = health })
 end)

@@ -1,10 +1,10 @@
 -- The few rows that have one value in a field: a range of a sorted set, or a search for a unique value.
--- Returns a Found, with no `docs` unless they are the whole answer; or {status, key, detail}.
+-- Returns a LookupReply, with no `docs` unless they are the whole answer; or {status, key, detail}.
 --#include lookups/rows
 --#include lookups/members
 --#include read/replies
 --#arguments EqualArguments
---#record Found
+--#record LookupReply
 
 local function from_sorted_set(shard, members)
   if members.err or #members >= math.min(ARGV[#ARGV], (shard.at_once or math.huge) + 1) then
@@ -21,8 +21,8 @@ end
 
 return answer(function()
   local shard = cjson.decode(wire)
-  if audits ~= '' then
-    audit()
+  if check_eviction ~= '' then
+    check_eviction_policy()
   end
   open(shard)
   local named, docs = redis.pcall(unpack(ARGV, REST)), nil
@@ -37,5 +37,5 @@ return answer(function()
     docs = not shard.mute and ''
   end
   local due = ranged and has_expired_rows(shard)
-  return Found({ status = 'ok', docs = docs, skipped = 0, clock = clock, due = due, health = health_of(shard) })
+  return LookupReply({ status = 'ok', docs = docs, skipped = 0, clock = clock, due = due, health = health_of(shard) })
 end)

@@ -12,7 +12,7 @@ local function none_lapsed(shard, rows)
     holds, lasting = survey_holds(shard, shard.survey)
   end
   if not holds then
-    shard.doubted = (shard.doubted or 0) + math.ceil(rows)
+    shard.fallback_rows_read = (shard.fallback_rows_read or 0) + math.ceil(rows)
     return false
   elseif shard.health and not shard.learnt then -- Redis may have removed such a row since the rows were counted
     shard.health, shard.indexed = {}, nil

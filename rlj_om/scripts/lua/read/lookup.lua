@@ -1,14 +1,14 @@
 -- A lookup that fits in one page, and perhaps one of its row's children. They need no change log to be of one instant.
 --
--- ARGV[1], JSON: a LookupRequest. Returns a Found, or {status, key, detail}.
+-- ARGV[1], JSON: a LookupRequest. Returns a LookupReply, or {status, key, detail}.
 --#include read/reading
---#record Found
+--#record LookupReply
 
 return answer(function()
   local request = cjson.decode(ARGV[1])
   local shard = request.shard
-  if request.audit then
-    audit()
+  if request.check_eviction then
+    check_eviction_policy()
   end
   open(shard)
   budget, work = request.budget, request.budget
@@ -19,7 +19,7 @@ return answer(function()
     has_expired_rows(other.shard)
     children, more = look(other.shard, other.parts, other.most)
   end
-  return Found({
+  return LookupReply({
     status = 'ok',
     docs = #rest == 0 and #(more or rest) == 0 and table.concat(docs, ',\n'),
     skipped = shard.skipped or 0,

@@ -87,8 +87,8 @@ local function follow_log(shard)
 end
 
 return answer(function()
-  if request.audit then
-    audit()
+  if request.check_eviction then
+    check_eviction_policy()
   end
   for _, shard in ipairs(shards) do
     open(shard)
@@ -110,7 +110,7 @@ return answer(function()
       changes = shard.logged or '',
       due = shard.due,
       wasted = shard.wasted,
-      doubted = shard.doubted,
+      fallback_rows_read = shard.fallback_rows_read,
       size = shard.indexed,
       health = health_of(shard),
     })

@@ -1,7 +1,7 @@
 -- Counts and sums of a table's rows by group, from its indexes alone.
 --#include read/windows
---#record Summary
---#constants TOTALS MOST_CHANGED
+--#record SummaryReply
+--#constants TOTALS MAX_CHANGED_ROWS
 
 local MOST_TOTALS = 50000 -- groups of a rollup that one script may read
 local MOST_GROUPS = 2000 -- that one script may count in an index
@@ -53,7 +53,7 @@ end
 
 local function summarize(shard, wanted)
   local summary
-  if (shard.changes or 0) > MOST_CHANGED then
+  if (shard.changes or 0) > MAX_CHANGED_ROWS then
     return false
   elseif wanted.rollup then
     summary = totals(shard, wanted)
@@ -67,5 +67,5 @@ local function summarize(shard, wanted)
     return false
   end
   summary.unsettled = unsettled(shard, wanted.changed or {})
-  return Summary(summary)
+  return SummaryReply(summary)
 end

@@ -1,11 +1,11 @@
 -- One step of a look at every row's time to live, on `search`. deadlines.lua says what that proves.
--- Returns a Surveyed, or {status, key, detail}.
+-- Returns a SurveyReply, or {status, key, detail}.
 --#include lookups/rows
 --#include lookups/members
 --#include search/search_index
 --#include search/deadlines
 --#arguments SurveyArguments
---#record Surveyed
+--#record SurveyReply
 --#constants EXPIRES_MARK HASH_WAS
 
 -- Nil unless the sorted set names every row.
@@ -46,7 +46,7 @@ return answer(function()
   local key, survey = shard.prefix .. by_key, so_far ~= '' and cjson.decode(so_far)
   survey = survey and survey_holds(shard, survey) and survey or not survey and begin(shard, key)
   if not survey then
-    return Surveyed({ status = 'ok' })
+    return SurveyReply({ status = 'ok' })
   end
   local members = call('ZRANGEBYLEX', key, survey.from, '+', 'LIMIT', 0, most)
   local watched = shard.hashes and shard.hashes.watched or {}
@@ -54,16 +54,16 @@ return answer(function()
     local deadline = redis.pcall('PEXPIRETIME', name)
     local alive = type(deadline) == 'number' and deadline ~= -2
     if not (alive and (#watched == 0 or note_fields(survey, name, watched))) then
-      return Surveyed({ status = 'ok' })
+      return SurveyReply({ status = 'ok' })
     elseif deadline >= 0 and deadline < (survey.ends or math.huge) then
       survey.ends = not is_ours(shard, name, deadline) and deadline or survey.ends
       most = most - 4 * (shard.at_once and most / shard.at_once or 1)
     end
     if i >= most then
       survey.from = '(' .. members[i]
-      return Surveyed({ status = 'ok', survey = cjson.encode(survey), more = true })
+      return SurveyReply({ status = 'ok', survey = cjson.encode(survey), more = true })
     end
   end
   survey.from = nil
-  return Surveyed({ status = 'ok', survey = cjson.encode(survey) })
+  return SurveyReply({ status = 'ok', survey = cjson.encode(survey) })
 end)

@@ -1,7 +1,7 @@
 -- Asking RediSearch, and seeing that its index can be believed.
 --#include lib/common
 --#include lib/info
---#constants NO_INDEX FOREIGN_QUERY EXACTLY
+--#constants NO_INDEX FOREIGN_QUERY SEARCH_OPTIONS
 
 local function field(list, name)
   for i = 1, #list, 2 do
@@ -135,7 +135,7 @@ local function query(shard, command, part, ...)
   indexed(shard)
   local args = { command, part.query == '*' and shard.census or shard.search, part.query, ... }
   local params, n = part.params, #args + 4
-  args[n - 3], args[n - 2], args[n - 1], args[n] = unpack(EXACTLY)
+  args[n - 3], args[n - 2], args[n - 1], args[n] = unpack(SEARCH_OPTIONS)
   if params and #params > 0 then
     args[n + 1], args[n + 2] = 'PARAMS', #params
     for i = 1, #params do

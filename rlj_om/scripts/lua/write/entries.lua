@@ -2,7 +2,7 @@
 --
 -- The tokens here are only guesses at those of schema/values/kinds.py and schema/records/entries.py. Each is looked up, and a
 -- row has no other entry than the one that is found. If one is not there, the client reads the row after all.
--- backends/recipes.py describes an index.
+-- backends/sorted_sets/recipes.py describes an index.
 --#include write/number_token
 --#constants COPY TEXT_COPY FIELD_EXPIRES_MARK EXPIRES SEPARATOR NULL_TOKEN
 

@@ -3,7 +3,7 @@
 --#include lib/common
 --#include write/expiring
 --#arguments OfferArguments
---#record Offered
+--#record OffersReply
 
 local LASTS_MS = 250 -- an offer, or a refill; a row that was handed out is not offered again for twice that
 local REFILL_MS = 50 -- between refills from a short queue, and before an offer ends
@@ -47,7 +47,7 @@ return answer(function()
   local low = refills == '0' and (call('LLEN', offered) < stretch / 4 or call('PTTL', offered) < REFILL_MS)
   local state = low and call('SET', refilling, 'begun', 'NX', 'GET', 'PX', LASTS_MS)
   local before = call('SET', last, caller, 'GET', 'PX', LASTS_MS)
-  return Offered({
+  return OffersReply({
     status = 'ok',
     rows = rows,
     refill = low and not state and 1,

@@ -53,14 +53,14 @@ while ARGV[at] ~= '0' do
 end
 
 local guard, unknown
-if sound and rare ~= '' then
-  local request = cjson.decode(rare)
+if sound and extra_checks ~= '' then
+  local request = cjson.decode(extra_checks)
   sound = is_timely(request, clock)
-  if sound and (request.audit or #request.parts > 0) then
+  if sound and (request.check_eviction or #request.parts > 0) then
     --#include write/guards
     sound = pcall(function()
-      if request.audit then
-        audit()
+      if request.check_eviction then
+        check_eviction_policy()
       end
       for place, part in ipairs(request.parts) do
         open(part.shard)

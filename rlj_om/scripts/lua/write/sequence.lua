@@ -1,8 +1,8 @@
 -- Raises a table's sequence to a floor, then takes some numbers from it.
--- Returns a Numbered, or {status, key, detail}. Numbers are text: Lua's are doubles.
+-- Returns a SequenceReply, or {status, key, detail}. Numbers are text: Lua's are doubles.
 --#include lib/common
 --#arguments SequenceArguments
---#record Numbered
+--#record SequenceReply
 --#constants META
 
 return answer(function()
@@ -16,5 +16,5 @@ return answer(function()
     call('HSET', key, 'sequence', floor)
   end
   call('HINCRBY', key, 'sequence', wanted)
-  return Numbered({ status = 'ok', last = call('HGET', key, 'sequence') })
+  return SequenceReply({ status = 'ok', last = call('HGET', key, 'sequence') })
 end)

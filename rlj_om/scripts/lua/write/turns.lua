@@ -3,7 +3,7 @@
 --
 -- `rlj:turns` maps a row's key, or WHOLE_TABLE, to "<ticket> <time at which the turn ends>". The field
 -- `turns` of `rlj:meta` is when the last of them ends, and tells writers to look.
---#constants WHOLE_TABLE PATIENT META TURNS
+--#constants WHOLE_TABLE FIRST_PATIENT_TICKET META TURNS
 
 local LONGEST_MS = 60000 -- a turn that ends later was taken before the clock was set back
 
@@ -16,7 +16,7 @@ local function must_wait(prefix, keys, count, ticket, clock)
   local turns, theirs = call('HGETALL', prefix .. TURNS), {}
   for i = 1, #turns, 2 do
     local holder, ends = turns[i + 1]:match('(%d+) (%d+)')
-    local first = holder ~= ticket and math.min(holder, PATIENT) <= (ticket or PATIENT) + 0
+    local first = holder ~= ticket and math.min(holder, FIRST_PATIENT_TICKET) <= (ticket or FIRST_PATIENT_TICKET) + 0
     theirs[turns[i]] = first and not is_over(ends, clock)
   end
   for i = 1, count do

@@ -1,7 +1,7 @@
 -- One atomic write: confirm everything that the client assumed, then run its commands.
 -- Redis does not roll a script back, so nothing is written until nothing can fail.
 --
--- ARGV[1]: a Request, as JSON; write_protocol.py describes its fields. Then the believed text of each
+-- ARGV[1]: a WriteRequest, as JSON; write_protocol.py describes its fields. Then the believed text of each
 --   shard's keys ('' for no row), and commands, each after its length.
 -- Returns an Outcome, 'ok' or 'stale', or {status, key, detail}. A finding is a shard's number,
 --   the name of a field of Finding, and its value.
@@ -131,8 +131,8 @@ local function write()
   if request.number and is_repeated(call('HGET', writers, request.writer), request.number) then
     return Outcome({ status = 'ok', clock = clock, results = {} })
   end
-  if request.audit then
-    audit()
+  if request.check_eviction then
+    check_eviction_policy()
   end
 
   if not is_timely(request, clock) then

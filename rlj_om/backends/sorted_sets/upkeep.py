@@ -84,7 +84,7 @@ class SortedSets:
         return steps
 
     def _clear_spans(self, prefix: str, rows: Sequence[Move], steps: Steps) -> None:
-        """An entry that a vanished row left inside an interval would hide it from `Store.holding`."""
+        """An entry that a vanished row left inside an interval would hide it from `Store.intervals_containing`."""
         for index, name, tokens in self._proven:
             for data in (new.data for _, _, new, _ in rows if new and tokens(new.data)):
                 start, end = (tokenizer(path)(reader(path)(data)) for path in index.paths)

@@ -117,7 +117,7 @@ class SortedIndex:
         part = {"op": "range", "index": self.name, "start": start, "stop": stop, "reverse": reverse}
         return [*self.store.foreign_rows(), part]
 
-    def window(self, order: "Order") -> Callable[[Spans, int, int], list[Part]]:
+    def window(self, order: "IndexOrder") -> Callable[[Spans, int, int], list[Part]]:
         """From spans, how many rows of each to skip and how many to take, to the lookup of those rows."""
         part: Part = {"op": "window", "index": self.name, "reverse": order.reverse, "mirror": order.mirror}
         if not order.total:
@@ -132,7 +132,7 @@ class SortedIndex:
         return parts
 
 
-class Order(NamedTuple):
+class IndexOrder(NamedTuple):
     """How the order of an index relates to that of a query."""
 
     reverse: bool  # it is read backwards
