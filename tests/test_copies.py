@@ -140,10 +140,10 @@ def test_a_restore_notes_wide_rows_and_status_counts_rows_as_the_scripts_do(each
 def test_a_projection_reads_what_a_model_does(form, monkeypatch):
     codec = Sample.__table__.codec
     pages = [doc.text for doc in codec.encode(SAMPLES, form) if document.TEXT_COPY_MARK not in doc.text]
-    models = codec.parse(document.joined(pages), form)
+    models = codec.parse(document.join_page(pages), form)
     monkeypatch.setattr(codec, "parse", None)
     for name in Sample.model_fields:
-        rows = codec.projection({name}, form)(document.joined(pages))
+        rows = codec.projection({name}, form)(document.join_page(pages))
         assert [str(getattr(row, name)) for row in rows] == [str(getattr(row, name)) for row in models]
     assert len(pages) >= 2
 
@@ -152,10 +152,10 @@ def test_a_projection_reads_what_a_model_does(form, monkeypatch):
 @pytest.mark.parametrize("options", [{}, {"fold": True}, {"defaults": ("1",)}])
 def test_a_column_is_read_and_indexed_as_its_rows_are(kind, options):
     path = Path(("a",), kind, **(options if kind == "text" or "defaults" in options else {}))
-    index, read, token = Index("order", (path,)), record.reader(path), record.tokenizer(path)
+    index, read, token = Index("order", (path,)), record.value_reader(path), record.tokenizer(path)
     for values in ([1, -20], ["1.50", "7"], ["A", "b\0"], [1, None], ["2026-01-02", 1, [], True]):
         for rows in ([{"a": value} for value in values], [*({"a": value} for value in values), {}]):
-            assert record.column(path, rows) == [record.leniently(read, row) for row in rows]
+            assert record.column(path, rows) == [record.read_or_none(read, row) for row in rows]
             if None not in (plain := record.column(path, rows)):
                 names = list(map(str, range(len(rows))))
                 wanted = [f"{token(value)}\0{name}" for value, name in zip(plain, names, strict=True)]

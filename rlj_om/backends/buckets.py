@@ -8,7 +8,7 @@ from rlj_om.backends.commands import FOUR, THREE, Move, Steps, chunks
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard, Store
 from rlj_om.schema.records.document import Doc
-from rlj_om.schema.records.record import Index, Path, TableRecord, column, leniently, reader, tokenizer
+from rlj_om.schema.records.record import Index, Path, TableRecord, column, read_or_none, tokenizer, value_reader
 from rlj_om.schema.tables.table import Column, Table
 from rlj_om.schema.values.kinds import KINDS
 from rlj_om.scripts.constants import EXPIRY
@@ -23,7 +23,7 @@ class BucketStore(Store):
     def __init__(self, record: TableRecord, server: Server) -> None:
         super().__init__(record, server)
         self._buckets = [
-            (self.bucket_name(index), index.paths[0], reader(index.paths[0]), KINDS[index.paths[0].kind].text)
+            (self.bucket_name(index), index.paths[0], value_reader(index.paths[0]), KINDS[index.paths[0].kind].text)
             for index in record.indexes
             if index.form == "bucket"
         ]
@@ -97,7 +97,7 @@ class BucketStore(Store):
             steps += (FOUR, put, pair) if new else (THREE, delete, (key,))
             for name, _, read, text in self._buckets:
                 after = read(new.data) if new else None
-                if old and (before := leniently(read, old.data)) is not None and before != after:
+                if old and (before := read_or_none(read, old.data)) is not None and before != after:
                     steps += (THREE, ("HDEL", prefix + name + text(before)), (key,))
                 if after is not None:
                     steps += (FOUR, ("HSET", prefix + name + text(after)), pair)

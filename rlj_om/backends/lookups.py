@@ -17,7 +17,7 @@ from rlj_om.schema.records.record import (
     Path,
     Rule,
     TableRecord,
-    name_of,
+    stored_index_name,
     token_of,
     tokenizer,
 )
@@ -53,7 +53,7 @@ class StoreLookups(ABC):
         return keys.row_key(self.key_kind, self.record.key_names, value)
 
     def set_name(self, index: Index) -> str:
-        return f"{self.folder}{name_of(index)}"
+        return f"{self.folder}{stored_index_name(index)}"
 
     def index(self, form: Form, *paths: Path) -> Index | None:
         """The complete index of this form on these fields."""

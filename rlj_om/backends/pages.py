@@ -5,9 +5,9 @@ from typing import Any
 
 from rlj_om.backends.store import Store
 from rlj_om.errors import SchemaError
-from rlj_om.schema.documents.codec import Codec, Unfit
-from rlj_om.schema.evolution.adapted import Unfilled
-from rlj_om.schema.records.document import EXPIRES_MARK, Doc, joined, page_of, texts_of
+from rlj_om.schema.documents.codec import Codec, UnreadableDocument
+from rlj_om.schema.evolution.adapted import MissingGeneratedValue
+from rlj_om.schema.records.document import EXPIRES_MARK, Doc, join_page, page_of, texts_of
 from rlj_om.wire import tracing
 
 
@@ -15,17 +15,17 @@ class ValueNotGiven(SchemaError):
     """A row lacks a value that its model's factory can make. A read has write/late_values.py store one, and goes on."""
 
 
-def _unfit(store: Store, error: Unfit) -> SchemaError:
+def _unfit(store: Store, error: UnreadableDocument) -> SchemaError:
     data = Doc(error.text).data
     key = store.key_of(data)
     shard = store.shard_of(data) if key and not store.scattered else store.shards[0]
     where = store.location(shard, key) if key else f"{store.home}*, which begins {error.text[:40]!r},"
     remedy = (
         "Run rlj_om.migrate(), which gives each row a value."
-        if isinstance(error, Unfilled)
+        if isinstance(error, MissingGeneratedValue)
         else "Widen the field, give it a default and run rlj_om.migrate(), use rlj_om.rewrite(), or delete the row."
     )
-    kind = ValueNotGiven if isinstance(error, Unfilled) and error.can_be_filled else SchemaError
+    kind = ValueNotGiven if isinstance(error, MissingGeneratedValue) and error.can_be_filled else SchemaError
     return kind(f"The row at {where} no longer fits {store.name}: {error}. {remedy}")
 
 
@@ -36,7 +36,7 @@ def without_expired(store: Store, page: bytes, clock: int) -> bytes:
     """
     if not clock or store.expires_natively or EXPIRES_MARK not in page:
         return page
-    return joined([text for text in texts_of(page) if not Doc(text).has_expired(clock)])
+    return join_page([text for text in texts_of(page) if not Doc(text).has_expired(clock)])
 
 
 def parse_page(store: Store, page: bytes, parse: Callable[[bytes], list[Any]]) -> list[Any]:
@@ -45,7 +45,7 @@ def parse_page(store: Store, page: bytes, parse: Callable[[bytes], list[Any]]) -
         call.rows_read += len(texts_of(page))
     try:
         return parse(page) if page else []
-    except Unfit as error:
+    except UnreadableDocument as error:
         raise _unfit(store, error) from None
 
 

@@ -14,7 +14,7 @@ from rlj_om.backends.sorted_sets.upkeep import SortedSets
 from rlj_om.errors import SchemaError
 from rlj_om.schema.documents.codec import Codec
 from rlj_om.schema.evolution.adapted import codec_for
-from rlj_om.schema.evolution.fit import Fit
+from rlj_om.schema.evolution.fit import SchemaComparison
 from rlj_om.schema.records import document
 from rlj_om.schema.records.document import ANY_EXPIRES_MARK, EXPIRES_MARK, Doc, DocumentForm
 from rlj_om.schema.records.entries import SORTED_SETS
@@ -24,10 +24,10 @@ from rlj_om.schema.records.record import (
     Path,
     Rule,
     TableRecord,
-    leniently,
     members_read,
-    reader,
+    read_or_none,
     tokenizer,
+    value_reader,
 )
 from rlj_om.schema.tables.table import Column, Table
 from rlj_om.schema.values import kinds
@@ -119,7 +119,9 @@ class Store(StoreLookups):
     def codec(self, table: Table) -> Codec:
         """The model's codec, adapted where the model differs from the record."""
         codec = self._codecs.get(table)
-        return codec or self._codecs.setdefault(table, codec_for(Fit(table, self.record), self.document_form))
+        return codec or self._codecs.setdefault(
+            table, codec_for(SchemaComparison(table, self.record), self.document_form)
+        )
 
     def loader(self, table: Table) -> Callable[[bytes], list[Any]]:
         """From a page of documents to models that remember them."""
@@ -142,9 +144,9 @@ class Store(StoreLookups):
     # Names and places
 
     def key_of(self, data: Data) -> str | None:
-        value = leniently(reader(self.key_path), data)
+        value = read_or_none(value_reader(self.key_path), data)
         if value is None and self.new_names:
-            value = leniently(reader(self.key_path), self._under_new_names(data))
+            value = read_or_none(value_reader(self.key_path), self._under_new_names(data))
         return None if value is None else self.key_text(value)
 
     def _under_new_names(self, data: Data) -> Data:
@@ -173,7 +175,9 @@ class Store(StoreLookups):
     def shard_of(self, data: Data) -> Shard:
         if len(self.shards) == 1:
             return self.shards[0]
-        return self.shard_for(reader(self.partition_path)(self._under_new_names(data) if self.new_names else data))
+        return self.shard_for(
+            value_reader(self.partition_path)(self._under_new_names(data) if self.new_names else data)
+        )
 
     def index_keys(self, index: Index) -> list[str]:
         """An index's keys in each shard, to be removed together. Buckets have none, but a `copy_prefix`."""
@@ -251,7 +255,7 @@ class Store(StoreLookups):
         """Adds `steps`, and what rows need that are large or have a time to live."""
         rows: list[Move] = []
         for key, old, new in changes:
-            changed = (document.differing(old, new) if new else set()) if old and self.is_indexed(old) else None
+            changed = (document.changed_members(old, new) if new else set()) if old and self.is_indexed(old) else None
             rows.append((key, old, new, changed))
             if old and len(old.text) > LARGE_ROW // 2:  # the server may have respelt it
                 commands.add("ZREM", shard.prefix + keys.LARGE).append(key)
@@ -273,7 +277,7 @@ class Store(StoreLookups):
 
     def edited(self, doc: Doc, values: Data, without: str = "") -> Doc:
         """A document with some top-level values replaced, made without its model."""
-        values = self.record.with_twins(values)
+        values = self.record.with_both_names(values)
         kept = {
             k: v for k, v in document.loads(doc.text).items() if k != without and k.rstrip(document.COPY) not in values
         }

@@ -12,11 +12,11 @@ from typing import Any
 from rlj_om.api.connection import with_store
 from rlj_om.api.expressions.terms import Expr
 from rlj_om.bulk.errors import BadFile
-from rlj_om.expr.compile import converter, getter
+from rlj_om.expr.compile import column_getter, item_converter
 from rlj_om.maintenance.steps.violations import Parents
 from rlj_om.schema.records import rules
 from rlj_om.schema.records.document import Doc
-from rlj_om.schema.records.record import Rule, reader, tokenizer
+from rlj_om.schema.records.record import Rule, tokenizer, value_reader
 from rlj_om.schema.tables.table import Reference, Table
 from rlj_om.schema.values import kinds
 from rlj_om.wire.drivers import run
@@ -42,7 +42,9 @@ class _Spans:
         self.scratch.executemany(f"insert into {self.name} values (?, ?, ?)", found)
         if not (stored and found):
             return
-        present = [[value for value in map(getter(column), rows) if value is not None] for column in self.columns]
+        present = [
+            [value for value in map(column_getter(column), rows) if value is not None] for column in self.columns
+        ]
         if self.unique:
             tests = [Expr.in_(Expr(column), wanted) for column, wanted in zip(self.columns, present, strict=True)]
             self._note_stored(reduce(operator.and_, tests))
@@ -52,7 +54,7 @@ class _Spans:
 
     def _note_stored(self, condition: Any) -> None:
         model: Any = self.table.model
-        key, plain = self.table.source.key, [converter(column) or kinds.bare for column in self.columns]
+        key, plain = self.table.source.key, [item_converter(column) or kinds.unwrap for column in self.columns]
         token = tokenizer(key.path)
         found = (
             (token(key.kind.plain(pk)), str(pk), *rules.span(self.rule, tuple(map(operator.call, plain, values))))
@@ -67,7 +69,7 @@ class _Spans:
 
     def finish(self) -> None:
         name, scratch = self.name, self.scratch
-        for line, other in rules.clashes(scratch.execute(f"select * from {name} order by low, line")):
+        for line, other in rules.overlapping_pairs(scratch.execute(f"select * from {name} order by low, line")):
             if line == other:
                 raise BadFile("The interval starts after it ends.", line, self.rule.fields)
             raise self._refusal(f"line {min(line, other)}", max(line, other))
@@ -84,7 +86,7 @@ class _Spans:
             select low, high, line, null from {self.name} union all
             select low, high, (select line from keys where key = old.key), shown from {self.name}_stored old
             order by low""")
-        for pair in rules.clashes((low, high, row) for low, high, *row in both):
+        for pair in rules.overlapping_pairs((low, high, row) for low, high, *row in both):
             (line, new), (replaced, shown) = sorted(pair, key=lambda row: row[1] is not None)
             if new is None and shown is not None and (replaced is None or replaced > line):
                 yield line, shown
@@ -104,13 +106,13 @@ class Constraints:
 
     def add(self, lines: list[int], rows: list[Any], docs: list[Doc]) -> None:
         path = self.table.shape.key
-        read, token = reader(path), tokenizer(path)
+        read, token = value_reader(path), tokenizer(path)
         keys = [token(read(doc.data)) for doc in docs]
         self.scratch.executemany("insert into keys values (?, ?)", zip(keys, lines, strict=True))
         for spans in self.spans:
             spans.add(lines, rows, docs, self.stored)
         for reference in self.parents:
-            column, read = reference.column, reader(reference.column.path)
+            column, read = reference.column, value_reader(reference.column.path)
             values = [read(doc.data) for doc in docs]
             missing = run(self._missing(reference, values))
             for line, value in zip(lines, values, strict=True) if missing else ():

@@ -65,7 +65,7 @@ def _documents(table: Table) -> Callable[[list[Any]], list[bytes]]:
         return dumps(data | {field.name: field.marked(data[field.name]) for field in fields if field.name in data})
 
     def documents(rows: list[Any]) -> list[bytes]:
-        texts = table.codec.exactly(rows)
+        texts = table.codec.exact_documents(rows)
         return list(map(marked, texts)) if fields else texts
 
     return documents

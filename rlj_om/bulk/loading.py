@@ -27,7 +27,7 @@ from rlj_om.bulk.values.conventions import LoadOptions
 from rlj_om.catalog.scans import fitting
 from rlj_om.compat import core_schemas
 from rlj_om.errors import RljError, StorageError
-from rlj_om.schema.evolution.field_expiry import obstacle
+from rlj_om.schema.evolution.field_expiry import why_field_cannot_expire
 from rlj_om.schema.records.document import Doc, page_of
 from rlj_om.schema.tables.table import Table
 from rlj_om.scratch_file import temporary_database
@@ -83,13 +83,13 @@ def _check(
     report: ProgressReporter,
 ) -> int:
     scratch.execute("create table batches (lines, deadlines, unstamped, page)")
-    validator = core_schemas.parser(table.model, {})  # with no key named, a missing `pk` is made
+    validator = core_schemas.document_validator(table.model, {})  # with no key named, a missing `pk` is made
     source, count, size = iter(rows), 0, 20
     while batch := list(islice(source, size)):
         lines = [line for line, _ in batch]
         expiring = {line: record.pop(deadlines.COLUMN) for line, record in batch if deadlines.COLUMN in record}
         for line, name in ((line, name) for line, times in expiring.items() for name in times.keys() - {deadlines.ROW}):
-            if reason := obstacle(table, name):
+            if reason := why_field_cannot_expire(table, name):
                 raise BadFile(f"{table.name}.{name} cannot expire: {reason}", line, deadlines.COLUMN)
         try:
             models = validator.validate_json(msgspec.json.encode([record for _, record in batch]))

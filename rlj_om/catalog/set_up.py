@@ -15,7 +15,7 @@ from rlj_om.catalog import nesting, search_index
 from rlj_om.catalog.scans import find_keys, starting_with
 from rlj_om.errors import SchemaError, ServerError, UnreachableError
 from rlj_om.schema import tenants
-from rlj_om.schema.evolution.fit import Fields, Fit, first_fields
+from rlj_om.schema.evolution.fit import Fields, SchemaComparison, initial_fields
 from rlj_om.schema.records.entries import SORTED_SETS
 from rlj_om.schema.records.record import FORMAT, Backend, TableRecord
 from rlj_om.schema.tables.table import Table
@@ -39,7 +39,7 @@ def on_backend(record: TableRecord, table: Table, backend: Backend) -> TableReco
 
 def with_fields(record: TableRecord, table: Table, fields: Fields) -> TableRecord:
     """The record for rows with these fields. What the model wants and they cannot have is left to `migrate`."""
-    fit = Fit(table, replace(record, fields=fields))
+    fit = SchemaComparison(table, replace(record, fields=fields))
     return choice.revised(record, fields=fit.fields, indexes=fit.usable(record.indexes), rules=fit.usable(record.rules))
 
 
@@ -48,7 +48,7 @@ def new_record(table: Table, backend: Backend) -> TableRecord:
     record = TableRecord(
         FORMAT, backend, table.name, table.prefix, table.shape, now, now, now, tenant=tenants.current.get()
     )
-    record = replace(record, key_names=table.key_names, rules=table.rules, fields=first_fields(table, has_rows=False))
+    record = replace(record, key_names=table.key_names, rules=table.rules, fields=initial_fields(table, has_rows=False))
     return on_backend(record, table, backend)
 
 
@@ -63,7 +63,7 @@ def first_record(server: Server, table: Table, wanted: Callable[[], str]) -> Op[
     record = new_record(table, "buckets" if has_rows else (yield from choose_backend(server, table, wanted())))
     if nested := (yield from nesting.inside(server, table)):
         record = choice.revised(record, nested=nested)
-    older = with_fields(record, table, first_fields(table, has_rows=True))
+    older = with_fields(record, table, initial_fields(table, has_rows=True))
     record = older if has_rows else record
     if (store := choice.store_of(record, server)).shares_rows:
         failures = yield from search_index.create(store, record.search)

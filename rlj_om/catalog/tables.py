@@ -15,7 +15,7 @@ from rlj_om.catalog import moved, nesting, search_index, set_up
 from rlj_om.catalog.scans import where_allowed
 from rlj_om.errors import QueryError, SchemaError, ServerError, SnapshotError, UnreachableError
 from rlj_om.schema import tenants
-from rlj_om.schema.evolution.fit import Fit
+from rlj_om.schema.evolution.fit import SchemaComparison
 from rlj_om.schema.records.record import FORMAT, Rule, Shape, StoredField, TableRecord, prefix_for_hashes
 from rlj_om.schema.tables.table import Table
 from rlj_om.scripts import sources
@@ -200,9 +200,9 @@ class Catalog:
         """The store, if the model can rightly read it, or write it. The record learns of the model's new fields."""
         cached = table.prefix in self._stores
         store = yield from self.ensure(table)
-        fit = Fit(table, store.record)
-        if store.record.fields and (fields := fit.noted(writing)) != store.record.fields:
-            refused = Fit(table, replace(store.record, fields=fields)).refusal(writing)
+        fit = SchemaComparison(table, store.record)
+        if store.record.fields and (fields := fit.fields_to_record(writing)) != store.record.fields:
+            refused = SchemaComparison(table, replace(store.record, fields=fields)).refusal(writing)
             if not refused and (yield from self._note(store, fields, writing)):
                 return (yield from self.fitted(table, writing))
         else:
@@ -318,7 +318,7 @@ def why_closed(table: Table, record: TableRecord) -> str | None:
 
 
 def _why_misshapen(table: Table, record: TableRecord) -> str | None:
-    if record.shape == table.shape or (record.fields and Fit(table, record).has_same_shape):
+    if record.shape == table.shape or (record.fields and SchemaComparison(table, record).has_same_shape):
         return None
     remedy = (
         "`rlj dump` the table, `rlj drop` it, and `rlj restore` it with the new model"
@@ -341,7 +341,7 @@ def _unenforced(table: Table, store: Store) -> list[Rule]:
     if store.record.closed or not table.references:
         return []
     served = [r for r in store.record.rules if r.parent and (store.is_key(r.paths[0]) or store.equal_index(r.paths[0]))]
-    return [rule for rule in Fit(table, store.record).not_among(served) if rule.parent]
+    return [rule for rule in SchemaComparison(table, store.record).rules_missing_from(served) if rule.parent]
 
 
 def _descendants(table: Table) -> list[Table]:

@@ -23,7 +23,7 @@ def replace_annotations(namespace: dict[str, Any], annotations: dict[str, Any]) 
     namespace["__annotations__"] = annotations
 
 
-def evaluated(annotation: Any, module: dict[str, Any], local: Mapping[str, Any] | None) -> Any:
+def evaluate_annotation(annotation: Any, module: dict[str, Any], local: Mapping[str, Any] | None) -> Any:
     """Evaluates a quoted or deferred annotation. Any other, and one that names what is yet to come, stays as it is."""
     try:
         if sys.version_info >= (3, 14) and isinstance(annotation, ForwardRef):

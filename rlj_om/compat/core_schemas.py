@@ -12,7 +12,7 @@ import redis_om
 from pydantic.fields import FieldInfo
 from pydantic_core import PydanticCustomError, SchemaSerializer, SchemaValidator, core_schema
 
-from rlj_om.compat.prebuilt import build_afresh
+from rlj_om.compat.prebuilt import build_without_prebuilt
 
 Schema = dict[str, Any]
 IsStored = Callable[[FieldInfo], bool]
@@ -117,7 +117,7 @@ def _through_init(reading: bool, model: Any) -> Any:
 def _for_init(model: type[pydantic.BaseModel], reading: bool) -> SchemaValidator:
     storage = _Storage(reading, runs_init=False)
     schema = storage.of(model)
-    return build_afresh(SchemaValidator, storage.classes, schema)
+    return build_without_prebuilt(SchemaValidator, storage.classes, schema)
 
 
 def _fields_of(schema: Schema) -> tuple[Schema, bool]:
@@ -136,23 +136,25 @@ def _listed(schema: Schema) -> Any:
 
 
 @lru_cache(maxsize=256)
-def checker(model: type[pydantic.BaseModel], blaming: bool = False) -> SchemaValidator:
+def attribute_validator(model: type[pydantic.BaseModel], blaming: bool = False) -> SchemaValidator:
     """Validates a list of dicts of attribute values into models."""
     storage = _Storage(blaming=blaming)
     schema = storage.of(model)
-    return build_afresh(SchemaValidator, storage.classes, _listed(schema))
+    return build_without_prebuilt(SchemaValidator, storage.classes, _listed(schema))
 
 
-def dumper(model: type[pydantic.BaseModel], is_stored: IsStored, left_out: Collection[str] = ()) -> SchemaSerializer:
+def storage_serializer(
+    model: type[pydantic.BaseModel], is_stored: IsStored, left_out: Collection[str] = ()
+) -> SchemaSerializer:
     """Dumps a list of models into dicts. `left_out` are computed fields."""
     storage = _Storage(runs_init=False, is_stored=is_stored)
     schema = storage.of(model)
     top, _ = _fields_of(schema)
     top["computed_fields"] = [f for f in top.get("computed_fields", ()) if f["property_name"] not in left_out]
-    return build_afresh(SchemaSerializer, storage.classes, _listed(schema))
+    return build_without_prebuilt(SchemaSerializer, storage.classes, _listed(schema))
 
 
-def parser(
+def document_validator(
     model: type[pydantic.BaseModel], key: Collection[str] = (), copies: Mapping[str, str] = {}, blaming: bool = False
 ) -> SchemaValidator:
     """Builds models from a JSON array of documents, preferring the members that `copies` gives for some fields."""
@@ -163,7 +165,7 @@ def parser(
         fields[name]["validation_alias"] = [[copy], [name]]
     if "pk" in key:  # a stored row has its key; making one would cost a Python call a row
         fields["pk"]["schema"] = _unwrapped(fields["pk"]["schema"], ("default", "function-after", "nullable"))
-    return build_afresh(SchemaValidator, storage.classes, _listed(schema), {"cache_strings": "keys"})
+    return build_without_prebuilt(SchemaValidator, storage.classes, _listed(schema), {"cache_strings": "keys"})
 
 
 def _unwrapped(schema: Schema, wrappers: tuple[str, ...]) -> Schema:
@@ -172,7 +174,7 @@ def _unwrapped(schema: Schema, wrappers: tuple[str, ...]) -> Schema:
     return schema
 
 
-def has_hooks(model: type[pydantic.BaseModel]) -> bool:
+def has_whole_row_hooks(model: type[pydantic.BaseModel]) -> bool:
     """Whether code of the user's sees the whole row as it is read, and so could make one field from others."""
     return issubclass(model, pydantic.RootModel) or _fields_of(_Storage(reading=True).of(model))[1]
 
@@ -209,7 +211,7 @@ def validates_raw_input(model: type[pydantic.BaseModel]) -> bool:
 
 
 @lru_cache(maxsize=256)
-def fields_checker(model: type[pydantic.BaseModel], names: frozenset[str]) -> SchemaValidator:
+def partial_validator(model: type[pydantic.BaseModel], names: frozenset[str]) -> SchemaValidator:
     """Validates a dict of just these fields, without the validators of the whole model. It gives a triple."""
     schema = _Storage().of(model)
     top, _ = _fields_of(schema)

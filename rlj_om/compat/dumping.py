@@ -27,7 +27,7 @@ class _Walk:
 _walk: ContextVar[_Walk | None] = ContextVar("rlj_om_dump", default=None)
 
 
-class Relation(Protocol):
+class DumpedRelation(Protocol):
     @property
     def many(self) -> bool: ...
 
@@ -35,7 +35,7 @@ class Relation(Protocol):
     def target(self) -> Any: ...
 
 
-def add_relations(schema: Schema, relations: Mapping[str, Relation]) -> None:
+def add_relations(schema: Schema, relations: Mapping[str, DumpedRelation]) -> None:
     """Changes a model's core schema."""
     while schema["type"] != "model":
         schema = schema["schema"]
@@ -50,7 +50,7 @@ def add_relations(schema: Schema, relations: Mapping[str, Relation]) -> None:
         users["schema"] = {**{k: v for k, v in schema.items() if k != "ref"}, "serialization": ours}
 
 
-def _serialize(relations: Mapping[str, Relation], model: Any, handler: Any, info: Any) -> Any:
+def _serialize(relations: Mapping[str, DumpedRelation], model: Any, handler: Any, info: Any) -> Any:
     data, state = handler(model), model.__dict__
     loaded = {name: state[name] for name in relations if name in state}
     if info.exclude_none:
@@ -76,7 +76,7 @@ def _dump_relations(model: Any, loaded: dict[str, Any], info: Any) -> Any:
             walk.closed.remove(id(model))
 
 
-def _describe(relations: Mapping[str, Relation], schema: Any, handler: Any) -> Any:
+def _describe(relations: Mapping[str, DumpedRelation], schema: Any, handler: Any) -> Any:
     """It is called when JSON Schema is asked for, by when the related models are surely defined."""
     described = handler(schema)
     properties = handler.resolve_ref_schema(described).get("properties")
@@ -86,7 +86,7 @@ def _describe(relations: Mapping[str, Relation], schema: Any, handler: Any) -> A
     return described
 
 
-def _related(rel: Relation, generator: Any) -> Any:
+def _related(rel: DumpedRelation, generator: Any) -> Any:
     schema = rel.target.completed.__pydantic_core_schema__
     top: Any = schema["schema"] if schema["type"] == "definitions" else schema
     reference = top.get("ref") or top["schema_ref"]

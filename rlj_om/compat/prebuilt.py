@@ -15,7 +15,7 @@ _CAN_REFUSE_PREBUILT = tuple(map(int, pydantic.VERSION.split(".")[:2])) >= (2, 1
 _marking = threading.RLock()
 
 
-def build_afresh(builder: Callable[..., T], classes: Iterable[Any], *arguments: Any) -> T:
+def build_without_prebuilt(builder: Callable[..., T], classes: Iterable[Any], *arguments: Any) -> T:
     """Calls SchemaValidator or SchemaSerializer. `classes` are the models and dataclasses in the schema."""
     if _CAN_REFUSE_PREBUILT:
         return builder(*arguments, _use_prebuilt=False)

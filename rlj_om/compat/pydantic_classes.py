@@ -29,7 +29,7 @@ def new_model(
     return ModelMetaclass.__new__(metaclass, name, bases, body, **keywords)
 
 
-def completed(model: type[BaseModel]) -> bool:
+def try_to_complete(model: type[BaseModel]) -> bool:
     """Has pydantic look again for the types that were not defined when the model was."""
     if not model.__pydantic_complete__:
         model.model_rebuild(raise_errors=False, _parent_namespace_depth=0)
@@ -51,6 +51,6 @@ def on_assignment(model: type[BaseModel], name: str, assign: Callable[[Any, Any]
     model.__pydantic_setattr_handlers__[name] = lambda row, _, value: assign(row, value)
 
 
-def take_state(row: BaseModel, other: BaseModel) -> None:
+def copy_state(row: BaseModel, other: BaseModel) -> None:
     """Gives a model all that another holds, but for its private attributes."""
     row.__setstate__(other.__getstate__() | {"__pydantic_private__": row.__pydantic_private__})

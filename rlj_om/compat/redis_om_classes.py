@@ -15,7 +15,7 @@ from rlj_om.compat.annotations import annotations_in
 _OPTIONS = ("primary_key", "index", "sortable", "case_sensitive", "full_text_search", "vector_options", "expire")
 
 
-def is_stock_model(cls: Any) -> bool:
+def is_redis_om_model(cls: Any) -> bool:
     """Whether redis-om's own metaclass made the class."""
     return type(cls) is ModelMeta
 
@@ -25,10 +25,10 @@ def install_meta(model: Any, meta: type) -> None:
     model.Meta = model._meta = meta
 
 
-def redeclared(value: Any, field: Callable[..., Any]) -> Any:
+def redeclare_field(value: Any, field: Callable[..., Any]) -> Any:
     """redis-om's `Field(...)`, also inside Annotated, as `field` declares it. Anything else stays as it is."""
     if get_origin(value) is Annotated and any(isinstance(arg, stock.FieldInfo) for arg in get_args(value)):
-        return Annotated[tuple(redeclared(arg, field) for arg in get_args(value))]
+        return Annotated[tuple(redeclare_field(arg, field) for arg in get_args(value))]
     if not isinstance(value, stock.FieldInfo):
         return value
     options = {name: getattr(value, name) for name in _OPTIONS}
@@ -40,7 +40,7 @@ def redeclared(value: Any, field: Callable[..., Any]) -> Any:
     return info
 
 
-def stock_fields(mixin: type) -> dict[str, tuple[Any, FieldInfo]]:
+def redis_om_fields(mixin: type) -> dict[str, tuple[Any, FieldInfo]]:
     """The annotation and the declaration of each field that a class declares with redis-om's `Field`."""
     annotations = annotations_in(vars(mixin))
     declared = getattr(mixin, "__pydantic_fields__", None) or vars(mixin)

@@ -25,12 +25,12 @@ def close_now(connection: Any) -> None:
     connection._close()
 
 
-def retries(retry: Any, error: Exception) -> bool:
+def is_retried(retry: Any, error: Exception) -> bool:
     """Whether a `Retry` is for this error."""
     is_retryable = getattr(retry, "is_retryable", None)  # older releases have none
     return isinstance(error, retry._supported_errors) and (not is_retryable or is_retryable(error))
 
 
-def backoff(retry: Any, failures: int) -> float:
+def backoff_seconds(retry: Any, failures: int) -> float:
     seconds: float = retry._backoff.compute(failures)
     return seconds

@@ -9,8 +9,8 @@ from rlj_om.expr.arithmetic import divide
 from rlj_om.schema.values.kinds import BOOL, DECIMAL, EXACT, FLOAT, INT, NUMBERS, Kind, as_double
 
 # In which the lines add. Infinities of both signs sum to NaN there, for which the result is NULL, as in SQLite.
-SUMMING = EXACT.copy()
-SUMMING.traps[InvalidOperation] = False
+SUM_CONTEXT = EXACT.copy()
+SUM_CONTEXT.traps[InvalidOperation] = False
 
 
 def _mean(total: int | Decimal, count: int) -> float:
@@ -20,7 +20,7 @@ def _mean(total: int | Decimal, count: int) -> float:
         return as_double(total)
 
 
-NAMES = {"Decimal": Decimal, "divide": divide, "mean": _mean}  # that the lines may use
+ACCUMULATOR_GLOBALS = {"Decimal": Decimal, "divide": divide, "mean": _mean}  # that the lines may use
 
 
 class Accumulator(NamedTuple):
@@ -40,7 +40,7 @@ class AggregateFunction:
     gives: Callable[[Kind], Kind]
     accumulator: Callable[[Kind], Accumulator]
     takes: tuple[Kind, ...] | None = None  # None is any
-    picks: bool = False  # its result is one of the values
+    returns_model_value: bool = False  # its result is one of the values
     nullable: bool = True  # it is NULL where there are no values
 
 
@@ -61,7 +61,9 @@ def _avg(kind: Kind) -> Accumulator:
 
 def _extreme(name: str, op: str) -> AggregateFunction:
     add = f"w = {{plain}}\nif {{a}} is None or w {op} {{a}}: {{a}}, {{b}} = w, v"
-    return AggregateFunction(name, lambda kind: kind, lambda _: Accumulator("None, None", add, "{b}"), picks=True)
+    return AggregateFunction(
+        name, lambda kind: kind, lambda _: Accumulator("None, None", add, "{b}"), returns_model_value=True
+    )
 
 
 COUNT = AggregateFunction("count", lambda _: INT, lambda _: Accumulator("0, 0", "{a} += {rows}", "{a}"), nullable=False)

@@ -14,9 +14,9 @@ from typing import Any
 from rlj_om.errors import QueryError
 from rlj_om.expr import aggregates, nodes
 from rlj_om.expr.arithmetic import may_give_null, operation
-from rlj_om.expr.functions import Form, Nulls
-from rlj_om.expr.nodes import Aggregate, Arithmetic, Call, Case, Constant, Param, Predicate, Scalar, Term, is_list
-from rlj_om.schema.records.record import EACH, follow, plain_of
+from rlj_om.expr.functions import ArgumentForm, Nulls
+from rlj_om.expr.nodes import Aggregate, Arithmetic, Case, Constant, Param, Predicate, Scalar, ScalarCall, Term, is_list
+from rlj_om.schema.records.record import EACH, follow, plain_converter
 from rlj_om.schema.tables.table import Column, CompositeKey, Source
 from rlj_om.schema.values import kinds
 
@@ -25,24 +25,26 @@ Bind = Callable[[Params], Callable[..., Any]]  # gives the function for one run 
 Operand = tuple[str, bool]  # its text, and whether it may be None
 
 
-def converter(term: Term, fold: bool = True) -> Callable[[Any], Any] | None:
+def item_converter(term: Term, fold: bool = True) -> Callable[[Any], Any] | None:
     """What makes a plain value of the term's value, or of an item of its list. None if it is one already."""
     if column := nodes.column_in(term):
         if fold and column.path.fold:
-            return plain_of(column.path)
+            return plain_converter(column.path)
         return None if column.type.native else column.kind.plain
-    picked = isinstance(term, Case | Scalar) or (isinstance(term, Call | Aggregate) and term.function.picks)
+    picked = isinstance(term, Case | Scalar) or (
+        isinstance(term, ScalarCall | Aggregate) and term.function.returns_model_value
+    )
     kind = nodes.kind_of(term)
     return kind.plain if picked or kind is kinds.DATETIME else None
 
 
-def comparer(term: Term, fold: bool = True) -> Callable[[Any], Any] | None:
-    """As `converter`, but a list is one value."""
+def value_converter(term: Term, fold: bool = True) -> Callable[[Any], Any] | None:
+    """As `item_converter`, but a list is one value."""
     listed = is_list(nodes.column_in(term))
-    return kinds.ANY.plain if listed else converter(term, fold)
+    return kinds.ANY.plain if listed else item_converter(term, fold)
 
 
-def getter(column: Column) -> Callable[[Any], Any]:
+def column_getter(column: Column) -> Callable[[Any], Any]:
     """From a model, or None, to the value of a column. A path through a list gives a list."""
     if isinstance(column, CompositeKey):
         key = column.source.table.key.of
@@ -72,13 +74,13 @@ def _compiled(source: str) -> CodeType:
     return compile(source, "<rlj_om query>", "exec")
 
 
-class Code:
+class CodeBuilder:
     """Source text for expressions over rows. `places` says where each source, or known result, is."""
 
     def __init__(self, places: Mapping[Any, str], outer: Collection[Source] = ()) -> None:
         self.places = places
         self.outer = outer  # the sources that may be None
-        self._globals: dict[str, Any] = dict(aggregates.NAMES)
+        self._globals: dict[str, Any] = dict(aggregates.ACCUMULATOR_GLOBALS)
         self._params: set[int] = set()
         self._names = 0
 
@@ -111,7 +113,7 @@ class Code:
                 return False
             case Constant(value):
                 return value is None
-            case Call(function, args):
+            case ScalarCall(function, args):
                 return function.nulls is not Nulls.STRICT or any(map(self.nullable, args))
             case Arithmetic(first, steps):
                 return self.nullable(first) or any(may_give_null(s.op, s.kind) or self.nullable(s.term) for s in steps)
@@ -133,7 +135,7 @@ class Code:
         call = f"{self.constant(function)}({', '.join(names)})"
         return f"({call} if {' and '.join(guards)} else None)" if guards else call
 
-    def _operand(self, term: Term, form: Form = "plain", nulls: Nulls = Nulls.STRICT) -> Operand:
+    def _operand(self, term: Term, form: ArgumentForm = "plain", nulls: Nulls = Nulls.STRICT) -> Operand:
         text = self.value(term) if form == "value" else self.plain(term, fold=form == "plain")
         return text, nulls is not Nulls.LENIENT and self.nullable(term)
 
@@ -149,7 +151,7 @@ class Code:
                 return f"p{number}"
             case Constant(value):
                 return self.constant(value)
-            case Call(function, args):
+            case ScalarCall(function, args):
                 return self._apply(function.python, *(self._operand(a, function.reads, function.nulls) for a in args))
             case Arithmetic():
                 return self._arithmetic(term)
@@ -161,7 +163,7 @@ class Code:
     def _column(self, column: Column) -> str:
         place, name = self.places[column.source], column.names[0]
         if len(column.path.steps) > 1 or not name.isascii() or not name.isidentifier() or keyword.iskeyword(name):
-            return f"{self.constant(getter(column))}({place})"
+            return f"{self.constant(column_getter(column))}({place})"
         return f"(None if {place} is None else {place}.{name})" if column.source in self.outer else f"{place}.{name}"
 
     def _arithmetic(self, node: Arithmetic) -> str:
@@ -177,7 +179,7 @@ class Code:
 
     def plain(self, term: Term, fold: bool = True) -> str:
         """The value as it compares."""
-        convert = comparer(term, fold)
+        convert = value_converter(term, fold)
         return self._apply(convert, (self.value(term), self.nullable(term))) if convert else self.value(term)
 
     def key(self, terms: Sequence[Term]) -> str:
@@ -223,11 +225,11 @@ class Code:
     ) -> str:
         """A test that is false of NULL, negated or not. Of a list, it is true if it is so of any item."""
         listed = is_list(subject)
-        conversion = subject if listed and isinstance(subject, Call) else None
+        conversion = subject if listed and isinstance(subject, ScalarCall) else None
         subject = conversion.args[0] if conversion else subject
         guards, names = self._guarded([self._operand(subject, "value" if listed else "plain", nulls), *rest])
         if listed:
-            convert, item = converter(subject), self._name("e")
+            convert, item = item_converter(subject), self._name("e")
             each = f"{self.constant(convert)}({item})" if convert else item
             if conversion:
                 each = self._apply(conversion.function.python, (each, False), *map(self._operand, conversion.args[1:]))

@@ -19,9 +19,9 @@ from rlj_om.schema.values.kinds import BYTES, DATE, DATETIME, INT, NUMBERS, TEXT
 from rlj_om.schema.values.words import folding, stems
 
 # The kinds that an argument may have; or, for an option, what checks it and raises ValueError.
-Takes = Kind | tuple[Kind, ...] | Callable[[Any], Any]
+ArgumentRule = Kind | tuple[Kind, ...] | Callable[[Any], Any]
 # How a function is given values: as models hold them, as they compare, or as that but with their letter case.
-Form = Literal["value", "plain", "cased"]
+ArgumentForm = Literal["value", "plain", "cased"]
 
 
 class Nulls(Enum):
@@ -34,11 +34,11 @@ class Nulls(Enum):
 class Function:
     name: str
     python: Callable[..., Any]
-    takes: tuple[Takes, ...] = ()
+    takes: tuple[ArgumentRule, ...] = ()
     gives: Kind | None = None  # None is the kind of its first argument that is not an option
     nulls: Nulls = Nulls.STRICT
-    reads: Form = "cased"
-    picks: bool = False  # it returns a value as a model holds it, not a plain one
+    reads: ArgumentForm = "cased"
+    returns_model_value: bool = False  # it returns a value as a model holds it, not a plain one
     written: str | None = None  # how explain() shows it, if not as a call
 
 
@@ -46,7 +46,7 @@ FUNCTIONS: dict[str, Function] = {}
 
 
 def scalar(
-    *takes: Takes, gives: Kind | None = None, nulls: Nulls = Nulls.STRICT
+    *takes: ArgumentRule, gives: Kind | None = None, nulls: Nulls = Nulls.STRICT
 ) -> Callable[[Callable[..., Any]], Function]:
     """Registers a function under its name, less any underscore at the end."""
 
@@ -225,7 +225,7 @@ _INTEGER = re.compile(r"\s*([-+]?\d{1,4000})", re.ASCII)
 
 def _cast(value: Any, to: type) -> Any:
     """As in SQLite, text gives the number that it starts with, or 0, and a fraction is cut off."""
-    value = int(value) if isinstance(value, bool) else kinds.bare(value)
+    value = int(value) if isinstance(value, bool) else kinds.unwrap(value)
     if isinstance(value, dict | list):  # an item of a dict field, which SQLite would hold as JSON
         value = kinds.as_json(value)
     if to is str:
@@ -278,8 +278,8 @@ def _score(value: Any, language: str, *words: str) -> int:
 
 
 CAST = Function("cast", _cast, nulls=Nulls.PARTIAL, reads="value")
-COALESCE = Function("coalesce", _coalesce, nulls=Nulls.LENIENT, reads="value", picks=True)
-ITEM = Function("item", _item, nulls=Nulls.PARTIAL, reads="value", picks=True, written="{0}[{1}]")
+COALESCE = Function("coalesce", _coalesce, nulls=Nulls.LENIENT, reads="value", returns_model_value=True)
+ITEM = Function("item", _item, nulls=Nulls.PARTIAL, reads="value", returns_model_value=True, written="{0}[{1}]")
 SCORE = Function("score", _score, nulls=Nulls.LENIENT, reads="value", written="score({0})")
 DISTANCE = Function("distance", geo.distance)
 IS_NULL = Function("is_null", lambda value: value is None, nulls=Nulls.LENIENT, reads="value", written="{0} is NULL")

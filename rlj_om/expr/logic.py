@@ -10,7 +10,6 @@ from rlj_om.expr.nodes import (
     UNKNOWN,
     And,
     Arithmetic,
-    Call,
     Case,
     Compare,
     Constant,
@@ -21,6 +20,7 @@ from rlj_om.expr.nodes import (
     Or,
     Param,
     Predicate,
+    ScalarCall,
     Term,
     Test,
     Truth,
@@ -46,7 +46,7 @@ def rejects_null(item: Any, absent: Source | Column) -> bool:
             return False
         case Not(IsNull(term) | term) | InQuery(term) | In(term):
             return rejects_null(term, absent)
-        case Call(function, args) | Test(function, args):
+        case ScalarCall(function, args) | Test(function, args):
             return function.nulls is not Nulls.LENIENT and any(rejects_null(arg, absent) for arg in args)
         case Compare(_, left, right):
             return rejects_null(left, absent) or rejects_null(right, absent)
@@ -63,7 +63,7 @@ def combine(kind: type[And | Or], predicates: Iterable[Predicate]) -> Predicate:
     return flat[0] if len(flat) == 1 else kind(tuple(flat))
 
 
-def opaque(predicate: Predicate) -> Predicate:
+def hide_from_planner(predicate: Predicate) -> Predicate:
     """The predicate in a form that the planner neither takes apart nor looks for an index for."""
     return And((predicate,))
 
@@ -72,17 +72,17 @@ def conjuncts(predicates: Iterable[Predicate]) -> list[Predicate]:
     return [p for item in predicates for p in (item.parts if isinstance(item, And) and item.parts[1:] else (item,))]
 
 
-def in_every_arm(predicate: Predicate, alike: Callable[[Any, Any], bool]) -> list[Predicate]:
+def common_conjuncts(predicate: Predicate, alike: Callable[[Any, Any], bool]) -> list[Predicate]:
     """The conjuncts that all the arms of an OR have."""
     first, *others = [conjuncts([arm]) for arm in predicate.parts] if isinstance(predicate, Or) else [[]]
     return [test for test in first if all(any(alike(test, own) for own in arm) for arm in others)]
 
 
-def implied(predicate: Predicate, usable: Callable[[Any], Predicate | None]) -> Predicate | None:
+def implied_predicate(predicate: Predicate, usable: Callable[[Any], Predicate | None]) -> Predicate | None:
     """A predicate that holds wherever this one does, made only of what `usable` gives for its tests."""
     if not (isinstance(predicate, And | Or) and predicate.parts[1:]):
         return usable(predicate)
-    parts = [part for part in (implied(part, usable) for part in predicate.parts) if part is not None]
+    parts = [part for part in (implied_predicate(part, usable) for part in predicate.parts) if part is not None]
     if not parts or (isinstance(predicate, Or) and len(parts) < len(predicate.parts)):
         return None
     return combine(type(predicate), parts)

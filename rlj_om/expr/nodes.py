@@ -16,7 +16,7 @@ from rlj_om.schema.tables.table import Column, Source
 from rlj_om.schema.values import kinds
 from rlj_om.schema.values.kinds import Kind
 
-MIRROR = {"==": "==", "!=": "!=", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
+SWAPPED_OPERATORS = {"==": "==", "!=": "!=", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
 
 
 class Node(Struct, frozen=True, cache_hash=True):
@@ -44,7 +44,7 @@ class Constant(Struct, frozen=True):
     value: Any
 
 
-class Call(Node, frozen=True):
+class ScalarCall(Node, frozen=True):
     function: Function
     args: tuple[Term, ...]
     kind: Kind
@@ -94,10 +94,10 @@ class Scalar(Subquery, frozen=True):
 
     @property
     def kind(self) -> Kind:
-        return whole_kind(self.spec.column)
+        return single_value_kind(self.spec.column)
 
 
-class Values(Subquery, frozen=True):
+class ValueSet(Subquery, frozen=True):
     """The set of its one column's values."""
 
 
@@ -123,7 +123,7 @@ class In(Node, frozen=True):
 
 class InQuery(Node, frozen=True):
     term: Term
-    values: Values
+    values: ValueSet
 
 
 class IsNull(Node, frozen=True):
@@ -155,7 +155,7 @@ class Not(Node, frozen=True):
     part: Predicate
 
 
-Term = Column | Value | Param | Constant | Call | Arithmetic | Case | Aggregate | Scalar
+Term = Column | Value | Param | Constant | ScalarCall | Arithmetic | Case | Aggregate | Scalar
 Predicate = Truth | Compare | In | InQuery | IsNull | Test | Exists | And | Or | Not
 NULL = Constant(None)
 TRUE, FALSE, UNKNOWN = Truth(True), Truth(False), Truth(None)
@@ -164,32 +164,32 @@ TRUE, FALSE, UNKNOWN = Truth(True), Truth(False), Truth(None)
 # A query as it was written. `plan.logical` makes a tree of operators of it.
 
 
-class Join(NamedTuple):
+class JoinClause(NamedTuple):
     source: Source
     outer: bool
     on: tuple[Predicate, ...]
     by_key: bool = False  # a foreign key is yet to be added to `on`
 
 
-class Sort(NamedTuple):
+class SortKey(NamedTuple):
     term: Term
     descending: bool = False
 
 
-class Include(NamedTuple):
+class IncludeClause(NamedTuple):
     """A relation to load. Its first join starts from `parent`, which stands for a row of `owner`."""
 
     owner: Source
     name: str
     many: bool
     parent: Source
-    joins: tuple[Join, ...]
-    order: tuple[Sort, ...] = ()
+    joins: tuple[JoinClause, ...]
+    order: tuple[SortKey, ...] = ()
     limit: int | None = None
-    includes: tuple[Include, ...] = ()
+    includes: tuple[IncludeClause, ...] = ()
 
 
-class Nearest(NamedTuple):
+class NearestClause(NamedTuple):
     """Keeps the `k` root rows whose vectors are nearest, of those that meet `among`."""
 
     column: Column
@@ -201,16 +201,16 @@ class Nearest(NamedTuple):
 
 class Spec(NamedTuple):
     root: Source
-    joins: tuple[Join, ...] = ()
+    joins: tuple[JoinClause, ...] = ()
     where: tuple[Predicate, ...] = ()
     group: tuple[Term, ...] = ()
     having: tuple[Predicate, ...] = ()
     select: tuple[Term | Source, ...] = ()  # a source stands for its model; nothing, for all the models
     distinct: bool = False
-    order: tuple[Sort, ...] = ()
+    order: tuple[SortKey, ...] = ()
     paged: bool = False  # it has a limit or an offset, so the order must be total
-    includes: tuple[Include, ...] = ()
-    nearest: Nearest | None = None
+    includes: tuple[IncludeClause, ...] = ()
+    nearest: NearestClause | None = None
     counting: bool = False  # only the number of rows is wanted
 
     @property
@@ -257,19 +257,19 @@ def is_subquery(item: Any) -> bool:
     return isinstance(item, Subquery)
 
 
-def replaced(tree: Any, change: Callable[[Any], Any]) -> Any:
+def replace_items(tree: Any, change: Callable[[Any], Any]) -> Any:
     """The tree with each item replaced by what `change` gives for it. Where that is None, it looks further down."""
     if (new := change(tree)) is not None:
         return new
     if not (tree and isinstance(tree, (tuple, Node))):
         return tree
-    items = [replaced(item, change) for item in children(tree)]
+    items = [replace_items(item, change) for item in children(tree)]
     return tuple.__new__(tree.__class__, items) if isinstance(tree, tuple) else tree.__class__(*items)
 
 
 _DEEPEST = 160  # so that whatever walks a tree after `parametrize` may recurse
 TOO_DEEP = "The query is nested too deeply. A chain of one operator, such as a long sum, has no limit."
-_TUPLES = {tuple, Join, Sort, Include, Nearest, Spec}
+_TUPLES = {tuple, JoinClause, SortKey, IncludeClause, NearestClause, Spec}
 
 
 @lru_cache(maxsize=4096)
@@ -318,7 +318,7 @@ def parametrize(tree: Any, values: list[Any], shared: dict[Any, int] | None, dep
             [step] = item.steps
             items[at] = _stepped(item.first, step.op, step.kind, len(values))
             values.append(step.term.value)
-        elif (kind in _TUPLES or isinstance(item, Node)) and not (kind is Sort and item.term.__class__ is Column):
+        elif (kind in _TUPLES or isinstance(item, Node)) and not (kind is SortKey and item.term.__class__ is Column):
             items[at] = parametrize(item, values, shared, depth + 1)
     return tuple.__new__(tree.__class__, items) if is_tuple else tree.__class__(*items)
 
@@ -361,23 +361,23 @@ def kind_of(term: Term) -> Kind:
 
 def is_list(term: Any) -> bool:
     """Whether it is a list field, or one whose items are converted for a comparison."""
-    if isinstance(term, Call) and term.function in (FOLD, AS_FLOAT):
+    if isinstance(term, ScalarCall) and term.function in (FOLD, AS_FLOAT):
         term = term.args[0]
     return isinstance(term, Column) and term.many
 
 
-def whole_kind(term: Term) -> Kind:
+def single_value_kind(term: Term) -> Kind:
     return kinds.ANY if is_list(term) else kind_of(term)
 
 
-def whole(term: Term) -> Term:
+def as_single_value(term: Term) -> Term:
     """The term as one value of any type, compared whole."""
-    return Call(WHOLE, (term,), kinds.ANY)
+    return ScalarCall(WHOLE, (term,), kinds.ANY)
 
 
 def column_in(term: Term | None) -> Column | None:
     """The column whose values the term has, and so whose way of comparing."""
-    if isinstance(term, Aggregate) and term.function.picks:
+    if isinstance(term, Aggregate) and term.function.returns_model_value:
         return column_in(term.term)
     if isinstance(term, Case):
         results = [result for result in (term.otherwise, *(result for _, result in term.branches)) if result != NULL]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlj_om.expr import nodes
-from rlj_om.expr.nodes import Predicate, Sort
+from rlj_om.expr.nodes import Predicate, SortKey
 from rlj_om.schema.tables.table import Column, Source
 
 _BINDING = {"+": 1, "-": 1, "*": 2, "/": 2}
@@ -20,7 +20,7 @@ def term(item: Any) -> str:
             return term(test)
         case nodes.Constant(value):
             return "NULL" if value is None else getattr(value, "__name__", None) or repr(str(value))
-        case nodes.Call(function, args) | nodes.Test(function, args):
+        case nodes.ScalarCall(function, args) | nodes.Test(function, args):
             words = list(map(term, args))
             return function.written.format(*words) if function.written else f"{function.name}({', '.join(words)})"
         case nodes.Arithmetic():
@@ -80,7 +80,7 @@ def filtering(predicates: Sequence[Predicate]) -> str:
     return f"Keep rows where {conditions(predicates)}"
 
 
-def nearest(search: nodes.Nearest) -> str:
+def nearest(search: nodes.NearestClause) -> str:
     return f"Keep the {search.k} nearest"
 
 
@@ -88,5 +88,5 @@ def keeping(predicates: Sequence[Predicate]) -> str:
     return f", keeping those where {conditions(predicates)}" if predicates else ""
 
 
-def sorting(order: Sequence[Sort]) -> str:
+def sorting(order: Sequence[SortKey]) -> str:
     return ", ".join(term(sort.term) + (" descending" if sort.descending else "") for sort in order)

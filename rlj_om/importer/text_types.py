@@ -13,7 +13,7 @@ from uuid import UUID
 
 from rlj_om.importer import types
 from rlj_om.importer.types import ValueType
-from rlj_om.schema.documents.codec import DEEPEST
+from rlj_om.schema.documents.codec import MAX_NESTING
 
 _DURATION = re.compile(r"(?:(?P<days>[-+]?\d+) days? ?)?(?:(?P<sign>[-+]?)(?P<clock>\d+:\d\d:\d\d(?:\.\d{1,6})?))?")
 _ARRAY_ITEM = re.compile(r'"(?P<quoted>(?:[^"\\]|\\.)*)"|[^{},]+|[{}]', re.DOTALL)
@@ -90,7 +90,7 @@ def _depth(value: Any) -> int:
 
 def _json(text: str) -> Any:
     value = json.loads(text, parse_float=_exact_float, object_pairs_hook=_distinct_members)
-    if len(text) > DEEPEST and _depth(value) >= DEEPEST:
+    if len(text) > MAX_NESTING and _depth(value) >= MAX_NESTING:
         raise ValueError("it is nested more deeply than a row may be")
     return value
 

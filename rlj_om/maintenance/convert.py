@@ -59,7 +59,7 @@ def convert(catalog: Catalog, table: Table, backend: Backend, progress: Progress
 
 def _steady(store: Store, doc: Doc) -> Doc:
     """What cannot change while writes are refused."""
-    return document.lasting_part(doc) if store.record.shape.hashes else doc
+    return document.without_expiring_fields(doc) if store.record.shape.hashes else doc
 
 
 def _receipt(store: Store, doc: Doc, deadline: int) -> bytes:
@@ -251,7 +251,7 @@ class _Copy:
 
     def _completed(self, new: Doc, old: Doc, deadline: int) -> Doc:
         """The copy, with the row's time to live and the fields that this model lacks."""
-        reformed = document.formed(document.fields_in(old), self.target.document_form)
+        reformed = document.document_in_form(document.fields_in(old), self.target.document_form)
         new = carried(self.target.codec(self.table), new, reformed, unknown=True)
         if old.field_deadlines:
             new = document.with_field_deadlines(new, old.field_deadlines)

@@ -12,7 +12,7 @@ from rlj_om.backends.store import Shard, Store
 from rlj_om.expr import functions
 from rlj_om.expr.compile import Params
 from rlj_om.expr.logic import conjuncts
-from rlj_om.expr.nodes import Call, Compare, Constant, Or, Param, Predicate, Term, Test, Truth, sources_in
+from rlj_om.expr.nodes import Compare, Constant, Or, Param, Predicate, ScalarCall, Term, Test, Truth, sources_in
 from rlj_om.plan.matching import Match, index_words, is_unique, match_on, matches
 from rlj_om.plan.restrictions import RANGES, Restriction, by_column, restrictions
 from rlj_om.schema.records.entries import SORTED_SETS
@@ -117,8 +117,8 @@ def circles(node: Predicate) -> Iterator[tuple[Column, Term, Term]]:
     match node:
         case (
             Test(functions.WITHIN, (a, b, radius))
-            | Compare("<" | "<=", Call(functions.DISTANCE, (a, b)), radius)
-            | Compare(">" | ">=", radius, Call(functions.DISTANCE, (a, b)))
+            | Compare("<" | "<=", ScalarCall(functions.DISTANCE, (a, b)), radius)
+            | Compare(">" | ">=", radius, ScalarCall(functions.DISTANCE, (a, b)))
         ):
             pass
         case _:

@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 
 from rlj_om.expr import functions, nodes
-from rlj_om.expr.logic import combine, negate, opaque
-from rlj_om.expr.nodes import FALSE, And, Compare, IsNull, Or, Param, Predicate, Sort, Term
+from rlj_om.expr.logic import combine, hide_from_planner, negate
+from rlj_om.expr.nodes import FALSE, And, Compare, IsNull, Or, Param, Predicate, SortKey, Term
 
 Position = Sequence[Param | None]  # a row's value of each sort key
 
 
-def after(order: Sequence[Sort], position: Position) -> tuple[Predicate, ...]:
+def after(order: Sequence[SortKey], position: Position) -> tuple[Predicate, ...]:
     ties: list[Predicate] = []
     branches: list[Predicate] = []
     bound: list[Predicate] = []
     for (key, descending), last in zip(order, position, strict=True):
-        term = nodes.whole(key) if nodes.is_list(key) else key
+        term = nodes.as_single_value(key) if nodes.is_list(key) else key
         null = IsNull(term)
         same: Predicate = null
         if last is None:
@@ -27,10 +27,10 @@ def after(order: Sequence[Sort], position: Position) -> tuple[Predicate, ...]:
         bound = bound if ties else start  # implied by the rest, but in a form that any index can start from
         branches.append(combine(And, [*ties, later]))
         ties.append(same)
-    return (*bound, opaque(combine(Or, branches or [FALSE])))  # or it would be a union of lookups
+    return (*bound, hide_from_planner(combine(Or, branches or [FALSE])))  # or it would be a union of lookups
 
 
-def position_in(conditions: Sequence[Predicate], order: Sequence[Sort]) -> dict[Term, Param | None] | None:
+def position_in(conditions: Sequence[Predicate], order: Sequence[SortKey]) -> dict[Term, Param | None] | None:
     """The position that `after` was given, if it made one of these conditions for this order."""
     for condition in conditions:
         match condition:

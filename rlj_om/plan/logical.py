@@ -37,7 +37,7 @@ class Filter(Unary, frozen=True):
 class Nearest(Unary, frozen=True):
     """The rows whose vectors are nearest to one."""
 
-    search: nodes.Nearest
+    search: nodes.NearestClause
 
 
 class Group(Unary, frozen=True):
@@ -54,14 +54,14 @@ class Distinct(Unary, frozen=True):
 class Sort(Unary, frozen=True):
     """With `paged`, only the rows within the offset and the limit, which are given when it runs."""
 
-    keys: tuple[nodes.Sort, ...]
+    keys: tuple[nodes.SortKey, ...]
     paged: bool
 
 
 class Include(Unary, frozen=True):
     """The same rows, with relations loaded."""
 
-    includes: tuple[nodes.Include, ...]
+    includes: tuple[nodes.IncludeClause, ...]
 
 
 class Project(Unary, frozen=True):
@@ -124,7 +124,7 @@ class JoinGraph(NamedTuple):
 
     tables: list[Table]
     conditions: list[Predicate]  # of WHERE and of the inner joins
-    nearest: tuple[nodes.Nearest, list[Predicate]] | None  # with the conditions that come before it
+    nearest: tuple[nodes.NearestClause, list[Predicate]] | None  # with the conditions that come before it
     above: list[Operator]
 
 

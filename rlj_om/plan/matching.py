@@ -21,7 +21,7 @@ from rlj_om.backends.sorted_sets.spans import (
 from rlj_om.backends.store import Store
 from rlj_om.expr.compile import Params
 from rlj_om.expr.functions import STARTSWITH, UP_TO
-from rlj_om.expr.nodes import Predicate, Sort, columns_in
+from rlj_om.expr.nodes import Predicate, SortKey, columns_in
 from rlj_om.plan.logical import Scan
 from rlj_om.plan.restrictions import EQUALITIES, RANGES, Restriction, Values, fixing, joined, restrictions
 from rlj_om.schema.records.record import Index, Path
@@ -133,16 +133,16 @@ class Match:
         spans = [self.spans(params, key) for key in keys]
         return {"index": self.index.name, "spans": spans} if sum(map(len, spans)) <= _MOST_ENDS else None
 
-    def unsettled(self, keys: Sequence[Sort]) -> list[Sort]:
+    def unsettled(self, keys: Sequence[SortKey]) -> list[SortKey]:
         """The sort keys that can differ within a span."""
-        left: list[Sort] = []
+        left: list[SortKey] = []
         held = [test.column for test in restrictions(self.conditions, "==", "null") if not test.column.many]
         for key in keys:
             if key.term not in (*self.columns[: self.fixed], *held, *(sort.term for sort in left)):
                 left.append(key)
         return left
 
-    def order(self, keys: Sequence[Sort]) -> IndexOrder:
+    def order(self, keys: Sequence[SortKey]) -> IndexOrder:
         """How the rows of a span stand to this order."""
         left, rest = self.unsettled(keys), list(zip(self.columns, self.index.fields, strict=False))[self.fixed :]
         flips = []  # for each key that is the index's next field, whether it runs the other way

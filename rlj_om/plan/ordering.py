@@ -12,7 +12,7 @@ from rlj_om.backends.sorted_sets.spans import IndexOrder
 from rlj_om.backends.store import Store
 from rlj_om.expr import aggregates, functions
 from rlj_om.expr.compile import Params
-from rlj_om.expr.nodes import Aggregate, Call, IsNull, Not, Param, Sort, Term
+from rlj_om.expr.nodes import Aggregate, IsNull, Not, Param, ScalarCall, SortKey, Term
 from rlj_om.plan import keyset
 from rlj_om.plan.access import FIRST_RADIUS, ORDERED, RANGE, Access, circles, describe
 from rlj_om.plan.logical import Scan
@@ -36,7 +36,7 @@ def _best(found: list[Fit]) -> Fit | None:
     )
 
 
-def _exact(store: Store, scan: Scan, keys: Sequence[Sort], join_key: Column | None = None) -> Fit | None:
+def _exact(store: Store, scan: Scan, keys: Sequence[SortKey], join_key: Column | None = None) -> Fit | None:
     """An index whose spans hold just the rows that the scan wants, in about their order."""
     found = matches(store, scan.source, scan.conditions, join_key) if store.reads_as_indexed(scan.source.table) else ()
     return _best([(match, match.order(keys)) for match in found if match.complete])
@@ -56,12 +56,12 @@ def _ordered(match: Match, order: IndexOrder, words: str, position: dict[Term, P
     return Access(words, ORDERED, parts, match.serves, sorted_by, partial(index.passed, match.fixed))
 
 
-def in_order(store: Store, scan: Scan, keys: Sequence[Sort]) -> Access | None:
+def in_order(store: Store, scan: Scan, keys: Sequence[SortKey]) -> Access | None:
     """A path that reads a table in the order of the first sort keys, so as to stop early."""
     match keys[0]:
-        case Sort(Call(functions.DISTANCE, (Column() as column, Param(centre))), False):
+        case SortKey(ScalarCall(functions.DISTANCE, (Column() as column, Param(centre))), False):
             return _nearest_first(store, scan, column, centre)
-        case Sort(Call(functions.IS_NULL, (Column() as column,))) if keys[1:] and keys[1].term is column:
+        case SortKey(ScalarCall(functions.IS_NULL, (Column() as column,))) if keys[1:] and keys[1].term is column:
             return _nulls_moved(store, scan, column, keys[1].descending)
     scattered = [test.condition for test in restrictions(scan.conditions) if test.scattered]
     conditions = [condition for condition in scan.conditions if condition not in scattered]
@@ -75,7 +75,7 @@ def in_order(store: Store, scan: Scan, keys: Sequence[Sort]) -> Access | None:
 
 def _nulls_moved(store: Store, scan: Scan, column: Column, descending: bool) -> Access | None:
     """The NULLs of an ascending order last, or those of a descending one first. They are a span of their own."""
-    present = in_order(store, Scan(scan.source, (*scan.conditions, Not(IsNull(column)))), [Sort(column, descending)])
+    present = in_order(store, Scan(scan.source, (*scan.conditions, Not(IsNull(column)))), [SortKey(column, descending)])
     found = matches(store, scan.source, (IsNull(column), *scan.conditions))
     fitting = [match for match in found if IsNull(column) in match.serves and not match.several]
     if not (present and (beyond := present.passed) and fitting):
@@ -94,7 +94,7 @@ def _nulls_moved(store: Store, scan: Scan, column: Column, descending: bool) -> 
     return replace(present, parts=parts, passed=passed)
 
 
-def by_rank(store: Store, scan: Scan, keys: Sequence[Sort]) -> Access | None:
+def by_rank(store: Store, scan: Scan, keys: Sequence[SortKey]) -> Access | None:
     """A path that reads just the rows within an offset and a limit, where they are the query's results."""
     fit = _exact(store, scan, keys)
     if not fit:
@@ -116,7 +116,7 @@ def by_rank(store: Store, scan: Scan, keys: Sequence[Sort]) -> Access | None:
 
 
 def first_of_each(
-    store: Store, scan: Scan, join_key: Column, keys: Sequence[Sort], limit: int
+    store: Store, scan: Scan, join_key: Column, keys: Sequence[SortKey], limit: int
 ) -> tuple[Match, Callable[[Params, Sequence[Any]], list[Part]]] | None:
     """For each of a join's keys, the lookup of its first rows in an order."""
     fit = _exact(store, scan, keys, join_key) if 0 < limit <= MOST_RANKED else None
@@ -133,7 +133,7 @@ def at_the_ends(store: Store, scan: Scan, wanted: Sequence[Aggregate], otherwise
         if item.function not in (aggregates.MIN, aggregates.MAX) or not isinstance(item.term, Column):
             return None
         present = Scan(scan.source, (*scan.conditions, Not(IsNull(item.term))))
-        fit = _exact(store, present, [Sort(item.term, item.function is aggregates.MAX)])
+        fit = _exact(store, present, [SortKey(item.term, item.function is aggregates.MAX)])
         if not fit:
             return None
         ends.append((fit[0], fit[0].index.window(fit[1])))

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from decimal import localcontext
 from itertools import groupby
 
-from rlj_om.expr.aggregates import SUMMING
-from rlj_om.expr.compile import Bind, Code, comparer, tuple_of
-from rlj_om.expr.nodes import Aggregate, Sort, Term, whole_kind
+from rlj_om.expr.aggregates import SUM_CONTEXT
+from rlj_om.expr.compile import Bind, CodeBuilder, tuple_of, value_converter
+from rlj_om.expr.nodes import Aggregate, SortKey, Term, single_value_kind
 from rlj_om.plan.steps import Sorter
 from rlj_om.schema.tables.table import Source
 from rlj_om.schema.values import kinds
@@ -14,13 +14,13 @@ from rlj_om.schema.values import kinds
 Weights = Callable[[Aggregate], tuple[str, str]]  # see Summary.weights
 
 
-def _accumulator(code: Code, node: Aggregate, at: int, weights: Weights) -> tuple[str, list[str], str]:
+def _accumulator(code: CodeBuilder, node: Aggregate, at: int, weights: Weights) -> tuple[str, list[str], str]:
     """For an aggregate kept at s[at] and the next: its first state, the lines that add a row, and its result."""
-    convert = node.term and comparer(node.term)
+    convert = node.term and value_converter(node.term)
     names = {"a": f"s[{at}]", "b": f"s[{at + 1}]", "plain": f"{code.constant(convert)}(v)" if convert else "v"}
     names["rows"], times = weights(node)
     names["times"] = "" if times == "1" else f" * {times}"
-    accumulator = node.function.accumulator(whole_kind(node.term) if node.term else kinds.ANY)
+    accumulator = node.function.accumulator(single_value_kind(node.term) if node.term else kinds.ANY)
     start, add, result = (text.format(**names) for text in accumulator)
     lines = add.splitlines()
     if node.term:
@@ -29,7 +29,12 @@ def _accumulator(code: Code, node: Aggregate, at: int, weights: Weights) -> tupl
 
 
 def grouping(
-    code: Code, keys: Sequence[Term], aggregates: Sequence[Aggregate], width: int, within: list[str], weights: Weights
+    code: CodeBuilder,
+    keys: Sequence[Term],
+    aggregates: Sequence[Aggregate],
+    width: int,
+    within: list[str],
+    weights: Weights,
 ) -> tuple[Bind, Bind]:
     """A Group step's functions, for rows of this width. `within` is a subquery's place for its outer row's number."""
     parts = [_accumulator(code, node, 1 + 2 * number, weights) for number, node in enumerate(aggregates)]
@@ -38,7 +43,7 @@ def grouping(
     key = items[0] if len(items) == 1 else tuple_of(items)
     add = code.function(
         "rs, groups",
-        f"with {code.constant(localcontext)}({code.constant(SUMMING)}):",
+        f"with {code.constant(localcontext)}({code.constant(SUM_CONTEXT)}):",
         " for r in rs:",
         f"  k = {key}",
         "  s = groups.get(k)",
@@ -50,7 +55,7 @@ def grouping(
     return add, code.function("groups, rs", *blank, f"return (s[0] + {results} for s in map(groups.pop, [*groups]))")
 
 
-def sorter(code: Code, order: Sequence[Sort]) -> Sorter:
+def sorter(code: CodeBuilder, order: Sequence[SortKey]) -> Sorter:
     passes = []
     for descending, sorts in groupby(order, key=lambda sort: sort.descending):
         items = []
@@ -61,6 +66,6 @@ def sorter(code: Code, order: Sequence[Sort]) -> Sorter:
     return passes[::-1]
 
 
-def plain_row(code: Code, terms: Sequence[Term | Source], within: Sequence[str] = (), fold: bool = True) -> Bind:
+def plain_row(code: CodeBuilder, terms: Sequence[Term | Source], within: Sequence[str] = (), fold: bool = True) -> Bind:
     items = [code.plain(term.key if isinstance(term, Source) else term, fold) for term in terms]
     return code.function("r", f"return {tuple_of([*within, *items])}")

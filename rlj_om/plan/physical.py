@@ -5,7 +5,7 @@ from typing import Any
 
 from rlj_om.expr import nodes, wording
 from rlj_om.expr.compile import tuple_of
-from rlj_om.expr.nodes import Exists, Predicate, Subquery, Values, has_subquery, sources_in, walk
+from rlj_om.expr.nodes import Exists, Predicate, Subquery, ValueSet, has_subquery, sources_in, walk
 from rlj_om.plan import access, logical, output, rules, steps, summaries
 from rlj_om.plan.access import Access
 from rlj_om.plan.logical import Operator, Table
@@ -45,7 +45,7 @@ class Builder(Pipeline):
                 self.join(table.scan, on, outer=False)
             self.filter(_take(pool, self._ready))
 
-    def want_first(self, graph: logical.JoinGraph, order: Sequence[nodes.Sort], count: int | None) -> None:
+    def want_first(self, graph: logical.JoinGraph, order: Sequence[nodes.SortKey], count: int | None) -> None:
         """Only so many of each row's matches will be used, which a lone join can take from an index."""
         lone = len(graph.tables) == len(graph.conditions) == 1 and not has_subquery(graph.conditions)
         self.first_rows = (order, count) if lone and count is not None else None
@@ -123,13 +123,13 @@ class Builder(Pipeline):
         column = nodes.NULL if isinstance(query, Exists) else query.spec.column
         inner.compute(column)
         code = inner.code()
-        value = code.plain(column) if isinstance(query, Values) else code.value(column)
+        value = code.plain(column) if isinstance(query, ValueSet) else code.value(column)
         inner.steps.append(steps.Project(results=code.function("rs", f"return [({number}, {value}) for r in rs]")))
         return steps.Subselect(
             steps=inner.steps,
             key=output.plain_row(self.code(), list(dict.fromkeys(nodes.columns_in(query))), fold=False),
             window=slice(query.offset, end),
-            result=bool if isinstance(query, Exists) else set if isinstance(query, Values) else _first,
+            result=bool if isinstance(query, Exists) else set if isinstance(query, ValueSet) else _first,
             words=f"Work out {wording.term(query)} for each row",
         )
 
@@ -197,7 +197,7 @@ class Builder(Pipeline):
             results = code.function("rs", f"return [{items[0] if bare else tuple_of(items)} for r in rs]")
             self.steps.append(steps.Project(results=results))
 
-    def _include(self, include: nodes.Include, owner: int, fetch: Fetch | None) -> IncludePlan:
+    def _include(self, include: nodes.IncludeClause, owner: int, fetch: Fetch | None) -> IncludePlan:
         inner = Builder(self.stores, self.parsers)
         inner.filtered = self.filtered
         inner.place(include.parent, fetch)

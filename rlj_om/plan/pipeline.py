@@ -6,8 +6,18 @@ from typing import Any, NamedTuple, Self
 
 from rlj_om.backends.store import Store
 from rlj_om.expr import wording
-from rlj_om.expr.compile import Code
-from rlj_om.expr.nodes import MIRROR, Compare, Predicate, Sort, Term, has_subquery, is_list, kind_of, sources_in
+from rlj_om.expr.compile import CodeBuilder
+from rlj_om.expr.nodes import (
+    SWAPPED_OPERATORS,
+    Compare,
+    Predicate,
+    SortKey,
+    Term,
+    has_subquery,
+    is_list,
+    kind_of,
+    sources_in,
+)
 from rlj_om.plan import access, bands, ordering, summaries
 from rlj_om.plan.access import Access
 from rlj_om.plan.logical import Scan
@@ -34,7 +44,10 @@ def links(source: Source, conditions: Iterable[Predicate]) -> list[Link]:
     found = []
     for test in conditions:
         if isinstance(test, Compare) and not (is_list(test.left) or has_subquery(test)):
-            for op, own, other in ((test.op, test.left, test.right), (MIRROR[test.op], test.right, test.left)):
+            for op, own, other in (
+                (test.op, test.left, test.right),
+                (SWAPPED_OPERATORS[test.op], test.right, test.left),
+            ):
                 if sources_in(own) == {source} and (others := sources_in(other)) and source not in others:
                     found.append(Link(test, op, own, other))
     return found
@@ -76,7 +89,7 @@ class Pipeline:
         self.root_rank = access.ALL
         self.usages: dict[Source, Usage] = {}  # the tables that could be read as groups of rows
         self.summarized: Fetch | None = None  # the one that is
-        self.first_rows: tuple[Sequence[Sort], int] | None = None  # in this order, all that a join needs of a key
+        self.first_rows: tuple[Sequence[SortKey], int] | None = None  # in this order, all that a join needs of a key
 
     def branch(self) -> Self:
         """For steps that run from this one's rows, each with its number added."""
@@ -86,8 +99,8 @@ class Pipeline:
         other.positions, other.fetches = dict(self.positions), dict(self.fetches)
         return other
 
-    def code(self, extra: Mapping[Any, str] | None = None) -> Code:
-        return Code({**{item: f"r[{n}]" for item, n in self.positions.items()}, **(extra or {})}, self.outer)
+    def code(self, extra: Mapping[Any, str] | None = None) -> CodeBuilder:
+        return CodeBuilder({**{item: f"r[{n}]" for item, n in self.positions.items()}, **(extra or {})}, self.outer)
 
     def place(self, item: Any, fetch: Fetch | None = None) -> None:
         self.positions[item] = self.width
@@ -97,7 +110,7 @@ class Pipeline:
 
     def _fetching(self, scan: Scan, lookup: Access | None = None) -> dict[str, Any]:
         source, conditions = scan.source, scan.conditions
-        store, code = self.stores[source.table], Code({source: "x"})
+        store, code = self.stores[source.table], CodeBuilder({source: "x"})
         keep = code.function("xs", f"return [x for x in xs if {code.all_of(conditions)}]") if conditions else None
         return {
             "source": source,
@@ -157,7 +170,7 @@ class Pipeline:
         elif pairs and isinstance(ours[0], Column) and key_rank(store, ours[0]) < access.ALL:
             how = "equal"
 
-        left, right, both = self.code(), Code({source: "x"}), self.code({source: "x"})
+        left, right, both = self.code(), CodeBuilder({source: "x"}), self.code({source: "x"})
         step = JoinStep(
             **self._fetching(scan),
             outer=outer,

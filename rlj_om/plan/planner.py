@@ -11,8 +11,8 @@ from rlj_om.errors import QueryError, SchemaError
 from rlj_om.expr.nodes import (
     Exists,
     In,
-    Include,
-    Nearest,
+    IncludeClause,
+    NearestClause,
     Or,
     Spec,
     Subquery,
@@ -182,7 +182,7 @@ def _path(first: Source, through: set[Source], goals: set[Source], graph: JoinGr
     return []
 
 
-def _nearest(nearest: Nearest, graph: JoinGraph, stores: Stores) -> Start:
+def _nearest(nearest: NearestClause, graph: JoinGraph, stores: Stores) -> Start:
     column = nearest.column
     store = stores[column.source.table]
     if column.source.table.hashes:  # it has no vector index, so each row is measured
@@ -202,7 +202,7 @@ def _parsers(spec: Spec, stores: Stores) -> Parsers:
     """Models for the sources that are returned. For the others, only the fields that the query uses."""
     items = list(walk(spec))
     whole = set() if spec.counting else {term for term in spec.select if isinstance(term, Source)}
-    whole |= {item.joins[-1].source for item in items if isinstance(item, Include)}
+    whole |= {item.joins[-1].source for item in items if isinstance(item, IncludeClause)}
     whole |= {spec.root} if spec.nearest else set()
     made: dict[Source, Callable[[bytes], list[Any]]] = {}
 

@@ -12,16 +12,16 @@ from rlj_om.expr import functions, nodes, wording
 from rlj_om.expr.logic import conjuncts, rejects_null
 from rlj_om.expr.nodes import (
     Aggregate,
-    Call,
     Compare,
     Exists,
-    Include,
-    Join,
+    IncludeClause,
+    JoinClause,
     Predicate,
-    Sort,
+    ScalarCall,
+    SortKey,
     Spec,
     Subquery,
-    replaced,
+    replace_items,
     sources_in,
     walk,
 )
@@ -65,7 +65,7 @@ class _Resolver:
             keys = [term.key if isinstance(term, Source) else term for term in select]
             ties = keys if spec.distinct else group if grouped else [source.key for source in own]
             sorted_on = {sort.term for sort in order}
-            order += tuple(Sort(term) for term in dict.fromkeys(ties) if term not in sorted_on)
+            order += tuple(SortKey(term) for term in dict.fromkeys(ties) if term not in sorted_on)
         includes = () if spec.counting else spec.includes
         _check_includes(includes, select, own)
         if nearest := spec.nearest:
@@ -92,11 +92,11 @@ class _Resolver:
 
     def _terms(self, tree: Any, scope: Scope, conditions: Sequence[Predicate]) -> Any:
         def change(item: Any) -> Any:
-            if isinstance(item, Call) and item.function is functions.SCORE:
+            if isinstance(item, ScalarCall) and item.function is functions.SCORE:
                 return _scored(item, conditions)
             return self._subquery(item, scope) if isinstance(item, Subquery) else None
 
-        tree = replaced(tree, change)
+        tree = replace_items(tree, change)
         _in_scope(tree, scope)
         return tree
 
@@ -104,7 +104,7 @@ class _Resolver:
         _no_aggregates(conditions)
         return tuple(self._terms(tuple(conjuncts(conditions)), scope, conditions))
 
-    def _joins(self, joins: Sequence[Join], root: Source, outer: Scope) -> tuple[Join, ...]:
+    def _joins(self, joins: Sequence[JoinClause], root: Source, outer: Scope) -> tuple[JoinClause, ...]:
         scope, resolved = [root], []
         for source, is_outer, on, by_key in joins:
             if source in scope:
@@ -112,10 +112,10 @@ class _Resolver:
                 raise QueryError(f"{source.name} is in the query already. Join an alias: other = alias({name}).")
             on = _with_key(source, on, scope) if by_key else on
             scope.append(source)
-            resolved.append(Join(source, is_outer, self._conditions(on, (*outer, *scope))))
+            resolved.append(JoinClause(source, is_outer, self._conditions(on, (*outer, *scope))))
         return tuple(resolved)
 
-    def _include(self, include: Include) -> Include:
+    def _include(self, include: IncludeClause) -> IncludeClause:
         sources = tuple(join.source for join in include.joins)
         self.used.update((include.parent, *sources))
         # Its conditions may name the row that it is loaded for, unless that table is also the related one.
@@ -129,7 +129,7 @@ class _Resolver:
                     f"{include.owner.name}.{include.name} holds {target.name} rows, "
                     f"so it cannot include {nested.owner.name}.{nested.name}."
                 )
-        order = (*(s for s in order if not _ties_always(s, (), (), ())), Sort(target.key)) if include.many else ()
+        order = (*(s for s in order if not _ties_always(s, (), (), ())), SortKey(target.key)) if include.many else ()
         return include._replace(joins=joins, order=order, includes=tuple(map(self._include, include.includes)))
 
 
@@ -139,12 +139,14 @@ def _renamed(tree: Any, old: Source, new: Source) -> Any:
             return new.key if item is old.key else new.column(*item.names)
         return new if item is old else None
 
-    return replaced(tree, change)
+    return replace_items(tree, change)
 
 
-def _ties_always(sort: Sort, joins: Sequence[Join], where: Sequence[Predicate], outer: Scope) -> bool:
+def _ties_always(sort: SortKey, joins: Sequence[JoinClause], where: Sequence[Predicate], outer: Scope) -> bool:
     """Whether the key only moves the NULLs of a column that has none. Without it, an index can give the order."""
-    column = sort.term.args[0] if isinstance(sort.term, Call) and sort.term.function is functions.IS_NULL else None
+    column = (
+        sort.term.args[0] if isinstance(sort.term, ScalarCall) and sort.term.function is functions.IS_NULL else None
+    )
     if not isinstance(column, Column):
         return False
     padded = column.source in outer or any(join.outer and join.source is column.source for join in joins)
@@ -245,7 +247,7 @@ def _check_grouped(tree: Any, group: Sequence[Any]) -> None:
         _no_aggregates(term.term)
 
 
-def _check_distinct(order: tuple[Sort, ...], select: Sequence[Any]) -> None:
+def _check_distinct(order: tuple[SortKey, ...], select: Sequence[Any]) -> None:
     for term in _undetermined(order, select):
         raise QueryError(
             f"distinct() merges rows that differ in {wording.term(term)}, so they cannot be sorted by it. "
@@ -253,7 +255,7 @@ def _check_distinct(order: tuple[Sort, ...], select: Sequence[Any]) -> None:
         )
 
 
-def _check_includes(includes: Sequence[Include], select: Sequence[Any], scope: Scope) -> None:
+def _check_includes(includes: Sequence[IncludeClause], select: Sequence[Any], scope: Scope) -> None:
     for owner, name, *_ in includes:
         if owner not in select:
             nest = "Nest it in the relation that leads there, as in A.bs.include(B.cs)."
@@ -261,7 +263,7 @@ def _check_includes(includes: Sequence[Include], select: Sequence[Any], scope: S
             raise QueryError(f"{owner.name}.{name} can only be included where {owner.name} rows are returned. {advice}")
 
 
-def _scored(score: Call, conditions: Sequence[Predicate]) -> Call:
+def _scored(score: ScalarCall, conditions: Sequence[Predicate]) -> ScalarCall:
     """Gives a func.score() the words that the conditions look for in its field."""
     column = score.args[0]
     tests = list(walk(conditions, lambda item: isinstance(item, nodes.Not | Subquery)))

@@ -6,8 +6,8 @@ from functools import partial
 from msgspec.structs import replace
 
 from rlj_om.expr import nodes
-from rlj_om.expr.logic import combine, conjuncts, implied, in_every_arm, rejects_null
-from rlj_om.expr.nodes import MIRROR, And, Compare, Exists, InQuery, Or, Predicate, sources_in
+from rlj_om.expr.logic import combine, common_conjuncts, conjuncts, implied_predicate, rejects_null
+from rlj_om.expr.nodes import SWAPPED_OPERATORS, And, Compare, Exists, InQuery, Or, Predicate, sources_in
 from rlj_om.plan.logical import Filter, Join, Operator, Scan, Unary
 from rlj_om.plan.restrictions import restrictions
 from rlj_om.schema.tables.table import Source
@@ -43,14 +43,14 @@ def _if_testable(source: Source, condition: Predicate) -> Predicate | None:
 
 
 def _alike(a: Predicate, b: Predicate) -> bool:
-    return a == b or (isinstance(a, Compare) and Compare(MIRROR[a.op], a.right, a.left) == b)
+    return a == b or (isinstance(a, Compare) and Compare(SWAPPED_OPERATORS[a.op], a.right, a.left) == b)
 
 
 def factor_or(tree: Operator) -> Operator:
     """`(k and a) or (k and b)` is `k and (a or b)`, where a join can see its key."""
 
     def factored(condition: Predicate, _: Conditions) -> list[Predicate]:
-        if not (isinstance(condition, Or) and (common := in_every_arm(condition, _alike))):
+        if not (isinstance(condition, Or) and (common := common_conjuncts(condition, _alike))):
             return [condition]
         rests = [[t for t in conjuncts([arm]) if not any(_alike(t, c) for c in common)] for arm in condition.parts]
         return [*common, combine(Or, [combine(And, rest) for rest in rests])] if all(rests) else common
@@ -65,7 +65,7 @@ def derive_filters_from_or(tree: Operator) -> Operator:
         yield condition
         sources = dict.fromkeys(map(nodes.source_in, nodes.columns_in(condition)))
         for source in sources if isinstance(condition, Or) and len(sources) > 1 else ():
-            if own := implied(condition, partial(_if_testable, source)):
+            if own := implied_predicate(condition, partial(_if_testable, source)):
                 yield own
 
     return _each_condition(tree, derived)
@@ -95,7 +95,7 @@ def flattened(outer: Exists, always: bool = False) -> Exists:
     for condition in dict.fromkeys(spec.where):
         inner = flattened(condition, always).spec if isinstance(condition, Exists) else None
         if inner and inner.plain and (always or sources_in(condition) - {*spec.sources}):
-            joins += [nodes.Join(inner.root, False, ()), *inner.joins]
+            joins += [nodes.JoinClause(inner.root, False, ()), *inner.joins]
             where += inner.where
         else:
             where.append(condition)
@@ -110,7 +110,7 @@ def merge_nested_exists(tree: Operator) -> Operator:
             return flattened(item)
         return item if nodes.is_subquery(item) else None
 
-    return _each_condition(tree, lambda condition, _: [nodes.replaced(condition, merge)])
+    return _each_condition(tree, lambda condition, _: [nodes.replace_items(condition, merge)])
 
 
 def left_join_to_inner(tree: Operator, above: Conditions = ()) -> Operator:

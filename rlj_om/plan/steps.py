@@ -175,7 +175,7 @@ class Plan:
     """One way to answer a query."""
 
     root: Fetch
-    nearest: tuple[nodes.Nearest, list[Step]] | None
+    nearest: tuple[nodes.NearestClause, list[Step]] | None
     steps: list[Step]
     ordered: bool  # the root is read in the order of the first sort key
     filtered: bool  # some of the root's rows may give no result

@@ -5,10 +5,10 @@ from typing import Any, TypeVar
 
 from rlj_om.errors import QueryError
 from rlj_om.expr import nodes
-from rlj_om.expr.compile import comparer
+from rlj_om.expr.compile import value_converter
 from rlj_om.expr.functions import COALESCE
 from rlj_om.expr.logic import membership, negate
-from rlj_om.expr.nodes import Compare, Exists, InQuery, Not, Param, Scalar, Spec, Subquery, Values
+from rlj_om.expr.nodes import Compare, Exists, InQuery, Not, Param, Scalar, Spec, Subquery, ValueSet
 from rlj_om.schema.tables.table import Source
 
 S = TypeVar("S", bound=Subquery)
@@ -19,7 +19,7 @@ def subquery(kind: type[S], spec: Spec, offset: int, limit: int | None) -> S:
     spec = spec._replace(includes=())
     if kind is not Exists and (len(spec.select) != 1 or isinstance(spec.select[0], Source)):
         raise QueryError("A subquery selects one column, as in .select(Order.clientid). For rows, use exists().")
-    if kind is Values:
+    if kind is ValueSet:
         return kind(spec if spec.paged else spec._replace(order=()), offset, limit)
     limit = 0 if limit == 0 else 1
     if kind is Scalar:
@@ -41,29 +41,29 @@ def substituted(spec: Spec, results: Mapping[Subquery, list[Any]], params: list[
             params.append(value)
         return numbers[origin]
 
-    def plain_values(query: Scalar | Values) -> list[Any]:
-        convert = comparer(query if isinstance(query, Scalar) else query.spec.column)
+    def plain_values(query: Scalar | ValueSet) -> list[Any]:
+        convert = value_converter(query if isinstance(query, Scalar) else query.spec.column)
         return [convert(value) if convert and value is not None else value for value in results[query]]
 
     def change(item: Any) -> Any:
         match item:
             case Not(part):
-                return negate(nodes.replaced(part, change))
+                return negate(nodes.replace_items(part, change))
             case Exists() if item in results:
                 return nodes.Truth(bool(results[item]))
             case InQuery(term, query) if query in results:
-                subject = nodes.replaced(term, change)
+                subject = nodes.replace_items(term, change)
                 return membership(subject, plain_values(query), lambda values: param(values, query))
             case Compare(op, left, Scalar() as query) if query in results:
                 value = next(iter(plain_values(query)), None)
-                subject = nodes.replaced(left, change)
+                subject = nodes.replace_items(left, change)
                 return nodes.UNKNOWN if value is None else Compare(op, subject, param(value, query, "plain"))
             case Compare(op, Scalar() as query, right) if query in results:
-                return change(Compare(nodes.MIRROR[op], right, query))
+                return change(Compare(nodes.SWAPPED_OPERATORS[op], right, query))
             case Scalar() if item in results:
                 value = next(iter(results[item]), None)
-                return nodes.Call(COALESCE, (nodes.NULL if value is None else param(value, item),), item.kind)
+                return nodes.ScalarCall(COALESCE, (nodes.NULL if value is None else param(value, item),), item.kind)
         return None
 
-    new: Spec = nodes.replaced(spec, change)
+    new: Spec = nodes.replace_items(spec, change)
     return new

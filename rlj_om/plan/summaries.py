@@ -82,7 +82,7 @@ def _row_type(fields: list[tuple[str, Any]], usage: Usage) -> Any:
 
 def _attribute_type(column: Column) -> Any:
     """The type of a group's attribute, if the plain value alone gives it as a row would have it."""
-    python, plain = column.type.python, kinds.SPELT_ONCE.get(column.kind)
+    python, plain = column.type.python, kinds.GROUPABLE_KINDS.get(column.kind)
     if not plain or column.path.fold or column.reshaped or len(column.path.steps) > 1:
         return None
     if isinstance(python, type) and issubclass(python, Enum):

@@ -13,7 +13,7 @@ from rlj_om.plan.steps import Fetch, JoinStep, Step
 from rlj_om.read.local_index import LocalIndex
 from rlj_om.read.lookup import Lookups, Take, Task
 from rlj_om.read.seen import SeenKeys
-from rlj_om.schema.records.document import joined
+from rlj_om.schema.records.document import join_page
 from rlj_om.wire.effects import Op
 
 Row = tuple[Any, ...]
@@ -101,7 +101,7 @@ class Flow(ABC):
         texts = self.snapshot.images.get(fetch.store, [])
         count, rows, groups = self._images.get(fetch) or (0, [], {})
         if count < len(texts):
-            new = parse_page(fetch.store, joined(texts[count:]), fetch.parse)
+            new = parse_page(fetch.store, join_page(texts[count:]), fetch.parse)
             rows += new
             if isinstance(fetch, JoinStep) and fetch.how == "equal":
                 by_key(new, fetch.right_keys(self.params)(new), groups)

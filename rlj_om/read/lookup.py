@@ -15,7 +15,7 @@ from rlj_om.catalog.tables import Catalog
 from rlj_om.plan.steps import Fetch, JoinStep
 from rlj_om.read.seen import SeenKeys
 from rlj_om.read.snapshot import BUDGET, Request, Snapshot
-from rlj_om.schema.records.document import joined
+from rlj_om.schema.records.document import join_page
 from rlj_om.scripts.read_protocol import Page, PrefetchJoin, ReadProgram, ReadReply
 from rlj_om.wire.effects import TURN, Compute, Op
 from rlj_om.write.late_values import complete_texts
@@ -171,11 +171,11 @@ class Lookups:
                     task.most = min(4 * task.most, BUDGET)
                 else:  # the server fetches the next page while we build this one's rows
                     yield from self._send(fetch, task, ahead=True)
-            page, count = joined(texts), len(texts)
+            page, count = join_page(texts), len(texts)
             try:
                 rows = self._latest = snapshot.rows(task.shard, page, fetch.parse, key)
             except ValueNotGiven:
-                page = joined((yield from complete_texts(self.catalog, fetch.store, fetch.source.table, texts)))
+                page = join_page((yield from complete_texts(self.catalog, fetch.store, fetch.source.table, texts)))
                 rows = self._latest = snapshot.rows(task.shard, page, fetch.parse, key)
             if snapshot.watched:
                 snapshot.watch(task, page, fetch, self.params)

@@ -13,7 +13,7 @@ from rlj_om.read import snapshot, sorting
 from rlj_om.read.flow import by_key
 from rlj_om.read.joins import paired
 from rlj_om.read.nested import attach
-from rlj_om.schema.records.document import Doc, joined
+from rlj_om.schema.records.document import Doc, join_page
 from rlj_om.schema.tables.table import Table
 from rlj_om.schema.values import kinds
 from rlj_om.scripts import sources
@@ -153,7 +153,7 @@ def page(catalog: Catalog, plans: Plans, params: Params, offset: int, limit: int
 
 def _joined(step: JoinStep, params: Params, left: tuple[Any, ...], found: LookupReply) -> list[Any]:
     """One row with each of its children."""
-    docs = joined(list(dict.fromkeys(found.children or ())))  # a stale entry names a row again
+    docs = join_page(list(dict.fromkeys(found.children or ())))  # a stale entry names a row again
     rows = parse_page(step.store, without_expired(step.store, docs, found.clock), step.parse)
     rows = step.kept(params, rows)
     groups, [key] = by_key(rows, step.right_keys(params)(rows), {}), step.left_keys(params)([left])

@@ -10,7 +10,7 @@ from rlj_om.backends.pages import parse_page
 from rlj_om.backends.store import Shard
 from rlj_om.plan.steps import Fetch, JoinStep
 from rlj_om.read.flow import Flow
-from rlj_om.schema.records.document import joined
+from rlj_om.schema.records.document import join_page
 from rlj_om.scripts.constants import MAX_CHANGED_ROWS
 from rlj_om.scripts.read_protocol import SummaryReply
 from rlj_om.wire.effects import Op
@@ -44,7 +44,7 @@ def _ask(
     found, store = SummaryReply._make(reply.summary), fetch.store
     try:
         rows = summary.rows(
-            joined(found.docs or []), found.counts or [], keys, lambda page: parse_page(store, page, fetch.parse)
+            join_page(found.docs or []), found.counts or [], keys, lambda page: parse_page(store, page, fetch.parse)
         )
     except msgspec.DecodeError:  # the totals are damaged, or hold a value that the model no longer allows
         return None

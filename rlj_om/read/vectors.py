@@ -11,7 +11,7 @@ from typing import Any
 
 from rlj_om.backends.lookups import Part
 from rlj_om.errors import QueryError
-from rlj_om.expr.compile import getter
+from rlj_om.expr.compile import column_getter
 from rlj_om.expr.nodes import Param
 from rlj_om.plan import access
 from rlj_om.plan.steps import Plan
@@ -55,7 +55,7 @@ def nearest(flow: Flow, plan: Plan) -> Op[list[Row]]:
     target = array(typecode(options), packed).tolist()
     if not is_measurable(index, target):
         raise QueryError(f"The reference vector for {column} must be finite, and for COSINE not all zero.")
-    metric, value_of = options.distance_metric.name, getter(column)
+    metric, value_of = options.distance_metric.name, column_getter(column)
     best: list[tuple[tuple[float, Any], Row]] = []
     matches, trusted = 0, True
 

@@ -17,7 +17,7 @@ def stored_members(rows: list[Any]) -> Members:
     return members
 
 
-def replacing(old: list[Any] | None, rows: list[Any]) -> list[Any]:
+def members_after_assignment(old: list[Any] | None, rows: list[Any]) -> list[Any]:
     """The list that an assignment leaves. It is a plain one where the stored rows are not known."""
     if not isinstance(old, Members):
         return rows

@@ -13,7 +13,7 @@ from rlj_om.api.expressions.terms import Condition
 from rlj_om.api.queries.query import Rows
 from rlj_om.expr import logic, nodes
 from rlj_om.expr.arithmetic import OPERATORS as OPERATORS
-from rlj_om.expr.nodes import MIRROR as MIRROR
+from rlj_om.expr.nodes import SWAPPED_OPERATORS as SWAPPED_OPERATORS
 from rlj_om.read import answers
 from rlj_om.read.flow import Sink as Sink
 from rlj_om.read.flow import TooManyRows as TooManyRows
@@ -51,12 +51,12 @@ def _skeleton(node: Expression) -> Any:
 
 def in_every_arm(node: Expression) -> list[Expression]:
     """The plain conditions that all the arms of an OR have."""
-    return [part for part in logic.in_every_arm(_skeleton(node), same) if isinstance(part, Expression)]
+    return [part for part in logic.common_conjuncts(_skeleton(node), same) if isinstance(part, Expression)]
 
 
 def implied(node: Expression, usable: Callable[[Expression], Condition | None]) -> Condition | None:
     """A condition that holds wherever the node does, made only of what `usable` gives for its parts."""
-    found = logic.implied(_skeleton(node), lambda part: None if (own := usable(part)) is None else own._node)
+    found = logic.implied_predicate(_skeleton(node), lambda part: None if (own := usable(part)) is None else own._node)
     return None if found is None else Condition(found)
 
 

@@ -191,7 +191,7 @@ def of_class(python: type | None, kind: str = "", folded: bool | str = False) ->
 
 
 def _wrapped(inner: SqlType, wrapper: Any) -> SqlType:
-    store, restore = chained(kinds.bare, inner.store), chained(inner.restore, wrapper)
+    store, restore = chained(kinds.unwrap, inner.store), chained(inner.restore, wrapper)
     return replace(inner, store=store, restore=restore, secret=not issubclass(wrapper, Enum))
 
 

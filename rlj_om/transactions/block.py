@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from rlj_om.backends.commands import KEYS_IN_A_PART, chunks
 from rlj_om.catalog.tables import Catalog
-from rlj_om.compat.pydantic_classes import take_state
+from rlj_om.compat.pydantic_classes import copy_state
 from rlj_om.errors import ConflictError, NotFoundError, QueryError, RljError, ServerError, UniqueError
 from rlj_om.schema import tenants
 from rlj_om.schema.members import Members, added_to, removed_from
@@ -162,9 +162,9 @@ class Block:
 
     def refresh(self, catalog: Catalog, table: Table, model: Any, fresh: Any) -> None:
         before = copy(model)
-        self._undos.append(lambda: take_state(model, before))
+        self._undos.append(lambda: copy_state(model, before))
         origin = origin_of(model), getattr(model, "_birth", 0)
-        take_state(model, fresh)
+        copy_state(model, fresh)
         if self._model_changes:
             self._model_changes.note_refresh(model)
         if self.has_written(model):  # those writes are still to be judged by the row as it was first read

@@ -18,7 +18,7 @@ from rlj_om.plan.steps import Fetch, JoinStep, Plans
 from rlj_om.read import one_trip
 from rlj_om.read.lookup import Task
 from rlj_om.read.snapshot import Snapshot
-from rlj_om.schema.records.document import EXPIRES_MARK, FIELD_EXPIRES_MARK, Doc, joined, page_of, texts_of
+from rlj_om.schema.records.document import EXPIRES_MARK, FIELD_EXPIRES_MARK, Doc, join_page, page_of, texts_of
 from rlj_om.scripts.calls import Retryable
 from rlj_om.scripts.write_protocol import Recheck
 from rlj_om.transactions import checks
@@ -164,7 +164,7 @@ class Footprint(Snapshot):
         return check
 
     def _matters(self, shard: Shard, texts: list[bytes]) -> bool:
-        page = joined(texts)
+        page = join_page(texts)
         try:
             return any(parse_page(shard.store, page, usable) for _, usable in self._seen[shard].filters.values())
         except SchemaError:  # running the query again will say so

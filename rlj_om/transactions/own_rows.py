@@ -9,7 +9,7 @@ from typing import Any
 
 from rlj_om.backends.pages import parse_page
 from rlj_om.backends.store import Store
-from rlj_om.expr.compile import Code, Params
+from rlj_om.expr.compile import CodeBuilder, Params
 from rlj_om.plan.restrictions import RANGES, Restriction, by_column, restrictions
 from rlj_om.plan.steps import Fetch, JoinStep
 from rlj_om.schema.records.document import Doc, page_of
@@ -61,7 +61,7 @@ class OwnRows:
 
 def _plain_values(fetch: Fetch, column: Column) -> Callable[[list[Any]], list[Any]]:
     """Compile the function from rows to their values of a column, as the step's conditions compare them."""
-    code = Code({fetch.source: "row"})
+    code = CodeBuilder({fetch.source: "row"})
     return code.function("rows", f"return [{code.plain(column)} for row in rows]")(())
 
 

@@ -13,9 +13,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from rlj_om.compat.pydantic_classes import take_state
+from rlj_om.compat.pydantic_classes import copy_state
 from rlj_om.errors import ConflictError
-from rlj_om.schema.documents.codec import Unfit
+from rlj_om.schema.documents.codec import UnreadableDocument
 from rlj_om.schema.members import Members, added_to, removed_from
 from rlj_om.schema.records.document import Doc, dumps
 from rlj_om.transactions import scope
@@ -106,7 +106,7 @@ def _parts(value: Any, is_in_model: bool) -> Iterable[Any]:
 
 
 def _restore_model(model: BaseModel, before: BaseModel) -> None:
-    take_state(model, copy(before))
+    copy_state(model, copy(before))
 
 
 def _refill(container: Any, fill: Callable[[Any], Any], items: Any) -> None:
@@ -224,6 +224,6 @@ class ModelChanges:
             return True
         try:
             [as_read] = intent.table.codec.parse(dumps(Doc(text).data), "exact")
-        except Unfit:
+        except UnreadableDocument:
             return True
         return _inner_state(model, with_relations=False) != _inner_state(as_read)

@@ -91,7 +91,7 @@ class _Attempts:
         self._breaks = self._breaks + 1 if failures.is_break(error) else 0
         seconds = min(0.002 * (2 ** min(self._failures, 8) - 2), 0.25)
         if (retry := self.endpoint.retry) and self._breaks and self._is_wanted(retry, error):
-            seconds = redis_py.backoff(retry, self._breaks)
+            seconds = redis_py.backoff_seconds(retry, self._breaks)
         elif not self._allows_another(error):
             if not failures.is_refusal(error):
                 log.warning("Giving up on Redis at %s after %d attempts: %s", node, self._failures, kind)
@@ -109,7 +109,7 @@ class _Attempts:
         """Whether the client's own `retry` asks for another attempt."""
         if self.in_doubt and time.monotonic() - self._started > _REMEMBERED:
             return False
-        return redis_py.retries(retry, error) and not 0 <= retry.get_retries() < self._breaks
+        return redis_py.is_retried(retry, error) and not 0 <= retry.get_retries() < self._breaks
 
     def _allows_another(self, error: Exception) -> bool:
         waited = time.monotonic() - self._started

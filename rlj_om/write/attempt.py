@@ -10,7 +10,7 @@ from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard, Store
 from rlj_om.errors import ForeignKeyError, PartitionError, RljError, SchemaError, StorageError
 from rlj_om.schema.records.document import Doc
-from rlj_om.schema.records.record import ILL_TYPED
+from rlj_om.schema.records.record import WRONG_TYPE_ERRORS
 from rlj_om.write.constraints import Conditions, no_parent
 from rlj_om.write.draft import Draft
 from rlj_om.write.intents import Intent
@@ -158,7 +158,7 @@ def add_commands(shard: Shard, changes: list[Change], commands: Commands) -> Non
         shard.store.write(shard, changes, commands)
     except StorageError:
         raise
-    except ILL_TYPED as error:
+    except WRONG_TYPE_ERRORS as error:
         raise SchemaError(
             f"A {shard.store.name} does not fit the indexes recorded at {shard.store.home}{keys.META} "
             f"({error}). Run rlj_om.migrate(), or update this program if its models are the older ones."

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import LimitError
-from rlj_om.expr.compile import converter, getter
+from rlj_om.expr.compile import column_getter, item_converter
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.tables.table import Table
 from rlj_om.scripts.calls import Retryable
@@ -144,7 +144,7 @@ def place_of(store: Store, table: Table, value: Any) -> Shard | None:
     """For a value of the partition key, something that is equal for rows that can be written together."""
     if not store.server.cluster:
         return None
-    convert = converter(table.partition_key)
+    convert = item_converter(table.partition_key)
     return store.shard_for(convert(value) if convert and value is not None else value)
 
 
@@ -167,7 +167,7 @@ def _cut(intents: Iterable[Intent], scale: int = 1) -> Iterator[list[Intent]]:
 
 def _batches(store: Store, table: Table, intents: Iterable[Intent]) -> Iterator[list[Intent]]:
     """With their documents made, since those decide how many go together."""
-    source, get = encoded(store, table, intents), getter(table.partition_key)
+    source, get = encoded(store, table, intents), column_getter(table.partition_key)
     if not store.server.cluster or len(store.shards) == 1:
         yield from _cut(source)
         return

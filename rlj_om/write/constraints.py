@@ -10,8 +10,8 @@ from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.scans import STEP, run_on
 from rlj_om.errors import ForeignKeyError, IntegrityError, UniqueError
 from rlj_om.schema.records.document import Doc
-from rlj_om.schema.records.record import Rule, leniently, reader
-from rlj_om.schema.records.rules import Values, clashes_among, gaining, values_of
+from rlj_om.schema.records.record import Rule, read_or_none, value_reader
+from rlj_om.schema.records.rules import Values, conflicting_rows, new_values_reader, values_of
 from rlj_om.wire.effects import Op
 from rlj_om.write.draft import Draft
 
@@ -60,7 +60,7 @@ class Conditions:
 
     def check(self, store: Store, changes: list[Change]) -> None:
         for rule in store.record.rules:
-            gained, new = gaining(rule), {}
+            gained, new = new_values_reader(rule), {}
             for key, old, doc in changes:
                 if doc and (values := gained(old if old and self._stands(store, rule, old) else None, doc)):
                     new[key] = (values, doc)
@@ -99,7 +99,7 @@ class Conditions:
         if rule.kind != "unique" or len(self.draft.known[store]) > len(wanted):
             rivals = self.possible_rivals(store, rule, wanted)
             held = [(key, values) for key, doc in rivals if (values := values_of(rule, doc))]
-            for one, other in clashes_among(rule, held):
+            for one, other in conflicting_rows(rule, held):
                 if one in new:
                     raise _clash(store, rule, one, other, new[one][1])
                 if other in new:
@@ -141,7 +141,7 @@ def _about(store: Store, rule: Rule, doc: Doc) -> dict[str, Any]:
     return {
         "model": store.model,
         "fields": tuple(map(str, rule.paths)),
-        "key": leniently(reader(store.key_path), doc.data),
+        "key": read_or_none(value_reader(store.key_path), doc.data),
         "value": values[0] if values and len(values) == 1 else values,
     }
 

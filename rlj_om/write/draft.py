@@ -14,7 +14,7 @@ from rlj_om.backends.store import Store
 from rlj_om.catalog.tables import RelatedStores
 from rlj_om.errors import SchemaError
 from rlj_om.schema.records.document import Doc
-from rlj_om.schema.records.record import Rule, leniently, reader
+from rlj_om.schema.records.record import Rule, read_or_none, value_reader
 from rlj_om.write import limits
 
 Rows = defaultdict[Store, dict[str, Doc | None]]
@@ -116,7 +116,7 @@ class Draft:
     @staticmethod
     def _file(key: str, doc: Doc, by_rule: dict[Rule, dict[Any, list[str]]]) -> None:
         for rule, by_parent in by_rule.items():
-            by_parent.setdefault(leniently(reader(rule.paths[0]), doc.data), []).append(key)
+            by_parent.setdefault(read_or_none(value_reader(rule.paths[0]), doc.data), []).append(key)
 
     def changes(self, store: Store) -> list[Change]:
         """What the draft does to a table. It also deletes the expired rows that it knows of."""
@@ -134,22 +134,22 @@ class Draft:
         return [(child, r) for child in self.child_tables(store) for r in child.record.rules if r.parent == prefix]
 
     def children(self, store: Store, rule: Rule, parent: Any) -> list[tuple[str, Doc]]:
-        read, by_rule = reader(rule.paths[0]), self._children.setdefault(store, {})
+        read, by_rule = value_reader(rule.paths[0]), self._children.setdefault(store, {})
         if rule not in by_rule:
             by_rule[rule] = {}
             for key, doc in self.every(store):
-                by_rule[rule].setdefault(leniently(read, doc.data), []).append(key)
+                by_rule[rule].setdefault(read_or_none(read, doc.data), []).append(key)
         if parent not in by_rule[rule]:
             return []
         docs = ((key, self.get(store, key)) for key in dict.fromkeys(by_rule[rule][parent]))
-        return [(key, doc) for key, doc in docs if doc and leniently(read, doc.data) == parent]
+        return [(key, doc) for key, doc in docs if doc and read_or_none(read, doc.data) == parent]
 
     def end(self, store: Store, doc: Doc) -> Any:
         """Notes that a row will be gone, so that its children are looked for. Returns its primary key."""
         if store not in self.ended:
             self.ended[store] = self.references_to(store)
             self._refuse_unenforced(store)
-        parent = leniently(reader(store.key_path), doc.data) if self.ended[store] else None
+        parent = read_or_none(value_reader(store.key_path), doc.data) if self.ended[store] else None
         for reference in self.ended[store] if parent is not None else ():
             self.ending.setdefault(reference, {})[parent] = None
         return parent

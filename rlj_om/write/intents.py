@@ -17,12 +17,12 @@ from rlj_om.errors import (
     StorageError,
     UniqueError,
 )
-from rlj_om.expr.compile import getter
+from rlj_om.expr.compile import column_getter
 from rlj_om.schema.documents.codec import Codec
 from rlj_om.schema.documents.reasons import same
 from rlj_om.schema.documents.unknown import with_unknown
 from rlj_om.schema.evolution.adapted import AdaptedCodec
-from rlj_om.schema.evolution.fit import Fit
+from rlj_om.schema.evolution.fit import SchemaComparison
 from rlj_om.schema.records import document
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.tables.computed import forget_computed
@@ -143,7 +143,7 @@ class Intent:  # not an ABC, which would make isinstance() slow
         adapted = self.codec.adapts  # then a field may be stored under another name
         suspects = [c for c in columns if adapted or a.data.get(c.names[0]) != b.data.get(c.names[0])]
         old, new = (self._parse(a), self._parse(b)) if suspects else (None, None)
-        return next((c for c in suspects if not same(getter(c)(old), getter(c)(new))), None)
+        return next((c for c in suspects if not same(column_getter(c)(old), column_getter(c)(new))), None)
 
     def _conflict(self, column: Column, remedy: str) -> ConflictError:
         message = f"{self.table.name} {self.key}: {column.path} has changed since it was read. {remedy}"
@@ -325,7 +325,7 @@ class Orphans:
 
     def _updated(self, store: Store, table: Table, doc: Doc) -> Doc:
         codec = store.codec(table)
-        if codec.adapts and (reason := Fit(table, store.record).refusal(writing=True)):
+        if codec.adapts and (reason := SchemaComparison(table, store.record).refusal(writing=True)):
             raise SchemaError(reason)
         self._moment = self._moment or now()
         [row] = models_of(store, codec.filling, [doc])

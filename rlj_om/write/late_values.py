@@ -13,7 +13,7 @@ from rlj_om.catalog.set_up import forbids_writing
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import SchemaError, ServerError, UnreachableError
 from rlj_om.schema.evolution.adapted import AdaptedCodec
-from rlj_om.schema.evolution.fit import Fit, covers
+from rlj_om.schema.evolution.fit import SchemaComparison, reads_field
 from rlj_om.schema.records import document
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.entries import key_in
@@ -70,7 +70,7 @@ def _store_values(catalog: Catalog, store: Store, table: Table, rows: dict[str, 
     lacking = [(key, doc) for key, doc in rows.items() if codec.lacks_values(doc.text)]
     if not lacking:
         return stored
-    fit = Fit(table, store.record)
+    fit = SchemaComparison(table, store.record)
     if fit.retyped and (reason := fit.refusal(writing=True)):  # it would store its own types in the other fields
         raise SchemaError(reason)
     related = yield from catalog.with_parents(store)
@@ -100,7 +100,7 @@ def complete_texts(catalog: Catalog, store: Store, table: Table, texts: Sequence
         if current is None:  # it has been deleted, so nobody will read another value
             return _with_values(codec, store, doc).text
         # The read keeps its instant: it takes from the stored row only the members that its own version lacks.
-        earlier = document.formed(codec.with_values_from(doc, current), store.document_form)
+        earlier = document.document_in_form(codec.with_values_from(doc, current), store.document_form)
         merged = _with_values(codec, store, earlier)
         return (
             current.text if document.exact_values(merged.text) == document.exact_values(current.text) else merged.text
@@ -113,7 +113,7 @@ def complete_row(catalog: Catalog, table: Table, key: Any) -> Op[None]:
     """Stores the values that a row lacks, if older programs write the table. A transaction does so before it reads."""
     store = yield from catalog.bind(table)
     codec = store.codec(table)
-    if isinstance(codec, AdaptedCodec) and codec.awaited:
+    if isinstance(codec, AdaptedCodec) and codec.unfilled_fields:
         for shard in store.shards if store.scattered else [store.shard_for(key)]:
             yield from _store_values(catalog, store, table, (yield from fetch_rows(shard, [store.key_text(key)])))
 
@@ -121,8 +121,10 @@ def complete_row(catalog: Catalog, table: Table, key: Any) -> Op[None]:
 def indexed_too_early(store: Store, table: Table, used: Collection[str]) -> list[StoredField]:
     """Lists those of the named fields whose indexes may hold NULL for rows in which the model would read a value."""
     codec = store.codec(table)
-    awaited = [stored for name, stored in codec.awaited if name in used] if isinstance(codec, AdaptedCodec) else []
-    return [stored for stored in awaited if any(covers(index, stored) for index in store.record.indexes)]
+    awaited = (
+        [stored for name, stored in codec.unfilled_fields if name in used] if isinstance(codec, AdaptedCodec) else []
+    )
+    return [stored for stored in awaited if any(reads_field(index, stored) for index in store.record.indexes)]
 
 
 def complete_index(catalog: Catalog, store: Store, table: Table, field: StoredField) -> Op[None]:

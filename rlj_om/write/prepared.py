@@ -11,10 +11,10 @@ from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import RljError
-from rlj_om.schema.records.document import ANY_EXPIRES_MARK, Doc, differing
+from rlj_om.schema.records.document import ANY_EXPIRES_MARK, Doc, changed_members
 from rlj_om.schema.records.entries import SORTED_SETS
-from rlj_om.schema.records.record import ILL_TYPED, members_read
-from rlj_om.schema.records.rules import gaining
+from rlj_om.schema.records.record import WRONG_TYPE_ERRORS, members_read
+from rlj_om.schema.records.rules import new_values_reader
 from rlj_om.schema.tables.computed import cached_fields
 from rlj_om.schema.tables.table import Table
 from rlj_om.scripts.constants import LARGE_ROW
@@ -64,7 +64,9 @@ class PreparedSave:
         self._key_members = members_read((store.key_path,))
         rules = store.record.rules
         parents = [RowScript.of(catalog, related[rule.parent].shards[0]) if rule.parent else None for rule in rules]
-        self._rules = [(r, members_read(r.paths), gaining(r), parent) for r, parent in zip(rules, parents, strict=True)]
+        self._rules = [
+            (r, members_read(r.paths), new_values_reader(r), parent) for r, parent in zip(rules, parents, strict=True)
+        ]
 
     def run(self, catalog: Catalog, model: Any, create: bool) -> Op[Any]:
         """With `create`, the model is new and its key must be free."""
@@ -83,7 +85,7 @@ class PreparedSave:
         try:
             key, new = store.key_text(self._plain(value)), carried(self._codec, doc, old, True) if old else doc
             steps = self._steps(key, old, new, guards)
-        except (RljError, *ILL_TYPED):
+        except (RljError, *WRONG_TYPE_ERRORS):
             steps = None
         if not steps:
             return (yield from _as_intent(catalog, self._intent(model, checked, changes, create)))
@@ -100,7 +102,7 @@ class PreparedSave:
     def _steps(self, key: str, old: Doc | None, new: Doc, guards: list[tuple[Shard, list[Part]]]) -> list[Any] | None:
         """The script's expectations and commands; it adds to `guards`. None if this is no plain save."""
         store, text = self._store, new.text
-        changed = differing(old, new) if old else set()
+        changed = changed_members(old, new) if old else set()
         if len(text) > min(LARGE_ROW, limits.ROW_BYTES) or ANY_EXPIRES_MARK in text:
             return None
         if old and not (changed.isdisjoint(self._key_members) and store.is_indexed(old)):

@@ -82,9 +82,9 @@ def test_a_field_that_names_a_later_type_is_resolved_by_a_rebuild(monkeypatch):
         later: "Later"  # noqa: F821
 
     assert not pydantic_classes.is_resolved(Early.model_fields["later"])
-    assert not pydantic_classes.completed(Early)
+    assert not pydantic_classes.try_to_complete(Early)
     monkeypatch.setitem(globals(), "Later", int)
-    assert pydantic_classes.completed(Early)
+    assert pydantic_classes.try_to_complete(Early)
     assert pydantic_classes.is_resolved(Early.model_fields["later"])
 
 
@@ -118,7 +118,7 @@ def test_a_models_state_has_its_private_attributes_apart():
 
     row = Holder()
     row._note = "kept"
-    pydantic_classes.take_state(row, Holder(value=1))
+    pydantic_classes.copy_state(row, Holder(value=1))
     assert (row.value, row.model_fields_set, row._note) == (1, {"value"}, "kept")
 
 
@@ -140,7 +140,7 @@ def test_a_models_own_init_validates_through_an_attribute():
         def __init__(self, **values):
             super().__init__(value=[values["value"]])
 
-    assert vars(core_schemas.parser(Holder).validate_json('[{"value": 1}]')[0]) == {"value": [1]}
+    assert vars(core_schemas.document_validator(Holder).validate_json('[{"value": 1}]')[0]) == {"value": [1]}
 
 
 class Inner(pydantic.BaseModel, strict=True, extra="forbid"):
@@ -157,10 +157,10 @@ class Outer(pydantic.BaseModel):
 
 def test_a_changed_copy_of_a_core_schema_is_followed_at_every_depth():
     document = b'[{"inner": {"day": 86400, "data": "aGk=", "other": 1}, "text": "hi", "parsed": 0, "parsed~": 1}]'
-    [row] = core_schemas.parser(Outer, copies={"parsed": "parsed~"}).validate_json(document)
+    [row] = core_schemas.document_validator(Outer, copies={"parsed": "parsed~"}).validate_json(document)
     stored = {"inner": {"day": date(1970, 1, 2), "data": b"hi"}, "text": "hi", "parsed": 1, "plain": 0}
-    assert core_schemas.dumper(Outer, lambda _: True).to_python([row]) == [stored]
-    assert core_schemas.checker(Outer).validate_python([dict(row)]) == [row]
+    assert core_schemas.storage_serializer(Outer, lambda _: True).to_python([row]) == [stored]
+    assert core_schemas.attribute_validator(Outer).validate_python([dict(row)]) == [row]
 
 
 def test_a_core_schema_shows_where_the_users_code_runs():
@@ -186,7 +186,9 @@ def test_every_option_of_redis_oms_field_is_one_of_ours():
     options = inspect.getfullargspec(redis_om.Field).kwonlyargs
     assert set(options) <= set(inspect.getfullargspec(rlj_om.Field).kwonlyargs)
     given = {name: 1 for name in options if name != "separator"} | {"title": "T"}
-    info = redis_om_classes.redeclared(redis_om.Field(5, gt=0, **given), lambda **got: pydantic.Field(examples=[got]))
+    info = redis_om_classes.redeclare_field(
+        redis_om.Field(5, gt=0, **given), lambda **got: pydantic.Field(examples=[got])
+    )
     assert (info.examples, info.metadata[0].gt) == ([given | {"default": 5}], 0)
 
 
@@ -202,9 +204,9 @@ def test_every_setting_of_redis_oms_meta_is_one_of_ours():
 
 def test_redis_oms_models_are_known_by_their_metaclass_and_constructor():
     for model in (redis_om.JsonModel, redis_om.HashModel, redis_om.EmbeddedJsonModel):
-        assert redis_om_classes.is_stock_model(model)
+        assert redis_om_classes.is_redis_om_model(model)
         assert model.__init__ in core_schemas.STOCK_CONSTRUCTORS
-    assert not redis_om_classes.is_stock_model(rlj_om.JsonModel)
+    assert not redis_om_classes.is_redis_om_model(rlj_om.JsonModel)
 
 
 def test_an_open_connection_gives_up_its_socket(shared_server):
@@ -229,5 +231,5 @@ def test_an_open_connection_gives_up_its_socket(shared_server):
 
 def test_a_retry_tells_its_errors_and_its_backoff():
     retry = Retry(ExponentialBackoff(cap=10, base=1), 3, (redis.TimeoutError,))
-    assert redis_py.retries(retry, redis.TimeoutError()) and not redis_py.retries(retry, redis.ConnectionError())
-    assert redis_py.backoff(retry, 2) == 4
+    assert redis_py.is_retried(retry, redis.TimeoutError()) and not redis_py.is_retried(retry, redis.ConnectionError())
+    assert redis_py.backoff_seconds(retry, 2) == 4

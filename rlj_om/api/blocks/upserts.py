@@ -15,7 +15,7 @@ from rlj_om.api.expressions.terms import Expr
 from rlj_om.api.writes import changes, creating, saving
 from rlj_om.api.writes.overridden import brings_overrides, has_override
 from rlj_om.api.writes.sequences import UNNUMBERED
-from rlj_om.compat.core_schemas import fields_checker
+from rlj_om.compat.core_schemas import partial_validator
 from rlj_om.errors import QueryError, StorageError
 from rlj_om.wire.effects import Op
 
@@ -137,7 +137,7 @@ def _by_field(model: Any, values: dict[str, Any]) -> dict[str, Any]:
 def _normalized(model: Any, values: dict[str, Any]) -> dict[str, Any]:
     """The values as the validators of their fields leave them, which is how rows hold them."""
     own = {name: value for name, value in values.items() if name in model.model_fields and value is not None}
-    checker = fields_checker(table_of(model).completed, frozenset(own))
+    checker = partial_validator(table_of(model).completed, frozenset(own))
     try:
         valid, _, _ = checker.validate_python(own)
     except Exception:  # a validator may need the rest of the row. Building that shows whether the values are wrong

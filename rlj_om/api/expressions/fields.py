@@ -10,8 +10,8 @@ from pydantic_core import PydanticUndefined
 from rlj_om.api.expressions.spelling import refuse_unknown
 from rlj_om.api.expressions.terms import Expr
 from rlj_om.errors import QueryError, SchemaError
-from rlj_om.schema.evolution.field_expiry import LONGEST_LIFE, lifetime_of
-from rlj_om.schema.records.options import Options
+from rlj_om.schema.evolution.field_expiry import MAX_TTL_SECONDS, lifetime_of
+from rlj_om.schema.records.options import FieldOptions
 from rlj_om.schema.records.record import OnDelete
 from rlj_om.schema.tables import triggers
 from rlj_om.schema.tables.table import Column
@@ -59,7 +59,7 @@ def Field(
     try:
         lifetime = None if expire is None else lifetime_of(expire)
     except QueryError:
-        limits = f"above 0 and up to {LONGEST_LIFE:,}"
+        limits = f"above 0 and up to {MAX_TTL_SECONDS:,}"
         raise SchemaError(f"expire is a timedelta or seconds, {limits}; not {expire!r}.") from None
     if on_delete not in get_args(OnDelete):
         raise SchemaError(f"on_delete is 'restrict', 'cascade' or 'set_null', not {on_delete!r}.")
@@ -77,7 +77,7 @@ def Field(
             pydantic_options["default_factory"] = triggers.now
     info = pydantic.Field(default, **pydantic_options)
     info.metadata.append(
-        Options(
+        FieldOptions(
             primary_key=primary_key,
             auto=auto,
             index=index,

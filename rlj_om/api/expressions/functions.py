@@ -13,8 +13,8 @@ from rlj_om.errors import QueryError
 from rlj_om.expr import aggregates, functions
 from rlj_om.expr.aggregates import AggregateFunction
 from rlj_om.expr.functions import FUNCTIONS, Function
-from rlj_om.expr.nodes import NULL, Aggregate, Call, Case, Constant, Value, kind_of, whole_kind
-from rlj_om.schema.records.record import ILL_TYPED
+from rlj_om.expr.nodes import NULL, Aggregate, Case, Constant, ScalarCall, Value, kind_of, single_value_kind
+from rlj_om.schema.records.record import WRONG_TYPE_ERRORS
 from rlj_om.schema.values import geo, kinds
 
 _CASTS: dict[Any, kinds.Kind] = {int: kinds.INT, float: kinds.FLOAT, Decimal: kinds.DECIMAL, str: kinds.TEXT}
@@ -22,9 +22,9 @@ _CASTS: dict[Any, kinds.Kind] = {int: kinds.INT, float: kinds.FLOAT, Decimal: ki
 
 def _aggregate(function: AggregateFunction, field: Any) -> Any:
     term = term_of(field)
-    if function.takes and whole_kind(term) not in function.takes:
+    if function.takes and single_value_kind(term) not in function.takes:
         raise QueryError(f"func.{function.name}() is for numbers, and {field} is not one. Use count, min or max.")
-    return Expr(Aggregate(function, term, function.gives(whole_kind(term))))
+    return Expr(Aggregate(function, term, function.gives(single_value_kind(term))))
 
 
 @cache
@@ -87,38 +87,38 @@ class Functions:
 
     def coalesce(self, *values: Any) -> Any:
         """The first that is not NULL."""
-        return Expr(Call(functions.COALESCE, *operands.alternatives("coalesce", list(map(operand_of, values)))))
+        return Expr(ScalarCall(functions.COALESCE, *operands.alternatives("coalesce", list(map(operand_of, values)))))
 
     def nullif(self, field: Any, value: Any) -> Any:
         """The field, or NULL where it equals the value."""
         term = term_of(field)
-        return field if value is None else Expr(Case(((node_of(field == value), NULL),), term, whole_kind(term)))
+        return field if value is None else Expr(Case(((node_of(field == value), NULL),), term, single_value_kind(term)))
 
     def cast(self, field: Any, to: type[int | float | Decimal | str]) -> Any:
         """SQLite's CAST: text gives the number that it starts with, or 0, and `int` cuts a fraction off."""
         if to not in tuple(_CASTS):
             raise QueryError(f"func.cast() converts to int, float, Decimal or str, not {to!r}.")
         term = term_of(field)
-        if to is not str and whole_kind(term) not in (*_CASTS.values(), kinds.BOOL, kinds.BYTES, kinds.ANY):
+        if to is not str and single_value_kind(term) not in (*_CASTS.values(), kinds.BOOL, kinds.BYTES, kinds.ANY):
             raise QueryError(f"{field} is a {kind_of(term).name}, which is no number. For a date, use func.extract().")
-        return Expr(Call(functions.CAST, (term, Constant(to)), _CASTS[to]))
+        return Expr(ScalarCall(functions.CAST, (term, Constant(to)), _CASTS[to]))
 
     def score(self, field: Any) -> int:
         """How often the words that the query looks for with `%` occur in the field."""
         column = operands.searched(term_of(field))
-        return cast(int, Expr(Call(functions.SCORE, (column, Constant(column.options.language)), kinds.INT)))
+        return cast(int, Expr(ScalarCall(functions.SCORE, (column, Constant(column.options.language)), kinds.INT)))
 
     def distance(self, field: Any, point: Any) -> float:
         """Metres to a point: Coordinates, a GeoFilter's centre, or another field."""
         try:
             terms = (term_of(field), point._term if isinstance(point, Expr) else Value(_point(point)))
-        except ILL_TYPED:
+        except WRONG_TYPE_ERRORS:
             terms = ()  # type: ignore[assignment]
         if not terms or any(kind_of(term) is not kinds.GEO for term in terms if not isinstance(term, Value)):
             raise QueryError(
                 "func.distance() takes a Coordinates field, and another or Coordinates(latitude=..., longitude=...)."
             )
-        return cast(float, Expr(Call(functions.DISTANCE, terms, kinds.FLOAT)))
+        return cast(float, Expr(ScalarCall(functions.DISTANCE, terms, kinds.FLOAT)))
 
 
 func = Functions()

@@ -21,18 +21,18 @@ from rlj_om.expr.functions import Function
 from rlj_om.expr.nodes import (
     NULL,
     Arithmetic,
-    Call,
     Constant,
     Node,
     Operation,
+    ScalarCall,
     Term,
     Value,
     column_in,
     is_list,
     kind_of,
-    whole_kind,
+    single_value_kind,
 )
-from rlj_om.schema.records.record import ILL_TYPED
+from rlj_om.schema.records.record import WRONG_TYPE_ERRORS
 from rlj_om.schema.tables.table import Column, CompositeKey, Table
 from rlj_om.schema.values import kinds, types
 from rlj_om.schema.values.words import folding
@@ -74,7 +74,7 @@ def constant(term: Term, value: Any, whole: bool = True) -> Any:
         return _each_part(term, value, constant)
     try:
         if kind in kinds.NUMBERS:
-            return _number(kind, kinds.bare(value))
+            return _number(kind, kinds.unwrap(value))
         if kind is kinds.DATETIME and given is date:
             value = datetime.combine(value, time())
         elif kind is kinds.BOOL and given is int and value in (0, 1):
@@ -89,7 +89,7 @@ def constant(term: Term, value: Any, whole: bool = True) -> Any:
         if whole and column and column.type.python is uuid.UUID:
             return str(uuid.UUID(plain))
         return folding(rule)(plain) if (rule := _fold_of(term)) else plain
-    except ILL_TYPED:
+    except WRONG_TYPE_ERRORS:
         wanted = _NAMES.get(kind.name, f"a {kind.name}")
         raise QueryError(
             f"{wording.term(term)} holds {wanted}, and cannot be compared with this {given.__name__}. "
@@ -129,7 +129,7 @@ def choice(term: Term, value: Any) -> Any:
     if allowed:
         own = allowed.get(plain, _NEVER)
         if own is _NEVER or (isinstance(value, Enum) and isinstance(own, Enum) and own is not value):
-            listed = ", ".join(repr(kinds.bare(item)) for item in islice(allowed.values(), 20))
+            listed = ", ".join(repr(kinds.unwrap(item)) for item in islice(allowed.values(), 20))
             raise QueryError(f"{column} is never {value!r}. Its values are {listed}{', ...' * (len(allowed) > 20)}.")
     return plain
 
@@ -141,7 +141,7 @@ def _choices(column: Column) -> dict[Any, Any]:
     listed = isinstance(python, type) and issubclass(python, Enum) and not issubclass(python, Flag)
     closed = listed and python._missing_.__func__ is Enum._missing_.__func__  # type: ignore[attr-defined]
     values = column.type.literals or (python if closed else ())
-    return {constant(column, item): item for item in values if kinds.bare(item) is not None}
+    return {constant(column, item): item for item in values if kinds.unwrap(item) is not None}
 
 
 def _each_part(key: CompositeKey, value: Any, convert: Callable[[Column, Any], Any]) -> tuple[Any, ...]:
@@ -176,13 +176,15 @@ def comparable(a: Term, b: Term) -> tuple[Term, Term]:
         if _fold_of(a) and _fold_of(b):
             raise QueryError(f"{wording.term(a)} and {wording.term(b)} ignore case by different languages' rules.")
         rule = Constant(_fold_of(a) or _fold_of(b))
-        one, other = (term if _fold_of(term) else Call(functions.FOLD, (term, rule), kinds.TEXT) for term in (a, b))
+        one, other = (
+            term if _fold_of(term) else ScalarCall(functions.FOLD, (term, rule), kinds.TEXT) for term in (a, b)
+        )
         return one, other
     return a, b
 
 
 def _as(kind: kinds.Kind, term: Term) -> Term:
-    return term if kind_of(term) is kind else Call(_CONVERSIONS[kind], (term,), kind)
+    return term if kind_of(term) is kind else ScalarCall(_CONVERSIONS[kind], (term,), kind)
 
 
 # From here on, an operand is a term or a constant.
@@ -190,7 +192,7 @@ def _as(kind: kinds.Kind, term: Term) -> Term:
 
 def _kinds(items: Sequence[Any]) -> list[kinds.Kind]:
     """Beside nothing but Decimals, a float constant is the Decimal that was written."""
-    found = [whole_kind(item) if isinstance(item, _TERMS) else types.kind_of(type(item)) for item in items]  # type: ignore[arg-type]
+    found = [single_value_kind(item) if isinstance(item, _TERMS) else types.kind_of(type(item)) for item in items]  # type: ignore[arg-type]
     if kinds.FLOAT not in found:
         return found
     own = {kind for kind, item in zip(found, items, strict=True) if isinstance(item, _TERMS)}
@@ -200,7 +202,7 @@ def _kinds(items: Sequence[Any]) -> list[kinds.Kind]:
 def _term(item: Any, kind: kinds.Kind) -> Any:
     if isinstance(item, _TERMS):
         return item
-    return Value(kinds.as_decimal(item) if kind is kinds.DECIMAL and isinstance(item, float) else kinds.bare(item))
+    return Value(kinds.as_decimal(item) if kind is kinds.DECIMAL and isinstance(item, float) else kinds.unwrap(item))
 
 
 def arithmetic(op: str, a: Any, b: Any) -> Arithmetic:
@@ -235,13 +237,13 @@ def alternatives(name: str, items: Sequence[Any]) -> tuple[tuple[Term, ...], kin
     if set(found) <= set(kinds.NUMBERS):
         kind = widest(*found)
     else:
-        kind = kinds.ANY if kinds.ANY in found else whole_kind(first) if first else found[0]
+        kind = kinds.ANY if kinds.ANY in found else single_value_kind(first) if first else found[0]
 
     def alternative(item: Any, own: kinds.Kind) -> Any:
         if own is kind or kind is kinds.ANY:
             return _term(item, own) if own is kinds.DECIMAL or isinstance(item, _TERMS) else Value(item)
         if own in kinds.NUMBERS and kind in kinds.NUMBERS:
-            return _as(kind, item) if isinstance(item, _TERMS) else Value(kinds.nearest(kind, kinds.bare(item)))  # type: ignore[arg-type]
+            return _as(kind, item) if isinstance(item, _TERMS) else Value(kinds.nearest(kind, kinds.unwrap(item)))  # type: ignore[arg-type]
         if kind in (kinds.DATE, kinds.DATETIME) and first and not isinstance(item, _TERMS):
             return Value(constant(first, item))
         raise QueryError(f"func.{name}() gives values of one type, not {kind.name} and {own.name}. Use func.cast().")
@@ -250,7 +252,7 @@ def alternatives(name: str, items: Sequence[Any]) -> tuple[tuple[Term, ...], kin
     return tuple(NULL if item is None else next(terms) for item in items), kind
 
 
-def call(function: Function, arguments: Mapping[str, Any]) -> Call:
+def call(function: Function, arguments: Mapping[str, Any]) -> ScalarCall:
     """A call of a registered function, with its arguments checked against what it takes."""
     terms: list[Term] = []
     result = function.gives
@@ -269,14 +271,14 @@ def call(function: Function, arguments: Mapping[str, Any]) -> Call:
             raise QueryError(f"{where} is {names}, and {_shown(item)} is not. Use func.cast().")
         terms.append(NULL if item is None else item if isinstance(item, _TERMS) else Value(kind.plain(item)))  # type: ignore[arg-type]
         result = result or kind
-    return Call(function, tuple(terms), result or kinds.ANY)
+    return ScalarCall(function, tuple(terms), result or kinds.ANY)
 
 
 def _shown(item: Any) -> str:
     return wording.term(item) if isinstance(item, _TERMS) else repr(item)
 
 
-def item_of(term: Term, known: types.FieldType | None, key: Any) -> tuple[Call, types.FieldType]:
+def item_of(term: Term, known: types.FieldType | None, key: Any) -> tuple[ScalarCall, types.FieldType]:
     """`term[key]`, and its type. `known` is the term's own type, if it is such an item too."""
     own = term.type if isinstance(term, Column) else known
     items = own if is_list(term) else own and (own.element or own.values)
@@ -286,7 +288,7 @@ def item_of(term: Term, known: types.FieldType | None, key: Any) -> tuple[Call, 
     if not isinstance(key, int if listed else (str, int, Enum, uuid.UUID, date, Decimal)):
         raise QueryError(f"{_shown(term)}[...] takes {'a whole number' if listed else 'a key'}, not {key!r}.")
     items = items or types.describe(Any)
-    return Call(functions.ITEM, (term, Value(key)), items.kind), items
+    return ScalarCall(functions.ITEM, (term, Value(key)), items.kind), items
 
 
 def searched(term: Term) -> Column:
@@ -310,7 +312,7 @@ def _key_value(column: Column, key: Any) -> Any:
         try:
             parsed = column.kind.parse(key)
             return _number(column.kind, parsed) if column.kind in kinds.NUMBERS else parsed
-        except (*ILL_TYPED, SyntaxError):
+        except (*WRONG_TYPE_ERRORS, SyntaxError):
             raise QueryError(f"{key!r} is not a valid {column}. Give a value of its type.") from None
     if isinstance(column, CompositeKey):
         return _each_part(column, key, _key_value)

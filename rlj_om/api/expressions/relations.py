@@ -8,7 +8,7 @@ from rlj_om.api.expressions.sorting import sort_keys, whole_number
 from rlj_om.api.expressions.sources import table_of
 from rlj_om.api.expressions.terms import Condition, node_of
 from rlj_om.errors import NotLoadedError, QueryError, SchemaError
-from rlj_om.expr.nodes import Compare, Include, Join, parametrize
+from rlj_om.expr.nodes import Compare, IncludeClause, JoinClause, parametrize
 from rlj_om.plan.resolve import foreign_keys
 from rlj_om.schema.tables.table import Column, Source, Table
 
@@ -19,7 +19,7 @@ _NOT_A_MODEL = re.compile(r"(\w+\.)*(Rel|[lL]ist|Sequence|Optional|Union|None)")
 class Related:
     """A relation as it is to be included: filtered, sorted, cut short, or with relations of its own."""
 
-    def __init__(self, include: Include) -> None:
+    def __init__(self, include: IncludeClause) -> None:
         self._include = include
 
     def where(self, *conditions: Condition | bool) -> "Related":
@@ -39,7 +39,7 @@ class Related:
         return Related(self._include._replace(includes=with_includes(self._include.includes, relations)))
 
 
-def with_includes(present: tuple[Include, ...], relations: tuple[Any, ...]) -> tuple[Include, ...]:
+def with_includes(present: tuple[IncludeClause, ...], relations: tuple[Any, ...]) -> tuple[IncludeClause, ...]:
     for item in relations:
         if not isinstance(item, Related):
             raise QueryError(f"include() takes relations, as in include(Client.orders), not {item!r}.")
@@ -49,7 +49,7 @@ def with_includes(present: tuple[Include, ...], relations: tuple[Any, ...]) -> t
     return present
 
 
-def _merged(old: Include, new: Include) -> Include:
+def _merged(old: IncludeClause, new: IncludeClause) -> IncludeClause:
     """Two includes of one relation as one. What only one of them says holds for both."""
 
     def agreed(what: str, a: Any, b: Any, unset: Any) -> Any:
@@ -136,9 +136,9 @@ class Rel(Related, Generic[T]):
         return [self._step(link, ours), self._step(target, theirs)]
 
     @cached_property
-    def _include(self) -> Include:  # type: ignore[override]
-        joins = tuple(Join(source, False, (Compare("==", *key),)) for source, key in self._path)
-        return Include(self._owner.source, self._name, self.many, self._parent, joins)
+    def _include(self) -> IncludeClause:  # type: ignore[override]
+        joins = tuple(JoinClause(source, False, (Compare("==", *key),)) for source, key in self._path)
+        return IncludeClause(self._owner.source, self._name, self.many, self._parent, joins)
 
     @cached_property
     def own_key(self) -> str | None:

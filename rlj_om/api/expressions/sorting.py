@@ -10,8 +10,8 @@ from rlj_om.api.expressions.terms import Ordering, term_of
 from rlj_om.api.rows import Fields
 from rlj_om.errors import QueryError
 from rlj_om.expr import wording
-from rlj_om.expr.compile import Bind, Code
-from rlj_om.expr.nodes import Param, Sort, Spec, Term, is_list
+from rlj_om.expr.compile import Bind, CodeBuilder
+from rlj_om.expr.nodes import Param, SortKey, Spec, Term, is_list
 from rlj_om.plan import keyset
 from rlj_om.schema.tables.table import Source
 
@@ -40,19 +40,19 @@ def _named(field: str, sources: tuple[Source, ...]) -> Term:
 
 def sort_keys(
     fields: Sequence[Any], sources: Sequence[Source], labels: Mapping[str, Term] | None = None
-) -> tuple[Sort, ...]:
-    keys: list[Sort] = []
+) -> tuple[SortKey, ...]:
+    keys: list[SortKey] = []
     for field in fields:
         if isinstance(field, str):
-            keys.append(Sort(field_term(field.removeprefix("-"), sources, labels), field.startswith("-")))
+            keys.append(SortKey(field_term(field.removeprefix("-"), sources, labels), field.startswith("-")))
         else:
-            keys += field._keys if isinstance(field, Ordering) else [Sort(term_of(field))]
+            keys += field._keys if isinstance(field, Ordering) else [SortKey(term_of(field))]
     return tuple(keys)
 
 
 @lru_cache(maxsize=256)
-def _position(held: tuple[Any, ...], order: tuple[Sort, ...], sources: tuple[Source, ...]) -> Bind:
-    code = Code({item: f"r[{number}]" for number, item in enumerate(held)}, sources)
+def _position(held: tuple[Any, ...], order: tuple[SortKey, ...], sources: tuple[Source, ...]) -> Bind:
+    code = CodeBuilder({item: f"r[{number}]" for number, item in enumerate(held)}, sources)
     values = []
     for sort in order:
         try:

@@ -15,20 +15,20 @@ from rlj_om.expr.functions import Function
 from rlj_om.expr.logic import combine, membership, negate, truth_value
 from rlj_om.expr.nodes import (
     FALSE,
-    MIRROR,
+    SWAPPED_OPERATORS,
     UNKNOWN,
     And,
     Compare,
     IsNull,
     Or,
     Predicate,
-    Sort,
+    SortKey,
     Term,
     Test,
     Value,
+    as_single_value,
     is_list,
     kind_of,
-    whole,
 )
 from rlj_om.schema.tables.table import Column
 from rlj_om.schema.values import geo, kinds
@@ -160,7 +160,7 @@ class Expr(_NoTruth):
         term = self._term
         if not isinstance(term, nodes.Aggregate) or not conditions:
             raise QueryError(f"{self}.where() needs an aggregate and a condition, as in func.count().where(A.x > 1).")
-        value, kind = (term.term, nodes.whole_kind(term.term)) if term.term else (Value(1), kinds.INT)
+        value, kind = (term.term, nodes.single_value_kind(term.term)) if term.term else (Value(1), kinds.INT)
         chosen = nodes.Case(((combine(And, map(node_of, conditions)), value),), nodes.NULL, kind)
         filtered = Expr(nodes.Aggregate(term.function, chosen, term.kind))
         filtered._label = self._label
@@ -173,7 +173,11 @@ class Expr(_NoTruth):
             return Condition(Compare(op, term, Value(other)))
         many = is_list(term)
         if isinstance(other, Expr) and is_list(other._term):
-            return Condition(Compare(op, whole(term), whole(other._term))) if many else other._compare(MIRROR[op], self)
+            return (
+                Condition(Compare(op, as_single_value(term), as_single_value(other._term)))
+                if many
+                else other._compare(SWAPPED_OPERATORS[op], self)
+            )
         if op == "!=":
             return ~self._compare("==", other)
         if other is None:
@@ -190,7 +194,7 @@ class Expr(_NoTruth):
         if kind_of(term) is kinds.GEO and op != "==":
             raise QueryError(f"{self} is a point, which has no order. Use a GeoFilter or func.distance().")
         if many and isinstance(other, _COLLECTIONS):
-            term = whole(term)
+            term = as_single_value(term)
         operands.refuse_query(other)
         convert = operands.choice if op == "==" else operands.constant
         return Condition(Compare(op, term, Value(convert(term, other))))
@@ -243,7 +247,7 @@ class Expr(_NoTruth):
         if isinstance(values, Expr):
             raise QueryError(f"{self} << takes a list of values, or a query. To test against a field, use ==.")
         if hasattr(values, "_subquery"):
-            query = values._subquery(nodes.Values)
+            query = values._subquery(nodes.ValueSet)
             term, column = operands.comparable(term, query.spec.column)
             return Condition(nodes.InQuery(term, replace(query, spec=query.spec._replace(select=(column,)))))
         items = [values] if isinstance(values, str | bytes) or not isinstance(values, Iterable) else list(values)
@@ -367,9 +371,9 @@ def col(field: Any) -> Expr:
 class Ordering:
     """A sort key. NULL is least, so it comes first in ascending order and last in descending."""
 
-    def __init__(self, sort: Sort, moves_nulls: bool = False) -> None:
+    def __init__(self, sort: SortKey, moves_nulls: bool = False) -> None:
         self._sort = sort
-        nulls = Sort(nodes.Call(functions.IS_NULL, (sort.term,), kinds.BOOL), sort.descending)
+        nulls = SortKey(nodes.ScalarCall(functions.IS_NULL, (sort.term,), kinds.BOOL), sort.descending)
         self._keys = (nulls, sort) if moves_nulls else (sort,)
 
     def nulls_first(self) -> "Ordering":
@@ -380,8 +384,8 @@ class Ordering:
 
 
 def desc(field: Any) -> Ordering:
-    return Ordering(Sort(term_of(field), True))
+    return Ordering(SortKey(term_of(field), True))
 
 
 def asc(field: Any) -> Ordering:
-    return Ordering(Sort(term_of(field), False))
+    return Ordering(SortKey(term_of(field), False))

@@ -25,7 +25,7 @@ from rlj_om.api.models.settings import declared_settings, install_settings
 from rlj_om.api.registry import ModelScope
 from rlj_om.api.writes.assigning import accept_relations, finish_copy, watch_cached_fields
 from rlj_om.compat import pydantic_classes, redis_om_classes
-from rlj_om.compat.annotations import annotations_in, evaluated, replace_annotations
+from rlj_om.compat.annotations import annotations_in, evaluate_annotation, replace_annotations
 from rlj_om.compat.dumping import add_relations
 from rlj_om.errors import NotLoadedError, SchemaError
 from rlj_om.schema import tenants
@@ -38,7 +38,7 @@ from rlj_om.transactions import reruns
 
 def _with_options(annotation: Any, module: dict[str, Any], local: Any) -> Any:
     """An annotation in quotes, evaluated if it may hold a field's options. Pydantic evaluates the others."""
-    value = evaluated(annotation, module, local)
+    value = evaluate_annotation(annotation, module, local)
     return value if get_origin(value) is Annotated else annotation
 
 
@@ -46,13 +46,13 @@ def _with_our_fields(body: dict[str, Any], bases: tuple[type, ...], module: Any,
     """Turns redis-om's declarations of fields into ours, those of plain mixins too. Returns the annotations."""
     annotations = annotations_in(body)
     for mixin in (base for base in bases if not isinstance(base, ModelMeta)):
-        for name, (annotation, info) in redis_om_classes.stock_fields(mixin).items():
+        for name, (annotation, info) in redis_om_classes.redis_om_fields(mixin).items():
             if name not in annotations:
                 annotations[name], body[name] = annotation, info
     for name, annotation in annotations.items():
-        annotations[name] = redis_om_classes.redeclared(_with_options(annotation, module, local), Field)
+        annotations[name] = redis_om_classes.redeclare_field(_with_options(annotation, module, local), Field)
         if name in body:
-            body[name] = redis_om_classes.redeclared(body[name], Field)
+            body[name] = redis_om_classes.redeclare_field(body[name], Field)
     replace_annotations(body, annotations)
     return annotations
 

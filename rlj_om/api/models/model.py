@@ -22,7 +22,7 @@ from rlj_om.api.writes.overridden import given_options
 from rlj_om.backends import keys
 from rlj_om.backends.commands import chunks
 from rlj_om.errors import ImpossibleKeyError, NotFoundError, QueryError
-from rlj_om.expr.nodes import In, Nearest, Predicate, Spec, Value
+from rlj_om.expr.nodes import In, NearestClause, Predicate, Spec, Value
 from rlj_om.read import one_trip
 from rlj_om.schema.records.vectors import typecode
 from rlj_om.schema.tables.table import Column
@@ -66,7 +66,7 @@ def _now_or_queued(intent: Intent, pipeline: Any) -> Any:
     return pipelines.queue(pipeline, intent)
 
 
-def _nearest(knn: KNNExpression, among: tuple[Predicate, ...]) -> Nearest:
+def _nearest(knn: KNNExpression, among: tuple[Predicate, ...]) -> NearestClause:
     column = term_of(knn.vector_field)
     options = column.options.vector_options if isinstance(column, Column) else None
     if not isinstance(column, Column) or options is None:
@@ -77,7 +77,7 @@ def _nearest(knn: KNNExpression, among: tuple[Predicate, ...]) -> Nearest:
     if type(knn.k) is not int or knn.k < 1:
         raise QueryError(f"k must be a whole number, 1 or more, not {knn.k!r}.")
     score = None if knn.score_field is None else term_of(knn.score_field)
-    return Nearest(
+    return NearestClause(
         column,
         Value(knn.reference_vector),
         knn.k,

@@ -15,7 +15,7 @@ from rlj_om.api.queries.reads import is_hashable
 from rlj_om.api.writes import changes
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import ConflictError, QueryError, ServerError
-from rlj_om.expr.compile import getter
+from rlj_om.expr.compile import column_getter
 from rlj_om.expr.nodes import walk
 from rlj_om.read import answers
 from rlj_om.read.answers import Question
@@ -82,7 +82,7 @@ def _claim_in_block(query: QueryState[Any], assignments: Assignments) -> Op[list
 def _take(catalog: Catalog, question: Question, watched: list[Column], claims: Sequence[_Claim]) -> Op[None]:
     """Gives each claim its rows. Callers that come together take one read and one write."""
     table, deadline, losses = question.spec.root.table, time.monotonic() + PATIENCE, 0
-    partition = getter(table.partition_key)
+    partition = column_getter(table.partition_key)
     while wanted := sum(one.wanted for one in claims):
         store = catalog.bound.get(table) or (yield from catalog.persist(lambda: catalog.bind(table)))
         offers = Offers(catalog, store, question)

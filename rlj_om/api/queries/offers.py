@@ -19,11 +19,11 @@ from rlj_om.backends.store import Store
 from rlj_om.catalog.scans import fitting, where_allowed
 from rlj_om.catalog.tables import Catalog
 from rlj_om.expr import wording
-from rlj_om.expr.compile import Bind, Code
+from rlj_om.expr.compile import Bind, CodeBuilder
 from rlj_om.expr.nodes import Spec
 from rlj_om.read import answers
 from rlj_om.read.answers import Question
-from rlj_om.schema.records.document import joined
+from rlj_om.schema.records.document import join_page
 from rlj_om.scripts import sources
 from rlj_om.scripts.calls import run_script
 from rlj_om.scripts.write_protocol import OfferArguments, OffersReply
@@ -40,7 +40,7 @@ _PROCESS = os.urandom(6).hex()
 
 @lru_cache(maxsize=256)
 def _compiled(spec: Spec) -> tuple[str, Bind]:
-    code = Code({spec.root: "row"})
+    code = CodeBuilder({spec.root: "row"})
     words = wording.conditions(spec.where) + wording.sorting(spec.order)
     return words, code.function("rows", f"return [row for row in rows if {code.all_of(spec.where)}]")
 
@@ -99,7 +99,7 @@ class Offers:
             texts += more
             rivalry.keep(texts[wanted:])
         store, spec = self._store, self._question.spec
-        rows = parse_page(store, joined(texts[:wanted]), store.loader(spec.root.table))
+        rows = parse_page(store, join_page(texts[:wanted]), store.loader(spec.root.table))
         return _compiled(spec)[1](self._question.params)(rows) or None
 
     def _fetch(self, rivalry: _Rivalry, count: int) -> Op[list[bytes]]:

@@ -13,7 +13,7 @@ from rlj_om.api.queries import by_query, claims, reads, shapes
 from rlj_om.api.queries.query_state import QueryState
 from rlj_om.api.rows import Row
 from rlj_om.errors import NotFoundError, QueryError
-from rlj_om.expr.nodes import Join, Scalar, Subquery
+from rlj_om.expr.nodes import JoinClause, Scalar, Subquery
 from rlj_om.plan.subqueries import subquery
 from rlj_om.schema.tables.table import Source
 from rlj_om.wire.drivers import aiterate, arun, iterate, run
@@ -47,7 +47,7 @@ class Rows(QueryState[R]):
     """A query whose results are of type R."""
 
     def _joined(self, model: Any, conditions: tuple[Any, ...], on: Any, outer: bool) -> Any:
-        join = Join(source_of(model), outer, join_conditions(conditions, on), by_key=on is None)
+        join = JoinClause(source_of(model), outer, join_conditions(conditions, on), by_key=on is None)
         return self._as(Joined, joins=(*self._spec.joins, join))
 
     # Building

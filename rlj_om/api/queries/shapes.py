@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 from rlj_om.api.rows import Fields, UniqueNames, row_type
 from rlj_om.api.writes import changes, one_row
 from rlj_om.errors import ConflictError, QueryError
-from rlj_om.expr.compile import getter
-from rlj_om.expr.nodes import Aggregate, Call, Term
+from rlj_om.expr.compile import column_getter
+from rlj_om.expr.nodes import Aggregate, ScalarCall, Term
 from rlj_om.schema.tables.table import Column, Source, Table
 from rlj_om.wire.drivers import arun, run
 from rlj_om.wire.effects import Op
@@ -22,7 +22,7 @@ def _attribute(item: Term | Source, position: int) -> str:
         return "__".join(item.names)
     if isinstance(item, Source):
         return (item.name if item.name.isidentifier() else item.table.name).lower()
-    return item.function.name if isinstance(item, Aggregate | Call) else f"column_{position}"
+    return item.function.name if isinstance(item, Aggregate | ScalarCall) else f"column_{position}"
 
 
 def named(labels: Sequence[str | None], items: Sequence[Term | Source]) -> Callable[[list[Any]], list[Any]]:
@@ -61,13 +61,13 @@ class Partial(Fields):
         row = yield from one_row.read_again(table.model, self.pk)
         intent = changes.update(row, fields)
         for name, column in loaded.items():
-            if _touches(column, intent.watched) and getter(column)(row) != vars(self)[name]:
+            if _touches(column, intent.watched) and column_getter(column)(row) != vars(self)[name]:
                 message = f"{column} changed after it was read. Read it again, or compute it in place."
                 raise ConflictError(message, **intent.about(str(column.path)), stale=True)
         yield from changes.result_of(intent)
         for name, column in loaded.items():
             if _touches(column, intent.assignments):
-                self._set(name, getter(column)(row))
+                self._set(name, column_getter(column)(row))
 
     def update(self, /, **fields: Any) -> None:
         """Writes these fields, as a whole row's `update` does."""

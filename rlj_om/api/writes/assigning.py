@@ -15,7 +15,7 @@ from rlj_om.api.writes.sequences import UNNUMBERED
 from rlj_om.compat.constructors import wrap_constructor
 from rlj_om.errors import QueryError
 from rlj_om.schema.evolution.stored_fields import aliases_of
-from rlj_om.schema.members import replacing
+from rlj_om.schema.members import members_after_assignment
 from rlj_om.schema.tables.computed import cached_fields, forget_computed
 from rlj_om.transactions import reruns
 from rlj_om.write.intents import assign, origin_of
@@ -136,6 +136,6 @@ def _relate(row: Any, name: str, value: Any) -> None:
     elif relation.their_key and not relation.many and value is None and _may_hold_stored_row(row, name):
         raise QueryError(f"{relation} cannot be cleared from this side. Delete that row, or update its key.")
     if relation.many and value is not row.__dict__.get(name):  # as `rows += more` gives it back
-        value = replacing(row.__dict__.get(name), others)
+        value = members_after_assignment(row.__dict__.get(name), others)
     row.__dict__[name] = value
     forget_computed(row)

@@ -20,9 +20,9 @@ from rlj_om.api.expressions.sources import table_of
 from rlj_om.api.expressions.terms import Expr
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import QueryError, RljError
-from rlj_om.expr.compile import Bind, Code
+from rlj_om.expr.compile import Bind, CodeBuilder
 from rlj_om.expr.nodes import aggregates_in, has_subquery, parametrize, sources_in
-from rlj_om.schema.evolution.field_expiry import in_seconds, lifetime_of, obstacle
+from rlj_om.schema.evolution.field_expiry import in_seconds, lifetime_of, why_field_cannot_expire
 from rlj_om.schema.tables.computed import forget_computed
 from rlj_om.schema.tables.table import Column, Source, Table
 from rlj_om.schema.tables.triggers import now
@@ -77,7 +77,7 @@ def _saves(table: Table, models: Sequence[Any], given: Sequence[Values] = ()) ->
         values = [row | more for row, more in zip(own, given, strict=True)]
     if triggers.change_rows:
         moment = now()
-        inserted = [[] if origin_of(model) else triggers.unstamped(model) for model in models]
+        inserted = [[] if origin_of(model) else triggers.to_stamp_at_insert(model) for model in models]
         written = [triggers.to_stamp(model, is_new=not origin_of(model)) for model in models]
         stamps = [dict.fromkeys((*a, *b), moment) for a, b in zip(written, inserted, strict=True)]
         values = [row | more for row, more in zip(values, stamps, strict=True)]
@@ -95,7 +95,7 @@ def _saves(table: Table, models: Sequence[Any], given: Sequence[Values] = ()) ->
 
 
 def check_expirable(table: Table, name: str) -> None:
-    if reason := obstacle(table, name):
+    if reason := why_field_cannot_expire(table, name):
         raise QueryError(f"{table.name}.{name} cannot expire: {reason}")
 
 
@@ -176,7 +176,7 @@ def expire(model: Any, lifetime: Seconds | None) -> Expire:
 def _computation(term: Any, source: Source) -> Bind:
     if sources_in(term) - {source} or aggregates_in(term) or has_subquery(term):
         raise QueryError(f"An update can compute only from the row's own fields, as in {source.name}.hits + 1.")
-    code = Code({source: "row"})
+    code = CodeBuilder({source: "row"})
     return code.function("row", f"return {code.value(term)}")
 
 

@@ -86,7 +86,9 @@ def _invalid(model: Any, arguments: dict[str, Any], error: pydantic.ValidationEr
     """The error that `save` gives for the same values. Its message leaves them out, as they may be secret."""
     table, problems = table_of(model), error.errors(include_url=False)
     field_names = {argument_for(model, name): name for name in model.model_fields}
-    key = table.key.among({name: arguments.get(alias, arguments.get(name)) for alias, name in field_names.items()})
+    key = table.key.from_values(
+        {name: arguments.get(alias, arguments.get(name)) for alias, name in field_names.items()}
+    )
     places = [str(problem["loc"][0]) for problem in problems if problem["loc"]]
     fields = tuple(dict.fromkeys(field_names.get(place, place) for place in places))
     reasons = "; ".join(f"{'.'.join(map(str, p['loc'])) or 'the row'}: {p['msg']}" for p in problems)

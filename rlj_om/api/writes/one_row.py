@@ -7,7 +7,7 @@ from typing import Any
 from rlj_om.api.connection import catalog_of, with_store
 from rlj_om.api.expressions.sources import table_of
 from rlj_om.backends.store import Store
-from rlj_om.compat.pydantic_classes import take_state
+from rlj_om.compat.pydantic_classes import copy_state
 from rlj_om.errors import DeletedError, NotFoundError
 from rlj_om.schema.records.document import Doc
 from rlj_om.scripts.calls import read_server_time
@@ -55,7 +55,7 @@ def refresh(row: Any) -> Op[None]:
         table = table_of(type(row))
         block.refresh(catalog_of(table), table, row, fresh)
     else:
-        take_state(row, fresh)
+        copy_state(row, fresh)
 
 
 def ttl(row: Any) -> Op[float | None]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rlj_om.schema.records.document import Doc
-from rlj_om.schema.records.record import leniently, reader
+from rlj_om.schema.records.record import read_or_none, value_reader
 from rlj_om.transactions.block import current
 from rlj_om.write.intents import origin_of
 
@@ -25,8 +25,8 @@ def has_changed_key(row: Any) -> bool:
     origin, table = origin_of(row), row.__table__
     if row.pk is None:
         return bool(origin) or _is_written_in_block(row)
-    former = leniently(reader(table.shape.key), Doc(origin).data) if origin else None
-    return former is not None and former != leniently(table.source.key.kind.plain, row.pk)
+    former = read_or_none(value_reader(table.shape.key), Doc(origin).data) if origin else None
+    return former is not None and former != read_or_none(table.source.key.kind.plain, row.pk)
 
 
 def _is_written_in_block(row: Any) -> bool:

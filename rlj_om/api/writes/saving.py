@@ -117,7 +117,7 @@ class Graph:
         key = table_of(type(row)).key
         if not key.composite and (parent := self._parents.get(id(row), {}).get(key.names[0])) not in (None, row):
             return self._key(parent)
-        return key.among({**row.__dict__, **self._given[id(row)]})
+        return key.from_values({**row.__dict__, **self._given[id(row)]})
 
     def intents(self, nx: bool, xx: bool, force: bool, ttl: TimeToLive, apart: Iterable[Any] = ()) -> Op[list[Intent]]:
         """The root's save comes first. The other rows may only be inserted, and the caller inserts those `apart`."""

@@ -24,7 +24,7 @@ from rlj_om.schema.records.record import (
     Rule,
     TableRecord,
     follow_leniently,
-    name_of,
+    stored_index_name,
     tokenizer,
 )
 from rlj_om.schema.records.vectors import is_measurable, option
@@ -39,7 +39,7 @@ _RANGES_IN_A_QUERY = 40
 
 
 def fields_of(indexes: Collection[Index]) -> list[Index]:
-    return sorted((index for index in indexes if index.form in ("search", "vector")), key=name_of)
+    return sorted((index for index in indexes if index.form in ("search", "vector")), key=stored_index_name)
 
 
 def _steps(index: Index) -> tuple[str, ...]:
@@ -133,7 +133,7 @@ class SearchStore(Store):
 
     @classmethod
     def index_name(cls, record: TableRecord) -> str:
-        definition = " ".join([*map(name_of, fields_of(record.indexes)), *record.nested])
+        definition = " ".join([*map(stored_index_name, fields_of(record.indexes)), *record.nested])
         return f"{record.prefix}rlj:search:{hashlib.sha256(definition.encode()).hexdigest()[:8]}"
 
     @property
@@ -156,7 +156,7 @@ class SearchStore(Store):
         command = [*self._creation(name, "JSON"), "SCHEMA", f"$.{document.OURS}", "AS", "ours", "TAG", "INDEXMISSING"]
         for index in fields_of(self.record.indexes):
             path = index.paths[0]
-            command += [_json_path(_steps(index)), "AS", name_of(index)]
+            command += [_json_path(_steps(index)), "AS", stored_index_name(index)]
             if index.form == "vector":
                 command += index.options.split()
             else:
@@ -227,7 +227,7 @@ class SearchStore(Store):
     def prefetch_part(self, path: Path) -> Part | None:
         index = self.index("search", path)
         if index and not (path.defaults or path in self._blind):
-            return {"op": "match", "field": name_of(index)}
+            return {"op": "match", "field": stored_index_name(index)}
         return super().prefetch_part(path)
 
     def has_fast_batch_lookup(self, path: Path) -> bool:
@@ -251,14 +251,14 @@ class SearchStore(Store):
             exact = path.kind == "int"
             keys = [str(value) for value in sorted(values) if exact and _is_exact(value)]
             inexact = [(value, value) for value in values if not (exact and _is_exact(value))]
-        part = {"op": "match", "field": name_of(index), "text": _is_tag(path), "one": one}
+        part = {"op": "match", "field": stored_index_name(index), "text": _is_tag(path), "one": one}
         return [{**part, "keys": chunk} for chunk in chunks(keys)] + self._numeric(index, inexact)
 
     def equality_command_builder(self, path: Path) -> EqualityCommandBuilder | None:
         index = self.index("search", path)
         if not index or path.defaults or path in self._blind or Rule("unique", (path,)) not in self._proven:
             return None
-        search, name = ("FT.SEARCH", self.record.search), name_of(index)
+        search, name = ("FT.SEARCH", self.record.search), stored_index_name(index)
         options = (b"NOCONTENT", b"LIMIT", b"0", b"2", *map(str.encode, SEARCH_OPTIONS))
         by_tag = (*search, f"@{name}:{{$v}}", *options, b"PARAMS", b"2", b"v")
 
@@ -276,7 +276,7 @@ class SearchStore(Store):
             return None
         if path.kind not in ("int", "bool") or len(path.steps) > 1:  # a tag is cut at NUL
             return None
-        name, default = name_of(index), document.loads(path.defaults[0]) if path.defaults else None
+        name, default = stored_index_name(index), document.loads(path.defaults[0]) if path.defaults else None
 
         def query(values: Collection[Any]) -> str | None:
             if not 0 < len(values) <= _RANGES_IN_A_QUERY or not all(map(_is_exact, values)):
@@ -309,10 +309,10 @@ class SearchStore(Store):
         return self._numeric(index, spans) if index and not _is_tag(path) else super().within(path, spans)
 
     def nearest(self, index: Index, vector: bytes, count: int) -> list[Part]:
-        return [{"op": "nearest", "field": name_of(index), "vector": vector.hex(), "count": count}]
+        return [{"op": "nearest", "field": stored_index_name(index), "vector": vector.hex(), "count": count}]
 
     def _numeric(self, index: Index, spans: Sequence[Interval]) -> list[Part]:
-        path, name = index.paths[0], name_of(index)
+        path, name = index.paths[0], stored_index_name(index)
         parts: list[Part] = []
         for chunk in chunks(spans, _RANGES_IN_A_QUERY):
             params: list[str] = []
@@ -345,7 +345,7 @@ class SearchStore(Store):
         if wide["query"] == "*":
             return self.in_key_order()[-1]
         for index in fields_of(self.record.indexes):
-            if name_of(index) == wide.get("field") and self.index("order", path := index.paths[0]):
+            if stored_index_name(index) == wide.get("field") and self.index("order", path := index.paths[0]):
                 key = wide["key"]
                 return super().within(path, [(key, key + "\1") if _is_tag(path) else (int(key), int(key))])[-1]
         return wide.get("if_wide")

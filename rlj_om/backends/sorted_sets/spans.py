@@ -10,7 +10,7 @@ from rlj_om.backends.commands import KEYS_IN_A_PART, chunks
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Store
 from rlj_om.schema.records import entries
-from rlj_om.schema.records.entries import SEPARATOR, following
+from rlj_om.schema.records.entries import SEPARATOR, prefix_upper_bound
 from rlj_om.schema.records.record import Index, Path, tokenizer
 from rlj_om.schema.values import kinds
 
@@ -36,10 +36,12 @@ class SortedField:
         self.descending = compound and entries.directions(index)[position]
         # In an order index, the separator sorts after a text that goes on with NUL or \1.
         self.ordered = self.kind is not kinds.GEO and (compound or last or self.kind is not kinds.TEXT)
-        self._unended = entries.unended(self.path, self.descending) if compound else tokenizer(self.path)
-        token, null = entries.spelling(self.path, self.descending) if compound else (self._unended, kinds.NULL_TOKEN)
+        self._unended = entries.prefix_tokenizer(self.path, self.descending) if compound else tokenizer(self.path)
+        token, null = (
+            entries.compound_tokenizer(self.path, self.descending) if compound else (self._unended, kinds.NULL_TOKEN)
+        )
         self.token: Callable[[Any], str] = lambda value: null if value is None else token(value)
-        self.end, self._past = ("\0", "\1") if last else (SEPARATOR, following(SEPARATOR))
+        self.end, self._past = ("\0", "\1") if last else (SEPARATOR, prefix_upper_bound(SEPARATOR))
 
     def equal(self, head: str, value: Any) -> Span:
         """None stands for NULL."""
@@ -66,7 +68,7 @@ class SortedField:
 
     def starting(self, head: str, prefix: str) -> Span:
         start = head + self._unended(prefix)
-        return Span(start, following(start))
+        return Span(start, prefix_upper_bound(start))
 
 
 def overlap(a: Span, b: Span) -> Span:
@@ -90,7 +92,7 @@ class SortedIndex:
         """The part of a span from the rows with these values of the fields that follow `fixed`."""
         head = "".join([token + SEPARATOR for token in span[0].split(SEPARATOR)[:fixed]])
         token = head + self._token(fixed, values)
-        return list(overlap(Span(*span), Span("", following(token)) if reverse else Span(token, _AFTER_ALL)))
+        return list(overlap(Span(*span), Span("", prefix_upper_bound(token)) if reverse else Span(token, _AFTER_ALL)))
 
     def passed(self, fixed: int, values: Sequence[Any], rest: list[Part]) -> bool:
         """Whether all that is left of `in_order` comes after these values of the fields that follow `fixed`."""

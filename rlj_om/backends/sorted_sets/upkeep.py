@@ -7,7 +7,7 @@ from typing import Any
 from rlj_om.backends.commands import FOUR, THREE, Commands, Move, Steps
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.entries import members, members_of, tokens_of
-from rlj_om.schema.records.record import Index, leniently, members_read, reader, tokenizer
+from rlj_om.schema.records.record import Index, members_read, read_or_none, tokenizer, value_reader
 
 
 class SortedSets:
@@ -74,7 +74,7 @@ class SortedSets:
                 elif new and sources and changed.isdisjoint(sources):
                     continue
                 else:
-                    before, after = leniently(tokens, old.data), tokens(data) if new else ()
+                    before, after = read_or_none(tokens, old.data), tokens(data) if new else ()
                     if sources and before == after:
                         continue
                     for token in before or ():
@@ -87,5 +87,5 @@ class SortedSets:
         """An entry that a vanished row left inside an interval would hide it from `Store.intervals_containing`."""
         for index, name, tokens in self._proven:
             for data in (new.data for _, _, new, _ in rows if new and tokens(new.data)):
-                start, end = (tokenizer(path)(reader(path)(data)) for path in index.paths)
+                start, end = (tokenizer(path)(value_reader(path)(data)) for path in index.paths)
                 steps += (FOUR, ("ZREMRANGEBYLEX", prefix + name, f"[{start}"), (f"({end}\1",))

@@ -8,7 +8,7 @@ from rlj_om.compat import core_schemas, pydantic_classes
 from rlj_om.compat.probes import expect
 
 
-class _Marker:
+class _ModelRecorder:
     model: Any = None
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
@@ -17,7 +17,7 @@ class _Marker:
 
 
 def probe() -> None:
-    marker = _Marker()
+    marker = _ModelRecorder()
     body = {"__module__": __name__, "__annotations__": {"number": "Number"}, "number": pydantic.Field(alias="n")}
     local = {"Number": Annotated[int, marker]}
     model = pydantic_classes.new_model(pydantic_classes.ModelMetaclass, "Probe", (pydantic.BaseModel,), body, local, {})
@@ -26,13 +26,13 @@ def probe() -> None:
     expect(getattr(model.__init__, "__pydantic_base_init__", False), "pydantic marks its own constructor")
     expect(not core_schemas.has_serializer(model, "number"), "a model lists its serializers")
 
-    [row] = core_schemas.parser(model).validate_json('[{"number": 1}]')
-    dumped = core_schemas.dumper(model, lambda _: False).to_python([row])
+    [row] = core_schemas.document_validator(model).validate_json('[{"number": 1}]')
+    dumped = core_schemas.storage_serializer(model, lambda _: False).to_python([row])
     expect(row.number == 1 and dumped == [{}], "a changed copy of a core schema is followed")
 
     assigned: list[int] = []
     pydantic_classes.on_assignment(model, "number", lambda _, value: assigned.append(value))
     row.number = 2
     expect(assigned == [2], "assignment goes through a table of handlers")
-    pydantic_classes.take_state(row, model(n=3))
+    pydantic_classes.copy_state(row, model(n=3))
     expect(row.number == 3, "a model can take another's state")

@@ -17,5 +17,5 @@ def probe() -> None:
     redis_py.close_now(connection)
 
     retry = Retry(ConstantBackoff(2), 1, (redis.TimeoutError,))
-    expect(redis_py.retries(retry, redis.TimeoutError()), "a Retry lists its errors")
-    expect(redis_py.backoff(retry, 1) == 2, "a Retry keeps its backoff")
+    expect(redis_py.is_retried(retry, redis.TimeoutError()), "a Retry lists its errors")
+    expect(redis_py.backoff_seconds(retry, 1) == 2, "a Retry keeps its backoff")

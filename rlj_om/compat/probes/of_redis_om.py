@@ -11,10 +11,10 @@ from rlj_om.compat.probes import expect
 
 
 def probe() -> None:
-    expect(redis_om_classes.is_stock_model(redis_om.JsonModel), "its models have the metaclass ModelMeta")
+    expect(redis_om_classes.is_redis_om_model(redis_om.JsonModel), "its models have the metaclass ModelMeta")
 
     declared = redis_om.Field(default=5, index=True)
-    [given] = redis_om_classes.redeclared(declared, lambda **options: pydantic.Field(examples=[options])).examples
+    [given] = redis_om_classes.redeclare_field(declared, lambda **options: pydantic.Field(examples=[options])).examples
     expect((given["default"], given["index"]) == (5, True), "a field remembers the options that it was given")
 
     model: Any = SimpleNamespace()

@@ -19,7 +19,7 @@ from rlj_om.maintenance.steps.jobs import KEYS_IN_MEMORY, Counter, Progress, dec
 from rlj_om.plan.planner import slots_of
 from rlj_om.read.seen import SeenKeys
 from rlj_om.read.snapshot import Request, Snapshot
-from rlj_om.schema.evolution.fit import Fit
+from rlj_om.schema.evolution.fit import SchemaComparison
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.record import TableRecord
 from rlj_om.schema.tables.table import Table
@@ -78,7 +78,9 @@ def _described(table: Table, record: TableRecord) -> TableRecord:
     if record.rewriter or any(field.becoming or field.moving for field in record.fields):
         job = "rewrite" if record.rewriter else "migrate"
         raise SchemaError(f"{table.name} is half changed. Wait for rlj_om.{job}(), or run it again if it was stopped.")
-    fields = tuple(replace(field, sparse=field.may_lack, filling=False) for field in Fit(table, record).recorded)
+    fields = tuple(
+        replace(field, sparse=field.may_lack, filling=False) for field in SchemaComparison(table, record).recorded
+    )
     return replace(record, model=table.name, fields=fields, unverified=record.unverified or not record.fields)
 
 

@@ -26,11 +26,11 @@ from rlj_om.maintenance.migrating.migrate import pending
 from rlj_om.maintenance.steps.jobs import BATCH, Counter, Problem, Progress, decode_together
 from rlj_om.maintenance.steps.row_transforms import give_defaults, unnoted
 from rlj_om.maintenance.steps.violations import broken_constraints
-from rlj_om.schema.evolution.fit import Fit, agrees, with_sparse
-from rlj_om.schema.evolution.stored_fields import decoder, lacks
+from rlj_om.schema.evolution.fit import SchemaComparison, matches_fields, with_sparse
+from rlj_om.schema.evolution.stored_fields import decoder, lacks_field
 from rlj_om.schema.records import document
 from rlj_om.schema.records.document import Doc
-from rlj_om.schema.records.record import ILL_TYPED, Index, Rule, StoredField, TableRecord
+from rlj_om.schema.records.record import WRONG_TYPE_ERRORS, Index, Rule, StoredField, TableRecord
 from rlj_om.schema.tables.table import Table
 from rlj_om.scripts.calls import read_server_time, run_commands, run_script
 from rlj_om.scripts.constants import LARGE_ROW, WIDE_ROW
@@ -150,7 +150,7 @@ class Restore:
             record = replace(record, indexes=indexes, rules=tuple(r for r in record.rules if known.issuperset(r.paths)))
         record = self._with_older_rules(item, set_up.with_fields(record, table, item.record.fields))
         placing = Index("order", tuple(filter(None, (table.shape.key, table.shape.partition_by))))
-        if item.record.shape.key != table.shape.key or not Fit(table, record).usable([placing]):
+        if item.record.shape.key != table.shape.key or not SchemaComparison(table, record).usable([placing]):
             raise SchemaError(
                 f"The dump's {table.name} has another primary key than the model, or another partition field. "
                 "Restore it with the model that it was dumped with. Nothing was written."
@@ -190,14 +190,14 @@ class Restore:
 
     def _with_older_rules(self, item: Dumped, record: TableRecord) -> TableRecord:
         """A constraint on a field that the model renames or retypes holds as it was dumped, until `migrate`."""
-        fit = Fit(item.table, record)
+        fit = SchemaComparison(item.table, record)
         waiting = {fit.role(rule): rule for rule in without(item.table.rules, record.rules)}
         rules, indexes = list(record.rules), list(record.indexes)
         for rule in without(item.record.rules, item.record.unproven):
             # A parent that is not being restored is the one that the model names.
             parents = [self.moved[rule.parent]] if rule.parent in self.moved else [r.parent for r in waiting.values()]
             for older in (replace(rule, parent=parent) for parent in dict.fromkeys(parents)):
-                if fit.role(older) in waiting and agrees(older, record.fields):
+                if fit.role(older) in waiting and matches_fields(older, record.fields):
                     rules.append(older)
                     indexes += choice.guards_for(item.table, record.backend, waiting[fit.role(older)], older)
         return choice.revised(record, rules=tuple(dict.fromkeys(rules)), indexes=tuple(dict.fromkeys(indexes)))
@@ -288,9 +288,9 @@ class _Loader:
             return doc
         if document.OURS not in doc.data:
             give_defaults(doc.data, self.optional)
-            self.lacked.update(field for field in self.optional if not field.default and lacks(doc.data, field))
+            self.lacked.update(field for field in self.optional if not field.default and lacks_field(doc.data, field))
         doc.data.pop(document.OURS, None)
-        return document.formed(self.decode(doc.data), self.store.document_form)
+        return document.document_in_form(self.decode(doc.data), self.store.document_form)
 
     def rows(self, texts: list[bytes], now: int) -> dict[Shard, list[tuple[str, Doc]]]:
         """Returns the key and the document of each row that has not expired, by the shard that it goes to."""
@@ -313,7 +313,7 @@ class _Loader:
                     store.write(shard, [Change(key, None, doc) for key, doc in batch], commands := Commands())
                     self.entries.exchange(shard, commands)
                     yield shard, commands
-        except ILL_TYPED as error:
+        except WRONG_TYPE_ERRORS as error:
             raise SchemaError(
                 f"A dumped {store.name} does not fit the model's indexes ({str(error).rstrip('.')}). "
                 "Nothing was restored. Restore it with a model that lacks them, and see what rlj_om.check() says."

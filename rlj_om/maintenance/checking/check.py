@@ -38,7 +38,7 @@ from rlj_om.read.seen import SeenKeys
 from rlj_om.schema.records import document
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.entries import key_in
-from rlj_om.schema.records.record import ILL_TYPED
+from rlj_om.schema.records.record import WRONG_TYPE_ERRORS
 from rlj_om.schema.tables.table import Table
 from rlj_om.scripts.calls import read_server_time
 from rlj_om.wire.effects import Op
@@ -160,7 +160,7 @@ class _Check:
             return False
         try:
             yield from for_rows(self.catalog, shard, {key: seen}, rewrite=self.rows.proper)
-        except (IntegrityError, SchemaError, *ILL_TYPED):
+        except (IntegrityError, SchemaError, *WRONG_TYPE_ERRORS):
             return False
         return True
 
@@ -274,7 +274,7 @@ class _Check:
             doc = Doc(text) if text else None
             wanted = self._entries(key_in(entry[1]), doc).get(entry)
             if found and doc and wanted is doc.text and store.record.shape.hashes:  # a copy keeps its expired fields
-                found, wanted = (document.lasting_part(copy).text for copy in (Doc(found), doc))
+                found, wanted = (document.without_expiring_fields(copy).text for copy in (Doc(found), doc))
             if found != wanted and not (found and entry in reclaimed):
                 faults[entry] = (doc, "lacks it" if found is None else "has a stale entry for it")
         return faults

@@ -7,14 +7,14 @@ from typing import Any
 
 from rlj_om.backends.store import Shard, Store
 from rlj_om.errors import SchemaError
-from rlj_om.expr.compile import converter, getter
+from rlj_om.expr.compile import column_getter, item_converter
 from rlj_om.maintenance.steps.jobs import belongs
-from rlj_om.schema.documents.codec import Unfit
-from rlj_om.schema.evolution.fit import Fit
+from rlj_om.schema.documents.codec import UnreadableDocument
+from rlj_om.schema.evolution.fit import SchemaComparison
 from rlj_om.schema.records import document
 from rlj_om.schema.records.defaults import as_data
 from rlj_om.schema.records.document import COPY_MARK, Doc, page_of
-from rlj_om.schema.records.record import Path, column, plain_of
+from rlj_om.schema.records.record import Path, column, plain_converter
 from rlj_om.schema.tables.table import Column, Table
 from rlj_om.schema.values import kinds
 from rlj_om.write.intents import carried
@@ -34,9 +34,9 @@ def _close(a: Any, b: Any) -> bool:
 
 def _read_by_model(field: Column, models: Sequence[Any]) -> list[Any]:
     """The plain values that queries compare."""
-    get = getter(field) if len(field.names) > 1 else attrgetter(*field.names)
-    values, convert = list(map(get, models)), plain_of(field.path)
-    if not (field.many or converter(field)):
+    get = column_getter(field) if len(field.names) > 1 else attrgetter(*field.names)
+    values, convert = list(map(get, models)), plain_converter(field.path)
+    if not (field.many or item_converter(field)):
         return values
     if field.many:
         return [[convert(item) for item in items or () if item is not None] for items in values]
@@ -56,7 +56,7 @@ class RowChecks:
         self.form = store.document_form
         paths = {path for index in store.record.indexes if index.form != "vector" for path in index.paths}
         self.indexed = [field for field in table.columns if field.path in paths and field.path != store.key_path]
-        fit = Fit(table, store.record)
+        fit = SchemaComparison(table, store.record)
         self.retyped = bool(fit.retyped)
         varying = (stored for field, stored in fit.pairs if field.varies and not stored.default)
         self.varying = [stored.names[0] for stored in varying if len(stored.names) == 1 and not stored.moving]
@@ -67,8 +67,8 @@ class RowChecks:
         try:
             models = self.codec.parse(page_of(rows.values()), self.form)
             if len(models) != len(rows):
-                raise Unfit(b"", "it is not one JSON object")
-        except Unfit as error:
+                raise UnreadableDocument(b"", "it is not one JSON object")
+        except UnreadableDocument as error:
             if len(rows) == 1:
                 return dict.fromkeys(rows, (f"does not fit the model ({error})", False))
             return {k: fault for row in rows.items() for k, fault in self.faults(shard, dict([row]), mistyped).items()}

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rlj_om.errors import SchemaError
 from rlj_om.maintenance.migrating.differences import Differences, without
-from rlj_om.schema.evolution.fit import covers
+from rlj_om.schema.evolution.fit import reads_field
 from rlj_om.schema.evolution.stored_fields import holds_whole_numbers
 from rlj_om.schema.records.domains import lost_values, required_but_lacked
 from rlj_om.schema.records.record import FORMAT
@@ -31,7 +31,7 @@ def breaking_changes(differences: Differences) -> list[str]:
             changes.append(f"they cannot write while they declare {rule} as it was")
     if not differences.others_write:  # those lack every field, so that is no sign of an older program of ours
         for field, stored in fit.lacked:
-            if not stored.filling and any(covers(item, stored) for item in differences.blind_to_defaults):
+            if not stored.filling and any(reads_field(item, stored) for item in differences.blind_to_defaults):
                 changes.append(f"they cannot write without {field}, whose index does not know its default")
     return changes
 
@@ -52,7 +52,7 @@ def _risks(differences: Differences) -> Iterator[str]:
         if lost:
             yield f"they can no longer store {' or '.join(lost)} in {field}"
         may_be_derived = field.computed and stored.may_lack and not field.varies
-        if may_be_derived and any(covers(index, stored) for index in without(differences.indexes, record.indexes)):
+        if may_be_derived and any(reads_field(index, stored) for index in without(differences.indexes, record.indexes)):
             yield f"they cannot write without {field}, if a validator makes it from other fields"
 
 

@@ -10,7 +10,15 @@ from rlj_om.backends.choice import indexes_for
 from rlj_om.backends.store import Store
 from rlj_om.errors import SchemaError
 from rlj_om.maintenance.steps.jobs import refuse_converting
-from rlj_om.schema.evolution.fit import Fields, Fit, Part, agrees, covers, misses_older_rows, same_default
+from rlj_om.schema.evolution.fit import (
+    Fields,
+    IndexOrRule,
+    SchemaComparison,
+    matches_fields,
+    misses_older_rows,
+    reads_field,
+    same_default,
+)
 from rlj_om.schema.evolution.stored_fields import DeclaredField, conversion, widens
 from rlj_om.schema.records import domains
 from rlj_om.schema.records.record import FORMAT, Index, Names, Rule, StoredField, TableRecord
@@ -59,7 +67,7 @@ class Differences:
         self.table = table
         self.store = store
         self.record = record = store.record
-        self.fit = fit = Fit(table, record)
+        self.fit = fit = SchemaComparison(table, record)
         self.drop = drop
         self.others_write = others_write
         self.rules = self._wanted(table.rules, record.rules)
@@ -84,9 +92,11 @@ class Differences:
     def unfilled(self) -> list[tuple[DeclaredField, StoredField]]:
         """The fields to write into the rows that lack them."""
         blind, unfilled = self.blind_to_defaults, self.fit.unfilled
-        return [pair for pair in self.fit.lacked if pair in unfilled or any(covers(item, pair[1]) for item in blind)]
+        return [
+            pair for pair in self.fit.lacked if pair in unfilled or any(reads_field(item, pair[1]) for item in blind)
+        ]
 
-    def _wanted(self, declared: tuple[Part, ...], recorded: tuple[Part, ...]) -> tuple[Part, ...]:
+    def _wanted(self, declared: tuple[IndexOrRule, ...], recorded: tuple[IndexOrRule, ...]) -> tuple[IndexOrRule, ...]:
         """What the model lacks stays unless `drop`, as it may be a newer program's."""
         roles = set(map(self.fit.role, declared))
         kept = [item for item in recorded if not self.drop and self.fit.role(item) not in roles]
@@ -108,7 +118,7 @@ class Differences:
         items: tuple[Index | Rule, ...] = () if self.drop else (*record.indexes, *record.rules)
         for item in items:
             moved = any(fit.stored_path(path) != path for path in item.paths)
-            if fit.role(item) not in declared and (moved or any(covers(item, stored) for stored in changing)):
+            if fit.role(item) not in declared and (moved or any(reads_field(item, stored) for stored in changing)):
                 raise SchemaError(
                     f"The table of {table.name} has the {item}, which the model lacks, and that field is to change. "
                     f"Declare it, or call rlj_om.{job}() with drop=True."
@@ -148,8 +158,8 @@ class Differences:
         """The changes to the record that take away what could not index the new values."""
         record, changing = self.record, [stored for stored in self.fit.fields if stored.becoming]
         changing += [old for old, new in zip(self.fit.fields, fields, strict=True) if new.becoming]
-        indexes = [index for index in record.indexes if any(covers(self.fit.stored(index), s) for s in changing)]
-        rules = [rule for rule in record.rules if any(covers(self.fit.stored(rule), s) for s in changing)]
+        indexes = [index for index in record.indexes if any(reads_field(self.fit.stored(index), s) for s in changing)]
+        rules = [rule for rule in record.rules if any(reads_field(self.fit.stored(rule), s) for s in changing)]
         return removing(record, indexes, rules)
 
     def walked(self, derived: set[Names]) -> Fields:
@@ -196,7 +206,7 @@ class Differences:
     def refuse_disagreeing(self, items: Iterable[Index | Rule]) -> None:
         fields = self.settled()
         for item in items:
-            if not agrees(item, fields):
+            if not matches_fields(item, fields):
                 raise SchemaError(
                     f"The {item} of {self.table.name} cannot be added while a program whose model lacks that field "
                     "is writing rows. Update that program, and migrate again."

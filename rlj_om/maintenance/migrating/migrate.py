@@ -24,8 +24,8 @@ from rlj_om.maintenance.steps.jobs import Counter, Problem, Progress, log
 from rlj_om.maintenance.steps.row_transforms import Resaving, unnoted
 from rlj_om.maintenance.steps.violations import broken_constraints, refusal_for
 from rlj_om.maintenance.steps.walk import transform_rows
-from rlj_om.schema.evolution.fit import Fit, same_default, with_sparse
-from rlj_om.schema.evolution.stored_fields import holders, widens
+from rlj_om.schema.evolution.fit import SchemaComparison, same_default, with_sparse
+from rlj_om.schema.evolution.stored_fields import objects_at, widens
 from rlj_om.schema.records.defaults import indexed_default
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.record import FORMAT, Index
@@ -69,7 +69,7 @@ def _pending(catalog: Catalog, table: Table, drop: bool, dry_run: bool) -> Op[li
     return steps + breaking.warnings(differences)
 
 
-def _try_out(store: Store, fit: Fit, counter: Counter) -> Op[None]:
+def _try_out(store: Store, fit: SchemaComparison, counter: Counter) -> Op[None]:
     """Raises SchemaError for the first row that a migration could not bring up to date. It changes nothing."""
     resave = Resaving(store, fit)
 
@@ -95,7 +95,7 @@ def _refuse_narrowing(store: Store, differences: Differences) -> Op[None]:
 
     def inspect(shard: Shard, rows: dict[str, Doc]) -> Op[None]:
         for field, stored in narrowed:
-            found = (holder for doc in rows.values() for holder in holders(doc.data, stored.names[:-1]))
+            found = (holder for doc in rows.values() for holder in objects_at(doc.data, stored.names[:-1]))
             if (indexed_default(stored) != "null" and stored.may_lack) or any(
                 holder.get(stored.names[-1]) is not None for holder in found
             ):
@@ -259,7 +259,7 @@ class Migration:
         """RediSearch would drop each row whose value no longer has the type that it indexes."""
         return any(field.becoming for field in self.store.record.fields) and (yield from self._build())
 
-    def resaving(self, fit: Fit) -> Resaving:
+    def resaving(self, fit: SchemaComparison) -> Resaving:
         return Resaving(self.store, fit)
 
     def _walk(self) -> Op[bool]:

@@ -7,8 +7,8 @@ from typing import Any
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.scans import scan_rows
 from rlj_om.maintenance.migrating.differences import removing
-from rlj_om.schema.evolution.fit import Fit, covers
-from rlj_om.schema.evolution.stored_fields import holders
+from rlj_om.schema.evolution.fit import SchemaComparison, reads_field
+from rlj_om.schema.evolution.stored_fields import objects_at
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.record import StoredField, TableRecord
 from rlj_om.schema.tables.table import Table
@@ -25,7 +25,7 @@ def _held_by_no_row(store: Store, fields: Sequence[StoredField]) -> Op[list[Stor
     def inspect(shard: Shard, rows: dict[str, Doc]) -> Op[None]:
         for field in list(unseen):
             if any(
-                field.names[-1] in holder for doc in rows.values() for holder in holders(doc.data, field.names[:-1])
+                field.names[-1] in holder for doc in rows.values() for holder in objects_at(doc.data, field.names[:-1])
             ):
                 unseen.remove(field)
         if not unseen:
@@ -40,18 +40,18 @@ def _held_by_no_row(store: Store, fields: Sequence[StoredField]) -> Op[list[Stor
 
 def displaced(store: Store, table: Table) -> Op[list[StoredField]]:
     """Lists the fields that no row holds, and whose names the model gives to other fields with `was`."""
-    return _held_by_no_row(store, Fit(table, store.record).displaced if store.record.fields else [])
+    return _held_by_no_row(store, SchemaComparison(table, store.record).displaced if store.record.fields else [])
 
 
-def rewritten_away(store: Store, fit: Fit) -> Op[list[StoredField]]:
+def rewritten_away(store: Store, fit: SchemaComparison) -> Op[list[StoredField]]:
     """Lists the fields that neither the model nor any row has. An index keeps its field until it is dropped."""
     indexes = store.record.indexes
-    return _held_by_no_row(store, [field for field in fit.removed if not any(covers(i, field) for i in indexes)])
+    return _held_by_no_row(store, [field for field in fit.removed if not any(reads_field(i, field) for i in indexes)])
 
 
 def forgetting(record: TableRecord, fields: Sequence[StoredField]) -> dict[str, Any]:
     """Returns the changes to a record that take out these fields, those inside them, and their indexes."""
     kept = [own for own in record.fields if not any(own.names[: len(gone.names)] == gone.names for gone in fields)]
-    indexes = [index for index in record.indexes if any(covers(index, gone) for gone in fields)]
-    rules = [rule for rule in record.rules if any(covers(rule, gone) for gone in fields)]
+    indexes = [index for index in record.indexes if any(reads_field(index, gone) for gone in fields)]
+    rules = [rule for rule in record.rules if any(reads_field(rule, gone) for gone in fields)]
     return {"fields": tuple(kept), **removing(record, indexes, rules)}

@@ -13,7 +13,7 @@ from rlj_om.maintenance.migrating.rewrite_names import default_name, function_na
 from rlj_om.maintenance.steps.jobs import Progress, log
 from rlj_om.maintenance.steps.row_transforms import Resaving, Rewriting, RowFunction
 from rlj_om.maintenance.steps.walk import transform_rows
-from rlj_om.schema.evolution.fit import Fit
+from rlj_om.schema.evolution.fit import SchemaComparison
 from rlj_om.schema.records.record import TableRecord
 from rlj_om.schema.tables.table import Table
 from rlj_om.wire.effects import Op
@@ -144,7 +144,7 @@ class _Rewrite(Migration):
         """Nothing is tried out, since the rows are not expected to fit the model before the function has seen them."""
         yield from ()
 
-    def resaving(self, fit: Fit) -> Resaving:
+    def resaving(self, fit: SchemaComparison) -> Resaving:
         return Rewriting(self.store, fit, self.function, only_lacking=True)
 
     def finish(self) -> Op[bool]:

@@ -12,8 +12,8 @@ from rlj_om.errors import IntegrityError, SchemaError
 from rlj_om.maintenance.steps.jobs import Counter, decode_together, for_rows
 from rlj_om.maintenance.steps.row_transforms import Resaving, unnoted
 from rlj_om.maintenance.steps.walk import Walk
-from rlj_om.schema.evolution.fit import Fit
-from rlj_om.schema.evolution.stored_fields import lacks
+from rlj_om.schema.evolution.fit import SchemaComparison
+from rlj_om.schema.evolution.stored_fields import lacks_field
 from rlj_om.schema.records import document
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.entries import SORTED_SETS, key_in
@@ -102,7 +102,7 @@ def remove(store: Store, indexes: Iterable[Index]) -> Op[None]:
                 yield from remove_keys(shard, start, "hash")
 
 
-def adopt(catalog: Catalog, store: Store, fit: Fit, counter: Counter) -> Op[None]:
+def adopt(catalog: Catalog, store: Store, fit: SchemaComparison, counter: Counter) -> Op[None]:
     """Puts other writers' rows into the sorted sets, so that queries need not read them all."""
     optional, fill = unnoted(stored for _, stored in fit.pairs), Resaving(store, fit)
 
@@ -115,7 +115,7 @@ def adopt(catalog: Catalog, store: Store, fit: Fit, counter: Counter) -> Op[None
             seen, deadline = timed[key]
             if doc.text != seen.text:  # its time to live may have changed too
                 return None
-            if any(lacks(doc.data, field) for field in optional):
+            if any(lacks_field(doc.data, field) for field in optional):
                 doc = fill({key: doc}).get(key, doc)
             return store.edited(doc, {document.EXPIRES: deadline} if deadline > 0 else {})
 

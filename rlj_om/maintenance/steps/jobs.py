@@ -15,7 +15,7 @@ from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import SchemaError
 from rlj_om.schema import tenants
 from rlj_om.schema.records.document import COPY_MARK, Doc
-from rlj_om.schema.records.record import Data, leniently
+from rlj_om.schema.records.record import Data, read_or_none
 from rlj_om.wire.effects import Op
 from rlj_om.write.commit import Write
 from rlj_om.write.draft import Draft
@@ -115,7 +115,7 @@ def refuse_converting(store: Store) -> None:
 
 def belongs(shard: Shard, doc: Doc) -> bool:
     """Whether the row's partition key puts it in this shard."""
-    return leniently(shard.store.shard_of, doc.data) is shard
+    return read_or_none(shard.store.shard_of, doc.data) is shard
 
 
 def remove_unchanged(store: SearchStore, shard: Shard, rows: Mapping[str, Doc], *also: Command) -> Op[None]:

@@ -8,14 +8,14 @@ import msgspec
 from rlj_om.backends.store import Store
 from rlj_om.errors import QueryError, SchemaError, StorageError
 from rlj_om.schema.documents import reasons
-from rlj_om.schema.documents.codec import Unfit
+from rlj_om.schema.documents.codec import UnreadableDocument
 from rlj_om.schema.evolution.adapted import AdaptedCodec
-from rlj_om.schema.evolution.fit import Fit
-from rlj_om.schema.evolution.stored_fields import decoder, holders
+from rlj_om.schema.evolution.fit import SchemaComparison
+from rlj_om.schema.evolution.stored_fields import decoder, objects_at
 from rlj_om.schema.records import document
 from rlj_om.schema.records.defaults import as_data
 from rlj_om.schema.records.document import Doc, fields_in, page_of
-from rlj_om.schema.records.record import Data, Names, StoredField, leniently
+from rlj_om.schema.records.record import Data, Names, StoredField, read_or_none
 from rlj_om.write.intents import carried
 
 RowFunction = Callable[[dict[str, Any]], Mapping[str, Any]]
@@ -26,7 +26,7 @@ _in_order = msgspec.json.Encoder(order="sorted").encode  # as text, True is not 
 def give_defaults(data: Data, fields: Iterable[StoredField]) -> Data:
     """Gives a row, in place, the recorded default of each of these fields that it lacks."""
     for field in fields:
-        for holder in holders(data, field.names[:-1]) if field.default else ():
+        for holder in objects_at(data, field.names[:-1]) if field.default else ():
             if field.names[-1] not in holder:
                 holder[field.names[-1]] = document.loads(field.default)
     return data
@@ -40,7 +40,7 @@ def unnoted(fields: Iterable[StoredField]) -> list[StoredField]:
 class Resaving:
     """Gives rows the names, types and defaults that their record is being changed to."""
 
-    def __init__(self, store: Store, fit: Fit) -> None:
+    def __init__(self, store: Store, fit: SchemaComparison) -> None:
         self.store = store
         self.table = fit.table
         self.fit = fit
@@ -60,7 +60,7 @@ class Resaving:
         try:
             models = self.codec.parse(page_of(rows.values()), self.form)
             encoded = self.codec.encode(models, self.form)
-        except (Unfit, StorageError) as error:
+        except (UnreadableDocument, StorageError) as error:
             if len(rows) > 1:
                 return {key: new for row in rows.items() for key, new in self(dict([row])).items()}
             if self._tolerant:
@@ -84,13 +84,13 @@ class Resaving:
     def _note_derived(self, old: Data, new: Data) -> None:
         for field in self._computed:
             parent, name = field.names[:-1], field.names[-1]
-            for before, after in zip(holders(old, parent), holders(new, parent), strict=False):
+            for before, after in zip(objects_at(old, parent), objects_at(new, parent), strict=False):
                 if name not in before and document.dumps(after.get(name)).decode() != field.default:
                     self.derived.add(field.names)
 
 
 class Rewriting(Resaving):
-    def __init__(self, store: Store, fit: Fit, function: RowFunction, only_lacking: bool) -> None:
+    def __init__(self, store: Store, fit: SchemaComparison, function: RowFunction, only_lacking: bool) -> None:
         super().__init__(store, fit)
         self.function = function
         self._decode = decoder(fit.fields)
@@ -107,17 +107,17 @@ class Rewriting(Resaving):
             return made
         try:
             models = self.table.codec.parse(page_of(results.values()), "exact")
-        except Unfit as error:
+        except UnreadableDocument as error:
             key = next(key for key, doc in results.items() if doc.text == error.text)
             raise self._refusal(key, f"does not fit the model: {error}") from None
         for (key, result), new in zip(results.items(), self.codec.encode(models, self.form), strict=True):
             old = rows[key]
-            if self.store.key_of(new.data) != key or self.store.shard_of(new.data) is not leniently(
+            if self.store.key_of(new.data) != key or self.store.shard_of(new.data) is not read_or_none(
                 self.store.shard_of, old.data
             ):
                 raise self._refusal(key, "has another primary key or partition. Save a new row, and delete this one")
             if self.codec.embedding or not result.data.keys() <= self.codec.own:
-                new = self.codec.with_unknown(new, document.formed(result.data, self.form))
+                new = self.codec.with_unknown(new, document.document_in_form(result.data, self.form))
             made[key] = carried(self.codec, new, old, unknown=False)
         return made
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 from typing import Any
 
-from rlj_om.schema.records.rules import clashes
+from rlj_om.schema.records.rules import overlapping_pairs
 from rlj_om.scratch_file import temporary_database
 from rlj_om.wire.effects import TURN, Compute, Op
 
@@ -85,4 +85,4 @@ class Spans:
 
     def _sweep(self) -> list[tuple[int, str]]:
         spans = self.database.execute(f"select * from {self.name} order by low")
-        return list({row: None for pair in clashes((s[0], s[1], s[2:]) for s in spans) for row in pair[::-1]})
+        return list({row: None for pair in overlapping_pairs((s[0], s[1], s[2:]) for s in spans) for row in pair[::-1]})

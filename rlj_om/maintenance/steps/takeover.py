@@ -16,7 +16,7 @@ from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import SchemaError
 from rlj_om.maintenance.steps.jobs import BATCH, Counter, Progress, log, remove_unchanged
 from rlj_om.schema.evolution.adapted import AdaptedCodec
-from rlj_om.schema.evolution.fit import Fit
+from rlj_om.schema.evolution.fit import SchemaComparison
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.tables.table import Table
 from rlj_om.wire.effects import Op
@@ -71,7 +71,7 @@ class _Moving:
         self.store = store
         self.counter = counter
         self.source = HashStore(store.record, store.server)
-        self.codec = AdaptedCodec(Fit(table, store.record), store.document_form, filling=True)
+        self.codec = AdaptedCodec(SchemaComparison(table, store.record), store.document_form, filling=True)
 
     def move(self, shard: Shard, row_keys: list[str]) -> Op[None]:
         source, related = self.source, (yield from self.catalog.with_parents(self.store))

@@ -14,7 +14,7 @@ from rlj_om.maintenance.steps.jobs import Counter, Problem, decode_together
 from rlj_om.maintenance.steps.scratch import Scratch, Spans
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.record import Rule, column
-from rlj_om.schema.records.rules import clashes_among, span, values_of
+from rlj_om.schema.records.rules import conflicting_rows, span, values_of
 from rlj_om.scripts.calls import record_server_time
 from rlj_om.wire.effects import Op
 from rlj_om.write.constraints import missing_parents
@@ -108,7 +108,7 @@ class Violations:
 
     def _find_clashes(self, rule: Rule, held: Held) -> Op[None]:
         # A row that has changed may have hidden a clash between two others, so the search is repeated.
-        while pairs := [pair for pair in clashes_among(rule, held.items()) if (rule, pair[0]) not in self._found]:
+        while pairs := [pair for pair in conflicting_rows(rule, held.items()) if (rule, pair[0]) not in self._found]:
             for pair in pairs:
                 now = dict(zip(pair, (yield from read_together(*pair)), strict=True))
                 fresh = {place: values for place, doc in now.items() if (values := values_of(rule, doc))}

@@ -24,11 +24,11 @@ from rlj_om.schema.records.record import Data
 from rlj_om.schema.values import kinds
 from rlj_om.schema.values.types import FieldType
 
-DEEPEST = 120  # RedisJSON refuses 128 levels
+MAX_NESTING = 120  # RedisJSON refuses 128 levels
 _STORED_AS_IS = (kinds.TEXT, kinds.BOOL, kinds.BYTES, kinds.TIME, kinds.IP, kinds.GEO)
 
 
-class Unfit(ValueError):
+class UnreadableDocument(ValueError):
     """A document is not a valid model. The caller knows where it came from, and says so."""
 
     def __init__(self, text: bytes, problem: str) -> None:
@@ -59,11 +59,11 @@ class Codec:
 
     @cached_property
     def _check(self) -> Callable[[list[Data]], Any]:
-        return core_schemas.checker(self.model).validate_python
+        return core_schemas.attribute_validator(self.model).validate_python
 
     @cached_property
     def _dump(self) -> Callable[..., Any]:
-        return core_schemas.dumper(self.model, is_stored, self._relational).to_python
+        return core_schemas.storage_serializer(self.model, is_stored, self._relational).to_python
 
     @cached_property
     def _simple(self) -> set[str]:
@@ -87,7 +87,7 @@ class Codec:
         if form not in self._parsers:
             copied = self.types.keys() & self._roundable if form == "shared" else ()
             copies = {name: name + document.COPY for name in copied}
-            self._parsers[form] = core_schemas.parser(self.model, self.key.names, copies).validate_json
+            self._parsers[form] = core_schemas.document_validator(self.model, self.key.names, copies).validate_json
         exact = page
         if form == "shared" and document.TEXT_COPY_MARK in page:
             exact = b",".join(map(_expanded, texts_of(page)))
@@ -152,7 +152,7 @@ class Codec:
             raise self._invalid(values, error) from None
         except Exception as failure:
             try:
-                core_schemas.checker(self.model, blaming=True).validate_python(values)
+                core_schemas.attribute_validator(self.model, blaming=True).validate_python(values)
             except pydantic.ValidationError as error:
                 raise self._invalid(values, error) from failure
             raise
@@ -160,7 +160,7 @@ class Codec:
 
     def _invalid(self, values: list[Data], error: pydantic.ValidationError) -> StorageError:
         errors = _of_first_row(error)
-        key = self.key.among(defaultdict(type(None), values[errors[0]["loc"][0]]))
+        key = self.key.from_values(defaultdict(type(None), values[errors[0]["loc"][0]]))
         problems: list[Any] = [{**found, "loc": found["loc"][1:]} for found in errors]
         fields = tuple(dict.fromkeys(str(found["loc"][0]) for found in problems if found["loc"]))
         name = self.model.__name__
@@ -177,11 +177,11 @@ class Codec:
         for number, model in enumerate(models):
             copy, text = copies[number], docs[number].text
             unequal = (model.__dict__ != copy.__dict__ or self.open) and not reasons.same(model, copy)
-            if unequal or (len(text) > 2 * DEEPEST and _too_deep(text)):
+            if unequal or (len(text) > 2 * MAX_NESTING and _too_deep(text)):
                 docs[number] = self._encode_with_care(model, form)
         return docs
 
-    def exactly(self, read: Sequence[Any]) -> list[bytes]:
+    def exact_documents(self, read: Sequence[Any]) -> list[bytes]:
         """The exact documents of models that are as they were read. If no user code made them, that needs no proof."""
         if self.open or not self._simple >= self.names:
             return [doc.text for doc in self.encode(read, "exact")]
@@ -209,7 +209,7 @@ class Codec:
             if _too_deep(doc.text):
                 raise RecursionError
         except RecursionError:
-            raise self._refusal(model, f"it is nested more than {DEEPEST} levels deep, or holds itself") from None
+            raise self._refusal(model, f"it is nested more than {MAX_NESTING} levels deep, or holds itself") from None
         try:
             [copy] = self.parse(doc.text, form)
         except Exception as failure:
@@ -217,7 +217,7 @@ class Codec:
         if found := reasons.difference(model, copy, ""):
             [again] = self.check([self.values(model)])
             restless = reasons.difference(model, again, "")
-            reason = reasons.of_restless_validator(restless) if restless else reasons.of_difference(found)
+            reason = reasons.explain_unstable_validator(restless) if restless else reasons.explain_difference(found)
             raise self._refusal(model, reason)
         return doc
 
@@ -226,14 +226,14 @@ class Codec:
         for name, item in (reasons.members(value) or {}).items():
             self._check_embedded(row, item, f"{place}.{name}")
         if isinstance(value, BaseModel):
-            checker = core_schemas.checker(type(value), blaming=True)
+            checker = core_schemas.attribute_validator(type(value), blaming=True)
             try:
                 [valid] = checker.validate_python([_as_input(value)])
                 [again] = checker.validate_python([_as_input(valid)])
             except pydantic.ValidationError as error:
                 raise self._refusal(row, f"{place}.{_problems(error)}") from None
             if restless := reasons.difference(valid, again, place):
-                raise self._refusal(row, reasons.of_restless_validator(restless))
+                raise self._refusal(row, reasons.explain_unstable_validator(restless))
             vars(value).update(vars(valid))
 
     def _dump_with_care(self, model: Any) -> Data:
@@ -250,8 +250,8 @@ class Codec:
             options = {"include": {0: {name}}, "warnings": False}
             try:
                 [part] = self._dump([model], **options)
-                if not document.has_form(part):  # pydantic may know one, as for a pattern or a fraction
-                    part = document.with_form(part, self._dump([model], mode="json", **options)[0])
+                if not document.is_serializable(part):  # pydantic may know one, as for a pattern or a fraction
+                    part = document.make_serializable(part, self._dump([model], mode="json", **options)[0])
             except (TypeError, ValueError) as failure:
                 reason = f"{name} has no form in JSON: {failure}. Declare its type, with a serializer if need be"
                 raise self._refusal(model, reason) from failure
@@ -263,7 +263,7 @@ class Codec:
             if self.model.model_fields[name].is_required():
                 return f"{name} is not stored, and has no default to read back as. Give it one, or stored=True"
         try:
-            core_schemas.parser(self.model, blaming=True).validate_json(dumps([doc.data]))
+            core_schemas.document_validator(self.model, blaming=True).validate_json(dumps([doc.data]))
         except pydantic.ValidationError as error:
             return f"its stored form would be refused on reading, when validators run too: {_problems(error)}"
         return "its stored form would be refused on reading, by a validator of the whole row"
@@ -283,10 +283,10 @@ def _expanded(text: bytes) -> bytes:
 
 
 def _too_deep(text: bytes) -> bool:
-    if text.count(b"[") + text.count(b"{") <= DEEPEST:
+    if text.count(b"[") + text.count(b"{") <= MAX_NESTING:
         return False
     level = [document.loads(text)]
-    for _ in range(DEEPEST):
+    for _ in range(MAX_NESTING):
         nested = [item.values() if isinstance(item, dict) else item for item in level]
         level = [item for items in nested for item in items if isinstance(item, dict | list)]
     return bool(level)
@@ -306,14 +306,14 @@ def _problems(error: pydantic.ValidationError) -> str:
     return "; ".join(map(_problem, _of_first_row(error)))
 
 
-def _unfit(page: bytes, error: pydantic.ValidationError) -> Unfit:
+def _unfit(page: bytes, error: pydantic.ValidationError) -> UnreadableDocument:
     first = error.errors(include_url=False)[0]
     texts = texts_of(page)
     if first["loc"]:
-        return Unfit(texts[int(first["loc"][0])], _problem(first))
+        return UnreadableDocument(texts[int(first["loc"][0])], _problem(first))
     for text in texts:
         try:
             document.exact_values(text)
         except ValueError as problem:
-            return Unfit(text, str(problem))
-    return Unfit(texts[0], first["msg"])
+            return UnreadableDocument(text, str(problem))
+    return UnreadableDocument(texts[0], first["msg"])

@@ -8,7 +8,7 @@ class Key:
         self.names = names
         self.composite = len(names) > 1
         self.of = attrgetter(*names)  # a row's key
-        self.among = itemgetter(*names)  # the same, from its values by name
+        self.from_values = itemgetter(*names)  # the same, from its values by name
 
     def __str__(self) -> str:
         return f"({', '.join(self.names)})" if self.composite else self.names[0]

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from rlj_om.schema.records.options import is_stored, is_undecided
+from rlj_om.schema.records.options import is_ambiguously_excluded, is_stored
 from rlj_om.schema.values import kinds
 
 _SEQUENCES = (list, tuple, deque)
@@ -25,7 +25,7 @@ def members(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, BaseModel):
         fields = type(value).model_fields.items()
         # An excluded field counts unless its declaration says what is meant.
-        names = [name for name, info in fields if is_stored(info) or is_undecided(info)]
+        names = [name for name, info in fields if is_stored(info) or is_ambiguously_excluded(info)]
         return {name: vars(value).get(name) for name in names} | (value.model_extra or {})
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
@@ -57,7 +57,7 @@ def difference(saved: Any, read: Any, place: str) -> Difference | None:
     for name, item in ours.items():
         inner = f"{place}.{name}".lstrip(".")
         if found := difference(item, theirs[name], inner):
-            excluded = name in fields and is_undecided(fields[name])
+            excluded = name in fields and is_ambiguously_excluded(fields[name])
             return Difference(inner, item, theirs[name], excluded) if excluded else found
     return None
 
@@ -65,7 +65,7 @@ def difference(saved: Any, read: Any, place: str) -> Difference | None:
 def _leaves(value: Any, place: str) -> Iterator[tuple[str, Any]]:
     inner = dict(enumerate(value)) if isinstance(value, set | frozenset) else members(value)
     if inner is None:
-        yield place, kinds.bare(value)
+        yield place, kinds.unwrap(value)
     for name, item in (inner or {}).items():
         yield place, name
         yield from _leaves(item, f"{place}.{name}".lstrip("."))
@@ -81,7 +81,7 @@ def unstorable_value(row: Any) -> str | None:
     return None
 
 
-def of_difference(found: Difference) -> str:
+def explain_difference(found: Difference) -> str:
     saved, read, start = found.saved, found.read, f"{found.place} would not read back equal"
     was, becomes = type(saved).__name__, type(read).__name__
     if found.excluded:
@@ -101,7 +101,7 @@ def of_difference(found: Difference) -> str:
     return f"{start}: its stored form, which its type or serializer decides, loses a part of the {was}"
 
 
-def of_restless_validator(found: Difference) -> str:
+def explain_unstable_validator(found: Difference) -> str:
     remedy = "For a time stamp use Field(auto_now=True)" if isinstance(found.read, datetime) else "Use before_save()"
     return (
         f"{found.place} would not read back equal, as a validator changes it each time that it runs, "

@@ -7,13 +7,13 @@ from functools import cached_property
 from typing import Any
 
 from rlj_om.errors import SchemaError
-from rlj_om.schema.documents.codec import Codec, Unfit
+from rlj_om.schema.documents.codec import Codec, UnreadableDocument
 from rlj_om.schema.documents.unknown import with_unknown
-from rlj_om.schema.evolution.fit import Fit
-from rlj_om.schema.evolution.stored_fields import Convert, DeclaredField, conversion, decoder, holders, lacks
+from rlj_om.schema.evolution.fit import SchemaComparison
+from rlj_om.schema.evolution.stored_fields import Convert, DeclaredField, conversion, decoder, lacks_field, objects_at
 from rlj_om.schema.records import document, domains, inner_models
-from rlj_om.schema.records.document import Doc, DocumentForm, joined, texts_of
-from rlj_om.schema.records.record import ILL_TYPED, Data, Names, StoredField
+from rlj_om.schema.records.document import Doc, DocumentForm, join_page, texts_of
+from rlj_om.schema.records.record import WRONG_TYPE_ERRORS, Data, Names, StoredField
 
 
 @dataclass(frozen=True)
@@ -62,13 +62,13 @@ def _may_lack_inner_values(field: DeclaredField, stored: StoredField) -> bool:
 def _values_outside_domain(data: Data, field: StoredField) -> set[bytes]:
     """Returns, as JSON, the values that a document has in a field and that the field's domain does not allow."""
     values = []
-    for holder in holders(data, field.names[:-1]):
+    for holder in objects_at(data, field.names[:-1]):
         stored = [holder[name] for name in field.written_as if name in holder]
         values += stored if stored or not field.default else [document.loads(field.default)]
     return {document.dumps(value) for value in values if field.domain and not domains.allows(field.domain, value)}
 
 
-class Unfilled(Unfit):
+class MissingGeneratedValue(UnreadableDocument):
     """A row has no value for a field whose default is made anew each time."""
 
     def __init__(self, text: bytes, edit: _Edit, inside: tuple[str | int, ...] = ()) -> None:
@@ -80,7 +80,9 @@ class Unfilled(Unfit):
 class AdaptedCodec(Codec):
     """One for `filling` lets factories give rows their values. One for `migrating` also puts defaults for None."""
 
-    def __init__(self, fit: Fit, form: DocumentForm, filling: bool = False, migrating: bool = False) -> None:
+    def __init__(
+        self, fit: SchemaComparison, form: DocumentForm, filling: bool = False, migrating: bool = False
+    ) -> None:
         self._plain = fit.table.codec
         vars(self).update(vars(self._plain))
         self._fit, self._form, self._is_filling = fit, form, filling
@@ -93,7 +95,7 @@ class AdaptedCodec(Codec):
         self._inner = {edit: pair[0].annotated for edit, pair in by_edit.items() if _may_lack_inner_values(*pair)}
         late = [*self._not_none, *self._inner, *(edit for edit in self._edits if edit.needed and edit.made)]
         # The fields that rows may be stored without a value for, each with the model's top-level name for it.
-        self.awaited = [(by_edit[edit][0].names[0], by_edit[edit][1]) for edit in late]
+        self.unfilled_fields = [(by_edit[edit][0].names[0], by_edit[edit][1]) for edit in late]
         self.adapts = bool(self._edits or self._renames or self._not_none or self._inner)
         self._required = [stored for stored in fit.removed if stored.required == "enforced"]
         self._restricted = [
@@ -106,7 +108,7 @@ class AdaptedCodec(Codec):
         shared = form == "shared" and fit.record.fields
         unkeyed = [(f, s) for f, s in fit.pairs if shared and (f.names[1:] or f.names[0] not in self.key.names)]
         assumed = (_edit(field, stored, filling, True) for field, stored in unkeyed if not stored.may_lack)
-        self.for_others = [replace(edit, convert=None) for edit in assumed if edit.default or edit.needed]
+        self.foreign_row_edits = [replace(edit, convert=None) for edit in assumed if edit.default or edit.needed]
 
     @cached_property
     def filling(self) -> Codec:
@@ -115,7 +117,7 @@ class AdaptedCodec(Codec):
     def refuse_unaccepted(self, doc: Doc, current: Doc | None) -> None:
         name, data, before = self.model.__name__, doc.data, current.data if current else None
         for stored in self._required:
-            if lacks(data, stored) and not (before and lacks(before, stored)):
+            if lacks_field(data, stored) and not (before and lacks_field(before, stored)):
                 raise SchemaError(
                     f"{name} lacks {stored}, and the programs that require it could not read this row. Once none of "
                     "them is running, call rlj_om.migrate(drop=True). Update this program if its models are older."
@@ -133,26 +135,26 @@ class AdaptedCodec(Codec):
         try:
             adapted = self._adapted(text)
             return self._without_refused_nones(adapted, text) != adapted
-        except Unfilled as error:
+        except MissingGeneratedValue as error:
             return error.can_be_filled
 
     def with_values_from(self, earlier: Doc, later: Doc) -> Data:
         """Returns a row's earlier version, with the values that it lacked and that its later version was given."""
         data, given = (self.rename(document.exact_values(doc.text)) for doc in (earlier, later))
-        for edit in (*self.for_others, *self._edits, *self._not_none):
-            for holder, source in zip(holders(data, edit.parent), holders(given, edit.parent), strict=False):
+        for edit in (*self.foreign_row_edits, *self._edits, *self._not_none):
+            for holder, source in zip(objects_at(data, edit.parent), objects_at(given, edit.parent), strict=False):
                 is_missing = holder.get(edit.name) is None if edit in self._not_none else edit.name not in holder
                 if is_missing and edit.made and edit.name in source:
                     holder[edit.name] = source[edit.name]
         for edit, declared in self._inner.items():
-            for holder, source in zip(holders(data, edit.parent), holders(given, edit.parent), strict=False):
-                inner_models.copy_made_values(holder.get(edit.name), source.get(edit.name), declared)
+            for holder, source in zip(objects_at(data, edit.parent), objects_at(given, edit.parent), strict=False):
+                inner_models.copy_factory_values(holder.get(edit.name), source.get(edit.name), declared)
         return self._stored(data).data
 
     def rename(self, data: Data) -> Data:
         """Gives a stored row's values the model's names, in place."""
         for edit in self._renames:
-            for holder in holders(data, edit.parent):
+            for holder in objects_at(data, edit.parent):
                 if found := [holder.pop(name) for name in edit.sources if name in holder]:
                     holder[edit.name] = found[0]
         return data
@@ -164,24 +166,24 @@ class AdaptedCodec(Codec):
         """Gives the values the model's types and the table's defaults. Returns whether anything changed."""
         changed = False
         for edit in edits:
-            for holder in holders(data, edit.parent):
+            for holder in objects_at(data, edit.parent):
                 if edit.name not in holder:
                     if edit.needed:
-                        raise Unfilled(text, edit)
+                        raise MissingGeneratedValue(text, edit)
                     if not edit.default:
                         continue
                     holder[edit.name], changed = document.loads(edit.default), True
                 if edit.convert:
-                    with suppress(*ILL_TYPED):  # the model will say what is wrong with it
+                    with suppress(*WRONG_TYPE_ERRORS):  # the model will say what is wrong with it
                         holder[edit.name], changed = edit.convert(holder[edit.name]), True
         for edit, declared in () if self._is_filling else self._inner.items():
-            for holder in holders(data, edit.parent):
-                if place := next(inner_models.unmade_values(holder.get(edit.name), declared), None):
-                    raise Unfilled(text, edit, place)
+            for holder in objects_at(data, edit.parent):
+                if place := next(inner_models.missing_factory_values(holder.get(edit.name), declared), None):
+                    raise MissingGeneratedValue(text, edit, place)
         return changed
 
     def _adapted(self, text: bytes) -> bytes:
-        edits = self._edits if document.OURS_MARK in text else [*self.for_others, *self._edits]
+        edits = self._edits if document.OURS_MARK in text else [*self.foreign_row_edits, *self._edits]
         if not (edits or self._renames or self._inner):
             return text
         try:
@@ -193,30 +195,30 @@ class AdaptedCodec(Codec):
     def _without_refused_nones(self, adapted: bytes, stored: bytes) -> bytes:
         """Removes each None that a default is to replace, unless a validator of the model's deals with it."""
         data = Doc(adapted).data if self._not_none else {}
-        found = [(e, h) for e in self._not_none for h in holders(data, e.parent) if h.get(e.name, ...) is None]
+        found = [(e, h) for e in self._not_none for h in objects_at(data, e.parent) if h.get(e.name, ...) is None]
         if not found:
             return adapted
-        with suppress(Unfit):
+        with suppress(UnreadableDocument):
             self._plain.parse(adapted, self._form)
             return adapted
         for edit, holder in found:
             if edit.made and not self._is_filling:
-                raise Unfilled(stored, edit)
+                raise MissingGeneratedValue(stored, edit)
             del holder[edit.name]
         return document.dumps(data)
 
     def _page(self, page: bytes) -> bytes:
-        due = self.adapts or (self.for_others and page.count(document.OURS_MARK) < len(texts_of(page)))
+        due = self.adapts or (self.foreign_row_edits and page.count(document.OURS_MARK) < len(texts_of(page)))
         if not due:
             return page
-        return joined([self._without_refused_nones(self._adapted(text), text) for text in texts_of(page)])
+        return join_page([self._without_refused_nones(self._adapted(text), text) for text in texts_of(page)])
 
     def parse(self, page: bytes, form: DocumentForm) -> list[Any]:
         return self._plain.parse(self._page(page), form)
 
     def projection(self, names: set[str], form: DocumentForm) -> Callable[[bytes], list[Any]]:
         parse = self._plain.projection(names, form)
-        edits = (*self._edits, *self._renames, *self._not_none, *self._inner, *self.for_others)
+        edits = (*self._edits, *self._renames, *self._not_none, *self._inner, *self.foreign_row_edits)
         edited = ((*edit.parent, edit.name)[0] for edit in edits)
         return parse if names <= self._simple and names.isdisjoint(edited) else lambda page: parse(self._page(page))
 
@@ -227,7 +229,9 @@ class AdaptedCodec(Codec):
     def with_unknown(self, new: Doc, old: Doc) -> Doc:
         if not (self._renames and old.data):
             return with_unknown(self._plain, new, old)
-        new, old = (document.formed(self.rename(document.exact_values(d.text)), self._form) for d in (new, old))
+        new, old = (
+            document.document_in_form(self.rename(document.exact_values(d.text)), self._form) for d in (new, old)
+        )
         merged = document.exact_values(with_unknown(self._plain, new, old).text)
         return self._stored(self._decode(merged) if self._form == "shared" else merged)
 
@@ -245,13 +249,13 @@ class AdaptedCodec(Codec):
 
     def _stored(self, data: Data) -> Doc:
         for edit in reversed(self._renames):
-            for holder in holders(data, edit.parent):
+            for holder in objects_at(data, edit.parent):
                 if edit.name in holder:
                     holder.update(dict.fromkeys(edit.targets, holder.pop(edit.name)))
-        return document.formed(data, self._form)
+        return document.document_in_form(data, self._form)
 
 
-def codec_for(fit: Fit, form: DocumentForm) -> Codec:
+def codec_for(fit: SchemaComparison, form: DocumentForm) -> Codec:
     """The model's own codec, unless the model differs from its table, or other libraries' rows may."""
     adapted = AdaptedCodec(fit, form)
-    return adapted if adapted.adapts or adapted.for_others or adapted.guards_writes else fit.table.codec
+    return adapted if adapted.adapts or adapted.foreign_row_edits or adapted.guards_writes else fit.table.codec

@@ -9,7 +9,7 @@ from rlj_om.schema.evolution.stored_fields import declared_fields
 from rlj_om.schema.records.options import options_of
 from rlj_om.schema.tables.table import Table
 
-LONGEST_LIFE = 10**10  # seconds, of a row too
+MAX_TTL_SECONDS = 10**10  # seconds, of a row too
 REMEDY = "Put the value in a model of its own, and use save(ttl=...)."
 _ONLY_HASHES = "only the fields of a HashModel can. Use save(ttl=...) for the row."
 
@@ -17,8 +17,8 @@ _ONLY_HASHES = "only the fields of a HashModel can. Use save(ttl=...) for the ro
 def in_seconds(value: float | timedelta) -> float:
     """A time to live, of a row or a field."""
     number = value.total_seconds() if isinstance(value, timedelta) else value
-    if isinstance(number, bool) or not isinstance(number, int | float) or not abs(number) < LONGEST_LIFE:
-        raise QueryError(f"A time to live is a timedelta or seconds, up to {LONGEST_LIFE:,}; not {value!r}.")
+    if isinstance(number, bool) or not isinstance(number, int | float) or not abs(number) < MAX_TTL_SECONDS:
+        raise QueryError(f"A time to live is a timedelta or seconds, up to {MAX_TTL_SECONDS:,}; not {value!r}.")
     return number
 
 
@@ -29,7 +29,7 @@ def lifetime_of(ttl: float | timedelta) -> float:
     return lifetime
 
 
-def obstacle(table: Table, name: str) -> str | None:
+def why_field_cannot_expire(table: Table, name: str) -> str | None:
     """Why the field cannot expire, if it cannot."""
     if not table.hashes:
         return _ONLY_HASHES
@@ -51,7 +51,7 @@ def check_declared(model: type[BaseModel], table: Table | None) -> None:
     """Refuses a `Field(expire=)` that could not be kept."""
     for name in (name for name, info in model.model_fields.items() if options_of(info).expire):
         if table and table.hashes:
-            reason = obstacle(table, name) if model.__pydantic_complete__ else None
+            reason = why_field_cannot_expire(table, name) if model.__pydantic_complete__ else None
         else:
             reason = _ONLY_HASHES
         if reason:

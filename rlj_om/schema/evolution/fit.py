@@ -13,7 +13,7 @@ from rlj_om.schema.records.defaults import indexed_default
 from rlj_om.schema.records.record import EACH, FORMAT, Domain, Index, Names, Path, Rule, Shape, StoredField, TableRecord
 from rlj_om.schema.tables.table import Table
 
-Part = TypeVar("Part", Index, Rule)
+IndexOrRule = TypeVar("IndexOrRule", Index, Rule)
 Fields = tuple[StoredField, ...]
 
 _OLDER = "or update this program if its models are the older ones."
@@ -34,7 +34,7 @@ def _described(field: DeclaredField, names: Names, sparse: bool) -> StoredField:
     )
 
 
-def first_fields(table: Table, has_rows: bool, indexes: Iterable[Index] = ()) -> Fields:
+def initial_fields(table: Table, has_rows: bool, indexes: Iterable[Index] = ()) -> Fields:
     """The fields of a table whose record has none. Of rows that it has, only their `indexes` tell anything."""
     indexed = {path.names: path for index in indexes for path in index.paths if not path.composite}
     stored: dict[Names, Names] = {(): ()}
@@ -70,7 +70,7 @@ def same_default(field: DeclaredField, stored: StoredField) -> bool:
     return bool(field.default) and field.default == stored.default
 
 
-def agrees(item: Index | Rule, fields: Fields, defaults: bool = True) -> bool:
+def matches_fields(item: Index | Rule, fields: Fields, defaults: bool = True) -> bool:
     """Whether an index or a constraint reads the stored rows as these fields say that they are."""
     by_names = {field.names: field for field in fields}
     for path in (path for path in item.paths if not path.composite):
@@ -89,10 +89,10 @@ def agrees(item: Index | Rule, fields: Fields, defaults: bool = True) -> bool:
 
 def misses_older_rows(item: Index | Rule, fields: Fields) -> bool:
     """Whether it agrees with the fields in all but the value that it gives the rows which lack one."""
-    return agrees(item, fields, defaults=False) and not agrees(item, fields)
+    return matches_fields(item, fields, defaults=False) and not matches_fields(item, fields)
 
 
-def covers(item: Index | Rule, field: StoredField) -> bool:
+def reads_field(item: Index | Rule, field: StoredField) -> bool:
     """Tells whether an index or a constraint reads the field, or one that is embedded in it."""
     read = [(step,) for path in item.paths if path.composite for step in path.steps]
     return any(names[: len(field.names)] == field.names for names in (*read, *(path.names for path in item.paths)))
@@ -114,13 +114,13 @@ def _domain_after_writes(field: DeclaredField, stored: StoredField) -> Domain | 
     return replace(wider, nullable=nullable, members=stored.domain.members)
 
 
-class Fit:
+class SchemaComparison:
     """A model beside a record. `fields` is the record's, with those that only the model has."""
 
     def __init__(self, table: Table, record: TableRecord) -> None:
         self.table = table
         self.record = record
-        self.recorded = record.fields or first_fields(table, True, record.indexes)
+        self.recorded = record.fields or initial_fields(table, True, record.indexes)
         self.pairs: list[tuple[DeclaredField, StoredField]] = []
         self._stored: dict[Names, Names] = {(): ()}  # the model's names as the record's
         self._by_names = {field.names: field for field in self.recorded}
@@ -207,11 +207,11 @@ class Fit:
         partition_by = shape.partition_by and self.stored_path(shape.partition_by)
         return replace(shape, key=self.stored_path(shape.key), partition_by=partition_by)
 
-    def usable(self, items: Iterable[Part]) -> tuple[Part, ...]:
+    def usable(self, items: Iterable[IndexOrRule]) -> tuple[IndexOrRule, ...]:
         """Those of the model's indexes or constraints that the table can have before it is migrated."""
-        return tuple(item for item in items if self.stored(item) == item and agrees(item, self.fields))
+        return tuple(item for item in items if self.stored(item) == item and matches_fields(item, self.fields))
 
-    def stored(self, item: Part) -> Part:
+    def stored(self, item: IndexOrRule) -> IndexOrRule:
         """An index or a constraint of the model's, or one from before a renaming, under the record's names."""
         return replace(item, paths=tuple(map(self.stored_path, item.paths)))
 
@@ -237,14 +237,14 @@ class Fit:
             return (item.kind, item.parent, *fields)
         return (item.form, item.options if item.form in ("compound", "rollup") else "", *fields)
 
-    def not_among(self, recorded: Iterable[Rule]) -> list[Rule]:
+    def rules_missing_from(self, recorded: Iterable[Rule]) -> list[Rule]:
         """The model's constraints that none of these enforces."""
         enforced = {(self.role(rule), rule.on_delete) for rule in recorded}
         return [rule for rule in self.table.rules if (self.role(rule), rule.on_delete) not in enforced]
 
     # What the record must learn
 
-    def noted(self, writing: bool) -> Fields:
+    def fields_to_record(self, writing: bool) -> Fields:
         """The fields as they must be recorded before this model reads, or writes."""
         noted = []
         for stored in self.fields:
@@ -253,7 +253,7 @@ class Fit:
                 if writing and self._writes_into(stored) and stored.required != "enforced":
                     stored = replace(stored, sparse=True)
             elif writing:
-                unindexed = not any(covers(item, stored) for item in self._items())
+                unindexed = not any(reads_field(item, stored) for item in self._items())
                 free = (
                     unindexed
                     and not (stored.becoming or stored.narrowed)
@@ -312,14 +312,14 @@ class Fit:
         name, place = self.table.name, f"the table at {self.record.prefix}*"
         if self.renamed and not self.record.fields:
             return f"{name}.{self.renamed[0][0]} has another name in {place}. Run rlj_om.migrate()."
-        for rule in self.not_among(self.record.rules) if self.record.fields else self.table.rules:
+        for rule in self.rules_missing_from(self.record.rules) if self.record.fields else self.table.rules:
             if rule not in self.record.rules:
                 return f"{name} declares {rule}, which {place} does not have. Run rlj_om.migrate(), {_OLDER}"
         for stored in self.record.fields:
             if stored.names in self.declared or not self._writes_into(stored):
                 continue
             for item in (self.stored(item) for item in self.record.indexes):
-                if covers(item, stored) and (stored.derived or misses_older_rows(item, self.fields)):
+                if reads_field(item, stored) and (stored.derived or misses_older_rows(item, self.fields)):
                     return (
                         f"{name} lacks {'.'.join(stored.names)}, and the {item} would not find its new rows. "
                         f"Run rlj_om.migrate(drop=True), {_OLDER}"

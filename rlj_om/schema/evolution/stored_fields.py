@@ -20,7 +20,7 @@ from rlj_om.schema.records.defaults import constant_default
 from rlj_om.schema.records.domains import domain_of
 from rlj_om.schema.records.fields import type_of
 from rlj_om.schema.records.options import is_stored
-from rlj_om.schema.records.record import EACH, ILL_TYPED, Data, Domain, Names, StoredField, follow_leniently
+from rlj_om.schema.records.record import EACH, WRONG_TYPE_ERRORS, Data, Domain, Names, StoredField, follow_leniently
 from rlj_om.schema.tables.table import Table
 from rlj_om.schema.values import kinds
 from rlj_om.schema.values.types import FieldType
@@ -56,7 +56,7 @@ class DeclaredField:
 def declared_fields(table: Table) -> list[DeclaredField]:
     """Each embedded model's fields come after the field that holds it."""
     owners: dict[Names, type[BaseModel]] = {(): table.completed}
-    computed: dict[Names, bool] = {(): core_schemas.has_hooks(table.model)}
+    computed: dict[Names, bool] = {(): core_schemas.has_whole_row_hooks(table.model)}
     fields = []
     for column in table.columns:
         names, owner = column.names, owners.get(column.names[:-1])
@@ -66,7 +66,7 @@ def declared_fields(table: Table) -> list[DeclaredField]:
             continue
         if column.type.model and not column.reshaped:
             owners[names] = column.type.model
-            computed[names] = computed[names[:-1]] or core_schemas.has_hooks(column.type.model)
+            computed[names] = computed[names[:-1]] or core_schemas.has_whole_row_hooks(column.type.model)
         leaf, is_key = _type_name(column.type), names[0] in table.key.names
         annotated = type_of(owner, names[-1])
         fields.append(
@@ -153,7 +153,7 @@ def _in_lists(convert: Convert, value: Any) -> Any:
 # Documents without a model
 
 
-def holders(data: Data, parent: Names) -> list[Data]:
+def objects_at(data: Data, parent: Names) -> list[Data]:
     """The objects at these names in a document, through any lists."""
     if not parent:
         return [data]
@@ -161,9 +161,9 @@ def holders(data: Data, parent: Names) -> list[Data]:
     return [item for item in found if isinstance(item, dict)]
 
 
-def lacks(data: Data, field: StoredField) -> bool:
+def lacks_field(data: Data, field: StoredField) -> bool:
     """Tells whether a document, or one of the embedded objects that should hold the field, is without it."""
-    return any(field.names[-1] not in holder for holder in holders(data, field.names[:-1]))
+    return any(field.names[-1] not in holder for holder in objects_at(data, field.names[:-1]))
 
 
 def _datetime(value: Any) -> datetime:
@@ -188,10 +188,10 @@ def decoder(fields: tuple[StoredField, ...]) -> Callable[[Data], Data]:
 
     def decode(data: Data) -> Data:
         for names, convert in typed:
-            for holder in holders(data, names[:-1]):
+            for holder in objects_at(data, names[:-1]):
                 try:
                     holder[names[-1]] = _in_lists(convert, holder[names[-1]])
-                except (KeyError, *ILL_TYPED):
+                except (KeyError, *WRONG_TYPE_ERRORS):
                     continue
         return data
 

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from rlj_om.schema.records.document import dumps, has_form
+from rlj_om.schema.records.document import dumps, is_serializable
 from rlj_om.schema.records.record import StoredField
 
 _EMPTY = (list, dict, set, frozenset, tuple, deque, str, bytes, int, float, bool, Decimal)
@@ -48,7 +48,7 @@ def path_default(info: FieldInfo) -> str:
     It is part of the names of stored indexes, so it leaves out what format 1 did: a factory's default, an empty one,
     and a collection of models. `fit.misses_older_rows` tells where that matters.
     """
-    known = info.default not in ([], {}, ()) and (isinstance(info.default, BaseModel) or has_form(info.default))
+    known = info.default not in ([], {}, ()) and (isinstance(info.default, BaseModel) or is_serializable(info.default))
     return (known and constant_default(info)) or "null"
 
 

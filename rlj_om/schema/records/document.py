@@ -73,7 +73,7 @@ dumps = msgspec.json.Encoder(enc_hook=_builtin).encode
 loads = msgspec.json.Decoder().decode
 
 
-def has_form(value: Any) -> bool:
+def is_serializable(value: Any) -> bool:
     """Whether `dumps` can write it."""
     try:
         dumps(value)
@@ -82,14 +82,14 @@ def has_form(value: Any) -> bool:
     return True
 
 
-def with_form(value: Any, as_json: Any) -> Any:
+def make_serializable(value: Any, as_json: Any) -> Any:
     """The value, with each part that `dumps` cannot write taken from the same value as pydantic puts it in JSON."""
-    if has_form(value):
+    if is_serializable(value):
         return value
     if isinstance(value, dict) and isinstance(as_json, dict):
-        return dict(zip(as_json, map(with_form, value.values(), as_json.values()), strict=True))
+        return dict(zip(as_json, map(make_serializable, value.values(), as_json.values()), strict=True))
     if isinstance(value, list | tuple | deque) and isinstance(as_json, list):
-        return list(map(with_form, value, as_json))
+        return list(map(make_serializable, value, as_json))
     return as_json
 
 
@@ -130,7 +130,7 @@ class _Page(bytes):
     texts: list[bytes]
 
 
-def joined(texts: list[bytes]) -> bytes:
+def join_page(texts: list[bytes]) -> bytes:
     """A page, as a codec parses it. JSON reads the documents as items, and each is a line."""
     page = b",\n".join(texts)
     if len(texts) > _FEW:
@@ -140,12 +140,12 @@ def joined(texts: list[bytes]) -> bytes:
 
 
 def texts_of(page: bytes) -> list[bytes]:
-    """Undoes `joined`."""
+    """Undoes `join_page`."""
     return page.texts if isinstance(page, _Page) else page.split(b",\n") if page else []
 
 
 def page_of(docs: Iterable[Doc]) -> bytes:
-    return joined([doc.text for doc in docs])
+    return join_page([doc.text for doc in docs])
 
 
 def with_field_deadlines(doc: Doc, deadlines: Mapping[str, int]) -> Doc:
@@ -167,7 +167,7 @@ def without_fields(doc: Doc, names: Collection[str]) -> Doc:
     return Doc(dumps({k: v for k, v in members if field_of(k) not in names}))
 
 
-def lasting_part(doc: Doc) -> Doc:
+def without_expiring_fields(doc: Doc) -> Doc:
     """The document less the fields that will expire, for comparing two readings of a row."""
     return without_fields(doc, doc.field_deadlines) if doc.data else doc
 
@@ -183,7 +183,7 @@ def exact_values(text: bytes) -> Data:
     return data
 
 
-def differing(old: Doc, new: Doc) -> set[str]:
+def changed_members(old: Doc, new: Doc) -> set[str]:
     """The members whose exact values differ, or that only one of the documents has."""
     before, after = old.data, exact_values(new.text)
     names = set(compress(after, map(ne, map(before.get, after, _ABSENT), after.values())))
@@ -232,7 +232,7 @@ def shared_form(data: Data, names: list[str], untyped: Container[str] = ()) -> D
     return shared
 
 
-def formed(data: Data, form: DocumentForm) -> Doc:
+def document_in_form(data: Data, form: DocumentForm) -> Doc:
     """The document that holds these exact values in a form."""
     return Doc(dumps(data if form == "exact" else shared_form(data, list(data))), data)
 
@@ -255,7 +255,7 @@ def _rounded_tree(value: Any, lost: set[str]) -> Any:
 def _may_be_packed(items: Any) -> bool:
     """RedisJSON 8.8 keeps an array of floats in 16 or 32 bits where they fit, and prints 299.75 as 299.8."""
     risky = False
-    for item in map(kinds.bare, items):
+    for item in map(kinds.unwrap, items):
         if not isinstance(item, int | float) or not abs(item) < _LARGEST_SINGLE:
             return False
         if isinstance(item, float):
@@ -283,7 +283,7 @@ def _rounded(value: Any) -> tuple[Any, bool]:
         return kinds.midnight_seconds(value), value.year >= 1970
     if isinstance(value, timedelta):
         return value.total_seconds(), not value.microseconds and 0 <= value.days < 10_000
-    bare = kinds.bare(value)
+    bare = kinds.unwrap(value)
     return (value, True) if bare is value else _rounded(bare)
 
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 from typing_extensions import is_typeddict
 
-from rlj_om.schema.records.document import dumps, has_form
+from rlj_om.schema.records.document import dumps, is_serializable
 from rlj_om.schema.records.inner_models import models_within
 from rlj_om.schema.records.record import Domain
 from rlj_om.schema.values import kinds
@@ -65,7 +65,7 @@ def _members(declared: FieldType) -> tuple[str, ...]:
     python = declared.python
     is_enum = isinstance(python, type) and issubclass(python, Enum) and not issubclass(python, Flag)
     values = [value for value in declared.literals or (python if is_enum else ()) if value is not None]
-    return tuple(sorted({dumps(value).decode() for value in values})) if has_form(values) else ()
+    return tuple(sorted({dumps(value).decode() for value in values})) if is_serializable(values) else ()
 
 
 def _describe_type(annotation: Any, within: tuple[type, ...] = ()) -> str:

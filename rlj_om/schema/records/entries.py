@@ -13,11 +13,11 @@ from rlj_om.schema.records.record import (
     Index,
     Path,
     column,
-    leniently,
-    reader,
+    read_or_none,
     rollup_paths,
     token_of,
     tokenizer,
+    value_reader,
 )
 from rlj_om.schema.values import kinds
 from rlj_om.schema.values.kinds import NULL_TOKEN, text_token
@@ -26,13 +26,13 @@ from rlj_om.schema.values.words import stems
 
 Tokens = Callable[[Data], list[str]]
 
-MOST_DIGITS = 1500  # of a number in a rollup, which every double fits
+MAX_ROLLUP_DIGITS = 1500  # of a number in a rollup, which every double fits
 _LAST = "\x7f"  # ends a descending token, so that a longer one sorts first
 _MIRROR = {code: 158 - code for code in range(33, 127)}
 _INVERSE = bytes(range(255, -1, -1))
 
 
-def unended(path: Path, descending: bool) -> Callable[[Any], str]:
+def prefix_tokenizer(path: Path, descending: bool) -> Callable[[Any], str]:
     """A value's token in a compound index, without its end. That of a text begins those of longer texts."""
     token = tokenizer(path)
     if path.kind not in ("text", "bytes") and not path.composite:
@@ -42,9 +42,9 @@ def unended(path: Path, descending: bool) -> Callable[[Any], str]:
     return lambda value: token(value).replace(*kinds.ESCAPING)
 
 
-def spelling(path: Path, descending: bool) -> tuple[Callable[[Any], str], str]:
+def compound_tokenizer(path: Path, descending: bool) -> tuple[Callable[[Any], str], str]:
     """In a compound index, the token of a value and that of NULL, which is the least value, as in a sort."""
-    token = unended(path, descending)
+    token = prefix_tokenizer(path, descending)
     return (lambda value: token(value) + _LAST, "}") if descending else (token, NULL_TOKEN)
 
 
@@ -52,11 +52,11 @@ def _of_field(path: Path, token: Callable[[Any], str], null: str) -> Callable[[D
     if len(path.steps) == 1 and not (path.fold or path.defaults):  # the usual field, with one call fewer
         [name], plain = path.steps, kinds.KINDS[path.kind].plain
         return lambda data: null if (value := data.get(name)) is None else token(plain(value))
-    read = reader(path)
+    read = value_reader(path)
     return lambda data: null if (value := read(data)) is None else token(value)
 
 
-def following(text: str) -> str:
+def prefix_upper_bound(text: str) -> str:
     """The least text that is after all those which begin with `text`."""
     stem = text.rstrip("\U0010ffff")
     return stem[:-1] + chr(0xE000 if stem[-1] == "\ud7ff" else ord(stem[-1]) + 1)
@@ -76,21 +76,24 @@ def _addend(value: Any, path: Path) -> str:
     if value is None:
         return "null"
     exact = kinds.EXACT.plus(Decimal(value))  # also makes -0 into 0
-    if not exact.is_finite() or max(exact.adjusted(), -int(exact.as_tuple().exponent)) > MOST_DIGITS:
-        raise StorageError(f"{path} is summed by a rollup, so it may have at most {MOST_DIGITS:,} digits.")
+    if not exact.is_finite() or max(exact.adjusted(), -int(exact.as_tuple().exponent)) > MAX_ROLLUP_DIGITS:
+        raise StorageError(f"{path} is summed by a rollup, so it may have at most {MAX_ROLLUP_DIGITS:,} digits.")
     return format(exact, "f")
 
 
 def _of_rollup(index: Index) -> Tokens:
     by, summed = rollup_paths(index)
-    groups, sums = list(map(reader, by)), [(reader(path), path) for path in summed]
+    groups, sums = list(map(value_reader, by)), [(value_reader(path), path) for path in summed]
     return lambda data: [
         "\1".join([group_name([read(data) for read in groups]), *[_addend(read(data), path) for read, path in sums]])
     ]
 
 
 def _of_compound(index: Index) -> Tokens:
-    fields = [_of_field(path, *spelling(path, down)) for path, down in zip(index.paths, directions(index), strict=True)]
+    fields = [
+        _of_field(path, *compound_tokenizer(path, down))
+        for path, down in zip(index.paths, directions(index), strict=True)
+    ]
     if len(fields) == 2:
         first, second = fields
         return lambda data: [first(data) + SEPARATOR + second(data)]
@@ -99,7 +102,7 @@ def _of_compound(index: Index) -> Tokens:
 
 def _of_words(index: Index) -> Tokens:
     [path] = index.paths
-    read = reader(path)
+    read = value_reader(path)
 
     def tokens(data: Data) -> list[str]:
         texts = read(data) if path.many else [read(data) or ""]
@@ -109,7 +112,7 @@ def _of_words(index: Index) -> Tokens:
 
 
 def _of_several(index: Index) -> Tokens:
-    reads, last = list(map(reader, index.paths)), tokenizer(index.paths[-1])
+    reads, last = list(map(value_reader, index.paths)), tokenizer(index.paths[-1])
 
     def tokens(data: Data) -> list[str]:
         values = tuple([read(data) for read in reads])
@@ -124,7 +127,7 @@ def _of_order(index: Index) -> Tokens:
     if len(index.paths) > 1:
         return _of_several(index)
     [path] = index.paths
-    read, token = reader(path), tokenizer(path)
+    read, token = value_reader(path), tokenizer(path)
     if path.many:
         return lambda data: list(map(token, read(data)))
     field = _of_field(path, token, NULL_TOKEN)
@@ -133,7 +136,7 @@ def _of_order(index: Index) -> Tokens:
 
 def members(tokens: Tokens, key: str, data: Data) -> list[str]:
     """A row's members in an index. One that another writer gave a value of the wrong type has none."""
-    return [f"{token}\0{key}" for token in leniently(tokens, data) or ()]
+    return [f"{token}\0{key}" for token in read_or_none(tokens, data) or ()]
 
 
 def key_in(member: str) -> str:

@@ -10,19 +10,19 @@ from pydantic_core import PydanticUndefined
 from rlj_om.compat import core_schemas, pydantic_classes
 from rlj_om.errors import SchemaError
 from rlj_om.schema.records.defaults import path_default
-from rlj_om.schema.records.options import Options, is_stored, options_of
+from rlj_om.schema.records.options import FieldOptions, is_stored, options_of
 from rlj_om.schema.values.types import FieldType, describe, one_of
 
 
 @dataclass(frozen=True)
-class Declared:
-    options: Options
+class FieldDeclaration:
+    options: FieldOptions
     type: FieldType
     default: str = "null"  # as JSON
 
 
-def completed(model: type[BaseModel]) -> type[BaseModel]:
-    if not pydantic_classes.completed(model):
+def require_complete(model: type[BaseModel]) -> type[BaseModel]:
+    if not pydantic_classes.try_to_complete(model):
         raise SchemaError(
             f"{model.__name__} names a type that is not defined. Define or import it, "
             f"and if that is in a function, call {model.__name__}.model_rebuild()."
@@ -39,25 +39,29 @@ def type_of(model: type[BaseModel], name: str) -> FieldType:
     return replace(found, nullable=found.nullable or info.default is None, reshaped=reshaped)
 
 
-def declared_in(models: Sequence[type[BaseModel]], name: str) -> Declared | None:
+def declared_in(models: Sequence[type[BaseModel]], name: str) -> FieldDeclaration | None:
     """A field of a model, or of the members of a union. No index can follow one that differs from row to row."""
     found = [field for model in models if (field := _declared(model, name))]
     if len(models) == 1 or not found:
         return next(iter(found), None)
     merged = one_of([field.type for field in found])
     options = next((field.options for field in found if field.options.unique), found[0].options)
-    return Declared(options, replace(merged, reshaped=True, nullable=merged.nullable or len(found) < len(models)))
+    return FieldDeclaration(
+        options, replace(merged, reshaped=True, nullable=merged.nullable or len(found) < len(models))
+    )
 
 
-def _declared(model: type[BaseModel], name: str) -> Declared | None:
+def _declared(model: type[BaseModel], name: str) -> FieldDeclaration | None:
     if name in model.model_computed_fields:  # it is computed on reading, so what is stored may be out of date
-        return Declared(Options(computed=True), replace(describe(_return_type(model, name)), reshaped=True))
+        return FieldDeclaration(
+            FieldOptions(computed=True), replace(describe(_return_type(model, name)), reshaped=True)
+        )
     if name not in model.model_fields:
         return None
     if not pydantic_classes.is_resolved(model.model_fields[name]):
-        completed(model)
+        require_complete(model)
     info = model.model_fields[name]
-    return Declared(options_of(info), type_of(model, name), path_default(info))
+    return FieldDeclaration(options_of(info), type_of(model, name), path_default(info))
 
 
 def _return_type(model: type[BaseModel], name: str) -> Any:

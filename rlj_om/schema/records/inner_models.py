@@ -80,7 +80,7 @@ def member_types(value: Any, declared: FieldType) -> dict[str, FieldType]:
     return {name: kind for name, kind in types.items() if isinstance(value.get(name), dict | list)}
 
 
-def unmade_values(value: Any, declared: FieldType) -> Iterator[tuple[str | int, ...]]:
+def missing_factory_values(value: Any, declared: FieldType) -> Iterator[tuple[str | int, ...]]:
     """Gives the place, as keys and positions, of each value that is missing and that a factory would make."""
     parts: list[tuple[str | int, FieldType]] = list(member_types(value, declared).items())
     if declared.element and isinstance(value, list) and not declared.reshaped:
@@ -88,12 +88,12 @@ def unmade_values(value: Any, declared: FieldType) -> Iterator[tuple[str | int, 
     if model := model_of(value, declared):
         yield from ((name,) for name in made_by_factories(model) if name not in value)
     for step, kind in parts:
-        yield from ((step, *place) for place in unmade_values(value[step], kind))
+        yield from ((step, *place) for place in missing_factory_values(value[step], kind))
 
 
-def copy_made_values(value: Any, source: Any, declared: FieldType) -> None:
+def copy_factory_values(value: Any, source: Any, declared: FieldType) -> None:
     """Gives a stored value, in place, the missing values of its factories that a later version of it has."""
-    for *steps, name in list(unmade_values(value, declared)):
+    for *steps, name in list(missing_factory_values(value, declared)):
         holder, given = value, source
         try:
             for step in steps:

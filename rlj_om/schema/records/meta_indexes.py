@@ -64,7 +64,7 @@ def rollups(model: str, declared: Any, path_of: PathOf) -> list[Index]:
             if len(path.steps) > 1:
                 raise SchemaError(f"{model}.{path} is embedded, so it cannot be in a rollup. Move it to {model}.")
         for path in by:
-            if kinds.KINDS[path.kind] not in kinds.SPELT_ONCE or path.fold:
+            if kinds.KINDS[path.kind] not in kinds.GROUPABLE_KINDS or path.fold:
                 raise SchemaError(
                     f"A rollup cannot group by {model}.{path}, whose equal values can be written in different ways. "
                     "Group by whole numbers, booleans, dates or case-sensitive text, or use Meta.indexes."

@@ -7,13 +7,13 @@ from pydantic.fields import FieldInfo
 from pydantic_core import core_schema
 
 from rlj_om.compat.pydantic_classes import model_being_built
-from rlj_om.compat.redis_om_classes import is_stock_model
+from rlj_om.compat.redis_om_classes import is_redis_om_model
 from rlj_om.errors import SchemaError
 from rlj_om.schema.records.record import OnDelete
 
 
 @dataclass(frozen=True, eq=False)
-class Options:
+class FieldOptions:
     primary_key: bool = False
     auto: bool = False  # the key is a number that is given at save
     index: bool = False
@@ -42,7 +42,7 @@ class Options:
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
         model = model_being_built(handler)
-        if is_stock_model(model) and vars(self) != vars(Options()):
+        if is_redis_om_model(model) and vars(self) != vars(FieldOptions()):
             raise SchemaError(
                 f"{model.__name__} derives from a model of redis-om's, which would ignore the options of rlj_om.Field. "
                 "Import its base class from rlj_om too, or use redis_om.Field."
@@ -50,8 +50,8 @@ class Options:
         return core_schema.nullable_schema(handler(source)) if self.expires_to_none else handler(source)
 
 
-def options_of(info: FieldInfo) -> Options:
-    return next((item for item in reversed(info.metadata) if isinstance(item, Options)), Options())
+def options_of(info: FieldInfo) -> FieldOptions:
+    return next((item for item in reversed(info.metadata) if isinstance(item, FieldOptions)), FieldOptions())
 
 
 def is_stored(info: FieldInfo) -> bool:
@@ -59,6 +59,6 @@ def is_stored(info: FieldInfo) -> bool:
     return not info.exclude if stored is None else stored
 
 
-def is_undecided(info: FieldInfo) -> bool:
+def is_ambiguously_excluded(info: FieldInfo) -> bool:
     """Whether it has `exclude=True` alone, which may mean "keep it from clients" or "keep it from Redis"."""
     return bool(info.exclude) and options_of(info).stored is None

@@ -20,7 +20,7 @@ from rlj_om.schema.values.words import folding
 
 FORMAT = 3  # of new tables. An older table stays in its format, for older programs, until `migrate` raises it
 EACH = "*"  # the step of a path that goes into a list
-ILL_TYPED = (ValueError, TypeError, AttributeError, ArithmeticError)
+WRONG_TYPE_ERRORS = (ValueError, TypeError, AttributeError, ArithmeticError)
 _BESIDE_HASHES = ".rlj:"
 
 Backend = Literal["search", "buckets"]
@@ -205,20 +205,20 @@ class TableRecord(Struct, frozen=True):
         head, _, tail = self.shape.pattern.partition("{pk}")
         return self.rows_prefix + head, tail
 
-    def with_twins(self, values: Data) -> Data:
+    def with_both_names(self, values: Data) -> Data:
         """Top-level values, under both names where a field is being renamed."""
         twins = [field.written_as for field in self.fields if field.moving and not field.names[1:]]
         return values | {name: values[given] for pair in twins for given in pair if given in values for name in pair}
 
 
 @lru_cache(maxsize=4096)
-def name_of(index: Index) -> str:
+def stored_index_name(index: Index) -> str:
     """A name for use in keys and RediSearch queries that changes with the definition."""
     readable = "".join(c if c.isascii() and c.isalnum() else "_" for c in index.fields)
     return f"{readable}_{hashlib.sha256(msgspec.json.encode(index)).hexdigest()[:8]}"
 
 
-def plain_of(path: Path) -> Callable[[Any], Any]:
+def plain_converter(path: Path) -> Callable[[Any], Any]:
     """A function from a value at `path`, as stored or as a model holds it, to what is indexed and compared."""
     plain, fold = KINDS[path.kind].plain, folding(path.fold)
     return (lambda value: fold(plain(value))) if path.fold else plain
@@ -251,9 +251,9 @@ def follow_leniently(data: Data, steps: Sequence[str], lone: bool) -> list[Any]:
 
 
 @lru_cache(maxsize=4096)
-def reader(path: Path) -> Callable[[Data], Any]:
+def value_reader(path: Path) -> Callable[[Data], Any]:
     """A function from a document to the plain value at `path`, or to the list of them."""
-    plain = plain_of(path)
+    plain = plain_converter(path)
     defaults = [msgspec.json.decode(text) for text in path.defaults] or [None] * len(path.steps)
     first, first_default = path.steps[0], defaults[0]
 
@@ -280,11 +280,11 @@ def members_read(paths: Sequence[Path]) -> set[str]:
     return {name for path in paths for name in (path.steps if path.composite else path.steps[:1])}
 
 
-def leniently(read: Callable[[Data], Any], data: Data) -> Any:
+def read_or_none(read: Callable[[Data], Any], data: Data) -> Any:
     """`read(data)`, or None where another writer stored something of the wrong type."""
     try:
         return read(data)
-    except ILL_TYPED:
+    except WRONG_TYPE_ERRORS:
         return None
 
 
@@ -292,20 +292,20 @@ _AS_STORED: dict[str, set[type]] = {"int": {int, type(None)}, "text": {str, type
 
 
 def column(path: Path, rows: Sequence[Data]) -> list[Any]:
-    """What `reader` gives for each row, or None where the value is of the wrong type. It is quicker in bulk."""
+    """What `value_reader` gives for each row, or None where the value is of the wrong type. It is quicker in bulk."""
     if len(path.steps) == 1 and not path.fold:
         values = list(map(dict.get, rows, repeat(path.steps[0])))
         types = set(map(type, values))
         if types <= _AS_STORED.get(path.kind, set()) and not (path.defaults and type(None) in types):
             return values
         if path.kind == "decimal" and types == {str}:
-            with suppress(*ILL_TYPED):
+            with suppress(*WRONG_TYPE_ERRORS):
                 return list(map(Decimal, cast(list[str], values)))
-    read = reader(path)
+    read = value_reader(path)
     try:
         return list(map(read, rows))
-    except ILL_TYPED:
-        return [leniently(read, data) for data in rows]
+    except WRONG_TYPE_ERRORS:
+        return [read_or_none(read, data) for data in rows]
 
 
 def token_of(paths: tuple[Path, ...], values: tuple[Any, ...]) -> str:

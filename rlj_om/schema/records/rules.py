@@ -10,7 +10,7 @@ from operator import call
 from typing import Any, TypeVar
 
 from rlj_om.schema.records.document import Doc
-from rlj_om.schema.records.record import ILL_TYPED, Rule, reader, tokenizer
+from rlj_om.schema.records.record import WRONG_TYPE_ERRORS, Rule, tokenizer, value_reader
 from rlj_om.schema.values.kinds import joined_tokens
 
 T = TypeVar("T")
@@ -18,18 +18,18 @@ Values = tuple[Any, ...]  # plain
 
 
 @lru_cache(maxsize=4096)
-def gaining(rule: Rule) -> Callable[[Doc | None, Doc], Values | None]:
+def new_values_reader(rule: Rule) -> Callable[[Doc | None, Doc], Values | None]:
     """From a row's old and new versions to the rule's fields, if they have to be checked.
 
     Those that it had already need not be. Nor do any with a NULL, which breaks no constraint.
     """
-    first, *others = map(reader, rule.paths)
+    first, *others = map(value_reader, rule.paths)
 
     def gained(old: Doc | None, new: Doc) -> Values | None:
         data = new.data
         try:
             values = (first(data), *map(call, others, repeat(data))) if others else (first(data),)
-        except ILL_TYPED:  # another writer stored something of the wrong type
+        except WRONG_TYPE_ERRORS:  # another writer stored something of the wrong type
             return None
         return None if None in values or (old and gained(None, old) == values) else values
 
@@ -37,7 +37,7 @@ def gaining(rule: Rule) -> Callable[[Doc | None, Doc], Values | None]:
 
 
 def values_of(rule: Rule, doc: Doc | None) -> Values | None:
-    return gaining(rule)(None, doc) if doc else None
+    return new_values_reader(rule)(None, doc) if doc else None
 
 
 def span(rule: Rule, values: Values) -> tuple[str, str]:
@@ -47,7 +47,7 @@ def span(rule: Rule, values: Values) -> tuple[str, str]:
     return low, high
 
 
-def clashes(spans: Iterable[tuple[Any, Any, T]]) -> Iterator[tuple[T, T]]:
+def overlapping_pairs(spans: Iterable[tuple[Any, Any, T]]) -> Iterator[tuple[T, T]]:
     """Of intervals in the order of their starts, each with its row: pairs of a later and an earlier row that meet.
 
     Each row that meets any is in a pair. One whose interval is back to front is paired with itself.
@@ -64,6 +64,6 @@ def clashes(spans: Iterable[tuple[Any, Any, T]]) -> Iterator[tuple[T, T]]:
             furthest = current
 
 
-def clashes_among(rule: Rule, rows: Iterable[tuple[T, Values]]) -> Iterator[tuple[T, T]]:
-    """`clashes`, for rows in memory and in any order."""
-    return clashes(sorted([(*span(rule, values), row) for row, values in rows], key=lambda found: found[0]))
+def conflicting_rows(rule: Rule, rows: Iterable[tuple[T, Values]]) -> Iterator[tuple[T, T]]:
+    """`overlapping_pairs`, for rows in memory and in any order."""
+    return overlapping_pairs(sorted([(*span(rule, values), row) for row, values in rows], key=lambda found: found[0]))

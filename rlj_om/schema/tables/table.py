@@ -14,8 +14,8 @@ from rlj_om.schema import tenants
 from rlj_om.schema.documents.codec import Codec
 from rlj_om.schema.documents.keys import Key
 from rlj_om.schema.records import meta_indexes
-from rlj_om.schema.records.fields import completed, declared_in, type_of
-from rlj_om.schema.records.options import Options, is_stored
+from rlj_om.schema.records.fields import declared_in, require_complete, type_of
+from rlj_om.schema.records.options import FieldOptions, is_stored
 from rlj_om.schema.records.record import EACH, Index, Path, Rule, Shape, prefix_for_hashes
 from rlj_om.schema.tables.triggers import Triggers
 from rlj_om.schema.values import kinds
@@ -107,7 +107,7 @@ class CompositeKey(Column):
         self.fields = source.table.key.names
         self.parts = tuple(map(source.column, self.fields))
         self.nullable = self.reshaped = self.many = False
-        self.options = Options(primary_key=True)
+        self.options = FieldOptions(primary_key=True)
         self.kind = kinds.KINDS[",".join(part.kind.name for part in self.parts)]
         self.type = FieldType(self.kind, tuple)
         self.path = Path(self.fields, self.kind.name)
@@ -128,7 +128,7 @@ class Reference:
         return Rule("foreign_key", (self.column.path,), self.parent.prefix, self.column.options.on_delete)
 
 
-class Neighbours(Protocol):
+class TableFinder(Protocol):
     """The other models, as one model sees them."""
 
     def find(self, name: str) -> "Table": ...
@@ -137,7 +137,7 @@ class Neighbours(Protocol):
 
 
 class Table:
-    def __init__(self, model: type[BaseModel], key: Key, meta: Any, others: "Neighbours") -> None:
+    def __init__(self, model: type[BaseModel], key: Key, meta: Any, others: TableFinder) -> None:
         self.model = model
         self.name = model.__name__
         self.key = key
@@ -186,7 +186,7 @@ class Table:
 
     @property
     def completed(self) -> type[BaseModel]:
-        return completed(self.model)
+        return require_complete(self.model)
 
     @cached_property
     def codec(self) -> Codec:

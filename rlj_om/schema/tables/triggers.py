@@ -35,7 +35,7 @@ class Triggers:
         self.before_save: Callable[[Any], None] | None = hook if own else None
         self.change_rows = bool(self.at_insert or self.at_write or self.before_save)
 
-    def unstamped(self, row: BaseModel) -> list[str]:
+    def to_stamp_at_insert(self, row: BaseModel) -> list[str]:
         """The fields to stamp at insert. A time that the caller gave, as in rows from a file, is kept."""
         if _loading.get() is self:
             return _not_given(row, self.at_insert)

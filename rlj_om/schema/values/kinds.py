@@ -46,7 +46,7 @@ class Kind:
     parts: tuple["Kind", ...] = ()  # of a composite key, whose values are tuples
 
 
-def bare(value: Any) -> Any:
+def unwrap(value: Any) -> Any:
     """The value inside an enum member or a secret."""
     if isinstance(value, Enum):
         return value.value
@@ -99,19 +99,19 @@ def as_double(number: int | float | Decimal) -> float:
 
 
 def _int(value: Any) -> int:
-    return value if value.__class__ is int else int(bare(value))
+    return value if value.__class__ is int else int(unwrap(value))
 
 
 def _decimal(value: Any) -> Decimal:
-    return value if value.__class__ is Decimal else Decimal(str(bare(value)))
+    return value if value.__class__ is Decimal else Decimal(str(unwrap(value)))
 
 
 def _text(value: Any) -> str:
-    return value if value.__class__ is str else str(bare(value))
+    return value if value.__class__ is str else str(unwrap(value))
 
 
 def _bytes(value: Any) -> bytes:
-    value = bare(value)
+    value = unwrap(value)
     return base64.b64decode(value) if isinstance(value, str) else bytes(value)
 
 
@@ -170,7 +170,7 @@ def as_json(value: Any, order: Literal["sorted"] | None = None) -> bytes:
 
 def _anything(value: Any) -> tuple[int, Any]:
     """SQLite's order for a column of mixed types: numbers, then text, then the rest."""
-    value = bare(value)
+    value = unwrap(value)
     if isinstance(value, int | float | Decimal):
         return (0, value)
     if isinstance(value, str):
@@ -181,10 +181,10 @@ def _anything(value: Any) -> tuple[int, Any]:
 
 
 INT = Kind("int", _int, number_token, as_double, parse=int)
-FLOAT = Kind("float", lambda v: float(bare(v)), number_token, float, lambda v: str(v + 0.0), float)
+FLOAT = Kind("float", lambda v: float(unwrap(v)), number_token, float, lambda v: str(v + 0.0), float)
 DECIMAL = Kind("decimal", _decimal, number_token, float, lambda v: format(EXACT.plus(v).normalize(EXACT), "f"), Decimal)
 BOOL = Kind(
-    "bool", lambda v: bool(bare(v)), lambda v: number_token(int(v)), parse=lambda t: bool(["False", "True"].index(t))
+    "bool", lambda v: bool(unwrap(v)), lambda v: number_token(int(v)), parse=lambda t: bool(["False", "True"].index(t))
 )
 TEXT = Kind("text", _text, text_token)
 BYTES = Kind("bytes", _bytes, lambda v: "s" + v.hex(), parse=lambda text: b"" + ast.literal_eval(text))
@@ -216,7 +216,7 @@ GEO = Kind("geo", geo.point, geo.token)
 ANY = Kind("any", _anything, None)
 
 NUMBERS = (INT, FLOAT, DECIMAL)
-SPELT_ONCE = {INT: int, BOOL: bool, TEXT: str, DATE: date}  # each value has one spelling, so it can name a group
+GROUPABLE_KINDS = {INT: int, BOOL: bool, TEXT: str, DATE: date}  # each value has one spelling, so it can name a group
 
 
 def joined_tokens(tokens: list[str]) -> str:

@@ -15,7 +15,7 @@ from rlj_om.api.expressions.terms import Condition, Expr, asc, desc
 from rlj_om.errors import QueryError
 from rlj_om.statements import types
 from rlj_om.statements.inference import is_aggregate, is_constant
-from rlj_om.statements.queries import MIRROR, OPERATORS
+from rlj_om.statements.queries import OPERATORS, SWAPPED_OPERATORS
 from rlj_om.statements.sqlite.constants import evaluate
 from rlj_om.statements.syntax import nodes
 from rlj_om.statements.syntax.nodes import Expression, FromSource, OrderingTerm, Select, SelectCore, SourceColumn
@@ -194,7 +194,7 @@ class QueryTranslator:
 
     def _compare(self, op: str, a: Expression, b: Expression) -> Condition:
         if is_constant(a):
-            op, a, b = MIRROR.get(op, op), b, a
+            op, a, b = SWAPPED_OPERATORS.get(op, op), b, a
         term = self.key(a)
         if is_constant(b):
             other = self._constant(a, b)
