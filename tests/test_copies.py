@@ -24,7 +24,7 @@ from rlj_om.scripts import sources
 from rlj_om.statements.tables import TableDirectory
 from rlj_om.write import one_row
 from rlj_om.write.row_script import END, RowScript
-from tests.writing.sales import ROWS, sales
+from tests.support.written_sales import ROWS, sales
 
 
 class Sample(JsonModel):

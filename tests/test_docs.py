@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import rlj_om
-from tests.conftest import require
 from tests.support import servers
+from tests.support.databases import require
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -13,7 +13,7 @@ from rlj_om.bulk.values import conventions
 from rlj_om.cli import main
 from rlj_om.cli.main import rlj as commands
 from rlj_om.schema.records.record import Backend
-from tests.cli.support import Terminal
+from tests.support.terminal import Terminal
 
 
 class Address(EmbeddedJsonModel):

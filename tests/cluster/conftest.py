@@ -1,7 +1,6 @@
 import pytest
 
-from tests.instants.conftest import small_pages  # noqa: F401
-from tests.instants.shop import using
+from tests.support.busy_shop import using
 
 
 @pytest.fixture

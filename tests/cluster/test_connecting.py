@@ -9,8 +9,8 @@ import redis.asyncio
 
 import rlj_om
 from rlj_om import Field, QueryError, ServerError, UnreachableError
-from tests.instants.shop import Shop, using
 from tests.support import servers
+from tests.support.busy_shop import Shop, using
 
 PASSWORD = "hunter2" + "-secret"  # in two parts, since a traceback quotes source lines
 

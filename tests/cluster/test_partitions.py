@@ -9,7 +9,7 @@ import rlj_om
 from rlj_om import Field, ForeignKeyError, NotFoundError, PartitionError, UniqueError, func, transaction
 from rlj_om.backends.keys import partition_of, partition_tags
 from rlj_om.wire.server import SLOTS, slot_of
-from tests.instants.shop import Shop
+from tests.support.busy_shop import Shop
 
 
 def nodes_used(cluster, action):

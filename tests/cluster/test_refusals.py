@@ -5,7 +5,7 @@ import pytest
 import rlj_om
 from rlj_om import Field, PartitionError, SchemaError, transaction
 from rlj_om.backends.keys import partition_of
-from tests.instants.shop import Shop
+from tests.support.busy_shop import Shop
 
 ELSEWHERE = next(n for n in range(1, 40) if partition_of(str(n), 6) != partition_of("0", 6))
 

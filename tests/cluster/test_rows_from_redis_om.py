@@ -5,8 +5,8 @@ import pytest
 import rlj_om
 from rlj_om import Field, HashModel, JsonModel, SchemaError
 from rlj_om.wire.server import slot_of
-from tests.conftest import Database, require
 from tests.support import servers
+from tests.support.databases import Database, require
 from tests.support.proxy import proxy
 
 

@@ -8,8 +8,8 @@ import pytest
 import rlj_om
 from rlj_om import ServerError, transaction
 from rlj_om.wire.server import slot_of
-from tests.instants.shop import Shop, using, writers
 from tests.support import servers
+from tests.support.busy_shop import Shop, using, writers
 
 pytestmark = pytest.mark.usefixtures("small_pages")
 

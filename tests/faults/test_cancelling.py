@@ -11,9 +11,9 @@ import anyio
 import pytest
 from starlette.responses import StreamingResponse
 
-from tests.faults.bank import LONG
-from tests.instants.shop import Shop, connections, open_cursors
 from tests.support import servers
+from tests.support.bank import LONG
+from tests.support.busy_shop import Shop, connections, open_cursors
 
 TIMES = 1000 if LONG else 200  # an index has 128 cursors
 

@@ -9,8 +9,8 @@ import pytest
 
 import rlj_om
 from rlj_om import Field, JsonModel, LimitError, transaction
-from tests.faults.bank import LONG
 from tests.support import servers
+from tests.support.bank import LONG
 
 MIB = 2**20
 MEMORY, SECONDS = 700 * MIB, 20  # of the processor

@@ -9,7 +9,7 @@ import pytest
 
 import rlj_om
 from rlj_om import Field, Rel, func, relation, transaction
-from tests.faults.bank import LONG
+from tests.support.bank import LONG
 
 ROWS = 99_000
 

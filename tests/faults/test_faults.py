@@ -11,8 +11,8 @@ import pytest
 
 import rlj_om
 from rlj_om import SchemaError, ServerError, UnreachableError
-from tests.faults.bank import LONG, Bank, doomed
-from tests.maintenance.tools import record_of
+from tests.support.bank import LONG, Bank, doomed
+from tests.support.maintenance import record_of
 from tests.support.proxy import proxy
 
 WRITER_KILLS, SERVER_KILLS, DROPPED_REPLIES, JOB_KILLS = (200, 20, 200, 20) if LONG else (10, 2, 20, 2)

@@ -20,10 +20,10 @@ import redis.sentinel
 
 import rlj_om
 from rlj_om import ConflictError, Field, NotFoundError, SnapshotError, UnreachableError
-from tests.conftest import Database
-from tests.faults.bank import LONG, Bank, doomed
-from tests.instants.shop import open_cursors
 from tests.support import servers
+from tests.support.bank import LONG, Bank, doomed
+from tests.support.busy_shop import open_cursors
+from tests.support.databases import Database
 
 SECONDS = float(os.environ.get("RLJ_LOAD_SECONDS", 600))
 ITEMS = 12_000  # more than one RediSearch query lists

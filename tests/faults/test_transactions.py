@@ -5,7 +5,7 @@ import os
 import pytest
 
 from rlj_om.transactions import footprints
-from tests.transactions.test_drawn import interleaved, play, racing
+from tests.support.drawn_transactions import interleaved, play, racing
 
 
 @pytest.mark.skipif(os.environ.get("RLJ_FAULTS") != "long", reason="`make faults` runs it")

@@ -19,7 +19,7 @@ import rlj_om
 from rlj_om import EmbeddedJsonModel, Field, ForeignKeyError, Rollup, SchemaError, ServerError, UniqueError, bulk
 from rlj_om.bulk import backups
 from rlj_om.maintenance.backup import presorting
-from tests.maintenance.tools import Stopped, at_step, dump, model, prefix_of, put_json, record_of, stepwise, stop
+from tests.support.maintenance import Stopped, at_step, dump, model, prefix_of, put_json, record_of, stepwise, stop
 
 
 class Part(EmbeddedJsonModel):

@@ -12,7 +12,7 @@ import pytest
 
 import rlj_om
 from rlj_om import Field, IntegrityError, SchemaError
-from tests.maintenance.tools import LONG, at_step, check_stepwise, dump, prefix_of, put_json, record_of
+from tests.support.maintenance import LONG, at_step, check_stepwise, dump, prefix_of, put_json, record_of
 
 
 def shop(db):

@@ -11,7 +11,7 @@ import pytest
 
 import rlj_om
 from rlj_om import EmbeddedJsonModel, Field, ForeignKeyError, QueryError, SchemaError, ServerError
-from tests.maintenance.tools import (
+from tests.support.maintenance import (
     LONG,
     Stopped,
     at_step,

@@ -17,8 +17,7 @@ import rlj_om
 from rlj_om import EmbeddedJsonModel, Field, ForeignKeyError, JsonModel, SchemaError, ServerError, bulk, using
 from rlj_om.api import registry
 from rlj_om.bulk import backups
-from tests.cli.conftest import terminal  # noqa: F401
-from tests.maintenance.tools import Stopped, at_step, dump, hash_base, model, prefix_of, record_of, stepwise, stop
+from tests.support.maintenance import Stopped, at_step, dump, hash_base, model, prefix_of, record_of, stepwise, stop
 
 TENANTS = ["", "a*[1]", "acme"]
 
@@ -73,7 +72,7 @@ def as_an_older_version_wrote_it(db, Model):
         client.hset(prefix_of(Model) + "{rlj}" * db.cluster + "rlj:meta", "record", json.dumps(record))
 
 
-def test_every_model_is_a_table_but_for_bases_that_were_never_used(lone, terminal):  # noqa: F811
+def test_every_model_is_a_table_but_for_bases_that_were_never_used(lone, terminal):
     Base = lone.base()
 
     class Address(EmbeddedJsonModel):
@@ -174,7 +173,7 @@ def test_check_sweep_and_convert_reach_the_tenants(modules):
     assert reports[-1][0].startswith("Tenant acme: ") and reports[-1][1] == prefix_of(Team)
 
 
-def test_a_tenant_that_fails_does_not_hold_up_the_others(lone, terminal):  # noqa: F811
+def test_a_tenant_that_fails_does_not_hold_up_the_others(lone, terminal):
     Base = lone.base()
     Old = model(Base, code=(int, ...))
     for name, codes in {"a": [1, 1], "b": [1, 2], "c": [3, 3]}.items():
@@ -279,7 +278,7 @@ def test_a_dump_names_the_tables_that_it_lacks(lone, caplog):
         assert bulk.dump(io.BytesIO(), Team).left_out == [f"acme:{own}"]
 
 
-def test_the_commands_cover_every_tenant_or_the_one_named(lone, terminal):  # noqa: F811
+def test_the_commands_cover_every_tenant_or_the_one_named(lone, terminal):
     models = filled(*league(lone.base()))
     rlj = terminal(*models)
     assert "Tenant acme: Team (acme:" in rlj("status")
@@ -375,7 +374,7 @@ def test_a_table_that_may_be_another_applications_is_not_changed_unasked(lone, f
     assert rlj_om.migrate(Ours, drop=True) == []
 
 
-def test_a_restore_says_when_a_tenant_needs_a_migration(lone, terminal):  # noqa: F811
+def test_a_restore_says_when_a_tenant_needs_a_migration(lone, terminal):
     Old = model(lone.base(), town=(str, ...))
     with using(prefix="acme"):
         Old(id=1, town="Oslo").save()

@@ -16,7 +16,7 @@ import pytest
 
 import rlj_om
 from rlj_om import Field, SchemaError, func
-from tests.maintenance.tools import LONG, Stopped, at_step, hash_base, migrate_stepwise, model, rewrite_stepwise, stop
+from tests.support.maintenance import LONG, Stopped, at_step, hash_base, migrate_stepwise, model, rewrite_stepwise, stop
 
 SEEDS = range(40 if LONG else 2)
 # A logical value is a digit, which each type spells in its own way, in the same order.

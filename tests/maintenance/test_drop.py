@@ -9,7 +9,7 @@ import pytest
 import rlj_om
 from rlj_om import Field, ForeignKeyError, QueryError, Rollup, SchemaError
 from rlj_om.api import maintenance
-from tests.maintenance.tools import Stopped, at_step, dump, model, prefix_of, put_json, stepwise, stop
+from tests.support.maintenance import Stopped, at_step, dump, model, prefix_of, put_json, stepwise, stop
 
 
 def shop(db):

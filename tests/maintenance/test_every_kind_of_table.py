@@ -11,7 +11,7 @@ import pytest
 
 import rlj_om
 from rlj_om import Field, ForeignKeyError, KNNExpression, Rollup, SchemaError, VectorFieldOptions, bulk, func
-from tests.maintenance.tools import hash_base, migrate_stepwise, model, prefix_of, record_of
+from tests.support.maintenance import hash_base, migrate_stepwise, model, prefix_of, record_of
 
 
 def round_trip(*models):

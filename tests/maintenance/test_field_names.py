@@ -9,7 +9,7 @@ import pytest
 
 import rlj_om
 from rlj_om import ConflictError, Field, ForeignKeyError, SchemaError, UniqueError
-from tests.maintenance.tools import Stopped, at_step, hash_base, migrate_stepwise, model, record_of, stop
+from tests.support.maintenance import Stopped, at_step, hash_base, migrate_stepwise, model, record_of, stop
 
 
 @pytest.mark.parametrize("indexed", [False, True])

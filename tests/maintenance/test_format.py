@@ -14,7 +14,7 @@ import pytest
 
 import rlj_om
 from rlj_om import Coordinates, Field, ForeignKeyError, GeoFilter, JsonModel, UniqueError
-from tests.maintenance.tools import record_of
+from tests.support.maintenance import record_of
 
 DUMPS = {"search": ("modules", 1), "buckets": ("redis7", 1), "partitions": ("redis7", 2)}
 

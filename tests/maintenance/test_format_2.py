@@ -9,7 +9,7 @@ import pytest
 import rlj_om
 from rlj_om import Field, ForeignKeyError, GeoFilter, IntegrityError, JsonModel, SchemaError, UniqueError, bulk, func
 from tests.maintenance.format_2.shop import CENTURY, State, declare, in_cents, rows
-from tests.maintenance.tools import model, record_of
+from tests.support.maintenance import model, record_of
 
 FOLDER = Path(__file__).parent / "format_2"
 PLACES = {"search": ("modules", 1), "buckets": ("redis7", 1), "partitions": ("redis7", 2)}

@@ -9,7 +9,7 @@ import pytest
 
 import rlj_om
 from rlj_om import EmbeddedJsonModel, Field, SchemaError, func
-from tests.maintenance.tools import hash_base, model, stored_row
+from tests.support.maintenance import hash_base, model, stored_row
 
 
 def versions(db, base=None, **options):

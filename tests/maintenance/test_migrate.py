@@ -13,7 +13,7 @@ import redis_om
 
 import rlj_om
 from rlj_om import Field, ForeignKeyError, IntegrityError, SchemaError, UniqueError
-from tests.maintenance.tools import (
+from tests.support.maintenance import (
     at_step,
     dump,
     hash_base,

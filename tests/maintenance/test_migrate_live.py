@@ -10,7 +10,7 @@ import pytest
 
 import rlj_om
 from rlj_om import Coordinates, Field, ForeignKeyError, GeoFilter, IntegrityError, SchemaError, UniqueError
-from tests.maintenance.tools import LONG, Stopped, at_step, migrate_stepwise, model, record_of, stop
+from tests.support.maintenance import LONG, Stopped, at_step, migrate_stepwise, model, record_of, stop
 
 NEAR = GeoFilter(longitude=10, latitude=50, radius=5, unit="km")
 

@@ -14,7 +14,7 @@ from typing_extensions import TypedDict
 
 import rlj_om
 from rlj_om import EmbeddedJsonModel, Field, SchemaError
-from tests.maintenance.tools import (
+from tests.support.maintenance import (
     Stopped,
     at_step,
     hash_base,

@@ -14,7 +14,7 @@ import pytest
 import rlj_om
 from rlj_om import ConflictError, Field, QueryError, SchemaError, StorageError, UniqueError, bulk
 from rlj_om.maintenance.migrating.rewrite_names import default_name
-from tests.maintenance.tools import Stopped, at_step, model, prefix_of, put_json, rewrite_stepwise, stop, stored_row
+from tests.support.maintenance import Stopped, at_step, model, prefix_of, put_json, rewrite_stepwise, stop, stored_row
 
 
 def counters(db, rows=40):

@@ -18,7 +18,7 @@ import pytest
 
 import rlj_om
 from rlj_om import Field
-from tests.maintenance.tools import migrate_stepwise, model, rewrite_stepwise
+from tests.support.maintenance import migrate_stepwise, model, rewrite_stepwise
 
 ROWS = 12
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.transactions.conftest import balances
+from tests.support.accounts import balances
 
 
 @pytest.fixture

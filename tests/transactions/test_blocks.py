@@ -23,7 +23,7 @@ from rlj_om import (
     on_commit,
     transaction,
 )
-from tests.transactions.conftest import balances, elsewhere
+from tests.support.accounts import balances, elsewhere
 
 
 def test_every_write_joins_and_every_read_sees_it(any_bank):

@@ -6,7 +6,7 @@ from contextlib import nullcontext, suppress
 import pytest
 
 from rlj_om import ConflictError, Field, ForeignKeyError, IntegrityError, UniqueError, transaction
-from tests.transactions.conftest import elsewhere
+from tests.support.accounts import elsewhere
 
 
 @pytest.fixture

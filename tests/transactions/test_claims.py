@@ -10,7 +10,7 @@ from rlj_om import ConflictError, Field, QueryError, exists, trace, transaction
 from rlj_om.api.queries import claims, offers
 from rlj_om.wire.drivers import run
 from rlj_om.wire.effects import backoff
-from tests.transactions.conftest import elsewhere
+from tests.support.accounts import elsewhere
 
 
 def test_the_wait_after_a_lost_race_has_a_limit_however_many_were_lost():

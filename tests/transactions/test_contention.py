@@ -12,7 +12,7 @@ import pytest
 import rlj_om
 from rlj_om import atomic, autonomous, func
 from rlj_om.write import turns
-from tests.transactions.conftest import balances, elsewhere
+from tests.support.accounts import balances, elsewhere
 
 READS = {
     "get": lambda Account: Account.get(1).balance,

@@ -9,7 +9,7 @@ import pytest
 
 import rlj_om
 from rlj_om import Field, QueryError, UniqueError, atomic, autonomous, on_commit, transaction
-from tests.transactions.conftest import balances, elsewhere
+from tests.support.accounts import balances, elsewhere
 
 
 class Stop(Exception): ...

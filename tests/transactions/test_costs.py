@@ -11,7 +11,7 @@ import pytest
 import rlj_om
 from rlj_om import ConflictError, Field, UniqueError, func, transaction
 from rlj_om.transactions import footprints
-from tests.transactions.conftest import declare, elsewhere
+from tests.support.accounts import declare, elsewhere
 
 
 def calls_made_by(function):

@@ -12,9 +12,9 @@ import rlj_om
 from rlj_om import ConflictError, Field, QueryError, exists, func, transaction
 from rlj_om.transactions import checks, commit, footprints
 from rlj_om.transactions.commit import Commit
-from tests.conftest import Database
 from tests.support import servers
-from tests.transactions.conftest import balances, declare, elsewhere
+from tests.support.accounts import balances, declare, elsewhere
+from tests.support.databases import Database
 
 
 @pytest.fixture(params=["small", "large"])

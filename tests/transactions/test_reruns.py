@@ -9,7 +9,7 @@ import pytest
 from pydantic import computed_field
 
 from rlj_om import ConflictError, EmbeddedJsonModel, Field, Rel, atomic, relation, transaction
-from tests.transactions.conftest import elsewhere
+from tests.support.accounts import elsewhere
 
 
 @pytest.fixture

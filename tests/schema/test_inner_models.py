@@ -1,0 +1,124 @@
+"""Two versions of a program share models that are held in dicts, unions and nested lists."""
+
+from datetime import UTC, datetime
+from typing import Literal
+from uuid import UUID, uuid4
+
+import pydantic
+import pytest
+
+import rlj_om
+from rlj_om import EmbeddedJsonModel, Field, SchemaError
+from tests.support.maintenance import model
+
+
+class Other(EmbeddedJsonModel):
+    kind: Literal["other"] = "other"
+    size: int = 0
+
+
+HOLDERS = {  # the type that holds a part, a value that does, and the way back to the part
+    "dict": (lambda Part: dict[str, Part], lambda part: {"k": part}, lambda value: value["k"]),
+    "lists in a dict": (lambda Part: dict[int, list[Part]], lambda part: {1: [part]}, lambda value: value[1][0]),
+    "union": (lambda Part: Other | Part, lambda part: part, lambda value: value),
+    "unions in a list": (lambda Part: list[Other | Part], lambda part: [{}, part], lambda value: value[1]),
+    "lists in a list": (lambda Part: list[list[Part]], lambda part: [[part]], lambda value: value[0][0]),
+}
+PART = {"kind": "part", "size": 1}
+
+
+def version(Base, holder, **fields):
+    fields |= {"kind": (Literal["part"], ...), "size": (int, ...)}
+    Part = pydantic.create_model("Part", __base__=EmbeddedJsonModel, **fields)
+    return model(Base, hits=(int, 0), parts=(HOLDERS[holder][0](Part), ...))
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_an_older_program_keeps_the_fields_that_it_does_not_know(lone, holder):
+    Base, (_, holding, part_in), when = lone.base(), HOLDERS[holder], datetime(2026, 1, 2, tzinfo=UTC)
+    Old, New = version(Base, holder), version(Base, holder, seen=(datetime | None, None))
+    New(id=1, parts=holding(PART | {"seen": when})).save()
+    Old.find().update(hits=Old.hits + 1)
+    Old.get(1).update(hits=2)
+    row = Old.get(1)
+    part_in(row.parts).size = 2
+    row.save()
+    assert dict(part_in(New.get(1).parts)).items() >= {"size": 2, "seen": when}.items()
+
+
+def test_they_do_not_pass_to_another_key_or_another_member_of_a_union(lone):
+    Base = lone.base()
+    Old, New = version(Base, "union"), version(Base, "union", note=(str, ""))
+    New(id=1, parts=PART | {"note": "a"}).save()
+    Old.get(1).update(parts=Other())
+    Old.get(1).update(parts=PART)
+    assert New.get(1).parts.note == ""
+
+    Base = lone.base()
+    Old, New = version(Base, "dict"), version(Base, "dict", note=(str, ""))
+    New(id=1, parts={"k": PART | {"note": "a"}}).save()
+    Old.get(1).update(parts={"j": PART})
+    assert {key: part.note for key, part in New.get(1).parts.items()} == {"j": ""}
+
+
+def test_a_model_that_is_not_stored_by_its_fields_gets_no_old_members_back(lone):
+    class Short(pydantic.BaseModel):
+        size: int
+
+        @pydantic.model_validator(mode="before")
+        @classmethod
+        def lengthened(cls, data):
+            return {"size": data["s"]} if isinstance(data, dict) and "s" in data else data
+
+        @pydantic.model_serializer
+        def shortened(self):
+            return {"s": self.size}
+
+    Thing = model(lone.base(), a=(dict[str, Short], ...), b=(dict[str, pydantic.RootModel[dict[str, int]]], ...))
+    Thing(id=1, a={"k": {"size": 1}}, b={"k": {"gone": 1}}).save()
+    Thing.get(1).update(a={"k": {"size": 2}}, b={"k": {}})
+    assert (Thing.get(1).a["k"].size, Thing.get(1).b["k"].root) == (2, {})
+
+
+def test_an_old_name_that_a_validator_reads_does_not_undo_an_update(lone):
+    class Renamed(pydantic.BaseModel):
+        width: int
+
+        @pydantic.model_validator(mode="before")
+        @classmethod
+        def from_size(cls, data):
+            return {"width": data["size"]} if isinstance(data, dict) and "size" in data else data
+
+    Base = lone.base()
+    version(Base, "dict")(id=1, parts={"k": PART}).save()
+    New = model(Base, hits=(int, 0), parts=(dict[str, Renamed], ...))
+    New.get(1).update(parts={"k": {"width": 5}})
+    assert New.get(1).parts["k"].width == 5
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_factory_gives_a_value_that_lasts(lone, holder):
+    Base, (_, holding, part_in) = lone.base(), HOLDERS[holder]
+    Old, New = version(Base, holder), version(Base, holder, mark=(UUID, Field(default_factory=uuid4)))
+    Old(id=0, parts=holding(PART)).save()
+    rlj_om.migrate(New)
+    Old.add([Old(id=key, parts=holding(PART)) for key in (1, 2, 3)])
+    seen = {1: New.get(1).parts, 2: New.find(New.id == 2).select(New.parts).one()[0]}
+    seen = {row.id: row.parts for row in New.find()} | seen
+    Old.find().update(hits=1)
+    assert {row.id: row.parts for row in New.find()} == seen
+    rlj_om.migrate(New, drop=True)
+    assert {row.id: row.parts for row in New.find()} == seen
+    assert len({part_in(parts).mark for parts in seen.values()}) == 4 and rlj_om.migrate(New) == []
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_required_field_is_not_removed_unasked(lone, holder):
+    Base, holding = lone.base(), HOLDERS[holder][1]
+    Old, New = version(Base, holder, weight=(int, ...)), version(Base, holder)
+    Old(id=1, parts=holding(PART | {"weight": 1})).save()
+    with pytest.raises(SchemaError, match=r"they require Part\.weight in parts"):
+        rlj_om.migrate(New)
+    rlj_om.migrate(version(Base, holder, weight=(int, 0)))
+    rlj_om.migrate(New)
+    assert rlj_om.migrate(New) == []

@@ -1,0 +1,217 @@
+"""Random transactions, ways to run them at once, and the search for a serial order in SQLite."""
+
+import asyncio
+import os
+import random
+import sqlite3
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from itertools import permutations
+
+from rlj_om import ConflictError, RljError, atomic, exists, func, sql, transaction
+from tests.support.accounts import Client, declare
+
+KEYS, OWN_KEYS, OWNERS = range(1, 6), range(100, 103), ("ann", "bob")
+SCHEMA = """
+    pragma foreign_keys = on;
+    create table account (id integer primary key, owner, balance);
+    create table card (id integer primary key, accountid references account on delete cascade);
+"""
+STATE = ("select * from account order by id", "select * from card order by id")
+
+
+class Abort(Exception): ...
+
+
+def statements(Account, Card, key, owner, amount):
+    """Each as a call and as SQL. A write's amount comes from what its transaction has been told."""
+    owned, by_key, cards = Account.find(Account.owner == owner), Account.find(Account.id == key), Card.find()
+
+    def get():
+        with suppress(RljError):
+            return [(Account.get(key).balance,)]
+        return []
+
+    def add_card():
+        if by_key.exists() and not cards.where(Card.id == key * 10 + amount % 2).exists():
+            Card.create(id=key * 10 + amount % 2, accountid=key)
+
+    def dropped():
+        with suppress(Abort), transaction():
+            Account.delete(key)
+            told = cards.count()
+            raise Abort
+        return [(told,)]
+
+    def gathered():
+        """Of three tasks that want the same card, one makes it."""
+
+        async def together():
+            wanted = {"id": key * 10 + 2, "defaults": {"accountid": key}}
+            return await asyncio.gather(*(Card.aget_or_create(**wanted) for _ in range(3)))
+
+        return sum(created for _, created in asyncio.run(together())) if by_key.exists() else 0
+
+    def in_a_thread():
+        return asyncio.run(asyncio.to_thread(by_key.update, balance=amount))
+
+    sums = " union all ".join(f"select sum(balance) from account where owner = '{name}'" for name in OWNERS)
+    scans = "select " + ", ".join(f"(select count(*) from account where balance + 0 = {n})" for n in (-1, amount))
+
+    return [
+        (gathered, "insert or ignore into card select :key * 10 + 2, id from account where id = :key"),
+        (in_a_thread, "update account set balance = :amount where id = :key"),
+        *((partial(sql, text, models=[Account]), text) for text in (sums, scans)),
+        (get, "select balance from account where id = :key"),
+        (lambda: [(owned.count(),)], "select count(*) from account where owner = :owner"),
+        (owned.select(func.sum(Account.balance)).all, "select sum(balance) from account where owner = :owner"),
+        (
+            Account.find().sort_by("-balance").limit(1).select("id").all,
+            "select id from account order by balance desc, id limit 1",
+        ),
+        (
+            owned.join(Card).select(Card.id).sort_by(Card.id).all,
+            "select card.id from account join card on accountid = account.id where owner = :owner order by 1",
+        ),
+        (dropped, "select count(*) from card where accountid != :key"),
+        (
+            lambda: Account(id=key, owner=owner, balance=amount).save() and None,
+            "insert into account values (:key, :owner, :amount) "
+            "on conflict do update set owner = :owner, balance = :amount",
+        ),
+        (
+            lambda: owned.update(balance=Account.balance + amount),
+            "update account set balance = balance + :amount where owner = :owner",
+        ),
+        (lambda: by_key.update(owner=owner), "update account set owner = :owner where id = :key"),
+        (lambda: Account.delete(key), "delete from account where id = :key"),
+        (
+            lambda: by_key.where(~exists(Card)).delete(),
+            "delete from account where id = :key and id not in (select accountid from card)",
+        ),
+        (add_card, "insert or ignore into card select :key * 10 + :amount % 2, id from account where id = :key"),
+    ]
+
+
+class Program:
+    """One transaction's statements, with what each told."""
+
+    def __init__(self, tables, seed):
+        self.tables, self.random, self.history = tables, random.Random(seed), []
+        self.length = self.random.randint(2, 4)
+
+    def step(self):
+        draw = self.random
+        values = {"key": draw.choice(KEYS), "owner": draw.choice(OWNERS), "amount": len(repr(self.history)) % 50}
+        call, text = draw.choice(statements(self.tables.Account, self.tables.Card, **values))
+        self.history.append((text, values, call()))
+
+
+def is_serial(oracle, order, state):
+    """If so, the oracle keeps it."""
+    oracle.execute("begin")
+    for text, values, told in (entry for program in order for entry in program.history):
+        cursor = oracle.execute(text, values)
+        if told is not None and told != (cursor.fetchall() if cursor.description else cursor.rowcount):
+            break
+    else:
+        if [oracle.execute(text).fetchall() for text in STATE] == state:
+            oracle.execute("commit")
+            return True
+    oracle.execute("rollback")
+    return False
+
+
+def interleaved(programs, draw):
+    """Takes their steps in a drawn order, which a failure repeats. Returns those that committed."""
+    with ExitStack() as stack:
+        clients = {program: Client(stack) for program in programs}
+        turns = [program for program in programs for _ in range(program.length + 1)]
+        draw.shuffle(turns)
+        committed = []
+        for program in turns:
+            if len(program.history) < program.length:
+                clients[program](program.step)
+            elif clients[program].commit():
+                committed.append(program)
+        return committed
+
+
+def racing(programs, _draw):
+    """The same with no order imposed, so that commits overlap too."""
+    start = threading.Barrier(len(programs))
+
+    def run(program):
+        with suppress(ConflictError):
+            with transaction():
+                for _ in range(program.length):
+                    program.step()
+                start.wait(10)
+            return program
+
+    with ThreadPoolExecutor(len(programs)) as pool:
+        return list(filter(None, pool.map(run, programs)))
+
+
+def with_a_fork(programs, draw):
+    """In the middle of the first block a forked child writes, by itself, and then leaves that block too."""
+    program, child = programs[:2]
+    Account, values = program.tables.Account, {"key": draw.choice(KEYS), "amount": draw.randrange(50)}
+    child.history.append(("update account set balance = :amount where id = :key", values, None))
+    pid = None
+    try:
+        with transaction():
+            program.step()
+            pid = os.fork()
+            if pid == 0:
+                Account.find(Account.id == values["key"]).update(balance=values["amount"])
+            else:
+                os.waitpid(pid, 0)
+                program.step()
+    except ConflictError:
+        return [child]
+    finally:
+        if pid == 0:
+            os._exit(0)
+    return [program, child]
+
+
+def rerun_with_outside_models(programs, _draw):
+    """Each is an @atomic function that also adds to a model which was read before the call. All must commit."""
+    Account, start = programs[0].tables.Account, threading.Barrier(len(programs))
+
+    @atomic
+    def run(program, own, first_run):
+        program.history.clear()
+        own.balance += 1
+        own.save()
+        program.history.append(("update account set balance = balance + 1 where id = :key", {"key": own.id}, None))
+        for _ in range(program.length):
+            program.step()
+        if next(first_run, False):
+            start.wait(10)
+        return program
+
+    with ThreadPoolExecutor(len(programs)) as pool:
+        return list(pool.map(run, programs, Account.get_many(OWN_KEYS), [iter([True]) for _ in programs]))
+
+
+def play(database, run, rounds, other_rows=0):
+    tables, draw, commits = declare(database.base(), database.partitions), random.Random(rounds), 0
+    Account, Card = tables.Account, tables.Card
+    with closing(sqlite3.connect(":memory:", isolation_level=None)) as oracle:
+        oracle.executescript(SCHEMA)
+        others = [(key, "eve", 0) for key in (*OWN_KEYS, *range(1000, 1000 + other_rows))]
+        oracle.executemany("insert into account values (?, ?, ?)", others)
+        Account.add([Account(id=key, owner=owner) for key, owner, _ in others])
+        for _ in range(rounds):
+            committed = run([Program(tables, draw.random()) for _ in range(3)], draw)
+            state = [
+                Account.find().sort_by("id").select("id", "owner", "balance").all(),
+                Card.find().sort_by("id").select("id", "accountid").all(),
+            ]
+            assert any(is_serial(oracle, order, state) for order in permutations(committed)), committed
+            commits += len(committed)
+    return commits

@@ -1,0 +1,61 @@
+"""Fixtures that count what reads fetch, and that make their pages small."""
+
+from dataclasses import dataclass
+
+import pytest
+
+from rlj_om.read import lookup, one_trip, snapshot
+from rlj_om.scripts import sources
+from rlj_om.scripts.read_protocol import LookupReply, Page, ReadReply
+
+
+@dataclass
+class Traffic:
+    """What reads have asked of the server."""
+
+    scripts: int = 0
+    rows: int = 0
+    largest_page: int = 0  # in bytes
+
+    def of(self, query):
+        """The query's results, counting from nothing."""
+        self.scripts = self.rows = self.largest_page = 0
+        return query.all()
+
+
+def _pages(script, reply):
+    if script is sources.READ:
+        return [b",\n".join(Page._make(page).docs) for page in ReadReply._make(reply).pages]
+    found = LookupReply._make(reply) if script in (sources.LOOKUP, sources.EQUAL) else None
+    return [found.docs, b",\n".join(found.children or ())] if found else []
+
+
+@pytest.fixture
+def traffic(monkeypatch):
+    seen, ask = Traffic(), snapshot.ask
+
+    def counting(server, call):
+        reply = yield from ask(server, call)
+        pages = list(filter(None, _pages(call.script, reply)))
+        seen.scripts += 1
+        seen.rows += sum(page.count(b"\n") + 1 for page in pages)
+        seen.largest_page = max(seen.largest_page, sum(map(len, pages)))
+        return reply
+
+    monkeypatch.setattr(snapshot, "ask", counting)
+    monkeypatch.setattr(one_trip, "ask", counting)
+    return seen
+
+
+@pytest.fixture
+def page_budget(monkeypatch):
+    """Sets how much work one script may do, so that a small table takes many pages."""
+    return lambda work: monkeypatch.setattr(snapshot, "BUDGET", work)
+
+
+@pytest.fixture
+def small_pages(monkeypatch):
+    """A few dozen rows to a page, so that small tables take many."""
+    monkeypatch.setattr(snapshot, "BUDGET", 120)
+    monkeypatch.setattr(lookup, "BUDGET", 120)
+    monkeypatch.setattr(lookup, "FIRST_PAGE", 8)

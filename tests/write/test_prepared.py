@@ -1,0 +1,88 @@
+"""The prepared save keeps every index, and leaves all that is unusual to the general write."""
+
+import asyncio
+import random
+from decimal import Decimal
+
+import pytest
+
+import rlj_om
+from rlj_om import ServerError, UniqueError, func
+from rlj_om.wire import server as wire_server
+from rlj_om.write import one_row
+from tests.support.written_sales import ROWS, sales
+
+
+def test_inserts_and_edits_keep_every_index_without_a_draft(each_backend, monkeypatch):
+    Shop, Sale = sales(each_backend.base(), prepared=True)
+    Sale(id=0).save()
+    draw, fields = random.Random(1), [item for row in [*ROWS, {"shopid": "c"}] for item in row.items()]
+    fields = [(name, value) for name, value in fields if name != "code"]
+    with monkeypatch.context() as patch:
+        patch.delattr(one_row, "attempt")
+        patch.delattr(one_row, "after")
+        rows = [Sale(id=number, **row).save() for number, row in enumerate(ROWS, 1)]
+        rows.append(Sale.create(id=9))
+        for step in range(150):
+            row = draw.choice(rows)
+            for name, value in draw.sample(fields, 2):
+                setattr(row, name, value if draw.random() < 0.7 else Sale.model_fields[name].default)
+            row.code = draw.choice([row.code, f"c{step}"])
+            row.save()
+    assert Sale.find(Sale.id > 0).sort_by("id").all() == rows
+    assert rlj_om.check(Shop, Sale) == []
+    with pytest.raises(UniqueError, match="There is a Sale 9"):
+        Sale.create(id=9)
+    rows[0].code = rows[1].code.upper()
+    with pytest.raises(UniqueError):
+        rows[0].save()
+
+
+def test_a_row_whose_key_was_changed_is_a_new_row(lone_shop):
+    Order = lone_shop.Order
+    order = Order(id=1, hits=5).save()
+    order.id = 2
+    order.save()
+    assert [(row.id, row.hits) for row in Order.find().sort_by("id")] == [(1, 5), (2, 5)]
+    assert rlj_om.check(Order) == []
+
+
+@pytest.mark.parametrize("digits", [3, 13, 14, 15, 17])
+def test_sums_are_exact_on_both_sides_of_what_a_double_holds(each_backend, digits):
+    _, Sale = sales(each_backend.base(), prepared=True)
+    draw, totals = random.Random(digits), {}
+    for _ in range(25):
+        key, total = (
+            draw.randrange(3),
+            Decimal(draw.randrange(-(10**digits), 10**digits)).scaleb(-draw.choice([0, 2, 9])),
+        )
+        totals[key] = -totals[0] if totals.get(0) and key == 1 else total
+        Sale(id=key, total=totals[key]).save()
+        assert Sale.find().select(func.sum(Sale.total)).all() == [(sum(totals.values()),)]
+    assert rlj_om.check(Sale) == []
+
+
+def test_one_of_many_saves_looks_at_the_eviction_policy(own_server, own_shop, monkeypatch):
+    Client = own_shop.Client
+    monkeypatch.setattr(wire_server, "_AUDIT_EVERY", 0)
+    Client(id=0).save()
+    monkeypatch.setattr(wire_server, "_AUDIT_EVERY", 600)
+    own_server.call("CONFIG", "RESETSTAT")
+
+    async def save_many():
+        await asyncio.gather(*(Client(id=number).asave() for number in range(1, 50)))
+
+    asyncio.run(save_many())
+    with own_server.client() as client:
+        assert 1 <= client.info("commandstats")["cmdstat_info"]["calls"] < 5
+
+
+def test_saves_stay_refused_once_eviction_is_noticed(own_server, own_shop, monkeypatch):
+    Client = own_shop.Client
+    monkeypatch.setattr(wire_server, "_AUDIT_EVERY", 0)
+    Client(id=0).save()
+    monkeypatch.setattr(wire_server, "_AUDIT_EVERY", 600)
+    own_server.call("CONFIG", "SET", "maxmemory", "100mb", "maxmemory-policy", "allkeys-lru")
+    for number in (1, 2):
+        with pytest.raises(ServerError, match="allkeys-lru"):
+            Client(id=number).save()
