@@ -308,7 +308,7 @@ def with_store(table: Table, use: Callable[[Store], Op[T]]) -> Op[T]:
     def attempt() -> Op[T]:
         return (yield from use((yield from catalog.bind(table))))
 
-    return catalog.persist(attempt)
+    return catalog.with_retries(attempt)
 
 
 def _new_lock() -> None:

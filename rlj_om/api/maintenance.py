@@ -48,7 +48,7 @@ def _migrate(models: tuple[type[Any], ...], drop: bool, dry_run: bool, progress:
 def _note_tenant(catalog: Catalog, table: Table) -> Op[None]:
     """Makes the record say whose table it is, since its keys do not tell a tenant from a global key prefix."""
     while (store := (yield from catalog.load(table.prefix))) and store.record.tenant != catalog.tenant:
-        yield from catalog.change(store, tenant=catalog.tenant)
+        yield from catalog.change_record(store, tenant=catalog.tenant)
 
 
 def _check(models: tuple[type[Any], ...], repair: bool, progress: Progress | None) -> Op[list[Problem]]:

@@ -15,7 +15,7 @@ from rlj_om.bulk import matching
 from rlj_om.bulk.dump_file import DumpReader, Section, SectionWriter
 from rlj_om.bulk.files import replacing
 from rlj_om.catalog import inventory
-from rlj_om.catalog.scans import where_allowed
+from rlj_om.catalog.scans import unless_refused
 from rlj_om.errors import QueryError, SchemaError, ServerError, UnreachableError
 from rlj_om.maintenance.backup import dump as dumping
 from rlj_om.maintenance.backup import restore_marks
@@ -78,7 +78,7 @@ def _dump(file: File, models: Models, progress: Progress | None) -> Op[RowCounts
         for number, (tenant, tables) in enumerate(covered.items(), start=1):
             writer = SectionWriter(output, tenant, following=len(covered) - number)
             yield from for_tenant(tenant, dump_section, writer, tables, progress_for(tenant, progress))
-        counts.left_out = yield from where_allowed(_other_tables(known, dumped))
+        counts.left_out = yield from unless_refused(_other_tables(known, dumped))
     if counts.left_out is None:
         log.warning("The server would not list its tables, so it may have some that the dump lacks.")
     elif counts.left_out:
@@ -91,7 +91,7 @@ def _other_tables(known: Sequence[Table], dumped: Collection[str]) -> Op[list[st
     server = shared_catalog(known).server
     prefixes = yield from inventory.table_prefixes(server, [table.prefix for table in known], tenants.prefixed(""))
     others = [prefix for prefix in prefixes if prefix not in dumped]
-    entries = yield from where_allowed(inventory.entries(server, others))
+    entries = yield from unless_refused(inventory.read_identities(server, others))
     return others if entries is None else sorted(entry.prefix for entry in entries)
 
 
@@ -113,7 +113,7 @@ def _restore(file: File, models: Models, partial: bool, progress: Progress | Non
             catalog = shared_catalog(item.table for item in dumped)
             job = Restore(catalog, dumped, with_arguments(reader.pages, section), report)
             if jobs:  # nothing is written until every tenant is known to be clear. The first will look for itself
-                yield from catalog.persist(job.plan)
+                yield from catalog.with_retries(job.plan)
             return job
 
         if partial and models:

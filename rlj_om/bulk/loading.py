@@ -24,7 +24,7 @@ from rlj_om.bulk.errors import BadFile, FileError
 from rlj_om.bulk.numbering import Numbering
 from rlj_om.bulk.progress import ProgressReporter, ignore_progress
 from rlj_om.bulk.values.conventions import LoadOptions
-from rlj_om.catalog.scans import fitting
+from rlj_om.catalog.scans import rows_that_fit
 from rlj_om.compat import core_schemas
 from rlj_om.errors import RljError, StorageError
 from rlj_om.schema.evolution.field_expiry import why_field_cannot_expire
@@ -111,7 +111,7 @@ def _check(
         packed = map(msgspec.msgpack.encode, (lines, expiring, unstamped))
         scratch.execute("insert into batches values (?, ?, ?, ?)", (*packed, page))
         count += len(batch)
-        size = fitting(len(batch), len(page), _BATCH, _BATCH_BYTES)
+        size = rows_that_fit(len(batch), len(page), _BATCH, _BATCH_BYTES)
         report(f"Checking {table.name}", count)
     constraints.finish()
     return count

@@ -11,13 +11,13 @@ import msgspec
 
 from rlj_om.backends import keys
 from rlj_om.backends.commands import chunks
-from rlj_om.catalog.scans import STEP, starting_with
+from rlj_om.catalog.scans import ITEMS_PER_STEP, prefix_pattern
 from rlj_om.scripts.calls import run_commands
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import Server
 
 
-class Entry(msgspec.Struct):
+class TableIdentity(msgspec.Struct):
     """The members of a table's record that say whose table it is. They can be read in any format."""
 
     prefix: str
@@ -40,7 +40,7 @@ def table_prefixes(server: Server, known: Collection[str], start: str = "") -> O
     ending = keys.home("", server.cluster) + keys.META
     names: set[bytes] = set()
     for home in {node_of(home): home for home in homes}.values():
-        names |= yield from _hashes_matching(server, home, f"{starting_with(start)}:{ending}")
+        names |= yield from _hashes_matching(server, home, f"{prefix_pattern(start)}:{ending}")
     return sorted(name.decode(errors="replace").removesuffix(ending) for name in names)
 
 
@@ -48,7 +48,7 @@ def _hashes_matching(server: Server, home: str, pattern: str) -> Op[set[bytes]]:
     """Returns the names of the hashes that match a pattern, on the node that has `home`."""
     cursor, issuer, names = b"0", None, set()
     while True:
-        scan = ("SCAN", cursor, "COUNT", 4 * STEP, "MATCH", pattern, "TYPE", "hash")
+        scan = ("SCAN", cursor, "COUNT", 4 * ITEMS_PER_STEP, "MATCH", pattern, "TYPE", "hash")
         process, (following, found) = yield from run_commands(server, home, [("PROCESS",), scan])
         restarted = cursor != b"0" and process != issuer  # after a restart or a failover, a cursor would skip keys
         cursor, issuer = b"0" if restarted else following, process
@@ -57,18 +57,18 @@ def _hashes_matching(server: Server, home: str, pattern: str) -> Op[set[bytes]]:
             return names
 
 
-def entries(server: Server, prefixes: Iterable[str]) -> Op[list[Entry]]:
+def read_identities(server: Server, prefixes: Iterable[str]) -> Op[list[TableIdentity]]:
     """Reads the records at these prefixes. A key that only has a record's name, as a row may, is left out."""
     by_slot: dict[int, list[str]] = defaultdict(list)
     for prefix in prefixes:
         home = keys.home(prefix, server.cluster)
         by_slot[server.slot(home)].append(home)
     found = []
-    for homes in (chunk for same_slot in by_slot.values() for chunk in chunks(same_slot, STEP)):
+    for homes in (chunk for same_slot in by_slot.values() for chunk in chunks(same_slot, ITEMS_PER_STEP)):
         texts = yield from run_commands(server, homes[0], [("HGET", home + keys.META, "record") for home in homes])
         for home, text in zip(homes, texts, strict=True):
             with suppress(msgspec.DecodeError):
-                entry = msgspec.json.decode(text or b"", type=Entry)
+                entry = msgspec.json.decode(text or b"", type=TableIdentity)
                 if keys.home(entry.prefix, server.cluster) == home:
                     found.append(entry)
     return found

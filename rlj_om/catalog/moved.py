@@ -10,7 +10,7 @@ from typing import Any
 from rlj_om.backends import keys
 from rlj_om.backends.store import Store
 from rlj_om.catalog.row_counts import has_rows
-from rlj_om.catalog.scans import find_keys, paired, run_where_allowed, starting_with, where_allowed
+from rlj_om.catalog.scans import find_keys, pairs_to_dict, prefix_pattern, run_unless_refused, unless_refused
 from rlj_om.errors import SchemaError
 from rlj_om.schema.records.record import rows_prefix_of
 from rlj_om.schema.tables.table import Table
@@ -31,15 +31,15 @@ def _global(table: Table) -> str:
 def _run(server: Server, table: Table, verb: str, *arguments: str) -> Op[Any]:
     """None for a user whose rights end at the table's own keys."""
     home = keys.home(_global(table), server.cluster)
-    return run_where_allowed(server, home, (verb, home + "rlj:tables", *arguments), write=verb != "HGETALL")
+    return run_unless_refused(server, home, (verb, home + "rlj:tables", *arguments), write=verb != "HGETALL")
 
 
-def note(server: Server, table: Table) -> Op[None]:
+def register(server: Server, table: Table) -> Op[None]:
     if _is_named_after_module(table):
         yield from _run(server, table, "HSET", table.prefix, table.name)
 
 
-def forget(server: Server, table: Table) -> Op[None]:
+def unregister(server: Server, table: Table) -> Op[None]:
     yield from _run(server, table, "HDEL", table.prefix)
 
 
@@ -47,15 +47,15 @@ def _namesakes(server: Server, table: Table) -> Op[list[str]]:
     """The prefixes of the tables whose classes had this one's name."""
     listed = yield from _run(server, table, "HGETALL")
     if listed is None or listed:
-        return [prefix for prefix, name in paired(listed or []).items() if name.decode() == table.name]
+        return [prefix for prefix, name in pairs_to_dict(listed or []).items() if name.decode() == table.name]
     ending = keys.home(f".{table.name}:", server.cluster) + keys.META
-    home, pattern = keys.home(_global(table), server.cluster), starting_with(_global(table)) + ending
-    names = yield from where_allowed(find_keys(server, home, pattern, "hash", among=_SEARCHED))
+    home, pattern = keys.home(_global(table), server.cluster), prefix_pattern(_global(table)) + ending
+    names = yield from unless_refused(find_keys(server, home, pattern, "hash", among=_SEARCHED))
     found = [name.removesuffix(ending) + f".{table.name}:" for name in names or ()]
     return [prefix for prefix in found if prefix.removeprefix(_global(table)).count(":") == 1]
 
 
-def refuse(server: Server, table: Table, load: Callable[[str], Op[Store | None]]) -> Op[None]:
+def refuse_if_moved(server: Server, table: Table, load: Callable[[str], Op[Store | None]]) -> Op[None]:
     """Before a table is set up. A namesake that this program has a class for, or that has no rows, is no obstacle."""
     if not _is_named_after_module(table):
         return

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from rlj_om.backends import choice
 from rlj_om.backends.store import Store
 from rlj_om.catalog import search_index
-from rlj_om.catalog.scans import run_on, run_where_allowed, where_allowed
+from rlj_om.catalog.scans import run_on_shard, run_unless_refused, unless_refused
 from rlj_om.errors import SchemaError
 from rlj_om.schema.records.record import prefix_for_hashes
 from rlj_om.schema.tables.table import Table
@@ -23,7 +23,7 @@ class Records(Protocol):
 
     def load(self, prefix: str) -> Op[Store | None]: ...
     def forget(self, prefix: str = "") -> None: ...
-    def change(self, store: Store, breaks_reads: bool = False, **fields: Any) -> Op[Store | None]: ...
+    def change_record(self, store: Store, breaks_reads: bool = False, **fields: Any) -> Op[Store | None]: ...
 
 
 def _note(prefix: str) -> str:
@@ -37,48 +37,48 @@ def _enclosing(server: Server, table: Table) -> list[str]:
     return [":".join(parts[:count]) + ":" for count in range(2, len(parts)) if parts[count - 1]]
 
 
-def inside(server: Server, table: Table) -> Op[tuple[str, ...]]:
+def inner_prefixes(server: Server, table: Table) -> Op[tuple[str, ...]]:
     """The prefixes of the tables inside this one's: those that were set up, and those that only have a class here."""
     own = table.rows_prefix
     found = {prefix for other in table.others.tables() if other.rows_prefix != own for prefix in other.prefixes}
-    noted = None if server.cluster else (yield from run_where_allowed(server, own, ("SMEMBERS", _note(own))))
+    noted = None if server.cluster else (yield from run_unless_refused(server, own, ("SMEMBERS", _note(own))))
     found.update(prefix.decode() for prefix in noted or ())
     return tuple(sorted(prefix for prefix in found if prefix.startswith(own)))
 
 
-def announce(records: Records, table: Table) -> Op[None]:
+def exclude_from_outer_tables(records: Records, table: Table) -> Op[None]:
     """Takes the table's keys out of every table that encloses it. This comes before its first row."""
     for outer in _enclosing(records.server, table):
-        yield from run_where_allowed(records.server, outer, ("SADD", _note(outer), *table.prefixes), write=True)
+        yield from run_unless_refused(records.server, outer, ("SADD", _note(outer), *table.prefixes), write=True)
         for prefix in (outer, prefix_for_hashes(outer)):
-            if (yield from where_allowed(records.load(prefix))):
+            if (yield from unless_refused(records.load(prefix))):
                 yield from _exclude(records, prefix, table.prefixes)
 
 
-def take_note(records: Records, table: Table) -> Op[None]:
+def exclude_inner_tables(records: Records, table: Table) -> Op[None]:
     """Takes the inner tables' keys out of a table that has its record."""
-    yield from _exclude(records, table.prefix, (yield from inside(records.server, table)))
+    yield from _exclude(records, table.prefix, (yield from inner_prefixes(records.server, table)))
 
 
-def withdraw(server: Server, table: Table) -> Op[None]:
+def unregister_from_outer_tables(server: Server, table: Table) -> Op[None]:
     for outer in _enclosing(server, table):
-        yield from run_where_allowed(server, outer, ("SREM", _note(outer), *table.prefixes), write=True)
+        yield from run_unless_refused(server, outer, ("SREM", _note(outer), *table.prefixes), write=True)
 
 
 def _exclude(records: Records, prefix: str, inner: tuple[str, ...]) -> Op[None]:
     while inner and (store := (yield from records.load(prefix))) and not set(inner) <= set(store.record.nested):
         record = choice.revised(store.record, nested=tuple(sorted({*store.record.nested, *inner})))
         if not store.shares_rows:
-            yield from records.change(store, nested=record.nested)
+            yield from records.change_record(store, nested=record.nested)
             continue
         yield from _refuse_shared_keys(store, inner)
         old, name = store.record.search, record.search
         yield from search_index.create(choice.store_of(record, records.server), name)
         others = [search for search in record.old_searches if search != name]
         changed = {"nested": record.nested, "search": name, "old_searches": (*others, old)}
-        if switched := (yield from records.change(store, True, **changed)):
+        if switched := (yield from records.change_record(store, True, **changed)):
             yield from search_index.drop(records.server, old)
-            yield from records.change(switched, old_searches=tuple(others))
+            yield from records.change_record(switched, old_searches=tuple(others))
 
 
 def _refuse_shared_keys(store: Store, inner: tuple[str, ...]) -> Op[None]:
@@ -89,7 +89,7 @@ def _refuse_shared_keys(store: Store, inner: tuple[str, ...]) -> Op[None]:
         if by_key and store.key_kind is kinds.TEXT and prefix.startswith(head) and not clash:
             start = kinds.text_token(prefix.removeprefix(head))
             count = ("ZLEXCOUNT", shard.prefix + store.set_name(by_key), f"[{start}", f"({start[:-1]};")
-            [clash] = yield from run_on(shard, [count])
+            [clash] = yield from run_on_shard(shard, [count])
         if clash:
             raise SchemaError(
                 f"{store.name} has rows whose keys start with {prefix}, so no other table can have that prefix. "

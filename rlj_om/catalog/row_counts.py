@@ -3,19 +3,23 @@
 from rlj_om.backends import keys
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import search_index
-from rlj_om.catalog.scans import key_set, run_on, scan_row_keys
+from rlj_om.catalog.scans import primary_key_set, run_on_shard, scan_row_keys
 from rlj_om.scripts.calls import read_server_time
 from rlj_om.wire.effects import Op
 
 
 def count_rows(store: Store) -> Op[int]:
-    if store.all_rows_index and (figures := (yield from search_index.figures(store.server, store.all_rows_index))):
+    if store.all_rows_index and (figures := (yield from search_index.index_info(store.server, store.all_rows_index))):
         return int(figures[b"num_docs"])
     total = 0
     for shard in store.shards:
         now = yield from read_server_time(store.server, shard.prefix)
-        size = ("ZCARD", shard.prefix + key_set(store)) if store.shares_rows else ("HLEN", shard.prefix + keys.ROWS)
-        stored, expired = yield from run_on(shard, [size, ("ZCOUNT", shard.prefix + store.expiry, "-inf", now)])
+        size = (
+            ("ZCARD", shard.prefix + primary_key_set(store))
+            if store.shares_rows
+            else ("HLEN", shard.prefix + keys.ROWS)
+        )
+        stored, expired = yield from run_on_shard(shard, [size, ("ZCOUNT", shard.prefix + store.expiry, "-inf", now)])
         total += max(0, stored - expired)
     return total
 

@@ -23,39 +23,39 @@ from rlj_om.wire.effects import Op, Packed
 from rlj_om.wire.server import Call, Server
 
 T = TypeVar("T")
-STEP = 500
+ITEMS_PER_STEP = 500
 Command = Sequence[Any]
 
 _STEP_BYTES = 200_000
 _NO_KEY = -2  # as PEXPIRETIME says it
 
 
-def fitting(count: int, size: int, most: int, room: int = _STEP_BYTES) -> int:
+def rows_that_fit(count: int, size: int, most: int, room: int = _STEP_BYTES) -> int:
     """How many rows fit in `room` bytes, by default one short step's, if `count` of them took `size` bytes."""
     return max(1, min(most, room * count // (size + 1)))
 
 
-class Pace:
+class StepSizer:
     """How many rows to take in the next step, so that it is short however large they are."""
 
     def __init__(self, most: int, first: int = 4) -> None:
         self.most = most
         self.size = min(most, first)
 
-    def saw(self, texts: Sequence[bytes | None]) -> None:
-        self.size = fitting(len(texts) or 1, sum(map(len, filter(None, texts))), min(self.most, 16 * self.size))
+    def observe(self, texts: Sequence[bytes | None]) -> None:
+        self.size = rows_that_fit(len(texts) or 1, sum(map(len, filter(None, texts))), min(self.most, 16 * self.size))
 
 
-def current(shard: Shard) -> Command:
+def expect_current_record(shard: Shard) -> Command:
     """The command that stops a script if the shard's record has changed."""
     return ("EXPECT", *shard.version_expectation)
 
 
-def run_on(shard: Shard, commands: Iterable[Command], write: bool = False) -> Op[list[Any]]:
-    return run_commands(shard.store.server, shard.prefix, [current(shard), *commands], write)
+def run_on_shard(shard: Shard, commands: Iterable[Command], write: bool = False) -> Op[list[Any]]:
+    return run_commands(shard.store.server, shard.prefix, [expect_current_record(shard), *commands], write)
 
 
-def where_allowed(op: Op[T]) -> Op[T | None]:
+def unless_refused(op: Op[T]) -> Op[T | None]:
     """For what can be done without. None if the server refuses it, as for a user whose rights end at the table."""
     try:
         return (yield from op)
@@ -65,25 +65,27 @@ def where_allowed(op: Op[T]) -> Op[T | None]:
         return None
 
 
-def run_where_allowed(server: Server, home: str, command: Command, write: bool = False) -> Op[Any]:
-    return ((yield from where_allowed(run_commands(server, home, [command], write))) or [None])[0]
+def run_unless_refused(server: Server, home: str, command: Command, write: bool = False) -> Op[Any]:
+    return ((yield from unless_refused(run_commands(server, home, [command], write))) or [None])[0]
 
 
-def applying(shard: Shard, commands: Commands, *conditions: Command) -> Call:
+def guarded_write_call(shard: Shard, commands: Commands, *conditions: Command) -> Call:
     """The call that runs a store's commands, if the record is current and each EXPECT of `conditions` holds."""
     return Call(
-        sources.COPY, shard.prefix, [*flatten_commands([current(shard), *conditions]), Packed.of(commands.flat())]
+        sources.COPY,
+        shard.prefix,
+        [*flatten_commands([expect_current_record(shard), *conditions]), Packed.of(commands.flat())],
     )
 
 
-def apply(shard: Shard, commands: Commands, *conditions: Command) -> Op[None]:
-    yield from run_script(shard.store.server, applying(shard, commands, *conditions))
+def write_guarded(shard: Shard, commands: Commands, *conditions: Command) -> Op[None]:
+    yield from run_script(shard.store.server, guarded_write_call(shard, commands, *conditions))
 
 
-def start_on(shard: Shard, commands: Iterable[Command]) -> Op[Op[list[Any]]]:
-    """As `run_on`, for reads, without waiting. It gives the operation that waits for the replies."""
+def start_on_shard(shard: Shard, commands: Iterable[Command]) -> Op[Op[list[Any]]]:
+    """As `run_on_shard`, for reads, without waiting. It gives the operation that waits for the replies."""
     server = shard.store.server
-    call = Call(sources.INSPECT, shard.prefix, flatten_commands([current(shard), *commands]), brief=False)
+    call = Call(sources.INSPECT, shard.prefix, flatten_commands([expect_current_record(shard), *commands]), brief=False)
 
     def replies() -> Op[list[Any]]:
         found: list[Any] = (yield from run_script(server, call))[1]
@@ -93,7 +95,7 @@ def start_on(shard: Shard, commands: Iterable[Command]) -> Op[Op[list[Any]]]:
     return replies()
 
 
-class Ahead:
+class PendingCalls:
     """What is left to do of calls that have been started. The server works on them while we make the next."""
 
     def __init__(self, most: int) -> None:
@@ -115,22 +117,24 @@ class Ahead:
 def _walk(shard: Shard, step: Callable[[bytes], Command], take: Callable[..., Op[Any]]) -> Op[None]:
     """`step` is the command for a cursor, and `take` gets the rest of its reply. The server works one step ahead."""
     cursor, issuer = b"0", None
-    asked: Op[list[Any]] | None = yield from start_on(shard, [("PROCESS",), step(cursor)])
+    asked: Op[list[Any]] | None = yield from start_on_shard(shard, [("PROCESS",), step(cursor)])
     while asked:
         process, (following, items, *more) = yield from asked
         restarted = cursor != b"0" and process != issuer  # after a restart or a failover, a cursor would skip items
         cursor, issuer = b"0" if restarted else following, process
-        asked = (yield from start_on(shard, [("PROCESS",), step(cursor)])) if restarted or cursor != b"0" else None
+        asked = (
+            (yield from start_on_shard(shard, [("PROCESS",), step(cursor)])) if restarted or cursor != b"0" else None
+        )
         if items and not restarted:
             yield from take(items, *more)
 
 
-def starting_with(start: str) -> str:
+def prefix_pattern(start: str) -> str:
     """The pattern for SCAN."""
     return re.sub(r"([\\*?\[\]])", r"\\\1", start) + "*"
 
 
-def _scanning(cursor: bytes, pattern: str, kind: str | None, count: int = STEP) -> Command:
+def _scanning(cursor: bytes, pattern: str, kind: str | None, count: int = ITEMS_PER_STEP) -> Command:
     return ("SCAN", cursor, "COUNT", count, "MATCH", pattern, *(("TYPE", kind) if kind else ()))
 
 
@@ -143,30 +147,32 @@ def find_keys(
     """
     cursor, found, seen = b"0", list[str](), 0
     while True:
-        [(cursor, names)] = yield from run_commands(server, home, [_scanning(cursor, pattern, kind, 4 * STEP)])
+        [(cursor, names)] = yield from run_commands(
+            server, home, [_scanning(cursor, pattern, kind, 4 * ITEMS_PER_STEP)]
+        )
         found += [key for name in names if not (key := name.decode(errors="replace")).startswith(unless)]
-        if cursor == b"0" or (seen := seen + 4 * STEP) >= among or (found and among == math.inf):
+        if cursor == b"0" or (seen := seen + 4 * ITEMS_PER_STEP) >= among or (found and among == math.inf):
             return found
 
 
 def scan_keys(shard: Shard, start: str, kind: str | None, take: Callable[[list[bytes]], Op[Any]]) -> Op[None]:
     """The keys, of one type or of any, that begin with `start`. It walks all of the node's keys."""
-    return _walk(shard, lambda cursor: _scanning(cursor, starting_with(start), kind), take)
+    return _walk(shard, lambda cursor: _scanning(cursor, prefix_pattern(start), kind), take)
 
 
 def scan_items(shard: Shard, command: str, name: str, take: Callable[[dict[str, bytes]], Op[Any]]) -> Op[None]:
     """A hash's fields and values with HSCAN, or a sorted set's members and scores with ZSCAN."""
-    pace = Pace(STEP)
+    pace = StepSizer(ITEMS_PER_STEP)
 
     def page(items: list[bytes]) -> Op[Any]:
-        pace.saw(items)
-        return take(paired(items))
+        pace.observe(items)
+        return take(pairs_to_dict(items))
 
     return _walk(shard, lambda cursor: (command, shard.prefix + name, cursor, "COUNT", pace.size), page)
 
 
 def scan_members(
-    shard: Shard, name: str, span: tuple[bytes, bytes], pace: Pace, take: Callable[..., Op[Any]], *beside: Command
+    shard: Shard, name: str, span: tuple[bytes, bytes], pace: StepSizer, take: Callable[..., Op[Any]], *beside: Command
 ) -> Op[None]:
     """A span of a sorted set whose scores are all 0, in order. It is quicker than ZSCAN.
 
@@ -174,46 +180,50 @@ def scan_members(
     """
 
     def ask_from(start: bytes) -> Op[Op[list[Any]]]:
-        return start_on(shard, [("ZRANGEBYLEX", shard.prefix + name, start, span[1], "LIMIT", 0, pace.size), *beside])
+        return start_on_shard(
+            shard, [("ZRANGEBYLEX", shard.prefix + name, start, span[1], "LIMIT", 0, pace.size), *beside]
+        )
 
     asked: Op[list[Any]] | None = yield from ask_from(span[0])
     while asked:
         members, *others = yield from asked
         more = len(members) == pace.size
-        pace.saw(members)
+        pace.observe(members)
         asked = (yield from ask_from(b"(" + members[-1])) if more else None
         yield from take(members, *others)
 
 
-def paired(items: list[bytes]) -> dict[str, bytes]:
+def pairs_to_dict(items: list[bytes]) -> dict[str, bytes]:
     return dict(zip(map(bytes.decode, items[::2]), items[1::2], strict=True))
 
 
-def key_set(store: Store) -> str:
+def primary_key_set(store: Store) -> str:
     """The sorted set of the table's primary keys."""
     return store.set_name(Index("order", (store.key_path,)))
 
 
-def timing(shard: Shard, row_keys: Sequence[str]) -> list[Command]:
+def deadline_commands(shard: Shard, row_keys: Sequence[str]) -> list[Command]:
     """Where a row is a key, another library can set or clear its time to live without saying so in the row."""
     store = shard.store
     return [("DEADLINES", *[store.location(shard, key) for key in row_keys])] if store.expires_natively else []
 
 
 def deadline_of(doc: Doc, told: int = _NO_KEY) -> int | None:
-    """When a row expires, whoever set that. `told` is what `timing` gave for it, if anything."""
+    """When a row expires, whoever set that. `told` is what `deadline_commands` gave for it, if anything."""
     return told if told > 0 else doc.deadline if told == _NO_KEY else None
 
 
 def _fetch(shard: Shard, row_keys: Sequence[str], timed: bool) -> Op[list[Any]]:
-    """The rows' texts, and if `timed` the replies to `timing`."""
-    return run_on(shard, [shard.store.fetch_rows_command(shard, row_keys), *(timing(shard, row_keys) if timed else ())])
+    """The rows' texts, and if `timed` the replies to `deadline_commands`."""
+    return run_on_shard(
+        shard, [shard.store.fetch_rows_command(shard, row_keys), *(deadline_commands(shard, row_keys) if timed else ())]
+    )
 
 
-def fetch_timed(shard: Shard, row_keys: Sequence[str], timed: bool = True) -> Op[dict[str, tuple[Doc, int]]]:
+def fetch_with_deadlines(shard: Shard, row_keys: Sequence[str], timed: bool = True) -> Op[dict[str, tuple[Doc, int]]]:
     """Those of the rows that exist, each with its deadline or -1. Without `timed`, that is the one in its document."""
     rows = {}
-    for chunk in chunks(row_keys, STEP):
+    for chunk in chunks(row_keys, ITEMS_PER_STEP):
         for key, text, *told in zip(chunk, *(yield from _fetch(shard, chunk, timed)), strict=True):
             if text:
                 rows[key] = (doc := Doc(text), deadline_of(doc, *told) or -1)
@@ -221,7 +231,7 @@ def fetch_timed(shard: Shard, row_keys: Sequence[str], timed: bool = True) -> Op
 
 
 def fetch_rows(shard: Shard, row_keys: Sequence[str]) -> Op[dict[str, Doc]]:
-    return {key: doc for key, (doc, _) in (yield from fetch_timed(shard, row_keys, timed=False)).items()}
+    return {key: doc for key, (doc, _) in (yield from fetch_with_deadlines(shard, row_keys, timed=False)).items()}
 
 
 def _row_keys(store: Store, names: list[bytes]) -> list[str | None]:
@@ -254,14 +264,14 @@ def scan_rows(store: Store, take: Callable[[Shard, dict[str, Doc]], Op[Any]], ti
 
 def _scan_keyed_rows(shard: Shard, take: Callable[[Shard, dict[str, Doc]], Op[Any]], timed: bool) -> Op[None]:
     """The script that finds some keys also reads them, as many as the pace allows."""
-    store, pace = shard.store, Pace(2 * STEP)
+    store, pace = shard.store, StepSizer(2 * ITEMS_PER_STEP)
 
     def step(cursor: bytes) -> Command:
-        scanning = _scanning(cursor, starting_with(store.head), store.row_type)
+        scanning = _scanning(cursor, prefix_pattern(store.head), store.row_type)
         return ("SCANROWS", shard.packed, pace.size, int(timed), *scanning)
 
     def hand_on(row_keys: Sequence[str | None], texts: list[bytes | None], times: Sequence[int] = ()) -> Op[None]:
-        pace.saw(texts)
+        pace.observe(texts)
         rows = {key: Doc(text) for key, text in zip(row_keys, texts, strict=False) if text and key is not None}
         for key, told in zip(row_keys, times, strict=False):
             if key in rows and (deadline := deadline_of(doc := rows[key], told)) != doc.deadline and doc.data:
@@ -281,4 +291,6 @@ def _scan_keyed_rows(shard: Shard, take: Callable[[Shard, dict[str, Doc]], Op[An
 
 def remove_keys(shard: Shard, start: str, kind: str | None) -> Op[None]:
     """Removes the shard's keys, of one type or of any, whose names go on with `start`."""
-    return scan_keys(shard, shard.prefix + start, kind, lambda names: run_on(shard, [("UNLINK", *names)], write=True))
+    return scan_keys(
+        shard, shard.prefix + start, kind, lambda names: run_on_shard(shard, [("UNLINK", *names)], write=True)
+    )

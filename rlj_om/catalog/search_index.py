@@ -7,7 +7,7 @@ from typing import Any
 
 from rlj_om.backends.search.hash_rows import companion_indexes
 from rlj_om.backends.store import Shard, Store
-from rlj_om.catalog.scans import run_on, scan_rows
+from rlj_om.catalog.scans import run_on_shard, scan_rows
 from rlj_om.errors import SchemaError, ServerError, UnreachableError
 from rlj_om.schema.records.document import Doc
 from rlj_om.scripts.calls import run_commands
@@ -53,7 +53,7 @@ def probe(server: Server, prefix: str) -> Op[str | None]:
     return obstacle
 
 
-def begin(store: Store, name: str) -> Op[None]:
+def start_building(store: Store, name: str) -> Op[None]:
     """Creates the index if it is missing. RediSearch fills it in the background."""
     for command in store.create_index_commands(name):
         if error := (yield from _create(store.server, *command)):
@@ -66,10 +66,10 @@ def create(store: Store, name: str) -> Op[int]:
         return 0
     server, pause = store.server, 0.001
     for _ in range(2):  # the first may have been abandoned long ago
-        yield from begin(store, name)
+        yield from start_building(store, name)
         built = []
         for each in (name, *companion_indexes(name)):
-            while (found := (yield from figures(server, each))) and int(found[b"indexing"]):
+            while (found := (yield from index_info(server, each))) and int(found[b"indexing"]):
                 yield Sleep(pause := min(pause * 1.5, 0.05))
             built += [found] if found else []
         if not any(map(_is_abandoned, built)):
@@ -91,7 +91,7 @@ def _is_missing(error: Exception) -> bool:
     return any(words in str(error).lower() for words in NO_INDEX.split("|"))
 
 
-def figures(server: Server, name: str) -> Op[dict[bytes, Any] | None]:
+def index_info(server: Server, name: str) -> Op[dict[bytes, Any] | None]:
     """What FT.INFO says, or None if there is no such index."""
     info = yield from server.direct("FT.INFO", name)
     if not info.error:
@@ -113,7 +113,7 @@ def drop(server: Server, name: str) -> Op[None]:
             )
 
 
-def successor(store: Store) -> str | None:
+def replacement_name(store: Store) -> str | None:
     """The name of the index that the record calls for, if queries use another."""
     return name if (name := store.index_name(store.record)) != store.record.search else None
 
@@ -126,10 +126,10 @@ def count_foreign_rows(store: Store) -> Op[int | None]:
     """How many rows other libraries have written. None if the RediSearch index is gone."""
     if not store.shares_rows:
         return 0
-    if not (yield from figures(store.server, store.record.search)):
-        yield from run_on(store.shards[0], [])  # another migration may have replaced it
+    if not (yield from index_info(store.server, store.record.search)):
+        yield from run_on_shard(store.shards[0], [])  # another migration may have replaced it
         return None
-    [[count]] = yield from run_on(store.shards[0], [_counting(store.record.search, FOREIGN_QUERY)])
+    [[count]] = yield from run_on_shard(store.shards[0], [_counting(store.record.search, FOREIGN_QUERY)])
     return int(count)
 
 
@@ -147,8 +147,8 @@ def may_have_foreign_rows(store: Store) -> Op[bool]:
 
 def may_leave_rows_out(store: Store) -> Op[bool]:
     """Whether RediSearch has refused a row, or has an index of the table that is yet to see them all."""
-    found = (yield from figures(store.server, store.record.search)) if store.all_rows_index else None
-    if found is None or successor(store):
+    found = (yield from index_info(store.server, store.record.search)) if store.all_rows_index else None
+    if found is None or replacement_name(store):
         return bool(store.all_rows_index)
     return bool(int(found[b"hash_indexing_failures"]) or int(found[b"indexing"]) or _is_abandoned(found))
 

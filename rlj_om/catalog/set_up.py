@@ -12,7 +12,7 @@ from rlj_om.backends.buckets import BucketStore
 from rlj_om.backends.search.hash_rows import HashStore
 from rlj_om.backends.search.json_rows import SearchStore
 from rlj_om.catalog import nesting, search_index
-from rlj_om.catalog.scans import find_keys, starting_with
+from rlj_om.catalog.scans import find_keys, prefix_pattern
 from rlj_om.errors import SchemaError, ServerError, UnreachableError
 from rlj_om.schema import tenants
 from rlj_om.schema.evolution.fit import Fields, SchemaComparison, initial_fields
@@ -27,7 +27,7 @@ from rlj_om.wire.server import Server
 log = logging.getLogger("rlj_om.catalog")
 
 
-def stamp(after: int = 0) -> int:
+def new_version(after: int = 0) -> int:
     """A version that also differs from those of a table that was deleted and made again."""
     return max(after + 1, time.time_ns() // 1000)
 
@@ -44,7 +44,7 @@ def with_fields(record: TableRecord, table: Table, fields: Fields) -> TableRecor
 
 
 def new_record(table: Table, backend: Backend) -> TableRecord:
-    now = stamp()
+    now = new_version()
     record = TableRecord(
         FORMAT, backend, table.name, table.prefix, table.shape, now, now, now, tenant=tenants.current.get()
     )
@@ -52,29 +52,29 @@ def new_record(table: Table, backend: Backend) -> TableRecord:
     return on_backend(record, table, backend)
 
 
-def unrecorded(server: Server, table: Table) -> BucketStore:
+def empty_store(server: Server, table: Table) -> BucketStore:
     """A store that is current for as long as the table has no record."""
     return BucketStore(replace(new_record(table, "buckets"), version=0, layout=0), server)
 
 
 def first_record(server: Server, table: Table, wanted: Callable[[], str]) -> Op[TableRecord]:
     """The record to store. If it names a RediSearch index, that is built."""
-    has_rows = bool((yield from hash_of_rows(server, table)))
+    has_rows = bool((yield from find_bucket_rows_key(server, table)))
     record = new_record(table, "buckets" if has_rows else (yield from choose_backend(server, table, wanted())))
-    if nested := (yield from nesting.inside(server, table)):
+    if nested := (yield from nesting.inner_prefixes(server, table)):
         record = choice.revised(record, nested=nested)
     older = with_fields(record, table, initial_fields(table, has_rows=True))
     record = older if has_rows else record
     if (store := choice.store_of(record, server)).shares_rows:
         failures = yield from search_index.create(store, record.search)
-        rows = int(((yield from search_index.figures(server, store.all_rows_index)) or {}).get(b"num_docs", 0))
+        rows = int(((yield from search_index.index_info(server, store.all_rows_index)) or {}).get(b"num_docs", 0))
         if failures or rows:
             if older.search != record.search:
                 yield from search_index.drop(server, record.search)
                 yield from search_index.create(choice.store_of(older, server), older.search)
             record = older
         has_rows = yield from search_index.has_our_rows(choice.store_of(record, server))
-    elif table.hashes and (key := (yield from stock_hash(server, record))):
+    elif table.hashes and (key := (yield from find_redis_om_hash(server, record))):
         if server.cluster:
             raise SchemaError(
                 f"{table.name} has hashes from redis-om, such as {key}, and on a cluster they cannot be taken over in "
@@ -95,13 +95,13 @@ def forbids_writing(refusal: ServerError) -> bool:
 
 def has_unrecorded_rows(server: Server, table: Table) -> Op[bool]:
     """For a model that has no table: whether redis-om has stored rows for it, or ours have lost their record."""
-    return bool((yield from hash_of_rows(server, table)) or (yield from _stock_row(server, table)))
+    return bool((yield from find_bucket_rows_key(server, table)) or (yield from _find_redis_om_row(server, table)))
 
 
 def choose_backend(server: Server, table: Table, wanted: str) -> Op[Backend]:
     if wanted == "buckets":
         return "buckets"
-    if server.cluster and not table.hashes and (key := (yield from _stock_row(server, table))):
+    if server.cluster and not table.hashes and (key := (yield from _find_redis_om_row(server, table))):
         raise SchemaError(
             f"{table.name} has rows from redis-om, such as {key}, and on a cluster or a sharded host they cannot be "
             "read in place. Give the model another Meta.model_key_prefix, and add() the rows as redis-om reads them."
@@ -111,7 +111,7 @@ def choose_backend(server: Server, table: Table, wanted: str) -> Op[Backend]:
         return "search"
     if wanted == "search":
         raise SchemaError(f"The search backend cannot be used at {server}: {obstacle}. Use 'auto'.")
-    if not (table.hashes or server.cluster) and (key := (yield from _stock_row(server, table))):
+    if not (table.hashes or server.cluster) and (key := (yield from _find_redis_om_row(server, table))):
         raise SchemaError(
             f"{table.name} has rows from redis-om, such as {key}, that the buckets backend would not see, "
             f"and the search backend cannot be used: {obstacle}. Use a server with RediSearch 2.10 or later."
@@ -121,9 +121,9 @@ def choose_backend(server: Server, table: Table, wanted: str) -> Op[Backend]:
     return "buckets"
 
 
-def hash_of_rows(server: Server, table: Table) -> Op[str | None]:
+def find_bucket_rows_key(server: Server, table: Table) -> Op[str | None]:
     """A key that holds rows of this model as `buckets` stores them, if there is one."""
-    for shard in unrecorded(server, table).shards:
+    for shard in empty_store(server, table).shards:
         if (yield from run_commands(server, shard.prefix, [("EXISTS", shard.prefix + keys.ROWS)])) == [1]:
             return shard.prefix + keys.ROWS
     return None
@@ -131,7 +131,7 @@ def hash_of_rows(server: Server, table: Table) -> Op[str | None]:
 
 def _first_key(server: Server, record: TableRecord, kind: str) -> Op[str | None]:
     """Returns a key of this type among those that redis-om would take for the table's rows, on any node."""
-    pattern = starting_with(record.row_affixes[0])
+    pattern = prefix_pattern(record.row_affixes[0])
     if server.cluster and not server.routed:
         return (yield from _first_key_behind_proxy(server, record, pattern, kind))
     for home in server.key_on_each_node(record.prefix) if server.routed else [record.prefix]:
@@ -154,12 +154,12 @@ def _first_key_behind_proxy(server: Server, record: TableRecord, pattern: str, k
             return key
 
 
-def stock_hash(server: Server, record: TableRecord) -> Op[str | None]:
+def find_redis_om_hash(server: Server, record: TableRecord) -> Op[str | None]:
     """The key of a hash that redis-om stored for this table, if there is one."""
     return _first_key(server, record, HashStore.row_type)
 
 
-def stock_document(server: Server, record: TableRecord) -> Op[str | None]:
+def find_redis_om_document(server: Server, record: TableRecord) -> Op[str | None]:
     """Returns the key of a JSON row that redis-om stored for this table, if there is one."""
     home = keys.home(record.prefix, server.cluster)
     try:
@@ -172,7 +172,7 @@ def stock_document(server: Server, record: TableRecord) -> Op[str | None]:
     return (yield from _first_key(server, record, SearchStore.row_type))
 
 
-def _stock_row(server: Server, table: Table) -> Op[str | None]:
+def _find_redis_om_row(server: Server, table: Table) -> Op[str | None]:
     """The key of a row that redis-om stored for this model, if there is one."""
-    record = replace(new_record(table, "buckets"), nested=(yield from nesting.inside(server, table)))
-    return (yield from (stock_hash if table.hashes else stock_document)(server, record))
+    record = replace(new_record(table, "buckets"), nested=(yield from nesting.inner_prefixes(server, table)))
+    return (yield from (find_redis_om_hash if table.hashes else find_redis_om_document)(server, record))

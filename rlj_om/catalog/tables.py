@@ -12,7 +12,7 @@ from rlj_om.backends import choice, keys
 from rlj_om.backends.buckets import BucketStore
 from rlj_om.backends.store import Store
 from rlj_om.catalog import moved, nesting, search_index, set_up
-from rlj_om.catalog.scans import where_allowed
+from rlj_om.catalog.scans import unless_refused
 from rlj_om.errors import QueryError, SchemaError, ServerError, SnapshotError, UnreachableError
 from rlj_om.schema import tenants
 from rlj_om.schema.evolution.fit import SchemaComparison
@@ -57,7 +57,7 @@ class Catalog:
     def store_of(self, record: TableRecord) -> Store:
         return choice.store_of(record, self.server)
 
-    def persist(self, attempt: Callable[[], Op[T]], final: Callable[[], bool] = bool) -> Op[T]:
+    def with_retries(self, attempt: Callable[[], Op[T]], final: Callable[[], bool] = bool) -> Op[T]:
         """Runs an operation, starting it again after trouble that can be mended, unless `final()`."""
         deadline, setbacks, restarts = 0.0, 0, 0
         while True:
@@ -144,7 +144,7 @@ class Catalog:
         if table in self.bound:
             return self.bound[table]
         try:
-            store = yield from self.fitted(table, writing=False)
+            store = yield from self.compatible_store(table, writing=False)
         except UnreachableError:
             raise
         except ServerError as refusal:
@@ -155,7 +155,7 @@ class Catalog:
                 or (yield from set_up.has_unrecorded_rows(self.server, table))
             ):
                 raise
-            store = set_up.unrecorded(self.server, table)
+            store = set_up.empty_store(self.server, table)
         if len(self.bound) + len(self.plans) > MOST_CACHED:
             self.forget()
         self.bound[table] = store
@@ -167,15 +167,15 @@ class Catalog:
             stores[table] = yield from self.bind(table)
         return stores
 
-    def ensure(self, table: Table) -> Op[Store]:
+    def ensure_table(self, table: Table) -> Op[Store]:
         """The model's store, set up now if this is its first use."""
         if tenants.current.get() != self.tenant:  # another tenant's store would stay in our caches
             raise QueryError("The prefix changed in the middle of a call. Put the using() block around all of it.")
         cached = table.prefix in self._stores
-        store = yield from self.opened(table)
+        store = yield from self.load_or_set_up(table)
         if reason := why_closed(table, store.record) or _why_misshapen(table, store.record):
             self._doubt(store, reason, cached)
-            return (yield from self.ensure(table))
+            return (yield from self.ensure_table(table))
         return store
 
     def _doubt(self, store: Store, reason: str, cached: bool) -> None:
@@ -184,37 +184,37 @@ class Catalog:
         if not cached:
             raise SchemaError(reason)
 
-    def opened(self, table: Table) -> Op[Store]:
-        """As `ensure`, also if it is closed or the model does not match it."""
+    def load_or_set_up(self, table: Table) -> Op[Store]:
+        """As `ensure_table`, also if it is closed or the model does not match it."""
         while (store := (yield from self.load(table.prefix))) is None:
             yield from self._set_up(table)
         return store
 
-    def existing(self, table: Table) -> Op[Store | None]:
-        """As `opened`, but it sets a table up only for rows that are there already."""
+    def load_if_in_use(self, table: Table) -> Op[Store | None]:
+        """As `load_or_set_up`, but it sets a table up only for rows that are there already."""
         if (yield from self.load(table.prefix)) or (yield from set_up.has_unrecorded_rows(self.server, table)):
-            return (yield from self.opened(table))
+            return (yield from self.load_or_set_up(table))
         return None
 
-    def fitted(self, table: Table, writing: bool) -> Op[Store]:
+    def compatible_store(self, table: Table, writing: bool) -> Op[Store]:
         """The store, if the model can rightly read it, or write it. The record learns of the model's new fields."""
         cached = table.prefix in self._stores
-        store = yield from self.ensure(table)
+        store = yield from self.ensure_table(table)
         fit = SchemaComparison(table, store.record)
         if store.record.fields and (fields := fit.fields_to_record(writing)) != store.record.fields:
             refused = SchemaComparison(table, replace(store.record, fields=fields)).refusal(writing)
             if not refused and (yield from self._note(store, fields, writing)):
-                return (yield from self.fitted(table, writing))
+                return (yield from self.compatible_store(table, writing))
         else:
             refused = fit.refusal(writing)
         if refused:
             self._doubt(store, refused, cached)
-            return (yield from self.fitted(table, writing))
+            return (yield from self.compatible_store(table, writing))
         return store
 
     def _note(self, store: Store, fields: tuple[StoredField, ...], needed: bool) -> Op[bool]:
         try:
-            yield from self.change(store, fields=fields)
+            yield from self.change_record(store, fields=fields)
         except ServerError as refusal:
             if needed or not set_up.forbids_writing(refusal):
                 raise
@@ -226,15 +226,15 @@ class Catalog:
         if table in self.related_cache:
             return self.related_cache[table]
         cache = self.related_cache
-        store = yield from self.fitted(table, writing=True)
+        store = yield from self.compatible_store(table, writing=True)
         descendants = _descendants(table)
         for child in descendants:
             if store.shares_rows:  # redis-om may have stored children that we have never read
-                yield from self.link(child)
-            elif (found := (yield from where_allowed(self.load(child.prefix)))) and _unenforced(child, found):
+                yield from self.register_with_parents(child)
+            elif (found := (yield from unless_refused(self.load(child.prefix)))) and _unenforced(child, found):
                 for reference in (r for r in child.references if r.parent in (table, *descendants)):
-                    yield from self.tell_parent(reference.parent, child)
-        yield from self.link(table)
+                    yield from self.register_child(reference.parent, child)
+        yield from self.register_with_parents(table)
         related: RelatedStores = {}
         queue = [table.prefix]
         for prefix in queue:
@@ -260,22 +260,22 @@ class Catalog:
                 related[rule.parent] = parent
         return related
 
-    def link(self, table: Table) -> Op[None]:
+    def register_with_parents(self, table: Table) -> Op[None]:
         """Tells each parent of its child, so that any process that deletes a parent knows to look there."""
-        yield from self.ensure(table)
+        yield from self.ensure_table(table)
         for reference in table.references:
-            yield from self.tell_parent(reference.parent, table)
+            yield from self.register_child(reference.parent, table)
 
-    def tell_parent(self, parent: Table, child: Table) -> Op[None]:
-        while child.prefix not in (store := (yield from self.ensure(parent))).record.children:
-            yield from self.change(store, children=(*store.record.children, child.prefix))
+    def register_child(self, parent: Table, child: Table) -> Op[None]:
+        while child.prefix not in (store := (yield from self.ensure_table(parent))).record.children:
+            yield from self.change_record(store, children=(*store.record.children, child.prefix))
 
     # Changing
 
     def _set_up(self, table: Table) -> Op[None]:
-        yield from moved.refuse(self.server, table, self.load)
+        yield from moved.refuse_if_moved(self.server, table, self.load)
         other_form = table.rows_prefix if table.hashes else prefix_for_hashes(table.prefix)
-        if (yield from where_allowed(self.load(other_form))):
+        if (yield from unless_refused(self.load(other_form))):
             now, was = ("HashModel", "JsonModel") if table.hashes else ("JsonModel", "HashModel")
             raise SchemaError(
                 f"{table.name} is a {now}, but the table at {table.rows_prefix}* is a {was}'s. `rlj export` its rows "
@@ -284,14 +284,14 @@ class Catalog:
         record = yield from set_up.first_record(self.server, table, self.backend)
         yield from self.create(table, record)
         if self.store_of(record).shares_rows:  # it may have rows from redis-om, though nothing was written here
-            yield from self.link(table)
+            yield from self.register_with_parents(table)
 
     def create(self, table: Table, record: TableRecord) -> Op[None]:
         """Stores a table's first record, unless another process has."""
-        yield from nesting.announce(self, table)
+        yield from nesting.exclude_from_outer_tables(self, table)
         yield from self._store(record, expected="")
-        yield from nesting.take_note(self, table)
-        yield from moved.note(self.server, table)
+        yield from nesting.exclude_inner_tables(self, table)
+        yield from moved.register(self.server, table)
 
     def _store(self, record: TableRecord, expected: int | str) -> Op[bool]:
         home = keys.home(record.prefix, self.server.cluster)
@@ -300,10 +300,10 @@ class Catalog:
         self.forget(home)
         return bool(reply.done)
 
-    def change(self, store: Store, breaks_reads: bool = False, **fields: Any) -> Op[Store | None]:
+    def change_record(self, store: Store, breaks_reads: bool = False, **fields: Any) -> Op[Store | None]:
         """The store after changing its record; None if another process changed the record first."""
         old = store.record
-        version = set_up.stamp(old.version)
+        version = set_up.new_version(old.version)
         record = replace(old, version=version, layout=version if breaks_reads else old.layout, **fields)
         return (yield from self._adopt(record)) if (yield from self._store(record, old.version)) else None
 

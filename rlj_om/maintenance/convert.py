@@ -19,8 +19,16 @@ from rlj_om.backends.pages import models_of
 from rlj_om.backends.search.json_rows import SearchStore
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import search_index
-from rlj_om.catalog.scans import apply, fetch_rows, fetch_timed, remove_keys, run_on, scan_items, scan_row_keys
-from rlj_om.catalog.set_up import hash_of_rows, on_backend
+from rlj_om.catalog.scans import (
+    fetch_rows,
+    fetch_with_deadlines,
+    remove_keys,
+    run_on_shard,
+    scan_items,
+    scan_row_keys,
+    write_guarded,
+)
+from rlj_om.catalog.set_up import find_bucket_rows_key, on_backend
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import SchemaError, ServerError, UnreachableError
 from rlj_om.maintenance.migrating.differences import Differences
@@ -44,7 +52,7 @@ _RECEIPTS = "rlj:copied"
 def convert(catalog: Catalog, table: Table, backend: Backend, progress: Progress | None) -> Op[int]:
     """Returns the number of rows moved. Each step follows from the record, so it can be run again."""
     conversion = _Conversion(catalog, table, backend, progress)
-    while (yield from catalog.persist(conversion.step)):
+    while (yield from catalog.with_retries(conversion.step)):
         continue
     if conversion.failure:
         raise conversion.failure
@@ -89,20 +97,20 @@ class _Conversion:
         """Does the next thing, and returns whether there was one."""
         catalog, table, backend = self.catalog, self.table, self.backend
         catalog.forget(table.prefix)
-        store = yield from catalog.ensure(table)
+        store = yield from catalog.ensure_table(table)
         record = store.record
         other = catalog.store_of(on_backend(record, table, "search" if record.backend == "buckets" else "buckets"))
         if record.leaving:
             yield from self._remove(other)
-            yield from catalog.change(store, leaving=None, old_searches=())
+            yield from catalog.change_record(store, leaving=None, old_searches=())
         elif record.converting and (self.failure or record.backend == backend):  # it is called off
-            yield from catalog.change(store, converting=None, leaving=record.converting)
+            yield from catalog.change_record(store, converting=None, leaving=record.converting)
         elif self.failure or record.backend == backend:
             return False
         elif not record.converting:
             self._refuse_unmigrated(store, record.old_searches)
             yield from self._refuse_target(store, other)
-            yield from catalog.change(store, converting=backend, old_searches=_searches(other.record))
+            yield from catalog.change_record(store, converting=backend, old_searches=_searches(other.record))
         else:
             self._refuse_unmigrated(store, ())
             try:
@@ -115,7 +123,9 @@ class _Conversion:
                 return True
             new = other.record
             switch = {"backend": backend, "indexes": new.indexes, "search": new.search, "converting": None}
-            yield from catalog.change(store, True, leaving=record.backend, old_searches=_searches(record), **switch)
+            yield from catalog.change_record(
+                store, True, leaving=record.backend, old_searches=_searches(record), **switch
+            )
         return True
 
     def _refuse_unmigrated(self, store: Store, old_searches: tuple[str, ...]) -> None:
@@ -143,7 +153,7 @@ class _Conversion:
                 raise SchemaError(f"The search backend cannot be used at {source.server}: {obstacle}.")
             yield from scan_row_keys(target, refuse)
             return
-        if name := (yield from hash_of_rows(source.server, self.table)):
+        if name := (yield from find_bucket_rows_key(source.server, self.table)):
             raise _in_the_way(self.table, name)
 
     def _remove(self, store: Store) -> Op[None]:
@@ -153,21 +163,21 @@ class _Conversion:
         yield from indexing.remove(store, [Index("bucket", rule.paths) for rule in store.record.rules if rule.parent])
         for shard in store.shards:
             yield from remove_keys(shard, store.folder, None)
-            yield from run_on(shard, [("UNLINK", shard.prefix + store.expiry)], write=True)
+            yield from run_on_shard(shard, [("UNLINK", shard.prefix + store.expiry)], write=True)
             if store.record.shape.partitions > 1:  # otherwise the backends share it
-                yield from run_on(shard, [("UNLINK", shard.prefix + keys.LARGE)], write=True)
+                yield from run_on_shard(shard, [("UNLINK", shard.prefix + keys.LARGE)], write=True)
             if isinstance(store, BucketStore):
-                yield from run_on(shard, [("UNLINK", shard.prefix + keys.ROWS)], write=True)
+                yield from run_on_shard(shard, [("UNLINK", shard.prefix + keys.ROWS)], write=True)
         if isinstance(store, SearchStore):
             yield from self._remove_json_rows(store)
-        yield from run_on(store.shards[0], [("UNLINK", store.home + _RECEIPTS)], write=True)
+        yield from run_on_shard(store.shards[0], [("UNLINK", store.home + _RECEIPTS)], write=True)
 
     def _remove_json_rows(self, store: SearchStore) -> Op[None]:
         receipts = store.home + _RECEIPTS
 
         def remove(shard: Shard, row_keys: list[str]) -> Op[None]:
-            rows = yield from fetch_timed(shard, row_keys)
-            [noted] = yield from run_on(shard, [("HMGET", receipts, *row_keys)])
+            rows = yield from fetch_with_deadlines(shard, row_keys)
+            [noted] = yield from run_on_shard(shard, [("HMGET", receipts, *row_keys)])
             ours = {}
             for key, receipt in zip(row_keys, noted, strict=True):
                 if key not in rows:
@@ -176,7 +186,7 @@ class _Conversion:
                 is_copy = receipt and receipt.startswith(b"buckets") and store.is_indexed(doc)
                 if is_copy or receipt == _receipt(store, *rows[key]):
                     ours[key] = doc
-                elif (yield from run_on(shard, [("EXISTS", name)])) == [1]:  # not if a second convert removed it
+                elif (yield from run_on_shard(shard, [("EXISTS", name)])) == [1]:  # not if a second convert removed it
                     self.strays.add(name)
             if ours:
                 yield from remove_unchanged(store, shard, ours, ("HDEL", receipts, *ours))
@@ -229,11 +239,13 @@ class _Copy:
     def _copy(self, shard: Shard, row_keys: list[str]) -> Op[None]:
         source, target = self.source, self.target
         in_use = [("EXISTS", target.location(shard, key)) for key in row_keys if target is self.searched]
-        noted, *taken = yield from run_on(shard, [("HMGET", self.receipts, *row_keys), *in_use])
+        noted, *taken = yield from run_on_shard(shard, [("HMGET", self.receipts, *row_keys), *in_use])
         for key, receipt, exists in zip(row_keys, noted, taken, strict=False):
             if exists and not receipt:
                 raise _in_the_way(self.table, target.location(shard, key))
-        rows = yield from fetch_timed(shard, [key for key, receipt in zip(row_keys, noted, strict=True) if not receipt])
+        rows = yield from fetch_with_deadlines(
+            shard, [key for key, receipt in zip(row_keys, noted, strict=True) if not receipt]
+        )
         for key, (doc, _) in rows.items():
             if source.key_of(doc.data) != key:
                 raise _in_the_way(self.table, source.location(shard, key))
@@ -246,7 +258,7 @@ class _Copy:
                 target.write(place, [Change(key, None, docs[key]) for key in chunk], commands)
                 for key in chunk:
                     commands.add("HSET", self.receipts).extend((key, _receipt(source, *rows[key])))
-                yield from apply(place, commands)
+                yield from write_guarded(place, commands)
         self.copying.add(len(row_keys))
 
     def _completed(self, new: Doc, old: Doc, deadline: int) -> Doc:
@@ -263,8 +275,8 @@ class _Copy:
 
     def _verify(self, shard: Shard, row_keys: list[str]) -> Op[None]:
         source, target = self.source, self.target
-        timed = yield from fetch_timed(shard, row_keys)
-        [noted] = yield from run_on(shard, [("HMGET", self.receipts, *row_keys)])
+        timed = yield from fetch_with_deadlines(shard, row_keys)
+        [noted] = yield from run_on_shard(shard, [("HMGET", self.receipts, *row_keys)])
         for key, receipt in zip(row_keys, noted, strict=True):
             if key in timed and receipt != _receipt(source, *timed[key]):
                 raise self._changed(key)
@@ -280,11 +292,11 @@ class _Copy:
                 if not same(original, copy) or self._unknown(rows[key]) != self._unknown(copies[key]):
                     raise self._changed(key)
         yield from self.overlaps.see(shard, rows)
-        self.verifying.add(len(self.verified.fresh(list(rows), list(rows))))
+        self.verifying.add(len(self.verified.only_new(list(rows), list(rows))))
 
     def _verify_none_deleted(self, receipts: dict[str, bytes]) -> Op[None]:
         now = yield from read_server_time(self.source.server, self.source.home)
-        for key in self.verified.fresh(list(receipts), list(receipts)):
+        for key in self.verified.only_new(list(receipts), list(receipts)):
             if _lasts(receipts[key], now):
                 raise self._changed(key)
 

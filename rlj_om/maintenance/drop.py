@@ -7,7 +7,7 @@ from rlj_om.backends.commands import chunks
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import moved, nesting, search_index
 from rlj_om.catalog.row_counts import has_rows
-from rlj_om.catalog.scans import STEP, run_on, scan_keys, scan_row_keys
+from rlj_om.catalog.scans import ITEMS_PER_STEP, run_on_shard, scan_keys, scan_row_keys
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import ForeignKeyError
 from rlj_om.maintenance.steps import indexing
@@ -22,19 +22,19 @@ def drop(catalog: Catalog, tables: Sequence[Table], progress: Progress | None) -
     def attempt() -> Op[None]:
         catalog.forget()
         for table in tables:
-            if store := (yield from catalog.existing(table)):
+            if store := (yield from catalog.load_if_in_use(table)):
                 yield from _refuse(catalog, store, prefixes)
         for prefix in prefixes:
             while (store := (yield from catalog.load(prefix))) and store.record.closed != "drop":
-                yield from catalog.change(store, True, closed="drop", rules=(), unproven=())
+                yield from catalog.change_record(store, True, closed="drop", rules=(), unproven=())
         for table in tables:
             if store := (yield from catalog.load(table.prefix)):
                 yield from remove(catalog, store, Counter(progress, f"Dropping {table.name}"))
-                yield from moved.forget(catalog.server, table)
-                yield from nesting.withdraw(catalog.server, table)
+                yield from moved.unregister(catalog.server, table)
+                yield from nesting.unregister_from_outer_tables(catalog.server, table)
                 log.info("Dropped %s", table.name)
 
-    return catalog.persist(attempt)
+    return catalog.with_retries(attempt)
 
 
 def _refuse(catalog: Catalog, store: Store, together: set[str]) -> Op[None]:
@@ -59,8 +59,8 @@ def remove(catalog: Catalog, store: Store, counter: Counter) -> Op[None]:
         yield from search_index.drop(store.server, name)
 
     def remove_rows(shard: Shard, row_keys: list[str]) -> Op[None]:
-        for chunk in chunks(row_keys, STEP):
-            yield from run_on(shard, [("UNLINK", *(store.location(shard, key) for key in chunk))], write=True)
+        for chunk in chunks(row_keys, ITEMS_PER_STEP):
+            yield from run_on_shard(shard, [("UNLINK", *(store.location(shard, key) for key in chunk))], write=True)
             counter.add(len(chunk))
 
     if store.shares_rows:
@@ -70,7 +70,7 @@ def remove(catalog: Catalog, store: Store, counter: Counter) -> Op[None]:
         yield from _remove_own_keys(shard)
     home = Shard(store, 0, store.home, store.server.slot(store.home))
     for shard in (*(shard for shard in store.shards if shard.prefix != store.home), home):
-        yield from run_on(shard, [("UNLINK", shard.prefix + keys.META)], write=True)
+        yield from run_on_shard(shard, [("UNLINK", shard.prefix + keys.META)], write=True)
     catalog.forget()
 
 
@@ -80,6 +80,6 @@ def _remove_own_keys(shard: Shard) -> Op[None]:
 
     def unlink(names: list[bytes]) -> Op[None]:
         if unwanted := [name for name in names if name != meta]:
-            yield from run_on(shard, [("UNLINK", *unwanted)], write=True)
+            yield from run_on_shard(shard, [("UNLINK", *unwanted)], write=True)
 
     return scan_keys(shard, shard.prefix + "rlj:", None, unlink)

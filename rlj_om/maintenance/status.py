@@ -7,7 +7,7 @@ from rlj_om.backends import keys
 from rlj_om.backends.store import Store
 from rlj_om.catalog import search_index, set_up
 from rlj_om.catalog.row_counts import count_rows
-from rlj_om.catalog.scans import key_set, run_on, where_allowed
+from rlj_om.catalog.scans import primary_key_set, run_on_shard, unless_refused
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import SchemaError
 from rlj_om.maintenance.migrating.breaking import NEEDS_DROP
@@ -46,7 +46,7 @@ def status(catalog: Catalog, table: Table) -> Op[TableStatus]:
             record = store.record
             found.backend, found.partitions = record.backend, len(store.shards)
             found.rows = yield from count_rows(store)
-            found.memory = yield from where_allowed(_memory(store, found.rows))
+            found.memory = yield from unless_refused(_memory(store, found.rows))
             found.indexes = [f"{index}{' (being built)' * (index in record.building)}" for index in record.indexes]
             found.constraints = [f"{rule}{' (unproven)' * (rule in record.unproven)}" for rule in record.rules]
             if record.rewriter:
@@ -61,7 +61,7 @@ def status(catalog: Catalog, table: Table) -> Op[TableStatus]:
             found.problem = str(refusal)
         return found
 
-    return catalog.persist(attempt)
+    return catalog.with_retries(attempt)
 
 
 def _memory(store: Store, rows: int) -> Op[int]:
@@ -69,7 +69,9 @@ def _memory(store: Store, rows: int) -> Op[int]:
     names = [store.expiry, keys.META, keys.LOG, *(name for i in record.indexes for name in store.index_keys(i))]
     copies = 1 + sum(bool(store.copy_prefix(index)) for index in record.indexes)
     for shard in store.shards:
-        hashed, *sizes = yield from run_on(shard, [("MEMORY", "USAGE", shard.prefix + n) for n in (keys.ROWS, *names)])
+        hashed, *sizes = yield from run_on_shard(
+            shard, [("MEMORY", "USAGE", shard.prefix + n) for n in (keys.ROWS, *names)]
+        )
         total += (hashed or 0) * copies + sum(filter(None, sizes))
     if store.shares_rows:
         total += rows * (yield from _row_size(store)) + (yield from _search_size(store))
@@ -78,14 +80,16 @@ def _memory(store: Store, rows: int) -> Op[int]:
 
 def _row_size(store: Store) -> Op[float]:
     [shard] = store.shards
-    [members] = yield from run_on(shard, [("ZRANDMEMBER", shard.prefix + key_set(store), _SAMPLE)])
+    [members] = yield from run_on_shard(shard, [("ZRANDMEMBER", shard.prefix + primary_key_set(store), _SAMPLE)])
     names = [store.location(shard, key_in(member.decode())) for member in members]
-    sizes: list[Any] = list(filter(None, (yield from run_on(shard, [("MEMORY", "USAGE", name) for name in names]))))
+    sizes: list[Any] = list(
+        filter(None, (yield from run_on_shard(shard, [("MEMORY", "USAGE", name) for name in names])))
+    )
     return sum(sizes) / len(sizes) if sizes else 0.0
 
 
 def _search_size(store: Store) -> Op[float]:
-    figures = (yield from search_index.figures(store.server, store.all_rows_index)) or {}
+    figures = (yield from search_index.index_info(store.server, store.all_rows_index)) or {}
     parts = (b"inverted_sz_mb", b"vector_index_sz_mb", b"doc_table_size_mb", b"key_table_size_mb")
     sizes = (float(figures.get(name, 0)) * 2**20 for name in parts)
     return sum(size for size in sizes if size < 2**63)  # RediSearch's unsigned counts can fall below zero

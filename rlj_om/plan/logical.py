@@ -18,11 +18,11 @@ class Scan(Node, frozen=True):
     conditions: tuple[Predicate, ...] = ()
 
 
-class Unary(Node, frozen=True):
+class UnaryOperator(Node, frozen=True):
     input: Operator
 
 
-class Join(Unary, frozen=True):
+class LogicalJoin(UnaryOperator, frozen=True):
     """Each input row with each row of `right` that meets `on`. If `outer`, one with no match stays, beside NULLs."""
 
     right: Scan
@@ -30,62 +30,62 @@ class Join(Unary, frozen=True):
     on: tuple[Predicate, ...]
 
 
-class Filter(Unary, frozen=True):
+class LogicalFilter(UnaryOperator, frozen=True):
     conditions: tuple[Predicate, ...]
 
 
-class Nearest(Unary, frozen=True):
+class LogicalNearest(UnaryOperator, frozen=True):
     """The rows whose vectors are nearest to one."""
 
     search: nodes.NearestClause
 
 
-class Group(Unary, frozen=True):
+class LogicalGroup(UnaryOperator, frozen=True):
     """A row for each value of the keys. With no keys there is one, even for no input."""
 
     keys: tuple[Term, ...]
     aggregates: tuple[nodes.Aggregate, ...]
 
 
-class Distinct(Unary, frozen=True):
+class LogicalDistinct(UnaryOperator, frozen=True):
     terms: tuple[Term | Source, ...]
 
 
-class Sort(Unary, frozen=True):
+class LogicalSort(UnaryOperator, frozen=True):
     """With `paged`, only the rows within the offset and the limit, which are given when it runs."""
 
     keys: tuple[nodes.SortKey, ...]
     paged: bool
 
 
-class Include(Unary, frozen=True):
+class LogicalInclude(UnaryOperator, frozen=True):
     """The same rows, with relations loaded."""
 
     includes: tuple[nodes.IncludeClause, ...]
 
 
-class Project(Unary, frozen=True):
+class LogicalProject(UnaryOperator, frozen=True):
     terms: tuple[Term | Source, ...]
 
 
-class Count(Unary, frozen=True):
+class LogicalCount(UnaryOperator, frozen=True):
     """The number of rows."""
 
 
-Operator = Scan | Unary
+Operator = Scan | UnaryOperator
 
 
 def _filtered(tree: Operator, conditions: tuple[Predicate, ...]) -> Operator:
-    return Filter(tree, tuple(conjuncts(conditions))) if conditions else tree
+    return LogicalFilter(tree, tuple(conjuncts(conditions))) if conditions else tree
 
 
 def rows_of(spec: Spec) -> Operator:
     """The operators of FROM and WHERE."""
     tree: Operator = Scan(spec.root)
     if spec.nearest:
-        tree = Nearest(_filtered(tree, spec.nearest.among), spec.nearest._replace(among=()))
+        tree = LogicalNearest(_filtered(tree, spec.nearest.among), spec.nearest._replace(among=()))
     for join in spec.joins:
-        tree = Join(tree, Scan(join.source), join.outer, tuple(conjuncts(join.on)))
+        tree = LogicalJoin(tree, Scan(join.source), join.outer, tuple(conjuncts(join.on)))
     return _filtered(tree, spec.where)
 
 
@@ -94,22 +94,22 @@ def build(spec: Spec) -> Operator:
     tree = rows_of(spec)
     if spec.grouped:
         aggregates = nodes.aggregates_in((spec.select, spec.order, spec.having))
-        tree = _filtered(Group(tree, spec.group, tuple(aggregates)), spec.having)
+        tree = _filtered(LogicalGroup(tree, spec.group, tuple(aggregates)), spec.having)
     if spec.distinct:
-        tree = Distinct(tree, spec.select)
+        tree = LogicalDistinct(tree, spec.select)
     if spec.counting:
-        return Count(tree)
+        return LogicalCount(tree)
     if spec.order or spec.paged:
-        tree = Sort(tree, spec.order, spec.paged)
-    return Project(Include(tree, spec.includes) if spec.includes else tree, spec.select)
+        tree = LogicalSort(tree, spec.order, spec.paged)
+    return LogicalProject(LogicalInclude(tree, spec.includes) if spec.includes else tree, spec.select)
 
 
 def operators(tree: Operator) -> list[Operator]:
     """From the first table up."""
-    return [*operators(tree.input), tree] if isinstance(tree, Unary) else [tree]
+    return [*operators(tree.input), tree] if isinstance(tree, UnaryOperator) else [tree]
 
 
-class Table(NamedTuple):
+class JoinedTable(NamedTuple):
     scan: Scan
     outer: bool = False
     on: tuple[Predicate, ...] = ()  # of an outer join
@@ -122,26 +122,26 @@ class Table(NamedTuple):
 class JoinGraph(NamedTuple):
     """A tree's joins and filters with no order, which the physical planner chooses, and the operators above them."""
 
-    tables: list[Table]
+    tables: list[JoinedTable]
     conditions: list[Predicate]  # of WHERE and of the inner joins
     nearest: tuple[nodes.NearestClause, list[Predicate]] | None  # with the conditions that come before it
     above: list[Operator]
 
 
 def join_graph(tree: Operator) -> JoinGraph:
-    tables: list[Table] = []
+    tables: list[JoinedTable] = []
     conditions: list[Predicate] = []
     nearest, rest = None, operators(tree)
     while rest:
         match rest[0]:
             case Scan() as scan:
-                tables.append(Table(scan))
-            case Join(_, right, outer, on):
-                tables.append(Table(right, outer, on if outer else ()))
+                tables.append(JoinedTable(scan))
+            case LogicalJoin(_, right, outer, on):
+                tables.append(JoinedTable(right, outer, on if outer else ()))
                 conditions += () if outer else on
-            case Filter(_, own):
+            case LogicalFilter(_, own):
                 conditions += own
-            case Nearest(_, search):
+            case LogicalNearest(_, search):
                 nearest, conditions = (search, conditions), []
             case _:
                 break
@@ -153,21 +153,21 @@ def words(operator: Operator) -> str:
     match operator:
         case Scan(source, conditions):
             return f"Scan {source.name}{wording.keeping(conditions)}"
-        case Join(_, _, outer, on):
+        case LogicalJoin(_, _, outer, on):
             return f"{'Left join' if outer else 'Join'} on {wording.conditions(on) or 'nothing'}"
-        case Filter(_, conditions):
+        case LogicalFilter(_, conditions):
             return wording.filtering(conditions)
-        case Nearest(_, search):
+        case LogicalNearest(_, search):
             return wording.nearest(search)
-        case Group(_, keys):
+        case LogicalGroup(_, keys):
             return f"Group by {wording.terms(keys)}" if keys else "Aggregate all rows"
-        case Distinct():
+        case LogicalDistinct():
             return "Drop repeated rows"
-        case Sort(_, keys):
+        case LogicalSort(_, keys):
             return f"Sort by {wording.sorting(keys)}" if keys else "Keep one page"
-        case Include(_, includes):
+        case LogicalInclude(_, includes):
             return f"Include {', '.join(f'{include.owner.name}.{include.name}' for include in includes)}"
-        case Project(_, terms):
+        case LogicalProject(_, terms):
             return f"Select {wording.terms(terms)}"
     return "Count"
 
@@ -175,5 +175,11 @@ def words(operator: Operator) -> str:
 def lines(tree: Operator) -> Iterator[str]:
     """The tree as text, each operator above its inputs."""
     yield words(tree)
-    inputs = (tree.input, tree.right) if isinstance(tree, Join) else (tree.input,) if isinstance(tree, Unary) else ()
+    inputs = (
+        (tree.input, tree.right)
+        if isinstance(tree, LogicalJoin)
+        else (tree.input,)
+        if isinstance(tree, UnaryOperator)
+        else ()
+    )
     yield from (f"  {line}" for below in inputs for line in lines(below))

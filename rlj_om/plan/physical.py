@@ -8,9 +8,9 @@ from rlj_om.expr.compile import tuple_of
 from rlj_om.expr.nodes import Exists, Predicate, Subquery, ValueSet, has_subquery, sources_in, walk
 from rlj_om.plan import access, logical, output, rules, steps, summaries
 from rlj_om.plan.access import Access
-from rlj_om.plan.logical import Operator, Table
+from rlj_om.plan.logical import JoinedTable, Operator
 from rlj_om.plan.pipeline import Pipeline, key_rank, links
-from rlj_om.plan.steps import Fetch, IncludePlan, JoinStep
+from rlj_om.plan.steps import IncludeStep, JoinStep, ReadStep
 from rlj_om.schema.tables.table import Source
 
 
@@ -31,7 +31,7 @@ def _first(values: list[Any]) -> Any:
 class Builder(Pipeline):
     # Joins and filters
 
-    def join_all(self, tables: Sequence[Table], conditions: Sequence[Predicate]) -> None:
+    def join_all(self, tables: Sequence[JoinedTable], conditions: Sequence[Predicate]) -> None:
         """Adds the tables, cheapest first. Each condition goes to the first step that can evaluate it."""
         waiting, pool = list(tables), list(conditions)
         self.filter(_take(pool, self._ready))
@@ -53,7 +53,7 @@ class Builder(Pipeline):
     def _ready(self, tree: Any, *more: Source) -> bool:
         return sources_in(tree) <= {*self.positions, *more}
 
-    def _cost(self, table: Table, pool: list[Predicate]) -> tuple[int, bool]:
+    def _cost(self, table: JoinedTable, pool: list[Predicate]) -> tuple[int, bool]:
         """By how the table can be looked up. Of equals, one with a filter goes first, to leave fewer rows."""
         if table.outer:
             return access.ALL + (2 if self._ready(table.on, table.source) else 4), False
@@ -68,14 +68,16 @@ class Builder(Pipeline):
             self.compute(conditions)
             code = self.code()
             keep = code.function("rs", f"return [r for r in rs if {code.all_of(conditions)}]")
-            self.steps.append(steps.Filter(keep=keep, words=wording.filtering(conditions)))
+            self.steps.append(steps.FilterStep(keep=keep, words=wording.filtering(conditions)))
             self.filtered = True
 
-    def _left_join(self, table: Table) -> None:
+    def _left_join(self, table: JoinedTable) -> None:
         if has_subquery(table.on):
             inner, words = self.branch(), f"Left join {table.source.name}"
-            inner.join_all([Table(table.scan)], table.on)
-            self.steps.append(steps.NestedLeftJoin(steps=inner.steps, padding=inner.width - self.width, words=words))
+            inner.join_all([JoinedTable(table.scan)], table.on)
+            self.steps.append(
+                steps.NestedLeftJoinStep(steps=inner.steps, padding=inner.width - self.width, words=words)
+            )
             self.positions[table.source], self.width = inner.positions[table.source], inner.width
         else:
             self.join(table.scan, table.on, outer=True)
@@ -84,7 +86,7 @@ class Builder(Pipeline):
     def narrow(self, source: Source) -> None:
         """Drops all of each row but `source`, and its repeats."""
         words = f"Keep each {source.name} once"
-        self.steps.append(steps.Narrow(position=self.positions[source], key=source.table.key.of, words=words))
+        self.steps.append(steps.NarrowStep(position=self.positions[source], key=source.table.key.of, words=words))
         self.positions, self.width = {source: 0}, 1
 
     # Subqueries
@@ -100,7 +102,7 @@ class Builder(Pipeline):
     def _placed(self, item: Any) -> bool:
         return isinstance(item, nodes.Node) and item in self.positions
 
-    def _semi_join(self, spec: nodes.Spec) -> steps.SemiJoin:
+    def _semi_join(self, spec: nodes.Spec) -> steps.SemiJoinStep:
         inner, graph = self.branch(), graph_of(logical.rows_of(spec))
         inner.usages = summaries.usages(graph, only_exists=True)
         inner.join_all(graph.tables, graph.conditions)
@@ -109,14 +111,14 @@ class Builder(Pipeline):
             join.one = not (join.keep or join.on or join.compound)
             for prefetch in (p for fetch in self.fetches.values() for p in fetch.prefetches if p.join is join):
                 prefetch.part["one"] = join.one
-        return steps.SemiJoin(steps=inner.steps, words=f"Find whether each row has a {wording.tables(spec)}")
+        return steps.SemiJoinStep(steps=inner.steps, words=f"Find whether each row has a {wording.tables(spec)}")
 
-    def _subselect(self, query: Subquery) -> steps.Subselect:
+    def _subselect(self, query: Subquery) -> steps.SubqueryStep:
         inner, graph, number = self.branch(), graph_of(logical.build(query.spec)), f"r[{self.width}]"
         inner.filtered = True  # by the rows that repeat a key
         inner.usages = summaries.usages(graph)
         end = None if query.limit is None else query.offset + query.limit
-        if isinstance(sort := graph.above[0], logical.Sort):
+        if isinstance(sort := graph.above[0], logical.LogicalSort):
             inner.want_first(graph, sort.keys, end)
         inner.join_all(graph.tables, graph.conditions)
         inner.add_all(graph.above[:-1], within=[number])
@@ -124,8 +126,8 @@ class Builder(Pipeline):
         inner.compute(column)
         code = inner.code()
         value = code.plain(column) if isinstance(query, ValueSet) else code.value(column)
-        inner.steps.append(steps.Project(results=code.function("rs", f"return [({number}, {value}) for r in rs]")))
-        return steps.Subselect(
+        inner.steps.append(steps.ProjectStep(results=code.function("rs", f"return [({number}, {value}) for r in rs]")))
+        return steps.SubqueryStep(
             steps=inner.steps,
             key=output.plain_row(self.code(), list(dict.fromkeys(nodes.columns_in(query))), fold=False),
             window=slice(query.offset, end),
@@ -142,30 +144,32 @@ class Builder(Pipeline):
         for operator in operators:
             words = logical.words(operator)
             match operator:
-                case logical.Filter(_, conditions):
+                case logical.LogicalFilter(_, conditions):
                     self.filter(conditions)
-                case logical.Group(_, keys, aggregates):
+                case logical.LogicalGroup(_, keys, aggregates):
                     self._group(keys, aggregates, within, words)
-                case logical.Distinct(_, terms):
+                case logical.LogicalDistinct(_, terms):
                     self.compute(terms)
-                    self.steps.append(steps.Distinct(key=output.plain_row(self.code(), terms, within), words=words))
+                    self.steps.append(steps.DistinctStep(key=output.plain_row(self.code(), terms, within), words=words))
                     self.summarized = None
-                case logical.Sort(_, keys, paged):
+                case logical.LogicalSort(_, keys, paged):
                     self.compute(keys)
                     order = output.sorter(self.code(), keys)
                     first = output.plain_row(self.code(), ordered.sorted_by or [keys[0].term]) if ordered else None
-                    self.steps.append(steps.Sort(order=order, paged=paged and not within, first_key=first, words=words))
+                    self.steps.append(
+                        steps.SortStep(order=order, paged=paged and not within, first_key=first, words=words)
+                    )
                     self.filtered = True
-                case logical.Include(_, includes):
+                case logical.LogicalInclude(_, includes):
                     self.steps += [
                         self._include(i, self.positions[i.owner], self.fetches.get(i.owner)) for i in includes
                     ]
-                case logical.Project(_, terms):
+                case logical.LogicalProject(_, terms):
                     self._project(terms, bare)
-                case logical.Count() if self.summarized:
+                case logical.LogicalCount() if self.summarized:
                     # Only the number of the results is looked at.
                     results = self.code().function("rs", f"return range(sum({self._weights(None)[0]} for r in rs))")
-                    self.steps.append(steps.Project(results=results))
+                    self.steps.append(steps.ProjectStep(results=results))
 
     def _weights(self, aggregate: nodes.Aggregate | None) -> tuple[str, str]:
         fetch = self.summarized
@@ -181,7 +185,7 @@ class Builder(Pipeline):
         summary = self.summarized.summary if self.summarized and not (self.steps or within) else None
         results = summary and summary.results("x", keys, aggregates)
         at_once = self.code().function("rs", f"return [{tuple_of(['x', *results])} for x, in rs]") if results else None
-        self.steps.append(steps.Group(add=add, finish=finish, at_once=at_once, words=words))
+        self.steps.append(steps.GroupStep(add=add, finish=finish, at_once=at_once, words=words))
         self.summarized = None
         if not keys:  # the group may have had no row to hold them
             self.positions = {item: at for item, at in self.positions.items() if not isinstance(item, Subquery)}
@@ -195,9 +199,9 @@ class Builder(Pipeline):
         items = list(map(code.value, terms))
         if bare or items != [f"r[{number}]" for number in range(self.width)]:
             results = code.function("rs", f"return [{items[0] if bare else tuple_of(items)} for r in rs]")
-            self.steps.append(steps.Project(results=results))
+            self.steps.append(steps.ProjectStep(results=results))
 
-    def _include(self, include: nodes.IncludeClause, owner: int, fetch: Fetch | None) -> IncludePlan:
+    def _include(self, include: nodes.IncludeClause, owner: int, fetch: ReadStep | None) -> IncludeStep:
         inner = Builder(self.stores, self.parsers)
         inner.filtered = self.filtered
         inner.place(include.parent, fetch)
@@ -212,7 +216,7 @@ class Builder(Pipeline):
         words = f"Include {include.owner.name}.{include.name}"
         words += f", sorted by {wording.sorting(include.order)}" if include.order else ""
         words += f", at most {include.limit} for each" if include.limit is not None else ""
-        return IncludePlan(
+        return IncludeStep(
             name=include.name,
             many=include.many,
             owner=owner,

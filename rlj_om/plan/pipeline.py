@@ -22,7 +22,7 @@ from rlj_om.plan import access, bands, ordering, summaries
 from rlj_om.plan.access import Access
 from rlj_om.plan.logical import Scan
 from rlj_om.plan.matching import is_unique, matches
-from rlj_om.plan.steps import Fetch, JoinStep, Prefetch, Step
+from rlj_om.plan.steps import JoinStep, Prefetch, ReadStep, Step
 from rlj_om.plan.summaries import Usage
 from rlj_om.schema.records.record import Index
 from rlj_om.schema.tables.table import Column, Source, Table
@@ -64,13 +64,13 @@ def key_rank(store: Store, term: Term) -> int:
     return access.FEW if is_unique(store, term.path) else access.EQUAL
 
 
-def _through(fetch: Fetch) -> str:
+def _through(fetch: ReadStep) -> str:
     count = len(fetch.store.shards)
     where = "the partitions that the filter names" if fetch.partitions else f"all {count} partitions"
     return f"({fetch.store.record.backend}{f', {where}' if count > 1 else ''}) through {fetch.access.words}"
 
 
-def _summarized(fetch: Fetch, words: str) -> str:
+def _summarized(fetch: ReadStep, words: str) -> str:
     return f"from {fetch.summary.words}, or where that is not exact {words}" if fetch.summary else words
 
 
@@ -84,11 +84,11 @@ class Pipeline:
         self.width = 0
         self.positions: dict[Any, int] = {}
         self.outer: set[Source] = set()
-        self.fetches: dict[Source, Fetch] = {}
+        self.fetches: dict[Source, ReadStep] = {}
         self.filtered = False  # rows may have been dropped since they were fetched
         self.root_rank = access.ALL
         self.usages: dict[Source, Usage] = {}  # the tables that could be read as groups of rows
-        self.summarized: Fetch | None = None  # the one that is
+        self.summarized: ReadStep | None = None  # the one that is
         self.first_rows: tuple[Sequence[SortKey], int] | None = None  # in this order, all that a join needs of a key
 
     def branch(self) -> Self:
@@ -102,7 +102,7 @@ class Pipeline:
     def code(self, extra: Mapping[Any, str] | None = None) -> CodeBuilder:
         return CodeBuilder({**{item: f"r[{n}]" for item, n in self.positions.items()}, **(extra or {})}, self.outer)
 
-    def place(self, item: Any, fetch: Fetch | None = None) -> None:
+    def place(self, item: Any, fetch: ReadStep | None = None) -> None:
         self.positions[item] = self.width
         self.width += 1
         if fetch:
@@ -123,8 +123,8 @@ class Pipeline:
             "partitions": access.partitions(store, conditions),
         }
 
-    def start(self, scan: Scan, lookup: Access) -> Fetch:
-        root = Fetch(**self._fetching(scan, lookup))
+    def start(self, scan: Scan, lookup: Access) -> ReadStep:
+        root = ReadStep(**self._fetching(scan, lookup))
         self.root_rank = lookup.rank
         if lookup.rank > access.FEW and not lookup.ranked:
             self._summarize(root, scan, None, whole=True)
@@ -133,7 +133,7 @@ class Pipeline:
         self.filtered = any(condition not in lookup.serves for condition in scan.conditions)
         return root
 
-    def _summarize(self, fetch: Fetch, scan: Scan, key: Column | None, whole: bool) -> None:
+    def _summarize(self, fetch: ReadStep, scan: Scan, key: Column | None, whole: bool) -> None:
         """Has the step read groups of rows, if it can and no other does."""
         if not self.summarized and (usage := self.usages.get(scan.source)):
             fetch.summary = summaries.best(fetch.store, scan, usage, key, whole)

@@ -28,7 +28,7 @@ from rlj_om.plan.matching import counting
 from rlj_om.plan.physical import Builder, graph_of
 from rlj_om.plan.pipeline import Parsers, key_rank, links
 from rlj_om.plan.restrictions import restrictions
-from rlj_om.plan.steps import Children, IncludePlan, JoinStep, Plan, Plans, Project, Sort
+from rlj_om.plan.steps import ChildLookup, IncludeStep, JoinStep, PhysicalPlan, ProjectStep, QueryPlan, SortStep
 from rlj_om.schema.tables.table import Column, Source, Table
 
 MOST_CANDIDATES = 6
@@ -49,26 +49,28 @@ class Start(NamedTuple):
     entry: Entry | None = None
 
 
-def plan_query(spec: Spec, stores: Stores, bare: bool) -> Plans:
+def plan_query(spec: Spec, stores: Stores, bare: bool) -> QueryPlan:
     """`spec` is resolved. With `bare`, results are the one selected item, not tuples."""
     tree = rules.rewrite(logical.build(spec))
-    slots = slots_of(stores[item.table] for item in walk(tree) if isinstance(item, Source))
+    slots = shards_by_slot(stores[item.table] for item in walk(tree) if isinstance(item, Source))
     if first := list(dict.fromkeys(filter(_uncorrelated, walk(tree, _uncorrelated)))):
-        return Plans([], slots, first=first)
+        return QueryPlan([], slots, first=first)
     graph, parsers = logical.join_graph(tree), _parsers(spec, stores)
     starts = [_nearest(graph.nearest[0], graph, stores)] if graph.nearest else _starts(graph, stores)
     candidates = [_build(graph, Builder(stores, parsers), start, bare) for start in starts]
     root, lone = candidates[0].root, _lone_scan(graph)
-    if lone and isinstance(graph.above[0], logical.Count):
-        return Plans(candidates, slots, counter=counting(root.store, lone) if root.access.rank > access.FEW else None)
+    if lone and isinstance(graph.above[0], logical.LogicalCount):
+        return QueryPlan(
+            candidates, slots, counter=counting(root.store, lone) if root.access.rank > access.FEW else None
+        )
     children = _children(candidates[0]) if len(candidates) == 1 and not (spec.counting or spec.nearest) else None
     rest = [step for step in candidates[0].steps if not (children and children.join in (step, *step.steps))]
-    simple = all(isinstance(step, Sort | Project) and not step.steps for step in rest)
+    simple = all(isinstance(step, SortStep | ProjectStep) and not step.steps for step in rest)
     if children and simple:
-        return Plans([replace(candidates[0], children=children)], slots, brief=True)
+        return QueryPlan([replace(candidates[0], children=children)], slots, brief=True)
     if not (lone and simple):
-        return Plans(candidates, slots)
-    plans, named = Plans(candidates, slots), bool(root.access.naming)
+        return QueryPlan(candidates, slots)
+    plans, named = QueryPlan(candidates, slots), bool(root.access.naming)
     if root.access.ranked or root.access.rank == access.ONE:
         return replace(plans, brief=True, named=named)
     listed = any(isinstance(test, In | Or) for test in root.access.serves)  # its parts may be too many for one script
@@ -78,17 +80,17 @@ def plan_query(spec: Spec, stores: Stores, bare: bool) -> Plans:
     return replace(plans, brief=True, named=True, fallback=plans) if named and len(lone.conditions) == 1 else plans
 
 
-def _children(plan: Plan) -> Children | None:
+def _children(plan: PhysicalPlan) -> ChildLookup | None:
     root, keyed = plan.root, restrictions(plan.root.access.serves, "==", on=plan.root.source.key)
-    steps = [step for step in plan.steps if not isinstance(step, Sort | Project)]
-    if len(steps) == 1 and isinstance(steps[0], IncludePlan) and not steps[0].includes:
+    steps = [step for step in plan.steps if not isinstance(step, SortStep | ProjectStep)]
+    if len(steps) == 1 and isinstance(steps[0], IncludeStep) and not steps[0].includes:
         steps = steps[0].steps
     if not (len(steps) == 1 and isinstance(join := steps[0], JoinStep) and root.access.rank == access.ONE):
         return None
     by_key = isinstance(join.by, Column) and join.by.source.table is root.source.table and join.by is join.by.source.key
     shards = [*root.store.shards, *join.store.shards]
     plain = not (join.summary or join.find or root.summary) and len(shards) == 2 and shards[0].slot == shards[1].slot
-    return Children(join, keyed[0].number) if keyed and by_key and plain else None
+    return ChildLookup(join, keyed[0].number) if keyed and by_key and plain else None
 
 
 def _lone_scan(graph: JoinGraph) -> Scan | None:
@@ -96,11 +98,11 @@ def _lone_scan(graph: JoinGraph) -> Scan | None:
     return None if graph.tables[1:] or graph.conditions or graph.nearest else graph.tables[0].scan
 
 
-def slots_of(stores: Iterable[Store]) -> dict[int, list[Shard]]:
-    return by_slot(dict.fromkeys([shard for store in stores for shard in store.shards]))
+def shards_by_slot(stores: Iterable[Store]) -> dict[int, list[Shard]]:
+    return group_by_slot(dict.fromkeys([shard for store in stores for shard in store.shards]))
 
 
-def by_slot(shards: Iterable[Shard]) -> dict[int, list[Shard]]:
+def group_by_slot(shards: Iterable[Shard]) -> dict[int, list[Shard]]:
     slots: dict[int, list[Shard]] = {}
     for shard in shards:
         slots.setdefault(shard.slot, []).append(shard)
@@ -120,7 +122,7 @@ def _starts(graph: JoinGraph, stores: Stores) -> list[Start]:
     for scan in scans:
         store = stores[scan.source.table]
         starts += [Start(scan, lookup) for lookup in access.accesses(store, scan.conditions)]
-        if isinstance(sort, logical.Sort) and sort.paged and sort.keys:
+        if isinstance(sort, logical.LogicalSort) and sort.paged and sort.keys:
             lookup = ordering.in_order(store, scan, sort.keys)
             ordered = Start(scan, lookup) if lookup else ordered
     if all(start.access.rank != access.ONE for start in starts):
@@ -149,9 +151,9 @@ def _exact_start(graph: JoinGraph, stores: Stores, others: list[Start]) -> Start
         return None
     store, lookup = stores[scan.source.table], None
     match graph.above[0]:
-        case logical.Sort(_, keys, True):
+        case logical.LogicalSort(_, keys, True):
             lookup = ordering.by_rank(store, scan, keys)
-        case logical.Group(_, (), wanted):
+        case logical.LogicalGroup(_, (), wanted):
             lookup = ordering.at_the_ends(store, scan, wanted, others[0].access if others else access.everything(store))
     return Start(scan, lookup) if lookup else None
 
@@ -221,7 +223,7 @@ def _parsers(spec: Spec, stores: Stores) -> Parsers:
     return parser
 
 
-def _build(graph: JoinGraph, builder: Builder, start: Start, bare: bool) -> Plan:
+def _build(graph: JoinGraph, builder: Builder, start: Start, bare: bool) -> PhysicalPlan:
     builder.usages = {} if start.entry or graph.nearest else summaries.usages(graph)
     root, first = builder.start(start.scan, start.access), start.scan.source
     conditions, nearest = list(graph.conditions), None
@@ -240,5 +242,5 @@ def _build(graph: JoinGraph, builder: Builder, start: Start, bare: bool) -> Plan
     builder.join_all([table for table in graph.tables if table.source is not first], conditions)
     ordered, filtered = start.access.rank == access.ORDERED, builder.filtered or bool(builder.steps)
     builder.add_all(graph.above, [], start.access if ordered else None, bare)
-    grouped = any(isinstance(operator, logical.Group) for operator in graph.above)
-    return Plan(root, nearest, builder.steps, ordered, filtered, grouped)
+    grouped = any(isinstance(operator, logical.LogicalGroup) for operator in graph.above)
+    return PhysicalPlan(root, nearest, builder.steps, ordered, filtered, grouped)

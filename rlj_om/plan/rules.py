@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from rlj_om.expr import nodes
 from rlj_om.expr.logic import combine, common_conjuncts, conjuncts, implied_predicate, rejects_null
 from rlj_om.expr.nodes import SWAPPED_OPERATORS, And, Compare, Exists, InQuery, Or, Predicate, sources_in
-from rlj_om.plan.logical import Filter, Join, Operator, Scan, Unary
+from rlj_om.plan.logical import LogicalFilter, LogicalJoin, Operator, Scan, UnaryOperator
 from rlj_om.plan.restrictions import restrictions
 from rlj_om.schema.tables.table import Source
 
@@ -21,11 +21,11 @@ def _each_condition(tree: Operator, change: Callable[[Predicate, Conditions], It
     def changed(conditions: Conditions) -> Conditions:
         return tuple(dict.fromkeys(new for condition in conditions for new in change(condition, conditions)))
 
-    if isinstance(tree, Unary):
+    if isinstance(tree, UnaryOperator):
         tree = replace(tree, input=_each_condition(tree.input, change))
-    if isinstance(tree, Join):
+    if isinstance(tree, LogicalJoin):
         return replace(tree, on=changed(tree.on))
-    return replace(tree, conditions=changed(tree.conditions)) if isinstance(tree, Filter) else tree
+    return replace(tree, conditions=changed(tree.conditions)) if isinstance(tree, LogicalFilter) else tree
 
 
 def local(source: Source, conditions: Iterable[Predicate]) -> Conditions:
@@ -115,18 +115,18 @@ def merge_nested_exists(tree: Operator) -> Operator:
 
 def left_join_to_inner(tree: Operator, above: Conditions = ()) -> Operator:
     """A left join is an inner one if a later condition refuses the NULLs that it adds."""
-    if isinstance(tree, Join):
+    if isinstance(tree, LogicalJoin):
         outer = tree.outer and not any(rejects_null(condition, tree.right.source) for condition in above)
         return replace(tree, input=left_join_to_inner(tree.input, above + (() if outer else tree.on)), outer=outer)
-    if isinstance(tree, Unary):
-        below = above + tree.conditions if isinstance(tree, Filter) else ()
+    if isinstance(tree, UnaryOperator):
+        below = above + tree.conditions if isinstance(tree, LogicalFilter) else ()
         return replace(tree, input=left_join_to_inner(tree.input, below))
     return tree
 
 
 def _reachable(tree: Operator) -> list[Source]:
     """The tables whose rows can be dropped before the tree's joins as well as after them."""
-    if isinstance(tree, Join):
+    if isinstance(tree, LogicalJoin):
         return _reachable(tree.input) + ([] if tree.outer else [tree.right.source])
     return [tree.source] if isinstance(tree, Scan) else []
 
@@ -145,13 +145,13 @@ def push_down_filters(tree: Operator, pushed: Conditions = ()) -> Operator:
     """A condition on one table goes to its scan, where an index can serve it."""
     if isinstance(tree, Scan):
         return _scan(tree, pushed)
-    if isinstance(tree, Join):
+    if isinstance(tree, LogicalJoin):
         own, on = _split(tree.on, [tree.right.source] if tree.outer else _reachable(tree))
-        return Join(push_down_filters(tree.input, own + pushed), _scan(tree.right, own + pushed), tree.outer, on)
-    if isinstance(tree, Filter):
+        return LogicalJoin(push_down_filters(tree.input, own + pushed), _scan(tree.right, own + pushed), tree.outer, on)
+    if isinstance(tree, LogicalFilter):
         own, rest = _split(tree.conditions, _reachable(tree.input))
         below = push_down_filters(tree.input, own)
-        return Filter(below, rest) if rest else below
+        return LogicalFilter(below, rest) if rest else below
     return replace(tree, input=push_down_filters(tree.input))
 
 

@@ -29,7 +29,7 @@ class Step:
 
 
 @dataclass(eq=False, kw_only=True)
-class Fetch(Step):
+class ReadStep(Step):
     """A step that reads a table."""
 
     source: Source
@@ -56,7 +56,7 @@ class Fetch(Step):
 
 
 @dataclass(eq=False, kw_only=True)
-class JoinStep(Fetch):
+class JoinStep(ReadStep):
     outer: bool
     # "equal" and "band" look rows up by the left rows' keys. "load" reads through `access`, once.
     how: Literal["equal", "band", "load"]
@@ -89,12 +89,12 @@ class Prefetch(NamedTuple):
 
 
 @dataclass(eq=False, kw_only=True)
-class Filter(Step):
+class FilterStep(Step):
     keep: Bind
 
 
 @dataclass(eq=False, kw_only=True)
-class Narrow(Step):
+class NarrowStep(Step):
     """Keeps just one item of the rows, each value once."""
 
     position: int
@@ -102,19 +102,19 @@ class Narrow(Step):
 
 
 @dataclass(eq=False, kw_only=True)
-class SemiJoin(Step):
+class SemiJoinStep(Step):
     """Adds to each row whether the steps give any from it. They get it with its number added."""
 
 
 @dataclass(eq=False, kw_only=True)
-class NestedLeftJoin(Step):
+class NestedLeftJoinStep(Step):
     """A left join whose conditions need steps of their own."""
 
     padding: int
 
 
 @dataclass(eq=False, kw_only=True)
-class Subselect(Step):
+class SubqueryStep(Step):
     """Adds to each row the result of a correlated subquery, whose steps give pairs: a row's number, and a value."""
 
     key: Bind  # what the subquery reads of a row
@@ -123,7 +123,7 @@ class Subselect(Step):
 
 
 @dataclass(eq=False, kw_only=True)
-class Group(Step):
+class GroupStep(Step):
     """Holds its rows until there are no more. A group becomes its first row followed by its aggregates."""
 
     add: Bind  # (rows, groups)
@@ -132,12 +132,12 @@ class Group(Step):
 
 
 @dataclass(eq=False, kw_only=True)
-class Distinct(Step):
+class DistinctStep(Step):
     key: Bind
 
 
 @dataclass(eq=False, kw_only=True)
-class Sort(Step):
+class SortStep(Step):
     """Holds its rows until there are no more. If `paged`, only those that the run's offset and limit can want."""
 
     order: Sorter
@@ -146,7 +146,7 @@ class Sort(Step):
 
 
 @dataclass(eq=False, kw_only=True)
-class IncludePlan(Step):
+class IncludeStep(Step):
     """Loads a relation into the rows' models."""
 
     name: str
@@ -155,15 +155,15 @@ class IncludePlan(Step):
     target: int  # the position of a related model in the rows of its steps
     order: Sorter
     limit: int | None
-    includes: list[IncludePlan]
+    includes: list[IncludeStep]
 
 
 @dataclass(eq=False, kw_only=True)
-class Project(Step):
+class ProjectStep(Step):
     results: Bind
 
 
-class Children(NamedTuple):
+class ChildLookup(NamedTuple):
     """The one join of a plan whose root is one row by its key. That key is known before the row is read."""
 
     join: JoinStep
@@ -171,28 +171,28 @@ class Children(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class PhysicalPlan:
     """One way to answer a query."""
 
-    root: Fetch
+    root: ReadStep
     nearest: tuple[nodes.NearestClause, list[Step]] | None
     steps: list[Step]
     ordered: bool  # the root is read in the order of the first sort key
     filtered: bool  # some of the root's rows may give no result
     grouped: bool
-    children: Children | None = None
+    children: ChildLookup | None = None
 
 
 @dataclass(frozen=True)
-class Plans:
+class QueryPlan:
     """The plans worth trying. The server takes the one that starts from the fewest rows."""
 
-    candidates: list[Plan]
+    candidates: list[PhysicalPlan]
     slots: dict[int, list[Shard]]
     counter: Counter | None = None  # gives the answer, if the indexes can be relied on
     brief: bool = False  # its one plan reads one page, perhaps with its `children`, and only sorts and projects it
     named: bool = False  # and its `naming` finds the rows
-    fallback: Plans | None = None  # takes its place once its lookup has named too many rows
+    fallback: QueryPlan | None = None  # takes its place once its lookup has named too many rows
     # Uncorrelated subqueries. If there are any, they run first, and the query is then planned with their results.
     first: Sequence[nodes.Subquery] = ()
 
@@ -201,11 +201,11 @@ def lines(steps: Sequence[Step], note: Callable[[Step], str] = lambda _: "") -> 
     for step in steps:
         if step.words:
             yield step.words + note(step)
-        below = [*step.steps, *(step.includes if isinstance(step, IncludePlan) else ())]
+        below = [*step.steps, *(step.includes if isinstance(step, IncludeStep) else ())]
         yield from (f"  {line}" for line in lines(below, note))
 
 
-def explain(plans: Plans, chosen: Plan, note: Callable[[Step], str] = lambda _: "") -> list[str]:
+def explain(plans: QueryPlan, chosen: PhysicalPlan, note: Callable[[Step], str] = lambda _: "") -> list[str]:
     text = list(lines([chosen.root, *(chosen.nearest[1] if chosen.nearest else ())], note))
     text += [wording.nearest(chosen.nearest[0])] if chosen.nearest else []
     text += lines(chosen.steps, note)

@@ -51,13 +51,17 @@ class Usage(NamedTuple):
 def usages(graph: JoinGraph, only_exists: bool = False) -> dict[Source, Usage]:
     """For the tables whose rows the query does not tell apart."""
     above = graph.above[0] if graph.above else None
-    if not (only_exists or isinstance(above, logical.Group | logical.Distinct | logical.Count)):
+    if not (only_exists or isinstance(above, logical.LogicalGroup | logical.LogicalDistinct | logical.LogicalCount)):
         return {}
-    wanted = above.aggregates if isinstance(above, logical.Group) else ()
+    wanted = above.aggregates if isinstance(above, logical.LogicalGroup) else ()
     adding = [item for item in wanted if item.function in _ADDING]
     added = [(item, item.term) for item in adding if isinstance(item.term, Column)]
     terms = (
-        above.keys if isinstance(above, logical.Group) else above.terms if isinstance(above, logical.Distinct) else ()
+        above.keys
+        if isinstance(above, logical.LogicalGroup)
+        else above.terms
+        if isinstance(above, logical.LogicalDistinct)
+        else ()
     )
     others = [item for item in wanted if item not in dict(added)]
     read = set(columns_in((graph.conditions, [table.on for table in graph.tables], terms, others)))
@@ -70,7 +74,7 @@ def usages(graph: JoinGraph, only_exists: bool = False) -> dict[Source, Usage]:
         counted = {column for _, column in rest} - summed
         simple = all(len(column.path.steps) == 1 or column is source.key for column in counted)
         if simple and own == columns and source.key not in columns:
-            any_row = not (adding or isinstance(above, logical.Count))
+            any_row = not (adding or isinstance(above, logical.LogicalCount))
             found[source] = Usage(columns, summed, counted, any_row, only_exists and len(graph.tables) == 1)
     return found
 

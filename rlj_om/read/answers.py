@@ -17,14 +17,14 @@ from rlj_om.expr.compile import Params
 from rlj_om.expr.nodes import Exists, Spec, Subquery, walk
 from rlj_om.plan import steps
 from rlj_om.plan.access import FIRST_RADIUS
-from rlj_om.plan.planner import plan_query, slots_of
+from rlj_om.plan.planner import plan_query, shards_by_slot
 from rlj_om.plan.resolve import tables_in
-from rlj_om.plan.steps import Fetch, Plan, Plans
+from rlj_om.plan.steps import PhysicalPlan, QueryPlan, ReadStep
 from rlj_om.plan.subqueries import substituted
 from rlj_om.read import one_trip, summaries, vectors
 from rlj_om.read.executor import Analyzer, Executor
-from rlj_om.read.flow import NO_CUTOFF, Flow
-from rlj_om.read.lookup import Lookups, Task
+from rlj_om.read.flow import NO_CUTOFF, Execution
+from rlj_om.read.lookup import LookupReader, ShardLookup
 from rlj_om.read.snapshot import BUDGET, Snapshot
 from rlj_om.schema.tables.table import Column, Table
 from rlj_om.schema.values import geo
@@ -33,12 +33,12 @@ from rlj_om.wire.effects import Emit, Op
 from rlj_om.write import expiry, late_values
 
 # How many keys a lookup remembers in memory, before it uses a temporary file.
-_STREAMING, _OTHERWISE = 150_000, 3_000_000
+_KEYS_IN_MEMORY_WHEN_STREAMING, _KEYS_IN_MEMORY = 150_000, 3_000_000
 _SWEEPS = 3  # of expired rows that keep an index from answering, before the rows are read instead
 _FIRST_PAGE = 100  # rows, where a few results will do but some rows give none
 
 
-class Question(NamedTuple):
+class BoundQuery(NamedTuple):
     spec: Spec  # resolved
     params: Params
     bare: bool  # results are single items, not tuples
@@ -52,8 +52,8 @@ class Question(NamedTuple):
 class _Answer:
     """Takes the results that leave a plan's last step."""
 
-    def __init__(self, question: Question, streaming: bool) -> None:
-        self.question = question
+    def __init__(self, bound_query: BoundQuery, streaming: bool) -> None:
+        self.bound_query = bound_query
         self.streaming = streaming
         self.results: list[Any] = []
         self.count = 0
@@ -63,8 +63,8 @@ class _Answer:
 
     def take(self, rows: list[Any]) -> Op[None]:
         self.count += len(rows)
-        if not self.question.spec.counting:
-            results = self.question.shape(rows) if self.question.shape else rows
+        if not self.bound_query.spec.counting:
+            results = self.bound_query.shape(rows) if self.bound_query.shape else rows
             if self.streaming:
                 yield Emit(results)
             else:
@@ -83,47 +83,47 @@ def _complete_indexes(catalog: Catalog, spec: Spec, stores: Mapping[Table, Store
     return is_needed
 
 
-def _plans(catalog: Catalog, question: Question) -> Op[Plans]:
-    cache, key = catalog.plans, (question.spec, question.bare)
-    plans: Plans | None = cache.get(key)
+def _plans(catalog: Catalog, bound_query: BoundQuery) -> Op[QueryPlan]:
+    cache, key = catalog.plans, (bound_query.spec, bound_query.bare)
+    plans: QueryPlan | None = cache.get(key)
     if plans is None:
-        stores = yield from catalog.bind_all(tables_in(question.spec))
+        stores = yield from catalog.bind_all(tables_in(bound_query.spec))
         if len(cache) > MOST_CACHED:
             cache.clear()
-        plans = plan_query(question.spec, stores, question.bare)
-        if not (yield from _complete_indexes(catalog, question.spec, stores)):
+        plans = plan_query(bound_query.spec, stores, bound_query.bare)
+        if not (yield from _complete_indexes(catalog, bound_query.spec, stores)):
             cache[key] = plans
-    if question.snapshot:
-        question.snapshot.check_covers(plans.slots)
+    if bound_query.snapshot:
+        bound_query.snapshot.check_covers(plans.slots)
     return plans
 
 
 def _planned(
-    catalog: Catalog, question: Question, first: Callable[[Subquery, Question], Op[None]] | None = None
-) -> Op[tuple[Question, Plans, Snapshot]]:
+    catalog: Catalog, bound_query: BoundQuery, first: Callable[[Subquery, BoundQuery], Op[None]] | None = None
+) -> Op[tuple[BoundQuery, QueryPlan, Snapshot]]:
     """The question with its uncorrelated subqueries' results in it, its plans and its instant.
 
     Those results can leave other subqueries uncorrelated. `first` is shown each one before it is run.
     """
-    plans = yield from _plans(catalog, question)
-    snapshot = question.snapshot or Snapshot(catalog.server, plans.slots)
+    plans = yield from _plans(catalog, bound_query)
+    snapshot = bound_query.snapshot or Snapshot(catalog.server, plans.slots)
     while plans.first:
-        results, params = {}, list(question.params)
+        results, params = {}, list(bound_query.params)
         for query in plans.first:
             exists = isinstance(query, Exists)
             spec = query.spec._replace(counting=True) if exists else query.spec
-            inner = Question(spec, question.params, True, query.offset, query.limit, None, snapshot)
+            inner = BoundQuery(spec, bound_query.params, True, query.offset, query.limit, None, snapshot)
             yield from first(query, inner) if first else ()
             results[query] = (
                 [True] * (yield from count(catalog, inner)) if exists else (yield from rows(catalog, inner))
             )
-        spec = substituted(question.spec, results, params)
-        question = question._replace(spec=spec, params=params, snapshot=snapshot)
-        plans = yield from _plans(catalog, question)
-    return question, plans, snapshot
+        spec = substituted(bound_query.spec, results, params)
+        bound_query = bound_query._replace(spec=spec, params=params, snapshot=snapshot)
+        plans = yield from _plans(catalog, bound_query)
+    return bound_query, plans, snapshot
 
 
-def _root_parts(root: Fetch, flow: Flow) -> list[Part]:
+def _root_parts(root: ReadStep, flow: Execution) -> list[Part]:
     if root.access.ranked and not flow.snapshot.watched:
         limit = None if flow.need is None else flow.need - flow.offset
         parts = root.access.ranked(flow.params, flow.offset, limit, len(root.shards(flow.params)) == 1)
@@ -132,7 +132,9 @@ def _root_parts(root: Fetch, flow: Flow) -> list[Part]:
     return root.access.parts(flow.params)
 
 
-def _start(plans: Plans, flow: Flow, counting: bool, **options: Any) -> Op[tuple[Plan, list[Task]]]:
+def _start(
+    plans: QueryPlan, flow: Execution, counting: bool, **options: Any
+) -> Op[tuple[PhysicalPlan, list[ShardLookup]]]:
     """The plan to run, and its root's tasks. Choosing among several costs no round trip of its own."""
     starts, need = [], flow.need
     for plan in plans.candidates:
@@ -154,9 +156,9 @@ def _start(plans: Plans, flow: Flow, counting: bool, **options: Any) -> Op[tuple
     return plan, [task]
 
 
-def _drive(plan: Plan, tasks: list[Task], flow: Flow, answer: _Answer) -> Op[None]:
+def _drive(plan: PhysicalPlan, tasks: list[ShardLookup], flow: Execution, answer: _Answer) -> Op[None]:
     root, access, need = plan.root, plan.root.access, flow.need
-    counting = answer.question.spec.counting and not plan.grouped
+    counting = answer.bound_query.spec.counting and not plan.grouped
     flow.keeps_results = not (answer.streaming or counting or plan.grouped or need or flow.most_held)
 
     def take(rows: list[Any], _last: bool) -> Op[None]:
@@ -165,10 +167,10 @@ def _drive(plan: Plan, tasks: list[Task], flow: Flow, answer: _Answer) -> Op[Non
             tasks[0].skipped = 0
         return flow.begin(root, plan.steps, root.kept(flow.params, rows), answer.take)
 
-    def images() -> list[Any]:
-        return flow.images(root)
+    def old_versions() -> list[Any]:
+        return flow.old_versions(root)
 
-    def enough(task: Task) -> bool:
+    def enough(task: ShardLookup) -> bool:
         if access.passed:
             return flow.cutoff is not NO_CUTOFF and access.passed(flow.cutoff, task.parts)
         return answer.count >= (need or 0)
@@ -178,7 +180,7 @@ def _drive(plan: Plan, tasks: list[Task], flow: Flow, answer: _Answer) -> Op[Non
     elif access.circle:
         radius = FIRST_RADIUS
         while True:
-            yield from flow.lookups.read(root, tasks, images, take, flow.seen_keys(root))
+            yield from flow.lookups.read(root, tasks, old_versions, take, flow.seen_keys(root))
             farthest = math.inf if flow.cutoff is NO_CUTOFF else flow.cutoff[0] or 0  # of the nearest so far
             if min(farthest, geo.HALF_WAY_ROUND) <= radius:
                 break
@@ -186,11 +188,11 @@ def _drive(plan: Plan, tasks: list[Task], flow: Flow, answer: _Answer) -> Op[Non
             tasks = flow.tasks(root, access.circle(flow.params, radius))
     else:
         may_stop = need and (access.passed or counting)
-        yield from flow.lookups.read(root, tasks, images, take, None, enough if may_stop else None)
+        yield from flow.lookups.read(root, tasks, old_versions, take, None, enough if may_stop else None)
     yield from flow.finish(plan.steps, [()], answer.take)
 
 
-def _from_summary(plans: Plans, flow: Flow, answer: _Answer) -> Op[Plan | None]:
+def _from_summary(plans: QueryPlan, flow: Execution, answer: _Answer) -> Op[PhysicalPlan | None]:
     """Runs the plan from groups of its first table's rows, if it has no better start and the indexes give them."""
     plan = plans.candidates[0]
     if not plan.root.summary:
@@ -207,13 +209,13 @@ def _from_summary(plans: Plans, flow: Flow, answer: _Answer) -> Op[Plan | None]:
     return plan
 
 
-def _run(plans: Plans, flow: Flow, answer: _Answer) -> Op[Plan]:
-    question = answer.question
+def _run(plans: QueryPlan, flow: Execution, answer: _Answer) -> Op[PhysicalPlan]:
+    bound_query = answer.bound_query
     try:
-        if question.limit != 0 and (plan := (yield from _from_summary(plans, flow, answer))):
+        if bound_query.limit != 0 and (plan := (yield from _from_summary(plans, flow, answer))):
             return plan
-        plan, tasks = yield from _start(plans, flow, question.spec.counting)
-        if question.limit != 0:
+        plan, tasks = yield from _start(plans, flow, bound_query.spec.counting)
+        if bound_query.limit != 0:
             yield from _drive(plan, tasks, flow, answer)
     finally:
         for seen_keys in flow.seen.values():
@@ -223,26 +225,26 @@ def _run(plans: Plans, flow: Flow, answer: _Answer) -> Op[Plan]:
 
 def _attempt(catalog: Catalog, answer: _Answer, may_sweep: bool) -> Op[list[Shard]]:
     """Returns the shards with expired rows to clear away."""
-    tracing.note_model(answer.question.spec.root.table.name)
+    tracing.note_model(answer.bound_query.spec.root.table.name)
     answer.results, answer.count = [], 0
-    question, plans, snapshot = yield from _planned(catalog, answer.question)
-    lookups = Lookups(catalog, snapshot, _STREAMING if answer.streaming else _OTHERWISE)
-    flow = Executor(lookups, question.params, question.offset, question.limit)
-    flow.most_held = question.most_held
+    bound_query, plans, snapshot = yield from _planned(catalog, answer.bound_query)
+    lookups = LookupReader(catalog, snapshot, _KEYS_IN_MEMORY_WHEN_STREAMING if answer.streaming else _KEYS_IN_MEMORY)
+    flow = Executor(lookups, bound_query.params, bound_query.offset, bound_query.limit)
+    flow.most_held = bound_query.most_held
     flow.may_sweep = may_sweep and not answer.streaming
     yield from _run(plans, flow, answer)
     return snapshot.due
 
 
-def _answer(catalog: Catalog, question: Question, streaming: bool) -> Op[_Answer]:
-    answer, sweeps = _Answer(question, streaming), 0
-    if question.snapshot:
+def _answer(catalog: Catalog, bound_query: BoundQuery, streaming: bool) -> Op[_Answer]:
+    answer, sweeps = _Answer(bound_query, streaming), 0
+    if bound_query.snapshot:
         yield from _attempt(catalog, answer, may_sweep=False)
         return answer
     while True:
         attempt = partial(_attempt, catalog, answer, sweeps < _SWEEPS and time.monotonic() >= catalog.sweep_after)
         try:
-            due = yield from catalog.persist(attempt, answer.has_given_rows)
+            due = yield from catalog.with_retries(attempt, answer.has_given_rows)
         except summaries.Unswept as unswept:
             yield from expiry.sweep(catalog, unswept.shards)
             sweeps += 1
@@ -257,72 +259,76 @@ def at_one_instant(catalog: Catalog, tables: Sequence[Table], read: Callable[[Sn
 
     def attempt() -> Op[list[Shard]]:
         stores = yield from catalog.bind_all(tables)
-        snapshot = Snapshot(catalog.server, slots_of(stores.values()))
+        snapshot = Snapshot(catalog.server, shards_by_slot(stores.values()))
         yield from read(snapshot)
         return snapshot.due
 
-    yield from expiry.sweep(catalog, (yield from catalog.persist(attempt)))
+    yield from expiry.sweep(catalog, (yield from catalog.with_retries(attempt)))
 
 
-def own_plans(catalog: Catalog, question: Question) -> Op[Plans | None]:
+def plan_without_snapshot(catalog: Catalog, bound_query: BoundQuery) -> Op[QueryPlan | None]:
     """Those of a question that shares no instant, and so may be answered by one short script."""
-    if question.snapshot:
+    if bound_query.snapshot:
         return None
-    tracing.note_model(question.spec.root.table.name)
-    cached: Plans | None = catalog.plans.get((question.spec, question.bare))
-    return cached or (yield from catalog.persist(partial(_plans, catalog, question)))
+    tracing.note_model(bound_query.spec.root.table.name)
+    cached: QueryPlan | None = catalog.plans.get((bound_query.spec, bound_query.bare))
+    return cached or (yield from catalog.with_retries(partial(_plans, catalog, bound_query)))
 
 
-def rows(catalog: Catalog, question: Question) -> Op[list[Any]]:
-    plans = yield from own_plans(catalog, question)
+def rows(catalog: Catalog, bound_query: BoundQuery) -> Op[list[Any]]:
+    plans = yield from plan_without_snapshot(catalog, bound_query)
     if plans and plans.brief:
         try:
-            results = yield from one_trip.page(catalog, plans, question.params, question.offset, question.limit)
+            results = yield from one_trip.page(
+                catalog, plans, bound_query.params, bound_query.offset, bound_query.limit
+            )
         except ValueNotGiven:  # running the whole plan gives the row its value
             results = None
         if results is not None:
-            return question.shape(results) if question.shape and results else results
-        if (fallback := plans.fallback) and catalog.plans.get(key := (question.spec, question.bare)) is plans:
+            return bound_query.shape(results) if bound_query.shape and results else results
+        if (fallback := plans.fallback) and catalog.plans.get(key := (bound_query.spec, bound_query.bare)) is plans:
             catalog.plans[key] = fallback
-    return (yield from _answer(catalog, question, streaming=False)).results
+    return (yield from _answer(catalog, bound_query, streaming=False)).results
 
 
-def stream(catalog: Catalog, question: Question) -> Op[Any]:
-    return _answer(catalog, question, streaming=True)
+def stream(catalog: Catalog, bound_query: BoundQuery) -> Op[Any]:
+    return _answer(catalog, bound_query, streaming=True)
 
 
-def count(catalog: Catalog, question: Question) -> Op[int]:
-    plans, total = (yield from own_plans(catalog, question)), None
+def count(catalog: Catalog, bound_query: BoundQuery) -> Op[int]:
+    plans, total = (yield from plan_without_snapshot(catalog, bound_query)), None
     if plans and plans.counter:
-        any_row = question.limit == 1 and not question.offset
-        total = yield from one_trip.count(catalog, plans, question.params, any_row)
+        any_row = bound_query.limit == 1 and not bound_query.offset
+        total = yield from one_trip.count(catalog, plans, bound_query.params, any_row)
     if total is None:
-        total = (yield from _answer(catalog, question, streaming=False)).count
-    total = max(0, total - question.offset)
-    return total if question.limit is None else min(total, question.limit)
+        total = (yield from _answer(catalog, bound_query, streaming=False)).count
+    total = max(0, total - bound_query.offset)
+    return total if bound_query.limit is None else min(total, bound_query.limit)
 
 
-def _explained(catalog: Catalog, question: Question, analyze: bool) -> Op[list[str]]:
+def _explained(catalog: Catalog, bound_query: BoundQuery, analyze: bool) -> Op[list[str]]:
     lines: list[str] = []
 
-    def describe(query: Subquery, inner: Question) -> Op[None]:
+    def describe(query: Subquery, inner: BoundQuery) -> Op[None]:
         own = yield from _explained(catalog, inner, analyze)
         lines.extend([f"First work out {wording.term(query)}", *(f"  {line}" for line in own)])
 
-    question, plans, snapshot = yield from _planned(catalog, question, describe)
-    flow = Analyzer(Lookups(catalog, snapshot, _OTHERWISE), question.params, question.offset, question.limit)
+    bound_query, plans, snapshot = yield from _planned(catalog, bound_query, describe)
+    flow = Analyzer(
+        LookupReader(catalog, snapshot, _KEYS_IN_MEMORY), bound_query.params, bound_query.offset, bound_query.limit
+    )
     if not analyze:
-        plan, _ = yield from _start(plans, flow, question.spec.counting, budget=0)
+        plan, _ = yield from _start(plans, flow, bound_query.spec.counting, budget=0)
         return lines + steps.explain(plans, plan)
-    plan = yield from _run(plans, flow, answer := _Answer(question, streaming=False))
+    plan = yield from _run(plans, flow, answer := _Answer(bound_query, streaming=False))
     total = flow.stop(answer.count)
     return [*lines, *steps.explain(plans, plan, flow.note), f"In all{total}"]
 
 
-def explain(catalog: Catalog, question: Question, analyze: bool = False) -> Op[str]:
+def explain(catalog: Catalog, bound_query: BoundQuery, analyze: bool = False) -> Op[str]:
     def attempt() -> Op[list[str]]:
         catalog.forget()  # to describe the indexes as they are now
-        return _explained(catalog, question, analyze)
+        return _explained(catalog, bound_query, analyze)
 
-    explaining = _explained(catalog, question, analyze) if question.snapshot else catalog.persist(attempt)
+    explaining = _explained(catalog, bound_query, analyze) if bound_query.snapshot else catalog.with_retries(attempt)
     return "\n".join((yield from explaining))

@@ -7,30 +7,30 @@ from time import perf_counter
 from typing import Any
 
 from rlj_om.plan import steps as plan
-from rlj_om.plan.steps import Fetch, Step
+from rlj_om.plan.steps import ReadStep, Step
 from rlj_om.read import joins, nested, operators
-from rlj_om.read.flow import Flow, Row, Sink
+from rlj_om.read.flow import Execution, Row, Sink
 from rlj_om.read.snapshot import BUDGET
 from rlj_om.wire.effects import TURN, Op
 
 _AT_ONCE: dict[type, Callable[..., list[Row]]] = {
-    plan.Filter: operators.keep,
-    plan.Narrow: operators.narrow,
-    plan.Group: operators.group,
-    plan.Distinct: operators.distinct,
-    plan.Project: operators.project,
+    plan.FilterStep: operators.keep,
+    plan.NarrowStep: operators.narrow,
+    plan.GroupStep: operators.group,
+    plan.DistinctStep: operators.distinct,
+    plan.ProjectStep: operators.project,
 }
 _STEPWISE: dict[type, Callable[..., Op[list[Row]]]] = {
-    plan.Sort: operators.sort,
-    plan.SemiJoin: nested.semi_join,
-    plan.NestedLeftJoin: nested.left_join,
-    plan.Subselect: nested.subselect,
-    plan.IncludePlan: nested.include,
+    plan.SortStep: operators.sort,
+    plan.SemiJoinStep: nested.semi_join,
+    plan.NestedLeftJoinStep: nested.left_join,
+    plan.SubqueryStep: nested.subselect,
+    plan.IncludeStep: nested.include,
 }
-_HOLDING = (plan.Group, plan.Sort, plan.Distinct)
+_HOLDING = (plan.GroupStep, plan.SortStep, plan.DistinctStep)
 
 
-class Executor(Flow):
+class Executor(Execution):
     def push(self, steps: Sequence[Step], rows: list[Row], sink: Sink) -> Op[None]:
         for number, step in enumerate(steps, 1):
             if not rows:
@@ -81,7 +81,7 @@ class Analyzer(Executor):
         yield
         self._switch(caller)
 
-    def begin(self, root: Fetch, steps: Sequence[Step], found: list[Any], sink: Sink) -> Op[None]:
+    def begin(self, root: ReadStep, steps: Sequence[Step], found: list[Any], sink: Sink) -> Op[None]:
         self._rows[root] += len(found)
         return super().begin(root, steps, found, sink)
 
@@ -96,7 +96,9 @@ class Analyzer(Executor):
         elif rows:
             yield from sink(rows)
 
-    def _release(self, step: plan.Group | plan.Sort | plan.Distinct, started_from: list[Row]) -> Op[list[Row]]:
+    def _release(
+        self, step: plan.GroupStep | plan.SortStep | plan.DistinctStep, started_from: list[Row]
+    ) -> Op[list[Row]]:
         with self._timing(step):
             rows = yield from operators.release(self, step, started_from)
         self._rows[step] += len(rows)
@@ -108,7 +110,7 @@ class Analyzer(Executor):
         return _note(results, sum(self._seconds.values()))
 
     def note(self, step: Step) -> str:
-        return _note(self._rows[step], self._seconds[None if step.__class__ is Fetch else step])
+        return _note(self._rows[step], self._seconds[None if step.__class__ is ReadStep else step])
 
 
 def _note(rows: int, seconds: float) -> str:

@@ -9,9 +9,9 @@ from typing import Any
 from rlj_om.backends.pages import parse_page
 from rlj_om.expr.compile import Params
 from rlj_om.plan.bands import Groups
-from rlj_om.plan.steps import Fetch, JoinStep, Step
+from rlj_om.plan.steps import JoinStep, ReadStep, Step
 from rlj_om.read.local_index import LocalIndex
-from rlj_om.read.lookup import Lookups, Take, Task
+from rlj_om.read.lookup import LookupReader, RowConsumer, ShardLookup
 from rlj_om.read.seen import SeenKeys
 from rlj_om.schema.records.document import join_page
 from rlj_om.wire.effects import Op
@@ -45,8 +45,8 @@ class TooManyRows(Exception):
     """A step would hold more rows than the caller has allowed, who can answer otherwise."""
 
 
-class Flow(ABC):
-    def __init__(self, lookups: Lookups, params: Params, offset: int = 0, limit: int | None = None) -> None:
+class Execution(ABC):
+    def __init__(self, lookups: LookupReader, params: Params, offset: int = 0, limit: int | None = None) -> None:
         self.lookups = lookups
         self.snapshot = lookups.snapshot
         self.params = lookups.params = params
@@ -55,13 +55,13 @@ class Flow(ABC):
         self.cutoff = NO_CUTOFF  # the first sort keys of the last row that is needed, so far
         self.from_summary = False  # its first rows are groups of the root's
         self.may_sweep = False  # it can start again once expired rows are cleared away
-        self.unsummarized: set[Fetch] = set()  # the steps whose indexes have turned out not to be exact
+        self.unsummarized: set[ReadStep] = set()  # the steps whose indexes have turned out not to be exact
         self.keeps_results = False  # every row that it joins will be in memory at the end anyway
         self.local_indexes: dict[JoinStep, LocalIndex] = {}
         self.most_held: int | None = None
         self.held: dict[Step, Any] = {}  # what each step keeps from one batch to the next
         self.seen: dict[Any, SeenKeys] = {}
-        self._images: dict[Fetch, tuple[int, list[Any], Groups]] = {}
+        self._old_versions: dict[ReadStep, tuple[int, list[Any], Groups]] = {}
 
     @abstractmethod
     def push(self, steps: Sequence[Step], rows: list[Row], sink: Sink) -> Op[None]:
@@ -71,7 +71,7 @@ class Flow(ABC):
     def finish(self, steps: Sequence[Step], started_from: list[Row], sink: Sink) -> Op[None]:
         """Runs on the rows that the steps held back, now that no more will come."""
 
-    def begin(self, root: Fetch, steps: Sequence[Step], found: list[Any], sink: Sink) -> Op[None]:
+    def begin(self, root: ReadStep, steps: Sequence[Step], found: list[Any], sink: Sink) -> Op[None]:
         """Pushes what the root has found, a row for each."""
         return self.push(steps, list(zip(found)), sink)
 
@@ -89,22 +89,22 @@ class Flow(ABC):
             self.seen[owner] = self.lookups.seen_keys()
         return self.seen[owner]
 
-    def tasks(self, fetch: Fetch, parts: list[Any]) -> list[Task]:
+    def tasks(self, fetch: ReadStep, parts: list[Any]) -> list[ShardLookup]:
         return [self.lookups.task(fetch, shard, list(parts)) for shard in fetch.shards(self.params)]
 
-    def read(self, fetch: Fetch, parts: list[Any], take: Take, seen_keys: SeenKeys | None = None) -> Op[None]:
+    def read(self, fetch: ReadStep, parts: list[Any], take: RowConsumer, seen_keys: SeenKeys | None = None) -> Op[None]:
         """Hands `take` all the rows of a lookup."""
-        return self.lookups.read(fetch, self.tasks(fetch, parts), lambda: self.images(fetch), take, seen_keys)
+        return self.lookups.read(fetch, self.tasks(fetch, parts), lambda: self.old_versions(fetch), take, seen_keys)
 
-    def images(self, fetch: Fetch, keys: Collection[Any] | None = None) -> list[Any]:
+    def old_versions(self, fetch: ReadStep, keys: Collection[Any] | None = None) -> list[Any]:
         """Return the old versions of changed rows, and a transaction's own rows: all, or those with these join keys."""
-        texts = self.snapshot.images.get(fetch.store, [])
-        count, rows, groups = self._images.get(fetch) or (0, [], {})
+        texts = self.snapshot.old_versions.get(fetch.store, [])
+        count, rows, groups = self._old_versions.get(fetch) or (0, [], {})
         if count < len(texts):
             new = parse_page(fetch.store, join_page(texts[count:]), fetch.parse)
             rows += new
             if isinstance(fetch, JoinStep) and fetch.how == "equal":
                 by_key(new, fetch.right_keys(self.params)(new), groups)
-            self._images[fetch] = (len(texts), rows, groups)
+            self._old_versions[fetch] = (len(texts), rows, groups)
         old = rows if keys is None else [row for key in keys for row in groups.get(key, ())]
         return old + self.snapshot.own_rows(fetch, self.params, keys)

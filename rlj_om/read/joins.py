@@ -8,9 +8,9 @@ from rlj_om.expr.compile import Params
 from rlj_om.plan.bands import Groups
 from rlj_om.plan.steps import JoinStep
 from rlj_om.read import summaries
-from rlj_om.read.flow import Flow, Row, Sink, by_key
+from rlj_om.read.flow import Execution, Row, Sink, by_key
 from rlj_om.read.local_index import LocalIndex
-from rlj_om.read.lookup import FIRST_PAGE, Task
+from rlj_om.read.lookup import FIRST_PAGE, ShardLookup
 from rlj_om.schema.values import kinds
 from rlj_om.wire.effects import TURN, Compute, Op
 
@@ -43,7 +43,7 @@ def paired(
     return [row + (match,) for row, rows in zip(left, matches, strict=True) for match in rows]  # noqa: RUF005
 
 
-def join(flow: Flow, step: JoinStep, left: list[Row], sink: Sink) -> Op[None]:
+def join(flow: Execution, step: JoinStep, left: list[Row], sink: Sink) -> Op[None]:
     params = flow.params
     keys = step.left_keys(params)(left)
     wanted = dict.fromkeys(keys)
@@ -91,28 +91,28 @@ def join(flow: Flow, step: JoinStep, left: list[Row], sink: Sink) -> Op[None]:
         tasks = flow.tasks(step, probe.parts(step.store, step.paths) if wanted else [])
     else:
         tasks = _lookup(flow, step, wanted, step.one)
-    yield from flow.lookups.read(step, tasks, lambda: flow.images(step, None if step.band else wanted), take)
+    yield from flow.lookups.read(step, tasks, lambda: flow.old_versions(step, None if step.band else wanted), take)
     if step.one:
         # One row was fetched for each key. If any of those did not count, there may be others.
         hits = {key for key, had in zip(keys, found, strict=True) if had}
         if flow.snapshot.changed or flow.lookups.docs != len(hits):
             tasks = _lookup(flow, step, wanted.keys() - hits, one=False)
-            yield from flow.lookups.read(step, tasks, lambda: flow.images(step, wanted), take)
+            yield from flow.lookups.read(step, tasks, lambda: flow.old_versions(step, wanted), take)
 
 
-def _keyed(flow: Flow, step: JoinStep, page: list[Any]) -> tuple[list[Any], list[Any]]:
+def _keyed(flow: Execution, step: JoinStep, page: list[Any]) -> tuple[list[Any], list[Any]]:
     """The rows of a page that may match, and their join keys."""
     rows, keys_of = step.kept(flow.params, page), step.right_keys(flow.params)
     keys = keys_of(rows)
     if step.how == "load" or not step.store.foreign_rows() or step.store.is_key(step.paths[0]):
         return rows, keys
     # Other libraries' writes are not logged, so a row could turn up under a second key.
-    sure = not (flow.lookups.foreign_rows or flow.snapshot.images)
+    sure = not (flow.lookups.foreign_rows or flow.snapshot.old_versions)
     steady = flow.seen_keys(step).consistent(rows, list(map(step.key, rows)), keys, sure)
     return steady, keys if steady is rows else keys_of(steady)
 
 
-def _load(flow: Flow, step: JoinStep) -> Op[tuple[list[Any], list[Any], Groups]]:
+def _load(flow: Execution, step: JoinStep) -> Op[tuple[list[Any], list[Any], Groups]]:
     rows: list[Any] = []
     keys: list[Any] = []
     groups: Groups = {}
@@ -131,7 +131,7 @@ def _load(flow: Flow, step: JoinStep) -> Op[tuple[list[Any], list[Any], Groups]]
     return loaded
 
 
-def _build_index(flow: Flow, step: JoinStep) -> Op[None]:
+def _build_index(flow: Execution, step: JoinStep) -> Op[None]:
     index, store = LocalIndex(), step.store
 
     def take(page: list[Any], _last: bool) -> Op[None]:
@@ -146,7 +146,7 @@ def _build_index(flow: Flow, step: JoinStep) -> Op[None]:
     flow.local_indexes[step] = index
 
 
-def _load_summary(flow: Flow, step: JoinStep) -> Op[None]:
+def _load_summary(flow: Execution, step: JoinStep) -> Op[None]:
     rows = yield from summaries.whole(flow, step)
     if rows is None:
         flow.unsummarized.add(step)
@@ -155,7 +155,7 @@ def _load_summary(flow: Flow, step: JoinStep) -> Op[None]:
         flow.held[step] = (rows, keys, {} if step.band else by_key(rows, keys, {}))
 
 
-def _lookup(flow: Flow, step: JoinStep, keys: Collection[Any], one: bool) -> list[Task]:
+def _lookup(flow: Execution, step: JoinStep, keys: Collection[Any], one: bool) -> list[ShardLookup]:
     """Tasks for the rows with these keys, starting with what the server fetched already."""
     store, path, tasks = step.store, step.paths[0], []
     values = dict.fromkeys(key[0] for key in keys) if step.compound else keys

@@ -12,19 +12,19 @@ from rlj_om.backends.lookups import Part
 from rlj_om.backends.pages import ValueNotGiven
 from rlj_om.backends.store import Shard
 from rlj_om.catalog.tables import Catalog
-from rlj_om.plan.steps import Fetch, JoinStep
+from rlj_om.plan.steps import JoinStep, ReadStep
 from rlj_om.read.seen import SeenKeys
-from rlj_om.read.snapshot import BUDGET, Request, Snapshot
+from rlj_om.read.snapshot import BUDGET, PageRequest, Snapshot
 from rlj_om.schema.records.document import join_page
 from rlj_om.scripts.read_protocol import Page, PrefetchJoin, ReadProgram, ReadReply
 from rlj_om.wire.effects import TURN, Compute, Op
 from rlj_om.write.late_values import complete_texts
 
-Take = Callable[[list[Any], bool], Op[None]]  # rows, and whether they are the last
+RowConsumer = Callable[[list[Any], bool], Op[None]]  # rows, and whether they are the last
 FIRST_PAGE = 250  # rows, when the script is to fetch their matches too
 
 
-class Task:
+class ShardLookup:
     """What is left of a lookup in one shard."""
 
     __slots__ = ("joins", "lookup", "most", "page", "parts", "prefetched", "request", "shard", "skipped")
@@ -35,7 +35,7 @@ class Task:
         self.most = most  # rows in its next page
         self.page: list[bytes] | None = None  # one that has come and is not yet read
         self.prefetched: list[tuple[JoinStep, Prefetched]] = []  # what came with that page
-        self.request: Request | None = None
+        self.request: PageRequest | None = None
         self.joins: list[tuple[PrefetchJoin, JoinStep, Shard]] = []  # those of that request
         self.skipped = 0  # rows that sort before its own, and were not read
 
@@ -45,12 +45,12 @@ class Prefetched:
 
     __slots__ = ("keys", "task")
 
-    def __init__(self, keys: bytes, task: Task) -> None:
+    def __init__(self, keys: bytes, task: ShardLookup) -> None:
         self.keys = set(msgspec.json.decode(keys))
         self.task = task
 
 
-class Lookups:
+class LookupReader:
     def __init__(self, catalog: Catalog, snapshot: Snapshot, in_memory: int) -> None:
         self.catalog = catalog
         self.snapshot = snapshot
@@ -77,10 +77,10 @@ class Lookups:
     def can_hold(self, join: JoinStep) -> bool:
         return self.snapshot.waste.get(join.store, (0, 0))[1] < self.in_memory // 3
 
-    def task(self, fetch: Fetch, shard: Shard, parts: list[Part]) -> Task:
-        return Task(shard, parts, FIRST_PAGE if fetch.leads else BUDGET)
+    def task(self, fetch: ReadStep, shard: Shard, parts: list[Part]) -> ShardLookup:
+        return ShardLookup(shard, parts, FIRST_PAGE if fetch.leads else BUDGET)
 
-    def _joins(self, fetch: Fetch, shard: Shard) -> list[tuple[PrefetchJoin, JoinStep, Shard]]:
+    def _joins(self, fetch: ReadStep, shard: Shard) -> list[tuple[PrefetchJoin, JoinStep, Shard]]:
         """The prefetches as the script takes them, each with its step and shard."""
         here, joins, leaders = self.snapshot.slots[shard.slot], [], [(fetch, shard)]
         for source, (leader, place) in enumerate(leaders, 1):
@@ -92,7 +92,7 @@ class Lookups:
                     leaders.append((step, target))
         return joins
 
-    def program(self, fetch: Fetch, task: Task) -> ReadProgram:
+    def program(self, fetch: ReadStep, task: ShardLookup) -> ReadProgram:
         """The next parts of a task, for the script."""
         count = weight = 0
         for part in task.parts:
@@ -105,10 +105,10 @@ class Lookups:
         number = self.snapshot.slots[task.shard.slot].index(task.shard) + 1
         return ReadProgram(number, sent, task.most, [sent for sent, _, _ in task.joins])
 
-    def _send(self, fetch: Fetch, task: Task, ahead: bool) -> Op[None]:
+    def _send(self, fetch: ReadStep, task: ShardLookup, ahead: bool) -> Op[None]:
         task.request = yield from self.snapshot.send(task.shard.slot, [self.program(fetch, task)], ahead)
 
-    def unpack(self, fetch: Fetch, task: Task, reply: ReadReply) -> None:
+    def unpack(self, fetch: ReadStep, task: ShardLookup, reply: ReadReply) -> None:
         snapshot, (root, *pages) = self.snapshot, map(Page._make, reply.pages)
         task.request, task.page = None, root.docs
         task.skipped += root.skipped or 0
@@ -127,25 +127,25 @@ class Lookups:
             fitting = max(len(root.docs), 1) * BUDGET * share / max(reply.work, 1)
             task.most = max(16, min(int(fitting), 2 * task.most))
 
-    def _completed(self, fetch: Fetch, images: Callable[[], list[Any]]) -> Op[list[Any]]:
-        """Returns `images()`, after giving the old versions of rows any values that they lack."""
+    def _completed(self, fetch: ReadStep, old_versions: Callable[[], list[Any]]) -> Op[list[Any]]:
+        """Returns `old_versions()`, after giving the old versions of rows any values that they lack."""
         try:
-            return images()
+            return old_versions()
         except ValueNotGiven:
-            texts = self.snapshot.images[fetch.store]
+            texts = self.snapshot.old_versions[fetch.store]
             texts[:] = yield from complete_texts(self.catalog, fetch.store, fetch.source.table, texts)
-            return images()
+            return old_versions()
 
     def read(
         self,
-        fetch: Fetch,
-        tasks: list[Task],
-        images: Callable[[], list[Any]],
-        take: Take,
+        fetch: ReadStep,
+        tasks: list[ShardLookup],
+        old_versions: Callable[[], list[Any]],
+        take: RowConsumer,
         seen_keys: SeenKeys | None = None,
-        enough: Callable[[Task], bool] | None = None,
+        enough: Callable[[ShardLookup], bool] | None = None,
     ) -> Op[None]:
-        """Hands `take` the live rows, then the `images()` that it has not had. `enough` can end a task early."""
+        """Hands `take` the live rows, then the `old_versions()` that it has not had. `enough` can end a task early."""
         snapshot, key, seen = self.snapshot, fetch.key, seen_keys
         queue = deque(task for task in tasks if task.parts or task.page is not None)
         docs, last = 0, False
@@ -184,23 +184,23 @@ class Lookups:
                 yield TURN
             self.foreign_rows |= fetch.store.has_foreign_rows(page, count)
             last = not queue
-            if last and snapshot.images:
-                rows += yield from self._completed(fetch, images)
+            if last and snapshot.old_versions:
+                rows += yield from self._completed(fetch, old_versions)
             keys = list(map(key, rows))
             if seen or not last or len(set(keys)) < len(keys):  # a lone page seldom needs them kept
                 seen = seen or self.seen_keys()
-                if once and not (self.foreign_rows or (last and snapshot.images)):
+                if once and not (self.foreign_rows or (last and snapshot.old_versions)):
                     seen.note(keys)
                 else:
                     if seen.has_notes:
                         yield Compute(partial(seen.enter_noted, keys if last else None))
-                    rows = seen.fresh(rows, keys)
+                    rows = seen.only_new(rows, keys)
             if rows or last:
                 yield from take(rows, last)
         if not last:
-            rows = (yield from self._completed(fetch, images)) if snapshot.images else []
+            rows = (yield from self._completed(fetch, old_versions)) if snapshot.old_versions else []
             seen = seen or self.seen_keys()
-            yield from take(seen.fresh(rows, list(map(key, rows))), True)
+            yield from take(seen.only_new(rows, list(map(key, rows))), True)
         self.docs = docs
         if seen and not seen_keys:
             seen.close()

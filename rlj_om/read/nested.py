@@ -3,9 +3,9 @@
 from typing import Any
 
 from rlj_om.expr.compile import Params
-from rlj_om.plan.steps import IncludePlan, NestedLeftJoin, SemiJoin, Subselect
+from rlj_om.plan.steps import IncludeStep, NestedLeftJoinStep, SemiJoinStep, SubqueryStep
 from rlj_om.read import sorting
-from rlj_om.read.flow import Flow, Row, by_key, collector
+from rlj_om.read.flow import Execution, Row, by_key, collector
 from rlj_om.schema.members import stored_members
 from rlj_om.wire.effects import TURN, Op
 
@@ -16,7 +16,7 @@ def _numbered(rows: list[Row]) -> list[Row]:
     return [(*row, number) for number, row in enumerate(rows)]
 
 
-def semi_join(flow: Flow, step: SemiJoin, rows: list[Row]) -> Op[list[Row]]:
+def semi_join(flow: Execution, step: SemiJoinStep, rows: list[Row]) -> Op[list[Row]]:
     width, found = len(rows[0]), set[int]()
 
     def note(batch: list[Row]) -> Op[None]:
@@ -27,14 +27,14 @@ def semi_join(flow: Flow, step: SemiJoin, rows: list[Row]) -> Op[list[Row]]:
     return [(*row, number in found) for number, row in enumerate(rows)]
 
 
-def left_join(flow: Flow, step: NestedLeftJoin, rows: list[Row]) -> Op[list[Row]]:
+def left_join(flow: Execution, step: NestedLeftJoinStep, rows: list[Row]) -> Op[list[Row]]:
     matched: list[Row] = []
     yield from flow.push(step.steps, _numbered(rows), collector(matched))
     found = {row[len(rows[0])] for row in matched}
     return matched + [row + (None,) * step.padding for number, row in enumerate(rows) if number not in found]
 
 
-def subselect(flow: Flow, step: Subselect, rows: list[Row]) -> Op[list[Row]]:
+def subselect(flow: Execution, step: SubqueryStep, rows: list[Row]) -> Op[list[Row]]:
     """Rows that give the subquery the same values share one result."""
     known: dict[Any, Any] = flow.held.setdefault(step, {})
     if len(known) > _REMEMBERED:
@@ -50,7 +50,7 @@ def subselect(flow: Flow, step: Subselect, rows: list[Row]) -> Op[list[Row]]:
     return [(*row, known[key]) for row, key in zip(rows, keys, strict=True)]
 
 
-def include(flow: Flow, step: IncludePlan, rows: list[Row]) -> Op[list[Row]]:
+def include(flow: Execution, step: IncludeStep, rows: list[Row]) -> Op[list[Row]]:
     owners = {id(row[step.owner]): row[step.owner] for row in rows}.values()
     parents = [(owner,) for owner in owners if owner is not None]
     found: list[Row] = []
@@ -60,7 +60,7 @@ def include(flow: Flow, step: IncludePlan, rows: list[Row]) -> Op[list[Row]]:
     return rows
 
 
-def attach(step: IncludePlan, params: Params, parents: list[Row], found: list[Row]) -> Op[list[Row]]:
+def attach(step: IncludeStep, params: Params, parents: list[Row], found: list[Row]) -> Op[list[Row]]:
     """Gives each parent its related rows, and returns those that have includes of their own to load."""
     groups = by_key(found, [id(row[0]) for row in found], {})
     target, kept, done = step.target, [], 0
@@ -69,7 +69,7 @@ def attach(step: IncludePlan, params: Params, parents: list[Row], found: list[Ro
         own = groups.get(id(parent), [])
         if len(own) > 1:
             yield from sorting.sort(own, passes)
-        if (done := done + len(own)) > sorting.RUN:
+        if (done := done + len(own)) > sorting.RUN_LENGTH:
             done = 0
             yield TURN
         related = [row[target] for row in own[: step.limit]]

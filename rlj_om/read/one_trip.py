@@ -7,8 +7,8 @@ from rlj_om.backends.pages import ValueNotGiven, parse_page, without_expired
 from rlj_om.backends.store import Shard
 from rlj_om.catalog.tables import Catalog
 from rlj_om.expr.compile import Params
-from rlj_om.plan.planner import by_slot
-from rlj_om.plan.steps import IncludePlan, JoinStep, Plans, Project, Sort
+from rlj_om.plan.planner import group_by_slot
+from rlj_om.plan.steps import IncludeStep, JoinStep, ProjectStep, QueryPlan, SortStep
 from rlj_om.read import snapshot, sorting
 from rlj_om.read.flow import by_key
 from rlj_om.read.joins import paired
@@ -33,8 +33,8 @@ from rlj_om.wire.effects import Op
 from rlj_om.wire.server import Call
 from rlj_om.write import expiry, late_values
 
-_EQUAL = 1000  # rows with one value, such as a row's children
-_FEW = 8  # rows that a brief lookup may name, besides those that it takes by rank
+_MOST_ROWS_WITH_ONE_VALUE = 1000  # rows with one value, such as a row's children
+_MOST_ROWS_BY_KEY = 8  # rows that a brief lookup may name, besides those that it takes by rank
 
 
 def get(catalog: Catalog, table: Table, key: Any) -> Op[Sequence[Any] | None]:
@@ -59,14 +59,14 @@ def get(catalog: Catalog, table: Table, key: Any) -> Op[Sequence[Any] | None]:
         return parse_page(store, text, store.loader(table))
 
 
-def count(catalog: Catalog, plans: Plans, params: Params, any_row: bool) -> Op[int | None]:
+def count(catalog: Catalog, plans: QueryPlan, params: Params, any_row: bool) -> Op[int | None]:
     """The number of a query's rows, or None if the whole plan must be run to tell."""
     root, counted = plans.candidates[0].root, plans.counter and plans.counter.counted(params, (None,))
     if counted is None:
         return None
     server, slots, calls = root.store.server, plans.slots, []
     if root.partitions:
-        slots = by_slot(root.partitions(params))
+        slots = group_by_slot(root.partitions(params))
     for slot, together in slots.items():
         request = CountRequest(
             [shard.wire_for_reading() for shard in together], counted, any_row, server.audit_due(slot)
@@ -89,7 +89,7 @@ def count(catalog: Catalog, plans: Plans, params: Params, any_row: bool) -> Op[i
     return total
 
 
-def _call(plans: Plans, shard: Shard, params: Params, offset: int, limit: int | None, audit: bool) -> Call | None:
+def _call(plans: QueryPlan, shard: Shard, params: Params, offset: int, limit: int | None, audit: bool) -> Call | None:
     plan = plans.candidates[0]
     access = plan.root.access
     if plans.named and access.naming and (command := access.naming(shard, params)):
@@ -98,15 +98,23 @@ def _call(plans: Plans, shard: Shard, params: Params, offset: int, limit: int | 
     parts = access.ranked(params, offset, limit, True) if access.ranked else access.parts(params)
     if parts is None:
         return None
-    request = LookupRequest(shard.wire_for_reading(), parts, _EQUAL if plans.fallback else _FEW, snapshot.BUDGET, audit)
+    request = LookupRequest(
+        shard.wire_for_reading(),
+        parts,
+        _MOST_ROWS_WITH_ONE_VALUE if plans.fallback else _MOST_ROWS_BY_KEY,
+        snapshot.BUDGET,
+        audit,
+    )
     if plan.children:
         store, [path] = plan.children.join.store, plan.children.join.paths
         key = kinds.nearest(plan.root.store.key_kind, params[plan.children.key])
-        request.children = ChildrenLookup(store.shards[0].wire_for_reading(), store.equal(path, [key]), _EQUAL)
+        request.children = ChildrenLookup(
+            store.shards[0].wire_for_reading(), store.equal(path, [key]), _MOST_ROWS_WITH_ONE_VALUE
+        )
     return Call(sources.LOOKUP, shard.prefix, [encode(request)], brief=not plans.fallback, audits=audit)
 
 
-def page(catalog: Catalog, plans: Plans, params: Params, offset: int, limit: int | None) -> Op[list[Any] | None]:
+def page(catalog: Catalog, plans: QueryPlan, params: Params, offset: int, limit: int | None) -> Op[list[Any] | None]:
     """The results of a brief plan, or None if the whole plan must be run to get them."""
     plan = plans.candidates[0]
     root, store = plan.root, plan.root.store
@@ -136,15 +144,15 @@ def page(catalog: Catalog, plans: Plans, params: Params, offset: int, limit: int
         rows = list(dict(zip(map(root.key, rows), rows, strict=True)).values())
     rows = list(zip(root.kept(params, rows)))
     for step in plan.steps if rows else ():
-        if isinstance(step, Project):
+        if isinstance(step, ProjectStep):
             rows = step.results(params)(rows)
         elif isinstance(step, JoinStep):
             rows, in_order = _joined(step, params, rows[0], found), False
-        elif isinstance(step, IncludePlan):
+        elif isinstance(step, IncludeStep):
             assert plan.children
             for row in rows:  # unless a page has left it out
                 yield from attach(step, params, [row], _joined(plan.children.join, params, row, found))
-        elif isinstance(step, Sort):
+        elif isinstance(step, SortStep):
             if not in_order:
                 yield from sorting.sort(rows, sorting.bound(step.order, params))
             rows = rows[offset - found.skipped :][:limit]

@@ -39,7 +39,7 @@ class SeenKeys:
         self._waiting = 0  # how many those are, with the ones in the file
         self._disk: sqlite3.Connection | None = None
 
-    def fresh(self, rows: list[Any], keys: list[Any]) -> list[Any]:
+    def only_new(self, rows: list[Any], keys: list[Any]) -> list[Any]:
         """The rows whose keys are new."""
         self.enter_noted()
         start, self._next = self._next, self._next + len(keys)

@@ -27,7 +27,7 @@ def _offset(position: bytes) -> int:
     return int(position.partition(b"-")[2])
 
 
-class Request:
+class PageRequest:
     __slots__ = ("call", "reply", "slot")
 
     def __init__(self, slot: int, call: Call) -> None:
@@ -44,13 +44,13 @@ class Snapshot:
         self.slots = slots
         self.positions: dict[Shard, bytes] = {}
         self.changed: dict[Shard, set[str]] = {}  # the keys of the changed rows
-        self.images: dict[Store, list[bytes]] = {}  # the changed rows as they were at the instant
+        self.old_versions: dict[Store, list[bytes]] = {}  # the changed rows as they were at the instant
         self.due: list[Shard] = []  # those with expired rows to clear away
         self.waste: dict[Store, tuple[int, int]] = {}  # in rows: what scattered keys have cost, and the table's size
         self._clocks: dict[int, int] = {}
-        self._first: dict[int, Request] = {}
+        self._first: dict[int, PageRequest] = {}
 
-    def send(self, slot: int, programs: list[ReadProgram], ahead: bool, **options: Any) -> Op[Request]:
+    def send(self, slot: int, programs: list[ReadProgram], ahead: bool, **options: Any) -> Op[PageRequest]:
         """Asks for a page. With `ahead` it is sent now; otherwise when it is received."""
         first = self._first.get(slot)
         if first and first.reply is None:  # it fixes the instant, so it must be answered first
@@ -60,7 +60,7 @@ class Snapshot:
         for wire, shard in zip(wires, shards, strict=True) if first else ():
             wire["since"], wire["changes"] = self.positions[shard].decode(), len(self.changed.get(shard, ()))
         body = ReadRequest(wires, programs, options.pop("budget", BUDGET), self.server.audit_due(slot), **options)
-        request = Request(
+        request = PageRequest(
             slot, Call(sources.READ, shards[0].prefix, [encode(body)], brief=False, audits=body.check_eviction)
         )
         self._first.setdefault(slot, request)
@@ -68,7 +68,7 @@ class Snapshot:
             yield from self.server.start(request.call)
         return request
 
-    def receive(self, request: Request) -> Op[ReadReply]:
+    def receive(self, request: PageRequest) -> Op[ReadReply]:
         """The script's reply, once every change made before it is known."""
         if request.reply is not None:
             return request.reply
@@ -84,26 +84,29 @@ class Snapshot:
             self._clocks[slot] = reply.clock
             self.due += [shard for shard, state in states.items() if state.due]
         else:
-            self._learn(shards, reply)
+            self._record_changes(shards, reply)
         while any(_offset(self.positions[shard]) < _offset(state.position) for shard, state in states.items()):
             more = yield from self.send(slot, [], ahead=False)
-            self._learn(shards, ReadReply._make((yield from run_script(self.server, more.call))))
+            self._record_changes(shards, ReadReply._make((yield from run_script(self.server, more.call))))
         for shard, state in states.items():
             if state.fallback_rows_read:
                 yield from survey.consider(shard, state.fallback_rows_read, state.size or 0)
         return reply
 
-    def _learn(self, shards: list[Shard], reply: ReadReply) -> None:
+    def _record_changes(self, shards: list[Shard], reply: ReadReply) -> None:
         for shard, state in zip(shards, map(ShardState._make, reply.shards), strict=True):
             if state.changes and _offset(state.reached) > _offset(self.positions[shard]):
                 self.positions[shard] = state.reached
-                changed, images = self.changed.setdefault(shard, set()), self.images.setdefault(shard.store, [])
+                changed, old_versions = (
+                    self.changed.setdefault(shard, set()),
+                    self.old_versions.setdefault(shard.store, []),
+                )
                 items = state.changes.split(b"\0")
                 for key, text in zip(map(bytes.decode, items[::2]), items[1::2], strict=True):
                     if key not in changed:
                         changed.add(key)
                         if without_expired(shard.store, text, self._clocks[shard.slot]):
-                            images.append(text)
+                            old_versions.append(text)
 
     def check_covers(self, slots: dict[int, list[Shard]]) -> None:
         """A table's record may have been loaded anew between the making of a shared snapshot and of a plan."""

@@ -9,7 +9,7 @@ from rlj_om.plan.steps import Sorter
 from rlj_om.wire.effects import TURN, Op
 
 Passes = list[tuple[Callable[[Any], Any], bool]]
-RUN = 8000  # rows that are sorted at once
+RUN_LENGTH = 8000  # rows that are sorted at once
 
 
 def bound(order: Sorter, params: Params) -> Passes:
@@ -19,7 +19,7 @@ def bound(order: Sorter, params: Params) -> Passes:
 def sort(rows: list[Any], passes: Passes) -> Op[None]:
     """In place, and stable."""
     for key, descending in passes if len(rows) > 1 else ():
-        if len(rows) <= RUN:
+        if len(rows) <= RUN_LENGTH:
             rows.sort(key=key, reverse=descending)
         else:
             yield from _in_steps(rows, key, descending)
@@ -30,9 +30,9 @@ def _in_steps(rows: list[Any], key: Callable[[Any], Any], descending: bool) -> O
     if descending:  # reversing twice leaves ties in their order
         rows.reverse()
     runs, samples = [], []
-    for start in range(0, len(rows), RUN):
-        runs.append(run := sorted(rows[start : start + RUN], key=key))
-        samples += run[RUN // 32 :: RUN // 16]
+    for start in range(0, len(rows), RUN_LENGTH):
+        runs.append(run := sorted(rows[start : start + RUN_LENGTH], key=key))
+        samples += run[RUN_LENGTH // 32 :: RUN_LENGTH // 16]
         yield TURN
     samples.sort(key=key)
     places, done = [0] * len(runs), 0

@@ -8,8 +8,8 @@ import msgspec
 from rlj_om.backends.commands import chunks
 from rlj_om.backends.pages import parse_page
 from rlj_om.backends.store import Shard
-from rlj_om.plan.steps import Fetch, JoinStep
-from rlj_om.read.flow import Flow
+from rlj_om.plan.steps import JoinStep, ReadStep
+from rlj_om.read.flow import Execution
 from rlj_om.schema.records.document import join_page
 from rlj_om.scripts.constants import MAX_CHANGED_ROWS
 from rlj_om.scripts.read_protocol import SummaryReply
@@ -24,7 +24,7 @@ class Unswept(Exception):
 
 
 def _ask(
-    flow: Flow, fetch: Fetch, shard: Shard, keys: Sequence[Any], again: bool = False
+    flow: Execution, fetch: ReadStep, shard: Shard, keys: Sequence[Any], again: bool = False
 ) -> Op[tuple[list[Any], list[Any]] | None]:
     """The summary rows, and the rows that have changed since the instant as they then were when it was made."""
     summary, snapshot = fetch.summary, flow.snapshot
@@ -51,7 +51,7 @@ def _ask(
     return fetch.kept(flow.params, rows) if summary.tested else rows, parse_page(store, found.unsettled, fetch.parse)
 
 
-def whole(flow: Flow, fetch: Fetch) -> Op[list[Any] | None]:
+def whole(flow: Execution, fetch: ReadStep) -> Op[list[Any] | None]:
     """Every group that meets the table's conditions, or None if its rows must be read."""
     rows = []
     for shard in fetch.shards(flow.params):
@@ -62,7 +62,7 @@ def whole(flow: Flow, fetch: Fetch) -> Op[list[Any] | None]:
     return rows
 
 
-def of_keys(flow: Flow, step: JoinStep, wanted: Collection[Any]) -> Op[tuple[list[Any], set[Any]]]:
+def of_keys(flow: Execution, step: JoinStep, wanted: Collection[Any]) -> Op[tuple[list[Any], set[Any]]]:
     """The groups of a join's keys, and the keys whose rows must be read instead."""
     assert step.summary
     rows, unsettled, keys_of = [], set[Any](), step.right_keys(flow.params)
@@ -75,7 +75,7 @@ def of_keys(flow: Flow, step: JoinStep, wanted: Collection[Any]) -> Op[tuple[lis
                 continue
             rows += found[0]
             if flow.snapshot.changed.get(shard):  # a changed row has left one group and entered another
-                unsettled.update(set(keys_of(found[1] + flow.images(step))).intersection(batch))
+                unsettled.update(set(keys_of(found[1] + flow.old_versions(step))).intersection(batch))
     if unsettled:
         rows = [row for row, key in zip(rows, keys_of(rows), strict=True) if key not in unsettled]
     return rows, unsettled

@@ -9,7 +9,7 @@ from rlj_om.scripts.read_protocol import SurveyArguments, SurveyReply, encode
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import Call
 
-STEP = 4000  # rows in one script
+ROWS_PER_SCRIPT = 4000  # rows in one script
 _ROW_COST = 5  # reading a row costs as much as surveying so many
 
 
@@ -22,7 +22,9 @@ def consider(shard: Shard, fallback_rows_read: int, size: int) -> Op[None]:
         return
     shard.fallback_rows_read, found = 0, SurveyReply(b"ok", b"", 1)
     while found.more:
-        args = SurveyArguments(wire=encode(shard.wire), by_key=store.set_name(by_key), step=STEP, so_far=found.survey)
+        args = SurveyArguments(
+            wire=encode(shard.wire), by_key=store.set_name(by_key), step=ROWS_PER_SCRIPT, so_far=found.survey
+        )
         found = SurveyReply._make(
             (yield from run_script(store.server, Call(sources.SURVEY, shard.prefix, args, brief=False)))
         )

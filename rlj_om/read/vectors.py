@@ -14,8 +14,8 @@ from rlj_om.errors import QueryError
 from rlj_om.expr.compile import column_getter
 from rlj_om.expr.nodes import Param
 from rlj_om.plan import access
-from rlj_om.plan.steps import Plan
-from rlj_om.read.flow import Flow, Row
+from rlj_om.plan.steps import PhysicalPlan
+from rlj_om.read.flow import Execution, Row
 from rlj_om.schema.records.record import Index
 from rlj_om.schema.records.vectors import is_measurable, typecode
 from rlj_om.wire.effects import Op
@@ -40,7 +40,7 @@ def _vectors(value: Any) -> list[Sequence[float]]:
     return [vector for vector in value or () if vector]
 
 
-def nearest(flow: Flow, plan: Plan) -> Op[list[Row]]:
+def nearest(flow: Execution, plan: PhysicalPlan) -> Op[list[Row]]:
     """The root rows, nearest first.
 
     The vector index is asked for more and more until enough rows meet the conditions. If it cannot give
@@ -84,7 +84,7 @@ def nearest(flow: Flow, plan: Plan) -> Op[list[Row]]:
     while built and count <= most and not enough:
         yield from read(store.nearest(built, packed, count))
         # Rows that have changed since the instant come from the log, however far away they are.
-        enough = matches >= wanted.k + len(flow.images(root))
+        enough = matches >= wanted.k + len(flow.old_versions(root))
         if flow.lookups.docs < count:  # the index has no more, or some have expired
             break
         count *= 4

@@ -35,7 +35,7 @@ Parameters = Sequence[Any] | Mapping[str, Any]
 
 def check(query: Rows[Any]) -> None:
     """Raises the QueryError that running it would."""
-    query._question()
+    query._bound_query()
 
 
 def rejects_null(condition: Condition) -> bool:
@@ -62,22 +62,22 @@ def implied(node: Expression, usable: Callable[[Expression], Condition | None]) 
 
 def size(model: Any) -> Op[int]:
     """It only guides a plan, so a transaction does not depend on it."""
-    return answers.count(*model.find()._question(counting=True))
+    return answers.count(*model.find()._bound_query(counting=True))
 
 
 def explain(query: Rows[Any]) -> Op[str]:
-    return answers.explain(*query._question())
+    return answers.explain(*query._bound_query())
 
 
 def all_rows(query: Rows[Any], instant: Instant, on_batch: Callable[[list[Any]], list[Any]]) -> Op[list[Any]]:
     """Return the results as plain tuples. Each batch passes through `on_batch` as it is found."""
-    catalog, question = query._question()
+    catalog, question = query._bound_query()
     return answers.rows(catalog, question._replace(snapshot=instant, shape=on_batch, most_held=MAX_ROWS_IN_MEMORY))
 
 
 def feed(query: Rows[Any], sink: Sink, instant: Instant) -> Op[None]:
     """Hand the results to `sink` as plain tuples, a page at a time."""
-    catalog, question = query._question()
+    catalog, question = query._bound_query()
     question = question._replace(snapshot=instant, shape=None, most_held=MAX_ROWS_IN_MEMORY)
     with closing(answers.stream(catalog, question)) as stream:
         for effect in stream:

@@ -14,9 +14,9 @@ from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import SchemaError
 from rlj_om.expr.compile import Params
-from rlj_om.plan.steps import Fetch, JoinStep, Plans
+from rlj_om.plan.steps import JoinStep, QueryPlan, ReadStep
 from rlj_om.read import one_trip
-from rlj_om.read.lookup import Task
+from rlj_om.read.lookup import ShardLookup
 from rlj_om.read.snapshot import Snapshot
 from rlj_om.schema.records.document import EXPIRES_MARK, FIELD_EXPIRES_MARK, Doc, join_page, page_of, texts_of
 from rlj_om.scripts.calls import Retryable
@@ -37,10 +37,10 @@ class _Seen:
     """The pages of one shard."""
 
     def __init__(self) -> None:
-        self.pages: dict[Task, list[bytes]] = {}
+        self.pages: dict[ShardLookup, list[bytes]] = {}
         self.rows = self.bytes = 0
         # From a page to the rows that the query may use. One statement can run a step with several sets of constants.
-        self.filters: dict[tuple[Fetch, int], tuple[Params | None, Callable[[bytes], list[Any]]]] = {}
+        self.filters: dict[tuple[ReadStep, int], tuple[Params | None, Callable[[bytes], list[Any]]]] = {}
         self.deadline = 0  # when the first of those expires
 
     @property
@@ -79,9 +79,9 @@ class Footprint(Snapshot):
         for shard in chain.from_iterable(slots.values()):
             if own := workspace.own_rows(shard.store):
                 self._own[shard.store] = own
-                self.changed[shard], self.images[shard.store] = _ChangedKeys(own.docs), []
+                self.changed[shard], self.old_versions[shard.store] = _ChangedKeys(own.docs), []
 
-    def own_rows(self, fetch: Fetch, params: Params, join_keys: Collection[Any] | None) -> list[Any]:
+    def own_rows(self, fetch: ReadStep, params: Params, join_keys: Collection[Any] | None) -> list[Any]:
         own = self._own.get(fetch.store)
         docs = own.candidates(fetch, params, join_keys) if own else []
         rows = parse_page(fetch.store, page_of(docs), fetch.parse)
@@ -98,7 +98,7 @@ class Footprint(Snapshot):
         if self._fingerprint is not None:
             self._fingerprint += sum(map(hash, items))
 
-    def watch(self, task: Task, page: bytes, fetch: Fetch, params: Params | None) -> None:
+    def watch(self, task: ShardLookup, page: bytes, fetch: ReadStep, params: Params | None) -> None:
         shard = task.shard
         seen = self._seen.get(shard) or self._seen.setdefault(shard, _Seen())
         if (fetch, id(params)) not in seen.filters:
@@ -122,7 +122,7 @@ class Footprint(Snapshot):
     def expired(self, shard: Shard, text: bytes) -> bool:
         return not without_expired(shard.store, text, self._clocks[shard.slot])
 
-    def count(self, catalog: Catalog, plans: Plans, params: Params) -> Op[int | None]:
+    def count(self, catalog: Catalog, plans: QueryPlan, params: Params) -> Op[int | None]:
         """The number of a query's rows from an index alone, or None if they must be read."""
         counted = plans.counter and plans.counter.counted(params, (None,))
         if counted is None or self._by_position or not self.may_count_in_index:
@@ -152,10 +152,10 @@ class Footprint(Snapshot):
                 position = _NEVER if overtaken else self.positions[shard].decode()
                 found.append(Check(shard, Recheck(position=position, before=seen.deadline)))
             seen.pages = {}
-        self._own, self.changed, self.images = {}, {}, {}  # the workspace will move on
+        self._own, self.changed, self.old_versions = {}, {}, {}  # the workspace will move on
         return found
 
-    def _again(self, task: Task, texts: list[bytes]) -> Check:
+    def _again(self, task: ShardLookup, texts: list[bytes]) -> Check:
         check = Check.of_lookup(task.shard, task.lookup, [text for text in texts if not self.expired(task.shard, text)])
         if task.parts:  # it was read in order, until there were enough rows
             check.recheck.most, check.recheck.following = len(texts), task.parts[0].get("start", _NEVER)
@@ -184,9 +184,9 @@ class Footprint(Snapshot):
         except Retryable:
             return False
         for shard, texts in zip(changed, current, strict=True):
-            if self._matters(shard, self.images.get(shard.store, []) + texts):
+            if self._matters(shard, self.old_versions.get(shard.store, []) + texts):
                 return False
         for check in logged:
             check.recheck.position = self.positions[check.shard].decode()
-        self.changed, self.images = {}, {}
+        self.changed, self.old_versions = {}, {}
         return True

@@ -11,7 +11,7 @@ from rlj_om.backends.pages import parse_page
 from rlj_om.backends.store import Store
 from rlj_om.expr.compile import CodeBuilder, Params
 from rlj_om.plan.restrictions import RANGES, Restriction, by_column, restrictions
-from rlj_om.plan.steps import Fetch, JoinStep
+from rlj_om.plan.steps import JoinStep, ReadStep
 from rlj_om.schema.records.document import Doc, page_of
 from rlj_om.schema.tables.table import Column
 from rlj_om.transactions.undoable import RowIndex, UndoableDraft
@@ -28,7 +28,7 @@ class OwnRows:
         self._draft, self._store = draft, store
         self.docs = draft.rows[store]
 
-    def candidates(self, fetch: Fetch, params: Params, join_keys: Collection[Any] | None) -> list[Doc]:
+    def candidates(self, fetch: ReadStep, params: Params, join_keys: Collection[Any] | None) -> list[Doc]:
         """Return every row that the step may keep, and perhaps others."""
         choices = list(self._narrowings(fetch, params, join_keys)) if len(self.docs) > _FEW_ROWS else []
         if not choices:
@@ -36,7 +36,7 @@ class OwnRows:
         fewest = min(choices, key=lambda groups: sum(map(len, groups)))
         return [doc for doc in map(self.docs.get, chain.from_iterable(fewest)) if doc]
 
-    def _narrowings(self, fetch: Fetch, params: Params, join_keys: Collection[Any] | None) -> Iterator[KeyGroups]:
+    def _narrowings(self, fetch: ReadStep, params: Params, join_keys: Collection[Any] | None) -> Iterator[KeyGroups]:
         if join_keys is not None and isinstance(fetch, JoinStep) and fetch.how == "equal" and not fetch.compound:
             yield self._index(fetch, None, lambda rows: fetch.right_keys(params)(rows)).groups(join_keys)
         tests = [test for test in restrictions(fetch.conditions, "==", "in", *RANGES) if not test.column.many]
@@ -44,13 +44,13 @@ class OwnRows:
             index = self._column_index(fetch, column)
             yield index.groups(_allowed_values(index, own_tests, params))
 
-    def _column_index(self, fetch: Fetch, column: Column) -> RowIndex:
+    def _column_index(self, fetch: ReadStep, column: Column) -> RowIndex:
         def values_of(rows: list[Any]) -> list[Any]:
             return list(_plain_values(fetch, column)(rows))
 
         return self._index(fetch, column, values_of)
 
-    def _index(self, fetch: Fetch, column: Column | None, values_of: Callable[[list[Any]], list[Any]]) -> RowIndex:
+    def _index(self, fetch: ReadStep, column: Column | None, values_of: Callable[[list[Any]], list[Any]]) -> RowIndex:
         def values_by_key(keys: list[str]) -> Iterator[Any]:
             docs = {key: doc for key in keys if (doc := self.docs.get(key))}
             rows = parse_page(fetch.store, page_of(docs.values()), fetch.parse)
@@ -59,7 +59,7 @@ class OwnRows:
         return self._draft.index(self._store, (fetch, column), values_by_key)
 
 
-def _plain_values(fetch: Fetch, column: Column) -> Callable[[list[Any]], list[Any]]:
+def _plain_values(fetch: ReadStep, column: Column) -> Callable[[list[Any]], list[Any]]:
     """Compile the function from rows to their values of a column, as the step's conditions compare them."""
     code = CodeBuilder({fetch.source: "row"})
     return code.function("rows", f"return [{code.plain(column)} for row in rows]")(())

@@ -11,10 +11,10 @@ from operator import ne
 from typing import Any, NamedTuple
 
 from rlj_om.backends.pages import parse_page
-from rlj_om.catalog.scans import where_allowed
+from rlj_om.catalog.scans import unless_refused
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import ConflictError, IntegrityError, NotFoundError, ServerError, UnreachableError
-from rlj_om.plan.planner import slots_of
+from rlj_om.plan.planner import shards_by_slot
 from rlj_om.read import one_trip
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.tables.table import Table
@@ -106,16 +106,16 @@ class Session:
             if guess:
                 rows: Sequence[Any] = parse_page(store, guess, store.loader(table))
             else:
-                rows = (yield from catalog.persist(lambda: one_trip.get(catalog, table, key))) or ()
+                rows = (yield from catalog.with_retries(lambda: one_trip.get(catalog, table, key))) or ()
             if catalog.bound.get(table) is store and not workspace.has(store, key):
                 text = origin_of(rows[0]) if rows else None
                 read = self._note_rows(writes, [(table, key)], _texts, [text])
                 self._pinned[workspace.take(store, table, key, text)] = read
                 return rows
         if not (store and workspace.has(store, key)):
-            yield from catalog.persist(lambda: late_values.complete_row(catalog, table, key))
+            yield from catalog.with_retries(lambda: late_values.complete_row(catalog, table, key))
         [doc] = yield from self.rows(writes, [(table, key)])
-        store = catalog.bound.get(table) or (yield from catalog.persist(lambda: catalog.bind(table)))
+        store = catalog.bound.get(table) or (yield from catalog.with_retries(lambda: catalog.bind(table)))
         return parse_page(store, doc.text if doc else b"", store.loader(table))
 
     def rows(self, writes: Writes, wanted: Wanted, told: Told = _texts) -> Op[list[Doc | None]]:
@@ -140,14 +140,16 @@ class Session:
         def attempt(read: Read) -> Op[Any]:
             stores = (yield from self.catalog.bind_all(tables)).values()
             yield from self.workspace.rows(writes)
-            footprint = Footprint(self.catalog.server, slots_of(stores), self.workspace, by_position=self._replays > 1)
+            footprint = Footprint(
+                self.catalog.server, shards_by_slot(stores), self.workspace, by_position=self._replays > 1
+            )
             footprint.may_count_in_index = self._index_counts < _MOST_INDEX_COUNTS
             result = yield from query(footprint)
             read.footprint, read.checks = footprint, footprint.checks()
             return result
 
         def tell(read: Read) -> Op[Any]:
-            result = yield from self.catalog.persist(lambda: attempt(read))
+            result = yield from self.catalog.with_retries(lambda: attempt(read))
             results.append(result)
             return (yield from aside(partial(summary, result), is_long(result)))
 
@@ -164,7 +166,7 @@ class Session:
         def tell(_: Read) -> Op[Any]:
             nonlocal refusal
             try:
-                yield from self.catalog.persist(lambda: judging.judge(self.workspace, writes))
+                yield from self.catalog.with_retries(lambda: judging.judge(self.workspace, writes))
             except (IntegrityError, NotFoundError) as error:
                 refusal = error
                 return type(error), error.model, error.fields, frozen(error.value)
@@ -195,7 +197,7 @@ class Session:
         A `lone` call of ours has run none of the user's code since it read.
         """
         intents, self._committing = writes.intents(), writes
-        self._has_hooks = yield from self.catalog.persist(partial(self._any_calls_hook, intents))
+        self._has_hooks = yield from self.catalog.with_retries(partial(self._any_calls_hook, intents))
         if intents and not (beside or self.reads or self.workspace.checks or self._has_hooks):
             yield from batches.atomically(self.catalog, intents, turn=self.turn)
         else:
@@ -235,7 +237,7 @@ class Session:
             raise ConflictError("Other writers kept changing what this transaction read, so nothing was written.")
 
         try:
-            yield from self.catalog.persist(attempt)
+            yield from self.catalog.with_retries(attempt)
         except UnreachableError:  # the script may yet arrive, so the hold must run out by itself
             raise
         except Exception:
@@ -308,7 +310,7 @@ class Session:
 
     def _hold_reads(self, moved: set[Check]) -> Op[bool]:
         """Keep writers from what a transaction with no writes has read. Return False if that is not allowed."""
-        return (yield from where_allowed(self._hold.take([*self.checks(), *moved]))) is not None
+        return (yield from unless_refused(self._hold.take([*self.checks(), *moved]))) is not None
 
     def _caught_up(self, read: Read, failed: set[Check]) -> Op[bool]:
         if not (read.footprint and all(check.recheck.position for check in failed)):

@@ -85,7 +85,7 @@ class Workspace:
                 if not pending or (yield from self._apply(pending, related)):
                     return [self.row(store, key) for store, key, _, _ in places]
 
-        return catalog.persist(attempt)
+        return catalog.with_retries(attempt)
 
     def free_in_chunks(self) -> Op[None]:
         """Free its rows a few at a time, since freeing many at once would hold an event loop."""

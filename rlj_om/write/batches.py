@@ -58,7 +58,7 @@ def atomically(
     if len(intents) > 1 or carrier or (turn and turn.losses):
         return (yield from generally(catalog, intents, {}, turn, carrier, most_bytes))
     related = catalog.related_cache.get(intents[0].table)
-    related = related or (yield from catalog.persist(partial(related_to, catalog, intents)))
+    related = related or (yield from catalog.with_retries(partial(related_to, catalog, intents)))
     if setback := (yield from one_row.attempt(catalog, related, intents[0], turn)):
         yield from generally(catalog, intents, *setback, None, most_bytes)
     elif catalog.expiring:
@@ -74,7 +74,7 @@ def generally(
     most_bytes: int = 0,
 ) -> Op[None]:
     """By the general script. `known` has the rows that a lone intent's own script met."""
-    due = yield from catalog.persist(partial(_write, catalog, intents, known, carrier, turn, most_bytes))
+    due = yield from catalog.with_retries(partial(_write, catalog, intents, known, carrier, turn, most_bytes))
     if due or catalog.expiring:
         yield from expiry.sweep(catalog, due)
 
@@ -188,7 +188,7 @@ def in_batches(
     catalog: Catalog, table: Table, intents: Iterable[Intent], done: Callable[[Sequence[Intent]], None]
 ) -> Op[None]:
     """Each batch is atomic. The next is made ready while the server applies the one before."""
-    store = (yield from catalog.persist(lambda: catalog.related(table)))[table.prefix]
+    store = (yield from catalog.with_retries(lambda: catalog.related(table)))[table.prefix]
     flying: Write | None = None
     portions, models = Portions(), set[int]()
 

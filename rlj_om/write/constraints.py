@@ -7,7 +7,7 @@ from typing import Any
 from rlj_om.backends.commands import Change, chunks
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard, Store
-from rlj_om.catalog.scans import STEP, run_on
+from rlj_om.catalog.scans import ITEMS_PER_STEP, run_on_shard
 from rlj_om.errors import ForeignKeyError, IntegrityError, UniqueError
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.record import Rule, read_or_none, value_reader
@@ -34,11 +34,11 @@ def missing_parents(parent: Store, values: Collection[Any]) -> Op[set[Any]]:
     """Those of the keys that a write could not refer to now: no row has them, or it is due to expire."""
     missing = set()
     for shard, wanted in parent.routes(parent.key_path, values, parent.shards).items():
-        for chunk in chunks(list(wanted), STEP):
+        for chunk in chunks(list(wanted), ITEMS_PER_STEP):
             asked = [
                 (value, found) for value in chunk for found in parent.exists_without_ttl(shard, parent.key_text(value))
             ]
-            replies = yield from run_on(shard, [("HOLDS", *expectation) for _, expectation in asked])
+            replies = yield from run_on_shard(shard, [("HOLDS", *expectation) for _, expectation in asked])
             missing |= {value for (value, _), holds in zip(asked, replies, strict=True) if not holds}
     return missing
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 from rlj_om.backends.store import Store
-from rlj_om.catalog.scans import fitting
+from rlj_om.catalog.scans import rows_that_fit
 from rlj_om.schema.tables.table import Table
 from rlj_om.write import limits
 from rlj_om.write.intents import Intent, Save
@@ -20,7 +20,7 @@ def encoded(store: Store, table: Table, intents: Iterable[Intent]) -> Iterator[I
         docs = codec.encode([save.checked for save in saves], store.document_form) if saves else []
         for save, doc in zip(saves, docs, strict=True):
             save.doc = doc
-        count = fitting(len(some), sum([len(doc.text) for doc in docs]), _AT_ONCE)
+        count = rows_that_fit(len(some), sum([len(doc.text) for doc in docs]), _AT_ONCE)
         yield from some
 
 

@@ -9,7 +9,7 @@ from rlj_om.backends import keys
 from rlj_om.backends.commands import Commands
 from rlj_om.backends.search.json_rows import parse_expiry_member
 from rlj_om.backends.store import Shard, Store
-from rlj_om.catalog.scans import deadline_of, run_on, timing
+from rlj_om.catalog.scans import deadline_commands, deadline_of, run_on_shard
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import LimitError, RljError
 from rlj_om.schema.records.document import Doc
@@ -89,7 +89,7 @@ def sweep_table(catalog: Catalog, table: Table) -> Op[int]:
         for shard in (yield from catalog.bind(table)).shards:
             swept += yield from sweep_shard(catalog, shard, batches=sys.maxsize)
 
-    yield from catalog.persist(attempt)
+    yield from catalog.with_retries(attempt)
     return swept
 
 
@@ -124,5 +124,5 @@ def deadlines(store: Store, rows: Sequence[Any]) -> Op[list[int | None]]:
     if not (store.expires_natively and rows):
         return list(map(deadline_of, docs))
     [shard], values = store.shards, map(store.key_kind.plain, map(rows[0].__table__.key.of, rows))
-    [times] = yield from run_on(shard, timing(shard, list(map(store.key_text, values))))
+    [times] = yield from run_on_shard(shard, deadline_commands(shard, list(map(store.key_text, values))))
     return list(map(deadline_of, docs, times))

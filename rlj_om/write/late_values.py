@@ -8,7 +8,7 @@ from typing import Any
 
 from rlj_om.backends.commands import chunks
 from rlj_om.backends.store import Store
-from rlj_om.catalog.scans import fetch_rows, run_on, scan_rows
+from rlj_om.catalog.scans import fetch_rows, run_on_shard, scan_rows
 from rlj_om.catalog.set_up import forbids_writing
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import SchemaError, ServerError, UnreachableError
@@ -140,7 +140,7 @@ def complete_index(catalog: Catalog, store: Store, table: Table, field: StoredFi
         name, start = shard.prefix + store.set_name(order), f"[{kinds.NULL_TOKEN}".encode()
         while start:
             command = ("ZRANGEBYLEX", name, start, f"({kinds.NULL_TOKEN}\1", "LIMIT", 0, _ROWS_IN_A_WRITE)
-            [members] = yield from run_on(shard, [command])
+            [members] = yield from run_on_shard(shard, [command])
             if members:
                 rows = yield from fetch_rows(shard, [key_in(member.decode()) for member in members])
                 yield from _store_values(catalog, store, table, rows)

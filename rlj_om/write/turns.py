@@ -18,7 +18,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from rlj_om.backends.store import Shard
-from rlj_om.catalog.scans import where_allowed
+from rlj_om.catalog.scans import unless_refused
 from rlj_om.errors import RljError
 from rlj_om.scripts import sources
 from rlj_om.scripts.calls import run_script
@@ -140,12 +140,12 @@ class Turn:
         self._take_number(self._servers[first].now() or 0)
         self.losses = max(self.losses, 1)
         if take_slot:
-            yield Sleep(min(((yield from where_allowed(self._book_slot(first))) or 0) / 1000, _PATIENCE))
+            yield Sleep(min(((yield from unless_refused(self._book_slot(first))) or 0) / 1000, _PATIENCE))
         lasts, began, pause = min(int(50 + 1000 * seconds), _LONGEST_MS), time.monotonic(), _FIRST_PAUSE / 2
         while time.monotonic() < began + PATIENCE:
             # At first it waits for any other turn. Then it waits only for older ones, so that the oldest always wins.
             waits_for = FIRST_PATIENT_TICKET if time.monotonic() < began + _PATIENCE + seconds else int(self._number)
-            if (yield from where_allowed(self._try_to_reserve(lasts, waits_for))) is not False:
+            if (yield from unless_refused(self._try_to_reserve(lasts, waits_for))) is not False:
                 break
             yield from self.release()
             yield Sleep(random.uniform(0.5, 1) * pause)

@@ -126,7 +126,7 @@ def test_nor_after_a_restart(tmp_path):
 
 
 def test_a_shared_server_costs_a_survey_and_no_rows(empty_search, traffic, monkeypatch):
-    monkeypatch.setattr("rlj_om.read.survey.STEP", 70)
+    monkeypatch.setattr("rlj_om.read.survey.ROWS_PER_SCRIPT", 70)
     Row, call = filled(empty_search), empty_search.server.call
     call("SET", "session", "")
     call("EXPIRE", "session", 600)

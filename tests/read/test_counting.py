@@ -1,7 +1,7 @@
 """Counting a whole table reads none of its rows."""
 
 from rlj_om import Field, func
-from rlj_om.read.lookup import Lookups
+from rlj_om.read.lookup import LookupReader
 
 
 def test_the_size_of_a_table(db, monkeypatch):
@@ -14,7 +14,7 @@ def test_the_size_of_a_table(db, monkeypatch):
     assert counted.where(Row.id < 5).all() == [(5,)]
     assert counted.offset(1).all() == []
 
-    monkeypatch.delattr(Lookups, "read")
+    monkeypatch.delattr(LookupReader, "read")
     assert Row.find().count() == 1200
     assert counted.all() == list(counted.stream()) == [(1200,)]
     assert counted.count() == 1

@@ -92,14 +92,14 @@ def test_without_the_log_answers_are_torn(each_backend, monkeypatch):
     def ignore_changes(self, shards, reply):
         self.positions.update(zip(shards, (ShardState._make(state).reached for state in reply.shards), strict=True))
 
-    monkeypatch.setattr(Snapshot, "_learn", ignore_changes)
+    monkeypatch.setattr(Snapshot, "_record_changes", ignore_changes)
     names = ["scan", "left join", "stream", "groups", "include"]
     assert torn_answers(Shop(each_backend), names) == names
 
 
 def test_past_the_memory_limit_rows_still_come_once(each_backend, monkeypatch):
-    monkeypatch.setattr(answers, "_STREAMING", 10)
-    monkeypatch.setattr(answers, "_OTHERWISE", 10)
+    monkeypatch.setattr(answers, "_KEYS_IN_MEMORY_WHEN_STREAMING", 10)
+    monkeypatch.setattr(answers, "_KEYS_IN_MEMORY", 10)
     assert torn_answers(Shop(each_backend), ["scan", "stream", "to the parent", "exists"]) == []
 
 

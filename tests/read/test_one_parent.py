@@ -20,7 +20,7 @@ def test_the_short_script_answers_as_a_stream_does(db, monkeypatch):
         farmid: str = Field(foreign_key=Farm.id)
         kg: int
 
-    monkeypatch.setattr(one_trip, "_EQUAL", 35)
+    monkeypatch.setattr(one_trip, "_MOST_ROWS_WITH_ONE_VALUE", 35)
     herds = {"a": 3, "a\0b": 2, "none": 0, "large": 600}
     Farm.add([Farm(id=name) for name in herds])
     farms = [name for name, size in herds.items() for _ in range(size)]
@@ -46,7 +46,7 @@ def test_the_short_script_answers_as_a_stream_does(db, monkeypatch):
 
 
 def test_an_equality_leaves_the_short_script_once_it_has_named_too_many_rows(each_backend, monkeypatch):
-    monkeypatch.setattr(one_trip, "_EQUAL", 3)
+    monkeypatch.setattr(one_trip, "_MOST_ROWS_WITH_ONE_VALUE", 3)
     shop = declare(each_backend)
     shop.Order.add([shop.Order(id=n, total=1 + (n > 1)) for n in range(99)])
 
@@ -66,7 +66,7 @@ def test_a_range_or_a_prefix_has_all_its_rows_however_many_they_are(each_backend
         rank: int | None = Field(index=True)
         text: str = Field(index=True)
 
-    monkeypatch.setattr(one_trip, "_EQUAL", 5)
+    monkeypatch.setattr(one_trip, "_MOST_ROWS_WITH_ONE_VALUE", 5)
     Word.add([Word(id=n, rank=n or None, text=f"{n:02}") for n in range(60)])
     for high, count in ((3, 2), (0, 0), (3.5, 3), (50, 49), (3, 2)):
         assert sorted(ids(Word.find(Word.rank < high))) == list(range(1, count + 1))

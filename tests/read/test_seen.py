@@ -28,4 +28,4 @@ def test_noted_keys_are_not_fresh(in_memory, spelt, last):
         seen.note([spelt(n) for n in range(start, start + 10)])
     keys = [spelt(n) for n in (1, 200, 55, 100, 200, 101)]
     seen.enter_noted(keys if last else None)
-    assert seen.fresh(keys, keys) == [spelt(200), spelt(101)]
+    assert seen.only_new(keys, keys) == [spelt(200), spelt(101)]

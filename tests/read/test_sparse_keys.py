@@ -55,7 +55,7 @@ def test_a_stream_indexes_a_table_that_it_cannot_hold(search_db, monkeypatch):
     # These lie between the clients that are wanted, so no one range of keys will do.
     Client.add([Client(id=8), Client(id=2_000_008)])
     Order.add([Order(id=-n, clientid=8 + n % 2 * 2_000_000) for n in range(1, 4200)])
-    monkeypatch.setattr(answers, "_STREAMING", 900)
+    monkeypatch.setattr(answers, "_KEYS_IN_MEMORY_WHEN_STREAMING", 900)
     finish = LocalIndex.finish
 
     def finish_then_write(index):

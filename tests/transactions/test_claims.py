@@ -60,7 +60,7 @@ def test_no_job_is_claimed_twice(each_backend, sharing, monkeypatch):
 def test_an_offered_row_must_still_match_and_be_unchanged(each_backend, monkeypatch):
     Job, new = queue_of(each_backend, 12)
     monkeypatch.setattr(offers, "_RIVALRY", 60)
-    catalog, question = new.limit(2)._question()
+    catalog, question = new.limit(2)._bound_query()
     rivals = offers.Offers(catalog, run(catalog.bind(Job.__table__)), question)
     rivals.lost([Job.get(0)])
     assert [job.id for job in run(rivals.take(2))] == [11, 10]  # and then that rival dies
@@ -73,7 +73,7 @@ def test_a_busy_process_takes_offered_rows_ahead(each_backend, monkeypatch):
     Job, new = queue_of(each_backend, 40)
     monkeypatch.setattr(offers, "_RIVALRY", 60)
     monkeypatch.setattr(offers, "_AHEAD", 60)
-    catalog, question = new.limit(1)._question()
+    catalog, question = new.limit(1)._bound_query()
     offers.Offers(catalog, run(catalog.bind(Job.__table__)), question).lost([Job.get(0)])
     with trace() as calls:
         claimed = [new.limit(1).claim(state="running")[0].id for _ in range(20)]

@@ -107,7 +107,7 @@ class RedisModel(Base):
         catalog = catalog_of(table)
         block = current()
         rows = yield from (
-            block.get(catalog, table, key) if block else catalog.persist(lambda: one_trip.get(catalog, table, key))
+            block.get(catalog, table, key) if block else catalog.with_retries(lambda: one_trip.get(catalog, table, key))
         )
         for row in (yield from cls._get_many([pk])) if rows is None else rows:
             if row is not None:

@@ -48,7 +48,7 @@ def _update(query: QueryState[Any], atomic: bool, callers: list[tuple[Assignment
     """Makes each caller's assignments in turn. For several, none may change which rows the query picks."""
     table = query._spec.root.table
     if len(callers) > 1:
-        watched = watched_columns(query._question(select=(query._spec.root,), includes=())[1].spec)
+        watched = watched_columns(query._bound_query(select=(query._spec.root,), includes=())[1].spec)
         deciding = {name for column in watched or () for name in column.fields}.difference(table.key.names)
         assigned = {column.fields[0] for assignments, _ in callers for column in assignments}
         if watched is None or deciding & assigned or (deciding and table.triggers.before_save):
@@ -84,10 +84,10 @@ def _change(query: QueryState[Any], intent: Change, atomic: bool) -> Op[int]:
     if atomic:
         return len((yield from _change_at_once(query, intent, limits.MOST_BYTES)))
     table = spec.root.table
-    catalog, question = query._question(select=(spec.root.key, table.partition_key), includes=())
-    store = yield from catalog.persist(lambda: catalog.bind(table))
+    catalog, bound_query = query._bound_query(select=(spec.root.key, table.partition_key), includes=())
+    store = yield from catalog.with_retries(lambda: catalog.bind(table))
     places: dict[Any, dict[Any, None]] = {}
-    for rows in chunks((yield from answers.rows(catalog, question._replace(shape=None)))):
+    for rows in chunks((yield from answers.rows(catalog, bound_query._replace(shape=None)))):
         for key, value in rows:
             places.setdefault(batches.place_of(store, table, value), {})[key] = None
         yield TURN
@@ -139,15 +139,15 @@ class _Picked:
 
 def _change_in(block: Any, query: QueryState[Any], intent: Change, most_bytes: int) -> Op[list[Any]]:
     """In a transaction, whose commit sees to it that the query still picks the same rows."""
-    catalog, question = query._question(select=(query._spec.root,), includes=())
+    catalog, bound_query = query._bound_query(select=(query._spec.root,), includes=())
 
     def read(snapshot: Snapshot) -> Op[dict[Any, Any]]:
         with ExitStack() as exits:
             picked = _Picked(most_bytes, exits)
-            yield from answers.rows(catalog, question._replace(shape=picked.take, snapshot=snapshot))
+            yield from answers.rows(catalog, bound_query._replace(shape=picked.take, snapshot=snapshot))
         return picked.rows
 
-    rows = yield from block.query(catalog, tables_in(question.spec), read, set, identity_of(question))
+    rows = yield from block.query(catalog, tables_in(bound_query.spec), read, set, identity_of(bound_query))
     intents = yield from _intents(intent, list(rows.values()), None)
     if intents and block.is_brief:
         block.queue(catalog, intents)
@@ -167,15 +167,15 @@ def _intents(intent: Change, rows: list[Any], watched: list[Column] | None) -> O
 def _change_at_once(query: QueryState[Any], intent: Change, most_bytes: int) -> Op[list[Any]]:
     """Reads the rows, then changes them if nothing that made the query pick them has changed. Returns their keys."""
     root = query._spec.root
-    catalog, question = query._question(select=(root,), includes=())
-    watched = watched_columns(question.spec)
+    catalog, bound_query = query._bound_query(select=(root,), includes=())
+    watched = watched_columns(bound_query.spec)
     if watched is None:
         return (yield from atomically(lambda: _change_in(current(), query, intent, most_bytes)))
     deadline, turn, keys = time.monotonic() + PATIENCE, Turn(), list[Any]()
     while time.monotonic() < deadline:
         with suppress(Reread), ExitStack() as exits:
             picked, earlier = _Picked(most_bytes, exits), keys
-            keys = list(dict.fromkeys((yield from answers.rows(catalog, question._replace(shape=picked.take)))))
+            keys = list(dict.fromkeys((yield from answers.rows(catalog, bound_query._replace(shape=picked.take)))))
             if earlier and set(earlier).isdisjoint(keys):  # it has no more use for the rows that it lost
                 turn.wanted.clear()
             intents = yield from _intents(intent, list(map(picked.rows.pop, keys)), watched)

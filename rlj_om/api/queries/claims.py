@@ -18,7 +18,7 @@ from rlj_om.errors import ConflictError, QueryError, ServerError
 from rlj_om.expr.compile import column_getter
 from rlj_om.expr.nodes import walk
 from rlj_om.read import answers
-from rlj_om.read.answers import Question
+from rlj_om.read.answers import BoundQuery
 from rlj_om.schema.tables.table import Column
 from rlj_om.transactions.block import current
 from rlj_om.wire.effects import Op, backoff
@@ -56,14 +56,14 @@ def claim(query: QueryState[Any], fields: dict[str, Any]) -> Op[list[Any]]:
             "claim() must change a field that the query tests, or the next caller would get the same rows. "
             "For example: find(Job.state == 'new').claim(state='running')."
         )
-    catalog, question = query._question()
-    watched = by_query.watched_columns(question.spec)
+    catalog, bound_query = query._bound_query()
+    watched = by_query.watched_columns(bound_query.spec)
     if current() or watched is None:
         return (yield from atomically(lambda: _claim_in_block(query, assignments)))
-    own = _Claim(assignments, question.limit)
-    take = partial(_take, catalog, question, watched)
-    key = (catalog, question.spec, tuple(question.params))
-    shares = own.limit <= _MOST_SHARED and not (question.offset or table.triggers.before_save) and is_hashable(key)
+    own = _Claim(assignments, bound_query.limit)
+    take = partial(_take, catalog, bound_query, watched)
+    key = (catalog, bound_query.spec, tuple(bound_query.params))
+    shares = own.limit <= _MOST_SHARED and not (bound_query.offset or table.triggers.before_save) and is_hashable(key)
     try:
         yield from hot_rows.merged(table, key, own, take, (ServerError, ConflictError)) if shares else take([own])
     except Exception:
@@ -79,15 +79,15 @@ def _claim_in_block(query: QueryState[Any], assignments: Assignments) -> Op[list
     return rows
 
 
-def _take(catalog: Catalog, question: Question, watched: list[Column], claims: Sequence[_Claim]) -> Op[None]:
+def _take(catalog: Catalog, bound_query: BoundQuery, watched: list[Column], claims: Sequence[_Claim]) -> Op[None]:
     """Gives each claim its rows. Callers that come together take one read and one write."""
-    table, deadline, losses = question.spec.root.table, time.monotonic() + PATIENCE, 0
+    table, deadline, losses = bound_query.spec.root.table, time.monotonic() + PATIENCE, 0
     partition = column_getter(table.partition_key)
     while wanted := sum(one.wanted for one in claims):
-        store = catalog.bound.get(table) or (yield from catalog.persist(lambda: catalog.bind(table)))
-        offers = Offers(catalog, store, question)
+        store = catalog.bound.get(table) or (yield from catalog.with_retries(lambda: catalog.bind(table)))
+        offers = Offers(catalog, store, bound_query)
         offered = yield from offers.take(wanted)
-        rows = offered or (yield from answers.rows(catalog, question._replace(limit=question.limit and wanted)))
+        rows = offered or (yield from answers.rows(catalog, bound_query._replace(limit=bound_query.limit and wanted)))
         limits.check_size(len(rows))
         left = iter(rows)
         places: dict[Any, list[tuple[_Claim, Update]]] = {}
@@ -99,7 +99,7 @@ def _take(catalog: Catalog, question: Question, watched: list[Column], claims: S
                 one.assignments,
                 watched,
                 by_query=True,
-                as_read=not question.spec.nearest,
+                as_read=not bound_query.spec.nearest,
                 context=one.context,
             )
             places.setdefault(batches.place_of(store, table, partition(row)), []).append((one, update))

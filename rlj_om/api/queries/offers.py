@@ -16,13 +16,13 @@ from typing import Any
 
 from rlj_om.backends.pages import parse_page
 from rlj_om.backends.store import Store
-from rlj_om.catalog.scans import fitting, where_allowed
+from rlj_om.catalog.scans import rows_that_fit, unless_refused
 from rlj_om.catalog.tables import Catalog
 from rlj_om.expr import wording
 from rlj_om.expr.compile import Bind, CodeBuilder
 from rlj_om.expr.nodes import Spec
 from rlj_om.read import answers
-from rlj_om.read.answers import Question
+from rlj_om.read.answers import BoundQuery
 from rlj_om.schema.records.document import join_page
 from rlj_om.scripts import sources
 from rlj_om.scripts.calls import run_script
@@ -74,17 +74,17 @@ class _Rivalry:
 class Offers:
     """One queue, as one call sees it."""
 
-    def __init__(self, catalog: Catalog, store: Store, question: Question) -> None:
-        self._catalog, self._store, self._question = catalog, store, question
+    def __init__(self, catalog: Catalog, store: Store, bound_query: BoundQuery) -> None:
+        self._catalog, self._store, self._bound_query = catalog, store, bound_query
         # Callers that differ only in a time, as in `due <= now`, mean the same queue.
-        constants = [sorted(map(repr, p)) if isinstance(p, frozenset) else p for p in question.params]
-        self._queue = (Offers, question.spec, repr([p for p in constants if not isinstance(p, date)]))
+        constants = [sorted(map(repr, p)) if isinstance(p, frozenset) else p for p in bound_query.params]
+        self._queue = (Offers, bound_query.spec, repr([p for p in constants if not isinstance(p, date)]))
 
     def lost(self, rows: list[Any]) -> None:
         """Notes that a rival has taken one of these rows."""
-        question, size = self._question, max(len(origin_of(row) or b"") for row in rows)
-        if question.limit and not (question.offset or question.spec.includes or question.spec.nearest):
-            self._catalog.plans[self._queue] = _Rivalry(fitting(1, size, _STRETCH_ROWS, _STRETCH_BYTES))
+        bound_query, size = self._bound_query, max(len(origin_of(row) or b"") for row in rows)
+        if bound_query.limit and not (bound_query.offset or bound_query.spec.includes or bound_query.spec.nearest):
+            self._catalog.plans[self._queue] = _Rivalry(rows_that_fit(1, size, _STRETCH_ROWS, _STRETCH_BYTES))
 
     def take(self, wanted: int) -> Op[list[Any] | None]:
         """Some rows that no rival is trying for. None if there is no rival, or nothing is on offer."""
@@ -93,26 +93,26 @@ class Offers:
             return None
         texts = rivalry.take(wanted)
         if len(texts) < wanted:
-            more = yield from where_allowed(self._fetch(rivalry, wanted - len(texts) + rivalry.ahead()))
+            more = yield from unless_refused(self._fetch(rivalry, wanted - len(texts) + rivalry.ahead()))
             if more is None:  # this user may not keep lists
                 return None
             texts += more
             rivalry.keep(texts[wanted:])
-        store, spec = self._store, self._question.spec
+        store, spec = self._store, self._bound_query.spec
         rows = parse_page(store, join_page(texts[:wanted]), store.loader(spec.root.table))
-        return _compiled(spec)[1](self._question.params)(rows) or None
+        return _compiled(spec)[1](self._bound_query.params)(rows) or None
 
     def _fetch(self, rivalry: _Rivalry, count: int) -> Op[list[bytes]]:
         while (reply := (yield from self._pop(rivalry, count))).waits:  # at the head it would meet all who wait
             yield Sleep(_PAUSE)
         if not reply.refill:
             return reply.rows
-        rows = yield from answers.rows(self._catalog, self._question._replace(limit=rivalry.stretch))
+        rows = yield from answers.rows(self._catalog, self._bound_query._replace(limit=rivalry.stretch))
         more = yield from self._pop(rivalry, count - len(reply.rows), list(map(origin_of, rows)))
         return reply.rows + more.rows
 
     def _pop(self, rivalry: _Rivalry, count: int, refill: list[Any] | None = None) -> Op[OffersReply]:
-        home, name = self._store.home, _compiled(self._question.spec)[0] + self._queue[2]
+        home, name = self._store.home, _compiled(self._bound_query.spec)[0] + self._queue[2]
         keys = f"{home}rlj:offers:{hashlib.sha256(name.encode()).hexdigest()[:16]}"
         args = OfferArguments(keys, f"{_PROCESS}{os.getpid()}", count, rivalry.stretch, refills=int(refill is not None))
         call = Call(sources.OFFERS, home, [*args, *(refill or ())])

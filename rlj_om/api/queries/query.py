@@ -163,7 +163,7 @@ class Rows(QueryState[R]):
     # Running
 
     def _count(self) -> Op[int]:
-        return reads.counted(*self._question(counting=True))
+        return reads.counted(*self._bound_query(counting=True))
 
     def _slice(self, start: int, count: int | None) -> Self:
         """Part of this query's results."""
@@ -216,10 +216,10 @@ class Rows(QueryState[R]):
 
     def stream(self) -> Generator[R, None, None]:
         """The results as they come, from one instant. An unsorted query takes constant memory."""
-        return iterate(reads.streamed(*self._question()))
+        return iterate(reads.streamed(*self._bound_query()))
 
     def astream(self) -> AsyncGenerator[R, None]:
-        return aiterate(reads.streamed(*self._question()))
+        return aiterate(reads.streamed(*self._bound_query()))
 
     def first(self) -> R:
         """Raises NotFoundError if there is none."""
@@ -270,10 +270,10 @@ class Rows(QueryState[R]):
 
     def explain(self, analyze: bool = False) -> str:
         """The plan, with each index and each scan, in words. `analyze` runs it, and adds rows and times."""
-        return run(reads.explained(*self._question(), analyze))
+        return run(reads.explained(*self._bound_query(), analyze))
 
     async def aexplain(self, analyze: bool = False) -> str:
-        return await arun(reads.explained(*self._question(), analyze))
+        return await arun(reads.explained(*self._bound_query(), analyze))
 
     @overload
     def __getitem__(self, item: int) -> R: ...

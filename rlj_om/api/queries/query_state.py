@@ -13,7 +13,7 @@ from rlj_om.errors import StorageError
 from rlj_om.expr.nodes import Spec, Term, parametrize
 from rlj_om.plan.resolve import resolve, tables_in
 from rlj_om.read import answers
-from rlj_om.read.answers import Question
+from rlj_om.read.answers import BoundQuery
 from rlj_om.schema.tables.table import Table
 from rlj_om.wire.effects import Op
 
@@ -44,7 +44,7 @@ class QueryState(Generic[R]):
             query._spec = self._spec._replace(**parts)
         return query
 
-    def _question(self, **parts: Any) -> tuple[Catalog, Question]:
+    def _bound_query(self, **parts: Any) -> tuple[Catalog, BoundQuery]:
         given = self._spec._replace(**parts) if parts else self._spec
         shape = self._shape
         if given.includes and isinstance(shape, shapes.Partials):
@@ -61,7 +61,7 @@ class QueryState(Generic[R]):
         if self._after:
             spec = sorting.after(spec, params, *self._last_row(spec, self._after[0]))
             spec = spec._replace(counting=True, order=(), includes=()) if counting else spec
-        return shared_catalog(tables), Question(spec, params, bare, self._offset, self._limit, shape)
+        return shared_catalog(tables), BoundQuery(spec, params, bare, self._offset, self._limit, shape)
 
     def _last_row(self, spec: Spec, row: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         if isinstance(row, dict) and isinstance(self._shape, shapes.Dicts):
@@ -73,4 +73,4 @@ class QueryState(Generic[R]):
         return (spec.select, row) if isinstance(row, tuple) else ((spec.root,), (row,))
 
     def _all(self) -> Op[list[R]]:
-        return reads.answered(answers.rows, *self._question())
+        return reads.answered(answers.rows, *self._bound_query())

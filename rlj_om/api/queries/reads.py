@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from rlj_om.catalog.tables import Catalog
 from rlj_om.plan.resolve import tables_in
 from rlj_om.read import answers
-from rlj_om.read.answers import Question
+from rlj_om.read.answers import BoundQuery
 from rlj_om.read.snapshot import Snapshot
 from rlj_om.transactions.answers import frozen, unordered
 from rlj_om.transactions.block import Block, current
@@ -19,9 +19,9 @@ from rlj_om.wire.effects import Emit, Op
 T = TypeVar("T")
 
 
-def identity_of(question: Question) -> Hashable:
+def identity_of(bound_query: BoundQuery) -> Hashable:
     """Return something that is equal for the same query with the same constants, or None if there is nothing such."""
-    identity = (question.spec, tuple(question.params), question.offset, question.limit)
+    identity = (bound_query.spec, tuple(bound_query.params), bound_query.offset, bound_query.limit)
     return identity if is_hashable(identity) else None
 
 
@@ -33,53 +33,57 @@ def is_hashable(key: Any) -> bool:
     return True
 
 
-def answered(answer: Callable[[Catalog, Question], Op[T]], catalog: Catalog, question: Question) -> Op[T]:
+def answered(answer: Callable[[Catalog, BoundQuery], Op[T]], catalog: Catalog, bound_query: BoundQuery) -> Op[T]:
     block = current()
-    return answer(catalog, question) if block is None else _in_block(block, answer, catalog, question)
+    return answer(catalog, bound_query) if block is None else _in_block(block, answer, catalog, bound_query)
 
 
 def _in_block(
     block: Block,
-    answer: Callable[[Catalog, Question], Op[T]],
+    answer: Callable[[Catalog, BoundQuery], Op[T]],
     catalog: Catalog,
-    question: Question,
+    bound_query: BoundQuery,
     summary: Callable[[T], Any] | None = None,
 ) -> Op[T]:
     """The commit fails if the `summary` of the answer would then differ. By default that is all of it."""
 
     def query(snapshot: Snapshot) -> Op[T]:
-        return answer(catalog, question._replace(snapshot=snapshot))
+        return answer(catalog, bound_query._replace(snapshot=snapshot))
 
-    whole = frozen if question.spec.order else unordered
-    return block.query(catalog, tables_in(question.spec), query, summary or whole, identity_of(question))
+    whole = frozen if bound_query.spec.order else unordered
+    return block.query(catalog, tables_in(bound_query.spec), query, summary or whole, identity_of(bound_query))
 
 
-def counted(catalog: Catalog, question: Question) -> Op[int]:
+def counted(catalog: Catalog, bound_query: BoundQuery) -> Op[int]:
     block = current()
-    if block is None or question.offset or question.limit is not None:
-        return answered(answers.count, catalog, question)
+    if block is None or bound_query.offset or bound_query.limit is not None:
+        return answered(answers.count, catalog, bound_query)
 
     def query(footprint: Footprint) -> Op[int]:
-        plans = yield from answers.own_plans(catalog, question)
-        total = (yield from footprint.count(catalog, plans, question.params)) if plans else None
-        return (yield from answers.count(catalog, question._replace(snapshot=footprint))) if total is None else total
+        plans = yield from answers.plan_without_snapshot(catalog, bound_query)
+        total = (yield from footprint.count(catalog, plans, bound_query.params)) if plans else None
+        return (yield from answers.count(catalog, bound_query._replace(snapshot=footprint))) if total is None else total
 
-    return block.query(catalog, tables_in(question.spec), query, int, identity_of(question))
+    return block.query(catalog, tables_in(bound_query.spec), query, int, identity_of(bound_query))
 
 
-def explained(catalog: Catalog, question: Question, analyze: bool) -> Op[str]:
+def explained(catalog: Catalog, bound_query: BoundQuery, analyze: bool) -> Op[str]:
     """In a transaction it sees the block's writes. It is no answer, so it can cause no conflict."""
     block, explain = current(), partial(answers.explain, analyze=analyze)
-    return explain(catalog, question) if block is None else _in_block(block, explain, catalog, question, lambda _: None)
+    return (
+        explain(catalog, bound_query)
+        if block is None
+        else _in_block(block, explain, catalog, bound_query, lambda _: None)
+    )
 
 
-def streamed(catalog: Catalog, question: Question) -> Op[Any]:
+def streamed(catalog: Catalog, bound_query: BoundQuery) -> Op[Any]:
     """In a transaction the whole answer is read first, since it is the whole answer that the commit rechecks."""
     block = current()
-    return answers.stream(catalog, question) if block is None else _stream_in_block(block, catalog, question)
+    return answers.stream(catalog, bound_query) if block is None else _stream_in_block(block, catalog, bound_query)
 
 
-def _stream_in_block(block: Block, catalog: Catalog, question: Question) -> Op[Any]:
+def _stream_in_block(block: Block, catalog: Catalog, bound_query: BoundQuery) -> Op[Any]:
     if current() is not block:
-        return (yield from answers.stream(catalog, question))
-    yield Emit((yield from _in_block(block, answers.rows, catalog, question)))
+        return (yield from answers.stream(catalog, bound_query))
+    yield Emit((yield from _in_block(block, answers.rows, catalog, bound_query)))

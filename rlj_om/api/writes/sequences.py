@@ -67,4 +67,4 @@ def _advance(table: Table, store: Store, floor: int, count: int) -> Op[int]:
 def _highest_stored(table: Table) -> Op[int]:
     model: Any = table.model
     query = model.find(model.pk < _LARGEST).select(model.pk).sort_by("-" + table.key.names[0]).limit(1)
-    return max((key for (key,) in (yield from answers.rows(*query._question()))), default=0)
+    return max((key for (key,) in (yield from answers.rows(*query._bound_query()))), default=0)

@@ -16,9 +16,9 @@ from rlj_om.catalog.scans import scan_rows
 from rlj_om.catalog.tables import Catalog, why_closed
 from rlj_om.errors import SchemaError
 from rlj_om.maintenance.steps.jobs import KEYS_IN_MEMORY, Counter, Progress, decode_together
-from rlj_om.plan.planner import slots_of
+from rlj_om.plan.planner import shards_by_slot
 from rlj_om.read.seen import SeenKeys
-from rlj_om.read.snapshot import Request, Snapshot
+from rlj_om.read.snapshot import PageRequest, Snapshot
 from rlj_om.schema.evolution.fit import SchemaComparison
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.record import TableRecord
@@ -51,7 +51,7 @@ def dump(catalog: Catalog, tables: Sequence[Table], output: Output, progress: Pr
         catalog.forget()
         found, unused = {}, {}
         for table in tables:  # setting one up may change another's record
-            yield from catalog.existing(table)
+            yield from catalog.load_if_in_use(table)
         for table in tables:
             if store := (yield from catalog.load(table.prefix)):
                 found[store] = _described(table, store.record)
@@ -62,7 +62,7 @@ def dump(catalog: Catalog, tables: Sequence[Table], output: Output, progress: Pr
             totals = yield from _Dump(catalog, list(found), output, seen, progress).run()
         return totals + [Totals() for _ in unused]
 
-    return catalog.persist(attempt, output.is_final)
+    return catalog.with_retries(attempt, output.is_final)
 
 
 def last_key(store: Store) -> Op[int]:
@@ -92,10 +92,10 @@ class _Dump:
         self.output = output
         self.seen = seen
         self.progress = progress
-        self.snapshot = Snapshot(catalog.server, slots_of(stores))
+        self.snapshot = Snapshot(catalog.server, shards_by_slot(stores))
         self.totals = [Totals(instants=len(self.snapshot.slots)) for _ in stores]
         self.waiting: tuple[Shard, dict[str, bytes]] | None = None  # a page, for the answers to `requests`
-        self.requests: list[Request] = []
+        self.requests: list[PageRequest] = []
         self.all_asked = 0.0
         self.began = 0  # by the server's clock
 
@@ -139,8 +139,8 @@ class _Dump:
         snapshot = self.snapshot
         while self.requests:
             yield from snapshot.receive(self.requests.pop())
-        for store in list(snapshot.images):
-            docs = map(Doc, snapshot.images.pop(store))
+        for store in list(snapshot.old_versions):
+            docs = map(Doc, snapshot.old_versions.pop(store))
             self._write(store, {key: doc.text for doc in docs if (key := store.key_of(doc.data)) is not None})
         if self.waiting:
             (shard, rows), self.waiting = self.waiting, None
@@ -150,6 +150,6 @@ class _Dump:
     def _write(self, store: Store, rows: dict[str, bytes]) -> None:
         """Those that have not been written yet."""
         number = self.stores.index(store)
-        if texts := self.seen.fresh(list(rows.values()), [f"{number} {key}" for key in rows]):
+        if texts := self.seen.only_new(list(rows.values()), [f"{number} {key}" for key in rows]):
             self.output.add(number, texts)
             self.totals[number].rows += len(texts)

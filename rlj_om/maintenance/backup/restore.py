@@ -14,7 +14,7 @@ from rlj_om.backends.commands import Change, Commands, chunks
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import search_index, set_up
 from rlj_om.catalog.row_counts import count_rows, has_rows
-from rlj_om.catalog.scans import Ahead, applying, fetch_rows, run_on, where_allowed
+from rlj_om.catalog.scans import PendingCalls, fetch_rows, guarded_write_call, run_on_shard, unless_refused
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import SchemaError
 from rlj_om.maintenance import drop
@@ -64,17 +64,17 @@ class Restore:
         self.stores: dict[int, Store] = {}
         self.kept: dict[int, Store] = {}  # the tables that an earlier run of this restore has filled and opened
         self.problems: list[Problem] = []  # the rows that break a constraint, which has then been left out
-        self.sent = Ahead(_AHEAD)
+        self.sent = PendingCalls(_AHEAD)
         self.begun: dict[int, TableRecord] | None = None  # the records, while the new tables wait for their rows
 
     def begin(self) -> Op[None]:
         """Sets up the tables, closed and empty. `run` does that itself if it has not been done."""
-        self.begun = yield from self.catalog.persist(self._set_up)
+        self.begun = yield from self.catalog.with_retries(self._set_up)
 
     def abandon(self) -> Op[None]:
         """Removes the new tables that have not been opened, since half a table is of no use."""
         while self.sent:
-            yield from where_allowed(self.sent.finish())
+            yield from unless_refused(self.sent.finish())
         for store in self.stores.values():
             self.catalog.forget(store.home)
             latest = yield from self.catalog.load(store.record.prefix)
@@ -83,7 +83,7 @@ class Restore:
 
     def run(self) -> Op[list[int]]:
         """Returns the number of rows in each table, which leaves out those that have expired."""
-        return self.catalog.persist(self._attempt)
+        return self.catalog.with_retries(self._attempt)
 
     def plan(self) -> Op[dict[int, TableRecord]]:
         """Returns each table's new record, or refuses a table that is in the way. It changes nothing."""
@@ -102,7 +102,7 @@ class Restore:
         return records
 
     def _attempt(self) -> Op[list[int]]:
-        catalog, self.problems, self.sent = self.catalog, [], Ahead(_AHEAD)
+        catalog, self.problems, self.sent = self.catalog, [], PendingCalls(_AHEAD)
         records, self.begun = self.begun, None  # a second attempt starts over
         records = records or (yield from self._set_up())
         to_fill = [item for item in self.dumped if item.number not in self.kept]
@@ -120,7 +120,7 @@ class Restore:
             while (latest := (yield from catalog.load(item.table.prefix))) and latest.record.closed:
                 rules = without(latest.record.rules, broken[item.number])
                 fields = with_sparse(latest.record.fields, loaders[item.number].lacked)
-                yield from catalog.change(latest, True, closed="", unproven=(), rules=rules, fields=fields)
+                yield from catalog.change_record(latest, True, closed="", unproven=(), rules=rules, fields=fields)
         return [counts[item.number] for item in self.dumped]
 
     def needs_migration(self) -> Op[bool]:
@@ -165,7 +165,7 @@ class Restore:
             children=tuple(dict.fromkeys((*(old.record.children if old else ()), *children))),
             unverified=item.record.unverified,
             rewrites=item.record.rewrites,
-            job=set_up.stamp() if item.record.unverified else 0,
+            job=set_up.new_version() if item.record.unverified else 0,
         )
 
     def _is_as_restored(self, item: Dumped, store: Store) -> Op[bool]:
@@ -214,10 +214,10 @@ class Restore:
             elif store.record.closed:
                 sequence = max(sequence, (yield from last_key(store)))
                 yield from drop.remove(catalog, store, Counter(None, ""))
-            elif (closed := (yield from catalog.change(store, True, closed="restore"))) and (
+            elif (closed := (yield from catalog.change_record(store, True, closed="restore"))) and (
                 yield from has_rows(closed)
             ):
-                yield from catalog.change(closed, closed="")
+                yield from catalog.change_record(closed, closed="")
                 raise _occupied(table)
         yield from restore_marks.put(store, item.mark)
         if sequence:
@@ -227,13 +227,13 @@ class Restore:
         for parent in (
             reference.parent for reference in table.references if reference.parent.prefix not in self.prefixes
         ):
-            yield from catalog.tell_parent(parent, table)
+            yield from catalog.register_child(parent, table)
         return store
 
     def _send(self, batches: Iterator[tuple[Shard, Commands]]) -> Op[None]:
         server = self.catalog.server
         for shard, commands in batches:
-            yield from server.start(call := applying(shard, commands))
+            yield from server.start(call := guarded_write_call(shard, commands))
             yield from self.sent.add(run_script(server, call))
 
     def _fill(self, loaders: dict[int, "_Loader"]) -> Op[None]:
@@ -248,7 +248,9 @@ class Restore:
         yield from self.sent.finish()
         for loader in loaders.values():
             for shard in loader.store.shards if loader.widest > WIDE_ROW else ():
-                yield from run_on(shard, [("HSET", shard.prefix + keys.META, "widest", loader.widest)], write=True)
+                yield from run_on_shard(
+                    shard, [("HSET", shard.prefix + keys.META, "widest", loader.widest)], write=True
+                )
 
     def _prove(self, item: Dumped) -> Op[Sequence[Rule]]:
         """The constraints that the rows break. The dump vouches for those that its table had, if all is restored."""

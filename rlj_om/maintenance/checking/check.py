@@ -15,16 +15,16 @@ from rlj_om.backends.search.json_rows import parse_expiry_member
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import search_index, set_up
 from rlj_om.catalog.scans import (
-    Ahead,
-    Pace,
+    PendingCalls,
+    StepSizer,
     fetch_rows,
-    run_on,
+    run_on_shard,
     scan_items,
     scan_keys,
     scan_members,
     scan_row_keys,
     scan_rows,
-    start_on,
+    start_on_shard,
 )
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import IntegrityError, SchemaError
@@ -62,12 +62,12 @@ def check(catalog: Catalog, table: Table, repair: bool, progress: Progress | Non
             message = f"redis-om has stored hashes at {table.rows_prefix}*, which no query sees. Run rlj_om.migrate()"
             problems.append(Problem(table.name, "*", "row", message))
         may_hide_documents = store.server.cluster and not table.hashes and catalog.backend() != "buckets"
-        if may_hide_documents and (key := (yield from set_up.stock_document(store.server, store.record))):
+        if may_hide_documents and (key := (yield from set_up.find_redis_om_document(store.server, store.record))):
             message = f"redis-om has stored rows such as {key}, which no query on a cluster sees. add() them"
             problems.append(Problem(table.name, "*", "row", message))
         return problems + (yield from check_totals(catalog, store, repair, progress))
 
-    return catalog.persist(attempt)
+    return catalog.with_retries(attempt)
 
 
 def _listed(members: Iterable[str]) -> set[Entry]:
@@ -141,7 +141,7 @@ class _Check:
                 self._report("*", "index", f"{parent.home}{keys.META} does not list it as a child", self.repair)
                 if not self.repair:
                     break
-                yield from self.catalog.change(parent, children=(*parent.record.children, prefix))
+                yield from self.catalog.change_record(parent, children=(*parent.record.children, prefix))
 
     # Rows
 
@@ -190,7 +190,7 @@ class _Check:
             self.comparisons[shard, name].add(EXPECTED, [(n, member, hash(held)) for n, member, held in entries])
 
     def _read_indexes(self, shard: Shard) -> Op[None]:
-        store, pace = self.store, Pace(200)
+        store, pace = self.store, StepSizer(200)
 
         def note(name: str, items: dict[str, bytes]) -> Op[None]:
             if name == store.expiry and store.expires_natively:
@@ -208,12 +208,12 @@ class _Check:
         def note_buckets(names: list[bytes]) -> Op[None]:
             while names:
                 chunk, names = names[: pace.size], names[pace.size :]
-                replies = yield from start_on(shard, [("HSCAN", name, 0, "COUNT", 32) for name in chunk])
+                replies = yield from start_on_shard(shard, [("HSCAN", name, 0, "COUNT", 32) for name in chunk])
                 yield from asked.add(take_buckets(chunk, replies))
 
         def take_buckets(names: list[bytes], replies: Op[list[Any]]) -> Op[None]:
             pages, found = (yield from replies), list[Any]()
-            pace.saw([b"".join(items) for _, items in pages])
+            pace.observe([b"".join(items) for _, items in pages])
             for full_name, (cursor, items) in zip(names, pages, strict=True):
                 name = full_name.decode().removeprefix(shard.prefix)
                 if cursor == b"0":
@@ -227,10 +227,10 @@ class _Check:
             return scan_items(shard, command, name, lambda items: note(name, items))
 
         excused: dict[str, list[str]] = defaultdict(list)
-        asked = Ahead(1)
+        asked = PendingCalls(1)
         for name in self.sets:
             key = shard.prefix + name
-            size, unscored = yield from run_on(shard, [("ZCARD", key), ("ZCOUNT", key, 0, 0)])
+            size, unscored = yield from run_on_shard(shard, [("ZCARD", key), ("ZCOUNT", key, 0, 0)])
             plain = size == unscored and name != store.expiry
             yield from self._read_in_order(shard, name) if plain else walk("ZSCAN", name)
         for start in self.buckets:
@@ -243,9 +243,9 @@ class _Check:
             self.entry_counter.add(len(members))
             yield from ()
 
-        [last] = yield from run_on(shard, [("ZRANGE", shard.prefix + name, -1, -1)])
+        [last] = yield from run_on_shard(shard, [("ZRANGE", shard.prefix + name, -1, -1)])
         if last:  # any later members are from writers
-            yield from scan_members(shard, name, (b"-", b"[" + last[0]), Pace(2500), note)
+            yield from scan_members(shard, name, (b"-", b"[" + last[0]), StepSizer(2500), note)
 
     def _entries(self, key: str, doc: Doc | None) -> dict[Entry, bytes]:
         """What the indexes should hold for a row: a member's score, or a bucket's copy."""
@@ -268,7 +268,7 @@ class _Check:
         if expiries:
             now = yield from read_server_time(store.server, shard.prefix)
             asking.append(("ZRANGEBYSCORE", shard.prefix + store.expiry, self.began - _SLACK_MS, now + _SLACK_MS))
-        texts, *held = yield from run_on(shard, asking)
+        texts, *held = yield from run_on_shard(shard, asking)
         reclaimed = _listed(map(bytes.decode, held.pop())) if expiries else ()
         for entry, text, found in zip(suspects, texts, held, strict=True):
             doc = Doc(text) if text else None
@@ -315,8 +315,8 @@ class _Check:
         store = self.store
         if not store.all_rows_index:
             return None
-        info = yield from search_index.figures(store.server, store.all_rows_index)
-        [position] = yield from run_on(store.shards[0], [("HGET", store.home + keys.META, "log")])
+        info = yield from search_index.index_info(store.server, store.all_rows_index)
+        [position] = yield from run_on_shard(store.shards[0], [("HGET", store.home + keys.META, "log")])
         return (*(int(info[name]) for name in (b"num_docs", b"max_doc_id", b"indexing")), position) if info else None
 
     def _count(self, likely: int) -> Op[int]:
@@ -327,7 +327,7 @@ class _Check:
             counter = Counter(None, "")
 
             def count(shard: Shard, row_keys: list[str]) -> Op[None]:
-                counter.add(len(seen.fresh(row_keys, row_keys)))
+                counter.add(len(seen.only_new(row_keys, row_keys)))
                 yield from ()
 
             yield from scan_row_keys(self.store, count)

@@ -10,7 +10,7 @@ import msgspec
 
 from rlj_om.backends import keys
 from rlj_om.backends.store import Shard, Store
-from rlj_om.catalog.scans import STEP, Pace, run_on, scan_items, scan_members
+from rlj_om.catalog.scans import ITEMS_PER_STEP, StepSizer, run_on_shard, scan_items, scan_members
 from rlj_om.catalog.tables import Catalog
 from rlj_om.maintenance.steps import indexing
 from rlj_om.maintenance.steps.jobs import Counter, Problem, Progress
@@ -74,13 +74,13 @@ class _Verification:
                 groups.setdefault(name, _Group(self.fields)).add(own)
             return self._compare({name: groups.pop(name) for name in list(groups)[:-1]})  # the last may go on
 
-        yield from scan_members(self.shard, self.name, (b"-", b"+"), Pace(STEP), take)
+        yield from scan_members(self.shard, self.name, (b"-", b"+"), StepSizer(ITEMS_PER_STEP), take)
         yield from self._compare(groups)
         yield from scan_items(self.shard, "HSCAN", self.name + keys.TOTALS, self._find_empty)
         return self.wrong
 
     def _compare(self, groups: dict[bytes, _Group]) -> Op[None]:
-        [found] = (yield from run_on(self.shard, [("HMGET", self.totals, *groups)])) if groups else [[]]
+        [found] = (yield from run_on_shard(self.shard, [("HMGET", self.totals, *groups)])) if groups else [[]]
         for (name, group), totals in zip(groups.items(), found, strict=True):
             if not group.agrees(name, totals):  # it may have been written since
                 yield from self._confirm(name)
@@ -90,7 +90,7 @@ class _Verification:
 
     def _find_empty(self, totals: dict[str, bytes]) -> Op[None]:
         names = [name.encode() for name in totals]
-        sizes = yield from run_on(self.shard, [("ZLEXCOUNT", self.entries, *self._span(name)) for name in names])
+        sizes = yield from run_on_shard(self.shard, [("ZLEXCOUNT", self.entries, *self._span(name)) for name in names])
         for name, size in zip(names, sizes, strict=True):
             if not size:
                 yield from self._confirm(name)
@@ -103,7 +103,7 @@ class _Verification:
         self.wrong = self.wrong if self.wrong is not None else name
 
     def _differs(self, name: bytes) -> Op[bool]:
-        group, seen, pace = _Group(self.fields), set[Any](), Pace(4 * STEP, first=4 * STEP)
+        group, seen, pace = _Group(self.fields), set[Any](), StepSizer(4 * ITEMS_PER_STEP, first=4 * ITEMS_PER_STEP)
 
         def take(members: list[bytes], totals: bytes | None) -> Op[None]:
             group.add(members)
@@ -124,14 +124,14 @@ def check_totals(catalog: Catalog, store: Store, repair: bool, progress: Progres
                 problems[index] = Problem(store.name, "*", "index", message)
     if repair and problems and (changed := (yield from _start_again(catalog, store, tuple(problems)))):
         yield from indexing.Filling(catalog, changed, Counter(progress, f"Indexing {store.name}")).run()
-        done = yield from catalog.change(changed, building=store.record.building)
+        done = yield from catalog.change_record(changed, building=store.record.building)
         for problem in problems.values():
             problem.repaired = done is not None
     return list(problems.values())
 
 
 def _start_again(catalog: Catalog, store: Store, indexes: tuple[Index, ...]) -> Op[Store | None]:
-    changed = yield from catalog.change(store, building=store.record.building + indexes)
+    changed = yield from catalog.change_record(store, building=store.record.building + indexes)
     if changed:
         yield from indexing.remove(changed, indexes)
     return changed

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import nesting, search_index
 from rlj_om.catalog.scans import scan_rows
-from rlj_om.catalog.set_up import stamp
+from rlj_om.catalog.set_up import new_version
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import SchemaError
 from rlj_om.maintenance.migrating import breaking, removed_fields
@@ -38,7 +38,7 @@ def pending(catalog: Catalog, table: Table, drop: bool, dry_run: bool = True) ->
 
     A dry run names the changes that need `drop`, where a migration that is about to begin refuses them.
     """
-    steps = yield from catalog.persist(lambda: _pending(catalog, table, drop, dry_run))
+    steps = yield from catalog.with_retries(lambda: _pending(catalog, table, drop, dry_run))
     return [f"{table.name}: {step}" for step in steps]
 
 
@@ -48,7 +48,7 @@ def _pending(catalog: Catalog, table: Table, drop: bool, dry_run: bool) -> Op[li
         return ["set up the table"]
     if (yield from takeover.is_due(found)):
         return [takeover.STEP]
-    store = yield from catalog.ensure(table)
+    store = yield from catalog.ensure_table(table)
     count = yield from search_index.count_foreign_rows(store)
     forgotten = yield from removed_fields.displaced(store, table)
     if forgotten:
@@ -62,7 +62,7 @@ def _pending(catalog: Catalog, table: Table, drop: bool, dry_run: bool) -> Op[li
     elif any(stored.domain for _, stored in differences.fit.narrowed):
         yield from _try_out(store, differences.fit, Counter(None, ""))
     steps = [f"forget the removed field {field}" for field in forgotten] + differences.in_words()
-    if count is None or ((record.old_searches or search_index.successor(store)) and not steps):
+    if count is None or ((record.old_searches or search_index.replacement_name(store)) and not steps):
         steps.append("rebuild the RediSearch index")
     if count:
         steps.append(f"put {count:,} rows from other writers into the sorted-set indexes")
@@ -117,8 +117,8 @@ def migrate(catalog: Catalog, table: Table, drop: bool, progress: Progress | Non
     for step in steps:
         log.info("Migrating %s", step)
     if (yield from catalog.load(table.prefix)):  # 0.1.0 did not tell the tables that enclose it
-        yield from catalog.persist(lambda: nesting.announce(catalog, table))
-        yield from catalog.persist(lambda: nesting.take_note(catalog, table))
+        yield from catalog.with_retries(lambda: nesting.exclude_from_outer_tables(catalog, table))
+        yield from catalog.with_retries(lambda: nesting.exclude_inner_tables(catalog, table))
     yield from Migration(catalog, table, drop, progress).run()
     if steps:
         log.info("Migrated %s", table.name)
@@ -148,7 +148,7 @@ class Migration:
         self._counters: dict[str, Counter] = {}
 
     def run(self) -> Op[None]:
-        while (yield from self.catalog.persist(self._step)):
+        while (yield from self.catalog.with_retries(self._step)):
             continue
         if self.problems:
             raise refusal_for(
@@ -163,8 +163,8 @@ class Migration:
     def _step(self) -> Op[bool]:
         catalog, table = self.catalog, self.table
         catalog.forget(table.prefix)
-        yield from catalog.link(table)
-        self.store = yield from catalog.ensure(table)
+        yield from catalog.register_with_parents(table)
+        self.store = yield from catalog.ensure_table(table)
         if self.others_write is None:  # asked once, since the migration itself takes their rows in
             self.others_write = (yield from search_index.count_foreign_rows(self.store)) != 0
         if forgotten := (yield from removed_fields.displaced(self.store, table)):
@@ -188,7 +188,7 @@ class Migration:
 
     def change(self, breaks_reads: bool = False, **fields: Any) -> Op[bool]:
         """If another process changed the record first, the next step starts from what that did."""
-        yield from self.catalog.change(self.store, breaks_reads, **fields)
+        yield from self.catalog.change_record(self.store, breaks_reads, **fields)
         return True
 
     def counter(self, doing: str) -> Counter:
@@ -200,7 +200,7 @@ class Migration:
         if record.format == FORMAT:
             return False
         if not record.fields:
-            return (yield from self.change(format=FORMAT, fields=fields, unverified=True, job=stamp()))
+            return (yield from self.change(format=FORMAT, fields=fields, unverified=True, job=new_version()))
         if not record.rewriter:
             yield from self.rehearse()
         return (yield from self.change(format=FORMAT, fields=fields))
@@ -241,7 +241,7 @@ class Migration:
         is_narrowing = not all(stored.checking for _, stored in differences.fit.narrowed) and not record.unverified
         if is_converting or is_narrowing:
             yield from self.rehearse()
-        self.job = stamp(record.job)
+        self.job = new_version(record.job)
         return (
             yield from self.change(
                 breaks_reads(differences), fields=fields, job=self.job, **differences.retired(fields)
@@ -313,10 +313,10 @@ class Migration:
 
     def _build(self) -> Op[bool]:
         store, record = self.store, self.store.record
-        if (name := search_index.successor(store)) and name not in record.old_searches:
+        if (name := search_index.replacement_name(store)) and name not in record.old_searches:
             return (yield from self.change(old_searches=(*record.old_searches, name)))  # so it is not left half built
         if name:  # RediSearch works on it while we fill the sorted sets
-            yield from search_index.begin(store, name)
+            yield from search_index.start_building(store, name)
         if record.building:
             yield from indexing.Filling(self.catalog, store, self.counter("Indexing")).run()
         if name:
@@ -343,7 +343,7 @@ class Migration:
         if (fields := self.differences.settled()) != record.fields:
             return (yield from self.change(True, fields=fields))
         if any(field.moving for field in fields):
-            self.job = stamp()
+            self.job = new_version()
             fields = tuple(replace(field, moving="clearing") if field.moving else field for field in fields)
             return (yield from self.change(True, fields=fields, job=self.job))
         return False

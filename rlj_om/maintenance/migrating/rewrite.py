@@ -3,8 +3,8 @@
 from typing import Any
 
 from rlj_om.backends import keys
-from rlj_om.catalog.scans import run_on
-from rlj_om.catalog.set_up import stamp
+from rlj_om.catalog.scans import run_on_shard
+from rlj_om.catalog.set_up import new_version
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import ConflictError, IntegrityError, QueryError, SchemaError
 from rlj_om.maintenance.migrating import removed_fields
@@ -29,7 +29,7 @@ def rewrite(
 ) -> Op[int]:
     """Returns the number of rows that this call rewrote."""
     job = _Rewrite(catalog, table, function, name, drop, progress)
-    if (yield from catalog.persist(job.is_finished)):
+    if (yield from catalog.with_retries(job.is_finished)):
         log.warning("The rewrite %r of %s has been done, so it is not done again", job.name, table.name)
         return 0
     log.info("Rewriting %s, as %r", table.name, job.name)
@@ -38,7 +38,7 @@ def rewrite(
     except (IntegrityError, SchemaError) as error:
         if job.rewritten:
             error.add_note("Every row has been rewritten. What is left is for rlj_om.migrate().")
-            yield from catalog.persist(job.forget)
+            yield from catalog.with_retries(job.forget)
         raise
     count = job.counter("Rewriting").count
     log.info("Rewrote %d rows of %s", count, table.name)
@@ -65,7 +65,7 @@ class _Rewrite(Migration):
         inputs = "" if name else inputs_digest(function)
         self.name_with_inputs = f"{self.name}~{inputs}" if inputs else ""
         self.defined_as = "" if name else function_name(function)
-        self.number = stamp()  # of this call
+        self.number = new_version()  # of this call
         self.begun = False
         self.rewritten = False
 
@@ -114,7 +114,7 @@ class _Rewrite(Migration):
         """An unfinished rewrite gives way to another only if it has stored no row."""
         record = self.store.record
         for shard in () if self._continues(record) else self.store.shards:
-            [place] = yield from run_on(shard, [("HGET", shard.prefix + keys.META, "transformed")])
+            [place] = yield from run_on_shard(shard, [("HGET", shard.prefix + keys.META, "transformed")])
             if place and place.startswith(b"%d " % record.rewriting):
                 raise SchemaError(
                     f"The rewrite {record.rewritten_by!r} of {self.table.name} is unfinished, so another function "
@@ -155,5 +155,7 @@ class _Rewrite(Migration):
 
     def forget(self) -> Op[None]:
         self.catalog.forget(self.table.prefix)
-        while (store := (yield from self.catalog.ensure(self.table))).record.rewriting and not store.record.rewriter:
-            yield from self.catalog.change(store, rewriting=0)
+        while (
+            store := (yield from self.catalog.ensure_table(self.table))
+        ).record.rewriting and not store.record.rewriter:
+            yield from self.catalog.change_record(store, rewriting=0)

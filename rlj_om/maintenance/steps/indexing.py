@@ -6,7 +6,16 @@ from rlj_om.backends import keys
 from rlj_om.backends.commands import Commands
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import search_index
-from rlj_om.catalog.scans import STEP, Pace, apply, fetch_timed, key_set, remove_keys, run_on, scan_rows
+from rlj_om.catalog.scans import (
+    ITEMS_PER_STEP,
+    StepSizer,
+    fetch_with_deadlines,
+    primary_key_set,
+    remove_keys,
+    run_on_shard,
+    scan_rows,
+    write_guarded,
+)
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import IntegrityError, SchemaError
 from rlj_om.maintenance.steps.jobs import Counter, decode_together, for_rows
@@ -65,20 +74,20 @@ class Filling:
     def _in_key_order(self, shard: Shard) -> Op[None]:
         """While nobody writes, the log's position shows that the rows are unchanged, and they need not be sent back."""
         store, log = self.store, ("HGET", shard.prefix + keys.META, "log")
-        walk, pace = Walk([(shard, key_set(store))], "filled", store.record.version), Pace(STEP)
+        walk, pace = Walk([(shard, primary_key_set(store))], "filled", store.record.version), StepSizer(ITEMS_PER_STEP)
         yield from walk.start()
-        [before] = yield from run_on(shard, [log])
+        [before] = yield from run_on_shard(shard, [log])
         while members := (yield from walk.page(pace.size - 1)):
             row_keys = [key_in(member.decode()) for member in members]
-            position, texts = yield from run_on(shard, [log, store.fetch_rows_command(shard, row_keys)])
+            position, texts = yield from run_on_shard(shard, [log, store.fetch_rows_command(shard, row_keys)])
             rows = {key: Doc(text) for key, text in zip(row_keys, texts, strict=True) if text}
-            pace.saw(texts)
+            pace.observe(texts)
             decode_together(rows)
             walk.reached = next(reversed(members))
             if position != before or not (yield from self._undisturbed(walk, rows, ("EXPECT", position or "", *log))):
                 yield from self._beside_writers(shard, rows)
                 walk.note(commands := Commands(), walk.reached)
-                yield from apply(shard, commands)
+                yield from write_guarded(shard, commands)
             before = position
 
     def _undisturbed(self, walk: Walk, rows: dict[str, Doc], unchanged: tuple[object, ...]) -> Op[bool]:
@@ -86,7 +95,7 @@ class Filling:
         self._add(walk.shard, rows, commands)
         walk.note(commands, walk.reached)
         try:
-            yield from apply(walk.shard, commands, unchanged)
+            yield from write_guarded(walk.shard, commands, unchanged)
         except Retryable:
             return False
         self.counter.add(len(rows))
@@ -97,7 +106,7 @@ def remove(store: Store, indexes: Iterable[Index]) -> Op[None]:
     for index in indexes:
         for shard in store.shards:
             if names := store.index_keys(index):
-                yield from run_on(shard, [("UNLINK", *(shard.prefix + name for name in names))], write=True)
+                yield from run_on_shard(shard, [("UNLINK", *(shard.prefix + name for name in names))], write=True)
             if start := store.copy_prefix(index):
                 yield from remove_keys(shard, start, "hash")
 
@@ -108,7 +117,7 @@ def adopt(catalog: Catalog, store: Store, fit: SchemaComparison, counter: Counte
 
     def mark(shard: Shard, found: dict[str, Doc]) -> Op[None]:
         unmarked = [k for k, doc in found.items() if not store.is_indexed(doc) and store.key_of(doc.data) == k]
-        timed = yield from fetch_timed(shard, unmarked)
+        timed = yield from fetch_with_deadlines(shard, unmarked)
         rows = {key: doc for key, (doc, _) in timed.items()}
 
         def marked(key: str, doc: Doc) -> Doc | None:

@@ -10,7 +10,7 @@ import msgspec
 from rlj_om.backends.commands import Commands, chunks
 from rlj_om.backends.search.json_rows import SearchStore
 from rlj_om.backends.store import Shard, Store
-from rlj_om.catalog.scans import Command, run_on
+from rlj_om.catalog.scans import Command, run_on_shard
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import SchemaError
 from rlj_om.schema import tenants
@@ -121,7 +121,9 @@ def belongs(shard: Shard, doc: Doc) -> bool:
 def remove_unchanged(store: SearchStore, shard: Shard, rows: Mapping[str, Doc], *also: Command) -> Op[None]:
     """Removes the keys of rows that have been copied elsewhere. The job starts again if one has changed since."""
     unchanged = [store.expectation(shard, key, doc) for key, doc in rows.items()]
-    yield from run_on(shard, [*unchanged, ("UNLINK", *(store.location(shard, key) for key in rows)), *also], write=True)
+    yield from run_on_shard(
+        shard, [*unchanged, ("UNLINK", *(store.location(shard, key) for key in rows)), *also], write=True
+    )
 
 
 def for_rows(

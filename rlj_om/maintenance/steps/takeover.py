@@ -11,7 +11,7 @@ from rlj_om.backends.pages import models_of
 from rlj_om.backends.search.hash_rows import HashStore
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import set_up
-from rlj_om.catalog.scans import fetch_timed, scan_row_keys
+from rlj_om.catalog.scans import fetch_with_deadlines, scan_row_keys
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import SchemaError
 from rlj_om.maintenance.steps.jobs import BATCH, Counter, Progress, log, remove_unchanged
@@ -32,7 +32,7 @@ def is_due(store: Store) -> Op[bool]:
     if not record.shape.hashes or store.shares_rows or record.converting or record.leaving:
         return False
     return record.closed == "migrate" or bool(
-        not record.closed and (yield from set_up.stock_hash(store.server, record))
+        not record.closed and (yield from set_up.find_redis_om_hash(store.server, record))
     )
 
 
@@ -47,7 +47,7 @@ def take_over(catalog: Catalog, table: Table, progress: Progress | None) -> Op[l
     """For the table and those that it refers to, since none can be used while one is closed. Returns the steps."""
     steps = []
     for member in (member for member in with_parents(table) if member.hashes):
-        if (yield from catalog.persist(partial(_take_over, catalog, member, progress))):
+        if (yield from catalog.with_retries(partial(_take_over, catalog, member, progress))):
             steps.append(f"{member.name}: {STEP}")
             log.info("Took over the hashes of %s", member.name)
     return steps
@@ -55,13 +55,13 @@ def take_over(catalog: Catalog, table: Table, progress: Progress | None) -> Op[l
 
 def _take_over(catalog: Catalog, table: Table, progress: Progress | None) -> Op[bool]:
     catalog.forget(table.prefix)
-    store = yield from catalog.opened(table)
+    store = yield from catalog.load_or_set_up(table)
     if store.record.shape != table.shape or not (yield from is_due(store)):
         return False
     moving = _Moving(catalog, table, store, Counter(progress, f"Taking over {table.name}"))
     yield from scan_row_keys(moving.source, moving.move)
-    while (latest := (yield from catalog.opened(table))).record.closed == "migrate":
-        yield from catalog.change(latest, closed="")
+    while (latest := (yield from catalog.load_or_set_up(table))).record.closed == "migrate":
+        yield from catalog.change_record(latest, closed="")
     return True
 
 
@@ -76,7 +76,7 @@ class _Moving:
     def move(self, shard: Shard, row_keys: list[str]) -> Op[None]:
         source, related = self.source, (yield from self.catalog.with_parents(self.store))
         for chunk in chunks(row_keys, BATCH):
-            found = yield from fetch_timed(shard, chunk)
+            found = yield from fetch_with_deadlines(shard, chunk)
             # One that names another key than its own is another model's, under a prefix inside this one.
             found = {key: row for key, row in found.items() if source.key_of(row[0].data) == key}
             if not found:

@@ -7,7 +7,7 @@ from typing import Any
 
 from rlj_om.backends.pages import without_expired
 from rlj_om.backends.store import Shard, Store
-from rlj_om.catalog.scans import current, fetch_rows, run_on, scan_rows
+from rlj_om.catalog.scans import expect_current_record, fetch_rows, run_on_shard, scan_rows
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import ForeignKeyError, IntegrityError, UniqueError
 from rlj_om.maintenance.steps.jobs import Counter, Problem, decode_together
@@ -35,9 +35,11 @@ def read_together(*places: Place) -> Op[list[Doc | None]]:
             docs += yield from read_together(place)
         return docs
     asking = [
-        command for shard, key in places for command in (current(shard), shard.store.fetch_rows_command(shard, [key]))
+        command
+        for shard, key in places
+        for command in (expect_current_record(shard), shard.store.fetch_rows_command(shard, [key]))
     ]
-    *replies, told = yield from run_on(first, [*asking, ("TIME",)])
+    *replies, told = yield from run_on_shard(first, [*asking, ("TIME",)])
     now = record_server_time(first.store.server, told)
     return [
         Doc(text) if text and without_expired(shard.store, text, now) else None

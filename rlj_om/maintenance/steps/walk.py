@@ -7,10 +7,10 @@ from rlj_om.backends import keys
 from rlj_om.backends.commands import Commands
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import search_index
-from rlj_om.catalog.scans import Pace, fetch_rows, key_set, run_on, scan_rows
+from rlj_om.catalog.scans import StepSizer, fetch_rows, primary_key_set, run_on_shard, scan_rows
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.maintenance.steps.jobs import BATCH, Counter, decode_together
-from rlj_om.plan.planner import slots_of
+from rlj_om.plan.planner import shards_by_slot
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.entries import key_in, members_of
 from rlj_om.schema.records.record import Index
@@ -46,7 +46,7 @@ class Walk:
 
     def start(self) -> Op[None]:
         ends = [("ZRANGE", shard.prefix + name, -1, -1) for shard, name in self.sets]
-        noted, *lasts = yield from run_on(self.shard, [("HGET", self.meta, self.field), *ends])
+        noted, *lasts = yield from run_on_shard(self.shard, [("HGET", self.meta, self.field), *ends])
         self.last = max((member for found in lasts for member in found), default=b"")
         if noted and noted.startswith(self.job):
             self.reached = noted.removeprefix(self.job)
@@ -55,7 +55,7 @@ class Walk:
         """About `size` members from the place that it has reached, in order."""
         each, span = size // len(self.sets) + 1, (b"(" + self.reached, b"[" + self.last)
         asking = [("ZRANGEBYLEX", shard.prefix + name, *span, "LIMIT", 0, each) for shard, name in self.sets]
-        pages = yield from run_on(self.shard, asking)
+        pages = yield from run_on_shard(self.shard, asking)
         whole_to = min((page[-1] for page in pages if len(page) == each), default=self.last)
         shards = {member: shard for (shard, _), page in zip(self.sets, pages, strict=True) for member in page}
         return {member: shards[member] for member in sorted(shards) if member <= whole_to} if pages[1:] else shards
@@ -121,7 +121,9 @@ def _queue_unlisted_rows(store: Store) -> Op[None]:
         unlisted = {key: doc for key, doc in rows.items() if not (listed and store.is_indexed(doc))}
         own = {key: doc.data for key, doc in unlisted.items() if store.key_of(doc.data) == key}
         if members := members_of(Index("order", (store.key_path,)), list(own), list(own.values())):
-            yield from run_on(shard, [("ZADD", shard.prefix + _QUEUE, *(x for m in members for x in (0, m)))], True)
+            yield from run_on_shard(
+                shard, [("ZADD", shard.prefix + _QUEUE, *(x for m in members for x in (0, m)))], True
+            )
 
     yield from scan_rows(store, queue)
 
@@ -130,21 +132,25 @@ def transform_rows(catalog: Catalog, store: Store, job: int, transform: Transfor
     """Transforms each row once for this job, as it is at that moment, beside live writers."""
     related = yield from catalog.with_parents(store)
     yield from _queue_unlisted_rows(store)
-    for shards in slots_of([store]).values():  # a row can move between a slot's partitions, so they are walked as one
-        walk = Walk([(shard, name) for shard in shards for name in (key_set(store), _QUEUE)], "transformed", job)
+    for shards in shards_by_slot(
+        [store]
+    ).values():  # a row can move between a slot's partitions, so they are walked as one
+        walk = Walk(
+            [(shard, name) for shard in shards for name in (primary_key_set(store), _QUEUE)], "transformed", job
+        )
         yield from walk.start()
-        pace = Pace(BATCH)
+        pace = StepSizer(BATCH)
         while members := (yield from walk.page(2 * pace.size)):
             places = [Place(member, shard, key_in(member.decode())) for member, shard in members.items()][: pace.size]
             rows: dict[str, Doc] = {}
             for shard in dict.fromkeys(place.shard for place in places):
                 rows |= yield from fetch_rows(shard, [place.key for place in places if place.shard is shard])
             decode_together(rows)
-            pace.saw([doc.text for doc in rows.values()])
+            pace.observe([doc.text for doc in rows.values()])
             asked, batch = len(places), _Batch(catalog, related, walk, places, rows, transform)
             yield from batch.run()
             if len(batch.places) < asked:
                 pace.size = len(batch.places)
             walk.reached = batch.places[-1].member
             counter.add(sum(key in batch.seen for key in batch.made or ()))
-        yield from run_on(shards[0], [("UNLINK", *(shard.prefix + _QUEUE for shard in shards))], write=True)
+        yield from run_on_shard(shards[0], [("UNLINK", *(shard.prefix + _QUEUE for shard in shards))], write=True)
