@@ -15,7 +15,7 @@ from rlj_om.errors import RljError, SchemaError, ServerError, UnreachableError
 from rlj_om.maintenance.steps.jobs import Progress
 from rlj_om.schema import tenants
 from rlj_om.schema.tables.table import Table
-from rlj_om.wire.effects import Op, stepping
+from rlj_om.wire.effects import Op, resumed_through
 
 T = TypeVar("T")
 Models = tuple[type[Any], ...]
@@ -145,7 +145,7 @@ def for_tenant(tenant: str, job: Callable[..., Op[T]], *arguments: Any) -> Op[T]
     context = copy_context()
     context.run(tenants.current.set, tenant)
     try:
-        return (yield from stepping(context.run(job, *arguments), context.run))
+        return (yield from resumed_through(context.run(job, *arguments), context.run))
     except RljError as error:
         error.args = (tenants.labelled(tenant, str(error)),)
         raise

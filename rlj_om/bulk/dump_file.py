@@ -20,7 +20,7 @@ from rlj_om.bulk.files import GZIP, packing
 from rlj_om.maintenance.backup.dump import Totals
 from rlj_om.schema import tenants
 from rlj_om.schema.records.record import FORMAT, TableRecord
-from rlj_om.wire.effects import TURN, Op
+from rlj_om.wire.effects import YIELD_TO_LOOP, Op
 
 _VERSION = 2  # version 1 had one section, which named no tenant
 _START = b'{"rlj_dump":'
@@ -118,7 +118,7 @@ class DumpReader:
                 raise ValueError("a line holds several rows")
             counts[table] = counts.get(table, 0) + len(rows)
             digest.update(page)
-            yield TURN
+            yield YIELD_TO_LOOP
         stated = {number: totals.rows for number, totals in enumerate(section.totals) if totals.rows}
         if counts != stated or len(section.totals) != len(section.records):
             raise ValueError("it has other rows than its last line says")

@@ -19,8 +19,8 @@ from rlj_om.schema.records.document import EXPIRES, Doc
 from rlj_om.schema.records.record import Index
 from rlj_om.scripts import sources
 from rlj_om.scripts.calls import flatten_commands, run_commands, run_script
-from rlj_om.wire.effects import Op, Packed
-from rlj_om.wire.server import Call, Server
+from rlj_om.wire.effects import Op, PackedArguments
+from rlj_om.wire.server import ScriptCall, Server
 
 T = TypeVar("T")
 ITEMS_PER_STEP = 500
@@ -69,12 +69,12 @@ def run_unless_refused(server: Server, home: str, command: Command, write: bool 
     return ((yield from unless_refused(run_commands(server, home, [command], write))) or [None])[0]
 
 
-def guarded_write_call(shard: Shard, commands: Commands, *conditions: Command) -> Call:
+def guarded_write_call(shard: Shard, commands: Commands, *conditions: Command) -> ScriptCall:
     """The call that runs a store's commands, if the record is current and each EXPECT of `conditions` holds."""
-    return Call(
+    return ScriptCall(
         sources.COPY,
         shard.prefix,
-        [*flatten_commands([expect_current_record(shard), *conditions]), Packed.of(commands.flat())],
+        [*flatten_commands([expect_current_record(shard), *conditions]), PackedArguments.of(commands.flat())],
     )
 
 
@@ -85,7 +85,9 @@ def write_guarded(shard: Shard, commands: Commands, *conditions: Command) -> Op[
 def start_on_shard(shard: Shard, commands: Iterable[Command]) -> Op[Op[list[Any]]]:
     """As `run_on_shard`, for reads, without waiting. It gives the operation that waits for the replies."""
     server = shard.store.server
-    call = Call(sources.INSPECT, shard.prefix, flatten_commands([expect_current_record(shard), *commands]), brief=False)
+    call = ScriptCall(
+        sources.INSPECT, shard.prefix, flatten_commands([expect_current_record(shard), *commands]), brief=False
+    )
 
     def replies() -> Op[list[Any]]:
         found: list[Any] = (yield from run_script(server, call))[1]

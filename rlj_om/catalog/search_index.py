@@ -13,7 +13,7 @@ from rlj_om.schema.records.document import Doc
 from rlj_om.scripts.calls import run_commands
 from rlj_om.scripts.constants import FOREIGN_QUERY, NO_INDEX, SEARCH_OPTIONS
 from rlj_om.wire.effects import Op, Sleep
-from rlj_om.wire.failures import said, tells_of
+from rlj_om.wire.failures import mentions_code, safe_message
 from rlj_om.wire.server import Server
 
 _NOT_A_VERDICT = ("OOM", "READONLY", "BUSY", "LOADING", "MASTERDOWN", "MISCONF", "NOREPLICAS")
@@ -38,9 +38,9 @@ def probe(server: Server, prefix: str) -> Op[str | None]:
     # It expires, since this user may not be allowed to drop it.
     creation = ("FT.CREATE", name, "ON", "JSON", "PREFIX", 1, name, "TEMPORARY", 60, "SKIPINITIALSCAN", *schema)
     if refusal := (yield from _create(server, *creation)):
-        if tells_of(refusal, *_NOT_A_VERDICT):
+        if mentions_code(refusal, *_NOT_A_VERDICT):
             raise server.explain(server.seed, refusal, prefix, unsure=False)
-        return said(refusal)
+        return safe_message(refusal)
     query = ("FT.AGGREGATE", name, "ismissing(@a)", "LOAD", 1, "@__key", "LIMIT", 0, 1, *SEARCH_OPTIONS)
     obstacle = None
     try:
@@ -105,7 +105,7 @@ def drop(server: Server, name: str) -> Op[None]:
     """The rows stay. An index that is gone already is no error."""
     for each in (name, *companion_indexes(name)):
         if (error := (yield from server.direct("FT.DROPINDEX", each)).error) and not _is_missing(error):
-            if not tells_of(error, "NOPERM"):
+            if not mentions_code(error, "NOPERM"):
                 raise server.explain(server.seed, error, each, unsure=False)
             raise MayNotDrop(
                 f"Redis at {server} does not let this user drop RediSearch indexes, such as {each}. Allow it "

@@ -21,7 +21,7 @@ from rlj_om.schema.records.record import FORMAT, Backend, TableRecord
 from rlj_om.schema.tables.table import Table
 from rlj_om.scripts.calls import run_commands
 from rlj_om.wire.effects import Op
-from rlj_om.wire.failures import tells_of
+from rlj_om.wire.failures import mentions_code
 from rlj_om.wire.server import Server
 
 log = logging.getLogger("rlj_om.catalog")
@@ -90,7 +90,7 @@ def first_record(server: Server, table: Table, wanted: Callable[[], str]) -> Op[
 
 def forbids_writing(refusal: ServerError) -> bool:
     """Whether the server is a replica or is full, or the user may only read."""
-    return tells_of(refusal, "READONLY", "OOM", "NOPERM", "ACL")
+    return mentions_code(refusal, "READONLY", "OOM", "NOPERM", "ACL")
 
 
 def has_unrecorded_rows(server: Server, table: Table) -> Op[bool]:

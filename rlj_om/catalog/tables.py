@@ -22,7 +22,7 @@ from rlj_om.scripts import sources
 from rlj_om.scripts.calls import Retryable, run_commands, run_script
 from rlj_om.scripts.write_protocol import DoneReply, RecordArguments
 from rlj_om.wire.effects import Op, Sleep
-from rlj_om.wire.server import PATIENCE, Call, Server
+from rlj_om.wire.server import MAX_WAIT_SECONDS, ScriptCall, Server
 
 T = TypeVar("T")
 RelatedStores = dict[str, Store]  # by key prefix: a table and all that a write to it may have to consult
@@ -65,7 +65,7 @@ class Catalog:
                 return (yield from attempt())
             except Retryable as setback:
                 setbacks += 1
-                deadline = deadline or time.monotonic() + PATIENCE
+                deadline = deadline or time.monotonic() + MAX_WAIT_SECONDS
                 restarts += setback.status == "lost"
                 yield from self._mend(setback)
                 if final() or restarts > _RESTARTS or (time.monotonic() > deadline and setbacks > 10):
@@ -132,7 +132,7 @@ class Catalog:
                 )
                 if int(version or 0) < record.version:
                     args = RecordArguments(shard.prefix, record.version, record.layout)
-                    yield from run_script(self.server, Call(sources.RECORD, shard.prefix, args))
+                    yield from run_script(self.server, ScriptCall(sources.RECORD, shard.prefix, args))
         if len(self._stores) > MOST_CACHED:
             self.forget()
         loaded = self._stores.get(record.prefix)  # by another thread or task, whose plans may hold it already
@@ -296,7 +296,7 @@ class Catalog:
     def _store(self, record: TableRecord, expected: int | str) -> Op[bool]:
         home = keys.home(record.prefix, self.server.cluster)
         args = RecordArguments(home, record.version, record.layout, expected, msgspec.json.encode(record))
-        reply = DoneReply._make((yield from run_script(self.server, Call(sources.RECORD, home, args))))
+        reply = DoneReply._make((yield from run_script(self.server, ScriptCall(sources.RECORD, home, args))))
         self.forget(home)
         return bool(reply.done)
 

@@ -13,7 +13,7 @@ from rlj_om.importer import types
 from rlj_om.importer.source import SourceDatabase, SqlTable
 from rlj_om.importer.types import ValueType
 from rlj_om.schema.values import kinds
-from rlj_om.write.batches import cut
+from rlj_om.write.batches import split_into_batches
 
 _BATCH_ROWS = 2000
 _BATCH_BYTES = 4_000_000
@@ -28,7 +28,7 @@ class TableContents:
 
 def batches(rows: Iterator[Sequence[Any]]) -> Iterator[list[Sequence[Any]]]:
     """Few enough rows to hold, however large they are."""
-    return cut(rows, lambda row: sum(map(sys.getsizeof, row)), _BATCH_ROWS, _BATCH_BYTES)
+    return split_into_batches(rows, lambda row: sum(map(sys.getsizeof, row)), _BATCH_ROWS, _BATCH_BYTES)
 
 
 def contents_of(source: SourceDatabase, table: SqlTable, report: ProgressReporter) -> TableContents:

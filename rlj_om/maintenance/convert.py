@@ -44,7 +44,7 @@ from rlj_om.schema.records.record import Backend, Data, Index, TableRecord
 from rlj_om.schema.tables.table import Table
 from rlj_om.scripts.calls import read_server_time
 from rlj_om.wire.effects import Op
-from rlj_om.write.intents import carried
+from rlj_om.write.intents import with_carried_over
 
 _RECEIPTS = "rlj:copied"
 
@@ -264,7 +264,7 @@ class _Copy:
     def _completed(self, new: Doc, old: Doc, deadline: int) -> Doc:
         """The copy, with the row's time to live and the fields that this model lacks."""
         reformed = document.document_in_form(document.fields_in(old), self.target.document_form)
-        new = carried(self.target.codec(self.table), new, reformed, unknown=True)
+        new = with_carried_over(self.target.codec(self.table), new, reformed, unknown=True)
         if old.field_deadlines:
             new = document.with_field_deadlines(new, old.field_deadlines)
         return self.target.edited(new, {document.EXPIRES: deadline}) if deadline > 0 else new

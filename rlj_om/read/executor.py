@@ -11,7 +11,7 @@ from rlj_om.plan.steps import ReadStep, Step
 from rlj_om.read import joins, nested, operators
 from rlj_om.read.flow import Execution, Row, Sink
 from rlj_om.read.snapshot import BUDGET
-from rlj_om.wire.effects import TURN, Op
+from rlj_om.wire.effects import YIELD_TO_LOOP, Op
 
 _AT_ONCE: dict[type, Callable[..., list[Row]]] = {
     plan.FilterStep: operators.keep,
@@ -54,7 +54,7 @@ class Executor(Execution):
                     batch, rows[:BUDGET] = rows[:BUDGET], ()  # so that they are freed a batch at a time
                     yield from self.push(steps[number:], batch, sink)
                     if rows:
-                        yield TURN
+                        yield YIELD_TO_LOOP
 
     _release = operators.release
 

@@ -12,7 +12,7 @@ from rlj_om.read.flow import Execution, Row, Sink, by_key
 from rlj_om.read.local_index import LocalIndex
 from rlj_om.read.lookup import FIRST_PAGE, ShardLookup
 from rlj_om.schema.values import kinds
-from rlj_om.wire.effects import TURN, Compute, Op
+from rlj_om.wire.effects import YIELD_TO_LOOP, Compute, Op
 
 _NO_MATCH = (None,)
 _MOST_PAIRS = 20_000  # in one batch, so that a join where every row has many matches takes bounded memory
@@ -60,7 +60,7 @@ def join(flow: Execution, step: JoinStep, left: list[Row], sink: Sink) -> Op[Non
             if joined:
                 yield from sink(joined)
             if part.stop:
-                yield TURN
+                yield YIELD_TO_LOOP
 
     def take(rows: list[Any], last: bool) -> Op[None]:
         rows, right = _keyed(flow, step, rows)

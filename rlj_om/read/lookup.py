@@ -17,7 +17,7 @@ from rlj_om.read.seen import SeenKeys
 from rlj_om.read.snapshot import BUDGET, PageRequest, Snapshot
 from rlj_om.schema.records.document import join_page
 from rlj_om.scripts.read_protocol import Page, PrefetchJoin, ReadProgram, ReadReply
-from rlj_om.wire.effects import TURN, Compute, Op
+from rlj_om.wire.effects import YIELD_TO_LOOP, Compute, Op
 from rlj_om.write.late_values import complete_texts
 
 RowConsumer = Callable[[list[Any], bool], Op[None]]  # rows, and whether they are the last
@@ -181,7 +181,7 @@ class LookupReader:
                 snapshot.watch(task, page, fetch, self.params)
             docs += count
             if count > FIRST_PAGE:
-                yield TURN
+                yield YIELD_TO_LOOP
             self.foreign_rows |= fetch.store.has_foreign_rows(page, count)
             last = not queue
             if last and snapshot.old_versions:

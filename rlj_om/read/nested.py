@@ -7,7 +7,7 @@ from rlj_om.plan.steps import IncludeStep, NestedLeftJoinStep, SemiJoinStep, Sub
 from rlj_om.read import sorting
 from rlj_om.read.flow import Execution, Row, by_key, collector
 from rlj_om.schema.members import stored_members
-from rlj_om.wire.effects import TURN, Op
+from rlj_om.wire.effects import YIELD_TO_LOOP, Op
 
 _REMEMBERED = 50_000  # results of one subquery
 
@@ -71,7 +71,7 @@ def attach(step: IncludeStep, params: Params, parents: list[Row], found: list[Ro
             yield from sorting.sort(own, passes)
         if (done := done + len(own)) > sorting.RUN_LENGTH:
             done = 0
-            yield TURN
+            yield YIELD_TO_LOOP
         related = [row[target] for row in own[: step.limit]]
         parent.__dict__[step.name] = stored_members(related) if step.many else next(iter(related), None)
         if step.includes:

@@ -30,7 +30,7 @@ from rlj_om.scripts.read_protocol import (
     encode,
 )
 from rlj_om.wire.effects import Op
-from rlj_om.wire.server import Call
+from rlj_om.wire.server import ScriptCall
 from rlj_om.write import expiry, late_values
 
 _MOST_ROWS_WITH_ONE_VALUE = 1000  # rows with one value, such as a row's children
@@ -43,9 +43,9 @@ def get(catalog: Catalog, table: Table, key: Any) -> Op[Sequence[Any] | None]:
     if store.scattered:
         return None
     server, shard = catalog.server, store.shard_for(key)
-    audits = server.start_audit(shard.slot)
+    audits = server.begin_eviction_check(shard.slot)
     args = GetArguments(shard.packed, store.key_text(key), b"1" if audits else b"")
-    found = GetReply._make((yield from run_script(server, Call(sources.GET, shard.prefix, args, True, audits))))
+    found = GetReply._make((yield from run_script(server, ScriptCall(sources.GET, shard.prefix, args, True, audits))))
     text = found.doc
     if text and found.clock:
         catalog.expect_expiry(store, ((Doc(text).deadline or 0) - found.clock) / 1000)
@@ -69,9 +69,11 @@ def count(catalog: Catalog, plans: QueryPlan, params: Params, any_row: bool) -> 
         slots = group_by_slot(root.partitions(params))
     for slot, together in slots.items():
         request = CountRequest(
-            [shard.wire_for_reading() for shard in together], counted, any_row, server.audit_due(slot)
+            [shard.wire_for_reading() for shard in together], counted, any_row, server.is_eviction_check_due(slot)
         )
-        calls.append(Call(sources.COUNT, together[0].prefix, [encode(request)], audits=request.check_eviction))
+        calls.append(
+            ScriptCall(sources.COUNT, together[0].prefix, [encode(request)], checks_eviction=request.check_eviction)
+        )
     yield from server.start_several(calls)
     total: int | None = 0
     due = []
@@ -89,12 +91,14 @@ def count(catalog: Catalog, plans: QueryPlan, params: Params, any_row: bool) -> 
     return total
 
 
-def _call(plans: QueryPlan, shard: Shard, params: Params, offset: int, limit: int | None, audit: bool) -> Call | None:
+def _call(
+    plans: QueryPlan, shard: Shard, params: Params, offset: int, limit: int | None, audit: bool
+) -> ScriptCall | None:
     plan = plans.candidates[0]
     access = plan.root.access
     if plans.named and access.naming and (command := access.naming(shard, params)):
         args = EqualArguments(encode(shard.wire_for_reading()), b"1" if audit else b"")
-        return Call(sources.EQUAL, shard.prefix, [*args, *command], audits=audit)
+        return ScriptCall(sources.EQUAL, shard.prefix, [*args, *command], checks_eviction=audit)
     parts = access.ranked(params, offset, limit, True) if access.ranked else access.parts(params)
     if parts is None:
         return None
@@ -111,7 +115,7 @@ def _call(plans: QueryPlan, shard: Shard, params: Params, offset: int, limit: in
         request.children = ChildrenLookup(
             store.shards[0].wire_for_reading(), store.equal(path, [key]), _MOST_ROWS_WITH_ONE_VALUE
         )
-    return Call(sources.LOOKUP, shard.prefix, [encode(request)], brief=not plans.fallback, audits=audit)
+    return ScriptCall(sources.LOOKUP, shard.prefix, [encode(request)], brief=not plans.fallback, checks_eviction=audit)
 
 
 def page(catalog: Catalog, plans: QueryPlan, params: Params, offset: int, limit: int | None) -> Op[list[Any] | None]:
@@ -122,7 +126,7 @@ def page(catalog: Catalog, plans: QueryPlan, params: Params, offset: int, limit:
     if len(shards) != 1:
         return None
     [shard], server = shards, store.server
-    call = _call(plans, shard, params, offset, limit, server.audit_due(shard.slot))
+    call = _call(plans, shard, params, offset, limit, server.is_eviction_check_due(shard.slot))
     if call is None:
         return None
     try:

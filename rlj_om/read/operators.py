@@ -7,7 +7,7 @@ from rlj_om.plan.steps import DistinctStep, FilterStep, GroupStep, NarrowStep, P
 from rlj_om.read import sorting
 from rlj_om.read.flow import NO_CUTOFF, Execution, Row
 from rlj_om.read.snapshot import BUDGET
-from rlj_om.wire.effects import TURN, Op, shorten
+from rlj_om.wire.effects import YIELD_TO_LOOP, Op, truncate_in_chunks
 
 
 def keep(flow: Execution, step: FilterStep, rows: list[Row]) -> Any:
@@ -45,7 +45,7 @@ def sort(flow: Execution, step: SortStep, rows: list[Row]) -> Op[list[Row]]:
     held += rows
     if need and len(held) >= (need if step.first_key and (need < BUDGET or flow.cutoff is NO_CUTOFF) else 2 * need):
         yield from sorting.sort(held, sorting.bound(step.order, flow.params))
-        yield from shorten(held, need, BUDGET)
+        yield from truncate_in_chunks(held, need, BUDGET)
         if step.first_key:
             flow.cutoff = step.first_key(flow.params)(held[-1])
     flow.holding(len(held))
@@ -60,11 +60,11 @@ def release(flow: Execution, step: GroupStep | SortStep | DistinctStep, started_
         rows = list(islice(groups, BUDGET))
         while more := list(islice(groups, BUDGET)):
             rows += more
-            yield TURN
+            yield YIELD_TO_LOOP
         return rows
     if not (isinstance(step, SortStep) and held):
         return []
     yield from sorting.sort(held, sorting.bound(step.order, flow.params))
     ordered: list[Row] = held[flow.offset : flow.need] if step.paged else held[:]
-    yield from shorten(held, 0, BUDGET)
+    yield from truncate_in_chunks(held, 0, BUDGET)
     return ordered

@@ -18,7 +18,7 @@ from rlj_om.scripts import sources
 from rlj_om.scripts.calls import Retryable, run_script
 from rlj_om.scripts.read_protocol import ReadProgram, ReadReply, ReadRequest, ShardState, encode
 from rlj_om.wire.effects import Op
-from rlj_om.wire.server import Call, Server
+from rlj_om.wire.server import ScriptCall, Server
 
 BUDGET = 5000  # the work of one script, in small rows
 
@@ -30,7 +30,7 @@ def _offset(position: bytes) -> int:
 class PageRequest:
     __slots__ = ("call", "reply", "slot")
 
-    def __init__(self, slot: int, call: Call) -> None:
+    def __init__(self, slot: int, call: ScriptCall) -> None:
         self.slot = slot
         self.call = call
         self.reply: ReadReply | None = None
@@ -59,9 +59,14 @@ class Snapshot:
         wires = [shard.wire_for_reading() for shard in shards]
         for wire, shard in zip(wires, shards, strict=True) if first else ():
             wire["since"], wire["changes"] = self.positions[shard].decode(), len(self.changed.get(shard, ()))
-        body = ReadRequest(wires, programs, options.pop("budget", BUDGET), self.server.audit_due(slot), **options)
+        body = ReadRequest(
+            wires, programs, options.pop("budget", BUDGET), self.server.is_eviction_check_due(slot), **options
+        )
         request = PageRequest(
-            slot, Call(sources.READ, shards[0].prefix, [encode(body)], brief=False, audits=body.check_eviction)
+            slot,
+            ScriptCall(
+                sources.READ, shards[0].prefix, [encode(body)], brief=False, checks_eviction=body.check_eviction
+            ),
         )
         self._first.setdefault(slot, request)
         if ahead:

@@ -6,7 +6,7 @@ from typing import Any
 
 from rlj_om.expr.compile import Params
 from rlj_om.plan.steps import Sorter
-from rlj_om.wire.effects import TURN, Op
+from rlj_om.wire.effects import YIELD_TO_LOOP, Op
 
 Passes = list[tuple[Callable[[Any], Any], bool]]
 RUN_LENGTH = 8000  # rows that are sorted at once
@@ -33,7 +33,7 @@ def _in_steps(rows: list[Any], key: Callable[[Any], Any], descending: bool) -> O
     for start in range(0, len(rows), RUN_LENGTH):
         runs.append(run := sorted(rows[start : start + RUN_LENGTH], key=key))
         samples += run[RUN_LENGTH // 32 :: RUN_LENGTH // 16]
-        yield TURN
+        yield YIELD_TO_LOOP
     samples.sort(key=key)
     places, done = [0] * len(runs), 0
     for cut in [*samples[8::16], None]:
@@ -45,6 +45,6 @@ def _in_steps(rows: list[Any], key: Callable[[Any], Any], descending: bool) -> O
         piece.sort(key=key)
         rows[done : done + len(piece)] = piece
         done += len(piece)
-        yield TURN
+        yield YIELD_TO_LOOP
     if descending:
         rows.reverse()

@@ -7,7 +7,7 @@ from rlj_om.scripts import sources
 from rlj_om.scripts.calls import run_script
 from rlj_om.scripts.read_protocol import SurveyArguments, SurveyReply, encode
 from rlj_om.wire.effects import Op
-from rlj_om.wire.server import Call
+from rlj_om.wire.server import ScriptCall
 
 ROWS_PER_SCRIPT = 4000  # rows in one script
 _ROW_COST = 5  # reading a row costs as much as surveying so many
@@ -26,7 +26,7 @@ def consider(shard: Shard, fallback_rows_read: int, size: int) -> Op[None]:
             wire=encode(shard.wire), by_key=store.set_name(by_key), step=ROWS_PER_SCRIPT, so_far=found.survey
         )
         found = SurveyReply._make(
-            (yield from run_script(store.server, Call(sources.SURVEY, shard.prefix, args, brief=False)))
+            (yield from run_script(store.server, ScriptCall(sources.SURVEY, shard.prefix, args, brief=False)))
         )
     if found.survey:
         shard.survey = msgspec.Raw(found.survey)

@@ -9,7 +9,7 @@ from rlj_om.scripts import sources
 from rlj_om.wire import eviction
 from rlj_om.wire.effects import Op, Sleep
 from rlj_om.wire.failures import remedy
-from rlj_om.wire.server import PATIENCE, Call, Server
+from rlj_om.wire.server import MAX_WAIT_SECONDS, ScriptCall, Server
 
 
 class Retryable(Exception):
@@ -21,16 +21,16 @@ class Retryable(Exception):
         self.detail = detail
 
 
-def run_script(server: Server, call: Call) -> Op[list[Any]]:
+def run_script(server: Server, call: ScriptCall) -> Op[list[Any]]:
     """The script's reply, if its status is `ok` or `stale`."""
     deadline = 0.0
-    if server.eviction.state and (call.audits or call.script is sources.RECORD):
+    if server.eviction.state and (call.checks_eviction or call.script is sources.RECORD):
         yield from check_eviction_policy(server, call.home)
     while True:
         reply: list[Any] = yield from server.finish(call)
         if reply[0] == b"ok" or reply[0] == b"stale":
-            if call.audits:
-                server.audited(server.slot(call.home))
+            if call.checks_eviction:
+                server.note_eviction_check_passed(server.slot(call.home))
             return reply
         status, key, detail = (item.decode(errors="replace") for item in reply)
         if status == "policy hidden":
@@ -39,7 +39,7 @@ def run_script(server: Server, call: Call) -> Op[list[Any]]:
             continue
         if status != "wait":
             raise _error(server, status, key, detail)
-        deadline = deadline or time.monotonic() + PATIENCE
+        deadline = deadline or time.monotonic() + MAX_WAIT_SECONDS
         if time.monotonic() > deadline:
             raise SnapshotError(f"The RediSearch index of {key}* {detail}. Try again later.")
         yield Sleep(0.02)
@@ -51,7 +51,7 @@ def check_eviction_policy(server: Server, home: str) -> Op[None]:
     try:
         yield from server.eviction.check(server.owner(home))
     except ServerError:
-        server.distrust_audits()
+        server.forget_eviction_checks()
         raise
 
 
@@ -62,7 +62,7 @@ def _error(server: Server, status: str, key: str, detail: str) -> Exception:
             "Remove or rename that key, or give the model another key prefix. Nothing was changed."
         )
     if status == "evicts":
-        server.distrust_audits()
+        server.forget_eviction_checks()
         return eviction.refusal(server, detail)
     if status == "evicted":
         return ServerError(
@@ -83,7 +83,7 @@ def flatten_commands(commands: Iterable[Sequence[Any]]) -> list[Any]:
 def run_commands(server: Server, prefix: str, commands: Iterable[Sequence[Any]], write: bool = False) -> Op[list[Any]]:
     """The replies to commands, run at one instant where the keys that start with `prefix` live."""
     reply = yield from run_script(
-        server, Call(sources.ALTER if write else sources.INSPECT, prefix, flatten_commands(commands))
+        server, ScriptCall(sources.ALTER if write else sources.INSPECT, prefix, flatten_commands(commands))
     )
     replies: list[Any] = reply[1]
     return replies

@@ -21,7 +21,7 @@ from rlj_om.read.flow import collector as collector
 from rlj_om.read.snapshot import Snapshot
 from rlj_om.statements.syntax.nodes import Conjunction, Disjunction, Expression
 from rlj_om.statements.syntax.tree import same
-from rlj_om.transactions.answers import frozen, unordered
+from rlj_om.transactions.answers import as_multiset, comparable_copy
 from rlj_om.transactions.block import Block as Block
 from rlj_om.transactions.block import current as current
 from rlj_om.wire.effects import Emit, Op
@@ -93,4 +93,4 @@ def at_one_instant(models: Iterable[Any], instant: Instant, read: Callable[[Inst
 def in_block(block: Block, models: list[Any], read: Callable[[Instant], Op[Any]], ordered: bool) -> Op[Any]:
     """`read` sees the transaction's writes, and its commit fails if the answer would then differ."""
     tables = [table_of(model) for model in dict.fromkeys(models)]
-    return block.query(shared_catalog(tables), tables, read, frozen if ordered else unordered)
+    return block.query(shared_catalog(tables), tables, read, comparable_copy if ordered else as_multiset)

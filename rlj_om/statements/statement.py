@@ -10,7 +10,7 @@ from rlj_om.statements import queries
 from rlj_om.statements.limits import DEFAULT_TEMP_BYTES, StatementLimits
 from rlj_om.statements.queries import Block, Parameters, current
 from rlj_om.wire.drivers import aiterate, arun, iterate, run
-from rlj_om.wire.effects import TURN, Emit, Op
+from rlj_om.wire.effects import YIELD_TO_LOOP, Emit, Op
 
 if TYPE_CHECKING:
     from rlj_om.api.models.model import RedisModel
@@ -67,7 +67,7 @@ class Statement:
         found: list[Any] = yield from rows
         for start in range(0, len(found), _AT_A_TIME):
             found[start : start + _AT_A_TIME] = self._named(found[start : start + _AT_A_TIME])
-            yield TURN
+            yield YIELD_TO_LOOP
         return found
 
     def _stream(self, block: Block | None) -> Op[None]:

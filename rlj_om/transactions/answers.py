@@ -12,28 +12,32 @@ from rlj_om.write.intents import origin_of
 SCALARS = {int, str, float, bool, bytes, type(None)}
 
 
-def frozen(value: Any) -> Any:
+def comparable_copy(value: Any) -> Any:
     """An answer in a form that can be compared later, whatever the caller does to it meanwhile."""
     if value.__class__ in SCALARS:
         return value
     if isinstance(value, BaseModel) and (text := origin_of(value)):
-        return text, *(frozen(vars(value).get(name)) for name in value.__relations__)  # type: ignore[attr-defined]
+        return text, *(comparable_copy(vars(value).get(name)) for name in value.__relations__)  # type: ignore[attr-defined]
     if isinstance(value, kinds.SECRETS):
-        return frozen(value.get_secret_value())
+        return comparable_copy(value.get_secret_value())
     if isinstance(value, set | frozenset):
-        return frozenset(map(frozen, value))
+        return frozenset(map(comparable_copy, value))
     if isinstance(value, list | tuple | deque):
-        return tuple(map(frozen, value))
+        return tuple(map(comparable_copy, value))
     if isinstance(value, dict):
-        return frozen(list(value.items()))
+        return comparable_copy(list(value.items()))
     if value.__hash__ is not None:
         return value
-    return frozen([vars(value), getattr(value, "model_extra", None)]) if hasattr(value, "__dict__") else repr(value)
+    return (
+        comparable_copy([vars(value), getattr(value, "model_extra", None)])
+        if hasattr(value, "__dict__")
+        else repr(value)
+    )
 
 
 def is_long(answer: Any) -> bool:
     return isinstance(answer, list | tuple | dict) and len(answer) > 10 * batches.BATCH
 
 
-def unordered(results: Any) -> Any:
-    return Counter(map(frozen, results)) if isinstance(results, list) else results
+def as_multiset(results: Any) -> Any:
+    return Counter(map(comparable_copy, results)) if isinstance(results, list) else results

@@ -20,11 +20,11 @@ from rlj_om.schema.tables.table import Table
 from rlj_om.transactions import scope
 from rlj_om.transactions.contention import Contender, Loss
 from rlj_om.transactions.frameworks import LateDependency
-from rlj_om.transactions.history import NO_WRITES, Writes
+from rlj_om.transactions.history import NO_WRITES, WriteHistory
 from rlj_om.transactions.reruns import ModelChanges
 from rlj_om.transactions.session import Neighbour, Query, Session
 from rlj_om.wire import collector, tracing
-from rlj_om.wire.effects import TURN, Op, stepping
+from rlj_om.wire.effects import YIELD_TO_LOOP, Op, resumed_through
 from rlj_om.write import batches, limits
 from rlj_om.write.draft import Draft
 from rlj_om.write.intents import Delete, Intent, Save, origin_of
@@ -56,7 +56,7 @@ class Callback(NamedTuple):
 
 
 class Savepoint(NamedTuple):
-    writes: Writes = NO_WRITES
+    writes: WriteHistory = NO_WRITES
     undos: int = 0
     callbacks: int = 0
 
@@ -77,7 +77,7 @@ class _Refresh(Intent):
 class Block:
     def __init__(self, contender: Contender, model_changes: ModelChanges | None = None) -> None:
         self.awaits = False  # its callbacks may be async
-        self.is_brief = False  # it is one call of ours, for which a lone read needs no recheck
+        self.is_implicit = False  # it is one call of ours, for which a lone read needs no recheck
         self.late_dependency: LateDependency | None = None
         self.loss: Loss | None = None  # set if it has failed because a read would now answer differently
         self.callbacks: list[Callback] = []
@@ -90,24 +90,26 @@ class Block:
         self._undos: list[Undo] = []
         self._sessions: dict[Catalog, Session] = {}
         self._writing: Session | None = None
-        self._before_hook: Writes | None = None  # while an update's `before_save` runs, the writes before that
+        self._before_hook: WriteHistory | None = None  # while an update's `before_save` runs, the writes before that
         self._large: ExitStack | None = None
 
     def _session(self, catalog: Catalog) -> Session:
         if catalog not in self._sessions:
-            self._sessions[catalog] = Session(catalog, self._contender.turn, tenants.current.get(), self._hook_scope)
+            self._sessions[catalog] = Session(
+                catalog, self._contender.reservation, tenants.current.get(), self._hook_scope
+            )
         return self._sessions[catalog]
 
-    def _writes(self, session: Session) -> Writes:
+    def _writes(self, session: Session) -> WriteHistory:
         return (self._before_hook or self._all_writes) if session is self._writing else NO_WRITES
 
     @contextmanager
-    def _hook_scope(self, earlier: Writes) -> Iterator[None]:
+    def _hook_scope(self, earlier: WriteHistory) -> Iterator[None]:
         """Make what an update's `before_save` reads a read of the block, even where the commit runs the hook."""
         self._before_hook = earlier
-        call = scope.Scope(self, scope.innermost.get(), is_call=True)
+        call = scope.TransactionScope(self, scope.innermost.get(), is_call=True)
         try:
-            with scope.within(None if self.is_brief else call):  # a lone call runs it as any update does
+            with scope.within(None if self.is_implicit else call):  # a lone call runs it as any update does
                 yield
         finally:
             self._before_hook = None
@@ -153,12 +155,12 @@ class Block:
                 self._model_changes.note_read(result)
             return result
 
-        return (yield from scope.whole_call(self, read()))
+        return (yield from scope.run_as_one_call(self, read()))
 
-    def judge(self) -> Op[None]:
+    def check_constraints(self) -> Op[None]:
         """Raise the error that committing would raise now for a constraint."""
         if self._writing and self._all_writes.length:
-            yield from _for_tenant_of(self._writing, self._writing.judge(self._writes(self._writing)))
+            yield from _for_tenant_of(self._writing, self._writing.check_constraints(self._writes(self._writing)))
 
     def refresh(self, catalog: Catalog, table: Table, model: Any, fresh: Any) -> None:
         before = copy(model)
@@ -177,9 +179,9 @@ class Block:
         """Once it holds many rows, the collector spares them until `close`."""
         if self._large is None and self._all_writes.length + count > batches.BATCH:
             self._large = ExitStack()
-            self._large.enter_context(collector.sparing())
+            self._large.enter_context(collector.fewer_collections())
 
-    def let_go(self) -> Op[None]:
+    def free_in_chunks(self) -> Op[None]:
         """Once it has ended. Freeing many rows at once would hold an event loop."""
         sessions, self._sessions, self._writing = self._sessions, {}, None  # they refer to the block
         if not self._large:
@@ -187,7 +189,7 @@ class Block:
         for session in sessions.values():
             yield from session.workspace.free_in_chunks()
         yield from self._all_writes.free_in_chunks()
-        yield from batches.let_go(self._undos)
+        yield from batches.free_in_chunks(self._undos)
 
     def close(self) -> None:
         if self._large:
@@ -207,9 +209,9 @@ class Block:
         for intent in intents:
             self._written[id(intent.model)] += 1
             if isinstance(intent, Delete):
-                intent.insist = True
+                intent.raise_if_changed = True
             elif isinstance(intent, Save):
-                intent.insist, intent.result = True, intent.model
+                intent.raise_if_skipped, intent.result = True, intent.model
                 undos += _show(intent)
                 if intent.table.triggers.at_insert and not intent.nx:
                     self._leave_times_open(intent)
@@ -270,7 +272,7 @@ class Block:
                 if len(intents) > KEYS_IN_A_PART:
                     if session.workspace.bytes_fetched - fetched > limits.MOST_BYTES:
                         raise limits.too_many_bytes()
-                    yield TURN
+                    yield YIELD_TO_LOOP
         except BaseException as error:  # a call leaves all of its writes or none, also if it is cancelled
             is_failed_condition = isinstance(error, _UNMET) and any(isinstance(intent, Save) for intent in intents)
             if not is_failed_condition:  # that stays, and stops the commit too
@@ -289,7 +291,7 @@ class Block:
         for intent in deletes:
             intent.result = counted.get(id(intent), int((intent.table, intent.value) not in blind))
 
-    def _try_out(self, session: Session, earlier: Writes, intents: Sequence[Intent], picked: bool) -> Op[None]:
+    def _try_out(self, session: Session, earlier: WriteHistory, intents: Sequence[Intent], picked: bool) -> Op[None]:
         """Apply the writes in the workspace, so that the caller hears now what comes of them."""
         writes = self._writes(session)
         try:
@@ -335,16 +337,16 @@ class Block:
         except Exception as error:
             self.roll_back(Savepoint())
             if not isinstance(error, ServerError):
-                yield from self._contender.turn.release()
+                yield from self._contender.reservation.release()
             raise
         self._tell_next_caller(writes)
-        yield from self._contender.turn.release()
+        yield from self._contender.reservation.release()
 
     def _needs_recheck(self, session: Session) -> bool:
         """Whether a block with no writes must confirm this session's reads. One fresh read is from one instant."""
-        return len(session.reads) > self.is_brief or self._contender.was_handed_row
+        return len(session.reads) > self.is_implicit or self._contender.was_handed_row
 
-    def _tell_next_caller(self, writes: Writes) -> None:
+    def _tell_next_caller(self, writes: WriteHistory) -> None:
         """Say what has become of the contended read for which this process's calls are queuing, if there is one."""
         subject = self._contender.queued_for
         if not isinstance(subject, _Subject):
@@ -366,20 +368,20 @@ class Block:
                 for session in self._sessions.values():
                     yield from self._settle(session, NO_WRITES)
         except ConflictError as conflict:
-            yield from self._contender.turn.release()
+            yield from self._contender.reservation.release()
             raise conflict from error
         except RljError:  # the block's own error says more
             return
-        yield from self._contender.turn.release()
+        yield from self._contender.reservation.release()
 
-    def _settle(self, session: Session, writes: Writes) -> Op[None]:
+    def _settle(self, session: Session, writes: WriteHistory) -> Op[None]:
         beside = [
             Neighbour(other, partial(self._settle, other, NO_WRITES))
             for other in (self._sessions.values() if writes.length else ())
             if other is not session and other.catalog.server is session.catalog.server
         ]
         try:
-            yield from _for_tenant_of(session, session.commit(writes, self.is_brief, beside))
+            yield from _for_tenant_of(session, session.commit(writes, self.is_implicit, beside))
         except ConflictError as conflict:
             if not (conflict.stale or self.loss):
                 every = [check for other in self._sessions.values() for check in other.checks()]
@@ -401,7 +403,7 @@ def _for_tenant_of(session: Session, op: Op[None]) -> Op[None]:
         return op
     context = copy_context()
     context.run(tenants.current.set, session.tenant)
-    return stepping(op, context.run)
+    return resumed_through(op, context.run)
 
 
 def _show(intent: Intent) -> list[Undo]:

@@ -15,9 +15,9 @@ from rlj_om.scripts import sources
 from rlj_om.scripts.constants import WHOLE_TABLE
 from rlj_om.scripts.write_protocol import Recheck, Ticket, TransactionPart, TransactionRequest, encode
 from rlj_om.wire.effects import Op
-from rlj_om.wire.server import Call, Script, Server
+from rlj_om.wire.server import Script, ScriptCall, Server
 from rlj_om.write import batches
-from rlj_om.write.turns import LEASE_MS, MOST_KEYS, release, reserved
+from rlj_om.write.reservations import LEASE_MS, MOST_KEYS, keys_to_reserve, release
 from rlj_om.write.write_script import outcome_of
 
 _HOLD_MS = LEASE_MS
@@ -60,7 +60,7 @@ def earliest(deadlines: Iterable[int | None]) -> int:
     return min(filter(None, deadlines), default=0)
 
 
-class Moved(Exception):
+class ChecksFailed(Exception):
     """These checks have failed. Their reads may still give the same answers."""
 
     def __init__(self, checks: Collection[Check]) -> None:
@@ -84,7 +84,7 @@ def _run(
     calls = []
     for numbers in slots.values():
         request = TransactionRequest([parts[number][1] for number in numbers], **options)
-        calls.append(Call(script, parts[numbers[0]][0].prefix, [encode(request)]))
+        calls.append(ScriptCall(script, parts[numbers[0]][0].prefix, [encode(request)]))
     yield from server.start_several(calls)
     results: list[Any] = [None] * len(parts)
     for numbers, call in zip(slots.values(), calls, strict=True):
@@ -110,7 +110,7 @@ def recheck(server: Server, checks: Iterable[Check]) -> Op[None]:
         (shard, TransactionPart(shard.wire, rechecks=[check.recheck for check in own])) for shard, own in groups.items()
     ]
     if failed := _failed(groups, (yield from _run(server, sources.TRANSACTION_READ, parts))):
-        raise Moved(failed)
+        raise ChecksFailed(failed)
 
 
 def shortened(server: Server, checks: list[Check], most_work: float) -> Op[list[Check]]:
@@ -127,13 +127,13 @@ def shortened(server: Server, checks: list[Check], most_work: float) -> Op[list[
         server, sources.TRANSACTION_READ, [(shard, TransactionPart(shard.wire)) for shard in groups]
     )
     failed: set[Check] = set()
-    for some in batches.cut(lookups, attrgetter("work"), len(lookups), MOST_WORK):
+    for some in batches.split_into_batches(lookups, attrgetter("work"), len(lookups), MOST_WORK):
         try:
             yield from recheck(server, some)
-        except Moved as failure:
+        except ChecksFailed as failure:
             failed |= failure.checks
     if failed:
-        raise Moved(failed)
+        raise ChecksFailed(failed)
     unwritten = [
         Check(shard, Recheck(position=position.decode(), before=earliest(check.deadline for check in own)))
         for (shard, own), position in zip(groups.items(), positions, strict=True)
@@ -141,7 +141,7 @@ def shortened(server: Server, checks: list[Check], most_work: float) -> Op[list[
     return [check for check in checks if not check.work] + unwritten
 
 
-class Hold:
+class ReadLock:
     """Keeps every writer away from what some checks read, for a time. It ends by itself if its holder dies."""
 
     def __init__(self, server: Server) -> None:
@@ -157,14 +157,14 @@ class Hold:
             self._lasts = min(2 * self._lasts, 16 * _HOLD_MS)
         self._taken_at = time.monotonic()
         self._ticket = self._ticket or str(secrets.randbelow(_HOLDS))
-        turn, parts = Ticket(self._ticket, self._lasts), []
+        reservation, parts = Ticket(self._ticket, self._lasts), []
         for shard, own in by_shard(checks).items():
             keys = {key for check in own for key in check.keys}
-            parts.append((shard, TransactionPart(shard.wire, hold=list(reserved(keys)))))
-        taken = yield from _run(self._server, sources.RESERVE, parts, turn=turn, holds=_HOLDS)
+            parts.append((shard, TransactionPart(shard.wire, hold=list(keys_to_reserve(keys)))))
+        taken = yield from _run(self._server, sources.RESERVE, parts, turn=reservation, holds=_HOLDS)
         self._prefixes.update(shard.prefix for (shard, _), held in zip(parts, taken, strict=True) if held)
         if all(taken):
-            return turn.lasts
+            return reservation.lasts
         yield from self.release()
         return 0
 

@@ -7,12 +7,12 @@ from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.schema.records.document import Doc
 from rlj_om.scripts.calls import read_server_time
-from rlj_om.transactions.checks import Check, Hold, Moved, by_shard, recheck
+from rlj_om.transactions.checks import Check, ChecksFailed, ReadLock, by_shard, recheck
 from rlj_om.wire.effects import Op, Sleep
 from rlj_om.write.attempt import Attempt
 from rlj_om.write.commit import Write
 from rlj_om.write.intents import Intent
-from rlj_om.write.turns import Turn
+from rlj_om.write.reservations import RowReservation
 from rlj_om.write.write_script import Findings
 
 
@@ -24,11 +24,11 @@ class Commit(Write):
         catalog: Catalog,
         related: RelatedStores,
         intents: Sequence[Intent],
-        turn: Turn,
+        reservation: RowReservation,
         checks: list[Check],
-        hold: Hold,
+        hold: ReadLock,
     ) -> None:
-        super().__init__(catalog, related, intents, turn)
+        super().__init__(catalog, related, intents, reservation)
         self._checks = checks
         self._hold = hold  # it is kept after Moved, so that reading again can catch up
 
@@ -51,7 +51,7 @@ class Commit(Write):
         here = by_shard(check for check in self._checks if check.shard.slot == home.slot)
         for shard, checks in here.items():
             main.part(shard).rechecks = [check.recheck for check in checks]
-        attempt.stamp(self.turn, self._leeway)  # it has more shards now
+        attempt.stamp(self.reservation, self._leeway)  # it has more shards now
         if elsewhere := [check for check in self._checks if check.shard.slot != home.slot]:
             findings = yield from self._send_holding(attempt, home, elsewhere)
         else:
@@ -61,12 +61,12 @@ class Commit(Write):
             yield from self._hold.release()
         if moved := [here[shard][number - 1] for shard, finding in findings.items() for number in finding.moved]:
             for check in moved:
-                self.turn.want(check.shard, check.keys)
-            self.turn.lost(self.server.now() or 0)
+                self.reservation.want(check.shard, check.keys)
+            self.reservation.lost(self.server.now() or 0)
             self._release()
             if waits:
-                yield self.turn.wait()
-            raise Moved(moved)
+                yield self.reservation.wait()
+            raise ChecksFailed(moved)
         return findings
 
     def _send_holding(self, attempt: Attempt, home: Shard, elsewhere: list[Check]) -> Op[Findings]:

@@ -15,7 +15,7 @@ from rlj_om.transactions.checks import Check
 from rlj_om.wire.effects import Acquire, Op
 from rlj_om.wire.forks import after_fork
 from rlj_om.wire.locks import SharedLock
-from rlj_om.write.turns import Turn
+from rlj_om.write.reservations import RowReservation
 
 # The queue only saves work, so nobody waits long for one caller, who may be waiting for them in turn.
 _LONGEST_WAIT_FOR_ONE_CALLER = 1.0  # seconds
@@ -55,7 +55,7 @@ class Contender:
     """The standing of one @atomic call among its rivals, from its first run to its last."""
 
     def __init__(self) -> None:
-        self.turn = Turn()
+        self.reservation = RowReservation()
         self.was_handed_row = False  # in this run
         self._losses = 0
         self._queue: _Queue | None = None  # the one whose lock it holds
@@ -132,18 +132,20 @@ class Contender:
         if self._losses > 1 or rival_is_outside_queue:
             self._has_waited = True  # those in a queue may be waiting for its reservation
             self._want(self._lost_checks, exactly=self._reservations > 0)
-            yield from self.turn.reserve(self._longest_run * 2 ** (self._reservations + 1), not self._reservations)
+            yield from self.reservation.reserve(
+                self._longest_run * 2 ** (self._reservations + 1), not self._reservations
+            )
             self._reservations += 1
 
     def _want(self, checks: Sequence[Check], exactly: bool) -> None:
         """At first it asks only for the rows that a query gave, though a row that comes to match would beat it too."""
-        self.turn.wanted.clear()
+        self.reservation.wanted.clear()
         for check in checks:
-            self.turn.want(check.shard, check.keys if exactly else check.likeliest_keys())
+            self.reservation.want(check.shard, check.keys if exactly else check.likeliest_keys())
 
     def leave(self) -> None:
         """Let the next caller go, once the call has committed or failed for good."""
-        self.turn.stop_renewing()
+        self.reservation.stop_renewing()
         queue, self._queue = self._queue, None
         if queue:
             queue.lock.release()

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from rlj_om.wire.effects import TURN, Op
+from rlj_om.wire.effects import YIELD_TO_LOOP, Op
 from rlj_om.write.batches import BATCH
 from rlj_om.write.intents import Intent
 
 
-class Writes:
+class WriteHistory:
     """A transaction's writes at one moment: the last of them, and those before it.
 
     It never changes, so a read can keep the writes that it saw, whatever a savepoint drops later.
@@ -16,13 +16,13 @@ class Writes:
     __slots__ = ("last", "length", "previous")
 
     last: Intent
-    previous: Writes
+    previous: WriteHistory
 
     def __init__(self, length: int = 0) -> None:
         self.length = length
 
-    def followed_by(self, intent: Intent) -> Writes:
-        longer = Writes(self.length + 1)
+    def followed_by(self, intent: Intent) -> WriteHistory:
+        longer = WriteHistory(self.length + 1)
         longer.previous, longer.last = self, intent
         return longer
 
@@ -34,7 +34,7 @@ class Writes:
             writes = writes.previous
         return intents[::-1]
 
-    def starts_with(self, earlier: Writes) -> bool:
+    def starts_with(self, earlier: WriteHistory) -> bool:
         writes = self
         while writes.length > earlier.length:
             writes = writes.previous
@@ -48,7 +48,7 @@ class Writes:
             del writes.previous, writes.last
             writes = previous
             if writes.length % BATCH == 0:
-                yield TURN
+                yield YIELD_TO_LOOP
 
 
-NO_WRITES = Writes()
+NO_WRITES = WriteHistory()

@@ -19,7 +19,7 @@ from rlj_om.schema.documents.codec import UnreadableDocument
 from rlj_om.schema.members import Members, added_to, removed_from
 from rlj_om.schema.records.document import Doc, dumps
 from rlj_om.transactions import scope
-from rlj_om.transactions.answers import SCALARS, frozen
+from rlj_om.transactions.answers import SCALARS, comparable_copy
 from rlj_om.write.intents import Intent, Save, origin_of
 from rlj_om.write.updates import Update
 
@@ -122,7 +122,7 @@ def _inner_state(model: Any, with_relations: bool = True) -> dict[str, Any]:
             if with_relations:
                 state[name] = list(map(id, value)) if isinstance(value, list) else id(value)
         elif isinstance(value, BaseModel | dict | bytearray | list | tuple | set | deque) or _is_dataclass(value):
-            state[name] = frozen(value)
+            state[name] = comparable_copy(value)
     return state
 
 

@@ -20,16 +20,16 @@ from rlj_om.wire import drivers
 from rlj_om.wire.effects import Acquire, Op
 from rlj_om.wire.forks import after_fork
 from rlj_om.wire.locks import SharedLock
-from rlj_om.wire.server import PATIENCE
+from rlj_om.wire.server import MAX_WAIT_SECONDS
 
 T = TypeVar("T")
 Helper = asyncio.Task[Any] | Context  # a task that a block has started, or the context of a function in another thread
 
 # The drivers pass every call through the `guard` of the scope that they find here.
-innermost = cast("ContextVar[Scope | None]", drivers.call_guard)
+innermost = cast("ContextVar[TransactionScope | None]", drivers.call_guard)
 _probe: ContextVar[None] = ContextVar("rlj_om.context_probe")
 # Each scope that this helper, or one that started it, has used, with that helper's id.
-_uses: ContextVar[tuple[tuple[Scope, int], ...]] = ContextVar("rlj_om.scopes_used", default=())
+_uses: ContextVar[tuple[tuple[TransactionScope, int], ...]] = ContextVar("rlj_om.scopes_used", default=())
 _forks = 0  # how many lie between the first process and this one
 
 
@@ -60,17 +60,17 @@ def _is_running(helper: Helper) -> bool:
     return False
 
 
-class Scope:
+class TransactionScope:
     """The stretch of code that a block, a savepoint or one running call covers."""
 
-    def __init__(self, block: Any, parent: Scope | None, is_call: bool = False) -> None:
+    def __init__(self, block: Any, parent: TransactionScope | None, is_call: bool = False) -> None:
         self.block = block
         self.parent = parent
         self.is_call = is_call  # it covers the hooks and validators that the call runs, but no task that they start
         self.has_ended = False
         self._task, self._thread, self._forks = current_task(), threading.get_ident(), _forks
         self._helpers: dict[int, Helper] = {}  # those that have used it; once it has ended, those that outlived it
-        self._open_savepoint: Scope | None = None
+        self._open_savepoint: TransactionScope | None = None
 
     @cached_property
     def lock(self) -> SharedLock:
@@ -97,7 +97,7 @@ class Scope:
     @property
     def is_abandoned(self) -> bool:
         """Whether it has ended, or is a savepoint whose block has, so that nothing written in it can be committed."""
-        scope: Scope | None = self
+        scope: TransactionScope | None = self
         while scope and not scope.has_ended:
             scope = None if scope.is_call else scope.parent
         return scope is not None
@@ -110,11 +110,11 @@ class Scope:
     def _covers_caller(self) -> bool:
         if self.has_ended:
             if self._helpers and self._is_outlived_by_caller():
-                raise outlived()
+                raise scope_ended_error()
             return False
         return not self.is_call or self._task is None or current_task() in (None, self._task)
 
-    def covering_caller(self) -> Scope | None:
+    def covering_caller(self) -> TransactionScope | None:
         """Return this scope, or the nearest one around it, that still covers the running code."""
         scope = None if self.is_from_parent_process else self
         while scope and not scope._covers_caller():
@@ -129,7 +129,7 @@ class Scope:
             earlier = [(scope, user) for scope, user in _uses.get() if scope._helpers]
             _uses.set((*earlier, (self, id(helper))))
         if self.is_abandoned:
-            raise outlived()
+            raise scope_ended_error()
 
     def when_free(self, action: Callable[[], None]) -> None:
         """Run an action on the block, with no waiting: now, or as soon as another task's call or savepoint is over."""
@@ -140,7 +140,7 @@ class Scope:
         """Wait until no other call or savepoint is using the block from this scope, and take its lock."""
         self.note_use()
         while not self.lock.try_acquire():
-            yield (waiting := Acquire(self.lock, PATIENCE))
+            yield (waiting := Acquire(self.lock, MAX_WAIT_SECONDS))
             if waiting.acquired:
                 break
             if waiting.would_block_holder:
@@ -150,16 +150,16 @@ class Scope:
                 )
             if self._open_savepoint:
                 raise QueryError(
-                    f"Another task or thread has kept a savepoint of this transaction open for {PATIENCE:.0f} seconds. "
+                    f"Another task or thread has kept a savepoint of this transaction open for {MAX_WAIT_SECONDS:.0f} seconds. "
                     "If it is waiting for this one, start this one inside that savepoint."
                 )
         if self.is_abandoned:
             self.lock.release()
-            raise outlived()
+            raise scope_ended_error()
 
-    def open_savepoint(self) -> Scope:
+    def open_savepoint(self) -> TransactionScope:
         """Return the scope of a new savepoint, which takes over this scope's lock from the caller."""
-        self._open_savepoint = savepoint = Scope(self.block, self)
+        self._open_savepoint = savepoint = TransactionScope(self.block, self)
         return savepoint
 
     def close_savepoint(self) -> None:
@@ -187,7 +187,7 @@ class Scope:
         with closing(op):
             block = self.block
             yield from self.acquire()
-            call = Scope(block, self, is_call=True)
+            call = TransactionScope(block, self, is_call=True)
             token = innermost.set(call)
             try:
                 result = yield from op
@@ -197,33 +197,33 @@ class Scope:
                 with suppress(ValueError):  # the collector closes an abandoned call in whatever context is running
                     innermost.reset(token)
         if self.is_abandoned:
-            raise outlived()
+            raise scope_ended_error()
         return result
 
 
-def outlived() -> QueryError:
+def scope_ended_error() -> QueryError:
     return QueryError(
         "The transaction or savepoint that this task or thread was using has ended, and its writes there were dropped. "
         "Wait for it inside the block, or start it under `with rlj_om.autonomous():` to keep it out of the block."
     )
 
 
-def current() -> Scope | None:
+def current() -> TransactionScope | None:
     scope = innermost.get()
     return scope and scope.covering_caller()
 
 
-def whole_call(block: Any, op: Op[T]) -> Op[T]:
+def run_as_one_call(block: Any, op: Op[T]) -> Op[T]:
     """Run an operation on a block as one whole call, or as part of the call that is running."""
     scope = current()
     if scope is None or scope.block is not block:
         op.close()
-        raise outlived()
+        raise scope_ended_error()
     return scope.guard(op)
 
 
 @contextmanager
-def within(scope: Scope | None) -> Iterator[None]:
+def within(scope: TransactionScope | None) -> Iterator[None]:
     """Put the code in the block into this scope, or with None into no transaction."""
     token = innermost.set(scope)
     try:

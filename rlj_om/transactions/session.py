@@ -19,19 +19,19 @@ from rlj_om.read import one_trip
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.tables.table import Table
 from rlj_om.scripts.calls import Retryable
-from rlj_om.transactions import checks, judging
-from rlj_om.transactions.answers import frozen, is_long
-from rlj_om.transactions.checks import MOST_WORK, Check, Hold, Moved
+from rlj_om.transactions import checks, early_constraints
+from rlj_om.transactions.answers import comparable_copy, is_long
+from rlj_om.transactions.checks import MOST_WORK, Check, ChecksFailed, ReadLock
 from rlj_om.transactions.commit import Commit
 from rlj_om.transactions.footprints import Footprint
-from rlj_om.transactions.history import NO_WRITES, Writes
+from rlj_om.transactions.history import NO_WRITES, WriteHistory
 from rlj_om.transactions.workspace import HookScope, Wanted, Workspace, hook_test
-from rlj_om.wire.collector import aside
+from rlj_om.wire.collector import run_in_thread
 from rlj_om.wire.effects import Op
-from rlj_om.wire.server import PATIENCE
+from rlj_om.wire.server import MAX_WAIT_SECONDS
 from rlj_om.write import batches, expiry, late_values
 from rlj_om.write.intents import Intent, origin_of
-from rlj_om.write.turns import Turn
+from rlj_om.write.reservations import RowReservation
 
 _log = logging.getLogger("rlj_om.transactions")
 _MOST_INDEX_COUNTS = 500  # that one commit's script makes again. Later counts read their rows
@@ -45,16 +45,18 @@ def _texts(docs: list[Doc | None]) -> list[bytes | None]:
     return [doc.text if doc else None for doc in docs]
 
 
-class Read:
-    """Something that the block was told. `tell` gives it again, from the workspace and the server as they are."""
+class RecordedRead:
+    """Something that the block was told. `rerun` gives it again, from the workspace and the server as they are."""
 
-    __slots__ = ("about", "answer", "checks", "footprint", "subject", "tell", "writes")
+    __slots__ = ("about", "answer", "checks", "footprint", "rerun", "subject", "writes")
 
-    def __init__(self, writes: Writes, about: tuple[Table, Any], tell: Callable[[Read], Op[Any]]) -> None:
+    def __init__(
+        self, writes: WriteHistory, about: tuple[Table, Any], rerun: Callable[[RecordedRead], Op[Any]]
+    ) -> None:
         self.writes = writes  # those that came before it
         self.about = about  # a table, and a row's key or None
         self.subject: Hashable = about  # equal for the callers that make the same read
-        self.tell = tell
+        self.rerun = rerun
         self.answer: Any = None
         self.footprint: Footprint | None = None  # a query's; any other read rests on the workspace alone
         self.checks: list[Check] = []
@@ -83,22 +85,22 @@ class Neighbour(NamedTuple):
 
 
 class Session:
-    def __init__(self, catalog: Catalog, turn: Turn, tenant: str, hook_scope: HookScope) -> None:
+    def __init__(self, catalog: Catalog, reservation: RowReservation, tenant: str, hook_scope: HookScope) -> None:
         self.tenant = tenant
         self.catalog = catalog
-        self.turn = turn
+        self.reservation = reservation
         self.workspace = Workspace(catalog, hook_scope)
-        self.reads: list[Read] = []
-        self._pinned: dict[Check, Read] = {}  # checks whose failure is a conflict, with no need to read again
+        self.reads: list[RecordedRead] = []
+        self._pinned: dict[Check, RecordedRead] = {}  # checks whose failure is a conflict, with no need to read again
         self._replays = 0
         self._index_counts = 0
         self._committing = NO_WRITES
-        self.overtaken_read: Read | None = None  # the one that would now answer differently
+        self.overtaken_read: RecordedRead | None = None  # the one that would now answer differently
         self.failed_checks: set[Check] = set()
 
     # Reading
 
-    def get(self, writes: Writes, table: Table, key: Any, guess: bytes | None = None) -> Op[Sequence[Any]]:
+    def get(self, writes: WriteHistory, table: Table, key: Any, guess: bytes | None = None) -> Op[Sequence[Any]]:
         """Return the row with this key, as a list of at most one. A `guess` at its text takes the place of a fetch."""
         catalog, workspace = self.catalog, self.workspace
         store = catalog.bound.get(table)
@@ -118,26 +120,31 @@ class Session:
         store = catalog.bound.get(table) or (yield from catalog.with_retries(lambda: catalog.bind(table)))
         return parse_page(store, doc.text if doc else b"", store.loader(table))
 
-    def rows(self, writes: Writes, wanted: Wanted, told: Told = _texts) -> Op[list[Doc | None]]:
+    def rows(self, writes: WriteHistory, wanted: Wanted, told: Told = _texts) -> Op[list[Doc | None]]:
         docs = yield from self.workspace.rows(writes, wanted)
         self._note_rows(writes, wanted, told, told(docs))
         return docs
 
-    def _note_rows(self, writes: Writes, wanted: Wanted, told: Told, answer: Any) -> Read:
-        def tell(_: Read) -> Op[Any]:
+    def _note_rows(self, writes: WriteHistory, wanted: Wanted, told: Told, answer: Any) -> RecordedRead:
+        def rerun(_: RecordedRead) -> Op[Any]:
             return told((yield from self.workspace.rows(writes, wanted)))
 
-        read = Read(writes, wanted[0], tell)
+        read = RecordedRead(writes, wanted[0], rerun)
         read.answer = answer
         self.reads.append(read)
         return read
 
     def query(
-        self, writes: Writes, tables: Sequence[Table], query: Query, summary: Callable[[Any], Any], subject: Hashable
+        self,
+        writes: WriteHistory,
+        tables: Sequence[Table],
+        query: Query,
+        summary: Callable[[Any], Any],
+        subject: Hashable,
     ) -> Op[Any]:
         results = []
 
-        def attempt(read: Read) -> Op[Any]:
+        def attempt(read: RecordedRead) -> Op[Any]:
             stores = (yield from self.catalog.bind_all(tables)).values()
             yield from self.workspace.rows(writes)
             footprint = Footprint(
@@ -148,50 +155,52 @@ class Session:
             read.footprint, read.checks = footprint, footprint.checks()
             return result
 
-        def tell(read: Read) -> Op[Any]:
+        def rerun(read: RecordedRead) -> Op[Any]:
             result = yield from self.catalog.with_retries(lambda: attempt(read))
             results.append(result)
-            return (yield from aside(partial(summary, result), is_long(result)))
+            return (yield from run_in_thread(partial(summary, result), is_long(result)))
 
-        read = Read(writes, (tables[0], None), tell)
-        read.subject, read.answer = subject, (yield from tell(read))
+        read = RecordedRead(writes, (tables[0], None), rerun)
+        read.subject, read.answer = subject, (yield from rerun(read))
         self.reads.append(read)
         self._index_counts += any(check.recheck.counted for check in read.checks)
         return results.pop()
 
-    def judge(self, writes: Writes) -> Op[None]:
+    def check_constraints(self, writes: WriteHistory) -> Op[None]:
         """Raise the error that committing these writes would raise now. The outcome counts as a read."""
         refusal: Exception | None = None
 
-        def tell(_: Read) -> Op[Any]:
+        def rerun(_: RecordedRead) -> Op[Any]:
             nonlocal refusal
             try:
-                yield from self.catalog.with_retries(lambda: judging.judge(self.workspace, writes))
+                yield from self.catalog.with_retries(
+                    lambda: early_constraints.check_constraints(self.workspace, writes)
+                )
             except (IntegrityError, NotFoundError) as error:
                 refusal = error
-                return type(error), error.model, error.fields, frozen(error.value)
+                return type(error), error.model, error.fields, comparable_copy(error.value)
             return None
 
-        read = Read(writes, (writes.last.table, None), tell)
-        read.answer = yield from tell(read)
+        read = RecordedRead(writes, (writes.last.table, None), rerun)
+        read.answer = yield from rerun(read)
         self.reads.append(read)
         if refusal:
             raise refusal
 
-    def note_update(self, writes: Writes, update: Intent) -> None:
+    def note_update(self, writes: WriteHistory, update: Intent) -> None:
         """Its model has been shown the values that it computed."""
 
-        def tell(_: Read) -> Op[Any]:
+        def rerun(_: RecordedRead) -> Op[Any]:
             yield from self.workspace.rows(writes)
-            return frozen(update.changes)
+            return comparable_copy(update.changes)
 
-        read = Read(writes, (update.table, update.value), tell)
-        read.answer = frozen(update.changes)
+        read = RecordedRead(writes, (update.table, update.value), rerun)
+        read.answer = comparable_copy(update.changes)
         self.reads.append(read)
 
     # Committing
 
-    def commit(self, writes: Writes, lone: bool, beside: Sequence[Neighbour] = ()) -> Op[None]:
+    def commit(self, writes: WriteHistory, lone: bool, beside: Sequence[Neighbour] = ()) -> Op[None]:
         """Write, if every read would give the same answer at that instant. Otherwise raise ConflictError.
 
         A `lone` call of ours has run none of the user's code since it read.
@@ -199,24 +208,24 @@ class Session:
         intents, self._committing = writes.intents(), writes
         self._has_hooks = yield from self.catalog.with_retries(partial(self._any_calls_hook, intents))
         if intents and not (beside or self.reads or self.workspace.checks or self._has_hooks):
-            yield from batches.atomically(self.catalog, intents, turn=self.turn)
+            yield from batches.write_atomically(self.catalog, intents, reservation=self.reservation)
         else:
             yield from self._commit_checked(intents, lone, beside)
 
     def _any_calls_hook(self, intents: Sequence[Intent]) -> Op[bool]:
-        related = (yield from batches.related_to(self.catalog, intents)) if intents else RelatedStores()
+        related = (yield from batches.related_stores(self.catalog, intents)) if intents else RelatedStores()
         return any(map(hook_test(related), intents))
 
     def _commit_checked(self, intents: Sequence[Intent], lone: bool, beside: Sequence[Neighbour]) -> Op[None]:
-        deadline, retried = time.monotonic() + PATIENCE, False
-        self._hold = Hold(self.catalog.server)
+        deadline, retried = time.monotonic() + MAX_WAIT_SECONDS, False
+        self._hold = ReadLock(self.catalog.server)
 
         def attempt() -> Op[None]:
             nonlocal retried
             for neighbour in beside if retried else ():
                 yield from neighbour.settle()
             moved, retried = (yield from self._outdated()) if retried else set(), True
-            for read in () if lone else list(filter(Read.may_miss_foreign_writes, self.reads)):
+            for read in () if lone else list(filter(RecordedRead.may_miss_foreign_writes, self.reads)):
                 yield from self._read_again(read)
             failures, most_work = 0, float(MOST_WORK)
             while time.monotonic() < deadline:
@@ -231,7 +240,7 @@ class Session:
                     if not lone and self._has_hooks:
                         yield from self._run_hooks()
                     return (yield from self._write(intents, beside) if intents else self._recheck(most_work))
-                except Moved as failure:
+                except ChecksFailed as failure:
                     moved, failures = failure.checks, failures + 1
                     self.failed_checks = moved
             raise ConflictError("Other writers kept changing what this transaction read, so nothing was written.")
@@ -263,19 +272,19 @@ class Session:
             raise
 
     def _write(self, intents: Sequence[Intent], beside: Sequence[Neighbour]) -> Op[None]:
-        related = yield from batches.related_to(self.catalog, intents)
+        related = yield from batches.related_stores(self.catalog, intents)
         every = self.checks() + [check for neighbour in beside for check in neighbour.session.checks()]
         most_work = MOST_WORK + _WORK_FOR_EACH_ROW_WRITTEN * max(len(intents), self.workspace.rows_written)
         every = yield from checks.shortened(self.catalog.server, every, most_work)
 
         def made() -> Commit:
-            write = Commit(self.catalog, related, intents, self.turn, every, self._hold)
+            write = Commit(self.catalog, related, intents, self.reservation, every, self._hold)
             for name, store in related.items():
                 if name in self.workspace.known:
                     write.believe(store, self.workspace.known[name])
             return write
 
-        write = yield from aside(made, len(intents) > batches.FEW)
+        write = yield from run_in_thread(made, len(intents) > batches.FEW)
         yield from write.run()
         if write.due or self.catalog.expiring:
             yield from expiry.sweep(self.catalog, write.due)
@@ -312,15 +321,15 @@ class Session:
         """Keep writers from what a transaction with no writes has read. Return False if that is not allowed."""
         return (yield from unless_refused(self._hold.take([*self.checks(), *moved]))) is not None
 
-    def _caught_up(self, read: Read, failed: set[Check]) -> Op[bool]:
+    def _caught_up(self, read: RecordedRead, failed: set[Check]) -> Op[bool]:
         if not (read.footprint and all(check.recheck.position for check in failed)):
             return False
         return (yield from read.footprint.catch_up(read.checks))
 
-    def _read_again(self, read: Read) -> Op[None]:
+    def _read_again(self, read: RecordedRead) -> Op[None]:
         first = read.footprint
         try:
-            answer = yield from read.tell(read)
+            answer = yield from read.rerun(read)
         except (ServerError, Retryable):
             raise
         except Exception as error:  # a write before it no longer goes through
@@ -329,10 +338,10 @@ class Session:
             raise
         if first and read.footprint and read.footprint.read_the_same_as(first):
             return
-        if (yield from aside(partial(ne, answer, read.answer), is_long(answer))):
+        if (yield from run_in_thread(partial(ne, answer, read.answer), is_long(answer))):
             raise self._conflict(read)
 
-    def _conflict(self, read: Read) -> ConflictError:
+    def _conflict(self, read: RecordedRead) -> ConflictError:
         self.overtaken_read = read
         self.failed_checks = self.failed_checks or set(read.checks)
         return read.conflict()

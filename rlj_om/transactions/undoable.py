@@ -9,7 +9,7 @@ from rlj_om.backends.commands import Change
 from rlj_om.backends.store import Store
 from rlj_om.catalog.tables import RelatedStores
 from rlj_om.schema.records.document import Doc
-from rlj_om.wire.effects import TURN, Op
+from rlj_om.wire.effects import YIELD_TO_LOOP, Op
 from rlj_om.write import batches
 from rlj_om.write.draft import Draft
 
@@ -138,13 +138,13 @@ class UndoableDraft(Draft):
 
     def free_in_chunks(self) -> Op[None]:
         """Free its rows a few at a time, since freeing many at once would hold an event loop."""
-        yield from batches.let_go(self._journal)
+        yield from batches.free_in_chunks(self._journal)
         held: list[dict[Any, Doc | None]] = [*self.known.values(), *self.rows.values(), self.seen]
         for rows in held:
             while rows:
                 for _ in range(min(len(rows), batches.BATCH)):
                     rows.popitem()
-                yield TURN
+                yield YIELD_TO_LOOP
 
 
 def _size(doc: Any) -> int:

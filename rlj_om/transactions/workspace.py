@@ -16,10 +16,10 @@ from rlj_om.schema.records.record import Rule
 from rlj_om.schema.tables.table import Table
 from rlj_om.transactions import checks, scope
 from rlj_om.transactions.checks import Check
-from rlj_om.transactions.history import NO_WRITES, Writes
+from rlj_om.transactions.history import NO_WRITES, WriteHistory
 from rlj_om.transactions.own_rows import OwnRows
 from rlj_om.transactions.undoable import UndoableDraft
-from rlj_om.wire.effects import TURN, Op
+from rlj_om.wire.effects import YIELD_TO_LOOP, Op
 from rlj_om.write import batches, limits
 from rlj_om.write.constraints import children_of
 from rlj_om.write.encoding import encode
@@ -27,7 +27,7 @@ from rlj_om.write.intents import Delete, Intent
 from rlj_om.write.updates import Update
 
 Wanted = Sequence[tuple[Table, Any]]  # rows, by primary key
-HookScope = Callable[[Writes], AbstractContextManager[None]]  # in which `before_save` sees these writes
+HookScope = Callable[[WriteHistory], AbstractContextManager[None]]  # in which `before_save` sees these writes
 
 
 def hook_test(related: RelatedStores) -> Callable[[Intent], bool]:
@@ -64,7 +64,7 @@ class Workspace:
         self._applied = [NO_WRITES]  # each moment that the draft has passed through, up to its present one
         self._marks = [0]  # the draft's mark at each of those
 
-    def rows(self, writes: Writes, wanted: Wanted = ()) -> Op[list[Doc | None]]:
+    def rows(self, writes: WriteHistory, wanted: Wanted = ()) -> Op[list[Doc | None]]:
         """Return the rows as these writes leave them. It raises what the writes would, but for constraints."""
         catalog = self.catalog
 
@@ -76,7 +76,7 @@ class Workspace:
             while True:
                 pending = self._undo_all_but(writes)
                 intents = [moment.last for moment in pending]
-                related = (yield from batches.related_to(catalog, intents)) if intents else RelatedStores()
+                related = (yield from batches.related_stores(catalog, intents)) if intents else RelatedStores()
                 if any(self.draft.related.get(prefix, store) is not store for prefix, store in related.items()):
                     self._start_draft()  # a table's record has changed
                     continue
@@ -90,8 +90,8 @@ class Workspace:
     def free_in_chunks(self) -> Op[None]:
         """Free its rows a few at a time, since freeing many at once would hold an event loop."""
         yield from self.draft.free_in_chunks()
-        yield from batches.let_go(self._applied)
-        yield from batches.let_go(self.checks)
+        yield from batches.free_in_chunks(self._applied)
+        yield from batches.free_in_chunks(self.checks)
 
     def has(self, store: Store, value: Any) -> bool:
         return store.key_text(value) in self.known[store.record.prefix]
@@ -119,7 +119,7 @@ class Workspace:
     def rows_written(self) -> int:
         return sum(map(len, self.draft.rows.values()))
 
-    def _undo_all_but(self, writes: Writes) -> list[Writes]:
+    def _undo_all_but(self, writes: WriteHistory) -> list[WriteHistory]:
         """Undo the applied writes that are not among these. Return the moments that are left to pass through."""
         pending = []
         while writes.length >= len(self._applied) or self._applied[writes.length] is not writes:
@@ -166,7 +166,7 @@ class Workspace:
                 elif key is not None:
                     self.known[prefix].setdefault(key, doc)
 
-    def _apply(self, pending: list[Writes], related: RelatedStores) -> Op[bool]:
+    def _apply(self, pending: list[WriteHistory], related: RelatedStores) -> Op[bool]:
         """Apply the last write of each moment. Return False if some are left, as a cascade had rows to fetch first."""
         draft = self.draft
         draft.related.update(related)
@@ -195,12 +195,12 @@ class Workspace:
             self._explored[child.record.prefix, rule] |= new
         return False
 
-    def _apply_until_hook_needs_cascade(self, pending: list[Writes], related: RelatedStores) -> Op[None]:
+    def _apply_until_hook_needs_cascade(self, pending: list[WriteHistory], related: RelatedStores) -> Op[None]:
         """Stop before a hook that would see rows which a cascade has yet to reach."""
         draft, calls_hook = self.draft, hook_test(related)
         for start in range(0, len(pending), batches.BATCH):
             if start:
-                yield TURN
+                yield YIELD_TO_LOOP
             moments = pending[start : start + batches.BATCH]
             for moment in moments:
                 moment.last.bind(related[moment.last.table.prefix])

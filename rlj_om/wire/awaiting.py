@@ -9,17 +9,29 @@ from typing import Any
 import redis
 
 from rlj_om.wire import collector
-from rlj_om.wire.effects import LARGE, Acquire, Compute, Emit, Exchange, Merge, Op, Packed, Sleep, line_to, unanswered
-from rlj_om.wire.links import BRIEF, BULK, QUERIES, Links
+from rlj_om.wire.async_connections import BRIEF, BULK, QUERIES, LoopConnections
+from rlj_om.wire.effects import (
+    LARGE_MESSAGE_BYTES,
+    Acquire,
+    Compute,
+    Emit,
+    Exchange,
+    Merge,
+    Op,
+    PackedArguments,
+    Sleep,
+    connection_in_use,
+    unanswered,
+)
 
 _TURN = 0.005  # seconds that an operation may hold the loop before it gives way
 
 
-def _send(links: Links, exchange: Exchange, ahead: list[Exchange], paging: bool) -> None:
-    endpoint, long = exchange.endpoint, exchange.args[-1].__class__ is Packed
+def _send(links: LoopConnections, exchange: Exchange, ahead: list[Exchange], paging: bool) -> None:
+    endpoint, long = exchange.endpoint, exchange.args[-1].__class__ is PackedArguments
     packed = exchange.pieces() if long else exchange.packed()
-    if not (link := line_to(endpoint, ahead) if ahead else None):
-        bulky = paging or long or len(packed) > LARGE
+    if not (link := connection_in_use(endpoint, ahead) if ahead else None):
+        bulky = paging or long or len(packed) > LARGE_MESSAGE_BYTES
         link = links.to(endpoint, BULK if bulky else BRIEF if exchange.brief else QUERIES)
     link.send(exchange, packed)
 
@@ -27,7 +39,7 @@ def _send(links: Links, exchange: Exchange, ahead: list[Exchange], paging: bool)
 async def advance(op: Op[Any], paging: bool = False) -> Any:
     """Runs an operation to its result, or to the next `Emit`."""
     loop = asyncio.get_running_loop()
-    links = Links.known.get(loop) or await Links.start(loop)
+    links = LoopConnections.known.get(loop) or await LoopConnections.start(loop)
     ahead: list[Exchange] = []  # sent without waiting
     effect, error, resumed = None, None, monotonic()
     try:
@@ -46,7 +58,7 @@ async def advance(op: Op[Any], paging: bool = False) -> Any:
                         resumed = monotonic()
                     if effect.error and not isinstance(effect.error, redis.RedisError):  # from the user's own login
                         raise effect.error
-                    if paging or effect.size > LARGE:
+                    if paging or effect.size > LARGE_MESSAGE_BYTES:
                         paging = collector.is_paging(effect, paging)
                 elif type(effect) is Emit:
                     ahead = []  # their replies are taken in while the consumer has control
@@ -88,7 +100,7 @@ async def rows_of(op: Op[Any]) -> AsyncGenerator[Any, None]:
             del emitted  # so that the rows are freed while the server fetches the next page
 
 
-async def _merge(links: Links, effect: Merge) -> None:
+async def _merge(links: LoopConnections, effect: Merge) -> None:
     if effect.key in links.merges:
         links.merges[effect.key].append((effect, waiter := links.loop.create_future()))
         await waiter
@@ -104,7 +116,7 @@ async def _merge(links: Links, effect: Merge) -> None:
             del links.merges[effect.key]
 
 
-async def _run_merged(links: Links, key: Any) -> None:
+async def _run_merged(links: LoopConnections, key: Any) -> None:
     batch = []
     try:
         while batch := [(effect, waiter) for effect, waiter in links.merges[key] if not waiter.done()]:

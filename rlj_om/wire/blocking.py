@@ -12,10 +12,21 @@ from typing import Any
 
 from rlj_om.errors import ServerError, UnreachableError
 from rlj_om.wire import collector, failures
-from rlj_om.wire.effects import LARGE, Acquire, Compute, Emit, Exchange, Merge, Op, Sleep, line_to, unanswered
+from rlj_om.wire.effects import (
+    LARGE_MESSAGE_BYTES,
+    Acquire,
+    Compute,
+    Emit,
+    Exchange,
+    Merge,
+    Op,
+    Sleep,
+    connection_in_use,
+    unanswered,
+)
 from rlj_om.wire.endpoint import Endpoint
 from rlj_om.wire.forks import after_fork
-from rlj_om.wire.pool import Line
+from rlj_om.wire.pool import SyncConnection
 
 
 class _Thread(threading.local):
@@ -34,19 +45,19 @@ def _settle() -> None:
             exchange.line.receive(exchange)
 
 
-def _send(exchange: Exchange, ahead: list[Exchange]) -> Line:
+def _send(exchange: Exchange, ahead: list[Exchange]) -> SyncConnection:
     endpoint: Endpoint = exchange.endpoint
     packed = exchange.packed()
-    line: Line | None = line_to(endpoint, ahead) if ahead else None
+    line: SyncConnection | None = connection_in_use(endpoint, ahead) if ahead else None
     if line is None:
         try:
             line = endpoint.pool.idle.pop()
         except IndexError:
-            line = endpoint.pool.wait(failures.PATIENCE, _settle)
+            line = endpoint.pool.wait(failures.MAX_WAIT_SECONDS, _settle)
     if line is None:
         raise ServerError(
             f"All {endpoint.pool.limit} connections to Redis at {endpoint} stayed in use for "
-            f"{failures.PATIENCE:.0f} seconds. Raise the client's max_connections."
+            f"{failures.MAX_WAIT_SECONDS:.0f} seconds. Raise the client's max_connections."
         )
     line.send(exchange, packed)
     return line
@@ -82,7 +93,7 @@ def advance(op: Op[Any], paging: bool = False) -> Any:
             try:
                 if type(effect) is Exchange:
                     _perform(effect, ahead)
-                    if paging or effect.size > LARGE:
+                    if paging or effect.size > LARGE_MESSAGE_BYTES:
                         paging = collector.is_paging(effect, paging)
                 elif type(effect) is Emit:
                     _settle()
@@ -195,7 +206,7 @@ def _run_merged(key: Hashable, batch: list[_Member]) -> None:
             except Exception as failure:
                 error = failure
             except BaseException:
-                error = UnreachableError(f"The thread that sent this write was interrupted.{failures.UNSURE}")
+                error = UnreachableError(f"The thread that sent this write was interrupted.{failures.OUTCOME_UNKNOWN}")
             for member in batch:
                 member.error = error
                 member.pending.release()

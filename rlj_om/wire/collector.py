@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from rlj_om.wire.effects import LARGE, Compute, Effect, Exchange, Op
+from rlj_om.wire.effects import LARGE_MESSAGE_BYTES, Compute, Effect, Exchange, Op
 from rlj_om.wire.forks import after_fork
 
 T = TypeVar("T")
@@ -22,7 +22,7 @@ _sparers: list[int] = []  # one for each write that is under way: the program's 
 
 def is_paging(answered: Exchange, was: bool) -> bool:
     """Whether an operation is building many rows: it has read a large page, and not written since."""
-    return (was or answered.size > LARGE) and answered.args[0].endswith("_RO")
+    return (was or answered.size > LARGE_MESSAGE_BYTES) and answered.args[0].endswith("_RO")
 
 
 def _may_raise(most: int) -> bool:
@@ -55,7 +55,7 @@ def _restore() -> None:
 
 
 @contextmanager
-def sparing() -> Iterator[None]:
+def fewer_collections() -> Iterator[None]:
     """Makes collections rarer during a large write. A full one walks all its rows, and stops every thread."""
     own = gc.get_threshold()[2]
     _sparers.append(own := _sparers[0] if own == _SPARING and _sparers else own)
@@ -68,11 +68,11 @@ def sparing() -> Iterator[None]:
         _stop_sparing(1)
 
 
-def aside(function: Callable[[], T], large: bool = True) -> Op[T]:
+def run_in_thread(function: Callable[[], T], large: bool = True) -> Op[T]:
     """Calls a function that does no I/O; in an async call, if its work is `large`, in a thread."""
     if not large:
         return function()
-    with sparing():
+    with fewer_collections():
         yield (work := Compute(function))
     result: T = work.result
     return result

@@ -5,8 +5,8 @@ from contextvars import ContextVar, copy_context
 from typing import Any, Protocol, TypeVar
 
 from rlj_om.wire import awaiting, blocking
-from rlj_om.wire.effects import Op, stepping
-from rlj_om.wire.tracing import watched
+from rlj_om.wire.effects import Op, resumed_through
+from rlj_om.wire.tracing import traced
 
 T = TypeVar("T")
 
@@ -21,24 +21,24 @@ call_guard: ContextVar[CallGuard | None] = ContextVar("rlj_om.transaction", defa
 
 def run(op: Op[T]) -> T:
     guard = call_guard.get()
-    result: T = blocking.advance(watched(guard.guard(op) if guard else op))
+    result: T = blocking.advance(traced(guard.guard(op) if guard else op))
     return result
 
 
 def run_unguarded(op: Op[T]) -> T:
     """Run an operation that need not wait for the other calls in a transaction."""
-    result: T = blocking.advance(watched(op))
+    result: T = blocking.advance(traced(op))
     return result
 
 
 def arun(op: Op[T]) -> Coroutine[Any, Any, T]:
     guard = call_guard.get()
-    return awaiting.advance(watched(guard.guard(op) if guard else op))
+    return awaiting.advance(traced(guard.guard(op) if guard else op))
 
 
 def _pinned(op: Op[Any]) -> Op[Any]:
     """A stream keeps the server and tenant that it was made for, wherever it is consumed."""
-    return stepping(watched(op), copy_context().run)
+    return resumed_through(traced(op), copy_context().run)
 
 
 def iterate(op: Op[Any]) -> Generator[Any, None, None]:

@@ -13,7 +13,7 @@ from hiredis import pack_command
 from rlj_om.wire.locks import SharedLock
 
 T = TypeVar("T")
-LARGE = 16_000  # bytes in a command or a reply that mark it as part of a bulk job
+LARGE_MESSAGE_BYTES = 16_000  # bytes in a command or a reply that mark it as part of a bulk job
 _PIECE_ARGUMENTS, _PIECE_BYTES = 8000, 2**20  # packed in one call, which no other thread can interrupt
 _NUMBERS = frozenset((int, float))
 _pack_texts: Callable[[Any], bytes] = pack_command
@@ -24,20 +24,20 @@ def _pack(args: Sequence[Any]) -> bytes:
     return _pack_texts(tuple([repr(arg) if arg.__class__ in _NUMBERS else arg for arg in args]))
 
 
-class Texts(tuple[Any, ...]):
+class TextCommand(tuple[Any, ...]):
     """A command with no number among its arguments, so that none need be looked for."""
 
     __slots__ = ()
 
 
-class Packed(NamedTuple):
+class PackedArguments(NamedTuple):
     """The last arguments of a long command, made ready beforehand, so that neither server nor event loop waits."""
 
     size: int  # their number
     pieces: list[bytes]
 
     @classmethod
-    def of(cls, args: Sequence[str | bytes]) -> "Packed":
+    def of(cls, args: Sequence[str | bytes]) -> "PackedArguments":
         if len(args) > _PIECE_ARGUMENTS or (len(args) > 1 and sum(map(len, args)) > _PIECE_BYTES):
             middle = len(args) // 2
             return cls(len(args), cls.of(args[:middle]).pieces + cls.of(args[middle:]).pieces)
@@ -64,12 +64,12 @@ class Exchange:
         self.size = 0  # of the reply, roughly, in bytes
 
     def packed(self) -> bytes:
-        if self.args.__class__ is Texts:
+        if self.args.__class__ is TextCommand:
             return _pack_texts(self.args)
-        return b"".join(self.pieces()) if self.args[-1].__class__ is Packed else _pack(self.args)
+        return b"".join(self.pieces()) if self.args[-1].__class__ is PackedArguments else _pack(self.args)
 
     def pieces(self) -> list[bytes]:
-        """Those of a command that ends in `Packed`."""
+        """Those of a command that ends in `PackedArguments`."""
         *head, rest = self.args
         return [b"*%d\r\n" % (len(head) + rest.size), _pack(head).partition(b"\n")[2], *rest.pieces]
 
@@ -78,7 +78,7 @@ def unanswered(ahead: list[Exchange]) -> list[Exchange]:
     return [exchange for exchange in ahead if not exchange.done]
 
 
-def line_to(endpoint: Any, ahead: list[Exchange]) -> Any:
+def connection_in_use(endpoint: Any, ahead: list[Exchange]) -> Any:
     """The connection on which an operation has replies to come, if any. Its commands must run in their order."""
     return next((earlier.line for earlier in unanswered(ahead) if earlier.endpoint is endpoint and earlier.line), None)
 
@@ -133,24 +133,24 @@ class Compute:
         self.result: Any = None
 
 
-class Turn:
+class YieldToLoop:
     """Lets an event loop run its other tasks, if the operation has held it for some milliseconds."""
 
 
-TURN = Turn()
-Effect = Exchange | Sleep | Emit | Merge | Acquire | Compute | Turn
+YIELD_TO_LOOP = YieldToLoop()
+Effect = Exchange | Sleep | Emit | Merge | Acquire | Compute | YieldToLoop
 Op = Generator[Effect, None, T]
 
 
-def shorten(held: list[Any], length: int, at_once: int) -> Op[None]:
+def truncate_in_chunks(held: list[Any], length: int, at_once: int) -> Op[None]:
     """Cuts a list to a length, a few items at a time, since freeing very many at once would hold an event loop."""
     while len(held) > length + at_once:
         del held[-at_once:]
-        yield TURN
+        yield YIELD_TO_LOOP
     del held[length:]
 
 
-def stepping(op: Op[T], step: Callable[..., Effect]) -> Op[T]:
+def resumed_through(op: Op[T], step: Callable[..., Effect]) -> Op[T]:
     """The same operation, resumed each time through `step(function, argument)`."""
     error = None
     with closing(op):

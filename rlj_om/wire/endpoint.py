@@ -14,7 +14,7 @@ import redis.asyncio
 
 from rlj_om.errors import ServerError
 from rlj_om.wire import tls
-from rlj_om.wire.pool import Pool
+from rlj_om.wire.pool import SyncPool
 from rlj_om.wire.tokens import TokenWatch, watch_tokens
 
 _TRANSPORTS = ("UnixDomainSocketConnection", "SSLConnection", "Connection")
@@ -46,7 +46,7 @@ class Endpoint:
         self.sentinel = "connection_pool" in given  # the address is then whatever Sentinel says
         self.longest_idle: float = given.get("health_check_interval") or 0  # a connection idle for longer is replaced
         self.hasty = (given.get("socket_timeout") or _USUAL_TIMEOUT) < _USUAL_TIMEOUT  # the user wants to fail soon
-        self.pool = Pool(max_connections)
+        self.pool = SyncPool(max_connections)
         self.ref = weakref.ref(self)
         self._given = given
 

@@ -10,8 +10,8 @@ from redis.connection import DefaultParser
 
 from rlj_om.errors import RljError, ServerError, UnreachableError
 
-PATIENCE = 30.0  # seconds to wait out a restart, a failover, a slot's move or another client's script
-UNSURE = " The write was applied whole or not at all; read the row to learn which."
+MAX_WAIT_SECONDS = 30.0  # seconds to wait out a restart, a failover, a slot's move or another client's script
+OUTCOME_UNKNOWN = " The write was applied whole or not at all; read the row to learn which."
 NO_REPLY = object()
 
 _MOVING = ("ASK", "TRYAGAIN", "MOVED")
@@ -52,7 +52,7 @@ def reply_reader() -> Any:
     return hiredis.Reader(notEnoughData=NO_REPLY, **errors)
 
 
-def of_connection(cause: Exception | None) -> Exception:
+def as_redis_error(cause: Exception | None) -> Exception:
     """A socket's error, as redis-py's."""
     if isinstance(cause, TimeoutError):
         return redis.TimeoutError("Timeout waiting for a reply")
@@ -74,44 +74,44 @@ def code_behind(error: Exception) -> str:
     return code_of(error.__cause__) if isinstance(error.__cause__, Exception) else ""
 
 
-def is_crowded(error: Exception) -> bool:
+def is_at_maxclients(error: Exception) -> bool:
     """Whether the server has turned a connection away because it is at maxclients."""
     return isinstance(error, redis.ConnectionError) and str(error) == NO_MORE_CLIENTS
 
 
-def said(error: Exception) -> str:
+def safe_message(error: Exception) -> str:
     """Its text, less the arguments that a server quotes from a command it does not know: they may be a password."""
     return str(error).partition(", with args beginning with")[0]
 
 
-def tells_of(error: Exception, *codes: str) -> bool:
+def mentions_code(error: Exception, *codes: str) -> bool:
     """Whether a reply, or an error of ours about one, has any of these codes, if only inside a script's message."""
     cause = error.__cause__ if isinstance(error.__cause__, Exception) else error
-    return not set(codes).isdisjoint(re.findall(r"\w+", f"{code_of(cause)} {said(error)}"))
+    return not set(codes).isdisjoint(re.findall(r"\w+", f"{code_of(cause)} {safe_message(error)}"))
 
 
-def is_passing(error: Exception) -> bool:
+def is_transient(error: Exception) -> bool:
     """The command was not run, and will be if it is sent again later."""
-    return code_of(error) in _PASSING or is_crowded(error)
+    return code_of(error) in _PASSING or is_at_maxclients(error)
 
 
-def may_be_crowding(error: Exception) -> bool:
+def may_be_at_maxclients(error: Exception) -> bool:
     """Whether connecting failed as it does at maxclients, where the server often hangs up before it is heard."""
     unheard = type(error) is redis.ConnectionError and not isinstance(error.__context__, ConnectionRefusedError)
-    return unheard or is_crowded(error)
+    return unheard or is_at_maxclients(error)
 
 
 def is_refusal(error: Exception) -> bool:
     """The server has answered, and would answer the same again."""
-    return isinstance(error, redis.ResponseError) and not is_passing(error)
+    return isinstance(error, redis.ResponseError) and not is_transient(error)
 
 
-def is_break(error: Exception) -> bool:
+def is_connection_failure(error: Exception) -> bool:
     """No answer came, so a command that was sent may have been run."""
-    return not (isinstance(error, _REFUSED) or is_passing(error))
+    return not (isinstance(error, _REFUSED) or is_transient(error))
 
 
-def is_full(error: ServerError) -> bool:
+def is_out_of_memory(error: ServerError) -> bool:
     """Whether the server has refused a write for want of memory."""
     return isinstance(error.__cause__, redis.OutOfMemoryError)
 
@@ -127,13 +127,13 @@ def remedy(refusal: str) -> str:
 
 def explain(node: object, error: Exception, home: str, unsure: bool, routed: bool = True) -> RljError:
     about = f" (keys {home}*)" if home else ""
-    detail, code = said(error).partition(" script: ")[0].rstrip("."), code_of(error)
+    detail, code = safe_message(error).partition(" script: ")[0].rstrip("."), code_of(error)
     kind = ServerError
     if isinstance(error, exceptions.AuthenticationError):
         message = f"Redis at {node} refused the user name or password: {detail}."
     elif isinstance(error, exceptions.OutOfMemoryError):
         message = f"Redis at {node} is out of memory{about}. Delete rows or raise maxmemory."
-    elif is_crowded(error):
+    elif is_at_maxclients(error):
         message = f"Redis at {node} takes no more clients. Raise its maxclients, or lower the clients' max_connections."
     elif crosses_slots(error):
         message = (
@@ -158,6 +158,6 @@ def explain(node: object, error: Exception, home: str, unsure: bool, routed: boo
             f"Cannot reach Redis at {node}{about}: {detail}. Check that it is running, and the URL in "
             "REDIS_OM_URL or rlj_om.connect()."
         )
-    problem = kind(message + UNSURE * unsure)
-    problem.__cause__ = error if said(error) == str(error) else None
+    problem = kind(message + OUTCOME_UNKNOWN * unsure)
+    problem.__cause__ = error if safe_message(error) == str(error) else None
     return problem

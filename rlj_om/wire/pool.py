@@ -20,13 +20,13 @@ from rlj_om.wire import failures
 from rlj_om.wire.effects import Exchange
 from rlj_om.wire.forks import after_fork
 
-_pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
+_pools: "weakref.WeakSet[SyncPool]" = weakref.WeakSet()
 
 
-class Line:
+class SyncConnection:
     """A connection, and the exchanges on it whose replies are still to come."""
 
-    def __init__(self, pool: "Pool") -> None:
+    def __init__(self, pool: "SyncPool") -> None:
         self.pool = weakref.proxy(pool)  # so that a pool's connections close as soon as it is unused
         self.pending: deque[Exchange] = deque()
         self._connection: Any = None
@@ -39,7 +39,7 @@ class Line:
         try:
             connection.connect()
         except redis.ConnectionError as error:
-            if failures.may_be_crowding(error) and self.pool.settle_for_open_lines():
+            if failures.may_be_at_maxclients(error) and self.pool.settle_for_open_lines():
                 raise redis.ConnectionError(failures.NO_MORE_CLIENTS) from None
             raise
         self._connection, self._socket = connection, redis_py.socket_of(connection)
@@ -97,17 +97,17 @@ class Line:
 
     def fail(self, cause: Exception | None = None) -> None:
         """Gives the connection up. If it broke, the idle ones are likely dead too."""
-        error = failures.of_connection(cause)
+        error = failures.as_redis_error(cause)
         while self.pending:
             exchange = self.pending.popleft()
             exchange.done, exchange.error = True, error
         self.close()
-        if cause and failures.is_break(error):
+        if cause and failures.is_connection_failure(error):
             self.pool.close_idle()
         self.pool.forget(self)
 
 
-class Pool:
+class SyncPool:
     """At most `limit` lines. Threads that find none free are served in the order in which they came."""
 
     def __init__(self, limit: int) -> None:
@@ -116,15 +116,17 @@ class Pool:
         _pools.add(self)
 
     def reset(self) -> None:
-        self.idle: list[Line] = []
-        self._lines: weakref.WeakSet[Line] = weakref.WeakSet()  # weak, so that one lost to an interrupt is replaced
-        self._waiting: deque[SimpleQueue[Line]] = deque()
+        self.idle: list[SyncConnection] = []
+        self._lines: weakref.WeakSet[SyncConnection] = (
+            weakref.WeakSet()
+        )  # weak, so that one lost to an interrupt is replaced
+        self._waiting: deque[SimpleQueue[SyncConnection]] = deque()
         self._lock = threading.RLock()
         self._crowded_until = 0.0
 
-    def wait(self, seconds: float, first: Callable[[], None]) -> Line | None:
+    def wait(self, seconds: float, first: Callable[[], None]) -> SyncConnection | None:
         """A line, for a thread that has found none idle. If it has to wait, `first` is called before it does."""
-        mailbox: SimpleQueue[Line] = SimpleQueue()
+        mailbox: SimpleQueue[SyncConnection] = SimpleQueue()
         with self._lock:
             self._waiting.append(mailbox)
             self._serve()
@@ -147,12 +149,12 @@ class Pool:
                 self._crowded_until = time.monotonic() + 1
         return any_open
 
-    def give_back(self, line: Line) -> None:
+    def give_back(self, line: SyncConnection) -> None:
         self.idle.append(line)
         if self._waiting:
             self._serve()
 
-    def forget(self, line: Line) -> None:
+    def forget(self, line: SyncConnection) -> None:
         with self._lock:
             self._lines.discard(line)
             self._serve()
@@ -172,7 +174,7 @@ class Pool:
                 except IndexError:
                     if len(self._lines) >= (1 if time.monotonic() < self._crowded_until else self.limit):
                         return
-                    self._lines.add(line := Line(self))
+                    self._lines.add(line := SyncConnection(self))
                 self._waiting.popleft().put(line)
 
 

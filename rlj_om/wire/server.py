@@ -12,10 +12,10 @@ import redis
 
 from rlj_om.compat import redis_py
 from rlj_om.wire import failures
-from rlj_om.wire.effects import Exchange, Op, Sleep, Texts
+from rlj_om.wire.effects import Exchange, Op, Sleep, TextCommand
 from rlj_om.wire.endpoint import Endpoint
 from rlj_om.wire.eviction import EvictionWatch
-from rlj_om.wire.failures import PATIENCE as PATIENCE
+from rlj_om.wire.failures import MAX_WAIT_SECONDS as MAX_WAIT_SECONDS
 
 SLOTS = 16384
 _RESTART = 5.0  # seconds to wait for a lone server that went down while it had a write
@@ -47,19 +47,19 @@ class Script:
         self.by_sha, self.by_source = ("EVALSHA", "EVAL") if self.writes else ("EVALSHA_RO", "EVAL_RO")
 
 
-class Call:
+class ScriptCall:
     """A script to run where the keys that start with `home` live."""
 
-    __slots__ = ("args", "audits", "brief", "exchange", "home", "script")
+    __slots__ = ("args", "brief", "checks_eviction", "exchange", "home", "script")
 
     def __init__(
-        self, script: Script, home: str, args: Sequence[Any], brief: bool = True, audits: bool = False
+        self, script: Script, home: str, args: Sequence[Any], brief: bool = True, checks_eviction: bool = False
     ) -> None:
         self.script = script
         self.home = home
         self.args = args
         self.brief = brief  # False if it may keep the server busy for milliseconds
-        self.audits = audits  # it looks at the eviction policy
+        self.checks_eviction = checks_eviction  # it looks at the eviction policy
         self.exchange: Exchange | None = None
 
     def command(self, by_source: bool = False, eviction_state: str = "") -> tuple[Any, ...]:
@@ -69,7 +69,7 @@ class Call:
         command = (*head, b"2", self.home + "rlj:a", self.home + "rlj:b", *self.args)
         if eviction_state:
             command = (*head, b"3", *command[3:5], self.home + eviction_state, *self.args)
-        return Texts(command) if self.args.__class__ is Texts else command
+        return TextCommand(command) if self.args.__class__ is TextCommand else command
 
 
 class _Attempts:
@@ -88,7 +88,7 @@ class _Attempts:
         """How long to wait before another attempt, or None if there is to be none."""
         kind = failures.code_of(error).replace("ERR", "") or type(error).__name__  # its text may quote a value
         self._failures += 1
-        self._breaks = self._breaks + 1 if failures.is_break(error) else 0
+        self._breaks = self._breaks + 1 if failures.is_connection_failure(error) else 0
         seconds = min(0.002 * (2 ** min(self._failures, 8) - 2), 0.25)
         if (retry := self.endpoint.retry) and self._breaks and self._is_wanted(retry, error):
             seconds = redis_py.backoff_seconds(retry, self._breaks)
@@ -113,19 +113,19 @@ class _Attempts:
 
     def _allows_another(self, error: Exception) -> bool:
         waited = time.monotonic() - self._started
-        if failures.is_passing(error):
-            return waited < PATIENCE
+        if failures.is_transient(error):
+            return waited < MAX_WAIT_SECONDS
         if failures.code_of(error) == "READONLY":  # after a failover, a new connection may lead elsewhere
             return self._failures < 2
         if not self._breaks:
             return False
         slow = isinstance(error, redis.TimeoutError)
         if self.fails_over or (self.in_doubt and slow):
-            return waited < PATIENCE
+            return waited < MAX_WAIT_SECONDS
         if self.in_doubt:
             return waited < _RESTART
         if slow:  # a server says that it is busy with a script only after 5 seconds, which is also the usual timeout
-            return self._breaks < 2 and waited < PATIENCE and not self.endpoint.hasty
+            return self._breaks < 2 and waited < MAX_WAIT_SECONDS and not self.endpoint.hasty
         return self._breaks < 3  # an idle connection may have been closed; a lone server that is down is reported
 
 
@@ -169,22 +169,22 @@ class Server:
             found.setdefault(self.owner(key), key)
         return list(found.values())
 
-    def audit_due(self, slot: int) -> bool:
+    def is_eviction_check_due(self, slot: int) -> bool:
         """Whether the next script should look at the eviction policy, which can change at any time."""
         return time.monotonic() >= self._audited.get(slot, 0.0)
 
-    def start_audit(self, slot: int) -> bool:
-        """`audit_due`, for a script that is sure to be sent. If the last audit passed, others need not look too."""
+    def begin_eviction_check(self, slot: int) -> bool:
+        """`is_eviction_check_due`, for a script that is sure to be sent. If the last audit passed, others need not look too."""
         if time.monotonic() < self._audited.get(slot, 0.0):
             return False
         if slot in self._audited:
-            self.audited(slot)
+            self.note_eviction_check_passed(slot)
         return True
 
-    def audited(self, slot: int) -> None:
+    def note_eviction_check_passed(self, slot: int) -> None:
         self._audited[slot] = time.monotonic() + _AUDIT_EVERY
 
-    def distrust_audits(self) -> None:
+    def forget_eviction_checks(self) -> None:
         self._audited.clear()
 
     def set_clock(self, milliseconds: int) -> None:
@@ -247,21 +247,21 @@ class Server:
 
         return self._repeat(ask, failures.is_refusal, "")
 
-    def _exchange(self, call: Call, wait: bool, by_source: bool = False) -> Exchange:
+    def _exchange(self, call: ScriptCall, wait: bool, by_source: bool = False) -> Exchange:
         node = self.owner(call.home)
         call.exchange = Exchange(node, call.command(by_source, self.eviction.state), wait, call.brief)
         return call.exchange
 
-    def start(self, call: Call) -> Op[None]:
+    def start(self, call: ScriptCall) -> Op[None]:
         """Sends a call without waiting, so that the server works while we do."""
         yield self._exchange(call, wait=False)
 
-    def start_several(self, calls: Sequence[Call]) -> Op[None]:
+    def start_several(self, calls: Sequence[ScriptCall]) -> Op[None]:
         """So that their nodes work at once. A lone call is quicker sent when its reply is wanted."""
         for call in calls if len(calls) > 1 else ():
             yield from self.start(call)
 
-    def finish(self, call: Call) -> Op[Any]:
+    def finish(self, call: ScriptCall) -> Op[Any]:
         """The reply to a call, which is sent now if it was not started."""
         exchange = call.exchange or self._exchange(call, wait=True)
         if not exchange.done:
@@ -269,12 +269,12 @@ class Server:
             yield exchange
         return (yield from self._recover(call, exchange)) if exchange.error else exchange.reply
 
-    def _recover(self, call: Call, exchange: Exchange) -> Op[Any]:
+    def _recover(self, call: ScriptCall, exchange: Exchange) -> Op[Any]:
         attempts = _Attempts(self.seed, self.routed or self.seed.sentinel)
         while error := exchange.error:
             unloaded = failures.code_of(error) == "NOSCRIPT"  # nothing ran, so sending the source is safe
             if not unloaded:
-                if exchange.sent and failures.is_break(error):
+                if exchange.sent and failures.is_connection_failure(error):
                     attempts.in_doubt = call.script.writes
                 misdirected = failures.code_of(error) == "MOVED" and not self.routed
                 if misdirected or not (pause := attempts.pause(exchange.endpoint, error)):

@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from rlj_om.wire import failures, spans
-from rlj_om.wire.effects import Effect, Emit, Exchange, Merge, Op, stepping
+from rlj_om.wire.effects import Effect, Emit, Exchange, Merge, Op, resumed_through
 
 T = TypeVar("T")
 
@@ -49,7 +49,7 @@ def trace() -> Iterator[list[TracedCall]]:
         _traces.reset(token)
 
 
-def watched(op: Op[T]) -> Op[T]:
+def traced(op: Op[T]) -> Op[T]:
     """The operation, measured if anyone is watching."""
     if not (_traces.get() or spans.is_wanted()):
         return op
@@ -84,7 +84,7 @@ def _measured(op: Op[T], call: TracedCall, traces: tuple[list[TracedCall], ...])
         calls.append(call)
     try:
         with closing(op):
-            return (yield from stepping(op, meter.step))
+            return (yield from resumed_through(op, meter.step))
     except Exception as error:
         call.error, status_code = type(error).__name__, failures.code_behind(error)
         raise
@@ -118,5 +118,5 @@ class _Meter:
             self.stop()
         elif type(effect) is Merge:  # the trips of a shared write count for the caller whose `apply` is run
             apply = effect.apply
-            return effect._replace(apply=lambda items: stepping(apply(items), self.step))
+            return effect._replace(apply=lambda items: resumed_through(apply(items), self.step))
         return effect

@@ -14,7 +14,7 @@ from rlj_om.schema.records.record import WRONG_TYPE_ERRORS
 from rlj_om.write.constraints import Conditions, no_parent
 from rlj_om.write.draft import Draft
 from rlj_om.write.intents import Intent
-from rlj_om.write.turns import Turn
+from rlj_om.write.reservations import RowReservation
 from rlj_om.write.write_script import WriteScript
 
 _CLAIM_MS = 60_000
@@ -117,17 +117,17 @@ class Attempt:
                 return no_parent(*parents[key], shard.store, key)
         return None
 
-    def stamp(self, turn: Turn, leeway: int) -> None:
+    def stamp(self, reservation: RowReservation, leeway: int) -> None:
         """Adds what depends on the moment of sending."""
         period = self.draft.period(time.monotonic() - self.began, leeway)
         for script in self._slots.values():
             script.request.after, script.request.before = period
             script.request.most_bytes = self.draft.most_bytes
-        ticket = turn.ticket()
+        ticket = reservation.ticket()
         for script in [self.main] if self.main else self.others:
             script.request.turn = ticket
             for shard, part in script.shards.items() if ticket else ():
-                part.turns = list(turn.wanted.get(shard.prefix, ()))
+                part.turns = list(reservation.wanted.get(shard.prefix, ()))
 
     def unclaimed(self) -> list[tuple[Shard, str]]:
         """The new keys that a row in another slot could take at the same moment."""

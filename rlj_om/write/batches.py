@@ -17,13 +17,13 @@ from rlj_om.schema.records.document import Doc
 from rlj_om.schema.tables.table import Table
 from rlj_om.scripts.calls import Retryable
 from rlj_om.wire import collector
-from rlj_om.wire.collector import aside
-from rlj_om.wire.effects import Op, shorten
+from rlj_om.wire.collector import run_in_thread
+from rlj_om.wire.effects import Op, truncate_in_chunks
 from rlj_om.write import expiry, hot_rows, limits, one_row
-from rlj_om.write.commit import Carrier, Write
-from rlj_om.write.encoding import encoded
+from rlj_om.write.commit import PipelineRunner, Write
+from rlj_om.write.encoding import with_documents
 from rlj_om.write.intents import Intent, Save, origin_of
-from rlj_om.write.turns import Turn
+from rlj_om.write.reservations import RowReservation
 from rlj_om.write.updates import Update
 
 T = TypeVar("T")
@@ -34,7 +34,7 @@ _size_of = attrgetter("size")
 FEW = 50  # rows that an event loop can wait for, before their size is known
 
 
-def related_to(catalog: Catalog, intents: Sequence[Intent]) -> Op[RelatedStores]:
+def related_stores(catalog: Catalog, intents: Sequence[Intent]) -> Op[RelatedStores]:
     tables = {intent.table: None for intent in intents}
     if len(tables) == 1 and (cached := catalog.related_cache.get(intents[0].table)):
         return cached
@@ -46,35 +46,35 @@ def related_to(catalog: Catalog, intents: Sequence[Intent]) -> Op[RelatedStores]
             return related
 
 
-def atomically(
+def write_atomically(
     catalog: Catalog,
     intents: Sequence[Intent],
-    carrier: Carrier | None = None,
-    turn: Turn | None = None,
+    carrier: PipelineRunner | None = None,
+    reservation: RowReservation | None = None,
     most_bytes: int = 0,
 ) -> Op[None]:
     if not intents:
         return
-    if len(intents) > 1 or carrier or (turn and turn.losses):
-        return (yield from generally(catalog, intents, {}, turn, carrier, most_bytes))
+    if len(intents) > 1 or carrier or (reservation and reservation.losses):
+        return (yield from write_many_rows(catalog, intents, {}, reservation, carrier, most_bytes))
     related = catalog.related_cache.get(intents[0].table)
-    related = related or (yield from catalog.with_retries(partial(related_to, catalog, intents)))
-    if setback := (yield from one_row.attempt(catalog, related, intents[0], turn)):
-        yield from generally(catalog, intents, *setback, None, most_bytes)
+    related = related or (yield from catalog.with_retries(partial(related_stores, catalog, intents)))
+    if setback := (yield from one_row.attempt(catalog, related, intents[0], reservation)):
+        yield from write_many_rows(catalog, intents, *setback, None, most_bytes)
     elif catalog.expiring:
         yield from expiry.sweep(catalog, [])
 
 
-def generally(
+def write_many_rows(
     catalog: Catalog,
     intents: Sequence[Intent],
     known: Mapping[Store, dict[str, Doc | None]],
-    turn: Turn | None,
-    carrier: Carrier | None = None,
+    reservation: RowReservation | None,
+    carrier: PipelineRunner | None = None,
     most_bytes: int = 0,
 ) -> Op[None]:
     """By the general script. `known` has the rows that a lone intent's own script met."""
-    due = yield from catalog.with_retries(partial(_write, catalog, intents, known, carrier, turn, most_bytes))
+    due = yield from catalog.with_retries(partial(_write, catalog, intents, known, carrier, reservation, most_bytes))
     if due or catalog.expiring:
         yield from expiry.sweep(catalog, due)
 
@@ -83,42 +83,44 @@ def _write(
     catalog: Catalog,
     intents: Sequence[Intent],
     known: Mapping[Store, dict[str, Doc | None]],
-    carrier: Carrier | None,
-    turn: Turn | None,
+    carrier: PipelineRunner | None,
+    reservation: RowReservation | None,
     most_bytes: int,
 ) -> Op[list[Shard]]:
     """Returns the shards that have expired rows."""
-    related = yield from related_to(catalog, intents)
-    make = partial(Write, catalog, related, intents, turn)
-    write = (yield from aside(make)) if len(intents) > FEW else make()
+    related = yield from related_stores(catalog, intents)
+    make = partial(Write, catalog, related, intents, reservation)
+    write = (yield from run_in_thread(make)) if len(intents) > FEW else make()
     if len(intents) == 1:
         for store in known.keys() & related.values():
             write.known[store] |= known[store]
-        write.turn.be_patient()
+        write.reservation.be_patient()
     write.most_bytes = most_bytes or write.most_bytes
     yield from write.run(carrier=carrier)
     return write.due
 
 
-def alone(catalog: Catalog, intent: Intent) -> Op[None]:
+def write_one(catalog: Catalog, intent: Intent) -> Op[None]:
     """Writes one intent. An update that depends on nothing that was read joins others of its row."""
     if intent.__class__ is not Update or intent.watched:
-        return atomically(catalog, [intent])
+        return write_atomically(catalog, [intent])
     intent.context = copy_context()
-    return hot_rows.merged(intent.table, (catalog, intent.table, intent.value), intent, partial(_computed, catalog))
+    return hot_rows.write_merged(
+        intent.table, (catalog, intent.table, intent.value), intent, partial(_computed, catalog)
+    )
 
 
 def _computed(catalog: Catalog, updates: list[Update]) -> Op[None]:
-    update = hot_rows.chained(updates)
+    update = hot_rows.chain_updates(updates)
     memo = (update.table, _computed)  # of the table's row that was updated last
     key, latest = catalog.plans.get(memo, (None, None))
     if key == update.value and (len(updates) > 1 or not origin_of(update.model)):
         update.latest = latest
-    yield from atomically(catalog, [update])
+    yield from write_atomically(catalog, [update])
     catalog.plans[memo] = (update.value, update.doc if len(update.doc.text) < _BATCH_BYTES else None)
 
 
-class Portions:
+class AdaptiveBatchWriter:
     """Writes batches in parts that are small enough, where the size of their rows shows only on trying."""
 
     def __init__(self) -> None:
@@ -131,16 +133,16 @@ class Portions:
             try:
                 yield from write(part, limits.BATCH_BYTES if len(part) > 1 else limits.MOST_BYTES)
             except LimitError as refusal:
-                self.rows = limits.fewer(len(part), refusal)
+                self.rows = limits.smaller_batch_size(len(part), refusal)
             else:
                 batch, self.rows = batch[len(part) :], min(self.rows + 1 + self.rows // 8, BATCH)
 
 
-def let_go(held: list[Any]) -> Op[None]:
-    return shorten(held, 0, BATCH)
+def free_in_chunks(held: list[Any]) -> Op[None]:
+    return truncate_in_chunks(held, 0, BATCH)
 
 
-def place_of(store: Store, table: Table, value: Any) -> Shard | None:
+def shard_for_partition_value(store: Store, table: Table, value: Any) -> Shard | None:
     """For a value of the partition key, something that is equal for rows that can be written together."""
     if not store.server.cluster:
         return None
@@ -148,7 +150,9 @@ def place_of(store: Store, table: Table, value: Any) -> Shard | None:
     return store.shard_for(convert(value) if convert and value is not None else value)
 
 
-def cut(items: Iterable[T], weigh: Callable[[T], int], most_rows: int, most_bytes: int) -> Iterator[list[T]]:
+def split_into_batches(
+    items: Iterable[T], weigh: Callable[[T], int], most_rows: int, most_bytes: int
+) -> Iterator[list[T]]:
     """Batches that end with the item which reaches either limit."""
     batch, size = [], 0
     for item in items:
@@ -162,12 +166,12 @@ def cut(items: Iterable[T], weigh: Callable[[T], int], most_rows: int, most_byte
 
 
 def _cut(intents: Iterable[Intent], scale: int = 1) -> Iterator[list[Intent]]:
-    return cut(intents, _size_of, BATCH * scale, _BATCH_BYTES * scale)
+    return split_into_batches(intents, _size_of, BATCH * scale, _BATCH_BYTES * scale)
 
 
 def _batches(store: Store, table: Table, intents: Iterable[Intent]) -> Iterator[list[Intent]]:
     """With their documents made, since those decide how many go together."""
-    source, get = encoded(store, table, intents), column_getter(table.partition_key)
+    source, get = with_documents(store, table, intents), column_getter(table.partition_key)
     if not store.server.cluster or len(store.shards) == 1:
         yield from _cut(source)
         return
@@ -176,7 +180,7 @@ def _batches(store: Store, table: Table, intents: Iterable[Intent]) -> Iterator[
         for intent in window:
             row = intent.checked if isinstance(intent, Save) else intent.model
             if row is not None:
-                place: Any = place_of(store, table, get(row))
+                place: Any = shard_for_partition_value(store, table, get(row))
             else:  # only the primary key is known
                 place = intent if store.scattered else store.shard_for(intent.value)
             groups.setdefault(place, []).append(intent)
@@ -184,16 +188,16 @@ def _batches(store: Store, table: Table, intents: Iterable[Intent]) -> Iterator[
             yield from _cut(group)
 
 
-def in_batches(
+def write_in_batches(
     catalog: Catalog, table: Table, intents: Iterable[Intent], done: Callable[[Sequence[Intent]], None]
 ) -> Op[None]:
     """Each batch is atomic. The next is made ready while the server applies the one before."""
     store = (yield from catalog.with_retries(lambda: catalog.related(table)))[table.prefix]
     flying: Write | None = None
-    portions, models = Portions(), set[int]()
+    portions, models = AdaptiveBatchWriter(), set[int]()
 
     def write_part(part: Sequence[Intent], most_bytes: int) -> Op[None]:
-        yield from atomically(catalog, part, most_bytes=most_bytes)
+        yield from write_atomically(catalog, part, most_bytes=most_bytes)
         done(part)
 
     def land() -> Op[None]:
@@ -223,7 +227,7 @@ def in_batches(
         try:
             for number, batch in enumerate(_batches(store, table, intents)):
                 if number == 1:
-                    exits.enter_context(collector.sparing())
+                    exits.enter_context(collector.fewer_collections())
                 # A model that is in two batches must have been told of the first before the second is made.
                 earlier, models = models, {id(intent.model) for intent in batch if intent.model is not None}
                 if not earlier.isdisjoint(models):

@@ -4,7 +4,7 @@ from collections import defaultdict
 from functools import partial
 
 from rlj_om.errors import SchemaError
-from rlj_om.wire.collector import aside
+from rlj_om.wire.collector import run_in_thread
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import Server
 from rlj_om.write import limits
@@ -29,7 +29,7 @@ def explore(server: Server, draft: Draft) -> Op[None]:
         texts = [text for finding in findings.values() for text in finding.unknown]
         room, draft.cascading = room - sum(map(len, texts)), {}
         try:
-            yield from aside(
+            yield from run_in_thread(
                 partial(_descend, draft, level, findings), len(texts) + sum(map(len, level.values())) > _MANY
             )
         except SchemaError:  # it stands only once an attempt has confirmed the records

@@ -14,19 +14,19 @@ from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import ConflictError, LimitError, RljError, SchemaError, ServerError
 from rlj_om.schema.records.document import Doc
 from rlj_om.wire import collector
-from rlj_om.wire.collector import aside
+from rlj_om.wire.collector import run_in_thread
 from rlj_om.wire.effects import Op, Sleep
-from rlj_om.wire.failures import is_full
-from rlj_om.wire.server import PATIENCE, Call
+from rlj_om.wire.failures import is_out_of_memory
+from rlj_om.wire.server import MAX_WAIT_SECONDS, ScriptCall
 from rlj_om.write import cascades, encoding, limits
 from rlj_om.write.attempt import Attempt
 from rlj_om.write.draft import Draft, Rows
 from rlj_om.write.intents import Intent
-from rlj_om.write.turns import Turn
+from rlj_om.write.reservations import RowReservation
 from rlj_om.write.write_script import Findings, WriteScript, keyed, run_together
 from rlj_om.write.writers import Writer
 
-Carrier = Callable[[Call], bool]  # runs the script in a user's pipeline; true if it was applied
+PipelineRunner = Callable[[ScriptCall], bool]  # runs the script in a user's pipeline; true if it was applied
 
 _MANY, _MANY_BYTES = 400, limits.MIB  # past these a write is large, and an event loop must not wait for it
 _FEW = 200  # unknown rows that the guards return at first; a few are enough to refuse a write
@@ -49,7 +49,7 @@ class Write:
         catalog: Catalog,
         related: RelatedStores,
         asked: Sequence[Intent] = (),
-        turn: Turn | None = None,
+        reservation: RowReservation | None = None,
         *,
         encoded: bool = False,
     ) -> None:
@@ -61,7 +61,7 @@ class Write:
         self.known: Rows = defaultdict(dict)
         self.due: list[Shard] = []  # those with expired rows to clear away
         self.grows = not asked  # if not, a full server lets it through
-        self.turn = turn or Turn()
+        self.reservation = reservation or RowReservation()
         self.most_bytes = limits.MOST_BYTES  # of the rows that it may read
         self._leeway = 1  # grows while the script finds the clock other than it was thought
         self._large = False
@@ -86,11 +86,11 @@ class Write:
         stored = sum([len(doc.text) for rows in self.known.values() for doc in rows.values() if doc])
         return stored + sum([intent.size for intent in self.intents]) > _MANY_BYTES
 
-    def work_out(self, draft: Draft) -> None:
+    def fill_draft(self, draft: Draft) -> None:
         for intent in self.intents:
             intent.apply(draft)
 
-    def also(self, draft: Draft, commands: Callable[[Shard], Commands]) -> None:
+    def add_extra_commands(self, draft: Draft, commands: Callable[[Shard], Commands]) -> None:
         """For maintenance: more commands, to run if the beliefs hold."""
 
     def prepare(self) -> None:
@@ -101,31 +101,31 @@ class Write:
     def start(self) -> Op[None]:
         """Sends a prepared write without waiting, if it is a single script."""
         if self._prepared and self._prepared.main and not self._prepared.others:
-            self._prepared.stamp(self.turn, self._leeway)
+            self._prepared.stamp(self.reservation, self._leeway)
             yield from self.server.start(self._seal(self._prepared.main))
 
-    def run(self, carrier: Carrier | None = None) -> Op[None]:
+    def run(self, carrier: PipelineRunner | None = None) -> Op[None]:
         """A carrier gets one try, and only after a rehearsal has shown that the write would go through."""
         try:
             yield from self._try_until_done(carrier)
         except LimitError:
-            yield from self.turn.release()
+            yield from self.reservation.release()
             raise
         except BaseException as error:
             if isinstance(error, RljError) or not isinstance(error, Exception):  # the others start the write again
-                self.turn.stop_renewing()
+                self.reservation.stop_renewing()
             raise
-        self.turn.stop_renewing()
+        self.reservation.stop_renewing()
 
-    def _try_until_done(self, carrier: Carrier | None) -> Op[None]:
-        deadline, failures, rehearse = time.monotonic() + PATIENCE, 0, bool(carrier)
+    def _try_until_done(self, carrier: PipelineRunner | None) -> Op[None]:
+        deadline, failures, rehearse = time.monotonic() + MAX_WAIT_SECONDS, 0, bool(carrier)
         attempt = self._prepared
         while True:
             if not attempt:
                 self._large = self._is_large()
                 make = partial(self._attempt, rehearse)
-                attempt = (yield from aside(make)) if self._large else make()
-            attempt.stamp(self.turn, self._leeway)
+                attempt = (yield from run_in_thread(make)) if self._large else make()
+            attempt.stamp(self.reservation, self._leeway)
             if carrier and attempt.main and not attempt.others:
                 if carrier(attempt.main.seal(self.server, self._most, self._own_writer(), self.grows)):
                     break
@@ -136,7 +136,7 @@ class Write:
                 if failures > 20 and time.monotonic() > deadline:
                     raise self._starved()
                 if any(finding.waits for finding in findings.values()):
-                    yield self.turn.wait()
+                    yield self.reservation.wait()
                 elif failures > 3 and attempt.others:  # turns do not reach across slots
                     yield Sleep(random.random() * min(failures, 40) * 0.0005)
             elif attempt.error:
@@ -150,7 +150,7 @@ class Write:
         self._release()
         note_deadlines(self.catalog, attempt.draft)
         if len(self.intents) > _MANY:
-            yield from aside(self._settle)
+            yield from run_in_thread(self._settle)
         else:
             self._settle()
 
@@ -162,7 +162,7 @@ class Write:
         attempt = Attempt(draft := Draft(self.related, self.known, self.server.now()))
         draft.most_bytes = self.most_bytes
         try:
-            self.work_out(draft)
+            self.fill_draft(draft)
             limits.check_size(sum(map(len, draft.rows.values())))
             changes = attempt.judge()
         except LimitError:  # to confirm it would cost what the limit is there to prevent
@@ -172,7 +172,7 @@ class Write:
         else:
             if not rehearse:
                 attempt.write(changes)
-                self.also(draft, attempt.commands)
+                self.add_extra_commands(draft, attempt.commands)
         attempt.confirm(self.intents)
         if new := attempt.unclaimed():
             attempt.claim(new, self._own_writer().name)
@@ -187,7 +187,7 @@ class Write:
             self._writer.release()
             self._writer = None
 
-    def _seal(self, main: WriteScript) -> Call:
+    def _seal(self, main: WriteScript) -> ScriptCall:
         return main.seal(self.server, self._most, self._own_writer(), needs_room=True)
 
     def _send(self, attempt: Attempt) -> Op[Findings]:
@@ -201,7 +201,7 @@ class Write:
             return findings
         if not main.call:
             if self._large:
-                yield from aside(main.pack_ahead)
+                yield from run_in_thread(main.pack_ahead)
             self._seal(main)
         try:
             findings = yield from main.finish(self.server)
@@ -209,7 +209,7 @@ class Write:
             self._release()
             raise
         except ServerError as error:
-            if not (is_full(error) and (yield from main.make_room(self.server, self.grows))):
+            if not (is_out_of_memory(error) and (yield from main.make_room(self.server, self.grows))):
                 raise
             findings = yield from main.finish(self.server)
         self.due = main.due
@@ -224,16 +224,16 @@ class Write:
         unknown = []
         for shard, finding in findings.items():
             self._leeway *= 4 if finding.mistimed else 1
-            self.turn.want(shard, map(bytes.decode, finding.wrong[::2]))
+            self.reservation.want(shard, map(bytes.decode, finding.wrong[::2]))
             unknown += yield from self._identified(attempt, shard, finding.unknown)
-        self.turn.lost(self.server.now() or 0)
+        self.reservation.lost(self.server.now() or 0)
         many = sum([len(finding.wrong) for finding in findings.values()]) + len(unknown) > 10 * _MANY
-        yield from aside(partial(self._correct, findings, unknown), many)
+        yield from run_in_thread(partial(self._correct, findings, unknown), many)
         crowded = len(unknown) >= self._most
         self._most *= 8 if crowded else 1
         self._discoveries += bool(unknown)
         if attempt.draft.cascading and (crowded or (unknown and self._discoveries > _SHALLOW)):
-            with collector.sparing():
+            with collector.fewer_collections():
                 yield from cascades.explore(self.server, attempt.draft)
         limits.check_consulted(sum(map(len, self.known.values())))
 
@@ -249,7 +249,7 @@ class Write:
 
     def _identified(self, attempt: Attempt, shard: Shard, texts: list[bytes]) -> Op[list[tuple[Store, str, Doc]]]:
         """The rows that guards found, by key. One that is not under its key would be found for ever."""
-        store, found = shard.store, (yield from aside(partial(keyed, shard, texts), len(texts) > 10 * _MANY))
+        store, found = shard.store, (yield from run_in_thread(partial(keyed, shard, texts), len(texts) > 10 * _MANY))
         again = [(key, doc) for key, doc in found if key is not None and doc.text in self._sighted]
         astray = [doc.text for key, doc in found if key is None]
         if again:  # it may also have been deleted and saved again, so look at the key and the index at one instant

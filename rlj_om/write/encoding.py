@@ -12,7 +12,7 @@ from rlj_om.write.intents import Intent, Save
 _AT_ONCE = 200  # rows that are encoded in one call, which no other thread can interrupt
 
 
-def encoded(store: Store, table: Table, intents: Iterable[Intent]) -> Iterator[Intent]:
+def with_documents(store: Store, table: Table, intents: Iterable[Intent]) -> Iterator[Intent]:
     """The same intents, the saves with their documents. Making those is much faster many at a time."""
     source, codec, count = iter(intents), store.codec(table), 4
     while some := list(islice(source, count)):
@@ -35,6 +35,6 @@ def encode(intents: Sequence[Intent]) -> None:
             by_table.setdefault(intent.table, []).append(intent)
     size = 0
     for table, saves in by_table.items():
-        for save in encoded(saves[0].store, table, saves):
+        for save in with_documents(saves[0].store, table, saves):
             if (size := size + save.size) > limits.MOST_BYTES:
                 raise limits.too_many_bytes()

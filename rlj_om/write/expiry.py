@@ -34,11 +34,11 @@ class _Sweep(Write):
         self.shard = shard
         self.members = {member: parse_expiry_member(member) for member in members}
 
-    def work_out(self, draft: Draft) -> None:
+    def fill_draft(self, draft: Draft) -> None:
         for key, _ in self.members.values():  # a write deletes the expired rows that it knows of
             draft.get(self.shard.store, key)
 
-    def also(self, draft: Draft, commands: Callable[[Shard], Commands]) -> None:
+    def add_extra_commands(self, draft: Draft, commands: Callable[[Shard], Commands]) -> None:
         shard, store = self.shard, self.shard.store
         for member, (key, entries) in self.members.items():
             doc = draft.get(store, key)
@@ -70,7 +70,7 @@ def sweep_shard(catalog: Catalog, shard: Shard, batches: int) -> Op[int]:
         try:
             yield from _Sweep(catalog, shard, members).run() if members else ()
         except LimitError as refusal:
-            count = limits.fewer(len(members), refusal)
+            count = limits.smaller_batch_size(len(members), refusal)
             continue
         swept, batches = swept + len(members), batches - 1
         if wait is None or wait > 0:

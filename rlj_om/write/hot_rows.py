@@ -20,7 +20,7 @@ T = TypeVar("T")
 Errors = tuple[type[Exception], ...]
 
 
-class Apart(Exception):
+class CannotMerge(Exception):
     """These callers' writes could not be told apart in one, and are to be made one after another."""
 
 
@@ -33,7 +33,7 @@ class _Caller:
         self.error: Exception | None = None
 
 
-def merged(
+def write_merged(
     table: Table, key: Hashable, part: Any, write: Callable[[list[Any]], Op[T]], shared: Errors = (ServerError,)
 ) -> Op[T]:
     """The result of `write` for some parts with an equal key, this one among them.
@@ -64,7 +64,7 @@ def _serve(write: Callable[[list[Any]], Op[Any]], shared: Errors, callers: list[
             return
 
 
-class Chain(Update):
+class UpdateChain(Update):
     """Updates of one row, each computed from the result of the one before."""
 
     __slots__ = ("_remembered", "updates")
@@ -80,12 +80,12 @@ class Chain(Update):
         ruled = members_read([path for rule in store.record.rules for path in rule.paths])
         for update in self.updates:
             if ruled and not ruled.isdisjoint([column.names[0] for column in update.assignments]):
-                raise Apart  # a constraint must hold after each
+                raise CannotMerge  # a constraint must hold after each
             update.codec, update.key = self.codec, self.key
             if not self.by_query:
                 update.bind(store)
                 if update.read_key not in (None, self.key):
-                    raise Apart  # its model's key has been changed, for which it alone is to be refused
+                    raise CannotMerge  # its model's key has been changed, for which it alone is to be refused
 
     def changed(self, row: Any) -> Any:
         for update in self.updates:
@@ -104,5 +104,5 @@ class Chain(Update):
             self.table.codec.remember(model, doc.text, self.store.record.birth)
 
 
-def chained(updates: Sequence[Update]) -> Update:
-    return updates[0] if len(updates) == 1 else Chain(updates)
+def chain_updates(updates: Sequence[Update]) -> Update:
+    return updates[0] if len(updates) == 1 else UpdateChain(updates)

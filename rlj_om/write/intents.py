@@ -43,7 +43,7 @@ def origin_of(model: Any) -> bytes | None:
     return text
 
 
-class Reread(Exception):
+class RowNoLongerMatches(Exception):
     """A row that a query picked has changed so that the query may no longer pick it."""
 
 
@@ -213,7 +213,7 @@ def _by_member(codec: Codec, deadlines: Mapping[str, int]) -> dict[str, int]:
     return {member: deadline for name, deadline in deadlines.items() for member in codec.stored_names(name)}
 
 
-def carried(codec: Codec, doc: Doc, current: Doc | None, unknown: bool, deadline: int | None = None) -> Doc:
+def with_carried_over(codec: Codec, doc: Doc, current: Doc | None, unknown: bool, deadline: int | None = None) -> Doc:
     """`doc` with the times to live of the row and its fields and, if `unknown`, the fields that this model lacks."""
     if unknown and current:
         doc = codec.with_unknown(doc, current) if isinstance(codec, AdaptedCodec) else with_unknown(codec, doc, current)
@@ -226,7 +226,7 @@ def carried(codec: Codec, doc: Doc, current: Doc | None, unknown: bool, deadline
 
 
 class Save(Intent):
-    __slots__ = ("checked", "doc", "field_ttls", "force", "inserted", "insist", "nx", "ttl", "written", "xx")
+    __slots__ = ("checked", "doc", "field_ttls", "force", "inserted", "nx", "raise_if_skipped", "ttl", "written", "xx")
 
     def __init__(self, table: Table, model: Any, checked: Any) -> None:
         Intent.__init__(self, table, table.key.of(checked), model)
@@ -234,7 +234,7 @@ class Save(Intent):
         self.nx = self.xx = self.force = False
         self.ttl: float | None = None
         self.field_ttls: Mapping[str, float] = _NONE
-        self.insist = False  # whether it is an error for `nx` or `xx` to hold it back
+        self.raise_if_skipped = False  # whether it is an error for `nx` or `xx` to hold it back
         self.inserted: Sequence[str] = ()  # fields that hold the time of the insert, if it turns out to be one
         self.doc: Doc
 
@@ -255,7 +255,7 @@ class Save(Intent):
         store, key = self.store, self.key
         current = draft.get(store, key)
         if (self.nx and current) or (self.xx and not current):
-            if self.insist:
+            if self.raise_if_skipped:
                 raise self._taken() if current else self._missing()
             self.result = None
             return
@@ -270,10 +270,10 @@ class Save(Intent):
                 raise self._conflict(column, "Read it again, update() just your fields, or save(force=True).")
         doc = self._keeping_times(current) if self.inserted else self.doc
         if self.ttl is not None:
-            doc = carried(self.codec, doc, current, bool(origin), draft.deadline_in(self.ttl))
+            doc = with_carried_over(self.codec, doc, current, bool(origin), draft.deadline_in(self.ttl))
             draft.end(store, doc)
         elif current:
-            doc = carried(self.codec, doc, current, bool(origin))
+            doc = with_carried_over(self.codec, doc, current, bool(origin))
         if self.field_ttls or self.table.triggers.lifetimes:
             doc = self._timed(draft, doc, self.field_ttls)
         if self.codec.guards_writes:
@@ -335,23 +335,23 @@ class Orphans:
         if table.key.of(updated) != key:
             raise QueryError(f"An update cannot change the primary key of {table.name} {key}.")
         [new] = codec.encode([updated], store.document_form)
-        new = carried(codec, new, doc, unknown=True)
+        new = with_carried_over(codec, new, doc, unknown=True)
         if codec.guards_writes:
             codec.refuse_unaccepted(new, doc)
         return new
 
 
 class Delete(Intent):
-    """`watched` is given when a query picked the row. With `insist`, it must be as its model was read."""
+    """`watched` is given when a query picked the row. With `raise_if_changed`, it must be as its model was read."""
 
-    __slots__ = ("insist", "orphans", "watched")
+    __slots__ = ("orphans", "raise_if_changed", "watched")
 
     grows = False
 
     def __init__(self, table: Table, value: Any, model: Any = None, watched: Collection[Column] | None = None) -> None:
         super().__init__(table, value, model)
         self.watched = watched
-        self.insist = False
+        self.raise_if_changed = False
         self.orphans = Orphans()
 
     @property
@@ -364,12 +364,12 @@ class Delete(Intent):
 
     def apply(self, draft: Draft) -> None:
         current = draft.get(self.store, self.key)
-        if self.insist and (origin := draft.seen.get((id(self.model), self.key), self.origin)):
+        if self.raise_if_changed and (origin := draft.seen.get((id(self.model), self.key), self.origin)):
             self._check_unchanged(draft, origin, current)
         if self.watched is not None:
             stored = draft.known[self.store][self.key]
             if not stored or (self.origin and self._differ(self.origin, stored, self.watched)):
-                raise Reread
+                raise RowNoLongerMatches
         self._check_is_same_row(draft)
         draft.delete(self.store, self.key, self.orphans.cleared)
         draft.seen[id(self.model), self.key] = None

@@ -23,7 +23,7 @@ from rlj_om.schema.values import kinds
 from rlj_om.wire.effects import Op
 from rlj_om.write.commit import Write
 from rlj_om.write.draft import Draft
-from rlj_om.write.intents import carried
+from rlj_om.write.intents import with_carried_over
 
 _ROWS_IN_A_WRITE = 100
 
@@ -38,7 +38,7 @@ def _with_values(codec: AdaptedCodec, store: Store, doc: Doc) -> Doc:
     """Returns the document with what its model's defaults give for the values that it lacks."""
     form = store.document_form
     [new] = codec.encode(codec.filling.parse(doc.text, form), form)
-    return carried(codec, new, doc, unknown=True)
+    return with_carried_over(codec, new, doc, unknown=True)
 
 
 class _GiveValues(Write):
@@ -52,7 +52,7 @@ class _GiveValues(Write):
         self.known[self.store].update(rows)
         self.stored: dict[str, Doc] = {}  # the rows that exist, as the write leaves them
 
-    def work_out(self, draft: Draft) -> None:
+    def fill_draft(self, draft: Draft) -> None:
         self.stored = {}
         for key in self.keys:
             doc = draft.get(self.store, key)

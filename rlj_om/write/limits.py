@@ -46,7 +46,7 @@ def for_one_write(models: Iterable[Any]) -> Iterator[Any]:
         yield model
 
 
-def fewer(rows: int, refusal: LimitError) -> int:
+def smaller_batch_size(rows: int, refusal: LimitError) -> int:
     """How many rows to try next, when so many were too large for one write."""
     if rows == 1:
         raise refusal

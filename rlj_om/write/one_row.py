@@ -16,15 +16,17 @@ from rlj_om.write.constraints import Conditions, children_of
 from rlj_om.write.draft import Draft, Rows
 from rlj_om.write.encoding import encode
 from rlj_om.write.intents import Intent
+from rlj_om.write.reservations import RowReservation
 from rlj_om.write.row_script import ANY_ROW, END, Declined, RowScript
-from rlj_om.write.turns import Turn
 
-Setback = tuple[Rows, Turn | None]  # what the general script is to go on from
+Setback = tuple[Rows, RowReservation | None]  # what the general script is to go on from
 
 _UNREAD = Doc(b"{}")  # stands for a row that must be there, whatever it holds
 
 
-def attempt(catalog: Catalog, related: RelatedStores, intent: Intent, turn: Turn | None) -> Op[Setback | None]:
+def attempt(
+    catalog: Catalog, related: RelatedStores, intent: Intent, reservation: RowReservation | None
+) -> Op[Setback | None]:
     """None if that has done the write."""
     store = related[intent.table.prefix]
     intent.bind(store)
@@ -32,7 +34,7 @@ def attempt(catalog: Catalog, related: RelatedStores, intent: Intent, turn: Turn
     if belief := intent.belief():
         known[store][intent.key] = belief
     if store.scattered or store.record.converting:
-        return known, turn
+        return known, reservation
     encode((intent,))
     shard = store.shard_for(intent.value)
     try:
@@ -40,9 +42,9 @@ def attempt(catalog: Catalog, related: RelatedStores, intent: Intent, turn: Turn
     except RljError:  # it stands only once the row is confirmed
         run = None
     if not run:
-        return known, turn
+        return known, reservation
     if declined := (yield from run):
-        return (yield from after(declined, related, known, intent, shard, turn))
+        return (yield from after(declined, related, known, intent, shard, reservation))
     intent.settle()
     return None
 
@@ -88,18 +90,23 @@ def _run(catalog: Catalog, draft: Draft, intent: Intent, shard: Shard) -> Op[Dec
 
 
 def after(
-    declined: Declined, related: RelatedStores, rows: Rows, intent: Intent, shard: Shard, turn: Turn | None
+    declined: Declined,
+    related: RelatedStores,
+    rows: Rows,
+    intent: Intent,
+    shard: Shard,
+    reservation: RowReservation | None,
 ) -> Op[Setback | None]:
     """The row that the script saw may settle the write, as one that is refused or has nothing to do."""
-    (clock, text, waits, found), turn = declined, turn or Turn()
+    (clock, text, waits, found), reservation = declined, reservation or RowReservation()
     draft, known, key = Draft(related, rows, clock), rows[intent.store], intent.key
     believed = known.get(key)
     other = text != (believed.text if believed else b"")
     if text is not None and (waits or other or intent.needs_row):
         known[key] = Doc(text) if text else None
         if waits or (believed and other):  # it has lost no race for a row that it had not read, or that is as it was
-            turn.want(shard, [key])
-            turn.lost(draft.now)
+            reservation.want(shard, [key])
+            reservation.lost(draft.now)
         intent.apply(draft)
         if not any(map(draft.changes, list(draft.rows))):
             intent.settle()
@@ -107,6 +114,6 @@ def after(
     for store, name, doc in found:
         rows[store].setdefault(name, doc)
     if waits:
-        turn.be_patient()
-        yield turn.wait()
-    return draft.known, turn
+        reservation.be_patient()
+        yield reservation.wait()
+    return draft.known, reservation

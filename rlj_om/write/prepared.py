@@ -21,7 +21,7 @@ from rlj_om.scripts.constants import LARGE_ROW
 from rlj_om.wire.effects import Op
 from rlj_om.write import batches, expiry, limits, one_row
 from rlj_om.write.draft import Rows
-from rlj_om.write.intents import Save, assign, carried, differences, origin_of
+from rlj_om.write.intents import Save, assign, differences, origin_of, with_carried_over
 from rlj_om.write.row_script import END, Declined, RowScript
 
 
@@ -50,7 +50,7 @@ def _is_plain(table: Table, store: Store, related: RelatedStores) -> bool:
 
 
 def _as_intent(catalog: Catalog, intent: Save) -> Op[Any]:
-    yield from batches.atomically(catalog, [intent])
+    yield from batches.write_atomically(catalog, [intent])
     return intent.result
 
 
@@ -83,7 +83,10 @@ class PreparedSave:
         old = Doc(origin) if origin else None
         guards: list[tuple[Shard, list[Part]]] = []
         try:
-            key, new = store.key_text(self._plain(value)), carried(self._codec, doc, old, True) if old else doc
+            key, new = (
+                store.key_text(self._plain(value)),
+                with_carried_over(self._codec, doc, old, True) if old else doc,
+            )
             steps = self._steps(key, old, new, guards)
         except (RljError, *WRONG_TYPE_ERRORS):
             steps = None
@@ -127,7 +130,7 @@ class PreparedSave:
 
     def _intent(self, model: Any, checked: Any, changes: dict[str, Any] | None, create: bool) -> Save:
         intent = Save(self._table, model, checked)
-        intent.changes, intent.nx, intent.insist = changes, create, create
+        intent.changes, intent.nx, intent.raise_if_skipped = changes, create, create
         return intent
 
     def _after(self, declined: Declined, catalog: Catalog, intent: Save, old: Doc | None, doc: Doc) -> Op[Any]:
@@ -135,5 +138,5 @@ class PreparedSave:
         intent.origin, intent.from_elsewhere, intent.doc = old, False, doc  # as the model was when the call began
         known: Rows = defaultdict(dict, {self._store: {intent.key: old} if old else {}})
         if setback := (yield from one_row.after(declined, self._related, known, intent, self._shard, None)):
-            yield from batches.generally(catalog, [intent], *setback)
+            yield from batches.write_many_rows(catalog, [intent], *setback)
         return intent.result

@@ -13,10 +13,10 @@ from rlj_om.schema.records.document import Doc
 from rlj_om.scripts import sources, write_protocol
 from rlj_om.scripts.calls import check_eviction_policy
 from rlj_om.scripts.write_protocol import RowArguments, RowOutcome, ShardPart, WriteRequest
-from rlj_om.wire.effects import Exchange, Op, Texts
+from rlj_om.wire.effects import Exchange, Op, TextCommand
 from rlj_om.wire.eviction import ASKED_OUTSIDE
-from rlj_om.wire.failures import is_full
-from rlj_om.wire.server import Call
+from rlj_om.wire.failures import is_out_of_memory
+from rlj_om.wire.server import ScriptCall
 from rlj_om.write.write_script import keyed, log_budget
 from rlj_om.write.writers import Writer
 
@@ -43,7 +43,7 @@ class RowScript:
     def __init__(self, shard: Shard) -> None:
         store, version = shard.store, str(shard.store.record.version)
         self.shard = shard
-        self._call = Call(sources.ROW, shard.prefix, ()).command()
+        self._call = ScriptCall(sources.ROW, shard.prefix, ()).command()
         self._fixed = [text.encode() for text in (shard.prefix, version, log_budget(shard), store.expiry)]
         self.recipes = [recipes.recipe(store, deadline) for deadline in (False, True)]
         self.version = (LENGTHS[len(shard.version_expectation)], *map(str.encode, shard.version_expectation))
@@ -72,12 +72,12 @@ class RowScript:
     ) -> Op[Declined | None]:
         """None if that has done the write. `steps` has the expectations, END and the commands."""
         server, shard, writer = catalog.server, self.shard, Writer.take()
-        audits = server.start_audit(shard.slot)
-        if audits and server.eviction.state == ASKED_OUTSIDE:
+        checks_eviction = server.begin_eviction_check(shard.slot)
+        if checks_eviction and server.eviction.state == ASKED_OUTSIDE:
             yield from check_eviction_policy(server, shard.prefix)
-            server.audited(shard.slot)
-            audits = False
-        extra_checks = _rare(guards, period or (0, 0), audits) if guards or period or audits else b""
+            server.note_eviction_check_passed(shard.slot)
+            checks_eviction = False
+        extra_checks = _rare(guards, period or (0, 0), checks_eviction) if guards or period or checks_eviction else b""
         writer.number += 1
         (prefix, version, budget, expiry), (read, read_key, read_field) = (
             self._fixed,
@@ -100,11 +100,11 @@ class RowScript:
             writer.name,
             number,
         )
-        yield (exchange := Exchange(server.owner(shard.prefix), Texts((*self._call, *args, *steps))))
+        yield (exchange := Exchange(server.owner(shard.prefix), TextCommand((*self._call, *args, *steps))))
         try:
             reply = (yield from server.finish(self._failed(exchange))) if exchange.error else exchange.reply
         except ServerError as error:
-            if not is_full(error):
+            if not is_out_of_memory(error):
                 raise
             outcome = RowOutcome(b"stale", server.now())
         else:
@@ -112,22 +112,22 @@ class RowScript:
             server.set_clock(outcome.clock or 0)
         writer.release()
         if outcome.status != b"ok":
-            if audits:
-                server.distrust_audits()
+            if checks_eviction:
+                server.forget_eviction_checks()
             guarded = guards[outcome.guard - 1][0] if outcome.guard else shard
             found = [
                 (guarded.store, name, doc) for name, doc in keyed(guarded, outcome.unknown or []) if name is not None
             ]
             return Declined(outcome.clock, outcome.text, bool(outcome.waits), found)
-        if audits:
-            server.audited(shard.slot)
+        if checks_eviction:
+            server.note_eviction_check_passed(shard.slot)
         if outcome.due:
             catalog.expect_expiry(shard.store, 0)
         return None
 
-    def _failed(self, exchange: Exchange) -> Call:
+    def _failed(self, exchange: Exchange) -> ScriptCall:
         """The call that goes on from it."""
-        call = Call(sources.ROW, self.shard.prefix, exchange.args[len(self._call) :])
+        call = ScriptCall(sources.ROW, self.shard.prefix, exchange.args[len(self._call) :])
         call.exchange = exchange
         return call
 

@@ -13,7 +13,7 @@ from rlj_om.errors import QueryError
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.tables.table import Column, Table
 from rlj_om.write.draft import Draft
-from rlj_om.write.intents import Intent, Reread, before_save, carried, differences, origin_of
+from rlj_om.write.intents import Intent, RowNoLongerMatches, before_save, differences, origin_of, with_carried_over
 
 Assignments = Mapping[Column, Callable[[Any], Any]]  # each new value, from the row as it is
 
@@ -64,7 +64,7 @@ class Update(Intent):
         origin = draft.seen.get((id(self.model), self.key), self.origin)
         column = self._differ(origin, current, self.watched) if self.watched and current and origin else None
         if self.by_query and (column or not current):
-            raise Reread
+            raise RowNoLongerMatches
         if not current:
             raise self._missing()
         self._check_is_same_row(draft)
@@ -101,7 +101,10 @@ class Update(Intent):
         if not basis or basis[0] is not self.store or self._differ(Doc(basis[1]), current, self.table.fields):
             row = self.model if self.as_read and current.text is origin_of(self.model) else self._parse(current)
             [self._bare] = self.codec.encode([self.changed(row)], self.store.document_form)
-        self._made, self._basis = carried(self.codec, self._bare, current, unknown=True), (self.store, current.text)
+        self._made, self._basis = (
+            with_carried_over(self.codec, self._bare, current, unknown=True),
+            (self.store, current.text),
+        )
 
     def changed(self, row: Any) -> Any:
         """Return the row after the update, and note the `changes`."""

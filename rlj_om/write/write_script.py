@@ -21,8 +21,8 @@ from rlj_om.scripts.write_protocol import (
     ShardPart,
     WriteRequest,
 )
-from rlj_om.wire.effects import Op, Packed, Texts
-from rlj_om.wire.server import Call, Script, Server, hash_tag
+from rlj_om.wire.effects import Op, PackedArguments, TextCommand
+from rlj_om.wire.server import Script, ScriptCall, Server, hash_tag
 from rlj_om.write import limits
 from rlj_om.write.writers import Writer
 
@@ -49,10 +49,10 @@ class WriteScript:
         self.shards: dict[Shard, ShardPart] = {}  # all in one slot
         self.request = WriteRequest([], 0, limits.MOST_BYTES)
         self.commands = Commands()
-        self.call: Call | None = None
+        self.call: ScriptCall | None = None
         self.due: list[Shard] = []  # once it is applied, the shards with expired rows to clear away
         self._texts: dict[Shard, list[bytes]] = {}
-        self._packed: Packed | None = None
+        self._packed: PackedArguments | None = None
 
     def part(self, shard: Shard) -> ShardPart:
         part = self.shards.get(shard)
@@ -80,11 +80,11 @@ class WriteScript:
     def expect(self, shard: Shard, *expectations: Expectation) -> None:
         self.part(shard).expected += expectations
 
-    def seal(self, server: Server, most: int, writer: Writer | None = None, needs_room: bool = False) -> Call:
+    def seal(self, server: Server, most: int, writer: Writer | None = None, needs_room: bool = False) -> ScriptCall:
         """`most` is how many unknown rows to return. A full server refuses only a script that `needs_room`."""
         request = self.request
         request.most_rows = most
-        request.check_eviction = server.audit_due(next(iter(self.shards)).slot)
+        request.check_eviction = server.is_eviction_check_due(next(iter(self.shards)).slot)
         if writer:
             writer.number += 1
             request.writer, request.number = writer.name, writer.number
@@ -98,13 +98,15 @@ class WriteScript:
             return True
         shard = next(iter(self.shards))
         self._pack(sources.WRITE)
-        call = Call(sources.TRIM_LOGS, shard.prefix, RoomArguments(log_budget(shard)))
+        call = ScriptCall(sources.TRIM_LOGS, shard.prefix, RoomArguments(log_budget(shard)))
         return bool(DoneReply._make((yield from run_script(server, call))).done)
 
-    def _pack(self, script: Script) -> Call:
+    def _pack(self, script: Script) -> ScriptCall:
         request = write_protocol.encode(self.request)
-        args = (request, self._packed) if self._packed else Texts((request, *self._after_request()))
-        self.call = Call(script, next(iter(self.shards)).prefix, args, audits=self.request.check_eviction)
+        args = (request, self._packed) if self._packed else TextCommand((request, *self._after_request()))
+        self.call = ScriptCall(
+            script, next(iter(self.shards)).prefix, args, checks_eviction=self.request.check_eviction
+        )
         return self.call
 
     def _after_request(self) -> CommandArguments:
@@ -112,7 +114,7 @@ class WriteScript:
 
     def pack_ahead(self) -> None:
         """Once it has all its rows and commands."""
-        self._packed = Packed.of(self._after_request())
+        self._packed = PackedArguments.of(self._after_request())
 
     def finish(self, server: Server) -> Op[Findings]:
         """Nothing if every belief held and the commands were run; otherwise what stopped it."""
@@ -127,7 +129,7 @@ class WriteScript:
         return {}
 
 
-def outcome_of(server: Server, call: Call) -> Op[Outcome]:
+def outcome_of(server: Server, call: ScriptCall) -> Op[Outcome]:
     """For write.lua and transaction.lua."""
     try:
         outcome = Outcome._make((yield from run_script(server, call)))

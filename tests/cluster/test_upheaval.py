@@ -74,7 +74,7 @@ def test_moving_slots(partitions):
 
 
 def test_a_move_that_never_ends_is_an_error_not_a_short_answer(monkeypatch):
-    monkeypatch.setattr("rlj_om.wire.server.PATIENCE", 0.2)
+    monkeypatch.setattr("rlj_om.wire.server.MAX_WAIT_SECONDS", 0.2)
     with servers.start_cluster() as cluster, using(cluster) as db:
         shop = Shop(db, clients=2, orders=10)
         slot, tries = slot_of(db.keys()[0]), []

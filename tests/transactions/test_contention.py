@@ -11,7 +11,7 @@ import pytest
 
 import rlj_om
 from rlj_om import atomic, autonomous, func
-from rlj_om.write import turns
+from rlj_om.write import reservations
 from tests.support.accounts import balances, elsewhere
 
 READS = {
@@ -66,8 +66,8 @@ def test_a_function_wins_however_it_has_read(bank, read, writes):
 
 
 def test_a_function_that_is_slower_than_the_lease_wins_too(bank, monkeypatch):
-    monkeypatch.setattr(turns, "LEASE_MS", 120)
-    monkeypatch.setattr(turns, "_RENEWED_EVERY", 0.02)
+    monkeypatch.setattr(reservations, "LEASE_MS", 120)
+    monkeypatch.setattr(reservations, "_RENEWED_EVERY", 0.02)
     Account, rival = bank.Account, Rival(bank.Account)
 
     @atomic

@@ -199,7 +199,7 @@ def test_fields_that_the_model_lacks_are_kept(db):
 
 @pytest.mark.parametrize("verb", ["update", "delete"])
 def test_a_write_between_the_read_and_the_write_of_a_query_is_kept(lone_shop, monkeypatch, verb):
-    Order, atomically = lone_shop.Order, batches.atomically
+    Order, atomically = lone_shop.Order, batches.write_atomically
     Order.add([Order(id=n) for n in (1, 2, 3)])
 
     def interrupted(*args, **options):
@@ -208,7 +208,7 @@ def test_a_write_between_the_read_and_the_write_of_a_query_is_kept(lone_shop, mo
         Order.get(2).update(status="paid")
         return atomically(*args, **options)
 
-    monkeypatch.setattr(batches, "atomically", interrupted)
+    monkeypatch.setattr(batches, "write_atomically", interrupted)
     query = Order.find(Order.status == "open")
     assert (query.update(note="x") if verb == "update" else query.delete()) == 2
     updated = [Order(id=1, hits=7, note="x"), Order(id=3, note="x")] if verb == "update" else []

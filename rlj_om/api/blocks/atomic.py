@@ -16,8 +16,8 @@ from rlj_om.transactions.contention import Contender
 from rlj_om.transactions.reruns import ModelChanges
 from rlj_om.wire import awaiting, blocking
 from rlj_om.wire.effects import Op, backoff
-from rlj_om.wire.server import PATIENCE
-from rlj_om.write import turns
+from rlj_om.wire.server import MAX_WAIT_SECONDS
+from rlj_om.write import reservations
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -34,7 +34,7 @@ class _Runs(Transaction):
         super().__init__()
         self.contender = Contender()
         self._model_changes = model_changes
-        self._deadline = time.monotonic() + PATIENCE
+        self._deadline = time.monotonic() + MAX_WAIT_SECONDS
         self._failures = 0
         self._has_committed = False
 
@@ -68,14 +68,17 @@ class _Runs(Transaction):
 def _runs_of_function(arguments: Iterable[Any]) -> Iterator[_Runs]:
     model_changes = ModelChanges(arguments)
     runs = _Runs(model_changes)
-    watching, lending = reruns.running.set(model_changes), turns.lender.set(runs.contender.turn)
+    watching, lending = (
+        reruns.running.set(model_changes),
+        reservations.enclosing_reservation.set(runs.contender.reservation),
+    )
     try:
         yield runs
     finally:
         runs.contender.leave()
         model_changes.close()
         reruns.running.reset(watching)
-        turns.lender.reset(lending)
+        reservations.enclosing_reservation.reset(lending)
 
 
 def atomically(body: Callable[[], Op[T]]) -> Op[T]:
@@ -86,7 +89,7 @@ def atomically(body: Callable[[], Op[T]]) -> Op[T]:
     try:
         while True:
             block = runs._new_block()
-            block.is_brief = True
+            block.is_implicit = True
             runs._begin_block(block)
             try:
                 try:

@@ -98,7 +98,7 @@ def perform(step: Step[T]) -> T:
                 resume, outcome = step.steps.throw, error
 
 
-def _perform_in_thread(request: SaveRequest, covering: scope.Scope | None) -> Any:
+def _perform_in_thread(request: SaveRequest, covering: scope.TransactionScope | None) -> Any:
     """Call an overridden `save` for a task. If that is cancelled the thread goes on, and must stay in its block."""
     if covering:
         covering.note_use()

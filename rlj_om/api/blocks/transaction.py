@@ -21,11 +21,11 @@ from rlj_om.errors import QueryError
 from rlj_om.transactions import frameworks, scope
 from rlj_om.transactions.block import Block, Callback, Savepoint
 from rlj_om.transactions.contention import Contender
-from rlj_om.transactions.scope import Scope
+from rlj_om.transactions.scope import TransactionScope
 from rlj_om.wire import awaiting, blocking
 from rlj_om.wire.drivers import arun, run, run_unguarded
 from rlj_om.wire.effects import Acquire, Op
-from rlj_om.wire.server import PATIENCE
+from rlj_om.wire.server import MAX_WAIT_SECONDS
 from rlj_om.write import limits
 from rlj_om.write.intents import Intent
 
@@ -39,11 +39,11 @@ class Transaction:
     """
 
     def __init__(self) -> None:
-        self._scope: Scope | None = None
-        self._token: Token[Scope | None] | None = None
+        self._scope: TransactionScope | None = None
+        self._token: Token[TransactionScope | None] | None = None
         self._savepoint = Savepoint()  # where the block stood when this was opened
 
-    def _callers_scope(self) -> Scope:
+    def _callers_scope(self) -> TransactionScope:
         """Return the innermost scope of this transaction that covers the caller. A plain thread gets the outermost."""
         own = self._scope
         if own is None or own.is_from_parent_process:
@@ -110,22 +110,22 @@ class Transaction:
         """Judge the constraints now, and raise what the commit would, so that a savepoint can catch a UniqueError."""
         covering = self._callers_scope()
         with scope.within(covering):
-            run(covering.block.judge())
+            run(covering.block.check_constraints())
 
     async def acheck(self) -> None:
         """Judge the constraints now, as `check` does."""
         covering = self._callers_scope()
         with scope.within(covering):
-            await arun(covering.block.judge())
+            await arun(covering.block.check_constraints())
 
-    def _scope_around(self, opener: str) -> Scope | None:
+    def _scope_around(self, opener: str) -> TransactionScope | None:
         """Return the scope in which this is to be a savepoint, if a transaction is open."""
         if self._scope is not None:
             raise QueryError("This transaction is open already. Call transaction() for another.")
         frameworks.refuse_pooled_generator(opener, "transaction()")
         return scope.current()
 
-    def _begin_savepoint(self, around: Scope) -> Self:
+    def _begin_savepoint(self, around: TransactionScope) -> Self:
         self._scope = around.open_savepoint()
         self._savepoint, self._token = self._scope.block.savepoint(), scope.innermost.set(self._scope)
         return self
@@ -133,7 +133,7 @@ class Transaction:
     def _begin_block(self, block: Block, opener: str = "") -> Self:
         if opener == "fastapi":
             block.late_dependency = frameworks.LateDependency.being_started()
-        self._scope = Scope(block, None, is_call=block.is_brief)
+        self._scope = TransactionScope(block, None, is_call=block.is_implicit)
         self._savepoint, self._token = Savepoint(), scope.innermost.set(self._scope)
         return self
 
@@ -158,7 +158,7 @@ class Transaction:
         if ending.parent:
             ending.lock.when_free(ending.parent.close_savepoint)
             if error is None and is_abandoned:
-                raise scope.outlived()
+                raise scope.scope_ended_error()
         elif isinstance(error, Exception) or not (error or is_outlived):
             return self._finish(ending, block, error if isinstance(error, Exception) else None)
         else:
@@ -170,7 +170,7 @@ class Transaction:
             )
         return None
 
-    def _finish(self, ended: Scope, block: Block, error: Exception | None) -> Op[list[Callback]]:
+    def _finish(self, ended: TransactionScope, block: Block, error: Exception | None) -> Op[list[Callback]]:
         lock = ended.innermost_lock
         try:
             if error is None:
@@ -179,14 +179,14 @@ class Transaction:
             elif lock.is_idle:
                 yield from block.fail(error)
             else:
-                yield (waiting := Acquire(lock, PATIENCE))
+                yield (waiting := Acquire(lock, MAX_WAIT_SECONDS))
                 if not waiting.acquired:
                     return []
                 lock.release()
                 yield from block.fail(error)
         finally:
             block.close()
-        yield from block.let_go()
+        yield from block.free_in_chunks()
         return block.callbacks
 
     def _committed(self) -> None:
@@ -256,7 +256,7 @@ def _call_without_awaiting(callback: Callable[[], Any]) -> None:
         raise _nothing_awaits()
 
 
-def _call_after_commit(covering: Scope | None, callback: Callable[[], Any]) -> None:
+def _call_after_commit(covering: TransactionScope | None, callback: Callable[[], Any]) -> None:
     if not callable(callback):
         raise QueryError("on_commit() takes a function, as in on_commit(lambda: send(mail)).")
     if inspect.iscoroutinefunction(callback) and not (covering and covering.block.awaits):

@@ -28,7 +28,7 @@ from rlj_om.schema.records.vectors import typecode
 from rlj_om.schema.tables.table import Column
 from rlj_om.transactions.block import current
 from rlj_om.wire.drivers import arun, run
-from rlj_om.wire.effects import TURN, Op
+from rlj_om.wire.effects import YIELD_TO_LOOP, Op
 from rlj_om.write.intents import Intent
 
 if TYPE_CHECKING:
@@ -123,12 +123,12 @@ class RedisModel(Base):
         column, wanted = table.source.key, []
         for some in chunks(list(pks)):
             wanted += [operands.key_value(table, pk) for pk in some]
-            yield TURN
+            yield YIELD_TO_LOOP
         rows = yield from cls.find(Condition(In(column, Value(frozenset(wanted)))))._all()
         found: dict[Any, Self] = {}
         for some in chunks(rows):
             found |= {column.kind.plain(table.key.of(row)): row for row in some}
-            yield TURN
+            yield YIELD_TO_LOOP
         return [found.get(key) for key in wanted]
 
     @classmethod

@@ -22,11 +22,11 @@ from rlj_om.read.snapshot import Snapshot
 from rlj_om.schema.tables.table import Column
 from rlj_om.transactions.block import current
 from rlj_om.wire import collector
-from rlj_om.wire.effects import TURN, Op
-from rlj_om.wire.server import PATIENCE
+from rlj_om.wire.effects import YIELD_TO_LOOP, Op
+from rlj_om.wire.server import MAX_WAIT_SECONDS
 from rlj_om.write import batches, hot_rows, limits
-from rlj_om.write.intents import Delete, Intent, Reread, origin_of
-from rlj_om.write.turns import Turn
+from rlj_om.write.intents import Delete, Intent, RowNoLongerMatches, origin_of
+from rlj_om.write.reservations import RowReservation
 from rlj_om.write.updates import Assignments, Update
 
 # Makes a row's intent, which must find these columns as they were read. None: a transaction sees to that.
@@ -40,7 +40,7 @@ def update(query: QueryState[Any], fields: dict[str, Any], atomic: bool) -> Op[i
     assignments, given = assignments_of(table, fields)
     key = (catalog_of(table), query._spec, query._offset, query._limit)
     if atomic and not (given or current() or query._after or query._spec.joins) and is_hashable(key):
-        return hot_rows.merged(table, key, (assignments, copy_context()), partial(_update, query, atomic))
+        return hot_rows.write_merged(table, key, (assignments, copy_context()), partial(_update, query, atomic))
     return _update(query, atomic, [(assignments, None)])
 
 
@@ -52,7 +52,7 @@ def _update(query: QueryState[Any], atomic: bool, callers: list[tuple[Assignment
         deciding = {name for column in watched or () for name in column.fields}.difference(table.key.names)
         assigned = {column.fields[0] for assignments, _ in callers for column in assignments}
         if watched is None or deciding & assigned or (deciding and table.triggers.before_save):
-            raise hot_rows.Apart
+            raise hot_rows.CannotMerge
 
     def intent(row: Any, watched: list[Column] | None) -> Intent:
         as_read = bool(watched) and not query._spec.nearest  # which gives each model its score
@@ -60,7 +60,7 @@ def _update(query: QueryState[Any], atomic: bool, callers: list[tuple[Assignment
             Update(table, row, assignments, watched or (), bool(watched), as_read, context)
             for assignments, context in callers
         ]
-        return hot_rows.chained(updates)
+        return hot_rows.chain_updates(updates)
 
     return _change(query, intent, atomic)
 
@@ -89,8 +89,8 @@ def _change(query: QueryState[Any], intent: Change, atomic: bool) -> Op[int]:
     places: dict[Any, dict[Any, None]] = {}
     for rows in chunks((yield from answers.rows(catalog, bound_query._replace(shape=None)))):
         for key, value in rows:
-            places.setdefault(batches.place_of(store, table, value), {})[key] = None
-        yield TURN
+            places.setdefault(batches.shard_for_partition_value(store, table, value), {})[key] = None
+        yield YIELD_TO_LOOP
     whole = query._as(type(query), {"_offset": 0, "_limit": None, "_after": None}, paged=False, order=(), nearest=None)
     done: list[Any] = []
 
@@ -98,9 +98,9 @@ def _change(query: QueryState[Any], intent: Change, atomic: bool) -> Op[int]:
         part = whole._as(type(whole), where=(*spec.where, node_of(Expr(spec.root.key) << keys)))
         done.extend((yield from _change_at_once(part, intent, most_bytes)))
 
-    with telling_written(done), collector.sparing():
+    with telling_written(done), collector.fewer_collections():
         for keys in places.values():
-            yield from batches.Portions().write(list(keys), change)
+            yield from batches.AdaptiveBatchWriter().write(list(keys), change)
     return len(done)
 
 
@@ -133,7 +133,7 @@ class _Picked:
         limits.check_size(len(self.rows))
         if len(self.rows) > batches.BATCH and not self._many:
             self._many = True
-            self._exits.enter_context(collector.sparing())
+            self._exits.enter_context(collector.fewer_collections())
         return keys
 
 
@@ -149,7 +149,7 @@ def _change_in(block: Any, query: QueryState[Any], intent: Change, most_bytes: i
 
     rows = yield from block.query(catalog, tables_in(bound_query.spec), read, set, identity_of(bound_query))
     intents = yield from _intents(intent, list(rows.values()), None)
-    if intents and block.is_brief:
+    if intents and block.is_implicit:
         block.queue(catalog, intents)
     elif intents:
         yield from block.write(catalog, intents, picked=True)
@@ -160,7 +160,7 @@ def _intents(intent: Change, rows: list[Any], watched: list[Column] | None) -> O
     intents: list[Intent] = []
     for some in chunks(rows):
         intents += [intent(row, watched) for row in some]
-        yield from [TURN] if len(rows) > len(some) else ()
+        yield from [YIELD_TO_LOOP] if len(rows) > len(some) else ()
     return intents
 
 
@@ -171,17 +171,17 @@ def _change_at_once(query: QueryState[Any], intent: Change, most_bytes: int) -> 
     watched = watched_columns(bound_query.spec)
     if watched is None:
         return (yield from atomically(lambda: _change_in(current(), query, intent, most_bytes)))
-    deadline, turn, keys = time.monotonic() + PATIENCE, Turn(), list[Any]()
+    deadline, turn, keys = time.monotonic() + MAX_WAIT_SECONDS, RowReservation(), list[Any]()
     while time.monotonic() < deadline:
-        with suppress(Reread), ExitStack() as exits:
+        with suppress(RowNoLongerMatches), ExitStack() as exits:
             picked, earlier = _Picked(most_bytes, exits), keys
             keys = list(dict.fromkeys((yield from answers.rows(catalog, bound_query._replace(shape=picked.take)))))
             if earlier and set(earlier).isdisjoint(keys):  # it has no more use for the rows that it lost
                 turn.wanted.clear()
             intents = yield from _intents(intent, list(map(picked.rows.pop, keys)), watched)
-            yield from batches.atomically(catalog, intents, turn=turn, most_bytes=most_bytes)
+            yield from batches.write_atomically(catalog, intents, reservation=turn, most_bytes=most_bytes)
             if len(intents) > batches.BATCH:
-                yield from batches.let_go(intents)
+                yield from batches.free_in_chunks(intents)
             return keys
     raise ConflictError(
         f"Other writers kept changing which {root.name} rows match, so nothing was written. "

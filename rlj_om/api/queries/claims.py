@@ -22,9 +22,9 @@ from rlj_om.read.answers import BoundQuery
 from rlj_om.schema.tables.table import Column
 from rlj_om.transactions.block import current
 from rlj_om.wire.effects import Op, backoff
-from rlj_om.wire.server import PATIENCE
+from rlj_om.wire.server import MAX_WAIT_SECONDS
 from rlj_om.write import batches, hot_rows, limits
-from rlj_om.write.intents import Reread
+from rlj_om.write.intents import RowNoLongerMatches
 from rlj_om.write.updates import Assignments, Update
 
 _MOST_SHARED = 200  # rows that one caller may ask for, and still share a write with others
@@ -65,7 +65,7 @@ def claim(query: QueryState[Any], fields: dict[str, Any]) -> Op[list[Any]]:
     key = (catalog, bound_query.spec, tuple(bound_query.params))
     shares = own.limit <= _MOST_SHARED and not (bound_query.offset or table.triggers.before_save) and is_hashable(key)
     try:
-        yield from hot_rows.merged(table, key, own, take, (ServerError, ConflictError)) if shares else take([own])
+        yield from hot_rows.write_merged(table, key, own, take, (ServerError, ConflictError)) if shares else take([own])
     except Exception:
         if not own.rows:  # rows that were taken must reach their caller
             raise
@@ -81,7 +81,7 @@ def _claim_in_block(query: QueryState[Any], assignments: Assignments) -> Op[list
 
 def _take(catalog: Catalog, bound_query: BoundQuery, watched: list[Column], claims: Sequence[_Claim]) -> Op[None]:
     """Gives each claim its rows. Callers that come together take one read and one write."""
-    table, deadline, losses = bound_query.spec.root.table, time.monotonic() + PATIENCE, 0
+    table, deadline, losses = bound_query.spec.root.table, time.monotonic() + MAX_WAIT_SECONDS, 0
     partition = column_getter(table.partition_key)
     while wanted := sum(one.wanted for one in claims):
         store = catalog.bound.get(table) or (yield from catalog.with_retries(lambda: catalog.bind(table)))
@@ -102,16 +102,16 @@ def _take(catalog: Catalog, bound_query: BoundQuery, watched: list[Column], clai
                 as_read=not bound_query.spec.nearest,
                 context=one.context,
             )
-            places.setdefault(batches.place_of(store, table, partition(row)), []).append((one, update))
+            places.setdefault(batches.shard_for_partition_value(store, table, partition(row)), []).append((one, update))
         taken: set[int] = set()
         try:
             for group in places.values():
-                yield from batches.atomically(catalog, [update for _, update in group])
+                yield from batches.write_atomically(catalog, [update for _, update in group])
                 taken.update(id(update.model) for _, update in group)
             if not offered:  # else there may be more than were on offer
                 return
             continue
-        except Reread:
+        except RowNoLongerMatches:
             losses += 1
             offers.lost(rows)
         finally:

@@ -28,7 +28,7 @@ from rlj_om.scripts import sources
 from rlj_om.scripts.calls import run_script
 from rlj_om.scripts.write_protocol import OfferArguments, OffersReply
 from rlj_om.wire.effects import Op, Sleep
-from rlj_om.wire.server import Call
+from rlj_om.wire.server import ScriptCall
 from rlj_om.write.intents import origin_of
 
 _RIVALRY = 0.5  # seconds for which a rival is expected to come again
@@ -115,7 +115,7 @@ class Offers:
         home, name = self._store.home, _compiled(self._bound_query.spec)[0] + self._queue[2]
         keys = f"{home}rlj:offers:{hashlib.sha256(name.encode()).hexdigest()[:16]}"
         args = OfferArguments(keys, f"{_PROCESS}{os.getpid()}", count, rivalry.stretch, refills=int(refill is not None))
-        call = Call(sources.OFFERS, home, [*args, *(refill or ())])
+        call = ScriptCall(sources.OFFERS, home, [*args, *(refill or ())])
         reply = OffersReply._make((yield from run_script(self._catalog.server, call)))
         if reply.rivals:
             rivalry.until = time.monotonic() + _RIVALRY

@@ -11,7 +11,7 @@ from rlj_om.plan.resolve import tables_in
 from rlj_om.read import answers
 from rlj_om.read.answers import BoundQuery
 from rlj_om.read.snapshot import Snapshot
-from rlj_om.transactions.answers import frozen, unordered
+from rlj_om.transactions.answers import as_multiset, comparable_copy
 from rlj_om.transactions.block import Block, current
 from rlj_om.transactions.footprints import Footprint
 from rlj_om.wire.effects import Emit, Op
@@ -50,7 +50,7 @@ def _in_block(
     def query(snapshot: Snapshot) -> Op[T]:
         return answer(catalog, bound_query._replace(snapshot=snapshot))
 
-    whole = frozen if bound_query.spec.order else unordered
+    whole = comparable_copy if bound_query.spec.order else as_multiset
     return block.query(catalog, tables_in(bound_query.spec), query, summary or whole, identity_of(bound_query))
 
 

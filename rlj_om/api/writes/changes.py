@@ -27,9 +27,9 @@ from rlj_om.schema.tables.computed import forget_computed
 from rlj_om.schema.tables.table import Column, Source, Table
 from rlj_om.schema.tables.triggers import now
 from rlj_om.transactions.block import current
-from rlj_om.wire.effects import TURN, Op
+from rlj_om.wire.effects import YIELD_TO_LOOP, Op
 from rlj_om.write import batches, limits
-from rlj_om.write.commit import Carrier
+from rlj_om.write.commit import PipelineRunner
 from rlj_om.write.intents import Delete, Expire, Intent, Save, before_save, differences, origin_of
 from rlj_om.write.updates import Assignments, Update
 
@@ -52,9 +52,9 @@ def catalog_for(intents: Sequence[Intent]) -> Catalog:
     return catalog_of(intents[0].table) if len(intents) == 1 else shared_catalog({i.table: None for i in intents})
 
 
-def commit(intents: Sequence[Intent], carrier: Carrier | None = None) -> Op[None]:
+def commit(intents: Sequence[Intent], carrier: PipelineRunner | None = None) -> Op[None]:
     if intents:
-        yield from batches.atomically(catalog_for(intents), intents, carrier)
+        yield from batches.write_atomically(catalog_for(intents), intents, carrier)
 
 
 def result_of(*intents: Intent) -> Op[Any]:
@@ -63,7 +63,9 @@ def result_of(*intents: Intent) -> Op[Any]:
     if block := current():
         yield from block.write(catalog, list(map(detached, intents)))
     else:
-        yield from batches.atomically(catalog, intents) if len(intents) > 1 else batches.alone(catalog, intents[0])
+        yield from (
+            batches.write_atomically(catalog, intents) if len(intents) > 1 else batches.write_one(catalog, intents[0])
+        )
     return intents[0].result
 
 
@@ -90,7 +92,7 @@ def _saves(table: Table, models: Sequence[Any], given: Sequence[Values] = ()) ->
     for save, names in zip(saves, inserted, strict=True) if triggers.at_insert else ():
         save.inserted = names
     for save, more in zip(saves, given, strict=True) if given else ():
-        save.nx = save.insist = triggers.auto_key in more  # another program may have stored that number
+        save.nx = save.raise_if_skipped = triggers.auto_key in more  # another program may have stored that number
     return saves
 
 
@@ -111,7 +113,7 @@ def save(
         raise ValueError("Cannot specify both nx and xx.")
     [intent] = _saves(table_of(type(model)), [model], [given] if given else ())
     if nx or xx:
-        intent.nx, intent.xx, intent.insist = nx, xx, intent.insist and nx
+        intent.nx, intent.xx, intent.raise_if_skipped = nx, xx, intent.raise_if_skipped and nx
     for name in ttl.fields if isinstance(ttl, Lifetimes) else ():
         check_expirable(intent.table, name)
     intent.force = force
@@ -129,7 +131,7 @@ def give_lifetimes(intent: Save, ttl: TimeToLive) -> None:
 
 def insert(model: Any, given: Values) -> Save:
     intent = save(model, nx=True, given=given)
-    intent.insist = True
+    intent.raise_if_skipped = True
     return intent
 
 
@@ -256,11 +258,11 @@ def in_batches(intents: Iterable[Intent], done: list[Any]) -> Op[int]:
             while len(joining) <= limits.MOST_ROWS and (some := list(map(detached, islice(group, batches.BATCH)))):
                 joining += some
                 block.expect_rows(len(joining))
-                yield TURN
+                yield YIELD_TO_LOOP
             yield from block.write(catalog_of(table), joining)
             note(joining)
         else:
-            yield from batches.in_batches(catalog_of(table), table, group, note)
+            yield from batches.write_in_batches(catalog_of(table), table, group, note)
     return count
 
 

@@ -10,7 +10,7 @@ from rlj_om.api.writes import changes
 from rlj_om.errors import QueryError
 from rlj_om.transactions.block import current
 from rlj_om.wire.drivers import run
-from rlj_om.wire.server import Call
+from rlj_om.wire.server import ScriptCall
 from rlj_om.write.intents import Intent
 
 
@@ -52,7 +52,7 @@ def _execute(pipeline: Any, raise_on_error: bool) -> list[Any]:
     intents = {place: options["rlj_intents"] for place, (_, options) in enumerate(stack) if "rlj_intents" in options}
     results: list[Any] = []
 
-    def carry(call: Call) -> bool:
+    def carry(call: ScriptCall) -> bool:
         if results:  # the pipeline has run; what is left to do goes the usual way
             return False
         stack[min(intents)] = (call.command(by_source=True), {})

@@ -19,7 +19,7 @@ from rlj_om.schema.tables.table import Table
 from rlj_om.schema.values.types import describe
 from rlj_om.transactions.block import current
 from rlj_om.wire import collector
-from rlj_om.wire.effects import TURN, Op
+from rlj_om.wire.effects import YIELD_TO_LOOP, Op
 from rlj_om.write import limits
 from rlj_om.write.intents import Intent, Save
 from rlj_om.write.prepared import prepared_save
@@ -134,7 +134,7 @@ class Graph:
         for relation, row, members in self.linked:
             intents += yield from self._links(relation, row, members)
         if len(intents) > 1 and (nx or xx):  # the others cannot do without it
-            saves[0].insist = True
+            saves[0].raise_if_skipped = True
         return intents
 
     def insert(self, row: Any, ttl: TimeToLive = None) -> Save:
@@ -243,7 +243,7 @@ def _save_graph(row: Any, nx: bool, xx: bool, force: bool, ttl: TimeToLive, insi
     while True:
         first, *others = yield from intents(row, nx, xx, force, ttl)
         assert isinstance(first, Save)
-        first.insist |= insist
+        first.raise_if_skipped |= insist
         try:
             return (yield from changes.result_of(first, *others))
         except UniqueError as error:
@@ -261,7 +261,7 @@ def _save_graph(row: Any, nx: bool, xx: bool, force: bool, ttl: TimeToLive, insi
 def add(models: Sequence[Any]) -> Op[list[Any]]:
     """Saves rows in atomic batches. One that brings related rows is saved with them, by itself."""
     done: list[Any] = []
-    with collector.sparing():
+    with collector.fewer_collections():
         if len(models) > 1:
             yield from _validate(models)
             yield from _pass_given_keys(models)
@@ -274,7 +274,7 @@ def add_in_batches(models: Iterable[Any], done: list[Any]) -> Op[None]:
     """As `add`, for rows that can be read only once. It appends each to `done` once that is written."""
     if current() and not isinstance(models, Sequence):
         models = limits.for_one_write(models)
-    with collector.sparing():
+    with collector.fewer_collections():
         for cls, group in groupby(models, type):
             table, related = table_of(cls), cls.__relations__  # type: ignore[attr-defined]
             for single, rows in groupby(group, _is_single) if related else [(True, group)]:
@@ -335,7 +335,7 @@ def _validate(models: Iterable[Any]) -> Op[None]:
         rows = filter(_is_single, batch) if table.model.__relations__ else batch  # type: ignore[attr-defined]
         values_of = partial(_provisional, table) if table.triggers.auto_key else table.codec.values
         table.codec.check(list(map(values_of, rows)))
-        yield TURN
+        yield YIELD_TO_LOOP
 
 
 def _provisional(table: Table, row: Any) -> dict[str, Any]:

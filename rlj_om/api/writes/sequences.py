@@ -15,7 +15,7 @@ from rlj_om.scripts import sources
 from rlj_om.scripts.calls import run_script
 from rlj_om.scripts.write_protocol import SequenceArguments, SequenceReply
 from rlj_om.wire.effects import Op
-from rlj_om.wire.server import Call
+from rlj_om.wire.server import ScriptCall
 
 UNNUMBERED = 1  # passes validation in place of a key that its row is yet to be given
 _LARGEST = 2**63 - 1
@@ -58,7 +58,7 @@ def _advance(table: Table, store: Store, floor: int, count: int) -> Op[int]:
         return reached
     args = SequenceArguments(prefix=store.home, version=store.record.version, floor=max(floor, 0), wanted=count)
     last = int(
-        SequenceReply._make((yield from run_script(store.server, Call(sources.SEQUENCE, store.home, args)))).last
+        SequenceReply._make((yield from run_script(store.server, ScriptCall(sources.SEQUENCE, store.home, args)))).last
     )
     _reached[store] = (last, until)
     return last

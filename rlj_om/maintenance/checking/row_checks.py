@@ -17,7 +17,7 @@ from rlj_om.schema.records.document import COPY_MARK, Doc, page_of
 from rlj_om.schema.records.record import Path, column, plain_converter
 from rlj_om.schema.tables.table import Column, Table
 from rlj_om.schema.values import kinds
-from rlj_om.write.intents import carried
+from rlj_om.write.intents import with_carried_over
 
 Fault = tuple[str, bool]  # what is wrong, and whether storing the row again would mend it
 
@@ -119,7 +119,7 @@ class RowChecks:
         """The row as its model reads it, with the values that another writer meant."""
         raw, codec = document.loads(doc.text), self.codec
         meant = self.store.edited(doc, {name: raw.get(name) for name in self._stale_copies(doc)})
-        return carried(codec, codec.encode(codec.parse(meant.text, self.form), self.form)[0], doc, True)
+        return with_carried_over(codec, codec.encode(codec.parse(meant.text, self.form), self.form)[0], doc, True)
 
 
 def _plainly_agrees(raw: dict[str, Any], model: Any) -> bool:

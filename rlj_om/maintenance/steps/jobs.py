@@ -79,7 +79,7 @@ class _Step(Write):
         known = self.known[self.shard.store]
         return [(key, known[key]) for key in self.rows if key not in self.deferred]
 
-    def work_out(self, draft: Draft) -> None:
+    def fill_draft(self, draft: Draft) -> None:
         store = self.shard.store
         for key, doc in self._steady():
             if doc is not self.rows[key] and len(self.rows) > 1:  # a busy row must not hold up the others
@@ -87,7 +87,7 @@ class _Step(Write):
             elif self.rewrite and doc and draft.get(store, key) and (new := self.rewrite(key, doc)):
                 draft.put(store, key, new)
 
-    def also(self, draft: Draft, commands: Callable[[Shard], Commands]) -> None:
+    def add_extra_commands(self, draft: Draft, commands: Callable[[Shard], Commands]) -> None:
         store = self.shard.store
         for key, doc in self._steady():
             if self.reindex and key not in draft.rows[store]:

@@ -16,7 +16,7 @@ from rlj_om.schema.records import document
 from rlj_om.schema.records.defaults import as_data
 from rlj_om.schema.records.document import Doc, fields_in, page_of
 from rlj_om.schema.records.record import Data, Names, StoredField, read_or_none
-from rlj_om.write.intents import carried
+from rlj_om.write.intents import with_carried_over
 
 RowFunction = Callable[[dict[str, Any]], Mapping[str, Any]]
 
@@ -68,7 +68,7 @@ class Resaving:
             raise self._unfit(next(iter(rows)), error) from None
         made = {}
         for (key, old), new in zip(rows.items(), encoded, strict=True):
-            doc = carried(self.codec, new, old, unknown=True)
+            doc = with_carried_over(self.codec, new, old, unknown=True)
             if self._always or (doc.text != old.text and _in_order(fields_in(doc)) != _in_order(fields_in(old))):
                 self._note_derived(old.data, doc.data)
                 made[key] = doc
@@ -118,7 +118,7 @@ class Rewriting(Resaving):
                 raise self._refusal(key, "has another primary key or partition. Save a new row, and delete this one")
             if self.codec.embedding or not result.data.keys() <= self.codec.own:
                 new = self.codec.with_unknown(new, document.document_in_form(result.data, self.form))
-            made[key] = carried(self.codec, new, old, unknown=False)
+            made[key] = with_carried_over(self.codec, new, old, unknown=False)
         return made
 
     def _result(self, key: str, doc: Doc) -> Doc:

@@ -8,7 +8,7 @@ from typing import Any
 
 from rlj_om.schema.records.rules import overlapping_pairs
 from rlj_om.scratch_file import temporary_database
-from rlj_om.wire.effects import TURN, Compute, Op
+from rlj_om.wire.effects import YIELD_TO_LOOP, Compute, Op
 
 EXPECTED, FOUND, EXCUSED = range(3)
 _IN_MEMORY = 20_000  # items that are compared at a time
@@ -57,14 +57,14 @@ class Comparison:
                 by_bin[hash(item) % bins].append(item)
             pieces = [(number, side, marshal.dumps(items)) for number, items in by_bin.items()]
             database.executemany(f"insert into {binned} values (?, ?, ?)", pieces)
-            yield TURN
+            yield YIELD_TO_LOOP
         for number in range(bins):
             expected, found, excused = sides = (set[Any](), set[Any](), set[Any]())
             for side, page in database.execute(f"select side, page from {binned} where bin = ?", [number]):
                 sides[side].update(marshal.loads(page))
             if differing := (expected - found) | (found - expected - excused):
                 yield from take(list(differing))
-            yield TURN
+            yield YIELD_TO_LOOP
 
 
 class Spans:

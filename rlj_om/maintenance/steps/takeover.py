@@ -22,7 +22,7 @@ from rlj_om.schema.tables.table import Table
 from rlj_om.wire.effects import Op
 from rlj_om.write.commit import Write
 from rlj_om.write.draft import Draft
-from rlj_om.write.intents import carried
+from rlj_om.write.intents import with_carried_over
 
 STEP = "take over the hashes that redis-om stored"
 
@@ -88,7 +88,7 @@ class _Moving:
     def _rows(self, found: dict[str, tuple[Doc, int]]) -> Iterable[tuple[str, Doc]]:
         models = models_of(self.source, self.codec, [doc for doc, _ in found.values()])
         for (key, (old, deadline)), new in zip(found.items(), self.codec.encode(models, "exact"), strict=True):
-            yield key, carried(self.codec, new, old, True, max(deadline, 0))
+            yield key, with_carried_over(self.codec, new, old, True, max(deadline, 0))
 
 
 class _Insert(Write):
@@ -96,7 +96,7 @@ class _Insert(Write):
         super().__init__(catalog, related)
         self.store, self.rows = store, rows
 
-    def work_out(self, draft: Draft) -> None:
+    def fill_draft(self, draft: Draft) -> None:
         store = self.store
         for key, doc in self.rows.items():
             current = draft.get(store, key)

@@ -95,7 +95,7 @@ class _Batch(Write):
         if not busy:
             self.seen, self.made = {self.places[0].key: known[self.places[0].key]}, None
 
-    def work_out(self, draft: Draft) -> None:
+    def fill_draft(self, draft: Draft) -> None:
         self._stop_at_busy_row()
         store, slot = self.store, self.walk.shard.slot
         rows = {key: doc for key in self.seen if (doc := draft.get(store, key))}
@@ -107,7 +107,7 @@ class _Batch(Write):
             if key in rows:
                 draft.put(store, key, doc)
 
-    def also(self, draft: Draft, commands: Callable[[Shard], Commands]) -> None:
+    def add_extra_commands(self, draft: Draft, commands: Callable[[Shard], Commands]) -> None:
         self.walk.note(commands(self.walk.shard), self.places[-1].member)
 
 

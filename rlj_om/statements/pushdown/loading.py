@@ -16,7 +16,7 @@ from rlj_om.statements.sqlite.render import Renderer, SqliteNames, key_column, k
 from rlj_om.statements.syntax import nodes
 from rlj_om.statements.syntax.nodes import FromSource, SourceColumn
 from rlj_om.statements.types import each
-from rlj_om.wire.effects import TURN, Compute, Op
+from rlj_om.wire.effects import YIELD_TO_LOOP, Compute, Op
 
 MAX_LINK_KEYS = 200_000  # that are held for one link; a table with more narrows no other
 _WORTH = 0.5  # the largest share of a table that is better looked up than scanned
@@ -140,7 +140,7 @@ class TableLoader:
                     del keys[column]
             if rows and needed:
                 self.database.insert(name, values, [column.type for column in columns])
-            yield TURN
+            yield YIELD_TO_LOOP
 
         if all(item.keys for item in narrowings):
             query = read.query.select(*read.fields.values())

@@ -17,7 +17,7 @@ import redis.asyncio
 
 from rlj_om.compat import redis_py
 from rlj_om.wire import failures
-from rlj_om.wire.effects import LARGE, Exchange
+from rlj_om.wire.effects import LARGE_MESSAGE_BYTES, Exchange
 from rlj_om.wire.endpoint import Endpoint
 
 BRIEF, QUERIES, BULK = LANES = range(3)
@@ -27,14 +27,14 @@ _LEAST_BYTES = 512  # that a command counts for
 _MOST_LINKS = 100  # in a loop, not counting those that have work
 
 
-class Link(asyncio.Protocol):
+class AsyncConnection(asyncio.Protocol):
     """One connection. redis-py opens it, with the user's TLS and login, and then its transport is used directly."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, endpoint: Endpoint, lane: int) -> None:
         self.usable = True  # for new commands
         self.heard = loop.time()  # when it last made progress
         self.opened_at = time.monotonic()
-        self.siblings: weakref.WeakSet[Link] = weakref.WeakSet()  # the loop's other links to the endpoint
+        self.siblings: weakref.WeakSet[AsyncConnection] = weakref.WeakSet()  # the loop's other links to the endpoint
         self._loop = loop
         self._connection = endpoint.connection(redis.asyncio)
         self._transport: Any = None
@@ -59,7 +59,7 @@ class Link(asyncio.Protocol):
         try:
             await self._connection.connect()
         except Exception as error:
-            if failures.may_be_crowding(error):
+            if failures.may_be_at_maxclients(error):
                 self._hand_over()
             self.close(error)
         except BaseException:
@@ -159,7 +159,9 @@ class Link(asyncio.Protocol):
             if (waiter := exchange.waiter) and not waiter.done():
                 waiter.set_result(None)
         if self._queued:
-            self._window = self._narrowest if size > LARGE else min(self._window + len(replies), self._widest)
+            self._window = (
+                self._narrowest if size > LARGE_MESSAGE_BYTES else min(self._window + len(replies), self._widest)
+            )
             self._flush()
         elif not self._pending:
             self._window = self._narrowest
@@ -200,7 +202,7 @@ class Link(asyncio.Protocol):
 
     def close(self, cause: Exception | None = None) -> None:
         """Fails every exchange that has no reply yet."""
-        error, self.usable = failures.of_connection(cause), False
+        error, self.usable = failures.as_redis_error(cause), False
         for exchange in (*self._pending, *(exchange for exchange, _ in self._queued)):
             exchange.done, exchange.error = True, error
             if (waiter := exchange.waiter) and not waiter.done():
@@ -218,28 +220,28 @@ class Link(asyncio.Protocol):
             redis_py.close_now(self._connection)
 
 
-class Links:
+class LoopConnections:
     """An event loop's connections. They cannot be used from another loop, so they end with this one."""
 
-    known: dict[asyncio.AbstractEventLoop, "Links"] = {}
+    known: dict[asyncio.AbstractEventLoop, "LoopConnections"] = {}
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
         self.ending = False
         self.merges: dict[Any, list[Any]] = {}  # by key: the callers that wait for the next run
         self.tasks: set[asyncio.Task[None]] = set()  # that run them; a loop holds its tasks only weakly
-        self._links: dict[tuple[weakref.ref[Endpoint], int], Link] = {}
+        self._links: dict[tuple[weakref.ref[Endpoint], int], AsyncConnection] = {}
         self._closer = self._close_at_shutdown()
 
     @classmethod
-    async def start(cls, loop: asyncio.AbstractEventLoop) -> "Links":
+    async def start(cls, loop: asyncio.AbstractEventLoop) -> "LoopConnections":
         for closed in [other for other in list(cls.known) if other.is_closed()]:
             cls.known.pop(closed, None)
         links = cls.known[loop] = cls(loop)
         await anext(links._closer)
         return links
 
-    def to(self, endpoint: Endpoint, lane: int) -> Link:
+    def to(self, endpoint: Endpoint, lane: int) -> AsyncConnection:
         key = (endpoint.ref, lane and min(lane, endpoint.pool.limit - 1))
         link = self._links.get(key)
         if link and endpoint.longest_idle and not link.busy and self.loop.time() > link.heard + endpoint.longest_idle:
@@ -248,7 +250,7 @@ class Links:
             link.retire()
         if not (link and link.usable):
             self.close_unwanted()
-            link = self._links[key] = Link(self.loop, endpoint, lane)
+            link = self._links[key] = AsyncConnection(self.loop, endpoint, lane)
             for other in LANES:
                 if (sibling := self._links.get((endpoint.ref, other))) and sibling is not link:
                     link.siblings.add(sibling)

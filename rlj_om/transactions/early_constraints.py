@@ -9,7 +9,7 @@ from rlj_om.backends.store import Shard, Store
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.record import Rule
 from rlj_om.schema.records.rules import Values, values_of
-from rlj_om.transactions.history import Writes
+from rlj_om.transactions.history import WriteHistory
 from rlj_om.transactions.undoable import UndoableDraft
 from rlj_om.transactions.workspace import Workspace
 from rlj_om.wire.effects import Op
@@ -29,7 +29,7 @@ class _IndexedConditions(Conditions):
         return [(key, doc) for key in chain.from_iterable(index.groups(wanted)) if (doc := draft.get(store, key))]
 
 
-def judge(workspace: Workspace, writes: Writes) -> Op[None]:
+def check_constraints(workspace: Workspace, writes: WriteHistory) -> Op[None]:
     """Raise the error that committing these writes would raise now."""
     yield from workspace.rows(writes)
     conditions = _judge_known_rows(workspace.draft)

@@ -26,7 +26,7 @@ from rlj_om.scripts.constants import FIRST_PATIENT_TICKET, WHOLE_TABLE
 from rlj_om.scripts.write_protocol import Outcome, Ticket, TimeSlot, TransactionPart, TransactionRequest, encode
 from rlj_om.wire import blocking
 from rlj_om.wire.effects import Op, Sleep
-from rlj_om.wire.server import PATIENCE, Call, Server
+from rlj_om.wire.server import MAX_WAIT_SECONDS, ScriptCall, Server
 
 MOST_KEYS = 32  # past these, the whole table is reserved
 LEASE_MS = 700  # with a waiting writer's longest pause, this is under a second
@@ -38,10 +38,10 @@ _SLOT_MS = 10
 _PROCESS = random.SystemRandom().randrange(10**9)  # with the process id, this tells one process from all others
 
 # The turn of the @atomic function that is running. Its autonomous writes must not wait for that.
-lender: ContextVar[Turn | None] = ContextVar("rlj_om.turn", default=None)
+enclosing_reservation: ContextVar[RowReservation | None] = ContextVar("rlj_om.turn", default=None)
 
 
-def reserved(keys: set[str]) -> set[str]:
+def keys_to_reserve(keys: set[str]) -> set[str]:
     """What to reserve in a shard for these rows."""
     return {WHOLE_TABLE} if len(keys) > MOST_KEYS or WHOLE_TABLE in keys else keys
 
@@ -55,11 +55,11 @@ def release(server: Server, prefixes: Iterable[str], ticket: Ticket) -> Op[None]
 
 def _change_turns(server: Server, part: TransactionPart, ticket: Ticket, waits_for: int | None = None) -> Op[Any]:
     request = TransactionRequest([part], turn=ticket, holds=waits_for)
-    reply = yield from run_script(server, Call(sources.RESERVE, part.shard["prefix"], [encode(request)]))
+    reply = yield from run_script(server, ScriptCall(sources.RESERVE, part.shard["prefix"], [encode(request)]))
     return Outcome._make(reply).results[0]
 
 
-class Turn:
+class RowReservation:
     """What a write has lost to other writers so far. One that starts over keeps its turn, and so its place."""
 
     _latest = (0.0, 0.0)  # this process's last pause for one row, and when it began
@@ -72,7 +72,7 @@ class Turn:
         self._servers: dict[str, Server] = {}  # of each shard that it has wanted
         self._may_hold_rows = False
         self._kept_until = 0.0  # while its lease is being renewed, when that is to stop
-        self._lender = lender.get()
+        self._lender = enclosing_reservation.get()
         self._number = ""
         self._pause = 0.0
         self._began = time.monotonic()  # the latest attempt
@@ -80,7 +80,7 @@ class Turn:
 
     def want(self, shard: Shard, keys: Iterable[str]) -> None:
         """Has these rows reserved whenever the write must be tried again."""
-        if wanted := reserved({*self.wanted.get(shard.prefix, ()), *keys}):
+        if wanted := keys_to_reserve({*self.wanted.get(shard.prefix, ()), *keys}):
             self.wanted[shard.prefix] = wanted
             self._servers[shard.prefix] = shard.store.server
 
@@ -108,9 +108,9 @@ class Turn:
         self.losses -= 1  # its turns were not too short
         self._pause = min(2 * self._pause or _FIRST_PAUSE, _LONGEST_PAUSE if self._patient_until else 0.03)
         if self._patient_until:  # it goes on from the process's last pause, since the row is likely to be as busy still
-            latest, then = Turn._latest
+            latest, then = RowReservation._latest
             self._pause = max(self._pause, latest * 0.5 ** (1 + now - then))
-            Turn._latest = (self._pause, now)
+            RowReservation._latest = (self._pause, now)
             self._stand_in = self._stand_in if now < self._patient_until else ""
         pause = random.uniform(0.5, 1) * self._pause
         self._began += pause
@@ -142,7 +142,7 @@ class Turn:
         if take_slot:
             yield Sleep(min(((yield from unless_refused(self._book_slot(first))) or 0) / 1000, _PATIENCE))
         lasts, began, pause = min(int(50 + 1000 * seconds), _LONGEST_MS), time.monotonic(), _FIRST_PAUSE / 2
-        while time.monotonic() < began + PATIENCE:
+        while time.monotonic() < began + MAX_WAIT_SECONDS:
             # At first it waits for any other turn. Then it waits only for older ones, so that the oldest always wins.
             waits_for = FIRST_PATIENT_TICKET if time.monotonic() < began + _PATIENCE + seconds else int(self._number)
             if (yield from unless_refused(self._try_to_reserve(lasts, waits_for))) is not False:
@@ -203,7 +203,7 @@ class Turn:
         return renewed > 0 and left > LEASE_MS
 
 
-def _keep_renewing(reference: weakref.ref[Turn], until: float) -> None:
+def _keep_renewing(reference: weakref.ref[RowReservation], until: float) -> None:
     with suppress(RljError):  # the write then finds out for itself that it has lost its turn, or its server
         while True:
             time.sleep(_RENEWED_EVERY)
