@@ -5,9 +5,6 @@ import gc
 import pytest
 from hypothesis import HealthCheck, settings
 
-from rlj_om.api import registry
-from rlj_om.wire import pool
-
 pytest.register_assert_rewrite("tests.support")
 pytest_plugins = [
     "tests.support.databases",
@@ -28,24 +25,10 @@ def pytest_collection():
     try:
         return (yield)
     finally:
+        gc.freeze()
         gc.enable()
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_runtest_setup():
-    """Models are never freed. Unless they are set aside, each full collection walks those of all earlier tests."""
-    gc.collect()
-    for survivor in pool._pools:  # once set aside, it would keep its sockets for good
-        if survivor.idle:
-            survivor.close_idle()
-    gc.freeze()
-
-
 @pytest.fixture(scope="module", autouse=True)
-def _local_models():
-    """Setting a table up looks at every known model, so those that a module's tests declared are forgotten after it."""
-    before = set(registry._scopes)
-    yield
-    for place in set(registry._scopes) - before:
-        if "<locals>" in place:
-            del registry._scopes[place]
+def _free_earlier_models():
+    gc.collect()  # or a call that covers every model would meet those of earlier modules' tests

@@ -1,5 +1,6 @@
 """A table on a server: where its rows are, and the commands that keep them and their indexes."""
 
+import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -12,6 +13,7 @@ from rlj_om.backends.commands import Change, Commands, Move, Steps
 from rlj_om.backends.lookups import StoreLookups
 from rlj_om.backends.sorted_sets.upkeep import SortedSets
 from rlj_om.errors import SchemaError
+from rlj_om.owned_caches import OwnedCache
 from rlj_om.schema.documents.codec import Codec
 from rlj_om.schema.evolution.adapted import codec_for
 from rlj_om.schema.evolution.fit import SchemaComparison
@@ -81,7 +83,7 @@ class Store(StoreLookups):
     row_type = head = tail = ""
     prefers_scan_to_child_lookups = False  # than it looks up the children of every parent
     supports_blind_writes = True  # a script may replace or delete a row that the client has not read
-    model: type | None = None  # for errors, once a write has met it
+    _model: weakref.ref[type] | None = None
     unenforced: Sequence[Rule] = ()  # that model's foreign keys by which the table cannot find children yet
 
     def __init__(self, record: TableRecord, server: Server) -> None:
@@ -94,9 +96,18 @@ class Store(StoreLookups):
         self.home = keys.home(record.prefix, server.cluster)
         places = [record.prefix + tag for tag in keys.partition_tags(partitions)] if partitions > 1 else []
         self.shards = [Shard(self, n, prefix, server.slot(prefix)) for n, prefix in enumerate(places or [self.home])]
-        self._codecs: dict[Table, Codec] = {}
+        self._codecs: OwnedCache[Table, Codec] = OwnedCache()
         names = {index: self.set_name(index) for index in record.indexes if index.form in SORTED_SETS}
         self.sets = SortedSets(names, [index for index in names if self.index("interval", *index.paths) == index])
+
+    @property
+    def model(self) -> type | None:
+        """The class to name in errors, once a write has met it. The store does not keep that class alive."""
+        return self._model() if self._model else None
+
+    @model.setter
+    def model(self, model: type) -> None:
+        self._model = weakref.ref(model)
 
     @classmethod
     def index_name(cls, record: TableRecord) -> str:

@@ -14,6 +14,7 @@ from rlj_om.backends.store import Store
 from rlj_om.catalog import moved, nesting, search_index, set_up
 from rlj_om.catalog.scans import unless_refused
 from rlj_om.errors import QueryError, SchemaError, ServerError, SnapshotError, UnreachableError
+from rlj_om.owned_caches import OwnedCache
 from rlj_om.schema import tenants
 from rlj_om.schema.evolution.fit import SchemaComparison
 from rlj_om.schema.records.record import FORMAT, Rule, Shape, StoredField, TableRecord, prefix_for_hashes
@@ -42,13 +43,13 @@ class Catalog:
         self.expiring: dict[str, float] = {}  # by key prefix: when a table is next likely to have some
         self._stores: dict[str, Store] = {}
         # All derived from the records, so all dropped when one of them changes.
-        self.bound: dict[Table, Store] = {}
-        self.related_cache: dict[Table, RelatedStores] = {}
-        self.plans: dict[Any, Any] = {}
+        self.bound: OwnedCache[Table, Store] = OwnedCache()
+        self.related_cache: OwnedCache[Table, RelatedStores] = OwnedCache()
+        self.plans: OwnedCache[Any, Any] = OwnedCache()
 
     def forget(self, prefix: str = "") -> None:
         self._stores = {p: s for p, s in list(self._stores.items()) if prefix and not prefix.startswith(p)}
-        self.bound, self.related_cache, self.plans = {}, {}, {}
+        self.bound, self.related_cache, self.plans = OwnedCache(), OwnedCache(), OwnedCache()
 
     def expect_expiry(self, store: Store, seconds: float) -> None:
         prefix, when = store.record.prefix, time.monotonic() + seconds

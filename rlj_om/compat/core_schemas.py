@@ -4,7 +4,7 @@ A model's own are for its users: they follow aliases, may be strict, and dump lo
 """
 
 from collections.abc import Callable, Collection, Mapping
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import pydantic
@@ -13,6 +13,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import PydanticCustomError, SchemaSerializer, SchemaValidator, core_schema
 
 from rlj_om.compat.prebuilt import build_without_prebuilt
+from rlj_om.owned_caches import cached_on_owner
 
 Schema = dict[str, Any]
 IsStored = Callable[[FieldInfo], bool]
@@ -113,7 +114,7 @@ def _through_init(reading: bool, model: Any) -> Any:
     return made
 
 
-@lru_cache(maxsize=256)
+@cached_on_owner()
 def _for_init(model: type[pydantic.BaseModel], reading: bool) -> SchemaValidator:
     storage = _Storage(reading, runs_init=False)
     schema = storage.of(model)
@@ -135,7 +136,7 @@ def _listed(schema: Schema) -> Any:
     return core_schema.list_schema(schema)
 
 
-@lru_cache(maxsize=256)
+@cached_on_owner()
 def attribute_validator(model: type[pydantic.BaseModel], blaming: bool = False) -> SchemaValidator:
     """Validates a list of dicts of attribute values into models."""
     storage = _Storage(blaming=blaming)
@@ -210,7 +211,7 @@ def validates_raw_input(model: type[pydantic.BaseModel]) -> bool:
     return any(found.info.mode != "after" for found in model.__pydantic_decorators__.model_validators.values())
 
 
-@lru_cache(maxsize=256)
+@cached_on_owner()
 def partial_validator(model: type[pydantic.BaseModel], names: frozenset[str]) -> SchemaValidator:
     """Validates a dict of just these fields, without the validators of the whole model. It gives a triple."""
     schema = _Storage().of(model)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -12,6 +11,7 @@ from msgspec.structs import astuple
 from rlj_om.errors import QueryError
 from rlj_om.expr.aggregates import AggregateFunction
 from rlj_om.expr.functions import AS_FLOAT, FOLD, WHOLE, Function
+from rlj_om.owned_caches import cached_on_owner
 from rlj_om.schema.tables.table import Column, Source
 from rlj_om.schema.values import kinds
 from rlj_om.schema.values.kinds import Kind
@@ -272,13 +272,13 @@ TOO_DEEP = "The query is nested too deeply. A chain of one operator, such as a l
 _TUPLES = {tuple, JoinClause, SortKey, IncludeClause, NearestClause, Spec}
 
 
-@lru_cache(maxsize=4096)
+@cached_on_owner(argument=1)
 def _compared(op: str, column: Column, number: int) -> Compare:
     """One object for the commonest condition, so that finding a query's plan need not hash or compare it."""
     return Compare(op, column, Param(number))
 
 
-@lru_cache(maxsize=4096)
+@cached_on_owner()
 def _stepped(column: Column, op: str, kind: Kind, number: int) -> Arithmetic:
     """Likewise for the commonest computation, as in `hits + 1`."""
     return Arithmetic(column, (Operation(op, Param(number), kind),))

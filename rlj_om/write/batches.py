@@ -113,7 +113,7 @@ def write_one(catalog: Catalog, intent: Intent) -> Op[None]:
 def _computed(catalog: Catalog, updates: list[Update]) -> Op[None]:
     update = hot_rows.chain_updates(updates)
     memo = (update.table, _computed)  # of the table's row that was updated last
-    key, latest = catalog.plans.get(memo, (None, None))
+    key, latest = catalog.plans.get(memo) or (None, None)
     if key == update.value and (len(updates) > 1 or not origin_of(update.model)):
         update.latest = latest
     yield from write_atomically(catalog, [update])

@@ -6,7 +6,6 @@ from contextlib import suppress
 from datetime import date, datetime, time
 from decimal import Decimal
 from enum import Enum, Flag
-from functools import lru_cache
 from ipaddress import IPv4Interface, IPv4Network, IPv6Interface, IPv6Network
 from itertools import islice
 from pathlib import PurePath
@@ -32,6 +31,7 @@ from rlj_om.expr.nodes import (
     kind_of,
     single_value_kind,
 )
+from rlj_om.owned_caches import cached_on_owner
 from rlj_om.schema.records.record import WRONG_TYPE_ERRORS
 from rlj_om.schema.tables.table import Column, CompositeKey, Table
 from rlj_om.schema.values import kinds, types
@@ -97,14 +97,14 @@ def constant(term: Term, value: Any, whole: bool = True) -> Any:
         ) from None
 
 
-@lru_cache(maxsize=4096)
+@cached_on_owner()
 def plain_class(column: Column) -> type | None:
     """The class whose values can be compared with the column's as they are."""
     plain = column.type.python in (int, str, Decimal, bool, date) and not (column.many or column.path.fold)
     return column.type.python if plain and not column.type.literals else None
 
 
-@lru_cache(maxsize=1024)
+@cached_on_owner()
 def _normalizer(column: Column) -> TypeAdapter[Any] | None:
     """For a field whose type respells the text that it is given, as a URL gains a slash."""
     python, model = column.type.python, column.source.table.model
@@ -134,7 +134,7 @@ def choice(term: Term, value: Any) -> Any:
     return plain
 
 
-@lru_cache(maxsize=1024)
+@cached_on_owner()
 def _choices(column: Column) -> dict[Any, Any]:
     """All that the column can hold, by plain value. Empty unless its type lists that."""
     python = column.type.python

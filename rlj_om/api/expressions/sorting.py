@@ -1,7 +1,6 @@
 """Sort keys, fields given by name, and keyset paging."""
 
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from itertools import count
 from typing import Any
 
@@ -12,6 +11,7 @@ from rlj_om.errors import QueryError
 from rlj_om.expr import wording
 from rlj_om.expr.compile import Bind, CodeBuilder
 from rlj_om.expr.nodes import Param, SortKey, Spec, Term, is_list
+from rlj_om.owned_caches import cached_on_owner
 from rlj_om.plan import keyset
 from rlj_om.schema.tables.table import Source
 
@@ -31,7 +31,7 @@ def field_term(field: Any, sources: Sequence[Source], labels: Mapping[str, Term]
     return _named(field, tuple(sources))
 
 
-@lru_cache(maxsize=1024)
+@cached_on_owner(argument=1)
 def _named(field: str, sources: tuple[Source, ...]) -> Term:
     names = field.replace("__", ".").split(".")
     source = next((s for s in sources if names[0] in s.table.model.model_fields), sources[0])
@@ -50,7 +50,7 @@ def sort_keys(
     return tuple(keys)
 
 
-@lru_cache(maxsize=256)
+@cached_on_owner(argument=2)
 def _position(held: tuple[Any, ...], order: tuple[SortKey, ...], sources: tuple[Source, ...]) -> Bind:
     code = CodeBuilder({item: f"r[{number}]" for number, item in enumerate(held)}, sources)
     values = []
@@ -93,7 +93,7 @@ def after(spec: Spec, params: list[Any], held: tuple[Any, ...], row: tuple[Any, 
     return kept
 
 
-@lru_cache(maxsize=256)
+@cached_on_owner()
 def _keeping_after(spec: Spec, first: int, nulls: tuple[bool, ...]) -> Spec:
     """The position's values that are not NULL are the parameters from `first` on."""
     numbers = count(first)

@@ -158,8 +158,7 @@ def _make_table(cls: Any, keyed: bool, line: int) -> None:
     table = cls.__table__ = Table(cls, key, cls.Meta, scope)
     install_columns(table)
     cls.Meta.primary_key = redis_om_classes.PrimaryKey(key.names[0], cls.model_fields[key.names[0]])
-    previous = dict(scope.own)
-    scope.own[cls.__name__] = table
+    scope.add(table)
     try:
         field_expiry.check_declared(cls, table)
         if cls.__pydantic_complete__ and cls.model_config["index"]:
@@ -167,7 +166,7 @@ def _make_table(cls: Any, keyed: bool, line: int) -> None:
         elif cls.__pydantic_complete__:
             table.refuse_compound_values()
     except SchemaError:
-        scope.own = previous
+        scope.remove(table)
         raise
 
 

@@ -11,7 +11,6 @@ import time
 from collections import deque
 from contextlib import suppress
 from datetime import date
-from functools import lru_cache
 from typing import Any
 
 from rlj_om.backends.pages import parse_page
@@ -21,6 +20,7 @@ from rlj_om.catalog.tables import Catalog
 from rlj_om.expr import wording
 from rlj_om.expr.compile import Bind, CodeBuilder
 from rlj_om.expr.nodes import Spec
+from rlj_om.owned_caches import cached_on_owner
 from rlj_om.read import answers
 from rlj_om.read.answers import BoundQuery
 from rlj_om.schema.records.document import join_page
@@ -38,7 +38,7 @@ _STRETCH_ROWS, _STRETCH_BYTES = 1024, 500_000
 _PROCESS = os.urandom(6).hex()
 
 
-@lru_cache(maxsize=256)
+@cached_on_owner()
 def _compiled(spec: Spec) -> tuple[str, Bind]:
     code = CodeBuilder({spec.root: "row"})
     words = wording.conditions(spec.where) + wording.sorting(spec.order)
@@ -78,7 +78,7 @@ class Offers:
         self._catalog, self._store, self._bound_query = catalog, store, bound_query
         # Callers that differ only in a time, as in `due <= now`, mean the same queue.
         constants = [sorted(map(repr, p)) if isinstance(p, frozenset) else p for p in bound_query.params]
-        self._queue = (Offers, bound_query.spec, repr([p for p in constants if not isinstance(p, date)]))
+        self._queue = (bound_query.spec, Offers, repr([p for p in constants if not isinstance(p, date)]))
 
     def lost(self, rows: list[Any]) -> None:
         """Notes that a rival has taken one of these rows."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any, Generic, TypeVar
 
 from rlj_om.api.connection import shared_catalog
@@ -11,6 +10,7 @@ from rlj_om.api.queries import reads, shapes
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import StorageError
 from rlj_om.expr.nodes import Spec, Term, parametrize
+from rlj_om.owned_caches import cached_on_owner
 from rlj_om.plan.resolve import resolve, tables_in
 from rlj_om.read import answers
 from rlj_om.read.answers import BoundQuery
@@ -21,7 +21,7 @@ R = TypeVar("R")
 Q = TypeVar("Q", bound="QueryState[Any]")
 
 
-@lru_cache(maxsize=1024)
+@cached_on_owner()
 def _resolved(spec: Spec) -> tuple[Spec, list[Table]]:
     resolved = resolve(spec)
     return resolved, tables_in(resolved)

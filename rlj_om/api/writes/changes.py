@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from datetime import timedelta
-from functools import lru_cache
 from itertools import groupby, islice, repeat
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -22,6 +21,7 @@ from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import QueryError, RljError
 from rlj_om.expr.compile import Bind, CodeBuilder
 from rlj_om.expr.nodes import aggregates_in, has_subquery, parametrize, sources_in
+from rlj_om.owned_caches import cached_on_owner
 from rlj_om.schema.evolution.field_expiry import in_seconds, lifetime_of, why_field_cannot_expire
 from rlj_om.schema.tables.computed import forget_computed
 from rlj_om.schema.tables.table import Column, Source, Table
@@ -174,7 +174,7 @@ def expire(model: Any, lifetime: Seconds | None) -> Expire:
     return Expire(table_of(type(model)), model, None if lifetime is None else in_seconds(lifetime))
 
 
-@lru_cache(maxsize=256)
+@cached_on_owner(argument=1)
 def _computation(term: Any, source: Source) -> Bind:
     if sources_in(term) - {source} or aggregates_in(term) or has_subquery(term):
         raise QueryError(f"An update can compute only from the row's own fields, as in {source.name}.hits + 1.")
@@ -186,7 +186,7 @@ def _constant(value: Any) -> Callable[[Any], Any]:
     return lambda _: value
 
 
-@lru_cache(maxsize=1024)
+@cached_on_owner()
 def _assignable(table: Table, name: str) -> Column:
     names = name.split("__")
     column = table.source.named(*names)

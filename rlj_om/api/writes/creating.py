@@ -1,7 +1,6 @@
 """Making a new model from the keywords of `create` or `get_or_create`."""
 
 import inspect
-from functools import lru_cache
 from typing import Any
 
 import pydantic
@@ -9,6 +8,7 @@ import pydantic
 from rlj_om.api.expressions import operands
 from rlj_om.api.expressions.sources import table_of
 from rlj_om.api.writes.assigning import argument_for
+from rlj_om.owned_caches import cached_on_owner
 from rlj_om.schema.documents.invalid import invalid_row
 from rlj_om.write.updates import assigned_in
 
@@ -55,7 +55,7 @@ def with_key_fields(model: Any, keywords: dict[str, Any]) -> dict[str, Any]:
     return dict(zip(table.key.names, values, strict=True)) | others
 
 
-@lru_cache(maxsize=1024)
+@cached_on_owner()
 def _constructor_keywords(model: Any) -> frozenset[str]:
     """The names that the constructor reads: fields, their aliases, relations, and the parameters of an `__init__`."""
     config = table_of(model).completed.model_config

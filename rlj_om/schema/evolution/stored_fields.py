@@ -8,7 +8,6 @@ import ipaddress
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime, time
-from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -16,6 +15,7 @@ from pydantic import AliasChoices, BaseModel
 from pydantic.fields import FieldInfo
 
 from rlj_om.compat import core_schemas
+from rlj_om.owned_caches import cached_on_owner
 from rlj_om.schema.records.defaults import constant_default
 from rlj_om.schema.records.domains import domain_of
 from rlj_om.schema.records.fields import type_of
@@ -52,7 +52,7 @@ class DeclaredField:
         return ".".join(self.names)
 
 
-@lru_cache(maxsize=1024)
+@cached_on_owner()
 def declared_fields(table: Table) -> list[DeclaredField]:
     """Each embedded model's fields come after the field that holds it."""
     owners: dict[Names, type[BaseModel]] = {(): table.completed}

@@ -1,12 +1,12 @@
 """Follows stored values into their embedded models, also into those in dicts and unions."""
 
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import Any
 
 from pydantic import BaseModel, RootModel
 
 from rlj_om.compat import core_schemas
+from rlj_om.owned_caches import cached_on_owner
 from rlj_om.schema.records.defaults import constant_default
 from rlj_om.schema.records.document import dumps
 from rlj_om.schema.records.fields import type_of
@@ -17,13 +17,13 @@ from rlj_om.schema.values.types import FieldType
 Model = type[BaseModel]
 
 
-@lru_cache(maxsize=1024)
+@cached_on_owner()
 def field_types(model: Model) -> dict[str, FieldType]:
     """Returns the type of each of a model's fields."""
     return {name: type_of(model, name) for name in model.model_fields}
 
 
-@lru_cache(maxsize=1024)
+@cached_on_owner()
 def made_by_factories(model: Model) -> tuple[str, ...]:
     """Names the stored fields whose defaults are made anew each time."""
     if core_schemas.has_model_serializer(model):  # it may leave any of them out

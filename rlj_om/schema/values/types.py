@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, is_dataclass, replace
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
-from functools import lru_cache
 from typing import Annotated, Any, Literal, get_args, get_origin
+from weakref import WeakKeyDictionary
 
 import pydantic
 from pydantic_extra_types.coordinate import Coordinate
@@ -82,8 +82,15 @@ class FieldType:
         return list(dict.fromkeys(names))
 
 
-@lru_cache(maxsize=1024)
+_kinds_by_class: WeakKeyDictionary[type, Kind] = WeakKeyDictionary()  # weak, since a class may be a model
+
+
 def kind_of(cls: type) -> Kind:
+    """Return the kind of a class's values."""
+    return _kinds_by_class.get(cls) or _kinds_by_class.setdefault(cls, _find_kind(cls))
+
+
+def _find_kind(cls: type) -> Kind:
     if issubclass(cls, Enum):
         return one_of([describe(type(member.value)) for member in cls]).kind
     return next((kind for classes, kind in _CLASSES if issubclass(cls, classes)), kinds.ANY)
