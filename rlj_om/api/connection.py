@@ -176,9 +176,9 @@ _uses = itertools.count(1)
 
 
 def _forget_idle_tenants() -> None:
-    plans = sum(len(catalog.plans) for catalog in _tenants.values())
+    plans = sum(catalog.caches.size() for catalog in _tenants.values())
     while len(_tenants) > _MOST_TENANTS or plans > _MOST_PLANS:
-        plans -= len(_tenants.popitem(last=False)[1].plans)
+        plans -= _tenants.popitem(last=False)[1].caches.size()
 
 
 def _connection(target: str | Client) -> _Target:

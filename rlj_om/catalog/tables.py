@@ -12,6 +12,7 @@ from rlj_om.backends import choice, keys
 from rlj_om.backends.buckets import BucketStore
 from rlj_om.backends.store import Store
 from rlj_om.catalog import moved, nesting, search_index, set_up
+from rlj_om.catalog.caches import DerivedCaches
 from rlj_om.catalog.scans import unless_refused
 from rlj_om.errors import QueryError, SchemaError, ServerError, SnapshotError, UnreachableError
 from rlj_om.owned_caches import OwnedCache
@@ -45,11 +46,11 @@ class Catalog:
         # All derived from the records, so all dropped when one of them changes.
         self.bound: OwnedCache[Table, Store] = OwnedCache()
         self.related_cache: OwnedCache[Table, RelatedStores] = OwnedCache()
-        self.plans: OwnedCache[Any, Any] = OwnedCache()
+        self.caches = DerivedCaches()
 
     def forget(self, prefix: str = "") -> None:
         self._stores = {p: s for p, s in list(self._stores.items()) if prefix and not prefix.startswith(p)}
-        self.bound, self.related_cache, self.plans = OwnedCache(), OwnedCache(), OwnedCache()
+        self.bound, self.related_cache, self.caches = OwnedCache(), OwnedCache(), DerivedCaches()
 
     def expect_expiry(self, store: Store, seconds: float) -> None:
         prefix, when = store.record.prefix, time.monotonic() + seconds
@@ -157,7 +158,7 @@ class Catalog:
             ):
                 raise
             store = set_up.empty_store(self.server, table)
-        if len(self.bound) + len(self.plans) > MOST_CACHED:
+        if len(self.bound) + self.caches.size() > MOST_CACHED:
             self.forget()
         self.bound[table] = store
         return store

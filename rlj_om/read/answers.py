@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.pages import ValueNotGiven
 from rlj_om.backends.store import Shard, Store
+from rlj_om.catalog.caches import CacheKind
 from rlj_om.catalog.tables import MOST_CACHED, Catalog
 from rlj_om.expr import wording
 from rlj_om.expr.compile import Params
@@ -36,6 +37,8 @@ from rlj_om.write import expiry, late_values
 _KEYS_IN_MEMORY_WHEN_STREAMING, _KEYS_IN_MEMORY = 150_000, 3_000_000
 _SWEEPS = 3  # of expired rows that keep an index from answering, before the rows are read instead
 _FIRST_PAGE = 100  # rows, where a few results will do but some rows give none
+
+_PLANS = CacheKind[tuple[Spec, bool], QueryPlan]()  # by query, and whether its results are single items
 
 
 class BoundQuery(NamedTuple):
@@ -84,12 +87,12 @@ def _complete_indexes(catalog: Catalog, spec: Spec, stores: Mapping[Table, Store
 
 
 def _plans(catalog: Catalog, bound_query: BoundQuery) -> Op[QueryPlan]:
-    cache, key = catalog.plans, (bound_query.spec, bound_query.bare)
+    cache, key = catalog.caches.of(_PLANS), (bound_query.spec, bound_query.bare)
     plans: QueryPlan | None = cache.get(key)
     if plans is None:
         stores = yield from catalog.bind_all(tables_in(bound_query.spec))
-        if len(cache) > MOST_CACHED:
-            cache.clear()
+        if catalog.caches.size() > MOST_CACHED:
+            catalog.caches.clear()
         plans = plan_query(bound_query.spec, stores, bound_query.bare)
         if not (yield from _complete_indexes(catalog, bound_query.spec, stores)):
             cache[key] = plans
@@ -271,7 +274,7 @@ def plan_without_snapshot(catalog: Catalog, bound_query: BoundQuery) -> Op[Query
     if bound_query.snapshot:
         return None
     tracing.note_model(bound_query.spec.root.table.name)
-    cached: QueryPlan | None = catalog.plans.get((bound_query.spec, bound_query.bare))
+    cached: QueryPlan | None = catalog.caches.of(_PLANS).get((bound_query.spec, bound_query.bare))
     return cached or (yield from catalog.with_retries(partial(_plans, catalog, bound_query)))
 
 
@@ -286,8 +289,10 @@ def rows(catalog: Catalog, bound_query: BoundQuery) -> Op[list[Any]]:
             results = None
         if results is not None:
             return bound_query.shape(results) if bound_query.shape and results else results
-        if (fallback := plans.fallback) and catalog.plans.get(key := (bound_query.spec, bound_query.bare)) is plans:
-            catalog.plans[key] = fallback
+        if (fallback := plans.fallback) and catalog.caches.of(_PLANS).get(
+            key := (bound_query.spec, bound_query.bare)
+        ) is plans:
+            catalog.caches.of(_PLANS)[key] = fallback
     return (yield from _answer(catalog, bound_query, streaming=False)).results
 
 

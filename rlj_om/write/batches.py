@@ -10,6 +10,7 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 from rlj_om.backends.store import Shard, Store
+from rlj_om.catalog.caches import CacheKind
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import LimitError
 from rlj_om.expr.compile import column_getter, item_converter
@@ -32,6 +33,8 @@ BATCH = 400  # rows in one script, which keeps it to a few milliseconds
 _BATCH_BYTES = 300_000
 _size_of = attrgetter("size")
 FEW = 50  # rows that an event loop can wait for, before their size is known
+
+_LAST_UPDATED = CacheKind[Table, tuple[Any, Doc | None]]()  # the key and document of each table's last updated row
 
 
 def related_stores(catalog: Catalog, intents: Sequence[Intent]) -> Op[RelatedStores]:
@@ -112,12 +115,14 @@ def write_one(catalog: Catalog, intent: Intent) -> Op[None]:
 
 def _computed(catalog: Catalog, updates: list[Update]) -> Op[None]:
     update = hot_rows.chain_updates(updates)
-    memo = (update.table, _computed)  # of the table's row that was updated last
-    key, latest = catalog.plans.get(memo) or (None, None)
+    key, latest = catalog.caches.of(_LAST_UPDATED).get(update.table) or (None, None)
     if key == update.value and (len(updates) > 1 or not origin_of(update.model)):
         update.latest = latest
     yield from write_atomically(catalog, [update])
-    catalog.plans[memo] = (update.value, update.doc if len(update.doc.text) < _BATCH_BYTES else None)
+    catalog.caches.of(_LAST_UPDATED)[update.table] = (
+        update.value,
+        update.doc if len(update.doc.text) < _BATCH_BYTES else None,
+    )
 
 
 class AdaptiveBatchWriter:

@@ -9,6 +9,7 @@ from typing import Any
 
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard, Store
+from rlj_om.catalog.caches import CacheKind
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import RljError
 from rlj_om.schema.records.document import ANY_EXPIRES_MARK, Doc, changed_members
@@ -24,15 +25,17 @@ from rlj_om.write.draft import Rows
 from rlj_om.write.intents import Save, assign, differences, origin_of, with_carried_over
 from rlj_om.write.row_script import END, Declined, RowScript
 
+_PREPARED_SAVES = CacheKind[Table, "PreparedSave | None"]()  # None for a table whose saves cannot be prepared
+
 
 def prepared_save(catalog: Catalog, table: Table) -> "PreparedSave | None":
     """None until a write has met the table, and for one whose saves take more."""
-    plans = catalog.plans
-    found: PreparedSave | None = plans.get((table, PreparedSave))
-    if found or (table, PreparedSave) in plans or not (related := catalog.related_cache.get(table)):
+    prepared = catalog.caches.of(_PREPARED_SAVES)
+    found = prepared.get(table)
+    if found or table in prepared or not (related := catalog.related_cache.get(table)):
         return found
     fits = _is_plain(table, related[table.prefix], related)
-    found = plans[table, PreparedSave] = PreparedSave(catalog, table, related) if fits else None
+    found = prepared[table] = PreparedSave(catalog, table, related) if fits else None
     return found
 
 

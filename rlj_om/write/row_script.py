@@ -7,6 +7,7 @@ from rlj_om.backends.commands import LENGTHS
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.sorted_sets import recipes
 from rlj_om.backends.store import Shard, Store
+from rlj_om.catalog.caches import CacheKind
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import ServerError
 from rlj_om.schema.records.document import Doc
@@ -24,6 +25,8 @@ Guards = Sequence[tuple[Shard, list[Part]]]
 
 ANY_ROW = b"?"
 END = b"0"  # of the expectations
+
+_SCRIPTS = CacheKind[Shard, "RowScript"]()  # one for each shard
 
 
 class Declined(NamedTuple):
@@ -50,8 +53,8 @@ class RowScript:
 
     @classmethod
     def of(cls, catalog: Catalog, shard: Shard) -> "RowScript":
-        script: RowScript = catalog.plans.get(shard) or catalog.plans.setdefault(shard, cls(shard))
-        return script
+        scripts = catalog.caches.of(_SCRIPTS)
+        return scripts.get(shard) or scripts.setdefault(shard, cls(shard))
 
     def expect_lasting(self, key: str, steps: list[Any]) -> None:
         """Adds the expectations that a row is there, and has no time to live."""

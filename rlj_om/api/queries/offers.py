@@ -15,6 +15,7 @@ from typing import Any
 
 from rlj_om.backends.pages import parse_page
 from rlj_om.backends.store import Store
+from rlj_om.catalog.caches import CacheKind
 from rlj_om.catalog.scans import rows_that_fit, unless_refused
 from rlj_om.catalog.tables import Catalog
 from rlj_om.expr import wording
@@ -36,6 +37,8 @@ _AHEAD = 0.1  # seconds for which a busy process takes rows in advance
 _PAUSE = 0.01  # between looks, while another refills
 _STRETCH_ROWS, _STRETCH_BYTES = 1024, 500_000
 _PROCESS = os.urandom(6).hex()
+
+_RIVALRIES = CacheKind[tuple[Spec, str], "_Rivalry"]()  # by a queue's query and constants
 
 
 @cached_on_owner()
@@ -78,17 +81,19 @@ class Offers:
         self._catalog, self._store, self._bound_query = catalog, store, bound_query
         # Callers that differ only in a time, as in `due <= now`, mean the same queue.
         constants = [sorted(map(repr, p)) if isinstance(p, frozenset) else p for p in bound_query.params]
-        self._queue = (bound_query.spec, Offers, repr([p for p in constants if not isinstance(p, date)]))
+        self._queue = (bound_query.spec, repr([p for p in constants if not isinstance(p, date)]))
 
     def lost(self, rows: list[Any]) -> None:
         """Notes that a rival has taken one of these rows."""
         bound_query, size = self._bound_query, max(len(origin_of(row) or b"") for row in rows)
         if bound_query.limit and not (bound_query.offset or bound_query.spec.includes or bound_query.spec.nearest):
-            self._catalog.plans[self._queue] = _Rivalry(rows_that_fit(1, size, _STRETCH_ROWS, _STRETCH_BYTES))
+            self._catalog.caches.of(_RIVALRIES)[self._queue] = _Rivalry(
+                rows_that_fit(1, size, _STRETCH_ROWS, _STRETCH_BYTES)
+            )
 
     def take(self, wanted: int) -> Op[list[Any] | None]:
         """Some rows that no rival is trying for. None if there is no rival, or nothing is on offer."""
-        rivalry: _Rivalry | None = self._catalog.plans.get(self._queue)
+        rivalry: _Rivalry | None = self._catalog.caches.of(_RIVALRIES).get(self._queue)
         if not rivalry or time.monotonic() > rivalry.until or rivalry.stretch < 4 * wanted:
             return None
         texts = rivalry.take(wanted)
@@ -112,7 +117,7 @@ class Offers:
         return reply.rows + more.rows
 
     def _pop(self, rivalry: _Rivalry, count: int, refill: list[Any] | None = None) -> Op[OffersReply]:
-        home, name = self._store.home, _compiled(self._bound_query.spec)[0] + self._queue[2]
+        home, name = self._store.home, _compiled(self._bound_query.spec)[0] + self._queue[1]
         keys = f"{home}rlj:offers:{hashlib.sha256(name.encode()).hexdigest()[:16]}"
         args = OfferArguments(keys, f"{_PROCESS}{os.getpid()}", count, rivalry.stretch, refills=int(refill is not None))
         call = ScriptCall(sources.OFFERS, home, [*args, *(refill or ())])
