@@ -17,50 +17,50 @@ from rlj_om.schema.tables.table import Table
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import Server
 
-_SEARCHED = 100_000  # keys, for tables from before there was a list
+_MOST_KEYS_SEARCHED = 100_000  # keys, for tables from before there was a list
 
 
 def _is_named_after_module(table: Table) -> bool:
     return "model_key_prefix" not in table.meta._declared
 
 
-def _global(table: Table) -> str:
+def _global_prefix(table: Table) -> str:
     return table.rows_prefix.removesuffix(table.meta.model_key_prefix.strip(":") + ":")
 
 
-def _run(server: Server, table: Table, verb: str, *arguments: str) -> Op[Any]:
+def _run_on_table_list(server: Server, table: Table, verb: str, *arguments: str) -> Op[Any]:
     """None for a user whose rights end at the table's own keys."""
-    home = keys.home(_global(table), server.cluster)
+    home = keys.home(_global_prefix(table), server.cluster)
     return run_unless_refused(server, home, (verb, home + "rlj:tables", *arguments), write=verb != "HGETALL")
 
 
 def register(server: Server, table: Table) -> Op[None]:
     if _is_named_after_module(table):
-        yield from _run(server, table, "HSET", table.prefix, table.name)
+        yield from _run_on_table_list(server, table, "HSET", table.prefix, table.name)
 
 
 def unregister(server: Server, table: Table) -> Op[None]:
-    yield from _run(server, table, "HDEL", table.prefix)
+    yield from _run_on_table_list(server, table, "HDEL", table.prefix)
 
 
-def _namesakes(server: Server, table: Table) -> Op[list[str]]:
+def _prefixes_with_same_class_name(server: Server, table: Table) -> Op[list[str]]:
     """The prefixes of the tables whose classes had this one's name."""
-    listed = yield from _run(server, table, "HGETALL")
+    listed = yield from _run_on_table_list(server, table, "HGETALL")
     if listed is None or listed:
         return [prefix for prefix, name in pairs_to_dict(listed or []).items() if name.decode() == table.name]
     ending = keys.home(f".{table.name}:", server.cluster) + keys.META
-    home, pattern = keys.home(_global(table), server.cluster), prefix_pattern(_global(table)) + ending
-    names = yield from unless_refused(find_keys(server, home, pattern, "hash", among=_SEARCHED))
+    home, pattern = keys.home(_global_prefix(table), server.cluster), prefix_pattern(_global_prefix(table)) + ending
+    names = yield from unless_refused(find_keys(server, home, pattern, "hash", among=_MOST_KEYS_SEARCHED))
     found = [name.removesuffix(ending) + f".{table.name}:" for name in names or ()]
-    return [prefix for prefix in found if prefix.removeprefix(_global(table)).count(":") == 1]
+    return [prefix for prefix in found if prefix.removeprefix(_global_prefix(table)).count(":") == 1]
 
 
 def refuse_if_moved(server: Server, table: Table, load: Callable[[str], Op[Store | None]]) -> Op[None]:
     """Before a table is set up. A namesake that this program has a class for, or that has no rows, is no obstacle."""
     if not _is_named_after_module(table):
         return
-    for prefix in (yield from _namesakes(server, table)):
-        old = rows_prefix_of(prefix).removeprefix(_global(table)).rstrip(":")
+    for prefix in (yield from _prefixes_with_same_class_name(server, table)):
+        old = rows_prefix_of(prefix).removeprefix(_global_prefix(table)).rstrip(":")
         module = sys.modules.get(old.rpartition(".")[0])
         has_class = module and any(other.meta.model_key_prefix == old for other in table.others.tables())
         store = None if prefix == table.prefix or has_class else (yield from load(prefix))

@@ -18,7 +18,7 @@ from rlj_om.wire.effects import Op
 from rlj_om.wire.server import Server
 
 
-class Records(Protocol):
+class RecordKeeper(Protocol):
     server: Server
 
     def load(self, prefix: str) -> Op[Store | None]: ...
@@ -26,12 +26,12 @@ class Records(Protocol):
     def change_record(self, store: Store, breaks_reads: bool = False, **fields: Any) -> Op[Store | None]: ...
 
 
-def _note(prefix: str) -> str:
+def _inner_prefixes_key(prefix: str) -> str:
     """A set beside the prefix, so that it outlasts the table there."""
     return prefix.removesuffix(":") + ".rlj-nested"
 
 
-def _enclosing(server: Server, table: Table) -> list[str]:
+def _outer_prefixes(server: Server, table: Table) -> list[str]:
     """Each has a global part and a model's. On a cluster no index goes by prefix."""
     parts = [] if server.cluster else table.rows_prefix.split(":")[:-1]
     return [":".join(parts[:count]) + ":" for count in range(2, len(parts)) if parts[count - 1]]
@@ -41,31 +41,35 @@ def inner_prefixes(server: Server, table: Table) -> Op[tuple[str, ...]]:
     """The prefixes of the tables inside this one's: those that were set up, and those that only have a class here."""
     own = table.rows_prefix
     found = {prefix for other in table.others.tables() if other.rows_prefix != own for prefix in other.prefixes}
-    noted = None if server.cluster else (yield from run_unless_refused(server, own, ("SMEMBERS", _note(own))))
+    noted = (
+        None if server.cluster else (yield from run_unless_refused(server, own, ("SMEMBERS", _inner_prefixes_key(own))))
+    )
     found.update(prefix.decode() for prefix in noted or ())
     return tuple(sorted(prefix for prefix in found if prefix.startswith(own)))
 
 
-def exclude_from_outer_tables(records: Records, table: Table) -> Op[None]:
+def exclude_from_outer_tables(records: RecordKeeper, table: Table) -> Op[None]:
     """Takes the table's keys out of every table that encloses it. This comes before its first row."""
-    for outer in _enclosing(records.server, table):
-        yield from run_unless_refused(records.server, outer, ("SADD", _note(outer), *table.prefixes), write=True)
+    for outer in _outer_prefixes(records.server, table):
+        yield from run_unless_refused(
+            records.server, outer, ("SADD", _inner_prefixes_key(outer), *table.prefixes), write=True
+        )
         for prefix in (outer, prefix_for_hashes(outer)):
             if (yield from unless_refused(records.load(prefix))):
                 yield from _exclude(records, prefix, table.prefixes)
 
 
-def exclude_inner_tables(records: Records, table: Table) -> Op[None]:
+def exclude_inner_tables(records: RecordKeeper, table: Table) -> Op[None]:
     """Takes the inner tables' keys out of a table that has its record."""
     yield from _exclude(records, table.prefix, (yield from inner_prefixes(records.server, table)))
 
 
 def unregister_from_outer_tables(server: Server, table: Table) -> Op[None]:
-    for outer in _enclosing(server, table):
-        yield from run_unless_refused(server, outer, ("SREM", _note(outer), *table.prefixes), write=True)
+    for outer in _outer_prefixes(server, table):
+        yield from run_unless_refused(server, outer, ("SREM", _inner_prefixes_key(outer), *table.prefixes), write=True)
 
 
-def _exclude(records: Records, prefix: str, inner: tuple[str, ...]) -> Op[None]:
+def _exclude(records: RecordKeeper, prefix: str, inner: tuple[str, ...]) -> Op[None]:
     while inner and (store := (yield from records.load(prefix))) and not set(inner) <= set(store.record.nested):
         record = choice.revised(store.record, nested=tuple(sorted({*store.record.nested, *inner})))
         if not store.shares_rows:

@@ -136,7 +136,7 @@ def prefix_pattern(start: str) -> str:
     return re.sub(r"([\\*?\[\]])", r"\\\1", start) + "*"
 
 
-def _scanning(cursor: bytes, pattern: str, kind: str | None, count: int = ITEMS_PER_STEP) -> Command:
+def _scan_command(cursor: bytes, pattern: str, kind: str | None, count: int = ITEMS_PER_STEP) -> Command:
     return ("SCAN", cursor, "COUNT", count, "MATCH", pattern, *(("TYPE", kind) if kind else ()))
 
 
@@ -150,7 +150,7 @@ def find_keys(
     cursor, found, seen = b"0", list[str](), 0
     while True:
         [(cursor, names)] = yield from run_commands(
-            server, home, [_scanning(cursor, pattern, kind, 4 * ITEMS_PER_STEP)]
+            server, home, [_scan_command(cursor, pattern, kind, 4 * ITEMS_PER_STEP)]
         )
         found += [key for name in names if not (key := name.decode(errors="replace")).startswith(unless)]
         if cursor == b"0" or (seen := seen + 4 * ITEMS_PER_STEP) >= among or (found and among == math.inf):
@@ -159,7 +159,7 @@ def find_keys(
 
 def scan_keys(shard: Shard, start: str, kind: str | None, take: Callable[[list[bytes]], Op[Any]]) -> Op[None]:
     """The keys, of one type or of any, that begin with `start`. It walks all of the node's keys."""
-    return _walk(shard, lambda cursor: _scanning(cursor, prefix_pattern(start), kind), take)
+    return _walk(shard, lambda cursor: _scan_command(cursor, prefix_pattern(start), kind), take)
 
 
 def scan_items(shard: Shard, command: str, name: str, take: Callable[[dict[str, bytes]], Op[Any]]) -> Op[None]:
@@ -269,7 +269,7 @@ def _scan_keyed_rows(shard: Shard, take: Callable[[Shard, dict[str, Doc]], Op[An
     store, pace = shard.store, StepSizer(2 * ITEMS_PER_STEP)
 
     def step(cursor: bytes) -> Command:
-        scanning = _scanning(cursor, prefix_pattern(store.head), store.row_type)
+        scanning = _scan_command(cursor, prefix_pattern(store.head), store.row_type)
         return ("SCANROWS", shard.packed, pace.size, int(timed), *scanning)
 
     def hand_on(row_keys: Sequence[str | None], texts: list[bytes | None], times: Sequence[int] = ()) -> Op[None]:

@@ -16,7 +16,7 @@ from rlj_om.wire.effects import Op, Sleep
 from rlj_om.wire.failures import mentions_code, safe_message
 from rlj_om.wire.server import Server
 
-_NOT_A_VERDICT = ("OOM", "READONLY", "BUSY", "LOADING", "MASTERDOWN", "MISCONF", "NOREPLICAS")
+_TEMPORARY_REFUSALS = ("OOM", "READONLY", "BUSY", "LOADING", "MASTERDOWN", "MISCONF", "NOREPLICAS")
 
 
 class MayNotDrop(ServerError):
@@ -38,7 +38,7 @@ def probe(server: Server, prefix: str) -> Op[str | None]:
     # It expires, since this user may not be allowed to drop it.
     creation = ("FT.CREATE", name, "ON", "JSON", "PREFIX", 1, name, "TEMPORARY", 60, "SKIPINITIALSCAN", *schema)
     if refusal := (yield from _create(server, *creation)):
-        if mentions_code(refusal, *_NOT_A_VERDICT):
+        if mentions_code(refusal, *_TEMPORARY_REFUSALS):
             raise server.explain(server.seed, refusal, prefix, unsure=False)
         return safe_message(refusal)
     query = ("FT.AGGREGATE", name, "ismissing(@a)", "LOAD", 1, "@__key", "LIMIT", 0, 1, *SEARCH_OPTIONS)
@@ -118,7 +118,7 @@ def replacement_name(store: Store) -> str | None:
     return name if (name := store.index_name(store.record)) != store.record.search else None
 
 
-def _counting(name: str, query: str) -> tuple[Any, ...]:
+def _count_command(name: str, query: str) -> tuple[Any, ...]:
     return ("FT.SEARCH", name, query, "LIMIT", 0, 0, *SEARCH_OPTIONS)
 
 
@@ -129,13 +129,13 @@ def count_foreign_rows(store: Store) -> Op[int | None]:
     if not (yield from index_info(store.server, store.record.search)):
         yield from run_on_shard(store.shards[0], [])  # another migration may have replaced it
         return None
-    [[count]] = yield from run_on_shard(store.shards[0], [_counting(store.record.search, FOREIGN_QUERY)])
+    [[count]] = yield from run_on_shard(store.shards[0], [_count_command(store.record.search, FOREIGN_QUERY)])
     return int(count)
 
 
 def has_our_rows(store: Store) -> Op[bool]:
     """Whether any row was written here. The table need not have its record yet."""
-    counts = [_counting(store.all_rows_index, "*"), _counting(store.record.search, FOREIGN_QUERY)]
+    counts = [_count_command(store.all_rows_index, "*"), _count_command(store.record.search, FOREIGN_QUERY)]
     [rows], [foreign] = yield from run_commands(store.server, store.home, counts)
     return bool(rows > foreign)
 

@@ -59,46 +59,46 @@ class Catalog:
     def store_of(self, record: TableRecord) -> Store:
         return choice.store_of(record, self.server)
 
-    def with_retries(self, attempt: Callable[[], Op[T]], final: Callable[[], bool] = bool) -> Op[T]:
-        """Runs an operation, starting it again after trouble that can be mended, unless `final()`."""
-        deadline, setbacks, restarts = 0.0, 0, 0
+    def with_retries(self, attempt: Callable[[], Op[T]], must_not_retry: Callable[[], bool] = bool) -> Op[T]:
+        """Runs an operation, starting it again after trouble that can be mended, unless `must_not_retry()`."""
+        deadline, failures, restarts = 0.0, 0, 0
         while True:
             try:
                 return (yield from attempt())
-            except Retryable as setback:
-                setbacks += 1
+            except Retryable as failure:
+                failures += 1
                 deadline = deadline or time.monotonic() + MAX_WAIT_SECONDS
-                restarts += setback.status == "lost"
-                yield from self._mend(setback)
-                if final() or restarts > _RESTARTS or (time.monotonic() > deadline and setbacks > 10):
+                restarts += failure.status == "lost"
+                yield from self._recover(failure)
+                if must_not_retry() or restarts > _RESTARTS or (time.monotonic() > deadline and failures > 10):
                     raise SnapshotError(
-                        f"The read of {setback.prefix}* cannot go on from the instant at which it began: it paused "
+                        f"The read of {failure.prefix}* cannot go on from the instant at which it began: it paused "
                         "for over a minute, too much was written meanwhile, or the table was migrated. "
                         "Run it again, and take the rows sooner, or use all()."
                     ) from None
-                log.info("Starting a call on %s* again: %s", setback.prefix, setback.status)
-                if setbacks > 2:
+                log.info("Starting a call on %s* again: %s", failure.prefix, failure.status)
+                if failures > 2:
                     yield Sleep(0.02)
             except SnapshotError:
                 restarts += 1
-                if final() or restarts > _RESTARTS:
+                if must_not_retry() or restarts > _RESTARTS:
                     raise
 
-    def _mend(self, setback: Retryable) -> Op[None]:
-        store = next((s for s in list(self._stores.values()) if s.shards[0].prefix == setback.prefix), None)
-        if setback.status == "dropped" and store and store.shares_rows:
+    def _recover(self, failure: Retryable) -> Op[None]:
+        store = next((s for s in list(self._stores.values()) if s.shards[0].prefix == failure.prefix), None)
+        if failure.status == "dropped" and store and store.shares_rows:
             # The count of failures never falls, so once no row is at fault, remember that it is old.
             try:
                 yield from search_index.refuse_dropped_rows(store)
             except Retryable:
-                self.forget(setback.prefix)
+                self.forget(failure.prefix)
             else:
-                store.shards[0].wire["failures"] = setback.detail
-        elif setback.status == "noindex" and store and store.shares_rows:
+                store.shards[0].wire["failures"] = failure.detail
+        elif failure.status == "noindex" and store and store.shares_rows:
             yield from search_index.create(store, store.record.search)
-            self.forget(setback.prefix)  # its count of failures starts again
-        elif setback.status != "lost":
-            self.forget(setback.prefix)
+            self.forget(failure.prefix)  # its count of failures starts again
+        elif failure.status != "lost":
+            self.forget(failure.prefix)
 
     # Loading
 
@@ -121,9 +121,9 @@ class Catalog:
             record = msgspec.json.decode(text, type=TableRecord)
         except (msgspec.DecodeError, KeyError, TypeError) as error:
             raise SchemaError(f"{home}{keys.META} does not hold a table's record: {error}") from None
-        return (yield from self._adopt(record))
+        return (yield from self._cache_record(record))
 
-    def _adopt(self, record: TableRecord) -> Op[Store]:
+    def _cache_record(self, record: TableRecord) -> Op[Store]:
         store = self.store_of(record)
         # Whoever changed the record may not have told every partition, nor those that a conversion empties.
         partitioned = BucketStore(record, self.server) if record.converting or record.leaving else store
@@ -175,12 +175,12 @@ class Catalog:
             raise QueryError("The prefix changed in the middle of a call. Put the using() block around all of it.")
         cached = table.prefix in self._stores
         store = yield from self.load_or_set_up(table)
-        if reason := why_closed(table, store.record) or _why_misshapen(table, store.record):
-            self._doubt(store, reason, cached)
+        if reason := why_closed(table, store.record) or _why_key_layout_differs(table, store.record):
+            self._forget_or_refuse(store, reason, cached)
             return (yield from self.ensure_table(table))
         return store
 
-    def _doubt(self, store: Store, reason: str, cached: bool) -> None:
+    def _forget_or_refuse(self, store: Store, reason: str, cached: bool) -> None:
         """Refuses the model, unless the record was a cached one: another process may have settled it since."""
         self.forget(store.home)
         if not cached:
@@ -205,16 +205,16 @@ class Catalog:
         fit = SchemaComparison(table, store.record)
         if store.record.fields and (fields := fit.fields_to_record(writing)) != store.record.fields:
             refused = SchemaComparison(table, replace(store.record, fields=fields)).refusal(writing)
-            if not refused and (yield from self._note(store, fields, writing)):
+            if not refused and (yield from self._record_fields(store, fields, writing)):
                 return (yield from self.compatible_store(table, writing))
         else:
             refused = fit.refusal(writing)
         if refused:
-            self._doubt(store, refused, cached)
+            self._forget_or_refuse(store, refused, cached)
             return (yield from self.compatible_store(table, writing))
         return store
 
-    def _note(self, store: Store, fields: tuple[StoredField, ...], needed: bool) -> Op[bool]:
+    def _record_fields(self, store: Store, fields: tuple[StoredField, ...], needed: bool) -> Op[bool]:
         try:
             yield from self.change_record(store, fields=fields)
         except ServerError as refusal:
@@ -233,7 +233,9 @@ class Catalog:
         for child in descendants:
             if store.shares_rows:  # redis-om may have stored children that we have never read
                 yield from self.register_with_parents(child)
-            elif (found := (yield from unless_refused(self.load(child.prefix)))) and _unenforced(child, found):
+            elif (found := (yield from unless_refused(self.load(child.prefix)))) and _unenforced_foreign_keys(
+                child, found
+            ):
                 for reference in (r for r in child.references if r.parent in (table, *descendants)):
                     yield from self.register_child(reference.parent, child)
         yield from self.register_with_parents(table)
@@ -250,7 +252,7 @@ class Catalog:
             return (yield from self.related(table))
         for known in (*descendants, table):
             if member := related.get(known.prefix):
-                member.model, member.unenforced = known.model, _unenforced(known, member)
+                member.model, member.unenforced = known.model, _unenforced_foreign_keys(known, member)
         cache[table] = related
         return related
 
@@ -291,11 +293,11 @@ class Catalog:
     def create(self, table: Table, record: TableRecord) -> Op[None]:
         """Stores a table's first record, unless another process has."""
         yield from nesting.exclude_from_outer_tables(self, table)
-        yield from self._store(record, expected="")
+        yield from self._write_record(record, expected="")
         yield from nesting.exclude_inner_tables(self, table)
         yield from moved.register(self.server, table)
 
-    def _store(self, record: TableRecord, expected: int | str) -> Op[bool]:
+    def _write_record(self, record: TableRecord, expected: int | str) -> Op[bool]:
         home = keys.home(record.prefix, self.server.cluster)
         args = RecordArguments(home, record.version, record.layout, expected, msgspec.json.encode(record))
         reply = DoneReply._make((yield from run_script(self.server, ScriptCall(sources.RECORD, home, args))))
@@ -307,7 +309,7 @@ class Catalog:
         old = store.record
         version = set_up.new_version(old.version)
         record = replace(old, version=version, layout=version if breaks_reads else old.layout, **fields)
-        return (yield from self._adopt(record)) if (yield from self._store(record, old.version)) else None
+        return (yield from self._cache_record(record)) if (yield from self._write_record(record, old.version)) else None
 
 
 def why_closed(table: Table, record: TableRecord) -> str | None:
@@ -319,7 +321,7 @@ def why_closed(table: Table, record: TableRecord) -> str | None:
     return None
 
 
-def _why_misshapen(table: Table, record: TableRecord) -> str | None:
+def _why_key_layout_differs(table: Table, record: TableRecord) -> str | None:
     if record.shape == table.shape or (record.fields and SchemaComparison(table, record).has_same_shape):
         return None
     remedy = (
@@ -338,7 +340,7 @@ def _describe(shape: Shape) -> str:
     return f"key {shape.key} ({shape.key.kind}, as '{shape.pattern}') and {shape.partitions} partition(s){by}"
 
 
-def _unenforced(table: Table, store: Store) -> list[Rule]:
+def _unenforced_foreign_keys(table: Table, store: Store) -> list[Rule]:
     """The model's foreign keys that the table lacks, or is still indexing."""
     if store.record.closed or not table.references:
         return []

@@ -13,15 +13,15 @@ from typing import Any
 from rlj_om.backends.lookups import Interval, Part
 from rlj_om.backends.store import Store
 from rlj_om.expr.nodes import Predicate, Term, sources_in
-from rlj_om.plan.access import circles
+from rlj_om.plan.access import circle_tests
 from rlj_om.schema.records.record import Index, Path
 from rlj_om.schema.tables.table import Column, Source
 from rlj_om.schema.values import geo, intervals, kinds
 
-Groups = dict[Any, list[Any]]
+RowsByKey = dict[Any, list[Any]]
 
 
-class Probe(ABC):
+class BandProbe(ABC):
     """What a batch of left rows is looking for. Its keys are distinct, and none is NULL."""
 
     @abstractmethod
@@ -32,11 +32,11 @@ class Probe(ABC):
         """The lookup for the rows that may match."""
 
     @abstractmethod
-    def group(self, rows: list[Any], values: Iterable[Any]) -> Groups:
+    def group(self, rows: list[Any], values: Iterable[Any]) -> RowsByKey:
         """For each key, the rows that may match it. `values` are the rows' own sides of the join."""
 
 
-class _Points(Probe):
+class _PointProbe(BandProbe):
     """Each key is a point, and each row an interval."""
 
     def __init__(self, keys: Collection[Any]) -> None:
@@ -46,8 +46,8 @@ class _Points(Probe):
         kind = kinds.KINDS[paths[1].kind]
         return store.intervals_containing(paths, {kinds.nearest(kind, point) for point in self.points})
 
-    def group(self, rows: list[Any], values: Iterable[Any]) -> Groups:
-        groups: Groups = {}
+    def group(self, rows: list[Any], values: Iterable[Any]) -> RowsByKey:
+        groups: RowsByKey = {}
         points = self.points
         for span, row in zip(values, rows, strict=True):
             if span:
@@ -56,7 +56,7 @@ class _Points(Probe):
         return groups
 
 
-class _Spans(Probe):
+class _IntervalProbe(BandProbe):
     """Each key is an interval, and each row a point."""
 
     def __init__(self, keys: Collection[Any]) -> None:
@@ -69,17 +69,17 @@ class _Spans(Probe):
         kind = kinds.KINDS[paths[0].kind]
         return store.within(paths[0], [(kinds.nearest(kind, a), kinds.nearest(kind, b)) for a, b in self.merged()])
 
-    def group(self, rows: list[Any], values: Iterable[Any]) -> Groups:
+    def group(self, rows: list[Any], values: Iterable[Any]) -> RowsByKey:
         placed = sorted((pair for pair in zip(values, rows, strict=True) if pair[0] is not None), key=itemgetter(0))
         places, ordered = [place for place, _ in placed], [row for _, row in placed]
-        groups: Groups = {}
+        groups: RowsByKey = {}
         for (low, high), key in self.spans:
             if inside := ordered[bisect_left(places, low) : bisect_right(places, high)]:
                 groups.setdefault(key, []).extend(inside)
         return groups
 
 
-class _Circles(_Spans):
+class _CircleProbe(_IntervalProbe):
     """Each key is a centre and a radius, which come to a few intervals on the curve of cells."""
 
     def __init__(self, keys: Collection[Any]) -> None:
@@ -88,19 +88,19 @@ class _Circles(_Spans):
     def parts(self, store: Store, paths: tuple[Path, ...]) -> list[Part]:
         return store.in_cells(paths[0], self.merged())
 
-    def group(self, rows: list[Any], values: Iterable[Any]) -> Groups:
+    def group(self, rows: list[Any], values: Iterable[Any]) -> RowsByKey:
         return super().group(rows, [point and geo.token(point) for point in values])
 
 
 @dataclass(frozen=True)
 class Band:
-    probe: type[Probe]
+    probe: type[BandProbe]
     ours: list[Term]  # columns of the table that is being joined
     theirs: list[Term]  # they make a left row's key
     index: Index | None  # without one the table is read once
 
 
-def find(
+def find_band(
     store: Store, source: Source, conditions: Sequence[Predicate], compared: Sequence[tuple[Any, str, Term, Term]]
 ) -> Band | None:
     """The band that the conditions describe, if any. `compared` are their links to other tables."""
@@ -111,11 +111,11 @@ def find(
     for start, high in below:
         for end, low in above:
             if high == low:
-                found.append(Band(_Points, [start, end], [low], store.index("interval", start.path, end.path)))
+                found.append(Band(_PointProbe, [start, end], [low], store.index("interval", start.path, end.path)))
             elif start is end:
-                found.append(Band(_Spans, [start], [low, high], store.range_index(start.path)))
+                found.append(Band(_IntervalProbe, [start], [low, high], store.range_index(start.path)))
     for node in conditions:
-        for column, centre, radius in circles(node):
+        for column, centre, radius in circle_tests(node):
             if column.source is source and not column.many and source not in sources_in((centre, radius)):
-                found.append(Band(_Circles, [column], [centre, radius], store.index("order", column.path)))
+                found.append(Band(_CircleProbe, [column], [centre, radius], store.index("order", column.path)))
     return min(found, key=lambda band: band.index is None, default=None)

@@ -35,7 +35,9 @@ def position_in(conditions: Sequence[Predicate], order: Sequence[SortKey]) -> di
     for condition in conditions:
         match condition:
             case And((Or((*_, And(tests))),)) if len(tests) == len(order):
-                position = [next((p for p in nodes.walk(test) if isinstance(p, Param)), None) for test in tests]
+                position = [
+                    next((params for params in nodes.walk(test) if isinstance(params, Param)), None) for test in tests
+                ]
                 if after(order, position)[-1] == condition:
                     return {key.term: last for key, last in zip(order, position, strict=True)}
     return None

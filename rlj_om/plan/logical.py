@@ -79,7 +79,7 @@ def _filtered(tree: Operator, conditions: tuple[Predicate, ...]) -> Operator:
     return LogicalFilter(tree, tuple(conjuncts(conditions))) if conditions else tree
 
 
-def rows_of(spec: Spec) -> Operator:
+def from_and_where(spec: Spec) -> Operator:
     """The operators of FROM and WHERE."""
     tree: Operator = Scan(spec.root)
     if spec.nearest:
@@ -91,7 +91,7 @@ def rows_of(spec: Spec) -> Operator:
 
 def build(spec: Spec) -> Operator:
     """The operators of a resolved query, in the order that SQL defines."""
-    tree = rows_of(spec)
+    tree = from_and_where(spec)
     if spec.grouped:
         aggregates = nodes.aggregates_in((spec.select, spec.order, spec.having))
         tree = _filtered(LogicalGroup(tree, spec.group, tuple(aggregates)), spec.having)
@@ -104,9 +104,9 @@ def build(spec: Spec) -> Operator:
     return LogicalProject(LogicalInclude(tree, spec.includes) if spec.includes else tree, spec.select)
 
 
-def operators(tree: Operator) -> list[Operator]:
+def operators_from_bottom(tree: Operator) -> list[Operator]:
     """From the first table up."""
-    return [*operators(tree.input), tree] if isinstance(tree, UnaryOperator) else [tree]
+    return [*operators_from_bottom(tree.input), tree] if isinstance(tree, UnaryOperator) else [tree]
 
 
 class JoinedTable(NamedTuple):
@@ -131,7 +131,7 @@ class JoinGraph(NamedTuple):
 def join_graph(tree: Operator) -> JoinGraph:
     tables: list[JoinedTable] = []
     conditions: list[Predicate] = []
-    nearest, rest = None, operators(tree)
+    nearest, rest = None, operators_from_bottom(tree)
     while rest:
         match rest[0]:
             case Scan() as scan:
@@ -149,7 +149,7 @@ def join_graph(tree: Operator) -> JoinGraph:
     return JoinGraph(tables, conditions, nearest, rest)
 
 
-def words(operator: Operator) -> str:
+def describe(operator: Operator) -> str:
     match operator:
         case Scan(source, conditions):
             return f"Scan {source.name}{wording.keeping(conditions)}"
@@ -174,7 +174,7 @@ def words(operator: Operator) -> str:
 
 def lines(tree: Operator) -> Iterator[str]:
     """The tree as text, each operator above its inputs."""
-    yield words(tree)
+    yield describe(tree)
     inputs = (
         (tree.input, tree.right)
         if isinstance(tree, LogicalJoin)

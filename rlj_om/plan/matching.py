@@ -23,7 +23,15 @@ from rlj_om.expr.compile import Params
 from rlj_om.expr.functions import STARTSWITH, UP_TO
 from rlj_om.expr.nodes import Predicate, SortKey, columns_in
 from rlj_om.plan.logical import Scan
-from rlj_om.plan.restrictions import EQUALITIES, RANGES, Restriction, Values, fixing, joined, restrictions
+from rlj_om.plan.restrictions import (
+    EQUALITIES,
+    RANGES,
+    AllowedValues,
+    Restriction,
+    allowed_values,
+    join_key_values,
+    restrictions,
+)
 from rlj_om.schema.records.record import Index, Path
 from rlj_om.schema.tables.table import Column, Source
 
@@ -33,7 +41,7 @@ _BOUNDS = (*RANGES, "!=", "not null", STARTSWITH, UP_TO)
 _MOST_ENDS = 10_000  # of the spans that one script counts
 
 
-def index_words(store: Store, index: Index | None) -> str:
+def index_label(store: Store, index: Index | None) -> str:
     if index is None or (index.form == "order" and len(index.paths) == 1 and store.is_key(index.paths[0])):
         return "the primary key"
     names = {"search": "RediSearch index", "vector": "RediSearch vector index", "bucket": "buckets"}
@@ -46,19 +54,19 @@ def is_unique(store: Store, *paths: Path) -> bool:
     return any(map(store.is_key, paths)) or any(set(rule.paths) <= set(paths) for rule in rules)
 
 
-def _bound(test: Restriction, field: SortedField) -> Bound:
+def _bound_for(test: Restriction, field: SortedField) -> Bound:
     op, number = test.op, test.number
     if op == "!=":
-        return lambda head, p: [field.compared(head, side, p[number]) for side in "<>"]
+        return lambda head, params: [field.compared(head, side, params[number]) for side in "<>"]
     if op == "not null":
         return lambda head, _: [field.compared(head, ">", None)]
     if op in RANGES:
-        return lambda head, p: [field.compared(head, op, p[number])]
+        return lambda head, params: [field.compared(head, op, params[number])]
     span = field.starting if op is STARTSWITH else field.up_to
-    return lambda head, p: [span(head, p[number])]
+    return lambda head, params: [span(head, params[number])]
 
 
-class Match:
+class IndexMatch:
     """What one index can do for some conditions. Its spans hold exactly the rows that meet those it `serves`."""
 
     def __init__(
@@ -68,39 +76,39 @@ class Match:
         self.columns = columns  # of the index's fields, as far as the model has them
         self.conditions = conditions
         self.serves: list[Predicate] = []
-        self.several = False  # there may be more than one span
+        self.has_several_spans = False  # there may be more than one span
         self.keyed = False  # one of its equalities is with a join's key
-        self._equal: list[tuple[SortedField, Values]] = []
+        self._equal: list[tuple[SortedField, AllowedValues]] = []
         self._bounds: list[Bound] = []
         for column, field in zip(columns, index.fields, strict=False):
-            if not self._fix(column, field, key):
-                self._limit(column, field)
+            if not self._match_equality(column, field, key):
+                self._match_range(column, field)
                 break
         self.fixed = len(self._equal)
 
-    def _fix(self, column: Column, field: SortedField, key: Column | None) -> bool:
+    def _match_equality(self, column: Column, field: SortedField, key: Column | None) -> bool:
         if column is key:
             self.keyed = True
-            self._equal.append((field, joined))
+            self._equal.append((field, join_key_values))
             return True
-        for test in sorted(restrictions(self.conditions, *EQUALITIES, on=column), key=lambda test: test.scattered):
-            if not (test.scattered and self.several):  # two lists would multiply
+        for test in sorted(restrictions(self.conditions, *EQUALITIES, on=column), key=lambda test: test.is_scattered):
+            if not (test.is_scattered and self.has_several_spans):  # two lists would multiply
                 self._serve(test)
                 self._equal.append((field, test.values()))
                 return True
         return False
 
-    def _limit(self, column: Column, field: SortedField) -> None:
+    def _match_range(self, column: Column, field: SortedField) -> None:
         for test in restrictions(self.conditions, *_BOUNDS, on=column) if field.ordered else ():
             self._serve(test)
-            self._bounds.append(_bound(test, field))
+            self._bounds.append(_bound_for(test, field))
 
     def _serve(self, test: Restriction) -> None:
-        self.several |= test.scattered
+        self.has_several_spans |= test.is_scattered
         self.serves.append(test.condition)
 
     @property
-    def complete(self) -> bool:
+    def serves_all_conditions(self) -> bool:
         """Whether no condition is left to test on the rows."""
         return all(condition in self.serves for condition in self.conditions)
 
@@ -133,7 +141,7 @@ class Match:
         spans = [self.spans(params, key) for key in keys]
         return {"index": self.index.name, "spans": spans} if sum(map(len, spans)) <= _MOST_ENDS else None
 
-    def unsettled(self, keys: Sequence[SortKey]) -> list[SortKey]:
+    def varying_sort_keys(self, keys: Sequence[SortKey]) -> list[SortKey]:
         """The sort keys that can differ within a span."""
         left: list[SortKey] = []
         held = [test.column for test in restrictions(self.conditions, "==", "null") if not test.column.many]
@@ -144,7 +152,10 @@ class Match:
 
     def order(self, keys: Sequence[SortKey]) -> IndexOrder:
         """How the rows of a span stand to this order."""
-        left, rest = self.unsettled(keys), list(zip(self.columns, self.index.fields, strict=False))[self.fixed :]
+        left, rest = (
+            self.varying_sort_keys(keys),
+            list(zip(self.columns, self.index.fields, strict=False))[self.fixed :],
+        )
         flips = []  # for each key that is the index's next field, whether it runs the other way
         for key, (column, field) in zip(left, rest, strict=False):
             if key.term is not column or not field.ordered:
@@ -157,7 +168,7 @@ class Match:
         return IndexOrder(reverse, self.fixed + agreeing, total, mirror and not total)
 
 
-def _columns(
+def _usable_columns(
     index: SortedIndex, source: Source, known: dict[Path, tuple[str, ...]], conditions: Sequence[Predicate]
 ) -> list[Column]:
     columns = []
@@ -174,45 +185,45 @@ def _columns(
     return columns
 
 
-def matches(
+def index_matches(
     store: Store, source: Source, conditions: Sequence[Predicate], key: Column | None = None
-) -> Iterator[Match]:
+) -> Iterator[IndexMatch]:
     """One for each index that has every row, the shortest first. With `key`, those that can look a join's key up."""
     known = {column.path: column.names for column in source.table.columns if not column.reshaped}
     for index in sorted(sorted_indexes(store), key=lambda index: len(index.fields)):
-        columns = _columns(index, source, known, conditions)
-        if columns and ((found := Match(index, columns, conditions, key)).keyed or key is None):
+        columns = _usable_columns(index, source, known, conditions)
+        if columns and ((found := IndexMatch(index, columns, conditions, key)).keyed or key is None):
             yield found
 
 
-def match_on(store: Store, column: Column, conditions: Sequence[Predicate]) -> Match | None:
+def single_column_match(store: Store, column: Column, conditions: Sequence[Predicate]) -> IndexMatch | None:
     """With the index on this column alone. That of a list has an entry for each item."""
     index = store.index("order", column.path)
-    return Match(SortedIndex(store, index), [column], conditions, None) if index else None
+    return IndexMatch(SortedIndex(store, index), [column], conditions, None) if index else None
 
 
-class Counter(NamedTuple):
+class IndexCounter(NamedTuple):
     """Counts the rows that meet a table's conditions, without reading any."""
 
-    words: str
+    description: str
     counted: Callable[[Params, Sequence[Any]], Counted | None]  # an item for each of a join's keys
     batch: int = KEYS_IN_A_PART
 
 
-def counting(store: Store, scan: Scan, key: Column | None = None) -> Counter | None:
+def index_counter(store: Store, scan: Scan, key: Column | None = None) -> IndexCounter | None:
     if not store.reads_as_indexed(scan.source.table):
         return None
     if not (scan.conditions or key):
-        return Counter("the table's size", lambda _params, _keys: {})
-    for match in matches(store, scan.source, scan.conditions, key):
-        if match.complete:
-            return Counter(f"counts in {index_words(store, match.index.index)}", match.counted)
+        return IndexCounter("the table's size", lambda _params, _keys: {})
+    for match in index_matches(store, scan.source, scan.conditions, key):
+        if match.serves_all_conditions:
+            return IndexCounter(f"counts in {index_label(store, match.index.index)}", match.counted)
     # A backend's own index may count for one equality, or for a join's key.
     columns = [item for item in (key, *columns_in(scan.conditions)) if isinstance(item, Column)]
     if len(columns) != 1 or columns[0].reshaped or len(scan.conditions) != (key is None):
         return None
-    values, count = fixing(columns[0], scan.conditions, key), store.count_request_builder(columns[0].path)
+    values, count = allowed_values(columns[0], scan.conditions, key), store.count_request_builder(columns[0].path)
     if not (values and count):
         return None
-    words = f"counts in {index_words(store, store.equal_index(columns[0].path))}"
-    return Counter(words, lambda params, keys: count([values(params, each) for each in keys]), batch=200)
+    description = f"counts in {index_label(store, store.equal_index(columns[0].path))}"
+    return IndexCounter(description, lambda params, keys: count([values(params, each) for each in keys]), batch=200)

@@ -28,7 +28,7 @@ def _accumulator(code: CodeBuilder, node: Aggregate, at: int, weights: Weights) 
     return start, lines, result
 
 
-def grouping(
+def compile_grouping(
     code: CodeBuilder,
     keys: Sequence[Term],
     aggregates: Sequence[Aggregate],
@@ -55,7 +55,7 @@ def grouping(
     return add, code.function("groups, rs", *blank, f"return (s[0] + {results} for s in map(groups.pop, [*groups]))")
 
 
-def sorter(code: CodeBuilder, order: Sequence[SortKey]) -> Sorter:
+def compile_sort(code: CodeBuilder, order: Sequence[SortKey]) -> Sorter:
     passes = []
     for descending, sorts in groupby(order, key=lambda sort: sort.descending):
         items = []
@@ -66,6 +66,8 @@ def sorter(code: CodeBuilder, order: Sequence[SortKey]) -> Sorter:
     return passes[::-1]
 
 
-def plain_row(code: CodeBuilder, terms: Sequence[Term | Source], within: Sequence[str] = (), fold: bool = True) -> Bind:
+def compile_row_key(
+    code: CodeBuilder, terms: Sequence[Term | Source], within: Sequence[str] = (), fold: bool = True
+) -> Bind:
     items = [code.plain(term.key if isinstance(term, Source) else term, fold) for term in terms]
     return code.function("r", f"return {tuple_of([*within, *items])}")

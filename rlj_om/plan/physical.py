@@ -7,18 +7,18 @@ from rlj_om.expr import nodes, wording
 from rlj_om.expr.compile import tuple_of
 from rlj_om.expr.nodes import Exists, Predicate, Subquery, ValueSet, has_subquery, sources_in, walk
 from rlj_om.plan import access, logical, output, rules, steps, summaries
-from rlj_om.plan.access import Access
+from rlj_om.plan.access import AccessPath
 from rlj_om.plan.logical import JoinedTable, Operator
-from rlj_om.plan.pipeline import Pipeline, key_rank, links
+from rlj_om.plan.pipeline import TableStepBuilder, join_comparisons, lookup_rank
 from rlj_om.plan.steps import IncludeStep, JoinStep, ReadStep
 from rlj_om.schema.tables.table import Source
 
 
-def graph_of(tree: Operator) -> logical.JoinGraph:
+def rewritten_join_graph(tree: Operator) -> logical.JoinGraph:
     return logical.join_graph(rules.rewrite(tree))
 
 
-def _take(pool: list[Predicate], wanted: Callable[[Predicate], bool]) -> list[Predicate]:
+def _remove_matching(pool: list[Predicate], wanted: Callable[[Predicate], bool]) -> list[Predicate]:
     taken = list(filter(wanted, pool))
     pool[:] = [condition for condition in pool if condition not in taken]
     return taken
@@ -28,55 +28,57 @@ def _first(values: list[Any]) -> Any:
     return values[0] if values else None
 
 
-class Builder(Pipeline):
+class PlanBuilder(TableStepBuilder):
     # Joins and filters
 
     def join_all(self, tables: Sequence[JoinedTable], conditions: Sequence[Predicate]) -> None:
         """Adds the tables, cheapest first. Each condition goes to the first step that can evaluate it."""
         waiting, pool = list(tables), list(conditions)
-        self.filter(_take(pool, self._ready))
+        self.filter(_remove_matching(pool, self._can_evaluate))
         while waiting:
             table = min(waiting, key=lambda candidate: self._cost(candidate, pool))
             waiting.remove(table)
             if table.outer:
                 self._left_join(table)
             else:
-                on = _take(pool, lambda c: self._ready(c, table.source) and not has_subquery(c))  # noqa: B023
+                on = _remove_matching(pool, lambda c: self._can_evaluate(c, table.source) and not has_subquery(c))  # noqa: B023
                 self.join(table.scan, on, outer=False)
-            self.filter(_take(pool, self._ready))
+            self.filter(_remove_matching(pool, self._can_evaluate))
 
-    def want_first(self, graph: logical.JoinGraph, order: Sequence[nodes.SortKey], count: int | None) -> None:
+    def limit_matches_per_key(
+        self, graph: logical.JoinGraph, order: Sequence[nodes.SortKey], count: int | None
+    ) -> None:
         """Only so many of each row's matches will be used, which a lone join can take from an index."""
         lone = len(graph.tables) == len(graph.conditions) == 1 and not has_subquery(graph.conditions)
         self.first_rows = (order, count) if lone and count is not None else None
 
-    def _ready(self, tree: Any, *more: Source) -> bool:
+    def _can_evaluate(self, tree: Any, *more: Source) -> bool:
         return sources_in(tree) <= {*self.positions, *more}
 
     def _cost(self, table: JoinedTable, pool: list[Predicate]) -> tuple[int, bool]:
         """By how the table can be looked up. Of equals, one with a filter goes first, to leave fewer rows."""
         if table.outer:
-            return access.ALL + (2 if self._ready(table.on, table.source) else 4), False
+            return access.ALL + (2 if self._can_evaluate(table.on, table.source) else 4), False
         store = self.stores[table.source.table]
-        usable = [link for link in links(table.source, pool) if self._ready(link.other)]
-        ranks = [key_rank(store, link.own) if link.op == "==" else access.ALL + 1 for link in usable]
+        usable = [link for link in join_comparisons(table.source, pool) if self._can_evaluate(link.other)]
+        ranks = [lookup_rank(store, link.own) if link.op == "==" else access.ALL + 1 for link in usable]
         return min(ranks, default=access.ALL + 3), not table.scan.conditions
 
     def filter(self, ready: Sequence[Predicate]) -> None:
         cheap = [condition for condition in ready if not has_subquery(condition)]
         for conditions in ([cheap] if cheap else []) + [[condition] for condition in ready if condition not in cheap]:
-            self.compute(conditions)
+            self.add_subqueries(conditions)
             code = self.code()
             keep = code.function("rs", f"return [r for r in rs if {code.all_of(conditions)}]")
-            self.steps.append(steps.FilterStep(keep=keep, words=wording.filtering(conditions)))
+            self.steps.append(steps.FilterStep(keep=keep, description=wording.filtering(conditions)))
             self.filtered = True
 
     def _left_join(self, table: JoinedTable) -> None:
         if has_subquery(table.on):
-            inner, words = self.branch(), f"Left join {table.source.name}"
+            inner, description = self.branch(), f"Left join {table.source.name}"
             inner.join_all([JoinedTable(table.scan)], table.on)
             self.steps.append(
-                steps.NestedLeftJoinStep(steps=inner.steps, padding=inner.width - self.width, words=words)
+                steps.NestedLeftJoinStep(steps=inner.steps, padding=inner.width - self.width, description=description)
             )
             self.positions[table.source], self.width = inner.positions[table.source], inner.width
         else:
@@ -85,79 +87,91 @@ class Builder(Pipeline):
 
     def narrow(self, source: Source) -> None:
         """Drops all of each row but `source`, and its repeats."""
-        words = f"Keep each {source.name} once"
-        self.steps.append(steps.NarrowStep(position=self.positions[source], key=source.table.key.of, words=words))
+        description = f"Keep each {source.name} once"
+        self.steps.append(
+            steps.NarrowStep(position=self.positions[source], key=source.table.key.of, description=description)
+        )
         self.positions, self.width = {source: 0}, 1
 
     # Subqueries
 
-    def compute(self, tree: Any) -> None:
+    def add_subqueries(self, tree: Any) -> None:
         """Gives the rows a position for each subquery in the tree that has none yet."""
-        for item in walk(tree, lambda item: isinstance(item, Subquery) or self._placed(item)):
-            if isinstance(item, Subquery) and not self._placed(item):
+        for item in walk(tree, lambda item: isinstance(item, Subquery) or self._has_position(item)):
+            if isinstance(item, Subquery) and not self._has_position(item):
                 plain = isinstance(item, Exists) and item.spec.plain
                 self.steps.append(self._semi_join(item.spec) if plain else self._subselect(item))
                 self.place(item)
 
-    def _placed(self, item: Any) -> bool:
+    def _has_position(self, item: Any) -> bool:
         return isinstance(item, nodes.Node) and item in self.positions
 
     def _semi_join(self, spec: nodes.Spec) -> steps.SemiJoinStep:
-        inner, graph = self.branch(), graph_of(logical.rows_of(spec))
+        inner, graph = self.branch(), rewritten_join_graph(logical.from_and_where(spec))
         inner.usages = summaries.usages(graph, only_exists=True)
         inner.join_all(graph.tables, graph.conditions)
         join = inner.steps[0]
         if len(inner.steps) == 1 and isinstance(join, JoinStep) and join.how == "equal":
             join.one = not (join.keep or join.on or join.compound)
-            for prefetch in (p for fetch in self.fetches.values() for p in fetch.prefetches if p.join is join):
+            for prefetch in (
+                params for fetch in self.fetches.values() for params in fetch.prefetches if params.join is join
+            ):
                 prefetch.part["one"] = join.one
-        return steps.SemiJoinStep(steps=inner.steps, words=f"Find whether each row has a {wording.tables(spec)}")
+        return steps.SemiJoinStep(steps=inner.steps, description=f"Find whether each row has a {wording.tables(spec)}")
 
     def _subselect(self, query: Subquery) -> steps.SubqueryStep:
-        inner, graph, number = self.branch(), graph_of(logical.build(query.spec)), f"r[{self.width}]"
+        inner, graph, number = self.branch(), rewritten_join_graph(logical.build(query.spec)), f"r[{self.width}]"
         inner.filtered = True  # by the rows that repeat a key
         inner.usages = summaries.usages(graph)
         end = None if query.limit is None else query.offset + query.limit
         if isinstance(sort := graph.above[0], logical.LogicalSort):
-            inner.want_first(graph, sort.keys, end)
+            inner.limit_matches_per_key(graph, sort.keys, end)
         inner.join_all(graph.tables, graph.conditions)
-        inner.add_all(graph.above[:-1], within=[number])
+        inner.add_operators(graph.above[:-1], within=[number])
         column = nodes.NULL if isinstance(query, Exists) else query.spec.column
-        inner.compute(column)
+        inner.add_subqueries(column)
         code = inner.code()
         value = code.plain(column) if isinstance(query, ValueSet) else code.value(column)
         inner.steps.append(steps.ProjectStep(results=code.function("rs", f"return [({number}, {value}) for r in rs]")))
         return steps.SubqueryStep(
             steps=inner.steps,
-            key=output.plain_row(self.code(), list(dict.fromkeys(nodes.columns_in(query))), fold=False),
+            key=output.compile_row_key(self.code(), list(dict.fromkeys(nodes.columns_in(query))), fold=False),
             window=slice(query.offset, end),
             result=bool if isinstance(query, Exists) else set if isinstance(query, ValueSet) else _first,
-            words=f"Work out {wording.term(query)} for each row",
+            description=f"Work out {wording.term(query)} for each row",
         )
 
     # The operators above the joins
 
-    def add_all(
-        self, operators: Sequence[Operator], within: list[str], ordered: Access | None = None, bare: bool = False
+    def add_operators(
+        self, operators: Sequence[Operator], within: list[str], ordered: AccessPath | None = None, bare: bool = False
     ) -> None:
         """In a subquery, `within` is the place of the outer row's number: each has its own groups and repeats."""
         for operator in operators:
-            words = logical.words(operator)
+            description = logical.describe(operator)
             match operator:
                 case logical.LogicalFilter(_, conditions):
                     self.filter(conditions)
                 case logical.LogicalGroup(_, keys, aggregates):
-                    self._group(keys, aggregates, within, words)
+                    self._group(keys, aggregates, within, description)
                 case logical.LogicalDistinct(_, terms):
-                    self.compute(terms)
-                    self.steps.append(steps.DistinctStep(key=output.plain_row(self.code(), terms, within), words=words))
+                    self.add_subqueries(terms)
+                    self.steps.append(
+                        steps.DistinctStep(
+                            key=output.compile_row_key(self.code(), terms, within), description=description
+                        )
+                    )
                     self.summarized = None
                 case logical.LogicalSort(_, keys, paged):
-                    self.compute(keys)
-                    order = output.sorter(self.code(), keys)
-                    first = output.plain_row(self.code(), ordered.sorted_by or [keys[0].term]) if ordered else None
+                    self.add_subqueries(keys)
+                    order = output.compile_sort(self.code(), keys)
+                    first = (
+                        output.compile_row_key(self.code(), ordered.sorted_by or [keys[0].term]) if ordered else None
+                    )
                     self.steps.append(
-                        steps.SortStep(order=order, paged=paged and not within, first_key=first, words=words)
+                        steps.SortStep(
+                            order=order, paged=paged and not within, leading_sort_key=first, description=description
+                        )
                     )
                     self.filtered = True
                 case logical.LogicalInclude(_, includes):
@@ -178,14 +192,18 @@ class Builder(Pipeline):
         return fetch.summary.weights(f"r[{self.positions[fetch.source]}]", aggregate)
 
     def _group(
-        self, keys: Sequence[nodes.Term], aggregates: Sequence[nodes.Aggregate], within: list[str], words: str
+        self, keys: Sequence[nodes.Term], aggregates: Sequence[nodes.Aggregate], within: list[str], description: str
     ) -> None:
-        self.compute((keys, aggregates))
-        add, finish = output.grouping(self.code(), keys, aggregates, self.width, within, self._weights)
+        self.add_subqueries((keys, aggregates))
+        add, finish = output.compile_grouping(self.code(), keys, aggregates, self.width, within, self._weights)
         summary = self.summarized.summary if self.summarized and not (self.steps or within) else None
         results = summary and summary.results("x", keys, aggregates)
-        at_once = self.code().function("rs", f"return [{tuple_of(['x', *results])} for x, in rs]") if results else None
-        self.steps.append(steps.GroupStep(add=add, finish=finish, at_once=at_once, words=words))
+        from_whole_groups = (
+            self.code().function("rs", f"return [{tuple_of(['x', *results])} for x, in rs]") if results else None
+        )
+        self.steps.append(
+            steps.GroupStep(add=add, finish=finish, from_whole_groups=from_whole_groups, description=description)
+        )
         self.summarized = None
         if not keys:  # the group may have had no row to hold them
             self.positions = {item: at for item, at in self.positions.items() if not isinstance(item, Subquery)}
@@ -194,7 +212,7 @@ class Builder(Pipeline):
         self.filtered = True
 
     def _project(self, terms: Sequence[nodes.Term | Source], bare: bool) -> None:
-        self.compute(terms)
+        self.add_subqueries(terms)
         code = self.code()
         items = list(map(code.value, terms))
         if bare or items != [f"r[{number}]" for number in range(self.width)]:
@@ -202,28 +220,28 @@ class Builder(Pipeline):
             self.steps.append(steps.ProjectStep(results=results))
 
     def _include(self, include: nodes.IncludeClause, owner: int, fetch: ReadStep | None) -> IncludeStep:
-        inner = Builder(self.stores, self.parsers)
+        inner = PlanBuilder(self.stores, self.parsers)
         inner.filtered = self.filtered
         inner.place(include.parent, fetch)
         first, *rest = include.joins
-        graph = graph_of(logical.rows_of(nodes.Spec(first.source, tuple(rest), first.on)))
-        inner.want_first(graph, include.order, include.limit)
+        graph = rewritten_join_graph(logical.from_and_where(nodes.Spec(first.source, tuple(rest), first.on)))
+        inner.limit_matches_per_key(graph, include.order, include.limit)
         inner.join_all(graph.tables, graph.conditions)
-        inner.compute(include.order)
+        inner.add_subqueries(include.order)
         target = include.joins[-1].source
         position = inner.positions[target]
         inner.filtered |= include.limit is not None
-        words = f"Include {include.owner.name}.{include.name}"
-        words += f", sorted by {wording.sorting(include.order)}" if include.order else ""
-        words += f", at most {include.limit} for each" if include.limit is not None else ""
+        description = f"Include {include.owner.name}.{include.name}"
+        description += f", sorted by {wording.sorting(include.order)}" if include.order else ""
+        description += f", at most {include.limit} for each" if include.limit is not None else ""
         return IncludeStep(
             name=include.name,
             many=include.many,
             owner=owner,
             steps=inner.steps,
             target=position,
-            order=output.sorter(inner.code(), include.order),
+            order=output.compile_sort(inner.code(), include.order),
             limit=include.limit,
             includes=[inner._include(nested, position, inner.fetches[target]) for nested in include.includes],
-            words=words,
+            description=description,
         )

@@ -19,11 +19,11 @@ from rlj_om.expr.nodes import (
     sources_in,
 )
 from rlj_om.plan import access, bands, ordering, summaries
-from rlj_om.plan.access import Access
+from rlj_om.plan.access import AccessPath
 from rlj_om.plan.logical import Scan
-from rlj_om.plan.matching import is_unique, matches
+from rlj_om.plan.matching import index_matches, is_unique
 from rlj_om.plan.steps import JoinStep, Prefetch, ReadStep, Step
-from rlj_om.plan.summaries import Usage
+from rlj_om.plan.summaries import TableUsage
 from rlj_om.schema.records.record import Index
 from rlj_om.schema.tables.table import Column, Source, Table
 from rlj_om.schema.values import kinds
@@ -31,7 +31,7 @@ from rlj_om.schema.values import kinds
 Parsers = Callable[[Source], Callable[[bytes], list[Any]]]
 
 
-class Link(NamedTuple):
+class JoinComparison(NamedTuple):
     """A comparison of something of one table with something of others."""
 
     condition: Compare
@@ -40,7 +40,7 @@ class Link(NamedTuple):
     other: Term
 
 
-def links(source: Source, conditions: Iterable[Predicate]) -> list[Link]:
+def join_comparisons(source: Source, conditions: Iterable[Predicate]) -> list[JoinComparison]:
     found = []
     for test in conditions:
         if isinstance(test, Compare) and not (is_list(test.left) or has_subquery(test)):
@@ -49,32 +49,34 @@ def links(source: Source, conditions: Iterable[Predicate]) -> list[Link]:
                 (SWAPPED_OPERATORS[test.op], test.right, test.left),
             ):
                 if sources_in(own) == {source} and (others := sources_in(other)) and source not in others:
-                    found.append(Link(test, op, own, other))
+                    found.append(JoinComparison(test, op, own, other))
     return found
 
 
-def key_rank(store: Store, term: Term) -> int:
+def lookup_rank(store: Store, term: Term) -> int:
     """How well the table can be looked up by a term."""
     if not isinstance(term, Column) or term.reshaped:
         return access.ALL
     if store.is_key(term.path):
         return access.ONE
-    if not (store.equal_index(term.path) or any(matches(store, term.source, (), term))):
+    if not (store.equal_index(term.path) or any(index_matches(store, term.source, (), term))):
         return access.ALL
     return access.FEW if is_unique(store, term.path) else access.EQUAL
 
 
-def _through(fetch: ReadStep) -> str:
+def _describe_access(fetch: ReadStep) -> str:
     count = len(fetch.store.shards)
     where = "the partitions that the filter names" if fetch.partitions else f"all {count} partitions"
-    return f"({fetch.store.record.backend}{f', {where}' if count > 1 else ''}) through {fetch.access.words}"
+    return f"({fetch.store.record.backend}{f', {where}' if count > 1 else ''}) through {fetch.access.description}"
 
 
-def _summarized(fetch: ReadStep, words: str) -> str:
-    return f"from {fetch.summary.words}, or where that is not exact {words}" if fetch.summary else words
+def _describe_with_summary(fetch: ReadStep, description: str) -> str:
+    return (
+        f"from {fetch.summary.description}, or where that is not exact {description}" if fetch.summary else description
+    )
 
 
-class Pipeline:
+class TableStepBuilder:
     """Steps being laid out, and what each position of their rows holds so far."""
 
     def __init__(self, stores: Mapping[Table, Store], parsers: Parsers) -> None:
@@ -87,7 +89,7 @@ class Pipeline:
         self.fetches: dict[Source, ReadStep] = {}
         self.filtered = False  # rows may have been dropped since they were fetched
         self.root_rank = access.ALL
-        self.usages: dict[Source, Usage] = {}  # the tables that could be read as groups of rows
+        self.usages: dict[Source, TableUsage] = {}  # the tables that could be read as groups of rows
         self.summarized: ReadStep | None = None  # the one that is
         self.first_rows: tuple[Sequence[SortKey], int] | None = None  # in this order, all that a join needs of a key
 
@@ -108,7 +110,7 @@ class Pipeline:
         if fetch:
             self.fetches[item] = fetch
 
-    def _fetching(self, scan: Scan, lookup: Access | None = None) -> dict[str, Any]:
+    def _read_step_fields(self, scan: Scan, lookup: AccessPath | None = None) -> dict[str, Any]:
         source, conditions = scan.source, scan.conditions
         store, code = self.stores[source.table], CodeBuilder({source: "x"})
         keep = code.function("xs", f"return [x for x in xs if {code.all_of(conditions)}]") if conditions else None
@@ -119,16 +121,16 @@ class Pipeline:
             "parse": self.parsers(source),
             "key": source.table.key.of,
             "keep": keep,
-            "access": lookup or next(iter(access.accesses(store, conditions)), access.everything(store)),
-            "partitions": access.partitions(store, conditions),
+            "access": lookup or next(iter(access.access_paths(store, conditions)), access.full_scan(store)),
+            "partitions": access.partition_selector(store, conditions),
         }
 
-    def start(self, scan: Scan, lookup: Access) -> ReadStep:
-        root = ReadStep(**self._fetching(scan, lookup))
+    def start(self, scan: Scan, lookup: AccessPath) -> ReadStep:
+        root = ReadStep(**self._read_step_fields(scan, lookup))
         self.root_rank = lookup.rank
-        if lookup.rank > access.FEW and not lookup.ranked:
+        if lookup.rank > access.FEW and not lookup.ranked_parts:
             self._summarize(root, scan, None, whole=True)
-        root.words = f"Read {scan.source.name} {_summarized(root, _through(root))}{wording.keeping(scan.conditions)}"
+        root.description = f"Read {scan.source.name} {_describe_with_summary(root, _describe_access(root))}{wording.keeping(scan.conditions)}"
         self.place(scan.source, root)
         self.filtered = any(condition not in lookup.serves for condition in scan.conditions)
         return root
@@ -136,7 +138,7 @@ class Pipeline:
     def _summarize(self, fetch: ReadStep, scan: Scan, key: Column | None, whole: bool) -> None:
         """Has the step read groups of rows, if it can and no other does."""
         if not self.summarized and (usage := self.usages.get(scan.source)):
-            fetch.summary = summaries.best(fetch.store, scan, usage, key, whole)
+            fetch.summary = summaries.best_summary(fetch.store, scan, usage, key, whole)
             self.summarized = fetch if fetch.summary else None
 
     def _look_up(self, step: JoinStep, scan: Scan, column: Column, alone: bool) -> Index | None:
@@ -145,34 +147,36 @@ class Pipeline:
         if store.is_key(column.path):
             return None
         own = store.equal_index(column.path)
-        match = max(matches(store, scan.source, scan.conditions, column), key=lambda m: len(m.serves), default=None)
-        if alone and self.first_rows and (first := ordering.first_of_each(store, scan, column, *self.first_rows)):
+        match = max(
+            index_matches(store, scan.source, scan.conditions, column), key=lambda m: len(m.serves), default=None
+        )
+        if alone and self.first_rows and (first := ordering.first_rows_per_key(store, scan, column, *self.first_rows)):
             match, step.find_first = first
         elif own and not (match and match.serves and not is_unique(store, column.path)):
             return own
         assert match
-        step.find = lambda p, keys: match.index.rows([end for key in keys for end in match.spans(p, key)])
+        step.find = lambda params, keys: match.index.rows([end for key in keys for end in match.spans(params, key)])
         return match.index.index
 
     def join(self, scan: Scan, on: Sequence[Predicate], outer: bool) -> None:
         source, store = scan.source, self.stores[scan.source.table]
-        compared = links(source, on)
-        pairs = sorted((link for link in compared if link.op == "=="), key=lambda link: key_rank(store, link.own))
+        compared = join_comparisons(source, on)
+        pairs = sorted((link for link in compared if link.op == "=="), key=lambda link: lookup_rank(store, link.own))
         rest = [condition for condition in on if all(condition is not link.condition for link in pairs)]
         ours, theirs = [link.own for link in pairs], [link.other for link in pairs]
 
         how: Any = "load"
         index = None
-        band = None if pairs else bands.find(store, source, rest, compared)
+        band = None if pairs else bands.find_band(store, source, rest, compared)
         if band:
             ours, theirs, index = band.ours, band.theirs, band.index
             how = "band" if index else how
-        elif pairs and isinstance(ours[0], Column) and key_rank(store, ours[0]) < access.ALL:
+        elif pairs and isinstance(ours[0], Column) and lookup_rank(store, ours[0]) < access.ALL:
             how = "equal"
 
         left, right, both = self.code(), CodeBuilder({source: "x"}), self.code({source: "x"})
         step = JoinStep(
-            **self._fetching(scan),
+            **self._read_step_fields(scan),
             outer=outer,
             how=how,
             paths=tuple(term.path for term in ours if isinstance(term, Column)),
@@ -195,17 +199,19 @@ class Pipeline:
             parents = [
                 link.parent.source.key.names for link in source.table.references if link.column.names == key.names
             ]
-            step.reaches_all = how == "equal" and isinstance(theirs[0], Column) and theirs[0].names in parents
+            step.prefers_full_read = how == "equal" and isinstance(theirs[0], Column) and theirs[0].names in parents
         if how == "load":
-            method = f"reading it once {_through(step)}, and matching in the client"
+            method = f"reading it once {_describe_access(step)}, and matching in the client"
         elif step.find_first:
-            method = f"through {access.describe(store, index)}, taking the first rows of each by rank"
+            method = f"through {access.describe_index(store, index)}, taking the first rows of each by rank"
         else:
             inside = how == "equal" and not (step.find or step.summary) and self._prefetch(step, theirs[0])
-            method = f"through {access.describe(store, index)}, {'inside Redis' if inside else 'in batches'}"
-        method = _summarized(step, method)
-        step.words = f"{'Left join' if outer else 'Join'} {source.name} on {wording.conditions(on) or 'nothing'}, "
-        step.words += method + wording.keeping(scan.conditions)
+            method = f"through {access.describe_index(store, index)}, {'inside Redis' if inside else 'in batches'}"
+        method = _describe_with_summary(step, method)
+        step.description = (
+            f"{'Left join' if outer else 'Join'} {source.name} on {wording.conditions(on) or 'nothing'}, "
+        )
+        step.description += method + wording.keeping(scan.conditions)
         self.steps.append(step)
         self.place(source, step)
         self.filtered |= bool(scan.conditions or rest)

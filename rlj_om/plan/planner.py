@@ -22,11 +22,11 @@ from rlj_om.expr.nodes import (
     walk,
 )
 from rlj_om.plan import access, logical, ordering, rules, summaries
-from rlj_om.plan.access import Access
+from rlj_om.plan.access import AccessPath
 from rlj_om.plan.logical import JoinGraph, Scan
-from rlj_om.plan.matching import counting
-from rlj_om.plan.physical import Builder, graph_of
-from rlj_om.plan.pipeline import Parsers, key_rank, links
+from rlj_om.plan.matching import index_counter
+from rlj_om.plan.physical import PlanBuilder, rewritten_join_graph
+from rlj_om.plan.pipeline import Parsers, join_comparisons, lookup_rank
 from rlj_om.plan.restrictions import restrictions
 from rlj_om.plan.steps import ChildLookup, IncludeStep, JoinStep, PhysicalPlan, ProjectStep, QueryPlan, SortStep
 from rlj_om.schema.tables.table import Column, Source, Table
@@ -35,7 +35,7 @@ MOST_CANDIDATES = 6
 Stores = Mapping[Table, Store]
 
 
-class Entry(NamedTuple):
+class ExistsExit(NamedTuple):
     """How a plan that starts inside an exists() gets out of it."""
 
     condition: Exists
@@ -43,25 +43,25 @@ class Entry(NamedTuple):
     path: list[Source]  # the tables to join in turn; the last is the enclosing query's
 
 
-class Start(NamedTuple):
+class StartingPoint(NamedTuple):
     scan: Scan
-    access: Access
-    entry: Entry | None = None
+    access: AccessPath
+    entry: ExistsExit | None = None
 
 
 def plan_query(spec: Spec, stores: Stores, bare: bool) -> QueryPlan:
     """`spec` is resolved. With `bare`, results are the one selected item, not tuples."""
     tree = rules.rewrite(logical.build(spec))
     slots = shards_by_slot(stores[item.table] for item in walk(tree) if isinstance(item, Source))
-    if first := list(dict.fromkeys(filter(_uncorrelated, walk(tree, _uncorrelated)))):
+    if first := list(dict.fromkeys(filter(_is_uncorrelated, walk(tree, _is_uncorrelated)))):
         return QueryPlan([], slots, first=first)
     graph, parsers = logical.join_graph(tree), _parsers(spec, stores)
-    starts = [_nearest(graph.nearest[0], graph, stores)] if graph.nearest else _starts(graph, stores)
-    candidates = [_build(graph, Builder(stores, parsers), start, bare) for start in starts]
-    root, lone = candidates[0].root, _lone_scan(graph)
+    starts = [_vector_start(graph.nearest[0], graph, stores)] if graph.nearest else _starting_points(graph, stores)
+    candidates = [_build(graph, PlanBuilder(stores, parsers), start, bare) for start in starts]
+    root, lone = candidates[0].root, _only_scan(graph)
     if lone and isinstance(graph.above[0], logical.LogicalCount):
         return QueryPlan(
-            candidates, slots, counter=counting(root.store, lone) if root.access.rank > access.FEW else None
+            candidates, slots, counter=index_counter(root.store, lone) if root.access.rank > access.FEW else None
         )
     children = _children(candidates[0]) if len(candidates) == 1 and not (spec.counting or spec.nearest) else None
     rest = [step for step in candidates[0].steps if not (children and children.join in (step, *step.steps))]
@@ -70,8 +70,8 @@ def plan_query(spec: Spec, stores: Stores, bare: bool) -> QueryPlan:
         return QueryPlan([replace(candidates[0], children=children)], slots, brief=True)
     if not (lone and simple):
         return QueryPlan(candidates, slots)
-    plans, named = QueryPlan(candidates, slots), bool(root.access.naming)
-    if root.access.ranked or root.access.rank == access.ONE:
+    plans, named = QueryPlan(candidates, slots), bool(root.access.equality_command)
+    if root.access.ranked_parts or root.access.rank == access.ONE:
         return replace(plans, brief=True, named=named)
     listed = any(isinstance(test, In | Or) for test in root.access.serves)  # its parts may be too many for one script
     if root.access.rank <= access.RANGE and not listed and len(candidates) == 1:
@@ -93,7 +93,7 @@ def _children(plan: PhysicalPlan) -> ChildLookup | None:
     return ChildLookup(join, keyed[0].number) if keyed and by_key and plain else None
 
 
-def _lone_scan(graph: JoinGraph) -> Scan | None:
+def _only_scan(graph: JoinGraph) -> Scan | None:
     """The scan whose rows all reach the operators above, if the query reads nothing else."""
     return None if graph.tables[1:] or graph.conditions or graph.nearest else graph.tables[0].scan
 
@@ -109,22 +109,24 @@ def group_by_slot(shards: Iterable[Shard]) -> dict[int, list[Shard]]:
     return slots
 
 
-def _uncorrelated(item: Any) -> bool:
+def _is_uncorrelated(item: Any) -> bool:
     return isinstance(item, Subquery) and not sources_in(item)
 
 
-def _starts(graph: JoinGraph, stores: Stores) -> list[Start]:
+def _starting_points(graph: JoinGraph, stores: Stores) -> list[StartingPoint]:
     scans = [table.scan for table in graph.tables if not table.outer]
     if any(isinstance(condition, Truth) and not condition.value for condition in graph.conditions):
-        return [Start(scans[0], Access("nothing, since a condition is never true", access.ONE, lambda _: []))]
+        return [
+            StartingPoint(scans[0], AccessPath("nothing, since a condition is never true", access.ONE, lambda _: []))
+        ]
     starts, ordered = [], None
     sort = graph.above[0] if graph.above else None
     for scan in scans:
         store = stores[scan.source.table]
-        starts += [Start(scan, lookup) for lookup in access.accesses(store, scan.conditions)]
+        starts += [StartingPoint(scan, lookup) for lookup in access.access_paths(store, scan.conditions)]
         if isinstance(sort, logical.LogicalSort) and sort.paged and sort.keys:
             lookup = ordering.in_order(store, scan, sort.keys)
-            ordered = Start(scan, lookup) if lookup else ordered
+            ordered = StartingPoint(scan, lookup) if lookup else ordered
     if all(start.access.rank != access.ONE for start in starts):
         starts += _starts_in_exists(graph, stores, {scan.source for scan in scans})
     starts.sort(key=lambda start: start.access.rank)
@@ -140,42 +142,44 @@ def _starts(graph: JoinGraph, stores: Stores) -> list[Start]:
     shards = [shard for start in starts for shard in stores[start.scan.source.table].shards]
     if len(shards) > len(starts) or len({shard.slot for shard in shards}) > 1:
         # No one script can weigh them. A filter that names a partition is the best sign there is.
-        named = [s for s in starts if access.partitions(stores[s.scan.source.table], s.access.serves)]
+        named = [s for s in starts if access.partition_selector(stores[s.scan.source.table], s.access.serves)]
         return (named or starts)[:1]
-    return starts or [Start(scans[0], access.everything(stores[scans[0].source.table]))]
+    return starts or [StartingPoint(scans[0], access.full_scan(stores[scans[0].source.table]))]
 
 
-def _exact_start(graph: JoinGraph, stores: Stores, others: list[Start]) -> Start | None:
+def _exact_start(graph: JoinGraph, stores: Stores, others: list[StartingPoint]) -> StartingPoint | None:
     """One that reads only the rows of a page, or only those with the least and the greatest values."""
-    if not (scan := _lone_scan(graph)):
+    if not (scan := _only_scan(graph)):
         return None
     store, lookup = stores[scan.source.table], None
     match graph.above[0]:
         case logical.LogicalSort(_, keys, True):
-            lookup = ordering.by_rank(store, scan, keys)
+            lookup = ordering.page_by_rank(store, scan, keys)
         case logical.LogicalGroup(_, (), wanted):
-            lookup = ordering.at_the_ends(store, scan, wanted, others[0].access if others else access.everything(store))
-    return Start(scan, lookup) if lookup else None
+            lookup = ordering.min_max_path(store, scan, wanted, others[0].access if others else access.full_scan(store))
+    return StartingPoint(scan, lookup) if lookup else None
 
 
-def _starts_in_exists(graph: JoinGraph, stores: Stores, goals: set[Source]) -> Iterator[Start]:
+def _starts_in_exists(graph: JoinGraph, stores: Stores, goals: set[Source]) -> Iterator[StartingPoint]:
     for condition in graph.conditions:
         if isinstance(condition, Exists) and condition.spec.plain:
-            inner = graph_of(logical.rows_of(rules.flattened(condition, always=True).spec))
+            inner = rewritten_join_graph(logical.from_and_where(rules.flattened(condition, always=True).spec))
             scans = [table.scan for table in inner.tables if not table.outer]
             for scan in scans:
-                lookups = access.accesses(stores[scan.source.table], scan.conditions)
-                if path := lookups and _path(scan.source, {s.source for s in scans}, goals, inner, stores):
-                    yield from (Start(scan, lookup, Entry(condition, inner, path)) for lookup in lookups)
+                lookups = access.access_paths(stores[scan.source.table], scan.conditions)
+                if path := lookups and _join_path(scan.source, {s.source for s in scans}, goals, inner, stores):
+                    yield from (StartingPoint(scan, lookup, ExistsExit(condition, inner, path)) for lookup in lookups)
 
 
-def _path(first: Source, through: set[Source], goals: set[Source], graph: JoinGraph, stores: Stores) -> list[Source]:
+def _join_path(
+    first: Source, through: set[Source], goals: set[Source], graph: JoinGraph, stores: Stores
+) -> list[Source]:
     """The fewest tables that lead from `first` to a goal, each looked up by a key of the one before."""
     paths, left = [[first]], (through | goals) - {first}
     for path in paths:
-        for link in links(path[-1], graph.conditions):
+        for link in join_comparisons(path[-1], graph.conditions):
             if link.op == "==" and isinstance(link.other, Column) and (source := link.other.source) in left:
-                if key_rank(stores[source.table], link.other) == access.ALL:
+                if lookup_rank(stores[source.table], link.other) == access.ALL:
                     continue
                 if source in goals:
                     return [*path[1:], source]
@@ -184,11 +188,11 @@ def _path(first: Source, through: set[Source], goals: set[Source], graph: JoinGr
     return []
 
 
-def _nearest(nearest: NearestClause, graph: JoinGraph, stores: Stores) -> Start:
+def _vector_start(nearest: NearestClause, graph: JoinGraph, stores: Stores) -> StartingPoint:
     column = nearest.column
     store = stores[column.source.table]
     if column.source.table.hashes:  # it has no vector index, so each row is measured
-        return Start(graph.tables[0].scan, access.everything(store))
+        return StartingPoint(graph.tables[0].scan, access.full_scan(store))
     if not store.has_vectors:
         raise QueryError(
             f"knn= needs RediSearch, but {column.source.name} is on the {store.record.backend} backend. "
@@ -196,8 +200,8 @@ def _nearest(nearest: NearestClause, graph: JoinGraph, stores: Stores) -> Start:
         )
     if not store.index("vector", column.path):
         raise SchemaError(f"{column} has no vector index yet. Run rlj_om.migrate().")
-    words = access.describe(store, store.index("vector", column.path))
-    return Start(graph.tables[0].scan, Access(words, access.FEW, lambda _: store.everything()))
+    description = access.describe_index(store, store.index("vector", column.path))
+    return StartingPoint(graph.tables[0].scan, AccessPath(description, access.FEW, lambda _: store.everything()))
 
 
 def _parsers(spec: Spec, stores: Stores) -> Parsers:
@@ -223,7 +227,7 @@ def _parsers(spec: Spec, stores: Stores) -> Parsers:
     return parser
 
 
-def _build(graph: JoinGraph, builder: Builder, start: Start, bare: bool) -> PhysicalPlan:
+def _build(graph: JoinGraph, builder: PlanBuilder, start: StartingPoint, bare: bool) -> PhysicalPlan:
     builder.usages = {} if start.entry or graph.nearest else summaries.usages(graph)
     root, first = builder.start(start.scan, start.access), start.scan.source
     conditions, nearest = list(graph.conditions), None
@@ -241,6 +245,6 @@ def _build(graph: JoinGraph, builder: Builder, start: Start, bare: bool) -> Phys
         builder.steps, builder.fetches = [], {}
     builder.join_all([table for table in graph.tables if table.source is not first], conditions)
     ordered, filtered = start.access.rank == access.ORDERED, builder.filtered or bool(builder.steps)
-    builder.add_all(graph.above, [], start.access if ordered else None, bare)
+    builder.add_operators(graph.above, [], start.access if ordered else None, bare)
     grouped = any(isinstance(operator, logical.LogicalGroup) for operator in graph.above)
     return PhysicalPlan(root, nearest, builder.steps, ordered, filtered, grouped)

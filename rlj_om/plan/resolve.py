@@ -55,12 +55,16 @@ class _Resolver:
         parts = (select, spec.order, tuple(conjuncts(spec.having)), spec.group)
         select, order, having, group = self._terms(parts, outer + own, where)
         if grouped:
-            _no_aggregates(group)
+            _check_no_aggregates(group)
             _check_own_aggregates((select, order, having), own)
             _check_grouped((select, order, having), (*group, *outer))
         if spec.distinct:
             _check_distinct(order, (*select, *outer))
-        order = () if spec.counting else tuple(sort for sort in order if not _ties_always(sort, joins, where, outer))
+        order = (
+            ()
+            if spec.counting
+            else tuple(sort for sort in order if not _is_needless_null_key(sort, joins, where, outer))
+        )
         if order or (spec.paged and not (spec.nearest or spec.counting)):
             keys = [term.key if isinstance(term, Source) else term for term in select]
             ties = keys if spec.distinct else group if grouped else [source.key for source in own]
@@ -69,7 +73,7 @@ class _Resolver:
         includes = () if spec.counting else spec.includes
         _check_includes(includes, select, own)
         if nearest := spec.nearest:
-            _in_scope(nearest.column, own[:1])
+            _check_in_scope(nearest.column, own[:1])
             nearest = nearest._replace(among=self._conditions(nearest.among, own[:1]))
         resolved = spec._replace(joins=joins, where=where, group=group, having=having, select=select, order=order)
         return resolved._replace(includes=tuple(map(self._include, includes)), nearest=nearest)
@@ -79,7 +83,7 @@ class _Resolver:
             spec = given.spec
             visible = tuple(source for source in scope if source not in spec.sources)
             if isinstance(given, Exists) and given.by_key:
-                spec = spec._replace(where=_with_key(spec.root, spec.where, visible))
+                spec = spec._replace(where=_with_foreign_key(spec.root, spec.where, visible))
             if not isinstance(given, Exists):
                 _check_not_hidden(spec, scope)
             for source in self.used.intersection(spec.sources):
@@ -93,15 +97,15 @@ class _Resolver:
     def _terms(self, tree: Any, scope: Scope, conditions: Sequence[Predicate]) -> Any:
         def change(item: Any) -> Any:
             if isinstance(item, ScalarCall) and item.function is functions.SCORE:
-                return _scored(item, conditions)
+                return _with_search_words(item, conditions)
             return self._subquery(item, scope) if isinstance(item, Subquery) else None
 
         tree = replace_items(tree, change)
-        _in_scope(tree, scope)
+        _check_in_scope(tree, scope)
         return tree
 
     def _conditions(self, conditions: Sequence[Predicate], scope: Scope) -> tuple[Predicate, ...]:
-        _no_aggregates(conditions)
+        _check_no_aggregates(conditions)
         return tuple(self._terms(tuple(conjuncts(conditions)), scope, conditions))
 
     def _joins(self, joins: Sequence[JoinClause], root: Source, outer: Scope) -> tuple[JoinClause, ...]:
@@ -110,7 +114,7 @@ class _Resolver:
             if source in scope:
                 name = source.table.name
                 raise QueryError(f"{source.name} is in the query already. Join an alias: other = alias({name}).")
-            on = _with_key(source, on, scope) if by_key else on
+            on = _with_foreign_key(source, on, scope) if by_key else on
             scope.append(source)
             resolved.append(JoinClause(source, is_outer, self._conditions(on, (*outer, *scope))))
         return tuple(resolved)
@@ -121,7 +125,7 @@ class _Resolver:
         # Its conditions may name the row that it is loaded for, unless that table is also the related one.
         given = include.joins if include.owner in sources else _renamed(include.joins, include.owner, include.parent)
         joins, target = self._joins(given, include.parent, ()), sources[-1]
-        _no_aggregates(include.order)
+        _check_no_aggregates(include.order)
         order = self._terms(include.order, sources, joins[-1].on)
         for nested in include.includes:
             if nested.owner is not target:
@@ -129,7 +133,11 @@ class _Resolver:
                     f"{include.owner.name}.{include.name} holds {target.name} rows, "
                     f"so it cannot include {nested.owner.name}.{nested.name}."
                 )
-        order = (*(s for s in order if not _ties_always(s, (), (), ())), SortKey(target.key)) if include.many else ()
+        order = (
+            (*(s for s in order if not _is_needless_null_key(s, (), (), ())), SortKey(target.key))
+            if include.many
+            else ()
+        )
         return include._replace(joins=joins, order=order, includes=tuple(map(self._include, include.includes)))
 
 
@@ -142,7 +150,7 @@ def _renamed(tree: Any, old: Source, new: Source) -> Any:
     return replace_items(tree, change)
 
 
-def _ties_always(sort: SortKey, joins: Sequence[JoinClause], where: Sequence[Predicate], outer: Scope) -> bool:
+def _is_needless_null_key(sort: SortKey, joins: Sequence[JoinClause], where: Sequence[Predicate], outer: Scope) -> bool:
     """Whether the key only moves the NULLs of a column that has none. Without it, an index can give the order."""
     column = (
         sort.term.args[0] if isinstance(sort.term, ScalarCall) and sort.term.function is functions.IS_NULL else None
@@ -153,7 +161,9 @@ def _ties_always(sort: SortKey, joins: Sequence[JoinClause], where: Sequence[Pre
     return not (column.nullable or padded) or any(rejects_null(condition, column) for condition in where)
 
 
-def _with_key(source: Source, conditions: tuple[Predicate, ...], others: Sequence[Source]) -> tuple[Predicate, ...]:
+def _with_foreign_key(
+    source: Source, conditions: tuple[Predicate, ...], others: Sequence[Source]
+) -> tuple[Predicate, ...]:
     """A join's conditions, with the foreign key's equality unless they state it."""
     tests = [item for item in walk(conditions, _is_test) if _is_test(item)]
     links = [test for test in tests if source in (named := sources_in(test)) and len(named) > 1]
@@ -190,7 +200,7 @@ def foreign_keys(child: Source, parent: Source) -> list[tuple[Column, Column]]:
     return [(child.column(*reference.column.names), parent.key) for reference in found]
 
 
-def _in_scope(tree: Any, scope: Scope) -> None:
+def _check_in_scope(tree: Any, scope: Scope) -> None:
     for used in nodes.columns_in(tree):
         if (source := nodes.source_in(used)) not in scope:
             names = ", ".join(known.name for known in scope)
@@ -200,7 +210,7 @@ def _in_scope(tree: Any, scope: Scope) -> None:
             )
 
 
-def _no_aggregates(tree: Any) -> None:
+def _check_no_aggregates(tree: Any) -> None:
     for term in nodes.aggregates_in(tree):
         raise QueryError(
             f"func.{term.function.name}() belongs in select(), having() or sort_by(), and cannot be nested."
@@ -244,7 +254,7 @@ def _check_grouped(tree: Any, group: Sequence[Any]) -> None:
             raise QueryError(
                 f"{wording.term(term)} has many values in a group. Put it, or {key}, in group_by(); or aggregate it."
             )
-        _no_aggregates(term.term)
+        _check_no_aggregates(term.term)
 
 
 def _check_distinct(order: tuple[SortKey, ...], select: Sequence[Any]) -> None:
@@ -263,7 +273,7 @@ def _check_includes(includes: Sequence[IncludeClause], select: Sequence[Any], sc
             raise QueryError(f"{owner.name}.{name} can only be included where {owner.name} rows are returned. {advice}")
 
 
-def _scored(score: ScalarCall, conditions: Sequence[Predicate]) -> ScalarCall:
+def _with_search_words(score: ScalarCall, conditions: Sequence[Predicate]) -> ScalarCall:
     """Gives a func.score() the words that the conditions look for in its field."""
     column = score.args[0]
     tests = list(walk(conditions, lambda item: isinstance(item, nodes.Not | Subquery)))

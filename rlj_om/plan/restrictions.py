@@ -8,7 +8,7 @@ from rlj_om.expr.functions import Function
 from rlj_om.expr.nodes import Compare, In, IsNull, Not, Param, Predicate, Test
 from rlj_om.schema.tables.table import Column
 
-Values = Callable[[Params, Any], Any]  # those that a column may have, given the parameters and a join's key
+AllowedValues = Callable[[Params, Any], Any]  # those that a column may have, given the parameters and a join's key
 
 EQUALITIES = ("==", "in", "null")
 RANGES = ("<", "<=", ">", ">=")
@@ -21,16 +21,16 @@ class Restriction(NamedTuple):
     number: int = -1  # of its parameter, if it has one
 
     @property
-    def scattered(self) -> bool:
+    def is_scattered(self) -> bool:
         """Whether its rows may lie in several places of an index."""
         return self.op in ("in", "!=")
 
-    def values(self) -> Values:
+    def values(self) -> AllowedValues:
         """Those that one of EQUALITIES allows. None stands for NULL."""
         number = self.number
         if self.op == "null":
             return lambda _p, _key: (None,)
-        return (lambda p, _: p[number]) if self.op == "in" else (lambda p, _: (p[number],))
+        return (lambda params, _: params[number]) if self.op == "in" else (lambda params, _: (params[number],))
 
 
 def _restriction(condition: Predicate) -> Restriction | None:
@@ -61,13 +61,13 @@ def by_column(tests: Iterable[Restriction]) -> dict[Column, list[Restriction]]:
     return found
 
 
-def joined(_: Params, key: Any) -> tuple[Any]:
+def join_key_values(_: Params, key: Any) -> tuple[Any]:
     """The Values of the column by which a join looks rows up."""
     return (key,)
 
 
-def fixing(column: Column, conditions: Iterable[Predicate], key: Column | None = None) -> Values | None:
+def allowed_values(column: Column, conditions: Iterable[Predicate], key: Column | None = None) -> AllowedValues | None:
     """The values to which an equality, or being a join's key, holds the column."""
     if column is key:
-        return joined
+        return join_key_values
     return next((test.values() for test in restrictions(conditions, *EQUALITIES, on=column)), None)

@@ -15,20 +15,20 @@ from rlj_om.schema.tables.table import Source
 Conditions = tuple[Predicate, ...]
 
 
-def _each_condition(tree: Operator, change: Callable[[Predicate, Conditions], Iterable[Predicate]]) -> Operator:
+def _map_conditions(tree: Operator, change: Callable[[Predicate, Conditions], Iterable[Predicate]]) -> Operator:
     """The tree with each condition replaced by what `change` makes of it, given those beside it."""
 
     def changed(conditions: Conditions) -> Conditions:
         return tuple(dict.fromkeys(new for condition in conditions for new in change(condition, conditions)))
 
     if isinstance(tree, UnaryOperator):
-        tree = replace(tree, input=_each_condition(tree.input, change))
+        tree = replace(tree, input=_map_conditions(tree.input, change))
     if isinstance(tree, LogicalJoin):
         return replace(tree, on=changed(tree.on))
     return replace(tree, conditions=changed(tree.conditions)) if isinstance(tree, LogicalFilter) else tree
 
 
-def local(source: Source, conditions: Iterable[Predicate]) -> Conditions:
+def local_conditions(source: Source, conditions: Iterable[Predicate]) -> Conditions:
     """The conditions that a row of the source alone decides."""
     return tuple(condition for condition in conditions if _if_local(source, condition))
 
@@ -42,7 +42,7 @@ def _if_testable(source: Source, condition: Predicate) -> Predicate | None:
     return condition if condition in (nodes.FALSE, nodes.UNKNOWN) else _if_local(source, condition)
 
 
-def _alike(a: Predicate, b: Predicate) -> bool:
+def _is_same_condition(a: Predicate, b: Predicate) -> bool:
     return a == b or (isinstance(a, Compare) and Compare(SWAPPED_OPERATORS[a.op], a.right, a.left) == b)
 
 
@@ -50,12 +50,15 @@ def factor_or(tree: Operator) -> Operator:
     """`(k and a) or (k and b)` is `k and (a or b)`, where a join can see its key."""
 
     def factored(condition: Predicate, _: Conditions) -> list[Predicate]:
-        if not (isinstance(condition, Or) and (common := common_conjuncts(condition, _alike))):
+        if not (isinstance(condition, Or) and (common := common_conjuncts(condition, _is_same_condition))):
             return [condition]
-        rests = [[t for t in conjuncts([arm]) if not any(_alike(t, c) for c in common)] for arm in condition.parts]
+        rests = [
+            [t for t in conjuncts([arm]) if not any(_is_same_condition(t, c) for c in common)]
+            for arm in condition.parts
+        ]
         return [*common, combine(Or, [combine(And, rest) for rest in rests])] if all(rests) else common
 
-    return _each_condition(tree, factored)
+    return _map_conditions(tree, factored)
 
 
 def derive_filters_from_or(tree: Operator) -> Operator:
@@ -68,7 +71,7 @@ def derive_filters_from_or(tree: Operator) -> Operator:
             if own := implied_predicate(condition, partial(_if_testable, source)):
                 yield own
 
-    return _each_condition(tree, derived)
+    return _map_conditions(tree, derived)
 
 
 def in_to_exists(tree: Operator) -> Operator:
@@ -83,7 +86,7 @@ def in_to_exists(tree: Operator) -> Operator:
             return [condition]
         return [Exists(spec._replace(where=(*spec.where, Compare("==", spec.column, condition.term))), 0, None)]
 
-    return _each_condition(tree, joined)
+    return _map_conditions(tree, joined)
 
 
 def flattened(outer: Exists, always: bool = False) -> Exists:
@@ -110,7 +113,7 @@ def merge_nested_exists(tree: Operator) -> Operator:
             return flattened(item)
         return item if nodes.is_subquery(item) else None
 
-    return _each_condition(tree, lambda condition, _: [nodes.replace_items(condition, merge)])
+    return _map_conditions(tree, lambda condition, _: [nodes.replace_items(condition, merge)])
 
 
 def left_join_to_inner(tree: Operator, above: Conditions = ()) -> Operator:
@@ -124,32 +127,34 @@ def left_join_to_inner(tree: Operator, above: Conditions = ()) -> Operator:
     return tree
 
 
-def _reachable(tree: Operator) -> list[Source]:
+def _filterable_sources(tree: Operator) -> list[Source]:
     """The tables whose rows can be dropped before the tree's joins as well as after them."""
     if isinstance(tree, LogicalJoin):
-        return _reachable(tree.input) + ([] if tree.outer else [tree.right.source])
+        return _filterable_sources(tree.input) + ([] if tree.outer else [tree.right.source])
     return [tree.source] if isinstance(tree, Scan) else []
 
 
-def _split(conditions: Conditions, sources: list[Source]) -> tuple[Conditions, Conditions]:
+def _split_local(conditions: Conditions, sources: list[Source]) -> tuple[Conditions, Conditions]:
     """Those that one of the sources alone decides, and the others."""
-    taken = {condition for source in sources for condition in local(source, conditions)}
+    taken = {condition for source in sources for condition in local_conditions(source, conditions)}
     return tuple(c for c in conditions if c in taken), tuple(c for c in conditions if c not in taken)
 
 
-def _scan(scan: Scan, conditions: Conditions) -> Scan:
-    return Scan(scan.source, scan.conditions + local(scan.source, conditions))
+def _scan_with(scan: Scan, conditions: Conditions) -> Scan:
+    return Scan(scan.source, scan.conditions + local_conditions(scan.source, conditions))
 
 
 def push_down_filters(tree: Operator, pushed: Conditions = ()) -> Operator:
     """A condition on one table goes to its scan, where an index can serve it."""
     if isinstance(tree, Scan):
-        return _scan(tree, pushed)
+        return _scan_with(tree, pushed)
     if isinstance(tree, LogicalJoin):
-        own, on = _split(tree.on, [tree.right.source] if tree.outer else _reachable(tree))
-        return LogicalJoin(push_down_filters(tree.input, own + pushed), _scan(tree.right, own + pushed), tree.outer, on)
+        own, on = _split_local(tree.on, [tree.right.source] if tree.outer else _filterable_sources(tree))
+        return LogicalJoin(
+            push_down_filters(tree.input, own + pushed), _scan_with(tree.right, own + pushed), tree.outer, on
+        )
     if isinstance(tree, LogicalFilter):
-        own, rest = _split(tree.conditions, _reachable(tree.input))
+        own, rest = _split_local(tree.conditions, _filterable_sources(tree.input))
         below = push_down_filters(tree.input, own)
         return LogicalFilter(below, rest) if rest else below
     return replace(tree, input=push_down_filters(tree.input))

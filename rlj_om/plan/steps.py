@@ -11,9 +11,9 @@ from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard, Store
 from rlj_om.expr import nodes, wording
 from rlj_om.expr.compile import Bind, Params
-from rlj_om.plan.access import Access
-from rlj_om.plan.bands import Probe
-from rlj_om.plan.matching import Counter
+from rlj_om.plan.access import AccessPath
+from rlj_om.plan.bands import BandProbe
+from rlj_om.plan.matching import IndexCounter
 from rlj_om.plan.summaries import Summary
 from rlj_om.schema.records.record import Path
 from rlj_om.schema.tables.table import Source
@@ -24,7 +24,7 @@ Sorter = list[tuple[Bind, bool]]  # stable sorts to apply in turn: key, and whet
 
 @dataclass(eq=False, kw_only=True)
 class Step:
-    words: str = ""  # its line in explain(), if it has one
+    description: str = ""  # its line in explain(), if it has one
     steps: list[Step] = field(default_factory=list)  # those that it runs from its rows
 
 
@@ -38,7 +38,7 @@ class ReadStep(Step):
     parse: Callable[[bytes], list[Any]]
     key: Callable[[Any], Any]  # a row's primary key
     keep: Bind | None  # the rows of a page that meet the conditions
-    access: Access
+    access: AccessPath
     partitions: Callable[[Params], list[Shard]] | None
     summary: Summary | None = None  # groups of its rows will do for the query, where the indexes can give them
     prefetches: list[Prefetch] = field(default_factory=list)  # joins that the server can run from these rows
@@ -46,11 +46,11 @@ class ReadStep(Step):
     def shards(self, params: Params) -> list[Shard]:
         return self.partitions(params) if self.partitions else self.store.shards
 
-    def kept(self, params: Params, rows: list[Any]) -> list[Any]:
+    def filter_rows(self, params: Params, rows: list[Any]) -> list[Any]:
         return self.keep(params)(rows) if self.keep else rows
 
     @cached_property
-    def leads(self) -> bool:
+    def prefetches_eagerly(self) -> bool:
         """Whether a page's matches are fetched with it, however many rows it has."""
         return any(prefetch.eager for prefetch in self.prefetches)
 
@@ -64,7 +64,7 @@ class JoinStep(ReadStep):
     left_keys: Bind
     right_keys: Bind
     compound: bool  # keys are tuples, looked up by their first item
-    band: type[Probe] | None  # how rows are matched where there is no equality
+    band: type[BandProbe] | None  # how rows are matched where there is no equality
     on: Bind | None  # the candidates for a left row that meet the remaining conditions
     convert: bool  # the left keys are numbers of another kind
     # A lookup of the rows with some keys that also serves the table's conditions, and one of only the first of each.
@@ -72,7 +72,7 @@ class JoinStep(ReadStep):
     find_first: Finder | None = None
     one: bool = False  # it only matters whether there is a match
     by: nodes.Term | None = None  # what it looks up, if that is one value of the same kind
-    reaches_all: bool = False  # it would look up every parent's children, and reading them all at once is faster
+    prefers_full_read: bool = False  # it would look up every parent's children, and reading them all at once is faster
 
     def routes(self, params: Params, values: Collection[Any]) -> Mapping[Shard, Collection[Any]]:
         return self.store.routes(self.paths[0], values, self.shards(params))
@@ -128,7 +128,7 @@ class GroupStep(Step):
 
     add: Bind  # (rows, groups)
     finish: Bind  # (groups, the rows that the steps started from) to rows
-    at_once: Bind | None = None  # the same from the rows of the root's summary, if each is a whole group
+    from_whole_groups: Bind | None = None  # the same from the rows of the root's summary, if each is a whole group
 
 
 @dataclass(eq=False, kw_only=True)
@@ -142,7 +142,7 @@ class SortStep(Step):
 
     order: Sorter
     paged: bool
-    first_key: Bind | None  # where rows come in the order of the first keys, so that reading can stop
+    leading_sort_key: Bind | None  # where rows come in the order of the first keys, so that reading can stop
 
 
 @dataclass(eq=False, kw_only=True)
@@ -189,9 +189,9 @@ class QueryPlan:
 
     candidates: list[PhysicalPlan]
     slots: dict[int, list[Shard]]
-    counter: Counter | None = None  # gives the answer, if the indexes can be relied on
+    counter: IndexCounter | None = None  # gives the answer, if the indexes can be relied on
     brief: bool = False  # its one plan reads one page, perhaps with its `children`, and only sorts and projects it
-    named: bool = False  # and its `naming` finds the rows
+    named: bool = False  # and its `equality_command` finds the rows
     fallback: QueryPlan | None = None  # takes its place once its lookup has named too many rows
     # Uncorrelated subqueries. If there are any, they run first, and the query is then planned with their results.
     first: Sequence[nodes.Subquery] = ()
@@ -199,8 +199,8 @@ class QueryPlan:
 
 def lines(steps: Sequence[Step], note: Callable[[Step], str] = lambda _: "") -> Iterator[str]:
     for step in steps:
-        if step.words:
-            yield step.words + note(step)
+        if step.description:
+            yield step.description + note(step)
         below = [*step.steps, *(step.includes if isinstance(step, IncludeStep) else ())]
         yield from (f"  {line}" for line in lines(below, note))
 

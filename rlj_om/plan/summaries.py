@@ -24,21 +24,21 @@ from rlj_om.expr.compile import Params
 from rlj_om.expr.nodes import Aggregate, Term, columns_in, source_in
 from rlj_om.plan import access, logical
 from rlj_om.plan.logical import JoinGraph, Scan
-from rlj_om.plan.matching import counting, index_words, matches
-from rlj_om.plan.restrictions import Values, fixing
+from rlj_om.plan.matching import index_counter, index_label, index_matches
+from rlj_om.plan.restrictions import AllowedValues, allowed_values
 from rlj_om.schema.records.entries import group_name
 from rlj_om.schema.records.record import Index, Path, rollup_paths
 from rlj_om.schema.tables.table import Column, Source
 from rlj_om.schema.values import kinds
 
-Request = dict[str, Any]  # see summarize in lua/read/summary.lua
+SummaryRequest = dict[str, Any]  # see summarize in lua/read/summary.lua
 Parse = Callable[[bytes], list[Any]]
 
 _ROWS = "rlj_rows"
 _ADDING = (aggregates.COUNT, aggregates.SUM, aggregates.AVG)
 
 
-class Usage(NamedTuple):
+class TableUsage(NamedTuple):
     """All that a query wants of a table's rows, beyond the conditions on that table alone."""
 
     columns: set[Column]  # whose values it needs
@@ -48,7 +48,7 @@ class Usage(NamedTuple):
     one_row: bool  # the table is all of an `exists`, so one match for each key settles it
 
 
-def usages(graph: JoinGraph, only_exists: bool = False) -> dict[Source, Usage]:
+def usages(graph: JoinGraph, only_exists: bool = False) -> dict[Source, TableUsage]:
     """For the tables whose rows the query does not tell apart."""
     above = graph.above[0] if graph.above else None
     if not (only_exists or isinstance(above, logical.LogicalGroup | logical.LogicalDistinct | logical.LogicalCount)):
@@ -75,11 +75,11 @@ def usages(graph: JoinGraph, only_exists: bool = False) -> dict[Source, Usage]:
         simple = all(len(column.path.steps) == 1 or column is source.key for column in counted)
         if simple and own == columns and source.key not in columns:
             any_row = not (adding or isinstance(above, logical.LogicalCount))
-            found[source] = Usage(columns, summed, counted, any_row, only_exists and len(graph.tables) == 1)
+            found[source] = TableUsage(columns, summed, counted, any_row, only_exists and len(graph.tables) == 1)
     return found
 
 
-def _row_type(fields: list[tuple[str, Any]], usage: Usage) -> Any:
+def _row_type(fields: list[tuple[str, Any]], usage: TableUsage) -> Any:
     present = {name: True for column in usage.counted for name in column.fields if name not in dict(fields)}
     return msgspec.defstruct("Group", fields, array_like=True, gc=False, namespace=present)
 
@@ -96,14 +96,14 @@ def _attribute_type(column: Column) -> Any:
 
 class Summary(ABC):
     usable: bool  # it can serve the query; if not, nothing else is set
-    words: str
+    description: str
     keyed = False  # it gives the groups of a join's keys, and not all
-    tested = True  # its rows are yet to be tested against the table's conditions
+    needs_filtering = True  # its rows are yet to be tested against the table's conditions
     batch = KEYS_IN_A_PART  # keys in one request
     sums: Iterable[Column] = ()
 
     @abstractmethod
-    def request(self, params: Params, keys: Sequence[Any]) -> Request | None:
+    def request(self, params: Params, keys: Sequence[Any]) -> SummaryRequest | None:
         """None where the indexes cannot serve these values."""
 
     @abstractmethod
@@ -124,12 +124,12 @@ def _values_name(column: Column) -> str:
     return f"rlj_values_{column.names[0]}"
 
 
-class Totals(Summary):
+class RollupSummary(Summary):
     """From a rollup: all of its groups, or those that equalities name."""
 
-    def __init__(self, store: Store, index: Index, scan: Scan, usage: Usage, key: Column | None) -> None:
+    def __init__(self, store: Store, index: Index, scan: Scan, usage: TableUsage, key: Column | None) -> None:
         by, summed = rollup_paths(index)
-        read = {column.path: column for column in (*usage.columns, *_tested(scan))}
+        read = {column.path: column for column in (*usage.columns, *_filtered_columns(scan))}
         sums = {column.path: column for column in usage.summed if column.path not in by}
         read |= {column.path: column for column in usage.summed if column.path in by}
         self.usable = (
@@ -141,15 +141,15 @@ class Totals(Summary):
         if not self.usable:
             return
         self.sums = sums.values()
-        named = [fixing(read[path], scan.conditions, key) if path in read else None for path in by]
-        self._named: list[Values] | None = None if None in named else [values for values in named if values]
+        named = [allowed_values(read[path], scan.conditions, key) if path in read else None for path in by]
+        self._named: list[AllowedValues] | None = None if None in named else [values for values in named if values]
         self.keyed = key is not None and self._named is not None
         self._kinds = [kinds.KINDS[path.kind] for path in by]
         self._request = {"rollup": store.set_name(index)}
-        self._rival = next(iter(access.accesses(store, scan.conditions)), None)
+        self._rival = next(iter(access.access_paths(store, scan.conditions)), None)
         self._decode = self._decoder(by, summed, read, sums, usage)
         self._groups = {read.get(path) for path in by} if len(store.shards) == 1 else set()
-        self.words = f"the {index}"
+        self.description = f"the {index}"
 
     def results(self, place: str, keys: Sequence[Term], wanted: Sequence[Aggregate]) -> list[str] | None:
         def result(item: Aggregate) -> str:
@@ -164,7 +164,11 @@ class Totals(Summary):
 
     @staticmethod
     def _decoder(
-        by: Sequence[Path], summed: Sequence[Path], read: dict[Path, Column], sums: dict[Path, Column], usage: Usage
+        by: Sequence[Path],
+        summed: Sequence[Path],
+        read: dict[Path, Column],
+        sums: dict[Path, Column],
+        usage: TableUsage,
     ) -> Parse:
         fields: list[tuple[str, Any] | None] = [
             (read[path].names[0], _attribute_type(read[path]) | None) if path in read else None for path in by
@@ -177,7 +181,7 @@ class Totals(Summary):
         row = _row_type([field or (f"rlj_unused_{at}", msgspec.Raw) for at, field in enumerate(fields)], usage)
         return msgspec.json.Decoder(list[row]).decode  # type: ignore[valid-type]
 
-    def request(self, params: Params, keys: Sequence[Any]) -> Request | None:
+    def request(self, params: Params, keys: Sequence[Any]) -> SummaryRequest | None:
         if self._named is None:
             return self._request | ({"rival": self._rival.parts(params)} if self._rival else {})
         groups: dict[str, None] = {}
@@ -194,24 +198,24 @@ class Totals(Summary):
         return self._decode(b"[%b]" % docs)
 
 
-class Counts(Summary):
+class CountSummary(Summary):
     """From an index: the number of rows that meet the conditions, in all or for each of a join's keys."""
 
-    tested = False
+    needs_filtering = False
 
-    def __init__(self, store: Store, scan: Scan, usage: Usage, key: Column | None) -> None:
-        counter = counting(store, scan, key)
+    def __init__(self, store: Store, scan: Scan, usage: TableUsage, key: Column | None) -> None:
+        counter = index_counter(store, scan, key)
         self.usable = (
             bool(counter) and not usage.summed and usage.columns <= {key} and (not key or bool(_attribute_type(key)))
         )
         if not (counter and self.usable):
             return
-        self.keyed, self.batch, self.words = key is not None, counter.batch, counter.words
+        self.keyed, self.batch, self.description = key is not None, counter.batch, counter.description
         self._counter, self._any = counter, usage.any_row
         fields = [(key.names[0], _attribute_type(key))] if key else []
         self._rows = list[_row_type([*fields, (_ROWS, int)], usage)]  # type: ignore[misc]
 
-    def request(self, params: Params, keys: Sequence[Any]) -> Request | None:
+    def request(self, params: Params, keys: Sequence[Any]) -> SummaryRequest | None:
         counted = self._counter.counted(params, keys if self.keyed else [None])
         return None if counted is None else {**counted, "any": self._any}
 
@@ -221,23 +225,25 @@ class Counts(Summary):
         return rows
 
 
-class Runs(Summary):
+class DistinctValuesSummary(Summary):
     """From an index: one row for each value of its leading fields, with the number of rows that share it."""
 
-    def __init__(self, store: Store, scan: Scan, usage: Usage) -> None:
+    def __init__(self, store: Store, scan: Scan, usage: TableUsage) -> None:
         self.usable = False
-        for match in matches(store, scan.source, scan.conditions) if usage.columns and not usage.summed else ():
-            needed = usage.columns | _tested(Scan(scan.source, tuple(set(scan.conditions) - set(match.serves))))
+        for match in index_matches(store, scan.source, scan.conditions) if usage.columns and not usage.summed else ():
+            needed = usage.columns | _filtered_columns(
+                Scan(scan.source, tuple(set(scan.conditions) - set(match.serves)))
+            )
             columns = match.columns[: max(match.fixed, len(needed | set(match.columns[: match.fixed])))]
             if needed <= set(columns) and not any(column.kind is kinds.GEO for column in columns):
                 self.usable, self._match = True, match
                 self._request = {"index": match.index.name, "depth": match.index.tie_depth(len(columns))}
-                self._names = list({name for column in (*needed, *_tested(scan)) for name in column.fields})
+                self._names = list({name for column in (*needed, *_filtered_columns(scan)) for name in column.fields})
                 self._row = _row_type([(name, Any) for name in (*self._names, _ROWS)], usage)
-                self.words = f"counts in {index_words(store, match.index.index)}"
+                self.description = f"counts in {index_label(store, match.index.index)}"
                 break
 
-    def request(self, params: Params, keys: Sequence[Any]) -> Request | None:
+    def request(self, params: Params, keys: Sequence[Any]) -> SummaryRequest | None:
         spans = self._match.spans(params)
         return {**self._request, "spans": spans} if len(spans) <= 2 * KEYS_IN_A_PART else None
 
@@ -246,21 +252,24 @@ class Runs(Summary):
         return [self._row(*[getattr(row, name) for name in self._names], count) for row, count in found]
 
 
-def _tested(scan: Scan) -> set[Column]:
+def _filtered_columns(scan: Scan) -> set[Column]:
     return {item for item in columns_in(scan.conditions) if isinstance(item, Column)}
 
 
-def best(store: Store, scan: Scan, usage: Usage, key: Column | None, whole: bool) -> Summary | None:
+def best_summary(store: Store, scan: Scan, usage: TableUsage, key: Column | None, whole: bool) -> Summary | None:
     """`key` is the column by which a join looks the table up. With `whole`, reading every group will do."""
     if not store.reads_as_indexed(scan.source.table):
         return None
-    totals = [Totals(store, index, scan, usage, key) for index in sorted(store.indexes("rollup"), key=_fineness)]
-    counts = Counts(store, scan, usage, key)
+    totals = [
+        RollupSummary(store, index, scan, usage, key)
+        for index in sorted(store.indexes("rollup"), key=_grouping_field_count)
+    ]
+    counts = CountSummary(store, scan, usage, key)
     exact = [item for item in (*totals, counts) if item.usable and item.keyed] if key else [counts] * counts.usable
     if exact or not whole:
         return next(iter(exact), None)
-    return next((item for item in (*totals, Runs(store, scan, usage)) if item.usable), None)
+    return next((item for item in (*totals, DistinctValuesSummary(store, scan, usage)) if item.usable), None)
 
 
-def _fineness(rollup: Index) -> int:
+def _grouping_field_count(rollup: Index) -> int:
     return len(rollup_paths(rollup)[0])

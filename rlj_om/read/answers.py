@@ -23,8 +23,8 @@ from rlj_om.plan.resolve import tables_in
 from rlj_om.plan.steps import PhysicalPlan, QueryPlan, ReadStep
 from rlj_om.plan.subqueries import substituted
 from rlj_om.read import one_trip, summaries, vectors
-from rlj_om.read.executor import Analyzer, Executor
-from rlj_om.read.flow import NO_CUTOFF, Execution
+from rlj_om.read.execution import NO_CUTOFF, Execution
+from rlj_om.read.executor import Executor, TimingExecutor
 from rlj_om.read.lookup import LookupReader, ShardLookup
 from rlj_om.read.snapshot import BUDGET, Snapshot
 from rlj_om.schema.tables.table import Column, Table
@@ -52,7 +52,7 @@ class BoundQuery(NamedTuple):
     most_held: int | None = None  # rows in any one sort, grouping or join; more raise TooManyRows
 
 
-class _Answer:
+class _ResultCollector:
     """Takes the results that leave a plan's last step."""
 
     def __init__(self, bound_query: BoundQuery, streaming: bool) -> None:
@@ -86,7 +86,7 @@ def _complete_indexes(catalog: Catalog, spec: Spec, stores: Mapping[Table, Store
     return is_needed
 
 
-def _plans(catalog: Catalog, bound_query: BoundQuery) -> Op[QueryPlan]:
+def _cached_plan(catalog: Catalog, bound_query: BoundQuery) -> Op[QueryPlan]:
     cache, key = catalog.caches.of(_PLANS), (bound_query.spec, bound_query.bare)
     plans: QueryPlan | None = cache.get(key)
     if plans is None:
@@ -101,14 +101,14 @@ def _plans(catalog: Catalog, bound_query: BoundQuery) -> Op[QueryPlan]:
     return plans
 
 
-def _planned(
+def _plan_and_run_subqueries(
     catalog: Catalog, bound_query: BoundQuery, first: Callable[[Subquery, BoundQuery], Op[None]] | None = None
 ) -> Op[tuple[BoundQuery, QueryPlan, Snapshot]]:
     """The question with its uncorrelated subqueries' results in it, its plans and its instant.
 
     Those results can leave other subqueries uncorrelated. `first` is shown each one before it is run.
     """
-    plans = yield from _plans(catalog, bound_query)
+    plans = yield from _cached_plan(catalog, bound_query)
     snapshot = bound_query.snapshot or Snapshot(catalog.server, plans.slots)
     while plans.first:
         results, params = {}, list(bound_query.params)
@@ -122,125 +122,129 @@ def _planned(
             )
         spec = substituted(bound_query.spec, results, params)
         bound_query = bound_query._replace(spec=spec, params=params, snapshot=snapshot)
-        plans = yield from _plans(catalog, bound_query)
+        plans = yield from _cached_plan(catalog, bound_query)
     return bound_query, plans, snapshot
 
 
-def _root_parts(root: ReadStep, flow: Execution) -> list[Part]:
-    if root.access.ranked and not flow.snapshot.watched:
-        limit = None if flow.need is None else flow.need - flow.offset
-        parts = root.access.ranked(flow.params, flow.offset, limit, len(root.shards(flow.params)) == 1)
+def _root_parts(root: ReadStep, execution: Execution) -> list[Part]:
+    if root.access.ranked_parts and not execution.snapshot.watched:
+        limit = None if execution.rows_needed is None else execution.rows_needed - execution.offset
+        parts = root.access.ranked_parts(
+            execution.params, execution.offset, limit, len(root.shards(execution.params)) == 1
+        )
         if parts is not None:
             return parts
-    return root.access.parts(flow.params)
+    return root.access.parts(execution.params)
 
 
-def _start(
-    plans: QueryPlan, flow: Execution, counting: bool, **options: Any
+def _choose_plan(
+    plans: QueryPlan, execution: Execution, counting: bool, **options: Any
 ) -> Op[tuple[PhysicalPlan, list[ShardLookup]]]:
     """The plan to run, and its root's tasks. Choosing among several costs no round trip of its own."""
-    starts, need = [], flow.need
+    starts, rows_needed = [], execution.rows_needed
     for plan in plans.candidates:
-        tasks = flow.tasks(plan.root, _root_parts(plan.root, flow))
-        if need and (plan.ordered or (counting and not plan.grouped)):
+        tasks = execution.tasks(plan.root, _root_parts(plan.root, execution))
+        if rows_needed and (plan.ordered or (counting and not plan.grouped)):
             for task in tasks:
-                task.most = min(max(need + 1, _FIRST_PAGE if counting and plan.filtered else 0), task.most)
+                task.most = min(max(rows_needed + 1, _FIRST_PAGE if counting and plan.filtered else 0), task.most)
         starts.append((plan, tasks))
     if len(starts) == 1:
         return starts[0]
-    programs = [flow.lookups.program(plan.root, task) for plan, [task] in starts]
+    programs = [execution.lookups.next_program(plan.root, task) for plan, [task] in starts]
     for program, plan in zip(programs, plans.candidates, strict=True):
         if plan.ordered:
-            program.wanted = need or 1e18
-    request = yield from flow.snapshot.send(starts[0][1][0].shard.slot, programs, ahead=False, **options)
-    reply = yield from flow.snapshot.receive(request)
+            program.wanted = rows_needed or 1e18
+    request = yield from execution.snapshot.send(starts[0][1][0].shard.slot, programs, ahead=False, **options)
+    reply = yield from execution.snapshot.receive(request)
     plan, [task] = starts[reply.chosen - 1]
-    flow.lookups.unpack(plan.root, task, reply)
+    execution.lookups.store_reply(plan.root, task, reply)
     return plan, [task]
 
 
-def _drive(plan: PhysicalPlan, tasks: list[ShardLookup], flow: Execution, answer: _Answer) -> Op[None]:
-    root, access, need = plan.root, plan.root.access, flow.need
+def _read_root(
+    plan: PhysicalPlan, tasks: list[ShardLookup], execution: Execution, answer: _ResultCollector
+) -> Op[None]:
+    root, access, rows_needed = plan.root, plan.root.access, execution.rows_needed
     counting = answer.bound_query.spec.counting and not plan.grouped
-    flow.keeps_results = not (answer.streaming or counting or plan.grouped or need or flow.most_held)
+    execution.keeps_results = not (answer.streaming or counting or plan.grouped or rows_needed or execution.most_held)
 
     def take(rows: list[Any], _last: bool) -> Op[None]:
-        if access.ranked and tasks and tasks[0].skipped:
-            flow.skip(tasks[0].skipped)
+        if access.ranked_parts and tasks and tasks[0].skipped:
+            execution.skip(tasks[0].skipped)
             tasks[0].skipped = 0
-        return flow.begin(root, plan.steps, root.kept(flow.params, rows), answer.take)
+        return execution.begin(root, plan.steps, root.filter_rows(execution.params, rows), answer.take)
 
     def old_versions() -> list[Any]:
-        return flow.old_versions(root)
+        return execution.old_versions(root)
 
     def enough(task: ShardLookup) -> bool:
-        if access.passed:
-            return flow.cutoff is not NO_CUTOFF and access.passed(flow.cutoff, task.parts)
-        return answer.count >= (need or 0)
+        if access.is_past:
+            return execution.cutoff is not NO_CUTOFF and access.is_past(execution.cutoff, task.parts)
+        return answer.count >= (rows_needed or 0)
 
     if plan.nearest:
-        yield from flow.push(plan.steps, (yield from vectors.nearest(flow, plan)), answer.take)
+        yield from execution.push(plan.steps, (yield from vectors.nearest(execution, plan)), answer.take)
     elif access.circle:
         radius = FIRST_RADIUS
         while True:
-            yield from flow.lookups.read(root, tasks, old_versions, take, flow.seen_keys(root))
-            farthest = math.inf if flow.cutoff is NO_CUTOFF else flow.cutoff[0] or 0  # of the nearest so far
+            yield from execution.lookups.read(root, tasks, old_versions, take, execution.seen_keys(root))
+            farthest = math.inf if execution.cutoff is NO_CUTOFF else execution.cutoff[0] or 0  # of the nearest so far
             if min(farthest, geo.HALF_WAY_ROUND) <= radius:
                 break
-            radius = min(farthest, radius * (2.5 if flow.lookups.docs else 5))
-            tasks = flow.tasks(root, access.circle(flow.params, radius))
+            radius = min(farthest, radius * (2.5 if execution.lookups.docs else 5))
+            tasks = execution.tasks(root, access.circle(execution.params, radius))
     else:
-        may_stop = need and (access.passed or counting)
-        yield from flow.lookups.read(root, tasks, old_versions, take, None, enough if may_stop else None)
-    yield from flow.finish(plan.steps, [()], answer.take)
+        may_stop = rows_needed and (access.is_past or counting)
+        yield from execution.lookups.read(root, tasks, old_versions, take, None, enough if may_stop else None)
+    yield from execution.finish(plan.steps, [()], answer.take)
 
 
-def _from_summary(plans: QueryPlan, flow: Execution, answer: _Answer) -> Op[PhysicalPlan | None]:
+def _run_from_summary(plans: QueryPlan, execution: Execution, answer: _ResultCollector) -> Op[PhysicalPlan | None]:
     """Runs the plan from groups of its first table's rows, if it has no better start and the indexes give them."""
     plan = plans.candidates[0]
     if not plan.root.summary:
         return None
     if any(other.root.source is not plan.root.source for other in plans.candidates):
         return None
-    rows = yield from summaries.whole(flow, plan.root)
+    rows = yield from summaries.fetch_all_groups(execution, plan.root)
     if rows is None:
         return None
-    flow.from_summary = True
+    execution.from_summary = True
     for start in range(0, len(rows), BUDGET):
-        yield from flow.begin(plan.root, plan.steps, rows[start : start + BUDGET], answer.take)
-    yield from flow.finish(plan.steps, [()], answer.take)
+        yield from execution.begin(plan.root, plan.steps, rows[start : start + BUDGET], answer.take)
+    yield from execution.finish(plan.steps, [()], answer.take)
     return plan
 
 
-def _run(plans: QueryPlan, flow: Execution, answer: _Answer) -> Op[PhysicalPlan]:
+def _run(plans: QueryPlan, execution: Execution, answer: _ResultCollector) -> Op[PhysicalPlan]:
     bound_query = answer.bound_query
     try:
-        if bound_query.limit != 0 and (plan := (yield from _from_summary(plans, flow, answer))):
+        if bound_query.limit != 0 and (plan := (yield from _run_from_summary(plans, execution, answer))):
             return plan
-        plan, tasks = yield from _start(plans, flow, bound_query.spec.counting)
+        plan, tasks = yield from _choose_plan(plans, execution, bound_query.spec.counting)
         if bound_query.limit != 0:
-            yield from _drive(plan, tasks, flow, answer)
+            yield from _read_root(plan, tasks, execution, answer)
     finally:
-        for seen_keys in flow.seen.values():
+        for seen_keys in execution.seen.values():
             seen_keys.close()
     return plan
 
 
-def _attempt(catalog: Catalog, answer: _Answer, may_sweep: bool) -> Op[list[Shard]]:
+def _attempt(catalog: Catalog, answer: _ResultCollector, may_sweep: bool) -> Op[list[Shard]]:
     """Returns the shards with expired rows to clear away."""
     tracing.note_model(answer.bound_query.spec.root.table.name)
     answer.results, answer.count = [], 0
-    bound_query, plans, snapshot = yield from _planned(catalog, answer.bound_query)
+    bound_query, plans, snapshot = yield from _plan_and_run_subqueries(catalog, answer.bound_query)
     lookups = LookupReader(catalog, snapshot, _KEYS_IN_MEMORY_WHEN_STREAMING if answer.streaming else _KEYS_IN_MEMORY)
-    flow = Executor(lookups, bound_query.params, bound_query.offset, bound_query.limit)
-    flow.most_held = bound_query.most_held
-    flow.may_sweep = may_sweep and not answer.streaming
-    yield from _run(plans, flow, answer)
+    execution = Executor(lookups, bound_query.params, bound_query.offset, bound_query.limit)
+    execution.most_held = bound_query.most_held
+    execution.may_sweep = may_sweep and not answer.streaming
+    yield from _run(plans, execution, answer)
     return snapshot.due
 
 
-def _answer(catalog: Catalog, bound_query: BoundQuery, streaming: bool) -> Op[_Answer]:
-    answer, sweeps = _Answer(bound_query, streaming), 0
+def _run_with_retries(catalog: Catalog, bound_query: BoundQuery, streaming: bool) -> Op[_ResultCollector]:
+    answer, sweeps = _ResultCollector(bound_query, streaming), 0
     if bound_query.snapshot:
         yield from _attempt(catalog, answer, may_sweep=False)
         return answer
@@ -248,8 +252,8 @@ def _answer(catalog: Catalog, bound_query: BoundQuery, streaming: bool) -> Op[_A
         attempt = partial(_attempt, catalog, answer, sweeps < _SWEEPS and time.monotonic() >= catalog.sweep_after)
         try:
             due = yield from catalog.with_retries(attempt, answer.has_given_rows)
-        except summaries.Unswept as unswept:
-            yield from expiry.sweep(catalog, unswept.shards)
+        except summaries.ExpiredRowsInTheWay as obstacle:
+            yield from expiry.sweep(catalog, obstacle.shards)
             sweeps += 1
         else:
             if due or catalog.expiring:
@@ -275,7 +279,7 @@ def plan_without_snapshot(catalog: Catalog, bound_query: BoundQuery) -> Op[Query
         return None
     tracing.note_model(bound_query.spec.root.table.name)
     cached: QueryPlan | None = catalog.caches.of(_PLANS).get((bound_query.spec, bound_query.bare))
-    return cached or (yield from catalog.with_retries(partial(_plans, catalog, bound_query)))
+    return cached or (yield from catalog.with_retries(partial(_cached_plan, catalog, bound_query)))
 
 
 def rows(catalog: Catalog, bound_query: BoundQuery) -> Op[list[Any]]:
@@ -293,11 +297,11 @@ def rows(catalog: Catalog, bound_query: BoundQuery) -> Op[list[Any]]:
             key := (bound_query.spec, bound_query.bare)
         ) is plans:
             catalog.caches.of(_PLANS)[key] = fallback
-    return (yield from _answer(catalog, bound_query, streaming=False)).results
+    return (yield from _run_with_retries(catalog, bound_query, streaming=False)).results
 
 
 def stream(catalog: Catalog, bound_query: BoundQuery) -> Op[Any]:
-    return _answer(catalog, bound_query, streaming=True)
+    return _run_with_retries(catalog, bound_query, streaming=True)
 
 
 def count(catalog: Catalog, bound_query: BoundQuery) -> Op[int]:
@@ -306,34 +310,36 @@ def count(catalog: Catalog, bound_query: BoundQuery) -> Op[int]:
         any_row = bound_query.limit == 1 and not bound_query.offset
         total = yield from one_trip.count(catalog, plans, bound_query.params, any_row)
     if total is None:
-        total = (yield from _answer(catalog, bound_query, streaming=False)).count
+        total = (yield from _run_with_retries(catalog, bound_query, streaming=False)).count
     total = max(0, total - bound_query.offset)
     return total if bound_query.limit is None else min(total, bound_query.limit)
 
 
-def _explained(catalog: Catalog, bound_query: BoundQuery, analyze: bool) -> Op[list[str]]:
+def _explain_lines(catalog: Catalog, bound_query: BoundQuery, analyze: bool) -> Op[list[str]]:
     lines: list[str] = []
 
     def describe(query: Subquery, inner: BoundQuery) -> Op[None]:
-        own = yield from _explained(catalog, inner, analyze)
+        own = yield from _explain_lines(catalog, inner, analyze)
         lines.extend([f"First work out {wording.term(query)}", *(f"  {line}" for line in own)])
 
-    bound_query, plans, snapshot = yield from _planned(catalog, bound_query, describe)
-    flow = Analyzer(
+    bound_query, plans, snapshot = yield from _plan_and_run_subqueries(catalog, bound_query, describe)
+    execution = TimingExecutor(
         LookupReader(catalog, snapshot, _KEYS_IN_MEMORY), bound_query.params, bound_query.offset, bound_query.limit
     )
     if not analyze:
-        plan, _ = yield from _start(plans, flow, bound_query.spec.counting, budget=0)
+        plan, _ = yield from _choose_plan(plans, execution, bound_query.spec.counting, budget=0)
         return lines + steps.explain(plans, plan)
-    plan = yield from _run(plans, flow, answer := _Answer(bound_query, streaming=False))
-    total = flow.stop(answer.count)
-    return [*lines, *steps.explain(plans, plan, flow.note), f"In all{total}"]
+    plan = yield from _run(plans, execution, answer := _ResultCollector(bound_query, streaming=False))
+    total = execution.stop(answer.count)
+    return [*lines, *steps.explain(plans, plan, execution.note), f"In all{total}"]
 
 
 def explain(catalog: Catalog, bound_query: BoundQuery, analyze: bool = False) -> Op[str]:
     def attempt() -> Op[list[str]]:
         catalog.forget()  # to describe the indexes as they are now
-        return _explained(catalog, bound_query, analyze)
+        return _explain_lines(catalog, bound_query, analyze)
 
-    explaining = _explained(catalog, bound_query, analyze) if bound_query.snapshot else catalog.with_retries(attempt)
+    explaining = (
+        _explain_lines(catalog, bound_query, analyze) if bound_query.snapshot else catalog.with_retries(attempt)
+    )
     return "\n".join((yield from explaining))

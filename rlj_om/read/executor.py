@@ -9,25 +9,25 @@ from typing import Any
 from rlj_om.plan import steps as plan
 from rlj_om.plan.steps import ReadStep, Step
 from rlj_om.read import joins, nested, operators
-from rlj_om.read.flow import Execution, Row, Sink
+from rlj_om.read.execution import Execution, Row, Sink
 from rlj_om.read.snapshot import BUDGET
 from rlj_om.wire.effects import YIELD_TO_LOOP, Op
 
-_AT_ONCE: dict[type, Callable[..., list[Row]]] = {
+_PLAIN_OPERATORS: dict[type, Callable[..., list[Row]]] = {
     plan.FilterStep: operators.keep,
     plan.NarrowStep: operators.narrow,
     plan.GroupStep: operators.group,
     plan.DistinctStep: operators.distinct,
     plan.ProjectStep: operators.project,
 }
-_STEPWISE: dict[type, Callable[..., Op[list[Row]]]] = {
+_YIELDING_OPERATORS: dict[type, Callable[..., Op[list[Row]]]] = {
     plan.SortStep: operators.sort,
     plan.SemiJoinStep: nested.semi_join,
     plan.NestedLeftJoinStep: nested.left_join,
     plan.SubqueryStep: nested.subselect,
     plan.IncludeStep: nested.include,
 }
-_HOLDING = (plan.GroupStep, plan.SortStep, plan.DistinctStep)
+_STEPS_WITH_STATE = (plan.GroupStep, plan.SortStep, plan.DistinctStep)
 
 
 class Executor(Execution):
@@ -35,20 +35,20 @@ class Executor(Execution):
         for number, step in enumerate(steps, 1):
             if not rows:
                 return
-            if operator := _AT_ONCE.get(step.__class__):
+            if operator := _PLAIN_OPERATORS.get(step.__class__):
                 rows = operator(self, step, rows)
             elif isinstance(step, plan.JoinStep):  # its matches may come in many pages
                 rest = steps[number:]
                 yield from joins.join(self, step, rows, (lambda out: self.push(rest, out, sink)) if rest else sink)  # noqa: B023
                 return
             else:
-                rows = yield from _STEPWISE[step.__class__](self, step, rows)
+                rows = yield from _YIELDING_OPERATORS[step.__class__](self, step, rows)
         if rows:
             yield from sink(rows)
 
     def finish(self, steps: Sequence[Step], started_from: list[Row], sink: Sink) -> Op[None]:
         for number, step in enumerate(steps, 1):
-            if isinstance(step, _HOLDING):
+            if isinstance(step, _STEPS_WITH_STATE):
                 rows = yield from self._release(step, started_from)
                 while rows:
                     batch, rows[:BUDGET] = rows[:BUDGET], ()  # so that they are freed a batch at a time
@@ -59,7 +59,7 @@ class Executor(Execution):
     _release = operators.release
 
 
-class Analyzer(Executor):
+class TimingExecutor(Executor):
     """Also counts the rows that leave each step, and the time spent in it. The rest of the time is the root's."""
 
     def __init__(self, *arguments: Any) -> None:

@@ -60,14 +60,14 @@ class LookupReader:
         self.loaded: set[JoinStep] = set()  # those whose keys the script need not look up
         self.foreign_rows = False  # whether any page has had a row from another library
         self.docs = 0  # how many the server has sent for the lookup that was read last
-        self._latest: list[Any] = []  # a page's rows last until the next, so they are freed while the server works
+        self._latest_rows: list[Any] = []  # a page's rows last until the next, so they are freed while the server works
 
     def seen_keys(self) -> SeenKeys:
         return SeenKeys(self.in_memory)
 
     def should_load(self, join: JoinStep) -> bool:
         """Whether looking up scattered keys has cost as much as reading the table, which is then done instead."""
-        wasted, size = self.snapshot.waste.get(join.store, (0, 0))
+        wasted, size = self.snapshot.lookup_overhead.get(join.store, (0, 0))
         if wasted > size > 0 and not join.store.is_key(join.paths[0]):
             self.loaded.add(join)
         if join in self.loaded:
@@ -75,10 +75,10 @@ class LookupReader:
         return join in self.loaded
 
     def can_hold(self, join: JoinStep) -> bool:
-        return self.snapshot.waste.get(join.store, (0, 0))[1] < self.in_memory // 3
+        return self.snapshot.lookup_overhead.get(join.store, (0, 0))[1] < self.in_memory // 3
 
     def task(self, fetch: ReadStep, shard: Shard, parts: list[Part]) -> ShardLookup:
-        return ShardLookup(shard, parts, FIRST_PAGE if fetch.leads else BUDGET)
+        return ShardLookup(shard, parts, FIRST_PAGE if fetch.prefetches_eagerly else BUDGET)
 
     def _joins(self, fetch: ReadStep, shard: Shard) -> list[tuple[PrefetchJoin, JoinStep, Shard]]:
         """The prefetches as the script takes them, each with its step and shard."""
@@ -92,7 +92,7 @@ class LookupReader:
                     leaders.append((step, target))
         return joins
 
-    def program(self, fetch: ReadStep, task: ShardLookup) -> ReadProgram:
+    def next_program(self, fetch: ReadStep, task: ShardLookup) -> ReadProgram:
         """The next parts of a task, for the script."""
         count = weight = 0
         for part in task.parts:
@@ -106,9 +106,9 @@ class LookupReader:
         return ReadProgram(number, sent, task.most, [sent for sent, _, _ in task.joins])
 
     def _send(self, fetch: ReadStep, task: ShardLookup, ahead: bool) -> Op[None]:
-        task.request = yield from self.snapshot.send(task.shard.slot, [self.program(fetch, task)], ahead)
+        task.request = yield from self.snapshot.send(task.shard.slot, [self.next_program(fetch, task)], ahead)
 
-    def unpack(self, fetch: ReadStep, task: ShardLookup, reply: ReadReply) -> None:
+    def store_reply(self, fetch: ReadStep, task: ShardLookup, reply: ReadReply) -> None:
         snapshot, (root, *pages) = self.snapshot, map(Page._make, reply.pages)
         task.request, task.page = None, root.docs
         task.skipped += root.skipped or 0
@@ -121,13 +121,13 @@ class LookupReader:
                 if snapshot.watched:
                     matches.lookup = [{**sent.part, "keys": list(prefetched.keys)}]
                 task.prefetched.append((join, prefetched))
-        if task.parts and fetch.leads:
+        if task.parts and fetch.prefetches_eagerly:
             # Size the next page so that its matches fit in the same script.
             share = 0.55 if any(page.rest for page in pages) else 0.7
             fitting = max(len(root.docs), 1) * BUDGET * share / max(reply.work, 1)
             task.most = max(16, min(int(fitting), 2 * task.most))
 
-    def _completed(self, fetch: ReadStep, old_versions: Callable[[], list[Any]]) -> Op[list[Any]]:
+    def _complete_old_versions(self, fetch: ReadStep, old_versions: Callable[[], list[Any]]) -> Op[list[Any]]:
         """Returns `old_versions()`, after giving the old versions of rows any values that they lack."""
         try:
             return old_versions()
@@ -161,7 +161,7 @@ class LookupReader:
                         continue
                     yield from self._send(fetch, task, ahead=False)
                 assert task.request
-                self.unpack(fetch, task, (yield from snapshot.receive(task.request)))
+                self.store_reply(fetch, task, (yield from snapshot.receive(task.request)))
             texts, task.page = task.page or [], None
             self.prefetched.update(task.prefetched)
             task.prefetched = []
@@ -173,10 +173,10 @@ class LookupReader:
                     yield from self._send(fetch, task, ahead=True)
             page, count = join_page(texts), len(texts)
             try:
-                rows = self._latest = snapshot.rows(task.shard, page, fetch.parse, key)
+                rows = self._latest_rows = snapshot.rows(task.shard, page, fetch.parse, key)
             except ValueNotGiven:
                 page = join_page((yield from complete_texts(self.catalog, fetch.store, fetch.source.table, texts)))
-                rows = self._latest = snapshot.rows(task.shard, page, fetch.parse, key)
+                rows = self._latest_rows = snapshot.rows(task.shard, page, fetch.parse, key)
             if snapshot.watched:
                 snapshot.watch(task, page, fetch, self.params)
             docs += count
@@ -185,7 +185,7 @@ class LookupReader:
             self.foreign_rows |= fetch.store.has_foreign_rows(page, count)
             last = not queue
             if last and snapshot.old_versions:
-                rows += yield from self._completed(fetch, old_versions)
+                rows += yield from self._complete_old_versions(fetch, old_versions)
             keys = list(map(key, rows))
             if seen or not last or len(set(keys)) < len(keys):  # a lone page seldom needs them kept
                 seen = seen or self.seen_keys()
@@ -198,7 +198,7 @@ class LookupReader:
             if rows or last:
                 yield from take(rows, last)
         if not last:
-            rows = (yield from self._completed(fetch, old_versions)) if snapshot.old_versions else []
+            rows = (yield from self._complete_old_versions(fetch, old_versions)) if snapshot.old_versions else []
             seen = seen or self.seen_keys()
             yield from take(seen.only_new(rows, list(map(key, rows))), True)
         self.docs = docs

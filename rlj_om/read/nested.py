@@ -5,7 +5,7 @@ from typing import Any
 from rlj_om.expr.compile import Params
 from rlj_om.plan.steps import IncludeStep, NestedLeftJoinStep, SemiJoinStep, SubqueryStep
 from rlj_om.read import sorting
-from rlj_om.read.flow import Execution, Row, by_key, collector
+from rlj_om.read.execution import Execution, Row, collector, group_by_key
 from rlj_om.schema.members import stored_members
 from rlj_om.wire.effects import YIELD_TO_LOOP, Op
 
@@ -16,55 +16,55 @@ def _numbered(rows: list[Row]) -> list[Row]:
     return [(*row, number) for number, row in enumerate(rows)]
 
 
-def semi_join(flow: Execution, step: SemiJoinStep, rows: list[Row]) -> Op[list[Row]]:
+def semi_join(execution: Execution, step: SemiJoinStep, rows: list[Row]) -> Op[list[Row]]:
     width, found = len(rows[0]), set[int]()
 
     def note(batch: list[Row]) -> Op[None]:
         found.update([row[width] for row in batch])
         yield from ()
 
-    yield from flow.push(step.steps, _numbered(rows), note)
+    yield from execution.push(step.steps, _numbered(rows), note)
     return [(*row, number in found) for number, row in enumerate(rows)]
 
 
-def left_join(flow: Execution, step: NestedLeftJoinStep, rows: list[Row]) -> Op[list[Row]]:
+def left_join(execution: Execution, step: NestedLeftJoinStep, rows: list[Row]) -> Op[list[Row]]:
     matched: list[Row] = []
-    yield from flow.push(step.steps, _numbered(rows), collector(matched))
+    yield from execution.push(step.steps, _numbered(rows), collector(matched))
     found = {row[len(rows[0])] for row in matched}
     return matched + [row + (None,) * step.padding for number, row in enumerate(rows) if number not in found]
 
 
-def subselect(flow: Execution, step: SubqueryStep, rows: list[Row]) -> Op[list[Row]]:
+def subselect(execution: Execution, step: SubqueryStep, rows: list[Row]) -> Op[list[Row]]:
     """Rows that give the subquery the same values share one result."""
-    known: dict[Any, Any] = flow.held.setdefault(step, {})
+    known: dict[Any, Any] = execution.held.setdefault(step, {})
     if len(known) > _REMEMBERED:
         known.clear()
-    keys = list(map(step.key(flow.params), rows))
+    keys = list(map(step.key(execution.params), rows))
     if new := {key: row for key, row in zip(keys, rows, strict=True) if key not in known}:
         pairs: list[Row] = []
         numbered = _numbered(list(new.values()))
-        yield from flow.push(step.steps, numbered, collector(pairs))
-        yield from flow.finish(step.steps, numbered, collector(pairs))
-        values = by_key([value for _, value in pairs], [number for number, _ in pairs], {})
+        yield from execution.push(step.steps, numbered, collector(pairs))
+        yield from execution.finish(step.steps, numbered, collector(pairs))
+        values = group_by_key([value for _, value in pairs], [number for number, _ in pairs], {})
         known.update({key: step.result(values.get(number, [])[step.window]) for number, key in enumerate(new)})
     return [(*row, known[key]) for row, key in zip(rows, keys, strict=True)]
 
 
-def include(flow: Execution, step: IncludeStep, rows: list[Row]) -> Op[list[Row]]:
+def include(execution: Execution, step: IncludeStep, rows: list[Row]) -> Op[list[Row]]:
     owners = {id(row[step.owner]): row[step.owner] for row in rows}.values()
     parents = [(owner,) for owner in owners if owner is not None]
     found: list[Row] = []
-    yield from flow.push(step.steps, parents, collector(found))
-    if kept := (yield from attach(step, flow.params, parents, found)):
-        yield from flow.push(step.includes, kept, collector([]))
+    yield from execution.push(step.steps, parents, collector(found))
+    if kept := (yield from attach(step, execution.params, parents, found)):
+        yield from execution.push(step.includes, kept, collector([]))
     return rows
 
 
 def attach(step: IncludeStep, params: Params, parents: list[Row], found: list[Row]) -> Op[list[Row]]:
     """Gives each parent its related rows, and returns those that have includes of their own to load."""
-    groups = by_key(found, [id(row[0]) for row in found], {})
+    groups = group_by_key(found, [id(row[0]) for row in found], {})
     target, kept, done = step.target, [], 0
-    passes = sorting.bound(step.order, params)
+    passes = sorting.bind_sort_keys(step.order, params)
     for (parent,) in parents:
         own = groups.get(id(parent), [])
         if len(own) > 1:

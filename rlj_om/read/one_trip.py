@@ -10,8 +10,8 @@ from rlj_om.expr.compile import Params
 from rlj_om.plan.planner import group_by_slot
 from rlj_om.plan.steps import IncludeStep, JoinStep, ProjectStep, QueryPlan, SortStep
 from rlj_om.read import snapshot, sorting
-from rlj_om.read.flow import by_key
-from rlj_om.read.joins import paired
+from rlj_om.read.execution import group_by_key
+from rlj_om.read.joins import pair_rows
 from rlj_om.read.nested import attach
 from rlj_om.schema.records.document import Doc, join_page
 from rlj_om.schema.tables.table import Table
@@ -96,10 +96,10 @@ def _call(
 ) -> ScriptCall | None:
     plan = plans.candidates[0]
     access = plan.root.access
-    if plans.named and access.naming and (command := access.naming(shard, params)):
+    if plans.named and access.equality_command and (command := access.equality_command(shard, params)):
         args = EqualArguments(encode(shard.wire_for_reading()), b"1" if audit else b"")
         return ScriptCall(sources.EQUAL, shard.prefix, [*args, *command], checks_eviction=audit)
-    parts = access.ranked(params, offset, limit, True) if access.ranked else access.parts(params)
+    parts = access.ranked_parts(params, offset, limit, True) if access.ranked_parts else access.parts(params)
     if parts is None:
         return None
     request = LookupRequest(
@@ -146,7 +146,7 @@ def page(catalog: Catalog, plans: QueryPlan, params: Params, offset: int, limit:
     in_order = found.sorted or len(rows) < 2
     if not in_order:  # a stale entry names a row again
         rows = list(dict(zip(map(root.key, rows), rows, strict=True)).values())
-    rows = list(zip(root.kept(params, rows)))
+    rows = list(zip(root.filter_rows(params, rows)))
     for step in plan.steps if rows else ():
         if isinstance(step, ProjectStep):
             rows = step.results(params)(rows)
@@ -158,7 +158,7 @@ def page(catalog: Catalog, plans: QueryPlan, params: Params, offset: int, limit:
                 yield from attach(step, params, [row], _joined(plan.children.join, params, row, found))
         elif isinstance(step, SortStep):
             if not in_order:
-                yield from sorting.sort(rows, sorting.bound(step.order, params))
+                yield from sorting.sort(rows, sorting.bind_sort_keys(step.order, params))
             rows = rows[offset - found.skipped :][:limit]
     return rows
 
@@ -167,6 +167,6 @@ def _joined(step: JoinStep, params: Params, left: tuple[Any, ...], found: Lookup
     """One row with each of its children."""
     docs = join_page(list(dict.fromkeys(found.children or ())))  # a stale entry names a row again
     rows = parse_page(step.store, without_expired(step.store, docs, found.clock), step.parse)
-    rows = step.kept(params, rows)
-    groups, [key] = by_key(rows, step.right_keys(params)(rows), {}), step.left_keys(params)([left])
-    return paired(step, params, [left], [groups.get(key, ())], [False], last=True)
+    rows = step.filter_rows(params, rows)
+    groups, [key] = group_by_key(rows, step.right_keys(params)(rows), {}), step.left_keys(params)([left])
+    return pair_rows(step, params, [left], [groups.get(key, ())], [False], last=True)

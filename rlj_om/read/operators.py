@@ -5,58 +5,62 @@ from typing import Any
 
 from rlj_om.plan.steps import DistinctStep, FilterStep, GroupStep, NarrowStep, ProjectStep, SortStep
 from rlj_om.read import sorting
-from rlj_om.read.flow import NO_CUTOFF, Execution, Row
+from rlj_om.read.execution import NO_CUTOFF, Execution, Row
 from rlj_om.read.snapshot import BUDGET
 from rlj_om.wire.effects import YIELD_TO_LOOP, Op, truncate_in_chunks
 
 
-def keep(flow: Execution, step: FilterStep, rows: list[Row]) -> Any:
-    return step.keep(flow.params)(rows)
+def keep(execution: Execution, step: FilterStep, rows: list[Row]) -> Any:
+    return step.keep(execution.params)(rows)
 
 
-def project(flow: Execution, step: ProjectStep, rows: list[Row]) -> Any:
-    return step.results(flow.params)(rows)
+def project(execution: Execution, step: ProjectStep, rows: list[Row]) -> Any:
+    return step.results(execution.params)(rows)
 
 
-def narrow(flow: Execution, step: NarrowStep, rows: list[Row]) -> list[Row]:
+def narrow(execution: Execution, step: NarrowStep, rows: list[Row]) -> list[Row]:
     items = [row[step.position] for row in rows]
-    return list(zip(flow.seen_keys(step).only_new(items, list(map(step.key, items)))))
+    return list(zip(execution.seen_keys(step).only_new(items, list(map(step.key, items)))))
 
 
-def distinct(flow: Execution, step: DistinctStep, rows: list[Row]) -> list[Row]:
-    seen: set[Any] = flow.held.setdefault(step, set())
-    unique = dict(zip(map(step.key(flow.params), rows), rows, strict=True))
+def distinct(execution: Execution, step: DistinctStep, rows: list[Row]) -> list[Row]:
+    seen: set[Any] = execution.held.setdefault(step, set())
+    unique = dict(zip(map(step.key(execution.params), rows), rows, strict=True))
     rows = [row for key, row in unique.items() if key not in seen]
     seen.update(unique)
-    flow.holding(len(seen))
+    execution.check_rows_held(len(seen))
     return rows
 
 
-def group(flow: Execution, step: GroupStep, rows: list[Row]) -> list[Row]:
-    if step.at_once and flow.from_summary:
-        return step.at_once(flow.params)(rows)  # type: ignore[no-any-return]
-    step.add(flow.params)(rows, flow.held.setdefault(step, {}))
-    flow.holding(len(flow.held[step]))
+def group(execution: Execution, step: GroupStep, rows: list[Row]) -> list[Row]:
+    if step.from_whole_groups and execution.from_summary:
+        return step.from_whole_groups(execution.params)(rows)  # type: ignore[no-any-return]
+    step.add(execution.params)(rows, execution.held.setdefault(step, {}))
+    execution.check_rows_held(len(execution.held[step]))
     return []
 
 
-def sort(flow: Execution, step: SortStep, rows: list[Row]) -> Op[list[Row]]:
-    held, need = flow.held.setdefault(step, []), flow.need if step.paged else None
+def sort(execution: Execution, step: SortStep, rows: list[Row]) -> Op[list[Row]]:
+    held, rows_needed = execution.held.setdefault(step, []), execution.rows_needed if step.paged else None
     held += rows
-    if need and len(held) >= (need if step.first_key and (need < BUDGET or flow.cutoff is NO_CUTOFF) else 2 * need):
-        yield from sorting.sort(held, sorting.bound(step.order, flow.params))
-        yield from truncate_in_chunks(held, need, BUDGET)
-        if step.first_key:
-            flow.cutoff = step.first_key(flow.params)(held[-1])
-    flow.holding(len(held))
+    if rows_needed and len(held) >= (
+        rows_needed
+        if step.leading_sort_key and (rows_needed < BUDGET or execution.cutoff is NO_CUTOFF)
+        else 2 * rows_needed
+    ):
+        yield from sorting.sort(held, sorting.bind_sort_keys(step.order, execution.params))
+        yield from truncate_in_chunks(held, rows_needed, BUDGET)
+        if step.leading_sort_key:
+            execution.cutoff = step.leading_sort_key(execution.params)(held[-1])
+    execution.check_rows_held(len(held))
     return []
 
 
-def release(flow: Execution, step: GroupStep | SortStep | DistinctStep, started_from: list[Row]) -> Op[list[Row]]:
+def release(execution: Execution, step: GroupStep | SortStep | DistinctStep, started_from: list[Row]) -> Op[list[Row]]:
     """The rows that the step held back. It is then ready to start again."""
-    held = flow.held.pop(step, None)
+    held = execution.held.pop(step, None)
     if isinstance(step, GroupStep):
-        groups = step.finish(flow.params)(held or {}, started_from)
+        groups = step.finish(execution.params)(held or {}, started_from)
         rows = list(islice(groups, BUDGET))
         while more := list(islice(groups, BUDGET)):
             rows += more
@@ -64,7 +68,7 @@ def release(flow: Execution, step: GroupStep | SortStep | DistinctStep, started_
         return rows
     if not (isinstance(step, SortStep) and held):
         return []
-    yield from sorting.sort(held, sorting.bound(step.order, flow.params))
-    ordered: list[Row] = held[flow.offset : flow.need] if step.paged else held[:]
+    yield from sorting.sort(held, sorting.bind_sort_keys(step.order, execution.params))
+    ordered: list[Row] = held[execution.offset : execution.rows_needed] if step.paged else held[:]
     yield from truncate_in_chunks(held, 0, BUDGET)
     return ordered

@@ -10,25 +10,25 @@ from typing import Any
 from rlj_om.scratch_file import temporary_database
 
 
-def _names(keys: list[Any]) -> list[int | str]:
+def _storable(keys: list[Any]) -> list[int | str]:
     return [key if key.__class__ is int and abs(key) < 2**63 else str(key) for key in keys]
 
 
-def _stamps(keys: list[Any], values: list[Any] | None) -> list[int]:
+def _value_hashes(keys: list[Any], values: list[Any] | None) -> list[int]:
     return [-1] * len(keys) if values is None else list(map(hash, values))
 
 
 def _packed(keys: list[Any], values: list[Any] | None) -> bytes:
     try:
-        return marshal.dumps((keys, _stamps(keys, values)), 2)  # this version does not look for repeated objects
+        return marshal.dumps((keys, _value_hashes(keys, values)), 2)  # this version does not look for repeated objects
     except ValueError:  # such as dates
-        return marshal.dumps((_names(keys), _stamps(keys, values)))
+        return marshal.dumps((_storable(keys), _value_hashes(keys, values)))
 
 
 class SeenKeys:
     """Past `in_memory` rows it moves to a temporary file, which keeps a stream's memory constant."""
 
-    __slots__ = ("_cache", "_disk", "_in_memory", "_next", "_noted", "_stamps", "_waiting")
+    __slots__ = ("_cache", "_disk", "_in_memory", "_next", "_noted", "_noted_count", "_stamps")
 
     def __init__(self, in_memory: int, cache_kilobytes: int = 16_000) -> None:
         self._cache = cache_kilobytes
@@ -36,57 +36,57 @@ class SeenKeys:
         self._stamps: dict[Any, int] = {}
         self._next = 0
         self._noted: list[tuple[list[Any], list[Any] | None]] = []  # keys and values that are not entered yet
-        self._waiting = 0  # how many those are, with the ones in the file
+        self._noted_count = 0  # how many those are, with the ones in the file
         self._disk: sqlite3.Connection | None = None
 
     def only_new(self, rows: list[Any], keys: list[Any]) -> list[Any]:
         """The rows whose keys are new."""
         self.enter_noted()
         start, self._next = self._next, self._next + len(keys)
-        return self._admit(rows, keys, range(start, self._next))
+        return self._keep_first_seen(rows, keys, range(start, self._next))
 
-    def consistent(self, rows: list[Any], keys: list[Any], values: list[Any], sure: bool) -> list[Any]:
+    def only_consistent(self, rows: list[Any], keys: list[Any], values: list[Any], known_consistent: bool) -> list[Any]:
         """The rows whose keys are new, or come with the value that they first came with.
 
-        Rows that are `sure` to be so are only noted, which is much cheaper, and entered if others come.
+        Rows that are `known_consistent` to be so are only noted, which is much cheaper, and entered if others come.
         """
-        if not sure:
+        if not known_consistent:
             self.enter_noted()
-            return self._admit(rows, keys, list(map(hash, values)))
+            return self._keep_first_seen(rows, keys, list(map(hash, values)))
         self.note(keys, values)
         return rows
 
     def note(self, keys: list[Any], values: list[Any] | None = None) -> None:
         """Keys that need no check. They are entered only if others come that do."""
         self._noted.append((keys, values))
-        self._waiting += len(keys)
-        if self._waiting > self._in_memory:
+        self._noted_count += len(keys)
+        if self._noted_count > self._in_memory:
             self._file().executemany("insert into noted values (?)", [(_packed(*page),) for page in self._noted])
             self._noted = []
 
     @property
     def has_notes(self) -> bool:
-        return self._waiting > 0
+        return self._noted_count > 0
 
     def enter_noted(self, last: list[Any] | None = None) -> None:
         """If the keys in `last` are the last that will be asked about, only those are entered."""
-        if not self._waiting:
+        if not self._noted_count:
             return
-        wanted = set(_names(last or []))
+        wanted = set(_storable(last or []))
         filed = self._disk.execute("select page from noted") if self._disk else ()
-        pages = chain((marshal.loads(page) for (page,) in filed), ((k, _stamps(k, v)) for k, v in self._noted))
+        pages = chain((marshal.loads(page) for (page,) in filed), ((k, _value_hashes(k, v)) for k, v in self._noted))
         for keys, stamps in pages:
             if last is not None:
-                chosen = list(map(wanted.__contains__, _names(keys)))
+                chosen = list(map(wanted.__contains__, _storable(keys)))
                 keys, stamps = list(compress(keys, chosen)), list(compress(stamps, chosen))
-            self._admit(keys, keys, stamps)
+            self._keep_first_seen(keys, keys, stamps)
         if self._disk:
             self._disk.execute("delete from noted")
-        self._noted, self._waiting = [], 0
+        self._noted, self._noted_count = [], 0
 
-    def _admit(self, rows: list[Any], keys: list[Any], stamps: Sequence[int]) -> list[Any]:
+    def _keep_first_seen(self, rows: list[Any], keys: list[Any], stamps: Sequence[int]) -> list[Any]:
         if self._disk or len(self._stamps) > self._in_memory:
-            first = self._enter(_names(keys), stamps)
+            first = self._enter(_storable(keys), stamps)
         else:
             first = list(map(self._stamps.setdefault, keys, stamps))
         return rows if first == list(stamps) else list(compress(rows, map(eq, first, stamps)))
@@ -96,7 +96,7 @@ class SeenKeys:
             self._disk = temporary_database(self._cache)
             self._disk.execute("create table seen (key primary key, stamp) without rowid")
             self._disk.execute("create table noted (page)")
-            self._enter(_names(list(self._stamps)), list(self._stamps.values()))
+            self._enter(_storable(list(self._stamps)), list(self._stamps.values()))
             self._stamps.clear()
         return self._disk
 

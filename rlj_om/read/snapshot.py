@@ -46,7 +46,9 @@ class Snapshot:
         self.changed: dict[Shard, set[str]] = {}  # the keys of the changed rows
         self.old_versions: dict[Store, list[bytes]] = {}  # the changed rows as they were at the instant
         self.due: list[Shard] = []  # those with expired rows to clear away
-        self.waste: dict[Store, tuple[int, int]] = {}  # in rows: what scattered keys have cost, and the table's size
+        self.lookup_overhead: dict[
+            Store, tuple[int, int]
+        ] = {}  # in rows: what scattered keys have cost, and the table's size
         self._clocks: dict[int, int] = {}
         self._first: dict[int, PageRequest] = {}
 
@@ -83,7 +85,10 @@ class Snapshot:
         for shard, state in states.items():
             shard.remember_index_health(state.health)
             if state.wasted:
-                self.waste[shard.store] = (self.waste.get(shard.store, (0, 0))[0] + state.wasted, state.size or 0)
+                self.lookup_overhead[shard.store] = (
+                    self.lookup_overhead.get(shard.store, (0, 0))[0] + state.wasted,
+                    state.size or 0,
+                )
         if request is self._first[slot]:
             self.positions.update((shard, state.position) for shard, state in states.items())
             self._clocks[slot] = reply.clock
@@ -95,7 +100,7 @@ class Snapshot:
             self._record_changes(shards, ReadReply._make((yield from run_script(self.server, more.call))))
         for shard, state in states.items():
             if state.fallback_rows_read:
-                yield from survey.consider(shard, state.fallback_rows_read, state.size or 0)
+                yield from survey.survey_if_worthwhile(shard, state.fallback_rows_read, state.size or 0)
         return reply
 
     def _record_changes(self, shards: list[Shard], reply: ReadReply) -> None:

@@ -12,7 +12,7 @@ Passes = list[tuple[Callable[[Any], Any], bool]]
 RUN_LENGTH = 8000  # rows that are sorted at once
 
 
-def bound(order: Sorter, params: Params) -> Passes:
+def bind_sort_keys(order: Sorter, params: Params) -> Passes:
     return [(key(params), descending) for key, descending in order]
 
 
@@ -22,10 +22,10 @@ def sort(rows: list[Any], passes: Passes) -> Op[None]:
         if len(rows) <= RUN_LENGTH:
             rows.sort(key=key, reverse=descending)
         else:
-            yield from _in_steps(rows, key, descending)
+            yield from _sort_in_steps(rows, key, descending)
 
 
-def _in_steps(rows: list[Any], key: Callable[[Any], Any], descending: bool) -> Op[None]:
+def _sort_in_steps(rows: list[Any], key: Callable[[Any], Any], descending: bool) -> Op[None]:
     """It sorts runs, cuts them all at the same keys, and merges the pieces between two cuts."""
     if descending:  # reversing twice leaves ties in their order
         rows.reverse()

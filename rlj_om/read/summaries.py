@@ -9,27 +9,27 @@ from rlj_om.backends.commands import chunks
 from rlj_om.backends.pages import parse_page
 from rlj_om.backends.store import Shard
 from rlj_om.plan.steps import JoinStep, ReadStep
-from rlj_om.read.flow import Execution
+from rlj_om.read.execution import Execution
 from rlj_om.schema.records.document import join_page
 from rlj_om.scripts.constants import MAX_CHANGED_ROWS
 from rlj_om.scripts.read_protocol import SummaryReply
 from rlj_om.wire.effects import Op
 
 
-class Unswept(Exception):
+class ExpiredRowsInTheWay(Exception):
     """Expired rows are in the way of a summary. The query may start again once they are cleared away."""
 
     def __init__(self, shards: list[Shard]) -> None:
         self.shards = shards
 
 
-def _ask(
-    flow: Execution, fetch: ReadStep, shard: Shard, keys: Sequence[Any], again: bool = False
+def _fetch_summary(
+    execution: Execution, fetch: ReadStep, shard: Shard, keys: Sequence[Any], again: bool = False
 ) -> Op[tuple[list[Any], list[Any]] | None]:
     """The summary rows, and the rows that have changed since the instant as they then were when it was made."""
-    summary, snapshot = fetch.summary, flow.snapshot
+    summary, snapshot = fetch.summary, execution.snapshot
     assert summary
-    request, changed = summary.request(flow.params, keys), snapshot.changed.get(shard, ())
+    request, changed = summary.request(execution.params, keys), snapshot.changed.get(shard, ())
     if request is None or len(changed) > MAX_CHANGED_ROWS or snapshot.watched:
         return None
     request = {**request, "shard": snapshot.slots[shard.slot].index(shard) + 1, "changed": list(changed)}
@@ -37,9 +37,9 @@ def _ask(
     reply = yield from snapshot.receive((yield from snapshot.send(shard.slot, [], ahead=False, summary=request)))
     if reply.summary is None:
         if shard.survey is not survey and not again:  # one has just been made
-            return (yield from _ask(flow, fetch, shard, keys, again=True))
-        if flow.may_sweep and shard in snapshot.due:
-            raise Unswept(snapshot.due)
+            return (yield from _fetch_summary(execution, fetch, shard, keys, again=True))
+        if execution.may_sweep and shard in snapshot.due:
+            raise ExpiredRowsInTheWay(snapshot.due)
         return None
     found, store = SummaryReply._make(reply.summary), fetch.store
     try:
@@ -48,34 +48,42 @@ def _ask(
         )
     except msgspec.DecodeError:  # the totals are damaged, or hold a value that the model no longer allows
         return None
-    return fetch.kept(flow.params, rows) if summary.tested else rows, parse_page(store, found.unsettled, fetch.parse)
+    return fetch.filter_rows(execution.params, rows) if summary.needs_filtering else rows, parse_page(
+        store, found.unsettled, fetch.parse
+    )
 
 
-def whole(flow: Execution, fetch: ReadStep) -> Op[list[Any] | None]:
+def fetch_all_groups(execution: Execution, fetch: ReadStep) -> Op[list[Any] | None]:
     """Every group that meets the table's conditions, or None if its rows must be read."""
     rows = []
-    for shard in fetch.shards(flow.params):
-        found = yield from _ask(flow, fetch, shard, ())
-        if found is None or flow.snapshot.changed.get(shard):
+    for shard in fetch.shards(execution.params):
+        found = yield from _fetch_summary(execution, fetch, shard, ())
+        if found is None or execution.snapshot.changed.get(shard):
             return None
         rows += found[0]
     return rows
 
 
-def of_keys(flow: Execution, step: JoinStep, wanted: Collection[Any]) -> Op[tuple[list[Any], set[Any]]]:
+def fetch_groups_for_keys(
+    execution: Execution, step: JoinStep, wanted: Collection[Any]
+) -> Op[tuple[list[Any], set[Any]]]:
     """The groups of a join's keys, and the keys whose rows must be read instead."""
     assert step.summary
-    rows, unsettled, keys_of = [], set[Any](), step.right_keys(flow.params)
-    for shard, keys in step.routes(flow.params, wanted).items():
+    rows, unsettled, keys_of = [], set[Any](), step.right_keys(execution.params)
+    for shard, keys in step.routes(execution.params, wanted).items():
         for batch in chunks(list(keys), step.summary.batch):
-            found = None if step in flow.unsummarized else (yield from _ask(flow, step, shard, batch))
+            found = (
+                None
+                if step in execution.steps_without_summary
+                else (yield from _fetch_summary(execution, step, shard, batch))
+            )
             if found is None:
-                flow.unsummarized.add(step)
+                execution.steps_without_summary.add(step)
                 unsettled.update(batch)
                 continue
             rows += found[0]
-            if flow.snapshot.changed.get(shard):  # a changed row has left one group and entered another
-                unsettled.update(set(keys_of(found[1] + flow.old_versions(step))).intersection(batch))
+            if execution.snapshot.changed.get(shard):  # a changed row has left one group and entered another
+                unsettled.update(set(keys_of(found[1] + execution.old_versions(step))).intersection(batch))
     if unsettled:
         rows = [row for row, key in zip(rows, keys_of(rows), strict=True) if key not in unsettled]
     return rows, unsettled

@@ -13,7 +13,7 @@ ROWS_PER_SCRIPT = 4000  # rows in one script
 _ROW_COST = 5  # reading a row costs as much as surveying so many
 
 
-def consider(shard: Shard, fallback_rows_read: int, size: int) -> Op[None]:
+def survey_if_worthwhile(shard: Shard, fallback_rows_read: int, size: int) -> Op[None]:
     """Makes a survey once the rows that have to be read for want of one would cost as much."""
     store = shard.store
     shard.fallback_rows_read += fallback_rows_read

@@ -15,7 +15,7 @@ from rlj_om.expr.compile import column_getter
 from rlj_om.expr.nodes import Param
 from rlj_om.plan import access
 from rlj_om.plan.steps import PhysicalPlan
-from rlj_om.read.flow import Execution, Row
+from rlj_om.read.execution import Execution, Row
 from rlj_om.schema.records.record import Index
 from rlj_om.schema.records.vectors import is_measurable, typecode
 from rlj_om.wire.effects import Op
@@ -40,7 +40,7 @@ def _vectors(value: Any) -> list[Sequence[float]]:
     return [vector for vector in value or () if vector]
 
 
-def nearest(flow: Execution, plan: PhysicalPlan) -> Op[list[Row]]:
+def nearest(execution: Execution, plan: PhysicalPlan) -> Op[list[Row]]:
     """The root rows, nearest first.
 
     The vector index is asked for more and more until enough rows meet the conditions. If it cannot give
@@ -51,7 +51,7 @@ def nearest(flow: Execution, plan: PhysicalPlan) -> Op[list[Row]]:
     store, column, options = root.store, wanted.column, wanted.column.options.vector_options
     index = Index("vector", (column.path,), options.schema)
     assert isinstance(wanted.vector, Param)
-    packed: bytes = flow.params[wanted.vector.number]
+    packed: bytes = execution.params[wanted.vector.number]
     target = array(typecode(options), packed).tolist()
     if not is_measurable(index, target):
         raise QueryError(f"The reference vector for {column} must be finite, and for COSINE not all zero.")
@@ -72,24 +72,24 @@ def nearest(flow: Execution, plan: PhysicalPlan) -> Op[list[Row]]:
     def take(rows: list[Any], _last: bool) -> Op[None]:
         nonlocal trusted  # other libraries store vectors that we refuse
         trusted &= all(is_measurable(index, vector) for row in rows for vector in _vectors(value_of(row)))
-        return flow.begin(root, steps, root.kept(flow.params, rows), measure)
+        return execution.begin(root, steps, root.filter_rows(execution.params, rows), measure)
 
     def read(parts: list[Part]) -> Op[None]:
-        return flow.read(root, parts, take, flow.seen_keys(root))
+        return execution.read(root, parts, take, execution.seen_keys(root))
 
-    filters = access.accesses(store, root.conditions)
+    filters = access.access_paths(store, root.conditions)
     most = min(_MOST_NEIGHBOURS, max(wanted.k, _MOST_WITH_AN_INDEX)) if filters else _MOST_NEIGHBOURS
     count, enough = wanted.k, False
     built = store.index("vector", column.path)  # a HashModel has none
     while built and count <= most and not enough:
         yield from read(store.nearest(built, packed, count))
         # Rows that have changed since the instant come from the log, however far away they are.
-        enough = matches >= wanted.k + len(flow.old_versions(root))
-        if flow.lookups.docs < count:  # the index has no more, or some have expired
+        enough = matches >= wanted.k + len(execution.old_versions(root))
+        if execution.lookups.docs < count:  # the index has no more, or some have expired
             break
         count *= 4
     if not (enough and trusted):
-        yield from read((filters[0] if filters else access.everything(store)).parts(flow.params))
+        yield from read((filters[0] if filters else access.full_scan(store)).parts(execution.params))
 
     for (distance, _), row in best if wanted.score else ():
         row[0].__dict__[wanted.score] = distance

@@ -15,9 +15,9 @@ from rlj_om.expr import logic, nodes
 from rlj_om.expr.arithmetic import OPERATORS as OPERATORS
 from rlj_om.expr.nodes import SWAPPED_OPERATORS as SWAPPED_OPERATORS
 from rlj_om.read import answers
-from rlj_om.read.flow import Sink as Sink
-from rlj_om.read.flow import TooManyRows as TooManyRows
-from rlj_om.read.flow import collector as collector
+from rlj_om.read.execution import Sink as Sink
+from rlj_om.read.execution import TooManyRows as TooManyRows
+from rlj_om.read.execution import collector as collector
 from rlj_om.read.snapshot import Snapshot
 from rlj_om.statements.syntax.nodes import Conjunction, Disjunction, Expression
 from rlj_om.statements.syntax.tree import same

@@ -16,7 +16,7 @@ def test_a_row_keeps_its_first_value(in_memory, spelt):
         keys, sure = [spelt(n) for n in chance.sample(range(900), 8)], chance.random() < 0.9
         values = [first[key] if sure and key in first else chance.randrange(3) for key in keys]
         steady = [key for key, value in zip(keys, values, strict=True) if first.setdefault(key, value) == value]
-        assert ledger.consistent(keys, keys, values, sure) == steady
+        assert ledger.only_consistent(keys, keys, values, sure) == steady
 
 
 @pytest.mark.parametrize("in_memory", [3, 40, 10_000])

@@ -8,7 +8,7 @@ from typing import Any
 
 from rlj_om.backends.pages import parse_page
 from rlj_om.expr.compile import Params
-from rlj_om.plan.bands import Groups
+from rlj_om.plan.bands import RowsByKey
 from rlj_om.plan.steps import JoinStep, ReadStep, Step
 from rlj_om.read.local_index import LocalIndex
 from rlj_om.read.lookup import LookupReader, RowConsumer, ShardLookup
@@ -29,7 +29,7 @@ def collector(into: list[Any]) -> Sink:
     return collect
 
 
-def by_key(rows: list[Any], keys: Iterable[Any], groups: Groups) -> Groups:
+def group_by_key(rows: list[Any], keys: Iterable[Any], groups: RowsByKey) -> RowsByKey:
     get = groups.get
     for key, row in zip(keys, rows, strict=True):
         group = get(key)
@@ -51,17 +51,17 @@ class Execution(ABC):
         self.snapshot = lookups.snapshot
         self.params = lookups.params = params
         self.offset = offset
-        self.need = None if limit is None else offset + limit
+        self.rows_needed = None if limit is None else offset + limit
         self.cutoff = NO_CUTOFF  # the first sort keys of the last row that is needed, so far
         self.from_summary = False  # its first rows are groups of the root's
         self.may_sweep = False  # it can start again once expired rows are cleared away
-        self.unsummarized: set[ReadStep] = set()  # the steps whose indexes have turned out not to be exact
+        self.steps_without_summary: set[ReadStep] = set()  # the steps whose indexes have turned out not to be exact
         self.keeps_results = False  # every row that it joins will be in memory at the end anyway
         self.local_indexes: dict[JoinStep, LocalIndex] = {}
         self.most_held: int | None = None
         self.held: dict[Step, Any] = {}  # what each step keeps from one batch to the next
         self.seen: dict[Any, SeenKeys] = {}
-        self._old_versions: dict[ReadStep, tuple[int, list[Any], Groups]] = {}
+        self._old_versions: dict[ReadStep, tuple[int, list[Any], RowsByKey]] = {}
 
     @abstractmethod
     def push(self, steps: Sequence[Step], rows: list[Row], sink: Sink) -> Op[None]:
@@ -78,9 +78,9 @@ class Execution(ABC):
     def skip(self, rows: int) -> None:
         """So many rows of the offset were passed over in an index."""
         self.offset -= rows
-        self.need = self.need and self.need - rows
+        self.rows_needed = self.rows_needed and self.rows_needed - rows
 
-    def holding(self, rows: int) -> None:
+    def check_rows_held(self, rows: int) -> None:
         if self.most_held and rows > self.most_held:
             raise TooManyRows
 
@@ -104,7 +104,7 @@ class Execution(ABC):
             new = parse_page(fetch.store, join_page(texts[count:]), fetch.parse)
             rows += new
             if isinstance(fetch, JoinStep) and fetch.how == "equal":
-                by_key(new, fetch.right_keys(self.params)(new), groups)
+                group_by_key(new, fetch.right_keys(self.params)(new), groups)
             self._old_versions[fetch] = (len(texts), rows, groups)
         old = rows if keys is None else [row for key in keys for row in groups.get(key, ())]
         return old + self.snapshot.own_rows(fetch, self.params, keys)
