@@ -9,7 +9,6 @@ import pytest
 
 import rlj_om
 from rlj_om import Field, JsonModel
-from rlj_om.api.expressions import operands
 from rlj_om.api.writes import saving
 from rlj_om.bulk import dump, restore
 from rlj_om.bulk.values.conventions import BytesForm, DecimalMark, Format, TimeUnit
@@ -165,13 +164,8 @@ def test_a_column_is_read_and_indexed_as_its_rows_are(kind, options):
                 ] == wanted
 
 
-def test_the_usual_constants_are_taken_as_any_other(monkeypatch):
-    given = [(getattr(Sample, name), value) for row in SAMPLES for name, value in row if value is not None]
-    quick = [(field >= value)._node for field, value in given]
-    monkeypatch.setattr(operands, "plain_class", lambda _: None)
-    assert [(field >= value)._node for field, value in given] == quick
-
-    for tree in ((quick[0],), ((Sample.id + 1)._term,)):
+def test_the_usual_constants_become_parameters_as_any_other():
+    for tree in (((Sample.id >= 1)._node,), ((Sample.id + 1)._term,)):
         ours, theirs = [], []
         assert (nodes.parametrize(tree, ours, None), ours) == (nodes.parametrize(tree, theirs, {}), theirs)
 

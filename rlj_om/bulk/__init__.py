@@ -1,5 +1,6 @@
 """Moving rows in and out of tables, through CSV and JSON Lines files and dumps."""
 
+from rlj_om.bulk.async_calls import aexport, aload
 from rlj_om.bulk.backups import RowCounts, adump, arestore, dump, restore
 from rlj_om.bulk.errors import FileError
 from rlj_om.bulk.exporting import export
@@ -12,6 +13,8 @@ __all__ = [
     "LoadOptions",
     "RowCounts",
     "adump",
+    "aexport",
+    "aload",
     "arestore",
     "dump",
     "export",

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from datetime import timedelta
-from decimal import Decimal
 from typing import Any, NoReturn
 
 from msgspec.structs import replace
@@ -167,10 +166,7 @@ class Expr(_NoTruth):
         return filtered
 
     def _compare(self, op: str, other: Any) -> Condition:
-        term, given = self._term, other.__class__
-        usual = term.__class__ is Column and given is operands.plain_class(term) and op != "!="
-        if usual and (other.isascii() if given is str else given is not Decimal or other.is_finite()):
-            return Condition(Compare(op, term, Value(other)))
+        term = self._term
         many = is_list(term)
         if isinstance(other, Expr) and is_list(other._term):
             return (
