@@ -1,4 +1,4 @@
-"""What a script needs in order to notice that some of a table's keys are gone; see lua/lib/losses.lua."""
+"""What a script needs in order to notice that some of a table's keys are gone; see lua/lib/evicted_keys.lua."""
 
 import msgspec
 
@@ -13,7 +13,7 @@ def inventory_of(store: Store) -> str:
     sets = [store.set_name(index) for index in others if index != by_key]
     inventory = {"keys": store.set_name(by_key), "keys_complete": by_key in others, "sets": sets}
     if store.all_rows_index:
-        inventory |= {"census": store.all_rows_index, "search": store.record.search}
+        inventory |= {"all_rows_index": store.all_rows_index, "search": store.record.search}
     return msgspec.json.encode(inventory).decode()
 
 

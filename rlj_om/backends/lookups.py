@@ -24,7 +24,7 @@ from rlj_om.schema.records.record import (
 from rlj_om.schema.values import kinds
 
 Part = dict[str, Any]
-Counted = dict[str, Any]  # see count_rows in lua/read/exact.lua
+Counted = dict[str, Any]  # see count_rows in lua/read/exact_counts.lua
 Interval = tuple[Any, Any]  # both ends are included
 _MOST_WORDS = 16  # that a lookup intersects; the evaluator checks any others
 

@@ -58,7 +58,7 @@ class Shard:
     @cached_property
     def packed(self) -> bytes:
         """For a script that only reads rows by key."""
-        return msgspec.json.encode({k: v for k, v in self.wire.items() if k not in ("search", "census")})
+        return msgspec.json.encode({k: v for k, v in self.wire.items() if k not in ("search_index", "all_rows_index")})
 
     def wire_for_reading(self) -> dict[str, Any]:
         return {**self.wire, "health": self._health, "survey": self.survey}

@@ -90,7 +90,7 @@ class GetReply(NamedTuple):
 
 class CountRequest(Struct, omit_defaults=True):
     shards: list[ShardWire]
-    counted: dict[str, Any]  # see count_rows in exact.lua
+    counted: dict[str, Any]  # see count_rows in read/exact_counts.lua
     any: bool = False  # it only matters whether there is a row
     check_eviction: bool = False
 

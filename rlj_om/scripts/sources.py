@@ -17,6 +17,7 @@ from rlj_om.scripts import constants, read_protocol, write_protocol
 from rlj_om.wire import eviction
 from rlj_om.wire.server import Script
 
+_COMMENT = re.compile(r"^ *--(?: .*)?\n| -- .*", re.MULTILINE)
 _INCLUDE = re.compile(r"^( *)--#include ([\w/]+)$", re.MULTILINE)
 _PROTOCOL = re.compile(r"^--#(arguments|record) (\w+)$", re.MULTILINE)
 _CONSTANTS = re.compile(r"^--#constants (.*)$", re.MULTILINE)
@@ -54,6 +55,7 @@ def _declaration(directive: str, name: str) -> str:
 def _pieces(name: str) -> list[str]:
     """A file's text up to its first include, then for each include its indent, its name and the text after it."""
     source = (resources.files("rlj_om.scripts") / "lua").joinpath(f"{name}.lua").read_text("utf-8")
+    source = _COMMENT.sub("", source)
     return _INCLUDE.split(_PROTOCOL.sub(lambda match: _declaration(*match.groups()), _with_constants(source)))
 
 
@@ -81,7 +83,7 @@ SURVEY = _script("read/survey", "no-writes")
 ROW = _script("write/row")
 WRITE = _script("write/write")
 DELETE = _script("write/write", "allow-oom")  # a full server must still let rows go
-TRIM_LOGS = _script("write/room", "allow-oom")
+TRIM_LOGS = _script("log/trim", "allow-oom")
 INSPECT = _script("maintenance/commands", "no-writes")
 ALTER = _script("maintenance/commands", "allow-oom")
 COPY = _script("maintenance/commands")

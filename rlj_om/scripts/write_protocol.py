@@ -149,7 +149,7 @@ class RecordArguments(NamedTuple):
 
 
 class DoneReply(NamedTuple):
-    """From record.lua and room.lua."""
+    """From record.lua and log/trim.lua."""
 
     status: bytes
     done: int | None

@@ -124,12 +124,12 @@ class SearchStore(Store):
         lacking = with_sparse(record.fields, record.fields)
         self._blind = {index.paths[0] for index in fields_of(record.indexes) if misses_older_rows(index, lacking)}
         self._vectors = [index for index in record.indexes if index.form == "vector"]
-        self.shards[0].wire |= {"head": self.head, "tail": self.tail, "search": record.search}
+        self.shards[0].wire |= {"row_prefix": self.head, "row_suffix": self.tail, "search_index": record.search}
         if not (self.key_path.composite or record.key_names):  # for the rows that have it only in their key's name
-            self.shards[0].wire |= {"key": self.key_path.steps[0], "numbered": self.key_kind is kinds.INT}
+            self.shards[0].wire |= {"key_field": self.key_path.steps[0], "key_is_integer": self.key_kind is kinds.INT}
         if record.nested:
             self.supports_blind_writes = False
-            self.shards[0].wire["nested"] = record.nested
+            self.shards[0].wire["nested_prefixes"] = record.nested
 
     @classmethod
     def index_name(cls, record: TableRecord) -> str:

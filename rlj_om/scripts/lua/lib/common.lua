@@ -1,11 +1,26 @@
--- Stopping with a status, and calls that name the key when it holds the wrong type.
+-- What nearly every script needs: ending early with an error status, calling Redis, and opening a shard.
+--
+-- A script that fails replies {status, key, detail}, which scripts/calls.py turns into an exception or a retry:
+--   outdated        The table's record has changed.
+--   wrongtype       A key holds another type than ours.
+--   refused         Redis refused a command.
+--   evicts          The server's policy could evict any key.
+--   policy hidden   The script may not read that policy.
+--   evicted         Some of the table's keys are gone.
+--   large           A lookup holds too many bytes for one script.
+-- KEYS only route the script to its node. Real key names are made from a shard's prefix.
+--
+-- Expects in scope, or includes:
+--   lib/memory.lua: memory_info
 --#include lib/clock
---#constants META LARGE EXPIRY EXPIRING POLICY_UNKNOWN
+--#constants POLICY_UNKNOWN
 
+-- Ends the script, whose reply is then {status, key, detail}. It must be called inside `run_script`.
 local function stop(status, key, detail)
   error({ rlj = { status, key or '', detail or '' } })
 end
 
+-- Runs a command and returns its reply. If the command fails, stops the script as 'wrongtype' or 'refused'.
 local function call(command, key, ...)
   local reply = redis.pcall(command, key, ...)
   if type(reply) == 'table' and reply.err then
@@ -17,8 +32,8 @@ local function call(command, key, ...)
   return reply
 end
 
--- Runs `main`, and turns a stop() into the reply {status, key, detail}.
-local function answer(main)
+-- Returns the result of `main`, or {status, key, detail} if that calls `stop`.
+local function run_script(main)
   local ok, result = pcall(main)
   if ok then
     return result
@@ -28,16 +43,17 @@ local function answer(main)
   error(result, 0)
 end
 
--- Lua's own conversion keeps only 14 digits.
-local function whole(number)
+-- Returns a whole number as text. Lua's own conversion keeps only 14 digits.
+local function integer_text(number)
   return string.format('%d', number)
 end
 
--- An allkeys policy would evict rows and indexes separately. Where scripts may not call INFO, the client
--- is told to ask, and a third key says that it has; see wire/eviction.py.
+-- Stops as 'evicts' under an allkeys policy, which would evict rows and indexes separately.
+-- Where scripts may not call INFO, it stops as 'policy hidden'. The client then asks the server itself, and sends a
+-- third key to say that it has; see wire/eviction.py.
 local function check_eviction_policy()
   --#include lib/memory
-  local _, limit, policy = memory()
+  local _, limit, policy = memory_info()
   if not (policy or KEYS[3]) then
     stop('policy hidden')
   elseif limit ~= 0 and policy and policy:find('^allkeys') then
@@ -45,34 +61,12 @@ local function check_eviction_policy()
   end
 end
 
+-- True if the client could not learn the policy either, so that scripts must look for signs of eviction.
 local may_have_evicted = KEYS[3] and KEYS[3]:sub(-#POLICY_UNKNOWN) == POLICY_UNKNOWN
 
+-- Stops as 'evicted' if some of the shard's keys are gone.
 local function stop_if_evicted(shard)
-  --#include lib/losses
+  --#include lib/evicted_keys
 end
 
--- Checks that the caller's idea of the table is current, and notes where its change log stands.
--- A read that is under way only needs the structures it began with to be there still.
--- With `despite_losses` it does not look for evicted keys.
-local function open(shard, despite_losses)
-  local meta = call('HMGET', shard.prefix .. META, 'version', 'layout', 'log', 'widest', 'large')
-  if shard.since and (meta[2] or '') ~= shard.layout or not shard.since and (meta[1] or '') ~= shard.version then
-    stop('outdated', shard.prefix)
-  end
-  shard.position = meta[3] or '0-0'
-  shard.at_once = meta[4] and math.ceil(2 ^ 22 / meta[4]) -- rows for one command, if some are wide
-  if meta[5] then -- or if it may meet all of the largest. One of those has to be fetched, whatever the number
-    local sizes, bytes = call('ZRANGE', shard.prefix .. LARGE, 1, 32, 'REV', 'WITHSCORES'), 0
-    for i = 2, #sizes, 2 do
-      bytes = bytes + sizes[i]
-      if bytes > 2 ^ 22 then
-        shard.at_once = i / 2
-        break
-      end
-    end
-  end
-  shard.expiry = shard.prefix .. (shard.head and EXPIRING or EXPIRY)
-  if may_have_evicted and not despite_losses then
-    stop_if_evicted(shard)
-  end
-end
+--#include lib/shard

@@ -1,12 +1,24 @@
--- Reading rows by key.
+-- Reads rows by key, as JSON documents, on every backend. On `buckets` the rows are fields of one hash. On `search`,
+-- which is where a shard has a `row_prefix`, each is a Redis key of its own that holds JSON or a hash.
+--
+-- Expects in scope, or includes:
+--   lib/clock.lua: now
+--   lib/common.lua: call, stop
+--   lookups/expired_fields.lua: without_expired_fields
+--   search/hashes.lua: hash_documents
+--   search/missing_key.lua: with_primary_key
+-- lib/shard.lua describes the fields of a `shard`.
 --#include lib/common
 --#constants ROWS FIELD_EXPIRES_MARK
 
-local CHUNK = 250 -- rows for one command; unpack() fails near 8,000 values
+local ROWS_PER_COMMAND = 250 -- rows for one command; unpack() fails near 8,000 values
 
--- Documents from `buckets` as they are now.
-local function current(shard, docs)
-  for i = 1, shard.fields_expire and #docs or 0 do
+-- Removes the expired fields from documents that were read on `buckets`, in place, and returns the list.
+local function drop_expired_fields(shard, docs)
+  if not shard.fields_expire then
+    return docs
+  end
+  for i = 1, #docs do
     if docs[i] and docs[i]:find(FIELD_EXPIRES_MARK, 1, true) then
       --#include lookups/expired_fields
       docs[i] = without_expired_fields(docs[i], now())
@@ -15,17 +27,17 @@ local function current(shard, docs)
   return docs
 end
 
--- On `search`: turns primary keys into the names of their rows, in place.
-local function names_of(shard, keys)
+-- Turns primary keys into the Redis keys of their rows on `search`, in place, and returns the list.
+local function redis_keys_of(shard, keys)
   for i = 1, #keys do
-    keys[i] = shard.head .. keys[i] .. shard.tail
+    keys[i] = shard.row_prefix .. keys[i] .. shard.row_suffix
   end
   return keys
 end
 
--- Whether a name belongs to a table whose prefix lies inside this one's.
-local function is_nested(shard, name)
-  for _, prefix in ipairs(shard.nested) do
+-- Tells whether a Redis key belongs to one of the tables whose prefixes lie inside this one's.
+local function is_nested(nested_prefixes, name)
+  for _, prefix in ipairs(nested_prefixes) do
     if name:sub(1, #prefix) == prefix then
       return true
     end
@@ -33,20 +45,26 @@ local function is_nested(shard, name)
   return false
 end
 
--- The documents for keys[first..last], with false for each that is absent. `named` keys are Redis keys.
-local function fetch(shard, keys, first, last, named)
-  if not shard.head then
-    return current(shard, call('HMGET', shard.prefix .. ROWS, unpack(keys, first, last)))
+-- Returns the documents for keys[first..last], with false for each that is absent.
+-- The keys are primary keys, or with `named` Redis keys. Stops as 'wrongtype' if a primary key's row is of another
+-- type.
+local function fetch_rows(shard, keys, first, last, named)
+  if not shard.row_prefix then
+    return drop_expired_fields(shard, call('HMGET', shard.prefix .. ROWS, unpack(keys, first, last)))
   end
   local names = { unpack(keys, first, last) }
-  names = named and names or names_of(shard, names)
-  for i = 1, shard.nested and #names or 0 do -- in place of another table's key, one that never exists
-    names[i] = is_nested(shard, names[i]) and shard.prefix .. 'rlj:a' or names[i]
+  names = named and names or redis_keys_of(shard, names)
+  if shard.nested_prefixes then
+    for i = 1, #names do
+      if is_nested(shard.nested_prefixes, names[i]) then
+        names[i] = shard.prefix .. 'rlj:a' -- in place of another table's key, one that never exists
+      end
+    end
   end
   local docs
-  if shard.hashes then
+  if shard.hash_layout then
     --#include search/hashes
-    docs = hash_documents(shard.hashes, names)
+    docs = hash_documents(shard.hash_layout, names)
   else
     names[#names + 1] = '.'
     docs = call('JSON.MGET', unpack(names))
@@ -66,13 +84,18 @@ local function fetch(shard, keys, first, last, named)
       end
     end
   end
-  local member, find = shard.key and '"' .. shard.key .. '":', string.find
-  for i = 1, member and #docs or 0 do
+  if not shard.key_field then
+    return docs
+  end
+  local key_member, find = '"' .. shard.key_field .. '":', string.find
+  for i = 1, #docs do
     local doc = docs[i]
-    local at = doc and (find(doc, member, 1, true) or math.huge)
-    if at and at > 2 and at >= (find(doc, '{', 2, true) or math.huge) then -- it is absent, or may be embedded
-      --#include search/keyless
-      docs[i] = with_key(shard, names[i], doc)
+    local key_at = doc and (find(doc, key_member, 1, true) or math.huge)
+    -- The key's member is surely the row's own only if it comes before any embedded object.
+    local may_lack_key = key_at and key_at > 2 and key_at >= (find(doc, '{', 2, true) or math.huge)
+    if may_lack_key then
+      --#include search/missing_key
+      docs[i] = with_primary_key(shard, names[i], doc)
     end
   end
   return docs

@@ -1,23 +1,29 @@
--- Running a lookup within one script, for a write or a transaction, whatever the budget.
---#include lookups/lookups
+-- Runs a lookup within one script, whatever the budget of work, as a write or a transaction must.
+--
+-- Expects in scope, or includes:
+--   lib/common.lua: stop
+--   read/page.lua: run_lookup, work_left
+-- lib/shard.lua describes the fields of a `shard`.
+--#include lookups/definitions
 
--- Hands `take` pages of `most` rows. It returns the bytes that it holds so far, and whether it has enough.
--- The script stops if those pass `room` before the lookup's end. Returns what is left of the lookup.
-local function look_unpaged(shard, lookup, most, room, take)
+-- Runs a lookup in pages of `most` rows, and returns the parts of it that are left.
+-- `take` is called with each page's documents. It returns the bytes that it holds so far, and whether it has enough.
+-- Stops as 'large' if those bytes pass `max_bytes` before the lookup's end.
+local function run_lookup_unpaged(shard, lookup, most, max_bytes, take)
   local bytes, enough = 0, false
-  room = math.max(room or math.huge, 0)
-  while #lookup > 0 and bytes <= room and not enough do
+  max_bytes = math.max(max_bytes or math.huge, 0)
+  while #lookup > 0 and bytes <= max_bytes and not enough do
     local docs
-    work = 2 ^ 15
-    docs, lookup = look(shard, lookup, most)
+    work_left = 2 ^ 15
+    docs, lookup = run_lookup(shard, lookup, most)
     bytes, enough = take(docs)
   end
-  for _, part in ipairs(lookup) do
+  for _, part in ipairs(lookup) do -- no RediSearch cursor may outlive the script
     if part.op == 'cursor' then
-      redis.pcall('FT.CURSOR', 'DEL', shard.search, part.id)
+      redis.pcall('FT.CURSOR', 'DEL', shard.search_index, part.id)
     end
   end
-  if #lookup > 0 and bytes > room then
+  if #lookup > 0 and bytes > max_bytes then
     stop('large', shard.prefix)
   end
   return lookup

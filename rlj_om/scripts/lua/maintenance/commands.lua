@@ -1,18 +1,31 @@
--- Runs commands at one instant, for set-up and maintenance. Going through a script gives them the
+-- Script: runs a list of commands at one instant, for set-up and maintenance. Going through a script gives them the
 -- same routing, retries and reply shapes as everything else.
 --
--- ARGV: commands, each after its length. `EXPECT text command key ...` runs the command, and stops as
--- outdated unless it gives that text ('' for none). It has no reply, and must come before any write.
--- `HOLDS` is the same, but only says whether it does.
--- `PROCESS` gives a name for this run of the server. `TALLY` and `UNTALLY` change a rollup.
--- `ROWS shard name...` and `ROW name shard` give documents as rows.lua reads them; `shard` is JSON.
--- `DEADLINES name...` gives each key's PEXPIRETIME. `SCANROWS shard most timed SCAN ...` gives the cursor and the
--- names, then the documents of the first `most`, and their deadlines if `timed` is 1.
--- Returns {'ok', replies}, or {status, key, detail}.
+-- Arguments: the commands, each after its length. Besides those of Redis there are these, where `shard` is JSON:
+--   EXPECT text command...   Stops as 'outdated' unless the command gives that text ('' for none). It has no reply,
+--                            and must come before any write.
+--   HOLDS text command...    Tells whether the command gives that text.
+--   PROCESS                  Gives a name for this run of the server.
+--   TALLY, UNTALLY           Add members to a rollup, or remove them; see write/rollup_totals.lua.
+--   ROWS shard name...       Gives the rows' documents.
+--   ROW name shard           Gives one row's document.
+--   DEADLINES name...        Gives each key's PEXPIRETIME.
+--   SCANROWS shard most timed SCAN...   Gives the cursor, the names, the documents of the first `most`, and their
+--                            deadlines if `timed` is 1.
+-- Result: {'ok', replies}.
+-- Errors: outdated, wrongtype, refused.
+--
+-- Expects in scope, or includes:
+--   lib/common.lua: call, run_script, stop
+--   lib/expected_reply.lua: reply_matches
+--   lib/run_id.lua: server_run_id
+--   lookups/rows.lua: fetch_rows
+--   write/rollup_totals.lua: apply_rollup_command
 --#include lookups/rows
---#include maintenance/process
---#include write/holds
+--#include lib/run_id
+--#include lib/expected_reply
 
+-- Replaces each key's name in the list with the time at which it expires, and returns the list.
 local function deadlines(names)
   for i = 1, #names do
     names[i] = call('PEXPIRETIME', names[i])
@@ -20,37 +33,38 @@ local function deadlines(names)
   return names
 end
 
+-- Runs the command in ARGV[first..last] and returns its reply.
 local function reply_to(first, last)
   if ARGV[first] == 'ROWS' then
-    return fetch(cjson.decode(ARGV[first + 1]), ARGV, first + 2, last, true)
+    return fetch_rows(cjson.decode(ARGV[first + 1]), ARGV, first + 2, last, true)
   elseif ARGV[first] == 'ROW' then
-    return fetch(cjson.decode(ARGV[last]), ARGV, first + 1, first + 1, true)[1]
+    return fetch_rows(cjson.decode(ARGV[last]), ARGV, first + 1, first + 1, true)[1]
   elseif ARGV[first] == 'DEADLINES' then
     return deadlines({ unpack(ARGV, first + 1, last) })
   elseif ARGV[first] == 'SCANROWS' then
     local shard, most, timed = unpack(ARGV, first + 1, first + 3)
     local cursor, names = unpack(call(unpack(ARGV, first + 4, last)))
     local read = { unpack(names, 1, math.min(#names, most)) }
-    local docs = read[1] and fetch(cjson.decode(shard), read, 1, #read, true) or {}
+    local docs = read[1] and fetch_rows(cjson.decode(shard), read, 1, #read, true) or {}
     return { cursor, names, docs, timed == '1' and deadlines(read) or {} }
   end
   return first == last and redis.call(ARGV[last]) or call(unpack(ARGV, first, last))
 end
 
-return answer(function()
+return run_script(function()
   local replies, at = {}, 1
   while at <= #ARGV do
     local last = at + ARGV[at]
     if ARGV[at + 1] == 'PROCESS' then
-      replies[#replies + 1] = process()
+      replies[#replies + 1] = server_run_id()
     elseif ARGV[at + 1] == 'TALLY' or ARGV[at + 1] == 'UNTALLY' then
-      --#include write/tally
-      replies[#replies + 1] = tally(at, last) or 0
+      --#include write/rollup_totals
+      replies[#replies + 1] = apply_rollup_command(at, last) or 0
     elseif ARGV[at + 1] == 'HOLDS' then
-      replies[#replies + 1] = holds(ARGV[at + 2], reply_to(at + 3, last))
+      replies[#replies + 1] = reply_matches(ARGV[at + 2], reply_to(at + 3, last))
     elseif ARGV[at + 1] ~= 'EXPECT' then
       replies[#replies + 1] = reply_to(at + 1, last)
-    elseif not holds(ARGV[at + 2], reply_to(at + 3, last)) then
+    elseif not reply_matches(ARGV[at + 2], reply_to(at + 3, last)) then
       stop('outdated', ARGV[at + 4])
     end
     at = last + 1

@@ -1,19 +1,35 @@
--- Stores a table's record, unless another process has changed it meanwhile.
--- Returns a DoneReply, or {status, key, detail}.
+-- Script: stores a table's record (its schema), unless another process has changed that meanwhile.
+--
+-- Arguments (RecordArguments): the shard's `prefix`; the new `version` and `layout` numbers; the version that is
+--   `expected` to be stored; and the `record`. A partition is sent no record, and keeps only the numbers.
+-- Result (DoneReply): `done` if the shard now has this version.
+-- Errors: wrongtype, refused, evicts, policy hidden.
+--
+-- Expects in scope, or includes:
+--   lib/common.lua: call, check_eviction_policy, run_script
 --#include lib/common
 --#arguments RecordArguments
 --#record DoneReply
 --#constants META
 
-return answer(function()
+return run_script(function()
   check_eviction_policy()
-  local key, whole_record = prefix .. META, record ~= ''
-  local current = call('HGET', key, 'version') or ''
-  if current == version then
+  local key = prefix .. META
+  local stored_version = call('HGET', key, 'version') or ''
+  if stored_version == version then -- as when the call is sent again
     return DoneReply({ status = 'ok', done = true })
-  elseif whole_record and current ~= expected or not whole_record and (tonumber(current) or 0) > tonumber(version) then
+  end
+  local is_partition = record == ''
+  if is_partition then
+    local has_newer_version = (tonumber(stored_version) or 0) > tonumber(version)
+    if has_newer_version then
+      return DoneReply({ status = 'ok' })
+    end
+    call('HSET', key, 'version', version, 'layout', layout)
+  elseif stored_version == expected then
+    call('HSET', key, 'version', version, 'layout', layout, 'record', record)
+  else
     return DoneReply({ status = 'ok' })
   end
-  call('HSET', key, 'version', version, 'layout', layout, unpack(whole_record and { 'record', record } or {}))
   return DoneReply({ status = 'ok', done = true })
 end)

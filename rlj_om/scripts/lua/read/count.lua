@@ -1,22 +1,37 @@
--- How many rows some spans of an index hold, without reading any.
+-- Script: counts rows through an index, without reading any. It writes nothing.
 --
--- ARGV[1], JSON: a CountRequest. Returns a CountReply, or {status, key, detail}.
---#include read/reading
+-- Argument: a CountRequest as JSON, {shards, counted, any, check_eviction}. `count_rows` in read/exact_counts.lua
+--   describes `counted` and `any`.
+-- Result (CountReply): the total over the shards, or none if only reading the rows can tell; and in `due` the numbers
+--   of the shards that have expired rows to clear away.
+-- Errors: outdated, wrongtype, refused, evicts, evicted, policy hidden, and those of search/search_index.lua.
+--
+-- Expects in scope, or includes:
+--   lib/common.lua: call, check_eviction_policy, run_script
+--   lib/shard.lua: open_shard
+--   read/replies.lua: clock, new_index_health
+--   read/shared.lua: rank_functions, table_size
+-- lib/shard.lua describes the fields of a `shard`.
+--#include read/shared
 --#record CountReply
 
-return answer(function()
+return run_script(function()
   local request, total, due, health = cjson.decode(ARGV[1]), 0, {}, nil
   if request.check_eviction then
     check_eviction_policy()
   end
   for number, shard in ipairs(request.shards) do
-    open(shard)
-    local rows = ranks().total_rows(shard, request.counted, request.any)
-    if not (rows or shard.search or request.counted.index) then -- each expired row is listed, and still there
-      rows = table_size(shard) - call('ZCOUNT', shard.expiry, '-inf', clock)
+    open_shard(shard)
+    local rows = rank_functions().total_rows(shard, request.counted, request.any)
+    local is_whole_table_on_buckets = not (shard.search_index or request.counted.index)
+    if not rows and is_whole_table_on_buckets then -- each expired row is listed, and still there
+      rows = table_size(shard) - call('ZCOUNT', shard.cache.deadlines_key, '-inf', clock)
     end
-    total, health = total and rows and total + rows, health_of(shard)
-    due[#due + 1] = shard.due and number or nil
+    total = total and rows and total + rows -- unknown once any shard's count is
+    health = new_index_health(shard)
+    if shard.reply.has_expired_rows then
+      due[#due + 1] = number
+    end
   end
   return CountReply({ status = 'ok', total = total, due = due, health = health })
 end)

@@ -1,41 +1,65 @@
--- The few rows that have one value in a field: a range of a sorted set, or a search for a unique value.
--- Returns a LookupReply, with no `docs` unless they are the whole answer; or {status, key, detail}.
+-- Script: reads the few rows that have one value in a field. It writes nothing.
+--
+-- Arguments (EqualArguments): `wire`, the shard as JSON; `check_eviction`. From ARGV[REST] on comes the command that
+--   names the rows: a ZRANGEBYLEX that ends with its limit, or an FT.SEARCH for a unique value.
+-- Result (LookupReply): the rows as a page. It has no `docs` unless they are the whole answer, and the client then
+--   makes a general read.
+-- Errors: outdated, wrongtype, refused, evicts, evicted, policy hidden, and those of search/search_index.lua.
+--
+-- Expects in scope, or includes:
+--   lib/common.lua: check_eviction_policy, run_script
+--   lib/shard.lua: open_shard
+--   lookups/members.lua: primary_keys_of
+--   lookups/rows.lua: fetch_rows
+--   read/replies.lua: clock, fetch_page, has_expired_rows, new_index_health
+--   search/search_index.lua: confirm_empty_answer, has_only_our_rows
+-- lib/shard.lua describes the fields of a `shard`.
 --#include lookups/rows
 --#include lookups/members
 --#include read/replies
 --#arguments EqualArguments
 --#record LookupReply
 
+-- Returns the page of rows that these members name, or nil if it might not be the whole answer.
 local function from_sorted_set(shard, members)
-  if members.err or #members >= math.min(ARGV[#ARGV], (shard.at_once or math.huge) + 1) then
+  local too_many = math.min(ARGV[#ARGV], (shard.cache.max_rows_per_fetch or math.huge) + 1)
+  if members.err or #members >= too_many then
     return nil
   end
-  if shard.census then
+  if shard.all_rows_index then -- a table of hashes, where another library's rows are in no sorted set
     --#include search/search_index
-    if not is_all_ours(shard) then
+    if not has_only_our_rows(shard) then
       return nil
     end
   end
-  return page_of(shard, keys_of(members))
+  return fetch_page(shard, primary_keys_of(members))
 end
 
-return answer(function()
+return run_script(function()
   local shard = cjson.decode(wire)
   if check_eviction ~= '' then
     check_eviction_policy()
   end
-  open(shard)
-  local named, docs = redis.pcall(unpack(ARGV, REST)), nil
-  local ranged = ARGV[REST] == 'ZRANGEBYLEX'
-  if ranged then
-    docs = from_sorted_set(shard, named)
-  elseif named[1] == 1 and named[2] then -- a row that is found is the only one, however the index stands
-    docs = fetch(shard, named, 2, 2, true)[1]
-  elseif named[1] == 0 then
+  open_shard(shard)
+  local matches_found, docs = redis.pcall(unpack(ARGV, REST)), nil
+  local uses_sorted_set = ARGV[REST] == 'ZRANGEBYLEX'
+  if uses_sorted_set then
+    docs = from_sorted_set(shard, matches_found)
+  -- A row that is found is the only one, however the index stands.
+  elseif matches_found[1] == 1 and matches_found[2] then
+    docs = fetch_rows(shard, matches_found, 2, 2, true)[1]
+  elseif matches_found[1] == 0 then -- FT.SEARCH's reply begins with the number of matches
     --#include search/search_index
-    check_empty(shard)
-    docs = not shard.mute and ''
+    confirm_empty_answer(shard)
+    docs = not shard.cache.search_out_of_memory and ''
   end
-  local due = ranged and has_expired_rows(shard)
-  return LookupReply({ status = 'ok', docs = docs, skipped = 0, clock = clock, due = due, health = health_of(shard) })
+  local due = uses_sorted_set and has_expired_rows(shard)
+  return LookupReply({
+    status = 'ok',
+    docs = docs,
+    skipped = 0,
+    clock = clock,
+    due = due,
+    health = new_index_health(shard),
+  })
 end)

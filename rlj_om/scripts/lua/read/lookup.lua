@@ -1,34 +1,50 @@
--- A lookup that fits in one page, and perhaps one of its row's children. They need no change log to be of one instant.
+-- Script: runs a lookup that fits in one page, and perhaps a second for the children of the row that it finds.
+-- One script sees one instant, so the change log is not needed. It writes nothing.
 --
--- ARGV[1], JSON: a LookupRequest. Returns a LookupReply, or {status, key, detail}.
---#include read/reading
+-- Argument: a LookupRequest as JSON, {shard, parts, most, budget, check_eviction, children}.
+-- Result (LookupReply): the rows and the children. It has no `docs` if either lookup did not finish within `most` rows
+--   and the budget of work, and the client then makes a general read.
+-- Errors: outdated, wrongtype, refused, evicts, evicted, policy hidden, and those of search/search_index.lua.
+--
+-- Expects in scope, or includes:
+--   lib/common.lua: check_eviction_policy, run_script
+--   lib/shard.lua: open_shard
+--   read/page.lua: run_lookup, work_left
+--   read/replies.lua: clock, has_expired_rows, new_index_health
+--   read/shared.lua: work_budget
+-- lib/shard.lua describes the fields of a `shard`.
+--#include read/shared
 --#record LookupReply
 
-return answer(function()
+return run_script(function()
   local request = cjson.decode(ARGV[1])
   local shard = request.shard
   if request.check_eviction then
     check_eviction_policy()
   end
-  open(shard)
-  budget, work = request.budget, request.budget
-  local due, docs, rest = has_expired_rows(shard), look(shard, request.parts, request.most)
-  local other, children, more = request.children, nil, nil
-  if other and #docs > 0 then
-    open(other.shard)
-    has_expired_rows(other.shard)
-    children, more = look(other.shard, other.parts, other.most)
+  open_shard(shard)
+  work_budget, work_left = request.budget, request.budget
+  local due = has_expired_rows(shard)
+  local docs, parts_left = run_lookup(shard, request.parts, request.most)
+  local is_finished = #parts_left == 0
+  local children, child_shard
+  if request.children and #docs > 0 then
+    child_shard = request.children.shard
+    open_shard(child_shard)
+    has_expired_rows(child_shard)
+    children, parts_left = run_lookup(child_shard, request.children.parts, request.children.most)
+    is_finished = is_finished and #parts_left == 0
   end
   return LookupReply({
     status = 'ok',
-    docs = #rest == 0 and #(more or rest) == 0 and table.concat(docs, ',\n'),
-    skipped = shard.skipped or 0,
-    sorted = shard.sorted,
+    docs = is_finished and table.concat(docs, ',\n'),
+    skipped = shard.reply.skipped_rows or 0,
+    sorted = shard.reply.is_sorted,
     clock = clock,
     due = due,
-    health = health_of(shard),
+    health = new_index_health(shard),
     children = children,
-    children_due = other and other.shard.due,
-    children_health = other and health_of(other.shard),
+    children_due = child_shard and child_shard.reply.has_expired_rows,
+    children_health = child_shard and new_index_health(child_shard),
   })
 end)

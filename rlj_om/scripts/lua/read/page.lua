@@ -1,18 +1,24 @@
--- Collecting rows into a page, within the script's budget of work.
+-- Runs a lookup and collects its rows into a page, within the script's budget of work.
+-- A page is {docs, most}: the documents so far, and how many rows it may take.
+--
+-- Expects in scope, or includes:
+--   lookups/rows.lua: ROWS_PER_COMMAND, fetch_rows
+-- lib/shard.lua describes the fields of a `shard`.
 --#include lookups/rows
 --#include lookups/members
 
-local SAMPLE = 32 -- rows for the first command, before it is known how large they are
-local work = 0 -- what is left of the budget; a small row in a hash costs 1
-local listed = 10000 -- the most rows that one RediSearch query may name; hosts cap it there
+local FIRST_FETCH_ROWS = 32 -- rows for the first command, before it is known how large they are
+local work_left = 0 -- what is left of the budget; a small row in a hash costs 1
+local max_search_results = 10000 -- the most rows that one RediSearch query may name; hosts cap it there
 
--- How many more rows the page can take.
-local function room(shard, page)
-  local rows = shard.row_cost and work / shard.row_cost or math.min(SAMPLE, work)
-  return math.max(1, math.min(page.most - #page.docs, math.floor(rows), shard.at_once or rows))
+-- Returns how many rows to fetch next: at least one, and no more than the page and the budget have room for.
+local function rows_to_fetch(shard, page)
+  local rows = shard.cache.row_cost and work_left / shard.cache.row_cost or math.min(FIRST_FETCH_ROWS, work_left)
+  return math.max(1, math.min(page.most - #page.docs, math.floor(rows), shard.cache.max_rows_per_fetch or rows))
 end
 
-local function collect(shard, page, docs)
+-- Adds fetched documents to the page, skipping absent rows, and charges them to the budget.
+local function add_to_page(shard, page, docs)
   local all, count, bytes = page.docs, #page.docs, 0
   for i = 1, #docs do
     local doc = docs[i]
@@ -22,43 +28,50 @@ local function collect(shard, page, docs)
       bytes = bytes + #doc
     end
   end
-  local spent = (#docs + bytes / 400) * (shard.head and 2.5 or 1)
-  work, shard.row_cost = work - spent, bytes > 0 and spent / #docs or shard.row_cost
+  local backend_factor = shard.row_prefix and 2.5 or 1 -- a row that is a key of its own costs more
+  local spent = (#docs + bytes / 400) * backend_factor
+  work_left = work_left - spent
+  if bytes > 0 then
+    shard.cache.row_cost = spent / #docs
+  end
 end
 
--- A lookup is a list of parts, each with an `op`. step(shard, part, page) does a little of the part
--- and returns true when that finishes it; a second result is a part to do next, before going on.
--- size(shard, part) estimates how many rows it names.
-local step, size = {}, {}
-local define -- define(shard, op) adds an op to them; see lookups.lua
+-- A lookup is a list of parts, each with an `op`, and these two tables have a function for each op.
+-- run_step[op](shard, part, page) does a little of the part, and notes in the part how far it has come. It returns true
+-- when that finishes the part. A second result is another part, to do before going on.
+-- estimate_rows[op](shard, part) returns about how many rows the part names.
+local run_step, estimate_rows = {}, {}
+local define_op -- define_op(shard, op) adds an op to them; see lookups/definitions.lua
 
--- {keys, named}: rows by primary key.
-function step.get(shard, part, page)
+-- Reads the next rows of a part {keys, named, from}. The keys are primary keys, or with `named` Redis keys.
+function run_step.get(shard, part, page)
   local first = part.from or 1
-  local last = math.min(#part.keys, first + math.min(room(shard, page), CHUNK) - 1)
-  collect(shard, page, fetch(shard, part.keys, first, last, part.named))
+  local last = math.min(#part.keys, first + math.min(rows_to_fetch(shard, page), ROWS_PER_COMMAND) - 1)
+  add_to_page(shard, page, fetch_rows(shard, part.keys, first, last, part.named))
   part.from = last + 1
   return last == #part.keys
 end
 
-function size.get(_, part)
+-- Returns the number of keys.
+function estimate_rows.get(_, part)
   return #part.keys
 end
 
--- Works through `parts` until they or the budget run out. Returns the page, and the parts left.
-local function look(shard, parts, most)
+-- Works through `parts` until they or the budget run out, or `most` rows are found.
+-- Returns the documents, and the parts that are left.
+local function run_lookup(shard, parts, most)
   local page = { docs = {}, most = most }
-  while #parts > 0 and work > 0 and #page.docs < page.most do
+  while #parts > 0 and work_left > 0 and #page.docs < page.most do
     local part = parts[1]
-    if not step[part.op] then
-      define(shard, part.op)
+    if not run_step[part.op] then
+      define_op(shard, part.op)
     end
-    local finished, inner = step[part.op](shard, part, page)
+    local finished, next_part = run_step[part.op](shard, part, page)
     if finished then
       table.remove(parts, 1)
     end
-    if inner then
-      table.insert(parts, 1, inner)
+    if next_part then
+      table.insert(parts, 1, next_part)
     end
   end
   return page.docs, parts

@@ -1,19 +1,35 @@
--- One page of a query: a lookup, then the joins that follow from its rows, within a budget of work.
+-- Script: reads one page of a query, within a budget of work. It runs a lookup, and then the joins that follow from
+-- the rows found, which saves the client round trips. It writes nothing.
 --
--- ARGV[1], JSON: a ReadRequest. Returns a ReadReply, or {status, key, detail}.
---#include read/reading
---#include read/log
+-- Argument: a ReadRequest as JSON, {shards, programs, budget, check_eviction, summary}. A program is a lookup with its
+--   joins. Of several, the one that names the smallest share of its table is run.
+-- Result (ReadReply): a Page for the lookup and one for each join, a ShardState for each shard, and the summary if one
+--   was asked for. After the first page, a ShardState has the old versions of the rows that have changed meanwhile.
+-- Errors: outdated, lost (the change log has a gap), wrongtype, refused, evicts, evicted, policy hidden, and those of
+--   search/search_index.lua.
+--
+-- Expects in scope, or includes:
+--   lib/common.lua: check_eviction_policy, run_script
+--   lib/shard.lua: open_shard
+--   log/read.lua: read_log
+--   read/page.lua: max_search_results, run_lookup, work_left
+--   read/replies.lua: clock, has_expired_rows, new_index_health
+--   read/shared.lua: lookup_size, rank_functions, table_size, work_budget
+-- lib/shard.lua describes the fields of a `shard`.
+--#include read/shared
+--#include log/read
 --#record ReadReply
 --#record ShardState
 --#record Page
 --#constants ESCAPED
 
-local FEW = 64 -- a join that a filter may make needless is run only for this many rows
+local FEW_ROWS = 64 -- a join that a filter may make needless is run only for this many rows
 
 local request = cjson.decode(ARGV[1])
 local shards = request.shards
 
-local function choose(programs)
+-- Returns the number of the program that names the smallest share of its table.
+local function cheapest_program(programs)
   local best, smallest = 1, math.huge
   for number, program in ipairs(programs) do
     local shard = shards[program.shard]
@@ -27,6 +43,7 @@ local function choose(programs)
   return best
 end
 
+-- Tells whether a primary key might be stored under another text, to keep clear of this library's own keys.
 local function may_be_escaped(key)
   for i = 1, #ESCAPED do
     if key:find(ESCAPED[i], 1, true) == 1 then
@@ -36,36 +53,40 @@ local function may_be_escaped(key)
   return false
 end
 
--- The distinct values of a field that can be used as they are. The client looks up any others, and drops rows that it
--- has no use for. So the first member of that name will do, even an embedded model's, and no row need be decoded.
-local function keys_in(page, join)
-  local name, text, find, match = cjson.encode(join.field) .. ':', join.part.text, string.find, string.match
+-- Returns the distinct values of the join's field in these documents, where they can serve as keys unchanged.
+-- The client looks up any others, and drops rows that it has no use for. So the first member of that name will do,
+-- even an embedded model's, and no row need be decoded.
+local function join_keys_in(page, join)
+  local name, is_text, find, match = cjson.encode(join.field) .. ':', join.part.text, string.find, string.match
   local keys, seen = {}, {}
   for i = 1, #page do
     local _, at = find(page[i], name, 1, true)
-    local value = at and match(page[i], text and '^"([^"\\]*)"' or '^%d+', at + 1)
+    local value = at and match(page[i], is_text and '^"([^"\\]*)"' or '^%d+', at + 1)
     if value and not seen[value] then
       seen[value] = true
-      if text and not may_be_escaped(value) or not text and #value <= 15 then
+      local is_usable = is_text and not may_be_escaped(value) or not is_text and #value <= 15 -- exact as a double
+      if is_usable then
         keys[#keys + 1] = value
       end
     end
   end
-  work = work - #page / 2
+  work_left = work_left - #page / 2
   return keys
 end
 
-local function run(program)
+-- Runs a program's lookup and then its joins, and returns a Page for each.
+local function run_program(program)
   local shard = shards[program.shard]
-  local docs, rest = look(shard, program.parts, program.most)
+  local docs, rest = run_lookup(shard, program.parts, program.most)
   local found = { docs }
-  local root = { docs = docs, rest = #rest > 0 and cjson.encode(rest), skipped = shard.skipped }
+  local root = { docs = docs, rest = #rest > 0 and cjson.encode(rest), skipped = shard.reply.skipped_rows }
   local pages = { Page(root) }
   for number, join in ipairs(program.joins) do
     local source = found[join.source]
-    local keys = work > 0 and not join.off and (join.eager or #source <= FEW) and keys_in(source, join) or {}
+    local is_worthwhile = work_left > 0 and not join.off and (join.eager or #source <= FEW_ROWS)
+    local keys = is_worthwhile and join_keys_in(source, join) or {}
     join.part.keys = keys
-    docs, rest = look(shards[join.shard], #keys > 0 and { join.part } or {}, math.huge)
+    docs, rest = run_lookup(shards[join.shard], #keys > 0 and { join.part } or {}, math.huge)
     found[number + 1] = docs
     pages[number + 1] = Page({
       docs = docs,
@@ -78,48 +99,51 @@ end
 
 -- Notes what has been logged since the reader last heard, and at most how many rows have changed since its instant.
 local function follow_log(shard)
-  shard.reached, shard.logged = catch_up(shard)
-  local ends, at = 1, shard.logged:find('\0', 1, true)
-  while at and ends < 1000 do
-    ends, at = ends + 1, shard.logged:find('\0', at + 1, true)
+  shard.reply.log_reached, shard.reply.old_rows = read_log(shard)
+  -- A row is two items: its key and its old document.
+  local items, separator = 1, shard.reply.old_rows:find('\0', 1, true)
+  while separator and items < 1000 do
+    items, separator = items + 1, shard.reply.old_rows:find('\0', separator + 1, true)
   end
-  shard.changes = (at or shard.reached ~= shard.position) and math.huge or shard.changes + math.floor(ends / 2)
+  local too_many_to_count = separator or shard.reply.log_reached ~= shard.reply.log_position
+  shard.cache.changed_rows = too_many_to_count and math.huge or shard.cache.changed_rows + math.floor(items / 2)
 end
 
-return answer(function()
+return run_script(function()
   if request.check_eviction then
     check_eviction_policy()
   end
   for _, shard in ipairs(shards) do
-    open(shard)
+    open_shard(shard)
     if shard.since then
       follow_log(shard)
     else
       has_expired_rows(shard)
     end
   end
-  local chosen = #request.programs > 1 and choose(request.programs) or 1
-  budget, work, listed = request.budget, request.budget, math.min(listed, 2 * request.budget)
-  local pages = request.programs[chosen] and run(request.programs[chosen]) or {}
-  local summary = request.summary and ranks().summarize(shards[request.summary.shard], request.summary)
+  local chosen = #request.programs > 1 and cheapest_program(request.programs) or 1
+  work_budget, work_left = request.budget, request.budget
+  max_search_results = math.min(max_search_results, 2 * request.budget)
+  local pages = request.programs[chosen] and run_program(request.programs[chosen]) or {}
+  local summary = request.summary and rank_functions().summarize(shards[request.summary.shard], request.summary)
   local states = {}
   for number, shard in ipairs(shards) do
     states[number] = ShardState({
-      position = shard.position,
-      reached = shard.reached or shard.position,
-      changes = shard.logged or '',
-      due = shard.due,
-      wasted = shard.wasted,
-      fallback_rows_read = shard.fallback_rows_read,
-      size = shard.indexed,
-      health = health_of(shard),
+      position = shard.reply.log_position,
+      reached = shard.reply.log_reached or shard.reply.log_position,
+      changes = shard.reply.old_rows or '',
+      due = shard.reply.has_expired_rows,
+      wasted = shard.reply.wasted_work,
+      fallback_rows_read = shard.reply.fallback_rows_read,
+      size = shard.reply.indexed_rows,
+      health = new_index_health(shard),
     })
   end
   return ReadReply({
     status = 'ok',
     chosen = chosen,
     clock = clock,
-    work = request.budget - work,
+    work = request.budget - work_left,
     shards = states,
     pages = pages,
     summary = summary,

@@ -1,4 +1,13 @@
--- Counts and sums of a table's rows by group, from its indexes alone.
+-- Answers counts and sums of a table's rows by group from its indexes alone, for read/read.lua.
+-- Each way gives nil if the index cannot be trusted or is too large, and the client then reads the rows.
+--
+-- Expects in scope, or includes:
+--   lib/common.lua: call
+--   read/exact_counts.lua: count_rows, is_index_exact, span_size, spans_size
+--   read/replies.lua: fetch_page, without_absent
+--   read/shared.lua: lookup_size, table_size
+--   read/windows.lua: after_prefix, fetch_member_rows, tie_prefix
+-- lib/shard.lua describes the fields of a `shard`.
 --#include read/windows
 --#record SummaryReply
 --#constants TOTALS MAX_CHANGED_ROWS
@@ -6,66 +15,74 @@
 local MOST_TOTALS = 50000 -- groups of a rollup that one script may read
 local MOST_GROUPS = 2000 -- that one script may count in an index
 
--- {rollup, groups, rival}: the totals of these groups, or of all, unless the lookup `rival` names far fewer rows.
-local function totals(shard, wanted)
-  local key = shard.prefix .. wanted.rollup .. TOTALS
+-- Returns {docs}, the stored totals of a rollup, for a request {rollup, groups, rival}.
+-- Without `groups` it gives all of them, unless reading the rows of the lookup `rival` would be far cheaper.
+local function rollup_totals(shard, asked)
+  local key = shard.prefix .. asked.rollup .. TOTALS
   local groups = call('HLEN', key)
-  local rows = wanted.rival and groups > 100 and lookup_size(shard, wanted.rival) or math.huge
-  if not wanted.groups and groups > math.min(MOST_TOTALS, 10 * rows) then
+  local rows = asked.rival and groups > 100 and lookup_size(shard, asked.rival) or math.huge
+  if not asked.groups and groups > math.min(MOST_TOTALS, 10 * rows) then
     return nil
   end
-  local unread = table_size(shard) * (wanted.groups and #wanted.groups / math.max(groups, 1) or 1)
-  if not is_exact(shard, wanted.rollup, unread) or (groups == 0) ~= (table_size(shard) == 0) then
+  local unread = table_size(shard) * (asked.groups and #asked.groups / math.max(groups, 1) or 1)
+  if not is_index_exact(shard, asked.rollup, unread) then
     return nil
   end
-  return { docs = wanted.groups and present(call('HMGET', key, unpack(wanted.groups))) or call('HVALS', key) }
+  local totals_are_damaged = (groups == 0) ~= (table_size(shard) == 0)
+  if totals_are_damaged then
+    return nil
+  end
+  return { docs = asked.groups and without_absent(call('HMGET', key, unpack(asked.groups))) or call('HVALS', key) }
 end
 
--- {index, spans, depth}: a row of each run of ties, and how many it stands for.
-local function distinct(shard, wanted)
-  local key, firsts, counts = shard.prefix .. wanted.index, {}, {}
-  if not is_exact(shard, wanted.index, spans_size(key, wanted.spans)) then
+-- Returns {docs, counts} for a request {index, spans, depth}: one row of each group, and the group's size.
+-- A group is the members that agree in the first `depth` fields of the index.
+local function distinct_groups(shard, asked)
+  local key, firsts, counts = shard.prefix .. asked.index, {}, {}
+  if not is_index_exact(shard, asked.index, spans_size(key, asked.spans)) then
     return nil
   end
-  for i = 1, #wanted.spans, 2 do
-    local low, high = wanted.spans[i], wanted.spans[i + 1]
+  for i = 1, #asked.spans, 2 do
+    local low, high = asked.spans[i], asked.spans[i + 1]
     for _ = #counts, MOST_GROUPS do
       local member = call('ZRANGEBYLEX', key, '[' .. low, '(' .. high, 'LIMIT', 0, 1)[1]
       if not member then
         break
       end
-      low = past(ties_of(member, wanted.depth))
+      low = after_prefix(tie_prefix(member, asked.depth))
       firsts[#firsts + 1] = member
       counts[#counts + 1] = math.min(span_size(key, member, low), span_size(key, member, high))
     end
   end
-  local docs = #counts <= MOST_GROUPS and rows_of(shard, firsts)
+  local docs = #counts <= MOST_GROUPS and fetch_member_rows(shard, firsts)
   return docs and { docs = docs, counts = counts } or nil
 end
 
--- The rows that have changed since the instant, as they are now. Their groups' figures are not the instant's.
-local function unsettled(shard, keys)
-  for key in (shard.logged or ''):gmatch('([^%z]*)%z[^%z]*%z?') do
+-- Returns a page of the rows that have changed since the reader's instant, as they are now.
+-- The client needs them because their groups' figures are not the instant's. `keys` are the changes that it knew of.
+local function fetch_changed_rows(shard, keys)
+  for key in (shard.reply.old_rows or ''):gmatch('([^%z]*)%z[^%z]*%z?') do
     keys[#keys + 1] = key
   end
-  return page_of(shard, keys)
+  return fetch_page(shard, keys)
 end
 
-local function summarize(shard, wanted)
+-- Returns a SummaryReply for one of the requests above or one for `count_rows`, or false if indexes cannot answer.
+local function summarize(shard, asked)
   local summary
-  if (shard.changes or 0) > MAX_CHANGED_ROWS then
+  if (shard.cache.changed_rows or 0) > MAX_CHANGED_ROWS then
     return false
-  elseif wanted.rollup then
-    summary = totals(shard, wanted)
-  elseif wanted.depth then
-    summary = distinct(shard, wanted)
+  elseif asked.rollup then
+    summary = rollup_totals(shard, asked)
+  elseif asked.depth then
+    summary = distinct_groups(shard, asked)
   else
-    local counts = count_rows(shard, wanted, wanted.any)
+    local counts = count_rows(shard, asked, asked.any)
     summary = counts and { counts = counts }
   end
   if not summary then
     return false
   end
-  summary.unsettled = unsettled(shard, wanted.changed or {})
+  summary.unsettled = fetch_changed_rows(shard, asked.changed or {})
   return SummaryReply(summary)
 end

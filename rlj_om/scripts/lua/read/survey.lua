@@ -1,5 +1,21 @@
--- One step of a look at every row's time to live, on `search`. deadlines.lua says what that proves.
--- Returns a SurveyReply, or {status, key, detail}.
+-- Script: looks at the time to live of a batch of rows, on `search`. It writes nothing.
+-- The client repeats it until every row has been seen. The finished "survey" shows readers that no row has expired by a
+-- deadline from another library, so that indexes can answer by themselves; see search/deadlines.lua.
+--
+-- Arguments (SurveyArguments): `wire`, the shard as JSON; `by_key`, the name of its sorted set of keys; `step`, how
+--   many rows to look at; `so_far`, the survey from the last call, or empty to begin.
+-- Result (SurveyReply): the survey as JSON, with `more` if rows are left. It has no survey if the proof has failed.
+-- Errors: outdated, wrongtype, refused, evicted, and those of search/search_index.lua.
+--
+-- Expects in scope, or includes:
+--   lib/clock.lua: now
+--   lib/common.lua: call, integer_text, run_script
+--   lib/shard.lua: open_shard
+--   lookups/members.lua: primary_keys_of
+--   lookups/rows.lua: fetch_rows, redis_keys_of
+--   search/deadlines.lua: deadline_statistics, survey_holds
+--   search/search_index.lua: lists_every_row
+-- lib/shard.lua describes the fields of a `shard`.
 --#include lookups/rows
 --#include lookups/members
 --#include search/search_index
@@ -8,23 +24,24 @@
 --#record SurveyReply
 --#constants EXPIRES_MARK HASH_WAS
 
--- Nil unless the sorted set names every row.
-local function begin(shard, key)
-  local survey = lists_all(shard, key) and statistics(shard)
+-- Returns a new survey, or nil unless the sorted set `key` names every row and the server's statistics are known.
+local function begin_survey(shard, key)
+  local survey = lists_every_row(shard, key) and deadline_statistics(shard)
   if survey then
     survey.began, survey.from = now(), '-'
   end
   return survey
 end
 
--- A deadline of ours is in the row, and in the sorted set that readers look at.
-local function is_ours(shard, name, deadline)
-  local doc = fetch(shard, { name }, 1, 1, true)[1]
-  return doc and doc:find(EXPIRES_MARK .. whole(deadline) .. '[,}]')
+-- Tells whether this library set a row's deadline. Ours is also in the row, and in a sorted set that readers check.
+local function is_our_deadline(shard, name, deadline)
+  local doc = fetch_rows(shard, { name }, 1, 1, true)[1]
+  return doc and doc:find(EXPIRES_MARK .. integer_text(deadline) .. '[,}]')
 end
 
--- Notes the deadlines of a hash's indexed fields, which are never ours. False if such a field has expired.
-local function note_fields(survey, name, watched)
+-- Brings the survey's end forward to the first deadline of a hash's indexed fields, which is never ours.
+-- Returns false if such a field has already expired. HPEXPIRETIME gives -2 for a field that is absent.
+local function note_field_deadlines(survey, name, watched)
   local asked = { unpack(watched) }
   for i = 1, #watched do
     asked[#watched + i] = HASH_WAS .. watched[i]
@@ -40,26 +57,35 @@ local function note_fields(survey, name, watched)
   return true
 end
 
-return answer(function()
-  local shard, most = cjson.decode(wire), tonumber(step)
-  open(shard)
-  local key, survey = shard.prefix .. by_key, so_far ~= '' and cjson.decode(so_far)
-  survey = survey and survey_holds(shard, survey) and survey or not survey and begin(shard, key)
+return run_script(function()
+  local shard, batch_size = cjson.decode(wire), tonumber(step)
+  open_shard(shard)
+  local key, survey = shard.prefix .. by_key, nil
+  if so_far == '' then
+    survey = begin_survey(shard, key)
+  else
+    local earlier = cjson.decode(so_far)
+    survey = survey_holds(shard, earlier) and earlier
+  end
   if not survey then
     return SurveyReply({ status = 'ok' })
   end
-  local members = call('ZRANGEBYLEX', key, survey.from, '+', 'LIMIT', 0, most)
-  local watched = shard.hashes and shard.hashes.watched or {}
-  for i, name in ipairs(names_of(shard, keys_of(members))) do
+  local members = call('ZRANGEBYLEX', key, survey.from, '+', 'LIMIT', 0, batch_size)
+  local watched = shard.hash_layout and shard.hash_layout.watched or {}
+  for i, name in ipairs(redis_keys_of(shard, primary_keys_of(members))) do
     local deadline = redis.pcall('PEXPIRETIME', name)
     local alive = type(deadline) == 'number' and deadline ~= -2
-    if not (alive and (#watched == 0 or note_fields(survey, name, watched))) then
+    if not (alive and (#watched == 0 or note_field_deadlines(survey, name, watched))) then
       return SurveyReply({ status = 'ok' })
     elseif deadline >= 0 and deadline < (survey.ends or math.huge) then
-      survey.ends = not is_ours(shard, name, deadline) and deadline or survey.ends
-      most = most - 4 * (shard.at_once and most / shard.at_once or 1)
+      if not is_our_deadline(shard, name, deadline) then
+        survey.ends = deadline
+      end
+      -- That fetched the row, which costs as much as four deadlines, or more if rows are wide.
+      batch_size = batch_size
+        - 4 * (shard.cache.max_rows_per_fetch and batch_size / shard.cache.max_rows_per_fetch or 1)
     end
-    if i >= most then
+    if i >= batch_size then
       survey.from = '(' .. members[i]
       return SurveyReply({ status = 'ok', survey = cjson.encode(survey), more = true })
     end

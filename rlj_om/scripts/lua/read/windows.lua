@@ -1,12 +1,22 @@
--- Reading just the rows that an offset and a limit ask for, by their ranks in a sorted set.
---#include read/exact
+-- Reads just the rows that an offset and a limit ask for (a "window"), by their ranks in a sorted set.
+-- Rows "tie" if they agree in the fields in which the index sorts as the query does. The index's order among such rows
+-- is not the query's, so ties across a window's edges need care.
+--
+-- Expects in scope, or includes:
+--   lib/common.lua: call
+--   lookups/members.lua: primary_keys_of
+--   read/exact_counts.lua: is_index_exact, span_size
+--   read/page.lua: run_step, work_left
+--   read/shared.lua: work_budget
+-- lib/shard.lua describes the fields of a `shard`.
+--#include read/exact_counts
 --#constants OURS_MARK SEPARATOR
 
 local MOST_TIES = 200 -- rows read beyond a window, because they tie with its first or last
 local find, sub = string.find, string.sub
 
--- How the members begin that agree with this one in their first `depth` fields; with 0, in all of them.
-local function ties_of(member, depth)
+-- Returns the prefix that a member shares with those that tie in their first `depth` fields; with 0, in all fields.
+local function tie_prefix(member, depth)
   local at = 0
   for _ = 1, depth do
     at = find(member, SEPARATOR, at + 1, true) + 1
@@ -14,32 +24,38 @@ local function ties_of(member, depth)
   return sub(member, 1, depth > 0 and at or find(member, '\0', 1, true))
 end
 
--- What comes just after all that begins with this.
-local function past(beginning)
+-- Returns the least text that sorts after everything with this beginning.
+local function after_prefix(beginning)
   return sub(beginning, 1, -2) .. string.char(beginning:byte(-1) + 1)
 end
 
 -- Reverses each run of members that tie, if the index sorts them the wrong way round.
 -- Returns whether they are then in the query's order, and whether the first two and the last two tie.
 local function settle_ties(members, part)
-  local first, sorted, tie, first_run, last_run = 1, true, nil, nil, nil
+  local run_start, run_prefix, sorted, first_run_length, last_run_length = 1, nil, true, nil, nil
   for i = 1, #members + 1 do
-    local own = members[i] and ties_of(members[i], part.depth)
-    if own ~= tie then
-      for inward = 0, part.mirror and (i - first) / 2 - 1 or -1 do
-        members[first + inward], members[i - 1 - inward] = members[i - 1 - inward], members[first + inward]
+    local prefix = members[i] and tie_prefix(members[i], part.depth)
+    if prefix ~= run_prefix then -- a run has ended just before i
+      local length = i - run_start
+      if part.mirror then
+        for inward = 0, length / 2 - 1 do
+          local left, right = run_start + inward, i - 1 - inward
+          members[left], members[right] = members[right], members[left]
+        end
       end
-      sorted = sorted and (part.mirror or i - first < 2)
-      first_run, last_run = first_run or i > 1 and i - first, i - first
-      first, tie = i, own
+      sorted = sorted and (part.mirror or length < 2)
+      if i > 1 then
+        first_run_length = first_run_length or length
+      end
+      run_start, run_prefix, last_run_length = i, prefix, length
     end
   end
-  return sorted, (first_run or 0) > 1, (last_run or 0) > 1
+  return sorted, (first_run_length or 0) > 1, (last_run_length or 0) > 1
 end
 
--- The members of a window in a span, how many rows sort before them, and whether they are in the query's order.
--- Nil if too many rows tie.
-local function window(key, low, high, part, take)
+-- Returns the members of a window in the span from `low` to `high`, how many rows sort before them, and whether they
+-- are in the query's order. The members are nil if too many rows tie.
+local function window_members(key, low, high, part, take)
   local before, count = span_size(key, '', low), span_size(key, low, high)
   local function members(from, to) -- by their places in the span as it is read, from 0 and without `to`
     if from >= to then
@@ -57,20 +73,22 @@ local function window(key, low, high, part, take)
   -- Most often the rows just outside the window show that no tie crosses its edges.
   local found = members(math.max(from - 1, 0), math.min(to + 1, count))
   local sorted, tied_first, tied_last = settle_ties(found, part)
-  if not (tied_first and from > 0 or tied_last and to < count) then
+  local tie_crosses_edge = tied_first and from > 0 or tied_last and to < count
+  if not tie_crosses_edge then
     return { unpack(found, from > 0 and 2 or 1, to < count and #found - 1 or #found) }, from, sorted
   end
 
-  local function ties(place)
-    local tie = ties_of(members(place, place + 1)[1], part.depth)
-    local start = part.reverse and span_size(key, past(tie), high) or span_size(key, low, tie)
-    return start, start + span_size(key, tie, past(tie))
+  local function run_of_ties(place) -- the places at which the run of ties round this one begins and ends
+    local tie = tie_prefix(members(place, place + 1)[1], part.depth)
+    local start = part.reverse and span_size(key, after_prefix(tie), high) or span_size(key, low, tie)
+    return start, start + span_size(key, tie, after_prefix(tie))
   end
-  local first_from, first_to = ties(from)
-  local last_from, last_to = ties(to - 1)
+  local first_from, first_to = run_of_ties(from)
+  local last_from, last_to = run_of_ties(to - 1)
   if not part.mirror then -- the client sorts the rows that tie
     return last_to - first_from <= take + MOST_TIES and members(first_from, last_to) or nil, first_from, false
   end
+  -- Each run is stored backwards, so the window takes the opposite end of the runs at its edges.
   found = members(first_from + first_to - math.min(to, first_to), first_from + first_to - from)
   if last_from >= first_to then
     for _, run in ipairs({ members(first_to, last_from), members(last_from + last_to - to, last_to) }) do
@@ -82,60 +100,65 @@ local function window(key, low, high, part, take)
   return found, from, (settle_ties(found, part))
 end
 
--- The members' rows, or nil if any is gone or they are too large for one script.
-local function rows_of(shard, members)
-  local page, part, before = { docs = {}, most = math.huge }, { keys = keys_of(members) }, work
+-- Returns the members' rows, or nil if any is gone or they are too large for one script.
+local function fetch_member_rows(shard, members)
+  local page, part, before = { docs = {}, most = math.huge }, { keys = primary_keys_of(members) }, work_left
   local done = #members == 0
-  work = budget
-  while not done and work > 0 do
-    done = step.get(shard, part, page)
+  work_left = work_budget
+  while not done and work_left > 0 do
+    done = run_step.get(shard, part, page)
   end
-  work = before - (budget - work) - 8
-  for _, doc in ipairs(shard.hashes and page.docs or {}) do
-    if not doc:find(OURS_MARK, 1, true) then -- an indexed field has expired, unknown to RediSearch
-      return nil
+  work_left = before - (work_budget - work_left) - 8
+  if shard.hash_layout then
+    for _, doc in ipairs(page.docs) do
+      if not doc:find(OURS_MARK, 1, true) then -- an indexed field has expired, unknown to RediSearch
+        return nil
+      end
     end
   end
   return #page.docs == #members and page.docs or nil
 end
 
--- {index, spans, reverse, skip, take, depth, mirror, foreign_rows}: of each span, `take` rows after the first `skip`.
+-- Reads the next spans of a part {index, spans, reverse, skip, take, depth, mirror, foreign_rows}: of each span,
+-- `take` rows after the first `skip`. `foreign_rows` is the part that finds other libraries' rows, if that is needed.
 -- The index sorts as the query does in its first `depth` fields, or without `depth` in all that matter. With
 -- `mirror` it sorts the rest the other way round. A span whose ranks cannot be relied on is read from its start.
-function step.window(shard, part, page)
+function run_step.window(shard, part, page)
   local i, key = part.from or 1, shard.prefix .. part.index
   -- A row that has changed since the instant is dropped by the client, so one more is needed in its place.
-  local take = part.take + (shard.changes or 0)
-  local settled = not part.doubted and take <= part.take + (part.skip > 0 and 0 or MOST_TIES)
-  local exact = settled and is_exact(shard, part.index, part.skip)
+  local take = part.take + (shard.cache.changed_rows or 0)
+  -- With an offset, any change may have shifted the ranks.
+  local tolerated_changes = part.skip > 0 and 0 or MOST_TIES
+  local ranks_are_stable = not part.ranks_are_unusable and take <= part.take + tolerated_changes
+  local exact = ranks_are_stable and is_index_exact(shard, part.index, part.skip)
   if not exact and part.foreign_rows then
     local foreign_rows = part.foreign_rows
-    part.foreign_rows, part.doubted = nil, true
+    part.foreign_rows, part.ranks_are_unusable = nil, true
     return false, foreign_rows
   end
-  local unranked
-  while i < #part.spans and work > 0 and not unranked do
+  local plain_range
+  while i < #part.spans and work_left > 0 and not plain_range do
     local low, high = part.spans[i], part.spans[i + 1]
     local members, skipped, sorted
     if exact then
-      members, skipped, sorted = window(key, low, high, part, take)
+      members, skipped, sorted = window_members(key, low, high, part, take)
     end
-    local docs = members and rows_of(shard, members)
+    local docs = members and fetch_member_rows(shard, members)
     if docs then
       local all, held = page.docs, #page.docs
       for n = 1, #docs do
         all[held + n] = docs[n]
       end
-      shard.skipped, shard.sorted = skipped, sorted and #part.spans == 2
+      shard.reply.skipped_rows, shard.reply.is_sorted = skipped, sorted and #part.spans == 2
     else
       local start, stop = '[' .. low, '(' .. high
-      unranked = { op = 'range', index = part.index, reverse = part.reverse, start = start, stop = stop }
+      plain_range = { op = 'range', index = part.index, reverse = part.reverse, start = start, stop = stop }
       if part.reverse then
-        unranked.start, unranked.stop = stop, start
+        plain_range.start, plain_range.stop = stop, start
       end
     end
     i = i + 2
   end
   part.from = i
-  return i > #part.spans, unranked
+  return i > #part.spans, plain_range
 end

@@ -1,18 +1,31 @@
--- A HashModel's row as a JSON document. backends/search/hash_rows.py describes the members of the hash, and writes them.
--- A `layout` is {names, forms, watched}. `forms` has a letter for each name: text, nonempty text (e), number or boolean.
+-- Reads a HashModel's row, which is a Redis hash, as a JSON document.
+--
+-- Beside each field's text the hash may have members of this library's; backends/search/hash_rows.py writes them:
+--   OURS               The row was written by this library.
+--   HASH_WAS..field    The field as it was written. While the two are equal, no other library has changed it.
+--   HASH_VALUE..field  Its JSON value, where its text does not tell that.
+--   HASH_COPY..field   Its exact copy, as a member of the document.
+-- A `layout` is {names, forms, watched}: the fields' names, a letter for each (text, e for nonempty text, number or
+-- boolean), and the fields that indexes are made from.
+--
+-- Expects in scope, or includes:
+--   lib/common.lua: integer_text, stop
 --#constants OURS OURS_MARK EXPIRES EXPIRES_MARK FIELD_EXPIRES HASH_WAS HASH_VALUE HASH_COPY
 
 local TEXT, NUMBER, BOOLEAN = ('tnb'):byte(1, 3)
 
+-- Returns text as a JSON string.
 local function quoted(text)
   return text:find('^[^%c"\\]*$') and '"' .. text .. '"' or cjson.encode(text)
 end
 
+-- Tells whether text is a JSON number.
 local function is_number(text)
   local rest = text:match('^-?[1-9]%d*(.*)') or text:match('^-?0(.*)')
   return rest and (rest == '' or rest:find('^%.%d+$') or rest:gsub('^%.%d+', ''):find('^[eE][-+]?%d+$'))
 end
 
+-- Returns a field's text as the JSON value that its form calls for.
 local function as_json(form, text)
   if form == NUMBER and is_number(text) then
     return text
@@ -22,7 +35,7 @@ local function as_json(form, text)
   return text == '' and form ~= TEXT and 'null' or quoted(text)
 end
 
--- Whether the row is as it was written here, and how many members say so.
+-- Tells whether the row is as this library wrote it. Also returns how many members serve only to show that.
 -- RediSearch's FILTER must come to the same verdict, and it compares texts only up to a NUL.
 local function is_ours(watched, members)
   local ours, count = members[OURS] ~= nil, (members[OURS] and 1 or 0) + (members[EXPIRES] and 1 or 0)
@@ -34,18 +47,27 @@ local function is_ours(watched, members)
   return ours, count
 end
 
--- The record's fields and then any others, in a fixed order; and which of them need more than their text.
-local function with_others(layout, members)
+-- Returns the record's fields followed by any others in the hash, sorted; and the set of those that need more than
+-- their text.
+local function all_field_names(layout, members)
   local names, known, special, others = { unpack(layout.names) }, {}, {}, {}
   for i = 1, #names do
     known[names[i]] = true
   end
   for member in pairs(members) do
-    local start = not known[member] and member:sub(1, #HASH_VALUE)
-    local name = (start == HASH_VALUE or start == HASH_COPY) and member:sub(#start + 1)
-      or start and member:sub(1, #OURS) ~= OURS and member
-    if name and not special[name] then
-      special[name], others[#others + 1] = true, not known[name] and name or nil
+    if not known[member] then
+      local start, name = member:sub(1, #HASH_VALUE), nil
+      if start == HASH_VALUE or start == HASH_COPY then
+        name = member:sub(#start + 1)
+      elseif member:sub(1, #OURS) ~= OURS then -- a field that the record lacks
+        name = member
+      end
+      if name and not special[name] then
+        special[name] = true
+        if not known[name] then
+          others[#others + 1] = name
+        end
+      end
     end
   end
   table.sort(others)
@@ -55,7 +77,8 @@ local function with_others(layout, members)
   return names, special
 end
 
--- Members of a document for the fields that will expire, whoever set that. Before Redis 7.4 none can.
+-- Returns a document's members, each after a comma, for the deadlines of these fields. Before Redis 7.4 there are none.
+-- With `members`, a field that has no text is asked about under its HASH_VALUE name.
 local function field_deadlines(key, names, members)
   local asked, found = names, ''
   if members then
@@ -70,38 +93,41 @@ local function field_deadlines(key, names, members)
   end
   for i = 1, #times do
     if times[i] > 0 then
-      found = found .. ',' .. quoted(FIELD_EXPIRES .. names[i]) .. ':' .. whole(times[i])
+      found = found .. ',' .. quoted(FIELD_EXPIRES .. names[i]) .. ':' .. integer_text(times[i])
     end
   end
   return found
 end
 
--- `flat` is what HGETALL gives.
+-- Returns the JSON document for the hash at `key`. `flat` is what HGETALL gives.
 local function document(layout, key, flat)
   local members, names, forms, special = {}, layout.names, layout.forms, nil
   for i = 1, #flat, 2 do
     members[flat[i]] = flat[i + 1]
   end
-  local ours, usual = is_ours(layout.watched, members)
+  local ours, usual_members = is_ours(layout.watched, members)
   for i = 1, #names do
-    usual = members[names[i]] and usual + 1 or usual
+    usual_members = members[names[i]] and usual_members + 1 or usual_members
   end
-  if 2 * usual < #flat then
-    names, special = with_others(layout, members)
+  local has_other_members = 2 * usual_members < #flat
+  if has_other_members then
+    names, special = all_field_names(layout, members)
   end
 
-  local all, body, last = table.concat(flat), { unpack(names) }, '' -- a copy, so as to have its size at once
-  local unescaped, count, byte = #cjson.encode(all) == #all + 2, 0, string.byte
+  -- A copy, so as to have its size at once.
+  local all_text, body, trailing_members = table.concat(flat), { unpack(names) }, ''
+  local needs_no_escapes, count, byte = #cjson.encode(all_text) == #all_text + 2, 0, string.byte
   for i = 1, #names do
     local name, form, value = names[i], byte(forms, i), nil
     local text = members[name]
     if special and special[name] and text == members[HASH_WAS .. name] then
       local copy = members[HASH_COPY .. name]
-      value, last = members[HASH_VALUE .. name], copy and last .. ',' .. copy or last
+      value, trailing_members =
+        members[HASH_VALUE .. name], copy and trailing_members .. ',' .. copy or trailing_members
     end
     if value or text then
       count = count + 1
-      if form == TEXT and unescaped and not value then
+      if form == TEXT and needs_no_escapes and not value then
         body[count] = '"' .. name .. '":"' .. text .. '"'
       elseif form then
         body[count] = '"' .. name .. '":' .. (value or as_json(form, text))
@@ -110,12 +136,18 @@ local function document(layout, key, flat)
       end
     end
   end
-  last = (ours and last .. ',' .. OURS_MARK or last) .. field_deadlines(key, names, special and members)
-  last = ours and members[EXPIRES] and last .. ',' .. EXPIRES_MARK .. members[EXPIRES] or last
-  return '{' .. table.concat(body, ',', 1, count) .. (count > 0 and last or last:sub(2)) .. '}'
+  if ours then
+    trailing_members = trailing_members .. ',' .. OURS_MARK
+  end
+  trailing_members = trailing_members .. field_deadlines(key, names, special and members)
+  if ours and members[EXPIRES] then
+    trailing_members = trailing_members .. ',' .. EXPIRES_MARK .. members[EXPIRES]
+  end
+  return '{' .. table.concat(body, ',', 1, count) .. (count > 0 and trailing_members or trailing_members:sub(2)) .. '}'
 end
 
--- As JSON.MGET would answer, with false for a key that is absent or of another type.
+-- Returns the documents for these Redis keys as JSON.MGET would, with false for a key that is absent or of another
+-- type.
 local function hash_documents(layout, names)
   local docs = {}
   for i = 1, #names do

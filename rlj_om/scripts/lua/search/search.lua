@@ -1,119 +1,140 @@
--- Lookups through RediSearch, in the forms that no result cap or timeout can cut short.
+-- Finds rows through RediSearch, in the forms that no result cap or timeout can cut short. It defines the ops `query`,
+-- `match`, `everything`, `nearest`, `cursor` and `inspect`; read/page.lua says what a step takes and returns.
+--
 -- No cursor outlives a script. One would leak when its reader is cancelled, an index has only 128, and one that
 -- is read again after a write or a garbage collection silently skips rows.
+-- Errors: refused, and those of search/search_index.lua.
+--
+-- Expects in scope, or includes:
+--   lib/common.lua: integer_text, stop
+--   lookups/rows.lua: ROWS_PER_COMMAND, fetch_rows
+--   read/page.lua: add_to_page, estimate_rows, max_search_results, rows_to_fetch, run_step, work_left
+--   search/search_index.lua: confirm_empty_answer, finds_nothing, indexed_row_count, lists_every_row,
+--     matches_more_than, run_query, search_call
+-- lib/shard.lua describes the fields of a `shard`.
 --#include read/page
 --#include search/search_index
 
-local TERMS = 40 -- in one numeric query; each term decodes a leaf of the index
+local MAX_TERMS = 40 -- in one numeric query; each term decodes a leaf of the index
 local TERM_ROWS = 10 -- as many rows cost what one such term does
 local FEW_NAMES = 100 -- up to here FT.AGGREGATE is the faster, and then FT.SEARCH
-local BULK = 2000 -- matches of a query that can be split
+local MAX_BATCH_MATCHES = 2000 -- matches of a query that can be split
 
 local NO_ANSWER = 'search gives no rows while the server is out of memory. Free some, or set search-on-oom to ignore'
 
--- Whether every row must be read, since RediSearch will not say which match. A write does that in one script.
-local function lacks_search(shard)
-  if indexed(shard) > 5 * BULK and shard.mute and shard.guards then
-    stop('refused', shard.search, NO_ANSWER)
+-- Tells whether every row must be read, since RediSearch is out of memory and will not say which match.
+-- A write would have to do that in one script, so on a large table it is refused.
+local function must_scan(shard)
+  if
+    indexed_row_count(shard) > 5 * MAX_BATCH_MATCHES
+    and shard.cache.search_out_of_memory
+    and shard.cache.must_finish_in_script
+  then
+    stop('refused', shard.search_index, NO_ANSWER)
   end
-  return shard.mute
+  return shard.cache.search_out_of_memory
 end
 
--- After a lookup that took the index on trust.
-function step.inspect(shard)
-  return true, lacks_search(shard) and { op = 'scan' } or nil
+-- Checks the index after a lookup that put the check off, and scans the table if RediSearch was not answering.
+function run_step.inspect(shard)
+  return true, must_scan(shard) and { op = 'scan' } or nil
 end
 
--- The part that reads the rows which FT.SEARCH has named.
-local function by_name(shard, reply)
+-- Returns the part that reads the rows which FT.SEARCH has named, or nil if it has named none.
+local function part_from_search(shard, reply)
   if #reply == 1 then
-    return check_empty(shard)
+    return confirm_empty_answer(shard)
   end
-  work = work - #reply / 3
+  work_left = work_left - #reply / 3
   return { op = 'get', keys = reply, from = 2, named = true }
 end
 
--- The same for FT.AGGREGATE, where an expired key gives no row, or an empty one.
-local function by_loaded_name(shard, rows)
+-- Returns the part that reads the rows which FT.AGGREGATE has named. There an expired key gives no row, or an empty
+-- one.
+local function part_from_aggregate(shard, rows)
   local names = { 0 }
   for i = 2, #rows do
     names[#names + 1] = rows[i] and rows[i][2] or nil
   end
-  work = work - #names
-  return by_name(shard, names)
+  work_left = work_left - #names
+  return part_from_search(shard, names)
 end
 
--- Whether the query has at most this many matches, and if so the part that reads them.
--- With `bulk` it is expected to have many; with `few` it is known to have no more than that.
-local function list(shard, part, most)
-  work = work - 10 - (part.terms or 0) * 50
+-- Tells whether the query has at most `most` matches, and if so also returns the part that reads them.
+-- A part marked `bulk` is expected to have many; one marked `few` is known to have no more than `most`.
+local function list_matches(shard, part, most)
+  work_left = work_left - 10 - (part.terms or 0) * 50
   if not (part.bulk or part.few) and most > FEW_NAMES then
-    local rows = query(shard, 'FT.AGGREGATE', part, 'LOAD', '1', '@__key', 'LIMIT', '0', FEW_NAMES + 1)
+    local rows = run_query(shard, 'FT.AGGREGATE', part, 'LOAD', '1', '@__key', 'LIMIT', '0', FEW_NAMES + 1)
     if #rows <= FEW_NAMES + 1 then
-      return true, by_loaded_name(shard, rows)
+      return true, part_from_aggregate(shard, rows)
     end
   end
-  if part.few or not more_than(shard, part, most) then
-    local reply = query(shard, 'FT.SEARCH', part, 'NOCONTENT', 'LIMIT', 0, most)
+  if part.few or not matches_more_than(shard, part, most) then
+    local reply = run_query(shard, 'FT.SEARCH', part, 'NOCONTENT', 'LIMIT', 0, most)
     if reply[1] <= most then
-      return true, by_name(shard, reply)
+      return true, part_from_search(shard, reply)
     end
   end
   return false
 end
 
--- {id}: the rest of a write's lookup, which is all done in one script.
-local function next_of(shard, page, reply)
-  local part = by_loaded_name(shard, reply[1])
+-- Collects the rows in a cursor's reply, and returns as a step does. The next part is {id}, if the cursor has more.
+local function collect_from_cursor(shard, page, reply)
+  local part = part_from_aggregate(shard, reply[1])
   if part then
-    collect(shard, page, fetch(shard, part.keys, part.from, #part.keys, true))
+    add_to_page(shard, page, fetch_rows(shard, part.keys, part.from, #part.keys, true))
   end
   return true, reply[2] ~= 0 and { op = 'cursor', id = reply[2] } or nil
 end
 
-function step.cursor(shard, part, page)
-  return next_of(shard, page, search_call(shard, 'FT.CURSOR', 'READ', shard.search, part.id))
+function run_step.cursor(shard, part, page)
+  return collect_from_cursor(shard, page, search_call(shard, 'FT.CURSOR', 'READ', shard.search_index, part.id))
 end
 
--- {query, params, terms, bulk, few}. One with too many matches ends the page, and goes back marked `wide`.
-function step.query(shard, part, page)
+-- Lists the rows of a part {query, params, terms, bulk, few}. `terms` says how costly the query is.
+-- A read with too many matches ends the page, and the part goes back marked `wide`. A write reads them with a cursor.
+function run_step.query(shard, part, page)
   if finds_nothing(shard, part) then
     return true
   end
-  if lacks_search(shard) then
+  if must_scan(shard) then
     return true, { op = 'scan' }
   end
-  local whole_list, rows = list(shard, part, listed)
+  local whole_list, rows = list_matches(shard, part, max_search_results)
   if whole_list then
     return true, rows
-  elseif shard.guards then
-    local cursor = { 'LOAD', 1, '@__key', 'WITHCURSOR', 'COUNT', CHUNK, 'MAXIDLE', 1000 }
-    return next_of(shard, page, query(shard, 'FT.AGGREGATE', part, unpack(cursor)))
+  elseif shard.cache.must_finish_in_script then
+    local cursor = { 'LOAD', 1, '@__key', 'WITHCURSOR', 'COUNT', ROWS_PER_COMMAND, 'MAXIDLE', 1000 }
+    return collect_from_cursor(shard, page, run_query(shard, 'FT.AGGREGATE', part, unpack(cursor)))
   end
-  part.wide, work = true, 0
+  part.wide, work_left = true, 0
   return false
 end
 
--- Counting costs as much as the matches, so it stops at an order of magnitude.
-function size.query(shard, part)
+-- Returns the order of magnitude of the matches, since counting them costs as much as listing them.
+function estimate_rows.query(shard, part)
   for _, count in ipairs({ 10, 100, 1000, 10000 }) do
-    if not more_than(shard, part, count) then
+    if not matches_more_than(shard, part, count) then
       return count / 3
     end
   end
-  return indexed(shard)
+  return indexed_row_count(shard)
 end
 
--- {by_key}: every row. The sorted set of keys is the faster way, where it lists them all.
-function step.everything(shard, part)
-  if lacks_search(shard) then
+-- Turns a part {by_key} into one that reads every row. The sorted set of keys is faster, if it lists them all.
+function run_step.everything(shard, part)
+  if must_scan(shard) then
     return true, { op = 'scan' }
   end
-  return true, lists_all(shard, shard.prefix .. part.by_key.index) and part.by_key or { op = 'query', query = '*' }
+  return true,
+    lists_every_row(shard, shard.prefix .. part.by_key.index) and part.by_key or { op = 'query', query = '*' }
 end
 
+-- Returns a query for some text keys from `first` on, its parameters, the place of its last key, and its cost in terms.
 local function tag_query(part, first)
-  local last = part.one and first or math.min(#part.keys, first + math.min(part.width or CHUNK, CHUNK) - 1)
+  local last = part.one and first
+    or math.min(#part.keys, first + math.min(part.width or ROWS_PER_COMMAND, ROWS_PER_COMMAND) - 1)
   local names, params = {}, {}
   for i = first, last do
     names[#names + 1] = '$k' .. i
@@ -123,7 +144,7 @@ local function tag_query(part, first)
   return '@' .. part.field .. ':{' .. table.concat(names, '|') .. '}', params, last, (last - first) / 25
 end
 
--- Neighbouring keys share one range.
+-- Returns the same as `tag_query`, for whole numbers. Neighbouring keys share one range.
 local function number_query(part, first)
   local keys, terms, last = part.keys, {}, first - 1
   local final = part.one and first or math.min(#keys, last + (part.width or #keys))
@@ -134,10 +155,10 @@ local function number_query(part, first)
     end
     table.sort(numbers)
     for i = 1, #keys do
-      keys[i] = whole(numbers[i])
+      keys[i] = integer_text(numbers[i])
     end
   end
-  while last < final and #terms < TERMS do
+  while last < final and #terms < MAX_TERMS do
     local low = last + 1
     last = low
     while last < final and keys[last + 1] - keys[last] <= 2 do
@@ -148,18 +169,19 @@ local function number_query(part, first)
   return table.concat(terms, '|'), nil, last, #terms
 end
 
+-- Returns the `query` part for some of a `match` part's keys from `first` on, and the place of the last of them.
 local function match_query(part, first)
   local text, params, last, terms = (part.text and tag_query or number_query)(part, first)
   return { op = 'query', query = text, params = params, terms = terms, bulk = last - first >= 8 * terms + 8 }, last
 end
 
--- A row for each key that has any. A key whose one row has expired is looked up again, in full.
+-- Reads one row for each key that has any, as a step. A key whose one row has expired is looked up again, in full.
 local function one_of_each(shard, part, page)
   local first = part.from or 1
-  local last = math.min(#part.keys, first + math.min(room(shard, page), 50) - 1)
+  local last = math.min(#part.keys, first + math.min(rows_to_fetch(shard, page), 50) - 1)
   local names, owners, again = {}, {}, {}
   for i = first, last do
-    local row = query(shard, 'FT.AGGREGATE', match_query(part, i), 'LOAD', '1', '@__key', 'LIMIT', '0', '1')[2]
+    local row = run_query(shard, 'FT.AGGREGATE', match_query(part, i), 'LOAD', '1', '@__key', 'LIMIT', '0', '1')[2]
     if row and row[2] then
       names[#names + 1], owners[#names + 1] = row[2], part.keys[i]
     elseif row ~= nil then
@@ -167,45 +189,46 @@ local function one_of_each(shard, part, page)
     end
   end
   if #names > 0 then
-    local docs = fetch(shard, names, 1, #names, true)
+    local docs = fetch_rows(shard, names, 1, #names, true)
     for i = 1, #docs do
       again[#again + 1] = not docs[i] and owners[i] or nil
     end
-    collect(shard, page, docs)
+    add_to_page(shard, page, docs)
   else
-    check_empty(shard)
+    confirm_empty_answer(shard)
   end
-  part.from, work = last + 1, work - 15 * (last - first + 1)
+  part.from, work_left = last + 1, work_left - 15 * (last - first + 1)
   return last == #part.keys, #again > 0 and { op = 'match', field = part.field, text = part.text, keys = again } or nil
 end
 
--- {field, keys, text, one, width}: the rows whose field is any of these whole numbers, or texts.
+-- Lists the next rows of a part {field, keys, text, one, width}: those whose field is one of these integers or texts.
 -- `width` is how many keys go in one query. It shrinks until their matches fit in a page.
-function step.match(shard, part, page)
-  if lacks_search(shard) then
+function run_step.match(shard, part, page)
+  if must_scan(shard) then
     return true, { op = 'scan' }
   elseif part.one then
     return one_of_each(shard, part, page)
   end
   local first, keys = part.from or 1, part.keys
-  local inner, last = match_query(part, first)
-  local most = math.min(BULK, listed)
-  if not part.text and inner.terms > 1 then
+  local query_part, last = match_query(part, first)
+  local most = math.min(MAX_BATCH_MATCHES, max_search_results)
+  if not part.text and query_part.terms > 1 then
     -- Keys with gaps, as from a page of a table with sparse ids, may have few other rows between them.
     local span = { op = 'query', query = '@' .. part.field .. ':[' .. keys[1] .. ' ' .. keys[#keys] .. ']' }
-    local worth = first == 1 and inner.terms > 4 and not shard.guards -- a guard's strays cost a retry
-    if worth and not more_than(shard, span, math.min(most, #keys * 2 * TERM_ROWS)) then
+    -- A guard's strays cost a retry.
+    local may_use_one_range = first == 1 and query_part.terms > 4 and not shard.cache.must_finish_in_script
+    if may_use_one_range and not matches_more_than(shard, span, math.min(most, #keys * 2 * TERM_ROWS)) then
       span.few, span.terms = true, 1
       return true, span
     end
-    shard.wasted = (shard.wasted or 0) + (inner.terms - 1) * TERM_ROWS
+    shard.reply.wasted_work = (shard.reply.wasted_work or 0) + (query_part.terms - 1) * TERM_ROWS
   end
   if first == last then
-    inner.field, inner.key, part.from = part.field, keys[first], last + 1
+    query_part.field, query_part.key, part.from = part.field, keys[first], last + 1
     part.width = part.width and 2
-    return last == #keys, inner
+    return last == #keys, query_part
   end
-  local fits, rows = list(shard, inner, most)
+  local fits, rows = list_matches(shard, query_part, most)
   if not fits then
     part.width = math.floor((last - first + 1) / 2)
     return false
@@ -216,17 +239,20 @@ function step.match(shard, part, page)
   return last == #keys, rows
 end
 
-function size.match(shard, part)
-  local inner, last = match_query(part, 1)
-  return size.query(shard, inner) * #part.keys / last
+-- Estimates the rows of all the keys from those of the first query.
+function estimate_rows.match(shard, part)
+  local query_part, last = match_query(part, 1)
+  return estimate_rows.query(shard, query_part) * #part.keys / last
 end
 
--- {field, vector, count}: the nearest rows. The vector's bytes come as hex.
-function step.nearest(shard, part)
-  if lacks_search(shard) then
-    stop('refused', shard.search, NO_ANSWER)
+-- Lists the rows of a part {field, vector, count}: those whose vectors are nearest. The vector's bytes come as hex.
+function run_step.nearest(shard, part)
+  if must_scan(shard) then
+    stop('refused', shard.search_index, NO_ANSWER)
   end
-  local vector = part.vector:gsub('..', function(byte) return string.char(tonumber(byte, 16)) end)
+  local vector = part.vector:gsub('..', function(byte)
+    return string.char(tonumber(byte, 16))
+  end)
   local knn = { query = '*=>[KNN ' .. part.count .. ' @' .. part.field .. ' $v]', params = { 'v', vector } }
-  return true, by_name(shard, query(shard, 'FT.SEARCH', knn, 'NOCONTENT', 'LIMIT', 0, part.count))
+  return true, part_from_search(shard, run_query(shard, 'FT.SEARCH', knn, 'NOCONTENT', 'LIMIT', 0, part.count))
 end

@@ -1,71 +1,94 @@
--- Whether what a transaction read is still so. write_protocol.py describes a Recheck.
+-- Checks that what a transaction has read is still true, by reading it again.
+--
+-- A Recheck is one of these; write_protocol.py has the details:
+--   {position, before}                   The shard's change log must not have moved, nor a row have expired.
+--   {counted, count}                     A count must be the same.
+--   {lookup, digests, most, following}   A lookup must give just the rows with these SHA-1 digests.
+--
+-- Expects in scope, or includes:
+--   lookups/unpaged.lua: run_lookup_unpaged
+--   read/page.lua: run_step
+--   read/shared.lua: rank_functions
+-- lib/shard.lua describes the fields of a `shard`.
 --#include lookups/unpaged
 --#constants EXPIRES_MARK EXPIRES
 
-local function by_rank() -- seldom needed, so defined at first use
-  --#include read/reading
-  by_rank = ranks
-  return ranks()
+-- Returns the functions that count and skip rows by rank. They are seldom needed, so they are defined at first use.
+local function lazy_rank_functions() -- seldom needed, so defined at first use
+  --#include read/shared
+  lazy_rank_functions = rank_functions
+  return rank_functions()
 end
 
-function step.window(...)
-  return by_rank().window(...)
+function run_step.window(...)
+  return lazy_rank_functions().window(...)
 end
 
+-- Tells whether a row's deadline has passed. On `search` Redis removes such a row itself.
 local function has_expired(shard, doc, clock)
-  if shard.head or not doc:find(EXPIRES_MARK, 1, true) then
+  if shard.row_prefix or not doc:find(EXPIRES_MARK, 1, true) then
     return false
   end
   local ok, row = pcall(cjson.decode, doc)
   return ok and type(row[EXPIRES]) == 'number' and row[EXPIRES] <= clock
 end
 
--- The live rows of a lookup, and what is left of it. Without `most` it is run to its end, or past `room` bytes.
-local function live_rows(shard, lookup, most, clock, room)
-  local rows, guards, bytes = {}, shard.guards, 0
-  shard.guards = not most
-  lookup = look_unpaged(shard, lookup, most or math.huge, room, function(docs)
+-- Returns the unexpired rows of a lookup, and the parts of it that are left.
+-- With `most` it reads one page. Without, it runs to the end, and stops as 'large' past `max_bytes` bytes.
+local function live_rows(shard, lookup, most, clock, max_bytes)
+  local rows, guards, bytes = {}, shard.cache.must_finish_in_script, 0
+  shard.cache.must_finish_in_script = not most
+  lookup = run_lookup_unpaged(shard, lookup, most or math.huge, max_bytes, function(docs)
     for _, doc in ipairs(docs) do
-      rows[#rows + 1] = not has_expired(shard, doc, clock) and doc or nil
+      if not has_expired(shard, doc, clock) then
+        rows[#rows + 1] = doc
+      end
       bytes = bytes + #doc
     end
     return bytes, most
   end)
-  shard.guards = guards
+  shard.cache.must_finish_in_script = guards
   return rows, lookup
 end
 
-local function stands(shard, recheck, clock)
-  if recheck.position then
-    return recheck.position == shard.position and clock < (recheck.before or math.huge)
-  elseif recheck.counted then
-    return by_rank().total_rows(shard, recheck.counted) == recheck.count
-  end
-  local rows, left = live_rows(shard, recheck.lookup, recheck.most, clock)
-  if (left[1] and (left[1].start or '')) ~= recheck.following then
-    return false
-  end
-  local found, expected, count = {}, {}, 0
-  for _, digest in ipairs(recheck.digests or {}) do
-    count = count + (expected[digest] and 0 or 1)
-    expected[digest] = true
+-- Tells whether the rows, which may repeat, are just those with these digests.
+local function match_digests(rows, digests)
+  local expected, seen, unmatched = {}, {}, 0
+  for _, digest in ipairs(digests) do
+    if not expected[digest] then
+      expected[digest], unmatched = true, unmatched + 1
+    end
   end
   for _, doc in ipairs(rows) do
-    if not found[doc] then
+    if not seen[doc] then
       if not expected[redis.sha1hex(doc)] then
         return false
       end
-      found[doc], count = true, count - 1
+      seen[doc], unmatched = true, unmatched - 1
     end
   end
-  return count == 0
+  return unmatched == 0
 end
 
--- The numbers of those that fail.
-local function moved(shard, rechecks, clock)
+-- Tells whether one Recheck passes.
+local function is_unchanged(shard, recheck, clock)
+  if recheck.position then
+    return recheck.position == shard.reply.log_position and clock < (recheck.before or math.huge)
+  elseif recheck.counted then
+    return lazy_rank_functions().total_rows(shard, recheck.counted) == recheck.count
+  end
+  local rows, parts_left = live_rows(shard, recheck.lookup, recheck.most, clock)
+  local stopped_at = parts_left[1] and (parts_left[1].start or '')
+  return stopped_at == recheck.following and match_digests(rows, recheck.digests or {})
+end
+
+-- Returns the numbers of the rechecks that fail.
+local function failed_rechecks(shard, rechecks, clock)
   local numbers = {}
   for number, recheck in ipairs(rechecks) do
-    numbers[#numbers + 1] = not stands(shard, recheck, clock) and number or nil
+    if not is_unchanged(shard, recheck, clock) then
+      numbers[#numbers + 1] = number
+    end
   end
   return numbers
 end

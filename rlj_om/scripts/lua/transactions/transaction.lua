@@ -1,12 +1,31 @@
--- What a transaction asks of the server besides its commit.
+-- Script: does what a transaction asks of the server besides its commit. It reads and rechecks rows, or, if the request
+-- has a `turn` (a ticket), it changes which rows are reserved; see write/turns.lua.
 --
--- ARGV[1], JSON: a TransactionRequest. Returns an Outcome, or {status, key, detail}.
+-- Argument: a TransactionRequest as JSON, {parts, most_bytes, turn, holds}.
+-- Result (Outcome): the server's time, and one result for each part. Without a ticket, a part with
+--   `lookup`    gives its live rows;
+--   `rechecks`  gives the numbers of those that fail;
+--   neither     gives the position of the shard's change log.
+-- With a ticket, a part with
+--   `renew`     extends the ticket's reservations, and gives their number;
+--   `slot`      books a stretch of time at some contended rows, and gives the milliseconds until it begins;
+--   neither     releases the ticket's reservations and reserves the keys in `hold`. It gives 0 if they are taken, or 1.
+-- Errors: outdated, large, wrongtype, refused, evicted, and those of search/search_index.lua.
+--
+-- Expects in scope, or includes:
+--   lib/clock.lua: now
+--   lib/common.lua: call, integer_text, run_script
+--   lib/shard.lua: open_shard
+--   transactions/recheck.lua: failed_rechecks, live_rows
+--   write/turns.lua: is_over, must_wait, note_last_end, release, reserve
+-- lib/shard.lua describes the fields of a `shard`.
 --#include transactions/recheck
 --#record Outcome
 --#constants META TURNS
 
 local request = cjson.decode(ARGV[1])
 
+-- Carries out one part of a request that has a ticket, and returns its result.
 local function change_turns(part, clock)
   --#include write/turns
   local prefix, turn = part.shard.prefix, request.turn
@@ -29,8 +48,9 @@ local function change_turns(part, clock)
   -- The last slot is kept among the turns, under a name that no row has, and is cleared away as they are.
   local function book(slot)
     local process, ends = (call('HGET', prefix .. TURNS, slot.rows) or ''):match('(%d+) (%d+)')
-    local begins = process and process ~= slot.process and not is_over(ends, clock) and ends + 0 or clock
-    call('HSET', prefix .. TURNS, slot.rows, slot.process .. ' ' .. whole(begins + slot.lasts))
+    local is_booked_by_another = process and process ~= slot.process and not is_over(ends, clock)
+    local begins = is_booked_by_another and tonumber(ends) or clock
+    call('HSET', prefix .. TURNS, slot.rows, slot.process .. ' ' .. integer_text(begins + slot.lasts))
     note_last_end(prefix, begins + slot.lasts, last_end, clock)
     return begins - clock
   end
@@ -50,17 +70,23 @@ local function change_turns(part, clock)
   return 1
 end
 
-return answer(function()
+-- Carries out one part of a request that has no ticket, and returns its result.
+local function read_part(part, clock)
+  local shard = part.shard
+  open_shard(shard)
+  if part.lookup then
+    return (live_rows(shard, part.lookup, nil, clock, request.most_bytes))
+  elseif part.rechecks then
+    return failed_rechecks(shard, part.rechecks, clock)
+  end
+  return shard.reply.log_position
+end
+
+return run_script(function()
   local clock, results = now(), {}
+  local run_part = request.turn and change_turns or read_part
   for number, part in ipairs(request.parts) do
-    if request.turn then
-      results[number] = change_turns(part, clock)
-    else
-      open(part.shard)
-      results[number] = part.lookup and live_rows(part.shard, part.lookup, nil, clock, request.most_bytes)
-        or part.rechecks and moved(part.shard, part.rechecks, clock)
-        or part.shard.position
-    end
+    results[number] = run_part(part, clock)
   end
   return Outcome({ status = 'ok', clock = clock, results = results })
 end)

@@ -1,21 +1,26 @@
--- What both write scripts do: confirm expectations, and run the commands, each of them once.
--- Commands are in ARGV, each after its length.
+-- What both write scripts do: check that commands cannot fail, run them, and recognize a write that is sent again.
+-- The commands are in ARGV, each after its length.
+--
+-- Expects in scope, or includes:
+--   lib/set_deadline.lua: expire_at
+--   write/rollup_totals.lua: apply_rollup_command
 
 local ARGV = ARGV
 local FORGET_MS = 600000 -- a writer stops resending long before this
 
---#include write/holds
+--#include lib/expected_reply
 --#constants TOTALS
 
+-- Tells whether the server's time is in the period for which the request's assumptions hold.
 local function is_timely(request, clock)
   return clock >= (request.after or 0) and clock < (request.before or math.huge)
 end
 
-local typed -- the key that was last seen to have the right type
+local key_with_checked_type -- the key that was last seen to have the right type
 
--- The status, key and detail with which to stop, if the command could fail.
-local function obstacle(command, key, ...)
-  local letter = key ~= typed and command:sub(1, 1)
+-- Returns the status, key and detail with which to stop, if the command could fail.
+local function reason_to_fail(command, key, ...)
+  local letter = key ~= key_with_checked_type and command:sub(1, 1)
   local wanted = letter == 'Z' and 'zset' or letter == 'H' and 'hash' or letter == 'X' and 'stream'
   if wanted then -- a size is a much cheaper reply than a type
     local sized = letter ~= 'X' and type(redis.pcall(letter == 'Z' and 'ZCARD' or 'HLEN', key)) == 'number'
@@ -23,7 +28,7 @@ local function obstacle(command, key, ...)
     if found ~= wanted and found ~= 'none' then
       return 'wrongtype', key, found
     end
-    typed = key
+    key_with_checked_type = key
   end
   if not redis.acl_check_cmd(command, key, ...) then
     return 'refused', key, 'NOPERM this user may not run ' .. command
@@ -33,10 +38,10 @@ end
 local run = redis.call
 
 -- `TALLY set member...` and `UNTALLY set member...` change a rollup.
-local function on_rollup(action, at, last)
+local function apply_to_rollup(action, at, last)
   if action == run then
-    --#include write/tally
-    return tally(at, last)
+    --#include write/rollup_totals
+    return apply_rollup_command(at, last)
   end
   local set = ARGV[at + 2]
   local totals = set .. TOTALS
@@ -56,9 +61,9 @@ local function each_command(at, stop, action)
     local last, command, status, key, detail = at + ARGV[at], ARGV[at + 1], nil, nil, nil
     ARGV[at] = last - at -- reading a number from text is slow
     if command == 'TALLY' or command == 'UNTALLY' then
-      status, key, detail = on_rollup(action, at, last)
+      status, key, detail = apply_to_rollup(action, at, last)
     elseif command == 'PEXPIREAT' and action == run then
-      --#include write/expiring
+      --#include lib/set_deadline
       expire_at(ARGV[at + 2], ARGV[at + 3])
     else
       status, key, detail = action(unpack(ARGV, at + 1, last))
@@ -75,6 +80,7 @@ local function is_repeated(noted, number)
   return noted and noted:match('%d+') + 0 >= number + 0
 end
 
+-- Notes the number of a writer's latest write. A new writer clears away a few that have long been silent.
 local function note_writer(key, writer, number, clock)
   if redis.call('HSET', key, writer, string.format('%d %d', number, clock)) == 1 then
     local others = redis.pcall('HRANDFIELD', key, 8, 'WITHVALUES')

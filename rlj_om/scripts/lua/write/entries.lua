@@ -1,11 +1,16 @@
--- Finds the index entries of a stored row, so that it can be replaced or deleted by a client that has not read it.
+-- Finds the index entries of a stored row, so that a client that has not read the row can replace or delete it.
 --
--- The tokens here are only guesses at those of schema/values/kinds.py and schema/records/entries.py. Each is looked up, and a
--- row has no other entry than the one that is found. If one is not there, the client reads the row after all.
--- backends/sorted_sets/recipes.py describes an index.
+-- The tokens (values, spelt so that they sort) made here are only guesses at those of schema/values/kinds.py and
+-- schema/records/entries.py. Each is looked up, and a row has no other entry than the one that is found. If one is not
+-- there, `add_removals` raises a Lua error, and the client reads the row after all.
+-- backends/sorted_sets/recipes.py describes a `recipe`, an `index` and a `field`.
+--
+-- Expects in scope, or includes:
+--   write/number_token.lua: number_token
 --#include write/number_token
 --#constants COPY TEXT_COPY FIELD_EXPIRES_MARK EXPIRES SEPARATOR NULL_TOKEN
 
+-- Returns the shortest text that reads back as this number.
 local function number_text(number)
   local text = number % 1 == 0 and string.format('%.0f', number)
   for digits = 15, text and 0 or 17 do
@@ -17,8 +22,8 @@ local function number_text(number)
   return text
 end
 
--- Since 1970, from seconds or from ISO text.
-local function microseconds(value)
+-- Returns the microseconds since 1970, from seconds or from ISO text.
+local function microseconds_since_1970(value)
   if type(value) == 'number' then
     return math.floor(value) * 1e6 + math.floor(value % 1 * 1e6 + 0.5)
   end
@@ -32,6 +37,7 @@ local function microseconds(value)
   return minutes * 6e7 + math.floor(seconds * 1e6 + 0.5)
 end
 
+-- Returns the token for a field's value.
 local function token(field, value)
   local kind = field.kind
   if value == cjson.null then
@@ -41,13 +47,14 @@ local function token(field, value)
   elseif kind == 'bool' then
     value = value and 1 or 0
   elseif kind == 'datetime' then
-    value = microseconds(value)
+    value = microseconds_since_1970(value)
   elseif kind == 'date' then
-    value = microseconds(value) / 864e8 + 719163
+    value = microseconds_since_1970(value) / 864e8 + 719163
   end
   return number_token(type(value) == 'number' and number_text(value) or value)
 end
 
+-- Returns the token that sorts the other way round.
 local function descending(field, value)
   if value == cjson.null then
     return '}'
@@ -57,11 +64,12 @@ local function descending(field, value)
   end) .. '\127'
 end
 
-local function plain(value)
+-- Returns a value as a bucket's name or a rollup has it.
+local function plain_text(value)
   return value == cjson.null and 'null' or type(value) == 'number' and number_text(value) or tostring(value)
 end
 
--- A field's value, or with `many` its items. An old row that lacks it is an error, as its default is not known here.
+-- Returns a field's value. An old row that lacks it is an error, as its default is not known here.
 local function value_of(row, field)
   local steps = field.steps
   local text = row[steps[1] .. TEXT_COPY]
@@ -75,7 +83,8 @@ local function value_of(row, field)
   return value
 end
 
-local function tokens(row, index)
+-- Returns the tokens under which an index lists the row.
+local function index_tokens(row, index)
   local fields, found = index.fields, {}
   if index.form == 'list' then
     local items = value_of(row, fields[1])
@@ -89,9 +98,9 @@ local function tokens(row, index)
     if value == cjson.null and (index.form == 'bucket' or index.form == 'complete') then
       return {}
     elseif index.form == 'rollup' and i <= index.groups then
-      found[i] = type(value) == 'string' and cjson.encode(value):gsub('\\/', '/') or plain(value)
+      found[i] = type(value) == 'string' and cjson.encode(value):gsub('\\/', '/') or plain_text(value)
     elseif index.form == 'rollup' or index.form == 'bucket' then
-      found[i] = plain(value)
+      found[i] = plain_text(value)
     else
       found[i] = (field.descending and descending or token)(field, value)
     end
@@ -102,12 +111,13 @@ local function tokens(row, index)
   return { table.concat(found, SEPARATOR) }
 end
 
+-- Appends a command to ARGV, after its length.
 local function add_command(command, name, member)
   local at = #ARGV
   ARGV[at + 1], ARGV[at + 2], ARGV[at + 3], ARGV[at + 4] = 3, command, name, member
 end
 
--- A row's member in the sorted set of deadlines: its key, which NUL and more may follow.
+-- Returns a row's member in the sorted set of deadlines: its key, which NUL and more may follow.
 local function deadline_entry(name, key, deadline)
   if redis.call('ZSCORE', name, key) then
     return key
@@ -129,7 +139,7 @@ local function add_removals(prefix, recipe, key, text, clock)
     add_command('ZREM', prefix .. recipe.expiry, deadline_entry(prefix .. recipe.expiry, key, row[EXPIRES]))
   end
   for _, index in ipairs(recipe.indexes) do
-    for _, found in ipairs(tokens(row, index)) do
+    for _, found in ipairs(index_tokens(row, index)) do
       local name, member = prefix .. index.name, found .. '\0' .. key
       if index.form == 'bucket' then
         name, member = name .. found, key

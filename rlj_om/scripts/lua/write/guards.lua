@@ -1,9 +1,14 @@
--- A guard is a lookup that may find only the rows which a write has considered.
+-- Runs a write's guards. A guard is a lookup, such as one for a unique value or for a deleted row's children, that may
+-- find only the rows which the client has considered. Any other row means that the write must be worked out again.
+--
+-- Expects in scope, or includes:
+--   lookups/unpaged.lua: run_lookup_unpaged
+-- lib/shard.lua describes the fields of a `shard`.
 --#include lookups/unpaged
 
--- Up to about `most` rows that the lookup finds and that are not `known`. They are known afterwards.
--- It stops the script if they take over `room` bytes before their end.
-local function unknown_rows(shard, lookup, known, most, room)
+-- Returns up to about `most` rows that the lookup finds and that are not in the set `known`, and their bytes.
+-- They are added to `known`. Stops as 'large' if they take over `max_bytes` bytes before the lookup's end.
+local function unknown_rows(shard, lookup, known, most, max_bytes)
   local unknown, bytes = {}, 0
   local function take(docs)
     for _, doc in ipairs(docs) do
@@ -13,15 +18,16 @@ local function unknown_rows(shard, lookup, known, most, room)
     end
     return bytes, #unknown >= most or bytes >= most * 5000
   end
-  -- A lookup that will be run `again` for what it finds leaves the index's inspection to the run that finds nothing.
-  shard.guards, shard.trusting = true, not shard.census
+  -- A lookup that will be run `again` for what it finds leaves the check of the RediSearch index to the run that finds
+  -- nothing.
+  shard.cache.must_finish_in_script, shard.cache.defer_index_check = true, not shard.all_rows_index
   for _, part in ipairs(lookup) do
-    shard.trusting = shard.trusting and part.again
+    shard.cache.defer_index_check = shard.cache.defer_index_check and part.again
   end
-  look_unpaged(shard, lookup, 1000, room, take)
-  shard.trusting = nil
-  if shard.owed and #unknown == 0 then
-    look_unpaged(shard, { { op = 'inspect' } }, 1000, room, take)
+  run_lookup_unpaged(shard, lookup, 1000, max_bytes, take)
+  shard.cache.defer_index_check = nil
+  if shard.cache.index_check_pending and #unknown == 0 then
+    run_lookup_unpaged(shard, { { op = 'inspect' } }, 1000, max_bytes, take)
   end
   return unknown, bytes
 end

@@ -1,5 +1,7 @@
--- As number_token in schema/values/kinds.py, for a number in JSON whose exponent is at most 40 either way.
+-- Spells a number as a token: text that sorts as the number does. It matches number_token in schema/values/kinds.py.
 
+-- Returns the token for a JSON number whose exponent is at most 40 either way. It is 'o' for zero; or 'p', a character
+-- for the exponent, and the digits; or for a negative number 'n', the same with each character inverted, and '~'.
 local function number_token(text)
   local sign, integer, fraction, power = text:match('^(-?)(%d+)%.?(%d*)[eE]?(.*)')
   local zeros, digits = (integer .. fraction):match('^(0*)(.-)0*$')
@@ -9,5 +11,7 @@ local function number_token(text)
   elseif sign == '' then
     return 'p' .. string.char(80 + exponent) .. digits
   end
-  return 'n' .. string.char(80 - exponent) .. digits:gsub('.', function(digit) return 9 - digit end) .. '~'
+  return 'n' .. string.char(80 - exponent) .. digits:gsub('.', function(digit)
+    return 9 - digit
+  end) .. '~'
 end

@@ -1,15 +1,28 @@
--- Hands the head of a queue out among processes, so that they do not all try for the same rows. It is only advice.
--- Returns an Offered, or {status, key, detail}.
+-- Script: hands the head of a queue out among processes, so that they do not all try to claim the same rows.
+-- It is only advice: the claim itself is an ordinary write.
+--
+-- Arguments (OfferArguments): the `prefix` of its keys; the `caller`; how many rows are `wanted`; the `stretch` of rows
+--   that a refill reads; and `refills`, 1 if the rows from ARGV[REST] on are to replace those on offer.
+-- Result (OffersReply): the rows; `refill` if this caller is to read the next stretch; `waits` if there is no row until
+--   another caller has done so; `rivals` if another caller came last.
+-- Errors: wrongtype, refused.
+--
+-- Expects in scope, or includes:
+--   lib/clock.lua: now
+--   lib/common.lua: call, run_script
+--   lib/set_deadline.lua: expire_at
 --#include lib/common
---#include write/expiring
+--#include lib/set_deadline
 --#arguments OfferArguments
 --#record OffersReply
 
 local LASTS_MS = 250 -- an offer, or a refill; a row that was handed out is not offered again for twice that
 local REFILL_MS = 50 -- between refills from a short queue, and before an offer ends
 
-local offered, taken, refilling, last = prefix .. ':rows', prefix .. ':taken', prefix .. ':refill', prefix .. ':last'
+local offered, taken, refilling, last_caller_key =
+  prefix .. ':rows', prefix .. ':taken', prefix .. ':refill', prefix .. ':last'
 
+-- Puts the rows in ARGV on offer, except those that were handed out a moment ago.
 local function refill(clock)
   call('ZREMRANGEBYSCORE', taken, '-inf', clock - 2 * LASTS_MS)
   local rows, digests = {}, {}
@@ -31,7 +44,7 @@ local function refill(clock)
   end
 end
 
-return answer(function()
+return run_script(function()
   local clock = now()
   if refills == '1' then
     refill(clock)
@@ -44,14 +57,14 @@ return answer(function()
     call('ZADD', taken, unpack(marks))
     expire_at(taken, clock + 2 * LASTS_MS)
   end
-  local low = refills == '0' and (call('LLEN', offered) < stretch / 4 or call('PTTL', offered) < REFILL_MS)
-  local state = low and call('SET', refilling, 'begun', 'NX', 'GET', 'PX', LASTS_MS)
-  local before = call('SET', last, caller, 'GET', 'PX', LASTS_MS)
+  local needs_refill = refills == '0' and (call('LLEN', offered) < stretch / 4 or call('PTTL', offered) < REFILL_MS)
+  local refill_state = needs_refill and call('SET', refilling, 'begun', 'NX', 'GET', 'PX', LASTS_MS)
+  local previous_caller = call('SET', last_caller_key, caller, 'GET', 'PX', LASTS_MS)
   return OffersReply({
     status = 'ok',
     rows = rows,
-    refill = low and not state and 1,
-    waits = state == 'begun' and #rows == 0 and 1,
-    rivals = before and before ~= caller and 1,
+    refill = needs_refill and not refill_state and 1,
+    waits = refill_state == 'begun' and #rows == 0 and 1,
+    rivals = previous_caller and previous_caller ~= caller and 1,
   })
 end)

@@ -1,18 +1,26 @@
--- Raises a table's sequence to a floor, then takes some numbers from it.
--- Returns a SequenceReply, or {status, key, detail}. Numbers are text: Lua's are doubles.
+-- Script: gives out numbers for automatic primary keys, from a counter in the table's `rlj:meta`.
+--
+-- Arguments (SequenceArguments): the table's `prefix`; the `version` of its record; a `floor` to which the counter is
+--   first raised; and how many numbers are `wanted`.
+-- Result (SequenceReply): the `last` of the numbers given out. Numbers stay text, since Lua's are doubles.
+-- Errors: outdated, wrongtype, refused.
+--
+-- Expects in scope, or includes:
+--   lib/common.lua: call, run_script, stop
 --#include lib/common
 --#arguments SequenceArguments
 --#record SequenceReply
 --#constants META
 
-return answer(function()
+return run_script(function()
   local key = prefix .. META
   local meta = call('HMGET', key, 'version', 'sequence')
   if meta[1] ~= version then
     stop('outdated', prefix)
   end
   local last = meta[2] or '0'
-  if #floor > #last or #floor == #last and floor > last then
+  local is_below_floor = #floor > #last or (#floor == #last and floor > last)
+  if is_below_floor then
     call('HSET', key, 'sequence', floor)
   end
   call('HINCRBY', key, 'sequence', wanted)

@@ -1,7 +1,11 @@
--- One budget for the change logs of all tables, from which the oldest entries go first.
+-- Keeps one memory budget for the change logs of all tables, from which the oldest entries go first.
 --
 -- `rlj:logs` lists the logs by the time at which they expire. `rlj:logged` queues stretches of them,
--- scored by the bytes logged so far; each is "<bytes> <time> <id after its end> <log>".
+-- scored by the bytes logged so far; each is "<bytes> <time> <id after its end> <log>". A `place` is what stands
+-- before those two names.
+--
+-- Expects in scope, or includes:
+--   lib/memory.lua: memory_info
 --#include lib/memory
 --#constants LOGS LOGGED
 
@@ -9,8 +13,8 @@ local MOST_BYTES = 64 * 2 ^ 20
 local UNKNOWN_BYTES = 8 * 2 ^ 20 -- where a host does not tell its memory
 local CREDIT_BYTES = 2 ^ 15 -- written to a shard between reviews
 
--- The first that this user may write. One who is kept to a prefix shares a budget within it.
-local function chosen(places)
+-- Returns the first place that this user may write. A user who is kept to a prefix shares a budget within it.
+local function writable_place(places)
   for _, place in ipairs(places) do
     if redis.acl_check_cmd('ZADD', place .. LOGGED, '0', '') then
       return place
@@ -19,9 +23,10 @@ local function chosen(places)
   return places[#places]
 end
 
--- The bytes that the logs may take: a twentieth of maxmemory, and a quarter of what the data leaves free.
-local function allowance(logged, written)
-  local used, limit = memory()
+-- Returns the bytes that the logs may take: a twentieth of maxmemory, and a quarter of what the data leaves free.
+-- `logged` is what they take now, and `written` is what the present write is about to add to the data.
+local function allowed_log_bytes(logged, written)
+  local used, limit = memory_info()
   if not used or limit == 0 then
     return used and MOST_BYTES or UNKNOWN_BYTES
   end
@@ -29,19 +34,22 @@ local function allowance(logged, written)
   return math.min(MOST_BYTES, limit / 20, math.max(limit / 2000, (limit - used + logged - written) / 4))
 end
 
-local function stretch(queue, place)
-  local found = redis.call('ZRANGE', queue, place, place, 'WITHSCORES')
+-- Returns the oldest stretch in the queue (for rank 0) or the newest (for -1), or nil if there is none.
+local function queued_stretch(queue, rank)
+  local found = redis.call('ZRANGE', queue, rank, rank, 'WITHSCORES')
   if found[1] then
     local bytes, time, id, key = found[1]:match('^(%d+) (%d+) (%S+) (.*)')
     return { member = found[1], start = found[2] - bytes, stop = found[2] + 0, time = time, id = id, key = key }
   end
 end
 
+-- Returns the bytes of all the stretches in the queue.
 local function logged_bytes(queue)
-  local oldest = stretch(queue, 0)
-  return oldest and stretch(queue, -1).stop - oldest.start or 0
+  local oldest = queued_stretch(queue, 0)
+  return oldest and queued_stretch(queue, -1).stop - oldest.start or 0
 end
 
+-- Empties every log that shares this place's budget.
 local function empty_logs(place)
   for _, key in ipairs(redis.call('ZRANGE', place .. LOGS, 0, -1)) do
     redis.pcall('XTRIM', key, 'MAXLEN', 0) -- it may be another user's

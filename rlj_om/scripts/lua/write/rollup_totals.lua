@@ -1,4 +1,5 @@
--- Keeps a rollup's totals equal to the sum of its sorted set's members.
+-- Keeps a rollup's totals (its counts and sums by group) equal to the sum of its sorted set's members.
+-- It carries out the commands `TALLY set member...` and `UNTALLY set member...`, with exact decimal arithmetic.
 --
 -- A member is `group \1 addend \1 ... NUL key`, and an addend is a decimal number or `null`. The totals are a
 -- hash from each group to the JSON array `[group, rows, sums..., addends..., scales...]`: for each summed field
@@ -7,12 +8,13 @@
 
 local LIMB = 12 -- digits that are added at once, well within a double
 
-local function split(number)
+-- Returns a decimal text's sign (1 or -1), and its digits before and after the point.
+local function split_decimal(number)
   local sign, units, fraction = number:match('^(-?)(%d+)%.?(%d*)$')
   return sign == '-' and -1 or 1, units, fraction
 end
 
--- The sign and digits of a sum of two whole numbers of any length.
+-- Returns the sign and digits of the sum of two whole numbers of any length.
 local function add_digits(sign_a, a, sign_b, b)
   if #a < 16 and #b < 16 then
     local total = sign_a * a + sign_b * b
@@ -34,18 +36,20 @@ local function add_digits(sign_a, a, sign_b, b)
   end
 end
 
--- a + sign * b, with `scale` decimal places. Any further ones are zeros.
+-- Returns a + sign * b as text with `scale` decimal places. Any further places are known to be zeros.
 local function add_decimals(a, sign, b, scale)
   local x, y, unit = a + 0, sign * b, 10 ^ -scale
   if scale < 15 and math.abs(x) + math.abs(y) < 1e14 * unit then -- doubles are off by far less than half a unit
     return string.format(('%%.%df'):format(scale), math.abs(x + y) < unit / 2 and 0 or x + y)
   end
-  local sign_a, units_a, fraction_a = split(a)
-  local sign_b, units_b, fraction_b = split(b)
+  local sign_a, units_a, fraction_a = split_decimal(a)
+  local sign_b, units_b, fraction_b = split_decimal(b)
   local places = math.max(#fraction_a, #fraction_b, scale)
   local sum_sign, digits = add_digits(
-    sign_a, units_a .. fraction_a .. ('0'):rep(places - #fraction_a),
-    sign * sign_b, units_b .. fraction_b .. ('0'):rep(places - #fraction_b)
+    sign_a,
+    units_a .. fraction_a .. ('0'):rep(places - #fraction_a),
+    sign * sign_b,
+    units_b .. fraction_b .. ('0'):rep(places - #fraction_b)
   )
   digits = ('0'):rep(places + 1 - #digits) .. digits
   local units = digits:sub(1, #digits - places):match('^0*(%d+)$')
@@ -53,7 +57,8 @@ local function add_decimals(a, sign, b, scale)
   return (sum_sign < 0 and '-' or '') .. units .. (scale > 0 and '.' or '') .. fraction
 end
 
--- Counts one value more or fewer with so many places, in `places:count ...`. Also gives the most places left.
+-- Counts one value more or fewer (by `sign`) with so many decimal places, in the text `"places:count ..."`.
+-- Returns the new text, and the most places that any value still has.
 local function count_scale(scales, places, sign)
   local only, count = scales:match('^"(%d+):(%d+)"$')
   if only and only + 0 == places and count + sign > 0 then
@@ -76,17 +81,20 @@ local function count_scale(scales, places, sign)
   return '"' .. table.concat(items, ' ') .. '"', most
 end
 
--- What follows the group in its array. Damaged totals count as none, and check() reports them.
+-- Returns the items that follow the group in its array, which begins with the text `opening`.
+-- Damaged totals count as none, and check() reports them.
 local function load_totals(key, opening, group, fields)
   local items = {}
   for item in (redis.call('HGET', key, group) or ''):sub(#opening + 1, -2):gmatch('[^,]+') do
     items[#items + 1] = item
   end
-  local sound = #items == 1 + 3 * fields and tonumber(items[1])
+  local is_intact = #items == 1 + 3 * fields and tonumber(items[1])
   for i = 1, fields do
-    sound = sound and (items[1 + i] == 'null' or items[1 + i]:find('^-?%d+%.?%d*$')) and tonumber(items[1 + fields + i])
+    is_intact = is_intact
+      and (items[1 + i] == 'null' or items[1 + i]:find('^-?%d+%.?%d*$'))
+      and tonumber(items[1 + fields + i])
   end
-  if not sound then
+  if not is_intact then
     items = { 0 }
     for i = 1, fields do
       items[1 + i], items[1 + fields + i], items[1 + 2 * fields + i] = 'null', 0, '""'
@@ -95,13 +103,14 @@ local function load_totals(key, opening, group, fields)
   return items
 end
 
+-- Adds one row's addends to a group's items, or with a `sign` of -1 takes them away.
 local function count_row(items, addends, sign)
   local fields = #addends
   items[1] = string.format('%d', items[1] + sign)
   for i, addend in ipairs(addends) do
     if addend ~= 'null' then
       local sum, values = items[1 + i], items[1 + fields + i] + sign
-      local scales, scale = count_scale(items[1 + 2 * fields + i], #select(3, split(addend)), sign)
+      local scales, scale = count_scale(items[1 + 2 * fields + i], #select(3, split_decimal(addend)), sign)
       items[1 + 2 * fields + i] = scales
       items[1 + i] = values > 0 and add_decimals(sum == 'null' and '0' or sum, sign, addend, scale) or 'null'
       items[1 + fields + i] = string.format('%d', values)
@@ -110,12 +119,13 @@ local function count_row(items, addends, sign)
 end
 
 -- Runs the command in ARGV after `at`. Only a member that enters or leaves the set changes the totals.
-local function tally(at, last)
+local function apply_rollup_command(at, last)
   local sign, set = ARGV[at + 1] == 'TALLY' and 1 or -1, ARGV[at + 2]
   local key, changed, openings = set .. TOTALS, {}, {}
   for i = at + 3, last do
     local member = ARGV[i]
-    if (sign > 0 and redis.call('ZADD', set, '0', member) or redis.call('ZREM', set, member)) == 1 then
+    local members_changed = sign > 0 and redis.call('ZADD', set, '0', member) or redis.call('ZREM', set, member)
+    if members_changed == 1 then
       local group, rest = member:match('^([^%z\1]*)([^%z]*)')
       local addends = {}
       for addend in rest:gmatch('[^\1]+') do

@@ -1,0 +1,63 @@
+-- Writes the change log: a stream of the old versions of a shard's changed rows, by which long reads keep their
+-- instant.
+-- An entry's id is its time and the bytes logged so far. It holds the id before it, so that a gap
+-- shows, and keys and old documents in turn, joined by NUL.
+--
+-- Expects in scope, or includes:
+--   log/review.lua: review_log
+--#constants META LOG
+
+local KEEP_MS = 60000
+local REVIEW_MS = 5000
+local ENTRY_BYTES = 2 ^ 15 -- an entry ends with the row that passes this
+
+-- Returns the fields of a shard's `rlj:meta` that a write needs. `run_command` is the function that runs the command.
+local function meta_for_writing(run_command, prefix)
+  return run_command('HMGET', prefix .. META, 'version', 'log', 'log_reviewed', 'log_credit', 'turns')
+end
+
+-- Logs `items`, which are keys and old documents in turn, for a write whose new rows take `written` bytes.
+-- `meta` is as above; `budget` is a LogBudget, as JSON.
+-- With `full`, every log gives way. Returns true every few seconds or kilobytes, when it has reviewed the log.
+local function append_to_log(prefix, meta, budget, items, written, clock, full)
+  local key, id, bytes = prefix .. LOG, meta[2] or '0-0', 0
+  for i = 1, #items do
+    bytes = bytes + #items[i] + 1
+  end
+  local time, offset = id:match('(%d+)-(%d+)')
+  time, offset = math.max(time, clock), offset + 0 -- ids only rise, whatever the clock does
+
+  -- Most writes only spend the credit that the last review gave, which one entry holds.
+  local credit, reviewed_at = (meta[4] or 0) - bytes - written, meta[3] or 0
+  local review_can_wait = not full and credit >= 0 and math.abs(clock - reviewed_at) <= REVIEW_MS
+  if review_can_wait and #items > 0 then
+    local added = string.format('%d-%d', time, offset + bytes + 32)
+    if redis.call('XADD', key, 'NOMKSTREAM', added, 'after', id, 'rows', table.concat(items, '\0')) then
+      redis.call('HSET', prefix .. META, 'log', added, 'log_credit', credit)
+      return false
+    end
+  end
+
+  --#include log/review
+  local fits, new_credit, record_position = review_log(cjson.decode(budget), prefix, items, bytes, written, clock, full)
+  if fits then
+    local first, size = 1, 0
+    for last = 2, #items, 2 do
+      size = size + #items[last - 1] + #items[last] + 2
+      if size > ENTRY_BYTES or last == #items then
+        local previous_id = id
+        offset = offset + size + 32
+        id = string.format('%d-%d', time, offset)
+        local rows = table.concat(items, '\0', first, last)
+        redis.call('XADD', key, 'MINID', time - KEEP_MS, id, 'after', previous_id, 'rows', rows)
+        first, size = last + 1, 0
+      end
+    end
+  else -- the position moves all the same, so a reader finds the gap
+    offset = offset + 32
+    id = string.format('%d-%d', time, offset)
+  end
+  redis.call('HSET', prefix .. META, 'log', id, 'log_reviewed', clock, 'log_credit', new_credit)
+  record_position(time, offset)
+  return true
+end

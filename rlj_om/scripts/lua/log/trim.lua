@@ -1,0 +1,23 @@
+-- Script: empties every change log, if the server is out of memory and would not be without them.
+--
+-- Argument (RoomArguments): `budget`, a LogBudget as JSON, which says where the logs are listed.
+-- Result (DoneReply): `done` if the logs were emptied, so that the refused write is worth trying again.
+-- Errors: only those of Redis itself.
+--
+-- Expects in scope, or includes:
+--   lib/memory.lua: memory_info
+--   log/budget.lua: CREDIT_BYTES, empty_logs, logged_bytes, writable_place
+--#include log/budget
+--#arguments RoomArguments
+--#record DoneReply
+--#constants LOGS LOGGED
+
+local place = writable_place(cjson.decode(budget).places)
+local used, limit = memory_info()
+local logged = logged_bytes(place .. LOGGED) + redis.call('ZCARD', place .. LOGS) * CREDIT_BYTES
+local is_full_without_logs = used and used - logged * 2 > limit -- an entry takes more than its text
+if is_full_without_logs then
+  return DoneReply({ status = 'ok' })
+end
+empty_logs(place)
+return DoneReply({ status = 'ok', done = true })

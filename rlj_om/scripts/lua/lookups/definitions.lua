@@ -1,0 +1,39 @@
+-- Defines the kinds of lookup (see read/page.lua), each only when it is first used. A script defines its functions
+-- anew at every call, and defining them all would be half the cost of a small one.
+--
+-- Expects in scope, or includes:
+--   read/page.lua: run_step
+--   search/search_index.lua: count_matches, indexed_row_count, lists_every_row
+-- lib/shard.lua describes the fields of a `shard`.
+--#include read/page
+
+-- Defines the steps that read sorted sets and buckets.
+local function define_sorted_sets()
+  --#include lookups/buckets
+end
+
+local defined_search_functions
+
+-- Returns the functions that ask RediSearch. Their `define_steps` defines the steps that use it, and then is nil.
+local function search_functions()
+  if not defined_search_functions then
+    --#include search/search_index
+    defined_search_functions =
+      { indexed_row_count = indexed_row_count, lists_every_row = lists_every_row, count_matches = count_matches }
+    function defined_search_functions.define_steps()
+      --#include search/wide_queries
+      defined_search_functions.define_steps = nil
+    end
+  end
+  return defined_search_functions
+end
+
+-- Makes sure that the step and the estimate for this op are defined.
+function define_op(shard, op)
+  if shard.search_index and search_functions().define_steps then
+    search_functions().define_steps()
+  end
+  if not run_step[op] then
+    define_sorted_sets()
+  end
+end

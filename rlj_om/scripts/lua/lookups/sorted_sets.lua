@@ -1,0 +1,146 @@
+-- Finds rows through a sorted-set index. A member is a token (a value, spelt so that it sorts), NUL and a primary key.
+-- It defines the ops `range`, `equal` and `all`; read/page.lua says what a step and an estimate take and return.
+--
+-- Expects in scope, or includes:
+--   lib/common.lua: call
+--   lookups/members.lua: primary_keys_of
+--   lookups/rows.lua: ROWS_PER_COMMAND, fetch_rows
+--   read/page.lua: add_to_page, estimate_rows, rows_to_fetch, run_step, work_left
+--   write/number_token.lua: number_token
+-- lib/shard.lua describes the fields of a `shard`.
+--#include read/page
+
+-- Returns up to `count` members between two bounds, which are as ZRANGEBYLEX takes them.
+local function members_between(key, from, to, reverse, count)
+  return call(reverse and 'ZREVRANGEBYLEX' or 'ZRANGEBYLEX', key, from, to, 'LIMIT', 0, count)
+end
+
+-- Returns those of the primary keys that the index also lists under every one of the tokens.
+local function keys_also_under(key, tokens, keys)
+  for _, token in ipairs(tokens) do
+    if #keys == 0 then
+      break
+    end
+    local members, kept = {}, {}
+    for i = 1, #keys do
+      members[i] = token .. '\0' .. keys[i]
+    end
+    for i, score in ipairs(call('ZMSCORE', key, unpack(members))) do
+      kept[#kept + 1] = score and keys[i] or nil
+    end
+    keys, work_left = kept, work_left - #members / 2
+  end
+  return keys
+end
+
+-- Reads the next rows of a part {index, start, stop, reverse, also}: those between two bounds, in order.
+-- With `also`, a row must be listed under those tokens too. `fixed` notes that `stop` has been set to a real member.
+function run_step.range(shard, part, page)
+  local key, count = shard.prefix .. part.index, math.min(rows_to_fetch(shard, page), ROWS_PER_COMMAND)
+  local members = members_between(key, part.start, part.stop, part.reverse, count + 1)
+  local following = members[count + 1] -- from it the client can tell whether it needs the next page
+  members[count + 1] = nil
+  work_left = work_left - 1 - #members / 2
+  local keys = keys_also_under(key, part.also or {}, primary_keys_of(members))
+  if #keys > 0 then
+    add_to_page(shard, page, fetch_rows(shard, keys, 1, #keys))
+  end
+  if not following then
+    return true
+  end
+  if not part.fixed then -- so that a slow reader does not chase a writer for ever
+    part.stop, part.fixed = '[' .. members_between(key, part.stop, part.start, not part.reverse, 1)[1], true
+  end
+  part.start = '[' .. following
+  return false
+end
+
+-- Returns the number of members in the range.
+function estimate_rows.range(shard, part)
+  local low, high = part.start, part.stop
+  if part.reverse then
+    low, high = high, low
+  end
+  return call('ZLEXCOUNT', shard.prefix .. part.index, low, high)
+end
+
+-- Returns the token of a part's i-th value. A join that the script runs has only `keys`, each of which is text
+-- without control characters, or a whole number.
+local function token_of(part, i)
+  if part.tokens then
+    return part.tokens[i]
+  end
+  local key = part.keys[i]
+  if part.text then
+    return 's' .. key
+  end
+  --#include write/number_token
+  return number_token(key)
+end
+
+-- Returns the `range` part for a part's i-th value.
+local function range_for_value(part, i)
+  local token = token_of(part, i)
+  local last = part.lasts and part.lasts[i] or token
+  return { op = 'range', index = part.index, start = '[' .. token, stop = '(' .. last .. '\1' }
+end
+
+-- Reads the next rows of a part {index, tokens or keys, lasts, one, onward}: those with any of these values, or from
+-- each up to its token in `lasts`. With `one`, it reads at most one for each; with `onward`, the first at or after
+-- each.
+-- The rest of a value that has many rows is returned as a range, to do next.
+function run_step.equal(shard, part, page)
+  local key, count, found, seen = shard.prefix .. part.index, #(part.tokens or part.keys), {}, {}
+  local i, most, rest_of_value = part.from or 1, math.min(rows_to_fetch(shard, page), ROWS_PER_COMMAND), nil
+  while i <= count and #found < most and work_left > 0 and not rest_of_value do
+    local range = range_for_value(part, i)
+    local members = members_between(key, range.start, part.onward and '+' or range.stop, false, part.one and 1 or 32)
+    for _, member in ipairs(members) do
+      if not seen[member] then
+        found[#found + 1], seen[member] = member, true
+      end
+    end
+    if #members == 32 then
+      range.start = '(' .. members[32]
+      rest_of_value = range
+    end
+    i, work_left = i + 1, work_left - 2
+  end
+  if #found > 0 then
+    add_to_page(shard, page, fetch_rows(shard, primary_keys_of(found), 1, #found))
+  end
+  part.from = i
+  return i > count, rest_of_value
+end
+
+-- Returns the number of members that have any of the part's values.
+function estimate_rows.equal(shard, part)
+  local total = 0
+  for i = 1, #(part.tokens or part.keys) do
+    total = total + (part.one and 1 or estimate_rows.range(shard, range_for_value(part, i)))
+  end
+  return total
+end
+
+-- Sorts the part's tokens by how many rows have them, and returns the number for the rarest.
+local function rarest_first(shard, part)
+  local counts = {}
+  for i, token in ipairs(part.tokens) do
+    counts[token] = estimate_rows.range(shard, range_for_value(part, i))
+  end
+  table.sort(part.tokens, function(a, b)
+    return counts[a] < counts[b]
+  end)
+  work_left = work_left - #part.tokens
+  return counts[part.tokens[1]]
+end
+
+-- Turns a part {index, tokens} into a range of the rows that are listed under all of the tokens.
+function run_step.all(shard, part)
+  rarest_first(shard, part)
+  local range = range_for_value(part, 1)
+  range.also = #part.tokens > 1 and { unpack(part.tokens, 2) } or nil
+  return true, range
+end
+
+estimate_rows.all = rarest_first

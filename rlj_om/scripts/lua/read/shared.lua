@@ -1,0 +1,46 @@
+-- What the reading scripts share: the budget of work, the sizes of tables and lookups, and counting by rank.
+--
+-- Expects in scope, or includes:
+--   lib/common.lua: call
+--   lookups/definitions.lua: search_functions
+--   read/exact_counts.lua: total_rows
+--   read/page.lua: define_op, estimate_rows, run_step
+--   read/summary.lua: summarize
+-- lib/shard.lua describes the fields of a `shard`.
+--#include lookups/definitions
+--#include read/replies
+--#constants ROWS
+
+local work_budget = 0 -- the work that the script may do
+
+-- Returns the number of rows in the shard.
+local function table_size(shard)
+  return shard.search_index and search_functions().indexed_row_count(shard) or call('HLEN', shard.prefix .. ROWS)
+end
+
+-- Returns about how many rows a lookup names.
+local function lookup_size(shard, parts)
+  local rows = 0
+  for _, part in ipairs(parts) do
+    define_op(shard, part.op)
+    rows = rows + estimate_rows[part.op](shard, part)
+  end
+  return rows
+end
+
+local defined_rank_functions
+
+-- Returns the functions that count and skip rows by their ranks in a sorted set.
+-- They are defined at first use, since a script pays for its definitions at every call.
+local function rank_functions()
+  if not defined_rank_functions then
+    --#include read/summary
+    defined_rank_functions = { window = run_step.window, summarize = summarize, total_rows = total_rows }
+  end
+  return defined_rank_functions
+end
+
+-- Stands in for the step of read/windows.lua until that is defined.
+function run_step.window(...)
+  return rank_functions().window(...)
+end
