@@ -32,7 +32,7 @@ def _pages(script, reply):
 
 @pytest.fixture
 def traffic(monkeypatch):
-    seen, ask = Traffic(), snapshot.ask
+    seen, ask = Traffic(), snapshot.run_script
 
     def counting(server, call):
         reply = yield from ask(server, call)
@@ -42,8 +42,8 @@ def traffic(monkeypatch):
         seen.largest_page = max(seen.largest_page, sum(map(len, pages)))
         return reply
 
-    monkeypatch.setattr(snapshot, "ask", counting)
-    monkeypatch.setattr(one_trip, "ask", counting)
+    monkeypatch.setattr(snapshot, "run_script", counting)
+    monkeypatch.setattr(one_trip, "run_script", counting)
     return seen
 
 
