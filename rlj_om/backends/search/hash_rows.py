@@ -94,7 +94,10 @@ class HashStore(SearchStore):
         self._shadowed = {*watched, *_indexed_fields(record)}  # also for the FILTER that a migration is building
         layout = {"names": list(self._forms), "forms": "".join(self._forms.values()), "watched": watched}
         self._settled = self._shadowed == set(watched) and not self._changing
-        self.shards[0].wire |= {"hash_layout": msgspec.Raw(msgspec.json.encode(layout)), "all_rows_index": self.all_rows_index}
+        self.shards[0].wire |= {
+            "hash_layout": msgspec.Raw(msgspec.json.encode(layout)),
+            "all_rows_index": self.all_rows_index,
+        }
 
     @property
     def all_rows_index(self) -> str:
