@@ -19,8 +19,7 @@ def server():
 
 @pytest.mark.filterwarnings("ignore::sqlalchemy.exc.SAWarning")
 def test_chinook_equals_its_database_row_for_row(imported, engine):
-    chinook.sqlite()
-    original, tables = sa.create_engine(f"sqlite:///file:{chinook.FILE}?mode=ro&uri=true"), sa.MetaData()
+    original, tables = sa.create_engine(f"sqlite:///file:{chinook.file()}?mode=ro&uri=true"), sa.MetaData()
     sa.event.listen(tables, "column_reflect", lambda _, __, column: column.update(type=_portable(column["type"])))
     tables.reflect(original)
     tables.create_all(engine)

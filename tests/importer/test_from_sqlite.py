@@ -85,7 +85,7 @@ def test_the_models_read_well_and_keep_the_rules(imported, each_backend):
 
 
 def test_chinook_equals_its_file_row_for_row(imported):
-    original, result = chinook.sqlite(), imported(chinook.FILE)
+    original, result = chinook.sqlite(), imported(chinook.file())
     assert result.output.splitlines()[1:] == []
     for model in chinook.MODELS:
         rows = [tuple(map(chinook.as_in_sqlite, row)) for row in result.rows(model.__name__)]

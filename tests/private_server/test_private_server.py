@@ -225,7 +225,8 @@ class TestStarting:
         monkeypatch.chdir(servers.module_folder())
         with embedded(modules=["rejson.so", (Path("redisearch.so"), "MAXSEARCHRESULTS", "7")]) as url:
             assert call(url, "JSON.SET", "key", "$", "{}")
-            assert call(url, "FT.CONFIG", "GET", "MAXSEARCHRESULTS") == {"MAXSEARCHRESULTS": "7"}
+            setting = call(url, "FT.CONFIG", "GET", "MAXSEARCHRESULTS")  # pairs in RESP2, redis-py 7's default
+            assert dict(setting) == {"MAXSEARCHRESULTS": "7"}
 
     def test_a_failure_quotes_the_server(self, tmp_path):
         with pytest.raises(ServerError, match=r"(?s)did not start.*absent\.so"):  # noqa: SIM117

@@ -1,4 +1,4 @@
-"""Real data, row for row against SQLite."""
+"""The Chinook database, row for row against SQLite."""
 
 from collections import Counter
 from decimal import Decimal

@@ -1,9 +1,15 @@
 """A statement that is wrong, or that does more than read, is refused before anything is sent."""
 
+import sqlite3
+from contextlib import closing
+
 import pytest
 
 from rlj_om import QueryError, Statement
 from tests.support import chinook
+
+with closing(sqlite3.connect(":memory:")) as database:
+    DEEPEST_EXPRESSION = database.getlimit(sqlite3.SQLITE_LIMIT_EXPR_DEPTH)  # 1,000 or 10,000, by the build
 
 REFUSED = {
     "insert into genre values (1, 'x')": "INSERT",
@@ -56,7 +62,7 @@ REFUSED = {
     "select *\nfrom genre where": "Syntax error near 'where', at line 2, column 12",
     "select * from genre where name = 'x": "not closed",
     "select 'a\0b' || name from genre": "null character",
-    "select genreid" + " + 1" * 3000 + " from genre": "too large",
+    "select genreid" + " + 1" * (DEEPEST_EXPRESSION + 2000) + " from genre": "too large",
     "select total" + " + 1" * 990 + " from invoice": "misread the column Total",
     "select " + "(" * 3000 + "1" + ")" * 3000: "SQLite refuses",
 }

@@ -3,17 +3,18 @@
 The tables have a fixed key prefix and are loaded once for each server, so tests must not change them.
 """
 
+import atexit
 import sqlite3
 from datetime import datetime
 from decimal import Decimal
 from functools import cache
 from pathlib import Path
-
-import pytest
+from tempfile import TemporaryDirectory
 
 from rlj_om import Field, JsonModel, Rel, relation
+from tests.support import generated_chinook
 
-FILE = Path(__file__).parents[2] / "../shared/data/chinook/chinook.sqlite"
+REAL_FILE = Path(__file__).parents[2] / "../shared/data/chinook/chinook.sqlite"
 
 
 class Base(JsonModel):
@@ -130,11 +131,21 @@ MODELS = [Artist, Album, Genre, MediaType, Track, Employee, Customer, Invoice, I
 
 
 @cache
+def file():
+    """Return the path of the real database if that is beside the repository, or else of a generated one."""
+    if REAL_FILE.exists():
+        return REAL_FILE.resolve()
+    folder = TemporaryDirectory()
+    atexit.register(folder.cleanup)
+    path = Path(folder.name) / "chinook.sqlite"
+    generated_chinook.write(path)
+    return path
+
+
+@cache
 def sqlite():
-    """The original, read-only. The test is skipped where the file is absent."""
-    if not FILE.exists():
-        pytest.skip("the Chinook database is not beside the repository")
-    return sqlite3.connect(f"{FILE.resolve().as_uri()}?mode=ro", uri=True, check_same_thread=False)
+    """Return a read-only connection to the SQLite database."""
+    return sqlite3.connect(f"{file().as_uri()}?mode=ro", uri=True, check_same_thread=False)
 
 
 def load():
