@@ -16,7 +16,7 @@ from rlj_om import ConflictError, IntegrityError, NotFoundError, RljError, atomi
 
 
 async def tenant(x_shop: Annotated[str | None, Header(pattern="^[a-z0-9-]{1,40}$")] = None) -> AsyncIterator[None]:
-    """Each shop has its own tables. The header is trusted, so a gateway that knows the caller must set it."""
+    """Serve the request from its shop's own tables. The header is trusted, so a gateway must set it."""
     with using(prefix=x_shop) if x_shop else nullcontext():
         yield
 
@@ -25,11 +25,15 @@ app = FastAPI(title="Shop", dependencies=[Depends(tenant)])
 
 
 class Basket(BaseModel):
+    """What a client wants to buy."""
+
     clientid: int
     items: dict[str, pydantic.PositiveInt] = pydantic.Field(min_length=1, max_length=100)  # quantities by SKU
 
 
 class Revenue(BaseModel):
+    """One client's number of orders, and their total."""
+
     client: int
     name: str
     orders: int
@@ -37,6 +41,8 @@ class Revenue(BaseModel):
 
 
 class Repricing(BaseModel):
+    """A change to an order's total."""
+
     was: Decimal  # the total that the caller last saw
     total: Decimal
 
@@ -45,6 +51,7 @@ class Repricing(BaseModel):
 @app.exception_handler(ConflictError)
 @app.exception_handler(IntegrityError)
 def refusal(request: Request, exception: Exception) -> JSONResponse:
+    """Answer with 404 for a missing row, and with 409 for a conflict or a broken constraint."""
     error = cast(RljError, exception)
     body = {"detail": str(error), "model": error.model and error.model.__name__, "fields": error.fields}
     return JSONResponse(body, 404 if isinstance(error, NotFoundError) else 409)
@@ -54,6 +61,7 @@ def refusal(request: Request, exception: Exception) -> JSONResponse:
 async def list_clients(
     offset: Annotated[int, Query(ge=0)] = 0, limit: Annotated[int, Query(ge=1, le=1000)] = 100
 ) -> list[Client]:
+    """Return a page of clients, each with their orders."""
     return await Client.find().include(Client.orders).sort_by(Client.id).apage(offset, limit)
 
 
@@ -80,6 +88,7 @@ async def add_order(order: Order) -> Order:
 
 @app.patch("/orders/{id}")
 async def reprice_order(id: int, change: Repricing) -> Order:
+    """Change an order's total, unless it has changed since the caller saw it."""
     order = await Order.aget(id)
     if order.total != change.was:
         raise ConflictError(f"The total of order {id} is now {order.total}.")
@@ -101,7 +110,7 @@ async def put_product(product: Product) -> Product:
 @app.post("/checkout", status_code=201)
 @atomic
 async def check_out(basket: Basket) -> Order:
-    """Takes the whole basket from stock and makes an order of it, or does neither."""
+    """Take the whole basket from stock and make an order of it, or do neither."""
     products = {await _take_from_stock(sku, quantity) for sku, quantity in basket.items.items()}
     total = sum((price * basket.items[sku] for sku, price in products), Decimal(0))
     order = await Order.acreate(clientid=basket.clientid, name=", ".join(basket.items), total=total)
@@ -110,6 +119,7 @@ async def check_out(basket: Basket) -> Order:
 
 
 async def _take_from_stock(sku: str, quantity: int) -> tuple[str, Decimal]:
+    """Lower a product's stock, and return its SKU and price. Refuse if too few are left."""
     product = await Product.aget(sku)
     if product.stock < quantity:
         raise HTTPException(409, f"Only {product.stock} of {sku} are left.")
@@ -120,7 +130,7 @@ async def _take_from_stock(sku: str, quantity: int) -> tuple[str, Decimal]:
 @app.post("/orders/{id}/payment", status_code=201)
 @atomic
 async def pay(id: int, idempotency_key: Annotated[str, Header(min_length=1, max_length=100)]) -> Payment:
-    """A request that is sent again gets the first one's answer. An order is paid, and shipped, once."""
+    """Pay for an order and queue its shipment, once. A request that is sent again gets the first one's answer."""
     order = await Order.aget(id)
     payment, new = await Payment.aget_or_create(
         request=idempotency_key, defaults={"orderid": id, "amount": order.total}
@@ -134,6 +144,7 @@ async def pay(id: int, idempotency_key: Annotated[str, Header(min_length=1, max_
 
 @app.get("/revenue")
 async def revenue_per_client() -> list[Revenue]:
+    """Return every client's revenue, the highest first."""
     revenue = func.sum(Order.total)
     query = Client.find().left_join(Order).group_by(Client.id).sort_by(desc(revenue))
     rows = await query.select(Client.id, Client.name, func.count(Order.id), revenue).aall()

@@ -16,7 +16,7 @@ _log = logging.getLogger(__name__)
 
 
 def work(send: Callable[[Shipment], None], batch: int = 5) -> int:
-    """Sends some shipments, and returns how many it took. One whose worker fails or dies is taken again later."""
+    """Send some shipments, and return how many were taken. One whose worker fails or dies is taken again later."""
     Shipment.find(Shipment.state == "packing", Shipment.changed < datetime.now(UTC) - LEASE).update(state="due")
     due = Shipment.find(Shipment.state == "due").sort_by("changed").include(Shipment.order)
     shipments = due.limit(batch).claim(state="packing", tries=Shipment.tries + 1)
@@ -33,6 +33,7 @@ def work(send: Callable[[Shipment], None], batch: int = 5) -> int:
 
 
 def main(shops: list[str]) -> None:
+    """Send the shipments of these shops, or of the default one, until the process is stopped."""
     while True:
         taken = 0
         for shop in shops or [""]:

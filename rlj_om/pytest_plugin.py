@@ -7,6 +7,7 @@ import pytest
 
 @pytest.fixture(scope="session")
 def _rlj_server() -> Iterator[str]:
+    """Run one private server for the whole test session, and yield its URL."""
     from rlj_om.private_server.context import private_server
 
     with private_server() as server:
@@ -15,7 +16,7 @@ def _rlj_server() -> Iterator[str]:
 
 @pytest.fixture
 def rlj_db(_rlj_server: str, monkeypatch: pytest.MonkeyPatch) -> Iterator[str]:
-    """Connects every model without a Meta.database to a private server with empty tables, and gives its URL."""
+    """Connect every model without a Meta.database to a private server with empty tables, and yield its URL."""
     import redis
 
     from rlj_om import connected

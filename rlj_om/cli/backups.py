@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 
 def _summary(counts: "RowCounts") -> str:
+    """Describe how many rows and tables a dump has, and of which tenants."""
     text = f"{counted(sum(counts.values()), 'row')} of {counted(len(counts), 'table')}"
     tenants = [name for name in counts.by_tenant if name]
     if len(counts.by_tenant) > 1:
@@ -37,18 +38,20 @@ def dump(project: UserProject, file: str, models: tuple[str, ...]) -> None:
       rlj --tenant acme dump acme.rlj
     """
     from rlj_om import bulk
-    from rlj_om.cli.results import shown
+    from rlj_om.cli.results import terminal_text
 
     logging.getLogger("rlj_om.backups").addHandler(logging.NullHandler())  # its warnings are printed in full below
     if file == "-" and sys.stdout.isatty():
         raise click.UsageError("A dump is not text. Name a file, or pipe it to another program.")
     with progress() as report:
-        counts = bulk.dump(sys.stdout.buffer if file == "-" else file, *project.chosen(models), progress=report)
+        counts = bulk.dump(
+            sys.stdout.buffer if file == "-" else file, *project.models_named_or_all(models), progress=report
+        )
     click.echo(f"Dumped {_summary(counts)}{'' if file == '-' else f' to {file}'}.", err=True)
     if counts.left_out is None:
         click.echo("The server would not list its tables, so it may have some that the dump lacks.", err=True)
     elif counts.left_out:
-        names = [f"{shown(prefix)}*" for prefix in counts.left_out]
+        names = [f"{terminal_text(prefix)}*" for prefix in counts.left_out]
         click.echo("\n  ".join(["The server has other tables, which are not in the dump:", *names]), err=True)
 
 

@@ -1,4 +1,4 @@
-"""How a command ends when something is wrong."""
+"""Ends a command with a message and an exit code when something is wrong."""
 
 import os
 import sys
@@ -21,8 +21,8 @@ class Failure(click.ClickException):
 
 
 @contextmanager
-def explained() -> Iterator[None]:
-    """Turns the errors that a user can cause into messages."""
+def errors_as_messages() -> Iterator[None]:
+    """Turn the errors that a user can cause into messages. Any other error keeps its traceback."""
     try:
         yield
         sys.stdout.flush()

@@ -10,14 +10,16 @@ import click
 
 import rlj_om
 from rlj_om.cli import upkeep
-from rlj_om.cli.failures import Failure, explained
+from rlj_om.cli.failures import Failure, errors_as_messages
 from rlj_om.cli.progress import counted, progress
 from rlj_om.cli.project import UserProject
 
 
 class _Commands(click.Group):
+    """The group of `rlj` commands, which shows users' errors as messages."""
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """As a program. What it imports lives to the end, so the collector need not search it, then or at exit."""
+        """Run as a program, with little garbage collection, since what is imported lives to the end."""
         gc.set_threshold(200_000)
         try:
             return super().__call__(*args, **kwargs)
@@ -25,7 +27,7 @@ class _Commands(click.Group):
             gc.freeze()
 
     def invoke(self, ctx: click.Context) -> Any:
-        with explained():
+        with errors_as_messages():
             return super().invoke(ctx)
 
 
@@ -63,12 +65,15 @@ def rlj(context: click.Context, url: str | None, module: str, tenant: str | None
 @rlj.command()
 @click.argument("statement", required=False)
 @click.option(
-    "--format", "form", type=click.Choice(["table", "csv", "jsonl"]), help="[default: table on a terminal, else csv]"
+    "--format",
+    "output_format",
+    type=click.Choice(["table", "csv", "jsonl"]),
+    help="[default: table on a terminal, else csv]",
 )
 @click.option("--timeout", type=float, metavar="SECONDS", help="Stop a statement after this long.  [default: never]")
 @click.option("--max-temp-bytes", type=int, metavar="BYTES", help="Limit its temporary files.  [default: 4 GB]")
 @click.pass_obj
-def sql(project: UserProject, /, statement: str | None, form: str | None, **limits: Any) -> None:
+def sql(project: UserProject, /, statement: str | None, output_format: str | None, **limits: Any) -> None:
     """Run a SELECT, in SQLite's dialect. With none, prompt for statements, or read one from standard input.
 
     \b
@@ -82,11 +87,14 @@ def sql(project: UserProject, /, statement: str | None, form: str | None, **limi
     given_limits = {name: value for name, value in limits.items() if value is not None}
 
     def answer(text: str) -> None:
-        found = rlj_om.Statement(text, models=project.classes, **given_limits)
-        if found.explains:
-            click.echo("\n".join(map(results.shown, found.explain().splitlines())))
+        """Run one statement, and print its results or its plan."""
+        prepared = rlj_om.Statement(text, models=project.classes, **given_limits)
+        if prepared.explains:
+            click.echo("\n".join(map(results.terminal_text, prepared.explain().splitlines())))
         else:
-            results.show(found.columns, found.stream(), form or ("table" if sys.stdout.isatty() else "csv"))
+            results.show(
+                prepared.columns, prepared.stream(), output_format or ("table" if sys.stdout.isatty() else "csv")
+            )
 
     if statement is None and sys.stdin.isatty():
         from rlj_om.cli.prompt import prompt
@@ -137,10 +145,12 @@ def load(project: UserProject, /, model: str, file: BinaryIO, **options: Any) ->
 @rlj.command()
 @click.argument("model")
 @click.argument("file", default="-", type=click.Path(dir_okay=False, writable=True, allow_dash=True))
-@click.option("--format", "form", type=click.Choice(["csv", "jsonl"]), help="[default: from FILE's name, else csv]")
+@click.option(
+    "--format", "output_format", type=click.Choice(["csv", "jsonl"]), help="[default: from FILE's name, else csv]"
+)
 @click.option("--bom", is_flag=True, help="Start CSV with the byte-order mark by which Excel knows UTF-8.")
 @click.pass_obj
-def export(project: UserProject, model: str, file: str, form: Any, bom: bool) -> None:
+def export(project: UserProject, model: str, file: str, output_format: Any, bom: bool) -> None:
     """Write a table's rows, from one instant, as `load` reads them. Secrets are in the clear.
 
     \b
@@ -152,7 +162,9 @@ def export(project: UserProject, model: str, file: str, form: Any, bom: bool) ->
 
     chosen = project.model(model)
     with progress(file != "-" or not sys.stdout.isatty()) as report:
-        count = bulk.export(chosen, sys.stdout.buffer if file == "-" else file, format=form, bom=bom, progress=report)
+        count = bulk.export(
+            chosen, sys.stdout.buffer if file == "-" else file, format=output_format, bom=bom, progress=report
+        )
     if file != "-":
         click.echo(f"Exported {counted(count, 'row')} to {file}.", err=True)
 
@@ -172,7 +184,7 @@ def import_(project: UserProject, source: str, file: str, prefix: str | None) ->
       rlj import shop.sqlite --write-models models.py
       rlj import postgresql+psycopg://user@localhost/shop --write-models shop/models.py
     """
-    from rlj_om.cli.results import shown
+    from rlj_om.cli.results import terminal_text
     from rlj_om.importer import import_database
 
     project.connect()
@@ -181,7 +193,7 @@ def import_(project: UserProject, source: str, file: str, prefix: str | None) ->
     rows, tables = counted(sum(done.rows.values()), "row"), counted(len(done.rows), "table")
     click.echo(f"Imported {rows} into {tables}. The models are in {file}.")
     if done.left_out:
-        click.echo("\n  ".join(["Not carried over:", *map(shown, done.left_out)]))
+        click.echo("\n  ".join(["Not carried over:", *map(terminal_text, done.left_out)]))
 
 
 for command in upkeep.COMMANDS:

@@ -8,7 +8,7 @@ from typing import Any
 
 @contextmanager
 def progress(wanted: bool = True) -> Iterator[Callable[..., None]]:
-    """Gives a function to call with what is being done, to how many rows so far, and of how many."""
+    """Yield a function to call with what is being done, to how many rows so far, and of how many."""
     if not (wanted and sys.stderr.isatty()):
         yield lambda *_: None
         return
@@ -35,4 +35,5 @@ def progress(wanted: bool = True) -> Iterator[Callable[..., None]]:
 
 
 def counted(number: int, noun: str) -> str:
+    """Return a number with its noun: "1 row" or "2,000 rows"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

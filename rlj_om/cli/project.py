@@ -18,6 +18,8 @@ from rlj_om.cli.failures import Failure
 
 @dataclass
 class UserProject:
+    """The models and the server that the command's global options name."""
+
     module: str
     url: str | None
     tenant: str | None = None
@@ -25,8 +27,8 @@ class UserProject:
 
     @cached_property
     def classes(self) -> list[Any]:
-        """Finds the models, bases too, in the module and in such of its submodules as it imports. That connects."""
-        name = _imported(self.module).__name__
+        """The models and their bases, in the module and the submodules that it imports. Asking also connects."""
+        name = _import_models_module(self.module).__name__
         modules = [module for key, module in list(sys.modules.items()) if f"{key}.".startswith(f"{name}.")]
         classes = [item for module in modules for item in vars(module).values() if isinstance(item, type)]
         tables = set(rlj_om.all_models(bases=True))
@@ -38,11 +40,12 @@ class UserProject:
 
     @cached_property
     def models(self) -> list[Any]:
-        """Lists the models, less the bases. It asks nothing of the server."""
+        """The models without their bases. Finding them asks nothing of the server."""
         classes, plain = self.classes, set(rlj_om.all_models())
         return [cls for cls in classes if cls in plain]
 
     def connect(self) -> None:
+        """Apply --url, --tenant and --without-tenants until the command ends."""
         context = click.get_current_context()
         if self.url:
             context.with_resource(rlj_om.connected(self.url))
@@ -55,7 +58,7 @@ class UserProject:
                 raise click.UsageError(f"--tenant: {error}") from None
 
     def model(self, name: str, any_base: bool = False) -> Any:
-        """Finds a model by name. A base class counts if it has a table, or with `any_base`."""
+        """Find a model by name. A base class counts if it has a table, or with `any_base`."""
         found = [model for model in self.classes if model.__name__.casefold() == name.casefold()]
         found = [model for model in found if model.__name__ == name] or found
         if plain := [model for model in found if model in self.models]:
@@ -68,11 +71,13 @@ class UserProject:
             raise click.UsageError(f"{self.module} has {problem} named {name}. Its models are {names}.")
         return found[0]
 
-    def chosen(self, names: tuple[str, ...]) -> list[Any]:
+    def models_named_or_all(self, names: tuple[str, ...]) -> list[Any]:
+        """Return the models with these names or, with no names, all the project's tables."""
         return list(map(self.model, names)) or rlj_om.stored_models(*self.classes)
 
 
-def _imported(given: str) -> ModuleType:
+def _import_models_module(given: str) -> ModuleType:
+    """Import the module that --models gives as a name or a file, and explain any failure."""
     # The module's name is in its tables' keys, so shop/models.py must be imported as shop.models.
     path = Path(os.path.relpath(given.removesuffix(".py") or "."))
     if ".." in path.parts or not path.parts or given.startswith(".") != given.startswith("./"):

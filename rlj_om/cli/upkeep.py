@@ -26,7 +26,7 @@ def migrate(project: UserProject, models: tuple[str, ...], drop: bool, dry_run: 
       rlj migrate order --drop
     """
     steps, refusals = 0, []
-    for model in project.chosen(models):
+    for model in project.models_named_or_all(models):
         try:
             with progress() as report:
                 done = rlj_om.migrate(model, drop=drop, dry_run=dry_run, progress=report)
@@ -54,7 +54,7 @@ def check(context: click.Context, models: tuple[str, ...], repair: bool) -> None
       rlj check order --repair
     """
     with progress() as report:
-        problems = rlj_om.check(*context.obj.chosen(models), repair=repair, progress=report)
+        problems = rlj_om.check(*context.obj.models_named_or_all(models), repair=repair, progress=report)
     for problem in problems:
         click.echo(problem)
     repaired = sum(problem.repaired for problem in problems)
@@ -75,11 +75,12 @@ def convert(project: UserProject, backend: Any, models: tuple[str, ...]) -> None
       rlj convert search client order
     """
     with progress() as report:
-        count = rlj_om.convert(backend, *project.chosen(models), progress=report)
+        count = rlj_om.convert(backend, *project.models_named_or_all(models), progress=report)
     click.echo(f"Moved {counted(count, 'row')} to {backend}.")
 
 
 def _size(count: float) -> str:
+    """Return a number of bytes in the unit that suits it, such as "1.5 MB"."""
     for unit in ("B", "kB", "MB"):
         if count < 999.5:
             return f"{count:.3g} {unit}"
@@ -98,12 +99,14 @@ def status(project: UserProject, models: tuple[str, ...]) -> None:
       rlj status
       rlj status order
     """
-    for table in rlj_om.status(*project.chosen(models)):
+    for table in rlj_om.status(*project.models_named_or_all(models)):
         facts = ["rows from redis-om" if table.exists else "no table"]
         if table.backend:
             facts = [table.backend, counted(table.rows, "row")]
-            facts += [counted(table.partitions, "partition")] if table.partitions > 1 else []
-            facts += [] if table.memory is None else [f"about {_size(table.memory)}"]
+            if table.partitions > 1:
+                facts.append(counted(table.partitions, "partition"))
+            if table.memory is not None:
+                facts.append(f"about {_size(table.memory)}")
         owner = f"Tenant {table.tenant}: " if table.tenant else ""
         click.echo(f"{owner}{table.model} ({table.prefix}*): {', '.join(facts)}")
         for line in (*table.indexes, *table.constraints, *(f"to do: {step}" for step in table.steps)):
@@ -124,7 +127,7 @@ def drop(project: UserProject, models: tuple[str, ...], yes: bool) -> None:
       rlj drop order
       rlj drop client order --yes
     """
-    chosen = project.chosen(models)
+    chosen = project.models_named_or_all(models)
     names = ", ".join(model.__name__ for model in chosen)
     if project.tenant:
         names += f" of the tenant {project.tenant}"
@@ -146,7 +149,7 @@ def sweep(project: UserProject, models: tuple[str, ...]) -> None:
       rlj sweep
       rlj sweep session
     """
-    click.echo(f"Cleared away {counted(rlj_om.sweep(*project.chosen(models)), 'expired row')}.")
+    click.echo(f"Cleared away {counted(rlj_om.sweep(*project.models_named_or_all(models)), 'expired row')}.")
 
 
 COMMANDS = (migrate, check, convert, status, drop, sweep, dump, restore)

@@ -1,4 +1,4 @@
-"""Bringing a SQL database over: its tables become models, and its rows are copied."""
+"""Imports a SQL database: its tables become models, and its rows are copied."""
 
 from rlj_om.importer.importing import Imported, import_database
 

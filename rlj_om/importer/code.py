@@ -1,4 +1,4 @@
-"""The models as a Python file. Whatever came from the source is an identifier that we made, or a quoted literal."""
+"""Writes the models as a Python file. Any text from the source is an identifier that we made, or a quoted literal."""
 
 import re
 from collections.abc import Collection
@@ -28,7 +28,10 @@ def module(
     relations: dict[ModelDesign, list[RelationDesign]],
     unlinked: Collection[FieldDesign] = (),
 ) -> str:
-    """The fields in `unlinked` are written without their foreign keys."""
+    """Return the text of the models' file, with only the imports that it uses.
+
+    The fields in `unlinked` are written without their foreign keys.
+    """
     base = f"class Base(JsonModel):\n    class Meta:\n        global_key_prefix = {literal(prefix)}\n"
     body = "\n\n".join([base, *(_model(model, relations.get(model, []), unlinked) for model in models)])
     if any(item.type is WITH_BLOBS for model in models for item in model.fields):
@@ -38,19 +41,23 @@ def module(
     for package, names in (("typing", ("Annotated", "Any", "Literal")), ("uuid", ("UUID",))):
         if wanted := [name for name in names if name in used]:
             imports.append(f"from {package} import {', '.join(wanted)}")
-    ours = ", ".join(name for name in ("Field", "JsonModel", "Rel", "relation") if name in used)
+    rlj_names = ", ".join(name for name in ("Field", "JsonModel", "Rel", "relation") if name in used)
     head = [
         '"""Models written by `rlj import`. They are yours to edit."""',
         "\n".join(imports),
         "from pydantic import BeforeValidator, PlainSerializer" if "AnyValue" in used else "",
-        f"from rlj_om import {ours}",
+        f"from rlj_om import {rlj_names}",
     ]
     return "\n\n".join(filter(None, head)) + f"\n\n\n{body}"
 
 
 def _model(model: ModelDesign, relations: list[RelationDesign], unlinked: Collection[FieldDesign]) -> str:
+    """Return the class statement for one model."""
     fields = [_field(model, item, item not in unlinked) for item in model.fields]
-    related = [_call(f"{r.name}: Rel[{r.annotation}] = relation", _arguments(r.options)) for r in relations]
+    related = [
+        _call(f"{relation.name}: Rel[{relation.annotation}] = relation", _arguments(relation.options))
+        for relation in relations
+    ]
     settings = [f"model_key_prefix = {literal(model.name)}"]
     if model.table.name.casefold() != model.name.casefold():
         settings.append(f"table_name = {literal(model.table.name)}")
@@ -64,24 +71,40 @@ def _model(model: ModelDesign, relations: list[RelationDesign], unlinked: Collec
     return f"class {model.name}(Base, index=True):\n" + "\n".join(blocks)
 
 
-def _field(model: ModelDesign, item: FieldDesign, linked: bool) -> str:
-    options: dict[str, Any] = {}
-    if item.options.keys() & {"default", "auto"} or (item.nullable and not item.defaults_to_now):
-        options["default"] = None
-    if model.key == [item]:
-        options["primary_key"] = True
-    if item.parent and linked:
-        options["foreign_key"] = f"{item.parent.name}.{item.parent.key[0].name}"
-        options |= {"on_delete": item.on_delete} if item.on_delete else {}
-    options |= item.options | ({"case_sensitive": False} if item.ignores_case else {})
-    options |= {"column": item.column} if item.column not in (None, "", item.name) else {}
-    annotation = item.type.annotation + " | None" * (item.nullable and item.type.annotation != "Any")
-    arguments = ["default_factory=lambda: dt.datetime.now(dt.UTC)"] * item.defaults_to_now + _arguments(options)
+def _field(model: ModelDesign, item: FieldDesign, with_foreign_key: bool) -> str:
+    """Return the declaration of one field, which calls Field() only if it needs more than a default."""
+    options = _field_options(model, item, with_foreign_key)
+    annotation = item.type.annotation
+    if item.nullable and annotation != "Any":
+        annotation += " | None"
+    arguments = _arguments(options)
+    if item.defaults_to_now:
+        arguments.insert(0, "default_factory=lambda: dt.datetime.now(dt.UTC)")
     if not arguments:
         return f"{item.name}: {annotation}"
     if list(options) == ["default"]:
         return f"{item.name}: {annotation} = {literal(options['default'])}"
     return _call(f"{item.name}: {annotation} = Field", arguments)
+
+
+def _field_options(model: ModelDesign, item: FieldDesign, with_foreign_key: bool) -> dict[str, Any]:
+    """Return the keyword arguments of a field's Field(), in the order in which they are written."""
+    options: dict[str, Any] = {}
+    has_default = item.options.keys() & {"default", "auto"} or (item.nullable and not item.defaults_to_now)
+    if has_default:
+        options["default"] = None  # it comes first, and the field's own default replaces it below
+    if model.key == [item]:
+        options["primary_key"] = True
+    if item.parent and with_foreign_key:
+        options["foreign_key"] = f"{item.parent.name}.{item.parent.key[0].name}"
+        if item.on_delete:
+            options["on_delete"] = item.on_delete
+    options |= item.options
+    if item.ignores_case:
+        options["case_sensitive"] = False
+    if item.column and item.column != item.name:
+        options["column"] = item.column
+    return options
 
 
 def _arguments(options: dict[str, Any]) -> list[str]:
@@ -93,6 +116,7 @@ def _tuple(names: Collection[str]) -> str:
 
 
 def _call(start: str, arguments: list[str]) -> str:
+    """Return a call in a class's body: on one line if it fits, and otherwise with a line for each argument."""
     line = f"{start}({', '.join(arguments)})"
     if len(line) + 4 <= _WIDTH:
         return line

@@ -1,4 +1,4 @@
-"""From SQL tables to the models that will hold their rows, with a list of what cannot be carried over."""
+"""Designs the models that will hold the rows of SQL tables, and lists what cannot be carried over."""
 
 import re
 from collections.abc import Callable
@@ -21,6 +21,8 @@ _NOW = re.compile(r"\(?(current_timestamp(\(\d?\))?|now\(\)|datetime\('now'\))\)
 
 @dataclass(eq=False)
 class FieldDesign:
+    """A field that will be written, and the source's column that fills it."""
+
     name: str
     column: str | None  # None for a key that the source lacks
     type: ValueType
@@ -34,6 +36,8 @@ class FieldDesign:
 
 @dataclass(eq=False)
 class ModelDesign:
+    """A model that will be written, and the source's table that fills it."""
+
     name: str
     table: SqlTable
     contents: TableContents
@@ -44,15 +48,21 @@ class ModelDesign:
     indexes: list[tuple[str, ...]] = field(default_factory=list)
     last_number: int = 0  # new automatic keys are above it
 
-    def of(self, columns: list[str]) -> list[FieldDesign]:
+    def fields_for(self, columns: list[str]) -> list[FieldDesign]:
+        """Return the fields that hold these columns of the source."""
         return [next(item for item in self.fields if item.column == column) for column in columns]
 
 
 class Designer:
+    """Designs a model for each surveyed table as it is made. The results are in `models` and `left_out`.
+
+    A rule of the source is kept only if the rows obey it as Python compares them, which `values` finds out.
+    """
+
     def __init__(self, surveyed: list[tuple[SqlTable, TableContents]], values: ValueSets) -> None:
         self.values = values
         self.left_out: list[str] = []
-        names = NameAllocator(of_fields=False).for_all(table.name for table, _ in surveyed)
+        names = NameAllocator(of_fields=False).take_for_all(table.name for table, _ in surveyed)
         self.models = {table.name: ModelDesign(names[table.name], table, contents) for table, contents in surveyed}
         for model in self.models.values():
             self._add_fields(model)
@@ -66,16 +76,19 @@ class Designer:
                 self._add_index(model, index)
 
     def _note(self, model: ModelDesign, columns: list[str], what: str) -> None:
+        """Report something that these columns lose."""
         self.left_out.append(note_about(model.table.name, columns, what))
 
-    def _set_of(self, model: ModelDesign, fields: list[FieldDesign]) -> str:
+    def _value_set(self, model: ModelDesign, fields: list[FieldDesign]) -> str:
+        """Gather the values of these fields as the model will compare them, and return the name of their set."""
         converters: dict[str, Callable[[Any], Any]] = {
             str(item.column): str.casefold if item.ignores_case else item.type.convert for item in fields
         }
-        return self.values.of(model.table.name, converters)
+        return self.values.gather(model.table.name, converters)
 
     def _add_fields(self, model: ModelDesign) -> None:
-        names = model.names.for_all(column.name for column in model.table.columns)
+        """Add a field for each column, with the best type that all its values fit."""
+        names = model.names.take_for_all(column.name for column in model.table.columns)
         for column in model.table.columns:
             fitting = model.contents.types[column.name]
             # With no declaration and no value to go by, text is the likeliest.
@@ -90,22 +103,20 @@ class Designer:
                 item.options["max_length"] = column.max_length
             if column.unsigned:
                 item.options["ge"] = 0
-            if (
-                column.default
-                and column.default.upper().partition("::")[0] != "NULL"
-                and not _set_default(item, column)
-            ):
+            has_default = column.default and column.default.upper().partition("::")[0] != "NULL"
+            if has_default and not _set_default(item, column):
                 self._note(model, [column.name], f"its default, {column.default}")
             model.fields.append(item)
 
     def _add_key(self, model: ModelDesign) -> None:
+        """Give a model its table's primary key or, if there is none that will do, a new automatic one."""
         columns = model.table.key
-        fields = model.of(columns)
+        fields = model.fields_for(columns)
         if model.contents.with_nulls & set(columns):
             cause = "some rows have NULL there"
         elif not all(item.type.indexable for item in fields):
             cause = "its values are not of one simple type"
-        elif columns and self.values.repeats(self._set_of(model, fields)):
+        elif columns and self.values.count_repeats(self._value_set(model, fields)):
             cause = "some of its values are equal in Python"
         else:
             cause, model.key = "", fields
@@ -120,15 +131,16 @@ class Designer:
             self._add_index(model, SqlIndex(columns, unique=True))
         for item in model.key:
             item.nullable = False
-        auto = {column.name for column in model.table.columns if column.auto}
-        if len(model.key) == 1 and model.key[0].column in auto and model.key[0].type.annotation == "int":
+        auto_columns = {column.name for column in model.table.columns if column.auto}
+        if len(model.key) == 1 and model.key[0].column in auto_columns and model.key[0].type.annotation == "int":
             model.key[0].options = {"auto": True}
 
     def _add_sequence(self, model: ModelDesign) -> None:
+        """Carry over the position of the key's sequence, and report any other sequence."""
         for column in model.table.columns:
             if column.last_number is None:
                 continue
-            [item] = model.of([column.name])
+            [item] = model.fields_for([column.name])
             if "auto" not in item.options:
                 self._note(model, [column.name], "its sequence, since only a model's own key is numbered")
             elif column.last_number >= _LARGEST_KEY:
@@ -139,11 +151,12 @@ class Designer:
                 model.last_number = column.last_number
 
     def _add_foreign_key(self, model: ModelDesign, reference: SqlForeignKey) -> None:
-        if cause := self._obstacle(model, reference):
+        """Add a foreign key or, if it cannot be kept, report why and index its columns instead."""
+        if cause := self._foreign_key_obstacle(model, reference):
             self._note(model, reference.columns, f"the foreign key to {reference.parent}, since {cause}")
             self._add_index(model, SqlIndex(reference.columns))
             return
-        [item] = model.of(reference.columns)
+        [item] = model.fields_for(reference.columns)
         item.parent, item.on_delete = self.models[reference.parent], _ON_DELETE.get(reference.on_delete)
         item.options.pop("auto", None)
         if reference.on_delete not in _ON_DELETE or (item.on_delete == "set_null" and not item.nullable):
@@ -152,33 +165,36 @@ class Designer:
         if reference.on_update not in ("RESTRICT", "NO ACTION"):
             self._note(model, reference.columns, f"ON UPDATE {reference.on_update}. A row's key does not change")
 
-    def _obstacle(self, model: ModelDesign, reference: SqlForeignKey) -> str | None:
+    def _foreign_key_obstacle(self, model: ModelDesign, reference: SqlForeignKey) -> str | None:
+        """Return why a foreign key cannot be kept, or None if it can.
+
+        On the way, the field takes the type of its parent's key, if all its values fit that.
+        """
         parent = self.models.get(reference.parent)
         if parent is None:
             return "there is no such table"
         if len(reference.columns) > 1:
             return "it has several columns"
-        if [item.column for item in parent.key] != (reference.parent_columns or parent.table.key) or parent.key[1:]:
+        referenced = reference.parent_columns or parent.table.key
+        if len(parent.key) > 1 or [item.column for item in parent.key] != referenced:
             return "it does not refer to that model's key"
-        [item], wanted = model.of(reference.columns), parent.key[0].type
+        [item], wanted = model.fields_for(reference.columns), parent.key[0].type
         if item.parent:
             return "the column has another"
-        if (
-            item not in model.key
-            and wanted in model.contents.types[reference.columns[0]]
-            and "default" not in item.options
-        ):
+        fits_parent_type = wanted in model.contents.types[reference.columns[0]]
+        if fits_parent_type and item not in model.key and "default" not in item.options:
             [declared] = (column.types for column in model.table.columns if column.name == item.column)
             if item.type in declared and item.type.annotation != wanted.annotation:
                 self._note(model, reference.columns, f"its type. It is {wanted.annotation}, as its parent's key is")
             item.type = wanted
         if item.type.annotation != wanted.annotation:
             return f"it is {item.type.annotation} and that key is {wanted.annotation}"
-        orphans = self.values.missing(self._set_of(model, [item]), self._set_of(parent, parent.key))
+        orphans = self.values.count_missing(self._value_set(model, [item]), self._value_set(parent, parent.key))
         return f"{orphans:,} of its rows would have no parent" if orphans else None
 
     def _add_collations(self, model: ModelDesign) -> None:
-        for item in model.of([column.name for column in model.table.columns if column.ignores_case]):
+        """Make fields ignore case where their columns do, and report those that cannot."""
+        for item in model.fields_for([column.name for column in model.table.columns if column.ignores_case]):
             item.ignores_case = item.type is types.STR and not (item.parent or item in model.key)
             holds_text = "str" in item.type.annotation or item.type is types.WITH_BLOBS
             if holds_text and not item.ignores_case:
@@ -187,13 +203,14 @@ class Designer:
                 )
 
     def _add_index(self, model: ModelDesign, index: SqlIndex) -> None:
-        fields, unique = model.of(list(dict.fromkeys(index.columns))), index.unique
+        """Add an index or a unique rule: to its field if it has one column, and otherwise to the model."""
+        fields, unique = model.fields_for(list(dict.fromkeys(index.columns))), index.unique
         if not all(item.type.indexable for item in fields):
             self._note(model, index.columns, f"the {'unique rule' if unique else 'index'}, which needs a simple type")
             return
         if fields == model.key:
             return
-        if unique and self.values.repeats(self._set_of(model, fields)):
+        if unique and self.values.count_repeats(self._value_set(model, fields)):
             self._note(model, index.columns, "the unique rule, since some of its values are equal in Python")
             unique = False
         names = tuple(item.name for item in fields)
@@ -202,25 +219,29 @@ class Designer:
             if unique or not (fields[0].parent or "unique" in options):
                 options["unique" if unique else "index"] = True
         elif names not in model.unique_together:
-            ordered = tuple(f"{'-' * (item.column in index.descending)}{item.name}" for item in fields)
+            ordered = tuple(f"-{item.name}" if item.column in index.descending else item.name for item in fields)
             listed, entry = (model.unique_together, names) if unique else (model.indexes, ordered)
-            listed += [entry] * (entry not in listed)
+            if entry not in listed:
+                listed.append(entry)
 
 
-def _truth(word: str) -> bool:
+def _parse_bool(word: str) -> bool:
+    """Read the word true or false, or raise ValueError."""
     return bool(["false", "true"].index(word.lower()))
 
 
 def _set_default(item: FieldDesign, column: SqlColumn) -> bool:
-    """Gives the field the column's default, if that is a plain constant or the present time."""
+    """Give a field its column's default, if that is a plain constant or the present time. Say whether it was."""
     sql = str(column.default)
     item.defaults_to_now = item.type in (types.DATETIME, types.DATE_OR_DATETIME) and bool(_NOW.fullmatch(sql))
     constant = _CONSTANT.fullmatch(sql)
     if constant and not item.type.annotation.startswith(("dt.", "UUID", "Any", "list", "bytes")):
         text = constant["word"] or constant["text"].replace("''", "'")
         fraction = Decimal if item.type.annotation.startswith("Decimal") else float
-        readings: list[Callable[[str], Any]] = [int, fraction, _truth]
-        for read in [str, *readings] if constant["word"] is None else readings:
+        readings: list[Callable[[str], Any]] = [int, fraction, _parse_bool]
+        if constant["word"] is None:  # it is in quotes
+            readings.insert(0, str)
+        for read in readings:
             with suppress(ValueError, ArithmeticError):
                 item.options["default"] = item.type.convert(read(text))
                 return True

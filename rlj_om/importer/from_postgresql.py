@@ -1,4 +1,4 @@
-"""Reading a PostgreSQL database from its own catalog, with each value as the server's text."""
+"""Reads a PostgreSQL database from its own catalog, with each value as the server's text."""
 
 from collections import Counter
 from typing import Any
@@ -27,22 +27,26 @@ _BUILT_IN = {
 _ALTERNATIVES = {text_types.FLOAT: [text_types.ANY_FLOAT], text_types.DECIMAL: [text_types.ANY_DECIMAL]}
 _ACTIONS = {"a": "NO ACTION", "r": "RESTRICT", "c": "CASCADE", "n": "SET NULL", "d": "SET DEFAULT"}
 _NOT_TABLES = {"v": "The view {}.", "m": "The view {}.", "f": "The foreign table {}, with its rows."}
+_TABLE_KINDS = ("r", "p")  # ordinary and partitioned
+_DESCENDING = 1  # a bit in the options of an index's column
 _LENGTH_HEADER = 4  # what PostgreSQL adds to a declared length in a type's modifier
 
 
 class PostgreSqlDatabase(ServerDatabase):
+    """The tables on a PostgreSQL database's search path. Making one reads the catalog."""
+
     def __init__(self, connection: sa.Connection) -> None:
         super().__init__(connection)
-        self.ask(catalog.SETTINGS)
-        self.relations = self.ask(catalog.RELATIONS)
-        self.types = {row.oid: row for row in self.ask(catalog.TYPES)}
-        self.sequences = {row.oid: row for row in self.ask(catalog.SEQUENCES)}
-        self.columns = self.ask_by_table(catalog.COLUMNS)
-        self.constraints = self.ask_by_table(catalog.CONSTRAINTS)
-        self.indexes = self.ask_by_table(catalog.INDEXES)
-        self.extras = self.ask_by_table(catalog.TABLE_EXTRAS)
-        own = [found for found in self.relations if found.visible and not found.root]
-        tables = [found for found in own if found.kind in "rp"]
+        self.fetch_all(catalog.SETTINGS)
+        self.relations = self.fetch_all(catalog.RELATIONS)
+        self.types = {row.oid: row for row in self.fetch_all(catalog.TYPES)}
+        self.sequences = {row.oid: row for row in self.fetch_all(catalog.SEQUENCES)}
+        self.columns = self.fetch_by_table(catalog.COLUMNS)
+        self.constraints = self.fetch_by_table(catalog.CONSTRAINTS)
+        self.indexes = self.fetch_by_table(catalog.INDEXES)
+        self.extras = self.fetch_by_table(catalog.TABLE_EXTRAS)
+        top_level = [relation for relation in self.relations if relation.visible and not relation.root]
+        tables = [relation for relation in top_level if relation.kind in _TABLE_KINDS]
         self.inherited_from = {table.name for table in tables if table.heirs}
         self.sequence_users = Counter(column.sequence for table in tables for column in self.columns[table.oid])
         for table in tables:
@@ -50,26 +54,32 @@ class PostgreSqlDatabase(ServerDatabase):
                 self.tables.append(self._table(table))
             else:
                 self.left_out.append(f"The table {table.name}, which has no columns.")
-        self._note_other_objects(own)
+        self._note_other_objects(top_level)
 
     def is_inherited_from(self, table: str) -> bool:
         return table in self.inherited_from
 
-    def _note_other_objects(self, own: list[Any]) -> None:
-        for found in own:
-            if found.kind in _NOT_TABLES:
-                self.left_out.append(_NOT_TABLES[found.kind].format(found.name))
-            elif found.kind == "S" and found.oid not in self.sequence_users:
-                self.left_out.append(f"The sequence {found.name}.")
-        schemas = {found.schema for found in self.relations if found.kind in "rp" and not (found.visible or found.root)}
+    def _note_other_objects(self, top_level: list[Any]) -> None:
+        """Report the views, sequences, schemas, functions and other things that are not imported."""
+        for relation in top_level:
+            if relation.kind in _NOT_TABLES:
+                self.left_out.append(_NOT_TABLES[relation.kind].format(relation.name))
+            elif relation.kind == "S" and relation.oid not in self.sequence_users:
+                self.left_out.append(f"The sequence {relation.name}.")
+        schemas = {
+            relation.schema
+            for relation in self.relations
+            if relation.kind in _TABLE_KINDS and not (relation.visible or relation.root)
+        }
         self.left_out += [f"The schema {name}, with its tables." for name in sorted(schemas)]
-        self.left_out += [f"The function {name}." for (name,) in self.ask(catalog.ROUTINES)]
+        self.left_out += [f"The function {name}." for (name,) in self.fetch_all(catalog.ROUTINES)]
         if not self.connection.scalar(sa.text(catalog.SORTS_BY_CODE_POINT)):
             self.left_out.append("The database's collation. Text sorts by code point, so B comes before a.")
         if self.connection.scalar(sa.text(catalog.HAS_LARGE_OBJECTS)):
             self.left_out.append("The large objects. A column that refers to one has only its number.")
 
     def _table(self, relation: Any) -> SqlTable:
+        """Describe a table from its row of the catalog, and report what it loses."""
         table = SqlTable(relation.name, [], [])
         table.columns = [self._column(table.name, column) for column in self.columns[relation.oid]]
         table.key = next((index.columns for index in self.indexes[relation.oid] if index.is_key), [])
@@ -86,41 +96,46 @@ class PostgreSqlDatabase(ServerDatabase):
         return table
 
     def _note_rules(self, relation: Any) -> None:
+        """Report a table's checks, exclusion constraints, triggers, rules and policies."""
         kinds = {"c": "CHECK constraint", "x": "exclusion constraint"}
         rules = [(kinds[rule.kind], rule.name) for rule in self.constraints[relation.oid] if rule.kind in kinds]
         rules += [(extra.kind, extra.name) for extra in self.extras[relation.oid]]
         self.left_out += [f"{relation.name}: the {kind} {name}." for kind, name in rules]
 
     def _foreign_keys(self, relation: Any) -> list[SqlForeignKey]:
+        """Return the foreign keys that a table or a partition declares itself."""
         return [
             SqlForeignKey(key.columns, key.parent, key.parent_columns, _ACTIONS[key.on_delete], _ACTIONS[key.on_update])
             for key in self.constraints[relation.oid]
             if key.kind == "f"
         ]
 
-    def _indexes(self, table: str, found: list[Any]) -> list[SqlIndex]:
+    def _indexes(self, table: str, index_rows: list[Any]) -> list[SqlIndex]:
+        """Return the plain ones among a table's indexes, and report the others."""
         kept = []
-        for index in found:
+        for index in index_rows:
             what = f"{'unique index' if index.is_unique else 'index'} {index.name}"
             if not index.is_plain:
                 self.left_out.append(f"{table}: the {what}, which has a condition, an expression or a method.")
                 continue
-            for clause in ("NULLS NOT DISTINCT", "COLLATE") if index.is_unique else ():
-                if f" {clause}" in index.definition:
+            for clause in ("NULLS NOT DISTINCT", "COLLATE"):
+                if index.is_unique and f" {clause}" in index.definition:
                     self.left_out.append(f"{table}: {clause} in the {what}.")
-            descending = [column for column, option in zip(index.columns, index.options, strict=True) if option & 1]
+            descending = [
+                column for column, option in zip(index.columns, index.options, strict=True) if option & _DESCENDING
+            ]
             kept.append(SqlIndex(index.columns, index.is_unique, descending))
         return kept
 
     def _add_partitions(self, table: SqlTable, partitions: list[Any]) -> None:
-        """Gives a table the rules that all its partitions share, and notes those that held for only some rows."""
+        """Give a table the rules that all its partitions share, and report those that held for only some rows."""
         self.left_out.append(f"{table.name}: its partitions and their bounds. Their rows are in the one model.")
-        leaves = [self._foreign_keys(partition) for partition in partitions if partition.kind != "p"]
+        keys_of_leaves = [self._foreign_keys(partition) for partition in partitions if partition.kind != "p"]
         required = {column.name for column in table.columns if not column.nullable}
         for partition in partitions:
             self._note_rules(partition)
             for key in self._foreign_keys(partition):
-                if not (leaves and all(key in keys for keys in leaves)):
+                if not (keys_of_leaves and all(key in keys for keys in keys_of_leaves)):
                     what = f"the foreign key to {key.parent}, since other partitions of {table.name} lack it"
                     self.note_columns(partition.name, key.columns, what)
                     table.indexes.append(SqlIndex(key.columns))
@@ -130,36 +145,39 @@ class PostgreSqlDatabase(ServerDatabase):
                 if index.unique:
                     self.note_columns(partition.name, index.columns, "the unique rule, which held in one partition")
                 table.indexes.append(SqlIndex(index.columns, descending=index.descending))
-            stricter = [c.name for c in self.columns[partition.oid] if c.required and c.name not in required]
+            stricter = [
+                column.name for column in self.columns[partition.oid] if column.required and column.name not in required
+            ]
             self.note_columns(partition.name, stricter, "NOT NULL, which held in one partition")
 
-    def _column(self, table: str, found: Any) -> SqlColumn:
-        default = None if found.generated else found.default
-        column = SqlColumn(found.name, [], not found.required, default, generated=found.generated)
-        domains, base = self._under_domains(table, column, found.type)
-        modifier = domains[-1].modifier if domains else found.modifier
+    def _column(self, table: str, column_row: Any) -> SqlColumn:
+        """Describe a column from its row of the catalog, and note how its values are selected."""
+        default = None if column_row.generated else column_row.default
+        column = SqlColumn(column_row.name, [], not column_row.required, default, generated=column_row.generated)
+        domains, base = self._unwrap_domains(table, column, column_row.type)
+        modifier = domains[-1].modifier if domains else column_row.modifier
         for domain in domains:
             column.nullable &= not domain.required
             column.default = column.default or domain.default
         if base.element:
-            _, element = self._under_domains(table, column, base.element)
-            item = self._value_type(table, found, element)
+            _, element = self._unwrap_domains(table, column, base.element)
+            item = self._value_type(table, column_row, element)
             column.types = text_types.arrays_of(text_types.HEX_BYTES if item is types.BYTES else item)
         else:
-            column.types = [self._value_type(table, found, base)]
+            column.types = [self._value_type(table, column_row, base)]
             column.alternatives = _ALTERNATIVES.get(column.types[0], [])
             column.ignores_case = base.name == "citext"
         self.selected[table, column.name] = _as_text(column)
         if modifier >= 0:
             self._add_size(table, column, base.name, modifier)
-        if found.collation:
-            self.note_columns(table, [column.name], f"its collation, {found.collation}")
-        if found.sequence:
-            self._add_sequence(table, column, self.sequences[found.sequence])
+        if column_row.collation:
+            self.note_columns(table, [column.name], f"its collation, {column_row.collation}")
+        if column_row.sequence:
+            self._add_sequence(table, column, self.sequences[column_row.sequence])
         return column
 
-    def _under_domains(self, table: str, column: SqlColumn, type_id: int) -> tuple[list[Any], Any]:
-        """Finds the domains that a type is made of, outermost first, and the type beneath. Notes their checks."""
+    def _unwrap_domains(self, table: str, column: SqlColumn, type_id: int) -> tuple[list[Any], Any]:
+        """Return the domains that a type is made of, outermost first, and the type beneath. Report their checks."""
         domains, found = [], self.types[type_id]
         while found.kind == "d":
             for check in found.checks:
@@ -169,6 +187,7 @@ class PostgreSqlDatabase(ServerDatabase):
         return domains, found
 
     def _value_type(self, table: str, column: Any, declared: Any) -> types.ValueType:
+        """Return the Python type for a declared type that is no array or domain. An unknown one stays text."""
         if declared.built_in and declared.name in _BUILT_IN:
             return _BUILT_IN[declared.name]
         if declared.kind == "e":
@@ -180,6 +199,7 @@ class PostgreSqlDatabase(ServerDatabase):
         return types.STR
 
     def _add_size(self, table: str, column: SqlColumn, type_name: str, modifier: int) -> None:
+        """Carry over a declared length, as in varchar(20), and report a size that no field can enforce."""
         if type_name in ("varchar", "bpchar"):
             column.max_length = modifier - _LENGTH_HEADER
         elif type_name in ("numeric", "_numeric"):
@@ -192,6 +212,7 @@ class PostgreSqlDatabase(ServerDatabase):
                 self.note_columns(table, [column.name], "CHAR's comparison. The spaces that pad its values now count")
 
     def _add_sequence(self, table: str, column: SqlColumn, sequence: Any) -> None:
+        """Make a column automatic from where its sequence stands, and report how the numbering will differ."""
         column.auto, column.default, column.last_number = True, None, 0
         what = f"the sequence {sequence.quoted_name}"
         if sequence.readable:
@@ -208,7 +229,7 @@ class PostgreSqlDatabase(ServerDatabase):
 
 
 def _as_text(column: SqlColumn) -> sa.ColumnElement[Any]:
-    """Selects a column as psql would show it. A cast to text would trim a CHAR, and add a mask to an address."""
+    """Select a column as psql would show it. A cast to text would trim a CHAR, and add a mask to an address."""
     value = named_column(column.name)
     if column.types == [types.BYTES]:
         return value

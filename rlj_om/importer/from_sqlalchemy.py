@@ -1,4 +1,4 @@
-"""Reading any other database that SQLAlchemy can, by its reflection and with its driver's values."""
+"""Reads any other database that SQLAlchemy can, by its reflection and with its driver's values."""
 
 import warnings
 from collections.abc import Iterator
@@ -27,12 +27,15 @@ _DECLARED: list[tuple[Any, types.ValueType]] = [
 
 
 def _types(declared: Any) -> list[types.ValueType]:
+    """Return the Python type for one of SQLAlchemy's, in a list that is empty if there is none."""
     if isinstance(declared, sa.Enum):
         return [types.one_of(declared.enums)]
     return [found for cls, found in _DECLARED if isinstance(declared, cls)][:1]
 
 
 class ReflectedDatabase(ServerDatabase):
+    """A database that has no reader of its own, as SQLAlchemy's reflection describes it."""
+
     def __init__(self, connection: sa.Connection) -> None:
         super().__init__(connection)
         metadata, inspector = sa.MetaData(), sa.inspect(connection)
@@ -45,6 +48,7 @@ class ReflectedDatabase(ServerDatabase):
         )
 
     def _table(self, table: sa.Table, inspector: sa.Inspector) -> SqlTable:
+        """Describe a reflected table, and note how each of its columns is selected."""
         name = str(table.name)
         result = SqlTable(name, [], [column.name for column in table.primary_key])
         for column in inspector.get_columns(name):
@@ -70,6 +74,7 @@ class ReflectedDatabase(ServerDatabase):
         return result
 
     def _indexes(self, table: str, inspector: sa.Inspector) -> Iterator[SqlIndex]:
+        """Yield a table's plain indexes, and report the others."""
         for index in inspector.get_indexes(table):
             columns = [column for column in index["column_names"] if column is not None]
             options = index.get("dialect_options", {})

@@ -1,4 +1,4 @@
-"""Reading a SQLite file."""
+"""Reads a SQLite file."""
 
 import os
 import re
@@ -26,7 +26,7 @@ _DECLARED = [
     ("BLOB|BINARY", [types.BYTES]),
     ("REAL|FLOA|DOUB", [types.FLOAT]),
 ]
-_GENERATED = (2, 3)
+_GENERATED = (2, 3)  # the values of `hidden` in pragma_table_xinfo for a generated column
 _COPY = "Copy it, with its -wal file if it has one, to a folder that you may write to"
 # By SQLite's name for an error, where its own words would mislead or give no remedy.
 _CAUSES = {
@@ -43,6 +43,7 @@ _CAUSES = {
 
 @contextmanager
 def opened(path: Path) -> Iterator[SourceDatabase]:
+    """Open a file read-only in one transaction, and turn SQLite's errors into a SourceError with a remedy."""
     if not path.is_file():
         raise SourceError(f"There is no file {path}. The source is a SQLite file, or a URL such as postgresql://...")
     if not os.access(path, os.R_OK, effective_ids=os.access in os.supports_effective_ids):
@@ -64,7 +65,10 @@ def _unreadable(path: Path, cause: str) -> SourceError:
 
 
 def _check_length(path: Path, database: sqlite3.Connection) -> None:
-    """SQLite notices that whole pages are missing, but reads the missing end of the last one as zeros."""
+    """Refuse a file that is empty or cut short.
+
+    SQLite notices that whole pages are missing, but reads the missing end of the last one as zeros.
+    """
     [(pages, page_size, mode)] = database.execute(
         "select * from pragma_page_count, pragma_page_size, pragma_journal_mode"
     )
@@ -78,7 +82,7 @@ def _check_length(path: Path, database: sqlite3.Connection) -> None:
 
 
 def _text_or_bytes(stored: bytes) -> str | bytes:
-    """SQLite does not check that text is UTF-8. What is not stays as it is."""
+    """Decode stored text, or leave it as bytes if it is not UTF-8, which SQLite does not check."""
     try:
         return stored.decode()
     except UnicodeDecodeError:
@@ -86,15 +90,16 @@ def _text_or_bytes(stored: bytes) -> str | bytes:
 
 
 def _types(declared: str, in_a_key: bool) -> list[types.ValueType]:
+    """Return the Python types that a declared type allows, best first."""
     if number := re.match(r"(?:DEC|NUM|(?:SMALL)?MONEY)(?:.*,\s*(\d+))?", declared):
         places = int(number[1] or 0)
-        whole = not places and (in_a_key or number[1])  # a bare NUMERIC may be a price that is whole so far
-        return [types.INT, types.decimal(0)] if whole else [types.decimal(places)]
+        is_integer = not places and (in_a_key or number[1])  # a bare NUMERIC may be a price that is whole so far
+        return [types.INT, types.decimal(0)] if is_integer else [types.decimal(places)]
     return next((found for pattern, found in _DECLARED if re.search(pattern, declared)), [])
 
 
-def _unsaid(sql: str) -> Iterator[str]:
-    """What a CREATE TABLE has that no pragma tells."""
+def _rules_without_pragmas(sql: str) -> Iterator[str]:
+    """Describe the rules in a CREATE TABLE that no pragma reports and no model keeps."""
     tokens = tokenize(sql)
     if any(token.key == "CHECK" for token in tokens):
         yield "its CHECK constraints"
@@ -106,7 +111,7 @@ def _unsaid(sql: str) -> Iterator[str]:
 
 
 def _allow_plain_days(table: SqlTable, in_keys: set[str]) -> None:
-    """Lets a day in a column of datetimes stay a day. As its midnight, it would not equal what date() gives."""
+    """Let a day in a column of datetimes stay a day. As its midnight, it would not equal what date() gives."""
     in_rules = in_keys.union(*(index.columns for index in table.indexes if index.unique))
     for column in table.columns:
         if types.DATETIME in column.types:
@@ -115,6 +120,8 @@ def _allow_plain_days(table: SqlTable, in_keys: set[str]) -> None:
 
 
 class _SqliteFile:
+    """An open SQLite file as a `SourceDatabase`. Making one reads its schema."""
+
     compares_times_as_text = True
 
     def __init__(self, name: str, database: sqlite3.Connection) -> None:
@@ -134,42 +141,45 @@ class _SqliteFile:
         self._spell_references_as_declared()
 
     def rows(self, table: str, columns: list[str]) -> Iterator[Sequence[Any]]:
+        """Return these columns of every row, in the table's own order."""
         return self.database.execute(f"select {', '.join(map(quoted, columns))} from {quoted(table)} not indexed")
 
     def _all(self, statement: str, *values: str) -> list[Any]:
         return self.database.execute(statement, values).fetchall()
 
     def _table(self, name: str, sql: str) -> SqlTable:
-        self.left_out += [f"{name}: {what}." for what in _unsaid(sql)]
-        found = self._all(
+        """Describe a table from the pragmas and from its CREATE TABLE, `sql`."""
+        self.left_out += [f"{name}: {what}." for what in _rules_without_pragmas(sql)]
+        column_rows = self._all(
             'select name, upper(type), "notnull", dflt_value, pk, hidden from pragma_table_xinfo(?)', name
         )
-        key = [row[0] for row in sorted(found, key=lambda row: row[4]) if row[4]]
+        key_columns = {key_position: column for column, *_, key_position, _ in column_rows if key_position}
+        key = [key_columns[key_position] for key_position in sorted(key_columns)]
         table = SqlTable(name, [], key, list(self._foreign_keys(name)))
         in_keys = {*key, *(column for reference in table.foreign_keys for column in reference.columns)}
-        for column, declared, required, default, _, hidden in found:
-            auto = key == [column] and declared == "INTEGER"
-            allowed, folds = _types(declared, column in in_keys), self._ignores_case(name, column)
-            table.columns.append(
-                SqlColumn(
-                    column, allowed, not required, default, auto, ignores_case=folds, generated=hidden in _GENERATED
-                )
-            )
-            if auto and any(token.key == "AUTOINCREMENT" for token in tokenize(sql)):
-                table.columns[-1].last_number = self._last_number(name)
+        for column_name, declared, required, default, _, hidden in column_rows:
+            column = SqlColumn(column_name, _types(declared, column_name in in_keys), not required, default)
+            column.auto = key == [column_name] and declared == "INTEGER"
+            column.ignores_case = self._ignores_case(name, column_name)
+            column.generated = hidden in _GENERATED
+            if column.auto and any(token.key == "AUTOINCREMENT" for token in tokenize(sql)):
+                column.last_number = self._last_number(name)
+            table.columns.append(column)
         table.indexes += self._indexes(table)
         _allow_plain_days(table, in_keys)
-        if not self._all("select wr from pragma_table_list(?)", name)[0][0]:
+        is_without_rowid = self._all("select wr from pragma_table_list(?)", name)[0][0]
+        if not is_without_rowid:
             taken = {column.name.lower() for column in table.columns}
             table.rowid = next((word for word in ROWID_NAMES if word not in taken), None)
         return table
 
     def _last_number(self, table: str) -> int:
+        """Return the highest key that a table's AUTOINCREMENT has given out."""
         [(number,)] = self._all("select max(cast(seq as integer)) from sqlite_sequence where name = ?", table)
         return int(number or 0)
 
     def _ignores_case(self, table: str, column: str) -> bool:
-        """No pragma gives a column's collation, but a UNION goes by that of its first SELECT."""
+        """Say whether a column ignores case. No pragma tells, but a UNION compares as its first SELECT does."""
         letters = f"select {quoted(column)} from {quoted(table)} where 0 union select 'a' union select 'A'"
         try:
             return len(self._all(letters)) == 1
@@ -177,15 +187,22 @@ class _SqliteFile:
             return False
 
     def _foreign_keys(self, table: str) -> Iterator[SqlForeignKey]:
+        """Yield a table's foreign keys, in the order in which they were declared."""
         listed = 'select id, "table", on_delete, on_update, "from", "to" from pragma_foreign_key_list(?)'
         found = self._all(f"{listed} order by id desc, seq", table)
         for (_, parent, *actions), group in groupby(found, lambda row: row[:4]):
             pairs = [row[4:] for row in group]
-            yield SqlForeignKey([ours for ours, _ in pairs], parent, [to for _, to in pairs if to], *actions)
+            yield SqlForeignKey(
+                [child_column for child_column, _ in pairs],
+                parent,
+                [parent_column for _, parent_column in pairs if parent_column],
+                *actions,
+            )
 
     def _indexes(self, table: SqlTable) -> Iterator[SqlIndex]:
+        """Yield a table's plain indexes, other than its primary key, and report what the others lose."""
         listed = """select name, "unique", partial, origin from pragma_index_list(?) order by seq desc"""
-        own = {column.name: "NOCASE" if column.ignores_case else "BINARY" for column in table.columns}
+        column_collations = {column.name: "NOCASE" if column.ignores_case else "BINARY" for column in table.columns}
         for name, unique, partial, origin in self._all(listed, table.name):
             parts = self._all('select name, "desc", upper(coll) from pragma_index_xinfo(?) where key', name)
             columns = [column for column, _, _ in parts]
@@ -193,14 +210,14 @@ class _SqliteFile:
                 what = "unique index" if unique else "index"
                 self.left_out.append(f"{table.name}: the {what} {name}, which has a condition or an expression.")
             else:
-                if unique and any(collation != own[column] for column, _, collation in parts):
+                if unique and any(collation != column_collations[column] for column, _, collation in parts):
                     what = "primary key" if origin == "pk" else f"unique index {name}"
                     self.left_out.append(f"{table.name}: the collation of the {what}. That of its columns applies.")
                 if origin != "pk":
-                    yield SqlIndex(columns, bool(unique), [column for column, down, _ in parts if down])
+                    yield SqlIndex(columns, bool(unique), [column for column, descends, _ in parts if descends])
 
     def _spell_references_as_declared(self) -> None:
-        """SQLite ignores the case of names."""
+        """Respell each foreign key's parent and columns as they were declared, since SQLite ignores their case."""
         tables = {table.name.lower(): table for table in self.tables}
         for reference in (reference for table in self.tables for reference in table.foreign_keys):
             if parent := tables.get(reference.parent.lower()):

@@ -1,4 +1,4 @@
-"""Opening a database on a server, by its SQLAlchemy URL."""
+"""Opens a database on a server, by its SQLAlchemy URL."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,6 +19,7 @@ _READERS: dict[str, Callable[[sa.Connection], SourceDatabase]] = {
 
 @contextmanager
 def opened(url: str) -> Iterator[SourceDatabase]:
+    """Connect, and yield the reader that suits the server. The driver's errors become SourceError."""
     engine = _engine(url)
     reader = _READERS.get(engine.dialect.name, ReflectedDatabase)
     # The known servers give one instant at this level without locking their writers out.
@@ -31,6 +32,7 @@ def opened(url: str) -> Iterator[SourceDatabase]:
 
 
 def _engine(text: str) -> sa.Engine:
+    """Return an engine for a URL, or raise a SourceError that does not show the password."""
     try:
         url = sa.make_url(text)
         if _READERS.get(url.get_backend_name()) is MySqlDatabase and url.get_driver_name() != "mariadbconnector":

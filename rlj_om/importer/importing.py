@@ -1,4 +1,4 @@
-"""The import itself: survey the source, design the models, copy and compare the rows, write the file."""
+"""Runs an import: survey the source, design the models, copy and compare the rows, and write the file."""
 
 import os
 import re
@@ -32,6 +32,8 @@ _modules = (f"_imported_models_{number}" for number in count())
 
 @dataclass(frozen=True)
 class Imported:
+    """What `import_database` copied, and what it could not."""
+
     rows: dict[str, int]
     """How many rows each model got, by its name."""
     left_out: list[str]
@@ -45,7 +47,7 @@ def import_database(
     prefix: str | None = None,
     progress: ProgressReporter = ignore_progress,
 ) -> Imported:
-    """Writes models for a SQLite file or a SQLAlchemy URL to a new file, and copies the rows from one instant.
+    """Write models for a SQLite file or a SQLAlchemy URL to a new file, and copy the rows from one instant.
 
     Each row is read back and compared with the source, and `left_out` names any column whose values differ.
     The tables' keys start with `prefix`, or with the database's name. An import that fails leaves nothing.
@@ -64,16 +66,17 @@ def import_database(
         text = code.module(prefix, designs, relations_of(designs))
         left_out = database.left_out + designer.left_out
         # Foreign keys that close a cycle are added once every row is there.
-        with _new_tables(_declare(code.module(prefix, designs, {}, unlinked), designs)) as models:
+        with _new_tables(_execute_models(code.module(prefix, designs, {}, unlinked), designs)) as models:
             for design, model in zip(designs, models, strict=True):
                 left_out += _copy(database, design, model, progress)
-            models[:] = _declare(text, designs)
+            models[:] = _execute_models(text, designs)
             rlj_om.migrate(*models, progress=progress)
             path.write_text(text, encoding="utf-8")
     return Imported({design.name: design.contents.rows for design in designs}, left_out)
 
 
 def _opened(source: str) -> AbstractContextManager[SourceDatabase]:
+    """Open a SQLite file or a database's URL with the reader that suits it."""
     source = re.sub(r"^sqlite(\+\w+)?:///", "", source)  # SQLAlchemy's drivers would not read it from one instant
     if "://" not in source:
         return from_sqlite.opened(Path(source))
@@ -86,6 +89,7 @@ def _opened(source: str) -> AbstractContextManager[SourceDatabase]:
 
 @contextmanager
 def _new_file(path: Path) -> Iterator[Path]:
+    """Create a file that must not exist yet, and remove it if the block fails."""
     try:
         path.touch(exist_ok=False)
     except FileExistsError:
@@ -99,6 +103,7 @@ def _new_file(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def _new_tables(models: list[Any]) -> Iterator[list[Any]]:
+    """Refuse models whose tables exist already, and drop the tables if the block fails."""
     if taken := [table.prefix for table in rlj_om.status(*models) if table.exists]:
         raise rlj_om.SchemaError(
             f"There is a table at {taken[0]} already, and it is not overwritten. Give another --prefix."
@@ -111,10 +116,13 @@ def _new_tables(models: list[Any]) -> Iterator[list[Any]]:
 
 
 def _parents_first(designs: list[ModelDesign]) -> tuple[list[ModelDesign], set[FieldDesign]]:
-    """An order in which to copy, and the foreign keys that it cannot satisfy."""
+    """Return an order in which to copy the tables, and the foreign keys that close a cycle and so must wait."""
     unlinked: set[FieldDesign] = set()
     while True:
-        parents = {d: [item.parent for item in d.fields if item.parent and item not in unlinked] for d in designs}
+        parents = {
+            design: [item.parent for item in design.fields if item.parent and item not in unlinked]
+            for design in designs
+        }
         try:
             return list(TopologicalSorter(parents).static_order()), unlinked
         except CycleError as cycle:
@@ -122,8 +130,8 @@ def _parents_first(designs: list[ModelDesign]) -> tuple[list[ModelDesign], set[F
             unlinked.update(item for item in child.fields if item.parent is parent)
 
 
-def _declare(text: str, designs: list[ModelDesign]) -> list[Any]:
-    """Runs the code that was written, so that the rows are stored by the very models that will read them."""
+def _execute_models(text: str, designs: list[ModelDesign]) -> list[Any]:
+    """Run the written code and return its models, so that the very models that will read the rows store them."""
     module = ModuleType(next(_modules))
     sys.modules[module.__name__] = module  # where pydantic looks for names
     exec(compile(text, "<models>", "exec"), vars(module))
@@ -131,24 +139,25 @@ def _declare(text: str, designs: list[ModelDesign]) -> list[Any]:
 
 
 def _converted(item: FieldDesign, value: Any) -> tuple[str, Any]:
+    """Return a field's name, and a value from the source as that field's type."""
     return item.name, value if value is None else item.type.convert(value)
 
 
 def _copy(source: SourceDatabase, design: ModelDesign, model: Any, report: ProgressReporter) -> list[str]:
-    """Copies a table's rows and its sequence. Returns a note for each column whose stored values differ."""
+    """Copy a table's rows and its sequence. Return a note for each column whose stored values differ."""
     # A key that was added is the last field.
     columns = [design.table.rowid if item.column is None else item.column for item in design.fields]
     rows = source.rows(design.table.name, [name for name in columns if name is not None])
     if None in columns:
         rows = ((*row, number) for number, row in enumerate(rows, 1))
-    done, proof = 0, CopyVerifier(design, source.compares_times_as_text)
+    done, verifier = 0, CopyVerifier(design, source.compares_times_as_text)
     for batch in survey.batches(rows):
         made = [model(**dict(map(_converted, design.fields, row))) for row in batch]
         model.add(made)
-        proof.compare(batch, model.get_many(row.pk for row in made))
+        verifier.compare(batch, model.get_many(row.pk for row in made))
         done += len(batch)
         report(f"Copying {design.table.name}", done, design.contents.rows)
-    proof.compare_count(model.find().count())
+    verifier.compare_count(model.find().count())
     if design.last_number > 0:
         run(sequences.reserve(table_of(model), above=design.last_number, count=0))
-    return proof.differences()
+    return verifier.differences()

@@ -1,4 +1,4 @@
-"""Python names for SQL's, which may be any text."""
+"""Makes Python names from SQL's names, which may be any text."""
 
 import keyword
 import re
@@ -21,44 +21,54 @@ class NameAllocator:
         self.taken: set[str] = set()
 
     def is_free(self, name: str) -> bool:
-        hides = self.of_fields and (name == "pk" or name.startswith("model_") or hasattr(rlj_om.JsonModel, name))
-        return not (hides or keyword.iskeyword(name) or name in _IN_USE or name.casefold() in self.taken)
+        """Say whether a name is neither given out already nor needed by Python or the written file."""
+        hides_model_attribute = self.of_fields and (
+            name == "pk" or name.startswith("model_") or hasattr(rlj_om.JsonModel, name)
+        )
+        return not (
+            hides_model_attribute or keyword.iskeyword(name) or name in _IN_USE or name.casefold() in self.taken
+        )
 
     def take(self, *choices: str) -> str:
-        """The first choice that is free, or else the last with a number."""
+        """Reserve and return the first choice that is free, or else the last with a number."""
         stem = f"the_{choices[-1]}" if choices[-1].startswith("model_") else choices[-1].rstrip("_")
         numbered = (f"{stem}{number if number > 1 else ''}" for number in range(1, len(self.taken) + 3))
         name = next(filter(self.is_free, (*choices, *numbered)))
         self.taken.add(name.casefold())
         return name
 
-    def for_all(self, given: Iterable[str]) -> dict[str, str]:
-        """Names that need no change are served first, so that none is taken by a changed one."""
+    def take_for_all(self, given: Iterable[str]) -> dict[str, str]:
+        """Return a Python name for each SQL name. Those that need no change go first, so that they keep theirs."""
         spell = identifier if self.of_fields else class_name
         ordered = sorted(given, key=lambda name: spell(name) != name)
         return {name: self.take(spell(name), spell(name) + ("_" if self.of_fields else "Row")) for name in ordered}
 
 
 def _words(name: str) -> list[str]:
+    """Split a name at underscores and at whatever an identifier cannot hold."""
     normal = unicodedata.normalize("NFKC", name)  # as Python reads an identifier
     return "".join(letter if letter != "_" and f"a{letter}".isidentifier() else " " for letter in normal).split()
 
 
 def identifier(name: str) -> str:
+    """Return a valid field name: `Unit_Price` for "Unit Price"."""
     joined = "_".join(_words(name))
     return joined if joined.isidentifier() else f"column_{joined}".rstrip("_")
 
 
 def class_name(name: str) -> str:
+    """Return a valid class name: `OrderDetails` for "order details"."""
     joined = unicodedata.normalize("NFKC", "".join(word[0].upper() + word[1:] for word in _words(name)))
     return joined if joined.isidentifier() else f"Table{joined}"
 
 
 def snake(name: str) -> str:
+    """Return a name in snake case: `invoice_line` for InvoiceLine."""
     return identifier(re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower())
 
 
 def plural(name: str) -> str:
+    """Return the English plural of a name, unless it seems to be plural already or does not end in a to z."""
     if re.search(r"[^s]s$|[^a-z]$", name):
         return name
     if re.search(r"[^aeiou]y$", name):

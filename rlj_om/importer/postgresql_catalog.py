@@ -53,6 +53,7 @@ from pg_sequence
 
 
 def _names(table: str, numbers: str) -> str:
+    """Return the SQL for an array of column names, given SQL for a table's oid and for an array of column numbers."""
     return f"""array(
         select attname::text from unnest({numbers}) with ordinality as part(number, place)
         left join pg_attribute on attrelid = {table} and attnum = number order by place)"""

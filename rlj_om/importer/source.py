@@ -1,4 +1,4 @@
-"""A SQL database as the importer sees it, whatever its maker."""
+"""Describes a SQL database as the importer sees it, whatever its maker."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +14,8 @@ class SourceError(RljError):
 
 @dataclass
 class SqlColumn:
+    """A column as the source declares it."""
+
     name: str
     types: list[ValueType]  # what its declaration allows, best first; the values decide
     nullable: bool
@@ -29,6 +31,8 @@ class SqlColumn:
 
 @dataclass
 class SqlForeignKey:
+    """A foreign key as the source declares it. Its actions are SQL's words, such as SET NULL."""
+
     columns: list[str]
     parent: str
     parent_columns: list[str]  # empty for its primary key
@@ -38,6 +42,8 @@ class SqlForeignKey:
 
 @dataclass
 class SqlIndex:
+    """An index or a unique constraint on plain columns."""
+
     columns: list[str]
     unique: bool = False
     descending: Sequence[str] = ()
@@ -45,6 +51,8 @@ class SqlIndex:
 
 @dataclass
 class SqlTable:
+    """A table as the source declares it. `key` is empty if it has no primary key."""
+
     name: str
     columns: list[SqlColumn]
     key: list[str]
@@ -54,7 +62,7 @@ class SqlTable:
 
 
 class SourceDatabase(Protocol):
-    """Open in one transaction, so that every reading gives the same rows."""
+    """A database to import. It is open in one transaction, so that every reading gives the same rows."""
 
     name: str
     tables: list[SqlTable]
@@ -65,6 +73,6 @@ class SourceDatabase(Protocol):
 
 
 def note_about(table: str, columns: Sequence[str], what: str) -> str:
-    """Words a line of the report, about something that these columns lose."""
+    """Return a line of the report, about something that these columns lose."""
     place = f".{columns[0]}" if len(columns) == 1 else f" ({', '.join(columns)})"
     return f"{table}{place}: {what}."

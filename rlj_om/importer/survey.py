@@ -1,4 +1,4 @@
-"""What a source's rows really hold. A declaration is a claim: SQLite enforces no type, and often no foreign key."""
+"""Finds what a source's rows really hold, since SQLite enforces no declared type, and often no foreign key."""
 
 import sqlite3
 import sys
@@ -21,35 +21,45 @@ _BATCH_BYTES = 4_000_000
 
 @dataclass
 class TableContents:
+    """What a pass over a table's rows found: their number, the types that fit, and the columns with NULLs."""
+
     rows: int = 0
     types: dict[str, list[ValueType]] = field(default_factory=dict)  # that fit every value of a column, best first
     with_nulls: set[str] = field(default_factory=set)
 
 
 def batches(rows: Iterator[Sequence[Any]]) -> Iterator[list[Sequence[Any]]]:
-    """Few enough rows to hold, however large they are."""
+    """Split rows into lists that are small enough to hold, however large each row is."""
     return split_into_batches(rows, lambda row: sum(map(sys.getsizeof, row)), _BATCH_ROWS, _BATCH_BYTES)
 
 
 def contents_of(source: SourceDatabase, table: SqlTable, report: ProgressReporter) -> TableContents:
-    found = TableContents(
+    """Read a whole table, and rule out each column's candidate types that some value does not fit."""
+    contents = TableContents(
         types={column.name: [*column.types, *column.alternatives, *types.FALLBACKS] for column in table.columns}
     )
-    names = list(found.types)
+    names = list(contents.types)
     for batch in batches(source.rows(table.name, names)):
         for name, values in zip(names, zip(*batch, strict=True), strict=True):
             present = [value for value in values if value is not None]
             if len(present) < len(values):
-                found.with_nulls.add(name)
-            # The fallbacks judge by class, but for floats, which may be infinite.
-            sample = [*{type(value): value for value in present}.values(), *(v for v in present if type(v) is float)]
-            found.types[name] = [t for t in found.types[name] if _fits(t, sample if t in types.FALLBACKS else present)]
-        found.rows += len(batch)
-        report(f"Reading {table.name}", found.rows)
-    return found
+                contents.with_nulls.add(name)
+            contents.types[name] = _fitting_types(contents.types[name], present)
+        contents.rows += len(batch)
+        report(f"Reading {table.name}", contents.rows)
+    return contents
+
+
+def _fitting_types(candidates: list[ValueType], values: list[Any]) -> list[ValueType]:
+    """Return the candidates that every value fits."""
+    # The fallbacks judge by class, so one value of each will do, but for floats, which may be infinite.
+    one_of_each_class = {type(value): value for value in values}.values()
+    sample = [*one_of_each_class, *(value for value in values if type(value) is float)]
+    return [item for item in candidates if _fits(item, sample if item in types.FALLBACKS else values)]
 
 
 def _fits(candidate: ValueType, values: list[Any]) -> bool:
+    """Say whether a type can hold every one of these values exactly."""
     try:
         for value in values:
             candidate.convert(value)
@@ -59,7 +69,7 @@ def _fits(candidate: ValueType, values: list[Any]) -> bool:
 
 
 def _comparable(value: Any) -> str:
-    """Text that is equal where a table would find the values equal."""
+    """Return text that is equal for two values where a model's table would find them equal."""
     kind = kinds.DECIMAL if isinstance(value, Decimal) else kinds.DATETIME if isinstance(value, datetime) else None
     return kind.text(kind.plain(value)) if kind else repr(value)
 
@@ -71,22 +81,27 @@ class ValueSets:
         self.source, self.scratch = source, scratch
         self.sets: dict[Any, str] = {}
 
-    def of(self, table: str, converters: dict[str, Callable[[Any], Any]]) -> str:
-        """Gathers these columns, but for rows with a NULL in one. Returns the set's name."""
+    def gather(self, table: str, converters: dict[str, Callable[[Any], Any]]) -> str:
+        """Gather these columns' converted values, leaving out rows with a NULL. Return the name of the set."""
         wanted = (table, *converters.items())
         if wanted not in self.sets:
             name = self.sets[wanted] = f"set{len(self.sets)}"
             rows = (row for row in self.source.rows(table, list(converters)) if None not in row)
-            texts = ([_comparable(f(value)) for f, value in zip(converters.values(), row, strict=True)] for row in rows)
+            texts = (
+                [_comparable(convert(value)) for convert, value in zip(converters.values(), row, strict=True)]
+                for row in rows
+            )
             self.scratch.execute(f"create table {name} (value)")
             self.scratch.executemany(f"insert into {name} values (?)", ([repr(text)] for text in texts))
             self.scratch.execute(f"create index {name}_order on {name} (value)")
         return self.sets[wanted]
 
-    def repeats(self, name: str) -> int:
+    def count_repeats(self, name: str) -> int:
+        """Count the values in a set that repeat an earlier one."""
         return self._number(f"select count(*) - count(distinct value) from {name}")
 
-    def missing(self, name: str, among: str) -> int:
+    def count_missing(self, name: str, among: str) -> int:
+        """Count the values in one set that another lacks."""
         return self._number(f"select count(*) from {name} where value not in {among}")
 
     def _number(self, statement: str) -> int:

@@ -21,6 +21,8 @@ _NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 
 
 def _from_text(result: ValueType, parse: Callable[[str], Any]) -> ValueType:
+    """Return a type that parses the server's text, and then checks the value as `result` does."""
+
     def convert(value: Any) -> Any:
         try:
             return result.convert(parse(str(value)))
@@ -31,13 +33,13 @@ def _from_text(result: ValueType, parse: Callable[[str], Any]) -> ValueType:
 
 
 def _or_not_finite(number: ValueType) -> ValueType:
-    """A type that keeps NaN and the infinities as words, since a number field refuses them."""
+    """Return a number type that also keeps NaN and the infinities, as words, since a number field refuses them."""
     annotation = f"{number.annotation} | {types.one_of(_NOT_FINITE).annotation}"
     return ValueType(annotation, lambda text: text if text in _NOT_FINITE else number.convert(text), indexable=False)
 
 
 def microseconds(text: str) -> int:
-    """Reads a span of days and a clock time. Months have no fixed length, so they are refused."""
+    """Read a span of days and a clock time as microseconds. Months have no fixed length, so they are refused."""
     found = _DURATION.fullmatch(text)
     if not found:
         raise ValueError(text)
@@ -47,7 +49,7 @@ def microseconds(text: str) -> int:
 
 
 def array_items(text: str) -> list[Any]:
-    """Splits one of PostgreSQL's arrays into nested lists of its items' text, with None for NULL."""
+    """Split one of PostgreSQL's arrays into nested lists of its items' text, with None for NULL."""
 
     def as_json(found: re.Match[str]) -> str:
         if found["quoted"] is not None:
@@ -61,7 +63,7 @@ def array_items(text: str) -> list[Any]:
 
 
 def arrays_of(item: ValueType) -> list[ValueType]:
-    """The types for an array, best first. PostgreSQL lets any array have NULLs and several dimensions."""
+    """Return the types for an array, best first. PostgreSQL lets any array have NULLs and several dimensions."""
     present = ValueType(item.annotation, lambda text: item.convert(types.STR.convert(text)))
     optional = ValueType(f"{item.annotation} | None", lambda text: None if text is None else present.convert(text))
     flat = [types.list_of(present), types.list_of(optional)]
@@ -69,6 +71,7 @@ def arrays_of(item: ValueType) -> list[ValueType]:
 
 
 def _exact_float(text: str) -> float:
+    """Read a JSON number as a float, or raise ValueError if that would lose digits."""
     number = float(text)
     if Decimal(repr(number)) != Decimal(text):
         raise ValueError(text)
@@ -76,6 +79,7 @@ def _exact_float(text: str) -> float:
 
 
 def _distinct_members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Make a dict of a JSON object's members, or raise ValueError if a key is repeated."""
     members = dict(pairs)
     if len(members) < len(pairs):
         raise ValueError("a key is repeated")
@@ -83,12 +87,14 @@ def _distinct_members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _depth(value: Any) -> int:
+    """Return how deeply lists and dicts are nested in a value."""
     if not isinstance(value, list | dict):
         return 0
     return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
 
 
 def _json(text: str) -> Any:
+    """Decode JSON, or raise ValueError if a row could not hold it exactly."""
     value = json.loads(text, parse_float=_exact_float, object_pairs_hook=_distinct_members)
     if len(text) > MAX_NESTING and _depth(value) >= MAX_NESTING:
         raise ValueError("it is nested more deeply than a row may be")
@@ -96,6 +102,7 @@ def _json(text: str) -> Any:
 
 
 def _hex(text: str) -> bytes:
+    """Read bytes from PostgreSQL's hexadecimal form."""
     if not text.startswith("\\x"):
         raise ValueError(text)
     return bytes.fromhex(text[2:])

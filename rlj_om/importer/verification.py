@@ -1,4 +1,4 @@
-"""Comparing the rows that were stored with what the source holds, so that no value is changed unreported.
+"""Compares the rows that were stored with what the source holds, so that no value is changed unreported.
 
 The comparison goes by the value that Redis gave back, and never through the conversion that made it.
 """
@@ -18,7 +18,7 @@ from rlj_om.importer.design import FieldDesign, ModelDesign
 from rlj_om.importer.source import SourceError
 
 Comparison = Callable[[Any, Any], bool]  # of a value in the source with the one that was stored
-_MOMENT = re.compile(
+_DATE_OR_TIME = re.compile(
     r"(?P<day>\d{4}-\d\d-\d\d)?[ T]?(?:(?P<minute>\d\d:\d\d)(?::(?P<second>\d\d(?:\.\d+)?))?(?P<offset>Z|[-+].+)?)?"
 )
 
@@ -32,6 +32,7 @@ class CopyVerifier:
         self.examples: dict[FieldDesign, str] = {}
 
     def compare(self, source_rows: Sequence[Sequence[Any]], stored_rows: Sequence[Any]) -> None:
+        """Compare a batch of the source's rows with the models that were read back for them."""
         if any(row is None for row in stored_rows):
             raise self._lost_rows()
         for item, source_values in zip(self.design.fields, zip(*source_rows, strict=True), strict=True):
@@ -45,10 +46,12 @@ class CopyVerifier:
                     self.examples.setdefault(item, f"{reprlib.repr(source)} is now {reprlib.repr(stored)}")
 
     def compare_count(self, stored: int) -> None:
+        """Raise SourceError unless Redis holds as many rows as the source."""
         if stored != self.design.contents.rows:
             raise self._lost_rows()
 
     def differences(self) -> list[str]:
+        """Return a line of the report for each column that has changed values."""
         return [
             f"{self.design.table.name}.{item.column}: the exact form of {count:,} of its values. {self.examples[item]}."
             for item, count in self.counts.items()
@@ -62,6 +65,7 @@ class CopyVerifier:
 
 
 def _comparison_for(annotation: str) -> Comparison:
+    """Return the function that compares values for a field with this annotation."""
     agrees = _same_json if re.match(r"(list\[)*Any\b", annotation) else _same
     if annotation.startswith("list["):
         return lambda text, stored: _same_items(agrees, text and text_types.array_items(text), stored)
@@ -69,17 +73,18 @@ def _comparison_for(annotation: str) -> Comparison:
 
 
 def _same(source: Any, stored: Any) -> bool:
+    """Say whether a single value from the source equals the stored one, which may be of another type."""
     if type(source) is type(stored):
         return bool(source == stored)
     if isinstance(source, str):
-        return _is_spelt(stored, source)
+        return _text_matches(stored, source)
     if isinstance(source, float) and isinstance(stored, Decimal):
         return Decimal(repr(source)) == stored
     return bool(source == stored)
 
 
-def _is_spelt(stored: Any, text: str) -> bool:
-    """Whether the source's text stands for this very value."""
+def _text_matches(stored: Any, text: str) -> bool:
+    """Say whether the source's text stands for exactly the stored value."""
     match stored:
         case bool():
             return text_types.TRUTHS.get(text) is stored
@@ -88,7 +93,7 @@ def _is_spelt(stored: Any, text: str) -> bool:
         case float():
             return float(text) == stored
         case datetime() | date() | time():
-            return _moment_parts(text) == _moment_parts(stored.isoformat())
+            return _time_parts(text) == _time_parts(stored.isoformat())
         case timedelta():
             return text_types.microseconds(text) == stored // timedelta(microseconds=1)
         case UUID():
@@ -99,14 +104,16 @@ def _is_spelt(stored: Any, text: str) -> bool:
 
 
 def _same_items(agrees: Comparison, texts: Any, stored: Any) -> bool:
+    """Say whether nested lists have the same shape, and each pair of their items agrees."""
     if not isinstance(texts, list):
         return agrees(texts, stored)
     is_as_long = isinstance(stored, list) and len(texts) == len(stored)
     return is_as_long and all(_same_items(agrees, *pair) for pair in zip(texts, stored, strict=True))
 
 
-def _moment_parts(text: str) -> tuple[Any, ...] | None:
-    found = _MOMENT.fullmatch(text)
+def _time_parts(text: str) -> tuple[Any, ...] | None:
+    """Split a date or a time into day, minute, second and offset, in one spelling. Return None for other text."""
+    found = _DATE_OR_TIME.fullmatch(text)
     if not found:
         return None
     offset = found["offset"] and found["offset"].replace("Z", "+00").replace(":", "").ljust(7, "0")
@@ -114,6 +121,7 @@ def _moment_parts(text: str) -> tuple[Any, ...] | None:
 
 
 def _same_json(source: Any, stored: Any) -> bool:
+    """Say whether JSON from the source, as text or decoded, equals the stored value to the last digit."""
     if stored is None or source is None:  # JSON's null is not SQL's NULL, but a field has only None for both
         return source is stored
     if source == stored and not isinstance(source, str):  # a driver decoded it

@@ -11,7 +11,7 @@ from rlj_om.private_server.conda import conda_program
 
 
 def find_server(oldest: tuple[int, int] = (7, 0)) -> Path:
-    """A redis-server or valkey-server on PATH that is recent enough, or else conda-forge's Redis 8.8."""
+    """Return a redis-server or valkey-server on PATH that is recent enough, or else conda-forge's Redis 8.8."""
     passed_over = ""
     for program in filter(None, map(shutil.which, ["redis-server", "valkey-server"])):
         version = _version(program)
@@ -28,6 +28,7 @@ def find_server(oldest: tuple[int, int] = (7, 0)) -> Path:
 
 
 def _version(program: str) -> tuple[int, int] | None:
+    """Return the major and minor version that a server program reports, or None if it reports none."""
     banner = subprocess.run([program, "--version"], capture_output=True).stdout
     match = re.search(rb"\bv=(\d+)\.(\d+)", banner)
     return (int(match[1]), int(match[2])) if match else None

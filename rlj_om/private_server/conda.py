@@ -13,7 +13,7 @@ from rlj_om.private_server.locks import lock_file
 
 
 def conda_program(package: str, version: str, program: str | None = None) -> Path:
-    """The path of `program` (by default the package's namesake), installed on first use. Needs py-rattler."""
+    """Return the path of a package's program, by default its namesake. The first use installs it with py-rattler."""
     cache = _cache_folder()
     name = f"{package}-{version}-{platform.machine()}"
     prefix = cache / name
@@ -34,11 +34,13 @@ def conda_program(package: str, version: str, program: str | None = None) -> Pat
 
 
 def _cache_folder() -> Path:
+    """Return this library's folder in the user's cache."""
     default = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
     return Path(os.environ.get("XDG_CACHE_HOME") or default).expanduser().absolute() / "rlj-om"
 
 
 def _install(spec: str, prefix: Path) -> None:
+    """Install a package and its dependencies into `prefix`, replacing whatever is there."""
     import rattler  # optional: the `embedded` extra
 
     async def solve_and_install() -> None:

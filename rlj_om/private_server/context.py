@@ -35,7 +35,7 @@ def embedded(
 def private_server(
     path: StrPath | None = None, modules: Iterable[StrPath | Sequence[StrPath]] = (), port: int | None = None
 ) -> AbstractContextManager[ServerProcess]:
-    """The server of `embedded`, with nothing connected to it."""
+    """Return a context manager that runs the server of `embedded`, and connects nothing to it."""
     if sys.platform == "win32":
         raise ServerError("Redis has no Windows build. Use WSL, or pass a server's URL to rlj_om.connect().")
     options = [word for module in modules for word in _load_option(module)]
@@ -44,6 +44,7 @@ def private_server(
 
 
 def _load_option(module: StrPath | Sequence[StrPath]) -> list[StrPath]:
+    """Return the words of the server's command line that load one module."""
     file, *arguments = [module] if isinstance(module, str | os.PathLike) else module
     # The server runs in its data folder, where a relative name would mean another file.
     return ["--loadmodule", Path(file).expanduser().absolute(), *arguments]

@@ -20,6 +20,7 @@ GRACE_SECONDS = 10
 
 
 def keep(owner: int, scratch: str, command: list[str]) -> None:
+    """Run the server until it exits, SIGTERM comes or the owner dies. A dead owner's scratch folder is removed."""
     woken, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake)
@@ -41,6 +42,7 @@ def keep(owner: int, scratch: str, command: list[str]) -> None:
 
 
 def stop(server: subprocess.Popen[bytes]) -> None:
+    """Ask the server to shut down, and kill it if it has not done so in time."""
     server.terminate()
     try:
         server.wait(GRACE_SECONDS)

@@ -84,6 +84,7 @@ class ServerProcess:
 
     @property
     def running(self) -> bool:
+        """Whether the server has been started and has not exited."""
         return self._keeper is not None and self._keeper.poll() is None
 
     def start(self) -> None:
@@ -135,6 +136,7 @@ class ServerProcess:
 
     @contextmanager
     def _claim_folder(self) -> Iterator[int]:
+        """Lock the data folder, waiting briefly for an earlier server to leave it, and yield the lock's descriptor."""
         deadline = time.monotonic() + HANDOVER_SECONDS
         with ExitStack() as held:
             while True:
@@ -154,6 +156,7 @@ class ServerProcess:
             yield lock
 
     def _becomes_ready(self) -> bool:
+        """Wait for the server to answer. Return False if it exits or stays silent for too long."""
         deadline = time.monotonic() + START_SECONDS
         while self.running and time.monotonic() < deadline:
             reply = self._ping()
@@ -165,6 +168,7 @@ class ServerProcess:
         return False
 
     def _ping(self) -> bytes:
+        """Return the server's reply to PING, or nothing if it cannot be reached."""
         # Never over TCP: if the port is taken, whoever holds it would answer.
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(START_SECONDS)
@@ -177,5 +181,6 @@ class ServerProcess:
 
 
 def _tail(log: IO[bytes]) -> str:
+    """Return the last lines of the server's output."""
     log.seek(0)
     return "\n".join(log.read().decode(errors="replace").strip().splitlines()[-8:])

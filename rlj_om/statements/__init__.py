@@ -1,7 +1,11 @@
-"""SQLite's SELECT over the models' tables.
+"""Runs SQLite's SELECT statements over the models' tables.
 
-A statement is parsed (`parser`) into a tree (`nodes`, searched by `tree`). Its names and types are resolved
-(`binder`), and it is split (`split`, `pushdown`): the query planner runs what it can (`translate`), and the standard
-library's SQLite runs the rest (`render`) over the rows that those queries give (`loading`, `database`), within
-`limits`. What the parser cannot follow may be handed to SQLite as it is (`verbatim`).
+A statement passes through four stages, each in a folder:
+
+- `syntax` parses the text into a tree.
+- `binding` resolves its names to columns, and gives each expression a type (`inference`, `types`, `tables`).
+- `pushdown` turns as much of the tree as it can into queries of Redis, and loads their results.
+- `sqlite` runs the rest over those results, in a temporary database.
+
+`plans` joins the stages, `limits` bounds a run, and `statement` is the public interface.
 """

@@ -1,4 +1,4 @@
-"""The type of each expression, as far as results and exact arithmetic depend on it."""
+"""Works out the type of each expression, as far as results and exact arithmetic depend on it."""
 
 import math
 import re
@@ -14,18 +14,18 @@ from rlj_om.statements.syntax import nodes
 from rlj_om.statements.syntax.nodes import Expression, Select, SourceColumn
 from rlj_om.statements.syntax.tokens import unquoted
 from rlj_om.statements.syntax.tree import walk
-from rlj_om.statements.types import DECIMAL, INT, WHOLE, SqlType
+from rlj_om.statements.types import DECIMAL, INT, INTEGER_KINDS, SqlType
 
-LARGEST = 2**63 - 1
+MAX_INTEGER = 2**63 - 1
 _AGGREGATES = frozenset(
     """avg count group_concat json_group_array json_group_object jsonb_group_array jsonb_group_object max median min
     percentile percentile_cont percentile_disc string_agg sum total""".split()  # noqa: SIM905
 )
-_COUNTING = frozenset(
+_INTEGER_FUNCTIONS = frozenset(
     """count dense_rank instr json_array_length length ntile octet_length rank row_number sign unicode
     """.split()  # noqa: SIM905
 )
-_READING_TEXT = frozenset(
+_TEXT_FUNCTIONS = frozenset(
     """concat concat_ws glob group_concat hex instr length like lower ltrim octet_length quote replace rtrim string_agg
     substr substring trim typeof upper""".split()  # noqa: SIM905
 )
@@ -46,50 +46,53 @@ _GIVING_INTEGERS = (
 
 
 def constant(value: Any) -> nodes.BoundValue:
-    """A parameter's value, or one that stands in for a literal."""
+    """Return the typed node for a Python value, or raise QueryError if SQL has no type for it."""
     if isinstance(value, bytearray | memoryview):
         value = bytes(value)
     if (isinstance(value, Decimal) and value.is_nan()) or (isinstance(value, float) and math.isnan(value)):
         value = None  # as in SQLite
-    if isinstance(value, int) and not -LARGEST - 1 <= value <= LARGEST:
+    if isinstance(value, int) and not -MAX_INTEGER - 1 <= value <= MAX_INTEGER:
         value = Decimal(value)
     if isinstance(value, Decimal) and not (value.is_finite() and abs(value.adjusted()) < 400):
         value = float(value)
-    own = types.of_value(value)
-    if own is types.ANY:
+    sql_type = types.of_value(value)
+    if sql_type is types.ANY:
         raise QueryError(f"A parameter cannot be a {type(value).__name__}. Give a number, text, a date or bytes.")
-    return nodes.BoundValue(value, type=own)
+    return nodes.BoundValue(value, type=sql_type)
 
 
 def literal_value(text: str) -> Any:
-    """A number with a point is a Decimal here, which only counts beside another."""
+    """Return the Python value of a literal's text.
+
+    A number with a point becomes a Decimal, whose exactness is used only where it stands beside another Decimal.
+    """
     if text[-1] == "'":
         return unquoted(text) if text[0] == "'" else bytes.fromhex(text[2:-1])
     if text == "NULL":
         return None
     digits = text.lstrip("-")
     if digits[:2].lower() == "0x":
-        number = (int(digits, 16) + LARGEST + 1) % 2**64 - LARGEST - 1
+        number = (int(digits, 16) + MAX_INTEGER + 1) % 2**64 - MAX_INTEGER - 1
         return number if digits == text else -number
-    if len(digits) < 40 and digits.isdigit() and -LARGEST - 1 <= int(text) <= LARGEST:
+    if len(digits) < 40 and digits.isdigit() and -MAX_INTEGER - 1 <= int(text) <= MAX_INTEGER:
         return int(text)
     return Decimal(text) if 1e-300 < abs(float(text)) < 1e300 or "e" not in text.lower() else float(text)
 
 
 def is_aggregate(node: Expression) -> bool:
-    """Say whether it is a call that makes one value of a group's rows."""
+    """Say whether an expression is a call that makes one value of a group's rows."""
     if not isinstance(node, nodes.FunctionCall) or node.window or node.name not in _AGGREGATES:
         return False
     return len(node.arguments) == 1 or node.name not in ("min", "max")
 
 
 def is_nullif(node: Expression) -> bool:
-    """Say whether it is a well-formed call of `nullif`, which compares its two arguments."""
+    """Say whether an expression is a well-formed call of `nullif`, which compares its two arguments."""
     return isinstance(node, nodes.FunctionCall) and node.name == "nullif" and len(node.arguments) == 2
 
 
 def is_constant(tree: Expression, given: Collection[SourceColumn] = ()) -> bool:
-    """Say whether it has no collation, and its value depends on nothing but these columns."""
+    """Say whether an expression has no collation, and depends on no column but those that are `given`."""
     if isinstance(tree, nodes.LiteralValue | nodes.BoundValue):
         return True
     for item in walk(tree):
@@ -103,8 +106,11 @@ def is_constant(tree: Expression, given: Collection[SourceColumn] = ()) -> bool:
     return True
 
 
-def choices(node: Expression) -> list[int]:
-    """Return the positions of some operands, if its value is always that of one of those or NULL."""
+def picked_operands(node: Expression) -> list[int]:
+    """Return the positions of the operands that an expression picks its value from, as CASE and coalesce do.
+
+    The list is empty for an expression that calculates a new value.
+    """
     count = len(node.operands)
     match node:
         case nodes.UnaryPlus():
@@ -124,15 +130,15 @@ def choices(node: Expression) -> list[int]:
 
 
 def is_field(node: Expression) -> bool:
-    """Say whether its values are a field's own, and not calculated."""
+    """Say whether an expression's values come straight from a model's field, and are not calculated."""
     if isinstance(node, nodes.ColumnReference):
         return node.column.is_field
     operands = node.operands
-    return any(is_field(operands[position]) for position in choices(node))
+    return any(is_field(operands[position]) for position in picked_operands(node))
 
 
 def has_affinity(node: Expression) -> bool:
-    """Say whether SQLite would convert what is compared with it to its own type, as it does for a table's column."""
+    """Say whether SQLite converts what is compared with an expression to its type, as for a table's column."""
     match node:
         case nodes.ScalarSubquery(select) | nodes.SubqueryRows(select):
             return has_affinity(select.cores[-1].results[0].node)
@@ -142,19 +148,19 @@ def has_affinity(node: Expression) -> bool:
 
 
 def reads_as_text(node: Expression) -> bool:
-    """Say whether its value shows how its operands are written, so that 38 and 38.0 differ."""
+    """Say whether an expression's value shows how its operands are written, so that 38 and 38.0 differ."""
     match node:
         case nodes.Cast(type_name=type_name):
             return affinity_of(type_name) in ("TEXT", "BLOB")
         case nodes.FunctionCall("printf" | "format", [nodes.LiteralValue(template) | nodes.BoundValue(template), *_]):
             return bool(re.search(r"%[^a-zA-Z%]*[sqQwz]", str(template)))
         case nodes.FunctionCall(name):
-            return name in _READING_TEXT or name in ("printf", "format") or name.startswith("json")
+            return name in _TEXT_FUNCTIONS or name in ("printf", "format") or name.startswith("json")
     return isinstance(node, nodes.Concatenation | nodes.PatternMatch)
 
 
 def writes_calculated_decimal(tree: Any) -> bool:
-    """Say whether it makes text of a Decimal that only its inputs can show to be an integer or a float."""
+    """Say whether a tree makes text of a Decimal that only its inputs can show to be an integer or a float."""
 
     def is_always_float(node: Expression) -> bool:
         if isinstance(node, nodes.FunctionCall):
@@ -166,66 +172,66 @@ def writes_calculated_decimal(tree: Any) -> bool:
     return not all(is_field(node) or is_always_float(node) for node in decimals)
 
 
-def exact(node: Expression) -> Expression | None:
+def as_exact(node: Expression) -> Expression | None:
     """Return the expression with its floating-point constants as Decimals, if no other float has a part in it."""
-    if node.type.kind in ("decimal", *WHOLE):
+    if node.type.kind in ("decimal", *INTEGER_KINDS):
         return node
     if node.type is types.FLOAT and isinstance(node, nodes.LiteralValue | nodes.BoundValue):
         value = literal_value(node.text) if isinstance(node, nodes.LiteralValue) else node.value
         return constant(Decimal(str(value))) if math.isfinite(value) else None
     operands = list(node.operands)
     is_arithmetic = isinstance(node, nodes.ArithmeticOperation | nodes.UnaryMinus)
-    positions = range(len(operands)) if is_arithmetic else choices(node)
+    positions = range(len(operands)) if is_arithmetic else picked_operands(node)
     if is_aggregate(node) or not positions:
         return None
     for position in positions:
-        found = exact(operands[position])
+        found = as_exact(operands[position])
         if found is None:
             return None
         operands[position] = found
     return replace(node.with_operands(operands), type=DECIMAL)
 
 
-def beside_decimals(operands: list[Expression]) -> list[Expression]:
+def exact_beside_decimals(operands: list[Expression]) -> list[Expression]:
     """Return one operator's operands, made exact if one is a Decimal. Beside a Decimal, 0.1 is exactly a tenth."""
     if any(node.type.kind == "decimal" for node in operands):
-        found = [node for node in map(exact, operands) if node]
+        found = [node for node in map(as_exact, operands) if node]
         if len(found) == len(operands):
             return found
     return operands
 
 
-def typed(node: Expression, operands: list[Expression], evaluate: Callable[[Expression], Any]) -> Expression:
+def with_type(node: Expression, operands: list[Expression], evaluate: Callable[[Expression], Any]) -> Expression:
     """Return a copy of the node that has a type, and these operands, which have theirs.
 
     Constants among them take the type of what they stand beside. `evaluate` gives the value of a constant expression.
     """
     operands = list(operands)
     if isinstance(node, _COMPARING) or is_nullif(node):
-        operands = _compared(operands, evaluate)
+        operands = _coerce_compared(operands, evaluate)
     elif isinstance(node, nodes.CaseExpression) and node.base:
-        operands[: len(node.tests)] = _compared(operands[: len(node.tests)], evaluate)
+        operands[: len(node.tests)] = _coerce_compared(operands[: len(node.tests)], evaluate)
     elif isinstance(node, nodes.ArithmeticOperation):
-        operands = beside_decimals(operands)
-    positions = choices(node)
-    chosen = beside_decimals([operands[position] for position in positions])
+        operands = exact_beside_decimals(operands)
+    positions = picked_operands(node)
+    chosen = exact_beside_decimals([operands[position] for position in positions])
     for position, operand in zip(positions, chosen, strict=True):
         operands[position] = operand
 
     node = node.with_operands(operands)
     if chosen:
-        common = types.common([operand.type for operand in chosen])
-        node.type = common if isinstance(node, nodes.UnaryPlus) else common.uncollated
+        shared = types.common_type([operand.type for operand in chosen])
+        node.type = shared if isinstance(node, nodes.UnaryPlus) else shared.uncollated
     else:
-        node.type = _computed(node)
+        node.type = _calculated_type(node)
         if node.type is types.ANY and any(operand.type.secret for operand in operands):
             node.type = types.SECRET
     return node
 
 
-def _computed(node: Expression) -> SqlType:
+def _calculated_type(node: Expression) -> SqlType:
     """Return the type of a value that is not simply one of the node's operands."""
-    kinds = [operand.type.kind for operand in node.operands]
+    operand_kinds = [operand.type.kind for operand in node.operands]
     match node:
         case nodes.LiteralValue(text):
             value = literal_value(text)
@@ -234,15 +240,15 @@ def _computed(node: Expression) -> SqlType:
             return select.types[0]
         case nodes.ScalarSubquery(select):
             return select.types[0].uncollated
-        case nodes.Remainder() if set(kinds) <= set(WHOLE):
+        case nodes.Remainder() if set(operand_kinds) <= set(INTEGER_KINDS):
             return INT
         case nodes.Cast(type_name=type_name) if affinity_of(type_name) == "INTEGER":
             return INT
-        case nodes.Cast(type_name=type_name) if affinity_of(type_name) == "NUMERIC" and kinds == ["decimal"]:
+        case nodes.Cast(type_name=type_name) if affinity_of(type_name) == "NUMERIC" and operand_kinds == ["decimal"]:
             return DECIMAL
-        case nodes.FunctionCall(name) if name in _COUNTING:
+        case nodes.FunctionCall(name) if name in _INTEGER_FUNCTIONS:
             return INT
-        case nodes.FunctionCall("round" | "avg") if kinds[:1] == ["decimal"]:
+        case nodes.FunctionCall("round" | "avg") if operand_kinds[:1] == ["decimal"]:
             return DECIMAL
         case nodes.ArithmeticOperation() | nodes.UnaryMinus() | nodes.FunctionCall("abs" | "sum"):
             return types.widest_exact(operand.type for operand in node.operands) or types.ANY
@@ -250,24 +256,25 @@ def _computed(node: Expression) -> SqlType:
 
 
 def affinity_of(name: str) -> str:
-    """SQLite's rule for the name of a type."""
+    """Return the affinity that SQLite gives to the name of a type, such as TEXT for VARCHAR."""
     rules = {"INT": "INTEGER", "CHAR": "TEXT", "CLOB": "TEXT", "TEXT": "TEXT", "BLOB": "BLOB"}
     rules |= {"REAL": "REAL", "FLOA": "REAL", "DOUB": "REAL"}
     return next((affinity for part, affinity in rules.items() if part in name), "NUMERIC")
 
 
-def _compared(operands: list[Expression], evaluate: Callable[[Expression], Any]) -> list[Expression]:
+def _coerce_compared(operands: list[Expression], evaluate: Callable[[Expression], Any]) -> list[Expression]:
     """Give constants the type of what they are compared with: '2026-03-04' beside a datetime is that day's midnight."""
     rows = [node.parts for node in operands if isinstance(node, nodes.RowValue)]
     if len(rows) == len(operands) and len(set(map(len, rows))) == 1:
-        columns = [_compared(list(column), evaluate) for column in zip(*rows, strict=True)]
+        columns = [_coerce_compared(list(column), evaluate) for column in zip(*rows, strict=True)]
         return [nodes.RowValue(list(row)) for row in zip(*columns, strict=True)]
     parsers = (node.type.parse for node in operands if not isinstance(node, nodes.BoundValue))
     parse = next(filter(None, parsers), None)
     if not parse:
-        return beside_decimals(operands)
+        return exact_beside_decimals(operands)
 
     def parsed(node: Expression) -> Expression:
+        """Return a constant text or date as a value of the compared type, and any other operand as it is."""
         try:
             text = evaluate(node) if is_constant(node) else None
             text = str(text) if type(text) is date else text

@@ -1,4 +1,4 @@
-"""How much time, memory and temporary space a statement may use."""
+"""Limits the time, memory and temporary space that a statement may use."""
 
 import math
 import os
@@ -88,6 +88,7 @@ class StatementBudget:
         return operation if self._limits.timeout is None else self._checking_time(operation)
 
     def _checking_time(self, operation: Op[T]) -> Op[T]:
+        """Pass on an operation's effects and errors, and check the time between them."""
         error: Exception | None = None
         with closing(operation):
             while True:

@@ -1,4 +1,4 @@
-"""The two ways to answer a statement: by one query, or in SQLite."""
+"""Chooses and runs one of the two ways to answer a statement: by one query of Redis, or in SQLite."""
 
 import textwrap
 from abc import ABC, abstractmethod
@@ -30,52 +30,63 @@ from rlj_om.wire.effects import Compute, Op
 
 
 class StatementPlan(ABC):
+    """A way to answer one statement.
+
+    `names` are those of its results, `models` are the ones that it reads, and `ordered` says whether it has ORDER BY.
+    """
+
     def __init__(self, names: list[str], models: list[Any]) -> None:
         self.names = names
         self.models = models
         self.ordered = True
         self.limits = StatementLimits()
-        self.in_files: Callable[[], StatementPlan] | None = (
+        self.plan_that_spills: Callable[[], StatementPlan] | None = (
             None  # the plan for when the planner would hold too many rows
         )
 
     @abstractmethod
     def _run(
-        self, sink: queries.Sink, instant: queries.Instant, budget: StatementBudget, streaming: bool
+        self, sink: queries.Sink, snapshot: queries.OptionalSnapshot, budget: StatementBudget, streaming: bool
     ) -> Op[None]: ...
 
     @abstractmethod
     def explain(self) -> Op[str]: ...
 
-    def feed(self, sink: queries.Sink, instant: queries.Instant = None, streaming: bool = True) -> Op[None]:
+    def feed(self, sink: queries.Sink, snapshot: queries.OptionalSnapshot = None, streaming: bool = True) -> Op[None]:
         """Run the statement within its limits, and hand its results to `sink`."""
         budget = StatementBudget(self.limits)
         try:
-            return (yield from budget.timed(self._run(sink, instant, budget, streaming)))
+            return (yield from budget.timed(self._run(sink, snapshot, budget, streaming)))
         except queries.TooManyRows:  # no row has left yet: a step that holds rows is done before any goes on
-            assert self.in_files
-        yield from budget.timed(self.in_files()._run(sink, instant, budget, streaming))
+            assert self.plan_that_spills
+        yield from budget.timed(self.plan_that_spills()._run(sink, snapshot, budget, streaming))
 
-    def rows(self, instant: queries.Instant = None) -> Op[list[Row]]:
+    def rows(self, snapshot: queries.OptionalSnapshot = None) -> Op[list[Row]]:
+        """Run the statement, and return all its results."""
         found: list[Row] = []
-        yield from self.feed(queries.collector(found), instant, streaming=False)
+        yield from self.feed(queries.collector(found), snapshot, streaming=False)
         return found
 
 
 class SingleQueryPlan(StatementPlan):
-    """The planner runs the whole statement."""
+    """A plan in which one query of the Python API answers the whole statement."""
 
-    def __init__(self, names: list[str], found: list[SqlType], query: Rows[Any], models: list[Any]) -> None:
+    def __init__(self, names: list[str], result_types: list[SqlType], query: Rows[Any], models: list[Any]) -> None:
         super().__init__(names, models)
         self.query = query
         # So that a result is the same whichever way it came.
-        self._convert = _converter([types.chained(own.store, own.restore) if own.lossy else None for own in found])
+        self._convert = _converter(
+            [types.composed(sql_type.store, sql_type.restore) if sql_type.lossy else None for sql_type in result_types]
+        )
 
-    def _run(self, sink: queries.Sink, instant: queries.Instant, budget: StatementBudget, streaming: bool) -> Op[None]:
+    def _run(
+        self, sink: queries.Sink, snapshot: queries.OptionalSnapshot, budget: StatementBudget, streaming: bool
+    ) -> Op[None]:
+        """Run the query, and hand its converted results to `sink`."""
         if streaming:
-            yield from queries.feed(self.query, lambda rows: sink(self._convert(rows)), instant)
+            yield from queries.feed(self.query, lambda rows: sink(self._convert(rows)), snapshot)
         else:
-            rows = yield from queries.all_rows(self.query, instant, budget.hold_results)
+            rows = yield from queries.all_rows(self.query, snapshot, budget.hold_results)
             yield from sink(self._convert(rows))
 
     def explain(self) -> Op[str]:
@@ -83,18 +94,21 @@ class SingleQueryPlan(StatementPlan):
 
 
 class SqlitePlan(StatementPlan):
-    """Queries fill a temporary database, and SQLite runs the rest."""
+    """A plan in which queries fill a temporary database, and SQLite runs the rest of the statement."""
 
-    def __init__(self, names: list[str], found: list[SqlType], pushdown: Pushdown, sql: RenderedSql) -> None:
+    def __init__(self, names: list[str], result_types: list[SqlType], pushdown: Pushdown, sql: RenderedSql) -> None:
         super().__init__(names, pushdown.models)
         self.pushdown = pushdown
         self.text, self.parameters = sql
-        self._convert = _converter([own.restore for own in found])
+        self._convert = _converter([sql_type.restore for sql_type in result_types])
 
-    def _run(self, sink: queries.Sink, instant: queries.Instant, budget: StatementBudget, streaming: bool) -> Op[None]:
+    def _run(
+        self, sink: queries.Sink, snapshot: queries.OptionalSnapshot, budget: StatementBudget, streaming: bool
+    ) -> Op[None]:
+        """Load the tables, start the statement in SQLite, and hand its results to `sink` a page at a time."""
         with ExitStack() as stack:
             loader = yield from loading.load(
-                self.pushdown, instant, lambda: stack.enter_context(closing(Database(budget)))
+                self.pushdown, snapshot, lambda: stack.enter_context(closing(Database(budget)))
             )
             database = loader.database
 
@@ -113,6 +127,7 @@ class SqlitePlan(StatementPlan):
                 yield from sink(rows if streaming else budget.hold_results(rows))
 
     def explain(self) -> Op[str]:
+        """Describe each read from Redis, and then SQLite's own plan for the rest."""
         with closing(Database()) as database:
             loader = loading.TableLoader(self.pushdown, database)
             loader.index()
@@ -123,8 +138,13 @@ class SqlitePlan(StatementPlan):
             lines.append(textwrap.indent((yield from queries.explain(read.query.select(*read.fields.values()))), "  "))
             for supplier, target in dict.fromkeys(self.pushdown.links):
                 if target.source is source:
-                    ours, theirs = read.fields[target], self.pushdown.reads[supplier.source].fields[supplier]
-                    lines.append(f"  Or only the rows whose {ours} is a {theirs}, if few of those are read first")
+                    target_field, supplier_field = (
+                        read.fields[target],
+                        self.pushdown.reads[supplier.source].fields[supplier],
+                    )
+                    lines.append(
+                        f"  Or only the rows whose {target_field} is a {supplier_field}, if few of those are read first"
+                    )
         lines.append("In SQLite:")
         depths = {0: 0}
         for number, parent, _, words in steps:
@@ -147,7 +167,10 @@ class SqlitePlan(StatementPlan):
 
 
 def plan(text: str, parameters: Parameters, tables: TableDirectory) -> StatementPlan:
-    """Return the plan for a statement, or raise QueryError."""
+    """Return the plan for a statement, or raise QueryError.
+
+    A statement that our parser or binder cannot follow is given to SQLite as it is written, where that is safe.
+    """
     try:
         return parsed_plan(text, parameters, tables)
     except (StatementRefused, LimitError):
@@ -157,47 +180,58 @@ def plan(text: str, parameters: Parameters, tables: TableDirectory) -> Statement
     reason = problem if isinstance(problem, QueryError) else "The statement is nested too deeply."
     try:
         verbatim = VerbatimStatement(parser.opening(text).body, parameters, tables)
-        staged = SqlitePlan([], [], verbatim.pushdown, verbatim.sql)
-        misread = next(verbatim.misread(staged.check()), None)
+        fallback = SqlitePlan([], [], verbatim.pushdown, verbatim.sql)
+        misread = next(verbatim.misread(fallback.check()), None)
         if not misread:
-            staged.names = staged.names_in_sqlite()
-            return staged
+            fallback.names = fallback.names_in_sqlite()
+            return fallback
     except QueryError as refusal:
-        raise problem if isinstance(problem, QueryError) else refusal from None
+        # Our own error, if there is one, names the mistake better than SQLite's.
+        raise (problem if isinstance(problem, QueryError) else refusal) from None
     raise QueryError(f"{reason} SQLite cannot be left to run it alone, because it would misread {misread}.")
 
 
-def parsed_plan(text: str, parameters: Parameters, tables: TableDirectory, planner: bool = True) -> StatementPlan:
-    """Without `planner`, the queries only pick each table's rows."""
+def parsed_plan(text: str, parameters: Parameters, tables: TableDirectory, use_planner: bool = True) -> StatementPlan:
+    """Parse, bind and plan a statement.
+
+    Without `use_planner`, queries only pick each table's rows, and SQLite does all joining, grouping and sorting.
+    """
     parsed = parser.parse(text)
     binder = Binder(tables, parsed.placeholders.values(parameters), evaluate, len(text))
     select = binder.select(parsed.select, None, {})
     names = _names(select.cores[0].results)
-    found: StatementPlan
-    if planner and (query := split.whole(select)) is not None:
-        found = SingleQueryPlan(names, select.types, query, split.models_in(select))
+    query = split.as_single_query(select) if use_planner else None
+    chosen: StatementPlan
+    if query is not None:
+        chosen = SingleQueryPlan(names, select.types, query, split.models_in(select))
     else:
         # The planner's sums do not tell whether SQLite's would be integers or floats.
-        may_lift = planner and not inference.writes_calculated_decimal(select)
-        pushdown = push_down(select, split.lift(select) if may_lift else [])
-        renderer = Renderer(loading.table_names(pushdown), pushdown.with_keys)
-        found = SqlitePlan(names, select.types, pushdown, renderer.finished(renderer.select(select)))
-        found.check()
-    found.ordered, found.in_files = bool(select.order), partial(parsed_plan, text, parameters, tables, planner=False)
-    return found
+        may_push_selects = use_planner and not inference.writes_calculated_decimal(select)
+        pushdown = push_down(select, split.push_down_selects(select) if may_push_selects else [])
+        renderer = Renderer(loading.table_names(pushdown), pushdown.columns_with_keys)
+        chosen = SqlitePlan(names, select.types, pushdown, renderer.with_parameters(renderer.select(select)))
+        chosen.check()
+    chosen.ordered = bool(select.order)
+    chosen.plan_that_spills = partial(parsed_plan, text, parameters, tables, use_planner=False)
+    return chosen
 
 
 def _names(results: list[ResultColumn]) -> list[str]:
-    """No two are the same."""
+    """Return a distinct name for each result. Those that share a name get their table's name before it."""
     counts = Counter(result.name for result in results)
-    free = UniqueNames()
-    return [free(f"{r.table}.{r.name}" if r.table and counts[r.name] > 1 else r.name) for r in results]
+    make_unique = UniqueNames()
+    return [
+        make_unique(f"{result.table}.{result.name}" if result.table and counts[result.name] > 1 else result.name)
+        for result in results
+    ]
 
 
 def _converter(functions: list[Callable[[Any], Any] | None]) -> Callable[[list[Row]], list[Row]]:
+    """Return a function that passes each column of some rows through its own function, if it has one."""
+
     def convert(rows: list[Row]) -> list[Row]:
         if not (rows and any(functions)):
             return rows
-        return list(zip(*map(types.each, functions, zip(*rows, strict=True)), strict=True))
+        return list(zip(*map(types.convert_column, functions, zip(*rows, strict=True)), strict=True))
 
     return convert

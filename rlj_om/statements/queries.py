@@ -1,4 +1,4 @@
-"""Running queries inside an operation: alone, several at one instant, or in the transaction that is open.
+"""Runs queries inside an operation: alone, several on one snapshot, or in the transaction that is open.
 
 The rest of the package builds its queries with the public API, and reaches the engine only through this module.
 """
@@ -20,7 +20,7 @@ from rlj_om.read.execution import TooManyRows as TooManyRows
 from rlj_om.read.execution import collector as collector
 from rlj_om.read.snapshot import Snapshot
 from rlj_om.statements.syntax.nodes import Conjunction, Disjunction, Expression
-from rlj_om.statements.syntax.tree import same
+from rlj_om.statements.syntax.tree import same_expression
 from rlj_om.transactions.answers import as_multiset, comparable_copy
 from rlj_om.transactions.block import Block as Block
 from rlj_om.transactions.block import current as current
@@ -29,68 +29,83 @@ from rlj_om.wire.effects import Emit, Op
 _CONNECTIVES: dict[type[Expression], type[nodes.And | nodes.Or]] = {Conjunction: nodes.And, Disjunction: nodes.Or}
 MAX_ROWS_IN_MEMORY = 250_000  # rows that the planner may sort, group or join in memory. SQLite has files for more
 
-Instant = Snapshot | None
+OptionalSnapshot = Snapshot | None
 Parameters = Sequence[Any] | Mapping[str, Any]
 
 
 def check(query: Rows[Any]) -> None:
-    """Raises the QueryError that running it would."""
+    """Raise the QueryError that running a query would, without running it."""
     query._bound_query()
 
 
 def rejects_null(condition: Condition) -> bool:
-    """Whether it cannot be true where all of its fields are NULL."""
+    """Say whether a condition is never true where all of its fields are NULL."""
     return any(logic.rejects_null(condition._node, source) for source in nodes.sources_in(condition._node))
 
 
-def _skeleton(node: Expression) -> Any:
-    """Its ANDs and ORs as the planner has them, round its other conditions as they are."""
+def _with_planner_connectives(node: Expression) -> Any:
+    """Return a condition with the planner's nodes for AND and OR, around its other parts as they are."""
     kind = _CONNECTIVES.get(type(node))
-    return logic.combine(kind, map(_skeleton, node.operands)) if kind else node
+    return logic.combine(kind, map(_with_planner_connectives, node.operands)) if kind else node
 
 
 def in_every_arm(node: Expression) -> list[Expression]:
-    """The plain conditions that all the arms of an OR have."""
-    return [part for part in logic.common_conjuncts(_skeleton(node), same) if isinstance(part, Expression)]
+    """Return the plain conditions that all the arms of an OR have."""
+    return [
+        part
+        for part in logic.common_conjuncts(_with_planner_connectives(node), same_expression)
+        if isinstance(part, Expression)
+    ]
 
 
-def implied(node: Expression, usable: Callable[[Expression], Condition | None]) -> Condition | None:
-    """A condition that holds wherever the node does, made only of what `usable` gives for its parts."""
-    found = logic.implied_predicate(_skeleton(node), lambda part: None if (own := usable(part)) is None else own._node)
-    return None if found is None else Condition(found)
+def implied(node: Expression, translate: Callable[[Expression], Condition | None]) -> Condition | None:
+    """Return a condition that holds wherever `node` does, made only of the parts that `translate` can give."""
+
+    def translated_node(part: Expression) -> Any:
+        condition = translate(part)
+        return None if condition is None else condition._node
+
+    predicate = logic.implied_predicate(_with_planner_connectives(node), translated_node)
+    return None if predicate is None else Condition(predicate)
 
 
 def size(model: Any) -> Op[int]:
-    """It only guides a plan, so a transaction does not depend on it."""
+    """Count a model's rows outside any transaction. The count only guides a plan, so no commit depends on it."""
     return answers.count(*model.find()._bound_query(counting=True))
 
 
 def explain(query: Rows[Any]) -> Op[str]:
+    """Describe how the planner would run a query."""
     return answers.explain(*query._bound_query())
 
 
-def all_rows(query: Rows[Any], instant: Instant, on_batch: Callable[[list[Any]], list[Any]]) -> Op[list[Any]]:
+def all_rows(query: Rows[Any], snapshot: OptionalSnapshot, on_batch: Callable[[list[Any]], list[Any]]) -> Op[list[Any]]:
     """Return the results as plain tuples. Each batch passes through `on_batch` as it is found."""
-    catalog, question = query._bound_query()
-    return answers.rows(catalog, question._replace(snapshot=instant, shape=on_batch, most_held=MAX_ROWS_IN_MEMORY))
+    catalog, bound = query._bound_query()
+    return answers.rows(catalog, bound._replace(snapshot=snapshot, shape=on_batch, most_held=MAX_ROWS_IN_MEMORY))
 
 
-def feed(query: Rows[Any], sink: Sink, instant: Instant) -> Op[None]:
+def feed(query: Rows[Any], sink: Sink, snapshot: OptionalSnapshot) -> Op[None]:
     """Hand the results to `sink` as plain tuples, a page at a time."""
-    catalog, question = query._bound_query()
-    question = question._replace(snapshot=instant, shape=None, most_held=MAX_ROWS_IN_MEMORY)
-    with closing(answers.stream(catalog, question)) as stream:
+    catalog, bound = query._bound_query()
+    bound = bound._replace(snapshot=snapshot, shape=None, most_held=MAX_ROWS_IN_MEMORY)
+    with closing(answers.stream(catalog, bound)) as stream:
         for effect in stream:
-            yield from sink(effect.rows) if isinstance(effect, Emit) else (effect,)
+            if isinstance(effect, Emit):
+                yield from sink(effect.rows)
+            else:
+                yield effect
 
 
-def at_one_instant(models: Iterable[Any], instant: Instant, read: Callable[[Instant], Op[None]]) -> Op[None]:
-    """Runs `read` on the instant that is given, or on a new one of these models. It may be run again from its start."""
+def at_one_instant(
+    models: Iterable[Any], snapshot: OptionalSnapshot, read: Callable[[OptionalSnapshot], Op[None]]
+) -> Op[None]:
+    """Run `read` on the given snapshot, or on a new one of these models. It may be run again from its start."""
     tables = [table_of(model) for model in dict.fromkeys(models)]
-    return read(instant) if instant or not tables else answers.at_one_instant(shared_catalog(tables), tables, read)
+    return read(snapshot) if snapshot or not tables else answers.at_one_instant(shared_catalog(tables), tables, read)
 
 
-def in_block(block: Block, models: list[Any], read: Callable[[Instant], Op[Any]], ordered: bool) -> Op[Any]:
-    """`read` sees the transaction's writes, and its commit fails if the answer would then differ."""
+def in_block(block: Block, models: list[Any], read: Callable[[OptionalSnapshot], Op[Any]], ordered: bool) -> Op[Any]:
+    """Run `read` so that it sees a transaction's writes. The commit fails if the answer would then differ."""
     tables = [table_of(model) for model in dict.fromkeys(models)]
     return block.query(shared_catalog(tables), tables, read, comparable_copy if ordered else as_multiset)

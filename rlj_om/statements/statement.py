@@ -1,4 +1,4 @@
-"""`rlj_om.sql` and `Statement`."""
+"""The public ways to run SQL: `sql`, `asql`, `Statement` and `sql_tables`."""
 
 import sys
 from collections.abc import AsyncGenerator, Generator, Iterable
@@ -15,12 +15,13 @@ from rlj_om.wire.effects import YIELD_TO_LOOP, Emit, Op
 if TYPE_CHECKING:
     from rlj_om.api.models.model import RedisModel
 
-_AT_A_TIME = 10_000  # rows
+_ROWS_BETWEEN_YIELDS = 10_000  # rows
 
 Models = Iterable["type[RedisModel]"] | None
 
 
 def _callers_variables() -> list[dict[str, Any]]:
+    """Return the local and global variables of the nearest caller outside this library."""
     frame = sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("rlj_om."):
         frame = frame.f_back
@@ -56,21 +57,28 @@ class Statement:
         """The names of its results. No two are the same."""
 
     def _named(self, rows: Iterable[Any]) -> list[Any]:
+        """Return rows as named tuples."""
         return list(map(row_type(tuple(self.columns)), rows))
 
     def _all(self, block: Block | None) -> Op[list[Any]]:
+        """Return all the results, inside the given transaction if that is still the open one."""
         plan = self._plan
         if self.explains:
-            return self._named(zip((yield from plan.explain()).splitlines()))
-        joins = block and current() is block and plan.models
-        rows = queries.in_block(block, plan.models, plan.rows, plan.ordered) if block and joins else plan.rows()
-        found: list[Any] = yield from rows
-        for start in range(0, len(found), _AT_A_TIME):
-            found[start : start + _AT_A_TIME] = self._named(found[start : start + _AT_A_TIME])
+            lines = (yield from plan.explain()).splitlines()
+            return self._named((line,) for line in lines)
+        rows: list[Any]
+        if block and current() is block and plan.models:
+            rows = yield from queries.in_block(block, plan.models, plan.rows, plan.ordered)
+        else:
+            rows = yield from plan.rows()
+        for start in range(0, len(rows), _ROWS_BETWEEN_YIELDS):
+            rows[start : start + _ROWS_BETWEEN_YIELDS] = self._named(rows[start : start + _ROWS_BETWEEN_YIELDS])
             yield YIELD_TO_LOOP
-        return found
+        return rows
 
     def _stream(self, block: Block | None) -> Op[None]:
+        """Emit the results a page at a time or, in a transaction, all at once."""
+
         def emit(rows: list[Any]) -> Op[None]:
             yield Emit(self._named(rows))
 
@@ -80,23 +88,27 @@ class Statement:
             yield from self._plan.feed(emit)
 
     def all(self) -> list[Any]:
+        """Run the statement, and return its results as a list of named tuples."""
         return run(self._all(current()))
 
     async def aall(self) -> list[Any]:
+        """Do what `all` does, and wait for SQLite in a thread."""
         return await arun(self._all(current()))
 
     def stream(self) -> Generator[Any, None, None]:
-        """The results as they come, in bounded memory."""
+        """Run the statement, and yield its results as they come. Outside a transaction, memory use is bounded."""
         return iterate(self._stream(current()))
 
     def astream(self) -> AsyncGenerator[Any, None]:
+        """Do what `stream` does, for `async for`."""
         return aiterate(self._stream(current()))
 
     def explain(self) -> str:
-        """What is read from Redis, through which indexes, and what is left to SQLite."""
+        """Describe what is read from Redis, through which indexes, and what is left to SQLite."""
         return run(self._plan.explain())
 
     async def aexplain(self) -> str:
+        """Do what `explain` does, without blocking the event loop on Redis."""
         return await arun(self._plan.explain())
 
 
@@ -128,7 +140,7 @@ async def asql(
 
 
 def sql_tables(models: Models = None) -> dict[str, dict[str, str]]:
-    """The tables that a statement can name, each with its columns and the kinds of value that they hold."""
+    """Return the tables that a statement can name, each with its columns and the kinds of value that they hold."""
     from rlj_om.statements.tables import TableDirectory
 
     found = sorted(TableDirectory(models).all, key=lambda table: table.name)

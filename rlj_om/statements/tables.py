@@ -1,4 +1,4 @@
-"""Models as SQL sees them: tables and columns by name."""
+"""Presents models as SQL tables, and finds tables and columns by name."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
@@ -15,46 +15,53 @@ T = TypeVar("T")
 
 
 def in_any_case(name: str, items: Iterable[T], names: Callable[[T], Sequence[str]]) -> list[T]:
+    """Return the items that have this name in any letter case. `names` gives an item's names."""
     folded = name.casefold()
-    return [item for item in items if any(own.casefold() == folded for own in names(item))]
+    return [item for item in items if any(candidate.casefold() == folded for candidate in names(item))]
 
 
 def matching(name: str, items: Iterable[T], names: Callable[[T], Sequence[str]]) -> list[T]:
-    """The items that have this name exactly or, if there are none, in any letter case."""
+    """Return the items that have this name exactly or, if there are none, in any letter case."""
     found = in_any_case(name, items, names)
-    return [item for item in found if name in names(item)] or found if len(found) > 1 else found
+    if len(found) <= 1:
+        return found
+    return [item for item in found if name in names(item)] or found
 
 
-def numbered(names: list[str]) -> Iterator[str]:
-    """As SQLite tells columns apart whose names differ at most in case: id, ID:1."""
+def number_duplicates(names: list[str]) -> Iterator[str]:
+    """Number the names that repeat an earlier one in any letter case, as SQLite does: id, ID:1."""
     return map(UniqueNames(first=1, fold=str.casefold), names)
 
 
 class TableColumn:
+    """A model's field as a SQL column. A `path` of several names leads into an embedded model."""
+
     def __init__(self, table: "ModelTable", path: tuple[str, ...]) -> None:
-        own = table_of(table.model).source.column(*path)
+        field = table_of(table.model).source.column(*path)
         self.table = table
         self.path = path
-        self.names = tuple(dict.fromkeys((own.sql_name, path[-1]))) if len(path) == 1 else (".".join(path),)
+        self.names = tuple(dict.fromkeys((field.sql_name, path[-1]))) if len(path) == 1 else (".".join(path),)
         self.name = self.names[0]
-        self.stored = self.name  # in SQLite
-        self.nullable = own.nullable
-        self.embedded = None if own.many else own.type.model
-        self.type = types.JSON if own.many else types.of_class(own.type.python, own.kind.name, own.path.fold)
-        options, key = own.options, table_of(table.model).key.names
+        self.sqlite_name = self.name  # in SQLite
+        self.nullable = field.nullable
+        self.embedded = None if field.many else field.type.model
+        self.type = types.JSON if field.many else types.of_class(field.type.python, field.kind.name, field.path.fold)
+        options, key = field.options, table_of(table.model).key.names
         self.unique = options.unique or path == key
         self.hidden = len(path) > 1 or self.name == "_rowid_"  # from `*`
         self.parent = None
         if len(path) == 1 and options.foreign_key is not None:
-            self.parent = table_of(table.model).reference(own).parent.model
+            self.parent = table_of(table.model).reference(field).parent.model
         self.indexed = bool(self.unique or self.parent or options.index or options.sortable)
 
     def of(self, model: Any) -> Expr:
-        """As a field of the model, or of an alias of it."""
+        """Return the query API's expression for this column, on the model or on an alias of it."""
         return Expr(source_of(model).column(*self.path))
 
 
 class ModelTable:
+    """A model as a SQL table."""
+
     def __init__(self, model: Any) -> None:
         self.model = model
         self.name = table_of(model).sql_name
@@ -64,13 +71,15 @@ class ModelTable:
 
     @cached_property
     def columns(self) -> list[TableColumn]:
+        """The table's columns, in the order of the model's fields."""
         columns = [TableColumn(self, (name,)) for name in table_of(self.model).completed.model_fields]
-        for column, name in zip(columns, numbered([column.name for column in columns]), strict=True):
-            column.stored = name
+        for column, name in zip(columns, number_duplicates([column.name for column in columns]), strict=True):
+            column.sqlite_name = name
         return columns
 
     @cached_property
     def key(self) -> list[TableColumn]:
+        """The columns of the primary key."""
         return [column for column in self.columns if column.path[0] in table_of(self.model).key.names]
 
     @cached_property
@@ -79,13 +88,13 @@ class ModelTable:
         return self.key[0] if [column.type.kind for column in self.key] == ["int"] else None
 
     def appearance(self, number: int) -> Any:
-        """The model, or from 1 on an alias of it. They are kept, so that a statement's plan is found again."""
+        """Return the model for 0, and otherwise an alias of it. Aliases are kept, so that cached plans are found."""
         while len(self._appearances) <= number:
             self._appearances.append(alias(self.model, f"{self.model.__name__}{len(self._appearances) + 1}"))
         return self._appearances[number]
 
-    def inside(self, column: TableColumn, name: str) -> TableColumn | None:
-        """A field of an embedded model."""
+    def embedded_column(self, column: TableColumn, name: str) -> TableColumn | None:
+        """Return the column for a field of the embedded model that `column` holds, or None if there is none."""
         for field in matching(name, column.embedded.model_fields if column.embedded else (), lambda field: (field,)):
             path = (*column.path, field)
             return self._embedded.get(path) or self._embedded.setdefault(path, TableColumn(self, path))
@@ -93,6 +102,7 @@ class ModelTable:
 
 
 def _table_for(model: Any) -> ModelTable:
+    """Return a model's SQL table, which is made on first use."""
     state = vars(table_of(model))  # so that it is worked out once, and goes when the model does
     found: ModelTable = state.get("in_sql") or state.setdefault("in_sql", ModelTable(model))
     return found
@@ -107,18 +117,20 @@ class TableDirectory:
         # A base class may have rows of its own, so it can be named. Most have none, so it is listed only if given.
         self.all = [table for table in self._nameable if models is not None or not is_base(table.model)]
         self._namespaces = namespaces  # the caller's variables, which settle a name that several models have
-        self._held: list[set[int]] | None = None
+        self._caller_variable_ids: list[set[int]] | None = None
 
     def named(self, name: str) -> list[ModelTable]:
+        """Return the tables that a name may mean. Of several, prefer models that the caller's variables hold."""
         found = matching(name, self._nameable, lambda table: table.names)
         found = [table for table in found if not is_base(table.model)] or found
-        if len(found) > 1 and self._held is None:
-            self._held = [set(map(id, list(namespace.values()))) for namespace in self._namespaces()]
-        for held in self._held or ():
-            found = [table for table in found if id(table.model) in held] or found
+        if len(found) > 1 and self._caller_variable_ids is None:
+            self._caller_variable_ids = [set(map(id, list(namespace.values()))) for namespace in self._namespaces()]
+        for variable_ids in self._caller_variable_ids or ():
+            found = [table for table in found if id(table.model) in variable_ids] or found
         return found
 
     def find(self, name: str) -> ModelTable:
+        """Return the one table that a name means, or raise QueryError."""
         found = self.named(name)
         if not found:
             names = ", ".join(sorted({table.name for table in self.all if not is_base(table.model)}))

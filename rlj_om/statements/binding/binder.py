@@ -1,4 +1,4 @@
-"""From a parsed statement to one whose names are columns, whose stars are lists, and whose expressions have types.
+"""Resolves a parsed statement's names to columns, expands its stars, and gives each expression a type.
 
 USING and NATURAL become ON, and an alias, a position or a window's name becomes what it stands for.
 """
@@ -14,7 +14,7 @@ from typing import Any
 
 from rlj_om.errors import LimitError, QueryError
 from rlj_om.statements import inference, limits, types
-from rlj_om.statements.binding.scope import NameScope, VisibleColumn, named, outwards, visible_in
+from rlj_om.statements.binding.scope import NameScope, VisibleColumn, columns_named, enclosing_scopes, visible_columns
 from rlj_om.statements.inference import constant, literal_value
 from rlj_om.statements.sqlite.database import Database
 from rlj_om.statements.syntax import nodes
@@ -29,31 +29,42 @@ from rlj_om.statements.syntax.nodes import (
     SourceColumn,
     Window,
 )
-from rlj_om.statements.syntax.tree import column_of, outer_sources, same
-from rlj_om.statements.tables import TableDirectory, numbered
+from rlj_om.statements.syntax.tree import column_of, outer_sources, same_expression
+from rlj_om.statements.tables import TableDirectory, number_duplicates
 
 _JSON_TABLES = ("json_each", "json_tree", "jsonb_each", "jsonb_tree")
 _JSON_COLUMNS = ("key", "value", "type", "atom", "id", "parent", "fullkey", "path", "json", "root")
+# For each date function, the position of the argument that may be 'now'.
 _TIME_ARGUMENT = {"date": 0, "time": 0, "datetime": 0, "julianday": 0, "unixepoch": 0, "strftime": 1}
 
 
 @dataclass(eq=False)
-class _Definition:
+class _CommonTableDefinition:
     """A table that WITH defines. As in SQLite, it is bound only if it is used."""
 
     parsed: CommonTable
-    commons: Mapping[str, _Definition]
+    common_tables: Mapping[str, _CommonTableDefinition]
     outer: NameScope | None
     bound: CommonTable | None = None
-    open: bool = False  # it is being bound, so a use of it is recursive
+    being_bound: bool = False  # a use of the table at such a time is recursive
 
 
-Commons = Mapping[str, _Definition]
+CommonTables = Mapping[str, _CommonTableDefinition]
 
 
 class Binder:
+    """Makes the bound copy of one parsed statement.
+
+    Its methods pass down `scope`, which says what column names mean, and `common_tables`, the tables that the
+    enclosing WITH clauses define. `evaluate` gives the value of a constant expression.
+    """
+
     def __init__(
-        self, tables: TableDirectory, parameters: Mapping[int, Any], evaluate: Callable[[Expression], Any], length: int
+        self,
+        tables: TableDirectory,
+        parameters: Mapping[int, Any],
+        evaluate: Callable[[Expression], Any],
+        text_length: int,
     ) -> None:
         self.tables = tables
         self.parameters = parameters
@@ -61,212 +72,239 @@ class Binder:
         self.now = datetime.now(UTC)  # one for the whole statement, however its parts are run
         # Each use of an alias or of a table that WITH defines is written out, so nested ones multiply.
         self._terms = 0
-        self._most_terms = length + limits.MAX_REPEATED_TERMS
+        self._max_terms = text_length + limits.MAX_REPEATED_TERMS
         self._terms_in: dict[Expression | CommonTable, int] = {}
 
     def _count_terms(self, count: int) -> None:
+        """Add to the size of the statement as it will be written out, and refuse one that grows too large."""
         self._terms += count
-        if self._terms > self._most_terms:
+        if self._terms > self._max_terms:
             raise LimitError(
                 f"The statement repeats over {limits.MAX_REPEATED_TERMS:,} terms, once its aliases and "
                 "the tables of its WITH are written out. Nest them less deeply."
             )
 
     def _count_repeat(self, used: Expression | CommonTable) -> None:
+        """Count the terms of an aliased expression or a WITH table again, for one more use of it."""
         self._count_terms(self._terms_in.get(used, 0))
 
     def select(
-        self, parsed: Select, outer: NameScope | None, commons: Commons, common: CommonTable | None = None
+        self,
+        parsed: Select,
+        outer: NameScope | None,
+        common_tables: CommonTables,
+        common_table: CommonTable | None = None,
     ) -> Select:
-        commons = dict(commons)
-        own = [_Definition(item, commons, outer) for item in parsed.commons]
-        if len({item.name.casefold() for item in parsed.commons}) < len(own):
+        """Bind a whole SELECT. `common_table` is given when the SELECT is the body of that WITH table."""
+        common_tables = dict(common_tables)
+        definitions = [_CommonTableDefinition(item, common_tables, outer) for item in parsed.common_tables]
+        if len({item.name.casefold() for item in parsed.common_tables}) < len(definitions):
             raise QueryError("WITH defines one name twice.")
-        commons.update({definition.parsed.name.casefold(): definition for definition in own})
+        common_tables.update({definition.parsed.name.casefold(): definition for definition in definitions})
         select = Select([], parsed.operators)
-        if common:
-            common.select = select
-        while True:  # a recursive table's types are those of its first rows, until the later ones widen them
-            scopes, assumed = [], select.types
+        if common_table:
+            common_table.select = select
+        # A recursive table first has the types of its first rows. Later rows may widen those, so it is bound again
+        # until they stop changing. Any other SELECT is bound once.
+        while True:
+            scopes, assumed_types = [], select.types
             for core in parsed.cores:
-                scopes.append(self._core(core, outer, commons))
+                scopes.append(self._core(core, outer, common_tables))
                 select.cores = [scope.core for scope in scopes]
-                if not (common and common.recursive):
-                    select.types = assumed = _result_types(select, [])
-            select.types = _result_types(select, assumed if common and common.recursive else [])
-            if select.types == assumed:
+                if not (common_table and common_table.recursive):
+                    select.types = assumed_types = _result_types(select, [])
+            select.types = _result_types(select, assumed_types if common_table and common_table.recursive else [])
+            if select.types == assumed_types:
                 break
-        select.order = [replace(item, node=self._sort_key(item.node, scopes, commons)) for item in parsed.order]
-        alone = NameScope(SelectCore(), None)
-        select.limit, select.offset = (self._maybe(node, alone, commons) for node in (parsed.limit, parsed.offset))
-        select.commons = [definition.bound for definition in own if definition.bound]
+        select.order = [replace(item, node=self._sort_key(item.node, scopes, common_tables)) for item in parsed.order]
+        without_columns = NameScope(SelectCore(), None)
+        select.limit = self._optional_expression(parsed.limit, without_columns, common_tables)
+        select.offset = self._optional_expression(parsed.offset, without_columns, common_tables)
+        select.common_tables = [definition.bound for definition in definitions if definition.bound]
         return select
 
-    def _core(self, parsed: SelectCore, outer: NameScope | None, commons: Commons) -> NameScope:
+    def _core(self, parsed: SelectCore, outer: NameScope | None, common_tables: CommonTables) -> NameScope:
+        """Bind one SELECT or VALUES of a compound. Return its scope, which holds the bound core."""
         core = SelectCore(distinct=parsed.distinct, windows=parsed.windows)
         scope = NameScope(core, outer)
         self._count_terms(1)
         if parsed.values:
-            core.values = [[self.expression(node, scope, commons) for node in row] for row in parsed.values]
+            core.values = [[self.expression(node, scope, common_tables) for node in row] for row in parsed.values]
             core.results = [ResultColumn(node, f"column{number}") for number, node in enumerate(core.values[0], 1)]
             return scope
-        later: list[tuple[FromSource, FromSource]] = []
-        core.sources, scope.visible = self._sources(parsed.sources, scope, commons, later)
-        core.results = [result for item in parsed.results for result in self._results(item, scope, commons)]
+        deferred: list[tuple[FromSource, FromSource]] = []
+        core.sources, scope.visible = self._sources(parsed.sources, scope, common_tables, deferred)
+        core.results = [result for item in parsed.results for result in self._results(item, scope, common_tables)]
         scope.aliases = {item.name.casefold(): item.node for item in reversed(core.results) if item.aliased}
-        for source, written in later:  # these may name any table, and the results' aliases
-            source.on = self._maybe(written.on, scope, commons) or source.on
+        for source, written in deferred:  # these may name any table, and the results' aliases
+            source.on = self._optional_expression(written.on, scope, common_tables) or source.on
             if written.arguments is not None:
-                source.arguments = [self.expression(node, scope, commons) for node in written.arguments]
-        core.where = self._maybe(parsed.where, scope, commons)
-        core.group = [self._key(node, scope, commons, sorting=False) for node in parsed.group]
-        core.having = self._maybe(parsed.having, scope, commons)
+                source.arguments = [self.expression(node, scope, common_tables) for node in written.arguments]
+        core.where = self._optional_expression(parsed.where, scope, common_tables)
+        core.group = [self._group_or_sort_key(node, scope, common_tables, sorting=False) for node in parsed.group]
+        core.having = self._optional_expression(parsed.having, scope, common_tables)
         return scope
 
     # FROM
 
     def _sources(
-        self, parsed: list[FromSource], scope: NameScope, commons: Commons, later: list[tuple[FromSource, FromSource]]
+        self,
+        parsed: list[FromSource],
+        scope: NameScope,
+        common_tables: CommonTables,
+        deferred: list[tuple[FromSource, FromSource]],
     ) -> tuple[list[FromSource], list[VisibleColumn]]:
+        """Bind the items of FROM, and return them with the columns that they make visible.
+
+        Each is also added to `deferred` with its parsed form, so that the caller can bind ON once all are known.
+        """
         sources: list[FromSource] = []
         visible: list[VisibleColumn] = []
         for written in parsed:
             source = FromSource(written.name, written.alias or written.name, written.arguments, join=written.join)
             if written.nested:
-                source.nested, own = self._sources(written.nested, scope, commons, later)
+                source.nested, added = self._sources(written.nested, scope, common_tables, deferred)
             else:
-                self._fill(source, written, scope, commons)
+                self._resolve_source(source, written, scope, common_tables)
                 scope.sources.append(source)
-                own = visible_in(source)
-            shared = [c.names[0] for c in own if not c.hidden and named(c.names[0], visible)] if written.natural else []
-            tests = [self._merge(name, source, visible, own, scope) for name in shared or written.using]
-            source.on = self._typed(nodes.Conjunction(tests)) if tests else None
-            later.append((source, written))
+                added = visible_columns(source)
+            join_names = written.using
+            if written.natural:
+                join_names = [
+                    item.names[0] for item in added if not item.hidden and columns_named(item.names[0], visible)
+                ]
+            equalities = [self._merge_using_column(name, source, visible, added, scope) for name in join_names]
+            source.on = self._with_type(nodes.Conjunction(equalities)) if equalities else None
+            deferred.append((source, written))
             sources.append(source)
-            visible += own
+            visible += added
         return sources, visible
 
-    def _fill(self, source: FromSource, written: FromSource, scope: NameScope, commons: Commons) -> None:
-        names: list[str] = []
+    def _resolve_source(
+        self, source: FromSource, written: FromSource, scope: NameScope, common_tables: CommonTables
+    ) -> None:
+        """Find the function, subquery, WITH table or model that an item of FROM names, and give it its columns."""
         if written.arguments is not None:
             if written.name.lower() not in _JSON_TABLES:
                 raise QueryError(f"There is no table-valued function {written.name}. Use json_each or json_tree.")
             source.columns = [SourceColumn(source, name, name, types.ANY) for name in _JSON_COLUMNS]
-            return
-        if written.select:
-            select = source.select = self.select(written.select, scope.outer, commons)
-        elif not written.in_main and written.name.casefold() in commons:
-            source.common = self._common(commons[written.name.casefold()])
-            select, names = source.common.select, source.common.names
+        elif written.select:
+            source.select = self.select(written.select, scope.outer, common_tables)
+            _add_result_columns(source, source.select, [])
+        elif not written.in_main and written.name.casefold() in common_tables:
+            source.common_table = self._use_common_table(common_tables[written.name.casefold()])
+            _add_result_columns(source, source.common_table.select, source.common_table.names)
         else:
             source.table = self.tables.find(written.name)
-            source.take_columns()
-            return
-        if names and len(names) != len(select.types):
-            raise QueryError(f"{written.name} names {len(names)} columns, and its SELECT gives {len(select.types)}.")
-        wanted = names or [result.name for result in select.cores[0].results]
-        # SQLite lets no column of a subquery hide TRUE or FALSE.
-        wanted = [f"column{n}" if name.lower() in ("true", "false") else name for n, name in enumerate(wanted, 1)]
-        for number, name in enumerate(numbered(wanted)):
-            source.columns.append(column := SourceColumn(source, name, f"column{number + 1}", select.types[number]))
-            first = select.cores[0].results[number]
-            if not names and name == first.name:  # one that repeats an earlier name goes only by its numbered name
-                column.names += first.also
-            column.has_affinity = inference.has_affinity(first.node)
-            column.is_field = any(inference.is_field(core.results[number].node) for core in select.cores)
+            source.add_table_columns()
 
-    def _common(self, definition: _Definition) -> CommonTable:
+    def _use_common_table(self, definition: _CommonTableDefinition) -> CommonTable:
+        """Return the bound form of a WITH table, binding it on its first use, and count this use."""
         if definition.bound is None:
-            definition.bound, definition.open = replace(definition.parsed), True
+            definition.bound, definition.being_bound = replace(definition.parsed), True
             terms_before = self._terms
-            self.select(definition.parsed.select, definition.outer, definition.commons, definition.bound)
-            definition.open = False
+            self.select(definition.parsed.select, definition.outer, definition.common_tables, definition.bound)
+            definition.being_bound = False
             self._terms_in[definition.bound] = self._terms - terms_before
         else:
             self._count_repeat(definition.bound)
-        common = definition.bound
-        if definition.open and not common.select.cores:
+        common_table = definition.bound
+        if definition.being_bound and not common_table.select.cores:
             raise QueryError(
-                f"{common.name} refers to itself before it has any rows. Start with a SELECT that does not."
+                f"{common_table.name} refers to itself before it has any rows. Start with a SELECT that does not."
             )
-        common.recursive |= definition.open
-        common.uses += 1
-        return common
+        common_table.recursive |= definition.being_bound
+        common_table.uses += 1
+        return common_table
 
-    def _merge(
+    def _merge_using_column(
         self, name: str, source: FromSource, left: list[VisibleColumn], right: list[VisibleColumn], scope: NameScope
     ) -> Expression:
-        """Makes one column of the two that USING names, and gives the test that they are equal."""
-        ours, theirs = named(name, left), named(name, right)
-        if not (ours and theirs):
+        """Make one visible column of the two that USING names, and return the condition that they are equal."""
+        in_left, in_right = columns_named(name, left), columns_named(name, right)
+        if not (in_left and in_right):
             raise QueryError(f"USING ({name}) needs that column in {source.alias} and in a table before it.")
-        right.remove(theirs[0])
-        a, b = ours[0].node, theirs[0].node
+        right.remove(in_right[0])
+        left_value, right_value = in_left[0].node, in_right[0].node
         if source.join in ("RIGHT", "FULL"):
-            ours[0].node = b if source.join == "RIGHT" else self._typed(nodes.FunctionCall("coalesce", [a, b]))
-            if isinstance(a, nodes.ColumnReference) and _star_gives_merged_columns():
-                scope.merged[a.column] = ours[0].node
-        return self._typed(nodes.ComparisonOperation("=", a, b))
+            in_left[0].node = (
+                right_value
+                if source.join == "RIGHT"
+                else self._with_type(nodes.FunctionCall("coalesce", [left_value, right_value]))
+            )
+            if isinstance(left_value, nodes.ColumnReference) and _star_gives_merged_columns():
+                scope.merged[left_value.column] = in_left[0].node
+        return self._with_type(nodes.ComparisonOperation("=", left_value, right_value))
 
     # Results and order
 
-    def _results(self, item: ResultColumn, scope: NameScope, commons: Commons) -> Iterator[ResultColumn]:
-        """Bind one written result. A star gives several."""
+    def _results(self, item: ResultColumn, scope: NameScope, common_tables: CommonTables) -> Iterator[ResultColumn]:
+        """Yield the bound form of one written result. A star gives several."""
         written = item.node
         if isinstance(written, nodes.Star):
             yield from self._star(written.table, scope)
             return
         terms_before = self._terms
-        node = self.expression(written, scope, commons)
+        node = self.expression(written, scope, common_tables)
         column = column_of(node)
         if not column:
             self._terms_in[node] = self._terms - terms_before
-        result = ResultColumn(node, item.name, item.aliased, also=_name_in_subquery(item))
+        result = ResultColumn(node, item.name, item.aliased, other_names=_name_in_subquery(item))
         if isinstance(written, nodes.Identifier) and not item.aliased:
             *qualifiers, result.name = written.parts
             if column:
                 spellings = (name for name in column.names if name.casefold() == result.name.casefold())
                 result.name = next(spellings, column.name)
-                result.table = qualifiers[0] if qualifiers and scope.called(qualifiers[0]) else ""
+                result.table = qualifiers[0] if qualifiers and scope.sources_named(qualifiers[0]) else ""
         yield result
 
     def _star(self, table: str, scope: NameScope) -> Iterator[ResultColumn]:
         """Yield the results that `*` or `table.*` stands for."""
-        if not (scope.called(table) if table else scope.sources):
-            raise QueryError(f"{table}{table and '.'}* names no table in FROM. A table that has an alias goes by that.")
-        for column in [c for source in scope.called(table) for c in visible_in(source)] if table else scope.visible:
-            if not column.hidden:
-                own = column_of(column.node)
-                node = scope.merged.get(own, column.node) if table and own else column.node
-                yield ResultColumn(node, column.names[0], aliased=True, table=column.table, also=column.names[1:])
+        sources = scope.sources_named(table) if table else scope.sources
+        if not sources:
+            star = f"{table}.*" if table else "*"
+            raise QueryError(f"{star} names no table in FROM. A table that has an alias goes by that.")
+        columns = [column for source in sources for column in visible_columns(source)] if table else scope.visible
+        for visible in columns:
+            if not visible.hidden:
+                column = column_of(visible.node)
+                node = scope.merged.get(column, visible.node) if table and column else visible.node
+                yield ResultColumn(
+                    node, visible.names[0], aliased=True, table=visible.table, other_names=visible.names[1:]
+                )
 
-    def _key(self, parsed: Expression, scope: NameScope, commons: Commons, sorting: bool) -> Expression:
-        """An item of GROUP BY or ORDER BY, where a number is the position of a result."""
+    def _group_or_sort_key(
+        self, parsed: Expression, scope: NameScope, common_tables: CommonTables, sorting: bool
+    ) -> Expression:
+        """Bind an item of GROUP BY or, with `sorting`, of ORDER BY. A number there is the position of a result."""
         if isinstance(parsed, nodes.Collate):
-            return inference.typed(parsed, [self._key(parsed.operand, scope, commons, sorting)], self.evaluate)
-        results, number = scope.core.results, _position(parsed)
+            return inference.with_type(
+                parsed, [self._group_or_sort_key(parsed.operand, scope, common_tables, sorting)], self.evaluate
+            )
+        results, number = scope.core.results, _result_position(parsed)
         if number is not None:
             if not 1 <= number <= len(results):
                 raise QueryError(f"There is no result column {number}. They are numbered from 1 to {len(results)}.")
             self._count_repeat(results[number - 1].node)
             return results[number - 1].node
         # In ORDER BY alone, a name given with AS comes before a column's.
-        parts = parsed.parts if sorting and isinstance(parsed, nodes.Identifier) else []
-        if len(parts) == 1 and (found := scope.aliases.get(parts[0].casefold())):
-            self._count_repeat(found)
-            return found
-        node = self.expression(parsed, scope, commons)
-        return next((result.node for result in results if same(result.node, node)), node)
+        if sorting and isinstance(parsed, nodes.Identifier) and len(parsed.parts) == 1:
+            aliased = scope.aliases.get(parsed.parts[0].casefold())
+            if aliased:
+                self._count_repeat(aliased)
+                return aliased
+        node = self.expression(parsed, scope, common_tables)
+        return next((result.node for result in results if same_expression(result.node, node)), node)
 
-    def _sort_key(self, parsed: Expression, scopes: list[NameScope], commons: Commons) -> Expression:
-        """In a compound it must be a result of one of the cores, and stands as that of the first."""
+    def _sort_key(self, parsed: Expression, scopes: list[NameScope], common_tables: CommonTables) -> Expression:
+        """Bind an item of ORDER BY. In a compound it must be some core's result, and becomes the first core's."""
         if len(scopes) == 1:
-            return self._key(parsed, scopes[0], commons, sorting=True)
+            return self._group_or_sort_key(parsed, scopes[0], common_tables, sorting=True)
         if isinstance(parsed, nodes.Collate):
-            return inference.typed(parsed, [self._sort_key(parsed.operand, scopes, commons)], self.evaluate)
+            return inference.with_type(parsed, [self._sort_key(parsed.operand, scopes, common_tables)], self.evaluate)
         for scope in scopes:
             try:
-                node = self._key(parsed, scope, commons, sorting=True)
+                node = self._group_or_sort_key(parsed, scope, common_tables, sorting=True)
             except LimitError:
                 raise
             except QueryError:
@@ -278,68 +316,82 @@ class Binder:
 
     # Expressions
 
-    def _typed(self, node: Expression) -> Expression:
+    def _with_type(self, node: Expression) -> Expression:
         """Give a type to a new node whose operands are bound."""
-        return inference.typed(node, node.operands, self.evaluate)
+        return inference.with_type(node, node.operands, self.evaluate)
 
-    def _maybe(self, parsed: Expression | None, scope: NameScope, commons: Commons) -> Expression | None:
-        return parsed and self.expression(parsed, scope, commons)
+    def _optional_expression(
+        self, parsed: Expression | None, scope: NameScope, common_tables: CommonTables
+    ) -> Expression | None:
+        """Bind the expression of a clause that may be absent."""
+        return parsed and self.expression(parsed, scope, common_tables)
 
-    def expression(self, parsed: Expression, scope: NameScope, commons: Commons) -> Expression:
+    def expression(self, parsed: Expression, scope: NameScope, common_tables: CommonTables) -> Expression:
         """Return a copy of a parsed expression, with its names resolved and its types known."""
         terms_before = self._terms
         self._count_terms(1)
         operands = []
         for operand in parsed.operands:  # not a comprehension, which would halve the depth that fits in Python's stack
-            operands.append(self.expression(operand, scope, commons))
+            operands.append(self.expression(operand, scope, common_tables))
         match parsed:
             case nodes.Identifier():
-                return self._name(parsed, scope)
+                return self._resolve_name(parsed, scope)
             case nodes.Placeholder(number):
                 return constant(self.parameters[number])
             case nodes.FunctionCall():
-                node = self._call(parsed, operands, scope, commons)
+                node = self._call(parsed, operands, scope, common_tables)
                 if parsed.name == "sum" and parsed.window and node.type is types.DECIMAL:
                     self._count_terms(3 * (self._terms - terms_before))  # it may be written four times
                 return node
-            case nodes.IsOperation() if _is_truth(parsed.right) and isinstance(operands[1], nodes.BoundValue):
-                return self._typed(nodes.TruthTest(operands[0], bool(operands[1].value)))
+            case nodes.IsOperation() if _is_true_or_false(parsed.right) and isinstance(operands[1], nodes.BoundValue):
+                return self._with_type(nodes.TruthTest(operands[0], bool(operands[1].value)))
             case nodes.SubqueryExpression(select):
-                return self._typed(replace(parsed, select=self.select(select, scope, commons)))
-        return inference.typed(parsed, operands, self.evaluate)
+                return self._with_type(replace(parsed, select=self.select(select, scope, common_tables)))
+        return inference.with_type(parsed, operands, self.evaluate)
 
-    def _name(self, parsed: nodes.Identifier, scope: NameScope) -> Expression:
+    def _resolve_name(self, parsed: nodes.Identifier, scope: NameScope) -> Expression:
+        """Return what a name means in the innermost scope that knows it, or raise QueryError."""
         parts = parsed.parts
-        for level in outwards(scope):
+        for level in enclosing_scopes(scope):
             if found := level.find(parts):
                 self._count_repeat(found)
                 return found
         if len(parts) == 1 and parsed.quote == '"':  # SQLite takes it for text
             return constant(parts[0])
-        if _is_truth(parsed):
+        if _is_true_or_false(parsed):
             return constant(int(parts[0].lower() == "true"))
-        raise scope.missing(parts)
+        raise scope.no_such_column(parts)
 
     def _call(
-        self, parsed: nodes.FunctionCall, args: list[Expression], scope: NameScope, commons: Commons
+        self, parsed: nodes.FunctionCall, args: list[Expression], scope: NameScope, common_tables: CommonTables
     ) -> Expression:
-        if (position := _TIME_ARGUMENT.get(parsed.name)) is not None and position <= len(args):
-            given = args[position] if position < len(args) else constant("now")
-            if isinstance(given, nodes.LiteralValue | nodes.BoundValue) and str(self.evaluate(given)).lower() == "now":
-                args[position : position + 1] = [constant(f"{self.now:%Y-%m-%d %H:%M:%S.%f}"[:-3] + "Z")]
-        call = nodes.FunctionCall(parsed.name, args, parsed.distinct, self._order(parsed.order, scope, commons))
-        call.filter = self._maybe(parsed.filter, scope, commons)
-        call.window = parsed.window and self._window(parsed.window, scope, commons)
-        node = self._typed(call)
+        """Bind a function call whose arguments are bound, and register an aggregate with the SELECT that it is over."""
+        self._fix_current_time(parsed.name, args)
+        call = nodes.FunctionCall(parsed.name, args, parsed.distinct, self._order(parsed.order, scope, common_tables))
+        call.filter = self._optional_expression(parsed.filter, scope, common_tables)
+        call.window = parsed.window and self._window(parsed.window, scope, common_tables)
+        node = self._with_type(call)
         if inference.is_aggregate(node):  # it runs over the rows of the innermost SELECT that it refers to
             used = outer_sources(node)
-            next((s for s in outwards(scope) if used.intersection(s.sources)), scope).core.aggregates.append(node)
+            owner = next((level for level in enclosing_scopes(scope) if used.intersection(level.sources)), scope)
+            owner.core.aggregates.append(node)
         return node
 
-    def _order(self, parsed: list[OrderingTerm], scope: NameScope, commons: Commons) -> list[OrderingTerm]:
-        return [replace(item, node=self.expression(item.node, scope, commons)) for item in parsed]
+    def _fix_current_time(self, function: str, args: list[Expression]) -> None:
+        """Put the statement's own time among a date function's arguments, where 'now' is given or implied."""
+        position = _TIME_ARGUMENT.get(function)
+        if position is None or position > len(args):
+            return
+        given = args[position] if position < len(args) else constant("now")
+        if isinstance(given, nodes.LiteralValue | nodes.BoundValue) and str(self.evaluate(given)).lower() == "now":
+            args[position : position + 1] = [constant(f"{self.now:%Y-%m-%d %H:%M:%S.%f}"[:-3] + "Z")]
 
-    def _window(self, parsed: Window, scope: NameScope, commons: Commons) -> Window:
+    def _order(self, parsed: list[OrderingTerm], scope: NameScope, common_tables: CommonTables) -> list[OrderingTerm]:
+        """Bind the ORDER BY of an aggregate or a window."""
+        return [replace(item, node=self.expression(item.node, scope, common_tables)) for item in parsed]
+
+    def _window(self, parsed: Window, scope: NameScope, common_tables: CommonTables) -> Window:
+        """Bind a window, with the clauses that it inherits from named windows written into it."""
         unused = dict(scope.core.windows)
         while parsed.base:
             base = unused.pop(parsed.base.casefold(), None)
@@ -349,10 +401,29 @@ class Binder:
             parsed.frame = parsed.frame or base.frame
         return Window(
             "",
-            [self.expression(node, scope, commons) for node in parsed.partition],
-            self._order(parsed.order, scope, commons),
-            [part if isinstance(part, str) else self.expression(part, scope, commons) for part in parsed.frame],
+            [self.expression(node, scope, common_tables) for node in parsed.partition],
+            self._order(parsed.order, scope, common_tables),
+            [part if isinstance(part, str) else self.expression(part, scope, common_tables) for part in parsed.frame],
         )
+
+
+def _add_result_columns(source: FromSource, select: Select, declared_names: list[str]) -> None:
+    """Give a source a column for each result of its SELECT. `declared_names` are those of `WITH name(a, b)`."""
+    if declared_names and len(declared_names) != len(select.types):
+        raise QueryError(
+            f"{source.name} names {len(declared_names)} columns, and its SELECT gives {len(select.types)}."
+        )
+    names = declared_names or [result.name for result in select.cores[0].results]
+    # SQLite lets no column of a subquery hide TRUE or FALSE.
+    names = [f"column{n}" if name.lower() in ("true", "false") else name for n, name in enumerate(names, 1)]
+    for position, name in enumerate(number_duplicates(names)):
+        column = SourceColumn(source, name, f"column{position + 1}", select.types[position])
+        result = select.cores[0].results[position]
+        if not declared_names and name == result.name:  # one that repeats an earlier name has only its numbered name
+            column.names += result.other_names
+        column.has_affinity = inference.has_affinity(result.node)
+        column.is_field = any(inference.is_field(core.results[position].node) for core in select.cores)
+        source.columns.append(column)
 
 
 @cache
@@ -363,11 +434,13 @@ def _star_gives_merged_columns() -> bool:
     return value is not None
 
 
-def _position(parsed: Expression) -> int | None:
+def _result_position(parsed: Expression) -> int | None:
     """Return the small integer that an expression is, under any signs, which SQLite takes for a result's position."""
     sign = 1
     while isinstance(parsed, nodes.UnaryPlus | nodes.UnaryMinus):
-        sign, parsed = -sign if isinstance(parsed, nodes.UnaryMinus) else sign, parsed.operand
+        if isinstance(parsed, nodes.UnaryMinus):
+            sign = -sign
+        parsed = parsed.operand
     number = literal_value(parsed.text) if isinstance(parsed, nodes.LiteralValue) else None
     return sign * number if type(number) is int and abs(number) < 2**31 else None
 
@@ -380,20 +453,23 @@ def _name_in_subquery(item: ResultColumn) -> tuple[str, ...]:
     return (node.parts[-1],) if isinstance(node, nodes.Identifier) and not item.aliased else ()
 
 
-def _is_truth(parsed: Expression) -> bool:
-    """Say whether it is TRUE or FALSE, unless a column has that name."""
+def _is_true_or_false(parsed: Expression) -> bool:
+    """Say whether an expression is the bare word TRUE or FALSE. A column may still have that name."""
     if not isinstance(parsed, nodes.Identifier) or parsed.quote:
         return False
     return ".".join(parsed.parts).lower() in ("true", "false")
 
 
 def _result_types(select: Select, assumed: list[types.SqlType]) -> list[types.SqlType]:
+    """Return the type of each result over all the cores, widened by any types that were `assumed`."""
     rows = [row for core in select.cores for row in core.values or [[result.node for result in core.results]]]
     if len(set(map(len, rows))) > 1:
         raise QueryError("The parts of a UNION, INTERSECT, EXCEPT or VALUES must have the same number of columns.")
-    found = []
+    result_types = []
     for column in zip(*rows, strict=True):
-        own = types.common([node.type for node in inference.beside_decimals(list(column))])
+        column_type = types.common_type([node.type for node in inference.exact_beside_decimals(list(column))])
         # In SQLite a subquery's column has the collation of its first row.
-        found.append(own if column[0].type.collation else own.uncollated)
-    return [types.common(list(pair)) for pair in zip(found, assumed, strict=True)] if assumed else found
+        result_types.append(column_type if column[0].type.collation else column_type.uncollated)
+    return (
+        [types.common_type(list(pair)) for pair in zip(result_types, assumed, strict=True)] if assumed else result_types
+    )

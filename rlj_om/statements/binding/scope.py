@@ -1,4 +1,4 @@
-"""What the names in one SELECT mean."""
+"""Looks up what the column names in one SELECT mean."""
 
 from __future__ import annotations
 
@@ -23,21 +23,29 @@ class VisibleColumn:
     hidden: bool = False  # from `*`
 
 
-def visible_in(source: FromSource) -> list[VisibleColumn]:
-    def hidden(column: SourceColumn) -> bool:
-        return column.own.hidden if column.own else source.arguments is not None and column.name in ("json", "root")
+def visible_columns(source: FromSource) -> list[VisibleColumn]:
+    """Return the columns of one source as names and stars see them."""
 
-    return [VisibleColumn(column.names, column.node(), source.alias, hidden(column)) for column in source.columns]
+    def is_hidden(column: SourceColumn) -> bool:
+        if column.table_column:
+            return column.table_column.hidden
+        is_table_function = source.arguments is not None
+        return is_table_function and column.name in ("json", "root")
+
+    return [VisibleColumn(column.names, column.node(), source.alias, is_hidden(column)) for column in source.columns]
 
 
-def named(name: str, columns: list[VisibleColumn]) -> list[VisibleColumn]:
-    found = in_any_case(name, columns, lambda c: c.names)
+def columns_named(name: str, columns: list[VisibleColumn]) -> list[VisibleColumn]:
+    """Return the columns that a name may mean. More than one makes the name ambiguous."""
+    found = in_any_case(name, columns, lambda column: column.names)
     # Two fields of one model may differ only in case.
-    return found if len({column.table for column in found}) > 1 else matching(name, found, lambda c: c.names)
+    return found if len({column.table for column in found}) > 1 else matching(name, found, lambda column: column.names)
 
 
 @dataclass(eq=False)
 class NameScope:
+    """The tables, columns and aliases that names can refer to in one SELECT, and the scope that encloses it."""
+
     core: SelectCore
     outer: NameScope | None
     sources: list[FromSource] = field(default_factory=list)
@@ -45,71 +53,88 @@ class NameScope:
     aliases: dict[str, Expression] = field(default_factory=dict)  # the names given with AS, folded
     merged: dict[SourceColumn, Expression] = field(default_factory=dict)  # what `table.*` gives for a column in USING
 
-    def called(self, name: str) -> list[FromSource]:
+    def sources_named(self, name: str) -> list[FromSource]:
+        """Return the sources that go by this name or alias."""
         return [source for source in self.sources if source.alias.casefold() == name.casefold()]
 
     def find(self, parts: list[str]) -> Expression | None:
         """Look up a column, `table.column`, or either followed by the fields of an embedded model."""
-        in_main = len(parts) > 2 and parts[0].lower() == "main" and any(s.table for s in self.called(parts[1]))
-        if in_main:
-            parts = parts[1:]
-        sources = [source for source in self.called(parts[0]) if source.table or not in_main] if len(parts) > 1 else []
+        sources, parts = self._split_qualifier(parts)
+        name, *field_path = parts
         if sources:
-            parts, found = parts[1:], [column for source in sources for column in named(parts[1], visible_in(source))]
+            found = [column for source in sources for column in columns_named(name, visible_columns(source))]
         else:
-            found = named(parts[0], self.visible)
-        if len(parts) > 1:  # only an embedded model has fields. Otherwise the first part names an outer table
-            found = [column for column in found if _inside(column.node, parts[1:])]
+            found = columns_named(name, self.visible)
+        if field_path:  # only an embedded model has fields. Otherwise the first part names an outer table
+            found = [column for column in found if _embedded_field(column.node, field_path)]
         if len(found) > 1:
-            choices = list(dict.fromkeys(f"{column.table}.{'.'.join(parts)}" for column in found if column.table))
-            advice = f"Write {' or '.join(choices)}." if len(choices) > 1 else "Give each table its own alias."
+            spellings = list(dict.fromkeys(f"{column.table}.{'.'.join(parts)}" for column in found if column.table))
+            advice = f"Write {' or '.join(spellings)}." if len(spellings) > 1 else "Give each table its own alias."
             raise QueryError(f"The column {'.'.join(parts)} is ambiguous. {advice}")
         if found:
-            return _inside(found[0].node, parts[1:])
-        if len(parts) > 1:
+            return _embedded_field(found[0].node, field_path)
+        if field_path:
             return None
-        aliased = None if sources else self.aliases.get(parts[0].casefold())
-        if parts[0].lower() in ROWID_NAMES:
-            return self._rowid(parts[0], sources or self.sources, aliased)
+        aliased = None if sources else self.aliases.get(name.casefold())
+        if name.lower() in ROWID_NAMES:
+            return self._rowid(name, sources or self.sources, aliased)
         return aliased
+
+    def _split_qualifier(self, parts: list[str]) -> tuple[list[FromSource], list[str]]:
+        """Return the sources that a name's leading `table.` or `main.table.` means, if any, and the rest of it."""
+        if len(parts) > 2 and parts[0].lower() == "main":
+            tables = [source for source in self.sources_named(parts[1]) if source.table]
+            if tables:
+                return tables, parts[2:]
+        sources = self.sources_named(parts[0]) if len(parts) > 1 else []
+        return sources, parts[1:] if sources else parts
 
     def _rowid(self, name: str, sources: list[FromSource], aliased: Expression | None) -> Expression | None:
         """Return what `rowid` means here. Where SQLite would give a number that we do not have, refuse."""
-        numbered = [source for source in sources if source.table or source.arguments is not None]
-        if len(numbered) == 1:
-            [source] = numbered
+        with_row_numbers = [source for source in sources if source.table or source.arguments is not None]
+        if len(with_row_numbers) == 1:
+            [source] = with_row_numbers
             for column in source.columns:
                 if column.is_rowid:
                     return column.node()
             raise QueryError(f"There is no column {name}: {source.alias} has no rowid, as its key is not one integer.")
-        is_outer_column = any(named(name, scope.visible) for scope in outwards(self.outer))
-        if numbered and not (aliased or is_outer_column):
+        is_outer_column = any(columns_named(name, scope.visible) for scope in enclosing_scopes(self.outer))
+        if with_row_numbers and not (aliased or is_outer_column):
             raise QueryError(f"The column {name} is ambiguous. Write its table's name before it.")
         return aliased
 
-    def missing(self, parts: list[str]) -> QueryError:
-        known = "; ".join(
-            f"{source.alias or 'a subquery'} has {', '.join(c.names[0] for c in visible_in(source) if not c.hidden)}"
-            for source in self.sources
-        )
-        return QueryError(f"There is no column {'.'.join(parts)}{known and ': '}{known}.")
+    def no_such_column(self, parts: list[str]) -> QueryError:
+        """Return the error for a name that means nothing, which lists the columns that there are."""
+        listings = []
+        for source in self.sources:
+            names = [column.names[0] for column in visible_columns(source) if not column.hidden]
+            listings.append(f"{source.alias or 'a subquery'} has {', '.join(names)}")
+        known = "; ".join(listings)
+        problem = f"There is no column {'.'.join(parts)}"
+        return QueryError(f"{problem}: {known}." if known else f"{problem}.")
 
 
-def outwards(scope: NameScope | None) -> Iterator[NameScope]:
+def enclosing_scopes(scope: NameScope | None) -> Iterator[NameScope]:
     """Yield a scope and those that enclose it, the innermost first."""
     while scope:
         yield scope
         scope = scope.outer
 
 
-def _inside(node: Expression, names: list[str]) -> Expression | None:
+def _embedded_field(node: Expression, names: list[str]) -> Expression | None:
+    """Follow field names down from a column that holds an embedded model. Return None if one is no field.
+
+    A field that is reached for the first time is added to its source's columns.
+    """
     for name in names:
         outer = column_of(node)
-        own = outer.own.table.inside(outer.own, name) if outer and outer.own else None
-        if not (outer and own):
+        embedded = (
+            outer.table_column.table.embedded_column(outer.table_column, name) if outer and outer.table_column else None
+        )
+        if not (outer and embedded):
             return None
         columns = outer.source.columns
-        if not any(column.own is own for column in columns):
-            columns.append(SourceColumn.of(outer.source, own))
-        node = next(column for column in columns if column.own is own).node()
+        if not any(column.table_column is embedded for column in columns):
+            columns.append(SourceColumn.of(outer.source, embedded))
+        node = next(column for column in columns if column.table_column is embedded).node()
     return node

@@ -1,7 +1,7 @@
-"""Which rows of each table SQLite needs.
+"""Decides which rows of each table have to be read from Redis for SQLite.
 
-It is given a superset of those that count, and applies every condition itself. A table is read through the conditions
-on it alone, and through the keys of the tables that it is joined to.
+SQLite is given a superset of the rows that count, and applies every condition itself. A table is read through the
+conditions on it alone, and through the keys of the tables that it is joined to.
 """
 
 from collections.abc import Iterator
@@ -21,10 +21,10 @@ from rlj_om.statements.syntax.tree import (
     column_of,
     columns_in,
     conjuncts,
+    flatten_joins,
     has_subquery,
-    leaves,
     outer_sources,
-    same,
+    same_expression,
     tables_in,
     walk,
 )
@@ -35,7 +35,7 @@ _ONE_ROW, _ONE_VALUE, _RANGE, _OPEN_RANGE = 1e-6, 0.1, 0.15, 0.4
 
 
 class KeyLink(NamedTuple):
-    """The target's rows count only where its column holds a value that the supplier's does."""
+    """A join by which one table narrows another: the target's rows count only for values that the supplier has."""
 
     supplier: SourceColumn
     target: SourceColumn
@@ -43,71 +43,95 @@ class KeyLink(NamedTuple):
 
 @dataclass
 class Pushdown:
+    """The reads that fill SQLite's tables for one statement, and what is known of the joins between them."""
+
     reads: dict[FromSource, RedisRead]
     links: list[KeyLink]
     joined: list[SourceColumn]  # those of the reads that SQLite will look rows up by
-    with_keys: list[SourceColumn]  # of any source: those that are looked up by a key, which needs a column of its own
+    columns_with_keys: list[
+        SourceColumn
+    ]  # of any source: those that are looked up by a key, which needs a column of its own
 
     @property
     def models(self) -> list[Any]:
         return [model for read in self.reads.values() for model in read.models]
 
 
-class _Test(NamedTuple):
+class _SourceCondition(NamedTuple):
+    """One condition of WHERE or ON, with the sources that it may filter."""
+
     node: Expression
     sources: list[FromSource]  # whose rows may be dropped where it fails
     padded: list[FromSource]  # of those, the ones for which an outer join would then put NULLs
 
 
-def push_down(select: Select, lifted: list[RedisRead]) -> Pushdown:
-    reads = {read.source: read for read in lifted}
+def push_down(select: Select, pushed_selects: list[RedisRead]) -> Pushdown:
+    """Plan a read for each table of a statement, beside the reads that already stand for whole SELECTs in it."""
+    reads = {read.source: read for read in pushed_selects}
     used = columns_in(select)
     sources = tables_in(select)
     for source, table in sources.items():
         reads[source] = RedisRead(source, table.model.find(), [table.model], {})
     for source, read in reads.items():
         if not read.fields:
-            _choose_columns(read, [s for s in sources if s.table is source.table] or [source], used)
-    found = Pushdown(reads, [], [], [])
+            appearances = [other for other in sources if other.table is source.table] or [source]
+            _choose_columns(read, appearances, used)
+    pushdown = Pushdown(reads, [], [], [])
     for core in (item for item in walk(select) if isinstance(item, SelectCore)):
-        for test in _tests(core):
-            _filter(test, reads)
-            found.links += _links(test, reads)
-            compared = [_origin(column) for pair in _equalities(test.node) for column in pair]
-            found.joined += [column for column in compared if column.source in reads and not column.type.key]
-        found.with_keys += _compared_by_key(core)
-    found.joined += [column for column in found.with_keys if column.source in reads]
-    for link in found.links:  # a supplier also narrows whatever its target would, by the same column
-        onward = (KeyLink(link.supplier, other.target) for other in found.links if other.supplier is link.target)
-        found.links += [
-            new for new in onward if new not in found.links and new.supplier.source is not new.target.source
-        ]
-    return found
+        for condition in _source_conditions(core):
+            _add_filters(condition, reads)
+            pushdown.links += _links(condition, reads)
+            compared = [_origin(column) for pair in _equalities(condition.node) for column in pair]
+            pushdown.joined += [column for column in compared if column.source in reads and not column.type.key]
+        pushdown.columns_with_keys += _compared_by_key(core)
+    pushdown.joined += [column for column in pushdown.columns_with_keys if column.source in reads]
+    _add_transitive_links(pushdown.links)
+    return pushdown
 
 
-def _choose_columns(read: RedisRead, twins: list[FromSource], used: list[SourceColumn]) -> None:
-    """The appearances of a table share one in SQLite, so each reads all the columns that any of them uses."""
-    source, table = read.source, next(column.own.table for column in read.source.columns if column.own)
-    wanted = [column.own for column in used if column.source in twins and column.own]
-    key = table.key if len(twins) > 1 or table.rowid or not wanted else []
-    own = {column.own: column for column in source.columns}
-    columns = {own.get(c) or SourceColumn.of(source, c): c for c in dict.fromkeys([*key, *wanted])}
-    read.fields, read.narrowable = {column: field.of(table.model) for column, field in columns.items()}, columns
+def _add_transitive_links(links: list[KeyLink]) -> None:
+    """Let each supplier also narrow whatever its target would, by the same column."""
+    for link in links:  # the loop also visits the links that it adds
+        onward = [KeyLink(link.supplier, other.target) for other in links if other.supplier is link.target]
+        links += [new for new in onward if new not in links and new.supplier.source is not new.target.source]
 
 
-def _tests(core: SelectCore) -> Iterator[_Test]:
-    sources = leaves(core.sources)
-    simple = all(source.join not in ("RIGHT", "FULL") and not source.nested for source in core.sources)
-    padded = [source for source in sources if source.join == "LEFT" or not simple]
-    for node in _parts(core.where):
-        yield _Test(node, sources, padded)
-    for source in sources if simple else ():
-        for node in _parts(source.on):
-            yield _Test(node, [source], []) if source.join == "LEFT" else _Test(node, sources, padded)
+def _choose_columns(read: RedisRead, appearances: list[FromSource], used: list[SourceColumn]) -> None:
+    """Set the columns that a read selects.
+
+    The appearances of one table share a table in SQLite, so each reads all the columns that any of them uses.
+    """
+    source = read.source
+    table = next(column.table_column.table for column in source.columns if column.table_column)
+    wanted = [column.table_column for column in used if column.source in appearances and column.table_column]
+    needs_key = len(appearances) > 1 or table.rowid or not wanted
+    if needs_key:
+        wanted = [*table.key, *wanted]
+    existing = {column.table_column: column for column in source.columns}
+    columns = {existing.get(field) or SourceColumn.of(source, field): field for field in dict.fromkeys(wanted)}
+    read.fields = {column: field.of(table.model) for column, field in columns.items()}
+    read.narrowable = columns
 
 
-def _parts(condition: Expression | None) -> Iterator[Expression]:
-    """Its conjuncts, and what all the arms of an OR among them have in common."""
+def _source_conditions(core: SelectCore) -> Iterator[_SourceCondition]:
+    """Yield the conditions of a core that are safe to filter its sources by."""
+    sources = flatten_joins(core.sources)
+    has_simple_joins = all(source.join not in ("RIGHT", "FULL") and not source.nested for source in core.sources)
+    padded = [source for source in sources if source.join == "LEFT" or not has_simple_joins]
+    for node in _required_conditions(core.where):
+        yield _SourceCondition(node, sources, padded)
+    if not has_simple_joins:
+        return
+    for source in sources:
+        for node in _required_conditions(source.on):
+            if source.join == "LEFT":  # its ON drops no row of the tables before it
+                yield _SourceCondition(node, [source], [])
+            else:
+                yield _SourceCondition(node, sources, padded)
+
+
+def _required_conditions(condition: Expression | None) -> Iterator[Expression]:
+    """Yield a condition's conjuncts, and what all the arms of an OR among them have in common."""
     for node in conjuncts(condition):
         yield node
         yield from queries.in_every_arm(node)
@@ -116,64 +140,79 @@ def _parts(condition: Expression | None) -> Iterator[Expression]:
 # Columns of subqueries
 
 
-def _passed_on(select: Select, position: int, narrowing: bool) -> SourceColumn | None:
-    """The column that a result is. With `narrowing`, only if dropping rows by it first changes no other result."""
+def _passed_through_column(select: Select, position: int, narrowing: bool) -> SourceColumn | None:
+    """Return the column that a subquery's result passes on unchanged, if it does.
+
+    With `narrowing`, return it only if dropping rows by that column first changes no other result.
+    """
     [core, *others] = select.cores
     node = core.results[position].node
     column = column_of(node)
-    if others or core.values or not column or column.source not in leaves(core.sources):
+    if others or core.values or not column or column.source not in flatten_joins(core.sources):
         return None
-    by_it = not core.grouped or any(same(node, key) for key in core.group)
-    return column if not narrowing or (by_it and not select.limit and not has_window(select)) else None
+    if not narrowing:
+        return column
+    drops_whole_groups = not core.grouped or any(same_expression(node, key) for key in core.group)
+    return column if drops_whole_groups and not select.limit and not has_window(select) else None
 
 
 def _origin(column: SourceColumn, narrowing: bool = False) -> SourceColumn:
-    """The innermost column whose values it has."""
+    """Follow a column down through subqueries, and return the innermost column whose values it has.
+
+    With `narrowing`, go only as far as a filter on the column can safely be moved.
+    """
     source = column.source
-    select = source.common.select if source.common else source.select
-    if not select or (narrowing and source.common and source.common.uses > 1):
+    select = source.common_table.select if source.common_table else source.select
+    if not select or (narrowing and source.common_table and source.common_table.uses > 1):
         return column
-    inner = _passed_on(select, source.columns.index(column), narrowing)
+    inner = _passed_through_column(select, source.columns.index(column), narrowing)
     return _origin(inner, narrowing) if inner else column
 
 
 # Conditions on one table
 
 
-def _filter(test: _Test, reads: dict[FromSource, RedisRead]) -> None:
-    columns = [column for column in columns_in(test.node) if column.source in test.sources]
-    for source, outer in dict.fromkeys((_origin(column, True).source, column.source) for column in columns):
-        if read := reads.get(source):
-            origins = {column: _origin(column, True) for column in columns if column.source is outer}
-            usable = {column: origin for column, origin in origins.items() if origin in read.narrowable}
-            fields = {column: read.fields[origin] for column, origin in usable.items()}
-            strict = outer in test.padded or outer is not source
-            if (condition := queries.implied(test.node, partial(_translated, fields, strict))) is not None:
-                read.query, read.filtered = read.query.where(condition), True
-                own = {column: read.narrowable[origin] for column, origin in usable.items()}
-                read.share = _shares(read.share, _share(test.node, own))
-            elif not strict and is_constant(test.node, given=source.columns):
-                read.residue.append(test.node)
+def _add_filters(condition: _SourceCondition, reads: dict[FromSource, RedisRead]) -> None:
+    """Add to each read whatever a condition implies about the rows of that read alone."""
+    columns = [column for column in columns_in(condition.node) if column.source in condition.sources]
+    origins = {column: _origin(column, narrowing=True) for column in columns}
+    # `outer` is the source that the condition names. It may be a subquery, with `source` inside it.
+    for source, outer in dict.fromkeys((origins[column].source, column.source) for column in columns):
+        read = reads.get(source)
+        if read is None:
+            continue
+        usable = {
+            column: origin for column, origin in origins.items() if column.source is outer and origin in read.narrowable
+        }
+        fields = {column: read.fields[origin] for column, origin in usable.items()}
+        must_reject_null = outer in condition.padded or outer is not source
+        implied = queries.implied(condition.node, partial(_translated, fields, must_reject_null))
+        if implied is not None:
+            read.query, read.filtered = read.query.where(implied), True
+            table_columns = {column: read.narrowable[origin] for column, origin in usable.items()}
+            read.selectivity = _combined_selectivity(read.selectivity, _selectivity(condition.node, table_columns))
+        elif not must_reject_null and is_constant(condition.node, given=source.columns):
+            read.sqlite_conditions.append(condition.node)
 
 
-def _translated(fields: dict[SourceColumn, Expr], strict: bool, node: Expression) -> Condition | None:
-    """The node as a condition on these fields alone, if it is one. If `strict`, it must never hold of NULLs."""
+def _translated(fields: dict[SourceColumn, Expr], must_reject_null: bool, node: Expression) -> Condition | None:
+    """Return an expression as a query's condition on these fields alone, or None if it cannot be one."""
     try:
         require(not has_subquery(node))
         condition = QueryTranslator(fields.get).condition(node)
     except QueryError:
         return None
-    return condition if not strict or queries.rejects_null(condition) else None
+    return condition if not must_reject_null or queries.rejects_null(condition) else None
 
 
-def _share(node: Expression, own: dict[SourceColumn, TableColumn]) -> float:
+def _selectivity(node: Expression, table_columns: dict[SourceColumn, TableColumn]) -> float:
     """Guess what share of its table an index gives for a condition."""
     match node:
         case nodes.Conjunction(parts):
-            return min(_share(part, own) for part in parts)
+            return min(_selectivity(part, table_columns) for part in parts)
         case nodes.Disjunction(parts):
-            return min(sum(_share(part, own) for part in parts), 1)
-    column, *others = [own.get(column) for column in columns_in(node)] or [None]
+            return min(sum(_selectivity(part, table_columns) for part in parts), 1)
+    column, *others = [table_columns.get(column) for column in columns_in(node)] or [None]
     if others or not (column and column.indexed):
         return 1
     if is_lookup(node):
@@ -186,7 +225,8 @@ def _share(node: Expression, own: dict[SourceColumn, TableColumn]) -> float:
     return 1
 
 
-def _shares(a: float, b: float) -> float:
+def _combined_selectivity(a: float, b: float) -> float:
+    """Guess the selectivity of two conditions together. Two open ranges are taken for the two ends of one."""
     return _RANGE if a == b == _OPEN_RANGE else min(a, b)
 
 
@@ -202,42 +242,64 @@ def _equalities(node: Expression) -> list[tuple[SourceColumn, SourceColumn]]:
 
 
 def _compared_by_key(core: SelectCore) -> Iterator[SourceColumn]:
-    """Where sources meet. SQLite would call a key's function for every pair of rows, and could use no index."""
-    conditions = [core.where, *(source.on for source in leaves(core.sources))]
-    for node in (part for condition in conditions for part in _parts(condition)):
+    """Yield the columns that are compared with another source's through a key function.
+
+    Their keys are stored. Otherwise SQLite would call the function for every pair of rows, and could use no index.
+    """
+    conditions = [core.where, *(source.on for source in flatten_joins(core.sources))]
+    for node in (part for condition in conditions for part in _required_conditions(condition)):
         if isinstance(node, nodes.ComparisonOperation | nodes.Between) and not has_subquery(node):
             columns = [column for column in map(column_of, node.operands) if column and column.type.key]
             if columns and len(outer_sources(node)) > 1:
-                yield from (c for c in columns if not (c.source.common and c.source.common.recursive))
+                yield from (
+                    column
+                    for column in columns
+                    if not (column.source.common_table and column.source.common_table.recursive)
+                )
 
 
-def _pairs(test: _Test) -> Iterator[tuple[SourceColumn | None, SourceColumn | None]]:
-    """Suppliers and targets."""
+def _joined_columns(condition: _SourceCondition) -> Iterator[tuple[SourceColumn | None, SourceColumn | None]]:
+    """Yield each (supplier, target) pair of columns that a condition joins, by `=`, IN or EXISTS.
+
+    Either is None where a subquery's result is no plain column, or the target's rows may not be dropped.
+    """
 
     def targets(pairs: list[tuple[SourceColumn, SourceColumn]]) -> Iterator[tuple[SourceColumn, SourceColumn]]:
+        """Yield each equality in both directions, where the condition may drop the target's rows."""
         for a, b in pairs:
-            yield from ((supplier, target) for supplier, target in ((a, b), (b, a)) if target.source in test.sources)
+            yield from (
+                (supplier, target) for supplier, target in ((a, b), (b, a)) if target.source in condition.sources
+            )
 
-    node = test.node
+    node = condition.node
     yield from targets(_equalities(node))
     match node:
         case nodes.Membership(nodes.ColumnReference(subject), [nodes.SubqueryRows(select)]):
-            yield subject, _passed_on(select, 0, narrowing=True)
-            yield _passed_on(select, 0, narrowing=False), subject if subject.source in test.sources else None
+            yield subject, _passed_through_column(select, 0, narrowing=True)
+            yield (
+                _passed_through_column(select, 0, narrowing=False),
+                subject if subject.source in condition.sources else None,
+            )
         case nodes.ExistsSubquery():
             select = node.select
         case _:
             return
     # An outer row counts only if the subquery has a row for it.
     if not select.operators and not select.cores[0].grouped:
-        inner = [pair for part in _parts(select.cores[0].where) for pair in _equalities(part)]
+        inner = [pair for part in _required_conditions(select.cores[0].where) for pair in _equalities(part)]
         yield from targets(inner)
 
 
-def _links(test: _Test, reads: dict[FromSource, RedisRead]) -> Iterator[KeyLink]:
-    for supplier, target in _pairs(test):
+def _links(condition: _SourceCondition, reads: dict[FromSource, RedisRead]) -> Iterator[KeyLink]:
+    """Yield the links between two different reads that a condition allows."""
+    for supplier, target in _joined_columns(condition):
         if supplier and target and supplier.type is target.type and comparable(target.type):
             link = KeyLink(_origin(supplier), _origin(target, narrowing=True))
-            ours, theirs = reads.get(link.target.source), reads.get(link.supplier.source)
-            if ours and theirs and ours is not theirs and link.target in ours.narrowable:
+            target_read, supplier_read = reads.get(link.target.source), reads.get(link.supplier.source)
+            if (
+                target_read
+                and supplier_read
+                and target_read is not supplier_read
+                and link.target in target_read.narrowable
+            ):
                 yield link

@@ -1,4 +1,4 @@
-"""Filling SQLite's tables from one instant, the most selective first, so that its keys can narrow the others."""
+"""Fills SQLite's tables from one snapshot. The most selective is read first, so that its keys can narrow the others."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -15,22 +15,25 @@ from rlj_om.statements.sqlite.database import Database
 from rlj_om.statements.sqlite.render import Renderer, SqliteNames, key_column, key_of, quoted
 from rlj_om.statements.syntax import nodes
 from rlj_om.statements.syntax.nodes import FromSource, SourceColumn
-from rlj_om.statements.types import each
+from rlj_om.statements.types import convert_column
 from rlj_om.wire.effects import YIELD_TO_LOOP, Compute, Op
 
 MAX_LINK_KEYS = 200_000  # that are held for one link; a table with more narrows no other
-_WORTH = 0.5  # the largest share of a table that is better looked up than scanned
-_PATIENCE = 10  # how much more another read may cost, and go before one that might yet be narrowed
+_MAX_LOOKUP_SELECTIVITY = 0.5  # the largest share of a table that is better looked up than scanned
+_WAITING_PENALTY = 10  # how much more another read may cost, and go before one that might yet be narrowed
 
 
-class _Narrowing(NamedTuple):
+class _KeyFilter(NamedTuple):
+    """The values that a column must have, as learnt from a table that is already read."""
+
     target: SourceColumn
     keys: set[Any]
-    share: float
+    selectivity: float
     indexed: bool
 
 
 def table_names(pushdown: Pushdown) -> dict[FromSource, str]:
+    """Return the quoted name of the SQLite table for each read. The appearances of one table share a name."""
     names = SqliteNames()
     return {
         source: names.of(source.table, source.name) if source.table else names.of(source, "results")
@@ -39,6 +42,8 @@ def table_names(pushdown: Pushdown) -> dict[FromSource, str]:
 
 
 class TableLoader:
+    """Creates the SQLite tables for a statement's reads, and fills them in the order that seems cheapest."""
+
     def __init__(self, pushdown: Pushdown, database: Database) -> None:
         self.reads = pushdown.reads
         self.links = pushdown.links
@@ -48,30 +53,33 @@ class TableLoader:
         self.sizes: dict[Any, int] = {}
         self._waiting = list(self.reads.values())
         self._keys: dict[SourceColumn, set[Any]] = {}
-        # For each table, the narrowings of the reads that had no other filter. It has all the rows that they allow.
-        self._covered: dict[str, list[set[Any]]] = defaultdict(list)
+        # For each table, the key filters of the reads that had no other filter. It has all the rows that they allow.
+        self._loaded_under_filters: dict[str, list[set[Any]]] = defaultdict(list)
         for name, read in {self.names[source]: read for source, read in self.reads.items()}.items():
-            database.create(name, list(self._definitions(read)))
+            database.create(name, list(self._column_definitions(read)))
 
-    def _definitions(self, read: RedisRead) -> Iterator[str]:
-        table = read.source.table
+    def _column_definitions(self, read: RedisRead) -> Iterator[str]:
+        """Yield the columns and constraints for the CREATE TABLE of a read."""
+        table, name = read.source.table, self.names[read.source]
         for column in read.fields:
-            yield f"{quoted(column.stored)} {column.type.declared}{' PRIMARY KEY' if column.is_rowid else ''}"
-        own = [c for c in self.joined if c.type.key and self.names[c.source] == self.names[read.source]]
-        yield from {f"{key_column(c)} TEXT AS ({key_of(c)}) STORED" for c in own}
+            yield f"{quoted(column.sqlite_name)} {column.type.declared}{' PRIMARY KEY' if column.is_rowid else ''}"
+        columns_with_keys = [column for column in self.joined if column.type.key and self.names[column.source] == name]
+        yield from {f"{key_column(column)} TEXT AS ({key_of(column)}) STORED" for column in columns_with_keys}
+        # Several reads of one table may bring the same row.
         if table and not table.rowid and sum(source.table is table for source in self.reads) > 1:
-            yield f"UNIQUE ({', '.join(quoted(column.stored) + ' COLLATE BINARY' for column in table.key)})"
+            yield f"UNIQUE ({', '.join(quoted(column.sqlite_name) + ' COLLATE BINARY' for column in table.key)})"
 
-    def load(self, instant: queries.Instant) -> Op[None]:
+    def load(self, snapshot: queries.OptionalSnapshot) -> Op[None]:
+        """Run every read, each time choosing the cheapest of those that are left."""
         while self._waiting:
             read = min(self._waiting, key=self._cost)
             self._waiting.remove(read)
-            yield from self._load(read, instant)
+            yield from self._load(read, snapshot)
 
     def index(self) -> None:
-        """SQLite does not always make an index by itself, and would then scan a table for each row of another."""
+        """Index the joined columns. SQLite does not always, and would then scan a table for each row of another."""
         wanted = {
-            (self.names[column.source], key_column(column) if column.type.key else quoted(column.stored))
+            (self.names[column.source], key_column(column) if column.type.key else quoted(column.sqlite_name))
             for column in self.joined
             if not column.is_rowid
         }
@@ -80,94 +88,115 @@ class TableLoader:
         if self.joined:
             self.database.execute("ANALYZE")
 
-    def _narrowings(self, read: RedisRead) -> list[_Narrowing]:
-        found = []
+    def _key_filters(self, read: RedisRead) -> list[_KeyFilter]:
+        """Return the filters that the keys of finished reads put on a read, where they are few enough to help."""
+        filters = []
         for link in self.links:
-            if link.target.source is read.source and (keys := self._keys.get(link.supplier)) is not None:
-                share = len(keys) / max(self._distinct(link), 1)
-                if share < _WORTH or not keys:
-                    found.append(_Narrowing(link.target, keys, share, read.narrowable[link.target].indexed))
-        return found
+            keys = self._keys.get(link.supplier)
+            if link.target.source is read.source and keys is not None:
+                selectivity = len(keys) / max(self._estimated_distinct_values(link), 1)
+                if selectivity < _MAX_LOOKUP_SELECTIVITY or not keys:
+                    filters.append(_KeyFilter(link.target, keys, selectivity, read.narrowable[link.target].indexed))
+        return filters
 
-    def _distinct(self, link: KeyLink) -> float:
-        """A guess at how many values the target's column has."""
-        own, other = self.reads[link.target.source].narrowable[link.target], link.supplier.own
-        size = self.sizes[own.table.model]
-        if own.unique:
+    def _estimated_distinct_values(self, link: KeyLink) -> float:
+        """Guess how many distinct values the target column of a link has."""
+        target, supplier = self.reads[link.target.source].narrowable[link.target], link.supplier.table_column
+        size = self.sizes[target.table.model]
+        if target.unique:
             return size
-        if other and other.unique:
-            return self.sizes[other.table.model]
-        return self.sizes.get(own.parent, size / 4)
+        if supplier and supplier.unique:
+            return self.sizes[supplier.table.model]
+        return self.sizes.get(target.parent, size / 4)
 
-    def _rows(self, read: RedisRead) -> float:
-        """A guess at how many it would fetch now."""
-        share = min([read.share, *(item.share for item in self._narrowings(read) if item.indexed)])
-        return self.sizes.get(read.models[0], 0) * share
+    def _estimated_rows(self, read: RedisRead) -> float:
+        """Guess how many rows a read would fetch if it ran now."""
+        selectivity = min([read.selectivity, *(item.selectivity for item in self._key_filters(read) if item.indexed)])
+        return self.sizes.get(read.models[0], 0) * selectivity
 
     def _is_selective(self, read: RedisRead) -> bool:
-        return bool(read.filtered or read.residue or self._narrowings(read))
+        """Say whether any condition or link restricts a read."""
+        return bool(read.filtered or read.sqlite_conditions or self._key_filters(read))
 
     def _cost(self, read: RedisRead) -> float:
-        """A read waits for one that may narrow it. So does one that could narrow no other yet."""
+        """Return the cost by which reads are ordered: their rows, with a penalty for one that had better wait."""
         for link in self.links:
-            supplier = self.reads[link.supplier.source]
-            if link.target.source is read.source and supplier in self._waiting:
-                parent = link.supplier.own and link.supplier.own.unique and self._is_selective(supplier)
-                if parent or self._rows(supplier) < _WORTH * self._distinct(link) or not self._is_selective(read):
-                    return self._rows(read) * _PATIENCE
-        return self._rows(read)
+            if link.target.source is read.source and self._should_wait_for_supplier(read, link):
+                return self._estimated_rows(read) * _WAITING_PENALTY
+        return self._estimated_rows(read)
 
-    def _load(self, read: RedisRead, instant: queries.Instant) -> Op[None]:
-        name, narrowings, columns = self.names[read.source], self._narrowings(read), list(read.fields)
+    def _should_wait_for_supplier(self, read: RedisRead, link: KeyLink) -> bool:
+        """Say whether a link's unread supplier may narrow a read, or that read could narrow no other yet."""
+        supplier = self.reads[link.supplier.source]
+        if supplier not in self._waiting:
+            return False
+        is_filtered_parent = (
+            link.supplier.table_column and link.supplier.table_column.unique and self._is_selective(supplier)
+        )
+        has_few_keys = self._estimated_rows(supplier) < _MAX_LOOKUP_SELECTIVITY * self._estimated_distinct_values(link)
+        return bool(is_filtered_parent or has_few_keys or not self._is_selective(read))
+
+    def _load(self, read: RedisRead, snapshot: queries.OptionalSnapshot) -> Op[None]:
+        """Copy one read's rows into SQLite, and keep the keys with which it can narrow the reads that are left.
+
+        If another read of the same table brings these rows too, they are fetched only when their keys are of use.
+        """
+        name, key_filters, columns = self.names[read.source], self._key_filters(read), list(read.fields)
         waiting = {other.source for other in self._waiting}
         keys: dict[SourceColumn, set[Any]] = {
             link.supplier: set()
             for link in self.links
             if link.supplier.source is read.source and link.target.source in waiting
         }
-        narrow = bool(read.filtered or narrowings)
-        allowed = {(read.narrowable[item.target], id(item.keys)) for item in narrowings}
-        present = any(earlier <= allowed for earlier in self._covered[name])
-        needed = not present and not (narrow and self._will_be_whole(name))
-        if not needed and not (keys and (narrow or read.residue)):
+        is_restricted = bool(read.filtered or key_filters)
+        filter_identities = {(read.narrowable[item.target], id(item.keys)) for item in key_filters}
+        already_loaded = any(earlier <= filter_identities for earlier in self._loaded_under_filters[name])
+        must_insert = not already_loaded and not (is_restricted and self._will_be_read_whole(name))
+        has_useful_keys = keys and (is_restricted or read.sqlite_conditions)
+        if not (must_insert or has_useful_keys):
             return
 
-        def take(rows: list[Any]) -> Op[None]:
-            values = list(zip(*rows, strict=True))
-            for column, found in list(keys.items()) if rows else ():
-                found.update(values[columns.index(column)])
-                if len(found) > MAX_LINK_KEYS:
-                    del keys[column]
-            if rows and needed:
-                self.database.insert(name, values, [column.type for column in columns])
+        def take_page(rows: list[Any]) -> Op[None]:
+            if rows:
+                values = list(zip(*rows, strict=True))
+                for column, collected in list(keys.items()):
+                    collected.update(values[columns.index(column)])
+                    if len(collected) > MAX_LINK_KEYS:
+                        del keys[column]
+                if must_insert:
+                    self.database.insert(name, values, [column.type for column in columns])
             yield YIELD_TO_LOOP
 
-        if all(item.keys for item in narrowings):
-            query = read.query.select(*read.fields.values())
-            for item in narrowings:
-                with suppress(QueryError):  # a key is not among the values that a Literal field allows
-                    yield (test := Compute(partial(Expr.in_, read.fields[item.target], item.keys)))
-                    query = query.where(test.result)
-            yield from queries.feed(query, take, instant)
-        for column, found in keys.items():
-            if read.residue and (needed or present):
-                yield (kept := Compute(partial(self._values, read, column)))
-                found = found if kept.result is None else found & kept.result
-            self._keys[column] = found - {None}
-        if needed and not read.filtered:
-            self._covered[name].append(allowed)
+        yield from _fetch(read, key_filters, take_page, snapshot)
+        for column, collected in keys.items():
+            if read.sqlite_conditions and (must_insert or already_loaded):
+                passing = Compute(partial(self._passing_values, read, column))
+                yield passing
+                if passing.result is not None:
+                    collected = collected & passing.result
+            self._keys[column] = collected - {None}
+        if must_insert and not read.filtered:
+            self._loaded_under_filters[name].append(filter_identities)
 
-    def _values(self, read: RedisRead, column: SourceColumn) -> set[Any] | None:
-        """Those of the rows that also pass the conditions which only SQLite can test."""
+    def _passing_values(self, read: RedisRead, column: SourceColumn) -> set[Any] | None:
+        """Return a column's values in the loaded rows that pass the conditions which only SQLite can test.
+
+        Return None if there are too many, or a condition fails with an error.
+        """
         renderer = Renderer(self.names)
-        text = renderer.distinct(column, read.source, nodes.Conjunction(read.residue), MAX_LINK_KEYS + 1)
+        text = renderer.distinct(column, read.source, nodes.Conjunction(read.sqlite_conditions), MAX_LINK_KEYS + 1)
         try:
-            rows = self.database.all(*renderer.finished(text))
+            rows = self.database.all(*renderer.with_parameters(text))
         except QueryError:  # the statement may never test the row that failed
             return None
-        return set(each(column.type.restore, [value for (value,) in rows])) if len(rows) <= MAX_LINK_KEYS else None
+        return (
+            set(convert_column(column.type.restore, [value for (value,) in rows]))
+            if len(rows) <= MAX_LINK_KEYS
+            else None
+        )
 
-    def _will_be_whole(self, name: str) -> bool:
+    def _will_be_read_whole(self, name: str) -> bool:
+        """Say whether a read that is still to come will fetch every row of this table."""
         targets = {link.target.source for link in self.links}
         return any(
             self.names[read.source] == name and not read.filtered and read.source not in targets
@@ -175,24 +204,41 @@ class TableLoader:
         )
 
 
+def _fetch(
+    read: RedisRead, key_filters: list[_KeyFilter], sink: queries.Sink, snapshot: queries.OptionalSnapshot
+) -> Op[None]:
+    """Hand `sink` the rows of a read that pass the key filters. A filter with no keys passes no row."""
+    if not all(item.keys for item in key_filters):
+        return
+    query = read.query.select(*read.fields.values())
+    for item in key_filters:
+        with suppress(QueryError):  # a key is not among the values that a Literal field allows
+            condition = Compute(partial(Expr.in_, read.fields[item.target], item.keys))
+            yield condition
+            query = query.where(condition.result)
+    yield from queries.feed(query, sink, snapshot)
+
+
 def _sizes(pushdown: Pushdown) -> Op[dict[Any, int]]:
-    """How many rows the tables have, where there is an order to choose."""
-    found = {}
-    for read in pushdown.reads.values() if pushdown.links else ():
-        for model in read.models:
-            if model not in found:
-                found[model] = yield from queries.size(model)
-    return found
+    """Count the rows of each model that is read. With no links the order of reads does not matter, so count none."""
+    sizes: dict[Any, int] = {}
+    if pushdown.links:
+        for model in dict.fromkeys(pushdown.models):
+            sizes[model] = yield from queries.size(model)
+    return sizes
 
 
-def load(pushdown: Pushdown, instant: queries.Instant, new_database: Callable[[], Database]) -> Op[TableLoader]:
+def load(
+    pushdown: Pushdown, snapshot: queries.OptionalSnapshot, new_database: Callable[[], Database]
+) -> Op[TableLoader]:
+    """Fill a new database from one snapshot, and return its loader. If the snapshot is lost, start on another."""
     counts = yield from _sizes(pushdown)
     loaders = []
 
-    def attempt(instant: queries.Instant) -> Op[None]:
+    def attempt(snapshot: queries.OptionalSnapshot) -> Op[None]:
         loaders.append(TableLoader(pushdown, new_database()))
         loaders[-1].sizes = counts
-        return loaders[-1].load(instant)
+        return loaders[-1].load(snapshot)
 
-    yield from queries.at_one_instant(pushdown.models, instant, attempt)
+    yield from queries.at_one_instant(pushdown.models, snapshot, attempt)
     return loaders[-1]

@@ -1,4 +1,7 @@
-"""What the planner runs of a statement: all of it, or whole SELECTs within it."""
+"""Finds what the query planner can run of a statement: all of it, or whole SELECTs within it.
+
+A step that cannot be translated raises QueryError (see `require`), and that part is left to SQLite.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -29,38 +32,52 @@ class RedisRead:
     # The columns by which it may be kept to fewer rows.
     narrowable: dict[SourceColumn, TableColumn] = field(default_factory=dict)
     filtered: bool = False
-    residue: list[Expression] = field(default_factory=list)  # conditions on its rows alone that only SQLite can test
-    share: float = 1.0  # a guess at how much of its table it has to fetch
+    sqlite_conditions: list[Expression] = field(
+        default_factory=list
+    )  # conditions on its rows alone that only SQLite can test
+    selectivity: float = 1.0  # a guess at how much of its table it has to fetch
 
 
-def whole(select: Select) -> Any:
-    """The query that answers the statement, or None."""
+def as_single_query(select: Select) -> Any:
+    """Return one query that answers the whole statement, or None if there is none."""
     [core, *others], translator = select.cores, QueryTranslator()
     with suppress(QueryError):
-        require(not (others or _better_staged(core, select)))
+        require(not (others or _is_faster_in_sqlite(core, select)))
         query = _grouped(translator.rows(core), core, translator)
-        term = translator.key if core.distinct else translator.term
-        query = query.select(*[term(result.node) for result in core.results])
-        query = query.having(translator.condition(core.having)) if core.having else query
-        query = query.distinct() if core.distinct else query
+        translate_result = translator.key if core.distinct else translator.term
+        query = query.select(*[translate_result(result.node) for result in core.results])
+        if core.having:
+            query = query.having(translator.condition(core.having))
+        if core.distinct:
+            query = query.distinct()
         # Programs rely on SQLite's groups being in order. And no row leaves a sort until it is sure to fit in memory.
-        keys = [result.node for result in core.results] if core.distinct else core.group
-        query = query.sort_by(*translator.order(select.order) or map(translator.key, keys))
-        limit, offset = _page(select)
-        query = query.limit(limit) if limit >= 0 else query
-        query = query.offset(offset) if offset else query
+        group_keys = [result.node for result in core.results] if core.distinct else core.group
+        order = translator.order(select.order) or [translator.key(node) for node in group_keys]
+        query = query.sort_by(*order)
+        limit, offset = _limit_and_offset(select)
+        if limit >= 0:
+            query = query.limit(limit)
+        if offset:
+            query = query.offset(offset)
         queries.check(query)
         return query
     return None
 
 
-def lift(select: Select) -> list[RedisRead]:
-    """Replaces each SELECT whose rows the planner can group or limit with one that reads the planner's results."""
+def push_down_selects(select: Select) -> list[RedisRead]:
+    """Replace each SELECT that the planner can group, limit or test with EXISTS by one that reads its results.
+
+    The tree is changed in place. Return the reads that give those results.
+    """
     reads = []
-    for item in walk(select):  # it goes on into what is left of each
-        for core in item.cores if isinstance(item, Select) else ():
+    for item in walk(select):  # the walk goes on into what is left of each changed SELECT
+        if not isinstance(item, Select):
+            continue
+        for core in item.cores:
+            # The ORDER BY and LIMIT of a compound belong to none of its cores.
+            owner = Select([core]) if item.operators else item
             with suppress(QueryError):
-                reads.append(_lifted(core, Select([core]) if item.operators else item))
+                reads.append(_push_down_core(core, owner))
             with suppress(QueryError):
                 reads.append(_semi_join(core))
     return reads
@@ -74,101 +91,134 @@ def is_lookup(node: Expression) -> bool:
 
 
 def has_window(tree: Any) -> bool:
+    """Say whether a tree calls a window function."""
     return any(isinstance(item, nodes.FunctionCall) and item.window for item in walk(tree))
 
 
-def _better_staged(core: SelectCore, select: Select) -> bool:
-    """Whether a parent table has a filter that no index serves. The planner would not start there, and it should."""
+def _is_faster_in_sqlite(core: SelectCore, select: Select) -> bool:
+    """Say whether a join should be left to SQLite, because a parent table has a filter that no index serves.
+
+    The join is cheapest when it starts from that table, and the planner would not start there.
+    """
     sources = list(tables_in(core))
-    if len(sources) < 2 or (select.limit and not core.grouped):
+    may_stop_early = select.limit and not core.grouped
+    if len(sources) < 2 or may_stop_early:
         return False
-    tested: set[TableColumn] = set()
+    filtered: set[TableColumn] = set()
     for node in walk([core.where, [source.on for source in core.sources]]):
         used = columns_in(node) if isinstance(node, _FILTERS) else []
-        if len(used) == 1 and (own := used[0].own):
-            if own.unique and is_lookup(node):
+        field_used = used[0].table_column if len(used) == 1 else None
+        if field_used:
+            if field_used.unique and is_lookup(node):
                 return False
-            tested.add(own)
-    parents = {column.own.parent for source in sources for column in source.columns if column.own}
-    unindexed = {own.table for own in tested} - {own.table for own in tested if own.indexed}
-    if not any(own.indexed for own in tested):
-        unindexed.discard(sources[0].table)  # with no index to go by, it starts from the first
-    return any(table.model in parents for table in unindexed)
+            filtered.add(field_used)
+    parents = {column.table_column.parent for source in sources for column in source.columns if column.table_column}
+    with_index = {column.table for column in filtered if column.indexed}
+    without_index = {column.table for column in filtered} - with_index
+    if not with_index:
+        without_index.discard(sources[0].table)  # with no index to go by, the planner starts from the first
+    return any(table.model in parents for table in without_index)
 
 
 def _grouped(query: Any, core: SelectCore, translator: QueryTranslator) -> Any:
+    """Add a core's GROUP BY to a query."""
     require(core.aggregates or core.group or not core.having)
     return query.group_by(*map(translator.key, core.group)) if core.group else query
 
 
-def _page(select: Select) -> tuple[int, int]:
-    """The limit, which is negative if there is none, and the offset."""
+def _limit_and_offset(select: Select) -> tuple[int, int]:
+    """Return the constant limit, which is negative if there is none, and the offset."""
     require(all(is_constant(node) for node in (select.limit, select.offset) if node))
-    limit, offset = evaluate(select.limit) if select.limit else -1, evaluate(select.offset) if select.offset else 0
+    limit = evaluate(select.limit) if select.limit else -1
+    offset = evaluate(select.offset) if select.offset else 0
     require(type(limit) is type(offset) is int)
     return limit, max(offset, 0)
 
 
-def _lifted(core: SelectCore, select: Select) -> RedisRead:
-    require(not (outer_sources([core, select.order]) or _better_staged(core, select)))
+def _push_down_core(core: SelectCore, select: Select) -> RedisRead:
+    """Return a read that does a core's joins, filters and grouping or limit, and make the core select from it.
+
+    The core is changed only once the query is known to be valid.
+    """
+    require(not (outer_sources([core, select.order]) or _is_faster_in_sqlite(core, select)))
     translator = QueryTranslator()
     query = _grouped(translator.rows(core), core, translator)
-    having = []
+    having_for_sqlite = []
     for node in conjuncts(core.having):
         try:
             query = query.having(translator.condition(node))
         except QueryError:
-            having.append(node)
+            having_for_sqlite.append(node)
     limited = False
     with suppress(QueryError):
-        limit, offset = _page(select)
-        require(limit >= 0 and not (having or core.distinct or has_window([core.results, select.order])))
-        query, limited = query.sort_by(*translator.order(select.order)).limit(limit + offset), True
+        limit, offset = _limit_and_offset(select)
+        needs_every_row = having_for_sqlite or core.distinct or has_window([core.results, select.order])
+        require(limit >= 0 and not needs_every_row)
+        query = query.sort_by(*translator.order(select.order)).limit(limit + offset)
+        limited = True
     require(core.grouped or limited)
 
-    rest = [core.results, having, select.order]
-    used = [node for node in walk(rest, set(core.aggregates)) if _belongs(node, core)]
-    source, columns = FromSource(alias=core.sources[0].alias), dict[Any, SourceColumn]()
+    left_to_sqlite = [core.results, having_for_sqlite, select.order]
+    inputs = [node for node in walk(left_to_sqlite, set(core.aggregates)) if _is_input_of(node, core)]
     models = models_in([core.sources, core.where, core.having])
+    source = FromSource(alias=core.sources[0].alias)
     read = RedisRead(source, query, models, {}, filtered=bool(core.where or core.having or limited))
-    keys = [] if limited else [node.column for node in core.group if isinstance(node, nodes.ColumnReference)]
-    for node in used or core.aggregates[:1] or [core.sources[0].columns[0].node()]:
-        if (name := _identity(node)) not in columns:
-            column = columns[name] = SourceColumn(source, "", f"column{len(columns) + 1}", node.type)
-            column.is_field, column.has_affinity = is_field(node), has_affinity(node)
-            read.fields[column] = translator.term(node)
-            if name in keys:
-                read.narrowable[column] = name.own
+    # A query has to select something, even where SQLite needs only the number of its rows.
+    selected = inputs or core.aggregates[:1] or [core.sources[0].columns[0].node()]
+    columns = _select_values(read, selected, translator)
+    if not limited:  # a filter on a group's key drops whole groups, which is safe unless a limit counts them
+        group_keys = [node.column for node in core.group if isinstance(node, nodes.ColumnReference)]
+        read.narrowable = {column: value.table_column for value, column in columns.items() if value in group_keys}
     if not (limited and select.order):
         read.query = query.sort_by(*map(translator.key, core.group))
     queries.check(read.query.select(*read.fields.values()))
 
-    for node, column in [(node, columns[_identity(node)]) for node in used]:
-        if isinstance(node, nodes.ColumnReference):
-            node.column = column
-        else:  # an aggregate has neither affinity nor collation, and nor has a function of a column
-            node.name, node.arguments = "coalesce", [column.node(), constant(None)]
+    _refer_to_columns(inputs, columns)
     source.columns = list(columns.values())
-    core.sources, core.where = [source], _all_of(having)
+    core.sources, core.where = [source], _all_of(having_for_sqlite)
     core.group, core.having, core.aggregates = [], None, []
     return read
 
 
+def _select_values(read: RedisRead, values: list[Expression], translator: QueryTranslator) -> dict[Any, SourceColumn]:
+    """Make a read select each distinct value. Return the new columns, by the `_identity` of their values."""
+    columns: dict[Any, SourceColumn] = {}
+    for node in values:
+        if _identity(node) not in columns:
+            column = SourceColumn(read.source, "", f"column{len(columns) + 1}", node.type)
+            column.is_field, column.has_affinity = is_field(node), has_affinity(node)
+            read.fields[column] = translator.term(node)
+            columns[_identity(node)] = column
+    return columns
+
+
+def _refer_to_columns(values: list[Any], columns: dict[Any, SourceColumn]) -> None:
+    """Change column references and aggregates, in place, to read the columns that now hold their values."""
+    for node, column in [(node, columns[_identity(node)]) for node in values]:
+        if isinstance(node, nodes.ColumnReference):
+            node.column = column
+        else:  # an aggregate has neither affinity nor collation, and nor has a function of a column
+            node.name, node.arguments = "coalesce", [column.node(), constant(None)]
+
+
 def _semi_join(core: SelectCore) -> RedisRead:
-    """Has the planner test a lone table's rows with EXISTS, for which it needs only one match of each."""
-    require(len(core.sources) == 1 and core.sources[0].table and not _better_staged(core, Select([core])))
+    """Return a read of a core's only table that applies its EXISTS conditions, and remove those from the core.
+
+    The planner needs only one match for each row, where SQLite would need the subquery's whole table.
+    """
+    require(len(core.sources) == 1 and core.sources[0].table and not _is_faster_in_sqlite(core, Select([core])))
     [source], translator = core.sources, QueryTranslator()
-    query, tests = translator.rows(SelectCore(sources=[source])), []
+    query, pushed = translator.rows(SelectCore(sources=[source])), []
     for node in conjuncts(core.where):
         test = node.operand if isinstance(node, nodes.LogicalNot) else node
         if isinstance(test, nodes.ExistsSubquery) and outer_sources(node) == {source}:
             with suppress(QueryError):
                 query = query.where(translator.condition(node))
-                tests.append(node)
-    require(tests)
+                pushed.append(node)
+    require(pushed)
     queries.check(query)
-    read = RedisRead(source, query, models_in([source, tests]), {}, filtered=True)
-    core.where = _all_of([node for node in conjuncts(core.where) if node not in tests])
+    read = RedisRead(source, query, models_in([source, pushed]), {}, filtered=True)
+    core.where = _all_of([node for node in conjuncts(core.where) if node not in pushed])
     source.table = None  # its rows are no longer all those that another appearance of the table may need
     return read
 
@@ -178,10 +228,11 @@ def _all_of(conditions: list[Expression]) -> Expression | None:
 
 
 def models_in(tree: Any) -> list[Any]:
+    """Return the model of each table that a tree reads."""
     return [table.model for table in tables_in(tree).values()]
 
 
-def _belongs(node: Any, core: SelectCore) -> bool:
+def _is_input_of(node: Any, core: SelectCore) -> bool:
     """Say whether a part of a tree is a column of the core's sources, or an aggregate over its rows."""
     if isinstance(node, nodes.ColumnReference):
         return node.column.source in core.sources

@@ -1,4 +1,4 @@
-"""Parts of a statement as queries of the Python API, where the planner is sure to answer as SQLite would.
+"""Translates parts of a statement into queries of the Python API, where those are sure to answer as SQLite would.
 
 Arithmetic on integers and floats is left to SQLite, which has its own rules for overflow and rounding.
 """
@@ -22,33 +22,47 @@ from rlj_om.statements.syntax.nodes import Expression, FromSource, OrderingTerm,
 from rlj_om.statements.syntax.tree import column_of, columns_in, conjuncts
 
 _COMPARE = dict(zip(nodes.COMPARISONS, (eq, ne, lt, le, gt, ge), strict=True))
-_MIXED = ({"int", "float"}, {"int", "decimal"})
+_COMPARABLE_NUMBER_KINDS = ({"int", "float"}, {"int", "decimal"})
 
 
 class Untranslatable(QueryError):
-    """It is caught together with the query API's own refusals, and the part is left to SQLite."""
+    """A part of a statement has no exact translation, so it is left to SQLite.
+
+    This is a QueryError so that it is caught together with the query API's own refusals.
+    """
 
 
 def require(condition: Any) -> None:
+    """Give up the translation in hand unless a condition holds."""
     if not condition:
         raise Untranslatable
 
 
-def comparable(own: types.SqlType) -> bool:
-    return own.kind not in ("any", "json", "null")
+def comparable(sql_type: types.SqlType) -> bool:
+    """Say whether the planner compares values of this type as SQLite does."""
+    return sql_type.kind not in ("any", "json", "null")
 
 
 class QueryTranslator:
-    """For one query."""
+    """Translates the parts of one query. Any method raises Untranslatable for a part that it cannot.
+
+    `field` gives the API's expression for a column. By default that is a field of a source which this query reads.
+    """
 
     def __init__(self, field: Callable[[SourceColumn], Expr | None] | None = None) -> None:
         self._models: dict[FromSource, Any] = {}  # each source's model, or an alias of it
         self._field = field or self._own_field
 
     def _own_field(self, column: SourceColumn) -> Expr | None:
-        return column.own.of(self._models[column.source]) if column.own and column.source in self._models else None
+        """Return the model's field for a column, or None if this query does not read its source."""
+        return (
+            column.table_column.of(self._models[column.source])
+            if column.table_column and column.source in self._models
+            else None
+        )
 
-    def _add(self, source: FromSource) -> Any:
+    def _add_source(self, source: FromSource) -> Any:
+        """Add a source to the query, and return its model, or an alias if the table is there already."""
         require(source.table and source.join not in ("RIGHT", "FULL"))
         assert source.table
         if source not in self._models:
@@ -58,32 +72,35 @@ class QueryTranslator:
     # Rows
 
     def rows(self, core: SelectCore) -> Any:
-        """The query for FROM and WHERE."""
+        """Return the query for a core's FROM and WHERE."""
         require(core.sources)
-        root, *models = map(self._add, core.sources)
-        ons, where = self._placed(core)
+        root, *models = map(self._add_source, core.sources)
+        on_conditions, where = self._on_and_where(core)
         query = root.find()
-        for source, model, on in zip(core.sources[1:], models, ons[1:], strict=True):
+        for source, model, on in zip(core.sources[1:], models, on_conditions[1:], strict=True):
             query = (query.left_join if source.join == "LEFT" else query.join)(model, on=_all_of(on))
-        return query.where(*ons[0], *where)
+        return query.where(*on_conditions[0], *where)
 
-    def _placed(self, core: SelectCore) -> tuple[list[list[Condition]], list[Condition]]:
-        """Each source's ON, and WHERE. In `FROM a, b WHERE a.id = b.a`, the join's condition is in WHERE."""
-        ons = [self._conditions(source.on) for source in core.sources]
+    def _on_and_where(self, core: SelectCore) -> tuple[list[list[Condition]], list[Condition]]:
+        """Return each source's ON conditions, and those of WHERE.
+
+        In `FROM a, b WHERE a.id = b.a` the join's condition is in WHERE, so it is moved to the ON of `b`.
+        """
+        on_conditions = [self._conditions(source.on) for source in core.sources]
         where: list[Condition] = []
         for node in conjuncts(core.where):
             last = _last_source(node, core)
-            unlinked = last and not core.sources[last].on and core.sources[last].join != "LEFT"
-            (ons[last] if unlinked else where).extend(self._conditions(node))
-        return ons, where
+            is_join_condition = last and not core.sources[last].on and core.sources[last].join != "LEFT"
+            (on_conditions[last] if is_join_condition else where).extend(self._conditions(node))
+        return on_conditions, where
 
     def _exists(self, select: Select, subject: Expression | None = None) -> Condition:
-        """Whether the subquery has a row; or, with `subject`, one whose result equals that."""
+        """Return the condition that a subquery has a row or, with `subject`, one whose result equals that."""
         core = select.cores[0]
         require(core.sources and not (select.operators or select.limit or core.grouped))
         require(all(source.join != "LEFT" for source in core.sources))
         require(all(isinstance(result.node, nodes.ColumnReference | nodes.LiteralValue) for result in core.results))
-        models = list(map(self._add, core.sources))
+        models = list(map(self._add_source, core.sources))
         tests = [*conjuncts(core.where), *(part for source in core.sources for part in conjuncts(source.on))]
         if subject:
             require(len(core.results) == 1)
@@ -97,20 +114,21 @@ class QueryTranslator:
         return exists(models[0], on=_all_of(levels[0]))
 
     def order(self, order: list[OrderingTerm]) -> list[Any]:
+        """Return the sort keys for ORDER BY. The planner can only sort NULL as the lowest value."""
         require(all(item.nulls != ("FIRST" if item.descending else "LAST") for item in order))
         return [(desc if item.descending else asc)(self.key(item.node)) for item in order]
 
     # Values
 
     def key(self, node: Expression) -> Expr:
-        """A value to compare, sort or group by."""
+        """Translate a value that is compared, sorted or grouped by."""
         require(comparable(node.type))
         # The planner would compare max(name) without case, as it does the field. SQLite would not.
         require(node.type.kind != "text" or not any(operand.type.collation for operand in node.operands))
         return self.term(node)
 
     def term(self, node: Expression) -> Expr:
-        """A value that depends on the row."""
+        """Translate a value that depends on the row: a column, an aggregate, or arithmetic on Decimals."""
         found = None
         match node:
             case nodes.ColumnReference(column):
@@ -126,6 +144,7 @@ class QueryTranslator:
         return found
 
     def _number(self, node: Expression) -> Any:
+        """Translate an operand of Decimal arithmetic, which must be an integer or a Decimal."""
         if not is_constant(node):
             require(node.type.kind in ("int", "decimal"))
             return self.term(node)
@@ -135,6 +154,7 @@ class QueryTranslator:
         return value
 
     def _aggregate(self, call: nodes.FunctionCall) -> Any:
+        """Translate count, min, max, or an exact sum or mean."""
         args = call.arguments
         # The planner would hold every distinct value in memory.
         require(len(args) <= 1 and not (call.filter or call.order or call.distinct))
@@ -148,11 +168,17 @@ class QueryTranslator:
     # Conditions
 
     def _conditions(self, node: Expression | None) -> list[Condition]:
-        always = [part for part in conjuncts(node) if part.type is types.INT and is_constant(part) and evaluate(part)]
-        return [self.condition(part) for part in conjuncts(node) if part not in always]
+        """Translate each conjunct of a condition, leaving out constants that are true."""
+        always_true = [
+            part for part in conjuncts(node) if part.type is types.INT and is_constant(part) and evaluate(part)
+        ]
+        return [self.condition(part) for part in conjuncts(node) if part not in always_true]
 
     def condition(self, node: Expression, negated: bool = False) -> Condition:
-        """NOT is passed down, because NOT IN (SELECT ...) is more than the opposite of an EXISTS."""
+        """Translate a condition or, with `negated`, its opposite.
+
+        NOT is passed down, because NOT IN (SELECT ...) is more than the opposite of an EXISTS.
+        """
         match node:
             case nodes.LogicalNot(operand):
                 return self.condition(operand, not negated)
@@ -163,14 +189,18 @@ class QueryTranslator:
                 require(not negated or all(map(self._never_null, [subject, select.cores[0].results[0].node])))
                 test = self._exists(select, subject)
             case _:
-                test = self._test(node)
+                test = self._simple_condition(node)
         return ~test if negated else test
 
     def _never_null(self, node: Expression) -> bool:
+        """Say whether an expression is a required field that no outer join can make NULL."""
         column = column_of(node)
-        return bool(column and column.own and not column.own.nullable and column.source.join != "LEFT")
+        return bool(
+            column and column.table_column and not column.table_column.nullable and column.source.join != "LEFT"
+        )
 
-    def _test(self, node: Expression) -> Condition:
+    def _simple_condition(self, node: Expression) -> Condition:
+        """Translate a condition that is not made of AND, OR or NOT."""
         match node:
             case nodes.ComparisonOperation(operator, left, right):
                 return self._compare(operator, left, right)
@@ -192,37 +222,42 @@ class QueryTranslator:
         require(node.type is types.BOOL)
         return self.term(node) == True
 
-    def _compare(self, op: str, a: Expression, b: Expression) -> Condition:
-        if is_constant(a):
-            op, a, b = SWAPPED_OPERATORS.get(op, op), b, a
-        term = self.key(a)
-        if is_constant(b):
-            other = self._constant(a, b)
+    def _compare(self, operator: str, left: Expression, right: Expression) -> Condition:
+        """Translate a comparison, with any constant moved to its right side."""
+        if is_constant(left):
+            operator, left, right = SWAPPED_OPERATORS.get(operator, operator), right, left
+        term = self.key(left)
+        if is_constant(right):
+            other = self._constant(left, right)
         else:
-            require(a.type.kind == b.type.kind or {a.type.kind, b.type.kind} in _MIXED)
-            require(a.type.collation or not b.type.collation)  # the planner ignores case if either side does
-            other = self.key(b)
-        test: Condition = _COMPARE[op](term, other)
+            require(left.type.kind == right.type.kind or {left.type.kind, right.type.kind} in _COMPARABLE_NUMBER_KINDS)
+            require(left.type.collation or not right.type.collation)  # the planner ignores case if either side does
+            other = self.key(right)
+        test: Condition = _COMPARE[operator](term, other)
         return test
 
     def _constant(self, subject: Expression, node: Expression) -> Any:
-        """The value of `node`, where comparing the subject with it needs no conversion, or only a plain one."""
+        """Return a constant's value for comparing with `subject`, if that needs no conversion or only a plain one."""
         require(is_constant(node))
         value, kind = evaluate(node), subject.type.kind
-        own = types.of_value(value)
-        if own.kind == kind or {kind, own.kind} in _MIXED or (kind, own.kind) == ("bool", "int"):
+        value_type = types.of_value(value)
+        if (
+            value_type.kind == kind
+            or {kind, value_type.kind} in _COMPARABLE_NUMBER_KINDS
+            or (kind, value_type.kind) == ("bool", "int")
+        ):
             require(not (kind == "decimal" and node.type.kind not in ("decimal", "int")))
-            return own.stored(value) if kind == "text" else value
+            return value_type.to_sqlite(value) if kind == "text" else value
         # A column's affinity converts the constant.
         require(column_of(subject) and not subject.type.key and isinstance(node, nodes.LiteralValue | nodes.BoundValue))
-        if kind == "text" and own is types.INT:
+        if kind == "text" and value_type is types.INT:
             return str(value)
-        require(kind in ("int", "float") and own is types.TEXT and re.fullmatch(r"-?[0-9]{1,15}", value))
+        require(kind in ("int", "float") and value_type is types.TEXT and re.fullmatch(r"-?[0-9]{1,15}", value))
         return int(value)
 
 
 def _last_source(node: Expression, core: SelectCore) -> int:
-    """The position of the last of the core's sources that a condition names."""
+    """Return the position of the last of a core's sources that a condition names."""
     used = {column.source for column in columns_in(node)}
     return max((n for n, source in enumerate(core.sources) if source in used), default=0)
 

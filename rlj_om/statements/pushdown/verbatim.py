@@ -1,4 +1,4 @@
-"""The last resort: SQLite is given the statement as it was written, and whole tables.
+"""Gives SQLite a statement as it was written, with whole tables, as the last resort.
 
 It serves what the parser cannot follow, such as newer syntax or very deep nesting. Nothing is known of such a
 statement's types, so it runs only if all that it reads is the same in SQLite as in Python.
@@ -23,15 +23,15 @@ class VerbatimStatement:
     def __init__(self, text: str, parameters: Parameters, tables: TableDirectory) -> None:
         self._tokens = tokenize(text)
         self._words = list(dict.fromkeys(unquoted(token.text) for token in self._tokens if token.is_name))
-        named = {word: tables.named(word) for word in self._words}
-        self._sources = [FromSource(word, table=found[0]) for word, found in named.items() if len(found) == 1]
+        tables_by_word = {word: tables.named(word) for word in self._words}
+        self._sources = [FromSource(word, table=found[0]) for word, found in tables_by_word.items() if len(found) == 1]
         for source in self._sources:
-            source.take_columns()
+            source.add_table_columns()
         results = [ResultColumn(column.node(), "") for source in self._sources for column in source.columns]
         self.pushdown = push_down(Select([SelectCore(results, sources=self._sources)]), [])
         plain_text, values = self._with_plain_placeholders(text, parameters)
         self._constants = list(map(inference.constant, values))
-        self.sql = RenderedSql(plain_text, [node.type.stored(node.value) for node in self._constants])
+        self.sql = RenderedSql(plain_text, [node.type.to_sqlite(node.value) for node in self._constants])
 
     def _with_plain_placeholders(self, text: str, parameters: Parameters) -> tuple[str, list[Any]]:
         """Return the text with `?` for each placeholder, and their values in order."""
@@ -58,18 +58,19 @@ class VerbatimStatement:
                 yield f"the rowid of {source.name}"
             for column in source.columns:
                 mentions = self._mentions(column)
-                is_used = joins_naturally or mentions or (table, column.stored) in read
-                is_plain = _is_native(column.type) and not (column.own and column.own.hidden)
+                is_used = joins_naturally or mentions or (table, column.sqlite_name) in read
+                is_plain = _is_native(column.type) and not (column.table_column and column.table_column.hidden)
                 # SQLite knows a column by one name, and ignores only the case of ASCII letters.
-                is_misnamed = any(word.encode().lower() != column.stored.encode().lower() for word in mentions)
+                is_misnamed = any(word.encode().lower() != column.sqlite_name.encode().lower() for word in mentions)
                 if is_misnamed or (is_used and not is_plain):
                     yield f"the column {column.name}"
 
     def _mentions(self, column: SourceColumn) -> list[str]:
+        """Return the words of the statement that could name a column."""
         names = {name.casefold() for name in column.names}
         return [word for word in self._words if word.casefold() in names]
 
 
-def _is_native(own: types.SqlType) -> bool:
+def _is_native(sql_type: types.SqlType) -> bool:
     """Say whether SQLite compares and returns values of this type with no help."""
-    return not (own.key or own.restore or own.parse)
+    return not (sql_type.key or sql_type.restore or sql_type.parse)

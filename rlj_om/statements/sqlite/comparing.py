@@ -1,4 +1,7 @@
-"""Which key, if any, SQLite has to compare values by. A key is a function whose results sort as the values should."""
+"""Decides which key, if any, SQLite has to compare values by.
+
+A key is a function whose results sort as the values should, for a type whose stored text does not.
+"""
 
 from collections.abc import Iterable
 
@@ -21,12 +24,12 @@ def types_of(node: Expression) -> list[SqlType]:
     return [node.type]
 
 
-def key_kind(found: Iterable[SqlType]) -> str | None:
+def key_kind(sql_types: Iterable[SqlType]) -> str | None:
     """Return the key by which values of these types are compared, if they need one."""
-    present = list(found)
-    if any(own.kind == "decimal" for own in present):
+    present = list(sql_types)
+    if any(sql_type.kind == "decimal" for sql_type in present):
         return "decimal" if types.widest_exact(present) else None
-    return next((own.key_name for own in present if own.key), None)
+    return next((sql_type.key_name for sql_type in present if sql_type.key), None)
 
 
 def folding_key(operands: list[Expression]) -> str | None:
@@ -50,7 +53,7 @@ def comparison_keys(operands: list[Expression]) -> list[str | None]:
     shapes = [types_of(node) for node in operands]
     if any(isinstance(node, nodes.Collate) for node in operands) or len(set(map(len, shapes))) > 1:
         return [None] * max(map(len, shapes))
-    kinds = [key_kind(own.uncollated for own in column) for column in zip(*shapes, strict=True)]
+    kinds = [key_kind(sql_type.uncollated for sql_type in column) for column in zip(*shapes, strict=True)]
     constants = [node for node in operands if isinstance(node, nodes.LiteralValue | nodes.BoundValue)]
     if kinds == ["ip"] and any(node.type is types.TEXT for node in constants):
         return [None]  # text that is no address has no place in the order of addresses

@@ -13,21 +13,24 @@ from rlj_om.scratch_file import temporary_database
 from rlj_om.statements import limits
 from rlj_om.statements.limits import StatementBudget
 from rlj_om.statements.sqlite import functions
-from rlj_om.statements.types import SqlType, each
+from rlj_om.statements.types import SqlType, convert_column
 
 Row = tuple[Any, ...]
 
 _PAGE_ROWS, _PAGE_BYTES = 2000, 4_000_000
 _SMALL_ROW_BYTES, _SMALL_ROWS_AT_ONCE = 10_000, 20  # larger rows are fetched and weighed one by one
 _WATCH_INTERVAL = 0.02  # seconds
-_CACHE = 16_000  # kilobytes, beyond which tables and sorts go to files
+_CACHE_KILOBYTES = 16_000  # kilobytes, beyond which tables and sorts go to files
 _INTERRUPTED = "The statement was interrupted."
 _READING = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_RECURSIVE)
 
 
 @contextmanager
 def _interruptible(connection: sqlite3.Connection) -> Iterator[None]:
-    """sqlite3 drops what is raised in a callback, so Ctrl-C stops the statement, and is raised after it."""
+    """Let Ctrl-C stop the SQLite statement that runs in the block, and raise it at the block's end.
+
+    This is needed because sqlite3 drops an exception that is raised in a callback.
+    """
     handler = threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGINT)
     if not callable(handler):
         yield
@@ -55,7 +58,7 @@ class Database:
     """A private SQLite database. One thread at a time works in it, and any thread may close it."""
 
     def __init__(self, budget: StatementBudget | None = None) -> None:
-        self._connection = temporary_database(_CACHE)
+        self._connection = temporary_database(_CACHE_KILOBYTES)
         self._connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, limits.MAX_VALUE_BYTES)
         self._cursor = self._connection.cursor()
         self._budget = budget
@@ -91,7 +94,7 @@ class Database:
             threading.Thread(target=watch, name="rlj-om SQL watchdog", daemon=True).start()
 
     @contextmanager
-    def _working(self) -> Iterator[sqlite3.Connection]:
+    def _in_use(self) -> Iterator[sqlite3.Connection]:
         """Lend the connection, and turn SQLite's errors into ours."""
         with self._state:
             self._must_stop()
@@ -102,7 +105,7 @@ class Database:
             with _interruptible(self._connection):
                 yield self._connection
         except (sqlite3.Error, ValueError, OverflowError) as error:
-            raise self._stop_reason or _explained(error) from None
+            raise self._stop_reason or _as_query_error(error) from None
         finally:
             with self._state:
                 self._busy = False
@@ -110,22 +113,26 @@ class Database:
                     self.close()
 
     def execute(self, command: str) -> None:
-        with self._working() as connection:
+        """Run one of our own commands, such as CREATE INDEX, which is not checked as a user's statement is."""
+        with self._in_use() as connection:
             connection.execute(command)
 
     def create(self, table: str, columns: Sequence[str]) -> None:
+        """Create a table from its quoted name and the definitions of its columns."""
         self.execute(f"CREATE TABLE {table} ({', '.join(columns)})")
 
-    def insert(self, table: str, columns: Sequence[Sequence[Any]], found: Sequence[SqlType]) -> None:
-        """Takes fields' values, column by column. A row whose key is there already is left out."""
-        stored = [each(own.store, values) for values, own in zip(columns, found, strict=True)]
-        with self._working() as connection:
+    def insert(self, table: str, columns: Sequence[Sequence[Any]], column_types: Sequence[SqlType]) -> None:
+        """Insert fields' values, given column by column. A row whose key is there already is left out."""
+        stored = [
+            convert_column(sql_type.store, values) for values, sql_type in zip(columns, column_types, strict=True)
+        ]
+        with self._in_use() as connection:
             command = f"INSERT OR IGNORE INTO {table} VALUES ({', '.join('?' * len(stored))})"
             connection.executemany(command, zip(*stored, strict=True))
 
     def start(self, text: str, parameters: Sequence[Any] = ()) -> list[str]:
         """Start a statement, which may only read the tables that were created here. Return its results' names."""
-        with self._working() as connection:
+        with self._in_use() as connection:
             connection.set_authorizer(self._authorize)
             try:
                 return [name for name, *_ in self._cursor.execute(text, parameters).description]
@@ -136,7 +143,7 @@ class Database:
         """Return a page of the started statement's results, and whether more may follow."""
         rows: list[Row] = []
         page_bytes, wanted = 0, 1
-        with self._working():
+        with self._in_use():
             while len(rows) < _PAGE_ROWS and page_bytes < _PAGE_BYTES:
                 fetched = self._cursor.fetchmany(wanted)
                 rows += fetched
@@ -148,11 +155,16 @@ class Database:
         return rows, True
 
     def all(self, text: str, parameters: Sequence[Any] = ()) -> list[Row]:
+        """Run a statement that only reads, and return all its results."""
         self.start(text, parameters)
-        with self._working():
+        with self._in_use():
             return self._cursor.fetchall()
 
     def _authorize(self, action: int, table: Any, column: Any, schema: Any, _view: Any) -> int:
+        """Tell SQLite whether a statement may do something: only read our tables and call harmless functions.
+
+        Each column that is read is noted in `columns_read`. For a function, SQLite passes its name as `column`.
+        """
         if action == sqlite3.SQLITE_READ:
             self.columns_read.add((table, column))
             allowed = not table.lower().startswith(("sqlite_", "pragma_", "dbstat"))
@@ -164,7 +176,7 @@ class Database:
         return sqlite3.SQLITE_OK if allowed else sqlite3.SQLITE_DENY
 
     def close(self) -> None:
-        """Close it without waiting. A thread that is at work in it is stopped, and closes it on its way out."""
+        """Close the database without waiting. A thread at work in it is stopped, and closes it on its way out."""
         with self._state:
             self._close_wanted = True
             self._stop_reason = self._stop_reason or QueryError(_INTERRUPTED)
@@ -176,7 +188,7 @@ class Database:
                 self._connection.close()
 
 
-def _explained(error: Exception) -> QueryError:
+def _as_query_error(error: Exception) -> QueryError:
     """Return our error for one that sqlite3 raised."""
     code = getattr(error, "sqlite_errorcode", None)
     if isinstance(error, OverflowError):

@@ -1,4 +1,4 @@
-"""What SQLite lacks: exact Decimals, and comparing values that do not sort as their text does.
+"""Adds what SQLite lacks: exact Decimals, and comparison of values that do not sort as their text does.
 
 A Decimal is text in SQLite. A whole one stands for an integer, as in a NUMERIC column, unless it ends in `FLOAT_MARK`.
 That shows only where it is made into text: 19 * 2 is written 38, and 2.5 * 2 is written 5.0.
@@ -34,7 +34,10 @@ def _as_number(text: str | None) -> str | None:
 
 
 def _calculate(program: str, *operands: Any) -> str | None:
-    """Arithmetic in postfix form, where a dot takes the next operand."""
+    """Run Decimal arithmetic that is written in postfix form, where a dot pushes the next operand.
+
+    For example, "..+.*" with a, b and c gives (a + b) * c. A NULL operand or a division by zero gives NULL.
+    """
     if None in operands:
         return None
     stack: list[Any] = []
@@ -55,6 +58,7 @@ def _calculate(program: str, *operands: Any) -> str | None:
 
 
 def _round(text: str | None, places: int | None) -> str | None:
+    """Round a Decimal exactly. The result stands for a float, as that of SQLite's `round` does."""
     return None if text is None or places is None else f"{types.rounded(Decimal(text), places)}{FLOAT_MARK}"
 
 
@@ -64,12 +68,15 @@ def _null_if_equal_as_float(text: str | None, other: Any) -> str | None:
 
 
 class _Sum:
+    """The exact sum of Decimals, with the methods that sqlite3 wants of an aggregate or window function."""
+
     def __init__(self) -> None:
         self.total: Any = 0
         self.count = 0
         self.has_float = False
 
     def step(self, text: str | None) -> None:
+        """Add a value that enters the group or the window's frame."""
         if text is not None:
             value = Decimal(text)
             self.has_float = self.has_float or not _is_integer(text, value)
@@ -77,11 +84,13 @@ class _Sum:
             self.count += 1
 
     def inverse(self, text: str | None) -> None:
+        """Take away a value that leaves the window's frame."""
         if text is not None:
             self.total = _subtract(self.total, Decimal(text))
             self.count -= 1
 
     def value(self) -> str | None:
+        """Return the sum so far, or NULL if there are no values."""
         if not self.count:
             return None
         return f"{self.total}{FLOAT_MARK}" if self.has_float else str(self.total)
@@ -91,26 +100,33 @@ class _Sum:
 
 
 class _Mean(_Sum):
+    """The exact mean of Decimals."""
+
     def value(self) -> str | None:
         return f"{_divide(self.total, self.count)}{FLOAT_MARK}" if self.count else None
 
 
 def _of_list(aggregate: type[_Sum]) -> Callable[[str | None], str | None]:
+    """Return a scalar function that applies an aggregate to the comma-separated Decimals from `group_concat`."""
+
     def apply(texts: str | None) -> str | None:
         state = aggregate()
-        for text in texts.split(",") if texts else ():
-            state.step(text)
+        if texts:
+            for text in texts.split(","):
+                state.step(text)
         return state.value()
 
     return apply
 
 
 def _register_order(connection: sqlite3.Connection, kind: str, key: Any) -> None:
+    """Register the functions and the collation by which one kind of value is compared through its key."""
+
     def key_or_null(value: Any) -> Any:
         return None if value is None else key(value)
 
     def tagged(value: str | None) -> str | None:
-        """Sorts as the key does, and still holds the value."""
+        """Return text that sorts as the value's key does and still holds the value, for min and max."""
         return None if value is None else f"{key(value).encode().hex()} {value}"
 
     def null_if_equal(value: Any, other: Any) -> Any:
@@ -129,6 +145,7 @@ def _register_order(connection: sqlite3.Connection, kind: str, key: Any) -> None
 
 
 def register(connection: sqlite3.Connection) -> None:
+    """Add all our functions and collations to a connection. Their names start with `rlj_`."""
     scalars: dict[str, Any] = {
         "calculate": _calculate,
         "round": _round,

@@ -1,7 +1,8 @@
-"""A bound tree as the text that SQLite runs.
+"""Writes a bound tree as the text that SQLite runs.
 
 A Decimal is text there. Its arithmetic goes through exact functions, it compares by a key, and anything else is
-given it as a number. Other types with a key (see `types`) compare in the same way.
+given it as a number. Other types with a key (see `types`) compare in the same way. The functions whose names start
+with `rlj_` are in `functions`.
 """
 
 import re
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 
 from rlj_om.api.rows import UniqueNames
 from rlj_om.statements import types
-from rlj_om.statements.inference import choices, exact, has_affinity, is_field, is_nullif, reads_as_text
+from rlj_om.statements.inference import as_exact, has_affinity, is_field, is_nullif, picked_operands, reads_as_text
 from rlj_om.statements.sqlite.comparing import comparison_keys, folding_key, key_kind, types_of
 from rlj_om.statements.sqlite.functions import FLOAT_MARK
 from rlj_om.statements.syntax import nodes
@@ -30,7 +31,7 @@ from rlj_om.statements.types import SqlType
 
 _SIGNS = {nodes.LogicalNot: "NOT ", nodes.UnaryMinus: "-", nodes.UnaryPlus: "+", nodes.BitwiseNot: "~"}
 _SEPARATORS = {nodes.Conjunction: " AND ", nodes.Disjunction: " OR ", nodes.RowValue: ", "}
-_MOST_OPERANDS = 100  # in one call: SQLite allows 127 arguments
+_MAX_OPERANDS = 100  # in one call: SQLite allows 127 arguments
 _PARAMETER_EDGE = "\0"  # on both sides of a parameter's number, until the text is whole. No statement holds it
 
 
@@ -42,21 +43,26 @@ class RenderedSql(NamedTuple):
 
 
 def quoted(name: str) -> str:
+    """Return a name as a quoted SQL identifier."""
     return '"' + name.replace('"', '""') + '"'
 
 
-def keyed(text: str, kind: str | None) -> str:
+def through_key(text: str, kind: str | None) -> str:
+    """Wrap an expression's text in the key function of this kind, if there is one."""
     return f"rlj_{kind}_key({text})" if kind else text
 
 
 def key_column(column: SourceColumn) -> str:
-    """Holds a column's keys, to be indexed. SQLite 3.40 joins wrongly through an index on an expression."""
-    return quoted(f"{column.stored} (key)")
+    """Return the name of the extra column that holds a column's keys, so that they can be indexed.
+
+    An index on an expression would not do, since SQLite 3.40 joins wrongly through one.
+    """
+    return quoted(f"{column.sqlite_name} (key)")
 
 
 def key_of(column: SourceColumn) -> str:
-    """What its `key_column` holds."""
-    return keyed(quoted(column.stored), key_kind([column.type]))
+    """Return the expression that fills a column's `key_column`."""
+    return through_key(quoted(column.sqlite_name), key_kind([column.type]))
 
 
 class SqliteNames:
@@ -67,21 +73,24 @@ class SqliteNames:
         self._free = UniqueNames(" ", fold=str.casefold)
 
     def of(self, thing: Any, wanted: str) -> str:
+        """Return a thing's quoted name, choosing it on the first call. SQLite reserves names that start `sqlite_`."""
         if thing not in self._given:
             self._given[thing] = quoted(self._free(re.sub(r"(?i)^sqlite_", r"_\g<0>", wanted)))
         return self._given[thing]
 
 
 class Renderer:
+    """Writes the parts of one bound statement as SQL text, and collects the values of its parameters."""
+
     def __init__(
-        self, staged: Mapping[FromSource, str] | None = None, with_keys: Collection[SourceColumn] = ()
+        self, table_names: Mapping[FromSource, str] | None = None, columns_with_keys: Collection[SourceColumn] = ()
     ) -> None:
-        self.staged = staged or {}  # the table in SQLite that holds each source's rows
-        self.with_keys = with_keys  # the columns that have a `key_column` beside them
+        self.table_names = table_names or {}  # the table in SQLite that holds each source's rows
+        self.columns_with_keys = columns_with_keys  # the columns that have a `key_column` beside them
         self._parameters: list[Any] = []
         self._names = SqliteNames()
 
-    def finished(self, text: str) -> RenderedSql:
+    def with_parameters(self, text: str) -> RenderedSql:
         """Return rendered text with plain `?` placeholders. Some versions of Python warn of numbered ones."""
         pieces = text.split(_PARAMETER_EDGE)
         return RenderedSql("?".join(pieces[::2]), [self._parameters[int(number)] for number in pieces[1::2]])
@@ -89,63 +98,78 @@ class Renderer:
     # Statements
 
     def select(self, select: Select) -> str:
-        commons = [
-            f"{self._names.of(common, common.name)} AS {common.hint} ({self.select(common.select)})"
-            for common in select.commons
+        """Return the text of a whole SELECT."""
+        common_tables = [
+            f"{self._names.of(table, table.name)} AS {table.hint} ({self.select(table.select)})"
+            for table in select.common_tables
         ]
-        words = ["WITH RECURSIVE " + ", ".join(commons)] if commons else []
+        words = ["WITH RECURSIVE " + ", ".join(common_tables)] if common_tables else []
         compound = bool(select.operators)
-        compares = compound and bool(select.order or set(select.operators) - {"UNION ALL"})
+        compares_results = compound and bool(select.order or set(select.operators) - {"UNION ALL"})
         for operator, core in zip(["", *select.operators], select.cores, strict=True):
-            words += [operator, self._core(core, select.types, compares or core.distinct)]
+            words += [operator, self._core(core, select.types, compares_results or core.distinct)]
         if select.order:
             results = [result.node for result in select.cores[0].results]
             words.append(self._order(select.order, results, compound))
-        for word, node in (("LIMIT", select.limit), ("OFFSET", select.offset)):
-            words += [word, self.plain(node)] if node else []
+        if select.limit:
+            words += ["LIMIT", self.native_value(select.limit)]
+        if select.offset:
+            words += ["OFFSET", self.native_value(select.offset)]
         return " ".join(filter(None, words))
 
     def distinct(self, column: SourceColumn, source: FromSource, where: Expression, limit: int) -> str:
-        """The values of a column, in the rows of its source that meet a condition."""
-        name = f"{self._alias(source)}.{quoted(column.stored)}"
-        return (
-            f"SELECT DISTINCT {name} COLLATE BINARY FROM {self._source(source)} WHERE {self.plain(where)} LIMIT {limit}"
-        )
+        """Return a SELECT of a column's distinct values, in the rows of its source that meet a condition."""
+        name = f"{self._alias(source)}.{quoted(column.sqlite_name)}"
+        rows = f"FROM {self._source(source)} WHERE {self.native_value(where)}"
+        return f"SELECT DISTINCT {name} COLLATE BINARY {rows} LIMIT {limit}"
 
-    def _core(self, core: SelectCore, wanted: list[SqlType], compares: bool) -> str:
+    def _core(self, core: SelectCore, result_types: list[SqlType], compares_results: bool) -> str:
+        """Return the text of one SELECT or VALUES. Results that will be compared get their types' collations."""
+
         def row(values: list[Expression]) -> list[str]:
-            texts = [self._as_type(node, own) for node, own in zip(values, wanted, strict=True)]
-            return [_collated(text, own) if compares else text for text, own in zip(texts, wanted, strict=True)]
+            texts = []
+            for node, sql_type in zip(values, result_types, strict=True):
+                text = self._as_type(node, sql_type)
+                texts.append(_collated(text, sql_type) if compares_results else text)
+            return texts
 
         if core.values:
             return "VALUES " + ", ".join(f"({', '.join(row(values))})" for values in core.values)
         results = row([result.node for result in core.results])
         words = ["SELECT DISTINCT" if core.distinct else "SELECT"]
         words.append(", ".join(f"{text} AS column{number}" for number, text in enumerate(results, 1)))
-        words += ["FROM", self._sources(core.sources)] if core.sources else []
-        words += ["WHERE", self.plain(core.where)] if core.where else []
-        words += ["GROUP BY", ", ".join(map(self._sort_key, core.group))] if core.group else []
-        words += ["HAVING", self.plain(core.having)] if core.having else []
+        if core.sources:
+            words += ["FROM", self._sources(core.sources)]
+        if core.where:
+            words += ["WHERE", self.native_value(core.where)]
+        if core.group:
+            words += ["GROUP BY", ", ".join(map(self._sort_key, core.group))]
+        if core.having:
+            words += ["HAVING", self.native_value(core.having)]
         return " ".join(words)
 
     def _sources(self, sources: list[FromSource]) -> str:
+        """Return the items of FROM, with their joins."""
         words: list[str] = []
         for source in sources:
-            words += ["," if source.join == "," else f"{source.join} JOIN"] if words else []
+            if words:
+                words.append("," if source.join == "," else f"{source.join} JOIN")
             words.append(f"({self._sources(source.nested)})" if source.nested else self._source(source))
-            words += ["ON", self.plain(source.on)] if source.on else []
+            if source.on:
+                words += ["ON", self.native_value(source.on)]
         return " ".join(words)
 
     def _source(self, source: FromSource) -> str:
+        """Return one item of FROM with its alias. A subquery that is joined through keys gets columns for them."""
         if source.select:
             text = f"({self.select(source.select)})"
-        elif source.common:
-            text = self._names.of(source.common, source.common.name)
+        elif source.common_table:
+            text = self._names.of(source.common_table, source.common_table.name)
         elif source.arguments is not None:
-            text = f"{source.name}({', '.join(map(self.plain, source.arguments))})"
+            text = f"{source.name}({', '.join(map(self.native_value, source.arguments))})"
         else:
-            return f"main.{self.staged[source]} AS {self._alias(source)}"
-        if keys := {key_column(column): key_of(column) for column in self.with_keys if column.source is source}:
+            return f"main.{self.table_names[source]} AS {self._alias(source)}"
+        if keys := {key_column(column): key_of(column) for column in self.columns_with_keys if column.source is source}:
             listed = ", ".join(f"CAST({key} AS TEXT) AS {name}" for name, key in keys.items())
             name = self._names.of((source, "keys"), f"{source.alias or 'subquery'} with keys")
             text = f"(WITH {name} AS MATERIALIZED (SELECT *, {listed} FROM {text}) SELECT * FROM {name})"
@@ -155,6 +179,8 @@ class Renderer:
         return self._names.of(source, source.alias or "subquery")
 
     def _order(self, order: list[OrderingTerm], results: list[Expression] | None = None, compound: bool = False) -> str:
+        """Return an ORDER BY clause. A term that is among `results` is written as its position where it can be."""
+
         def key(node: Expression) -> str:
             if isinstance(node, nodes.Collate) and compound:
                 return f"{key(node.operand)} COLLATE {quoted(node.collation)}"
@@ -165,52 +191,58 @@ class Renderer:
         return "ORDER BY " + ", ".join(key(item.node) + _direction(item) for item in order)
 
     def _sort_key(self, node: Expression) -> str:
+        """Return the text by which an expression is sorted, grouped or partitioned."""
         inner = node
         while isinstance(inner, nodes.Collate | nodes.UnaryMinus | nodes.UnaryPlus):
             inner = inner.operand
         if isinstance(inner, nodes.LiteralValue):  # SQLite would take a number for a position
             return "NULL"
-        return keyed(self.value(node), key_kind([node.type]))
+        return through_key(self.stored_value(node), key_kind([node.type]))
 
     # Expressions
 
-    def plain(self, node: Expression, real: bool = False) -> str:
-        """Its value for SQLite's own operators and functions. A whole Decimal in a field is an integer, or `real`."""
+    def native_value(self, node: Expression, real: bool = False) -> str:
+        """Return an expression as SQLite's own operators and functions need it, so a Decimal as a number.
+
+        A whole Decimal from a field becomes an integer, unless `real` asks for a float.
+        """
         if node.type.kind != "decimal":
-            return self.value(node)
+            return self.stored_value(node)
         if isinstance(node, nodes.BoundValue):
-            return self._parameter(float(node.type.stored(node.value)))
-        number = f"CAST({self.value(node)} AS {'NUMERIC' if is_field(node) and not real else 'REAL'})"
+            return self._parameter(float(node.type.to_sqlite(node.value)))
+        number = f"CAST({self.stored_value(node)} AS {'NUMERIC' if is_field(node) and not real else 'REAL'})"
         return number if has_affinity(node) else f"(+{number})"
 
     def _operand(self, parent: Expression, node: Expression) -> str:
         """Return an argument as the operator or function that takes it should see it."""
         if node.type.kind != "decimal":
-            return self.value(node)
-        is_stored = isinstance(node, nodes.ColumnReference) and node.column.own
+            return self.stored_value(node)
+        is_stored = isinstance(node, nodes.ColumnReference) and node.column.table_column
         if reads_as_text(parent) and not is_stored:
-            return f"(rlj_number({self.value(node)}) + 0)"
-        return self.plain(node, real=isinstance(parent, nodes.ArithmeticOperation))
+            return f"(rlj_number({self.stored_value(node)}) + 0)"
+        return self.native_value(node, real=isinstance(parent, nodes.ArithmeticOperation))
 
     def _as_type(self, node: Expression, wanted: SqlType) -> str:
+        """Return an expression in the stored form of the wanted type, as one of several that give one value."""
         if wanted.kind != "decimal":
-            return self.plain(node)
-        node = exact(node) or node
-        return self.value(node) if node.type.kind == "decimal" else f"CAST({self.value(node)} AS TEXT)"
+            return self.native_value(node)
+        node = as_exact(node) or node
+        return self.stored_value(node) if node.type.kind == "decimal" else f"CAST({self.stored_value(node)} AS TEXT)"
 
     def _parameter(self, value: Any) -> str:
+        """Remember a parameter's value, and return the mark that stands for it until the text is whole."""
         self._parameters.append(value)
         return f"{_PARAMETER_EDGE}{len(self._parameters) - 1}{_PARAMETER_EDGE}"
 
-    def value(self, node: Expression) -> str:
-        """Its value as its type is stored. The text can stand as an operand."""
+    def stored_value(self, node: Expression) -> str:
+        """Return an expression in its type's stored form, so a Decimal as text. The result can be an operand."""
         match node:
             case nodes.ColumnReference(column):
-                return f"{self._alias(column.source)}.{quoted(column.stored)}"
+                return f"{self._alias(column.source)}.{quoted(column.sqlite_name)}"
             case nodes.LiteralValue(text):
                 return f"({text})" if text[0] == "-" else text
             case nodes.BoundValue(value):
-                stored = node.type.stored(value)
+                stored = node.type.to_sqlite(value)
                 return self._parameter(stored + FLOAT_MARK if node.type is types.DECIMAL else stored)
             case nodes.FunctionCall():
                 return self._call(node)
@@ -221,7 +253,7 @@ class Renderer:
             case nodes.CaseExpression():
                 return self._case(node)
             case nodes.UnaryPlus(operand) | nodes.Cast(operand) if node.type.kind == "decimal":
-                return f"(+{self.value(operand)})"
+                return f"(+{self.stored_value(operand)})"
             case nodes.ArithmeticOperation() | nodes.UnaryMinus() if node.type.kind == "decimal":
                 operands: list[str] = []
                 return f"rlj_calculate('{self._postfix(node, operands)}', {', '.join(operands)})"
@@ -258,7 +290,7 @@ class Renderer:
 
     def _postfix(self, node: Expression, operands: list[str], depth: int = 0) -> str:
         """Return Decimal arithmetic as a program for `rlj_calculate`, and add the text of its inputs to `operands`."""
-        if node.type.kind == "decimal" and depth < _MOST_OPERANDS:
+        if node.type.kind == "decimal" and depth < _MAX_OPERANDS:
             match node:
                 case nodes.UnaryMinus(operand):
                     operands.append("0")
@@ -266,25 +298,30 @@ class Renderer:
                 case nodes.ArithmeticOperation(operator, left, right):
                     program = self._postfix(left, operands, depth + 1)
                     return program + self._postfix(right, operands, depth + len(operands)) + operator
-        operands.append(self.value(node))
+        operands.append(self.stored_value(node))
         return "."
 
     def _compared(self, operands: list[Expression], folding: str | None = None) -> list[str]:
         """Return the text of operands that are compared with each other: values, rows of values, or subqueries."""
         kinds: list[str | None] = [folding] if folding else comparison_keys(operands)
-        numbers = any(own.kind in ("any", *types.NUMBERS) for node in operands for own in types_of(node))
+        may_meet_numbers = any(
+            sql_type.kind in ("any", *types.NUMBER_KINDS) for node in operands for sql_type in types_of(node)
+        )
 
         def one_value(node: Expression, kind: str | None) -> str:
+            """Return one value, through the key function of this kind if it needs that."""
             column = column_of(node)
-            if not kind or (kind != "decimal" and column and node.type.kind in types.NUMBERS):
-                return self.plain(node)
-            if column and column in self.with_keys and key_kind([node.type]) == kind:
+            if not kind or (kind != "decimal" and column and node.type.kind in types.NUMBER_KINDS):
+                return self.native_value(node)
+            if column and column in self.columns_with_keys and key_kind([node.type]) == kind:
                 return f"{self._alias(column.source)}.{key_column(column)}"
-            if column and numbers and kind != "decimal" and node.type.key:
-                return f"CAST({keyed(self.value(node), kind)} AS TEXT)"  # a text column makes text of a number
-            return keyed(self.value(node), kind)
+            if column and may_meet_numbers and kind != "decimal" and node.type.key:
+                # The cast keeps the affinity by which a text column makes text of a number.
+                return f"CAST({through_key(self.stored_value(node), kind)} AS TEXT)"
+            return through_key(self.stored_value(node), kind)
 
-        def whole(node: Expression) -> str:
+        def operand(node: Expression) -> str:
+            """Return one whole operand, which may hold several values."""
             match node:
                 case nodes.RowValue(parts):
                     return f"({', '.join(map(one_value, parts, kinds))})"
@@ -294,98 +331,115 @@ class Renderer:
                     return f"({self._compared_rows(select, kinds)})"
             return one_value(node, kinds[0])
 
-        return list(map(whole, operands))
+        return list(map(operand, operands))
 
     def _compared_rows(self, select: Select, kinds: list[str | None]) -> str:
         """Return a SELECT whose results are those of a subquery, in the form in which they are compared."""
         text = self.select(select)
-        if not (any(kinds) or any(own.kind == "decimal" for own in select.types)):
+        if not (any(kinds) or any(sql_type.kind == "decimal" for sql_type in select.types)):
             return text
         items = []
-        for number, (own, kind) in enumerate(zip(select.types, kinds, strict=False)):
+        for number, (sql_type, kind) in enumerate(zip(select.types, kinds, strict=False)):
             name = f"column{number + 1}"
-            if kind or own.kind != "decimal":
-                items.append(keyed(name, kind))
+            if kind or sql_type.kind != "decimal":
+                items.append(through_key(name, kind))
             else:
                 sign = "" if has_affinity(select.cores[-1].results[number].node) else "+"
                 items.append(f"{sign}CAST({name} AS NUMERIC)")
         return f"SELECT {', '.join(items)} FROM ({text})"
 
     def _arguments(self, call: nodes.FunctionCall) -> list[str]:
-        chosen = choices(call)
+        """Return a call's arguments. Those that may become its value take its type."""
+        chosen = picked_operands(call)
         return [
             self._as_type(argument, call.type) if position in chosen else self._operand(call, argument)
             for position, argument in enumerate(call.arguments)
         ]
 
     def _case(self, node: nodes.CaseExpression) -> str:
-        texts = self._compared(node.tests) if node.base else list(map(self.plain, node.tests))
+        """Return the text of a CASE expression."""
+        texts = self._compared(node.tests) if node.base else list(map(self.native_value, node.tests))
         *results, otherwise = (self._as_type(result, node.type) for result in node.results)
         base = texts.pop(0) if node.base else ""
         branches = " ".join(f"WHEN {test} THEN {result}" for test, result in zip(texts, results, strict=True))
         return f"CASE {base} {branches} ELSE {otherwise} END"
 
     def _call(self, call: nodes.FunctionCall) -> str:
+        """Return a function call, with our own function in place of one that SQLite would get wrong for the type."""
         name, args = call.name, call.arguments
-        first = args[0].type if args else types.NULL
+        first_type = args[0].type if args else types.NULL
         if name in ("min", "max") and call.type.key:
             tags = [f"rlj_{call.type.key_name}_tag({text})" for text in self._arguments(call)]
-            return f"rlj_untag({self._applied(name, tags, call)})"
+            return f"rlj_untag({self._call_with_clauses(name, tags, call)})"
         if is_nullif(call):
             kind = comparison_keys(args)[0]
             if kind:
-                return f"rlj_{kind}_nullif({self.value(args[0])}, {self.value(args[1])})"
-            if first.kind == "decimal":
-                return f"rlj_float_nullif({self.value(args[0])}, {self.plain(args[1])})"
-        if first.kind == "decimal" and len(args) == 1:
+                return f"rlj_{kind}_nullif({self.stored_value(args[0])}, {self.stored_value(args[1])})"
+            if first_type.kind == "decimal":
+                return f"rlj_float_nullif({self.stored_value(args[0])}, {self.native_value(args[1])})"
+        if first_type.kind == "decimal" and len(args) == 1:
             if name in ("sum", "avg"):
                 return self._exact_aggregate(name, call)
             if name == "total":
                 return f"coalesce(CAST({self._exact_aggregate('sum', call)} AS REAL), 0.0)"
             if name == "abs":
-                return f"ltrim({self.value(args[0])}, '-')"
-        if first.kind == "decimal" and name == "round" and len(args) <= 2:
-            return f"rlj_round({self.value(args[0])}, CAST({self.plain(args[1]) if args[1:] else 0} AS INTEGER))"
+                return f"ltrim({self.stored_value(args[0])}, '-')"
+        if first_type.kind == "decimal" and name == "round" and len(args) <= 2:
+            number = self.stored_value(args[0])
+            places = self.native_value(args[1]) if len(args) == 2 else "0"
+            return f"rlj_round({number}, CAST({places} AS INTEGER))"
         if name == "count" and call.distinct and len(args) == 1:
-            return self._applied(name, [keyed(self.value(args[0]), key_kind([first]))], call)
-        return self._applied(quoted(name), self._arguments(call), call)
+            return self._call_with_clauses(
+                name, [through_key(self.stored_value(args[0]), key_kind([first_type]))], call
+            )
+        return self._call_with_clauses(quoted(name), self._arguments(call), call)
 
     def _exact_aggregate(self, name: str, call: nodes.FunctionCall) -> str:
         """Return the text of a sum or a mean of Decimals, over a group or a window."""
-        text = self.value(call.arguments[0])
+        text = self.stored_value(call.arguments[0])
         if not call.window:
-            return self._applied(f"rlj_{name}", [_collated(text, types.DECIMAL) if call.distinct else text], call)
-        text = f"CASE WHEN {self.plain(call.filter)} THEN {text} END" if call.filter else text
+            return self._call_with_clauses(
+                f"rlj_{name}", [_collated(text, types.DECIMAL) if call.distinct else text], call
+            )
+        text = f"CASE WHEN {self.native_value(call.filter)} THEN {text} END" if call.filter else text
         window, call = call.window, replace(call, filter=None)
         # Python's sqlite3 crashes when its window function is asked for a value before it has been given a row.
         if not _may_be_empty(window):
-            return self._applied(f"rlj_{name}", [text], call)
-        if name == "sum" and (wider := _with_current_row(window)):  # a list would grow with the partition
-            total, count = (self._applied(f, [text], replace(call, window=wider)) for f in ("rlj_sum", "count"))
+            return self._call_with_clauses(f"rlj_{name}", [text], call)
+        wider = _with_current_row(window) if name == "sum" else None
+        if wider:  # sum one row more and take it away, since a list would grow with the partition
+            total, count = (
+                self._call_with_clauses(f, [text], replace(call, window=wider)) for f in ("rlj_sum", "count")
+            )
             return f"CASE WHEN {count} > ({text} NOTNULL) THEN rlj_calculate('..-', {total}, coalesce({text}, 0)) END"
-        return f"rlj_{name}_of_list({self._applied('group_concat', [text], call)})"
+        return f"rlj_{name}_of_list({self._call_with_clauses('group_concat', [text], call)})"
 
-    def _applied(self, name: str, args: list[str], call: nodes.FunctionCall) -> str:
+    def _call_with_clauses(self, name: str, args: list[str], call: nodes.FunctionCall) -> str:
+        """Return `name(args)` with the DISTINCT, ORDER BY, FILTER and OVER clauses of a call."""
+        distinct = "DISTINCT " if call.distinct else ""
         order = f" {self._order(call.order)}" if call.order else ""
-        text = f"{name}({'DISTINCT ' * call.distinct}{', '.join(args)}{order})"
-        text += f" FILTER (WHERE {self.plain(call.filter)})" if call.filter else ""
-        return f"{text} OVER ({self._window(call.window)})" if call.window else text
+        text = f"{name}({distinct}{', '.join(args)}{order})"
+        if call.filter:
+            text += f" FILTER (WHERE {self.native_value(call.filter)})"
+        if call.window:
+            text += f" OVER ({self._window(call.window)})"
+        return text
 
     def _window(self, window: Window) -> str:
+        """Return what stands in the brackets after OVER."""
         words = ["PARTITION BY " + ", ".join(map(self._sort_key, window.partition))] if window.partition else []
-        if (
-            window.order
-            and window.frame[:1] == ["RANGE"]
-            and any(isinstance(part, Expression) for part in window.frame)
-        ):
-            words.append("ORDER BY " + ", ".join(self.plain(item.node) + _direction(item) for item in window.order))
+        has_range_offset = window.frame[:1] == ["RANGE"] and any(isinstance(part, Expression) for part in window.frame)
+        if window.order and has_range_offset:  # an offset is added to the value, which must be a number and not a key
+            words.append(
+                "ORDER BY " + ", ".join(self.native_value(item.node) + _direction(item) for item in window.order)
+            )
         elif window.order:
             words.append(self._order(window.order))
-        return " ".join(words + [part if isinstance(part, str) else self.plain(part) for part in window.frame])
+        return " ".join(words + [part if isinstance(part, str) else self.native_value(part) for part in window.frame])
 
 
 def _continues_a_chain(node: nodes.BinaryOperation) -> bool:
-    """Say whether its left operand needs no brackets, as in `a + b + c`. SQLite takes only some 100 open ones."""
+    """Say whether a left operand needs no brackets, as in `a + b + c`. SQLite takes only some 100 open ones."""
     left = node.left
     if not isinstance(node, nodes.ArithmeticOperation | nodes.Concatenation) or left.type.kind == "decimal":
         return False
@@ -401,15 +455,18 @@ def _frame_word(part: str | Expression) -> str:
 
 
 def _direction(item: OrderingTerm) -> str:
-    return " DESC" * item.descending + (f" NULLS {item.nulls}" if item.nulls else "")
+    """Return the DESC and NULLS words that follow a term of ORDER BY."""
+    direction = " DESC" if item.descending else ""
+    return f"{direction} NULLS {item.nulls}" if item.nulls else direction
 
 
-def _collated(text: str, own: SqlType) -> str:
-    return f"{text} COLLATE rlj_{own.key_name}" if own.uncollated.key else text
+def _collated(text: str, sql_type: SqlType) -> str:
+    """Add our collation to an expression's text, if its type does not compare rightly as it is stored."""
+    return f"{text} COLLATE rlj_{sql_type.key_name}" if sql_type.uncollated.key else text
 
 
 def _may_be_empty(window: Window) -> bool:
-    """Whether its frame can lack the current row."""
+    """Say whether a window's frame can lack the current row, and so have no rows at all."""
     words = [part for part in window.frame if isinstance(part, str)]
     if not words:
         return False
@@ -418,7 +475,7 @@ def _may_be_empty(window: Window) -> bool:
 
 
 def _with_current_row(window: Window) -> Window | None:
-    """For a frame of all the rows before the current one, or all those after it."""
+    """Widen a frame of all earlier rows, or of all later ones, by the current row. Return None for any other."""
     words = " ".join(map(_frame_word, window.frame))
     wider = {
         "ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING": "ROWS UNBOUNDED PRECEDING",

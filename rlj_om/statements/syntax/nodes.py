@@ -361,33 +361,36 @@ class ResultColumn:
     name: str  # its alias, or else its text
     aliased: bool = False
     table: str = ""  # tells it from another of its name
-    also: tuple[str, ...] = ()  # other names by which an outer query knows it
+    other_names: tuple[str, ...] = ()  # other names by which an outer query knows it
 
 
 class SourceColumn:
-    """A column of one source."""
+    """A column of one item of FROM. A table that appears twice has two of these for each of its columns."""
 
     @classmethod
-    def of(cls, source: FromSource, own: TableColumn) -> SourceColumn:
-        return cls(source, own.name, own.stored, own.type, own)
+    def of(cls, source: FromSource, table_column: TableColumn) -> SourceColumn:
+        """Return a source's column for a column of a model's table."""
+        return cls(source, table_column.name, table_column.sqlite_name, table_column.type, table_column)
 
     def __init__(
-        self, source: FromSource, name: str, stored: str, type: SqlType, own: TableColumn | None = None
+        self, source: FromSource, name: str, sqlite_name: str, type: SqlType, table_column: TableColumn | None = None
     ) -> None:
         self.source = source
         self.name = name
-        self.names: tuple[str, ...] = own.names if own else (name,)  # a field may have a second
-        self.stored = stored  # its name in the text that SQLite is given
+        self.names: tuple[str, ...] = table_column.names if table_column else (name,)  # a field may have a second
+        self.sqlite_name = sqlite_name  # its name in the text that SQLite is given
         self.type = type
-        self.own = own  # where the source is a model's table
-        self.is_field = own is not None  # see `inference.is_field`
-        self.has_affinity = own is not None  # see `inference.has_affinity`
+        self.table_column = table_column  # where the source is a model's table
+        self.is_field = table_column is not None  # its values come straight from a field
+        self.has_affinity = table_column is not None  # SQLite converts what is compared with it
 
     @property
     def is_rowid(self) -> bool:
-        return self.own is not None and self.own is self.own.table.rowid
+        """Whether the column is its table's primary key, and that is one integer."""
+        return self.table_column is not None and self.table_column is self.table_column.table.rowid
 
     def node(self) -> ColumnReference:
+        """Return a new expression that refers to this column."""
         return ColumnReference(self, type=self.type)
 
 
@@ -407,13 +410,13 @@ class FromSource:
     in_main: bool = False  # it is written `main.name`, which never means a table that WITH defines
     # Once it is bound
     table: ModelTable | None = None
-    common: CommonTable | None = None
+    common_table: CommonTable | None = None
     columns: list[SourceColumn] = field(default_factory=list)
 
-    def take_columns(self) -> None:
-        """Those of its table."""
+    def add_table_columns(self) -> None:
+        """Give the source a column for each column of its model's table."""
         assert self.table
-        self.columns = [SourceColumn.of(self, own) for own in self.table.columns]
+        self.columns = [SourceColumn.of(self, table_column) for table_column in self.table.columns]
 
 
 @dataclass(eq=False)
@@ -432,6 +435,7 @@ class SelectCore:
 
     @property
     def grouped(self) -> bool:
+        """Whether the core makes groups of its rows, by GROUP BY, HAVING or an aggregate."""
         return bool(self.group or self.aggregates or self.having)
 
 
@@ -453,7 +457,7 @@ class Select:
 
     cores: list[SelectCore]
     operators: list[str] = field(default_factory=list)  # UNION and its kin, between the cores
-    commons: list[CommonTable] = field(default_factory=list)
+    common_tables: list[CommonTable] = field(default_factory=list)
     order: list[OrderingTerm] = field(default_factory=list)
     limit: Expression | None = None
     offset: Expression | None = None

@@ -1,4 +1,4 @@
-"""A statement's parameters: how they are numbered, and which value each one takes."""
+"""Numbers a statement's parameters, and finds the value of each."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""SQLite's grammar of SELECT."""
+"""Parses SQLite's grammar of SELECT, by recursive descent."""
 
 import sqlite3
 from collections.abc import Callable
@@ -21,6 +21,7 @@ from rlj_om.statements.syntax.tokens import StatementRefused, TokenStream, unquo
 
 T = TypeVar("T")
 
+# Levels of precedence. A higher one binds more tightly, and `_LEVELS` lists the binary operators from level 1.
 _NOT, _EQUALITY, _COLLATE, _UNARY = 3, 4, 10, 11
 _PATTERNS = ("LIKE", "GLOB", "REGEXP", "MATCH")
 _LEVELS = [
@@ -45,50 +46,58 @@ _BINARY_OPERATIONS: dict[str, type[nodes.BinaryOperation]] = {
 }
 _SIGNS = {"-": nodes.UnaryMinus, "+": nodes.UnaryPlus, "~": nodes.BitwiseNot}
 _JOIN_WORDS = ("NATURAL", "LEFT", "RIGHT", "FULL", "OUTER", "INNER", "CROSS")
-_STARTS = ("SELECT", "WITH", "VALUES")
+_SELECT_KEYWORDS = ("SELECT", "WITH", "VALUES")
 _WRITES = ("INSERT", "REPLACE", "UPDATE", "DELETE")
 # Before this version, `IN ((SELECT ...))` is a list of one value.
 _IN_IGNORES_EXTRA_BRACKETS = sqlite3.sqlite_version_info >= (3, 41)
-_CLOCKS = {"CURRENT_DATE": "date", "CURRENT_TIME": "time", "CURRENT_TIMESTAMP": "datetime"}
+_CURRENT_TIME_FUNCTIONS = {"CURRENT_DATE": "date", "CURRENT_TIME": "time", "CURRENT_TIMESTAMP": "datetime"}
 
 
 class StatementOpening(NamedTuple):
+    """How a statement starts: with EXPLAIN or without."""
+
     explain: int  # how many words EXPLAIN QUERY PLAN has, if it comes first
     body: str  # the statement without those
 
 
 @lru_cache(maxsize=256)
 def opening(text: str) -> StatementOpening:
-    """Refuses all but one statement that starts as a SELECT does."""
+    """Split off any EXPLAIN, and refuse all but a single statement that starts as a SELECT does."""
     if "\0" in text:
         raise StatementRefused("A statement cannot hold a null character. Give such text as a parameter.")
     words = TokenStream(text)
     if words.take("EXPLAIN"):
         words.take("QUERY", "PLAN")
-    first, rest = words.peek(), words.tokens[words.at : -1]
-    count = sum(token.key != ";" and (not at or rest[at - 1].key == ";") for at, token in enumerate(rest))
-    if count and first.key not in _STARTS:
+    first, rest = words.peek(), words.tokens[words.position : -1]
+    statement_count = sum(
+        token.key != ";" and (not position or rest[position - 1].key == ";") for position, token in enumerate(rest)
+    )
+    if statement_count and first.key not in _SELECT_KEYWORDS:
         raise _only_reads(first.text.upper())
-    if count != 1:
-        raise StatementRefused(f"Give one SELECT statement, not {count}.")
-    return StatementOpening(words.at, text[first.start : max(token.end for token in rest if token.key != ";")])
+    if statement_count != 1:
+        raise StatementRefused(f"Give one SELECT statement, not {statement_count}.")
+    return StatementOpening(words.position, text[first.start : max(token.end for token in rest if token.key != ";")])
 
 
 def _only_reads(word: str) -> StatementRefused:
+    """Return the error for a statement that starts with a word which is not for reading."""
     return StatementRefused(
         f"{word} is not supported: a statement can only read. It starts with SELECT, WITH or VALUES."
     )
 
 
 class ParsedStatement(NamedTuple):
+    """A statement's tree, and the placeholders in it."""
+
     select: Select
     placeholders: Placeholders
 
 
 @lru_cache(maxsize=256)
 def parse(text: str) -> ParsedStatement:
-    parser = _Parser(text)
-    parser.at = opening(text).explain
+    """Parse a statement, or raise QueryError. The tree is cached and shared, so callers must not change it."""
+    parser = _SelectParser(text)
+    parser.position = opening(text).explain
     select = parser.select()
     while parser.take(";"):
         pass
@@ -98,10 +107,13 @@ def parse(text: str) -> ParsedStatement:
 
 
 def _all_from(sources: list[FromSource]) -> Select:
+    """Return the tree of `SELECT * FROM sources`."""
     return Select([SelectCore([ResultColumn(nodes.Star(), "*")], sources=sources)])
 
 
-class _Expressions(TokenStream):
+class _ExpressionParser(TokenStream):
+    """Parses expressions. The subclass supplies `select` and `table`, for the subqueries inside them."""
+
     def __init__(self, text: str) -> None:
         super().__init__(text)
         self.placeholders = Placeholders()
@@ -113,27 +125,30 @@ class _Expressions(TokenStream):
         raise NotImplementedError
 
     def list_of(self, item: Callable[[], T]) -> list[T]:
+        """Parse one or more items with commas between them."""
         items = [item()]
         while self.take(","):
             items.append(item())
         return items
 
     def bracketed(self, inside: Callable[[], T]) -> T:
+        """Parse something in round brackets."""
         self.expect("(")
         found = inside()
         self.expect(")")
         return found
 
     def expressions(self) -> list[Expression]:
+        """Parse a list of expressions, which may be empty, up to a closing bracket."""
         return [] if self.peek().key == ")" else self.list_of(self.expression)
 
-    def expression(self, least: int = 1) -> Expression:
-        """As far as operators of at least this precedence reach."""
+    def expression(self, min_precedence: int = 1) -> Expression:
+        """Parse an expression, as far as operators of at least this precedence reach."""
         node = self._operand()
-        while (level := PRECEDENCE.get(self.peek().key, 0)) >= least:
+        while (level := PRECEDENCE.get(self.peek().key, 0)) >= min_precedence:
             key = self.peek().key
             if level == _EQUALITY:
-                node = self._test(node)
+                node = self._comparison(node)
                 continue
             self.next()
             if level == _COLLATE:
@@ -147,7 +162,7 @@ class _Expressions(TokenStream):
                 node = _BINARY_OPERATIONS[key](key, node, self.expression(level + 1))
         return node
 
-    def _test(self, subject: Expression) -> Expression:
+    def _comparison(self, subject: Expression) -> Expression:
         """Parse what follows the subject of `=`, IS, LIKE, BETWEEN, IN or another operator of their precedence."""
 
         def side() -> Expression:
@@ -180,7 +195,7 @@ class _Expressions(TokenStream):
         """Parse what follows IN."""
         if self.peek().key != "(":
             return [nodes.SubqueryRows(_all_from([self.table()]))]
-        if self.peek(1).key in _STARTS:
+        if self.peek(1).key in _SELECT_KEYWORDS:
             return [nodes.SubqueryRows(self.bracketed(self.select))]
         members = self.bracketed(self.expressions)
         match members:
@@ -189,6 +204,7 @@ class _Expressions(TokenStream):
         return members
 
     def _operand(self) -> Expression:
+        """Parse what a binary operator can take: a literal, a name, a call, brackets, or a prefix operator."""
         token, after = self.peek(), self.peek(1).key
         if token.kind == "text" and after != ".":
             return nodes.LiteralValue(self.next().text)
@@ -199,7 +215,7 @@ class _Expressions(TokenStream):
         if token.kind == "parameter":
             return nodes.Placeholder(self.placeholders.add(self.next().text))
         if token.key == "(":
-            if after in _STARTS:
+            if after in _SELECT_KEYWORDS:
                 return nodes.ScalarSubquery(self.bracketed(self.select))
             items = self.bracketed(lambda: self.list_of(self.expression))
             return items[0] if len(items) == 1 else nodes.RowValue(items)
@@ -216,8 +232,8 @@ class _Expressions(TokenStream):
             return self._case()
         if self.take("CAST"):
             return self.bracketed(self._cast)
-        if clock := self.one_of(*_CLOCKS):
-            return nodes.FunctionCall(_CLOCKS[clock])
+        if clock := self.one_of(*_CURRENT_TIME_FUNCTIONS):
+            return nodes.FunctionCall(_CURRENT_TIME_FUNCTIONS[clock])
         parts = [self.name()]
         if after == "(":
             return self._call(parts[0].lower())
@@ -226,6 +242,7 @@ class _Expressions(TokenStream):
         return nodes.Identifier(parts, token.text[0] if token.kind == "quoted" else "")
 
     def _case(self) -> nodes.CaseExpression:
+        """Parse what follows CASE."""
         case = nodes.CaseExpression(None if self.peek().key == "WHEN" else self.expression(), [], [])
         while not case.whens or self.peek().key == "WHEN":
             self.expect("WHEN")
@@ -237,6 +254,7 @@ class _Expressions(TokenStream):
         return case
 
     def _cast(self) -> nodes.Cast:
+        """Parse what stands in the brackets of CAST."""
         operand, words = self.expression(), []
         self.expect("AS")
         while self.peek().is_name:
@@ -246,6 +264,7 @@ class _Expressions(TokenStream):
         return nodes.Cast(operand, " ".join(words).upper() or "NUMERIC")
 
     def _call(self, name: str) -> nodes.FunctionCall:
+        """Parse what follows a function's name: its arguments, FILTER and OVER."""
         self.expect("(")
         call = nodes.FunctionCall(name, distinct=self.one_of("DISTINCT", "ALL") == "DISTINCT")
         call.arguments = [] if self.take("*") else self.expressions()
@@ -260,47 +279,61 @@ class _Expressions(TokenStream):
         return call
 
     def order(self) -> list[OrderingTerm]:
-        def item() -> OrderingTerm:
-            node, descending = self.expression(), self.one_of("ASC", "DESC") == "DESC"
-            return OrderingTerm(
-                node, descending, (self.one_of("FIRST", "LAST") or self.fail()) if self.take("NULLS") else ""
-            )
+        """Parse an ORDER BY clause, if one comes next."""
+        return self.list_of(self._ordering_term) if self.take("ORDER", "BY") else []
 
-        return self.list_of(item) if self.take("ORDER", "BY") else []
+    def _ordering_term(self) -> OrderingTerm:
+        """Parse one term of ORDER BY, with its direction and its place for NULL."""
+        term = OrderingTerm(self.expression(), self.one_of("ASC", "DESC") == "DESC")
+        if self.take("NULLS"):
+            term.nulls = self.one_of("FIRST", "LAST") or self.fail()
+        return term
 
     def window(self) -> Window:
+        """Parse a window's definition. Its frame is always given in the long form, with BETWEEN."""
         units = ("ROWS", "RANGE", "GROUPS")
-        window = Window(self.name() if self.peek().is_name and self.peek().key not in ("PARTITION", *units) else "")
+        has_base = self.peek().is_name and self.peek().key not in ("PARTITION", *units)
+        window = Window(self.name() if has_base else "")
         window.partition = self.list_of(self.expression) if self.take("PARTITION", "BY") else []
         window.order = self.order()
         if unit := self.one_of(*units):
-            between = self.take("BETWEEN")
-            window.frame = [unit, "BETWEEN", *self._bound(), "AND"]
-            if between:
+            has_both_bounds = self.take("BETWEEN")
+            window.frame = [unit, "BETWEEN", *self._frame_bound(), "AND"]
+            if has_both_bounds:
                 self.expect("AND")
-            window.frame += self._bound() if between else ["CURRENT ROW"]
+                window.frame += self._frame_bound()
+            else:
+                window.frame.append("CURRENT ROW")
             if self.take("EXCLUDE"):
-                choices = (("NO", "OTHERS"), ("CURRENT", "ROW"), ("GROUP",), ("TIES",))
-                window.frame.append(
-                    "EXCLUDE " + " ".join(next((c for c in choices if self.take(*c)), ()) or self.fail())
-                )
+                window.frame.append(f"EXCLUDE {self._exclusion()}")
         return window
 
-    def _bound(self) -> list[str | Expression]:
+    def _exclusion(self) -> str:
+        """Parse what follows EXCLUDE in a window's frame."""
+        for words in ("NO OTHERS", "CURRENT ROW", "GROUP", "TIES"):
+            if self.take(*words.split()):
+                return words
+        self.fail()
+
+    def _frame_bound(self) -> list[str | Expression]:
+        """Parse one end of a window's frame."""
         if self.take("CURRENT", "ROW"):
             return ["CURRENT ROW"]
         return [self.one_of("UNBOUNDED") or self.expression(), self.one_of("PRECEDING", "FOLLOWING") or self.fail()]
 
 
-class _Parser(_Expressions):
+class _SelectParser(_ExpressionParser):
+    """Parses a SELECT and its clauses."""
+
     def select(self) -> Select:
-        commons = []
+        """Parse a whole SELECT: its WITH, the cores of a compound, ORDER BY and LIMIT."""
+        common_tables = []
         if self.take("WITH"):
             self.take("RECURSIVE")
-            commons = self.list_of(self._common)
+            common_tables = self.list_of(self._common_table)
             if self.peek().key in _WRITES:
                 raise _only_reads(self.peek().key)
-        select = Select([self._core()], commons=commons)
+        select = Select([self._core()], common_tables=common_tables)
         while operator := self.one_of("UNION", "INTERSECT", "EXCEPT"):
             select.operators.append("UNION ALL" if operator == "UNION" and self.take("ALL") else operator)
             select.cores.append(self._core())
@@ -314,9 +347,11 @@ class _Parser(_Expressions):
         return select
 
     def _names(self) -> list[str]:
+        """Parse a list of names in brackets."""
         return self.bracketed(lambda: self.list_of(self.name))
 
-    def _common(self) -> CommonTable:
+    def _common_table(self) -> CommonTable:
+        """Parse one table of a WITH clause."""
         name = self.name()
         names = self._names() if self.peek().key == "(" else []
         self.expect("AS")
@@ -324,6 +359,7 @@ class _Parser(_Expressions):
         return CommonTable(name, names, self.bracketed(self.select), hint)
 
     def _core(self) -> SelectCore:
+        """Parse one SELECT or VALUES of a compound."""
         if self.take("VALUES"):
             return SelectCore(values=self.list_of(lambda: self.bracketed(lambda: self.list_of(self.expression))))
         self.expect("SELECT")
@@ -336,29 +372,33 @@ class _Parser(_Expressions):
         return core
 
     def _named_window(self) -> tuple[str, Window]:
+        """Parse one `name AS (...)` of a WINDOW clause."""
         name = self.name()
         self.expect("AS")
         return name.casefold(), self.bracketed(self.window)
 
     def _result(self) -> ResultColumn:
+        """Parse one result: a star, or an expression with any alias."""
         if self.take("*"):
             return ResultColumn(nodes.Star(), "*")
         if self.peek().is_name and (self.peek(1).key, self.peek(2).key) == (".", "*"):
             table = self.name()
             self.expect(".", "*")
             return ResultColumn(nodes.Star(table), "*")
-        start, node = self.at, self.expression()
-        text, alias = self.since(start), self._alias()
+        start, node = self.position, self.expression()
+        text, alias = self.text_since(start), self._alias()
         return ResultColumn(node, text) if alias is None else ResultColumn(node, alias, aliased=True)
 
     def _alias(self) -> str | None:
+        """Parse an alias, with or without AS. Return None if none comes next."""
         if self.take("AS"):
             return self.name()
         token = self.peek()
-        clause = token.key in (*_JOIN_WORDS, "INDEXED") or (token.key, self.peek(2).key) == ("WINDOW", "AS")
-        return unquoted(self.next().text) if token.is_name and not clause else None
+        starts_a_clause = token.key in (*_JOIN_WORDS, "INDEXED") or (token.key, self.peek(2).key) == ("WINDOW", "AS")
+        return unquoted(self.next().text) if token.is_name and not starts_a_clause else None
 
     def _sources(self) -> list[FromSource]:
+        """Parse the items of FROM, with their joins."""
         sources = [self._source()]
         if sources[0].nested and not sources[0].alias:  # joins group to the left anyway
             sources = sources[0].nested
@@ -389,9 +429,10 @@ class _Parser(_Expressions):
         return join, "NATURAL" in words
 
     def _source(self) -> FromSource:
+        """Parse one item of FROM with its alias: a table, a subquery, or a join in brackets."""
         if self.peek().key != "(":
             source = self.table()
-        elif self.peek(1).key in _STARTS:
+        elif self.peek(1).key in _SELECT_KEYWORDS:
             source = FromSource(select=self.bracketed(self.select))
         else:
             nested = self.bracketed(self._sources)
@@ -405,6 +446,7 @@ class _Parser(_Expressions):
         return source
 
     def table(self) -> FromSource:
+        """Parse a table's name, or a call of a table-valued function."""
         name = self.name()
         in_main = name.lower() == "main" and self.take(".")
         if in_main:

@@ -1,4 +1,4 @@
-"""A statement's words, as SQLite reads them."""
+"""Splits a statement into tokens, as SQLite does."""
 
 import re
 from typing import NamedTuple, NoReturn
@@ -37,6 +37,8 @@ class StatementRefused(QueryError):
 
 
 class Token(NamedTuple):
+    """A word, literal, parameter or sign, with its place in the text. `kind` is the name of a group in `_TOKEN`."""
+
     kind: str
     text: str
     key: str  # a word in capitals, or a sign
@@ -45,17 +47,19 @@ class Token(NamedTuple):
 
     @property
     def is_name(self) -> bool:
+        """Whether the token can name a table or a column. SQLite allows even a string to."""
         return self.kind in ("quoted", "text") or (self.kind == "word" and self.key not in _RESERVED)
 
 
 def unquoted(text: str) -> str:
+    """Return a name or a string without its quotes or square brackets."""
     if text[0] == "[":
         return text[1:-1]
     return text[1:-1].replace(text[0] * 2, text[0]) if text[0] in "'\"`" else text
 
 
 def tokenize(text: str) -> list[Token]:
-    """The last token is of kind `end`."""
+    """Return a text's tokens, without spaces and comments. The last is of kind `end`."""
     tokens = []
     for found in _TOKEN.finditer(text):
         kind = str(found.lastgroup)
@@ -68,46 +72,52 @@ def tokenize(text: str) -> list[Token]:
 
 
 class TokenStream:
-    """A place in a statement."""
+    """A statement's tokens, and the parser's position among them."""
 
     def __init__(self, text: str) -> None:
         self.text = text
         self.tokens = tokenize(text)
-        self.at = 0
+        self.position = 0
 
     def peek(self, ahead: int = 0) -> Token:
-        return self.tokens[min(self.at + ahead, len(self.tokens) - 1)]
+        """Return the next token, or one further ahead, without moving."""
+        return self.tokens[min(self.position + ahead, len(self.tokens) - 1)]
 
     def next(self) -> Token:
+        """Return the next token, and move past it."""
         token = self.peek()
-        self.at += 1
+        self.position += 1
         return token
 
     def take(self, *keys: str) -> bool:
-        """Moves past these words or signs, if they come next."""
+        """Move past these words or signs if they all come next, and say whether they did."""
         for ahead, key in enumerate(keys):
             if self.peek(ahead).key != key:
                 return False
-        self.at += len(keys)
+        self.position += len(keys)
         return True
 
     def one_of(self, *keys: str) -> str:
+        """Move past the next token and return its key, if that is one of these. Otherwise return ""."""
         return self.next().key if self.peek().key in keys else ""
 
     def expect(self, *keys: str) -> None:
+        """Move past these words or signs, or raise a syntax error."""
         if not self.take(*keys):
             self.fail()
 
     def name(self) -> str:
+        """Move past a name and return it unquoted, or raise a syntax error."""
         if not self.peek().is_name:
             self.fail()
         return unquoted(self.next().text)
 
-    def since(self, start: int) -> str:
-        """The text from the token at `start` to the last one taken."""
-        return self.text[self.tokens[start].start : self.tokens[self.at - 1].end]
+    def text_since(self, start: int) -> str:
+        """Return the text from the token at `start` to the last one taken."""
+        return self.text[self.tokens[start].start : self.tokens[self.position - 1].end]
 
     def fail(self) -> NoReturn:
+        """Raise a syntax error that points at the next token."""
         token = self.peek()
         if token.kind == "unknown" and token.text in "'\"`[":
             raise QueryError("Syntax error: a quote or a square bracket is not closed.")

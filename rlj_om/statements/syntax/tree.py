@@ -19,7 +19,7 @@ from rlj_om.statements.tables import ModelTable
 
 
 def children(item: Any) -> list[Any]:
-    """The parts of any part of a tree. A column does not lead to its source, nor a source to its common table."""
+    """Return the direct parts of a node or a list. A column does not lead to its source, nor that to a WITH table."""
     match item:
         case nodes.FunctionCall():
             return [*item.arguments, *item.order, item.filter, item.window]
@@ -38,12 +38,12 @@ def children(item: Any) -> list[Any]:
         case CommonTable():
             return [item.select]
         case Select():
-            return [*item.commons, *item.cores, *item.order, item.limit, item.offset]
+            return [*item.common_tables, *item.cores, *item.order, item.limit, item.offset]
     return item if isinstance(item, list) else []
 
 
 def walk(tree: Any, skip: Any = ()) -> Iterator[Any]:
-    """Each part once, parents first. It gives the parts in `skip`, and does not look inside them."""
+    """Yield each part of a tree once, parents first. A part in `skip` is yielded, but not looked into."""
     waiting, seen = [tree], set()
     while waiting:
         item = waiting.pop()
@@ -60,32 +60,34 @@ def column_of(node: Expression) -> SourceColumn | None:
 
 
 def columns_in(tree: Any) -> list[SourceColumn]:
+    """Return the distinct columns that a tree refers to."""
     return list(dict.fromkeys(item.column for item in walk(tree) if isinstance(item, nodes.ColumnReference)))
 
 
 def tables_in(tree: Any) -> dict[FromSource, ModelTable]:
-    """The sources that are models' tables."""
+    """Return the sources in a tree that are models' tables, each with its table."""
     return {item: item.table for item in walk(tree) if isinstance(item, FromSource) and item.table}
 
 
 def has_subquery(tree: Any) -> bool:
+    """Say whether a tree holds a SELECT."""
     return any(isinstance(item, Select) for item in walk(tree))
 
 
 def outer_sources(tree: Any) -> set[FromSource]:
-    """The sources that it refers to and does not hold."""
+    """Return the sources that a tree refers to and does not hold."""
     return {column.source for column in columns_in(tree)} - {
         item for item in walk(tree) if isinstance(item, FromSource)
     }
 
 
-def leaves(sources: list[FromSource]) -> list[FromSource]:
-    """With the brackets of joins opened."""
-    return [leaf for source in sources for leaf in (leaves(source.nested) if source.nested else [source])]
+def flatten_joins(sources: list[FromSource]) -> list[FromSource]:
+    """Return the items of FROM as one flat list, with the brackets of joins opened."""
+    return [leaf for source in sources for leaf in (flatten_joins(source.nested) if source.nested else [source])]
 
 
 def conjuncts(node: Expression | None) -> list[Expression]:
-    """The conditions that AND joins."""
+    """Return the conditions that AND joins, at any depth. A missing condition has none."""
     if node is None:
         return []
     if isinstance(node, nodes.Conjunction):
@@ -93,14 +95,14 @@ def conjuncts(node: Expression | None) -> list[Expression]:
     return [node]
 
 
-def same(a: Any, b: Any) -> bool:
-    """Whether two bound expressions are written alike."""
+def same_expression(a: Any, b: Any) -> bool:
+    """Say whether two bound expressions are written alike."""
     if a is b:
         return True
     if type(a) is not type(b):
         return False
     if isinstance(a, list):
-        return len(a) == len(b) and all(map(same, a, b))
+        return len(a) == len(b) and all(map(same_expression, a, b))
     if isinstance(a, Expression | OrderingTerm | Window):
-        return all(map(same, vars(a).values(), vars(b).values()))
+        return all(map(same_expression, vars(a).values(), vars(b).values()))
     return bool(a == b)
