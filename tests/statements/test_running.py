@@ -140,7 +140,7 @@ def test_what_the_planner_cannot_hold_goes_to_sqlite(each_backend, monkeypatch):
     expected = [rlj_om.sql(statement, models=models) for statement in statements]
     monkeypatch.setattr(queries, "MAX_ROWS_IN_MEMORY", 5)
     monkeypatch.setattr(loading, "MAX_LINK_KEYS", 2)
-    monkeypatch.setattr(database, "_CACHE", 1)
+    monkeypatch.setattr(database, "_CACHE_KILOBYTES", 1)
     created, create = [], database.Database.create
     monkeypatch.setattr(database.Database, "create", lambda *given: created.append(given[1]) or create(*given))
     for statement, rows in zip(statements, expected, strict=True):
