@@ -25,6 +25,7 @@ def progress(wanted: bool = True) -> Iterator[Callable[..., None]]:
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bars:
 
         def report(what: str, rows: int, total: int | None = None, /) -> None:
+            """Update the bar, or replace it when a new piece of work starts."""
             if what not in tasks:
                 if tasks:
                     bars.remove_task(tasks.popitem()[1])

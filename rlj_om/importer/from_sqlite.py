@@ -12,7 +12,7 @@ from typing import Any
 from rlj_om.importer import types
 from rlj_om.importer.source import SourceDatabase, SourceError, SqlColumn, SqlForeignKey, SqlIndex, SqlTable
 from rlj_om.statements.binding.scope import ROWID_NAMES
-from rlj_om.statements.sqlite.render import quoted
+from rlj_om.statements.sqlite.names import quoted
 from rlj_om.statements.syntax.tokens import tokenize, unquoted
 
 # The first pattern that a declared type holds decides, much as in SQLite's rules of affinity.

@@ -58,6 +58,7 @@ class CopyVerifier:
         ]
 
     def _lost_rows(self) -> SourceError:
+        """Return the error for a table that has more or fewer rows in Redis than in the source."""
         return SourceError(
             f"Redis does not hold the {self.design.contents.rows:,} rows that {self.design.table.name} had, so the "
             "import is undone. Check that nothing else changes either of them, and that Redis evicts no keys."

@@ -175,7 +175,7 @@ def test_each_command_has_examples_and_is_in_the_manual(name):
         ("load", "decimal", conventions.DecimalMark),
         ("load", "time_unit", conventions.TimeUnit),
         ("load", "bytes", conventions.BytesForm),
-        ("export", "form", conventions.Format),
+        ("export", "output_format", conventions.Format),
         ("convert", "backend", Backend),
     ],
 )

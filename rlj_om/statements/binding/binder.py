@@ -14,8 +14,9 @@ from typing import Any
 
 from rlj_om.errors import LimitError, QueryError
 from rlj_om.statements import inference, limits, types
+from rlj_om.statements.binding.results import add_result_columns, name_in_subquery, result_position, result_types
 from rlj_om.statements.binding.scope import NameScope, VisibleColumn, columns_named, enclosing_scopes, visible_columns
-from rlj_om.statements.inference import constant, literal_value
+from rlj_om.statements.inference import constant
 from rlj_om.statements.sqlite.database import Database
 from rlj_om.statements.syntax import nodes
 from rlj_om.statements.syntax.nodes import (
@@ -30,7 +31,7 @@ from rlj_om.statements.syntax.nodes import (
     Window,
 )
 from rlj_om.statements.syntax.tree import column_of, outer_sources, same_expression
-from rlj_om.statements.tables import TableDirectory, number_duplicates
+from rlj_om.statements.tables import TableDirectory
 
 _JSON_TABLES = ("json_each", "json_tree", "jsonb_each", "jsonb_tree")
 _JSON_COLUMNS = ("key", "value", "type", "atom", "id", "parent", "fullkey", "path", "json", "root")
@@ -112,8 +113,8 @@ class Binder:
                 scopes.append(self._core(core, outer, common_tables))
                 select.cores = [scope.core for scope in scopes]
                 if not (common_table and common_table.recursive):
-                    select.types = assumed_types = _result_types(select, [])
-            select.types = _result_types(select, assumed_types if common_table and common_table.recursive else [])
+                    select.types = assumed_types = result_types(select, [])
+            select.types = result_types(select, assumed_types if common_table and common_table.recursive else [])
             if select.types == assumed_types:
                 break
         select.order = [replace(item, node=self._sort_key(item.node, scopes, common_tables)) for item in parsed.order]
@@ -190,10 +191,10 @@ class Binder:
             source.columns = [SourceColumn(source, name, name, types.ANY) for name in _JSON_COLUMNS]
         elif written.select:
             source.select = self.select(written.select, scope.outer, common_tables)
-            _add_result_columns(source, source.select, [])
+            add_result_columns(source, source.select, [])
         elif not written.in_main and written.name.casefold() in common_tables:
             source.common_table = self._use_common_table(common_tables[written.name.casefold()])
-            _add_result_columns(source, source.common_table.select, source.common_table.names)
+            add_result_columns(source, source.common_table.select, source.common_table.names)
         else:
             source.table = self.tables.find(written.name)
             source.add_table_columns()
@@ -249,7 +250,7 @@ class Binder:
         column = column_of(node)
         if not column:
             self._terms_in[node] = self._terms - terms_before
-        result = ResultColumn(node, item.name, item.aliased, other_names=_name_in_subquery(item))
+        result = ResultColumn(node, item.name, item.aliased, other_names=name_in_subquery(item))
         if isinstance(written, nodes.Identifier) and not item.aliased:
             *qualifiers, result.name = written.parts
             if column:
@@ -281,7 +282,7 @@ class Binder:
             return inference.with_type(
                 parsed, [self._group_or_sort_key(parsed.operand, scope, common_tables, sorting)], self.evaluate
             )
-        results, number = scope.core.results, _result_position(parsed)
+        results, number = scope.core.results, result_position(parsed)
         if number is not None:
             if not 1 <= number <= len(results):
                 raise QueryError(f"There is no result column {number}. They are numbered from 1 to {len(results)}.")
@@ -407,25 +408,6 @@ class Binder:
         )
 
 
-def _add_result_columns(source: FromSource, select: Select, declared_names: list[str]) -> None:
-    """Give a source a column for each result of its SELECT. `declared_names` are those of `WITH name(a, b)`."""
-    if declared_names and len(declared_names) != len(select.types):
-        raise QueryError(
-            f"{source.name} names {len(declared_names)} columns, and its SELECT gives {len(select.types)}."
-        )
-    names = declared_names or [result.name for result in select.cores[0].results]
-    # SQLite lets no column of a subquery hide TRUE or FALSE.
-    names = [f"column{n}" if name.lower() in ("true", "false") else name for n, name in enumerate(names, 1)]
-    for position, name in enumerate(number_duplicates(names)):
-        column = SourceColumn(source, name, f"column{position + 1}", select.types[position])
-        result = select.cores[0].results[position]
-        if not declared_names and name == result.name:  # one that repeats an earlier name has only its numbered name
-            column.names += result.other_names
-        column.has_affinity = inference.has_affinity(result.node)
-        column.is_field = any(inference.is_field(core.results[position].node) for core in select.cores)
-        source.columns.append(column)
-
-
 @cache
 def _star_gives_merged_columns() -> bool:
     """Ask the installed SQLite whether `a.*` shows the other table's value of a column in USING. Versions differ."""
@@ -434,42 +416,8 @@ def _star_gives_merged_columns() -> bool:
     return value is not None
 
 
-def _result_position(parsed: Expression) -> int | None:
-    """Return the small integer that an expression is, under any signs, which SQLite takes for a result's position."""
-    sign = 1
-    while isinstance(parsed, nodes.UnaryPlus | nodes.UnaryMinus):
-        if isinstance(parsed, nodes.UnaryMinus):
-            sign = -sign
-        parsed = parsed.operand
-    number = literal_value(parsed.text) if isinstance(parsed, nodes.LiteralValue) else None
-    return sign * number if type(number) is int and abs(number) < 2**31 else None
-
-
-def _name_in_subquery(item: ResultColumn) -> tuple[str, ...]:
-    """Return the name by which an outer query knows a result that is a column, perhaps with COLLATE, as written."""
-    node = item.node
-    while isinstance(node, nodes.Collate):
-        node = node.operand
-    return (node.parts[-1],) if isinstance(node, nodes.Identifier) and not item.aliased else ()
-
-
 def _is_true_or_false(parsed: Expression) -> bool:
     """Say whether an expression is the bare word TRUE or FALSE. A column may still have that name."""
     if not isinstance(parsed, nodes.Identifier) or parsed.quote:
         return False
     return ".".join(parsed.parts).lower() in ("true", "false")
-
-
-def _result_types(select: Select, assumed: list[types.SqlType]) -> list[types.SqlType]:
-    """Return the type of each result over all the cores, widened by any types that were `assumed`."""
-    rows = [row for core in select.cores for row in core.values or [[result.node for result in core.results]]]
-    if len(set(map(len, rows))) > 1:
-        raise QueryError("The parts of a UNION, INTERSECT, EXCEPT or VALUES must have the same number of columns.")
-    result_types = []
-    for column in zip(*rows, strict=True):
-        column_type = types.common_type([node.type for node in inference.exact_beside_decimals(list(column))])
-        # In SQLite a subquery's column has the collation of its first row.
-        result_types.append(column_type if column[0].type.collation else column_type.uncollated)
-    return (
-        [types.common_type(list(pair)) for pair in zip(result_types, assumed, strict=True)] if assumed else result_types
-    )

@@ -12,7 +12,8 @@ from rlj_om.statements import queries
 from rlj_om.statements.pushdown.filters import KeyLink, Pushdown
 from rlj_om.statements.pushdown.split import RedisRead
 from rlj_om.statements.sqlite.database import Database
-from rlj_om.statements.sqlite.render import Renderer, SqliteNames, key_column, key_of, quoted
+from rlj_om.statements.sqlite.names import SqliteNames, key_column, key_of, quoted
+from rlj_om.statements.sqlite.render import Renderer
 from rlj_om.statements.syntax import nodes
 from rlj_om.statements.syntax.nodes import FromSource, SourceColumn
 from rlj_om.statements.types import convert_column
@@ -157,6 +158,7 @@ class TableLoader:
             return
 
         def take_page(rows: list[Any]) -> Op[None]:
+            """Collect the keys in a page of rows, and insert the rows if they are needed."""
             if rows:
                 values = list(zip(*rows, strict=True))
                 for column, collected in list(keys.items()):

@@ -38,6 +38,7 @@ def _interruptible(connection: sqlite3.Connection) -> Iterator[None]:
     raised: list[BaseException] = []
 
     def postponing(*arguments: Any) -> None:
+        """Run the signal's own handler. If that raises, keep the exception and stop SQLite."""
         try:
             handler(*arguments)
         except BaseException as error:

@@ -133,6 +133,7 @@ def _register_order(connection: sqlite3.Connection, kind: str, key: Any) -> None
         return None if key_or_null(value) == key_or_null(other) else value
 
     def collate(a: str, b: str) -> int:
+        """Compare two texts by their keys, giving -1, 0 or 1."""
         if a != b:
             with suppress(ArithmeticError):  # other text, to which SQLite has passed the collation on
                 a, b = key(a), key(b)

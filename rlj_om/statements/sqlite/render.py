@@ -5,17 +5,18 @@ given it as a number. Other types with a key (see `types`) compare in the same w
 with `rlj_` are in `functions`.
 """
 
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from rlj_om.api.rows import UniqueNames
 from rlj_om.statements import types
 from rlj_om.statements.inference import as_exact, has_affinity, is_field, is_nullif, picked_operands, reads_as_text
 from rlj_om.statements.sqlite.comparing import comparison_keys, folding_key, key_kind, types_of
+from rlj_om.statements.sqlite.frames import may_be_empty, with_current_row
 from rlj_om.statements.sqlite.functions import FLOAT_MARK
+from rlj_om.statements.sqlite.names import SqliteNames, key_column, key_of, quoted, through_key
 from rlj_om.statements.syntax import nodes
+from rlj_om.statements.syntax.expression_parser import PRECEDENCE
 from rlj_om.statements.syntax.nodes import (
     Expression,
     FromSource,
@@ -25,7 +26,6 @@ from rlj_om.statements.syntax.nodes import (
     SourceColumn,
     Window,
 )
-from rlj_om.statements.syntax.parser import PRECEDENCE
 from rlj_om.statements.syntax.tree import column_of
 from rlj_om.statements.types import SqlType
 
@@ -40,43 +40,6 @@ class RenderedSql(NamedTuple):
 
     text: str
     parameters: list[Any]
-
-
-def quoted(name: str) -> str:
-    """Return a name as a quoted SQL identifier."""
-    return '"' + name.replace('"', '""') + '"'
-
-
-def through_key(text: str, kind: str | None) -> str:
-    """Wrap an expression's text in the key function of this kind, if there is one."""
-    return f"rlj_{kind}_key({text})" if kind else text
-
-
-def key_column(column: SourceColumn) -> str:
-    """Return the name of the extra column that holds a column's keys, so that they can be indexed.
-
-    An index on an expression would not do, since SQLite 3.40 joins wrongly through one.
-    """
-    return quoted(f"{column.sqlite_name} (key)")
-
-
-def key_of(column: SourceColumn) -> str:
-    """Return the expression that fills a column's `key_column`."""
-    return through_key(quoted(column.sqlite_name), key_kind([column.type]))
-
-
-class SqliteNames:
-    """Gives each thing a name of its own, as near as can be to the one it asks for."""
-
-    def __init__(self) -> None:
-        self._given: dict[Any, str] = {}
-        self._free = UniqueNames(" ", fold=str.casefold)
-
-    def of(self, thing: Any, wanted: str) -> str:
-        """Return a thing's quoted name, choosing it on the first call. SQLite reserves names that start `sqlite_`."""
-        if thing not in self._given:
-            self._given[thing] = quoted(self._free(re.sub(r"(?i)^sqlite_", r"_\g<0>", wanted)))
-        return self._given[thing]
 
 
 class Renderer:
@@ -404,9 +367,9 @@ class Renderer:
         text = f"CASE WHEN {self.native_value(call.filter)} THEN {text} END" if call.filter else text
         window, call = call.window, replace(call, filter=None)
         # Python's sqlite3 crashes when its window function is asked for a value before it has been given a row.
-        if not _may_be_empty(window):
+        if not may_be_empty(window):
             return self._call_with_clauses(f"rlj_{name}", [text], call)
-        wider = _with_current_row(window) if name == "sum" else None
+        wider = with_current_row(window) if name == "sum" else None
         if wider:  # sum one row more and take it away, since a list would grow with the partition
             total, count = (
                 self._call_with_clauses(f, [text], replace(call, window=wider)) for f in ("rlj_sum", "count")
@@ -446,14 +409,6 @@ def _continues_a_chain(node: nodes.BinaryOperation) -> bool:
     return isinstance(left, nodes.BinaryOperation) and PRECEDENCE[left.operator] == PRECEDENCE[node.operator]
 
 
-def _frame_word(part: str | Expression) -> str:
-    """Return a keyword or a constant offset of a window's frame as text, and any other offset as nothing."""
-    match part:
-        case str(word) | nodes.LiteralValue(word) | nodes.BoundValue(word):
-            return str(word)
-    return ""
-
-
 def _direction(item: OrderingTerm) -> str:
     """Return the DESC and NULLS words that follow a term of ORDER BY."""
     direction = " DESC" if item.descending else ""
@@ -463,22 +418,3 @@ def _direction(item: OrderingTerm) -> str:
 def _collated(text: str, sql_type: SqlType) -> str:
     """Add our collation to an expression's text, if its type does not compare rightly as it is stored."""
     return f"{text} COLLATE rlj_{sql_type.key_name}" if sql_type.uncollated.key else text
-
-
-def _may_be_empty(window: Window) -> bool:
-    """Say whether a window's frame can lack the current row, and so have no rows at all."""
-    words = [part for part in window.frame if isinstance(part, str)]
-    if not words:
-        return False
-    middle = words.index("AND")
-    return "FOLLOWING" in words[:middle] or "PRECEDING" in words[middle:] or words[-1].startswith("EXCLUDE")
-
-
-def _with_current_row(window: Window) -> Window | None:
-    """Widen a frame of all earlier rows, or of all later ones, by the current row. Return None for any other."""
-    words = " ".join(map(_frame_word, window.frame))
-    wider = {
-        "ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING": "ROWS UNBOUNDED PRECEDING",
-        "ROWS BETWEEN 1 FOLLOWING AND UNBOUNDED FOLLOWING": "ROWS BETWEEN CURRENT ROW AND UNBOUNDED FOLLOWING",
-    }
-    return replace(window, frame=[wider[words]]) if words in wider else None
