@@ -1,4 +1,7 @@
-"""`dump` and `restore`. Given no models, they take all. Outside a tenant's block, they take every tenant."""
+"""The public calls that back tables up to a file and restore them.
+
+Given no models, they take every model. Outside a tenant's block, they take every tenant.
+"""
 
 import logging
 import os
@@ -47,6 +50,7 @@ class RowCounts(dict[str, int]):
         self.needs_migration = False
 
     def _add(self, tenant: str, names: Iterable[str], counts: Iterable[int]) -> None:
+        """Add one tenant's row counts, which come in the order of the models' names."""
         own = self.by_tenant.setdefault(tenant, {})
         for name, count in zip(names, counts, strict=True):
             self[name] = self.get(name, 0) + count
@@ -54,6 +58,7 @@ class RowCounts(dict[str, int]):
 
 
 def _tables(file: object, models: Models) -> list[Table]:
+    """Return the models' tables, and refuse a call that has no models or has one in the file's place."""
     if isinstance(file, type):
         raise QueryError("The file comes first, and then the models.")
     if not (tables := coverage.tables_of(models)):
@@ -62,6 +67,7 @@ def _tables(file: object, models: Models) -> list[Table]:
 
 
 def _dump(file: File, models: Models, progress: Progress | None) -> Op[RowCounts]:
+    """Write one section for each tenant, and warn of the server's tables that the dump lacks."""
     known, counts, dumped = _tables(file, models), RowCounts(), set[str]()
     covered = yield from coverage.covered_tables(models)
     # A base that has no table may be in any database.
@@ -87,7 +93,7 @@ def _dump(file: File, models: Models, progress: Progress | None) -> Op[RowCounts
 
 
 def _other_tables(known: Sequence[Table], dumped: Collection[str]) -> Op[list[str]]:
-    """Returns the key prefixes of the tables that were not dumped: the tenant's, or outside any the whole server's."""
+    """Return the key prefixes of the tables that were not dumped, in this tenant or else the whole server."""
     server = shared_catalog(known).server
     prefixes = yield from inventory.table_prefixes(server, [table.prefix for table in known], tenants.prefixed(""))
     others = [prefix for prefix in prefixes if prefix not in dumped]
@@ -96,6 +102,7 @@ def _other_tables(known: Sequence[Table], dumped: Collection[str]) -> Op[list[st
 
 
 def _restore(file: File, models: Models, partial: bool, progress: Progress | None) -> Op[RowCounts]:
+    """Verify the whole dump, match its tables to tenants and models, and then restore them."""
     tables = _tables(file, models)
     with ExitStack() as opened:
         source: Any = opened.enter_context(open(file, "rb")) if isinstance(file, str | os.PathLike) else file
@@ -108,11 +115,13 @@ def _restore(file: File, models: Models, partial: bool, progress: Progress | Non
         yield from reader.verify()
 
         def prepare(section: Section, report: Progress | None) -> Op[Restore | None]:
+            """Return the job that restores one tenant's section, or None if none of its tables is wanted."""
             if not (dumped := matching.with_models(section, tables, partial)):
                 return None
             catalog = shared_catalog(item.table for item in dumped)
             job = Restore(catalog, dumped, with_arguments(reader.pages, section), report)
-            if jobs:  # nothing is written until every tenant is known to be clear. The first will look for itself
+            # Nothing is written until every tenant is known to be clear. The first job checks that as it begins.
+            if jobs:
                 yield from catalog.with_retries(job.plan)
             return job
 
@@ -126,6 +135,7 @@ def _restore(file: File, models: Models, partial: bool, progress: Progress | Non
 
 
 def _run_restores(jobs: dict[str, Restore]) -> Op[RowCounts]:
+    """Run each tenant's restore. If the server or a model refuses one, remove the half-filled tables."""
     counts = RowCounts()
     try:
         # Setting up a table may walk all of the server's keys, so every table is set up before any has rows.
@@ -152,7 +162,7 @@ def _run_restores(jobs: dict[str, Restore]) -> Op[RowCounts]:
 
 
 def dump(file: File, *models: type[Any], progress: Progress | None = None) -> RowCounts:
-    """Writes the tables to a path or a binary file, each tenant's from one instant. Returns their numbers of rows.
+    """Write the tables to a path or a binary file, each tenant's from one instant, and return their row counts.
 
     The server's other tables are named in the result's `left_out`, and in a warning to the log.
     """
@@ -160,11 +170,12 @@ def dump(file: File, *models: type[Any], progress: Progress | None = None) -> Ro
 
 
 async def adump(file: File, *models: type[Any], progress: Progress | None = None) -> RowCounts:
+    """Write the tables to a path or a binary file, and return their row counts. This is the async form of `dump`."""
     return await arun(_dump(file, models, progress))
 
 
 def restore(file: File, *models: type[Any], partial: bool = False, progress: Progress | None = None) -> RowCounts:
-    """Fills empty tables from a dump, and returns the number of rows in each.
+    """Fill empty tables from a dump, and return the number of rows in each.
 
     Each table in the dump needs a model. With `partial`, only these models' tables are restored.
     Each tenant goes back to its own place. In a tenant's block, only that tenant is restored.
@@ -175,4 +186,5 @@ def restore(file: File, *models: type[Any], partial: bool = False, progress: Pro
 async def arestore(
     file: File, *models: type[Any], partial: bool = False, progress: Progress | None = None
 ) -> RowCounts:
+    """Fill empty tables from a dump, and return their row counts. This is the async form of `restore`."""
     return await arun(_restore(file, models, partial, progress))

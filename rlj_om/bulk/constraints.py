@@ -87,9 +87,11 @@ class _Spans:
             select low, high, (select line from keys where key = old.key), shown from {self.name}_stored old
             order by low""")
         for pair in rules.overlapping_pairs((low, high, row) for low, high, *row in both):
-            (line, new), (replaced, shown) = sorted(pair, key=lambda row: row[1] is not None)
-            if new is None and shown is not None and (replaced is None or replaced > line):
-                yield line, shown
+            # Only a stored row has a key to show, so a row of the file sorts first.
+            (line, first_key), (replacing_line, stored_key) = sorted(pair, key=lambda row: row[1] is not None)
+            is_new_against_stored = first_key is None and stored_key is not None
+            if is_new_against_stored and (replacing_line is None or replacing_line > line):
+                yield line, stored_key
 
 
 class Constraints:
@@ -106,22 +108,30 @@ class Constraints:
 
     def add(self, lines: list[int], rows: list[Any], docs: list[Doc]) -> None:
         path = self.table.shape.key
-        read, token = value_reader(path), tokenizer(path)
-        keys = [token(read(doc.data)) for doc in docs]
+        read_key, token = value_reader(path), tokenizer(path)
+        keys = [token(read_key(doc.data)) for doc in docs]
         self.scratch.executemany("insert into keys values (?, ?)", zip(keys, lines, strict=True))
         for spans in self.spans:
             spans.add(lines, rows, docs, self.stored)
         for reference in self.parents:
-            column, read = reference.column, value_reader(reference.column.path)
-            values = [read(doc.data) for doc in docs]
-            missing = run(self._missing(reference, values))
-            for line, value in zip(lines, values, strict=True) if missing else ():
-                if value not in missing:
-                    continue
-                if reference.parent.prefix != self.table.prefix:
-                    raise _no_parent(reference.parent, column.kind.text(value), line, column.names[0])
-                wanted = (line, column.names[0], token(value), column.kind.text(value))
-                self.scratch.execute("insert into wanted values (?, ?, ?, ?)", wanted)
+            self._check_parents(reference, lines, docs)
+
+    def _check_parents(self, reference: Reference, lines: list[int], docs: list[Doc]) -> None:
+        """Refuse a row whose parent is not stored, unless that parent could be in this same file."""
+        column = reference.column
+        read_value = value_reader(column.path)
+        values = [read_value(doc.data) for doc in docs]
+        missing = run(self._missing(reference, values))
+        if not missing:
+            return
+        token = tokenizer(self.table.shape.key)
+        for line, value in zip(lines, values, strict=True):
+            if value not in missing:
+                continue
+            if reference.parent.prefix != self.table.prefix:
+                raise _no_parent(reference.parent, column.kind.text(value), line, column.names[0])
+            wanted = (line, column.names[0], token(value), column.kind.text(value))
+            self.scratch.execute("insert into wanted values (?, ?, ?, ?)", wanted)
 
     def _missing(self, reference: Reference, values: list[Any]) -> Op[set[Any]]:
         return with_store(reference.parent, lambda store: self.parents[reference].missing(store, values))

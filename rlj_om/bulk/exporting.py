@@ -73,10 +73,11 @@ def _documents(table: Table) -> Callable[[list[Any]], list[bytes]]:
 
 def _write_json_lines(batches: Iterator[Batch], write: Write) -> None:
     for texts, ends in batches:
-        pairs = zip(texts, ends, strict=True)
-        write(
-            b"".join([(dumps(loads(text) | {deadlines.COLUMN: end}) if end else text) + b"\n" for text, end in pairs])
-        )
+        lines = [
+            dumps(loads(text) | {deadlines.COLUMN: deadline}) if deadline else text
+            for text, deadline in zip(texts, ends, strict=True)
+        ]
+        write(b"\n".join(lines) + b"\n")
 
 
 def _write_csv(table: Table, batches: Iterator[Batch], bom: bool, write: Write) -> None:
@@ -94,13 +95,18 @@ def _write_csv(table: Table, batches: Iterator[Batch], bom: bool, write: Write) 
         return spreadsheets.line([written(data.get(name)) for name, written in writers.items()])
 
     with tempfile.TemporaryFile() as waiting:
-        count, timed = 0, False
+        batch_count, has_deadlines = 0, False
         for texts, ends in batches:
             pickle.dump((list(map(line, texts)), ends), waiting)
-            count, timed = count + 1, timed or any(ends)
-        write(codecs.BOM_UTF8 * bom + spreadsheets.line([*writers, *[deadlines.COLUMN] * timed]).encode())
+            batch_count += 1
+            has_deadlines = has_deadlines or any(ends)
+        header = [*writers, deadlines.COLUMN] if has_deadlines else list(writers)
+        if bom:
+            write(codecs.BOM_UTF8)
+        write(spreadsheets.line(header).encode())
         waiting.seek(0)
-        for _ in range(count):
+        for _ in range(batch_count):
             lines, ends = pickle.load(waiting)
-            timed_lines = (f"{text[:-1]},{end}\n" for text, end in zip(lines, ends, strict=True))
-            write("".join(timed_lines if timed else lines).encode())
+            if has_deadlines:  # the new cell goes before the line break
+                lines = [f"{text[:-1]},{deadline}\n" for text, deadline in zip(lines, ends, strict=True)]
+            write("".join(lines).encode())

@@ -88,18 +88,11 @@ def _check(
     while batch := list(islice(source, size)):
         lines = [line for line, _ in batch]
         expiring = {line: record.pop(deadlines.COLUMN) for line, record in batch if deadlines.COLUMN in record}
-        for line, name in ((line, name) for line, times in expiring.items() for name in times.keys() - {deadlines.ROW}):
-            if reason := why_field_cannot_expire(table, name):
-                raise BadFile(f"{table.name}.{name} cannot expire: {reason}", line, deadlines.COLUMN)
+        _check_field_deadlines(table, expiring)
         try:
             models = validator.validate_json(msgspec.json.encode([record for _, record in batch]))
         except pydantic.ValidationError as error:
-            first = error.errors(include_url=False)[0]
-            if not first["loc"]:  # too deep for its parser
-                raise BadFile(f"{first['msg']}, here or in the next {len(lines) - 1} rows.", lines[0]) from None
-            row, *path = first["loc"]
-            cause = "It is empty, and needs a value" if first["type"] == "missing" else first["msg"]
-            raise BadFile(f"{cause}.", lines[int(row)], ".".join(map(str, path))) from None
+            raise _first_fault(error, lines) from None
         numbering.stand_in(models)
         unstamped = _unstamped(table, lines, models)
         docs = _documents(table, lines, models)
@@ -115,6 +108,24 @@ def _check(
         report(f"Checking {table.name}", count)
     constraints.finish()
     return count
+
+
+def _check_field_deadlines(table: Table, expiring: _Expiring) -> None:
+    """Raise BadFile if a line gives a deadline to a field that cannot expire."""
+    for line, times in expiring.items():
+        for name in times.keys() - {deadlines.ROW}:
+            if reason := why_field_cannot_expire(table, name):
+                raise BadFile(f"{table.name}.{name} cannot expire: {reason}", line, deadlines.COLUMN)
+
+
+def _first_fault(error: pydantic.ValidationError, lines: list[int]) -> BadFile:
+    """Return the first fault that pydantic found in a batch, with its line and column."""
+    first = error.errors(include_url=False)[0]
+    if not first["loc"]:  # too deep for pydantic's parser
+        return BadFile(f"{first['msg']}, here or in the next {len(lines) - 1} rows.", lines[0])
+    row, *path = first["loc"]
+    cause = "It is empty, and needs a value" if first["type"] == "missing" else first["msg"]
+    return BadFile(f"{cause}.", lines[int(row)], ".".join(map(str, path)))
 
 
 def _unstamped(table: Table, lines: list[int], models: list[Any]) -> dict[str, list[int]]:
@@ -138,8 +149,9 @@ def _documents(table: Table, lines: list[int], models: list[Any]) -> list[Doc]:
     try:
         return codec.encode(codec.check(list(map(codec.values, models))), "exact")
     except StorageError as error:
-        for line, model in zip(lines, models, strict=True) if len(models) > 1 else ():
-            _documents(table, [line], [model])
+        if len(models) > 1:  # encode them singly, to find the line
+            for line, model in zip(lines, models, strict=True):
+                _documents(table, [line], [model])
         raise BadFile(f"{str(error).rstrip('.')}.", lines[0]) from None
 
 
@@ -191,7 +203,8 @@ def _save(table: Table, rows: dict[int, Any], expiring: _Expiring) -> None:
     alive, lifetimes = [], []
     for line, row in rows.items():
         ttls = {name: (deadline - now) / 1000 for name, deadline in expiring.get(line, {}).items()}
-        if (ttl := ttls.pop(deadlines.ROW, None)) is not None and ttl <= 0:
+        ttl = ttls.pop(deadlines.ROW, None)
+        if ttl is not None and ttl <= 0:
             continue
         for name in [name for name, seconds in ttls.items() if seconds <= 0]:
             row.__dict__[name] = model.model_fields[name].get_default(call_default_factory=True)

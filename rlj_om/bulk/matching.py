@@ -61,9 +61,12 @@ def _prefixes(section: Section, table: Table) -> tuple[str, str]:
 def _namesake(record: TableRecord, tables: Sequence[Table], partial: bool) -> Table | None:
     found = [table for table in tables if table.name == record.model]
     found = [table for table in found if not is_base(table.model)] or found
-    if len(found) > 1 or not (found or partial):
-        raise SchemaError(
-            f"The dump has {record.model}, from {record.prefix}*, and there {'are several' if found else 'is no'} such "
-            f"model{'s' * bool(found)}. Nothing was restored. Name the models to restore."
-        )
-    return found[0] if found else None
+    if len(found) == 1:
+        return found[0]
+    if partial and not found:
+        return None
+    problem = "are several such models" if found else "is no such model"
+    raise SchemaError(
+        f"The dump has {record.model}, from {record.prefix}*, and there {problem}. Nothing was restored. "
+        "Name the models to restore."
+    )

@@ -11,24 +11,36 @@ _STAND_INS = 2**62  # the first of the keys that such rows have until then
 
 
 class Numbering:
+    """Gives keyless rows placeholder keys while a file is checked, and real automatic keys when it is written."""
+
     def __init__(self, table: Table) -> None:
         self._table = table
         self._field = table.triggers.auto_key
-        self._count = self._highest = 0
+        self._count = 0  # of the placeholders that have been given out
+        self._highest = 0  # of the keys that the file itself gives
 
     def stand_in(self, rows: list[Any]) -> None:
-        for row in rows if self._field else ():
+        """Give a placeholder to each row that has no key, and note the highest key among the others."""
+        if not self._field:
+            return
+        for row in rows:
             if row.pk is None:
-                row.__dict__[self._field], self._count = _STAND_INS + self._count, self._count + 1
+                row.__dict__[self._field] = _STAND_INS + self._count
+                self._count += 1
             elif row.pk < _STAND_INS:
                 self._highest = max(self._highest, row.pk)
 
     @cached_property
     def _numbers(self) -> range:
+        """Reserve one real key for each placeholder, above all of the file's own keys."""
         return run(sequences.reserve(self._table, self._highest, self._count))
 
     def numbered(self, rows: list[Any]) -> list[Any]:
-        for row in rows if self._count else ():
-            if 0 <= row.pk - _STAND_INS < self._count:
-                row.__dict__[self._field] = self._numbers[row.pk - _STAND_INS]
+        """Replace the rows' placeholders with real keys, in place, and return the rows."""
+        if not self._count:
+            return rows
+        for row in rows:
+            position = row.pk - _STAND_INS
+            if 0 <= position < self._count:
+                row.__dict__[self._field] = self._numbers[position]
         return rows

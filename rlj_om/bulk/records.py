@@ -111,17 +111,18 @@ class Reader:
         found: list[str | None] = []
         for name in names:
             field = self._field(name)
-            derived = name in self.table.codec.names or not name.strip()
+            # An exported file may have computed fields, which are not stored.
+            is_ignored = name in self.table.codec.names or not name.strip()
             if field and field in found:
                 raise BadFile(f"There are two columns for {field}. Remove or rename one.", line, name.strip())
-            if not (field or derived or keep or self.options.skip_unknown):
+            if not (field or is_ignored or keep or self.options.skip_unknown):
                 raise BadFile(
                     f"{self.table.name} has no such field. Rename it to one of {', '.join(self.fields)}, "
                     "or give --skip-unknown.",
                     line,
                     name.strip(),
                 )
-            found.append(field or (name if keep and not derived else None))
+            found.append(field or (name if keep and not is_ignored else None))
         return found
 
     def _lacking(self, present: Collection[str | None], line: int) -> dict[str, None]:
@@ -165,22 +166,31 @@ class CsvReader(Reader):
     def _find_header(self, head: list[str]) -> None:
         """It is the first of the lines that name the most fields."""
 
-        def named(place: tuple[int, str]) -> int:
-            return len({*map(self._field, _split(head[place[0]], place[1]))} - {None})
+        def count_named_fields(candidate: tuple[int, str]) -> int:
+            number, delimiter = candidate
+            return len({*map(self._field, _split(head[number], delimiter))} - {None})
 
-        best = max(((number, mark) for number in range(len(head)) for mark in _DELIMITERS), key=named)
-        if not named(best):
+        candidates = ((number, delimiter) for number in range(len(head)) for delimiter in _DELIMITERS)
+        best = max(candidates, key=count_named_fields)
+        if not count_named_fields(best):
             raise BadFile(
                 f"There is no header that names fields of {self.table.name} ({', '.join(self.fields)}). Add one, "
                 "or give --columns."
             )
         number, self.delimiter = best
         self.start, self.header = number + 1, _split(head[number], self.delimiter)
-        self.spaced = head[number].count(self.delimiter + " ") == len(self.header) - 1 > 0
-        for line, text in enumerate(head[:number], 1):
-            if sum(map(bool, _split(text, self.delimiter))) >= max(3, sum(map(bool, self.header))):
+        delimiter_count = len(self.header) - 1
+        self.spaced = delimiter_count > 0 and head[number].count(self.delimiter + " ") == delimiter_count
+        self._check_lines_above_header(head[:number])
+
+    def _check_lines_above_header(self, lines: list[str]) -> None:
+        """Refuse a line that is as full as the header, since it may be a row. Warn that any others are left out."""
+        cells_in_a_row = max(3, sum(map(bool, self.header)))
+        for line, text in enumerate(lines, 1):
+            filled_cells = sum(map(bool, _split(text, self.delimiter)))
+            if filled_cells >= cells_in_a_row:
                 raise BadFile(f"It looks like a row, but the header is on line {self.start}. Move or remove it.", line)
-        if any(text.strip(_DELIMITERS + " \r\n") for text in head[:number]):
+        if any(text.strip(_DELIMITERS + " \r\n") for text in lines):
             _log.warning("The header is on line %d; what is above it is left out.", self.start)
 
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
@@ -207,7 +217,8 @@ class CsvReader(Reader):
         for line, row in self._rows():
             if len(row) != width and (len(row) < width or any(map(str.strip, row[width:]))):
                 remedy = f"Put quotes round a cell that has {self.delimiter!r} in it" if row[width:] else "Add the rest"
-                raise BadFile(f"It has {len(row)} cell{'s' * (len(row) > 1)}, and the header {width}. {remedy}.", line)
+                noun = "cells" if len(row) > 1 else "cell"
+                raise BadFile(f"It has {len(row)} {noun}, and the header {width}. {remedy}.", line)
             if row == self.header and width > 1:
                 raise BadFile("It repeats the header. Remove it.", line)
             for at in unnamed:

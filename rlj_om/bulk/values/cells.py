@@ -35,7 +35,11 @@ class FileField:
         self.kind = kinds.ANY if self.type.reshaped else self.type.kind
         self.required = info.is_required()
         plain_text = self.type.python is str and self.required and name not in table.key.names
-        self.empty = None if self.type.nullable else "" if plain_text else ABSENT  # what an empty cell means
+        self.empty = ABSENT  # what an empty cell means
+        if self.type.nullable:
+            self.empty = None
+        elif plain_text:
+            self.empty = ""
         self.marked = _leaves(self.type, _marking)  # a stored value, as `load` cannot mistake it
 
     def write(self, value: Any) -> str:
@@ -50,17 +54,28 @@ class FileField:
     def from_cell(self, conventions: Conventions) -> Callable[[str], Any]:
         """A function of a CSV cell, which raises ValueError with the cause."""
         empty, nulls, unguarded = self.empty, {"", *conventions.given.nulls}, spreadsheets.unguarded
-        if self.kind is kinds.ANY:  # the JSON of a string starts with a quote, so it is never guarded
+        if self.kind is kinds.ANY:
             exact = self._exact(conventions)
-            return lambda cell: (
-                empty if cell in nulls else unguarded(cell) if cell[0] == "'" else exact(_json_or_text(cell))
-            )
+
+            def convert_json_or_text(cell: str) -> Any:
+                if cell in nulls:
+                    return empty
+                # The JSON of a string starts with a quote, so a cell with an apostrophe in front is plain text.
+                return unguarded(cell) if cell[0] == "'" else exact(_json_or_text(cell))
+
+            return convert_json_or_text
+
+        def convert_text(cell: str) -> Any:
+            if cell in nulls:
+                return empty
+            return unguarded(cell) if cell[0] == "'" else cell
+
         parse = self._parser(conventions)
         if parse is None:
-            return lambda cell: empty if cell in nulls else unguarded(cell) if cell[0] == "'" else cell
+            return convert_text
         is_number = self.kind in kinds.NUMBERS
 
-        def convert(cell: str) -> Any:
+        def convert_parsed(cell: str) -> Any:
             text = cell.strip()
             if text in nulls:
                 return empty
@@ -68,7 +83,7 @@ class FileField:
                 return parse("0")
             return parse(unguarded(text) if text[0] == "'" else text)
 
-        return convert
+        return convert_parsed
 
     def from_json(self, conventions: Conventions) -> Callable[[Any], Any]:
         """The same, of a value in a JSON object."""
@@ -106,12 +121,15 @@ class FileField:
         return None if self.kind is kinds.TEXT and not named else str
 
     def _time_parser(self, conventions: Conventions) -> Callable[[str], Any]:
-        is_date = self.kind in (kinds.DATE, kinds.DATETIME)
-        spelt = dates.parser(conventions) if is_date else dates.clock if self.kind is kinds.TIME else str
-        if is_date and not conventions.given.time_unit:  # digits may then be 20260304, or a count of days
-            return spelt
-        counted = timestamps.parser(self.kind, self.name, conventions)
-        return lambda text: counted(text) if timestamps.NUMBER.fullmatch(text) else spelt(text)
+        parse_written: Callable[[str], str] = str
+        if self.kind in (kinds.DATE, kinds.DATETIME):
+            parse_written = dates.parser(conventions)
+            if not conventions.given.time_unit:  # digits may then be 20260304, or a count of days
+                return parse_written
+        elif self.kind is kinds.TIME:
+            parse_written = dates.parse_time_of_day
+        parse_number = timestamps.parser(self.kind, self.name, conventions)
+        return lambda text: parse_number(text) if timestamps.NUMBER.fullmatch(text) else parse_written(text)
 
 
 def fields_of(table: Table) -> list[FileField]:
@@ -163,4 +181,6 @@ def _reading(name: str, conventions: Conventions, declared: FieldType) -> Conver
 
 
 def number_text(value: Any) -> str | None:
-    return bytes(value).decode() if isinstance(value, msgspec.Raw) else str(value) if type(value) is int else None
+    if isinstance(value, msgspec.Raw):
+        return bytes(value).decode()
+    return str(value) if type(value) is int else None

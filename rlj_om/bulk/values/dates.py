@@ -19,13 +19,17 @@ _YEAR_FIRST = re.compile(r"(\d{4})(?:([-/.])(\d\d?)\2(\d\d?)|(\d\d)(\d\d))")
 _WITH_NAMES = [f"{day}{form} %Y" for m in ("%b", "%B") for form in (f"%d {m}", f"{m} %d") for day in ("", "%a ", "%A ")]
 
 
-def clock(text: str) -> str:
+def parse_time_of_day(text: str) -> str:
     found = _CLOCK.fullmatch(text)
     if not found or (found[4] and not 1 <= int(found[1]) <= 12):
         raise ValueError(f"{text!r} is not a time. Write it as 15:30, 15:30:00+02:00 or 3:30 PM.")
     hour, minute, second, half, utc, zone, zone_minutes = found.groups()
-    hours = int(hour) % 12 + 12 * (half.lower() == "p") if half else int(hour)
-    offset = "Z" if utc else f"{zone}:{zone_minutes or '00'}" if zone else ""
+    hours = int(hour)
+    if half:
+        hours = hours % 12 + (12 if half.lower() == "p" else 0)
+    offset = "Z" if utc else ""
+    if zone:
+        offset = f"{zone}:{zone_minutes or '00'}"
     return f"{hours:02}:{minute}:{(second or '00').replace(',', '.')}{offset}"
 
 
@@ -57,32 +61,19 @@ def parser(conventions: Conventions) -> Callable[[str], str]:
             if given:
                 raise ValueError(f"{text!r} is not a date in the form {given}, which --date-format gives.") from None
             raise
-        return f"{start}T{clock(time[0])}" if time else start
+        return f"{start}T{parse_time_of_day(time[0])}" if time else start
 
     return parse
 
 
 def _day(text: str, conventions: Conventions) -> date:
-    parts = None
     if found := _YEAR_FIRST.fullmatch(text):
-        parts = [found[1], found[3] or found[5], found[4] or found[6]]
-    elif found := _YEAR_LAST.fullmatch(text):
-        a, mark, b, year = found.groups()
-        own = _evidence(text)
-        orders = conventions.shown((kinds.DATE, kinds.DATETIME), _evidence)
-        if not orders and (mark == "." or int(a) == int(b) or int(a) > 12):  # with dots, the day is first
-            orders = {"day"}
-        if len(year) == 2 or len(orders) != 1 or (own and own not in orders):
-            y = "%y" if len(year) == 2 else "%Y"
-            raise ValueError(
-                f"{text!r} is ambiguous{', as the file has dates in both orders' if own and y == '%Y' else ''}. "
-                f"Give --date-format %d{mark}%m{mark}{y} if the day is first, or %m{mark}%d{mark}{y} if the month is."
-            )
-        parts = [year, b, a] if "day" in orders else [year, a, b]
-    if parts:
-        with suppress(ValueError):
-            return date(*map(int, parts))
-        raise ValueError(f"{text!r} is not a day in the calendar.")
+        return _calendar_day(text, year=found[1], month=found[3] or found[5], day=found[4] or found[6])
+    if found := _YEAR_LAST.fullmatch(text):
+        first, _, second, year = found.groups()
+        if _is_day_first(found, conventions):
+            return _calendar_day(text, year=year, month=second, day=first)
+        return _calendar_day(text, year=year, month=first, day=second)
     if re.fullmatch(r"-?\d+([.,]\d+)?", text):
         raise ValueError(
             f"{text!r} is not a date; it may be a spreadsheet's count of days, or a timestamp. Format the column as "
@@ -96,3 +87,31 @@ def _day(text: str, conventions: Conventions) -> date:
         f"{text!r} is not a date in a known form. Write it as 2026-03-04, or give its form, as in --date-format "
         f"%d-%b-%y. If it stands for no value, give --null {text!r}."
     )
+
+
+def _is_day_first(found: re.Match[str], conventions: Conventions) -> bool:
+    """Return whether a date such as 03/04/2026 starts with its day, or raise ValueError if the file does not show."""
+    text = found[0]
+    first, mark, second, year = found.groups()
+    own_order = _evidence(text)
+    file_orders = conventions.shown((kinds.DATE, kinds.DATETIME), _evidence)
+    if not file_orders and (mark == "." or int(first) == int(second) or int(first) > 12):
+        file_orders = {"day"}  # with dots, the day is first
+    has_short_year = len(year) == 2
+    contradicts_file = own_order is not None and own_order not in file_orders
+    if has_short_year or len(file_orders) != 1 or contradicts_file:
+        year_code = "%y" if has_short_year else "%Y"
+        reason = ", as the file has dates in both orders" if own_order and not has_short_year else ""
+        raise ValueError(
+            f"{text!r} is ambiguous{reason}. Give --date-format %d{mark}%m{mark}{year_code} if the day is first, "
+            f"or %m{mark}%d{mark}{year_code} if the month is."
+        )
+    return "day" in file_orders
+
+
+def _calendar_day(text: str, year: str, month: str, day: str) -> date:
+    """Return the date with these parts, or raise a ValueError that quotes the text which they came from."""
+    try:
+        return date(int(year), int(month), int(day))
+    except ValueError:
+        raise ValueError(f"{text!r} is not a day in the calendar.") from None

@@ -61,8 +61,10 @@ def _readings(text: str) -> tuple[dict[str, str], str]:
     """Returns the number in plain form, for each decimal mark under which the text is one, and its currency."""
     amount, currency = _without_currency(text)
     digits, signs = _without_signs("0" if currency and amount in _DASHES else amount)
+    if len(signs) > 1:
+        return {}, currency
     readings = {}
-    for mark, pattern in _PATTERNS.items() if len(signs) < 2 else ():
+    for mark, pattern in _PATTERNS.items():
         if found := pattern.fullmatch(digits):
             whole, fraction = re.sub(r"\D", "", found[1]) or "0", f".{found[2]}" if found[2] else ""
             readings[mark] = signs.strip("+") + whole + fraction + (found[3] or "")
@@ -75,7 +77,11 @@ def _evidence(text: str) -> str | None:
 
 
 def parser(kind: kinds.Kind, conventions: Conventions) -> Callable[[str], Any]:
-    finish: Callable[[str], Any] = _whole if kind is kinds.INT else _float if kind is kinds.FLOAT else str
+    finish: Callable[[str], Any] = str  # a Decimal keeps its text
+    if kind is kinds.INT:
+        finish = _whole
+    elif kind is kinds.FLOAT:
+        finish = _float
     digits = int if kind is kinds.INT else finish
     given: str | None = conventions.given.decimal
     zeros, column_currencies = frozenset(conventions.given.zeros), set[str]()

@@ -20,7 +20,9 @@ def unguarded(cell: str) -> str:
 
 
 def line(cells: Sequence[str]) -> str:
-    if not _QUOTED.search(plain := "\0".join(cells)) and "\0 " not in plain and plain:  # one look is quicker than many
+    joined = "\0".join(cells)  # one search is quicker than one for each cell
+    may_need_quotes = not joined or _QUOTED.search(joined) or "\0 " in joined
+    if not may_need_quotes:
         return ",".join(cells) + "\n"
     quoted = ['"' + cell.replace('"', '""') + '"' if _QUOTED.search(cell) else cell for cell in cells]
     return (",".join(quoted) or '""') + "\n"
