@@ -1,4 +1,4 @@
-"""Whether a file's rows would keep a table's constraints, found before any is written.
+"""Checks that a file's rows would keep a table's constraints, before any row is written.
 
 What must be remembered of each row goes into a temporary SQLite database, which sorts on disk.
 """
@@ -26,7 +26,11 @@ _MOST_PARENTS = 20_000
 
 
 class _Spans:
-    """The intervals of a `unique` or `no_overlap` rule: the file's, and those of the stored rows near them."""
+    """Checks one `unique` or `no_overlap` rule, by looking for intervals that meet.
+
+    A unique value is an interval that ends where it starts. One SQLite table holds the file's intervals, and another
+    holds those of the stored rows that could meet them.
+    """
 
     def __init__(self, table: Table, rule: Rule, name: str, scratch: sqlite3.Connection) -> None:
         self.table, self.rule, self.name, self.scratch = table, rule, name, scratch
@@ -37,6 +41,7 @@ class _Spans:
         scratch.execute(f"create table {name}_stored (key primary key, shown, low, high)")
 
     def add(self, lines: list[int], rows: list[Any], docs: list[Doc], stored: bool) -> None:
+        """Remember the intervals of a batch of rows, and which stored rows could clash with them."""
         held = [(line, rules.values_of(self.rule, doc)) for line, doc in zip(lines, docs, strict=True)]
         found = [(*rules.span(self.rule, values), line) for line, values in held if values]
         self.scratch.executemany(f"insert into {self.name} values (?, ?, ?)", found)
@@ -53,6 +58,7 @@ class _Spans:
             self.bounds = [min(ends, key=order), max(ends, key=order)]
 
     def _note_stored(self, condition: Any) -> None:
+        """Read the stored rows that match a condition, and remember their intervals."""
         model: Any = self.table.model
         key, plain = self.table.source.key, [item_converter(column) or kinds.unwrap for column in self.columns]
         token = tokenizer(key.path)
@@ -63,11 +69,13 @@ class _Spans:
         self.scratch.executemany(f"insert or ignore into {self.name}_stored values (?, ?, ?, ?)", found)
 
     def _refusal(self, other: str, line: int) -> BadFile:
+        """Return the error for a line that clashes with the row that `other` describes."""
         if self.unique:
             return BadFile(f"It has the same value as {other}, but that must be unique.", line, self.rule.fields)
         return BadFile(f"It overlaps {other}, which Meta.no_overlap forbids.", line, self.rule.fields)
 
     def finish(self) -> None:
+        """Raise BadFile if two of the file's rows clash, or if one clashes with a stored row."""
         name, scratch = self.name, self.scratch
         for line, other in rules.overlapping_pairs(scratch.execute(f"select * from {name} order by low, line")):
             if line == other:
@@ -79,7 +87,10 @@ class _Spans:
             raise self._refusal(f"the stored {self.table.name} {first[1]}", first[0])
 
     def _blocked(self) -> Iterator[tuple[int, str]]:
-        """Rows are written in the file's order, so a stored row is in the way until its own line replaces it."""
+        """Yield each line that clashes with a stored row, with that row's primary key.
+
+        Rows are written in the file's order, so a stored row is in the way until its own line replaces it.
+        """
         if not self.scratch.execute(f"select 1 from {self.name}_stored").fetchone():
             return
         both = self.scratch.execute(f"""
@@ -95,7 +106,10 @@ class _Spans:
 
 
 class Constraints:
-    """`add` each batch of a file's rows, then `finish`. Either raises BadFile."""
+    """Checks a file's primary keys, foreign keys, and `unique` and `no_overlap` rules.
+
+    Call `add` with each batch of the file's rows, and then `finish`. Either raises BadFile.
+    """
 
     def __init__(self, table: Table, scratch: sqlite3.Connection) -> None:
         self.table, self.scratch = table, scratch
@@ -107,6 +121,7 @@ class Constraints:
         self.parents = {reference: Parents(_MOST_PARENTS) for reference in table.references}
 
     def add(self, lines: list[int], rows: list[Any], docs: list[Doc]) -> None:
+        """Remember a batch of rows, and refuse one whose parent is missing from another table."""
         path = self.table.shape.key
         read_key, token = value_reader(path), tokenizer(path)
         keys = [token(read_key(doc.data)) for doc in docs]
@@ -134,9 +149,11 @@ class Constraints:
             self.scratch.execute("insert into wanted values (?, ?, ?, ?)", wanted)
 
     def _missing(self, reference: Reference, values: list[Any]) -> Op[set[Any]]:
+        """Return those values of a foreign key for which no lasting parent is stored."""
         return with_store(reference.parent, lambda store: self.parents[reference].missing(store, values))
 
     def finish(self) -> None:
+        """Run the checks that need the whole file: repeated keys, clashes, and parents within the file."""
         scratch = self.scratch
         scratch.execute("create index keys_order on keys (key, line)")
         for (key,) in scratch.execute("select key from keys group by key having count(*) > 1 limit 1"):
@@ -152,7 +169,7 @@ class Constraints:
         scratch.execute("create index wanted_order on wanted (line)")
 
     def ahead(self, first: int, last: int) -> list[tuple[int, str]]:
-        """The line and field of each reference, from these lines, to a row that comes later in the file."""
+        """Return the line and field of each reference, from these lines, to a row later in the file."""
         query = "select w.line, field from wanted w cross join keys k using (key) where w.line between ? and ?"
         return self.scratch.execute(f"{query} and k.line > w.line", (first, last)).fetchall()
 

@@ -1,4 +1,4 @@
-"""When rows expire, as a column of a file.
+"""Reads and writes the column of a file that says when rows expire.
 
 A cell has the row's deadline, then `name=deadline` for each field that has one, with spaces between.
 """
@@ -22,12 +22,13 @@ ROW = ""  # in place of a field's name
 
 
 def of_rows(table: Table, rows: Sequence[Any]) -> Op[list[str]]:
-    """The cell for each row that was read. It is empty if nothing in that will expire."""
+    """Return the cell for each row that was read. The cell is empty if nothing in the row will expire."""
     deadlines = yield from with_store(table, lambda store: expiry.deadlines(store, rows))
     return [_cell(table, row, at) if at or table.hashes else "" for row, at in zip(rows, deadlines, strict=True)]
 
 
 def _cell(table: Table, row: Any, deadline: int | None) -> str:
+    """Return the text that states a row's own deadline and those of its fields."""
     fields = document.Doc(origin_of(row) or b"{}").field_deadlines
     items = [f"{name}={_text(at)}" for name, at in fields.items() if name in table.model.model_fields]
     return " ".join([_text(deadline), *items] if deadline else items)
@@ -38,7 +39,7 @@ def _text(milliseconds: int) -> str:
 
 
 def parse(text: Any) -> dict[str, int]:
-    """In milliseconds, by field."""
+    """Return a cell's deadlines in Unix milliseconds, by field name. The row's own is under `ROW`."""
     try:
         own, *fields = re.split(r"(?:^|\s+)(\w+)=", text.strip())
         times = ({ROW: own} if own or not fields else {}) | dict(zip(fields[::2], fields[1::2], strict=True))
@@ -51,5 +52,5 @@ def parse(text: Any) -> dict[str, int]:
 
 
 def now(table: Table) -> Op[int]:
-    """By the server's clock."""
+    """Return the time by the clock of the table's server, in Unix milliseconds."""
     return with_store(table, lambda store: read_server_time(store.server, store.home))

@@ -28,6 +28,7 @@ _LONGEST_LINE = 2**29  # no value in Redis is longer
 
 
 class _Header(Struct):
+    """The first line of a section, which describes the section's tables."""
     rlj_dump: int
     tables: list[TableRecord]
     tenant: str = ""
@@ -35,7 +36,7 @@ class _Header(Struct):
 
 
 class _Marker(Struct, omit_defaults=True):
-    """Comes before some rows of a table, or with `totals` ends the section."""
+    """A line that says how many rows of which table follow. With `totals`, it ends the section instead."""
 
     table: int = -1
     rows: int = 0
@@ -54,6 +55,7 @@ class Section:
 
 
 class SectionWriter:
+    """Writes one tenant's section of a dump, as a gzip member."""
     def __init__(self, file: BinaryIO, tenant: str, following: int) -> None:
         self.file = file
         self.tenant = tenant
@@ -63,6 +65,7 @@ class SectionWriter:
         self._begun = False
 
     def begin(self, records: list[TableRecord]) -> None:
+        """Write the section's header, first discarding whatever an earlier attempt wrote."""
         if self._begun and self._start is not None:
             self.file.seek(self._start)
             self.file.truncate()
@@ -72,12 +75,15 @@ class SectionWriter:
         self._write(msgspec.json.encode(_Header(_VERSION, records, self.tenant, self.following)))
 
     def add(self, table: int, rows: list[bytes]) -> None:
+        """Write some rows of the table that has this position in the header."""
         self._write(msgspec.json.encode(_Marker(table, len(rows))), *rows)
 
     def is_final(self) -> bool:
+        """Return whether it is too late to start over, since output has gone to a file that cannot seek."""
         return self._begun and self._start is None
 
     def end(self, totals: list[Totals]) -> None:
+        """Write the section's last line and gzip's checksum."""
         self._write(msgspec.json.encode(_Marker(totals=totals)))
         self.file.write(self._compressor.flush())
 
@@ -86,7 +92,7 @@ class SectionWriter:
 
 
 class DumpReader:
-    """The file must be one that can be read twice."""
+    """Verifies a dump and reads its rows. The file must be seekable, since it is read twice."""
 
     def __init__(self, file: BinaryIO, name: str) -> None:
         self.file = file
@@ -96,7 +102,7 @@ class DumpReader:
         self._lines = gzip.GzipFile(fileobj=_FromHere(file), mode="rb")
 
     def verify(self) -> Op[None]:
-        """Reads the whole file, and lists its sections."""
+        """Read the whole file to fill `sections`, and raise FileError if it is damaged."""
         with self._explained():
             header = self._header(self._first_line())
             for following in range(header.following, -1, -1):
@@ -110,6 +116,7 @@ class DumpReader:
                 raise ValueError("it goes on after its last line")
 
     def _verify_rows(self, section: Section) -> Op[None]:
+        """Check a section's rows against its stated totals, and set its digest."""
         counts: dict[int, int] = {}
         digest = hashlib.sha256(msgspec.json.encode(section.records))
         for table, rows in self.pages(section):
@@ -125,7 +132,10 @@ class DumpReader:
         section.digest = digest.hexdigest()
 
     def pages(self, section: Section) -> Iterator[tuple[int, list[bytes]]]:
-        """Yields some rows at a time, after their table's number. Sections are quickest read in the file's order."""
+        """Yield a section's rows in pages, as (table number, rows), and set its totals at the end.
+
+        Sections are quickest read in the file's order.
+        """
         with self._explained():
             self._lines.seek(section.start)
             while (marker := msgspec.json.decode(_line(self._lines), type=_Marker)).totals is None:
@@ -135,6 +145,7 @@ class DumpReader:
             section.totals = marker.totals
 
     def _first_line(self) -> bytes:
+        """Return the dump's first line, or raise FileError if the file is not a dump."""
         start = self.file.read(len(_START))
         self.file.seek(self._start)
         if is_gzip := start.startswith(GZIP):
@@ -144,6 +155,7 @@ class DumpReader:
         return _START + _line(self._lines)
 
     def _header(self, line: bytes) -> _Header:
+        """Decode a section's header, and refuse one that a later version wrote."""
         header = msgspec.json.decode(line)
         if header["rlj_dump"] > _VERSION or any(table["format"] > FORMAT for table in header["tables"]):
             raise FileError(f"{self.name} was written by a later version of rlj-om. Upgrade it.")
@@ -151,6 +163,7 @@ class DumpReader:
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
+        """Turn the errors of gzip and of decoding into a FileError that names the file."""
         try:
             yield
         except FileError:
@@ -162,7 +175,10 @@ class DumpReader:
 
 
 class _FromHere:
-    """The rest of a file. To go back, GzipFile seeks to 0, but the dump may begin further on."""
+    """A view of a file in which offset 0 is the file's present position.
+
+    To go back, GzipFile seeks to 0, but the dump may begin further on.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
         self.read = file.read
@@ -174,7 +190,7 @@ class _FromHere:
 
 
 def _cause(start: bytes, in_gzip: bool) -> str:
-    """From how a file starts, or what it holds in gzip."""
+    """Explain why a file is not a dump, from its first bytes, or from the first bytes that it holds in gzip."""
     if start == _START:
         return "it is a dump that has been unpacked. Compress it again with gzip"
     if start.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -185,6 +201,7 @@ def _cause(start: bytes, in_gzip: bool) -> str:
 
 
 def _line(lines: gzip.GzipFile) -> bytes:
+    """Return the next line without its line break, or raise EOFError if the line is cut short."""
     line = lines.readline(_LONGEST_LINE)
     if not line.endswith(b"\n"):
         raise EOFError

@@ -1,4 +1,4 @@
-"""What is wrong with a file."""
+"""The errors for a file that cannot be loaded, exported or restored."""
 
 from rlj_om.errors import RljError
 
@@ -8,7 +8,7 @@ class FileError(RljError):
 
 
 class BadFile(Exception):
-    """A cause, with its line and column, on its way to the caller who knows the file's name."""
+    """A fault at some line and column. `load`, which knows the file's name, turns it into a FileError."""
 
     def __init__(self, cause: str, line: int = 0, column: str = "") -> None:
         super().__init__(cause)

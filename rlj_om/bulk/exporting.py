@@ -34,7 +34,11 @@ def export(
     bom: bool = False,
     progress: ProgressReporter = ignore_progress,
 ) -> int:
-    """Writes a table's rows, from one instant, as CSV or JSON Lines. Returns their number."""
+    """Write a table's rows, from one instant, to a path or a binary file, and return their number.
+
+    Without `format`, a path that ends in .jsonl, .ndjson or .json gets JSON Lines, and any other file gets CSV.
+    `bom` starts a CSV file with a byte-order mark. `progress` is called with a description and the rows so far.
+    """
     table, count = table_of(model), 0
     if format not in (None, *get_args(Format)):
         raise FileError(f"The format is 'csv' or 'jsonl', not {format!r}.")
@@ -57,6 +61,7 @@ def export(
 
 
 def _documents(table: Table) -> Callable[[list[Any]], list[bytes]]:
+    """Return a function that encodes rows as JSON, with a label on any base64 that could be taken for hex."""
     binary = {column.names[0] for column in table.columns if column.kind is kinds.BYTES}
     fields = [field for field in cells.fields_of(table) if field.name in binary]
 
@@ -72,6 +77,7 @@ def _documents(table: Table) -> Callable[[list[Any]], list[bytes]]:
 
 
 def _write_json_lines(batches: Iterator[Batch], write: Write) -> None:
+    """Write each row as a line of JSON, with its deadlines if it has any."""
     for texts, ends in batches:
         lines = [
             dumps(loads(text) | {deadlines.COLUMN: deadline}) if deadline else text
@@ -81,7 +87,10 @@ def _write_json_lines(batches: Iterator[Batch], write: Write) -> None:
 
 
 def _write_csv(table: Table, batches: Iterator[Batch], bom: bool, write: Write) -> None:
-    """The rows wait on disk, since the header has a column for deadlines only if some row has one."""
+    """Write a header and then the rows, as CSV.
+
+    The rows wait on disk, since the header has a column for deadlines only if some row has one.
+    """
     writers = {field.name: field.write for field in cells.fields_of(table)}
     known = {*writers, *table.model.model_computed_fields}
 

@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all, and telling a packed one by how it starts."""
+"""Writes a file whole or not at all, and recognizes compressed files and workbooks."""
 
 import os
 import secrets
@@ -22,13 +22,17 @@ _PACKINGS = {
 
 
 def packing(start: bytes) -> str | None:
-    """What a file is that starts with these bytes, if it is not plain text."""
+    """Describe the compression or archive format that starts with these bytes, or return None if none does."""
     return next((what for mark, what in _PACKINGS.items() if start.startswith(mark)), None)
 
 
 @contextmanager
 def replacing(file: str | os.PathLike[str] | BinaryIO) -> Iterator[BinaryIO]:
-    """A job that fails leaves no half of a file, and does not spoil an earlier one."""
+    """Open a file for writing, through a draft that replaces it only if the block succeeds.
+
+    So a job that fails leaves no half of a file, and does not spoil an earlier one. An open file, a pipe or a device
+    is written directly.
+    """
     if not isinstance(file, str | os.PathLike):
         yield file
         return

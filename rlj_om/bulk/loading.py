@@ -47,7 +47,7 @@ def load(
     *,
     progress: ProgressReporter = ignore_progress,
 ) -> int:
-    """Checks a whole CSV or JSON Lines file, then writes its rows. Returns their number.
+    """Check a whole CSV or JSON Lines file, then write its rows to the model's table, and return their number.
 
     A bad file raises FileError, and writes nothing.
     """
@@ -82,6 +82,7 @@ def _check(
     scratch: sqlite3.Connection,
     report: ProgressReporter,
 ) -> int:
+    """Validate every row of the file, set the rows aside in `scratch` in batches, and return their number."""
     scratch.execute("create table batches (lines, deadlines, unstamped, page)")
     validator = core_schemas.document_validator(table.model, {})  # with no key named, a missing `pk` is made
     source, count, size = iter(rows), 0, 20
@@ -129,7 +130,10 @@ def _first_fault(error: pydantic.ValidationError, lines: list[int]) -> BadFile:
 
 
 def _unstamped(table: Table, lines: list[int], models: list[Any]) -> dict[str, list[int]]:
-    """Returns, for each automatic time, the lines that give it no value. What is set aside has one for every field."""
+    """Return, for each automatic timestamp field, the lines that give it no value.
+
+    A row that is set aside has a value for every field, so this could not be seen later.
+    """
     return {
         name: [line for line, model in zip(lines, models, strict=True) if name not in model.model_fields_set]
         for name in (*table.triggers.at_insert, *table.triggers.at_write)
@@ -137,6 +141,7 @@ def _unstamped(table: Table, lines: list[int], models: list[Any]) -> dict[str, l
 
 
 def _as_saved(table: Table, line: int, model: Any) -> Any:
+    """Return the row as the model's `before_save` hook leaves it, or raise BadFile if the hook refuses it."""
     try:
         return before_save(table, [model])[0]
     except ValueError as error:
@@ -144,7 +149,7 @@ def _as_saved(table: Table, line: int, model: Any) -> Any:
 
 
 def _documents(table: Table, lines: list[int], models: list[Any]) -> list[Doc]:
-    """This is where `add` would refuse a value."""
+    """Encode the rows for storage, or raise BadFile at the first line with a value that `add` would refuse."""
     codec = table.codec
     try:
         return codec.encode(codec.check(list(map(codec.values, models))), "exact")
@@ -163,7 +168,9 @@ def _write(
     total: int,
     report: ProgressReporter,
 ) -> None:
+    """Write the rows that were set aside. An error or an interrupt says how many had been written."""
     def batches(only_ahead: bool) -> Iterator[tuple[dict[int, Any], _Expiring, list[tuple[int, str]]]]:
+        """Yield each batch's rows and deadlines by line, and its references to rows later in the file."""
         for *packed, page in scratch.execute("select lines, deadlines, unstamped, page from batches order by rowid"):
             lines, expiring, unstamped = map(msgspec.msgpack.decode, packed)
             ahead = constraints.ahead(lines[0], lines[-1])
@@ -195,6 +202,7 @@ def _write(
 
 
 def _save(table: Table, rows: dict[int, Any], expiring: _Expiring) -> None:
+    """Write a batch of rows with what is left of their times to live. A row that has expired is skipped."""
     model: Any = table.model
     if not expiring:
         model.add(iter(rows.values()))  # a list would be validated once more

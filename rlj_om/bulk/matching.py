@@ -13,7 +13,7 @@ from rlj_om.schema.tables.table import Table
 
 
 def destinations(sections: Sequence[Section]) -> dict[str, Section]:
-    """Returns the sections to restore, by the tenant that each goes to.
+    """Return the sections to restore, by the tenant that each goes to.
 
     Where one tenant is chosen, it gets its own section, or a copy of the dump's only one.
     """
@@ -28,7 +28,7 @@ def destinations(sections: Sequence[Section]) -> dict[str, Section]:
 
 
 def with_models(section: Section, tables: Sequence[Table], partial: bool) -> list[Dumped]:
-    """Pairs the section's tables with models. With `partial`, a table that has none is left out."""
+    """Pair the section's tables with models. With `partial`, a table that has no model is left out."""
     exact = {record.prefix for record in section.records}
     unplaced = [table for table in tables if exact.isdisjoint(_prefixes(section, table))]
     dumped: list[Dumped] = []
@@ -46,7 +46,7 @@ def with_models(section: Section, tables: Sequence[Table], partial: bool) -> lis
 
 
 def refuse_absent(sections: Sequence[Section], tables: Sequence[Table]) -> None:
-    """Refuses a model that was asked for by name, if the dump has no table for it under any tenant."""
+    """Refuse a model that was asked for by name, if the dump has no table for it under any tenant."""
     present = {item.table for section in sections for item in with_models(section, tables, partial=True)}
     for table in tables:
         if table not in present:
@@ -54,11 +54,12 @@ def refuse_absent(sections: Sequence[Section], tables: Sequence[Table]) -> None:
 
 
 def _prefixes(section: Section, table: Table) -> tuple[str, str]:
-    """Returns the model's key prefix in the section's tenant, and in the current one, since old dumps name none."""
+    """Return the model's key prefix in the section's tenant, and in the current one, since old dumps name none."""
     return tenants.prefixed(table.own_prefix, section.tenant), table.prefix
 
 
 def _namesake(record: TableRecord, tables: Sequence[Table], partial: bool) -> Table | None:
+    """Return the one table whose model has the dumped table's name. Only with `partial` may there be none."""
     found = [table for table in tables if table.name == record.model]
     found = [table for table in found if not is_base(table.model)] or found
     if len(found) == 1:

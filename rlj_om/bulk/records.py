@@ -1,4 +1,4 @@
-"""A CSV or JSON Lines file as records: for each, its line, and its values by field."""
+"""Reads a CSV or JSON Lines file as records, each of which is a line number and the values by field."""
 
 import codecs
 import csv
@@ -29,7 +29,7 @@ _LONGEST_CELL = 2**27
 
 
 class Text:
-    """A file that can be read several times, also at once."""
+    """A text file that can be read several times, also at once."""
 
     def __init__(self, path: str, encoding: str | None) -> None:
         self.path = path
@@ -44,6 +44,7 @@ class Text:
         return open(self.path, encoding=self.encoding, errors=errors, newline="")
 
     def lines(self) -> Iterator[str]:
+        """Yield the file's lines, or raise BadFile at the first one that is not in its encoding."""
         try:
             with self._open("strict") as file:
                 yield file.readline().removeprefix("\ufeff")
@@ -61,11 +62,12 @@ class Text:
 
 
 def _folded(name: str) -> str:
+    """Return a name without case, spaces or punctuation, so that `First Name` matches `first_name`."""
     return re.sub(r"[\W_]", "", name).casefold()
 
 
 class Reader:
-    """What the two formats share."""
+    """The base of the CSV and JSON Lines readers, which matches a file's columns to a model's fields."""
 
     def __init__(self, table: Table, text: Text, options: LoadOptions) -> None:
         self.table, self.text, self.options = table, text, options
@@ -81,10 +83,11 @@ class Reader:
         raise NotImplementedError
 
     def _raw(self) -> Iterator[Iterable[tuple[str | None, Any]]]:
-        """Each record's fields and values, as the file has them."""
+        """Yield each record as pairs of a field's name and its unconverted value."""
         raise NotImplementedError
 
     def _texts(self, chosen: Collection[Kind | str]) -> Iterator[list[str]]:
+        """Yield, in batches, the non-empty texts that the file has for the chosen kinds of value or fields."""
         rows, named = self._raw(), {name for name in self.fields if name in chosen}
         wanted = named | {name for name, field in self.fields.items() if field.kind in chosen}
         while batch := list(islice(rows, 1000)):
@@ -98,16 +101,21 @@ class Reader:
             ]
 
     def _converters(self, kind: Callable[[cells.FileField, Conventions], cells.Convert]) -> dict[str, cells.Convert]:
+        """Return the function that converts each field's values, and the one for the deadline column."""
         def deadline(value: Any) -> Any:
             return cells.ABSENT if value in (None, "", *self.options.nulls) else deadlines.parse(value)
 
         return {deadlines.COLUMN: deadline} | {name: kind(f, self.conventions) for name, f in self.fields.items()}
 
     def _field(self, name: str) -> str | None:
+        """Return the field that a column's name stands for, or None if there is not exactly one."""
         return name if name in self.fields or name == deadlines.COLUMN else self._names.get(_folded(name))
 
     def _mapped(self, names: Iterable[str], line: int, keep: bool = False) -> list[str | None]:
-        """The field for each name, or None if it is to be left out. With `keep`, an unknown name stays."""
+        """Return the field for each column name, or None for a column that is to be left out.
+
+        With `keep_unknown`, a name that is no field stays as it is.
+        """
         found: list[str | None] = []
         for name in names:
             field = self._field(name)
@@ -126,7 +134,7 @@ class Reader:
         return found
 
     def _lacking(self, present: Collection[str | None], line: int) -> dict[str, None]:
-        """None for each field that is left out, has no default, and allows None."""
+        """Return a None for each required field that the file leaves out, and refuse one that allows no None."""
         lacking = [field for name, field in self.fields.items() if field.required and name not in present]
         for field in lacking:
             if not field.type.nullable:
@@ -135,6 +143,7 @@ class Reader:
 
 
 def _record(line: int, values: list[Any], used: _Used, lacking: dict[str, None]) -> Record:
+    """Convert one line's values into a record, or raise BadFile with the line and the column."""
     record: dict[str, Any] = lacking.copy()
     for at, name, convert in used:
         try:
@@ -147,6 +156,7 @@ def _record(line: int, values: list[Any], used: _Used, lacking: dict[str, None])
 
 
 class CsvReader(Reader):
+    """Reads a CSV file, whose delimiter and header it finds from the first lines."""
     def __init__(self, table: Table, text: Text, options: LoadOptions) -> None:
         super().__init__(table, text, options)
         csv.field_size_limit(_LONGEST_CELL)
@@ -164,7 +174,7 @@ class CsvReader(Reader):
         self.lacking = self._lacking(self.columns, self.start)
 
     def _find_header(self, head: list[str]) -> None:
-        """It is the first of the lines that name the most fields."""
+        """Take as the header the first line, and the delimiter, that name the most fields."""
 
         def count_named_fields(candidate: tuple[int, str]) -> int:
             number, delimiter = candidate
@@ -194,6 +204,7 @@ class CsvReader(Reader):
             _log.warning("The header is on line %d; what is above it is left out.", self.start)
 
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
+        """Yield the line number and the cells of each row below the header that is not blank."""
         lines = islice(self.text.lines(), self.start, None)
         rows = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=self.spaced, strict=True)
         line = self.start + 1
@@ -210,6 +221,7 @@ class CsvReader(Reader):
         return (zip(self.columns, row, strict=False) for _, row in self._rows())
 
     def __iter__(self) -> Iterator[Record]:
+        """Yield each row as a record, and refuse one whose cells do not line up with the header."""
         converters = self._converters(cells.FileField.from_cell)
         used = [(at, name, converters[name]) for at, name in enumerate(self.columns) if name]
         width = max(at for at, name in enumerate(self.header) if name.strip()) + 1
@@ -232,13 +244,15 @@ def _split(line: str, delimiter: str) -> list[str]:
 
 
 def _has_cells(line: str, delimiter: str, count: int) -> bool:
-    """Whether it has that many, but for empty ones after them."""
+    """Return whether a line has exactly `count` cells, apart from empty ones after them."""
     found = _split(line, delimiter)
     return len(found) >= count and not any(map(str.strip, found[count:]))
 
 
 class JsonLinesReader(Reader):
+    """Reads a file that has one JSON object on each line."""
     def _objects(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Yield the line number and the decoded object of each line that is not blank."""
         for line, text in enumerate(self.text.lines(), 1):
             if not text.strip():
                 continue
@@ -255,6 +269,7 @@ class JsonLinesReader(Reader):
             yield [(self._field(name), value) for name, value in found.items()]
 
     def __iter__(self) -> Iterator[Record]:
+        """Yield each object as a record. Keys are matched to fields once for each distinct list of keys."""
         converters = self._converters(cells.FileField.from_json)
         layouts: dict[tuple[str, ...], tuple[_Used, dict[str, None]]] = {}
         for line, found in self._objects():
@@ -269,6 +284,7 @@ class JsonLinesReader(Reader):
 
 
 def _not_an_object(text: str, found: Any) -> str:
+    """Explain why a line is not a JSON object. `found` is what it decoded to, or the decoding error."""
     if text == "{" or text.startswith("["):
         tool = "jq -c ." if text == "{" else "jq -c '.[]'"
         return f"JSON Lines has one whole object on each line. `{tool}` rewrites the file so."
@@ -278,6 +294,7 @@ def _not_an_object(text: str, found: Any) -> str:
 
 
 def reader(table: Table, path: str, options: LoadOptions) -> Iterable[Record]:
+    """Return the file's records, read in the format that the options give or else that its first line shows."""
     text = Text(path, options.encoding)
     lines = filter(None, map(str.strip, text.lines()))
     first, second = next(lines, ""), next(lines, "")

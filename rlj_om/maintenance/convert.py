@@ -50,7 +50,10 @@ _RECEIPTS = "rlj:copied"
 
 
 def convert(catalog: Catalog, table: Table, backend: Backend, progress: Progress | None) -> Op[int]:
-    """Returns the number of rows moved. Each step follows from the record, so it can be run again."""
+    """Move a table to a backend, and return the number of rows moved.
+
+    Each step follows from the table's record, so a conversion that was stopped can be run again.
+    """
     conversion = _Conversion(catalog, table, backend, progress)
     while (yield from catalog.with_retries(conversion.step)):
         continue
@@ -66,24 +69,28 @@ def convert(catalog: Catalog, table: Table, backend: Backend, progress: Progress
 
 
 def _steady(store: Store, doc: Doc) -> Doc:
-    """What cannot change while writes are refused."""
+    """Return the part of a row that cannot change while writes are refused, which leaves out fields that expire."""
     return document.without_expiring_fields(doc) if store.record.shape.hashes else doc
 
 
 def _receipt(store: Store, doc: Doc, deadline: int) -> bytes:
+    """Return the receipt for a copied row: its backend, a digest of its contents, and its deadline."""
     return f"{store.record.backend} {hashlib.sha256(_steady(store, doc).text).hexdigest()[:24]} {deadline}".encode()
 
 
 def _lasts(receipt: bytes, now: int) -> bool:
-    """Whether the row cannot have expired."""
-    return not 0 < int(receipt.rpartition(b" ")[2]) <= now + 1000
+    """Return whether the row that a receipt is for cannot have expired yet."""
+    deadline = int(receipt.rpartition(b" ")[2])
+    return deadline <= 0 or deadline > now + 1000
 
 
 def _searches(record: TableRecord) -> tuple[str, ...]:
+    """Return the name of the record's RediSearch index in a tuple, which is empty if it has none."""
     return (record.search,) if record.search else ()
 
 
 class _Conversion:
+    """Takes a table through the stages of a conversion, one step at a time."""
     def __init__(self, catalog: Catalog, table: Table, backend: Backend, progress: Progress | None) -> None:
         self.catalog = catalog
         self.table = table
@@ -94,7 +101,7 @@ class _Conversion:
         self.strays: set[str] = set()
 
     def step(self) -> Op[bool]:
-        """Does the next thing, and returns whether there was one."""
+        """Do the next step that the table's record calls for, and return whether there was one."""
         catalog, table, backend = self.catalog, self.table, self.backend
         catalog.forget(table.prefix)
         store = yield from catalog.ensure_table(table)
@@ -129,6 +136,7 @@ class _Conversion:
         return True
 
     def _refuse_unmigrated(self, store: Store, old_searches: tuple[str, ...]) -> None:
+        """Raise SchemaError if the table differs from its model, or has a migration to finish."""
         table, record = self.table, store.record
         differences = Differences(table, store, drop=True, others_write=False)
         rules, wanted = set(differences.rules), set(differences.indexes)
@@ -137,14 +145,16 @@ class _Conversion:
                 f"{table.name} has other names for indexed fields than its table. Run rlj_om.migrate() first, or "
                 "update this program if its models are the older ones."
             )
-        matches = set(record.rules) == rules and set(record.indexes) == wanted
-        matches &= not (differences.fit.retyped or (record.fields and differences.has_row_work) or record.rewriting)
-        if not matches or record.building or record.unproven or record.dropped or old_searches:
+        indexes_differ = set(record.rules) != rules or set(record.indexes) != wanted
+        rows_differ = differences.fit.retyped or (record.fields and differences.has_row_work)
+        is_half_migrated = record.rewriting or record.building or record.unproven or record.dropped or old_searches
+        if indexes_differ or rows_differ or is_half_migrated:
             extra = set(record.rules) - rules or set(record.indexes) - wanted
             command = f"rlj_om.migrate({'drop=True' if extra else ''})"
             raise SchemaError(f"{table.name} has a migration to finish. Run {command} first.")
 
     def _refuse_target(self, source: Store, target: Store) -> Op[None]:
+        """Raise SchemaError if the target backend cannot be used, or its keys already hold something."""
         def refuse(shard: Shard, row_keys: list[str]) -> Op[None]:
             raise _in_the_way(self.table, target.location(shard, row_keys[0]))
 
@@ -157,7 +167,7 @@ class _Conversion:
             raise _in_the_way(self.table, name)
 
     def _remove(self, store: Store) -> Op[None]:
-        """Removes all that the backend which is being left holds of the table."""
+        """Remove all that the backend which is being left holds of the table."""
         for name in store.record.old_searches:
             yield from search_index.drop(store.server, name)
         yield from indexing.remove(store, [Index("bucket", rule.paths) for rule in store.record.rules if rule.parent])
@@ -173,6 +183,7 @@ class _Conversion:
         yield from run_on_shard(store.shards[0], [("UNLINK", store.home + _RECEIPTS)], write=True)
 
     def _remove_json_rows(self, store: SearchStore) -> Op[None]:
+        """Remove the JSON keys that match their receipts, and note those that another program changed."""
         receipts = store.home + _RECEIPTS
 
         def remove(shard: Shard, row_keys: list[str]) -> Op[None]:
@@ -201,7 +212,10 @@ class _Conversion:
 
 
 class _Copy:
-    """Copies and verifies. One of the backends is search, so all the keys are on one server."""
+    """Copies a table's rows to the other backend, and verifies the copies.
+
+    One of the backends is search, so all the keys are on one server.
+    """
 
     def __init__(
         self, table: Table, source: Store, target: Store, progress: Progress | None, scratch: Scratch, seen: SeenKeys
@@ -218,6 +232,7 @@ class _Copy:
         self.overlaps = Violations(source, {}, [r for r in source.record.rules if r.kind == "no_overlap"], scratch)
 
     def run(self) -> Op[int]:
+        """Copy and verify every row, and return their number."""
         if isinstance(self.target, SearchStore):
             yield from search_index.create(self.target, self.target.record.search)
         yield from scan_row_keys(self.source, self._copy)
@@ -231,12 +246,14 @@ class _Copy:
         return models_of(store, store.codec(self.table), docs)
 
     def _placed(self, rows: dict[str, Doc]) -> dict[Shard, list[str]]:
+        """Group the rows' keys by the target's shard that each row goes to."""
         places = defaultdict(list)
         for key, doc in rows.items():
             places[self.target.shard_of(doc.data)].append(key)
         return places
 
     def _copy(self, shard: Shard, row_keys: list[str]) -> Op[None]:
+        """Copy those of the rows that have no receipt yet, and write their receipts in the same script."""
         source, target = self.source, self.target
         in_use = [("EXISTS", target.location(shard, key)) for key in row_keys if target is self.searched]
         noted, *taken = yield from run_on_shard(shard, [("HMGET", self.receipts, *row_keys), *in_use])
@@ -262,7 +279,7 @@ class _Copy:
         self.copying.add(len(row_keys))
 
     def _completed(self, new: Doc, old: Doc, deadline: int) -> Doc:
-        """The copy, with the row's time to live and the fields that this model lacks."""
+        """Return the copy, with the old row's deadlines and the fields that this model lacks."""
         reformed = document.document_in_form(document.fields_in(old), self.target.document_form)
         new = with_carried_over(self.target.codec(self.table), new, reformed, unknown=True)
         if old.field_deadlines:
@@ -270,10 +287,12 @@ class _Copy:
         return self.target.edited(new, {document.EXPIRES: deadline}) if deadline > 0 else new
 
     def _unknown(self, doc: Doc) -> Data:
+        """Return the members of a stored row that the model has no field for."""
         codec = self.table.codec
         return {} if codec.open else {name: value for name, value in doc.data.items() if name not in codec.own}
 
     def _verify(self, shard: Shard, row_keys: list[str]) -> Op[None]:
+        """Raise SchemaError if one of these rows has changed since it was copied, or differs from its copy."""
         source, target = self.source, self.target
         timed = yield from fetch_with_deadlines(shard, row_keys)
         [noted] = yield from run_on_shard(shard, [("HMGET", self.receipts, *row_keys)])
@@ -295,6 +314,7 @@ class _Copy:
         self.verifying.add(len(self.verified.only_new(list(rows), list(rows))))
 
     def _verify_none_deleted(self, receipts: dict[str, bytes]) -> Op[None]:
+        """Raise SchemaError if a row that has a receipt has left the source without having expired."""
         now = yield from read_server_time(self.source.server, self.source.home)
         for key in self.verified.only_new(list(receipts), list(receipts)):
             if _lasts(receipts[key], now):

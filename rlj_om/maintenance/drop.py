@@ -17,6 +17,7 @@ from rlj_om.wire.effects import Op
 
 
 def drop(catalog: Catalog, tables: Sequence[Table], progress: Progress | None) -> Op[None]:
+    """Close all the tables, and then remove each one's keys. Nothing is changed if any of them is refused."""
     prefixes = {table.prefix for table in tables}
 
     def attempt() -> Op[None]:
@@ -38,14 +39,17 @@ def drop(catalog: Catalog, tables: Sequence[Table], progress: Progress | None) -
 
 
 def _refuse(catalog: Catalog, store: Store, together: set[str]) -> Op[None]:
+    """Raise if the table is being converted, the user may not drop it, or a table outside `together` refers to it."""
     record = store.record
     refuse_converting(store)
     if store.all_rows_index:  # there is no such index, but a user who may not drop one is refused
         yield from search_index.drop(store.server, f"{record.prefix}rlj:search")
     for prefix in set(record.children) - together:
         child = yield from catalog.load(prefix)
-        for rule in child.record.rules if child else ():
-            if child and rule.parent == record.prefix and (yield from has_rows(child)):
+        if child is None:
+            continue
+        for rule in child.record.rules:
+            if rule.parent == record.prefix and (yield from has_rows(child)):
                 raise ForeignKeyError(
                     f"{store.name} cannot be dropped: {child.name}.{rule.fields} refers to it, and {child.name} has "
                     "rows. Drop them together, or remove that foreign key with migrate(drop=True)."
@@ -53,7 +57,7 @@ def _refuse(catalog: Catalog, store: Store, together: set[str]) -> Op[None]:
 
 
 def remove(catalog: Catalog, store: Store, counter: Counter) -> Op[None]:
-    """Removes a closed table. Its record goes last, so that this can be run again."""
+    """Remove a closed table. Its record goes last, so that this can be run again."""
     record = store.record
     for name in filter(None, (record.search, *record.old_searches)):
         yield from search_index.drop(store.server, name)
@@ -75,7 +79,7 @@ def remove(catalog: Catalog, store: Store, counter: Counter) -> Op[None]:
 
 
 def _remove_own_keys(shard: Shard) -> Op[None]:
-    """All that start with `rlj:`, but for the record."""
+    """Remove the shard's keys that start with `rlj:`, except the one that holds the record."""
     meta = (shard.prefix + keys.META).encode()
 
     def unlink(names: list[bytes]) -> Op[None]:

@@ -18,14 +18,14 @@ from rlj_om.wire.effects import Op
 def refuse_unless(
     is_harmless: Callable[[TableRecord, Table], bool], catalog: Catalog, table: Table, chosen_tenant: str
 ) -> Op[None]:
-    """Refuses a job that could harm the table, unless its record or the caller says that it is this tenant's."""
+    """Refuse a job that could harm the table, unless its record or the caller says that it is this tenant's."""
     record = yield from _unconfirmed_record(catalog, table, chosen_tenant)
     if record and not is_harmless(record, table):
         raise _refusal(table)
 
 
 def refuse_migration(catalog: Catalog, table: Table, chosen_tenant: str, drop: bool) -> Op[None]:
-    """Does the same for a migration, which may only add to such a table."""
+    """Refuse to migrate a table whose tenant is not confirmed, unless the migration only adds to it."""
     record = yield from _unconfirmed_record(catalog, table, chosen_tenant)
     if not record:
         return
@@ -38,7 +38,7 @@ def refuse_migration(catalog: Catalog, table: Table, chosen_tenant: str, drop: b
 
 
 def fills_no_rows(record: TableRecord, table: Table) -> bool:
-    """Says whether each field that the model adds has a fixed default. Even a read has any other one recorded."""
+    """Return whether each field that the model adds has a fixed default. Even a read would record any other."""
     stored = {field.names for field in record.fields}
     declared = set_up.new_record(table, record.backend).fields
     new = [field for field in declared if field.names not in stored and field.names[:-1] in {(), *stored}]
@@ -46,7 +46,7 @@ def fills_no_rows(record: TableRecord, table: Table) -> bool:
 
 
 def is_extended_by(record: TableRecord, table: Table) -> bool:
-    """Says whether the model is the recorded one, with at most more indexes, and more fields with fixed defaults."""
+    """Return whether the model is the recorded one, with at most more indexes and fields with fixed defaults."""
     wanted = set_up.new_record(table, record.backend)
     stored, declared = ({(field.names, field.type) for field in each.fields} for each in (record, wanted))
     keeps_fields = bool(stored) and stored <= declared
@@ -55,6 +55,7 @@ def is_extended_by(record: TableRecord, table: Table) -> bool:
 
 
 def _unconfirmed_record(catalog: Catalog, table: Table, chosen_tenant: str) -> Op[TableRecord | None]:
+    """Return the table's record if it names no tenant and the caller did not choose this one, or else None."""
     if catalog.tenant == chosen_tenant:
         return None
     catalog.forget(table.prefix)

@@ -22,7 +22,7 @@ _SAMPLE = 20  # rows, where each is a key
 
 @dataclass
 class TableStatus:
-    """A table, as `status` finds it."""
+    """What `status` reports of one table: its size, its indexes and constraints, and any migration it needs."""
 
     model: str
     prefix: str
@@ -39,6 +39,7 @@ class TableStatus:
 
 
 def status(catalog: Catalog, table: Table) -> Op[TableStatus]:
+    """Describe a table's contents and the migration that it needs, without changing anything."""
     def attempt() -> Op[TableStatus]:
         catalog.forget(table.prefix)
         found = TableStatus(table.name, table.prefix, exists=True)
@@ -47,8 +48,8 @@ def status(catalog: Catalog, table: Table) -> Op[TableStatus]:
             found.backend, found.partitions = record.backend, len(store.shards)
             found.rows = yield from count_rows(store)
             found.memory = yield from unless_refused(_memory(store, found.rows))
-            found.indexes = [f"{index}{' (being built)' * (index in record.building)}" for index in record.indexes]
-            found.constraints = [f"{rule}{' (unproven)' * (rule in record.unproven)}" for rule in record.rules]
+            found.indexes = [f"{index} (being built)" if index in record.building else str(index) for index in record.indexes]
+            found.constraints = [f"{rule} (unproven)" if rule in record.unproven else str(rule) for rule in record.rules]
             if record.rewriter:
                 found.problem = f"A rewrite of {table.name} is unfinished."
         else:
@@ -65,6 +66,7 @@ def status(catalog: Catalog, table: Table) -> Op[TableStatus]:
 
 
 def _memory(store: Store, rows: int) -> Op[int]:
+    """Estimate the bytes that a table and its indexes take on the server."""
     record, total = store.record, 0.0
     names = [store.expiry, keys.META, keys.LOG, *(name for i in record.indexes for name in store.index_keys(i))]
     copies = 1 + sum(bool(store.copy_prefix(index)) for index in record.indexes)
@@ -79,6 +81,7 @@ def _memory(store: Store, rows: int) -> Op[int]:
 
 
 def _row_size(store: Store) -> Op[float]:
+    """Return the mean size in bytes of a random sample of rows, for a table that has a key for each row."""
     [shard] = store.shards
     [members] = yield from run_on_shard(shard, [("ZRANDMEMBER", shard.prefix + primary_key_set(store), _SAMPLE)])
     names = [store.location(shard, key_in(member.decode())) for member in members]
@@ -89,6 +92,7 @@ def _row_size(store: Store) -> Op[float]:
 
 
 def _search_size(store: Store) -> Op[float]:
+    """Return the bytes that RediSearch reports for the table's index."""
     figures = (yield from search_index.index_info(store.server, store.all_rows_index)) or {}
     parts = (b"inverted_sz_mb", b"vector_index_sz_mb", b"doc_table_size_mb", b"key_table_size_mb")
     sizes = (float(figures.get(name, 0)) * 2**20 for name in parts)

@@ -1,4 +1,4 @@
-"""Bytes as text. Every even run of hex digits is base64 too, so a file alone may not say which it holds."""
+"""Reads and writes bytes as text. Any even run of hex digits is base64 too, so a file may not say which it holds."""
 
 import base64
 import re
@@ -11,7 +11,7 @@ _MARK = "base64:"
 
 
 def marked(text: str) -> str:
-    """Base64, labelled where it could be taken for hex."""
+    """Return base64 text, with a label in front if it could be taken for hex."""
     return _MARK + text if text and _HEX.fullmatch(text) else text
 
 
@@ -20,7 +20,7 @@ def _is_base64(text: str) -> bool:
 
 
 def parser(name: str, conventions: Conventions) -> Callable[[str], str]:
-    """From a file's text to base64."""
+    """Return a function that turns a column's hex or base64 into base64, and refuses text that could be either."""
     given = conventions.given.bytes
 
     def parse(text: str) -> str:

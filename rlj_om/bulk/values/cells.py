@@ -1,4 +1,4 @@
-"""Between a field's values, as JSON holds them, and what a file has for them."""
+"""Converts between a field's values, as JSON holds them, and the cells or values of a file."""
 
 from collections.abc import Callable
 from enum import Enum
@@ -43,6 +43,7 @@ class FileField:
         self.marked = _leaves(self.type, _marking)  # a stored value, as `load` cannot mistake it
 
     def write(self, value: Any) -> str:
+        """Return the CSV cell for a value of this field, in a form that a spreadsheet will not run."""
         if value is None or value == self.empty:
             return ""
         if value.__class__ is int:
@@ -52,7 +53,7 @@ class FileField:
         return value if self.kind is kinds.DECIMAL else spreadsheets.guarded(value)
 
     def from_cell(self, conventions: Conventions) -> Callable[[str], Any]:
-        """A function of a CSV cell, which raises ValueError with the cause."""
+        """Return a function that turns a CSV cell into this field's value, or raises ValueError."""
         empty, nulls, unguarded = self.empty, {"", *conventions.given.nulls}, spreadsheets.unguarded
         if self.kind is kinds.ANY:
             exact = self._exact(conventions)
@@ -86,7 +87,7 @@ class FileField:
         return convert_parsed
 
     def from_json(self, conventions: Conventions) -> Callable[[Any], Any]:
-        """The same, of a value in a JSON object."""
+        """Return a function that turns a value of a JSON object into this field's, or raises ValueError."""
         nulls, own, exact = conventions.given.nulls, self.type, self._exact(conventions)
         parse = None if self.kind is kinds.ANY else self._parser(conventions)
 
@@ -104,11 +105,12 @@ class FileField:
         return convert
 
     def _exact(self, conventions: Conventions) -> Convert:
+        """Return a function that prepares a decoded JSON value so that pydantic neither rounds nor guesses."""
         column = "" if self.kind is kinds.ANY else self.name  # a whole cell is no guide to a value inside one
         return _leaves(self.type, partial(_reading, column, conventions))
 
     def _parser(self, conventions: Conventions) -> Callable[[str], Any] | None:
-        """None where every character counts."""
+        """Return the function that parses this field's stripped text, or None if text is kept as it is."""
         if self.kind in kinds.NUMBERS:
             return numbers.parser(self.kind, conventions)
         if self.kind is kinds.BYTES:
@@ -121,6 +123,7 @@ class FileField:
         return None if self.kind is kinds.TEXT and not named else str
 
     def _time_parser(self, conventions: Conventions) -> Callable[[str], Any]:
+        """Return a function that turns a written or numeric date, time or duration into ISO 8601."""
         parse_written: Callable[[str], str] = str
         if self.kind in (kinds.DATE, kinds.DATETIME):
             parse_written = dates.parser(conventions)
@@ -133,10 +136,12 @@ class FileField:
 
 
 def fields_of(table: Table) -> list[FileField]:
+    """Return a column for each field that the table stores."""
     return [FileField(table, name) for name, info in table.model.model_fields.items() if is_stored(info)]
 
 
 def _json_or_text(cell: str) -> Any:
+    """Return what a cell decodes to as JSON, or the cell itself if it is not JSON."""
     try:
         return decode(cell)
     except (msgspec.DecodeError, RecursionError):
@@ -144,7 +149,10 @@ def _json_or_text(cell: str) -> Any:
 
 
 def _leaves(declared: FieldType, convert: Callable[[FieldType], Convert | None]) -> Convert:
-    """A function that converts the single values in a JSON value, through its lists and embedded models."""
+    """Return a function that converts the single values in a JSON value, through its lists and embedded models.
+
+    `convert` returns the converter for a single value of some type, or None to leave such values alone.
+    """
     if declared.element:
         each = _leaves(declared.element, convert)
         return lambda value: list(map(each, value)) if isinstance(value, list) else value
@@ -160,13 +168,14 @@ def _leaves(declared: FieldType, convert: Callable[[FieldType], Convert | None])
 
 
 def _marking(declared: FieldType) -> Convert | None:
+    """Return the converter that labels base64 on export, or None if the type is not bytes."""
     if declared.kind is not kinds.BYTES or declared.reshaped:
         return None
     return lambda value: binary.marked(value) if isinstance(value, str) else value
 
 
 def _reading(name: str, conventions: Conventions, declared: FieldType) -> Convert | None:
-    """For the values that pydantic would round, or read by a guess."""
+    """Return the converter for a type that pydantic would round or read by a guess, or None for any other."""
     if declared.kind is kinds.DECIMAL:
         return lambda value: bytes(value).decode() if isinstance(value, msgspec.Raw) else value
     if declared.reshaped:
@@ -181,6 +190,7 @@ def _reading(name: str, conventions: Conventions, declared: FieldType) -> Conver
 
 
 def number_text(value: Any) -> str | None:
+    """Return the text of a decoded JSON number, or None if the value is not a number."""
     if isinstance(value, msgspec.Raw):
         return bytes(value).decode()
     return str(value) if type(value) is int else None

@@ -22,7 +22,13 @@ _CHOICES = {
 
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions:
-    """What a file does not show by itself. These are the options of `rlj load`."""
+    """What `load` cannot learn from a file by itself. These are the options of `rlj load`.
+
+    `format` and `encoding` say how to read the file. `decimal` is its decimal mark, `date_format` a `strptime` pattern,
+    `time_unit` the unit of numbers that stand for times, and `bytes` the form of binary values. `nulls` and `zeros`
+    are texts that mean no value and 0. `columns` names, with commas between, the columns of a CSV file that has no
+    header. `skip_unknown` leaves out the columns that the model has no field for.
+    """
 
     format: Format | None = None
     encoding: str | None = None
@@ -47,6 +53,7 @@ class LoadOptions:
 
 @dataclass
 class Conventions:
+    """The user's options for one file, and what has been inferred from the file's own values."""
     given: LoadOptions
     texts: Callable[[Collection[Kind | str]], Iterable[list[str]]]  # the values of some kinds or fields, in batches
     point_is_usual: bool = True  # as in JSON, and where commas part the cells
@@ -54,14 +61,20 @@ class Conventions:
     _samples: dict[str, list[str]] = field(default_factory=dict)
 
     def shown(self, kinds: tuple[Kind, ...], evidence: Callable[[str], str | None]) -> set[str]:
-        """The conventions in the first part of the file that shows any. It is read only if a value needs it."""
+        """Return the conventions that `evidence` finds in the first batch of values that shows any.
+
+        The file is read for this only when a value is ambiguous, and the answer is remembered.
+        """
         if kinds not in self._shown:
             batches = ({found for text in batch if (found := evidence(text))} for batch in self.texts(kinds))
             self._shown[kinds] = next(filter(None, batches), set())
         return self._shown[kinds]
 
     def mostly(self, name: str, test: Callable[[str], Any]) -> bool:
-        """Whether most of a column's first values pass. A stray `n/a` must not decide how the rest are read."""
+        """Return whether most of a column's first values pass a test.
+
+        A majority is asked for, since a stray `n/a` must not decide how the rest are read.
+        """
         if name not in self._samples:
             self._samples[name] = next(filter(None, self.texts([name])), [])
         return 2 * sum(map(bool, map(test, self._samples[name]))) > len(self._samples[name])

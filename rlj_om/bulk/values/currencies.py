@@ -28,6 +28,6 @@ _SYNONYMS = {"US$": "$", "$US": "$", "USD": "$", "EUR": "€", "GBP": "£"}
 
 
 def normalized(sign: str) -> str:
-    """Gives the spellings of one currency, such as `kr` and `kr.`, or `US$` and `$`, the same form."""
+    """Return one form for all spellings of a currency, such as `kr` and `kr.`, or `US$` and `$`."""
     sign = "".join(sign.translate(_NARROWED).split())
     return _SYNONYMS.get(sign, sign)

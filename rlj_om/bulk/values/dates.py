@@ -20,6 +20,7 @@ _WITH_NAMES = [f"{day}{form} %Y" for m in ("%b", "%B") for form in (f"%d {m}", f
 
 
 def parse_time_of_day(text: str) -> str:
+    """Return a time of day, such as `3:30 PM`, in ISO 8601, or raise ValueError."""
     found = _CLOCK.fullmatch(text)
     if not found or (found[4] and not 1 <= int(found[1]) <= 12):
         raise ValueError(f"{text!r} is not a time. Write it as 15:30, 15:30:00+02:00 or 3:30 PM.")
@@ -34,6 +35,7 @@ def parse_time_of_day(text: str) -> str:
 
 
 def _evidence(text: str) -> str | None:
+    """Return "day" or "month" if only that can come first in a date such as 25/12/2026, or else None."""
     found = _YEAR_LAST.match(text)
     if not found or (int(found[1]) > 12) == (int(found[3]) > 12):
         return None
@@ -41,6 +43,7 @@ def _evidence(text: str) -> str | None:
 
 
 def parser(conventions: Conventions) -> Callable[[str], str]:
+    """Return a function that turns a written date, with or without a time, into ISO 8601."""
     given = conventions.given.date_format
 
     @lru_cache(maxsize=4096)
@@ -67,6 +70,7 @@ def parser(conventions: Conventions) -> Callable[[str], str]:
 
 
 def _day(text: str, conventions: Conventions) -> date:
+    """Parse a date that has no time and no stated format, or raise ValueError with a remedy."""
     if found := _YEAR_FIRST.fullmatch(text):
         return _calendar_day(text, year=found[1], month=found[3] or found[5], day=found[4] or found[6])
     if found := _YEAR_LAST.fullmatch(text):

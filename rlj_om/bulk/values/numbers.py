@@ -19,6 +19,10 @@ _GAPS = " '’\u00a0\u2009\u202f"
 
 
 def _pattern(mark: str, other: str) -> re.Pattern[str]:
+    """Return the pattern for unsigned numbers with this decimal mark, whose digits `other` may group.
+
+    Its groups are the whole part, the fraction and the exponent.
+    """
     # Digits are grouped in threes, or as in India's 12,34,567.
     grouped = rf"[1-9]\d{{0,2}}(?:[{other}{_GAPS}]\d{{3}})+|[1-9]\d?(?:[{other}]\d\d)+[{other}]\d{{3}}"
     return re.compile(rf"(?=[{mark}]?\d)({grouped}|\d*)(?:[{mark}](\d*))?([eE][-+]?\d{{1,6}})?", re.ASCII)
@@ -29,12 +33,12 @@ _PLAIN = re.compile(r"-?\d+\.(?:\d\d?|\d{4,})", re.ASCII)
 
 
 def is_accounting_zero(cell: str) -> bool:
-    """Says whether a cell is the zero of Excel's Accounting format with no currency. Only its spaces show that."""
+    """Return whether a cell is the zero of Excel's Accounting format, a dash that only its spaces tell apart."""
     return bool(_PADDED_DASH.fullmatch(cell))
 
 
 def _without_currency(text: str) -> tuple[str, str]:
-    """Returns the text less a currency sign that stands before or after its digits, and that sign."""
+    """Return the text less a currency sign that stands before or after its digits, and that sign."""
     text = text.translate(_DIRECTION_MARKS)
     found = currencies.SIGN.search(text)
     if found:
@@ -45,7 +49,7 @@ def _without_currency(text: str) -> tuple[str, str]:
 
 
 def _without_signs(text: str) -> tuple[str, str]:
-    """Returns the digits of an amount, and a + or a - for each sign or pair of brackets that was around them."""
+    """Return the digits of an amount, and a + or a - for each sign or pair of brackets around them."""
     signs = ""
     if text.startswith("(") and text.endswith(")"):
         text, signs = text[1:-1].strip(), "-"
@@ -58,7 +62,7 @@ def _without_signs(text: str) -> tuple[str, str]:
 
 
 def _readings(text: str) -> tuple[dict[str, str], str]:
-    """Returns the number in plain form, for each decimal mark under which the text is one, and its currency."""
+    """Return the number in plain form, for each decimal mark under which the text is one, and its currency."""
     amount, currency = _without_currency(text)
     digits, signs = _without_signs("0" if currency and amount in _DASHES else amount)
     if len(signs) > 1:
@@ -72,11 +76,13 @@ def _readings(text: str) -> tuple[dict[str, str], str]:
 
 
 def _evidence(text: str) -> str | None:
+    """Return "point" or "comma" if the text is a number under only that decimal mark, or else None."""
     readings = {} if text.isdigit() else _readings(text)[0]
     return next(iter(readings)) if len(readings) == 1 else None
 
 
 def parser(kind: kinds.Kind, conventions: Conventions) -> Callable[[str], Any]:
+    """Return a function that parses one column's numbers, and refuses ambiguous ones and mixed currencies."""
     finish: Callable[[str], Any] = str  # a Decimal keeps its text
     if kind is kinds.INT:
         finish = _whole
@@ -121,12 +127,14 @@ def parser(kind: kinds.Kind, conventions: Conventions) -> Callable[[str], Any]:
 
 
 def _float(number: str) -> float:
+    """Convert a number in plain form to a float, and refuse one that is too large."""
     if math.isinf(value := float(number)):  # JSON would make it null
         raise ValueError(f"{number} is too large for a float. Correct it, or make the field a Decimal.")
     return value
 
 
 def _whole(number: str) -> int:
+    """Convert a number in plain form to an int, and refuse one that has a fraction or an exponent."""
     whole, _, fraction = number.partition(".")
     if "e" in number.lower():
         raise ValueError(f"{number} has an exponent, so a spreadsheet may have rounded it. Write all its digits.")

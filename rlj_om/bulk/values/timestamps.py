@@ -19,12 +19,15 @@ _DAY_MS = 86_400_000
 
 
 def _is_seconds(text: str) -> bool:
-    """In any smaller unit it would be within weeks of 1970, and not at midnight."""
+    """Return whether a Unix timestamp can safely be taken for seconds.
+
+    In any smaller unit, such a number would be within weeks of 1970, and not at midnight.
+    """
     return bool(NUMBER.fullmatch(text) and _YEAR_1900 <= float(text) < _YEAR_2100 and float(text) % _DAY_MS)
 
 
 def parser(kind: kinds.Kind, name: str, conventions: Conventions) -> Callable[[str], str]:
-    """From a number's text to ISO 8601."""
+    """Return a function that turns a number's text into ISO 8601, and refuses one whose unit is not clear."""
 
     def parse(text: str) -> str:
         unit = conventions.given.time_unit
@@ -44,6 +47,7 @@ def parser(kind: kinds.Kind, name: str, conventions: Conventions) -> Callable[[s
 
 
 def _written(kind: kinds.Kind, span: timedelta) -> str:
+    """Return a duration, or the date or time that lies so long after 1970 began, in ISO 8601."""
     if kind is kinds.TIMEDELTA:
         return str(msgspec.to_builtins(span))
     if kind is kinds.TIME and span.days:

@@ -31,22 +31,25 @@ _CATCH_UP = 1.0  # seconds between looks at the logs of the slots that are not b
 
 
 class Totals(Struct):
+    """What a dump records about a table after its last row."""
     rows: int = 0
     sequence: int = 0  # the highest automatic key that has been given out
     instants: int = 1  # one for each slot of a cluster. With several, a row's parent may be missing
 
 
 class Output(Protocol):
+    """The place that a dump is written to."""
     def begin(self, records: list[TableRecord]) -> None:
-        """Starts the dump, or starts it over."""
+        """Start the dump, or start it over."""
 
     def add(self, table: int, rows: list[bytes]) -> None: ...
 
     def is_final(self) -> bool:
-        """Whether it is too late to start over."""
+        """Return whether it is too late to start over."""
 
 
 def dump(catalog: Catalog, tables: Sequence[Table], output: Output, progress: Progress | None) -> Op[list[Totals]]:
+    """Write the tables' records and rows to `output`, and return each table's totals."""
     def attempt() -> Op[list[Totals]]:
         catalog.forget()
         found, unused = {}, {}
@@ -66,13 +69,13 @@ def dump(catalog: Catalog, tables: Sequence[Table], output: Output, progress: Pr
 
 
 def last_key(store: Store) -> Op[int]:
-    """The highest automatic key that has been given out."""
+    """Return the highest automatic key that the table has given out."""
     [last] = yield from run_commands(store.server, store.home, [("HGET", store.home + keys.META, "sequence")])
     return int(last or 0)
 
 
 def _described(table: Table, record: TableRecord) -> TableRecord:
-    """The record, with all that is needed to read the rows."""
+    """Return the table's record with all that is needed to read its rows, and refuse a table that is half changed."""
     if reason := why_closed(table, record):
         raise SchemaError(reason)
     if record.rewriter or any(field.becoming or field.moving for field in record.fields):
@@ -85,6 +88,11 @@ def _described(table: Table, record: TableRecord) -> TableRecord:
 
 
 class _Dump:
+    """Scans tables beside live writers, and writes each row as it was when the snapshot began.
+
+    After each page is read, the change log is asked which rows have changed. The page is held until the answer comes.
+    Then its unchanged rows are written, and the changed ones are written from their old versions in the log.
+    """
     def __init__(
         self, catalog: Catalog, stores: list[Store], output: Output, seen: SeenKeys, progress: Progress | None
     ) -> None:
@@ -100,6 +108,7 @@ class _Dump:
         self.began = 0  # by the server's clock
 
     def run(self) -> Op[list[Totals]]:
+        """Dump every table, and return their totals."""
         yield from self._ask(self.snapshot.slots)
         yield from self._settle()  # that fixes the instant
         for store in self.stores:
@@ -113,6 +122,7 @@ class _Dump:
         return self.totals
 
     def _take(self, shard: Shard, rows: dict[str, Doc]) -> Op[None]:
+        """Hold a page of scanned rows until the change log has said which of them have changed."""
         store = shard.store
         decode_together(rows)
         for key, doc in rows.items():
@@ -127,7 +137,7 @@ class _Dump:
         self.counter.add(len(rows))
 
     def _ask(self, slots: Collection[int]) -> Op[None]:
-        """Asks the logs which rows have changed, and goes on without waiting for the answers."""
+        """Ask these slots' change logs which rows have changed, without waiting for the answers."""
         yield from self._settle()
         for slot in slots:
             self.requests.append((yield from self.snapshot.send(slot, [], ahead=True)))
@@ -135,7 +145,7 @@ class _Dump:
             self.all_asked = time.monotonic()
 
     def _settle(self) -> Op[None]:
-        """Writes the changed rows as they were at the instant, and the others of the page that waits."""
+        """Wait for the logs' answers, and write the changed rows' old versions and the rest of the held page."""
         snapshot = self.snapshot
         while self.requests:
             yield from snapshot.receive(self.requests.pop())
@@ -148,7 +158,7 @@ class _Dump:
             self._write(shard.store, {key: text for key, text in rows.items() if key not in changed})
 
     def _write(self, store: Store, rows: dict[str, bytes]) -> None:
-        """Those that have not been written yet."""
+        """Write those of the rows that have not been written yet."""
         number = self.stores.index(store)
         if texts := self.seen.only_new(list(rows.values()), [f"{number} {key}" for key in rows]):
             self.output.add(number, texts)

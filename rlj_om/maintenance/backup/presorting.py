@@ -15,7 +15,10 @@ _IN_A_SCRIPT = 600
 
 
 class _Runs:
-    """One run fills as the one before it is given out, so the server's work stays spread evenly."""
+    """The members that are held back for one sorted set.
+
+    One run fills as the one before it is given out, so the server's work stays spread evenly.
+    """
 
     def __init__(self, room: int) -> None:
         self.room = room
@@ -24,6 +27,7 @@ class _Runs:
         self.sorted: list[str] = []
 
     def exchange(self, members: list[str]) -> list[str]:
+        """Take new members in, and return up to as many from the runs that are already sorted."""
         self.filling += sorted(members)
         self.size += sum(map(len, members)) + _OVERHEAD * len(members)
         if self.size > self.room or len(self.filling) > _LONGEST_RUN:
@@ -32,12 +36,13 @@ class _Runs:
         return due
 
     def end_run(self) -> None:
+        """Sort the run that is being filled, so that it can be given out."""
         self.sorted += sorted(self.filling)
         self.filling, self.size = [], 0
 
 
 class Presorter:
-    """For a table that nothing reads or writes until `rest` has been applied."""
+    """Reorders a table's new index entries. Nothing may use the table until `rest` has been applied."""
 
     def __init__(self, store: Store) -> None:
         self.sets = store.sets
@@ -45,11 +50,12 @@ class Presorter:
         self.runs = {place: _Runs(_MOST_BYTES // len(places)) for place in places}
 
     def exchange(self, shard: Shard, commands: Commands) -> None:
-        """Takes the entries out of the commands, and puts in as many that are due."""
+        """Take the new entries out of the commands, and put in up to as many sorted ones."""
         for name, members in self.sets.take_added(shard.prefix, commands):
             self.sets.add_all(shard.prefix, commands, name, self.runs[shard, name].exchange(members))
 
     def rest(self) -> Iterator[tuple[Shard, Commands]]:
+        """Yield the commands that add all the entries which are still held back."""
         while self.runs:
             (shard, name), runs = self.runs.popitem()
             runs.end_run()

@@ -52,7 +52,10 @@ class Dumped(NamedTuple):
 
 
 class Restore:
-    """Restores the tables of one tenant. They keep their marks, which the caller clears after the last tenant."""
+    """Restores the tables of one tenant.
+
+    The tables keep their restore marks, which the caller clears after the last tenant.
+    """
 
     def __init__(self, catalog: Catalog, dumped: Sequence[Dumped], pages: Pages, progress: Progress | None) -> None:
         self.catalog = catalog
@@ -68,11 +71,11 @@ class Restore:
         self.begun: dict[int, TableRecord] | None = None  # the records, while the new tables wait for their rows
 
     def begin(self) -> Op[None]:
-        """Sets up the tables, closed and empty. `run` does that itself if it has not been done."""
+        """Set up the tables, closed and empty. `run` does so itself if this has not been called."""
         self.begun = yield from self.catalog.with_retries(self._set_up)
 
     def abandon(self) -> Op[None]:
-        """Removes the new tables that have not been opened, since half a table is of no use."""
+        """Remove the new tables that have not been opened, since half a table is of no use."""
         while self.sent:
             yield from unless_refused(self.sent.finish())
         for store in self.stores.values():
@@ -82,11 +85,11 @@ class Restore:
                 yield from drop.remove(self.catalog, latest, Counter(None, ""))
 
     def run(self) -> Op[list[int]]:
-        """Returns the number of rows in each table, which leaves out those that have expired."""
+        """Fill and open the tables, and return the number of rows in each, not counting those that have expired."""
         return self.catalog.with_retries(self._attempt)
 
     def plan(self) -> Op[dict[int, TableRecord]]:
-        """Returns each table's new record, or refuses a table that is in the way. It changes nothing."""
+        """Return each table's new record, or refuse a table that is in the way. This changes nothing."""
         self.catalog.forget()
         records, self.kept = {}, {}
         for item in self.dumped:
@@ -94,6 +97,7 @@ class Restore:
         return records
 
     def _set_up(self) -> Op[dict[int, TableRecord]]:
+        """Create each table that an earlier run has not restored, and return every table's new record."""
         self.stores = {}
         records = yield from self.plan()
         for item in self.dumped:
@@ -102,7 +106,8 @@ class Restore:
         return records
 
     def _attempt(self) -> Op[list[int]]:
-        catalog, self.problems, self.sent = self.catalog, [], PendingCalls(_AHEAD)
+        """Fill the tables, check their constraints, open them, and return their row counts."""
+        self.problems, self.sent = [], PendingCalls(_AHEAD)
         records, self.begun = self.begun, None  # a second attempt starts over
         records = records or (yield from self._set_up())
         to_fill = [item for item in self.dumped if item.number not in self.kept]
@@ -117,14 +122,18 @@ class Restore:
         for item in to_fill:
             broken[item.number] = yield from self._prove(item)
         for item in to_fill:
-            while (latest := (yield from catalog.load(item.table.prefix))) and latest.record.closed:
-                rules = without(latest.record.rules, broken[item.number])
-                fields = with_sparse(latest.record.fields, loaders[item.number].lacked)
-                yield from catalog.change_record(latest, True, closed="", unproven=(), rules=rules, fields=fields)
+            yield from self._open(item.table, broken[item.number], loaders[item.number].lacked)
         return [counts[item.number] for item in self.dumped]
 
+    def _open(self, table: Table, broken: Sequence[Rule], lacked: set[StoredField]) -> Op[None]:
+        """Open a filled table, without the constraints that its rows break, and noting the fields that some lack."""
+        while (latest := (yield from self.catalog.load(table.prefix))) and latest.record.closed:
+            rules = without(latest.record.rules, broken)
+            fields = with_sparse(latest.record.fields, lacked)
+            yield from self.catalog.change_record(latest, True, closed="", unproven=(), rules=rules, fields=fields)
+
     def needs_migration(self) -> Op[bool]:
-        """Says whether a model differs from the table that was restored for it."""
+        """Return whether a model differs from the table that was restored for it."""
         for item in self.dumped:
             try:
                 if (yield from pending(self.catalog, item.table, drop=False)):
@@ -134,14 +143,10 @@ class Restore:
         return False
 
     def _record_for(self, item: Dumped) -> Op[TableRecord]:
+        """Return the closed record that a dumped table starts with: the dump's fields, and the model's indexes."""
         catalog, table = self.catalog, item.table
         old = yield from catalog.load(table.prefix)
-        if old and (yield from restore_marks.is_restored(old, item.mark)):
-            self.kept[item.number] = old
-        elif (yield from self._has_rows(old) if old else set_up.has_unrecorded_rows(catalog.server, table)):
-            if not (old and (yield from self._is_as_restored(item, old))):
-                raise _occupied(table)
-            self.kept[item.number] = old
+        yield from self._keep_or_refuse_existing(item, old)
         wanted = old.record.backend if old and catalog.backend() == "auto" else catalog.backend()
         record = set_up.new_record(table, (yield from set_up.choose_backend(catalog.server, table, wanted)))
         if item.record.unverified:  # only what was indexed is known to have its type, so `migrate` adds the rest
@@ -168,8 +173,20 @@ class Restore:
             job=set_up.new_version() if item.record.unverified else 0,
         )
 
+    def _keep_or_refuse_existing(self, item: Dumped, old: Store | None) -> Op[None]:
+        """Add the existing table to `kept` if it was restored from this dump, and refuse it if it has other rows."""
+        if old is None:
+            if (yield from set_up.has_unrecorded_rows(self.catalog.server, item.table)):
+                raise _occupied(item.table)
+        elif (yield from restore_marks.is_restored(old, item.mark)):
+            self.kept[item.number] = old
+        elif (yield from self._has_rows(old)):
+            if not (yield from self._is_as_restored(item, old)):
+                raise _occupied(item.table)
+            self.kept[item.number] = old
+
     def _is_as_restored(self, item: Dumped, store: Store) -> Op[bool]:
-        """Says whether the table was restored from this dump, and still has exactly its rows.
+        """Return whether the table was restored from this dump, and still has exactly its rows.
 
         A restore that is stopped after its last write leaves it so, and its caller cannot know that it had ended.
         """
@@ -189,7 +206,10 @@ class Restore:
         return (yield from count_rows(store)) == sum(not deadline or deadline > now for deadline in deadlines)
 
     def _with_older_rules(self, item: Dumped, record: TableRecord) -> TableRecord:
-        """A constraint on a field that the model renames or retypes holds as it was dumped, until `migrate`."""
+        """Return the record with the dump's constraints on fields that the model renames or retypes.
+
+        Such a constraint holds as it was dumped, until `migrate`.
+        """
         fit = SchemaComparison(item.table, record)
         waiting = {fit.role(rule): rule for rule in without(item.table.rules, record.rules)}
         rules, indexes = list(record.rules), list(record.indexes)
@@ -203,10 +223,11 @@ class Restore:
         return choice.revised(record, rules=tuple(dict.fromkeys(rules)), indexes=tuple(dict.fromkeys(indexes)))
 
     def _has_rows(self, store: Store) -> Op[bool]:
-        """What a restore or a drop has left half done does not count."""
+        """Return whether the table has rows to protect. What a restore or a drop left half done does not count."""
         return store.record.closed == "migrate" or (not store.record.closed and (yield from has_rows(store)))
 
     def _create(self, item: Dumped, record: TableRecord) -> Op[Store]:
+        """Create a closed table with this record, in place of any empty or half-made one, and mark it."""
         catalog, table, sequence = self.catalog, item.table, item.totals.sequence
         while not (store := (yield from catalog.load(table.prefix))) or store.record.birth != record.birth:
             if store is None:
@@ -214,31 +235,35 @@ class Restore:
             elif store.record.closed:
                 sequence = max(sequence, (yield from last_key(store)))
                 yield from drop.remove(catalog, store, Counter(None, ""))
-            elif (closed := (yield from catalog.change_record(store, True, closed="restore"))) and (
-                yield from has_rows(closed)
-            ):
-                yield from catalog.change_record(closed, closed="")
-                raise _occupied(table)
+            else:  # close it before looking, so that no row can arrive between the look and the removal
+                closed = yield from catalog.change_record(store, True, closed="restore")
+                if closed and (yield from has_rows(closed)):
+                    yield from catalog.change_record(closed, closed="")
+                    raise _occupied(table)
         yield from restore_marks.put(store, item.mark)
         if sequence:
             note = ("HSET", store.home + keys.META, "sequence", sequence)
             yield from run_commands(store.server, store.home, [note], write=True)
         yield from search_index.create(store, store.record.search)
-        for parent in (
-            reference.parent for reference in table.references if reference.parent.prefix not in self.prefixes
-        ):
-            yield from catalog.register_child(parent, table)
+        for reference in table.references:
+            if reference.parent.prefix not in self.prefixes:
+                yield from catalog.register_child(reference.parent, table)
         return store
 
     def _send(self, batches: Iterator[tuple[Shard, Commands]]) -> Op[None]:
+        """Send batches of commands, without waiting for each reply before the next is prepared."""
         server = self.catalog.server
         for shard, commands in batches:
-            yield from server.start(call := guarded_write_call(shard, commands))
+            call = guarded_write_call(shard, commands)
+            yield from server.start(call)
             yield from self.sent.add(run_script(server, call))
 
     def _fill(self, loaders: dict[int, "_Loader"]) -> Op[None]:
+        """Write the dump's rows and their index entries, and record the size of each table's widest row."""
         server, now = self.catalog.server, 0
-        for number, texts in self.pages() if loaders else ():
+        if not loaders:
+            return
+        for number, texts in self.pages():
             if loader := loaders.get(number):
                 if any(document.EXPIRES_MARK in text for text in texts):
                     now = yield from read_server_time(server, loader.store.home)
@@ -247,13 +272,18 @@ class Restore:
             yield from self._send(loader.entries.rest())
         yield from self.sent.finish()
         for loader in loaders.values():
-            for shard in loader.store.shards if loader.widest > WIDE_ROW else ():
+            if loader.widest <= WIDE_ROW:
+                continue
+            for shard in loader.store.shards:
                 yield from run_on_shard(
                     shard, [("HSET", shard.prefix + keys.META, "widest", loader.widest)], write=True
                 )
 
     def _prove(self, item: Dumped) -> Op[Sequence[Rule]]:
-        """The constraints that the rows break. The dump vouches for those that its table had, if all is restored."""
+        """Return the constraints that a restored table's rows break.
+
+        Those that the table had when it was dumped need no check, provided that all they involve is restored with it.
+        """
         store = self.stores[item.number]
         had = without(item.record.rules, item.record.unproven)
         kinds = ("unique", "foreign_key") if item.totals.instants == 1 else ("unique",)
@@ -263,7 +293,7 @@ class Restore:
         return self._broken(store, without(store.record.rules, vouched))
 
     def _broken(self, store: Store, rules: Sequence[Rule]) -> Op[Sequence[Rule]]:
-        """Returns those of the constraints that the rows break, and notes the rows."""
+        """Return those of the constraints that the rows break, and add the rows to `problems`."""
         broken = []
         for rule in rules:
             counter = Counter(self.progress, f"Checking {store.name}")
@@ -274,6 +304,7 @@ class Restore:
 
 
 class _Loader:
+    """Turns one table's dumped rows into the commands that store and index them."""
     def __init__(self, item: Dumped, store: Store, progress: Progress | None) -> None:
         self.store = store
         source = choice.class_of(item.record.backend, item.record.shape.hashes)
@@ -286,6 +317,7 @@ class _Loader:
         self.lacked: set[StoredField] = set()  # by other libraries' rows, and for a factory to give them
 
     def _document(self, doc: Doc) -> Doc:
+        """Return a dumped row in the form that the new table stores."""
         if self.as_stored and self.store.is_indexed(doc):
             return doc
         if document.OURS not in doc.data:
@@ -295,7 +327,7 @@ class _Loader:
         return document.document_in_form(self.decode(doc.data), self.store.document_form)
 
     def rows(self, texts: list[bytes], now: int) -> dict[Shard, list[tuple[str, Doc]]]:
-        """Returns the key and the document of each row that has not expired, by the shard that it goes to."""
+        """Return the key and the document of each row that has not expired, by the shard that it goes to."""
         store, docs = self.store, dict(enumerate(map(Doc, texts)))
         decode_together(docs)
         by_shard: dict[Shard, list[tuple[str, Doc]]] = defaultdict(list)
@@ -306,13 +338,15 @@ class _Loader:
         return by_shard
 
     def batches(self, texts: list[bytes], now: int) -> Iterator[tuple[Shard, Commands]]:
+        """Yield the commands that write a page of dumped rows, in batches, each with its shard."""
         store = self.store
         self.widest = max([self.widest, *(size for size in map(len, texts) if size <= LARGE_ROW)])
         try:
             by_shard = self.rows(texts, now)
             for shard, rows in by_shard.items():
                 for batch in chunks(rows, BATCH):
-                    store.write(shard, [Change(key, None, doc) for key, doc in batch], commands := Commands())
+                    commands = Commands()
+                    store.write(shard, [Change(key, None, doc) for key, doc in batch], commands)
                     self.entries.exchange(shard, commands)
                     yield shard, commands
         except WRONG_TYPE_ERRORS as error:

@@ -17,21 +17,23 @@ _ORIGIN = "restored"  # has the same mark, and stays after the restore has ended
 
 
 def put(store: Store, mark: str) -> Op[None]:
+    """Mark the table as being restored from the dump that `mark` names."""
     marking = ("HSET", store.home + keys.META, _FIELD, mark, _ORIGIN, mark)
     yield from run_commands(store.server, store.home, [marking], write=True)
 
 
 def is_restored(store: Store, mark: str) -> Op[bool]:
-    """Says whether an earlier run of the restore with this mark has filled the table and opened it."""
+    """Return whether an unfinished restore with this mark has filled the table and opened it."""
     return _has_mark(store, _FIELD, mark)
 
 
 def came_from(store: Store, mark: str) -> Op[bool]:
-    """Says the same of a restore that may have ended, perhaps long ago."""
+    """Return whether a restore with this mark filled and opened the table, even one that ended long ago."""
     return _has_mark(store, _ORIGIN, mark)
 
 
 def _has_mark(store: Store, field: str, mark: str) -> Op[bool]:
+    """Return whether the table is open, and has the mark in this field of its metadata hash."""
     if store.record.closed:
         return False
     [found] = yield from run_commands(store.server, store.home, [("HGET", store.home + keys.META, field)])
@@ -39,7 +41,10 @@ def _has_mark(store: Store, field: str, mark: str) -> Op[bool]:
 
 
 def clear(server: Server, prefixes: Iterable[str]) -> Op[None]:
-    """Ends the restore. Records share a slot, unless their prefixes have hash tags, so this is one atomic step."""
+    """End the restore, by removing the tables' marks.
+
+    Records share a slot, unless their prefixes have hash tags, so this is one atomic step.
+    """
     by_slot: dict[int, list[str]] = defaultdict(list)
     for home in (keys.home(prefix, server.cluster) for prefix in prefixes):
         by_slot[server.slot(home)].append(home)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlj_om.backends import keys
 from rlj_om.backends.commands import Commands, chunks
@@ -50,7 +50,17 @@ _SLACK_MS = 2000  # our idea of the server's time is that close
 _BUCKETS = ""  # they are compared together, under this name
 
 
+class _SearchState(NamedTuple):
+    """The number of rows in a RediSearch index, with figures that any write to the table would change."""
+
+    rows: int
+    highest_document_id: int
+    is_indexing: int
+    log_position: bytes | None
+
+
 def check(catalog: Catalog, table: Table, repair: bool, progress: Progress | None) -> Op[list[Problem]]:
+    """Return the problems of a table's rows, indexes and constraints. With `repair`, fix those that can be fixed."""
     def attempt() -> Op[list[Problem]]:
         catalog.forget(table.prefix)
         for reference in table.references:  # redis-om may have stored parents that we have never read
@@ -71,12 +81,17 @@ def check(catalog: Catalog, table: Table, repair: bool, progress: Progress | Non
 
 
 def _listed(members: Iterable[str]) -> set[Entry]:
-    """The entries that members of search's expiry set list, which go some time after their rows expire."""
+    """Return the index entries that members of the search backend's expiry set list.
+
+    Those entries are removed only some time after their rows expire.
+    """
     return {entry for member in members for entry in parse_expiry_member(member)[1]}
 
 
 class _Check:
-    """Rows change while they are scanned, so each suspect is read again, at one instant with its entry.
+    """Compares one table's rows with its model, its indexes and its constraints, beside live writers.
+
+    Rows change while they are scanned, so each suspect is read again, at one instant with its index entry.
 
     What is compared of an entry is its member if its score is 0, and otherwise (name, member, a hash of what it holds).
     """
@@ -103,9 +118,11 @@ class _Check:
         self.problems[key, message] = Problem(self.table.name, key, kind, message, repaired)
 
     def run(self) -> Op[list[Problem]]:
+        """Scan the rows and then the indexes, and return the problems that a second look confirms."""
         store, record = self.store, self.store.record
         self.began = yield from read_server_time(store.server, store.home)
-        for shard in store.shards if self.repair else ():
+        if self.repair:
+          for shard in store.shards:
             yield from expiry.sweep_shard(self.catalog, shard, batches=10**6)
         rules = [rule for rule in record.rules if rule not in record.unproven]
         violations = Violations(store, (yield from self.catalog.with_parents(store)), rules, self.scratch)
@@ -131,9 +148,11 @@ class _Check:
         return [*self.problems.values(), *broken]
 
     def _check_links(self) -> Op[None]:
-        """A parent's record must name this table, or deleting a parent would not look here."""
+        """Check that each parent's record names this table, or else deleting a parent would not look here."""
         prefix = self.table.prefix
-        for rule in self.store.record.rules if self.counter.count else ():
+        if not self.counter.count:  # an empty table is nobody's child yet
+            return
+        for rule in self.store.record.rules:
             if not rule.parent:
                 continue
             self.catalog.forget(rule.parent)
@@ -146,16 +165,19 @@ class _Check:
     # Rows
 
     def _check_rows(self, shard: Shard, rows: dict[str, Doc], mistyped: bool) -> Op[None]:
-        """Reports their faults, and updates `rows` with those that it has stored again."""
+        """Report the faults of a page of rows, and update `rows` with those that a repair has stored again."""
+        if not rows:
+            return
         if self.store.scattered:
             self.row_keys.add([(digest := hash(key), digest, shard.number, key) for key in rows])
-        for key, (fault, mendable) in self.rows.faults(shard, rows, mistyped).items() if rows else ():
+        for key, (fault, mendable) in self.rows.faults(shard, rows, mistyped).items():
             repaired = self.repair and mendable and (yield from self._store_again(shard, key, rows[key]))
             self._report(key, "row", f"the row at {self.store.location(shard, key)} {fault}", repaired)
             if repaired:
                 rows |= yield from fetch_rows(shard, [key])
 
     def _store_again(self, shard: Shard, key: str, seen: Doc) -> Op[bool]:
+        """Repair a row by storing it as its model reads it, and return whether that succeeded."""
         if self.rows.retyped:  # the table's indexes could not hold what this model writes
             return False
         try:
@@ -165,6 +187,7 @@ class _Check:
         return True
 
     def _check_keys(self) -> Op[None]:
+        """Report each primary key that is in two partitions at once."""
         homes: dict[str, Shard] = {}
         for number, key in (yield from self.row_keys.suspects()):
             shard = self.store.shards[number]
@@ -175,7 +198,7 @@ class _Check:
     # Indexes
 
     def _valued(self, rows: dict[str, Doc]) -> Iterator[tuple[str, list[tuple[str, str, bytes]]]]:
-        """By comparison, the rows' entries that hold something: a bucket's copy, or a deadline."""
+        """Yield the name of a comparison and the rows' entries that hold a value: a bucket's copy, or a deadline."""
         store = self.store
         if self.buckets:
             yield _BUCKETS, [copy for copy in store.copies_of(rows) if copy[0].startswith(self.buckets)]
@@ -184,60 +207,75 @@ class _Check:
             yield store.expiry, [(store.expiry, key, b"%d" % doc.deadline) for key, doc in timed if doc.deadline]
 
     def _expect(self, shard: Shard, rows: dict[str, Doc]) -> None:
+        """Add the index entries that these rows should have to the comparisons."""
         for name, members in self.store.members(rows, self.sets):
             self.comparisons[shard, name].add(EXPECTED, members)
         for name, entries in self._valued(rows):
             self.comparisons[shard, name].add(EXPECTED, [(n, member, hash(held)) for n, member, held in entries])
 
     def _read_indexes(self, shard: Shard) -> Op[None]:
-        store, pace = self.store, StepSizer(200)
+        """Add the entries that a shard's sorted sets and buckets really hold to the comparisons."""
+        for name in self.sets:
+            key = shard.prefix + name
+            size, zero_scores = yield from run_on_shard(shard, [("ZCARD", key), ("ZCOUNT", key, 0, 0)])
+            if size == zero_scores and name != self.store.expiry:
+                yield from self._read_in_order(shard, name)
+            else:
+                yield from self._scan_entries(shard, "ZSCAN", name)
+        yield from self._read_buckets(shard)
 
-        def note(name: str, items: dict[str, bytes]) -> Op[None]:
-            if name == store.expiry and store.expires_natively:
-                for listing, member in _listed(items):
-                    excused[listing].append(member)
-                while excused:
-                    listing, members = excused.popitem()
-                    self.comparisons[shard, listing].add(EXCUSED, members)
+    def _scan_entries(self, shard: Shard, command: str, name: str) -> Op[None]:
+        """Add the entries of one sorted set or bucket to its comparison, reading them with ZSCAN or HSCAN."""
+        lists_expiring_entries = name == self.store.expiry and self.store.expires_natively
+
+        def take(items: dict[str, bytes]) -> Op[None]:
+            if lists_expiring_entries:
+                self._excuse(shard, _listed(items))
             else:
                 found = [member if held == b"0" else (name, member, hash(held)) for member, held in items.items()]
                 self.comparisons[shard, name if name in self.sets else _BUCKETS].add(FOUND, found)
             self.entry_counter.add(len(items))
             yield from ()
 
-        def note_buckets(names: list[bytes]) -> Op[None]:
-            while names:
-                chunk, names = names[: pace.size], names[pace.size :]
-                replies = yield from start_on_shard(shard, [("HSCAN", name, 0, "COUNT", 32) for name in chunk])
-                yield from asked.add(take_buckets(chunk, replies))
+        return scan_items(shard, command, name, take)
 
-        def take_buckets(names: list[bytes], replies: Op[list[Any]]) -> Op[None]:
-            pages, found = (yield from replies), list[Any]()
-            pace.observe([b"".join(items) for _, items in pages])
+    def _excuse(self, shard: Shard, entries: Iterable[Entry]) -> None:
+        """Allow these entries to be in their sorted sets even if their rows are gone."""
+        members_by_set: dict[str, list[str]] = defaultdict(list)
+        for name, member in entries:
+            members_by_set[name].append(member)
+        for name, members in members_by_set.items():
+            self.comparisons[shard, name].add(EXCUSED, members)
+
+    def _read_buckets(self, shard: Shard) -> Op[None]:
+        """Add the entries of a shard's buckets to their comparison. Most are small, so many are read in one call."""
+        sizer, pending = StepSizer(200), PendingCalls(1)
+
+        def request_first_pages(names: list[bytes]) -> Op[None]:
+            while names:
+                chunk, names = names[: sizer.size], names[sizer.size :]
+                replies = yield from start_on_shard(shard, [("HSCAN", name, 0, "COUNT", 32) for name in chunk])
+                yield from pending.add(take_first_pages(chunk, replies))
+
+        def take_first_pages(names: list[bytes], replies: Op[list[Any]]) -> Op[None]:
+            pages = yield from replies
+            sizer.observe([b"".join(items) for _, items in pages])
+            found: list[Any] = []
             for full_name, (cursor, items) in zip(names, pages, strict=True):
                 name = full_name.decode().removeprefix(shard.prefix)
-                if cursor == b"0":
+                if cursor == b"0":  # that page is the whole bucket
                     found += zip(repeat(name), map(bytes.decode, items[::2]), map(hash, items[1::2]))
                 else:
-                    yield from walk("HSCAN", name)
+                    yield from self._scan_entries(shard, "HSCAN", name)
             self.comparisons[shard, _BUCKETS].add(FOUND, found)
             self.entry_counter.add(len(found))
 
-        def walk(command: str, name: str) -> Op[None]:
-            return scan_items(shard, command, name, lambda items: note(name, items))
-
-        excused: dict[str, list[str]] = defaultdict(list)
-        asked = PendingCalls(1)
-        for name in self.sets:
-            key = shard.prefix + name
-            size, unscored = yield from run_on_shard(shard, [("ZCARD", key), ("ZCOUNT", key, 0, 0)])
-            plain = size == unscored and name != store.expiry
-            yield from self._read_in_order(shard, name) if plain else walk("ZSCAN", name)
         for start in self.buckets:
-            yield from scan_keys(shard, shard.prefix + start, "hash", note_buckets)
-        yield from asked.finish()
+            yield from scan_keys(shard, shard.prefix + start, "hash", request_first_pages)
+        yield from pending.finish()
 
     def _read_in_order(self, shard: Shard, name: str) -> Op[None]:
+        """Add the members of a sorted set whose scores are all 0 to its comparison, reading them by range."""
         def note(members: list[bytes]) -> Op[None]:
             self.comparisons[shard, name].add(FOUND, list(map(bytes.decode, members)))
             self.entry_counter.add(len(members))
@@ -248,18 +286,22 @@ class _Check:
             yield from scan_members(shard, name, (b"-", b"[" + last[0]), StepSizer(2500), note)
 
     def _entries(self, key: str, doc: Doc | None) -> dict[Entry, bytes]:
-        """What the indexes should hold for a row: a member's score, or a bucket's copy."""
+        """Return what the indexes should hold for a row, by entry: a member's score, or a bucket's copy."""
         rows = {key: doc} if doc else {}
         entries = {(name, member): b"0" for name, members in self.store.members(rows, self.sets) for member in members}
         return entries | {(name, member): held for _, own in self._valued(rows) for name, member, held in own}
 
     def _examine(self, shard: Shard, name: str, items: list[Any]) -> Op[None]:
+        """Take a second look, in chunks, at the items in which a comparison's two sides differ."""
         suspects = dict.fromkeys((name, item) if isinstance(item, str) else item[:2] for item in items)
         for chunk in chunks(list(suspects), 200):
             yield from self._confirm(shard, chunk)
 
     def _faults(self, shard: Shard, suspects: Sequence[Entry], expiries: bool) -> Op[dict[Entry, tuple[Any, str]]]:
-        """The entries that are wrong now, each with its row. `expiries` excuses those that are due to be reclaimed."""
+        """Read entries together with their rows, and return the row and the fault for each entry that is wrong.
+
+        `excuse_expired` passes over the entries of expired rows, which are due to be removed.
+        """
         store, faults = self.store, {}
         asking: list[Any] = [store.fetch_rows_command(shard, [key_in(member) for _, member in suspects])]
         asking += [
@@ -280,6 +322,7 @@ class _Check:
         return faults
 
     def _confirm(self, shard: Shard, suspects: Sequence[Entry]) -> Op[None]:
+        """Report the suspect entries that are still wrong, and correct them if this is a repair."""
         faults = yield from self._faults(shard, suspects, expiries=False)
         if faults and self.store.expires_natively:
             faults = yield from self._faults(shard, list(faults), expiries=True)
@@ -296,31 +339,40 @@ class _Check:
         def reindex(key: str, doc: Doc | None, commands: Commands) -> None:
             wanted = self._entries(key, doc)
             for name, member in wrong[key]:
-                in_set, value = name in self.sets, wanted.get((name, member))
-                if in_set and name != self.store.expiry:
-                    change = self.store.sets.remove if value is None else self.store.sets.add
-                    change(shard.prefix, commands, name, member)
-                elif value is None:
-                    commands.add("ZREM" if in_set else "HDEL", shard.prefix + name).append(member)
-                else:
-                    commands.add("ZADD" if in_set else "HSET", shard.prefix + name).extend(
-                        (value, member) if in_set else (member, value)
-                    )
+                self._correct_entry(shard, commands, name, member, wanted.get((name, member)))
 
         if rows:
             yield from for_rows(self.catalog, shard, rows, reindex=reindex)
 
-    def _search_state(self) -> Op[tuple[Any, ...] | None]:
-        """The rows in the RediSearch index, and figures that any write would change. None if it is gone."""
+    def _correct_entry(self, shard: Shard, commands: Commands, name: str, member: str, value: bytes | None) -> None:
+        """Append the command that gives an index entry this value, or that removes the entry if the value is None."""
+        key = shard.prefix + name
+        if name == self.store.expiry:
+            if value is None:
+                commands.add("ZREM", key).append(member)
+            else:
+                commands.add("ZADD", key).extend((value, member))
+        elif name in self.sets:
+            change = self.store.sets.remove if value is None else self.store.sets.add
+            change(shard.prefix, commands, name, member)
+        elif value is None:
+            commands.add("HDEL", key).append(member)
+        else:
+            commands.add("HSET", key).extend((member, value))
+
+    def _search_state(self) -> Op[_SearchState | None]:
+        """Return the state of the RediSearch index, or None if the table has none or it is gone."""
         store = self.store
         if not store.all_rows_index:
             return None
         info = yield from search_index.index_info(store.server, store.all_rows_index)
         [position] = yield from run_on_shard(store.shards[0], [("HGET", store.home + keys.META, "log")])
-        return (*(int(info[name]) for name in (b"num_docs", b"max_doc_id", b"indexing")), position) if info else None
+        if not info:
+            return None
+        return _SearchState(int(info[b"num_docs"]), int(info[b"max_doc_id"]), int(info[b"indexing"]), position)
 
     def _count(self, likely: int) -> Op[int]:
-        """The number of rows. A scan may repeat some, so any other figure than the likely one is taken again."""
+        """Return the number of rows. A scan may repeat some, so any other figure than `likely` is counted again."""
         if self.counter.count == likely:
             return likely
         with closing(SeenKeys(0)) as seen:
@@ -333,23 +385,22 @@ class _Check:
             yield from scan_row_keys(self.store, count)
         return counter.count
 
-    def _check_search(self, before: tuple[Any, ...] | None) -> Op[None]:
+    def _check_search(self, before: _SearchState | None) -> Op[None]:
+        """Report a RediSearch index that is missing or has the wrong number of rows, and rebuild it in a repair."""
         store = self.store
         if not store.all_rows_index:
             return
         after = yield from self._search_state()
-        faulty = any(problem.kind == "row" for problem in self.problems.values())
         if after is None:
             fault = "is missing"
-        elif (
-            after == before
-            and not after[2]
-            and not faulty
-            and after[0] != (count := (yield from self._count(after[0])))
-        ):
-            fault = f"has {after[0]:,} rows, but there are {count:,}"
         else:
-            return
+            has_faulty_rows = any(problem.kind == "row" for problem in self.problems.values())
+            if after != before or after.is_indexing or has_faulty_rows:  # the counts may then rightly differ
+                return
+            count = yield from self._count(after.rows)
+            if count == after.rows:
+                return
+            fault = f"has {after.rows:,} rows, but there are {count:,}"
         self._report("*", "index", f"the RediSearch index {store.record.search} {fault}", self.repair)
         if self.repair:
             yield from search_index.drop(store.server, store.record.search)

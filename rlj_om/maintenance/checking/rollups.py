@@ -24,7 +24,7 @@ _decode = msgspec.json.Decoder(float_hook=Decimal).decode
 
 
 class _Group:
-    """What the totals of some entries should be."""
+    """The totals that one group of a rollup should have, added up from its entries."""
 
     def __init__(self, fields: int) -> None:
         self.rows = 0
@@ -32,6 +32,7 @@ class _Group:
         self.places = [Tally[int]() for _ in range(fields)]
 
     def add(self, members: Iterable[bytes]) -> None:
+        """Add entries to the totals. An entry is the group and the addends, parted by byte 1, then byte 0 and a key."""
         with localcontext(kinds.EXACT):
             for member in members:
                 self.rows += 1
@@ -41,6 +42,11 @@ class _Group:
                         self.places[field][len(addend.partition(b".")[2])] += 1
 
     def agrees(self, name: bytes, totals: bytes | None) -> bool:
+        """Return whether a group's stored totals match these.
+
+        They are a JSON list of the group's values, its row count, each field's sum, each field's count of values, and
+        for each field how many values have each number of decimal places.
+        """
         if not totals or not self.rows:
             return not totals and not self.rows
         sums = [total if places else None for total, places in zip(self.sums, self.places, strict=True)]
@@ -55,18 +61,21 @@ class _Group:
 
 
 def _group_of(member: bytes) -> bytes:
+    """Return the name of the group that a rollup's entry belongs to."""
     return member.partition(b"\0")[0].partition(b"\1")[0]
 
 
 class _Verification:
+    """Compares a rollup's stored totals with its entries, in one shard."""
     def __init__(self, shard: Shard, index: Index) -> None:
         self.shard = shard
         self.name = shard.store.set_name(index)
         self.entries, self.totals = (shard.prefix + name for name in shard.store.index_keys(index))
         self.fields = len(rollup_paths(index)[1])
-        self.wrong: bytes | None = None  # the first group whose totals are
+        self.wrong: bytes | None = None  # the name of the first group whose totals are wrong
 
     def run(self) -> Op[bytes | None]:
+        """Return the name of the first group whose totals are wrong, or None if all are right."""
         groups: dict[bytes, _Group] = {}
 
         def take(members: list[bytes]) -> Op[None]:
@@ -80,15 +89,20 @@ class _Verification:
         return self.wrong
 
     def _compare(self, groups: dict[bytes, _Group]) -> Op[None]:
-        [found] = (yield from run_on_shard(self.shard, [("HMGET", self.totals, *groups)])) if groups else [[]]
+        """Compare these groups with their stored totals, and take a second look at any that differ."""
+        if not groups:
+            return
+        [found] = yield from run_on_shard(self.shard, [("HMGET", self.totals, *groups)])
         for (name, group), totals in zip(groups.items(), found, strict=True):
             if not group.agrees(name, totals):  # it may have been written since
                 yield from self._confirm(name)
 
     def _span(self, name: bytes) -> tuple[bytes, bytes]:
+        """Return the ZRANGEBYLEX bounds of a group's entries."""
         return b"[" + name, b"(" + name + b"\2"
 
     def _find_empty(self, totals: dict[str, bytes]) -> Op[None]:
+        """Take a second look at each group that has stored totals but no entries."""
         names = [name.encode() for name in totals]
         sizes = yield from run_on_shard(self.shard, [("ZLEXCOUNT", self.entries, *self._span(name)) for name in names])
         for name, size in zip(names, sizes, strict=True):
@@ -96,13 +110,16 @@ class _Verification:
                 yield from self._confirm(name)
 
     def _confirm(self, name: bytes) -> Op[None]:
-        """A group that is written all the while is passed over. One that differs at every try is wrong."""
-        for _ in range(_TRIES if self.wrong is None else 0):
+        """Record the group as wrong if it differs at every try. One that is being written is passed over."""
+        if self.wrong is not None:  # one wrong group is enough
+            return
+        for _ in range(_TRIES):
             if not (yield from self._differs(name)):
                 return
-        self.wrong = self.wrong if self.wrong is not None else name
+        self.wrong = name
 
     def _differs(self, name: bytes) -> Op[bool]:
+        """Return whether a group's totals stayed the same while its entries were read, and do not match."""
         group, seen, pace = _Group(self.fields), set[Any](), StepSizer(4 * ITEMS_PER_STEP, first=4 * ITEMS_PER_STEP)
 
         def take(members: list[bytes], totals: bytes | None) -> Op[None]:
@@ -115,7 +132,10 @@ class _Verification:
 
 
 def check_totals(catalog: Catalog, store: Store, repair: bool, progress: Progress | None) -> Op[list[Problem]]:
-    """With `repair`, a rollup that is wrong is built again, and queries do without it meanwhile."""
+    """Return a problem for each rollup that has wrong totals.
+
+    With `repair`, such a rollup is built again, and queries do without it meanwhile.
+    """
     problems: dict[Index, Problem] = {}
     for index in store.indexes("rollup"):
         for shard in store.shards:
@@ -131,6 +151,7 @@ def check_totals(catalog: Catalog, store: Store, repair: bool, progress: Progres
 
 
 def _start_again(catalog: Catalog, store: Store, indexes: tuple[Index, ...]) -> Op[Store | None]:
+    """Mark the rollups as being built and empty them. Return the new store, or None if the record had changed."""
     changed = yield from catalog.change_record(store, building=store.record.building + indexes)
     if changed:
         yield from indexing.remove(changed, indexes)

@@ -23,6 +23,7 @@ Fault = tuple[str, bool]  # what is wrong, and whether storing the row again wou
 
 
 def _close(a: Any, b: Any) -> bool:
+    """Return whether two JSON values are equal, apart from rounding, the order of lists, and fields that one lacks."""
     if isinstance(a, dict) and isinstance(b, dict):
         # An older or newer embedded model has other fields.
         return all(_close(a[name], b[name]) for name in a.keys() & b.keys())
@@ -33,7 +34,7 @@ def _close(a: Any, b: Any) -> bool:
 
 
 def _read_by_model(field: Column, models: Sequence[Any]) -> list[Any]:
-    """The plain values that queries compare."""
+    """Return a field's value in each model, in the plain form that queries compare."""
     get = column_getter(field) if len(field.names) > 1 else attrgetter(*field.names)
     values, convert = list(map(get, models)), plain_converter(field.path)
     if not (field.many or item_converter(field)):
@@ -44,12 +45,14 @@ def _read_by_model(field: Column, models: Sequence[Any]) -> list[Any]:
 
 
 def _same(path: Path, a: Any, b: Any) -> bool:
+    """Return whether two values of a field would have the same index entries."""
     token = kinds.KINDS[path.kind].token
     assert token
     return set(map(token, a or ())) == set(map(token, b)) if path.many else bool(a == b)
 
 
 class RowChecks:
+    """Checks pages of one table's stored rows against its model."""
     def __init__(self, table: Table, store: Store) -> None:
         self.store = store
         self.codec = store.codec(table).filling
@@ -62,7 +65,7 @@ class RowChecks:
         self.varying = [stored.names[0] for stored in varying if len(stored.names) == 1 and not stored.moving]
 
     def faults(self, shard: Shard, rows: dict[str, Doc], mistyped: bool) -> dict[str, Fault]:
-        """`mistyped` says whether RediSearch has ever left a row out."""
+        """Return the fault of each row that has one. `mistyped` says whether RediSearch has ever left a row out."""
         store = self.store
         try:
             models = self.codec.parse(page_of(rows.values()), self.form)
@@ -71,13 +74,18 @@ class RowChecks:
         except UnreadableDocument as error:
             if len(rows) == 1:
                 return dict.fromkeys(rows, (f"does not fit the model ({error})", False))
-            return {k: fault for row in rows.items() for k, fault in self.faults(shard, dict([row]), mistyped).items()}
+            singly: dict[str, Fault] = {}  # check the rows one by one, to find which cannot be read
+            for key, doc in rows.items():
+                singly |= self.faults(shard, {key: doc}, mistyped)
+            return singly
         found: dict[str, Fault] = {}
         values = [doc.data for doc in rows.values()]
         for field in self.indexed:
             stored, read = column(field.path, values), _read_by_model(field, models)
-            for key, a, b in zip(rows, stored, read, strict=True) if stored != read else ():
-                if not _same(field.path, a, b):
+            if stored == read:
+                continue
+            for key, stored_value, read_value in zip(rows, stored, read, strict=True):
+                if not _same(field.path, stored_value, read_value):
                     found[key] = (f"is indexed under another {field.path} than the model reads", True)
         for name in self.varying:
             lacking = (key for key, data in zip(rows, values, strict=True) if name not in data)
@@ -91,6 +99,7 @@ class RowChecks:
         return found
 
     def _others_faults(self, rows: dict[str, Doc], models: list[Any], mistyped: bool) -> dict[str, Fault]:
+        """Return the faults that another library's writes leave: stale exact copies, and wrong types."""
         found = {}
         copied = [
             (key, doc, model) for (key, doc), model in zip(rows.items(), models, strict=True) if COPY_MARK in doc.text
@@ -99,12 +108,15 @@ class RowChecks:
         for (key, doc, model), raw in zip(copied, raws, strict=True):
             if not _plainly_agrees(raw, model) and (stale := self._stale_copies(doc)):
                 found[key] = (f"had {', '.join(stale)} changed by another writer, but not its exact copy", True)
-        for key, doc in rows.items() if mistyped else ():
+        if not mistyped:
+            return found
+        for key, doc in rows.items():
             if path := self.store.unindexable_field(doc.text):
                 found[key] = (f"holds a value of the wrong type in {path}, so RediSearch leaves it out", True)
         return found
 
     def _stale_copies(self, doc: Doc) -> list[str]:
+        """Return the fields whose shared value another writer changed, without changing the exact copy."""
         if COPY_MARK not in doc.text:
             return []
         codec, raw = self.codec, document.loads(doc.text)
@@ -116,14 +128,17 @@ class RowChecks:
         return [name for name in copied if not _close(raw.get(name), ours[name])]
 
     def proper(self, _: str, doc: Doc) -> Doc:
-        """The row as its model reads it, with the values that another writer meant."""
+        """Return the row as its model reads it, with the values that another writer meant."""
         raw, codec = document.loads(doc.text), self.codec
         meant = self.store.edited(doc, {name: raw.get(name) for name in self._stale_copies(doc)})
         return with_carried_over(codec, codec.encode(codec.parse(meant.text, self.form), self.form)[0], doc, True)
 
 
 def _plainly_agrees(raw: dict[str, Any], model: Any) -> bool:
-    """Whether each value that has an exact copy is just what that copy rounds to. It spares encoding the row."""
+    """Return whether each value that has an exact copy is just what that copy rounds to.
+
+    This quick test spares encoding the row.
+    """
     names = [member.rstrip(document.COPY) for member in raw if member[-1:] == document.COPY]
     rounded = document.shared_form({name: as_data(model.__dict__.get(name)) for name in names}, names)
     return all(rounded[name] == raw.get(name) for name in names)

@@ -14,13 +14,15 @@ NEEDS_DROP = " (needs drop=True)"
 
 
 def breaking_changes(differences: Differences) -> list[str]:
-    """Describes the changes after which an older program fails whatever its data is. Each needs `drop=True`."""
+    """Describe the changes after which an older program fails whatever its data is. Each needs `drop=True`."""
     record, fit = differences.record, differences.fit
     if not record.fields:  # format 1 does not say what its programs need
         return []
     changes = [f"they require {stored}, which new rows will lack" for stored in fit.required_but_lacked]
     for field, stored in fit.pairs:
-        for name in required_but_lacked(stored.domain, field.annotated) if stored.domain else ():
+        if not stored.domain:
+            continue
+        for name in required_but_lacked(stored.domain, field.annotated):
             changes.append(f"they require {name} in {field}, which new rows will lack")
     for field, stored in fit.retyped:
         if not (stored.becoming or holds_whole_numbers(field.type, stored.type)):
@@ -37,7 +39,7 @@ def breaking_changes(differences: Differences) -> list[str]:
 
 
 def _risks(differences: Differences) -> Iterator[str]:
-    """Describes the changes that make an older program fail only if certain values are written."""
+    """Describe the changes that make an older program fail only if certain values are written."""
     record, fit = differences.record, differences.fit
     for field, stored in fit.pairs:
         if holds_whole_numbers(field.type, stored.type):
@@ -57,7 +59,7 @@ def _risks(differences: Differences) -> Iterator[str]:
 
 
 def warnings(differences: Differences) -> list[str]:
-    """Says how a migration would affect the running programs, as lines for its list of steps."""
+    """Return the lines, for a migration's list of steps, that say how it would affect running programs."""
     advice = "" if differences.drop else NEEDS_DROP
     lines = [f"{BREAKS}: {change}{advice}" for change in breaking_changes(differences)]
     lines += [f"{MAY_BREAK}: {risk}" for risk in _risks(differences)]
@@ -67,7 +69,7 @@ def warnings(differences: Differences) -> list[str]:
 
 
 def refuse_unasked(differences: Differences) -> None:
-    """Raises SchemaError if the migration would break the running programs, and was not given `drop=True`."""
+    """Raise SchemaError if the migration would break the running programs, and was not given `drop=True`."""
     if not differences.drop and (changes := breaking_changes(differences)):
         raise SchemaError(
             f"Migrating {differences.table.name} would break the programs that have its older model: "

@@ -1,4 +1,4 @@
-"""What a migration has to do: a model's differences from its table, and the records that lead from one to the other."""
+"""Works out how a model differs from its table, and the records that lead from the one to the other."""
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -28,12 +28,13 @@ T = TypeVar("T")
 
 
 def without(items: Iterable[T], others: Iterable[T]) -> tuple[T, ...]:
+    """Return the items that are not among `others`, in their order."""
     unwanted = set(others)
     return tuple(item for item in items if item not in unwanted)
 
 
 def removing(record: TableRecord, indexes: Sequence[Index] = (), rules: Sequence[Rule] = ()) -> dict[str, Any]:
-    """The changes to a record that take these out of it."""
+    """Return the changes to a record that take these indexes and constraints out of it."""
     return {
         "indexes": without(record.indexes, indexes),
         "building": without(record.building, indexes),
@@ -44,7 +45,7 @@ def removing(record: TableRecord, indexes: Sequence[Index] = (), rules: Sequence
 
 
 def _needs_new_values(field: DeclaredField, stored: StoredField) -> bool:
-    """Whether the rows must be rewritten to have the field's type."""
+    """Return whether the rows must be rewritten to have the field's type."""
     changed = field.type != stored.type
     return bool(
         stored.becoming or (changed and (conversion(stored.type, field.type) or not widens(stored.type, field.type)))
@@ -52,7 +53,7 @@ def _needs_new_values(field: DeclaredField, stored: StoredField) -> bool:
 
 
 def _with_domain(field: DeclaredField, stored: StoredField) -> StoredField:
-    """Returns the field with the model's domain. Values that are thereby taken out of use may not come back."""
+    """Return the stored field with the model's allowed values. Values thereby taken out of use may not come back."""
     old, new = stored.domain or field.domain, field.domain
     if domains.lost_values(old, new):
         replaces_none = (stored.replaces_none or old.nullable) and not (new.nullable or field.required)
@@ -63,6 +64,11 @@ def _with_domain(field: DeclaredField, stored: StoredField) -> StoredField:
 
 
 class Differences:
+    """A comparison of a model with its table's record, from which a migration chooses its next step.
+
+    `indexes` and `rules` are what the table should end up with. `converted` pairs the declared and the stored form of
+    each field whose values must be rewritten. `others_write` says whether another library has rows in the table.
+    """
     def __init__(self, table: Table, store: Store, drop: bool, others_write: bool) -> None:
         self.table = table
         self.store = store
@@ -83,26 +89,30 @@ class Differences:
 
     @cached_property
     def blind_to_defaults(self) -> list[Index | Rule]:
-        """The new indexes and constraints that do not know a default, as when a factory makes it."""
+        """Return the new indexes and constraints that do not know a default, as when a factory makes it."""
         record = self.record
         new: list[Index | Rule] = [*without(self.indexes, record.indexes), *without(self.rules, record.rules)]
         return [item for item in new if misses_older_rows(item, self.fit.fields)]
 
     @cached_property
     def unfilled(self) -> list[tuple[DeclaredField, StoredField]]:
-        """The fields to write into the rows that lack them."""
+        """Return the fields that must be written into the rows that lack them."""
         blind, unfilled = self.blind_to_defaults, self.fit.unfilled
         return [
             pair for pair in self.fit.lacked if pair in unfilled or any(reads_field(item, pair[1]) for item in blind)
         ]
 
     def _wanted(self, declared: tuple[IndexOrRule, ...], recorded: tuple[IndexOrRule, ...]) -> tuple[IndexOrRule, ...]:
-        """What the model lacks stays unless `drop`, as it may be a newer program's."""
+        """Return the indexes or constraints that the table should have.
+
+        One that the model lacks stays unless `drop` is set, as it may be a newer program's.
+        """
         roles = set(map(self.fit.role, declared))
         kept = [item for item in recorded if not self.drop and self.fit.role(item) not in roles]
         return tuple(dict.fromkeys([self.fit.stored(item) for item in declared] + kept))
 
     def refuse_impossible(self, job: str) -> None:
+        """Raise SchemaError if the table cannot be changed to this model. `job` names the user's call."""
         table, record, fit = self.table, self.record, self.fit
         refuse_converting(self.store)
         if reason := fit.name_refusal():
@@ -126,36 +136,42 @@ class Differences:
 
     @property
     def has_row_work(self) -> bool:
+        """Return whether the migration has to pass over the rows."""
         return bool(self.converted or self.fit.renamed or self.unfilled or self.fit.narrowed or self.record.job)
 
     def begun(self, rewriting: bool = False) -> Fields:
-        """The fields while the rows are being brought up to date. A rewrite leaves renaming until it is done."""
+        """Return the fields to record while the rows are being brought up to date.
+
+        A rewrite leaves renaming until it is done.
+        """
         fit = self.fit
-        types = {stored.names: field.type for field, stored in (fit.retyped if rewriting else self.converted)}
-        filled = {stored.names for _, stored in (fit.pairs if rewriting else self.unfilled) if stored.may_lack}
-        names = (
-            {} if rewriting else {stored.names: field.names[-1] for field, stored in fit.renamed if not stored.moving}
-        )
+        retyped = fit.retyped if rewriting else self.converted
+        to_fill = fit.pairs if rewriting else self.unfilled
+        renamed = [] if rewriting else fit.renamed
+        # Each of these is keyed by the field's present path.
+        new_types = {stored.names: field.type for field, stored in retyped}
+        filled = {stored.names for _, stored in to_fill if stored.may_lack}
+        new_names = {stored.names: field.names[-1] for field, stored in renamed if not stored.moving}
         narrowed = {stored.names: field for field, stored in fit.narrowed}
         removed = fit.removed if rewriting else []  # the function may leave these out
-        moved: dict[Names, Names] = {(): ()}
+        new_paths: dict[Names, Names] = {(): ()}  # a field inside a renamed one moves with it
         fields = []
         for field in fit.fields:
-            own, fills = field.names, field.names in filled
+            path = field.names
             if field in removed:
                 field = replace(field, required="", sparse=True)
-            if own in narrowed:
-                field = replace(_with_domain(narrowed[own], field), checking=True)
-            moved[own] = (*moved[own[:-1]], names.get(own, own[-1]))
-            field = replace(field, names=moved[own], becoming=types.get(own, ""))
-            field = replace(field, sparse=field.may_lack and not fills, filling=fills)
-            if own in names:
-                field = replace(field, was=(*without(field.was, [names[own]]), own[-1]), moving="copying")
+            if path in narrowed:
+                field = replace(_with_domain(narrowed[path], field), checking=True)
+            new_paths[path] = (*new_paths[path[:-1]], new_names.get(path, path[-1]))
+            field = replace(field, names=new_paths[path], becoming=new_types.get(path, ""))
+            field = replace(field, sparse=field.may_lack and path not in filled, filling=path in filled)
+            if path in new_names:
+                field = replace(field, was=(*without(field.was, [new_names[path]]), path[-1]), moving="copying")
             fields.append(field)
         return tuple(fields)
 
     def retired(self, fields: Fields) -> dict[str, Any]:
-        """The changes to the record that take away what could not index the new values."""
+        """Return the changes to the record that drop the indexes and constraints on fields whose type changes."""
         record, changing = self.record, [stored for stored in self.fit.fields if stored.becoming]
         changing += [old for old, new in zip(self.fit.fields, fields, strict=True) if new.becoming]
         indexes = [index for index in record.indexes if any(reads_field(self.fit.stored(index), s) for s in changing)]
@@ -163,7 +179,7 @@ class Differences:
         return removing(record, indexes, rules)
 
     def walked(self, derived: set[Names]) -> Fields:
-        """The fields once every row has been brought up to date."""
+        """Return the fields to record once every row has been brought up to date."""
         following = {"copying": "copied", "clearing": ""}
         fields = []
         for field in self.fit.fields:
@@ -175,7 +191,7 @@ class Differences:
         return tuple(fields)
 
     def settled(self, types: bool = True) -> Fields:
-        """The fields with the model's types, and with its defaults where no row depends on the old ones."""
+        """Return the fields with the model's types, and with its defaults where no row depends on the old ones."""
         fields = []
         for stored in self.fit.fields:
             if field := self.fit.declared.get(stored.names):
@@ -191,19 +207,26 @@ class Differences:
         return tuple(fields)
 
     def _requirement(self, field: DeclaredField, stored: StoredField) -> Literal["", "declared", "enforced"]:
-        """A newly required field is enforced only with `drop`, since until then programs may run that lack it."""
+        """Return how strictly the record should require a field.
+
+        A newly required field is enforced only with `drop`, since until then programs may run that lack it.
+        """
         if not field.required:
             return ""
         return "enforced" if stored.required == "enforced" or (self.drop and not stored.may_lack) else "declared"
 
     def raised_to_current_format(self) -> Fields:
-        """The fields of a table from an earlier format, whose rows are yet to be compared with their domains."""
+        """Return the fields of a table from an earlier format, as the current one records them.
+
+        Its rows are yet to be compared with the values that the fields allow.
+        """
         if not self.record.fields:
             return tuple(replace(field, domain=None) for field in self.fit.fields)
         required = {stored.names for field, stored in self.fit.pairs if field.required and not stored.may_lack}
         return tuple(replace(f, required="enforced") if f.names in required else f for f in self.fit.fields)
 
     def refuse_disagreeing(self, items: Iterable[Index | Rule]) -> None:
+        """Raise SchemaError if a new index or constraint would not agree with the recorded fields."""
         fields = self.settled()
         for item in items:
             if not matches_fields(item, fields):
@@ -213,6 +236,7 @@ class Differences:
                 )
 
     def in_words(self) -> list[str]:
+        """Describe each step that the migration would take."""
         record, fit = self.record, self.fit
         steps = [f"raise the table to format {FORMAT}"] if record.format < FORMAT else []
         steps += [f"change {field} from {stored.type} to {field.type}" for field, stored in fit.retyped]

@@ -34,7 +34,7 @@ from rlj_om.wire.effects import Op
 
 
 def pending(catalog: Catalog, table: Table, drop: bool, dry_run: bool = True) -> Op[list[str]]:
-    """What a migration would do, in words. It changes nothing.
+    """Describe the steps that a migration of the table would take. This changes nothing.
 
     A dry run names the changes that need `drop`, where a migration that is about to begin refuses them.
     """
@@ -43,6 +43,7 @@ def pending(catalog: Catalog, table: Table, drop: bool, dry_run: bool = True) ->
 
 
 def _pending(catalog: Catalog, table: Table, drop: bool, dry_run: bool) -> Op[list[str]]:
+    """Make one attempt to list a migration's steps and warnings, or raise SchemaError if it would be refused."""
     catalog.forget(table.prefix)
     if not (found := (yield from catalog.load(table.prefix))):
         return ["set up the table"]
@@ -70,7 +71,7 @@ def _pending(catalog: Catalog, table: Table, drop: bool, dry_run: bool) -> Op[li
 
 
 def _try_out(store: Store, fit: SchemaComparison, counter: Counter) -> Op[None]:
-    """Raises SchemaError for the first row that a migration could not bring up to date. It changes nothing."""
+    """Raise SchemaError for the first row that a migration could not bring up to date. This changes nothing."""
     resave = Resaving(store, fit)
 
     def try_out(shard: Shard, rows: dict[str, Doc]) -> Op[None]:
@@ -82,6 +83,7 @@ def _try_out(store: Store, fit: SchemaComparison, counter: Counter) -> Op[None]:
 
 
 def _refuse_rewriting(differences: Differences) -> None:
+    """Raise SchemaError if the migration has to change rows while a rewrite is unfinished."""
     if differences.record.rewriter and differences.has_row_work:
         raise SchemaError(
             f"A rewrite of {differences.table.name} is unfinished. Wait for rlj_om.rewrite(), or call it again if it "
@@ -90,15 +92,14 @@ def _refuse_rewriting(differences: Differences) -> None:
 
 
 def _refuse_narrowing(store: Store, differences: Differences) -> Op[None]:
-    """A type can change freely only while no row has a value of it."""
+    """Raise SchemaError if a field gets a type that is not wider, while some row has a value for it."""
     narrowed = [(f, stored) for f, stored in differences.converted if not widens(stored.type, f.type)]
 
     def inspect(shard: Shard, rows: dict[str, Doc]) -> Op[None]:
         for field, stored in narrowed:
             found = (holder for doc in rows.values() for holder in objects_at(doc.data, stored.names[:-1]))
-            if (indexed_default(stored) != "null" and stored.may_lack) or any(
-                holder.get(stored.names[-1]) is not None for holder in found
-            ):
+            default_is_a_value = stored.may_lack and indexed_default(stored) != "null"
+            if default_is_a_value or any(holder.get(stored.names[-1]) is not None for holder in found):
                 name = differences.table.name
                 raise SchemaError(
                     f"{name}.{field} is {field.type}, but the table at {store.record.prefix}* holds {stored.type}, and "
@@ -112,6 +113,7 @@ def _refuse_narrowing(store: Store, differences: Differences) -> Op[None]:
 
 
 def migrate(catalog: Catalog, table: Table, drop: bool, progress: Progress | None) -> Op[list[str]]:
+    """Bring a table up to date with its model, and return the steps that this took."""
     steps = yield from takeover.take_over(catalog, table, progress)
     steps += yield from pending(catalog, table, drop, dry_run=False)
     for step in steps:
@@ -126,7 +128,11 @@ def migrate(catalog: Catalog, table: Table, drop: bool, progress: Progress | Non
 
 
 class Migration:
-    """Each method that returns a bool does the next thing of its kind, and says whether there was one."""
+    """Runs the stages of a migration until none has anything left to do.
+
+    Each stage does the next step of its kind, and returns whether there was one. After any step, the record is read
+    again and the stages start from the first.
+    """
 
     call = "migrate"
     store: Store
@@ -148,6 +154,7 @@ class Migration:
         self._counters: dict[str, Counter] = {}
 
     def run(self) -> Op[None]:
+        """Take steps until none is left, and then raise for any part that could not be done."""
         while (yield from self.catalog.with_retries(self._step)):
             continue
         if self.problems:
@@ -161,6 +168,7 @@ class Migration:
             raise self.refusal
 
     def _step(self) -> Op[bool]:
+        """Read the table's record, do the first step that it calls for, and return whether there was one."""
         catalog, table = self.catalog, self.table
         catalog.forget(table.prefix)
         yield from catalog.register_with_parents(table)
@@ -187,15 +195,22 @@ class Migration:
         return False
 
     def change(self, breaks_reads: bool = False, **fields: Any) -> Op[bool]:
-        """If another process changed the record first, the next step starts from what that did."""
+        """Try to change the table's record, and return True, since that counts as a step.
+
+        If another process changed the record first, the next step starts from what that process did.
+        """
         yield from self.catalog.change_record(self.store, breaks_reads, **fields)
         return True
 
     def counter(self, doing: str) -> Counter:
+        """Return the progress counter for an activity, which keeps its count from step to step."""
         return self._counters.setdefault(doing, Counter(self.progress, f"{doing} {self.table.name}"))
 
     def _format(self) -> Op[bool]:
-        """This is first, so that no older program writes beside what it would not keep up."""
+        """Raise the table to the current storage format.
+
+        This comes first, so that no older program writes beside what it would not keep up.
+        """
         record, fields = self.store.record, self.differences.raised_to_current_format()
         if record.format == FORMAT:
             return False
@@ -206,14 +221,19 @@ class Migration:
         return (yield from self.change(format=FORMAT, fields=fields))
 
     def _allow_for_others(self) -> Op[bool]:
-        """Other writers' rows may lack a field, and must be given its old default before it gets another."""
+        """Record that other libraries' rows may lack a field whose default is about to change.
+
+        Those rows must be given the old default before the field gets another.
+        """
         fields, pairs = self.store.record.fields, self.differences.fit.pairs
         due = unnoted(stored for field, stored in pairs if stored.default and not same_default(field, stored))
-        if not (due := [field for field in due if field in fields]) or not self.others_write or self.walked:
+        due = [field for field in due if field in fields]
+        if not due or not self.others_write or self.walked:
             return False
         return (yield from self.change(fields=with_sparse(fields, due)))
 
     def _clear_away(self) -> Op[bool]:
+        """Delete the keys of dropped indexes, and give up unproven constraints that the model no longer has."""
         record = self.store.record
         if record.dropped:
             yield from indexing.remove(self.store, record.dropped)
@@ -225,6 +245,7 @@ class Migration:
     # Rows
 
     def rows(self) -> Op[bool]:
+        """Record a pass over the rows if one is needed, or run the pass that this migration has taken on."""
         record, differences = self.store.record, self.differences
         _refuse_rewriting(differences)
         if record.job and record.job == self.job:
@@ -249,20 +270,28 @@ class Migration:
         )
 
     def rehearse(self) -> Op[None]:
-        """Older programs are bound by a change from its start, so it must be known that the change can finish."""
+        """Check, once and without writing, that every row can be brought up to date.
+
+        Older programs are bound by a change from its start, so it must be known that the change can finish.
+        """
         if not self.rehearsed:
             yield from _refuse_narrowing(self.store, self.differences)
             yield from _try_out(self.store, self.differences.fit, self.counter("Reading"))
             self.rehearsed = True
 
     def ready_for_rows(self) -> Op[bool]:
-        """RediSearch would drop each row whose value no longer has the type that it indexes."""
+        """Rebuild the indexes before values change their type, and return whether that took a step.
+
+        RediSearch would drop each row whose value no longer has the type that it indexes.
+        """
         return any(field.becoming for field in self.store.record.fields) and (yield from self._build())
 
     def resaving(self, fit: SchemaComparison) -> Resaving:
+        """Return the function that gives rows their new documents during a pass."""
         return Resaving(self.store, fit)
 
     def _walk(self) -> Op[bool]:
+        """Bring every row up to date, and record that the pass is done."""
         resave = self.resaving(self.differences.fit)
         resave.derived = self.derived
         yield from transform_rows(self.catalog, self.store, self.job, resave, self.counter("Updating"))
@@ -272,48 +301,85 @@ class Migration:
     # Indexes and constraints
 
     def _indexes(self) -> Op[bool]:
-        store, record, differences = self.store, self.store.record, self.differences
+        """Do the next step towards the model's indexes and constraints."""
+        record = self.store.record
         if any(field.becoming for field in record.fields):
             return False
-        if (fields := differences.settled(types=False)) != record.fields:
+        fields = self.differences.settled(types=False)
+        if fields != record.fields:
             return (yield from self.change(fields=fields))
-        # An old constraint stays in force, with its index, until the new ones have been proven.
+        return (
+            (yield from self._drop_unwanted_indexes())
+            or (yield from self._add_indexes_and_rules())
+            or (yield from self._build())
+            or (yield from self._rename_key_fields())
+            or (yield from self._verify_new_rules())
+            or (yield from self._drop_unwanted_rules())
+        )
+
+    def _drop_unwanted_indexes(self) -> Op[bool]:
+        """Take the indexes that the model lacks out of the record.
+
+        An old constraint stays in force, with its index, until the new ones have been proven.
+        """
+        record = self.store.record
         guards = [index for index in record.indexes if index.form not in ("bucket", "compound", "rollup")]
         guarding = [index for index in guards if any(rule.paths == index.paths for rule in record.rules)]
         by_key = Index("order", (record.shape.key,))
-        if old := without(record.indexes, (*differences.indexes, *guarding, by_key)):
-            return (yield from self.change(True, **removing(record, old)))
+        unwanted = without(record.indexes, (*self.differences.indexes, *guarding, by_key))
+        if not unwanted:
+            return False
+        return (yield from self.change(breaks_reads=True, **removing(record, unwanted)))
+
+    def _add_indexes_and_rules(self) -> Op[bool]:
+        """Record the new indexes as being built and the new constraints as unproven, so that writers keep them up."""
+        record, differences = self.store.record, self.differences
         indexes, rules = without(differences.indexes, record.indexes), without(differences.rules, record.rules)
-        if not self.problems and (indexes or rules):
-            differences.refuse_disagreeing((*indexes, *rules))
-            return (
-                yield from self.change(
-                    indexes=record.indexes + indexes,
-                    building=record.building + indexes,
-                    rules=record.rules + rules,
-                    unproven=record.unproven + rules,
-                )
+        if self.problems or not (indexes or rules):
+            return False
+        differences.refuse_disagreeing((*indexes, *rules))
+        return (
+            yield from self.change(
+                indexes=record.indexes + indexes,
+                building=record.building + indexes,
+                rules=record.rules + rules,
+                unproven=record.unproven + rules,
             )
-        if (yield from self._build()):
-            return True
-        if (shape := differences.fit.stored_shape(record.shape)) != record.shape:  # every row has both names by now
-            unused = [by_key] if shape.key != record.shape.key else []
-            return (yield from self.change(True, shape=shape, **removing(record, unused)))
-        if record.unproven:
-            self.problems = yield from broken_constraints(
-                self.catalog, store, record.unproven, self.counter("Checking")
-            )
-            return (
-                yield from self.change(unproven=(), rules=without(record.rules, record.unproven * bool(self.problems)))
-            )
-        if not self.problems and (old_rules := without(record.rules, differences.rules)):
-            # A lookup by interval counts on there being no overlap.
-            return (yield from self.change(any(r.kind == "no_overlap" for r in old_rules), rules=differences.rules))
-        return False
+        )
+
+    def _rename_key_fields(self) -> Op[bool]:
+        """Record the new name of a renamed primary key or partition field. Every row has both names by now."""
+        record = self.store.record
+        shape = self.differences.fit.stored_shape(record.shape)
+        if shape == record.shape:
+            return False
+        unused = [Index("order", (record.shape.key,))] if shape.key != record.shape.key else []
+        return (yield from self.change(breaks_reads=True, shape=shape, **removing(record, unused)))
+
+    def _verify_new_rules(self) -> Op[bool]:
+        """Check the rows against the unproven constraints. If any row breaks one, all of them are given up."""
+        record = self.store.record
+        if not record.unproven:
+            return False
+        counter = self.counter("Checking")
+        self.problems = yield from broken_constraints(self.catalog, self.store, record.unproven, counter)
+        rules = without(record.rules, record.unproven) if self.problems else record.rules
+        return (yield from self.change(unproven=(), rules=rules))
+
+    def _drop_unwanted_rules(self) -> Op[bool]:
+        """Take the constraints that the model lacks out of the record, unless the new ones have failed."""
+        unwanted = without(self.store.record.rules, self.differences.rules)
+        if self.problems or not unwanted:
+            return False
+        # A lookup by interval counts on there being no overlap.
+        allows_overlaps = any(rule.kind == "no_overlap" for rule in unwanted)
+        return (yield from self.change(breaks_reads=allows_overlaps, rules=self.differences.rules))
 
     def _build(self) -> Op[bool]:
+        """Do the next step in filling new indexes, switching to a new RediSearch index, and dropping old ones."""
         store, record = self.store, self.store.record
-        if (name := search_index.replacement_name(store)) and name not in record.old_searches:
+        name = search_index.replacement_name(store)
+        if name and name not in record.old_searches:
             return (yield from self.change(old_searches=(*record.old_searches, name)))  # so it is not left half built
         if name:  # RediSearch works on it while we fill the sorted sets
             yield from search_index.start_building(store, name)
@@ -326,6 +392,11 @@ class Migration:
             return (yield from self.change(True, search=name, old_searches=old_searches, building=()))
         if record.building:
             return (yield from self.change(building=()))
+        return (yield from self._drop_old_search_indexes())
+
+    def _drop_old_search_indexes(self) -> Op[bool]:
+        """Drop the RediSearch indexes that have been replaced. A refusal is kept, to be raised at the end."""
+        store, record = self.store, self.store.record
         try:
             for name in without(record.old_searches, [record.search]):
                 yield from search_index.drop(store.server, name)
@@ -334,9 +405,10 @@ class Migration:
             return False
         return bool(record.old_searches) and (yield from self.change(old_searches=()))
 
-    # What waits for them
+    # The stages that wait for the indexes and constraints
 
     def _fields(self) -> Op[bool]:
+        """Record the model's types and defaults, and then start the pass that clears renamed fields' old names."""
         record = self.store.record
         if self.problems or record.rewriter:
             return False
@@ -349,17 +421,18 @@ class Migration:
         return False
 
     def _adopt(self) -> Op[bool]:
+        """Put other libraries' rows into the indexes, once. This leaves the record alone, so it counts as no step."""
         if not self.adopted:
             yield from indexing.adopt(self.catalog, self.store, self.differences.fit, self.counter("Indexing"))
             self.adopted = True
         return False
 
     def finish(self) -> Op[bool]:
-        """Clears the mark of a rewrite whose rows are all done."""
+        """Clear the mark of a rewrite whose rows are all done."""
         finished = self.store.record.rewriting and not self.store.record.rewriter
         return bool(finished) and (yield from self.change(rewriting=0))
 
 
 def breaks_reads(differences: Differences) -> bool:
-    """Whether a read that is under way would misread the rows that are about to be written."""
+    """Return whether a read that is under way would misread the rows that are about to be written."""
     return bool(differences.fit.retyped or differences.fit.renamed)

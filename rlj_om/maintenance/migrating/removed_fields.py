@@ -20,6 +20,7 @@ class _AllAreHeld(Exception):
 
 
 def _held_by_no_row(store: Store, fields: Sequence[StoredField]) -> Op[list[StoredField]]:
+    """Scan the table, and return those of the fields that no row holds and that are not being changed."""
     unseen = [field for field in fields if not (field.moving or field.becoming)]
 
     def inspect(shard: Shard, rows: dict[str, Doc]) -> Op[None]:
@@ -39,18 +40,18 @@ def _held_by_no_row(store: Store, fields: Sequence[StoredField]) -> Op[list[Stor
 
 
 def displaced(store: Store, table: Table) -> Op[list[StoredField]]:
-    """Lists the fields that no row holds, and whose names the model gives to other fields with `was`."""
+    """Return the fields that no row holds, and whose names the model gives to other fields with `was`."""
     return _held_by_no_row(store, SchemaComparison(table, store.record).displaced if store.record.fields else [])
 
 
 def rewritten_away(store: Store, fit: SchemaComparison) -> Op[list[StoredField]]:
-    """Lists the fields that neither the model nor any row has. An index keeps its field until it is dropped."""
+    """Return the fields that neither the model nor any row has. An index keeps its field until it is dropped."""
     indexes = store.record.indexes
     return _held_by_no_row(store, [field for field in fit.removed if not any(reads_field(i, field) for i in indexes)])
 
 
 def forgetting(record: TableRecord, fields: Sequence[StoredField]) -> dict[str, Any]:
-    """Returns the changes to a record that take out these fields, those inside them, and their indexes."""
+    """Return the changes to a record that take out these fields, those inside them, and their indexes."""
     kept = [own for own in record.fields if not any(own.names[: len(gone.names)] == gone.names for gone in fields)]
     indexes = [index for index in record.indexes if any(reads_field(index, gone) for gone in fields)]
     rules = [rule for rule in record.rules if any(reads_field(rule, gone) for gone in fields)]

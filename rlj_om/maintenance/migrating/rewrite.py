@@ -27,7 +27,7 @@ def rewrite(
     progress: Progress | None,
     name: str | None = None,
 ) -> Op[int]:
-    """Returns the number of rows that this call rewrote."""
+    """Pass each row through a function, unless that has been done, and return the number that this call rewrote."""
     job = _Rewrite(catalog, table, function, name, drop, progress)
     if (yield from catalog.with_retries(job.is_finished)):
         log.warning("The rewrite %r of %s has been done, so it is not done again", job.name, table.name)
@@ -46,7 +46,10 @@ def rewrite(
 
 
 class _Rewrite(Migration):
-    """The record names the one call that may write, so a call that goes on with a rewrite stops any earlier one."""
+    """A migration whose pass over the rows goes through the user's function.
+
+    The record names the one call that may write, so a call that goes on with a rewrite stops any earlier one.
+    """
 
     call = "rewrite"
 
@@ -70,7 +73,10 @@ class _Rewrite(Migration):
         self.rewritten = False
 
     def is_finished(self) -> Op[bool]:
-        """The model is not looked at, since a script that is run again may have one that the table has outgrown."""
+        """Return whether the table has already had this rewrite, and refuse it if its inputs have changed.
+
+        The model is not looked at, since a script that is run again may have one that the table has outgrown.
+        """
         self.catalog.forget(self.table.prefix)
         store = yield from self.catalog.load(self.table.prefix)
         if store is None or self.name not in store.record.rewrites:
@@ -84,6 +90,7 @@ class _Rewrite(Migration):
         return not (store.record.rewriting and store.record.rewritten_by == self.name)
 
     def rows(self) -> Op[bool]:
+        """Do the next step of the rewrite: make this call the table's rewriter, or pass over the rows."""
         record = self.store.record
         if self.name in record.rewrites:
             self.begun = self.rewritten = True
@@ -105,15 +112,17 @@ class _Rewrite(Migration):
         return (yield from self.change(breaks_reads(self.differences), **change))
 
     def _continues(self, record: TableRecord) -> bool:
-        """Tells whether the unfinished rewrite is this one, perhaps from before its function was corrected."""
+        """Return whether the unfinished rewrite is this one, perhaps from before its function was corrected."""
         if record.rewritten_by in (self.name, ""):  # 0.2.0 gave no name to the rewrite of a lambda
             return True
         return bool(self.defined_as) and record.rewritten_by.partition(":")[0] == self.defined_as
 
     def _refuse_another_rewrite(self) -> Op[None]:
-        """An unfinished rewrite gives way to another only if it has stored no row."""
+        """Raise SchemaError if a different, unfinished rewrite has already stored a row."""
         record = self.store.record
-        for shard in () if self._continues(record) else self.store.shards:
+        if self._continues(record):
+            return
+        for shard in self.store.shards:
             [place] = yield from run_on_shard(shard, [("HGET", shard.prefix + keys.META, "transformed")])
             if place and place.startswith(b"%d " % record.rewriting):
                 raise SchemaError(
@@ -123,13 +132,17 @@ class _Rewrite(Migration):
                 )
 
     def _rename(self) -> Op[bool]:
-        """This waits until the call has taken over, since up to then an earlier call may store more rows."""
+        """Record this rewrite's name in place of that of another one which stored no row.
+
+        This waits until the call has taken over, since up to then an earlier call may store more rows.
+        """
         if self._continues(self.store.record):
             return False
         yield from self._refuse_another_rewrite()
         return (yield from self.change(rewritten_by=self.name))
 
     def _rewrite(self) -> Op[bool]:
+        """Pass the rows through the function, and record the rewrite as done."""
         store, record, differences = self.store, self.store.record, self.differences
         transform = Rewriting(store, differences.fit, self.function, only_lacking=False)
         yield from transform_rows(self.catalog, store, record.rewriting, transform, self.counter("Rewriting"))
@@ -141,19 +154,22 @@ class _Rewrite(Migration):
         return (yield from self.change(fields=differences.walked(set()), unverified=False, **done))
 
     def rehearse(self) -> Op[None]:
-        """Nothing is tried out, since the rows are not expected to fit the model before the function has seen them."""
+        """Do nothing, since the rows are not expected to fit the model before the function has seen them."""
         yield from ()
 
     def resaving(self, fit: SchemaComparison) -> Resaving:
+        """Return the transform for later passes, which calls the function only for rows that lack its new fields."""
         return Rewriting(self.store, fit, self.function, only_lacking=True)
 
     def finish(self) -> Op[bool]:
+        """Forget the fields that the function removed from every row, and then clear the rewrite's mark."""
         record = self.store.record
         if record.rewriting and (gone := (yield from removed_fields.rewritten_away(self.store, self.differences.fit))):
             return (yield from self.change(**removed_fields.forgetting(record, gone)))
         return (yield from super().finish())
 
     def forget(self) -> Op[None]:
+        """Clear the rewrite's mark, when every row is done but the rest of the migration has failed."""
         self.catalog.forget(self.table.prefix)
         while (
             store := (yield from self.catalog.ensure_table(self.table))

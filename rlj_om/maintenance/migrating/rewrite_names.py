@@ -20,7 +20,7 @@ _FILLING_METHODS = {"add", "append", "extend", "insert", "pop", "remove", "setde
 
 
 def default_name(function: Any) -> str:
-    """Names a function by what it is called and by a digest of its code, as in `in_cents:5d41402a`."""
+    """Return a name made of a function's own name and a digest of its code, as in `in_cents:5d41402a`."""
     digest = hashlib.sha256(_describe(function, frozenset()).encode()).hexdigest()[:8]
     return f"{function_name(function) or 'lambda'}:{digest}"
 
@@ -46,6 +46,7 @@ def inputs_digest(function: Any) -> str:
 
 
 def _contents(value: Any) -> str:
+    """Describe a constant, or a container of them, by text that does not depend on the order of a set or a dict."""
     if isinstance(value, dict):
         return repr(sorted(map(_contents, value.items())))
     if isinstance(value, set | frozenset):
@@ -68,12 +69,12 @@ def _changed_names(code: CodeType) -> set[str]:
 
 
 def function_name(function: Any) -> str:
-    """Returns the name under which a function was defined. It is empty for a lambda."""
+    """Return the name under which a function was defined, or "" for a lambda."""
     return str(getattr(function, "__name__", "")).removeprefix("<lambda>")
 
 
 def _describe(value: Any, within: frozenset[int]) -> str:
-    """Describes a function with the constants that it was given, so that `times(2)` and `times(3)` differ.
+    """Describe a function with the constants that it was given, so that `times(2)` and `times(3)` differ.
 
     Lists, dicts and times are left out. They differ from run to run, and one rewrite must not get two names.
     """
@@ -102,14 +103,14 @@ def _describe(value: Any, within: frozenset[int]) -> str:
 
 
 def _enclosed_values(function: FunctionType) -> tuple[Any, ...]:
-    """Returns the values of the outer variables that a function reads and does not assign."""
+    """Return the values of the outer variables that a function reads and does not assign."""
     assigned = {step.argval for step in dis.get_instructions(function) if step.opname == "STORE_DEREF"}
     enclosed = inspect.getclosurevars(function).nonlocals
     return tuple(value for name, value in enclosed.items() if name not in assigned)
 
 
 def _source(code: CodeType) -> str:
-    """Returns a function's source without comments or layout, which unlike bytecode outlasts an upgrade of Python."""
+    """Return a function's source without comments or layout, which unlike bytecode outlasts an upgrade of Python."""
     try:
         tree = ast.parse("".join(linecache.getlines(code.co_filename)))
     except SyntaxError:
@@ -118,26 +119,29 @@ def _source(code: CodeType) -> str:
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
             first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
-            found += [node] if first_line == code.co_firstlineno else []
-        elif isinstance(node, ast.Lambda) and code.co_name == "<lambda>" and node.lineno == code.co_firstlineno:
-            found += [node] if _contains(node.body, code) else []
+            if first_line == code.co_firstlineno:
+                found.append(node)
+        elif isinstance(node, ast.Lambda) and code.co_name == "<lambda>":
+            if node.lineno == code.co_firstlineno and _contains(node.body, code):
+                found.append(node)
     return ast.unparse(found[-1]) if found else ""  # of nested lambdas, the innermost comes last
 
 
 def _contains(body: ast.expr, code: CodeType) -> bool:
-    """Tells whether the code was compiled from within this expression, since a line may hold several lambdas."""
+    """Return whether the code was compiled from within this expression, since a line may hold several lambdas."""
     starts = [(line, column) for line, _, column, end in code.co_positions() if line and column is not None and end]
     first, last = (body.lineno, body.col_offset), (body.end_lineno or 0, body.end_col_offset or 0)
     return bool(starts) and all(first <= start < last for start in starts)
 
 
 def _bytecode(code: CodeType) -> str:
-    """Describes a function that has no source of its own, as one typed at a prompt."""
+    """Describe a function that has no source of its own, such as one typed at a prompt."""
     constants = [_constant(constant) for constant in code.co_consts]
     return repr((code.co_code, code.co_names, constants))
 
 
 def _constant(value: Any) -> str:
+    """Describe a constant of compiled code, in the same way in every process."""
     if isinstance(value, frozenset):  # its order differs from process to process
         return repr(sorted(map(repr, value)))
     return _bytecode(value) if isinstance(value, CodeType) else repr(value)

@@ -43,6 +43,7 @@ class Filling:
         self.buckets = tuple(filter(None, map(store.copy_prefix, building)))
 
     def run(self) -> Op[None]:
+        """Add every row to the indexes that are being built, in key order where there is an index of primary keys."""
         store = self.store
         if store.index("order", store.key_path) is None:
             yield from scan_rows(store, self._beside_writers)
@@ -51,20 +52,25 @@ class Filling:
                 yield from self._in_key_order(shard)
 
     def _add(self, shard: Shard, rows: dict[str, Doc], commands: Commands) -> None:
+        """Append the commands that put these rows into the indexes that are being built."""
         store = self.store
         store.unmark_foreign_rows(shard, rows, commands)
-        for key, doc in rows.items() if store.record.shape.hashes else ():
+        if store.record.shape.hashes:
+          for key, doc in rows.items():
             store.refuse_indexed_deadlines(key, doc if store.is_indexed(doc) else None)
         for name, members in store.members(rows, self.sets):
             store.sets.add_all(shard.prefix, commands, name, members)
-        for name, key, text in store.copies_of(rows) if self.buckets else ():
+        if self.buckets:
+          for name, key, text in store.copies_of(rows):
             if name.startswith(self.buckets):
                 commands.add("HSET", shard.prefix + name).extend((key, text))
-        for key, doc in rows.items() if store.expires_natively else ():
+        if store.expires_natively:
+          for key, doc in rows.items():
             if doc.deadline and store.is_indexed(doc):  # so that the new entries are reclaimed too
                 store.add_deadline(shard, key, doc, commands)
 
     def _beside_writers(self, shard: Shard, rows: dict[str, Doc]) -> Op[None]:
+        """Index the rows through a checked write, which reads again any row that has changed."""
         def reindex(key: str, doc: Doc | None, commands: Commands) -> None:
             self._add(shard, {key: doc} if doc else {}, commands)
 
@@ -72,7 +78,10 @@ class Filling:
         self.counter.add(len(rows))
 
     def _in_key_order(self, shard: Shard) -> Op[None]:
-        """While nobody writes, the log's position shows that the rows are unchanged, and they need not be sent back."""
+        """Index a shard's rows page by page, and note the place so that a stopped job can go on.
+
+        While nobody writes, the log's position shows that the rows are unchanged, and they need not be sent back.
+        """
         store, log = self.store, ("HGET", shard.prefix + keys.META, "log")
         walk, pace = Walk([(shard, primary_key_set(store))], "filled", store.record.version), StepSizer(ITEMS_PER_STEP)
         yield from walk.start()
@@ -84,13 +93,17 @@ class Filling:
             pace.observe(texts)
             decode_together(rows)
             walk.reached = next(reversed(members))
-            if position != before or not (yield from self._undisturbed(walk, rows, ("EXPECT", position or "", *log))):
+            log_unchanged = ("EXPECT", position or "", *log)
+            is_indexed = position == before and (yield from self._undisturbed(walk, rows, log_unchanged))
+            if not is_indexed:
                 yield from self._beside_writers(shard, rows)
-                walk.note(commands := Commands(), walk.reached)
+                commands = Commands()
+                walk.note(commands, walk.reached)
                 yield from write_guarded(shard, commands)
             before = position
 
     def _undisturbed(self, walk: Walk, rows: dict[str, Doc], unchanged: tuple[object, ...]) -> Op[bool]:
+        """Index the rows in one script if the expectation `unchanged` still holds, and return whether it did."""
         commands = Commands()
         self._add(walk.shard, rows, commands)
         walk.note(commands, walk.reached)
@@ -103,6 +116,7 @@ class Filling:
 
 
 def remove(store: Store, indexes: Iterable[Index]) -> Op[None]:
+    """Delete the sorted sets and buckets of these indexes."""
     for index in indexes:
         for shard in store.shards:
             if names := store.index_keys(index):
@@ -112,15 +126,17 @@ def remove(store: Store, indexes: Iterable[Index]) -> Op[None]:
 
 
 def adopt(catalog: Catalog, store: Store, fit: SchemaComparison, counter: Counter) -> Op[None]:
-    """Puts other writers' rows into the sorted sets, so that queries need not read them all."""
+    """Put other libraries' rows into the sorted sets, so that queries need not read them all."""
     optional, fill = unnoted(stored for _, stored in fit.pairs), Resaving(store, fit)
 
     def mark(shard: Shard, found: dict[str, Doc]) -> Op[None]:
+        """Store again those of the rows that are not indexed, which indexes them."""
         unmarked = [k for k, doc in found.items() if not store.is_indexed(doc) and store.key_of(doc.data) == k]
         timed = yield from fetch_with_deadlines(shard, unmarked)
         rows = {key: doc for key, (doc, _) in timed.items()}
 
         def marked(key: str, doc: Doc) -> Doc | None:
+            """Return the row with its defaults and its deadline, or None if it has changed since it was read."""
             seen, deadline = timed[key]
             if doc.text != seen.text:  # its time to live may have changed too
                 return None
@@ -132,7 +148,8 @@ def adopt(catalog: Catalog, store: Store, fit: SchemaComparison, counter: Counte
             yield from for_rows(catalog, shard, rows, rewrite=marked)
             counter.add(len(rows))
         except (IntegrityError, SchemaError):  # such a row stays as it is, and check() reports it
-            for key in rows if len(rows) > 1 else ():
+            if len(rows) > 1:
+              for key in rows:
                 yield from mark(shard, {key: rows[key]})
 
     if (yield from search_index.count_foreign_rows(store)) is None:

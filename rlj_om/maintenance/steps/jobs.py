@@ -34,7 +34,7 @@ _decode_objects = msgspec.json.Decoder(list[Data]).decode
 
 @dataclass
 class Problem:
-    """Something that `check` found."""
+    """A fault that `check` found in a row, an index or a constraint. Its key is "*" if no single row has it."""
 
     model: str
     key: str  # the row's primary key, as text
@@ -49,6 +49,7 @@ class Problem:
 
 
 class Counter:
+    """Counts the rows that a job has handled, and reports each new count to a progress callback."""
     def __init__(self, progress: Progress | None, what: str) -> None:
         self.progress = progress
         self.what = what
@@ -61,6 +62,10 @@ class Counter:
 
 
 class _Step(Write):
+    """One atomic write that rewrites or reindexes a batch of rows.
+
+    A row that has changed since it was seen goes into `deferred`, for the caller to write by itself.
+    """
     def __init__(
         self,
         catalog: Catalog,
@@ -76,6 +81,7 @@ class _Step(Write):
         self.deferred: dict[str, Doc | None] = {}
 
     def _steady(self) -> Iterable[tuple[str, Doc | None]]:
+        """Return the key and the latest known document of each row that has not been deferred."""
         known = self.known[self.shard.store]
         return [(key, known[key]) for key in self.rows if key not in self.deferred]
 
@@ -96,7 +102,10 @@ class _Step(Write):
 
 
 def decode_together(rows: dict[Any, Doc]) -> None:
-    """Gives the rows their values in one call, which is quicker than one for each."""
+    """Replace the rows' documents with decoded ones, in one call, which is quicker than one for each.
+
+    If any row is malformed, all are left to be decoded singly when they are used.
+    """
     plain = {key: doc.text for key, doc in rows.items() if COPY_MARK not in doc.text}
     try:
         values = _decode_objects(b"[%b]" % b",".join(plain.values()))
@@ -107,6 +116,7 @@ def decode_together(rows: dict[Any, Doc]) -> None:
 
 
 def refuse_converting(store: Store) -> None:
+    """Raise SchemaError if the table's conversion to another backend is unfinished."""
     record = store.record
     if record.converting or record.leaving:
         target = record.converting or record.backend
@@ -114,12 +124,12 @@ def refuse_converting(store: Store) -> None:
 
 
 def belongs(shard: Shard, doc: Doc) -> bool:
-    """Whether the row's partition key puts it in this shard."""
+    """Return whether the row's partition key puts it in this shard."""
     return read_or_none(shard.store.shard_of, doc.data) is shard
 
 
 def remove_unchanged(store: SearchStore, shard: Shard, rows: Mapping[str, Doc], *also: Command) -> Op[None]:
-    """Removes the keys of rows that have been copied elsewhere. The job starts again if one has changed since."""
+    """Remove the keys of rows that have been copied elsewhere. The job starts again if one has changed since."""
     unchanged = [store.expectation(shard, key, doc) for key, doc in rows.items()]
     yield from run_on_shard(
         shard, [*unchanged, ("UNLINK", *(store.location(shard, key) for key in rows)), *also], write=True
@@ -133,7 +143,7 @@ def for_rows(
     rewrite: Rewrite | None = None,
     reindex: Reindex | None = None,
 ) -> Op[None]:
-    """Rewrites or reindexes each row as it is at that moment. `rows` is how they were last seen."""
+    """Rewrite or reindex each row as it is at that moment. `rows` has the rows as they were last seen."""
     related = yield from catalog.with_parents(shard.store)
     for batch in chunks(list(rows.items()), BATCH):
         step = _Step(catalog, related, shard, dict(batch), rewrite, reindex)

@@ -1,4 +1,4 @@
-"""New documents for stored rows: as their model reads them, or as a function of the user's makes them."""
+"""Makes new documents for stored rows: as their model reads them, or as a function of the user's returns them."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -24,16 +24,21 @@ _in_order = msgspec.json.Encoder(order="sorted").encode  # as text, True is not 
 
 
 def give_defaults(data: Data, fields: Iterable[StoredField]) -> Data:
-    """Gives a row, in place, the recorded default of each of these fields that it lacks."""
+    """Give a row, in place, the recorded default of each of these fields that it lacks, and return the row."""
     for field in fields:
-        for holder in objects_at(data, field.names[:-1]) if field.default else ():
+        if not field.default:
+            continue
+        for holder in objects_at(data, field.names[:-1]):
             if field.names[-1] not in holder:
                 holder[field.names[-1]] = document.loads(field.default)
     return data
 
 
 def unnoted(fields: Iterable[StoredField]) -> list[StoredField]:
-    """Those with a default that all our rows have. Another library's may lack them, and the record would not know."""
+    """Return the fields that have a default, and that the record says every row holds.
+
+    Another library's rows may lack them all the same, and the record would not know.
+    """
     return [field for field in fields if not field.may_lack and (field.default or field.varies)]
 
 
@@ -55,6 +60,7 @@ class Resaving:
         self._tolerant = fit.record.unverified and not any(f.becoming or f.moving for f in fit.fields)
 
     def __call__(self, rows: dict[str, Doc]) -> dict[str, Doc]:
+        """Return the new document of each row that has to change, by key."""
         if not rows:
             return {}
         try:
@@ -82,6 +88,7 @@ class Resaving:
         )
 
     def _note_derived(self, old: Data, new: Data) -> None:
+        """Add to `derived` each field that the old row lacked, and that did not get its plain default."""
         for field in self._computed:
             parent, name = field.names[:-1], field.names[-1]
             for before, after in zip(objects_at(old, parent), objects_at(new, parent), strict=False):
@@ -90,6 +97,7 @@ class Resaving:
 
 
 class Rewriting(Resaving):
+    """Passes rows through the user's function. With `only_lacking`, rows that have the new fields skip it."""
     def __init__(self, store: Store, fit: SchemaComparison, function: RowFunction, only_lacking: bool) -> None:
         super().__init__(store, fit)
         self.function = function
@@ -100,6 +108,7 @@ class Rewriting(Resaving):
         self._only_lacking = only_lacking
 
     def __call__(self, rows: dict[str, Doc]) -> dict[str, Doc]:
+        """Return the rows' new documents by key, and refuse one that the model or the row's place rules out."""
         due = {key: doc for key, doc in rows.items() if not (self._only_lacking and self._new <= doc.data.keys())}
         results = {key: self._result(key, doc) for key, doc in due.items()}
         made = super().__call__({key: doc for key, doc in rows.items() if key not in due})
@@ -112,9 +121,8 @@ class Rewriting(Resaving):
             raise self._refusal(key, f"does not fit the model: {error}") from None
         for (key, result), new in zip(results.items(), self.codec.encode(models, self.form), strict=True):
             old = rows[key]
-            if self.store.key_of(new.data) != key or self.store.shard_of(new.data) is not read_or_none(
-                self.store.shard_of, old.data
-            ):
+            old_shard = read_or_none(self.store.shard_of, old.data)
+            if self.store.key_of(new.data) != key or self.store.shard_of(new.data) is not old_shard:
                 raise self._refusal(key, "has another primary key or partition. Save a new row, and delete this one")
             if self.codec.embedding or not result.data.keys() <= self.codec.own:
                 new = self.codec.with_unknown(new, document.document_in_form(result.data, self.form))
@@ -122,6 +130,7 @@ class Rewriting(Resaving):
         return made
 
     def _result(self, key: str, doc: Doc) -> Doc:
+        """Call the user's function with one row, and return its result as a document."""
         if not doc.data:
             raise SchemaError(f"{self.table.name} {key} is not a JSON object. Replace or delete it.")
         data = give_defaults(fields_in(doc), self._defaults)

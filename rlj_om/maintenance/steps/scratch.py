@@ -15,11 +15,13 @@ _IN_MEMORY = 20_000  # items that are compared at a time
 
 
 class Scratch:
+    """A temporary SQLite database that hands out tables with unique names."""
     def __init__(self) -> None:
         self.database = temporary_database(8000)
         self._numbers = count()
 
     def table(self, columns: str) -> str:
+        """Create a table with these columns, and return its name."""
         name = f"t{next(self._numbers)}"
         self.database.execute(f"create table {name} ({columns})")
         return name
@@ -29,7 +31,10 @@ class Scratch:
 
 
 class Comparison:
-    """Two collections that come in any order and should be equal. Their sums of hashes usually show that they are."""
+    """Compares two large collections that come in any order and should be equal.
+
+    Their sums of hashes usually show that they are. The items are read back from disk only if the sums differ.
+    """
 
     def __init__(self, scratch: Scratch) -> None:
         self.scratch = scratch
@@ -38,6 +43,7 @@ class Comparison:
         self.count = 0
 
     def add(self, side: int, items: Sequence[Any]) -> None:
+        """Add items to one side, which is EXPECTED, FOUND or EXCUSED."""
         if items:
             self.sums[side] += sum(map(hash, items))
             self.count += len(items)
@@ -45,7 +51,7 @@ class Comparison:
             self.scratch.database.execute(f"insert into {self.pages} values (?, ?)", (side, page))
 
     def differences(self, take: Callable[[list[Any]], Op[None]]) -> Op[None]:
-        """Hands `take` the items that were expected and not found, or found and neither expected nor excused."""
+        """Call `take` with the items that were expected and not found, or found and not expected or excused."""
         if self.sums[EXPECTED] == self.sums[FOUND]:
             return
         database, bins = self.scratch.database, self.count // _IN_MEMORY + 1
@@ -68,7 +74,7 @@ class Comparison:
 
 
 class Spans:
-    """Rows' closed intervals, to find those that meet. A value that must be unique is one that ends where it starts."""
+    """Collects rows' closed intervals, to find those that meet. A unique value is an interval of no length."""
 
     def __init__(self, scratch: Scratch) -> None:
         self.database = scratch.database
@@ -78,11 +84,12 @@ class Spans:
         self.database.executemany(f"insert into {self.name} values (?, ?, ?, ?)", spans)
 
     def suspects(self) -> Op[list[tuple[int, str]]]:
-        """The shard and key of each that meets another, or is back to front."""
+        """Return the shard number and key of each row whose interval meets another, or ends before it starts."""
         yield (work := Compute(self._sweep))
         found: list[tuple[int, str]] = work.result
         return found
 
     def _sweep(self) -> list[tuple[int, str]]:
+        """Read the intervals in order of their starts, and return each clashing row once."""
         spans = self.database.execute(f"select * from {self.name} order by low")
         return list({row: None for pair in overlapping_pairs((s[0], s[1], s[2:]) for s in spans) for row in pair[::-1]})

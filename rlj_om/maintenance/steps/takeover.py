@@ -28,6 +28,7 @@ STEP = "take over the hashes that redis-om stored"
 
 
 def is_due(store: Store) -> Op[bool]:
+    """Return whether the table has redis-om's hashes to take over, or a takeover to finish."""
     record = store.record
     if not record.shape.hashes or store.shares_rows or record.converting or record.leaving:
         return False
@@ -37,6 +38,7 @@ def is_due(store: Store) -> Op[bool]:
 
 
 def with_parents(table: Table) -> list[Table]:
+    """Return the table and all the tables that it refers to, directly or not."""
     found = [table]
     for member in found:
         found += dict.fromkeys(ref.parent for ref in member.references if ref.parent not in found)
@@ -44,7 +46,10 @@ def with_parents(table: Table) -> list[Table]:
 
 
 def take_over(catalog: Catalog, table: Table, progress: Progress | None) -> Op[list[str]]:
-    """For the table and those that it refers to, since none can be used while one is closed. Returns the steps."""
+    """Take over the hashes of the table and of those that it refers to, and return the steps taken.
+
+    The parents are included since none of the tables can be used while one is closed.
+    """
     steps = []
     for member in (member for member in with_parents(table) if member.hashes):
         if (yield from catalog.with_retries(partial(_take_over, catalog, member, progress))):
@@ -54,6 +59,7 @@ def take_over(catalog: Catalog, table: Table, progress: Progress | None) -> Op[l
 
 
 def _take_over(catalog: Catalog, table: Table, progress: Progress | None) -> Op[bool]:
+    """Move one table's hashes into it and open it, and return whether there was anything to do."""
     catalog.forget(table.prefix)
     store = yield from catalog.load_or_set_up(table)
     if store.record.shape != table.shape or not (yield from is_due(store)):
@@ -66,6 +72,7 @@ def _take_over(catalog: Catalog, table: Table, progress: Progress | None) -> Op[
 
 
 class _Moving:
+    """Moves redis-om's hashes into one table."""
     def __init__(self, catalog: Catalog, table: Table, store: Store, counter: Counter) -> None:
         self.catalog = catalog
         self.store = store
@@ -74,6 +81,7 @@ class _Moving:
         self.codec = AdaptedCodec(SchemaComparison(table, store.record), store.document_form, filling=True)
 
     def move(self, shard: Shard, row_keys: list[str]) -> Op[None]:
+        """Insert the hashes with these keys as rows, and then delete the hashes."""
         source, related = self.source, (yield from self.catalog.with_parents(self.store))
         for chunk in chunks(row_keys, BATCH):
             found = yield from fetch_with_deadlines(shard, chunk)
@@ -86,12 +94,14 @@ class _Moving:
             self.counter.add(len(found))
 
     def _rows(self, found: dict[str, tuple[Doc, int]]) -> Iterable[tuple[str, Doc]]:
+        """Yield each hash's key and its document for the table, with its deadline and any unknown fields."""
         models = models_of(self.source, self.codec, [doc for doc, _ in found.values()])
         for (key, (old, deadline)), new in zip(found.items(), self.codec.encode(models, "exact"), strict=True):
             yield key, with_carried_over(self.codec, new, old, True, max(deadline, 0))
 
 
 class _Insert(Write):
+    """One atomic write that inserts taken-over rows, and refuses to overwrite a different row of an open table."""
     def __init__(self, catalog: Catalog, related: RelatedStores, store: Store, rows: dict[str, Doc]) -> None:
         super().__init__(catalog, related)
         self.store, self.rows = store, rows

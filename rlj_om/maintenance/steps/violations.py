@@ -27,7 +27,7 @@ _ERRORS = {"unique": UniqueError, "foreign_key": ForeignKeyError, "no_overlap": 
 
 
 def read_together(*places: Place) -> Op[list[Doc | None]]:
-    """The rows that are there and have not expired, at one instant if they are in one slot."""
+    """Return the row at each place, or None if it is missing or expired. One slot is read at one instant."""
     first = places[0][0]
     if any(shard.slot != first.slot for shard, _ in places):
         docs = []
@@ -55,6 +55,7 @@ class Parents:
         self._found: set[Any] = set()
 
     def missing(self, parent: Store, values: Iterable[Any]) -> Op[set[Any]]:
+        """Return those of the foreign key values whose parent does not exist or will expire."""
         if len(self._found) > self._most:
             self._found.clear()
         unknown = set(values) - self._found - {None}
@@ -64,7 +65,10 @@ class Parents:
 
 
 class Violations:
-    """Rows change while they are scanned, so each suspect is read again, at one instant with its counterpart."""
+    """Finds the rows that break constraints. Call `see` with each page of a scan, and then `problems`.
+
+    Rows change while they are scanned, so each suspect is read again, at one instant with its counterpart.
+    """
 
     def __init__(self, store: Store, related: RelatedStores, rules: Sequence[Rule], scratch: Scratch) -> None:
         self.store = store
@@ -74,6 +78,7 @@ class Violations:
         self._found: dict[tuple[Rule, Place], str] = {}
 
     def see(self, shard: Shard, rows: dict[str, Doc]) -> Op[None]:
+        """Remember a page of rows for the `unique` and `no_overlap` rules, and check its foreign keys now."""
         for rule, spans in self._spans.items():
             held = [(values, key) for key, doc in rows.items() if (values := values_of(rule, doc))]
             if rule.kind == "unique":  # a hash is enough to name suspects, and quicker to sort
@@ -84,6 +89,7 @@ class Violations:
             yield from self._find_orphans(rule, shard, rows)
 
     def problems(self) -> Op[list[Problem]]:
+        """Confirm the suspected clashes, and return every violation that was found."""
         for rule, spans in self._spans.items():
             by_shard: dict[Shard, list[str]] = defaultdict(list)
             for number, key in (yield from spans.suspects()):
@@ -96,6 +102,7 @@ class Violations:
         return [Problem(self.store.name, key, rule.kind, fault) for (rule, (_, key)), fault in self._found.items()]
 
     def _find_orphans(self, rule: Rule, shard: Shard, rows: dict[str, Doc]) -> Op[None]:
+        """Record each row whose parent is missing or will expire, after a second look at both."""
         parent, values = self.related.get(rule.parent), column(rule.paths[0], [doc.data for doc in rows.values()])
         missing = (yield from self._parents[rule].missing(parent, values)) if parent else set(values) - {None}
         for place, value in [((shard, k), v) for k, v in zip(rows, values, strict=True) if v in missing]:
@@ -109,6 +116,7 @@ class Violations:
                 self._found[rule, place] = f"its {rule.fields} refers to {parent.name} {key}, which {fault}"
 
     def _find_clashes(self, rule: Rule, held: Held) -> Op[None]:
+        """Record each clash among the suspects that is still there when both rows are read together."""
         # A row that has changed may have hidden a clash between two others, so the search is repeated.
         while pairs := [pair for pair in conflicting_rows(rule, held.items()) if (rule, pair[0]) not in self._found]:
             for pair in pairs:
@@ -121,6 +129,7 @@ class Violations:
                 held |= fresh
 
     def _clash(self, rule: Rule, place: Place, other: Place) -> str:
+        """Describe how a row clashes with another. A row clashes with itself if its interval is back to front."""
         if place == other:
             return f"its {rule.paths[0]} is after its {rule.paths[1]}"
         name = f"{self.store.name} {other[1]}"
@@ -132,6 +141,7 @@ class Violations:
 
 
 def broken_constraints(catalog: Catalog, store: Store, rules: Sequence[Rule], counter: Counter) -> Op[list[Problem]]:
+    """Scan a table, and return a problem for each row that breaks one of these rules."""
     with closing(Scratch()) as scratch:
         violations = Violations(store, (yield from catalog.with_parents(store)), rules, scratch)
 
@@ -145,6 +155,7 @@ def broken_constraints(catalog: Catalog, store: Store, rules: Sequence[Rule], co
 
 
 def refusal_for(problems: list[Problem], what: str, remedy: str) -> IntegrityError:
+    """Return the error that lists the first few problems, of the class that suits the first one."""
     listed = "; ".join(map(str, problems[:10])) + (f"; and {len(problems) - 10:,} more" if problems[10:] else "")
     error = _ERRORS[problems[0].kind](f"{len(problems):,} stored rows break {what}: {listed}. {remedy}")
     error.problems = problems

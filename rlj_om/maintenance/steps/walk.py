@@ -24,13 +24,14 @@ _QUEUE = "rlj:queue"  # as the index of primary keys, for the rows that it does 
 
 
 class Place(NamedTuple):
+    """A row that a walk has come to: its member of the sorted set, its shard and its primary key."""
     member: bytes
     shard: Shard
     key: str
 
 
 class Walk:
-    """The merged members of sorted sets that share a slot, up to the last one that they had at the start.
+    """A cursor over the merged members of sorted sets in one slot, up to the last one that they had at the start.
 
     Its place is kept in a field of the first shard's hash, and holds only for the job of that number.
     """
@@ -45,6 +46,7 @@ class Walk:
         self.last = b""
 
     def start(self) -> Op[None]:
+        """Find where the walk ends, and the place that an earlier run of this job reached."""
         ends = [("ZRANGE", shard.prefix + name, -1, -1) for shard, name in self.sets]
         noted, *lasts = yield from run_on_shard(self.shard, [("HGET", self.meta, self.field), *ends])
         self.last = max((member for found in lasts for member in found), default=b"")
@@ -52,20 +54,24 @@ class Walk:
             self.reached = noted.removeprefix(self.job)
 
     def page(self, size: int) -> Op[dict[bytes, Shard]]:
-        """About `size` members from the place that it has reached, in order."""
+        """Return about `size` members after the place reached, in order, each with its shard."""
         each, span = size // len(self.sets) + 1, (b"(" + self.reached, b"[" + self.last)
         asking = [("ZRANGEBYLEX", shard.prefix + name, *span, "LIMIT", 0, each) for shard, name in self.sets]
         pages = yield from run_on_shard(self.shard, asking)
         whole_to = min((page[-1] for page in pages if len(page) == each), default=self.last)
         shards = {member: shard for (shard, _), page in zip(self.sets, pages, strict=True) for member in page}
-        return {member: shards[member] for member in sorted(shards) if member <= whole_to} if pages[1:] else shards
+        if len(pages) == 1:
+            return shards
+        # Past the end of a full page, that page's set may have members that were not read.
+        return {member: shards[member] for member in sorted(shards) if member <= whole_to}
 
     def note(self, commands: Commands, member: bytes) -> None:
+        """Append the command that stores `member` as the place that this job has reached."""
         commands.add("HSET", self.meta).extend((self.field, self.job + member))
 
 
 class _Batch(Write):
-    """Transforms rows and moves the walk past them, in one write. So no row is done twice."""
+    """One atomic write that transforms rows and moves the walk past them, so that no row is done twice."""
 
     def __init__(
         self,
@@ -84,15 +90,19 @@ class _Batch(Write):
         self.made: dict[str, Doc] | None = None
 
     def _stop_at_busy_row(self) -> None:
-        """A row that others keep writing must not hold up the rows around it, so it gets a write of its own."""
+        """Cut the batch short before the first row that has changed, or to that row alone if it is first.
+
+        A row that others keep writing must not hold up the rows around it, so it gets a write of its own.
+        """
         known = self.known[self.store]
         busy = next((n for n, place in enumerate(self.places) if known[place.key] is not self.seen[place.key]), None)
         if busy is None:
             return
-        for place in self.places[busy or 1 :]:
+        kept = max(busy, 1)
+        for place in self.places[kept:]:
             del known[place.key], self.seen[place.key]
-        del self.places[busy or 1 :]
-        if not busy:
+        del self.places[kept:]
+        if busy == 0:  # transform the row again, as it is now
             self.seen, self.made = {self.places[0].key: known[self.places[0].key]}, None
 
     def fill_draft(self, draft: Draft) -> None:
@@ -112,7 +122,7 @@ class _Batch(Write):
 
 
 def _queue_unlisted_rows(store: Store) -> Op[None]:
-    """Other writers' rows are in no index of ours."""
+    """Put the rows that the index of primary keys lacks, such as other libraries', into a queue to walk."""
     listed = store.index("order", store.key_path)
     if listed and not (yield from search_index.may_have_foreign_rows(store)):
         return
@@ -129,7 +139,7 @@ def _queue_unlisted_rows(store: Store) -> Op[None]:
 
 
 def transform_rows(catalog: Catalog, store: Store, job: int, transform: Transform, counter: Counter) -> Op[None]:
-    """Transforms each row once for this job, as it is at that moment, beside live writers."""
+    """Transform each row once for this job, as it is at that moment, beside live writers."""
     related = yield from catalog.with_parents(store)
     yield from _queue_unlisted_rows(store)
     for shards in shards_by_slot(
