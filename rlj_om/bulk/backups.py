@@ -16,7 +16,7 @@ from rlj_om.api.connection import shared_catalog
 from rlj_om.api.coverage import Models, for_tenant, progress_for
 from rlj_om.bulk import matching
 from rlj_om.bulk.dump_file import DumpReader, Section, SectionWriter
-from rlj_om.bulk.files import replacing
+from rlj_om.bulk.files import atomic_output
 from rlj_om.catalog import inventory
 from rlj_om.catalog.scans import unless_refused
 from rlj_om.errors import QueryError, SchemaError, ServerError, UnreachableError
@@ -24,7 +24,7 @@ from rlj_om.maintenance.backup import dump as dumping
 from rlj_om.maintenance.backup import restore_marks
 from rlj_om.maintenance.backup.restore import Restore
 from rlj_om.maintenance.steps.jobs import Progress
-from rlj_om.maintenance.steps.violations import refusal_for
+from rlj_om.maintenance.steps.violations import constraint_error
 from rlj_om.schema import tenants
 from rlj_om.schema.tables.table import Table
 from rlj_om.wire.drivers import arun, run
@@ -80,7 +80,7 @@ def _dump(file: File, models: Models, progress: Progress | None) -> Op[RowCounts
         counts._add(writer.tenant, (record.model for record in writer.records), (total.rows for total in totals))
         dumped.update(record.prefix for record in writer.records)
 
-    with replacing(file) as output:
+    with atomic_output(file) as output:
         for number, (tenant, tables) in enumerate(covered.items(), start=1):
             writer = SectionWriter(output, tenant, following=len(covered) - number)
             yield from for_tenant(tenant, dump_section, writer, tables, progress_for(tenant, progress))
@@ -157,7 +157,7 @@ def _run_restores(jobs: dict[str, Restore]) -> Op[RowCounts]:
     log.info("Restored %d rows", sum(counts.values()))
     if problems := [problem for job in jobs.values() for problem in job.problems]:
         what = "a constraint that the dump did not vouch for. They have been restored, but it has not been added"
-        raise refusal_for(problems, what, "Fix those rows, using a model that lacks it, and migrate.")
+        raise constraint_error(problems, what, "Fix those rows, using a model that lacks it, and migrate.")
     return counts
 
 

@@ -13,7 +13,7 @@ from rlj_om.api.connection import with_store
 from rlj_om.api.expressions.terms import Expr
 from rlj_om.bulk.errors import BadFile
 from rlj_om.expr.compile import column_getter, item_converter
-from rlj_om.maintenance.steps.violations import Parents
+from rlj_om.maintenance.steps.violations import ParentLookup
 from rlj_om.schema.records import rules
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.record import Rule, tokenizer, value_reader
@@ -25,7 +25,7 @@ from rlj_om.wire.effects import Op
 _MOST_PARENTS = 20_000
 
 
-class _Spans:
+class _IntervalRuleCheck:
     """Checks one `unique` or `no_overlap` rule, by looking for intervals that meet.
 
     A unique value is an interval that ends where it starts. One SQLite table holds the file's intervals, and another
@@ -52,12 +52,12 @@ class _Spans:
         ]
         if self.unique:
             tests = [Expr.in_(Expr(column), wanted) for column, wanted in zip(self.columns, present, strict=True)]
-            self._note_stored(reduce(operator.and_, tests))
+            self._remember_stored_rows(reduce(operator.and_, tests))
         else:
             ends, order = [*self.bounds, *present[0], *present[1]], self.columns[0].kind.plain
             self.bounds = [min(ends, key=order), max(ends, key=order)]
 
-    def _note_stored(self, condition: Any) -> None:
+    def _remember_stored_rows(self, condition: Any) -> None:
         """Read the stored rows that match a condition, and remember their intervals."""
         model: Any = self.table.model
         key, plain = self.table.source.key, [item_converter(column) or kinds.unwrap for column in self.columns]
@@ -82,11 +82,13 @@ class _Spans:
                 raise BadFile("The interval starts after it ends.", line, self.rule.fields)
             raise self._refusal(f"line {min(line, other)}", max(line, other))
         if self.bounds:
-            self._note_stored((Expr(self.columns[0]) <= self.bounds[1]) & (Expr(self.columns[1]) >= self.bounds[0]))
-        if first := min(self._blocked(), default=None):
+            self._remember_stored_rows(
+                (Expr(self.columns[0]) <= self.bounds[1]) & (Expr(self.columns[1]) >= self.bounds[0])
+            )
+        if first := min(self._clashes_with_stored_rows(), default=None):
             raise self._refusal(f"the stored {self.table.name} {first[1]}", first[0])
 
-    def _blocked(self) -> Iterator[tuple[int, str]]:
+    def _clashes_with_stored_rows(self) -> Iterator[tuple[int, str]]:
         """Yield each line that clashes with a stored row, with that row's primary key.
 
         Rows are written in the file's order, so a stored row is in the way until its own line replaces it.
@@ -105,7 +107,7 @@ class _Spans:
                 yield line, stored_key
 
 
-class Constraints:
+class FileConstraints:
     """Checks a file's primary keys, foreign keys, and `unique` and `no_overlap` rules.
 
     Call `add` with each batch of the file's rows, and then `finish`. Either raises BadFile.
@@ -115,10 +117,12 @@ class Constraints:
         self.table, self.scratch = table, scratch
         scratch.execute("create table keys (key, line)")
         scratch.execute("create table wanted (line, field, key, shown)")  # parents that can only be in the file
-        self.spans = [_Spans(table, rule, f"rule{number}", scratch) for number, rule in enumerate(table.own_rules)]
+        self.spans = [
+            _IntervalRuleCheck(table, rule, f"rule{number}", scratch) for number, rule in enumerate(table.own_rules)
+        ]
         model: Any = table.model
         self.stored = bool(self.spans and model.find().count())
-        self.parents = {reference: Parents(_MOST_PARENTS) for reference in table.references}
+        self.parents = {reference: ParentLookup(_MOST_PARENTS) for reference in table.references}
 
     def add(self, lines: list[int], rows: list[Any], docs: list[Doc]) -> None:
         """Remember a batch of rows, and refuse one whose parent is missing from another table."""
@@ -168,7 +172,7 @@ class Constraints:
             raise _no_parent(self.table, shown, line, field)
         scratch.execute("create index wanted_order on wanted (line)")
 
-    def ahead(self, first: int, last: int) -> list[tuple[int, str]]:
+    def forward_references(self, first: int, last: int) -> list[tuple[int, str]]:
         """Return the line and field of each reference, from these lines, to a row later in the file."""
         query = "select w.line, field from wanted w cross join keys k using (key) where w.line between ? and ?"
         return self.scratch.execute(f"{query} and k.line > w.line", (first, last)).fetchall()

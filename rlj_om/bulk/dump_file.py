@@ -16,8 +16,8 @@ import msgspec
 from msgspec import Struct
 
 from rlj_om.bulk.errors import FileError
-from rlj_om.bulk.files import GZIP, packing
-from rlj_om.maintenance.backup.dump import Totals
+from rlj_om.bulk.files import GZIP, describe_archive
+from rlj_om.maintenance.backup.dump import TableTotals
 from rlj_om.schema import tenants
 from rlj_om.schema.records.record import FORMAT, TableRecord
 from rlj_om.wire.effects import YIELD_TO_LOOP, Op
@@ -29,18 +29,19 @@ _LONGEST_LINE = 2**29  # no value in Redis is longer
 
 class _Header(Struct):
     """The first line of a section, which describes the section's tables."""
+
     rlj_dump: int
     tables: list[TableRecord]
     tenant: str = ""
     following: int = 0  # sections after this one. It shows a file that was cut between two
 
 
-class _Marker(Struct, omit_defaults=True):
+class _PageMarker(Struct, omit_defaults=True):
     """A line that says how many rows of which table follow. With `totals`, it ends the section instead."""
 
     table: int = -1
     rows: int = 0
-    totals: list[Totals] | None = None
+    totals: list[TableTotals] | None = None
 
 
 @dataclass
@@ -50,12 +51,13 @@ class Section:
     tenant: str
     records: list[TableRecord]
     start: int  # where its rows begin, in the text that the gzip holds
-    totals: list[Totals] = field(default_factory=list)
+    totals: list[TableTotals] = field(default_factory=list)
     digest: str = ""  # of its header and its rows
 
 
 class SectionWriter:
     """Writes one tenant's section of a dump, as a gzip member."""
+
     def __init__(self, file: BinaryIO, tenant: str, following: int) -> None:
         self.file = file
         self.tenant = tenant
@@ -76,15 +78,15 @@ class SectionWriter:
 
     def add(self, table: int, rows: list[bytes]) -> None:
         """Write some rows of the table that has this position in the header."""
-        self._write(msgspec.json.encode(_Marker(table, len(rows))), *rows)
+        self._write(msgspec.json.encode(_PageMarker(table, len(rows))), *rows)
 
     def is_final(self) -> bool:
         """Return whether it is too late to start over, since output has gone to a file that cannot seek."""
         return self._begun and self._start is None
 
-    def end(self, totals: list[Totals]) -> None:
+    def end(self, totals: list[TableTotals]) -> None:
         """Write the section's last line and gzip's checksum."""
-        self._write(msgspec.json.encode(_Marker(totals=totals)))
+        self._write(msgspec.json.encode(_PageMarker(totals=totals)))
         self.file.write(self._compressor.flush())
 
     def _write(self, *lines: bytes) -> None:
@@ -99,11 +101,11 @@ class DumpReader:
         self.name = name
         self.sections: list[Section] = []
         self._start = file.tell()
-        self._lines = gzip.GzipFile(fileobj=_FromHere(file), mode="rb")
+        self._lines = gzip.GzipFile(fileobj=_OffsetFile(file), mode="rb")
 
     def verify(self) -> Op[None]:
         """Read the whole file to fill `sections`, and raise FileError if it is damaged."""
-        with self._explained():
+        with self._as_file_errors():
             header = self._header(self._first_line())
             for following in range(header.following, -1, -1):
                 if self.sections:
@@ -136,9 +138,9 @@ class DumpReader:
 
         Sections are quickest read in the file's order.
         """
-        with self._explained():
+        with self._as_file_errors():
             self._lines.seek(section.start)
-            while (marker := msgspec.json.decode(_line(self._lines), type=_Marker)).totals is None:
+            while (marker := msgspec.json.decode(_line(self._lines), type=_PageMarker)).totals is None:
                 if marker.rows < 1:
                     raise ValueError("a line is out of place")
                 yield marker.table, [_line(self._lines) for _ in range(marker.rows)]
@@ -151,7 +153,7 @@ class DumpReader:
         if is_gzip := start.startswith(GZIP):
             start = self._lines.read(len(_START))
         if not is_gzip or start != _START:
-            raise FileError(f"{self.name} is not a file as `rlj dump` writes it: {_cause(start, is_gzip)}.")
+            raise FileError(f"{self.name} is not a file as `rlj dump` writes it: {_why_not_a_dump(start, is_gzip)}.")
         return _START + _line(self._lines)
 
     def _header(self, line: bytes) -> _Header:
@@ -162,7 +164,7 @@ class DumpReader:
         return msgspec.json.decode(line, type=_Header)
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_file_errors(self) -> Iterator[None]:
         """Turn the errors of gzip and of decoding into a FileError that names the file."""
         try:
             yield
@@ -174,7 +176,7 @@ class DumpReader:
             raise FileError(f"{self.name} is damaged ({error}). Nothing was restored.") from None
 
 
-class _FromHere:
+class _OffsetFile:
     """A view of a file in which offset 0 is the file's present position.
 
     To go back, GzipFile seeks to 0, but the dump may begin further on.
@@ -189,13 +191,13 @@ class _FromHere:
         return self._file.seek(self._start + offset)
 
 
-def _cause(start: bytes, in_gzip: bool) -> str:
+def _why_not_a_dump(start: bytes, in_gzip: bool) -> str:
     """Explain why a file is not a dump, from its first bytes, or from the first bytes that it holds in gzip."""
     if start == _START:
         return "it is a dump that has been unpacked. Compress it again with gzip"
     if start.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "it starts with a byte-order mark, as an editor or a shell's `>` may add. Use the file as it was written"
-    if what := packing(start):
+    if what := describe_archive(start):
         return f"it is packed twice; what it holds is {what}. Gunzip it once" if in_gzip else f"it is {what}. Unpack it"
     return "it has no dump's first line. For CSV or JSON Lines, use `rlj load`" if start else "it is empty"
 

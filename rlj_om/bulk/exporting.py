@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, get_args
 from rlj_om.api.expressions.sources import table_of
 from rlj_om.bulk import deadlines
 from rlj_om.bulk.errors import FileError
-from rlj_om.bulk.files import replacing
+from rlj_om.bulk.files import atomic_output
 from rlj_om.bulk.progress import ProgressReporter, ignore_progress
 from rlj_om.bulk.values import cells, spreadsheets
 from rlj_om.bulk.values.conventions import Format
@@ -52,7 +52,7 @@ def export(
             count += len(batch)
             progress(f"Exporting {table.name}", count)
 
-    with replacing(file) as output:
+    with atomic_output(file) as output:
         if format == "jsonl" or (not format and named_json):
             _write_json_lines(batches(), output.write)
         else:
@@ -78,10 +78,10 @@ def _documents(table: Table) -> Callable[[list[Any]], list[bytes]]:
 
 def _write_json_lines(batches: Iterator[Batch], write: Write) -> None:
     """Write each row as a line of JSON, with its deadlines if it has any."""
-    for texts, ends in batches:
+    for texts, deadline_cells in batches:
         lines = [
             dumps(loads(text) | {deadlines.COLUMN: deadline}) if deadline else text
-            for text, deadline in zip(texts, ends, strict=True)
+            for text, deadline in zip(texts, deadline_cells, strict=True)
         ]
         write(b"\n".join(lines) + b"\n")
 
@@ -105,17 +105,17 @@ def _write_csv(table: Table, batches: Iterator[Batch], bom: bool, write: Write) 
 
     with tempfile.TemporaryFile() as waiting:
         batch_count, has_deadlines = 0, False
-        for texts, ends in batches:
-            pickle.dump((list(map(line, texts)), ends), waiting)
+        for texts, deadline_cells in batches:
+            pickle.dump((list(map(line, texts)), deadline_cells), waiting)
             batch_count += 1
-            has_deadlines = has_deadlines or any(ends)
+            has_deadlines = has_deadlines or any(deadline_cells)
         header = [*writers, deadlines.COLUMN] if has_deadlines else list(writers)
         if bom:
             write(codecs.BOM_UTF8)
         write(spreadsheets.line(header).encode())
         waiting.seek(0)
         for _ in range(batch_count):
-            lines, ends = pickle.load(waiting)
+            lines, deadline_cells = pickle.load(waiting)
             if has_deadlines:  # the new cell goes before the line break
-                lines = [f"{text[:-1]},{deadline}\n" for text, deadline in zip(lines, ends, strict=True)]
+                lines = [f"{text[:-1]},{deadline}\n" for text, deadline in zip(lines, deadline_cells, strict=True)]
             write("".join(lines).encode())

@@ -11,7 +11,7 @@ from typing import BinaryIO
 from rlj_om.bulk.errors import FileError
 
 GZIP = b"\x1f\x8b"
-_PACKINGS = {
+_ARCHIVE_SIGNATURES = {
     GZIP: "compressed with gzip",
     b"BZh9": "compressed with bzip2",
     b"\xfd7zX": "compressed with xz",
@@ -21,13 +21,13 @@ _PACKINGS = {
 }
 
 
-def packing(start: bytes) -> str | None:
+def describe_archive(start: bytes) -> str | None:
     """Describe the compression or archive format that starts with these bytes, or return None if none does."""
-    return next((what for mark, what in _PACKINGS.items() if start.startswith(mark)), None)
+    return next((what for mark, what in _ARCHIVE_SIGNATURES.items() if start.startswith(mark)), None)
 
 
 @contextmanager
-def replacing(file: str | os.PathLike[str] | BinaryIO) -> Iterator[BinaryIO]:
+def atomic_output(file: str | os.PathLike[str] | BinaryIO) -> Iterator[BinaryIO]:
     """Open a file for writing, through a draft that replaces it only if the block succeeds.
 
     So a job that fails leaves no half of a file, and does not spoil an earlier one. An open file, a pipe or a device

@@ -19,9 +19,9 @@ from rlj_om.api.expressions.sources import table_of
 from rlj_om.api.writes import saving
 from rlj_om.api.writes.changes import Lifetimes
 from rlj_om.bulk import deadlines, records
-from rlj_om.bulk.constraints import Constraints
+from rlj_om.bulk.constraints import FileConstraints
 from rlj_om.bulk.errors import BadFile, FileError
-from rlj_om.bulk.numbering import Numbering
+from rlj_om.bulk.numbering import AutomaticKeys
 from rlj_om.bulk.progress import ProgressReporter, ignore_progress
 from rlj_om.bulk.values.conventions import LoadOptions
 from rlj_om.catalog.scans import rows_that_fit
@@ -63,22 +63,22 @@ def load(
         scratch = stack.enter_context(closing(temporary_database(2000)))
         try:
             rows = records.reader(table, path, given)
-            constraints, numbering = Constraints(table, scratch), Numbering(table)
-            count = _check(table, rows, constraints, numbering, scratch, progress)
+            constraints, automatic_keys = FileConstraints(table, scratch), AutomaticKeys(table)
+            count = _check(table, rows, constraints, automatic_keys, scratch, progress)
         except BadFile as error:
             raise FileError(f"{name}{error.place}: {error} Nothing was written.") from None
         except sqlite3.OperationalError as error:
             raise FileError(f"No room to check {name} ({error}). Set TMPDIR to a larger disk.") from None
         with table.triggers.keeping_given_times():
-            _write(table, constraints, numbering, scratch, count, progress)
+            _write(table, constraints, automatic_keys, scratch, count, progress)
     return count
 
 
 def _check(
     table: Table,
     rows: Iterable[records.Record],
-    constraints: Constraints,
-    numbering: Numbering,
+    constraints: FileConstraints,
+    automatic_keys: AutomaticKeys,
     scratch: sqlite3.Connection,
     report: ProgressReporter,
 ) -> int:
@@ -94,15 +94,15 @@ def _check(
             models = validator.validate_json(msgspec.json.encode([record for _, record in batch]))
         except pydantic.ValidationError as error:
             raise _first_fault(error, lines) from None
-        numbering.stand_in(models)
-        unstamped = _unstamped(table, lines, models)
+        automatic_keys.assign_placeholders(models)
+        without_timestamps = _lines_without_timestamps(table, lines, models)
         docs = _documents(table, lines, models)
         page = page_of(docs)
         if table.triggers.before_save:  # what is set aside is the row before it, since writing runs it again
             models = list(map(partial(_as_saved, table), lines, models))
             docs = _documents(table, lines, models)
         constraints.add(lines, models, docs)
-        packed = map(msgspec.msgpack.encode, (lines, expiring, unstamped))
+        packed = map(msgspec.msgpack.encode, (lines, expiring, without_timestamps))
         scratch.execute("insert into batches values (?, ?, ?, ?)", (*packed, page))
         count += len(batch)
         size = rows_that_fit(len(batch), len(page), _BATCH, _BATCH_BYTES)
@@ -129,7 +129,7 @@ def _first_fault(error: pydantic.ValidationError, lines: list[int]) -> BadFile:
     return BadFile(f"{cause}.", lines[int(row)], ".".join(map(str, path)))
 
 
-def _unstamped(table: Table, lines: list[int], models: list[Any]) -> dict[str, list[int]]:
+def _lines_without_timestamps(table: Table, lines: list[int], models: list[Any]) -> dict[str, list[int]]:
     """Return, for each automatic timestamp field, the lines that give it no value.
 
     A row that is set aside has a value for every field, so this could not be seen later.
@@ -162,43 +162,46 @@ def _documents(table: Table, lines: list[int], models: list[Any]) -> list[Doc]:
 
 def _write(
     table: Table,
-    constraints: Constraints,
-    numbering: Numbering,
+    constraints: FileConstraints,
+    automatic_keys: AutomaticKeys,
     scratch: sqlite3.Connection,
     total: int,
     report: ProgressReporter,
 ) -> None:
     """Write the rows that were set aside. An error or an interrupt says how many had been written."""
-    def batches(only_ahead: bool) -> Iterator[tuple[dict[int, Any], _Expiring, list[tuple[int, str]]]]:
+
+    def batches(
+        only_with_forward_references: bool,
+    ) -> Iterator[tuple[dict[int, Any], _Expiring, list[tuple[int, str]]]]:
         """Yield each batch's rows and deadlines by line, and its references to rows later in the file."""
         for *packed, page in scratch.execute("select lines, deadlines, unstamped, page from batches order by rowid"):
-            lines, expiring, unstamped = map(msgspec.msgpack.decode, packed)
-            ahead = constraints.ahead(lines[0], lines[-1])
-            if ahead or not only_ahead:
-                rows = dict(zip(lines, numbering.numbered(table.codec.parse(page, "exact")), strict=True))
-                for name, without_value in unstamped.items():
+            lines, expiring, without_timestamps = map(msgspec.msgpack.decode, packed)
+            forward_references = constraints.forward_references(lines[0], lines[-1])
+            if forward_references or not only_with_forward_references:
+                rows = dict(zip(lines, automatic_keys.assign_real_keys(table.codec.parse(page, "exact")), strict=True))
+                for name, without_value in without_timestamps.items():
                     for line in without_value:
                         rows[line].model_fields_set.discard(name)
-                yield rows, expiring, ahead
+                yield rows, expiring, forward_references
 
-    count, unlinked = 0, ""
+    count, missing_parents_note = 0, ""
     try:
-        for rows, expiring, ahead in batches(only_ahead=False):
+        for rows, expiring, forward_references in batches(only_with_forward_references=False):
             # A row whose parent comes later has none, or is its own, until every row is there.
-            for line, field in ahead:
+            for line, field in forward_references:
                 rows[line].__dict__[field] = None if table.source.column(field).nullable else rows[line].pk
-                unlinked = f" Some may lack their {field}, until the file is loaded again."
+                missing_parents_note = f" Some may lack their {field}, until the file is loaded again."
             _save(table, rows, expiring)
             count += len(rows)
             report(f"Writing {table.name}", count, total)
-        for rows, expiring, ahead in batches(only_ahead=True):
-            _save(table, {line: rows[line] for line, _ in ahead}, expiring)
+        for rows, expiring, forward_references in batches(only_with_forward_references=True):
+            _save(table, {line: rows[line] for line, _ in forward_references}, expiring)
     except RljError as error:
         cause = re.sub(r"(?<=\.) [^.]*written[^.]*\.$", "", str(error))  # `add` ends with a count of its own batch
-        error.args = (f"{cause} {_how_far(count + len(error.written), total)}{unlinked}",)
+        error.args = (f"{cause} {_rows_written_message(count + len(error.written), total)}{missing_parents_note}",)
         raise
     except KeyboardInterrupt:
-        raise KeyboardInterrupt(_how_far(count, total) + unlinked) from None
+        raise KeyboardInterrupt(_rows_written_message(count, total) + missing_parents_note) from None
 
 
 def _save(table: Table, rows: dict[int, Any], expiring: _Expiring) -> None:
@@ -222,5 +225,5 @@ def _save(table: Table, rows: dict[int, Any], expiring: _Expiring) -> None:
     run(saving.add_expiring(table, alive, lifetimes))
 
 
-def _how_far(count: int, total: int) -> str:
+def _rows_written_message(count: int, total: int) -> str:
     return f"At least {min(count, total):,} of {total:,} rows were written."

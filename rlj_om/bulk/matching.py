@@ -6,7 +6,7 @@ from rlj_om.api import coverage
 from rlj_om.api.registry import is_base
 from rlj_om.bulk.dump_file import Section
 from rlj_om.errors import SchemaError
-from rlj_om.maintenance.backup.restore import Dumped
+from rlj_om.maintenance.backup.restore import DumpedTable
 from rlj_om.schema import tenants
 from rlj_om.schema.records.record import TableRecord
 from rlj_om.schema.tables.table import Table
@@ -27,21 +27,21 @@ def destinations(sections: Sequence[Section]) -> dict[str, Section]:
     return {chosen: by_tenant.get(chosen, sections[0])}
 
 
-def with_models(section: Section, tables: Sequence[Table], partial: bool) -> list[Dumped]:
+def with_models(section: Section, tables: Sequence[Table], partial: bool) -> list[DumpedTable]:
     """Pair the section's tables with models. With `partial`, a table that has no model is left out."""
     exact = {record.prefix for record in section.records}
     unplaced = [table for table in tables if exact.isdisjoint(_prefixes(section, table))]
-    dumped: list[Dumped] = []
+    dumped: list[DumpedTable] = []
     for number, record in enumerate(section.records):
         placed = [table for table in tables if record.prefix in _prefixes(section, table)]
         # Of several classes for one table, the one that it was dumped with has the right indexes.
         placed.sort(key=lambda table: (not table.model.model_config.get("index"), table.name != record.model))
-        table = placed[0] if placed else _namesake(record, unplaced, partial)
+        table = placed[0] if placed else _table_with_same_name(record, unplaced, partial)
         if table is None:
             continue
         if any(item.table is table for item in dumped):
             raise SchemaError(f"The dump has several tables named {table.name}. Restore them under their own prefixes.")
-        dumped.append(Dumped(number, record, section.totals[number], table, mark=f"{section.digest} {number}"))
+        dumped.append(DumpedTable(number, record, section.totals[number], table, mark=f"{section.digest} {number}"))
     return dumped
 
 
@@ -58,7 +58,7 @@ def _prefixes(section: Section, table: Table) -> tuple[str, str]:
     return tenants.prefixed(table.own_prefix, section.tenant), table.prefix
 
 
-def _namesake(record: TableRecord, tables: Sequence[Table], partial: bool) -> Table | None:
+def _table_with_same_name(record: TableRecord, tables: Sequence[Table], partial: bool) -> Table | None:
     """Return the one table whose model has the dumped table's name. Only with `partial` may there be none."""
     found = [table for table in tables if table.name == record.model]
     found = [table for table in found if not is_base(table.model)] or found

@@ -5,6 +5,7 @@ from typing import Protocol
 
 class ProgressReporter(Protocol):
     """A function that is told what is being done, to how many rows so far, and of how many if that is known."""
+
     def __call__(self, what: str, rows: int, total: int | None = None, /) -> None: ...
 
 

@@ -12,14 +12,14 @@ import msgspec
 
 from rlj_om.bulk import deadlines
 from rlj_om.bulk.errors import BadFile
-from rlj_om.bulk.files import packing
+from rlj_om.bulk.files import describe_archive
 from rlj_om.bulk.values import cells
 from rlj_om.bulk.values.conventions import Conventions, LoadOptions
 from rlj_om.schema.tables.table import Table
 from rlj_om.schema.values.kinds import Kind
 
 Record = tuple[int, dict[str, Any]]
-_Used = list[tuple[int, str, cells.Convert]]  # the place, field and converter of each value that is read
+_ColumnConverters = list[tuple[int, str, cells.Convert]]  # the place, field and converter of each value that is read
 
 _log = logging.getLogger("rlj_om.bulk")
 _DELIMITERS = ",;\t|"
@@ -28,14 +28,14 @@ _HEAD = 100  # lines in which to look for the header
 _LONGEST_CELL = 2**27
 
 
-class Text:
+class TextFile:
     """A text file that can be read several times, also at once."""
 
     def __init__(self, path: str, encoding: str | None) -> None:
         self.path = path
         with open(path, "rb") as file:
             start = file.read(4)
-        if what := packing(start):
+        if what := describe_archive(start):
             raise BadFile(f"It is {what}. Save or unpack it as CSV or JSON Lines.")
         marked = "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
         self.encoding = codecs.lookup(encoding or marked).name
@@ -61,34 +61,34 @@ class Text:
             ) from None
 
 
-def _folded(name: str) -> str:
+def _normalized_name(name: str) -> str:
     """Return a name without case, spaces or punctuation, so that `First Name` matches `first_name`."""
     return re.sub(r"[\W_]", "", name).casefold()
 
 
-class Reader:
+class RecordReader:
     """The base of the CSV and JSON Lines readers, which matches a file's columns to a model's fields."""
 
-    def __init__(self, table: Table, text: Text, options: LoadOptions) -> None:
+    def __init__(self, table: Table, text: TextFile, options: LoadOptions) -> None:
         self.table, self.text, self.options = table, text, options
         self.fields = {field.name: field for field in cells.fields_of(table)}
         self.conventions = Conventions(options, self._texts)
         # A name that several fields could have means none of them.
         self._names: dict[str, str | None] = {}
         for field in self.fields.values():
-            for name in map(_folded, [field.name, *field.spellings]):
+            for name in map(_normalized_name, [field.name, *field.spellings]):
                 self._names[name] = field.name if self._names.get(name, field.name) == field.name else None
 
     def __iter__(self) -> Iterator[Record]:
         raise NotImplementedError
 
-    def _raw(self) -> Iterator[Iterable[tuple[str | None, Any]]]:
+    def _raw_records(self) -> Iterator[Iterable[tuple[str | None, Any]]]:
         """Yield each record as pairs of a field's name and its unconverted value."""
         raise NotImplementedError
 
     def _texts(self, chosen: Collection[Kind | str]) -> Iterator[list[str]]:
         """Yield, in batches, the non-empty texts that the file has for the chosen kinds of value or fields."""
-        rows, named = self._raw(), {name for name in self.fields if name in chosen}
+        rows, named = self._raw_records(), {name for name in self.fields if name in chosen}
         wanted = named | {name for name, field in self.fields.items() if field.kind in chosen}
         while batch := list(islice(rows, 1000)):
             values = ((name, value) for row in batch for name, value in row if name in wanted)
@@ -102,6 +102,7 @@ class Reader:
 
     def _converters(self, kind: Callable[[cells.FileField, Conventions], cells.Convert]) -> dict[str, cells.Convert]:
         """Return the function that converts each field's values, and the one for the deadline column."""
+
         def deadline(value: Any) -> Any:
             return cells.ABSENT if value in (None, "", *self.options.nulls) else deadlines.parse(value)
 
@@ -109,9 +110,9 @@ class Reader:
 
     def _field(self, name: str) -> str | None:
         """Return the field that a column's name stands for, or None if there is not exactly one."""
-        return name if name in self.fields or name == deadlines.COLUMN else self._names.get(_folded(name))
+        return name if name in self.fields or name == deadlines.COLUMN else self._names.get(_normalized_name(name))
 
-    def _mapped(self, names: Iterable[str], line: int, keep: bool = False) -> list[str | None]:
+    def _match_columns(self, names: Iterable[str], line: int, keep_unknown: bool = False) -> list[str | None]:
         """Return the field for each column name, or None for a column that is to be left out.
 
         With `keep_unknown`, a name that is no field stays as it is.
@@ -123,17 +124,17 @@ class Reader:
             is_ignored = name in self.table.codec.names or not name.strip()
             if field and field in found:
                 raise BadFile(f"There are two columns for {field}. Remove or rename one.", line, name.strip())
-            if not (field or is_ignored or keep or self.options.skip_unknown):
+            if not (field or is_ignored or keep_unknown or self.options.skip_unknown):
                 raise BadFile(
                     f"{self.table.name} has no such field. Rename it to one of {', '.join(self.fields)}, "
                     "or give --skip-unknown.",
                     line,
                     name.strip(),
                 )
-            found.append(field or (name if keep and not is_ignored else None))
+            found.append(field or (name if keep_unknown and not is_ignored else None))
         return found
 
-    def _lacking(self, present: Collection[str | None], line: int) -> dict[str, None]:
+    def _nulls_for_missing_fields(self, present: Collection[str | None], line: int) -> dict[str, None]:
         """Return a None for each required field that the file leaves out, and refuse one that allows no None."""
         lacking = [field for name, field in self.fields.items() if field.required and name not in present]
         for field in lacking:
@@ -142,12 +143,12 @@ class Reader:
         return dict.fromkeys(field.name for field in lacking)
 
 
-def _record(line: int, values: list[Any], used: _Used, lacking: dict[str, None]) -> Record:
+def _record(line: int, values: list[Any], used: _ColumnConverters, lacking: dict[str, None]) -> Record:
     """Convert one line's values into a record, or raise BadFile with the line and the column."""
     record: dict[str, Any] = lacking.copy()
-    for at, name, convert in used:
+    for position, name, convert in used:
         try:
-            value = convert(values[at])
+            value = convert(values[position])
         except ValueError as error:
             raise BadFile(str(error), line, name) from None
         if value is not cells.ABSENT:
@@ -155,9 +156,10 @@ def _record(line: int, values: list[Any], used: _Used, lacking: dict[str, None])
     return line, record
 
 
-class CsvReader(Reader):
+class CsvReader(RecordReader):
     """Reads a CSV file, whose delimiter and header it finds from the first lines."""
-    def __init__(self, table: Table, text: Text, options: LoadOptions) -> None:
+
+    def __init__(self, table: Table, text: TextFile, options: LoadOptions) -> None:
         super().__init__(table, text, options)
         csv.field_size_limit(_LONGEST_CELL)
         head = list(islice(text.lines(), _HEAD))
@@ -166,12 +168,12 @@ class CsvReader(Reader):
             self.delimiter = max(
                 _DELIMITERS, key=lambda mark: sum(_has_cells(line, mark, len(self.header)) for line in head)
             )
-            self.spaced = False
+            self.has_space_after_delimiter = False
         else:
             self._find_header(head)
         self.conventions.point_is_usual = self.delimiter != ";"
-        self.columns = self._mapped(self.header, self.start)
-        self.lacking = self._lacking(self.columns, self.start)
+        self.columns = self._match_columns(self.header, self.start)
+        self.lacking = self._nulls_for_missing_fields(self.columns, self.start)
 
     def _find_header(self, head: list[str]) -> None:
         """Take as the header the first line, and the delimiter, that name the most fields."""
@@ -190,7 +192,9 @@ class CsvReader(Reader):
         number, self.delimiter = best
         self.start, self.header = number + 1, _split(head[number], self.delimiter)
         delimiter_count = len(self.header) - 1
-        self.spaced = delimiter_count > 0 and head[number].count(self.delimiter + " ") == delimiter_count
+        self.has_space_after_delimiter = (
+            delimiter_count > 0 and head[number].count(self.delimiter + " ") == delimiter_count
+        )
         self._check_lines_above_header(head[:number])
 
     def _check_lines_above_header(self, lines: list[str]) -> None:
@@ -206,7 +210,7 @@ class CsvReader(Reader):
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
         """Yield the line number and the cells of each row below the header that is not blank."""
         lines = islice(self.text.lines(), self.start, None)
-        rows = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=self.spaced, strict=True)
+        rows = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=self.has_space_after_delimiter, strict=True)
         line = self.start + 1
         try:
             for row in rows:
@@ -217,15 +221,19 @@ class CsvReader(Reader):
             cause = f'A quoted cell does not end where it should ({error}). Inside one, a quote is written "".'
             raise BadFile(cause, line) from None
 
-    def _raw(self) -> Iterator[Iterable[tuple[str | None, Any]]]:
+    def _raw_records(self) -> Iterator[Iterable[tuple[str | None, Any]]]:
         return (zip(self.columns, row, strict=False) for _, row in self._rows())
 
     def __iter__(self) -> Iterator[Record]:
         """Yield each row as a record, and refuse one whose cells do not line up with the header."""
         converters = self._converters(cells.FileField.from_cell)
-        used = [(at, name, converters[name]) for at, name in enumerate(self.columns) if name]
-        width = max(at for at, name in enumerate(self.header) if name.strip()) + 1
-        unnamed = [] if self.options.skip_unknown else [at for at in range(width) if not self.header[at].strip()]
+        used = [(position, name, converters[name]) for position, name in enumerate(self.columns) if name]
+        width = max(position for position, name in enumerate(self.header) if name.strip()) + 1
+        unnamed = (
+            []
+            if self.options.skip_unknown
+            else [position for position in range(width) if not self.header[position].strip()]
+        )
         for line, row in self._rows():
             if len(row) != width and (len(row) < width or any(map(str.strip, row[width:]))):
                 remedy = f"Put quotes round a cell that has {self.delimiter!r} in it" if row[width:] else "Add the rest"
@@ -233,9 +241,9 @@ class CsvReader(Reader):
                 raise BadFile(f"It has {len(row)} {noun}, and the header {width}. {remedy}.", line)
             if row == self.header and width > 1:
                 raise BadFile("It repeats the header. Remove it.", line)
-            for at in unnamed:
-                if row[at].strip():
-                    raise BadFile("The column has no name. Name it, or give --skip-unknown.", line, str(at + 1))
+            for position in unnamed:
+                if row[position].strip():
+                    raise BadFile("The column has no name. Name it, or give --skip-unknown.", line, str(position + 1))
             yield _record(line, row, used, self.lacking)
 
 
@@ -249,8 +257,9 @@ def _has_cells(line: str, delimiter: str, count: int) -> bool:
     return len(found) >= count and not any(map(str.strip, found[count:]))
 
 
-class JsonLinesReader(Reader):
+class JsonLinesReader(RecordReader):
     """Reads a file that has one JSON object on each line."""
+
     def _objects(self) -> Iterator[tuple[int, dict[str, Any]]]:
         """Yield the line number and the decoded object of each line that is not blank."""
         for line, text in enumerate(self.text.lines(), 1):
@@ -264,22 +273,26 @@ class JsonLinesReader(Reader):
                 raise BadFile(_not_an_object(text.strip(), found), line)
             yield line, found
 
-    def _raw(self) -> Iterator[Iterable[tuple[str | None, Any]]]:
+    def _raw_records(self) -> Iterator[Iterable[tuple[str | None, Any]]]:
         for _, found in self._objects():
             yield [(self._field(name), value) for name, value in found.items()]
 
     def __iter__(self) -> Iterator[Record]:
         """Yield each object as a record. Keys are matched to fields once for each distinct list of keys."""
         converters = self._converters(cells.FileField.from_json)
-        layouts: dict[tuple[str, ...], tuple[_Used, dict[str, None]]] = {}
+        layouts: dict[tuple[str, ...], tuple[_ColumnConverters, dict[str, None]]] = {}
         for line, found in self._objects():
             keys = tuple(found)
             if keys not in layouts:
                 if len(layouts) > 1000:
                     layouts.clear()
-                names = self._mapped(keys, line, keep=self.table.codec.open)
-                used = [(at, name, converters.get(name, lambda value: value)) for at, name in enumerate(names) if name]
-                layouts[keys] = used, self._lacking(names, line)
+                names = self._match_columns(keys, line, keep_unknown=self.table.codec.open)
+                used = [
+                    (position, name, converters.get(name, lambda value: value))
+                    for position, name in enumerate(names)
+                    if name
+                ]
+                layouts[keys] = used, self._nulls_for_missing_fields(names, line)
             yield _record(line, list(found.values()), *layouts[keys])
 
 
@@ -295,7 +308,7 @@ def _not_an_object(text: str, found: Any) -> str:
 
 def reader(table: Table, path: str, options: LoadOptions) -> Iterable[Record]:
     """Return the file's records, read in the format that the options give or else that its first line shows."""
-    text = Text(path, options.encoding)
+    text = TextFile(path, options.encoding)
     lines = filter(None, map(str.strip, text.lines()))
     first, second = next(lines, ""), next(lines, "")
     if not first:

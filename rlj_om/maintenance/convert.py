@@ -33,9 +33,9 @@ from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import SchemaError, ServerError, UnreachableError
 from rlj_om.maintenance.migrating.differences import Differences
 from rlj_om.maintenance.steps import indexing
-from rlj_om.maintenance.steps.jobs import BATCH, KEYS_IN_MEMORY, Counter, Progress, remove_unchanged
-from rlj_om.maintenance.steps.scratch import Scratch
-from rlj_om.maintenance.steps.violations import Violations
+from rlj_om.maintenance.steps.jobs import KEYS_IN_MEMORY, ROWS_PER_SCRIPT, Progress, ProgressCounter, remove_unchanged
+from rlj_om.maintenance.steps.scratch import ScratchDatabase
+from rlj_om.maintenance.steps.violations import ViolationFinder
 from rlj_om.read.seen import SeenKeys
 from rlj_om.schema.documents.reasons import same
 from rlj_om.schema.records import document
@@ -59,38 +59,41 @@ def convert(catalog: Catalog, table: Table, backend: Backend, progress: Progress
         continue
     if conversion.failure:
         raise conversion.failure
-    if strays := sorted(conversion.strays):
+    if changed := sorted(conversion.changed_by_others):
         raise SchemaError(
-            f"{table.name} is now on {backend}, but another program wrote or deleted {len(strays):,} of its JSON "
-            f"keys during the conversion, such as {', '.join(strays[:5])}. The table does not show those changes, "
+            f"{table.name} is now on {backend}, but another program wrote or deleted {len(changed):,} of its JSON "
+            f"keys during the conversion, such as {', '.join(changed[:5])}. The table does not show those changes, "
             "and the keys were left alone. Make the changes again through rlj_om, and delete the keys."
         )
     return conversion.moved
 
 
-def _steady(store: Store, doc: Doc) -> Doc:
+def _stable_part(store: Store, doc: Doc) -> Doc:
     """Return the part of a row that cannot change while writes are refused, which leaves out fields that expire."""
     return document.without_expiring_fields(doc) if store.record.shape.hashes else doc
 
 
 def _receipt(store: Store, doc: Doc, deadline: int) -> bytes:
     """Return the receipt for a copied row: its backend, a digest of its contents, and its deadline."""
-    return f"{store.record.backend} {hashlib.sha256(_steady(store, doc).text).hexdigest()[:24]} {deadline}".encode()
+    return (
+        f"{store.record.backend} {hashlib.sha256(_stable_part(store, doc).text).hexdigest()[:24]} {deadline}".encode()
+    )
 
 
-def _lasts(receipt: bytes, now: int) -> bool:
+def _cannot_have_expired(receipt: bytes, now: int) -> bool:
     """Return whether the row that a receipt is for cannot have expired yet."""
     deadline = int(receipt.rpartition(b" ")[2])
     return deadline <= 0 or deadline > now + 1000
 
 
-def _searches(record: TableRecord) -> tuple[str, ...]:
+def _search_index_names(record: TableRecord) -> tuple[str, ...]:
     """Return the name of the record's RediSearch index in a tuple, which is empty if it has none."""
     return (record.search,) if record.search else ()
 
 
 class _Conversion:
     """Takes a table through the stages of a conversion, one step at a time."""
+
     def __init__(self, catalog: Catalog, table: Table, backend: Backend, progress: Progress | None) -> None:
         self.catalog = catalog
         self.table = table
@@ -98,7 +101,7 @@ class _Conversion:
         self.progress = progress
         self.moved = 0
         self.failure: Exception | None = None
-        self.strays: set[str] = set()
+        self.changed_by_others: set[str] = set()
 
     def step(self) -> Op[bool]:
         """Do the next step that the table's record calls for, and return whether there was one."""
@@ -117,12 +120,12 @@ class _Conversion:
         elif not record.converting:
             self._refuse_unmigrated(store, record.old_searches)
             yield from self._refuse_target(store, other)
-            yield from catalog.change_record(store, converting=backend, old_searches=_searches(other.record))
+            yield from catalog.change_record(store, converting=backend, old_searches=_search_index_names(other.record))
         else:
             self._refuse_unmigrated(store, ())
             try:
-                with closing(Scratch()) as scratch, closing(SeenKeys(KEYS_IN_MEMORY)) as seen:
-                    self.moved = yield from _Copy(table, store, other, self.progress, scratch, seen).run()
+                with closing(ScratchDatabase()) as scratch, closing(SeenKeys(KEYS_IN_MEMORY)) as seen:
+                    self.moved = yield from _TableCopier(table, store, other, self.progress, scratch, seen).run()
             except UnreachableError:
                 raise
             except (SchemaError, ServerError) as error:  # the table must not stay closed to writes
@@ -131,14 +134,14 @@ class _Conversion:
             new = other.record
             switch = {"backend": backend, "indexes": new.indexes, "search": new.search, "converting": None}
             yield from catalog.change_record(
-                store, True, leaving=record.backend, old_searches=_searches(record), **switch
+                store, True, leaving=record.backend, old_searches=_search_index_names(record), **switch
             )
         return True
 
     def _refuse_unmigrated(self, store: Store, old_searches: tuple[str, ...]) -> None:
         """Raise SchemaError if the table differs from its model, or has a migration to finish."""
         table, record = self.table, store.record
-        differences = Differences(table, store, drop=True, others_write=False)
+        differences = Differences(table, store, drop=True, has_foreign_rows=False)
         rules, wanted = set(differences.rules), set(differences.indexes)
         if any(differences.fit.stored(item) != item for item in indexes_for(table, self.backend)):
             raise SchemaError(
@@ -155,8 +158,9 @@ class _Conversion:
 
     def _refuse_target(self, source: Store, target: Store) -> Op[None]:
         """Raise SchemaError if the target backend cannot be used, or its keys already hold something."""
+
         def refuse(shard: Shard, row_keys: list[str]) -> Op[None]:
-            raise _in_the_way(self.table, target.location(shard, row_keys[0]))
+            raise _occupied_key_error(self.table, target.location(shard, row_keys[0]))
 
         if isinstance(target, SearchStore):
             if obstacle := (yield from search_index.probe(source.server, self.table.prefix)):
@@ -164,7 +168,7 @@ class _Conversion:
             yield from scan_row_keys(target, refuse)
             return
         if name := (yield from find_bucket_rows_key(source.server, self.table)):
-            raise _in_the_way(self.table, name)
+            raise _occupied_key_error(self.table, name)
 
     def _remove(self, store: Store) -> Op[None]:
         """Remove all that the backend which is being left holds of the table."""
@@ -188,9 +192,9 @@ class _Conversion:
 
         def remove(shard: Shard, row_keys: list[str]) -> Op[None]:
             rows = yield from fetch_with_deadlines(shard, row_keys)
-            [noted] = yield from run_on_shard(shard, [("HMGET", receipts, *row_keys)])
+            [stored_receipts] = yield from run_on_shard(shard, [("HMGET", receipts, *row_keys)])
             ours = {}
-            for key, receipt in zip(row_keys, noted, strict=True):
+            for key, receipt in zip(row_keys, stored_receipts, strict=True):
                 if key not in rows:
                     continue
                 doc, name = rows[key][0], store.location(shard, key)
@@ -198,38 +202,48 @@ class _Conversion:
                 if is_copy or receipt == _receipt(store, *rows[key]):
                     ours[key] = doc
                 elif (yield from run_on_shard(shard, [("EXISTS", name)])) == [1]:  # not if a second convert removed it
-                    self.strays.add(name)
+                    self.changed_by_others.add(name)
             if ours:
                 yield from remove_unchanged(store, shard, ours, ("HDEL", receipts, *ours))
 
         def note_deleted(left: dict[str, bytes]) -> Op[None]:
             now = yield from read_server_time(store.server, store.home)
-            gone = [key for key, receipt in left.items() if receipt.startswith(b"search") and _lasts(receipt, now)]
-            self.strays.update(store.location(store.shards[0], key) for key in gone)
+            gone = [
+                key
+                for key, receipt in left.items()
+                if receipt.startswith(b"search") and _cannot_have_expired(receipt, now)
+            ]
+            self.changed_by_others.update(store.location(store.shards[0], key) for key in gone)
 
         yield from scan_row_keys(store, remove)
         yield from scan_items(store.shards[0], "HSCAN", _RECEIPTS, note_deleted)
 
 
-class _Copy:
+class _TableCopier:
     """Copies a table's rows to the other backend, and verifies the copies.
 
     One of the backends is search, so all the keys are on one server.
     """
 
     def __init__(
-        self, table: Table, source: Store, target: Store, progress: Progress | None, scratch: Scratch, seen: SeenKeys
+        self,
+        table: Table,
+        source: Store,
+        target: Store,
+        progress: Progress | None,
+        scratch: ScratchDatabase,
+        seen: SeenKeys,
     ) -> None:
         self.table = table
         self.source = source
         self.target = target
         self.searched = source if isinstance(source, SearchStore) else target
         self.receipts = source.home + _RECEIPTS
-        self.copying = Counter(progress, f"Copying {table.name}")
-        self.verifying = Counter(progress, f"Verifying {table.name}")
+        self.copying = ProgressCounter(progress, f"Copying {table.name}")
+        self.verifying = ProgressCounter(progress, f"Verifying {table.name}")
         self.verified = seen
         # An interval index is right only if none overlap, and another library's rows were never checked.
-        self.overlaps = Violations(source, {}, [r for r in source.record.rules if r.kind == "no_overlap"], scratch)
+        self.overlaps = ViolationFinder(source, {}, [r for r in source.record.rules if r.kind == "no_overlap"], scratch)
 
     def run(self) -> Op[int]:
         """Copy and verify every row, and return their number."""
@@ -245,7 +259,7 @@ class _Copy:
     def _models(self, store: Store, docs: list[Doc]) -> list[Any]:
         return models_of(store, store.codec(self.table), docs)
 
-    def _placed(self, rows: dict[str, Doc]) -> dict[Shard, list[str]]:
+    def _keys_by_target_shard(self, rows: dict[str, Doc]) -> dict[Shard, list[str]]:
         """Group the rows' keys by the target's shard that each row goes to."""
         places = defaultdict(list)
         for key, doc in rows.items():
@@ -256,21 +270,24 @@ class _Copy:
         """Copy those of the rows that have no receipt yet, and write their receipts in the same script."""
         source, target = self.source, self.target
         in_use = [("EXISTS", target.location(shard, key)) for key in row_keys if target is self.searched]
-        noted, *taken = yield from run_on_shard(shard, [("HMGET", self.receipts, *row_keys), *in_use])
-        for key, receipt, exists in zip(row_keys, noted, taken, strict=False):
+        stored_receipts, *taken = yield from run_on_shard(shard, [("HMGET", self.receipts, *row_keys), *in_use])
+        for key, receipt, exists in zip(row_keys, stored_receipts, taken, strict=False):
             if exists and not receipt:
-                raise _in_the_way(self.table, target.location(shard, key))
+                raise _occupied_key_error(self.table, target.location(shard, key))
         rows = yield from fetch_with_deadlines(
-            shard, [key for key, receipt in zip(row_keys, noted, strict=True) if not receipt]
+            shard, [key for key, receipt in zip(row_keys, stored_receipts, strict=True) if not receipt]
         )
         for key, (doc, _) in rows.items():
             if source.key_of(doc.data) != key:
-                raise _in_the_way(self.table, source.location(shard, key))
+                raise _occupied_key_error(self.table, source.location(shard, key))
         models = self._models(source, [doc for doc, _ in rows.values()])
         encoded = target.codec(self.table).encode(models, target.document_form)
-        docs = {key: self._completed(new, *rows[key]) for key, new in zip(rows, encoded, strict=True)}
-        for place, placed in self._placed(docs).items():
-            for chunk in chunks(placed, BATCH):
+        docs = {
+            key: self._with_deadlines_and_unknown_fields(new, *rows[key])
+            for key, new in zip(rows, encoded, strict=True)
+        }
+        for place, placed in self._keys_by_target_shard(docs).items():
+            for chunk in chunks(placed, ROWS_PER_SCRIPT):
                 commands = Commands()
                 target.write(place, [Change(key, None, docs[key]) for key in chunk], commands)
                 for key in chunk:
@@ -278,7 +295,7 @@ class _Copy:
                 yield from write_guarded(place, commands)
         self.copying.add(len(row_keys))
 
-    def _completed(self, new: Doc, old: Doc, deadline: int) -> Doc:
+    def _with_deadlines_and_unknown_fields(self, new: Doc, old: Doc, deadline: int) -> Doc:
         """Return the copy, with the old row's deadlines and the fields that this model lacks."""
         reformed = document.document_in_form(document.fields_in(old), self.target.document_form)
         new = with_carried_over(self.target.codec(self.table), new, reformed, unknown=True)
@@ -286,7 +303,7 @@ class _Copy:
             new = document.with_field_deadlines(new, old.field_deadlines)
         return self.target.edited(new, {document.EXPIRES: deadline}) if deadline > 0 else new
 
-    def _unknown(self, doc: Doc) -> Data:
+    def _unknown_members(self, doc: Doc) -> Data:
         """Return the members of a stored row that the model has no field for."""
         codec = self.table.codec
         return {} if codec.open else {name: value for name, value in doc.data.items() if name not in codec.own}
@@ -295,39 +312,39 @@ class _Copy:
         """Raise SchemaError if one of these rows has changed since it was copied, or differs from its copy."""
         source, target = self.source, self.target
         timed = yield from fetch_with_deadlines(shard, row_keys)
-        [noted] = yield from run_on_shard(shard, [("HMGET", self.receipts, *row_keys)])
-        for key, receipt in zip(row_keys, noted, strict=True):
+        [stored_receipts] = yield from run_on_shard(shard, [("HMGET", self.receipts, *row_keys)])
+        for key, receipt in zip(row_keys, stored_receipts, strict=True):
             if key in timed and receipt != _receipt(source, *timed[key]):
-                raise self._changed(key)
-        rows = {key: _steady(source, doc) for key, (doc, _) in timed.items()}
-        for place, placed in self._placed(rows).items():
-            copies = {key: _steady(target, doc) for key, doc in (yield from fetch_rows(place, placed)).items()}
+                raise self._changed_row_error(key)
+        rows = {key: _stable_part(source, doc) for key, (doc, _) in timed.items()}
+        for place, placed in self._keys_by_target_shard(rows).items():
+            copies = {key: _stable_part(target, doc) for key, doc in (yield from fetch_rows(place, placed)).items()}
             now = yield from read_server_time(source.server, shard.prefix)
             for key in placed:
-                if key not in copies and _lasts(_receipt(source, *timed[key]), now):
-                    raise self._changed(key)
+                if key not in copies and _cannot_have_expired(_receipt(source, *timed[key]), now):
+                    raise self._changed_row_error(key)
             originals = self._models(source, [rows[key] for key in copies])
             for key, original, copy in zip(copies, originals, self._models(target, list(copies.values())), strict=True):
-                if not same(original, copy) or self._unknown(rows[key]) != self._unknown(copies[key]):
-                    raise self._changed(key)
-        yield from self.overlaps.see(shard, rows)
+                if not same(original, copy) or self._unknown_members(rows[key]) != self._unknown_members(copies[key]):
+                    raise self._changed_row_error(key)
+        yield from self.overlaps.check_page(shard, rows)
         self.verifying.add(len(self.verified.only_new(list(rows), list(rows))))
 
     def _verify_none_deleted(self, receipts: dict[str, bytes]) -> Op[None]:
         """Raise SchemaError if a row that has a receipt has left the source without having expired."""
         now = yield from read_server_time(self.source.server, self.source.home)
         for key in self.verified.only_new(list(receipts), list(receipts)):
-            if _lasts(receipts[key], now):
-                raise self._changed(key)
+            if _cannot_have_expired(receipts[key], now):
+                raise self._changed_row_error(key)
 
-    def _changed(self, key: str) -> SchemaError:
+    def _changed_row_error(self, key: str) -> SchemaError:
         return SchemaError(
             f"{self.table.name} {key} differs from its copy, so the table was left as it was. "
             "Stop the programs that write to it without rlj_om, and convert again."
         )
 
 
-def _in_the_way(table: Table, where: str) -> SchemaError:
+def _occupied_key_error(table: Table, where: str) -> SchemaError:
     return SchemaError(
         f"{where} holds something that is not one of {table.name}'s rows, and would be mixed with them or "
         "overwritten, so the table was left as it was. Move it away, and convert again."

@@ -11,7 +11,7 @@ from rlj_om.catalog.scans import ITEMS_PER_STEP, run_on_shard, scan_keys, scan_r
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import ForeignKeyError
 from rlj_om.maintenance.steps import indexing
-from rlj_om.maintenance.steps.jobs import Counter, Progress, log, refuse_converting
+from rlj_om.maintenance.steps.jobs import Progress, ProgressCounter, log, refuse_converting
 from rlj_om.schema.tables.table import Table
 from rlj_om.wire.effects import Op
 
@@ -30,7 +30,7 @@ def drop(catalog: Catalog, tables: Sequence[Table], progress: Progress | None) -
                 yield from catalog.change_record(store, True, closed="drop", rules=(), unproven=())
         for table in tables:
             if store := (yield from catalog.load(table.prefix)):
-                yield from remove(catalog, store, Counter(progress, f"Dropping {table.name}"))
+                yield from remove(catalog, store, ProgressCounter(progress, f"Dropping {table.name}"))
                 yield from moved.unregister(catalog.server, table)
                 yield from nesting.unregister_from_outer_tables(catalog.server, table)
                 log.info("Dropped %s", table.name)
@@ -56,7 +56,7 @@ def _refuse(catalog: Catalog, store: Store, together: set[str]) -> Op[None]:
                 )
 
 
-def remove(catalog: Catalog, store: Store, counter: Counter) -> Op[None]:
+def remove(catalog: Catalog, store: Store, counter: ProgressCounter) -> Op[None]:
     """Remove a closed table. Its record goes last, so that this can be run again."""
     record = store.record
     for name in filter(None, (record.search, *record.old_searches)):

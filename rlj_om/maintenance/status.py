@@ -40,6 +40,7 @@ class TableStatus:
 
 def status(catalog: Catalog, table: Table) -> Op[TableStatus]:
     """Describe a table's contents and the migration that it needs, without changing anything."""
+
     def attempt() -> Op[TableStatus]:
         catalog.forget(table.prefix)
         found = TableStatus(table.name, table.prefix, exists=True)
@@ -48,8 +49,12 @@ def status(catalog: Catalog, table: Table) -> Op[TableStatus]:
             found.backend, found.partitions = record.backend, len(store.shards)
             found.rows = yield from count_rows(store)
             found.memory = yield from unless_refused(_memory(store, found.rows))
-            found.indexes = [f"{index} (being built)" if index in record.building else str(index) for index in record.indexes]
-            found.constraints = [f"{rule} (unproven)" if rule in record.unproven else str(rule) for rule in record.rules]
+            found.indexes = [
+                f"{index} (being built)" if index in record.building else str(index) for index in record.indexes
+            ]
+            found.constraints = [
+                f"{rule} (unproven)" if rule in record.unproven else str(rule) for rule in record.rules
+            ]
             if record.rewriter:
                 found.problem = f"A rewrite of {table.name} is unfinished."
         else:

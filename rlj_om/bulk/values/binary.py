@@ -21,7 +21,7 @@ def _is_base64(text: str) -> bool:
 
 def parser(name: str, conventions: Conventions) -> Callable[[str], str]:
     """Return a function that turns a column's hex or base64 into base64, and refuses text that could be either."""
-    given = conventions.given.bytes
+    given = conventions.options.bytes
 
     def parse(text: str) -> str:
         digits = _HEX.fullmatch(text)
@@ -31,7 +31,7 @@ def parser(name: str, conventions: Conventions) -> Callable[[str], str]:
             return base64.b64encode(bytes.fromhex(digits[1].replace(":", ""))).decode()
         if given == "hex":
             raise ValueError("It is not hex, as --bytes has it.")
-        if digits and not given and not conventions.mostly(name, _is_base64):
+        if digits and not given and not conventions.most_values_pass(name, _is_base64):
             raise ValueError("It could be hex or base64. Give --bytes hex or --bytes base64.")
         return text
 

@@ -40,7 +40,7 @@ class FileField:
             self.empty = None
         elif plain_text:
             self.empty = ""
-        self.marked = _leaves(self.type, _marking)  # a stored value, as `load` cannot mistake it
+        self.marked = _nested_converter(self.type, _export_converter)  # a stored value, as `load` cannot mistake it
 
     def write(self, value: Any) -> str:
         """Return the CSV cell for a value of this field, in a form that a spreadsheet will not run."""
@@ -54,9 +54,9 @@ class FileField:
 
     def from_cell(self, conventions: Conventions) -> Callable[[str], Any]:
         """Return a function that turns a CSV cell into this field's value, or raises ValueError."""
-        empty, nulls, unguarded = self.empty, {"", *conventions.given.nulls}, spreadsheets.unguarded
+        empty, nulls, unguarded = self.empty, {"", *conventions.options.nulls}, spreadsheets.unguarded
         if self.kind is kinds.ANY:
-            exact = self._exact(conventions)
+            exact = self._json_converter(conventions)
 
             def convert_json_or_text(cell: str) -> Any:
                 if cell in nulls:
@@ -88,7 +88,7 @@ class FileField:
 
     def from_json(self, conventions: Conventions) -> Callable[[Any], Any]:
         """Return a function that turns a value of a JSON object into this field's, or raises ValueError."""
-        nulls, own, exact = conventions.given.nulls, self.type, self._exact(conventions)
+        nulls, own, exact = conventions.options.nulls, self.type, self._json_converter(conventions)
         parse = None if self.kind is kinds.ANY else self._parser(conventions)
 
         def convert(value: Any) -> Any:
@@ -104,10 +104,10 @@ class FileField:
 
         return convert
 
-    def _exact(self, conventions: Conventions) -> Convert:
+    def _json_converter(self, conventions: Conventions) -> Convert:
         """Return a function that prepares a decoded JSON value so that pydantic neither rounds nor guesses."""
         column = "" if self.kind is kinds.ANY else self.name  # a whole cell is no guide to a value inside one
-        return _leaves(self.type, partial(_reading, column, conventions))
+        return _nested_converter(self.type, partial(_load_converter, column, conventions))
 
     def _parser(self, conventions: Conventions) -> Callable[[str], Any] | None:
         """Return the function that parses this field's stripped text, or None if text is kept as it is."""
@@ -127,7 +127,7 @@ class FileField:
         parse_written: Callable[[str], str] = str
         if self.kind in (kinds.DATE, kinds.DATETIME):
             parse_written = dates.parser(conventions)
-            if not conventions.given.time_unit:  # digits may then be 20260304, or a count of days
+            if not conventions.options.time_unit:  # digits may then be 20260304, or a count of days
                 return parse_written
         elif self.kind is kinds.TIME:
             parse_written = dates.parse_time_of_day
@@ -148,18 +148,18 @@ def _json_or_text(cell: str) -> Any:
         return cell
 
 
-def _leaves(declared: FieldType, convert: Callable[[FieldType], Convert | None]) -> Convert:
+def _nested_converter(declared: FieldType, convert: Callable[[FieldType], Convert | None]) -> Convert:
     """Return a function that converts the single values in a JSON value, through its lists and embedded models.
 
     `convert` returns the converter for a single value of some type, or None to leave such values alone.
     """
     if declared.element:
-        each = _leaves(declared.element, convert)
+        each = _nested_converter(declared.element, convert)
         return lambda value: list(map(each, value)) if isinstance(value, list) else value
     if not declared.model:
         return convert(declared) or (lambda value: value)
     fields = declared.model.model_fields
-    inner = cache(lambda name: _leaves(describe(fields[name].annotation, fields[name].metadata), convert))
+    inner = cache(lambda name: _nested_converter(describe(fields[name].annotation, fields[name].metadata), convert))
     return lambda value: (
         {name: inner(name)(item) if name in fields else item for name, item in value.items()}
         if isinstance(value, dict)
@@ -167,14 +167,14 @@ def _leaves(declared: FieldType, convert: Callable[[FieldType], Convert | None])
     )
 
 
-def _marking(declared: FieldType) -> Convert | None:
+def _export_converter(declared: FieldType) -> Convert | None:
     """Return the converter that labels base64 on export, or None if the type is not bytes."""
     if declared.kind is not kinds.BYTES or declared.reshaped:
         return None
     return lambda value: binary.marked(value) if isinstance(value, str) else value
 
 
-def _reading(name: str, conventions: Conventions, declared: FieldType) -> Convert | None:
+def _load_converter(name: str, conventions: Conventions, declared: FieldType) -> Convert | None:
     """Return the converter for a type that pydantic would round or read by a guess, or None for any other."""
     if declared.kind is kinds.DECIMAL:
         return lambda value: bytes(value).decode() if isinstance(value, msgspec.Raw) else value

@@ -54,13 +54,14 @@ class LoadOptions:
 @dataclass
 class Conventions:
     """The user's options for one file, and what has been inferred from the file's own values."""
-    given: LoadOptions
+
+    options: LoadOptions
     texts: Callable[[Collection[Kind | str]], Iterable[list[str]]]  # the values of some kinds or fields, in batches
     point_is_usual: bool = True  # as in JSON, and where commas part the cells
     _shown: dict[Any, set[str]] = field(default_factory=dict)
     _samples: dict[str, list[str]] = field(default_factory=dict)
 
-    def shown(self, kinds: tuple[Kind, ...], evidence: Callable[[str], str | None]) -> set[str]:
+    def shown_by_file(self, kinds: tuple[Kind, ...], evidence: Callable[[str], str | None]) -> set[str]:
         """Return the conventions that `evidence` finds in the first batch of values that shows any.
 
         The file is read for this only when a value is ambiguous, and the answer is remembered.
@@ -70,7 +71,7 @@ class Conventions:
             self._shown[kinds] = next(filter(None, batches), set())
         return self._shown[kinds]
 
-    def mostly(self, name: str, test: Callable[[str], Any]) -> bool:
+    def most_values_pass(self, name: str, test: Callable[[str], Any]) -> bool:
         """Return whether most of a column's first values pass a test.
 
         A majority is asked for, since a stray `n/a` must not decide how the rest are read.

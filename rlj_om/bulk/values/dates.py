@@ -34,7 +34,7 @@ def parse_time_of_day(text: str) -> str:
     return f"{hours:02}:{minute}:{(second or '00').replace(',', '.')}{offset}"
 
 
-def _evidence(text: str) -> str | None:
+def _order_shown_by(text: str) -> str | None:
     """Return "day" or "month" if only that can come first in a date such as 25/12/2026, or else None."""
     found = _YEAR_LAST.match(text)
     if not found or (int(found[1]) > 12) == (int(found[3]) > 12):
@@ -44,12 +44,12 @@ def _evidence(text: str) -> str | None:
 
 def parser(conventions: Conventions) -> Callable[[str], str]:
     """Return a function that turns a written date, with or without a time, into ISO 8601."""
-    given = conventions.given.date_format
+    given = conventions.options.date_format
 
     @lru_cache(maxsize=4096)
     def day(text: str) -> str:
         if not given:
-            return _day(text, conventions).isoformat()
+            return _parse_day(text, conventions).isoformat()
         return datetime.strptime(text, given).date().isoformat()
 
     def parse(text: str) -> str:
@@ -69,7 +69,7 @@ def parser(conventions: Conventions) -> Callable[[str], str]:
     return parse
 
 
-def _day(text: str, conventions: Conventions) -> date:
+def _parse_day(text: str, conventions: Conventions) -> date:
     """Parse a date that has no time and no stated format, or raise ValueError with a remedy."""
     if found := _YEAR_FIRST.fullmatch(text):
         return _calendar_day(text, year=found[1], month=found[3] or found[5], day=found[4] or found[6])
@@ -97,8 +97,8 @@ def _is_day_first(found: re.Match[str], conventions: Conventions) -> bool:
     """Return whether a date such as 03/04/2026 starts with its day, or raise ValueError if the file does not show."""
     text = found[0]
     first, mark, second, year = found.groups()
-    own_order = _evidence(text)
-    file_orders = conventions.shown((kinds.DATE, kinds.DATETIME), _evidence)
+    own_order = _order_shown_by(text)
+    file_orders = conventions.shown_by_file((kinds.DATE, kinds.DATETIME), _order_shown_by)
     if not file_orders and (mark == "." or int(first) == int(second) or int(first) > 12):
         file_orders = {"day"}  # with dots, the day is first
     has_short_year = len(year) == 2

@@ -61,7 +61,7 @@ def _without_signs(text: str) -> tuple[str, str]:
     return text, signs
 
 
-def _readings(text: str) -> tuple[dict[str, str], str]:
+def _possible_readings(text: str) -> tuple[dict[str, str], str]:
     """Return the number in plain form, for each decimal mark under which the text is one, and its currency."""
     amount, currency = _without_currency(text)
     digits, signs = _without_signs("0" if currency and amount in _DASHES else amount)
@@ -75,22 +75,22 @@ def _readings(text: str) -> tuple[dict[str, str], str]:
     return readings, currency
 
 
-def _evidence(text: str) -> str | None:
+def _decimal_mark_shown_by(text: str) -> str | None:
     """Return "point" or "comma" if the text is a number under only that decimal mark, or else None."""
-    readings = {} if text.isdigit() else _readings(text)[0]
+    readings = {} if text.isdigit() else _possible_readings(text)[0]
     return next(iter(readings)) if len(readings) == 1 else None
 
 
 def parser(kind: kinds.Kind, conventions: Conventions) -> Callable[[str], Any]:
     """Return a function that parses one column's numbers, and refuses ambiguous ones and mixed currencies."""
-    finish: Callable[[str], Any] = str  # a Decimal keeps its text
+    convert: Callable[[str], Any] = str  # a Decimal keeps its text
     if kind is kinds.INT:
-        finish = _whole
+        convert = _to_int
     elif kind is kinds.FLOAT:
-        finish = _float
-    digits = int if kind is kinds.INT else finish
-    given: str | None = conventions.given.decimal
-    zeros, column_currencies = frozenset(conventions.given.zeros), set[str]()
+        convert = _to_float
+    digits = int if kind is kinds.INT else convert
+    given: str | None = conventions.options.decimal
+    zeros, column_currencies = frozenset(conventions.options.zeros), set[str]()
 
     def parse(text: str) -> Any:
         if text in zeros:
@@ -98,8 +98,8 @@ def parser(kind: kinds.Kind, conventions: Conventions) -> Callable[[str], Any]:
         if text.isdigit() and text.isascii():
             return digits(text)
         if given != "comma" and _PLAIN.fullmatch(text):
-            return finish(text)
-        readings, currency = _readings(text)
+            return convert(text)
+        readings, currency = _possible_readings(text)
         if text in _DASHES:
             raise ValueError(f"{text!r} is not a number. Give --zero {text!r} if it is 0, or --null {text!r} if none.")
         if not readings:
@@ -111,8 +111,8 @@ def parser(kind: kinds.Kind, conventions: Conventions) -> Callable[[str], Any]:
         if given and given not in readings:
             raise ValueError(f"{text!r} is not a number with a decimal {given}, as --decimal has it.")
         if given or len(set(readings.values())) == 1:
-            return finish(readings[given or next(iter(readings))])
-        marks = conventions.shown(kinds.NUMBERS, _evidence)
+            return convert(readings[given or next(iter(readings))])
+        marks = conventions.shown_by_file(kinds.NUMBERS, _decimal_mark_shown_by)
         point_is_usual = conventions.point_is_usual and currency in _WITH_DECIMAL_POINT
         if not marks and point_is_usual and "." in text and kind is not kinds.INT:
             marks = {"point"}
@@ -121,19 +121,19 @@ def parser(kind: kinds.Kind, conventions: Conventions) -> Callable[[str], Any]:
                 f"{text!r} is ambiguous. Give --decimal point if it is {readings['point']}, "
                 f"or --decimal comma if it is {readings['comma']}."
             )
-        return finish(readings[next(iter(marks))])
+        return convert(readings[next(iter(marks))])
 
     return parse
 
 
-def _float(number: str) -> float:
+def _to_float(number: str) -> float:
     """Convert a number in plain form to a float, and refuse one that is too large."""
     if math.isinf(value := float(number)):  # JSON would make it null
         raise ValueError(f"{number} is too large for a float. Correct it, or make the field a Decimal.")
     return value
 
 
-def _whole(number: str) -> int:
+def _to_int(number: str) -> int:
     """Convert a number in plain form to an int, and refuse one that has a fraction or an exponent."""
     whole, _, fraction = number.partition(".")
     if "e" in number.lower():

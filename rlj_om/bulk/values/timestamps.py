@@ -30,23 +30,23 @@ def parser(kind: kinds.Kind, name: str, conventions: Conventions) -> Callable[[s
     """Return a function that turns a number's text into ISO 8601, and refuses one whose unit is not clear."""
 
     def parse(text: str) -> str:
-        unit = conventions.given.time_unit
+        unit = conventions.options.time_unit
         if not NUMBER.fullmatch(text):
             raise ValueError(f"{text} is out of range.")
         if not unit and float(text):
             is_moment = kind in (kinds.DATETIME, kinds.DATE) and _YEAR_1900 <= float(text) < _YEAR_2100
-            if not (is_moment and (_is_seconds(text) or conventions.mostly(name, _is_seconds))):
+            if not (is_moment and (_is_seconds(text) or conventions.most_values_pass(name, _is_seconds))):
                 raise ValueError(f"{text} could be seconds or milliseconds. Give --time-unit s, ms, us or ns.")
         try:
             span = timedelta(microseconds=round(Decimal(text) * _MICROSECONDS[unit or "s"]))
-            return _written(kind, span)
+            return _to_iso_8601(kind, span)
         except OverflowError:
             raise ValueError(f"{text} is out of range with --time-unit {unit}.") from None
 
     return parse
 
 
-def _written(kind: kinds.Kind, span: timedelta) -> str:
+def _to_iso_8601(kind: kinds.Kind, span: timedelta) -> str:
     """Return a duration, or the date or time that lies so long after 1970 began, in ISO 8601."""
     if kind is kinds.TIMEDELTA:
         return str(msgspec.to_builtins(span))

@@ -15,7 +15,7 @@ from rlj_om.catalog import set_up
 from rlj_om.catalog.scans import scan_rows
 from rlj_om.catalog.tables import Catalog, why_closed
 from rlj_om.errors import SchemaError
-from rlj_om.maintenance.steps.jobs import KEYS_IN_MEMORY, Counter, Progress, decode_together
+from rlj_om.maintenance.steps.jobs import KEYS_IN_MEMORY, Progress, ProgressCounter, decode_together
 from rlj_om.plan.planner import shards_by_slot
 from rlj_om.read.seen import SeenKeys
 from rlj_om.read.snapshot import PageRequest, Snapshot
@@ -27,18 +27,20 @@ from rlj_om.scripts.calls import read_server_time, run_commands
 from rlj_om.wire.effects import Op
 
 _CACHE_KILOBYTES = 40_000  # of the file that holds the other keys, which come in no order
-_CATCH_UP = 1.0  # seconds between looks at the logs of the slots that are not being read
+_LOG_POLL_SECONDS = 1.0  # seconds between looks at the logs of the slots that are not being read
 
 
-class Totals(Struct):
+class TableTotals(Struct):
     """What a dump records about a table after its last row."""
+
     rows: int = 0
     sequence: int = 0  # the highest automatic key that has been given out
     instants: int = 1  # one for each slot of a cluster. With several, a row's parent may be missing
 
 
-class Output(Protocol):
+class DumpOutput(Protocol):
     """The place that a dump is written to."""
+
     def begin(self, records: list[TableRecord]) -> None:
         """Start the dump, or start it over."""
 
@@ -48,22 +50,25 @@ class Output(Protocol):
         """Return whether it is too late to start over."""
 
 
-def dump(catalog: Catalog, tables: Sequence[Table], output: Output, progress: Progress | None) -> Op[list[Totals]]:
+def dump(
+    catalog: Catalog, tables: Sequence[Table], output: DumpOutput, progress: Progress | None
+) -> Op[list[TableTotals]]:
     """Write the tables' records and rows to `output`, and return each table's totals."""
-    def attempt() -> Op[list[Totals]]:
+
+    def attempt() -> Op[list[TableTotals]]:
         catalog.forget()
         found, unused = {}, {}
         for table in tables:  # setting one up may change another's record
             yield from catalog.load_if_in_use(table)
         for table in tables:
             if store := (yield from catalog.load(table.prefix)):
-                found[store] = _described(table, store.record)
+                found[store] = _record_for_dump(table, store.record)
             else:  # it is empty, and can be named to `restore` like any other
                 unused[table.prefix] = set_up.new_record(table, "buckets")
         output.begin([*found.values(), *unused.values()])
         with closing(SeenKeys(KEYS_IN_MEMORY, _CACHE_KILOBYTES)) as seen:
-            totals = yield from _Dump(catalog, list(found), output, seen, progress).run()
-        return totals + [Totals() for _ in unused]
+            totals = yield from _SnapshotDump(catalog, list(found), output, seen, progress).run()
+        return totals + [TableTotals() for _ in unused]
 
     return catalog.with_retries(attempt, output.is_final)
 
@@ -74,7 +79,7 @@ def last_key(store: Store) -> Op[int]:
     return int(last or 0)
 
 
-def _described(table: Table, record: TableRecord) -> TableRecord:
+def _record_for_dump(table: Table, record: TableRecord) -> TableRecord:
     """Return the table's record with all that is needed to read its rows, and refuse a table that is half changed."""
     if reason := why_closed(table, record):
         raise SchemaError(reason)
@@ -87,41 +92,42 @@ def _described(table: Table, record: TableRecord) -> TableRecord:
     return replace(record, model=table.name, fields=fields, unverified=record.unverified or not record.fields)
 
 
-class _Dump:
+class _SnapshotDump:
     """Scans tables beside live writers, and writes each row as it was when the snapshot began.
 
     After each page is read, the change log is asked which rows have changed. The page is held until the answer comes.
     Then its unchanged rows are written, and the changed ones are written from their old versions in the log.
     """
+
     def __init__(
-        self, catalog: Catalog, stores: list[Store], output: Output, seen: SeenKeys, progress: Progress | None
+        self, catalog: Catalog, stores: list[Store], output: DumpOutput, seen: SeenKeys, progress: Progress | None
     ) -> None:
         self.stores = stores
         self.output = output
         self.seen = seen
         self.progress = progress
         self.snapshot = Snapshot(catalog.server, shards_by_slot(stores))
-        self.totals = [Totals(instants=len(self.snapshot.slots)) for _ in stores]
-        self.waiting: tuple[Shard, dict[str, bytes]] | None = None  # a page, for the answers to `requests`
+        self.totals = [TableTotals(instants=len(self.snapshot.slots)) for _ in stores]
+        self.held_page: tuple[Shard, dict[str, bytes]] | None = None  # a page, for the answers to `requests`
         self.requests: list[PageRequest] = []
-        self.all_asked = 0.0
+        self.all_logs_read_at = 0.0
         self.began = 0  # by the server's clock
 
-    def run(self) -> Op[list[Totals]]:
+    def run(self) -> Op[list[TableTotals]]:
         """Dump every table, and return their totals."""
-        yield from self._ask(self.snapshot.slots)
-        yield from self._settle()  # that fixes the instant
+        yield from self._request_changes(self.snapshot.slots)
+        yield from self._receive_changes_and_write()  # that fixes the instant
         for store in self.stores:
             self.began = self.began or (yield from read_server_time(store.server, store.home))
-            self.counter = Counter(self.progress, f"Dumping {store.name}")
-            yield from scan_rows(store, self._take, timed=True)
-        yield from self._ask(self.snapshot.slots)
-        yield from self._settle()
+            self.counter = ProgressCounter(self.progress, f"Dumping {store.name}")
+            yield from scan_rows(store, self._hold_page, timed=True)
+        yield from self._request_changes(self.snapshot.slots)
+        yield from self._receive_changes_and_write()
         for store, totals in zip(self.stores, self.totals, strict=True):
             totals.sequence = yield from last_key(store)
         return self.totals
 
-    def _take(self, shard: Shard, rows: dict[str, Doc]) -> Op[None]:
+    def _hold_page(self, shard: Shard, rows: dict[str, Doc]) -> Op[None]:
         """Hold a page of scanned rows until the change log has said which of them have changed."""
         store = shard.store
         decode_together(rows)
@@ -132,19 +138,21 @@ class _Dump:
                     "so it could not be restored. Replace or delete it; rlj_om.check() lists all such rows."
                 )
         alive = {key: doc.text for key, doc in rows.items() if without_expired(store, doc.text, self.began)}
-        yield from self._ask(self.snapshot.slots if time.monotonic() > self.all_asked + _CATCH_UP else [shard.slot])
-        self.waiting = (shard, alive)
+        yield from self._request_changes(
+            self.snapshot.slots if time.monotonic() > self.all_logs_read_at + _LOG_POLL_SECONDS else [shard.slot]
+        )
+        self.held_page = (shard, alive)
         self.counter.add(len(rows))
 
-    def _ask(self, slots: Collection[int]) -> Op[None]:
+    def _request_changes(self, slots: Collection[int]) -> Op[None]:
         """Ask these slots' change logs which rows have changed, without waiting for the answers."""
-        yield from self._settle()
+        yield from self._receive_changes_and_write()
         for slot in slots:
             self.requests.append((yield from self.snapshot.send(slot, [], ahead=True)))
         if len(slots) == len(self.snapshot.slots):
-            self.all_asked = time.monotonic()
+            self.all_logs_read_at = time.monotonic()
 
-    def _settle(self) -> Op[None]:
+    def _receive_changes_and_write(self) -> Op[None]:
         """Wait for the logs' answers, and write the changed rows' old versions and the rest of the held page."""
         snapshot = self.snapshot
         while self.requests:
@@ -152,8 +160,8 @@ class _Dump:
         for store in list(snapshot.old_versions):
             docs = map(Doc, snapshot.old_versions.pop(store))
             self._write(store, {key: doc.text for doc in docs if (key := store.key_of(doc.data)) is not None})
-        if self.waiting:
-            (shard, rows), self.waiting = self.waiting, None
+        if self.held_page:
+            (shard, rows), self.held_page = self.held_page, None
             changed = snapshot.changed.get(shard, ())
             self._write(shard.store, {key: text for key, text in rows.items() if key not in changed})
 

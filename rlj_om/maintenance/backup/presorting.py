@@ -11,10 +11,10 @@ from rlj_om.backends.store import Shard, Store
 _LONGEST_RUN = 100_000  # members that are sorted in one call, which no other thread can interrupt
 _MOST_BYTES = 32 * 2**20  # of all that is held
 _OVERHEAD = 60  # bytes that Python adds to a member
-_IN_A_SCRIPT = 600
+_MEMBERS_PER_SCRIPT = 600
 
 
-class _Runs:
+class _HeldMembers:
     """The members that are held back for one sorted set.
 
     One run fills as the one before it is given out, so the server's work stays spread evenly.
@@ -42,23 +42,23 @@ class _Runs:
 
 
 class Presorter:
-    """Reorders a table's new index entries. Nothing may use the table until `rest` has been applied."""
+    """Reorders a table's new index entries. Nothing may use the table until `remaining_commands` has been applied."""
 
     def __init__(self, store: Store) -> None:
         self.sets = store.sets
         places = [(shard, name) for shard in store.shards for name in store.sorted_sets()]
-        self.runs = {place: _Runs(_MOST_BYTES // len(places)) for place in places}
+        self.runs = {place: _HeldMembers(_MOST_BYTES // len(places)) for place in places}
 
     def exchange(self, shard: Shard, commands: Commands) -> None:
         """Take the new entries out of the commands, and put in up to as many sorted ones."""
         for name, members in self.sets.take_added(shard.prefix, commands):
             self.sets.add_all(shard.prefix, commands, name, self.runs[shard, name].exchange(members))
 
-    def rest(self) -> Iterator[tuple[Shard, Commands]]:
+    def remaining_commands(self) -> Iterator[tuple[Shard, Commands]]:
         """Yield the commands that add all the entries which are still held back."""
         while self.runs:
             (shard, name), runs = self.runs.popitem()
             runs.end_run()
-            for members in chunks(runs.sorted, _IN_A_SCRIPT):
+            for members in chunks(runs.sorted, _MEMBERS_PER_SCRIPT):
                 self.sets.add_all(shard.prefix, commands := Commands(), name, members)
                 yield shard, commands

@@ -19,12 +19,12 @@ from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import SchemaError
 from rlj_om.maintenance import drop
 from rlj_om.maintenance.backup import restore_marks
-from rlj_om.maintenance.backup.dump import Totals, last_key
+from rlj_om.maintenance.backup.dump import TableTotals, last_key
 from rlj_om.maintenance.backup.presorting import Presorter
 from rlj_om.maintenance.migrating.differences import without
 from rlj_om.maintenance.migrating.migrate import pending
-from rlj_om.maintenance.steps.jobs import BATCH, Counter, Problem, Progress, decode_together
-from rlj_om.maintenance.steps.row_transforms import give_defaults, unnoted
+from rlj_om.maintenance.steps.jobs import ROWS_PER_SCRIPT, Problem, Progress, ProgressCounter, decode_together
+from rlj_om.maintenance.steps.row_transforms import assumed_present_with_default, give_defaults
 from rlj_om.maintenance.steps.violations import broken_constraints
 from rlj_om.schema.evolution.fit import SchemaComparison, matches_fields, with_sparse
 from rlj_om.schema.evolution.stored_fields import decoder, lacks_field
@@ -38,15 +38,15 @@ from rlj_om.wire.effects import Op
 
 Pages = Callable[[], Iterator[tuple[int, list[bytes]]]]  # each a table's number in the dump, and some of its rows
 
-_AHEAD = 2  # batches, so that the server has work while the next page is parsed
+_BATCHES_IN_FLIGHT = 2  # batches, so that the server has work while the next page is parsed
 
 
-class Dumped(NamedTuple):
+class DumpedTable(NamedTuple):
     """A table in a dump, and the model whose table it is to become."""
 
     number: int
     record: TableRecord
-    totals: Totals
+    totals: TableTotals
     table: Table
     mark: str  # names this table of this dump
 
@@ -57,17 +57,19 @@ class Restore:
     The tables keep their restore marks, which the caller clears after the last tenant.
     """
 
-    def __init__(self, catalog: Catalog, dumped: Sequence[Dumped], pages: Pages, progress: Progress | None) -> None:
+    def __init__(
+        self, catalog: Catalog, dumped: Sequence[DumpedTable], pages: Pages, progress: Progress | None
+    ) -> None:
         self.catalog = catalog
         self.dumped = dumped
         self.pages = pages
         self.progress = progress
         self.prefixes = {item.table.prefix for item in dumped}
-        self.moved = {item.record.prefix: item.table.prefix for item in dumped}
+        self.new_prefixes = {item.record.prefix: item.table.prefix for item in dumped}
         self.stores: dict[int, Store] = {}
         self.kept: dict[int, Store] = {}  # the tables that an earlier run of this restore has filled and opened
         self.problems: list[Problem] = []  # the rows that break a constraint, which has then been left out
-        self.sent = PendingCalls(_AHEAD)
+        self.sent = PendingCalls(_BATCHES_IN_FLIGHT)
         self.begun: dict[int, TableRecord] | None = None  # the records, while the new tables wait for their rows
 
     def begin(self) -> Op[None]:
@@ -82,7 +84,7 @@ class Restore:
             self.catalog.forget(store.home)
             latest = yield from self.catalog.load(store.record.prefix)
             if latest and latest.record.closed and latest.record.birth == store.record.birth:
-                yield from drop.remove(self.catalog, latest, Counter(None, ""))
+                yield from drop.remove(self.catalog, latest, ProgressCounter(None, ""))
 
     def run(self) -> Op[list[int]]:
         """Fill and open the tables, and return the number of rows in each, not counting those that have expired."""
@@ -107,22 +109,22 @@ class Restore:
 
     def _attempt(self) -> Op[list[int]]:
         """Fill the tables, check their constraints, open them, and return their row counts."""
-        self.problems, self.sent = [], PendingCalls(_AHEAD)
+        self.problems, self.sent = [], PendingCalls(_BATCHES_IN_FLIGHT)
         records, self.begun = self.begun, None  # a second attempt starts over
         records = records or (yield from self._set_up())
         to_fill = [item for item in self.dumped if item.number not in self.kept]
-        loaders = {item.number: _Loader(item, self.stores[item.number], self.progress) for item in to_fill}
-        yield from self._fill(loaders)
-        counts = {number: loader.counter.count for number, loader in loaders.items()}
+        fillers = {item.number: _TableFiller(item, self.stores[item.number], self.progress) for item in to_fill}
+        yield from self._fill(fillers)
+        counts = {number: filler.counter.count for number, filler in fillers.items()}
         for number, store in self.kept.items():
             counts[number] = yield from count_rows(store)
             # The earlier run was stopped before it could report the constraints that it left out.
-            yield from self._broken(store, without(records[number].rules, store.record.rules))
+            yield from self._find_broken_rules(store, without(records[number].rules, store.record.rules))
         broken = {}
         for item in to_fill:
-            broken[item.number] = yield from self._prove(item)
+            broken[item.number] = yield from self._check_constraints(item)
         for item in to_fill:
-            yield from self._open(item.table, broken[item.number], loaders[item.number].lacked)
+            yield from self._open(item.table, broken[item.number], fillers[item.number].lacked)
         return [counts[item.number] for item in self.dumped]
 
     def _open(self, table: Table, broken: Sequence[Rule], lacked: set[StoredField]) -> Op[None]:
@@ -142,7 +144,7 @@ class Restore:
                 return True
         return False
 
-    def _record_for(self, item: Dumped) -> Op[TableRecord]:
+    def _record_for(self, item: DumpedTable) -> Op[TableRecord]:
         """Return the closed record that a dumped table starts with: the dump's fields, and the model's indexes."""
         catalog, table = self.catalog, item.table
         old = yield from catalog.load(table.prefix)
@@ -173,19 +175,19 @@ class Restore:
             job=set_up.new_version() if item.record.unverified else 0,
         )
 
-    def _keep_or_refuse_existing(self, item: Dumped, old: Store | None) -> Op[None]:
+    def _keep_or_refuse_existing(self, item: DumpedTable, old: Store | None) -> Op[None]:
         """Add the existing table to `kept` if it was restored from this dump, and refuse it if it has other rows."""
         if old is None:
             if (yield from set_up.has_unrecorded_rows(self.catalog.server, item.table)):
-                raise _occupied(item.table)
+                raise _table_has_rows_error(item.table)
         elif (yield from restore_marks.is_restored(old, item.mark)):
             self.kept[item.number] = old
         elif (yield from self._has_rows(old)):
             if not (yield from self._is_as_restored(item, old)):
-                raise _occupied(item.table)
+                raise _table_has_rows_error(item.table)
             self.kept[item.number] = old
 
-    def _is_as_restored(self, item: Dumped, store: Store) -> Op[bool]:
+    def _is_as_restored(self, item: DumpedTable, store: Store) -> Op[bool]:
         """Return whether the table was restored from this dump, and still has exactly its rows.
 
         A restore that is stopped after its last write leaves it so, and its caller cannot know that it had ended.
@@ -194,10 +196,10 @@ class Restore:
             return False
         if [field.type for field in store.record.fields] != [field.type for field in item.record.fields]:
             return False  # it has been migrated since
-        loader, deadlines = _Loader(item, store, None), []
+        filler, deadlines = _TableFiller(item, store, None), []
         for texts in (texts for number, texts in self.pages() if number == item.number):
             now = yield from read_server_time(store.server, store.home)
-            for shard, rows in loader.rows(texts, now).items():
+            for shard, rows in filler.rows(texts, now).items():
                 stored = yield from fetch_rows(shard, [key for key, _ in rows])
                 if any(key not in stored or stored[key].data != doc.data for key, doc in rows):
                     return False
@@ -205,7 +207,7 @@ class Restore:
         now = yield from read_server_time(store.server, store.home)
         return (yield from count_rows(store)) == sum(not deadline or deadline > now for deadline in deadlines)
 
-    def _with_older_rules(self, item: Dumped, record: TableRecord) -> TableRecord:
+    def _with_older_rules(self, item: DumpedTable, record: TableRecord) -> TableRecord:
         """Return the record with the dump's constraints on fields that the model renames or retypes.
 
         Such a constraint holds as it was dumped, until `migrate`.
@@ -215,7 +217,11 @@ class Restore:
         rules, indexes = list(record.rules), list(record.indexes)
         for rule in without(item.record.rules, item.record.unproven):
             # A parent that is not being restored is the one that the model names.
-            parents = [self.moved[rule.parent]] if rule.parent in self.moved else [r.parent for r in waiting.values()]
+            parents = (
+                [self.new_prefixes[rule.parent]]
+                if rule.parent in self.new_prefixes
+                else [r.parent for r in waiting.values()]
+            )
             for older in (replace(rule, parent=parent) for parent in dict.fromkeys(parents)):
                 if fit.role(older) in waiting and matches_fields(older, record.fields):
                     rules.append(older)
@@ -226,7 +232,7 @@ class Restore:
         """Return whether the table has rows to protect. What a restore or a drop left half done does not count."""
         return store.record.closed == "migrate" or (not store.record.closed and (yield from has_rows(store)))
 
-    def _create(self, item: Dumped, record: TableRecord) -> Op[Store]:
+    def _create(self, item: DumpedTable, record: TableRecord) -> Op[Store]:
         """Create a closed table with this record, in place of any empty or half-made one, and mark it."""
         catalog, table, sequence = self.catalog, item.table, item.totals.sequence
         while not (store := (yield from catalog.load(table.prefix))) or store.record.birth != record.birth:
@@ -234,12 +240,12 @@ class Restore:
                 yield from catalog.create(table, record)
             elif store.record.closed:
                 sequence = max(sequence, (yield from last_key(store)))
-                yield from drop.remove(catalog, store, Counter(None, ""))
+                yield from drop.remove(catalog, store, ProgressCounter(None, ""))
             else:  # close it before looking, so that no row can arrive between the look and the removal
                 closed = yield from catalog.change_record(store, True, closed="restore")
                 if closed and (yield from has_rows(closed)):
                     yield from catalog.change_record(closed, closed="")
-                    raise _occupied(table)
+                    raise _table_has_rows_error(table)
         yield from restore_marks.put(store, item.mark)
         if sequence:
             note = ("HSET", store.home + keys.META, "sequence", sequence)
@@ -258,28 +264,28 @@ class Restore:
             yield from server.start(call)
             yield from self.sent.add(run_script(server, call))
 
-    def _fill(self, loaders: dict[int, "_Loader"]) -> Op[None]:
+    def _fill(self, fillers: dict[int, "_TableFiller"]) -> Op[None]:
         """Write the dump's rows and their index entries, and record the size of each table's widest row."""
         server, now = self.catalog.server, 0
-        if not loaders:
+        if not fillers:
             return
         for number, texts in self.pages():
-            if loader := loaders.get(number):
+            if filler := fillers.get(number):
                 if any(document.EXPIRES_MARK in text for text in texts):
-                    now = yield from read_server_time(server, loader.store.home)
-                yield from self._send(loader.batches(texts, now))
-        for loader in loaders.values():
-            yield from self._send(loader.entries.rest())
+                    now = yield from read_server_time(server, filler.store.home)
+                yield from self._send(filler.batches(texts, now))
+        for filler in fillers.values():
+            yield from self._send(filler.entries.remaining_commands())
         yield from self.sent.finish()
-        for loader in loaders.values():
-            if loader.widest <= WIDE_ROW:
+        for filler in fillers.values():
+            if filler.widest <= WIDE_ROW:
                 continue
-            for shard in loader.store.shards:
+            for shard in filler.store.shards:
                 yield from run_on_shard(
-                    shard, [("HSET", shard.prefix + keys.META, "widest", loader.widest)], write=True
+                    shard, [("HSET", shard.prefix + keys.META, "widest", filler.widest)], write=True
                 )
 
-    def _prove(self, item: Dumped) -> Op[Sequence[Rule]]:
+    def _check_constraints(self, item: DumpedTable) -> Op[Sequence[Rule]]:
         """Return the constraints that a restored table's rows break.
 
         Those that the table had when it was dumped need no check, provided that all they involve is restored with it.
@@ -287,33 +293,34 @@ class Restore:
         store = self.stores[item.number]
         had = without(item.record.rules, item.record.unproven)
         kinds = ("unique", "foreign_key") if item.totals.instants == 1 else ("unique",)
-        vouched = [replace(r, parent=self.moved.get(r.parent, "")) for r in had if r.kind in kinds]
+        trusted = [replace(r, parent=self.new_prefixes.get(r.parent, "")) for r in had if r.kind in kinds]
         in_use = {kept.record.prefix for kept in self.kept.values()}  # such a parent may have lost rows since
-        vouched = [rule for rule in vouched if rule.parent not in in_use]
-        return self._broken(store, without(store.record.rules, vouched))
+        trusted = [rule for rule in trusted if rule.parent not in in_use]
+        return self._find_broken_rules(store, without(store.record.rules, trusted))
 
-    def _broken(self, store: Store, rules: Sequence[Rule]) -> Op[Sequence[Rule]]:
+    def _find_broken_rules(self, store: Store, rules: Sequence[Rule]) -> Op[Sequence[Rule]]:
         """Return those of the constraints that the rows break, and add the rows to `problems`."""
         broken = []
         for rule in rules:
-            counter = Counter(self.progress, f"Checking {store.name}")
+            counter = ProgressCounter(self.progress, f"Checking {store.name}")
             if problems := (yield from broken_constraints(self.catalog, store, [rule], counter)):
                 self.problems += problems
                 broken.append(rule)
         return broken
 
 
-class _Loader:
+class _TableFiller:
     """Turns one table's dumped rows into the commands that store and index them."""
-    def __init__(self, item: Dumped, store: Store, progress: Progress | None) -> None:
+
+    def __init__(self, item: DumpedTable, store: Store, progress: Progress | None) -> None:
         self.store = store
         source = choice.class_of(item.record.backend, item.record.shape.hashes)
         self.as_stored = source.document_form == store.document_form
         self.decode = decoder(item.record.fields)
-        self.counter = Counter(progress, f"Restoring {store.name}")
+        self.counter = ProgressCounter(progress, f"Restoring {store.name}")
         self.entries = Presorter(store)
         self.widest = 0
-        self.optional = unnoted(item.record.fields) if source.shares_rows else []
+        self.optional = assumed_present_with_default(item.record.fields) if source.shares_rows else []
         self.lacked: set[StoredField] = set()  # by other libraries' rows, and for a factory to give them
 
     def _document(self, doc: Doc) -> Doc:
@@ -344,7 +351,7 @@ class _Loader:
         try:
             by_shard = self.rows(texts, now)
             for shard, rows in by_shard.items():
-                for batch in chunks(rows, BATCH):
+                for batch in chunks(rows, ROWS_PER_SCRIPT):
                     commands = Commands()
                     store.write(shard, [Change(key, None, doc) for key, doc in batch], commands)
                     self.entries.exchange(shard, commands)
@@ -357,7 +364,7 @@ class _Loader:
         self.counter.add(sum(map(len, by_shard.values())))
 
 
-def _occupied(table: Table) -> SchemaError:
+def _table_has_rows_error(table: Table) -> SchemaError:
     return SchemaError(
         f"{table.name} already has rows, at {table.prefix}*, so nothing was restored. Drop it first, or restore under "
         "another key prefix."

@@ -31,9 +31,23 @@ from rlj_om.errors import IntegrityError, SchemaError
 from rlj_om.maintenance.checking.rollups import check_totals
 from rlj_om.maintenance.checking.row_checks import RowChecks
 from rlj_om.maintenance.steps import takeover
-from rlj_om.maintenance.steps.jobs import Counter, Problem, Progress, belongs, decode_together, for_rows
-from rlj_om.maintenance.steps.scratch import EXCUSED, EXPECTED, FOUND, Comparison, Scratch, Spans
-from rlj_om.maintenance.steps.violations import Violations, read_together
+from rlj_om.maintenance.steps.jobs import (
+    Problem,
+    Progress,
+    ProgressCounter,
+    belongs_in_shard,
+    decode_together,
+    update_rows,
+)
+from rlj_om.maintenance.steps.scratch import (
+    EXCUSED,
+    EXPECTED,
+    FOUND,
+    CollectionComparison,
+    IntervalCollector,
+    ScratchDatabase,
+)
+from rlj_om.maintenance.steps.violations import ViolationFinder, read_together
 from rlj_om.read.seen import SeenKeys
 from rlj_om.schema.records import document
 from rlj_om.schema.records.document import Doc
@@ -44,7 +58,7 @@ from rlj_om.scripts.calls import read_server_time
 from rlj_om.wire.effects import Op
 from rlj_om.write import expiry
 
-Entry = tuple[str, str]  # the name of a sorted set or bucket, and a member or field of it
+IndexEntry = tuple[str, str]  # the name of a sorted set or bucket, and a member or field of it
 
 _SLACK_MS = 2000  # our idea of the server's time is that close
 _BUCKETS = ""  # they are compared together, under this name
@@ -61,13 +75,14 @@ class _SearchState(NamedTuple):
 
 def check(catalog: Catalog, table: Table, repair: bool, progress: Progress | None) -> Op[list[Problem]]:
     """Return the problems of a table's rows, indexes and constraints. With `repair`, fix those that can be fixed."""
+
     def attempt() -> Op[list[Problem]]:
         catalog.forget(table.prefix)
         for reference in table.references:  # redis-om may have stored parents that we have never read
             yield from catalog.bind(reference.parent)
         store = yield from catalog.bind(table)
-        with closing(Scratch()) as scratch:
-            problems = yield from _Check(catalog, table, store, repair, progress, scratch).run()
+        with closing(ScratchDatabase()) as scratch:
+            problems = yield from _TableCheck(catalog, table, store, repair, progress, scratch).run()
         if (yield from takeover.is_due(store)):
             message = f"redis-om has stored hashes at {table.rows_prefix}*, which no query sees. Run rlj_om.migrate()"
             problems.append(Problem(table.name, "*", "row", message))
@@ -80,7 +95,7 @@ def check(catalog: Catalog, table: Table, repair: bool, progress: Progress | Non
     return catalog.with_retries(attempt)
 
 
-def _listed(members: Iterable[str]) -> set[Entry]:
+def _entries_listed_for_expiry(members: Iterable[str]) -> set[IndexEntry]:
     """Return the index entries that members of the search backend's expiry set list.
 
     Those entries are removed only some time after their rows expire.
@@ -88,7 +103,7 @@ def _listed(members: Iterable[str]) -> set[Entry]:
     return {entry for member in members for entry in parse_expiry_member(member)[1]}
 
 
-class _Check:
+class _TableCheck:
     """Compares one table's rows with its model, its indexes and its constraints, beside live writers.
 
     Rows change while they are scanned, so each suspect is read again, at one instant with its index entry.
@@ -97,22 +112,30 @@ class _Check:
     """
 
     def __init__(
-        self, catalog: Catalog, table: Table, store: Store, repair: bool, progress: Progress | None, scratch: Scratch
+        self,
+        catalog: Catalog,
+        table: Table,
+        store: Store,
+        repair: bool,
+        progress: Progress | None,
+        scratch: ScratchDatabase,
     ) -> None:
         self.catalog = catalog
         self.table = table
         self.store = store
         self.repair = repair
         self.scratch = scratch
-        self.counter = Counter(progress, f"Checking {table.name}")
-        self.entry_counter = Counter(progress, f"Checking the indexes of {table.name}")
+        self.counter = ProgressCounter(progress, f"Checking {table.name}")
+        self.entry_counter = ProgressCounter(progress, f"Checking the indexes of {table.name}")
         self.problems: dict[tuple[str, str], Problem] = {}
         self.rows = RowChecks(table, store)
         self.began = 0  # by the server's clock
         self.sets = {*store.sorted_sets(), store.expiry}
         self.buckets = tuple(filter(None, map(store.copy_prefix, store.indexes("bucket"))))
-        self.comparisons: dict[tuple[Shard, str], Comparison] = defaultdict(lambda: Comparison(scratch))
-        self.row_keys = Spans(scratch)  # where a key could be in two partitions
+        self.comparisons: dict[tuple[Shard, str], CollectionComparison] = defaultdict(
+            lambda: CollectionComparison(scratch)
+        )
+        self.row_keys = IntervalCollector(scratch)  # where a key could be in two partitions
 
     def _report(self, key: str, kind: str, message: str, repaired: bool = False) -> None:
         self.problems[key, message] = Problem(self.table.name, key, kind, message, repaired)
@@ -122,35 +145,35 @@ class _Check:
         store, record = self.store, self.store.record
         self.began = yield from read_server_time(store.server, store.home)
         if self.repair:
-          for shard in store.shards:
-            yield from expiry.sweep_shard(self.catalog, shard, batches=10**6)
+            for shard in store.shards:
+                yield from expiry.sweep_shard(self.catalog, shard, batches=10**6)
         rules = [rule for rule in record.rules if rule not in record.unproven]
-        violations = Violations(store, (yield from self.catalog.with_parents(store)), rules, self.scratch)
+        violations = ViolationFinder(store, (yield from self.catalog.with_parents(store)), rules, self.scratch)
         before = yield from self._search_state()
-        mistyped = yield from search_index.may_leave_rows_out(store)
+        may_have_unindexed_rows = yield from search_index.may_leave_rows_out(store)
 
-        def see(shard: Shard, rows: dict[str, Doc]) -> Op[None]:
+        def check_page(shard: Shard, rows: dict[str, Doc]) -> Op[None]:
             decode_together(rows)
-            yield from self._check_rows(shard, rows, mistyped)
-            self._expect(shard, rows)
-            yield from violations.see(shard, rows)
+            yield from self._check_rows(shard, rows, may_have_unindexed_rows)
+            self._add_expected_entries(shard, rows)
+            yield from violations.check_page(shard, rows)
             self.counter.add(len(rows))
 
-        yield from scan_rows(store, see)
-        yield from self._check_keys()
+        yield from scan_rows(store, check_page)
+        yield from self._check_duplicate_keys()
         yield from self._check_search(before)
         for shard in store.shards:
             yield from self._read_indexes(shard)
         for (shard, name), comparison in self.comparisons.items():
-            yield from comparison.differences(partial(self._examine, shard, name))
+            yield from comparison.differences(partial(self._recheck_differences, shard, name))
         broken = yield from violations.problems()
-        yield from self._check_links()
+        yield from self._check_parents_list_table()
         return [*self.problems.values(), *broken]
 
-    def _check_links(self) -> Op[None]:
+    def _check_parents_list_table(self) -> Op[None]:
         """Check that each parent's record names this table, or else deleting a parent would not look here."""
         prefix = self.table.prefix
-        if not self.counter.count:  # an empty table is nobody's child yet
+        if not self.counter.count:  # a table without rows need not be listed
             return
         for rule in self.store.record.rules:
             if not rule.parent:
@@ -164,14 +187,14 @@ class _Check:
 
     # Rows
 
-    def _check_rows(self, shard: Shard, rows: dict[str, Doc], mistyped: bool) -> Op[None]:
+    def _check_rows(self, shard: Shard, rows: dict[str, Doc], may_have_unindexed_rows: bool) -> Op[None]:
         """Report the faults of a page of rows, and update `rows` with those that a repair has stored again."""
         if not rows:
             return
         if self.store.scattered:
             self.row_keys.add([(digest := hash(key), digest, shard.number, key) for key in rows])
-        for key, (fault, mendable) in self.rows.faults(shard, rows, mistyped).items():
-            repaired = self.repair and mendable and (yield from self._store_again(shard, key, rows[key]))
+        for key, (fault, repairable) in self.rows.faults(shard, rows, may_have_unindexed_rows).items():
+            repaired = self.repair and repairable and (yield from self._store_again(shard, key, rows[key]))
             self._report(key, "row", f"the row at {self.store.location(shard, key)} {fault}", repaired)
             if repaired:
                 rows |= yield from fetch_rows(shard, [key])
@@ -181,12 +204,12 @@ class _Check:
         if self.rows.retyped:  # the table's indexes could not hold what this model writes
             return False
         try:
-            yield from for_rows(self.catalog, shard, {key: seen}, rewrite=self.rows.proper)
+            yield from update_rows(self.catalog, shard, {key: seen}, rewrite=self.rows.repaired_document)
         except (IntegrityError, SchemaError, *WRONG_TYPE_ERRORS):
             return False
         return True
 
-    def _check_keys(self) -> Op[None]:
+    def _check_duplicate_keys(self) -> Op[None]:
         """Report each primary key that is in two partitions at once."""
         homes: dict[str, Shard] = {}
         for number, key in (yield from self.row_keys.suspects()):
@@ -197,7 +220,7 @@ class _Check:
 
     # Indexes
 
-    def _valued(self, rows: dict[str, Doc]) -> Iterator[tuple[str, list[tuple[str, str, bytes]]]]:
+    def _entries_with_values(self, rows: dict[str, Doc]) -> Iterator[tuple[str, list[tuple[str, str, bytes]]]]:
         """Yield the name of a comparison and the rows' entries that hold a value: a bucket's copy, or a deadline."""
         store = self.store
         if self.buckets:
@@ -206,11 +229,11 @@ class _Check:
             timed = [(key, doc) for key, doc in rows.items() if document.EXPIRES_MARK in doc.text]
             yield store.expiry, [(store.expiry, key, b"%d" % doc.deadline) for key, doc in timed if doc.deadline]
 
-    def _expect(self, shard: Shard, rows: dict[str, Doc]) -> None:
+    def _add_expected_entries(self, shard: Shard, rows: dict[str, Doc]) -> None:
         """Add the index entries that these rows should have to the comparisons."""
         for name, members in self.store.members(rows, self.sets):
             self.comparisons[shard, name].add(EXPECTED, members)
-        for name, entries in self._valued(rows):
+        for name, entries in self._entries_with_values(rows):
             self.comparisons[shard, name].add(EXPECTED, [(n, member, hash(held)) for n, member, held in entries])
 
     def _read_indexes(self, shard: Shard) -> Op[None]:
@@ -230,7 +253,7 @@ class _Check:
 
         def take(items: dict[str, bytes]) -> Op[None]:
             if lists_expiring_entries:
-                self._excuse(shard, _listed(items))
+                self._excuse(shard, _entries_listed_for_expiry(items))
             else:
                 found = [member if held == b"0" else (name, member, hash(held)) for member, held in items.items()]
                 self.comparisons[shard, name if name in self.sets else _BUCKETS].add(FOUND, found)
@@ -239,7 +262,7 @@ class _Check:
 
         return scan_items(shard, command, name, take)
 
-    def _excuse(self, shard: Shard, entries: Iterable[Entry]) -> None:
+    def _excuse(self, shard: Shard, entries: Iterable[IndexEntry]) -> None:
         """Allow these entries to be in their sorted sets even if their rows are gone."""
         members_by_set: dict[str, list[str]] = defaultdict(list)
         for name, member in entries:
@@ -276,73 +299,78 @@ class _Check:
 
     def _read_in_order(self, shard: Shard, name: str) -> Op[None]:
         """Add the members of a sorted set whose scores are all 0 to its comparison, reading them by range."""
-        def note(members: list[bytes]) -> Op[None]:
+
+        def take(members: list[bytes]) -> Op[None]:
             self.comparisons[shard, name].add(FOUND, list(map(bytes.decode, members)))
             self.entry_counter.add(len(members))
             yield from ()
 
         [last] = yield from run_on_shard(shard, [("ZRANGE", shard.prefix + name, -1, -1)])
         if last:  # any later members are from writers
-            yield from scan_members(shard, name, (b"-", b"[" + last[0]), StepSizer(2500), note)
+            yield from scan_members(shard, name, (b"-", b"[" + last[0]), StepSizer(2500), take)
 
-    def _entries(self, key: str, doc: Doc | None) -> dict[Entry, bytes]:
+    def _expected_entries(self, key: str, doc: Doc | None) -> dict[IndexEntry, bytes]:
         """Return what the indexes should hold for a row, by entry: a member's score, or a bucket's copy."""
         rows = {key: doc} if doc else {}
         entries = {(name, member): b"0" for name, members in self.store.members(rows, self.sets) for member in members}
-        return entries | {(name, member): held for _, own in self._valued(rows) for name, member, held in own}
+        return entries | {
+            (name, member): held for _, own in self._entries_with_values(rows) for name, member, held in own
+        }
 
-    def _examine(self, shard: Shard, name: str, items: list[Any]) -> Op[None]:
+    def _recheck_differences(self, shard: Shard, name: str, items: list[Any]) -> Op[None]:
         """Take a second look, in chunks, at the items in which a comparison's two sides differ."""
         suspects = dict.fromkeys((name, item) if isinstance(item, str) else item[:2] for item in items)
         for chunk in chunks(list(suspects), 200):
-            yield from self._confirm(shard, chunk)
+            yield from self._report_and_repair_entries(shard, chunk)
 
-    def _faults(self, shard: Shard, suspects: Sequence[Entry], expiries: bool) -> Op[dict[Entry, tuple[Any, str]]]:
+    def _wrong_entries(
+        self, shard: Shard, suspects: Sequence[IndexEntry], excuse_expired: bool
+    ) -> Op[dict[IndexEntry, tuple[Any, str]]]:
         """Read entries together with their rows, and return the row and the fault for each entry that is wrong.
 
         `excuse_expired` passes over the entries of expired rows, which are due to be removed.
         """
         store, faults = self.store, {}
-        asking: list[Any] = [store.fetch_rows_command(shard, [key_in(member) for _, member in suspects])]
-        asking += [
+        requests: list[Any] = [store.fetch_rows_command(shard, [key_in(member) for _, member in suspects])]
+        requests += [
             ("ZSCORE" if name in self.sets else "HGET", shard.prefix + name, member) for name, member in suspects
         ]
-        if expiries:
+        if excuse_expired:
             now = yield from read_server_time(store.server, shard.prefix)
-            asking.append(("ZRANGEBYSCORE", shard.prefix + store.expiry, self.began - _SLACK_MS, now + _SLACK_MS))
-        texts, *held = yield from run_on_shard(shard, asking)
-        reclaimed = _listed(map(bytes.decode, held.pop())) if expiries else ()
+            requests.append(("ZRANGEBYSCORE", shard.prefix + store.expiry, self.began - _SLACK_MS, now + _SLACK_MS))
+        texts, *held = yield from run_on_shard(shard, requests)
+        reclaimed = _entries_listed_for_expiry(map(bytes.decode, held.pop())) if excuse_expired else ()
         for entry, text, found in zip(suspects, texts, held, strict=True):
             doc = Doc(text) if text else None
-            wanted = self._entries(key_in(entry[1]), doc).get(entry)
+            wanted = self._expected_entries(key_in(entry[1]), doc).get(entry)
             if found and doc and wanted is doc.text and store.record.shape.hashes:  # a copy keeps its expired fields
                 found, wanted = (document.without_expiring_fields(copy).text for copy in (Doc(found), doc))
             if found != wanted and not (found and entry in reclaimed):
                 faults[entry] = (doc, "lacks it" if found is None else "has a stale entry for it")
         return faults
 
-    def _confirm(self, shard: Shard, suspects: Sequence[Entry]) -> Op[None]:
+    def _report_and_repair_entries(self, shard: Shard, suspects: Sequence[IndexEntry]) -> Op[None]:
         """Report the suspect entries that are still wrong, and correct them if this is a repair."""
-        faults = yield from self._faults(shard, suspects, expiries=False)
+        faults = yield from self._wrong_entries(shard, suspects, excuse_expired=False)
         if faults and self.store.expires_natively:
-            faults = yield from self._faults(shard, list(faults), expiries=True)
-        wrong: dict[str, list[Entry]] = defaultdict(list)
+            faults = yield from self._wrong_entries(shard, list(faults), excuse_expired=True)
+        wrong: dict[str, list[IndexEntry]] = defaultdict(list)
         rows = {}
         for entry, (doc, fault) in faults.items():
             key = key_in(entry[1])
-            mendable = self.repair and (doc is None or belongs(shard, doc))
-            self._report(key, "index", f"{shard.prefix}{entry[0]} {fault}", mendable)
-            if mendable:
+            repairable = self.repair and (doc is None or belongs_in_shard(shard, doc))
+            self._report(key, "index", f"{shard.prefix}{entry[0]} {fault}", repairable)
+            if repairable:
                 wrong[key].append(entry)
                 rows[key] = doc
 
         def reindex(key: str, doc: Doc | None, commands: Commands) -> None:
-            wanted = self._entries(key, doc)
+            wanted = self._expected_entries(key, doc)
             for name, member in wrong[key]:
                 self._correct_entry(shard, commands, name, member, wanted.get((name, member)))
 
         if rows:
-            yield from for_rows(self.catalog, shard, rows, reindex=reindex)
+            yield from update_rows(self.catalog, shard, rows, reindex=reindex)
 
     def _correct_entry(self, shard: Shard, commands: Commands, name: str, member: str, value: bytes | None) -> None:
         """Append the command that gives an index entry this value, or that removes the entry if the value is None."""
@@ -371,12 +399,12 @@ class _Check:
             return None
         return _SearchState(int(info[b"num_docs"]), int(info[b"max_doc_id"]), int(info[b"indexing"]), position)
 
-    def _count(self, likely: int) -> Op[int]:
+    def _count_rows(self, likely: int) -> Op[int]:
         """Return the number of rows. A scan may repeat some, so any other figure than `likely` is counted again."""
         if self.counter.count == likely:
             return likely
         with closing(SeenKeys(0)) as seen:
-            counter = Counter(None, "")
+            counter = ProgressCounter(None, "")
 
             def count(shard: Shard, row_keys: list[str]) -> Op[None]:
                 counter.add(len(seen.only_new(row_keys, row_keys)))
@@ -397,7 +425,7 @@ class _Check:
             has_faulty_rows = any(problem.kind == "row" for problem in self.problems.values())
             if after != before or after.is_indexing or has_faulty_rows:  # the counts may then rightly differ
                 return
-            count = yield from self._count(after.rows)
+            count = yield from self._count_rows(after.rows)
             if count == after.rows:
                 return
             fault = f"has {after.rows:,} rows, but there are {count:,}"

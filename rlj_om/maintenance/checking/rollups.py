@@ -1,6 +1,6 @@
 """Sees that each rollup's totals are the sums of its entries. The entries are checked as any index's are."""
 
-from collections import Counter as Tally
+from collections import Counter
 from collections.abc import Iterable
 from decimal import Decimal, localcontext
 from itertools import groupby
@@ -13,7 +13,7 @@ from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.scans import ITEMS_PER_STEP, StepSizer, run_on_shard, scan_items, scan_members
 from rlj_om.catalog.tables import Catalog
 from rlj_om.maintenance.steps import indexing
-from rlj_om.maintenance.steps.jobs import Counter, Problem, Progress
+from rlj_om.maintenance.steps.jobs import Problem, Progress, ProgressCounter
 from rlj_om.schema.records.record import Index, rollup_paths
 from rlj_om.schema.values import kinds
 from rlj_om.wire.effects import Op
@@ -23,13 +23,13 @@ _TRIES = 3  # to read a group's entries while nothing is written to it
 _decode = msgspec.json.Decoder(float_hook=Decimal).decode
 
 
-class _Group:
+class _ExpectedTotals:
     """The totals that one group of a rollup should have, added up from its entries."""
 
     def __init__(self, fields: int) -> None:
         self.rows = 0
         self.sums = [Decimal(0)] * fields
-        self.places = [Tally[int]() for _ in range(fields)]
+        self.places = [Counter[int]() for _ in range(fields)]
 
     def add(self, members: Iterable[bytes]) -> None:
         """Add entries to the totals. An entry is the group and the addends, parted by byte 1, then byte 0 and a key."""
@@ -41,7 +41,7 @@ class _Group:
                         self.sums[field] += Decimal(addend.decode())
                         self.places[field][len(addend.partition(b".")[2])] += 1
 
-    def agrees(self, name: bytes, totals: bytes | None) -> bool:
+    def matches(self, name: bytes, totals: bytes | None) -> bool:
         """Return whether a group's stored totals match these.
 
         They are a JSON list of the group's values, its row count, each field's sum, each field's count of values, and
@@ -65,8 +65,9 @@ def _group_of(member: bytes) -> bytes:
     return member.partition(b"\0")[0].partition(b"\1")[0]
 
 
-class _Verification:
+class _RollupCheck:
     """Compares a rollup's stored totals with its entries, in one shard."""
+
     def __init__(self, shard: Shard, index: Index) -> None:
         self.shard = shard
         self.name = shard.store.set_name(index)
@@ -76,11 +77,11 @@ class _Verification:
 
     def run(self) -> Op[bytes | None]:
         """Return the name of the first group whose totals are wrong, or None if all are right."""
-        groups: dict[bytes, _Group] = {}
+        groups: dict[bytes, _ExpectedTotals] = {}
 
         def take(members: list[bytes]) -> Op[None]:
             for name, own in groupby(members, _group_of):
-                groups.setdefault(name, _Group(self.fields)).add(own)
+                groups.setdefault(name, _ExpectedTotals(self.fields)).add(own)
             return self._compare({name: groups.pop(name) for name in list(groups)[:-1]})  # the last may go on
 
         yield from scan_members(self.shard, self.name, (b"-", b"+"), StepSizer(ITEMS_PER_STEP), take)
@@ -88,28 +89,30 @@ class _Verification:
         yield from scan_items(self.shard, "HSCAN", self.name + keys.TOTALS, self._find_empty)
         return self.wrong
 
-    def _compare(self, groups: dict[bytes, _Group]) -> Op[None]:
+    def _compare(self, groups: dict[bytes, _ExpectedTotals]) -> Op[None]:
         """Compare these groups with their stored totals, and take a second look at any that differ."""
         if not groups:
             return
         [found] = yield from run_on_shard(self.shard, [("HMGET", self.totals, *groups)])
         for (name, group), totals in zip(groups.items(), found, strict=True):
-            if not group.agrees(name, totals):  # it may have been written since
-                yield from self._confirm(name)
+            if not group.matches(name, totals):  # it may have been written since
+                yield from self._recheck_group(name)
 
-    def _span(self, name: bytes) -> tuple[bytes, bytes]:
+    def _member_range(self, name: bytes) -> tuple[bytes, bytes]:
         """Return the ZRANGEBYLEX bounds of a group's entries."""
         return b"[" + name, b"(" + name + b"\2"
 
     def _find_empty(self, totals: dict[str, bytes]) -> Op[None]:
         """Take a second look at each group that has stored totals but no entries."""
         names = [name.encode() for name in totals]
-        sizes = yield from run_on_shard(self.shard, [("ZLEXCOUNT", self.entries, *self._span(name)) for name in names])
+        sizes = yield from run_on_shard(
+            self.shard, [("ZLEXCOUNT", self.entries, *self._member_range(name)) for name in names]
+        )
         for name, size in zip(names, sizes, strict=True):
             if not size:
-                yield from self._confirm(name)
+                yield from self._recheck_group(name)
 
-    def _confirm(self, name: bytes) -> Op[None]:
+    def _recheck_group(self, name: bytes) -> Op[None]:
         """Record the group as wrong if it differs at every try. One that is being written is passed over."""
         if self.wrong is not None:  # one wrong group is enough
             return
@@ -120,15 +123,21 @@ class _Verification:
 
     def _differs(self, name: bytes) -> Op[bool]:
         """Return whether a group's totals stayed the same while its entries were read, and do not match."""
-        group, seen, pace = _Group(self.fields), set[Any](), StepSizer(4 * ITEMS_PER_STEP, first=4 * ITEMS_PER_STEP)
+        group, seen, sizer = (
+            _ExpectedTotals(self.fields),
+            set[Any](),
+            StepSizer(4 * ITEMS_PER_STEP, first=4 * ITEMS_PER_STEP),
+        )
 
         def take(members: list[bytes], totals: bytes | None) -> Op[None]:
             group.add(members)
             seen.add(totals)
             yield from ()
 
-        yield from scan_members(self.shard, self.name, self._span(name), pace, take, ("HGET", self.totals, name))
-        return len(seen) == 1 and not group.agrees(name, seen.pop())
+        yield from scan_members(
+            self.shard, self.name, self._member_range(name), sizer, take, ("HGET", self.totals, name)
+        )
+        return len(seen) == 1 and not group.matches(name, seen.pop())
 
 
 def check_totals(catalog: Catalog, store: Store, repair: bool, progress: Progress | None) -> Op[list[Problem]]:
@@ -139,18 +148,18 @@ def check_totals(catalog: Catalog, store: Store, repair: bool, progress: Progres
     problems: dict[Index, Problem] = {}
     for index in store.indexes("rollup"):
         for shard in store.shards:
-            if index not in problems and (name := (yield from _Verification(shard, index).run())) is not None:
+            if index not in problems and (name := (yield from _RollupCheck(shard, index).run())) is not None:
                 message = f"the {index} has the wrong totals for [{name.decode(errors='replace')}]"
                 problems[index] = Problem(store.name, "*", "index", message)
-    if repair and problems and (changed := (yield from _start_again(catalog, store, tuple(problems)))):
-        yield from indexing.Filling(catalog, changed, Counter(progress, f"Indexing {store.name}")).run()
+    if repair and problems and (changed := (yield from _reset_rollups(catalog, store, tuple(problems)))):
+        yield from indexing.IndexBuilder(catalog, changed, ProgressCounter(progress, f"Indexing {store.name}")).run()
         done = yield from catalog.change_record(changed, building=store.record.building)
         for problem in problems.values():
             problem.repaired = done is not None
     return list(problems.values())
 
 
-def _start_again(catalog: Catalog, store: Store, indexes: tuple[Index, ...]) -> Op[Store | None]:
+def _reset_rollups(catalog: Catalog, store: Store, indexes: tuple[Index, ...]) -> Op[Store | None]:
     """Mark the rollups as being built and empty them. Return the new store, or None if the record had changed."""
     changed = yield from catalog.change_record(store, building=store.record.building + indexes)
     if changed:

@@ -8,7 +8,7 @@ from typing import Any
 from rlj_om.backends.store import Shard, Store
 from rlj_om.errors import SchemaError
 from rlj_om.expr.compile import column_getter, item_converter
-from rlj_om.maintenance.steps.jobs import belongs
+from rlj_om.maintenance.steps.jobs import belongs_in_shard
 from rlj_om.schema.documents.codec import UnreadableDocument
 from rlj_om.schema.evolution.fit import SchemaComparison
 from rlj_om.schema.records import document
@@ -22,13 +22,15 @@ from rlj_om.write.intents import with_carried_over
 Fault = tuple[str, bool]  # what is wrong, and whether storing the row again would mend it
 
 
-def _close(a: Any, b: Any) -> bool:
+def _nearly_equal(a: Any, b: Any) -> bool:
     """Return whether two JSON values are equal, apart from rounding, the order of lists, and fields that one lacks."""
     if isinstance(a, dict) and isinstance(b, dict):
         # An older or newer embedded model has other fields.
-        return all(_close(a[name], b[name]) for name in a.keys() & b.keys())
+        return all(_nearly_equal(a[name], b[name]) for name in a.keys() & b.keys())
     if isinstance(a, list) and isinstance(b, list):  # a set's order is its own
-        return len(a) == len(b) and (all(map(_close, a, b)) or all(any(_close(x, y) for y in b) for x in a))
+        return len(a) == len(b) and (
+            all(map(_nearly_equal, a, b)) or all(any(_nearly_equal(x, y) for y in b) for x in a)
+        )
     numbers = isinstance(a, int | float) and isinstance(b, int | float)
     return math.isclose(a, b, rel_tol=1e-14) if numbers else bool(a == b)
 
@@ -44,7 +46,7 @@ def _read_by_model(field: Column, models: Sequence[Any]) -> list[Any]:
     return [None if value is None else convert(value) for value in values]
 
 
-def _same(path: Path, a: Any, b: Any) -> bool:
+def _same_in_index(path: Path, a: Any, b: Any) -> bool:
     """Return whether two values of a field would have the same index entries."""
     token = kinds.KINDS[path.kind].token
     assert token
@@ -53,6 +55,7 @@ def _same(path: Path, a: Any, b: Any) -> bool:
 
 class RowChecks:
     """Checks pages of one table's stored rows against its model."""
+
     def __init__(self, table: Table, store: Store) -> None:
         self.store = store
         self.codec = store.codec(table).filling
@@ -64,8 +67,11 @@ class RowChecks:
         varying = (stored for field, stored in fit.pairs if field.varies and not stored.default)
         self.varying = [stored.names[0] for stored in varying if len(stored.names) == 1 and not stored.moving]
 
-    def faults(self, shard: Shard, rows: dict[str, Doc], mistyped: bool) -> dict[str, Fault]:
-        """Return the fault of each row that has one. `mistyped` says whether RediSearch has ever left a row out."""
+    def faults(self, shard: Shard, rows: dict[str, Doc], may_have_unindexed_rows: bool) -> dict[str, Fault]:
+        """Return the fault of each row that has one, by key.
+
+        `may_have_unindexed_rows` says whether RediSearch has ever left a row out.
+        """
         store = self.store
         try:
             models = self.codec.parse(page_of(rows.values()), self.form)
@@ -76,7 +82,7 @@ class RowChecks:
                 return dict.fromkeys(rows, (f"does not fit the model ({error})", False))
             singly: dict[str, Fault] = {}  # check the rows one by one, to find which cannot be read
             for key, doc in rows.items():
-                singly |= self.faults(shard, {key: doc}, mistyped)
+                singly |= self.faults(shard, {key: doc}, may_have_unindexed_rows)
             return singly
         found: dict[str, Fault] = {}
         values = [doc.data for doc in rows.values()]
@@ -85,20 +91,22 @@ class RowChecks:
             if stored == read:
                 continue
             for key, stored_value, read_value in zip(rows, stored, read, strict=True):
-                if not _same(field.path, stored_value, read_value):
+                if not _same_in_index(field.path, stored_value, read_value):
                     found[key] = (f"is indexed under another {field.path} than the model reads", True)
         for name in self.varying:
             lacking = (key for key, data in zip(rows, values, strict=True) if name not in data)
             found |= dict.fromkeys(lacking, (f"lacks {name}, whose default differs at each read", True))
         if store.shares_rows:
-            found |= self._others_faults(rows, models, mistyped)
+            found |= self._foreign_write_faults(rows, models, may_have_unindexed_rows)
         text, partitioned = store.key_text, len(store.shards) > 1
         for (key, doc), value in zip(rows.items(), column(store.key_path, values), strict=True):
-            if value is None or text(value) != key or (partitioned and not belongs(shard, doc)):
+            if value is None or text(value) != key or (partitioned and not belongs_in_shard(shard, doc)):
                 found[key] = ("is not where its primary or partition key says", False)
         return found
 
-    def _others_faults(self, rows: dict[str, Doc], models: list[Any], mistyped: bool) -> dict[str, Fault]:
+    def _foreign_write_faults(
+        self, rows: dict[str, Doc], models: list[Any], may_have_unindexed_rows: bool
+    ) -> dict[str, Fault]:
         """Return the faults that another library's writes leave: stale exact copies, and wrong types."""
         found = {}
         copied = [
@@ -106,9 +114,9 @@ class RowChecks:
         ]
         raws = document.loads(b"[%b]" % b",".join([doc.text for _, doc, _ in copied]))
         for (key, doc, model), raw in zip(copied, raws, strict=True):
-            if not _plainly_agrees(raw, model) and (stale := self._stale_copies(doc)):
+            if not _copies_round_to_shared_values(raw, model) and (stale := self._stale_copies(doc)):
                 found[key] = (f"had {', '.join(stale)} changed by another writer, but not its exact copy", True)
-        if not mistyped:
+        if not may_have_unindexed_rows:
             return found
         for key, doc in rows.items():
             if path := self.store.unindexable_field(doc.text):
@@ -125,16 +133,16 @@ class RowChecks:
         except SchemaError:  # this model could not have written it, so there is nothing to compare with
             return []
         copied = [name for name in codec.types if name in ours and document.has_copy(raw, name)]
-        return [name for name in copied if not _close(raw.get(name), ours[name])]
+        return [name for name in copied if not _nearly_equal(raw.get(name), ours[name])]
 
-    def proper(self, _: str, doc: Doc) -> Doc:
+    def repaired_document(self, _: str, doc: Doc) -> Doc:
         """Return the row as its model reads it, with the values that another writer meant."""
         raw, codec = document.loads(doc.text), self.codec
         meant = self.store.edited(doc, {name: raw.get(name) for name in self._stale_copies(doc)})
         return with_carried_over(codec, codec.encode(codec.parse(meant.text, self.form), self.form)[0], doc, True)
 
 
-def _plainly_agrees(raw: dict[str, Any], model: Any) -> bool:
+def _copies_round_to_shared_values(raw: dict[str, Any], model: Any) -> bool:
     """Return whether each value that has an exact copy is just what that copy rounds to.
 
     This quick test spares encoding the row.

@@ -31,9 +31,9 @@ def breaking_changes(differences: Differences) -> list[str]:
     for rule in without(record.rules, record.unproven):
         if (fit.role(rule), rule.on_delete) not in kept:
             changes.append(f"they cannot write while they declare {rule} as it was")
-    if not differences.others_write:  # those lack every field, so that is no sign of an older program of ours
+    if not differences.has_foreign_rows:  # those lack every field, so that is no sign of an older program of ours
         for field, stored in fit.lacked:
-            if not stored.filling and any(reads_field(item, stored) for item in differences.blind_to_defaults):
+            if not stored.filling and any(reads_field(item, stored) for item in differences.new_items_without_default):
                 changes.append(f"they cannot write without {field}, whose index does not know its default")
     return changes
 
@@ -44,7 +44,7 @@ def _risks(differences: Differences) -> Iterator[str]:
     for field, stored in fit.pairs:
         if holds_whole_numbers(field.type, stored.type):
             yield f"they cannot read a row once its {field} has a fraction"
-        if field.required and stored.may_lack and not (field.computed or differences.others_write):
+        if field.required and stored.may_lack and not (field.computed or differences.has_foreign_rows):
             yield f"they insert rows without {field}, which this model cannot read"
         if stored.domain is None:
             continue

@@ -33,7 +33,7 @@ def without(items: Iterable[T], others: Iterable[T]) -> tuple[T, ...]:
     return tuple(item for item in items if item not in unwanted)
 
 
-def removing(record: TableRecord, indexes: Sequence[Index] = (), rules: Sequence[Rule] = ()) -> dict[str, Any]:
+def changes_to_remove(record: TableRecord, indexes: Sequence[Index] = (), rules: Sequence[Rule] = ()) -> dict[str, Any]:
     """Return the changes to a record that take these indexes and constraints out of it."""
     return {
         "indexes": without(record.indexes, indexes),
@@ -67,18 +67,19 @@ class Differences:
     """A comparison of a model with its table's record, from which a migration chooses its next step.
 
     `indexes` and `rules` are what the table should end up with. `converted` pairs the declared and the stored form of
-    each field whose values must be rewritten. `others_write` says whether another library has rows in the table.
+    each field whose values must be rewritten. `has_foreign_rows` says whether another library has rows in the table.
     """
-    def __init__(self, table: Table, store: Store, drop: bool, others_write: bool) -> None:
+
+    def __init__(self, table: Table, store: Store, drop: bool, has_foreign_rows: bool) -> None:
         self.table = table
         self.store = store
         self.record = record = store.record
         self.fit = fit = SchemaComparison(table, record)
         self.drop = drop
-        self.others_write = others_write
+        self.has_foreign_rows = has_foreign_rows
         self.rules = self._wanted(table.rules, record.rules)
         self.indexes = self._wanted(indexes_for(table, record.backend), record.indexes)
-        if not others_write:
+        if not has_foreign_rows:
             self.indexes = without(self.indexes, store.deferrable_indexes(self.indexes, self.rules))
         # The text in a hash is read by its recorded type, so a union needs each value to say what it is.
         self.converted = [
@@ -88,7 +89,7 @@ class Differences:
         ]
 
     @cached_property
-    def blind_to_defaults(self) -> list[Index | Rule]:
+    def new_items_without_default(self) -> list[Index | Rule]:
         """Return the new indexes and constraints that do not know a default, as when a factory makes it."""
         record = self.record
         new: list[Index | Rule] = [*without(self.indexes, record.indexes), *without(self.rules, record.rules)]
@@ -97,7 +98,7 @@ class Differences:
     @cached_property
     def unfilled(self) -> list[tuple[DeclaredField, StoredField]]:
         """Return the fields that must be written into the rows that lack them."""
-        blind, unfilled = self.blind_to_defaults, self.fit.unfilled
+        blind, unfilled = self.new_items_without_default, self.fit.unfilled
         return [
             pair for pair in self.fit.lacked if pair in unfilled or any(reads_field(item, pair[1]) for item in blind)
         ]
@@ -139,7 +140,7 @@ class Differences:
         """Return whether the migration has to pass over the rows."""
         return bool(self.converted or self.fit.renamed or self.unfilled or self.fit.narrowed or self.record.job)
 
-    def begun(self, rewriting: bool = False) -> Fields:
+    def fields_during_pass(self, rewriting: bool = False) -> Fields:
         """Return the fields to record while the rows are being brought up to date.
 
         A rewrite leaves renaming until it is done.
@@ -170,15 +171,15 @@ class Differences:
             fields.append(field)
         return tuple(fields)
 
-    def retired(self, fields: Fields) -> dict[str, Any]:
+    def without_retyped_indexes(self, fields: Fields) -> dict[str, Any]:
         """Return the changes to the record that drop the indexes and constraints on fields whose type changes."""
         record, changing = self.record, [stored for stored in self.fit.fields if stored.becoming]
         changing += [old for old, new in zip(self.fit.fields, fields, strict=True) if new.becoming]
         indexes = [index for index in record.indexes if any(reads_field(self.fit.stored(index), s) for s in changing)]
         rules = [rule for rule in record.rules if any(reads_field(self.fit.stored(rule), s) for s in changing)]
-        return removing(record, indexes, rules)
+        return changes_to_remove(record, indexes, rules)
 
-    def walked(self, derived: set[Names]) -> Fields:
+    def fields_after_pass(self, derived: set[Names]) -> Fields:
         """Return the fields to record once every row has been brought up to date."""
         following = {"copying": "copied", "clearing": ""}
         fields = []
@@ -190,7 +191,7 @@ class Differences:
             fields.append(replace(field, derived=field.derived or field.names in derived, **changes))
         return tuple(fields)
 
-    def settled(self, types: bool = True) -> Fields:
+    def final_fields(self, types: bool = True) -> Fields:
         """Return the fields with the model's types, and with its defaults where no row depends on the old ones."""
         fields = []
         for stored in self.fit.fields:
@@ -227,7 +228,7 @@ class Differences:
 
     def refuse_disagreeing(self, items: Iterable[Index | Rule]) -> None:
         """Raise SchemaError if a new index or constraint would not agree with the recorded fields."""
-        fields = self.settled()
+        fields = self.final_fields()
         for item in items:
             if not matches_fields(item, fields):
                 raise SchemaError(
@@ -235,7 +236,7 @@ class Differences:
                     "is writing rows. Update that program, and migrate again."
                 )
 
-    def in_words(self) -> list[str]:
+    def describe_steps(self) -> list[str]:
         """Describe each step that the migration would take."""
         record, fit = self.record, self.fit
         steps = [f"raise the table to format {FORMAT}"] if record.format < FORMAT else []

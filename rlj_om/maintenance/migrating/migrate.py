@@ -18,11 +18,11 @@ from rlj_om.catalog.set_up import new_version
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import SchemaError
 from rlj_om.maintenance.migrating import breaking, removed_fields
-from rlj_om.maintenance.migrating.differences import Differences, removing, without
+from rlj_om.maintenance.migrating.differences import Differences, changes_to_remove, without
 from rlj_om.maintenance.steps import indexing, takeover
-from rlj_om.maintenance.steps.jobs import Counter, Problem, Progress, log
-from rlj_om.maintenance.steps.row_transforms import Resaving, unnoted
-from rlj_om.maintenance.steps.violations import broken_constraints, refusal_for
+from rlj_om.maintenance.steps.jobs import Problem, Progress, ProgressCounter, log
+from rlj_om.maintenance.steps.row_transforms import RowUpgrader, assumed_present_with_default
+from rlj_om.maintenance.steps.violations import broken_constraints, constraint_error
 from rlj_om.maintenance.steps.walk import transform_rows
 from rlj_om.schema.evolution.fit import SchemaComparison, same_default, with_sparse
 from rlj_om.schema.evolution.stored_fields import objects_at, widens
@@ -53,16 +53,16 @@ def _pending(catalog: Catalog, table: Table, drop: bool, dry_run: bool) -> Op[li
     count = yield from search_index.count_foreign_rows(store)
     forgotten = yield from removed_fields.displaced(store, table)
     if forgotten:
-        store = catalog.store_of(replace(store.record, **removed_fields.forgetting(store.record, forgotten)))
-    record, differences = store.record, Differences(table, store, drop, others_write=count != 0)
+        store = catalog.store_of(replace(store.record, **removed_fields.changes_to_forget(store.record, forgotten)))
+    record, differences = store.record, Differences(table, store, drop, has_foreign_rows=count != 0)
     differences.refuse_impossible("migrate")
-    _refuse_rewriting(differences)
+    _refuse_unfinished_rewrite(differences)
     yield from _refuse_narrowing(store, differences)
     if not dry_run:
         breaking.refuse_unasked(differences)
     elif any(stored.domain for _, stored in differences.fit.narrowed):
-        yield from _try_out(store, differences.fit, Counter(None, ""))
-    steps = [f"forget the removed field {field}" for field in forgotten] + differences.in_words()
+        yield from _check_rows_can_be_upgraded(store, differences.fit, ProgressCounter(None, ""))
+    steps = [f"forget the removed field {field}" for field in forgotten] + differences.describe_steps()
     if count is None or ((record.old_searches or search_index.replacement_name(store)) and not steps):
         steps.append("rebuild the RediSearch index")
     if count:
@@ -70,19 +70,19 @@ def _pending(catalog: Catalog, table: Table, drop: bool, dry_run: bool) -> Op[li
     return steps + breaking.warnings(differences)
 
 
-def _try_out(store: Store, fit: SchemaComparison, counter: Counter) -> Op[None]:
+def _check_rows_can_be_upgraded(store: Store, fit: SchemaComparison, counter: ProgressCounter) -> Op[None]:
     """Raise SchemaError for the first row that a migration could not bring up to date. This changes nothing."""
-    resave = Resaving(store, fit)
+    upgrade = RowUpgrader(store, fit)
 
     def try_out(shard: Shard, rows: dict[str, Doc]) -> Op[None]:
-        resave(rows)
+        upgrade(rows)
         counter.add(len(rows))
         yield from ()
 
     yield from scan_rows(store, try_out)
 
 
-def _refuse_rewriting(differences: Differences) -> None:
+def _refuse_unfinished_rewrite(differences: Differences) -> None:
     """Raise SchemaError if the migration has to change rows while a rewrite is unfinished."""
     if differences.record.rewriter and differences.has_row_work:
         raise SchemaError(
@@ -145,20 +145,20 @@ class Migration:
         self.progress = progress
         self.problems: list[Problem] = []
         self.job = 0  # the walk over the rows that this run has taken on
-        self.walked = False  # older programs may call for another walk at once, and for ever
-        self.adopted = False
-        self.rehearsed = False
-        self.others_write: bool | None = None
+        self.has_passed_over_rows = False  # older programs may call for another walk at once, and for ever
+        self.has_indexed_foreign_rows = False
+        self.has_dry_run = False
+        self.has_foreign_rows: bool | None = None
         self.refusal: Exception | None = None
         self.derived: set[tuple[str, ...]] = set()
-        self._counters: dict[str, Counter] = {}
+        self._counters: dict[str, ProgressCounter] = {}
 
     def run(self) -> Op[None]:
         """Take steps until none is left, and then raise for any part that could not be done."""
         while (yield from self.catalog.with_retries(self._step)):
             continue
         if self.problems:
-            raise refusal_for(
+            raise constraint_error(
                 self.problems,
                 f"a new constraint of {self.table.name}, so it was not added",
                 "Fix those rows, using a model that lacks the constraint, and migrate again.",
@@ -173,20 +173,20 @@ class Migration:
         catalog.forget(table.prefix)
         yield from catalog.register_with_parents(table)
         self.store = yield from catalog.ensure_table(table)
-        if self.others_write is None:  # asked once, since the migration itself takes their rows in
-            self.others_write = (yield from search_index.count_foreign_rows(self.store)) != 0
+        if self.has_foreign_rows is None:  # asked once, since the migration itself takes their rows in
+            self.has_foreign_rows = (yield from search_index.count_foreign_rows(self.store)) != 0
         if forgotten := (yield from removed_fields.displaced(self.store, table)):
-            return (yield from self.change(True, **removed_fields.forgetting(self.store.record, forgotten)))
-        self.differences = Differences(table, self.store, self.drop, self.others_write)
+            return (yield from self.change(True, **removed_fields.changes_to_forget(self.store.record, forgotten)))
+        self.differences = Differences(table, self.store, self.drop, self.has_foreign_rows)
         self.differences.refuse_impossible(self.call)
         stages = (
-            self._format,
-            self._allow_for_others,
-            self._clear_away,
-            self.rows,
-            self._indexes,
-            self._fields,
-            self._adopt,
+            self._raise_format,
+            self._allow_for_foreign_rows,
+            self._remove_leftovers,
+            self.upgrade_rows,
+            self._update_indexes_and_rules,
+            self._finalize_fields,
+            self._index_foreign_rows,
             self.finish,
         )
         for stage in stages:
@@ -202,11 +202,11 @@ class Migration:
         yield from self.catalog.change_record(self.store, breaks_reads, **fields)
         return True
 
-    def counter(self, doing: str) -> Counter:
+    def counter(self, doing: str) -> ProgressCounter:
         """Return the progress counter for an activity, which keeps its count from step to step."""
-        return self._counters.setdefault(doing, Counter(self.progress, f"{doing} {self.table.name}"))
+        return self._counters.setdefault(doing, ProgressCounter(self.progress, f"{doing} {self.table.name}"))
 
-    def _format(self) -> Op[bool]:
+    def _raise_format(self) -> Op[bool]:
         """Raise the table to the current storage format.
 
         This comes first, so that no older program writes beside what it would not keep up.
@@ -217,101 +217,105 @@ class Migration:
         if not record.fields:
             return (yield from self.change(format=FORMAT, fields=fields, unverified=True, job=new_version()))
         if not record.rewriter:
-            yield from self.rehearse()
+            yield from self.dry_run_rows()
         return (yield from self.change(format=FORMAT, fields=fields))
 
-    def _allow_for_others(self) -> Op[bool]:
+    def _allow_for_foreign_rows(self) -> Op[bool]:
         """Record that other libraries' rows may lack a field whose default is about to change.
 
         Those rows must be given the old default before the field gets another.
         """
         fields, pairs = self.store.record.fields, self.differences.fit.pairs
-        due = unnoted(stored for field, stored in pairs if stored.default and not same_default(field, stored))
+        due = assumed_present_with_default(
+            stored for field, stored in pairs if stored.default and not same_default(field, stored)
+        )
         due = [field for field in due if field in fields]
-        if not due or not self.others_write or self.walked:
+        if not due or not self.has_foreign_rows or self.has_passed_over_rows:
             return False
         return (yield from self.change(fields=with_sparse(fields, due)))
 
-    def _clear_away(self) -> Op[bool]:
+    def _remove_leftovers(self) -> Op[bool]:
         """Delete the keys of dropped indexes, and give up unproven constraints that the model no longer has."""
         record = self.store.record
         if record.dropped:
             yield from indexing.remove(self.store, record.dropped)
             return (yield from self.change(dropped=()))
         if given_up := without(record.unproven, self.differences.rules):
-            return (yield from self.change(**removing(record, rules=given_up)))
+            return (yield from self.change(**changes_to_remove(record, rules=given_up)))
         return False
 
     # Rows
 
-    def rows(self) -> Op[bool]:
+    def upgrade_rows(self) -> Op[bool]:
         """Record a pass over the rows if one is needed, or run the pass that this migration has taken on."""
         record, differences = self.store.record, self.differences
-        _refuse_rewriting(differences)
+        _refuse_unfinished_rewrite(differences)
         if record.job and record.job == self.job:
-            return (yield from self.ready_for_rows()) or (yield from self._walk())
-        if self.walked and not (record.job or differences.converted or differences.fit.renamed):
+            return (yield from self.prepare_indexes_for_new_types()) or (yield from self._pass_over_rows())
+        if self.has_passed_over_rows and not (record.job or differences.converted or differences.fit.renamed):
             return False
         if not differences.has_row_work:
             return False
-        fields = differences.begun()
+        fields = differences.fields_during_pass()
         if record.job and fields == record.fields:
             self.job = record.job
             return True
         is_converting = not all(stored.becoming for _, stored in differences.converted)
         is_narrowing = not all(stored.checking for _, stored in differences.fit.narrowed) and not record.unverified
         if is_converting or is_narrowing:
-            yield from self.rehearse()
+            yield from self.dry_run_rows()
         self.job = new_version(record.job)
         return (
             yield from self.change(
-                breaks_reads(differences), fields=fields, job=self.job, **differences.retired(fields)
+                breaks_reads(differences), fields=fields, job=self.job, **differences.without_retyped_indexes(fields)
             )
         )
 
-    def rehearse(self) -> Op[None]:
+    def dry_run_rows(self) -> Op[None]:
         """Check, once and without writing, that every row can be brought up to date.
 
         Older programs are bound by a change from its start, so it must be known that the change can finish.
         """
-        if not self.rehearsed:
+        if not self.has_dry_run:
             yield from _refuse_narrowing(self.store, self.differences)
-            yield from _try_out(self.store, self.differences.fit, self.counter("Reading"))
-            self.rehearsed = True
+            yield from _check_rows_can_be_upgraded(self.store, self.differences.fit, self.counter("Reading"))
+            self.has_dry_run = True
 
-    def ready_for_rows(self) -> Op[bool]:
+    def prepare_indexes_for_new_types(self) -> Op[bool]:
         """Rebuild the indexes before values change their type, and return whether that took a step.
 
         RediSearch would drop each row whose value no longer has the type that it indexes.
         """
-        return any(field.becoming for field in self.store.record.fields) and (yield from self._build())
+        return any(field.becoming for field in self.store.record.fields) and (yield from self._build_indexes())
 
-    def resaving(self, fit: SchemaComparison) -> Resaving:
+    def row_transform(self, fit: SchemaComparison) -> RowUpgrader:
         """Return the function that gives rows their new documents during a pass."""
-        return Resaving(self.store, fit)
+        return RowUpgrader(self.store, fit)
 
-    def _walk(self) -> Op[bool]:
+    def _pass_over_rows(self) -> Op[bool]:
         """Bring every row up to date, and record that the pass is done."""
-        resave = self.resaving(self.differences.fit)
-        resave.derived = self.derived
-        yield from transform_rows(self.catalog, self.store, self.job, resave, self.counter("Updating"))
-        self.walked = True
-        return (yield from self.change(fields=self.differences.walked(self.derived), job=0, unverified=False))
+        upgrade = self.row_transform(self.differences.fit)
+        upgrade.derived = self.derived
+        yield from transform_rows(self.catalog, self.store, self.job, upgrade, self.counter("Updating"))
+        self.has_passed_over_rows = True
+        return (
+            yield from self.change(fields=self.differences.fields_after_pass(self.derived), job=0, unverified=False)
+        )
 
     # Indexes and constraints
 
-    def _indexes(self) -> Op[bool]:
+    def _update_indexes_and_rules(self) -> Op[bool]:
         """Do the next step towards the model's indexes and constraints."""
         record = self.store.record
         if any(field.becoming for field in record.fields):
             return False
-        fields = self.differences.settled(types=False)
+        fields = self.differences.final_fields(types=False)
         if fields != record.fields:
             return (yield from self.change(fields=fields))
         return (
             (yield from self._drop_unwanted_indexes())
             or (yield from self._add_indexes_and_rules())
-            or (yield from self._build())
+            or (yield from self._build_indexes())
             or (yield from self._rename_key_fields())
             or (yield from self._verify_new_rules())
             or (yield from self._drop_unwanted_rules())
@@ -329,7 +333,7 @@ class Migration:
         unwanted = without(record.indexes, (*self.differences.indexes, *guarding, by_key))
         if not unwanted:
             return False
-        return (yield from self.change(breaks_reads=True, **removing(record, unwanted)))
+        return (yield from self.change(breaks_reads=True, **changes_to_remove(record, unwanted)))
 
     def _add_indexes_and_rules(self) -> Op[bool]:
         """Record the new indexes as being built and the new constraints as unproven, so that writers keep them up."""
@@ -354,7 +358,7 @@ class Migration:
         if shape == record.shape:
             return False
         unused = [Index("order", (record.shape.key,))] if shape.key != record.shape.key else []
-        return (yield from self.change(breaks_reads=True, shape=shape, **removing(record, unused)))
+        return (yield from self.change(breaks_reads=True, shape=shape, **changes_to_remove(record, unused)))
 
     def _verify_new_rules(self) -> Op[bool]:
         """Check the rows against the unproven constraints. If any row breaks one, all of them are given up."""
@@ -375,7 +379,7 @@ class Migration:
         allows_overlaps = any(rule.kind == "no_overlap" for rule in unwanted)
         return (yield from self.change(breaks_reads=allows_overlaps, rules=self.differences.rules))
 
-    def _build(self) -> Op[bool]:
+    def _build_indexes(self) -> Op[bool]:
         """Do the next step in filling new indexes, switching to a new RediSearch index, and dropping old ones."""
         store, record = self.store, self.store.record
         name = search_index.replacement_name(store)
@@ -384,7 +388,7 @@ class Migration:
         if name:  # RediSearch works on it while we fill the sorted sets
             yield from search_index.start_building(store, name)
         if record.building:
-            yield from indexing.Filling(self.catalog, store, self.counter("Indexing")).run()
+            yield from indexing.IndexBuilder(self.catalog, store, self.counter("Indexing")).run()
         if name:
             if (yield from search_index.create(store, name)):  # one such row would make every query fail
                 yield from search_index.refuse_dropped_rows(store)
@@ -407,12 +411,12 @@ class Migration:
 
     # The stages that wait for the indexes and constraints
 
-    def _fields(self) -> Op[bool]:
+    def _finalize_fields(self) -> Op[bool]:
         """Record the model's types and defaults, and then start the pass that clears renamed fields' old names."""
         record = self.store.record
         if self.problems or record.rewriter:
             return False
-        if (fields := self.differences.settled()) != record.fields:
+        if (fields := self.differences.final_fields()) != record.fields:
             return (yield from self.change(True, fields=fields))
         if any(field.moving for field in fields):
             self.job = new_version()
@@ -420,11 +424,13 @@ class Migration:
             return (yield from self.change(True, fields=fields, job=self.job))
         return False
 
-    def _adopt(self) -> Op[bool]:
+    def _index_foreign_rows(self) -> Op[bool]:
         """Put other libraries' rows into the indexes, once. This leaves the record alone, so it counts as no step."""
-        if not self.adopted:
-            yield from indexing.adopt(self.catalog, self.store, self.differences.fit, self.counter("Indexing"))
-            self.adopted = True
+        if not self.has_indexed_foreign_rows:
+            yield from indexing.index_foreign_rows(
+                self.catalog, self.store, self.differences.fit, self.counter("Indexing")
+            )
+            self.has_indexed_foreign_rows = True
         return False
 
     def finish(self) -> Op[bool]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.scans import scan_rows
-from rlj_om.maintenance.migrating.differences import removing
+from rlj_om.maintenance.migrating.differences import changes_to_remove
 from rlj_om.schema.evolution.fit import SchemaComparison, reads_field
 from rlj_om.schema.evolution.stored_fields import objects_at
 from rlj_om.schema.records.document import Doc
@@ -50,9 +50,9 @@ def rewritten_away(store: Store, fit: SchemaComparison) -> Op[list[StoredField]]
     return _held_by_no_row(store, [field for field in fit.removed if not any(reads_field(i, field) for i in indexes)])
 
 
-def forgetting(record: TableRecord, fields: Sequence[StoredField]) -> dict[str, Any]:
+def changes_to_forget(record: TableRecord, fields: Sequence[StoredField]) -> dict[str, Any]:
     """Return the changes to a record that take out these fields, those inside them, and their indexes."""
     kept = [own for own in record.fields if not any(own.names[: len(gone.names)] == gone.names for gone in fields)]
     indexes = [index for index in record.indexes if any(reads_field(index, gone) for gone in fields)]
     rules = [rule for rule in record.rules if any(reads_field(rule, gone) for gone in fields)]
-    return {"fields": tuple(kept), **removing(record, indexes, rules)}
+    return {"fields": tuple(kept), **changes_to_remove(record, indexes, rules)}

@@ -11,7 +11,7 @@ from rlj_om.maintenance.migrating import removed_fields
 from rlj_om.maintenance.migrating.migrate import Migration, breaks_reads
 from rlj_om.maintenance.migrating.rewrite_names import default_name, function_name, inputs_digest
 from rlj_om.maintenance.steps.jobs import Progress, log
-from rlj_om.maintenance.steps.row_transforms import Resaving, Rewriting, RowFunction
+from rlj_om.maintenance.steps.row_transforms import RowFunction, RowRewriter, RowUpgrader
 from rlj_om.maintenance.steps.walk import transform_rows
 from rlj_om.schema.evolution.fit import SchemaComparison
 from rlj_om.schema.records.record import TableRecord
@@ -38,7 +38,7 @@ def rewrite(
     except (IntegrityError, SchemaError) as error:
         if job.rewritten:
             error.add_note("Every row has been rewritten. What is left is for rlj_om.migrate().")
-            yield from catalog.with_retries(job.forget)
+            yield from catalog.with_retries(job.clear_mark)
         raise
     count = job.counter("Rewriting").count
     log.info("Rewrote %d rows of %s", count, table.name)
@@ -89,29 +89,33 @@ class _Rewrite(Migration):
             )
         return not (store.record.rewriting and store.record.rewritten_by == self.name)
 
-    def rows(self) -> Op[bool]:
+    def upgrade_rows(self) -> Op[bool]:
         """Do the next step of the rewrite: make this call the table's rewriter, or pass over the rows."""
         record = self.store.record
         if self.name in record.rewrites:
             self.begun = self.rewritten = True
-            return (yield from super().rows())
+            return (yield from super().upgrade_rows())
         if record.rewriter == self.number:
             self.begun = True
-            return (yield from self._rename()) or (yield from self.ready_for_rows()) or (yield from self._rewrite())
+            return (
+                (yield from self._record_own_name())
+                or (yield from self.prepare_indexes_for_new_types())
+                or (yield from self._rewrite_rows())
+            )
         if self.begun:
             raise ConflictError(f"Another call of rewrite() has taken over {self.table.name}, and will finish it.")
-        if record.rewriting and not record.rewriter and self._continues(record):
+        if record.rewriting and not record.rewriter and self._is_same_rewrite(record):
             return (yield from self.change(rewritten_by=self.name, rewrites=(*record.rewrites, self.name)))
         if record.rewriter:
             yield from self._refuse_another_rewrite()
             walk = {"rewriting": record.rewriting, "rewritten_by": record.rewritten_by}
         else:
             walk = {"rewriting": self.number, "rewritten_by": self.name}
-        fields = self.differences.begun(rewriting=True)
-        change = {"fields": fields, "rewriter": self.number, **walk, **self.differences.retired(fields)}
+        fields = self.differences.fields_during_pass(rewriting=True)
+        change = {"fields": fields, "rewriter": self.number, **walk, **self.differences.without_retyped_indexes(fields)}
         return (yield from self.change(breaks_reads(self.differences), **change))
 
-    def _continues(self, record: TableRecord) -> bool:
+    def _is_same_rewrite(self, record: TableRecord) -> bool:
         """Return whether the unfinished rewrite is this one, perhaps from before its function was corrected."""
         if record.rewritten_by in (self.name, ""):  # 0.2.0 gave no name to the rewrite of a lambda
             return True
@@ -120,7 +124,7 @@ class _Rewrite(Migration):
     def _refuse_another_rewrite(self) -> Op[None]:
         """Raise SchemaError if a different, unfinished rewrite has already stored a row."""
         record = self.store.record
-        if self._continues(record):
+        if self._is_same_rewrite(record):
             return
         for shard in self.store.shards:
             [place] = yield from run_on_shard(shard, [("HGET", shard.prefix + keys.META, "transformed")])
@@ -131,44 +135,44 @@ class _Rewrite(Migration):
                     f"pass name={record.rewritten_by!r}."
                 )
 
-    def _rename(self) -> Op[bool]:
+    def _record_own_name(self) -> Op[bool]:
         """Record this rewrite's name in place of that of another one which stored no row.
 
         This waits until the call has taken over, since up to then an earlier call may store more rows.
         """
-        if self._continues(self.store.record):
+        if self._is_same_rewrite(self.store.record):
             return False
         yield from self._refuse_another_rewrite()
         return (yield from self.change(rewritten_by=self.name))
 
-    def _rewrite(self) -> Op[bool]:
+    def _rewrite_rows(self) -> Op[bool]:
         """Pass the rows through the function, and record the rewrite as done."""
         store, record, differences = self.store, self.store.record, self.differences
-        transform = Rewriting(store, differences.fit, self.function, only_lacking=False)
+        transform = RowRewriter(store, differences.fit, self.function, only_lacking=False)
         yield from transform_rows(self.catalog, store, record.rewriting, transform, self.counter("Rewriting"))
         # One change ends the walk and remembers it, so no stop can come between. A corrected function leaves two names.
         names = tuple(
             dict.fromkeys(filter(None, (*record.rewrites, record.rewritten_by, self.name, self.name_with_inputs)))
         )
         done: dict[str, Any] = {"rewrites": names, "rewritten_by": self.name, "rewriter": 0, "job": 0}
-        return (yield from self.change(fields=differences.walked(set()), unverified=False, **done))
+        return (yield from self.change(fields=differences.fields_after_pass(set()), unverified=False, **done))
 
-    def rehearse(self) -> Op[None]:
+    def dry_run_rows(self) -> Op[None]:
         """Do nothing, since the rows are not expected to fit the model before the function has seen them."""
         yield from ()
 
-    def resaving(self, fit: SchemaComparison) -> Resaving:
+    def row_transform(self, fit: SchemaComparison) -> RowUpgrader:
         """Return the transform for later passes, which calls the function only for rows that lack its new fields."""
-        return Rewriting(self.store, fit, self.function, only_lacking=True)
+        return RowRewriter(self.store, fit, self.function, only_lacking=True)
 
     def finish(self) -> Op[bool]:
         """Forget the fields that the function removed from every row, and then clear the rewrite's mark."""
         record = self.store.record
         if record.rewriting and (gone := (yield from removed_fields.rewritten_away(self.store, self.differences.fit))):
-            return (yield from self.change(**removed_fields.forgetting(record, gone)))
+            return (yield from self.change(**removed_fields.changes_to_forget(record, gone)))
         return (yield from super().finish())
 
-    def forget(self) -> Op[None]:
+    def clear_mark(self) -> Op[None]:
         """Clear the rewrite's mark, when every row is done but the rest of the migration has failed."""
         self.catalog.forget(self.table.prefix)
         while (

@@ -122,7 +122,8 @@ def _source(code: CodeType) -> str:
             if first_line == code.co_firstlineno:
                 found.append(node)
         elif isinstance(node, ast.Lambda) and code.co_name == "<lambda>":
-            if node.lineno == code.co_firstlineno and _contains(node.body, code):
+            starts_on_same_line = node.lineno == code.co_firstlineno
+            if starts_on_same_line and _contains(node.body, code):
                 found.append(node)
     return ast.unparse(found[-1]) if found else ""  # of nested lambdas, the innermost comes last
 

@@ -18,9 +18,9 @@ from rlj_om.catalog.scans import (
 )
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import IntegrityError, SchemaError
-from rlj_om.maintenance.steps.jobs import Counter, decode_together, for_rows
-from rlj_om.maintenance.steps.row_transforms import Resaving, unnoted
-from rlj_om.maintenance.steps.walk import Walk
+from rlj_om.maintenance.steps.jobs import ProgressCounter, decode_together, update_rows
+from rlj_om.maintenance.steps.row_transforms import RowUpgrader, assumed_present_with_default
+from rlj_om.maintenance.steps.walk import ResumableWalk
 from rlj_om.schema.evolution.fit import SchemaComparison
 from rlj_om.schema.evolution.stored_fields import lacks_field
 from rlj_om.schema.records import document
@@ -31,10 +31,10 @@ from rlj_om.scripts.calls import Retryable
 from rlj_om.wire.effects import Op
 
 
-class Filling:
+class IndexBuilder:
     """Adds the older rows to the indexes that are being built. Writers keep those up already."""
 
-    def __init__(self, catalog: Catalog, store: Store, counter: Counter) -> None:
+    def __init__(self, catalog: Catalog, store: Store, counter: ProgressCounter) -> None:
         self.catalog = catalog
         self.store = store
         self.counter = counter
@@ -46,67 +46,71 @@ class Filling:
         """Add every row to the indexes that are being built, in key order where there is an index of primary keys."""
         store = self.store
         if store.index("order", store.key_path) is None:
-            yield from scan_rows(store, self._beside_writers)
+            yield from scan_rows(store, self._add_with_checked_write)
         elif self.sets or self.buckets:
             for shard in store.shards:
-                yield from self._in_key_order(shard)
+                yield from self._fill_in_key_order(shard)
 
-    def _add(self, shard: Shard, rows: dict[str, Doc], commands: Commands) -> None:
+    def _append_entries(self, shard: Shard, rows: dict[str, Doc], commands: Commands) -> None:
         """Append the commands that put these rows into the indexes that are being built."""
         store = self.store
         store.unmark_foreign_rows(shard, rows, commands)
         if store.record.shape.hashes:
-          for key, doc in rows.items():
-            store.refuse_indexed_deadlines(key, doc if store.is_indexed(doc) else None)
+            for key, doc in rows.items():
+                store.refuse_indexed_deadlines(key, doc if store.is_indexed(doc) else None)
         for name, members in store.members(rows, self.sets):
             store.sets.add_all(shard.prefix, commands, name, members)
         if self.buckets:
-          for name, key, text in store.copies_of(rows):
-            if name.startswith(self.buckets):
-                commands.add("HSET", shard.prefix + name).extend((key, text))
+            for name, key, text in store.copies_of(rows):
+                if name.startswith(self.buckets):
+                    commands.add("HSET", shard.prefix + name).extend((key, text))
         if store.expires_natively:
-          for key, doc in rows.items():
-            if doc.deadline and store.is_indexed(doc):  # so that the new entries are reclaimed too
-                store.add_deadline(shard, key, doc, commands)
+            for key, doc in rows.items():
+                if doc.deadline and store.is_indexed(doc):  # so that the new entries are reclaimed too
+                    store.add_deadline(shard, key, doc, commands)
 
-    def _beside_writers(self, shard: Shard, rows: dict[str, Doc]) -> Op[None]:
+    def _add_with_checked_write(self, shard: Shard, rows: dict[str, Doc]) -> Op[None]:
         """Index the rows through a checked write, which reads again any row that has changed."""
-        def reindex(key: str, doc: Doc | None, commands: Commands) -> None:
-            self._add(shard, {key: doc} if doc else {}, commands)
 
-        yield from for_rows(self.catalog, shard, rows, reindex=reindex)
+        def reindex(key: str, doc: Doc | None, commands: Commands) -> None:
+            self._append_entries(shard, {key: doc} if doc else {}, commands)
+
+        yield from update_rows(self.catalog, shard, rows, reindex=reindex)
         self.counter.add(len(rows))
 
-    def _in_key_order(self, shard: Shard) -> Op[None]:
+    def _fill_in_key_order(self, shard: Shard) -> Op[None]:
         """Index a shard's rows page by page, and note the place so that a stopped job can go on.
 
         While nobody writes, the log's position shows that the rows are unchanged, and they need not be sent back.
         """
         store, log = self.store, ("HGET", shard.prefix + keys.META, "log")
-        walk, pace = Walk([(shard, primary_key_set(store))], "filled", store.record.version), StepSizer(ITEMS_PER_STEP)
+        walk, sizer = (
+            ResumableWalk([(shard, primary_key_set(store))], "filled", store.record.version),
+            StepSizer(ITEMS_PER_STEP),
+        )
         yield from walk.start()
         [before] = yield from run_on_shard(shard, [log])
-        while members := (yield from walk.page(pace.size - 1)):
+        while members := (yield from walk.page(sizer.size - 1)):
             row_keys = [key_in(member.decode()) for member in members]
             position, texts = yield from run_on_shard(shard, [log, store.fetch_rows_command(shard, row_keys)])
             rows = {key: Doc(text) for key, text in zip(row_keys, texts, strict=True) if text}
-            pace.observe(texts)
+            sizer.observe(texts)
             decode_together(rows)
             walk.reached = next(reversed(members))
             log_unchanged = ("EXPECT", position or "", *log)
-            is_indexed = position == before and (yield from self._undisturbed(walk, rows, log_unchanged))
+            is_indexed = position == before and (yield from self._add_if_unchanged(walk, rows, log_unchanged))
             if not is_indexed:
-                yield from self._beside_writers(shard, rows)
+                yield from self._add_with_checked_write(shard, rows)
                 commands = Commands()
-                walk.note(commands, walk.reached)
+                walk.save_position(commands, walk.reached)
                 yield from write_guarded(shard, commands)
             before = position
 
-    def _undisturbed(self, walk: Walk, rows: dict[str, Doc], unchanged: tuple[object, ...]) -> Op[bool]:
+    def _add_if_unchanged(self, walk: ResumableWalk, rows: dict[str, Doc], unchanged: tuple[object, ...]) -> Op[bool]:
         """Index the rows in one script if the expectation `unchanged` still holds, and return whether it did."""
         commands = Commands()
-        self._add(walk.shard, rows, commands)
-        walk.note(commands, walk.reached)
+        self._append_entries(walk.shard, rows, commands)
+        walk.save_position(commands, walk.reached)
         try:
             yield from write_guarded(walk.shard, commands, unchanged)
         except Retryable:
@@ -125,17 +129,17 @@ def remove(store: Store, indexes: Iterable[Index]) -> Op[None]:
                 yield from remove_keys(shard, start, "hash")
 
 
-def adopt(catalog: Catalog, store: Store, fit: SchemaComparison, counter: Counter) -> Op[None]:
+def index_foreign_rows(catalog: Catalog, store: Store, fit: SchemaComparison, counter: ProgressCounter) -> Op[None]:
     """Put other libraries' rows into the sorted sets, so that queries need not read them all."""
-    optional, fill = unnoted(stored for _, stored in fit.pairs), Resaving(store, fit)
+    optional, fill = assumed_present_with_default(stored for _, stored in fit.pairs), RowUpgrader(store, fit)
 
-    def mark(shard: Shard, found: dict[str, Doc]) -> Op[None]:
+    def index_page(shard: Shard, found: dict[str, Doc]) -> Op[None]:
         """Store again those of the rows that are not indexed, which indexes them."""
-        unmarked = [k for k, doc in found.items() if not store.is_indexed(doc) and store.key_of(doc.data) == k]
-        timed = yield from fetch_with_deadlines(shard, unmarked)
+        unindexed = [k for k, doc in found.items() if not store.is_indexed(doc) and store.key_of(doc.data) == k]
+        timed = yield from fetch_with_deadlines(shard, unindexed)
         rows = {key: doc for key, (doc, _) in timed.items()}
 
-        def marked(key: str, doc: Doc) -> Doc | None:
+        def prepared_document(key: str, doc: Doc) -> Doc | None:
             """Return the row with its defaults and its deadline, or None if it has changed since it was read."""
             seen, deadline = timed[key]
             if doc.text != seen.text:  # its time to live may have changed too
@@ -145,14 +149,14 @@ def adopt(catalog: Catalog, store: Store, fit: SchemaComparison, counter: Counte
             return store.edited(doc, {document.EXPIRES: deadline} if deadline > 0 else {})
 
         try:
-            yield from for_rows(catalog, shard, rows, rewrite=marked)
+            yield from update_rows(catalog, shard, rows, rewrite=prepared_document)
             counter.add(len(rows))
         except (IntegrityError, SchemaError):  # such a row stays as it is, and check() reports it
             if len(rows) > 1:
-              for key in rows:
-                yield from mark(shard, {key: rows[key]})
+                for key in rows:
+                    yield from index_page(shard, {key: rows[key]})
 
     if (yield from search_index.count_foreign_rows(store)) is None:
         yield from search_index.create(store, store.record.search)
     if (yield from search_index.count_foreign_rows(store)):
-        yield from scan_rows(store, mark)
+        yield from scan_rows(store, index_page)

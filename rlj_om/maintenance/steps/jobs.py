@@ -24,7 +24,7 @@ Progress = Callable[[str, int], None]  # what is being done, and to how many row
 Rewrite = Callable[[str, Doc], Doc | None]  # a row's new document, or None to leave it
 Reindex = Callable[[str, Doc | None, Commands], None]
 
-BATCH = 100  # rows in one script
+ROWS_PER_SCRIPT = 100  # rows in one script
 KEYS_IN_MEMORY = 20_000  # of the rows that a job has seen; the others go to a file
 
 log = logging.getLogger("rlj_om.maintenance")
@@ -48,8 +48,9 @@ class Problem:
         return text if self.tenant == tenants.current.get() else tenants.labelled(self.tenant, text)
 
 
-class Counter:
+class ProgressCounter:
     """Counts the rows that a job has handled, and reports each new count to a progress callback."""
+
     def __init__(self, progress: Progress | None, what: str) -> None:
         self.progress = progress
         self.what = what
@@ -61,11 +62,12 @@ class Counter:
             self.progress(self.what, self.count)
 
 
-class _Step(Write):
+class _RowUpdate(Write):
     """One atomic write that rewrites or reindexes a batch of rows.
 
     A row that has changed since it was seen goes into `deferred`, for the caller to write by itself.
     """
+
     def __init__(
         self,
         catalog: Catalog,
@@ -80,14 +82,14 @@ class _Step(Write):
         self.known[shard.store].update(rows)
         self.deferred: dict[str, Doc | None] = {}
 
-    def _steady(self) -> Iterable[tuple[str, Doc | None]]:
+    def _undeferred_rows(self) -> Iterable[tuple[str, Doc | None]]:
         """Return the key and the latest known document of each row that has not been deferred."""
         known = self.known[self.shard.store]
         return [(key, known[key]) for key in self.rows if key not in self.deferred]
 
     def fill_draft(self, draft: Draft) -> None:
         store = self.shard.store
-        for key, doc in self._steady():
+        for key, doc in self._undeferred_rows():
             if doc is not self.rows[key] and len(self.rows) > 1:  # a busy row must not hold up the others
                 self.deferred[key] = self.known[store].pop(key)
             elif self.rewrite and doc and draft.get(store, key) and (new := self.rewrite(key, doc)):
@@ -95,9 +97,9 @@ class _Step(Write):
 
     def add_extra_commands(self, draft: Draft, commands: Callable[[Shard], Commands]) -> None:
         store = self.shard.store
-        for key, doc in self._steady():
+        for key, doc in self._undeferred_rows():
             if self.reindex and key not in draft.rows[store]:
-                self.reindex(key, doc if doc and belongs(self.shard, doc) else None, commands(self.shard))
+                self.reindex(key, doc if doc and belongs_in_shard(self.shard, doc) else None, commands(self.shard))
                 store.unmark_foreign_rows(self.shard, {key: doc} if doc else {}, commands(self.shard))
 
 
@@ -123,7 +125,7 @@ def refuse_converting(store: Store) -> None:
         raise SchemaError(f"The conversion of {store.name} to {target} is unfinished. Run it again first.")
 
 
-def belongs(shard: Shard, doc: Doc) -> bool:
+def belongs_in_shard(shard: Shard, doc: Doc) -> bool:
     """Return whether the row's partition key puts it in this shard."""
     return read_or_none(shard.store.shard_of, doc.data) is shard
 
@@ -136,7 +138,7 @@ def remove_unchanged(store: SearchStore, shard: Shard, rows: Mapping[str, Doc], 
     )
 
 
-def for_rows(
+def update_rows(
     catalog: Catalog,
     shard: Shard,
     rows: Mapping[str, Doc | None],
@@ -145,8 +147,8 @@ def for_rows(
 ) -> Op[None]:
     """Rewrite or reindex each row as it is at that moment. `rows` has the rows as they were last seen."""
     related = yield from catalog.with_parents(shard.store)
-    for batch in chunks(list(rows.items()), BATCH):
-        step = _Step(catalog, related, shard, dict(batch), rewrite, reindex)
+    for batch in chunks(list(rows.items()), ROWS_PER_SCRIPT):
+        step = _RowUpdate(catalog, related, shard, dict(batch), rewrite, reindex)
         yield from step.run()
         for key, doc in step.deferred.items():
-            yield from _Step(catalog, related, shard, {key: doc}, rewrite, reindex).run()
+            yield from _RowUpdate(catalog, related, shard, {key: doc}, rewrite, reindex).run()

@@ -20,7 +20,7 @@ from rlj_om.write.intents import with_carried_over
 
 RowFunction = Callable[[dict[str, Any]], Mapping[str, Any]]
 
-_in_order = msgspec.json.Encoder(order="sorted").encode  # as text, True is not 1
+_encode_sorted = msgspec.json.Encoder(order="sorted").encode  # as text, True is not 1
 
 
 def give_defaults(data: Data, fields: Iterable[StoredField]) -> Data:
@@ -34,7 +34,7 @@ def give_defaults(data: Data, fields: Iterable[StoredField]) -> Data:
     return data
 
 
-def unnoted(fields: Iterable[StoredField]) -> list[StoredField]:
+def assumed_present_with_default(fields: Iterable[StoredField]) -> list[StoredField]:
     """Return the fields that have a default, and that the record says every row holds.
 
     Another library's rows may lack them all the same, and the record would not know.
@@ -42,7 +42,7 @@ def unnoted(fields: Iterable[StoredField]) -> list[StoredField]:
     return [field for field in fields if not field.may_lack and (field.default or field.varies)]
 
 
-class Resaving:
+class RowUpgrader:
     """Gives rows the names, types and defaults that their record is being changed to."""
 
     def __init__(self, store: Store, fit: SchemaComparison) -> None:
@@ -55,9 +55,9 @@ class Resaving:
         self._computed = [
             stored for field, stored in fit.pairs if stored.filling and field.computed and not field.varies
         ]
-        self._always = fit.record.shape.hashes and any(stored.becoming for stored in fit.fields)
+        self._stores_every_row = fit.record.shape.hashes and any(stored.becoming for stored in fit.fields)
         # A row that 0.1.0 could not read must not stand in the way of raising the format.
-        self._tolerant = fit.record.unverified and not any(f.becoming or f.moving for f in fit.fields)
+        self._skips_unreadable_rows = fit.record.unverified and not any(f.becoming or f.moving for f in fit.fields)
 
     def __call__(self, rows: dict[str, Doc]) -> dict[str, Doc]:
         """Return the new document of each row that has to change, by key."""
@@ -69,18 +69,20 @@ class Resaving:
         except (UnreadableDocument, StorageError) as error:
             if len(rows) > 1:
                 return {key: new for row in rows.items() for key, new in self(dict([row])).items()}
-            if self._tolerant:
+            if self._skips_unreadable_rows:
                 return {}
-            raise self._unfit(next(iter(rows)), error) from None
-        made = {}
+            raise self._unreadable_row_error(next(iter(rows)), error) from None
+        new_documents = {}
         for (key, old), new in zip(rows.items(), encoded, strict=True):
             doc = with_carried_over(self.codec, new, old, unknown=True)
-            if self._always or (doc.text != old.text and _in_order(fields_in(doc)) != _in_order(fields_in(old))):
+            if self._stores_every_row or (
+                doc.text != old.text and _encode_sorted(fields_in(doc)) != _encode_sorted(fields_in(old))
+            ):
                 self._note_derived(old.data, doc.data)
-                made[key] = doc
-        return made
+                new_documents[key] = doc
+        return new_documents
 
-    def _unfit(self, key: str, error: Exception) -> SchemaError:
+    def _unreadable_row_error(self, key: str, error: Exception) -> SchemaError:
         name = self.table.name
         return SchemaError(
             f"{name} {key} does not fit the new model: {str(error).rstrip('.')}. Widen the field, give it a default "
@@ -96,8 +98,9 @@ class Resaving:
                     self.derived.add(field.names)
 
 
-class Rewriting(Resaving):
+class RowRewriter(RowUpgrader):
     """Passes rows through the user's function. With `only_lacking`, rows that have the new fields skip it."""
+
     def __init__(self, store: Store, fit: SchemaComparison, function: RowFunction, only_lacking: bool) -> None:
         super().__init__(store, fit)
         self.function = function
@@ -110,10 +113,10 @@ class Rewriting(Resaving):
     def __call__(self, rows: dict[str, Doc]) -> dict[str, Doc]:
         """Return the rows' new documents by key, and refuse one that the model or the row's place rules out."""
         due = {key: doc for key, doc in rows.items() if not (self._only_lacking and self._new <= doc.data.keys())}
-        results = {key: self._result(key, doc) for key, doc in due.items()}
-        made = super().__call__({key: doc for key, doc in rows.items() if key not in due})
+        results = {key: self._call_function(key, doc) for key, doc in due.items()}
+        new_documents = super().__call__({key: doc for key, doc in rows.items() if key not in due})
         if not results:
-            return made
+            return new_documents
         try:
             models = self.table.codec.parse(page_of(results.values()), "exact")
         except UnreadableDocument as error:
@@ -126,10 +129,10 @@ class Rewriting(Resaving):
                 raise self._refusal(key, "has another primary key or partition. Save a new row, and delete this one")
             if self.codec.embedding or not result.data.keys() <= self.codec.own:
                 new = self.codec.with_unknown(new, document.document_in_form(result.data, self.form))
-            made[key] = with_carried_over(self.codec, new, old, unknown=False)
-        return made
+            new_documents[key] = with_carried_over(self.codec, new, old, unknown=False)
+        return new_documents
 
-    def _result(self, key: str, doc: Doc) -> Doc:
+    def _call_function(self, key: str, doc: Doc) -> Doc:
         """Call the user's function with one row, and return its result as a document."""
         if not doc.data:
             raise SchemaError(f"{self.table.name} {key} is not a JSON object. Replace or delete it.")

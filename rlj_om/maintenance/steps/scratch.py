@@ -14,8 +14,9 @@ EXPECTED, FOUND, EXCUSED = range(3)
 _IN_MEMORY = 20_000  # items that are compared at a time
 
 
-class Scratch:
+class ScratchDatabase:
     """A temporary SQLite database that hands out tables with unique names."""
+
     def __init__(self) -> None:
         self.database = temporary_database(8000)
         self._numbers = count()
@@ -30,13 +31,13 @@ class Scratch:
         self.database.close()
 
 
-class Comparison:
+class CollectionComparison:
     """Compares two large collections that come in any order and should be equal.
 
     Their sums of hashes usually show that they are. The items are read back from disk only if the sums differ.
     """
 
-    def __init__(self, scratch: Scratch) -> None:
+    def __init__(self, scratch: ScratchDatabase) -> None:
         self.scratch = scratch
         self.pages = scratch.table("side, page")
         self.sums = [0, 0, 0]
@@ -73,10 +74,10 @@ class Comparison:
             yield YIELD_TO_LOOP
 
 
-class Spans:
+class IntervalCollector:
     """Collects rows' closed intervals, to find those that meet. A unique value is an interval of no length."""
 
-    def __init__(self, scratch: Scratch) -> None:
+    def __init__(self, scratch: ScratchDatabase) -> None:
         self.database = scratch.database
         self.name = scratch.table("low, high, shard, key")
 

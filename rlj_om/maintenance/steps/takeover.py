@@ -14,7 +14,7 @@ from rlj_om.catalog import set_up
 from rlj_om.catalog.scans import fetch_with_deadlines, scan_row_keys
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import SchemaError
-from rlj_om.maintenance.steps.jobs import BATCH, Counter, Progress, log, remove_unchanged
+from rlj_om.maintenance.steps.jobs import ROWS_PER_SCRIPT, Progress, ProgressCounter, log, remove_unchanged
 from rlj_om.schema.evolution.adapted import AdaptedCodec
 from rlj_om.schema.evolution.fit import SchemaComparison
 from rlj_om.schema.records.document import Doc
@@ -64,16 +64,17 @@ def _take_over(catalog: Catalog, table: Table, progress: Progress | None) -> Op[
     store = yield from catalog.load_or_set_up(table)
     if store.record.shape != table.shape or not (yield from is_due(store)):
         return False
-    moving = _Moving(catalog, table, store, Counter(progress, f"Taking over {table.name}"))
-    yield from scan_row_keys(moving.source, moving.move)
+    mover = _HashMover(catalog, table, store, ProgressCounter(progress, f"Taking over {table.name}"))
+    yield from scan_row_keys(mover.source, mover.move)
     while (latest := (yield from catalog.load_or_set_up(table))).record.closed == "migrate":
         yield from catalog.change_record(latest, closed="")
     return True
 
 
-class _Moving:
+class _HashMover:
     """Moves redis-om's hashes into one table."""
-    def __init__(self, catalog: Catalog, table: Table, store: Store, counter: Counter) -> None:
+
+    def __init__(self, catalog: Catalog, table: Table, store: Store, counter: ProgressCounter) -> None:
         self.catalog = catalog
         self.store = store
         self.counter = counter
@@ -83,13 +84,13 @@ class _Moving:
     def move(self, shard: Shard, row_keys: list[str]) -> Op[None]:
         """Insert the hashes with these keys as rows, and then delete the hashes."""
         source, related = self.source, (yield from self.catalog.with_parents(self.store))
-        for chunk in chunks(row_keys, BATCH):
+        for chunk in chunks(row_keys, ROWS_PER_SCRIPT):
             found = yield from fetch_with_deadlines(shard, chunk)
             # One that names another key than its own is another model's, under a prefix inside this one.
             found = {key: row for key, row in found.items() if source.key_of(row[0].data) == key}
             if not found:
                 continue
-            yield from _Insert(self.catalog, related, self.store, dict(self._rows(found))).run()
+            yield from _TakeoverInsert(self.catalog, related, self.store, dict(self._rows(found))).run()
             yield from remove_unchanged(source, shard, {key: doc for key, (doc, _) in found.items()})
             self.counter.add(len(found))
 
@@ -100,8 +101,9 @@ class _Moving:
             yield key, with_carried_over(self.codec, new, old, True, max(deadline, 0))
 
 
-class _Insert(Write):
+class _TakeoverInsert(Write):
     """One atomic write that inserts taken-over rows, and refuses to overwrite a different row of an open table."""
+
     def __init__(self, catalog: Catalog, related: RelatedStores, store: Store, rows: dict[str, Doc]) -> None:
         super().__init__(catalog, related)
         self.store, self.rows = store, rows

@@ -10,8 +10,8 @@ from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.scans import expect_current_record, fetch_rows, run_on_shard, scan_rows
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import ForeignKeyError, IntegrityError, UniqueError
-from rlj_om.maintenance.steps.jobs import Counter, Problem, decode_together
-from rlj_om.maintenance.steps.scratch import Scratch, Spans
+from rlj_om.maintenance.steps.jobs import Problem, ProgressCounter, decode_together
+from rlj_om.maintenance.steps.scratch import IntervalCollector, ScratchDatabase
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.record import Rule, column
 from rlj_om.schema.records.rules import conflicting_rows, span, values_of
@@ -19,14 +19,14 @@ from rlj_om.scripts.calls import record_server_time
 from rlj_om.wire.effects import Op
 from rlj_om.write.constraints import missing_parents
 
-Place = tuple[Shard, str]
-Held = dict[Place, tuple[Any, ...]]  # each row's values of a rule's fields
+RowLocation = tuple[Shard, str]
+RuleValues = dict[RowLocation, tuple[Any, ...]]  # each row's values of a rule's fields
 
 _MOST_PARENTS = 200_000
 _ERRORS = {"unique": UniqueError, "foreign_key": ForeignKeyError, "no_overlap": IntegrityError}
 
 
-def read_together(*places: Place) -> Op[list[Doc | None]]:
+def read_together(*places: RowLocation) -> Op[list[Doc | None]]:
     """Return the row at each place, or None if it is missing or expired. One slot is read at one instant."""
     first = places[0][0]
     if any(shard.slot != first.slot for shard, _ in places):
@@ -34,12 +34,12 @@ def read_together(*places: Place) -> Op[list[Doc | None]]:
         for place in places:
             docs += yield from read_together(place)
         return docs
-    asking = [
+    requests = [
         command
         for shard, key in places
         for command in (expect_current_record(shard), shard.store.fetch_rows_command(shard, [key]))
     ]
-    *replies, told = yield from run_on_shard(first, [*asking, ("TIME",)])
+    *replies, told = yield from run_on_shard(first, [*requests, ("TIME",)])
     now = record_server_time(first.store.server, told)
     return [
         Doc(text) if text and without_expired(shard.store, text, now) else None
@@ -47,7 +47,7 @@ def read_together(*places: Place) -> Op[list[Doc | None]]:
     ]
 
 
-class Parents:
+class ParentLookup:
     """Looks for the parents that rows refer to, and remembers up to `most` of those that it has found."""
 
     def __init__(self, most: int) -> None:
@@ -64,20 +64,20 @@ class Parents:
         return missing
 
 
-class Violations:
-    """Finds the rows that break constraints. Call `see` with each page of a scan, and then `problems`.
+class ViolationFinder:
+    """Finds the rows that break constraints. Call `check_page` with each page of a scan, and then `problems`.
 
     Rows change while they are scanned, so each suspect is read again, at one instant with its counterpart.
     """
 
-    def __init__(self, store: Store, related: RelatedStores, rules: Sequence[Rule], scratch: Scratch) -> None:
+    def __init__(self, store: Store, related: RelatedStores, rules: Sequence[Rule], scratch: ScratchDatabase) -> None:
         self.store = store
         self.related = related
-        self._spans = {rule: Spans(scratch) for rule in rules if rule.kind != "foreign_key"}
-        self._parents = {rule: Parents(_MOST_PARENTS) for rule in rules if rule.kind == "foreign_key"}
-        self._found: dict[tuple[Rule, Place], str] = {}
+        self._spans = {rule: IntervalCollector(scratch) for rule in rules if rule.kind != "foreign_key"}
+        self._parents = {rule: ParentLookup(_MOST_PARENTS) for rule in rules if rule.kind == "foreign_key"}
+        self._found: dict[tuple[Rule, RowLocation], str] = {}
 
-    def see(self, shard: Shard, rows: dict[str, Doc]) -> Op[None]:
+    def check_page(self, shard: Shard, rows: dict[str, Doc]) -> Op[None]:
         """Remember a page of rows for the `unique` and `no_overlap` rules, and check its foreign keys now."""
         for rule, spans in self._spans.items():
             held = [(values, key) for key, doc in rows.items() if (values := values_of(rule, doc))]
@@ -94,7 +94,7 @@ class Violations:
             by_shard: dict[Shard, list[str]] = defaultdict(list)
             for number, key in (yield from spans.suspects()):
                 by_shard[self.store.shards[number]].append(key)
-            held: Held = {}
+            held: RuleValues = {}
             for shard, row_keys in by_shard.items():
                 rows = yield from fetch_rows(shard, row_keys)
                 held |= {(shard, key): values for key, doc in rows.items() if (values := values_of(rule, doc))}
@@ -115,7 +115,7 @@ class Violations:
                 fault = "will expire" if other else "does not exist"
                 self._found[rule, place] = f"its {rule.fields} refers to {parent.name} {key}, which {fault}"
 
-    def _find_clashes(self, rule: Rule, held: Held) -> Op[None]:
+    def _find_clashes(self, rule: Rule, held: RuleValues) -> Op[None]:
         """Record each clash among the suspects that is still there when both rows are read together."""
         # A row that has changed may have hidden a clash between two others, so the search is repeated.
         while pairs := [pair for pair in conflicting_rows(rule, held.items()) if (rule, pair[0]) not in self._found]:
@@ -123,12 +123,12 @@ class Violations:
                 now = dict(zip(pair, (yield from read_together(*pair)), strict=True))
                 fresh = {place: values for place, doc in now.items() if (values := values_of(rule, doc))}
                 if all(place in fresh and fresh[place] == held.get(place) for place in pair):
-                    self._found[rule, pair[0]] = self._clash(rule, *pair)
+                    self._found[rule, pair[0]] = self._describe_clash(rule, *pair)
                 for place in now.keys() - fresh:
                     held.pop(place, None)
                 held |= fresh
 
-    def _clash(self, rule: Rule, place: Place, other: Place) -> str:
+    def _describe_clash(self, rule: Rule, place: RowLocation, other: RowLocation) -> str:
         """Describe how a row clashes with another. A row clashes with itself if its interval is back to front."""
         if place == other:
             return f"its {rule.paths[0]} is after its {rule.paths[1]}"
@@ -140,21 +140,23 @@ class Violations:
         )
 
 
-def broken_constraints(catalog: Catalog, store: Store, rules: Sequence[Rule], counter: Counter) -> Op[list[Problem]]:
+def broken_constraints(
+    catalog: Catalog, store: Store, rules: Sequence[Rule], counter: ProgressCounter
+) -> Op[list[Problem]]:
     """Scan a table, and return a problem for each row that breaks one of these rules."""
-    with closing(Scratch()) as scratch:
-        violations = Violations(store, (yield from catalog.with_parents(store)), rules, scratch)
+    with closing(ScratchDatabase()) as scratch:
+        violations = ViolationFinder(store, (yield from catalog.with_parents(store)), rules, scratch)
 
-        def see(shard: Shard, rows: dict[str, Doc]) -> Op[None]:
+        def check_page(shard: Shard, rows: dict[str, Doc]) -> Op[None]:
             counter.add(len(rows))
             decode_together(rows)
-            return violations.see(shard, rows)
+            return violations.check_page(shard, rows)
 
-        yield from scan_rows(store, see)
+        yield from scan_rows(store, check_page)
         return (yield from violations.problems())
 
 
-def refusal_for(problems: list[Problem], what: str, remedy: str) -> IntegrityError:
+def constraint_error(problems: list[Problem], what: str, remedy: str) -> IntegrityError:
     """Return the error that lists the first few problems, of the class that suits the first one."""
     listed = "; ".join(map(str, problems[:10])) + (f"; and {len(problems) - 10:,} more" if problems[10:] else "")
     error = _ERRORS[problems[0].kind](f"{len(problems):,} stored rows break {what}: {listed}. {remedy}")

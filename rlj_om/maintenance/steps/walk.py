@@ -9,7 +9,7 @@ from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import search_index
 from rlj_om.catalog.scans import StepSizer, fetch_rows, primary_key_set, run_on_shard, scan_rows
 from rlj_om.catalog.tables import Catalog, RelatedStores
-from rlj_om.maintenance.steps.jobs import BATCH, Counter, decode_together
+from rlj_om.maintenance.steps.jobs import ROWS_PER_SCRIPT, ProgressCounter, decode_together
 from rlj_om.plan.planner import shards_by_slot
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.entries import key_in, members_of
@@ -23,14 +23,15 @@ Transform = Callable[[dict[str, Doc]], dict[str, Doc]]  # by key, the new docume
 _QUEUE = "rlj:queue"  # as the index of primary keys, for the rows that it does not list
 
 
-class Place(NamedTuple):
+class WalkPosition(NamedTuple):
     """A row that a walk has come to: its member of the sorted set, its shard and its primary key."""
+
     member: bytes
     shard: Shard
     key: str
 
 
-class Walk:
+class ResumableWalk:
     """A cursor over the merged members of sorted sets in one slot, up to the last one that they had at the start.
 
     Its place is kept in a field of the first shard's hash, and holds only for the job of that number.
@@ -56,29 +57,29 @@ class Walk:
     def page(self, size: int) -> Op[dict[bytes, Shard]]:
         """Return about `size` members after the place reached, in order, each with its shard."""
         each, span = size // len(self.sets) + 1, (b"(" + self.reached, b"[" + self.last)
-        asking = [("ZRANGEBYLEX", shard.prefix + name, *span, "LIMIT", 0, each) for shard, name in self.sets]
-        pages = yield from run_on_shard(self.shard, asking)
-        whole_to = min((page[-1] for page in pages if len(page) == each), default=self.last)
+        requests = [("ZRANGEBYLEX", shard.prefix + name, *span, "LIMIT", 0, each) for shard, name in self.sets]
+        pages = yield from run_on_shard(self.shard, requests)
+        complete_up_to = min((page[-1] for page in pages if len(page) == each), default=self.last)
         shards = {member: shard for (shard, _), page in zip(self.sets, pages, strict=True) for member in page}
         if len(pages) == 1:
             return shards
         # Past the end of a full page, that page's set may have members that were not read.
-        return {member: shards[member] for member in sorted(shards) if member <= whole_to}
+        return {member: shards[member] for member in sorted(shards) if member <= complete_up_to}
 
-    def note(self, commands: Commands, member: bytes) -> None:
+    def save_position(self, commands: Commands, member: bytes) -> None:
         """Append the command that stores `member` as the place that this job has reached."""
         commands.add("HSET", self.meta).extend((self.field, self.job + member))
 
 
-class _Batch(Write):
+class _TransformBatch(Write):
     """One atomic write that transforms rows and moves the walk past them, so that no row is done twice."""
 
     def __init__(
         self,
         catalog: Catalog,
         related: RelatedStores,
-        walk: Walk,
-        places: list[Place],
+        walk: ResumableWalk,
+        places: list[WalkPosition],
         rows: dict[str, Doc],
         transform: Transform,
     ) -> None:
@@ -87,7 +88,7 @@ class _Batch(Write):
         self.store = walk.shard.store
         self.seen: dict[str, Doc | None] = {place.key: rows.get(place.key) for place in places}
         self.known[self.store].update(self.seen)
-        self.made: dict[str, Doc] | None = None
+        self.transformed: dict[str, Doc] | None = None
 
     def _stop_at_busy_row(self) -> None:
         """Cut the batch short before the first row that has changed, or to that row alone if it is first.
@@ -103,7 +104,7 @@ class _Batch(Write):
             del known[place.key], self.seen[place.key]
         del self.places[kept:]
         if busy == 0:  # transform the row again, as it is now
-            self.seen, self.made = {self.places[0].key: known[self.places[0].key]}, None
+            self.seen, self.transformed = {self.places[0].key: known[self.places[0].key]}, None
 
     def fill_draft(self, draft: Draft) -> None:
         self._stop_at_busy_row()
@@ -111,14 +112,14 @@ class _Batch(Write):
         rows = {key: doc for key in self.seen if (doc := draft.get(store, key))}
         if store.server.cluster:  # one that has turned up in another slot is a new row
             rows = {key: doc for key, doc in rows.items() if store.shard_of(doc.data).slot == slot}
-        if self.made is None:
-            self.made = self.transform(rows)
-        for key, doc in self.made.items():
+        if self.transformed is None:
+            self.transformed = self.transform(rows)
+        for key, doc in self.transformed.items():
             if key in rows:
                 draft.put(store, key, doc)
 
     def add_extra_commands(self, draft: Draft, commands: Callable[[Shard], Commands]) -> None:
-        self.walk.note(commands(self.walk.shard), self.places[-1].member)
+        self.walk.save_position(commands(self.walk.shard), self.places[-1].member)
 
 
 def _queue_unlisted_rows(store: Store) -> Op[None]:
@@ -138,29 +139,33 @@ def _queue_unlisted_rows(store: Store) -> Op[None]:
     yield from scan_rows(store, queue)
 
 
-def transform_rows(catalog: Catalog, store: Store, job: int, transform: Transform, counter: Counter) -> Op[None]:
+def transform_rows(
+    catalog: Catalog, store: Store, job: int, transform: Transform, counter: ProgressCounter
+) -> Op[None]:
     """Transform each row once for this job, as it is at that moment, beside live writers."""
     related = yield from catalog.with_parents(store)
     yield from _queue_unlisted_rows(store)
     for shards in shards_by_slot(
         [store]
     ).values():  # a row can move between a slot's partitions, so they are walked as one
-        walk = Walk(
+        walk = ResumableWalk(
             [(shard, name) for shard in shards for name in (primary_key_set(store), _QUEUE)], "transformed", job
         )
         yield from walk.start()
-        pace = StepSizer(BATCH)
-        while members := (yield from walk.page(2 * pace.size)):
-            places = [Place(member, shard, key_in(member.decode())) for member, shard in members.items()][: pace.size]
+        sizer = StepSizer(ROWS_PER_SCRIPT)
+        while members := (yield from walk.page(2 * sizer.size)):
+            places = [WalkPosition(member, shard, key_in(member.decode())) for member, shard in members.items()][
+                : sizer.size
+            ]
             rows: dict[str, Doc] = {}
             for shard in dict.fromkeys(place.shard for place in places):
                 rows |= yield from fetch_rows(shard, [place.key for place in places if place.shard is shard])
             decode_together(rows)
-            pace.observe([doc.text for doc in rows.values()])
-            asked, batch = len(places), _Batch(catalog, related, walk, places, rows, transform)
+            sizer.observe([doc.text for doc in rows.values()])
+            asked, batch = len(places), _TransformBatch(catalog, related, walk, places, rows, transform)
             yield from batch.run()
             if len(batch.places) < asked:
-                pace.size = len(batch.places)
+                sizer.size = len(batch.places)
             walk.reached = batch.places[-1].member
-            counter.add(sum(key in batch.seen for key in batch.made or ()))
+            counter.add(sum(key in batch.seen for key in batch.transformed or ()))
         yield from run_on_shard(shards[0], [("UNLINK", *(shard.prefix + _QUEUE for shard in shards))], write=True)
