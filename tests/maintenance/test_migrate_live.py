@@ -127,7 +127,7 @@ class Traffic:
 
 @pytest.fixture(autouse=True)
 def small_steps(monkeypatch):
-    monkeypatch.setattr("rlj_om.maintenance.steps.indexing.STEP", 8)
+    monkeypatch.setattr("rlj_om.maintenance.steps.indexing.ITEMS_PER_STEP", 8)
 
 
 def test_readers_are_right_between_any_two_steps_of_adding_and_dropping(place):

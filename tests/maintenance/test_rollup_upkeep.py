@@ -103,7 +103,7 @@ def test_check_finds_wrong_totals_and_builds_them_again(each_backend, damage):
 
 
 def test_check_reports_nothing_beside_a_writer(each_backend, monkeypatch):
-    monkeypatch.setattr("rlj_om.maintenance.checking.rollups.STEP", 2)
+    monkeypatch.setattr("rlj_om.maintenance.checking.rollups.ITEMS_PER_STEP", 2)
     Sale = sale(each_backend, each_backend.base(), BY_STATE)
     Sale.add([Sale(id=n, state="ab"[n % 2], price=1) for n in range(30)])
     assert rlj_om.check(Sale) == []
