@@ -1,4 +1,4 @@
-"""Which server, and which tenant's keys, a model uses."""
+"""Decides which server, and which tenant's keys, a model uses."""
 
 import asyncio
 import inspect
@@ -31,14 +31,14 @@ from rlj_om.wire.server import Server
 
 T = TypeVar("T")
 BackendChoice = Literal["auto", Backend]
-_Plain = redis.Redis | redis.RedisCluster | redis.asyncio.Redis | redis.asyncio.RedisCluster
+_PlainClient = redis.Redis | redis.RedisCluster | redis.asyncio.Redis | redis.asyncio.RedisCluster
 if TYPE_CHECKING:  # these can be imported only with redis-py's circuit-breaker extra
     from redis.asyncio.multidb.client import MultiDBClient as AsyncMultiDBClient
     from redis.multidb.client import MultiDBClient
 
-    Client = _Plain | MultiDBClient | AsyncMultiDBClient
+    Client = _PlainClient | MultiDBClient | AsyncMultiDBClient
 else:
-    Client = _Plain
+    Client = _PlainClient
 
 _BACKEND_CHOICES = get_args(BackendChoice)
 _DEFAULT_URL = "redis://localhost:6379"
@@ -51,14 +51,18 @@ _catalogs: "weakref.WeakValueDictionary[tuple[Any, ...], Catalog]" = weakref.Wea
 
 
 def _backend(choice: str = "auto") -> str:
+    """Return the backend for new tables: the one given, or else that of `connect`, or else RLJ_BACKEND's."""
+    if choice == "auto" and _default:
+        choice = _default.backend
     if choice == "auto":
-        choice = (_default.backend if _default else "auto").replace("auto", os.environ.get("RLJ_BACKEND") or "auto")
+        choice = os.environ.get("RLJ_BACKEND") or "auto"
     if choice not in _BACKEND_CHOICES:
         raise QueryError(f"The backend (or RLJ_BACKEND) is 'auto', 'search' or 'buckets', not {choice!r}.")
     return choice
 
 
 def _client_for(url: str) -> redis.Redis:
+    """Return a client for a URL. The error for a bad URL never quotes it, as it may hold a password."""
     with suppress(ValueError):  # its message may quote the password
         parts = urlsplit(url)
         # A password that holds one of / ? # ends the address early, and would be taken for a host or a port.
@@ -71,12 +75,14 @@ def _client_for(url: str) -> redis.Redis:
 
 
 class _Connection:
+    """One database and login, with the catalog of its tables."""
+
     def __init__(self, target: str | Client, backend: str = "auto") -> None:
         self.target = target
         self.backend = backend
         if isinstance(target, str):
             target = _client_for(target)
-        elif not isinstance(target, _Plain):
+        elif not isinstance(target, _PlainClient):
             raise QueryError(f"Connect with a URL or a redis-py client, not a {type(target).__name__}.")
         self._clients: dict[type, Any] = {}
         remap = getattr(getattr(target, "nodes_manager", None), "address_remap", None)
@@ -85,6 +91,7 @@ class _Connection:
         self.catalog = _catalogs.setdefault((self.identity, ""), Catalog(self.server, _backend))
 
     def catalog_for(self, tenant: str) -> Catalog:
+        """Return the catalog of a tenant's tables, and mark that tenant as recently used."""
         key, server = (self.identity, tenant), self.catalog.server
         with _lock:
             if (catalog := _tenants.get(key)) is None:
@@ -99,7 +106,10 @@ class _Connection:
 
     @property
     def client(self) -> Any:
-        """For the user's own commands. That a URL leads to a cluster is known once a model has been used."""
+        """A redis-py client for the user's own commands.
+
+        That a URL leads to a cluster is known only once a model has been used.
+        """
         if not isinstance(self.target, str):
             return self.target
         cls = redis.RedisCluster if self.catalog.server.routed else redis.Redis
@@ -108,7 +118,7 @@ class _Connection:
         return self._clients[cls]
 
 
-class _Failover:
+class _FailoverConnection:
     """A MultiDBClient, which stands for whichever of its databases is in use."""
 
     def __init__(self, client: Any, backend: str) -> None:
@@ -122,6 +132,7 @@ class _Failover:
         self._members: dict[Any, _Connection] = {}
 
     def _active(self) -> _Connection:
+        """Return the connection to the client's active database or, if that is failing, to a healthy one."""
         # It changes its own choice only when a command goes through it, and ours do not.
         database = self.client.command_executor.active_database
         if database.circuit.state.name != "CLOSED":
@@ -143,16 +154,17 @@ class _Failover:
         return self._active().catalog_for(tenant)
 
 
-_Target = _Connection | _Failover
+_Target = _Connection | _FailoverConnection
 
 
 def _open(target: str | Client, backend: str = "auto") -> _Target:
+    """Make a new connection for a URL or a client. Nothing is sent."""
     several = any(cls.__name__ == "MultiDBClient" for cls in type(target).__mro__)
-    return _Failover(target, backend) if several else _Connection(target, backend)
+    return _FailoverConnection(target, backend) if several else _Connection(target, backend)
 
 
-class _Default:
-    """What `connect` has set, at the top level or in one `connected` block."""
+class _DefaultSetting:
+    """The connection that `connect` has set, at the top level or in one `connected` block."""
 
     def __init__(self, connection: _Target | None) -> None:
         self.connection = connection
@@ -161,14 +173,17 @@ class _Default:
         with suppress(RuntimeError):  # no loop is running
             self.task = asyncio.current_task()
 
-    def runs_beside(self, new: "_Default") -> bool:
-        """Whether the code in this block can run while the new one is open. That which runs a loop cannot."""
+    def runs_beside(self, new: "_DefaultSetting") -> bool:
+        """Say whether this block's code can run while the new block is open, in another thread or task.
+
+        Plain code that is running the new block's event loop cannot.
+        """
         return self.process == new.process and (self.thread != new.thread or self.task not in (None, new.task))
 
 
 _lock = threading.RLock()
 _default: _Target | None = None  # that of the last of `_defaults`
-_defaults = [_Default(None)]
+_defaults = [_DefaultSetting(None)]
 _chosen: ContextVar[_Target | None] = ContextVar("rlj_om.connection", default=None)  # by `using`
 _connections: OrderedDict[Any, _Target] = OrderedDict()  # those of `using`, REDIS_OM_URL and Meta.database
 _tenants: OrderedDict[tuple[Any, ...], Catalog] = OrderedDict()
@@ -176,12 +191,14 @@ _uses = itertools.count(1)
 
 
 def _forget_idle_tenants() -> None:
+    """Drop the catalogs of the least recently used tenants until the caches are within their limits."""
     plans = sum(catalog.caches.size() for catalog in _tenants.values())
     while len(_tenants) > _MOST_TENANTS or plans > _MOST_PLANS:
         plans -= _tenants.popitem(last=False)[1].caches.size()
 
 
-def _connection(target: str | Client) -> _Target:
+def _cached_connection(target: str | Client) -> _Target:
+    """Return the cached connection for a URL or a client. Beyond the limit, close the least recently used."""
     key = target if isinstance(target, str) else id(target)
     try:
         _connections.move_to_end(key)
@@ -198,11 +215,12 @@ def _connection(target: str | Client) -> _Target:
 
 
 def _current() -> _Target:
-    return _chosen.get() or _default or _connection(os.environ.get("REDIS_OM_URL") or _DEFAULT_URL)
+    """Return the connection that `using` has chosen, or else `connect`, or else REDIS_OM_URL."""
+    return _chosen.get() or _default or _cached_connection(os.environ.get("REDIS_OM_URL") or _DEFAULT_URL)
 
 
 def connect(url_or_client: str | Client, backend: BackendChoice = "auto") -> None:
-    """Sets the server for every model that has no `Meta.database`. Nothing is sent until a model is used.
+    """Set the server for every model that has no `Meta.database`. Nothing is sent until a model is used.
 
     `backend` applies to new tables. One that exists keeps its own.
     """
@@ -212,6 +230,7 @@ def connect(url_or_client: str | Client, backend: BackendChoice = "auto") -> Non
 
 
 def _apply_default() -> None:
+    """Make the connection of the latest `connect` or `connected` the default one."""
     global _default
     connection = _default = _defaults[-1].connection
     # It may be another server at an old address, or the same one with other settings.
@@ -222,9 +241,13 @@ def _apply_default() -> None:
 
 @contextmanager
 def connected(url_or_client: str | Client, backend: BackendChoice = "auto") -> Iterator[None]:
-    """`connect` for the length of a block. It holds for every thread and task; `using` holds for one."""
+    """Set the server as `connect` does, for the length of a block.
+
+    The setting holds for every thread and task. To choose a server for just one, see `using`.
+    """
     _backend(backend)
-    block = _Default(new := _open(url_or_client, backend))
+    new = _open(url_or_client, backend)
+    block = _DefaultSetting(new)
     with _lock:
         for other in _defaults[1:]:
             if other.runs_beside(block) and other.connection and other.connection.identity != new.identity:
@@ -242,8 +265,11 @@ def connected(url_or_client: str | Client, backend: BackendChoice = "auto") -> I
             _apply_default()
 
 
-class _Using:
-    """It is no decorator, since on an `async def` or a generator that would end before the code has run."""
+class _UsingBlock:
+    """A block that chooses a connection and a tenant for the current thread or task.
+
+    It is no decorator, since on an `async def` or a generator the block would end before the code has run.
+    """
 
     def __init__(self, choose: Callable[[], tuple[_Target | None, str]]) -> None:
         self._choose = choose
@@ -270,7 +296,7 @@ class _Using:
 
 
 def using(url_or_client: str | Client | None = None, *, prefix: str | None = None) -> AbstractContextManager[None]:
-    """Chooses a server, a key prefix or both, for this thread or task and the tasks that it starts.
+    """Choose a server, a key prefix or both, for this thread or task and the tasks that it starts.
 
     What is not given stays as it is. `prefix` goes before every model's own; a `Meta.database` outranks the server.
     """
@@ -279,30 +305,32 @@ def using(url_or_client: str | Client | None = None, *, prefix: str | None = Non
 
     def choose() -> tuple[_Target | None, str]:
         tenant = tenants.current.get() if prefix is None else tenants.checked(prefix)
-        return _chosen.get() if url_or_client is None else _connection(url_or_client), tenant
+        return _chosen.get() if url_or_client is None else _cached_connection(url_or_client), tenant
 
-    return _Using(choose)
+    return _UsingBlock(choose)
 
 
-def as_now() -> AbstractContextManager[None]:
-    """A block that brings back what `using` has chosen at present."""
+def capture_choices() -> AbstractContextManager[None]:
+    """Return a block that brings back, later, the server and tenant that `using` has chosen now."""
     choice = _chosen.get(), tenants.current.get()
-    return _Using(lambda: choice)
+    return _UsingBlock(lambda: choice)
 
 
 def default_client() -> Any:
+    """Return a redis-py client for the server that models without a `Meta.database` use."""
     return _current().client
 
 
 def catalog_of(table: Table) -> Catalog:
+    """Return the catalog of the server and tenant that the table uses at this moment."""
     tracing.note_model(table.name)
     own, tenant = vars(table.meta).get("database"), tenants.current.get()
-    connection = _current() if own is None else _connection(own)
+    connection = _current() if own is None else _cached_connection(own)
     return connection.catalog_for(tenant) if tenant else connection.catalog
 
 
 def with_store(table: Table, use: Callable[[Store], Op[T]]) -> Op[T]:
-    """Runs `use` on the table's store, and again on the new one if the table has been migrated meanwhile."""
+    """Run `use` on the table's store, and again on the new one if the table has been migrated meanwhile."""
     catalog = catalog_of(table)
 
     def attempt() -> Op[T]:
@@ -320,6 +348,7 @@ after_fork(_new_lock)
 
 
 def shared_catalog(tables: Iterable[Table]) -> Catalog:
+    """Return the catalog that all of the tables use. Raise QueryError if they are in different databases."""
     first, *others = tables
     catalog = catalog_of(first)
     for table in others:

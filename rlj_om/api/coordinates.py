@@ -11,7 +11,10 @@ _checked = TypeAdapter(tuple[Latitude, Longitude]).validator.validate_python
 
 
 def _from_pair(value: Any) -> Any:
-    """Pydantic reuses the first field's inner schema for the second, and that takes no pair. This is faster too."""
+    """Turn a (latitude, longitude) pair into a Coordinate, and leave any other value as it is.
+
+    Pydantic reuses the first field's inner schema for the second, and that schema takes no pair.
+    """
     return Coordinate(*_checked(value)) if isinstance(value, (tuple, list)) and len(value) == 2 else value
 
 

@@ -28,7 +28,7 @@ _tenants_wanted: ContextVar[bool] = ContextVar("rlj_om.tenants_wanted", default=
 
 @contextmanager
 def without_tenants() -> Iterator[None]:
-    """Keeps `migrate`, `dump` and the other jobs that cover every tenant to the tables outside any tenant.
+    """Keep `migrate`, `dump` and the other jobs that cover every tenant to the tables outside any tenant.
 
     A `using(prefix=...)` block still chooses its own tenant.
     """
@@ -40,16 +40,17 @@ def without_tenants() -> Iterator[None]:
 
 
 def covers_every_tenant() -> bool:
+    """Say whether a job that starts now covers every tenant, and not just the one in force."""
     return _tenants_wanted.get() and not tenants.current.get()
 
 
 def tables_of(models: Models) -> list[Table]:
-    """Returns the tables of these models or, given none, of every model that is defined, bases too."""
+    """Return the tables of these models or, given none, of every model that is defined, bases too."""
     return list(dict.fromkeys(map(table_of, models))) or _candidates(every_table())
 
 
 def _candidates(tables: Sequence[Table]) -> list[Table]:
-    """Leaves out the classes that a job should not take unless it is asked to."""
+    """Leave out the classes that a job should not take unless it is asked to."""
     # A second class for a table, such as a view of some of its fields, must not undo the indexes of the main one.
     indexed = {_location(table) for table in tables if table.model.model_config.get("index")}
     tables = [table for table in tables if table.model.model_config.get("index") or _location(table) not in indexed]
@@ -64,12 +65,13 @@ def _database(table: Table) -> object:
 
 
 def _location(table: Table) -> tuple[str, object]:
+    """Return what is equal for two classes whose rows are in the same place."""
     database = _database(table)
     return table.prefixes[-1], database if isinstance(database, str) else id(database)
 
 
 def stored_tables(models: Models) -> Op[list[Table]]:
-    """Returns the tables that a job given no models would cover, if only these models were defined."""
+    """Return the tables that a job given no models would cover, if only these models were defined."""
     tables = _candidates(tables_of(models))
     unused = []
     for table in tables:
@@ -80,7 +82,7 @@ def stored_tables(models: Models) -> Op[list[Table]]:
 
 
 def covered_tables(models: Models) -> Op[Coverage]:
-    """Finds the tables that a job covers. Those of the tenant in force, or of no tenant, come first.
+    """Find the tables that a job covers. Those of the tenant in force, or of no tenant, come first.
 
     Other tenants have only the tables that they have used. So has a base class that was not asked for by name.
     """
@@ -93,6 +95,7 @@ def covered_tables(models: Models) -> Op[Coverage]:
 
 
 def _is_stored(table: Table) -> Op[bool]:
+    """Ask the server whether the table has been set up, or has rows that redis-om wrote."""
     catalog = catalog_of(table)
     catalog.forget(table.prefix)
     if (yield from catalog.load(table.prefix)):
@@ -104,7 +107,7 @@ def _is_stored(table: Table) -> Op[bool]:
 
 
 def tenants_tables(tables: Sequence[Table]) -> Op[Coverage]:
-    """Finds the tenants that have any of these tables, in order of name, and which of the tables each has."""
+    """Find the tenants that have any of these tables, in order of name, and which of the tables each has."""
     found: set[tuple[str, Table]] = set()
     for catalog in dict.fromkeys(map(catalog_of, tables)):
         try:
@@ -122,6 +125,7 @@ def tenants_tables(tables: Sequence[Table]) -> Op[Coverage]:
 
 
 def _tenants_on(catalog: Catalog, tables: Sequence[Table]) -> Op[set[tuple[str, Table]]]:
+    """Return a (tenant, table) pair for each tenant's copy of these tables on one server."""
     by_ending: dict[str, list[Table]] = defaultdict(list)
     for table in tables:
         by_ending[table.own_prefix.removeprefix(":")].append(table)
@@ -139,7 +143,7 @@ def _tenants_on(catalog: Catalog, tables: Sequence[Table]) -> Op[set[tuple[str, 
 
 
 def for_tenant(tenant: str, job: Callable[..., Op[T]], *arguments: Any) -> Op[T]:
-    """Runs an operation as a `using(prefix=tenant)` block would. An error of the library's names the tenant."""
+    """Run an operation as a `using(prefix=tenant)` block would. An error of the library's names the tenant."""
     if tenant == tenants.current.get():
         return (yield from job(*arguments))
     context = copy_context()
@@ -152,7 +156,7 @@ def for_tenant(tenant: str, job: Callable[..., Op[T]], *arguments: Any) -> Op[T]
 
 
 def progress_for(tenant: str, progress: Progress | None) -> Progress | None:
-    """Wraps the caller's function, so that it is told the tenant and yet does not run as that tenant."""
+    """Wrap the caller's function, so that it is told the tenant and yet does not run as that tenant."""
     if progress is None or tenant == tenants.current.get():
         return progress
     context = copy_context()
@@ -162,7 +166,7 @@ def progress_for(tenant: str, progress: Progress | None) -> Progress | None:
 def each_table(
     models: Models, job: Callable[[Catalog, Table, Progress | None], Op[T]], progress: Progress | None = None
 ) -> Op[list[tuple[str, T]]]:
-    """Runs a job on each table that is covered. Returns each result after its tenant, or "" for the one in force.
+    """Run a job on each table that is covered. Return each result after its tenant, or "" for the one in force.
 
     An error ends the work on one tenant only. The first is raised once the other tenants have had their turn.
     """
@@ -190,6 +194,6 @@ def each_table(
 
 
 def abbreviated_list(names: Sequence[str]) -> str:
-    """Joins the first few names for a message, and counts the rest."""
+    """Join the first few names for a message, and counts the rest."""
     rest = len(names) - _MOST_NAMED
     return ", ".join(names[:_MOST_NAMED]) + (f" and {rest:,} more" if rest > 0 else "")

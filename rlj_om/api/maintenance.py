@@ -46,7 +46,7 @@ def _migrate(models: tuple[type[Any], ...], drop: bool, dry_run: bool, progress:
 
 
 def _note_tenant(catalog: Catalog, table: Table) -> Op[None]:
-    """Makes the record say whose table it is, since its keys do not tell a tenant from a global key prefix."""
+    """Store in the table's record whose table it is, since keys do not tell a tenant from a global key prefix."""
     while (store := (yield from catalog.load(table.prefix))) and store.record.tenant != catalog.tenant:
         yield from catalog.change_record(store, tenant=catalog.tenant)
 
@@ -113,16 +113,17 @@ def _all_tenants(models: tuple[type[Any], ...]) -> Op[list[str]]:
 
 
 def all_tenants(*models: type[Any]) -> list[str]:
-    """Lists the tenants that have a table of these models, or of any model. It walks all of the server's keys."""
+    """List the tenants that have a table of these models, or of any model. It walks all of the server's keys."""
     return run(_all_tenants(models))
 
 
 async def aall_tenants(*models: type[Any]) -> list[str]:
+    """Do as `all_tenants` does, without blocking the event loop."""
     return await arun(_all_tenants(models))
 
 
 def stored_models(*models: type[Any]) -> list[Any]:
-    """Lists those of these models, or of all, that `migrate` and `dump` take when they are given none.
+    """List those of these models, or of all, that `migrate` and `dump` take when they are given none.
 
     Unlike `all_models`, it asks the server, and so has a base class that has been used as a table itself.
     """
@@ -130,13 +131,14 @@ def stored_models(*models: type[Any]) -> list[Any]:
 
 
 async def astored_models(*models: type[Any]) -> list[Any]:
+    """Do as `stored_models` does, without blocking the event loop."""
     return [table.model for table in await arun(stored_tables(models))]
 
 
 def migrate(
     *models: type[Any], drop: bool = False, dry_run: bool = False, progress: Progress | None = None
 ) -> list[str]:
-    """Brings live tables up to date with their models. Returns the steps, in words.
+    """Bring live tables up to date with their models. Return the steps, in words.
 
     `drop` says that no program with an older model is running. Only then is an index or a constraint that a model
     lacks removed, or a change made that would break such a program. `dry_run` names those changes.
@@ -149,24 +151,30 @@ def migrate(
 async def amigrate(
     *models: type[Any], drop: bool = False, dry_run: bool = False, progress: Progress | None = None
 ) -> list[str]:
+    """Do as `migrate` does, without blocking the event loop."""
     return await arun(_migrate(models, drop, dry_run, progress))
 
 
 def check(*models: type[Any], repair: bool = False, progress: Progress | None = None) -> list[Problem]:
-    """Every disagreement between rows, indexes and constraints. `repair` mends indexes, and never deletes a row."""
+    """List every disagreement between rows, indexes and constraints.
+
+    With `repair`, it mends the indexes. It never deletes a row.
+    """
     return run(_check(models, repair, progress))
 
 
 async def acheck(*models: type[Any], repair: bool = False, progress: Progress | None = None) -> list[Problem]:
+    """Do as `check` does, without blocking the event loop."""
     return await arun(_check(models, repair, progress))
 
 
 def convert(backend: Backend, *models: type[Any], progress: Progress | None = None) -> int:
-    """Moves tables to a backend, and returns the number of rows moved. A table can be read meanwhile, not written."""
+    """Move tables to a backend, and return the number of rows moved. A table can be read meanwhile, not written."""
     return run(_convert(backend, models, progress))
 
 
 async def aconvert(backend: Backend, *models: type[Any], progress: Progress | None = None) -> int:
+    """Do as `convert` does, without blocking the event loop."""
     return await arun(_convert(backend, models, progress))
 
 
@@ -178,7 +186,7 @@ def rewrite(
     drop: bool = False,
     progress: Progress | None = None,
 ) -> int:
-    """Replaces each stored row, as a dict, with what `function` returns, then migrates. Returns the number of rows.
+    """Replace each stored row, as a dict, with what `function` returns, then migrate. Return the number of rows.
 
     The table stays in use. If it is stopped, the next call goes on from there, and no row is done twice.
     The table remembers a finished rewrite by its `name`, which defaults to one made from the function and its code.
@@ -195,31 +203,35 @@ async def arewrite(
     drop: bool = False,
     progress: Progress | None = None,
 ) -> int:
+    """Do as `rewrite` does, without blocking the event loop."""
     return await arun(_rewrite(model, function, name, drop, progress))
 
 
 def drop(*models: type[Any], progress: Progress | None = None) -> None:
-    """Removes tables, with their rows and all their keys. A parent needs its children dropped with it, or empty."""
+    """Remove tables, with their rows and all their keys. A parent needs its children dropped with it, or empty."""
     run(_drop(models, progress))
 
 
 async def adrop(*models: type[Any], progress: Progress | None = None) -> None:
+    """Do as `drop` does, without blocking the event loop."""
     await arun(_drop(models, progress))
 
 
 def status(*models: type[Any]) -> list[TableStatus]:
-    """Each table's backend, size and indexes, and what `migrate` would do. It sets up no table."""
+    """Describe each table's backend, size and indexes, and what `migrate` would do. This sets up no table."""
     return run(_status(models))
 
 
 async def astatus(*models: type[Any]) -> list[TableStatus]:
+    """Do as `status` does, without blocking the event loop."""
     return await arun(_status(models))
 
 
 def sweep(*models: type[Any]) -> int:
-    """Frees the memory of expired rows now, as reads and writes do little by little. Returns the number of rows."""
+    """Free the memory of expired rows now, as reads and writes do little by little. Return the number of rows."""
     return run(_sweep(models))
 
 
 async def asweep(*models: type[Any]) -> int:
+    """Do as `sweep` does, without blocking the event loop."""
     return await arun(_sweep(models))

@@ -14,7 +14,7 @@ from rlj_om.api.queries.query import Query, Rows
 
 
 def get_redis_connection(**options: Any) -> redis.Redis:
-    """A client that decodes replies. With no options, the models' default one."""
+    """Return the models' default client or, given redis-py's options, a new one that decodes replies."""
     if not options:
         client: redis.Redis = default_client()
         return client
@@ -29,17 +29,17 @@ def _has_command(client: Any, name: str) -> bool:
 
 
 def has_redis_json(conn: Any = None) -> bool:
-    """Whether the server has RedisJSON. Models work without it."""
+    """Say whether the server has RedisJSON. Models work without it."""
     return _has_command(conn, "JSON.SET")
 
 
 def has_redisearch(conn: Any = None) -> bool:
-    """Whether the server has RediSearch. Queries work without it."""
+    """Say whether the server has RediSearch. Queries work without it."""
     return _has_command(conn, "FT.SEARCH")
 
 
 class Migrator:
-    """`migrate()`, by redis-om's name. `module` names a package to import first, with all its modules.
+    """Runs `migrate()`, under redis-om's name. `module` names a package to import first, with all its modules.
 
     `conn` has no effect: each model is migrated on the server that holds its rows.
     """
@@ -49,24 +49,29 @@ class Migrator:
         self.migrations: list[str] = []
 
     def _import_models(self) -> None:
-        path = getattr(importlib.import_module(self.module), "__path__", []) if self.module else []
+        if not self.module:
+            return
+        path = getattr(importlib.import_module(self.module), "__path__", [])
         for found in pkgutil.walk_packages(path, f"{self.module}."):
             importlib.import_module(found.name)
 
     def detect_migrations(self) -> None:
-        """Puts the steps that `run` would take in `migrations`."""
+        """Put the steps that `run` would take in `migrations`."""
         self._import_models()
         self.migrations = migrate(dry_run=True)
 
     async def adetect_migrations(self) -> None:
+        """Do as `detect_migrations` does, without blocking the event loop."""
         self._import_models()
         self.migrations = await amigrate(dry_run=True)
 
     def run(self) -> None:
+        """Migrate every model, and put the steps that were taken in `migrations`."""
         self._import_models()
         self.migrations = migrate()
 
     async def arun(self) -> None:
+        """Do as `run` does, without blocking the event loop."""
         self._import_models()
         self.migrations = await amigrate()
 

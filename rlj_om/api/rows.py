@@ -36,7 +36,7 @@ class Row(tuple[*Ts], Generic[*Ts]):
 
 @lru_cache(maxsize=1024)
 def row_type(names: tuple[str, ...]) -> type[Row[*tuple[Any, ...]]]:
-    """The class of rows with these names, which need not be identifiers. Call it with a tuple."""
+    """Return the class of rows with these names, which need not be identifiers. Its constructor takes a tuple."""
     items = {name: property(itemgetter(at)) for at, name in enumerate(names) if not name.startswith("_")}
     return type("Row", (Row,), {**items, "__slots__": (), "_fields": names})
 
@@ -46,7 +46,7 @@ def _row(names: tuple[str, ...], values: tuple[Any, ...]) -> Any:
 
 
 class Fields:
-    """Some fields of a model. An embedded one is both `row.address.city` and `row.address__city`."""
+    """An object with some of a model's fields. An embedded field is both `row.address.city` and `row.address__city`."""
 
     __slots__ = ("__dict__",)
     _title = "Partial"
@@ -61,6 +61,7 @@ class Fields:
         return f"{self._title}({', '.join(f'{k}={v!r}' for k, v in vars(self).items() if '__' not in k)})"
 
     def _set(self, name: str, value: Any) -> None:
+        """Store a value under its name and, for a name such as `address__city`, in the nested object too."""
         vars(self)[name] = value
         outer, _, rest = name.partition("__")
         # The whole embedded model may have been asked for too.
@@ -69,7 +70,10 @@ class Fields:
 
 
 class UniqueNames:
-    """Gives back each name, with a number from `first` on if it came before. Names are compared by `fold`."""
+    """Makes names unique: a call returns its name, with a number from `first` on if that name came before.
+
+    Names are compared after `fold` is applied to them.
+    """
 
     def __init__(self, separator: str = ":", first: int = 2, fold: Callable[[str], str] = str) -> None:
         self._separator, self._first, self._fold = separator, first, fold

@@ -1,4 +1,4 @@
-"""`@atomic`: a function that runs in a transaction, and again for as long as it loses to other writers."""
+"""Runs a function in a transaction, and again for as long as it loses to other writers: `@atomic`."""
 
 import inspect
 import logging
@@ -23,12 +23,15 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _log = logging.getLogger("rlj_om.transactions")
-_MOST_RAISED = 10  # tries, where it is the function itself that raises ConflictError
+_MAX_OWN_CONFLICTS = 10  # tries, where it is the function itself that raises ConflictError
 _FEWEST_RUNS = 5  # however slow the function is. By then it has had all that it reads reserved
 
 
-class _Runs(Transaction):
-    """The runs of one call, each in a new block. They share a turn, so the oldest call wins in the end."""
+class _RerunnableTransaction(Transaction):
+    """The transaction of one `@atomic` call, which opens a new block for each run.
+
+    The runs share one reservation of rows, so the oldest call wins in the end.
+    """
 
     def __init__(self, model_changes: ModelChanges | None = None) -> None:
         super().__init__()
@@ -50,7 +53,7 @@ class _Runs(Transaction):
         """Return whether to run again, once that is likely to succeed."""
         self._failures += 1
         loss = self._latest.loss
-        is_hopeless = error.stale or (self._failures >= _MOST_RAISED and not loss)
+        is_hopeless = error.stale or (self._failures >= _MAX_OWN_CONFLICTS and not loss)
         is_out_of_time = time.monotonic() > self._deadline and self._failures >= _FEWEST_RUNS
         if self._has_committed or is_hopeless or is_out_of_time:
             return False
@@ -65,9 +68,10 @@ class _Runs(Transaction):
 
 
 @contextmanager
-def _runs_of_function(arguments: Iterable[Any]) -> Iterator[_Runs]:
+def _runs_of_function(arguments: Iterable[Any]) -> Iterator[_RerunnableTransaction]:
+    """Set up the reruns of one call, and track changes to the models among its arguments."""
     model_changes = ModelChanges(arguments)
-    runs = _Runs(model_changes)
+    runs = _RerunnableTransaction(model_changes)
     watching, lending = (
         reruns.running.set(model_changes),
         reservations.enclosing_reservation.set(runs.contender.reservation),
@@ -82,10 +86,10 @@ def _runs_of_function(arguments: Iterable[Any]) -> Iterator[_Runs]:
 
 
 def atomically(body: Callable[[], Op[T]]) -> Op[T]:
-    """Run an operation of ours as `atomic` runs a function. In an open block it just joins that."""
+    """Run one of the library's operations as `atomic` runs a function. In an open block, just join that block."""
     if current():
         return (yield from body())
-    runs = _Runs()
+    runs = _RerunnableTransaction()
     try:
         while True:
             block = runs._new_block()
@@ -116,7 +120,7 @@ def atomic(function: Callable[P, T]) -> Callable[P, T]:
     if not callable(function) or inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise QueryError("@atomic takes a plain or async function. A generator would run after its transaction.")
 
-    def called(*arguments: P.args, **options: P.kwargs) -> T:
+    def call_plain_function(*arguments: P.args, **options: P.kwargs) -> T:
         result = function(*arguments, **options)
         if inspect.iscoroutine(result):
             result.close()
@@ -127,12 +131,12 @@ def atomic(function: Callable[P, T]) -> Callable[P, T]:
     def run_blocking(*arguments: P.args, **options: P.kwargs) -> T:
         if current():
             with Transaction():
-                return called(*arguments, **options)
+                return call_plain_function(*arguments, **options)
         with _runs_of_function([function, *arguments, *options.values()]) as runs:
             while True:
                 try:
                     with runs:
-                        return called(*arguments, **options)
+                        return call_plain_function(*arguments, **options)
                 except ConflictError as conflict:
                     if not blocking.advance(runs.prepare_rerun(conflict)):
                         raise

@@ -19,7 +19,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, cast
 from rlj_om.api.blocks.transaction import transaction
 from rlj_om.api.writes import changes, pipelines, saving
 from rlj_om.api.writes.changes import TimeToLive
-from rlj_om.api.writes.overridden import brings_overrides, has_override, overrides
+from rlj_om.api.writes.overridden import has_override, inserts_related_with_override, overrides
 from rlj_om.errors import QueryError, UniqueError
 from rlj_om.transactions import scope
 from rlj_om.transactions.block import current
@@ -31,13 +31,13 @@ T = TypeVar("T")
 
 
 class SaveOptions(NamedTuple):
-    """How a row is to be saved. With `insist`, it is an error for `nx` to hold it back."""
+    """How a row is to be saved. With `raise_if_skipped`, it is an error for `nx` to hold it back."""
 
     nx: bool = False
     xx: bool = False
     force: bool = False
     ttl: TimeToLive = None
-    insist: bool = False
+    raise_if_skipped: bool = False
 
 
 @dataclass(slots=True)
@@ -68,6 +68,7 @@ _request: ContextVar[SaveRequest | None] = ContextVar("rlj_om_save_request", def
 
 @contextmanager
 def _requesting(request: SaveRequest) -> Iterator[None]:
+    """Leave the request in the context, where `RedisModel.save` finds it, while an override runs."""
     token = _request.set(request)
     try:
         yield
@@ -77,7 +78,7 @@ def _requesting(request: SaveRequest) -> Iterator[None]:
 
 
 def perform(step: Step[T]) -> T:
-    """Carries out a step, and returns its result."""
+    """Carry out a step, and return its result."""
     if isinstance(step, SaveRequest):
         if not overrides(type(step.row), "save"):
             return cast(T, perform(step.write(SaveOptions())))
@@ -106,7 +107,7 @@ def _perform_in_thread(request: SaveRequest, covering: scope.TransactionScope | 
 
 
 async def aperform(step: Step[T]) -> T:
-    """As `perform`. Where a model overrides only `save`, that runs in a thread."""
+    """Carry out a step as `perform` does, in async code. Where a model overrides only `save`, that runs in a thread."""
     if isinstance(step, SaveRequest):
         if not has_override(type(step.row)):
             return cast(T, await aperform(step.write(SaveOptions())))
@@ -133,17 +134,18 @@ async def aperform(step: Step[T]) -> T:
 
 
 def _request_for(row: Any) -> SaveRequest | None:
+    """Return the library's pending request to save this row, if there is one."""
     request = _request.get()
     return request if request and request.row is row and not request.is_taken else None
 
 
 def skips_override(row: Any) -> bool:
-    """Whether `asave` has been reached without a call of the `save` that the model overrides."""
+    """Say whether `asave` has been reached without a call of the `save` that the model overrides."""
     return overrides(type(row), "save") and not overrides(type(row), "asave") and not _request_for(row)
 
 
 def requested_write(row: Any, options: SaveOptions) -> Step[Any]:
-    """What `RedisModel.save` does: the write that the library has requested for this row, or else a plain one."""
+    """Return the write that the library has requested for this row, or else a plain save."""
     if request := _request_for(row):
         request.is_taken = True
         return request.write(options)
@@ -151,30 +153,37 @@ def requested_write(row: Any, options: SaveOptions) -> Step[Any]:
 
 
 def save(row: Any, **arguments: Any) -> SaveRequest:
-    """Saves a row as a call of its `save` with these arguments would."""
+    """Return the step that saves a row as a call of its `save` with these arguments would."""
     return SaveRequest(row, partial(write, row), arguments)
 
 
 def insert(row: Any, ttl: TimeToLive) -> SaveRequest:
-    """Inserts a row, whose key must be free."""
-    return SaveRequest(row, lambda options: write(row, inserting(options, ttl)))
+    """Return the step that inserts a row, whose key must be free."""
+    return SaveRequest(row, lambda options: write(row, insert_options(options, ttl)))
 
 
-def inserting(options: SaveOptions, ttl: TimeToLive = None) -> SaveOptions:
-    """The options of an insert. The caller's time to live comes before one that the override gives."""
-    return SaveOptions(nx=True, ttl=options.ttl if ttl is None else ttl, insist=True)
+def insert_options(options: SaveOptions, ttl: TimeToLive = None) -> SaveOptions:
+    """Return the options of an insert. The caller's time to live comes before one that the override gives."""
+    return SaveOptions(nx=True, ttl=options.ttl if ttl is None else ttl, raise_if_skipped=True)
 
 
 def write(row: Any, options: SaveOptions) -> Step[Any]:
-    """Writes a row with the new rows in its relations. The row's own override has been called by now."""
-    if not brings_overrides(row):
+    """Return the step that writes a row with the new rows in its relations. Its own override has been called by now."""
+    if not inserts_related_with_override(row):
         return saving.save(row, *options)
     together = Procedure(write_with_related(row, options), is_atomic=True)
-    return Procedure(_unless_taken(row, together)) if options.nx and not (options.insist or current()) else together
+    return (
+        Procedure(_unless_taken(row, together))
+        if options.nx and not (options.raise_if_skipped or current())
+        else together
+    )
 
 
 def _unless_taken(row: Any, step: Step[Any]) -> Generator[Step[Any], Any, Any]:
-    """In a transaction a failed `nx` is an error, but this caller has opened none and expects None."""
+    """Perform the step, and return None if the row's key is taken.
+
+    In a transaction a failed `nx` is an error, but this caller has opened none and expects None.
+    """
     try:
         return (yield step)
     except UniqueError as error:
@@ -184,12 +193,12 @@ def _unless_taken(row: Any, step: Step[Any]) -> Generator[Step[Any], Any, Any]:
 
 
 def queue(pipeline: Any, row: Any, options: SaveOptions) -> Any:
-    """Adds a row's save to a redis-py pipeline."""
+    """Add a row's save to a redis-py pipeline."""
     return pipelines.queue(pipeline, *_pipelined(row, options))
 
 
 def queue_all(pipeline: Any, rows: Sequence[Any]) -> None:
-    """Adds the saves of many rows to a pipeline. Those that have no override are all validated first."""
+    """Add the saves of many rows to a pipeline. Those that have no override are all validated first."""
     prepared = [None if overrides(type(row), "save") else _pipelined(row, SaveOptions()) for row in rows]
     for row, intents in zip(rows, prepared, strict=True):
         if intents is None:
@@ -199,7 +208,8 @@ def queue_all(pipeline: Any, rows: Sequence[Any]) -> None:
 
 
 def _pipelined(row: Any, options: SaveOptions) -> list[Intent]:
-    if brings_overrides(row):
+    """Return the intents that save a row in a pipeline, where no related row's override can be called."""
+    if inserts_related_with_override(row):
         raise QueryError(
             f"A pipeline cannot save this {type(row).__name__} with related rows whose model overrides save(). "
             "Use rlj_om.transaction()."
@@ -211,20 +221,23 @@ def _pipelined(row: Any, options: SaveOptions) -> list[Intent]:
 
 
 def write_with_related(row: Any, options: SaveOptions) -> Generator[Step[Any], Any, Any]:
-    """In a transaction, writes a row and its new related rows. Those that have an override each go through it."""
-    graph = saving.Graph(row)
+    """Write a row and its new related rows, inside a transaction.
+
+    A related row whose model has an override goes through that: a parent before the row, and a child after it.
+    """
+    graph = saving.RelatedRows(row)
     yield graph.number()
     apart = [other for other in graph.new_rows if has_override(type(other))]
     children = [other for other in apart if graph.has_new_parent(other)]
 
     def request(other: Any) -> SaveRequest:
-        return SaveRequest(other, lambda options: changes.result_of(graph.insert(other, options.ttl)))
+        return SaveRequest(other, lambda options: changes.write_intents(graph.insert(other, options.ttl)))
 
     for other in apart:
         if not graph.has_new_parent(other):
             yield request(other)
     intents = yield graph.intents(options.nx, options.xx, options.force, options.ttl, apart)
-    yield changes.result_of(*intents)
+    yield changes.write_intents(*intents)
     for child in children:
         yield request(child)
     return row
@@ -234,11 +247,11 @@ def write_with_related(row: Any, options: SaveOptions) -> Generator[Step[Any], A
 
 
 def add(models: Iterable[Any]) -> Step[list[Any]]:
-    """Saves rows in batches, but one at a time where an override is to be called."""
+    """Save rows in batches, but one at a time where an override is to be called."""
     is_overridden: Callable[[type], bool] = cache(has_override)
 
     def is_saved_alone(row: Any) -> bool:
-        return is_overridden(type(row)) or (hasattr(type(row), "__relations__") and brings_overrides(row))
+        return is_overridden(type(row)) or (hasattr(type(row), "__relations__") and inserts_related_with_override(row))
 
     if isinstance(models, Sequence):
         doubtful = {cls for cls in set(map(type, models)) if is_overridden(cls) or getattr(cls, "__relations__", None)}
@@ -248,8 +261,9 @@ def add(models: Iterable[Any]) -> Step[list[Any]]:
 
 
 def _add(groups: Iterable[tuple[bool, Iterable[Any]]]) -> Generator[Step[Any], Any, list[Any]]:
+    """Save groups of rows in order: one at a time where a group's flag is set, and otherwise in batches."""
     done: list[Any] = []
-    with changes.telling_written(done):
+    with changes.reporting_written_rows(done):
         for alone, rows in groups:
             if not alone:
                 yield saving.add_in_batches(rows, done)

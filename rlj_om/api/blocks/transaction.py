@@ -1,4 +1,4 @@
-"""Blocks: `with transaction()`, `on_commit` and `autonomous`."""
+"""The transaction blocks that users open: `transaction()`, `on_commit` and `autonomous`."""
 
 import asyncio
 import inspect
@@ -52,11 +52,12 @@ class Transaction:
         return covering if covering and covering.block is own.block else own
 
     def _queue(self, intents: Sequence[Intent], catalog: Catalog | None = None) -> None:
+        """Add writes to the block without reading anything, as soon as no other task is using it."""
         covering = self._callers_scope()
         if intents:
             covering.note_use()
-            detached = list(map(changes.detached, intents))
-            covering.when_free(covering.block.admit(catalog or changes.catalog_for(intents), detached))
+            with_copied_values = list(map(changes.with_copied_values, intents))
+            covering.when_free(covering.block.admit(catalog or changes.catalog_for(intents), with_copied_values))
 
     def save(
         self,
@@ -83,11 +84,15 @@ class Transaction:
                 for row in rows:
                     self.save(row)
                 continue
-            for intents in saving.each_group(rows):
+            for intents in saving.saves_in_groups(rows):
                 self._queue(run_unguarded(intents))
 
     def update(self, model: Any, /, **fields: Any) -> None:
-        """Write only these fields. The model takes the new values at the commit."""
+        """Write only these fields. The model takes the new values at the commit.
+
+        A computed value, as in `hits=Page.hits + 1`, is worked out at the commit and never conflicts. With
+        `row.update` it can conflict, because the model gets the result at once.
+        """
         intent = changes.update(model, fields)
         self._queue([intent], connection.catalog_of(intent.table))
 
@@ -126,11 +131,13 @@ class Transaction:
         return scope.current()
 
     def _begin_savepoint(self, around: TransactionScope) -> Self:
+        """Open this as a savepoint inside a transaction that is already open."""
         self._scope = around.open_savepoint()
         self._savepoint, self._token = self._scope.block.savepoint(), scope.innermost.set(self._scope)
         return self
 
     def _begin_block(self, block: Block, opener: str = "") -> Self:
+        """Open this as an outermost transaction. `opener` names the package whose code opens it."""
         if opener == "fastapi":
             block.late_dependency = frameworks.LateDependency.being_started()
         self._scope = TransactionScope(block, None, is_call=block.is_implicit)
@@ -141,7 +148,10 @@ class Transaction:
         return Block(Contender())
 
     def _end(self, error: BaseException | None) -> Op[list[Callback]] | None:
-        """Leave the block. Return what is left to do, which gives the callbacks."""
+        """Leave the block, and roll it back if there was an error or a task is still using it.
+
+        For an outermost block, return the operation that finishes it and gives its callbacks. Otherwise return None.
+        """
         ending, token, self._scope, self._token = self._scope, self._token, None, None
         assert ending and token
         with suppress(ValueError):  # it ends in another context than it began in, where its scope is then ignored
@@ -171,6 +181,7 @@ class Transaction:
         return None
 
     def _finish(self, ended: TransactionScope, block: Block, error: Exception | None) -> Op[list[Callback]]:
+        """Commit the block, or report the error to it, then close it and return its callbacks."""
         lock = ended.innermost_lock
         try:
             if error is None:
@@ -237,6 +248,7 @@ class Transaction:
 
 
 def _raise_first(failures: list[Exception]) -> None:
+    """Raise the first error of the on_commit callbacks, if there is one, and log the others."""
     for failure in failures[1:]:
         _log.error("An on_commit callback failed", exc_info=failure)
     if failures:
@@ -249,6 +261,7 @@ def _nothing_awaits() -> QueryError:
 
 
 def _call_without_awaiting(callback: Callable[[], Any]) -> None:
+    """Call a callback from plain code. Raise QueryError if its result would need to be awaited."""
     result = callback()
     if inspect.isawaitable(result) and not asyncio.isfuture(result):  # a task runs whether it is awaited or not
         if inspect.iscoroutine(result):
@@ -257,12 +270,13 @@ def _call_without_awaiting(callback: Callable[[], Any]) -> None:
 
 
 def _call_after_commit(covering: TransactionScope | None, callback: Callable[[], Any]) -> None:
+    """Add a callback to the scope's transaction or, if there is none, call it now."""
     if not callable(callback):
         raise QueryError("on_commit() takes a function, as in on_commit(lambda: send(mail)).")
     if inspect.iscoroutinefunction(callback) and not (covering and covering.block.awaits):
         raise _nothing_awaits()
     if covering:
-        covering.when_free(partial(covering.block.callbacks.append, Callback(callback, connection.as_now())))
+        covering.when_free(partial(covering.block.callbacks.append, Callback(callback, connection.capture_choices())))
     else:
         _call_without_awaiting(callback)
 
@@ -278,7 +292,10 @@ def on_commit(callback: Callable[[], Any]) -> None:
 
 
 class _Autonomous:
-    """It is no decorator, since on an `async def` or a generator that would end before the code has run."""
+    """A block whose calls are outside any transaction.
+
+    It is no decorator, since on an `async def` or a generator the block would end before the code has run.
+    """
 
     def __enter__(self) -> None:
         self._outside = scope.within(None)

@@ -1,4 +1,4 @@
-"""Finding a row by some of its fields, and creating it if there is none, as one transaction."""
+"""Finds a row by some of its fields, and creates it if there is none, as one transaction."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from rlj_om.api.blocks.overrides import Procedure, SaveOptions, SaveRequest, Ste
 from rlj_om.api.expressions.sources import table_of
 from rlj_om.api.expressions.terms import Expr
 from rlj_om.api.writes import changes, creating, saving
-from rlj_om.api.writes.overridden import brings_overrides, has_override
+from rlj_om.api.writes.overridden import has_override, inserts_related_with_override
 from rlj_om.api.writes.sequences import UNNUMBERED
 from rlj_om.compat.core_schemas import partial_validator
 from rlj_om.errors import QueryError, StorageError
 from rlj_om.wire.effects import Op
 
 
-class _Found(BaseException):
+class _RowExists(BaseException):
     """The row turned out to exist, so an overridden `save` must not go on as if it had inserted one."""
 
     def __init__(self, query: Any) -> None:
@@ -41,7 +41,7 @@ class Upsert:
         self._changes = defaults if update else None
 
     def step(self) -> Step[tuple[Any, bool]]:
-        """Its result is the row, and whether that was created."""
+        """Return the step that does the call's work. Its result is the row, and whether the row was created."""
         related = self._model.__relations__.keys() & self._arguments.keys()
         if related or has_override(self._model):
             return Procedure(self._through_overrides())
@@ -51,13 +51,17 @@ class Upsert:
         return self._model.find(*(_equal(self._model, name, value) for name, value in values.items()))
 
     def _find(self, query: Any) -> Op[Any]:
+        """Return the query's only row, updated if this is `update_or_create`, or None."""
         row = yield from query._one_or_none()
         if row is not None and self._changes:
-            yield from changes.result_of(changes.update(row, self._changes))
+            yield from changes.write_intents(changes.update(row, self._changes))
         return row
 
     def _matching_as_stored(self, new: Any) -> Any:
-        """A query for the values that the new row would be stored with, or None if those are the ones given."""
+        """Return a query for the values that the new row would be stored with.
+
+        Return None if validators and hooks leave those values as they were given.
+        """
         auto_key, stored = self._table.triggers.auto_key, new
         if self._table.triggers.before_save:
             number = {auto_key: UNNUMBERED} if auto_key and new.pk is None else None
@@ -67,6 +71,7 @@ class Upsert:
         return None if self._wanted | values == self._wanted else self._matching(self._wanted | values)
 
     def _find_or_insert(self) -> Op[tuple[Any, bool]]:
+        """Find the row by the values given, or else by those it would be stored with, or else insert it."""
         row = yield from self._find(self._query)
         if row is not None:
             return row, False
@@ -75,10 +80,13 @@ class Upsert:
         row = None if query is None else (yield from self._find(query))
         if row is not None:
             return row, False
-        return (yield from saving.save(new, *overrides.inserting(SaveOptions()))), True
+        return (yield from saving.save(new, *overrides.insert_options(SaveOptions()))), True
 
     def _through_overrides(self) -> Generator[Step[Any], Any, tuple[Any, bool]]:
-        """An override is called only for a row that seems to be missing. The write inside it looks again."""
+        """Find the row, or insert it through the model's overridden `save`.
+
+        The override is called only for a row that seems to be missing. The write inside the override looks again.
+        """
         query = self._query
         while True:
             row = yield atomically(partial(self._find, query))
@@ -87,13 +95,14 @@ class Upsert:
             new = creating.new_row(self._model, self._arguments)
             try:
                 yield SaveRequest(new, partial(self._insert_if_missing, new))
-            except _Found as found:  # it is updated out here, since the override may have rolled a transaction back
+            except _RowExists as found:  # it is updated out here, since the override may have rolled a transaction back
                 query = found.query
             else:
                 return new, True
 
     def _insert_if_missing(self, new: Any, options: SaveOptions) -> Step[Any]:
-        options = overrides.inserting(options)
+        """Return the step that inserts the row atomically, or raises _RowExists if a match has appeared."""
+        options = overrides.insert_options(options)
 
         def find_match() -> Op[Any]:
             for query in (self._query, self._matching_as_stored(new)):
@@ -114,10 +123,14 @@ class Upsert:
             return match
 
         def steps() -> Generator[Step[Any], Any, Any]:
-            is_alone = not brings_overrides(new)
-            match = yield atomically(insert_alone) if is_alone else Procedure(insert_with_related(), is_atomic=True)
+            needs_only_own_values = not inserts_related_with_override(new)
+            match = (
+                yield atomically(insert_alone)
+                if needs_only_own_values
+                else Procedure(insert_with_related(), is_atomic=True)
+            )
             if match is not None:
-                raise _Found(match)
+                raise _RowExists(match)
             return new
 
         return Procedure(steps())
@@ -128,14 +141,14 @@ def _attribute(owner: Any, name: str) -> Any:
 
 
 def _by_field(model: Any, values: dict[str, Any]) -> dict[str, Any]:
-    """The same, with fields in place of `pk` and of relations."""
+    """Return the values with fields in place of `pk` and of relations."""
     relations = model.__relations__
     pairs = creating.with_key_fields(model, values).items()
     return dict(relations[name].assignment(value) if name in relations else (name, value) for name, value in pairs)
 
 
 def _normalized(model: Any, values: dict[str, Any]) -> dict[str, Any]:
-    """The values as the validators of their fields leave them, which is how rows hold them."""
+    """Return the values as the validators of their fields leave them, which is how rows hold them."""
     own = {name: value for name, value in values.items() if name in model.model_fields and value is not None}
     checker = partial_validator(table_of(model).completed, frozenset(own))
     try:
@@ -146,6 +159,7 @@ def _normalized(model: Any, values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _equal(model: Any, name: str, value: Any) -> Any:
+    """Return the condition that a field, named as in `address__city`, has this value."""
     column = table_of(model).source.column(*name.split("__"))
     if column.many:
         raise QueryError(f"{column} is a list, so it cannot identify a row. Put it in defaults.")

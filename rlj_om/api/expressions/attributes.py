@@ -1,4 +1,4 @@
-"""What a field is on its model's class: an expression, as in `Order.total > 20`."""
+"""The descriptors that make a field an expression on its model's class, as in `Order.total > 20`."""
 
 from contextvars import ContextVar
 from functools import cached_property
@@ -13,7 +13,7 @@ declaring = ContextVar("declaring", default=False)  # pydantic must not take a c
 
 
 class _ColumnAttribute:
-    """An instance has its value in `__dict__`, which Python tries first."""
+    """Gives a field's expression on the class. An instance's value is in its `__dict__`, which comes first."""
 
     def __init__(self, table: Table, name: str) -> None:
         self.table = table
@@ -30,6 +30,8 @@ class _ColumnAttribute:
 
 
 class _ComputedAttribute(_ColumnAttribute):
+    """Gives a computed field's expression on the class, and its property's value on an instance."""
+
     def __init__(self, table: Table, name: str) -> None:
         super().__init__(table, name)
         found = getattr_static(table.model, name)
@@ -47,7 +49,7 @@ class _ComputedAttribute(_ColumnAttribute):
 
 
 class _KeyAttribute:
-    """`pk`, on a model whose primary key has another name."""
+    """Provides `pk` on a model whose primary key has another name."""
 
     def __init__(self, table: Table) -> None:
         self.table = table
@@ -61,7 +63,7 @@ class _KeyAttribute:
 
 
 class NoKey:
-    """`pk`, on an embedded model."""
+    """Provides `pk`, as None, on an embedded model."""
 
     def __get__(self, instance: object, owner: type) -> None:
         if declaring.get():
@@ -69,6 +71,7 @@ class NoKey:
 
 
 def install_columns(table: Table) -> None:
+    """Put a descriptor on the table's model for each field, and for `pk`."""
     model: Any = table.model
     if "pk" not in model.model_fields:
         model.pk = _KeyAttribute(table)

@@ -1,4 +1,4 @@
-"""`Field()`."""
+"""Declares a model's fields: `Field()`."""
 
 import inspect
 from datetime import timedelta
@@ -44,9 +44,16 @@ def Field(
     expire: float | timedelta | None = None,
     **pydantic_options: Any,
 ) -> Any:
-    """Declares a field. Other options are pydantic's.
+    """Declare a field of a model. Options that are not listed here are pydantic's.
 
-    `foreign_key` is "Client.id" or `Client.id`. With `separator`, `==` looks for items in the text.
+    - `primary_key` makes the field the row's key, in place of `pk`. With `auto`, new rows are numbered.
+    - `index` and `sortable` index the field for conditions and for sorting. `unique` refuses duplicates.
+    - `foreign_key` is "Client.id" or `Client.id`. `on_delete` says what deleting the parent does to this row.
+    - `case_sensitive=False` makes comparisons ignore case. With `separator`, `==` looks for items in the text.
+    - `full_text_search` indexes the words for `%`, as `language` stems them. `vector_options` allows `find(knn=...)`.
+    - `auto_now` sets the time at each write, and `auto_now_add` at the insert.
+    - `was` gives the field's former name, for migrations. `column` gives its name in SQL.
+    - `stored` says whether the value is kept in the row. `expire` gives a HashModel's field a time to live.
     """
     flags: tuple[Any, ...] = (primary_key, index, sortable, full_text_search)
     # redis-om's programs may give PydanticUndefined, which is true, for "not set".

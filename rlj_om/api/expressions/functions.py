@@ -1,4 +1,4 @@
-"""`func`: aggregates, and every function in the registry of `expr/functions.py`."""
+"""Provides `func`: the aggregates, and every function in the registry of `expr/functions.py`."""
 
 from collections.abc import Callable
 from decimal import Decimal
@@ -21,6 +21,7 @@ _CASTS: dict[Any, kinds.Kind] = {int: kinds.INT, float: kinds.FLOAT, Decimal: ki
 
 
 def _aggregate(function: AggregateFunction, field: Any) -> Any:
+    """Return an aggregate of the field, once the field's kind is found to suit it."""
     term = term_of(field)
     if function.takes and single_value_kind(term) not in function.takes:
         raise QueryError(f"func.{function.name}() is for numbers, and {field} is not one. Use count, min or max.")
@@ -28,7 +29,8 @@ def _aggregate(function: AggregateFunction, field: Any) -> Any:
 
 
 @cache
-def _caller(function: Function) -> Callable[..., Any]:
+def _expression_builder(function: Function) -> Callable[..., Any]:
+    """Return the callable behind `func.<name>`, which binds its arguments and builds the expression."""
     parameters = signature(function.python)
 
     def call(*args: Any, **options: Any) -> Expr:
@@ -50,34 +52,38 @@ class Functions:
         if name not in FUNCTIONS:
             near = "".join(f" Did you mean {other}?" for other in get_close_matches(name, dir(self), 1))
             raise AttributeError(f"There is no func.{name}.{near}")
-        return _caller(FUNCTIONS[name])
+        return _expression_builder(FUNCTIONS[name])
 
     def __dir__(self) -> list[str]:
         return [name for name in (*vars(Functions), *FUNCTIONS) if not name.startswith("_")]
 
     def count(self, field: Any = None) -> int:
-        """The number of rows, or of those where the field is not NULL."""
+        """Count the rows, or those where the field is not NULL."""
         rows = Aggregate(aggregates.COUNT, None, kinds.INT)
         return cast(int, Expr(rows) if field is None else _aggregate(aggregates.COUNT, field))
 
     def count_distinct(self, field: Any) -> int:
+        """Count the different values of the field, other than NULL."""
         return cast(int, _aggregate(aggregates.COUNT_DISTINCT, field))
 
     def sum(self, field: Any) -> Any:
-        """Exact for Decimals. None where there are no values."""
+        """Add up the field's values, exactly for Decimals. The result is None where there are no values."""
         return _aggregate(aggregates.SUM, field)
 
     def avg(self, field: Any) -> Any:
+        """Average the field's values. The result is None where there are no values."""
         return _aggregate(aggregates.AVG, field)
 
     def min(self, field: Any) -> Any:
+        """Give the field's least value, or None where there are no values."""
         return _aggregate(aggregates.MIN, field)
 
     def max(self, field: Any) -> Any:
+        """Give the field's greatest value, or None where there are no values."""
         return _aggregate(aggregates.MAX, field)
 
     def case(self, *branches: tuple[Condition | bool, Any], else_: Any = None) -> Any:
-        """The value beside the first condition that is true, or `else_`."""
+        """Give the value beside the first condition that is true, or else `else_`."""
         if not branches or not all(isinstance(branch, tuple) and len(branch) == 2 for branch in branches):
             raise QueryError("func.case() takes pairs, as in func.case((Order.total > 100, 'large'), else_='small').")
         given = [*(result for _, result in branches), else_]
@@ -86,16 +92,16 @@ class Functions:
         return Expr(Case(tuple(zip(tests, results, strict=True)), otherwise, kind))
 
     def coalesce(self, *values: Any) -> Any:
-        """The first that is not NULL."""
+        """Give the first of the values that is not NULL."""
         return Expr(ScalarCall(functions.COALESCE, *operands.alternatives("coalesce", list(map(operand_of, values)))))
 
     def nullif(self, field: Any, value: Any) -> Any:
-        """The field, or NULL where it equals the value."""
+        """Give the field's value, or NULL where that equals `value`."""
         term = term_of(field)
         return field if value is None else Expr(Case(((node_of(field == value), NULL),), term, single_value_kind(term)))
 
     def cast(self, field: Any, to: type[int | float | Decimal | str]) -> Any:
-        """SQLite's CAST: text gives the number that it starts with, or 0, and `int` cuts a fraction off."""
+        """Convert as SQLite's CAST does: text gives the number that it starts with, or 0; `int` drops a fraction."""
         if to not in tuple(_CASTS):
             raise QueryError(f"func.cast() converts to int, float, Decimal or str, not {to!r}.")
         term = term_of(field)
@@ -104,12 +110,12 @@ class Functions:
         return Expr(ScalarCall(functions.CAST, (term, Constant(to)), _CASTS[to]))
 
     def score(self, field: Any) -> int:
-        """How often the words that the query looks for with `%` occur in the field."""
-        column = operands.searched(term_of(field))
+        """Count how often the words that the query looks for with `%` occur in the field."""
+        column = operands.searchable_column(term_of(field))
         return cast(int, Expr(ScalarCall(functions.SCORE, (column, Constant(column.options.language)), kinds.INT)))
 
     def distance(self, field: Any, point: Any) -> float:
-        """Metres to a point: Coordinates, a GeoFilter's centre, or another field."""
+        """Give the metres from the field to a point: Coordinates, a GeoFilter's centre, or another field."""
         try:
             terms = (term_of(field), point._term if isinstance(point, Expr) else Value(_point(point)))
         except WRONG_TYPE_ERRORS:
@@ -125,6 +131,7 @@ func = Functions()
 
 
 def _point(point: Any) -> geo.Point:
+    """Return a point's longitude and latitude. Raise ValueError if either is out of range."""
     longitude, latitude = geo.point((point.longitude, point.latitude))  # a bare pair could be in either order
     if not (abs(longitude) <= 180 and abs(latitude) <= 90):
         raise ValueError

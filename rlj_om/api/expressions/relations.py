@@ -4,7 +4,7 @@ import re
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ForwardRef, Generic, Self, TypeVar, get_args, get_origin, overload
 
-from rlj_om.api.expressions.sorting import sort_keys, whole_number
+from rlj_om.api.expressions.sorting import checked_count, sort_keys
 from rlj_om.api.expressions.sources import table_of
 from rlj_om.api.expressions.terms import Condition, node_of
 from rlj_om.errors import NotLoadedError, QueryError, SchemaError
@@ -23,23 +23,27 @@ class Related:
         self._include = include
 
     def where(self, *conditions: Condition | bool) -> "Related":
+        """Load only the related rows that meet every condition."""
         *path, last = self._include.joins
         last = last._replace(on=(*last.on, *map(node_of, conditions)))
         return Related(self._include._replace(joins=(*path, last)))
 
     def sort_by(self, *fields: Any) -> "Related":
+        """Sort each row's related rows, as a query's `sort_by` does."""
         sources = [join.source for join in reversed(self._include.joins)]
         return Related(self._include._replace(order=sort_keys(fields, sources)))
 
     def limit(self, count: int) -> "Related":
-        """At most this many for each row."""
-        return Related(self._include._replace(limit=whole_number(count, "limit")))
+        """Load at most this many related rows for each row."""
+        return Related(self._include._replace(limit=checked_count(count, "limit")))
 
     def include(self, *relations: "Related") -> "Related":
+        """Load these relations of the related rows too."""
         return Related(self._include._replace(includes=with_includes(self._include.includes, relations)))
 
 
 def with_includes(present: tuple[IncludeClause, ...], relations: tuple[Any, ...]) -> tuple[IncludeClause, ...]:
+    """Return the includes that are present, with these relations added or merged in."""
     for item in relations:
         if not isinstance(item, Related):
             raise QueryError(f"include() takes relations, as in include(Client.orders), not {item!r}.")
@@ -50,12 +54,15 @@ def with_includes(present: tuple[IncludeClause, ...], relations: tuple[Any, ...]
 
 
 def _merged(old: IncludeClause, new: IncludeClause) -> IncludeClause:
-    """Two includes of one relation as one. What only one of them says holds for both."""
+    """Merge two includes of one relation. What only one of them says holds for both."""
 
     def agreed(what: str, a: Any, b: Any, unset: Any) -> Any:
+        """Return the setting that either include gives. Raise QueryError if they give different ones."""
         ours: list[Any] = []
         theirs: list[Any] = []
-        if unset not in (a, b) and (parametrize((a,), ours, None), ours) != (parametrize((b,), theirs, None), theirs):
+        both_say = unset not in (a, b)
+        # Terms are compared by their form and their constants, which parametrize() separates.
+        if both_say and (parametrize((a,), ours, None), ours) != (parametrize((b,), theirs, None), theirs):
             raise QueryError(f"{old.owner.name}.{old.name} is included twice, with a different {what}. Give just one.")
         return b if a == unset else a
 
@@ -76,7 +83,7 @@ class Rel(Related, Generic[T]):
         self._through = through
 
     def bound(self, owner: Table, name: str) -> "Rel[T]":
-        """This relation on one model. A subclass gets its own."""
+        """Return a copy of this relation that belongs to one model. A subclass gets its own."""
         rel: Rel[T] = Rel(self._via, self._through)
         rel._owner, rel._name, rel.annotation = owner, name, self.annotation
         return rel
@@ -100,17 +107,21 @@ class Rel(Related, Generic[T]):
         raise NotLoadedError(f"{name} was not loaded. Add .include({name}) to the query.")
 
     def of(self, alias: Source) -> Related:
+        """Return this relation as seen from an alias of its model."""
         return Related(self._include._replace(owner=alias))
 
     @cached_property
     def many(self) -> bool:
-        return _target(self.annotation)[1]
+        """Whether the relation holds a list of rows, and not one row."""
+        return _parse_annotation(self.annotation)[1]
 
     @cached_property
     def target(self) -> Table:
-        return self._table(_target(self.annotation)[0])
+        """The table of the related rows."""
+        return self._table(_parse_annotation(self.annotation)[0])
 
     def _table(self, model: Any) -> Table:
+        """Return the table of a model that is given by its class or by its name."""
         if model is None:
             raise SchemaError(f"{self._owner.name}.{self._name} needs an annotation such as Rel[list['Order']].")
         return self._owner.others.find(model) if isinstance(model, str) else table_of(model)
@@ -129,11 +140,15 @@ class Rel(Related, Generic[T]):
         if self._through is None:
             # To many, the key is the target's. To one it is ours, or theirs if we have none.
             keys = [] if self.many else foreign_keys(parent, target)
-            return [self._step(target, self._named(keys) or self._named(foreign_keys(target, parent)))]
+            return [
+                self._only_key_to(
+                    target, self._allowed_by_via(keys) or self._allowed_by_via(foreign_keys(target, parent))
+                )
+            ]
         link = self._table(self._through).source
-        ours = self._named(foreign_keys(link, parent))
+        ours = self._allowed_by_via(foreign_keys(link, parent))
         theirs = [key for key in foreign_keys(link, target) if key[0] is not (ours and ours[0][0])]
-        return [self._step(link, ours), self._step(target, theirs)]
+        return [self._only_key_to(link, ours), self._only_key_to(target, theirs)]
 
     @cached_property
     def _include(self) -> IncludeClause:  # type: ignore[override]
@@ -142,48 +157,54 @@ class Rel(Related, Generic[T]):
 
     @cached_property
     def own_key(self) -> str | None:
-        """The foreign key that it follows, if its own model has that."""
+        """The name of the foreign key that the relation follows, if its own model has that field."""
         key = self._path[0][1][0]
         return key.names[0] if key.source is self._parent else None
 
     @cached_property
     def their_key(self) -> str | None:
-        """The same, if the related model has it."""
+        """The name of the foreign key that the relation follows, if the related model has that field."""
         return None if self.own_key or self.link else self._path[0][1][0].names[0]
 
     @cached_property
     def link(self) -> tuple[Table, str, str] | None:
-        """For many to many: the link table, and its foreign keys to this side and to the other."""
+        """The link table of a many-to-many relation, and its foreign keys to this side and to the other."""
         if self._through is None:
             return None
         (link, (ours, _)), (_, (theirs, _)) = self._path
         return link.table, ours.names[0], theirs.names[0]
 
     def rows_in(self, value: Any) -> list[Any]:
-        """The rows of a value that is given to the relation."""
-        rows = value if self.many else [] if value is None else [value]
-        if not isinstance(rows, list | tuple) or not all(map(self._takes, rows)):
+        """List the rows in a value that is given to the relation. Raise QueryError if they are not the target's."""
+        if value is None and not self.many:
+            return []
+        rows = value if self.many else [value]
+        if not isinstance(rows, list | tuple) or not all(map(self._accepts, rows)):
             wanted = f"a list of {self.target.name} rows" if self.many else f"one {self.target.name}, or None"
             raise QueryError(f"{self} takes {wanted}. Build each as {self.target.name}(...).")
         return list(rows)
 
-    def _takes(self, row: Any) -> bool:
+    def _accepts(self, row: Any) -> bool:
+        """Say whether the row belongs to the target's table, perhaps through another class."""
         table = getattr(type(row), "__table__", None)
         return table is self.target or (table is not None and table.prefix == self.target.prefix)
 
     def key_for(self, value: Any) -> Any:
+        """Return the primary key of the row that is given to the relation, or None."""
         return next((row.pk for row in self.rows_in(value)), None)
 
     def assignment(self, value: Any) -> tuple[str, Any]:
-        """The field to update, and its value, so that the relation holds this."""
+        """Return the field to update, and its new value, so that the relation holds this row."""
         if not self.own_key or (value is not None and self.key_for(value) is None):
             raise QueryError(f"update() can point a foreign key at a stored row, no more. Assign {self}, and save().")
         return self.own_key, self.key_for(value)
 
-    def _named(self, keys: list[tuple[Column, Column]]) -> list[tuple[Column, Column]]:
+    def _allowed_by_via(self, keys: list[tuple[Column, Column]]) -> list[tuple[Column, Column]]:
+        """Keep the foreign keys that `via` allows."""
         return [key for key in keys if self._via in (None, key[0].names[0])]
 
-    def _step(self, source: Source, keys: list[tuple[Column, Column]]) -> tuple[Source, tuple[Column, Column]]:
+    def _only_key_to(self, source: Source, keys: list[tuple[Column, Column]]) -> tuple[Source, tuple[Column, Column]]:
+        """Pair a source with the one foreign key that leads to it. Raise SchemaError for none, or for several."""
         name = str(self)
         if not keys:
             via = f" named {self._via}" if self._via else ""
@@ -197,12 +218,12 @@ class Rel(Related, Generic[T]):
 
 
 def relation(*, via: str | None = None, through: Any = None) -> Any:
-    """Declares a relation. `via` picks among foreign keys; `through` names the link model of a many-to-many."""
+    """Declare a relation. `via` picks among foreign keys; `through` names the link model of a many-to-many."""
     return Rel(via, through)
 
 
-def _target(annotation: Any) -> tuple[Any, bool]:
-    """The model that an annotation names, or its name; and whether it is a list of them."""
+def _parse_annotation(annotation: Any) -> tuple[Any, bool]:
+    """Return the model that an annotation names, or its name, and whether the annotation is a list."""
     if isinstance(annotation, str | ForwardRef):
         text = annotation if isinstance(annotation, str) else annotation.__forward_arg__
         names = [name for name in re.findall(r"[\w.]+", text) if not _NOT_A_MODEL.fullmatch(name)]
@@ -210,5 +231,5 @@ def _target(annotation: Any) -> tuple[Any, bool]:
     origin = get_origin(annotation)
     if origin is None:
         return (None if annotation in (None, Rel) else annotation), False
-    model, many = _target(next(arg for arg in get_args(annotation) if arg is not type(None)))
+    model, many = _parse_annotation(next(arg for arg in get_args(annotation) if arg is not type(None)))
     return model, many or getattr(origin, "__name__", "") in ("list", "Sequence")

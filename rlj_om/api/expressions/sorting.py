@@ -16,23 +16,25 @@ from rlj_om.plan import keyset
 from rlj_om.schema.tables.table import Source
 
 
-def whole_number(value: Any, what: str) -> int:
+def checked_count(value: Any, what: str) -> int:
+    """Return the value if it is an int of 0 or more, and otherwise raise QueryError."""
     if type(value) is not int or value < 0:
         raise QueryError(f"{what} takes a whole number, 0 or more, not {value!r}.")
     return value
 
 
 def field_term(field: Any, sources: Sequence[Source], labels: Mapping[str, Term] | None = None) -> Term:
-    """A field, a label, or a name such as "total" or "address__city": that of the first source that has it."""
+    """Return the term for a field, a label, or a name such as "total" or "address__city"."""
     if not isinstance(field, str):
         return term_of(field)
     if labels and field in labels:
         return labels[field]
-    return _named(field, tuple(sources))
+    return _column_named(field, tuple(sources))
 
 
 @cached_on_owner(argument=1)
-def _named(field: str, sources: tuple[Source, ...]) -> Term:
+def _column_named(field: str, sources: tuple[Source, ...]) -> Term:
+    """Return the column with this name in the first source that has one."""
     names = field.replace("__", ".").split(".")
     source = next((s for s in sources if names[0] in s.table.model.model_fields), sources[0])
     return source.named(*names)
@@ -41,6 +43,7 @@ def _named(field: str, sources: tuple[Source, ...]) -> Term:
 def sort_keys(
     fields: Sequence[Any], sources: Sequence[Source], labels: Mapping[str, Term] | None = None
 ) -> tuple[SortKey, ...]:
+    """Convert the arguments of `sort_by` to sort keys."""
     keys: list[SortKey] = []
     for field in fields:
         if isinstance(field, str):
@@ -51,8 +54,9 @@ def sort_keys(
 
 
 @cached_on_owner(argument=2)
-def _position(held: tuple[Any, ...], order: tuple[SortKey, ...], sources: tuple[Source, ...]) -> Bind:
-    code = CodeBuilder({item: f"r[{number}]" for number, item in enumerate(held)}, sources)
+def _compile_sort_values(selected: tuple[Any, ...], order: tuple[SortKey, ...], sources: tuple[Source, ...]) -> Bind:
+    """Compile a function that gives the sort values of a result row, whose items are the terms in `selected`."""
+    code = CodeBuilder({item: f"r[{number}]" for number, item in enumerate(selected)}, sources)
     values = []
     for sort in order:
         try:
@@ -64,8 +68,8 @@ def _position(held: tuple[Any, ...], order: tuple[SortKey, ...], sources: tuple[
     return code.function("r", f"return [{', '.join(values)}]")
 
 
-def _fits(item: Any, value: Any) -> bool:
-    """Whether a query that selects the item could have returned the value."""
+def _could_be_result(item: Any, value: Any) -> bool:
+    """Say whether a query that selects the item could have returned the value."""
     if value is None:
         return True
     if isinstance(item, Source):
@@ -79,23 +83,29 @@ def _fits(item: Any, value: Any) -> bool:
     return True
 
 
-def after(spec: Spec, params: list[Any], held: tuple[Any, ...], row: tuple[Any, ...]) -> Spec:
-    """A resolved query, kept to the rows that sort after `row`, whose items are `held`."""
-    if len(held) != len(row) or not all(map(_fits, held, row)):
-        shape = ", ".join(map(wording.term, held))
+def after(spec: Spec, params: list[Any], selected: tuple[Any, ...], row: tuple[Any, ...]) -> Spec:
+    """Restrict a resolved query to the rows that sort after `row`, whose items are the terms in `selected`.
+
+    The row's sort values are appended to `params`.
+    """
+    if len(selected) != len(row) or not all(map(_could_be_result, selected, row)):
+        shape = ", ".join(map(wording.term, selected))
         raise QueryError(f"after() takes a row that this query returned, which holds {shape}.")
     try:
-        values = _position(held, spec.order, tuple(spec.sources))(params)(row)
+        values = _compile_sort_values(selected, spec.order, tuple(spec.sources))(params)(row)
     except AttributeError as error:  # from only()
         raise QueryError(f"after() takes a row that this query returned: {error}") from None
-    kept = _keeping_after(spec, len(params), tuple([value is None for value in values]))
+    kept = _restricted_to_after(spec, len(params), tuple([value is None for value in values]))
     params += [value for value in values if value is not None]
     return kept
 
 
 @cached_on_owner()
-def _keeping_after(spec: Spec, first: int, nulls: tuple[bool, ...]) -> Spec:
-    """The position's values that are not NULL are the parameters from `first` on."""
+def _restricted_to_after(spec: Spec, first: int, nulls: tuple[bool, ...]) -> Spec:
+    """Add the conditions that keep the rows after a position, whose values are NULL where `nulls` says so.
+
+    The position's other values are the parameters from number `first` on.
+    """
     numbers = count(first)
     conditions = keyset.after(spec.order, [None if null else Param(next(numbers)) for null in nulls])
     if spec.grouped:

@@ -19,9 +19,9 @@ class Alias:
         self._source = source
 
     def find(self, *conditions: Condition | bool) -> Any:
-        """A query of its rows, for a subquery that also names the model's own."""
+        """Start a query of the alias's rows, for a subquery that also names the model's own."""
         query = self._source.table.model.find(*conditions)  # type: ignore[attr-defined]
-        return query._as(type(query), root=self._source)
+        return query._copy_as(type(query), root=self._source)
 
     def __getattr__(self, name: str) -> Any:
         table = None if name.startswith("_") else self._source.table
@@ -34,6 +34,7 @@ class Alias:
 
 
 def table_of(model: Any) -> Table:
+    """Return a model's table. Raise QueryError for anything that is not a table's model."""
     table = getattr(model, "__table__", None) if isinstance(model, type) else None
     if not isinstance(table, Table):
         if isinstance(getattr(model, "target", None), Table):
@@ -43,17 +44,18 @@ def table_of(model: Any) -> Table:
 
 
 def source_of(model: Any) -> Source:
+    """Return the source by which a model or an alias appears in a query."""
     return model._source if isinstance(model, Alias) else table_of(model).source
 
 
 def alias(model: type[T], name: str | None = None) -> type[T]:
-    """The model under another name, so that a query can hold its table twice."""
+    """Return the model under another name, so that a query can hold its table twice."""
     table = table_of(model)
     return cast(type[T], Alias(Source(table, name or f"alias({table.name})")))
 
 
 def exists(model: Any, *conditions: Condition | bool, on: Condition | bool | None = None) -> Condition:
-    """True where the model has a related row that meets the conditions. It is linked as `join` would.
+    """Test whether the model has a related row that meets the conditions. It is linked as `join` would link it.
 
     Given a query in place of a model, it is true where that has a result. Only its own conditions link it.
     """
@@ -64,4 +66,5 @@ def exists(model: Any, *conditions: Condition | bool, on: Condition | bool | Non
 
 
 def join_conditions(conditions: Iterable[Any], on: Any) -> tuple[Predicate, ...]:
+    """Return the predicates of a join or of `exists`, with that of `on` first."""
     return tuple(map(node_of, conditions if on is None or on is True else (on, *conditions)))

@@ -1,4 +1,4 @@
-"""What `Order.total` is, and all that can be built from it."""
+"""Expressions such as `Order.total`, and the conditions and sort keys that are built from them."""
 
 from collections.abc import Iterable
 from datetime import timedelta
@@ -34,11 +34,13 @@ from rlj_om.schema.values import geo, kinds
 from rlj_om.schema.values.types import FieldType
 from rlj_om.schema.values.words import splitting, stems
 
-_DEEPEST = 50  # well within what Python can walk and compile
+_MAX_DEPTH = 50  # well within what Python can walk and compile
 _COLLECTIONS = (list, tuple, set, frozenset)
 
 
 class _NoTruth:
+    """A base class that refuses `bool()`, so that `and`, `or` and `not` cannot drop a condition in silence."""
+
     __slots__ = ()
 
     def __bool__(self) -> NoReturn:
@@ -49,19 +51,20 @@ class _NoTruth:
 
 
 class Condition(_NoTruth):
-    """Something that is true, false or NULL of a row."""
+    """A test that is true, false or NULL for each row. Combine conditions with `&`, `|` and `~`."""
 
     __slots__ = ("_depth", "_node")
 
     def __init__(self, node: Predicate, depth: int = 0) -> None:
-        if depth > _DEEPEST:
-            raise QueryError(f"& and | may nest {_DEEPEST} levels deep. A chain of just one of them has no limit.")
+        if depth > _MAX_DEPTH:
+            raise QueryError(f"& and | may nest {_MAX_DEPTH} levels deep. A chain of just one of them has no limit.")
         self._node = node
         self._depth = depth
 
     def _combined(self, op: type[And | Or], other: Any) -> "Condition":
+        """Join two conditions with AND or OR. A side that has the same operator is flattened, so it adds no depth."""
         sides = [self, other if other.__class__ is Condition else Condition(node_of(other))]
-        depth = max(side._depth + (side._node.__class__ is not op) for side in sides)
+        depth = max(side._depth if side._node.__class__ is op else side._depth + 1 for side in sides)
         return Condition(combine(op, [side._node for side in sides]), depth)
 
     def __and__(self, other: "Condition | bool") -> "Condition":
@@ -77,7 +80,7 @@ class Condition(_NoTruth):
         return Condition(negate(self._node), self._depth)
 
     def label(self, name: str) -> "Expr":
-        """It as a named value: True, False or None."""
+        """Return the condition as a named value to select: True, False or None."""
         return Expr(term_of(self)).label(name)
 
     def __repr__(self) -> str:
@@ -85,6 +88,7 @@ class Condition(_NoTruth):
 
 
 def node_of(condition: Any) -> Predicate:
+    """Return the predicate of a condition, or of a boolean field. Raise QueryError for anything else."""
     if condition.__class__ is Condition:
         node: Predicate = condition._node
         return node
@@ -98,6 +102,7 @@ def node_of(condition: Any) -> Predicate:
 
 
 def term_of(expression: Any) -> Term:
+    """Return the term of an expression, or of a condition that is used as a value."""
     if isinstance(expression, Condition):
         return truth_value(expression._node)
     if not isinstance(expression, Expr):
@@ -107,7 +112,7 @@ def term_of(expression: Any) -> Term:
 
 
 def operand_of(value: Any) -> Any:
-    """An expression's term, or a constant."""
+    """Return an expression's term, or a constant as it is."""
     operands.refuse_query(value)
     return term_of(value) if isinstance(value, (Expr, Condition)) else value
 
@@ -121,8 +126,9 @@ class Expr(_NoTruth):
 
     def __init__(self, term: Term) -> None:
         self._term = term
-        for name in vars(Expr).keys() & term.type.field_names if isinstance(term, Column) else ():
-            self.__getattr__(name)  # a field wins over a method of its name
+        if isinstance(term, Column):
+            for name in vars(Expr).keys() & term.type.field_names:
+                self.__getattr__(name)  # an embedded model's field wins over a method of its name
 
     def __getattr__(self, name: str) -> "Expr":
         term = None if name.startswith("_") else self._term
@@ -137,14 +143,14 @@ class Expr(_NoTruth):
     __hash__ = object.__hash__
 
     def __getitem__(self, key: Any) -> "Expr":
-        """The value of a dict's key, or the item at a list's index. NULL where there is none."""
+        """Give the value of a dict's key, or the item at a list's index, or NULL where there is none."""
         term, own = operands.item_of(self._term, self._type, key)
         found = Expr(term)
         found._type = own
         return found
 
     def label(self, name: str) -> "Expr":
-        """The same value, with a name in the results of `select` and `values`, and for `sort_by`."""
+        """Give the value a name, for the results of `select` and `values`, and for `sort_by`."""
         if not isinstance(name, str) or not name or name[0] in "_-":
             raise QueryError(f"A label is text that does not start with _ or -, unlike {name!r}.")
         labelled = Expr(self._term)
@@ -152,10 +158,11 @@ class Expr(_NoTruth):
         return labelled
 
     def nulls_last(self) -> "Ordering":
+        """Sort by this value in ascending order, with NULL last."""
         return asc(self).nulls_last()
 
     def where(self, *conditions: Condition | bool) -> "Expr":
-        """An aggregate of just the rows that meet every condition: SQL's FILTER."""
+        """Restrict an aggregate to the rows that meet every condition, as SQL's FILTER does."""
         term = self._term
         if not isinstance(term, nodes.Aggregate) or not conditions:
             raise QueryError(f"{self}.where() needs an aggregate and a condition, as in func.count().where(A.x > 1).")
@@ -166,6 +173,7 @@ class Expr(_NoTruth):
         return filtered
 
     def _compare(self, op: str, other: Any) -> Condition:
+        """Return the condition `self op other`, where `other` is an expression, None, a GeoFilter or a constant."""
         term = self._term
         many = is_list(term)
         if isinstance(other, Expr) and is_list(other._term):
@@ -192,7 +200,7 @@ class Expr(_NoTruth):
         if many and isinstance(other, _COLLECTIONS):
             term = as_single_value(term)
         operands.refuse_query(other)
-        convert = operands.choice if op == "==" else operands.constant
+        convert = operands.equality_constant if op == "==" else operands.constant
         return Condition(Compare(op, term, Value(convert(term, other))))
 
     def __eq__(self, other: object) -> Condition:  # type: ignore[override]
@@ -228,17 +236,19 @@ class Expr(_NoTruth):
     __ror__ = __rand__
 
     def is_null(self) -> Condition:
+        """Test that the value is None."""
         return Condition(IsNull(self._term))
 
     def is_not_null(self) -> Condition:
+        """Test that the value is not None."""
         return ~self.is_null()
 
     def between(self, low: Any, high: Any) -> Condition:
-        """Both ends are included."""
+        """Test that the value lies from `low` to `high`, both included."""
         return self._compare(">=", low) & self._compare("<=", high)
 
     def in_(self, values: Iterable[Any]) -> Condition:
-        """Equal to any of the values, or to any that a query selects. On a list field: it holds any of them."""
+        """Test that the value is one of these, or one that a query selects. A list field must hold one of them."""
         term = self._term
         if isinstance(values, Expr):
             raise QueryError(f"{self} << takes a list of values, or a query. To test against a field, use ==.")
@@ -248,10 +258,14 @@ class Expr(_NoTruth):
             return Condition(nodes.InQuery(term, replace(query, spec=query.spec._replace(select=(column,)))))
         items = [values] if isinstance(values, str | bytes) or not isinstance(values, Iterable) else list(values)
         fields = [self._compare("==", item)._node for item in items if isinstance(item, Expr)]
-        given = {None if v is None else operands.choice(term, v) for v in items if not isinstance(v, Expr)}
-        return Condition(combine(Or, [membership(term, given), *fields] if given or not fields else fields))
+        constants = [item for item in items if not isinstance(item, Expr)]
+        if fields and not constants:
+            return Condition(combine(Or, fields))
+        plain_values = {None if item is None else operands.equality_constant(term, item) for item in constants}
+        return Condition(combine(Or, [membership(term, plain_values), *fields]))
 
     def not_in(self, values: Iterable[Any]) -> Condition:
+        """Test that the value is none of these, as SQL's NOT IN does."""
         return ~self.in_(values)
 
     def __lshift__(self, values: Iterable[Any]) -> Condition:
@@ -260,36 +274,40 @@ class Expr(_NoTruth):
     def __rshift__(self, values: Iterable[Any]) -> Condition:
         return ~Expr.in_(self, values)
 
-    def _text(self, what: str, text: Any) -> str:
+    def _checked_text(self, what: str, text: Any) -> str:
+        """Return the plain form of the text for a text test. Raise QueryError if this expression is not text."""
         if kind_of(self._term) is not kinds.TEXT:
             raise QueryError(f"{what} is for text, and {self} is not text. Use a comparison.")
         plain: str = operands.constant(self._term, text, whole=False)
         return plain
 
     def _text_test(self, test: Function, text: Any) -> Condition:
+        """Return a test of this text against a constant or another expression."""
         if isinstance(text, Expr):
-            self._text(test.name, "")
+            self._checked_text(test.name, "")
             return Condition(Test(test, operands.comparable(self._term, text._term)))
-        return Condition(Test(test, (self._term, Value(self._text(test.name, text)))))
+        return Condition(Test(test, (self._term, Value(self._checked_text(test.name, text)))))
 
     def startswith(self, prefix: str) -> Condition:
+        """Test that the text starts with the prefix."""
         return self._text_test(functions.STARTSWITH, prefix)
 
     def endswith(self, suffix: str) -> Condition:
+        """Test that the text ends with the suffix."""
         return self._text_test(functions.ENDSWITH, suffix)
 
     def contains(self, part: Any) -> Condition:
-        """On text: it has this substring. On a list field: it holds this item."""
+        """Test that a text has this substring, or that a list field holds this item."""
         return self._compare("==", part) if is_list(self._term) else self._text_test(functions.CONTAINS, part)
 
     def like(self, pattern: str, escape: str | None = None) -> Condition:
-        """SQLite's LIKE: `%` is any text, `_` any character, and ASCII letters match in either case."""
-        regex = functions.like_pattern(self._text("like", pattern), escape)
+        """Match as SQLite's LIKE does: `%` is any text, `_` any character, and ASCII letters match in either case."""
+        regex = functions.like_pattern(self._checked_text("like", pattern), escape)
         return Condition(Test(functions.LIKE, (self._term, Value(regex))))
 
     def matches(self, words: str) -> Condition:
-        """Full-text search: it has every one of the words, in any form."""
-        text, column = self._text("Full-text search", words), operands.searched(self._term)
+        """Test that the text has every one of the words, in any form. This is full-text search."""
+        text, column = self._checked_text("Full-text search", words), operands.searchable_column(self._term)
         language = column.options.language
         wanted = stems(text, language)
         tests = _word_tests(column, wanted or [""], language)
@@ -300,38 +318,40 @@ class Expr(_NoTruth):
             raise QueryError(f"% is full-text search. For a remainder, write func.mod({self}, n).")
         return Expr.matches(self, words)
 
-    def _with(self, op: str, other: Any, swapped: bool = False) -> "Expr":
+    def _arithmetic(self, op: str, other: Any, swapped: bool = False) -> "Expr":
+        """Return the expression `self op other` or, if `swapped`, `other op self`."""
         sides = (self._term, operand_of(other))
         return Expr(operands.arithmetic(op, *(sides[::-1] if swapped else sides)))
 
     def __add__(self, other: Any) -> "Expr":
-        return self._with("+", other)
+        return self._arithmetic("+", other)
 
     def __radd__(self, other: Any) -> "Expr":
-        return self._with("+", other, swapped=True)
+        return self._arithmetic("+", other, swapped=True)
 
     def __sub__(self, other: Any) -> "Expr":
-        return self._with("-", other)
+        return self._arithmetic("-", other)
 
     def __rsub__(self, other: Any) -> "Expr":
-        return self._with("-", other, swapped=True)
+        return self._arithmetic("-", other, swapped=True)
 
     def __mul__(self, other: Any) -> "Expr":
-        return self._with("*", other)
+        return self._arithmetic("*", other)
 
     __rmul__ = __mul__
 
     def __truediv__(self, other: Any) -> "Expr":
-        return self._with("/", other)
+        return self._arithmetic("/", other)
 
     def __rtruediv__(self, other: Any) -> "Expr":
-        return self._with("/", other, swapped=True)
+        return self._arithmetic("/", other, swapped=True)
 
     def __neg__(self) -> "Expr":
         return (timedelta(0) if kind_of(self._term) is kinds.TIMEDELTA else 0) - self
 
 
 def _word_tests(column: Column, wanted: Iterable[str], analysis: str) -> list[Test]:
+    """Return a test for each stem, that the column has it."""
     return [Test(functions.WORD, (column, Value(stem), nodes.Constant(analysis))) for stem in wanted]
 
 
@@ -339,9 +359,9 @@ class _SeparatedText(Expr):
     """A field with a `separator`, as its model gives it. A plain Expr of it, as in SQL, compares the whole text."""
 
     def _compare(self, op: str, other: Any) -> Condition:
-        column = operands.searched(self._term)
+        column = operands.searchable_column(self._term)
         analysis = splitting(column.separator or "")
-        items = stems(self._text(op, other), analysis) if op == "==" and isinstance(other, str) else ()
+        items = stems(self._checked_text(op, other), analysis) if op == "==" and isinstance(other, str) else ()
         tests = _word_tests(column, items, analysis)
         return Condition(combine(And, tests)) if tests else super()._compare(op, other)
 
@@ -356,11 +376,12 @@ class _SeparatedText(Expr):
 
 
 def field_of(column: Column) -> Expr:
+    """Return the expression by which a model's class gives this column."""
     return _SeparatedText(column) if column.separator else Expr(column)
 
 
 def col(field: Any) -> Expr:
-    """The field itself, typed so that a checker accepts `col(Order.id).in_([1, 2])`."""
+    """Return the field itself, typed so that a checker accepts `col(Order.id).in_([1, 2])`."""
     return field if isinstance(field, Expr) else Expr(term_of(field))
 
 
@@ -373,15 +394,19 @@ class Ordering:
         self._keys = (nulls, sort) if moves_nulls else (sort,)
 
     def nulls_first(self) -> "Ordering":
+        """Put NULL before all other values."""
         return Ordering(self._sort, self._sort.descending)
 
     def nulls_last(self) -> "Ordering":
+        """Put NULL after all other values."""
         return Ordering(self._sort, not self._sort.descending)
 
 
 def desc(field: Any) -> Ordering:
+    """Sort by the field in descending order."""
     return Ordering(SortKey(term_of(field), True))
 
 
 def asc(field: Any) -> Ordering:
+    """Sort by the field in ascending order."""
     return Ordering(SortKey(term_of(field), False))

@@ -6,8 +6,8 @@ between models, and its constructors ask the server for RedisJSON at every row.
 
 import sys
 import warnings
-from collections.abc import Iterable, Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from copy import deepcopy
 from inspect import getattr_static
 from types import FunctionType
@@ -37,13 +37,13 @@ from rlj_om.transactions import reruns
 
 
 def _with_options(annotation: Any, module: dict[str, Any], local: Any) -> Any:
-    """An annotation in quotes, evaluated if it may hold a field's options. Pydantic evaluates the others."""
+    """Evaluate an annotation in quotes if it may hold a field's options. Pydantic evaluates the others."""
     value = evaluate_annotation(annotation, module, local)
     return value if get_origin(value) is Annotated else annotation
 
 
 def _with_our_fields(body: dict[str, Any], bases: tuple[type, ...], module: Any, local: Any) -> dict[str, Any]:
-    """Turns redis-om's declarations of fields into ours, those of plain mixins too. Returns the annotations."""
+    """Turn redis-om's declarations of fields into ours, those of plain mixins too. Return the annotations."""
     annotations = annotations_in(body)
     for mixin in (base for base in bases if not isinstance(base, ModelMeta)):
         for name, (annotation, info) in redis_om_classes.redis_om_fields(mixin).items():
@@ -58,7 +58,7 @@ def _with_our_fields(body: dict[str, Any], bases: tuple[type, ...], module: Any,
 
 
 def _refuse_lost_options(cls: Any) -> None:
-    """Pydantic's own `Field` takes any option, and keeps those that it does not know for JSON Schema."""
+    """Raise SchemaError if a constraint was given to pydantic's `Field`, which would only keep it as a note."""
     for name, info in cls.model_fields.items():
         extra = info.json_schema_extra if isinstance(info.json_schema_extra, dict) else {}
         for option in ("primary_key", "unique", "foreign_key"):
@@ -71,7 +71,7 @@ def _is_method(value: Any) -> bool:
 
 
 def _has_own_key(namespace: dict[str, Any], bases: tuple[type, ...]) -> bool:
-    """Whether a class declares or inherits a primary key other than `pk`."""
+    """Say whether a class declares or inherits a primary key other than `pk`."""
     infos = [item for base in bases for item in getattr(base, "__pydantic_fields__", {}).items()]
     for body in (namespace, *map(vars, bases)):
         for name, annotation in annotations_in(body).items():
@@ -82,33 +82,27 @@ def _has_own_key(namespace: dict[str, Any], bases: tuple[type, ...]) -> bool:
 
 @dataclass_transform(kw_only_default=True, field_specifiers=(Field, pydantic.Field))
 class ModelMeta(redis_om_classes.ModelMeta):
+    """The metaclass that turns a class statement into a pydantic model with settings, relations and a table."""
+
     def __new__(mcs, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **keywords: Any) -> Any:
         indexed, given_meta = keywords.pop("index", False), namespace.pop("Meta", None)
         caller = sys._getframe(1)
         local = pydantic_classes.local_names(caller)
         annotations = _with_our_fields(namespace, bases, caller.f_globals, local)
-
-        relations = {key: rel for base in bases for key, rel in getattr(base, "__relations__", {}).items()}
-        for key in [key for key, value in namespace.items() if isinstance(value, Rel)]:
-            relations[key] = namespace.pop(key)
-            relations[key].annotation = annotations.pop(key, None)
-        namespace["__relations__"] = relations
+        relations = namespace["__relations__"] = _take_relations(namespace, bases, annotations)
         settings = declared_settings(name, bases, given_meta)
-        keyed, embedded = _has_own_key(namespace, bases) or bool(settings["composite_key"]), settings["embedded"]
-        hiding = [key for key in annotations if any(_is_method(getattr_static(base, key, None)) for base in bases)]
-        for key in hiding:
-            namespace.setdefault(key, pydantic.Field())  # or the method that it hides, such as key(), is its default
-        if "pk" not in annotations and (keyed or embedded):
-            annotations["pk"] = ClassVar[Any]
+        has_own_key = _has_own_key(namespace, bases) or bool(settings["composite_key"])
+        embedded = settings["embedded"]
 
-        token = declaring.set(True)
-        try:
-            with warnings.catch_warnings() if hiding else nullcontext():
-                for key in hiding:  # `key` and `ttl` are ordinary names for a field
-                    warnings.filterwarnings("ignore", f'Field name "{key}" .* shadows', UserWarning)
+        with _allowing_fields_to_hide_methods(namespace, bases, annotations):
+            if "pk" not in annotations and (has_own_key or embedded):
+                annotations["pk"] = ClassVar[Any]  # so the inherited `pk` is no field of this model
+            token = declaring.set(True)
+            try:
                 cls: Any = pydantic_classes.new_model(mcs, name, bases, namespace, local, keywords)
-        finally:
-            declaring.reset(token)
+            finally:
+                declaring.reset(token)
+
         install_settings(cls, given_meta)
         cls.model_config["index"] = indexed
         cls.__table__ = None
@@ -116,13 +110,10 @@ class ModelMeta(redis_om_classes.ModelMeta):
         _refuse_lost_options(cls)
         if embedded and "pk" not in cls.model_fields:
             cls.pk = NoKey()
-        if not embedded and cls.__module__.partition(".")[0] != "rlj_om":
-            _make_table(cls, keyed, caller.f_lineno)
-            for key, rel in relations.items():
-                relations[key] = rel.bound(cls.__table__, key)
-                setattr(cls, key, relations[key])
-            if relations:
-                accept_relations(cls)
+        is_library_class = cls.__module__.partition(".")[0] == "rlj_om"
+        if not (embedded or is_library_class):
+            _make_table(cls, has_own_key, caller.f_lineno)
+            _install_relations(cls, relations)
         elif relations:
             raise SchemaError(f"{name} is embedded, so it cannot have relations. Declare them on its table's model.")
         else:
@@ -130,9 +121,45 @@ class ModelMeta(redis_om_classes.ModelMeta):
         return cls
 
 
-def _key_of(cls: Any, keyed: bool) -> Key:
+def _take_relations(
+    namespace: dict[str, Any], bases: tuple[type, ...], annotations: dict[str, Any]
+) -> dict[str, Rel[Any]]:
+    """Remove the relations from a class body, so that pydantic makes no fields of them. Add the inherited ones."""
+    relations = {name: relation for base in bases for name, relation in getattr(base, "__relations__", {}).items()}
+    for name in [name for name, value in namespace.items() if isinstance(value, Rel)]:
+        relations[name] = namespace.pop(name)
+        relations[name].annotation = annotations.pop(name, None)
+    return relations
+
+
+def _install_relations(cls: Any, relations: dict[str, Rel[Any]]) -> None:
+    """Give the model its own copy of each relation, as a class attribute."""
+    for name, relation in relations.items():
+        relations[name] = relation.bound(cls.__table__, name)
+        setattr(cls, name, relations[name])
+    if relations:
+        accept_relations(cls)
+
+
+@contextmanager
+def _allowing_fields_to_hide_methods(
+    namespace: dict[str, Any], bases: tuple[type, ...], annotations: dict[str, Any]
+) -> Iterator[None]:
+    """Let the class that is built in this block have fields named like inherited methods, such as `key` and `ttl`."""
+    hiding = [name for name in annotations if any(_is_method(getattr_static(base, name, None)) for base in bases)]
+    with warnings.catch_warnings() if hiding else nullcontext():
+        for name in hiding:
+            namespace.setdefault(name, pydantic.Field())  # or the method would be its default
+            warnings.filterwarnings("ignore", f'Field name "{name}" .* shadows', UserWarning)
+        yield
+
+
+def _key_of(cls: Any, has_own_key: bool) -> Key:
+    """Return the model's primary key. `has_own_key` says that it declares one other than `pk`."""
     keys = [
-        name for name, info in cls.model_fields.items() if options_of(info).primary_key and not (keyed and name == "pk")
+        name
+        for name, info in cls.model_fields.items()
+        if options_of(info).primary_key and not (has_own_key and name == "pk")
     ]
     if composite := cls.Meta.composite_key:
         names = tuple(composite) if isinstance(composite, tuple | list) else ()
@@ -152,8 +179,9 @@ def _key_of(cls: Any, keyed: bool) -> Key:
     return Key(key)
 
 
-def _make_table(cls: Any, keyed: bool, line: int) -> None:
-    key = _key_of(cls, keyed)
+def _make_table(cls: Any, has_own_key: bool, line: int) -> None:
+    """Give the model its table, and register that unless the declaration is refused."""
+    key = _key_of(cls, has_own_key)
     scope = ModelScope.for_model(cls.__module__, cls.__qualname__, line)
     table = cls.__table__ = Table(cls, key, cls.Meta, scope)
     install_columns(table)
@@ -171,7 +199,7 @@ def _make_table(cls: Any, keyed: bool, line: int) -> None:
 
 
 def _check_declaration(table: Table, scope: ModelScope) -> None:
-    """Refuses now what can be judged now. A foreign key to a model that is yet to come waits for first use."""
+    """Refuse now what can be judged now. A foreign key to a model that is yet to come waits for first use."""
     _ = table.triggers, table.shape, table.own_rules, table.meta_indexes
     for column in filter(table.is_foreign_key, table.columns):
         target = column.options.foreign_key
@@ -180,7 +208,7 @@ def _check_declaration(table: Table, scope: ModelScope) -> None:
 
 
 class Base(redis_om.RedisModel, metaclass=ModelMeta):
-    """What tables' models and embedded ones share."""
+    """The base class of both tables' models and embedded models."""
 
     # The document that the row was read from, and which table that was. Writes detect conflicts by it.
     __slots__ = ("_birth", "_origin")
@@ -200,11 +228,12 @@ class Base(redis_om.RedisModel, metaclass=ModelMeta):
 
     @classmethod
     def redisearch_schema(cls) -> str:
-        """redis-om's own would know nothing of our fields' options, and so leave out every index."""
+        """Raise NotImplementedError: redis-om's method knows nothing of our options, and would omit every index."""
         raise NotImplementedError("rlj-om sets up its own indexes. A query's explain() shows those that it uses.")
 
     @classmethod
     def make_key(cls, part: str) -> str:
+        """Return a Redis key under the model's prefix, and under that of the tenant in force."""
         return tenants.prefixed(super().make_key(part))
 
     @classmethod
@@ -218,6 +247,7 @@ class Base(redis_om.RedisModel, metaclass=ModelMeta):
     @pydantic.field_validator("pk", check_fields=False)
     @classmethod
     def validate_pk(cls, value: Any) -> Any:
+        """Make a new primary key where `pk` is the model's key and was not given."""
         info, table = cls.model_fields["pk"], vars(cls)["__table__"]
         absent = value is None or (value == "" and not info.is_required())
         if absent and table and table.key.names == ("pk",) and not options_of(info).auto:
@@ -231,16 +261,18 @@ class Base(redis_om.RedisModel, metaclass=ModelMeta):
             fields = type(self).model_fields
             return [(name, value) for name, value in self if name in fields and fields[name].repr]
 
-    def _memory(self) -> dict[str, Any]:
+    def _stored_state(self) -> dict[str, Any]:
+        """Return what the model remembers of the stored row that it was read from."""
         return {name: getattr(self, name) for name in Base.__slots__ if hasattr(self, name)}
 
-    def _recall(self, memory: dict[str, Any]) -> Self:
-        for name, value in memory.items():
+    def _with_stored_state(self, state: dict[str, Any]) -> Self:
+        """Give a copy of a model what the original remembers of its stored row."""
+        for name, value in state.items():
             object.__setattr__(self, name, value)
         return self
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
-        """As pydantic's, but `update` changes relations and their keys as assignments do."""
+        """Copy the model as pydantic does, but let `update` change relations and their keys as assignments do."""
         relations = type(self).__dict__["__relations__"]
         values = {name: value for name, value in (update or {}).items() if name not in relations}
         copied: Self = super().model_copy(update=values, deep=deep)
@@ -249,17 +281,17 @@ class Base(redis_om.RedisModel, metaclass=ModelMeta):
         return copied
 
     def __copy__(self) -> Self:
-        return super().__copy__()._recall(self._memory())
+        return super().__copy__()._with_stored_state(self._stored_state())
 
     def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
         memo = {} if memo is None else memo
         copied = memo[id(self)] = type(self).__new__(type(self))  # first, since related rows may refer back to it
         BaseModel.__setstate__(copied, deepcopy(BaseModel.__getstate__(self), memo))
-        return copied._recall(self._memory())
+        return copied._with_stored_state(self._stored_state())
 
     def __getstate__(self) -> dict[Any, Any]:
-        return {**super().__getstate__(), "rlj_memory": self._memory()}
+        return {**super().__getstate__(), "rlj_memory": self._stored_state()}
 
     def __setstate__(self, state: dict[Any, Any]) -> None:
         super().__setstate__(state)
-        self._recall(state.get("rlj_memory", {}))
+        self._with_stored_state(state.get("rlj_memory", {}))

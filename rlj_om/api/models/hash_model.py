@@ -20,12 +20,13 @@ else:
 
 
 def _expire(row: Any, name: str, seconds: float | None, **conditions: bool) -> Op[int]:
+    """Return the operation that sets a field's time to live, or clears it if `seconds` is None."""
     table, chosen = table_of(type(row)), [condition for condition, wanted in conditions.items() if wanted]
     if len(chosen) > 1:
         raise QueryError(f"Give at most one of nx, xx, gt and lt, not {' and '.join(chosen)}.")
     if seconds is not None and name in table.model.model_fields:
         changes.check_expirable(table, name)
-    return changes.result_of(ExpireField(table, row, name, seconds, next(iter(chosen), None)))
+    return changes.write_intents(ExpireField(table, row, name, seconds, next(iter(chosen), None)))
 
 
 class HashModel(RedisModel, StockHashModel):
@@ -36,7 +37,7 @@ class HashModel(RedisModel, StockHashModel):
     def expire_field(
         self, field_name: str, seconds: Seconds, nx: bool = False, xx: bool = False, gt: bool = False, lt: bool = False
     ) -> int:
-        """Has the field read as its default after this long.
+        """Have the field read as its default after this long.
 
         Returns 1; 0 if nx, xx, gt or lt held it back; 2 if it has gone at once; or -2 if it has no value.
         """
@@ -45,18 +46,21 @@ class HashModel(RedisModel, StockHashModel):
     async def aexpire_field(
         self, field_name: str, seconds: Seconds, nx: bool = False, xx: bool = False, gt: bool = False, lt: bool = False
     ) -> int:
+        """Do as `expire_field` does, without blocking the event loop."""
         return await arun(_expire(self, field_name, in_seconds(seconds), nx=nx, xx=xx, gt=gt, lt=lt))
 
     def persist_field(self, field_name: str) -> int:
-        """Clears the field's time to live. Returns 1; -1 if it had none; or -2 if it has no value."""
+        """Clear the field's time to live. Return 1; -1 if it had none; or -2 if it has no value."""
         return run(_expire(self, field_name, None))
 
     async def apersist_field(self, field_name: str) -> int:
+        """Do as `persist_field` does, without blocking the event loop."""
         return await arun(_expire(self, field_name, None))
 
     def field_ttl(self, field_name: str) -> int:
-        """The whole seconds that the field has left; -1 if it will not expire; or -2 if it has no value."""
+        """Return the whole seconds that the field has left; -1 if it will not expire; or -2 if it has no value."""
         return run(one_row.field_ttl(self, field_name))
 
     async def afield_ttl(self, field_name: str) -> int:
+        """Do as `field_ttl` does, without blocking the event loop."""
         return await arun(one_row.field_ttl(self, field_name))

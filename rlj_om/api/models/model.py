@@ -1,6 +1,6 @@
 """The classes that users' models derive from."""
 
-from collections.abc import AsyncGenerator, Generator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from struct import calcsize
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, dataclass_transform, overload
 
@@ -61,12 +61,14 @@ else:
 
 
 def _now_or_queued(intent: Intent, pipeline: Any) -> Any:
+    """Write the intent now or, given a redis-py pipeline, queue it there."""
     if pipeline is None:
-        return run(changes.result_of(intent))
+        return run(changes.write_intents(intent))
     return pipelines.queue(pipeline, intent)
 
 
 def _nearest(knn: KNNExpression, among: tuple[Predicate, ...]) -> NearestClause:
+    """Check redis-om's description of a vector search, and return its clause. `among` limits the rows searched."""
     column = term_of(knn.vector_field)
     options = column.options.vector_options if isinstance(column, Column) else None
     if not isinstance(column, Column) or options is None:
@@ -87,13 +89,13 @@ def _nearest(knn: KNNExpression, among: tuple[Predicate, ...]) -> NearestClause:
 
 
 class RedisModel(Base):
-    """What JsonModel and HashModel share. A model's instances are the rows of a table."""
+    """The base class of JsonModel and HashModel. A model's instances are the rows of a table."""
 
     # Reading
 
     @classmethod
     def find(cls, *conditions: Condition | bool, knn: KNNExpression | None = None) -> Query[Self]:
-        """A query for the rows that meet every condition. Nothing is sent until it is run."""
+        """Return a query for the rows that meet every condition. Nothing is sent until it is run."""
         source, nodes = table_of(cls).source, tuple(map(node_of, conditions))
         return Query(Spec(source, nearest=_nearest(knn, nodes)) if knn else Spec(source, (), nodes))
 
@@ -105,11 +107,14 @@ class RedisModel(Base):
         except QueryError as error:
             raise ImpossibleKeyError(*error.args, model=cls, key=pk) from None
         catalog = catalog_of(table)
-        block = current()
-        rows = yield from (
-            block.get(catalog, table, key) if block else catalog.with_retries(lambda: one_trip.get(catalog, table, key))
-        )
-        for row in (yield from cls._get_many([pk])) if rows is None else rows:
+        rows: Sequence[Self | None] | None
+        if block := current():
+            rows = yield from block.get(catalog, table, key)
+        else:
+            rows = yield from catalog.with_retries(lambda: one_trip.get(catalog, table, key))
+        if rows is None:  # the direct read cannot serve this table, so it takes a query
+            rows = yield from cls._get_many([pk])
+        for row in rows:
             if row is not None:
                 return row
         message = f"There is no {table.name} with {table.key} {pk!r}. Use get_many() where it may be absent."
@@ -133,53 +138,59 @@ class RedisModel(Base):
 
     @classmethod
     def _pks(cls) -> Rows[Any]:
+        """Return a query whose results are the primary keys, as text."""
         key = table_of(cls).source.key
         text, plain = key.kind.text, key.kind.plain
-        return cls.find().select(Expr(key))._as(Rows, {"_shape": lambda rows: [text(plain(pk)) for (pk,) in rows]})
+        return cls.find().select(Expr(key))._copy_as(Rows, {"_shape": lambda rows: [text(plain(pk)) for (pk,) in rows]})
 
     @classmethod
     def get(cls, pk: Any) -> Self:
-        """The row with this primary key. Raises NotFoundError if there is none."""
+        """Return the row with this primary key. Raise NotFoundError if there is none."""
         return run(cls._get(pk))
 
     @classmethod
     async def aget(cls, pk: Any) -> Self:
+        """Do as `get` does, without blocking the event loop."""
         return await arun(cls._get(pk))
 
     @classmethod
     def get_many(cls, pks: Iterable[Any]) -> list[Self | None]:
-        """The row for each key, in the order given, with None where there is none."""
+        """Return the row for each key, in the order given, with None where there is none."""
         return run(cls._get_many(pks))
 
     @classmethod
     async def aget_many(cls, pks: Iterable[Any]) -> list[Self | None]:
+        """Do as `get_many` does, without blocking the event loop."""
         return await arun(cls._get_many(pks))
 
     @classmethod
     def all_pks(cls) -> Generator[str, None, None]:
-        """Every primary key, as text."""
+        """Yield every primary key, as text."""
         return cls._pks().stream()
 
     @classmethod
     def aall_pks(cls) -> AsyncGenerator[str, None]:
+        """Do as `all_pks` does, without blocking the event loop."""
         return cls._pks().astream()
 
     def refresh(self) -> None:
-        """Reads the row again, which drops unsaved changes and loaded relations."""
+        """Read the row again, which drops unsaved changes and loaded relations."""
         run(one_row.refresh(self))
 
     async def arefresh(self) -> None:
+        """Do as `refresh` does, without blocking the event loop."""
         await arun(one_row.refresh(self))
 
     def ttl(self) -> float | None:
-        """The seconds that the row has left to live, or None if it will not expire."""
+        """Return the seconds that the row has left to live, or None if it will not expire."""
         return run(one_row.ttl(self))
 
     async def attl(self) -> float | None:
+        """Do as `ttl` does, without blocking the event loop."""
         return await arun(one_row.ttl(self))
 
     def key(self) -> str:
-        """The row's Redis key on the search backend."""
+        """Return the row's Redis key on the search backend."""
         table = table_of(type(self))
         kind = table.source.key.kind
         return self.make_primary_key(keys.row_key(kind, table.key_names, kind.plain(self.pk)))
@@ -187,11 +198,11 @@ class RedisModel(Base):
     # Writing
 
     def before_save(self) -> None:
-        """Override it to change or check a row's new state, however that is written. It may run more than once."""
+        """Override this to change or check a row's new state, however it is written. It may run more than once."""
 
     @classmethod
     def create(cls, /, **fields: Any) -> Self:
-        """Inserts a row, for `ttl=` seconds if that is given. Raises UniqueError if its key is taken."""
+        """Insert a row, for `ttl=` seconds if that is given. Raise UniqueError if its key is taken."""
         ttl = creating.take_ttl(cls, fields)
         row: Self = creating.new_row(cls, fields)
         perform(overrides.insert(row, ttl))
@@ -199,6 +210,7 @@ class RedisModel(Base):
 
     @classmethod
     async def acreate(cls, /, **fields: Any) -> Self:
+        """Do as `create` does, without blocking the event loop."""
         ttl = creating.take_ttl(cls, fields)
         row: Self = creating.new_row(cls, fields)
         await aperform(overrides.insert(row, ttl))
@@ -206,20 +218,25 @@ class RedisModel(Base):
 
     @classmethod
     def get_or_create(cls, /, defaults: dict[str, Any] | None = None, **fields: Any) -> tuple[Self, bool]:
-        """The row that has these values, and False; or a new one with `defaults` too, and True. It is atomic."""
+        """Return the row that has these values and False, or create it with `defaults` and return True.
+
+        It is atomic, so two callers never create the same row twice.
+        """
         return perform(Upsert(cls, fields, defaults, update=False).step())
 
     @classmethod
     async def aget_or_create(cls, /, defaults: dict[str, Any] | None = None, **fields: Any) -> tuple[Self, bool]:
+        """Do as `get_or_create` does, without blocking the event loop."""
         return await aperform(Upsert(cls, fields, defaults, update=False).step())
 
     @classmethod
     def update_or_create(cls, /, defaults: dict[str, Any] | None = None, **fields: Any) -> tuple[Self, bool]:
-        """As `get_or_create`, but a row that is found is updated with `defaults`."""
+        """Do as `get_or_create` does, but update a row that is found with `defaults`."""
         return perform(Upsert(cls, fields, defaults, update=True).step())
 
     @classmethod
     async def aupdate_or_create(cls, /, defaults: dict[str, Any] | None = None, **fields: Any) -> tuple[Self, bool]:
+        """Do as `update_or_create` does, without blocking the event loop."""
         return await aperform(Upsert(cls, fields, defaults, update=True).step())
 
     @overload
@@ -254,7 +271,7 @@ class RedisModel(Base):
         ttl: Seconds | None = None,
         field_expirations: Mapping[str, Seconds] | None = None,
     ) -> Self | None:
-        """Inserts or replaces the row, with the new rows in its relations. If it was read, it must not have changed.
+        """Insert or replaces the row, with the new rows in its relations. If it was read, it must not have changed.
 
         Returns None if `nx` (only insert) or `xx` (only replace) held it back. In a pipeline it returns
         None, and the pipeline's results tell. `field_expirations` gives fields of a HashModel their times to live.
@@ -295,6 +312,7 @@ class RedisModel(Base):
         ttl: Seconds | None = None,
         field_expirations: Mapping[str, Seconds] | None = None,
     ) -> Self | None:
+        """Do as `save` does, without blocking the event loop."""
         if overrides.skips_override(self):
             arguments = given_options(nx=nx, xx=xx, force=force, ttl=ttl, field_expirations=field_expirations)
             step: Step[Any] = overrides.save(self, **arguments)
@@ -305,15 +323,19 @@ class RedisModel(Base):
         return saved
 
     def update(self, /, **fields: Any) -> None:
-        """Writes only these fields. A value may be an expression, as in `hits=Order.hits + 1`."""
-        run(changes.result_of(changes.update(self, fields)))
+        """Write only these fields. A value may be an expression, as in `hits=Order.hits + 1`.
+
+        In a transaction the model gets a computed value at once, which counts as a read. `tx.update` reads nothing.
+        """
+        run(changes.write_intents(changes.update(self, fields)))
 
     async def aupdate(self, /, **fields: Any) -> None:
-        await arun(changes.result_of(changes.update(self, fields)))
+        """Do as `update` does, without blocking the event loop."""
+        await arun(changes.write_intents(changes.update(self, fields)))
 
     @classmethod
     def add(cls, models: Iterable[Self], pipeline: Any = None, pipeline_verifier: Any = None) -> list[Self]:
-        """Saves many rows, in atomic batches. After a failure, the error's `written` has those that were saved.
+        """Save many rows, in atomic batches. After a failure, the error's `written` has those that were saved.
 
         If the model overrides `save`, that is called for each row.
         """
@@ -325,21 +347,23 @@ class RedisModel(Base):
 
     @classmethod
     async def aadd(cls, models: Iterable[Self]) -> list[Self]:
+        """Do as `add` does, without blocking the event loop."""
         return await aperform(overrides.add(models))
 
     @keyed_method
     def delete(cls, pk: Any = None, pipeline: Any = None) -> int:
-        """`order.delete()`, or `Order.delete(pk)`. Returns 1, or 0 if there was no such row."""
+        """Delete a row, as `order.delete()` or `Order.delete(pk)`. Return 1, or 0 if there was no such row."""
         return _now_or_queued(changes.delete(table_of(cls), pk), pipeline) or 0
 
     @keyed_method
     async def adelete(cls, pk: Any = None) -> int:
-        deleted: int = await arun(changes.result_of(changes.delete(table_of(cls), pk)))
+        """Do as `delete` does, without blocking the event loop."""
+        deleted: int = await arun(changes.write_intents(changes.delete(table_of(cls), pk)))
         return deleted
 
     @classmethod
     def delete_many(cls, models: Iterable[Any], pipeline: Any = None) -> int:
-        """Deletes rows in atomic batches, and returns how many there were."""
+        """Delete rows in atomic batches, and return how many there were."""
         deletes = list(changes.deletes(table_of(cls), models))
         if pipeline is None:
             return run(changes.delete_all(deletes))
@@ -349,21 +373,24 @@ class RedisModel(Base):
 
     @classmethod
     async def adelete_many(cls, models: Iterable[Any]) -> int:
+        """Do as `delete_many` does, without blocking the event loop."""
         return await arun(changes.delete_all(list(changes.deletes(table_of(cls), models))))
 
     def expire(self, num_seconds: Seconds, pipeline: Any = None) -> None:
-        """Has the row vanish after this long. A row that has children cannot."""
+        """Have the row vanish after this long. A row that has children cannot."""
         _now_or_queued(changes.expire(self, num_seconds), pipeline)
 
     async def aexpire(self, num_seconds: Seconds) -> None:
-        await arun(changes.result_of(changes.expire(self, num_seconds)))
+        """Do as `expire` does, without blocking the event loop."""
+        await arun(changes.write_intents(changes.expire(self, num_seconds)))
 
     def persist(self) -> None:
-        """Clears the row's time to live."""
-        run(changes.result_of(changes.expire(self, None)))
+        """Clear the row's time to live."""
+        run(changes.write_intents(changes.expire(self, None)))
 
     async def apersist(self) -> None:
-        await arun(changes.result_of(changes.expire(self, None)))
+        """Do as `persist` does, without blocking the event loop."""
+        await arun(changes.write_intents(changes.expire(self, None)))
 
 
 class JsonModel(RedisModel, StockJsonModel):
@@ -377,7 +404,7 @@ class EmbeddedJsonModel(Base, StockJsonModel):
         embedded = True
 
     def __getitem__(self, name: str) -> Any:
-        """A field, as redis-om's programs take it from the dict that `values()` gave them."""
+        """Return a field, as redis-om's programs take it from the dict that `values()` gave them."""
         if name not in type(self).model_fields and name not in (self.model_extra or ()):
             raise KeyError(name)
         return getattr(self, name)

@@ -1,4 +1,4 @@
-"""Updating and deleting the rows that a query picks."""
+"""Updates and deletes the rows that a query picks."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from rlj_om.api.connection import catalog_of
 from rlj_om.api.expressions.terms import Expr, node_of
 from rlj_om.api.queries.query_state import QueryState
 from rlj_om.api.queries.reads import identity_of, is_hashable
-from rlj_om.api.writes.changes import assignments_of, telling_written
+from rlj_om.api.writes.changes import assignments_of, reporting_written_rows
 from rlj_om.backends.commands import chunks
 from rlj_om.errors import ConflictError, QueryError
 from rlj_om.expr.nodes import Spec, sources_in, walk
@@ -30,120 +30,158 @@ from rlj_om.write.reservations import RowReservation
 from rlj_om.write.updates import Assignments, Update
 
 # Makes a row's intent, which must find these columns as they were read. None: a transaction sees to that.
-Change = Callable[[Any, list[Column] | None], Intent]
+IntentMaker = Callable[[Any, list[Column] | None], Intent]
+Caller = tuple[Assignments, Context | None]  # one call of update(), with the context in which its hooks run
 
 
 def update(query: QueryState[Any], fields: dict[str, Any], atomic: bool) -> Op[int]:
+    """Return the operation that sets these fields in the query's rows, and gives the number of rows."""
     table = query._spec.root.table
     if not fields:
         raise QueryError("update() needs at least one field, as in update(name='Bike').")
     assignments, given = assignments_of(table, fields)
     key = (catalog_of(table), query._spec, query._offset, query._limit)
-    if atomic and not (given or current() or query._after or query._spec.joins) and is_hashable(key):
+    is_simple_query = not (query._after or query._spec.joins)
+    can_share_a_write = atomic and not given and is_simple_query and not current() and is_hashable(key)
+    if can_share_a_write:  # threads or tasks that compute from the same rows would otherwise keep conflicting
         return hot_rows.write_merged(table, key, (assignments, copy_context()), partial(_update, query, atomic))
     return _update(query, atomic, [(assignments, None)])
 
 
-def _update(query: QueryState[Any], atomic: bool, callers: list[tuple[Assignments, Context | None]]) -> Op[int]:
-    """Makes each caller's assignments in turn. For several, none may change which rows the query picks."""
+def _update(query: QueryState[Any], atomic: bool, callers: list[Caller]) -> Op[int]:
+    """Apply each caller's assignments in turn to the rows that the query picks, and return the number of rows."""
     table = query._spec.root.table
-    if len(callers) > 1:
-        watched = watched_columns(query._bound_query(select=(query._spec.root,), includes=())[1].spec)
-        deciding = {name for column in watched or () for name in column.fields}.difference(table.key.names)
-        assigned = {column.fields[0] for assignments, _ in callers for column in assignments}
-        if watched is None or deciding & assigned or (deciding and table.triggers.before_save):
-            raise hot_rows.CannotMerge
+    if len(callers) > 1 and _may_change_which_rows_match(query, callers):
+        raise hot_rows.CannotMerge
 
-    def intent(row: Any, watched: list[Column] | None) -> Intent:
-        as_read = bool(watched) and not query._spec.nearest  # which gives each model its score
+    def make_intent(row: Any, watched: list[Column] | None) -> Intent:
+        as_read = bool(watched) and not query._spec.nearest  # a vector search adds a score to each model
         updates = [
             Update(table, row, assignments, watched or (), bool(watched), as_read, context)
             for assignments, context in callers
         ]
         return hot_rows.chain_updates(updates)
 
-    return _change(query, intent, atomic)
+    return _change_rows(query, make_intent, atomic)
+
+
+def _may_change_which_rows_match(query: QueryState[Any], callers: list[Caller]) -> bool:
+    """Say whether one caller's update could change the rows that the query picks for the next caller."""
+    root = query._spec.root
+    _, bound_query = query._bound_query(select=(root,), includes=())
+    watched = watched_columns(bound_query.spec)
+    if watched is None:
+        return True
+    tested = {name for column in watched for name in column.fields}.difference(root.table.key.names)
+    if root.table.triggers.before_save:  # the hook may assign any field
+        return bool(tested)
+    assigned = {column.fields[0] for assignments, _ in callers for column in assignments}
+    return not tested.isdisjoint(assigned)
 
 
 def delete(query: QueryState[Any], atomic: bool) -> Op[int]:
+    """Return the operation that deletes the query's rows, and gives their number."""
     table = query._spec.root.table
-    return _change(query, lambda row, watched: Delete(table, row.pk, watched and row, watched), atomic)
+    return _change_rows(query, lambda row, watched: Delete(table, row.pk, watched and row, watched), atomic)
 
 
-def _change(query: QueryState[Any], intent: Change, atomic: bool) -> Op[int]:
+def _change_rows(query: QueryState[Any], intent: IntentMaker, atomic: bool) -> Op[int]:
+    """Write an intent for each row that the query picks, and return the number of rows."""
     spec: Spec = query._spec
     if spec.grouped or spec.distinct:
         raise QueryError("update() and delete() need rows, not groups. Select the keys first, then use <<.")
-    for other in sources_in(spec.select) - {spec.root}:
+    if other_sources := sources_in(spec.select) - {spec.root}:
+        other = next(iter(other_sources))
         raise QueryError(
             f"update() and delete() change {spec.root.name} rows, but the query selects {other.name}. "
             f"Start it from the model to change, as in {other.table.name}.find().join({spec.root.name})."
         )
     if block := current():
-        return len((yield from _change_in(block, query, intent, limits.MOST_BYTES)))
-    if atomic:
-        return len((yield from _change_at_once(query, intent, limits.MOST_BYTES)))
-    table = spec.root.table
-    catalog, bound_query = query._bound_query(select=(spec.root.key, table.partition_key), includes=())
-    store = yield from catalog.with_retries(lambda: catalog.bind(table))
-    places: dict[Any, dict[Any, None]] = {}
-    for rows in chunks((yield from answers.rows(catalog, bound_query._replace(shape=None)))):
-        for key, value in rows:
-            places.setdefault(batches.shard_for_partition_value(store, table, value), {})[key] = None
-        yield YIELD_TO_LOOP
-    whole = query._as(type(query), {"_offset": 0, "_limit": None, "_after": None}, paged=False, order=(), nearest=None)
+        keys = yield from _change_in_transaction(block, query, intent, limits.MOST_BYTES)
+    elif atomic:
+        keys = yield from _change_atomically(query, intent, limits.MOST_BYTES)
+    else:
+        keys = yield from _change_in_batches(query, intent)
+    return len(keys)
+
+
+def _change_in_batches(query: QueryState[Any], intent: IntentMaker) -> Op[list[Any]]:
+    """Read the keys that match now, and change those that still match in atomic batches. Return the keys changed."""
+    spec = query._spec
+    keys_by_shard = yield from _matching_keys_by_shard(query)
+    no_paging = {"_offset": 0, "_limit": None, "_after": None}
+    unpaged = query._copy_as(type(query), no_paging, paged=False, order=(), nearest=None)
     done: list[Any] = []
 
-    def change(keys: Sequence[Any], most_bytes: int) -> Op[None]:
-        part = whole._as(type(whole), where=(*spec.where, node_of(Expr(spec.root.key) << keys)))
-        done.extend((yield from _change_at_once(part, intent, most_bytes)))
+    def change_batch(keys: Sequence[Any], most_bytes: int) -> Op[None]:
+        batch_query = unpaged._copy_as(type(unpaged), where=(*spec.where, node_of(Expr(spec.root.key) << keys)))
+        done.extend((yield from _change_atomically(batch_query, intent, most_bytes)))
 
-    with telling_written(done), collector.fewer_collections():
-        for keys in places.values():
-            yield from batches.AdaptiveBatchWriter().write(list(keys), change)
-    return len(done)
+    with reporting_written_rows(done), collector.fewer_collections():
+        for keys in keys_by_shard:
+            yield from batches.AdaptiveBatchWriter().write(keys, change_batch)
+    return done
+
+
+def _matching_keys_by_shard(query: QueryState[Any]) -> Op[list[list[Any]]]:
+    """Return the distinct keys of the query's rows, in one list for each shard."""
+    root = query._spec.root
+    table = root.table
+    catalog, bound_query = query._bound_query(select=(root.key, table.partition_key), includes=())
+    store = yield from catalog.with_retries(lambda: catalog.bind(table))
+    by_shard: dict[Any, dict[Any, None]] = {}
+    for rows in chunks((yield from answers.rows(catalog, bound_query._replace(shape=None)))):
+        for key, partition_value in rows:
+            by_shard.setdefault(batches.shard_for_partition_value(store, table, partition_value), {})[key] = None
+        yield YIELD_TO_LOOP
+    return [list(keys) for keys in by_shard.values()]
 
 
 def watched_columns(spec: Spec) -> list[Column] | None:
-    """The columns that decide whether the query picks a row. None if other rows have a say in that."""
+    """Return the columns that decide whether the query picks a row, or None if other rows have a say in that."""
     items = list(walk(spec._replace(includes=())))
     if spec.joins or sum(isinstance(item, Spec) for item in items) > 1:
         return None
     return list({spec.root.key, *(item for item in items if isinstance(item, Column))})
 
 
-class _Picked:
-    """The rows that a query picks, by key. It stops the query as soon as they are too many for one write."""
+class _MatchedRows:
+    """Collects the rows that a query picks, by key, and stops the query once they are too many for one write."""
 
     def __init__(self, most_bytes: int, exits: ExitStack) -> None:
         self.rows: dict[Any, Any] = {}
-        self._room = most_bytes
+        self._bytes_left = most_bytes
         self._exits = exits
-        self._many = False
+        self._has_slowed_collector = False
 
     def take(self, rows: list[Any]) -> list[Any]:
+        """Keep a batch of result rows, and return their keys. Raise LimitError beyond one write's rows or bytes."""
         keys = []
         for (row,) in rows:
-            keys.append(key := row.pk)
+            key = row.pk
+            keys.append(key)
             if key not in self.rows:
-                if self._room < 0:
+                if self._bytes_left < 0:
                     raise limits.too_many_bytes()
-                self._room -= len(origin_of(row) or b"")
+                self._bytes_left -= len(origin_of(row) or b"")
             self.rows[key] = row
         limits.check_size(len(self.rows))
-        if len(self.rows) > batches.BATCH and not self._many:
-            self._many = True
+        if len(self.rows) > batches.BATCH and not self._has_slowed_collector:
+            self._has_slowed_collector = True
             self._exits.enter_context(collector.fewer_collections())
         return keys
 
 
-def _change_in(block: Any, query: QueryState[Any], intent: Change, most_bytes: int) -> Op[list[Any]]:
-    """In a transaction, whose commit sees to it that the query still picks the same rows."""
+def _change_in_transaction(block: Any, query: QueryState[Any], intent: IntentMaker, most_bytes: int) -> Op[list[Any]]:
+    """Change the query's rows in a transaction, and return their keys.
+
+    The commit checks that the query still picks the same rows.
+    """
     catalog, bound_query = query._bound_query(select=(query._spec.root,), includes=())
 
     def read(snapshot: Snapshot) -> Op[dict[Any, Any]]:
         with ExitStack() as exits:
-            picked = _Picked(most_bytes, exits)
+            picked = _MatchedRows(most_bytes, exits)
             yield from answers.rows(catalog, bound_query._replace(shape=picked.take, snapshot=snapshot))
         return picked.rows
 
@@ -156,30 +194,34 @@ def _change_in(block: Any, query: QueryState[Any], intent: Change, most_bytes: i
     return list(rows)
 
 
-def _intents(intent: Change, rows: list[Any], watched: list[Column] | None) -> Op[list[Intent]]:
+def _intents(intent: IntentMaker, rows: list[Any], watched: list[Column] | None) -> Op[list[Intent]]:
+    """Make an intent for each row, and let the event loop run between chunks."""
     intents: list[Intent] = []
-    for some in chunks(rows):
-        intents += [intent(row, watched) for row in some]
-        yield from [YIELD_TO_LOOP] if len(rows) > len(some) else ()
+    for chunk in chunks(rows):
+        intents += [intent(row, watched) for row in chunk]
+        if len(rows) > len(chunk):
+            yield YIELD_TO_LOOP
     return intents
 
 
-def _change_at_once(query: QueryState[Any], intent: Change, most_bytes: int) -> Op[list[Any]]:
-    """Reads the rows, then changes them if nothing that made the query pick them has changed. Returns their keys."""
+def _change_atomically(query: QueryState[Any], intent: IntentMaker, most_bytes: int) -> Op[list[Any]]:
+    """Read the rows, then change them if nothing that made the query pick them has changed. Return their keys."""
     root = query._spec.root
     catalog, bound_query = query._bound_query(select=(root,), includes=())
     watched = watched_columns(bound_query.spec)
     if watched is None:
-        return (yield from atomically(lambda: _change_in(current(), query, intent, most_bytes)))
-    deadline, turn, keys = time.monotonic() + MAX_WAIT_SECONDS, RowReservation(), list[Any]()
+        return (yield from atomically(lambda: _change_in_transaction(current(), query, intent, most_bytes)))
+    deadline = time.monotonic() + MAX_WAIT_SECONDS
+    reservation = RowReservation()
+    keys: list[Any] = []
     while time.monotonic() < deadline:
         with suppress(RowNoLongerMatches), ExitStack() as exits:
-            picked, earlier = _Picked(most_bytes, exits), keys
+            picked, earlier = _MatchedRows(most_bytes, exits), keys
             keys = list(dict.fromkeys((yield from answers.rows(catalog, bound_query._replace(shape=picked.take)))))
             if earlier and set(earlier).isdisjoint(keys):  # it has no more use for the rows that it lost
-                turn.wanted.clear()
+                reservation.wanted.clear()
             intents = yield from _intents(intent, list(map(picked.rows.pop, keys)), watched)
-            yield from batches.write_atomically(catalog, intents, reservation=turn, most_bytes=most_bytes)
+            yield from batches.write_atomically(catalog, intents, reservation=reservation, most_bytes=most_bytes)
             if len(intents) > batches.BATCH:
                 yield from batches.free_in_chunks(intents)
             return keys

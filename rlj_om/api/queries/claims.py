@@ -1,4 +1,4 @@
-"""Taking rows from a queue, so that no two callers get the same one."""
+"""Takes rows from a queue, so that no two callers get the same one."""
 
 import time
 from collections.abc import Sequence
@@ -13,10 +13,11 @@ from rlj_om.api.queries.offers import Offers
 from rlj_om.api.queries.query_state import QueryState
 from rlj_om.api.queries.reads import is_hashable
 from rlj_om.api.writes import changes
+from rlj_om.backends.store import Store
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import ConflictError, QueryError, ServerError
 from rlj_om.expr.compile import column_getter
-from rlj_om.expr.nodes import walk
+from rlj_om.expr.nodes import Spec, walk
 from rlj_om.read import answers
 from rlj_om.read.answers import BoundQuery
 from rlj_om.schema.tables.table import Column
@@ -31,7 +32,7 @@ _MOST_SHARED = 200  # rows that one caller may ask for, and still share a write 
 
 
 class _Claim:
-    """One call."""
+    """One call of `claim`: what it assigns, how many rows it wants, and those that it has been given so far."""
 
     def __init__(self, assignments: Assignments, limit: int | None) -> None:
         self.assignments = assignments
@@ -45,6 +46,7 @@ class _Claim:
 
 
 def claim(query: QueryState[Any], fields: dict[str, Any]) -> Op[list[Any]]:
+    """Update the query's rows and return them, such that no other caller gets the same rows."""
     spec = query._spec
     table = spec.root.table
     if spec.select or spec.joins or spec.grouped or spec.distinct:
@@ -61,11 +63,14 @@ def claim(query: QueryState[Any], fields: dict[str, Any]) -> Op[list[Any]]:
     if current() or watched is None:
         return (yield from atomically(lambda: _claim_in_block(query, assignments)))
     own = _Claim(assignments, bound_query.limit)
-    take = partial(_take, catalog, bound_query, watched)
+    take = partial(_take_rows, catalog, bound_query, watched)
     key = (catalog, bound_query.spec, tuple(bound_query.params))
-    shares = own.limit <= _MOST_SHARED and not (bound_query.offset or table.triggers.before_save) and is_hashable(key)
+    must_write_alone = own.limit > _MOST_SHARED or bound_query.offset or table.triggers.before_save
     try:
-        yield from hot_rows.write_merged(table, key, own, take, (ServerError, ConflictError)) if shares else take([own])
+        if must_write_alone or not is_hashable(key):
+            yield from take([own])
+        else:  # the threads or tasks that claim from this queue at the same moment share one read and one write
+            yield from hot_rows.write_merged(table, key, own, take, (ServerError, ConflictError))
     except Exception:
         if not own.rows:  # rows that were taken must reach their caller
             raise
@@ -73,50 +78,62 @@ def claim(query: QueryState[Any], fields: dict[str, Any]) -> Op[list[Any]]:
 
 
 def _claim_in_block(query: QueryState[Any], assignments: Assignments) -> Op[list[Any]]:
+    """Claim rows inside a transaction, whose commit fails if a rival has taken them."""
     rows = yield from query._all()
     if rows:
-        yield from changes.result_of(*(Update(query._spec.root.table, row, assignments, ()) for row in rows))
+        yield from changes.write_intents(*(Update(query._spec.root.table, row, assignments, ()) for row in rows))
     return rows
 
 
-def _take(catalog: Catalog, bound_query: BoundQuery, watched: list[Column], claims: Sequence[_Claim]) -> Op[None]:
-    """Gives each claim its rows. Callers that come together take one read and one write."""
-    table, deadline, losses = bound_query.spec.root.table, time.monotonic() + MAX_WAIT_SECONDS, 0
-    partition = column_getter(table.partition_key)
-    while wanted := sum(one.wanted for one in claims):
+def _take_rows(catalog: Catalog, bound_query: BoundQuery, watched: list[Column], claims: Sequence[_Claim]) -> Op[None]:
+    """Give each claim its rows, trying again while rivals take them first. The claims share each read and write."""
+    table = bound_query.spec.root.table
+    deadline, losses = time.monotonic() + MAX_WAIT_SECONDS, 0
+    while wanted := sum(request.wanted for request in claims):
         store = catalog.bound.get(table) or (yield from catalog.with_retries(lambda: catalog.bind(table)))
         offers = Offers(catalog, store, bound_query)
         offered = yield from offers.take(wanted)
-        rows = offered or (yield from answers.rows(catalog, bound_query._replace(limit=bound_query.limit and wanted)))
+        limit = wanted if bound_query.limit else bound_query.limit
+        rows = offered or (yield from answers.rows(catalog, bound_query._replace(limit=limit)))
         limits.check_size(len(rows))
-        left = iter(rows)
-        places: dict[Any, list[tuple[_Claim, Update]]] = {}
-        shares = [(one, row) for one in claims for row in islice(left, one.wanted)]
-        for one, row in shares:
-            update = Update(
-                table,
-                row,
-                one.assignments,
-                watched,
-                by_query=True,
-                as_read=not bound_query.spec.nearest,
-                context=one.context,
-            )
-            places.setdefault(batches.shard_for_partition_value(store, table, partition(row)), []).append((one, update))
-        taken: set[int] = set()
         try:
-            for group in places.values():
-                yield from batches.write_atomically(catalog, [update for _, update in group])
-                taken.update(id(update.model) for _, update in group)
-            if not offered:  # else there may be more than were on offer
-                return
-            continue
+            yield from _write_claims(catalog, store, bound_query.spec, watched, claims, rows)
         except RowNoLongerMatches:
             losses += 1
             offers.lost(rows)
-        finally:
-            for one, row in shares:
-                one.rows += [row] * (id(row) in taken)
-        if time.monotonic() > deadline:
-            raise ConflictError(f"Other callers kept taking the {table.name} rows first.", model=table.model)
-        yield backoff(0.001, losses)
+            if time.monotonic() > deadline:
+                message = f"Other callers kept taking the {table.name} rows first."
+                raise ConflictError(message, model=table.model) from None
+            yield backoff(0.001, losses)
+        else:
+            if not offered:  # else more rows may match than were on offer
+                return
+
+
+def _write_claims(
+    catalog: Catalog, store: Store, spec: Spec, watched: list[Column], claims: Sequence[_Claim], rows: list[Any]
+) -> Op[None]:
+    """Share the rows out among the claims, and update them in one atomic write for each shard.
+
+    Each claim receives the rows that were written, even if the write for a later shard fails.
+    """
+    table = spec.root.table
+    partition_value_of = column_getter(table.partition_key)
+    remaining = iter(rows)
+    shares = [(request, row) for request in claims for row in islice(remaining, request.wanted)]
+    updates_by_shard: dict[Any, list[Update]] = {}
+    for request, row in shares:
+        update = Update(
+            table, row, request.assignments, watched, by_query=True, as_read=not spec.nearest, context=request.context
+        )
+        shard = batches.shard_for_partition_value(store, table, partition_value_of(row))
+        updates_by_shard.setdefault(shard, []).append(update)
+    written: set[int] = set()
+    try:
+        for updates in updates_by_shard.values():
+            yield from batches.write_atomically(catalog, updates)
+            written.update(id(update.model) for update in updates)
+    finally:
+        for request, row in shares:
+            if id(row) in written:
+                request.rows.append(row)

@@ -1,4 +1,4 @@
-"""How processes that claim from one queue keep out of each other's way.
+"""Keeps processes that claim from one queue out of each other's way.
 
 Left alone they would all read the same first rows, and all but one would lose. So while there are rivals, one reads
 a stretch of the queue and offers its rows in a list, from which each takes different ones. A row that is taken is
@@ -35,7 +35,7 @@ from rlj_om.write.intents import origin_of
 _RIVALRY = 0.5  # seconds for which a rival is expected to come again
 _AHEAD = 0.1  # seconds for which a busy process takes rows in advance
 _PAUSE = 0.01  # between looks, while another refills
-_STRETCH_ROWS, _STRETCH_BYTES = 1024, 500_000
+_REFILL_ROWS, _REFILL_BYTES = 1024, 500_000
 _PROCESS = os.urandom(6).hex()
 
 _RIVALRIES = CacheKind[tuple[Spec, str], "_Rivalry"]()  # by a queue's query and constants
@@ -43,39 +43,42 @@ _RIVALRIES = CacheKind[tuple[Spec, str], "_Rivalry"]()  # by a queue's query and
 
 @cached_on_owner()
 def _compiled(spec: Spec) -> tuple[str, Bind]:
+    """Return the query's conditions and order in words, which name its queue, and a compiled filter of rows."""
     code = CodeBuilder({spec.root: "row"})
     words = wording.conditions(spec.where) + wording.sorting(spec.order)
     return words, code.function("rows", f"return [row for row in rows if {code.all_of(spec.where)}]")
 
 
 class _Rivalry:
-    """What a process knows of a queue that others claim from too."""
+    """What this process knows of a queue that others claim from too, with the rows it has taken in advance."""
 
-    def __init__(self, stretch: int) -> None:
-        self.stretch = stretch
+    def __init__(self, refill_size: int) -> None:
+        self.refill_size = refill_size
         self.until = time.monotonic() + _RIVALRY
-        self._spare: deque[bytes] = deque()  # rows that it has been handed for its next claims
+        self._prefetched: deque[bytes] = deque()  # rows that it has been handed for its next claims
         self._since = 0.0
         self._used = 0
 
     def take(self, wanted: int) -> list[bytes]:
-        texts: list[bytes] = []
+        """Return up to `wanted` of the documents that were taken in advance, unless those have grown stale."""
+        documents: list[bytes] = []
         with suppress(IndexError):
-            while len(texts) < wanted and time.monotonic() < self._since + 2 * _AHEAD:
-                texts.append(self._spare.popleft())
+            while len(documents) < wanted and time.monotonic() < self._since + 2 * _AHEAD:
+                documents.append(self._prefetched.popleft())
         self._used += wanted
-        return texts
+        return documents
 
-    def ahead(self) -> int:
-        """How many more rows it will soon want, at its pace. A slow worker keeps none from the others."""
-        return min(int(self._used * _AHEAD / (time.monotonic() - self._since + 1e-6)), self.stretch // 32)
+    def rows_to_prefetch(self) -> int:
+        """Estimate how many more rows this process will soon want. A slow worker keeps none from others."""
+        return min(int(self._used * _AHEAD / (time.monotonic() - self._since + 1e-6)), self.refill_size // 32)
 
-    def keep(self, texts: list[bytes]) -> None:
-        self._spare, self._since, self._used = deque(texts), time.monotonic(), 0
+    def keep(self, documents: list[bytes]) -> None:
+        """Keep these documents for the next claims, and start to measure the pace again."""
+        self._prefetched, self._since, self._used = deque(documents), time.monotonic(), 0
 
 
 class Offers:
-    """One queue, as one call sees it."""
+    """The rows on offer from one queue, as one call of `claim` sees them."""
 
     def __init__(self, catalog: Catalog, store: Store, bound_query: BoundQuery) -> None:
         self._catalog, self._store, self._bound_query = catalog, store, bound_query
@@ -84,42 +87,46 @@ class Offers:
         self._queue = (bound_query.spec, repr([p for p in constants if not isinstance(p, date)]))
 
     def lost(self, rows: list[Any]) -> None:
-        """Notes that a rival has taken one of these rows."""
+        """Note that a rival has taken one of these rows, so that the next claims use the offers."""
         bound_query, size = self._bound_query, max(len(origin_of(row) or b"") for row in rows)
         if bound_query.limit and not (bound_query.offset or bound_query.spec.includes or bound_query.spec.nearest):
             self._catalog.caches.of(_RIVALRIES)[self._queue] = _Rivalry(
-                rows_that_fit(1, size, _STRETCH_ROWS, _STRETCH_BYTES)
+                rows_that_fit(1, size, _REFILL_ROWS, _REFILL_BYTES)
             )
 
     def take(self, wanted: int) -> Op[list[Any] | None]:
-        """Some rows that no rival is trying for. None if there is no rival, or nothing is on offer."""
+        """Return some rows that no rival is trying for, or None if there is no rival or nothing is on offer."""
         rivalry: _Rivalry | None = self._catalog.caches.of(_RIVALRIES).get(self._queue)
-        if not rivalry or time.monotonic() > rivalry.until or rivalry.stretch < 4 * wanted:
+        if not rivalry or time.monotonic() > rivalry.until or rivalry.refill_size < 4 * wanted:
             return None
-        texts = rivalry.take(wanted)
-        if len(texts) < wanted:
-            more = yield from unless_refused(self._fetch(rivalry, wanted - len(texts) + rivalry.ahead()))
+        documents = rivalry.take(wanted)
+        if len(documents) < wanted:
+            more = yield from unless_refused(self._fetch(rivalry, wanted - len(documents) + rivalry.rows_to_prefetch()))
             if more is None:  # this user may not keep lists
                 return None
-            texts += more
-            rivalry.keep(texts[wanted:])
+            documents += more
+            rivalry.keep(documents[wanted:])
         store, spec = self._store, self._bound_query.spec
-        rows = parse_page(store, join_page(texts[:wanted]), store.loader(spec.root.table))
+        rows = parse_page(store, join_page(documents[:wanted]), store.loader(spec.root.table))
         return _compiled(spec)[1](self._bound_query.params)(rows) or None
 
     def _fetch(self, rivalry: _Rivalry, count: int) -> Op[list[bytes]]:
+        """Take up to `count` documents from the shared list. Refill the list if the script asks us to."""
         while (reply := (yield from self._pop(rivalry, count))).waits:  # at the head it would meet all who wait
             yield Sleep(_PAUSE)
         if not reply.refill:
             return reply.rows
-        rows = yield from answers.rows(self._catalog, self._bound_query._replace(limit=rivalry.stretch))
+        rows = yield from answers.rows(self._catalog, self._bound_query._replace(limit=rivalry.refill_size))
         more = yield from self._pop(rivalry, count - len(reply.rows), list(map(origin_of, rows)))
         return reply.rows + more.rows
 
     def _pop(self, rivalry: _Rivalry, count: int, refill: list[Any] | None = None) -> Op[OffersReply]:
+        """Run the script that hands out documents from the shared list, and adds those of `refill` to it."""
         home, name = self._store.home, _compiled(self._bound_query.spec)[0] + self._queue[1]
         keys = f"{home}rlj:offers:{hashlib.sha256(name.encode()).hexdigest()[:16]}"
-        args = OfferArguments(keys, f"{_PROCESS}{os.getpid()}", count, rivalry.stretch, refills=int(refill is not None))
+        args = OfferArguments(
+            keys, f"{_PROCESS}{os.getpid()}", count, rivalry.refill_size, refills=int(refill is not None)
+        )
         call = ScriptCall(sources.OFFERS, home, [*args, *(refill or ())])
         reply = OffersReply._make((yield from run_script(self._catalog.server, call)))
         if reply.rivals:

@@ -6,7 +6,7 @@ from typing import Any, Generic, NoReturn, Self, TypeAlias, TypeVarTuple, overlo
 from typing_extensions import TypeVar
 
 from rlj_om.api.expressions.relations import Related, with_includes
-from rlj_om.api.expressions.sorting import field_term, sort_keys, whole_number
+from rlj_om.api.expressions.sorting import checked_count, field_term, sort_keys
 from rlj_om.api.expressions.sources import Alias, join_conditions, source_of
 from rlj_om.api.expressions.terms import Condition, Expr, node_of
 from rlj_om.api.queries import by_query, claims, reads, shapes
@@ -33,8 +33,8 @@ F = TypeVar("F", default=Any)
 Item: TypeAlias = type[A] | Expr | A  # what selects a value of type A: a model, an untyped expression, or a field
 
 
-def _flag(use_transaction: object) -> bool:
-    """A condition or a dict of fields that is given in its place must not be dropped in silence."""
+def _checked_use_transaction(use_transaction: object) -> bool:
+    """Return the flag as a bool. Refuse a condition or a dict in its place, which would be dropped in silence."""
     if not isinstance(use_transaction, int):
         raise QueryError(
             f"use_transaction is True or False, not a {type(use_transaction).__name__}. "
@@ -47,64 +47,74 @@ class Rows(QueryState[R]):
     """A query whose results are of type R."""
 
     def _joined(self, model: Any, conditions: tuple[Any, ...], on: Any, outer: bool) -> Any:
+        """Return this query with one more table joined."""
         join = JoinClause(source_of(model), outer, join_conditions(conditions, on), by_key=on is None)
-        return self._as(Joined, joins=(*self._spec.joins, join))
+        return self._copy_as(Joined, joins=(*self._spec.joins, join))
 
     # Building
 
     def where(self, *conditions: Condition | bool) -> Self:
-        """Keeps the rows that meet every condition, after the joins."""
-        return self._as(type(self), where=(*self._spec.where, *map(node_of, conditions)))
+        """Keep the rows that meet every condition, after the joins."""
+        return self._copy_as(type(self), where=(*self._spec.where, *map(node_of, conditions)))
 
     def sort_by(self, *fields: Any) -> Self:
-        """Fields, `desc(field)`, or names such as "-total". It replaces any earlier order."""
-        return self._as(type(self), order=sort_keys(fields, self._spec.sources, self._labels)) if fields else self
+        """Sort by fields, by `desc(field)`, or by names such as "-total". This replaces any earlier order."""
+        return self._copy_as(type(self), order=sort_keys(fields, self._spec.sources, self._labels)) if fields else self
 
     def limit(self, count: int) -> Self:
-        return self._as(type(self), {"_limit": whole_number(count, "limit")}, paged=True)
+        """Keep at most this many results."""
+        return self._copy_as(type(self), {"_limit": checked_count(count, "limit")}, paged=True)
 
     def offset(self, count: int) -> Self:
-        return self._as(type(self), {"_offset": whole_number(count, "offset")}, paged=True)
+        """Skip this many results."""
+        return self._copy_as(type(self), {"_offset": checked_count(count, "offset")}, paged=True)
 
     def copy(self, *, offset: int | None = None, limit: int | None = None, sort_fields: Sequence[Any] = ()) -> Self:
-        """`sort_by`, `offset` and `limit` in one call, as redis-om's programs take a page."""
+        """Apply `sort_by`, `offset` and `limit` in one call, as redis-om's programs do to take a page."""
         query = self.sort_by(*sort_fields)
         query = query if offset is None else query.offset(offset)
         return query if limit is None else query.limit(limit)
 
     def after(self, row: R | None) -> Self:
-        """The rows that sort after one that this query returned. None is the start."""
-        return self._as(type(self), {"_after": None if row is None else (row,)}, paged=True)
+        """Keep the rows that sort after one that this query returned. None stands for the start."""
+        return self._copy_as(type(self), {"_after": None if row is None else (row,)}, paged=True)
 
     def include(self, *relations: Related) -> Self:
-        return self._as(type(self), includes=with_includes(self._spec.includes, relations))
+        """Load these relations of each row, as in `include(Client.orders)`."""
+        return self._copy_as(type(self), includes=with_includes(self._spec.includes, relations))
 
     def group_by(self, *fields: Any) -> Self:
+        """Give one result for each combination of these values. A model stands for its primary key."""
         terms = [item.key if isinstance(item, Source) else item for item in self._items(fields)]
-        state, group = self._labelled(fields), (*self._spec.group, *terms)
+        state, group = self._state_with_labels(fields), (*self._spec.group, *terms)
         if not self._spec.select:  # the results are then its keys
             names = {id(term): name for name, term in state.get("_labels", self._labels).items()}
-            state["_shape"] = shapes.named([names.get(id(term)) for term in group], group)
-        return self._as(type(self), state, group=group)
+            state["_shape"] = shapes.named_tuple_maker([names.get(id(term)) for term in group], group)
+        return self._copy_as(type(self), state, group=group)
 
     def having(self, *conditions: Condition | bool) -> Self:
-        return self._as(type(self), having=(*self._spec.having, *map(node_of, conditions)))
+        """Keep the groups that meet every condition."""
+        return self._copy_as(type(self), having=(*self._spec.having, *map(node_of, conditions)))
 
     def distinct(self) -> Self:
-        return self._as(type(self), distinct=True)
+        """Leave out the results that repeat an earlier one."""
+        return self._copy_as(type(self), distinct=True)
 
     def _items(self, fields: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Convert fields, names and labels to terms, and models to sources."""
         if not fields:
             raise QueryError("Name at least one field, as in Order.total.")
         sources, labels = self._spec.sources, self._labels
         return tuple(source_of(f) if isinstance(f, type | Alias) else field_term(f, sources, labels) for f in fields)
 
     def _label(self, field: Any) -> str | None:
+        """Return the label that a field has, or that it names, if any."""
         if isinstance(field, str):
             return field if field in self._labels else None
         return field._label if isinstance(field, Expr) else None
 
-    def _labelled(self, fields: tuple[Any, ...], **state: Any) -> dict[str, Any]:
+    def _state_with_labels(self, fields: tuple[Any, ...], **state: Any) -> dict[str, Any]:
+        """Return the attributes for a copy of this query: `state`, and the labels that these fields add."""
         labels = {field._label: field._term for field in fields if isinstance(field, Expr) and field._label}
         return {**state, "_labels": self._labels | labels} if labels else state
 
@@ -127,35 +137,38 @@ class Rows(QueryState[R]):
         self, a: Any, b: Any, c: Any, d: Any, e: Any, f: Any, g: Any, /, *more: Any
     ) -> "Rows[Row[*tuple[Any, ...]]]": ...
     def select(self, *fields: Any) -> "Rows[Any]":
-        """Named tuples of fields, expressions, aggregates or whole models."""
+        """Give named tuples of fields, expressions, aggregates or whole models."""
         items = self._items(fields)
-        shape = shapes.named(list(map(self._label, fields)), items)
-        return self._as(Rows, self._labelled(fields, _shape=shape), select=items)
+        shape = shapes.named_tuple_maker(list(map(self._label, fields)), items)
+        return self._copy_as(Rows, self._state_with_labels(fields, _shape=shape), select=items)
 
     def values(self, *fields: Any) -> "Rows[dict[str, Any]]":
-        """Dicts, keyed by the names given. With no fields, each row's `model_dump()`."""
+        """Give dicts, keyed by the names given. With no fields, give each row's `model_dump()`."""
         if not fields:
-            return self._as(Rows, {"_shape": shapes.dumps}, select=(self._spec.root,))
+            return self._copy_as(Rows, {"_shape": shapes.model_dumps}, select=(self._spec.root,))
         names = [field if isinstance(field, str) else self._label(field) or repr(field) for field in fields]
-        return self._as(Rows, self._labelled(fields, _shape=shapes.Dicts(names)), select=self._items(fields))
+        return self._copy_as(
+            Rows, self._state_with_labels(fields, _shape=shapes.DictMaker(names)), select=self._items(fields)
+        )
 
     def only(self, *fields: str) -> "Rows[Any]":
-        """Objects with just these fields and the primary key. They can be updated, but not saved."""
+        """Give objects with just these fields and the primary key. They can be updated, but not saved."""
         table = self._spec.root.table
         self._items(fields)
         names = tuple(dict.fromkeys(name.replace(".", "__") for name in (*fields, *table.key.names)))
         columns = self._items(names)
-        return self._as(
-            Rows, {"_shape": shapes.Partials(table, dict(zip(names, columns, strict=True)))}, select=columns
+        return self._copy_as(
+            Rows, {"_shape": shapes.PartialMaker(table, dict(zip(names, columns, strict=True)))}, select=columns
         )
 
     # As part of another query
 
     def scalar(self) -> Any:
-        """The one column of the first result, or NULL, as a value in another query. It may name that one's fields."""
+        """Use the one column of the first result, or NULL, as a value in another query, whose fields it may name."""
         return Expr(self._subquery(Scalar))
 
     def _subquery(self, kind: type[S]) -> S:
+        """Return this query as a subquery node of the given class."""
         if self._after:
             raise QueryError("A subquery cannot use after(). Compare its sort key in where().")
         return subquery(kind, self._spec, self._offset, self._limit)
@@ -163,19 +176,22 @@ class Rows(QueryState[R]):
     # Running
 
     def _count(self) -> Op[int]:
-        return reads.counted(*self._bound_query(counting=True))
+        return reads.count(*self._bound_query(counting=True))
 
     def _slice(self, start: int, count: int | None) -> Self:
-        """Part of this query's results."""
-        start = whole_number(start, "offset")
-        sizes = [] if count is None else [whole_number(count, "limit")]
-        sizes += [] if self._limit is None else [max(0, self._limit - start)]
-        return self._as(type(self), {"_offset": self._offset + start, "_limit": min(sizes, default=None)}, paged=True)
+        """Return a query for `count` of this query's results, or for all of them, from position `start` on."""
+        start = checked_count(start, "offset")
+        limit = None if count is None else checked_count(count, "limit")
+        if self._limit is not None:
+            remaining = max(0, self._limit - start)
+            limit = remaining if limit is None else min(limit, remaining)
+        return self._copy_as(type(self), {"_offset": self._offset + start, "_limit": limit}, paged=True)
 
     def _first(self) -> Op[R]:
-        for row in (yield from self._slice(0, 1)._all()):
-            return row
-        raise NotFoundError(f"No {self._spec.root.name} matches the query. Use all() where there may be none.")
+        rows = yield from self._slice(0, 1)._all()
+        if not rows:
+            raise NotFoundError(f"No {self._spec.root.name} matches the query. Use all() where there may be none.")
+        return rows[0]
 
     def _exists(self) -> Op[bool]:
         return bool((yield from self._slice(0, 1)._count()))
@@ -195,85 +211,101 @@ class Rows(QueryState[R]):
         return row
 
     def _item(self, index: int) -> Op[R]:
-        index += (yield from self._count()) if index < 0 else 0
-        for row in (yield from self._slice(index, 1)._all()) if index >= 0 else ():
-            return row
+        if index < 0:
+            index += yield from self._count()
+        if index >= 0:
+            rows = yield from self._slice(index, 1)._all()
+            if rows:
+                return rows[0]
         raise IndexError("The query has too few rows for that index.")
 
     def all(self, batch_size: int | None = None) -> list[R]:
-        """Every result, from one instant. `batch_size` is accepted from redis-om's callers, and has no effect."""
+        """Return every result, from one instant. redis-om's `batch_size` is accepted, and has no effect."""
         return run(self._all())
 
     async def aall(self, batch_size: int | None = None) -> list[R]:
+        """Do as `all` does, without blocking the event loop."""
         return await arun(self._all())
 
     def execute(self) -> list[R]:
-        """redis-om's other name for `all()`."""
+        """Return every result. This is redis-om's other name for `all()`."""
         return self.all()
 
     async def aexecute(self) -> list[R]:
+        """Do as `execute` does, without blocking the event loop."""
         return await self.aall()
 
     def stream(self) -> Generator[R, None, None]:
-        """The results as they come, from one instant. An unsorted query takes constant memory."""
-        return iterate(reads.streamed(*self._bound_query()))
+        """Yield the results as they come, from one instant. An unsorted query takes constant memory."""
+        return iterate(reads.stream(*self._bound_query()))
 
     def astream(self) -> AsyncGenerator[R, None]:
-        return aiterate(reads.streamed(*self._bound_query()))
+        """Do as `stream` does, without blocking the event loop."""
+        return aiterate(reads.stream(*self._bound_query()))
 
     def first(self) -> R:
-        """Raises NotFoundError if there is none."""
+        """Return the first result. Raise NotFoundError if there is none."""
         return run(self._first())
 
     async def afirst(self) -> R:
+        """Do as `first` does, without blocking the event loop."""
         return await arun(self._first())
 
     def one(self) -> R:
-        """The only result. Raises NotFoundError if there is none, and QueryError if there are two."""
+        """Return the only result. Raise NotFoundError if there is none, and QueryError if there are more."""
         return run(self._one())
 
     async def aone(self) -> R:
+        """Do as `one` does, without blocking the event loop."""
         return await arun(self._one())
 
     def one_or_none(self) -> R | None:
-        """As `one`, but None if there is no result."""
+        """Return the only result, or None if there is none. Raise QueryError if there are more."""
         return run(self._one_or_none())
 
     async def aone_or_none(self) -> R | None:
+        """Do as `one_or_none` does, without blocking the event loop."""
         return await arun(self._one_or_none())
 
     def exists(self) -> bool:
-        """Whether there is any result."""
+        """Say whether there is any result."""
         return run(self._exists())
 
     async def aexists(self) -> bool:
+        """Do as `exists` does, without blocking the event loop."""
         return await arun(self._exists())
 
     def count(self) -> int:
-        """How many results `all()` would give."""
+        """Return how many results `all()` would give."""
         return run(self._count())
 
     async def acount(self) -> int:
+        """Do as `count` does, without blocking the event loop."""
         return await arun(self._count())
 
     def page(self, offset: int = 0, limit: int = 10) -> list[R]:
+        """Return `limit` results, from position `offset` on."""
         return self._slice(offset, limit).all()
 
     async def apage(self, offset: int = 0, limit: int = 10) -> list[R]:
+        """Do as `page` does, without blocking the event loop."""
         return await self._slice(offset, limit).aall()
 
     def get_item(self, item: int) -> R:
+        """Return the result at this position, as `query[item]` does. A negative one counts from the end."""
         return run(self._item(item))
 
     async def aget_item(self, item: int) -> R:
+        """Do as `get_item` does, without blocking the event loop."""
         return await arun(self._item(item))
 
     def explain(self, analyze: bool = False) -> str:
-        """The plan, with each index and each scan, in words. `analyze` runs it, and adds rows and times."""
-        return run(reads.explained(*self._bound_query(), analyze))
+        """Describe the plan, with each index and each scan, in words. `analyze` runs it, and adds rows and times."""
+        return run(reads.explain_plan(*self._bound_query(), analyze))
 
     async def aexplain(self, analyze: bool = False) -> str:
-        return await arun(reads.explained(*self._bound_query(), analyze))
+        """Do as `explain` does, without blocking the event loop."""
+        return await arun(reads.explain_plan(*self._bound_query(), analyze))
 
     @overload
     def __getitem__(self, item: int) -> R: ...
@@ -291,41 +323,46 @@ class Rows(QueryState[R]):
         raise QueryError("A query has no truth value, since it has not been run. Use .exists(), or `is not None`.")
 
     def __iter__(self) -> Iterator[R]:
+        """Read every result, and then iterate over them. To take them as they come, use `stream()`."""
         return iter(self.all())
 
     def __aiter__(self) -> AsyncGenerator[R, None]:
+        """Yield the results as they come. To read them all first, use `aall()`."""
         return self.astream()
 
     def update(self, use_transaction: bool = True, **fields: Any) -> int:
-        """Sets fields of the root model's matching rows, atomically, and returns their number.
+        """Set fields of the root model's matching rows, atomically, and return their number.
 
         With `use_transaction=False` it works in batches, each atomic, and has no limit on rows.
         """
-        return run(by_query.update(self, fields, _flag(use_transaction)))
+        return run(by_query.update(self, fields, _checked_use_transaction(use_transaction)))
 
     async def aupdate(self, use_transaction: bool = True, **fields: Any) -> int:
-        return await arun(by_query.update(self, fields, _flag(use_transaction)))
+        """Do as `update` does, without blocking the event loop."""
+        return await arun(by_query.update(self, fields, _checked_use_transaction(use_transaction)))
 
     def delete(self, use_transaction: bool = True) -> int:
-        """Deletes the root model's matching rows, as `update` changes them."""
-        return run(by_query.delete(self, _flag(use_transaction)))
+        """Delete the root model's matching rows, as `update` changes them."""
+        return run(by_query.delete(self, _checked_use_transaction(use_transaction)))
 
     async def adelete(self, use_transaction: bool = True) -> int:
-        return await arun(by_query.delete(self, _flag(use_transaction)))
+        """Do as `delete` does, without blocking the event loop."""
+        return await arun(by_query.delete(self, _checked_use_transaction(use_transaction)))
 
 
 class Query(Rows[M]):
     """A query on one model."""
 
     def claim(self, /, **fields: Any) -> list[M]:
-        """Updates the matching rows and returns them. No two callers get the same row, so it serves a queue."""
+        """Update the matching rows and returns them. No two callers get the same row, so it serves a queue."""
         return run(claims.claim(self, fields))
 
     async def aclaim(self, /, **fields: Any) -> list[M]:
+        """Do as `claim` does, without blocking the event loop."""
         return await arun(claims.claim(self, fields))
 
     def join(self, model: type[J], *conditions: Condition | bool, on: Condition | bool | None = None) -> "Joined[M, J]":
-        """An inner join, on the foreign key and the conditions. Without a foreign key, they must link the tables.
+        """Add an inner join, on the foreign key and the conditions. With no foreign key, those must link the tables.
 
         With `on`, that condition alone links them, and `on=True` pairs every row with every row.
         """
@@ -334,7 +371,7 @@ class Query(Rows[M]):
     def left_join(
         self, model: type[J], *conditions: Condition | bool, on: Condition | bool | None = None
     ) -> "Joined[M, J | None]":
-        """As `join`, but a row with no match stays, beside None. The conditions are the ON clause."""
+        """Join as `join` does, but keep a row that has no match, beside None. The conditions are the ON clause."""
         return self._joined(model, conditions, on, outer=True)  # type: ignore[no-any-return]
 
 
@@ -344,9 +381,11 @@ class Joined(Rows[tuple[*Ts]], Generic[*Ts]):
     def join(
         self, model: type[J], *conditions: Condition | bool, on: Condition | bool | None = None
     ) -> "Joined[*Ts, J]":
+        """Add another inner join, as `Query.join` does."""
         return self._joined(model, conditions, on, outer=False)  # type: ignore[no-any-return]
 
     def left_join(
         self, model: type[J], *conditions: Condition | bool, on: Condition | bool | None = None
     ) -> "Joined[*Ts, J | None]":
+        """Add another left join, as `Query.left_join` does."""
         return self._joined(model, conditions, on, outer=True)  # type: ignore[no-any-return]

@@ -1,4 +1,4 @@
-"""What a query holds, and the question that it puts to `read`."""
+"""The state that a query holds, and its conversion to the bound query that `read` runs."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,11 +23,14 @@ Q = TypeVar("Q", bound="QueryState[Any]")
 
 @cached_on_owner()
 def _resolved(spec: Spec) -> tuple[Spec, list[Table]]:
+    """Return the query with its joins and names resolved, and the tables that it reads."""
     resolved = resolve(spec)
     return resolved, tables_in(resolved)
 
 
 class QueryState(Generic[R]):
+    """The immutable state of a query: its clauses, its paging, its labels and the shape of its results."""
+
     _offset = 0
     _limit: int | None = None
     _after: tuple[Any] | None = None
@@ -37,7 +40,8 @@ class QueryState(Generic[R]):
     def __init__(self, spec: Spec) -> None:
         self._spec = spec
 
-    def _as(self, cls: type[Q], state: dict[str, Any] | None = None, **parts: Any) -> Q:
+    def _copy_as(self, cls: type[Q], state: dict[str, Any] | None = None, **parts: Any) -> Q:
+        """Return a copy of this query as a `cls`, with these attributes and these clauses replaced."""
         query = object.__new__(cls)
         query.__dict__.update(self.__dict__, **(state or {}))
         if parts:
@@ -45,26 +49,34 @@ class QueryState(Generic[R]):
         return query
 
     def _bound_query(self, **parts: Any) -> tuple[Catalog, BoundQuery]:
+        """Return the catalog to ask, and the query with its names resolved and its constants taken out as parameters.
+
+        `parts` replace those parts of the query first.
+        """
         given = self._spec._replace(**parts) if parts else self._spec
         shape = self._shape
-        if given.includes and isinstance(shape, shapes.Partials):
-            shape = shapes.Partials(
-                shape.table, shape.columns, [i.name for i in given.includes if i.owner is given.root]
-            )
+        if given.includes and isinstance(shape, shapes.PartialMaker):
+            # Relations are loaded into whole models, so only() selects the model too, and takes them from it.
+            relations = [include.name for include in given.includes if include.owner is given.root]
+            shape = shapes.PartialMaker(shape.table, shape.columns, relations)
             given = given._replace(select=(*given.select, given.root))
+
+        counts_after_row = given.counting and self._after
+        ordered = given._replace(counting=False) if counts_after_row else given  # after() needs what counting drops
+        # Where the planner matches terms with each other, equal constants must become the same parameter.
+        shares_parameters = given.group or given.distinct or (self._after and given.select)
         params: list[Any] = []
-        counting = given.counting and self._after  # keyset paging needs the order, which counting drops
-        shaped = given._replace(counting=False) if counting else given
-        matching = given.group or given.distinct or (self._after and given.select)  # terms must be seen to agree
-        spec, tables = _resolved(parametrize(shaped, params, {} if matching else None))
-        bare = not (given.select or given.joins or spec.group)
+        spec, tables = _resolved(parametrize(ordered, params, {} if shares_parameters else None))
+        returns_models = not (given.select or given.joins or spec.group)
         if self._after:
             spec = sorting.after(spec, params, *self._last_row(spec, self._after[0]))
-            spec = spec._replace(counting=True, order=(), includes=()) if counting else spec
-        return shared_catalog(tables), BoundQuery(spec, params, bare, self._offset, self._limit, shape)
+        if counts_after_row:
+            spec = spec._replace(counting=True, order=(), includes=())
+        return shared_catalog(tables), BoundQuery(spec, params, returns_models, self._offset, self._limit, shape)
 
     def _last_row(self, spec: Spec, row: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        if isinstance(row, dict) and isinstance(self._shape, shapes.Dicts):
+        """Return the terms or sources that the row given to `after()` holds, and its value for each."""
+        if isinstance(row, dict) and isinstance(self._shape, shapes.DictMaker):
             if row.keys() >= set(self._shape.names):
                 return spec.select, tuple(row[name] for name in self._shape.names)
         elif isinstance(row, dict):
@@ -73,4 +85,4 @@ class QueryState(Generic[R]):
         return (spec.select, row) if isinstance(row, tuple) else ((spec.root,), (row,))
 
     def _all(self) -> Op[list[R]]:
-        return reads.answered(answers.rows, *self._bound_query())
+        return reads.answer_with(answers.rows, *self._bound_query())

@@ -1,4 +1,4 @@
-"""Running a question: by itself, or in the transaction that is open."""
+"""Runs a bound query, by itself or in the transaction that is open."""
 
 from __future__ import annotations
 
@@ -33,7 +33,8 @@ def is_hashable(key: Any) -> bool:
     return True
 
 
-def answered(answer: Callable[[Catalog, BoundQuery], Op[T]], catalog: Catalog, bound_query: BoundQuery) -> Op[T]:
+def answer_with(answer: Callable[[Catalog, BoundQuery], Op[T]], catalog: Catalog, bound_query: BoundQuery) -> Op[T]:
+    """Return the operation that answers a query with the function given, inside the open transaction if any."""
     block = current()
     return answer(catalog, bound_query) if block is None else _in_block(block, answer, catalog, bound_query)
 
@@ -45,7 +46,10 @@ def _in_block(
     bound_query: BoundQuery,
     summary: Callable[[T], Any] | None = None,
 ) -> Op[T]:
-    """The commit fails if the `summary` of the answer would then differ. By default that is all of it."""
+    """Answer a query in a transaction, whose commit fails if the answer would then differ.
+
+    `summary` gives the part of the answer that matters for that. By default all of it does.
+    """
 
     def query(snapshot: Snapshot) -> Op[T]:
         return answer(catalog, bound_query._replace(snapshot=snapshot))
@@ -54,10 +58,11 @@ def _in_block(
     return block.query(catalog, tables_in(bound_query.spec), query, summary or whole, identity_of(bound_query))
 
 
-def counted(catalog: Catalog, bound_query: BoundQuery) -> Op[int]:
+def count(catalog: Catalog, bound_query: BoundQuery) -> Op[int]:
+    """Return the operation that counts a query's results. In a transaction it uses an index where it can."""
     block = current()
     if block is None or bound_query.offset or bound_query.limit is not None:
-        return answered(answers.count, catalog, bound_query)
+        return answer_with(answers.count, catalog, bound_query)
 
     def query(footprint: Footprint) -> Op[int]:
         plans = yield from answers.plan_without_snapshot(catalog, bound_query)
@@ -67,8 +72,8 @@ def counted(catalog: Catalog, bound_query: BoundQuery) -> Op[int]:
     return block.query(catalog, tables_in(bound_query.spec), query, int, identity_of(bound_query))
 
 
-def explained(catalog: Catalog, bound_query: BoundQuery, analyze: bool) -> Op[str]:
-    """In a transaction it sees the block's writes. It is no answer, so it can cause no conflict."""
+def explain_plan(catalog: Catalog, bound_query: BoundQuery, analyze: bool) -> Op[str]:
+    """Return the operation that describes a query's plan. In a transaction it can cause no conflict."""
     block, explain = current(), partial(answers.explain, analyze=analyze)
     return (
         explain(catalog, bound_query)
@@ -77,13 +82,17 @@ def explained(catalog: Catalog, bound_query: BoundQuery, analyze: bool) -> Op[st
     )
 
 
-def streamed(catalog: Catalog, bound_query: BoundQuery) -> Op[Any]:
-    """In a transaction the whole answer is read first, since it is the whole answer that the commit rechecks."""
+def stream(catalog: Catalog, bound_query: BoundQuery) -> Op[Any]:
+    """Return the operation that emits a query's results in batches.
+
+    In a transaction the whole answer is read first, since it is the whole answer that the commit rechecks.
+    """
     block = current()
     return answers.stream(catalog, bound_query) if block is None else _stream_in_block(block, catalog, bound_query)
 
 
 def _stream_in_block(block: Block, catalog: Catalog, bound_query: BoundQuery) -> Op[Any]:
+    """Emit the whole answer at once, or stream it as usual if the caller has left the block by now."""
     if current() is not block:
         return (yield from answers.stream(catalog, bound_query))
     yield Emit((yield from _in_block(block, answers.rows, catalog, bound_query)))

@@ -13,11 +13,13 @@ from rlj_om.wire.drivers import arun, run
 from rlj_om.wire.effects import Op
 
 
-def dumps(rows: list[Any]) -> list[Any]:
+def model_dumps(rows: list[Any]) -> list[Any]:
+    """Turn rows that each hold one model into that model's `model_dump()`."""
     return [model.model_dump() for (model,) in rows]
 
 
 def _attribute(item: Term | Source, position: int) -> str:
+    """Return the name that a selected item without a label has in a named tuple."""
     if isinstance(item, Column):
         return "__".join(item.names)
     if isinstance(item, Source):
@@ -25,18 +27,21 @@ def _attribute(item: Term | Source, position: int) -> str:
     return item.function.name if isinstance(item, Aggregate | ScalarCall) else f"column_{position}"
 
 
-def named(labels: Sequence[str | None], items: Sequence[Term | Source]) -> Callable[[list[Any]], list[Any]]:
-    """Makes named tuples. Of two items that want one name, a label has it."""
-    names = tuple([label or _attribute(items[at], at + 1) for at, label in enumerate(labels)])
+def named_tuple_maker(labels: Sequence[str | None], items: Sequence[Term | Source]) -> Callable[[list[Any]], list[Any]]:
+    """Return a function that makes named tuples of rows. Of two items that want one name, a labelled one gets it."""
+    names = [label or _attribute(items[position], position + 1) for position, label in enumerate(labels)]
     if len(set(names)) < len(names):
-        free = UniqueNames("_")
-        unique = {at: free(names[at]) for at in sorted(range(len(names)), key=lambda at: not labels[at])}
-        names = tuple(unique[at] for at in range(len(names)))
-    row = row_type(names)
-    return lambda rows: list(map(row, rows))  # zip reuses its tuple, where map would make one for each call
+        make_unique = UniqueNames("_")
+        labelled_first = sorted(range(len(names)), key=lambda position: not labels[position])
+        for position in labelled_first:
+            names[position] = make_unique(names[position])
+    row_class = row_type(tuple(names))
+    return lambda rows: list(map(row_class, rows))
 
 
-class Dicts:
+class DictMaker:
+    """Turns selected tuples into dicts with these names, made unique."""
+
     def __init__(self, names: Iterable[str]) -> None:
         self.names = list(map(UniqueNames(), names))
 
@@ -49,7 +54,7 @@ class Partial(Fields):
 
     __slots__ = ("_shape", "_title")
 
-    def __init__(self, shape: "Partials") -> None:
+    def __init__(self, shape: "PartialMaker") -> None:
         self._shape = shape
         self._title = f"Partial{shape.table.name}"
 
@@ -57,6 +62,7 @@ class Partial(Fields):
         return self._shape.table.key.of(self) if name == "pk" else super().__getattr__(name)
 
     def _update(self, fields: dict[str, Any]) -> Op[None]:
+        """Read the whole row and update it, unless a field that is set has changed since this was read."""
         table, loaded = self._shape.table, self._shape.columns
         row = yield from one_row.read_again(table.model, self.pk)
         intent = changes.update(row, fields)
@@ -64,31 +70,33 @@ class Partial(Fields):
             if _touches(column, intent.watched) and column_getter(column)(row) != vars(self)[name]:
                 message = f"{column} changed after it was read. Read it again, or compute it in place."
                 raise ConflictError(message, **intent.about(str(column.path)), stale=True)
-        yield from changes.result_of(intent)
+        yield from changes.write_intents(intent)
         for name, column in loaded.items():
             if _touches(column, intent.assignments):
                 self._set(name, column_getter(column)(row))
 
     def update(self, /, **fields: Any) -> None:
-        """Writes these fields, as a whole row's `update` does."""
+        """Write these fields, as a whole row's `update` does."""
         run(self._update(fields))
 
     async def aupdate(self, /, **fields: Any) -> None:
+        """Do as `update` does, without blocking the event loop."""
         await arun(self._update(fields))
 
     def save(self, *_arguments: Any, **_options: Any) -> NoReturn:
+        """Raise QueryError, since a row that lacks fields cannot be saved."""
         raise QueryError("A row from only() lacks fields, so it cannot be saved. Use update(), or read it whole.")
 
     asave = save
 
 
 def _touches(column: Column, written: Iterable[Column]) -> bool:
-    """Whether the column is one of those, or holds one, or is inside one."""
+    """Say whether the column is one of those, or holds one, or is inside one."""
     return any(all(a == b for a, b in zip(column.names, other.names, strict=False)) for other in written)
 
 
-class Partials:
-    """Makes a Partial of each row. With `relations`, a row ends in the model that they were loaded for."""
+class PartialMaker:
+    """Turns selected tuples into Partials. With `relations`, a tuple ends in the model that holds those."""
 
     def __init__(self, table: Table, columns: dict[str, Column], relations: Sequence[str] = ()) -> None:
         self.table = table

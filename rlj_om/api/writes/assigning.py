@@ -22,6 +22,7 @@ from rlj_om.write.intents import assign, origin_of
 
 
 def accept_relations(cls: Any) -> None:
+    """Let the model's constructor and assignments take related rows, and keep foreign keys in step."""
     initialize, set_attribute = cls.__init__, cls.__setattr__
 
     def __init__(self: Any, /, **values: Any) -> None:
@@ -54,7 +55,10 @@ def accept_relations(cls: Any) -> None:
 
 
 def _equal_but_for_relations(row: Any, other: Any) -> Any:
-    """Pydantic ignores relations in the end, but first compares them, for ever if rows refer to each other."""
+    """Compare two rows without their relations.
+
+    Pydantic ignores relations in the end, but first compares them, for ever if rows refer to each other.
+    """
     if row is not other and type(other) is type(row) and not row.__relations__.keys().isdisjoint(row.__dict__):
         row = row.__copy__()
         for name in row.__relations__:
@@ -63,7 +67,7 @@ def _equal_but_for_relations(row: Any, other: Any) -> Any:
 
 
 def watch_cached_fields(cls: Any) -> None:
-    """Has an assignment to a field drop the values that the model's computed fields have cached."""
+    """Have an assignment to a field drop the values that the model's computed fields have cached."""
     cls.__cached_fields__ = cached_fields(cls)
     if not cls.__cached_fields__:
         return
@@ -79,7 +83,7 @@ def watch_cached_fields(cls: Any) -> None:
 
 
 def finish_copy(copied: Any, update: Mapping[str, Any]) -> None:
-    """Gives a copy the relations in `update`, and drops what its other new values have outdated."""
+    """Give a copy the relations in `update`, and drops what its other new values have outdated."""
     relations = copied.__relations__
     if relations:
         assign(copied, {name: value for name, value in update.items() if name in copied.__pydantic_fields__})
@@ -90,7 +94,7 @@ def finish_copy(copied: Any, update: Mapping[str, Any]) -> None:
 
 
 def refuse_change_of_key(row: Any, relation: Rel[Any]) -> None:
-    """Raises if pointing the relation at another row would change a stored row's primary key."""
+    """Raise if pointing the relation at another row would change a stored row's primary key."""
     key = row.__table__.key
     if relation.own_key in key.names and is_stored(row):
         raise QueryError(
@@ -103,13 +107,13 @@ def refuse_change_of_key(row: Any, relation: Rel[Any]) -> None:
 
 
 def argument_for(cls: Any, field: str) -> str:
-    """The name by which the constructor takes a field."""
+    """Return the name by which the constructor takes a field."""
     aliases = aliases_of(cls.model_fields[field])
     return aliases[0] if aliases and cls.model_config.get("validate_by_alias", True) else field
 
 
 def _foreign_key(cls: Any, relation: Rel[Any], value: Any, values: dict[str, Any]) -> dict[str, Any]:
-    """The constructor's argument that a related row stands for."""
+    """Return the constructor's argument that a related row stands for. Refuse values that contradict it."""
     if not relation.own_key:
         return {}
     name, key = argument_for(cls, relation.own_key), relation.key_for(value)
@@ -120,10 +124,12 @@ def _foreign_key(cls: Any, relation: Rel[Any], value: Any, values: dict[str, Any
 
 
 def _may_hold_stored_row(row: Any, name: str) -> bool:
+    """Say whether a one-to-one relation holds a stored row or, if it is not loaded, might hold one."""
     return bool(origin_of(row.__dict__.get(name, row))) and not has_changed_key(row)
 
 
 def _relate(row: Any, name: str, value: Any) -> None:
+    """Put a value in a row's relation, and set the row's foreign key to match. Refuse what a save could not store."""
     relation: Rel[Any] = row.__relations__[name]
     others = relation.rows_in(value)
     if relation.own_key:

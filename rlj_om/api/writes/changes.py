@@ -1,4 +1,4 @@
-"""Turning the arguments of write calls into intents, and running them."""
+"""Turns the arguments of write calls into intents, each a change wanted in one row, and writes those."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from rlj_om.schema.evolution.field_expiry import in_seconds, lifetime_of, why_fi
 from rlj_om.schema.tables.computed import forget_computed
 from rlj_om.schema.tables.table import Column, Source, Table
 from rlj_om.schema.tables.triggers import now
-from rlj_om.transactions.block import current
+from rlj_om.transactions.block import Block, current
 from rlj_om.wire.effects import YIELD_TO_LOOP, Op
 from rlj_om.write import batches, limits
 from rlj_om.write.commit import PipelineRunner
@@ -39,7 +39,7 @@ _CONTAINERS = (BaseModel, list, dict, set, tuple, deque)
 
 
 class Lifetimes(NamedTuple):
-    """What a save gives to its row, and to some of its fields."""
+    """The times to live that a save gives to its row, and to some of the row's fields."""
 
     row: Seconds | None
     fields: Mapping[str, Seconds]
@@ -49,54 +49,73 @@ TimeToLive = Seconds | Lifetimes | None
 
 
 def catalog_for(intents: Sequence[Intent]) -> Catalog:
+    """Return the one catalog that the tables of these intents use."""
     return catalog_of(intents[0].table) if len(intents) == 1 else shared_catalog({i.table: None for i in intents})
 
 
 def commit(intents: Sequence[Intent], carrier: PipelineRunner | None = None) -> Op[None]:
+    """Write the intents as one, outside any transaction."""
     if intents:
         yield from batches.write_atomically(catalog_for(intents), intents, carrier)
 
 
-def result_of(*intents: Intent) -> Op[Any]:
-    """Writes them as one, or adds them to the transaction that is open. Returns the result of the first."""
+def write_intents(*intents: Intent) -> Op[Any]:
+    """Write the intents as one, or add them to the transaction that is open. Return the result of the first."""
     catalog = catalog_for(intents)
     if block := current():
-        yield from block.write(catalog, list(map(detached, intents)))
+        yield from block.write(catalog, list(map(with_copied_values, intents)))
+    elif len(intents) > 1:
+        yield from batches.write_atomically(catalog, intents)
     else:
-        yield from (
-            batches.write_atomically(catalog, intents) if len(intents) > 1 else batches.write_one(catalog, intents[0])
-        )
+        yield from batches.write_one(catalog, intents[0])
     return intents[0].result
 
 
-def _saves(table: Table, models: Sequence[Any], given: Sequence[Values] = ()) -> list[Save]:
-    """`given` has, for each model, values that take the place of its own. It gets them once it is written."""
+def _saves_for_table(table: Table, models: Sequence[Any], given: Sequence[Values] = ()) -> list[Save]:
+    """Validate models of one table, and return a Save for each.
+
+    `given` has, for each model, values that take the place of its own. The model gets them once it is written.
+    """
     codec, triggers = table.codec, table.triggers
-    for model in models if table.model.__cached_fields__ else ():  # type: ignore[attr-defined]
-        forget_computed(model)  # a list in it may have been changed in place
+    if table.model.__cached_fields__:  # type: ignore[attr-defined]
+        for model in models:
+            forget_computed(model)  # a list in it may have been changed in place
     own = values = list(map(codec.values, models))
     if given:
         values = [row | more for row, more in zip(own, given, strict=True)]
     if triggers.change_rows:
-        moment = now()
-        inserted = [[] if origin_of(model) else triggers.to_stamp_at_insert(model) for model in models]
-        written = [triggers.to_stamp(model, is_new=not origin_of(model)) for model in models]
-        stamps = [dict.fromkeys((*a, *b), moment) for a, b in zip(written, inserted, strict=True)]
-        values = [row | more for row, more in zip(values, stamps, strict=True)]
+        values = _with_automatic_times(table, models, values)
         if triggers.before_save:  # it may change a list that the model holds
             values = list(map(_copied, values))
     saves = list(map(Save, repeat(table), models, before_save(table, codec.check(values))))
     for save, row in zip(saves, own, strict=True):
         if row != save.checked.__dict__:
             save.changes = differences(row, save.checked)
-    for save, names in zip(saves, inserted, strict=True) if triggers.at_insert else ():
-        save.inserted = names
-    for save, more in zip(saves, given, strict=True) if given else ():
-        save.nx = save.raise_if_skipped = triggers.auto_key in more  # another program may have stored that number
+        if triggers.at_insert:
+            save.inserted = _stamped_at_insert(table, save.model)
+    if given:
+        for save, more in zip(saves, given, strict=True):
+            # A row with a new automatic key is only inserted, since another program may have stored that number.
+            save.nx = save.raise_if_skipped = triggers.auto_key in more
     return saves
 
 
+def _stamped_at_insert(table: Table, model: Any) -> list[str]:
+    """Name the `auto_now_add` fields that this save is to fill. A row that was read has none."""
+    return [] if origin_of(model) else table.triggers.to_stamp_at_insert(model)
+
+
+def _with_automatic_times(table: Table, models: Sequence[Any], values: list[Values]) -> list[Values]:
+    """Return each model's values, with the present time in the `auto_now` and `auto_now_add` fields that need it."""
+    moment, stamped = now(), []
+    for model, row in zip(models, values, strict=True):
+        names = (*table.triggers.to_stamp(model, is_new=not origin_of(model)), *_stamped_at_insert(table, model))
+        stamped.append(row | dict.fromkeys(names, moment))
+    return stamped
+
+
 def check_expirable(table: Table, name: str) -> None:
+    """Raise QueryError if the field cannot have a time to live."""
     if reason := why_field_cannot_expire(table, name):
         raise QueryError(f"{table.name}.{name} cannot expire: {reason}")
 
@@ -109,20 +128,23 @@ def save(
     ttl: TimeToLive = None,
     given: Values | None = None,
 ) -> Save:
+    """Validate a model, and return the intent to save it. `given` has values that take the place of its own."""
     if nx and xx:
         raise ValueError("Cannot specify both nx and xx.")
-    [intent] = _saves(table_of(type(model)), [model], [given] if given else ())
+    [intent] = _saves_for_table(table_of(type(model)), [model], [given] if given else ())
     if nx or xx:
         intent.nx, intent.xx, intent.raise_if_skipped = nx, xx, intent.raise_if_skipped and nx
-    for name in ttl.fields if isinstance(ttl, Lifetimes) else ():
-        check_expirable(intent.table, name)
+    if isinstance(ttl, Lifetimes):
+        for name in ttl.fields:
+            check_expirable(intent.table, name)
     intent.force = force
     if ttl is not None:
-        give_lifetimes(intent, ttl)
+        set_lifetimes(intent, ttl)
     return intent
 
 
-def give_lifetimes(intent: Save, ttl: TimeToLive) -> None:
+def set_lifetimes(intent: Save, ttl: TimeToLive) -> None:
+    """Set the times to live that a save gives to its row and its fields."""
     if isinstance(ttl, Lifetimes):
         intent.field_ttls = {name: lifetime_of(seconds) for name, seconds in ttl.fields.items()}
         ttl = ttl.row
@@ -130,12 +152,14 @@ def give_lifetimes(intent: Save, ttl: TimeToLive) -> None:
 
 
 def insert(model: Any, given: Values) -> Save:
+    """Return the intent to insert a model, which fails if the key is taken."""
     intent = save(model, nx=True, given=given)
     intent.raise_if_skipped = True
     return intent
 
 
 def by_table(models: Iterable[Any]) -> Iterator[tuple[Table, list[Any]]]:
+    """Yield the models in order, in batches that each belong to one table."""
     for cls, group in groupby(models, type):
         table = table_of(cls)
         while batch := list(islice(group, batches.BATCH)):
@@ -143,17 +167,19 @@ def by_table(models: Iterable[Any]) -> Iterator[tuple[Table, list[Any]]]:
 
 
 def saves(models: Iterable[Any], given: Iterable[Values] = ()) -> Iterator[Save]:
+    """Yield a Save for each model, validating a batch at a time. `given` has replacement values for each."""
     values = iter(given)
     for table, batch in by_table(models):
-        yield from _saves(table, batch, list(islice(values, len(batch))))
+        yield from _saves_for_table(table, batch, list(islice(values, len(batch))))
 
 
 def _copied(values: Values) -> Values:
+    """Return the values, with a deep copy of each one that could be changed in place."""
     return {name: deepcopy(value) if isinstance(value, _CONTAINERS) else value for name, value in values.items()}
 
 
-def detached(intent: Intent) -> Intent:
-    """The intent, proof against changes that are made inside its model before it is applied."""
+def with_copied_values(intent: Intent) -> Intent:
+    """Give a Save its own copy of the values, so that later changes inside the model do not reach it."""
     if isinstance(intent, Save):
         for values in (intent.checked.__dict__, intent.checked.__pydantic_extra__ or {}):
             values.update(_copied(values))
@@ -161,21 +187,25 @@ def detached(intent: Intent) -> Intent:
 
 
 def delete(table: Table, key: Any) -> Delete:
+    """Return the intent to delete a row, which is given by its key or as a model."""
     if key is None:
         raise QueryError(f"Say which row to delete: row.delete(), or {table.name}.delete(pk).")
     return Delete(table, operands.key_value(table, key), key if isinstance(key, table.model) else None)
 
 
 def deletes(table: Table, rows: Iterable[Any]) -> Iterator[Delete]:
+    """Yield the intent to delete each row. A model names its own table, and a key is one of `table`."""
     return (delete(getattr(type(row), "__table__", None) or table, row) for row in rows)
 
 
 def expire(model: Any, lifetime: Seconds | None) -> Expire:
+    """Return the intent to set a row's time to live, or to clear it if `lifetime` is None."""
     return Expire(table_of(type(model)), model, None if lifetime is None else in_seconds(lifetime))
 
 
 @cached_on_owner(argument=1)
 def _computation(term: Any, source: Source) -> Bind:
+    """Compile the expression of an update. It may use only the row's own fields."""
     if sources_in(term) - {source} or aggregates_in(term) or has_subquery(term):
         raise QueryError(f"An update can compute only from the row's own fields, as in {source.name}.hits + 1.")
     code = CodeBuilder({source: "row"})
@@ -188,6 +218,7 @@ def _constant(value: Any) -> Callable[[Any], Any]:
 
 @cached_on_owner()
 def _assignable(table: Table, name: str) -> Column:
+    """Return the column that a keyword of `update` names. Raise QueryError if it cannot be assigned."""
     names = name.split("__")
     column = table.source.named(*names)
     if column.options.computed:
@@ -200,7 +231,7 @@ def _assignable(table: Table, name: str) -> Column:
 
 
 def assignments_of(table: Table, fields: dict[str, Any]) -> tuple[Assignments, list[Column]]:
-    """How to get each new value, and the columns that are set to a given one."""
+    """Return a function for each column that gives its new value, and the columns that are set to constants."""
     assignments: dict[Column, Callable[[Any], Any]] = {}
     given = []
     for name, value in fields.items():
@@ -219,6 +250,7 @@ def assignments_of(table: Table, fields: dict[str, Any]) -> tuple[Assignments, l
 
 
 def update(model: Any, fields: dict[str, Any]) -> Update:
+    """Return the intent to set these fields of a model's row. A key field that keeps its value is ignored."""
     table = table_of(type(model))
     for name in table.key.names:
         if name in fields and not isinstance(fields[name], Expr) and fields[name] == getattr(model, name):
@@ -227,8 +259,8 @@ def update(model: Any, fields: dict[str, Any]) -> Update:
 
 
 @contextmanager
-def telling_written(written: list[Any]) -> Iterator[None]:
-    """Has an error that stops a batched write say which rows were done."""
+def reporting_written_rows(written: list[Any]) -> Iterator[None]:
+    """Make an error that stops a batched write say which rows were written before it."""
     try:
         yield
     except RljError as error:
@@ -244,7 +276,10 @@ def telling_written(written: list[Any]) -> Iterator[None]:
 
 
 def in_batches(intents: Iterable[Intent], done: list[Any]) -> Op[int]:
-    """Adds to `done` the models, or else keys, as they are written. Returns how many rows were deleted."""
+    """Write the intents in atomic batches, or add them to the open transaction. Return the number of rows deleted.
+
+    Each model, or else key, is appended to `done` once it is written.
+    """
     count = 0
 
     def note(batch: Sequence[Intent]) -> None:
@@ -254,19 +289,28 @@ def in_batches(intents: Iterable[Intent], done: list[Any]) -> Op[int]:
 
     for table, group in groupby(intents, attrgetter("table")):
         if block := current():
-            joining: list[Intent] = []
-            while len(joining) <= limits.MOST_ROWS and (some := list(map(detached, islice(group, batches.BATCH)))):
-                joining += some
-                block.expect_rows(len(joining))
-                yield YIELD_TO_LOOP
-            yield from block.write(catalog_of(table), joining)
-            note(joining)
+            note((yield from _add_to_block(block, table, group)))
         else:
             yield from batches.write_in_batches(catalog_of(table), table, group, note)
     return count
 
 
+def _add_to_block(block: Block, table: Table, intents: Iterator[Intent]) -> Op[list[Intent]]:
+    """Add one table's intents to a transaction as one call, and return them. Stop reading once they are too many."""
+    joining: list[Intent] = []
+    while len(joining) <= limits.MOST_ROWS:
+        batch = list(map(with_copied_values, islice(intents, batches.BATCH)))
+        if not batch:
+            break
+        joining += batch
+        block.expect_rows(len(joining))
+        yield YIELD_TO_LOOP
+    yield from block.write(catalog_of(table), joining)
+    return joining
+
+
 def delete_all(intents: Iterable[Delete]) -> Op[int]:
+    """Delete rows in atomic batches, and return how many of them existed."""
     done: list[Any] = []
-    with telling_written(done):
+    with reporting_written_rows(done):
         return (yield from in_batches(intents, done))

@@ -1,4 +1,4 @@
-"""Making a new model from the keywords of `create` or `get_or_create`."""
+"""Makes a new model from the keywords of `create` or `get_or_create`."""
 
 import inspect
 from typing import Any
@@ -14,12 +14,12 @@ from rlj_om.write.updates import assigned_in
 
 
 def take_ttl(model: Any, keywords: dict[str, Any]) -> Any:
-    """Removes `ttl` from the keywords and returns it, unless the model has a field of that name."""
+    """Remove `ttl` from the keywords and returns it, unless the model has a field of that name."""
     return keywords.pop("ttl") if "ttl" in keywords and "ttl" not in _constructor_keywords(model) else None
 
 
 def new_row(model: Any, keywords: dict[str, Any]) -> Any:
-    """Builds a model. It refuses the names that the constructor would drop in silence."""
+    """Build a model. It refuses the names that the constructor would drop in silence."""
     if not keywords.keys() <= _constructor_keywords(model):
         keywords = constructor_arguments(model, keywords)
     try:
@@ -29,7 +29,7 @@ def new_row(model: Any, keywords: dict[str, Any]) -> Any:
 
 
 def constructor_arguments(model: Any, keywords: dict[str, Any]) -> dict[str, Any]:
-    """The same values as the constructor takes them. Raises QueryError for a name that is no field."""
+    """Return the keywords as the constructor takes them. Raise QueryError for a name that is no field."""
     table, known = table_of(model), _constructor_keywords(model)
     takes_extras = model.model_config.get("extra") == "allow"
     arguments = {name: value for name, value in keywords.items() if name in known}
@@ -46,7 +46,7 @@ def constructor_arguments(model: Any, keywords: dict[str, Any]) -> dict[str, Any
 
 
 def with_key_fields(model: Any, keywords: dict[str, Any]) -> dict[str, Any]:
-    """The same keywords, with the fields of the primary key in place of `pk`."""
+    """Return the keywords with the fields of the primary key in place of `pk`."""
     if "pk" not in keywords:
         return keywords
     table, others = table_of(model), dict(keywords)
@@ -57,7 +57,7 @@ def with_key_fields(model: Any, keywords: dict[str, Any]) -> dict[str, Any]:
 
 @cached_on_owner()
 def _constructor_keywords(model: Any) -> frozenset[str]:
-    """The names that the constructor reads: fields, their aliases, relations, and the parameters of an `__init__`."""
+    """Return the names that the constructor reads: fields, aliases, relations and `__init__` parameters."""
     config = table_of(model).completed.model_config
     names = {*model.__relations__, *model.model_computed_fields}  # model_dump() gives the computed fields too
     for name, info in model.model_fields.items():
@@ -75,6 +75,7 @@ def _constructor_keywords(model: Any) -> frozenset[str]:
 
 
 def _alias_keywords(alias: Any) -> list[str]:
+    """List the keywords that a field's validation alias accepts."""
     if isinstance(alias, pydantic.AliasChoices):
         return [name for choice in alias.choices for name in _alias_keywords(choice)]
     if isinstance(alias, pydantic.AliasPath):
@@ -83,7 +84,7 @@ def _alias_keywords(alias: Any) -> list[str]:
 
 
 def _invalid(model: Any, arguments: dict[str, Any], error: pydantic.ValidationError) -> Exception:
-    """The error that `save` gives for the same values. Its message leaves them out, as they may be secret."""
+    """Return the error that `save` gives for the same values. Its message omits them, as they may be secret."""
     table, problems = table_of(model), error.errors(include_url=False)
     field_names = {argument_for(model, name): name for name in model.model_fields}
     key = table.key.from_values(

@@ -1,4 +1,4 @@
-"""What a model can ask about its own row."""
+"""Reads a model's own row again, to refresh the model or to give a time to live."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -34,6 +34,7 @@ class keyed_method(classmethod):  # type: ignore[type-arg]
 
 
 def read_again(model: Any, pk: Any, was_read: bool = True) -> Op[Any]:
+    """Return the row with this key. If it is missing but was read before, raise DeletedError."""
     try:
         return (yield from model._get(pk))
     except NotFoundError as error:
@@ -44,12 +45,14 @@ def read_again(model: Any, pk: Any, was_read: bool = True) -> Op[Any]:
 
 
 def _stored(row: Any) -> Op[Any]:
+    """Return the operation that reads a fresh copy of a model's row."""
     if row.pk is None:
         raise NotFoundError(f"This {type(row).__name__} has no key yet. Save it first.", model=type(row))
     return read_again(type(row), row.pk, bool(origin_of(row)))
 
 
 def refresh(row: Any) -> Op[None]:
+    """Replace the model's values with the stored ones."""
     fresh = yield from _stored(row)
     if block := current():
         table = table_of(type(row))
@@ -59,6 +62,7 @@ def refresh(row: Any) -> Op[None]:
 
 
 def ttl(row: Any) -> Op[float | None]:
+    """Return the seconds that the row has left, by the server's clock, or None if it will not expire."""
     stored = yield from _stored(row)
 
     def attempt(store: Store) -> Op[float | None]:
@@ -74,6 +78,7 @@ def ttl(row: Any) -> Op[float | None]:
 
 
 def field_ttl(row: Any, name: str) -> Op[int]:
+    """Return the whole seconds that a field has left, or NO_DEADLINE, or NO_FIELD if it has no value."""
     try:
         doc = Doc((yield from _stored(row))._origin)
     except NotFoundError:

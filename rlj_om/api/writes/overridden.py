@@ -8,7 +8,7 @@ _OWN_MODULE = "rlj_om.api.models.model"
 
 
 def overrides(model: type, method: str) -> bool:
-    """Whether the class, or a base of the user's, has its own version of the method."""
+    """Say whether the class, or a base of the user's, has its own version of the method."""
     for base in model.__mro__:
         if method in base.__dict__:
             return base.__module__ != _OWN_MODULE
@@ -16,22 +16,22 @@ def overrides(model: type, method: str) -> bool:
 
 
 def has_override(model: type) -> bool:
-    """Whether the model overrides `save` or `asave`."""
+    """Say whether the model overrides `save` or `asave`."""
     return overrides(model, "save") or overrides(model, "asave")
 
 
-def brings_overrides(row: Any) -> bool:
-    """Whether saving the row inserts a related one whose model has an override."""
+def inserts_related_with_override(row: Any) -> bool:
+    """Say whether saving the row inserts a related one whose model has an override."""
     if row.__relations__.keys().isdisjoint(row.__dict__):
         return False
-    return any(map(has_override, set(map(type, saving.Graph(row).new_rows))))
+    return any(map(has_override, set(map(type, saving.RelatedRows(row).new_rows))))
 
 
 def needs_blocking_override(row: Any) -> bool:
-    """Whether a blocking save of the row has an override to call, its own or a related row's."""
-    return overrides(type(row), "save") or (hasattr(type(row), "__relations__") and brings_overrides(row))
+    """Say whether a blocking save of the row has an override to call, its own or a related row's."""
+    return overrides(type(row), "save") or (hasattr(type(row), "__relations__") and inserts_related_with_override(row))
 
 
 def given_options(**options: Any) -> dict[str, Any]:
-    """The options that differ from their defaults. An override need not take the others."""
+    """Return the options that differ from their defaults. An override need not take the others."""
     return {name: value for name, value in options.items() if value is not None and value is not False}

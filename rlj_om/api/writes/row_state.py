@@ -1,4 +1,4 @@
-"""Whether a model stands for a stored row, or for one that is yet to be inserted."""
+"""Tells whether a model stands for a stored row, or for one that is yet to be inserted."""
 
 from typing import Any
 
@@ -9,19 +9,19 @@ from rlj_om.write.intents import origin_of
 
 
 def is_new(row: Any) -> bool:
-    """Whether the model was never read or saved, or has been given another key since. A deleted one is not new."""
+    """Say whether the model was never read or saved, or has been given another key since. A deleted one is not new."""
     if _is_written_in_block(row):
         return row.pk is None
     return not hasattr(row, "_origin") or has_changed_key(row)
 
 
 def is_stored(row: Any) -> bool:
-    """Whether the model was read or saved under the key that it has now, and not deleted since."""
+    """Say whether the model was read or saved under the key that it has now, and not deleted since."""
     return (bool(origin_of(row)) or _is_written_in_block(row)) and not has_changed_key(row)
 
 
 def has_changed_key(row: Any) -> bool:
-    """Whether the model's key differs from the one under which it was read or saved, as a clone's does."""
+    """Say whether the model's key differs from the one under which it was read or saved, as a clone's does."""
     origin, table = origin_of(row), row.__table__
     if row.pk is None:
         return bool(origin) or _is_written_in_block(row)

@@ -1,4 +1,4 @@
-"""Saving rows together with what they need: automatic keys, and the new rows in their relations."""
+"""Saves rows together with what they need: automatic keys, and the new rows in their relations."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -28,13 +28,13 @@ _NUMBERED_TOGETHER = 4000  # rows
 _TRIES = 5  # for an automatic key, where other programs store keys too
 
 
-def is_alone(row: Any) -> bool:
-    """Whether saving the row takes nothing but its own values."""
+def needs_only_own_values(row: Any) -> bool:
+    """Say whether saving the row takes nothing but its own values."""
     table, relations = table_of(type(row)), row.__relations__
     return not (table.triggers.auto_key or (relations and not relations.keys().isdisjoint(row.__dict__)))
 
 
-class Graph:
+class RelatedRows:
     """A row, and what its relations bring along: new rows, rows that move to it or leave it, and many-to-many links."""
 
     def __init__(self, root: Any) -> None:
@@ -63,10 +63,11 @@ class Graph:
         return self._queue[1:]
 
     def has_new_parent(self, row: Any) -> bool:
-        """Whether the row takes a foreign key from another that is saved with it."""
+        """Say whether the row takes a foreign key from another that is saved with it."""
         return id(row) in self._parents
 
     def _visit(self, row: Any, name: str, relation: Rel[Any], value: Any) -> None:
+        """Note what one loaded relation of a row adds to the save, and whether rows may have left it."""
         if relation.own_key:
             self._follow(row, relation, relation.rows_in(value))
         elif (isinstance(value, Members) or not relation.many) and not is_stored(row):
@@ -79,7 +80,10 @@ class Graph:
                 self.shortened.append((relation, row, value))
 
     def _visit_clone(self, row: Any, name: str, relation: Rel[Any], value: Any) -> None:
-        """The relation may have been loaded for another row. Links are made anew, but children stay with that row."""
+        """Visit a relation of a row that is not stored, and may be a copy of the row that it was loaded for.
+
+        Many-to-many links are made anew, but stored children stay with the original.
+        """
         others = relation.rows_in(value)
         if not relation.their_key:
             self._follow(row, relation, others)
@@ -93,36 +97,48 @@ class Graph:
             self._left_behind.setdefault(id(row), {})[name] = stored_members(kept) if relation.many else None
 
     def _follow(self, row: Any, relation: Rel[Any], others: list[Any]) -> None:
+        """Note what the rows in one relation need: an insert, a link row, or a foreign key."""
         if relation.link and others:
             self.linked.append((relation, row, others))
         for other in others:
-            if new := is_new(other):
-                self._take(other)
-            # A parent's key differs from the row's own once a rollback has taken back its automatic number.
-            if relation.own_key and (new or other.pk is None or other.pk != getattr(row, relation.own_key)):
-                if other.pk is None or other.pk != getattr(row, relation.own_key):
+            needs_insert = is_new(other)
+            if needs_insert:
+                self._add_new_row(other)
+            if relation.own_key:
+                # A parent's key differs from the row's own once a rollback has taken back its automatic number.
+                key_differs = other.pk is None or other.pk != getattr(row, relation.own_key)
+                if key_differs:
                     refuse_change_of_key(row, relation)
-                self._parents[id(row)][relation.own_key] = other
-            elif relation.their_key and new:
+                if key_differs or needs_insert:
+                    self._parents[id(row)][relation.own_key] = other
+            elif relation.their_key and needs_insert:
                 self._parents[id(other)][relation.their_key] = row
             elif relation.their_key and relation.many:
                 self.moved.append((other, relation.their_key, row))
 
-    def _take(self, row: Any) -> None:
+    def _add_new_row(self, row: Any) -> None:
+        """Add a new row to those that are saved and visited, unless it is there already."""
         if id(row) not in self.rows:
             self.rows[id(row)] = row
             self._queue.append(row)
 
     def _key(self, row: Any) -> Any:
+        """Return the primary key that the row will have, which may be a new number or a new parent's key."""
         key = table_of(type(row)).key
-        if not key.composite and (parent := self._parents.get(id(row), {}).get(key.names[0])) not in (None, row):
+        parent = self._parents.get(id(row), {}).get(key.names[0])  # where the primary key is a foreign key too
+        if not key.composite and parent not in (None, row):
             return self._key(parent)
         return key.from_values({**row.__dict__, **self._given[id(row)]})
 
-    def intents(self, nx: bool, xx: bool, force: bool, ttl: TimeToLive, apart: Iterable[Any] = ()) -> Op[list[Intent]]:
-        """The root's save comes first. The other rows may only be inserted, and the caller inserts those `apart`."""
+    def intents(
+        self, nx: bool, xx: bool, force: bool, ttl: TimeToLive, inserted_by_caller: Iterable[Any] = ()
+    ) -> Op[list[Intent]]:
+        """Return the intents that save all of the rows, with the root's first.
+
+        The other rows may only be inserted. Those in `inserted_by_caller` are left out.
+        """
         yield from self.number()
-        root, left_out = self._queue[0], set(map(id, apart))
+        root, left_out = self._queue[0], set(map(id, inserted_by_caller))
         saves = [self._with_relations(changes.save(root, nx, xx, force, ttl, self._values(root)))]
         saves += [self.insert(row) for row in self.new_rows if id(row) not in left_out]
         intents: list[Intent] = [*saves]
@@ -138,17 +154,18 @@ class Graph:
         return intents
 
     def insert(self, row: Any, ttl: TimeToLive = None) -> Save:
-        """The insert of one of the new rows, once they are numbered."""
+        """Return the intent to insert one of the new rows, once they are numbered."""
         save = changes.insert(row, self._values(row))
-        changes.give_lifetimes(save, ttl)
+        changes.set_lifetimes(save, ttl)
         return self._with_relations(save)
 
     def _with_relations(self, save: Save) -> Save:
+        """Make the save also give its model the relations that it holds once it is written."""
         save.changes = (save.changes or {}) | self._relations(save.model) | self._left_behind.get(id(save.model), {})
         return save
 
     def number(self) -> Op[None]:
-        """Reserves the automatic keys that the rows lack."""
+        """Reserve the automatic keys that the rows lack."""
         if self._is_numbered:
             return
         self._is_numbered = True
@@ -157,22 +174,26 @@ class Graph:
             by_table[table_of(type(row))].append(row)
         for table, rows in by_table.items():
             if name := table.triggers.auto_key:
-                numbers = yield from sequences.numbers(table, [row.pk for row in rows])
+                numbers = yield from sequences.new_keys(table, [row.pk for row in rows])
                 self._given |= {id(row): {name: n} for row, n in zip(rows, numbers, strict=True) if n}
 
     def _values(self, row: Any) -> dict[str, Any]:
+        """Return the values that the save gives to a row: its automatic key and the keys of its new parents."""
         parents = self._parents.get(id(row), {})
         return self._given[id(row)] | {name: self._key(parent) for name, parent in parents.items()}
 
     def _relations(self, row: Any) -> dict[str, Any]:
-        """What they hold once it is saved. A parent stays loaded, though it is yet to be given its key."""
+        """Return what the row's relations hold once it is saved. A parent with no key yet stays loaded."""
         loaded = [(name, rel, vars(row)[name]) for name, rel in row.__relations__.items() if name in vars(row)]
         parents = self._parents.get(id(row), ())
         lists = {name: stored_members([*value]) for name, rel, value in loaded if rel.many}
         return lists | {name: value for name, rel, value in loaded if rel.own_key in parents}
 
     def _removals(self, relation: Rel[Any], row: Any, members: list[Any]) -> Op[list[Intent]]:
-        """A row that has left a list loses its link, or its foreign key. It may have gone or moved already."""
+        """Return the intents that take the link, or the foreign key, from each row that has left a list.
+
+        A row that has been deleted, or has moved to another parent, needs none.
+        """
         table, ours, theirs = relation.link or (relation.target, relation.their_key, "pk")
         assert ours
         model: Any = table.model
@@ -180,11 +201,11 @@ class Graph:
         if isinstance(members, Members):  # rows that were never loaded into it stay
             removed = {other.pk: other for other in removed_from(members)}
             query = query.where(getattr(model, theirs) << list(removed))
-        spared = set(map(self._key, members))
+        staying = set(map(self._key, members))
         if not relation.link:
-            spared |= {child.pk for child, name, _ in self.moved if name == ours and isinstance(child, model)}
-            spared |= {key for key, child in removed.items() if getattr(child, ours) not in (row.pk, None)}
-        leaving = [other for other in (yield from query._all()) if getattr(other, theirs) not in spared]
+            staying |= {child.pk for child, name, _ in self.moved if name == ours and isinstance(child, model)}
+            staying |= {key for key, child in removed.items() if getattr(child, ours) not in (row.pk, None)}
+        leaving = [other for other in (yield from query._all()) if getattr(other, theirs) not in staying]
         if relation.link:
             return [changes.delete(table, link.pk) for link in leaving]
         if leaving and (not describe(model.model_fields[ours].annotation).nullable or ours in table.key.names):
@@ -198,6 +219,7 @@ class Graph:
         return [changes.update(removed.get(child.pk, child), {ours: None}) for child in leaving]
 
     def _links(self, relation: Rel[Any], row: Any, members: list[Any]) -> Op[list[Intent]]:
+        """Return the inserts of the link rows that a many-to-many relation lacks."""
         assert relation.link
         table, ours, theirs = relation.link
         model: Any = table.model
@@ -210,94 +232,117 @@ class Graph:
         if required and missing:
             raise QueryError(f"{relation} cannot make {table.name} rows, which need {min(required)}. Save those.")
         links = [model.model_construct(**{ours: self._key(row), theirs: key}) for key in missing]
-        return [*(yield from numbered(table, links))]
+        return [*(yield from saves_with_keys(table, links))]
 
 
-def numbered(table: Table, rows: Sequence[Any]) -> Op[Iterator[Save]]:
-    """The saves of rows of one table, with new keys for those that have none."""
+def saves_with_keys(table: Table, rows: Sequence[Any]) -> Op[Iterator[Save]]:
+    """Return the saves of rows of one table, with new keys for those that have none."""
     name = table.triggers.auto_key
-    numbers = (yield from sequences.numbers(table, [row.pk for row in rows])) if name else ()
+    numbers = (yield from sequences.new_keys(table, [row.pk for row in rows])) if name else ()
     return changes.saves(rows, [{name: n} if name and n else {} for n in numbers])
 
 
 def intents(row: Any, nx: bool = False, xx: bool = False, force: bool = False, ttl: Any = None) -> Op[list[Intent]]:
-    if is_alone(row):
+    """Return the intents that save a row and what its relations bring along. The row's own comes first."""
+    if needs_only_own_values(row):
         return [changes.save(row, nx, xx, force, ttl)]
-    return (yield from Graph(row).intents(nx, xx, force, ttl))
+    return (yield from RelatedRows(row).intents(nx, xx, force, ttl))
 
 
-def save(row: Any, nx: bool, xx: bool, force: bool, ttl: TimeToLive, insist: bool = False) -> Op[Any]:
-    """The row, or None if `nx` or `xx` held it back."""
-    alone = is_alone(row)
-    if alone and nx == insist and not (xx or force or ttl is not None or current()):
-        catalog = catalog_of(table := row.__table__)
+def save(row: Any, nx: bool, xx: bool, force: bool, ttl: TimeToLive, raise_if_skipped: bool = False) -> Op[Any]:
+    """Save a row and return it. If `nx` or `xx` holds it back, return None or, with `raise_if_skipped`, raise."""
+    alone = needs_only_own_values(row)
+    is_plain_save_or_create = nx == raise_if_skipped and not (xx or force) and ttl is None
+    if alone and is_plain_save_or_create and not current():
+        table = row.__table__
+        catalog = catalog_of(table)
         if prepared := prepared_save(catalog, table):
-            return (yield from prepared.run(catalog, row, create=insist))
-    if insist or not alone:
-        return (yield from _save_graph(row, nx, xx, force, ttl, insist))
-    return (yield from changes.result_of(changes.save(row, nx, xx, force, ttl)))
+            return (yield from prepared.run(catalog, row, create=raise_if_skipped))
+    if raise_if_skipped or not alone:
+        return (yield from _save_graph(row, nx, xx, force, ttl, raise_if_skipped))
+    return (yield from changes.write_intents(changes.save(row, nx, xx, force, ttl)))
 
 
-def _save_graph(row: Any, nx: bool, xx: bool, force: bool, ttl: TimeToLive, insist: bool) -> Op[Any]:
-    tries = 0
+def _save_graph(row: Any, nx: bool, xx: bool, force: bool, ttl: TimeToLive, raise_if_skipped: bool) -> Op[Any]:
+    """Save a row with what its relations bring. If an automatic key turns out to be taken, try again with another."""
+    collisions = 0
     while True:
         first, *others = yield from intents(row, nx, xx, force, ttl)
         assert isinstance(first, Save)
-        first.raise_if_skipped |= insist
+        first.raise_if_skipped |= raise_if_skipped
         try:
-            return (yield from changes.result_of(first, *others))
+            return (yield from changes.write_intents(first, *others))
         except UniqueError as error:
-            taken = [i for i in (first, *others) if (i.table.model, i.value) == (error.model, error.key)]
-            if not taken or error.fields != taken[0].table.key.names:
+            refused = _intent_with_taken_key(error, [first, *others])
+            if refused is None:
                 raise
-            if taken[0].model.pk is None and (tries := tries + 1) < _TRIES:
-                sequences.distrust(taken[0].table)
-            elif taken[0] is first and nx and not (insist or current()):
+            collisions += 1
+            has_automatic_key = refused.model.pk is None
+            if has_automatic_key and collisions < _TRIES:
+                sequences.forget_position(refused.table)
+            elif refused is first and nx and not (raise_if_skipped or current()):
                 return None
             else:
                 raise
 
 
+def _intent_with_taken_key(error: UniqueError, written: list[Intent]) -> Intent | None:
+    """Return the intent whose primary key the error is about, or None if it is about another constraint."""
+    for intent in written:
+        if (intent.table.model, intent.value, intent.table.key.names) == (error.model, error.key, error.fields):
+            return intent
+    return None
+
+
 def add(models: Sequence[Any]) -> Op[list[Any]]:
-    """Saves rows in atomic batches. One that brings related rows is saved with them, by itself."""
+    """Save rows in atomic batches. One that brings related rows is saved with them, by itself."""
     done: list[Any] = []
     with collector.fewer_collections():
         if len(models) > 1:
             yield from _validate(models)
-            yield from _pass_given_keys(models)
-        with changes.telling_written(done):
+            yield from _move_sequences_past_given_keys(models)
+        with changes.reporting_written_rows(done):
             yield from add_in_batches(models, done)
     return done
 
 
 def add_in_batches(models: Iterable[Any], done: list[Any]) -> Op[None]:
-    """As `add`, for rows that can be read only once. It appends each to `done` once that is written."""
+    """Save rows as `add` does, but read them only once. Append each to `done` when it is written."""
     if current() and not isinstance(models, Sequence):
         models = limits.for_one_write(models)
     with collector.fewer_collections():
         for cls, group in groupby(models, type):
             table, related = table_of(cls), cls.__relations__  # type: ignore[attr-defined]
-            for single, rows in groupby(group, _is_single) if related else [(True, group)]:
-                yield from (_add_singles if single else _add_graphs)(table, rows, done)
+            if not related:
+                yield from _add_singles(table, group, done)
+                continue
+            for single, rows in groupby(group, _is_single):
+                if single:
+                    yield from _add_singles(table, rows, done)
+                else:
+                    yield from _add_graphs(rows, done)
 
 
-def _pass_given_keys(models: Sequence[Any]) -> Op[None]:
-    """A row must not be given the number that a later one brings."""
+def _move_sequences_past_given_keys(models: Sequence[Any]) -> Op[None]:
+    """Move each sequence past the keys that the rows bring, so that no earlier row is given one of those."""
     for cls in set(map(type, models)):
         table = table_of(cls)
         rows = [row for row in models if row.__class__ is cls] if table.triggers.auto_key else []
         keys = set(map(table.key.of, rows))
         if None in keys and len(keys) > 1:
-            yield from sequences.numbers(table, list(keys - {None}))
+            yield from sequences.new_keys(table, list(keys - {None}))
 
 
-def each_group(rows: Iterable[Any]) -> Iterator[Op[Sequence[Intent]]]:
-    """The saves of many rows, some at a time. One that brings related rows comes by itself."""
+def saves_in_groups(rows: Iterable[Any]) -> Iterator[Op[Sequence[Intent]]]:
+    """Yield operations that each give the saves of some rows. A row that brings related rows comes by itself."""
     for cls, group in groupby(rows, type):
         while chunk := list(islice(group, _NUMBERED_TOGETHER)):
             for single, same in groupby(chunk, _is_single):
-                some = list(same)
-                yield from [_listed(numbered(table_of(cls), some))] if single else map(intents, some)
+                batch = list(same)
+                if single:
+                    yield _listed(saves_with_keys(table_of(cls), batch))
+                else:
+                    yield from map(intents, batch)
 
 
 def _listed(saves: Op[Iterator[Save]]) -> Op[Sequence[Intent]]:
@@ -305,39 +350,47 @@ def _listed(saves: Op[Iterator[Save]]) -> Op[Sequence[Intent]]:
 
 
 def add_expiring(table: Table, rows: Sequence[Any], ttls: Sequence[changes.Lifetimes]) -> Op[None]:
+    """Save rows of one table in batches, each with its own times to live."""
     done: list[Any] = []
-    with changes.telling_written(done):
-        saves = list((yield from numbered(table, rows)))
+    with changes.reporting_written_rows(done):
+        saves = list((yield from saves_with_keys(table, rows)))
         for save, ttl in zip(saves, ttls, strict=True):
-            changes.give_lifetimes(save, ttl)
+            changes.set_lifetimes(save, ttl)
         yield from changes.in_batches(saves, done)
 
 
 def _is_single(row: Any) -> bool:
-    return row.__relations__.keys().isdisjoint(row.__dict__) or Graph(row).is_single
+    """Say whether the row's relations add nothing to its save."""
+    return row.__relations__.keys().isdisjoint(row.__dict__) or RelatedRows(row).is_single
 
 
 def _add_singles(table: Table, rows: Iterator[Any], done: list[Any]) -> Op[None]:
+    """Save rows that bring no others in batches, and number them first if the table has automatic keys."""
     if not table.triggers.auto_key:
         yield from changes.in_batches(changes.saves(rows), done)
     while chunk := list(islice(rows, _NUMBERED_TOGETHER)):
-        yield from changes.in_batches((yield from numbered(table, chunk)), done)
+        yield from changes.in_batches((yield from saves_with_keys(table, chunk)), done)
 
 
-def _add_graphs(_: Table, rows: Iterator[Any], done: list[Any]) -> Op[None]:
+def _add_graphs(rows: Iterator[Any], done: list[Any]) -> Op[None]:
+    """Save each row with its related rows, in one atomic write for each."""
     for row in rows:
         done.append((yield from save(row, False, False, False, None)))
 
 
 def _validate(models: Iterable[Any]) -> Op[None]:
-    """So that an invalid row stops `add` before it writes. Doing it twice is cheaper than keeping the results."""
+    """Validate every row, so that an invalid one stops `add` before it writes.
+
+    Validating them again later is cheaper than keeping the results.
+    """
     for table, batch in changes.by_table(models):
         rows = filter(_is_single, batch) if table.model.__relations__ else batch  # type: ignore[attr-defined]
-        values_of = partial(_provisional, table) if table.triggers.auto_key else table.codec.values
+        values_of = partial(_values_with_stand_in_key, table) if table.triggers.auto_key else table.codec.values
         table.codec.check(list(map(values_of, rows)))
         yield YIELD_TO_LOOP
 
 
-def _provisional(table: Table, row: Any) -> dict[str, Any]:
+def _values_with_stand_in_key(table: Table, row: Any) -> dict[str, Any]:
+    """Return the row's values, with a stand-in for the automatic key that it is yet to be given."""
     values, name = table.codec.values(row), table.triggers.auto_key
     return {**values, name: sequences.UNNUMBERED} if name and row.pk is None else values

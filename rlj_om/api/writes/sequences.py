@@ -1,4 +1,4 @@
-"""Automatic keys. A table's sequence stays above every key that was saved, whether it gave that key or not."""
+"""Hands out automatic keys. A table's sequence stays above every key that was saved, even one it did not give."""
 
 from __future__ import annotations
 
@@ -19,31 +19,33 @@ from rlj_om.wire.server import ScriptCall
 
 UNNUMBERED = 1  # passes validation in place of a key that its row is yet to be given
 _LARGEST = 2**63 - 1
-_TRUSTED = 5.0  # seconds before the table is again searched for keys that other programs have stored
+_SECONDS_TRUSTED = 5.0  # seconds before the table is again searched for keys that other programs have stored
 
-_reached: WeakKeyDictionary[Store, tuple[int, float]] = WeakKeyDictionary()  # the sequence, and until when
+_known_positions: WeakKeyDictionary[Store, tuple[int, float]] = WeakKeyDictionary()  # the sequence, and until when
 
 
-def numbers(table: Table, given: Sequence[Any]) -> Op[list[int | None]]:
-    """For each key that is None, a new one; for each other, None."""
+def new_keys(table: Table, given: Sequence[Any]) -> Op[list[int | None]]:
+    """Return a new key for each given key that is None, and None for each other. Move the sequence past those."""
     wanted = sum(key is None for key in given)
-    highest = max((number for key in given if (number := _whole(key)) < _LARGEST), default=0)
+    highest = max((number for number in map(_as_int, given) if number < _LARGEST), default=0)
     new = iter((yield from reserve(table, highest, wanted)))
     return [next(new) if key is None else None for key in given]
 
 
 def reserve(table: Table, above: int, count: int) -> Op[range]:
+    """Take `count` consecutive numbers from the table's sequence, all greater than `above`."""
     last = yield from with_store(table, lambda store: _advance(table, store, above, count))
     return range(last - count + 1, last + 1)
 
 
-def distrust(table: Table) -> None:
-    """A number turned out to be taken."""
+def forget_position(table: Table) -> None:
+    """Forget how far the sequence has got, since a number was taken. The next call looks at the stored keys."""
     if store := catalog_of(table).bound.get(table):
-        _reached.pop(store, None)
+        _known_positions.pop(store, None)
 
 
-def _whole(key: Any) -> int:
+def _as_int(key: Any) -> int:
+    """Return the key as an int, or 0 if it is not one."""
     try:
         return int(key)
     except (TypeError, ValueError, OverflowError):  # validation will refuse it
@@ -51,20 +53,22 @@ def _whole(key: Any) -> int:
 
 
 def _advance(table: Table, store: Store, floor: int, count: int) -> Op[int]:
-    reached, until = _reached.get(store, (0, 0.0))
+    """Raise the sequence to at least `floor`, add `count`, and return its value. Send nothing if it is there."""
+    reached, until = _known_positions.get(store, (0, 0.0))
     if time.monotonic() >= until:
-        floor, until = max(floor, (yield from _highest_stored(table))), time.monotonic() + _TRUSTED
+        floor, until = max(floor, (yield from _highest_stored(table))), time.monotonic() + _SECONDS_TRUSTED
     elif not count and floor <= reached:
         return reached
     args = SequenceArguments(prefix=store.home, version=store.record.version, floor=max(floor, 0), wanted=count)
     last = int(
         SequenceReply._make((yield from run_script(store.server, ScriptCall(sources.SEQUENCE, store.home, args)))).last
     )
-    _reached[store] = (last, until)
+    _known_positions[store] = (last, until)
     return last
 
 
 def _highest_stored(table: Table) -> Op[int]:
+    """Return the greatest primary key in the table, or 0."""
     model: Any = table.model
     query = model.find(model.pk < _LARGEST).select(model.pk).sort_by("-" + table.key.names[0]).limit(1)
     return max((key for (key,) in (yield from answers.rows(*query._bound_query()))), default=0)
