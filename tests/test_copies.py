@@ -192,8 +192,8 @@ def test_lua_takes_the_same_rows_and_fields_for_expired(each_backend):
 
 
 def test_the_command_line_offers_the_librarys_choices():
-    listed = {"format": Format, "form": Format, "decimal": DecimalMark, "time_unit": TimeUnit, "bytes": BytesForm}
-    listed["backend"] = Backend
+    listed = {"format": Format, "output_format": Format, "decimal": DecimalMark, "time_unit": TimeUnit}
+    listed |= {"bytes": BytesForm, "backend": Backend}
     options = [option for name in ("load", "export", "convert") for option in rlj.commands[name].params]
     offered = {option.name: tuple(option.type.choices) for option in options if hasattr(option.type, "choices")}
     assert offered == {name: get_args(choices) for name, choices in listed.items()}
