@@ -12,7 +12,9 @@ from decimal import Decimal
 import pydantic
 import pytest
 
-from rlj_om import ConflictError, Field, UniqueError
+from rlj_om import ConflictError, Field, UniqueError, trace
+from tests.support.accounts import elsewhere
+from tests.support.bank import LONG
 
 
 def counter(db):
@@ -78,13 +80,16 @@ def test_limits_and_conditions_hold_for_each_caller(each_backend):
     assert [type(outcome) for outcome in outcomes] == [type(None), *[UniqueError] * 3]
 
 
-def test_threads(each_backend):
-    Counter = counter(each_backend)
+@pytest.mark.parametrize("threads", [1, 30])
+def test_threads(lone, threads):
+    """Threads are never each other's rivals, so the dearest schedule is that of one thread, where nothing merges."""
+    Counter = counter(lone)
     row = Counter(id=1).save()
-    before = scripts(each_backend)
-    with ThreadPoolExecutor(30) as pool:
+    before = scripts(lone)
+    with ThreadPoolExecutor(threads) as pool:
         list(pool.map(lambda _: Counter(id=1).update(hits=Counter.hits + 1), range(300)))
-    assert (Counter.get(row.id).hits, scripts(each_backend) - before < 900) == (300, True)
+    assert scripts(lone) - before < 900
+    assert Counter.get(row.id).hits == 300
 
 
 RIVAL = """
@@ -116,7 +121,51 @@ def test_processes_take_turns(each_backend):
     before = scripts(each_backend)
     subprocess.run([sys.executable, "-c", RIVAL, each_backend.url, each_backend.prefix], check=True, timeout=60)
     assert Counter.get(1).hits == 200
-    assert scripts(each_backend) - before < 5 * 200
+    if LONG:  # turns run out on a busy machine, so the next two tests fix the order of events instead
+        assert scripts(each_backend) - before < 5 * 200
+
+
+def test_a_write_that_is_overtaken_whenever_the_row_is_free_takes_a_turn(each_backend):
+    class Row(each_backend.base()):
+        id: int = Field(primary_key=True)
+        mine: int = 0
+        theirs: int = 0
+
+        def before_save(self):
+            if self.mine and not each_backend.server.call("HEXISTS", Row.make_key("rlj:turns"), "1"):
+                overtakers.append(elsewhere(Row(id=1, theirs=len(overtakers) + 1).save))
+                assert len(overtakers) < 5
+
+    overtakers = []
+    row = Row(id=1).save()
+    with trace() as calls:
+        row.update(mine=Row.mine + 1)
+    assert overtakers and Row.get(1) == Row(id=1, mine=1, theirs=len(overtakers))
+    assert calls[0].round_trips < 5
+
+
+def give_a_rival_the_turn(db, model, milliseconds):
+    """Reserve row 1 for a writer that never comes back. Return when that ends, by the server's clock."""
+    ends = server_milliseconds(db) + milliseconds
+    db.server.call("HSET", model.make_key("rlj:turns"), "1", f"1 {ends}")
+    db.server.call("HSET", model.make_key("rlj:meta"), "turns", ends)
+    return ends
+
+
+def server_milliseconds(db):
+    seconds, microseconds = map(int, db.server.call("TIME"))
+    return seconds * 1000 + microseconds // 1000
+
+
+def test_a_write_waits_for_a_rivals_turn_and_asks_ever_less_often(each_backend):
+    Counter = counter(each_backend)
+    row = Counter(id=1).save()
+    ends = give_a_rival_the_turn(each_backend, Counter, 200)
+    with trace() as calls:
+        row.update(hits=Counter.hits + 1)
+    assert server_milliseconds(each_backend) >= ends
+    # The pauses are at least 1, 2, 4... ms, so eight fill the turn. A slow machine can only ask fewer times.
+    assert calls[0].round_trips <= 10
 
 
 def test_a_slow_write_is_not_starved_by_a_quick_one(each_backend):
@@ -147,10 +196,7 @@ def test_a_slow_write_is_not_starved_by_a_quick_one(each_backend):
 def test_the_turn_of_a_writer_that_died_runs_out(each_backend):
     Counter = counter(each_backend)
     row, call = Counter(id=1).save(), each_backend.server.call
-    seconds, microseconds = map(int, call("TIME"))
-    ends = seconds * 1000 + microseconds // 1000 + 60
-    call("HSET", Counter.make_key("rlj:turns"), "1", f"1 {ends}")
-    call("HSET", Counter.make_key("rlj:meta"), "turns", ends)
+    give_a_rival_the_turn(each_backend, Counter, 60)
     row.update(hits=1)
     assert (Counter.get(1).hits, call("EXISTS", Counter.make_key("rlj:turns"))) == (1, 0)
 
