@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from rlj_om.plan.plans import EqualityPlan, IndexCountPlan, OrderedScanPlan, PagedPlan, ParentAndChildrenPlan, PhysicalPlan, QueryPlan, SinglePagePlan, SubqueriesFirstPlan, VectorSearchPlan
 from rlj_om.backends.store import Shard, Store
 from rlj_om.errors import QueryError, SchemaError
 from rlj_om.expr.nodes import (
@@ -28,7 +29,7 @@ from rlj_om.plan.matching import index_counter
 from rlj_om.plan.physical import PlanBuilder, rewritten_join_graph
 from rlj_om.plan.pipeline import Parsers, join_comparisons, lookup_rank
 from rlj_om.plan.restrictions import restrictions
-from rlj_om.plan.steps import ChildLookup, IncludeStep, JoinStep, PhysicalPlan, ProjectStep, QueryPlan, SortStep
+from rlj_om.plan.steps import IncludeStep, JoinStep, ProjectStep, SortStep, Step
 from rlj_om.schema.tables.table import Column, Source, Table
 
 MOST_CANDIDATES = 6
@@ -46,51 +47,77 @@ class ExistsExit(NamedTuple):
 class StartingPoint(NamedTuple):
     scan: Scan
     access: AccessPath
-    entry: ExistsExit | None = None
+    exit: ExistsExit | None = None
 
 
 def plan_query(spec: Spec, stores: Stores, bare: bool) -> QueryPlan:
-    """`spec` is resolved. With `bare`, results are the one selected item, not tuples."""
+    """Return the plan for a resolved query. With `bare`, each result is the one selected item, not a tuple."""
     tree = rules.rewrite(logical.build(spec))
     slots = shards_by_slot(stores[item.table] for item in walk(tree) if isinstance(item, Source))
-    if first := list(dict.fromkeys(filter(_is_uncorrelated, walk(tree, _is_uncorrelated)))):
-        return QueryPlan([], slots, first=first)
+    uncorrelated = list(dict.fromkeys(filter(_is_uncorrelated, walk(tree, _is_uncorrelated))))
+    if uncorrelated:
+        return SubqueriesFirstPlan(slots, uncorrelated)
     graph, parsers = logical.join_graph(tree), _parsers(spec, stores)
     starts = [_vector_start(graph.nearest[0], graph, stores)] if graph.nearest else _starting_points(graph, stores)
-    candidates = [_build(graph, PlanBuilder(stores, parsers), start, bare) for start in starts]
-    root, lone = candidates[0].root, _only_scan(graph)
-    if lone and isinstance(graph.above[0], logical.LogicalCount):
-        return QueryPlan(
-            candidates, slots, counter=index_counter(root.store, lone) if root.access.rank > access.FEW else None
-        )
-    children = _children(candidates[0]) if len(candidates) == 1 and not (spec.counting or spec.nearest) else None
-    rest = [step for step in candidates[0].steps if not (children and children.join in (step, *step.steps))]
-    simple = all(isinstance(step, SortStep | ProjectStep) and not step.steps for step in rest)
-    if children and simple:
-        return QueryPlan([replace(candidates[0], children=children)], slots, brief=True)
-    if not (lone and simple):
-        return QueryPlan(candidates, slots)
-    plans, named = QueryPlan(candidates, slots), bool(root.access.equality_command)
-    if root.access.ranked_parts or root.access.rank == access.ONE:
-        return replace(plans, brief=True, named=named)
-    listed = any(isinstance(test, In | Or) for test in root.access.serves)  # its parts may be too many for one script
-    if root.access.rank <= access.RANGE and not listed and len(candidates) == 1:
-        plans = replace(plans, brief=True, fallback=plans)
-    # Of several conditions, another might name fewer rows.
-    return replace(plans, brief=True, named=True, fallback=plans) if named and len(lone.conditions) == 1 else plans
+    general = PagedPlan(slots, [_build(graph, PlanBuilder(stores, parsers), start, bare) for start in starts])
+    only_scan = _only_scan(graph)
+    if only_scan and isinstance(graph.above[0], logical.LogicalCount):
+        return _as_index_count(general, only_scan) or general
+    if not (spec.counting or spec.nearest) and (with_children := _as_parent_and_children(general)):
+        return with_children
+    if only_scan and _only_sort_and_project(general.candidates[0].steps):
+        return _as_single_page(general, only_scan) or general
+    return general
 
 
-def _children(plan: PhysicalPlan) -> ChildLookup | None:
-    root, keyed = plan.root, restrictions(plan.root.access.serves, "==", on=plan.root.source.key)
-    steps = [step for step in plan.steps if not isinstance(step, SortStep | ProjectStep)]
+def _only_sort_and_project(steps: Iterable[Step]) -> bool:
+    return all(isinstance(step, SortStep | ProjectStep) for step in steps)
+
+
+def _as_index_count(general: PagedPlan, scan: Scan) -> IndexCountPlan | None:
+    """Return a plan that counts the scan's rows in an index, if one can and they are too many just to read."""
+    root = general.candidates[0].root
+    counter = index_counter(root.store, scan) if root.access.rank > access.FEW else None
+    return IndexCountPlan(general.slots, general.candidates, counter) if counter else None
+
+
+def _as_single_page(general: PagedPlan, scan: Scan) -> SinglePagePlan | None:
+    """Return a plan that reads the scan's rows in one script, if they are certain or likely to be few."""
+    slots, candidates = general.slots, general.candidates
+    path = candidates[0].root.access
+    if path.ranked_parts or path.rank == access.ONE:
+        return EqualityPlan(slots, candidates) if path.equality_command else SinglePagePlan(slots, candidates)
+    single_page = None
+    may_have_many_parts = any(isinstance(test, In | Or) for test in path.serves)  # too many for one script
+    if path.rank <= access.RANGE and not may_have_many_parts and len(candidates) == 1:
+        single_page = SinglePagePlan(slots, candidates, fallback=general)
+    if path.equality_command and len(scan.conditions) == 1:  # of several conditions, another might name fewer rows
+        return EqualityPlan(slots, candidates, fallback=single_page or general)
+    return single_page
+
+
+def _as_parent_and_children(general: PagedPlan) -> ParentAndChildrenPlan | None:
+    """Return a one-script plan if the query reads one row by its key, and joins or includes only its children."""
+    root = general.candidates[0].root
+    if len(general.candidates) > 1 or root.access.rank != access.ONE:
+        return None
+    steps = [step for step in general.candidates[0].steps if not isinstance(step, SortStep | ProjectStep)]
     if len(steps) == 1 and isinstance(steps[0], IncludeStep) and not steps[0].includes:
         steps = steps[0].steps
-    if not (len(steps) == 1 and isinstance(join := steps[0], JoinStep) and root.access.rank == access.ONE):
+    join = steps[0] if len(steps) == 1 else None
+    if not isinstance(join, JoinStep) or not isinstance(join.by, Column):
         return None
-    by_key = isinstance(join.by, Column) and join.by.source.table is root.source.table and join.by is join.by.source.key
+    key_tests = restrictions(root.access.serves, "==", on=root.source.key)
+    joins_on_parent_key = join.by.source.table is root.source.table and join.by is join.by.source.key
+    is_plain_lookup = not (join.summary or join.find or root.summary)
     shards = [*root.store.shards, *join.store.shards]
-    plain = not (join.summary or join.find or root.summary) and len(shards) == 2 and shards[0].slot == shards[1].slot
-    return ChildLookup(join, keyed[0].number) if keyed and by_key and plain else None
+    is_in_one_slot = len(shards) == 2 and shards[0].slot == shards[1].slot
+    if not (key_tests and joins_on_parent_key and is_plain_lookup and is_in_one_slot):
+        return None
+    return ParentAndChildrenPlan(general.slots, general.candidates, join=join, key_parameter=key_tests[0].number)
+
+
+
 
 
 def _only_scan(graph: JoinGraph) -> Scan | None:
@@ -114,19 +141,16 @@ def _is_uncorrelated(item: Any) -> bool:
 
 
 def _starting_points(graph: JoinGraph, stores: Stores) -> list[StartingPoint]:
+    """Return the tables and access paths that the query could start from. Of several, the server picks one."""
     scans = [table.scan for table in graph.tables if not table.outer]
     if any(isinstance(condition, Truth) and not condition.value for condition in graph.conditions):
-        return [
-            StartingPoint(scans[0], AccessPath("nothing, since a condition is never true", access.ONE, lambda _: []))
-        ]
-    starts, ordered = [], None
-    sort = graph.above[0] if graph.above else None
-    for scan in scans:
-        store = stores[scan.source.table]
-        starts += [StartingPoint(scan, lookup) for lookup in access.access_paths(store, scan.conditions)]
-        if isinstance(sort, logical.LogicalSort) and sort.paged and sort.keys:
-            lookup = ordering.in_order(store, scan, sort.keys)
-            ordered = StartingPoint(scan, lookup) if lookup else ordered
+        no_rows = AccessPath("nothing, since a condition is never true", access.ONE, lambda _: [])
+        return [StartingPoint(scans[0], no_rows)]
+    starts = [
+        StartingPoint(scan, path)
+        for scan in scans
+        for path in access.access_paths(stores[scan.source.table], scan.conditions)
+    ]
     if all(start.access.rank != access.ONE for start in starts):
         starts += _starts_in_exists(graph, stores, {scan.source for scan in scans})
     starts.sort(key=lambda start: start.access.rank)
@@ -134,17 +158,40 @@ def _starting_points(graph: JoinGraph, stores: Stores) -> list[StartingPoint]:
         return starts[:1]
     if exact := _exact_start(graph, stores, starts):
         return [exact]
-    if ordered:  # a range of the sort key is better read in order
-        starts = [
-            s for s in starts if not (s.access.serves and all(n in ordered.access.serves for n in s.access.serves))
-        ]
-    starts = starts[: MOST_CANDIDATES - 1] + ([ordered] if ordered else [])
+    starts = _shortlist(starts, _ordered_start(graph, stores, scans))
+    if not starts:
+        return [StartingPoint(scans[0], access.full_scan(stores[scans[0].source.table]))]
     shards = [shard for start in starts for shard in stores[start.scan.source.table].shards]
-    if len(shards) > len(starts) or len({shard.slot for shard in shards}) > 1:
-        # No one script can weigh them. A filter that names a partition is the best sign there is.
-        named = [s for s in starts if access.partition_selector(stores[s.scan.source.table], s.access.serves)]
-        return (named or starts)[:1]
-    return starts or [StartingPoint(scans[0], access.full_scan(stores[scans[0].source.table]))]
+    one_script_can_compare = len(shards) == len(starts) and len({shard.slot for shard in shards}) == 1
+    if one_script_can_compare:
+        return starts
+    for start in starts:  # a filter that names a partition is the best sign there is
+        if access.partition_selector(stores[start.scan.source.table], start.access.serves):
+            return [start]
+    return starts[:1]
+
+
+def _ordered_start(graph: JoinGraph, stores: Stores, scans: list[Scan]) -> StartingPoint | None:
+    """Return a start that reads a table in the query's order, if only a page is wanted and an index has that order."""
+    sort = graph.above[0] if graph.above else None
+    if isinstance(sort, logical.LogicalSort) and sort.paged and sort.keys:
+        for scan in reversed(scans):
+            if path := ordering.in_order(stores[scan.source.table], scan, sort.keys):
+                return StartingPoint(scan, path)
+    return None
+
+
+def _shortlist(starts: list[StartingPoint], ordered: StartingPoint | None) -> list[StartingPoint]:
+    """Keep the first few starts, and the ordered one in place of any whose conditions it serves too."""
+    if not ordered:
+        return starts[: MOST_CANDIDATES - 1]
+
+    def is_better_read_in_order(start: StartingPoint) -> bool:
+        return bool(start.access.serves) and all(test in ordered.access.serves for test in start.access.serves)
+
+    others = [start for start in starts if not is_better_read_in_order(start)]
+    return [*others[: MOST_CANDIDATES - 1], ordered]
+
 
 
 def _exact_start(graph: JoinGraph, stores: Stores, others: list[StartingPoint]) -> StartingPoint | None:
@@ -161,14 +208,20 @@ def _exact_start(graph: JoinGraph, stores: Stores, others: list[StartingPoint]) 
 
 
 def _starts_in_exists(graph: JoinGraph, stores: Stores, goals: set[Source]) -> Iterator[StartingPoint]:
+    """Yield the starts at an indexed table inside an exists(), from which joins lead out to one of `goals`."""
     for condition in graph.conditions:
-        if isinstance(condition, Exists) and condition.spec.plain:
-            inner = rewritten_join_graph(logical.from_and_where(rules.flattened(condition, always=True).spec))
-            scans = [table.scan for table in inner.tables if not table.outer]
-            for scan in scans:
-                lookups = access.access_paths(stores[scan.source.table], scan.conditions)
-                if path := lookups and _join_path(scan.source, {s.source for s in scans}, goals, inner, stores):
-                    yield from (StartingPoint(scan, lookup, ExistsExit(condition, inner, path)) for lookup in lookups)
+        if not (isinstance(condition, Exists) and condition.spec.plain):
+            continue
+        inner = rewritten_join_graph(logical.from_and_where(rules.flattened(condition, always=True).spec))
+        scans = [table.scan for table in inner.tables if not table.outer]
+        inner_sources = {scan.source for scan in scans}
+        for scan in scans:
+            paths = access.access_paths(stores[scan.source.table], scan.conditions)
+            way_out = _join_path(scan.source, inner_sources, goals, inner, stores) if paths else []
+            if way_out:
+                for path in paths:
+                    yield StartingPoint(scan, path, ExistsExit(condition, inner, way_out))
+
 
 
 def _join_path(
@@ -228,23 +281,34 @@ def _parsers(spec: Spec, stores: Stores) -> Parsers:
 
 
 def _build(graph: JoinGraph, builder: PlanBuilder, start: StartingPoint, bare: bool) -> PhysicalPlan:
-    builder.usages = {} if start.entry or graph.nearest else summaries.usages(graph)
+    """Lay out all the steps of the query, from one starting point."""
+    builder.usages = {} if start.exit or graph.nearest else summaries.usages(graph)
     root, first = builder.start(start.scan, start.access), start.scan.source
-    conditions, nearest = list(graph.conditions), None
-    if start.entry:
-        exists, inner, path = start.entry
-        tables = {table.source: table for table in (*graph.tables, *inner.tables)}
-        usable = [c for c in inner.conditions if sources_in(c) <= {first, *path} and not has_subquery(c)]
-        if len(usable) == len(inner.conditions) and len(path) == len(inner.tables):
-            conditions.remove(exists)  # the path out has tested all of it
-        builder.join_all([tables[source] for source in path], usable)
-        builder.narrow(first := path[-1])
+    conditions = list(graph.conditions)
+    neighbour_filters: list[Step] = []
+    if start.exit:
+        if _join_out_of_exists(graph, builder, first, start.exit):
+            conditions.remove(start.exit.condition)
+        first = start.exit.path[-1]
     elif graph.nearest:
         builder.filter(graph.nearest[1])
-        nearest = (graph.nearest[0], builder.steps)
-        builder.steps, builder.fetches = [], {}
+        neighbour_filters, builder.steps, builder.fetches = builder.steps, [], {}
     builder.join_all([table for table in graph.tables if table.source is not first], conditions)
-    ordered, filtered = start.access.rank == access.ORDERED, builder.filtered or bool(builder.steps)
-    builder.add_operators(graph.above, [], start.access if ordered else None, bare)
-    grouped = any(isinstance(operator, logical.LogicalGroup) for operator in graph.above)
-    return PhysicalPlan(root, nearest, builder.steps, ordered, filtered, grouped)
+    is_ordered = start.access.rank == access.ORDERED
+    may_drop_rows = builder.filtered or bool(builder.steps)
+    builder.add_operators(graph.above, [], start.access if is_ordered else None, bare)
+    if graph.nearest:
+        return VectorSearchPlan(root, builder.steps, may_drop_rows, graph.nearest[0], neighbour_filters)
+    plan_type = OrderedScanPlan if is_ordered else PhysicalPlan
+    return plan_type(root, builder.steps, may_drop_rows)
+
+
+def _join_out_of_exists(graph: JoinGraph, builder: PlanBuilder, first: Source, way_out: ExistsExit) -> bool:
+    """Add the joins from a table inside an exists() to the enclosing query. Return whether they test all of it."""
+    _, inner, path = way_out
+    tables = {table.source: table for table in (*graph.tables, *inner.tables)}
+    testable = [test for test in inner.conditions if sources_in(test) <= {first, *path} and not has_subquery(test)]
+    builder.join_all([tables[source] for source in path], testable)
+    builder.narrow(path[-1])
+    return len(testable) == len(inner.conditions) and len(path) == len(inner.tables)
+

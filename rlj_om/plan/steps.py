@@ -163,52 +163,21 @@ class ProjectStep(Step):
     results: Bind
 
 
-class ChildLookup(NamedTuple):
-    """The one join of a plan whose root is one row by its key. That key is known before the row is read."""
-
-    join: JoinStep
-    key: int  # the number of its parameter
 
 
-@dataclass(frozen=True)
-class PhysicalPlan:
-    """One way to answer a query."""
-
-    root: ReadStep
-    nearest: tuple[nodes.NearestClause, list[Step]] | None
-    steps: list[Step]
-    ordered: bool  # the root is read in the order of the first sort key
-    filtered: bool  # some of the root's rows may give no result
-    grouped: bool
-    children: ChildLookup | None = None
 
 
-@dataclass(frozen=True)
-class QueryPlan:
-    """The plans worth trying. The server takes the one that starts from the fewest rows."""
 
-    candidates: list[PhysicalPlan]
-    slots: dict[int, list[Shard]]
-    counter: IndexCounter | None = None  # gives the answer, if the indexes can be relied on
-    brief: bool = False  # its one plan reads one page, perhaps with its `children`, and only sorts and projects it
-    named: bool = False  # and its `equality_command` finds the rows
-    fallback: QueryPlan | None = None  # takes its place once its lookup has named too many rows
-    # Uncorrelated subqueries. If there are any, they run first, and the query is then planned with their results.
-    first: Sequence[nodes.Subquery] = ()
 
 
 def lines(steps: Sequence[Step], note: Callable[[Step], str] = lambda _: "") -> Iterator[str]:
+    """Yield each step's line in `explain()`, with the steps nested in it indented below."""
     for step in steps:
         if step.description:
             yield step.description + note(step)
-        below = [*step.steps, *(step.includes if isinstance(step, IncludeStep) else ())]
-        yield from (f"  {line}" for line in lines(below, note))
+        nested = [*step.steps, *step.includes] if isinstance(step, IncludeStep) else step.steps
+        for line in lines(nested, note):
+            yield f"  {line}"
 
 
-def explain(plans: QueryPlan, chosen: PhysicalPlan, note: Callable[[Step], str] = lambda _: "") -> list[str]:
-    text = list(lines([chosen.root, *(chosen.nearest[1] if chosen.nearest else ())], note))
-    text += [wording.nearest(chosen.nearest[0])] if chosen.nearest else []
-    text += lines(chosen.steps, note)
-    if len(plans.candidates) > 1:
-        text.append(f"(Of {len(plans.candidates)} ways to start, this names the smallest share of its table today.)")
-    return text
+

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from rlj_om.read.lookup import RowConsumer
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.pages import ValueNotGiven
 from rlj_om.backends.store import Shard, Store
@@ -16,11 +17,12 @@ from rlj_om.catalog.tables import MOST_CACHED, Catalog
 from rlj_om.expr import wording
 from rlj_om.expr.compile import Params
 from rlj_om.expr.nodes import Exists, Spec, Subquery, walk
-from rlj_om.plan import steps
+from rlj_om.plan.plans import IndexCountPlan, OrderedScanPlan, PagedPlan, PhysicalPlan, QueryPlan, SinglePagePlan, SubqueriesFirstPlan, VectorSearchPlan
+from rlj_om.plan.plans import explain as explain_plan
 from rlj_om.plan.access import FIRST_RADIUS
 from rlj_om.plan.planner import plan_query, shards_by_slot
 from rlj_om.plan.resolve import tables_in
-from rlj_om.plan.steps import PhysicalPlan, QueryPlan, ReadStep
+from rlj_om.plan.steps import ReadStep
 from rlj_om.plan.subqueries import substituted
 from rlj_om.read import one_trip, summaries, vectors
 from rlj_om.read.execution import NO_CUTOFF, Execution
@@ -102,28 +104,32 @@ def _cached_plan(catalog: Catalog, bound_query: BoundQuery) -> Op[QueryPlan]:
 
 
 def _plan_and_run_subqueries(
-    catalog: Catalog, bound_query: BoundQuery, first: Callable[[Subquery, BoundQuery], Op[None]] | None = None
-) -> Op[tuple[BoundQuery, QueryPlan, Snapshot]]:
-    """The question with its uncorrelated subqueries' results in it, its plans and its instant.
+    catalog: Catalog, bound_query: BoundQuery, before_each: Callable[[Subquery, BoundQuery], Op[None]] | None = None
+) -> Op[tuple[BoundQuery, PagedPlan, Snapshot]]:
+    """Run the uncorrelated subqueries. Return the query with their results in it, its plan and its snapshot.
 
-    Those results can leave other subqueries uncorrelated. `first` is shown each one before it is run.
+    Those results can leave other subqueries uncorrelated. `before_each` is shown each subquery before it is run.
     """
-    plans = yield from _cached_plan(catalog, bound_query)
-    snapshot = bound_query.snapshot or Snapshot(catalog.server, plans.slots)
-    while plans.first:
+    plan = yield from _cached_plan(catalog, bound_query)
+    snapshot = bound_query.snapshot or Snapshot(catalog.server, plan.slots)
+    while isinstance(plan, SubqueriesFirstPlan):
         results, params = {}, list(bound_query.params)
-        for query in plans.first:
-            exists = isinstance(query, Exists)
-            spec = query.spec._replace(counting=True) if exists else query.spec
-            inner = BoundQuery(spec, bound_query.params, True, query.offset, query.limit, None, snapshot)
-            yield from first(query, inner) if first else ()
-            results[query] = (
-                [True] * (yield from count(catalog, inner)) if exists else (yield from rows(catalog, inner))
-            )
+        for subquery in plan.subqueries:
+            is_exists = isinstance(subquery, Exists)
+            spec = subquery.spec._replace(counting=True) if is_exists else subquery.spec
+            inner = BoundQuery(spec, bound_query.params, True, subquery.offset, subquery.limit, None, snapshot)
+            if before_each:
+                yield from before_each(subquery, inner)
+            if is_exists:
+                results[subquery] = [True] if (yield from count(catalog, inner)) else []
+            else:
+                results[subquery] = yield from rows(catalog, inner)
         spec = substituted(bound_query.spec, results, params)
         bound_query = bound_query._replace(spec=spec, params=params, snapshot=snapshot)
-        plans = yield from _cached_plan(catalog, bound_query)
-    return bound_query, plans, snapshot
+        plan = yield from _cached_plan(catalog, bound_query)
+    assert isinstance(plan, PagedPlan)
+    return bound_query, plan, snapshot
+
 
 
 def _root_parts(root: ReadStep, execution: Execution) -> list[Part]:
@@ -137,69 +143,94 @@ def _root_parts(root: ReadStep, execution: Execution) -> list[Part]:
     return root.access.parts(execution.params)
 
 
+def _first_lookups(plan: PhysicalPlan, execution: Execution, counting: bool) -> list[ShardLookup]:
+    """Return the lookups of the plan's root, with a small first page where a few rows may be enough."""
+    lookups = execution.tasks(plan.root, _root_parts(plan.root, execution))
+    can_stop_early = isinstance(plan, OrderedScanPlan) or (counting and not plan.groups_rows)
+    if execution.rows_needed and can_stop_early:
+        page_size = execution.rows_needed + 1
+        if counting and plan.may_drop_rows:
+            page_size = max(page_size, _FIRST_PAGE)
+        for lookup in lookups:
+            lookup.most = min(page_size, lookup.most)
+    return lookups
+
+
 def _choose_plan(
-    plans: QueryPlan, execution: Execution, counting: bool, **options: Any
+    plans: PagedPlan, execution: Execution, counting: bool, **options: Any
 ) -> Op[tuple[PhysicalPlan, list[ShardLookup]]]:
-    """The plan to run, and its root's tasks. Choosing among several costs no round trip of its own."""
-    starts, rows_needed = [], execution.rows_needed
-    for plan in plans.candidates:
-        tasks = execution.tasks(plan.root, _root_parts(plan.root, execution))
-        if rows_needed and (plan.ordered or (counting and not plan.grouped)):
-            for task in tasks:
-                task.most = min(max(rows_needed + 1, _FIRST_PAGE if counting and plan.filtered else 0), task.most)
-        starts.append((plan, tasks))
+    """Return the candidate to run, and its root's lookups.
+
+    Of several candidates, the script that reads the first page chooses one, so choosing costs no round trip.
+    """
+    starts = [(plan, _first_lookups(plan, execution, counting)) for plan in plans.candidates]
     if len(starts) == 1:
         return starts[0]
-    programs = [execution.lookups.next_program(plan.root, task) for plan, [task] in starts]
-    for program, plan in zip(programs, plans.candidates, strict=True):
-        if plan.ordered:
-            program.wanted = rows_needed or 1e18
-    request = yield from execution.snapshot.send(starts[0][1][0].shard.slot, programs, ahead=False, **options)
+    programs = []
+    for plan, [lookup] in starts:  # the planner offers a choice only within one slot, with one shard for each
+        program = execution.lookups.next_program(plan.root, lookup)
+        if isinstance(plan, OrderedScanPlan):
+            program.wanted = execution.rows_needed or 1e18
+        programs.append(program)
+    request = yield from execution.snapshot.send(lookup.shard.slot, programs, ahead=False, **options)
     reply = yield from execution.snapshot.receive(request)
-    plan, [task] = starts[reply.chosen - 1]
-    execution.lookups.store_reply(plan.root, task, reply)
-    return plan, [task]
+    plan, [lookup] = starts[reply.chosen - 1]
+    execution.lookups.store_reply(plan.root, lookup, reply)
+    return plan, [lookup]
 
 
 def _read_root(
-    plan: PhysicalPlan, tasks: list[ShardLookup], execution: Execution, answer: _ResultCollector
+    plan: PhysicalPlan, lookups: list[ShardLookup], execution: Execution, answer: _ResultCollector
 ) -> Op[None]:
+    """Read the plan's first table until there are enough results, and push its rows through the steps."""
     root, access, rows_needed = plan.root, plan.root.access, execution.rows_needed
-    counting = answer.bound_query.spec.counting and not plan.grouped
-    execution.keeps_results = not (answer.streaming or counting or plan.grouped or rows_needed or execution.most_held)
+    counts_rows = answer.bound_query.spec.counting and not plan.groups_rows
+    drops_rows_early = answer.streaming or counts_rows or plan.groups_rows or rows_needed or execution.most_held
+    execution.keeps_results = not drops_rows_early
 
-    def take(rows: list[Any], _last: bool) -> Op[None]:
-        if access.ranked_parts and tasks and tasks[0].skipped:
-            execution.skip(tasks[0].skipped)
-            tasks[0].skipped = 0
+    def push_page(rows: list[Any], _last: bool) -> Op[None]:
+        if access.ranked_parts and lookups and lookups[0].skipped:
+            execution.skip(lookups[0].skipped)
+            lookups[0].skipped = 0
         return execution.begin(root, plan.steps, root.filter_rows(execution.params, rows), answer.take)
 
-    def old_versions() -> list[Any]:
-        return execution.old_versions(root)
-
-    def enough(task: ShardLookup) -> bool:
+    def has_enough(lookup: ShardLookup) -> bool:
         if access.is_past:
-            return execution.cutoff is not NO_CUTOFF and access.is_past(execution.cutoff, task.parts)
+            return execution.cutoff is not NO_CUTOFF and access.is_past(execution.cutoff, lookup.parts)
         return answer.count >= (rows_needed or 0)
 
-    if plan.nearest:
-        yield from execution.push(plan.steps, (yield from vectors.nearest(execution, plan)), answer.take)
+    if isinstance(plan, VectorSearchPlan):
+        neighbours = yield from vectors.nearest(execution, plan)
+        yield from execution.push(plan.steps, neighbours, answer.take)
     elif access.circle:
-        radius = FIRST_RADIUS
-        while True:
-            yield from execution.lookups.read(root, tasks, old_versions, take, execution.seen_keys(root))
-            farthest = math.inf if execution.cutoff is NO_CUTOFF else execution.cutoff[0] or 0  # of the nearest so far
-            if min(farthest, geo.HALF_WAY_ROUND) <= radius:
-                break
-            radius = min(farthest, radius * (2.5 if execution.lookups.docs else 5))
-            tasks = execution.tasks(root, access.circle(execution.params, radius))
+        yield from _read_widening_circles(root, lookups, execution, push_page)
     else:
-        may_stop = rows_needed and (access.is_past or counting)
-        yield from execution.lookups.read(root, tasks, old_versions, take, None, enough if may_stop else None)
+        may_stop = rows_needed and (access.is_past or counts_rows)
+        old_versions = partial(execution.old_versions, root)
+        yield from execution.lookups.read(root, lookups, old_versions, push_page, None, has_enough if may_stop else None)
     yield from execution.finish(plan.steps, [()], answer.take)
 
 
-def _run_from_summary(plans: QueryPlan, execution: Execution, answer: _ResultCollector) -> Op[PhysicalPlan | None]:
+def _read_widening_circles(
+    root: ReadStep, lookups: list[ShardLookup], execution: Execution, take: RowConsumer
+) -> Op[None]:
+    """Read ever wider circles round a point, until one holds all the nearest rows that are needed."""
+    assert root.access.circle
+    radius, old_versions = FIRST_RADIUS, partial(execution.old_versions, root)
+    while True:
+        yield from execution.lookups.read(root, lookups, old_versions, take, execution.seen_keys(root))
+        farthest_needed = math.inf if execution.cutoff is NO_CUTOFF else execution.cutoff[0] or 0
+        if min(farthest_needed, geo.HALF_WAY_ROUND) <= radius:
+            return
+        growth = 2.5 if execution.lookups.docs else 5  # faster while the circles are empty
+        radius = min(farthest_needed, radius * growth)
+        lookups = execution.tasks(root, root.access.circle(execution.params, radius))
+
+
+
+
+
+def _run_from_summary(plans: PagedPlan, execution: Execution, answer: _ResultCollector) -> Op[PhysicalPlan | None]:
     """Runs the plan from groups of its first table's rows, if it has no better start and the indexes give them."""
     plan = plans.candidates[0]
     if not plan.root.summary:
@@ -216,7 +247,7 @@ def _run_from_summary(plans: QueryPlan, execution: Execution, answer: _ResultCol
     return plan
 
 
-def _run(plans: QueryPlan, execution: Execution, answer: _ResultCollector) -> Op[PhysicalPlan]:
+def _run(plans: PagedPlan, execution: Execution, answer: _ResultCollector) -> Op[PhysicalPlan]:
     bound_query = answer.bound_query
     try:
         if bound_query.limit != 0 and (plan := (yield from _run_from_summary(plans, execution, answer))):
@@ -249,7 +280,8 @@ def _run_with_retries(catalog: Catalog, bound_query: BoundQuery, streaming: bool
         yield from _attempt(catalog, answer, may_sweep=False)
         return answer
     while True:
-        attempt = partial(_attempt, catalog, answer, sweeps < _SWEEPS and time.monotonic() >= catalog.sweep_after)
+        may_sweep = sweeps < _SWEEPS and time.monotonic() >= catalog.sweep_after
+        attempt = partial(_attempt, catalog, answer, may_sweep)
         try:
             due = yield from catalog.with_retries(attempt, answer.has_given_rows)
         except summaries.ExpiredRowsInTheWay as obstacle:
@@ -283,21 +315,20 @@ def plan_without_snapshot(catalog: Catalog, bound_query: BoundQuery) -> Op[Query
 
 
 def rows(catalog: Catalog, bound_query: BoundQuery) -> Op[list[Any]]:
-    plans = yield from plan_without_snapshot(catalog, bound_query)
-    if plans and plans.brief:
+    """Return all of the query's results, from one script where the plan allows."""
+    plan = yield from plan_without_snapshot(catalog, bound_query)
+    if isinstance(plan, SinglePagePlan):
         try:
-            results = yield from one_trip.page(
-                catalog, plans, bound_query.params, bound_query.offset, bound_query.limit
-            )
+            results = yield from one_trip.page(catalog, plan, bound_query.params, bound_query.offset, bound_query.limit)
         except ValueNotGiven:  # running the whole plan gives the row its value
             results = None
         if results is not None:
             return bound_query.shape(results) if bound_query.shape and results else results
-        if (fallback := plans.fallback) and catalog.caches.of(_PLANS).get(
-            key := (bound_query.spec, bound_query.bare)
-        ) is plans:
-            catalog.caches.of(_PLANS)[key] = fallback
+        cache, key = catalog.caches.of(_PLANS), (bound_query.spec, bound_query.bare)
+        if plan.fallback and cache.get(key) is plan:  # its rows did not fit, so later calls skip the attempt
+            cache[key] = plan.fallback
     return (yield from _run_with_retries(catalog, bound_query, streaming=False)).results
+
 
 
 def stream(catalog: Catalog, bound_query: BoundQuery) -> Op[Any]:
@@ -306,7 +337,7 @@ def stream(catalog: Catalog, bound_query: BoundQuery) -> Op[Any]:
 
 def count(catalog: Catalog, bound_query: BoundQuery) -> Op[int]:
     plans, total = (yield from plan_without_snapshot(catalog, bound_query)), None
-    if plans and plans.counter:
+    if isinstance(plans, IndexCountPlan):
         any_row = bound_query.limit == 1 and not bound_query.offset
         total = yield from one_trip.count(catalog, plans, bound_query.params, any_row)
     if total is None:
@@ -328,10 +359,11 @@ def _explain_lines(catalog: Catalog, bound_query: BoundQuery, analyze: bool) -> 
     )
     if not analyze:
         plan, _ = yield from _choose_plan(plans, execution, bound_query.spec.counting, budget=0)
-        return lines + steps.explain(plans, plan)
-    plan = yield from _run(plans, execution, answer := _ResultCollector(bound_query, streaming=False))
+        return lines + explain_plan(plans, plan)
+    answer = _ResultCollector(bound_query, streaming=False)
+    plan = yield from _run(plans, execution, answer)
     total = execution.stop(answer.count)
-    return [*lines, *steps.explain(plans, plan, execution.note), f"In all{total}"]
+    return [*lines, *explain_plan(plans, plan, execution.note), f"In all{total}"]
 
 
 def explain(catalog: Catalog, bound_query: BoundQuery, analyze: bool = False) -> Op[str]:

@@ -114,4 +114,5 @@ class TimingExecutor(Executor):
 
 
 def _note(rows: int, seconds: float) -> str:
-    return f" [{rows:,} row{'s' * (rows != 1)}, {seconds * 1000:.2f} ms]"
+    noun = "row" if rows == 1 else "rows"
+    return f" [{rows:,} {noun}, {seconds * 1000:.2f} ms]"

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from functools import partial
 from rlj_om.backends.lookups import by_key_text
 from rlj_om.expr.compile import Params
 from rlj_om.plan.bands import RowsByKey
@@ -19,14 +20,16 @@ _MOST_PAIRS = 20_000  # in one batch, so that a join where every row has many ma
 
 
 def _batches(candidates: list[Any]) -> Iterator[slice]:
-    """Runs of left rows that have about that many candidates between them."""
+    """Cut the left rows into runs that each have about `_MOST_PAIRS` candidates. The last slice has no end."""
     start = pairs = 0
-    for end, rows in enumerate(candidates if sum(map(len, candidates)) > _MOST_PAIRS else (), 1):
-        pairs += len(rows)
-        if pairs >= _MOST_PAIRS:
-            yield slice(start, end)
-            start, pairs = end, 0
+    if sum(map(len, candidates)) > _MOST_PAIRS:
+        for end, rows in enumerate(candidates, 1):
+            pairs += len(rows)
+            if pairs >= _MOST_PAIRS:
+                yield slice(start, end)
+                start, pairs = end, 0
     yield slice(start, None)
+
 
 
 def pair_rows(
@@ -43,67 +46,91 @@ def pair_rows(
     return [row + (match,) for row, rows in zip(left, matches, strict=True) for match in rows]  # noqa: RUF005
 
 
-def join(execution: Execution, step: JoinStep, left: list[Row], sink: Sink) -> Op[None]:
-    params = execution.params
-    keys = step.left_keys(params)(left)
-    wanted = dict.fromkeys(keys)
-    wanted.pop(None, None)
-    probe = step.band(wanted) if step.band else None
-    found = [False] * len(left)  # for each left row, whether an earlier page had a match
+class _BatchJoin:
+    """Pairs one batch of left rows with the right table's rows, which may come in several pages."""
 
-    def pair(groups: RowsByKey, last: bool) -> Op[None]:
-        candidates: list[Any] = [groups.get(key, ()) for key in keys]
+    def __init__(self, execution: Execution, step: JoinStep, left: list[Row], sink: Sink) -> None:
+        self.execution, self.step, self.left, self.sink = execution, step, left, sink
+        self.keys = step.left_keys(execution.params)(left)  # one for each left row
+        self.wanted = dict.fromkeys(self.keys)  # the distinct keys to look up
+        self.wanted.pop(None, None)
+        self.probe = step.band(self.wanted) if step.band else None
+        self.has_matched = [False] * len(left)  # for each left row, whether an earlier page had a match
+
+    def pair(self, right: RowsByKey, last: bool) -> Op[None]:
+        """Send each left row on with its matches among these right rows. `last` says that no more will come."""
+        candidates: list[Any] = [right.get(key, ()) for key in self.keys]
         for part in _batches(candidates):
-            had = found[part]
-            joined = pair_rows(step, params, left[part], candidates[part], had, last)
-            found[part] = had
+            has_matched = self.has_matched[part]
+            joined = pair_rows(self.step, self.execution.params, self.left[part], candidates[part], has_matched, last)
+            self.has_matched[part] = has_matched
             if joined:
-                yield from sink(joined)
+                yield from self.sink(joined)
             if part.stop:
                 yield YIELD_TO_LOOP
 
-    def take(rows: list[Any], last: bool) -> Op[None]:
-        rows, right = _rows_with_join_keys(execution, step, rows)
-        return pair(probe.group(rows, right) if probe else group_by_key(rows, right, {}), last)
+    def _pair_page(self, page: list[Any], last: bool) -> Op[None]:
+        rows, keys = _rows_with_join_keys(self.execution, self.step, page)
+        return self.pair(self.probe.group(rows, keys) if self.probe else group_by_key(rows, keys, {}), last)
 
-    summarized = step.summary and step not in execution.steps_without_summary
-    if step.summary and summarized and step.summary.keyed:
-        rows, unsettled = yield from summaries.fetch_groups_for_keys(execution, step, wanted)
-        yield from pair(group_by_key(rows, step.right_keys(params)(rows), {}), not unsettled)
-        if not unsettled:
-            return
-        # The rows of the other keys must not be paired again.
-        wanted, keys = dict.fromkeys(unsettled), [key if key in unsettled else None for key in keys]
-    elif summarized and step not in execution.held:
-        yield from _load_summary(execution, step)
-    if step.prefers_full_read and execution.keeps_results and len(left) >= FIRST_PAGE:
-        execution.lookups.loaded.add(step)
-    loads = (
-        step.how != "load"
-        and bool(execution.snapshot.lookup_overhead or execution.lookups.loaded)
-        and execution.lookups.should_load(step)
-    )
-    if loads and not (step in execution.held or execution.lookups.can_hold(step)):
-        loads = False
-        if step not in execution.local_indexes and step.how == "equal" and step.paths[0].kind == "int":
+    def pair_with_summary(self) -> Op[bool]:
+        """Pair the left rows with groups from the indexes. Return whether that has settled every key."""
+        groups, unsettled = yield from summaries.fetch_groups_for_keys(self.execution, self.step, self.wanted)
+        group_keys = self.step.right_keys(self.execution.params)(groups)
+        yield from self.pair(group_by_key(groups, group_keys, {}), not unsettled)
+        if unsettled:  # the rows of the other keys must not be paired again
+            self.wanted = dict.fromkeys(unsettled)
+            self.keys = [key if key in unsettled else None for key in self.keys]
+        return not unsettled
+
+    def pair_by_lookup(self) -> Op[None]:
+        """Look the wanted keys up in the right table's index, and pair the left rows with each page."""
+        execution, step, wanted = self.execution, self.step, self.wanted
+        if self.probe:
+            tasks = execution.tasks(step, self.probe.parts(step.store, step.paths) if wanted else [])
+        else:
+            tasks = _lookups_for_keys(execution, step, wanted, step.one)
+        old_versions = partial(execution.old_versions, step, None if step.band else wanted)
+        yield from execution.lookups.read(step, tasks, old_versions, self._pair_page)
+        if step.one:
+            # One row was fetched for each key. If any of those did not count, there may be others.
+            matched = {key for key, has_matched in zip(self.keys, self.has_matched, strict=True) if has_matched}
+            if execution.snapshot.changed or execution.lookups.docs != len(matched):
+                tasks = _lookups_for_keys(execution, step, wanted.keys() - matched, one=False)
+                yield from execution.lookups.read(step, tasks, old_versions, self._pair_page)
+
+
+def join(execution: Execution, step: JoinStep, left: list[Row], sink: Sink) -> Op[None]:
+    """Send the sink each left row with its matches, from a summary, from the whole right table or from a lookup."""
+    batch = _BatchJoin(execution, step, left, sink)
+    if step.summary and step not in execution.steps_without_summary:
+        if step.summary.keyed:
+            if (yield from batch.pair_with_summary()):
+                return
+        elif step not in execution.held:
+            yield from _load_summary(execution, step)
+    if _lookups_cost_more_than_reading_all(execution, step, len(left)):
+        holds_table = step in execution.held or execution.lookups.can_hold(step)
+        has_integer_key = step.how == "equal" and step.paths[0].kind == "int"
+        if not holds_table and has_integer_key and step not in execution.local_indexes:
             yield from _build_local_index(execution, step)
-    if loads or step in execution.held or step.how == "load":
-        rows, spans, groups = execution.held.get(step) or (yield from _load_table(execution, step))
-        yield from pair(probe.group(rows, spans) if probe else groups, True)
-        return
-    if probe:
-        tasks = execution.tasks(step, probe.parts(step.store, step.paths) if wanted else [])
     else:
-        tasks = _lookups_for_keys(execution, step, wanted, step.one)
-    yield from execution.lookups.read(
-        step, tasks, lambda: execution.old_versions(step, None if step.band else wanted), take
-    )
-    if step.one:
-        # One row was fetched for each key. If any of those did not count, there may be others.
-        hits = {key for key, had in zip(keys, found, strict=True) if had}
-        if execution.snapshot.changed or execution.lookups.docs != len(hits):
-            tasks = _lookups_for_keys(execution, step, wanted.keys() - hits, one=False)
-            yield from execution.lookups.read(step, tasks, lambda: execution.old_versions(step, wanted), take)
+        holds_table = step in execution.held or step.how == "load"
+    if holds_table:
+        rows, keys, groups = execution.held.get(step) or (yield from _load_table(execution, step))
+        yield from batch.pair(batch.probe.group(rows, keys) if batch.probe else groups, True)
+    else:
+        yield from batch.pair_by_lookup()
+
+
+def _lookups_cost_more_than_reading_all(execution: Execution, step: JoinStep, left_rows: int) -> bool:
+    """Decide whether a join that was planned as lookups should now read its whole table once instead."""
+    reader = execution.lookups
+    if step.prefers_full_read and execution.keeps_results and left_rows >= FIRST_PAGE:
+        reader.loaded.add(step)
+    has_evidence = bool(execution.snapshot.lookup_overhead or reader.loaded)
+    return step.how != "load" and has_evidence and reader.should_load(step)
+
 
 
 def _rows_with_join_keys(execution: Execution, step: JoinStep, page: list[Any]) -> tuple[list[Any], list[Any]]:

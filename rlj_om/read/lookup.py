@@ -145,62 +145,81 @@ class LookupReader:
         seen_keys: SeenKeys | None = None,
         enough: Callable[[ShardLookup], bool] | None = None,
     ) -> Op[None]:
-        """Hands `take` the live rows, then the `old_versions()` that it has not had. `enough` can end a task early."""
-        snapshot, key, seen = self.snapshot, fetch.key, seen_keys
+        """Give `take` each row of the lookups once, a page at a time, as the row was at the snapshot's instant.
+
+        Rows that have changed since are left out of the pages, and come last, from `old_versions()`. Rows in
+        `seen_keys` are skipped. `enough` is asked before each further page of a shard, and can end that lookup.
+        """
+        snapshot, seen = self.snapshot, seen_keys
         queue = deque(task for task in tasks if task.parts or task.page is not None)
-        docs, last = 0, False
-        once = fetch.access.once and len(queue) == 1 and not isinstance(fetch, JoinStep)
-        for task in queue if len(queue) > 1 else ():
-            if task.page is None:
-                yield from self._send(fetch, task, ahead=True)
+        index_never_repeats = fetch.access.once and len(queue) == 1 and not isinstance(fetch, JoinStep)
+        if len(queue) > 1:  # the shards work at the same time
+            for task in queue:
+                if task.page is None:
+                    yield from self._send(fetch, task, ahead=True)
+        docs, is_last = 0, False
         while queue:
             task = queue.popleft()
-            if task.page is None:
-                if not task.request:
-                    if enough and enough(task):
-                        continue
-                    yield from self._send(fetch, task, ahead=False)
-                assert task.request
-                self.store_reply(fetch, task, (yield from snapshot.receive(task.request)))
-            texts, task.page = task.page or [], None
-            self.prefetched.update(task.prefetched)
-            task.prefetched = []
-            if task.parts:
+            needs_request = task.page is None and not task.request
+            if needs_request and enough and enough(task):
+                continue
+            texts = yield from self._next_page(fetch, task, may_stop=enough is not None)
+            if task.parts or task.request:
                 queue.append(task)
-                if enough:
-                    task.most = min(4 * task.most, BUDGET)
-                else:  # the server fetches the next page while we build this one's rows
-                    yield from self._send(fetch, task, ahead=True)
-            page, count = join_page(texts), len(texts)
-            try:
-                rows = self._latest_rows = snapshot.rows(task.shard, page, fetch.parse, key)
-            except ValueNotGiven:
-                page = join_page((yield from complete_texts(self.catalog, fetch.store, fetch.source.table, texts)))
-                rows = self._latest_rows = snapshot.rows(task.shard, page, fetch.parse, key)
-            if snapshot.watched:
-                snapshot.watch(task, page, fetch, self.params)
-            docs += count
-            if count > FIRST_PAGE:
-                yield YIELD_TO_LOOP
-            self.foreign_rows |= fetch.store.has_foreign_rows(page, count)
-            last = not queue
-            if last and snapshot.old_versions:
+            rows = yield from self._parse_page(fetch, task, texts)
+            docs += len(texts)
+            is_last = not queue
+            adds_old_versions = is_last and bool(snapshot.old_versions)
+            if adds_old_versions:
                 rows += yield from self._complete_old_versions(fetch, old_versions)
-            keys = list(map(key, rows))
-            if seen or not last or len(set(keys)) < len(keys):  # a lone page seldom needs them kept
+            keys = list(map(fetch.key, rows))
+            if seen or not is_last or len(set(keys)) < len(keys):  # a lone page seldom needs its keys kept
                 seen = seen or self.seen_keys()
-                if once and not (self.foreign_rows or (last and snapshot.old_versions)):
+                if index_never_repeats and not (self.foreign_rows or adds_old_versions):
                     seen.note(keys)
                 else:
                     if seen.has_notes:
-                        yield Compute(partial(seen.enter_noted, keys if last else None))
+                        yield Compute(partial(seen.enter_noted, keys if is_last else None))
                     rows = seen.only_new(rows, keys)
-            if rows or last:
-                yield from take(rows, last)
-        if not last:
+            if rows or is_last:
+                yield from take(rows, is_last)
+        if not is_last:  # there was no page, or `enough` ended the last lookup
             rows = (yield from self._complete_old_versions(fetch, old_versions)) if snapshot.old_versions else []
             seen = seen or self.seen_keys()
-            yield from take(seen.only_new(rows, list(map(key, rows))), True)
+            yield from take(seen.only_new(rows, list(map(fetch.key, rows))), True)
         self.docs = docs
         if seen and not seen_keys:
             seen.close()
+
+    def _next_page(self, fetch: ReadStep, task: ShardLookup, may_stop: bool) -> Op[list[bytes]]:
+        """Return the documents of the lookup's next page. Unless the reader may stop, ask for the one after it."""
+        if task.page is None:
+            if not task.request:
+                yield from self._send(fetch, task, ahead=False)
+            assert task.request
+            self.store_reply(fetch, task, (yield from self.snapshot.receive(task.request)))
+        texts, task.page = task.page or [], None
+        self.prefetched.update(task.prefetched)
+        task.prefetched = []
+        if task.parts and may_stop:
+            task.most = min(4 * task.most, BUDGET)
+        elif task.parts:  # the server fetches the next page while we build this one's rows
+            yield from self._send(fetch, task, ahead=True)
+        return texts
+
+    def _parse_page(self, fetch: ReadStep, task: ShardLookup, texts: list[bytes]) -> Op[list[Any]]:
+        """Return the page's rows that are unchanged since the snapshot, and show the page to a transaction."""
+        snapshot, page = self.snapshot, join_page(texts)
+        try:
+            rows = snapshot.rows(task.shard, page, fetch.parse, fetch.key)
+        except ValueNotGiven:
+            page = join_page((yield from complete_texts(self.catalog, fetch.store, fetch.source.table, texts)))
+            rows = snapshot.rows(task.shard, page, fetch.parse, fetch.key)
+        self._latest_rows = rows
+        if snapshot.watched:
+            snapshot.watch(task, page, fetch, self.params)
+        if len(texts) > FIRST_PAGE:
+            yield YIELD_TO_LOOP
+        self.foreign_rows |= fetch.store.has_foreign_rows(page, len(texts))
+        return rows
+

@@ -69,7 +69,8 @@ def attach(step: IncludeStep, params: Params, parents: list[Row], found: list[Ro
         own = groups.get(id(parent), [])
         if len(own) > 1:
             yield from sorting.sort(own, passes)
-        if (done := done + len(own)) > sorting.RUN_LENGTH:
+        done += len(own)
+        if done > sorting.RUN_LENGTH:
             done = 0
             yield YIELD_TO_LOOP
         related = [row[target] for row in own[: step.limit]]

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+from rlj_om.plan.plans import EqualityPlan, IndexCountPlan, ParentAndChildrenPlan, SinglePagePlan
 from rlj_om.backends.pages import ValueNotGiven, parse_page, without_expired
 from rlj_om.backends.store import Shard
 from rlj_om.catalog.tables import Catalog
 from rlj_om.expr.compile import Params
 from rlj_om.plan.planner import group_by_slot
-from rlj_om.plan.steps import IncludeStep, JoinStep, ProjectStep, QueryPlan, SortStep
+from rlj_om.plan.steps import IncludeStep, JoinStep, ProjectStep, SortStep
 from rlj_om.read import snapshot, sorting
 from rlj_om.read.execution import group_by_key
 from rlj_om.read.joins import pair_rows
@@ -59,9 +60,9 @@ def get(catalog: Catalog, table: Table, key: Any) -> Op[Sequence[Any] | None]:
         return parse_page(store, text, store.loader(table))
 
 
-def count(catalog: Catalog, plans: QueryPlan, params: Params, any_row: bool) -> Op[int | None]:
+def count(catalog: Catalog, plans: IndexCountPlan, params: Params, any_row: bool) -> Op[int | None]:
     """The number of a query's rows, or None if the whole plan must be run to tell."""
-    root, counted = plans.candidates[0].root, plans.counter and plans.counter.counted(params, (None,))
+    root, counted = plans.candidates[0].root, plans.counter.counted(params, (None,))
     if counted is None:
         return None
     server, slots, calls = root.store.server, plans.slots, []
@@ -91,79 +92,97 @@ def count(catalog: Catalog, plans: QueryPlan, params: Params, any_row: bool) -> 
     return total
 
 
-def _call(
-    plans: QueryPlan, shard: Shard, params: Params, offset: int, limit: int | None, audit: bool
+def _page_call(
+    plan: SinglePagePlan, shard: Shard, params: Params, offset: int, limit: int | None, check_eviction: bool
 ) -> ScriptCall | None:
-    plan = plans.candidates[0]
-    access = plan.root.access
-    if plans.named and access.equality_command and (command := access.equality_command(shard, params)):
-        args = EqualArguments(encode(shard.wire_for_reading()), b"1" if audit else b"")
-        return ScriptCall(sources.EQUAL, shard.prefix, [*args, *command], checks_eviction=audit)
+    """Return the script call that reads the plan's rows, or None if the page is too large to take by rank."""
+    root = plan.candidates[0].root
+    access, wire = root.access, shard.wire_for_reading()
+    if isinstance(plan, EqualityPlan) and access.equality_command:
+        command = access.equality_command(shard, params)
+        if command:
+            args = EqualArguments(encode(wire), b"1" if check_eviction else b"")
+            return ScriptCall(sources.EQUAL, shard.prefix, [*args, *command], checks_eviction=check_eviction)
     parts = access.ranked_parts(params, offset, limit, True) if access.ranked_parts else access.parts(params)
     if parts is None:
         return None
-    request = LookupRequest(
-        shard.wire_for_reading(),
-        parts,
-        _MOST_ROWS_WITH_ONE_VALUE if plans.fallback else _MOST_ROWS_BY_KEY,
-        snapshot.BUDGET,
-        audit,
-    )
-    if plan.children:
-        store, [path] = plan.children.join.store, plan.children.join.paths
-        key = kinds.nearest(plan.root.store.key_kind, params[plan.children.key])
+    most_rows = _MOST_ROWS_WITH_ONE_VALUE if plan.fallback else _MOST_ROWS_BY_KEY
+    request = LookupRequest(wire, parts, most_rows, snapshot.BUDGET, check_eviction)
+    if isinstance(plan, ParentAndChildrenPlan):
+        children, [path] = plan.join.store, plan.join.paths
+        key = kinds.nearest(root.store.key_kind, params[plan.key_parameter])
         request.children = ChildrenLookup(
-            store.shards[0].wire_for_reading(), store.equal(path, [key]), _MOST_ROWS_WITH_ONE_VALUE
+            children.shards[0].wire_for_reading(), children.equal(path, [key]), _MOST_ROWS_WITH_ONE_VALUE
         )
-    return ScriptCall(sources.LOOKUP, shard.prefix, [encode(request)], brief=not plans.fallback, checks_eviction=audit)
+    is_brief = not plan.fallback
+    return ScriptCall(sources.LOOKUP, shard.prefix, [encode(request)], brief=is_brief, checks_eviction=check_eviction)
 
 
-def page(catalog: Catalog, plans: QueryPlan, params: Params, offset: int, limit: int | None) -> Op[list[Any] | None]:
-    """The results of a brief plan, or None if the whole plan must be run to get them."""
-    plan = plans.candidates[0]
-    root, store = plan.root, plan.root.store
+def page(
+    catalog: Catalog, plan: SinglePagePlan, params: Params, offset: int, limit: int | None
+) -> Op[list[Any] | None]:
+    """Return the plan's results from one script, or None if it must be run page by page.
+
+    The general executor would give the same results from these rows, but takes 1.2 to 1.45 times as long.
+    """
+    root = plan.candidates[0].root
     shards = root.shards(params)
     if len(shards) != 1:
         return None
-    [shard], server = shards, store.server
-    call = _call(plans, shard, params, offset, limit, server.is_eviction_check_due(shard.slot))
+    [shard], server = shards, root.store.server
+    call = _page_call(plan, shard, params, offset, limit, server.is_eviction_check_due(shard.slot))
     if call is None:
         return None
     try:
-        found = LookupReply._make((yield from run_script(server, call)))
-    except Retryable:  # running the plan mends it
+        reply = LookupReply._make((yield from run_script(server, call)))
+    except Retryable:  # running the plan page by page mends it
         return None
-    shard.remember_index_health(found.health)
-    due = [shard] if found.due else []
-    for other in plan.children.join.store.shards if plan.children else ():
-        other.remember_index_health(found.children_health)
-        due += [other] if found.children_due and other not in due else []
-    if due or catalog.expiring:
-        yield from expiry.sweep(catalog, due)
-    if found.docs is None:
+    shard.remember_index_health(reply.health)
+    with_expired_rows = [shard] if reply.due else []
+    if isinstance(plan, ParentAndChildrenPlan):
+        [children_shard] = plan.join.store.shards
+        children_shard.remember_index_health(reply.children_health)
+        if reply.children_due and children_shard not in with_expired_rows:
+            with_expired_rows.append(children_shard)
+    if with_expired_rows or catalog.expiring:
+        yield from expiry.sweep(catalog, with_expired_rows)
+    if reply.docs is None:
         return None
-    rows = parse_page(store, without_expired(store, found.docs, found.clock), root.parse)
-    in_order = found.sorted or len(rows) < 2
-    if not in_order:  # a stale entry names a row again
+    rows = parse_page(root.store, without_expired(root.store, reply.docs, reply.clock), root.parse)
+    return (yield from _run_steps(plan, params, rows, reply, limit, offset))
+
+
+def _run_steps(
+    plan: SinglePagePlan, params: Params, rows: list[Any], reply: LookupReply, limit: int | None, offset: int
+) -> Op[list[Any]]:
+    """Filter, join, sort and project the root's rows. The reply holds any children that the plan joins."""
+    physical = plan.candidates[0]
+    root, in_order = physical.root, reply.sorted or len(rows) < 2
+    if not in_order:  # a stale index entry names a row again
         rows = list(dict(zip(map(root.key, rows), rows, strict=True)).values())
     rows = list(zip(root.filter_rows(params, rows)))
-    for step in plan.steps if rows else ():
+    if not rows:
+        return rows
+    for step in physical.steps:
         if isinstance(step, ProjectStep):
             rows = step.results(params)(rows)
         elif isinstance(step, JoinStep):
-            rows, in_order = _joined(step, params, rows[0], found), False
+            rows, in_order = _with_children(step, params, rows[0], reply), False
         elif isinstance(step, IncludeStep):
-            assert plan.children
-            for row in rows:  # unless a page has left it out
-                yield from attach(step, params, [row], _joined(plan.children.join, params, row, found))
+            assert isinstance(plan, ParentAndChildrenPlan)
+            for row in rows:  # the one parent, unless the offset or the limit has left it out
+                yield from attach(step, params, [row], _with_children(plan.join, params, row, reply))
         elif isinstance(step, SortStep):
             if not in_order:
                 yield from sorting.sort(rows, sorting.bind_sort_keys(step.order, params))
-            rows = rows[offset - found.skipped :][:limit]
+            rows = rows[offset - reply.skipped :][:limit]
     return rows
 
 
-def _joined(step: JoinStep, params: Params, left: tuple[Any, ...], found: LookupReply) -> list[Any]:
+
+
+
+def _with_children(step: JoinStep, params: Params, left: tuple[Any, ...], found: LookupReply) -> list[Any]:
     """One row with each of its children."""
     docs = join_page(list(dict.fromkeys(found.children or ())))  # a stale entry names a row again
     rows = parse_page(step.store, without_expired(step.store, docs, found.clock), step.parse)

@@ -41,19 +41,21 @@ def group(execution: Execution, step: GroupStep, rows: list[Row]) -> list[Row]:
 
 
 def sort(execution: Execution, step: SortStep, rows: list[Row]) -> Op[list[Row]]:
-    held, rows_needed = execution.held.setdefault(step, []), execution.rows_needed if step.paged else None
+    """Hold the rows until `release`. If only a page is wanted, drop from time to time those that sort after it."""
+    held = execution.held.setdefault(step, [])
     held += rows
-    if rows_needed and len(held) >= (
-        rows_needed
-        if step.leading_sort_key and (rows_needed < BUDGET or execution.cutoff is NO_CUTOFF)
-        else 2 * rows_needed
-    ):
-        yield from sorting.sort(held, sorting.bind_sort_keys(step.order, execution.params))
-        yield from truncate_in_chunks(held, rows_needed, BUDGET)
-        if step.leading_sort_key:
-            execution.cutoff = step.leading_sort_key(execution.params)(held[-1])
+    needed = execution.rows_needed if step.paged else None
+    if needed:
+        # Sorting sooner costs more, but gives the cutoff at which an ordered scan can stop.
+        wants_cutoff_now = step.leading_sort_key and (needed < BUDGET or execution.cutoff is NO_CUTOFF)
+        if len(held) >= (needed if wants_cutoff_now else 2 * needed):
+            yield from sorting.sort(held, sorting.bind_sort_keys(step.order, execution.params))
+            yield from truncate_in_chunks(held, needed, BUDGET)
+            if step.leading_sort_key:
+                execution.cutoff = step.leading_sort_key(execution.params)(held[-1])
     execution.check_rows_held(len(held))
     return []
+
 
 
 def release(execution: Execution, step: GroupStep | SortStep | DistinctStep, started_from: list[Row]) -> Op[list[Row]]:

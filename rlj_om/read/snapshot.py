@@ -59,7 +59,8 @@ class Snapshot:
             yield from self.receive(first)
         shards = self.slots[slot]
         wires = [shard.wire_for_reading() for shard in shards]
-        for wire, shard in zip(wires, shards, strict=True) if first else ():
+        if first:  # ask for the changes since the position that is known
+          for wire, shard in zip(wires, shards, strict=True):
             wire["since"], wire["changes"] = self.positions[shard].decode(), len(self.changed.get(shard, ()))
         body = ReadRequest(
             wires, programs, options.pop("budget", BUDGET), self.server.is_eviction_check_due(slot), **options

@@ -18,7 +18,9 @@ def bind_sort_keys(order: Sorter, params: Params) -> Passes:
 
 def sort(rows: list[Any], passes: Passes) -> Op[None]:
     """In place, and stable."""
-    for key, descending in passes if len(rows) > 1 else ():
+    if len(rows) < 2:
+        return
+    for key, descending in passes:
         if len(rows) <= RUN_LENGTH:
             rows.sort(key=key, reverse=descending)
         else:
@@ -31,7 +33,8 @@ def _sort_in_steps(rows: list[Any], key: Callable[[Any], Any], descending: bool)
         rows.reverse()
     runs, samples = [], []
     for start in range(0, len(rows), RUN_LENGTH):
-        runs.append(run := sorted(rows[start : start + RUN_LENGTH], key=key))
+        run = sorted(rows[start : start + RUN_LENGTH], key=key)
+        runs.append(run)
         samples += run[RUN_LENGTH // 32 :: RUN_LENGTH // 16]
         yield YIELD_TO_LOOP
     samples.sort(key=key)

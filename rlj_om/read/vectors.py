@@ -14,7 +14,7 @@ from rlj_om.errors import QueryError
 from rlj_om.expr.compile import column_getter
 from rlj_om.expr.nodes import Param
 from rlj_om.plan import access
-from rlj_om.plan.steps import PhysicalPlan
+from rlj_om.plan.plans import VectorSearchPlan
 from rlj_om.read.execution import Execution, Row
 from rlj_om.schema.records.record import Index
 from rlj_om.schema.records.vectors import is_measurable, typecode
@@ -40,14 +40,13 @@ def _vectors(value: Any) -> list[Sequence[float]]:
     return [vector for vector in value or () if vector]
 
 
-def nearest(execution: Execution, plan: PhysicalPlan) -> Op[list[Row]]:
+def nearest(execution: Execution, plan: VectorSearchPlan) -> Op[list[Row]]:
     """The root rows, nearest first.
 
     The vector index is asked for more and more until enough rows meet the conditions. If it cannot give
     enough, every row that meets them is read and measured.
     """
-    assert plan.nearest
-    (wanted, steps), root = plan.nearest, plan.root
+    wanted, steps, root = plan.search, plan.filters, plan.root
     store, column, options = root.store, wanted.column, wanted.column.options.vector_options
     index = Index("vector", (column.path,), options.schema)
     assert isinstance(wanted.vector, Param)
@@ -91,6 +90,7 @@ def nearest(execution: Execution, plan: PhysicalPlan) -> Op[list[Row]]:
     if not (enough and trusted):
         yield from read((filters[0] if filters else access.full_scan(store)).parts(execution.params))
 
-    for (distance, _), row in best if wanted.score else ():
+    if wanted.score:
+      for (distance, _), row in best:
         row[0].__dict__[wanted.score] = distance
     return [row for _, row in best]

@@ -1,0 +1,102 @@
+"""The kinds of plan that the planner returns. Each kind is run in its own way by `read/answers.py`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from rlj_om.backends.store import Shard
+from rlj_om.expr import nodes, wording
+from rlj_om.plan.matching import IndexCounter
+from rlj_om.plan.steps import GroupStep, JoinStep, ReadStep, Step, lines
+
+
+@dataclass(frozen=True)
+class PhysicalPlan:
+    """One way to answer a query: the table to read first, and the steps that its rows go through."""
+
+    root: ReadStep
+    steps: list[Step]
+    may_drop_rows: bool  # some of the root's rows may give no result
+
+    @cached_property
+    def groups_rows(self) -> bool:
+        """Whether the results are groups, so that every row of the root must be read."""
+        return any(isinstance(step, GroupStep) for step in self.steps)
+
+
+@dataclass(frozen=True)
+class OrderedScanPlan(PhysicalPlan):
+    """A plan that reads its root in the order of the first sort key, and so can stop early."""
+
+
+@dataclass(frozen=True)
+class VectorSearchPlan(PhysicalPlan):
+    """A plan whose steps start from the root's rows with the nearest vectors."""
+
+    search: nodes.NearestClause
+    filters: list[Step]  # a row must pass these to count as a neighbour
+
+
+@dataclass(frozen=True)
+class QueryPlan:
+    """The base of everything that planning a query can give."""
+
+    slots: dict[int, list[Shard]]  # the shards of all the query's tables, by cluster slot
+
+
+@dataclass(frozen=True)
+class SubqueriesFirstPlan(QueryPlan):
+    """A plan to run the uncorrelated subqueries, and then to plan the query again with their results."""
+
+    subqueries: Sequence[nodes.Subquery]
+
+
+@dataclass(frozen=True)
+class PagedPlan(QueryPlan):
+    """The general plan, which reads any number of pages under a snapshot.
+
+    Each subclass adds a shortcut. Where the shortcut cannot answer, it is run like any other paged plan.
+    """
+
+    candidates: list[PhysicalPlan]  # the server takes the one that starts from the smallest share of its table
+
+
+@dataclass(frozen=True)
+class IndexCountPlan(PagedPlan):
+    """A count that an index gives without reading rows, if the index is known to be exact."""
+
+    counter: IndexCounter
+
+
+@dataclass(frozen=True)
+class SinglePagePlan(PagedPlan):
+    """A plan that expects one script to return all its rows, which need only be sorted and projected."""
+
+    # The plan to cache instead once the lookup has named too many rows. None if the lookup is always small.
+    fallback: PagedPlan | None = None
+
+
+@dataclass(frozen=True)
+class EqualityPlan(SinglePagePlan):
+    """A single-page plan whose rows one Redis command can name: its access path's `equality_command`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParentAndChildrenPlan(SinglePagePlan):
+    """A single-page plan for one row by its key and the rows that refer to it, which are looked up together."""
+
+    join: JoinStep
+    key_parameter: int  # the number of the parameter that holds the parent's key
+
+
+def explain(plan: PagedPlan, chosen: PhysicalPlan, note: Callable[[Step], str] = lambda _: "") -> list[str]:
+    """Return the lines of `explain()` for the chosen candidate. `note` gives text to add to a step's line."""
+    text = list(lines([chosen.root], note))
+    if isinstance(chosen, VectorSearchPlan):
+        text += [*lines(chosen.filters, note), wording.nearest(chosen.search)]
+    text += lines(chosen.steps, note)
+    if len(plan.candidates) > 1:
+        text.append(f"(Of {len(plan.candidates)} ways to start, this names the smallest share of its table today.)")
+    return text
