@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
-from rlj_om.plan.plans import EqualityPlan, IndexCountPlan, OrderedScanPlan, PagedPlan, ParentAndChildrenPlan, PhysicalPlan, QueryPlan, SinglePagePlan, SubqueriesFirstPlan, VectorSearchPlan
 from rlj_om.backends.store import Shard, Store
 from rlj_om.errors import QueryError, SchemaError
 from rlj_om.expr.nodes import (
@@ -28,6 +26,18 @@ from rlj_om.plan.logical import JoinGraph, Scan
 from rlj_om.plan.matching import index_counter
 from rlj_om.plan.physical import PlanBuilder, rewritten_join_graph
 from rlj_om.plan.pipeline import Parsers, join_comparisons, lookup_rank
+from rlj_om.plan.plans import (
+    EqualityPlan,
+    IndexCountPlan,
+    OrderedScanPlan,
+    PagedPlan,
+    ParentAndChildrenPlan,
+    PhysicalPlan,
+    QueryPlan,
+    SinglePagePlan,
+    SubqueriesFirstPlan,
+    VectorSearchPlan,
+)
 from rlj_om.plan.restrictions import restrictions
 from rlj_om.plan.steps import IncludeStep, JoinStep, ProjectStep, SortStep, Step
 from rlj_om.schema.tables.table import Column, Source, Table
@@ -117,9 +127,6 @@ def _as_parent_and_children(general: PagedPlan) -> ParentAndChildrenPlan | None:
     return ParentAndChildrenPlan(general.slots, general.candidates, join=join, key_parameter=key_tests[0].number)
 
 
-
-
-
 def _only_scan(graph: JoinGraph) -> Scan | None:
     """The scan whose rows all reach the operators above, if the query reads nothing else."""
     return None if graph.tables[1:] or graph.conditions or graph.nearest else graph.tables[0].scan
@@ -193,7 +200,6 @@ def _shortlist(starts: list[StartingPoint], ordered: StartingPoint | None) -> li
     return [*others[: MOST_CANDIDATES - 1], ordered]
 
 
-
 def _exact_start(graph: JoinGraph, stores: Stores, others: list[StartingPoint]) -> StartingPoint | None:
     """One that reads only the rows of a page, or only those with the least and the greatest values."""
     if not (scan := _only_scan(graph)):
@@ -221,7 +227,6 @@ def _starts_in_exists(graph: JoinGraph, stores: Stores, goals: set[Source]) -> I
             if way_out:
                 for path in paths:
                     yield StartingPoint(scan, path, ExistsExit(condition, inner, way_out))
-
 
 
 def _join_path(
@@ -311,4 +316,3 @@ def _join_out_of_exists(graph: JoinGraph, builder: PlanBuilder, first: Source, w
     builder.join_all([tables[source] for source in path], testable)
     builder.narrow(path[-1])
     return len(testable) == len(inner.conditions) and len(path) == len(inner.tables)
-

@@ -9,11 +9,10 @@ from typing import Any, Literal, NamedTuple
 
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard, Store
-from rlj_om.expr import nodes, wording
+from rlj_om.expr import nodes
 from rlj_om.expr.compile import Bind, Params
 from rlj_om.plan.access import AccessPath
 from rlj_om.plan.bands import BandProbe
-from rlj_om.plan.matching import IndexCounter
 from rlj_om.plan.summaries import Summary
 from rlj_om.schema.records.record import Path
 from rlj_om.schema.tables.table import Source
@@ -163,13 +162,6 @@ class ProjectStep(Step):
     results: Bind
 
 
-
-
-
-
-
-
-
 def lines(steps: Sequence[Step], note: Callable[[Step], str] = lambda _: "") -> Iterator[str]:
     """Yield each step's line in `explain()`, with the steps nested in it indented below."""
     for step in steps:
@@ -178,6 +170,3 @@ def lines(steps: Sequence[Step], note: Callable[[Step], str] = lambda _: "") -> 
         nested = [*step.steps, *step.includes] if isinstance(step, IncludeStep) else step.steps
         for line in lines(nested, note):
             yield f"  {line}"
-
-
-

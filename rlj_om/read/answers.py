@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from rlj_om.read.lookup import RowConsumer
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.pages import ValueNotGiven
 from rlj_om.backends.store import Shard, Store
@@ -17,17 +16,26 @@ from rlj_om.catalog.tables import MOST_CACHED, Catalog
 from rlj_om.expr import wording
 from rlj_om.expr.compile import Params
 from rlj_om.expr.nodes import Exists, Spec, Subquery, walk
-from rlj_om.plan.plans import IndexCountPlan, OrderedScanPlan, PagedPlan, PhysicalPlan, QueryPlan, SinglePagePlan, SubqueriesFirstPlan, VectorSearchPlan
-from rlj_om.plan.plans import explain as explain_plan
 from rlj_om.plan.access import FIRST_RADIUS
 from rlj_om.plan.planner import plan_query, shards_by_slot
+from rlj_om.plan.plans import (
+    IndexCountPlan,
+    OrderedScanPlan,
+    PagedPlan,
+    PhysicalPlan,
+    QueryPlan,
+    SinglePagePlan,
+    SubqueriesFirstPlan,
+    VectorSearchPlan,
+)
+from rlj_om.plan.plans import explain as explain_plan
 from rlj_om.plan.resolve import tables_in
 from rlj_om.plan.steps import ReadStep
 from rlj_om.plan.subqueries import substituted
 from rlj_om.read import one_trip, summaries, vectors
 from rlj_om.read.execution import NO_CUTOFF, Execution
 from rlj_om.read.executor import Executor, TimingExecutor
-from rlj_om.read.lookup import LookupReader, ShardLookup
+from rlj_om.read.lookup import LookupReader, RowConsumer, ShardLookup
 from rlj_om.read.snapshot import BUDGET, Snapshot
 from rlj_om.schema.tables.table import Column, Table
 from rlj_om.schema.values import geo
@@ -131,7 +139,6 @@ def _plan_and_run_subqueries(
     return bound_query, plan, snapshot
 
 
-
 def _root_parts(root: ReadStep, execution: Execution) -> list[Part]:
     if root.access.ranked_parts and not execution.snapshot.watched:
         limit = None if execution.rows_needed is None else execution.rows_needed - execution.offset
@@ -207,7 +214,9 @@ def _read_root(
     else:
         may_stop = rows_needed and (access.is_past or counts_rows)
         old_versions = partial(execution.old_versions, root)
-        yield from execution.lookups.read(root, lookups, old_versions, push_page, None, has_enough if may_stop else None)
+        yield from execution.lookups.read(
+            root, lookups, old_versions, push_page, None, has_enough if may_stop else None
+        )
     yield from execution.finish(plan.steps, [()], answer.take)
 
 
@@ -225,9 +234,6 @@ def _read_widening_circles(
         growth = 2.5 if execution.lookups.docs else 5  # faster while the circles are empty
         radius = min(farthest_needed, radius * growth)
         lookups = execution.tasks(root, root.access.circle(execution.params, radius))
-
-
-
 
 
 def _run_from_summary(plans: PagedPlan, execution: Execution, answer: _ResultCollector) -> Op[PhysicalPlan | None]:
@@ -328,7 +334,6 @@ def rows(catalog: Catalog, bound_query: BoundQuery) -> Op[list[Any]]:
         if plan.fallback and cache.get(key) is plan:  # its rows did not fit, so later calls skip the attempt
             cache[key] = plan.fallback
     return (yield from _run_with_retries(catalog, bound_query, streaming=False)).results
-
 
 
 def stream(catalog: Catalog, bound_query: BoundQuery) -> Op[Any]:

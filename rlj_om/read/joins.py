@@ -1,9 +1,9 @@
 """The join operator: finds the matches of a batch of rows, by a lookup or in a table that it has read once."""
 
 from collections.abc import Collection, Iterator
+from functools import partial
 from typing import Any
 
-from functools import partial
 from rlj_om.backends.lookups import by_key_text
 from rlj_om.expr.compile import Params
 from rlj_om.plan.bands import RowsByKey
@@ -29,7 +29,6 @@ def _batches(candidates: list[Any]) -> Iterator[slice]:
                 yield slice(start, end)
                 start, pairs = end, 0
     yield slice(start, None)
-
 
 
 def pair_rows(
@@ -130,7 +129,6 @@ def _lookups_cost_more_than_reading_all(execution: Execution, step: JoinStep, le
         reader.loaded.add(step)
     has_evidence = bool(execution.snapshot.lookup_overhead or reader.loaded)
     return step.how != "load" and has_evidence and reader.should_load(step)
-
 
 
 def _rows_with_join_keys(execution: Execution, step: JoinStep, page: list[Any]) -> tuple[list[Any], list[Any]]:

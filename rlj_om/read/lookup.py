@@ -222,4 +222,3 @@ class LookupReader:
             yield YIELD_TO_LOOP
         self.foreign_rows |= fetch.store.has_foreign_rows(page, len(texts))
         return rows
-

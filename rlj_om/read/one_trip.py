@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from rlj_om.plan.plans import EqualityPlan, IndexCountPlan, ParentAndChildrenPlan, SinglePagePlan
 from rlj_om.backends.pages import ValueNotGiven, parse_page, without_expired
 from rlj_om.backends.store import Shard
 from rlj_om.catalog.tables import Catalog
 from rlj_om.expr.compile import Params
 from rlj_om.plan.planner import group_by_slot
+from rlj_om.plan.plans import EqualityPlan, IndexCountPlan, ParentAndChildrenPlan, SinglePagePlan
 from rlj_om.plan.steps import IncludeStep, JoinStep, ProjectStep, SortStep
 from rlj_om.read import snapshot, sorting
 from rlj_om.read.execution import group_by_key
@@ -177,9 +177,6 @@ def _run_steps(
                 yield from sorting.sort(rows, sorting.bind_sort_keys(step.order, params))
             rows = rows[offset - reply.skipped :][:limit]
     return rows
-
-
-
 
 
 def _with_children(step: JoinStep, params: Params, left: tuple[Any, ...], found: LookupReply) -> list[Any]:

@@ -57,7 +57,6 @@ def sort(execution: Execution, step: SortStep, rows: list[Row]) -> Op[list[Row]]
     return []
 
 
-
 def release(execution: Execution, step: GroupStep | SortStep | DistinctStep, started_from: list[Row]) -> Op[list[Row]]:
     """The rows that the step held back. It is then ready to start again."""
     held = execution.held.pop(step, None)

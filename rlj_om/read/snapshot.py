@@ -60,8 +60,8 @@ class Snapshot:
         shards = self.slots[slot]
         wires = [shard.wire_for_reading() for shard in shards]
         if first:  # ask for the changes since the position that is known
-          for wire, shard in zip(wires, shards, strict=True):
-            wire["since"], wire["changes"] = self.positions[shard].decode(), len(self.changed.get(shard, ()))
+            for wire, shard in zip(wires, shards, strict=True):
+                wire["since"], wire["changes"] = self.positions[shard].decode(), len(self.changed.get(shard, ()))
         body = ReadRequest(
             wires, programs, options.pop("budget", BUDGET), self.server.is_eviction_check_due(slot), **options
         )

@@ -91,6 +91,6 @@ def nearest(execution: Execution, plan: VectorSearchPlan) -> Op[list[Row]]:
         yield from read((filters[0] if filters else access.full_scan(store)).parts(execution.params))
 
     if wanted.score:
-      for (distance, _), row in best:
-        row[0].__dict__[wanted.score] = distance
+        for (distance, _), row in best:
+            row[0].__dict__[wanted.score] = distance
     return [row for _, row in best]
