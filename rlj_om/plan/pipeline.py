@@ -130,7 +130,8 @@ class TableStepBuilder:
         self.root_rank = lookup.rank
         if lookup.rank > access.FEW and not lookup.ranked_parts:
             self._summarize(root, scan, None, whole=True)
-        root.description = f"Read {scan.source.name} {_describe_with_summary(root, _describe_access(root))}{wording.keeping(scan.conditions)}"
+        method = _describe_with_summary(root, _describe_access(root))
+        root.description = f"Read {scan.source.name} {method}{wording.keeping(scan.conditions)}"
         self.place(scan.source, root)
         self.filtered = any(condition not in lookup.serves for condition in scan.conditions)
         return root

@@ -14,7 +14,8 @@ from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import SchemaError
 from rlj_om.expr.compile import Params
-from rlj_om.plan.steps import JoinStep, QueryPlan, ReadStep
+from rlj_om.plan.plans import IndexCountPlan, QueryPlan
+from rlj_om.plan.steps import JoinStep, ReadStep
 from rlj_om.read import one_trip
 from rlj_om.read.lookup import ShardLookup
 from rlj_om.read.snapshot import Snapshot
@@ -124,7 +125,9 @@ class Footprint(Snapshot):
 
     def count(self, catalog: Catalog, plans: QueryPlan, params: Params) -> Op[int | None]:
         """The number of a query's rows from an index alone, or None if they must be read."""
-        counted = plans.counter and plans.counter.counted(params, (None,))
+        if not isinstance(plans, IndexCountPlan):
+            return None
+        counted = plans.counter.counted(params, (None,))
         if counted is None or self._by_position or not self.may_count_in_index:
             return None
         self.check_covers(plans.slots)

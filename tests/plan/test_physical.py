@@ -70,7 +70,9 @@ def test_a_selected_subquery_is_worked_out_only_for_the_page():
 def test_an_uncorrelated_subquery_runs_first():
     average = Goat.find().select(func.avg(Goat.kg)).scalar()
     found = plans(Farm.find(exists(Goat, Goat.kg > average)).select(Farm.name, average))
-    assert set(map(wording.term, found.first)) == {"(select avg(Goat.kg) from Goat)"} and not found.candidates
+    assert set(map(wording.term, found.subqueries)) == {"(select avg(Goat.kg) from Goat)"} and not hasattr(
+        found, "candidates"
+    )
 
 
 def test_moving_nulls_keeps_an_indexs_order_where_there_are_none():
