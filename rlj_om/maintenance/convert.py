@@ -191,6 +191,7 @@ class _Conversion:
         receipts = store.home + _RECEIPTS
 
         def remove(shard: Shard, row_keys: list[str]) -> Op[None]:
+            """Remove those of the keys that are our own copies, or unchanged since they were copied."""
             rows = yield from fetch_with_deadlines(shard, row_keys)
             [stored_receipts] = yield from run_on_shard(shard, [("HMGET", receipts, *row_keys)])
             ours = {}
@@ -207,6 +208,7 @@ class _Conversion:
                 yield from remove_unchanged(store, shard, ours, ("HDEL", receipts, *ours))
 
         def note_deleted(left: dict[str, bytes]) -> Op[None]:
+            """Note the rows whose receipts are left over, since another program deleted their keys."""
             now = yield from read_server_time(store.server, store.home)
             gone = [
                 key

@@ -53,6 +53,7 @@ def parser(conventions: Conventions) -> Callable[[str], str]:
         return datetime.strptime(text, given).date().isoformat()
 
     def parse(text: str) -> str:
+        """Return a date in ISO 8601, parsing its day and its time apart unless the stated format covers both."""
         if _ISO.fullmatch(text):
             return text
         first, *time = _TIME_STARTS.split(text, 1)

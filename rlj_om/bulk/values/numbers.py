@@ -93,6 +93,7 @@ def parser(kind: kinds.Kind, conventions: Conventions) -> Callable[[str], Any]:
     zeros, column_currencies = frozenset(conventions.options.zeros), set[str]()
 
     def parse(text: str) -> Any:
+        """Return the number that a cell's text stands for, or raise ValueError with a remedy."""
         if text in zeros:
             return digits("0")
         if text.isdigit() and text.isascii():
@@ -112,6 +113,7 @@ def parser(kind: kinds.Kind, conventions: Conventions) -> Callable[[str], Any]:
             raise ValueError(f"{text!r} is not a number with a decimal {given}, as --decimal has it.")
         if given or len(set(readings.values())) == 1:
             return convert(readings[given or next(iter(readings))])
+        # The text, such as 1.234, is a different number under each mark, so the rest of the file must decide.
         marks = conventions.shown_by_file(kinds.NUMBERS, _decimal_mark_shown_by)
         point_is_usual = conventions.point_is_usual and currency in _WITH_DECIMAL_POINT
         if not marks and point_is_usual and "." in text and kind is not kinds.INT:

@@ -56,6 +56,7 @@ def dump(
     """Write the tables' records and rows to `output`, and return each table's totals."""
 
     def attempt() -> Op[list[TableTotals]]:
+        """Dump all the tables from the start. A table that was never set up is dumped as an empty one."""
         catalog.forget()
         found, unused = {}, {}
         for table in tables:  # setting one up may change another's record

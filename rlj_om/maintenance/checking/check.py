@@ -77,6 +77,7 @@ def check(catalog: Catalog, table: Table, repair: bool, progress: Progress | Non
     """Return the problems of a table's rows, indexes and constraints. With `repair`, fix those that can be fixed."""
 
     def attempt() -> Op[list[Problem]]:
+        """Check the table from the start, then look for redis-om's rows that no query sees, and at the rollups."""
         catalog.forget(table.prefix)
         for reference in table.references:  # redis-om may have stored parents that we have never read
             yield from catalog.bind(reference.parent)
@@ -281,6 +282,7 @@ class _TableCheck:
                 yield from pending.add(take_first_pages(chunk, replies))
 
         def take_first_pages(names: list[bytes], replies: Op[list[Any]]) -> Op[None]:
+            """Record the buckets that fit in one page, and scan the others whole."""
             pages = yield from replies
             sizer.observe([b"".join(items) for _, items in pages])
             found: list[Any] = []

@@ -134,7 +134,7 @@ class Migration:
     again and the stages start from the first.
     """
 
-    call = "migrate"
+    call = "migrate"  # the public function that error messages name
     store: Store
     differences: Differences
 
@@ -145,7 +145,7 @@ class Migration:
         self.progress = progress
         self.problems: list[Problem] = []
         self.job = 0  # the walk over the rows that this run has taken on
-        self.has_passed_over_rows = False  # older programs may call for another walk at once, and for ever
+        self.has_passed_over_rows = False  # one pass is enough: older programs may keep adding rows that lack a field
         self.has_indexed_foreign_rows = False
         self.has_dry_run = False
         self.has_foreign_rows: bool | None = None

@@ -88,6 +88,7 @@ class _RowUpdate(Write):
         return [(key, known[key]) for key in self.rows if key not in self.deferred]
 
     def fill_draft(self, draft: Draft) -> None:
+        """Defer each row that has changed since it was seen, and put the others' new documents into the draft."""
         store = self.shard.store
         for key, doc in self._undeferred_rows():
             if doc is not self.rows[key] and len(self.rows) > 1:  # a busy row must not hold up the others
@@ -96,6 +97,7 @@ class _RowUpdate(Write):
                 draft.put(store, key, new)
 
     def add_extra_commands(self, draft: Draft, commands: Callable[[Shard], Commands]) -> None:
+        """Append the commands that reindex each row which this write does not store again."""
         store = self.shard.store
         for key, doc in self._undeferred_rows():
             if self.reindex and key not in draft.rows[store]:

@@ -109,6 +109,7 @@ class _TakeoverInsert(Write):
         self.store, self.rows = store, rows
 
     def fill_draft(self, draft: Draft) -> None:
+        """Put each row into the draft, unless an open table already has a different one under its key."""
         store = self.store
         for key, doc in self.rows.items():
             current = draft.get(store, key)

@@ -107,6 +107,7 @@ class _TransformBatch(Write):
             self.seen, self.transformed = {self.places[0].key: known[self.places[0].key]}, None
 
     def fill_draft(self, draft: Draft) -> None:
+        """Put the transformed rows into the draft. A retry reuses the results for rows that have not changed."""
         self._stop_at_busy_row()
         store, slot = self.store, self.walk.shard.slot
         rows = {key: doc for key in self.seen if (doc := draft.get(store, key))}
@@ -119,6 +120,7 @@ class _TransformBatch(Write):
                 draft.put(store, key, doc)
 
     def add_extra_commands(self, draft: Draft, commands: Callable[[Shard], Commands]) -> None:
+        """Store the walk's new position in the same write as the rows."""
         self.walk.save_position(commands(self.walk.shard), self.places[-1].member)
 
 
