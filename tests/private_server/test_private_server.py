@@ -284,7 +284,7 @@ class TestInstalling:
 
     def test_an_interrupted_installation_is_redone(self):
         installed = conda_program("redis-server", "8.8")
-        (installed.parents[2] / ".complete").unlink()
+        (installed.parents[1] / ".complete").unlink()
         shutil.rmtree(installed.parent)
         with run_server(conda_program("redis-server", "8.8")) as server:
             assert call(server.url, "PING")
