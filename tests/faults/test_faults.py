@@ -84,7 +84,8 @@ def test_replies_are_dropped(database, kind, tmp_path):
 
 @each_kind
 def test_the_memory_is_full(database, kind, tmp_path):
-    db = database(kind)
+    # An option makes it a new server. One that earlier tests have used frees their memory at times of its own.
+    db = database(kind, "--maxmemory-policy", "noeviction")
     bank, refusals = Bank(db, tmp_path), 0
     for n in range(11):  # how many more will fit depends on the server's buffers
         bank.book(bank.new_transfer(f"early-{n}", memo="x" * 4000))
