@@ -4,7 +4,6 @@ import pytest
 
 import rlj_om
 from rlj_om import Field, LimitError, transaction
-from rlj_om.scripts.calls import Call
 from rlj_om.wire.server import Server
 from rlj_om.write import limits
 
@@ -39,7 +38,7 @@ def largest(monkeypatch):
         item = getattr(item, "pieces", item)
         return sum(map(weight, item)) if isinstance(item, list) else len(item) if isinstance(item, bytes | str) else 0
 
-    def weighed(self, call: Call):
+    def weighed(self, call):
         reply = yield from finish(self, call)
         sizes.append(max(weight(call.args), weight(reply)))
         return reply
