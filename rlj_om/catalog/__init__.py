@@ -1,1 +1,1 @@
-"""Tables' records: setting them up, caching them, and walking what they describe."""
+"""Sets up and caches tables' records, and walks the data that they describe."""

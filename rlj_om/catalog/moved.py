@@ -25,16 +25,18 @@ def _is_named_after_module(table: Table) -> bool:
 
 
 def _global_prefix(table: Table) -> str:
+    """Return the part of the table's key prefix that comes before the model's own."""
     return table.rows_prefix.removesuffix(table.meta.model_key_prefix.strip(":") + ":")
 
 
 def _run_on_table_list(server: Server, table: Table, verb: str, *arguments: str) -> Op[Any]:
-    """None for a user whose rights end at the table's own keys."""
+    """Run a command on the hash that lists the tables. Return None if the user has no right to that key."""
     home = keys.home(_global_prefix(table), server.cluster)
     return run_unless_refused(server, home, (verb, home + "rlj:tables", *arguments), write=verb != "HGETALL")
 
 
 def register(server: Server, table: Table) -> Op[None]:
+    """Add the table to the list, if its prefix comes from its module's name."""
     if _is_named_after_module(table):
         yield from _run_on_table_list(server, table, "HSET", table.prefix, table.name)
 
@@ -44,7 +46,7 @@ def unregister(server: Server, table: Table) -> Op[None]:
 
 
 def _prefixes_with_same_class_name(server: Server, table: Table) -> Op[list[str]]:
-    """The prefixes of the tables whose classes had this one's name."""
+    """Return the prefixes of the tables whose classes had this one's name. Without a list, search the keys."""
     listed = yield from _run_on_table_list(server, table, "HGETALL")
     if listed is None or listed:
         return [prefix for prefix, name in pairs_to_dict(listed or []).items() if name.decode() == table.name]
@@ -56,7 +58,10 @@ def _prefixes_with_same_class_name(server: Server, table: Table) -> Op[list[str]
 
 
 def refuse_if_moved(server: Server, table: Table, load: Callable[[str], Op[Store | None]]) -> Op[None]:
-    """Before a table is set up. A namesake that this program has a class for, or that has no rows, is no obstacle."""
+    """Raise SchemaError if a table about to be set up seems to have rows under its old module's name.
+
+    A table of the same name that this program has a class for, or that has no rows, is no obstacle.
+    """
     if not _is_named_after_module(table):
         return
     for prefix in (yield from _prefixes_with_same_class_name(server, table)):

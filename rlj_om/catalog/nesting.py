@@ -19,6 +19,8 @@ from rlj_om.wire.server import Server
 
 
 class RecordKeeper(Protocol):
+    """The methods of `Catalog` that this module needs. It cannot import the class, which imports it."""
+
     server: Server
 
     def load(self, prefix: str) -> Op[Store | None]: ...
@@ -27,18 +29,18 @@ class RecordKeeper(Protocol):
 
 
 def _inner_prefixes_key(prefix: str) -> str:
-    """A set beside the prefix, so that it outlasts the table there."""
+    """Return the key of the set of prefixes inside this one. It lies beside the prefix, to outlast the table."""
     return prefix.removesuffix(":") + ".rlj-nested"
 
 
 def _outer_prefixes(server: Server, table: Table) -> list[str]:
-    """Each has a global part and a model's. On a cluster no index goes by prefix."""
+    """List the prefixes at which a table could enclose this one. On a cluster no index goes by prefix."""
     parts = [] if server.cluster else table.rows_prefix.split(":")[:-1]
     return [":".join(parts[:count]) + ":" for count in range(2, len(parts)) if parts[count - 1]]
 
 
 def inner_prefixes(server: Server, table: Table) -> Op[tuple[str, ...]]:
-    """The prefixes of the tables inside this one's: those that were set up, and those that only have a class here."""
+    """Return the prefixes of the tables inside this one's: those set up, and those that only have a class here."""
     own = table.rows_prefix
     found = {prefix for other in table.others.tables() if other.rows_prefix != own for prefix in other.prefixes}
     noted = (
@@ -65,11 +67,13 @@ def exclude_inner_tables(records: RecordKeeper, table: Table) -> Op[None]:
 
 
 def unregister_from_outer_tables(server: Server, table: Table) -> Op[None]:
+    """Remove the table's prefixes from the set kept for each prefix that encloses it."""
     for outer in _outer_prefixes(server, table):
         yield from run_unless_refused(server, outer, ("SREM", _inner_prefixes_key(outer), *table.prefixes), write=True)
 
 
 def _exclude(records: RecordKeeper, prefix: str, inner: tuple[str, ...]) -> Op[None]:
+    """Add the inner prefixes to the record of the table at `prefix`, and replace its RediSearch index to match."""
     while inner and (store := (yield from records.load(prefix))) and not set(inner) <= set(store.record.nested):
         record = choice.revised(store.record, nested=tuple(sorted({*store.record.nested, *inner})))
         if not store.shares_rows:
@@ -86,6 +90,7 @@ def _exclude(records: RecordKeeper, prefix: str, inner: tuple[str, ...]) -> Op[N
 
 
 def _refuse_shared_keys(store: Store, inner: tuple[str, ...]) -> Op[None]:
+    """Raise SchemaError if the table has rows whose keys start with one of the inner prefixes."""
     [shard], by_key = store.shards, store.index("order", store.key_path)
     head = store.record.row_affixes[0]
     for prefix in inner:

@@ -1,4 +1,4 @@
-"""How many rows a table has, by its own figures, and so whatever its model is."""
+"""Counts a table's rows from its stored figures, so that no model is needed."""
 
 from rlj_om.backends import keys
 from rlj_om.backends.store import Shard, Store
@@ -9,6 +9,7 @@ from rlj_om.wire.effects import Op
 
 
 def count_rows(store: Store) -> Op[int]:
+    """Return the number of the table's rows that have not expired."""
     if store.all_rows_index and (figures := (yield from search_index.index_info(store.server, store.all_rows_index))):
         return int(figures[b"num_docs"])
     total = 0
@@ -25,7 +26,7 @@ def count_rows(store: Store) -> Op[int]:
 
 
 def has_rows(store: Store) -> Op[bool]:
-    """Also of those that RediSearch has left out."""
+    """Return whether the table has any row, even one that RediSearch has left out."""
     found = bool((yield from count_rows(store)))
 
     def note(shard: Shard, row_keys: list[str]) -> Op[None]:

@@ -31,32 +31,34 @@ _NO_KEY = -2  # as PEXPIRETIME says it
 
 
 def rows_that_fit(count: int, size: int, most: int, room: int = _STEP_BYTES) -> int:
-    """How many rows fit in `room` bytes, by default one short step's, if `count` of them took `size` bytes."""
+    """Return how many rows, up to `most`, fit in `room` bytes, if `count` of them took `size` bytes."""
     return max(1, min(most, room * count // (size + 1)))
 
 
 class StepSizer:
-    """How many rows to take in the next step, so that it is short however large they are."""
+    """Chooses how many rows to take in the next step, so that it is short however large they are."""
 
     def __init__(self, most: int, first: int = 4) -> None:
         self.most = most
         self.size = min(most, first)
 
     def observe(self, texts: Sequence[bytes | None]) -> None:
+        """Set the next step's size from the items that the last one gave."""
         self.size = rows_that_fit(len(texts) or 1, sum(map(len, filter(None, texts))), min(self.most, 16 * self.size))
 
 
 def expect_current_record(shard: Shard) -> Command:
-    """The command that stops a script if the shard's record has changed."""
+    """Return the command that stops a script if the shard's record has changed."""
     return ("EXPECT", *shard.version_expectation)
 
 
 def run_on_shard(shard: Shard, commands: Iterable[Command], write: bool = False) -> Op[list[Any]]:
+    """Run the commands in one script, if the shard's record is current, and return their replies."""
     return run_commands(shard.store.server, shard.prefix, [expect_current_record(shard), *commands], write)
 
 
 def unless_refused(op: Op[T]) -> Op[T | None]:
-    """For what can be done without. None if the server refuses it, as for a user whose rights end at the table."""
+    """Run an optional operation. Return None if the server refuses it, as for a user with limited rights."""
     try:
         return (yield from op)
     except UnreachableError:
@@ -66,11 +68,12 @@ def unless_refused(op: Op[T]) -> Op[T | None]:
 
 
 def run_unless_refused(server: Server, home: str, command: Command, write: bool = False) -> Op[Any]:
+    """Return one command's reply, or None if the server refuses it."""
     return ((yield from unless_refused(run_commands(server, home, [command], write))) or [None])[0]
 
 
 def guarded_write_call(shard: Shard, commands: Commands, *conditions: Command) -> ScriptCall:
-    """The call that runs a store's commands, if the record is current and each EXPECT of `conditions` holds."""
+    """Return the call that runs a store's commands, if the record is current and each EXPECT condition holds."""
     return ScriptCall(
         sources.COPY,
         shard.prefix,
@@ -79,11 +82,12 @@ def guarded_write_call(shard: Shard, commands: Commands, *conditions: Command) -
 
 
 def write_guarded(shard: Shard, commands: Commands, *conditions: Command) -> Op[None]:
+    """Run a store's commands, if the record is current and each EXPECT condition holds."""
     yield from run_script(shard.store.server, guarded_write_call(shard, commands, *conditions))
 
 
 def start_on_shard(shard: Shard, commands: Iterable[Command]) -> Op[Op[list[Any]]]:
-    """As `run_on_shard`, for reads, without waiting. It gives the operation that waits for the replies."""
+    """Send read commands as `run_on_shard` does, and return the operation that waits for their replies."""
     server = shard.store.server
     call = ScriptCall(
         sources.INSPECT, shard.prefix, flatten_commands([expect_current_record(shard), *commands]), brief=False
@@ -98,7 +102,7 @@ def start_on_shard(shard: Shard, commands: Iterable[Command]) -> Op[Op[list[Any]
 
 
 class PendingCalls:
-    """What is left to do of calls that have been started. The server works on them while we make the next."""
+    """A queue of calls that have been sent and not yet finished. The server works on them while we make the next."""
 
     def __init__(self, most: int) -> None:
         self._most = most
@@ -108,16 +112,18 @@ class PendingCalls:
         return bool(self._rests)
 
     def add(self, rest: Op[Any]) -> Op[None]:
+        """Queue the rest of a call, and finish the oldest ones if there are too many."""
         self._rests.append(rest)
         return self.finish(but=self._most)
 
     def finish(self, but: int = 0) -> Op[None]:
+        """Finish the calls, oldest first, until only `but` are left."""
         while len(self._rests) > but:
             yield from self._rests.popleft()
 
 
 def _walk(shard: Shard, step: Callable[[bytes], Command], take: Callable[..., Op[Any]]) -> Op[None]:
-    """`step` is the command for a cursor, and `take` gets the rest of its reply. The server works one step ahead."""
+    """Follow a cursor to its end, one step ahead. `step` makes each command, and `take` gets the rest of its reply."""
     cursor, issuer = b"0", None
     asked: Op[list[Any]] | None = yield from start_on_shard(shard, [("PROCESS",), step(cursor)])
     while asked:
@@ -132,7 +138,7 @@ def _walk(shard: Shard, step: Callable[[bytes], Command], take: Callable[..., Op
 
 
 def prefix_pattern(start: str) -> str:
-    """The pattern for SCAN."""
+    """Return the SCAN pattern for the keys that begin with this text."""
     return re.sub(r"([\\*?\[\]])", r"\\\1", start) + "*"
 
 
@@ -158,12 +164,12 @@ def find_keys(
 
 
 def scan_keys(shard: Shard, start: str, kind: str | None, take: Callable[[list[bytes]], Op[Any]]) -> Op[None]:
-    """The keys, of one type or of any, that begin with `start`. It walks all of the node's keys."""
+    """Give `take` the keys, of one type or of any, that begin with `start`. This walks all of the node's keys."""
     return _walk(shard, lambda cursor: _scan_command(cursor, prefix_pattern(start), kind), take)
 
 
 def scan_items(shard: Shard, command: str, name: str, take: Callable[[dict[str, bytes]], Op[Any]]) -> Op[None]:
-    """A hash's fields and values with HSCAN, or a sorted set's members and scores with ZSCAN."""
+    """Give `take` a hash's fields and values with HSCAN, or a sorted set's members and scores with ZSCAN."""
     pace = StepSizer(ITEMS_PER_STEP)
 
     def page(items: list[bytes]) -> Op[Any]:
@@ -176,7 +182,7 @@ def scan_items(shard: Shard, command: str, name: str, take: Callable[[dict[str, 
 def scan_members(
     shard: Shard, name: str, span: tuple[bytes, bytes], pace: StepSizer, take: Callable[..., Op[Any]], *beside: Command
 ) -> Op[None]:
-    """A span of a sorted set whose scores are all 0, in order. It is quicker than ZSCAN.
+    """Walk a span of a sorted set whose scores are all 0, in order. This is quicker than ZSCAN.
 
     `take` gets each page, and the replies to `beside` from the same instant.
     """
@@ -200,30 +206,30 @@ def pairs_to_dict(items: list[bytes]) -> dict[str, bytes]:
 
 
 def primary_key_set(store: Store) -> str:
-    """The sorted set of the table's primary keys."""
+    """Return the name of the sorted set of the table's primary keys."""
     return store.set_name(Index("order", (store.key_path,)))
 
 
 def deadline_commands(shard: Shard, row_keys: Sequence[str]) -> list[Command]:
-    """Where a row is a key, another library can set or clear its time to live without saying so in the row."""
+    """Return any command needed to read the rows' keys' deadlines, which another library can set or clear."""
     store = shard.store
     return [("DEADLINES", *[store.location(shard, key) for key in row_keys])] if store.expires_natively else []
 
 
 def deadline_of(doc: Doc, told: int = _NO_KEY) -> int | None:
-    """When a row expires, whoever set that. `told` is what `deadline_commands` gave for it, if anything."""
+    """Return when a row expires, whoever set that. `told` is its reply from `deadline_commands`, if any."""
     return told if told > 0 else doc.deadline if told == _NO_KEY else None
 
 
 def _fetch(shard: Shard, row_keys: Sequence[str], timed: bool) -> Op[list[Any]]:
-    """The rows' texts, and if `timed` the replies to `deadline_commands`."""
+    """Return the rows' texts and, if `timed`, their keys' deadlines."""
     return run_on_shard(
         shard, [shard.store.fetch_rows_command(shard, row_keys), *(deadline_commands(shard, row_keys) if timed else ())]
     )
 
 
 def fetch_with_deadlines(shard: Shard, row_keys: Sequence[str], timed: bool = True) -> Op[dict[str, tuple[Doc, int]]]:
-    """Those of the rows that exist, each with its deadline or -1. Without `timed`, that is the one in its document."""
+    """Return the rows that exist, each with its deadline or -1. Without `timed`, that is the document's own."""
     rows = {}
     for chunk in chunks(row_keys, ITEMS_PER_STEP):
         for key, text, *told in zip(chunk, *(yield from _fetch(shard, chunk, timed)), strict=True):
@@ -233,17 +239,19 @@ def fetch_with_deadlines(shard: Shard, row_keys: Sequence[str], timed: bool = Tr
 
 
 def fetch_rows(shard: Shard, row_keys: Sequence[str]) -> Op[dict[str, Doc]]:
+    """Return the documents of the rows that exist, by key."""
     return {key: doc for key, (doc, _) in (yield from fetch_with_deadlines(shard, row_keys, timed=False)).items()}
 
 
 def _row_keys(store: Store, names: list[bytes]) -> list[str | None]:
-    """None for a key that is not one of the table's rows."""
+    """Return the primary key in each Redis key, or None for one that is not a row of this table."""
     start, end, nested = len(store.head), -len(store.tail) or None, store.record.nested
     texts = [name.decode(errors="replace") for name in names]
     return [text[start:end] if text.endswith(store.tail) and not text.startswith(nested) else None for text in texts]
 
 
 def scan_row_keys(store: Store, take: Callable[[Shard, list[str]], Op[Any]]) -> Op[None]:
+    """Give `take` the primary keys of all the table's rows, a page at a time."""
     if not store.row_type:
         return scan_rows(store, lambda shard, rows: take(shard, list(rows)))
 
@@ -255,7 +263,7 @@ def scan_row_keys(store: Store, take: Callable[[Shard, list[str]], Op[Any]]) -> 
 
 
 def scan_rows(store: Store, take: Callable[[Shard, dict[str, Doc]], Op[Any]], timed: bool = False) -> Op[None]:
-    """With `timed`, each document is given the deadline that its key has, whoever set that."""
+    """Give `take` all the table's rows, a page at a time. With `timed`, each document gets its key's deadline."""
 
     def in_hash(shard: Shard) -> Op[None]:
         return scan_items(shard, "HSCAN", keys.ROWS, lambda rows: take(shard, {k: Doc(v) for k, v in rows.items()}))
@@ -265,7 +273,7 @@ def scan_rows(store: Store, take: Callable[[Shard, dict[str, Doc]], Op[Any]], ti
 
 
 def _scan_keyed_rows(shard: Shard, take: Callable[[Shard, dict[str, Doc]], Op[Any]], timed: bool) -> Op[None]:
-    """The script that finds some keys also reads them, as many as the pace allows."""
+    """Walk a table whose rows are keys. The script that finds some keys also reads as many as fit in a step."""
     store, pace = shard.store, StepSizer(2 * ITEMS_PER_STEP)
 
     def step(cursor: bytes) -> Command:

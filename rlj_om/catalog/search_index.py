@@ -24,13 +24,13 @@ class MayNotDrop(ServerError):
 
 
 def _create(server: Server, *command: Any) -> Op[Exception | None]:
-    """FT.CREATE's error. An index that is there already is none: another process made it, or a resend."""
+    """Run FT.CREATE, and return any error. An index that exists is none: another process or a resend made it."""
     error = (yield from server.direct(*command)).error
     return None if "already exists" in str(error) else error
 
 
 def probe(server: Server, prefix: str) -> Op[str | None]:
-    """Why the search backend cannot be used, or None. Versions and module lists mislead, so it is tried."""
+    """Return why the search backend cannot be used, or None. Versions and module lists mislead, so this tries it."""
     if server.cluster or server.seed.db:
         return "search needs database 0 of a server that is not a cluster"
     name = f"{prefix}rlj:probe:{os.urandom(4).hex()}"
@@ -82,7 +82,7 @@ def create(store: Store, name: str) -> Op[int]:
 
 
 def _is_abandoned(found: dict[bytes, Any]) -> bool:
-    """RediSearch 8 says `indexing 0` of such an index too."""
+    """Return whether FT.INFO says that building was given up. RediSearch 8 says `indexing 0` then too."""
     errors = found.get(b"Index Errors", [])
     return bool(dict(zip(errors[::2], errors[1::2], strict=False)).get(b"background indexing status", b"OK") != b"OK")
 
@@ -92,7 +92,7 @@ def _is_missing(error: Exception) -> bool:
 
 
 def index_info(server: Server, name: str) -> Op[dict[bytes, Any] | None]:
-    """What FT.INFO says, or None if there is no such index."""
+    """Return what FT.INFO says, or None if there is no such index."""
     info = yield from server.direct("FT.INFO", name)
     if not info.error:
         return dict(zip(info.reply[::2], info.reply[1::2], strict=False))
@@ -102,7 +102,7 @@ def index_info(server: Server, name: str) -> Op[dict[bytes, Any] | None]:
 
 
 def drop(server: Server, name: str) -> Op[None]:
-    """The rows stay. An index that is gone already is no error."""
+    """Drop the index and its companions, and keep the rows. An index that is gone already is no error."""
     for each in (name, *companion_indexes(name)):
         if (error := (yield from server.direct("FT.DROPINDEX", each)).error) and not _is_missing(error):
             if not mentions_code(error, "NOPERM"):
@@ -114,7 +114,7 @@ def drop(server: Server, name: str) -> Op[None]:
 
 
 def replacement_name(store: Store) -> str | None:
-    """The name of the index that the record calls for, if queries use another."""
+    """Return the name of the index that the record calls for, if queries use another."""
     return name if (name := store.index_name(store.record)) != store.record.search else None
 
 
@@ -123,7 +123,7 @@ def _count_command(name: str, query: str) -> tuple[Any, ...]:
 
 
 def count_foreign_rows(store: Store) -> Op[int | None]:
-    """How many rows other libraries have written. None if the RediSearch index is gone."""
+    """Return how many rows other libraries have written, or None if the RediSearch index is gone."""
     if not store.shares_rows:
         return 0
     if not (yield from index_info(store.server, store.record.search)):
@@ -134,19 +134,19 @@ def count_foreign_rows(store: Store) -> Op[int | None]:
 
 
 def has_our_rows(store: Store) -> Op[bool]:
-    """Whether any row was written here. The table need not have its record yet."""
+    """Return whether this library wrote any of the rows. The table need not have its record yet."""
     counts = [_count_command(store.all_rows_index, "*"), _count_command(store.record.search, FOREIGN_QUERY)]
     [rows], [foreign] = yield from run_commands(store.server, store.home, counts)
     return bool(rows > foreign)
 
 
 def may_have_foreign_rows(store: Store) -> Op[bool]:
-    """Also those that RediSearch has left out, or has yet to come to."""
+    """Return whether other libraries may have written rows, even ones that RediSearch has not indexed."""
     return (yield from count_foreign_rows(store)) != 0 or (yield from may_leave_rows_out(store))
 
 
 def may_leave_rows_out(store: Store) -> Op[bool]:
-    """Whether RediSearch has refused a row, or has an index of the table that is yet to see them all."""
+    """Return whether RediSearch has refused a row, or has an index of the table that is yet to see them all."""
     found = (yield from index_info(store.server, store.record.search)) if store.all_rows_index else None
     if found is None or replacement_name(store):
         return bool(store.all_rows_index)
@@ -154,6 +154,8 @@ def may_leave_rows_out(store: Store) -> Op[bool]:
 
 
 def refuse_dropped_rows(store: Store) -> Op[None]:
+    """Read every row, and raise SchemaError at the first that RediSearch cannot index."""
+
     def inspect(shard: Shard, rows: dict[str, Doc]) -> Op[None]:
         for key, doc in rows.items():
             if path := store.unindexable_field(doc.text):

@@ -1,4 +1,4 @@
-"""A table's first record: which backend it gets, and what is known of the rows that are there already."""
+"""Makes a table's first record: chooses its backend, and notes what is known of rows that are there already."""
 
 import logging
 import re
@@ -28,22 +28,23 @@ log = logging.getLogger("rlj_om.catalog")
 
 
 def new_version(after: int = 0) -> int:
-    """A version that also differs from those of a table that was deleted and made again."""
+    """Return a version above `after`. It is a time, to differ from those of a table deleted and made again."""
     return max(after + 1, time.time_ns() // 1000)
 
 
 def on_backend(record: TableRecord, table: Table, backend: Backend) -> TableRecord:
-    """The record, with the indexes that the model has on this backend."""
+    """Return the record with the indexes that the model has on this backend."""
     return choice.revised(record, backend=backend, indexes=choice.indexes_for(table, backend))
 
 
 def with_fields(record: TableRecord, table: Table, fields: Fields) -> TableRecord:
-    """The record for rows with these fields. What the model wants and they cannot have is left to `migrate`."""
+    """Return the record for rows with these fields. What the model wants and they cannot have is left to `migrate`."""
     fit = SchemaComparison(table, replace(record, fields=fields))
     return choice.revised(record, fields=fit.fields, indexes=fit.usable(record.indexes), rules=fit.usable(record.rules))
 
 
 def new_record(table: Table, backend: Backend) -> TableRecord:
+    """Return the record of an empty table for the model."""
     now = new_version()
     record = TableRecord(
         FORMAT, backend, table.name, table.prefix, table.shape, now, now, now, tenant=tenants.current.get()
@@ -53,7 +54,7 @@ def new_record(table: Table, backend: Backend) -> TableRecord:
 
 
 def empty_store(server: Server, table: Table) -> BucketStore:
-    """A store that is current for as long as the table has no record."""
+    """Return a store with no rows, which is current for as long as the table has no record."""
     return BucketStore(replace(new_record(table, "buckets"), version=0, layout=0), server)
 
 
@@ -89,16 +90,17 @@ def first_record(server: Server, table: Table, wanted: Callable[[], str]) -> Op[
 
 
 def forbids_writing(refusal: ServerError) -> bool:
-    """Whether the server is a replica or is full, or the user may only read."""
+    """Return whether the error says that the server is a replica or is full, or that the user may only read."""
     return mentions_code(refusal, "READONLY", "OOM", "NOPERM", "ACL")
 
 
 def has_unrecorded_rows(server: Server, table: Table) -> Op[bool]:
-    """For a model that has no table: whether redis-om has stored rows for it, or ours have lost their record."""
+    """Return whether a model with no table has rows: from redis-om, or ours that have lost their record."""
     return bool((yield from find_bucket_rows_key(server, table)) or (yield from _find_redis_om_row(server, table)))
 
 
 def choose_backend(server: Server, table: Table, wanted: str) -> Op[Backend]:
+    """Return the backend for a new table. Raise SchemaError if it would hide rows that redis-om stored."""
     if wanted == "buckets":
         return "buckets"
     if server.cluster and not table.hashes and (key := (yield from _find_redis_om_row(server, table))):
@@ -122,7 +124,7 @@ def choose_backend(server: Server, table: Table, wanted: str) -> Op[Backend]:
 
 
 def find_bucket_rows_key(server: Server, table: Table) -> Op[str | None]:
-    """A key that holds rows of this model as `buckets` stores them, if there is one."""
+    """Return a key that holds rows of this model as `buckets` stores them, if there is one."""
     for shard in empty_store(server, table).shards:
         if (yield from run_commands(server, shard.prefix, [("EXISTS", shard.prefix + keys.ROWS)])) == [1]:
             return shard.prefix + keys.ROWS
@@ -141,7 +143,7 @@ def _first_key(server: Server, record: TableRecord, kind: str) -> Op[str | None]
 
 
 def _first_key_behind_proxy(server: Server, record: TableRecord, pattern: str, kind: str) -> Op[str | None]:
-    """A script would see only its own shard, whereas the proxy's SCAN goes through them all."""
+    """Find a matching key with the proxy's SCAN, which covers every shard. A script sees only its own."""
     cursor = b"0"
     while True:
         exchange = yield from server.direct("SCAN", cursor, "MATCH", pattern, "COUNT", 2000, "TYPE", kind)
@@ -155,7 +157,7 @@ def _first_key_behind_proxy(server: Server, record: TableRecord, pattern: str, k
 
 
 def find_redis_om_hash(server: Server, record: TableRecord) -> Op[str | None]:
-    """The key of a hash that redis-om stored for this table, if there is one."""
+    """Return the key of a hash that redis-om stored for this table, if there is one."""
     return _first_key(server, record, HashStore.row_type)
 
 
@@ -173,6 +175,6 @@ def find_redis_om_document(server: Server, record: TableRecord) -> Op[str | None
 
 
 def _find_redis_om_row(server: Server, table: Table) -> Op[str | None]:
-    """The key of a row that redis-om stored for this model, if there is one."""
+    """Return the key of a row that redis-om stored for this model, if there is one."""
     record = replace(new_record(table, "buckets"), nested=(yield from nesting.inner_prefixes(server, table)))
     return (yield from (find_redis_om_hash if table.hashes else find_redis_om_document)(server, record))

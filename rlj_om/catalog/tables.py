@@ -36,6 +36,8 @@ log = logging.getLogger("rlj_om.catalog")
 
 
 class Catalog:
+    """The tables of one server and tenant: their cached records, and all that is derived from those."""
+
     def __init__(self, server: Server, backend: Callable[[], str], tenant: str = "") -> None:
         self.server = server
         self.tenant = tenant
@@ -49,10 +51,12 @@ class Catalog:
         self.caches = DerivedCaches()
 
     def forget(self, prefix: str = "") -> None:
+        """Drop the cached record that covers this key prefix, or all records, and everything derived from any."""
         self._stores = {p: s for p, s in list(self._stores.items()) if prefix and not prefix.startswith(p)}
         self.bound, self.related_cache, self.caches = OwnedCache(), OwnedCache(), DerivedCaches()
 
     def expect_expiry(self, store: Store, seconds: float) -> None:
+        """Note that one of the table's rows expires in so many seconds, so that a later call clears it away."""
         prefix, when = store.record.prefix, time.monotonic() + seconds
         self.expiring[prefix] = min(self.expiring.get(prefix, when), when)
 
@@ -85,6 +89,7 @@ class Catalog:
                     raise
 
     def _recover(self, failure: Retryable) -> Op[None]:
+        """Remove the cause of a failure that can be retried, such as a stale record or a missing RediSearch index."""
         store = next((s for s in list(self._stores.values()) if s.shards[0].prefix == failure.prefix), None)
         if failure.status == "dropped" and store and store.shares_rows:
             # The count of failures never falls, so once no row is at fault, remember that it is old.
@@ -103,7 +108,7 @@ class Catalog:
     # Loading
 
     def load(self, prefix: str) -> Op[Store | None]:
-        """The table with this key prefix, if it has been set up."""
+        """Return the store of the table with this key prefix, or None if it has not been set up."""
         if prefix in self._stores:
             return self._stores[prefix]
         if not self.server.known:
@@ -124,6 +129,7 @@ class Catalog:
         return (yield from self._cache_record(record))
 
     def _cache_record(self, record: TableRecord) -> Op[Store]:
+        """Bring every partition up to the record's version, and return the cached store for it."""
         store = self.store_of(record)
         # Whoever changed the record may not have told every partition, nor those that a conversion empties.
         partitioned = BucketStore(record, self.server) if record.converting or record.leaving else store
@@ -142,7 +148,7 @@ class Catalog:
         return store
 
     def bind(self, table: Table) -> Op[Store]:
-        """The store to read a model from."""
+        """Return the store to read a model from, setting its table up if need be."""
         if table in self.bound:
             return self.bound[table]
         try:
@@ -170,7 +176,7 @@ class Catalog:
         return stores
 
     def ensure_table(self, table: Table) -> Op[Store]:
-        """The model's store, set up now if this is its first use."""
+        """Return the model's store, set up now on its first use. Raise if it is closed or has another key layout."""
         if tenants.current.get() != self.tenant:  # another tenant's store would stay in our caches
             raise QueryError("The prefix changed in the middle of a call. Put the using() block around all of it.")
         cached = table.prefix in self._stores
@@ -181,25 +187,25 @@ class Catalog:
         return store
 
     def _forget_or_refuse(self, store: Store, reason: str, cached: bool) -> None:
-        """Refuses the model, unless the record was a cached one: another process may have settled it since."""
+        """Raise SchemaError, unless the record was a cached one: another process may have changed it since."""
         self.forget(store.home)
         if not cached:
             raise SchemaError(reason)
 
     def load_or_set_up(self, table: Table) -> Op[Store]:
-        """As `ensure_table`, also if it is closed or the model does not match it."""
+        """Return the model's store, set up now on its first use, even if it is closed or does not match the model."""
         while (store := (yield from self.load(table.prefix))) is None:
             yield from self._set_up(table)
         return store
 
     def load_if_in_use(self, table: Table) -> Op[Store | None]:
-        """As `load_or_set_up`, but it sets a table up only for rows that are there already."""
+        """Return the model's store if it has a record or rows, and otherwise None, with nothing set up."""
         if (yield from self.load(table.prefix)) or (yield from set_up.has_unrecorded_rows(self.server, table)):
             return (yield from self.load_or_set_up(table))
         return None
 
     def compatible_store(self, table: Table, writing: bool) -> Op[Store]:
-        """The store, if the model can rightly read it, or write it. The record learns of the model's new fields."""
+        """Return the store, with the model's new fields recorded. Raise if the model cannot read it, or write it."""
         cached = table.prefix in self._stores
         store = yield from self.ensure_table(table)
         fit = SchemaComparison(table, store.record)
@@ -215,6 +221,7 @@ class Catalog:
         return store
 
     def _record_fields(self, store: Store, fields: tuple[StoredField, ...], needed: bool) -> Op[bool]:
+        """Store the fields in the record. Return False if writing is forbidden and they are not `needed`."""
         try:
             yield from self.change_record(store, fields=fields)
         except ServerError as refusal:
@@ -257,7 +264,7 @@ class Catalog:
         return related
 
     def with_parents(self, store: Store) -> Op[RelatedStores]:
-        """A table, and those of its parents that have been set up."""
+        """Return the stores of a table and of those of its parents that have been set up."""
         related = {store.record.prefix: store}
         for rule in store.record.rules:
             if rule.parent and rule.parent not in related and (parent := (yield from self.load(rule.parent))):
@@ -271,12 +278,14 @@ class Catalog:
             yield from self.register_child(reference.parent, table)
 
     def register_child(self, parent: Table, child: Table) -> Op[None]:
+        """Add the child to the parent's record, trying again if another process changes that first."""
         while child.prefix not in (store := (yield from self.ensure_table(parent))).record.children:
             yield from self.change_record(store, children=(*store.record.children, child.prefix))
 
     # Changing
 
     def _set_up(self, table: Table) -> Op[None]:
+        """Create the model's table, unless its rows seem to be under another module's name or in the other form."""
         yield from moved.refuse_if_moved(self.server, table, self.load)
         other_form = table.rows_prefix if table.hashes else prefix_for_hashes(table.prefix)
         if (yield from unless_refused(self.load(other_form))):
@@ -298,6 +307,7 @@ class Catalog:
         yield from moved.register(self.server, table)
 
     def _write_record(self, record: TableRecord, expected: int | str) -> Op[bool]:
+        """Store the record if the stored version is `expected` ("" for none). Return whether it was stored."""
         home = keys.home(record.prefix, self.server.cluster)
         args = RecordArguments(home, record.version, record.layout, expected, msgspec.json.encode(record))
         reply = DoneReply._make((yield from run_script(self.server, ScriptCall(sources.RECORD, home, args))))
@@ -305,7 +315,10 @@ class Catalog:
         return bool(reply.done)
 
     def change_record(self, store: Store, breaks_reads: bool = False, **fields: Any) -> Op[Store | None]:
-        """The store after changing its record; None if another process changed the record first."""
+        """Change fields of the record and return the new store, or None if another process changed it first.
+
+        With `breaks_reads`, reads that are under way must start again.
+        """
         old = store.record
         version = set_up.new_version(old.version)
         record = replace(old, version=version, layout=version if breaks_reads else old.layout, **fields)
@@ -313,6 +326,7 @@ class Catalog:
 
 
 def why_closed(table: Table, record: TableRecord) -> str | None:
+    """Return the error message for a table that a maintenance job has closed, or None if it is open."""
     if record.closed == "migrate":
         return f"{table.name} has redis-om's hashes at {table.rows_prefix}*. Run rlj_om.migrate() to take them over."
     if record.closed:
@@ -322,6 +336,7 @@ def why_closed(table: Table, record: TableRecord) -> str | None:
 
 
 def _why_key_layout_differs(table: Table, record: TableRecord) -> str | None:
+    """Return the error message for a model whose key or partitions are not the table's, or None."""
     if record.shape == table.shape or (record.fields and SchemaComparison(table, record).has_same_shape):
         return None
     remedy = (
@@ -341,7 +356,7 @@ def _describe(shape: Shape) -> str:
 
 
 def _unenforced_foreign_keys(table: Table, store: Store) -> list[Rule]:
-    """The model's foreign keys that the table lacks, or is still indexing."""
+    """Return the model's foreign keys that the table lacks, or is still indexing."""
     if store.record.closed or not table.references:
         return []
     served = [r for r in store.record.rules if r.parent and (store.is_key(r.paths[0]) or store.equal_index(r.paths[0]))]
@@ -349,6 +364,7 @@ def _unenforced_foreign_keys(table: Table, store: Store) -> list[Rule]:
 
 
 def _descendants(table: Table) -> list[Table]:
+    """Return the known models that refer to this one by foreign keys, directly or through others."""
     known, found = table.others.tables(), [table]
     for parent in found:
         for child in known:

@@ -1,1 +1,1 @@
-"""From a query and the stores of its tables to a plan. Nothing here does I/O."""
+"""Turns a query and the stores of its tables into a plan. Nothing here does I/O."""

@@ -46,6 +46,7 @@ class AccessPath:
 
 
 def describe_index(store: Store, index: Index | None) -> str:
+    """Return the index's name in `explain()`, noting any rows of other libraries that it lacks."""
     description = index_label(store, index)
     if index and index.form in SORTED_SETS and store.shares_rows and description != index_label(store, None):
         description += " (and a scan of rows from other writers, until migrate() indexes them)"
@@ -53,7 +54,7 @@ def describe_index(store: Store, index: Index | None) -> str:
 
 
 def _equality_values(test: Restriction) -> Callable[[Params], Any]:
-    """The values of an equality, as its column's index would hold them."""
+    """Return a function that gives an equality's values, as its column's index would hold them."""
     kind, number = test.column.kind, test.number
     if test.op == "==":
         return lambda params: (kinds.nearest(kind, params[number]),)
@@ -61,6 +62,7 @@ def _equality_values(test: Restriction) -> Callable[[Params], Any]:
 
 
 def _equality_path(store: Store, test: Restriction) -> AccessPath | None:
+    """Return the path for `==` or `in` on the primary key or an indexed column, if there is one."""
     node, column, op, number = test
     path, values = column.path, _equality_values(test)
     index = None if store.is_key(path) else store.equal_index(path)
@@ -81,11 +83,13 @@ def _path_from_match(match: IndexMatch, rank: int, part: str = "") -> AccessPath
 
 
 def _span_path(store: Store, test: Restriction, rank: int, part: str) -> AccessPath | None:
+    """Return the path through the one span of a sorted index that meets the test, if there is such an index."""
     match = single_column_match(store, test.column, [test.condition])
     return _path_from_match(match, rank, part) if match else None
 
 
 def _range_path(store: Store, column: Column, tests: list[Restriction]) -> AccessPath | None:
+    """Return the path that serves the comparisons on one column, if it has an index for ranges."""
     index = store.range_index(column.path)
     if not index:
         return None
@@ -105,6 +109,7 @@ def _range_path(store: Store, column: Column, tests: list[Restriction]) -> Acces
 
 
 def _full_text_path(store: Store, column: Column, tests: list[Restriction]) -> AccessPath | None:
+    """Return the path for the word searches on one column, if its index stems words as they do."""
     index = store.index("words", column.path)
     stems = {
         node: n
@@ -120,7 +125,7 @@ def _full_text_path(store: Store, column: Column, tests: list[Restriction]) -> A
 
 
 def circle_tests(node: Predicate) -> Iterator[tuple[Column, Term, Term]]:
-    """The ways to read a condition as: this column's point is at most this radius from this centre."""
+    """Yield each (column, centre, radius) for which the condition says that the column's point is in the circle."""
     match node:
         case (
             Test(functions.WITHIN, (a, b, radius))
@@ -136,6 +141,7 @@ def circle_tests(node: Predicate) -> Iterator[tuple[Column, Term, Term]]:
 
 
 def _circle_path(store: Store, node: Predicate, column: Column, centre: Term, radius: Term) -> AccessPath | None:
+    """Return the path through the geographic cells that cover a circle with a given centre and radius."""
     index = store.index("order", column.path)
     if not (index and isinstance(centre, Param) and isinstance(radius, Param)):
         return None
@@ -147,7 +153,7 @@ def _circle_path(store: Store, node: Predicate, column: Column, centre: Term, ra
 
 
 def _compound_paths(store: Store, conditions: Sequence[Predicate]) -> Iterator[AccessPath]:
-    """Through the leading fields of an index on several."""
+    """Yield the paths that go through the leading fields of an index on several fields."""
     has_several_spans = any(len(index.paths) > 1 for index in store.indexes("order", "compound"))
     for source in sources_in(conditions) if has_several_spans else ():
         for match in index_matches(store, source, conditions):
@@ -156,7 +162,7 @@ def _compound_paths(store: Store, conditions: Sequence[Predicate]) -> Iterator[A
 
 
 def _interval_path(store: Store, conditions: Sequence[Predicate], index: Index) -> AccessPath | None:
-    """The intervals that start by one value and end no sooner than another."""
+    """Return the path to the intervals that start by one value and end no sooner than another."""
     start, end = (
         next((test for test in restrictions(conditions, *ops) if test.column.path == path), None)
         for path, ops in zip(index.paths, (("<", "<="), (">", ">=")), strict=True)
@@ -172,6 +178,7 @@ def _interval_path(store: Store, conditions: Sequence[Predicate], index: Index) 
 
 
 def _union_path(store: Store, node: Or) -> AccessPath | None:
+    """Return the union of the best path for each branch of an OR, or None if some branch has none."""
     possible = [branch for branch in node.parts if not isinstance(branch, Truth) or branch.value]
     found = [next(iter(access_paths(store, conjuncts([branch]))), None) for branch in possible]
     branches = [access for access in found if access]
@@ -189,7 +196,7 @@ def _union_path(store: Store, node: Or) -> AccessPath | None:
 
 
 def access_paths(store: Store, conditions: Sequence[Predicate]) -> list[AccessPath]:
-    """The indexes that could serve the conditions, the most promising first."""
+    """Return the paths through indexes that could serve the conditions, the most promising first."""
     if not conditions:
         return []
     tests = partial(restrictions, conditions)
@@ -210,16 +217,17 @@ def access_paths(store: Store, conditions: Sequence[Predicate]) -> list[AccessPa
 
 
 def _has_primary_key_set(store: Store) -> bool:
-    """Whether its keys are in a sorted set. Until then a large lookup may go through SCAN, which repeats some."""
+    """Return whether the keys are in a sorted set. Until then a large lookup may use SCAN, which repeats some."""
     return bool(store.index("order", store.key_path))
 
 
 def full_scan(store: Store) -> AccessPath:
+    """Return the path that reads every row."""
     return AccessPath("a scan of every row", ALL, lambda _: store.everything(), once=_has_primary_key_set(store))
 
 
 def partition_selector(store: Store, conditions: Sequence[Predicate]) -> Callable[[Params], list[Shard]] | None:
-    """The partitions that can hold matching rows, if the conditions name them."""
+    """Return a function that gives the partitions that can hold matching rows, if the conditions name them."""
     for test in restrictions(conditions, "==", "in"):
         if store.is_partitioned_by(test.column.path):
             values = _equality_values(test)

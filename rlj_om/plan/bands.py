@@ -22,18 +22,18 @@ RowsByKey = dict[Any, list[Any]]
 
 
 class BandProbe(ABC):
-    """What a batch of left rows is looking for. Its keys are distinct, and none is NULL."""
+    """A search for the matches of one batch of left rows. Its keys are distinct, and none is NULL."""
 
     @abstractmethod
     def __init__(self, keys: Collection[Any]) -> None: ...
 
     @abstractmethod
     def parts(self, store: Store, paths: tuple[Path, ...]) -> list[Part]:
-        """The lookup for the rows that may match."""
+        """Return the lookup for the rows that may match."""
 
     @abstractmethod
     def group(self, rows: list[Any], values: Iterable[Any]) -> RowsByKey:
-        """For each key, the rows that may match it. `values` are the rows' own sides of the join."""
+        """Return, for each key, the rows that may match it. `values` are the rows' own sides of the join."""
 
 
 class _PointProbe(BandProbe):
@@ -63,6 +63,7 @@ class _IntervalProbe(BandProbe):
         self.spans = [(key, key) for key in keys]  # each with the key that wants it
 
     def merged(self) -> list[Interval]:
+        """Return the keys' intervals, with those that overlap made one."""
         return intervals.merged(span for span, _ in self.spans)
 
     def parts(self, store: Store, paths: tuple[Path, ...]) -> list[Part]:
@@ -94,6 +95,8 @@ class _CircleProbe(_IntervalProbe):
 
 @dataclass(frozen=True)
 class Band:
+    """A join on an interval or a distance: the terms on each side, and how to search by them."""
+
     probe: type[BandProbe]
     ours: list[Term]  # columns of the table that is being joined
     theirs: list[Term]  # they make a left row's key
@@ -103,7 +106,10 @@ class Band:
 def find_band(
     store: Store, source: Source, conditions: Sequence[Predicate], compared: Sequence[tuple[Any, str, Term, Term]]
 ) -> Band | None:
-    """The band that the conditions describe, if any. `compared` are their links to other tables."""
+    """Return the band that the conditions describe, preferring one with an index.
+
+    `compared` has the conditions' comparisons of this table with others.
+    """
     plain = [(op, own, other) for _, op, own, other in compared if isinstance(own, Column) and not own.reshaped]
     below = [(own, other) for op, own, other in plain if op in ("<", "<=")]
     above = [(own, other) for op, own, other in plain if op in (">", ">=")]

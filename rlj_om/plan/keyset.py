@@ -10,6 +10,7 @@ Position = Sequence[Param | None]  # a row's value of each sort key
 
 
 def after(order: Sequence[SortKey], position: Position) -> tuple[Predicate, ...]:
+    """Return the conditions that a row sorts after `position` in this order. NULL sorts first."""
     ties: list[Predicate] = []
     branches: list[Predicate] = []
     bound: list[Predicate] = []
@@ -31,7 +32,7 @@ def after(order: Sequence[SortKey], position: Position) -> tuple[Predicate, ...]
 
 
 def position_in(conditions: Sequence[Predicate], order: Sequence[SortKey]) -> dict[Term, Param | None] | None:
-    """The position that `after` was given, if it made one of these conditions for this order."""
+    """Return the position that `after` was given, if it made one of these conditions for this order."""
     for condition in conditions:
         match condition:
             case And((Or((*_, And(tests))),)) if len(tests) == len(order):

@@ -19,6 +19,8 @@ class Scan(Node, frozen=True):
 
 
 class UnaryOperator(Node, frozen=True):
+    """An operator that takes the rows of another."""
+
     input: Operator
 
 
@@ -31,6 +33,8 @@ class LogicalJoin(UnaryOperator, frozen=True):
 
 
 class LogicalFilter(UnaryOperator, frozen=True):
+    """The input rows that meet all the conditions."""
+
     conditions: tuple[Predicate, ...]
 
 
@@ -48,11 +52,13 @@ class LogicalGroup(UnaryOperator, frozen=True):
 
 
 class LogicalDistinct(UnaryOperator, frozen=True):
+    """One input row for each value of the terms."""
+
     terms: tuple[Term | Source, ...]
 
 
 class LogicalSort(UnaryOperator, frozen=True):
-    """With `paged`, only the rows within the offset and the limit, which are given when it runs."""
+    """The rows in order. With `paged`, only those within the offset and the limit, which are given when it runs."""
 
     keys: tuple[nodes.SortKey, ...]
     paged: bool
@@ -65,6 +71,8 @@ class LogicalInclude(UnaryOperator, frozen=True):
 
 
 class LogicalProject(UnaryOperator, frozen=True):
+    """The selected terms of each row."""
+
     terms: tuple[Term | Source, ...]
 
 
@@ -80,7 +88,7 @@ def _filtered(tree: Operator, conditions: tuple[Predicate, ...]) -> Operator:
 
 
 def from_and_where(spec: Spec) -> Operator:
-    """The operators of FROM and WHERE."""
+    """Return the operators of the query's FROM and WHERE clauses."""
     tree: Operator = Scan(spec.root)
     if spec.nearest:
         tree = LogicalNearest(_filtered(tree, spec.nearest.among), spec.nearest._replace(among=()))
@@ -90,7 +98,7 @@ def from_and_where(spec: Spec) -> Operator:
 
 
 def build(spec: Spec) -> Operator:
-    """The operators of a resolved query, in the order that SQL defines."""
+    """Return the operators of a resolved query, in the order that SQL defines."""
     tree = from_and_where(spec)
     if spec.grouped:
         aggregates = nodes.aggregates_in((spec.select, spec.order, spec.having))
@@ -105,11 +113,13 @@ def build(spec: Spec) -> Operator:
 
 
 def operators_from_bottom(tree: Operator) -> list[Operator]:
-    """From the first table up."""
+    """List the tree's operators, from the scan of the first table up."""
     return [*operators_from_bottom(tree.input), tree] if isinstance(tree, UnaryOperator) else [tree]
 
 
 class JoinedTable(NamedTuple):
+    """One table of a join graph, and whether it is left-joined."""
+
     scan: Scan
     outer: bool = False
     on: tuple[Predicate, ...] = ()  # of an outer join
@@ -129,6 +139,7 @@ class JoinGraph(NamedTuple):
 
 
 def join_graph(tree: Operator) -> JoinGraph:
+    """Flatten the tree's joins and filters into a graph, so that the tables can be joined in any order."""
     tables: list[JoinedTable] = []
     conditions: list[Predicate] = []
     nearest, rest = None, operators_from_bottom(tree)
@@ -150,6 +161,7 @@ def join_graph(tree: Operator) -> JoinGraph:
 
 
 def describe(operator: Operator) -> str:
+    """Return the operator's line in a printed plan."""
     match operator:
         case Scan(source, conditions):
             return f"Scan {source.name}{wording.keeping(conditions)}"
@@ -173,7 +185,7 @@ def describe(operator: Operator) -> str:
 
 
 def lines(tree: Operator) -> Iterator[str]:
-    """The tree as text, each operator above its inputs."""
+    """Yield the tree as text, each operator above its inputs."""
     yield describe(tree)
     inputs = (
         (tree.input, tree.right)

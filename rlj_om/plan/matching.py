@@ -42,6 +42,7 @@ _MOST_ENDS = 10_000  # of the spans that one script counts
 
 
 def index_label(store: Store, index: Index | None) -> str:
+    """Return what `explain()` calls the index. None stands for the primary key."""
     if index is None or (index.form == "order" and len(index.paths) == 1 and store.is_key(index.paths[0])):
         return "the primary key"
     names = {"search": "RediSearch index", "vector": "RediSearch vector index", "bucket": "buckets"}
@@ -49,12 +50,13 @@ def index_label(store: Store, index: Index | None) -> str:
 
 
 def is_unique(store: Store, *paths: Path) -> bool:
-    """Whether no two rows have the same values, none NULL, in all of these fields."""
+    """Return whether no two rows can have the same values, none NULL, in all of these fields."""
     rules = (rule for rule in store.record.rules if rule.kind == "unique")
     return any(map(store.is_key, paths)) or any(set(rule.paths) <= set(paths) for rule in rules)
 
 
 def _bound_for(test: Restriction, field: SortedField) -> Bound:
+    """Return a function that gives the spans of an index field that pass the test."""
     op, number = test.op, test.number
     if op == "!=":
         return lambda head, params: [field.compared(head, side, params[number]) for side in "<>"]
@@ -67,7 +69,7 @@ def _bound_for(test: Restriction, field: SortedField) -> Bound:
 
 
 class IndexMatch:
-    """What one index can do for some conditions. Its spans hold exactly the rows that meet those it `serves`."""
+    """A sorted index fitted to some conditions. Its spans hold exactly the rows that meet the ones in `serves`."""
 
     def __init__(
         self, index: SortedIndex, columns: list[Column], conditions: Sequence[Predicate], key: Column | None
@@ -87,6 +89,7 @@ class IndexMatch:
         self.fixed = len(self._equal)
 
     def _match_equality(self, column: Column, field: SortedField, key: Column | None) -> bool:
+        """Hold the field to the join's key or to an equality's values. Return whether there was one."""
         if column is key:
             self.keyed = True
             self._equal.append((field, join_key_values))
@@ -119,6 +122,7 @@ class IndexMatch:
         return is_unique(self.index.store, *paths) and not restrictions(self.serves, "null")
 
     def spans(self, params: Params, key: Any = None) -> Spans:
+        """Return the low and high end of each span to read, in one flat list. `key` is a join's key."""
         spans = [WHOLE]
         for field, values in self._equal:
             spans = [
@@ -135,14 +139,16 @@ class IndexMatch:
         return ends
 
     def rows(self, params: Params) -> list[Part]:
+        """Return the lookup for all the rows in the spans."""
         return self.index.rows(self.spans(params))
 
     def counted(self, params: Params, keys: Sequence[Any]) -> Counted | None:
+        """Return a request to count the rows of each key, or None if that needs too many spans."""
         spans = [self.spans(params, key) for key in keys]
         return {"index": self.index.name, "spans": spans} if sum(map(len, spans)) <= _MOST_ENDS else None
 
     def varying_sort_keys(self, keys: Sequence[SortKey]) -> list[SortKey]:
-        """The sort keys that can differ within a span."""
+        """Return the sort keys whose values can differ within one span."""
         left: list[SortKey] = []
         held = [test.column for test in restrictions(self.conditions, "==", "null") if not test.column.many]
         for key in keys:
@@ -151,7 +157,7 @@ class IndexMatch:
         return left
 
     def order(self, keys: Sequence[SortKey]) -> IndexOrder:
-        """How the rows of a span stand to this order."""
+        """Return how far, and in which direction, the index's order within a span agrees with the sort keys."""
         left, rest = (
             self.varying_sort_keys(keys),
             list(zip(self.columns, self.index.fields, strict=False))[self.fixed :],
@@ -171,6 +177,7 @@ class IndexMatch:
 def _usable_columns(
     index: SortedIndex, source: Source, known: dict[Path, tuple[str, ...]], conditions: Sequence[Predicate]
 ) -> list[Column]:
+    """Return the model's columns for the index's leading fields, or none if the index may lack wanted rows."""
     columns = []
     for path in index.index.paths:
         if index.store.is_key(path):
@@ -188,7 +195,10 @@ def _usable_columns(
 def index_matches(
     store: Store, source: Source, conditions: Sequence[Predicate], key: Column | None = None
 ) -> Iterator[IndexMatch]:
-    """One for each index that has every row, the shortest first. With `key`, those that can look a join's key up."""
+    """Yield a match for each index that has every row, the shortest first.
+
+    With `key`, yield only those that can look up a join's key in that column.
+    """
     known = {column.path: column.names for column in source.table.columns if not column.reshaped}
     for index in sorted(sorted_indexes(store), key=lambda index: len(index.fields)):
         columns = _usable_columns(index, source, known, conditions)
@@ -197,7 +207,7 @@ def index_matches(
 
 
 def single_column_match(store: Store, column: Column, conditions: Sequence[Predicate]) -> IndexMatch | None:
-    """With the index on this column alone. That of a list has an entry for each item."""
+    """Return the match with the index on this column alone. A list's index has an entry for each item."""
     index = store.index("order", column.path)
     return IndexMatch(SortedIndex(store, index), [column], conditions, None) if index else None
 
@@ -211,6 +221,7 @@ class IndexCounter(NamedTuple):
 
 
 def index_counter(store: Store, scan: Scan, key: Column | None = None) -> IndexCounter | None:
+    """Return a way to count the scan's rows in an index, in all or for each value of `key`, if there is one."""
     if not store.reads_as_indexed(scan.source.table):
         return None
     if not (scan.conditions or key):

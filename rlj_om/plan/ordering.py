@@ -27,7 +27,7 @@ OrderedMatch = tuple[IndexMatch, IndexOrder]
 
 
 def _best_for_order(found: list[OrderedMatch]) -> OrderedMatch | None:
-    """Of those that help with the order, the one that serves the most conditions, and then the most of the order."""
+    """Choose, of the matches that help with the order, the one that serves most conditions and then most keys."""
     helping = [(match, order) for match, order in found if order.depth > match.fixed or (order.total and match.fixed)]
     return max(
         helping,
@@ -39,7 +39,7 @@ def _best_for_order(found: list[OrderedMatch]) -> OrderedMatch | None:
 def _exact_match(
     store: Store, scan: Scan, keys: Sequence[SortKey], join_key: Column | None = None
 ) -> OrderedMatch | None:
-    """An index whose spans hold just the rows that the scan wants, in about their order."""
+    """Find an index whose spans hold just the rows that the scan wants, in about their order."""
     found = (
         index_matches(store, scan.source, scan.conditions, join_key)
         if store.reads_as_indexed(scan.source.table)
@@ -51,7 +51,7 @@ def _exact_match(
 def _ordered_path(
     match: IndexMatch, order: IndexOrder, description: str, position: dict[Term, Param | None] | None = None
 ) -> AccessPath:
-    """Reads a match's one span in an order: from its start, or from the position of a keyset page."""
+    """Return a path that reads a match's one span in order, from its start or from a keyset page's position."""
     index, sorted_by = match.index, match.columns[match.fixed : order.depth]
 
     def parts(params: Params) -> list[Part]:
@@ -65,7 +65,7 @@ def _ordered_path(
 
 
 def in_order(store: Store, scan: Scan, keys: Sequence[SortKey]) -> AccessPath | None:
-    """A path that reads a table in the order of the first sort keys, so as to stop early."""
+    """Return a path that reads a table in the order of the first sort keys, so that reading can stop early."""
     match keys[0]:
         case SortKey(ScalarCall(functions.DISTANCE, (Column() as column, Param(centre))), False):
             return _nearest_first(store, scan, column, centre)
@@ -82,7 +82,7 @@ def in_order(store: Store, scan: Scan, keys: Sequence[SortKey]) -> AccessPath | 
 
 
 def _in_order_with_nulls_moved(store: Store, scan: Scan, column: Column, descending: bool) -> AccessPath | None:
-    """The NULLs of an ascending order last, or those of a descending one first. They are a span of their own."""
+    """Return a path with NULLs last if ascending, or first if descending. They are a span of their own."""
     present = in_order(store, Scan(scan.source, (*scan.conditions, Not(IsNull(column)))), [SortKey(column, descending)])
     found = index_matches(store, scan.source, (IsNull(column), *scan.conditions))
     fitting = [match for match in found if IsNull(column) in match.serves and not match.has_several_spans]
@@ -103,7 +103,7 @@ def _in_order_with_nulls_moved(store: Store, scan: Scan, column: Column, descend
 
 
 def page_by_rank(store: Store, scan: Scan, keys: Sequence[SortKey]) -> AccessPath | None:
-    """A path that reads just the rows within an offset and a limit, where they are the query's results."""
+    """Return a path that reads just the rows within an offset and a limit, where they are the query's results."""
     fit = _exact_match(store, scan, keys)
     if not fit:
         return None
@@ -126,7 +126,7 @@ def page_by_rank(store: Store, scan: Scan, keys: Sequence[SortKey]) -> AccessPat
 def first_rows_per_key(
     store: Store, scan: Scan, join_key: Column, keys: Sequence[SortKey], limit: int
 ) -> tuple[IndexMatch, Callable[[Params, Sequence[Any]], list[Part]]] | None:
-    """For each of a join's keys, the lookup of its first rows in an order."""
+    """Return an index and a function that looks up the first `limit` rows, in order, of each of a join's keys."""
     fit = _exact_match(store, scan, keys, join_key) if 0 < limit <= MOST_RANKED else None
     if not fit:
         return None
@@ -137,7 +137,7 @@ def first_rows_per_key(
 
 
 def min_max_path(store: Store, scan: Scan, wanted: Sequence[Aggregate], otherwise: AccessPath) -> AccessPath | None:
-    """A path that reads just the rows with the least and the greatest values, where no others are wanted."""
+    """Return a path that reads just the ends of indexes, if every aggregate is an indexed column's MIN or MAX."""
     ends = []
     for item in wanted:
         if item.function not in (aggregates.MIN, aggregates.MAX) or not isinstance(item.term, Column):
@@ -156,6 +156,7 @@ def min_max_path(store: Store, scan: Scan, wanted: Sequence[Aggregate], otherwis
 
 
 def _nearest_first(store: Store, scan: Scan, column: Column, centre: int) -> AccessPath | None:
+    """Return a path that reads ever wider circles round a point. `centre` is its parameter's number."""
     path, nulls = column.path, single_column_match(store, column, [IsNull(column)])
     if not nulls or column.source is not scan.source or column.many or column.reshaped:
         return None

@@ -1,4 +1,8 @@
-"""The compiled functions that group, sort and project joined rows."""
+"""Compiles the functions that group, sort and project joined rows.
+
+In the generated code `r` is a row, `rs` a batch of rows, `v` a value, and `s` a group's state: its first row,
+and then two places for each aggregate.
+"""
 
 from collections.abc import Callable, Sequence
 from decimal import localcontext
@@ -15,7 +19,7 @@ Weights = Callable[[Aggregate], tuple[str, str]]  # see Summary.weights
 
 
 def _accumulator(code: CodeBuilder, node: Aggregate, at: int, weights: Weights) -> tuple[str, list[str], str]:
-    """For an aggregate kept at s[at] and the next: its first state, the lines that add a row, and its result."""
+    """Return the source of an aggregate kept at s[at] and s[at + 1]: its first state, its update and its result."""
     convert = node.term and value_converter(node.term)
     names = {"a": f"s[{at}]", "b": f"s[{at + 1}]", "plain": f"{code.constant(convert)}(v)" if convert else "v"}
     names["rows"], times = weights(node)
@@ -36,7 +40,10 @@ def compile_grouping(
     within: list[str],
     weights: Weights,
 ) -> tuple[Bind, Bind]:
-    """A Group step's functions, for rows of this width. `within` is a subquery's place for its outer row's number."""
+    """Compile a function that adds rows to groups, and one that turns the groups into result rows.
+
+    The rows have `width` items. In a subquery, `within` has the place of the outer row's number.
+    """
     parts = [_accumulator(code, node, 1 + 2 * number, weights) for number, node in enumerate(aggregates)]
     state, results = "".join(f", {start}" for start, _, _ in parts), tuple_of(result for _, _, result in parts)
     items = [*within, *map(code.plain, keys)]
@@ -56,6 +63,7 @@ def compile_grouping(
 
 
 def compile_sort(code: CodeBuilder, order: Sequence[SortKey]) -> Sorter:
+    """Compile an order into stable sorts, one for each run of keys in the same direction, the last run first."""
     passes = []
     for descending, sorts in groupby(order, key=lambda sort: sort.descending):
         items = []
@@ -69,5 +77,6 @@ def compile_sort(code: CodeBuilder, order: Sequence[SortKey]) -> Sorter:
 def compile_row_key(
     code: CodeBuilder, terms: Sequence[Term | Source], within: Sequence[str] = (), fold: bool = True
 ) -> Bind:
+    """Compile a function from a row to a hashable tuple of the terms' values. A model counts as its key."""
     items = [code.plain(term.key if isinstance(term, Source) else term, fold) for term in terms]
     return code.function("r", f"return {tuple_of([*within, *items])}")

@@ -1,4 +1,4 @@
-"""From logical operators to steps: the order of the joins, and where each condition and subquery is evaluated."""
+"""Turns logical operators into steps: orders the joins, and places each condition and subquery."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,6 +19,7 @@ def rewritten_join_graph(tree: Operator) -> logical.JoinGraph:
 
 
 def _remove_matching(pool: list[Predicate], wanted: Callable[[Predicate], bool]) -> list[Predicate]:
+    """Remove the wanted conditions from the pool, and return them."""
     taken = list(filter(wanted, pool))
     pool[:] = [condition for condition in pool if condition not in taken]
     return taken
@@ -31,8 +32,10 @@ def _first(values: list[Any]) -> Any:
 class PlanBuilder(TableStepBuilder):
     # Joins and filters
 
+    """Lays out all the steps of a plan. In the code that it compiles, `r` is a row and `rs` a batch of rows."""
+
     def join_all(self, tables: Sequence[JoinedTable], conditions: Sequence[Predicate]) -> None:
-        """Adds the tables, cheapest first. Each condition goes to the first step that can evaluate it."""
+        """Join the tables, cheapest first. Each condition goes to the first step that can evaluate it."""
         waiting, pool = list(tables), list(conditions)
         self.filter(_remove_matching(pool, self._can_evaluate))
         while waiting:
@@ -48,11 +51,12 @@ class PlanBuilder(TableStepBuilder):
     def limit_matches_per_key(
         self, graph: logical.JoinGraph, order: Sequence[nodes.SortKey], count: int | None
     ) -> None:
-        """Only so many of each row's matches will be used, which a lone join can take from an index."""
+        """Note that only `count` of each row's matches are used, which a lone join can take from an index."""
         lone = len(graph.tables) == len(graph.conditions) == 1 and not has_subquery(graph.conditions)
         self.first_rows = (order, count) if lone and count is not None else None
 
     def _can_evaluate(self, tree: Any, *more: Source) -> bool:
+        """Return whether the rows so far, with the tables in `more`, hold all that the tree names."""
         return sources_in(tree) <= {*self.positions, *more}
 
     def _cost(self, table: JoinedTable, pool: list[Predicate]) -> tuple[int, bool]:
@@ -74,6 +78,7 @@ class PlanBuilder(TableStepBuilder):
             self.filtered = True
 
     def _left_join(self, table: JoinedTable) -> None:
+        """Add a left join, with nested steps if its conditions have a subquery."""
         if has_subquery(table.on):
             inner, description = self.branch(), f"Left join {table.source.name}"
             inner.join_all([JoinedTable(table.scan)], table.on)
@@ -86,7 +91,7 @@ class PlanBuilder(TableStepBuilder):
         self.outer.add(table.source)
 
     def narrow(self, source: Source) -> None:
-        """Drops all of each row but `source`, and its repeats."""
+        """Add a step that keeps only `source` of each row, and each of its rows once."""
         description = f"Keep each {source.name} once"
         self.steps.append(
             steps.NarrowStep(position=self.positions[source], key=source.table.key.of, description=description)
@@ -96,7 +101,7 @@ class PlanBuilder(TableStepBuilder):
     # Subqueries
 
     def add_subqueries(self, tree: Any) -> None:
-        """Gives the rows a position for each subquery in the tree that has none yet."""
+        """Add a step, and a position in the rows, for each subquery in the tree that has none yet."""
         for item in walk(tree, lambda item: isinstance(item, Subquery) or self._has_position(item)):
             if isinstance(item, Subquery) and not self._has_position(item):
                 plain = isinstance(item, Exists) and item.spec.plain
@@ -107,6 +112,7 @@ class PlanBuilder(TableStepBuilder):
         return isinstance(item, nodes.Node) and item in self.positions
 
     def _semi_join(self, spec: nodes.Spec) -> steps.SemiJoinStep:
+        """Build the step for a plain exists(). A lone join on an equality fetches only one match for each key."""
         inner, graph = self.branch(), rewritten_join_graph(logical.from_and_where(spec))
         inner.usages = summaries.usages(graph, only_exists=True)
         inner.join_all(graph.tables, graph.conditions)
@@ -120,6 +126,7 @@ class PlanBuilder(TableStepBuilder):
         return steps.SemiJoinStep(steps=inner.steps, description=f"Find whether each row has a {wording.tables(spec)}")
 
     def _subselect(self, query: Subquery) -> steps.SubqueryStep:
+        """Build the step that works out a correlated subquery for each row."""
         inner, graph, number = self.branch(), rewritten_join_graph(logical.build(query.spec)), f"r[{self.width}]"
         inner.filtered = True  # by the rows that repeat a key
         inner.usages = summaries.usages(graph)
@@ -146,7 +153,11 @@ class PlanBuilder(TableStepBuilder):
     def add_operators(
         self, operators: Sequence[Operator], within: list[str], ordered: AccessPath | None = None, bare: bool = False
     ) -> None:
-        """In a subquery, `within` is the place of the outer row's number: each has its own groups and repeats."""
+        """Add the steps for the operators above the joins.
+
+        In a subquery, `within` has the place of the outer row's number, since each has its own groups and repeats.
+        `ordered` is the root's path if that gives rows in order. With `bare`, results are single items.
+        """
         for operator in operators:
             description = logical.describe(operator)
             match operator:
@@ -186,6 +197,7 @@ class PlanBuilder(TableStepBuilder):
                     self.steps.append(steps.ProjectStep(results=results))
 
     def _weights(self, aggregate: nodes.Aggregate | None) -> tuple[str, str]:
+        """Return the source of `Summary.weights` for the aggregate: both are 1 unless a summary is read."""
         fetch = self.summarized
         if not (fetch and fetch.summary):
             return "1", "1"
@@ -194,6 +206,7 @@ class PlanBuilder(TableStepBuilder):
     def _group(
         self, keys: Sequence[nodes.Term], aggregates: Sequence[nodes.Aggregate], within: list[str], description: str
     ) -> None:
+        """Add the step that groups the rows, and give each aggregate a position after the group's first row."""
         self.add_subqueries((keys, aggregates))
         add, finish = output.compile_grouping(self.code(), keys, aggregates, self.width, within, self._weights)
         summary = self.summarized.summary if self.summarized and not (self.steps or within) else None
@@ -212,6 +225,7 @@ class PlanBuilder(TableStepBuilder):
         self.filtered = True
 
     def _project(self, terms: Sequence[nodes.Term | Source], bare: bool) -> None:
+        """Add the step that picks out the selected terms, unless the rows are just those already."""
         self.add_subqueries(terms)
         code = self.code()
         items = list(map(code.value, terms))
@@ -220,6 +234,7 @@ class PlanBuilder(TableStepBuilder):
             self.steps.append(steps.ProjectStep(results=results))
 
     def _include(self, include: nodes.IncludeClause, owner: int, fetch: ReadStep | None) -> IncludeStep:
+        """Build the step that loads a relation, and those nested in it, for the model at position `owner`."""
         inner = PlanBuilder(self.stores, self.parsers)
         inner.filtered = self.filtered
         inner.place(include.parent, fetch)

@@ -41,6 +41,7 @@ class JoinComparison(NamedTuple):
 
 
 def join_comparisons(source: Source, conditions: Iterable[Predicate]) -> list[JoinComparison]:
+    """Return the conditions that compare a term of `source` with one of other tables, with `source` on the left."""
     found = []
     for test in conditions:
         if isinstance(test, Compare) and not (is_list(test.left) or has_subquery(test)):
@@ -54,7 +55,7 @@ def join_comparisons(source: Source, conditions: Iterable[Predicate]) -> list[Jo
 
 
 def lookup_rank(store: Store, term: Term) -> int:
-    """How well the table can be looked up by a term."""
+    """Return the rank of looking a table up by this term. A lower rank means fewer rows for each value."""
     if not isinstance(term, Column) or term.reshaped:
         return access.ALL
     if store.is_key(term.path):
@@ -77,7 +78,7 @@ def _describe_with_summary(fetch: ReadStep, description: str) -> str:
 
 
 class TableStepBuilder:
-    """Steps being laid out, and what each position of their rows holds so far."""
+    """Lays out the steps that read tables, and tracks what each position of their rows holds."""
 
     def __init__(self, stores: Mapping[Table, Store], parsers: Parsers) -> None:
         self.stores = stores
@@ -94,7 +95,7 @@ class TableStepBuilder:
         self.first_rows: tuple[Sequence[SortKey], int] | None = None  # in this order, all that a join needs of a key
 
     def branch(self) -> Self:
-        """For steps that run from this one's rows, each with its number added."""
+        """Return a builder for nested steps, which get this one's rows with each row's number added."""
         other = copy.copy(self)
         other.steps, other.outer, other.width = [], set(self.outer), self.width + 1
         other.usages, other.summarized, other.first_rows = {}, None, None
@@ -102,15 +103,18 @@ class TableStepBuilder:
         return other
 
     def code(self, extra: Mapping[Any, str] | None = None) -> CodeBuilder:
+        """Return a code builder that finds each placed item at its position in the row `r`."""
         return CodeBuilder({**{item: f"r[{n}]" for item, n in self.positions.items()}, **(extra or {})}, self.outer)
 
     def place(self, item: Any, fetch: ReadStep | None = None) -> None:
+        """Give a table, subquery or aggregate the next position in the rows."""
         self.positions[item] = self.width
         self.width += 1
         if fetch:
             self.fetches[item] = fetch
 
     def _read_step_fields(self, scan: Scan, lookup: AccessPath | None = None) -> dict[str, Any]:
+        """Return the fields that every step that reads a table has. By default it takes the best path."""
         source, conditions = scan.source, scan.conditions
         store, code = self.stores[source.table], CodeBuilder({source: "x"})
         keep = code.function("xs", f"return [x for x in xs if {code.all_of(conditions)}]") if conditions else None
@@ -126,6 +130,7 @@ class TableStepBuilder:
         }
 
     def start(self, scan: Scan, lookup: AccessPath) -> ReadStep:
+        """Return the step that reads the first table through this path, and place that table."""
         root = ReadStep(**self._read_step_fields(scan, lookup))
         self.root_rank = lookup.rank
         if lookup.rank > access.FEW and not lookup.ranked_parts:
@@ -137,13 +142,13 @@ class TableStepBuilder:
         return root
 
     def _summarize(self, fetch: ReadStep, scan: Scan, key: Column | None, whole: bool) -> None:
-        """Has the step read groups of rows, if it can and no other does."""
+        """Have the step read groups of rows from the indexes, if it can and no other step does."""
         if not self.summarized and (usage := self.usages.get(scan.source)):
             fetch.summary = summaries.best_summary(fetch.store, scan, usage, key, whole)
             self.summarized = fetch if fetch.summary else None
 
     def _look_up(self, step: JoinStep, scan: Scan, column: Column, alone: bool) -> Index | None:
-        """Chooses the index in which a join looks its keys up. With `alone`, that equality is all that links it."""
+        """Choose the index in which a join looks its keys up. With `alone`, that equality is all that links it."""
         store = step.store
         if store.is_key(column.path):
             return None
@@ -218,6 +223,7 @@ class TableStepBuilder:
         self.filtered |= bool(scan.conditions or rest)
 
     def _summarize_join(self, step: JoinStep, scan: Scan, key: Column | None) -> None:
+        """Have a join read a summary, unless fetching one match for each row is cheaper."""
         usage = self.usages.get(scan.source)
         if usage and usage.any_row and not scan.conditions:
             # Whether each row has a match is found in the script that reads them: for a few, or where that is cheap.
@@ -227,7 +233,7 @@ class TableStepBuilder:
         self._summarize(step, scan, key, whole=step.how == "load" or self.root_rank == access.ALL)
 
     def _prefetch(self, join: JoinStep, key: Term) -> bool:
-        """Has the script that fetches the left rows fetch their matches too, where it can."""
+        """Have the script that fetches the left rows fetch their matches too. Return whether it can."""
         if not isinstance(key, Column) or len(key.names) > 1 or key.path.fold or key.reshaped or join.convert:
             return False
         leader, part = self.fetches.get(key.source), join.store.prefetch_part(join.paths[0])

@@ -47,7 +47,7 @@ Stores = Mapping[Table, Store]
 
 
 class ExistsExit(NamedTuple):
-    """How a plan that starts inside an exists() gets out of it."""
+    """The joins by which a plan that starts inside an exists() reaches the enclosing query."""
 
     condition: Exists
     inner: JoinGraph
@@ -55,6 +55,8 @@ class ExistsExit(NamedTuple):
 
 
 class StartingPoint(NamedTuple):
+    """A table to read first, and the access path to read it by."""
+
     scan: Scan
     access: AccessPath
     exit: ExistsExit | None = None
@@ -128,11 +130,12 @@ def _as_parent_and_children(general: PagedPlan) -> ParentAndChildrenPlan | None:
 
 
 def _only_scan(graph: JoinGraph) -> Scan | None:
-    """The scan whose rows all reach the operators above, if the query reads nothing else."""
+    """Return the scan whose rows all reach the operators above, if the query reads nothing else."""
     return None if graph.tables[1:] or graph.conditions or graph.nearest else graph.tables[0].scan
 
 
 def shards_by_slot(stores: Iterable[Store]) -> dict[int, list[Shard]]:
+    """Return all the shards of these tables, by cluster slot."""
     return group_by_slot(dict.fromkeys([shard for store in stores for shard in store.shards]))
 
 
@@ -201,7 +204,7 @@ def _shortlist(starts: list[StartingPoint], ordered: StartingPoint | None) -> li
 
 
 def _exact_start(graph: JoinGraph, stores: Stores, others: list[StartingPoint]) -> StartingPoint | None:
-    """One that reads only the rows of a page, or only those with the least and the greatest values."""
+    """Return a start that reads only the rows of a page, or only those with the least and the greatest values."""
     if not (scan := _only_scan(graph)):
         return None
     store, lookup = stores[scan.source.table], None
@@ -232,7 +235,7 @@ def _starts_in_exists(graph: JoinGraph, stores: Stores, goals: set[Source]) -> I
 def _join_path(
     first: Source, through: set[Source], goals: set[Source], graph: JoinGraph, stores: Stores
 ) -> list[Source]:
-    """The fewest tables that lead from `first` to a goal, each looked up by a key of the one before."""
+    """Find the fewest tables that lead from `first` to a goal, each looked up by a key of the one before."""
     paths, left = [[first]], (through | goals) - {first}
     for path in paths:
         for link in join_comparisons(path[-1], graph.conditions):
@@ -247,6 +250,7 @@ def _join_path(
 
 
 def _vector_start(nearest: NearestClause, graph: JoinGraph, stores: Stores) -> StartingPoint:
+    """Return the start for a nearest-neighbour search, or raise if the table cannot serve one."""
     column = nearest.column
     store = stores[column.source.table]
     if column.source.table.hashes:  # it has no vector index, so each row is measured
@@ -263,7 +267,7 @@ def _vector_start(nearest: NearestClause, graph: JoinGraph, stores: Stores) -> S
 
 
 def _parsers(spec: Spec, stores: Stores) -> Parsers:
-    """Models for the sources that are returned. For the others, only the fields that the query uses."""
+    """Return a function that gives each source's parser: of models if they are returned, or else of the used fields."""
     items = list(walk(spec))
     whole = set() if spec.counting else {term for term in spec.select if isinstance(term, Source)}
     whole |= {item.joins[-1].source for item in items if isinstance(item, IncludeClause)}

@@ -31,15 +31,20 @@ Scope = tuple[Source, ...]
 
 
 def resolve(spec: Spec) -> Spec:
+    """Return the query with join keys, columns and tie-breakers filled in. Raise QueryError if it makes no sense."""
     return _Resolver().query(spec, ())
 
 
 def tables_in(spec: Spec) -> list[Table]:
+    """List the tables that the query and its subqueries name, each once."""
     return list(dict.fromkeys(item.table for item in walk(spec) if isinstance(item, Source)))
 
 
 class _Resolver:
-    """As in SQL, a subquery's table hides an outer one of its name. Here it gets a source of its own instead."""
+    """Resolves one query and its subqueries.
+
+    As in SQL, a subquery's table hides an outer one of the same name, so it is given a source of its own.
+    """
 
     def __init__(self) -> None:
         self.used: set[Source] = set()
@@ -79,6 +84,7 @@ class _Resolver:
         return resolved._replace(includes=tuple(map(self._include, includes)), nearest=nearest)
 
     def _subquery(self, given: Subquery, scope: Scope) -> Subquery:
+        """Resolve a subquery that can see the sources in `scope`."""
         if (given, scope) not in self.subqueries:
             spec = given.spec
             visible = tuple(source for source in scope if source not in spec.sources)
@@ -95,6 +101,8 @@ class _Resolver:
         return self.subqueries[given, scope]
 
     def _terms(self, tree: Any, scope: Scope, conditions: Sequence[Predicate]) -> Any:
+        """Resolve the subqueries and search scores in the tree, and check that its columns are in scope."""
+
         def change(item: Any) -> Any:
             if isinstance(item, ScalarCall) and item.function is functions.SCORE:
                 return _with_search_words(item, conditions)
@@ -109,6 +117,7 @@ class _Resolver:
         return tuple(self._terms(tuple(conjuncts(conditions)), scope, conditions))
 
     def _joins(self, joins: Sequence[JoinClause], root: Source, outer: Scope) -> tuple[JoinClause, ...]:
+        """Resolve the joins in turn, adding the foreign key's equality where one is meant."""
         scope, resolved = [root], []
         for source, is_outer, on, by_key in joins:
             if source in scope:
@@ -120,6 +129,7 @@ class _Resolver:
         return tuple(resolved)
 
     def _include(self, include: IncludeClause) -> IncludeClause:
+        """Resolve an included relation's joins, its order and the includes nested in it."""
         sources = tuple(join.source for join in include.joins)
         self.used.update((include.parent, *sources))
         # Its conditions may name the row that it is loaded for, unless that table is also the related one.
@@ -142,6 +152,8 @@ class _Resolver:
 
 
 def _renamed(tree: Any, old: Source, new: Source) -> Any:
+    """Return the tree with one source, and its columns, replaced by another's."""
+
     def change(item: Any) -> Any:
         if isinstance(item, Column) and item.source is old:
             return new.key if item is old.key else new.column(*item.names)
@@ -151,7 +163,7 @@ def _renamed(tree: Any, old: Source, new: Source) -> Any:
 
 
 def _is_needless_null_key(sort: SortKey, joins: Sequence[JoinClause], where: Sequence[Predicate], outer: Scope) -> bool:
-    """Whether the key only moves the NULLs of a column that has none. Without it, an index can give the order."""
+    """Return whether the key only moves the NULLs of a column that has none, and so hides an index's order."""
     column = (
         sort.term.args[0] if isinstance(sort.term, ScalarCall) and sort.term.function is functions.IS_NULL else None
     )
@@ -164,7 +176,7 @@ def _is_needless_null_key(sort: SortKey, joins: Sequence[JoinClause], where: Seq
 def _with_foreign_key(
     source: Source, conditions: tuple[Predicate, ...], others: Sequence[Source]
 ) -> tuple[Predicate, ...]:
-    """A join's conditions, with the foreign key's equality unless they state it."""
+    """Return a join's conditions, with the foreign key's equality unless they state it. Raise if it is unclear."""
     tests = [item for item in walk(conditions, _is_test) if _is_test(item)]
     links = [test for test in tests if source in (named := sources_in(test)) and len(named) > 1]
     equalities = [test for test in links if isinstance(test, Compare) and test.op == "=="]
@@ -196,6 +208,7 @@ def _is_test(item: Any) -> bool:
 
 
 def foreign_keys(child: Source, parent: Source) -> list[tuple[Column, Column]]:
+    """Return a pair of columns, the child's and the parent's key, for each foreign key between the two."""
     found = [ref for ref in child.table.references if ref.parent.prefix == parent.table.prefix]
     return [(child.column(*reference.column.names), parent.key) for reference in found]
 
@@ -218,7 +231,7 @@ def _check_no_aggregates(tree: Any) -> None:
 
 
 def _check_not_hidden(spec: Spec, scope: Scope) -> None:
-    """A field compared with itself was meant to be the outer row's on one side."""
+    """Refuse a field compared with itself, which was meant to be the outer row's on one side."""
     for test in walk(spec.where, nodes.is_subquery):
         column = test.left if isinstance(test, Compare) and test.left is test.right else None
         if isinstance(column, Column) and column.source in scope and column.source in spec.sources:
@@ -229,14 +242,14 @@ def _check_not_hidden(spec: Spec, scope: Scope) -> None:
 
 
 def _check_own_aggregates(tree: Any, own: Scope) -> None:
-    """In SQL, one of only an outer query's fields would aggregate that query's rows."""
+    """Refuse an aggregate of only an outer query's fields. In SQL it would aggregate that query's rows."""
     for term in nodes.aggregates_in(tree):
         if (named := sources_in(term)) and named.isdisjoint(own):
             raise QueryError(f"{wording.term(term)} names no field of its subquery. Move it to the outer query.")
 
 
 def _undetermined(tree: Any, given: Sequence[Any]) -> Iterator[Aggregate | Column | Source]:
-    """The fields, models and aggregates in the tree whose values do not follow from the given terms'."""
+    """Yield the fields, models and aggregates in the tree whose values do not follow from the given terms'."""
     for item in walk(tree, lambda item: item in given or isinstance(item, Aggregate | Subquery)):
         if isinstance(item, Aggregate) and item not in given:
             yield item
@@ -248,6 +261,7 @@ def _undetermined(tree: Any, given: Sequence[Any]) -> Iterator[Aggregate | Colum
 
 
 def _check_grouped(tree: Any, group: Sequence[Any]) -> None:
+    """Refuse a term that is neither aggregated nor determined by the group's keys."""
     for term in _undetermined(tree, group):
         if not isinstance(term, Aggregate):
             key = nodes.source_in(term).key
@@ -258,6 +272,7 @@ def _check_grouped(tree: Any, group: Sequence[Any]) -> None:
 
 
 def _check_distinct(order: tuple[SortKey, ...], select: Sequence[Any]) -> None:
+    """Refuse a sort key that can differ among the rows that distinct() merges."""
     for term in _undetermined(order, select):
         raise QueryError(
             f"distinct() merges rows that differ in {wording.term(term)}, so they cannot be sorted by it. "
@@ -266,6 +281,7 @@ def _check_distinct(order: tuple[SortKey, ...], select: Sequence[Any]) -> None:
 
 
 def _check_includes(includes: Sequence[IncludeClause], select: Sequence[Any], scope: Scope) -> None:
+    """Refuse an include whose owner is not among the selected models."""
     for owner, name, *_ in includes:
         if owner not in select:
             nest = "Nest it in the relation that leads there, as in A.bs.include(B.cs)."
@@ -274,7 +290,7 @@ def _check_includes(includes: Sequence[IncludeClause], select: Sequence[Any], sc
 
 
 def _with_search_words(score: ScalarCall, conditions: Sequence[Predicate]) -> ScalarCall:
-    """Gives a func.score() the words that the conditions look for in its field."""
+    """Return a func.score() with the words that the conditions look for in its field."""
     column = score.args[0]
     tests = list(walk(conditions, lambda item: isinstance(item, nodes.Not | Subquery)))
     words = [

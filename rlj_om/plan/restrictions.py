@@ -15,6 +15,8 @@ RANGES = ("<", "<=", ">", ">=")
 
 
 class Restriction(NamedTuple):
+    """A condition that tests one column against a parameter, or for NULL."""
+
     condition: Predicate
     column: Column
     op: Any  # a comparison's operator, a test's function, "in", "null" or "not null"
@@ -26,7 +28,7 @@ class Restriction(NamedTuple):
         return self.op in ("in", "!=")
 
     def values(self) -> AllowedValues:
-        """Those that one of EQUALITIES allows. None stands for NULL."""
+        """Return a function that gives the values that one of EQUALITIES allows. None stands for NULL."""
         number = self.number
         if self.op == "null":
             return lambda _p, _key: (None,)
@@ -49,7 +51,7 @@ def _restriction(condition: Predicate) -> Restriction | None:
 
 
 def restrictions(conditions: Iterable[Predicate], *ops: str | Function, on: Column | None = None) -> list[Restriction]:
-    """Those with one of these operators, or with any; on one column, or on any whose values an index can hold."""
+    """Return the conditions that an index could serve, limited to the operators `ops` and the column `on` if given."""
     found = [test for test in map(_restriction, conditions) if test and not test.column.reshaped]
     return [test for test in found if (test.op in ops or not ops) and (on is None or test.column is on)]
 
@@ -62,12 +64,12 @@ def by_column(tests: Iterable[Restriction]) -> dict[Column, list[Restriction]]:
 
 
 def join_key_values(_: Params, key: Any) -> tuple[Any]:
-    """The Values of the column by which a join looks rows up."""
+    """Return the one value allowed to the column by which a join looks rows up."""
     return (key,)
 
 
 def allowed_values(column: Column, conditions: Iterable[Predicate], key: Column | None = None) -> AllowedValues | None:
-    """The values to which an equality, or being a join's key, holds the column."""
+    """Return a function that gives the values to which an equality, or being a join's key, holds the column."""
     if column is key:
         return join_key_values
     return next((test.values() for test in restrictions(conditions, *EQUALITIES, on=column)), None)

@@ -16,7 +16,7 @@ Conditions = tuple[Predicate, ...]
 
 
 def _map_conditions(tree: Operator, change: Callable[[Predicate, Conditions], Iterable[Predicate]]) -> Operator:
-    """The tree with each condition replaced by what `change` makes of it, given those beside it."""
+    """Return the tree with each condition replaced by what `change` makes of it, given those beside it."""
 
     def changed(conditions: Conditions) -> Conditions:
         return tuple(dict.fromkeys(new for condition in conditions for new in change(condition, conditions)))
@@ -29,7 +29,7 @@ def _map_conditions(tree: Operator, change: Callable[[Predicate, Conditions], It
 
 
 def local_conditions(source: Source, conditions: Iterable[Predicate]) -> Conditions:
-    """The conditions that a row of the source alone decides."""
+    """Return the conditions that a row of the source alone decides."""
     return tuple(condition for condition in conditions if _if_local(source, condition))
 
 
@@ -38,7 +38,7 @@ def _if_local(source: Source, condition: Predicate) -> Predicate | None:
 
 
 def _if_testable(source: Source, condition: Predicate) -> Predicate | None:
-    """An arm that is never true, as the NULL in a list makes, needs no table at all."""
+    """Return the condition if the source alone decides it. One that is never true needs no table at all."""
     return condition if condition in (nodes.FALSE, nodes.UNKNOWN) else _if_local(source, condition)
 
 
@@ -47,7 +47,7 @@ def _is_same_condition(a: Predicate, b: Predicate) -> bool:
 
 
 def factor_or(tree: Operator) -> Operator:
-    """`(k and a) or (k and b)` is `k and (a or b)`, where a join can see its key."""
+    """Rewrite `(k and a) or (k and b)` as `k and (a or b)`, so that a join can see its key."""
 
     def factored(condition: Predicate, _: Conditions) -> list[Predicate]:
         if not (isinstance(condition, Or) and (common := common_conjuncts(condition, _is_same_condition))):
@@ -62,7 +62,7 @@ def factor_or(tree: Operator) -> Operator:
 
 
 def derive_filters_from_or(tree: Operator) -> Operator:
-    """`(a1 and b1) or (a2 and b2)` implies `a1 or a2`, which table a can test before it is joined."""
+    """Add `a1 or a2` beside `(a1 and b1) or (a2 and b2)`, so that table a is filtered before it is joined."""
 
     def derived(condition: Predicate, _: Conditions) -> Iterable[Predicate]:
         yield condition
@@ -75,7 +75,7 @@ def derive_filters_from_or(tree: Operator) -> Operator:
 
 
 def in_to_exists(tree: Operator) -> Operator:
-    """`x in (select y)` is `exists(y == x)`: better than listing every y, if it is correlated or x is one row's."""
+    """Rewrite `x in (select y)` as `exists(y == x)`, if it is correlated or x is one row's, and so list no y."""
 
     def joined(condition: Predicate, others: Conditions) -> list[Predicate]:
         if not isinstance(condition, InQuery) or nodes.is_list(condition.term) or nodes.aggregates_in(condition.term):
@@ -90,7 +90,7 @@ def in_to_exists(tree: Operator) -> Operator:
 
 
 def flattened(outer: Exists, always: bool = False) -> Exists:
-    """With the nested exists() that name an enclosing query's rows, or `always` with all, made joins of its own."""
+    """Turn the nested exists() that name an enclosing query's rows, or with `always` all of them, into joins."""
     spec = outer.spec
     if not spec.plain:
         return outer
@@ -106,7 +106,7 @@ def flattened(outer: Exists, always: bool = False) -> Exists:
 
 
 def merge_nested_exists(tree: Operator) -> Operator:
-    """`exists(A, exists(B))` is `exists(A join B)`, whose join order is free. B may be the one with the key."""
+    """Rewrite `exists(A, exists(B))` as `exists(A join B)`, whose join order is free. B may have the key."""
 
     def merge(item: object) -> object:
         if isinstance(item, Exists) and sources_in(item):
@@ -117,7 +117,7 @@ def merge_nested_exists(tree: Operator) -> Operator:
 
 
 def left_join_to_inner(tree: Operator, above: Conditions = ()) -> Operator:
-    """A left join is an inner one if a later condition refuses the NULLs that it adds."""
+    """Make a left join an inner one if a later condition refuses the NULLs that it adds."""
     if isinstance(tree, LogicalJoin):
         outer = tree.outer and not any(rejects_null(condition, tree.right.source) for condition in above)
         return replace(tree, input=left_join_to_inner(tree.input, above + (() if outer else tree.on)), outer=outer)
@@ -128,14 +128,14 @@ def left_join_to_inner(tree: Operator, above: Conditions = ()) -> Operator:
 
 
 def _filterable_sources(tree: Operator) -> list[Source]:
-    """The tables whose rows can be dropped before the tree's joins as well as after them."""
+    """List the tables whose rows can be dropped before the tree's joins as well as after them."""
     if isinstance(tree, LogicalJoin):
         return _filterable_sources(tree.input) + ([] if tree.outer else [tree.right.source])
     return [tree.source] if isinstance(tree, Scan) else []
 
 
 def _split_local(conditions: Conditions, sources: list[Source]) -> tuple[Conditions, Conditions]:
-    """Those that one of the sources alone decides, and the others."""
+    """Split the conditions into those that one of the sources alone decides, and the others."""
     taken = {condition for source in sources for condition in local_conditions(source, conditions)}
     return tuple(c for c in conditions if c in taken), tuple(c for c in conditions if c not in taken)
 
@@ -145,7 +145,7 @@ def _scan_with(scan: Scan, conditions: Conditions) -> Scan:
 
 
 def push_down_filters(tree: Operator, pushed: Conditions = ()) -> Operator:
-    """A condition on one table goes to its scan, where an index can serve it."""
+    """Move each condition on one table to that table's scan, where an index can serve it."""
     if isinstance(tree, Scan):
         return _scan_with(tree, pushed)
     if isinstance(tree, LogicalJoin):
@@ -171,6 +171,7 @@ RULES: tuple[Callable[[Operator], Operator], ...] = (
 
 
 def rewrite(tree: Operator) -> Operator:
+    """Apply each rule once, in order."""
     for rule in RULES:
         tree = rule(tree)
     return tree

@@ -1,4 +1,4 @@
-"""The physical plan. Rows flow through its steps as tuples, which grow by one item at most steps."""
+"""The steps of a physical plan. Rows flow through them as tuples, which grow by one item at most steps."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ Sorter = list[tuple[Bind, bool]]  # stable sorts to apply in turn: key, and whet
 
 @dataclass(eq=False, kw_only=True)
 class Step:
+    """One stage of a plan. A field of type `Bind` is compiled code, which takes the parameters and gives a function."""
+
     description: str = ""  # its line in explain(), if it has one
     steps: list[Step] = field(default_factory=list)  # those that it runs from its rows
 
@@ -43,9 +45,11 @@ class ReadStep(Step):
     prefetches: list[Prefetch] = field(default_factory=list)  # joins that the server can run from these rows
 
     def shards(self, params: Params) -> list[Shard]:
+        """Return the shards that can hold the rows that the step wants."""
         return self.partitions(params) if self.partitions else self.store.shards
 
     def filter_rows(self, params: Params, rows: list[Any]) -> list[Any]:
+        """Return the rows that meet the conditions on this table alone."""
         return self.keep(params)(rows) if self.keep else rows
 
     @cached_property
@@ -56,6 +60,8 @@ class ReadStep(Step):
 
 @dataclass(eq=False, kw_only=True)
 class JoinStep(ReadStep):
+    """Adds to each left row each of its matches in a table."""
+
     outer: bool
     # "equal" and "band" look rows up by the left rows' keys. "load" reads through `access`, once.
     how: Literal["equal", "band", "load"]
@@ -74,6 +80,7 @@ class JoinStep(ReadStep):
     prefers_full_read: bool = False  # it would look up every parent's children, and reading them all at once is faster
 
     def routes(self, params: Params, values: Collection[Any]) -> Mapping[Shard, Collection[Any]]:
+        """Group join keys by the shard in which to look each one up."""
         return self.store.routes(self.paths[0], values, self.shards(params))
 
 
@@ -89,6 +96,8 @@ class Prefetch(NamedTuple):
 
 @dataclass(eq=False, kw_only=True)
 class FilterStep(Step):
+    """Keeps the rows that meet some conditions."""
+
     keep: Bind
 
 
@@ -132,6 +141,8 @@ class GroupStep(Step):
 
 @dataclass(eq=False, kw_only=True)
 class DistinctStep(Step):
+    """Keeps one row for each value of `key`."""
+
     key: Bind
 
 
@@ -159,6 +170,8 @@ class IncludeStep(Step):
 
 @dataclass(eq=False, kw_only=True)
 class ProjectStep(Step):
+    """Turns rows into the query's results."""
+
     results: Bind
 
 

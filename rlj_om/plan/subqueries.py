@@ -15,7 +15,7 @@ S = TypeVar("S", bound=Subquery)
 
 
 def subquery(kind: type[S], spec: Spec, offset: int, limit: int | None) -> S:
-    """It keeps only the order, the columns and the rows that its kind can tell apart."""
+    """Make a subquery of a query, keeping only the order, columns and rows that its kind can tell apart."""
     spec = spec._replace(includes=())
     if kind is not Exists and (len(spec.select) != 1 or isinstance(spec.select[0], Source)):
         raise QueryError("A subquery selects one column, as in .select(Order.clientid). For rows, use exists().")
@@ -29,7 +29,7 @@ def subquery(kind: type[S], spec: Spec, offset: int, limit: int | None) -> S:
 
 
 def substituted(spec: Spec, results: Mapping[Subquery, list[Any]], params: list[Any]) -> Spec:
-    """The query with results as its constants, which an index can use. It adds those to `params`.
+    """Return the query with subqueries' results as constants, which an index can use, and add those to `params`.
 
     `results` are each subquery's values, or for an exists() any list that is as empty.
     """

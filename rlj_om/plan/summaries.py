@@ -80,12 +80,13 @@ def usages(graph: JoinGraph, only_exists: bool = False) -> dict[Source, TableUsa
 
 
 def _row_type(fields: list[tuple[str, Any]], usage: TableUsage) -> Any:
+    """Define the class of a summary's rows. A column that is only counted reads as True, since it is never NULL."""
     present = {name: True for column in usage.counted for name in column.fields if name not in dict(fields)}
     return msgspec.defstruct("Group", fields, array_like=True, gc=False, namespace=present)
 
 
 def _attribute_type(column: Column) -> Any:
-    """The type of a group's attribute, if the plain value alone gives it as a row would have it."""
+    """Return the type of a group's attribute, or None unless the stored value gives it as a row would have it."""
     python, plain = column.type.python, kinds.GROUPABLE_KINDS.get(column.kind)
     if not plain or column.path.fold or column.reshaped or len(column.path.steps) > 1:
         return None
@@ -95,6 +96,8 @@ def _attribute_type(column: Column) -> Any:
 
 
 class Summary(ABC):
+    """A way to get groups of a table's rows from its indexes, without reading the rows."""
+
     usable: bool  # it can serve the query; if not, nothing else is set
     description: str
     keyed = False  # it gives the groups of a join's keys, and not all
@@ -104,19 +107,19 @@ class Summary(ABC):
 
     @abstractmethod
     def request(self, params: Params, keys: Sequence[Any]) -> SummaryRequest | None:
-        """None where the indexes cannot serve these values."""
+        """Return what to ask the script for, or None where the indexes cannot serve these values."""
 
     @abstractmethod
     def rows(self, docs: bytes, counts: list[int], keys: Sequence[Any], parse: Parse) -> list[Any]: ...
 
     def weights(self, place: str, aggregate: Aggregate | None) -> tuple[str, str]:
-        """As Python: how many values a joined row gives the aggregate, and how often its value counts in a sum."""
+        """Return source for how many values a joined row gives the aggregate, and how often it counts in a sum."""
         if aggregate and isinstance(aggregate.term, Column) and aggregate.term in self.sums:
             return f"getattr({place}, {_values_name(aggregate.term)!r}, 1)", "1"
         return (rows := f"getattr({place}, {_ROWS!r}, 1)"), rows
 
     def results(self, place: str, keys: Sequence[Term], wanted: Sequence[Aggregate]) -> list[str] | None:
-        """As Python, the aggregates of a summary row, if it is a whole group and holds them as they are."""
+        """Return Python source for each aggregate, if a summary row is a whole group and holds them as they are."""
         return None
 
 
@@ -125,7 +128,7 @@ def _values_name(column: Column) -> str:
 
 
 class RollupSummary(Summary):
-    """From a rollup: all of its groups, or those that equalities name."""
+    """A summary from a rollup: all of its groups, or those that equalities name."""
 
     def __init__(self, store: Store, index: Index, scan: Scan, usage: TableUsage, key: Column | None) -> None:
         by, summed = rollup_paths(index)
@@ -170,6 +173,7 @@ class RollupSummary(Summary):
         sums: dict[Path, Column],
         usage: TableUsage,
     ) -> Parse:
+        """Build the parser of the script's groups: the grouping values, the row count, the sums, and their counts."""
         fields: list[tuple[str, Any] | None] = [
             (read[path].names[0], _attribute_type(read[path]) | None) if path in read else None for path in by
         ]
@@ -199,7 +203,7 @@ class RollupSummary(Summary):
 
 
 class CountSummary(Summary):
-    """From an index: the number of rows that meet the conditions, in all or for each of a join's keys."""
+    """A summary that counts in an index the rows that meet the conditions, in all or for each of a join's keys."""
 
     needs_filtering = False
 
@@ -226,7 +230,7 @@ class CountSummary(Summary):
 
 
 class DistinctValuesSummary(Summary):
-    """From an index: one row for each value of its leading fields, with the number of rows that share it."""
+    """A summary with one row for each value of an index's leading fields, and the number of rows that share it."""
 
     def __init__(self, store: Store, scan: Scan, usage: TableUsage) -> None:
         self.usable = False

@@ -1,1 +1,1 @@
-"""Running a plan, page by page, as of one instant."""
+"""Runs a plan, page by page, as of one instant."""

@@ -52,6 +52,8 @@ _PLANS = CacheKind[tuple[Spec, bool], QueryPlan]()  # by query, and whether its 
 
 
 class BoundQuery(NamedTuple):
+    """A resolved query with the values of its parameters, ready to run."""
+
     spec: Spec  # resolved
     params: Params
     bare: bool  # results are single items, not tuples
@@ -75,6 +77,7 @@ class _ResultCollector:
         return self.streaming and self.count > 0
 
     def take(self, rows: list[Any]) -> Op[None]:
+        """Count a batch of results, and stream or keep them unless only their number is wanted."""
         self.count += len(rows)
         if not self.bound_query.spec.counting:
             results = self.bound_query.shape(rows) if self.bound_query.shape else rows
@@ -97,6 +100,7 @@ def _complete_indexes(catalog: Catalog, spec: Spec, stores: Mapping[Table, Store
 
 
 def _cached_plan(catalog: Catalog, bound_query: BoundQuery) -> Op[QueryPlan]:
+    """Return the query's plan, from the catalog's cache or newly made."""
     cache, key = catalog.caches.of(_PLANS), (bound_query.spec, bound_query.bare)
     plans: QueryPlan | None = cache.get(key)
     if plans is None:
@@ -140,6 +144,7 @@ def _plan_and_run_subqueries(
 
 
 def _root_parts(root: ReadStep, execution: Execution) -> list[Part]:
+    """Return the root's lookup: just the page's rows by rank where possible, but never in a transaction."""
     if root.access.ranked_parts and not execution.snapshot.watched:
         limit = None if execution.rows_needed is None else execution.rows_needed - execution.offset
         parts = root.access.ranked_parts(
@@ -237,7 +242,7 @@ def _read_widening_circles(
 
 
 def _run_from_summary(plans: PagedPlan, execution: Execution, answer: _ResultCollector) -> Op[PhysicalPlan | None]:
-    """Runs the plan from groups of its first table's rows, if it has no better start and the indexes give them."""
+    """Run the plan from groups of its first table's rows. Return None if it must read the rows instead."""
     plan = plans.candidates[0]
     if not plan.root.summary:
         return None
@@ -254,6 +259,7 @@ def _run_from_summary(plans: PagedPlan, execution: Execution, answer: _ResultCol
 
 
 def _run(plans: PagedPlan, execution: Execution, answer: _ResultCollector) -> Op[PhysicalPlan]:
+    """Run the best candidate to its end, and return it."""
     bound_query = answer.bound_query
     try:
         if bound_query.limit != 0 and (plan := (yield from _run_from_summary(plans, execution, answer))):
@@ -268,7 +274,7 @@ def _run(plans: PagedPlan, execution: Execution, answer: _ResultCollector) -> Op
 
 
 def _attempt(catalog: Catalog, answer: _ResultCollector, may_sweep: bool) -> Op[list[Shard]]:
-    """Returns the shards with expired rows to clear away."""
+    """Run the query once from the start. Return the shards that have expired rows to clear away."""
     tracing.note_model(answer.bound_query.spec.root.table.name)
     answer.results, answer.count = [], 0
     bound_query, plans, snapshot = yield from _plan_and_run_subqueries(catalog, answer.bound_query)
@@ -281,6 +287,7 @@ def _attempt(catalog: Catalog, answer: _ResultCollector, may_sweep: bool) -> Op[
 
 
 def _run_with_retries(catalog: Catalog, bound_query: BoundQuery, streaming: bool) -> Op[_ResultCollector]:
+    """Run the query page by page, starting again if a table has changed or expired rows were in the way."""
     answer, sweeps = _ResultCollector(bound_query, streaming), 0
     if bound_query.snapshot:
         yield from _attempt(catalog, answer, may_sweep=False)
@@ -300,7 +307,7 @@ def _run_with_retries(catalog: Catalog, bound_query: BoundQuery, streaming: bool
 
 
 def at_one_instant(catalog: Catalog, tables: Sequence[Table], read: Callable[[Snapshot], Op[None]]) -> Op[None]:
-    """Runs `read`, whose queries of these tables all take its snapshot. It starts over if a table's layout changes."""
+    """Call `read` with one snapshot for all its queries of these tables. Start over if a table's layout changes."""
 
     def attempt() -> Op[list[Shard]]:
         stores = yield from catalog.bind_all(tables)
@@ -312,7 +319,7 @@ def at_one_instant(catalog: Catalog, tables: Sequence[Table], read: Callable[[Sn
 
 
 def plan_without_snapshot(catalog: Catalog, bound_query: BoundQuery) -> Op[QueryPlan | None]:
-    """Those of a question that shares no instant, and so may be answered by one short script."""
+    """Return the query's plan, or None if it shares a snapshot and so cannot take a one-script shortcut."""
     if bound_query.snapshot:
         return None
     tracing.note_model(bound_query.spec.root.table.name)
@@ -337,10 +344,12 @@ def rows(catalog: Catalog, bound_query: BoundQuery) -> Op[list[Any]]:
 
 
 def stream(catalog: Catalog, bound_query: BoundQuery) -> Op[Any]:
+    """Run the query, emitting its results a batch at a time."""
     return _run_with_retries(catalog, bound_query, streaming=True)
 
 
 def count(catalog: Catalog, bound_query: BoundQuery) -> Op[int]:
+    """Return the number of results within the query's offset and limit, from an index where possible."""
     plans, total = (yield from plan_without_snapshot(catalog, bound_query)), None
     if isinstance(plans, IndexCountPlan):
         any_row = bound_query.limit == 1 and not bound_query.offset
@@ -352,6 +361,7 @@ def count(catalog: Catalog, bound_query: BoundQuery) -> Op[int]:
 
 
 def _explain_lines(catalog: Catalog, bound_query: BoundQuery, analyze: bool) -> Op[list[str]]:
+    """Return the lines that describe the query's plan, after those of the subqueries that run first."""
     lines: list[str] = []
 
     def describe(query: Subquery, inner: BoundQuery) -> Op[None]:
@@ -372,6 +382,8 @@ def _explain_lines(catalog: Catalog, bound_query: BoundQuery, analyze: bool) -> 
 
 
 def explain(catalog: Catalog, bound_query: BoundQuery, analyze: bool = False) -> Op[str]:
+    """Describe how the query would be run. With `analyze`, run it and add each step's rows and time."""
+
     def attempt() -> Op[list[str]]:
         catalog.forget()  # to describe the indexes as they are now
         return _explain_lines(catalog, bound_query, analyze)

@@ -1,4 +1,4 @@
-"""One run of a plan: what its operators share."""
+"""The state that the operators share during one run of a plan."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ NO_CUTOFF: Any = object()
 
 
 def collector(into: list[Any]) -> Sink:
+    """Return a sink that adds each batch to the list."""
+
     def collect(rows: list[Any]) -> Op[None]:
         into.extend(rows)
         yield from ()
@@ -30,6 +32,7 @@ def collector(into: list[Any]) -> Sink:
 
 
 def group_by_key(rows: list[Any], keys: Iterable[Any], groups: RowsByKey) -> RowsByKey:
+    """Add each row to `groups` under its key, leaving out NULL keys, and return `groups`."""
     get = groups.get
     for key, row in zip(keys, rows, strict=True):
         group = get(key)
@@ -46,6 +49,8 @@ class TooManyRows(Exception):
 
 
 class Execution(ABC):
+    """One run of a plan: its parameters, its snapshot, and what each step holds between batches."""
+
     def __init__(self, lookups: LookupReader, params: Params, offset: int = 0, limit: int | None = None) -> None:
         self.lookups = lookups
         self.snapshot = lookups.snapshot
@@ -76,20 +81,23 @@ class Execution(ABC):
         return self.push(steps, list(zip(found)), sink)
 
     def skip(self, rows: int) -> None:
-        """So many rows of the offset were passed over in an index."""
+        """Reduce the offset by the number of rows that an index has passed over."""
         self.offset -= rows
         self.rows_needed = self.rows_needed and self.rows_needed - rows
 
     def check_rows_held(self, rows: int) -> None:
+        """Raise TooManyRows if a step holds more rows than the caller allows."""
         if self.most_held and rows > self.most_held:
             raise TooManyRows
 
     def seen_keys(self, owner: Any) -> SeenKeys:
+        """Return the set of keys that this step has met so far in the run."""
         if owner not in self.seen:
             self.seen[owner] = self.lookups.seen_keys()
         return self.seen[owner]
 
     def tasks(self, fetch: ReadStep, parts: list[Any]) -> list[ShardLookup]:
+        """Return a lookup of these parts for each shard that the step reads."""
         return [self.lookups.task(fetch, shard, list(parts)) for shard in fetch.shards(self.params)]
 
     def read(self, fetch: ReadStep, parts: list[Any], take: RowConsumer, seen_keys: SeenKeys | None = None) -> Op[None]:

@@ -31,6 +31,8 @@ _STEPS_WITH_STATE = (plan.GroupStep, plan.SortStep, plan.DistinctStep)
 
 
 class Executor(Execution):
+    """Runs a plan's steps by calling the operator for each step's type."""
+
     def push(self, steps: Sequence[Step], rows: list[Row], sink: Sink) -> Op[None]:
         for number, step in enumerate(steps, 1):
             if not rows:
@@ -60,7 +62,7 @@ class Executor(Execution):
 
 
 class TimingExecutor(Executor):
-    """Also counts the rows that leave each step, and the time spent in it. The rest of the time is the root's."""
+    """An executor that also counts each step's rows and time. The rest of the time is the root's."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -70,6 +72,7 @@ class TimingExecutor(Executor):
         self._since = perf_counter()
 
     def _switch(self, step: Step | None) -> None:
+        """Charge the time since the last switch to the running step, and start timing another."""
         now = perf_counter()
         self._seconds[self._running] += now - self._since
         self._running, self._since = step, now
@@ -105,11 +108,12 @@ class TimingExecutor(Executor):
         return rows
 
     def stop(self, results: int) -> str:
-        """The note for the whole run."""
+        """Stop timing, and return the note on the whole run's rows and time."""
         self._switch(None)
         return _note(results, sum(self._seconds.values()))
 
     def note(self, step: Step) -> str:
+        """Return the note on one step's rows and time."""
         return _note(self._rows[step], self._seconds[None if step.__class__ is ReadStep else step])
 
 

@@ -34,7 +34,10 @@ def _batches(candidates: list[Any]) -> Iterator[slice]:
 def pair_rows(
     step: JoinStep, params: Params, left: list[Row], matches: list[Any], had: list[bool], last: bool
 ) -> list[Row]:
-    """Each left row with those of its candidates that match. `had` is whether it has had any, and is kept up."""
+    """Return each left row with each of its candidates that matches.
+
+    `had` says whether each left row has had a match, and is updated. On the `last` page, a left join pads the others.
+    """
     if step.on:
         on = step.on(params)
         matches = [rows and on(row, rows) for row, rows in zip(left, matches, strict=True)]
@@ -132,7 +135,7 @@ def _lookups_cost_more_than_reading_all(execution: Execution, step: JoinStep, le
 
 
 def _rows_with_join_keys(execution: Execution, step: JoinStep, page: list[Any]) -> tuple[list[Any], list[Any]]:
-    """The rows of a page that may match, and their join keys."""
+    """Return the rows of a page that may match, and their join keys."""
     rows, keys_of = step.filter_rows(execution.params, page), step.right_keys(execution.params)
     keys = keys_of(rows)
     if step.how == "load" or not step.store.foreign_rows() or step.store.is_key(step.paths[0]):
@@ -144,6 +147,7 @@ def _rows_with_join_keys(execution: Execution, step: JoinStep, page: list[Any]) 
 
 
 def _load_table(execution: Execution, step: JoinStep) -> Op[tuple[list[Any], list[Any], RowsByKey]]:
+    """Read the right table once, and hold its rows, their join keys, and the rows by key for the rest of the run."""
     rows: list[Any] = []
     keys: list[Any] = []
     groups: RowsByKey = {}
@@ -163,6 +167,7 @@ def _load_table(execution: Execution, step: JoinStep) -> Op[tuple[list[Any], lis
 
 
 def _build_local_index(execution: Execution, step: JoinStep) -> Op[None]:
+    """Read the right table once, and keep only an index from join key to primary key, in a temporary file."""
     index, store = LocalIndex(), step.store
 
     def take(page: list[Any], _last: bool) -> Op[None]:
@@ -178,6 +183,7 @@ def _build_local_index(execution: Execution, step: JoinStep) -> Op[None]:
 
 
 def _load_summary(execution: Execution, step: JoinStep) -> Op[None]:
+    """Hold all the right table's groups in place of its rows, or note that the indexes cannot give them."""
     rows = yield from summaries.fetch_all_groups(execution, step)
     if rows is None:
         execution.steps_without_summary.add(step)
@@ -187,7 +193,7 @@ def _load_summary(execution: Execution, step: JoinStep) -> Op[None]:
 
 
 def _lookups_for_keys(execution: Execution, step: JoinStep, keys: Collection[Any], one: bool) -> list[ShardLookup]:
-    """Tasks for the rows with these keys, starting with what the server fetched already."""
+    """Return the lookups for the rows with these keys, starting with what the server has prefetched."""
     store, path, tasks = step.store, step.paths[0], []
     values = dict.fromkeys(key[0] for key in keys) if step.compound else keys
     if step.convert:

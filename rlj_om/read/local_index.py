@@ -10,7 +10,7 @@ from rlj_om.scratch_file import temporary_database
 
 
 class LocalIndex:
-    """From whole numbers to the primary keys, as text, of the rows that have them. It is in a temporary file."""
+    """An index in a temporary file, from whole numbers to the primary keys, as text, of the rows that have them."""
 
     def __init__(self) -> None:
         self._disk: sqlite3.Connection = temporary_database()
@@ -20,9 +20,11 @@ class LocalIndex:
         self._disk.executemany("insert into entries values (?, ?)", zip(map(str, values), keys, strict=True))
 
     def finish(self) -> None:
+        """Index the entries, once all have been added."""
         self._disk.execute("create index by_value on entries (value, key)")
 
     def keys(self, values: Iterable[Any]) -> list[str]:
+        """Return the primary keys of the rows that have any of these values."""
         wanted = msgspec.json.encode(list(map(str, values))).decode()
         found = self._disk.execute("select key from entries where value in (select value from json_each(?))", [wanted])
         return [key for (key,) in found]

@@ -25,7 +25,7 @@ FIRST_PAGE = 250  # rows, when the script is to fetch their matches too
 
 
 class ShardLookup:
-    """What is left of a lookup in one shard."""
+    """A lookup in one shard, with how far it has been read."""
 
     __slots__ = ("joins", "lookup", "most", "page", "parts", "prefetched", "request", "shard", "skipped")
 
@@ -51,6 +51,8 @@ class Prefetched:
 
 
 class LookupReader:
+    """Sends one query's lookups to the read script, and turns the pages that come back into rows."""
+
     def __init__(self, catalog: Catalog, snapshot: Snapshot, in_memory: int) -> None:
         self.catalog = catalog
         self.snapshot = snapshot
@@ -66,7 +68,7 @@ class LookupReader:
         return SeenKeys(self.in_memory)
 
     def should_load(self, join: JoinStep) -> bool:
-        """Whether looking up scattered keys has cost as much as reading the table, which is then done instead."""
+        """Return whether looking up scattered keys has cost as much as reading the table, which is then done."""
         wasted, size = self.snapshot.lookup_overhead.get(join.store, (0, 0))
         if wasted > size > 0 and not join.store.is_key(join.paths[0]):
             self.loaded.add(join)
@@ -75,13 +77,15 @@ class LookupReader:
         return join in self.loaded
 
     def can_hold(self, join: JoinStep) -> bool:
+        """Return whether the join's table is small enough to keep in memory."""
         return self.snapshot.lookup_overhead.get(join.store, (0, 0))[1] < self.in_memory // 3
 
     def task(self, fetch: ReadStep, shard: Shard, parts: list[Part]) -> ShardLookup:
+        """Return a new lookup, with a small first page if its matches are to be fetched with it."""
         return ShardLookup(shard, parts, FIRST_PAGE if fetch.prefetches_eagerly else BUDGET)
 
     def _joins(self, fetch: ReadStep, shard: Shard) -> list[tuple[PrefetchJoin, JoinStep, Shard]]:
-        """The prefetches as the script takes them, each with its step and shard."""
+        """List the joins that the script can prefetch from this shard's rows, each with its step and shard."""
         here, joins, leaders = self.snapshot.slots[shard.slot], [], [(fetch, shard)]
         for source, (leader, place) in enumerate(leaders, 1):
             for step, field, part, eager, together in leader.prefetches:
@@ -93,7 +97,7 @@ class LookupReader:
         return joins
 
     def next_program(self, fetch: ReadStep, task: ShardLookup) -> ReadProgram:
-        """The next parts of a task, for the script."""
+        """Take as many of the lookup's parts as fit in one script, and return them as its program."""
         count = weight = 0
         for part in task.parts:
             if weight >= KEYS_IN_A_PART:
@@ -109,6 +113,7 @@ class LookupReader:
         task.request = yield from self.snapshot.send(task.shard.slot, [self.next_program(fetch, task)], ahead)
 
     def store_reply(self, fetch: ReadStep, task: ShardLookup, reply: ReadReply) -> None:
+        """Put a reply's page, its unread parts and its prefetched matches in the lookup."""
         snapshot, (root, *pages) = self.snapshot, map(Page._make, reply.pages)
         task.request, task.page = None, root.docs
         task.skipped += root.skipped or 0

@@ -17,6 +17,7 @@ def _numbered(rows: list[Row]) -> list[Row]:
 
 
 def semi_join(execution: Execution, step: SemiJoinStep, rows: list[Row]) -> Op[list[Row]]:
+    """Add to each row whether the step's nested steps give any row from it."""
     width, found = len(rows[0]), set[int]()
 
     def note(batch: list[Row]) -> Op[None]:
@@ -28,6 +29,7 @@ def semi_join(execution: Execution, step: SemiJoinStep, rows: list[Row]) -> Op[l
 
 
 def left_join(execution: Execution, step: NestedLeftJoinStep, rows: list[Row]) -> Op[list[Row]]:
+    """Return what the nested steps give from the rows, and then each row that gave nothing, padded with NULLs."""
     matched: list[Row] = []
     yield from execution.push(step.steps, _numbered(rows), collector(matched))
     found = {row[len(rows[0])] for row in matched}
@@ -35,7 +37,7 @@ def left_join(execution: Execution, step: NestedLeftJoinStep, rows: list[Row]) -
 
 
 def subselect(execution: Execution, step: SubqueryStep, rows: list[Row]) -> Op[list[Row]]:
-    """Rows that give the subquery the same values share one result."""
+    """Add the subquery's result to each row. Rows that give it the same values share one result."""
     known: dict[Any, Any] = execution.held.setdefault(step, {})
     if len(known) > _REMEMBERED:
         known.clear()
@@ -51,6 +53,7 @@ def subselect(execution: Execution, step: SubqueryStep, rows: list[Row]) -> Op[l
 
 
 def include(execution: Execution, step: IncludeStep, rows: list[Row]) -> Op[list[Row]]:
+    """Load a relation, and those nested in it, into the rows' models. The rows go on unchanged."""
     owners = {id(row[step.owner]): row[step.owner] for row in rows}.values()
     parents = [(owner,) for owner in owners if owner is not None]
     found: list[Row] = []

@@ -39,7 +39,7 @@ _MOST_ROWS_BY_KEY = 8  # rows that a brief lookup may name, besides those that i
 
 
 def get(catalog: Catalog, table: Table, key: Any) -> Op[Sequence[Any] | None]:
-    """The row with this key, as a list of at most one. None if a query is needed."""
+    """Return the row with this key, as a list of at most one, or None if the key does not tell its partition."""
     store = catalog.bound.get(table) or (yield from catalog.bind(table))
     if store.scattered:
         return None
@@ -61,7 +61,7 @@ def get(catalog: Catalog, table: Table, key: Any) -> Op[Sequence[Any] | None]:
 
 
 def count(catalog: Catalog, plans: IndexCountPlan, params: Params, any_row: bool) -> Op[int | None]:
-    """The number of a query's rows, or None if the whole plan must be run to tell."""
+    """Return the number of a query's rows from the indexes, or None if the whole plan must be run to tell."""
     root, counted = plans.candidates[0].root, plans.counter.counted(params, (None,))
     if counted is None:
         return None
@@ -180,7 +180,7 @@ def _run_steps(
 
 
 def _with_children(step: JoinStep, params: Params, left: tuple[Any, ...], found: LookupReply) -> list[Any]:
-    """One row with each of its children."""
+    """Return the parent's row joined with each of its children in the reply."""
     docs = join_page(list(dict.fromkeys(found.children or ())))  # a stale entry names a row again
     rows = parse_page(step.store, without_expired(step.store, docs, found.clock), step.parse)
     rows = step.filter_rows(params, rows)

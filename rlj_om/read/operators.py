@@ -19,11 +19,13 @@ def project(execution: Execution, step: ProjectStep, rows: list[Row]) -> Any:
 
 
 def narrow(execution: Execution, step: NarrowStep, rows: list[Row]) -> list[Row]:
+    """Keep one item of each row, and only if no earlier row had an item with its key."""
     items = [row[step.position] for row in rows]
     return list(zip(execution.seen_keys(step).only_new(items, list(map(step.key, items)))))
 
 
 def distinct(execution: Execution, step: DistinctStep, rows: list[Row]) -> list[Row]:
+    """Return one row for each key that no earlier batch had."""
     seen: set[Any] = execution.held.setdefault(step, set())
     unique = dict(zip(map(step.key(execution.params), rows), rows, strict=True))
     rows = [row for key, row in unique.items() if key not in seen]
@@ -33,6 +35,7 @@ def distinct(execution: Execution, step: DistinctStep, rows: list[Row]) -> list[
 
 
 def group(execution: Execution, step: GroupStep, rows: list[Row]) -> list[Row]:
+    """Add the rows to their groups, which `release` returns. Rows that are whole groups already go on at once."""
     if step.from_whole_groups and execution.from_summary:
         return step.from_whole_groups(execution.params)(rows)  # type: ignore[no-any-return]
     step.add(execution.params)(rows, execution.held.setdefault(step, {}))
@@ -58,7 +61,7 @@ def sort(execution: Execution, step: SortStep, rows: list[Row]) -> Op[list[Row]]
 
 
 def release(execution: Execution, step: GroupStep | SortStep | DistinctStep, started_from: list[Row]) -> Op[list[Row]]:
-    """The rows that the step held back. It is then ready to start again."""
+    """Return the rows that the step held back. The step is then ready to start again."""
     held = execution.held.pop(step, None)
     if isinstance(step, GroupStep):
         groups = step.finish(execution.params)(held or {}, started_from)

@@ -11,6 +11,7 @@ from rlj_om.scratch_file import temporary_database
 
 
 def _storable(keys: list[Any]) -> list[int | str]:
+    """Return the keys as values that SQLite can hold."""
     return [key if key.__class__ is int and abs(key) < 2**63 else str(key) for key in keys]
 
 
@@ -19,6 +20,7 @@ def _value_hashes(keys: list[Any], values: list[Any] | None) -> list[int]:
 
 
 def _packed(keys: list[Any], values: list[Any] | None) -> bytes:
+    """Serialise a page of keys, with their values' hashes, for the temporary file."""
     try:
         return marshal.dumps((keys, _value_hashes(keys, values)), 2)  # this version does not look for repeated objects
     except ValueError:  # such as dates
@@ -26,7 +28,10 @@ def _packed(keys: list[Any], values: list[Any] | None) -> bytes:
 
 
 class SeenKeys:
-    """Past `in_memory` rows it moves to a temporary file, which keeps a stream's memory constant."""
+    """A set of keys that moves to a temporary file past `in_memory` rows, to keep a stream's memory constant.
+
+    Each key is kept with a stamp from when it first came: its serial number, or the hash of its value.
+    """
 
     __slots__ = ("_cache", "_disk", "_in_memory", "_next", "_noted", "_noted_count", "_stamps")
 
@@ -40,15 +45,15 @@ class SeenKeys:
         self._disk: sqlite3.Connection | None = None
 
     def only_new(self, rows: list[Any], keys: list[Any]) -> list[Any]:
-        """The rows whose keys are new."""
+        """Return the rows whose keys have not come before, and remember those keys."""
         self.enter_noted()
         start, self._next = self._next, self._next + len(keys)
         return self._keep_first_seen(rows, keys, range(start, self._next))
 
     def only_consistent(self, rows: list[Any], keys: list[Any], values: list[Any], known_consistent: bool) -> list[Any]:
-        """The rows whose keys are new, or come with the value that they first came with.
+        """Return the rows whose keys are new, or come with the value that they first came with.
 
-        Rows that are `known_consistent` to be so are only noted, which is much cheaper, and entered if others come.
+        Rows that are `known_consistent` are only noted, which is much cheaper, and entered if others come.
         """
         if not known_consistent:
             self.enter_noted()
@@ -57,7 +62,7 @@ class SeenKeys:
         return rows
 
     def note(self, keys: list[Any], values: list[Any] | None = None) -> None:
-        """Keys that need no check. They are entered only if others come that do."""
+        """Put aside keys that need no check. They are entered in the set only if others come that do."""
         self._noted.append((keys, values))
         self._noted_count += len(keys)
         if self._noted_count > self._in_memory:
@@ -69,7 +74,7 @@ class SeenKeys:
         return self._noted_count > 0
 
     def enter_noted(self, last: list[Any] | None = None) -> None:
-        """If the keys in `last` are the last that will be asked about, only those are entered."""
+        """Enter the noted keys in the set. If only the keys in `last` will be asked about, enter just those."""
         if not self._noted_count:
             return
         wanted = set(_storable(last or []))
@@ -85,6 +90,7 @@ class SeenKeys:
         self._noted, self._noted_count = [], 0
 
     def _keep_first_seen(self, rows: list[Any], keys: list[Any], stamps: Sequence[int]) -> list[Any]:
+        """Enter the keys, and return the rows whose stamps are the ones that their keys first came with."""
         if self._disk or len(self._stamps) > self._in_memory:
             first = self._enter(_storable(keys), stamps)
         else:
@@ -92,6 +98,7 @@ class SeenKeys:
         return rows if first == list(stamps) else list(compress(rows, map(eq, first, stamps)))
 
     def _file(self) -> sqlite3.Connection:
+        """Return the temporary file, making it and moving the keys into it on first use."""
         if self._disk is None:
             self._disk = temporary_database(self._cache)
             self._disk.execute("create table seen (key primary key, stamp) without rowid")
@@ -101,7 +108,7 @@ class SeenKeys:
         return self._disk
 
     def _enter(self, names: list[int | str], stamps: Sequence[int]) -> list[int]:
-        """The stamp that each name first came with."""
+        """Add the keys to the file, and return the stamp that each first came with."""
         disk = self._file()
         added = disk.executemany("insert or ignore into seen values (?, ?)", zip(names, stamps, strict=True))
         if added.rowcount == len(names):

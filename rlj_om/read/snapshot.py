@@ -24,10 +24,13 @@ BUDGET = 5000  # the work of one script, in small rows
 
 
 def _offset(position: bytes) -> int:
+    """Return the sequence number of a position in a change log."""
     return int(position.partition(b"-")[2])
 
 
 class PageRequest:
+    """One call of the read script, and its reply once that has been received."""
+
     __slots__ = ("call", "reply", "slot")
 
     def __init__(self, slot: int, call: ScriptCall) -> None:
@@ -37,6 +40,8 @@ class PageRequest:
 
 
 class Snapshot:
+    """A view of some tables as they were when each slot was first read."""
+
     watched = False  # in a transaction, which must recheck what was read: `watch` is to see every page
 
     def __init__(self, server: Server, slots: dict[int, list[Shard]]) -> None:
@@ -105,6 +110,7 @@ class Snapshot:
         return reply
 
     def _record_changes(self, shards: list[Shard], reply: ReadReply) -> None:
+        """Note the keys that a reply says have changed, and keep the first old version of each."""
         for shard, state in zip(shards, map(ShardState._make, reply.shards), strict=True):
             if state.changes and _offset(state.reached) > _offset(self.positions[shard]):
                 self.positions[shard] = state.reached
@@ -120,24 +126,25 @@ class Snapshot:
                             old_versions.append(text)
 
     def check_covers(self, slots: dict[int, list[Shard]]) -> None:
-        """A table's record may have been loaded anew between the making of a shared snapshot and of a plan."""
+        """Raise Retryable if a plan has shards that this snapshot lacks, as after a table's record is reloaded."""
         for shard in (shard for shards in slots.values() for shard in shards):
             if shard not in self.slots.get(shard.slot, ()):
                 raise Retryable("outdated", shard.prefix)
 
     def watch(self, task: Any, page: bytes, fetch: Any, params: Any) -> None:
-        pass
+        """Do nothing. A transaction's snapshot overrides this to note each page, which its commit must recheck."""
 
     def own_rows(self, fetch: Any, params: Any, join_keys: Any) -> list[Any]:
         """Return the rows that the reader's own transaction has written, and that this step may want."""
         return []
 
     def parts_left(self, shard: Shard, text: bytes | None) -> list[Part]:
+        """Decode the parts of a lookup that the script did not finish."""
         parts: list[Part] = msgspec.json.decode(text) if text else []
         return [piece for part in parts for piece in shard.store.resume_parts(part)]
 
     def rows(self, shard: Shard, page: bytes, parse: Callable[[bytes], list[Any]], key: Any) -> list[Any]:
-        """The rows of a page that were there, as they are, at the instant."""
+        """Parse a page, leaving out the rows that had expired by the instant or have changed since."""
         store = shard.store
         rows = parse_page(store, without_expired(store, page, self._clocks.get(shard.slot, 0)), parse)
         if changed := self.changed.get(shard):

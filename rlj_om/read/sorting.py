@@ -13,11 +13,12 @@ RUN_LENGTH = 8000  # rows that are sorted at once
 
 
 def bind_sort_keys(order: Sorter, params: Params) -> Passes:
+    """Return the key function and direction of each sorting pass, for these parameters."""
     return [(key(params), descending) for key, descending in order]
 
 
 def sort(rows: list[Any], passes: Passes) -> Op[None]:
-    """In place, and stable."""
+    """Sort the rows in place and stably, letting an event loop run between steps."""
     if len(rows) < 2:
         return
     for key, descending in passes:
@@ -28,7 +29,7 @@ def sort(rows: list[Any], passes: Passes) -> Op[None]:
 
 
 def _sort_in_steps(rows: list[Any], key: Callable[[Any], Any], descending: bool) -> Op[None]:
-    """It sorts runs, cuts them all at the same keys, and merges the pieces between two cuts."""
+    """Sort short runs, cut them all at the same sampled keys, and merge the pieces between each two cuts."""
     if descending:  # reversing twice leaves ties in their order
         rows.reverse()
     runs, samples = [], []

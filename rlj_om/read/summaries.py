@@ -26,7 +26,10 @@ class ExpiredRowsInTheWay(Exception):
 def _fetch_summary(
     execution: Execution, fetch: ReadStep, shard: Shard, keys: Sequence[Any], again: bool = False
 ) -> Op[tuple[list[Any], list[Any]] | None]:
-    """The summary rows, and the rows that have changed since the instant as they then were when it was made."""
+    """Return a shard's summary rows, or None if its indexes cannot give them exactly.
+
+    With them come the rows that have changed since the instant, as they were when the summary was made.
+    """
     summary, snapshot = fetch.summary, execution.snapshot
     assert summary
     request, changed = summary.request(execution.params, keys), snapshot.changed.get(shard, ())
@@ -54,7 +57,7 @@ def _fetch_summary(
 
 
 def fetch_all_groups(execution: Execution, fetch: ReadStep) -> Op[list[Any] | None]:
-    """Every group that meets the table's conditions, or None if its rows must be read."""
+    """Return every group that meets the table's conditions, or None if its rows must be read."""
     rows = []
     for shard in fetch.shards(execution.params):
         found = yield from _fetch_summary(execution, fetch, shard, ())
@@ -67,7 +70,7 @@ def fetch_all_groups(execution: Execution, fetch: ReadStep) -> Op[list[Any] | No
 def fetch_groups_for_keys(
     execution: Execution, step: JoinStep, wanted: Collection[Any]
 ) -> Op[tuple[list[Any], set[Any]]]:
-    """The groups of a join's keys, and the keys whose rows must be read instead."""
+    """Return the groups of a join's keys, and the keys whose rows must be read instead."""
     assert step.summary
     rows, unsettled, keys_of = [], set[Any](), step.right_keys(execution.params)
     for shard, keys in step.routes(execution.params, wanted).items():

@@ -25,7 +25,7 @@ _MOST_WITH_AN_INDEX = 500  # a filter that so many neighbours do not meet is bet
 
 
 def _distance(metric: str, a: Sequence[float], b: Sequence[float]) -> float:
-    """As RediSearch defines them."""
+    """Return the distance between two vectors, as RediSearch defines the metric."""
     if metric == "L2":
         distance = math.dist(a, b)
         return distance * distance
@@ -34,14 +34,14 @@ def _distance(metric: str, a: Sequence[float], b: Sequence[float]) -> float:
 
 
 def _vectors(value: Any) -> list[Sequence[float]]:
-    """A field holds no vector, one, or a list of them."""
+    """Return a field's vectors as a list. It may hold none, one, or a list of them."""
     if value and isinstance(value[0], int | float):
         return [value]
     return [vector for vector in value or () if vector]
 
 
 def nearest(execution: Execution, plan: VectorSearchPlan) -> Op[list[Row]]:
-    """The root rows, nearest first.
+    """Return the root's rows with the nearest vectors, nearest first.
 
     The vector index is asked for more and more until enough rows meet the conditions. If it cannot give
     enough, every row that meets them is read and measured.
