@@ -454,7 +454,7 @@ def _forget_dropped_parent_keys(model: Any) -> None:
 
 
 def _least_bytes(intents: Sequence[Intent]) -> int:
-    return sum([limits.least_bytes(intent.checked) for intent in intents if isinstance(intent, Save)])
+    return sum([limits.minimum_size(intent.checked) for intent in intents if isinstance(intent, Save)])
 
 
 def _present(docs: list[Doc | None]) -> list[bool]:

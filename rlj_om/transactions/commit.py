@@ -51,7 +51,7 @@ class Commit(Write):
         here = by_shard(check for check in self._checks if check.shard.slot == home.slot)
         for shard, checks in here.items():
             main.part(shard).rechecks = [check.recheck for check in checks]
-        attempt.stamp(self.reservation, self._leeway)  # it has more shards now
+        attempt.stamp(self.reservation, self._clock_tolerance)  # it has more shards now
         if elsewhere := [check for check in self._checks if check.shard.slot != home.slot]:
             findings = yield from self._send_holding(attempt, home, elsewhere)
         else:
@@ -62,8 +62,8 @@ class Commit(Write):
         if moved := [here[shard][number - 1] for shard, finding in findings.items() for number in finding.moved]:
             for check in moved:
                 self.reservation.want(check.shard, check.keys)
-            self.reservation.lost(self.server.now() or 0)
-            self._release()
+            self.reservation.note_loss(self.server.now() or 0)
+            self._release_writer()
             if waits:
                 yield self.reservation.wait()
             raise ChecksFailed(moved)

@@ -46,7 +46,7 @@ def check_constraints(workspace: Workspace, writes: WriteHistory) -> Op[None]:
 
 def _judge_known_rows(draft: UndoableDraft) -> Conditions:
     conditions = _IndexedConditions(draft)
-    draft.ending = {}
+    draft.removed_parents = {}
     for store, changes in draft.unjudged_changes().items():
         conditions.check(store, changes)
         for _, old, new in changes:
@@ -54,7 +54,7 @@ def _judge_known_rows(draft: UndoableDraft) -> Conditions:
                 draft.end(store, new)
             elif old and not new:
                 draft.end(store, old)
-    conditions.check_endings()
+    conditions.check_removed_parents()
     return conditions
 
 

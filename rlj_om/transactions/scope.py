@@ -150,7 +150,8 @@ class TransactionScope:
                 )
             if self._open_savepoint:
                 raise QueryError(
-                    f"Another task or thread has kept a savepoint of this transaction open for {MAX_WAIT_SECONDS:.0f} seconds. "
+                    "Another task or thread has kept a savepoint of this transaction open for "
+                    f"{MAX_WAIT_SECONDS:.0f} seconds. "
                     "If it is waiting for this one, start this one inside that savepoint."
                 )
         if self.is_abandoned:

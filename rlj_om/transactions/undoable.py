@@ -104,7 +104,7 @@ class UndoableDraft(Draft):
                 continue
             self.size += _size(before) - _size(undone)
             if restored := held.get(key, self.known[held.store].get(key)):
-                self._file(key, restored, self._children.get(held.store, {}))
+                self._index_by_parent(key, restored, self._children.get(held.store, {}))
         while self._judged_marks[-1] > mark:
             self._judged_marks.pop()
 

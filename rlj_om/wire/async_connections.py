@@ -1,7 +1,8 @@
 """The connections that an event loop's tasks share. The commands of one turn of the loop go in one write.
 
 The server runs a connection's commands in order, and many of them before it looks at another connection. So each
-endpoint has three links, and the two for slow commands have only a few in flight: a `get` never queues behind a scan.
+endpoint has three connections, called lanes: for brief commands, for queries and for bulk jobs. The two for slow
+commands have only a few in flight, so a `get` never queues behind a scan.
 """
 
 import asyncio
@@ -21,10 +22,10 @@ from rlj_om.wire.effects import LARGE_MESSAGE_BYTES, Exchange
 from rlj_om.wire.endpoint import Endpoint
 
 BRIEF, QUERIES, BULK = LANES = range(3)
-_WINDOWS = {BRIEF: (4096, 4096), QUERIES: (4, 256), BULK: (4, 4)}  # commands in flight: the least and the most
+_IN_FLIGHT_LIMITS = {BRIEF: (4096, 4096), QUERIES: (4, 256), BULK: (4, 4)}  # commands in flight: the least and the most
 _IN_ONE_WRITE = 2**15  # bytes, roughly; the server starts on them while the turn goes on
 _LEAST_BYTES = 512  # that a command counts for
-_MOST_LINKS = 100  # in a loop, not counting those that have work
+_MAX_IDLE_CONNECTIONS = 100  # in a loop, not counting those that have work
 
 
 class AsyncConnection(asyncio.Protocol):
@@ -32,9 +33,11 @@ class AsyncConnection(asyncio.Protocol):
 
     def __init__(self, loop: asyncio.AbstractEventLoop, endpoint: Endpoint, lane: int) -> None:
         self.usable = True  # for new commands
-        self.heard = loop.time()  # when it last made progress
+        self.last_progress_at = loop.time()  # when it last made progress
         self.opened_at = time.monotonic()
-        self.siblings: weakref.WeakSet[AsyncConnection] = weakref.WeakSet()  # the loop's other links to the endpoint
+        self.siblings: weakref.WeakSet[AsyncConnection] = (
+            weakref.WeakSet()
+        )  # the loop's other connections to the endpoint
         self._loop = loop
         self._connection = endpoint.connection(redis.asyncio)
         self._transport: Any = None
@@ -43,8 +46,8 @@ class AsyncConnection(asyncio.Protocol):
         self._unwritten: deque[bytes] = deque()  # the pieces of a very long command, and what follows it
         self._paused = False
         self._pending: deque[Exchange] = deque()
-        self._window, self._widest = _WINDOWS[lane]
-        self._narrowest = self._window
+        self._in_flight_limit, self._highest_limit = _IN_FLIGHT_LIMITS[lane]
+        self._lowest_limit = self._in_flight_limit
         self._received = 0  # bytes since the last whole reply
         self._flush_due = False
         self._timer: asyncio.TimerHandle | None = None
@@ -56,6 +59,7 @@ class AsyncConnection(asyncio.Protocol):
         return bool(self._queued or self._pending)
 
     async def _open(self) -> None:
+        """Connect and log in through redis-py, take over the transport, and send the queued commands."""
         try:
             await self._connection.connect()
         except Exception as error:
@@ -74,15 +78,18 @@ class AsyncConnection(asyncio.Protocol):
 
     def _hand_over(self) -> None:
         """Gives the queued commands to a sibling that the server has let in, if there is one."""
-        if heir := next((link for link in self.siblings if link.usable and link._transport), None):
+        if sibling := next(
+            (connection for connection in self.siblings if connection.usable and connection._transport), None
+        ):
             for exchange, _ in self._queued:
-                exchange.line = heir
-            heir._queued += self._queued
+                exchange.connection = sibling
+            sibling._queued += self._queued
             self._queued.clear()
-            heir._flush()
+            sibling._flush()
 
     def send(self, exchange: Exchange, packed: bytes | list[bytes]) -> None:
-        exchange.line, exchange.waiter = self, None
+        """Queue a command. It is written now if none is in flight or many are queued, else as the loop's turn ends."""
+        exchange.connection, exchange.waiter = self, None
         self._queued.append((exchange, packed))
         if not self._pending or len(self._queued) * max(len(packed), _LEAST_BYTES) >= _IN_ONE_WRITE:
             self._flush()
@@ -95,13 +102,14 @@ class AsyncConnection(asyncio.Protocol):
         self._flush()
 
     def _flush(self) -> None:
+        """Write as many queued commands as may be in flight, and start the timer for their replies."""
         queued, pending = self._queued, self._pending
         commands: list[bytes] = []
         if not self._transport:
             return
         if not pending:
-            self.heard = self._loop.time()
-        while queued and len(pending) < self._window:
+            self.last_progress_at = self._loop.time()
+        while queued and len(pending) < self._in_flight_limit:
             exchange, packed = queued.popleft()
             if not exchange.done:  # else its caller has gone
                 exchange.sent = True
@@ -117,10 +125,10 @@ class AsyncConnection(asyncio.Protocol):
         elif commands:
             self._transport.write(b"".join(commands))
         if pending and not self._timer:
-            self._watch()
+            self._start_timeout()
 
     def _write_pieces(self) -> None:
-        """No faster than the server takes them. The transport would copy them all in one turn of the loop."""
+        """Write a long command no faster than the server takes it. The transport would copy it all at once."""
         while self._unwritten and not (self._paused or self._transport.is_closing()):
             self._transport.write(self._unwritten.popleft())
 
@@ -128,11 +136,15 @@ class AsyncConnection(asyncio.Protocol):
         self._paused = True
 
     def resume_writing(self) -> None:
-        self._paused, self.heard = False, self._loop.time()
+        self._paused, self.last_progress_at = False, self._loop.time()
         self._write_pieces()
 
     def data_received(self, data: bytes) -> None:
-        self.heard = self._loop.time()
+        """Hand each complete reply to its exchange and wake its task, then send more of the queue.
+
+        The number of commands allowed in flight grows while replies are small, and falls back after a large one.
+        """
+        self.last_progress_at = self._loop.time()
         self._received += len(data)
         self._reader.feed(data)
         try:
@@ -159,40 +171,44 @@ class AsyncConnection(asyncio.Protocol):
             if (waiter := exchange.waiter) and not waiter.done():
                 waiter.set_result(None)
         if self._queued:
-            self._window = (
-                self._narrowest if size > LARGE_MESSAGE_BYTES else min(self._window + len(replies), self._widest)
+            self._in_flight_limit = (
+                self._lowest_limit
+                if size > LARGE_MESSAGE_BYTES
+                else min(self._in_flight_limit + len(replies), self._highest_limit)
             )
             self._flush()
         elif not self._pending:
-            self._window = self._narrowest
+            self._in_flight_limit = self._lowest_limit
         if not (self.usable or self.busy):
             self.close()
 
     def _retire_siblings(self) -> None:
-        """What has ended this link is likely true of them too. They finish what they have."""
-        for link in list(self.siblings):
-            link.retire()
+        """Retire the endpoint's other connections, since what has ended this one is likely true of them too."""
+        for connection in list(self.siblings):
+            connection.retire()
 
     def retire(self) -> None:
-        """Takes no more commands, and closes once it has answered those that it has."""
+        """Take no more commands, and close once those in hand have been answered."""
         self.usable = False
         if not self.busy:
             self.close()
 
-    def _watch(self) -> None:
+    def _start_timeout(self) -> None:
+        """Set a timer for the client's `socket_timeout`, if it has one."""
         if timeout := self._connection.socket_timeout:
-            progress = (self.heard, self._transport.get_write_buffer_size())
-            self._timer = self._loop.call_at(self.heard + timeout, self._check, *progress)
+            progress = (self.last_progress_at, self._transport.get_write_buffer_size())
+            self._timer = self._loop.call_at(self.last_progress_at + timeout, self._check_timeout, *progress)
 
-    def _check(self, heard: float, unwritten: int) -> None:
+    def _check_timeout(self, last_progress_at: float, unwritten: int) -> None:
+        """Close the connection if it has neither read nor written since the timer was set; else set it again."""
         # A loop reads its sockets before it runs its timers, so one that was held up does not time a reply out.
         self._timer = None
         if not self._pending:
             return
         if self._transport.get_write_buffer_size() < unwritten:
-            self.heard = self._loop.time()
-        if self.heard > heard:
-            self._watch()
+            self.last_progress_at = self._loop.time()
+        if self.last_progress_at > last_progress_at:
+            self._start_timeout()
         else:
             self._retire_siblings()
             self.close(TimeoutError())
@@ -201,7 +217,7 @@ class AsyncConnection(asyncio.Protocol):
         self.close(error or redis.ConnectionError("Connection closed by server."))
 
     def close(self, cause: Exception | None = None) -> None:
-        """Fails every exchange that has no reply yet."""
+        """Close the connection, and fail every exchange that has no reply yet."""
         error, self.usable = failures.as_redis_error(cause), False
         for exchange in (*self._pending, *(exchange for exchange, _ in self._queued)):
             exchange.done, exchange.error = True, error
@@ -230,45 +246,57 @@ class LoopConnections:
         self.ending = False
         self.merges: dict[Any, list[Any]] = {}  # by key: the callers that wait for the next run
         self.tasks: set[asyncio.Task[None]] = set()  # that run them; a loop holds its tasks only weakly
-        self._links: dict[tuple[weakref.ref[Endpoint], int], AsyncConnection] = {}
+        self._connections: dict[tuple[weakref.ref[Endpoint], int], AsyncConnection] = {}
         self._closer = self._close_at_shutdown()
 
     @classmethod
     async def start(cls, loop: asyncio.AbstractEventLoop) -> "LoopConnections":
+        """Create and register a loop's set of connections, and forget those of loops that have closed."""
         for closed in [other for other in list(cls.known) if other.is_closed()]:
             cls.known.pop(closed, None)
-        links = cls.known[loop] = cls(loop)
-        await anext(links._closer)
-        return links
+        connections = cls.known[loop] = cls(loop)
+        await anext(connections._closer)
+        return connections
 
-    def to(self, endpoint: Endpoint, lane: int) -> AsyncConnection:
+    def connection_to(self, endpoint: Endpoint, lane: int) -> AsyncConnection:
+        """Return the connection for one lane of an endpoint. Open a new one if the last is closed or outdated."""
+        # With a small max_connections, the slower lanes share a connection.
         key = (endpoint.ref, lane and min(lane, endpoint.pool.limit - 1))
-        link = self._links.get(key)
-        if link and endpoint.longest_idle and not link.busy and self.loop.time() > link.heard + endpoint.longest_idle:
-            link.close()
-        if link and endpoint.tokens and endpoint.tokens.is_outdated(link.opened_at):
-            link.retire()
-        if not (link and link.usable):
-            self.close_unwanted()
-            link = self._links[key] = AsyncConnection(self.loop, endpoint, lane)
-            for other in LANES:
-                if (sibling := self._links.get((endpoint.ref, other))) and sibling is not link:
-                    link.siblings.add(sibling)
-                    sibling.siblings.add(link)
-        return link
+        connection = self._connections.get(key)
+        if connection:
+            may_be_stale = endpoint.longest_idle and not connection.busy
+            if may_be_stale and self.loop.time() > connection.last_progress_at + endpoint.longest_idle:
+                connection.close()
+            if endpoint.tokens and endpoint.tokens.is_outdated(connection.opened_at):
+                connection.retire()
+            if connection.usable:
+                return connection
+        self.close_unwanted()
+        connection = self._connections[key] = AsyncConnection(self.loop, endpoint, lane)
+        for other_lane in LANES:
+            sibling = self._connections.get((endpoint.ref, other_lane))
+            if sibling and sibling is not connection:
+                connection.siblings.add(sibling)
+                sibling.siblings.add(connection)
+        return connection
 
     def close_unwanted(self) -> None:
-        """Closes the idle links to endpoints that are gone, the longest idle if there are many, and at shutdown all."""
-        idle = sorted((key for key, link in self._links.items() if not link.busy), key=lambda k: -self._links[k].heard)
+        """Close idle connections: those to endpoints that are gone, the oldest if there are many, all at shutdown."""
+        idle = sorted(
+            (key for key, connection in self._connections.items() if not connection.busy),
+            key=lambda k: -self._connections[k].last_progress_at,
+        )
         for number, key in enumerate(idle):
-            if self.ending or number >= _MOST_LINKS or key[0]() is None:
-                self._links.pop(key).close()
+            is_endpoint_gone = key[0]() is None
+            if self.ending or number >= _MAX_IDLE_CONNECTIONS or is_endpoint_gone:
+                self._connections.pop(key).close()
 
     def close_all(self) -> None:
-        while self._links:
-            self._links.popitem()[1].close()
+        while self._connections:
+            self._connections.popitem()[1].close()
 
     async def _close_at_shutdown(self) -> AsyncGenerator[None, None]:
+        """Wait as an unfinished generator, and close every connection when the loop finalizes it."""
         # asyncio.run() closes unfinished async generators; a loop has no other shutdown hook.
         try:
             yield

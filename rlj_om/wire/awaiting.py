@@ -24,34 +24,48 @@ from rlj_om.wire.effects import (
     unanswered,
 )
 
-_TURN = 0.005  # seconds that an operation may hold the loop before it gives way
+_LONGEST_LOOP_HOLD = 0.005  # seconds that an operation may hold the loop before it gives way
 
 
-def _send(links: LoopConnections, exchange: Exchange, ahead: list[Exchange], paging: bool) -> None:
-    endpoint, long = exchange.endpoint, exchange.args[-1].__class__ is PackedArguments
-    packed = exchange.pieces() if long else exchange.packed()
-    if not (link := connection_in_use(endpoint, ahead) if ahead else None):
-        bulky = paging or long or len(packed) > LARGE_MESSAGE_BYTES
-        link = links.to(endpoint, BULK if bulky else BRIEF if exchange.brief else QUERIES)
-    link.send(exchange, packed)
+def _send(connections: LoopConnections, exchange: Exchange, sent_ahead: list[Exchange], paging: bool) -> None:
+    """Queue a command behind the operation's unanswered ones, or else on the connection that suits its size."""
+    endpoint = exchange.endpoint
+    is_in_pieces = exchange.args[-1].__class__ is PackedArguments
+    packed = exchange.pieces() if is_in_pieces else exchange.packed()
+    connection = connection_in_use(endpoint, sent_ahead) if sent_ahead else None
+    if connection is None:
+        if paging or is_in_pieces or len(packed) > LARGE_MESSAGE_BYTES:
+            lane = BULK
+        else:
+            lane = BRIEF if exchange.brief else QUERIES
+        connection = connections.connection_to(endpoint, lane)
+    connection.send(exchange, packed)
 
 
 async def advance(op: Op[Any], paging: bool = False) -> Any:
-    """Runs an operation to its result, or to the next `Emit`."""
+    """Run an operation until it ends or emits rows, and return its result or the `Emit`.
+
+    `paging` says that the operation is in the middle of a large read.
+    """
     loop = asyncio.get_running_loop()
-    links = LoopConnections.known.get(loop) or await LoopConnections.start(loop)
-    ahead: list[Exchange] = []  # sent without waiting
+    connections = LoopConnections.known.get(loop) or await LoopConnections.start(loop)
+    sent_ahead: list[Exchange] = []  # sent without waiting
     effect, error, resumed = None, None, monotonic()
     try:
         while True:
-            effect = op.throw(error) if error else collector.resume_paging(op) if paging else next(op)
+            if error:
+                effect = op.throw(error)
+            elif paging:
+                effect = collector.resume_paging(op)
+            else:
+                effect = next(op)
             error = None
             try:
                 if type(effect) is Exchange:
-                    if not effect.line:
-                        _send(links, effect, ahead, paging)
+                    if not effect.connection:
+                        _send(connections, effect, sent_ahead, paging)
                     if not effect.wait:
-                        ahead = [*unanswered(ahead), effect]
+                        sent_ahead = [*unanswered(sent_ahead), effect]
                     elif not effect.done:
                         effect.waiter = loop.create_future()
                         await effect.waiter
@@ -61,18 +75,18 @@ async def advance(op: Op[Any], paging: bool = False) -> Any:
                     if paging or effect.size > LARGE_MESSAGE_BYTES:
                         paging = collector.is_paging(effect, paging)
                 elif type(effect) is Emit:
-                    ahead = []  # their replies are taken in while the consumer has control
+                    sent_ahead = []  # their replies are taken in while the consumer has control
                     await asyncio.sleep(0)
                     return effect
                 elif type(effect) is Sleep:
                     await asyncio.sleep(effect.seconds)
                 elif type(effect) is Merge:
-                    await _merge(links, effect)
+                    await _merge(connections, effect)
                 elif type(effect) is Acquire:
                     effect.acquired = await effect.lock.acquire_awaiting(effect.patience)
                 elif type(effect) is Compute:
                     effect.result = await asyncio.to_thread(effect.function)
-                if monotonic() - resumed > _TURN:
+                if monotonic() - resumed > _LONGEST_LOOP_HOLD:
                     await asyncio.sleep(0)
                     resumed = monotonic()
             except Exception as failure:
@@ -80,17 +94,18 @@ async def advance(op: Op[Any], paging: bool = False) -> Any:
     except StopIteration as stop:
         return stop.value
     except BaseException:
-        for exchange in (*ahead, effect):
+        for exchange in (*sent_ahead, effect):
             if type(exchange) is Exchange:
                 exchange.done = True  # if it is still queued, it is not sent
         op.close()
         raise
     finally:
-        if links.ending:
-            links.close_unwanted()
+        if connections.ending:
+            connections.close_unwanted()
 
 
 async def rows_of(op: Op[Any]) -> AsyncGenerator[Any, None]:
+    """Yield each row that a streaming operation emits."""
     with closing(op):
         paging = False
         while type(emitted := await advance(op, paging)) is Emit:
@@ -100,33 +115,44 @@ async def rows_of(op: Op[Any]) -> AsyncGenerator[Any, None]:
             del emitted  # so that the rows are freed while the server fetches the next page
 
 
-async def _merge(links: LoopConnections, effect: Merge) -> None:
-    if effect.key in links.merges:
-        links.merges[effect.key].append((effect, waiter := links.loop.create_future()))
+async def _merge(connections: LoopConnections, effect: Merge) -> None:
+    """Run a `Merge` at once, or wait to share the next run if one with the same key is under way."""
+    if effect.key in connections.merges:
+        connections.merges[effect.key].append((effect, waiter := connections.loop.create_future()))
         await waiter
         return
-    links.merges[effect.key] = []
+    connections.merges[effect.key] = []
     try:
         await advance(effect.apply([effect.item]))
     finally:
-        if links.merges[effect.key]:  # in a task of their own, so that none of them depends on another's caller
-            links.tasks.add(task := links.loop.create_task(_run_merged(links, effect.key)))
-            task.add_done_callback(links.tasks.discard)
+        if connections.merges[effect.key]:  # in a task of their own, so that none of them depends on another's caller
+            connections.tasks.add(task := connections.loop.create_task(_run_merged(connections, effect.key)))
+            task.add_done_callback(connections.tasks.discard)
         else:
-            del links.merges[effect.key]
+            del connections.merges[effect.key]
 
 
-async def _run_merged(links: LoopConnections, key: Any) -> None:
+async def _run_merged(connections: LoopConnections, key: Any) -> None:
+    """Run the merged writes that wait under a key, batch after batch, and wake their callers."""
     batch = []
     try:
-        while batch := [(effect, waiter) for effect, waiter in links.merges[key] if not waiter.done()]:
-            links.merges[key], error = [], None
+        while True:
+            batch = [(effect, waiter) for effect, waiter in connections.merges[key] if not waiter.done()]
+            if not batch:
+                return
+            connections.merges[key] = []
+            first_effect, error = batch[0][0], None
             try:
-                await advance(batch[0][0].apply([effect.item for effect, _ in batch]))
+                await advance(first_effect.apply([effect.item for effect, _ in batch]))
             except Exception as failure:
                 error = failure
-            for waiter in [waiter for _, waiter in batch if not waiter.done()]:
-                waiter.set_exception(error) if error else waiter.set_result(None)
+            for _, waiter in batch:
+                if waiter.done():  # its caller was cancelled
+                    continue
+                if error:
+                    waiter.set_exception(error)
+                else:
+                    waiter.set_result(None)
     finally:
-        for _, waiter in (*batch, *links.merges.pop(key)):  # the loop is shutting down
+        for _, waiter in (*batch, *connections.merges.pop(key)):  # any are left only if the loop is shutting down
             waiter.cancel()

@@ -29,81 +29,99 @@ from rlj_om.wire.forks import after_fork
 from rlj_om.wire.pool import SyncConnection
 
 
-class _Thread(threading.local):
+class _ThreadState(threading.local):
+    """The state that the blocking driver keeps for each thread."""
+
     def __init__(self) -> None:
-        self.ahead: list[Exchange] = []  # sent without waiting, by an operation or by the one that called its caller
+        self.sent_ahead: list[
+            Exchange
+        ] = []  # sent without waiting, by an operation or by the one that called its caller
         self.is_merging = False
 
 
-_thread = _Thread()
+_thread = _ThreadState()
 
 
-def _settle() -> None:
-    """Reads the replies that this thread has to come. Else, waiting for a line, it could be waiting for itself."""
-    for exchange in _thread.ahead:
-        if exchange.line:
-            exchange.line.receive(exchange)
+def _read_owed_replies() -> None:
+    """Read all replies that this thread is still owed, which frees the connections that it holds.
+
+    A thread does this before it waits for anything, since it could otherwise be waiting for itself.
+    """
+    for exchange in _thread.sent_ahead:
+        if exchange.connection:
+            exchange.connection.receive(exchange)
 
 
-def _send(exchange: Exchange, ahead: list[Exchange]) -> SyncConnection:
+def _send(exchange: Exchange, sent_ahead: list[Exchange]) -> SyncConnection:
+    """Send a command behind the operation's unanswered ones, or else on a connection from the pool."""
     endpoint: Endpoint = exchange.endpoint
     packed = exchange.packed()
-    line: SyncConnection | None = connection_in_use(endpoint, ahead) if ahead else None
-    if line is None:
+    connection: SyncConnection | None = connection_in_use(endpoint, sent_ahead) if sent_ahead else None
+    if connection is None:
         try:
-            line = endpoint.pool.idle.pop()
+            connection = endpoint.pool.idle.pop()
         except IndexError:
-            line = endpoint.pool.wait(failures.MAX_WAIT_SECONDS, _settle)
-    if line is None:
+            connection = endpoint.pool.wait(failures.MAX_WAIT_SECONDS, _read_owed_replies)
+    if connection is None:
         raise ServerError(
             f"All {endpoint.pool.limit} connections to Redis at {endpoint} stayed in use for "
             f"{failures.MAX_WAIT_SECONDS:.0f} seconds. Raise the client's max_connections."
         )
-    line.send(exchange, packed)
-    return line
+    connection.send(exchange, packed)
+    return connection
 
 
-def _perform(exchange: Exchange, ahead: list[Exchange]) -> None:
-    if not exchange.wait:  # before it is sent, so that no interrupt can lose its line
-        ahead[:] = [*unanswered(ahead), exchange]
-        _thread.ahead = [*unanswered(_thread.ahead), exchange]
+def _perform(exchange: Exchange, sent_ahead: list[Exchange]) -> None:
+    """Send an exchange's command unless it has been sent, and read the reply if the exchange waits for it."""
+    if not exchange.wait:  # before it is sent, so that no interrupt can lose its connection
+        sent_ahead[:] = [*unanswered(sent_ahead), exchange]
+        _thread.sent_ahead = [*unanswered(_thread.sent_ahead), exchange]
     try:
-        line = exchange.line or _send(exchange, ahead)
+        connection = exchange.connection or _send(exchange, sent_ahead)
         if exchange.wait:
-            line.receive(exchange)
-    except BaseException:  # such as KeyboardInterrupt: half a command or half a reply may be on the line
+            connection.receive(exchange)
+    except BaseException:  # such as KeyboardInterrupt: half a command or half a reply may be on the connection
         _abandon(exchange)
         raise
 
 
 def _abandon(exchange: Exchange) -> None:
-    if exchange.line and not exchange.done:
-        exchange.line.fail()
+    """Give up on an exchange, and close its connection if the reply has not been read."""
+    if exchange.connection and not exchange.done:
+        exchange.connection.fail()
     exchange.done = True
 
 
 def advance(op: Op[Any], paging: bool = False) -> Any:
-    """Runs an operation to its result, or to the next `Emit`."""
-    ahead: list[Exchange] = []
+    """Run an operation until it ends or emits rows, and return its result or the `Emit`.
+
+    `paging` says that the operation is in the middle of a large read.
+    """
+    sent_ahead: list[Exchange] = []
     error = None
     try:
         while True:
-            effect = op.throw(error) if error else collector.resume_paging(op) if paging else next(op)
+            if error:
+                effect = op.throw(error)
+            elif paging:
+                effect = collector.resume_paging(op)
+            else:
+                effect = next(op)
             error = None
             try:
                 if type(effect) is Exchange:
-                    _perform(effect, ahead)
+                    _perform(effect, sent_ahead)
                     if paging or effect.size > LARGE_MESSAGE_BYTES:
                         paging = collector.is_paging(effect, paging)
                 elif type(effect) is Emit:
-                    _settle()
+                    _read_owed_replies()
                     return effect
                 elif type(effect) is Sleep:
                     time.sleep(effect.seconds)
                 elif type(effect) is Merge:
                     _merge(effect)
                 elif type(effect) is Acquire:
-                    _settle()
+                    _read_owed_replies()
                     effect.acquired = effect.lock.acquire_blocking(effect.patience)
                     effect.would_block_holder = not effect.acquired and effect.lock.is_held_by_this_thread
                 elif type(effect) is Compute:
@@ -116,11 +134,12 @@ def advance(op: Op[Any], paging: bool = False) -> Any:
         op.close()
         raise
     finally:
-        for exchange in ahead:
+        for exchange in sent_ahead:
             _abandon(exchange)
 
 
 def rows_of(op: Op[Any]) -> Generator[Any, None, None]:
+    """Yield each row that a streaming operation emits."""
     with closing(op):
         paging = False
         while type(emitted := advance(op, paging)) is Emit:
@@ -129,7 +148,7 @@ def rows_of(op: Op[Any]) -> Generator[Any, None, None]:
             del emitted  # so that the rows are freed while the server fetches the next page
 
 
-class _Member:
+class _WaitingMerge:
     """A thread whose `Merge` waits for the run before it to end."""
 
     def __init__(self, effect: Merge) -> None:
@@ -141,15 +160,16 @@ class _Member:
 
 
 _merge_lock = threading.Lock()
-_waiting: dict[Hashable, list[_Member]] = {}  # for each key that is being run, those who share the next run
+_waiting: dict[Hashable, list[_WaitingMerge]] = {}  # for each key that is being run, those who share the next run
 
 
 def _merge(effect: Merge) -> None:
+    """Run a `Merge` at once, or wait to share the next run if one with the same key is under way."""
     if not effect.across_threads or _thread.is_merging:  # a validator of the running merge must not wait for that
         advance(effect.apply([effect.item]))
         return
     with _merge_lock:
-        member = _Member(effect) if effect.key in _waiting else None
+        member = _WaitingMerge(effect) if effect.key in _waiting else None
         if member:
             _waiting[effect.key].append(member)
         else:
@@ -165,9 +185,10 @@ def _merge(effect: Merge) -> None:
         _hand_over(effect.key)
 
 
-def _wait_for_run(member: _Member) -> None:
+def _wait_for_run(member: _WaitingMerge) -> None:
+    """Block until another thread has run this member's item, and raise the error of that run, if any."""
     try:
-        _settle()
+        _read_owed_replies()
         member.pending.acquire()
     except BaseException:
         with _merge_lock:
@@ -178,7 +199,7 @@ def _wait_for_run(member: _Member) -> None:
         raise member.error
 
 
-def _next_batch(key: Hashable) -> list[_Member]:
+def _next_batch(key: Hashable) -> list[_WaitingMerge]:
     """Take the members that are waiting. If there are none, the next caller runs at once."""
     with _merge_lock:
         batch = _waiting.pop(key, [])
@@ -188,7 +209,7 @@ def _next_batch(key: Hashable) -> list[_Member]:
 
 
 def _hand_over(key: Hashable) -> None:
-    """Have a thread of its own serve those who came meanwhile, so that no caller's timeout or interrupt fails them."""
+    """Start a thread to run the merges that queued meanwhile, so that no caller's interrupt can fail them."""
     if batch := _next_batch(key):
         try:
             threading.Thread(target=_run_merged, args=(key, batch), name="rlj-om merged writes", daemon=True).start()
@@ -196,7 +217,8 @@ def _hand_over(key: Hashable) -> None:
             _run_merged(key, batch)
 
 
-def _run_merged(key: Hashable, batch: list[_Member]) -> None:
+def _run_merged(key: Hashable, batch: list[_WaitingMerge]) -> None:
+    """Run a batch of merged writes and wake their threads, and go on until none waits under the key."""
     _thread.is_merging = True
     try:
         while batch:
@@ -216,10 +238,11 @@ def _run_merged(key: Hashable, batch: list[_Member]) -> None:
 
 
 def _forget_parents_work() -> None:
+    """Drop, in a forked child, the merges and unanswered commands of the parent's threads."""
     global _merge_lock
     _merge_lock = threading.Lock()
     _waiting.clear()
-    _thread.ahead = []
+    _thread.sent_ahead = []
 
 
 after_fork(_forget_parents_work)

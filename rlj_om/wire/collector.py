@@ -1,6 +1,6 @@
 """Keeps the cyclic collector from walking a large read's rows again and again.
 
-Left to itself it is over half the cost of building models, which hold no garbage. So while a page is turned into
+Otherwise collecting is over half the cost of building models, which hold no garbage. So while a page is turned into
 rows it waits for more new objects than usual, and then looks at that page's once. It is never turned off.
 """
 
@@ -13,63 +13,74 @@ from rlj_om.wire.effects import LARGE_MESSAGE_BYTES, Compute, Effect, Exchange, 
 from rlj_om.wire.forks import after_fork
 
 T = TypeVar("T")
-_PAGE = 50_021  # new objects; an odd figure, to tell it from a threshold that the program has set
-_usual = gc.get_threshold()[0]
-_BATCH = 7001  # likewise: more than one batch of a write makes and frees again
-_SPARING = 503  # middle collections between full ones, likewise
-_sparers: list[int] = []  # one for each write that is under way: the program's own figure
+# Our thresholds are odd figures, so that they can be told from any that the program has set.
+_PAGING_THRESHOLD = 50_021  # new objects between young collections, while a page is turned into rows
+_programs_threshold = gc.get_threshold()[0]
+_WRITING_THRESHOLD = 7001  # the same during a large write: more objects than one batch makes and frees again
+_WRITING_FULL_THRESHOLD = 503  # middle collections between full ones, during a large write
+_large_writes: list[int] = []  # the program's own threshold for full collections, once per large write
 
 
-def is_paging(answered: Exchange, was: bool) -> bool:
-    """Whether an operation is building many rows: it has read a large page, and not written since."""
-    return (was or answered.size > LARGE_MESSAGE_BYTES) and answered.args[0].endswith("_RO")
+def is_paging(answered: Exchange, was_paging: bool) -> bool:
+    """Return whether an operation is building many rows: it has read a large page, and not written since."""
+    return (was_paging or answered.size > LARGE_MESSAGE_BYTES) and answered.args[0].endswith("_RO")
 
 
-def _may_raise(most: int) -> bool:
-    """Notes the program's own threshold. Not if that is as high, or another thread has raised it as far."""
-    global _usual
+def _may_raise_threshold(most: int) -> bool:
+    """Return whether the threshold for young collections may be raised to `most`, and note the program's own.
+
+    It may not if the collector is off, or if the program or another thread has already set it as high.
+    """
+    global _programs_threshold
     threshold = gc.get_threshold()[0]
     if not (0 < threshold < most and gc.isenabled()):
         return False
-    _usual = _usual if threshold == _BATCH else threshold
+    _programs_threshold = _programs_threshold if threshold == _WRITING_THRESHOLD else threshold
     return True
 
 
 def resume_paging(op: Op[Any]) -> Effect:
-    if not _may_raise(_PAGE):
+    """Run an operation's next step with the collector's threshold raised, and return the step's effect."""
+    if not _may_raise_threshold(_PAGING_THRESHOLD):
         return next(op)
     try:
-        gc.set_threshold(_PAGE)
+        gc.set_threshold(_PAGING_THRESHOLD)
         return next(op)
     finally:
-        _restore()
+        _restore_threshold()
 
 
-def _restore() -> None:
-    if gc.get_threshold()[0] == _PAGE:
+def _restore_threshold() -> None:
+    """Lower the threshold again after a page, and run the one collection that was put off."""
+    if gc.get_threshold()[0] == _PAGING_THRESHOLD:
         try:
-            if gc.get_count()[0] > _usual:
-                gc.collect(1 if _sparers else 0)
+            if gc.get_count()[0] > _programs_threshold:
+                gc.collect(1 if _large_writes else 0)
         finally:
-            gc.set_threshold(max(_usual, _BATCH) if _sparers else _usual)
+            gc.set_threshold(max(_programs_threshold, _WRITING_THRESHOLD) if _large_writes else _programs_threshold)
 
 
 @contextmanager
 def fewer_collections() -> Iterator[None]:
-    """Makes collections rarer during a large write. A full one walks all its rows, and stops every thread."""
+    """Make garbage collections rarer during a large write. A full one walks all its rows and stops every thread."""
     own = gc.get_threshold()[2]
-    _sparers.append(own := _sparers[0] if own == _SPARING and _sparers else own)
+    if own == _WRITING_FULL_THRESHOLD and _large_writes:  # another large write has raised it already
+        own = _large_writes[0]
+    _large_writes.append(own)
     try:
-        gc.set_threshold(*gc.get_threshold()[:2], max(own, _SPARING))
-        if _may_raise(_BATCH):
-            gc.set_threshold(_BATCH)
+        gc.set_threshold(*gc.get_threshold()[:2], max(own, _WRITING_FULL_THRESHOLD))
+        if _may_raise_threshold(_WRITING_THRESHOLD):
+            gc.set_threshold(_WRITING_THRESHOLD)
         yield
     finally:
-        _stop_sparing(1)
+        _end_large_writes(1)
 
 
 def run_in_thread(function: Callable[[], T], large: bool = True) -> Op[T]:
-    """Calls a function that does no I/O; in an async call, if its work is `large`, in a thread."""
+    """Call a function that does no I/O, and return its result.
+
+    If the work is `large`, an async call does it in a thread, so that the event loop stays free.
+    """
     if not large:
         return function()
     with fewer_collections():
@@ -78,13 +89,20 @@ def run_in_thread(function: Callable[[], T], large: bool = True) -> Op[T]:
     return result
 
 
-def _stop_sparing(count: int) -> None:
-    own = _sparers[:1]
-    del _sparers[:count]
-    if own and not _sparers:
-        young, middle, old = gc.get_threshold()
-        gc.set_threshold(_usual if young == _BATCH else young, middle, own[0] if old == _SPARING else old)
+def _end_large_writes(count: int) -> None:
+    """Note that some large writes have ended. After the last, put back the thresholds that are still ours."""
+    if not _large_writes:
+        return
+    programs_full_threshold = _large_writes[0]
+    del _large_writes[:count]
+    if not _large_writes:
+        young, middle, full = gc.get_threshold()
+        gc.set_threshold(
+            _programs_threshold if young == _WRITING_THRESHOLD else young,
+            middle,
+            programs_full_threshold if full == _WRITING_FULL_THRESHOLD else full,
+        )
 
 
-after_fork(_restore)
-after_fork(lambda: _stop_sparing(len(_sparers)))
+after_fork(_restore_threshold)
+after_fork(lambda: _end_large_writes(len(_large_writes)))

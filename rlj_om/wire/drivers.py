@@ -12,6 +12,8 @@ T = TypeVar("T")
 
 
 class CallGuard(Protocol):
+    """An object that wraps operations so that they run one at a time, as an open transaction does."""
+
     def guard(self, op: Op[T]) -> Op[T]: ...
 
 
@@ -20,6 +22,7 @@ call_guard: ContextVar[CallGuard | None] = ContextVar("rlj_om.transaction", defa
 
 
 def run(op: Op[T]) -> T:
+    """Run an operation in this thread, and return its result."""
     guard = call_guard.get()
     result: T = blocking.advance(traced(guard.guard(op) if guard else op))
     return result
@@ -32,18 +35,21 @@ def run_unguarded(op: Op[T]) -> T:
 
 
 def arun(op: Op[T]) -> Coroutine[Any, Any, T]:
+    """Return a coroutine that runs an operation and gives its result."""
     guard = call_guard.get()
     return awaiting.advance(traced(guard.guard(op) if guard else op))
 
 
 def _pinned(op: Op[Any]) -> Op[Any]:
-    """A stream keeps the server and tenant that it was made for, wherever it is consumed."""
+    """Bind a stream to the present context, so that it keeps its server and tenant wherever it is consumed."""
     return resumed_through(traced(op), copy_context().run)
 
 
 def iterate(op: Op[Any]) -> Generator[Any, None, None]:
+    """Return an iterator over the rows that an operation emits."""
     return blocking.rows_of(_pinned(op))
 
 
 def aiterate(op: Op[Any]) -> AsyncGenerator[Any, None]:
+    """Return an async iterator over the rows that an operation emits."""
     return awaiting.rows_of(_pinned(op))

@@ -1,6 +1,7 @@
-"""What an operation can ask of its driver.
+"""The effects that an operation can ask of its driver.
 
-An operation that is cancelled, interrupted or abandoned is closed, like any generator. It can send nothing more.
+An operation (`Op`) is a generator that does no I/O itself. It yields effects, and a blocking or an async driver carries
+them out. One that is cancelled, interrupted or abandoned is closed, like any generator, and can send nothing more.
 """
 
 import random
@@ -20,6 +21,7 @@ _pack_texts: Callable[[Any], bytes] = pack_command
 
 
 def _pack(args: Sequence[Any]) -> bytes:
+    """Encode a command in the Redis protocol."""
     # hiredis crashes if a signal's handler raises, as for Ctrl-C, while it is printing a number.
     return _pack_texts(tuple([repr(arg) if arg.__class__ in _NUMBERS else arg for arg in args]))
 
@@ -31,13 +33,14 @@ class TextCommand(tuple[Any, ...]):
 
 
 class PackedArguments(NamedTuple):
-    """The last arguments of a long command, made ready beforehand, so that neither server nor event loop waits."""
+    """The last arguments of a long command, encoded beforehand so that neither server nor event loop waits."""
 
     size: int  # their number
     pieces: list[bytes]
 
     @classmethod
     def of(cls, args: Sequence[str | bytes]) -> "PackedArguments":
+        """Encode arguments in pieces that are small enough not to hold up other threads."""
         if len(args) > _PIECE_ARGUMENTS or (len(args) > 1 and sum(map(len, args)) > _PIECE_BYTES):
             middle = len(args) // 2
             return cls(len(args), cls.of(args[:middle]).pieces + cls.of(args[middle:]).pieces)
@@ -45,9 +48,12 @@ class PackedArguments(NamedTuple):
 
 
 class Exchange:
-    """One command and its reply. Yielded, it is sent if it has not been; if `wait`, its reply is read."""
+    """One command and its reply.
 
-    __slots__ = ("args", "brief", "done", "endpoint", "error", "line", "reply", "sent", "size", "wait", "waiter")
+    When it is yielded, the driver sends it unless it has been sent, and reads the reply if `wait` is set.
+    """
+
+    __slots__ = ("args", "brief", "connection", "done", "endpoint", "error", "reply", "sent", "size", "wait", "waiter")
 
     waiter: Any  # the future of the task that awaits the reply
 
@@ -56,7 +62,7 @@ class Exchange:
         self.args = args
         self.wait = wait
         self.brief = brief  # False if the server may work on it for milliseconds, though the command is short
-        self.line: Any = None  # the connection that it was given to
+        self.connection: Any = None  # the connection that it was given to
         self.sent = False  # the server may have seen it
         self.done = False
         self.reply: Any = None
@@ -64,42 +70,51 @@ class Exchange:
         self.size = 0  # of the reply, roughly, in bytes
 
     def packed(self) -> bytes:
+        """Return the command in the Redis protocol."""
         if self.args.__class__ is TextCommand:
             return _pack_texts(self.args)
         return b"".join(self.pieces()) if self.args[-1].__class__ is PackedArguments else _pack(self.args)
 
     def pieces(self) -> list[bytes]:
-        """Those of a command that ends in `PackedArguments`."""
+        """Return the encoded command as a list of pieces. Its last argument must be a `PackedArguments`."""
         *head, rest = self.args
         return [b"*%d\r\n" % (len(head) + rest.size), _pack(head).partition(b"\n")[2], *rest.pieces]
 
 
-def unanswered(ahead: list[Exchange]) -> list[Exchange]:
-    return [exchange for exchange in ahead if not exchange.done]
+def unanswered(sent_ahead: list[Exchange]) -> list[Exchange]:
+    return [exchange for exchange in sent_ahead if not exchange.done]
 
 
-def connection_in_use(endpoint: Any, ahead: list[Exchange]) -> Any:
-    """The connection on which an operation has replies to come, if any. Its commands must run in their order."""
-    return next((earlier.line for earlier in unanswered(ahead) if earlier.endpoint is endpoint and earlier.line), None)
+def connection_in_use(endpoint: Any, sent_ahead: list[Exchange]) -> Any:
+    """Return the connection on which an operation still awaits replies from an endpoint, or None.
+
+    The operation's next command must go on that connection too, so that its commands run in their order.
+    """
+    for earlier in sent_ahead:
+        if not earlier.done and earlier.endpoint is endpoint and earlier.connection:
+            return earlier.connection
+    return None
 
 
 class Sleep(NamedTuple):
+    """An effect that pauses the operation."""
+
     seconds: float
 
 
 def backoff(first: float, failures: int) -> Sleep:
-    """For a caller that has lost a race: a random wait, whose limit doubles with each loss up to 50 ms."""
+    """Return a random pause for a caller that has lost a race. Its limit doubles with each loss, up to 50 ms."""
     return Sleep(random.random() * min(first * 2 ** min(failures, 20), 0.05))
 
 
 class Emit(NamedTuple):
-    """Hands rows to the consumer of a stream."""
+    """An effect that hands rows to the consumer of a stream."""
 
     rows: list[Any]
 
 
 class Merge(NamedTuple):
-    """Has `apply` run on a list that holds `item`.
+    """An effect that calls `apply` on a list which holds `item`, and perhaps the items of other callers.
 
     A lone caller runs at once. The threads, or tasks of one loop, that come with an equal key meanwhile share the
     next run. `apply` leaves each result on its item, and what it raises is raised in all of them.
@@ -112,7 +127,7 @@ class Merge(NamedTuple):
 
 
 class Acquire:
-    """Waits for a lock that threads and tasks share, until one holder has kept it for `patience` seconds."""
+    """An effect that waits for a lock, and gives up once one holder has kept it for `patience` seconds."""
 
     __slots__ = ("acquired", "lock", "patience", "would_block_holder")
 
@@ -124,7 +139,7 @@ class Acquire:
 
 
 class Compute:
-    """Has a long computation done where it holds up no event loop. What it raises is thrown into the operation."""
+    """An effect that calls a slow function off the event loop. What it raises is thrown into the operation."""
 
     __slots__ = ("function", "result")
 
@@ -134,7 +149,7 @@ class Compute:
 
 
 class YieldToLoop:
-    """Lets an event loop run its other tasks, if the operation has held it for some milliseconds."""
+    """An effect that lets an event loop run other tasks, if the operation has held it for some milliseconds."""
 
 
 YIELD_TO_LOOP = YieldToLoop()
@@ -143,7 +158,7 @@ Op = Generator[Effect, None, T]
 
 
 def truncate_in_chunks(held: list[Any], length: int, at_once: int) -> Op[None]:
-    """Cuts a list to a length, a few items at a time, since freeing very many at once would hold an event loop."""
+    """Cut a list to a length a few items at a time, since freeing very many at once would hold an event loop."""
     while len(held) > length + at_once:
         del held[-at_once:]
         yield YIELD_TO_LOOP
@@ -151,7 +166,7 @@ def truncate_in_chunks(held: list[Any], length: int, at_once: int) -> Op[None]:
 
 
 def resumed_through(op: Op[T], step: Callable[..., Effect]) -> Op[T]:
-    """The same operation, resumed each time through `step(function, argument)`."""
+    """Run an operation, resuming it each time through `step(function, argument)`, such as `Context.run`."""
     error = None
     with closing(op):
         while True:

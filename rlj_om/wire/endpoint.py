@@ -26,15 +26,19 @@ _USUAL_TIMEOUT = 5  # redis-py's
 
 @cache
 def _parameters(cls: type) -> set[str]:
+    """Return the names of the arguments that a connection class accepts, with those of its bases."""
     return {"connection_pool", *(name for base in cls.__mro__[:-1] for name in inspect.signature(base).parameters)}
 
 
 @cache
 def _usual_retries() -> list[Any]:
+    """Return the `retry` settings that redis-py gives a client by default."""
     return [library.Redis().get_retry() for library in (redis, redis.asyncio)]
 
 
 class Endpoint:
+    """One server's address, the settings with which to connect to it, and its pool of blocking connections."""
+
     def __init__(
         self, connection_class: type, given: dict[str, Any], max_connections: int, tokens: TokenWatch | None = None
     ) -> None:
@@ -45,13 +49,15 @@ class Endpoint:
         self.address: tuple[str, int] = (given.get("host", "localhost"), int(given.get("port", 6379)))
         self.sentinel = "connection_pool" in given  # the address is then whatever Sentinel says
         self.longest_idle: float = given.get("health_check_interval") or 0  # a connection idle for longer is replaced
-        self.hasty = (given.get("socket_timeout") or _USUAL_TIMEOUT) < _USUAL_TIMEOUT  # the user wants to fail soon
+        self.has_short_timeout = (
+            given.get("socket_timeout") or _USUAL_TIMEOUT
+        ) < _USUAL_TIMEOUT  # the user wants to fail soon
         self.pool = SyncPool(max_connections)
         self.ref = weakref.ref(self)
         self._given = given
 
     def at(self, host: str, port: int) -> "Endpoint":
-        """Another node of the same cluster."""
+        """Return an endpoint with the same settings for another node of the cluster."""
         return Endpoint(self.connection_class, self._given | {"host": host, "port": port}, self.pool.limit, self.tokens)
 
     @cached_property
@@ -61,7 +67,7 @@ class Endpoint:
         return None if retry is None or retry in _usual_retries() else retry
 
     def connection(self, library: Any) -> Any:
-        """A new connection, from `redis` or from `redis.asyncio`."""
+        """Return a new, unopened redis-py connection. `library` is `redis` or `redis.asyncio`."""
         cls = self.connection_class
         if not issubclass(cls, library.connection.AbstractConnection):
             if self.sentinel or self.settings.get("redis_connect_func"):
@@ -82,7 +88,7 @@ class Endpoint:
 
     @cached_property
     def database(self) -> tuple[Any, ...]:
-        """Equal for endpoints that lead to the same database."""
+        """A value that is equal for endpoints that lead to the same database."""
         if not self.sentinel:
             return (str(self), self.db)
         pool = self.settings["connection_pool"]
@@ -91,7 +97,7 @@ class Endpoint:
 
     @cached_property
     def identity(self) -> tuple[Any, ...]:
-        """Equal for endpoints that lead to the same database as the same user, with the same TLS checks."""
+        """A value that is equal for endpoints with the same database, the same user and the same TLS checks."""
         login = (value if isinstance(value, str | None) else id(value) for value in map(self.settings.get, _LOGIN))
         cls = self.connection_class  # a class of the user's own may log in as anyone
         checks = repr(sorted(tls.chosen_settings(self.settings).items()))
@@ -104,7 +110,7 @@ class Endpoint:
 
 
 def endpoints_of(client: Any) -> list[Endpoint]:
-    """Where a redis-py client, of any kind, connects."""
+    """Return the endpoints to which a redis-py client of any kind connects."""
     own = {}  # a cluster client puts a function of its own in the place of the user's
     if isinstance(client, redis.RedisCluster | redis.asyncio.RedisCluster):
         own["redis_connect_func"] = getattr(client, "user_on_connect_func", None)

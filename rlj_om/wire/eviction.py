@@ -30,11 +30,11 @@ class EvictionWatch:
 
     def __init__(self) -> None:
         self.state = ""  # or ASKED_OUTSIDE, or POLICY_UNKNOWN
-        self._next_question = 0.0
+        self._next_check_at = 0.0
 
     def check(self, node: Endpoint) -> Op[None]:
         """Asks a node for its policy, and raises if that lets it evict any key."""
-        if time.monotonic() < self._next_question:
+        if time.monotonic() < self._next_check_at:
             return
         yield (exchange := Exchange(node, ("INFO",)))
         if exchange.error and not failures.is_refusal(exchange.error):  # the script will meet the same trouble
@@ -51,10 +51,11 @@ class EvictionWatch:
         if policy or facts.get("evicted_keys") == "0":
             self.state = ASKED_OUTSIDE
         else:
-            self.state, self._next_question = POLICY_UNKNOWN, time.monotonic() + _ASK_AGAIN_AFTER
+            self.state, self._next_check_at = POLICY_UNKNOWN, time.monotonic() + _ASK_AGAIN_AFTER
 
 
 def _parse_info(reply: bytes) -> dict[str, str]:
+    """Return the fields of a reply to INFO, by name."""
     lines = (line.partition(":") for line in reply.decode(errors="replace").splitlines())
     return {name: value for name, _, value in lines}
 

@@ -14,14 +14,14 @@ MAX_WAIT_SECONDS = 30.0  # seconds to wait out a restart, a failover, a slot's m
 OUTCOME_UNKNOWN = " The write was applied whole or not at all; read the row to learn which."
 NO_REPLY = object()
 
-_MOVING = ("ASK", "TRYAGAIN", "MOVED")
-_PASSING = (*_MOVING, "CLUSTERDOWN", "MASTERDOWN", "BUSY", "LOADING")
+_SLOT_MOVING_CODES = ("ASK", "TRYAGAIN", "MOVED")
+_TRANSIENT_CODES = (*_SLOT_MOVING_CODES, "CLUSTERDOWN", "MASTERDOWN", "BUSY", "LOADING")
 NO_MORE_CLIENTS = "max number of clients reached"
 _CODE = re.compile(r"[A-Z][A-Z0-9_]*(?= |$)")
 # While a connection logs in, redis-py parses the replies, and before version 8 keeps no code with an error.
 _CODES = {kind: code for code, kind in DefaultParser.EXCEPTION_CLASSES.items() if isinstance(kind, type)}
 _REFUSED = redis.ResponseError | redis.AuthenticationError
-_LACKS = {  # by the words of a refusal that shows it
+_ADVICE_BY_REFUSAL = {  # by the words of a refusal that shows it
     "undeclared key|passed using the KEYS array": "rlj-om's scripts work out the names of their keys, which this host "
     "forbids, as Dragonfly does. Use Redis or Valkey.",
     "unexpected symbol near .#|invalid flag": "rlj-om's scripts begin with a #!lua line, which this host cannot read, "
@@ -47,25 +47,25 @@ def parse_error(reply: str) -> Exception:
 
 
 def reply_reader() -> Any:
-    """A parser that gives an error reply as redis-py's error, and NO_REPLY until a reply is whole."""
+    """Return a parser that gives an error reply as redis-py's error, and NO_REPLY until a reply is whole."""
     errors: dict[str, Any] = {"protocolError": exceptions.InvalidResponse, "replyError": parse_error}
     return hiredis.Reader(notEnoughData=NO_REPLY, **errors)
 
 
 def as_redis_error(cause: Exception | None) -> Exception:
-    """A socket's error, as redis-py's."""
+    """Convert a socket's error to redis-py's. None stands for an interrupted call."""
     if isinstance(cause, TimeoutError):
         return redis.TimeoutError("Timeout waiting for a reply")
     return redis.ConnectionError(str(cause or "interrupted")) if isinstance(cause, OSError | None) else cause
 
 
 def ends_connection(reply: Exception) -> bool:
-    """A new connection may fare better: it logs in again, and the name may lead to a new primary by now."""
+    """Return whether an error reply calls for a new connection, which logs in again and may find a new primary."""
     return isinstance(reply, redis.ReadOnlyError | redis.ConnectionError)
 
 
 def code_of(error: Exception) -> str:
-    """The first word of the server's error reply."""
+    """Return the code of a server's error reply, which is its first word, or "" if there is none."""
     return getattr(error, "status_code", None) or _CODES.get(type(error), "")
 
 
@@ -80,7 +80,7 @@ def is_at_maxclients(error: Exception) -> bool:
 
 
 def safe_message(error: Exception) -> str:
-    """Its text, less the arguments that a server quotes from a command it does not know: they may be a password."""
+    """Return an error's text without the arguments that a server quotes from an unknown command, as a password."""
     return str(error).partition(", with args beginning with")[0]
 
 
@@ -91,8 +91,8 @@ def mentions_code(error: Exception, *codes: str) -> bool:
 
 
 def is_transient(error: Exception) -> bool:
-    """The command was not run, and will be if it is sent again later."""
-    return code_of(error) in _PASSING or is_at_maxclients(error)
+    """Return whether the command was not run, and will be if it is sent again later."""
+    return code_of(error) in _TRANSIENT_CODES or is_at_maxclients(error)
 
 
 def may_be_at_maxclients(error: Exception) -> bool:
@@ -102,12 +102,12 @@ def may_be_at_maxclients(error: Exception) -> bool:
 
 
 def is_refusal(error: Exception) -> bool:
-    """The server has answered, and would answer the same again."""
+    """Return whether the server has answered with an error, and would answer the same again."""
     return isinstance(error, redis.ResponseError) and not is_transient(error)
 
 
 def is_connection_failure(error: Exception) -> bool:
-    """No answer came, so a command that was sent may have been run."""
+    """Return whether no answer came, so that a command which was sent may have been run."""
     return not (isinstance(error, _REFUSED) or is_transient(error))
 
 
@@ -117,15 +117,23 @@ def is_out_of_memory(error: ServerError) -> bool:
 
 
 def crosses_slots(error: Exception | None) -> bool:
+    """Return whether a command was refused because its keys are in different cluster slots."""
     return error is not None and (code_of(error) == "CROSSSLOT" or "same slot" in str(error))
 
 
 def remedy(refusal: str) -> str:
-    """What to do about a refusal that shows that the host lacks something, if it does."""
-    return next((f" {advice}" for sign, advice in _LACKS.items() if re.search(sign, refusal, re.IGNORECASE)), "")
+    """Return advice for a refusal which shows that the host lacks a feature, or "" for any other refusal."""
+    return next(
+        (f" {advice}" for sign, advice in _ADVICE_BY_REFUSAL.items() if re.search(sign, refusal, re.IGNORECASE)), ""
+    )
 
 
 def explain(node: object, error: Exception, home: str, unsure: bool, routed: bool = True) -> RljError:
+    """Return the error that a user gets for one of redis-py's, with its cause and what to do about it.
+
+    `home` is the prefix of the keys concerned. `unsure` says that a write may have been applied. `routed` says that the
+    client knows which cluster node has each slot.
+    """
     about = f" (keys {home}*)" if home else ""
     detail, code = safe_message(error).partition(" script: ")[0].rstrip("."), code_of(error)
     kind = ServerError
@@ -145,7 +153,7 @@ def explain(node: object, error: Exception, home: str, unsure: bool, routed: boo
             f"Redis at {node} is a cluster node, and another has the slot{about}. Allow this user "
             "CLUSTER SLOTS (+cluster|slots), by which it is found."
         )
-    elif code in _MOVING:
+    elif code in _SLOT_MOVING_CODES:
         message = (
             f"Redis at {node} does not serve the slot{about}: {code} {detail}. If the slot is being moved, try "
             "again when that is done; `redis-cli --cluster fix` finishes a move that was interrupted."
@@ -158,6 +166,6 @@ def explain(node: object, error: Exception, home: str, unsure: bool, routed: boo
             f"Cannot reach Redis at {node}{about}: {detail}. Check that it is running, and the URL in "
             "REDIS_OM_URL or rlj_om.connect()."
         )
-    problem = kind(message + OUTCOME_UNKNOWN * unsure)
+    problem = kind(message + OUTCOME_UNKNOWN if unsure else message)
     problem.__cause__ = error if safe_message(error) == str(error) else None
     return problem

@@ -5,6 +5,6 @@ from collections.abc import Callable
 
 
 def after_fork(reset: Callable[[], object]) -> None:
-    """Has it called in each child, on the systems that fork."""
+    """Register a function to be called in each forked child, on the systems that fork."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=reset)

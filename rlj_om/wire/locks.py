@@ -10,7 +10,7 @@ Waiter = Callable[[], None]  # wakes a thread or a task that waits for the lock
 
 
 class SharedLock:
-    """Goes to its waiters in the order of their coming. Any thread may release it.
+    """A lock that goes to its waiters in the order in which they came. Any thread may release it.
 
     A wait ends without the lock once one holder has kept it for the whole of the waiter's `patience`, in seconds.
     """
@@ -92,6 +92,7 @@ class SharedLock:
         self.release()
 
     def release(self) -> None:
+        """Run the actions that `when_free` has put off, then free the lock and wake the first waiter."""
         while True:
             with self._mutex:
                 if not self._deferred:
@@ -106,11 +107,13 @@ class SharedLock:
                 raise
 
     def _join(self, waiter: Waiter, first: bool) -> None:
+        """Add a waiter to the queue, at its end or, if `first`, at its head."""
         with self._mutex:
             self._waiters[waiter] = None
             self._waiters.move_to_end(waiter, last=not first)
 
     def _leave(self, waiter: Waiter) -> None:
+        """Remove a waiter from the queue, and wake the next if the lock is free."""
         with self._mutex:
             del self._waiters[waiter]
             self._wake_first()

@@ -34,12 +34,13 @@ class SyncConnection:
         self._opened_at = 0.0
 
     def _connect(self, exchange: Exchange) -> None:
+        """Open a socket to the exchange's endpoint, and log in."""
         self.close()
         connection, self._opened_at = exchange.endpoint.connection(redis), time.monotonic()
         try:
             connection.connect()
         except redis.ConnectionError as error:
-            if failures.may_be_at_maxclients(error) and self.pool.settle_for_open_lines():
+            if failures.may_be_at_maxclients(error) and self.pool.stop_growing_if_any_open():
                 raise redis.ConnectionError(failures.NO_MORE_CLIENTS) from None
             raise
         self._connection, self._socket = connection, redis_py.socket_of(connection)
@@ -55,17 +56,13 @@ class SyncConnection:
             connection.disconnect()
 
     def send(self, exchange: Exchange, packed: bytes) -> None:
-        """A failure of the server or the connection goes into the exchange, here and in `receive`."""
-        exchange.line = self
+        """Send a command, connecting first if need be. A failure is stored in the exchange, not raised."""
+        exchange.connection = self
         self.pending.append(exchange)
         try:
-            if longest := exchange.endpoint.longest_idle:
-                expired, self._expires = time.monotonic() > self._expires, time.monotonic() + longest
-                if expired and len(self.pending) == 1:
-                    self.close()
-            tokens = exchange.endpoint.tokens
-            if tokens and len(self.pending) == 1 and tokens.is_outdated(self._opened_at):
-                self.close()
+            endpoint = exchange.endpoint
+            if endpoint.longest_idle or endpoint.tokens:
+                self._close_if_outdated(endpoint)
             if not self._connection:
                 self._connect(exchange)
             exchange.sent = True
@@ -73,8 +70,20 @@ class SyncConnection:
         except (OSError, redis.RedisError) as error:
             self.fail(error)
 
+    def _close_if_outdated(self, endpoint: Any) -> None:
+        """Close the socket if it was idle for too long or its login token is old, unless earlier replies are due."""
+        now = time.monotonic()
+        was_idle_too_long = endpoint.longest_idle and now > self._expires
+        self._expires = now + endpoint.longest_idle
+        has_old_token = endpoint.tokens and endpoint.tokens.is_outdated(self._opened_at)
+        if (was_idle_too_long or has_old_token) and len(self.pending) == 1:
+            self.close()
+
     def receive(self, wanted: Exchange) -> None:
-        """Reads replies, as far as this exchange's. After the last one, the line goes back to its pool."""
+        """Read replies up to that of `wanted`, and return the connection to its pool once none is owed.
+
+        A failure is stored in the exchanges, not raised.
+        """
         try:
             while not wanted.done:
                 exchange, reader, buffer = self.pending[0], self._reader, self._buffer
@@ -96,7 +105,7 @@ class SyncConnection:
             self.fail(error)
 
     def fail(self, cause: Exception | None = None) -> None:
-        """Gives the connection up. If it broke, the idle ones are likely dead too."""
+        """Close the connection and fail its exchanges. If it broke, close the idle ones, which are likely dead too."""
         error = failures.as_redis_error(cause)
         while self.pending:
             exchange = self.pending.popleft()
@@ -108,7 +117,11 @@ class SyncConnection:
 
 
 class SyncPool:
-    """At most `limit` lines. Threads that find none free are served in the order in which they came."""
+    """At most `limit` connections. Threads that find none free are served in the order in which they came.
+
+    Unlike redis-py's BlockingConnectionPool, it makes do with its open connections when the server is at maxclients,
+    and replaces a connection that an interrupt has kept from being given back.
+    """
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
@@ -116,16 +129,20 @@ class SyncPool:
         _pools.add(self)
 
     def reset(self) -> None:
+        """Start empty, as a new pool and one in a forked child must."""
         self.idle: list[SyncConnection] = []
-        self._lines: weakref.WeakSet[SyncConnection] = (
+        self._connections: weakref.WeakSet[SyncConnection] = (
             weakref.WeakSet()
         )  # weak, so that one lost to an interrupt is replaced
         self._waiting: deque[SimpleQueue[SyncConnection]] = deque()
         self._lock = threading.RLock()
-        self._crowded_until = 0.0
+        self._at_maxclients_until = 0.0
 
     def wait(self, seconds: float, first: Callable[[], None]) -> SyncConnection | None:
-        """A line, for a thread that has found none idle. If it has to wait, `first` is called before it does."""
+        """Return a connection for a thread that has found none idle, or None if none is free within `seconds`.
+
+        If the thread has to wait, `first` is called before it does.
+        """
         mailbox: SimpleQueue[SyncConnection] = SimpleQueue()
         with self._lock:
             self._waiting.append(mailbox)
@@ -142,40 +159,45 @@ class SyncPool:
             if not mailbox.empty():
                 self.give_back(mailbox.get())
 
-    def settle_for_open_lines(self) -> bool:
-        """The server has turned a connection away. If it keeps others of ours, no more are tried for a second."""
+    def stop_growing_if_any_open(self) -> bool:
+        """Open no more connections for a second, if some are open, and return whether any are."""
         with self._lock:
-            if any_open := any(line.is_open for line in self._lines):
-                self._crowded_until = time.monotonic() + 1
+            if any_open := any(connection.is_open for connection in self._connections):
+                self._at_maxclients_until = time.monotonic() + 1
         return any_open
 
-    def give_back(self, line: SyncConnection) -> None:
-        self.idle.append(line)
+    def give_back(self, connection: SyncConnection) -> None:
+        """Make a connection idle, or hand it to the thread that has waited longest."""
+        self.idle.append(connection)
         if self._waiting:
             self._serve()
 
-    def forget(self, line: SyncConnection) -> None:
+    def forget(self, connection: SyncConnection) -> None:
+        """Drop a closed connection, so that a new one can take its place."""
         with self._lock:
-            self._lines.discard(line)
+            self._connections.discard(connection)
             self._serve()
 
     def close_idle(self) -> None:
         with suppress(IndexError):  # other threads take from the list too
             while True:
-                line = self.idle.pop()
-                line.close()
-                self.forget(line)
+                connection = self.idle.pop()
+                connection.close()
+                self.forget(connection)
 
     def _serve(self) -> None:
+        """Give idle or new connections to the waiting threads, as far as the limit allows."""
         with self._lock:
             while self._waiting:
                 try:
-                    line = self.idle.pop()
+                    connection = self.idle.pop()
                 except IndexError:
-                    if len(self._lines) >= (1 if time.monotonic() < self._crowded_until else self.limit):
+                    is_server_at_maxclients = time.monotonic() < self._at_maxclients_until
+                    if len(self._connections) >= (1 if is_server_at_maxclients else self.limit):
                         return
-                    self._lines.add(line := SyncConnection(self))
-                self._waiting.popleft().put(line)
+                    connection = SyncConnection(self)
+                    self._connections.add(connection)
+                self._waiting.popleft().put(connection)
 
 
 def _forget_parents_connections() -> None:

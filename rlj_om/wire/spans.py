@@ -10,6 +10,7 @@ _API = "opentelemetry.trace"
 
 
 def is_wanted() -> bool:
+    """Return whether the program has set an OpenTelemetry tracer provider."""
     # get_tracer_provider() reads the environment while there is none, which would cost a `get` 1%.
     # Should the private name go, spans still work, at that cost.
     return _API in modules and getattr(modules[_API], "_TRACER_PROVIDER", True) is not None
@@ -19,7 +20,7 @@ _tracers: list[Any] = [None, None]  # the provider, and our tracer from it
 
 
 def start(operation: str) -> Any:
-    """A span that is being recorded, or None."""
+    """Start a span for an operation. Return None if it is not being recorded."""
     if not is_wanted():
         return None
     api = modules[_API]
@@ -31,6 +32,7 @@ def start(operation: str) -> Any:
 
 
 def end(span: Any, call: Any, endpoint: Any, status_code: str) -> None:
+    """Give a span the attributes of a finished call, and end it."""
     attributes = {"rlj_om.round_trips": call.round_trips, "rlj_om.rows_read": call.rows_read}
     if call.model:
         span.update_name(f"{call.operation} {call.model}")

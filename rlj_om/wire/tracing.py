@@ -40,7 +40,10 @@ running: ContextVar[TracedCall | None] = ContextVar("rlj_om.call", default=None)
 
 @contextmanager
 def trace() -> Iterator[list[TracedCall]]:
-    """Gives a list that gains each call made in the block, by this thread or task and the tasks that it starts."""
+    """Record the calls that are made in a `with` block, by this thread or task and the tasks that it starts.
+
+    The block gets a list, which gains a `TracedCall` for each call, with its round trips, rows read and seconds.
+    """
     calls: list[TracedCall] = []
     token = _traces.set((*_traces.get(), calls))
     try:
@@ -50,7 +53,7 @@ def trace() -> Iterator[list[TracedCall]]:
 
 
 def traced(op: Op[T]) -> Op[T]:
-    """The operation, measured if anyone is watching."""
+    """Return the operation wrapped so that it is measured, or unchanged if nothing is tracing."""
     if not (_traces.get() or spans.is_wanted()):
         return op
     call = TracedCall(_entry_point(sys._getframe(1)))
@@ -58,12 +61,13 @@ def traced(op: Op[T]) -> Op[T]:
 
 
 def note_model(name: str) -> None:
+    """Name the model of the call that is being traced, unless it has one already."""
     if call := running.get():
         call.model = call.model or name
 
 
 def _entry_point(frame: FrameType | None) -> str:
-    """The name of the library's function that the user's code has called."""
+    """Return the name of the library's function that the user's code has called, by walking up the stack."""
     name = ""
     while frame and _is_library(module := frame.f_globals.get("__name__", "")):
         outer, wrapped, _ = frame.f_code.co_qualname.partition(".<locals>")
@@ -78,6 +82,7 @@ def _is_library(module: str) -> bool:
 
 
 def _measured(op: Op[T], call: TracedCall, traces: tuple[list[TracedCall], ...]) -> Op[T]:
+    """Run an operation, and record its cost and outcome in `call`, in each open trace and in a span."""
     meter, span = _Meter(call), spans.start(call.operation)
     status_code = ""
     for calls in traces:
@@ -95,23 +100,27 @@ def _measured(op: Op[T], call: TracedCall, traces: tuple[list[TracedCall], ...])
 
 
 class _Meter:
+    """A stopwatch and a counter of round trips for one traced call."""
+
     def __init__(self, call: TracedCall) -> None:
         self.call = call
         self.endpoint: Any = None  # the first that it used
         self._since: float | None = perf_counter()
 
     def stop(self) -> None:
+        """Add the time since the stopwatch started to the call, and pause it."""
         if self._since is not None:
             self.call.seconds, self._since = self.call.seconds + perf_counter() - self._since, None
 
     def step(self, resume: Callable[[Any], Effect], argument: Any) -> Effect:
+        """Resume the operation once, and count the effect that it yields."""
         self._since = self._since or perf_counter()
         token = running.set(self.call)
         try:
             effect = resume(argument)
         finally:
             running.reset(token)
-        if type(effect) is Exchange and not effect.line:
+        if type(effect) is Exchange and not effect.connection:
             self.call.round_trips += 1
             self.endpoint = self.endpoint or effect.endpoint
         elif type(effect) is Emit:

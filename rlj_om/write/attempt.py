@@ -21,9 +21,11 @@ _CLAIM_MS = 60_000
 
 
 class Attempt:
+    """One try at a write: the scripts that confirm a draft on the server and apply it."""
+
     __slots__ = (
         "_changes",
-        "_parents_from",
+        "_first_parent_expectation",
         "_slots",
         "began",
         "claims",
@@ -38,7 +40,7 @@ class Attempt:
         self.draft = draft
         self.began = time.monotonic()
         self.conditions = Conditions(draft)
-        self._parents_from: dict[Shard, int] = {}  # where the expectations about parents start
+        self._first_parent_expectation: dict[Shard, int] = {}  # where the expectations about parents start
         self.error: RljError | None = None  # stands only if the scripts confirm what it was judged on
         self.claims: WriteScript | None = None  # runs first
         self.others: list[WriteScript] = []  # then these, together
@@ -46,8 +48,8 @@ class Attempt:
         self._changes: dict[Shard, list[Change]] = {}
         self._slots: dict[int, WriteScript] = defaultdict(WriteScript)
 
-    def judge(self) -> dict[Shard, list[Change]]:
-        """The draft's changes. Raises the first constraint that they break."""
+    def checked_changes(self) -> dict[Shard, list[Change]]:
+        """Return the draft's changes by shard, or raise the error for the first constraint that they break."""
         by_shard: dict[Shard, list[Change]] = {}
         for store in list(self.draft.known):
             if changes := self.draft.changes(store):
@@ -57,11 +59,12 @@ class Attempt:
                         f"that is done. If the conversion was stopped, run it again."
                     )
                 self.conditions.check(store, changes)
-                by_shard |= _placed(store, changes)
-        self.conditions.check_endings()
+                by_shard |= _changes_by_shard(store, changes)
+        self.conditions.check_removed_parents()
         return by_shard
 
     def write(self, changes: dict[Shard, list[Change]]) -> None:
+        """Add the commands that make these changes to the scripts of their slots."""
         self._changes = changes
         for shard, rows in changes.items():
             script = self._slots[shard.slot]
@@ -72,7 +75,7 @@ class Attempt:
         return self.script(shard).commands
 
     def script(self, shard: Shard) -> WriteScript:
-        """The script of the shard's slot, which from now on confirms the shard's record."""
+        """Return the script of a shard's slot, which from now on confirms that the shard's record is current."""
         script = self._slots[shard.slot]
         script.part(shard)
         return script
@@ -80,57 +83,72 @@ class Attempt:
     def guards(self, shard: Shard) -> list[Part]:
         return self._slots[shard.slot].part(shard).guards
 
-    def confirm(self, intents: Sequence[Intent]) -> None:
-        """Adds all that must be true for the draft to stand. It comes after the commands."""
-        draft, slots = self.draft, self._slots
+    def add_preconditions(self, intents: Sequence[Intent]) -> None:
+        """Add to the scripts all that must be true on the server for the draft to stand. Call it after `write`."""
+        slots = self._slots
         self.main = next(iter(slots.values()), None)
         for shard, parts in self.conditions.cascades():
             slots[shard.slot].guard(shard, parts)
         if not self.error:  # an error needs only the rows that it was judged on
-            for shard, parts in self.conditions.guards:
-                slots[shard.slot].guard(shard, parts)
-            for shard, parents in self.conditions.parents.items():
-                expected, lasting = slots[shard.slot].part(shard).expected, shard.store.exists_without_ttl
-                self._parents_from[shard] = len(expected)
-                for key in parents:
-                    expected += lasting(shard, key)
+            self._add_constraint_checks()
         if self.main and len(slots) > 1:
             raise _spans_slots([shard for script in slots.values() for shard in script.shards])
-        for store, known in draft.known.items():
-            for shard, rows in _places(store, known, intents):
-                changes = self._changes.get(shard, ())
-                if len(rows) > len(changes) or len(store.shards) > 1:
-                    changing = {change.key for change in changes}
-                    slots[shard.slot].believe(shard, [row for row in rows.items() if row[0] not in changing])
-        for parent in draft.ended:  # a child may have gained a foreign key since its record was read
-            for shard in (shard for child in draft.child_tables(parent) for shard in child.shards):
-                if shard.slot in slots or shard.store.unenforced:  # a refusal must not outlast the migration
-                    slots[shard.slot].part(shard)
+        self._add_unchanged_rows(intents)
+        self._add_child_table_records()
         self.others = [script for script in slots.values() if script is not self.main]
 
+    def _add_constraint_checks(self) -> None:
+        """Have the scripts look for rows that would break a constraint, and see that each parent exists."""
+        for shard, parts in self.conditions.guards:
+            self._slots[shard.slot].guard(shard, parts)
+        for shard, parents in self.conditions.parents.items():
+            expected = self._slots[shard.slot].part(shard).expected
+            self._first_parent_expectation[shard] = len(expected)
+            for key in parents:
+                expected += shard.store.exists_without_ttl(shard, key)
+
+    def _add_unchanged_rows(self, intents: Sequence[Intent]) -> None:
+        """Have the scripts confirm the rows that the draft has relied on and does not change."""
+        for store, known in self.draft.known.items():
+            for shard, rows in _known_rows_by_shard(store, known, intents):
+                changes = self._changes.get(shard, ())
+                may_have_unchanged_rows = len(rows) > len(changes) or len(store.shards) > 1
+                if may_have_unchanged_rows:
+                    changing = {change.key for change in changes}
+                    self._slots[shard.slot].believe(shard, [row for row in rows.items() if row[0] not in changing])
+
+    def _add_child_table_records(self) -> None:
+        """Have the scripts confirm the records of a deleted row's child tables, which may have gained a foreign key."""
+        for parent in self.draft.tables_losing_rows:
+            for child in self.draft.child_tables(parent):
+                for shard in child.shards:
+                    if shard.slot in self._slots or child.unenforced:  # a refusal must not outlast the migration
+                        self._slots[shard.slot].part(shard)
+
     def missing_parent(self, shard: Shard, unmet: Collection[int]) -> ForeignKeyError | None:
-        """The error, if any of these expectations, numbered from 1, is about a parent."""
-        parents = self.conditions.parents[shard] if shard in self._parents_from else {}
+        """Return a ForeignKeyError if any unmet expectation, numbered from 1, is that a parent exists."""
+        parents = self.conditions.parents[shard] if shard in self._first_parent_expectation else {}
         about = [key for key in parents for _ in shard.store.exists_without_ttl(shard, key)]
-        for number, key in enumerate(about, self._parents_from.get(shard, 0) + 1):
+        for number, key in enumerate(about, self._first_parent_expectation.get(shard, 0) + 1):
             if number in unmet:
                 return no_parent(*parents[key], shard.store, key)
         return None
 
-    def stamp(self, reservation: RowReservation, leeway: int) -> None:
-        """Adds what depends on the moment of sending."""
-        period = self.draft.period(time.monotonic() - self.began, leeway)
+    def stamp(self, reservation: RowReservation, clock_tolerance: int) -> None:
+        """Give the scripts what depends on the moment of sending: when they are valid, and the rows to reserve."""
+        period = self.draft.period(time.monotonic() - self.began, clock_tolerance)
         for script in self._slots.values():
             script.request.after, script.request.before = period
             script.request.most_bytes = self.draft.most_bytes
         ticket = reservation.ticket()
         for script in [self.main] if self.main else self.others:
             script.request.turn = ticket
-            for shard, part in script.shards.items() if ticket else ():
-                part.turns = list(reservation.wanted.get(shard.prefix, ()))
+            if ticket:
+                for shard, part in script.shards.items():
+                    part.turns = list(reservation.wanted.get(shard.prefix, ()))
 
-    def unclaimed(self) -> list[tuple[Shard, str]]:
-        """The new keys that a row in another slot could take at the same moment."""
+    def keys_to_claim(self) -> list[tuple[Shard, str]]:
+        """Return the new primary keys that a row in another slot could take at the same moment."""
         if not (self.main and self.others):
             return []
         known = self.draft.known
@@ -154,6 +172,7 @@ class Attempt:
 
 
 def add_commands(shard: Shard, changes: list[Change], commands: Commands) -> None:
+    """Add the commands that store some changes and their index entries. Raise SchemaError if a row does not fit."""
     try:
         shard.store.write(shard, changes, commands)
     except StorageError:
@@ -165,13 +184,14 @@ def add_commands(shard: Shard, changes: list[Change], commands: Commands) -> Non
         ) from None
 
 
-def _placed(store: Store, changes: list[Change]) -> dict[Shard, list[Change]]:
-    """A row whose partition key changes leaves one shard and enters another."""
+def _changes_by_shard(store: Store, changes: list[Change]) -> dict[Shard, list[Change]]:
+    """Group changes by shard. A row whose partition key changes leaves one shard and enters another."""
     if len(store.shards) == 1:
         return {store.shards[0]: changes}
     by_shard = defaultdict(list)
     for key, old, new in changes:
-        source, target = (doc and store.shard_of(doc.data) for doc in (old, new))
+        source = store.shard_of(old.data) if old else None
+        target = store.shard_of(new.data) if new else None
         if source and source is not target:
             by_shard[source].append(Change(key, old, None))
         if target:
@@ -179,10 +199,10 @@ def _placed(store: Store, changes: list[Change]) -> dict[Shard, list[Change]]:
     return by_shard
 
 
-def _places(
+def _known_rows_by_shard(
     store: Store, known: dict[str, Doc | None], intents: Sequence[Intent]
 ) -> Iterable[tuple[Shard, dict[str, Doc | None]]]:
-    """Where each belief is confirmed. That a row is absent may have to be seen in every partition."""
+    """Group the known rows by the shard that confirms them. An absent row may have to be confirmed in every shard."""
     if len(store.shards) == 1:
         return [(store.shards[0], known)]
     values = {} if store.scattered else {intent.key: intent.value for intent in intents if intent.store is store}

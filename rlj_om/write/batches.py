@@ -38,8 +38,10 @@ _LAST_UPDATED = CacheKind[Table, tuple[Any, Doc | None]]()  # the key and docume
 
 
 def related_stores(catalog: Catalog, intents: Sequence[Intent]) -> Op[RelatedStores]:
+    """Return the stores of the intents' tables, and of the tables that foreign keys tie to them."""
     tables = {intent.table: None for intent in intents}
-    if len(tables) == 1 and (cached := catalog.related_cache.get(intents[0].table)):
+    cached = catalog.related_cache.get(intents[0].table) if len(tables) == 1 else None
+    if cached:
         return cached
     while True:
         cache, related = catalog.related_cache, RelatedStores()
@@ -56,13 +58,16 @@ def write_atomically(
     reservation: RowReservation | None = None,
     most_bytes: int = 0,
 ) -> Op[None]:
+    """Apply intents all together or not at all. A lone intent tries the quicker one-row script first."""
     if not intents:
         return
-    if len(intents) > 1 or carrier or (reservation and reservation.losses):
+    has_lost_race = reservation and reservation.losses
+    if len(intents) > 1 or carrier or has_lost_race:
         return (yield from write_many_rows(catalog, intents, {}, reservation, carrier, most_bytes))
     related = catalog.related_cache.get(intents[0].table)
     related = related or (yield from catalog.with_retries(partial(related_stores, catalog, intents)))
-    if setback := (yield from one_row.attempt(catalog, related, intents[0], reservation)):
+    setback = yield from one_row.attempt(catalog, related, intents[0], reservation)
+    if setback:
         yield from write_many_rows(catalog, intents, *setback, None, most_bytes)
     elif catalog.expiring:
         yield from expiry.sweep(catalog, [])
@@ -76,7 +81,10 @@ def write_many_rows(
     carrier: PipelineRunner | None = None,
     most_bytes: int = 0,
 ) -> Op[None]:
-    """By the general script. `known` has the rows that a lone intent's own script met."""
+    """Apply intents with the general write script, then clear away some expired rows.
+
+    `known` has the stored rows that the one-row script found, if that was tried first.
+    """
     due = yield from catalog.with_retries(partial(_write, catalog, intents, known, carrier, reservation, most_bytes))
     if due or catalog.expiring:
         yield from expiry.sweep(catalog, due)
@@ -90,14 +98,14 @@ def _write(
     reservation: RowReservation | None,
     most_bytes: int,
 ) -> Op[list[Shard]]:
-    """Returns the shards that have expired rows."""
+    """Run one `Write` of the intents, and return the shards in which it noticed expired rows."""
     related = yield from related_stores(catalog, intents)
     make = partial(Write, catalog, related, intents, reservation)
     write = (yield from run_in_thread(make)) if len(intents) > FEW else make()
     if len(intents) == 1:
         for store in known.keys() & related.values():
             write.known[store] |= known[store]
-        write.reservation.be_patient()
+        write.reservation.defer_to_others()
     write.most_bytes = most_bytes or write.most_bytes
     yield from write.run(carrier=carrier)
     return write.due
@@ -109,11 +117,12 @@ def write_one(catalog: Catalog, intent: Intent) -> Op[None]:
         return write_atomically(catalog, [intent])
     intent.context = copy_context()
     return hot_rows.write_merged(
-        intent.table, (catalog, intent.table, intent.value), intent, partial(_computed, catalog)
+        intent.table, (catalog, intent.table, intent.value), intent, partial(_write_chained_updates, catalog)
     )
 
 
-def _computed(catalog: Catalog, updates: list[Update]) -> Op[None]:
+def _write_chained_updates(catalog: Catalog, updates: list[Update]) -> Op[None]:
+    """Write updates of one row as one, starting from the row as this process last wrote it if that is known."""
     update = hot_rows.chain_updates(updates)
     key, latest = catalog.caches.of(_LAST_UPDATED).get(update.table) or (None, None)
     if key == update.value and (len(updates) > 1 or not origin_of(update.model)):
@@ -132,7 +141,10 @@ class AdaptiveBatchWriter:
         self.rows = BATCH  # that have fitted lately
 
     def write(self, batch: Sequence[T], write: Callable[[Sequence[T], int], Op[None]]) -> Op[None]:
-        """`write` takes a part, and the bytes of rows past which it is to raise LimitError."""
+        """Write a batch in parts, and make the parts smaller whenever one is too large.
+
+        `write` takes a part, and the bytes of rows past which it is to raise LimitError.
+        """
         while batch:
             part = batch[: self.rows]
             try:
@@ -140,15 +152,17 @@ class AdaptiveBatchWriter:
             except LimitError as refusal:
                 self.rows = limits.smaller_batch_size(len(part), refusal)
             else:
-                batch, self.rows = batch[len(part) :], min(self.rows + 1 + self.rows // 8, BATCH)
+                batch = batch[len(part) :]
+                self.rows = min(self.rows + 1 + self.rows // 8, BATCH)  # try a little more next time
 
 
 def free_in_chunks(held: list[Any]) -> Op[None]:
+    """Empty a list a batch at a time, since freeing many rows at once would hold an event loop."""
     return truncate_in_chunks(held, 0, BATCH)
 
 
 def shard_for_partition_value(store: Store, table: Table, value: Any) -> Shard | None:
-    """For a value of the partition key, something that is equal for rows that can be written together."""
+    """Return the shard for a value of the partition key, or None if the server is not a cluster."""
     if not store.server.cluster:
         return None
     convert = item_converter(table.partition_key)
@@ -158,7 +172,7 @@ def shard_for_partition_value(store: Store, table: Table, value: Any) -> Shard |
 def split_into_batches(
     items: Iterable[T], weigh: Callable[[T], int], most_rows: int, most_bytes: int
 ) -> Iterator[list[T]]:
-    """Batches that end with the item which reaches either limit."""
+    """Yield lists of items. Each ends with the item that reaches either limit."""
     batch, size = [], 0
     for item in items:
         batch.append(item)
@@ -170,17 +184,18 @@ def split_into_batches(
         yield batch
 
 
-def _cut(intents: Iterable[Intent], scale: int = 1) -> Iterator[list[Intent]]:
+def _split_intents(intents: Iterable[Intent], scale: int = 1) -> Iterator[list[Intent]]:
+    """Split intents into batches of `scale` times the usual size."""
     return split_into_batches(intents, _size_of, BATCH * scale, _BATCH_BYTES * scale)
 
 
 def _batches(store: Store, table: Table, intents: Iterable[Intent]) -> Iterator[list[Intent]]:
-    """With their documents made, since those decide how many go together."""
+    """Encode the intents' rows, and yield batches that each fit one script and, on a cluster, one slot."""
     source, get = with_documents(store, table, intents), column_getter(table.partition_key)
     if not store.server.cluster or len(store.shards) == 1:
-        yield from _cut(source)
+        yield from _split_intents(source)
         return
-    for window in _cut(source, len(store.shards)):
+    for window in _split_intents(source, len(store.shards)):
         groups: dict[Any, list[Intent]] = {}
         for intent in window:
             row = intent.checked if isinstance(intent, Save) else intent.model
@@ -190,36 +205,41 @@ def _batches(store: Store, table: Table, intents: Iterable[Intent]) -> Iterator[
                 place = intent if store.scattered else store.shard_for(intent.value)
             groups.setdefault(place, []).append(intent)
         for group in groups.values():
-            yield from _cut(group)
+            yield from _split_intents(group)
 
 
 def write_in_batches(
     catalog: Catalog, table: Table, intents: Iterable[Intent], done: Callable[[Sequence[Intent]], None]
 ) -> Op[None]:
-    """Each batch is atomic. The next is made ready while the server applies the one before."""
+    """Apply intents in atomic batches, and call `done` with each batch once it is written.
+
+    The next batch is prepared while the server applies the one before.
+    """
     store = (yield from catalog.with_retries(lambda: catalog.related(table)))[table.prefix]
-    flying: Write | None = None
-    portions, models = AdaptiveBatchWriter(), set[int]()
+    in_flight: Write | None = None
+    batch_writer, models = AdaptiveBatchWriter(), set[int]()
 
     def write_part(part: Sequence[Intent], most_bytes: int) -> Op[None]:
         yield from write_atomically(catalog, part, most_bytes=most_bytes)
         done(part)
 
-    def land() -> Op[None]:
-        nonlocal flying
-        if flying:
-            write, flying = flying, None
+    def finish_in_flight() -> Op[None]:
+        """Wait for the batch that is in flight, if any. If it was too large or outdated, write it in parts."""
+        nonlocal in_flight
+        if in_flight:
+            write, in_flight = in_flight, None
             try:
                 yield from write.run()
             except (Retryable, LimitError):
-                return (yield from portions.write(write.intents, write_part))
+                return (yield from batch_writer.write(write.intents, write_part))
             done(write.intents)
             if write.due or catalog.expiring:
                 yield from expiry.sweep(catalog, write.due)
 
     def prepared(batch: list[Intent]) -> Write | None:
+        """Return a batch's write, ready to send, or None if the batch must be written in parts."""
         related = catalog.related_cache.get(table)
-        if not related or len(batch) > portions.rows:
+        if not related or len(batch) > batch_writer.rows:
             return None
         write = Write(catalog, related, batch, encoded=related[table.prefix] is store)
         write.most_bytes = limits.BATCH_BYTES
@@ -236,16 +256,16 @@ def write_in_batches(
                 # A model that is in two batches must have been told of the first before the second is made.
                 earlier, models = models, {id(intent.model) for intent in batch if intent.model is not None}
                 if not earlier.isdisjoint(models):
-                    yield from land()
-                write, landing = prepared(batch), flying
-                yield from land()
+                    yield from finish_in_flight()
+                write, previous = prepared(batch), in_flight
+                yield from finish_in_flight()
                 if write:
                     yield from write.start()
-                    flying = write
-                    del landing  # only now, since freeing it takes a while
+                    in_flight = write
+                    del previous  # only now, since freeing it takes a while
                 else:
-                    yield from portions.write(batch, write_part)
+                    yield from batch_writer.write(batch, write_part)
         except Exception:
-            yield from land()
+            yield from finish_in_flight()
             raise
-    yield from land()
+    yield from finish_in_flight()

@@ -23,54 +23,57 @@ from rlj_om.write.attempt import Attempt
 from rlj_om.write.draft import Draft, Rows
 from rlj_om.write.intents import Intent
 from rlj_om.write.reservations import RowReservation
-from rlj_om.write.write_script import Findings, WriteScript, keyed, run_together
+from rlj_om.write.write_script import Findings, WriteScript, run_together, with_keys
 from rlj_om.write.writers import Writer
 
 PipelineRunner = Callable[[ScriptCall], bool]  # runs the script in a user's pipeline; true if it was applied
 
-_MANY, _MANY_BYTES = 400, limits.MIB  # past these a write is large, and an event loop must not wait for it
-_FEW = 200  # unknown rows that the guards return at first; a few are enough to refuse a write
-_SHALLOW = 2  # levels of a cascade that are found one attempt at a time
+_MANY_ROWS, _MANY_BYTES = 400, limits.MIB  # past these a write is large, and an event loop must not wait for it
+_FIRST_MAX_UNKNOWN_ROWS = 200  # unknown rows that the guards return at first; a few are enough to refuse a write
+_SHALLOW_CASCADE_LEVELS = 2  # levels of a cascade that are found one attempt at a time
 _TABLE = attrgetter("table")
 
 
 def note_deadlines(catalog: Catalog, draft: Draft) -> None:
-    """So that this process clears away the rows that the draft has given a time to live, whatever it does then."""
-    if draft.shortest:
-        for store in draft.ended:
-            catalog.expect_expiry(store, draft.shortest / 1000)
+    """Schedule a sweep of the tables in which the draft has given rows a time to live."""
+    if draft.shortest_ttl_ms:
+        for store in draft.tables_losing_rows:
+            catalog.expect_expiry(store, draft.shortest_ttl_ms / 1000)
 
 
 class Write:
-    """One atomic write. `prepare` does no I/O, so the next write can be made ready while one is applied."""
+    """One atomic write, which is tried until the server confirms what it was based on.
+
+    `prepare` does no I/O, so the next write can be made ready while one is applied.
+    """
 
     def __init__(
         self,
         catalog: Catalog,
         related: RelatedStores,
-        asked: Sequence[Intent] = (),
+        requested: Sequence[Intent] = (),
         reservation: RowReservation | None = None,
         *,
         encoded: bool = False,
     ) -> None:
-        limits.check_size(len(asked))
+        limits.check_size(len(requested))
         self.catalog = catalog
         self.server = catalog.server
         self.related = related
-        self.intents = asked
+        self.intents = requested
         self.known: Rows = defaultdict(dict)
         self.due: list[Shard] = []  # those with expired rows to clear away
-        self.grows = not asked  # if not, a full server lets it through
+        self.grows = not requested  # if not, a full server lets it through
         self.reservation = reservation or RowReservation()
         self.most_bytes = limits.MOST_BYTES  # of the rows that it may read
-        self._leeway = 1  # grows while the script finds the clock other than it was thought
+        self._clock_tolerance = 1  # grows while the script finds the clock other than it was thought
         self._large = False
-        self._most = _FEW
+        self._max_unknown_rows = _FIRST_MAX_UNKNOWN_ROWS
         self._discoveries = 0  # attempts whose guards found unknown rows
-        self._sighted: set[bytes] = set()  # those rows
+        self._rows_found_before: set[bytes] = set()  # those rows
         self._prepared: Attempt | None = None
         self._writer: Writer | None = None
-        for table, intents in groupby(asked, _TABLE):
+        for table, intents in groupby(requested, _TABLE):
             store = related[table.prefix]
             for intent in intents:
                 intent.bind(store)
@@ -78,34 +81,40 @@ class Write:
                 if belief := intent.belief():
                     self.known[store].setdefault(intent.key, belief)
         if not encoded:
-            encoding.encode(asked)
+            encoding.encode(requested)
 
     def _is_large(self) -> bool:
-        if len(self.intents) + sum(map(len, self.known.values())) > 2 * _MANY:
+        """Return whether working the write out would take too long for an event loop to wait."""
+        if len(self.intents) + sum(map(len, self.known.values())) > 2 * _MANY_ROWS:
             return True
         stored = sum([len(doc.text) for rows in self.known.values() for doc in rows.values() if doc])
         return stored + sum([intent.size for intent in self.intents]) > _MANY_BYTES
 
     def fill_draft(self, draft: Draft) -> None:
+        """Apply the intents to a fresh draft. A subclass may make changes of its own instead."""
         for intent in self.intents:
             intent.apply(draft)
 
     def add_extra_commands(self, draft: Draft, commands: Callable[[Shard], Commands]) -> None:
-        """For maintenance: more commands, to run if the beliefs hold."""
+        """Let a subclass add commands, which run only if the server confirms the draft."""
 
     def prepare(self) -> None:
-        self._prepared = self._attempt(rehearse=False)
+        """Work out and encode the first attempt, with no I/O."""
+        self._prepared = self._attempt(is_dry_run=False)
         if self._prepared.main:
             self._prepared.main.pack_ahead()
 
     def start(self) -> Op[None]:
         """Sends a prepared write without waiting, if it is a single script."""
         if self._prepared and self._prepared.main and not self._prepared.others:
-            self._prepared.stamp(self.reservation, self._leeway)
-            yield from self.server.start(self._seal(self._prepared.main))
+            self._prepared.stamp(self.reservation, self._clock_tolerance)
+            yield from self.server.start(self._build_main_call(self._prepared.main))
 
     def run(self, carrier: PipelineRunner | None = None) -> Op[None]:
-        """A carrier gets one try, and only after a rehearsal has shown that the write would go through."""
+        """Apply the write, or raise the error that refuses it.
+
+        A `carrier` sends the script in a user's pipeline. It gets one try, after a dry run has succeeded.
+        """
         try:
             yield from self._try_until_done(carrier)
         except LimitError:
@@ -118,95 +127,103 @@ class Write:
         self.reservation.stop_renewing()
 
     def _try_until_done(self, carrier: PipelineRunner | None) -> Op[None]:
-        deadline, failures, rehearse = time.monotonic() + MAX_WAIT_SECONDS, 0, bool(carrier)
+        """Send attempts, correcting the known rows after each failure, then update the user's models."""
+        deadline, failures, is_dry_run = time.monotonic() + MAX_WAIT_SECONDS, 0, bool(carrier)
         attempt = self._prepared
         while True:
             if not attempt:
                 self._large = self._is_large()
-                make = partial(self._attempt, rehearse)
+                make = partial(self._attempt, is_dry_run)
                 attempt = (yield from run_in_thread(make)) if self._large else make()
-            attempt.stamp(self.reservation, self._leeway)
+            attempt.stamp(self.reservation, self._clock_tolerance)
             if carrier and attempt.main and not attempt.others:
-                if carrier(attempt.main.seal(self.server, self._most, self._own_writer(), self.grows)):
+                if carrier(
+                    attempt.main.build_call(self.server, self._max_unknown_rows, self._own_writer(), self.grows)
+                ):
                     break
                 carrier = None
             elif findings := (yield from self._send(attempt)):
-                yield from self._learn(attempt, findings)
+                yield from self._learn_from_failure(attempt, findings)
                 failures += 1
                 if failures > 20 and time.monotonic() > deadline:
-                    raise self._starved()
+                    raise self._contention_error()
                 if any(finding.waits for finding in findings.values()):
                     yield self.reservation.wait()
                 elif failures > 3 and attempt.others:  # turns do not reach across slots
                     yield Sleep(random.random() * min(failures, 40) * 0.0005)
             elif attempt.error:
-                self._release()
+                self._release_writer()
                 raise attempt.error
-            elif not rehearse:
+            elif not is_dry_run:
                 break
             else:
-                rehearse = False
+                is_dry_run = False
             attempt = None
-        self._release()
+        self._release_writer()
         note_deadlines(self.catalog, attempt.draft)
-        if len(self.intents) > _MANY:
-            yield from run_in_thread(self._settle)
+        if len(self.intents) > _MANY_ROWS:
+            yield from run_in_thread(self._update_models)
         else:
-            self._settle()
+            self._update_models()
 
-    def _settle(self) -> None:
+    def _update_models(self) -> None:
         for intent in self.intents:
             intent.settle()
 
-    def _attempt(self, rehearse: bool) -> Attempt:
-        attempt = Attempt(draft := Draft(self.related, self.known, self.server.now()))
+    def _attempt(self, is_dry_run: bool) -> Attempt:
+        """Build an attempt from the rows known so far. With `is_dry_run`, its scripts only check and change nothing."""
+        draft = Draft(self.related, self.known, self.server.now())
+        attempt = Attempt(draft)
         draft.most_bytes = self.most_bytes
         try:
             self.fill_draft(draft)
             limits.check_size(sum(map(len, draft.rows.values())))
-            changes = attempt.judge()
+            changes = attempt.checked_changes()
         except LimitError:  # to confirm it would cost what the limit is there to prevent
             raise
         except RljError as error:
             attempt.error = error
         else:
-            if not rehearse:
+            if not is_dry_run:
                 attempt.write(changes)
                 self.add_extra_commands(draft, attempt.commands)
-        attempt.confirm(self.intents)
-        if new := attempt.unclaimed():
-            attempt.claim(new, self._own_writer().name)
+        attempt.add_preconditions(self.intents)
+        if new_keys := attempt.keys_to_claim():
+            attempt.claim(new_keys, self._own_writer().name)
         return attempt
 
     def _own_writer(self) -> Writer:
+        """Return the name and counter under which this write is sent, so that a repeat applies only once."""
         self._writer = self._writer or Writer.take()
         return self._writer
 
-    def _release(self) -> None:
+    def _release_writer(self) -> None:
         if self._writer:
             self._writer.release()
             self._writer = None
 
-    def _seal(self, main: WriteScript) -> ScriptCall:
-        return main.seal(self.server, self._most, self._own_writer(), needs_room=True)
+    def _build_main_call(self, main: WriteScript) -> ScriptCall:
+        return main.build_call(self.server, self._max_unknown_rows, self._own_writer(), needs_room=True)
 
     def _send(self, attempt: Attempt) -> Op[Findings]:
-        """Nothing if every belief held, in which case the write, if any, is done."""
+        """Run an attempt's scripts, and return what stopped them. An empty result means that the write is done."""
         if attempt.claims:
-            attempt.claims.seal(self.server, self._most, needs_room=True)
+            attempt.claims.build_call(self.server, self._max_unknown_rows, needs_room=True)
             yield from attempt.claims.finish(self.server)
-        findings = (yield from run_together(self.server, attempt.others, self._most)) if attempt.others else {}
+        findings = (
+            (yield from run_together(self.server, attempt.others, self._max_unknown_rows)) if attempt.others else {}
+        )
         main = attempt.main
         if findings or not main:
             return findings
         if not main.call:
             if self._large:
                 yield from run_in_thread(main.pack_ahead)
-            self._seal(main)
+            self._build_main_call(main)
         try:
             findings = yield from main.finish(self.server)
         except LimitError:
-            self._release()
+            self._release_writer()
             raise
         except ServerError as error:
             if not (is_out_of_memory(error) and (yield from main.make_room(self.server, self.grows))):
@@ -215,29 +232,42 @@ class Write:
         self.due = main.due
         return findings
 
-    def _learn(self, attempt: Attempt, findings: Findings) -> Op[None]:
-        if not any(finding.wrong or finding.unknown or finding.mistimed for finding in findings.values()):
-            for shard, finding in findings.items():
-                if finding.unmet and (error := attempt.missing_parent(shard, set(finding.unmet))):
-                    self._release()
-                    raise error
+    def _learn_from_failure(self, attempt: Attempt, findings: Findings) -> Op[None]:
+        """Correct what is believed from the findings of a failed attempt, or raise if a parent is missing."""
+        self._raise_if_parent_missing(attempt, findings)
         unknown = []
         for shard, finding in findings.items():
-            self._leeway *= 4 if finding.mistimed else 1
-            self.reservation.want(shard, map(bytes.decode, finding.wrong[::2]))
-            unknown += yield from self._identified(attempt, shard, finding.unknown)
-        self.reservation.lost(self.server.now() or 0)
-        many = sum([len(finding.wrong) for finding in findings.values()]) + len(unknown) > 10 * _MANY
-        yield from run_in_thread(partial(self._correct, findings, unknown), many)
-        crowded = len(unknown) >= self._most
-        self._most *= 8 if crowded else 1
-        self._discoveries += bool(unknown)
-        if attempt.draft.cascading and (crowded or (unknown and self._discoveries > _SHALLOW)):
+            if finding.mistimed:
+                self._clock_tolerance *= 4
+            self.reservation.want(shard, map(bytes.decode, finding.wrong[::2]))  # it has keys and texts in turn
+            unknown += yield from self._identify_found_rows(attempt, shard, finding.unknown)
+        self.reservation.note_loss(self.server.now() or 0)
+        is_large = sum([len(finding.wrong) for finding in findings.values()]) + len(unknown) > 10 * _MANY_ROWS
+        yield from run_in_thread(partial(self._correct_known_rows, findings, unknown), is_large)
+
+        was_cut_short = len(unknown) >= self._max_unknown_rows
+        if was_cut_short:
+            self._max_unknown_rows *= 8
+        if unknown:
+            self._discoveries += 1
+        is_deep = bool(unknown) and self._discoveries > _SHALLOW_CASCADE_LEVELS
+        if attempt.draft.cascading and (was_cut_short or is_deep):
             with collector.fewer_collections():
                 yield from cascades.explore(self.server, attempt.draft)
         limits.check_consulted(sum(map(len, self.known.values())))
 
-    def _correct(self, findings: Findings, unknown: list[tuple[Store, str, Doc]]) -> None:
+    def _raise_if_parent_missing(self, attempt: Attempt, findings: Findings) -> None:
+        """Raise ForeignKeyError if a parent is missing, and the attempt was right about everything else."""
+        if any(finding.wrong or finding.unknown or finding.mistimed for finding in findings.values()):
+            return
+        for shard, finding in findings.items():
+            error = attempt.missing_parent(shard, set(finding.unmet)) if finding.unmet else None
+            if error:
+                self._release_writer()
+                raise error
+
+    def _correct_known_rows(self, findings: Findings, unknown: list[tuple[Store, str, Doc]]) -> None:
+        """Replace the known rows that the scripts found to be different, and add those that were unknown."""
         corrected = [
             (shard.store, key.decode(), Doc(text) if text else None)
             for shard, finding in findings.items()
@@ -247,26 +277,32 @@ class Write:
         for store, key, doc in [*sorted(corrected, key=lambda row: row[2] is not None), *unknown]:
             self.known[store][key] = doc
 
-    def _identified(self, attempt: Attempt, shard: Shard, texts: list[bytes]) -> Op[list[tuple[Store, str, Doc]]]:
-        """The rows that guards found, by key. One that is not under its key would be found for ever."""
-        store, found = shard.store, (yield from run_in_thread(partial(keyed, shard, texts), len(texts) > 10 * _MANY))
-        again = [(key, doc) for key, doc in found if key is not None and doc.text in self._sighted]
-        astray = [doc.text for key, doc in found if key is None]
+    def _identify_found_rows(
+        self, attempt: Attempt, shard: Shard, texts: list[bytes]
+    ) -> Op[list[tuple[Store, str, Doc]]]:
+        """Return the store, key and document of each row that a constraint's lookup has found.
+
+        Raise SchemaError for a row that is not stored under its own key, since every attempt would find it anew.
+        """
+        store = shard.store
+        found = yield from run_in_thread(partial(with_keys, shard, texts), len(texts) > 10 * _MANY_ROWS)
+        again = [(key, doc) for key, doc in found if key is not None and doc.text in self._rows_found_before]
+        misplaced = [doc.text for key, doc in found if key is None]
         if again:  # it may also have been deleted and saved again, so look at the key and the index at one instant
             script = WriteScript()
             script.believe(shard, again)
             script.guard(shard, attempt.guards(shard))
-            for finding in (yield from run_together(self.server, [script], self._most)).values():
-                astray += {doc.text for _, doc in again}.intersection(finding.unknown)
-        if astray:
+            for finding in (yield from run_together(self.server, [script], self._max_unknown_rows)).values():
+                misplaced += {doc.text for _, doc in again}.intersection(finding.unknown)
+        if misplaced:
             raise SchemaError(
                 f"A row at {store.home}* is not stored under its own primary key, or an index disagrees "
-                f"with it; it begins {astray[0][:40]!r}. Run rlj_om.check(repair=True)."
+                f"with it; it begins {misplaced[0][:40]!r}. Run rlj_om.check(repair=True)."
             )
-        self._sighted.update(texts)
+        self._rows_found_before.update(texts)
         return [(store, key, doc) for key, doc in found if key is not None]
 
-    def _starved(self) -> ConflictError:
+    def _contention_error(self) -> ConflictError:
         names = " and ".join(store.name for store in self.known)
         return ConflictError(
             f"Other writers kept changing the {names} rows of this write, so nothing was written. "

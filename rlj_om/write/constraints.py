@@ -19,7 +19,7 @@ from rlj_om.write.draft import Draft
 def children_of(
     child: Store, rule: Rule, parents: Collection[Any], again: bool = False
 ) -> list[tuple[Shard, list[Part]]]:
-    """The lookups that find the rows which refer to these parents.
+    """Return the lookups, by shard, that find the rows which refer to these parents.
 
     With `again`, the write cannot end until they have been run once more and found no other row.
     """
@@ -31,7 +31,7 @@ def children_of(
 
 
 def missing_parents(parent: Store, values: Collection[Any]) -> Op[set[Any]]:
-    """Those of the keys that a write could not refer to now: no row has them, or it is due to expire."""
+    """Return those of the keys that a write could not refer to now: no row has them, or it is due to expire."""
     missing = set()
     for shard, wanted in parent.routes(parent.key_path, values, parent.shards).items():
         for chunk in chunks(list(wanted), ITEMS_PER_STEP):
@@ -44,7 +44,11 @@ def missing_parents(parent: Store, values: Collection[Any]) -> Op[set[Any]]:
 
 
 class Conditions:
-    """What must hold on the server. A check raises if the rows that the draft knows break a constraint."""
+    """The checks of a draft's constraints, and what they leave for the server to confirm.
+
+    A check raises if the rows that the draft knows break a constraint. For the rows that it does not know, it adds a
+    lookup to `guards`, or a key that must exist to `parents`.
+    """
 
     __slots__ = ("draft", "guards", "parents")
 
@@ -54,30 +58,43 @@ class Conditions:
         self.parents: dict[Shard, dict[str, tuple[Store, Rule, Doc]]] = defaultdict(dict)  # must exist and last
 
     def cascades(self) -> list[tuple[Shard, list[Part]]]:
-        """Guards too, but what they find changes the end state, so even a refusal waits for them."""
-        ended = self.draft.cascading.items()
-        return [guard for (child, rule), parents in ended for guard in children_of(child, rule, parents, again=True)]
+        """Return the lookups for the children that a cascade changes. Even a refusal must wait for these."""
+        tables_losing_rows = self.draft.cascading.items()
+        return [
+            guard
+            for (child, rule), parents in tables_losing_rows
+            for guard in children_of(child, rule, parents, again=True)
+        ]
 
     def check(self, store: Store, changes: list[Change]) -> None:
+        """Check a table's changes against each of its rules, and note what the server must still confirm."""
         for rule in store.record.rules:
-            gained, new = new_values_reader(rule), {}
+            read_new_values = new_values_reader(rule)
+            new = {}
             for key, old, doc in changes:
-                if doc and (values := gained(old if old and self._stands(store, rule, old) else None, doc)):
+                if not doc:
+                    continue
+                trusted_old = old if old and self._is_known_to_obey(store, rule, old) else None
+                if values := read_new_values(trusted_old, doc):
                     new[key] = (values, doc)
-            if new:
-                (self._parents if rule.parent else self._keep_apart)(store, rule, new)
+            if new and rule.parent:
+                self._check_foreign_key(store, rule, new)
+            elif new:
+                self._check_no_clashes(store, rule, new)
 
-    def _stands(self, store: Store, rule: Rule, old: Doc) -> bool:
+    def _is_known_to_obey(self, store: Store, rule: Rule, old: Doc) -> bool:
         """Whether a stored row's values are known to keep the rule."""
         unchecked = rule.kind == "no_overlap" and not store.is_indexed(old)  # the index relies on this rule
         return not (unchecked or self.draft.is_expired(store, old))
 
-    def _parents(self, store: Store, rule: Rule, new: dict[str, tuple[Values, Doc]]) -> None:
+    def _check_foreign_key(self, store: Store, rule: Rule, new: dict[str, tuple[Values, Doc]]) -> None:
+        """Check the parents that the draft itself writes, and note the others for the server to confirm."""
         parent, wanted = self.draft.related.get(rule.parent), dict(new.values())
         if parent is None:
             message = f"{store.name}.{rule.fields} refers to {rule.parent}*, which has no rows."
-            raise ForeignKeyError(message, **_about(store, rule, next(iter(wanted.values()))))
-        drafted, only = self.draft.rows[parent], len(parent.shards) == 1 and parent.shards[0]
+            raise ForeignKeyError(message, **_error_attributes(store, rule, next(iter(wanted.values()))))
+        drafted = self.draft.rows[parent]
+        only_shard = parent.shards[0] if len(parent.shards) == 1 else None
         for (value,), child in wanted.items():
             key = parent.key_text(value)
             if key in drafted:
@@ -87,23 +104,26 @@ class Conditions:
                 # Only a key that stays can have a time to live that another writer gave it.
                 if doc.persist or not (parent.expires_natively and self.draft.known[parent][key]):
                     continue
-            self.parents[only or parent.shard_for(value)][key] = (store, rule, child)
+            self.parents[only_shard or parent.shard_for(value)][key] = (store, rule, child)
 
     def possible_rivals(self, store: Store, rule: Rule, wanted: Collection[Values]) -> Iterable[tuple[str, Doc]]:
         """Return the known rows that may hold any of these values of a rule."""
         return self.draft.every(store)
 
-    def _keep_apart(self, store: Store, rule: Rule, new: dict[str, tuple[Values, Doc]]) -> None:
-        """`new` has the rows that come to hold values of a `unique` or `no_overlap` rule."""
+    def _check_no_clashes(self, store: Store, rule: Rule, new: dict[str, tuple[Values, Doc]]) -> None:
+        """Check a `unique` or `no_overlap` rule among the known rows, and add lookups for clashes with others.
+
+        `new` has the rows that gain values of the rule, by key.
+        """
         wanted = dict(new.values())
         if rule.kind != "unique" or len(self.draft.known[store]) > len(wanted):
             rivals = self.possible_rivals(store, rule, wanted)
             held = [(key, values) for key, doc in rivals if (values := values_of(rule, doc))]
             for one, other in conflicting_rows(rule, held):
                 if one in new:
-                    raise _clash(store, rule, one, other, new[one][1])
+                    raise _clash_error(store, rule, one, other, new[one][1])
                 if other in new:
-                    raise _clash(store, rule, other, one, new[other][1])
+                    raise _clash_error(store, rule, other, one, new[other][1])
         if rule.kind != "unique":
             self.guards.append((store.shards[0], store.overlapping(rule.paths, list(wanted))))
             return
@@ -112,9 +132,9 @@ class Conditions:
             by_shard[store.shard_of(doc.data)].append(values)
         self.guards += [(shard, store.constraint_lookup(rule.paths, found)) for shard, found in by_shard.items()]
 
-    def check_endings(self) -> None:
-        """No row may be left with a parent that is deleted, or due to expire."""
-        for (child, rule), parents in self.draft.ending.items():
+    def check_removed_parents(self) -> None:
+        """Raise if a known row is left with a deleted or expiring parent, and add lookups for other such rows."""
+        for (child, rule), parents in self.draft.removed_parents.items():
             store, cascading = self.draft.related[rule.parent], self.draft.cascading.get((child, rule), ())
             unguarded = []
             for parent in parents:
@@ -128,15 +148,15 @@ class Conditions:
                         f"{store.name} {key} cannot {'expire' if end else 'be deleted'}: rows refer to it through "
                         f"{child.name}.{rule.fields}, such as {child.name} {left[0][0]}. "
                         f"Delete or move them first{remedy}",
-                        **_about(child, rule, left[0][1]),
+                        **_error_attributes(child, rule, left[0][1]),
                     )
                 if parent not in cascading:
                     unguarded.append(parent)
             self.guards += children_of(child, rule, unguarded)
 
 
-def _about(store: Store, rule: Rule, doc: Doc) -> dict[str, Any]:
-    """The attributes of an error: the row that breaks the rule, and with what."""
+def _error_attributes(store: Store, rule: Rule, doc: Doc) -> dict[str, Any]:
+    """Return the attributes of a constraint's error: the model, the fields, the row's key and its value."""
     values = values_of(rule, doc)
     return {
         "model": store.model,
@@ -146,8 +166,9 @@ def _about(store: Store, rule: Rule, doc: Doc) -> dict[str, Any]:
     }
 
 
-def _clash(store: Store, rule: Rule, key: str, other: str, doc: Doc) -> IntegrityError:
-    about, name = _about(store, rule, doc), f"{store.name} {key}"
+def _clash_error(store: Store, rule: Rule, key: str, other: str, doc: Doc) -> IntegrityError:
+    """Return the error for two rows that break a rule together, or for one whose interval is reversed."""
+    about, name = _error_attributes(store, rule, doc), f"{store.name} {key}"
     if key == other:
         return IntegrityError(f"{name} has its {rule.paths[0]} after its {rule.paths[1]}.", **about)
     if rule.kind == "unique":
@@ -164,8 +185,9 @@ def _clash(store: Store, rule: Rule, key: str, other: str, doc: Doc) -> Integrit
 
 
 def no_parent(store: Store, rule: Rule, child: Doc, parent: Store, key: str) -> ForeignKeyError:
+    """Return the error for a child whose parent does not exist."""
     return ForeignKeyError(
         f"{store.name}.{rule.fields} refers to {parent.name} {key}, which does not exist or is due to expire. "
         f"Save that {parent.name} first, or in the same transaction.",
-        **_about(store, rule, child),
+        **_error_attributes(store, rule, child),
     )

@@ -18,7 +18,7 @@ from rlj_om.schema.records.record import Rule, read_or_none, value_reader
 from rlj_om.write import limits
 
 Rows = defaultdict[Store, dict[str, Doc | None]]
-Endings = dict[tuple[Store, Rule], dict[Any, None]]  # for a child's foreign key, the keys of parents
+ParentsByForeignKey = dict[tuple[Store, Rule], dict[Any, None]]  # for a child's foreign key, the keys of parents
 ClearKey = Callable[[Store, Doc, str], Doc]  # gives a child's document with None in this member
 
 
@@ -27,20 +27,35 @@ def _clear_key(store: Store, doc: Doc, member: str) -> Doc:
 
 
 class Draft:
+    """The rows that a write believes are stored (`known`), and the rows that it will leave (`rows`)."""
+
     __slots__ = (
-        "_children", "cascading", "ended", "ending", "keys_saved", "known",
-        "most_bytes", "now", "related", "rows", "seen", "shortest",
+        "_children",
+        "cascading",
+        "keys_saved",
+        "known",
+        "most_bytes",
+        "now",
+        "related",
+        "removed_parents",
+        "rows",
+        "seen",
+        "shortest_ttl_ms",
         "size",
-        "valid_from", "valid_until",
-    )  # fmt: skip
+        "tables_losing_rows",
+        "valid_from",
+        "valid_until",
+    )
 
     def __init__(self, related: RelatedStores, known: Rows, now: int | None) -> None:
         self.related = related
         self.known = known  # a row that is not in it is believed absent
         self.rows: Rows = defaultdict(dict)  # the end state of the rows that were written
-        self.ended: dict[Store, list[tuple[Store, Rule]]] = {}  # tables with a row that ends, and references to them
-        self.ending: Endings = {}  # the parents that are deleted or due to expire
-        self.cascading: Endings = {}  # those whose deletion changes their children
+        self.tables_losing_rows: dict[
+            Store, list[tuple[Store, Rule]]
+        ] = {}  # tables with a row that ends, and references to them
+        self.removed_parents: ParentsByForeignKey = {}  # the parents that are deleted or due to expire
+        self.cascading: ParentsByForeignKey = {}  # those whose deletion changes their children
         self.seen: dict[tuple[int, str], Doc | None] = {}  # by a model's id and key: its row as it last saw it
         self.keys_saved: dict[int, str] = {}  # by a model's id: the key under which it was last saved
         self.now = now or time.time_ns() // 1_000_000  # the server's time is a belief too
@@ -48,26 +63,30 @@ class Draft:
         self.most_bytes = limits.MOST_BYTES
         self.valid_from = 0  # when the last row that it takes for expired did so
         self.valid_until = 0  # when the first row that it takes for alive expires, if any does
-        self.shortest = 0  # the least time to live that it gives, in milliseconds
+        self.shortest_ttl_ms = 0  # the least time to live that it gives, in milliseconds
         self._children: dict[Store, dict[Rule, dict[Any, list[str]]]] = {}
 
     def deadline_in(self, seconds: float) -> int:
+        """Return the server's time in milliseconds after some seconds, and note the shortest such lifetime."""
         lifetime = max(round(seconds * 1000), 1)
-        self.shortest = min(self.shortest or lifetime, lifetime)
+        self.shortest_ttl_ms = min(self.shortest_ttl_ms or lifetime, lifetime)
         return self.now + lifetime
 
-    def period(self, elapsed: float = 0, leeway: int = 1) -> tuple[int, int]:
-        """From when and until when the draft stands, by the server's clock, if sent `elapsed` seconds after it began.
+    def period(self, elapsed: float = 0, clock_tolerance: int = 1) -> tuple[int, int]:
+        """Return the server's times between which the draft is valid, if sent `elapsed` seconds after it began.
 
         0 is no bound. Deadlines stand if the clock is where it was thought to be, to a twentieth of the shortest.
         """
-        if not self.shortest:
+        if not self.shortest_ttl_ms:
             return self.valid_from, self.valid_until
-        now, error = self.now + int(elapsed * 1000), min(max(self.shortest // 20, 10), 250) * leeway
-        latest = now + error + int(elapsed * 1000)  # a write that is slow to work out is slow to send
-        return max(self.valid_from, now - error), min(self.valid_until or latest, latest)
+        elapsed_ms = int(elapsed * 1000)
+        now = self.now + elapsed_ms
+        tolerance = min(max(self.shortest_ttl_ms // 20, 10), 250) * clock_tolerance
+        latest = now + tolerance + elapsed_ms  # a write that is slow to work out is slow to send
+        return max(self.valid_from, now - tolerance), min(self.valid_until or latest, latest)
 
     def is_expired(self, store: Store, doc: Doc) -> bool:
+        """Return whether a row has expired, and narrow the draft's valid period to when that answer holds."""
         deadline = None if store.expires_natively else doc.deadline
         if deadline is None:
             return False
@@ -78,6 +97,7 @@ class Draft:
         return expired
 
     def get(self, store: Store, key: str) -> Doc | None:
+        """Return a row as the draft leaves it so far, or None. An unknown row is from now on believed absent."""
         rows = self.rows[store]
         if key in rows:
             return rows[key]
@@ -85,17 +105,19 @@ class Draft:
         return None if doc is None or self.is_expired(store, doc) else doc
 
     def every(self, store: Store) -> Iterator[tuple[str, Doc]]:
-        """The end state of the rows that the draft knows of."""
+        """Yield the key and final document of each live row that the draft knows."""
         for key in self.known[store]:
             if doc := self.get(store, key):
                 yield key, doc
 
     def put(self, store: Store, key: str, doc: Doc) -> None:
+        """Set a row's new document. Raise LimitError if the row or the whole write is too large."""
         rows, size = self.rows[store], len(doc.text)
         if key in rows:
             before = rows[key]
             self.size -= len(before.text) if before else 0
-            if (before is None or before.persist) and not doc.deadline and self.known[store][key]:
+            was_ttl_cleared = before is None or before.persist
+            if was_ttl_cleared and not doc.deadline and self.known[store][key]:
                 doc = Doc(doc.text, doc.data)
                 doc.persist = True  # the stored row's time to live must not outlast it
         if size > limits.ROW_BYTES:
@@ -106,34 +128,38 @@ class Draft:
         self.size += size
         rows[key] = doc
         if store in self._children:
-            self._file(key, doc, self._children[store])
+            self._index_by_parent(key, doc, self._children[store])
 
     def learn(self, store: Store, key: str, doc: Doc) -> None:
-        """Takes a stored row that it has not heard of for a belief."""
+        """Add a stored row to the known rows, unless its key is known already."""
         self.known[store].setdefault(key, doc)
-        self._file(key, doc, self._children.get(store, {}))
+        self._index_by_parent(key, doc, self._children.get(store, {}))
 
     @staticmethod
-    def _file(key: str, doc: Doc, by_rule: dict[Rule, dict[Any, list[str]]]) -> None:
+    def _index_by_parent(key: str, doc: Doc, by_rule: dict[Rule, dict[Any, list[str]]]) -> None:
+        """List a row's key under each parent that it refers to, in the draft's own index of children."""
         for rule, by_parent in by_rule.items():
             by_parent.setdefault(read_or_none(value_reader(rule.paths[0]), doc.data), []).append(key)
 
     def changes(self, store: Store) -> list[Change]:
-        """What the draft does to a table. It also deletes the expired rows that it knows of."""
+        """Return the draft's changes to a table, which include deleting the expired rows that it knows."""
         known, rows = self.known[store], self.rows[store]
-        for key, doc in known.items() if len(known) > len(rows) else ():
-            if doc and key not in rows and self.is_expired(store, doc):
-                rows[key] = None
+        if len(known) > len(rows):
+            for key, doc in known.items():
+                if doc and key not in rows and self.is_expired(store, doc):
+                    rows[key] = None
         return [Change(key, known[key], new) for key, new in rows.items() if new or known[key]]
 
     def child_tables(self, store: Store) -> list[Store]:
         return [self.related[prefix] for prefix in store.record.children if prefix in self.related]
 
     def references_to(self, store: Store) -> list[tuple[Store, Rule]]:
+        """Return each foreign key that refers to a table, with the child table that has it."""
         prefix = store.record.prefix
         return [(child, r) for child in self.child_tables(store) for r in child.record.rules if r.parent == prefix]
 
     def children(self, store: Store, rule: Rule, parent: Any) -> list[tuple[str, Doc]]:
+        """Return the key and document of each known row that refers to a parent through this foreign key."""
         read, by_rule = value_reader(rule.paths[0]), self._children.setdefault(store, {})
         if rule not in by_rule:
             by_rule[rule] = {}
@@ -146,15 +172,17 @@ class Draft:
 
     def end(self, store: Store, doc: Doc) -> Any:
         """Notes that a row will be gone, so that its children are looked for. Returns its primary key."""
-        if store not in self.ended:
-            self.ended[store] = self.references_to(store)
+        if store not in self.tables_losing_rows:
+            self.tables_losing_rows[store] = self.references_to(store)
             self._refuse_unenforced(store)
-        parent = read_or_none(value_reader(store.key_path), doc.data) if self.ended[store] else None
-        for reference in self.ended[store] if parent is not None else ():
-            self.ending.setdefault(reference, {})[parent] = None
+        parent = read_or_none(value_reader(store.key_path), doc.data) if self.tables_losing_rows[store] else None
+        if parent is not None:
+            for reference in self.tables_losing_rows[store]:
+                self.removed_parents.setdefault(reference, {})[parent] = None
         return parent
 
     def _refuse_unenforced(self, store: Store) -> None:
+        """Raise SchemaError if a model declares a foreign key to this table that is not enforced yet."""
         for child in self.child_tables(store):
             for rule in child.unenforced:
                 if rule.parent == store.record.prefix:
@@ -173,7 +201,9 @@ class Draft:
                 continue
             self.rows[store][key] = None
             parent = self.end(store, doc)
-            for child, rule in self.ended[store] if parent is not None else ():
+            if parent is None:  # no table refers to this one
+                continue
+            for child, rule in self.tables_losing_rows[store]:
                 if rule.on_delete != "restrict":
                     self.cascading.setdefault((child, rule), {})[parent] = None
                     queue += self.orphan(child, rule, parent, clear_key)
@@ -181,7 +211,7 @@ class Draft:
     def orphan(
         self, child: Store, rule: Rule, parent: Any, clear_key: ClearKey = _clear_key
     ) -> list[tuple[Store, str]]:
-        """For a parent that is deleted: clears its known children's key, or else returns them to be deleted too."""
+        """Apply `on_delete` to a deleted parent's known children: clear their key, or return them to be deleted."""
         children = self.children(child, rule, parent)
         if rule.on_delete == "cascade":
             return [(child, key) for key, _ in children]

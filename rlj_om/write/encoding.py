@@ -13,7 +13,7 @@ _AT_ONCE = 200  # rows that are encoded in one call, which no other thread can i
 
 
 def with_documents(store: Store, table: Table, intents: Iterable[Intent]) -> Iterator[Intent]:
-    """The same intents, the saves with their documents. Making those is much faster many at a time."""
+    """Yield the intents, after giving each save its document. Encoding is much faster many rows at a time."""
     source, codec, count = iter(intents), store.codec(table), 4
     while some := list(islice(source, count)):
         saves = [intent for intent in some if intent.__class__ is Save]
@@ -36,5 +36,6 @@ def encode(intents: Sequence[Intent]) -> None:
     size = 0
     for table, saves in by_table.items():
         for save in with_documents(saves[0].store, table, saves):
-            if (size := size + save.size) > limits.MOST_BYTES:
+            size += save.size
+            if size > limits.MOST_BYTES:
                 raise limits.too_many_bytes()

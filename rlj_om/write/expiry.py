@@ -23,11 +23,13 @@ from rlj_om.write.intents import origin_of
 
 _BATCH = 250
 _BATCHES = 4  # after one call
-_SOONEST = 1.0  # seconds until a table is looked at again, so that rows which expire one by one go together
-_REST = 60.0  # seconds before trying again where it was refused, as on a replica
+_MIN_SWEEP_INTERVAL = 1.0  # seconds until a table is looked at again, so that rows which expire one by one go together
+_PAUSE_AFTER_REFUSAL = 60.0  # seconds before trying again where it was refused, as on a replica
 
 
 class _Sweep(Write):
+    """A write that deletes some expired rows, and the index entries that they have left."""
+
     def __init__(self, catalog: Catalog, shard: Shard, members: list[str]) -> None:
         super().__init__(catalog, {shard.store.record.prefix: shard.store})
         self.grows, self.most_bytes = False, limits.BATCH_BYTES
@@ -39,6 +41,7 @@ class _Sweep(Write):
             draft.get(self.shard.store, key)
 
     def add_extra_commands(self, draft: Draft, commands: Callable[[Shard], Commands]) -> None:
+        """Remove the members of the expiry set that are done with, and the index entries that no row has now."""
         shard, store = self.shard, self.shard.store
         for member, (key, entries) in self.members.items():
             doc = draft.get(store, key)
@@ -52,23 +55,24 @@ class _Sweep(Write):
                     store.sets.remove(shard.prefix, commands(shard), name, entry)
 
 
-def _due(shard: Shard, count: int) -> Op[tuple[list[str], float | None]]:
-    """Some members of the expiry set whose time has come, and the seconds until that of the next, if there is one."""
+def _due_members(shard: Shard, count: int) -> Op[tuple[list[str], float | None]]:
+    """Return up to `count` members of the expiry set that are due, and the seconds until the next, or None."""
     soonest = ("ZRANGE", shard.prefix + shard.store.expiry, 0, count, "WITHSCORES")
-    found, told = yield from run_commands(shard.store.server, shard.prefix, [soonest, ("TIME",)])
-    now = record_server_time(shard.store.server, told)
+    found, time_reply = yield from run_commands(shard.store.server, shard.prefix, [soonest, ("TIME",)])
+    now = record_server_time(shard.store.server, time_reply)
     waits = [(float(deadline) + 2 - now) / 1000 for deadline in found[1::2]]  # Redis keeps a key to its last moment
     members = [member.decode() for member, wait in zip(found[: 2 * count : 2], waits, strict=False) if wait <= 0]
     return members, waits[len(members)] if len(waits) > len(members) else None
 
 
 def sweep_shard(catalog: Catalog, shard: Shard, batches: int) -> Op[int]:
-    """Returns the number of rows cleared away."""
+    """Clear away up to `batches` batches of a shard's expired rows, schedule the rest, and return the count."""
     swept, count, wait = 0, _BATCH, None
     while batches:
-        members, wait = yield from _due(shard, count)
+        members, wait = yield from _due_members(shard, count)
         try:
-            yield from _Sweep(catalog, shard, members).run() if members else ()
+            if members:
+                yield from _Sweep(catalog, shard, members).run()
         except LimitError as refusal:
             count = limits.smaller_batch_size(len(members), refusal)
             continue
@@ -76,12 +80,12 @@ def sweep_shard(catalog: Catalog, shard: Shard, batches: int) -> Op[int]:
         if wait is None or wait > 0:
             break
     if wait is not None:
-        catalog.expect_expiry(shard.store, max(wait, _SOONEST) if wait > 0 else 0)
+        catalog.expect_expiry(shard.store, max(wait, _MIN_SWEEP_INTERVAL) if wait > 0 else 0)
     return swept
 
 
 def sweep_table(catalog: Catalog, table: Table) -> Op[int]:
-    """Clears away all that has expired."""
+    """Clear away all of a table's expired rows, and return their number."""
     swept = 0
 
     def attempt() -> Op[None]:
@@ -94,7 +98,7 @@ def sweep_table(catalog: Catalog, table: Table) -> Op[int]:
 
 
 def sweep(catalog: Catalog, shards: list[Shard]) -> Op[None]:
-    """Does a little of it after a read or a write, and never makes that one fail.
+    """Clear away a few expired rows after a read or a write, without ever making that call fail.
 
     `shards` are those in which the call noticed the need. With none, it turns to a table whose time has come.
     """
@@ -104,22 +108,26 @@ def sweep(catalog: Catalog, shards: list[Shard]) -> Op[None]:
     prefix = None if shards else next((prefix for prefix, when in list(catalog.expiring.items()) if when <= now), None)
     if not (shards or prefix):
         return
-    catalog.sweep_after, rest = now + _REST, 0.0  # meanwhile other threads and tasks leave it to this one
+    catalog.sweep_after, rest = (
+        now + _PAUSE_AFTER_REFUSAL,
+        0.0,
+    )  # meanwhile other threads and tasks leave it to this one
     try:
-        if prefix and catalog.expiring.pop(prefix, None) and (store := (yield from catalog.load(prefix))):
-            shards = store.shards
+        if prefix and catalog.expiring.pop(prefix, None):
+            store = yield from catalog.load(prefix)
+            shards = store.shards if store else []
         for shard in dict.fromkeys(shards):
             yield from sweep_shard(catalog, shard, batches=max(_BATCHES // len(shards), 1))
     except Retryable as setback:
         catalog.forget(setback.prefix)
     except RljError:
-        rest = _REST
+        rest = _PAUSE_AFTER_REFUSAL
     finally:
         catalog.sweep_after = time.monotonic() + rest
 
 
 def deadlines(store: Store, rows: Sequence[Any]) -> Op[list[int | None]]:
-    """When each of these models' rows expires, in the server's milliseconds, whoever has set that."""
+    """Return when each model's row expires, in the server's milliseconds, or None for one that does not."""
     docs = [Doc(text or b"") for text in map(origin_of, rows)]
     if not (store.expires_natively and rows):
         return list(map(deadline_of, docs))

@@ -14,18 +14,22 @@ NO_FIELD, NO_DEADLINE, NOT_MET, DONE, REMOVED = -2, -1, 0, 1, 2
 
 
 def members_holding(codec: Codec, doc: Doc, name: str) -> list[str]:
-    """Those of a row's members that have a value of this field."""
+    """Return the names of the document's members that hold a value of this field."""
     return [member for member in codec.stored_names(name) if doc.data.get(member) is not None]
 
 
 def _is_met(condition: str | None, old: int | None, new: int) -> bool:
+    """Return whether HEXPIRE's condition (nx, xx, gt or lt) allows the new deadline in place of the old."""
     if old is None:
         return condition not in ("xx", "gt")
     return {"nx": False, "gt": new > old, "lt": new < old}.get(condition or "", True)
 
 
 class ExpireField(Intent):
-    """With `seconds` None it clears the time to live. `condition` is nx, xx, gt or lt, as for HEXPIRE."""
+    """The intent to set one field's time to live, or with `seconds` None to clear it.
+
+    `condition` is nx, xx, gt or lt, as for HEXPIRE.
+    """
 
     __slots__ = ("condition", "name", "seconds")
 
@@ -34,20 +38,28 @@ class ExpireField(Intent):
         self.name, self.seconds, self.condition = name, seconds, condition
 
     def apply(self, draft: Draft) -> None:
+        """Change the field's deadline in the draft, and set `result` to what Redis's own command would answer."""
         current = draft.get(self.store, self.key)
-        if not (current and (held := members_holding(self.codec, current, self.name))):
+        members = members_holding(self.codec, current, self.name) if current else []
+        if not (current and members):
             self.result = NO_FIELD
             return
         self._check_is_same_row(draft)
-        deadlines = current.field_deadlines
-        old, others = deadlines.get(held[0]), {name: at for name, at in deadlines.items() if name not in held}
+        old_deadline = current.field_deadlines.get(members[0])
+        others = {name: deadline for name, deadline in current.field_deadlines.items() if name not in members}
         if self.seconds is None:
-            self.result, doc = DONE if old else NO_DEADLINE, document.with_field_deadlines(current, others)
-        elif not _is_met(self.condition, old, deadline := draft.deadline_in(self.seconds)):
-            self.result = NOT_MET
-        elif self.seconds <= 0:
-            self.result, doc = REMOVED, document.without_fields(current, held)
+            self.result = DONE if old_deadline else NO_DEADLINE
+            doc = document.with_field_deadlines(current, others)
         else:
-            self.result, doc = DONE, document.with_field_deadlines(current, others | dict.fromkeys(held, deadline))
-        if self.result >= DONE:
+            deadline = draft.deadline_in(self.seconds)
+            if not _is_met(self.condition, old_deadline, deadline):
+                self.result = NOT_MET
+                return
+            if self.seconds <= 0:
+                self.result = REMOVED
+                doc = document.without_fields(current, members)
+            else:
+                self.result = DONE
+                doc = document.with_field_deadlines(current, others | dict.fromkeys(members, deadline))
+        if self.result != NO_DEADLINE:
             draft.put(self.store, self.key, doc)

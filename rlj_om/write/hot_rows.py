@@ -1,6 +1,6 @@
 """Computed updates that a process makes to the same rows at once become one write, so they are not each other's rivals.
 
-Rivals in other processes take turns; see turns.py.
+Rivals in other processes take turns; see reservations.py.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -25,6 +25,8 @@ class CannotMerge(Exception):
 
 
 class _Caller:
+    """One caller's part of a merged write, and the outcome for that caller."""
+
     __slots__ = ("error", "part", "result")
 
     def __init__(self, part: Any) -> None:
@@ -36,32 +38,40 @@ class _Caller:
 def write_merged(
     table: Table, key: Hashable, part: Any, write: Callable[[list[Any]], Op[T]], shared: Errors = (ServerError,)
 ) -> Op[T]:
-    """The result of `write` for some parts with an equal key, this one among them.
+    """Call `write` with this part and those of concurrent callers with an equal key, and return its result.
 
-    After an error each is written alone, to find whose it is. A `shared` one is everybody's.
+    After an error each part is written alone, to find whose it is. An error of a `shared` type goes to every caller.
     """
     caller = _Caller(part)
-    yield Merge(key, caller, partial(_serve, write, shared), across_threads=not table.triggers.before_save)
+    yield Merge(key, caller, partial(_write_for_callers, write, shared), across_threads=not table.triggers.before_save)
     if caller.error:
         raise caller.error
     result: T = caller.result
     return result
 
 
-def _serve(write: Callable[[list[Any]], Op[Any]], shared: Errors, callers: list[_Caller]) -> Op[None]:
-    outage: Exception | None = None
-    for group in [callers, *([caller] for caller in callers if len(callers) > 1)]:
-        result, error = None, outage
-        try:
-            result = None if outage else (yield from write([caller.part for caller in group]))
-        except shared as failure:  # it may have been applied, and the rest would wait as long again
-            error = outage = failure
-        except Exception as refusal:
-            error = refusal
-        for caller in group:
-            caller.result, caller.error = result, error
-        if group is callers and not error:
-            return
+def _write_for_callers(write: Callable[[list[Any]], Op[Any]], shared: Errors, callers: list[_Caller]) -> Op[None]:
+    """Write all callers' parts together, and leave the outcome on each. If that is refused, write each part alone."""
+    error = yield from _write_group(write, callers)
+    if error is None or len(callers) == 1:
+        return
+    for caller in callers:
+        if isinstance(error, shared):  # it may have been applied, and the rest would wait as long again
+            caller.error = error
+        else:
+            error = yield from _write_group(write, [caller])
+
+
+def _write_group(write: Callable[[list[Any]], Op[Any]], group: list[_Caller]) -> Op[Exception | None]:
+    """Write some callers' parts in one call, give each caller the result or the error, and return the error."""
+    result, error = None, None
+    try:
+        result = yield from write([caller.part for caller in group])
+    except Exception as failure:
+        error = failure
+    for caller in group:
+        caller.result, caller.error = result, error
+    return error
 
 
 class UpdateChain(Update):
@@ -76,6 +86,7 @@ class UpdateChain(Update):
         self._remembered: list[tuple[Any, Doc]] = []
 
     def bind(self, store: Store) -> None:
+        """Bind every update to the store. Raise CannotMerge if one must be checked on its own."""
         super().bind(store)
         ruled = members_read([path for rule in store.record.rules for path in rule.paths])
         for update in self.updates:
@@ -97,12 +108,14 @@ class UpdateChain(Update):
             self._remembered = self._as_seen([(update, update.origin) for update in self.updates if update.origin])
 
     def settle(self) -> None:
-        for update in () if self.by_query else self.updates:
-            update.show()
-            update.result = update.model
+        if not self.by_query:
+            for update in self.updates:
+                update.show()
+                update.result = update.model
         for model, doc in self._remembered:
             self.table.codec.remember(model, doc.text, self.store.record.birth)
 
 
 def chain_updates(updates: Sequence[Update]) -> Update:
+    """Return one update that has the effect of all these, in their order."""
     return updates[0] if len(updates) == 1 else UpdateChain(updates)

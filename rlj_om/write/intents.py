@@ -35,7 +35,7 @@ _attribute = object.__getattribute__
 
 
 def origin_of(model: Any) -> bytes | None:
-    """The text of a model's row, as it was last read or written."""
+    """Return the text of a model's row as it was last read or written, or None for a new model."""
     try:  # pydantic's __getattr__ is slow to say that a new model has none
         text: bytes | None = _attribute(model, "_origin")
     except AttributeError:
@@ -48,10 +48,12 @@ class RowNoLongerMatches(Exception):
 
 
 class Intent:  # not an ABC, which would make isinstance() slow
+    """One requested change to one row. It is bound to a store, applied to each draft, and settled once written."""
+
     __slots__ = (
         "changes",
         "codec",
-        "from_elsewhere",
+        "is_from_other_table",
         "key",
         "model",
         "origin",
@@ -96,19 +98,23 @@ class Intent:  # not an ABC, which would make isinstance() slow
         self.shown = False  # it has taken them already, in a transaction
 
     def bind(self, store: Store) -> None:
+        """Attach the intent to a store, and work out the row's key and the document from which its model was read."""
         self.store, self.codec = store, store.codec(self.table)
         self.key = store.key_text(self.value)
         self.origin: Doc | None = None  # the row as the model was read
-        self.from_elsewhere = False  # that was from another table, or from this one before it was made anew
+        self.is_from_other_table = False  # that was from another table, or from this one before it was made anew
         text = origin_of(self.model)
-        self.read_key = store.key_of((doc := Doc(text)).data) if text else None  # the key that the model had then
-        if self.read_key == self.key:
-            self.from_elsewhere = self.model._birth != store.record.birth
-            self.origin = Doc(document.dumps(doc.data)) if self.from_elsewhere else doc  # any backend reads this form
+        doc = Doc(text) if text else None
+        self.read_key = store.key_of(doc.data) if doc else None  # the key that the model had then
+        if doc and self.read_key == self.key:
+            self.is_from_other_table = self.model._birth != store.record.birth
+            self.origin = (
+                Doc(document.dumps(doc.data)) if self.is_from_other_table else doc
+            )  # any backend reads this form
 
     def belief(self) -> Doc | None:
-        """What the row is taken to be, until the server says otherwise."""
-        return None if self.from_elsewhere else self.origin
+        """Return the row that is assumed to be stored, until the server says otherwise."""
+        return None if self.is_from_other_table else self.origin
 
     @abstractmethod
     def apply(self, draft: Draft) -> None: ...
@@ -117,16 +123,17 @@ class Intent:  # not an ABC, which would make isinstance() slow
         """Brings the user's model up to date, once the write is done."""
 
     def show(self) -> None:
+        """Give the model its new values, unless it has them already."""
         if self.changes and not self.shown:
             assign(self.model, self.changes)
         self.shown = True
 
     def about(self, *fields: str) -> dict[str, Any]:
-        """The attributes of an error that concerns the row."""
+        """Return the attributes of an error that concerns the row."""
         return {"model": self.table.model, "key": self.value, "fields": fields}
 
-    def _timed(self, draft: Draft, doc: Doc, given: Mapping[str, float] = _NONE) -> Doc:
-        """With these times to live for its fields, and the declared one for each that has none."""
+    def _with_field_ttls(self, draft: Draft, doc: Doc, given: Mapping[str, float] = _NONE) -> Doc:
+        """Return the document with the given times to live for its fields, and the declared one where there is none."""
         declared, asked = (
             _by_member(self.codec, {name: draft.deadline_in(seconds) for name, seconds in lifetimes.items()})
             for lifetimes in (self.table.triggers.lifetimes, given)
@@ -136,8 +143,8 @@ class Intent:  # not an ABC, which would make isinstance() slow
     def _parse(self, doc: Doc) -> Any:
         return models_of(self.store, self.codec.filling, [doc])[0]
 
-    def _differ(self, a: Doc, b: Doc, columns: Collection[Column]) -> Column | None:
-        """A column in which the rows differ. Equal values can be spelt in different ways."""
+    def _differing_column(self, a: Doc, b: Doc, columns: Collection[Column]) -> Column | None:
+        """Return a column in which two documents differ, or None. Equal values can be spelt in different ways."""
         if a.text == b.text:
             return None
         adapted = self.codec.adapts  # then a field may be stored under another name
@@ -145,17 +152,17 @@ class Intent:  # not an ABC, which would make isinstance() slow
         old, new = (self._parse(a), self._parse(b)) if suspects else (None, None)
         return next((c for c in suspects if not same(column_getter(c)(old), column_getter(c)(new))), None)
 
-    def _conflict(self, column: Column, remedy: str) -> ConflictError:
+    def _conflict_error(self, column: Column, remedy: str) -> ConflictError:
         message = f"{self.table.name} {self.key}: {column.path} has changed since it was read. {remedy}"
         return ConflictError(message, **self.about(str(column.path)), stale=True)
 
     def _former_key(self, draft: Draft) -> str | None:
-        """The key under which the model was last read or saved, if it has been given another since."""
+        """Return the key under which the model was last read or saved, if it has been given another since."""
         known_as = draft.keys_saved.get(id(self.model), self.read_key)
         return None if known_as == self.key else known_as
 
     def _check_is_same_row(self, draft: Draft) -> None:
-        """A model that stands for another row must not change the one that happens to have its key here."""
+        """Raise if the model was read as another row than the one that now has its key here."""
         former_key = self._former_key(draft)
         if former_key is not None and draft.get(self.store, self.key):
             raise QueryError(
@@ -163,11 +170,14 @@ class Intent:  # not an ABC, which would make isinstance() slow
                 "which is another row's. Read that row to change or delete it.",
                 **self.about(*self.table.key.names),
             )
-        stored = draft.known[self.store][self.key] if self.from_elsewhere else None
-        if stored and self.origin and (column := self._differ(self.origin, stored, self.table.fields)):
-            raise self._conflict(column, "It was read under another prefix or server, or from a table that has gone.")
+        stored = draft.known[self.store][self.key] if self.is_from_other_table else None
+        if stored and self.origin and (column := self._differing_column(self.origin, stored, self.table.fields)):
+            raise self._conflict_error(
+                column, "It was read under another prefix or server, or from a table that has gone."
+            )
 
-    def _missing(self) -> NotFoundError:
+    def _not_found_error(self) -> NotFoundError:
+        """Return the error for a row that is not there: DeletedError if the model was read from it."""
         if self.origin:
             return DeletedError(
                 f"{self.table.name} {self.key} was deleted, or expired, after it was read. "
@@ -196,7 +206,7 @@ def assign(model: Any, values: Mapping[str, Any]) -> None:
 
 
 def before_save(table: Table, rows: list[Any]) -> list[Any]:
-    """Validated rows, after their model's `before_save`."""
+    """Run the model's `before_save` hook, if any, on some rows, and return them validated again."""
     hook, codec = table.triggers.before_save, table.codec
     if hook is None:
         return rows
@@ -206,15 +216,20 @@ def before_save(table: Table, rows: list[Any]) -> list[Any]:
 
 
 def differences(old: Mapping[str, Any], row: Any) -> dict[str, Any]:
+    """Return the row's values that are not the same in `old`."""
     return {name: value for name, value in row.__dict__.items() if name not in old or old[name] != value}
 
 
 def _by_member(codec: Codec, deadlines: Mapping[str, int]) -> dict[str, int]:
+    """Return fields' deadlines under the names of the document's members that store those fields."""
     return {member: deadline for name, deadline in deadlines.items() for member in codec.stored_names(name)}
 
 
 def with_carried_over(codec: Codec, doc: Doc, current: Doc | None, unknown: bool, deadline: int | None = None) -> Doc:
-    """`doc` with the times to live of the row and its fields and, if `unknown`, the fields that this model lacks."""
+    """Return `doc` with the times to live of the `current` row and its fields.
+
+    With `unknown`, it also keeps the stored fields that this model lacks. A `deadline` replaces the row's own.
+    """
     if unknown and current:
         doc = codec.with_unknown(doc, current) if isinstance(codec, AdaptedCodec) else with_unknown(codec, doc, current)
     if not (deadline or (current and document.ANY_EXPIRES_MARK in current.text)):
@@ -226,6 +241,8 @@ def with_carried_over(codec: Codec, doc: Doc, current: Doc | None, unknown: bool
 
 
 class Save(Intent):
+    """The intent to store a whole model. `nx` requires that there is no row yet, and `xx` that there is one."""
+
     __slots__ = ("checked", "doc", "field_ttls", "force", "inserted", "nx", "raise_if_skipped", "ttl", "written", "xx")
 
     def __init__(self, table: Table, model: Any, checked: Any) -> None:
@@ -252,30 +269,32 @@ class Save(Intent):
         return len(self.doc.text)
 
     def apply(self, draft: Draft) -> None:
+        """Put the model's document into the draft. Raise if the row has changed or gone since the model was read."""
         store, key = self.store, self.key
         current = draft.get(store, key)
         if (self.nx and current) or (self.xx and not current):
             if self.raise_if_skipped:
-                raise self._taken() if current else self._missing()
+                raise self._key_taken_error() if current else self._not_found_error()
             self.result = None
             return
         if current and not self.force and self._former_key(draft) is not None:
-            raise self._taken()
+            raise self._key_taken_error()
         identity = (id(self.model), key)
-        origin = draft.seen.get(identity, None if self.from_elsewhere and not current else self.origin)
+        is_copy_to_new_table = self.is_from_other_table and not current
+        origin = draft.seen.get(identity, None if is_copy_to_new_table else self.origin)
         if origin and not (self.force or self.nx):
             if not current:
-                raise self._missing()
-            if column := self._differ(origin, current, self.table.fields):
-                raise self._conflict(column, "Read it again, update() just your fields, or save(force=True).")
-        doc = self._keeping_times(current) if self.inserted else self.doc
+                raise self._not_found_error()
+            if column := self._differing_column(origin, current, self.table.fields):
+                raise self._conflict_error(column, "Read it again, update() just your fields, or save(force=True).")
+        doc = self._with_insert_times(current) if self.inserted else self.doc
         if self.ttl is not None:
             doc = with_carried_over(self.codec, doc, current, bool(origin), draft.deadline_in(self.ttl))
             draft.end(store, doc)
         elif current:
             doc = with_carried_over(self.codec, doc, current, bool(origin))
         if self.field_ttls or self.table.triggers.lifetimes:
-            doc = self._timed(draft, doc, self.field_ttls)
+            doc = self._with_field_ttls(draft, doc, self.field_ttls)
         if self.codec.guards_writes:
             self.codec.refuse_unaccepted(doc, current)
         draft.put(store, key, doc)
@@ -283,12 +302,12 @@ class Save(Intent):
         draft.keys_saved[id(self.model)] = key
         self.result = self.model
 
-    def _taken(self) -> UniqueError:
+    def _key_taken_error(self) -> UniqueError:
         message = f"There is a {self.table.name} {self.key} already. Use another key, or change that row."
         return UniqueError(message, **self.about(*self.table.key.names), value=self.value)
 
-    def _keeping_times(self, current: Doc | None) -> Doc:
-        """A new model that replaces a row does not change when that was inserted."""
+    def _with_insert_times(self, current: Doc | None) -> Doc:
+        """Return the document with the insert times of the row that it replaces, and note them for the model."""
         row = self.checked
         with suppress(SchemaError):  # a row that no longer fits can still be replaced
             stored = self._parse(current) if current else row
@@ -314,7 +333,7 @@ class Orphans:
         self._made: dict[tuple[Store, bytes], Doc] = {}
 
     def cleared(self, store: Store, doc: Doc, member: str) -> Doc:
-        """The child's document with None for this foreign key, after its model's `auto_now` and `before_save`."""
+        """Return the child's document with None for this foreign key, after `auto_now` and `before_save`."""
         table: Table | None = getattr(store.model, "__table__", None)
         bare = store.edited(doc, {member: None})
         if table is None or not (table.triggers.at_write or table.triggers.before_save):
@@ -324,6 +343,7 @@ class Orphans:
         return self._made[store, bare.text]
 
     def _updated(self, store: Store, table: Table, doc: Doc) -> Doc:
+        """Return a child's document after its model's `auto_now` fields and `before_save` hook have acted."""
         codec = store.codec(table)
         if codec.adapts and (reason := SchemaComparison(table, store.record).refusal(writing=True)):
             raise SchemaError(reason)
@@ -342,7 +362,11 @@ class Orphans:
 
 
 class Delete(Intent):
-    """`watched` is given when a query picked the row. With `raise_if_changed`, it must be as its model was read."""
+    """The intent to delete a row, and to apply `on_delete` to its children.
+
+    `watched` has the columns by which a query picked the row.
+    With `raise_if_changed`, the row must be as its model was read.
+    """
 
     __slots__ = ("orphans", "raise_if_changed", "watched")
 
@@ -363,12 +387,13 @@ class Delete(Intent):
         return True
 
     def apply(self, draft: Draft) -> None:
+        """Delete the row in the draft, and set `result` to the number of rows deleted, 0 or 1."""
         current = draft.get(self.store, self.key)
         if self.raise_if_changed and (origin := draft.seen.get((id(self.model), self.key), self.origin)):
             self._check_unchanged(draft, origin, current)
         if self.watched is not None:
             stored = draft.known[self.store][self.key]
-            if not stored or (self.origin and self._differ(self.origin, stored, self.watched)):
+            if not stored or (self.origin and self._differing_column(self.origin, stored, self.watched)):
                 raise RowNoLongerMatches
         self._check_is_same_row(draft)
         draft.delete(self.store, self.key, self.orphans.cleared)
@@ -376,13 +401,14 @@ class Delete(Intent):
         self.result = int(current is not None or self.watched is not None)
 
     def _check_unchanged(self, draft: Draft, origin: Doc, current: Doc | None) -> None:
+        """Raise if the row has been changed or deleted by another writer since its model was read."""
         stored = draft.known[self.store][self.key]
         if not (current or stored):
-            raise self._missing()
+            raise self._not_found_error()
         # It may differ from both, where this write has itself changed the row, or deleted it by a cascade.
-        columns = [self._differ(origin, doc, self.table.fields) for doc in (current, stored) if doc]
+        columns = [self._differing_column(origin, doc, self.table.fields) for doc in (current, stored) if doc]
         if all(columns) and columns[0]:
-            raise self._conflict(columns[0], "Read it again, or delete it by its key.")
+            raise self._conflict_error(columns[0], "Read it again, or delete it by its key.")
 
     def settle(self) -> None:
         if self.model is not None:  # it is now like a new one, and can be saved again
@@ -402,9 +428,10 @@ class Expire(Intent):
         self.orphans = Orphans()
 
     def apply(self, draft: Draft) -> None:
+        """Set or clear the row's deadline in the draft. A time that is not positive deletes the row."""
         current = draft.get(self.store, self.key)
         if not current:
-            raise self._missing()
+            raise self._not_found_error()
         self._check_is_same_row(draft)
         if not current.data:
             raise SchemaError(f"{self.table.name} {self.key} is not a JSON object. Replace or delete it.")

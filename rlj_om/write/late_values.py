@@ -29,6 +29,7 @@ _ROWS_IN_A_WRITE = 100
 
 
 def _adapted_codec(store: Store, table: Table) -> AdaptedCodec:
+    """Return the codec of a model that differs from its stored table."""
     codec = store.codec(table)
     assert isinstance(codec, AdaptedCodec), "only a model that differs from its table finds values missing"
     return codec

@@ -20,8 +20,8 @@ _IN_BATCHES = (
 )
 
 
-def least_bytes(value: Any) -> int:
-    """A quick lower bound on the size of a model's row, or of a value in it, before that is encoded."""
+def minimum_size(value: Any) -> int:
+    """Return a quick lower bound on the size of a model's row, or of a value in it, before it is encoded."""
     if isinstance(value, str | bytes):
         return len(value)
     if isinstance(value, BaseModel):
@@ -33,27 +33,29 @@ def least_bytes(value: Any) -> int:
         return 0
     elif isinstance(next(iter(value), 0), int | float):
         return 2 * len(value)
-    return sum([len(item) if item.__class__ is str else least_bytes(item) for item in value])
+    return sum([len(item) if item.__class__ is str else minimum_size(item) for item in value])
 
 
 def for_one_write(models: Iterable[Any]) -> Iterator[Any]:
-    """The same models, until they are too many for one write. There may be no end to them."""
+    """Yield the models, and raise LimitError once they are too many for one write. They may be endless."""
     size = 0
     for count, model in enumerate(models, 1):
         check_size(count)
-        if (size := size + least_bytes(model)) > MOST_BYTES:
+        size += minimum_size(model)
+        if size > MOST_BYTES:
             raise too_many_bytes()
         yield model
 
 
 def smaller_batch_size(rows: int, refusal: LimitError) -> int:
-    """How many rows to try next, when so many were too large for one write."""
+    """Return how many rows to try after so many were too large. Raise the refusal if it was for one row."""
     if rows == 1:
         raise refusal
     return max(rows // 4, 1)
 
 
 def check_size(rows: int) -> None:
+    """Raise LimitError if one atomic write may not touch this many rows."""
     if rows > MOST_ROWS:
         raise LimitError(f"One atomic write may touch at most {MOST_ROWS:,} rows, {_IN_BATCHES}")
 
@@ -63,7 +65,7 @@ def too_many_bytes() -> LimitError:
 
 
 def check_row(name: str, key: str, size: int, stored: int) -> None:
-    """A larger row that is stored already can be changed, if it hardly grows."""
+    """Raise LimitError if a row is too large. One that is already stored so may be changed, if it hardly grows."""
     if size > max(ROW_BYTES, stored + 1024):
         raise LimitError(
             f"{name} {key} would take {size / MIB:.1f} MiB, and a row may take at most {ROW_BYTES / MIB:g} MiB. "
@@ -72,7 +74,7 @@ def check_row(name: str, key: str, size: int, stored: int) -> None:
 
 
 def check_consulted(rows: int) -> None:
-    """Constraints also bring in rows that the write leaves alone, among them all that redis-om stored."""
+    """Raise LimitError if checking a write's constraints has read too many rows, changed or not."""
     if rows > 3 * MOST_ROWS:
         raise LimitError(
             f"Checking this write's constraints would read over {3 * MOST_ROWS:,} rows. Nothing was written. "

@@ -71,10 +71,10 @@ def _run(catalog: Catalog, draft: Draft, intent: Intent, shard: Shard) -> Op[Dec
 
     steps: list[Any] = []
     guards, others = conditions.guards, list(conditions.parents)
-    if draft.ended:  # its children, if it has any, are for the general script
+    if draft.tables_losing_rows:  # its children, if it has any, are for the general script
         note_deadlines(catalog, draft)
         others += [place for child in draft.child_tables(store) for place in child.shards if place.slot == shard.slot]
-        for child, rule in draft.ended[store]:
+        for child, rule in draft.tables_losing_rows[store]:
             guards += children_of(child, rule, [intent.value], again=not new and rule.on_delete != "restrict")
     for place in others:
         if place.slot != shard.slot:
@@ -84,8 +84,8 @@ def _run(catalog: Catalog, draft: Draft, intent: Intent, shard: Shard) -> Op[Dec
             theirs.expect_lasting(parent, steps)
     if guards and any(place.slot != shard.slot for place, _ in guards):
         return None
-    period = draft.period() if draft.shortest or draft.valid_from or draft.valid_until else None
-    recipe = script.recipes[not new or bool(draft.shortest)] if unread else b""
+    period = draft.period() if draft.shortest_ttl_ms or draft.valid_from or draft.valid_until else None
+    recipe = script.recipes[not new or bool(draft.shortest_ttl_ms)] if unread else b""
     return script.run(catalog, key, believed, written, recipe, [*steps, END, *commands.flat()], guards, period)
 
 
@@ -106,7 +106,7 @@ def after(
         known[key] = Doc(text) if text else None
         if waits or (believed and other):  # it has lost no race for a row that it had not read, or that is as it was
             reservation.want(shard, [key])
-            reservation.lost(draft.now)
+            reservation.note_loss(draft.now)
         intent.apply(draft)
         if not any(map(draft.changes, list(draft.rows))):
             intent.settle()
@@ -114,6 +114,6 @@ def after(
     for store, name, doc in found:
         rows[store].setdefault(name, doc)
     if waits:
-        reservation.be_patient()
+        reservation.defer_to_others()
         yield reservation.wait()
     return draft.known, reservation

@@ -138,7 +138,7 @@ class PreparedSave:
 
     def _after(self, declined: Declined, catalog: Catalog, intent: Save, old: Doc | None, doc: Doc) -> Op[Any]:
         intent.bind(self._store)
-        intent.origin, intent.from_elsewhere, intent.doc = old, False, doc  # as the model was when the call began
+        intent.origin, intent.is_from_other_table, intent.doc = old, False, doc  # as the model was when the call began
         known: Rows = defaultdict(dict, {self._store: {intent.key: old} if old else {}})
         if setback := (yield from one_row.after(declined, self._related, known, intent, self._shard, None)):
             yield from batches.write_many_rows(catalog, [intent], *setback)

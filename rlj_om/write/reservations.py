@@ -1,7 +1,7 @@
-"""A write's turn at busy rows; lua/write/turns.lua keeps the turns.
+"""Reserves contended rows for a write that keeps losing races. A reservation is called a turn in the scripts.
 
 The server keeps a turn for a short lease, so a client that dies delays others by less than a second. One that is alive
-and needs longer renews the lease from a thread.
+and needs longer renews the lease from a thread. A ticket names each turn, and the lowest, which is the oldest, wins.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ MOST_KEYS = 32  # past these, the whole table is reserved
 LEASE_MS = 700  # with a waiting writer's longest pause, this is under a second
 _RENEWED_EVERY = 0.2  # seconds
 _LONGEST_MS = 20_000  # of a turn, which is less than the other writers will wait
-_PATIENCE = 1.0  # seconds after which a write of one row insists on its place
+_DEFER_SECONDS = 1.0  # seconds after which a write of one row insists on its place
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.25
 _SLOT_MS = 10
 _PROCESS = random.SystemRandom().randrange(10**9)  # with the process id, this tells one process from all others
@@ -42,7 +42,7 @@ enclosing_reservation: ContextVar[RowReservation | None] = ContextVar("rlj_om.tu
 
 
 def keys_to_reserve(keys: set[str]) -> set[str]:
-    """What to reserve in a shard for these rows."""
+    """Return the keys to reserve in a shard for these rows: their own, or the whole table if they are many."""
     return {WHOLE_TABLE} if len(keys) > MOST_KEYS or WHOLE_TABLE in keys else keys
 
 
@@ -54,29 +54,33 @@ def release(server: Server, prefixes: Iterable[str], ticket: Ticket) -> Op[None]
 
 
 def _change_turns(server: Server, part: TransactionPart, ticket: Ticket, waits_for: int | None = None) -> Op[Any]:
+    """Run the script that takes, renews or ends a reservation in one shard, and return its result."""
     request = TransactionRequest([part], turn=ticket, holds=waits_for)
     reply = yield from run_script(server, ScriptCall(sources.RESERVE, part.shard["prefix"], [encode(request)]))
     return Outcome._make(reply).results[0]
 
 
 class RowReservation:
-    """What a write has lost to other writers so far. One that starts over keeps its turn, and so its place."""
+    """The rows that a write has lost to other writers, and its place in the queue for them.
 
-    _latest = (0.0, 0.0)  # this process's last pause for one row, and when it began
+    A write that starts over keeps its reservation, and so its place.
+    """
+
+    _last_pause = (0.0, 0.0)  # this process's last pause for one row, and when it began
 
     def __init__(self) -> None:
-        self._stand_in = ""  # the ticket of a write that is being patient
-        self._patient_until = 0.0
+        self._deferring_ticket = ""  # the ticket of a write that is being patient
+        self._defers_until = 0.0
         self.wanted: dict[str, set[str]] = {}  # by a shard's prefix
         self.losses = 0
         self._servers: dict[str, Server] = {}  # of each shard that it has wanted
         self._may_hold_rows = False
         self._kept_until = 0.0  # while its lease is being renewed, when that is to stop
-        self._lender = enclosing_reservation.get()
-        self._number = ""
+        self._enclosing = enclosing_reservation.get()
+        self._ticket_number = ""
         self._pause = 0.0
         self._began = time.monotonic()  # the latest attempt
-        self._pace = 0.0  # how long an attempt takes
+        self._attempt_seconds = 0.0  # how long an attempt takes
 
     def want(self, shard: Shard, keys: Iterable[str]) -> None:
         """Has these rows reserved whenever the write must be tried again."""
@@ -84,49 +88,58 @@ class RowReservation:
             self.wanted[shard.prefix] = wanted
             self._servers[shard.prefix] = shard.store.server
 
-    def be_patient(self) -> None:
-        """For a write of one row, which cannot be in a deadlock: for a while it interrupts no other's turn."""
-        if not self._patient_until:
-            self._patient_until = time.monotonic() + _PATIENCE
-            self._stand_in = str(FIRST_PATIENT_TICKET + random.randrange(10**12))
+    def defer_to_others(self) -> None:
+        """Let other writers' turns finish for a while. This is safe for a write of one row, which cannot deadlock."""
+        if not self._defers_until:
+            self._defers_until = time.monotonic() + _DEFER_SECONDS
+            self._deferring_ticket = str(FIRST_PATIENT_TICKET + random.randrange(10**12))
 
-    def lost(self, clock: int) -> None:
+    def note_loss(self, clock: int) -> None:
         """Notes that an attempt has failed at this time, by the server's clock."""
-        had_ticket = bool(self._number)
+        had_ticket = bool(self._ticket_number)
         self._take_number(clock)
         self.losses += 1
-        self._pace, self._began = time.monotonic() - self._began, time.monotonic()
+        self._attempt_seconds, self._began = time.monotonic() - self._began, time.monotonic()
         if had_ticket:  # the script that failed has reserved what was wanted
-            self._keep(self._needed_ms())
+            self._note_reserved(self._needed_ms())
 
     def _take_number(self, clock: int) -> None:
-        self._number = self._number or f"{clock}{random.randrange(1000):03}"
+        """Take a ticket number from the server's clock, unless the write has one already."""
+        self._ticket_number = self._ticket_number or f"{clock}{random.randrange(1000):03}"
 
     def wait(self) -> Sleep:
-        """Longer each time, so that however many rivals there are, few of them ask at once."""
+        """Return the pause before the next attempt. It grows each time, so that few rivals ask at once."""
         now = time.monotonic()
         self.losses -= 1  # its turns were not too short
-        self._pause = min(2 * self._pause or _FIRST_PAUSE, _LONGEST_PAUSE if self._patient_until else 0.03)
-        if self._patient_until:  # it goes on from the process's last pause, since the row is likely to be as busy still
-            latest, then = RowReservation._latest
+        self._pause = min(2 * self._pause or _FIRST_PAUSE, _LONGEST_PAUSE if self._defers_until else 0.03)
+        if self._defers_until:  # it goes on from the process's last pause, since the row is likely to be as busy still
+            latest, then = RowReservation._last_pause
             self._pause = max(self._pause, latest * 0.5 ** (1 + now - then))
-            RowReservation._latest = (self._pause, now)
-            self._stand_in = self._stand_in if now < self._patient_until else ""
+            RowReservation._last_pause = (self._pause, now)
+            if now >= self._defers_until:
+                self._deferring_ticket = ""
         pause = random.uniform(0.5, 1) * self._pause
         self._began += pause
         return Sleep(pause)
 
     def _needed_ms(self) -> int:
-        return min(int(50 + 2000 * self._pace) << min(self.losses // 3, 8), _LONGEST_MS)
+        """Return for how long to reserve the rows, which doubles after every third loss."""
+        two_attempts_ms = int(50 + 2000 * self._attempt_seconds)
+        doublings = min(self.losses // 3, 8)
+        return min(two_attempts_ms * 2**doublings, _LONGEST_MS)
 
     def _borrowed_ticket(self) -> Ticket | None:
-        lending = self._lender
-        return Ticket(lending._number, 0, borrowed=True) if lending and lending._may_hold_rows else None
+        """Return the ticket of the enclosing @atomic call, if that may be holding rows."""
+        lending = self._enclosing
+        return Ticket(lending._ticket_number, 0, borrowed=True) if lending and lending._may_hold_rows else None
 
     def ticket(self) -> Ticket | None:
-        if not self._number:
+        """Return the ticket to send with the next attempt, or None if there is nothing to reserve or borrow."""
+        if not self._ticket_number:
             return self._borrowed_ticket()
-        return self._borrowed_ticket() or Ticket(self._stand_in or self._number, min(self._needed_ms(), LEASE_MS))
+        return self._borrowed_ticket() or Ticket(
+            self._deferring_ticket or self._ticket_number, min(self._needed_ms(), LEASE_MS)
+        )
 
     def reserve(self, seconds: float, take_slot: bool) -> Op[None]:
         """Wait until the wanted rows are reserved for about this long, for a function that is to read them again.
@@ -140,11 +153,16 @@ class RowReservation:
         self._take_number(self._servers[first].now() or 0)
         self.losses = max(self.losses, 1)
         if take_slot:
-            yield Sleep(min(((yield from unless_refused(self._book_slot(first))) or 0) / 1000, _PATIENCE))
+            begins_in_ms = yield from unless_refused(self._book_slot(first))
+            yield Sleep(min((begins_in_ms or 0) / 1000, _DEFER_SECONDS))
         lasts, began, pause = min(int(50 + 1000 * seconds), _LONGEST_MS), time.monotonic(), _FIRST_PAUSE / 2
         while time.monotonic() < began + MAX_WAIT_SECONDS:
             # At first it waits for any other turn. Then it waits only for older ones, so that the oldest always wins.
-            waits_for = FIRST_PATIENT_TICKET if time.monotonic() < began + _PATIENCE + seconds else int(self._number)
+            waits_for = (
+                FIRST_PATIENT_TICKET
+                if time.monotonic() < began + _DEFER_SECONDS + seconds
+                else int(self._ticket_number)
+            )
             if (yield from unless_refused(self._try_to_reserve(lasts, waits_for))) is not False:
                 break
             yield from self.release()
@@ -158,17 +176,18 @@ class RowReservation:
         part = TransactionPart(
             {"prefix": prefix}, slot=TimeSlot(f"rlj:slot:{rows}", f"{_PROCESS}{os.getpid()}", _SLOT_MS)
         )
-        begins_in: int = yield from _change_turns(self._servers[prefix], part, Ticket(self._number, 0))
+        begins_in: int = yield from _change_turns(self._servers[prefix], part, Ticket(self._ticket_number, 0))
         return begins_in
 
     def _try_to_reserve(self, lasts: int, waits_for: int) -> Op[bool]:
-        ticket = Ticket(self._number, min(lasts, LEASE_MS))
+        """Reserve the wanted rows shard by shard, and return False if another writer holds any of them."""
+        ticket = Ticket(self._ticket_number, min(lasts, LEASE_MS))
         for prefix, keys in sorted(self.wanted.items()):
             part = TransactionPart({"prefix": prefix}, hold=list(keys))
             if not (yield from _change_turns(self._servers[prefix], part, ticket, waits_for)):
                 return False
             self._may_hold_rows = True
-        self._keep(lasts)
+        self._note_reserved(lasts)
         return True
 
     def release(self) -> Op[None]:
@@ -177,12 +196,12 @@ class RowReservation:
         may_hold_rows, self._may_hold_rows = self._may_hold_rows, False
         if may_hold_rows and not self._borrowed_ticket():
             for prefix, server in list(self._servers.items()):
-                yield from release(server, [prefix], Ticket(self._stand_in or self._number, 0))
+                yield from release(server, [prefix], Ticket(self._deferring_ticket or self._ticket_number, 0))
 
     def stop_renewing(self) -> None:
         self._kept_until = 0.0
 
-    def _keep(self, milliseconds: int) -> None:
+    def _note_reserved(self, milliseconds: int) -> None:
         """Note that rows have been reserved, and have their lease renewed if they are needed for longer than that."""
         self._may_hold_rows = True
         self.stop_renewing()
@@ -197,13 +216,14 @@ class RowReservation:
         left = int(1000 * (until - time.monotonic()))
         if until != self._kept_until or left <= 0:
             return False
-        ticket, renewed = Ticket(self._stand_in or self._number, min(left, LEASE_MS)), 0
+        ticket, renewed = Ticket(self._deferring_ticket or self._ticket_number, min(left, LEASE_MS)), 0
         for prefix, server in list(self._servers.items()):
             renewed += yield from _change_turns(server, TransactionPart({"prefix": prefix}, renew=True), ticket)
         return renewed > 0 and left > LEASE_MS
 
 
 def _keep_renewing(reference: weakref.ref[RowReservation], until: float) -> None:
+    """Renew a reservation's lease from this thread, until it ends or its owner has been freed."""
     with suppress(RljError):  # the write then finds out for itself that it has lost its turn, or its server
         while True:
             time.sleep(_RENEWED_EVERY)

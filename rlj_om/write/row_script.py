@@ -18,7 +18,7 @@ from rlj_om.wire.effects import Exchange, Op, TextCommand
 from rlj_om.wire.eviction import ASKED_OUTSIDE
 from rlj_om.wire.failures import is_out_of_memory
 from rlj_om.wire.server import ScriptCall
-from rlj_om.write.write_script import keyed, log_budget
+from rlj_om.write.write_script import log_budget, with_keys
 from rlj_om.write.writers import Writer
 
 Guards = Sequence[tuple[Shard, list[Part]]]
@@ -119,7 +119,9 @@ class RowScript:
                 server.forget_eviction_checks()
             guarded = guards[outcome.guard - 1][0] if outcome.guard else shard
             found = [
-                (guarded.store, name, doc) for name, doc in keyed(guarded, outcome.unknown or []) if name is not None
+                (guarded.store, name, doc)
+                for name, doc in with_keys(guarded, outcome.unknown or [])
+                if name is not None
             ]
             return Declined(outcome.clock, outcome.text, bool(outcome.waits), found)
         if checks_eviction:

@@ -19,12 +19,12 @@ Assignments = Mapping[Column, Callable[[Any], Any]]  # each new value, from the 
 
 
 class Update(Intent):
-    """Sets some fields. It fails if one of `watched` is no longer as it was read."""
+    """The intent to set some fields of a row. It fails if a `watched` column is no longer as it was read."""
 
     __slots__ = (
-        "_bare",
-        "_basis",
+        "_computed_from",
         "_made",
+        "_own_document",
         "as_read",
         "assignments",
         "by_query",
@@ -52,27 +52,33 @@ class Update(Intent):
         self.as_read = as_read  # the model holds just its stored values, so they need not be parsed again
         self.context = context  # its caller's, for hooks and validators, where another caller may be sending the write
         self.doc: Doc
-        self._bare: Doc  # the new row, before it is given the stored one's deadlines and unknown fields
+        self._own_document: Doc  # the new row, before it is given the stored one's deadlines and unknown fields
         self.latest: Doc | None = None  # the row as this process last wrote it, if that is the better guess
-        self._basis: tuple[Store, bytes] | None = None  # the row from which `changes` and `_made` were made
+        self._computed_from: tuple[Store, bytes] | None = None  # the row from which `changes` and `_made` were made
 
     def belief(self) -> Doc | None:
         return self.latest or Intent.belief(self)
 
     def apply(self, draft: Draft) -> None:
+        """Compute the new row from the draft's, and put it into the draft."""
         current = draft.get(self.store, self.key)
         origin = draft.seen.get((id(self.model), self.key), self.origin)
-        column = self._differ(origin, current, self.watched) if self.watched and current and origin else None
+        column = self._differing_column(origin, current, self.watched) if self.watched and current and origin else None
         if self.by_query and (column or not current):
             raise RowNoLongerMatches
         if not current:
-            raise self._missing()
+            raise self._not_found_error()
         self._check_is_same_row(draft)
         if column:
-            raise self._conflict(column, f"Read it again, or compute it in place, as in {column.path}={column} + 1.")
-        if (self.store, current.text) != self._basis:  # a write that is tried again computes only the rows that changed
+            raise self._conflict_error(
+                column, f"Read it again, or compute it in place, as in {column.path}={column} + 1."
+            )
+        if (
+            self.store,
+            current.text,
+        ) != self._computed_from:  # a write that is tried again computes only the rows that changed
             self._compute(current)
-        self.doc = self._timed(draft, self._made) if self.table.triggers.lifetimes else self._made
+        self.doc = self._with_field_ttls(draft, self._made) if self.table.triggers.lifetimes else self._made
         if self.codec.guards_writes:
             self.codec.refuse_unaccepted(self.doc, current)
         draft.put(self.store, self.key, self.doc)
@@ -81,13 +87,13 @@ class Update(Intent):
 
     def remember(self, draft: Draft, origin: Doc | None, current: Doc) -> None:
         """Works out the row that the model is to remember."""
-        seen = origin and self.doc
+        seen = self.doc if origin else None
         if origin and origin.text != current.text and not self.by_query:
             [(_, seen)] = self._as_seen([(self, origin)])
         self.remembered = draft.seen[id(self.model), self.key] = seen
 
     def _as_seen(self, updates: Sequence[tuple["Update", Doc]]) -> list[tuple[Any, Doc]]:
-        """Each model, and the row that it read with only its own changes, so that a later save() notices the others."""
+        """Return each model with the row that it read plus only its own changes, so that save() notices others'."""
         read = {id(update.model): (update.model, origin) for update, origin in updates}
         rows = dict(zip(read, models_of(self.store, self.codec, [doc for _, doc in read.values()]), strict=True))
         for update, _ in updates:
@@ -96,13 +102,19 @@ class Update(Intent):
         return [(model, doc) for (model, _), doc in zip(read.values(), docs, strict=True)]
 
     def _compute(self, current: Doc) -> None:
-        """If only the row's deadlines have changed, `before_save` is not run again: a commit's are not the block's."""
-        basis = self._basis if self.table.triggers.before_save else None
-        if not basis or basis[0] is not self.store or self._differ(Doc(basis[1]), current, self.table.fields):
+        """Compute the updated document from the current one.
+
+        If only the row's deadlines have changed since the last time, as at a commit, `before_save` is not run again.
+        """
+        basis = self._computed_from if self.table.triggers.before_save else None
+        can_reuse_result = (
+            basis and basis[0] is self.store and not self._differing_column(Doc(basis[1]), current, self.table.fields)
+        )
+        if not can_reuse_result:
             row = self.model if self.as_read and current.text is origin_of(self.model) else self._parse(current)
-            [self._bare] = self.codec.encode([self.changed(row)], self.store.document_form)
-        self._made, self._basis = (
-            with_carried_over(self.codec, self._bare, current, unknown=True),
+            [self._own_document] = self.codec.encode([self.changed(row)], self.store.document_form)
+        self._made, self._computed_from = (
+            with_carried_over(self.codec, self._own_document, current, unknown=True),
             (self.store, current.text),
         )
 
@@ -111,6 +123,7 @@ class Update(Intent):
         return self.context.copy().run(self._updated, row) if self.context else self._updated(row)
 
     def _updated(self, row: Any) -> Any:
+        """Return the validated row after the assignments and `before_save`, and note the `changes`."""
         table, values = self.table, dict(self.codec.values(row))
         for column, compute in self.assignments.items():
             name, *inner = column.names
@@ -132,7 +145,7 @@ class Update(Intent):
 
 
 def assigned_in(owner: Any, names: Sequence[str], value: Any) -> Any:
-    """What an embedded model becomes when a field in it is set, as values still to be validated."""
+    """Return an embedded model's values, still to be validated, with the field at the path `names` set."""
     if not names:
         return value
     fields = dict(owner) if isinstance(owner, BaseModel | dict) else {}

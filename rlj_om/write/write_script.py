@@ -30,19 +30,22 @@ Findings = dict[Shard, ShardFinding]
 
 
 def log_budget(shard: Shard) -> str:
+    """Return the encoded argument that tells a script which change logs share a shard's memory budget."""
     store = shard.store
     return _log_budget(shard.prefix, len(store.shards) if store.server.cluster else 0)
 
 
 @lru_cache(maxsize=1024)
 def _log_budget(prefix: str, slots: int) -> str:
-    """A script can reach only its own slot, so on a cluster each slot has a budget."""
+    """Encode a log budget. A script can reach only its own slot, so on a cluster each slot has its own."""
     tag = "{" + hash_tag(prefix) + "}" if slots else ""
     places = [tag, f"{prefix.partition(':')[0]}:{tag}", prefix]
     return write_protocol.encode(LogBudget(places, slots or 1)).decode()
 
 
 class WriteScript:
+    """One run of the write script in one slot: the rows to confirm, the lookups to make and the commands to run."""
+
     __slots__ = ("_packed", "_texts", "call", "commands", "due", "request", "shards")
 
     def __init__(self) -> None:
@@ -55,6 +58,7 @@ class WriteScript:
         self._packed: PackedArguments | None = None
 
     def part(self, shard: Shard) -> ShardPart:
+        """Return the request's part for a shard, adding one if there is none."""
         part = self.shards.get(shard)
         if part is None:
             part = self.shards[shard] = ShardPart(shard.wire)
@@ -63,25 +67,32 @@ class WriteScript:
         return part
 
     def believe(self, shard: Shard, rows: list[Any]) -> None:
-        """Each row starts with its key and the document that is believed to be there."""
+        """Add rows for the script to confirm. Each starts with its key and the document believed to be there."""
         self.part(shard).keys += [row[0] for row in rows]
         self._texts[shard] += [row[1].text if row[1] else b"" for row in rows]
 
     def change(self, shard: Shard, changes: list[Change]) -> None:
-        """These come before the shard's other beliefs."""
+        """Add the rows that the script changes. Call it before `believe` for the same shard."""
         self.believe(shard, changes)
         part = self.part(shard)
         part.changed, part.budget = len(changes), log_budget(shard)
         part.written = sum([len(new.text) for _, _, new in changes if new])
 
     def guard(self, shard: Shard, lookup: Iterable[Part]) -> None:
+        """Add a lookup that stops the script if it finds a row which is not among the believed ones."""
         self.part(shard).guards.extend(lookup)
 
     def expect(self, shard: Shard, *expectations: Expectation) -> None:
+        """Add commands, each with the reply that it must give for the script to go on."""
         self.part(shard).expected += expectations
 
-    def seal(self, server: Server, most: int, writer: Writer | None = None, needs_room: bool = False) -> ScriptCall:
-        """`most` is how many unknown rows to return. A full server refuses only a script that `needs_room`."""
+    def build_call(
+        self, server: Server, most: int, writer: Writer | None = None, needs_room: bool = False
+    ) -> ScriptCall:
+        """Finish the request, and return the call that sends it.
+
+        `most` is how many unknown rows to return. A full server refuses only a script that `needs_room`.
+        """
         request = self.request
         request.most_rows = most
         request.check_eviction = server.is_eviction_check_due(next(iter(self.shards)).slot)
@@ -91,7 +102,10 @@ class WriteScript:
         return self._pack(sources.WRITE if needs_room else sources.DELETE)
 
     def make_room(self, server: Server, grows: bool) -> Op[bool]:
-        """After a full server has refused it: has the change logs give way. Whether it is worth sending again."""
+        """Prepare to send the script again after a full server refused it, and return whether that is worthwhile.
+
+        A write that `grows` has the change logs trimmed. Any other is sent again without logging the old rows.
+        """
         if not grows:  # logging the old rows would use up what deleting them frees
             self.request.full = True
             self._pack(sources.DELETE)
@@ -113,11 +127,11 @@ class WriteScript:
         return [*chain.from_iterable(self._texts.values()), *self.commands.flat()]
 
     def pack_ahead(self) -> None:
-        """Once it has all its rows and commands."""
+        """Encode the rows and commands now, so that sending is quick. None may be added afterwards."""
         self._packed = PackedArguments.of(self._after_request())
 
     def finish(self, server: Server) -> Op[Findings]:
-        """Nothing if every belief held and the commands were run; otherwise what stopped it."""
+        """Wait for the script, and return what stopped it. An empty result means that its commands were run."""
         assert self.call, "it must be sealed first"
         outcome, shards = (yield from outcome_of(server, self.call)), list(self.shards)
         findings: Findings = {}
@@ -130,7 +144,7 @@ class WriteScript:
 
 
 def outcome_of(server: Server, call: ScriptCall) -> Op[Outcome]:
-    """For write.lua and transaction.lua."""
+    """Run a write or transaction script, note the server's clock, and return the outcome."""
     try:
         outcome = Outcome._make((yield from run_script(server, call)))
     except Retryable as setback:
@@ -144,12 +158,12 @@ def outcome_of(server: Server, call: ScriptCall) -> Op[Outcome]:
 def run_together(server: Server, several: Iterable[WriteScript], most: int) -> Op[Findings]:
     """Runs scripts that change no row, each in its own slot."""
     started, findings = list(several), Findings()
-    yield from server.start_several([script.seal(server, most) for script in started])
+    yield from server.start_several([script.build_call(server, most) for script in started])
     for script in started:
         findings |= yield from script.finish(server)
     return findings
 
 
-def keyed(shard: Shard, texts: list[bytes]) -> list[tuple[str | None, Doc]]:
-    """Rows that a guard found, each with the key that it says it has."""
+def with_keys(shard: Shard, texts: list[bytes]) -> list[tuple[str | None, Doc]]:
+    """Return each row's document with the primary key that it holds, or None if it holds none."""
     return [(shard.store.key_of(doc.data), doc) for doc in map(Doc, texts)]

@@ -6,7 +6,7 @@ from rlj_om.wire.forks import after_fork
 
 
 class Writer:
-    """One write uses it at a time."""
+    """A random name and a counter, by which the server recognizes a repeated write. One write uses it at a time."""
 
     _free: list["Writer"] = []
 
@@ -16,13 +16,14 @@ class Writer:
 
     @classmethod
     def take(cls) -> "Writer":
+        """Return a free writer, or a new one."""
         try:
             return cls._free.pop()
         except IndexError:
             return cls()
 
     def release(self) -> None:
-        """Only once its last write has been answered: until then that may still be on its way."""
+        """Free the writer. Call it only once its last write has been answered, and cannot still be on its way."""
         self._free.append(self)
 
 
