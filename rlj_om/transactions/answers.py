@@ -13,7 +13,7 @@ SCALARS = {int, str, float, bool, bytes, type(None)}
 
 
 def comparable_copy(value: Any) -> Any:
-    """An answer in a form that can be compared later, whatever the caller does to it meanwhile."""
+    """Return an answer in a form that can be compared later, whatever the caller does to it meanwhile."""
     if value.__class__ in SCALARS:
         return value
     if isinstance(value, BaseModel) and (text := origin_of(value)):
@@ -36,8 +36,10 @@ def comparable_copy(value: Any) -> Any:
 
 
 def is_long(answer: Any) -> bool:
+    """Return whether an answer is too long for an event loop to copy or compare."""
     return isinstance(answer, list | tuple | dict) and len(answer) > 10 * batches.BATCH
 
 
 def as_multiset(results: Any) -> Any:
+    """Return a list of results in a form that compares equal in any order. Anything else is returned as it is."""
     return Counter(map(comparable_copy, results)) if isinstance(results, list) else results

@@ -13,16 +13,15 @@ from rlj_om.catalog.tables import Catalog
 from rlj_om.compat.pydantic_classes import copy_state
 from rlj_om.errors import ConflictError, NotFoundError, QueryError, RljError, ServerError, UniqueError
 from rlj_om.schema import tenants
-from rlj_om.schema.members import Members, added_to, removed_from
 from rlj_om.schema.records.document import Doc
-from rlj_om.schema.tables.computed import forget_computed
 from rlj_om.schema.tables.table import Table
 from rlj_om.transactions import scope
 from rlj_om.transactions.contention import Contender, Loss
 from rlj_om.transactions.frameworks import LateDependency
 from rlj_om.transactions.history import NO_WRITES, WriteHistory
+from rlj_om.transactions.model_undo import Undo, forget_dropped_parent_keys, show_with_undo
 from rlj_om.transactions.reruns import ModelChanges
-from rlj_om.transactions.session import Neighbour, Query, Session
+from rlj_om.transactions.session import Query, Session, SiblingSession
 from rlj_om.wire import collector, tracing
 from rlj_om.wire.effects import YIELD_TO_LOOP, Op, resumed_through
 from rlj_om.write import batches, limits
@@ -30,9 +29,7 @@ from rlj_om.write.draft import Draft
 from rlj_om.write.intents import Delete, Intent, Save, origin_of
 from rlj_om.write.updates import Update
 
-_UNMET = (UniqueError, NotFoundError)  # from a failed nx or xx, which stays to stop the commit
-
-Undo = Callable[[], None]
+_FAILED_CONDITION_ERRORS = (UniqueError, NotFoundError)  # from a failed nx or xx, which stays to stop the commit
 
 
 def current() -> "Block | None":
@@ -51,18 +48,22 @@ class _Subject(NamedTuple):
 
 
 class Callback(NamedTuple):
+    """A function to call after the commit."""
+
     function: Callable[[], Any]
     place: AbstractContextManager[None]  # the server and tenant for which it was given
 
 
 class Savepoint(NamedTuple):
+    """A moment in a block to which it can roll back: its writes, and how many undo steps and callbacks it had."""
+
     writes: WriteHistory = NO_WRITES
     undos: int = 0
     callbacks: int = 0
 
 
 class _Refresh(Intent):
-    """A model that has been written to in the block is read again. Its next write starts from the row as it is."""
+    """The intent that records a refresh of a model which the block has written, so its next write starts afresh."""
 
     __slots__ = ("doc",)
 
@@ -75,6 +76,8 @@ class _Refresh(Intent):
 
 
 class Block:
+    """An open transaction. It queues writes, sends reads through a session for each database, and commits them."""
+
     def __init__(self, contender: Contender, model_changes: ModelChanges | None = None) -> None:
         self.awaits = False  # its callbacks may be async
         self.is_implicit = False  # it is one call of ours, for which a lone read needs no recheck
@@ -86,14 +89,15 @@ class Block:
         self._all_writes = NO_WRITES
         self._bytes = 0  # that their rows take at least, with those of writes that were dropped since
         self._written: Counter[int] = Counter()  # by the id of a model, how many of them are its
-        self._stamps: dict[int, dict[str, Any]] = {}  # the times of insert that new models have been given
+        self._insert_times: dict[int, dict[str, Any]] = {}  # the times of insert that new models have been given
         self._undos: list[Undo] = []
         self._sessions: dict[Catalog, Session] = {}
         self._writing: Session | None = None
         self._before_hook: WriteHistory | None = None  # while an update's `before_save` runs, the writes before that
-        self._large: ExitStack | None = None
+        self._collector_settings: ExitStack | None = None
 
     def _session(self, catalog: Catalog) -> Session:
+        """Return the block's session for a database and prefix, starting one if need be."""
         if catalog not in self._sessions:
             self._sessions[catalog] = Session(
                 catalog, self._contender.reservation, tenants.current.get(), self._hook_scope
@@ -101,6 +105,7 @@ class Block:
         return self._sessions[catalog]
 
     def _writes(self, session: Session) -> WriteHistory:
+        """Return the writes that a read in this session must see."""
         return (self._before_hook or self._all_writes) if session is self._writing else NO_WRITES
 
     @contextmanager
@@ -149,7 +154,8 @@ class Block:
 
         def read() -> Op[Any]:
             session, subject = self._session(catalog), _Subject(catalog, tables[0], False, identity)
-            yield from self._contender.before_reading(subject) if identity else ()
+            if identity:
+                yield from self._contender.before_reading(subject)
             result = yield from session.query(self._writes(session), tables, query, summary, subject)
             if self._model_changes:
                 self._model_changes.note_read(result)
@@ -163,6 +169,7 @@ class Block:
             yield from _for_tenant_of(self._writing, self._writing.check_constraints(self._writes(self._writing)))
 
     def refresh(self, catalog: Catalog, table: Table, model: Any, fresh: Any) -> None:
+        """Give a model the state of a freshly read copy, in a way that a rollback undoes."""
         before = copy(model)
         self._undos.append(lambda: copy_state(model, before))
         origin = origin_of(model), getattr(model, "_birth", 0)
@@ -176,15 +183,15 @@ class Block:
     # Writing
 
     def expect_rows(self, count: int) -> None:
-        """Once it holds many rows, the collector spares them until `close`."""
-        if self._large is None and self._all_writes.length + count > batches.BATCH:
-            self._large = ExitStack()
-            self._large.enter_context(collector.fewer_collections())
+        """Make garbage collections rarer until `close`, if this many more rows make the block a large one."""
+        if self._collector_settings is None and self._all_writes.length + count > batches.BATCH:
+            self._collector_settings = ExitStack()
+            self._collector_settings.enter_context(collector.fewer_collections())
 
     def free_in_chunks(self) -> Op[None]:
-        """Once it has ended. Freeing many rows at once would hold an event loop."""
+        """Free an ended block's rows a few at a time, since freeing many at once would hold an event loop."""
         sessions, self._sessions, self._writing = self._sessions, {}, None  # they refer to the block
-        if not self._large:
+        if not self._collector_settings:
             return
         for session in sessions.values():
             yield from session.workspace.free_in_chunks()
@@ -192,15 +199,19 @@ class Block:
         yield from batches.free_in_chunks(self._undos)
 
     def close(self) -> None:
-        if self._large:
-            self._large.close()
+        """Put the garbage collector's settings back, if the block has changed them."""
+        if self._collector_settings:
+            self._collector_settings.close()
 
     def queue(self, catalog: Catalog, intents: Sequence[Intent]) -> None:
         """Add writes, with no I/O. A saved model takes its new values at once."""
         self.admit(catalog, intents)()
 
     def admit(self, catalog: Catalog, intents: Sequence[Intent]) -> Callable[[], None]:
-        """Do all of `queue` that concerns the caller. Return the rest, to be run when no other call is under way."""
+        """Check new writes and give their models the new values. Return a function that adds them to the block.
+
+        That function must be run when no other call is using the block.
+        """
         session = self._session(catalog)
         self._refuse_if_not_allowed(session, intents)
         self.expect_rows(len(intents))
@@ -212,9 +223,9 @@ class Block:
                 intent.raise_if_changed = True
             elif isinstance(intent, Save):
                 intent.raise_if_skipped, intent.result = True, intent.model
-                undos += _show(intent)
+                undos += show_with_undo(intent)
                 if intent.table.triggers.at_insert and not intent.nx:
-                    self._leave_times_open(intent)
+                    self._note_provisional_insert_times(intent)
         return partial(self._append, intents, undos)
 
     def _append(self, intents: Sequence[Intent], undos: list[Undo]) -> None:
@@ -223,6 +234,7 @@ class Block:
         self._undos += undos
 
     def _refuse_if_not_allowed(self, session: Session, intents: Sequence[Intent]) -> None:
+        """Raise if the block cannot take these writes now, in this database, or at this size."""
         if self.late_dependency:
             self.late_dependency.refuse_write_after_yield()
         if self._before_hook:
@@ -237,23 +249,23 @@ class Block:
                 "transactions."
             )
         limits.check_size(self._all_writes.length + len(intents))
-        if size := _least_bytes(intents):
-            self._weigh(size)
-        for intent in intents if self._model_changes else ():
-            assert self._model_changes
-            self._model_changes.check_write(intent)
+        if size := _minimum_size(intents):
+            self._count_bytes(size)
+        if self._model_changes:
+            for intent in intents:
+                self._model_changes.check_write(intent)
 
-    def _weigh(self, size: int) -> None:
-        """The commit would refuse so many bytes too, but by then they could have filled the memory."""
+    def _count_bytes(self, size: int) -> None:
+        """Count the bytes of new writes, and refuse too many now, before they can fill the memory."""
         if self._bytes + size > limits.MOST_BYTES:
-            self._bytes = _least_bytes(self._all_writes.intents())
+            self._bytes = _minimum_size(self._all_writes.intents())
             if self._bytes + size > limits.MOST_BYTES:
                 raise limits.too_many_bytes()
         self._bytes += size
 
-    def _leave_times_open(self, save: Save) -> None:
-        """A new model may turn out to replace a row, whose times of insert it then takes, however often it is saved."""
-        stamps = self._stamps.setdefault(id(save.model), {})
+    def _note_provisional_insert_times(self, save: Save) -> None:
+        """Note which of a save's insert times are provisional: if it replaces a row, it takes that row's times."""
+        stamps = self._insert_times.setdefault(id(save.model), {})
         stamps |= {name: getattr(save.checked, name) for name in save.inserted}
         save.inserted = [name for name, moment in stamps.items() if getattr(save.checked, name) == moment]
         if save.inserted:
@@ -274,24 +286,35 @@ class Block:
                         raise limits.too_many_bytes()
                     yield YIELD_TO_LOOP
         except BaseException as error:  # a call leaves all of its writes or none, also if it is cancelled
-            is_failed_condition = isinstance(error, _UNMET) and any(isinstance(intent, Save) for intent in intents)
+            is_failed_condition = isinstance(error, _FAILED_CONDITION_ERRORS) and any(
+                isinstance(intent, Save) for intent in intents
+            )
             if not is_failed_condition:  # that stays, and stops the commit too
                 self.roll_back(before)
             raise
 
     def _write(self, session: Session, intents: Sequence[Intent], picked: bool) -> Op[None]:
-        deletes = [i for i in intents if isinstance(i, Delete)]
-        blind = {(i.table, i.value): i for i in reversed(deletes) if not (picked or self._is_as_read(i.model))}
+        """Queue some writes, try those whose outcome depends on the rows, and count the rows that are deleted."""
+        deletes = [intent for intent in intents if isinstance(intent, Delete)]
+        # Whether these rows exist must be read. Of several deletes of one row, only the first counts it.
+        unread = {
+            (delete.table, delete.value): delete
+            for delete in reversed(deletes)
+            if not (picked or self._is_as_read(delete.model))
+        }
         earlier = self._writes(session)
-        docs = (yield from session.rows(earlier, list(blind), _present)) if blind else []
-        counted = {id(intent): int(bool(doc)) for intent, doc in zip(blind.values(), docs, strict=True)}
+        docs = (yield from session.rows(earlier, list(unread), _present)) if unread else []
+        counted = {id(intent): int(bool(doc)) for intent, doc in zip(unread.values(), docs, strict=True)}
         self.queue(session.catalog, intents)
-        if not all(map(_is_foregone, intents)):
-            yield from self._try_out(session, earlier, intents, picked)
+        if not all(map(_has_known_result, intents)):
+            yield from self._apply_in_workspace(session, earlier, intents, picked)
         for intent in deletes:
-            intent.result = counted.get(id(intent), int((intent.table, intent.value) not in blind))
+            is_repeat = (intent.table, intent.value) in unread
+            intent.result = counted.get(id(intent), 0 if is_repeat else 1)
 
-    def _try_out(self, session: Session, earlier: WriteHistory, intents: Sequence[Intent], picked: bool) -> Op[None]:
+    def _apply_in_workspace(
+        self, session: Session, earlier: WriteHistory, intents: Sequence[Intent], picked: bool
+    ) -> Op[None]:
         """Apply the writes in the workspace, so that the caller hears now what comes of them."""
         writes = self._writes(session)
         try:
@@ -300,10 +323,12 @@ class Block:
             if not (picked or isinstance(error, ServerError)):  # the refusal has told the caller of the rows
                 yield from session.rows(earlier, [(intent.table, intent.value) for intent in intents])
             raise
-        for intent in () if picked else intents:
+        if picked:
+            return
+        for intent in intents:
             if isinstance(intent, Update):
                 session.note_update(writes, intent)
-                self._undos += _show(intent)
+                self._undos += show_with_undo(intent)
 
     # Ending
 
@@ -321,9 +346,10 @@ class Block:
             if not self._written[id(intent.model)]:
                 del self._written[id(intent.model)]
             if isinstance(intent, Save):
-                _forget_dropped_parent_keys(intent.model)
+                forget_dropped_parent_keys(intent.model)
 
     def commit(self) -> Op[None]:
+        """Recheck the reads of every session, and apply the writes. After an error, roll everything back."""
         writes = self._all_writes
         writing = self._writing if writes.length else None
         if writing:
@@ -331,9 +357,9 @@ class Block:
         try:
             for session in self._sessions.values():
                 if session is not writing and (writing or self._needs_recheck(session)):
-                    yield from self._settle(session, NO_WRITES)
+                    yield from self._commit_session(session, NO_WRITES)
             if writing:
-                yield from self._settle(writing, writes)
+                yield from self._commit_session(writing, writes)
         except Exception as error:
             self.roll_back(Savepoint())
             if not isinstance(error, ServerError):
@@ -343,8 +369,9 @@ class Block:
         yield from self._contender.reservation.release()
 
     def _needs_recheck(self, session: Session) -> bool:
-        """Whether a block with no writes must confirm this session's reads. One fresh read is from one instant."""
-        return len(session.reads) > self.is_implicit or self._contender.was_handed_row
+        """Return whether a block with no writes must confirm a session's reads. One fresh read is from one instant."""
+        reads_needing_no_recheck = 1 if self.is_implicit else 0
+        return len(session.reads) > reads_needing_no_recheck or self._contender.was_handed_row
 
     def _tell_next_caller(self, writes: WriteHistory) -> None:
         """Say what has become of the contended read for which this process's calls are queuing, if there is one."""
@@ -366,7 +393,7 @@ class Block:
         try:
             if may_be_misled and not isinstance(error, ServerError):
                 for session in self._sessions.values():
-                    yield from self._settle(session, NO_WRITES)
+                    yield from self._commit_session(session, NO_WRITES)
         except ConflictError as conflict:
             yield from self._contender.reservation.release()
             raise conflict from error
@@ -374,14 +401,15 @@ class Block:
             return
         yield from self._contender.reservation.release()
 
-    def _settle(self, session: Session, writes: WriteHistory) -> Op[None]:
-        beside = [
-            Neighbour(other, partial(self._settle, other, NO_WRITES))
-            for other in (self._sessions.values() if writes.length else ())
-            if other is not session and other.catalog.server is session.catalog.server
+    def _commit_session(self, session: Session, writes: WriteHistory) -> Op[None]:
+        """Commit one session with these writes, which may be none. On a conflict, note in `loss` what was lost."""
+        siblings = [
+            SiblingSession(other, partial(self._commit_session, other, NO_WRITES))
+            for other in self._sessions.values()
+            if writes.length and other is not session and other.catalog.server is session.catalog.server
         ]
         try:
-            yield from _for_tenant_of(session, session.commit(writes, self.is_implicit, beside))
+            yield from _for_tenant_of(session, session.commit(writes, self.is_implicit, siblings))
         except ConflictError as conflict:
             if not (conflict.stale or self.loss):
                 every = [check for other in self._sessions.values() for check in other.checks()]
@@ -390,9 +418,12 @@ class Block:
 
 
 def _lost_subject(session: Session) -> Hashable:
-    read = session.overtaken_read
-    if read is None or isinstance(read.subject, _Subject):
-        return read and read.subject
+    """Return the row or query whose change made a session's commit fail, if that is known."""
+    read = session.lost_read
+    if read is None:
+        return None
+    if isinstance(read.subject, _Subject):
+        return read.subject
     table, key = read.about
     return _Subject(session.catalog, table, key is not None, key)
 
@@ -406,54 +437,7 @@ def _for_tenant_of(session: Session, op: Op[None]) -> Op[None]:
     return resumed_through(op, context.run)
 
 
-def _show(intent: Intent) -> list[Undo]:
-    """Give the intent's model its new values. Return what takes them back."""
-    model, changes = intent.model, intent.changes or {}
-    old = {name: vars(model)[name] for name in changes if name in vars(model)}
-    unset = changes.keys() - model.__pydantic_fields_set__
-    parents = {name: vars(model)[name] for name in model.__relations__ if name in vars(model)} if changes else {}
-    intent.show()
-    shown = {name: vars(model).get(name) for name in changes}
-    unloaded = {name: parent for name, parent in parents.items() if name not in vars(model)}  # by a new foreign key
-
-    def undo() -> None:
-        for name, parent in unloaded.items():
-            foreign_key = model.__relations__[name].own_key
-            if vars(model).get(foreign_key) is shown[foreign_key]:
-                vars(model)[name] = parent
-        for name in changes:
-            value = vars(model).get(name)
-            if isinstance(value, Members) and isinstance(old.get(name), list):
-                _repeat_edits(value, old[name])
-            elif value is not shown[name]:  # the caller has assigned it since
-                continue
-            if name in old:
-                vars(model)[name] = old[name]
-            if name in unset:
-                model.__pydantic_fields_set__.discard(name)
-        if model.__cached_fields__:
-            forget_computed(model)
-        forget_computed(model)
-
-    return [undo] if changes else []
-
-
-def _repeat_edits(edited: Members, earlier: list[Any]) -> None:
-    """Make in a relation's earlier list the changes that the caller has made to the list that took its place."""
-    added = added_to(edited)
-    left_out = set(map(id, [*removed_from(edited), *added]))
-    earlier[:] = [row for row in earlier if id(row) not in left_out] + added
-
-
-def _forget_dropped_parent_keys(model: Any) -> None:
-    """Clear each foreign key that the model took from a parent whose automatic key has been rolled back."""
-    for name, relation in model.__relations__.items():
-        parent = vars(model).get(name)
-        if parent is not None and relation.own_key and parent.pk is None:
-            vars(model)[relation.own_key] = None
-
-
-def _least_bytes(intents: Sequence[Intent]) -> int:
+def _minimum_size(intents: Sequence[Intent]) -> int:
     return sum([limits.minimum_size(intent.checked) for intent in intents if isinstance(intent, Save)])
 
 
@@ -461,8 +445,8 @@ def _present(docs: list[Doc | None]) -> list[bool]:
     return list(map(bool, docs))
 
 
-def _is_foregone(intent: Intent) -> bool:
-    """Whether its result is known without a look at the row, unless it stops the whole transaction."""
+def _has_known_result(intent: Intent) -> bool:
+    """Return whether a write's result is known without reading its row, unless it stops the whole transaction."""
     if isinstance(intent, Save):
         numbered = intent.table.triggers.auto_key in (intent.changes or ())
         return not (intent.xx or (intent.nx and not numbered))

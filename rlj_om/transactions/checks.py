@@ -1,4 +1,4 @@
-"""What the server must find unchanged for a read to stand, and the calls that look without writing."""
+"""The checks by which the server confirms that a transaction's reads still hold, and the calls that run them."""
 
 import hashlib
 import secrets
@@ -61,7 +61,7 @@ def earliest(deadlines: Iterable[int | None]) -> int:
 
 
 class ChecksFailed(Exception):
-    """These checks have failed. Their reads may still give the same answers."""
+    """Some checks have failed. Their reads may still give the same answers."""
 
     def __init__(self, checks: Collection[Check]) -> None:
         self.checks = set(checks)
@@ -77,7 +77,7 @@ def by_shard(checks: Iterable[Check]) -> dict[Shard, list[Check]]:
 def _run(
     server: Server, script: Script, parts: Sequence[tuple[Shard, TransactionPart]], **options: Any
 ) -> Op[list[Any]]:
-    """What the script gives for each part. The slots are asked together."""
+    """Run a script once for each slot, all at the same time, and return its result for each part in order."""
     slots: dict[int, list[int]] = defaultdict(list)
     for number, (shard, _) in enumerate(parts):
         slots[shard.slot].append(number)
@@ -94,17 +94,21 @@ def _run(
     return results
 
 
-def look(server: Server, lookups: Sequence[tuple[Shard, list[Part]]], most_bytes: int = 2**53) -> Op[list[list[bytes]]]:
-    """All the live rows of each lookup. LimitError if those of one take over `most_bytes`."""
+def run_lookups(
+    server: Server, lookups: Sequence[tuple[Shard, list[Part]]], most_bytes: int = 2**53
+) -> Op[list[list[bytes]]]:
+    """Return the texts of each lookup's live rows. Raise LimitError if those of one take over `most_bytes`."""
     parts = [(shard, TransactionPart(shard.wire, lookup=lookup)) for shard, lookup in lookups]
     return _run(server, sources.TRANSACTION_READ, parts, most_bytes=most_bytes)
 
 
 def _failed(groups: dict[Shard, list[Check]], replies: list[Any]) -> list[Check]:
+    """Return the checks that the replies name, by their numbers from 1 within each shard."""
     return [checks[n - 1] for checks, numbers in zip(groups.values(), replies, strict=True) for n in numbers or ()]
 
 
 def recheck(server: Server, checks: Iterable[Check]) -> Op[None]:
+    """Run checks on the server, and raise ChecksFailed if any fails."""
     groups = by_shard(checks)
     parts = [
         (shard, TransactionPart(shard.wire, rechecks=[check.recheck for check in own])) for shard, own in groups.items()
@@ -113,7 +117,7 @@ def recheck(server: Server, checks: Iterable[Check]) -> Op[None]:
         raise ChecksFailed(failed)
 
 
-def shortened(server: Server, checks: list[Check], most_work: float) -> Op[list[Check]]:
+def fit_in_one_script(server: Server, checks: list[Check], most_work: float) -> Op[list[Check]]:
     """Return checks that prove as much as these, and that one short script can run. It may raise Moved.
 
     If the lookups are too many, they are run now, a few at a time. What is left is that their tables have not been
@@ -142,7 +146,7 @@ def shortened(server: Server, checks: list[Check], most_work: float) -> Op[list[
 
 
 class ReadLock:
-    """Keeps every writer away from what some checks read, for a time. It ends by itself if its holder dies."""
+    """A short lock that keeps every writer away from what some checks read. It ends by itself if its holder dies."""
 
     def __init__(self, server: Server) -> None:
         self._server = server
@@ -152,8 +156,9 @@ class ReadLock:
         self._taken_at = 0.0
 
     def take(self, checks: Iterable[Check]) -> Op[int]:
-        """Take it, and return for how many milliseconds; 0 if another transaction holds any of it."""
-        if self._prefixes and time.monotonic() > self._taken_at + self._lasts * 0.0009:  # the last was too short
+        """Take the lock, and return for how many milliseconds, or 0 if another transaction holds any part of it."""
+        usable_seconds = 0.9 * self._lasts / 1000
+        if self._prefixes and time.monotonic() > self._taken_at + usable_seconds:  # the last lock was too short
             self._lasts = min(2 * self._lasts, 16 * _HOLD_MS)
         self._taken_at = time.monotonic()
         self._ticket = self._ticket or str(secrets.randbelow(_HOLDS))

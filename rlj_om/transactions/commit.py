@@ -17,7 +17,7 @@ from rlj_om.write.write_script import Findings
 
 
 class Commit(Write):
-    """It raises Moved, with nothing written, where a check fails."""
+    """A write that also rechecks a transaction's reads. If one fails, it raises ChecksFailed and writes nothing."""
 
     def __init__(
         self,
@@ -26,21 +26,21 @@ class Commit(Write):
         intents: Sequence[Intent],
         reservation: RowReservation,
         checks: list[Check],
-        hold: ReadLock,
+        read_lock: ReadLock,
     ) -> None:
         super().__init__(catalog, related, intents, reservation)
         self._checks = checks
-        self._hold = hold  # it is kept after Moved, so that reading again can catch up
+        self._read_lock = read_lock  # it is kept after Moved, so that reading again can catch up
 
     def believe(self, store: Store, rows: Mapping[str, Doc | None]) -> None:
-        """Rows that the transaction has fetched. Those that it does not write are covered by its checks."""
+        """Start from the fetched rows that the write changes, or that a cascade may reach. Checks cover the rest."""
         written = {intent.key for intent in self.intents if intent.store is store}
-        cascades = any(rule.on_delete != "restrict" for rule in store.record.rules) and not all(
-            intent.grows for intent in self.intents
-        )
+        follows_parents = any(rule.on_delete != "restrict" for rule in store.record.rules)
+        cascades = follows_parents and not all(intent.grows for intent in self.intents)  # some intent removes a row
         self.known[store].update({key: doc for key, doc in rows.items() if key in written or (cascades and doc)})
 
     def _send(self, attempt: Attempt) -> Op[Findings]:
+        """Send an attempt with the checks of its own slot in its script, and those of other slots under a lock."""
         main = attempt.main
         if main is None:  # it is refused, or changes nothing; and that too must not rest on reads that have moved
             findings = yield from super()._send(attempt)
@@ -53,13 +53,14 @@ class Commit(Write):
             main.part(shard).rechecks = [check.recheck for check in checks]
         attempt.stamp(self.reservation, self._clock_tolerance)  # it has more shards now
         if elsewhere := [check for check in self._checks if check.shard.slot != home.slot]:
-            findings = yield from self._send_holding(attempt, home, elsewhere)
+            findings = yield from self._send_under_read_lock(attempt, home, elsewhere)
         else:
             findings = yield from super()._send(attempt)
         waits = any(finding.waits for finding in findings.values())
-        if waits:  # perhaps for one who waits for the hold
-            yield from self._hold.release()
-        if moved := [here[shard][number - 1] for shard, finding in findings.items() for number in finding.moved]:
+        if waits:  # the writer that it waits for may itself be waiting for our read lock
+            yield from self._read_lock.release()
+        moved = [here[shard][number - 1] for shard, finding in findings.items() for number in finding.moved]
+        if moved:
             for check in moved:
                 self.reservation.want(check.shard, check.keys)
             self.reservation.note_loss(self.server.now() or 0)
@@ -69,12 +70,13 @@ class Commit(Write):
             raise ChecksFailed(moved)
         return findings
 
-    def _send_holding(self, attempt: Attempt, home: Shard, elsewhere: list[Check]) -> Op[Findings]:
-        """A script cannot see other slots. So what was read there is held, and the script runs only while it is."""
+    def _send_under_read_lock(self, attempt: Attempt, home: Shard, elsewhere: list[Check]) -> Op[Findings]:
+        """Lock and recheck what was read in other slots, then send a script that is valid only while the lock is."""
         assert attempt.main
         while True:
             now = yield from read_server_time(self.server, home.prefix)
-            if lasts := (yield from self._hold.take(elsewhere)):
+            lasts = yield from self._read_lock.take(elsewhere)
+            if lasts:
                 break
             yield Sleep(random.random() * 0.01)
         ends, request = now + lasts * 9 // 10, attempt.main.request

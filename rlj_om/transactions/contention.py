@@ -75,6 +75,7 @@ class Contender:
             yield from self._wait_in(queue)
 
     def _wait_in(self, queue: _Queue) -> Op[None]:
+        """Wait for a queue's lock, and go on without it if one caller keeps it for too long."""
         self._has_waited = True
         if not queue.lock.try_acquire():
             yield (waiting := Acquire(queue.lock, _LONGEST_WAIT_FOR_ONE_CALLER))
@@ -99,10 +100,12 @@ class Contender:
         return None
 
     def note_fetched(self, subject: Hashable, text: bytes | None) -> None:
+        """Note whether the fetched row is the one that the last caller committed, so that it can be handed on."""
         if queue := self._own_queue(subject):
             queue.row_is_reliable = text == queue.row
 
     def _own_queue(self, subject: Hashable) -> _Queue | None:
+        """Return the queue whose lock this call holds, if it is the queue for this read."""
         return self._queue if self._queue and self._queue.subject == subject else None
 
     @property
@@ -117,7 +120,9 @@ class Contender:
             return
         if not wrote_subject:  # callers that only read it are not each other's rivals
             _queues.pop(queue.subject, None)
-        queue.row, queue.row_written_at = None if row and ANY_EXPIRES_MARK in row else row, time.monotonic()
+        may_expire = row is not None and ANY_EXPIRES_MARK in row
+        queue.row = None if may_expire else row
+        queue.row_written_at = time.monotonic()
 
     def after_loss(self, loss: Loss, run_seconds: float) -> Op[None]:
         """Wait until running the function again is likely to succeed."""
@@ -138,7 +143,7 @@ class Contender:
             self._reservations += 1
 
     def _want(self, checks: Sequence[Check], exactly: bool) -> None:
-        """At first it asks only for the rows that a query gave, though a row that comes to match would beat it too."""
+        """Choose the rows to reserve: with `exactly`, all that could fail the checks, else only those they found."""
         self.reservation.wanted.clear()
         for check in checks:
             self.reservation.want(check.shard, check.keys if exactly else check.likeliest_keys())

@@ -1,4 +1,4 @@
-"""Judges the constraints in the middle of a transaction, for `tx.check()`. It looks only at what has changed since."""
+"""Checks the constraints in the middle of a transaction, for `tx.check()`. It looks only at what has changed since."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -32,22 +32,23 @@ class _IndexedConditions(Conditions):
 def check_constraints(workspace: Workspace, writes: WriteHistory) -> Op[None]:
     """Raise the error that committing these writes would raise now."""
     yield from workspace.rows(writes)
-    conditions = _judge_known_rows(workspace.draft)
+    conditions = _check_known_rows(workspace.draft)
     yield from workspace.fetch(conditions.guards)
     yield from workspace.fetch_by_key(_unfetched_parents(workspace, conditions))
-    conditions = _judge_known_rows(workspace.draft)
+    conditions = _check_known_rows(workspace.draft)
     for shard, parents in conditions.parents.items():
         for key, (child_store, rule, child) in parents.items():
             parent = workspace.row(shard.store, key)
             if parent is None or parent.deadline:
                 raise no_parent(child_store, rule, child, shard.store, key)
-    workspace.draft.note_judged()
+    workspace.draft.note_constraints_hold()
 
 
-def _judge_known_rows(draft: UndoableDraft) -> Conditions:
+def _check_known_rows(draft: UndoableDraft) -> Conditions:
+    """Check the changes since the last check against the known rows. Return what must still be looked up."""
     conditions = _IndexedConditions(draft)
     draft.removed_parents = {}
-    for store, changes in draft.unjudged_changes().items():
+    for store, changes in draft.unchecked_changes().items():
         conditions.check(store, changes)
         for _, old, new in changes:
             if new and new.deadline:
@@ -59,6 +60,7 @@ def _judge_known_rows(draft: UndoableDraft) -> Conditions:
 
 
 def _unfetched_parents(workspace: Workspace, conditions: Conditions) -> dict[Shard, dict[str, Any]]:
+    """Return, by shard and key, the primary keys of the needed parents that have not been fetched."""
     unfetched: dict[Shard, dict[str, Any]] = defaultdict(dict)
     for shard, parents in conditions.parents.items():
         for key, (_, rule, child) in parents.items():

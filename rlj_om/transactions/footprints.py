@@ -34,8 +34,8 @@ _MOST_BYTES = 500_000
 _NEVER = "never"  # a position at which no log stands
 
 
-class _Seen:
-    """The pages of one shard."""
+class _ShardReads:
+    """The pages that a query has read from one shard, and the filters that it has applied to them."""
 
     def __init__(self) -> None:
         self.pages: dict[ShardLookup, list[bytes]] = {}
@@ -75,7 +75,7 @@ class Footprint(Snapshot):
         self.may_count_in_index = True
         self._by_position = by_position
         self._counts: list[Check] = []
-        self._seen: dict[Shard, _Seen] = {}
+        self._seen: dict[Shard, _ShardReads] = {}
         self._own: dict[Store, OwnRows] = {}
         for shard in chain.from_iterable(slots.values()):
             if own := workspace.own_rows(shard.store):
@@ -83,6 +83,7 @@ class Footprint(Snapshot):
                 self.changed[shard], self.old_versions[shard.store] = _ChangedKeys(own.docs), []
 
     def own_rows(self, fetch: ReadStep, params: Params, join_keys: Collection[Any] | None) -> list[Any]:
+        """Return the rows that the transaction has written and that a step of the query may want."""
         own = self._own.get(fetch.store)
         docs = own.candidates(fetch, params, join_keys) if own else []
         rows = parse_page(fetch.store, page_of(docs), fetch.parse)
@@ -96,12 +97,14 @@ class Footprint(Snapshot):
         return is_comparable and self._fingerprint == other._fingerprint
 
     def _note_input(self, items: Iterable[Hashable]) -> None:
+        """Add some of the query's input to the fingerprint by which two of its runs are compared."""
         if self._fingerprint is not None:
             self._fingerprint += sum(map(hash, items))
 
     def watch(self, task: ShardLookup, page: bytes, fetch: ReadStep, params: Params | None) -> None:
+        """Record a page that the query has read, so that the commit can check it."""
         shard = task.shard
-        seen = self._seen.get(shard) or self._seen.setdefault(shard, _Seen())
+        seen = self._seen.get(shard) or self._seen.setdefault(shard, _ShardReads())
         if (fetch, id(params)) not in seen.filters:
             keep = fetch.keep(params) if fetch.keep and params is not None else list
             seen.filters[fetch, id(params)] = params, lambda page: keep(fetch.parse(page))
@@ -109,6 +112,10 @@ class Footprint(Snapshot):
         seen.rows, seen.bytes = seen.rows + len(texts_of(page)), seen.bytes + len(page)
         if seen.is_small:
             seen.pages.setdefault(task, []).extend(texts_of(page))
+        self._note_first_deadline(shard, seen, page)
+
+    def _note_first_deadline(self, shard: Shard, seen: _ShardReads, page: bytes) -> None:
+        """Bring `seen.deadline` forward to the first expiry in a page that could change the query's answer."""
         if FIELD_EXPIRES_MARK in page:  # a row that a filter left out may pass it once a field has gone
             deadlines = [at for text in texts_of(page) for at in Doc(text).field_deadlines.values()]
             seen.deadline = checks.earliest((seen.deadline, *deadlines))
@@ -117,14 +124,14 @@ class Footprint(Snapshot):
             for deadline, text in sorted((doc.deadline, doc.text) for doc in expiring if doc.deadline):
                 if seen.deadline and deadline >= seen.deadline:
                     break
-                if not self.expired(shard, text) and self._matters(shard, [text]):
+                if not self.expired(shard, text) and self._could_affect_answer(shard, [text]):
                     seen.deadline = deadline
 
     def expired(self, shard: Shard, text: bytes) -> bool:
         return not without_expired(shard.store, text, self._clocks[shard.slot])
 
     def count(self, catalog: Catalog, plans: QueryPlan, params: Params) -> Op[int | None]:
-        """The number of a query's rows from an index alone, or None if they must be read."""
+        """Return the number of a query's rows from an index alone, or None if the rows must be read."""
         if not isinstance(plans, IndexCountPlan):
             return None
         counted = plans.counter.counted(params, (None,))
@@ -142,15 +149,18 @@ class Footprint(Snapshot):
         return total
 
     def checks(self) -> list[Check]:
+        """Return the checks that prove at the commit that the query's input is unchanged, and drop its pages.
+
+        A small read is checked by repeating its lookups. Any other is checked by its change log's position.
+        """
         found = self._counts
         for shard, seen in self._seen.items():
             overtaken = len(self.changed.get(shard, ())) > 0  # the pages are not all from the query's instant
             if overtaken:
                 self._fingerprint = None
-            if seen.is_small and not (
-                self._by_position or overtaken or any(task.request or task.skipped for task in seen.pages)
-            ):
-                found += [self._again(task, texts) for task, texts in seen.pages.items()]
+            is_repeatable = not (self._by_position or any(task.request or task.skipped for task in seen.pages))
+            if seen.is_small and is_repeatable and not overtaken:
+                found += [self._repeat_lookup_check(task, texts) for task, texts in seen.pages.items()]
             else:
                 position = _NEVER if overtaken else self.positions[shard].decode()
                 found.append(Check(shard, Recheck(position=position, before=seen.deadline)))
@@ -158,7 +168,8 @@ class Footprint(Snapshot):
         self._own, self.changed, self.old_versions = {}, {}, {}  # the workspace will move on
         return found
 
-    def _again(self, task: ShardLookup, texts: list[bytes]) -> Check:
+    def _repeat_lookup_check(self, task: ShardLookup, texts: list[bytes]) -> Check:
+        """Return the check that repeats a lookup, and expects these rows from it."""
         check = Check.of_lookup(task.shard, task.lookup, [text for text in texts if not self.expired(task.shard, text)])
         if task.parts:  # it was read in order, until there were enough rows
             check.recheck.most, check.recheck.following = len(texts), task.parts[0].get("start", _NEVER)
@@ -166,7 +177,8 @@ class Footprint(Snapshot):
             check.recheck.most = 2 * MOST_ROWS
         return check
 
-    def _matters(self, shard: Shard, texts: list[bytes]) -> bool:
+    def _could_affect_answer(self, shard: Shard, texts: list[bytes]) -> bool:
+        """Return whether any of these rows passes a filter of the query, and so could change its answer."""
         page = join_page(texts)
         try:
             return any(parse_page(shard.store, page, usable) for _, usable in self._seen[shard].filters.values())
@@ -174,7 +186,7 @@ class Footprint(Snapshot):
             return True
 
     def catch_up(self, own: Collection[Check]) -> Op[bool]:
-        """Moves its checks by position up to now. False if a row that has changed may matter, or none can tell."""
+        """Move the checks of log positions up to now. Return False if a changed row may matter, or none can tell."""
         logged = [check for check in own if check.recheck.position]
         if any(0 < check.recheck.before <= (self.server.now() or 0) for check in logged):
             return False
@@ -183,11 +195,11 @@ class Footprint(Snapshot):
                 yield from self.receive((yield from self.send(slot, [], ahead=False)))
             changed = {check.shard: self.changed.get(check.shard, ()) for check in logged}
             lookups = [(shard, by_key_text(list(keys))) for shard, keys in changed.items()]
-            current = yield from checks.look(self.server, lookups)
+            current = yield from checks.run_lookups(self.server, lookups)
         except Retryable:
             return False
         for shard, texts in zip(changed, current, strict=True):
-            if self._matters(shard, self.old_versions.get(shard.store, []) + texts):
+            if self._could_affect_answer(shard, self.old_versions.get(shard.store, []) + texts):
                 return False
         for check in logged:
             check.recheck.position = self.positions[check.shard].decode()

@@ -40,6 +40,7 @@ def _calling_frames() -> Iterator[FrameType]:
 
 
 def _suspended_frames(coroutine: Any) -> Iterator[FrameType]:
+    """Yield the frames of a suspended coroutine, and of each coroutine that it is awaiting."""
     while frame := getattr(coroutine, "cr_frame", None):
         yield frame
         coroutine = coroutine.cr_await
@@ -54,6 +55,7 @@ class LateDependency:
 
     @classmethod
     def being_started(cls) -> "LateDependency | None":
+        """Return the dependency that FastAPI is now starting, if it will end only after the response."""
         frame = next((frame for frame in _calling_frames() if frame.f_code.co_name == "_solve_generator"), None)
         dependant = frame.f_locals.get("dependant") if frame else None
         is_late = getattr(dependant, "scope", "function") in (None, "request")

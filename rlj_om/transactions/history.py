@@ -22,6 +22,7 @@ class WriteHistory:
         self.length = length
 
     def followed_by(self, intent: Intent) -> WriteHistory:
+        """Return a new history with one more write at its end."""
         longer = WriteHistory(self.length + 1)
         longer.previous, longer.last = self, intent
         return longer
@@ -35,6 +36,7 @@ class WriteHistory:
         return intents[::-1]
 
     def starts_with(self, earlier: WriteHistory) -> bool:
+        """Return whether this history is `earlier`, or continues it."""
         writes = self
         while writes.length > earlier.length:
             writes = writes.previous

@@ -37,6 +37,7 @@ class OwnRows:
         return [doc for doc in map(self.docs.get, chain.from_iterable(fewest)) if doc]
 
     def _narrowings(self, fetch: ReadStep, params: Params, join_keys: Collection[Any] | None) -> Iterator[KeyGroups]:
+        """Yield the candidate keys that each usable index gives: one for the join key, one for each tested column."""
         if join_keys is not None and isinstance(fetch, JoinStep) and fetch.how == "equal" and not fetch.compound:
             yield self._index(fetch, None, lambda rows: fetch.right_keys(params)(rows)).groups(join_keys)
         tests = [test for test in restrictions(fetch.conditions, "==", "in", *RANGES) if not test.column.many]
@@ -51,6 +52,8 @@ class OwnRows:
         return self._index(fetch, column, values_of)
 
     def _index(self, fetch: ReadStep, column: Column | None, values_of: Callable[[list[Any]], list[Any]]) -> RowIndex:
+        """Return an up-to-date index of the written rows, by the values that `values_of` gives for parsed rows."""
+
         def values_by_key(keys: list[str]) -> Iterator[Any]:
             docs = {key: doc for key in keys if (doc := self.docs.get(key))}
             rows = parse_page(fetch.store, page_of(docs.values()), fetch.parse)

@@ -44,6 +44,7 @@ class _Checkpoint:
         self._walk(values)
 
     def _walk(self, values: Iterable[Any]) -> None:
+        """Remember every model that can be reached from the values, and every object inside those models."""
         # A list that is itself an argument is the function's to change. One that a model holds is part of the model.
         unvisited, visited = [(value, False) for value in values], set()
         while unvisited:
@@ -57,6 +58,7 @@ class _Checkpoint:
             unvisited += [(part, is_in_model) for part in _parts(value, is_in_model)]
 
     def _remember(self, value: Any) -> None:
+        """Keep a shallow copy of one mutable object, with the function that puts it back."""
         self.objects[id(value)] = value
         if isinstance(value, BaseModel):
             self._restorers.append(partial(_restore_model, value, copy(value)))
@@ -92,6 +94,7 @@ def _restore_attributes(instance: Any, attributes: dict[str, Any]) -> None:
 
 
 def _parts(value: Any, is_in_model: bool) -> Iterable[Any]:
+    """Return the objects that a value holds directly, among which there may be models."""
     if isinstance(value, BaseModel):
         return [*vars(value).values(), *(value.model_extra or {}).values()]
     if isinstance(value, dict):
@@ -155,6 +158,7 @@ class ModelChanges:
         self._rows_read: dict[int, bytes] = {}  # the texts from which this run's models were made
 
     def start_rerun(self) -> None:
+        """Put the arguments back as they were, and treat all assignments so far as those of earlier runs."""
         self._arguments.restore()
         self._is_rerun = True
         self._assigned_earlier |= self._assigned
@@ -165,6 +169,7 @@ class ModelChanges:
         self._is_closed, self._assigned = True, {}
 
     def note_assignment(self, model: Any, name: str, value: Any) -> None:
+        """Note that a model is being changed, and whether an earlier run has already changed this stored row."""
         old = vars(model).get(name, _UNSET)
         is_same = old is value or (value.__class__ in SCALARS and old.__class__ is value.__class__ and old == value)
         if is_same or self._is_closed or name.startswith("_"):
@@ -193,6 +198,7 @@ class ModelChanges:
                 unvisited += value.values() if isinstance(value, dict) else value
 
     def note_refresh(self, model: Any) -> None:
+        """Note that a model has been read again, so that this run may write it."""
         self._cleared[id(model)] = model
         self._assigned_again.pop(id(model), None)
 

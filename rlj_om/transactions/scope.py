@@ -51,6 +51,7 @@ def _current_context() -> Context:
 
 
 def _is_running(helper: Helper) -> bool:
+    """Return whether a task has yet to finish, or a thread is running a function in this context."""
     if not isinstance(helper, Context):
         return not helper.done()
     try:
@@ -108,6 +109,7 @@ class TransactionScope:
         return any(helper in self._helpers for helper in users)
 
     def _covers_caller(self) -> bool:
+        """Return whether the running code is inside this scope. Raise if it used the scope, and has outlived it."""
         if self.has_ended:
             if self._helpers and self._is_outlived_by_caller():
                 raise scope_ended_error()
@@ -185,6 +187,7 @@ class TransactionScope:
         return op if scope is None or scope.is_call else scope._run_alone(op)
 
     def _run_alone(self, op: Op[T]) -> Op[T]:
+        """Run an operation in a scope of its own, while holding this scope's lock."""
         with closing(op):
             block = self.block
             yield from self.acquire()
@@ -210,6 +213,7 @@ def scope_ended_error() -> QueryError:
 
 
 def current() -> TransactionScope | None:
+    """Return the innermost scope that covers the running code, if any."""
     scope = innermost.get()
     return scope and scope.covering_caller()
 

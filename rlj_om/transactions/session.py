@@ -25,7 +25,7 @@ from rlj_om.transactions.checks import MOST_WORK, Check, ChecksFailed, ReadLock
 from rlj_om.transactions.commit import Commit
 from rlj_om.transactions.footprints import Footprint
 from rlj_om.transactions.history import NO_WRITES, WriteHistory
-from rlj_om.transactions.workspace import HookScope, Wanted, Workspace, hook_test
+from rlj_om.transactions.workspace import HookScope, WantedRows, Workspace, hook_test
 from rlj_om.wire.collector import run_in_thread
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import MAX_WAIT_SECONDS
@@ -38,7 +38,7 @@ _MOST_INDEX_COUNTS = 500  # that one commit's script makes again. Later counts r
 _WORK_FOR_EACH_ROW_WRITTEN = 8  # of rechecks, which a large commit may add to its script
 
 Query = Callable[[Footprint], Op[Any]]
-Told = Callable[[list[Doc | None]], Any]  # what the block learns from some rows
+SummarizeRows = Callable[[list[Doc | None]], Any]  # what the block learns from some rows
 
 
 def _texts(docs: list[Doc | None]) -> list[bytes | None]:
@@ -46,7 +46,7 @@ def _texts(docs: list[Doc | None]) -> list[bytes | None]:
 
 
 class RecordedRead:
-    """Something that the block was told. `rerun` gives it again, from the workspace and the server as they are."""
+    """A read that the block has made, with its answer. `rerun` makes it again on the rows as they are now."""
 
     __slots__ = ("about", "answer", "checks", "footprint", "rerun", "subject", "writes")
 
@@ -77,25 +77,29 @@ class RecordedRead:
         )
 
 
-class Neighbour(NamedTuple):
+class SiblingSession(NamedTuple):
     """The same transaction's session for another prefix on the server, whose checks a commit takes along."""
 
     session: Session
-    settle: Callable[[], Op[None]]  # brings those up to date, or raises ConflictError
+    recheck: Callable[[], Op[None]]  # brings its checks up to date, or raises ConflictError
 
 
 class Session:
+    """A transaction's reads in one database, with the workspace for its writes and the commit of both."""
+
     def __init__(self, catalog: Catalog, reservation: RowReservation, tenant: str, hook_scope: HookScope) -> None:
         self.tenant = tenant
         self.catalog = catalog
         self.reservation = reservation
         self.workspace = Workspace(catalog, hook_scope)
         self.reads: list[RecordedRead] = []
-        self._pinned: dict[Check, RecordedRead] = {}  # checks whose failure is a conflict, with no need to read again
+        self._conclusive_checks: dict[
+            Check, RecordedRead
+        ] = {}  # checks whose failure is a conflict, with no need to read again
         self._replays = 0
         self._index_counts = 0
         self._committing = NO_WRITES
-        self.overtaken_read: RecordedRead | None = None  # the one that would now answer differently
+        self.lost_read: RecordedRead | None = None  # the one that would now answer differently
         self.failed_checks: set[Check] = set()
 
     # Reading
@@ -112,7 +116,7 @@ class Session:
             if catalog.bound.get(table) is store and not workspace.has(store, key):
                 text = origin_of(rows[0]) if rows else None
                 read = self._note_rows(writes, [(table, key)], _texts, [text])
-                self._pinned[workspace.take(store, table, key, text)] = read
+                self._conclusive_checks[workspace.take(store, table, key, text)] = read
                 return rows
         if not (store and workspace.has(store, key)):
             yield from catalog.with_retries(lambda: late_values.complete_row(catalog, table, key))
@@ -120,14 +124,19 @@ class Session:
         store = catalog.bound.get(table) or (yield from catalog.with_retries(lambda: catalog.bind(table)))
         return parse_page(store, doc.text if doc else b"", store.loader(table))
 
-    def rows(self, writes: WriteHistory, wanted: Wanted, told: Told = _texts) -> Op[list[Doc | None]]:
+    def rows(self, writes: WriteHistory, wanted: WantedRows, summarize: SummarizeRows = _texts) -> Op[list[Doc | None]]:
+        """Return some rows as the writes leave them, and record what `summarize` gives for them as a read."""
         docs = yield from self.workspace.rows(writes, wanted)
-        self._note_rows(writes, wanted, told, told(docs))
+        self._note_rows(writes, wanted, summarize, summarize(docs))
         return docs
 
-    def _note_rows(self, writes: WriteHistory, wanted: Wanted, told: Told, answer: Any) -> RecordedRead:
+    def _note_rows(
+        self, writes: WriteHistory, wanted: WantedRows, summarize: SummarizeRows, answer: Any
+    ) -> RecordedRead:
+        """Record a read of rows by key, with its answer and the way to repeat it."""
+
         def rerun(_: RecordedRead) -> Op[Any]:
-            return told((yield from self.workspace.rows(writes, wanted)))
+            return summarize((yield from self.workspace.rows(writes, wanted)))
 
         read = RecordedRead(writes, wanted[0], rerun)
         read.answer = answer
@@ -142,6 +151,7 @@ class Session:
         summary: Callable[[Any], Any],
         subject: Hashable,
     ) -> Op[Any]:
+        """Run a query on a snapshot that shows the writes, record its `summary` as a read, and return its result."""
         results = []
 
         def attempt(read: RecordedRead) -> Op[Any]:
@@ -163,7 +173,8 @@ class Session:
         read = RecordedRead(writes, (tables[0], None), rerun)
         read.subject, read.answer = subject, (yield from rerun(read))
         self.reads.append(read)
-        self._index_counts += any(check.recheck.counted for check in read.checks)
+        if any(check.recheck.counted for check in read.checks):
+            self._index_counts += 1
         return results.pop()
 
     def check_constraints(self, writes: WriteHistory) -> Op[None]:
@@ -188,7 +199,7 @@ class Session:
             raise refusal
 
     def note_update(self, writes: WriteHistory, update: Intent) -> None:
-        """Its model has been shown the values that it computed."""
+        """Record an update's computed values as a read, since its model has been given them."""
 
         def rerun(_: RecordedRead) -> Op[Any]:
             yield from self.workspace.rows(writes)
@@ -200,69 +211,96 @@ class Session:
 
     # Committing
 
-    def commit(self, writes: WriteHistory, lone: bool, beside: Sequence[Neighbour] = ()) -> Op[None]:
+    def commit(self, writes: WriteHistory, is_implicit: bool, siblings: Sequence[SiblingSession] = ()) -> Op[None]:
         """Write, if every read would give the same answer at that instant. Otherwise raise ConflictError.
 
-        A `lone` call of ours has run none of the user's code since it read.
+        A `is_implicit` call of ours has run none of the user's code since it read.
         """
         intents, self._committing = writes.intents(), writes
         self._has_hooks = yield from self.catalog.with_retries(partial(self._any_calls_hook, intents))
-        if intents and not (beside or self.reads or self.workspace.checks or self._has_hooks):
+        if intents and not (siblings or self.reads or self.workspace.checks or self._has_hooks):
             yield from batches.write_atomically(self.catalog, intents, reservation=self.reservation)
         else:
-            yield from self._commit_checked(intents, lone, beside)
+            yield from self._commit_checked(intents, is_implicit, siblings)
 
     def _any_calls_hook(self, intents: Sequence[Intent]) -> Op[bool]:
+        """Return whether applying any of these writes may run a `before_save` hook."""
         related = (yield from batches.related_stores(self.catalog, intents)) if intents else RelatedStores()
         return any(map(hook_test(related), intents))
 
-    def _commit_checked(self, intents: Sequence[Intent], lone: bool, beside: Sequence[Neighbour]) -> Op[None]:
-        deadline, retried = time.monotonic() + MAX_WAIT_SECONDS, False
-        self._hold = ReadLock(self.catalog.server)
+    def _commit_checked(
+        self, intents: Sequence[Intent], is_implicit: bool, siblings: Sequence[SiblingSession]
+    ) -> Op[None]:
+        """Commit together with the checks of all reads, starting over if a table's record has changed."""
+        deadline = time.monotonic() + MAX_WAIT_SECONDS
+        is_retry = False
+        self._read_lock = ReadLock(self.catalog.server)
 
         def attempt() -> Op[None]:
-            nonlocal retried
-            for neighbour in beside if retried else ():
-                yield from neighbour.settle()
-            moved, retried = (yield from self._outdated()) if retried else set(), True
-            for read in () if lone else list(filter(RecordedRead.may_miss_foreign_writes, self.reads)):
-                yield from self._read_again(read)
-            failures, most_work = 0, float(MOST_WORK)
-            while time.monotonic() < deadline:
-                try:
-                    if failures > 1 and not intents and not (yield from self._hold_reads(moved)):
-                        most_work = math.inf  # only one script can then see all of them at one instant
-                    for neighbour in beside:
-                        if not moved.isdisjoint(neighbour.session.checks()):
-                            yield from neighbour.settle()
-                    if moved:
-                        yield from self._replay(moved)
-                    if not lone and self._has_hooks:
-                        yield from self._run_hooks()
-                    return (yield from self._write(intents, beside) if intents else self._recheck(most_work))
-                except ChecksFailed as failure:
-                    moved, failures = failure.checks, failures + 1
-                    self.failed_checks = moved
-            raise ConflictError("Other writers kept changing what this transaction read, so nothing was written.")
+            nonlocal is_retry
+            outdated: set[Check] = set()
+            if is_retry:
+                for sibling in siblings:
+                    yield from sibling.recheck()
+                outdated = yield from self._outdated_checks()
+            is_retry = True
+            if not is_implicit:
+                for read in list(filter(RecordedRead.may_miss_foreign_writes, self.reads)):
+                    yield from self._read_again(read)
+            yield from self._commit_until(deadline, intents, is_implicit, siblings, outdated)
 
         try:
             yield from self.catalog.with_retries(attempt)
-        except UnreachableError:  # the script may yet arrive, so the hold must run out by itself
+        except UnreachableError:  # the script may yet arrive, so the read lock must run out by itself
             raise
         except Exception:
-            yield from self._hold.release()
+            yield from self._read_lock.release()
             raise
-        yield from self._hold.release()
+        yield from self._read_lock.release()
+
+    def _commit_until(
+        self,
+        deadline: float,
+        intents: Sequence[Intent],
+        is_implicit: bool,
+        siblings: Sequence[SiblingSession],
+        stale_checks: set[Check],
+    ) -> Op[None]:
+        """Try to commit until the deadline. After failed checks, repeat their reads to see if the answers stand."""
+        failures, most_work = 0, float(MOST_WORK)
+        while time.monotonic() < deadline:
+            try:
+                is_starving_reader = failures > 1 and not intents
+                if is_starving_reader and not (yield from self._lock_reads(stale_checks)):
+                    most_work = math.inf  # without a lock, only one script can see all the reads at one instant
+                for sibling in siblings:
+                    if not stale_checks.isdisjoint(sibling.session.checks()):
+                        yield from sibling.recheck()
+                if stale_checks:
+                    yield from self._repeat_reads(stale_checks)
+                if not is_implicit and self._has_hooks:
+                    yield from self._run_hooks()
+                if intents:
+                    yield from self._write(intents, siblings)
+                else:
+                    yield from self._recheck(most_work)
+                return
+            except ChecksFailed as failure:
+                stale_checks = self.failed_checks = failure.checks
+                failures += 1
+        raise ConflictError("Other writers kept changing what this transaction read, so nothing was written.")
 
     def checks(self) -> list[Check]:
+        """Return the checks of everything that the session has read."""
         return [*self.workspace.checks, *(check for read in self.reads for check in read.checks)]
 
     def _recheck(self, most_work: float = MOST_WORK) -> Op[None]:
+        """Confirm all reads without writing, or raise ChecksFailed."""
         server = self.catalog.server
-        yield from checks.recheck(server, (yield from checks.shortened(server, self.checks(), most_work)))
+        yield from checks.recheck(server, (yield from checks.fit_in_one_script(server, self.checks(), most_work)))
 
     def _run_hooks(self) -> Op[None]:
-        """Run them in the workspace, so that their queries are among the reads. The write then takes their results."""
+        """Run the `before_save` hooks in the workspace, so that their queries are among the reads."""
         try:
             yield from self.workspace.rows(self._committing)
         except (ServerError, Retryable):
@@ -271,14 +309,15 @@ class Session:
             yield from self._recheck()  # a refusal stands only if what it rests on does
             raise
 
-    def _write(self, intents: Sequence[Intent], beside: Sequence[Neighbour]) -> Op[None]:
+    def _write(self, intents: Sequence[Intent], siblings: Sequence[SiblingSession]) -> Op[None]:
+        """Apply the intents in one script with the checks of all reads, or raise ChecksFailed."""
         related = yield from batches.related_stores(self.catalog, intents)
-        every = self.checks() + [check for neighbour in beside for check in neighbour.session.checks()]
+        every = self.checks() + [check for sibling in siblings for check in sibling.session.checks()]
         most_work = MOST_WORK + _WORK_FOR_EACH_ROW_WRITTEN * max(len(intents), self.workspace.rows_written)
-        every = yield from checks.shortened(self.catalog.server, every, most_work)
+        every = yield from checks.fit_in_one_script(self.catalog.server, every, most_work)
 
         def made() -> Commit:
-            write = Commit(self.catalog, related, intents, self.reservation, every, self._hold)
+            write = Commit(self.catalog, related, intents, self.reservation, every, self._read_lock)
             for name, store in related.items():
                 if name in self.workspace.known:
                     write.believe(store, self.workspace.known[name])
@@ -289,44 +328,50 @@ class Session:
         if write.due or self.catalog.expiring:
             yield from expiry.sweep(self.catalog, write.due)
 
-    def _outdated(self) -> Op[set[Check]]:
-        """The checks that were made for an earlier record of their table."""
+    def _outdated_checks(self) -> Op[set[Check]]:
+        """Return the checks that were made for an earlier record of their table."""
         outdated = set()
         for check in self.checks():
             store = check.shard.store
-            if ((yield from self.catalog.load(store.record.prefix)) or store) is not store:
+            current = yield from self.catalog.load(store.record.prefix)
+            if current and current is not store:
                 outdated.add(check)
         return outdated
 
-    def _replay(self, moved: set[Check]) -> Op[None]:
+    def _repeat_reads(self, stale_checks: set[Check]) -> Op[None]:
         """Makes again the reads that rest on these checks, and raises ConflictError if an answer differs."""
-        for check in moved & self._pinned.keys():
+        for check in stale_checks & self._conclusive_checks.keys():
             if (yield from self.catalog.load(check.shard.store.record.prefix)) is check.shard.store:
-                raise self._conflict(self._pinned[check])
-        if moved.isdisjoint(self.checks()):
+                raise self._conflict(self._conclusive_checks[check])
+        if stale_checks.isdisjoint(self.checks()):
             return
         self._replays += 1
         _log.debug("Reading again for a transaction, time %d", self._replays)
         old = self.workspace
-        if rebased := not moved.isdisjoint(old.checks):
-            self.workspace, self._pinned = Workspace(self.catalog, old.hook_scope), {}
+        is_workspace_stale = not stale_checks.isdisjoint(old.checks)
+        if is_workspace_stale:
+            self.workspace, self._conclusive_checks = Workspace(self.catalog, old.hook_scope), {}
             yield from self.workspace.rows(NO_WRITES, old.fetched)
         for read in self.reads:
-            failed = moved.intersection(read.checks)
-            redone = rebased and (read.writes.length or not read.footprint)
-            if redone or (failed and not (yield from self._caught_up(read, failed))):
+            failed = stale_checks.intersection(read.checks)
+            rests_on_workspace = read.writes.length or not read.footprint
+            if (is_workspace_stale and rests_on_workspace) or (
+                failed and not (yield from self._caught_up(read, failed))
+            ):
                 yield from self._read_again(read)
 
-    def _hold_reads(self, moved: set[Check]) -> Op[bool]:
-        """Keep writers from what a transaction with no writes has read. Return False if that is not allowed."""
-        return (yield from unless_refused(self._hold.take([*self.checks(), *moved]))) is not None
+    def _lock_reads(self, stale_checks: set[Check]) -> Op[bool]:
+        """Lock writers out of what a transaction with no writes has read. Return False if the server refuses."""
+        return (yield from unless_refused(self._read_lock.take([*self.checks(), *stale_checks]))) is not None
 
     def _caught_up(self, read: RecordedRead, failed: set[Check]) -> Op[bool]:
+        """Return whether the change log shows that the writes which failed a query's checks cannot affect it."""
         if not (read.footprint and all(check.recheck.position for check in failed)):
             return False
         return (yield from read.footprint.catch_up(read.checks))
 
     def _read_again(self, read: RecordedRead) -> Op[None]:
+        """Repeat a read, and raise ConflictError if its answer is different now."""
         first = read.footprint
         try:
             answer = yield from read.rerun(read)
@@ -342,6 +387,7 @@ class Session:
             raise self._conflict(read)
 
     def _conflict(self, read: RecordedRead) -> ConflictError:
-        self.overtaken_read = read
+        """Note which read has lost to another writer, and return its error."""
+        self.lost_read = read
         self.failed_checks = self.failed_checks or set(read.checks)
         return read.conflict()

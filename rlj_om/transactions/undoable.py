@@ -40,6 +40,8 @@ class _JournaledDict(dict[Any, Any]):
 
 
 class _RowsByStore(defaultdict[Store, Any]):
+    """A draft's rows by store, which makes a journaled dict for each store on first use."""
+
     def __init__(self, journal: list[Any]) -> None:
         self.journal = journal
 
@@ -58,6 +60,7 @@ class RowIndex:
         self._sorted_values: list[Any] | None = None  # made when a range is first asked for
 
     def set(self, key: str, value: Any) -> None:
+        """File a key under a value, in place of any that it had."""
         old = self._value_by_key.pop(key, None)
         if old is not None:
             del self._keys_by_value[old][key]
@@ -90,12 +93,14 @@ class UndoableDraft(Draft):
         self._journaled_rows = self.rows = _RowsByStore(self._journal)
         self.seen, self.keys_saved = _JournaledDict(self._journal), _JournaledDict(self._journal)
         self._indexes: dict[tuple[Store, Hashable], RowIndex] = {}
-        self._judged_marks = [0]  # those at which every constraint was found to hold
+        self._checked_marks = [0]  # those at which every constraint was found to hold
 
     def mark(self) -> int:
+        """Return a position in the journal, to which `undo_to` can go back."""
         return len(self._journal)
 
     def undo_to(self, mark: int) -> None:
+        """Take back every change that was made since a mark, latest first."""
         while len(self._journal) > mark:
             held, key, before = self._journal.pop()
             undone = held[key]
@@ -105,8 +110,8 @@ class UndoableDraft(Draft):
             self.size += _size(before) - _size(undone)
             if restored := held.get(key, self.known[held.store].get(key)):
                 self._index_by_parent(key, restored, self._children.get(held.store, {}))
-        while self._judged_marks[-1] > mark:
-            self._judged_marks.pop()
+        while self._checked_marks[-1] > mark:
+            self._checked_marks.pop()
 
     def learn(self, store: Store, key: str, doc: Doc) -> None:
         super().learn(store, key, doc)
@@ -124,17 +129,18 @@ class UndoableDraft(Draft):
         self._indexes[store, name] = index
         return index
 
-    def unjudged_changes(self) -> dict[Store, list[Change]]:
+    def unchecked_changes(self) -> dict[Store, list[Change]]:
         """Return what has changed since the constraints were last found to hold."""
         changes: dict[Store, dict[str, Change]] = defaultdict(dict)
-        for held, key, before in self._journal[self._judged_marks[-1] :]:
+        for held, key, before in self._journal[self._checked_marks[-1] :]:
             if held.store is not None and key not in changes[held.store]:
                 old = self.known[held.store][key] if before is _ABSENT else before
                 changes[held.store][key] = Change(key, old, held[key])
         return {store: list(by_key.values()) for store, by_key in changes.items()}
 
-    def note_judged(self) -> None:
-        self._judged_marks.append(self.mark())
+    def note_constraints_hold(self) -> None:
+        """Note that every constraint holds for the draft as it is now."""
+        self._checked_marks.append(self.mark())
 
     def free_in_chunks(self) -> Op[None]:
         """Free its rows a few at a time, since freeing many at once would hold an event loop."""

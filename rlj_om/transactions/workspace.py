@@ -26,7 +26,7 @@ from rlj_om.write.encoding import encode
 from rlj_om.write.intents import Delete, Intent
 from rlj_om.write.updates import Update
 
-Wanted = Sequence[tuple[Table, Any]]  # rows, by primary key
+WantedRows = Sequence[tuple[Table, Any]]  # rows, by primary key
 HookScope = Callable[[WriteHistory], AbstractContextManager[None]]  # in which `before_save` sees these writes
 
 
@@ -47,7 +47,10 @@ def hook_test(related: RelatedStores) -> Callable[[Intent], bool]:
 
 
 class Workspace:
-    """It moves from one moment of the transaction to another by undoing and applying only the writes between."""
+    """The rows that a transaction has fetched, and a draft in which its writes are applied to them.
+
+    It moves from one moment of the transaction to another by undoing and applying only the writes between.
+    """
 
     def __init__(self, catalog: Catalog, hook_scope: HookScope) -> None:
         self.catalog = catalog
@@ -60,11 +63,12 @@ class Workspace:
         self._start_draft()
 
     def _start_draft(self) -> None:
+        """Begin an empty draft, with no writes applied."""
         self.draft = UndoableDraft(self.catalog.server.now())
         self._applied = [NO_WRITES]  # each moment that the draft has passed through, up to its present one
         self._marks = [0]  # the draft's mark at each of those
 
-    def rows(self, writes: WriteHistory, wanted: Wanted = ()) -> Op[list[Doc | None]]:
+    def rows(self, writes: WriteHistory, wanted: WantedRows = ()) -> Op[list[Doc | None]]:
         """Return the rows as these writes leave them. It raises what the writes would, but for constraints."""
         catalog = self.catalog
 
@@ -80,8 +84,11 @@ class Workspace:
                 if any(self.draft.related.get(prefix, store) is not store for prefix, store in related.items()):
                     self._start_draft()  # a table's record has changed
                     continue
-                stores = [(related[intent.table.prefix], intent) for intent in intents]
-                yield from self._fetch(places + [(s, s.key_text(i.value), i.table, i.value) for s, i in stores])
+                written = []
+                for intent in intents:
+                    store = related[intent.table.prefix]
+                    written.append((store, store.key_text(intent.value), intent.table, intent.value))
+                yield from self._fetch(places + written)
                 if not pending or (yield from self._apply(pending, related)):
                     return [self.row(store, key) for store, key, _, _ in places]
 
@@ -94,6 +101,7 @@ class Workspace:
         yield from batches.free_in_chunks(self.checks)
 
     def has(self, store: Store, value: Any) -> bool:
+        """Return whether the row with this primary key has been fetched, or found absent."""
         return store.key_text(value) in self.known[store.record.prefix]
 
     def take(self, store: Store, table: Table, value: Any, text: bytes | None) -> Check:
@@ -130,10 +138,12 @@ class Workspace:
         return pending[::-1]
 
     def _undo_to(self, length: int) -> None:
+        """Take back all but the first `length` writes."""
         self.draft.undo_to(self._marks[length])
         del self._applied[length + 1 :], self._marks[length + 1 :]
 
     def _fetch(self, places: Iterable[tuple[Store, str, Table, Any]]) -> Op[None]:
+        """Fetch those of the rows that are not known yet. Each is given as store, key text, table and key value."""
         missing: dict[Shard, dict[str, Any]] = defaultdict(dict)
         for store, key, table, value in places:
             if key not in self.known[store.record.prefix]:
@@ -152,7 +162,7 @@ class Workspace:
 
     def fetch(self, lookups: list[tuple[Shard, list[Part]]], keys: Sequence[list[str]] = ()) -> Op[None]:
         """Fetch the rows of some lookups. `keys` has those of each, if they are lookups by primary key."""
-        found = (yield from checks.look(self.catalog.server, lookups, limits.MOST_BYTES)) if lookups else []
+        found = (yield from checks.run_lookups(self.catalog.server, lookups, limits.MOST_BYTES)) if lookups else []
         self.bytes_fetched += sum([len(text) for texts in found for text in texts])
         for number, ((shard, lookup), texts) in enumerate(zip(lookups, found, strict=True)):
             own_keys = keys[number] if keys else []
@@ -171,22 +181,23 @@ class Workspace:
         draft = self.draft
         draft.related.update(related)
         draft.known.update({store: self.known[prefix] for prefix, store in related.items()})
-        self._settled = len(self._applied) - 1  # how many of the applied writes have had their whole effect
+        self._complete_writes = len(self._applied) - 1  # how many of the applied writes have had their whole effect
         try:
             yield from self._apply_until_hook_needs_cascade(pending, related)
         except BaseException as error:
-            unexplored = self._unexplored()
-            self._undo_to(self._settled if unexplored else len(self._applied) - 1)
+            unexplored = self._parents_with_unfetched_children()
+            self._undo_to(self._complete_writes if unexplored else len(self._applied) - 1)
             if not (unexplored and isinstance(error, Exception)):  # the cascade may delete the row that was in the way
-                yield from self._confirm_records() if isinstance(error, SchemaError) else ()
+                if isinstance(error, SchemaError):
+                    yield from self._confirm_records()
                 raise
         else:
-            unexplored = self._unexplored()
+            unexplored = self._parents_with_unfetched_children()
             if not unexplored:
                 limits.check_size(self.rows_written)
                 return True
             written = self.rows_written
-            self._undo_to(self._settled)
+            self._undo_to(self._complete_writes)
             limits.check_size(written)
         yield from self.fetch(
             [one for (child, rule), new in unexplored.items() for one in children_of(child, rule, new)]
@@ -196,7 +207,7 @@ class Workspace:
         return False
 
     def _apply_until_hook_needs_cascade(self, pending: list[WriteHistory], related: RelatedStores) -> Op[None]:
-        """Stop before a hook that would see rows which a cascade has yet to reach."""
+        """Apply writes in order, but stop before a hook that would see rows which a cascade has yet to reach."""
         draft, calls_hook = self.draft, hook_test(related)
         for start in range(0, len(pending), batches.BATCH):
             if start:
@@ -209,21 +220,21 @@ class Workspace:
                 for moment in moments:
                     if not calls_hook(moment.last):
                         moment.last.apply(draft)
-                    elif self._unexplored(forget=False):
+                    elif self._parents_with_unfetched_children(forget=False):
                         return
                     else:
-                        self._settled, draft.cascading = moment.length - 1, {}
+                        self._complete_writes, draft.cascading = moment.length - 1, {}
                         with self.hook_scope(moment.previous):
                             moment.last.apply(draft)
                     self._applied.append(moment)
                     self._marks.append(draft.mark())
 
     def _confirm_records(self) -> Op[None]:
-        """Make sure that a refusal does not outlast the migration that it asks for."""
+        """Check that the records with unenforced rules are current, so that a refusal ends with its migration."""
         children = [store for store in self.draft.related.values() if store.unenforced]
-        yield from checks.look(self.catalog.server, [(child.shards[0], []) for child in children])
+        yield from checks.run_lookups(self.catalog.server, [(child.shards[0], []) for child in children])
 
-    def _unexplored(self, forget: bool = True) -> dict[tuple[Store, Rule], set[Any]]:
+    def _parents_with_unfetched_children(self, forget: bool = True) -> dict[tuple[Store, Rule], set[Any]]:
         """Return the newly deleted parents whose children are yet to be fetched."""
         cascading = self.draft.cascading
         if forget:
