@@ -21,6 +21,7 @@ def show_with_undo(intent: Intent) -> list[Undo]:
     unloaded = {name: parent for name, parent in parents.items() if name not in vars(model)}  # by a new foreign key
 
     def undo() -> None:
+        """Put the model's old values and relations back, except those that the caller has assigned since."""
         for name, parent in unloaded.items():
             foreign_key = model.__relations__[name].own_key
             if vars(model).get(foreign_key) is shown[foreign_key]:

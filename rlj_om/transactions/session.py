@@ -66,6 +66,7 @@ class RecordedRead:
         return any(check.recheck.position and check.shard.store.shares_rows for check in self.checks)
 
     def conflict(self) -> ConflictError:
+        """Return the error which says that this read's answer has changed."""
         table, key = self.about
         what = (
             f"A query of {table.name} would now answer differently" if key is None else f"{table.name} {key!r} changed"
@@ -339,7 +340,7 @@ class Session:
         return outdated
 
     def _repeat_reads(self, stale_checks: set[Check]) -> Op[None]:
-        """Makes again the reads that rest on these checks, and raises ConflictError if an answer differs."""
+        """Make again the reads that rest on these checks, and raises ConflictError if an answer differs."""
         for check in stale_checks & self._conclusive_checks.keys():
             if (yield from self.catalog.load(check.shard.store.record.prefix)) is check.shard.store:
                 raise self._conflict(self._conclusive_checks[check])

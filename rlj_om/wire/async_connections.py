@@ -77,7 +77,7 @@ class AsyncConnection(asyncio.Protocol):
             self._flush()
 
     def _hand_over(self) -> None:
-        """Gives the queued commands to a sibling that the server has let in, if there is one."""
+        """Give the queued commands to a sibling that the server has let in, if there is one."""
         if sibling := next(
             (connection for connection in self.siblings if connection.usable and connection._transport), None
         ):

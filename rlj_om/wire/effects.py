@@ -82,6 +82,7 @@ class Exchange:
 
 
 def unanswered(sent_ahead: list[Exchange]) -> list[Exchange]:
+    """Return the exchanges whose replies have not come yet."""
     return [exchange for exchange in sent_ahead if not exchange.done]
 
 

@@ -18,7 +18,7 @@ _ASK_AGAIN_AFTER = 60.0  # seconds, where the server has refused to tell
 
 
 def refusal(server: object, policy: str) -> ServerError:
-    """Returns the error for a server whose policy lets it evict any key."""
+    """Return the error for a server whose policy lets it evict any key."""
     return ServerError(
         f"Redis at {server} has a memory limit and maxmemory-policy {policy}, so it could evict rows or "
         "indexes and give wrong answers. Set maxmemory-policy to noeviction or a volatile-* policy."
@@ -33,7 +33,7 @@ class EvictionWatch:
         self._next_check_at = 0.0
 
     def check(self, node: Endpoint) -> Op[None]:
-        """Asks a node for its policy, and raises if that lets it evict any key."""
+        """Ask a node for its policy, and raise if that lets it evict any key."""
         if time.monotonic() < self._next_check_at:
             return
         yield (exchange := Exchange(node, ("INFO",)))
@@ -61,7 +61,7 @@ def _parse_info(reply: bytes) -> dict[str, str]:
 
 
 def _memory_settings(node: Endpoint) -> Op[Mapping[str, str]]:
-    """Returns what CONFIG GET tells, if it is allowed, under the names that INFO uses."""
+    """Return what CONFIG GET tells, if it is allowed, under the names that INFO uses."""
     yield (exchange := Exchange(node, ("CONFIG", "GET", "maxmemory*")))
     words = [] if exchange.error else [word.decode() for word in exchange.reply]
     return {name.replace("-", "_"): value for name, value in zip(words[::2], words[1::2], strict=True)}

@@ -39,7 +39,7 @@ NO_CLOCK = (
 
 
 def parse_error(reply: str) -> Exception:
-    """Turns an error reply into redis-py's error, with the reply's code."""
+    """Turn an error reply into redis-py's error, with the reply's code."""
     error: Any = DefaultParser.parse_error(reply)  # type: ignore[no-untyped-call]
     code = _CODE.match(reply)
     error.status_code = code[0] if code else None
@@ -70,7 +70,7 @@ def code_of(error: Exception) -> str:
 
 
 def code_behind(error: Exception) -> str:
-    """Returns the code of the server's error reply that has led to an error of ours, if one has."""
+    """Return the code of the server's error reply that has led to an error of ours, if one has."""
     return code_of(error.__cause__) if isinstance(error.__cause__, Exception) else ""
 
 

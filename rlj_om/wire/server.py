@@ -175,7 +175,7 @@ class Server:
         return self._owners[slot_of(key)] if self.routed else self.seed
 
     def key_on_each_node(self, prefix: str) -> list[str]:
-        """Returns a key that starts with the prefix for each node that could hold such keys."""
+        """Return a key that starts with the prefix for each node that could hold such keys."""
         found: dict[Endpoint, str] = {}
         nodes = len(set(self._owners)) if self.routed and not hash_tag(prefix) else 1
         for number in range(_TAGS_FOR_EVERY_SLOT):
@@ -218,7 +218,7 @@ class Server:
         return self._clock[0] + int(age * 1000) if age < _MAX_CLOCK_AGE_SECONDS else None
 
     def _discover(self, home: str = "") -> Op[Exchange]:
-        """Learns whether this is a cluster, and who owns each slot. Returns the last node's answer."""
+        """Learn whether this is a cluster, and who owns each slot. Return the last node's answer."""
         nodes = list(self._nodes.values())
         for _ in nodes:
             self._discovery_attempts += 1  # so that a node that is down, or has a stale view, is not always asked first
@@ -263,7 +263,7 @@ class Server:
             yield pause
 
     def open(self, home: str = "") -> Op[None]:
-        """Learns what kind of server this is. `home` names the keys that are wanted, for an error."""
+        """Learn what kind of server this is. `home` names the keys that are wanted, for an error."""
         yield from self._repeat(lambda: self._discover(home), lambda _: self.known, home)
 
     def direct(self, *command: Any) -> Op[Exchange]:
@@ -282,7 +282,7 @@ class Server:
         return call.exchange
 
     def start(self, call: ScriptCall) -> Op[None]:
-        """Sends a call without waiting, so that the server works while we do."""
+        """Send a call without waiting, so that the server works while we do."""
         yield self._exchange(call, wait=False)
 
     def start_several(self, calls: Sequence[ScriptCall]) -> Op[None]:

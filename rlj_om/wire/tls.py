@@ -18,7 +18,7 @@ def _defaults() -> dict[str, Any]:
 
 
 def chosen_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the TLS settings that are not at their defaults."""
+    """Return the TLS settings that are not at their defaults."""
     return {
         name: value for name, value in settings.items() if name.startswith("ssl_") and value != _defaults().get(name)
     }
@@ -30,7 +30,7 @@ def checks_revocation(settings: Mapping[str, Any]) -> bool:
 
 
 def refuse_lost_settings(settings: Mapping[str, Any], accepted: Collection[str]) -> None:
-    """Raises if a connection that takes only the `accepted` settings would go without one that concerns TLS."""
+    """Raise if a connection that takes only the `accepted` settings would go without one that concerns TLS."""
     lost = [name for name, value in chosen_settings(settings).items() if value and name not in accepted]
     if lost := [name for name in lost if "ocsp" not in name]:
         raise ServerError(
@@ -40,7 +40,7 @@ def refuse_lost_settings(settings: Mapping[str, Any], accepted: Collection[str])
 
 
 def login_after_revocation_check(sync_connection: Callable[[], Any]) -> Callable[[Any], Awaitable[None]]:
-    """Returns a `redis_connect_func` that logs in only once a sync connection has accepted the same certificate."""
+    """Return a `redis_connect_func` that logs in only once a sync connection has accepted the same certificate."""
 
     def accepted_certificate() -> bytes:
         connection = sync_connection()
@@ -52,6 +52,7 @@ def login_after_revocation_check(sync_connection: Callable[[], Any]) -> Callable
             connection.disconnect()
 
     async def log_in(connection: Any) -> None:
+        """Compare this connection's certificate with the one that passed the check, then log in."""
         try:
             presented = redis_py.transport_of(connection).get_extra_info("ssl_object").getpeercert(binary_form=True)
             if presented != await asyncio.to_thread(accepted_certificate):

@@ -31,7 +31,7 @@ class TokenWatch:
 
 
 def watch_tokens(pool: Any) -> TokenWatch | None:
-    """Returns the watch of a redis-py pool or cluster node, if its credentials are streamed."""
+    """Return the watch of a redis-py pool or cluster node, if its credentials are streamed."""
     if not isinstance(pool.connection_kwargs.get("credential_provider"), StreamingCredentialProvider):
         return None
     renew = pool.re_auth_callback

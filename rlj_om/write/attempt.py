@@ -156,7 +156,7 @@ class Attempt:
         return [(shard, c.key) for shard, changes in scattered for c in changes if not known[shard.store][c.key]]
 
     def claim(self, new: list[tuple[Shard, str]], name: str) -> None:
-        """Keeps primary keys unique across slots, with no lock.
+        """Keep primary keys unique across slots, with no lock.
 
         A writer claims a key in its own partition, then removes every other partition's claim to it while
         seeing that no row is there, then writes if its claim is still there. Of two, at most one gets through.

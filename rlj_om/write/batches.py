@@ -112,7 +112,7 @@ def _write(
 
 
 def write_one(catalog: Catalog, intent: Intent) -> Op[None]:
-    """Writes one intent. An update that depends on nothing that was read joins others of its row."""
+    """Write one intent. An update that depends on nothing that was read joins others of its row."""
     if intent.__class__ is not Update or intent.watched:
         return write_atomically(catalog, [intent])
     intent.context = copy_context()

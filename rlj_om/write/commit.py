@@ -105,7 +105,7 @@ class Write:
             self._prepared.main.pack_ahead()
 
     def start(self) -> Op[None]:
-        """Sends a prepared write without waiting, if it is a single script."""
+        """Send a prepared write without waiting, if it is a single script."""
         if self._prepared and self._prepared.main and not self._prepared.others:
             self._prepared.stamp(self.reservation, self._clock_tolerance)
             yield from self.server.start(self._build_main_call(self._prepared.main))

@@ -171,7 +171,7 @@ class Draft:
         return [(key, doc) for key, doc in docs if doc and read_or_none(read, doc.data) == parent]
 
     def end(self, store: Store, doc: Doc) -> Any:
-        """Notes that a row will be gone, so that its children are looked for. Returns its primary key."""
+        """Note that a row will be gone, so that its children are looked for. Return its primary key."""
         if store not in self.tables_losing_rows:
             self.tables_losing_rows[store] = self.references_to(store)
             self._refuse_unenforced(store)
@@ -193,7 +193,7 @@ class Draft:
                     )
 
     def delete(self, store: Store, key: str, clear_key: ClearKey = _clear_key) -> None:
-        """Deletes a row, and does to its children what `on_delete` says."""
+        """Delete a row, and do to its children what `on_delete` says."""
         queue = [(store, key)]
         for store, key in queue:
             doc = self.get(store, key)

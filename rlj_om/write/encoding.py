@@ -25,7 +25,7 @@ def with_documents(store: Store, table: Table, intents: Iterable[Intent]) -> Ite
 
 
 def encode(intents: Sequence[Intent]) -> None:
-    """Makes the documents of the saves among the bound intents of one write."""
+    """Make the documents of the saves among the bound intents of one write."""
     if len(intents) == 1 and (save := intents[0]).__class__ is Save:
         [save.doc] = save.codec.encode([save.checked], save.store.document_form)
         return

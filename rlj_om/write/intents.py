@@ -120,7 +120,7 @@ class Intent:  # not an ABC, which would make isinstance() slow
     def apply(self, draft: Draft) -> None: ...
 
     def settle(self) -> None:
-        """Brings the user's model up to date, once the write is done."""
+        """Bring the user's model up to date, once the write is done."""
 
     def show(self) -> None:
         """Give the model its new values, unless it has them already."""
@@ -189,7 +189,7 @@ class Intent:  # not an ABC, which would make isinstance() slow
 
 
 def assign(model: Any, values: Mapping[str, Any]) -> None:
-    """Gives a model values that are valid already, and unloads the relations that they outdate."""
+    """Give a model values that are valid already, and unload the relations that they outdate."""
     state = model.__dict__
     state.update(values)
     if model.__cached_fields__:
@@ -416,7 +416,7 @@ class Delete(Intent):
 
 
 class Expire(Intent):
-    """Sets the row's time to live, or with None clears it."""
+    """The intent to set a row's time to live, or with None to clear it."""
 
     __slots__ = ("orphans", "seconds")
 

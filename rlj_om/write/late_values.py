@@ -36,7 +36,7 @@ def _adapted_codec(store: Store, table: Table) -> AdaptedCodec:
 
 
 def _with_values(codec: AdaptedCodec, store: Store, doc: Doc) -> Doc:
-    """Returns the document with what its model's defaults give for the values that it lacks."""
+    """Return the document with what its model's defaults give for the values that it lacks."""
     form = store.document_form
     [new] = codec.encode(codec.filling.parse(doc.text, form), form)
     return with_carried_over(codec, new, doc, unknown=True)
@@ -54,6 +54,7 @@ class _GiveValues(Write):
         self.stored: dict[str, Doc] = {}  # the rows that exist, as the write leaves them
 
     def fill_draft(self, draft: Draft) -> None:
+        """Complete each row that still lacks values, and note every row as the write will leave it."""
         self.stored = {}
         for key in self.keys:
             doc = draft.get(self.store, key)
@@ -65,7 +66,7 @@ class _GiveValues(Write):
 
 
 def _store_values(catalog: Catalog, store: Store, table: Table, rows: dict[str, Doc]) -> Op[dict[str, Doc]]:
-    """Completes those of the rows that lack values, and returns them as they are then stored."""
+    """Complete those of the rows that lack values, and return them as they are then stored."""
     codec = _adapted_codec(store, table)
     stored: dict[str, Doc] = {}
     lacking = [(key, doc) for key, doc in rows.items() if codec.lacks_values(doc.text)]
@@ -91,12 +92,13 @@ def _store_values(catalog: Catalog, store: Store, table: Table, rows: dict[str, 
 
 
 def complete_texts(catalog: Catalog, store: Store, table: Table, texts: Sequence[bytes]) -> Op[list[bytes]]:
-    """Returns the documents that a read has found, each with the values that its row now keeps for good."""
+    """Return the documents that a read has found, each with the values that its row now keeps for good."""
     codec, docs = _adapted_codec(store, table), list(map(Doc, texts))
     lacking = {doc: key for doc in docs if codec.lacks_values(doc.text) and (key := store.key_of(doc.data))}
     stored = yield from _store_values(catalog, store, table, {key: doc for doc, key in lacking.items()})
 
     def completed(doc: Doc) -> bytes:
+        """Return one document's text with its missing values, taken from the stored row if there is one."""
         current = stored.get(lacking[doc])
         if current is None:  # it has been deleted, so nobody will read another value
             return _with_values(codec, store, doc).text
@@ -111,7 +113,7 @@ def complete_texts(catalog: Catalog, store: Store, table: Table, texts: Sequence
 
 
 def complete_row(catalog: Catalog, table: Table, key: Any) -> Op[None]:
-    """Stores the values that a row lacks, if older programs write the table. A transaction does so before it reads."""
+    """Store the values that a row lacks, if older programs write the table. A transaction does so before it reads."""
     store = yield from catalog.bind(table)
     codec = store.codec(table)
     if isinstance(codec, AdaptedCodec) and codec.unfilled_fields:
@@ -120,7 +122,7 @@ def complete_row(catalog: Catalog, table: Table, key: Any) -> Op[None]:
 
 
 def indexed_too_early(store: Store, table: Table, used: Collection[str]) -> list[StoredField]:
-    """Lists those of the named fields whose indexes may hold NULL for rows in which the model would read a value."""
+    """List those of the named fields whose indexes may hold NULL for rows in which the model would read a value."""
     codec = store.codec(table)
     awaited = (
         [stored for name, stored in codec.unfilled_fields if name in used] if isinstance(codec, AdaptedCodec) else []
@@ -129,7 +131,7 @@ def indexed_too_early(store: Store, table: Table, used: Collection[str]) -> list
 
 
 def complete_index(catalog: Catalog, store: Store, table: Table, field: StoredField) -> Op[None]:
-    """Stores the values that rows lack in a field, so that a query through its indexes misses none of them."""
+    """Store the values that rows lack in a field, so that a query through its indexes misses none of them."""
     paths = {path for index in store.record.indexes for path in index.paths if path.names == field.names}
     order = next((store.index("order", path) for path in paths if not path.many), None)
     if order is None:

@@ -47,7 +47,7 @@ def keys_to_reserve(keys: set[str]) -> set[str]:
 
 
 def release(server: Server, prefixes: Iterable[str], ticket: Ticket) -> Op[None]:
-    """Ends a turn in these shards, where no last script of a write does."""
+    """End a turn in these shards, where no last script of a write does."""
     with suppress(RljError):  # a turn also ends by itself
         for prefix in prefixes:
             yield from _change_turns(server, TransactionPart({"prefix": prefix}), ticket)
@@ -95,7 +95,7 @@ class RowReservation:
             self._deferring_ticket = str(FIRST_PATIENT_TICKET + random.randrange(10**12))
 
     def note_loss(self, clock: int) -> None:
-        """Notes that an attempt has failed at this time, by the server's clock."""
+        """Note that an attempt has failed at this time, by the server's clock."""
         had_ticket = bool(self._ticket_number)
         self._take_number(clock)
         self.losses += 1

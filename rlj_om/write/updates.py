@@ -86,7 +86,7 @@ class Update(Intent):
         self.result = self.model
 
     def remember(self, draft: Draft, origin: Doc | None, current: Doc) -> None:
-        """Works out the row that the model is to remember."""
+        """Work out the row that the model is to remember."""
         seen = self.doc if origin else None
         if origin and origin.text != current.text and not self.by_query:
             [(_, seen)] = self._as_seen([(self, origin)])

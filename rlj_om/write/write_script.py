@@ -156,7 +156,7 @@ def outcome_of(server: Server, call: ScriptCall) -> Op[Outcome]:
 
 
 def run_together(server: Server, several: Iterable[WriteScript], most: int) -> Op[Findings]:
-    """Runs scripts that change no row, each in its own slot."""
+    """Run scripts that change no row, each in its own slot."""
     started, findings = list(several), Findings()
     yield from server.start_several([script.build_call(server, most) for script in started])
     for script in started:
