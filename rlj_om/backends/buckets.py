@@ -1,10 +1,10 @@
-"""Plain Redis: a hash of rows for each table, and for each parent a hash with copies of its children."""
+"""The `buckets` backend, which needs only plain Redis."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from rlj_om.backends import keys
-from rlj_om.backends.commands import FOUR, THREE, Move, Steps, chunks
+from rlj_om.backends.commands import FOUR_WORDS, THREE_WORDS, RowChange, Steps, chunks
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard, Store
 from rlj_om.schema.records.document import Doc
@@ -16,62 +16,77 @@ from rlj_om.wire.server import Server
 
 
 class BucketStore(Store):
+    """A table kept as one hash of rows, with a hash (a bucket) for each parent that holds copies of its children."""
+
     folder = "rlj:index:"
     expiry = EXPIRY
     expires_natively = False
 
     def __init__(self, record: TableRecord, server: Server) -> None:
         super().__init__(record, server)
+        # For each foreign key: how its buckets' names start, its path, and how to read and spell its value.
         self._buckets = [
             (self.bucket_name(index), index.paths[0], value_reader(index.paths[0]), KINDS[index.paths[0].kind].text)
             for index in record.indexes
             if index.form == "bucket"
         ]
-        for shard in self.shards if record.shape.hashes else ():
-            shard.wire["fields_expire"] = True
+        if record.shape.hashes:
+            for shard in self.shards:
+                shard.wire["fields_expire"] = True
 
     @classmethod
     def own_index(cls, table: Table, column: Column) -> Index | None:
+        """Return the bucket index for a foreign key, and None for any other column."""
         return Index("bucket", (column.path,)) if table.is_foreign_key(column) else None
 
     def bucket_name(self, index: Index) -> str:
-        """How the keys of a foreign key's buckets start, as in `order-by-clientid.`."""
+        """Return how the keys of a foreign key's buckets start, as in `order-by-clientid.`."""
         return f"{self.name.lower()}-by-{index.fields}."
 
     def copy_prefix(self, index: Index) -> str | None:
+        """Return how the names of an index's buckets start, or None if it has none."""
         return self.bucket_name(index) if index.form == "bucket" else None
 
     def location(self, shard: Shard, key: str) -> str:
+        """Describe where a row is, for a message."""
         return f"field {key!r} of {shard.prefix}{keys.ROWS}"
 
     def fetch_rows_command(self, shard: Shard, row_keys: Sequence[str]) -> tuple[Any, ...]:
+        """Return the command that gives these rows' documents."""
         if self.record.shape.hashes:  # without the fields that have expired
             return ("ROWS", shard.packed, *row_keys)
         return ("HMGET", shard.prefix + keys.ROWS, *row_keys)
 
     def read_row_command(self, shard: Shard, key: str) -> tuple[str, str, str]:
+        """Return the command that gives one row's document."""
         return ("HGET", shard.prefix + keys.ROWS, key)
 
     def exists_without_ttl(self, shard: Shard, key: str) -> list[tuple[str, ...]]:
+        """Return commands, each after its expected reply, that show that a row exists and will not expire."""
         return [("1", "HEXISTS", shard.prefix + keys.ROWS, key), ("", "ZSCORE", shard.prefix + self.expiry, key)]
 
     def everything(self) -> list[Part]:
+        """Return the lookup of all rows."""
         return self.in_key_order()
 
     def equal_index(self, path: Path) -> Index | None:
+        """Return the index that finds rows by this field. A bucket serves only together with a sorted set."""
         ordered = self.index("order", path)
         return ordered and (self.index("bucket", path) or ordered)
 
     def has_fast_single_row_lookup(self, path: Path) -> bool:
+        """Tell whether the field has buckets, from which any one child is quick to take."""
         return bool(self.index("bucket", path))
 
     def prefetch_part(self, path: Path) -> Part | None:
+        """Return the part that looks up this field inside the read script, through buckets if it has them."""
         part, bucket = super().prefetch_part(path), self.index("bucket", path)
         if part and bucket and not self.is_key(path):
             return {**part, "op": "bucket", "bucket": self.bucket_name(bucket)}
         return part
 
     def equal(self, path: Path, values: Collection[Any], one: bool = False) -> list[Part]:
+        """Return the lookup of the rows with any of these values, through buckets if the field has them."""
         part = self.prefetch_part(path)
         if not part or part["op"] != "bucket":
             return super().equal(path, values, one)
@@ -82,23 +97,27 @@ class BucketStore(Store):
         ]
 
     def copies_of(self, rows: Mapping[str, Doc]) -> list[tuple[str, str, bytes]]:
+        """Return the bucket, key and text of each copy that these rows should have."""
         found, values = [], [doc.data for doc in rows.values()]
         for name, path, _, text in self._buckets:
             parents = zip(column(path, values), rows.items(), strict=True)
             found += [(name + text(parent), key, doc.text) for parent, (key, doc) in parents if parent is not None]
         return found
 
-    def steps(self, shard: Shard, rows: Sequence[Move]) -> Steps:
+    def steps(self, shard: Shard, rows: Sequence[RowChange]) -> Steps:
+        """Return the commands that store or delete these rows, their copies in buckets and their index entries."""
         prefix = shard.prefix
-        put, delete = ("HSET", table := prefix + keys.ROWS), ("HDEL", table)
+        table = prefix + keys.ROWS
+        put, delete = ("HSET", table), ("HDEL", table)
         steps: Steps = []
         for key, old, new, _changed in rows:
             pair = (key, new.text) if new else ()
-            steps += (FOUR, put, pair) if new else (THREE, delete, (key,))
+            steps += (FOUR_WORDS, put, pair) if new else (THREE_WORDS, delete, (key,))
             for name, _, read, text in self._buckets:
-                after = read(new.data) if new else None
-                if old and (before := read_or_none(read, old.data)) is not None and before != after:
-                    steps += (THREE, ("HDEL", prefix + name + text(before)), (key,))
-                if after is not None:
-                    steps += (FOUR, ("HSET", prefix + name + text(after)), pair)
+                new_parent = read(new.data) if new else None
+                old_parent = read_or_none(read, old.data) if old else None
+                if old_parent is not None and old_parent != new_parent:
+                    steps += (THREE_WORDS, ("HDEL", prefix + name + text(old_parent)), (key,))
+                if new_parent is not None:
+                    steps += (FOUR_WORDS, ("HSET", prefix + name + text(new_parent)), pair)
         return self.sets.move(prefix, rows, steps)

@@ -1,4 +1,4 @@
-"""The store that a record calls for, and the indexes that a model wants on a backend."""
+"""Chooses the class of store for a table's record, and the indexes that a model needs on a backend."""
 
 from typing import Any
 
@@ -6,8 +6,9 @@ from msgspec.structs import replace
 
 from rlj_om.backends.buckets import BucketStore
 from rlj_om.backends.inventory import inventory_of
+from rlj_om.backends.search.fields import searchable
 from rlj_om.backends.search.hash_rows import HashStore
-from rlj_om.backends.search.json_rows import SearchStore, searchable
+from rlj_om.backends.search.json_rows import SearchStore
 from rlj_om.backends.store import Store
 from rlj_om.schema.records.record import Backend, Index, Rule, TableRecord
 from rlj_om.schema.tables.table import Column, Table
@@ -17,10 +18,14 @@ from rlj_om.wire.server import Server
 
 
 def class_of(backend: Backend, hashes: bool) -> type[Store]:
-    return BucketStore if backend == "buckets" else HashStore if hashes else SearchStore
+    """Return the class of store for a backend, for a HashModel (`hashes`) or a JsonModel."""
+    if backend == "buckets":
+        return BucketStore
+    return HashStore if hashes else SearchStore
 
 
 def store_of(record: TableRecord, server: Server) -> Store:
+    """Make the store for a table's record on this server."""
     store = class_of(record.backend, record.shape.hashes)(record, server)
     inventory = inventory_of(store)
     for shard in store.shards:
@@ -29,18 +34,18 @@ def store_of(record: TableRecord, server: Server) -> Store:
 
 
 def revised(record: TableRecord, **changes: Any) -> TableRecord:
-    """The record with these changes, and with the name of the RediSearch index that it then calls for."""
+    """Return the record with these changes, and with the name of the RediSearch index that it then needs."""
     record = replace(record, **changes)
     return replace(record, search=class_of(record.backend, record.shape.hashes).index_name(record))
 
 
 def indexes_for(table: Table, backend: Backend) -> tuple[Index, ...]:
-    """The structures that a model wants on a backend."""
+    """Return the indexes that a model needs on a backend, for its key, fields, constraints and Meta."""
     store = class_of(backend, table.hashes)
     constrained = {rule.paths[0] for rule in table.rules if len(rule.paths) == 1}
     wanted = [Index("order", (table.shape.key,))]
     for column in table.columns:
-        wanted += _of_column(store, table, column, column.path in constrained)
+        wanted += _indexes_for_column(store, table, column, column.path in constrained)
     for rule in table.rules:
         if len(rule.paths) > 1:
             wanted.append(Index("interval" if rule.kind == "no_overlap" else "order", rule.paths))
@@ -48,7 +53,7 @@ def indexes_for(table: Table, backend: Backend) -> tuple[Index, ...]:
 
 
 def guards_for(table: Table, backend: Backend, rule: Rule, older: Rule) -> list[Index]:
-    """The indexes that one of the model's constraints finds rows by, for its fields' older names and types."""
+    """Return the indexes by which a constraint finds rows, for its fields' `older` names and types."""
     forms = [i.form for i in indexes_for(table, backend) if i.paths == rule.paths]
     return [
         Index("order" if form == "search" and not searchable(older.paths[0]) else form, older.paths)
@@ -57,7 +62,8 @@ def guards_for(table: Table, backend: Backend, rule: Rule, older: Rule) -> list[
     ]
 
 
-def _of_column(store: type[Store], table: Table, column: Column, constrained: bool) -> list[Index]:
+def _indexes_for_column(store: type[Store], table: Table, column: Column, constrained: bool) -> list[Index]:
+    """Return the indexes that one column needs. It is `constrained` if a constraint looks it up."""
     options, own = column.options, store.own_index(table, column)
     if options.vector_options is not None:
         return [own] if own else []
@@ -68,10 +74,15 @@ def _of_column(store: type[Store], table: Table, column: Column, constrained: bo
     if column.separator and options.index and not words:
         wanted.append(Index("words", (column.path,), splitting(column.separator)))
     # A key is looked up by value, and long text by its words. Only `sortable` asks for their order.
-    ordered = options.sortable or (options.index and not (table.is_foreign_key(column) or options.full_text_search))
-    if not (ordered or options.index or constrained):
+    is_only_looked_up = table.is_foreign_key(column) or options.full_text_search
+    needs_order = options.sortable or (options.index and not is_only_looked_up)
+    if not (needs_order or options.index or constrained):
         return wanted
     order = Index("order", (column.path,))
-    if own and own.form == "search":  # it serves equality by itself
-        return [*wanted, own, *[order] * (ordered and not column.many and column.kind is not kinds.BOOL)]
-    return [*wanted, order, *filter(None, [own])]
+    if own is None:
+        return [*wanted, order]
+    if own.form != "search":
+        return [*wanted, order, own]
+    # RediSearch serves equality by itself, so a sorted set is worth keeping only for values that can be sorted by.
+    is_sortable = not column.many and column.kind is not kinds.BOOL
+    return [*wanted, own, order] if needs_order and is_sortable else [*wanted, own]

@@ -1,4 +1,4 @@
-"""The changes of one write, and the commands that make them."""
+"""Collects the Redis commands of one write, in the form that the write scripts take."""
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
@@ -11,16 +11,20 @@ CommandArguments = list[str | bytes]  # never numbers; see wire.effects.Texts
 # Commands that are yet to be merged, each as three items: its length, its name and key, and its other arguments.
 # Chained together, they are as a script takes them.
 Steps = list[Sequence[Any]]
-Move = tuple[str, Doc | None, Doc | None, set[str] | None]  # a Change; if its old row is indexed, what differs
+# A Change, and the names of the members that differ. Those are None unless its old row is in the indexes.
+RowChange = tuple[str, Doc | None, Doc | None, set[str] | None]
 
 KEYS_IN_A_PART = 1000
-_ARGUMENTS = 600  # in one command: within Lua's unpack(), and a whole number of pairs and triples
-LENGTHS = [b"%d" % length for length in range(_ARGUMENTS + 8)]
-TWO, THREE, FOUR = ((length,) for length in LENGTHS[2:5])
+_MAX_ARGUMENTS = 600  # in one command: within Lua's unpack(), and a whole number of pairs and triples
+LENGTHS = [b"%d" % length for length in range(_MAX_ARGUMENTS + 8)]  # encoded once
+# The first item of a step, for a command of two, three or four words.
+TWO_WORDS, THREE_WORDS, FOUR_WORDS = ((length,) for length in LENGTHS[2:5])
 _REMOVING = {"DEL", "HDEL", "ZREM", "ZREMRANGEBYLEX", "UNTALLY"}
 
 
 class Change(NamedTuple):
+    """One row's change. `old` is None for an insert, and `new` is None for a deletion."""
+
     key: str
     old: Doc | None
     new: Doc | None
@@ -33,19 +37,26 @@ class Commands:
         self.merged: defaultdict[Any, CommandArguments] = defaultdict(list)
 
     def add(self, *head: str) -> CommandArguments:
-        """The list of a command's further arguments. While that is empty, the command is left out."""
+        """Return the list of arguments for the command that begins with `head`, for the caller to extend.
+
+        While that list is empty, the command is left out.
+        """
         return self.merged[head]
 
     def merge(self, steps: Steps) -> None:
-        deque(map(list.extend, map(self.merged.__getitem__, steps[1::3]), steps[2::3]), 0)  # the loop runs in C
+        """Add the commands in `steps`, joining those that have the same name and key."""
+        heads, arguments = steps[1::3], steps[2::3]
+        # This is `self.merged[head].extend(more)` for each pair. A deque of no length runs that loop in C.
+        deque(map(list.extend, map(self.merged.__getitem__, heads), arguments), maxlen=0)
 
     def flat(self) -> CommandArguments:
-        """As the write script takes them: each after its length."""
+        """Return all the commands as one list, each after its length, as the write script takes them."""
         removals: CommandArguments = []
         others: CommandArguments = []
         for head, arguments in self.merged.items():
             flat = removals if head[0] in _REMOVING else others
-            if 0 < (count := len(arguments)) <= _ARGUMENTS:
+            count = len(arguments)
+            if 0 < count <= _MAX_ARGUMENTS:
                 flat.append(LENGTHS[len(head) + count])
                 flat += head
                 flat += arguments
@@ -56,9 +67,13 @@ class Commands:
 
 
 def steps_of(head: tuple[str, ...], arguments: Sequence[Any]) -> Steps:
-    """As many commands as these arguments need, which may be none."""
-    return [item for some in chunks(arguments, _ARGUMENTS) for item in ((LENGTHS[len(head) + len(some)],), head, some)]
+    """Return as many commands beginning with `head` as these arguments need, which may be none."""
+    steps: Steps = []
+    for chunk in chunks(arguments, _MAX_ARGUMENTS):
+        steps += ((LENGTHS[len(head) + len(chunk)],), head, chunk)
+    return steps
 
 
 def chunks(items: Sequence[Any], size: int = KEYS_IN_A_PART) -> list[Sequence[Any]]:
+    """Split a sequence into pieces of at most `size` items."""
     return [items[start : start + size] for start in range(0, len(items), size)]

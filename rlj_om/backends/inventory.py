@@ -1,4 +1,4 @@
-"""What a script needs in order to notice that some of a table's keys are gone; see lua/lib/evicted_keys.lua."""
+"""Tells a script how to notice that some of a table's keys were evicted; see lua/lib/evicted_keys.lua."""
 
 import msgspec
 
@@ -7,7 +7,7 @@ from rlj_om.schema.records.record import Index
 
 
 def inventory_of(store: Store) -> str:
-    """Returns JSON that names the keys which must be as large as each other. As text, it costs other scripts little."""
+    """Return JSON that names the keys which must be as large as each other. As text, it costs other scripts little."""
     by_key = Index("order", (store.key_path,))
     others = [index for index in store.indexes("order", "compound", "rollup") if _lists_every_row(index)]
     sets = [store.set_name(index) for index in others if index != by_key]
@@ -18,4 +18,5 @@ def inventory_of(store: Store) -> str:
 
 
 def _lists_every_row(index: Index) -> bool:
+    """Tell whether an index has an entry for every row, even one with NULL or an empty list."""
     return index.form != "order" or (len(index.paths) == 1 and not index.paths[0].many)

@@ -1,4 +1,4 @@
-"""The names of keys, and the placing of partitions in a cluster."""
+"""Names a table's keys, and places its partitions in a cluster."""
 
 import itertools
 import zlib
@@ -17,33 +17,34 @@ from rlj_om.wire.server import SLOTS, slot_of
 CLAIMS = "rlj:claims"
 
 _ESCAPE = "rlj:key:"
-_OURS, *_MIGRATORS = ESCAPED
+_OURS, *_REDIS_OM_KEYS = ESCAPED
 
 
 def row_key(kind: Kind, names: dict[str, str], value: Any) -> str:
-    """A primary key's text, kept clear of our own keys and of NUL, which RediSearch cannot list.
+    """Return a primary key's text, kept clear of our own keys and of NUL, which RediSearch cannot list.
 
     `names` has the texts that redis-om gives the members of an enum.
     """
     key = kind.text(value)
     key = names.get(key, key)
-    if key.startswith(_OURS) or "\0" in key or key in _MIGRATORS:
+    if key.startswith(_OURS) or "\0" in key or key in _REDIS_OM_KEYS:
         return _ESCAPE + key.encode().hex()
     return key
 
 
 def home(prefix: str, cluster: bool) -> str:
-    """How the keys of an unpartitioned table start. On a cluster all such tables share a slot."""
+    """Return how the keys of an unpartitioned table start. On a cluster all such tables share a slot."""
     return prefix + "{rlj}" if cluster else prefix
 
 
 def partition_of(text: str, count: int) -> int:
+    """Return which of `count` partitions holds the rows whose partition key has this text."""
     return zlib.crc32(text.encode()) % count
 
 
 @lru_cache
 def partition_tags(count: int) -> list[str]:
-    """For each partition, a hash tag whose slot is near the middle of its equal share of the slots."""
+    """Return for each partition a hash tag whose slot is near the middle of its equal share of the slots."""
 
     def tag(number: int) -> str:
         middle = (2 * number + 1) * SLOTS // (2 * count)

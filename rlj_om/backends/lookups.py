@@ -1,4 +1,4 @@
-"""How a store finds rows, through the sorted sets that every backend has.
+"""Describes how to find rows, through the sorted sets that every backend has.
 
 A lookup is a list of parts, which the scripts run (see lua/read/page.lua). It names a superset of the
 matching rows. The planner asks for one only after `index` and its kin have named a complete index.
@@ -30,10 +30,13 @@ _MOST_WORDS = 16  # that a lookup intersects; the evaluator checks any others
 
 
 def by_key_text(row_keys: Sequence[str]) -> list[Part]:
+    """Return the lookup of the rows whose primary keys have these texts."""
     return [{"op": "get", "keys": chunk} for chunk in chunks(row_keys)]
 
 
 class StoreLookups(ABC):
+    """The half of a store that knows its indexes and makes lookups. A backend overrides what it does better."""
+
     folder: str  # of its sorted-set indexes. The backends' names differ, so that a conversion can hold both
 
     def __init__(self, record: TableRecord) -> None:
@@ -41,149 +44,174 @@ class StoreLookups(ABC):
         self.key_path = record.shape.key
         self.key_kind = kinds.KINDS[self.key_path.kind]
         self._complete = [index for index in record.indexes if index not in record.building]
-        self._ready = {(index.form, index.paths): index for index in self._complete}
+        self._complete_by_paths = {(index.form, index.paths): index for index in self._complete}
         in_use = {field.names for field in record.fields}
         top_level = [field for field in record.fields if len(field.names) == 1]
         self.new_names = {old: field.names[0] for field in top_level for old in field.was if (old,) not in in_use}
         self._proven = set(record.rules) - set(record.unproven)
 
     def key_text(self, value: Any) -> str:
+        """Return the text under which the row with this primary key is stored."""
         if value.__class__ is int and not self.record.key_names:
             return str(value)
         return keys.row_key(self.key_kind, self.record.key_names, value)
 
     def set_name(self, index: Index) -> str:
+        """Return the name of an index's sorted set, which follows a shard's prefix."""
         return f"{self.folder}{stored_index_name(index)}"
 
     def index(self, form: Form, *paths: Path) -> Index | None:
-        """The complete index of this form on these fields."""
+        """Return the complete index of this form on these fields, or None."""
         if form == "interval" and Rule("no_overlap", paths) not in self._proven:
             return None
         if form == "order" and paths[0].steps == self.key_path.steps and len(paths) == 1:
             paths = (self.key_path,)
-        return self._ready.get((form, paths))
+        return self._complete_by_paths.get((form, paths))
 
     def indexes(self, *forms: Form) -> list[Index]:
-        """The complete indexes of these forms."""
+        """Return the complete indexes of these forms."""
         return [index for index in self._complete if index.form in forms]
 
     def sorted_sets(self) -> list[str]:
+        """Return the names of the sorted sets of all complete indexes."""
         return list(map(self.set_name, self.indexes(*SORTED_SETS)))
 
     def is_key(self, path: Path) -> bool:
+        """Tell whether a path leads to the primary key."""
         return self.is_same_field(path, self.key_path)
 
     def is_same_field(self, path: Path, other: Path) -> bool:
-        """Tells whether two paths lead to one field, though one of them may use a name that it had earlier."""
+        """Tell whether two paths lead to one field, though one of them may use a name that it had earlier."""
         if path.steps == other.steps:
             return True
         names = self.new_names
         return bool(names) and [names.get(n, n) for n in path.steps] == [names.get(n, n) for n in other.steps]
 
     @abstractmethod
-    def everything(self) -> list[Part]: ...
+    def everything(self) -> list[Part]:
+        """Return the lookup of all rows."""
 
     def foreign_rows(self) -> list[Part]:
-        """The rows that other libraries wrote, which are in none of our sorted sets."""
+        """Return the lookup of the rows that other libraries wrote, which are in none of our sorted sets."""
         return []
 
     def has_foreign_rows(self, page: bytes, count: int) -> bool:
+        """Tell whether a page of `count` documents has any that another library wrote."""
         return False
 
     def resume_parts(self, part: Part) -> list[Part]:
-        """What to send next for a part that a script has left unfinished."""
+        """Return the parts to send next, for a part that a script has left unfinished."""
         return [part]
 
     def by_key(self, values: Iterable[Any]) -> list[Part]:
+        """Return the lookup of the rows with these primary keys."""
         return by_key_text(list(map(self.key_text, values)))
 
     def equal_index(self, path: Path) -> Index | None:
+        """Return the index that finds rows by the value of this field, or None."""
         return self.index("order", path)
 
     def equal(self, path: Path, values: Collection[Any], one: bool = False) -> list[Part]:
-        """The rows with any of these values; with `one`, it may leave out all but one of each."""
+        """Return the lookup of the rows with any of these values. With `one`, a single row for each will do."""
         if self.is_key(path):
             return self.by_key(values)
-        return self.foreign_rows() + self._tokens(Index("order", (path,)), list(map(tokenizer(path), values)), one=one)
+        return self.foreign_rows() + self._lookup_by_tokens(
+            Index("order", (path,)), list(map(tokenizer(path), values)), one=one
+        )
 
     def count_request_builder(self, path: Path) -> Callable[[list[Collection[Any]]], Counted | None] | None:
-        """Counts the rows with any of each item's values, if an index that is not a sorted set can do so exactly."""
+        """Return a function that makes a request to count the rows of several groups of values.
+
+        Return None unless an index that is not a sorted set can count them exactly.
+        """
         return None
 
     def has_fast_batch_lookup(self, path: Path) -> bool:
-        """Whether `equal` finds the rows of many values much faster than `prefetch_part` does."""
+        """Tell whether `equal` finds the rows of many values much faster than `prefetch_part` does."""
         return False
 
     def has_fast_single_row_lookup(self, path: Path) -> bool:
-        """Whether any one row of a value costs as little to find as their number."""
+        """Tell whether finding any one row with a value costs as little as counting them."""
         return False
 
     def prefetch_part(self, path: Path) -> Part | None:
-        """The part that does `equal` once the read script has put in the keys that it found."""
+        """Return the part with which the read script joins on this field, or None if it cannot.
+
+        The script puts in the keys that it has found, and the part then does what `equal` would.
+        """
         if self.is_key(path):
             return None if self.record.key_names else {"op": "get"}
         index = self.index("order", path)
         return {"op": "equal", "index": self.set_name(index)} if index and not self.foreign_rows() else None
 
     def range_index(self, path: Path) -> Index | None:
+        """Return the index that finds rows by a range of this field, or None."""
         return self.index("order", path)
 
     def between(self, index: Index, limits: Iterable[tuple[str, Any]], if_wide: list[Part]) -> list[Part]:
-        """The rows that meet limits such as ("<", 5), in a `range_index` that is the backend's own.
+        """Return the lookup of the rows that meet limits such as ("<", 5), in the backend's own `range_index`.
 
         `if_wide` is the same lookup in a sorted set, where there is one.
         """
         raise NotImplementedError
 
     def within(self, path: Path, spans: Sequence[Interval]) -> list[Part]:
-        """The rows in any of these spans."""
+        """Return the lookup of the rows whose field lies in any of these intervals."""
         token = tokenizer(path)
-        return self.in_spans(self._order(path), [token(end) for span in spans for end in span])
+        return self.in_spans(self._order_index(path), [token(end) for span in spans for end in span])
 
     def in_spans(self, index: Index, ends: Sequence[str]) -> list[Part]:
-        """The rows in runs of a sorted set. `ends` has the first and the last token of each in turn."""
+        """Return the lookup of runs of a sorted set. `ends` has the first and the last token of each in turn."""
         part, runs = {"op": "equal", "index": self.set_name(index)}, chunks(ends, 2 * KEYS_IN_A_PART)
         return self.foreign_rows() + [{**part, "tokens": run[::2], "lasts": run[1::2]} for run in runs]
 
     def in_key_order(self) -> list[Part]:
-        name = self.set_name(self._order(self.key_path))
+        """Return the lookup of all rows, through the sorted set of primary keys."""
+        name = self.set_name(self._order_index(self.key_path))
         return [*self.foreign_rows(), {"op": "range", "index": name, "start": "-", "stop": "+"}]
 
     def with_words(self, index: Index, stems: Iterable[str]) -> list[Part]:
-        """The rows that have every one of the stems."""
+        """Return the lookup of the rows that have every one of the stems."""
         tokens = list(map(kinds.text_token, stems))[:_MOST_WORDS]
         return [*self.foreign_rows(), {"op": "all", "index": self.set_name(index), "tokens": tokens}]
 
     def in_cells(self, path: Path, cells: Sequence[Interval]) -> list[Part]:
-        """The rows whose points are in these runs of cells, as `geo.cover` gives them."""
-        return self.in_spans(self._order(path), [end for run in cells for end in run])
+        """Return the lookup of the rows whose points are in these runs of cells, as `geo.cover` gives them."""
+        return self.in_spans(self._order_index(path), [end for run in cells for end in run])
 
     def intervals_containing(self, paths: tuple[Path, ...], points: Iterable[Any]) -> list[Part]:
-        """Intervals never overlap, so only the first that ends at or after a point can hold it."""
+        """Return the lookup of the rows whose interval may hold one of the points.
+
+        Intervals never overlap, so only the first that ends at or after a point can hold it.
+        """
         tokens = sorted(map(tokenizer(paths[1]), points))
-        return self.foreign_rows() + self._tokens(Index("interval", paths), tokens, one=True, onward=True)
+        return self.foreign_rows() + self._lookup_by_tokens(Index("interval", paths), tokens, one=True, onward=True)
 
     def overlapping(self, paths: tuple[Path, ...], spans: list[tuple[Any, ...]]) -> list[Part]:
-        """The intervals that end inside a span, and the first that ends beyond it."""
+        """Return the lookup of the intervals that end inside each span, and of the first that ends beyond it."""
         index, token = Index("interval", paths), tokenizer(paths[1])
         inside = self.in_spans(index, [token(end) for span in spans for end in span])
-        return inside + self._tokens(index, [token(end) + "\1" for _, end in spans], one=True, onward=True)
+        return inside + self._lookup_by_tokens(index, [token(end) + "\1" for _, end in spans], one=True, onward=True)
 
     def nearest(self, index: Index, vector: bytes, count: int) -> list[Part]:
-        """The rows whose vectors are nearest to one. Only a backend that `has_vectors` is asked."""
+        """Return the lookup of the `count` rows with the nearest vectors, on a backend that `has_vectors`."""
         raise NotImplementedError
 
     def constraint_lookup(self, paths: tuple[Path, ...], values: list[tuple[Any, ...]]) -> list[Part]:
-        """`equal` for a constraint's fields. A writer must use the index even while it is being built."""
+        """Return the lookup of the rows with these values in a constraint's fields, even from an unfinished index."""
         if len(paths) == 1:
             return self.equal(paths[0], [value[0] for value in values])
-        return self.foreign_rows() + self._tokens(Index("order", paths), [token_of(paths, value) for value in values])
+        return self.foreign_rows() + self._lookup_by_tokens(
+            Index("order", paths), [token_of(paths, value) for value in values]
+        )
 
-    def _order(self, path: Path) -> Index:
+    def _order_index(self, path: Path) -> Index:
+        """Return the sorted-set index on a field, which must exist."""
         index = self.index("order", path)
         assert index, "the planner asks only for indexes that exist"
         return index
 
-    def _tokens(self, index: Index, tokens: list[str], **flags: bool) -> list[Part]:
+    def _lookup_by_tokens(self, index: Index, tokens: list[str], **flags: bool) -> list[Part]:
+        """Return the lookup of the rows that a sorted set lists under these tokens."""
         part = {"op": "equal", "index": self.set_name(index), **flags}
         return [{**part, "tokens": chunk} for chunk in chunks(tokens)]

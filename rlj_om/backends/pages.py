@@ -1,4 +1,4 @@
-"""Parsing a page of documents, and naming the row that does not fit."""
+"""Parses a page of documents, and names the row that does not fit its model."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -15,7 +15,8 @@ class ValueNotGiven(SchemaError):
     """A row lacks a value that its model's factory can make. A read has write/late_values.py store one, and goes on."""
 
 
-def _unfit(store: Store, error: UnreadableDocument) -> SchemaError:
+def _unreadable_row_error(store: Store, error: UnreadableDocument) -> SchemaError:
+    """Make the error that says which stored row no longer fits its model, and what to do about it."""
     data = Doc(error.text).data
     key = store.key_of(data)
     shard = store.shard_of(data) if key and not store.scattered else store.shards[0]
@@ -30,7 +31,7 @@ def _unfit(store: Store, error: UnreadableDocument) -> SchemaError:
 
 
 def without_expired(store: Store, page: bytes, clock: int) -> bytes:
-    """The page, less the rows that have expired by this time and that Redis does not remove itself.
+    """Return the page less the rows that have expired by `clock`, where Redis does not remove them itself.
 
     A script gives no time where no row will expire.
     """
@@ -40,15 +41,17 @@ def without_expired(store: Store, page: bytes, clock: int) -> bytes:
 
 
 def parse_page(store: Store, page: bytes, parse: Callable[[bytes], list[Any]]) -> list[Any]:
-    if call := tracing.running.get():
+    """Parse a page of documents with `parse`. Raise SchemaError, naming the row, if one does not fit."""
+    call = tracing.running.get()
+    if call:
         call.model = call.model or store.name
         call.rows_read += len(texts_of(page))
     try:
         return parse(page) if page else []
     except UnreadableDocument as error:
-        raise _unfit(store, error) from None
+        raise _unreadable_row_error(store, error) from None
 
 
 def models_of(store: Store, codec: Codec, docs: Iterable[Doc]) -> list[Any]:
-    """Models that do not remember their documents."""
+    """Return models for these documents, without the record of its document that a loaded model keeps."""
     return parse_page(store, page_of(docs), lambda text: codec.parse(text, store.document_form))

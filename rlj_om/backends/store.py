@@ -1,4 +1,4 @@
-"""A table on a server: where its rows are, and the commands that keep them and their indexes."""
+"""Defines a table on a server: where its rows are, and the commands that keep them and their indexes."""
 
 import weakref
 from abc import abstractmethod
@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from rlj_om.backends import keys
-from rlj_om.backends.commands import Change, Commands, Move, Steps
+from rlj_om.backends.commands import Change, Commands, RowChange, Steps
 from rlj_om.backends.lookups import StoreLookups
 from rlj_om.backends.sorted_sets.upkeep import SortedSets
 from rlj_om.errors import SchemaError
@@ -37,7 +37,7 @@ from rlj_om.scripts.constants import LARGE_ROW
 from rlj_om.wire.server import Server
 
 EqualityCommandBuilder = Callable[["Shard", Any], tuple[Any, ...] | None]
-_AT_ONCE = 50  # rows, whose steps are then freed before the collector has looked at them
+_ROWS_PER_MERGE = 50  # rows, whose steps are then freed before the collector has looked at them
 
 
 class Shard:
@@ -49,21 +49,24 @@ class Shard:
         self.prefix = prefix  # how its keys start
         self.slot = slot
         version, layout = (str(n or "") for n in (store.record.version, store.record.layout))
+        # What every script is told of the shard; lua/lib/shard.lua describes the fields.
         self.wire: dict[str, Any] = {"prefix": prefix, "version": version, "layout": layout}
-        self.version_expectation = (version, "HGET", prefix + keys.META, "version")  # an expectation
+        self.version_expectation = (version, "HGET", prefix + keys.META, "version")  # the reply, then the command
         self._health = msgspec.Raw(b"{}")  # what a script last found of the backend's own index
         self.survey: msgspec.Raw | bool = False  # of its rows' times to live; see read/survey.py
-        self.fallback_rows_read = 0  # rows read since, for want of one that holds
+        self.fallback_rows_read = 0  # rows that were read only because no survey was valid
 
     @cached_property
     def packed(self) -> bytes:
-        """For a script that only reads rows by key."""
+        """The shard as JSON, for a script that only reads rows by key."""
         return msgspec.json.encode({k: v for k, v in self.wire.items() if k not in ("search_index", "all_rows_index")})
 
     def wire_for_reading(self) -> dict[str, Any]:
+        """Return what a reading script is told of the shard, with what earlier scripts have found out."""
         return {**self.wire, "health": self._health, "survey": self.survey}
 
     def remember_index_health(self, health: bytes | None) -> None:
+        """Keep what a script has newly found of the RediSearch index, so that the next need not check."""
         if health:
             self._health = msgspec.Raw(health)
 
@@ -81,7 +84,7 @@ class Store(StoreLookups):
     document_form: DocumentForm = "exact"
     # Where each row is a key of its own: its type, as TYPE gives it, and what stands round the row's key in its name.
     row_type = head = tail = ""
-    prefers_scan_to_child_lookups = False  # than it looks up the children of every parent
+    prefers_scan_to_child_lookups = False  # reading a whole table beats looking up the children of every parent
     supports_blind_writes = True  # a script may replace or delete a row that the client has not read
     _model: weakref.ref[type] | None = None
     unenforced: Sequence[Rule] = ()  # that model's foreign keys by which the table cannot find children yet
@@ -111,71 +114,73 @@ class Store(StoreLookups):
 
     @classmethod
     def index_name(cls, record: TableRecord) -> str:
-        """The name of the RediSearch index that the record calls for, if the backend has one."""
+        """Return the name of the RediSearch index that the record needs, or "" if the backend has none."""
         return ""
 
     @property
     def all_rows_index(self) -> str:
-        """The RediSearch index that holds every row, if there is one."""
+        """The name of the RediSearch index that holds every row, or "" if there is none."""
         return ""
 
     def create_index_commands(self, name: str) -> list[list[str]]:
-        """The commands that create the record's RediSearch indexes under this name."""
+        """Return the commands that create the record's RediSearch indexes under this name."""
         return []
 
     def deferrable_indexes(self, wanted: Collection[Index], rules: Collection[Rule]) -> list[Index]:
-        """Those of the indexes that only other libraries' rows have need of, and that would take long to add."""
+        """Return the wanted indexes that only other libraries' rows need, and that would take long to add."""
         return []
 
     def codec(self, table: Table) -> Codec:
-        """The model's codec, adapted where the model differs from the record."""
+        """Return the model's codec, adapted where the model differs from the record."""
         codec = self._codecs.get(table)
         return codec or self._codecs.setdefault(
             table, codec_for(SchemaComparison(table, self.record), self.document_form)
         )
 
     def loader(self, table: Table) -> Callable[[bytes], list[Any]]:
-        """From a page of documents to models that remember them."""
+        """Return a function that turns a page of documents into models, each of which remembers its document."""
         load, form, birth = self.codec(table).load, self.document_form, self.record.birth
         return lambda page: load(page, form, birth)
 
     @classmethod
     def own_index(cls, table: Table, column: Column) -> Index | None:
-        """A structure that only this backend has, for a column that is looked up or has vectors."""
+        """Return the index that only this backend has for a column that is looked up or has vectors, or None."""
         return None
 
     def unindexable_field(self, text: bytes) -> Path | None:
-        """The field, if any, for which the backend's own index leaves this document out."""
+        """Return the field, if any, for which the backend's own index leaves this document out."""
         return None
 
     def reads_as_indexed(self, table: Table) -> bool:
-        """Whether the model reads the values that the indexes hold, so that an index can answer by itself."""
+        """Tell whether the model reads the values that the indexes hold, so that an index can answer by itself."""
         return not self.codec(table).adapts
 
     # Names and places
 
     def key_of(self, data: Data) -> str | None:
+        """Return the text of a document's primary key, or None if it has none that can be read."""
         value = read_or_none(value_reader(self.key_path), data)
         if value is None and self.new_names:
             value = read_or_none(value_reader(self.key_path), self._under_new_names(data))
         return None if value is None else self.key_text(value)
 
     def _under_new_names(self, data: Data) -> Data:
-        """Adds the present names of renamed fields, since a model may remember its row from before the renaming."""
+        """Add the present names of renamed fields, since a model may remember its row from before the renaming."""
         return {self.new_names[name]: value for name, value in data.items() if name in self.new_names} | data
 
     def shard_for(self, value: Any) -> Shard:
-        """Where rows with this value of the partition key are."""
+        """Return the shard for rows with this value of the partition key."""
         if len(self.shards) == 1 or value is None:
             return self.shards[0]
         text = kinds.KINDS[self.partition_path.kind].text(value)
         return self.shards[keys.partition_of(text, len(self.shards))]
 
     def is_partitioned_by(self, path: Path) -> bool:
+        """Tell whether this field decides which of several shards a row is in."""
         return len(self.shards) > 1 and self.is_same_field(path, self.partition_path)
 
     def routes(self, path: Path, values: Collection[Any], among: Sequence[Shard]) -> Mapping[Shard, Collection[Any]]:
-        """The shards in which to look for each value of a field: its own if it has one, or else all of `among`."""
+        """Map each shard to the values to look for there. Unless the field decides the shard, all go to `among`."""
         if not self.is_partitioned_by(path):
             return dict.fromkeys(among if values else (), values)
         routed: dict[Shard, list[Any]] = {}
@@ -184,6 +189,7 @@ class Store(StoreLookups):
         return routed
 
     def shard_of(self, data: Data) -> Shard:
+        """Return the shard that a document belongs in."""
         if len(self.shards) == 1:
             return self.shards[0]
         return self.shard_for(
@@ -191,67 +197,79 @@ class Store(StoreLookups):
         )
 
     def index_keys(self, index: Index) -> list[str]:
-        """An index's keys in each shard, to be removed together. Buckets have none, but a `copy_prefix`."""
+        """Return the names of an index's keys in each shard. Buckets have none, but a `copy_prefix`."""
         name = self.set_name(index)
-        return [name, name + keys.TOTALS] if index.form == "rollup" else [name] * (index.form in SORTED_SETS)
+        if index.form == "rollup":
+            return [name, name + keys.TOTALS]
+        return [name] if index.form in SORTED_SETS else []
 
     def copy_prefix(self, index: Index) -> str | None:
-        """How the names of the hashes start in which an index keeps copies of rows, if it does."""
+        """Return how the names of the hashes start in which an index keeps copies of rows, or None."""
         return None
 
     @abstractmethod
     def location(self, shard: Shard, key: str) -> str:
-        """Where a row is, for a message."""
+        """Describe where a row is, for a message."""
 
     @abstractmethod
     def fetch_rows_command(self, shard: Shard, row_keys: Sequence[str]) -> tuple[str, ...]:
-        """The command that gives these rows' texts."""
+        """Return the command that gives these rows' documents."""
 
     @abstractmethod
     def read_row_command(self, shard: Shard, key: str) -> tuple[str, str, str]:
-        """The command that gives one row's text."""
+        """Return the command that gives one row's document."""
 
     @abstractmethod
     def exists_without_ttl(self, shard: Shard, key: str) -> list[tuple[str, ...]]:
-        """Commands, each after the reply that it gives if the row is there and has no time to live."""
+        """Return commands, each after its expected reply, that show that a row exists and will not expire."""
 
     def equality_command_builder(self, path: Path) -> EqualityCommandBuilder | None:
-        """From a shard and a value to the command that names its rows, if they are few; see lua/read/equal.lua."""
+        """Return a function from a shard and a value to the command that names the rows with that value.
+
+        It serves values with few rows; see lua/read/equal.lua. Return None if the field has no such command.
+        """
         if self.is_key(path):
             return None
-        name, token = self.set_name(self._order(path)), tokenizer(path)
-        return lambda shard, value: (
-            "ZRANGEBYLEX", shard.prefix + name, f"[{(held := token(value))}", f"({held}\1", b"LIMIT", b"0", b"33"
-        )  # fmt: skip
+        name, token = self.set_name(self._order_index(path)), tokenizer(path)
+
+        def command(shard: Shard, value: Any) -> tuple[Any, ...]:
+            start = token(value)
+            return ("ZRANGEBYLEX", shard.prefix + name, f"[{start}", f"({start}\1", b"LIMIT", b"0", b"33")
+
+        return command
 
     # Upkeep
 
     def is_indexed(self, doc: Doc) -> bool:
-        """Whether the row is in the sorted sets."""
+        """Tell whether the row is in the sorted sets, as it is unless another library wrote it."""
         return True
 
     def unmark_foreign_rows(self, shard: Shard, rows: Mapping[str, Doc], commands: Commands) -> None:
-        """For a job that changes the sorted sets: those of the rows that are not in them must not pass for it later."""
+        """Add commands that keep other libraries' rows from passing for ours after the sorted sets have changed."""
 
     def entries(self, key: str, doc: Doc) -> list[tuple[str, str]]:
-        """A stored row's sorted sets and its members in them."""
+        """Return each sorted set that a stored row is in, with its member there."""
         return self.sets.entries(key, doc) if self.is_indexed(doc) else []
 
     def members(self, rows: Mapping[str, Doc], sets: Collection[str]) -> Iterator[tuple[str, list[str]]]:
-        """As `entries`, for many rows: each of these sorted sets, and their members in it."""
+        """Yield each of these sorted sets, with the members that the rows have in it."""
         if self.shares_rows:
             rows = {key: doc for key, doc in rows.items() if self.is_indexed(doc)}
         return self.sets.members(rows, sets)
 
     def expiry_member(self, key: str, doc: Doc) -> str:
+        """Return a row's member in the sorted set of deadlines."""
         return key
 
     def add_deadline(self, shard: Shard, key: str, doc: Doc, commands: Commands) -> None:
+        """Add the command that lists a row in the sorted set of deadlines."""
         commands.add("ZADD", shard.prefix + self.expiry).extend((str(doc.deadline), self.expiry_member(key, doc)))
 
     def refuse_indexed_deadlines(self, key: str, doc: Doc | None) -> None:
-        """No index would hear that a field had expired."""
-        for name in doc.field_deadlines if doc and self.record.shape.hashes else ():
+        """Raise SchemaError if an indexed field has a time to live, since no index would hear of its end."""
+        if not (doc and self.record.shape.hashes):
+            return
+        for name in doc.field_deadlines:
             if any(name in members_read(index.paths) for index in self.record.indexes):
                 raise SchemaError(
                     f"{self.name}.{name} is indexed, so it cannot expire as it would in {self.name} {key}. "
@@ -259,14 +277,16 @@ class Store(StoreLookups):
                 )
 
     @abstractmethod
-    def steps(self, shard: Shard, rows: Sequence[Move]) -> Steps:
-        """The commands that store or delete these rows, with their copies and entries."""
+    def steps(self, shard: Shard, rows: Sequence[RowChange]) -> Steps:
+        """Return the commands that store or delete these rows, with their copies and index entries."""
 
     def write(self, shard: Shard, changes: list[Change], commands: Commands) -> None:
-        """Adds `steps`, and what rows need that are large or have a time to live."""
-        rows: list[Move] = []
+        """Add all the commands for these changes: the `steps`, and those that list large and expiring rows."""
+        rows: list[RowChange] = []
         for key, old, new in changes:
-            changed = (document.changed_members(old, new) if new else set()) if old and self.is_indexed(old) else None
+            changed = None
+            if old and self.is_indexed(old):
+                changed = document.changed_members(old, new) if new else set()
             rows.append((key, old, new, changed))
             if old and len(old.text) > LARGE_ROW // 2:  # the server may have respelt it
                 commands.add("ZREM", shard.prefix + keys.LARGE).append(key)
@@ -279,20 +299,21 @@ class Store(StoreLookups):
                 self.refuse_indexed_deadlines(key, new)
                 if new.deadline:
                     self.add_deadline(shard, key, new, commands)
-        for start in range(0, len(rows), _AT_ONCE):
-            commands.merge(self.steps(shard, rows[start : start + _AT_ONCE]))
+        for start in range(0, len(rows), _ROWS_PER_MERGE):
+            commands.merge(self.steps(shard, rows[start : start + _ROWS_PER_MERGE]))
 
     def copies_of(self, rows: Mapping[str, Doc]) -> list[tuple[str, str, bytes]]:
-        """The bucket, key and text of each copy of these rows."""
+        """Return the bucket, key and text of each copy that these rows should have."""
         return []
 
     def edited(self, doc: Doc, values: Data, without: str = "") -> Doc:
-        """A document with some top-level values replaced, made without its model."""
+        """Return a document with some top-level values replaced and the member `without` removed, using no model."""
         values = self.record.with_both_names(values)
         kept = {
             k: v for k, v in document.loads(doc.text).items() if k != without and k.rstrip(document.COPY) not in values
         }
-        return Doc(document.dumps(self._formed(kept | values)))
+        return Doc(document.dumps(self._in_stored_form(kept | values)))
 
-    def _formed(self, raw: Data) -> Data:
+    def _in_stored_form(self, raw: Data) -> Data:
+        """Return a document's members in the form in which this backend stores them."""
         return raw

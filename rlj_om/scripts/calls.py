@@ -1,4 +1,4 @@
-"""Running a script, and turning the status it stops with into an error."""
+"""Runs scripts, and turns the status that one stops with into an error."""
 
 import time
 from collections.abc import Iterable, Sequence
@@ -22,7 +22,10 @@ class Retryable(Exception):
 
 
 def run_script(server: Server, call: ScriptCall) -> Op[list[Any]]:
-    """The script's reply, if its status is `ok` or `stale`."""
+    """Run a script and return its reply, whose status is `ok` or `stale`. Raise an error for any other status.
+
+    The script is run again while RediSearch is not ready, and after the client has checked the eviction policy for it.
+    """
     deadline = 0.0
     if server.eviction.state and (call.checks_eviction or call.script is sources.RECORD):
         yield from check_eviction_policy(server, call.home)
@@ -47,7 +50,7 @@ def run_script(server: Server, call: ScriptCall) -> Op[list[Any]]:
 
 
 def check_eviction_policy(server: Server, home: str) -> Op[None]:
-    """Raises if the node that has `home` could evict any key. It is for a server whose scripts cannot tell."""
+    """Raise if the node that has `home` could evict any key. This serves a server whose scripts cannot tell."""
     try:
         yield from server.eviction.check(server.owner(home))
     except ServerError:
@@ -56,6 +59,7 @@ def check_eviction_policy(server: Server, home: str) -> Op[None]:
 
 
 def _error(server: Server, status: str, key: str, detail: str) -> Exception:
+    """Make the exception for the status, key and detail that a script has stopped with."""
     if status == "wrongtype":
         return SchemaError(
             f"The key {key} holds a {detail}, which is the wrong type for it, so something else wrote it. "
@@ -76,12 +80,12 @@ def _error(server: Server, status: str, key: str, detail: str) -> Exception:
 
 
 def flatten_commands(commands: Iterable[Sequence[Any]]) -> list[Any]:
-    """As lua/maintenance/commands.lua takes them."""
+    """Return the commands as one list, each after its length, as lua/maintenance/commands.lua takes them."""
     return [item for command in commands for item in (len(command), *command)]
 
 
 def run_commands(server: Server, prefix: str, commands: Iterable[Sequence[Any]], write: bool = False) -> Op[list[Any]]:
-    """The replies to commands, run at one instant where the keys that start with `prefix` live."""
+    """Run commands at one instant, where the keys that start with `prefix` live, and return their replies."""
     reply = yield from run_script(
         server, ScriptCall(sources.ALTER if write else sources.INSPECT, prefix, flatten_commands(commands))
     )
@@ -90,11 +94,12 @@ def run_commands(server: Server, prefix: str, commands: Iterable[Sequence[Any]],
 
 
 def record_server_time(server: Server, reply: Sequence[bytes]) -> int:
-    """The milliseconds in a reply to TIME, which also set our copy of the server's clock."""
-    server.set_clock(now := int(reply[0]) * 1000 + int(reply[1]) // 1000)
+    """Set our copy of the server's clock from a reply to TIME, and return that time in milliseconds."""
+    now = int(reply[0]) * 1000 + int(reply[1]) // 1000
+    server.set_clock(now)
     return now
 
 
 def read_server_time(server: Server, prefix: str) -> Op[int]:
-    """The server's time in milliseconds. It is asked each time, since a clock can be set."""
+    """Return the server's time in milliseconds. It is asked each time, since a clock can be set."""
     return record_server_time(server, *(yield from run_commands(server, prefix, [("TIME",)])))

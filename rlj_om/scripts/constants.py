@@ -12,11 +12,8 @@ TOTALS = ":totals"  # after the name of a rollup's sorted set
 LOGS, LOGGED = "rlj:logs", "rlj:logged"  # after the place of the change logs' budget
 OWN_DEADLINES = "rlj:deadlines"  # how many of the server's PEXPIREAT calls were ours
 JSON_TYPE, HASH_TYPE = "ReJSON-RL", "hash"  # of a row's key on search, as TYPE gives it
-HASH_WAS, HASH_VALUE, HASH_COPY = (
-    "_rlj_was_",
-    "_rlj=",
-    "_rlj~",
-)  # before a field's name; see backends/search/hash_rows.py
+# Before a field's name in a hash; see backends/search/hash_rows.py.
+HASH_WAS, HASH_VALUE, HASH_COPY = "_rlj_was_", "_rlj=", "_rlj~"
 
 WHOLE_TABLE = "rlj:*"  # in `turns`. No row has this key
 FIRST_PATIENT_TICKET = 9 * 10**15  # tickets from here on take no turn away from each other

@@ -1,4 +1,4 @@
-"""What the scripts that read take and give."""
+"""Defines the requests and replies of the scripts that read."""
 
 from typing import Any, NamedTuple
 
@@ -23,6 +23,8 @@ class PrefetchJoin(Struct, omit_defaults=True):
 
 
 class ReadProgram(Struct, omit_defaults=True):
+    """One way to start a query: a lookup, and the joins that follow from its rows."""
+
     shard: int
     parts: list[Part]
     most: int  # rows in the page
@@ -31,7 +33,7 @@ class ReadProgram(Struct, omit_defaults=True):
 
 
 class ReadRequest(Struct, omit_defaults=True):
-    """For read.lua. Of several programs, the one that names the smallest share of its table is run."""
+    """The request of read.lua. Of several programs, the one that names the smallest share of its table is run."""
 
     shards: list[ShardWire]  # after the first page, each with `since` and how many `changes` are known
     programs: list[ReadProgram]
@@ -41,6 +43,8 @@ class ReadRequest(Struct, omit_defaults=True):
 
 
 class ShardState(NamedTuple):
+    """What read.lua tells of one shard."""
+
     position: bytes  # of its change log
     reached: bytes  # the position to which `changes` bring the reader
     changes: bytes  # keys and old documents in turn, joined by NUL
@@ -52,6 +56,8 @@ class ShardState(NamedTuple):
 
 
 class Page(NamedTuple):
+    """The rows that read.lua found for a lookup or a join."""
+
     docs: list[bytes]  # joining them in Lua would cost more than all else that the script does
     rest: bytes | None  # the parts that are left, as JSON
     keys: bytes | None  # those that a join looked up, as JSON
@@ -59,12 +65,16 @@ class Page(NamedTuple):
 
 
 class SummaryReply(NamedTuple):
+    """The counts or totals that the indexes gave by themselves."""
+
     docs: list[bytes] | None  # a rollup's totals, or a row for each count
     counts: list[int] | None
     unsettled: bytes  # the rows that have changed since the instant, as they are now
 
 
 class ReadReply(NamedTuple):
+    """The reply of read.lua."""
+
     status: bytes
     chosen: int  # the program that was run, from 1
     clock: int  # the server's time, or 0 if no row will expire
@@ -75,13 +85,15 @@ class ReadReply(NamedTuple):
 
 
 class GetArguments(NamedTuple):
+    """The arguments of get.lua, which reads one row by its key."""
+
     wire: bytes  # a ShardWire as JSON
     key: str
     check_eviction: bytes  # not empty to have the eviction policy looked at
 
 
 class GetReply(NamedTuple):
-    """From get.lua."""
+    """The reply of get.lua."""
 
     status: bytes
     doc: bytes | None
@@ -89,6 +101,8 @@ class GetReply(NamedTuple):
 
 
 class CountRequest(Struct, omit_defaults=True):
+    """The request of count.lua, which counts rows through an index."""
+
     shards: list[ShardWire]
     counted: dict[str, Any]  # see count_rows in read/exact_counts.lua
     any: bool = False  # it only matters whether there is a row
@@ -96,6 +110,8 @@ class CountRequest(Struct, omit_defaults=True):
 
 
 class CountReply(NamedTuple):
+    """The reply of count.lua."""
+
     status: bytes
     total: int | None  # None if only reading the rows can tell
     due: list[int]  # the shards with expired rows to clear away, from 1
@@ -103,6 +119,8 @@ class CountReply(NamedTuple):
 
 
 class SurveyArguments(NamedTuple):
+    """The arguments of survey.lua, which looks at the rows' times to live."""
+
     wire: bytes  # a ShardWire as JSON
     by_key: str  # the name of its sorted set of keys
     step: int  # how many rows to look at
@@ -110,18 +128,24 @@ class SurveyArguments(NamedTuple):
 
 
 class SurveyReply(NamedTuple):
+    """The reply of survey.lua."""
+
     status: bytes
     survey: bytes | None  # to send with the next step, or with reads once it is whole. None if it has failed
     more: int | None
 
 
 class ChildrenLookup(Struct):
+    """A second lookup for lookup.lua, which it runs if the first finds a row."""
+
     shard: ShardWire
     parts: list[Part]
     most: int
 
 
 class LookupRequest(Struct, omit_defaults=True):
+    """The request of lookup.lua, which runs a lookup that fits in one page."""
+
     shard: ShardWire
     parts: list[Part]
     most: int
@@ -131,13 +155,15 @@ class LookupRequest(Struct, omit_defaults=True):
 
 
 class EqualArguments(NamedTuple):
-    """After them comes a command that names the rows and ends with its limit."""
+    """The arguments of equal.lua. After them comes a command that names the rows and ends with its limit."""
 
     wire: bytes  # a ShardWire as JSON
     check_eviction: bytes
 
 
 class LookupReply(NamedTuple):
+    """The reply of lookup.lua and equal.lua."""
+
     status: bytes
     docs: bytes | None  # None if they take more than one page
     skipped: int  # rows that sort before these, and were not read

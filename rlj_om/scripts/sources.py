@@ -1,4 +1,7 @@
-"""The Lua scripts, assembled from the files in the folder lua.
+"""Assembles the Lua scripts from the files in the folder lua.
+
+`--#include folder/name` puts in another file, unless that is in scope already. A script defines its functions anew at
+every call, so what few calls need is included inside the block that uses it. Comments are not sent to the server.
 
 The protocol's classes name the fields on both sides. A request travels as JSON or, where that would cost too much, as
 plain arguments: `--#arguments Name` makes each field a local, and `REST` the place in ARGV of what follows them.
@@ -24,13 +27,13 @@ _CONSTANTS = re.compile(r"^--#constants (.*)$", re.MULTILINE)
 
 
 def _literal(value: int | str | bytes) -> str:
-    """Lua's escapes are in decimal."""
+    """Spell a value as Lua source, whose escapes are in decimal."""
     text = repr(value.decode() if isinstance(value, bytes) else value)
     return re.sub(r"\\x(..)", lambda escape: f"\\{int(escape[1], 16):03}", text)
 
 
 def _with_constants(source: str) -> str:
-    """A name is replaced by its value, which then costs a script nothing. Only a table is made, once."""
+    """Replace each named constant with its value, which costs a script nothing. A tuple becomes a table."""
     tables = []
     for name in " ".join(_CONSTANTS.findall(source)).split():
         value = next(
@@ -44,6 +47,7 @@ def _with_constants(source: str) -> str:
 
 
 def _declaration(directive: str, name: str) -> str:
+    """Return the Lua that stands for `--#arguments name` or `--#record name`."""
     fields = (getattr(read_protocol, name, None) or getattr(write_protocol, name))._fields
     if directive == "arguments":
         return f"local REST, {', '.join(fields)} = {len(fields) + 1}, unpack(ARGV, 1, {len(fields)})"
@@ -53,13 +57,15 @@ def _declaration(directive: str, name: str) -> str:
 
 @cache
 def _pieces(name: str) -> list[str]:
-    """A file's text up to its first include, then for each include its indent, its name and the text after it."""
+    """Return a file's code up to its first include, then for each include its indent, its name and the code after it."""
     source = (resources.files("rlj_om.scripts") / "lua").joinpath(f"{name}.lua").read_text("utf-8")
     source = _COMMENT.sub("", source)
-    return _INCLUDE.split(_PROTOCOL.sub(lambda match: _declaration(*match.groups()), _with_constants(source)))
+    source = _PROTOCOL.sub(lambda match: _declaration(*match.groups()), _with_constants(source))
+    return _INCLUDE.split(source)
 
 
 def _assemble(name: str, seen: set[str]) -> str:
+    """Return a file's code with its includes put in. Files in `seen` are in scope already, and are left out."""
     if name in seen:
         return ""
     seen.add(name)

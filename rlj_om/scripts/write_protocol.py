@@ -1,4 +1,4 @@
-"""What the scripts that write take and give."""
+"""Defines the requests and replies of the scripts that write."""
 
 from typing import Any, NamedTuple
 
@@ -61,6 +61,8 @@ class TimeSlot(Struct):
 
 
 class WriteRequest(Struct, omit_defaults=True):
+    """The request of write.lua: what it is to confirm before it runs the commands."""
+
     parts: list[ShardPart]
     most_rows: int  # how many unknown rows a guard returns
     most_bytes: int  # of rows that the script may read, past which it stops as `large`
@@ -74,7 +76,10 @@ class WriteRequest(Struct, omit_defaults=True):
 
 
 class TransactionPart(Struct, omit_defaults=True):
-    """It has at most one of these, and gives one result. With none and no ticket, it gives the log's position."""
+    """One thing that transaction.lua is to do in a shard, which gives one result.
+
+    At most one of the optional fields is set. With none and no ticket, it gives the log's position.
+    """
 
     shard: Any
     lookup: list[Any] | None = None  # gives its live rows
@@ -85,6 +90,8 @@ class TransactionPart(Struct, omit_defaults=True):
 
 
 class TransactionRequest(Struct, omit_defaults=True):
+    """The request of transaction.lua."""
+
     parts: list[TransactionPart]
     most_bytes: int | None = None  # of a lookup's rows, roughly
     turn: Ticket | None = None  # unless it renews or books, what it has reserved in each shard is released first
@@ -92,7 +99,7 @@ class TransactionRequest(Struct, omit_defaults=True):
 
 
 class ShardFinding(Struct):
-    """What the script has to say of a shard. All but `due` stop a write."""
+    """What write.lua has found in a shard. Anything but `due` stops the write."""
 
     wrong: list[bytes] = []  # keys and their true texts, in turn
     unknown: list[bytes] = []  # rows that guards found
@@ -104,7 +111,7 @@ class ShardFinding(Struct):
 
 
 class Outcome(NamedTuple):
-    """From write.lua and transaction.lua."""
+    """The reply of write.lua and transaction.lua."""
 
     status: bytes
     clock: int  # the server's time
@@ -112,7 +119,7 @@ class Outcome(NamedTuple):
 
 
 class RowArguments(NamedTuple):
-    """For row.lua. After them come expectations, each after its length, and a 0; then commands, likewise."""
+    """The arguments of row.lua. After them come expectations, each after its length, and a 0; then the commands."""
 
     prefix: bytes  # the shard's
     version: bytes  # of the table's record
@@ -131,6 +138,8 @@ class RowArguments(NamedTuple):
 
 
 class RowOutcome(NamedTuple):
+    """The reply of row.lua."""
+
     status: bytes  # `ok`, or `stale` if it has changed nothing
     clock: int | None
     due: int | None = None  # now and then, how many of the shard's rows have expired
@@ -141,6 +150,8 @@ class RowOutcome(NamedTuple):
 
 
 class RecordArguments(NamedTuple):
+    """The arguments of record.lua, which stores a table's record."""
+
     prefix: str
     version: int
     layout: int
@@ -149,13 +160,15 @@ class RecordArguments(NamedTuple):
 
 
 class DoneReply(NamedTuple):
-    """From record.lua and log/trim.lua."""
+    """The reply of record.lua and log/trim.lua."""
 
     status: bytes
     done: int | None
 
 
 class SequenceArguments(NamedTuple):
+    """The arguments of sequence.lua, which gives out automatic keys."""
+
     prefix: str
     version: int  # of the table's record
     floor: int  # the sequence is first raised to this
@@ -163,11 +176,15 @@ class SequenceArguments(NamedTuple):
 
 
 class SequenceReply(NamedTuple):
+    """The reply of sequence.lua."""
+
     status: bytes
     last: bytes  # of the numbers given out
 
 
 class RoomArguments(NamedTuple):
+    """The arguments of log/trim.lua, which empties the change logs of a full server."""
+
     budget: str  # a LogBudget as JSON
 
 

@@ -1,4 +1,4 @@
-"""A HashModel on `search`: rows are hashes under redis-om's keys, which lua/search/hashes.lua reads as JSON documents.
+"""Stores a HashModel on `search`, as hashes under redis-om's keys. lua/search/hashes.lua reads them as JSON.
 
 A hash holds only text, and redis-om changes it in place, leaving our members beside its own. So those are:
 
@@ -39,34 +39,38 @@ _FORMS = {
     **dict.fromkeys(("time", "ip", "geo"), _NONEMPTY),  # older releases of redis-om stored None as empty text
     "bool": _BOOLEAN,
 }
-_undecoded = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_decode_top_level = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def _form(field: StoredField) -> str:
+    """Return the letter that tells the script how to read a field's text."""
     return _TEXT if field.custom else _FORMS.get(field.type, _TEXT)
 
 
 def _indexed_fields(record: TableRecord) -> list[str]:
+    """Return the names of the fields that indexes are made from, except the primary key."""
     read = members_read([path for index in record.indexes for path in index.paths])
     return sorted(read.difference(record.shape.key.steps))
 
 
 def _watched_by(name: str) -> list[str]:
+    """Return the fields whose changes a RediSearch index's FILTER notices, from the index's name."""
     return [field for field in name.rpartition(_WATCHING)[2].split(",") if field]
 
 
-def _unchanged(field: str) -> str:
+def _unchanged_filter(field: str) -> str:
+    """Return the FILTER expression that holds while a field is as this library wrote it."""
     now, was = f"@{field}", f"@{HASH_WAS}{field}"
     return f"((exists({now}) && exists({was}) && ({now} == {was})) || (!exists({now}) && !exists({was})))"
 
 
 def companion_indexes(name: str) -> list[str]:
-    """The RediSearch indexes that are made and dropped with this one."""
+    """Return the names of the RediSearch indexes that are made and dropped with this one."""
     return [name + _ALL] if _WATCHING in name else []
 
 
-def _text(form: str, value: Any) -> tuple[str | None, bool]:
-    """A JSON value as redis-om puts it in a hash, and whether the script makes the same value of that."""
+def _hash_text(form: str, value: Any) -> tuple[str | None, bool]:
+    """Return a JSON value's text as redis-om puts it in a hash, and whether the script reads that as the same value."""
     if value.__class__ is str:
         return value, form == _TEXT or (form == _NONEMPTY and value != "")
     if value.__class__ is bool:
@@ -77,23 +81,37 @@ def _text(form: str, value: Any) -> tuple[str | None, bool]:
 
 
 def _changed_fields(old: Doc, new: Doc) -> set[str]:
-    before, after = _undecoded(old.text), _undecoded(new.text)
+    """Return the names of the fields in which two documents differ."""
+    before, after = _decode_top_level(old.text), _decode_top_level(new.text)
     differing = [name for name, value in after.items() if before.pop(name, None) != value]
     return set(map(document.field_of, (*differing, *before)))
 
 
 class HashStore(SearchStore):
+    """A table whose rows are Redis hashes, which other libraries may read and write too."""
+
     row_type = HASH_TYPE
     supports_blind_writes = False  # the members to remove follow from the old row
 
     def __init__(self, record: TableRecord, server: Server) -> None:
         super().__init__(record, server)
-        self._forms = {n: _form(f) for f in record.fields for n in (f.names[0], *(f.was[-1:] if f.moving else ()))}
-        self._changing = {n for f in record.fields if f.becoming for n in (f.names[0], *f.was[-1:])}
+        self._forms: dict[str, str] = {}  # how the script reads each member's text
+        self._changing_type: set[str] = set()
+        for field in record.fields:
+            former_name = field.was[-1:]
+            self._forms[field.names[0]] = _form(field)
+            if field.moving:
+                self._forms |= dict.fromkeys(former_name, _form(field))
+            if field.becoming:
+                self._changing_type |= {field.names[0], *former_name}
         watched = _watched_by(record.search) if record.search else []
-        self._shadowed = {*watched, *_indexed_fields(record)}  # also for the FILTER that a migration is building
+        self._fields_with_copy = {
+            *watched,
+            *_indexed_fields(record),
+        }  # also for the FILTER that a migration is building
         layout = {"names": list(self._forms), "forms": "".join(self._forms.values()), "watched": watched}
-        self._settled = self._shadowed == set(watched) and not self._changing
+        # While a migration changes the members that a row needs, every write stores them all.
+        self._can_write_changes_only = self._fields_with_copy == set(watched) and not self._changing_type
         self.shards[0].wire |= {
             "hash_layout": msgspec.Raw(msgspec.json.encode(layout)),
             "all_rows_index": self.all_rows_index,
@@ -105,6 +123,7 @@ class HashStore(SearchStore):
 
     @classmethod
     def index_name(cls, record: TableRecord) -> str:
+        """Return the name of the index of other libraries' rows, which lists the fields that it watches."""
         return super().index_name(record) + _WATCHING + ",".join(_indexed_fields(record))
 
     @classmethod
@@ -112,19 +131,25 @@ class HashStore(SearchStore):
         return None
 
     def create_index_commands(self, name: str) -> list[list[str]]:
-        ours = " && ".join([f"exists(@{document.OURS})", *map(_unchanged, _watched_by(name))])
+        """Return the FT.CREATE commands for the index of all rows, and for that of other libraries' rows."""
+        ours = " && ".join([f"exists(@{document.OURS})", *map(_unchanged_filter, _watched_by(name))])
         # No hash has this member, so `ismissing(@ours)` gives all that the FILTER lets in.
         schema = ["SCHEMA", "_rlj_never", "AS", "ours", "TAG", "INDEXMISSING"]
         # With PARTIAL_INDEXED_DOCS 1, RediSearch overlooks an HSET that names no field of the schema.
         noticed = dict.fromkeys([document.OURS, *_watched_by(name), *self._forms])
         for field in [field for field in noticed if field != "ours"][:_MOST_FIELDS]:
             schema += [field, "TAG", "NOINDEX"]
-        return [[*self._creation(name + _ALL, "HASH"), *schema], [*self._creation(name, "HASH", f"!({ours})"), *schema]]
+        return [
+            [*self._create_command_start(name + _ALL, "HASH"), *schema],
+            [*self._create_command_start(name, "HASH", f"!({ours})"), *schema],
+        ]
 
     def equality_command_builder(self, path: Path) -> EqualityCommandBuilder | None:
+        """Return the function that names a value's rows through a sorted set, as RediSearch indexes no field here."""
         return Store.equality_command_builder(self, path)
 
-    def _members(self, raw: Data) -> dict[str, Any]:
+    def _hash_members(self, raw: Data) -> dict[str, Any]:
+        """Return the members of the hash for a document's members, as the module's docstring lists them."""
         members: dict[str, Any] = {document.OURS: ""}
         for name, value in raw.items():
             field = name.rstrip(document.COPY)
@@ -135,24 +160,29 @@ class HashStore(SearchStore):
                 if field in members:
                     members[HASH_WAS + field] = members[field]
             elif name != document.OURS and not name.startswith(document.FIELD_EXPIRES):
-                text, enough = _text(self._forms.get(name, _TEXT), value)
-                enough = enough and name not in self._changing  # it must read the same under its next type
-                if not enough:
+                text, text_is_enough = _hash_text(self._forms.get(name, _TEXT), value)
+                text_is_enough = (
+                    text_is_enough and name not in self._changing_type
+                )  # it must read the same under its next type
+                if not text_is_enough:
                     members[HASH_VALUE + name] = document.dumps(value)
                 if text is not None:
                     members[name] = text
-                    if not enough or name in self._shadowed or HASH_COPY + name in members:
+                    if not text_is_enough or name in self._fields_with_copy or HASH_COPY + name in members:
                         members[HASH_WAS + name] = text
         return members
 
-    def _putting(self, name: str, key: str, old: Doc | None, new: Doc) -> Steps:
+    def _store_row_steps(self, name: str, key: str, old: Doc | None, new: Doc) -> Steps:
+        """Return the commands that store one row at the Redis key `name`, and remove the members that it has lost."""
         raw, fields = document.loads(new.text), set[str]()
-        if old and self._settled and self.is_indexed(old) and not new.persist:
+        if (
+            old and self._can_write_changes_only and self.is_indexed(old) and not new.persist
+        ):  # only what has changed is written
             fields = _changed_fields(old, new)
             raw = {member: value for member, value in raw.items() if member.rstrip(document.COPY) in fields}
         elif old:
             fields = {*self._forms, *old.data, document.EXPIRES}
-        members = self._members(raw)
+        members = self._hash_members(raw)
         possible = (start + field for field in fields for start in ("", HASH_WAS, HASH_VALUE, HASH_COPY))
         steps = steps_of(("HDEL", name), [member for member in possible if member not in members])
         steps += steps_of(("HSET", name), list(chain.from_iterable(members.items())))
@@ -162,11 +192,13 @@ class HashStore(SearchStore):
         return steps
 
     def unmark_foreign_rows(self, shard: Shard, rows: Mapping[str, Doc], commands: Commands) -> None:
+        """Add commands that remove our mark from the rows that another library has changed."""
         for key, doc in rows.items():
             if not self.is_indexed(doc):  # its other writer could change it back to what was written here
                 commands.add("HDEL", self.location(shard, key)).append(document.OURS)
 
     def write(self, shard: Shard, changes: list[Change], commands: Commands) -> None:
+        """Add all the commands for these changes, and remove the entries of rows that another library had changed."""
         for key, old, _ in changes:
             if old and not self.is_indexed(old):  # if it was ours once, it has kept its entries
                 for name, member in self.sets.entries(key, old):

@@ -14,6 +14,8 @@ _KINDS = ("int", "float", "decimal", "bool", "text", "date", "datetime")
 
 
 class _Field(Struct, omit_defaults=True):
+    """One field of an index, as the script takes it."""
+
     steps: tuple[str, ...]
     kind: str
     fold: bool | str = False
@@ -21,6 +23,8 @@ class _Field(Struct, omit_defaults=True):
 
 
 class _Index(Struct, omit_defaults=True):
+    """One index, as the script takes it."""
+
     name: str  # of its sorted set, or how those of its buckets start
     remove: str  # the command that removes an entry
     fields: list[_Field]
@@ -30,23 +34,34 @@ class _Index(Struct, omit_defaults=True):
 
 
 class _Recipe(Struct, omit_defaults=True):
+    """All that the script needs in order to find a row's entries."""
+
     indexes: list[_Index | None]
     expiry: str = ""  # the sorted set of deadlines, for a write that ends or replaces the row's
 
 
 def recipe(store: Store, deadline: bool) -> bytes:
-    """Empty if the entries of some index can be worked out only here. Without `deadline`, the row may have none."""
+    """Return the description of a table's indexes as JSON, or b"" if the script could not work out some entry.
+
+    Without `deadline`, the script declines a row that has a time to live.
+    """
     kept = [index for index in store.record.indexes if store.index_keys(index) or store.copy_prefix(index)]
-    described = [_described(store, index) for index in kept]
-    known = all(i and all(f.kind in _KINDS and EACH not in f.steps for f in i.fields) for i in described)
-    if not known:
+    described = [_describe_index(store, index) for index in kept]
+    if not all(map(_lua_can_make_tokens, described)):
         return b""
     return msgspec.json.encode(_Recipe(described, store.expiry if deadline else ""))
 
 
-def _described(store: Store, index: Index) -> _Index | None:
+def _lua_can_make_tokens(index: _Index | None) -> bool:
+    """Tell whether the script knows how to spell every field of an index."""
+    return index is not None and all(field.kind in _KINDS and EACH not in field.steps for field in index.fields)
+
+
+def _describe_index(store: Store, index: Index) -> _Index | None:
+    """Describe one index for the script, or return None if its form is beyond the script."""
     name, fields = store.set_name(index), [_Field(path.steps, path.kind, path.fold) for path in index.paths]
-    if copies := store.copy_prefix(index):
+    copies = store.copy_prefix(index)
+    if copies:
         return _Index(copies, "HDEL", fields, "bucket")
     if index.form == "rollup":
         return _Index(name, "UNTALLY", fields, "rollup", len(rollup_paths(index)[0]))

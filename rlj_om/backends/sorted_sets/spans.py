@@ -1,4 +1,4 @@
-"""Runs of members in an index that sorts rows by one field or several.
+"""Turns conditions into spans: runs of members in an index that sorts rows by one field or several.
 
 A span is exact: it holds the entries of the rows that meet its tests, and no others.
 """
@@ -18,6 +18,8 @@ _AFTER_ALL = "\x7f"  # no token begins with it
 
 
 class Span(NamedTuple):
+    """A run of members in a sorted set."""
+
     low: str  # included
     high: str  # left out
 
@@ -27,7 +29,7 @@ Spans = list[str]  # the two ends of each in turn, as the scripts take them
 
 
 class SortedField:
-    """One field of an index. A `head` is what the tokens of the fields before it come to."""
+    """One field of an index. A `head` is the joined tokens of the fields that come before it."""
 
     def __init__(self, index: Index, position: int) -> None:
         self.path: Path = index.paths[position]
@@ -36,42 +38,49 @@ class SortedField:
         self.descending = compound and entries.directions(index)[position]
         # In an order index, the separator sorts after a text that goes on with NUL or \1.
         self.ordered = self.kind is not kinds.GEO and (compound or last or self.kind is not kinds.TEXT)
-        self._unended = entries.prefix_tokenizer(self.path, self.descending) if compound else tokenizer(self.path)
+        self._prefix_token = entries.prefix_tokenizer(self.path, self.descending) if compound else tokenizer(self.path)
         token, null = (
-            entries.compound_tokenizer(self.path, self.descending) if compound else (self._unended, kinds.NULL_TOKEN)
+            entries.compound_tokenizer(self.path, self.descending)
+            if compound
+            else (self._prefix_token, kinds.NULL_TOKEN)
         )
         self.token: Callable[[Any], str] = lambda value: null if value is None else token(value)
         self.end, self._past = ("\0", "\1") if last else (SEPARATOR, prefix_upper_bound(SEPARATOR))
 
     def equal(self, head: str, value: Any) -> Span:
-        """None stands for NULL."""
-        held = None if value is None else kinds.nearest(self.kind, value)
-        token = head + self.token(held)
-        return Span(token + self.end, token + self._past) if held == value else EMPTY
+        """Return the span of the rows with this value. None stands for NULL."""
+        nearest = None if value is None else kinds.nearest(self.kind, value)
+        token = head + self.token(nearest)
+        return Span(token + self.end, token + self._past) if nearest == value else EMPTY
 
     def compared(self, head: str, operator: str, value: Any) -> Span:
-        """The rows whose value is <, <=, > or >= this one. With `>` and None, all that are not NULL."""
-        held = None if value is None else kinds.nearest(self.kind, value)
+        """Return the span of the rows whose value is <, <=, > or >= this one. `>` None gives all but the NULLs."""
+        nearest = None if value is None else kinds.nearest(self.kind, value)
         above = operator[0] == ">"
-        included = operator[-1] == "=" if held == value else (held > value) == above
-        token = head + self.token(held)
+        # If the field cannot hold the value, the nearest that it can hold lies on one side of it.
+        nearest_is_on_wanted_side = nearest != value and (nearest > value) == above
+        included = operator[-1] == "=" if nearest == value else nearest_is_on_wanted_side
+        token = head + self.token(nearest)
         if above != self.descending:
             span = Span(token + (self.end if included else self._past), head + _AFTER_ALL)
         else:
             span = Span(head, token + (self._past if included else self.end))
+        # NULL sorts below every value, but meets no comparison.
         return span if above else overlap(span, self.compared(head, ">", None))
 
     def up_to(self, head: str, value: Any) -> Span:
-        """As `<=`, with the NULLs, which sort below every value."""
+        """Return the span of the rows whose value is at most this one, or is NULL."""
         span = self.compared(head, "<=", value)
         return Span(span.low, head + _AFTER_ALL) if self.descending else Span(head, span.high)
 
     def starting(self, head: str, prefix: str) -> Span:
-        start = head + self._unended(prefix)
+        """Return the span of the rows whose text starts with `prefix`."""
+        start = head + self._prefix_token(prefix)
         return Span(start, prefix_upper_bound(start))
 
 
 def overlap(a: Span, b: Span) -> Span:
+    """Return the part that two spans have in common."""
     return Span(max(a.low, b.low), min(a.high, b.high))
 
 
@@ -85,42 +94,49 @@ class SortedIndex:
         self.fields = [SortedField(index, position) for position in range(len(index.paths))]
 
     def _token(self, first: int, values: Sequence[Any]) -> str:
+        """Join the tokens for these values of the fields from position `first` on."""
         fields = zip(self.fields[first:], values, strict=False)
         return "".join([field.token(value) + field.end for field, value in fields])
 
     def starting_at(self, span: Spans, fixed: int, values: Sequence[Any], reverse: bool) -> Spans:
-        """The part of a span from the rows with these values of the fields that follow `fixed`."""
+        """Narrow a span to begin at the rows with these values, in the fields after the first `fixed`."""
         head = "".join([token + SEPARATOR for token in span[0].split(SEPARATOR)[:fixed]])
         token = head + self._token(fixed, values)
         return list(overlap(Span(*span), Span("", prefix_upper_bound(token)) if reverse else Span(token, _AFTER_ALL)))
 
     def passed(self, fixed: int, values: Sequence[Any], rest: list[Part]) -> bool:
-        """Whether all that is left of `in_order` comes after these values of the fields that follow `fixed`."""
+        """Tell whether an ordered read has gone beyond these values, in the fields after the first `fixed`.
+
+        `rest` is what a script has left of the lookup that `in_order` gave.
+        """
         part = rest[0]
         if not part.get("fixed"):
             return False
         reached: str = part["start"][1:].split(SEPARATOR, fixed)[-1]
         token = self._token(fixed, values)
-        return not reached.startswith(token) and (reached < token) == bool(part.get("reverse"))
+        if reached.startswith(token):  # rows with those very values are left
+            return False
+        return (reached < token) == bool(part.get("reverse"))
 
     def tie_depth(self, fields: int) -> int:
-        """A number of leading fields, as the scripts take it."""
+        """Return a number of leading fields as the scripts take it, where 0 means all of them."""
         return fields % len(self.fields)
 
     def rows(self, spans: Spans) -> list[Part]:
+        """Return the lookup of the rows in these spans, in any order."""
         if len(spans) == 2:
             return self.in_order(spans, reverse=False)
         return self.store.in_spans(self.index, spans)
 
     def in_order(self, spans: Spans, reverse: bool) -> list[Part]:
-        """The rows of one span, or of none."""
+        """Return the lookup that reads one span, or none, in order."""
         low, high = spans or EMPTY
         start, stop = (f"({high}", f"[{low}") if reverse else (f"[{low}", f"({high}")
         part = {"op": "range", "index": self.name, "start": start, "stop": stop, "reverse": reverse}
         return [*self.store.foreign_rows(), part]
 
     def window(self, order: "IndexOrder") -> Callable[[Spans, int, int], list[Part]]:
-        """From spans, how many rows of each to skip and how many to take, to the lookup of those rows."""
+        """Return a function that makes the lookup for `take` rows of each span, after the first `skip`."""
         part: Part = {"op": "window", "index": self.name, "reverse": order.reverse, "mirror": order.mirror}
         if not order.total:
             part["depth"] = self.tie_depth(order.depth)
@@ -144,5 +160,6 @@ class IndexOrder(NamedTuple):
 
 
 def sorted_indexes(store: Store) -> list[SortedIndex]:
+    """Return a store's complete sorted indexes, except those on lists, where a row has several entries."""
     found = store.indexes("order", "compound")
     return [SortedIndex(store, index) for index in found if not any(path.many for path in index.paths)]

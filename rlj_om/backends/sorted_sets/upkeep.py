@@ -4,14 +4,17 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain, repeat
 from typing import Any
 
-from rlj_om.backends.commands import FOUR, THREE, Commands, Move, Steps
+from rlj_om.backends.commands import FOUR_WORDS, THREE_WORDS, Commands, RowChange, Steps
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.entries import members, members_of, tokens_of
 from rlj_om.schema.records.record import Index, members_read, read_or_none, tokenizer, value_reader
 
 
 class SortedSets:
-    """A member is a token, NUL and a row's key. A `prefix` is how the keys of a shard start."""
+    """Makes the commands that keep a table's sorted sets current.
+
+    A member is a token (a value, spelt so that it sorts), NUL and a row's key. A `prefix` is how a shard's keys start.
+    """
 
     def __init__(self, names: Mapping[Index, str], proven: Collection[Index]) -> None:
         self._sets = [(index, name, tokens_of(index)) for index, name in names.items()]
@@ -20,72 +23,83 @@ class SortedSets:
         self._by_shard: dict[str, list[Any]] = {}
 
     def entries(self, key: str, doc: Doc) -> list[tuple[str, str]]:
-        """The sorted sets that a row belongs in, and its members in them."""
+        """Return each sorted set that a row belongs in, with its member there."""
         return [(name, member) for _, name, tokens in self._sets for member in members(tokens, key, doc.data)]
 
     def members(self, rows: Mapping[str, Doc], sets: Collection[str]) -> Iterator[tuple[str, list[str]]]:
-        """As `entries`, for many rows: each of these sorted sets, and their members in it."""
+        """Yield each of these sorted sets, with the members that the rows have in it."""
         row_keys, values = list(rows), [doc.data for doc in rows.values()]
         return ((name, members_of(index, row_keys, values)) for index, name, _ in self._sets if name in sets)
 
     def add(self, prefix: str, commands: Commands, name: str, member: str) -> None:
+        """Add the command that puts one member into a sorted set."""
         self.add_all(prefix, commands, name, [member])
 
     def _commands(self, prefix: str, name: str) -> tuple[tuple[str, str], tuple[str, str]]:
-        """The heads of those that add to a sorted set, and that remove from it."""
+        """Return the name and key of the command that adds to a sorted set, and of the one that removes from it."""
         add, remove = ("TALLY", "UNTALLY") if name in self._rollups else ("ZADD", "ZREM")
         return (add, prefix + name), (remove, prefix + name)
 
     def add_all(self, prefix: str, commands: Commands, name: str, members: Sequence[str]) -> None:
-        """Puts members into a sorted set, and the new ones into a rollup's totals. Doing it twice is harmless."""
+        """Add commands that put members into a sorted set, and new ones into a rollup's totals. They may run twice."""
         words = commands.add(*self._commands(prefix, name)[0])
         words += members if name in self._rollups else chain.from_iterable(zip(repeat(b"0"), members))
 
     def take_added(self, prefix: str, commands: Commands) -> Iterator[tuple[str, list[Any]]]:
-        """Undoes `add_all`: each sorted set, and the members that the commands would have put into it."""
+        """Take back what `add_all` added, and yield each sorted set with the members that it would have got."""
         for _, name, _ in self._sets:
-            if words := commands.merged.pop(self._commands(prefix, name)[0], None):
+            words = commands.merged.pop(self._commands(prefix, name)[0], None)
+            if words:
                 yield name, words if name in self._rollups else words[1::2]
 
     def remove(self, prefix: str, commands: Commands, name: str, member: str) -> None:
+        """Add the command that removes one member from a sorted set."""
         commands.add(*self._commands(prefix, name)[1]).append(member)
 
-    def _in_shard(self, prefix: str) -> list[Any]:
-        """For each set: the members that its tokens are made from, those tokens, its commands, and whether it is plain.
+    def _describe_sets(self, prefix: str) -> list[Any]:
+        """Work out and keep what `move` needs to know of each sorted set in one shard.
 
-        An interval's entry is always made anew, since clearing its span removes it.
+        That is the members that its tokens come from, its tokenizer, its commands, and whether they take scores.
+        An interval names no members, so that its entry is always made anew: clearing its span removes the old one.
         """
-        described = self._by_shard[prefix] = [
-            (i.form != "interval" and members_read(i.paths), tokens, *self._commands(prefix, n), n not in self._rollups)
-            for i, n, tokens in self._sets
-        ]
+        described = []
+        for index, name, tokens in self._sets:
+            source_members = index.form != "interval" and members_read(index.paths)
+            add, remove = self._commands(prefix, name)
+            described.append((source_members, tokens, add, remove, name not in self._rollups))
+        self._by_shard[prefix] = described
         return described
 
-    def move(self, prefix: str, rows: Sequence[Move], steps: Steps) -> Steps:
-        """`steps`, with the commands that move these rows' entries."""
-        sets = self._by_shard.get(prefix) or self._in_shard(prefix)
+    def move(self, prefix: str, rows: Sequence[RowChange], steps: Steps) -> Steps:
+        """Return `steps`, extended with the commands that remove these rows' old entries and add their new ones."""
+        sets = self._by_shard.get(prefix) or self._describe_sets(prefix)
         if self._proven:
             self._clear_spans(prefix, rows, steps)
         for key, old, new, changed in rows:
             data, ending = new.data if new else {}, "\0" + key
             for sources, tokens, add, remove, scored in sets:
-                if changed is None or not old:
+                if changed is None or not old:  # it has no entries yet
                     after = tokens(data) if new else ()
-                elif new and sources and changed.isdisjoint(sources):
+                elif new and sources and changed.isdisjoint(sources):  # no field of this index has changed
                     continue
                 else:
                     before, after = read_or_none(tokens, old.data), tokens(data) if new else ()
                     if sources and before == after:
                         continue
                     for token in before or ():
-                        steps += (THREE, remove, (token + ending,))
+                        steps += (THREE_WORDS, remove, (token + ending,))
                 for token in after:
-                    steps += (FOUR, add, (b"0", token + ending)) if scored else (THREE, add, (token + ending,))
+                    steps += (
+                        (FOUR_WORDS, add, (b"0", token + ending)) if scored else (THREE_WORDS, add, (token + ending,))
+                    )
         return steps
 
-    def _clear_spans(self, prefix: str, rows: Sequence[Move], steps: Steps) -> None:
-        """An entry that a vanished row left inside an interval would hide it from `Store.intervals_containing`."""
+    def _clear_spans(self, prefix: str, rows: Sequence[RowChange], steps: Steps) -> None:
+        """Add commands that clear each new interval's span, where a vanished row's entry would hide it."""
         for index, name, tokens in self._proven:
-            for data in (new.data for _, _, new, _ in rows if new and tokens(new.data)):
+            for _, _, new, _ in rows:
+                if not new or not tokens(new.data):
+                    continue
+                data = new.data
                 start, end = (tokenizer(path)(value_reader(path)(data)) for path in index.paths)
-                steps += (FOUR, ("ZREMRANGEBYLEX", prefix + name, f"[{start}"), (f"({end}\1",))
+                steps += (FOUR_WORDS, ("ZREMRANGEBYLEX", prefix + name, f"[{start}"), (f"({end}\1",))

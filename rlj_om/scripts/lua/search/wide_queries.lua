@@ -1,6 +1,6 @@
 -- Finds the rows of a RediSearch query that matches too many to list in one script. The ops `sift` and `scan` go
 -- through the names of rows, in a way that the next script can take up, and ask RediSearch which of them match.
--- SearchStore.resume_parts chooses between them.
+-- SearchLookups.resume_parts chooses between them.
 --
 -- Expects in scope, or includes:
 --   search/search.lua: part_from_search

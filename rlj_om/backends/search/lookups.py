@@ -1,0 +1,237 @@
+"""Finds rows on `search`, through RediSearch where that is exact.
+
+RediSearch serves equality and numeric ranges, on the real fields, so it sees what any writer stores.
+What it cannot do exactly (order, prefixes, words, places, intervals) uses our sorted sets, together
+with a query for the "foreign" rows: those that other libraries wrote, which are not in the sets.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+from rlj_om.backends.commands import chunks
+from rlj_om.backends.lookups import Counted, Interval, Part
+from rlj_om.backends.search.fields import is_tag, search_fields_of
+from rlj_om.backends.store import EqualityCommandBuilder, Shard, Store
+from rlj_om.schema.evolution.fit import misses_older_rows, with_sparse
+from rlj_om.schema.records import document
+from rlj_om.schema.records.record import (
+    Index,
+    Path,
+    Rule,
+    TableRecord,
+    stored_index_name,
+    tokenizer,
+)
+from rlj_om.schema.values import kinds
+from rlj_om.scripts.constants import FOREIGN_QUERY, SEARCH_OPTIONS
+from rlj_om.wire.server import Server
+
+FOREIGN_ROWS: Part = {"op": "query", "query": FOREIGN_QUERY}
+_LARGEST = 1e308
+_RANGES_IN_A_QUERY = 40
+
+
+def _is_exact_integer(value: Any) -> bool:
+    """Tell whether a value is a whole number that RediSearch, whose numbers are doubles, tells from its neighbours."""
+    return isinstance(value, int) and abs(value) < 2**53
+
+
+def _bool_tag(value: Any) -> str:
+    return "true" if value else "false"
+
+
+def _number_query(name: str, value: int) -> str:
+    """Return the query for one value of a numeric field."""
+    return f"@{name}:[{value} {value}]"
+
+
+def _widened_bound(path: Path, value: Any, direction: int) -> str:
+    """Return a bound a little above (`direction` 1) or below (-1) a value, as RedisJSON may change its last digit."""
+    score = kinds.KINDS[path.kind].score
+    assert score
+    number = direction * float("inf") if value is None else score(value)
+    if abs(number) >= _LARGEST:
+        is_unbounded = number * direction > 0
+        return f"{direction * float('inf'):+}" if is_unbounded else repr(-direction * _LARGEST * 0.99)
+    bound = number + direction * abs(number) * 2e-15
+    return repr(bound if abs(bound) > 1e-300 else direction * 1e-300)
+
+
+class SearchLookups(Store):
+    """The half of a store on `search` that makes lookups."""
+
+    def __init__(self, record: TableRecord, server: Server) -> None:
+        super().__init__(record, server)
+        # Another writer's row may lack any field, and these indexes do not know what it then reads as.
+        lacking = with_sparse(record.fields, record.fields)
+        self._may_be_missing = {
+            index.paths[0] for index in search_fields_of(record.indexes) if misses_older_rows(index, lacking)
+        }
+
+    def everything(self) -> list[Part]:
+        """Return the lookup of all rows. The script uses the sorted set of keys if that lists them all."""
+        if not self.index("order", self.key_path):
+            return [{"op": "query", "query": "*"}]
+        return [{"op": "everything", "by_key": self.in_key_order()[-1]}]
+
+    def foreign_rows(self) -> list[Part]:
+        """Return the lookup of the rows that other libraries wrote."""
+        return [FOREIGN_ROWS]
+
+    def has_foreign_rows(self, page: bytes, count: int) -> bool:
+        """Tell whether any of a page's `count` documents lacks our mark."""
+        return page.count(document.OURS_MARK) != count
+
+    def equal_index(self, path: Path) -> Index | None:
+        """Return the index that finds rows by the value of this field, preferring RediSearch."""
+        return self.index("search", path) or self.index("order", path)
+
+    def range_index(self, path: Path) -> Index | None:
+        """Return the index that finds rows by a range of this field. RediSearch serves only numbers."""
+        return self.index("order", path) if is_tag(path) else self.equal_index(path)
+
+    def prefetch_part(self, path: Path) -> Part | None:
+        """Return the part with which the read script joins on this field, through RediSearch if no row lacks it."""
+        index = self.index("search", path)
+        if index and not (path.defaults or path in self._may_be_missing):
+            return {"op": "match", "field": stored_index_name(index)}
+        return super().prefetch_part(path)
+
+    def has_fast_batch_lookup(self, path: Path) -> bool:
+        """Tell whether the field leads a composite key, whose sorted set has each value's rows side by side."""
+        leads = self.key_kind.parts and path.steps == self.key_path.steps[:1]
+        return bool(leads and self.index("order", self.key_path))
+
+    def equal(self, path: Path, values: Collection[Any], one: bool = False) -> list[Part]:
+        """Return the lookup of the rows with any of these values. With `one`, a single row for each will do."""
+        index = self.index("search", path)
+        if not index:
+            return super().equal(path, values)  # not `one`: an entry may have outlived its row
+        if len(values) > 1 and not one and self.has_fast_batch_lookup(path):
+            starts = [kinds.joined_tokens([token, ""]) for token in map(tokenizer(path), values)]
+            return self.in_spans(
+                self._order_index(self.key_path), [start + end for start in starts for end in ("", "\x7f")]
+            )
+        inexact = []
+        if path.kind == "bool":
+            keys = list(map(_bool_tag, values))
+        elif is_tag(path):
+            keys = [value.partition("\0")[0] for value in values]  # the index cuts a tag at NUL
+        else:
+            exact = path.kind == "int"
+            keys = [str(value) for value in sorted(values) if exact and _is_exact_integer(value)]
+            inexact = [(value, value) for value in values if not (exact and _is_exact_integer(value))]
+        part = {"op": "match", "field": stored_index_name(index), "text": is_tag(path), "one": one}
+        return [{**part, "keys": chunk} for chunk in chunks(keys)] + self._numeric_queries(index, inexact)
+
+    def equality_command_builder(self, path: Path) -> EqualityCommandBuilder | None:
+        """Return a function that makes the FT.SEARCH for one value of a unique field, or None for other fields."""
+        index = self.index("search", path)
+        if not index or path.defaults or path in self._may_be_missing or Rule("unique", (path,)) not in self._proven:
+            return None
+        search, name = ("FT.SEARCH", self.record.search), stored_index_name(index)
+        options = (b"NOCONTENT", b"LIMIT", b"0", b"2", *map(str.encode, SEARCH_OPTIONS))
+        by_tag = (*search, f"@{name}:{{$v}}", *options, b"PARAMS", b"2", b"v")
+
+        def of_text(_: Shard, text: str) -> tuple[Any, ...] | None:
+            return None if "\\" in text or "\0" in text else (*by_tag, text)  # those need the care of `equal`
+
+        def of_number(_: Shard, number: int) -> tuple[Any, ...] | None:
+            return (*search, _number_query(name, number), *options) if _is_exact_integer(number) else None
+
+        if path.kind == "text":
+            return of_text
+        return of_number if path.kind == "int" else None
+
+    def count_request_builder(self, path: Path) -> Callable[[list[Collection[Any]]], Counted | None] | None:
+        """Return a function that makes a counting query for each group of values, or None if they would be inexact."""
+        index = self.index("search", path)
+        if not index or path in self._may_be_missing:
+            return None
+        if path.kind not in ("int", "bool") or len(path.steps) > 1:  # a tag is cut at NUL
+            return None
+        name, default = stored_index_name(index), document.loads(path.defaults[0]) if path.defaults else None
+
+        def query(values: Collection[Any]) -> str | None:
+            if not 0 < len(values) <= _RANGES_IN_A_QUERY or not all(map(_is_exact_integer, values)):
+                return None
+            terms = [f"@{name}:{{{_bool_tag(v)}}}" if path.kind == "bool" else _number_query(name, v) for v in values]
+            if default in values:  # an old row that lacks the field reads as its default
+                terms.append(f"ismissing(@{name})")
+            return "|".join(terms)
+
+        def counted(items: list[Collection[Any]]) -> Counted | None:
+            queries = list(map(query, items))
+            return None if None in queries else {"queries": queries}
+
+        return counted
+
+    def between(self, index: Index, limits: Iterable[tuple[str, Any]], if_wide: list[Part]) -> list[Part]:
+        """Return the RediSearch lookup for limits such as ("<", 5). `if_wide` serves if it matches too many rows."""
+        kind = kinds.KINDS[index.paths[0].kind]
+        lows: list[Any] = []
+        highs: list[Any] = []
+        for op, given in limits:
+            value = kinds.nearest(kind, given)
+            if kind is kinds.INT and isinstance(value, int) and value == given:  # both ends of a query are included
+                value += {">": 1, "<": -1}.get(op, 0)
+            (lows if op[0] == ">" else highs).append(value)
+        parts = self._numeric_queries(index, [(max(lows, default=None), min(highs, default=None))])
+        if if_wide and if_wide[-1] is not FOREIGN_ROWS:
+            parts[0]["if_wide"] = if_wide[-1]
+        return parts
+
+    def within(self, path: Path, spans: Sequence[Interval]) -> list[Part]:
+        """Return the lookup of the rows whose field lies in any of these intervals."""
+        index = self.index("search", path)
+        return self._numeric_queries(index, spans) if index and not is_tag(path) else super().within(path, spans)
+
+    def nearest(self, index: Index, vector: bytes, count: int) -> list[Part]:
+        """Return the lookup of the `count` rows with the nearest vectors."""
+        return [{"op": "nearest", "field": stored_index_name(index), "vector": vector.hex(), "count": count}]
+
+    def _numeric_queries(self, index: Index, spans: Sequence[Interval]) -> list[Part]:
+        """Return the queries for these intervals of a numeric field, and for the rows that lack the field."""
+        path, name = index.paths[0], stored_index_name(index)
+        parts: list[Part] = []
+        for chunk in chunks(spans, _RANGES_IN_A_QUERY):
+            params: list[str] = []
+            for n, (low, high) in enumerate(chunk):
+                params += (f"a{n}", _widened_bound(path, low, -1), f"b{n}", _widened_bound(path, high, 1))
+            query = "|".join(f"@{name}:[$a{n} $b{n}]" for n in range(len(chunk)))
+            parts.append({"op": "query", "query": query, "params": params, "terms": len(chunk)})
+        if path.defaults:  # an old row that lacks the field reads as its default
+            parts.append({"op": "query", "query": f"ismissing(@{name})"})
+        if self._may_be_missing and path in self._may_be_missing:
+            parts.append(FOREIGN_ROWS)
+        return parts
+
+    def resume_parts(self, part: Part) -> list[Part]:
+        """Return the parts to send next, for a part that a script has left unfinished.
+
+        A query that is `wide` has too many matches to list. Other libraries' rows are then asked for by themselves, and
+        ours come from a sorted set, or else are sifted by key. Rows that are in no sorted set need a scan.
+        """
+        if part.get("named"):  # so that the names do not all travel with every page
+            names = part["keys"][part["from"] - 1 :]
+            return [{"op": "get", "keys": chunk, "named": True, "from": 1} for chunk in chunks(names)]
+        if not part.get("wide"):
+            return [part]
+        query: Part = {name: part[name] for name in ("query", "params", "terms") if name in part}
+        by_key, foreign = self.index("order", self.key_path), FOREIGN_QUERY
+        if not by_key or query["query"].endswith(foreign):
+            return [{**query, "op": "scan"}]
+        theirs = foreign if query["query"] == "*" else f"({query['query']}) {foreign}"
+        ours = self._in_sorted_set(part) or {**query, "op": "sift", "index": self.set_name(by_key)}
+        return [{**query, "op": "query", "query": theirs}, ours]
+
+    def _in_sorted_set(self, wide: Part) -> Part | None:
+        """Return the part that finds our rows among a wide query's matches in a sorted set, or None."""
+        if wide["query"] == "*":
+            return self.in_key_order()[-1]
+        for index in search_fields_of(self.record.indexes):
+            path = index.paths[0]
+            if stored_index_name(index) == wide.get("field") and self.index("order", path):
+                key = wide["key"]
+                return super().within(path, [(key, key + "\1") if is_tag(path) else (int(key), int(key))])[-1]
+        return wide.get("if_wide")
