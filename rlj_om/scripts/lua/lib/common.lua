@@ -8,7 +8,7 @@
 --   policy hidden   The script may not read that policy.
 --   evicted         Some of the table's keys are gone.
 --   large           A lookup holds too many bytes for one script.
--- KEYS only route the script to its node. Real key names are made from a shard's prefix.
+-- KEYS route the script to its node. The names of the keys that it uses are made from a shard's prefix.
 --
 -- Expects in scope, or includes:
 --   lib/memory.lua: memory_info

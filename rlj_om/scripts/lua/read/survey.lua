@@ -82,8 +82,8 @@ return run_script(function()
         survey.ends = deadline
       end
       -- That fetched the row, which costs as much as four deadlines, or more if rows are wide.
-      batch_size = batch_size
-        - 4 * (shard.cache.max_rows_per_fetch and batch_size / shard.cache.max_rows_per_fetch or 1)
+      local max_rows = shard.cache.max_rows_per_fetch
+      batch_size = batch_size - 4 * (max_rows and batch_size / max_rows or 1)
     end
     if i >= batch_size then
       survey.from = '(' .. members[i]

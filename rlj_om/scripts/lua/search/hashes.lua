@@ -114,16 +114,19 @@ local function document(layout, key, flat)
     names, special = all_field_names(layout, members)
   end
 
-  -- A copy, so as to have its size at once.
-  local all_text, body, trailing_members = table.concat(flat), { unpack(names) }, ''
-  local needs_no_escapes, count, byte = #cjson.encode(all_text) == #all_text + 2, 0, string.byte
+  local body = { unpack(names) } -- a copy, so as to have its size at once; its items are replaced below
+  local count, trailing_members, byte = 0, '', string.byte
+  local all_text = table.concat(flat)
+  local needs_no_escapes = #cjson.encode(all_text) == #all_text + 2 -- encoding added only the quotes
   for i = 1, #names do
     local name, form, value = names[i], byte(forms, i), nil
     local text = members[name]
     if special and special[name] and text == members[HASH_WAS .. name] then
+      value = members[HASH_VALUE .. name] -- it counts only while no other library has changed the text
       local copy = members[HASH_COPY .. name]
-      value, trailing_members =
-        members[HASH_VALUE .. name], copy and trailing_members .. ',' .. copy or trailing_members
+      if copy then
+        trailing_members = trailing_members .. ',' .. copy
+      end
     end
     if value or text then
       count = count + 1
@@ -146,8 +149,7 @@ local function document(layout, key, flat)
   return '{' .. table.concat(body, ',', 1, count) .. (count > 0 and trailing_members or trailing_members:sub(2)) .. '}'
 end
 
--- Returns the documents for these Redis keys as JSON.MGET would, with false for a key that is absent or of another
--- type.
+-- Returns the documents for these Redis keys as JSON.MGET would: false for one that is absent or no hash.
 local function hash_documents(layout, names)
   local docs = {}
   for i = 1, #names do

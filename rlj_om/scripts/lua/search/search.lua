@@ -25,11 +25,8 @@ local NO_ANSWER = 'search gives no rows while the server is out of memory. Free 
 -- Tells whether every row must be read, since RediSearch is out of memory and will not say which match.
 -- A write would have to do that in one script, so on a large table it is refused.
 local function must_scan(shard)
-  if
-    indexed_row_count(shard) > 5 * MAX_BATCH_MATCHES
-    and shard.cache.search_out_of_memory
-    and shard.cache.must_finish_in_script
-  then
+  local is_large = indexed_row_count(shard) > 5 * MAX_BATCH_MATCHES -- this also finds out about the memory
+  if is_large and shard.cache.search_out_of_memory and shard.cache.must_finish_in_script then
     stop('refused', shard.search_index, NO_ANSWER)
   end
   return shard.cache.search_out_of_memory
@@ -49,10 +46,9 @@ local function part_from_search(shard, reply)
   return { op = 'get', keys = reply, from = 2, named = true }
 end
 
--- Returns the part that reads the rows which FT.AGGREGATE has named. There an expired key gives no row, or an empty
--- one.
+-- Returns the part that reads the rows which FT.AGGREGATE has named. An expired key gives no row, or an empty one.
 local function part_from_aggregate(shard, rows)
-  local names = { 0 }
+  local names = { 0 } -- in the shape of FT.SEARCH's reply, which begins with a count
   for i = 2, #rows do
     names[#names + 1] = rows[i] and rows[i][2] or nil
   end
@@ -88,6 +84,7 @@ local function collect_from_cursor(shard, page, reply)
   return true, reply[2] ~= 0 and { op = 'cursor', id = reply[2] } or nil
 end
 
+-- Reads the next rows of a part {id}, which is a cursor that a write's lookup has opened.
 function run_step.cursor(shard, part, page)
   return collect_from_cursor(shard, page, search_call(shard, 'FT.CURSOR', 'READ', shard.search_index, part.id))
 end
@@ -127,8 +124,10 @@ function run_step.everything(shard, part)
   if must_scan(shard) then
     return true, { op = 'scan' }
   end
-  return true,
-    lists_every_row(shard, shard.prefix .. part.by_key.index) and part.by_key or { op = 'query', query = '*' }
+  if lists_every_row(shard, shard.prefix .. part.by_key.index) then
+    return true, part.by_key
+  end
+  return true, { op = 'query', query = '*' }
 end
 
 -- Returns a query for some text keys from `first` on, its parameters, the place of its last key, and its cost in terms.
@@ -148,7 +147,8 @@ end
 local function number_query(part, first)
   local keys, terms, last = part.keys, {}, first - 1
   local final = part.one and first or math.min(#keys, last + (part.width or #keys))
-  if first == 1 and #keys > 1 and not (part.one or part.width) then
+  local is_first_attempt = first == 1 and not part.width
+  if is_first_attempt and #keys > 1 and not part.one then -- sort the keys, so that neighbours meet
     local numbers = {}
     for i = 1, #keys do
       numbers[i] = tonumber(keys[i])
@@ -172,7 +172,8 @@ end
 -- Returns the `query` part for some of a `match` part's keys from `first` on, and the place of the last of them.
 local function match_query(part, first)
   local text, params, last, terms = (part.text and tag_query or number_query)(part, first)
-  return { op = 'query', query = text, params = params, terms = terms, bulk = last - first >= 8 * terms + 8 }, last
+  local has_many_keys = last - first >= 8 * terms + 8
+  return { op = 'query', query = text, params = params, terms = terms, bulk = has_many_keys }, last
 end
 
 -- Reads one row for each key that has any, as a step. A key whose one row has expired is looked up again, in full.
@@ -191,7 +192,9 @@ local function one_of_each(shard, part, page)
   if #names > 0 then
     local docs = fetch_rows(shard, names, 1, #names, true)
     for i = 1, #docs do
-      again[#again + 1] = not docs[i] and owners[i] or nil
+      if not docs[i] then
+        again[#again + 1] = owners[i]
+      end
     end
     add_to_page(shard, page, docs)
   else
@@ -215,7 +218,7 @@ function run_step.match(shard, part, page)
   if not part.text and query_part.terms > 1 then
     -- Keys with gaps, as from a page of a table with sparse ids, may have few other rows between them.
     local span = { op = 'query', query = '@' .. part.field .. ':[' .. keys[1] .. ' ' .. keys[#keys] .. ']' }
-    -- A guard's strays cost a retry.
+    -- A write cannot use that range, since each needless row that its guard finds costs it a retry.
     local may_use_one_range = first == 1 and query_part.terms > 4 and not shard.cache.must_finish_in_script
     if may_use_one_range and not matches_more_than(shard, span, math.min(most, #keys * 2 * TERM_ROWS)) then
       span.few, span.terms = true, 1
@@ -223,7 +226,7 @@ function run_step.match(shard, part, page)
     end
     shard.reply.wasted_work = (shard.reply.wasted_work or 0) + (query_part.terms - 1) * TERM_ROWS
   end
-  if first == last then
+  if first == last then -- one key cannot be split further, so it becomes a query, which may be `wide`
     query_part.field, query_part.key, part.from = part.field, keys[first], last + 1
     part.width = part.width and 2
     return last == #keys, query_part

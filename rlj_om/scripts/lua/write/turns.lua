@@ -35,7 +35,8 @@ end
 
 -- Notes when the shard's last turn ends, given a new turn's end and the `last` that was noted.
 local function note_last_end(prefix, ends, last, clock)
-  call('HSET', prefix .. META, 'turns', last and not is_over(last, clock) and math.max(last, ends) or ends)
+  local other_turns_remain = last and not is_over(last, clock)
+  call('HSET', prefix .. META, 'turns', other_turns_remain and math.max(last, ends) or ends)
 end
 
 -- Gives `turn`, which is {ticket, lasts}, those of the keys that no older write has.
