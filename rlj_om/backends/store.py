@@ -10,8 +10,8 @@ import msgspec
 
 from rlj_om.backends import keys
 from rlj_om.backends.commands import Change, Commands, RowChange, Steps
+from rlj_om.backends.index_upkeep import SortedSets
 from rlj_om.backends.lookups import StoreLookups
-from rlj_om.backends.sorted_sets.upkeep import SortedSets
 from rlj_om.errors import SchemaError
 from rlj_om.owned_caches import OwnedCache
 from rlj_om.schema.documents.codec import Codec

@@ -57,7 +57,7 @@ def _declaration(directive: str, name: str) -> str:
 
 @cache
 def _pieces(name: str) -> list[str]:
-    """Return a file's code up to its first include, then for each include its indent, its name and the code after it."""
+    """Return the code up to the first include, then for each include its indent, its name and the code after it."""
     source = (resources.files("rlj_om.scripts") / "lua").joinpath(f"{name}.lua").read_text("utf-8")
     source = _COMMENT.sub("", source)
     source = _PROTOCOL.sub(lambda match: _declaration(*match.groups()), _with_constants(source))

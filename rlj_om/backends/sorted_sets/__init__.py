@@ -1,1 +1,1 @@
-"""The sorted-set indexes that every backend has: keeping them current, and finding ranges in them."""
+"""Describes the sorted-set indexes: the spans that conditions select, and how scripts find their entries."""
