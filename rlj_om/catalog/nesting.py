@@ -74,7 +74,10 @@ def unregister_from_outer_tables(server: Server, table: Table) -> Op[None]:
 
 def _exclude(records: RecordKeeper, prefix: str, inner: tuple[str, ...]) -> Op[None]:
     """Add the inner prefixes to the record of the table at `prefix`, and replace its RediSearch index to match."""
-    while inner and (store := (yield from records.load(prefix))) and not set(inner) <= set(store.record.nested):
+    while inner:
+        store = yield from records.load(prefix)
+        if not store or set(inner) <= set(store.record.nested):
+            return
         record = choice.revised(store.record, nested=tuple(sorted({*store.record.nested, *inner})))
         if not store.shares_rows:
             yield from records.change_record(store, nested=record.nested)

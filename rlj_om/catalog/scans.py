@@ -149,17 +149,18 @@ def _scan_command(cursor: bytes, pattern: str, kind: str | None, count: int = IT
 def find_keys(
     server: Server, home: str, pattern: str, kind: str, unless: tuple[str, ...] = (), among: float = math.inf
 ) -> Op[list[str]]:
-    """Keys that no record describes, on the node that has `home`, but for those that start with one of `unless`.
+    """Find keys of one type by pattern on the node that has `home`, leaving out those that start with any of `unless`.
 
-    It gives all of them `among` so many of the node's keys, or without that limit the first that it finds.
+    With `among`, return all the matches among about so many of the node's keys. Otherwise return the first found.
     """
-    cursor, found, seen = b"0", list[str](), 0
+    cursor, found, examined = b"0", list[str](), 0
+    page_size, wants_only_first = 4 * ITEMS_PER_STEP, among == math.inf
     while True:
-        [(cursor, names)] = yield from run_commands(
-            server, home, [_scan_command(cursor, pattern, kind, 4 * ITEMS_PER_STEP)]
-        )
-        found += [key for name in names if not (key := name.decode(errors="replace")).startswith(unless)]
-        if cursor == b"0" or (seen := seen + 4 * ITEMS_PER_STEP) >= among or (found and among == math.inf):
+        [(cursor, names)] = yield from run_commands(server, home, [_scan_command(cursor, pattern, kind, page_size)])
+        decoded = (name.decode(errors="replace") for name in names)
+        found += [key for key in decoded if not key.startswith(unless)]
+        examined += page_size
+        if cursor == b"0" or examined >= among or (found and wants_only_first):
             return found
 
 
@@ -234,7 +235,8 @@ def fetch_with_deadlines(shard: Shard, row_keys: Sequence[str], timed: bool = Tr
     for chunk in chunks(row_keys, ITEMS_PER_STEP):
         for key, text, *told in zip(chunk, *(yield from _fetch(shard, chunk, timed)), strict=True):
             if text:
-                rows[key] = (doc := Doc(text), deadline_of(doc, *told) or -1)
+                doc = Doc(text)
+                rows[key] = (doc, deadline_of(doc, *told) or -1)
     return rows
 
 
@@ -284,7 +286,11 @@ def _scan_keyed_rows(shard: Shard, take: Callable[[Shard, dict[str, Doc]], Op[An
         pace.observe(texts)
         rows = {key: Doc(text) for key, text in zip(row_keys, texts, strict=False) if text and key is not None}
         for key, told in zip(row_keys, times, strict=False):
-            if key in rows and (deadline := deadline_of(doc := rows[key], told)) != doc.deadline and doc.data:
+            if key not in rows:
+                continue
+            doc = rows[key]
+            deadline = deadline_of(doc, told)
+            if deadline != doc.deadline and doc.data:
                 rows[key] = store.edited(doc, {EXPIRES: deadline} if deadline else {}, EXPIRES)
         yield from take(shard, rows)
 

@@ -59,21 +59,21 @@ def empty_store(server: Server, table: Table) -> BucketStore:
 
 
 def first_record(server: Server, table: Table, wanted: Callable[[], str]) -> Op[TableRecord]:
-    """The record to store. If it names a RediSearch index, that is built."""
+    """Return a table's first record, allowing for any rows that exist. If it names a RediSearch index, build that."""
     has_rows = bool((yield from find_bucket_rows_key(server, table)))
     record = new_record(table, "buckets" if has_rows else (yield from choose_backend(server, table, wanted())))
     if nested := (yield from nesting.inner_prefixes(server, table)):
         record = choice.revised(record, nested=nested)
-    older = with_fields(record, table, initial_fields(table, has_rows=True))
-    record = older if has_rows else record
+    for_existing_rows = with_fields(record, table, initial_fields(table, has_rows=True))
+    record = for_existing_rows if has_rows else record
     if (store := choice.store_of(record, server)).shares_rows:
         failures = yield from search_index.create(store, record.search)
         rows = int(((yield from search_index.index_info(server, store.all_rows_index)) or {}).get(b"num_docs", 0))
         if failures or rows:
-            if older.search != record.search:
+            if for_existing_rows.search != record.search:
                 yield from search_index.drop(server, record.search)
-                yield from search_index.create(choice.store_of(older, server), older.search)
-            record = older
+                yield from search_index.create(choice.store_of(for_existing_rows, server), for_existing_rows.search)
+            record = for_existing_rows
         has_rows = yield from search_index.has_our_rows(choice.store_of(record, server))
     elif table.hashes and (key := (yield from find_redis_om_hash(server, record))):
         if server.cluster:
@@ -81,7 +81,7 @@ def first_record(server: Server, table: Table, wanted: Callable[[], str]) -> Op[
                 f"{table.name} has hashes from redis-om, such as {key}, and on a cluster they cannot be taken over in "
                 "place. Give the model another Meta.model_key_prefix, and add() the rows as redis-om reads them."
             )
-        record = replace(older, closed="migrate", rules=())  # it adds them, once it has all the rows
+        record = replace(for_existing_rows, closed="migrate", rules=())  # it adds them, once it has all the rows
     if has_rows:  # they were restored without their record, so nothing is known of their indexes
         trusted = () if store.shares_rows else record.indexes[:1]
         building = [i for i in record.indexes if i.form in (*SORTED_SETS, "bucket") and i not in trusted]

@@ -64,7 +64,7 @@ class Catalog:
         return choice.store_of(record, self.server)
 
     def with_retries(self, attempt: Callable[[], Op[T]], must_not_retry: Callable[[], bool] = bool) -> Op[T]:
-        """Runs an operation, starting it again after trouble that can be mended, unless `must_not_retry()`."""
+        """Run an operation, and start it again after a failure that can be mended, unless `must_not_retry()`."""
         deadline, failures, restarts = 0.0, 0, 0
         while True:
             try:
@@ -72,9 +72,11 @@ class Catalog:
             except Retryable as failure:
                 failures += 1
                 deadline = deadline or time.monotonic() + MAX_WAIT_SECONDS
-                restarts += failure.status == "lost"
+                if failure.status == "lost":  # the snapshot is gone
+                    restarts += 1
                 yield from self._recover(failure)
-                if must_not_retry() or restarts > _RESTARTS or (time.monotonic() > deadline and failures > 10):
+                is_out_of_time = time.monotonic() > deadline and failures > 10
+                if must_not_retry() or restarts > _RESTARTS or is_out_of_time:
                     raise SnapshotError(
                         f"The read of {failure.prefix}* cannot go on from the instant at which it began: it paused "
                         "for over a minute, too much was written meanwhile, or the table was migrated. "
@@ -231,21 +233,37 @@ class Catalog:
         return True
 
     def related(self, table: Table) -> Op[RelatedStores]:
-        """The stores that a write to the model needs."""
+        """Return the stores that a write to the model needs: its own, its parents' and its descendants'."""
         if table in self.related_cache:
             return self.related_cache[table]
         cache = self.related_cache
         store = yield from self.compatible_store(table, writing=True)
         descendants = _descendants(table)
+        yield from self._register_descendants(table, store, descendants)
+        yield from self.register_with_parents(table)
+        related = yield from self._load_relatives(table)
+        if table.prefix not in related or cache is not self.related_cache:  # something changed meanwhile
+            return (yield from self.related(table))
+        for known in (*descendants, table):
+            if member := related.get(known.prefix):
+                member.model, member.unenforced = known.model, _unenforced_foreign_keys(known, member)
+        cache[table] = related
+        return related
+
+    def _register_descendants(self, table: Table, store: Store, descendants: list[Table]) -> Op[None]:
+        """Record in their parents the descendants that may have rows which no write has registered."""
         for child in descendants:
             if store.shares_rows:  # redis-om may have stored children that we have never read
                 yield from self.register_with_parents(child)
-            elif (found := (yield from unless_refused(self.load(child.prefix)))) and _unenforced_foreign_keys(
-                child, found
-            ):
-                for reference in (r for r in child.references if r.parent in (table, *descendants)):
-                    yield from self.register_child(reference.parent, child)
-        yield from self.register_with_parents(table)
+                continue
+            child_store = yield from unless_refused(self.load(child.prefix))
+            if child_store and _unenforced_foreign_keys(child, child_store):
+                for reference in child.references:
+                    if reference.parent in (table, *descendants):
+                        yield from self.register_child(reference.parent, child)
+
+    def _load_relatives(self, table: Table) -> Op[RelatedStores]:
+        """Load the stores of the table, of all its recorded descendants, and of its parents."""
         related: RelatedStores = {}
         queue = [table.prefix]
         for prefix in queue:
@@ -255,12 +273,6 @@ class Catalog:
         if table.prefix in related:
             for prefix, parent in (yield from self.with_parents(related[table.prefix])).items():
                 related.setdefault(prefix, parent)
-        if table.prefix not in related or cache is not self.related_cache:  # something changed meanwhile
-            return (yield from self.related(table))
-        for known in (*descendants, table):
-            if member := related.get(known.prefix):
-                member.model, member.unenforced = known.model, _unenforced_foreign_keys(known, member)
-        cache[table] = related
         return related
 
     def with_parents(self, store: Store) -> Op[RelatedStores]:

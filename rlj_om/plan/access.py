@@ -1,4 +1,4 @@
-"""The access paths to a table's candidate rows, given the conditions on that table alone."""
+"""Lists the access paths to the candidate rows of a table, given the conditions on that table alone."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ from rlj_om.schema.records.record import Index
 from rlj_om.schema.tables.table import Column
 from rlj_om.schema.values import geo, kinds
 
-# How few rows a path is expected to name, where the server is not asked.
+# A path's rank: how few rows it is expected to name, where the server is not asked. From the best: one unique value,
+# a few such values, an equality, a range, a read in order that may stop early, and every row.
 ONE, FEW, EQUAL, RANGE, ORDERED, ALL = range(6)
 FIRST_RADIUS = 200.0  # metres
 
@@ -154,8 +155,10 @@ def _circle_path(store: Store, node: Predicate, column: Column, centre: Term, ra
 
 def _compound_paths(store: Store, conditions: Sequence[Predicate]) -> Iterator[AccessPath]:
     """Yield the paths that go through the leading fields of an index on several fields."""
-    has_several_spans = any(len(index.paths) > 1 for index in store.indexes("order", "compound"))
-    for source in sources_in(conditions) if has_several_spans else ():
+    has_compound_index = any(len(index.paths) > 1 for index in store.indexes("order", "compound"))
+    if not has_compound_index:
+        return
+    for source in sources_in(conditions):
         for match in index_matches(store, source, conditions):
             if match.serves and len(match.index.fields) > 1:
                 yield _path_from_match(match, FEW if match.unique else EQUAL if match.fixed else RANGE)
@@ -209,6 +212,7 @@ def access_paths(store: Store, conditions: Sequence[Predicate]) -> list[AccessPa
     found += [_span_path(store, test, EQUAL, "the NULLs in ") for test in tests("null") if not test.column.many]
     found += [_union_path(store, node) for node in conditions if isinstance(node, Or)]
     paths = [access for access in (*found, *_compound_paths(store, conditions)) if access]
+    # A path is dropped if a better one serves all of its conditions.
     kept: list[AccessPath] = []
     for access in sorted(paths, key=lambda access: (min(access.rank, EQUAL), -len(access.serves))):
         if not any(set(access.serves) <= set(better.serves) for better in kept):

@@ -11,8 +11,8 @@ Position = Sequence[Param | None]  # a row's value of each sort key
 
 def after(order: Sequence[SortKey], position: Position) -> tuple[Predicate, ...]:
     """Return the conditions that a row sorts after `position` in this order. NULL sorts first."""
-    ties: list[Predicate] = []
-    branches: list[Predicate] = []
+    ties: list[Predicate] = []  # that the row equals the position in each key so far
+    branches: list[Predicate] = []  # for each key, that the row ties in the earlier ones and is later in this
     bound: list[Predicate] = []
     for (key, descending), last in zip(order, position, strict=True):
         term = nodes.as_single_value(key) if nodes.is_list(key) else key
@@ -25,7 +25,8 @@ def after(order: Sequence[SortKey], position: Position) -> tuple[Predicate, ...]
             same = Compare("==", term, last)
             later = Or((Compare("<", term, last), null)) if descending else Compare(">", term, last)
             start = [nodes.Test(functions.UP_TO, (term, last)) if descending else Compare(">=", term, last)]
-        bound = bound if ties else start  # implied by the rest, but in a form that any index can start from
+        if not ties:  # the first key's bound is implied by the rest, but in a form that any index can start from
+            bound = start
         branches.append(combine(And, [*ties, later]))
         ties.append(same)
     return (*bound, hide_from_planner(combine(Or, branches or [FALSE])))  # or it would be a union of lookups

@@ -149,7 +149,8 @@ def join_graph(tree: Operator) -> JoinGraph:
                 tables.append(JoinedTable(scan))
             case LogicalJoin(_, right, outer, on):
                 tables.append(JoinedTable(right, outer, on if outer else ()))
-                conditions += () if outer else on
+                if not outer:
+                    conditions += on
             case LogicalFilter(_, own):
                 conditions += own
             case LogicalNearest(_, search):

@@ -102,7 +102,10 @@ class IndexMatch:
         return False
 
     def _match_range(self, column: Column, field: SortedField) -> None:
-        for test in restrictions(self.conditions, *_BOUNDS, on=column) if field.ordered else ():
+        """Narrow the spans by each test of the field's order, such as a comparison or a prefix."""
+        if not field.ordered:
+            return
+        for test in restrictions(self.conditions, *_BOUNDS, on=column):
             self._serve(test)
             self._bounds.append(_bound_for(test, field))
 
@@ -130,11 +133,13 @@ class IndexMatch:
             ]
         ends: Spans = []
         for span in spans:
+            if span is EMPTY:
+                continue
             pieces = [span]
             for bound in self._bounds:
                 pieces = [overlap(piece, other) for piece in pieces for other in bound(span.low, params)]
                 pieces = [piece for piece in pieces if piece.low < piece.high]
-            for piece in pieces if span is not EMPTY else ():
+            for piece in pieces:
                 ends += piece
         return ends
 
@@ -167,9 +172,11 @@ class IndexMatch:
             if key.term is not column or not field.ordered:
                 break
             flips.append(key.descending != field.descending)
-        reverse = bool(flips) and flips[0]
+        reverse = bool(flips) and flips[0]  # the first key decides which way the index is read
         agreeing = next((n for n, flip in enumerate(flips) if flip != reverse), len(flips))
+        # Whether the keys after those that agree all run against the direction of reading.
         mirror = len(flips) == len(left) and all(flip != reverse for flip in flips[agreeing:])
+        # Whether the index decides the whole order: it has all the keys, or one that no two rows share.
         total = agreeing == len(left) or any(map(self.index.store.is_key, (c.path for c, _ in rest[:agreeing])))
         return IndexOrder(reverse, self.fixed + agreeing, total, mirror and not total)
 
@@ -213,7 +220,7 @@ def single_column_match(store: Store, column: Column, conditions: Sequence[Predi
 
 
 class IndexCounter(NamedTuple):
-    """Counts the rows that meet a table's conditions, without reading any."""
+    """A way to count the rows that meet a table's conditions, without reading any."""
 
     description: str
     counted: Callable[[Params, Sequence[Any]], Counted | None]  # an item for each of a join's keys
@@ -231,7 +238,8 @@ def index_counter(store: Store, scan: Scan, key: Column | None = None) -> IndexC
             return IndexCounter(f"counts in {index_label(store, match.index.index)}", match.counted)
     # A backend's own index may count for one equality, or for a join's key.
     columns = [item for item in (key, *columns_in(scan.conditions)) if isinstance(item, Column)]
-    if len(columns) != 1 or columns[0].reshaped or len(scan.conditions) != (key is None):
+    expected_conditions = 1 if key is None else 0
+    if len(columns) != 1 or columns[0].reshaped or len(scan.conditions) != expected_conditions:
         return None
     values, count = allowed_values(columns[0], scan.conditions, key), store.count_request_builder(columns[0].path)
     if not (values and count):

@@ -13,8 +13,12 @@ from rlj_om.plan.pipeline import TableStepBuilder, join_comparisons, lookup_rank
 from rlj_om.plan.steps import IncludeStep, JoinStep, ReadStep
 from rlj_om.schema.tables.table import Source
 
+# The costs of joins that no equality serves. They go on from the ranks of access paths.
+_INEQUALITY_JOIN, _LEFT_JOIN, _CROSS_JOIN, _LEFT_JOIN_NOT_READY = range(access.ALL + 1, access.ALL + 5)
+
 
 def rewritten_join_graph(tree: Operator) -> logical.JoinGraph:
+    """Apply the rewrite rules to a logical plan, and return its join graph."""
     return logical.join_graph(rules.rewrite(tree))
 
 
@@ -60,22 +64,29 @@ class PlanBuilder(TableStepBuilder):
         return sources_in(tree) <= {*self.positions, *more}
 
     def _cost(self, table: JoinedTable, pool: list[Predicate]) -> tuple[int, bool]:
-        """By how the table can be looked up. Of equals, one with a filter goes first, to leave fewer rows."""
+        """Rank a table by how it can be looked up. Of equals, one with a filter goes first, to leave fewer rows."""
         if table.outer:
-            return access.ALL + (2 if self._can_evaluate(table.on, table.source) else 4), False
+            return (_LEFT_JOIN if self._can_evaluate(table.on, table.source) else _LEFT_JOIN_NOT_READY), False
         store = self.stores[table.source.table]
         usable = [link for link in join_comparisons(table.source, pool) if self._can_evaluate(link.other)]
-        ranks = [lookup_rank(store, link.own) if link.op == "==" else access.ALL + 1 for link in usable]
-        return min(ranks, default=access.ALL + 3), not table.scan.conditions
+        ranks = [lookup_rank(store, link.own) if link.op == "==" else _INEQUALITY_JOIN for link in usable]
+        return min(ranks, default=_CROSS_JOIN), not table.scan.conditions
 
     def filter(self, ready: Sequence[Predicate]) -> None:
-        cheap = [condition for condition in ready if not has_subquery(condition)]
-        for conditions in ([cheap] if cheap else []) + [[condition] for condition in ready if condition not in cheap]:
-            self.add_subqueries(conditions)
-            code = self.code()
-            keep = code.function("rs", f"return [r for r in rs if {code.all_of(conditions)}]")
-            self.steps.append(steps.FilterStep(keep=keep, description=wording.filtering(conditions)))
-            self.filtered = True
+        """Add one step for all the plain conditions, and then one for each that needs a subquery."""
+        plain = [condition for condition in ready if not has_subquery(condition)]
+        if plain:
+            self._add_filter(plain)
+        for condition in ready:
+            if condition not in plain:
+                self._add_filter([condition])
+
+    def _add_filter(self, conditions: list[Predicate]) -> None:
+        self.add_subqueries(conditions)
+        code = self.code()
+        keep = code.function("rs", f"return [r for r in rs if {code.all_of(conditions)}]")
+        self.steps.append(steps.FilterStep(keep=keep, description=wording.filtering(conditions)))
+        self.filtered = True
 
     def _left_join(self, table: JoinedTable) -> None:
         """Add a left join, with nested steps if its conditions have a subquery."""

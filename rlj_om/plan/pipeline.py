@@ -66,6 +66,7 @@ def lookup_rank(store: Store, term: Term) -> int:
 
 
 def _describe_access(fetch: ReadStep) -> str:
+    """Return the words in `explain()` for a step's backend, partitions and access path."""
     count = len(fetch.store.shards)
     where = "the partitions that the filter names" if fetch.partitions else f"all {count} partitions"
     return f"({fetch.store.record.backend}{f', {where}' if count > 1 else ''}) through {fetch.access.description}"
@@ -75,6 +76,18 @@ def _describe_with_summary(fetch: ReadStep, description: str) -> str:
     return (
         f"from {fetch.summary.description}, or where that is not exact {description}" if fetch.summary else description
     )
+
+
+def _describe_join_method(step: JoinStep, index: Index | None, is_prefetched: bool) -> str:
+    """Return the words in `explain()` for how a join finds its matches."""
+    if step.how == "load":
+        method = f"reading it once {_describe_access(step)}, and matching in the client"
+    elif step.find_first:
+        method = f"through {access.describe_index(step.store, index)}, taking the first rows of each by rank"
+    else:
+        where = "inside Redis" if is_prefetched else "in batches"
+        method = f"through {access.describe_index(step.store, index)}, {where}"
+    return _describe_with_summary(step, method)
 
 
 class TableStepBuilder:
@@ -165,19 +178,26 @@ class TableStepBuilder:
         return match.index.index
 
     def join(self, scan: Scan, on: Sequence[Predicate], outer: bool) -> None:
+        """Add the step that joins a table: by looking up an equality or a band in an index, or by reading it once.
+
+        `ours` and `theirs` are the terms that are matched, of this table and of the rows so far. In the compiled code
+        `r` is a left row and `x` a row of this table.
+        """
         source, store = scan.source, self.stores[scan.source.table]
         compared = join_comparisons(source, on)
-        pairs = sorted((link for link in compared if link.op == "=="), key=lambda link: lookup_rank(store, link.own))
-        rest = [condition for condition in on if all(condition is not link.condition for link in pairs)]
-        ours, theirs = [link.own for link in pairs], [link.other for link in pairs]
+        equalities = sorted(
+            (link for link in compared if link.op == "=="), key=lambda link: lookup_rank(store, link.own)
+        )
+        rest = [condition for condition in on if all(condition is not link.condition for link in equalities)]
+        ours, theirs = [link.own for link in equalities], [link.other for link in equalities]
 
         how: Any = "load"
         index = None
-        band = None if pairs else bands.find_band(store, source, rest, compared)
+        band = None if equalities else bands.find_band(store, source, rest, compared)
         if band:
             ours, theirs, index = band.ours, band.theirs, band.index
             how = "band" if index else how
-        elif pairs and isinstance(ours[0], Column) and lookup_rank(store, ours[0]) < access.ALL:
+        elif equalities and isinstance(ours[0], Column) and lookup_rank(store, ours[0]) < access.ALL:
             how = "equal"
 
         left, right, both = self.code(), CodeBuilder({source: "x"}), self.code({source: "x"})
@@ -193,34 +213,30 @@ class TableStepBuilder:
             on=both.function("r, xs", f"return [x for x in xs if {both.all_of(rest)}]") if rest else None,
             convert=bool(ours) and kind_of(ours[0]) is not kind_of(theirs[0]),
         )
-        if len(pairs) == 1 and how == "equal" and not step.convert:
+        if len(equalities) == 1 and how == "equal" and not step.convert:
             step.by = theirs[0]
-        column = ours[0] if pairs and isinstance(ours[0], Column) else None
-        key = column if len(pairs) == 1 and not step.convert else None
+        column = ours[0] if equalities and isinstance(ours[0], Column) else None
+        key = column if len(equalities) == 1 and not step.convert else None
         if column and how == "equal":
             index = self._look_up(step, scan, column, alone=key is not None and not rest)
         self._summarize_join(step, scan, key)
-        every_parent = self.root_rank == access.ALL and not self.filtered and len(self.positions) == 1
-        if key and every_parent and store.prefers_scan_to_child_lookups and not (step.find or step.summary):
-            parents = [
-                link.parent.source.key.names for link in source.table.references if link.column.names == key.names
-            ]
-            step.prefers_full_read = how == "equal" and isinstance(theirs[0], Column) and theirs[0].names in parents
-        if how == "load":
-            method = f"reading it once {_describe_access(step)}, and matching in the client"
-        elif step.find_first:
-            method = f"through {access.describe_index(store, index)}, taking the first rows of each by rank"
-        else:
-            inside = how == "equal" and not (step.find or step.summary) and self._prefetch(step, theirs[0])
-            method = f"through {access.describe_index(store, index)}, {'inside Redis' if inside else 'in batches'}"
-        method = _describe_with_summary(step, method)
-        step.description = (
-            f"{'Left join' if outer else 'Join'} {source.name} on {wording.conditions(on) or 'nothing'}, "
-        )
-        step.description += method + wording.keeping(scan.conditions)
+        step.prefers_full_read = bool(key and how == "equal" and self._wants_every_child(step, key, theirs[0]))
+        is_plain_lookup = how == "equal" and not (step.find or step.find_first or step.summary)
+        is_prefetched = is_plain_lookup and self._prefetch(step, theirs[0])
+        heading = f"{'Left join' if outer else 'Join'} {source.name} on {wording.conditions(on) or 'nothing'}"
+        method = _describe_join_method(step, index, is_prefetched)
+        step.description = f"{heading}, {method}{wording.keeping(scan.conditions)}"
         self.steps.append(step)
         self.place(source, step)
         self.filtered |= bool(scan.conditions or rest)
+
+    def _wants_every_child(self, step: JoinStep, key: Column, parent_key: Term) -> bool:
+        """Return whether the join would look up every parent's children, where reading them all at once is faster."""
+        reads_every_parent = self.root_rank == access.ALL and not self.filtered and len(self.positions) == 1
+        if not (reads_every_parent and step.store.prefers_scan_to_child_lookups) or step.find or step.summary:
+            return False
+        references = [link for link in step.source.table.references if link.column.names == key.names]
+        return isinstance(parent_key, Column) and any(parent_key.names == r.parent.source.key.names for r in references)
 
     def _summarize_join(self, step: JoinStep, scan: Scan, key: Column | None) -> None:
         """Have a join read a summary, unless fetching one match for each row is cheaper."""
@@ -242,13 +258,13 @@ class TableStepBuilder:
         ours, theirs = join.store, leader.store
         if self.root_rank > access.FEW and ours.has_fast_batch_lookup(join.paths[0]):
             return False
-        together = (
+        is_copartitioned = (
             len(ours.shards) == len(theirs.shards)
             and ours.is_partitioned_by(join.paths[0])
             and theirs.is_partitioned_by(key.path)
         )
-        if not together and (len(ours.shards) > 1 or {s.slot for s in theirs.shards} != {ours.shards[0].slot}):
+        if not is_copartitioned and (len(ours.shards) > 1 or {s.slot for s in theirs.shards} != {ours.shards[0].slot}):
             return False
         part = {**part, "text": key.kind is kinds.TEXT}
-        leader.prefetches.append(Prefetch(join, key.names[0], part, not self.filtered, together))
+        leader.prefetches.append(Prefetch(join, key.names[0], part, not self.filtered, is_copartitioned))
         return True

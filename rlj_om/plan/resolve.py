@@ -51,6 +51,7 @@ class _Resolver:
         self.subqueries: dict[tuple[Subquery, Scope], Subquery] = {}  # so that equal ones stay equal
 
     def query(self, spec: Spec, outer: Scope) -> Spec:
+        """Resolve a query that can also see the sources in `outer`, which belong to enclosing queries."""
         self.used.update(spec.sources)
         joins, own = self._joins(spec.joins, spec.root, outer), tuple(spec.sources)
         where, grouped = self._conditions(spec.where, outer + own), spec.grouped
@@ -70,9 +71,12 @@ class _Resolver:
             if spec.counting
             else tuple(sort for sort in order if not _is_needless_null_key(sort, joins, where, outer))
         )
-        if order or (spec.paged and not (spec.nearest or spec.counting)):
-            keys = [term.key if isinstance(term, Source) else term for term in select]
-            ties = keys if spec.distinct else group if grouped else [source.key for source in own]
+        needs_stable_order = order or (spec.paged and not (spec.nearest or spec.counting))
+        if needs_stable_order:  # break ties by whatever tells the results apart
+            if spec.distinct:
+                ties = [term.key if isinstance(term, Source) else term for term in select]
+            else:
+                ties = group if grouped else [source.key for source in own]
             sorted_on = {sort.term for sort in order}
             order += tuple(SortKey(term) for term in dict.fromkeys(ties) if term not in sorted_on)
         includes = () if spec.counting else spec.includes

@@ -67,7 +67,9 @@ def derive_filters_from_or(tree: Operator) -> Operator:
     def derived(condition: Predicate, _: Conditions) -> Iterable[Predicate]:
         yield condition
         sources = dict.fromkeys(map(nodes.source_in, nodes.columns_in(condition)))
-        for source in sources if isinstance(condition, Or) and len(sources) > 1 else ():
+        if not isinstance(condition, Or) or len(sources) < 2:
+            return
+        for source in sources:
             if own := implied_predicate(condition, partial(_if_testable, source)):
                 yield own
 

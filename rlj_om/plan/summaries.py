@@ -49,33 +49,36 @@ class TableUsage(NamedTuple):
 
 
 def usages(graph: JoinGraph, only_exists: bool = False) -> dict[Source, TableUsage]:
-    """For the tables whose rows the query does not tell apart."""
+    """Return what the query needs of each table whose rows it does not tell apart, so that groups will do.
+
+    With `only_exists`, the graph is that of an exists(), which asks only whether there is a row.
+    """
     above = graph.above[0] if graph.above else None
-    if not (only_exists or isinstance(above, logical.LogicalGroup | logical.LogicalDistinct | logical.LogicalCount)):
+    wanted: Sequence[Aggregate] = ()
+    terms: Sequence[Term | Source] = ()
+    if isinstance(above, logical.LogicalGroup):
+        wanted, terms = above.aggregates, above.keys
+    elif isinstance(above, logical.LogicalDistinct):
+        terms = above.terms
+    elif not (only_exists or isinstance(above, logical.LogicalCount)):
         return {}
-    wanted = above.aggregates if isinstance(above, logical.LogicalGroup) else ()
-    adding = [item for item in wanted if item.function in _ADDING]
-    added = [(item, item.term) for item in adding if isinstance(item.term, Column)]
-    terms = (
-        above.keys
-        if isinstance(above, logical.LogicalGroup)
-        else above.terms
-        if isinstance(above, logical.LogicalDistinct)
-        else ()
-    )
-    others = [item for item in wanted if item not in dict(added)]
-    read = set(columns_in((graph.conditions, [table.on for table in graph.tables], terms, others)))
+    additive = [item for item in wanted if item.function in _ADDING]
+    added_columns = {item: item.term for item in additive if isinstance(item.term, Column)}
+    other_aggregates = [item for item in wanted if item not in added_columns]
+    read = set(columns_in((graph.conditions, [table.on for table in graph.tables], terms, other_aggregates)))
+    any_row_will_do = not (additive or isinstance(above, logical.LogicalCount))
+    one_row_will_do = only_exists and len(graph.tables) == 1
     found = {}
     for source in (table.source for table in graph.tables):
         own = {item for item in read if source_in(item) is source}
         columns = {item for item in own if isinstance(item, Column)}
-        rest = [(item, column) for item, column in added if column.source is source and column not in columns]
-        summed = {column for item, column in rest if item.function is not aggregates.COUNT or column.nullable}
-        counted = {column for _, column in rest} - summed
-        simple = all(len(column.path.steps) == 1 or column is source.key for column in counted)
-        if simple and own == columns and source.key not in columns:
-            any_row = not (adding or isinstance(above, logical.LogicalCount))
-            found[source] = TableUsage(columns, summed, counted, any_row, only_exists and len(graph.tables) == 1)
+        only_added = {item: c for item, c in added_columns.items() if c.source is source and c not in columns}
+        summed = {c for item, c in only_added.items() if item.function is not aggregates.COUNT or c.nullable}
+        counted = set(only_added.values()) - summed
+        counts_top_level_fields = all(len(column.path.steps) == 1 or column is source.key for column in counted)
+        tells_rows_apart = own != columns or source.key in columns  # it reads whole models, or their keys
+        if counts_top_level_fields and not tells_rows_apart:
+            found[source] = TableUsage(columns, summed, counted, any_row_will_do, one_row_will_do)
     return found
 
 
@@ -116,7 +119,8 @@ class Summary(ABC):
         """Return source for how many values a joined row gives the aggregate, and how often it counts in a sum."""
         if aggregate and isinstance(aggregate.term, Column) and aggregate.term in self.sums:
             return f"getattr({place}, {_values_name(aggregate.term)!r}, 1)", "1"
-        return (rows := f"getattr({place}, {_ROWS!r}, 1)"), rows
+        rows = f"getattr({place}, {_ROWS!r}, 1)"
+        return rows, rows
 
     def results(self, place: str, keys: Sequence[Term], wanted: Sequence[Aggregate]) -> list[str] | None:
         """Return Python source for each aggregate, if a summary row is a whole group and holds them as they are."""
@@ -234,7 +238,9 @@ class DistinctValuesSummary(Summary):
 
     def __init__(self, store: Store, scan: Scan, usage: TableUsage) -> None:
         self.usable = False
-        for match in index_matches(store, scan.source, scan.conditions) if usage.columns and not usage.summed else ():
+        if usage.summed or not usage.columns:
+            return
+        for match in index_matches(store, scan.source, scan.conditions):
             needed = usage.columns | _filtered_columns(
                 Scan(scan.source, tuple(set(scan.conditions) - set(match.serves)))
             )
@@ -261,18 +267,24 @@ def _filtered_columns(scan: Scan) -> set[Column]:
 
 
 def best_summary(store: Store, scan: Scan, usage: TableUsage, key: Column | None, whole: bool) -> Summary | None:
-    """`key` is the column by which a join looks the table up. With `whole`, reading every group will do."""
+    """Return the cheapest summary that serves the query, if there is one.
+
+    `key` is the column by which a join looks the table up. With `whole`, reading every group will do.
+    """
     if not store.reads_as_indexed(scan.source.table):
         return None
-    totals = [
-        RollupSummary(store, index, scan, usage, key)
-        for index in sorted(store.indexes("rollup"), key=_grouping_field_count)
-    ]
+    coarsest_first = sorted(store.indexes("rollup"), key=_grouping_field_count)
+    rollups = [RollupSummary(store, index, scan, usage, key) for index in coarsest_first]
     counts = CountSummary(store, scan, usage, key)
-    exact = [item for item in (*totals, counts) if item.usable and item.keyed] if key else [counts] * counts.usable
-    if exact or not whole:
-        return next(iter(exact), None)
-    return next((item for item in (*totals, DistinctValuesSummary(store, scan, usage)) if item.usable), None)
+    if key:
+        for summary in (*rollups, counts):
+            if summary.usable and summary.keyed:
+                return summary
+    elif counts.usable:
+        return counts
+    if not whole:
+        return None
+    return next((summary for summary in (*rollups, DistinctValuesSummary(store, scan, usage)) if summary.usable), None)
 
 
 def _grouping_field_count(rollup: Index) -> int:

@@ -65,7 +65,7 @@ class BoundQuery(NamedTuple):
 
 
 class _ResultCollector:
-    """Takes the results that leave a plan's last step."""
+    """Takes the results that leave a plan's last step, and counts, keeps or streams them."""
 
     def __init__(self, bound_query: BoundQuery, streaming: bool) -> None:
         self.bound_query = bound_query

@@ -44,9 +44,11 @@ def get(catalog: Catalog, table: Table, key: Any) -> Op[Sequence[Any] | None]:
     if store.scattered:
         return None
     server, shard = catalog.server, store.shard_for(key)
-    audits = server.begin_eviction_check(shard.slot)
-    args = GetArguments(shard.packed, store.key_text(key), b"1" if audits else b"")
-    found = GetReply._make((yield from run_script(server, ScriptCall(sources.GET, shard.prefix, args, True, audits))))
+    checks_eviction = server.begin_eviction_check(shard.slot)
+    args = GetArguments(shard.packed, store.key_text(key), b"1" if checks_eviction else b"")
+    found = GetReply._make(
+        (yield from run_script(server, ScriptCall(sources.GET, shard.prefix, args, True, checks_eviction)))
+    )
     text = found.doc
     if text and found.clock:
         catalog.expect_expiry(store, ((Doc(text).deadline or 0) - found.clock) / 1000)

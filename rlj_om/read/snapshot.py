@@ -1,4 +1,4 @@
-"""One instant, over any number of pages.
+"""Reads any number of pages as of one instant.
 
 The first call to a slot notes where each table's change log stands. Later calls bring the old
 versions of the rows changed since. A table as of the instant is its live rows, less those changed,
@@ -58,7 +58,7 @@ class Snapshot:
         self._first: dict[int, PageRequest] = {}
 
     def send(self, slot: int, programs: list[ReadProgram], ahead: bool, **options: Any) -> Op[PageRequest]:
-        """Asks for a page. With `ahead` it is sent now; otherwise when it is received."""
+        """Ask the read script for a page. With `ahead` the request is sent now, and otherwise by `receive`."""
         first = self._first.get(slot)
         if first and first.reply is None:  # it fixes the instant, so it must be answered first
             yield from self.receive(first)
@@ -82,7 +82,7 @@ class Snapshot:
         return request
 
     def receive(self, request: PageRequest) -> Op[ReadReply]:
-        """The script's reply, once every change made before it is known."""
+        """Return the script's reply, once every change made before it is known."""
         if request.reply is not None:
             return request.reply
         slot, shards = request.slot, self.slots[request.slot]

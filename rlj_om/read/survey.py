@@ -14,7 +14,7 @@ _ROW_COST = 5  # reading a row costs as much as surveying so many
 
 
 def survey_if_worthwhile(shard: Shard, fallback_rows_read: int, size: int) -> Op[None]:
-    """Makes a survey once the rows that have to be read for want of one would cost as much."""
+    """Check every row's time to live, once the rows read for want of that check have cost as much."""
     store = shard.store
     shard.fallback_rows_read += fallback_rows_read
     by_key = store.index("order", store.key_path)
