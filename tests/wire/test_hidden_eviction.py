@@ -16,7 +16,7 @@ RENAMED = ("--rename-command", "INFO", "OFNI", "--rename-command", "CONFIG", "GI
 
 @pytest.fixture(autouse=True)
 def _ask_at_every_call(monkeypatch):
-    monkeypatch.setattr(wire_server, "_AUDIT_EVERY", 0)
+    monkeypatch.setattr(wire_server, "_EVICTION_CHECK_SECONDS", 0)
 
 
 def deny(db, *commands):

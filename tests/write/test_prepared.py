@@ -64,9 +64,9 @@ def test_sums_are_exact_on_both_sides_of_what_a_double_holds(each_backend, digit
 
 def test_one_of_many_saves_looks_at_the_eviction_policy(own_server, own_shop, monkeypatch):
     Client = own_shop.Client
-    monkeypatch.setattr(wire_server, "_AUDIT_EVERY", 0)
+    monkeypatch.setattr(wire_server, "_EVICTION_CHECK_SECONDS", 0)
     Client(id=0).save()
-    monkeypatch.setattr(wire_server, "_AUDIT_EVERY", 600)
+    monkeypatch.setattr(wire_server, "_EVICTION_CHECK_SECONDS", 600)
     own_server.call("CONFIG", "RESETSTAT")
 
     async def save_many():
@@ -79,9 +79,9 @@ def test_one_of_many_saves_looks_at_the_eviction_policy(own_server, own_shop, mo
 
 def test_saves_stay_refused_once_eviction_is_noticed(own_server, own_shop, monkeypatch):
     Client = own_shop.Client
-    monkeypatch.setattr(wire_server, "_AUDIT_EVERY", 0)
+    monkeypatch.setattr(wire_server, "_EVICTION_CHECK_SECONDS", 0)
     Client(id=0).save()
-    monkeypatch.setattr(wire_server, "_AUDIT_EVERY", 600)
+    monkeypatch.setattr(wire_server, "_EVICTION_CHECK_SECONDS", 600)
     own_server.call("CONFIG", "SET", "maxmemory", "100mb", "maxmemory-policy", "allkeys-lru")
     for number in (1, 2):
         with pytest.raises(ServerError, match="allkeys-lru"):
