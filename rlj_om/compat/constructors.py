@@ -1,9 +1,12 @@
-"""Giving a model a constructor that pydantic's validation goes past."""
+"""Replaces a model's constructor without making pydantic's validation call it."""
 
 from typing import Any
 
 
 def wrap_constructor(cls: Any, constructor: Any) -> None:
-    """Pydantic builds rows through a model's constructor, which is slow, unless that is marked as its own."""
+    """Give a model this constructor, marked as pydantic's own if the one that it replaces was.
+
+    Without the mark, pydantic would build every row through the constructor, which is slow.
+    """
     constructor.__pydantic_base_init__ = getattr(cls.__init__, "__pydantic_base_init__", False)
     cls.__init__ = constructor

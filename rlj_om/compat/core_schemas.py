@@ -17,82 +17,103 @@ from rlj_om.owned_caches import cached_on_owner
 
 Schema = dict[str, Any]
 IsStored = Callable[[FieldInfo], bool]
-_FOR_USERS = ("validation_alias", "serialization_alias", "alias", "serialization_exclude_if")
-_OPAQUE = ("default", "metadata", "expected", "members", "cls", "config")
+_USER_FACING_OPTIONS = ("validation_alias", "serialization_alias", "alias", "serialization_exclude_if")
+# The values of these options are not schemas, so they are not copied.
+_NOT_SCHEMAS = ("default", "metadata", "expected", "members", "cls", "config")
 _ENCODED = (pydantic.EncodedBytes, pydantic.EncodedStr)
 STOCK_CONSTRUCTORS = (redis_om.JsonModel.__init__, redis_om.RedisModel.__init__)  # they ask the server for RedisJSON
-_SIMPLE = ("int", "str", "bool", "float", "decimal", "date", "datetime")
+_SIMPLE_TYPES = ("int", "str", "bool", "float", "decimal", "date", "datetime")
 _STORED_CONFIG = {"strict": False, "val_temporal_unit": "seconds", "val_json_bytes": "base64"}
 
 
 def is_table(model: Any) -> bool:
+    """Tell whether a model class is stored as a table, and not only embedded in one."""
     return getattr(model, "__table__", None) is not None
 
 
-class _Storage:
+class _StorageSchemaCopier:
     """Copies a core schema so that it goes by field names, and knows nothing of relations."""
 
     def __init__(
-        self, reading: bool = False, blaming: bool = False, runs_init: bool = True, is_stored: IsStored | None = None
+        self,
+        reading: bool = False,
+        per_field_errors: bool = False,
+        runs_init: bool = True,
+        is_stored: IsStored | None = None,
     ) -> None:
-        self.reading = reading
-        self.blaming = blaming  # whatever a field's validator raises becomes that field's error
-        self.runs_init = runs_init
+        self.reading = reading  # the input is a stored document, not attribute values
+        self.per_field_errors = per_field_errors  # whatever a field's validator raises becomes that field's error
+        self.runs_init = runs_init  # models are passed through a user's own `__init__`
         self.is_stored = is_stored
         self.classes: set[type] = set()  # the models and dataclasses that it has met
 
-    def of(self, model: type[pydantic.BaseModel]) -> Schema:
+    def copy_schema(self, model: type[pydantic.BaseModel]) -> Schema:
+        """Return a copy of the model's core schema, changed for storage."""
         schema: Schema = self._copy(model.__pydantic_core_schema__)
         return schema
 
     def _copy(self, node: Any) -> Any:
+        """Copy one part of a core schema and all below it, without the options that are only for users."""
         if isinstance(node, list | tuple):
             return type(node)(map(self._copy, node))
         if not isinstance(node, dict):
             return node
         if not isinstance(node.get("type"), str):  # fields by name, or a union's choices by tag
             return {name: self._copy(item) for name, item in node.items()}
-        if _decodes(node):  # the attribute holds what was decoded, so that is what is stored
+        if _decodes_input(node):  # the attribute holds what was decoded, so that is what is stored
             inner = self._copy(node.get("schema", {"type": "any"}))
             return {**inner, "ref": node["ref"]} if "ref" in node else inner
-        # A date that was in the future when saved must stay readable.
-        dropped = (*_FOR_USERS, "strict", "now_op") if self.reading else _FOR_USERS
-        copy = {k: v if k in _OPAQUE else self._copy(v) for k, v in node.items() if k not in dropped}
+
+        # `now_op` goes because a date that was in the future when saved must stay readable.
+        dropped = (*_USER_FACING_OPTIONS, "strict", "now_op") if self.reading else _USER_FACING_OPTIONS
+        copy = {
+            option: value if option in _NOT_SCHEMAS else self._copy(value)
+            for option, value in node.items()
+            if option not in dropped
+        }
         if copy["type"] in ("model", "dataclass"):
             self.classes.add(copy["cls"])
-        if copy["type"] == "model-field" and self.blaming:
+        if copy["type"] == "model-field" and self.per_field_errors:
             holder = copy["schema"] if copy["schema"]["type"] == "default" else copy
-            holder["schema"] = core_schema.no_info_wrap_validator_function(_blame, holder["schema"])
-        return self._model(copy) if copy["type"] == "model" else copy
+            holder["schema"] = core_schema.no_info_wrap_validator_function(_validate_as_field_error, holder["schema"])
+        return self._adjust_model(copy) if copy["type"] == "model" else copy
 
-    def _model(self, schema: Schema) -> Schema:
+    def _adjust_model(self, schema: Schema) -> Schema:
+        """Give the copied schema of one model the settings for storage, and route it through any custom `__init__`."""
         cls = schema["cls"]
+        is_root_model = schema.get("root_model")
         if is_table(cls):  # a row is its fields, whatever model_dump() makes of them
             schema.pop("serialization", None)
-        config = schema["config"] = {**schema.get("config", {}), **(_STORED_CONFIG if self.reading else {})}
+
+        config = schema["config"] = dict(schema.get("config", {}))
+        if self.reading:
+            config.update(_STORED_CONFIG)
         config["ser_json_bytes"] = "base64"
         if config.get("extra_fields_behavior") == "forbid":
             config["extra_fields_behavior"] = "ignore"
-        if self.is_stored and not schema.get("root_model"):
-            for name, field in _fields_of(schema)[0]["fields"].items():
+
+        if self.is_stored and not is_root_model:
+            fields_schema, _ = _fields_of(schema)
+            for name, field in fields_schema["fields"].items():
                 field["serialization_exclude"] = not self.is_stored(cls.model_fields[name])
-        own_init = schema.pop("custom_init", False) and cls.__init__ not in STOCK_CONSTRUCTORS
-        if not (own_init and self.runs_init) or schema.get("root_model"):
+
+        has_custom_init = schema.pop("custom_init", False) and cls.__init__ not in STOCK_CONSTRUCTORS
+        if not has_custom_init or not self.runs_init or is_root_model:
             return schema
         # Pydantic would hand `__init__` the raw document, and validate that by the users' rules.
         reference = schema.pop("ref", None)
-        return dict(
-            core_schema.no_info_after_validator_function(partial(_through_init, self.reading), schema, ref=reference)
-        )
+        rebuild = partial(_rebuild_through_init, self.reading)
+        return dict(core_schema.no_info_after_validator_function(rebuild, schema, ref=reference))
 
 
-def _decodes(node: Schema) -> bool:
-    """Whether it is that of `Json`, `Base64Bytes` or their kin."""
+def _decodes_input(node: Schema) -> bool:
+    """Tell whether a schema decodes its input, as those of `Json` and `Base64Bytes` do."""
     function = node["function"]["function"] if node["type"] == "function-after" else None
     return node["type"] == "json" or isinstance(getattr(function, "__self__", None), _ENCODED)
 
 
-def _blame(value: Any, validate: Callable[[Any], Any]) -> Any:
+def _validate_as_field_error(value: Any, validate: Callable[[Any], Any]) -> Any:
+    """Validate one field, and report any exception of its validator as that field's validation error."""
     try:
         return validate(value)
     except (ValueError, AssertionError):
@@ -105,116 +126,133 @@ def _blame(value: Any, validate: Callable[[Any], Any]) -> Any:
         raise PydanticCustomError("validator_failed", message, {"failure": type(failure).__name__}) from failure
 
 
-def _through_init(reading: bool, model: Any) -> Any:
-    """The model as its own `__init__` makes it from its values."""
+def _rebuild_through_init(reading: bool, model: Any) -> Any:
+    """Build a validated model again through its class's own `__init__`, from its values."""
     cls: Any = type(model)
     made = cls.__new__(cls)
-    vars(made)["__pydantic_validator__"] = _for_init(cls, reading)  # BaseModel.__init__ calls it, and so clears it
+    vars(made)["__pydantic_validator__"] = _validator_for_init(
+        cls, reading
+    )  # BaseModel.__init__ calls it, and so clears it
     made.__init__(**{**(model.model_extra or {}), **vars(model)})
     return made
 
 
 @cached_on_owner()
-def _for_init(model: type[pydantic.BaseModel], reading: bool) -> SchemaValidator:
-    storage = _Storage(reading, runs_init=False)
-    schema = storage.of(model)
+def _validator_for_init(model: type[pydantic.BaseModel], reading: bool) -> SchemaValidator:
+    """Return the validator that `BaseModel.__init__` is to use while a stored model is built again."""
+    storage = _StorageSchemaCopier(reading, runs_init=False)
+    schema = storage.copy_schema(model)
     return build_without_prebuilt(SchemaValidator, storage.classes, schema)
 
 
 def _fields_of(schema: Schema) -> tuple[Schema, bool]:
-    """The schema of the top model's fields, and whether user code runs around them."""
+    """Return the schema of the top model's fields, and whether hooks or options of the whole model can change them."""
     definitions = {item["ref"]: item for item in schema.get("definitions", [])}
-    hooked = False
+    has_hooks = False
     while schema["type"] != "model-fields":
-        hooked |= schema["type"].startswith("function")
-        hooked |= bool(schema.get("post_init")) or any(k.startswith("str_") for k in schema.get("config", {}))
+        runs_user_code = schema["type"].startswith("function") or schema.get("post_init")
+        has_text_options = any(option.startswith("str_") for option in schema.get("config", {}))
+        if runs_user_code or has_text_options:
+            has_hooks = True
         schema = definitions[schema["schema_ref"]] if schema["type"] == "definition-ref" else schema["schema"]
-    return schema, hooked
+    return schema, has_hooks
 
 
-def _listed(schema: Schema) -> Any:
+def _list_of(schema: Schema) -> Any:
     return core_schema.list_schema(schema)
 
 
 @cached_on_owner()
-def attribute_validator(model: type[pydantic.BaseModel], blaming: bool = False) -> SchemaValidator:
-    """Validates a list of dicts of attribute values into models."""
-    storage = _Storage(blaming=blaming)
-    schema = storage.of(model)
-    return build_without_prebuilt(SchemaValidator, storage.classes, _listed(schema))
+def attribute_validator(model: type[pydantic.BaseModel], per_field_errors: bool = False) -> SchemaValidator:
+    """Return a validator that makes a list of models from a list of dicts of attribute values."""
+    storage = _StorageSchemaCopier(per_field_errors=per_field_errors)
+    schema = storage.copy_schema(model)
+    return build_without_prebuilt(SchemaValidator, storage.classes, _list_of(schema))
 
 
 def storage_serializer(
     model: type[pydantic.BaseModel], is_stored: IsStored, left_out: Collection[str] = ()
 ) -> SchemaSerializer:
-    """Dumps a list of models into dicts. `left_out` are computed fields."""
-    storage = _Storage(runs_init=False, is_stored=is_stored)
-    schema = storage.of(model)
+    """Return a serializer that dumps a list of models into dicts, without the computed fields in `left_out`."""
+    storage = _StorageSchemaCopier(runs_init=False, is_stored=is_stored)
+    schema = storage.copy_schema(model)
     top, _ = _fields_of(schema)
     top["computed_fields"] = [f for f in top.get("computed_fields", ()) if f["property_name"] not in left_out]
-    return build_without_prebuilt(SchemaSerializer, storage.classes, _listed(schema))
+    return build_without_prebuilt(SchemaSerializer, storage.classes, _list_of(schema))
 
 
 def document_validator(
-    model: type[pydantic.BaseModel], key: Collection[str] = (), copies: Mapping[str, str] = {}, blaming: bool = False
+    model: type[pydantic.BaseModel],
+    key: Collection[str] = (),
+    copies: Mapping[str, str] = {},
+    per_field_errors: bool = False,
 ) -> SchemaValidator:
-    """Builds models from a JSON array of documents, preferring the members that `copies` gives for some fields."""
-    storage = _Storage(reading=True, blaming=blaming)
-    schema = storage.of(model)
+    """Return a validator that builds models from a JSON array of stored documents.
+
+    `key` names the fields of the primary key. `copies` gives, for some fields, a member to read in preference.
+    """
+    storage = _StorageSchemaCopier(reading=True, per_field_errors=per_field_errors)
+    schema = storage.copy_schema(model)
     fields = _fields_of(schema)[0]["fields"]
     for name, copy in copies.items():
         fields[name]["validation_alias"] = [[copy], [name]]
     if "pk" in key:  # a stored row has its key; making one would cost a Python call a row
         fields["pk"]["schema"] = _unwrapped(fields["pk"]["schema"], ("default", "function-after", "nullable"))
-    return build_without_prebuilt(SchemaValidator, storage.classes, _listed(schema), {"cache_strings": "keys"})
+    return build_without_prebuilt(SchemaValidator, storage.classes, _list_of(schema), {"cache_strings": "keys"})
 
 
 def _unwrapped(schema: Schema, wrappers: tuple[str, ...]) -> Schema:
+    """Return the schema that is inside any wrappers of these types."""
     while schema["type"] in wrappers:
         schema = schema["schema"]
     return schema
 
 
 def has_whole_row_hooks(model: type[pydantic.BaseModel]) -> bool:
-    """Whether code of the user's sees the whole row as it is read, and so could make one field from others."""
-    return issubclass(model, pydantic.RootModel) or _fields_of(_Storage(reading=True).of(model))[1]
+    """Tell whether the user's code sees the whole row as it is read, and so could make one field from others."""
+    return issubclass(model, pydantic.RootModel) or _fields_of(_StorageSchemaCopier(reading=True).copy_schema(model))[1]
 
 
 def simple_fields(model: type[pydantic.BaseModel]) -> set[str]:
-    """The fields that hold a number, text or a date which no validator can change."""
-    top, hooked = _fields_of(_Storage(reading=True).of(model))
-    fields = top["fields"]
-    simple = {"pk"} & fields.keys()
+    """Name the fields that hold a number, text or a date which no validator can change."""
+    fields_schema, has_hooks = _fields_of(_StorageSchemaCopier(reading=True).copy_schema(model))
+    if has_hooks:
+        return set()
+    fields = fields_schema["fields"]
+    simple: set[str] = {"pk"} & fields.keys()
     for name, field in fields.items():
         inner = _unwrapped(field["schema"], ("default", "nullable"))
-        special = inner.keys() & {"strip_whitespace", "to_lower", "to_upper"}
-        special |= inner.keys() & {"tz_constraint", "now_op"}
-        if inner["type"] in _SIMPLE and not special and "default_factory" not in field["schema"]:
+        needs_pydantic = inner.keys() & {"strip_whitespace", "to_lower", "to_upper", "tz_constraint", "now_op"}
+        has_factory = "default_factory" in field["schema"]
+        if inner["type"] in _SIMPLE_TYPES and not needs_pydantic and not has_factory:
             simple.add(name)
-    return set() if hooked else simple
+    return simple
 
 
 def has_serializer(model: type[pydantic.BaseModel], name: str) -> bool:
-    """Whether a decorated method of the user's decides the field's stored form."""
+    """Tell whether a decorated method of the user's decides the field's stored form."""
     decorators = model.__pydantic_decorators__
     named = any({name, "*"} & set(d.info.fields) for d in decorators.field_serializers.values())
     return named or (has_model_serializer(model) and not is_table(model))
 
 
 def has_model_serializer(model: type[pydantic.BaseModel]) -> bool:
-    """Tells whether a decorated method of the user's decides the form of the whole model."""
+    """Tell whether a decorated method of the user's decides the form of the whole model."""
     return bool(model.__pydantic_decorators__.model_serializers)
 
 
 def validates_raw_input(model: type[pydantic.BaseModel]) -> bool:
-    """Tells whether a validator sees the model's stored members first, and so may read some that are no fields."""
+    """Tell whether a validator sees the model's stored members first, and so may read some that are no fields."""
     return any(found.info.mode != "after" for found in model.__pydantic_decorators__.model_validators.values())
 
 
 @cached_on_owner()
 def partial_validator(model: type[pydantic.BaseModel], names: frozenset[str]) -> SchemaValidator:
-    """Validates a dict of just these fields, without the validators of the whole model. It gives a triple."""
-    schema = _Storage().of(model)
+    """Return a validator for a dict of just these fields, which skips the validators of the whole model.
+
+    Its result is a triple: the values, any extra members, and the names that were given.
+    """
+    schema = _StorageSchemaCopier().copy_schema(model)
     top, _ = _fields_of(schema)
     some: Any = {"type": "model-fields", "fields": {n: field for n, field in top["fields"].items() if n in names}}
     text_options: Any = {option: value for option, value in model.model_config.items() if option.startswith("str_")}

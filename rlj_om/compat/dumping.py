@@ -16,7 +16,7 @@ _dump = SchemaSerializer(core_schema.any_schema()).to_python
 _OPTIONS = ("mode", "include", "exclude", "by_alias", "exclude_unset", "exclude_defaults", "exclude_none", "context")
 
 
-class _Walk:
+class _CycleGuard:
     """Keeps one dump from following rows that refer to each other in a circle."""
 
     def __init__(self) -> None:
@@ -24,10 +24,12 @@ class _Walk:
         self.repeats = 0  # how often such a row has been met
 
 
-_walk: ContextVar[_Walk | None] = ContextVar("rlj_om_dump", default=None)
+_cycle_guard: ContextVar[_CycleGuard | None] = ContextVar("rlj_om_dump", default=None)
 
 
 class DumpedRelation(Protocol):
+    """What dumping needs to know of a relation: whether it holds a list, and the related table."""
+
     @property
     def many(self) -> bool: ...
 
@@ -36,21 +38,26 @@ class DumpedRelation(Protocol):
 
 
 def add_relations(schema: Schema, relations: Mapping[str, DumpedRelation]) -> None:
-    """Changes a model's core schema."""
+    """Change a model's core schema, in place, so that its dumps and its JSON Schema include these relations."""
     while schema["type"] != "model":
         schema = schema["schema"]
     metadata = schema.setdefault("metadata", {})
     if "rlj_relations" in metadata:  # pydantic reuses a finished model's schema inside others
         return
     metadata["rlj_relations"] = True
-    metadata.setdefault("pydantic_js_functions", []).append(partial(_describe, relations))
-    ours = {"type": "function-wrap", "function": partial(_serialize, relations), "info_arg": True}
-    users = schema.setdefault("serialization", ours)
-    if users is not ours and users["type"] == "function-wrap":
-        users["schema"] = {**{k: v for k, v in schema.items() if k != "ref"}, "serialization": ours}
+    metadata.setdefault("pydantic_js_functions", []).append(partial(_add_to_json_schema, relations))
+
+    with_relations = {"type": "function-wrap", "function": partial(_serialize, relations), "info_arg": True}
+    custom_serializer = schema.get("serialization")
+    if custom_serializer is None:
+        schema["serialization"] = with_relations
+    elif custom_serializer["type"] == "function-wrap":  # the handler that it is given will add the relations
+        inner = {option: value for option, value in schema.items() if option != "ref"}
+        custom_serializer["schema"] = {**inner, "serialization": with_relations}
 
 
 def _serialize(relations: Mapping[str, DumpedRelation], model: Any, handler: Any, info: Any) -> Any:
+    """Dump a model's fields through pydantic's `handler`, and add the relations that are loaded."""
     data, state = handler(model), model.__dict__
     loaded = {name: state[name] for name in relations if name in state}
     if info.exclude_none:
@@ -61,32 +68,33 @@ def _serialize(relations: Mapping[str, DumpedRelation], model: Any, handler: Any
 
 
 def _dump_relations(model: Any, loaded: dict[str, Any], info: Any) -> Any:
-    """A row that is met again by way of its own relations is dumped without them."""
-    walk = _walk.get() or _Walk()
+    """Dump a row's loaded relations. A row that is met again by way of its own relations is dumped without them."""
+    walk = _cycle_guard.get() or _CycleGuard()
     if id(model) in walk.closed:
         walk.repeats += 1
         return {}
     walk.closed.add(id(model))
-    token, repeats = _walk.set(walk), walk.repeats
+    token, repeats = _cycle_guard.set(walk), walk.repeats
     try:
         return _dump(loaded, **{option: getattr(info, option) for option in _OPTIONS})
     finally:
-        _walk.reset(token)
+        _cycle_guard.reset(token)
         if walk.repeats == repeats:  # a row on a circle stays closed, or each path through it would be followed
             walk.closed.remove(id(model))
 
 
-def _describe(relations: Mapping[str, DumpedRelation], schema: Any, handler: Any) -> Any:
-    """It is called when JSON Schema is asked for, by when the related models are surely defined."""
+def _add_to_json_schema(relations: Mapping[str, DumpedRelation], schema: Any, handler: Any) -> Any:
+    """Add the relations to a model's JSON Schema. By the time that this is asked for, their models are defined."""
     described = handler(schema)
     properties = handler.resolve_ref_schema(described).get("properties")
     if handler.mode == "serialization" and properties is not None:
         for name, rel in relations.items():
-            properties[name] = {**_related(rel, handler.generate_json_schema), "readOnly": True}
+            properties[name] = {**_json_schema_of_relation(rel, handler.generate_json_schema), "readOnly": True}
     return described
 
 
-def _related(rel: DumpedRelation, generator: Any) -> Any:
+def _json_schema_of_relation(rel: DumpedRelation, generator: Any) -> Any:
+    """Return the JSON Schema of one relation: a list of the related model, or that model or null."""
     schema = rel.target.completed.__pydantic_core_schema__
     top: Any = schema["schema"] if schema["type"] == "definitions" else schema
     reference = top.get("ref") or top["schema_ref"]

@@ -16,7 +16,10 @@ _marking = threading.RLock()
 
 
 def build_without_prebuilt(builder: Callable[..., T], classes: Iterable[Any], *arguments: Any) -> T:
-    """Calls SchemaValidator or SchemaSerializer. `classes` are the models and dataclasses in the schema."""
+    """Call SchemaValidator or SchemaSerializer, so that it follows the given schema and reuses nothing.
+
+    `classes` are the models and dataclasses in the schema.
+    """
     if _CAN_REFUSE_PREBUILT:
         return builder(*arguments, _use_prebuilt=False)
     # With pydantic 2.12, the core takes only True itself to mean finished. To other threads, 1 still means the same.

@@ -15,14 +15,14 @@ else:
 
 
 def local_names(frame: FrameType) -> dict[str, Any] | None:
-    """The names around a class statement that is not at the top of its module."""
+    """Return the local names around a class statement, or None if it is at the top of its module."""
     return None if frame.f_locals is frame.f_globals else frame.f_locals
 
 
 def new_model(
     metaclass: type, name: str, bases: tuple[type, ...], body: dict[str, Any], local: Any, keywords: dict[str, Any]
 ) -> Any:
-    """A class as pydantic's own metaclass makes it. Quoted annotations may use the names in `local`."""
+    """Create a class as pydantic's own metaclass would. Quoted annotations may use the names in `local`."""
     if keywords.get("__pydantic_reset_parent_namespace__", True):  # pydantic would take this frame's
         keywords = {**keywords, "__pydantic_reset_parent_namespace__": False}
         body["__pydantic_parent_namespace__"] = build_lenient_weakvaluedict(local)
@@ -30,27 +30,27 @@ def new_model(
 
 
 def try_to_complete(model: type[BaseModel]) -> bool:
-    """Has pydantic look again for the types that were not defined when the model was."""
+    """Have pydantic look again for types that were not defined when the model was. Return whether all are now."""
     if not model.__pydantic_complete__:
         model.model_rebuild(raise_errors=False, _parent_namespace_depth=0)
     return model.__pydantic_complete__
 
 
 def is_resolved(info: FieldInfo) -> bool:
-    """Whether all the types that the field's annotation names are known."""
+    """Tell whether all the types that the field's annotation names are known."""
     return info._complete
 
 
 def model_being_built(handler: Any) -> Any:
-    """The model for one of whose fields a core schema is being asked."""
+    """Return the model for one of whose fields pydantic is asking for a core schema."""
     return handler._generate_schema.model_type_stack.get()
 
 
 def on_assignment(model: type[BaseModel], name: str, assign: Callable[[Any, Any], None]) -> None:
-    """Has `row.name = value` call `assign(row, value)`, whatever the class's attribute is."""
+    """Make `row.name = value` call `assign(row, value)`, whatever the class's attribute is."""
     model.__pydantic_setattr_handlers__[name] = lambda row, _, value: assign(row, value)
 
 
 def copy_state(row: BaseModel, other: BaseModel) -> None:
-    """Gives a model all that another holds, but for its private attributes."""
+    """Give `row` all that `other` holds, except for private attributes."""
     row.__setstate__(other.__getstate__() | {"__pydantic_private__": row.__pydantic_private__})

@@ -16,17 +16,17 @@ _OPTIONS = ("primary_key", "index", "sortable", "case_sensitive", "full_text_sea
 
 
 def is_redis_om_model(cls: Any) -> bool:
-    """Whether redis-om's own metaclass made the class."""
+    """Tell whether redis-om's own metaclass made the class."""
     return type(cls) is ModelMeta
 
 
 def install_meta(model: Any, meta: type) -> None:
-    """The methods that models inherit from redis-om, such as `db` and `make_key`, read `_meta`."""
+    """Set a model's `Meta`, also as the `_meta` that inherited methods such as `db` and `make_key` read."""
     model.Meta = model._meta = meta
 
 
 def redeclare_field(value: Any, field: Callable[..., Any]) -> Any:
-    """redis-om's `Field(...)`, also inside Annotated, as `field` declares it. Anything else stays as it is."""
+    """Turn a `redis_om.Field(...)`, also inside Annotated, into a call of `field`. Leave anything else as it is."""
     if get_origin(value) is Annotated and any(isinstance(arg, stock.FieldInfo) for arg in get_args(value)):
         return Annotated[tuple(redeclare_field(arg, field) for arg in get_args(value))]
     if not isinstance(value, stock.FieldInfo):
@@ -41,7 +41,7 @@ def redeclare_field(value: Any, field: Callable[..., Any]) -> Any:
 
 
 def redis_om_fields(mixin: type) -> dict[str, tuple[Any, FieldInfo]]:
-    """The annotation and the declaration of each field that a class declares with redis-om's `Field`."""
+    """Return the annotation and the declaration of each field that a class declares with redis-om's `Field`."""
     annotations = annotations_in(vars(mixin))
     declared = getattr(mixin, "__pydantic_fields__", None) or vars(mixin)
     return {

@@ -14,6 +14,7 @@ SUM_CONTEXT.traps[InvalidOperation] = False
 
 
 def _mean(total: int | Decimal, count: int) -> float:
+    """Divide a total by a count, as a float. A total too large for a float gives infinity."""
     try:
         return (total if isinstance(total, int) else float(total)) / count
     except OverflowError:
@@ -24,18 +25,21 @@ ACCUMULATOR_GLOBALS = {"Decimal": Decimal, "divide": divide, "mean": _mean}  # t
 
 
 class Accumulator(NamedTuple):
-    """{a} and {b} are a group's state. `v` is a row's value, and {plain} that value as it compares.
+    """The templates of Python source that compute one aggregate for a group.
 
+    {a} and {b} are the group's two variables of state. `v` is a row's value, and {plain} that value as it compares.
     A row may stand for a group of rows. It then gives {rows} values, and {times} multiplies its value into their sum.
     """
 
-    start: str
-    add: str
-    result: str
+    start: str  # the first values of {a} and {b}
+    add: str  # the statements that take in one row
+    result: str  # the expression for the final value
 
 
 @dataclass(frozen=True, eq=False)
 class AggregateFunction:
+    """An aggregate such as SUM. From its argument's kind, `gives` tells that of its result."""
+
     name: str
     gives: Callable[[Kind], Kind]
     accumulator: Callable[[Kind], Accumulator]
@@ -44,22 +48,31 @@ class AggregateFunction:
     nullable: bool = True  # it is NULL where there are no values
 
 
-def _adding(kind: Kind) -> str:
+def _add_to_total(kind: Kind) -> str:
+    """Return the source that adds a row's value to the total {a}."""
     # Floats are summed exactly too, so that the result does not depend on the order of the rows.
     return "{a} += Decimal({plain}){times}" if kind is FLOAT else "{a} += {plain}{times}"
 
 
 def _sum(kind: Kind) -> Accumulator:
+    """Return the accumulator of SUM: {a} is the total, and {b} is whether there was any value."""
     total = "float({a})" if kind is FLOAT else "{a}"
-    return Accumulator("0, False", _adding(kind) + "; {b} = True", f"({total} if {{b}} and {{a}} == {{a}} else None)")
+    return Accumulator("0, False", _add_to_total(kind) + "; {b} = True", _unless_empty_or_nan(total))
+
+
+def _unless_empty_or_nan(result: str) -> str:
+    """Return source that gives `result`, or None if {b} says there were no values or the total {a} is NaN."""
+    return "(" + result + " if {b} and {a} == {a} else None)"
 
 
 def _avg(kind: Kind) -> Accumulator:
+    """Return the accumulator of AVG: {a} is the total, and {b} the number of values."""
     mean = "divide({a}, {b})" if kind is DECIMAL else "mean({a}, {b})"
-    return Accumulator("0, 0", _adding(kind) + "; {b} += {rows}", f"({mean} if {{b}} and {{a}} == {{a}} else None)")
+    return Accumulator("0, 0", _add_to_total(kind) + "; {b} += {rows}", _unless_empty_or_nan(mean))
 
 
-def _extreme(name: str, op: str) -> AggregateFunction:
+def _min_or_max(name: str, op: str) -> AggregateFunction:
+    """Define MIN or MAX: {a} is the best value so far as it compares, and {b} that value as the model holds it."""
     add = f"w = {{plain}}\nif {{a}} is None or w {op} {{a}}: {{a}}, {{b}} = w, v"
     return AggregateFunction(
         name, lambda kind: kind, lambda _: Accumulator("None, None", add, "{b}"), returns_model_value=True
@@ -72,4 +85,4 @@ COUNT_DISTINCT = AggregateFunction(
 )
 SUM = AggregateFunction("sum", lambda kind: INT if kind is BOOL else kind, _sum, (*NUMBERS, BOOL))
 AVG = AggregateFunction("avg", lambda kind: kind if kind is DECIMAL else FLOAT, _avg, (*NUMBERS, BOOL))
-MIN, MAX = _extreme("min", "<"), _extreme("max", ">")
+MIN, MAX = _min_or_max("min", "<"), _min_or_max("max", ">")

@@ -1,4 +1,4 @@
-"""What +, -, * and / take and give. As in SQLite, but that Decimals are exact."""
+"""The kinds that +, -, * and / take and give, and how each calculates. They follow SQLite, but Decimals are exact."""
 
 import operator
 from collections.abc import Callable
@@ -13,7 +13,7 @@ Binary = Callable[[Any, Any], Any]
 
 OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 _EXACT = {"+": kinds.EXACT.add, "-": kinds.EXACT.subtract, "*": kinds.EXACT.multiply}
-_OTHERS = {
+_NON_NUMERIC_RESULTS = {
     ("+", TEXT, TEXT): TEXT,
     **{(op, kind, TIMEDELTA): kind for op in "+-" for kind in (DATETIME, DATE, TIMEDELTA)},
     **{("+", TIMEDELTA, kind): kind for kind in (DATETIME, DATE)},
@@ -22,29 +22,35 @@ _OTHERS = {
 
 
 def widest(*numbers: Kind) -> Kind:
-    return FLOAT if FLOAT in numbers else DECIMAL if DECIMAL in numbers else INT
+    """Return the kind that a calculation on numbers of these kinds gives."""
+    if FLOAT in numbers:
+        return FLOAT
+    return DECIMAL if DECIMAL in numbers else INT
 
 
 def result_kind(op: str, a: Kind, b: Kind) -> Kind | None:
-    """None if the operator does not apply."""
-    return widest(a, b) if a in NUMBERS and b in NUMBERS else _OTHERS.get((op, a, b))
+    """Return the kind of an operator's result, or None if the operator does not apply to these kinds."""
+    return widest(a, b) if a in NUMBERS and b in NUMBERS else _NON_NUMERIC_RESULTS.get((op, a, b))
 
 
 def divide(a: Decimal | int, b: Decimal | int) -> Decimal:
-    """A quotient with at least 28 digits beyond those of the dividend."""
+    """Return a decimal quotient with at least 28 digits beyond those of the dividend."""
     return Context(prec=len(Decimal(a).as_tuple().digits) + 28).divide(a, b)
 
 
 def _elapsed(a: Any, b: Any) -> Any:
+    """Subtract two dates, datetimes or durations. A datetime with no zone counts as UTC."""
     return DATETIME.plain(a) - DATETIME.plain(b) if isinstance(a, datetime) else a - b
 
 
 def may_give_null(op: str, kind: Kind) -> bool:
-    """Dividing by zero does, and so does a result that is not a number, or is past the calendar's ends."""
+    """Tell whether an operation can give NULL: by dividing by zero, making NaN, or passing the calendar's ends."""
     return op == "/" or kind not in (INT, DECIMAL, TEXT)
 
 
-def _of_floats(apply: Binary) -> Binary:
+def _float_operation(apply: Binary) -> Binary:
+    """Wrap an operator so that it works on floats, and gives NULL for NaN or a division by zero."""
+
     def calculate(a: Any, b: Any) -> float | None:
         try:
             result: float = apply(float(a), float(b))
@@ -52,12 +58,14 @@ def _of_floats(apply: Binary) -> Binary:
             return calculate(kinds.as_double(a), kinds.as_double(b))
         except ZeroDivisionError:
             return None
-        return result if result == result else None
+        return result if result == result else None  # NaN is unequal to itself
 
     return calculate
 
 
-def _of_times(apply: Binary) -> Binary:
+def _time_operation(apply: Binary) -> Binary:
+    """Wrap an operator so that it gives NULL for a result that is past the calendar's ends."""
+
     def calculate(a: Any, b: Any) -> Any:
         try:
             return apply(a, b)
@@ -67,14 +75,22 @@ def _of_times(apply: Binary) -> Binary:
     return calculate
 
 
+def _divide_integers(dividend: int, divisor: int) -> int | None:
+    """Divide as SQL does: the quotient is cut off toward zero, and dividing by zero gives NULL."""
+    if not divisor:
+        return None
+    quotient = abs(dividend) // abs(divisor)
+    return quotient if (dividend < 0) == (divisor < 0) else -quotient
+
+
 def operation(op: str, kind: Kind) -> Binary:
-    """The function of two values, neither None, for an operator whose result is of this kind."""
+    """Return the function of two values, neither None, for an operator whose result is of this kind."""
     if kind is FLOAT:
-        return _of_floats(OPERATORS[op])
-    if op == "/" and kind is INT:  # whole numbers give a whole number
-        return lambda a, b: (abs(a) // abs(b)) * (1 if (a < 0) == (b < 0) else -1) if b else None
+        return _float_operation(OPERATORS[op])
+    if op == "/" and kind is INT:
+        return _divide_integers
     if op == "/":
         return lambda a, b: divide(a, b) if b else None
     if kind in (DATETIME, DATE, TIMEDELTA):
-        return _of_times(_elapsed if kind is TIMEDELTA and op == "-" else OPERATORS[op])
+        return _time_operation(_elapsed if kind is TIMEDELTA and op == "-" else OPERATORS[op])
     return _EXACT[op] if kind is DECIMAL else OPERATORS[op]

@@ -26,32 +26,36 @@ Operand = tuple[str, bool]  # its text, and whether it may be None
 
 
 def item_converter(term: Term, fold: bool = True) -> Callable[[Any], Any] | None:
-    """What makes a plain value of the term's value, or of an item of its list. None if it is one already."""
-    if column := nodes.column_in(term):
+    """Return the function that makes the term's value, or an item of its list, comparable. None if it needs none.
+
+    With `fold`, the text of a case-insensitive column also loses its case.
+    """
+    column = nodes.column_in(term)
+    if column:
         if fold and column.path.fold:
             return plain_converter(column.path)
         return None if column.type.native else column.kind.plain
-    picked = isinstance(term, Case | Scalar) or (
+    is_model_value = isinstance(term, Case | Scalar) or (
         isinstance(term, ScalarCall | Aggregate) and term.function.returns_model_value
     )
     kind = nodes.kind_of(term)
-    return kind.plain if picked or kind is kinds.DATETIME else None
+    return kind.plain if is_model_value or kind is kinds.DATETIME else None
 
 
 def value_converter(term: Term, fold: bool = True) -> Callable[[Any], Any] | None:
-    """As `item_converter`, but a list is one value."""
-    listed = is_list(nodes.column_in(term))
-    return kinds.ANY.plain if listed else item_converter(term, fold)
+    """Return the function that makes the term's value comparable, taking a list as one value, or None if it is."""
+    is_list_field = is_list(nodes.column_in(term))
+    return kinds.ANY.plain if is_list_field else item_converter(term, fold)
 
 
 def column_getter(column: Column) -> Callable[[Any], Any]:
-    """From a model, or None, to the value of a column. A path through a list gives a list."""
+    """Return a function from a model, or None, to the value of a column. A path through a list gives a list."""
     if isinstance(column, CompositeKey):
         key = column.source.table.key.of
         return lambda row: None if row is None else key(row)
     steps = column.path.steps
-    split = steps.index(EACH) if column.many else len(steps)
-    head, tail = steps[:split], steps[split:]
+    first_list = steps.index(EACH) if column.many else len(steps)
+    head, tail = steps[:first_list], steps[first_list:]
     absent = (None,) if column.in_union else ()  # some of its models may lack the field
 
     def get(value: Any) -> Any:
@@ -65,26 +69,31 @@ def column_getter(column: Column) -> Callable[[Any], Any]:
 
 
 def tuple_of(items: Iterable[str]) -> str:
+    """Return the source of a tuple of these expressions."""
     return f"({''.join(item + ', ' for item in items)})"
 
 
 @lru_cache(maxsize=1024)
 def _compiled(source: str) -> CodeType:
-    """Many queries share a step's text, such as that which takes a join's keys."""
+    """Compile source text once, since many queries share a step's text, such as that which takes a join's keys."""
     return compile(source, "<rlj_om query>", "exec")
 
 
 class CodeBuilder:
-    """Source text for expressions over rows. `places` says where each source, or known result, is."""
+    """Writes Python source for expressions over rows, and compiles it.
+
+    `places` has the source text that reads each table's row, and each result that is already known.
+    """
 
     def __init__(self, places: Mapping[Any, str], outer: Collection[Source] = ()) -> None:
         self.places = places
         self.outer = outer  # the sources that may be None
         self._globals: dict[str, Any] = dict(aggregates.ACCUMULATOR_GLOBALS)
         self._params: set[int] = set()
-        self._names = 0
+        self._name_count = 0
 
     def function(self, arguments: str, *lines: str) -> Bind:
+        """Compile lines as a function's body. Return what makes that function from one run's parameters."""
         head = [f" p{number} = p[{number}]" for number in self._params]
         body = [f"  {line}" for line in lines]
         source = "\n".join(["def bind(p):", *head, f" def run({arguments}):", *body, " return run"])
@@ -97,15 +106,17 @@ class CodeBuilder:
         return bind
 
     def constant(self, value: Any) -> str:
-        name = self._name("g")
+        """Make a value available to the compiled code, and return its name there."""
+        name = self._new_name("g")
         self._globals[name] = value
         return name
 
-    def _name(self, prefix: str) -> str:
-        self._names += 1
-        return f"{prefix}{self._names}"
+    def _new_name(self, prefix: str) -> str:
+        self._name_count += 1
+        return f"{prefix}{self._name_count}"
 
     def nullable(self, term: Term) -> bool:
+        """Tell whether a term can be NULL. If it cannot, its code needs no check."""
         match term:
             case Column():
                 return term.nullable or term.source in self.outer
@@ -121,26 +132,31 @@ class CodeBuilder:
                 return function.nullable
         return True
 
-    def _guarded(self, operands: Iterable[Operand]) -> tuple[list[str], list[str]]:
-        """Tests that no operand is NULL, and the names that the operands have after those tests."""
-        guards, names = [], []
+    def _null_checks(self, operands: Iterable[Operand]) -> tuple[list[str], list[str]]:
+        """Return the source of tests that no operand is NULL, and of each operand's value after those tests."""
+        guards, values = [], []
         for text, nullable in operands:
-            names.append(self._name("t") if nullable else text)
             if nullable:
-                guards.append(f"({names[-1]} := {text}) is not None")
-        return guards, names
+                variable = self._new_name("t")
+                guards.append(f"({variable} := {text}) is not None")
+                values.append(variable)
+            else:
+                values.append(text)
+        return guards, values
 
-    def _apply(self, function: Callable[..., Any], *operands: Operand) -> str:
-        guards, names = self._guarded(operands)
+    def _call_unless_null(self, function: Callable[..., Any], *operands: Operand) -> str:
+        """Return source that calls a function, or gives None if any operand is NULL."""
+        guards, names = self._null_checks(operands)
         call = f"{self.constant(function)}({', '.join(names)})"
         return f"({call} if {' and '.join(guards)} else None)" if guards else call
 
     def _operand(self, term: Term, form: ArgumentForm = "plain", nulls: Nulls = Nulls.STRICT) -> Operand:
+        """Return a term's source in the form that a function reads, and whether it must be checked for NULL first."""
         text = self.value(term) if form == "value" else self.plain(term, fold=form == "plain")
         return text, nulls is not Nulls.LENIENT and self.nullable(term)
 
     def value(self, term: Term | Source | nodes.Subquery) -> str:
-        """The value as the user should get it. Raises KeyError for what is neither placed nor computable."""
+        """Return source for the value as the user gets it. Raise KeyError if it is neither placed nor computable."""
         if term in self.places:
             return self.places[term]
         match term:
@@ -152,7 +168,9 @@ class CodeBuilder:
             case Constant(value):
                 return self.constant(value)
             case ScalarCall(function, args):
-                return self._apply(function.python, *(self._operand(a, function.reads, function.nulls) for a in args))
+                return self._call_unless_null(
+                    function.python, *(self._operand(a, function.reads, function.nulls) for a in args)
+                )
             case Arithmetic():
                 return self._arithmetic(term)
             case Case(branches, otherwise):
@@ -161,39 +179,55 @@ class CodeBuilder:
         raise KeyError(term)
 
     def _column(self, column: Column) -> str:
-        place, name = self.places[column.source], column.names[0]
-        if len(column.path.steps) > 1 or not name.isascii() or not name.isidentifier() or keyword.iskeyword(name):
-            return f"{self.constant(column_getter(column))}({place})"
-        return f"(None if {place} is None else {place}.{name})" if column.source in self.outer else f"{place}.{name}"
+        """Return source that reads a column: by attribute access where its name allows, or else through a function."""
+        row, name = self.places[column.source], column.names[0]
+        is_safe_in_source = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
+        if len(column.path.steps) > 1 or not is_safe_in_source:
+            return f"{self.constant(column_getter(column))}({row})"
+        if column.source in self.outer:
+            return f"(None if {row} is None else {row}.{name})"
+        return f"{row}.{name}"
 
     def _arithmetic(self, node: Arithmetic) -> str:
+        """Return source for a chain of operations.
+
+        A long chain becomes `(total := a + b, total := total + c)[-1]`, since Python refuses deep nesting.
+        """
+
         def operand(term: Term) -> Operand:  # a datetime keeps its zone, or its lack of one
             return self._operand(term, "value" if nodes.kind_of(term) is kinds.DATETIME else "cased")
 
-        left, total, results = operand(node.first), self._name("a"), []
+        left, left_may_be_null = operand(node.first)
+        total = self._new_name("a")
+        results = []
         for step in node.steps:
-            right = operand(step.term)
-            results.append(self._apply(operation(step.op, step.kind), left, right))
-            left = (total, left[1] or right[1] or may_give_null(step.op, step.kind))
-        return results[0] if len(results) == 1 else f"{tuple_of(f'{total} := {text}' for text in results)}[-1]"
+            right, right_may_be_null = operand(step.term)
+            calculate = operation(step.op, step.kind)
+            results.append(self._call_unless_null(calculate, (left, left_may_be_null), (right, right_may_be_null)))
+            left = total
+            left_may_be_null = left_may_be_null or right_may_be_null or may_give_null(step.op, step.kind)
+        if len(results) == 1:
+            return results[0]
+        return tuple_of(f"{total} := {result}" for result in results) + "[-1]"
 
     def plain(self, term: Term, fold: bool = True) -> str:
-        """The value as it compares."""
+        """Return source for the term's value in the form that is compared and sorted."""
         convert = value_converter(term, fold)
-        return self._apply(convert, (self.value(term), self.nullable(term))) if convert else self.value(term)
+        return self._call_unless_null(convert, (self.value(term), self.nullable(term))) if convert else self.value(term)
 
     def key(self, terms: Sequence[Term]) -> str:
-        """A hashable key; None if any part of it is NULL."""
+        """Return source for a hashable key of these terms, which is None if any of them is NULL."""
         if len(terms) == 1:
             return self.plain(terms[0])
-        guards, names = self._guarded(map(self._operand, terms))
+        guards, names = self._null_checks(map(self._operand, terms))
         return f"({tuple_of(names)} if {' and '.join(guards)} else None)" if guards else tuple_of(names)
 
     def all_of(self, conditions: Sequence[Predicate]) -> str:
+        """Return source that is true where all the conditions are."""
         return " and ".join(map(self.test, conditions)) or "True"
 
-    def test(self, predicate: Predicate, no: str = "") -> str:
-        """True when SQL says TRUE. `no` is "not " for the predicate inside a Not."""
+    def test(self, predicate: Predicate, negation: str = "") -> str:
+        """Return source that is true where SQL says TRUE. `negation` is "not " for the predicate inside a Not."""
         match predicate:
             case nodes.And(parts):
                 return f"({self.all_of(parts)})"
@@ -204,36 +238,56 @@ class CodeBuilder:
             case nodes.Truth(value):
                 return str(bool(value))
             case nodes.IsNull(term):
-                return f"({self.value(term)} is {no}None)"
+                return f"({self.value(term)} is {negation}None)"
             case nodes.Exists():
-                return f"({no}{self.value(predicate)})"
+                return f"({negation}{self.value(predicate)})"
             case nodes.Compare(op, left, right):
-                return self._leaf(lambda a, b: f"{a} {op} {b}", no, left, [self._operand(right)])
+                return self._simple_test(lambda a, b: f"{a} {op} {b}", negation, left, [self._operand(right)])
             case nodes.In(term, values):
-                return self._leaf("{} in {}".format, no, term, [self._operand(values)])
+                return self._simple_test("{} in {}".format, negation, term, [self._operand(values)])
             case nodes.InQuery(term, query):
                 found = self.value(query)
-                test = self._leaf("{} in {}".format, no, term, [(found, False)])
-                return f"(not {found} or None not in {found} and {test})" if no else test
+                test = self._simple_test("{} in {}".format, negation, term, [(found, False)])
+                # NOT IN is true of anything if the set is empty, and of nothing if the set holds NULL.
+                return f"(not {found} or None not in {found} and {test})" if negation else test
             case nodes.Test(function, (subject, *others)):
-                name, rest = self.constant(function.python), [self._operand(a, function.reads) for a in others]
-                return self._leaf(lambda *args: f"{name}({', '.join(args)})", no, subject, rest, function.nulls)
+                name = self.constant(function.python)
+                operands = [self._operand(other, function.reads) for other in others]
+                return self._simple_test(
+                    lambda *args: f"{name}({', '.join(args)})", negation, subject, operands, function.nulls
+                )
         raise KeyError(predicate)
 
-    def _leaf(
-        self, write: Callable[..., str], no: str, subject: Term, rest: list[Operand], nulls: Nulls = Nulls.STRICT
+    def _simple_test(
+        self,
+        write_test: Callable[..., str],
+        negation: str,
+        subject: Term,
+        operands: list[Operand],
+        nulls: Nulls = Nulls.STRICT,
     ) -> str:
-        """A test that is false of NULL, negated or not. Of a list, it is true if it is so of any item."""
-        listed = is_list(subject)
-        conversion = subject if listed and isinstance(subject, ScalarCall) else None
-        subject = conversion.args[0] if conversion else subject
-        guards, names = self._guarded([self._operand(subject, "value" if listed else "plain", nulls), *rest])
-        if listed:
-            convert, item = item_converter(subject), self._name("e")
-            each = f"{self.constant(convert)}({item})" if convert else item
-            if conversion:
-                each = self._apply(conversion.function.python, (each, False), *map(self._operand, conversion.args[1:]))
-            test = f"any({write(each, *names[1:])} for {item} in {names[0]} if {item} is not None)"
+        """Return source for a test that is false of NULL, negated or not. A list passes if any of its items does.
+
+        `write_test` makes the test's source from that of the subject and of the other operands.
+        """
+        if is_list(subject):
+            guards, test = self._test_of_items(write_test, subject, operands, nulls)
         else:
-            test = write(*names)
-        return f"({' and '.join([*guards, f'{no}({test})'])})"
+            guards, values = self._null_checks([self._operand(subject, "plain", nulls), *operands])
+            test = write_test(*values)
+        return "(" + " and ".join([*guards, f"{negation}({test})"]) + ")"
+
+    def _test_of_items(
+        self, write_test: Callable[..., str], subject: Term, operands: list[Operand], nulls: Nulls
+    ) -> tuple[list[str], str]:
+        """Return the checks for NULL, and source that is true if any item of a list field passes the test."""
+        conversion = None
+        if isinstance(subject, ScalarCall):  # it wraps the list, but is meant for each item
+            conversion, subject = subject, subject.args[0]
+        guards, (items, *others) = self._null_checks([self._operand(subject, "value", nulls), *operands])
+        convert, item = item_converter(subject), self._new_name("e")
+        comparable = f"{self.constant(convert)}({item})" if convert else item
+        if conversion:
+            options = map(self._operand, conversion.args[1:])
+            comparable = self._call_unless_null(conversion.function.python, (comparable, False), *options)
+        return guards, f"any({write_test(comparable, *others)} for {item} in {items} if {item} is not None)"

@@ -25,6 +25,8 @@ ArgumentForm = Literal["value", "plain", "cased"]
 
 
 class Nulls(Enum):
+    """How a function treats NULL."""
+
     STRICT = auto()  # NULL exactly where an argument is; its Python never sees None
     PARTIAL = auto()  # as STRICT, but it may also return None
     LENIENT = auto()  # its Python is given None, and may return anything
@@ -32,12 +34,14 @@ class Nulls(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Function:
+    """A scalar function of the query language, with the Python that computes it."""
+
     name: str
     python: Callable[..., Any]
-    takes: tuple[ArgumentRule, ...] = ()
+    takes: tuple[ArgumentRule, ...] = ()  # a rule for each argument
     gives: Kind | None = None  # None is the kind of its first argument that is not an option
     nulls: Nulls = Nulls.STRICT
-    reads: ArgumentForm = "cased"
+    reads: ArgumentForm = "cased"  # the form in which it is given its arguments
     returns_model_value: bool = False  # it returns a value as a model holds it, not a plain one
     written: str | None = None  # how explain() shows it, if not as a call
 
@@ -48,7 +52,7 @@ FUNCTIONS: dict[str, Function] = {}
 def scalar(
     *takes: ArgumentRule, gives: Kind | None = None, nulls: Nulls = Nulls.STRICT
 ) -> Callable[[Callable[..., Any]], Function]:
-    """Registers a function under its name, less any underscore at the end."""
+    """Return a decorator that registers a function under its name, less any underscore at the end."""
 
     def register(python: Callable[..., Any]) -> Function:
         name = python.__name__.rstrip("_")
@@ -63,22 +67,25 @@ def scalar(
 
 @scalar(TEXT)
 def lower(text: str) -> str:
+    """Return the text in lower case."""
     return text.lower()
 
 
 @scalar(TEXT)
 def upper(text: str) -> str:
+    """Return the text in upper case."""
     return text.upper()
 
 
 @scalar((TEXT, BYTES), gives=INT)
 def length(text: str | bytes) -> int:
+    """Return the number of characters in a text, or of bytes."""
     return len(text)
 
 
 @scalar((TEXT, BYTES), INT, INT)
 def substr(text: str | bytes, start: int, count: int = 2**62) -> str | bytes:
-    """It counts from 1, or from the end if `start` is negative. A negative count goes backwards."""
+    """Return part of a text. `start` counts from 1, or from the end if negative. A negative count goes backwards."""
     first = start - 1 if start >= 0 else len(text) + start
     low, high = sorted((first, first + count))
     return text[max(low, 0) : max(high, 0)]
@@ -86,26 +93,31 @@ def substr(text: str | bytes, start: int, count: int = 2**62) -> str | bytes:
 
 @scalar(TEXT, TEXT)
 def trim(text: str, characters: str = " ") -> str:
+    """Remove any of these characters from both ends of a text."""
     return text.strip(characters)
 
 
 @scalar(TEXT, TEXT)
 def ltrim(text: str, characters: str = " ") -> str:
+    """Remove any of these characters from the start of a text."""
     return text.lstrip(characters)
 
 
 @scalar(TEXT, TEXT)
 def rtrim(text: str, characters: str = " ") -> str:
+    """Remove any of these characters from the end of a text."""
     return text.rstrip(characters)
 
 
 @scalar(TEXT, TEXT, TEXT)
 def replace(text: str, old: str, new: str) -> str:
+    """Replace each occurrence of `old` in a text. An empty `old` changes nothing."""
     return text.replace(old, new) if old else text
 
 
 @scalar(TEXT, TEXT, gives=INT)
 def instr(text: str, part: str) -> int:
+    """Return the position of `part` in a text, counting from 1, or 0 if it is not there."""
     return text.find(part) + 1
 
 
@@ -114,11 +126,16 @@ def instr(text: str, part: str) -> int:
 
 @scalar((*NUMBERS, kinds.TIMEDELTA))
 def abs_(number: Any) -> Any:
+    """Return a number or a duration without its sign."""
     return number.copy_abs() if isinstance(number, Decimal) else abs(number)
 
 
 def _rounded(number: Any, digits: int, rounding: str) -> Any:
-    if isinstance(number, int) or not (exact := kinds.as_decimal(number)).is_finite():
+    """Round a number in decimal to this many places, keeping its type. Integers and infinities stay as they are."""
+    if isinstance(number, int):
+        return number
+    exact = kinds.as_decimal(number)
+    if not exact.is_finite():
         return number
     rounded = exact.quantize(Decimal(1).scaleb(-digits), rounding, kinds.EXACT)
     return float(rounded) if isinstance(number, float) else kinds.EXACT.plus(rounded)  # which makes -0 into 0
@@ -126,39 +143,44 @@ def _rounded(number: Any, digits: int, rounding: str) -> Any:
 
 @scalar(NUMBERS, INT)
 def round_(number: Any, digits: int = 0) -> Any:
-    """Halves go away from zero. As in SQLite, `digits` is taken to be from 0 to 30."""
+    """Round a number, with halves going away from zero. As in SQLite, `digits` is taken to be from 0 to 30."""
     return _rounded(number, min(max(digits, 0), 30), ROUND_HALF_UP)
 
 
 @scalar(NUMBERS)
 def floor(number: Any) -> Any:
+    """Round a number down to a whole one, of the same type."""
     return _rounded(number, 0, ROUND_FLOOR)
 
 
 @scalar(NUMBERS)
 def ceil(number: Any) -> Any:
+    """Round a number up to a whole one, of the same type."""
     return _rounded(number, 0, ROUND_CEILING)
 
 
 @scalar(INT, INT, nulls=Nulls.PARTIAL)
 def mod(number: int, divisor: int) -> int | None:
-    """It has the sign of `number`."""
-    return abs(number) % abs(divisor) * (-1 if number < 0 else 1) if divisor else None
+    """Return the remainder of a division, with the sign of `number`. It is NULL if the divisor is zero."""
+    if not divisor:
+        return None
+    remainder = abs(number) % abs(divisor)
+    return -remainder if number < 0 else remainder
 
 
 @scalar(NUMBERS, gives=kinds.FLOAT, nulls=Nulls.PARTIAL)
 def sqrt(number: Any) -> float | None:
-    """NULL for a negative number."""
+    """Return the square root of a number, or NULL if the number is negative."""
     return math.sqrt(kinds.as_double(number)) if number >= 0 else None
 
 
 # Dates. A datetime with no zone counts as UTC.
 
-_STARTS: dict[str, Callable[[datetime], datetime]] = {
-    "year": lambda t: _STARTS["month"](t.replace(month=1, day=1)),
-    "quarter": lambda t: _STARTS["month"](t.replace(month=t.month - (t.month - 1) % 3, day=1)),
-    "month": lambda t: _STARTS["day"](t.replace(day=1)),
-    "week": lambda t: _STARTS["day"](t - timedelta(t.weekday())),
+_TRUNCATE_TO: dict[str, Callable[[datetime], datetime]] = {
+    "year": lambda t: _TRUNCATE_TO["month"](t.replace(month=1, day=1)),
+    "quarter": lambda t: _TRUNCATE_TO["month"](t.replace(month=t.month - (t.month - 1) % 3, day=1)),
+    "month": lambda t: _TRUNCATE_TO["day"](t.replace(day=1)),
+    "week": lambda t: _TRUNCATE_TO["day"](t - timedelta(t.weekday())),
     "day": lambda t: t.replace(hour=0, minute=0, second=0, microsecond=0, fold=0),
     "hour": lambda t: t.replace(minute=0, second=0, microsecond=0),
     "minute": lambda t: t.replace(second=0, microsecond=0),
@@ -177,6 +199,8 @@ _PARTS: dict[str, Callable[[datetime], int]] = {
 
 
 def _one_of(names: Mapping[str, Any]) -> Callable[[Any], str]:
+    """Return a check for an option that must be one of these names, in any case."""
+
     def check(name: Any) -> str:
         if not isinstance(name, str) or name.lower() not in names:
             raise ValueError(f"one of {', '.join(names)}")
@@ -186,35 +210,40 @@ def _one_of(names: Mapping[str, Any]) -> Callable[[Any], str]:
 
 
 def _zone(name: Any) -> tzinfo:
+    """Check an option that is a time zone or the name of one, and return the zone."""
     try:
         return name if isinstance(name, tzinfo) else ZoneInfo(name)
     except (KeyError, ValueError, TypeError, OSError):
         raise ValueError("a time zone, such as 'Europe/Oslo'") from None
 
 
-def _local(moment: date, tz: tzinfo, use: Callable[[datetime], Any]) -> Any:
-    """`use` of the time on that zone's clocks; NULL past the calendar's ends. A date is the same in every zone."""
+def _in_zone(moment: date, tz: tzinfo, use: Callable[[datetime], Any]) -> Any:
+    """Call `use` with the time on that zone's clocks. Return NULL past the calendar's ends."""
     try:
-        known = isinstance(moment, datetime)
-        return use(moment.astimezone(tz) if known else datetime(moment.year, moment.month, moment.day, tzinfo=tz))  # type: ignore[attr-defined]
+        if isinstance(moment, datetime):
+            return use(moment.astimezone(tz))
+        return use(datetime(moment.year, moment.month, moment.day, tzinfo=tz))  # a date is the same in every zone
     except OverflowError:
         return None
 
 
-@scalar(_one_of(_STARTS), (DATETIME, DATE), _zone, nulls=Nulls.PARTIAL)
+@scalar(_one_of(_TRUNCATE_TO), (DATETIME, DATE), _zone, nulls=Nulls.PARTIAL)
 def date_trunc(unit: str, moment: date, tz: tzinfo = UTC) -> Any:
-    start = _local(moment, tz, _STARTS[unit])
+    """Return the start of the year, quarter, month, week, day, hour, minute or second that holds a moment in a zone."""
+    start = _in_zone(moment, tz, _TRUNCATE_TO[unit])
     return start if start is None or isinstance(moment, datetime) else start.date()
 
 
 @scalar(_one_of(_PARTS), (DATETIME, DATE), _zone, gives=INT, nulls=Nulls.PARTIAL)
 def extract(part: str, moment: date, tz: tzinfo = UTC) -> Any:
-    return _local(moment, tz, _PARTS[part])
+    """Return one part of a date or a time in a zone, such as its "year", "hour" or "dow" (0 for Sunday)."""
+    return _in_zone(moment, tz, _PARTS[part])
 
 
 @scalar((DATETIME, DATE), _zone, gives=DATE, nulls=Nulls.PARTIAL)
 def date_(moment: date, tz: tzinfo = UTC) -> Any:
-    return _local(moment, tz, datetime.date)
+    """Return the date of a moment in a time zone."""
+    return _in_zone(moment, tz, datetime.date)
 
 
 # Functions that have a spelling of their own in the API, which checks their arguments.
@@ -224,7 +253,7 @@ _INTEGER = re.compile(r"\s*([-+]?\d{1,4000})", re.ASCII)
 
 
 def _cast(value: Any, to: type) -> Any:
-    """As in SQLite, text gives the number that it starts with, or 0, and a fraction is cut off."""
+    """Convert a value to a type. As in SQLite, text gives the number that it starts with, or 0; int cuts a fraction."""
     value = int(value) if isinstance(value, bool) else kinds.unwrap(value)
     if isinstance(value, dict | list):  # an item of a dict field, which SQLite would hold as JSON
         value = kinds.as_json(value)
@@ -250,13 +279,15 @@ def _coalesce(*values: Any) -> Any:
 
 
 def _item(holder: Any, key: Any) -> Any:
+    """Return an item of a dict or a list, or NULL if there is none."""
     if isinstance(holder, Mapping):
         return holder.get(key)
-    listed = isinstance(holder, list | tuple) and isinstance(key, int)
-    return holder[key] if listed and -len(holder) <= key < len(holder) else None
+    is_list_position = isinstance(holder, list | tuple) and isinstance(key, int)
+    return holder[key] if is_list_position and -len(holder) <= key < len(holder) else None
 
 
 def like_pattern(pattern: str, escape: str | None) -> re.Pattern[str]:
+    """Translate a pattern of SQL's LIKE to a regular expression that ignores the case of ASCII letters."""
     pieces, characters = [""], iter(pattern)
     for character in characters:
         if character == escape:
@@ -272,6 +303,7 @@ def like_pattern(pattern: str, escape: str | None) -> re.Pattern[str]:
 
 
 def _score(value: Any, language: str, *words: str) -> int:
+    """Count how often these stems occur in a text, or in a list of texts."""
     texts = value if isinstance(value, list | tuple | set | frozenset) else [value]
     counts = stems(" ".join(TEXT.plain(text) for text in texts if text is not None), language)
     return sum(map(counts.__getitem__, set(words)))

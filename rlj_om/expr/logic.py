@@ -34,7 +34,7 @@ OPPOSITE = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
 
 
 def rejects_null(item: Any, absent: Source | Column) -> bool:
-    """Whether a predicate cannot be true, or a term must be NULL, where that row is missing or that column NULL."""
+    """Tell whether a predicate cannot be true, or a term must be NULL, if that row is missing or that column NULL."""
     match item:
         case Column():
             return absent in (item, item.source)
@@ -56,7 +56,7 @@ def rejects_null(item: Any, absent: Source | Column) -> bool:
 
 
 def combine(kind: type[And | Or], predicates: Iterable[Predicate]) -> Predicate:
-    """Kept flat, so that a long chain is not a deep tree."""
+    """Join predicates with AND or OR. The result is flat, so that a long chain is not a deep tree."""
     flat: list[Predicate] = []
     for predicate in predicates:
         flat += predicate.parts if isinstance(predicate, kind) else (predicate,)
@@ -64,32 +64,55 @@ def combine(kind: type[And | Or], predicates: Iterable[Predicate]) -> Predicate:
 
 
 def hide_from_planner(predicate: Predicate) -> Predicate:
-    """The predicate in a form that the planner neither takes apart nor looks for an index for."""
+    """Wrap a predicate so that the planner neither takes it apart nor looks for an index for it."""
     return And((predicate,))
 
 
+def _has_several_parts(predicate: And | Or) -> bool:
+    """Tell a real AND or OR from the wrapper of one part that `hide_from_planner` makes."""
+    return len(predicate.parts) > 1
+
+
 def conjuncts(predicates: Iterable[Predicate]) -> list[Predicate]:
-    return [p for item in predicates for p in (item.parts if isinstance(item, And) and item.parts[1:] else (item,))]
+    """List the predicates, with each AND replaced by its parts."""
+    found: list[Predicate] = []
+    for predicate in predicates:
+        if isinstance(predicate, And) and _has_several_parts(predicate):
+            found += predicate.parts
+        else:
+            found.append(predicate)
+    return found
 
 
 def common_conjuncts(predicate: Predicate, alike: Callable[[Any, Any], bool]) -> list[Predicate]:
-    """The conjuncts that all the arms of an OR have."""
-    first, *others = [conjuncts([arm]) for arm in predicate.parts] if isinstance(predicate, Or) else [[]]
-    return [test for test in first if all(any(alike(test, own) for own in arm) for arm in others)]
+    """List the conditions that every branch of an OR has. `alike` tells whether two conditions are the same."""
+    if not isinstance(predicate, Or):
+        return []
+    first, *others = [conjuncts([branch]) for branch in predicate.parts]
+
+    def is_in(branch: list[Predicate], test: Predicate) -> bool:
+        return any(alike(test, other) for other in branch)
+
+    return [test for test in first if all(is_in(branch, test) for branch in others)]
 
 
 def implied_predicate(predicate: Predicate, usable: Callable[[Any], Predicate | None]) -> Predicate | None:
-    """A predicate that holds wherever this one does, made only of what `usable` gives for its tests."""
-    if not (isinstance(predicate, And | Or) and predicate.parts[1:]):
+    """Return a predicate that holds wherever this one does, made only of what `usable` gives for its tests.
+
+    An AND can do without some of its parts, but an OR needs them all. Return None if nothing is left.
+    """
+    if not (isinstance(predicate, And | Or) and _has_several_parts(predicate)):
         return usable(predicate)
-    parts = [part for part in (implied_predicate(part, usable) for part in predicate.parts) if part is not None]
-    if not parts or (isinstance(predicate, Or) and len(parts) < len(predicate.parts)):
+    implied = [implied_predicate(part, usable) for part in predicate.parts]
+    parts = [part for part in implied if part is not None]
+    has_lost_a_branch = isinstance(predicate, Or) and len(parts) < len(predicate.parts)
+    if not parts or has_lost_a_branch:
         return None
     return combine(type(predicate), parts)
 
 
 def negate(predicate: Predicate) -> Predicate:
-    """NOT, pushed down to the leaves. Then only TRUE matters, and UNKNOWN can count as FALSE."""
+    """Return NOT of a predicate, pushed down to the leaves. Then only TRUE matters, and UNKNOWN can count as FALSE."""
     match predicate:
         case And(parts):
             return combine(Or, map(negate, parts))
@@ -105,12 +128,12 @@ def negate(predicate: Predicate) -> Predicate:
 
 
 def truth_value(predicate: Predicate) -> Case:
-    """The predicate as a term: True, False or NULL."""
+    """Return the predicate as a term: True, False or NULL."""
     return Case(((predicate, Constant(True)), (negate(predicate), Constant(False))), NULL, kinds.BOOL)
 
 
 def membership(term: Term, values: Collection[Any], given: Callable[[Any], Value | Param] = Value) -> Predicate:
-    """SQL's IN, for plain values that may include None."""
+    """Build SQL's IN, for plain values that may include None."""
     test = In(term, given(frozenset(values) - {None}))
     if not values:  # false even of NULL
         return And((test, FALSE))

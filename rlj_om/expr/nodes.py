@@ -11,7 +11,6 @@ from msgspec.structs import astuple
 from rlj_om.errors import QueryError
 from rlj_om.expr.aggregates import AggregateFunction
 from rlj_om.expr.functions import AS_FLOAT, FOLD, WHOLE, Function
-from rlj_om.owned_caches import cached_on_owner
 from rlj_om.schema.tables.table import Column, Source
 from rlj_om.schema.values import kinds
 from rlj_om.schema.values.kinds import Kind
@@ -33,7 +32,7 @@ class Value(Struct, frozen=True):
 
 
 class Param(Struct, frozen=True):
-    """Where a Value was. Queries that differ only in their values share one plan."""
+    """The place of a Value in a query. Queries that differ only in their values share one plan."""
 
     number: int
 
@@ -45,6 +44,8 @@ class Constant(Struct, frozen=True):
 
 
 class ScalarCall(Node, frozen=True):
+    """A call of a scalar function, with the kind of its result."""
+
     function: Function
     args: tuple[Term, ...]
     kind: Kind
@@ -70,12 +71,16 @@ class Arithmetic(Node, frozen=True):
 
 
 class Case(Node, frozen=True):
+    """SQL's CASE: the result of the first branch whose predicate is true, or else `otherwise`."""
+
     branches: tuple[tuple[Predicate, Term], ...]
     otherwise: Term
     kind: Kind
 
 
 class Aggregate(Node, frozen=True):
+    """A call of an aggregate function, such as a sum, over the rows of a group."""
+
     function: AggregateFunction
     term: Term | None  # None in count(*)
     kind: Kind
@@ -90,7 +95,7 @@ class Subquery(Node, frozen=True):
 
 
 class Scalar(Subquery, frozen=True):
-    """The one column of its first row, or NULL."""
+    """A subquery whose value is the one column of its first row, or NULL."""
 
     @property
     def kind(self) -> Kind:
@@ -98,18 +103,20 @@ class Scalar(Subquery, frozen=True):
 
 
 class ValueSet(Subquery, frozen=True):
-    """The set of its one column's values."""
+    """A subquery whose value is the set of its one column's values."""
 
 
 # Predicates, which are true, false or unknown.
 
 
 class Truth(Node, frozen=True):
+    """A constant predicate. None is unknown."""
+
     value: bool | None
 
 
 class Compare(Node, frozen=True):
-    """A given value is on the right. So is any other term that is compared with a list's items."""
+    """A comparison. A given value is on the right, as is any other term that is compared with a list's items."""
 
     op: str
     left: Term
@@ -117,11 +124,15 @@ class Compare(Node, frozen=True):
 
 
 class In(Node, frozen=True):
+    """A test that a term is among given values."""
+
     term: Term
-    values: Value | Param  # a set
+    values: Value | Param  # a set of plain values
 
 
 class InQuery(Node, frozen=True):
+    """A test that a term is among the values of a subquery."""
+
     term: Term
     values: ValueSet
 
@@ -131,13 +142,15 @@ class IsNull(Node, frozen=True):
 
 
 class Test(Node, frozen=True):
-    """A function that gives true or false of its first argument."""
+    """A call of a function that tests its first argument, such as `startswith`."""
 
     function: Function
     args: tuple[Term, ...]
 
 
 class Exists(Subquery, frozen=True):
+    """A test that a subquery has any row."""
+
     by_key: bool = False  # a foreign key is yet to be added to its conditions
 
 
@@ -150,7 +163,7 @@ class Or(Node, frozen=True):
 
 
 class Not(Node, frozen=True):
-    """Only ever round a predicate that has no opposite: see `logic.negate`."""
+    """The negation of a predicate that has no opposite. `logic.negate` rewrites all the others."""
 
     part: Predicate
 
@@ -165,6 +178,8 @@ TRUE, FALSE, UNKNOWN = Truth(True), Truth(False), Truth(None)
 
 
 class JoinClause(NamedTuple):
+    """One join of a query, as it was written. An outer one is a left join."""
+
     source: Source
     outer: bool
     on: tuple[Predicate, ...]
@@ -172,6 +187,8 @@ class JoinClause(NamedTuple):
 
 
 class SortKey(NamedTuple):
+    """One term of ORDER BY."""
+
     term: Term
     descending: bool = False
 
@@ -190,7 +207,7 @@ class IncludeClause(NamedTuple):
 
 
 class NearestClause(NamedTuple):
-    """Keeps the `k` root rows whose vectors are nearest, of those that meet `among`."""
+    """A vector search, which keeps the `k` root rows whose vectors are nearest, of those that meet `among`."""
 
     column: Column
     vector: Value | Param
@@ -200,6 +217,8 @@ class NearestClause(NamedTuple):
 
 
 class Spec(NamedTuple):
+    """A whole query as it was written, with a member for each clause."""
+
     root: Source
     joins: tuple[JoinClause, ...] = ()
     where: tuple[Predicate, ...] = ()
@@ -223,12 +242,12 @@ class Spec(NamedTuple):
 
     @property
     def plain(self) -> bool:
-        """Whether it has a result for each row that its joins and conditions give, or for each distinct one."""
+        """Tell whether it has a result for each row that its joins and conditions give, or for each distinct one."""
         return not (self.grouped or self.paged or self.nearest)
 
     @property
     def column(self) -> Term:
-        """What a subquery selects."""
+        """Return the one term that a subquery selects."""
         [term] = self.select
         assert not isinstance(term, Source)
         return term
@@ -241,14 +260,16 @@ _BRANCHES = (tuple, list, Node)
 
 
 def children(branch: Any) -> Any:
+    """Return the items of a tuple or a list, or the fields of a node."""
     return branch if isinstance(branch, (tuple, list)) else astuple(branch)
 
 
 def walk(tree: Any, stop: Callable[[Any], bool] | None = None) -> Iterator[Any]:
-    """Everything in the tree, parents first, but for what is below an item where `stop` is true."""
+    """Yield everything in the tree, parents first. Do not go below an item for which `stop` is true."""
     waiting = [tree]
     while waiting:
-        yield (item := waiting.pop())
+        item = waiting.pop()
+        yield item
         if isinstance(item, _BRANCHES) and item and not (stop and stop(item)):
             waiting += children(item)[::-1]
 
@@ -258,73 +279,56 @@ def is_subquery(item: Any) -> bool:
 
 
 def replace_items(tree: Any, change: Callable[[Any], Any]) -> Any:
-    """The tree with each item replaced by what `change` gives for it. Where that is None, it looks further down."""
-    if (new := change(tree)) is not None:
-        return new
-    if not (tree and isinstance(tree, (tuple, Node))):
+    """Return the tree with each item replaced by what `change` gives for it. Where that is None, look further down."""
+    replacement = change(tree)
+    if replacement is not None:
+        return replacement
+    has_children = tree and isinstance(tree, (tuple, Node))
+    if not has_children:
         return tree
     items = [replace_items(item, change) for item in children(tree)]
     return tuple.__new__(tree.__class__, items) if isinstance(tree, tuple) else tree.__class__(*items)
 
 
-_DEEPEST = 160  # so that whatever walks a tree after `parametrize` may recurse
+_MAX_DEPTH = 160  # so that whatever walks a tree after `parametrize` may recurse
 TOO_DEEP = "The query is nested too deeply. A chain of one operator, such as a long sum, has no limit."
 _TUPLES = {tuple, JoinClause, SortKey, IncludeClause, NearestClause, Spec}
-
-
-@cached_on_owner(argument=1)
-def _compared(op: str, column: Column, number: int) -> Compare:
-    """One object for the commonest condition, so that finding a query's plan need not hash or compare it."""
-    return Compare(op, column, Param(number))
-
-
-@cached_on_owner()
-def _stepped(column: Column, op: str, kind: Kind, number: int) -> Arithmetic:
-    """Likewise for the commonest computation, as in `hits + 1`."""
-    return Arithmetic(column, (Operation(op, Param(number), kind),))
-
-
-def _is_step(term: Arithmetic) -> bool:
-    return term.first.__class__ is Column and len(term.steps) == 1 and term.steps[0].term.__class__ is Value
 
 
 _LEAVES = frozenset((str, bool, Column, Source, Kind))
 
 
 def parametrize(tree: Any, values: list[Any], shared: dict[Any, int] | None, depth: int = 0) -> Any:
-    """The tree with a Param for each Value, which is appended to `values`. Every run of a query calls this.
+    """Return the tree with a Param in place of each Value, and append the values to `values`.
 
     With `shared`, equal values get one Param, so that GROUP BY and SELECT can be seen to agree.
+    Every run of a query calls this.
     """
-    if depth > _DEEPEST:
+    if depth > _MAX_DEPTH:
         raise QueryError(TOO_DEEP)
     is_tuple = tree.__class__ in _TUPLES
     if not is_tuple and shared is None and isinstance(tree, Subquery):
         shared = {}
     items = list(tree if is_tuple else astuple(tree))
-    for at, item in enumerate(items):
-        if not item or (kind := item.__class__) in _LEAVES:
+    for position, item in enumerate(items):
+        if not item:
             continue
-        if kind is Compare and shared is None and item.right.__class__ is Value and item.left.__class__ is Column:
-            items[at] = _compared(item.op, item.left, len(values))
-            values.append(item.right.value)
-        elif kind is Value:
+        cls = item.__class__
+        if cls in _LEAVES:
+            continue
+        if cls is Value:
             value, number = item.value, len(values)
             values.append(value)
             if shared is not None and isinstance(value, Hashable):
                 number = shared.setdefault((type(value), value), number)
-            items[at] = Param(number)
-        elif kind is Arithmetic and shared is None and _is_step(item):
-            [step] = item.steps
-            items[at] = _stepped(item.first, step.op, step.kind, len(values))
-            values.append(step.term.value)
-        elif (kind in _TUPLES or isinstance(item, Node)) and not (kind is SortKey and item.term.__class__ is Column):
-            items[at] = parametrize(item, values, shared, depth + 1)
+            items[position] = Param(number)
+        elif cls in _TUPLES or isinstance(item, Node):
+            items[position] = parametrize(item, values, shared, depth + 1)
     return tuple.__new__(tree.__class__, items) if is_tuple else tree.__class__(*items)
 
 
 def aggregates_in(tree: Any) -> list[Aggregate]:
-    """Each once. Those inside a subquery are its own."""
+    """List the tree's aggregates, each once, without those that belong to a subquery."""
     return list(dict.fromkeys(item for item in walk(tree, is_subquery) if isinstance(item, Aggregate)))
 
 
@@ -333,7 +337,7 @@ def has_subquery(tree: Any) -> bool:
 
 
 def columns_in(tree: Any) -> Iterator[Column | Source]:
-    """The columns and whole rows that the tree reads from the row that it is evaluated on."""
+    """Yield the columns and whole rows that the tree reads from the row that it is evaluated on."""
     for item in walk(tree, is_subquery):
         if isinstance(item, (Column, Source)):
             yield item
@@ -347,7 +351,7 @@ def source_in(item: Column | Source) -> Source:
 
 
 def sources_in(tree: Any) -> set[Source]:
-    """The sources that must be in the row to evaluate the tree."""
+    """Return the sources that must be in the row to evaluate the tree."""
     return set(map(source_in, columns_in(tree)))
 
 
@@ -355,31 +359,34 @@ def sources_in(tree: Any) -> set[Source]:
 
 
 def kind_of(term: Term) -> Kind:
-    """For a list, that of its items."""
+    """Return the kind of a term's value or, for a list, of its items."""
     return kinds.ANY if isinstance(term, (Value, Param, Constant)) else term.kind
 
 
 def is_list(term: Any) -> bool:
-    """Whether it is a list field, or one whose items are converted for a comparison."""
+    """Tell whether it is a list field, or one whose items are converted for a comparison."""
     if isinstance(term, ScalarCall) and term.function in (FOLD, AS_FLOAT):
         term = term.args[0]
     return isinstance(term, Column) and term.many
 
 
 def single_value_kind(term: Term) -> Kind:
+    """Return the kind of a term's value, taking a list as one value."""
     return kinds.ANY if is_list(term) else kind_of(term)
 
 
 def as_single_value(term: Term) -> Term:
-    """The term as one value of any type, compared whole."""
+    """Wrap a term so that it is compared as one value of any type, even if it is a list."""
     return ScalarCall(WHOLE, (term,), kinds.ANY)
 
 
 def column_in(term: Term | None) -> Column | None:
-    """The column whose values the term has, and so whose way of comparing."""
+    """Return the column whose values the term has, if there is one. The term then compares as that column does."""
     if isinstance(term, Aggregate) and term.function.returns_model_value:
         return column_in(term.term)
     if isinstance(term, Case):
-        results = [result for result in (term.otherwise, *(result for _, result in term.branches)) if result != NULL]
-        return column_in(results[0]) if len(results) == 1 and not is_list(results[0]) else None
+        outcomes = (term.otherwise, *(result for _, result in term.branches))
+        results = [result for result in outcomes if result != NULL]
+        has_one_result = len(results) == 1 and not is_list(results[0])
+        return column_in(results[0]) if has_one_result else None
     return term if isinstance(term, Column) else None

@@ -7,16 +7,17 @@ from rlj_om.expr import nodes
 from rlj_om.expr.nodes import Predicate, SortKey
 from rlj_om.schema.tables.table import Column, Source
 
-_BINDING = {"+": 1, "-": 1, "*": 2, "/": 2}
+_PRECEDENCE = {"+": 1, "-": 1, "*": 2, "/": 2}
 
 
 def term(item: Any) -> str:
+    """Write a term, a predicate or a source in words."""
     match item:
         case Column():
             return str(item)
         case Source():
             return item.name
-        case nodes.Case(((test, nodes.Constant(True)), _)):
+        case nodes.Case(((test, nodes.Constant(True)), _)):  # a predicate that is used as a value
             return term(test)
         case nodes.Constant(value):
             return "NULL" if value is None else getattr(value, "__name__", None) or repr(str(value))
@@ -51,16 +52,19 @@ def term(item: Any) -> str:
     return "?"
 
 
-def _binding(item: Any) -> int:
-    return _BINDING[item.steps[-1].op] if isinstance(item, nodes.Arithmetic) else 3
+def _precedence(item: Any) -> int:
+    """Return the precedence of a term's last operator. A term with none has the highest."""
+    return _PRECEDENCE[item.steps[-1].op] if isinstance(item, nodes.Arithmetic) else 3
 
 
 def _arithmetic(node: nodes.Arithmetic) -> str:
-    text, binding = term(node.first), _binding(node.first)
+    """Write a chain of operations, with brackets only where precedence needs them."""
+    text, left_precedence = term(node.first), _precedence(node.first)
     for step in node.steps:
-        own = _BINDING[step.op]
-        right = f"({term(step.term)})" if _binding(step.term) <= own else term(step.term)
-        text, binding = f"{f'({text})' if binding < own else text} {step.op} {right}", own
+        precedence = _PRECEDENCE[step.op]
+        left = f"({text})" if left_precedence < precedence else text
+        right = f"({term(step.term)})" if _precedence(step.term) <= precedence else term(step.term)
+        text, left_precedence = f"{left} {step.op} {right}", precedence
     return text
 
 
@@ -73,6 +77,7 @@ def tables(spec: nodes.Spec) -> str:
 
 
 def conditions(predicates: Sequence[Predicate]) -> str:
+    """Write predicates joined by "and", each once."""
     return " and ".join(dict.fromkeys(map(term, predicates)))
 
 
@@ -85,8 +90,10 @@ def nearest(search: nodes.NearestClause) -> str:
 
 
 def keeping(predicates: Sequence[Predicate]) -> str:
+    """Return the clause that adds a filter to a step's description, or nothing if there is no filter."""
     return f", keeping those where {conditions(predicates)}" if predicates else ""
 
 
 def sorting(order: Sequence[SortKey]) -> str:
+    """Write the terms of a sort, with their directions."""
     return ", ".join(term(sort.term) + (" descending" if sort.descending else "") for sort in order)

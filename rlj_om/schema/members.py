@@ -4,7 +4,7 @@ from typing import Any
 
 
 class Members(list[Any]):
-    """Related rows. It knows which are stored as such, so that a save can tell those that were added or removed."""
+    """The rows of a to-many relation. It remembers those that are stored, so that a save can tell what changed."""
 
     __slots__ = ("stored",)
 
@@ -12,13 +12,14 @@ class Members(list[Any]):
 
 
 def stored_members(rows: list[Any]) -> Members:
+    """Return the list of a relation whose rows have just been read or saved."""
     members = Members(rows)
     members.stored = rows
     return members
 
 
 def members_after_assignment(old: list[Any] | None, rows: list[Any]) -> list[Any]:
-    """The list that an assignment leaves. It is a plain one where the stored rows are not known."""
+    """Return the list that assigning `rows` to a relation leaves. It is a plain one if the stored rows are unknown."""
     if not isinstance(old, Members):
         return rows
     members = Members(rows)
@@ -27,10 +28,12 @@ def members_after_assignment(old: list[Any] | None, rows: list[Any]) -> list[Any
 
 
 def added_to(rows: list[Any]) -> list[Any]:
+    """List the rows that have been put into a relation since it was read or saved."""
     stored = set(map(id, rows.stored)) if isinstance(rows, Members) else ()
     return [row for row in rows if id(row) not in stored]
 
 
 def removed_from(rows: Members) -> list[Any]:
+    """List the rows that have been taken out of a relation since it was read or saved."""
     kept = set(map(id, rows))
     return [row for row in rows.stored if id(row) not in kept]

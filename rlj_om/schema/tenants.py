@@ -9,23 +9,25 @@ _LONGEST = 200
 
 
 def is_valid(name: str) -> bool:
+    """Tell whether a text can be a tenant's prefix."""
     # With a colon, one tenant's tables could lie among another's rows. Braces would choose a cluster slot.
     return 0 < len(name) <= _LONGEST and name.isprintable() and not set(name) & set(":{}")
 
 
 def checked(name: object) -> str:
+    """Return a tenant's prefix, or raise QueryError if it is not valid."""
     if isinstance(name, str) and is_valid(name):
         return name
     raise QueryError(f"A prefix is 1 to {_LONGEST} printable characters with no ':', '{{' or '}}', not {name!r:.60}.")
 
 
 def prefixed(key: str, tenant: str | None = None) -> str:
-    """Returns a key, or the start of one, as a tenant has it: by default the current one."""
+    """Return a key, or the start of one, as a tenant has it: by default the current one."""
     if tenant is None:
         tenant = current.get()
     return f"{tenant}:{key.removeprefix(':')}" if tenant else key
 
 
 def labelled(tenant: str, message: str) -> str:
-    """Puts the tenant, if there is one, before a message."""
+    """Put the tenant, if there is one, before a message."""
     return f"Tenant {tenant}: {message}" if tenant else message

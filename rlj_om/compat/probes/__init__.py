@@ -2,6 +2,6 @@
 
 
 def expect(holds: object, assumption: str) -> None:
-    """Raises unless an assumption holds. An `assert` would vanish under `python -O`."""
+    """Raise RuntimeError unless an assumption holds. An `assert` would vanish under `python -O`."""
     if not holds:
         raise RuntimeError(f"it no longer holds that {assumption}")

@@ -9,6 +9,8 @@ from rlj_om.compat.probes import expect
 
 
 class _ModelRecorder:
+    """Field metadata that notes which model was being built when its schema was asked for."""
+
     model: Any = None
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
@@ -17,6 +19,7 @@ class _ModelRecorder:
 
 
 def probe() -> None:
+    """Raise an error if a private part of pydantic no longer works as this package expects."""
     marker = _ModelRecorder()
     body = {"__module__": __name__, "__annotations__": {"number": "Number"}, "number": pydantic.Field(alias="n")}
     local = {"Number": Annotated[int, marker]}

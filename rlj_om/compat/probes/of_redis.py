@@ -10,6 +10,7 @@ from rlj_om.compat.probes import expect
 
 
 def probe() -> None:
+    """Raise an error if a private part of redis-py no longer works as this package expects."""
     blocking = redis.ConnectionPool().make_connection()
     expect(redis_py.socket_of(blocking) is None, "a connection keeps its socket in _sock")
     connection = redis.asyncio.Connection()

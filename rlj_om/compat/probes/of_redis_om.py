@@ -11,6 +11,7 @@ from rlj_om.compat.probes import expect
 
 
 def probe() -> None:
+    """Raise an error if a private part of redis-om no longer works as this package expects."""
     expect(redis_om_classes.is_redis_om_model(redis_om.JsonModel), "its models have the metaclass ModelMeta")
 
     declared = redis_om.Field(default=5, index=True)

@@ -1,4 +1,7 @@
-"""Between a table's models and its documents."""
+"""Converts between a table's models and the JSON documents that are stored.
+
+A page is several documents as one text, which `document.join_page` makes, so that one call can parse them all.
+"""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
@@ -37,6 +40,13 @@ class UnreadableDocument(ValueError):
 
 
 class Codec:
+    """Reads and writes the documents of one model.
+
+    A document's form is `exact`, or `shared` with redis-om. That one rounds some values, and keeps exact copies.
+    The codec is `open` if its model allows extra members. `own` names the members that the model accounts for,
+    and `embedding` the fields that can hold embedded models.
+    """
+
     adapts = False  # a model reads other names or values than its rows hold
     guards_writes = False  # the model allows rows that its table does not, so `refuse_unaccepted` must see each
 
@@ -49,89 +59,96 @@ class Codec:
         self.open = model.model_config.get("extra") == "allow"
         self.embedding = [name for name, declared in types.items() if outermost_models(declared)]
         self._excluded = {name for name, info in model.model_fields.items() if not is_stored(info)}
-        self._relational: set[str] = set()  # computed fields that read a relation, and so are not stored
-        self._roundable = [name for name, t in types.items() if t.kind not in _STORED_AS_IS or t.reshaped]
-        self._roundable += model.model_computed_fields
+        self._reading_relations: set[str] = set()  # computed fields that read a relation, and so are not stored
+        self._may_be_rounded = [
+            name for name, declared in types.items() if declared.kind not in _STORED_AS_IS or declared.reshaped
+        ]
+        self._may_be_rounded += model.model_computed_fields
         self._untyped = {name for name, declared in types.items() if declared.kind is kinds.ANY}
         self._set_origin = model._origin.__set__  # type: ignore[attr-defined]
         self._set_birth = model._birth.__set__  # type: ignore[attr-defined]
         self._parsers: dict[DocumentForm, Callable[[bytes], Any]] = {}
 
     @cached_property
-    def _check(self) -> Callable[[list[Data]], Any]:
+    def _validate(self) -> Callable[[list[Data]], Any]:
         return core_schemas.attribute_validator(self.model).validate_python
 
     @cached_property
     def _dump(self) -> Callable[..., Any]:
-        return core_schemas.storage_serializer(self.model, is_stored, self._relational).to_python
+        return core_schemas.storage_serializer(self.model, is_stored, self._reading_relations).to_python
 
     @cached_property
-    def _simple(self) -> set[str]:
+    def _simple_fields(self) -> set[str]:
+        """Name the stored fields that no validator can change."""
         return core_schemas.simple_fields(self.model) - self._excluded
 
     def stored_names(self, name: str) -> Sequence[str]:
-        """The members that a field is written to."""
+        """Return the members that a field is written to."""
         return (name,)
 
     @property
     def filling(self) -> "Codec":
-        """The codec for a row that is about to be written, which lets factories give it the values that it lacks."""
+        """Return the codec for a row about to be written, which lets factories give it the values that it lacks."""
         return self
 
     def refuse_unaccepted(self, doc: Doc, current: Doc | None) -> None:
-        """Raises SchemaError if the write gives a row something that the table's other programs could not read."""
+        """Raise SchemaError if the write gives a row something that the table's other programs could not read."""
 
-    # Reading pages; see `document.joined`
+    # Reading pages; see `document.join_page`
 
     def parse(self, page: bytes, form: DocumentForm) -> list[Any]:
+        """Build the models of a page, from exact copies where there are any. Raise UnreadableDocument for a bad row."""
         if form not in self._parsers:
-            copied = self.types.keys() & self._roundable if form == "shared" else ()
+            copied = self.types.keys() & self._may_be_rounded if form == "shared" else ()
             copies = {name: name + document.COPY for name in copied}
             self._parsers[form] = core_schemas.document_validator(self.model, self.key.names, copies).validate_json
         exact = page
         if form == "shared" and document.TEXT_COPY_MARK in page:
-            exact = b",".join(map(_expanded, texts_of(page)))
+            exact = b",".join(map(_with_text_copies_parsed, texts_of(page)))
         try:
             models: list[Any] = self._parsers[form](b"[%b]" % exact)
         except pydantic.ValidationError as error:
-            raise _unfit(page, error) from None
+            raise _unreadable_document(page, error) from None
         if self.open:
             for model in models:
                 extra = model.__pydantic_extra__
-                for name in [n for n in extra if n in self.own or document.is_bookkeeping(n)]:
-                    del extra[name]
+                for name in list(extra):
+                    if name in self.own or document.is_bookkeeping(name):
+                        del extra[name]
         return models
 
     def load(self, page: bytes, form: DocumentForm, birth: int) -> list[Any]:
-        """Models that remember their documents. The loops run in C."""
+        """Build the models of a page, each of which remembers the document and the table that it came from."""
         models = self.parse(page, form)
         if len(models) == 1:
             self.remember(models[0], page, birth)
-        else:
+        else:  # a deque of no length only drains the iterator, so that the loop runs in C
             deque(map(self._set_origin, models, texts_of(page)), 0)
             deque(map(self._set_birth, models, repeat(birth)), 0)
         return models
 
     def remember(self, model: Any, text: bytes | None, birth: int) -> None:
+        """Note on a model its stored document, and the `birth` that tells its table from others of the same name."""
         self._set_origin(model, text)
         self._set_birth(model, birth)
 
     def projection(self, names: set[str], form: DocumentForm) -> Callable[[bytes], list[Any]]:
-        """A parser of rows that need only have these attributes, several times faster than models."""
-        if not names <= self._simple:
+        """Return a parser of pages whose rows need only have these attributes. It is quicker than building models."""
+        if not names <= self._simple_fields:
             return lambda page: self.parse(page, form)
         fields = {}
         for name in names:
             info, declared = self.model.model_fields[name], self.types[name]
             required = info.is_required() or name in self.key.names
             fields[name] = (declared.python, declared.nullable, msgspec.NODEFAULT if required else info.default)
-        copied = [name for name in names if name in self._roundable and form == "shared"]
-        quickly = projection.parser(fields, copied, shared=form == "shared")
+        copied = [name for name in names if name in self._may_be_rounded and form == "shared"]
+        parse_fields = projection.parser(fields, copied, shared=form == "shared")
 
         def parse(page: bytes) -> list[Any]:
-            if not (copied and document.TEXT_COPY_MARK in page):
+            has_text_copies = copied and document.TEXT_COPY_MARK in page
+            if not has_text_copies:
                 with suppress(msgspec.DecodeError, ValueError, OverflowError, OSError):
-                    return quickly(page)
+                    return parse_fields(page)
             return self.parse(page, form)  # pydantic is more lenient, and otherwise explains
 
         return parse
@@ -139,113 +156,136 @@ class Codec:
     # Writing
 
     def values(self, model: Any) -> Data:
-        """The attribute values that are stored."""
+        """Return the attribute values that are stored."""
         state = model.__dict__
         values = state if len(state) == len(self.types) else {n: state[n] for n in self.types if n in state}
         return {**values, **model.__pydantic_extra__} if self.open else values
 
     def check(self, values: list[Data]) -> list[Any]:
-        """Models made from attribute values. Assigning to an attribute validates nothing, so this does."""
+        """Validate attribute values, and return new models of them. Assigning to an attribute validates nothing."""
         try:
-            models: list[Any] = self._check(values)
+            models: list[Any] = self._validate(values)
         except pydantic.ValidationError as error:
-            raise self._invalid(values, error) from None
-        except Exception as failure:
+            raise self._invalid_row_error(values, error) from None
+        except Exception as failure:  # a validator has crashed: run them again to learn whose it is
             try:
-                core_schemas.attribute_validator(self.model, blaming=True).validate_python(values)
+                core_schemas.attribute_validator(self.model, per_field_errors=True).validate_python(values)
             except pydantic.ValidationError as error:
-                raise self._invalid(values, error) from failure
+                raise self._invalid_row_error(values, error) from failure
             raise
         return models
 
-    def _invalid(self, values: list[Data], error: pydantic.ValidationError) -> StorageError:
-        errors = _of_first_row(error)
-        key = self.key.from_values(defaultdict(type(None), values[errors[0]["loc"][0]]))
+    def _invalid_row_error(self, values: list[Data], error: pydantic.ValidationError) -> StorageError:
+        """Make the error that names the first invalid row of a list, its key and its invalid fields."""
+        errors = _errors_of_first_row(error)
+        position = errors[0]["loc"][0]
+        key = self.key.from_values(defaultdict(type(None), values[position]))  # the row may lack its key
         problems: list[Any] = [{**found, "loc": found["loc"][1:]} for found in errors]
         fields = tuple(dict.fromkeys(str(found["loc"][0]) for found in problems if found["loc"]))
         name = self.model.__name__
-        message = f"{name} {key!r} is not valid: {_problems(error)}"
+        message = f"{name} {key!r} is not valid: {_describe_errors(error)}"
         return invalid_row(message, name, problems, model=self.model, key=key, fields=fields)
 
     def encode(self, models: Sequence[Any], form: DocumentForm) -> list[Doc]:
-        """The documents of checked models, each proven to read back equal."""
+        """Return the documents of checked models. Each is parsed again, to prove that it reads back equal."""
         try:
             docs = self._documents(self._dump(models, warnings=False), form)
             copies = self.parse(document.page_of(docs), form)
         except Exception:  # the users' validators and serializers may raise anything
-            return [self._encode_with_care(model, form) for model in models]
+            return [self._encode_one_slowly(model, form) for model in models]
         for number, model in enumerate(models):
             copy, text = copies[number], docs[number].text
-            unequal = (model.__dict__ != copy.__dict__ or self.open) and not reasons.same(model, copy)
-            if unequal or (len(text) > 2 * MAX_NESTING and _too_deep(text)):
-                docs[number] = self._encode_with_care(model, form)
+            may_differ = model.__dict__ != copy.__dict__ or self.open  # extra members are not in `__dict__`
+            differs = may_differ and not reasons.same(model, copy)
+            is_too_deep = len(text) > 2 * MAX_NESTING and _too_deep(text)
+            if differs or is_too_deep:
+                docs[number] = self._encode_one_slowly(model, form)
         return docs
 
     def exact_documents(self, read: Sequence[Any]) -> list[bytes]:
-        """The exact documents of models that are as they were read. If no user code made them, that needs no proof."""
-        if self.open or not self._simple >= self.names:
+        """Return the exact documents of models that are as they were read. Prove them only if user code had a part."""
+        if self.open or not self._simple_fields >= self.names:
             return [doc.text for doc in self.encode(read, "exact")]
         return list(map(dumps, self._dump(read, warnings=False)))
 
     def _documents(self, dumped: list[Data], form: DocumentForm) -> list[Doc]:
+        """Turn dumped models into documents of a form."""
         if form == "exact":
             return [Doc(dumps(data), data) for data in dumped]
-        return [Doc(dumps(self._shared(data)), data) for data in dumped]
+        return [Doc(dumps(self._in_shared_form(data)), data) for data in dumped]
 
-    def _shared(self, data: Data) -> Data:
+    def _in_shared_form(self, data: Data) -> Data:
+        """Return a dumped model as redis-om would store it, with exact copies of what that rounds."""
         if self.open:
             return document.shared_form(data, list(data), self._untyped | (data.keys() - self.types.keys()))
-        return document.shared_form(data, self._roundable, self._untyped)
+        return document.shared_form(data, self._may_be_rounded, self._untyped)
 
     # The slow way, for one row that the quick way failed on: it mends what it can, and otherwise says why not.
 
-    def _encode_with_care(self, model: Any, form: DocumentForm) -> Doc:
+    def _encode_one_slowly(self, model: Any, form: DocumentForm) -> Doc:
+        """Encode one model step by step, or raise a StorageError that says why it cannot be stored."""
         try:
-            if reason := reasons.unstorable_value(model):
-                raise self._refusal(model, reason)
+            reason = reasons.unstorable_value(model)
+            if reason:
+                raise self._cannot_store(model, reason)
             for name, value in self.values(model).items():
                 self._check_embedded(model, value, name)
-            [doc] = self._documents([self._dump_with_care(model)], form)
+            [doc] = self._documents([self._dump_field_by_field(model)], form)
             if _too_deep(doc.text):
                 raise RecursionError
         except RecursionError:
-            raise self._refusal(model, f"it is nested more than {MAX_NESTING} levels deep, or holds itself") from None
+            raise self._cannot_store(
+                model, f"it is nested more than {MAX_NESTING} levels deep, or holds itself"
+            ) from None
+        self._require_round_trip(model, doc, form)
+        return doc
+
+    def _require_round_trip(self, model: Any, doc: Doc, form: DocumentForm) -> None:
+        """Raise StorageError unless the document reads back equal to the model."""
         try:
             [copy] = self.parse(doc.text, form)
         except Exception as failure:
-            raise self._refusal(model, self._why_unreadable(doc)) from failure
-        if found := reasons.difference(model, copy, ""):
-            [again] = self.check([self.values(model)])
-            restless = reasons.difference(model, again, "")
-            reason = reasons.explain_unstable_validator(restless) if restless else reasons.explain_difference(found)
-            raise self._refusal(model, reason)
-        return doc
+            raise self._cannot_store(model, self._why_unreadable(doc)) from failure
+        difference = reasons.difference(model, copy, "")
+        if not difference:
+            return
+        [validated_again] = self.check([self.values(model)])
+        changed_by_validator = reasons.difference(model, validated_again, "")
+        if changed_by_validator:
+            raise self._cannot_store(model, reasons.explain_unstable_validator(changed_by_validator))
+        raise self._cannot_store(model, reasons.explain_difference(difference))
 
     def _check_embedded(self, row: Any, value: Any, place: str) -> None:
-        """Converts what was assigned to embedded models' fields, since pydantic takes a model on trust."""
+        """Validate and convert, in place, the embedded models in a value, since pydantic takes a model on trust."""
         for name, item in (reasons.members(value) or {}).items():
             self._check_embedded(row, item, f"{place}.{name}")
-        if isinstance(value, BaseModel):
-            checker = core_schemas.attribute_validator(type(value), blaming=True)
-            try:
-                [valid] = checker.validate_python([_as_input(value)])
-                [again] = checker.validate_python([_as_input(valid)])
-            except pydantic.ValidationError as error:
-                raise self._refusal(row, f"{place}.{_problems(error)}") from None
-            if restless := reasons.difference(valid, again, place):
-                raise self._refusal(row, reasons.explain_unstable_validator(restless))
-            vars(value).update(vars(valid))
+        if not isinstance(value, BaseModel):
+            return
+        validator = core_schemas.attribute_validator(type(value), per_field_errors=True)
+        try:
+            [valid] = validator.validate_python([_as_input(value)])
+            [validated_again] = validator.validate_python([_as_input(valid)])
+        except pydantic.ValidationError as error:
+            raise self._cannot_store(row, f"{place}.{_describe_errors(error)}") from None
+        changed_by_validator = reasons.difference(valid, validated_again, place)
+        if changed_by_validator:
+            raise self._cannot_store(row, reasons.explain_unstable_validator(changed_by_validator))
+        vars(value).update(vars(valid))
 
-    def _dump_with_care(self, model: Any) -> Data:
+    def _dump_field_by_field(self, model: Any) -> Data:
+        """Dump a model one field at a time, so that an error can name its field.
+
+        A computed field that turns out to read a relation is left out from then on.
+        """
         data: Data = {}
-        for name in self.model.model_computed_fields.keys() - self._relational:
+        for name in self.model.model_computed_fields.keys() - self._reading_relations:
             try:
                 getattr(model, name)
             except NotLoadedError:
-                self._relational.add(name)
+                self._reading_relations.add(name)
                 vars(self).pop("_dump", None)
             except Exception as failure:
-                raise self._refusal(model, f"its computed field {name} raises {failure!r}") from failure
+                raise self._cannot_store(model, f"its computed field {name} raises {failure!r}") from failure
         for name in (*self.values(model), *self.model.model_computed_fields):
             options = {"include": {0: {name}}, "warnings": False}
             try:
@@ -254,35 +294,39 @@ class Codec:
                     part = document.make_serializable(part, self._dump([model], mode="json", **options)[0])
             except (TypeError, ValueError) as failure:
                 reason = f"{name} has no form in JSON: {failure}. Declare its type, with a serializer if need be"
-                raise self._refusal(model, reason) from failure
+                raise self._cannot_store(model, reason) from failure
             data |= part
         return data
 
     def _why_unreadable(self, doc: Doc) -> str:
+        """Explain why the model refuses a document that was just made from it."""
         for name in self._excluded:
             if self.model.model_fields[name].is_required():
                 return f"{name} is not stored, and has no default to read back as. Give it one, or stored=True"
         try:
-            core_schemas.document_validator(self.model, blaming=True).validate_json(dumps([doc.data]))
+            core_schemas.document_validator(self.model, per_field_errors=True).validate_json(dumps([doc.data]))
         except pydantic.ValidationError as error:
-            return f"its stored form would be refused on reading, when validators run too: {_problems(error)}"
+            return f"its stored form would be refused on reading, when validators run too: {_describe_errors(error)}"
         return "its stored form would be refused on reading, by a validator of the whole row"
 
-    def _refusal(self, model: Any, problem: str) -> StorageError:
+    def _cannot_store(self, model: Any, problem: str) -> StorageError:
         return StorageError(f"{self.model.__name__} {self.key.of(model)!r} cannot be stored: {problem}.")
 
 
 def _as_input(model: BaseModel) -> Any:
+    """Return a model's values in the form that its validator takes."""
     if isinstance(model, pydantic.RootModel):
         return model.root
     return {name: item for name, item in model if name in type(model).model_fields or name in (model.model_extra or ())}
 
 
-def _expanded(text: bytes) -> bytes:
+def _with_text_copies_parsed(text: bytes) -> bytes:
+    """Return a document with each copy that is held as JSON text put in place of its rounded value."""
     return dumps(document.exact_values(text)) if document.TEXT_COPY_MARK in text else text
 
 
 def _too_deep(text: bytes) -> bool:
+    """Tell whether a document has more levels of lists and objects than can be stored."""
     if text.count(b"[") + text.count(b"{") <= MAX_NESTING:
         return False
     level = [document.loads(text)]
@@ -292,25 +336,27 @@ def _too_deep(text: bytes) -> bool:
     return bool(level)
 
 
-def _problem(error: Any) -> str:
+def _describe_error(error: Any) -> str:
+    """Word one of pydantic's errors as `field: message`."""
     # The value is left out: it may be a secret.
     return f"{'.'.join(map(str, error['loc'][1:])).rstrip(document.COPY) or 'the row'}: {error['msg']}"
 
 
-def _of_first_row(error: pydantic.ValidationError) -> list[Any]:
+def _errors_of_first_row(error: pydantic.ValidationError) -> list[Any]:
     errors = error.errors(include_url=False)
     return [item for item in errors if item["loc"][:1] == errors[0]["loc"][:1]]
 
 
-def _problems(error: pydantic.ValidationError) -> str:
-    return "; ".join(map(_problem, _of_first_row(error)))
+def _describe_errors(error: pydantic.ValidationError) -> str:
+    return "; ".join(map(_describe_error, _errors_of_first_row(error)))
 
 
-def _unfit(page: bytes, error: pydantic.ValidationError) -> UnreadableDocument:
+def _unreadable_document(page: bytes, error: pydantic.ValidationError) -> UnreadableDocument:
+    """Find which document of a page caused a validation error, and return the error to raise for it."""
     first = error.errors(include_url=False)[0]
     texts = texts_of(page)
     if first["loc"]:
-        return UnreadableDocument(texts[int(first["loc"][0])], _problem(first))
+        return UnreadableDocument(texts[int(first["loc"][0])], _describe_error(first))
     for text in texts:
         try:
             document.exact_values(text)

@@ -22,7 +22,7 @@ class InvalidRow(StorageError, pydantic.ValidationError):
 
 
 def invalid_row(message: str, title: str, problems: list[Any], **about: Any) -> InvalidRow:
-    """`problems` are as `ValidationError.errors()` gives them."""
+    """Build an InvalidRow. `problems` are as `ValidationError.errors()` gives them, and `about` is for StorageError."""
     lines = [
         InitErrorDetails(type=PydanticCustomError(p["type"], p["msg"], p.get("ctx")), loc=p["loc"], input=p["input"])
         for p in problems

@@ -4,6 +4,8 @@ from operator import attrgetter, itemgetter
 
 
 class Key:
+    """The fields of a primary key, with functions that take its value from a row."""
+
     def __init__(self, *names: str) -> None:
         self.names = names
         self.composite = len(names) > 1

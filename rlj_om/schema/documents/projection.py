@@ -13,6 +13,7 @@ from rlj_om.schema.values import kinds
 
 @lru_cache(maxsize=20_000)
 def _day(seconds: float) -> date:
+    """Return the date whose midnight in UTC is at these Unix seconds."""
     if seconds % 86_400:
         raise ValueError("it is not a midnight")
     day: date = kinds.DATE.plain(seconds)
@@ -26,15 +27,18 @@ _FROM_SECONDS: dict[type, Callable[[float], Any]] = {date: _day, datetime: parti
 def parser(
     fields: Mapping[str, tuple[Any, bool, Any]], copied: list[str], shared: bool
 ) -> Callable[[bytes], list[Any]]:
-    """`fields` has each one's class, whether it may be None, and its default or NODEFAULT. `copied` may have exact
-    copies, and `shared` is whether the documents are in redis-om's form.
+    """Return a function that parses a page of documents into light objects with only these fields.
 
-    The parser raises ValueError, OverflowError or OSError for a page that it cannot read as the model would.
+    `fields` has each one's class, whether it may be None, and its default or NODEFAULT. The fields in `copied` may
+    have exact copies, and `shared` is whether the documents are in redis-om's form.
+    The function raises ValueError, OverflowError or OSError for a page that it cannot read as the model would.
     """
-    timed = {name: _FROM_SECONDS[cls] for name, (cls, _, _) in fields.items() if shared and cls in _FROM_SECONDS}
+    time_converters = {
+        name: _FROM_SECONDS[cls] for name, (cls, _, _) in fields.items() if shared and cls in _FROM_SECONDS
+    }
     declared = []
     for name, (cls, nullable, default) in sorted(fields.items()):
-        annotation = cls | float if name in timed else cls
+        annotation = cls | float if name in time_converters else cls
         declared.append((name, annotation | None if nullable else annotation, msgspec.field(default=default)))
     row = msgspec.defstruct("Row", declared, kw_only=True, gc=False)
     decode = msgspec.json.Decoder(list[row]).decode  # type: ignore[valid-type]
@@ -45,9 +49,10 @@ def parser(
         for copy, field in renames:
             page = page.replace(copy, field)
         rows: list[Any] = decode(b"[%b]" % page)
-        for name, convert in timed.items():
+        for name, convert in time_converters.items():
             for row in rows:
-                if (value := getattr(row, name)).__class__ is float:
+                value = getattr(row, name)
+                if value.__class__ is float:
                     setattr(row, name, convert(value))
         return rows
 

@@ -16,12 +16,12 @@ _SEQUENCES = (list, tuple, deque)
 
 
 def same(a: Any, b: Any) -> bool:
-    """Equality, but for private attributes, fields that are not stored, and the repeated hour of a time zone."""
+    """Tell whether two values are equal, ignoring private attributes, unstored fields and a zone's repeated hour."""
     return bool(a == b) or difference(a, b, "") is None
 
 
 def members(value: Any) -> Mapping[Any, Any] | None:
-    """What a model or a container holds, by name or place."""
+    """Return what a model or a container holds, by name or position. Return None for any other value."""
     if isinstance(value, BaseModel):
         fields = type(value).model_fields.items()
         # An excluded field counts unless its declaration says what is meant.
@@ -36,6 +36,8 @@ def members(value: Any) -> Mapping[Any, Any] | None:
 
 @dataclasses.dataclass(frozen=True)
 class Difference:
+    """A place where a saved value would read back otherwise. `excluded` puts that down to `exclude=True`."""
+
     place: str  # as in `lines.0.price`
     saved: Any
     read: Any
@@ -43,26 +45,32 @@ class Difference:
 
 
 def difference(saved: Any, read: Any, place: str) -> Difference | None:
-    """The innermost place where two values differ."""
+    """Find the innermost place where a saved value differs from the value that was read back."""
     if saved == read:
         return None
     if isinstance(saved, datetime) and isinstance(read, datetime):
-        alike = (saved.tzinfo is None) == (read.tzinfo is None)
-        if alike and kinds.DATETIME.plain(saved) == kinds.DATETIME.plain(read):
+        are_equally_naive = (saved.tzinfo is None) == (read.tzinfo is None)
+        if are_equally_naive and kinds.DATETIME.plain(saved) == kinds.DATETIME.plain(read):
             return None
-    ours, theirs = members(saved), members(read)
-    if type(saved) is not type(read) or ours is None or theirs is None or ours.keys() != theirs.keys():
+    saved_members, read_members = members(saved), members(read)
+    if type(saved) is not type(read) or saved_members is None or read_members is None:
+        return Difference(place, saved, read)
+    if saved_members.keys() != read_members.keys():
         return Difference(place, saved, read)
     fields = type(saved).model_fields if isinstance(saved, BaseModel) else {}
-    for name, item in ours.items():
-        inner = f"{place}.{name}".lstrip(".")
-        if found := difference(item, theirs[name], inner):
-            excluded = name in fields and is_ambiguously_excluded(fields[name])
-            return Difference(inner, item, theirs[name], excluded) if excluded else found
+    for name, item in saved_members.items():
+        inner_place = f"{place}.{name}".lstrip(".")
+        found = difference(item, read_members[name], inner_place)
+        if not found:
+            continue
+        if name in fields and is_ambiguously_excluded(fields[name]):
+            return Difference(inner_place, item, read_members[name], excluded=True)
+        return found
     return None
 
 
 def _leaves(value: Any, place: str) -> Iterator[tuple[str, Any]]:
+    """Yield each simple value and each key inside a value, with its place."""
     inner = dict(enumerate(value)) if isinstance(value, set | frozenset) else members(value)
     if inner is None:
         yield place, kinds.unwrap(value)
@@ -72,7 +80,7 @@ def _leaves(value: Any, place: str) -> Iterator[tuple[str, Any]]:
 
 
 def unstorable_value(row: Any) -> str | None:
-    """Names a number or a text for which JSON has no form."""
+    """Describe the first number or text in a row for which JSON has no form, if there is one."""
     for place, value in _leaves(row, ""):
         if isinstance(value, float | Decimal) and not Decimal(value).is_finite():
             return f"{place} is {value}, and numbers must be finite. Use None in its place"
@@ -82,6 +90,7 @@ def unstorable_value(row: Any) -> str | None:
 
 
 def explain_difference(found: Difference) -> str:
+    """Say why a value reads back differently, and how to declare its field so that it does not."""
     saved, read, start = found.saved, found.read, f"{found.place} would not read back equal"
     was, becomes = type(saved).__name__, type(read).__name__
     if found.excluded:
@@ -102,6 +111,7 @@ def explain_difference(found: Difference) -> str:
 
 
 def explain_unstable_validator(found: Difference) -> str:
+    """Say that a validator changes a value each time that it runs, and what to use instead."""
     remedy = "For a time stamp use Field(auto_now=True)" if isinstance(found.read, datetime) else "Use before_save()"
     return (
         f"{found.place} would not read back equal, as a validator changes it each time that it runs, "

@@ -15,7 +15,7 @@ _ONLY_HASHES = "only the fields of a HashModel can. Use save(ttl=...) for the ro
 
 
 def in_seconds(value: float | timedelta) -> float:
-    """A time to live, of a row or a field."""
+    """Check a time to live, of a row or a field, and return it in seconds."""
     number = value.total_seconds() if isinstance(value, timedelta) else value
     if isinstance(number, bool) or not isinstance(number, int | float) or not abs(number) < MAX_TTL_SECONDS:
         raise QueryError(f"A time to live is a timedelta or seconds, up to {MAX_TTL_SECONDS:,}; not {value!r}.")
@@ -23,24 +23,26 @@ def in_seconds(value: float | timedelta) -> float:
 
 
 def lifetime_of(ttl: float | timedelta) -> float:
-    """One that is given with a value, which must then live for some time."""
-    if (lifetime := in_seconds(ttl)) <= 0:
+    """Return in seconds a time to live that is given with a new value, and so must be more than zero."""
+    lifetime = in_seconds(ttl)
+    if lifetime <= 0:
         raise QueryError("ttl must be more than 0. To remove a row, delete it.")
     return lifetime
 
 
 def why_field_cannot_expire(table: Table, name: str) -> str | None:
-    """Why the field cannot expire, if it cannot."""
+    """Return the reason that a field cannot be given a time to live, or None if it can."""
     if not table.hashes:
         return _ONLY_HASHES
     field = next((field for field in declared_fields(table) if field.names == (name,)), None)
     if field is None:
         return "there is no such stored field. Check its spelling."
-    own = table.source.column(name).options
-    paths = [*(p for rule in table.own_rules for p in rule.paths), *(p for i in table.meta_indexes for p in i.paths)]
-    placing = (*table.key.names, *table.partition_key.fields)
-    indexed = own.index or own.sortable or own.full_text_search or own.foreign_key is not None
-    if indexed or name in placing or any(name in path.steps for path in paths):
+    options = table.source.column(name).options
+    is_indexed = options.index or options.sortable or options.full_text_search or options.foreign_key is not None
+    is_constrained = any(name in path.steps for rule in table.own_rules for path in rule.paths)
+    is_in_meta_index = any(name in path.steps for index in table.meta_indexes for path in index.paths)
+    is_in_a_key = name in (*table.key.names, *table.partition_key.fields)
+    if is_indexed or is_constrained or is_in_meta_index or is_in_a_key:
         return f"a key, an index, a constraint or a rollup reads it. {REMEDY}"
     if not field.default:
         return "it would then read as its default, and has none that is constant. Give it one, such as None."
@@ -48,7 +50,7 @@ def why_field_cannot_expire(table: Table, name: str) -> str | None:
 
 
 def check_declared(model: type[BaseModel], table: Table | None) -> None:
-    """Refuses a `Field(expire=)` that could not be kept."""
+    """Raise SchemaError for a `Field(expire=)` that could not be kept."""
     for name in (name for name, info in model.model_fields.items() if options_of(info).expire):
         if table and table.hashes:
             reason = why_field_cannot_expire(table, name) if model.__pydantic_complete__ else None

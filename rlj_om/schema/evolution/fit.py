@@ -1,4 +1,4 @@
-"""How a model's fields compare with those in its table's record, and what the model may therefore do."""
+"""Compares a model's fields with those in its table's record, and decides whether the model may read and write."""
 
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -16,53 +16,64 @@ from rlj_om.schema.tables.table import Table
 IndexOrRule = TypeVar("IndexOrRule", Index, Rule)
 Fields = tuple[StoredField, ...]
 
-_OLDER = "or update this program if its models are the older ones."
+_OR_UPDATE_PROGRAM = "or update this program if its models are the older ones."
 
 
 def _type_at(path: Path) -> str:
+    """Return the type, as a record names it, that a path expects its field to have."""
     return f"list[{path.kind}]" if path.steps[-1] == EACH else path.kind
 
 
-def _reads(path: Path, type_name: str) -> bool:
-    """Whether the path takes its field for one of this type. It goes into one list, and sees no kind in another."""
+def _expects_type(path: Path, type_name: str) -> bool:
+    """Tell whether a path expects a field of this type. A path goes into one list, and sees no kind in a second."""
     return _type_at(path) == ("list[any]" if type_name.startswith("list[list[") else type_name)
 
 
-def _described(field: DeclaredField, names: Names, sparse: bool) -> StoredField:
+def _as_stored_field(field: DeclaredField, names: Names, sparse: bool) -> StoredField:
+    """Describe a model's field for the record, under these names. It is `sparse` if some rows may lack it."""
     return StoredField(
         names, field.type, field.default, field.varies, sparse=sparse, custom=field.custom, domain=field.domain
     )
 
 
 def initial_fields(table: Table, has_rows: bool, indexes: Iterable[Index] = ()) -> Fields:
-    """The fields of a table whose record has none. Of rows that it has, only their `indexes` tell anything."""
+    """Describe the fields of a table whose record lists none, going by its model.
+
+    If the table has rows, only its `indexes` can tell that they use another name or type than the model.
+    """
     indexed = {path.names: path for index in indexes for path in index.paths if not path.composite}
-    stored: dict[Names, Names] = {(): ()}
-    fields, declared = [], declared_fields(table)
-    own = {field.names for field in declared}
+    declared = declared_fields(table)
+    model_names = {field.names for field in declared}
+    stored_names: dict[Names, Names] = {(): ()}  # by the model's names
+    fields = []
     for field in declared:
-        parent, name = stored[field.names[:-1]], field.names[-1]
-        aliases = (a for a in field.aliases if (*parent, a) in indexed and (*field.names[:-1], a) not in own)
-        was = field.was or next(aliases, None)
-        names = stored[field.names] = (*parent, was if was and has_rows else name)
-        described = _described(field, names, sparse=has_rows and not field.required)
+        parent = stored_names[field.names[:-1]]
+        indexed_aliases = (
+            alias
+            for alias in field.aliases
+            if (*parent, alias) in indexed and (*field.names[:-1], alias) not in model_names
+        )
+        old_name = field.was or next(indexed_aliases, None)
+        names = stored_names[field.names] = (*parent, old_name if old_name and has_rows else field.names[-1])
+        stored = _as_stored_field(field, names, sparse=has_rows and not field.required)
         if field.required:
-            described = replace(described, required="declared" if has_rows else "enforced")
-        if was and not has_rows:
-            described = replace(described, was=(was,))
-        if (path := indexed.get(names)) and not _reads(path, field.type):
-            described = replace(described, type=_type_at(path))
-        fields.append(described)
+            stored = replace(stored, required="declared" if has_rows else "enforced")
+        if old_name and not has_rows:
+            stored = replace(stored, was=(old_name,))
+        path = indexed.get(names)
+        if path and not _expects_type(path, field.type):
+            stored = replace(stored, type=_type_at(path))
+        fields.append(stored)
     return tuple(fields)
 
 
 def with_sparse(fields: Fields, lacked: Collection[StoredField]) -> Fields:
-    """The fields, once it is known that rows may lack some of them."""
+    """Return the fields, with those in `lacked` marked as missing from some rows."""
     return tuple(replace(field, sparse=True) if field in lacked else field for field in fields)
 
 
 def same_default(field: DeclaredField, stored: StoredField) -> bool:
-    """Whether the model gives the rows that lack the field the value that they have, if perhaps as a wider number."""
+    """Tell whether the model's default is the value of the rows that lack the field, if perhaps as a wider number."""
     defaults = (field.default, stored.default)
     if field.type != stored.type and {field.type, stored.type} <= {"int", "float", "decimal"}:
         with suppress(InvalidOperation):
@@ -71,40 +82,46 @@ def same_default(field: DeclaredField, stored: StoredField) -> bool:
 
 
 def matches_fields(item: Index | Rule, fields: Fields, defaults: bool = True) -> bool:
-    """Whether an index or a constraint reads the stored rows as these fields say that they are."""
+    """Tell whether an index or a constraint reads the rows with these fields' names, types and, if asked, defaults."""
     by_names = {field.names: field for field in fields}
-    for path in (path for path in item.paths if not path.composite):
-        names: Names = ()
-        for step, default in zip(path.steps, path.defaults or ("null",) * len(path.steps), strict=True):
-            names += (step,) * (step != EACH)
-            if (field := by_names.get(names)) is None:
-                return False
-            if defaults and step != EACH and field.may_lack and default != indexed_default(field):
-                return False
-        wanted = by_names[names].becoming or by_names[names].type
-        if not _reads(path, wanted):
+    return all(_path_matches(path, by_names, defaults) for path in item.paths if not path.composite)
+
+
+def _path_matches(path: Path, by_names: dict[Names, StoredField], compare_defaults: bool) -> bool:
+    """Tell whether each step of a path is a stored field, and the last has the type that the path expects."""
+    names: Names = ()
+    for step, default in zip(path.steps, path.defaults or ("null",) * len(path.steps), strict=True):
+        if step == EACH:
+            continue
+        names += (step,)
+        field = by_names.get(names)
+        if field is None:
             return False
-    return True
+        if compare_defaults and field.may_lack and default != indexed_default(field):
+            return False
+    last = by_names[names]
+    return _expects_type(path, last.becoming or last.type)
 
 
 def misses_older_rows(item: Index | Rule, fields: Fields) -> bool:
-    """Whether it agrees with the fields in all but the value that it gives the rows which lack one."""
+    """Tell whether an index or a constraint matches the fields in all but the value it gives rows that lack one."""
     return matches_fields(item, fields, defaults=False) and not matches_fields(item, fields)
 
 
 def reads_field(item: Index | Rule, field: StoredField) -> bool:
-    """Tells whether an index or a constraint reads the field, or one that is embedded in it."""
-    read = [(step,) for path in item.paths if path.composite for step in path.steps]
-    return any(names[: len(field.names)] == field.names for names in (*read, *(path.names for path in item.paths)))
+    """Tell whether an index or a constraint reads the field, or one that is embedded in it."""
+    key_parts = [(step,) for path in item.paths if path.composite for step in path.steps]
+    fields_read = [*key_parts, *(path.names for path in item.paths)]
+    return any(names[: len(field.names)] == field.names for names in fields_read)
 
 
 def _was_required_in_format_2(stored: StoredField) -> bool:
-    """Tells whether a field from before format 3 has no default, and no program has yet written without it."""
+    """Tell whether a field from before format 3 has no default, and no program has yet written without it."""
     return stored.domain is None and not (stored.default or stored.varies or stored.may_lack)
 
 
 def _domain_after_writes(field: DeclaredField, stored: StoredField) -> Domain | None:
-    """Returns what the rows may hold once this model has written some."""
+    """Return what the rows may hold once this model has written some."""
     if stored.domain is None:
         return None
     wider = domains.union(stored.domain, field.domain)
@@ -115,213 +132,268 @@ def _domain_after_writes(field: DeclaredField, stored: StoredField) -> Domain | 
 
 
 class SchemaComparison:
-    """A model beside a record. `fields` is the record's, with those that only the model has."""
+    """A model's fields, paired with those in its table's record.
+
+    `recorded` is the record's fields, and `fields` adds those that only the model has.
+    A field's `names` are its own, after those of the fields that it is embedded in.
+    """
 
     def __init__(self, table: Table, record: TableRecord) -> None:
         self.table = table
         self.record = record
         self.recorded = record.fields or initial_fields(table, True, record.indexes)
-        self.pairs: list[tuple[DeclaredField, StoredField]] = []
-        self._stored: dict[Names, Names] = {(): ()}  # the model's names as the record's
-        self._by_names = {field.names: field for field in self.recorded}
-        self._clash: DeclaredField | None = None
+        self.pairs: list[tuple[DeclaredField, StoredField]] = []  # each field of the model, and its stored form
         self.displaced: list[StoredField] = []  # fields that the model has removed, and whose names it gives to others
         declared = declared_fields(table)
-        self._own = {field.names for field in declared}
+        self._model_names = {field.names for field in declared}
+        self._stored_names: dict[Names, Names] = {(): ()}  # by the model's names
+        self._by_names = {field.names: field for field in self.recorded}
+        self._ambiguous_field: DeclaredField | None = None  # one that could be either of two recorded fields
+
         added: dict[Names, StoredField] = {}
         for field in declared:
-            if (parent := self._stored.get(field.names[:-1])) is None:
+            parent = self._stored_names.get(field.names[:-1])
+            if parent is None:
                 continue
             stored = self._counterpart(field, parent)
             if stored is None:  # an embedded model that is new itself has had all its fields from the start
-                stored = _described(field, (*parent, field.names[-1]), sparse=parent not in added)
+                stored = _as_stored_field(field, (*parent, field.names[-1]), sparse=parent not in added)
                 added[stored.names] = stored
-            self._stored[field.names] = stored.names
+            self._stored_names[field.names] = stored.names
             self.pairs.append((field, stored))
         self.fields = (*self.recorded, *added.values())
         self.declared = {stored.names: field for field, stored in self.pairs}  # by the record's names
-        self.lacked = [(field, stored) for field, stored in self.pairs if stored.may_lack]
+        self.lacked = [(field, stored) for field, stored in self.pairs if stored.may_lack]  # by some rows
 
     def _counterpart(self, field: DeclaredField, parent: Names) -> StoredField | None:
+        """Find the recorded field that a model's field is, by its name or an earlier one. Note any ambiguity."""
         name = field.names[-1]
 
-        def is_free(other: str) -> bool:
-            return (*field.names[:-1], other) not in self._own
+        def is_used_by_model(other_name: str) -> bool:
+            return (*field.names[:-1], other_name) in self._model_names
 
-        if same := self._by_names.get((*parent, name)):
-            if field.was and field.was not in same.was and (*parent, field.was) in self._by_names:
-                self._clash = field
-                self.displaced.append(same)
-            return same
-        for stored in self.recorded:  # it was renamed after this model was written
+        namesake = self._by_names.get((*parent, name))
+        if namesake:
+            claims_another = field.was and field.was not in namesake.was and (*parent, field.was) in self._by_names
+            if claims_another:
+                self._ambiguous_field = field
+                self.displaced.append(namesake)
+            return namesake
+
+        for stored in self.recorded:  # the table's field was renamed after this model was written
             if stored.names[:-1] == parent and name in stored.was:
-                if is_free(stored.names[-1]):
+                if not is_used_by_model(stored.names[-1]):
                     return stored
-                self._clash = field if stored.moving else self._clash
-        for earlier in (field.was, *field.aliases):
-            if earlier and (found := self._by_names.get((*parent, earlier))):
-                if is_free(earlier):
-                    return found
-                self._clash = field if earlier == field.was else self._clash
+                if stored.moving:
+                    self._ambiguous_field = field
+
+        for old_name in (field.was, *field.aliases):  # the model's field is renamed, and the table's not yet
+            if old_name and (*parent, old_name) in self._by_names:
+                if not is_used_by_model(old_name):
+                    return self._by_names[(*parent, old_name)]
+                if old_name == field.was:
+                    self._ambiguous_field = field
         return None
 
     @property
     def renamed(self) -> list[tuple[DeclaredField, StoredField]]:
-        """The fields that the model gives a name which they are yet to get in the table."""
-        unlike = [(field, stored) for field, stored in self.pairs if field.names[-1] != stored.names[-1]]
-        return [(f, s) for f, s in unlike if f.was == s.names[-1] or f.names[-1] not in s.was]
+        """List the fields that the model gives a name which they are yet to get in the table."""
+        found = []
+        for field, stored in self.pairs:
+            model_name, stored_name = field.names[-1], stored.names[-1]
+            model_is_older = model_name in stored.was and field.was != stored_name
+            if model_name != stored_name and not model_is_older:
+                found.append((field, stored))
+        return found
 
     @property
     def retyped(self) -> list[tuple[DeclaredField, StoredField]]:
+        """List the fields whose type differs between the model and the table, or is being changed."""
         return [(field, stored) for field, stored in self.pairs if field.type != stored.type or stored.becoming]
 
     @property
     def unfilled(self) -> list[tuple[DeclaredField, StoredField]]:
-        """The fields that some rows may lack, where the model would not read them as the record's default."""
-        return [(f, s) for f, s in self.lacked if s.filling or f.computed or not same_default(f, s)]
+        """List the fields that some rows may lack, where the model would not read them as the record's default."""
+        return [
+            (field, stored)
+            for field, stored in self.lacked
+            if stored.filling or field.computed or not same_default(field, stored)
+        ]
 
     @property
     def narrowed(self) -> list[tuple[DeclaredField, StoredField]]:
-        """The fields in which rows might hold a value of the right type that the model refuses."""
+        """List the fields in which rows might hold a value of the right type that the model refuses."""
         if self.record.format < FORMAT:
             return []
-        return [(f, s) for f, s in self.pairs if s.checking or not s.domain or domains.narrows(s.domain, f.domain)]
+        return [
+            (field, stored)
+            for field, stored in self.pairs
+            if stored.checking or not stored.domain or domains.narrows(stored.domain, field.domain)
+        ]
 
     @property
     def removed(self) -> list[StoredField]:
-        """The fields that the model lacks, without those that are embedded in one of them."""
-        return [stored for stored in self.recorded if stored.names not in self.declared and self._writes_into(stored)]
+        """Return the fields that the model lacks, without those that are embedded in one of them."""
+        return [
+            stored for stored in self.recorded if stored.names not in self.declared and self._writes_parent_of(stored)
+        ]
 
     @property
     def required_but_lacked(self) -> list[StoredField]:
-        """The fields that the model lacks, and that another program cannot do without."""
+        """Return the fields that the model lacks, and that another program cannot do without."""
         return [stored for stored in self.removed if stored.required or _was_required_in_format_2(stored)]
 
     @property
     def has_same_shape(self) -> bool:
-        """Whether the model and the table place rows alike, though they may have other names for the key's fields."""
+        """Tell whether the model and the table place rows alike, though their names for the key may differ."""
         return self.stored_shape(self.table.shape) == self.stored_shape(self.record.shape)
 
     def stored_shape(self, shape: Shape) -> Shape:
-        """Returns the shape under the record's names for its fields."""
+        """Return the shape under the record's names for its fields."""
         partition_by = shape.partition_by and self.stored_path(shape.partition_by)
         return replace(shape, key=self.stored_path(shape.key), partition_by=partition_by)
 
     def usable(self, items: Iterable[IndexOrRule]) -> tuple[IndexOrRule, ...]:
-        """Those of the model's indexes or constraints that the table can have before it is migrated."""
+        """Return those of the model's indexes or constraints that the table can have before it is migrated."""
         return tuple(item for item in items if self.stored(item) == item and matches_fields(item, self.fields))
 
     def stored(self, item: IndexOrRule) -> IndexOrRule:
-        """An index or a constraint of the model's, or one from before a renaming, under the record's names."""
+        """Return an index or a constraint, the model's or one from before a renaming, under the record's names."""
         return replace(item, paths=tuple(map(self.stored_path, item.paths)))
 
     def stored_path(self, path: Path) -> Path:
-        names = path.names
+        """Return the path under the record's names for its fields."""
         if path.composite:
-            return replace(path, steps=tuple((self._stored.get((n,)) or self._current((n,)))[0] for n in path.steps))
-        found = self._stored.get(names) or self._current(names)
-        renamed = iter(found)
+            return replace(path, steps=tuple(self._names_in_record((name,))[0] for name in path.steps))
+        renamed = iter(self._names_in_record(path.names))
         return replace(path, steps=tuple(step if step == EACH else next(renamed) for step in path.steps))
 
-    def _current(self, names: Names) -> Names:
+    def _names_in_record(self, names: Names) -> Names:
+        """Translate the model's names for a field, or those from before an unfinished renaming, to the record's."""
+        if names in self._stored_names:
+            return self._stored_names[names]
+        being_renamed = [field for field in self.recorded if field.moving]
         current: Names = ()
         for name in names:
-            moved = (f.names for f in self.recorded if f.moving and (*f.names[:-1], f.was[-1]) == (*current, name))
-            current = next(moved, (*current, name))
+            current = (*current, name)
+            for field in being_renamed:
+                if (*field.names[:-1], field.was[-1]) == current:
+                    current = field.names
+                    break
         return current
 
     def role(self, item: Index | Rule) -> tuple[object, ...]:
-        """What stays the same when an index or a constraint is only redefined, as for a wider type."""
+        """Return what stays the same when an index or a constraint is only redefined, as for a wider type."""
         fields = [(self.stored_path(path).names, bool(path.fold)) for path in item.paths]
         if isinstance(item, Rule):
             return (item.kind, item.parent, *fields)
         return (item.form, item.options if item.form in ("compound", "rollup") else "", *fields)
 
     def rules_missing_from(self, recorded: Iterable[Rule]) -> list[Rule]:
-        """The model's constraints that none of these enforces."""
+        """List the model's constraints that none of the recorded ones enforces."""
         enforced = {(self.role(rule), rule.on_delete) for rule in recorded}
         return [rule for rule in self.table.rules if (self.role(rule), rule.on_delete) not in enforced]
 
     # What the record must learn
 
     def fields_to_record(self, writing: bool) -> Fields:
-        """The fields as they must be recorded before this model reads, or writes."""
-        noted = []
-        for stored in self.fields:
-            field = self.declared.get(stored.names)
-            if field is None:
-                if writing and self._writes_into(stored) and stored.required != "enforced":
-                    stored = replace(stored, sparse=True)
-            elif writing:
-                unindexed = not any(reads_field(item, stored) for item in self._items())
-                free = (
-                    unindexed
-                    and not (stored.becoming or stored.narrowed)
-                    and holds_whole_numbers(field.type, stored.type)
-                )
-                stored = replace(stored, type=field.type if free else stored.type, custom=stored.custom or field.custom)
-                stored = replace(stored, domain=_domain_after_writes(field, stored))
-            noted.append(stored if self.record.format == FORMAT else replace(stored, domain=None))
-        return tuple(noted)
+        """Return the fields as the record must list them before this model reads, or writes."""
+        fields = tuple(map(self._after_writes, self.fields)) if writing else self.fields
+        if self.record.format == FORMAT:
+            return fields
+        return tuple(replace(stored, domain=None) for stored in fields)  # older formats have no domains
 
-    def _writes_into(self, stored: StoredField) -> bool:
+    def _after_writes(self, stored: StoredField) -> StoredField:
+        """Describe a stored field as it will be once this model has written rows."""
+        field = self.declared.get(stored.names)
+        if field is None:
+            is_left_out = self._writes_parent_of(stored) and stored.required != "enforced"
+            return replace(stored, sparse=True) if is_left_out else stored
+        items: tuple[Index | Rule, ...] = (*self.record.indexes, *self.record.rules)
+        is_indexed = any(reads_field(item, stored) for item in items)
+        type_is_fixed = is_indexed or stored.becoming or stored.narrowed
+        takes_wider_type = not type_is_fixed and holds_whole_numbers(field.type, stored.type)
+        return replace(
+            stored,
+            type=field.type if takes_wider_type else stored.type,
+            custom=stored.custom or field.custom,
+            domain=_domain_after_writes(field, stored),
+        )
+
+    def _writes_parent_of(self, stored: StoredField) -> bool:
+        """Tell whether the model writes the object that holds a field: the row, or an embedded model that it has."""
         return len(stored.names) == 1 or stored.names[:-1] in self.declared
-
-    def _items(self) -> tuple[Index | Rule, ...]:
-        return (*self.record.indexes, *self.record.rules)
 
     # What is refused
 
     def refusal(self, writing: bool) -> str | None:
-        """Why the model may not read, or write, and what settles that."""
-        if reason := self.name_refusal():
+        """Return why the model may not read, or write, and how to settle that. Return None if it may."""
+        reason = self.name_refusal()
+        if reason:
             return reason
-        # A table of format 1 does not say enough to refuse by, and its programs must go on.
-        for field, stored in self.retyped if self.record.fields else ():
-            if reason := self._type_refusal(field, stored, writing):
-                return f"{self.table.name}.{field} is {field.type}, {reason}"
+        if self.record.fields:  # a table of format 1 does not say enough to refuse by, and its programs must go on
+            for field, stored in self.retyped:
+                reason = self._type_refusal(field, stored, writing)
+                if reason:
+                    return f"{self.table.name}.{field} is {field.type}, {reason}"
         return self._write_refusal() if writing else None
 
     def name_refusal(self) -> str | None:
-        if not self._clash:
+        """Return the message for a field that could be either of two in the table, or None if there is none."""
+        if not self._ambiguous_field:
             return None
         return (
-            f"{self.table.name}.{self._clash} cannot be told from another field of the table at {self.record.prefix}* "
+            f"{self.table.name}.{self._ambiguous_field} cannot be told from another field "
+            f"of the table at {self.record.prefix}* "
             "that has, or had, its name or the one in its `was`. Finish any renaming with rlj_om.migrate() before "
             "the old name is used again; to merge two fields, remove `was` and use rlj_om.rewrite(). If the other "
             "field has been removed, take its values out of the rows with rlj_om.rewrite() and a model that lacks it."
         )
 
     def _type_refusal(self, field: DeclaredField, stored: StoredField, writing: bool) -> str | None:
-        types = [stored.type, stored.becoming or stored.type]
-        reads = all(t == field.type or widens(t, field.type) or holds_whole_numbers(t, field.type) for t in types)
+        """Return the end of the message that refuses a field for its type, or None if the type will do."""
+        can_read = all(
+            held == field.type or widens(held, field.type) or holds_whole_numbers(held, field.type)
+            for held in (stored.type, stored.becoming or stored.type)
+        )
         if stored.becoming:
-            if reads and not (writing and (self.record.rewriting or field.type != stored.becoming)):
+            can_write = not self.record.rewriting and field.type == stored.becoming
+            if can_read and (can_write or not writing):
                 return None
             job = "rewrite()" if self.record.rewriting else "migrate()"
             return (
                 f"and the table at {self.record.prefix}* is being changed from {stored.type} to {stored.becoming}. "
                 f"Wait for rlj_om.{job}, or run it again if it was stopped."
             )
-        if reads and (not writing or not widens(stored.type, field.type)):
+        would_write_wider_values = writing and widens(stored.type, field.type)
+        if can_read and not would_write_wider_values:
             return None
-        job = "migrate()" if reads else f"rewrite({self.table.name}, function)"
-        return f"but the table at {self.record.prefix}* holds {stored.type}. Run rlj_om.{job}, {_OLDER}"
+        job = "migrate()" if can_read else f"rewrite({self.table.name}, function)"
+        return f"but the table at {self.record.prefix}* holds {stored.type}. Run rlj_om.{job}, {_OR_UPDATE_PROGRAM}"
 
     def _write_refusal(self) -> str | None:
+        """Return why the model may not write: a new name, a new constraint, or an indexed field that it lacks."""
         name, place = self.table.name, f"the table at {self.record.prefix}*"
-        if self.renamed and not self.record.fields:
-            return f"{name}.{self.renamed[0][0]} has another name in {place}. Run rlj_om.migrate()."
-        for rule in self.rules_missing_from(self.record.rules) if self.record.fields else self.table.rules:
+        is_format_1 = not self.record.fields
+        if is_format_1 and self.renamed:
+            field, _ = self.renamed[0]
+            return f"{name}.{field} has another name in {place}. Run rlj_om.migrate()."
+
+        rules = self.table.rules if is_format_1 else self.rules_missing_from(self.record.rules)
+        for rule in rules:
             if rule not in self.record.rules:
-                return f"{name} declares {rule}, which {place} does not have. Run rlj_om.migrate(), {_OLDER}"
+                return (
+                    f"{name} declares {rule}, which {place} does not have. Run rlj_om.migrate(), {_OR_UPDATE_PROGRAM}"
+                )
+
         for stored in self.record.fields:
-            if stored.names in self.declared or not self._writes_into(stored):
+            is_left_out = stored.names not in self.declared and self._writes_parent_of(stored)
+            if not is_left_out:
                 continue
-            for item in (self.stored(item) for item in self.record.indexes):
-                if reads_field(item, stored) and (stored.derived or misses_older_rows(item, self.fields)):
+            for index in map(self.stored, self.record.indexes):
+                if reads_field(index, stored) and (stored.derived or misses_older_rows(index, self.fields)):
                     return (
-                        f"{name} lacks {'.'.join(stored.names)}, and the {item} would not find its new rows. "
-                        f"Run rlj_om.migrate(drop=True), {_OLDER}"
+                        f"{name} lacks {stored}, and the {index} would not find its new rows. "
+                        f"Run rlj_om.migrate(drop=True), {_OR_UPDATE_PROGRAM}"
                     )
         return None

@@ -45,7 +45,7 @@ class DeclaredField:
 
     @property
     def varies(self) -> bool:
-        """Whether its default is made anew each time."""
+        """Tell whether its default is made anew each time."""
         return not (self.required or self.default)
 
     def __str__(self) -> str:
@@ -54,29 +54,34 @@ class DeclaredField:
 
 @cached_on_owner()
 def declared_fields(table: Table) -> list[DeclaredField]:
-    """Each embedded model's fields come after the field that holds it."""
+    """List the fields that a model stores. Each embedded model's fields come after the field that holds it."""
     owners: dict[Names, type[BaseModel]] = {(): table.completed}
-    computed: dict[Names, bool] = {(): core_schemas.has_whole_row_hooks(table.model)}
+    has_hooks: dict[Names, bool] = {(): core_schemas.has_whole_row_hooks(table.model)}  # it, or a model round it
     fields = []
     for column in table.columns:
-        names, owner = column.names, owners.get(column.names[:-1])
-        if owner is None or not is_stored(info := owner.model_fields[names[-1]]):
+        names, parent, name = column.names, column.names[:-1], column.names[-1]
+        owner = owners.get(parent)
+        if owner is None:
             continue
-        if len(names) > 1 and column.options.primary_key:  # of a table's model that is embedded in this one
+        info = owner.model_fields[name]
+        is_key_of_embedded_table = parent and column.options.primary_key
+        if not is_stored(info) or is_key_of_embedded_table:
             continue
         if column.type.model and not column.reshaped:
             owners[names] = column.type.model
-            computed[names] = computed[names[:-1]] or core_schemas.has_whole_row_hooks(column.type.model)
-        leaf, is_key = _type_name(column.type), names[0] in table.key.names
-        annotated = type_of(owner, names[-1])
+            has_hooks[names] = has_hooks[parent] or core_schemas.has_whole_row_hooks(column.type.model)
+        item_type = _type_name(column.type)
+        is_list = column.path.steps[-1] == EACH
+        is_key = names[0] in table.key.names
+        annotated = type_of(owner, name)
         fields.append(
             DeclaredField(
                 names,
-                f"list[{leaf}]" if column.path.steps[-1] != names[-1] else leaf,
+                f"list[{item_type}]" if is_list else item_type,
                 default="" if is_key else constant_default(info),
                 required=is_key or info.is_required(),
                 custom=column.reshaped,
-                computed=computed[names[:-1]] or bool(info.validate_default),
+                computed=has_hooks[parent] or bool(info.validate_default),
                 was=column.options.was,
                 aliases=aliases_of(info),
                 domain=domain_of(info, annotated),
@@ -87,13 +92,14 @@ def declared_fields(table: Table) -> list[DeclaredField]:
 
 
 def _type_name(declared: FieldType) -> str:
+    """Return the name under which a record lists a type."""
     if declared.element:
         return f"list[{_type_name(declared.element)}]"
     return "object" if declared.model else declared.kind.name
 
 
 def aliases_of(info: FieldInfo) -> tuple[str, ...]:
-    """The other names under which the model accepts a field."""
+    """Return the other names under which the model accepts a field."""
     alias = info.validation_alias
     return tuple(name for name in (alias.choices if isinstance(alias, AliasChoices) else [alias]) if type(name) is str)
 
@@ -102,19 +108,21 @@ def aliases_of(info: FieldInfo) -> tuple[str, ...]:
 
 
 def leaf_of(type_name: str) -> str:
+    """Return a type's name without any `list[...]` around it."""
     return type_name.rpartition("[")[2].rstrip("]")
 
 
-def _leaves(old: str, new: str) -> tuple[str, str]:
-    """The types without the lists that they share."""
+def _without_shared_lists(old: str, new: str) -> tuple[str, str]:
+    """Return two types without the levels of `list[...]` that they share."""
     while old.startswith("list[") and new.startswith("list["):
-        old, new = old[5:-1], new[5:-1]
+        old, new = old[len("list[") : -1], new[len("list[") : -1]
     return old, new
 
 
 def _midnight(value: Any) -> Any:
-    is_datetime = isinstance(value, str) and len(value) > len("2000-01-01")
-    return datetime.combine(kinds.DATE.plain(value), time(), UTC) if type(value) is str and not is_datetime else value
+    """Turn the text of a date into its midnight in UTC. Leave any other value as it is."""
+    is_date = type(value) is str and len(value) <= len("2000-01-01")
+    return datetime.combine(kinds.DATE.plain(value), time(), UTC) if is_date else value
 
 
 # Each also takes a value that is converted already. On `search` a date is stored as its midnight in UTC.
@@ -124,27 +132,34 @@ _CONVERSIONS: dict[tuple[str, str], Convert] = {
     ("bool", "int"): lambda value: int(value) if type(value) is bool else value,
 }
 _NUMBERS = (("int", "float"), ("int", "decimal"), ("float", "decimal"))
-_DISGUISED = ("date", "datetime", "timedelta", "decimal", "bytes")  # a union could take one for a number or for text
+_AMBIGUOUS_IN_UNION = (
+    "date",
+    "datetime",
+    "timedelta",
+    "decimal",
+    "bytes",
+)  # a union could take one for a number or for text
 
 
 def conversion(old: str, new: str) -> Convert | None:
-    """What turns a stored value into one of a wider type, where the stored forms differ."""
-    convert = _CONVERSIONS.get(_leaves(old, new))
+    """Return the function that turns a stored value into one of a wider type, or None if they are stored alike."""
+    convert = _CONVERSIONS.get(_without_shared_lists(old, new))
     return convert and (lambda value: _in_lists(convert, value))
 
 
 def widens(old: str, new: str) -> bool:
-    """Whether every value of the old type is one of the new type too."""
-    old, new = pair = _leaves(old, new)
-    return pair in _CONVERSIONS or pair in _NUMBERS or (new == "any" and leaf_of(old) not in _DISGUISED)
+    """Tell whether every value of the old type is one of the new type too."""
+    old, new = pair = _without_shared_lists(old, new)
+    return pair in _CONVERSIONS or pair in _NUMBERS or (new == "any" and leaf_of(old) not in _AMBIGUOUS_IN_UNION)
 
 
 def holds_whole_numbers(stored: str, declared: str) -> bool:
-    """Whether a program that still says `int` can go on: it fails on a fraction, and misreads nothing."""
-    return _leaves(stored, declared) in (("float", "int"), ("decimal", "int"))
+    """Tell whether a model says `int` for stored floats or decimals. It fails on a fraction, and misreads nothing."""
+    return _without_shared_lists(stored, declared) in (("float", "int"), ("decimal", "int"))
 
 
 def _in_lists(convert: Convert, value: Any) -> Any:
+    """Convert a value, or each item of its lists at any depth. None stays None."""
     if isinstance(value, list):
         return [_in_lists(convert, item) for item in value]
     return None if value is None else convert(value)
@@ -154,7 +169,7 @@ def _in_lists(convert: Convert, value: Any) -> Any:
 
 
 def objects_at(data: Data, parent: Names) -> list[Data]:
-    """The objects at these names in a document, through any lists."""
+    """Return the objects at these names in a document, through any lists."""
     if not parent:
         return [data]
     found = follow_leniently(data, [step for name in parent for step in (name, EACH)], lone=True)
@@ -162,7 +177,7 @@ def objects_at(data: Data, parent: Names) -> list[Data]:
 
 
 def lacks_field(data: Data, field: StoredField) -> bool:
-    """Tells whether a document, or one of the embedded objects that should hold the field, is without it."""
+    """Tell whether a document, or one of the embedded objects that should hold the field, is without it."""
     return any(field.names[-1] not in holder for holder in objects_at(data, field.names[:-1]))
 
 
@@ -183,7 +198,7 @@ _DECODERS: dict[str, Convert] = {
 
 
 def decoder(fields: tuple[StoredField, ...]) -> Callable[[Data], Data]:
-    """A function that gives a document's values their recorded types, in place. An ill-typed value stays."""
+    """Return a function that gives a document's values their recorded types, in place. An ill-typed value stays."""
     typed = [(f.names, _DECODERS[leaf_of(f.type)]) for f in fields if leaf_of(f.type) in _DECODERS and not f.custom]
 
     def decode(data: Data) -> Data:

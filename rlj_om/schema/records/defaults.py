@@ -14,7 +14,7 @@ _EMPTY = (list, dict, set, frozenset, tuple, deque, str, bytes, int, float, bool
 
 
 def constant_default(info: FieldInfo) -> str:
-    """Empty if there is none that is always the same."""
+    """Return a field's default as JSON, or an empty text if it has none that is always the same."""
     if not _is_constant(info):
         return ""
     try:
@@ -24,6 +24,7 @@ def constant_default(info: FieldInfo) -> str:
 
 
 def _is_constant(info: FieldInfo) -> bool:
+    """Tell whether a field has a default that is surely the same each time, even if a factory makes it."""
     factory: Any = info.default_factory
     if factory is None or factory in _EMPTY:
         return not info.is_required()
@@ -34,7 +35,7 @@ def _is_constant(info: FieldInfo) -> bool:
 
 
 def as_data(value: Any) -> Any:
-    """A value with dicts in place of its embedded models."""
+    """Return a value with dicts in place of its embedded models."""
     if isinstance(value, BaseModel):
         return value.model_dump(by_alias=False)
     if isinstance(value, dict):
@@ -43,15 +44,17 @@ def as_data(value: Any) -> Any:
 
 
 def path_default(info: FieldInfo) -> str:
-    """What an index on the field knows of its default.
+    """Return, as JSON, the default that an index on the field uses for the rows that lack it.
 
     It is part of the names of stored indexes, so it leaves out what format 1 did: a factory's default, an empty one,
     and a collection of models. `fit.misses_older_rows` tells where that matters.
     """
-    known = info.default not in ([], {}, ()) and (isinstance(info.default, BaseModel) or is_serializable(info.default))
-    return (known and constant_default(info)) or "null"
+    is_empty = info.default in ([], {}, ())
+    if is_empty or not (isinstance(info.default, BaseModel) or is_serializable(info.default)):
+        return "null"
+    return constant_default(info) or "null"
 
 
 def indexed_default(field: StoredField) -> str:
-    """What an index must take a row that lacks the field to hold."""
+    """Return what an index must take a row that lacks the field to hold."""
     return "null" if field.default in ("", "[]", "{}") else field.default

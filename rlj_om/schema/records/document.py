@@ -28,6 +28,7 @@ DocumentForm = Literal["exact", "shared"]
 OURS = "_rlj"  # on search: the row was written here, so it is in the sorted-set indexes
 EXPIRES = "_rlj_expires"  # the server time, in milliseconds, at which the row is gone
 FIELD_EXPIRES = "_rlj_expires:"  # before the name of a HashModel's field: when that is gone
+# A mark is how such a member looks in a document's text, where it can be found without parsing.
 OURS_MARK = b'"_rlj":null'
 EXPIRES_MARK = b'"_rlj_expires":'
 FIELD_EXPIRES_MARK = b'"_rlj_expires:'
@@ -35,7 +36,7 @@ ANY_EXPIRES_MARK = b'"_rlj_expires'
 COPY, TEXT_COPY = "~", "~~"  # after a field's name
 COPY_MARK, TEXT_COPY_MARK = (f'{ending}":'.encode() for ending in (COPY, TEXT_COPY))
 
-_FEW = 32  # documents. A page of more keeps them, since splitting it would copy each
+_SMALL_PAGE = 32  # documents. A page of more keeps them, since splitting it would copy each
 _AS_TEXT = (
     os.PathLike,
     pydantic.AnyUrl,
@@ -48,13 +49,14 @@ _LISTS = (list, tuple, set, frozenset, deque)
 _CONTAINERS = (dict, *_LISTS)
 _STORED_AS_NUMBERS = (Decimal, date, timedelta)
 _ABSENT = repeat(object())
-_SINGLE = struct.Struct("f")
-_LARGEST_SINGLE = 3.4028235e38
+_FLOAT32 = struct.Struct("f")
+_LARGEST_FLOAT32 = 3.4028235e38
 _NO_OFFSET = timedelta(0)
 _YEAR_2100 = 4_102_444_800  # until then, a double holds a timestamp's microseconds
 
 
-def _builtin(value: Any) -> Any:
+def _to_encodable(value: Any) -> Any:
+    """Turn a value that msgspec cannot encode into one that it can, or raise TypeError."""
     if isinstance(value, kinds.SECRETS):
         return value.get_secret_value()
     if isinstance(value, _AS_TEXT):
@@ -69,12 +71,12 @@ def _builtin(value: Any) -> Any:
     raise TypeError(f"JSON has no form for a {type(value).__name__}")
 
 
-dumps = msgspec.json.Encoder(enc_hook=_builtin).encode
+dumps = msgspec.json.Encoder(enc_hook=_to_encodable).encode
 loads = msgspec.json.Decoder().decode
 
 
 def is_serializable(value: Any) -> bool:
-    """Whether `dumps` can write it."""
+    """Tell whether `dumps` can write a value."""
     try:
         dumps(value)
     except (TypeError, ValueError):
@@ -83,7 +85,7 @@ def is_serializable(value: Any) -> bool:
 
 
 def make_serializable(value: Any, as_json: Any) -> Any:
-    """The value, with each part that `dumps` cannot write taken from the same value as pydantic puts it in JSON."""
+    """Return a value with each part that `dumps` cannot write taken from `as_json`, pydantic's JSON form of it."""
     if is_serializable(value):
         return value
     if isinstance(value, dict) and isinstance(as_json, dict):
@@ -105,6 +107,7 @@ class Doc:
 
     @property
     def data(self) -> Data:
+        """Return the row's exact values, which are parsed on first use."""
         if self._data is None:
             try:
                 self._data = exact_values(self.text)
@@ -114,34 +117,45 @@ class Doc:
 
     @property
     def deadline(self) -> int | None:
+        """Return the server time, in milliseconds, at which the row expires, or None if it does not."""
         return self.data.get(EXPIRES) if EXPIRES_MARK in self.text else None
 
     def has_expired(self, now: int) -> bool:
-        """`now` is the server's time, in milliseconds."""
-        return (self.deadline or now + 1) <= now
+        """Tell whether the row's time to live has run out. `now` is the server's time, in milliseconds."""
+        deadline = self.deadline
+        if not deadline:
+            return False
+        return deadline <= now
 
     @property
     def field_deadlines(self) -> dict[str, int]:
-        members = self.data.items() if FIELD_EXPIRES_MARK in self.text else ()
+        """Return the server time, in milliseconds, at which each expiring field is gone."""
+        if FIELD_EXPIRES_MARK not in self.text:
+            return {}
+        members = self.data.items()
         return {name.removeprefix(FIELD_EXPIRES): at for name, at in members if name.startswith(FIELD_EXPIRES)}
 
 
 class _Page(bytes):
+    """A page that keeps its separate documents, so that it need not be split again."""
+
     texts: list[bytes]
 
 
 def join_page(texts: list[bytes]) -> bytes:
-    """A page, as a codec parses it. JSON reads the documents as items, and each is a line."""
+    """Join documents into a page: one a line, with commas between, so that in brackets they are a JSON array."""
     page = b",\n".join(texts)
-    if len(texts) > _FEW:
+    if len(texts) > _SMALL_PAGE:
         page = _Page(page)
         page.texts = texts
     return page
 
 
 def texts_of(page: bytes) -> list[bytes]:
-    """Undoes `join_page`."""
-    return page.texts if isinstance(page, _Page) else page.split(b",\n") if page else []
+    """Split a page into its documents. This undoes `join_page`."""
+    if isinstance(page, _Page):
+        return page.texts
+    return page.split(b",\n") if page else []
 
 
 def page_of(docs: Iterable[Doc]) -> bytes:
@@ -149,7 +163,7 @@ def page_of(docs: Iterable[Doc]) -> bytes:
 
 
 def with_field_deadlines(doc: Doc, deadlines: Mapping[str, int]) -> Doc:
-    """The document with just these, less those of fields that have no value."""
+    """Return the document with only these fields' times of expiry, leaving out fields that have no value."""
     raw = {name: value for name, value in loads(doc.text).items() if not name.startswith(FIELD_EXPIRES)}
     last = {EXPIRES: raw.pop(EXPIRES)} if EXPIRES in raw else {}  # the order in which lua/search/hashes.lua gives them
     timed = {FIELD_EXPIRES + name: deadlines[name] for name in raw if name in deadlines and raw[name] is not None}
@@ -157,22 +171,23 @@ def with_field_deadlines(doc: Doc, deadlines: Mapping[str, int]) -> Doc:
 
 
 def field_of(member: str) -> str:
-    """The field that a member is, or is the copy or the deadline of."""
+    """Return the field that a member is, or is the copy or the deadline of."""
     return member.removeprefix(FIELD_EXPIRES).rstrip(COPY)
 
 
 def without_fields(doc: Doc, names: Collection[str]) -> Doc:
-    """The document as it is once these fields have expired."""
+    """Return the document as it is once these fields have expired."""
     members = loads(doc.text).items()
-    return Doc(dumps({k: v for k, v in members if field_of(k) not in names}))
+    return Doc(dumps({member: value for member, value in members if field_of(member) not in names}))
 
 
 def without_expiring_fields(doc: Doc) -> Doc:
-    """The document less the fields that will expire, for comparing two readings of a row."""
+    """Return the document less the fields that will expire, for comparing two readings of a row."""
     return without_fields(doc, doc.field_deadlines) if doc.data else doc
 
 
 def exact_values(text: bytes) -> Data:
+    """Parse a document, putting each exact copy in place of its rounded value. Raise ValueError if it is damaged."""
     data = loads(text)
     if not isinstance(data, dict):
         raise ValueError("it is not a JSON object")
@@ -184,10 +199,12 @@ def exact_values(text: bytes) -> Data:
 
 
 def changed_members(old: Doc, new: Doc) -> set[str]:
-    """The members whose exact values differ, or that only one of the documents has."""
+    """Name the members whose exact values differ, or that only one of the documents has."""
     before, after = old.data, exact_values(new.text)
-    names = set(compress(after, map(ne, map(before.get, after, _ABSENT), after.values())))
-    return names if before.keys() == after.keys() else names | (before.keys() - after.keys())
+    old_values = map(before.get, after, _ABSENT)  # iterators, so that the loop runs in C
+    is_changed = map(ne, old_values, after.values())
+    changed = set(compress(after, is_changed))
+    return changed if before.keys() == after.keys() else changed | (before.keys() - after.keys())
 
 
 def has_copy(raw: Data, name: str) -> bool:
@@ -195,16 +212,17 @@ def has_copy(raw: Data, name: str) -> bool:
 
 
 def is_bookkeeping(name: str) -> bool:
+    """Tell whether a member of a document is the library's own, and not a field."""
     return name in (OURS, EXPIRES) or name.endswith(COPY) or name.startswith(FIELD_EXPIRES)
 
 
 def fields_in(doc: Doc) -> Data:
-    """A row's values, without those that say who wrote it and when it expires."""
+    """Return a row's values, without those that say who wrote it and when it expires."""
     return {name: value for name, value in exact_values(doc.text).items() if not is_bookkeeping(name)}
 
 
 def shared_form(data: Data, names: list[str], untyped: Container[str] = ()) -> Data:
-    """`data` in redis-om's form, with exact copies. Only the fields in `names` can need it.
+    """Return `data` in redis-om's form, with exact copies of what that rounds. Only fields in `names` can need one.
 
     In an `untyped` field a number alone would not tell that it was a Decimal or a date.
     """
@@ -233,11 +251,12 @@ def shared_form(data: Data, names: list[str], untyped: Container[str] = ()) -> D
 
 
 def document_in_form(data: Data, form: DocumentForm) -> Doc:
-    """The document that holds these exact values in a form."""
+    """Return the document that holds these exact values in a form."""
     return Doc(dumps(data if form == "exact" else shared_form(data, list(data))), data)
 
 
 def _rounded_tree(value: Any, lost: set[str]) -> Any:
+    """Return a list or a dict as redis-om stores it. Add "number" to `lost` if digits go, and "type" if a type does."""
     if isinstance(value, dict):
         return {key: _rounded_tree(item, lost) for key, item in value.items()}
     if isinstance(value, _LISTS):
@@ -253,29 +272,32 @@ def _rounded_tree(value: Any, lost: set[str]) -> Any:
 
 
 def _may_be_packed(items: Any) -> bool:
-    """RedisJSON 8.8 keeps an array of floats in 16 or 32 bits where they fit, and prints 299.75 as 299.8."""
-    risky = False
+    """Tell whether RedisJSON might store a list of numbers in a narrow type, and so print them inexactly.
+
+    RedisJSON 8.8 keeps an array of floats in 16 or 32 bits where they fit, and prints 299.75 as 299.8.
+    """
+    may_lose_digits = False
     for item in map(kinds.unwrap, items):
-        if not isinstance(item, int | float) or not abs(item) < _LARGEST_SINGLE:
+        if not isinstance(item, int | float) or not abs(item) < _LARGEST_FLOAT32:
             return False
         if isinstance(item, float):
-            if _SINGLE.unpack(_SINGLE.pack(item))[0] != item:
+            if _FLOAT32.unpack(_FLOAT32.pack(item))[0] != item:
                 return False
-            risky = risky or float(f"{item:.2g}") != item  # the narrowest type keeps two digits
-    return risky
+            may_lose_digits = may_lose_digits or float(f"{item:.2g}") != item  # the narrowest type keeps two digits
+    return may_lose_digits
 
 
 def _rounded(value: Any) -> tuple[Any, bool]:
-    """The value as redis-om stores it, and whether RedisJSON gives that back with nothing lost."""
+    """Return the value as redis-om stores it, and whether RedisJSON gives that back with nothing lost."""
     if isinstance(value, Decimal):
         text = str(value)
         if "." not in text and "E" not in text and len(text) < 19 and value.is_finite():
             return int(text), text != "-0"
-        return _finite(float(value)), _is_short(text) and text[-1] != "0"
+        return _finite(float(value)), _is_parsed_exactly(text) and text[-1] != "0"
     if isinstance(value, int):
         return (value, True) if -(2**63) <= value < 2**63 else (_finite(kinds.as_double(value)), False)
     if isinstance(value, float):
-        return value, _is_short(repr(value))
+        return value, _is_parsed_exactly(repr(value))
     if isinstance(value, datetime):
         seconds = kinds.unix_seconds(kinds.DATETIME.plain(value))
         return seconds, value.utcoffset() == _NO_OFFSET and 0 <= seconds < _YEAR_2100
@@ -287,10 +309,11 @@ def _rounded(value: Any) -> tuple[Any, bool]:
     return (value, True) if bare is value else _rounded(bare)
 
 
-def _is_short(number: str) -> bool:
-    """RedisJSON's parser can be one digit off beyond fifteen digits, or with an exponent."""
+def _is_parsed_exactly(number: str) -> bool:
+    """Tell whether RedisJSON parses a number exactly. It can be a digit off beyond fifteen, or with an exponent."""
     return len(number) <= 16 and "e" not in number and "E" not in number
 
 
 def _finite(number: float) -> float:
+    """Return the number, or the largest float of its sign in place of an infinity."""
     return number if isfinite(number) else max(-sys.float_info.max, min(number, sys.float_info.max))

@@ -23,7 +23,7 @@ _LIMITS = (
 
 
 def domain_of(info: FieldInfo, declared: FieldType) -> Domain:
-    """Describes the values that a model's field allows."""
+    """Describe the values that a model's field allows."""
     item = declared.element or declared
     members = () if declared.reshaped else _members(item)
     options = _describe_each(info.metadata) + _describe_annotations(info.annotation)
@@ -39,37 +39,42 @@ def domain_of(info: FieldInfo, declared: FieldType) -> Domain:
 
 
 def undescribed_models(declared: FieldType) -> list[type[BaseModel]]:
-    """Lists the models in a field whose own fields have no entries in the record, as those in a dict or a union."""
+    """List the models in a field whose own fields have no entries in the record, as those in a dict or a union."""
     return [] if (declared.element or declared).model else models_within(declared)
 
 
 def _undescribed_fields(declared: FieldType) -> dict[str, bool]:
-    """Tells whether each field of those models is required. It is named as `Class.field`."""
+    """Map `Class.field` to whether it is required, for each field of the models in a dict or a union."""
     models = sorted(undescribed_models(declared), key=lambda model: (model.__module__, model.__qualname__))
     return {f"{m.__name__}.{name}": info.is_required() for m in models for name, info in m.model_fields.items()}
 
 
 def required_but_lacked(old: Domain, declared: FieldType) -> list[str]:
-    """Names the fields that the old domain requires of such models, and that they no longer have."""
+    """Name the fields that the old domain requires of the models in a dict or a union, and that they now lack."""
     fields, classes = _undescribed_fields(declared), {model.__name__ for model in undescribed_models(declared)}
     return [name for name in old.requires if name.rpartition(".")[0] in classes and name not in fields]
 
 
 def _is_tuple(annotation: Any) -> bool:
-    """Tells whether a type is a tuple, which the record takes for a list though its length may be fixed."""
+    """Tell whether a type is a tuple, which the record takes for a list though its length may be fixed."""
     return any(get_origin(option) is tuple for option in (annotation, *get_args(annotation)))
 
 
 def _members(declared: FieldType) -> tuple[str, ...]:
-    """Lists an enum's or a Literal's values as JSON. A Flag has more values than members, so it gets no list."""
+    """List an enum's or a Literal's values as JSON. A Flag has more values than members, so it gets no list."""
     python = declared.python
     is_enum = isinstance(python, type) and issubclass(python, Enum) and not issubclass(python, Flag)
-    values = [value for value in declared.literals or (python if is_enum else ()) if value is not None]
+    if not (declared.literals or is_enum):
+        return ()
+    values = [value for value in declared.literals or python if value is not None]
     return tuple(sorted({dumps(value).decode() for value in values})) if is_serializable(values) else ()
 
 
 def _describe_type(annotation: Any, within: tuple[type, ...] = ()) -> str:
-    """Words for a type that are the same in every process, and that leave out whether it allows None."""
+    """Describe a type in words that are the same in every process, leaving out whether it allows None.
+
+    A digest of the words is stored, so they must not change. `within` holds the classes that enclose this one.
+    """
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
         return _describe_type(arguments[0], within)
@@ -77,29 +82,37 @@ def _describe_type(annotation: Any, within: tuple[type, ...] = ()) -> str:
         return repr(sorted(map(str, arguments)))
     if origin is not None:
         parts = [_describe_type(argument, within) for argument in arguments if argument is not type(None)]
-        if isinstance(origin, type) and origin.__name__ not in ("Union", "UnionType"):
+        is_container = isinstance(origin, type) and origin.__name__ not in ("Union", "UnionType")
+        if is_container:
             nullable = [type(None) in get_args(argument) for argument in arguments]
             return f"{origin.__name__}{parts}{nullable}"
         return "|".join(sorted(parts))
     if isinstance(annotation, type) and issubclass(annotation, Enum):
         return repr(sorted(str(member.value) for member in annotation))
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel) and annotation not in within:
-        return repr([_describe_field(*field, (*within, annotation)) for field in annotation.model_fields.items()])
-    if (is_typeddict(annotation) or is_dataclass(annotation)) and annotation not in within:
-        members = annotation.__annotations__.items()
-        return repr([_describe_field(n, FieldInfo.from_annotation(t), (*within, annotation)) for n, t in members])
+    fields = None if annotation in within else _fields_of_class(annotation)
+    if fields is not None:
+        return repr([_describe_field(name, info, (*within, annotation)) for name, info in fields.items()])
     return str(getattr(annotation, "__name__", ""))
 
 
+def _fields_of_class(annotation: Any) -> dict[str, FieldInfo] | None:
+    """Return the fields of a model, a TypedDict or a dataclass, or None for any other type."""
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation.model_fields
+    if is_typeddict(annotation) or is_dataclass(annotation):
+        return {name: FieldInfo.from_annotation(hint) for name, hint in annotation.__annotations__.items()}
+    return None
+
+
 def _describe_field(name: str, info: FieldInfo, within: tuple[type, ...]) -> str:
-    """Words for a field that has no entry in the record, as one of a model in a union or in a dict."""
+    """Describe a field that has no entry in the record, as one of a model in a union or in a dict."""
     limits = _describe_each(info.metadata) + _describe_annotations(info.annotation)
     nullable = type(None) in get_args(info.annotation)
     return repr((name, _describe_type(info.annotation, within), nullable, info.is_required(), limits))
 
 
 def _describe_annotations(annotation: Any) -> list[str]:
-    """Words for the limits inside a type, as in `list[PositiveInt]` or `PositiveInt | None`."""
+    """Describe the limits inside a type, as in `list[PositiveInt]` or `PositiveInt | None`."""
     arguments = get_args(annotation)
     if get_origin(annotation) is Annotated:
         return _describe_annotations(arguments[0]) + _describe_each(arguments[1:])
@@ -107,18 +120,19 @@ def _describe_annotations(annotation: Any) -> list[str]:
 
 
 def _describe_each(metadata: Iterable[Any]) -> list[str]:
-    """Words for limits such as `max_length=5`. A function's code is not looked into."""
+    """Describe limits such as `max_length=5`. A function's code is not looked into."""
     described = []
     for item in metadata:
         if isinstance(item, FieldInfo):
             described += _describe_each(item.metadata)
         else:
-            described += [f"{name}={limit!r}" for name in _LIMITS if (limit := getattr(item, name, None)) is not None]
+            limits = {name: getattr(item, name, None) for name in _LIMITS}
+            described += [f"{name}={limit!r}" for name, limit in limits.items() if limit is not None]
     return sorted(described)
 
 
 def lost_values(old: Domain, new: Domain) -> list[str]:
-    """Names the values that the old domain allows and the new one does not, leaving limits aside."""
+    """Name the values that the old domain allows and the new one does not, leaving limits aside."""
     lost = ["None"] if old.nullable and not new.nullable else []
     if new.members and not old.members:
         return [*lost, f"a value other than {', '.join(new.members)}"]
@@ -126,19 +140,19 @@ def lost_values(old: Domain, new: Domain) -> list[str]:
 
 
 def narrows(old: Domain, new: Domain) -> bool:
-    """Tells whether the new domain might refuse a value that the old one allows."""
+    """Tell whether the new domain might refuse a value that the old one allows."""
     return bool(lost_values(old, new)) or new.limits not in ("", old.limits)
 
 
 def union(first: Domain, second: Domain) -> Domain:
-    """Returns a domain that allows all that either one does, and requires what the first does."""
+    """Return a domain that allows all that either one does, and requires what the first does."""
     members = sorted({*first.members, *second.members}) if first.members and second.members else []
     limits = first.limits if first.limits == second.limits else ""
     return Domain(first.nullable or second.nullable, tuple(members), limits, first.requires)
 
 
 def allows(domain: Domain, value: Any) -> bool:
-    """Tells whether a field may hold this value or list, leaving limits aside."""
+    """Tell whether a field may hold this value or list, leaving limits aside."""
     if value is None:
         return domain.nullable
     items = value if isinstance(value, list | tuple | set | frozenset) else [value]

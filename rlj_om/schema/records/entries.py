@@ -1,4 +1,7 @@
-"""What a row puts into a sorted-set index. A member is one of these tokens, NUL, and the row's key."""
+"""Computes what a row puts into a sorted-set index.
+
+A token is a value as text whose byte order is the value's order. A member is a token, NUL, and the row's key.
+"""
 
 from collections.abc import Callable
 from decimal import Decimal
@@ -27,52 +30,71 @@ from rlj_om.schema.values.words import stems
 Tokens = Callable[[Data], list[str]]
 
 MAX_ROLLUP_DIGITS = 1500  # of a number in a rollup, which every double fits
-_LAST = "\x7f"  # ends a descending token, so that a longer one sorts first
-_MIRROR = {code: 158 - code for code in range(33, 127)}
-_INVERSE = bytes(range(255, -1, -1))
+_DESCENDING_END = "\x7f"  # ends a descending token, so that a longer one sorts first
+_MIRROR = {code: 158 - code for code in range(33, 127)}  # reverses the order of printable ASCII
+_INVERSE = bytes(range(255, -1, -1))  # reverses the order of bytes
 
 
 def prefix_tokenizer(path: Path, descending: bool) -> Callable[[Any], str]:
-    """A value's token in a compound index, without its end. That of a text begins those of longer texts."""
+    """Return the function that gives a value's token in a compound index, without the mark that ends it.
+
+    Such a token of a text is a prefix of those of the longer texts that start with it.
+    """
     token = tokenizer(path)
-    if path.kind not in ("text", "bytes") and not path.composite:
-        return (lambda value: token(value).translate(_MIRROR)) if descending else token
-    if descending:
+    may_hold_any_character = path.kind in ("text", "bytes") or path.composite
+    if may_hold_any_character and descending:
         return lambda value: token(value).encode().translate(_INVERSE).hex()
-    return lambda value: token(value).replace(*kinds.ESCAPING)
+    if may_hold_any_character:
+        return lambda value: token(value).replace(*kinds.ESCAPING)
+    if descending:
+        return lambda value: token(value).translate(_MIRROR)
+    return token
 
 
 def compound_tokenizer(path: Path, descending: bool) -> tuple[Callable[[Any], str], str]:
-    """In a compound index, the token of a value and that of NULL, which is the least value, as in a sort."""
+    """Return the function that gives a value's token in a compound index, and the token of NULL, the least value."""
     token = prefix_tokenizer(path, descending)
-    return (lambda value: token(value) + _LAST, "}") if descending else (token, NULL_TOKEN)
+    return (lambda value: token(value) + _DESCENDING_END, "}") if descending else (token, NULL_TOKEN)
 
 
-def _of_field(path: Path, token: Callable[[Any], str], null: str) -> Callable[[Data], str]:
+def _field_tokenizer(path: Path, token: Callable[[Any], str], null: str) -> Callable[[Data], str]:
+    """Return the function from a document to the token of one field, or to `null` if the field has no value."""
     if len(path.steps) == 1 and not (path.fold or path.defaults):  # the usual field, with one call fewer
         [name], plain = path.steps, kinds.KINDS[path.kind].plain
-        return lambda data: null if (value := data.get(name)) is None else token(plain(value))
+
+        def top_level_token(data: Data) -> str:
+            value = data.get(name)
+            return null if value is None else token(plain(value))
+
+        return top_level_token
     read = value_reader(path)
-    return lambda data: null if (value := read(data)) is None else token(value)
+
+    def field_token(data: Data) -> str:
+        value = read(data)
+        return null if value is None else token(value)
+
+    return field_token
 
 
 def prefix_upper_bound(text: str) -> str:
-    """The least text that is after all those which begin with `text`."""
-    stem = text.rstrip("\U0010ffff")
-    return stem[:-1] + chr(0xE000 if stem[-1] == "\ud7ff" else ord(stem[-1]) + 1)
+    """Return the least text that is after all those which begin with `text`."""
+    stem = text.rstrip("\U0010ffff")  # the last character of all has no next one
+    is_before_surrogates = stem[-1] == "\ud7ff"  # which UTF-8 cannot hold
+    return stem[:-1] + chr(0xE000 if is_before_surrogates else ord(stem[-1]) + 1)
 
 
 def directions(index: Index) -> list[bool]:
-    """For each field of a compound index, whether it descends."""
+    """Tell, for each field of a compound index, whether it descends."""
     return [sign == "-" for sign in index.options]
 
 
 def group_name(values: Any) -> str:
-    """A group's field in a rollup's totals: its plain values as JSON, which holds no control character."""
+    """Return a group's field in a rollup's totals: its plain values as JSON, which holds no control character."""
     return document.dumps(values)[1:-1].decode()
 
 
 def _addend(value: Any, path: Path) -> str:
+    """Write a number that a rollup sums, exactly and with no exponent. Raise StorageError if it is too long."""
     if value is None:
         return "null"
     exact = kinds.EXACT.plus(Decimal(value))  # also makes -0 into 0
@@ -81,17 +103,24 @@ def _addend(value: Any, path: Path) -> str:
     return format(exact, "f")
 
 
-def _of_rollup(index: Index) -> Tokens:
+def _rollup_tokens(index: Index) -> Tokens:
+    """Return the function that gives a row's one token in a rollup: its group's name, then each number to add."""
     by, summed = rollup_paths(index)
-    groups, sums = list(map(value_reader, by)), [(value_reader(path), path) for path in summed]
-    return lambda data: [
-        "\1".join([group_name([read(data) for read in groups]), *[_addend(read(data), path) for read, path in sums]])
-    ]
+    group_readers = list(map(value_reader, by))
+    sum_readers = [(value_reader(path), path) for path in summed]
+
+    def tokens(data: Data) -> list[str]:
+        group = group_name([read(data) for read in group_readers])
+        addends = [_addend(read(data), path) for read, path in sum_readers]
+        return ["\1".join([group, *addends])]
+
+    return tokens
 
 
-def _of_compound(index: Index) -> Tokens:
+def _compound_tokens(index: Index) -> Tokens:
+    """Return the function that gives a row's one token in a compound index: those of its fields, joined."""
     fields = [
-        _of_field(path, *compound_tokenizer(path, down))
+        _field_tokenizer(path, *compound_tokenizer(path, down))
         for path, down in zip(index.paths, directions(index), strict=True)
     ]
     if len(fields) == 2:
@@ -100,7 +129,8 @@ def _of_compound(index: Index) -> Tokens:
     return lambda data: [SEPARATOR.join([token(data) for token in fields])]
 
 
-def _of_words(index: Index) -> Tokens:
+def _word_tokens(index: Index) -> Tokens:
+    """Return the function that gives a row's tokens in a full-text index: one for each stem."""
     [path] = index.paths
     read = value_reader(path)
 
@@ -111,7 +141,11 @@ def _of_words(index: Index) -> Tokens:
     return tokens
 
 
-def _of_several(index: Index) -> Tokens:
+def _constraint_tokens(index: Index) -> Tokens:
+    """Return the function that gives a row's token in an index that guards a constraint on several fields.
+
+    An interval is indexed by its end. A row with a NULL in any of the fields has no token.
+    """
     reads, last = list(map(value_reader, index.paths)), tokenizer(index.paths[-1])
 
     def tokens(data: Data) -> list[str]:
@@ -123,47 +157,50 @@ def _of_several(index: Index) -> Tokens:
     return tokens
 
 
-def _of_order(index: Index) -> Tokens:
+def _order_tokens(index: Index) -> Tokens:
+    """Return the function that gives a row's tokens in an ordered index: one for its value, or for each list item."""
     if len(index.paths) > 1:
-        return _of_several(index)
+        return _constraint_tokens(index)
     [path] = index.paths
     read, token = value_reader(path), tokenizer(path)
     if path.many:
         return lambda data: list(map(token, read(data)))
-    field = _of_field(path, token, NULL_TOKEN)
+    field = _field_tokenizer(path, token, NULL_TOKEN)
     return lambda data: [field(data)]
 
 
 def members(tokens: Tokens, key: str, data: Data) -> list[str]:
-    """A row's members in an index. One that another writer gave a value of the wrong type has none."""
+    """Return a row's members in an index. One that another writer gave a value of the wrong type has none."""
     return [f"{token}\0{key}" for token in read_or_none(tokens, data) or ()]
 
 
 def key_in(member: str) -> str:
-    """The key of the row that a member is for. A text with no token before it is a key already."""
+    """Return the key of the row that a member is for. A text with no token before it is a key already."""
     return member.rpartition("\0")[2]
 
 
 def members_of(index: Index, row_keys: list[str], rows: list[Data]) -> list[str]:
-    """The `members` of many rows, made a column at a time where that is quicker."""
-    simple = index.form == "order" and len(index.paths) == 1 and not index.paths[0].many
-    if simple and type(None) not in map(type, found := column(index.paths[0], rows)):
-        return list(map("\0".join, zip(map(tokenizer(index.paths[0]), found), row_keys, strict=True)))
+    """Return the members of many rows in an index, made a column at a time where that is quicker."""
+    if index.form == "order" and len(index.paths) == 1 and not index.paths[0].many:
+        [path] = index.paths
+        values = column(path, rows)
+        if type(None) not in map(type, values):  # a None may be a NULL or a value of the wrong type
+            return list(map("\0".join, zip(map(tokenizer(path), values), row_keys, strict=True)))
     tokens = tokens_of(index)
     return [member for key, data in zip(row_keys, rows, strict=True) for member in members(tokens, key, data)]
 
 
 _FORMS: dict[Form, Callable[[Index], Tokens]] = {
-    "order": _of_order,
-    "compound": _of_compound,
-    "words": _of_words,
-    "interval": _of_several,
-    "rollup": _of_rollup,
+    "order": _order_tokens,
+    "compound": _compound_tokens,
+    "words": _word_tokens,
+    "interval": _constraint_tokens,
+    "rollup": _rollup_tokens,
 }
 SORTED_SETS = tuple(_FORMS)
 
 
 @lru_cache(maxsize=4096)
 def tokens_of(index: Index) -> Tokens:
-    """A function from a document to its tokens in a sorted-set index."""
+    """Return a function from a document to its tokens in a sorted-set index."""
     return _FORMS[index.form](index)

@@ -16,12 +16,15 @@ from rlj_om.schema.values.types import FieldType, describe, one_of
 
 @dataclass(frozen=True)
 class FieldDeclaration:
+    """The options, the type and the indexed default of one field."""
+
     options: FieldOptions
     type: FieldType
     default: str = "null"  # as JSON
 
 
 def require_complete(model: type[BaseModel]) -> type[BaseModel]:
+    """Return the model, or raise SchemaError if one of its annotations names a type that is not defined."""
     if not pydantic_classes.try_to_complete(model):
         raise SchemaError(
             f"{model.__name__} names a type that is not defined. Define or import it, "
@@ -31,6 +34,7 @@ def require_complete(model: type[BaseModel]) -> type[BaseModel]:
 
 
 def type_of(model: type[BaseModel], name: str) -> FieldType:
+    """Return the type of a model's field, allowing for its default, its serializers and its options."""
     info = model.model_fields[name]
     found = describe(info.annotation, info.metadata)
     if options_of(info).auto or (options_of(info).primary_key and name == "pk"):  # None only until it is saved
@@ -40,18 +44,21 @@ def type_of(model: type[BaseModel], name: str) -> FieldType:
 
 
 def declared_in(models: Sequence[type[BaseModel]], name: str) -> FieldDeclaration | None:
-    """A field of a model, or of the members of a union. No index can follow one that differs from row to row."""
-    found = [field for model in models if (field := _declared(model, name))]
-    if len(models) == 1 or not found:
-        return next(iter(found), None)
+    """Describe a field of a model, or of the models of a union. Return None if none of them has it."""
+    found = list(filter(None, (_declared(model, name) for model in models)))
+    if not found:
+        return None
+    if len(models) == 1:
+        return found[0]
     merged = one_of([field.type for field in found])
     options = next((field.options for field in found if field.options.unique), found[0].options)
-    return FieldDeclaration(
-        options, replace(merged, reshaped=True, nullable=merged.nullable or len(found) < len(models))
-    )
+    nullable = merged.nullable or len(found) < len(models)
+    # It counts as reshaped because no index can follow a field that differs from row to row.
+    return FieldDeclaration(options, replace(merged, reshaped=True, nullable=nullable))
 
 
 def _declared(model: type[BaseModel], name: str) -> FieldDeclaration | None:
+    """Describe one model's field or computed field, or return None if it has none of that name."""
     if name in model.model_computed_fields:  # it is computed on reading, so what is stored may be out of date
         return FieldDeclaration(
             FieldOptions(computed=True), replace(describe(_return_type(model, name)), reshaped=True)
@@ -65,6 +72,7 @@ def _declared(model: type[BaseModel], name: str) -> FieldDeclaration | None:
 
 
 def _return_type(model: type[BaseModel], name: str) -> Any:
+    """Return the annotation of a computed field's value."""
     info = model.model_computed_fields[name]
     if info.return_type is not PydanticUndefined:
         return info.return_type

@@ -19,13 +19,13 @@ Model = type[BaseModel]
 
 @cached_on_owner()
 def field_types(model: Model) -> dict[str, FieldType]:
-    """Returns the type of each of a model's fields."""
+    """Return the type of each of a model's fields."""
     return {name: type_of(model, name) for name in model.model_fields}
 
 
 @cached_on_owner()
 def made_by_factories(model: Model) -> tuple[str, ...]:
-    """Names the stored fields whose defaults are made anew each time."""
+    """Name the stored fields whose defaults are made anew each time."""
     if core_schemas.has_model_serializer(model):  # it may leave any of them out
         return ()
     names = []
@@ -37,16 +37,17 @@ def made_by_factories(model: Model) -> tuple[str, ...]:
 
 
 def outermost_models(declared: FieldType) -> tuple[Model, ...]:
-    """Lists the models that a value, or the items of its lists and dicts, can be, if they are stored field by field."""
+    """List the models that a value, or the items of its lists and dicts, can be, if they are stored field by field."""
     if declared.reshaped:
         return ()
-    if item := declared.element or declared.values:
+    item = declared.element or declared.values
+    if item:
         return outermost_models(item)
     return () if any(issubclass(model, RootModel) for model in declared.models) else declared.models
 
 
 def models_within(declared: FieldType) -> list[Model]:
-    """Lists the models that a value can hold, at any depth."""
+    """List the models that a value can hold, at any depth."""
     found = list(outermost_models(declared))
     for model in found:  # the list grows as it is read
         inner = {inner for kind in field_types(model).values() for inner in outermost_models(kind)}
@@ -55,7 +56,7 @@ def models_within(declared: FieldType) -> list[Model]:
 
 
 def model_of(value: Any, declared: FieldType) -> Model | None:
-    """Returns the model that a stored object is. In a union, that is the one whose tags and fields fit it best."""
+    """Return the model that a stored object is. In a union, that is the one whose tags and fields fit it best."""
     if not isinstance(value, dict) or declared.element or declared.values:
         return None
     models = outermost_models(declared)
@@ -63,6 +64,7 @@ def model_of(value: Any, declared: FieldType) -> Model | None:
 
 
 def _fitness(model: Model, value: Data) -> tuple[bool, bool, int, int]:
+    """Rank how well an object fits a model: by Literal tags, required fields, shared fields, then fewest fields."""
     fields = model.model_fields
     tags = {name: kind.literals for name, kind in field_types(model).items() if kind.literals and name in value}
     has_its_tags = all(dumps(value[name]) in map(dumps, literals) for name, literals in tags.items())
@@ -71,28 +73,30 @@ def _fitness(model: Model, value: Data) -> tuple[bool, bool, int, int]:
 
 
 def member_types(value: Any, declared: FieldType) -> dict[str, FieldType]:
-    """Returns the types of those members of a stored object that could hold an embedded model."""
+    """Return the types of those members of a stored object that could hold an embedded model."""
     if declared.reshaped or not isinstance(value, dict):
         return {}
     if declared.values:
         return dict.fromkeys(value, declared.values)
-    types = field_types(model) if (model := model_of(value, declared)) else {}
+    model = model_of(value, declared)
+    types = field_types(model) if model else {}
     return {name: kind for name, kind in types.items() if isinstance(value.get(name), dict | list)}
 
 
 def missing_factory_values(value: Any, declared: FieldType) -> Iterator[tuple[str | int, ...]]:
-    """Gives the place, as keys and positions, of each value that is missing and that a factory would make."""
+    """Yield the place, as keys and positions, of each value that is missing and that a factory would make."""
     parts: list[tuple[str | int, FieldType]] = list(member_types(value, declared).items())
     if declared.element and isinstance(value, list) and not declared.reshaped:
         parts = [(position, declared.element) for position in range(len(value))]
-    if model := model_of(value, declared):
+    model = model_of(value, declared)
+    if model:
         yield from ((name,) for name in made_by_factories(model) if name not in value)
     for step, kind in parts:
         yield from ((step, *place) for place in missing_factory_values(value[step], kind))
 
 
 def copy_factory_values(value: Any, source: Any, declared: FieldType) -> None:
-    """Gives a stored value, in place, the missing values of its factories that a later version of it has."""
+    """Give a stored value, in place, the missing values of its factories that a later version of it has."""
     for *steps, name in list(missing_factory_values(value, declared)):
         holder, given = value, source
         try:

@@ -13,7 +13,7 @@ PathOf = Callable[[str, str], Path]  # from a field's name and its role, for an 
 
 @dataclass(frozen=True, kw_only=True)
 class Rollup:
-    """For `Meta.rollups`: each group's count and exact sums, kept by every write.
+    """Declares, in `Meta.rollups`, a count and exact sums for each group of rows, which every write keeps up.
 
     `by` and `sum` take a field's name or a tuple of names. With `by=()` the whole table is one group.
     """
@@ -27,7 +27,7 @@ def _are_names(names: Any) -> bool:
 
 
 def compound(paths: Sequence[Path], key: Path, descending: Sequence[bool] = ()) -> Index:
-    """An index on these fields. The primary key settles ties, as it does in every sort."""
+    """Define a compound index on these fields. The primary key settles ties, as it does in every sort."""
     paths = [key if path.steps == key.steps else path for path in paths]
     signs = "".join("-" if down else "+" for down in descending).ljust(len(paths), "+")
     if key in paths:
@@ -36,6 +36,7 @@ def compound(paths: Sequence[Path], key: Path, descending: Sequence[bool] = ()) 
 
 
 def compounds(model: str, declared: Any, key: Path, path_of: PathOf) -> list[Index]:
+    """Check a model's `Meta.indexes`, and return the compound indexes that it declares."""
     if not isinstance(declared, tuple | list) or not all(names and _are_names(names) for names in declared):
         raise SchemaError(f"{model}.Meta.indexes is a list of tuples of names, as in [('state', '-made')].")
     found = []
@@ -51,6 +52,7 @@ def compounds(model: str, declared: Any, key: Path, path_of: PathOf) -> list[Ind
 
 
 def rollups(model: str, declared: Any, path_of: PathOf) -> list[Index]:
+    """Check a model's `Meta.rollups`, and return the indexes that keep them."""
     usage = f"{model}.Meta.rollups is a list such as [Rollup(by='state'), Rollup(by=('a', 'b'), sum='price')]."
     if not isinstance(declared, tuple | list) or not all(isinstance(rollup, Rollup) for rollup in declared):
         raise SchemaError(usage)

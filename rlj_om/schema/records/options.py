@@ -14,6 +14,8 @@ from rlj_om.schema.records.record import OnDelete
 
 @dataclass(frozen=True, eq=False)
 class FieldOptions:
+    """The arguments of one `Field()` that concern storage."""
+
     primary_key: bool = False
     auto: bool = False  # the key is a number that is given at save
     index: bool = False
@@ -37,10 +39,14 @@ class FieldOptions:
 
     @property
     def fold(self) -> bool | str:
-        """Whether its text compares without case: True by Unicode's default, or else the language that has a rule."""
-        return not self.case_sensitive and (self.language.partition(" ")[2] or True)
+        """Return how its text loses case: False for not at all, True by Unicode's default, or else a language."""
+        if self.case_sensitive:
+            return False
+        _, _, case_rule = self.language.partition(" ")
+        return case_rule or True
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        """Refuse these options on a model of redis-om's, and allow None in a field that expires to it."""
         model = model_being_built(handler)
         if is_redis_om_model(model) and vars(self) != vars(FieldOptions()):
             raise SchemaError(
@@ -51,14 +57,16 @@ class FieldOptions:
 
 
 def options_of(info: FieldInfo) -> FieldOptions:
+    """Return a field's storage options, or the defaults if it was declared without any."""
     return next((item for item in reversed(info.metadata) if isinstance(item, FieldOptions)), FieldOptions())
 
 
 def is_stored(info: FieldInfo) -> bool:
+    """Tell whether a field is written to Redis."""
     stored = options_of(info).stored
     return not info.exclude if stored is None else stored
 
 
 def is_ambiguously_excluded(info: FieldInfo) -> bool:
-    """Whether it has `exclude=True` alone, which may mean "keep it from clients" or "keep it from Redis"."""
+    """Tell whether it has `exclude=True` alone, which may mean "keep it from clients" or "keep it from Redis"."""
     return bool(info.exclude) and options_of(info).stored is None

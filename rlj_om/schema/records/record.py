@@ -34,12 +34,13 @@ class Path(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     """Where a value is in a document, and how it compares. A composite key's steps are its fields."""
 
     steps: tuple[str, ...]
-    kind: str
-    fold: bool | str = False  # see words.folding
+    kind: str  # the name of a Kind
+    fold: bool | str = False  # whether text loses its case: True by Unicode's default, or by the rule of "turkish"
     defaults: tuple[str, ...] = ()  # for each step, the JSON that stands in when an old row lacks it
 
     @property
     def many(self) -> bool:
+        """Tell whether the path goes into a list, and so leads to any number of values."""
         return EACH in self.steps
 
     @property
@@ -48,6 +49,7 @@ class Path(Struct, frozen=True, omit_defaults=True, cache_hash=True):
 
     @property
     def composite(self) -> bool:
+        """Tell whether the path stands for a primary key of several fields."""
         return bool(KINDS[self.kind].parts)
 
     def __str__(self) -> str:
@@ -55,7 +57,7 @@ class Path(Struct, frozen=True, omit_defaults=True, cache_hash=True):
 
 
 class Index(Struct, frozen=True, omit_defaults=True, cache_hash=True):
-    """One structure in Redis. Those that are sorted sets are in entries.py."""
+    """The definition of one index in Redis. entries.py makes the members of those that are sorted sets."""
 
     form: Form
     paths: tuple[Path, ...]
@@ -65,6 +67,7 @@ class Index(Struct, frozen=True, omit_defaults=True, cache_hash=True):
 
     @property
     def fields(self) -> str:
+        """Write the index's fields as a user would, with a minus before each that descends."""
         signs = self.options if self.form == "compound" else "+" * len(self.paths)
         return ", ".join(f"{sign.strip('+')}{path}" for sign, path in zip(signs, self.paths, strict=True))
 
@@ -72,17 +75,22 @@ class Index(Struct, frozen=True, omit_defaults=True, cache_hash=True):
         if self.form != "rollup":
             return f"{self.form} index on {self.fields}"
         by, summed = (", ".join(map(str, paths)) for paths in rollup_paths(self))
-        return "rollup" + (by and f" by {by}") + (summed and f" that sums {summed}")
+        words = "rollup"
+        if by:
+            words += f" by {by}"
+        if summed:
+            words += f" that sums {summed}"
+        return words
 
 
 def rollup_paths(index: Index) -> tuple[tuple[Path, ...], tuple[Path, ...]]:
-    """The fields that a rollup groups by, and those that it sums."""
+    """Return the fields that a rollup groups by, and those that it sums."""
     count = int(index.options)
     return index.paths[:count], index.paths[count:]
 
 
 class Rule(Struct, frozen=True, omit_defaults=True, cache_hash=True):
-    """A constraint."""
+    """A constraint on a table's rows: unique values, intervals that do not overlap, or a foreign key."""
 
     kind: Literal["unique", "no_overlap", "foreign_key"]
     paths: tuple[Path, ...]
@@ -108,12 +116,12 @@ class Shape(Struct, frozen=True, omit_defaults=True):
 
 
 def prefix_for_hashes(rows_prefix: str) -> str:
-    """How a HashModel's own keys start. Among its rows, redis-om would take those that are hashes for rows."""
+    """Return how a HashModel's own keys start. Under its rows' prefix, redis-om would take any hash for a row."""
     return rows_prefix.removesuffix(":") + _BESIDE_HASHES
 
 
 def rows_prefix_of(prefix: str) -> str:
-    """Undoes `prefix_for_hashes`. Any other prefix stays as it is."""
+    """Undo `prefix_for_hashes`. Any other prefix stays as it is."""
     return prefix.removesuffix(_BESIDE_HASHES) + ":" if prefix.endswith(_BESIDE_HASHES) else prefix
 
 
@@ -152,11 +160,12 @@ class StoredField(Struct, frozen=True, omit_defaults=True):
 
     @property
     def written_as(self) -> Names:
-        """The names under which writers store it."""
+        """Return the names under which writers store it."""
         return (self.names[-1], self.was[-1]) if self.moving in ("copying", "copied") else self.names[-1:]
 
     @property
     def may_lack(self) -> bool:
+        """Tell whether some rows may be without the field."""
         return self.sparse or self.filling
 
     def __str__(self) -> str:
@@ -164,6 +173,8 @@ class StoredField(Struct, frozen=True, omit_defaults=True):
 
 
 class TableRecord(Struct, frozen=True):
+    """All that Redis holds about a table: its layout, indexes, constraints and fields, and any job under way."""
+
     format: int
     backend: Backend
     model: str
@@ -196,30 +207,35 @@ class TableRecord(Struct, frozen=True):
 
     @property
     def rows_prefix(self) -> str:
-        """How the keys start under which redis-om has the rows."""
+        """Return how the keys start under which redis-om has the rows."""
         return rows_prefix_of(self.prefix) if self.shape.hashes else self.prefix
 
     @property
     def row_affixes(self) -> tuple[str, str]:
-        """What stands before and after a row's primary key in the name that redis-om gives it."""
+        """Return what stands before and after a row's primary key in the name that redis-om gives it."""
         head, _, tail = self.shape.pattern.partition("{pk}")
         return self.rows_prefix + head, tail
 
     def with_both_names(self, values: Data) -> Data:
-        """Top-level values, under both names where a field is being renamed."""
-        twins = [field.written_as for field in self.fields if field.moving and not field.names[1:]]
-        return values | {name: values[given] for pair in twins for given in pair if given in values for name in pair}
+        """Return a copy of top-level values, in which a field that is being renamed is under both of its names."""
+        result = dict(values)
+        for field in self.fields:
+            if field.moving and len(field.names) == 1:
+                for given in field.written_as:
+                    if given in values:
+                        result.update(dict.fromkeys(field.written_as, values[given]))
+        return result
 
 
 @lru_cache(maxsize=4096)
 def stored_index_name(index: Index) -> str:
-    """A name for use in keys and RediSearch queries that changes with the definition."""
+    """Return an index's name in keys and RediSearch queries, which changes with its definition."""
     readable = "".join(c if c.isascii() and c.isalnum() else "_" for c in index.fields)
     return f"{readable}_{hashlib.sha256(msgspec.json.encode(index)).hexdigest()[:8]}"
 
 
 def plain_converter(path: Path) -> Callable[[Any], Any]:
-    """A function from a value at `path`, as stored or as a model holds it, to what is indexed and compared."""
+    """Return a function from a value at `path`, as stored or as a model holds it, to what is indexed and compared."""
     plain, fold = KINDS[path.kind].plain, folding(path.fold)
     return (lambda value: fold(plain(value))) if path.fold else plain
 
@@ -227,7 +243,7 @@ def plain_converter(path: Path) -> Callable[[Any], Any]:
 def follow(
     start: Any, steps: Sequence[str], member: Callable[[Any, int], Any], items: Callable[[Any], Iterable[Any]] = iter
 ) -> list[Any]:
-    """The values at the end of a path, in a document or a model. A NULL on the way leads nowhere.
+    """Return the values at the end of a path, in a document or a model. A NULL on the way leads nowhere.
 
     `member` takes a value and the number of a step, and `items` a value where the path goes into a list.
     """
@@ -241,18 +257,25 @@ def follow(
 
 
 def follow_leniently(data: Data, steps: Sequence[str], lone: bool) -> list[Any]:
-    """`follow`, in a document of any shape, less the NULLs. With `lone`, a value may stand in place of a list."""
+    """Return the values at the end of a path in a document of any shape, without the NULLs.
+
+    With `lone`, a single value where the path expects a list counts as a list of one.
+    """
 
     def member(value: Any, number: int) -> Any:
         return value.get(steps[number]) if isinstance(value, dict) else None
 
-    found = follow(data, steps, member, lambda value: value if isinstance(value, list | tuple) else [value] * lone)
-    return [value for value in found if value is not None]
+    def items(value: Any) -> Iterable[Any]:
+        if isinstance(value, list | tuple):
+            return value
+        return [value] if lone else []
+
+    return [value for value in follow(data, steps, member, items) if value is not None]
 
 
 @lru_cache(maxsize=4096)
 def value_reader(path: Path) -> Callable[[Data], Any]:
-    """A function from a document to the plain value at `path`, or to the list of them."""
+    """Return a function from a document to the plain value at `path`, or to the list of them."""
     plain = plain_converter(path)
     defaults = [msgspec.json.decode(text) for text in path.defaults] or [None] * len(path.steps)
     first, first_default = path.steps[0], defaults[0]
@@ -272,16 +295,18 @@ def value_reader(path: Path) -> Callable[[Data], Any]:
         values = list(map(data.get, path.steps))
         return None if None in values else plain(values)
 
-    return top_level if len(path.steps) == 1 else composite if path.composite else nested
+    if len(path.steps) == 1:
+        return top_level
+    return composite if path.composite else nested
 
 
 def members_read(paths: Sequence[Path]) -> set[str]:
-    """The members of a document that hold these values."""
+    """Return the members of a document that hold these values."""
     return {name for path in paths for name in (path.steps if path.composite else path.steps[:1])}
 
 
 def read_or_none(read: Callable[[Data], Any], data: Data) -> Any:
-    """`read(data)`, or None where another writer stored something of the wrong type."""
+    """Return `read(data)`, or None where another writer stored something of the wrong type."""
     try:
         return read(data)
     except WRONG_TYPE_ERRORS:
@@ -292,11 +317,13 @@ _AS_STORED: dict[str, set[type]] = {"int": {int, type(None)}, "text": {str, type
 
 
 def column(path: Path, rows: Sequence[Data]) -> list[Any]:
-    """What `value_reader` gives for each row, or None where the value is of the wrong type. It is quicker in bulk."""
+    """Read one path in many rows, more quickly than `value_reader` would. A value of the wrong type gives None."""
     if len(path.steps) == 1 and not path.fold:
         values = list(map(dict.get, rows, repeat(path.steps[0])))
         types = set(map(type, values))
-        if types <= _AS_STORED.get(path.kind, set()) and not (path.defaults and type(None) in types):
+        needs_no_conversion = types <= _AS_STORED.get(path.kind, set())
+        may_need_default = path.defaults and type(None) in types
+        if needs_no_conversion and not may_need_default:
             return values
         if path.kind == "decimal" and types == {str}:
             with suppress(*WRONG_TYPE_ERRORS):
@@ -309,11 +336,12 @@ def column(path: Path, rows: Sequence[Data]) -> list[Any]:
 
 
 def token_of(paths: tuple[Path, ...], values: tuple[Any, ...]) -> str:
-    """The token of a compound key. The separator cannot occur inside a token."""
+    """Return the token of a compound key. The separator cannot occur inside a token."""
     return SEPARATOR.join(tokenizer(path)(value) for path, value in zip(paths, values, strict=True))
 
 
 def tokenizer(path: Path) -> Callable[[Any], str]:
+    """Return the function that encodes a value at `path` as text that sorts in the same order."""
     token = KINDS[path.kind].token
     assert token is not None, "only kinds with tokens are indexed"
     return token

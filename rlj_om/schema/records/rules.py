@@ -19,36 +19,43 @@ Values = tuple[Any, ...]  # plain
 
 @lru_cache(maxsize=4096)
 def new_values_reader(rule: Rule) -> Callable[[Doc | None, Doc], Values | None]:
-    """From a row's old and new versions to the rule's fields, if they have to be checked.
+    """Return a function from a row's old and new versions to the values that the constraint must check, or None.
 
-    Those that it had already need not be. Nor do any with a NULL, which breaks no constraint.
+    Values that the row had already need no check. Nor do any with a NULL, which breaks no constraint.
     """
     first, *others = map(value_reader, rule.paths)
 
-    def gained(old: Doc | None, new: Doc) -> Values | None:
+    def new_values(old: Doc | None, new: Doc) -> Values | None:
         data = new.data
         try:
             values = (first(data), *map(call, others, repeat(data))) if others else (first(data),)
         except WRONG_TYPE_ERRORS:  # another writer stored something of the wrong type
             return None
-        return None if None in values or (old and gained(None, old) == values) else values
+        if None in values:
+            return None
+        is_unchanged = old and new_values(None, old) == values
+        return None if is_unchanged else values
 
-    return gained
+    return new_values
 
 
 def values_of(rule: Rule, doc: Doc | None) -> Values | None:
+    """Return a row's values of a constraint's fields, or None if there is no row or one of them is NULL."""
     return new_values_reader(rule)(None, doc) if doc else None
 
 
 def span(rule: Rule, values: Values) -> tuple[str, str]:
-    """A row's interval, as texts that are in the order of the values, so that a database can sort them."""
+    """Return a row's interval, as texts that are in the order of the values, so that a database can sort them."""
     tokens = [tokenizer(path)(value) for path, value in zip(rule.paths, values, strict=True)]
-    low, high = [joined_tokens(tokens)] * 2 if rule.kind == "unique" else tokens
+    if rule.kind == "unique":
+        point = joined_tokens(tokens)
+        return point, point
+    low, high = tokens
     return low, high
 
 
 def overlapping_pairs(spans: Iterable[tuple[Any, Any, T]]) -> Iterator[tuple[T, T]]:
-    """Of intervals in the order of their starts, each with its row: pairs of a later and an earlier row that meet.
+    """Yield pairs of a later and an earlier row that meet, given (low, high, row) in the order of `low`.
 
     Each row that meets any is in a pair. One whose interval is back to front is paired with itself.
     """
@@ -65,5 +72,5 @@ def overlapping_pairs(spans: Iterable[tuple[Any, Any, T]]) -> Iterator[tuple[T, 
 
 
 def conflicting_rows(rule: Rule, rows: Iterable[tuple[T, Values]]) -> Iterator[tuple[T, T]]:
-    """`overlapping_pairs`, for rows in memory and in any order."""
+    """Yield the pairs of rows that break a constraint, among rows that are in memory and in any order."""
     return overlapping_pairs(sorted([(*span(rule, values), row) for row, values in rows], key=lambda found: found[0]))

@@ -10,17 +10,18 @@ _LENGTHS = {"FLOAT32": (1e-22, 1e19), "FLOAT64": (1e-161, 1e154)}  # of vectors 
 
 
 def option(index: Index, name: str) -> str:
+    """Return one of a vector index's RediSearch attributes, such as TYPE."""
     words = index.options.split()
     return words[words.index(name) + 1]
 
 
 def typecode(options: Any) -> str:
-    """How the numbers of a reference vector are packed, as `array` and `struct` name it."""
+    """Return how the numbers of a reference vector are packed, as `array` and `struct` name it."""
     return "f" if options.type.name == "FLOAT32" else "d"
 
 
 def is_measurable(index: Index, vector: Sequence[float]) -> bool:
-    """Whether distances to the vector are numbers. One that is not upsets RediSearch's ranking of all the others."""
+    """Tell whether distances to a vector are numbers. If not, it upsets RediSearch's ranking of all the others."""
     length = math.hypot(*vector)
     least, most = _LENGTHS[option(index, "TYPE")]
     return length < most and (length > least or option(index, "DISTANCE_METRIC") != "COSINE")

@@ -34,14 +34,18 @@ class Source:
         self._columns: dict[tuple[str, ...], Column] = {}
 
     def column(self, *names: str) -> "Column":
+        """Return the column of a field, or of one embedded in it. Raise QueryError if there is none."""
         if names not in self._columns:
-            own = self.table.source  # an alias's columns differ from the model's own only in their source
-            column = self._columns[names] = Column(self, names) if self is own else copy(own.column(*names))
-            column.source = self
+            if self is self.table.source:
+                column = Column(self, names)
+            else:  # an alias's columns differ from the model's own only in their source
+                column = copy(self.table.source.column(*names))
+                column.source = self
+            self._columns[names] = column
         return self._columns[names]
 
     def named(self, *names: str) -> "Column":
-        """As a user names a column: `pk` is the primary key, whatever its fields are."""
+        """Return a column as a user names it: `pk` is the primary key, whatever its fields are."""
         return self.key if names == ("pk",) else self.column(*names)
 
     @cached_property
@@ -53,19 +57,20 @@ class Source:
 class Column:
     """A field of a source, or a field embedded in one. There is one object for each."""
 
-    in_union = False  # of embedded models
+    in_union = False  # it is a field of a union of embedded models, some of which may lack it
 
     def __init__(self, source: Source, names: tuple[str, ...]) -> None:
         self.source = source
         self.names = names
         self.fields = names[:1]  # those of the model that it reads
         self.nullable = False
-        self.reshaped = False
+        self.reshaped = False  # its stored form may not be its value, so no index can read it
         steps: list[str] = []
         defaults: list[str] = []
         models: _Models = (source.table.model,)
         for name in names:
-            if not (field := declared_in(models, name)):
+            field = declared_in(models, name)
+            if not field:
                 raise QueryError(f"{source.name} has no field {'.'.join(names)}. Check its spelling.")
             self.options, self.type = field.options, field.type
             self.in_union |= len(models) > 1
@@ -82,16 +87,16 @@ class Column:
         self.kind = self.type.kind
         fold = self.kind is kinds.TEXT and self.options.fold
         self.path = Path(tuple(steps), self.kind.name, fold, () if set(defaults) == {"null"} else tuple(defaults))
-        self.many = self.path.many
+        self.many = self.path.many  # it is, or is inside, a list
 
     @property
     def separator(self) -> str | None:
-        """What splits its text into items, if anything does."""
+        """Return what splits its text into items, if anything does."""
         return self.options.separator if self.kind is kinds.TEXT and not self.many else None
 
     @property
     def sql_name(self) -> str:
-        """Its name in SQL, where it also goes by its field's."""
+        """Return its name in SQL, where it also goes by its field's."""
         return self.options.column or self.names[-1]
 
     def __str__(self) -> str:
@@ -137,6 +142,8 @@ class TableFinder(Protocol):
 
 
 class Table:
+    """What one model class declares of its table. Each part is worked out, and checked, on first use."""
+
     def __init__(self, model: type[BaseModel], key: Key, meta: Any, others: TableFinder) -> None:
         self.model = model
         self.name = model.__name__
@@ -151,41 +158,43 @@ class Table:
 
     @cached_property
     def own_prefix(self) -> str:
+        """Return how the table's keys start outside any tenant."""
         return prefix_for_hashes(self._declared_prefix()) if self.hashes else self._declared_prefix()
 
     @property
     def rows_prefix(self) -> str:
-        """How the keys start under which redis-om has the rows."""
+        """Return how the keys start under which redis-om has the rows."""
         return tenants.prefixed(self._declared_prefix())
 
     @property
     def prefixes(self) -> tuple[str, ...]:
-        """Each key of the table starts with one of these."""
+        """Return the prefixes, one of which starts each key of the table."""
         return (self.rows_prefix, prefix_for_hashes(self.rows_prefix)) if self.hashes else (self.rows_prefix,)
 
     @property
     def prefix(self) -> str:
-        """How its keys start. It depends on the tenant, so only a catalog may keep what is made from it."""
+        """Return how the table's keys start. It depends on the tenant, so only a catalog may keep what uses it."""
         return tenants.prefixed(self.own_prefix)
 
     @property
     def in_use(self) -> bool:
-        """Whether anything has depended on where its rows are."""
+        """Tell whether anything has depended on where its rows are."""
         return "own_prefix" in vars(self)
 
     def forget_settings(self) -> None:
-        """Drops what was worked out from `Meta`, which has changed."""
+        """Drop what was worked out from `Meta`, which has changed."""
         for name, attribute in vars(Table).items():
             if isinstance(attribute, cached_property):
                 vars(self).pop(name, None)
 
     @property
     def sql_name(self) -> str:
-        """Its name in SQL, where it also goes by its model's."""
+        """Return its name in SQL, where it also goes by its model's."""
         return self.meta.table_name or self.name
 
     @property
     def completed(self) -> type[BaseModel]:
+        """Return the model, or raise SchemaError if it names a type that is not yet defined."""
         return require_complete(self.model)
 
     @cached_property
@@ -202,47 +211,57 @@ class Table:
 
     @cached_property
     def columns(self) -> list[Column]:
-        """Every column, those of embedded models too."""
+        """List every column, with those of embedded models. A model that embeds itself is entered only once."""
 
-        def below(names: tuple[str, ...], models: _Models, within: _Models) -> list[Column]:
+        def columns_below(names: tuple[str, ...], models: _Models, within: _Models) -> list[Column]:
             found = []
             for name in dict.fromkeys(name for model in models for name in model.model_fields):
                 column = self.source.column(*names, name)
                 found.append(column)
                 inner = tuple(model for model in column.type.models if model not in (*within, *models))
-                found += below(column.names, inner, (*within, *models))
+                found += columns_below(column.names, inner, (*within, *models))
             return found
 
-        return below((), (self.model,), ())
+        return columns_below((), (self.model,), ())
 
     def refuse_compound_values(self) -> None:
-        for column in self.fields if self.hashes else ():
+        """Raise SchemaError if this is a HashModel with a stored field that a hash cannot hold."""
+        if not self.hashes:
+            return
+        for column in self.fields:
             stored = is_stored(self.model.model_fields[column.names[0]])
-            if stored and (column.many or column.type.compound) and column.options.vector_options is None:
+            is_vector = column.options.vector_options is not None
+            if stored and (column.many or column.type.compound) and not is_vector:
                 raise SchemaError(
                     f"{column} is a list, a set, a dict or a model, which a hash cannot hold. Use a JsonModel."
                 )
 
-    @cached_property
-    def shape(self) -> Shape:
-        self.refuse_compound_values()
-        for part in (self._single(name, "a primary key") for name in self.key.names):
+    def _check_primary_key(self) -> None:
+        """Raise SchemaError unless each field of the primary key is one simple value that compares exactly."""
+        for name in self.key.names:
+            part = self._simple_column(name, "a primary key")
             if part.path.fold or part.kind is kinds.GEO:
                 raise SchemaError(f"{part} is a primary key, so it compares exactly. Use a unique field instead.")
-            declared = describe(self.model.model_fields[part.names[0]].annotation)
-            # A foreign key's default of None stands for a parent that is saved with the row.
-            if self.key.composite and (declared if part.options.foreign_key else part).nullable:
+            allows_none = part.nullable
+            if part.options.foreign_key:  # its default of None stands for a parent that is saved with the row
+                allows_none = describe(self.model.model_fields[part.names[0]].annotation).nullable
+            if self.key.composite and allows_none:
                 raise SchemaError(f"{part} is part of the primary key, so its type cannot allow None.")
-        key, named = self.source.key, self.meta.partition_by
-        count = self.meta.partitions
-        if type(count) is not int or not 1 <= count <= 256:
+
+    @cached_property
+    def shape(self) -> Shape:
+        """Check the settings that decide where a row is stored, and return them."""
+        self.refuse_compound_values()
+        self._check_primary_key()
+        key, partitions = self.source.key, self.meta.partitions
+        if type(partitions) is not int or not 1 <= partitions <= 256:
             raise SchemaError(f"{self.name}.Meta.partitions must be a whole number from 1 to 256.")
-        by = self._single(named, "a partition key") if named else key
+        by = self._simple_column(self.meta.partition_by, "a partition key") if self.meta.partition_by else key
         pattern = self.meta.primary_key_pattern
         if pattern.count("{pk}") != 1:
             raise SchemaError(f"{self.name}.Meta.primary_key_pattern must hold '{{pk}}' once.")
-        key_path = Path(key.path.steps, key.path.kind)
-        return Shape(key_path, pattern, count, None if by is key or count == 1 else by.path, self.hashes)
+        partition_by = None if by is key or partitions == 1 else by.path
+        return Shape(Path(key.path.steps, key.path.kind), pattern, partitions, partition_by, self.hashes)
 
     @property
     def partition_key(self) -> Column:
@@ -251,6 +270,7 @@ class Table:
 
     @property
     def key_names(self) -> dict[str, str]:
+        """Map the values of an enum primary key to the member names that redis-om puts in the rows' keys."""
         key = self.source.key
         if isinstance(key.type.python, type) and issubclass(key.type.python, Enum):
             return {key.kind.text(key.kind.plain(member)): format(member) for member in key.type.python}
@@ -264,65 +284,47 @@ class Table:
         return column.options.foreign_key is not None and not self._in_other_table(column)
 
     def _in_other_table(self, column: Column) -> bool:
-        """A table's model used as an embedded one keeps its indexes, but not its constraints."""
+        """Tell whether a column is in another table's model, which when embedded keeps indexes but no constraints."""
         outer = (self.source.column(*column.names[:n]).type.model for n in range(1, len(column.names)))
         return any(map(core_schemas.is_table, outer))
 
     def reference(self, column: Column) -> Reference:
+        """Find the table that a foreign key refers to, and check that the key can be enforced."""
         target = column.options.foreign_key
         if isinstance(target, Column):
             parent, field = target.source.table, str(target.path)
         else:
-            model, _, field = str(target).rpartition(".")
-            parent, field = (self.others.find(model), field) if model else (self.others.find(field), "pk")
-        if parent.key.composite:
-            raise SchemaError(
-                f"{column} cannot refer to {parent.name}, whose primary key has several fields. "
-                "Use index=True, and give the equalities in the query."
-            )
-        if field not in (*parent.key.names, "pk"):
-            raise SchemaError(
-                f"{column} must refer to the primary key, '{parent.name}.{parent.key}'. "
-                "To join on another field, give the equality in the query."
-            )
-        if len(column.names) > 1:
-            raise SchemaError(f"{column} is embedded, so it cannot be a foreign key. Move it to {self.name}.")
-        self._single(column.names[0], "a foreign key")
-        if column.kind is not parent.source.key.kind or column.path.fold:
-            raise SchemaError(f"{column} must have the same type as {parent.source.key}, and compare exactly.")
-        if column.options.on_delete == "set_null" and (not column.nullable or column is self.source.key):
-            raise SchemaError(f"{column} has on_delete='set_null', so its type must allow None.")
-        self._check_together(column, parent)
+            model_name, _, field = str(target).rpartition(".")
+            if not model_name:  # it names only the model
+                model_name, field = field, "pk"
+            parent = self.others.find(model_name)
+        _check_foreign_key_target(column, parent, field)
+        self._simple_column(column.names[0], "a foreign key")
+        _check_foreign_key_type(column, parent)
+        _check_foreign_key_partitions(column, parent)
         return Reference(column, parent)
-
-    def _check_together(self, column: Column, parent: "Table") -> None:
-        ours, theirs = self.shape, parent.shape
-        if ours.partitions == theirs.partitions == 1:
-            return
-        if ours.partitions != theirs.partitions or theirs.partition_by or column is not self.partition_key:
-            raise SchemaError(
-                f"The foreign key {column} would cross partitions, where it cannot be checked atomically. "
-                f"Partition {parent.name} by its primary key and {self.name} by '{column.path}', with the same "
-                f"count; or use index=True in place of foreign_key, and join on {column} == {parent.source.key}."
-            )
-        if column.options.on_delete == "set_null":
-            raise SchemaError(
-                f"{column} is the partition key, so set_null would move rows between partitions. "
-                "Use on_delete='cascade' or 'restrict'."
-            )
 
     @cached_property
     def own_rules(self) -> tuple[Rule, ...]:
-        """The constraints that need no other table."""
-        unique = [c for c in self.columns if c.options.unique and not self._in_other_table(c)]
+        """List the constraints that need no other table: all but the foreign keys."""
+        return tuple(dict.fromkeys((*self._unique_rules(), *self._no_overlap_rules())))
+
+    def _unique_rules(self) -> list[Rule]:
+        """List the constraints of `unique=True` and of `Meta.unique_together`."""
         groups: list[tuple[tuple[str, ...], ...]] = [
-            (column.names,) for column in unique if column is not self.source.key
+            (column.names,)
+            for column in self.columns
+            if column.options.unique and not self._in_other_table(column) and column is not self.source.key
         ]
-        groups += self._groups("unique_together")
-        rules = [Rule("unique", self._rule_paths(group, "unique")) for group in groups]
-        for group in self._groups("no_overlap"):
-            found = {self.source.column(*names).kind for names in group}
-            if len(group) != 2 or len(found) != 1 or found.pop() not in _INTERVAL_KINDS:
+        groups += self._field_groups("unique_together")
+        return [Rule("unique", self._rule_paths(group, "unique")) for group in groups]
+
+    def _no_overlap_rules(self) -> list[Rule]:
+        """List the constraints of `Meta.no_overlap`."""
+        rules = []
+        for group in self._field_groups("no_overlap"):
+            group_kinds = {self.source.column(*names).kind for names in group}
+            if len(group) != 2 or len(group_kinds) != 1 or group_kinds.pop() not in _INTERVAL_KINDS:
                 raise SchemaError(
                     f"{self.name}.Meta.no_overlap takes pairs of fields of one type: numbers, dates or addresses."
                 )
@@ -332,20 +334,22 @@ class Table:
                     "Leave the table unpartitioned."
                 )
             rules.append(Rule("no_overlap", self._rule_paths(group, "no_overlap")))
-        return tuple(dict.fromkeys(rules))
+        return rules
 
     @property
     def rules(self) -> tuple[Rule, ...]:
         return (*self.own_rules, *(reference.rule for reference in self.references))
 
-    def _groups(self, option: str) -> list[tuple[tuple[str, ...], ...]]:
+    def _field_groups(self, option: str) -> list[tuple[tuple[str, ...], ...]]:
+        """Check an option of `Meta` that lists tuples of fields, and return each field's names."""
         groups = getattr(self.meta, option)
         if any(isinstance(group, str) or not group for group in groups):
             raise SchemaError(f"{self.name}.Meta.{option} is a list of tuples, as in [('a', 'b')].")
-        return [tuple(self._single(name, f"in {option}").names for name in group) for group in groups]
+        return [tuple(self._simple_column(name, f"in {option}").names for name in group) for group in groups]
 
     def _rule_paths(self, group: tuple[tuple[str, ...], ...], rule: str) -> tuple[Path, ...]:
-        columns = [self._single("__".join(names), rule) for names in group]
+        """Return the paths of a constraint's fields, which in a partitioned table must include the partition key."""
+        columns = [self._simple_column("__".join(names), rule) for names in group]
         if self.shape.partitions > 1 and self.partition_key not in columns:
             names = (str(self.partition_key.path), *(str(column.path) for column in columns))
             raise SchemaError(
@@ -354,7 +358,8 @@ class Table:
             )
         return tuple(column.path for column in columns)
 
-    def _single(self, name: str, role: str) -> Column:
+    def _simple_column(self, name: str, role: str) -> Column:
+        """Return the column for a role that needs one indexable value, or raise a SchemaError that names the role."""
         try:
             column = self.source.column(*name.split("__"))
         except QueryError as error:
@@ -368,16 +373,66 @@ class Table:
 
     @cached_property
     def meta_indexes(self) -> tuple[Index, ...]:
-        """The compound indexes and rollups, which are the same on every backend."""
+        """Return the compound indexes and rollups, which are the same on every backend."""
 
         def path_of(name: str, role: str) -> Path:
-            return self._single(name, role).path
+            return self._simple_column(name, role).path
 
         wanted = meta_indexes.compounds(self.name, self.meta.indexes, self.shape.key, path_of)
         for rule in self.own_rules:
             # The index that guards the rule serves queries too, unless it lacks rows or misorders a field.
             columns = [self.source.column(*path.steps) for path in rule.paths]
-            lacking = any(c.nullable for c in columns) or any(c.kind is kinds.TEXT for c in columns[1:-1])
-            if rule.kind == "unique" and len(columns) > 1 and lacking:
+            lacks_rows = any(column.nullable for column in columns)
+            misorders_text = any(column.kind is kinds.TEXT for column in columns[1:-1])
+            if rule.kind == "unique" and len(columns) > 1 and (lacks_rows or misorders_text):
                 wanted.append(meta_indexes.compound(rule.paths, self.shape.key))
         return (*wanted, *meta_indexes.rollups(self.name, self.meta.rollups, path_of))
+
+
+def _check_foreign_key_target(column: Column, parent: Table, field: str) -> None:
+    """Check that a top-level field refers to the parent's primary key, and that this is a single field."""
+    if parent.key.composite:
+        raise SchemaError(
+            f"{column} cannot refer to {parent.name}, whose primary key has several fields. "
+            "Use index=True, and give the equalities in the query."
+        )
+    if field not in (*parent.key.names, "pk"):
+        raise SchemaError(
+            f"{column} must refer to the primary key, '{parent.name}.{parent.key}'. "
+            "To join on another field, give the equality in the query."
+        )
+    if len(column.names) > 1:
+        child = column.source.table
+        raise SchemaError(f"{column} is embedded, so it cannot be a foreign key. Move it to {child.name}.")
+
+
+def _check_foreign_key_type(column: Column, parent: Table) -> None:
+    """Check that the column has the type of the parent's key, and can be None if a delete would make it so."""
+    if column.kind is not parent.source.key.kind or column.path.fold:
+        raise SchemaError(f"{column} must have the same type as {parent.source.key}, and compare exactly.")
+    can_be_null = column.nullable and column is not column.source.key
+    if column.options.on_delete == "set_null" and not can_be_null:
+        raise SchemaError(f"{column} has on_delete='set_null', so its type must allow None.")
+
+
+def _check_foreign_key_partitions(column: Column, parent: Table) -> None:
+    """Check that each row is in the same partition as its parent, where one script can see both."""
+    child = column.source.table
+    if child.shape.partitions == parent.shape.partitions == 1:
+        return
+    is_partitioned_with_parent = (
+        child.shape.partitions == parent.shape.partitions
+        and not parent.shape.partition_by
+        and column is child.partition_key
+    )
+    if not is_partitioned_with_parent:
+        raise SchemaError(
+            f"The foreign key {column} would cross partitions, where it cannot be checked atomically. "
+            f"Partition {parent.name} by its primary key and {child.name} by '{column.path}', with the same "
+            f"count; or use index=True in place of foreign_key, and join on {column} == {parent.source.key}."
+        )
+    if column.options.on_delete == "set_null":
+        raise SchemaError(
+            f"{column} is the partition key, so set_null would move rows between partitions. "
+            "Use on_delete='cascade' or 'restrict'."
+        )

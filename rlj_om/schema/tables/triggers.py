@@ -22,6 +22,8 @@ def now() -> datetime:
 
 
 class Triggers:
+    """The automatic changes that a model declares for its rows: a numbered key, times, expiry and `before_save`."""
+
     def __init__(self, model: type[BaseModel]) -> None:
         self.auto_key = next(iter(_fields_with(model, "auto", kinds.INT, "an int")), None)
         self.at_insert = _fields_with(model, "auto_now_add", kinds.DATETIME, "a datetime")
@@ -31,23 +33,23 @@ class Triggers:
         hook = getattr(model, "before_save", None)
         if inspect.iscoroutinefunction(hook):
             raise SchemaError(f"{model.__name__}.before_save must be a plain method: nothing would await it.")
-        own = inspect.isfunction(hook) and hook.__module__.partition(".")[0] != "rlj_om"
-        self.before_save: Callable[[Any], None] | None = hook if own else None
+        is_overridden = inspect.isfunction(hook) and hook.__module__.partition(".")[0] != "rlj_om"
+        self.before_save: Callable[[Any], None] | None = hook if is_overridden else None
         self.change_rows = bool(self.at_insert or self.at_write or self.before_save)
 
     def to_stamp_at_insert(self, row: BaseModel) -> list[str]:
-        """The fields to stamp at insert. A time that the caller gave, as in rows from a file, is kept."""
+        """Name the `auto_now_add` fields to set to the present time. A time that the caller gave is kept."""
         if _loading.get() is self:
             return _not_given(row, self.at_insert)
         return [name for name in self.at_insert if name not in row.model_fields_set or getattr(row, name) is None]
 
     def to_stamp(self, row: BaseModel, is_new: bool) -> list[str]:
-        """Returns the `auto_now` fields that saving the row sets to the present time."""
+        """Return the `auto_now` fields that saving the row sets to the present time."""
         return _not_given(row, self.at_write) if is_new and _loading.get() is self else self.at_write
 
     @contextmanager
     def keeping_given_times(self) -> Iterator[None]:
-        """In this block, the table's new models keep the automatic times that a file gave them, even None."""
+        """Let the table's new models keep, in this block, the automatic times that a file gave them, even None."""
         token = _loading.set(self)
         try:
             yield
@@ -60,6 +62,7 @@ def _not_given(row: BaseModel, names: list[str]) -> list[str]:
 
 
 def _fields_with(model: type[BaseModel], option: str, kind: kinds.Kind, wanted: str) -> list[str]:
+    """Name the fields that have an option set, and raise SchemaError if one is not of the kind that it needs."""
     fields = {name: info for name, info in model.model_fields.items() if getattr(options_of(info), option)}
     for name, info in fields.items():
         if describe(info.annotation, info.metadata).kind is not kind:

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def merged(intervals: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
-    """The fewest that cover the same values, in order. One that is back to front covers none."""
+    """Return the fewest intervals that cover the same values, in order. One that is back to front covers none."""
     runs: list[tuple[Any, Any]] = []
     for low, high in sorted(intervals):
         if runs and low <= runs[-1][1]:

@@ -31,15 +31,17 @@ ESCAPING = ("\1", "\1\4")  # what is replaced in such a token, and by what, for 
 SECRETS = (pydantic.SecretStr, pydantic.SecretBytes, pydantic.Secret)
 
 _COMPLEMENT = str.maketrans("0123456789", "9876543210")
-_STARTS = [f"p{chr(79 + length)}" for length in range(42)]  # of a positive number's token, by its digits
+_POSITIVE_PREFIXES = [f"p{chr(79 + length)}" for length in range(42)]  # of a positive number's token, by its digits
 _IPV6_START = 2**32  # IPv6 addresses sort after all IPv4 ones
 
 
 @dataclass(frozen=True, eq=False)
 class Kind:
+    """A kind of value, such as text or a date, with the functions that compare, index and spell it."""
+
     name: str
-    plain: Callable[[Any], Any]
-    token: Callable[[Any], str] | None
+    plain: Callable[[Any], Any]  # from an attribute or stored JSON to the value that is compared
+    token: Callable[[Any], str] | None  # from that plain value to text in the same order; None if it has no index
     score: Callable[[Any], float] | None = None  # the number that redis-om stores, if it stores one
     text: Callable[[Any], str] = str  # as part of a key name
     parse: Callable[[str], Any] = str  # from that text to the plain value
@@ -47,26 +49,33 @@ class Kind:
 
 
 def unwrap(value: Any) -> Any:
-    """The value inside an enum member or a secret."""
+    """Return the value inside an enum member or a secret."""
     if isinstance(value, Enum):
         return value.value
     return value.get_secret_value() if isinstance(value, SECRETS) else value
 
 
 def _exponent(exponent: int) -> str:
+    """Encode a power of ten as text that sorts in its order. One from -40 to 40 takes a single character."""
     if -40 <= exponent <= 40:
         return chr(80 + exponent)
     return f"y{exponent:019d}" if exponent > 0 else f"'{10**19 + exponent}"
 
 
 def number_token(number: int | float | Decimal) -> str:
-    """Sign, exponent, digits. Exact at any size, which a sorted set's score is not."""
-    if number.__class__ is int and 0 < number < 10**20:  # keys and times
+    """Encode a number as text that sorts as the number does. It is exact at any size, unlike a sorted set's score.
+
+    The first letter is m for minus infinity, n for a negative, o for zero, p for a positive and q for infinity.
+    The exponent and the digits follow. Those of a negative number are inverted, so that a larger one sorts first.
+    """
+    if number.__class__ is int and 0 < number < 10**20:  # a shortcut for keys and times
         digits = str(number)
-        return _STARTS[len(digits)] + digits.rstrip("0")
+        return _POSITIVE_PREFIXES[len(digits)] + digits.rstrip("0")
     whole, _, fraction = str(number).partition(".")
-    if "1" <= whole < ":" and len(whole) <= 41 and (digits := whole + fraction).isdigit():  # the usual case
-        return _STARTS[len(whole)] + digits.rstrip("0")
+    digits = whole + fraction
+    starts_with_1_to_9 = "1" <= whole < ":"
+    if starts_with_1_to_9 and len(whole) <= 41 and digits.isdigit():  # a shortcut for ordinary numbers from 1 up
+        return _POSITIVE_PREFIXES[len(whole)] + digits.rstrip("0")
     if not number:
         return "o"
     if isinstance(number, int):
@@ -84,17 +93,17 @@ def number_token(number: int | float | Decimal) -> str:
 
 
 def text_token(text: str) -> str:
-    """NUL ends a token in an index, so it is escaped, in a way that keeps the order."""
+    """Return a text's index token. NUL ends a token, so it is escaped, in a way that keeps the order."""
     return "s" + text.replace("\1", "\1\2").replace("\0", "\1\1")
 
 
 def as_decimal(number: int | float | Decimal) -> Decimal:
-    """A float is taken as it was written: 0.1 is a tenth."""
+    """Convert a number to a Decimal. A float is taken as it was written: 0.1 is a tenth."""
     return Decimal(repr(number) if isinstance(number, float) else number)
 
 
 def as_double(number: int | float | Decimal) -> float:
-    """The nearest double, or infinity where float() would raise."""
+    """Return the nearest double, or infinity where float() would raise."""
     return float(Decimal(number)) if isinstance(number, int) else float(number)
 
 
@@ -116,6 +125,7 @@ def _bytes(value: Any) -> bytes:
 
 
 def _datetime(value: Any) -> datetime:
+    """Return a datetime with a fixed offset, from an attribute, ISO text or Unix seconds."""
     if value.__class__ is datetime and value.tzinfo.__class__ is timezone:
         return value
     moment: datetime = value if isinstance(value, datetime) else msgspec.convert(value, datetime, strict=False)
@@ -124,6 +134,7 @@ def _datetime(value: Any) -> datetime:
 
 
 def _date(value: Any) -> date:
+    """Return a date from an attribute, ISO text or Unix seconds."""
     if isinstance(value, str):
         return date.fromisoformat(value[:10])
     return value if isinstance(value, date) else (EPOCH + timedelta(seconds=value)).date()
@@ -142,17 +153,20 @@ def _timedelta(value: Any) -> timedelta:
 
 
 def _time(value: Any) -> int:
+    """Return a time of day as microseconds since midnight in UTC."""
     clock = value if isinstance(value, time) else time.fromisoformat(value)
     return (_datetime(datetime.combine(EPOCH, clock)) - EPOCH) // MICROSECOND
 
 
 def _timedelta_from_text(text: str) -> timedelta:
+    """Parse what `str` makes of a timedelta, such as "2 days, 3:04:05"."""
     days, _, clock = text.rpartition(", ")
     hours, minutes, seconds = map(float, clock.split(":"))
     return timedelta(int(days.partition(" ")[0] or 0), hours=hours, minutes=minutes, seconds=seconds)
 
 
 def _ip(value: Any) -> int:
+    """Return an IP address as a number that sorts all IPv4 addresses before IPv6 ones."""
     address = ipaddress.ip_address(value) if isinstance(value, str) else value
     return int(address) + (_IPV6_START if address.version == 6 else 0)
 
@@ -164,12 +178,12 @@ def _ip_text(number: int) -> str:
 
 
 def as_json(value: Any, order: Literal["sorted"] | None = None) -> bytes:
-    """A list, a dict or a model as the one value that SQL takes it for."""
+    """Encode a list, a dict or a model as JSON, which is the one value that SQL takes it for."""
     return msgspec.json.encode(to_jsonable_python(value, bytes_mode="base64", fallback=str), order=order)
 
 
-def _anything(value: Any) -> tuple[int, Any]:
-    """SQLite's order for a column of mixed types: numbers, then text, then the rest."""
+def _mixed_sort_key(value: Any) -> tuple[int, Any]:
+    """Return a sort key in SQLite's order for a column of mixed types: numbers, then text, then the rest."""
     value = unwrap(value)
     if isinstance(value, int | float | Decimal):
         return (0, value)
@@ -213,18 +227,20 @@ TIMEDELTA = Kind(
 TIME = Kind("time", _time, number_token, parse=lambda text: _time(text) if ":" in text else int(text))
 IP = Kind("ip", _ip, number_token, text=_ip_text, parse=_ip)
 GEO = Kind("geo", geo.point, geo.token)
-ANY = Kind("any", _anything, None)
+ANY = Kind("any", _mixed_sort_key, None)
 
 NUMBERS = (INT, FLOAT, DECIMAL)
 GROUPABLE_KINDS = {INT: int, BOOL: bool, TEXT: str, DATE: date}  # each value has one spelling, so it can name a group
 
 
 def joined_tokens(tokens: list[str]) -> str:
-    """One token that sorts as the tuple does. The separator must sort before what it could be compared with."""
+    """Join tokens into one that sorts as their tuple does, by escaping whatever could sort before the separator."""
     return SEPARATOR.join([token.replace(*ESCAPING) for token in tokens])
 
 
 def _composite(name: str, parts: tuple[Kind, ...]) -> Kind:
+    """Make the kind of a primary key of several fields, whose values are tuples."""
+
     def plain(values: Any) -> tuple[Any, ...]:
         return tuple([kind.plain(value) for kind, value in zip(parts, values, strict=True)])
 
@@ -242,7 +258,7 @@ def _composite(name: str, parts: tuple[Kind, ...]) -> Kind:
 
 
 class _Kinds(dict[str, Kind]):
-    """By name. That of a composite key lists its parts, as in `int,text`."""
+    """The kinds by name. That of a composite key lists its parts, as in `int,text`, and is made on first use."""
 
     def __missing__(self, name: str) -> Kind:
         if "," not in name:
@@ -254,7 +270,7 @@ KINDS = _Kinds({k.name: k for k in (*NUMBERS, BOOL, TEXT, BYTES, DATETIME, DATE,
 
 
 def nearest(kind: Kind, value: Any) -> Any:
-    """A number of another kind as this kind's index would hold it. The rounding keeps the order."""
+    """Convert a number of another kind to what this kind's index would hold. The rounding keeps the order."""
     if kind is FLOAT:
         return as_double(value)
     if kind is DECIMAL:

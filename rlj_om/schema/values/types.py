@@ -43,6 +43,8 @@ _NATIVE = (int, float, Decimal, bool, str, bytes, date, timedelta)
 
 @dataclass(frozen=True)
 class FieldType:
+    """A field's type, reduced to what storing and comparing its values depends on."""
+
     kind: Kind
     python: Any = None  # the class of the values, where there is just one
     nullable: bool = False
@@ -54,22 +56,23 @@ class FieldType:
 
     @property
     def native(self) -> bool:
-        """Whether attribute values are plain values already."""
+        """Tell whether attribute values can be compared as they are, with no conversion."""
         return self.python in _NATIVE
 
     @property
     def model(self) -> type[pydantic.BaseModel] | None:
+        """Return the embedded model that each value is, if there is just one."""
         embedded = isinstance(self.python, type) and issubclass(self.python, pydantic.BaseModel)
         return self.python if embedded else None
 
     @property
     def models(self) -> tuple[type[pydantic.BaseModel], ...]:
-        """The embedded models that a value can be."""
+        """Return the embedded models that a value can be."""
         return (self.model,) if self.model else self.choices
 
     @property
     def compound(self) -> bool:
-        """Whether each value is made of others."""
+        """Tell whether each value is made of others."""
         structured = isinstance(self.python, type) and (
             issubclass(self.python, abc.Mapping | tuple) or is_dataclass(self.python)
         )
@@ -77,7 +80,7 @@ class FieldType:
 
     @property
     def field_names(self) -> list[str]:
-        """Those of its embedded models, computed ones too."""
+        """Name the fields of its embedded models, computed ones too."""
         names = (name for model in self.models for name in (*model.model_fields, *model.model_computed_fields))
         return list(dict.fromkeys(names))
 
@@ -97,6 +100,7 @@ def _find_kind(cls: type) -> Kind:
 
 
 def describe(annotation: Any, metadata: abc.Iterable[Any] = ()) -> FieldType:
+    """Work out the FieldType of an annotation. A serializer in `metadata` marks it as reshaped."""
     origin, args = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
         found = describe(args[0], args[1:])
@@ -125,17 +129,21 @@ def describe(annotation: Any, metadata: abc.Iterable[Any] = ()) -> FieldType:
 
 
 def _mentions_itself(alias: Any) -> bool:
+    """Tell whether a type alias is recursive, so that following it would never end."""
     return bool(alias.__name__ in repr(alias.__value__))
 
 
 def one_of(options: list[FieldType]) -> FieldType:
+    """Describe a union of types, keeping what all of them have in common."""
     nullable = any(option.nullable for option in options)
-    distinct = {replace(o, nullable=nullable) for o in options if o.python is not type(None)}
+    not_none = [option for option in options if option.python is not type(None)]
+    distinct = {replace(option, nullable=nullable) for option in not_none}
     if len(distinct) == 1:
-        listed = [option.literals for option in options if option.python is not type(None)]
-        return replace(distinct.pop(), literals=sum(listed, ()) if all(listed) else ())
-    shared = {option.kind for option in distinct}
+        literals = [option.literals for option in not_none]
+        return replace(distinct.pop(), literals=sum(literals, ()) if all(literals) else ())
+    distinct_kinds = {option.kind for option in distinct}
+    kind = distinct_kinds.pop() if len(distinct_kinds) == 1 else kinds.ANY
     reshaped = any(option.reshaped for option in options)
-    models = [model for option in options for model in option.models] if all(o.models for o in distinct) else []
-    kind = shared.pop() if len(shared) == 1 else kinds.ANY
+    are_all_models = all(option.models for option in distinct)
+    models = [model for option in options for model in option.models] if are_all_models else []
     return FieldType(kind, None, nullable, reshaped=reshaped, choices=tuple(dict.fromkeys(models)))

@@ -36,28 +36,28 @@ def _stemmer(language: str) -> Any:
 
 
 def fold_turkish(text: str) -> str:
-    """Turkish pairs I with ı, and İ with i."""
+    """Remove case by the Turkish rule, which pairs I with ı, and İ with i."""
     return text.replace("İ", "i").replace("I\N{COMBINING DOT ABOVE}", "i").replace("I", "ı").casefold()
 
 
 def folding(rule: bool | str) -> Callable[[str], str]:
-    """The function that removes case, for a path's `fold`."""
+    """Return the function that removes case: by the rule of "turkish", or else by Unicode's default."""
     return fold_turkish if rule == "turkish" else str.casefold
 
 
 def analysis_of(language: str) -> str:
-    """How `stems` is to treat a language. A stored index that says only `turkish` has Unicode's default case."""
+    """Return the `analysis` that `stems` takes for a language. A stored `turkish` alone has Unicode's default case."""
     return "turkish turkish" if language == "turkish" else language
 
 
 def splitting(separator: str) -> str:
-    """The analysis whose stems are the items between separators, trimmed."""
+    """Return the analysis whose stems are the items between separators, trimmed."""
     return _SPLIT + separator
 
 
 @lru_cache(maxsize=64)  # a row is asked about once for each word of the query
 def stems(text: str, analysis: str) -> Counter[str]:
-    """How often each stem occurs. `analysis` names the stemmer, and then any rule of case of the language's own.
+    """Count each stem in a text. `analysis` names the stemmer, and then any rule of case of the language's own.
 
     In an English field, Cyrillic words are stemmed as Russian.
     """
