@@ -151,6 +151,18 @@ class Store(StoreLookups):
         """Return the field, if any, for which the backend's own index leaves this document out."""
         return None
 
+    def is_exclusive(self, table: Table) -> bool:
+        """Tell whether only this library writes the rows: the model says so, or the backend lets no other."""
+        return table.exclusive or not self.shares_rows
+
+    def require_exclusive(self, table: Table, feature: str) -> None:
+        """Raise SchemaError, naming the feature that needs it, unless only this library writes the rows."""
+        if not self.is_exclusive(table):
+            raise SchemaError(
+                f"{feature} would miss what other libraries write to {table.name}. "
+                f"If only rlj-om writes that table, set {table.name}.Meta.exclusive = True."
+            )
+
     def reads_as_indexed(self, table: Table) -> bool:
         """Tell whether the model reads the values that the indexes hold, so that an index can answer by itself."""
         return not self.codec(table).adapts

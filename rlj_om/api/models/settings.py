@@ -30,6 +30,7 @@ DEFAULTS: dict[str, Any] = {
     "rollups": (),
     "partitions": 1,
     "partition_by": None,
+    "exclusive": False,
     "embedded": False,
     # Only redis-om's own code reads these.
     "index_name": None,

@@ -198,6 +198,14 @@ class Table:
         return require_complete(self.model)
 
     @cached_property
+    def exclusive(self) -> bool:
+        """Tell whether the model promises, by `Meta.exclusive`, that only this library writes its table."""
+        promise: object = self.meta.exclusive
+        if not isinstance(promise, bool):
+            raise SchemaError(f"{self.name}.Meta.exclusive must be True or False.")
+        return promise
+
+    @cached_property
     def codec(self) -> Codec:
         return Codec(self.completed, self.key, {n: type_of(self.model, n) for n in self.model.model_fields})
 
