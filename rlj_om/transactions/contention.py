@@ -20,6 +20,7 @@ from rlj_om.write.reservations import RowReservation
 # The queue only saves work, so nobody waits long for one caller, who may be waiting for them in turn.
 _LONGEST_WAIT_FOR_ONE_CALLER = 1.0  # seconds
 _CONTENDED_FOR = 1.0  # seconds after a loss for which more are expected
+_TIME_SLICE = 0.005  # seconds for which a caller in a loop keeps its place
 _HANDED_ROW_LASTS = 0.005  # seconds
 
 
@@ -36,7 +37,7 @@ class _Queue:
 
     def __init__(self, subject: Hashable) -> None:
         self.subject = subject
-        self.lock = SharedLock()
+        self.lock = SharedLock(_TIME_SLICE)
         self.contended_until = 0.0
         self.row: bytes | None = None  # the contended row, as the last caller committed it
         self.row_written_at = 0.0

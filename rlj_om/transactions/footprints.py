@@ -24,7 +24,7 @@ from rlj_om.scripts.calls import Retryable
 from rlj_om.scripts.write_protocol import Recheck
 from rlj_om.transactions import checks
 from rlj_om.transactions.checks import Check
-from rlj_om.transactions.own_rows import OwnRows
+from rlj_om.transactions.own_rows import FirstRows, OwnRows
 from rlj_om.transactions.workspace import Workspace
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import Server
@@ -73,6 +73,7 @@ class Footprint(Snapshot):
         self.workspace = workspace
         self._fingerprint: int | None = 0  # of all the rows and counts that the query was given, in any order
         self.may_count_in_index = True
+        self.first_rows: FirstRows | None = None
         self._by_position = by_position
         self._counts: list[Check] = []
         self._seen: dict[Shard, _ShardReads] = {}
@@ -85,7 +86,7 @@ class Footprint(Snapshot):
     def own_rows(self, fetch: ReadStep, params: Params, join_keys: Collection[Any] | None) -> list[Any]:
         """Return the rows that the transaction has written and that a step of the query may want."""
         own = self._own.get(fetch.store)
-        docs = own.candidates(fetch, params, join_keys) if own else []
+        docs = own.candidates(fetch, params, join_keys, self.first_rows) if own else []
         rows = parse_page(fetch.store, page_of(docs), fetch.parse)
         if not rows or join_keys is None or not isinstance(fetch, JoinStep):
             return rows

@@ -3,22 +3,47 @@
 The server's indexes do not have these rows. Going through them all for each query would make a loop quadratic.
 """
 
-from collections.abc import Callable, Collection, Iterator
-from itertools import chain
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import chain, islice, repeat
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 from rlj_om.backends.pages import parse_page
 from rlj_om.backends.store import Store
 from rlj_om.expr.compile import CodeBuilder, Params
+from rlj_om.expr.nodes import Spec, has_subquery
 from rlj_om.plan.restrictions import RANGES, Restriction, by_column, restrictions
 from rlj_om.plan.steps import JoinStep, ReadStep
 from rlj_om.schema.records.document import Doc, page_of
-from rlj_om.schema.tables.table import Column
-from rlj_om.transactions.undoable import RowIndex, UndoableDraft
+from rlj_om.schema.tables.table import Column, CompositeKey
+from rlj_om.transactions.undoable import NO_ROW, RowIndex, UndoableDraft
 
 _FEW_ROWS = 8  # which are quicker to go through than to index
 
-KeyGroups = list[dict[str, None]]
+KeyGroups = list[dict[str, Any]]
+
+
+class FirstRows(NamedTuple):
+    """Says that a query of one table gives only its first rows, in the order of a column."""
+
+    column: Column
+    descending: bool
+    needed: int  # the offset and the limit together
+
+    @classmethod
+    def of(cls, spec: Spec, offset: int, limit: int | None) -> "FirstRows | None":
+        """Return what a query says of that, if nothing but tests of single rows can keep a row out of its result."""
+        column = spec.order[0].term if spec.order else None
+        if limit is None or not isinstance(column, Column) or column.many or isinstance(column, CompositeKey):
+            return None
+        drops_rows = (
+            spec.joins or spec.grouped or spec.distinct or spec.nearest or spec.includes or has_subquery(spec.where)
+        )
+        return (
+            None
+            if drops_rows or has_subquery((spec.select, spec.order))
+            else cls(column, spec.order[0].descending, offset + limit)
+        )
 
 
 class OwnRows:
@@ -28,13 +53,32 @@ class OwnRows:
         self._draft, self._store = draft, store
         self.docs = draft.rows[store]
 
-    def candidates(self, fetch: ReadStep, params: Params, join_keys: Collection[Any] | None) -> list[Doc]:
-        """Return every row that the step may keep, and perhaps others."""
-        choices = list(self._narrowings(fetch, params, join_keys)) if len(self.docs) > _FEW_ROWS else []
-        if not choices:
-            return [doc for doc in self.docs.values() if doc]
-        fewest = min(choices, key=lambda groups: sum(map(len, groups)))
-        return [doc for doc in map(self.docs.get, chain.from_iterable(fewest)) if doc]
+    def candidates(
+        self, fetch: ReadStep, params: Params, join_keys: Collection[Any] | None, first: FirstRows | None
+    ) -> list[Doc]:
+        """Return every row that the step may need, and perhaps others."""
+        if len(self.docs) <= _FEW_ROWS:
+            return self._docs_in([self.docs])
+        choices = [[self.docs], *self._narrowings(fetch, params, join_keys)]
+        size, fewest = min(((sum(map(len, groups)), groups) for groups in choices), key=itemgetter(0))
+        if first and first.column.source is fetch.source and size > first.needed + _FEW_ROWS:
+            return self._first_rows(fetch, params, first)
+        return self._docs_in(fewest)
+
+    def _docs_in(self, groups: Iterable[Iterable[str]]) -> list[Doc]:
+        return [doc for doc in map(self.docs.get, chain.from_iterable(groups)) if doc]
+
+    def _first_rows(self, fetch: ReadStep, params: Params, first: FirstRows) -> list[Doc]:
+        """Return the rows in a column's order until enough have met the step's conditions, and those with no value."""
+        index = self._column_index(fetch, first.column)
+        values = index.values_in_order(first.descending)
+        docs, matches, batch = self._docs_in([index.keys_without_value]), 0, first.needed + 1
+        while matches < first.needed and (some := list(islice(values, batch))):
+            found = self._docs_in(index.groups(some))
+            matches += len(fetch.filter_rows(params, parse_page(fetch.store, page_of(found), fetch.parse)))
+            docs += found
+            batch *= 2
+        return docs
 
     def _narrowings(self, fetch: ReadStep, params: Params, join_keys: Collection[Any] | None) -> Iterator[KeyGroups]:
         """Yield the candidate keys that each usable index gives: one for the join key, one for each tested column."""
@@ -57,7 +101,7 @@ class OwnRows:
         def values_by_key(keys: list[str]) -> Iterator[Any]:
             docs = {key: doc for key in keys if (doc := self.docs.get(key))}
             rows = parse_page(fetch.store, page_of(docs.values()), fetch.parse)
-            return map(dict(zip(docs, values_of(rows) if rows else (), strict=True)).get, keys)
+            return map(dict(zip(docs, values_of(rows) if rows else (), strict=True)).get, keys, repeat(NO_ROW))
 
         return self._draft.index(self._store, (fetch, column), values_by_key)
 

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 from rlj_om.backends.commands import Change
@@ -14,6 +14,7 @@ from rlj_om.write import batches
 from rlj_om.write.draft import Draft
 
 _ABSENT: Any = object()
+NO_ROW: Any = object()  # the value that takes a key out of a RowIndex
 
 
 class _JournaledDict(dict[Any, Any]):
@@ -51,11 +52,12 @@ class _RowsByStore(defaultdict[Store, Any]):
 
 
 class RowIndex:
-    """The keys of some rows of a draft, by a value that each has. A row whose value is None is left out."""
+    """The keys of some rows of a draft, by a value that each has."""
 
     def __init__(self) -> None:
         self.caught_up_to = 0  # a position in the table's list of touched keys
         self._keys_by_value: dict[Any, dict[str, None]] = {}
+        self.keys_without_value: dict[str, None] = {}
         self._value_by_key: dict[str, Any] = {}
         self._sorted_values: list[Any] | None = None  # made when a range is first asked for
 
@@ -64,7 +66,10 @@ class RowIndex:
         old = self._value_by_key.pop(key, None)
         if old is not None:
             del self._keys_by_value[old][key]
+        self.keys_without_value.pop(key, None)
         if value is None:
+            self.keys_without_value[key] = None
+        if value is None or value is NO_ROW:
             return
         if self._sorted_values is not None and value not in self._keys_by_value:
             insort(self._sorted_values, value)
@@ -75,11 +80,17 @@ class RowIndex:
         """Return the keys that have each of these values."""
         return [keys for keys in map(self._keys_by_value.get, values) if keys]
 
-    def values_between(self, low: Any, high: Any) -> list[Any]:
-        """Return the values from one bound to the other, both included. None is no bound."""
+    def _all_values(self) -> list[Any]:
         if self._sorted_values is None:
             self._sorted_values = sorted(self._keys_by_value)
-        values = self._sorted_values
+        return self._sorted_values
+
+    def values_in_order(self, descending: bool) -> Iterator[Any]:
+        return reversed(self._all_values()) if descending else iter(self._all_values())
+
+    def values_between(self, low: Any, high: Any) -> list[Any]:
+        """Return the values from one bound to the other, both included. None is no bound."""
+        values = self._all_values()
         start = 0 if low is None else bisect_left(values, low)
         return values[start : len(values) if high is None else bisect_right(values, high)]
 

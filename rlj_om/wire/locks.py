@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,7 +16,14 @@ class SharedLock:
     A wait ends without the lock once one holder has kept it for the whole of the waiter's `patience`, in seconds.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, time_slice: float = 0.0) -> None:
+        """With a `time_slice`, newcomers may pass the waiters for that many seconds after each of those has had it.
+
+        A caller in a loop then keeps the lock for several rounds, which saves switching threads at each.
+        """
+        self._time_slice = time_slice
+        self._slice_ends = 0.0
+        self._first_waiter_polls = False  # a newcomer has passed it, so it looks again by itself at the slice's end
         self._mutex = threading.Lock()
         self._holding_thread: int | None = None
         self._times_taken = 0
@@ -31,11 +39,16 @@ class SharedLock:
     def is_held_by_this_thread(self) -> bool:
         return self._holding_thread == threading.get_ident()
 
-    def try_acquire(self, waiter: Waiter | None = None) -> bool:
+    def try_acquire(self, waiter: Waiter | None = None, was_woken: bool = False) -> bool:
         """Take the lock, if it is free and no other waiter comes first."""
         with self._mutex:
-            if self._holding_thread is not None or next(iter(self._waiters), waiter) is not waiter:
+            is_first = next(iter(self._waiters), waiter) is waiter
+            may_pass = waiter is None and time.monotonic() < self._slice_ends
+            if self._holding_thread is not None or not (is_first or may_pass):
+                self._first_waiter_polls |= was_woken and is_first and time.monotonic() < self._slice_ends
                 return False
+            if waiter is not None:
+                self._slice_ends, self._first_waiter_polls = time.monotonic() + self._time_slice, False
             self._holding_thread = threading.get_ident()
             self._times_taken += 1
             return True
@@ -47,10 +60,14 @@ class SharedLock:
         # While this thread waits, the tasks of its event loop cannot take their turns, so it goes before them.
         self._join(waiter, first=asyncio._get_running_loop() is not None)
         try:
-            while not self.try_acquire(waiter):
-                times_taken = self._times_taken
-                if self.is_held_by_this_thread or (not woken.wait(patience) and times_taken == self._times_taken):
+            was_woken = False
+            while not self.try_acquire(waiter, was_woken):
+                if self.is_held_by_this_thread:
                     return False
+                times_taken, timeout = self._times_taken, self._next_look(was_woken, patience)
+                was_woken = woken.wait(timeout)
+                if not was_woken and timeout == patience and times_taken == self._times_taken:
+                    return self.try_acquire(waiter)
                 woken.clear()
             return True
         finally:
@@ -69,18 +86,23 @@ class SharedLock:
 
         self._join(waiter, first=False)
         try:
-            while not self.try_acquire(waiter):
-                times_taken = self._times_taken
-                try:
-                    async with asyncio.timeout(patience):
+            was_woken = False
+            while not self.try_acquire(waiter, was_woken):
+                times_taken, timeout = self._times_taken, self._next_look(was_woken, patience)
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(timeout):
                         await woken.wait()
-                except TimeoutError:
-                    if times_taken == self._times_taken:
-                        return self.try_acquire(waiter)
+                was_woken = woken.is_set()
+                if not was_woken and timeout == patience and times_taken == self._times_taken:
+                    return self.try_acquire(waiter)
                 woken.clear()
             return True
         finally:
             self._leave(waiter)
+
+    def _next_look(self, was_woken: bool, patience: float) -> float:
+        """Return how long a waiter is to wait. One that was woken in vain waits for the whole of a time slice."""
+        return self._time_slice if was_woken and self._time_slice else patience
 
     def when_free(self, action: Callable[[], None]) -> None:
         """Run an action with the lock held, without waiting: now, or else as its holder releases it."""
@@ -115,9 +137,12 @@ class SharedLock:
     def _leave(self, waiter: Waiter) -> None:
         """Remove a waiter from the queue, and wake the next if the lock is free."""
         with self._mutex:
+            if next(iter(self._waiters)) is waiter:
+                self._first_waiter_polls = False
             del self._waiters[waiter]
             self._wake_first()
 
     def _wake_first(self) -> None:
-        if self._waiters and self._holding_thread is None:
+        will_look_by_itself = self._first_waiter_polls and time.monotonic() < self._slice_ends
+        if self._waiters and self._holding_thread is None and not will_look_by_itself:
             next(iter(self._waiters))()

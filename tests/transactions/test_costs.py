@@ -59,7 +59,11 @@ def in_a_range(tx, Account, Card, key):
     Account.find(Account.balance > key - 1, Account.balance < key + 1).update(note="seen")
 
 
-@pytest.mark.parametrize("step", [get_or_create, savepoint, cascade, checked, join, in_a_range])
+def next_number(tx, Account, Card, key):
+    Account.create(id=-1 - key, balance=Account.find().sort_by("-balance").first().balance + 1)
+
+
+@pytest.mark.parametrize("step", [get_or_create, savepoint, cascade, checked, join, in_a_range, next_number])
 def test_a_loop_in_a_block_is_linear(each_backend, step):
     def cost(count):
         tables = declare(each_backend.base())
@@ -102,6 +106,8 @@ def test_queries_find_the_blocks_own_rows_through_savepoints(each_backend):
                 )
                 expected = oracle.execute(f"select * from account where {text} order by id").fetchall()
                 assert Account.find(condition).sort_by("id").select("id", "owner", "balance").all() == expected
+                best = oracle.execute(f"select id from account where {text} order by balance desc, id limit 2 offset 1")
+                assert Account.find(condition).sort_by("-balance").select("id").offset(1).limit(2).all() == list(best)
                 if draw.random() < 0.3:
                     oracle.execute("rollback to step")
                     raise ZeroDivisionError

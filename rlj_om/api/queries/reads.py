@@ -10,10 +10,10 @@ from rlj_om.catalog.tables import Catalog
 from rlj_om.plan.resolve import tables_in
 from rlj_om.read import answers
 from rlj_om.read.answers import BoundQuery
-from rlj_om.read.snapshot import Snapshot
 from rlj_om.transactions.answers import as_multiset, comparable_copy
 from rlj_om.transactions.block import Block, current
 from rlj_om.transactions.footprints import Footprint
+from rlj_om.transactions.own_rows import FirstRows
 from rlj_om.wire.effects import Emit, Op
 
 T = TypeVar("T")
@@ -51,8 +51,9 @@ def _in_block(
     `summary` gives the part of the answer that matters for that. By default all of it does.
     """
 
-    def query(snapshot: Snapshot) -> Op[T]:
-        return answer(catalog, bound_query._replace(snapshot=snapshot))
+    def query(footprint: Footprint) -> Op[T]:
+        footprint.first_rows = FirstRows.of(bound_query.spec, bound_query.offset, bound_query.limit)
+        return answer(catalog, bound_query._replace(snapshot=footprint))
 
     whole = comparable_copy if bound_query.spec.order else as_multiset
     return block.query(catalog, tables_in(bound_query.spec), query, summary or whole, identity_of(bound_query))
