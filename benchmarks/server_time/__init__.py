@@ -1,0 +1,1 @@
+"""What each everyday call costs the server, beside redis-om."""
