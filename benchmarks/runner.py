@@ -8,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from tests.support import servers
 
 OURS = ("search", "buckets")
+EXCLUSIVE = "search, exclusive"  # with Meta.exclusive
 UNCAPPED = ("MAXSEARCHRESULTS", "1000000", "TIMEOUT", "0")
 QUIET = ("--save", "")  # a background save would take one of the cores
 

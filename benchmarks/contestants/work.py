@@ -5,6 +5,7 @@ import importlib
 from decimal import Decimal
 
 from benchmarks import data
+from benchmarks.neighbours import Neighbours
 from benchmarks.report import seconds
 
 CALLS = 1000  # in one round of small work
@@ -14,6 +15,7 @@ class Session:
     def __init__(self, module, url, clients, orders):
         self.contestant = importlib.import_module(f"benchmarks.contestants.{module}").Contestant(url)
         self.clients, self.orders, self.saved = clients, orders, orders
+        self.neighbours = Neighbours(url, self._save_an_order_again)
 
     def measure(self, work):
         """The seconds that it took, and a digest of its result."""
@@ -31,11 +33,21 @@ class Session:
         do = getattr(contestant, work)
         if work in ("get", "one_client"):
             keys = data.sample(CALLS, orders if work == "get" else clients)
-            elapsed, results = seconds(lambda: [do(key) for key in keys])
-            elapsed, result = elapsed / CALLS, results if work == "get" else [row for rows in results for row in rows]
+            elapsed, results = self.neighbours.time_reads(do, keys)
+            result = results if work == "get" else [row for rows in results for row in rows]
         else:
+            self.neighbours.act()
             elapsed, result = seconds(do)
         return elapsed, hashlib.sha256(repr(sorted(repr(_plain(row)) for row in result)).encode()).hexdigest()
+
+    def _save_an_order_again(self):
+        """Changes an order, and changes it back. The SQL peers have no such call, and are left in peace."""
+        if not hasattr(self.contestant, "get"):
+            return
+        order = self.contestant.get(1)
+        for name in ("Changed", order.name):
+            order.name = name
+            order.save()
 
 
 def _plain(item):

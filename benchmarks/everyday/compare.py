@@ -7,9 +7,10 @@ from contextlib import ExitStack
 from benchmarks.everyday import data
 from benchmarks.everyday.work import WORK
 from benchmarks.report import ms, ratio, table
-from benchmarks.runner import OURS, Runner, start_redis
+from benchmarks.runner import EXCLUSIVE, Runner, start_redis
 from tests.support.postgres import postgres
 
+OURS = ("search", EXCLUSIVE, "buckets")
 PEERS = {"redis-om": "stock", "PostgreSQL": "alchemy"}
 
 
@@ -20,7 +21,8 @@ def main(shops, rounds, growth, only):
         runners = {}
         for name, size in entrants:
             url = running.enter_context(postgres()) if name == "PostgreSQL" else start_redis(running, name).url
-            session = ("benchmarks.everyday.work", PEERS.get(name, "ours"), url, size)
+            options = [True] if name == EXCLUSIVE else []
+            session = ("benchmarks.everyday.work", PEERS.get(name, "ours"), url, size, *options)
             runners[name, size] = running.enter_context(Runner(*session))
         for loading in [runner.begin("load") for runner in runners.values()]:
             loading.result()
@@ -32,7 +34,8 @@ def main(shops, rounds, growth, only):
         cells = [ms(spent[name, shops]) if (name, shops) in spent else "" for name in (*PEERS, *OURS)]
         lines.append([work.words, *cells, *(ratio(best / spent[name, shops]) for name in OURS)])
     header = ["Call", *(f"{name}, ms" for name in (*PEERS, *OURS)), *(f"{name}, times faster" for name in OURS)]
-    table(f"{shops:,} parents and {shops * data.SALES_PER_SHOP:,} children (median of {rounds})", header, lines)
+    sizes = f"{shops:,} parents and {shops * data.SALES_PER_SHOP:,} children"
+    table(f"{sizes}, with writes and a cache's traffic before each read (median of {rounds})", header, lines)
     if growth > 1:
         lines = [
             [work.words, *(ratio(spent[name, shops * growth] / spent[name, shops]) for name in OURS)]

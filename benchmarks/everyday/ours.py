@@ -28,7 +28,8 @@ class Sale(Note, index=True):
 
 
 class Contestant:
-    def __init__(self, url):
+    def __init__(self, url, exclusive=False):
+        Shop.Meta.exclusive = Note.Meta.exclusive = exclusive
         rlj_om.connect(url)
         rlj_om.migrate(Shop, Note, Sale)
 

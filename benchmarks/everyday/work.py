@@ -10,9 +10,12 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from benchmarks.everyday import data
+from benchmarks.neighbours import Neighbours
 from benchmarks.report import seconds
 
 FIELDS = ("id", "name", "email", "shopid", "state", "price", "made", "hits")
+WRITES = ("insert", "edit", "delete", "increment", "note")  # how their names end
+PASSING_ID = 2_000_000_000  # of the row that comes and goes between reads
 
 
 class Work(NamedTuple):
@@ -25,8 +28,9 @@ class Work(NamedTuple):
 class Session:
     """One contestant. Every session of a size draws the same arguments, so their answers can be compared."""
 
-    def __init__(self, module, url, shops):
-        self.contestant = importlib.import_module(f"benchmarks.everyday.{module}").Contestant(url)
+    def __init__(self, module, url, shops, *options):
+        self.contestant = importlib.import_module(f"benchmarks.everyday.{module}").Contestant(url, *options)
+        self.neighbours = Neighbours(url, self._insert_and_delete)
         self.shops, self.sales = shops, shops * data.SALES_PER_SHOP
         self.loop = asyncio.new_event_loop()
 
@@ -42,19 +46,27 @@ class Session:
         work = next(work for work in WORK if work.name == name)
         self.chance, self.next_id = random.Random(f"{name} {round_}"), self.sales + 1 + 1000 * round_
         arguments = [work.argument(self) for _ in range(work.calls)]
+        is_write = name.endswith(WRITES)
         if asyncio.iscoroutinefunction(call):
+            self.neighbours.act()
 
             async def at_once():
                 return await asyncio.gather(*map(call, arguments))
 
             elapsed, answers = seconds(lambda: self.loop.run_until_complete(at_once()))
-        else:
+        elif is_write:
             elapsed, answers = seconds(lambda: list(map(call, arguments)))
             elapsed /= work.calls
-        if name.endswith(("insert", "edit", "delete", "increment", "note")):  # what a write left is its answer
+        else:
+            elapsed, answers = self.neighbours.time_reads(call, arguments)
+        if is_write:  # what a write left is its answer
             keys = [argument["id"] if isinstance(argument, dict) else argument for argument in arguments[:20]]
             answers = [self.contestant.stored("Note" if "note" in name else "Sale", key) for key in keys]
         return elapsed, hashlib.sha256(repr(_plain(answers)).encode()).hexdigest()
+
+    def _insert_and_delete(self):
+        self.contestant.insert(next(data.sales(PASSING_ID, 1, self.shops)))
+        self.contestant.delete(PASSING_ID)
 
     def shop(self):
         return self.chance.randint(1, self.shops)
