@@ -14,9 +14,9 @@ def _run(suite, *arguments):
 @click.group(invoke_without_command=True)
 @click.pass_context
 def main(context):
-    """Runs a benchmark on servers of its own. With no command, `everyday`, `upkeep` and `compare`."""
+    """Runs a benchmark on servers of its own. With no command, `everyday`, `upkeep`, `compare` and `forum`."""
     if not context.invoked_subcommand:
-        for command in (everyday, upkeep, compare):
+        for command in (everyday, upkeep, compare, forum):
             context.invoke(command)
 
 
@@ -47,6 +47,18 @@ def upkeep(parents, rounds):
 def compare(orders, rounds, chart):
     """Joins and loads, beside redis-om and SQLAlchemy."""
     _run("compare", orders // 10, orders, rounds, chart)
+
+
+@main.command()
+@click.option("--topics", type=click.IntRange(min=1000), default=60_000, show_default=True)
+@click.option("--rounds", type=click.IntRange(min=1), default=3, show_default=True)
+@click.option(
+    "--growth", type=click.IntRange(1, 30), default=3, show_default=True, help="Again with this many times the tenants."
+)
+@click.option("--only", metavar="NAME", multiple=True, help="Time just this query, such as unread.")
+def forum(topics, rounds, growth, only):
+    """The queries of a forum whose tenants share tables, beside SQLAlchemy on PostgreSQL."""
+    _run("forum.compare", topics, rounds, growth, only)
 
 
 @main.command()
