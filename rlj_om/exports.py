@@ -42,6 +42,7 @@ from rlj_om.api.maintenance import (
 )
 from rlj_om.api.models.hash_model import HashModel
 from rlj_om.api.models.model import EmbeddedJsonModel, JsonModel, RedisModel
+from rlj_om.api.queries.pagination import Page
 from rlj_om.api.queries.query import Joined, Query, Rows
 from rlj_om.api.redis_om_names import FindQuery, Migrator, get_redis_connection, has_redis_json, has_redisearch
 from rlj_om.api.registry import all_models
@@ -96,6 +97,7 @@ __all__ = [
     "Migrator",
     "NotFoundError",
     "NotLoadedError",
+    "Page",
     "PartitionError",
     "Problem",
     "Query",

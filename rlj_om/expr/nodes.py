@@ -231,6 +231,7 @@ class Spec(NamedTuple):
     includes: tuple[IncludeClause, ...] = ()
     nearest: NearestClause | None = None
     counting: bool = False  # only the number of rows is wanted
+    links: tuple[Source, ...] = ()  # link tables that a relation has joined, whose rows are not returned
 
     @property
     def sources(self) -> list[Source]:

@@ -55,7 +55,7 @@ class _Resolver:
         self.used.update(spec.sources)
         joins, own = self._joins(spec.joins, spec.root, outer), tuple(spec.sources)
         where, grouped = self._conditions(spec.where, outer + own), spec.grouped
-        select = spec.select or (spec.group if grouped else own)
+        select = spec.select or (spec.group if grouped else tuple(s for s in own if s not in spec.links))
         if not select:
             raise QueryError("having() and aggregates need select(), as in .select(func.count(Order.id)).")
         parts = (select, spec.order, tuple(conjuncts(spec.having)), spec.group)
@@ -97,7 +97,7 @@ class _Resolver:
             if not isinstance(given, Exists):
                 _check_not_hidden(spec, scope)
             for source in self.used.intersection(spec.sources):
-                spec = _renamed(spec, source, Source(source.table, source.name))
+                spec = renamed(spec, source, Source(source.table, source.name))
             resolved = given.__class__(self.query(spec, visible), given.offset, given.limit)
             if spec.nearest and sources_in(resolved):
                 raise QueryError("A subquery with knn= cannot name the rows of the query round it. Use a join.")
@@ -137,7 +137,7 @@ class _Resolver:
         sources = tuple(join.source for join in include.joins)
         self.used.update((include.parent, *sources))
         # Its conditions may name the row that it is loaded for, unless that table is also the related one.
-        given = include.joins if include.owner in sources else _renamed(include.joins, include.owner, include.parent)
+        given = include.joins if include.owner in sources else renamed(include.joins, include.owner, include.parent)
         joins, target = self._joins(given, include.parent, ()), sources[-1]
         _check_no_aggregates(include.order)
         order = self._terms(include.order, sources, joins[-1].on)
@@ -155,7 +155,7 @@ class _Resolver:
         return include._replace(joins=joins, order=order, includes=tuple(map(self._include, include.includes)))
 
 
-def _renamed(tree: Any, old: Source, new: Source) -> Any:
+def renamed(tree: Any, old: Source, new: Source) -> Any:
     """Return the tree with one source, and its columns, replaced by another's."""
 
     def change(item: Any) -> Any:

@@ -57,7 +57,7 @@ MISTAKES = {
     "including a field": (lambda: Artist.find().include(Artist.Name), "include() takes relations"),
     "including another's": (lambda: Artist.find().include(Album.tracks), "Nest it"),
     "nesting another's": (lambda: Artist.find().include(Artist.albums.include(Artist.albums)), "holds Album rows"),
-    "a relation as a field": (lambda: Artist.find(Artist.albums == []), "exists("),
+    "a relation as a field": (lambda: Artist.find(Artist.albums == []), "any("),
 }
 
 

@@ -1,12 +1,14 @@
 """Relations: attributes that `include` fills from a foreign key, and that are never stored."""
 
 import re
+from collections.abc import Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ForwardRef, Generic, Self, TypeVar, get_args, get_origin, overload
 
+from rlj_om.api.expressions.relation_paths import has_related_row
 from rlj_om.api.expressions.sorting import checked_count, sort_keys
 from rlj_om.api.expressions.sources import table_of
-from rlj_om.api.expressions.terms import Condition, node_of
+from rlj_om.api.expressions.terms import Condition, Expr, node_of
 from rlj_om.errors import NotLoadedError, QueryError, SchemaError
 from rlj_om.expr.nodes import Compare, IncludeClause, JoinClause, parametrize
 from rlj_om.plan.resolve import foreign_keys
@@ -17,7 +19,7 @@ _NOT_A_MODEL = re.compile(r"(\w+\.)*(Rel|[lL]ist|Sequence|Optional|Union|None)")
 
 
 class Related:
-    """A relation as it is to be included: filtered, sorted, cut short, or with relations of its own."""
+    """A relation in a query. It gives conditions, and can be filtered, sorted or cut short for `include`."""
 
     def __init__(self, include: IncludeClause) -> None:
         self._include = include
@@ -40,6 +42,68 @@ class Related:
     def include(self, *relations: "Related") -> "Related":
         """Load these relations of the related rows too."""
         return Related(self._include._replace(includes=with_includes(self._include.includes, relations)))
+
+    def any(self, *conditions: Condition | bool) -> Condition:
+        """Test that some related row meets every condition, as in `Issue.labels.any(Label.name == "bug")`.
+
+        With no condition, any related row will do. Put `~` before it to test that there is none.
+        """
+        return Condition(has_related_row(self._include, tuple(map(node_of, conditions))))
+
+    def has(self, *conditions: Condition | bool) -> Condition:
+        """Test that the related row exists and meets every condition, as in `Issue.project.has(Project.open)`."""
+        return self.any(*conditions)
+
+    def contains(self, row: Any) -> Condition:
+        """Test that this row is among the related ones."""
+        return self.in_([row])
+
+    def in_(self, rows: Iterable[Any]) -> Condition:
+        """Test that the related row, or any of the related rows, is one of these."""
+        keys = list(map(self._key_of, rows))
+        own = self._own_foreign_key()
+        subject = Expr(self._include.joins[-1].source.key) if own is None else own
+        test = subject == keys[0] if len(keys) == 1 else subject.in_(keys)
+        return self.any(test) if own is None else test
+
+    def __eq__(self, row: object) -> Condition:  # type: ignore[override]
+        if self._include.many:
+            name = f"{self._include.owner.name}.{self._include.name}"
+            raise QueryError(f"{name} holds many rows. Use {name}.contains(row), or ~{name}.any() for none.")
+        if row is not None:
+            return self.in_([row])
+        own = self._own_foreign_key()
+        return ~self.any() if own is None else own.is_null()
+
+    def __ne__(self, row: object) -> Condition:  # type: ignore[override]
+        return ~(self == row)
+
+    __hash__ = object.__hash__
+
+    def _own_foreign_key(self) -> Expr | None:
+        """Return the owner's field that names the related row, if that alone decides what the relation holds."""
+        include = self._include
+        key, *filters = include.joins[0].on
+        if filters or not (isinstance(key, Compare) and isinstance(key.left, Column)):
+            return None
+        return Expr(include.owner.column(*key.left.names)) if key.left.source is include.parent else None
+
+    def _key_of(self, row: Any) -> Any:
+        """Return the primary key of a row that the relation is compared with. Raise QueryError for anything else."""
+        name, target = f"{self._include.owner.name}.{self._include.name}", self._include.joins[-1].source.table
+        if not _is_row_of(target, row):
+            raise QueryError(
+                f"{name} is compared with a {target.name}, not a {type(row).__name__}. Use has() or any()."
+            )
+        if row.pk is None:
+            raise QueryError(f"{name} is compared with a {target.name} that has no key yet. Save it first.")
+        return row.pk
+
+
+def _is_row_of(target: Table, row: Any) -> bool:
+    """Say whether the row belongs to a table, perhaps through another class."""
+    table = getattr(type(row), "__table__", None)
+    return table is target or (table is not None and table.prefix == target.prefix)
 
 
 def with_includes(present: tuple[IncludeClause, ...], relations: tuple[Any, ...]) -> tuple[IncludeClause, ...]:
@@ -179,15 +243,10 @@ class Rel(Related, Generic[T]):
         if value is None and not self.many:
             return []
         rows = value if self.many else [value]
-        if not isinstance(rows, list | tuple) or not all(map(self._accepts, rows)):
+        if not isinstance(rows, list | tuple) or not all(_is_row_of(self.target, row) for row in rows):
             wanted = f"a list of {self.target.name} rows" if self.many else f"one {self.target.name}, or None"
             raise QueryError(f"{self} takes {wanted}. Build each as {self.target.name}(...).")
         return list(rows)
-
-    def _accepts(self, row: Any) -> bool:
-        """Say whether the row belongs to the target's table, perhaps through another class."""
-        table = getattr(type(row), "__table__", None)
-        return table is self.target or (table is not None and table.prefix == self.target.prefix)
 
     def key_for(self, value: Any) -> Any:
         """Return the primary key of the row that is given to the relation, or None."""

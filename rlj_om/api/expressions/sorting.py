@@ -10,7 +10,7 @@ from rlj_om.api.rows import Fields
 from rlj_om.errors import QueryError
 from rlj_om.expr import wording
 from rlj_om.expr.compile import Bind, CodeBuilder
-from rlj_om.expr.nodes import Param, SortKey, Spec, Term, is_list
+from rlj_om.expr.nodes import Param, Predicate, SortKey, Spec, Term, is_list
 from rlj_om.owned_caches import cached_on_owner
 from rlj_om.plan import keyset
 from rlj_om.schema.tables.table import Source
@@ -54,7 +54,7 @@ def sort_keys(
 
 
 @cached_on_owner(argument=2)
-def _compile_sort_values(selected: tuple[Any, ...], order: tuple[SortKey, ...], sources: tuple[Source, ...]) -> Bind:
+def compile_sort_values(selected: tuple[Any, ...], order: tuple[SortKey, ...], sources: tuple[Source, ...]) -> Bind:
     """Compile a function that gives the sort values of a result row, whose items are the terms in `selected`."""
     code = CodeBuilder({item: f"r[{number}]" for number, item in enumerate(selected)}, sources)
     values = []
@@ -92,9 +92,14 @@ def after(spec: Spec, params: list[Any], selected: tuple[Any, ...], row: tuple[A
         shape = ", ".join(map(wording.term, selected))
         raise QueryError(f"after() takes a row that this query returned, which holds {shape}.")
     try:
-        values = _compile_sort_values(selected, spec.order, tuple(spec.sources))(params)(row)
+        values = compile_sort_values(selected, spec.order, tuple(spec.sources))(params)(row)
     except AttributeError as error:  # from only()
         raise QueryError(f"after() takes a row that this query returned: {error}") from None
+    return after_values(spec, params, values)
+
+
+def after_values(spec: Spec, params: list[Any], values: Sequence[Any]) -> Spec:
+    """Restrict a resolved query to the rows that sort after these sort values, which are appended to `params`."""
     kept = _restricted_to_after(spec, len(params), tuple([value is None for value in values]))
     params += [value for value in values if value is not None]
     return kept
@@ -108,6 +113,11 @@ def _restricted_to_after(spec: Spec, first: int, nulls: tuple[bool, ...]) -> Spe
     """
     numbers = count(first)
     conditions = keyset.after(spec.order, [None if null else Param(next(numbers)) for null in nulls])
+    return with_conditions(spec, conditions)
+
+
+def with_conditions(spec: Spec, conditions: Sequence[Predicate]) -> Spec:
+    """Add conditions on a query's results, which are its groups if it has any."""
     if spec.grouped:
         return spec._replace(having=(*spec.having, *conditions))
     return spec._replace(where=(*spec.where, *conditions))

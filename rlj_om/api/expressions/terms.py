@@ -96,8 +96,8 @@ def node_of(condition: Any) -> Predicate:
         return node_of(condition == True)
     raise QueryError(
         f"{condition!r} is not a condition. Compare a field of the model class, as in Order.total > 20 or "
-        "Order.clientid == None; not one of an instance, and not with `is` or `in`. For a relation, compare its "
-        "foreign key, or give the related model to exists()."
+        "Order.clientid == None; not one of an instance, and not with `is` or `in`. For a relation, use any() or "
+        "has(), or compare it with a row."
     )
 
 

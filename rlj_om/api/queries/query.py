@@ -5,11 +5,13 @@ from typing import Any, Generic, NoReturn, Self, TypeAlias, TypeVarTuple, overlo
 
 from typing_extensions import TypeVar
 
-from rlj_om.api.expressions.relations import Related, with_includes
+from rlj_om.api.expressions.relation_paths import joined_along
+from rlj_om.api.expressions.relations import Rel, Related, with_includes
 from rlj_om.api.expressions.sorting import checked_count, field_term, sort_keys
 from rlj_om.api.expressions.sources import Alias, join_conditions, source_of
 from rlj_om.api.expressions.terms import Condition, Expr, node_of
 from rlj_om.api.queries import by_query, claims, reads, shapes
+from rlj_om.api.queries.pagination import Page, paginate
 from rlj_om.api.queries.query_state import QueryState
 from rlj_om.api.rows import Row
 from rlj_om.errors import NotFoundError, QueryError
@@ -30,6 +32,7 @@ C = TypeVar("C", default=Any)
 D = TypeVar("D", default=Any)
 E = TypeVar("E", default=Any)
 F = TypeVar("F", default=Any)
+Joinable: TypeAlias = type[J] | Rel[list[J]] | Rel[J | None] | Rel[J]  # a model, or a relation to its rows
 Item: TypeAlias = type[A] | Expr | A  # what selects a value of type A: a model, an untyped expression, or a field
 
 
@@ -48,6 +51,11 @@ class Rows(QueryState[R]):
 
     def _joined(self, model: Any, conditions: tuple[Any, ...], on: Any, outer: bool) -> Any:
         """Return this query with one more table joined."""
+        if isinstance(model, Related):
+            if on is not None:
+                raise QueryError("A relation says how its tables are linked, so it takes no on=. Give a condition.")
+            spec = joined_along(self._spec, model._include, join_conditions(conditions, None), outer)
+            return self._copy_as(Joined, {"_spec": spec})
         join = JoinClause(source_of(model), outer, join_conditions(conditions, on), by_key=on is None)
         return self._copy_as(Joined, joins=(*self._spec.joins, join))
 
@@ -291,6 +299,17 @@ class Rows(QueryState[R]):
         """Do as `page` does, without blocking the event loop."""
         return await self._slice(offset, limit).aall()
 
+    def paginate(self, size: int, cursor: str | None = None) -> Page[R]:
+        """Return a page of at most `size` results, with the cursors of the pages before and after it.
+
+        With no cursor it is the first page. A cursor that is damaged, or is another query's, raises QueryError.
+        """
+        return run(paginate(self, size, cursor))
+
+    async def apaginate(self, size: int, cursor: str | None = None) -> Page[R]:
+        """Do as `paginate` does, without blocking the event loop."""
+        return await arun(paginate(self, size, cursor))
+
     def get_item(self, item: int) -> R:
         """Return the result at this position, as `query[item]` does. A negative one counts from the end."""
         return run(self._item(item))
@@ -361,15 +380,18 @@ class Query(Rows[M]):
         """Do as `claim` does, without blocking the event loop."""
         return await arun(claims.claim(self, fields))
 
-    def join(self, model: type[J], *conditions: Condition | bool, on: Condition | bool | None = None) -> "Joined[M, J]":
+    def join(
+        self, model: Joinable[J], *conditions: Condition | bool, on: Condition | bool | None = None
+    ) -> "Joined[M, J]":
         """Add an inner join, on the foreign key and the conditions. With no foreign key, those must link the tables.
 
+        A relation, as in `join(Issue.labels)`, joins its rows, through a link table if it has one.
         With `on`, that condition alone links them, and `on=True` pairs every row with every row.
         """
         return self._joined(model, conditions, on, outer=False)  # type: ignore[no-any-return]
 
     def left_join(
-        self, model: type[J], *conditions: Condition | bool, on: Condition | bool | None = None
+        self, model: Joinable[J], *conditions: Condition | bool, on: Condition | bool | None = None
     ) -> "Joined[M, J | None]":
         """Join as `join` does, but keep a row that has no match, beside None. The conditions are the ON clause."""
         return self._joined(model, conditions, on, outer=True)  # type: ignore[no-any-return]
@@ -379,13 +401,13 @@ class Joined(Rows[tuple[*Ts]], Generic[*Ts]):
     """A query whose results are tuples of models."""
 
     def join(
-        self, model: type[J], *conditions: Condition | bool, on: Condition | bool | None = None
+        self, model: Joinable[J], *conditions: Condition | bool, on: Condition | bool | None = None
     ) -> "Joined[*Ts, J]":
         """Add another inner join, as `Query.join` does."""
         return self._joined(model, conditions, on, outer=False)  # type: ignore[no-any-return]
 
     def left_join(
-        self, model: type[J], *conditions: Condition | bool, on: Condition | bool | None = None
+        self, model: Joinable[J], *conditions: Condition | bool, on: Condition | bool | None = None
     ) -> "Joined[*Ts, J | None]":
         """Add another left join, as `Query.left_join` does."""
         return self._joined(model, conditions, on, outer=True)  # type: ignore[no-any-return]

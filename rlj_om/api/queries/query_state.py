@@ -48,10 +48,11 @@ class QueryState(Generic[R]):
             query._spec = self._spec._replace(**parts)
         return query
 
-    def _bound_query(self, **parts: Any) -> tuple[Catalog, BoundQuery]:
+    def _bound_query(self, matches_terms: bool = False, **parts: Any) -> tuple[Catalog, BoundQuery]:
         """Return the catalog to ask, and the query with its names resolved and its constants taken out as parameters.
 
-        `parts` replace those parts of the query first.
+        `parts` replace those parts of the query first. `matches_terms` is for a caller that will look for the sort
+        terms among the selected ones.
         """
         given = self._spec._replace(**parts) if parts else self._spec
         shape = self._shape
@@ -64,7 +65,7 @@ class QueryState(Generic[R]):
         counts_after_row = given.counting and self._after
         ordered = given._replace(counting=False) if counts_after_row else given  # after() needs what counting drops
         # Where the planner matches terms with each other, equal constants must become the same parameter.
-        shares_parameters = given.group or given.distinct or (self._after and given.select)
+        shares_parameters = given.group or given.distinct or ((self._after or matches_terms) and given.select)
         params: list[Any] = []
         spec, tables = _resolved(parametrize(ordered, params, {} if shares_parameters else None))
         returns_models = not (given.select or given.joins or spec.group)

@@ -1,8 +1,8 @@
 """What a model declares of one field: its options, its type, and its value in rows that lack it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, get_type_hints
+from typing import Any, get_args, get_origin, get_type_hints
 
 from pydantic import BaseModel
 from pydantic_core import PydanticUndefined
@@ -11,6 +11,7 @@ from rlj_om.compat import core_schemas, pydantic_classes
 from rlj_om.errors import SchemaError
 from rlj_om.schema.records.defaults import path_default
 from rlj_om.schema.records.options import FieldOptions, is_stored, options_of
+from rlj_om.schema.values.kinds import SECRETS
 from rlj_om.schema.values.types import FieldType, describe, one_of
 
 
@@ -81,3 +82,26 @@ def _return_type(model: type[BaseModel], name: str) -> Any:
         return get_type_hints(getattr(getter, "fget", None) or getter.func)["return"]
     except NameError:  # it names, in quotes, a class that is local to a function
         return Any
+
+
+def is_concealed(model: type[BaseModel], names: Sequence[str]) -> bool:
+    """Tell whether a field, or one on the way to it or inside it, is excluded from dumps or is a secret."""
+    info = model.model_fields.get(names[0])
+    if info is None:
+        return False
+    parts = list(_types_in(info.annotation))
+    if info.exclude or any(issubclass(part, SECRETS) for part in parts):
+        return True
+    inner_models = [part for part in parts if issubclass(part, BaseModel)]
+    if len(names) == 1:  # a whole embedded model counts, since it may hold such a field at any depth
+        return bool(inner_models)
+    return any(is_concealed(inner, names[1:]) for inner in inner_models)
+
+
+def _types_in(annotation: Any) -> Iterator[type]:
+    """Yield the classes that an annotation names, at any depth."""
+    outer = get_origin(annotation) or annotation
+    if isinstance(outer, type):
+        yield outer
+    for argument in get_args(annotation):
+        yield from _types_in(argument)

@@ -1,0 +1,109 @@
+"""The text of a page's cursor: a direction and a row's sort values, under a digest of them and of the query."""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any, NamedTuple
+
+import msgspec
+
+from rlj_om.errors import QueryError
+from rlj_om.expr.nodes import Constant, Param, Spec, walk
+from rlj_om.owned_caches import cached_on_owner
+from rlj_om.schema import tenants
+from rlj_om.schema.records.record import WRONG_TYPE_ERRORS
+from rlj_om.schema.tables.table import Column, Source
+from rlj_om.schema.values import kinds, types
+from rlj_om.schema.values.kinds import Kind
+
+_DIGEST_BYTES = 9
+_BODY = msgspec.json.Decoder(tuple[bool, list[str | None] | None])
+_POINT = kinds.KINDS["float,float"]
+_RANKS_OF_MIXED_VALUES = {"int": 0, "float": 0, "decimal": 0, "bool": 0, "text": 1, "bytes": 2}
+
+
+class Position(NamedTuple):
+    """Where a page starts: next to the row with these sort values or, with none, at an end of the results."""
+
+    backward: bool = False
+    values: Sequence[Any] | None = None
+
+
+@cached_on_owner()
+def _outline(spec: Spec) -> str:
+    """Describe a query, without its constants, in text that is the same in every process."""
+
+    def describe(item: Any) -> str:
+        if isinstance(item, Source):
+            return item.table.own_prefix
+        if isinstance(item, Column | Param | str | int):
+            return str(item)
+        if isinstance(item, Constant) and isinstance(item.value, str | int):
+            return str(item.value)
+        return str(getattr(item, "name", type(item).__name__))
+
+    return " ".join(map(describe, walk(spec)))
+
+
+def _constant_text(value: Any) -> str:
+    """Write one of a query's constants in text that is the same in every process."""
+    if isinstance(value, set | frozenset):
+        return repr(sorted(map(_constant_text, value)))
+    # A moment is often worked out from the clock, and so differs from one request to the next.
+    return "" if isinstance(value, datetime) else repr(value)
+
+
+def _value_text(kind: Kind, value: Any) -> str:
+    """Write a sort value. One of a column of mixed types also names its kind."""
+    if kind is kinds.ANY:
+        own = types.kind_of(type(value[1]))
+        return f"{own.name} {own.text(value[1])}"
+    return (_POINT if kind is kinds.GEO else kind).text(value)
+
+
+def _parse_value(kind: Kind, text: str) -> Any:
+    """Undo `_value_text`. Raise one of WRONG_TYPE_ERRORS, or LookupError, for text that it cannot have written."""
+    if kind is kinds.ANY:
+        name, _, text = text.partition(" ")
+        return _RANKS_OF_MIXED_VALUES[name], _parse_value(kinds.KINDS[name], text)
+    value = (_POINT if kind is kinds.GEO else kind).parse(text)
+    if any(part != part for part in (value if isinstance(value, tuple) else [value])):
+        raise ValueError("NaN has no place in an order")
+    return value
+
+
+class CursorCodec:
+    """Writes and reads the cursors of one query, whose sort values are of the kinds given."""
+
+    def __init__(self, spec: Spec, params: Sequence[Any], value_kinds: Sequence[Kind]) -> None:
+        self._kinds = value_kinds
+        self._query = repr([tenants.prefixed(":"), _outline(spec), *map(_constant_text, params)]).encode()
+
+    def _sealed(self, body: bytes) -> str:
+        digest = hashlib.blake2b(self._query + body, digest_size=_DIGEST_BYTES).digest()
+        return base64.urlsafe_b64encode(digest + body).decode().rstrip("=")
+
+    def write(self, position: Position) -> str:
+        """Return the cursor of a position."""
+        texts = position.values and [
+            None if value is None else _value_text(kind, value)
+            for kind, value in zip(self._kinds, position.values, strict=True)
+        ]
+        return self._sealed(msgspec.json.encode((position.backward, texts)))
+
+    def read(self, cursor: str) -> Position:
+        """Return a cursor's position. Raise QueryError if the cursor is damaged, or is another query's."""
+        try:
+            body = base64.urlsafe_b64decode(cursor + "==")[_DIGEST_BYTES:]
+            if self._sealed(body) != cursor:
+                raise ValueError("the digest differs")
+            backward, texts = _BODY.decode(body)
+            if texts is None:
+                return Position(backward)
+            pairs = zip(self._kinds, texts, strict=True)
+            return Position(backward, [None if text is None else _parse_value(kind, text) for kind, text in pairs])
+        except (*WRONG_TYPE_ERRORS, LookupError, SyntaxError, msgspec.DecodeError):
+            raise QueryError(
+                "The cursor is damaged, or belongs to another query. Start again from the first page."
+            ) from None

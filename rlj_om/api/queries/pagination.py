@@ -1,0 +1,151 @@
+"""Reads a query's results a page at a time, from a cursor that a client may hold."""
+
+from collections.abc import Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from pydantic import BaseModel
+
+from rlj_om.api.expressions import sorting
+from rlj_om.api.queries import reads
+from rlj_om.api.queries.cursors import CursorCodec, Position
+from rlj_om.api.queries.query_state import QueryState
+from rlj_om.catalog.tables import Catalog
+from rlj_om.errors import QueryError
+from rlj_om.expr import wording
+from rlj_om.expr.compile import Bind
+from rlj_om.expr.nodes import (
+    Compare,
+    IsNull,
+    Param,
+    Predicate,
+    SortKey,
+    Spec,
+    Term,
+    as_single_value,
+    is_list,
+    single_value_kind,
+    walk,
+)
+from rlj_om.owned_caches import cached_on_owner
+from rlj_om.read import answers
+from rlj_om.read.answers import BoundQuery
+from rlj_om.schema.records.fields import is_concealed
+from rlj_om.schema.tables.table import Column, Source
+from rlj_om.schema.values.kinds import Kind
+from rlj_om.wire.effects import Op
+
+T = TypeVar("T")
+
+
+class Page(BaseModel, Generic[T]):
+    """One page of a query's results, as `paginate` returns it. `Page[Order]` can be a FastAPI response model.
+
+    `next` and `previous` are the cursors of the pages on each side, or None where there is no such page.
+    """
+
+    items: list[T]
+    next: str | None = None
+    previous: str | None = None
+
+
+class _Paging(NamedTuple):
+    """What `paginate` works out once for each query."""
+
+    forward: Spec  # the query, which also selects the sort terms that its results do not give
+    backward: Spec  # the same, in the opposite order
+    sort_values: Bind  # from one of their rows to its sort values
+    shown: list[int]  # the places, among those values, of the ones that a cursor holds
+    shown_kinds: list[Kind]
+
+
+def _is_concealed(term: Term) -> bool:
+    """Tell whether a term reads a field that is excluded or secret, and so must stay out of a cursor."""
+    columns = [item for item in walk(term) if isinstance(item, Column)]
+    return any(is_concealed(column.source.table.model, column.names) for column in columns)
+
+
+def _gives_value(spec: Spec, sort: SortKey) -> bool:
+    """Tell whether a sort key's value follows from what the query selects."""
+    try:
+        sorting.compile_sort_values(spec.select, (sort,), tuple(spec.sources))
+    except QueryError:
+        return False
+    return True
+
+
+@cached_on_owner()
+def _paging(spec: Spec) -> _Paging:
+    """Work out how to page a resolved query. Raise QueryError if no cursor could say where one of its rows is."""
+    if not spec.order:
+        raise QueryError("paginate() needs results that have an order. Add sort_by(), or use all().")
+    terms = [sort.term for sort in spec.order]
+    identifying = spec.select if spec.distinct else spec.group or [source.key for source in spec.sources]
+    for term in identifying:
+        if not isinstance(term, Source) and _is_concealed(term):
+            raise QueryError(f"A cursor would reveal {wording.term(term)}, which is excluded or secret. Use page().")
+    missing = [sort.term for sort in spec.order if not _gives_value(spec, sort)]
+    forward = spec._replace(select=(*spec.select, *missing))
+    backward = forward._replace(order=tuple(SortKey(term, not descending) for term, descending in spec.order))
+    shown = [place for place, term in enumerate(terms) if not _is_concealed(term)]
+    sort_values = sorting.compile_sort_values(forward.select, spec.order, tuple(spec.sources))
+    return _Paging(forward, backward, sort_values, shown, [single_value_kind(terms[place]) for place in shown])
+
+
+def _with_concealed_values(
+    catalog: Catalog, paging: _Paging, params: Sequence[Any], shown_values: Sequence[Any]
+) -> Op[Sequence[Any]]:
+    """Return all the sort values of the row that a cursor names, by reading that row again."""
+    spec, params = paging.forward, list(params)
+    tests: list[Predicate] = []
+    for place, value in zip(paging.shown, shown_values, strict=True):
+        term = spec.order[place].term
+        term = as_single_value(term) if is_list(term) else term
+        if value is None:
+            tests.append(IsNull(term))
+        else:
+            tests.append(Compare("==", term, Param(len(params))))
+            params.append(value)
+    spec = sorting.with_conditions(spec, tests)._replace(includes=())
+    rows = yield from reads.answer_with(answers.rows, catalog, BoundQuery(spec, params, False, 0, 1))
+    if not rows:
+        raise QueryError("The row at this cursor has changed or gone. Start again from the first page.")
+    values: Sequence[Any] = paging.sort_values(params)(rows[0])
+    return values
+
+
+def paginate(query: QueryState[T], size: int, cursor: str | None) -> Op[Page[T]]:
+    """Return the page of at most `size` results that a cursor names, or the first page."""
+    if type(size) is not int or size < 1:
+        raise QueryError(f"paginate() takes a size of 1 or more, not {size!r}.")
+    if query._offset or query._limit is not None or query._after:
+        raise QueryError("paginate() chooses the rows itself. Leave out limit(), offset() and after().")
+    catalog, bound = query._bound_query(paged=True, matches_terms=True)
+    paging = _paging(bound.spec)
+    codec = CursorCodec(bound.spec, bound.params, paging.shown_kinds)
+    backward, start = Position() if cursor is None or cursor == "" else codec.read(cursor)
+
+    spec, params = paging.backward if backward else paging.forward, list(bound.params)
+    if start is not None:
+        if len(start) < len(spec.order):
+            start = yield from _with_concealed_values(catalog, paging, params, start)
+        spec = sorting.after_values(spec, params, start)
+    width = len(bound.spec.select)
+    has_extra_columns = len(spec.select) > width
+    is_bare = bound.bare and not has_extra_columns
+    rows = yield from reads.answer_with(answers.rows, catalog, BoundQuery(spec, params, is_bare, 0, size + 1))
+    has_more, rows = len(rows) > size, rows[:size]
+
+    def cursor_beside(place: int, going_backward: bool) -> str:
+        if not rows:  # there is nothing beyond the cursor now, so the way back starts from that end
+            return codec.write(Position(going_backward))
+        values = paging.sort_values(params)((rows[place],) if is_bare else rows[place])
+        return codec.write(Position(going_backward, [values[shown] for shown in paging.shown]))
+
+    onward = cursor_beside(-1, backward) if has_more else None
+    back = None if start is None else cursor_beside(0, not backward)
+    if has_extra_columns:
+        rows = [row[0] if bound.bare else row[:width] for row in rows]
+    items = bound.shape(rows) if bound.shape else rows
+    if backward:
+        return Page.model_construct(items=items[::-1], next=back, previous=onward)
+    return Page.model_construct(items=items, next=onward, previous=back)

@@ -1,0 +1,142 @@
+"""`paginate`, its cursors, and `Page`."""
+
+import base64
+import re
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
+from ipaddress import IPv6Address
+from typing import Any
+
+import pytest
+from pydantic import SecretStr, TypeAdapter
+
+from rlj_om import Field, Page, QueryError, asc, desc, func, transaction, using
+from tests.support.small_shop import ids
+from tests.support.tracker import tracker
+
+
+def walked(query, size):
+    """All the results, by following `next`. Following `previous` from the end must give the same pages."""
+    pages = [query.paginate(size)]
+    assert pages[0].previous is None
+    while pages[-1].next:
+        assert re.fullmatch(r"[\w-]+", pages[-1].next, re.ASCII) and len(pages[-1].items) == size
+        pages.append(query.paginate(size, pages[-1].next))
+    page = pages[-1]
+    for earlier in reversed(pages[:-1]):
+        page = query.paginate(size, page.previous)
+        assert page == earlier
+    return [item for page in pages for item in page.items]
+
+
+def test_drawn_orders(db):
+    app = tracker(db)
+    Issue, draw = app.Issue, app.draw
+    keys = [(getattr(Issue, name), name) for name in ("title", "points", "cost", "took", "assigneeid")]
+    keys.append((Issue.points * 2 - Issue.id, "points * 2 - id"))
+    for _ in range(8):
+        order, words = [], []
+        for field, name in draw.sample(keys, draw.randrange(3)):
+            direction = draw.choice([asc, desc])
+            nulls = draw.choice(["first", "last"])
+            order.append(getattr(direction(field), f"nulls_{nulls}")())
+            words.append(f"{name} {direction.__name__} nulls {nulls}")
+        query = Issue.find(Issue.title != "x").sort_by(*order)
+        expected = app.sql(f"select id from Issue where title != 'x' order by {', '.join([*words, 'id'])}")
+        assert ids(walked(query, draw.randrange(7, 16))) == expected, words
+
+
+def test_every_shape_of_result(each_backend):
+    app = tracker(each_backend, issues=14)
+    Issue, Label, Tagging = app.Issue, app.Label, app.Tagging
+    links = Tagging.find(Tagging.issueid == Issue.id).select(func.count()).scalar()
+    for query in [
+        Issue.find().sort_by("-points").select(Issue.title),
+        Issue.find().sort_by("took").values("title"),
+        Issue.find().sort_by("cost").only("title"),
+        Issue.find().sort_by(links).include(Issue.labels),
+        Issue.find().left_join(Issue.labels).sort_by(Label.name),
+        Issue.find().group_by(Issue.assigneeid).select(Issue.assigneeid).sort_by(desc(func.avg(Issue.points))),
+        Issue.find().select(Issue.title, Issue.points + 1).distinct().sort_by(Issue.points + 1),
+        Tagging.find().sort_by("-labelid"),
+    ]:
+        assert walked(query, 4) == query.all()
+
+
+def test_every_kind_of_sort_value(plain_db):
+    samples = {
+        "number": (float, [-1e300, 0.1, 1 / 3]),
+        "big": (int, [-(10**30), 0, 10**30]),
+        "exact": (Decimal, ["-0.10", "1E+3", "1000.01"]),
+        "text": (str, ["", "a\0,%", "é/+"]),
+        "blob": (bytes, [b"", b"\0'", b"\xff"]),
+        "moment": (datetime, [datetime(1900, 1, 1), "2020-01-01T00:00:00.000001+05:00", datetime.now(UTC)]),
+        "day": (date, [date.min, date(2020, 1, 1), date.max]),
+        "clock": (time, [time(0), time(1, 2, 3, 4), time(23)]),
+        "span": (timedelta, [timedelta(microseconds=-1), timedelta(0), timedelta(400, 1, 1)]),
+        "address": (IPv6Address, ["::", "::1", "ffff::"]),
+        "mixed": (Any, [1.5, "a", {"b": 1}]),
+        "tags": (list[int], [[1], [2], [3]]),
+    }
+    annotations = {name: kind for name, (kind, _) in samples.items()}
+    Sample = type("Sample", (plain_db.base(),), {"__annotations__": annotations, "__module__": __name__})
+    rows = Sample.add([Sample(**{name: values[n] for name, (_, values) in samples.items()}) for n in (2, 1, 0)])
+    for name in samples:
+        assert [row.pk for row in walked(Sample.find().sort_by(name), 1)] == [row.pk for row in rows[::-1]], name
+
+
+def test_writes_between_pages_skip_and_repeat_nothing(each_backend):
+    class Note(each_backend.base()):
+        id: int = Field(primary_key=True)
+
+    Note.add([Note(id=n) for n in (1, 2, 4, 5)])
+    first = Note.find().paginate(2)
+    with transaction():
+        Note.delete(2), Note.create(id=0), Note.create(id=3)
+        second = Note.find().paginate(2, first.next)
+    assert ids(second.items) == [3, 4]
+    Note.delete(5)
+    empty = Note.find().paginate(2, second.next)
+    assert (empty.items, empty.next) == ([], None)
+    assert ids(Note.find().paginate(2, empty.previous).items) == [3, 4]
+
+
+def test_a_damaged_cursor_or_another_querys_is_refused(plain_db):
+    app = tracker(plain_db, issues=9)
+    Issue = app.Issue
+    query = Issue.find(Issue.id > 0).sort_by("title")
+    cursor = query.paginate(2).next
+    changed = [cursor[:n] + ("B" if cursor[n] == "A" else "A") + cursor[n + 1 :] for n in range(len(cursor))]
+    attempts = [(query, bad) for bad in (*changed, cursor[:-1], cursor + "A", cursor + "\n", "é", 5, b"x")]
+    others = (query.sort_by("-title"), Issue.find(Issue.id > 1).sort_by("title"), app.User.find().sort_by("name"))
+    for other, bad in [*attempts, *((other, cursor) for other in others)]:
+        with pytest.raises(QueryError, match="damaged, or belongs to another"):
+            other.paginate(2, bad)
+    with using(prefix="another"), pytest.raises(QueryError, match="damaged"):
+        query.paginate(2, cursor)
+    for mistake in (lambda: query.paginate(0), lambda: query.limit(5).paginate(2)):
+        with pytest.raises(QueryError, match="paginate"):
+            mistake()
+
+
+def test_no_cursor_holds_an_excluded_field_or_a_secret(each_backend):
+    class Person(each_backend.base()):
+        id: int = Field(primary_key=True)
+        salary: int = Field(exclude=True, stored=True)
+        token: SecretStr
+
+    Person.add([Person(id=n, salary=77700 - n, token=f"hush{9 - n}") for n in range(5)])
+    for order in ("salary", "token", Person.salary + 1):
+        query = Person.find().sort_by(order)
+        assert ids(walked(query, 2)) == [4, 3, 2, 1, 0]
+        assert not re.search(rb"776|hush", base64.urlsafe_b64decode(query.paginate(2).next + "=="))
+    cursor = query.paginate(2).next
+    Person.delete(3)
+    with pytest.raises(QueryError, match="changed or gone"):
+        query.paginate(2, cursor)
+    with pytest.raises(QueryError, match="would reveal"):
+        Person.find().group_by(Person.salary).paginate(2)
+
+    response = TypeAdapter(Page[Person])  # as FastAPI treats a response model
+    body = response.dump_python(response.validate_python(query.paginate(1), from_attributes=True), mode="json")
+    assert body == {"items": [{"id": 4, "token": "**********"}], "next": query.paginate(1).next, "previous": None}
