@@ -1,12 +1,28 @@
 """The aggregate functions. Each skips NULLs, and is a few lines of the Python that a grouping is compiled to."""
 
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from decimal import Decimal, InvalidOperation
-from typing import NamedTuple
+from fractions import Fraction
+from functools import lru_cache
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 from rlj_om.expr.arithmetic import divide
-from rlj_om.schema.values.kinds import BOOL, DECIMAL, EXACT, FLOAT, INT, NUMBERS, Kind, as_double
+from rlj_om.schema.values.kinds import (
+    BOOL,
+    DECIMAL,
+    EXACT,
+    FLOAT,
+    INT,
+    MICROSECOND,
+    NUMBERS,
+    TIMEDELTA,
+    Kind,
+    as_double,
+)
 
 # In which the lines add. Infinities of both signs sum to NaN there, for which the result is NULL, as in SQLite.
 SUM_CONTEXT = EXACT.copy()
@@ -21,7 +37,47 @@ def _mean(total: int | Decimal, count: int) -> float:
         return as_double(total)
 
 
-ACCUMULATOR_GLOBALS = {"Decimal": Decimal, "divide": divide, "mean": _mean}  # that the lines may use
+def _duration(microseconds: int, count: int = 1) -> timedelta | None:
+    """Divide a total of microseconds by a count. A result too long for a timedelta gives NULL."""
+    try:
+        return round(Fraction(microseconds, count)) * MICROSECOND
+    except OverflowError:
+        return None
+
+
+def _percentile(counts: dict[Any, int], fraction_text: str) -> Any:
+    """Return the value that lies a fraction of the way through some values, given how often each occurs.
+
+    Between two values it interpolates, as SQL's PERCENTILE_CONT does.
+    """
+    if not counts:
+        return None
+    values = sorted(counts)
+    ends = list(accumulate(map(counts.__getitem__, values)))
+    rank, share = EXACT.divmod(EXACT.multiply(Decimal(fraction_text), ends[-1] - 1), 1)
+    low, high = (values[bisect_right(ends, int(rank) + step)] for step in (0, bool(share)))
+    if isinstance(low, timedelta):
+        return low + round((high - low) // MICROSECOND * Fraction(share)) * MICROSECOND
+    if low == high:
+        return low
+    weighted_low = SUM_CONTEXT.multiply(Decimal(low), EXACT.subtract(1, share))
+    between = SUM_CONTEXT.fma(Decimal(high), share, weighted_low)
+    return None if between.is_nan() else between
+
+
+def _as_float(number: int | float | Decimal | None) -> float | None:
+    return None if number is None else as_double(number)
+
+
+ACCUMULATOR_GLOBALS = {  # that the lines may use
+    "Decimal": Decimal,
+    "MICROSECOND": MICROSECOND,
+    "as_float": _as_float,
+    "divide": divide,
+    "duration": _duration,
+    "mean": _mean,
+    "percentile": _percentile,
+}
 
 
 class Accumulator(NamedTuple):
@@ -46,17 +102,20 @@ class AggregateFunction:
     takes: tuple[Kind, ...] | None = None  # None is any
     returns_model_value: bool = False  # its result is one of the values
     nullable: bool = True  # it is NULL where there are no values
+    ignores_repeats: bool = False  # it does not matter how many rows have a value
 
 
 def _add_to_total(kind: Kind) -> str:
     """Return the source that adds a row's value to the total {a}."""
+    if kind is TIMEDELTA:
+        return "{a} += {plain} // MICROSECOND{times}"
     # Floats are summed exactly too, so that the result does not depend on the order of the rows.
     return "{a} += Decimal({plain}){times}" if kind is FLOAT else "{a} += {plain}{times}"
 
 
 def _sum(kind: Kind) -> Accumulator:
     """Return the accumulator of SUM: {a} is the total, and {b} is whether there was any value."""
-    total = "float({a})" if kind is FLOAT else "{a}"
+    total = {FLOAT: "float({a})", TIMEDELTA: "duration({a})"}.get(kind, "{a}")
     return Accumulator("0, False", _add_to_total(kind) + "; {b} = True", _unless_empty_or_nan(total))
 
 
@@ -67,7 +126,7 @@ def _unless_empty_or_nan(result: str) -> str:
 
 def _avg(kind: Kind) -> Accumulator:
     """Return the accumulator of AVG: {a} is the total, and {b} the number of values."""
-    mean = "divide({a}, {b})" if kind is DECIMAL else "mean({a}, {b})"
+    mean = {DECIMAL: "divide({a}, {b})", TIMEDELTA: "duration({a}, {b})"}.get(kind, "mean({a}, {b})")
     return Accumulator("0, 0", _add_to_total(kind) + "; {b} += {rows}", _unless_empty_or_nan(mean))
 
 
@@ -75,14 +134,40 @@ def _min_or_max(name: str, op: str) -> AggregateFunction:
     """Define MIN or MAX: {a} is the best value so far as it compares, and {b} that value as the model holds it."""
     add = f"w = {{plain}}\nif {{a}} is None or w {op} {{a}}: {{a}}, {{b}} = w, v"
     return AggregateFunction(
-        name, lambda kind: kind, lambda _: Accumulator("None, None", add, "{b}"), returns_model_value=True
+        name,
+        lambda kind: kind,
+        lambda _: Accumulator("None, None", add, "{b}"),
+        returns_model_value=True,
+        ignores_repeats=True,
     )
+
+
+def _kind_of_mean(kind: Kind) -> Kind:
+    """Return the kind of a value that lies between values of this kind."""
+    return kind if kind in (DECIMAL, TIMEDELTA) else FLOAT
+
+
+@lru_cache(maxsize=256)  # so that equal queries are made of the same objects, and share a plan
+def percentile(fraction: Decimal, name: str = "percentile") -> AggregateFunction:
+    """Define the aggregate for a fraction from 0 to 1: {a} has the number of rows with each value."""
+
+    def accumulator(kind: Kind) -> Accumulator:
+        found = f"percentile({{a}}, '{fraction:f}')"
+        add = "w = {plain}; {a}[w] = {a}.get(w, 0) + {rows}"
+        return Accumulator("dict(), 0", add, f"as_float({found})" if _kind_of_mean(kind) is FLOAT else found)
+
+    return AggregateFunction(name, _kind_of_mean, accumulator, (*NUMBERS, TIMEDELTA))
 
 
 COUNT = AggregateFunction("count", lambda _: INT, lambda _: Accumulator("0, 0", "{a} += {rows}", "{a}"), nullable=False)
 COUNT_DISTINCT = AggregateFunction(
-    "count_distinct", lambda _: INT, lambda _: Accumulator("set(), 0", "{a}.add({plain})", "len({a})"), nullable=False
+    "count_distinct",
+    lambda _: INT,
+    lambda _: Accumulator("set(), 0", "{a}.add({plain})", "len({a})"),
+    nullable=False,
+    ignores_repeats=True,
 )
-SUM = AggregateFunction("sum", lambda kind: INT if kind is BOOL else kind, _sum, (*NUMBERS, BOOL))
-AVG = AggregateFunction("avg", lambda kind: kind if kind is DECIMAL else FLOAT, _avg, (*NUMBERS, BOOL))
+SUM = AggregateFunction("sum", lambda kind: INT if kind is BOOL else kind, _sum, (*NUMBERS, BOOL, TIMEDELTA))
+AVG = AggregateFunction("avg", _kind_of_mean, _avg, (*NUMBERS, BOOL, TIMEDELTA))
+MEDIAN = percentile(Decimal("0.5"), "median")
 MIN, MAX = _min_or_max("min", "<"), _min_or_max("max", ">")

@@ -316,6 +316,25 @@ SCORE = Function("score", _score, nulls=Nulls.LENIENT, reads="value", written="s
 DISTANCE = Function("distance", geo.distance)
 IS_NULL = Function("is_null", lambda value: value is None, nulls=Nulls.LENIENT, reads="value", written="{0} is NULL")
 
+
+def _appended(items: Any, *added: Any) -> Any:
+    """Return a list, or a set, with more items at its end. NULL counts as an empty list."""
+    return [*added] if items is None else type(items)([*items, *added])
+
+
+def _without(items: Any, plain: Callable[[Any], Any], *unwanted: Any) -> Any:
+    """Return a list, or a set, without the items whose plain values are among the unwanted ones."""
+    if items is None:
+        return None
+    return type(items)(item for item in items if (None if item is None else plain(item)) not in unwanted)
+
+
+# Changes to a list
+APPEND = Function("append", _appended, nulls=Nulls.LENIENT, reads="value", returns_model_value=True)
+REMOVE = Function(
+    "remove", _without, nulls=Nulls.LENIENT, reads="value", returns_model_value=True, written="remove({0}, ?)"
+)
+
 # Conversions, which make two terms comparable
 AS_FLOAT = Function("float", kinds.as_double, written="{0}")
 AS_DECIMAL = Function("decimal", Decimal, written="{0}")

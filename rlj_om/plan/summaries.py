@@ -66,7 +66,8 @@ def usages(graph: JoinGraph, only_exists: bool = False) -> dict[Source, TableUsa
     added_columns = {item: item.term for item in additive if isinstance(item.term, Column)}
     other_aggregates = [item for item in wanted if item not in added_columns]
     read = set(columns_in((graph.conditions, [table.on for table in graph.tables], terms, other_aggregates)))
-    any_row_will_do = not (additive or isinstance(above, logical.LogicalCount))
+    counts_rows = not all(item.function.ignores_repeats for item in wanted)
+    any_row_will_do = not (counts_rows or isinstance(above, logical.LogicalCount))
     one_row_will_do = only_exists and len(graph.tables) == 1
     found = {}
     for source in (table.source for table in graph.tables):

@@ -1,6 +1,7 @@
 """Provides `func`: the aggregates, and every function in the registry of `expr/functions.py`."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from decimal import Decimal
 from difflib import get_close_matches
 from functools import cache
@@ -12,9 +13,23 @@ from rlj_om.api.expressions.terms import Condition, Expr, node_of, operand_of, t
 from rlj_om.errors import QueryError
 from rlj_om.expr import aggregates, functions
 from rlj_om.expr.aggregates import AggregateFunction
+from rlj_om.expr.compile import item_converter
 from rlj_om.expr.functions import FUNCTIONS, Function
-from rlj_om.expr.nodes import NULL, Aggregate, Case, Constant, ScalarCall, Value, kind_of, single_value_kind
+from rlj_om.expr.nodes import (
+    NULL,
+    Aggregate,
+    Case,
+    Constant,
+    ScalarCall,
+    Term,
+    Value,
+    is_list,
+    kind_of,
+    single_value_kind,
+)
+from rlj_om.owned_caches import cached_on_owner
 from rlj_om.schema.records.record import WRONG_TYPE_ERRORS
+from rlj_om.schema.tables.table import Column
 from rlj_om.schema.values import geo, kinds
 
 _CASTS: dict[Any, kinds.Kind] = {int: kinds.INT, float: kinds.FLOAT, Decimal: kinds.DECIMAL, str: kinds.TEXT}
@@ -24,8 +39,40 @@ def _aggregate(function: AggregateFunction, field: Any) -> Any:
     """Return an aggregate of the field, once the field's kind is found to suit it."""
     term = term_of(field)
     if function.takes and single_value_kind(term) not in function.takes:
-        raise QueryError(f"func.{function.name}() is for numbers, and {field} is not one. Use count, min or max.")
+        raise QueryError(
+            f"func.{function.name}() is for numbers and durations, and {field} is not one. Use count, min or max."
+        )
     return Expr(Aggregate(function, term, function.gives(single_value_kind(term))))
+
+
+def _list_field(name: str, term: Term) -> Column:
+    """Return the list field that a term is, or that it appends to or removes from. Raise QueryError if it is none."""
+    while isinstance(term, ScalarCall) and term.function in (functions.APPEND, functions.REMOVE):
+        term = term.args[0]
+    if not (isinstance(term, Column) and is_list(term)):
+        raise QueryError(f"func.{name}() takes a list field and items, as in func.{name}(Post.tags, 'new').")
+    return term
+
+
+def _item_to_append(item: Any) -> Term:
+    if item is None:
+        return NULL
+    return term_of(item) if isinstance(item, Expr) else Value(deepcopy(item))
+
+
+@cached_on_owner()  # so that equal expressions are made of the same objects
+def _item_form(column: Column) -> Callable[[Any], Any]:
+    """Return the function that makes an item of a list field comparable."""
+    return item_converter(column) or kinds.unwrap
+
+
+def _item_to_remove(column: Column, item: Any) -> Term:
+    """Return the term for an item, in the form in which the list's own items are compared."""
+    if item is None:
+        return NULL
+    if isinstance(item, Expr):
+        raise QueryError("func.remove() takes values, not fields.")
+    return Value(operands.equality_constant(column, item))
 
 
 @cache
@@ -73,6 +120,32 @@ class Functions:
     def avg(self, field: Any) -> Any:
         """Average the field's values. The result is None where there are no values."""
         return _aggregate(aggregates.AVG, field)
+
+    def median(self, field: Any) -> Any:
+        """Give the middle one of the field's values, or the mean of the middle two. It is None where there are none."""
+        return _aggregate(aggregates.MEDIAN, field)
+
+    def percentile(self, field: Any, fraction: float | Decimal) -> Any:
+        """Give the value that lies a fraction of the way through the field's values, as in `percentile(x, 0.95)`.
+
+        Between two values it interpolates, as SQL's PERCENTILE_CONT does. It is None where there are no values.
+        """
+        if type(fraction) not in (int, float, Decimal) or not 0 <= kinds.as_double(fraction) <= 1:
+            raise QueryError(f"func.percentile() takes a fraction from 0 to 1, such as 0.95, not {fraction!r}.")
+        return _aggregate(aggregates.percentile(kinds.as_decimal(float(fraction)).normalize()), field)
+
+    def append(self, field: Any, *items: Any) -> Any:
+        """Give a list field with these items at its end, as in `update(tags=func.append(Post.tags, "new"))`."""
+        term = term_of(field)
+        _list_field("append", term)
+        return Expr(ScalarCall(functions.APPEND, (term, *map(_item_to_append, items)), kinds.ANY))
+
+    def remove(self, field: Any, *items: Any) -> Any:
+        """Give a list field without any item that equals one of these. An item that is not there is no error."""
+        term = term_of(field)
+        column = _list_field("remove", term)
+        unwanted = [_item_to_remove(column, item) for item in items]
+        return Expr(ScalarCall(functions.REMOVE, (term, Constant(_item_form(column)), *unwanted), kinds.ANY))
 
     def min(self, field: Any) -> Any:
         """Give the field's least value, or None where there are no values."""
