@@ -1,5 +1,6 @@
 """Defines a table on a server: where its rows are, and the commands that keep them and their indexes."""
 
+import logging
 import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -38,6 +39,9 @@ from rlj_om.wire.server import Server
 
 EqualityCommandBuilder = Callable[["Shard", Any], tuple[Any, ...] | None]
 _ROWS_PER_MERGE = 50  # rows, whose steps are then freed before the collector has looked at them
+_ONLY_FOR_LOOKUPS = ("search_index", "all_rows_index", "key_set", "exclusive")  # of a shard's `wire`
+
+log = logging.getLogger("rlj_om.catalog")
 
 
 class Shard:
@@ -53,22 +57,28 @@ class Shard:
         self.wire: dict[str, Any] = {"prefix": prefix, "version": version, "layout": layout}
         self.version_expectation = (version, "HGET", prefix + keys.META, "version")  # the reply, then the command
         self._health = msgspec.Raw(b"{}")  # what a script last found of the backend's own index
-        self.survey: msgspec.Raw | bool = False  # of its rows' times to live; see read/survey.py
-        self.fallback_rows_read = 0  # rows that were read only because no survey was valid
 
     @cached_property
     def packed(self) -> bytes:
         """The shard as JSON, for a script that only reads rows by key."""
-        return msgspec.json.encode({k: v for k, v in self.wire.items() if k not in ("search_index", "all_rows_index")})
+        return msgspec.json.encode({k: v for k, v in self.wire.items() if k not in _ONLY_FOR_LOOKUPS})
 
     def wire_for_reading(self) -> dict[str, Any]:
         """Return what a reading script is told of the shard, with what earlier scripts have found out."""
-        return {**self.wire, "health": self._health, "survey": self.survey}
+        return {**self.wire, "health": self._health}
 
     def remember_index_health(self, health: bytes | None) -> None:
         """Keep what a script has newly found of the RediSearch index, so that the next need not check."""
-        if health:
-            self._health = msgspec.Raw(health)
+        if not health:
+            return
+        self._health = msgspec.Raw(health)
+        if b"other_writer_at" in health:
+            log.warning(
+                "%s has Meta.exclusive, but another library has written its rows at %s*, so reads check for that "
+                "again. Stop that writer and run rlj_om.check(repair=True), or remove the setting.",
+                self.store.name,
+                self.prefix,
+            )
 
 
 class Store(StoreLookups):
@@ -86,6 +96,7 @@ class Store(StoreLookups):
     row_type = head = tail = ""
     prefers_scan_to_child_lookups = False  # reading a whole table beats looking up the children of every parent
     supports_blind_writes = True  # a script may replace or delete a row that the client has not read
+    _has_shared_reader = False  # a model without Meta.exclusive reads through it
     _model: weakref.ref[type] | None = None
     unenforced: Sequence[Rule] = ()  # that model's foreign keys by which the table cannot find children yet
 
@@ -162,6 +173,13 @@ class Store(StoreLookups):
                 f"{feature} would miss what other libraries write to {table.name}. "
                 f"If only rlj-om writes that table, set {table.name}.Meta.exclusive = True."
             )
+
+    def note_reader(self, table: Table) -> None:
+        """Let reads skip the checks for other writers, for as long as every model that reads here is exclusive."""
+        self._has_shared_reader |= not self.is_exclusive(table)
+        for shard in self.shards:
+            if "key_set" in shard.wire:  # which then stands in for the backend's own count of rows
+                shard.wire["exclusive"] = not self._has_shared_reader
 
     def reads_as_indexed(self, table: Table) -> bool:
         """Tell whether the model reads the values that the indexes hold, so that an index can answer by itself."""

@@ -168,6 +168,7 @@ class Catalog:
             store = set_up.empty_store(self.server, table)
         if len(self.bound) + self.caches.size() > MOST_CACHED:
             self.forget()
+        store.note_reader(table)
         self.bound[table] = store
         return store
 

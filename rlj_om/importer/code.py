@@ -33,6 +33,7 @@ def module(
     The fields in `unlinked` are written without their foreign keys.
     """
     base = f"class Base(JsonModel):\n    class Meta:\n        global_key_prefix = {literal(prefix)}\n"
+    base += "        exclusive = True  # remove this if another library is to write these tables too\n"
     body = "\n\n".join([base, *(_model(model, relations.get(model, []), unlinked) for model in models)])
     if any(item.type is WITH_BLOBS for model in models for item in model.fields):
         body = f"{_ANY_VALUE}\n\n{body}"

@@ -10,7 +10,7 @@ from rlj_om.expr.compile import Params
 from rlj_om.plan.planner import group_by_slot
 from rlj_om.plan.plans import EqualityPlan, IndexCountPlan, ParentAndChildrenPlan, SinglePagePlan
 from rlj_om.plan.steps import IncludeStep, JoinStep, ProjectStep, SortStep
-from rlj_om.read import snapshot, sorting
+from rlj_om.read import snapshot, sorting, unread_rows
 from rlj_om.read.execution import group_by_key
 from rlj_om.read.joins import pair_rows
 from rlj_om.read.nested import attach
@@ -83,6 +83,8 @@ def count(catalog: Catalog, plans: IndexCountPlan, params: Params, any_row: bool
     for together, call in zip(slots.values(), calls, strict=True):
         try:
             reply = CountReply._make((yield from run_script(server, call)))
+            if reply.unconfirmed and not (yield from unread_rows.are_there(together[-1], reply.unconfirmed)):
+                total = None
         except Retryable:  # running the plan mends it
             total = None
             continue

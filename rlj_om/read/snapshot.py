@@ -13,7 +13,6 @@ import msgspec
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.pages import parse_page, without_expired
 from rlj_om.backends.store import Shard, Store
-from rlj_om.read import survey
 from rlj_om.scripts import sources
 from rlj_om.scripts.calls import Retryable, run_script
 from rlj_om.scripts.read_protocol import ReadProgram, ReadReply, ReadRequest, ShardState, encode
@@ -44,8 +43,9 @@ class Snapshot:
 
     watched = False  # in a transaction, which must recheck what was read: `watch` is to see every page
 
-    def __init__(self, server: Server, slots: dict[int, list[Shard]]) -> None:
+    def __init__(self, server: Server, slots: dict[int, list[Shard]], always_checks: bool = False) -> None:
         self.server = server
+        self.always_checks = always_checks  # it looks for other libraries' rows even in an exclusive table
         self.slots = slots
         self.positions: dict[Shard, bytes] = {}
         self.changed: dict[Shard, set[str]] = {}  # the keys of the changed rows
@@ -63,7 +63,7 @@ class Snapshot:
         if first and first.reply is None:  # it fixes the instant, so it must be answered first
             yield from self.receive(first)
         shards = self.slots[slot]
-        wires = [shard.wire_for_reading() for shard in shards]
+        wires = [dict(shard.wire) if self.always_checks else shard.wire_for_reading() for shard in shards]
         if first:  # ask for the changes since the position that is known
             for wire, shard in zip(wires, shards, strict=True):
                 wire["since"], wire["changes"] = self.positions[shard].decode(), len(self.changed.get(shard, ()))
@@ -104,9 +104,6 @@ class Snapshot:
         while any(_offset(self.positions[shard]) < _offset(state.position) for shard, state in states.items()):
             more = yield from self.send(slot, [], ahead=False)
             self._record_changes(shards, ReadReply._make((yield from run_script(self.server, more.call))))
-        for shard, state in states.items():
-            if state.fallback_rows_read:
-                yield from survey.survey_if_worthwhile(shard, state.fallback_rows_read, state.size or 0)
         return reply
 
     def _record_changes(self, shards: list[Shard], reply: ReadReply) -> None:

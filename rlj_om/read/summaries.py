@@ -9,6 +9,7 @@ from rlj_om.backends.commands import chunks
 from rlj_om.backends.pages import parse_page
 from rlj_om.backends.store import Shard
 from rlj_om.plan.steps import JoinStep, ReadStep
+from rlj_om.read import unread_rows
 from rlj_om.read.execution import Execution
 from rlj_om.schema.records.document import join_page
 from rlj_om.scripts.constants import MAX_CHANGED_ROWS
@@ -24,7 +25,7 @@ class ExpiredRowsInTheWay(Exception):
 
 
 def _fetch_summary(
-    execution: Execution, fetch: ReadStep, shard: Shard, keys: Sequence[Any], again: bool = False
+    execution: Execution, fetch: ReadStep, shard: Shard, keys: Sequence[Any]
 ) -> Op[tuple[list[Any], list[Any]] | None]:
     """Return a shard's summary rows, or None if its indexes cannot give them exactly.
 
@@ -36,15 +37,14 @@ def _fetch_summary(
     if request is None or len(changed) > MAX_CHANGED_ROWS or snapshot.watched:
         return None
     request = {**request, "shard": snapshot.slots[shard.slot].index(shard) + 1, "changed": list(changed)}
-    survey = shard.survey
     reply = yield from snapshot.receive((yield from snapshot.send(shard.slot, [], ahead=False, summary=request)))
     if reply.summary is None:
-        if shard.survey is not survey and not again:  # one has just been made
-            return (yield from _fetch_summary(execution, fetch, shard, keys, again=True))
         if execution.may_sweep and shard in snapshot.due:
             raise ExpiredRowsInTheWay(snapshot.due)
         return None
     found, store = SummaryReply._make(reply.summary), fetch.store
+    if not (yield from unread_rows.are_there(shard, found.unconfirmed)):
+        return None
     try:
         rows = summary.rows(
             join_page(found.docs or []), found.counts or [], keys, lambda page: parse_page(store, page, fetch.parse)

@@ -10,7 +10,6 @@ TURNS, WRITERS = "rlj:turns", "rlj:writers"
 TOTALS = ":totals"  # after the name of a rollup's sorted set
 
 LOGS, LOGGED = "rlj:logs", "rlj:logged"  # after the place of the change logs' budget
-OWN_DEADLINES = "rlj:deadlines"  # how many of the server's PEXPIREAT calls were ours
 JSON_TYPE, HASH_TYPE = "ReJSON-RL", "hash"  # of a row's key on search, as TYPE gives it
 # Before a field's name in a hash; see backends/search/hash_rows.py.
 HASH_WAS, HASH_VALUE, HASH_COPY = "_rlj_was_", "_rlj=", "_rlj~"
@@ -23,4 +22,6 @@ ESCAPED = ("rlj:", "index:hash", "index:schema")  # keys among the rows: how our
 FOREIGN_QUERY = "ismissing(@ours)"  # for the rows that other libraries wrote
 NO_INDEX = "no such index|unknown index|index not found"  # as the versions of RediSearch say it, in lower case
 SEARCH_OPTIONS = ("TIMEOUT", "0", "DIALECT", "2")  # the options of every RediSearch query
+TRUST_MS = 500  # how long reads of an exclusive table go without looking for other writers
+DISTRUST_MS = 60_000  # how long they keep every check once they have found one
 MAX_CHANGED_ROWS = 200  # rows since a reader's instant, past which it gets no summary

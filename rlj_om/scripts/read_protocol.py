@@ -50,7 +50,6 @@ class ShardState(NamedTuple):
     changes: bytes  # keys and old documents in turn, joined by NUL
     due: int | None  # it has expired rows to clear away
     wasted: int | None  # what looking up scattered keys has cost, in rows
-    fallback_rows_read: int | None  # rows that must be read, since no survey shows that they are alive
     size: int | None
     health: bytes | None  # to send back with the next request
 
@@ -70,6 +69,7 @@ class SummaryReply(NamedTuple):
     docs: list[bytes] | None  # a rollup's totals, or a row for each count
     counts: list[int] | None
     unsettled: bytes  # the rows that have changed since the instant, as they are now
+    unconfirmed: bytes | None  # the rows that confirm.lua must find for the figures to stand
 
 
 class ReadReply(NamedTuple):
@@ -116,23 +116,22 @@ class CountReply(NamedTuple):
     total: int | None  # None if only reading the rows can tell
     due: list[int]  # the shards with expired rows to clear away, from 1
     health: bytes | None
+    unconfirmed: bytes | None  # the rows that confirm.lua must find for the total to stand
 
 
-class SurveyArguments(NamedTuple):
-    """The arguments of survey.lua, which looks at the rows' times to live."""
+class ConfirmArguments(NamedTuple):
+    """The arguments of confirm.lua, which looks whether rows are still there."""
 
     wire: bytes  # a ShardWire as JSON
-    by_key: str  # the name of its sorted set of keys
-    step: int  # how many rows to look at
-    so_far: bytes | None  # the last step's `survey`, or empty
+    unconfirmed: bytes
 
 
-class SurveyReply(NamedTuple):
-    """The reply of survey.lua."""
+class ConfirmReply(NamedTuple):
+    """The reply of confirm.lua."""
 
     status: bytes
-    survey: bytes | None  # to send with the next step, or with reads once it is whole. None if it has failed
-    more: int | None
+    are_there: int | None
+    unconfirmed: bytes | None  # for the next step
 
 
 class ChildrenLookup(Struct):

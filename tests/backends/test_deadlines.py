@@ -1,4 +1,4 @@
-"""A time to live that another library gives a row never makes an index answer wrongly, nor slowly for ever."""
+"""A time to live that another library gives a row never makes an index answer wrongly."""
 
 import time
 
@@ -13,10 +13,10 @@ from tests.support.lookup_tables import ids, model
 ROWS = 300
 
 
-def filled(db):
+def filled(db, rows=ROWS, **fields):
     db.server.call("DEBUG", "SET-ACTIVE-EXPIRE", 0)  # as on a server with so many keys that it takes minutes
-    Row = model(db, db.base(), meta={"rollups": [Rollup(by="level")]}, level=(int, Field(index=True)))
-    Row.add([Row(id=n, level=n % 2) for n in range(ROWS)])
+    Row = model(db, db.base(), meta={"rollups": [Rollup(by="level")]}, level=(int, Field(index=True)), **fields)
+    Row.add([Row(id=n, level=n % 2) for n in range(rows)])
     return Row
 
 
@@ -38,12 +38,10 @@ def answers(Row):
 
 
 @pytest.mark.parametrize("first", range(4))
-@pytest.mark.parametrize("way", ["PEXPIRE", "PEXPIREAT", "reset", "seen by a survey", "removed", "shortened"])
+@pytest.mark.parametrize("way", ["PEXPIRE", "PEXPIREAT", "removed", "shortened"])
 def test_a_row_that_another_library_let_expire_is_not_counted(empty_search, way, first):
     Row, call = filled(empty_search), empty_search.server.call
     name = Row.make_primary_key(1)
-    if first % 2:
-        call("SET", "session", "", "EX", 600)
     if way == "shortened":
         Row.get(1).expire(600)
     assert answers(Row) == WHOLE
@@ -51,10 +49,6 @@ def test_a_row_that_another_library_let_expire_is_not_counted(empty_search, way,
         call("PEXPIREAT", name, int(time.time() * 1000) + 20)
     else:
         call("PEXPIRE", name, 20)
-    if way == "reset":
-        call("CONFIG", "RESETSTAT")
-    if way in ("seen by a survey", "removed"):
-        Row.find().count()
     time.sleep(0.025)
     if way == "removed":
         assert not call("EXISTS", name)
@@ -62,41 +56,7 @@ def test_a_row_that_another_library_let_expire_is_not_counted(empty_search, way,
     assert answers(Row) == WITHOUT_ROW_1
 
 
-@pytest.mark.parametrize("way", ["EXPIRETIME", "count lost", "RENAME", "RENAMENX", "COPY", "MOVE", "reset again"])
-def test_no_mix_of_commands_hides_a_deadline(empty_search, way):
-    Row, call = filled(empty_search), empty_search.server.call
-    name = Row.make_primary_key(1)
-    spare, text = name if way == "MOVE" else "spare", call("JSON.GET", name)
-    call("SET", "session", "", "EX", 600)
-    with empty_search.client() as client, empty_search.client() as elsewhere:
-        elsewhere.execute_command("SELECT", int(way == "MOVE"))
-        elsewhere.execute_command("JSON.SET", spare, "$", text)
-        elsewhere.pexpire(spare, 300)
-        if way == "reset again":
-            call("CONFIG", "RESETSTAT")
-        assert answers(Row) == WHOLE
-        together = client.pipeline()
-        if way in ("RENAMENX", "MOVE"):
-            together.delete(name)
-        if way in ("RENAME", "RENAMENX", "COPY"):
-            together.execute_command(way, spare, name, *["REPLACE"] * (way == "COPY"))
-        elif way != "MOVE":
-            together.pexpireat(name, int(time.time() * 1000) + 20).expiretime("session")
-        together.execute(raise_on_error=False)  # a machine that is slow enough has let the spare key expire
-        if way == "MOVE":
-            elsewhere.move(name, 0)
-        elif way == "count lost":
-            client.delete("rlj:deadlines")
-        elif way == "reset again":
-            call("CONFIG", "RESETSTAT")
-        if client.pexpiretime(name) == -1:
-            client.delete(name)
-        time.sleep(max(0, client.pttl(name)) / 1000 + 0.005)
-    assert answers(Row) == WITHOUT_ROW_1
-
-
-@pytest.mark.parametrize("surveyed", [False, True])
-def test_nor_a_field_of_a_hash(search_db, surveyed):
+def test_nor_a_field_of_a_hash(search_db):
     meta = {"global_key_prefix": search_db.prefix, "rollups": [Rollup(sum="level")]}
     Row = model(search_db, HashModel, meta=meta, level=(int | None, Field(default=None, index=True)))
     Row.add([Row(id=n, level=n) for n in range(10)])
@@ -104,8 +64,6 @@ def test_nor_a_field_of_a_hash(search_db, surveyed):
     assert (total.all(), high.count()) == ([(45,)], 4)
     with search_db.client() as client:
         client.hpexpire(Row.make_primary_key(9), 20, "level")
-    if surveyed:
-        total.all()
     time.sleep(0.025)
     for _ in range(2):
         assert (total.all(), high.count(), ids(high.sort_by("-level").limit(1))) == ([(36,)], 3, [8])
@@ -125,27 +83,56 @@ def test_nor_after_a_restart(tmp_path):
         assert answers(Row) == WITHOUT_ROW_1
 
 
-def test_a_shared_server_costs_a_survey_and_no_rows(empty_search, traffic, monkeypatch):
-    monkeypatch.setattr("rlj_om.read.survey.ROWS_PER_SCRIPT", 70)
-    Row, call = filled(empty_search), empty_search.server.call
-    call("SET", "session", "")
-    call("EXPIRE", "session", 600)
-    assert (Row.find().count(), traffic.rows) == (ROWS, 0)
+def test_indexes_answer_beside_a_cache_for_a_user_who_may_not_run_info(empty_search, traffic):
+    Row, server = filled(empty_search), empty_search.server
+    server.call("ACL", "SETUSER", "cloud", "on", ">secret", "~*", "+@all", "-info")
+    try:
+        with rlj_om.using(server.url.replace("//", "//cloud:secret@")):
+            for _ in range(2):
+                server.call("INCR", "limiter")
+                server.call("PEXPIRE", "limiter", 60_000)
+                traffic.rows = 0
+                assert (answers(Row), traffic.rows) == (WHOLE, 1)
+    finally:
+        server.call("ACL", "DELUSER", "cloud")
 
-    Row.get(1).expire(600)
-    Row.add([Row(id=n, level=0) for n in range(ROWS, 4 * ROWS)])  # enough to give the log a new deadline
-    Row.find(Row.id >= ROWS).delete()
-    call("SET", "page", "", "PX", 5000)
-    traffic.scripts = traffic.rows = 0
-    assert (answers(Row), traffic.scripts, traffic.rows) == (WHOLE, 4, 1)
+
+def test_a_count_asks_only_for_the_rows_that_it_counts(empty_search):
+    Row, server = filled(empty_search), empty_search.server
+    Row.add([Row(id=ROWS + n, level=7) for n in range(5)])
+    for few in (Row.find(Row.level == 7).count, lambda: Row.find().sort_by("id").page(5, 1)):
+        few()
+        server.call("CONFIG", "RESETSTAT")
+        few()
+        with server.client() as client:
+            assert 5 <= client.info("stats")["keyspace_hits"] < 30
 
 
-def test_a_survey_outlasts_expire_for_the_second_that_it_takes(empty_search):
-    Row, call = filled(empty_search), empty_search.server.call
-    call("SET", "session", "", "EX", 600)
-    assert answers(Row) == WHOLE
-    call("EXPIRE", Row.make_primary_key(1), 1)
-    ends = time.monotonic() + 1.005
-    while (count := Row.find().count()) == ROWS and time.monotonic() < ends:
-        time.sleep(0.1)
-    assert (count if count < ROWS else Row.find().count()) == ROWS - 1
+@pytest.mark.parametrize("descending", [False, True])
+@pytest.mark.parametrize("gone", [0, 1, ROWS - 2, ROWS - 1])
+def test_a_page_among_ties_skips_no_row_that_is_gone(empty_search, descending, gone):
+    Row = filled(empty_search)
+    empty_search.server.call("PEXPIRE", Row.make_primary_key(gone), 1)
+    time.sleep(0.003)
+    expected = sorted(set(range(ROWS)) - {gone}, key=lambda n: (-(n % 2) if descending else n % 2, n))
+    assert ids(Row.find().sort_by("-level" if descending else "level", "id").page(170, 3)) == expected[170:173]
+
+
+def test_more_rows_than_one_script_confirms_take_several_steps(empty_search, traffic):
+    rows = 10_100
+    Row = filled(empty_search, rows, open=(bool, Field(default=True, index=True)))
+    by_level = Row.find().group_by(Row.level).select(Row.level, func.count())
+    totals = [
+        Row.find().count,
+        Row.find(Row.level >= 0).count,
+        Row.find(Row.open == True).count,
+        lambda: sum(count for _, count in by_level.all()),
+    ]
+    assert ([total() for total in totals], traffic.rows) == ([rows] * 4, 0)
+    last = Row.make_primary_key(rows - 1)
+    text = empty_search.server.call("JSON.GET", last)
+    for total in totals:
+        empty_search.server.call("JSON.SET", last, "$", text)
+        empty_search.server.call("PEXPIRE", last, 1)
+        time.sleep(0.003)
+        assert total() == rows - 1

@@ -167,7 +167,7 @@ def test_a_hash_model_has_them_too(each_backend, traffic):
     assert cost(traffic, lambda: of_a.sort_by("-seconds").first().seconds) == (18, 1, 1)
 
 
-def test_the_search_index_is_inspected_only_after_a_write(empty_search):
+def test_the_search_index_is_inspected_only_for_answers_that_rest_on_it(empty_search):
     Row = model(empty_search, empty_search.base(), email=(str, Field(unique=True)), level=(int, Field(index=True)))
 
     def inspections(call):
@@ -180,8 +180,6 @@ def test_the_search_index_is_inspected_only_after_a_write(empty_search):
         assert not inspections(lambda: Row.get(0))
         assert not inspections(Row.find(Row.email == "0@example.com").first)
         assert inspections(Row.find(Row.level == 1).count)
-        assert not inspections(Row.find(Row.level == 1).count)
-        assert not inspections(Row.find(Row.level == 1).all)
     empty_search.server.call("JSON.SET", Row.make_primary_key(5), "$", '{"id": 5, "email": "e", "level": "1"}')
     with pytest.raises(rlj_om.SchemaError, match="wrong type"):
         Row.find(Row.level == 1).count()

@@ -39,6 +39,7 @@ from rlj_om import Field, JsonModel, Rel, relation
 class Base(JsonModel):
     class Meta:
         global_key_prefix = "PREFIX"
+        exclusive = True  # remove this if another library is to write these tables too
 
 
 class Client(Base, index=True):

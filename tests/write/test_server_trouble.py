@@ -105,8 +105,8 @@ def test_a_key_of_the_wrong_type_leaves_nothing_half_written(own_server, own_sho
         except SchemaError as error:
             assert key.decode() in str(error)
             assert contents(own_server) == before
-        else:  # a write keeps its number with one of its tables only, and can do without counting its deadlines
-            assert key.endswith((b"rlj:writers", b"rlj:deadlines"))
+        else:  # a write keeps its number with one of its tables only
+            assert key.endswith(b"rlj:writers")
 
 
 @pytest.mark.parametrize("denied", ["-zadd", "-zrem", "-xadd", "-hset", "-pexpireat", "resetkeys ~own:*Client*"])

@@ -59,6 +59,8 @@ class SearchStore(SearchLookups):
         self.shards[0].wire |= {"row_prefix": self.head, "row_suffix": self.tail, "search_index": record.search}
         if not (self.key_path.composite or record.key_names):  # for the rows that have it only in their key's name
             self.shards[0].wire |= {"key_field": self.key_path.steps[0], "key_is_integer": self.key_kind is kinds.INT}
+        if by_key := self.index("order", self.key_path):
+            self.shards[0].wire["key_set"] = self.set_name(by_key)
         if record.nested:
             self.supports_blind_writes = False
             self.shards[0].wire["nested_prefixes"] = record.nested

@@ -107,7 +107,7 @@ class _SnapshotDump:
         self.output = output
         self.seen = seen
         self.progress = progress
-        self.snapshot = Snapshot(catalog.server, shards_by_slot(stores))
+        self.snapshot = Snapshot(catalog.server, shards_by_slot(stores), always_checks=True)
         self.totals = [TableTotals(instants=len(self.snapshot.slots)) for _ in stores]
         self.held_page: tuple[Shard, dict[str, bytes]] | None = None  # a page, for the answers to `requests`
         self.requests: list[PageRequest] = []

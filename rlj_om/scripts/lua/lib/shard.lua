@@ -15,7 +15,9 @@
 --   key_field               The primary key's member, for rows that lack it. With key_is_integer it is a number.
 --   nested_prefixes         The prefixes of other tables that lie inside this one's.
 --   failures                The index's failures that the client has already looked into.
---   health, survey          What earlier scripts found of the index, and of the rows' times to live.
+--   key_set                 The name of the sorted set of primary keys, if that is complete.
+--   exclusive               The model promises that no other library writes the rows.
+--   health                  Only for a reader: what earlier scripts have found; see `shard.reply`.
 --
 -- `shard.cache`: what the script has worked out. It ends with the script.
 --   deadlines_key           The sorted set of rows by the time at which they expire.
@@ -26,7 +28,10 @@
 --   nested_prefixes         As in the request, or else from the stored record.
 --   search_out_of_memory    RediSearch gives no rows, so keys must be scanned.
 --   search_is_answering     RediSearch has been seen to work, so an empty answer can be believed.
---   has_only_our_rows       A table of hashes has no rows from other libraries.
+--   has_only_our_rows       The table is known to have no rows from other libraries.
+--   is_trusted              The table is exclusive, and has just been seen to be so. The checks are skipped.
+--   rows_confirmed          How many rows the script has shown to exist; see search/unread_rows.lua.
+--   may_confirm_later       The caller deals with `unconfirmed`, so an answer may rest on more rows than that.
 --   defer_index_check       The check of the index may wait. index_check_pending says that it has been skipped.
 --
 -- `shard.reply`: what a reader is told. read_protocol.py has the client's names for these.
@@ -34,16 +39,17 @@
 --   log_reached, old_rows   How far this script has read the log, and the keys and old documents that it found.
 --   has_expired_rows        There are expired rows to clear away.
 --   indexed_rows            The number of rows in the RediSearch index, once that has been checked.
---   health, health_changed  {mark, rows, all_ours, all_ours_at, none_can_expire}: the result of that check, which
---                           stands while the server's write mark is `mark`; and whether it is new.
+--   health, health_changed  {is_answering, trusted_at, other_writer_at}: whether RediSearch had the memory to answer,
+--                           and when an exclusive table was found clean or not; and whether any of that is new.
 --   skipped_rows            Rows that sort before the page, and were not read.
 --   is_sorted               The page is in the query's order.
 --   wasted_work             What looking up scattered keys has cost, in rows.
---   fallback_rows_read      Rows that must be read, since no survey shows that they are alive.
+--   unconfirmed             JSON for read/confirm.lua: the rows that the answer rests on, and that may have expired.
 --
 -- Expects in scope, or includes:
+--   lib/clock.lua: now
 --   lib/common.lua: call, may_have_evicted, stop, stop_if_evicted
---#constants META LARGE EXPIRY EXPIRING
+--#constants META LARGE EXPIRY EXPIRING TRUST_MS
 
 local MAX_FETCH_BYTES = 2 ^ 22
 
@@ -77,6 +83,10 @@ local function open_shard(shard, skip_eviction_check)
     changed_rows = shard.changes,
   }
   shard.reply = { log_position = log_position or '0-0', health = shard.health }
+  if shard.exclusive and shard.health and shard.health.trusted_at then
+    local age = now() - shard.health.trusted_at
+    shard.cache.is_trusted = age >= 0 and age < TRUST_MS
+  end
   if may_have_evicted and not skip_eviction_check then
     stop_if_evicted(shard)
   end

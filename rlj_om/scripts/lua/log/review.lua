@@ -3,12 +3,10 @@
 -- It also notes the size of the shard's widest row, from which readers decide how many rows to fetch at once.
 --
 -- Expects in scope, or includes:
---   lib/set_deadline.lua: expire_at, may_count_deadlines
 --   log/append.lua: KEEP_MS, REVIEW_MS
 --   log/budget.lua: CREDIT_BYTES, allowed_log_bytes, empty_logs, queued_stretch, writable_place
 --#include log/budget
---#include lib/set_deadline
---#constants WIDE_ROW LARGE_ROW META LOG LOGS LOGGED OWN_DEADLINES
+--#constants WIDE_ROW LARGE_ROW META LOG LOGS LOGGED
 
 -- Makes room for `bytes` more in a shard's log. `items` are the keys and old documents to be logged, `written` is
 -- the size of the new rows, and with `full` the server is out of memory, so that every log is emptied.
@@ -61,10 +59,7 @@ local function review_log(budget, prefix, items, bytes, written, clock, full)
     redis.call('ZREMRANGEBYSCORE', logs, '-inf', clock - REVIEW_MS)
     redis.call('ZADD', logs, clock + KEEP_MS, key)
     for _, name in ipairs({ key, queue, logs }) do
-      expire_at(name, clock + KEEP_MS)
-    end
-    if place == '' and may_count_deadlines() then
-      expire_at(OWN_DEADLINES, clock + KEEP_MS)
+      redis.call('PEXPIREAT', name, clock + KEEP_MS)
     end
   end
 

@@ -3,7 +3,7 @@
 --
 -- Expects in scope, or includes:
 --   read/page.lua: run_step
---   search/search_index.lua: count_matches, indexed_row_count, lists_every_row
+--   search/search_index.lua: count_matches, indexed_row_count, lists_every_row, matching_names
 -- lib/shard.lua describes the fields of a `shard`.
 --#include read/page
 
@@ -18,8 +18,12 @@ local defined_search_functions
 local function search_functions()
   if not defined_search_functions then
     --#include search/search_index
-    defined_search_functions =
-      { indexed_row_count = indexed_row_count, lists_every_row = lists_every_row, count_matches = count_matches }
+    defined_search_functions = {
+      indexed_row_count = indexed_row_count,
+      lists_every_row = lists_every_row,
+      count_matches = count_matches,
+      matching_names = matching_names,
+    }
     function defined_search_functions.define_steps()
       --#include search/wide_queries
       defined_search_functions.define_steps = nil

@@ -3,7 +3,8 @@
 -- Argument: a CountRequest as JSON, {shards, counted, any, check_eviction}. `count_rows` in read/exact_counts.lua
 --   describes `counted` and `any`.
 -- Result (CountReply): the total over the shards, or none if only reading the rows can tell; and in `due` the numbers
---   of the shards that have expired rows to clear away.
+--   of the shards that have expired rows to clear away. On `search`, where a table has one shard, the total stands only
+--   once read/confirm.lua has found the rows that are `unconfirmed`.
 -- Errors: outdated, wrongtype, refused, evicts, evicted, policy hidden, and those of search/search_index.lua.
 --
 -- Expects in scope, or includes:
@@ -16,22 +17,23 @@
 --#record CountReply
 
 return run_script(function()
-  local request, total, due, health = cjson.decode(ARGV[1]), 0, {}, nil
+  local request, total, due, health, unconfirmed = cjson.decode(ARGV[1]), 0, {}, nil, nil
   if request.check_eviction then
     check_eviction_policy()
   end
   for number, shard in ipairs(request.shards) do
     open_shard(shard)
+    shard.cache.may_confirm_later = true
     local rows = rank_functions().total_rows(shard, request.counted, request.any)
     local is_whole_table_on_buckets = not (shard.search_index or request.counted.index)
     if not rows and is_whole_table_on_buckets then -- each expired row is listed, and still there
       rows = table_size(shard) - call('ZCOUNT', shard.cache.deadlines_key, '-inf', clock)
     end
     total = total and rows and total + rows -- unknown once any shard's count is
-    health = new_index_health(shard)
+    health, unconfirmed = new_index_health(shard), shard.reply.unconfirmed
     if shard.reply.has_expired_rows then
       due[#due + 1] = number
     end
   end
-  return CountReply({ status = 'ok', total = total, due = due, health = health })
+  return CountReply({ status = 'ok', total = total, due = due, health = health, unconfirmed = unconfirmed })
 end)

@@ -7,36 +7,24 @@
 --   lookups/definitions.lua: search_functions
 --   read/replies.lua: has_expired_rows
 --   read/shared.lua: table_size
---   search/deadlines.lua: no_field_expires, only_logs_expire, survey_holds
+--   search/unread_rows.lua: confirm_selections
 -- lib/shard.lua describes the fields of a `shard`.
 
--- Tells whether every row that another library may have given a time to live is still there.
--- `rows` is how many rows the answer rests on. If there is no proof, that number goes into the reply, so that the
--- client can decide when a survey (read/survey.lua) would be cheaper than reading them.
-local function no_foreign_row_expired(shard, rows)
-  local proven_earlier = shard.reply.health and shard.reply.health.none_can_expire
-  if not shard.search_index or rows == 0 or proven_earlier then
-    return true
-  end
-  --#include search/deadlines
-  -- A proof is `valid_until_write` if the passing of time alone cannot end it.
-  local is_proven, valid_until_write = true, only_logs_expire() and (not shard.hash_layout or no_field_expires())
-  if not valid_until_write then
-    is_proven, valid_until_write = survey_holds(shard, shard.survey)
-  end
-  if not is_proven then
-    shard.reply.fallback_rows_read = (shard.reply.fallback_rows_read or 0) + math.ceil(rows)
+-- Tells whether another library may have let rows expire. It is asked after `is_countable`, which may end a doubt.
+-- A transaction's recheck brings no `health`, and goes by the model's promise.
+local function may_have_lost_rows(shard)
+  return shard.search_index and not (shard.cache.is_trusted or shard.exclusive and not shard.health)
+end
+
+-- Tells whether the selected rows are all there; search/unread_rows.lua describes a selection.
+-- If they are too many for one script, and the caller `may_confirm_later`, the rest go into the reply.
+local function rows_are_there(shard, selections)
+  --#include search/unread_rows
+  if not confirm_selections(shard, selections) then
     return false
   end
-  local count_is_from_earlier_script = shard.reply.health and not shard.reply.health_changed
-  if count_is_from_earlier_script then -- Redis may have removed an expired row since
-    shard.reply.health, shard.reply.indexed_rows = {}, nil
-    search_functions().indexed_row_count(shard)
-  end
-  if shard.reply.health then
-    shard.reply.health.none_can_expire = valid_until_write
-  end
-  return not shard.cache.search_out_of_memory
+  shard.reply.unconfirmed = selections[1] and cjson.encode(selections)
+  return #selections == 0 or shard.cache.may_confirm_later
 end
 
 -- Tells whether the table's size can be known, and counts no row whose deadline from us has passed.
@@ -45,14 +33,23 @@ local function is_countable(shard)
 end
 
 -- Tells whether a sorted set has one entry for each row, and no other.
--- `unread` is about how many rows the caller's answer rests on without its fetching them.
-local function is_index_exact(shard, index, unread)
-  if not (is_countable(shard) and no_foreign_row_expired(shard, unread)) then
+-- `unread` lists the two ends, in turn, of the spans whose rows the answer rests on without its fetching them.
+-- With `any` it rests only on the first row of each.
+local function is_index_exact(shard, index, unread, any)
+  if not is_countable(shard) then
     return false
-  elseif shard.search_index then
-    return search_functions().lists_every_row(shard, shard.prefix .. index)
+  elseif not shard.search_index or shard.cache.is_trusted then
+    return call('ZLEXCOUNT', shard.prefix .. index, '-', '+') == table_size(shard)
+  elseif not search_functions().lists_every_row(shard, shard.prefix .. index) then
+    return false
+  elseif #unread == 0 or not may_have_lost_rows(shard) then
+    return true
   end
-  return call('ZLEXCOUNT', shard.prefix .. index, '-', '+') == table_size(shard)
+  local selections = {}
+  for i = 1, #unread, 2 do
+    selections[#selections + 1] = { index = index, low = unread[i], high = unread[i + 1], any = any }
+  end
+  return rows_are_there(shard, selections)
 end
 
 -- Returns how many members of a sorted set lie from `low` up to, but without, `high`.
@@ -69,25 +66,33 @@ local function spans_size(key, spans)
   return rows
 end
 
+-- Returns the number of rows in each item's spans of a sorted set, or nil if the set is not exact.
+local function count_in_spans(shard, index, items, any)
+  local counts, unread = {}, {}
+  for i, spans in ipairs(items) do
+    counts[i] = spans_size(shard.prefix .. index, spans)
+    for _, bound in ipairs(counts[i] > 0 and spans or {}) do
+      unread[#unread + 1] = bound
+    end
+  end
+  return is_index_exact(shard, index, unread, any) and counts or nil
+end
+
 -- Returns a list with the number of rows for each item of `counted`, or nil if only reading them can tell.
 -- `counted` is {index, spans}, with spans for each item; or {queries}, for RediSearch; or {}, for the whole table.
 -- With `any` it only matters whether there is a row, so a count above 0 may be too low.
 local function count_rows(shard, counted, any)
-  if not is_countable(shard) then
-    return nil
-  elseif not (counted.index or counted.queries) then
-    return no_foreign_row_expired(shard, any and 1 or table_size(shard)) and { table_size(shard) } or nil
-  end
-  local counts, unread = {}, 0
-  for i, item in ipairs(counted.spans or counted.queries) do
-    counts[i] = counted.index and spans_size(shard.prefix .. counted.index, item)
-      or search_functions().count_matches(shard, { query = item }, any)
-    unread = unread + (any and math.min(counts[i], 1) or counts[i])
-  end
   if counted.index then
-    return is_index_exact(shard, counted.index, unread) and counts or nil
+    return count_in_spans(shard, counted.index, counted.spans, any)
+  elseif not is_countable(shard) then
+    return nil
   end
-  return no_foreign_row_expired(shard, unread) and counts or nil
+  local counts, selections = {}, {}
+  for i, query in ipairs(counted.queries or { '*' }) do
+    counts[i] = counted.queries and search_functions().count_matches(shard, { query = query }, any) or table_size(shard)
+    selections[#selections + 1] = counts[i] > 0 and { query = query, any = any } or nil
+  end
+  return (not may_have_lost_rows(shard) or rows_are_there(shard, selections)) and counts or nil
 end
 
 -- Returns the sum of what `count_rows` gives, or nil if that does.

@@ -134,7 +134,6 @@ return run_script(function()
       changes = shard.reply.old_rows or '',
       due = shard.reply.has_expired_rows,
       wasted = shard.reply.wasted_work,
-      fallback_rows_read = shard.reply.fallback_rows_read,
       size = shard.reply.indexed_rows,
       health = new_index_health(shard),
     })

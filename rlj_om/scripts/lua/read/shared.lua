@@ -15,6 +15,9 @@ local work_budget = 0 -- the work that the script may do
 
 -- Returns the number of rows in the shard.
 local function table_size(shard)
+  if shard.cache.is_trusted then
+    return call('ZLEXCOUNT', shard.prefix .. shard.key_set, '-', '+')
+  end
   return shard.search_index and search_functions().indexed_row_count(shard) or call('HLEN', shard.prefix .. ROWS)
 end
 

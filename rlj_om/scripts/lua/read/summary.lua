@@ -3,7 +3,7 @@
 --
 -- Expects in scope, or includes:
 --   lib/common.lua: call
---   read/exact_counts.lua: count_rows, is_index_exact, span_size, spans_size
+--   read/exact_counts.lua: count_rows, is_countable, is_index_exact, may_have_lost_rows, span_size
 --   read/replies.lua: fetch_page, without_absent
 --   read/shared.lua: lookup_size, table_size
 --   read/windows.lua: after_prefix, fetch_member_rows, tie_prefix
@@ -14,17 +14,23 @@
 
 local MOST_TOTALS = 50000 -- groups of a rollup that one script may read
 local MOST_GROUPS = 2000 -- that one script may count in an index
+local CONFIRMED_PER_READ = 5 -- reading a row costs as much as confirming that so many are there
 
 -- Returns {docs}, the stored totals of a rollup, for a request {rollup, groups, rival}.
 -- Without `groups` it gives all of them, unless reading the rows of the lookup `rival` would be far cheaper.
 local function rollup_totals(shard, asked)
   local key = shard.prefix .. asked.rollup .. TOTALS
   local groups = call('HLEN', key)
-  local rows = asked.rival and groups > 100 and lookup_size(shard, asked.rival) or math.huge
-  if not asked.groups and groups > math.min(MOST_TOTALS, 10 * rows) then
+  local rows_to_confirm = is_countable(shard) and may_have_lost_rows(shard) and table_size(shard) or 0
+  local is_costly = groups > 100 or rows_to_confirm > 1000
+  local rows = asked.rival and is_costly and lookup_size(shard, asked.rival) or math.huge
+  if not asked.groups and (groups > math.min(MOST_TOTALS, 10 * rows) or rows_to_confirm > CONFIRMED_PER_READ * rows) then
     return nil
   end
-  local unread = table_size(shard) * (asked.groups and #asked.groups / math.max(groups, 1) or 1)
+  local unread = asked.groups and {} or { '', '\255' }
+  for i, group in ipairs(rows_to_confirm > 0 and asked.groups or {}) do
+    unread[2 * i - 1], unread[2 * i] = group .. '\0', group .. '\2' -- after a group's name comes a key or a sum
+  end
   if not is_index_exact(shard, asked.rollup, unread) then
     return nil
   end
@@ -39,7 +45,7 @@ end
 -- A group is the members that agree in the first `depth` fields of the index.
 local function distinct_groups(shard, asked)
   local key, firsts, counts = shard.prefix .. asked.index, {}, {}
-  if not is_index_exact(shard, asked.index, spans_size(key, asked.spans)) then
+  if not is_index_exact(shard, asked.index, asked.spans) then
     return nil
   end
   for i = 1, #asked.spans, 2 do
@@ -70,6 +76,7 @@ end
 -- Returns a SummaryReply for one of the requests above or one for `count_rows`, or false if indexes cannot answer.
 local function summarize(shard, asked)
   local summary
+  shard.cache.may_confirm_later = true
   if (shard.cache.changed_rows or 0) > MAX_CHANGED_ROWS then
     return false
   elseif asked.rollup then
@@ -84,5 +91,6 @@ local function summarize(shard, asked)
     return false
   end
   summary.unsettled = fetch_changed_rows(shard, asked.changed or {})
+  summary.unconfirmed = shard.reply.unconfirmed
   return SummaryReply(summary)
 end

@@ -5,9 +5,10 @@
 -- Expects in scope, or includes:
 --   lib/common.lua: call
 --   lookups/members.lua: primary_keys_of
---   read/exact_counts.lua: is_index_exact, span_size
+--   read/exact_counts.lua: is_index_exact, may_have_lost_rows, span_size
 --   read/page.lua: run_step, work_left
 --   read/shared.lua: work_budget
+--   search/unread_rows.lua: members_exist, rows_left_to_confirm
 -- lib/shard.lua describes the fields of a `shard`.
 --#include read/exact_counts
 --#constants OURS_MARK SEPARATOR
@@ -54,8 +55,8 @@ local function settle_ties(members, part)
 end
 
 -- Returns the members of a window in the span from `low` to `high`, how many rows sort before them, and whether they
--- are in the query's order. The members are nil if too many rows tie.
-local function window_members(key, low, high, part, take)
+-- are in the query's order. The members are nil if too many rows tie, or the rows before them cannot be confirmed.
+local function window_members(shard, key, low, high, part, take)
   local before, count = span_size(key, '', low), span_size(key, low, high)
   local function members(from, to) -- by their places in the span as it is read, from 0 and without `to`
     if from >= to then
@@ -65,9 +66,16 @@ local function window_members(key, low, high, part, take)
     end
     return call('ZRANGE', key, before + from, before + to - 1)
   end
+  local function are_there(from, to) -- the rows at these places, which are skipped unread
+    if from >= to or not may_have_lost_rows(shard) then
+      return true
+    end
+    --#include search/unread_rows
+    return to - from <= rows_left_to_confirm(shard) and members_exist(shard, members(from, to))
+  end
   local from, to = math.min(count, part.skip), math.min(count, part.skip + take)
   if from == to or not part.depth then
-    return members(from, to), from, true
+    return are_there(0, from) and members(from, to), from, true
   end
 
   -- Most often the rows just outside the window show that no tie crosses its edges.
@@ -75,7 +83,8 @@ local function window_members(key, low, high, part, take)
   local sorted, tied_first, tied_last = settle_ties(found, part)
   local tie_crosses_edge = tied_first and from > 0 or tied_last and to < count
   if not tie_crosses_edge then
-    return { unpack(found, from > 0 and 2 or 1, to < count and #found - 1 or #found) }, from, sorted
+    found = { unpack(found, from > 0 and 2 or 1, to < count and #found - 1 or #found) }
+    return are_there(0, from) and found, from, sorted
   end
 
   local function run_of_ties(place) -- the places at which the run of ties round this one begins and ends
@@ -86,7 +95,10 @@ local function window_members(key, low, high, part, take)
   local first_from, first_to = run_of_ties(from)
   local last_from, last_to = run_of_ties(to - 1)
   if not part.mirror then -- the client sorts the rows that tie
-    return last_to - first_from <= take + MOST_TIES and members(first_from, last_to) or nil, first_from, false
+    local has_few_ties = last_to - first_from <= take + MOST_TIES
+    return has_few_ties and are_there(0, first_from) and members(first_from, last_to), first_from, false
+  elseif not (are_there(0, first_from) and are_there(first_from + first_to - from, first_to)) then
+    return nil
   end
   -- Each run is stored backwards, so the window takes the opposite end of the runs at its edges.
   found = members(first_from + first_to - math.min(to, first_to), first_from + first_to - from)
@@ -130,7 +142,7 @@ function run_step.window(shard, part, page)
   -- With an offset, any change may have shifted the ranks.
   local tolerated_changes = part.skip > 0 and 0 or MOST_TIES
   local ranks_are_stable = not part.ranks_are_unusable and take <= part.take + tolerated_changes
-  local exact = ranks_are_stable and is_index_exact(shard, part.index, part.skip)
+  local exact = ranks_are_stable and is_index_exact(shard, part.index, {})
   if not exact and part.foreign_rows then
     local foreign_rows = part.foreign_rows
     part.foreign_rows, part.ranks_are_unusable = nil, true
@@ -141,7 +153,7 @@ function run_step.window(shard, part, page)
     local low, high = part.spans[i], part.spans[i + 1]
     local members, skipped, sorted
     if exact then
-      members, skipped, sorted = window_members(key, low, high, part, take)
+      members, skipped, sorted = window_members(shard, key, low, high, part, take)
     end
     local docs = members and fetch_member_rows(shard, members)
     if docs then

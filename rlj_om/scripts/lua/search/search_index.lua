@@ -5,11 +5,10 @@
 --
 -- Expects in scope, or includes:
 --   lib/common.lua: call, integer_text, stop
---   lib/info.lua: info_value, server_info
 --   lib/memory.lua: memory_info
+--   search/audit.lua: audit_if_due
 -- lib/shard.lua describes the fields of a `shard`.
 --#include lib/common
---#include lib/info
 --#constants NO_INDEX FOREIGN_QUERY SEARCH_OPTIONS
 
 -- Returns the value under `name` in a reply that lists names and values in turn.
@@ -93,23 +92,26 @@ local function check_index(shard)
   if failures ~= (shard.failures or '0') then
     stop('dropped', shard.prefix, failures)
   end
-  local rows = tonumber(value_named(info, 'num_docs'))
-  shard.cache.search_out_of_memory = rows > 0 and search_out_of_memory(shard)
-  shard.cache.search_is_answering = not shard.cache.search_out_of_memory
-  return rows
+  return tonumber(value_named(info, 'num_docs'))
 end
 
--- Returns a text that changes with every write to the server, by anyone. Expiry and eviction are not writes, so it
--- returns nil if the shard has rows that will expire, as it does where INFO is blocked.
-local function write_mark(shard)
-  local text = call('EXISTS', shard.cache.deadlines_key) == 0 and server_info('persistence') or ''
-  local changes = info_value(text, 'rdb_changes_since_last_save:', '^%d+')
-  local saved, saves = info_value(text, 'rdb_last_save_time:', '^%d+'), info_value(text, 'rdb_saves:', '^%d+')
-  return changes and saved and saves and changes .. ':' .. saved .. ':' .. saves
+-- Finds out whether RediSearch has the memory to answer. If it had for the reader's last call, that waits until a query
+-- finds nothing. A read that is under way might not be able to start again then, so it always asks.
+local function check_memory(shard, rows)
+  local cache, health = shard.cache, shard.reply.health
+  if health and health.is_answering and not shard.since then
+    return
+  end
+  cache.search_out_of_memory = rows > 0 and search_out_of_memory(shard)
+  cache.search_is_answering = not cache.search_out_of_memory
+  if health and health.is_answering ~= cache.search_is_answering then
+    health.is_answering, shard.reply.health_changed = cache.search_is_answering, true
+  end
 end
 
--- Returns the number of rows in the index, which `check_index` checks at most once in a script.
--- That check costs more than most queries, so a reader brings its last result, which stands until something is written.
+local has_foreign_rows -- defined below; the audit of an exclusive table needs it
+
+-- Returns the number of rows in the index, which is checked at most once in a script, and not at all while trusted.
 -- While the check is deferred (see write/guards.lua), this only notes that it is pending, and returns 0.
 local function indexed_row_count(shard)
   local cache, reply = shard.cache, shard.reply
@@ -119,36 +121,29 @@ local function indexed_row_count(shard)
     cache.index_check_pending = true
     return 0
   end
-  local mark = reply.health and write_mark(shard)
-  if not mark then -- nothing could show later that the result still stands
-    reply.health = nil
-    reply.indexed_rows = check_index(shard)
-  elseif mark == reply.health.mark then -- nothing has been written since the last check
-    cache.has_only_our_rows = reply.health.all_ours
-    reply.indexed_rows = reply.health.rows or check_index(shard)
-  else
-    reply.indexed_rows = check_index(shard)
-    local valid_at = cache.search_out_of_memory and '' or mark
-    reply.health = { mark = valid_at, rows = reply.indexed_rows, all_ours = cache.has_only_our_rows }
-    reply.health_changed = true
+  cache.has_only_our_rows = cache.is_trusted
+  reply.indexed_rows = cache.is_trusted and call('ZLEXCOUNT', shard.prefix .. shard.key_set, '-', '+')
+    or check_index(shard)
+  check_memory(shard, reply.indexed_rows)
+  if shard.exclusive and reply.health and not (cache.is_trusted or cache.search_out_of_memory) then
+    --#include search/audit
+    audit_if_due(shard)
   end
   return reply.indexed_rows
 end
 
 -- Tells whether a table of hashes has no rows from other libraries. It costs half as much as `indexed_row_count`.
 local function has_only_our_rows(shard)
-  local mark, health = write_mark(shard), shard.reply.health
-  if mark and mark == health.all_ours_at then
-    return true
+  if shard.exclusive then -- its audit may be due
+    return indexed_row_count(shard) and shard.cache.has_only_our_rows
   end
-  local all_ours = tonumber(value_named(info_of_complete_index(shard, shard.search_index), 'num_docs')) == 0
-  health.all_ours_at, shard.reply.health_changed = all_ours and mark or nil, mark ~= nil
-  return all_ours
+  return tonumber(value_named(info_of_complete_index(shard, shard.search_index), 'num_docs')) == 0
 end
 
--- Tells whether the part asks a table of hashes for other libraries' rows, and the table is known to have none.
+-- Tells whether the part asks only for other libraries' rows, and the table is known to have none.
 local function finds_nothing(shard, part)
-  return shard.all_rows_index and part.query ~= '*' and indexed_row_count(shard) and shard.cache.has_only_our_rows
+  local is_for_foreign_rows = part.query == FOREIGN_QUERY or shard.all_rows_index and part.query ~= '*'
+  return is_for_foreign_rows and indexed_row_count(shard) and shard.cache.has_only_our_rows
 end
 
 -- Runs the part's query with `command` (FT.SEARCH or FT.AGGREGATE) and these further arguments, and returns the reply.
@@ -171,20 +166,31 @@ local function matches_more_than(shard, part, count)
   return not finds_nothing(shard, part) and #run_query(shard, 'FT.AGGREGATE', part, 'LIMIT', count, 1) > 1
 end
 
--- Tells whether a sorted set has one entry for each row. Another library's row has none, and one of ours that it has
--- changed or deleted leaves an entry behind, which shows in the set's size.
-local function lists_every_row(shard, key)
-  return call('ZLEXCOUNT', key, '-', '+') == indexed_row_count(shard)
-    and not shard.cache.search_out_of_memory
-    and not matches_more_than(shard, { query = FOREIGN_QUERY }, 0)
-end
-
 -- Stops as 'mute' if a query has found nothing only because the server has filled since the index was checked.
 local function confirm_empty_answer(shard)
   if indexed_row_count(shard) > 0 and not shard.cache.search_is_answering and search_out_of_memory(shard) then
     stop('mute', shard.prefix)
   end
   shard.cache.search_is_answering = shard.reply.indexed_rows ~= nil
+end
+
+-- Tells whether the index has any row that another library wrote.
+function has_foreign_rows(shard)
+  if matches_more_than(shard, { query = FOREIGN_QUERY }, 0) then
+    return true
+  elseif not shard.cache.has_only_our_rows then
+    confirm_empty_answer(shard)
+  end
+  return false
+end
+
+-- Tells whether a sorted set has one entry for each row. Another library's row has none, and one of ours that it has
+-- changed or deleted leaves an entry behind, which shows in the set's size.
+local function lists_every_row(shard, key)
+  if call('ZLEXCOUNT', key, '-', '+') ~= indexed_row_count(shard) or shard.cache.search_out_of_memory then
+    return false
+  end
+  return not has_foreign_rows(shard)
 end
 
 -- Returns how many rows match the part's query; with `any`, 1 or 0.
@@ -195,4 +201,20 @@ local function count_matches(shard, part, any)
     confirm_empty_answer(shard)
   end
   return count
+end
+
+-- Returns the Redis keys of the rows that match the query, or nil if there are over `most`. With `any`, of one row.
+local function matching_names(shard, query, any, most)
+  local part = { query = query }
+  if finds_nothing(shard, part) then
+    return {}
+  elseif any then
+    local row = run_query(shard, 'FT.AGGREGATE', part, 'LOAD', '1', '@__key', 'LIMIT', '0', '1')[2]
+    return row and row[2] and { row[2] } or nil -- an expired key gives no row, or an empty one
+  elseif count_matches(shard, part) > most then
+    return nil
+  end
+  local names = run_query(shard, 'FT.SEARCH', part, 'NOCONTENT', 'LIMIT', 0, most)
+  table.remove(names, 1) -- the count
+  return names
 end

@@ -75,6 +75,7 @@ local function is_unchanged(shard, recheck, clock)
   if recheck.position then
     return recheck.position == shard.reply.log_position and clock < (recheck.before or math.huge)
   elseif recheck.counted then
+    shard.cache.may_confirm_later = true -- the read has confirmed the rows that are too many for this script
     return lazy_rank_functions().total_rows(shard, recheck.counted) == recheck.count
   end
   local rows, parts_left = live_rows(shard, recheck.lookup, recheck.most, clock)

@@ -2,7 +2,6 @@
 -- The commands are in ARGV, each after its length.
 --
 -- Expects in scope, or includes:
---   lib/set_deadline.lua: expire_at
 --   write/rollup_totals.lua: apply_rollup_command
 
 local ARGV = ARGV
@@ -62,9 +61,6 @@ local function each_command(at, stop, action)
     ARGV[at] = last - at -- reading a number from text is slow
     if command == 'TALLY' or command == 'UNTALLY' then
       status, key, detail = apply_to_rollup(action, at, last)
-    elseif command == 'PEXPIREAT' and action == run then
-      --#include lib/set_deadline
-      expire_at(ARGV[at + 2], ARGV[at + 3])
     else
       status, key, detail = action(unpack(ARGV, at + 1, last))
     end

@@ -10,9 +10,7 @@
 -- Expects in scope, or includes:
 --   lib/clock.lua: now
 --   lib/common.lua: call, run_script
---   lib/set_deadline.lua: expire_at
 --#include lib/common
---#include lib/set_deadline
 --#arguments OfferArguments
 --#record OffersReply
 
@@ -35,7 +33,7 @@ local function refill(clock)
   call('DEL', offered)
   if #rows > 0 then
     call('RPUSH', offered, unpack(rows))
-    expire_at(offered, clock + LASTS_MS)
+    redis.call('PEXPIREAT', offered, clock + LASTS_MS)
   end
   if #digests == tonumber(stretch) then
     call('DEL', refilling)
@@ -55,7 +53,7 @@ return run_script(function()
   end
   if #rows > 0 then
     call('ZADD', taken, unpack(marks))
-    expire_at(taken, clock + 2 * LASTS_MS)
+    redis.call('PEXPIREAT', taken, clock + 2 * LASTS_MS)
   end
   local needs_refill = refills == '0' and (call('LLEN', offered) < stretch / 4 or call('PTTL', offered) < REFILL_MS)
   local refill_state = needs_refill and call('SET', refilling, 'begun', 'NX', 'GET', 'PX', LASTS_MS)

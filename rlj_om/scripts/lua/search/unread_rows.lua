@@ -1,0 +1,106 @@
+-- Confirms that the rows which an answer rests on, but does not read, are still there.
+--
+-- Another library can give a row a time to live. The row then stays in every index until Redis comes across it, and
+-- nothing lists the keys that will expire, so each such row is asked for by name. The same goes for the indexed fields
+-- of a hash. A "selection" names some rows: {index, low, high} those in a span of a sorted set, and {query} those that
+-- RediSearch finds. With `any`, the first will do.
+--
+-- Expects in scope, or includes:
+--   lib/common.lua: call
+--   lookups/definitions.lua: search_functions
+--   read/page.lua: max_search_results
+-- lib/shard.lua describes the fields of a `shard`.
+--#constants FOREIGN_QUERY HASH_WAS
+
+local ROWS_PER_SCRIPT = 10000 -- they cost what a page of rows does
+local NAMES_PER_COMMAND = 1000
+local HASH_COST = 4 -- asking for the fields of a hash, in rows
+
+-- Returns the indexed fields of a table of hashes, or nil if it has none or is no such table.
+local function watched_fields(shard)
+  return shard.hash_layout and shard.hash_layout.watched[1] and shard.hash_layout.watched
+end
+
+-- Returns how many more rows of the shard this script may confirm.
+local function rows_left_to_confirm(shard)
+  return ROWS_PER_SCRIPT / (watched_fields(shard) and HASH_COST or 1) - (shard.cache.rows_confirmed or 0)
+end
+
+-- Tells whether each of these hashes has all the indexed fields that it was written with.
+local function fields_exist(names, watched)
+  local asked = { unpack(watched) }
+  for i = 1, #watched do
+    asked[#watched + i] = HASH_WAS .. watched[i]
+  end
+  for _, name in ipairs(names) do
+    local values = redis.pcall('HMGET', name, unpack(asked))
+    for i = 1, #watched do
+      if values.err or values[#watched + i] and not values[i] then
+        return false
+      end
+    end
+  end
+  return true
+end
+
+-- Tells whether the rows with these Redis keys are all there.
+local function names_exist(shard, names)
+  shard.cache.rows_confirmed = (shard.cache.rows_confirmed or 0) + #names
+  for first = 1, #names, NAMES_PER_COMMAND do
+    local last = math.min(#names, first + NAMES_PER_COMMAND - 1)
+    if call('EXISTS', unpack(names, first, last)) <= last - first then
+      return false
+    end
+  end
+  return not watched_fields(shard) or fields_exist(names, watched_fields(shard))
+end
+
+-- Tells whether the rows that these members of a sorted set name are all there. It uses up the list.
+local function members_exist(shard, members)
+  local head, tail, find, sub = shard.row_prefix, shard.row_suffix, string.find, string.sub
+  for i = 1, #members do
+    local member = members[i]
+    members[i] = head .. sub(member, find(member, '\0', 1, true) + 1) .. tail
+  end
+  return names_exist(shard, members)
+end
+
+-- Confirms the next rows of a span. Returns whether they are there, and the selections that take its place.
+local function confirm_span(shard, span)
+  local most = span.any and 1 or rows_left_to_confirm(shard)
+  local members = call('ZRANGEBYLEX', shard.prefix .. span.index, '[' .. span.low, '(' .. span.high, 'LIMIT', 0, most)
+  local has_more = #members == most and not span.any
+  local rest = has_more and { { index = span.index, low = members[most] .. '\0', high = span.high } }
+  return members_exist(shard, members), rest
+end
+
+-- Confirms the rows of a query, and returns as `confirm_span` does. One with too many matches to list gives way to the
+-- whole table, and so do all the others: our rows, from the sorted set of keys, and then those of other libraries.
+local function confirm_query(shard, selection, selections)
+  local names = search_functions().matching_names(shard, selection.query, selection.any, max_search_results)
+  if names then
+    return names_exist(shard, names)
+  elseif selection.any or selection.query == FOREIGN_QUERY or not shard.key_set then
+    return false
+  end
+  for i = #selections, 1, -1 do
+    selections[i] = nil
+  end
+  return true, { { query = FOREIGN_QUERY }, { index = shard.key_set, low = '', high = '\255' } }
+end
+
+-- Confirms the selections, from the last, for as long as the script may, and leaves in the list what remains of them.
+-- Returns false if a row is gone, or cannot be named.
+local function confirm_selections(shard, selections)
+  while #selections > 0 and rows_left_to_confirm(shard) > 0 do
+    local selection = table.remove(selections)
+    local are_there, rest = (selection.index and confirm_span or confirm_query)(shard, selection, selections)
+    if not are_there then
+      return false
+    end
+    for _, remainder in ipairs(rest or {}) do
+      selections[#selections + 1] = remainder
+    end
+  end
+  return true
+end
