@@ -14,9 +14,12 @@ def _run(suite, *arguments):
 @click.group(invoke_without_command=True)
 @click.pass_context
 def main(context):
-    """Runs a benchmark on servers of its own. With no command, `everyday`, `upkeep`, `compare` and `forum`."""
+    """Runs a benchmark on servers of its own.
+
+    With no command, it runs `everyday`, `server-time`, `upkeep`, `compare` and `forum`.
+    """
     if not context.invoked_subcommand:
-        for command in (everyday, upkeep, compare, forum):
+        for command in (everyday, server_time, upkeep, compare, forum):
             context.invoke(command)
 
 
@@ -30,6 +33,16 @@ def main(context):
 def everyday(parents, rounds, growth, only):
     """Gets, counts, pages, sums and saves, beside redis-om and SQLAlchemy."""
     _run("everyday.compare", parents, rounds, growth, only)
+
+
+@main.command()
+@click.option("--parents", type=ROWS, default=1000, show_default=True, help="Each has about 20 children.")
+@click.option("--calls", type=click.IntRange(10, 2000), default=200, show_default=True, help="In each round.")
+@click.option("--rounds", type=click.IntRange(min=1), default=5, show_default=True)
+@click.option("--only", metavar="NAME", multiple=True, help="Measure just this call, such as insert.")
+def server_time(parents, calls, rounds, only):
+    """The server's processor time for each call, the calls a second that it allows, and the wall time."""
+    _run("server_time.compare", parents, calls, rounds, only)
 
 
 @main.command()
