@@ -10,6 +10,7 @@ import click
 
 import rlj_om
 from rlj_om.cli import upkeep
+from rlj_om.cli.admin import admin
 from rlj_om.cli.failures import Failure, errors_as_messages
 from rlj_om.cli.progress import counted, progress
 from rlj_om.cli.project import UserProject
@@ -198,6 +199,7 @@ def import_(project: UserProject, source: str, file: str, prefix: str | None) ->
 
 for command in upkeep.COMMANDS:
     rlj.add_command(command)
+rlj.add_command(admin)
 
 
 @rlj.command()

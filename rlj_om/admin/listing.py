@@ -1,0 +1,88 @@
+"""Builds the query behind a list, and holds it back if it would read many rows with no index."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any
+
+from starlette_admin.filters import FilterGroup
+
+from rlj_om import Condition, Query
+from rlj_om.admin import filters
+from rlj_om.admin.tables import AdminTable
+
+MOST_ROWS_SCANNED_UNASKED = 5000
+
+
+@dataclass
+class Listing:
+    """A list's query, with what the page has to say about its cost."""
+
+    query: Query[Any]
+    unindexed: list[str] = field(default_factory=list)  # descriptions of the work that no index serves
+    rows_to_scan: int = 0
+    is_held_back: bool = False  # the user must agree to the scan first
+    searched_only: list[str] = field(default_factory=list)  # the fields, if the search kept to their indexes
+
+
+async def plan_listing(
+    table: AdminTable, text: str, sorts: Sequence[tuple[str, str]], chosen: FilterGroup, may_scan: bool
+) -> Listing:
+    """Return the listing for a search text, an order and a filter. Raise ValueError if the filter is not valid."""
+    sorts = [(name, direction) for name, direction in sorts if name in table.fields]
+    listing = Listing(table.model.find(*filters.conditions_of(table, chosen)), filters.unindexed_in(table, chosen))
+    if sorts and not table.fields[sorts[0][0]].description.indexed:
+        listing.unindexed.append(f"sorting by {sorts[0][0]}")
+
+    # What has no index is done on the rows that the indexed filters leave.
+    required = chosen.rules if chosen.logic == "and" else [chosen]
+    indexed = FilterGroup(rules=[rule for rule in required if not filters.unindexed_in(table, rule)])
+    narrowed = table.model.find(*filters.conditions_of(table, indexed))
+    is_ranked = False
+    if text:
+        is_large = not may_scan and await narrowed.acount() > MOST_ROWS_SCANNED_UNASKED
+        if is_large and (by_index := _indexed_matches(table, text)):
+            listing.searched_only = list(by_index)
+            narrowed = narrowed.where(_any_of(table, by_index.values()))
+            listing.query = listing.query.where(_any_of(table, by_index.values()))
+        else:
+            listing.unindexed.append("searching all text")
+            listing.query = listing.query.where(_any_of(table, _all_matches(table, text)))
+
+    if listing.unindexed:
+        listing.rows_to_scan = await narrowed.acount()
+        listing.is_held_back = not may_scan and listing.rows_to_scan > MOST_ROWS_SCANNED_UNASKED
+    order = [f"-{name}" if direction == "desc" else name for name, direction in sorts]
+    if order or not is_ranked:
+        listing.query = listing.query.sort_by(*order or ["pk"])
+    return listing
+
+
+def _indexed_matches(table: AdminTable, text: str) -> dict[str, Condition]:
+    """Return, by field, the indexed ways to match a search: the key is the text, or a text field starts with it."""
+    matches = {}
+    for shown in table.shown:
+        if shown.is_text and shown.description.indexed:
+            matches[shown.name] = table.column(shown.name).startswith(text)
+        elif shown is table.key_fields[0]:
+            with suppress(ValueError):
+                matches[shown.name] = table.column(shown.name) == shown.parse(text)
+    return matches
+
+
+def _all_matches(table: AdminTable, text: str) -> list[Condition]:
+    """List the ways to match a search when every row may be read: any text field has the text in it."""
+    matches = [filters.contains(table.column(shown.name), text) for shown in table.shown if shown.is_text]
+    for shown in table.shown:
+        if shown.is_comparable and not shown.is_text and (shown in table.key_fields or shown.description.indexed):
+            with suppress(ValueError):
+                matches.append(table.column(shown.name) == shown.parse(text))
+    return matches
+
+
+def _any_of(table: AdminTable, conditions: Iterable[Condition]) -> Condition:
+    """Return the condition that any of these holds. With none, no row meets it."""
+    first, *others = list(conditions) or [table.column("pk").in_([])]
+    return reduce(operator.or_, others, first)

@@ -1,0 +1,74 @@
+"""Lists and rows."""
+
+import html
+import re
+
+from rlj_om import Field
+from rlj_om.admin import listing
+from tests.support.admin import AdminClient, words
+
+
+def test_a_list_is_sorted_filtered_searched_and_paged(shop):
+    keys = shop.web.keys
+    assert "Order 30 rows" in words(shop.web.get(""))
+    assert keys("Order") == [str(number) for number in range(1, 26)]
+    assert keys("Order", page=2, sort="total__asc") == ["5", "4", "3", "2", "1"]
+    assert keys("Order", filter="clientid__eq=1 AND total__gte=94") == ["2", "4", "6"]
+    assert keys("Order", filter="id__lt=2 OR total__eq=70") == ["1", "30"]
+    assert keys("Client", filter='name__eq="Маша, Jr"') == keys("Client", filter="email__is_null") == ["2"]
+    assert keys("Client", q="мАШ") == keys("Client", q="2") == ["2"]
+    assert keys("Client", q="%") == keys("Order", q="word") == keys("Order", page=10**30) == []
+    assert shop.web.get("Client/suggest", params={"q": "vas"}).json() == [["1", "Client 1: Vasya"]]
+
+
+def test_bad_addresses_get_an_explanation(shop):
+    response = shop.web.get("Order/list", params={"filter": "total__eq=lots"})
+    assert (response.status_code, "The filter on total is not valid" in response.text) == (400, True)
+    for page in ("Order/detail?pk=x", "Order/edit?pk=99", "Line/detail?pk=2", "Order/delete?pk=99", "Odrer/list"):
+        assert shop.web.get(page).status_code == 404
+
+
+def test_a_row_links_to_its_parents_and_children(shop):
+    def follow(page, text):
+        [address] = re.findall(rf'<a href="([^"]*)">{re.escape(text)}</a>', page.text)
+        return shop.web.get(html.unescape(address))
+
+    order = shop.web.get("Order/detail?pk=2")
+    assert "Order (15)" in follow(order, "Client 1: Vasya").text
+    keys = re.findall(r'data-sa-pk="([^"]*)"', follow(order, "Line (2)").text)
+    titles = [words(shop.web.get("Line/detail", params={"pk": key})) for key in keys]
+    assert ["Line 2, a,b/c" in title for title in titles] == [False, True]
+
+
+def test_a_large_list_asks_before_it_reads_every_row(shop, monkeypatch):
+    assert "There is no index on total." in words(shop.web.get("Order/list"))
+    monkeypatch.setattr(listing, "MOST_ROWS_SCANNED_UNASKED", 20)
+    for parameters in ({"sort": "total__asc"}, {"filter": "total__lt=72"}, {"filter": "id__eq=1 OR total__lt=72"}):
+        assert shop.web.keys("Order", **parameters) == []
+        assert "total, so this list reads 30 rows. Read them" in words(shop.web.get("Order/list", params=parameters))
+        assert "30" in shop.web.keys("Order", **parameters, scan="yes")
+    assert shop.web.keys("Order", filter="clientid__eq=1 AND total__lt=72") == ["30"]
+
+    monkeypatch.setattr(listing, "MOST_ROWS_SCANNED_UNASKED", 1)
+    assert (shop.web.keys("Client", q="Vas"), shop.web.keys("Client", q="sya")) == (["1"], [])
+    assert shop.web.keys("Client", q="sya", scan="yes") == ["1"]
+
+
+def test_any_text_is_shown_as_text_and_can_be_a_key(each_backend):
+    class Page(each_backend.base(), index=True):
+        title: str = Field(primary_key=True)
+        tags: list[str] = []
+
+    class Edit(Page.__base__, index=True):
+        title: str = Field(foreign_key="Page.title")
+
+    titles = ["", "%", '"><b id=x>\\', "a, b..c", "</textarea><b id=x>&amp;", "x\ny (z)"]
+    Page.add(Page(title=title, tags=[title]) for title in titles)
+    Edit.add(Edit(title=title) for title in titles)
+    with AdminClient(Page, Edit) as web:
+        for key in web.keys("Page"):
+            pages = [web.get(f"Page/{page}", params={"pk": key}) for page in ("detail", "edit", "delete")]
+            [children] = re.findall(r'<a href="([^"]*)">Edit \(1\)', pages[0].text)
+            pages.append(web.get(html.unescape(children)))
+            assert [(page.status_code, "<b id" in page.text) for page in pages] == [(200, False)] * 4
+            assert pages[-1].text.count("<tr data-sa-pk") == 1
