@@ -14,9 +14,14 @@ from rlj_om.schema.values.kinds import KINDS
 from rlj_om.scripts.constants import EXPIRY
 from rlj_om.wire.server import Server
 
+# The bytes of the largest row that a bucket keeps a copy of. For a larger one it has the key and an empty value.
+# Copies make a join of small rows faster, but for large rows they would only multiply the table's memory.
+MAX_COPY_BYTES = 400
+_FIRST_FORMAT_WITH_BOUNDED_COPIES = 3  # the programs that use older tables expect a copy of every row
+
 
 class BucketStore(Store):
-    """A table kept as one hash of rows, with a hash (a bucket) for each parent that holds copies of its children."""
+    """A table kept as one hash of rows, with a hash (a bucket) for each parent that lists its children."""
 
     folder = "rlj:index:"
     expiry = EXPIRY
@@ -30,6 +35,8 @@ class BucketStore(Store):
             for index in record.indexes
             if index.form == "bucket"
         ]
+        if record.format >= _FIRST_FORMAT_WITH_BOUNDED_COPIES:
+            self.max_copy_bytes = MAX_COPY_BYTES
         if record.shape.hashes:
             for shard in self.shards:
                 shard.wire["fields_expire"] = True
@@ -96,12 +103,18 @@ class BucketStore(Store):
             for chunk in chunks(list(values))
         ]
 
+    def _copy_of(self, doc: Doc) -> bytes:
+        """Return what a bucket holds for a row: its text, or nothing if it is large."""
+        return doc.text if len(doc.text) <= self.max_copy_bytes else b""
+
     def copies_of(self, rows: Mapping[str, Doc]) -> list[tuple[str, str, bytes]]:
         """Return the bucket, key and text of each copy that these rows should have."""
         found, values = [], [doc.data for doc in rows.values()]
         for name, path, _, text in self._buckets:
             parents = zip(column(path, values), rows.items(), strict=True)
-            found += [(name + text(parent), key, doc.text) for parent, (key, doc) in parents if parent is not None]
+            found += [
+                (name + text(parent), key, self._copy_of(doc)) for parent, (key, doc) in parents if parent is not None
+            ]
         return found
 
     def steps(self, shard: Shard, rows: Sequence[RowChange]) -> Steps:
@@ -111,13 +124,12 @@ class BucketStore(Store):
         put, delete = ("HSET", table), ("HDEL", table)
         steps: Steps = []
         for key, old, new, _changed in rows:
-            pair = (key, new.text) if new else ()
-            steps += (FOUR_WORDS, put, pair) if new else (THREE_WORDS, delete, (key,))
+            steps += (FOUR_WORDS, put, (key, new.text)) if new else (THREE_WORDS, delete, (key,))
             for name, _, read, text in self._buckets:
                 new_parent = read(new.data) if new else None
                 old_parent = read_or_none(read, old.data) if old else None
                 if old_parent is not None and old_parent != new_parent:
                     steps += (THREE_WORDS, ("HDEL", prefix + name + text(old_parent)), (key,))
-                if new_parent is not None:
-                    steps += (FOUR_WORDS, ("HSET", prefix + name + text(new_parent)), pair)
+                if new and new_parent is not None:
+                    steps += (FOUR_WORDS, ("HSET", prefix + name + text(new_parent)), (key, self._copy_of(new)))
         return self.sets.move(prefix, rows, steps)

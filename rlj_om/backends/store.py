@@ -1,6 +1,7 @@
 """Defines a table on a server: where its rows are, and the commands that keep them and their indexes."""
 
 import logging
+import math
 import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -91,6 +92,7 @@ class Store(StoreLookups):
     expires_natively: bool  # Redis removes an expired row itself
     has_vectors = False
     has_partitions = True
+    max_copy_bytes = math.inf  # of a row, above which an index with a `copy_prefix` keeps only its key
     document_form: DocumentForm = "exact"
     # Where each row is a key of its own: its type, as TYPE gives it, and what stands round the row's key in its name.
     row_type = head = tail = ""

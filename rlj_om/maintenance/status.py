@@ -18,6 +18,7 @@ from rlj_om.schema.tables.table import Table
 from rlj_om.wire.effects import Op
 
 _SAMPLE = 20  # rows, where each is a key
+_FIELD_BYTES = 50  # about what a field of a hash takes, besides its value
 
 
 @dataclass
@@ -72,14 +73,17 @@ def status(catalog: Catalog, table: Table) -> Op[TableStatus]:
 
 def _memory(store: Store, rows: int) -> Op[int]:
     """Estimate the bytes that a table and its indexes take on the server."""
-    record, total = store.record, 0.0
+    record, total, hashed_bytes = store.record, 0.0, 0
     names = [store.expiry, keys.META, keys.LOG, *(name for i in record.indexes for name in store.index_keys(i))]
-    copies = 1 + sum(bool(store.copy_prefix(index)) for index in record.indexes)
+    buckets = sum(bool(store.copy_prefix(index)) for index in record.indexes)
     for shard in store.shards:
         hashed, *sizes = yield from run_on_shard(
             shard, [("MEMORY", "USAGE", shard.prefix + n) for n in (keys.ROWS, *names)]
         )
-        total += (hashed or 0) * copies + sum(filter(None, sizes))
+        hashed_bytes += hashed or 0
+        total += sum(filter(None, sizes))
+    has_copies = hashed_bytes <= rows * (store.max_copy_bytes + _FIELD_BYTES)
+    total += hashed_bytes + buckets * (hashed_bytes if has_copies else rows * _FIELD_BYTES)
     if store.shares_rows:
         total += rows * (yield from _row_size(store)) + (yield from _search_size(store))
     return round(total)

@@ -22,6 +22,7 @@ ESCAPED = ("rlj:", "index:hash", "index:schema")  # keys among the rows: how our
 FOREIGN_QUERY = "ismissing(@ours)"  # for the rows that other libraries wrote
 NO_INDEX = "no such index|unknown index|index not found"  # as the versions of RediSearch say it, in lower case
 SEARCH_OPTIONS = ("TIMEOUT", "0", "DIALECT", "2")  # the options of every RediSearch query
+FEW_CHILDREN = 100  # the most that equal.lua takes from RediSearch
 TRUST_MS = 500  # how long reads of an exclusive table go without looking for other writers
 DISTRUST_MS = 60_000  # how long they keep every check once they have found one
 MAX_CHANGED_ROWS = 200  # rows since a reader's instant, past which it gets no summary

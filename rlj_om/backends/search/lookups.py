@@ -23,7 +23,7 @@ from rlj_om.schema.records.record import (
     tokenizer,
 )
 from rlj_om.schema.values import kinds
-from rlj_om.scripts.constants import FOREIGN_QUERY, SEARCH_OPTIONS
+from rlj_om.scripts.constants import FEW_CHILDREN, FOREIGN_QUERY, SEARCH_OPTIONS
 from rlj_om.wire.server import Server
 
 FOREIGN_ROWS: Part = {"op": "query", "query": FOREIGN_QUERY}
@@ -125,12 +125,18 @@ class SearchLookups(Store):
         return [{**part, "keys": chunk} for chunk in chunks(keys)] + self._numeric_queries(index, inexact)
 
     def equality_command_builder(self, path: Path) -> EqualityCommandBuilder | None:
-        """Return a function that makes the FT.SEARCH for one value of a unique field, or None for other fields."""
+        """Return a function that makes the query for one value of a unique field or a foreign key, or else None."""
         index = self.index("search", path)
-        if not index or path.defaults or path in self._may_be_missing or Rule("unique", (path,)) not in self._proven:
+        if not index or path.defaults or path in self._may_be_missing:
             return None
-        search, name = ("FT.SEARCH", self.record.search), stored_index_name(index)
-        options = (b"NOCONTENT", b"LIMIT", b"0", b"2", *map(str.encode, SEARCH_OPTIONS))
+        if Rule("unique", (path,)) in self._proven:
+            command, listing = "FT.SEARCH", "NOCONTENT LIMIT 0 2"
+        elif any(rule.parent and rule.paths == (path,) for rule in self.record.rules):
+            command, listing = "FT.AGGREGATE", f"LOAD 1 @__key LIMIT 0 {FEW_CHILDREN + 1}"  # it stops at its limit
+        else:
+            return None
+        search, name = (command, self.record.search), stored_index_name(index)
+        options = tuple(map(str.encode, (*listing.split(), *SEARCH_OPTIONS)))
         by_tag = (*search, f"@{name}:{{$v}}", *options, b"PARAMS", b"2", b"v")
 
         def of_text(_: Shard, text: str) -> tuple[Any, ...] | None:

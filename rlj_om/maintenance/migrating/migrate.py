@@ -214,11 +214,13 @@ class Migration:
         record, fields = self.store.record, self.differences.raised_to_current_format()
         if record.format == FORMAT:
             return False
+        # Building the buckets again removes the copies of large rows, which only the older formats have.
+        raised = {"format": FORMAT, "fields": fields, "building": (*record.building, *self.store.indexes("bucket"))}
         if not record.fields:
-            return (yield from self.change(format=FORMAT, fields=fields, unverified=True, job=new_version()))
+            return (yield from self.change(False, **raised, unverified=True, job=new_version()))
         if not record.rewriter:
             yield from self.dry_run_rows()
-        return (yield from self.change(format=FORMAT, fields=fields))
+        return (yield from self.change(False, **raised))
 
     def _allow_for_foreign_rows(self) -> Op[bool]:
         """Record that other libraries' rows may lack a field whose default is about to change.

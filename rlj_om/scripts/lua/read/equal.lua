@@ -1,7 +1,8 @@
 -- Script: reads the few rows that have one value in a field. It writes nothing.
 --
 -- Arguments (EqualArguments): `wire`, the shard as JSON; `check_eviction`. From ARGV[REST] on comes the command that
---   names the rows: a ZRANGEBYLEX that ends with its limit, or an FT.SEARCH for a unique value.
+--   names the rows: a ZRANGEBYLEX that ends with its limit, an FT.SEARCH for a unique value, or an FT.AGGREGATE for a
+--   parent's children.
 -- Result (LookupReply): the rows as a page. It has no `docs` unless they are the whole answer, and the client then
 --   makes a general read.
 -- Errors: outdated, wrongtype, refused, evicts, evicted, policy hidden, and those of search/search_index.lua.
@@ -11,14 +12,15 @@
 --   lib/shard.lua: open_shard
 --   lookups/members.lua: primary_keys_of
 --   lookups/rows.lua: fetch_rows
---   read/replies.lua: clock, fetch_page, has_expired_rows, new_index_health
---   search/search_index.lua: confirm_empty_answer, has_only_our_rows
+--   read/replies.lua: clock, fetch_page, has_expired_rows, new_index_health, without_absent
+--   search/search_index.lua: confirm_empty_answer, has_only_our_rows, indexed_row_count
 -- lib/shard.lua describes the fields of a `shard`.
 --#include lookups/rows
 --#include lookups/members
 --#include read/replies
 --#arguments EqualArguments
 --#record LookupReply
+--#constants FEW_CHILDREN
 
 -- Returns the page of rows that these members name, or nil if it might not be the whole answer.
 local function from_sorted_set(shard, members)
@@ -35,6 +37,26 @@ local function from_sorted_set(shard, members)
   return fetch_page(shard, primary_keys_of(members))
 end
 
+-- Returns the page of rows that FT.AGGREGATE has named, or nil if it might not be the whole answer.
+local function from_aggregate(shard, rows)
+  if rows.err or #rows - 1 > math.min(FEW_CHILDREN, shard.cache.max_rows_per_fetch or FEW_CHILDREN) then
+    return nil
+  end
+  local names = {}
+  for i = 2, #rows do -- after a count. An expired key gives no row, or an empty one
+    names[#names + 1] = rows[i] and rows[i][2] or nil
+  end
+  if #names == 0 or not shard.cache.is_trusted then
+    --#include search/search_index
+    indexed_row_count(shard)
+    if #names == 0 then
+      confirm_empty_answer(shard)
+      return not shard.cache.search_out_of_memory and ''
+    end
+  end
+  return table.concat(without_absent(fetch_rows(shard, names, 1, #names, true)), ',\n')
+end
+
 return run_script(function()
   local shard = cjson.decode(wire)
   if check_eviction ~= '' then
@@ -42,9 +64,10 @@ return run_script(function()
   end
   open_shard(shard)
   local matches_found, docs = redis.pcall(unpack(ARGV, REST)), nil
-  local uses_sorted_set = ARGV[REST] == 'ZRANGEBYLEX'
-  if uses_sorted_set then
+  if ARGV[REST] == 'ZRANGEBYLEX' then
     docs = from_sorted_set(shard, matches_found)
+  elseif ARGV[REST] == 'FT.AGGREGATE' then
+    docs = from_aggregate(shard, matches_found)
   -- A row that is found is the only one, however the index stands.
   elseif matches_found[1] == 1 and matches_found[2] then
     docs = fetch_rows(shard, matches_found, 2, 2, true)[1]
@@ -53,7 +76,7 @@ return run_script(function()
     confirm_empty_answer(shard)
     docs = not shard.cache.search_out_of_memory and ''
   end
-  local due = uses_sorted_set and has_expired_rows(shard)
+  local due = ARGV[REST] ~= 'FT.SEARCH' and has_expired_rows(shard)
   return LookupReply({
     status = 'ok',
     docs = docs,
