@@ -4,9 +4,10 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import get_args
 
 from rlj_om.private_server import conda_program
-from rlj_om.scripts import sources
+from rlj_om.scripts import generated, sources
 from rlj_om.wire.server import Script
 
 SETTINGS = """
@@ -29,6 +30,8 @@ with tempfile.TemporaryDirectory() as folder:
     Path(folder, "redis.yml").write_text(GLOBALS)
     # Scripts that differ only in their flags, on the first line, are checked once.
     found = [(name, item) for name, item in vars(sources).items() if isinstance(item, Script)]
+    for number, form in enumerate(get_args(generated.RowForm)):
+        found.append((f"table_{number}", generated.table_script(form, ("one", "другой"), "deadlines").script))
     for source, name in {script.source.partition("\n")[2]: name for name, script in reversed(found)}.items():
         Path(folder, f"{name.lower()}.lua").write_text(source, "utf-8")
     sys.exit(subprocess.run([conda_program("selene", "0.29"), "."], cwd=folder).returncode)

@@ -9,7 +9,6 @@ import pytest
 
 import rlj_om
 from rlj_om import Field, JsonModel
-from rlj_om.api.writes import saving
 from rlj_om.bulk import dump, restore
 from rlj_om.bulk.values.conventions import BytesForm, DecimalMark, Format, TimeUnit
 from rlj_om.cli.main import rlj
@@ -21,8 +20,7 @@ from rlj_om.schema.records.record import Backend, Index, Path
 from rlj_om.schema.values import kinds
 from rlj_om.scripts import sources
 from rlj_om.statements.tables import TableDirectory
-from rlj_om.write import one_row
-from rlj_om.write.row_script import END, RowScript
+from rlj_om.write import ordinary
 from tests.support.written_sales import ROWS, sales
 
 
@@ -49,47 +47,6 @@ def in_lua(database, file, call, *arguments):
         return client.eval(f"{sources._assemble(file, set())}\nreturn {call}", 0, *arguments)
 
 
-def single_commands(words):
-    """The commands in a script's arguments, with those that were merged taken apart."""
-    words, found = [word.decode() if isinstance(word, bytes) else word for word in words], set()
-    while words:
-        (name, *rest), words = words[1 : 1 + int(words[0])], words[1 + int(words[0]) :]
-        head = [name] if name == "JSON.MSET" else [name, rest.pop(0)]
-        width = {"JSON.MSET": 3, "HSET": 2, "ZADD": 2}.get(name, 1)
-        found |= {(*head, *rest[at : at + width]) for at in range(0, len(rest), width)}
-    return found
-
-
-def test_a_prepared_save_sends_what_an_intent_does(each_backend, monkeypatch):
-    def saves():
-        _, Sale = sales(each_backend.base(), prepared=True)
-        Sale(id=0).save()
-        sent.clear()
-        for number, values in enumerate(ROWS, 1):
-            row = Sale(id=number, **values).save()
-            row.shopid, row.code, row.total = "c", f"c{number}", Decimal(number)
-            row.save()
-        return list(sent)
-
-    def run(script, catalog, key, believed, written, recipe, steps, guards, period=None):
-        words = [word.replace(each_backend.prefix, "") if isinstance(word, str) else word for word in steps]
-        words = [word.replace(each_backend.prefix.encode(), b"") if isinstance(word, bytes) else word for word in words]
-        end, expected = 0, []
-        while words[end] != END:
-            expected.append(words[end : (end := end + 1 + int(words[end]))])
-        expected = [command for command in expected if command[-1] != b"version"] + [len(expected)]
-        lookups = [lookup for _, lookup in guards]
-        sent.append((key, believed, written, recipe, expected, single_commands(words[end + 1 :]), lookups))
-        return send(script, catalog, key, believed, written, recipe, steps, guards, period)
-
-    sent, send = [], RowScript.run
-    monkeypatch.setattr(RowScript, "run", run)
-    prepared = saves()
-    monkeypatch.setattr(saving, "prepared_save", lambda *_: None)
-    assert len(prepared) == 2 * len(ROWS)
-    assert saves() == prepared
-
-
 def test_both_write_scripts_leave_the_same_rows_and_indexes(each_backend, monkeypatch):
     def stored():
         _, Sale = sales(each_backend.base())
@@ -111,7 +68,7 @@ def test_both_write_scripts_leave_the_same_rows_and_indexes(each_backend, monkey
         return {}, turn
 
     by_row = stored()
-    monkeypatch.setattr(one_row, "attempt", declined)
+    monkeypatch.setattr(ordinary, "write", declined)
     assert len(by_row) > 5
     assert stored() == by_row
 

@@ -51,6 +51,12 @@ class Commands:
 
     def flat(self) -> CommandArguments:
         """Return all the commands as one list, each after its length, as the write script takes them."""
+        removals, others = self.removals_and_others()
+        removals += others
+        return removals
+
+    def removals_and_others(self) -> tuple[CommandArguments, CommandArguments]:
+        """Return the commands that remove something, and the rest, each after its length."""
         removals: CommandArguments = []
         others: CommandArguments = []
         for head, arguments in self.merged.items():
@@ -62,8 +68,7 @@ class Commands:
                 flat += arguments
             else:
                 flat += chain.from_iterable(steps_of(head, arguments))
-        removals += others
-        return removals
+        return removals, others
 
 
 def steps_of(head: tuple[str, ...], arguments: Sequence[Any]) -> Steps:

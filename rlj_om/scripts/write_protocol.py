@@ -149,6 +149,33 @@ class RowOutcome(NamedTuple):
     unknown: list[bytes] | None = None
 
 
+class TableArguments(NamedTuple):
+    """The first arguments of a table's own script. generated.py lists the sections that follow them."""
+
+    prefix: bytes  # the shard's
+    version: bytes  # of the table's record
+    budget: bytes  # a LogBudget as JSON
+    row_prefix: bytes  # with the next, what stands round a primary key where each row has a Redis key
+    row_suffix: bytes
+    packed_shard: bytes  # as JSON, for fetching a row that is not as believed
+    extra_checks: bytes  # empty, or a WriteRequest as JSON, for its eviction check, period and guards
+    writer: str  # with `number`, tells a write that is sent again
+    number: bytes
+    layout: bytes  # the size of the new rows and the end of each section, as packed numbers
+
+
+class TableOutcome(NamedTuple):
+    """The reply of a table's own script."""
+
+    status: bytes  # `ok`, or `stale` if it has changed nothing
+    clock: int | None
+    due: int | None = None  # now and then, how many of the shard's rows have expired
+    wrong: list[bytes] | None = None  # if the rows were its reason to decline: the keys and true texts of any, in turn
+    waits: int | None = None  # another write has the turn at one of the rows
+    guard: int | None = None  # the one, from 1, that has found the `unknown` rows
+    unknown: list[bytes] | None = None
+
+
 class RecordArguments(NamedTuple):
     """The arguments of record.lua, which stores a table's record."""
 

@@ -113,6 +113,8 @@ class AsyncConnection(asyncio.Protocol):
             exchange, packed = queued.popleft()
             if not exchange.done:  # else its caller has gone
                 exchange.sent = True
+                if exchange.preceded_by:
+                    pending.append(exchange.preceded_by)
                 pending.append(exchange)
                 if isinstance(packed, bytes):
                     commands.append(packed)

@@ -53,15 +53,28 @@ class Exchange:
     When it is yielded, the driver sends it unless it has been sent, and reads the reply if `wait` is set.
     """
 
-    __slots__ = ("args", "brief", "connection", "done", "endpoint", "error", "reply", "sent", "size", "wait", "waiter")
-
-    waiter: Any  # the future of the task that awaits the reply
+    __slots__ = (
+        "args",
+        "brief",
+        "connection",
+        "done",
+        "endpoint",
+        "error",
+        "preceded_by",
+        "reply",
+        "sent",
+        "size",
+        "wait",
+        "waiter",
+    )
 
     def __init__(self, endpoint: Any, args: tuple[Any, ...], wait: bool = True, brief: bool = True) -> None:
         self.endpoint = endpoint  # the server that it is for
         self.args = args
         self.wait = wait
         self.brief = brief  # False if the server may work on it for milliseconds, though the command is short
+        self.preceded_by: Exchange | None = None  # another TextCommand, which is sent just before it in one packet
+        self.waiter: Any = None  # the future of the task that awaits the reply
         self.connection: Any = None  # the connection that it was given to
         self.sent = False  # the server may have seen it
         self.done = False
@@ -72,7 +85,8 @@ class Exchange:
     def packed(self) -> bytes:
         """Return the command in the Redis protocol."""
         if self.args.__class__ is TextCommand:
-            return _pack_texts(self.args)
+            own = _pack_texts(self.args)
+            return _pack_texts(self.preceded_by.args) + own if self.preceded_by else own
         return b"".join(self.pieces()) if self.args[-1].__class__ is PackedArguments else _pack(self.args)
 
     def pieces(self) -> list[bytes]:

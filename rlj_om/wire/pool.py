@@ -58,11 +58,14 @@ class SyncConnection:
     def send(self, exchange: Exchange, packed: bytes) -> None:
         """Send a command, connecting first if need be. A failure is stored in the exchange, not raised."""
         exchange.connection = self
+        is_idle = not self.pending
+        if exchange.preceded_by:
+            self.pending.append(exchange.preceded_by)
         self.pending.append(exchange)
         try:
             endpoint = exchange.endpoint
             if endpoint.longest_idle or endpoint.tokens:
-                self._close_if_outdated(endpoint)
+                self._close_if_outdated(endpoint, is_idle)
             if not self._connection:
                 self._connect(exchange)
             exchange.sent = True
@@ -70,13 +73,13 @@ class SyncConnection:
         except (OSError, redis.RedisError) as error:
             self.fail(error)
 
-    def _close_if_outdated(self, endpoint: Any) -> None:
+    def _close_if_outdated(self, endpoint: Any, is_idle: bool) -> None:
         """Close the socket if it was idle for too long or its login token is old, unless earlier replies are due."""
         now = time.monotonic()
         was_idle_too_long = endpoint.longest_idle and now > self._expires
         self._expires = now + endpoint.longest_idle
         has_old_token = endpoint.tokens and endpoint.tokens.is_outdated(self._opened_at)
-        if (was_idle_too_long or has_old_token) and len(self.pending) == 1:
+        if (was_idle_too_long or has_old_token) and is_idle:
             self.close()
 
     def receive(self, wanted: Exchange) -> None:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.caches import CacheKind
 from rlj_om.catalog.tables import Catalog, RelatedStores
-from rlj_om.errors import LimitError
+from rlj_om.errors import LimitError, UniqueError
 from rlj_om.expr.compile import column_getter, item_converter
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.tables.table import Table
@@ -20,7 +20,7 @@ from rlj_om.scripts.calls import Retryable
 from rlj_om.wire import collector
 from rlj_om.wire.collector import run_in_thread
 from rlj_om.wire.effects import Op, truncate_in_chunks
-from rlj_om.write import expiry, hot_rows, limits, one_row
+from rlj_om.write import expiry, hot_rows, limits, ordinary
 from rlj_om.write.commit import PipelineRunner, Write
 from rlj_om.write.encoding import with_documents
 from rlj_om.write.intents import Intent, Save, origin_of
@@ -58,7 +58,7 @@ def write_atomically(
     reservation: RowReservation | None = None,
     most_bytes: int = 0,
 ) -> Op[None]:
-    """Apply intents all together or not at all. A lone intent tries the quicker one-row script first."""
+    """Apply intents all together or not at all. A lone intent tries its table's own script first."""
     if not intents:
         return
     has_lost_race = reservation and reservation.losses
@@ -66,11 +66,24 @@ def write_atomically(
         return (yield from write_many_rows(catalog, intents, {}, reservation, carrier, most_bytes))
     related = catalog.related_cache.get(intents[0].table)
     related = related or (yield from catalog.with_retries(partial(related_stores, catalog, intents)))
-    setback = yield from one_row.attempt(catalog, related, intents[0], reservation)
+    setback = yield from ordinary.write(catalog, related, intents[0], reservation)
     if setback:
         yield from write_many_rows(catalog, intents, *setback, None, most_bytes)
     elif catalog.expiring:
         yield from expiry.sweep(catalog, [])
+
+
+def write_with_guessed_key(catalog: Catalog, intent: Save) -> Op[bool]:
+    """Insert a row if its key is the next of its table's sequence. Return False if it was not inserted."""
+    intent.has_guessed_key, related = True, catalog.related_cache.get(intent.table)
+    try:
+        if not related or (yield from ordinary.write(catalog, related, intent, None)):
+            return False
+    except UniqueError:  # another program has stored that key
+        return False
+    if catalog.expiring:
+        yield from expiry.sweep(catalog, [])
+    return True
 
 
 def write_many_rows(
@@ -83,7 +96,7 @@ def write_many_rows(
 ) -> Op[None]:
     """Apply intents with the general write script, then clear away some expired rows.
 
-    `known` has the stored rows that the one-row script found, if that was tried first.
+    `known` has the stored rows that the table's own script found, if that was tried first.
     """
     due = yield from catalog.with_retries(partial(_write, catalog, intents, known, carrier, reservation, most_bytes))
     if due or catalog.expiring:

@@ -53,6 +53,7 @@ class Intent:  # not an ABC, which would make isinstance() slow
     __slots__ = (
         "changes",
         "codec",
+        "has_guessed_key",
         "is_from_other_table",
         "key",
         "model",
@@ -66,11 +67,6 @@ class Intent:  # not an ABC, which would make isinstance() slow
     )
 
     grows = True  # whether it may need more memory
-
-    @property
-    def ignores_row(self) -> bool:
-        """Whether it does the same whatever the stored row holds, unless that has a time to live."""
-        return False
 
     @property
     def needs_row(self) -> bool:
@@ -95,6 +91,7 @@ class Intent:  # not an ABC, which would make isinstance() slow
         self.model = model
         self.result: Any = None
         self.changes: dict[str, Any] | None = None  # values that the model is to take once it is written
+        self.has_guessed_key = False  # its key is thought to be the sequence's next, which the script must confirm
         self.shown = False  # it has taken them already, in a transaction
 
     def bind(self, store: Store) -> None:
@@ -256,11 +253,6 @@ class Save(Intent):
         self.doc: Doc
 
     @property
-    def ignores_row(self) -> bool:
-        was_read = self.read_key is not None
-        return not (was_read or self.nx or self.inserted or self.field_ttls or self.table.triggers.lifetimes)
-
-    @property
     def needs_row(self) -> bool:
         return self.xx
 
@@ -377,10 +369,6 @@ class Delete(Intent):
         self.watched = watched
         self.raise_if_changed = False
         self.orphans = Orphans()
-
-    @property
-    def ignores_row(self) -> bool:
-        return self.watched is None and self.read_key is None
 
     @property
     def needs_row(self) -> bool:

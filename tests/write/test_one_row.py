@@ -1,4 +1,4 @@
-"""A write of one row takes one round trip, whether or not the row was read."""
+"""A write of one row takes one round trip, and a second if it replaces or deletes a row that was not read."""
 
 import random
 from datetime import UTC, datetime, timedelta, timezone
@@ -38,7 +38,7 @@ def test_rows_are_replaced_and_deleted_unread(each_backend):
             assert Sale(id=10, **row).save(xx=True)
             assert Sale.delete(10) == 1
             assert Sale(id=10, **row).save(ttl=None, nx=True)
-        assert link.round_trips == 8 + 3 * len(ROWS)
+        assert link.round_trips == 2 * 8 - 1 + 5 * len(ROWS)
         assert Sale.find().sort_by("id").all() == [Sale(id=-5), Sale(id=10, **ROWS[-1])]
         assert rlj_om.check(Shop, Sale) == []
 
@@ -50,7 +50,7 @@ def test_an_unread_row_gives_up_its_deadline_only_for_another(lone_shop):
         link.round_trips = 0
         Order(id=1, hits=1).save(ttl=500)
         Order(id=2).save(ttl=500)
-        assert (Order.delete(2), link.round_trips) == (1, 3)
+        assert (Order.delete(2), link.round_trips) == (1, 5)
         assert 400 < Order(id=1, hits=2).save().ttl() <= 501
         assert Order.delete(1) == 1
     names = lone_shop.db.keys()
@@ -82,7 +82,7 @@ def test_a_hash_is_deleted_unread(each_backend):
     with proxy(each_backend.server, delay=0) as link, rlj_om.connected(link.url):
         Item(id=1, name="a", price="1.50").save()
         link.round_trips = 0
-        assert (Item.delete(1), link.round_trips) == (1, 1)
+        assert (Item.delete(1), link.round_trips) == (1, 2)
         assert (Item.find().count(), rlj_om.check(Item)) == (0, [])
 
 
@@ -98,7 +98,7 @@ def test_a_write_that_has_nothing_to_do_or_is_out_of_date_takes_one_trip(lone_sh
             old.save()
         assert lone_shop.Client.delete(1) == 1
         Order(id=3).save(ttl=100)
-        assert link.round_trips == 6
+        assert link.round_trips == 7
 
 
 @pytest.mark.parametrize("db", ["search", "redis8"], indirect=True)
@@ -253,14 +253,14 @@ def test_rows_are_copied_between_backends(search_db, shared_server):
         assert shop.Order.find().sort_by("id").all() == rows
 
 
-def test_a_cascade_goes_on_from_the_children_that_the_first_trip_met(lone_shop):
+def test_a_cascade_goes_on_from_the_children_that_the_tables_script_met(lone_shop):
     Order, Line = lone_shop.Order, lone_shop.Line
     with proxy(lone_shop.db.server, delay=0) as link, rlj_om.connected(link.url):
         Order.add([Order(id=1), Order(id=2)])
         Line.add([Line(id=n, orderid=1 + n % 2) for n in range(6)])
         Order.delete(1)
         link.round_trips = 0
-        assert (Order.delete(2), link.round_trips) == (1, 2)
+        assert (Order.delete(2), link.round_trips) == (1, 3)
         assert Line.find().count() == 0
 
 

@@ -20,9 +20,8 @@ from rlj_om.schema.values.types import describe
 from rlj_om.transactions.block import current
 from rlj_om.wire import collector
 from rlj_om.wire.effects import YIELD_TO_LOOP, Op
-from rlj_om.write import limits
+from rlj_om.write import batches, limits
 from rlj_om.write.intents import Intent, Save
-from rlj_om.write.prepared import prepared_save
 
 _NUMBERED_TOGETHER = 4000  # rows
 _TRIES = 5  # for an automatic key, where other programs store keys too
@@ -251,16 +250,32 @@ def intents(row: Any, nx: bool = False, xx: bool = False, force: bool = False, t
 
 def save(row: Any, nx: bool, xx: bool, force: bool, ttl: TimeToLive, raise_if_skipped: bool = False) -> Op[Any]:
     """Save a row and return it. If `nx` or `xx` holds it back, return None or, with `raise_if_skipped`, raise."""
-    alone = needs_only_own_values(row)
-    is_plain_save_or_create = nx == raise_if_skipped and not (xx or force) and ttl is None
-    if alone and is_plain_save_or_create and not current():
-        table = row.__table__
-        catalog = catalog_of(table)
-        if prepared := prepared_save(catalog, table):
-            return (yield from prepared.run(catalog, row, create=raise_if_skipped))
-    if raise_if_skipped or not alone:
-        return (yield from _save_graph(row, nx, xx, force, ttl, raise_if_skipped))
-    return (yield from changes.write_intents(changes.save(row, nx, xx, force, ttl)))
+    if needs_only_own_values(row):
+        intent = changes.save(row, nx, xx, force, ttl)
+        intent.raise_if_skipped = raise_if_skipped
+        return (yield from changes.write_intents(intent))
+    needs_only_a_key = row.pk is None and row.__relations__.keys().isdisjoint(row.__dict__)
+    if needs_only_a_key and not (xx or current()) and (yield from _insert_with_guessed_key(row, ttl)):
+        return row
+    return (yield from _save_graph(row, nx, xx, force, ttl, raise_if_skipped))
+
+
+def _insert_with_guessed_key(row: Any, ttl: TimeToLive) -> Op[bool]:
+    """Insert a row under the number that its sequence is thought to give next. Return False if that did not work."""
+    table = row.__table__
+    catalog = catalog_of(table)
+    store = catalog.bound.get(table)
+    number = sequences.guess_next_key(store) if store else None
+    if not (store and number):
+        return False
+    was_inserted = False
+    try:
+        intent = changes.save(row, ttl=ttl, given={table.triggers.auto_key: number})
+        was_inserted = yield from batches.write_with_guessed_key(catalog, intent)
+    finally:
+        if not was_inserted:
+            sequences.stop_guessing(store)
+    return was_inserted
 
 
 def _save_graph(row: Any, nx: bool, xx: bool, force: bool, ttl: TimeToLive, raise_if_skipped: bool) -> Op[Any]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -22,6 +23,26 @@ _LARGEST = 2**63 - 1
 _SECONDS_TRUSTED = 5.0  # seconds before the table is again searched for keys that other programs have stored
 
 _known_positions: WeakKeyDictionary[Store, tuple[int, float]] = WeakKeyDictionary()  # the sequence, and until when
+# The numbers that the sequence will give if no other process takes any, or None once one has.
+_next_numbers: WeakKeyDictionary[Store, Iterator[int] | None] = WeakKeyDictionary()
+
+
+def guess_next_key(store: Store) -> int | None:
+    """Return the key that the sequence is likely to give next, or None if the server must be asked for one.
+
+    The write that uses it confirms the guess and moves the sequence, so the key costs no round trip of its own.
+    """
+    numbers, (_, until) = _next_numbers.get(store), _known_positions.get(store, (0, 0.0))
+    is_beside_rows = store.shards[0].prefix == store.home  # else no one script has both the sequence and the row
+    if not (numbers and is_beside_rows and time.monotonic() < until):
+        return None
+    number = next(numbers)
+    return number if number < _LARGEST else None
+
+
+def stop_guessing(store: Store) -> None:
+    """Ask the server for the table's keys for the next few seconds, since a guess has failed."""
+    _next_numbers[store] = None
 
 
 def new_keys(table: Table, given: Sequence[Any]) -> Op[list[int | None]]:
@@ -56,6 +77,7 @@ def _advance(table: Table, store: Store, floor: int, count: int) -> Op[int]:
     """Raise the sequence to at least `floor`, add `count`, and return its value. Send nothing if it is there."""
     reached, until = _known_positions.get(store, (0, 0.0))
     if time.monotonic() >= until:
+        _next_numbers.pop(store, None)
         floor, until = max(floor, (yield from _highest_stored(table))), time.monotonic() + _SECONDS_TRUSTED
     elif not count and floor <= reached:
         return reached
@@ -64,6 +86,8 @@ def _advance(table: Table, store: Store, floor: int, count: int) -> Op[int]:
         SequenceReply._make((yield from run_script(store.server, ScriptCall(sources.SEQUENCE, store.home, args)))).last
     )
     _known_positions[store] = (last, until)
+    if _next_numbers.get(store, True):
+        _next_numbers[store] = itertools.count(last + 1)
     return last
 
 

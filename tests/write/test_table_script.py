@@ -1,4 +1,4 @@
-"""The prepared save keeps every index, and leaves all that is unusual to the general write."""
+"""A table's own script keeps every index, and leaves all that is unusual to the general write."""
 
 import asyncio
 import random
@@ -9,18 +9,17 @@ import pytest
 import rlj_om
 from rlj_om import ServerError, UniqueError, func
 from rlj_om.wire import server as wire_server
-from rlj_om.write import one_row
+from rlj_om.write import batches
 from tests.support.written_sales import ROWS, sales
 
 
-def test_inserts_and_edits_keep_every_index_without_a_draft(each_backend, monkeypatch):
+def test_inserts_and_edits_keep_every_index_without_the_general_script(each_backend, monkeypatch):
     Shop, Sale = sales(each_backend.base(), prepared=True)
     Sale(id=0).save()
     draw, fields = random.Random(1), [item for row in [*ROWS, {"shopid": "c"}] for item in row.items()]
     fields = [(name, value) for name, value in fields if name != "code"]
     with monkeypatch.context() as patch:
-        patch.delattr(one_row, "attempt")
-        patch.delattr(one_row, "after")
+        patch.delattr(batches, "write_many_rows")
         rows = [Sale(id=number, **row).save() for number, row in enumerate(ROWS, 1)]
         rows.append(Sale.create(id=9))
         for step in range(150):

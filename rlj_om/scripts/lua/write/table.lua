@@ -1,0 +1,138 @@
+-- Template of a table's own script, which makes ordinary writes: those to rows of one shard, when all is as expected.
+-- scripts/generated.py fills in each `--#generated` line with straight-line code for the table's rows and indexes.
+-- It judges nothing. If it declines, the client corrects its rows or hands the write to write/write.lua, which says why.
+-- What few writes need is included where it is used, since a script defines its functions at every call.
+--
+-- Arguments (TableArguments), and from ARGV[REST] on the sections that scripts/generated.py lists.
+-- Result (TableOutcome): 'ok', or 'stale' if nothing was changed.
+-- Errors: none of its own. Whatever goes wrong is 'stale'.
+--
+-- Expects in scope, or includes:
+--   lib/clock.lua: now
+--   lib/common.lua: check_eviction_policy
+--   lib/expected_reply.lua: reply_matches
+--   lib/shard.lua: open_shard
+--   log/append.lua: append_to_log, meta_for_writing
+--   lookups/rows.lua: fetch_rows
+--   write/apply.lua: each_command, is_repeated, is_timely, note_writer, reason_to_fail, run
+--   write/guards.lua: unknown_rows
+--   write/turns.lua: must_wait, release
+-- lib/shard.lua describes the fields of a `shard`.
+--#include lib/clock
+--#include write/apply
+--#include log/append
+--#arguments TableArguments
+--#record TableOutcome
+--#constants WRITERS
+
+local MOST_BYTES = 2 ^ 20 -- of unexpected rows, after which it reads no more
+local ARGV, unpack, type, try, is_allowed = ARGV, unpack, type, redis.pcall, redis.acl_check_cmd
+--#generated sections
+
+local clock, writers = now(), prefix .. WRITERS
+local last_write = try('HGET', writers, writer)
+if type(last_write) == 'string' and is_repeated(last_write, number) then
+  return TableOutcome({ status = 'ok', clock = clock })
+end
+local meta = meta_for_writing(try, prefix)
+if meta[1] ~= version or type(last_write) == 'table' then
+  return TableOutcome({ status = 'stale', clock = clock })
+end
+
+-- One command shows that a row is as believed. Only where it does not is the row fetched, as a read would.
+local wrong, wrong_bytes = nil, 0
+for at = REST, rows_end, 2 do
+  local key, believed = ARGV[at], ARGV[at + 1]
+  --#generated is_as_believed
+  if not is_as_believed then
+    --#include lookups/rows
+    local was_read, docs = pcall(fetch_rows, cjson.decode(packed_shard), { key }, 1, 1)
+    if not was_read or wrong_bytes > MOST_BYTES then
+      return TableOutcome({ status = 'stale', clock = clock })
+    end
+    local text = docs[1] or ''
+    if text ~= believed then
+      wrong, wrong_bytes = wrong or {}, wrong_bytes + #text
+      wrong[#wrong + 1] = key
+      wrong[#wrong + 1] = text
+    end
+  end
+end
+
+local waits = false
+if meta[5] then -- some rows are reserved, or were
+  --#include lib/common
+  --#include write/turns
+  local keys = {}
+  for at = REST, rows_end, 2 do
+    keys[#keys + 1] = ARGV[at]
+  end
+  local was_read, is_reserved = pcall(must_wait, prefix, keys, #keys, nil, clock)
+  if not was_read then
+    return TableOutcome({ status = 'stale', clock = clock })
+  end
+  waits = is_reserved
+end
+if wrong or waits then
+  return TableOutcome({ status = 'stale', clock = clock, wrong = wrong or {}, waits = waits })
+end
+
+local can_write = true
+for at = rows_end + 1, key_checks_end, 3 do
+  can_write = can_write and reply_matches(ARGV[at], try(ARGV[at + 1], ARGV[at + 2]))
+end
+for at = key_checks_end + 1, field_checks_end, 4 do
+  can_write = can_write and reply_matches(ARGV[at], try(ARGV[at + 1], ARGV[at + 2], ARGV[at + 3]))
+end
+
+local guard, unknown
+if can_write and extra_checks ~= '' then
+  local request = cjson.decode(extra_checks)
+  can_write = is_timely(request, clock)
+  if can_write and (request.check_eviction or #request.parts > 0) then
+    --#include write/guards
+    can_write = pcall(function()
+      if request.check_eviction then
+        check_eviction_policy()
+      end
+      local own_rows = {}
+      for at = REST + 1, rows_end, 2 do
+        own_rows[ARGV[at]] = true
+      end
+      for place, part in ipairs(request.parts) do
+        open_shard(part.shard)
+        guard, unknown = place, unknown_rows(part.shard, part.guards, part.shard.prefix == prefix and own_rows or {}, 1)
+        assert(#unknown == 0, 'another row has a say')
+      end
+    end)
+  end
+end
+if can_write and changed_rows_end < REST then -- it had only to confirm
+  return TableOutcome({ status = 'ok', clock = clock })
+end
+
+-- Redis does not roll a script back, so nothing is written until nothing can fail.
+--#generated checks
+can_write = can_write and not each_command(additions_end + 1, #ARGV, reason_to_fail)
+local log_was_reviewed
+if can_write and is_allowed('HSET', writers, writer, '') then
+  local old_rows = { unpack(ARGV, REST, changed_rows_end) }
+  can_write, log_was_reviewed = pcall(append_to_log, prefix, meta, budget, old_rows, written, clock)
+else
+  can_write = false
+end
+if not can_write then
+  return TableOutcome({ status = 'stale', clock = clock, guard = guard, unknown = unknown })
+end
+
+each_command(additions_end + 1, listed_removals_end, run)
+--#generated commands
+each_command(listed_removals_end + 1, #ARGV, run)
+note_writer(writers, writer, number, clock)
+if meta[5] then
+  --#include lib/common
+  --#include write/turns
+  release(prefix, nil, clock)
+end
+local due = log_was_reviewed and try('ZCOUNT', prefix .. deadlines_name, '-inf', clock)
+return TableOutcome({ status = 'ok', clock = clock, due = type(due) == 'number' and due })

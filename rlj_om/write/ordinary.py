@@ -1,0 +1,256 @@
+"""Makes ordinary writes, each of one row, through the table's own script. Those that are waiting share one call.
+
+They are worked out like any other write: intents are applied to a draft, its constraints are checked, and the store
+gives the commands. A write that this script cannot finish goes on by itself in commit.py, from what was found here.
+"""
+
+from collections import defaultdict
+from contextvars import Context, copy_context
+from functools import partial
+from typing import Any
+
+from rlj_om.backends import keys
+from rlj_om.backends.commands import Change, Commands, chunks
+from rlj_om.backends.store import Shard, Store
+from rlj_om.catalog import direct_reads
+from rlj_om.catalog.tables import Catalog, RelatedStores
+from rlj_om.errors import ServerError
+from rlj_om.schema.records.document import Doc
+from rlj_om.schema.records.rules import new_values_reader
+from rlj_om.scripts.constants import LARGE_ROW
+from rlj_om.scripts.write_protocol import Expectation, TableOutcome
+from rlj_om.wire.effects import Merge, Op
+from rlj_om.write.attempt import add_commands
+from rlj_om.write.commit import note_deadlines
+from rlj_om.write.constraints import Conditions
+from rlj_om.write.draft import Draft, Rows
+from rlj_om.write.encoding import encode
+from rlj_om.write.intents import Intent
+from rlj_om.write.reservations import RowReservation
+from rlj_om.write.table_script import Guards, TableScript
+from rlj_om.write.write_script import with_keys
+
+Setback = tuple[Rows, RowReservation | None]  # what the general write is to go on from
+
+_GROUP_ROWS, _GROUP_ROW_BYTES = 200, 8192  # which keep a shared script to a few milliseconds
+_TRIES = 3
+
+
+class PendingWrite:
+    """One caller's write, and how far it has got."""
+
+    __slots__ = ("context", "error", "found", "intent", "is_abandoned", "is_done", "lost_at", "row", "waits")
+
+    def __init__(self, intent: Intent) -> None:
+        self.intent = intent
+        self.row = intent.belief()  # what is believed to be stored
+        self.context: Context | None = None  # its caller's, where another caller may work it out
+        self.is_abandoned = False  # its caller was cancelled or interrupted
+        self.is_done = False  # it was written, or refused with `error`
+        self.error: Exception | None = None
+        self.lost_at: int | None = None  # the server's time when another writer was found to have the row
+        self.waits = False  # that writer has reserved it
+        self.found: list[tuple[Store, str, Doc]] = []  # other rows that a guard has met
+
+
+def write(
+    catalog: Catalog, related: RelatedStores, intent: Intent, reservation: RowReservation | None
+) -> Op[Setback | None]:
+    """Write one intent, or raise its error. Return None if that is done, or else what the general write needs."""
+    store = related[intent.table.prefix]
+    intent.bind(store)
+    if store.scattered or store.record.converting:
+        return defaultdict(dict), reservation
+    encode((intent,))
+    shard, pending = store.shard_for(intent.value), PendingWrite(intent)
+    is_known_absent = False
+    if intent.needs_row and not pending.row:
+        text = yield from direct_reads.read_row(shard, intent.key)
+        pending.row, is_known_absent = Doc(text) if text else None, text == b""
+
+    if is_known_absent or intent.size > _GROUP_ROW_BYTES:
+        yield from _write_group(catalog, related, shard, [pending], is_known_absent)
+    else:
+        pending.context, table = copy_context(), intent.table
+        write_waiting = partial(_write_waiting, catalog, related, shard)
+        try:
+            yield Merge((shard, table), pending, write_waiting, not table.triggers.before_save)
+        finally:
+            pending.is_abandoned = True
+    if pending.error and pending.is_done:
+        if reservation and pending.lost_at:  # a query that picked the row will look for rows again
+            _note_loss(reservation, shard, pending)
+        raise pending.error
+    return None if pending.is_done else (yield from _setback(shard, pending, reservation or RowReservation()))
+
+
+def _note_loss(reservation: RowReservation, shard: Shard, pending: PendingWrite) -> None:
+    reservation.want(shard, [pending.intent.key])
+    reservation.note_loss(pending.lost_at or 0)
+
+
+def _setback(shard: Shard, pending: PendingWrite, reservation: RowReservation) -> Op[Setback]:
+    """Return what was learnt of a write that the script declined, after a pause if its row is reserved."""
+    known: Rows = defaultdict(dict, {shard.store: {pending.intent.key: pending.row}})
+    for store, key, doc in pending.found:
+        known[store].setdefault(key, doc)
+    if pending.lost_at:
+        _note_loss(reservation, shard, pending)
+    if pending.waits:
+        reservation.defer_to_others()
+        yield reservation.wait()
+    return known, reservation
+
+
+def _write_waiting(catalog: Catalog, related: RelatedStores, shard: Shard, waiting: list[PendingWrite]) -> Op[None]:
+    """Return the operation that writes all that are waiting for a shard."""
+    if len(waiting) == 1:
+        return _write_group(catalog, related, shard, waiting)
+    return _write_in_groups(catalog, related, shard, waiting)
+
+
+def _write_in_groups(catalog: Catalog, related: RelatedStores, shard: Shard, waiting: list[PendingWrite]) -> Op[None]:
+    """Write in as few groups as can be. A group has one write for each row, so no outcome rests on another's."""
+    rounds: dict[int, list[PendingWrite]] = defaultdict(list)
+    writes_of_row: dict[str, int] = {}
+    for pending in waiting:
+        earlier = writes_of_row.get(pending.intent.key, 0)
+        writes_of_row[pending.intent.key] = earlier + 1
+        rounds[earlier].append(pending)
+    refers_to_itself = any(rule.parent == shard.store.record.prefix for rule in shard.store.record.rules)
+    for writes in rounds.values():
+        for group in chunks(writes, 1 if refers_to_itself else _GROUP_ROWS):
+            try:
+                yield from _write_group(catalog, related, shard, list(group))
+            except ServerError as error:  # it may have been applied. Those not yet sent go on by themselves
+                for pending in group:
+                    pending.error, pending.is_done = error, True
+                return
+            except Exception:  # it could not be sent, perhaps for one caller's fault, so each goes on by itself
+                return
+
+
+def _write_group(
+    catalog: Catalog, related: RelatedStores, shard: Shard, group: list[PendingWrite], are_rows_confirmed: bool = False
+) -> Op[None]:
+    """Try to finish writes of different rows in one call of the script, and again if some rows were not as believed.
+
+    It never waits for a reserved row, since other callers may be waiting for it.
+    """
+    store, script, clock = shard.store, TableScript.of(catalog, shard), catalog.server.now()
+    for _ in range(_TRIES):
+        group = [pending for pending in group if not pending.is_abandoned]
+        draft = _draft(related, store, group, clock)
+        changes = draft.changes(store)
+        if draft.tables_losing_rows and any(pending.error for pending in group):
+            return  # such an error may rest on the records of other tables
+        if changes or not (are_rows_confirmed or not group):
+            must_take_turn = group[0].waits or (len(group) == 1 and group[0].lost_at)
+            call = None if must_take_turn else _script_call(script, draft, shard, group, changes)
+            if not call:
+                return
+            laid_out, guards = call
+            outcome = yield from script.run(catalog, laid_out, guards, draft.period(), len(group) > 1)
+            if outcome.status != b"ok":
+                _learn(outcome, group, guards)
+                if outcome.wrong is None:
+                    return
+                are_rows_confirmed, clock = True, outcome.clock
+                continue
+            note_deadlines(catalog, draft)
+        for pending in group:
+            pending.is_done = True
+            if not pending.error:
+                pending.intent.settle()
+        return
+
+
+def _draft(related: RelatedStores, store: Store, group: list[PendingWrite], clock: int | None) -> Draft:
+    """Apply each intent to a new draft, in its caller's context. An error stands once its row has been confirmed."""
+    draft = Draft(related, defaultdict(dict, {store: {pending.intent.key: pending.row for pending in group}}), clock)
+    for pending in group:
+        pending.error = None
+        try:
+            if pending.context:
+                pending.context.run(pending.intent.apply, draft)
+            else:
+                pending.intent.apply(draft)
+        except Exception as error:
+            pending.error = error
+    return draft
+
+
+def _script_call(
+    script: TableScript, draft: Draft, shard: Shard, group: list[PendingWrite], changes: list[Change]
+) -> tuple[list[Any], Guards] | None:
+    """Return the script's arguments and guards for a draft, or None if the general write must judge or send it."""
+    store = shard.store
+    changed: list[Any] = []
+    written, most_bytes = 0, LARGE_ROW if len(group) == 1 else 2 * _GROUP_ROW_BYTES
+    for key, old, new in changes:
+        believed, size = old.text if old else b"", len(new.text) if new else 0
+        if size > most_bytes or len(believed) > most_bytes:
+            return None
+        changed += (key, believed)
+        written += size
+    unchanged: list[Any] = []
+    if len(changes) < len(group):
+        for key in draft.known[store].keys() - {change.key for change in changes}:
+            row = draft.known[store][key]
+            unchanged += (key, row.text if row else b"")
+    if len(changes) > 1 and _may_swap_values(store, changes):
+        return None
+
+    conditions, commands = Conditions(draft), Commands()
+    expected: list[Expectation] = []
+    try:
+        conditions.check(store, changes)
+        if draft.tables_losing_rows:  # a row that has children is for the general write, so the guards must find none
+            conditions.check_removed_parents()
+            conditions.guards += conditions.cascades()
+            places = [place for child in draft.child_tables(store) for place in child.shards]
+            expected += [place.version_expectation for place in places if place.slot == shard.slot]
+        add_commands(shard, changes, commands)
+    except Exception:  # the general write raises it, for the one caller whose fault it is
+        return None
+    for place, parents in conditions.parents.items():
+        if place.slot != shard.slot:
+            return None
+        expected.append(place.version_expectation)
+        for key in parents:
+            expected += place.store.exists_without_ttl(place, key)
+    for place, _ in conditions.guards:
+        if place.slot != shard.slot:
+            return None
+    guessed = [pending.intent.value for pending in group if pending.intent.has_guessed_key]
+    if guessed:  # the sequence must stand just before those keys, and is moved past them
+        expected.append((str(min(guessed) - 1), "HGET", shard.prefix + keys.META, "sequence"))
+        commands.add("HSET", shard.prefix + keys.META).extend(("sequence", str(max(guessed))))
+    laid_out = script.lay_out(changed, unchanged, expected, commands, written)
+    return (laid_out, conditions.guards) if laid_out else None
+
+
+def _may_swap_values(store: Store, changes: list[Change]) -> bool:
+    """Tell whether several stored rows take new unique values, which could be valid together but in no order."""
+    readers = [new_values_reader(rule) for rule in store.record.rules if not rule.parent]
+    if not readers:
+        return False
+    return sum(any(read(old, new) for read in readers) for _, old, new in changes if old and new) > 1
+
+
+def _learn(outcome: TableOutcome, group: list[PendingWrite], guards: Guards) -> None:
+    """Give each write what the script that declined it has found."""
+    wrong = outcome.wrong or []
+    texts = dict(zip(map(bytes.decode, wrong[::2]), wrong[1::2], strict=True))
+    for pending in group:
+        text = texts.get(pending.intent.key)
+        pending.waits = bool(outcome.waits)
+        has_lost_race = text is not None and pending.row is not None  # one that had not read its row has lost none
+        if has_lost_race or (outcome.waits and len(group) == 1):
+            pending.lost_at = outcome.clock
+        if text is not None:
+            pending.row = Doc(text) if text else None
+    if outcome.guard and len(group) == 1:
+        guarded = guards[outcome.guard - 1][0]
+        found = with_keys(guarded, outcome.unknown or [])
+        group[0].found = [(guarded.store, key, doc) for key, doc in found if key is not None]

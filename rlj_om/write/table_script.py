@@ -1,0 +1,133 @@
+"""Runs a table's own generated script on one of its shards."""
+
+from collections.abc import Sequence
+from itertools import accumulate, chain
+from typing import Any
+
+from rlj_om.backends.commands import Commands
+from rlj_om.backends.lookups import Part
+from rlj_om.backends.store import Shard
+from rlj_om.catalog.caches import CacheKind
+from rlj_om.catalog.tables import Catalog
+from rlj_om.errors import ServerError
+from rlj_om.schema.records.entries import SORTED_SETS
+from rlj_om.scripts import generated, write_protocol
+from rlj_om.scripts.calls import check_eviction_policy
+from rlj_om.scripts.write_protocol import Expectation, ShardPart, TableArguments, TableOutcome, WriteRequest
+from rlj_om.wire import failures
+from rlj_om.wire.effects import Exchange, Op, TextCommand
+from rlj_om.wire.eviction import ASKED_OUTSIDE
+from rlj_om.wire.server import ScriptCall
+from rlj_om.write.write_script import log_budget
+from rlj_om.write.writers import Writer
+
+Guards = Sequence[tuple[Shard, list[Part]]]
+
+_MOST_ARGUMENTS = 4000  # of one command, well within Lua's unpack()
+_ARGUMENTS_BEFORE_SECTIONS = len(TableArguments._fields)
+_SCRIPTS = CacheKind[Shard, "TableScript"]()
+
+
+def _row_form(shard: Shard) -> generated.RowForm:
+    """Return how a script reads the shard's rows."""
+    command = shard.store.read_row_command(shard, "")[0]
+    if command == "HGET":
+        return "expiring fields" if shard.store.record.shape.hashes else "field"
+    return "json" if command == "JSON.GET" else "assembled"
+
+
+class TableScript:
+    """A table's script for one shard, with all that is the same in every call encoded once."""
+
+    __slots__ = ("_call", "_command_heads", "_pack_layout", "_script", "_shard", "_shard_arguments")
+
+    def __init__(self, shard: Shard) -> None:
+        store = shard.store
+        sets = [store.set_name(i) for i in store.record.indexes if i.form in SORTED_SETS and i.form != "rollup"]
+        self._script, commands, layout = generated.table_script(_row_form(shard), tuple(sets), store.expiry)
+        self._shard, self._pack_layout = shard, layout.pack
+        self._command_heads = [(command, shard.prefix + name) if name else (command,) for command, name in commands]
+        self._call = ScriptCall(self._script, shard.prefix, ()).command()
+        texts = (shard.prefix, str(store.record.version), log_budget(shard), store.head, store.tail)
+        self._shard_arguments = (*map(str.encode, texts), shard.packed)
+
+    @classmethod
+    def of(cls, catalog: Catalog, shard: Shard) -> "TableScript":
+        scripts = catalog.caches.of(_SCRIPTS)
+        return scripts.get(shard) or scripts.setdefault(shard, cls(shard))
+
+    def lay_out(
+        self, changed: list[Any], unchanged: list[Any], expected: list[Expectation], commands: Commands, written: int
+    ) -> list[Any] | None:
+        """Return the arguments from `layout` on, or None if a command is too long. It uses `commands` up.
+
+        `changed` and `unchanged` have keys and believed texts in turn. `written` is the bytes of the new rows.
+        """
+        key_checks: list[Any] = []
+        field_checks: list[Any] = []
+        for expectation in expected:
+            (key_checks if len(expectation) == 3 else field_checks).extend(expectation)
+        take = commands.merged.pop
+        sections = [changed, unchanged, key_checks, field_checks, *[take(head, ()) for head in self._command_heads]]
+        removals, others = commands.removals_and_others() if commands.merged else ((), ())
+        sections.append(removals)
+        _, *ends = accumulate(map(len, sections), initial=_ARGUMENTS_BEFORE_SECTIONS)
+        if ends[-1] > _MOST_ARGUMENTS and max(map(len, sections)) > _MOST_ARGUMENTS:
+            return None
+        return [self._pack_layout(written, *ends), *chain.from_iterable(sections), *others]
+
+    def run(
+        self, catalog: Catalog, laid_out: list[Any], guards: Guards, period: tuple[int, int], is_shared: bool
+    ) -> Op[TableOutcome]:
+        """Run the script, and return its outcome.
+
+        A call that `is_shared` by several callers is not kept waiting for a server that has not run it: it is declined,
+        so that each caller waits by itself and can be cancelled.
+        """
+        server, shard, writer = catalog.server, self._shard, Writer.take()
+        checks_eviction = server.begin_eviction_check(shard.slot)
+        if checks_eviction and server.eviction.state == ASKED_OUTSIDE:
+            yield from check_eviction_policy(server, shard.prefix)
+            server.note_eviction_check_passed(shard.slot)
+            checks_eviction = False
+        has_extra_checks = guards or checks_eviction or period != (0, 0)
+        extra_checks = _extra_checks(guards, period, checks_eviction) if has_extra_checks else b""
+        writer.number += 1
+        own_arguments = (extra_checks, writer.name, b"%d" % writer.number)
+        command = TextCommand((*self._call, *self._shard_arguments, *own_arguments, *laid_out))
+        yield (exchange := Exchange(server.owner(shard.prefix), command))
+        outcome = TableOutcome._make(
+            (yield from self._recover(exchange, is_shared)) if exchange.error else exchange.reply
+        )
+        writer.release()
+        if outcome.clock:
+            server.set_clock(outcome.clock)
+        if checks_eviction and outcome.status == b"ok":
+            server.note_eviction_check_passed(shard.slot)
+        elif checks_eviction:
+            server.forget_eviction_checks()
+        if outcome.due:
+            catalog.expect_expiry(shard.store, 0)
+        return outcome
+
+    def _recover(self, exchange: Exchange, is_shared: bool) -> Op[Sequence[Any]]:
+        """Return the reply to a call that has failed, after sending it again. A full server's refusal is `stale`."""
+        assert exchange.error
+        if is_shared and (not exchange.sent or failures.is_transient(exchange.error)):
+            return TableOutcome(b"stale", None)
+        call = ScriptCall(self._script, self._shard.prefix, exchange.args[len(self._call) :])
+        call.exchange = exchange
+        try:
+            reply: list[Any] = yield from self._shard.store.server.finish(call)
+        except ServerError as error:
+            if not failures.is_out_of_memory(error):
+                raise
+            return TableOutcome(b"stale", None)
+        return reply
+
+
+def _extra_checks(guards: Guards, period: tuple[int, int], check_eviction: bool) -> bytes:
+    """Encode the checks that few writes need."""
+    parts = [ShardPart(shard.wire, guards=lookup) for shard, lookup in guards]
+    request = WriteRequest(parts, 0, 0, after=period[0], before=period[1], check_eviction=check_eviction)
+    return write_protocol.encode(request)
