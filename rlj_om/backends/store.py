@@ -97,7 +97,6 @@ class Store(StoreLookups):
     # Where each row is a key of its own: its type, as TYPE gives it, and what stands round the row's key in its name.
     row_type = head = tail = ""
     prefers_scan_to_child_lookups = False  # reading a whole table beats looking up the children of every parent
-    supports_blind_writes = True  # a script may replace or delete a row that the client has not read
     _has_shared_reader = False  # a model without Meta.exclusive reads through it
     _model: weakref.ref[type] | None = None
     unenforced: Sequence[Rule] = ()  # that model's foreign keys by which the table cannot find children yet

@@ -8,7 +8,12 @@ from rlj_om.wire import failures
 from rlj_om.wire.effects import Exchange, Op, TextCommand
 from rlj_om.wire.eviction import POLICY_UNKNOWN
 
-_NEED_A_SCRIPT: WeakSet[Shard] = WeakSet()  # shards in which this user may not run the command
+_NEED_A_SCRIPT: WeakSet[Shard] = WeakSet()
+
+
+def leave_to_scripts(shard: Shard) -> None:
+    """Read no more of a shard's rows directly, since a script would have to follow."""
+    _NEED_A_SCRIPT.add(shard)
 
 
 def read_row(shard: Shard, key: str) -> Op[bytes | None]:
@@ -27,7 +32,7 @@ def read_row(shard: Shard, key: str) -> Op[bytes | None]:
     row = version.preceded_by = Exchange(node, TextCommand(command))
     yield version
     if row.error and failures.code_of(row.error) == "NOPERM":  # a reader need only be allowed JSON.MGET
-        _NEED_A_SCRIPT.add(shard)
+        leave_to_scripts(shard)
     if row.error or version.error or (version.reply or b"").decode() != wanted_version:
         return None
     text: bytes | None = row.reply

@@ -1,10 +1,11 @@
-"""Reads that one short script answers. They need no snapshot, since a script is one instant by itself."""
+"""Reads that one round trip answers. They need no snapshot, since a script is one instant by itself."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from rlj_om.backends.pages import ValueNotGiven, parse_page, without_expired
 from rlj_om.backends.store import Shard
+from rlj_om.catalog import direct_reads
 from rlj_om.catalog.tables import Catalog
 from rlj_om.expr.compile import Params
 from rlj_om.plan.planner import group_by_slot
@@ -14,7 +15,7 @@ from rlj_om.read import snapshot, sorting, unread_rows
 from rlj_om.read.execution import group_by_key
 from rlj_om.read.joins import pair_rows
 from rlj_om.read.nested import attach
-from rlj_om.schema.records.document import Doc, join_page
+from rlj_om.schema.records.document import ANY_EXPIRES_MARK, Doc, join_page
 from rlj_om.schema.tables.table import Table
 from rlj_om.schema.values import kinds
 from rlj_om.scripts import sources
@@ -43,16 +44,14 @@ def get(catalog: Catalog, table: Table, key: Any) -> Op[Sequence[Any] | None]:
     store = catalog.bound.get(table) or (yield from catalog.bind(table))
     if store.scattered:
         return None
-    server, shard = catalog.server, store.shard_for(key)
-    checks_eviction = server.begin_eviction_check(shard.slot)
-    args = GetArguments(shard.packed, store.key_text(key), b"1" if checks_eviction else b"")
-    found = GetReply._make(
-        (yield from run_script(server, ScriptCall(sources.GET, shard.prefix, args, True, checks_eviction)))
-    )
-    text = found.doc
-    if text and found.clock:
-        catalog.expect_expiry(store, ((Doc(text).deadline or 0) - found.clock) / 1000)
-        text = without_expired(store, text, found.clock)
+    shard, key_text, text = store.shard_for(key), store.key_text(key), None
+    if not catalog.server.is_eviction_check_due(shard.slot):
+        text = yield from direct_reads.read_row(shard, key_text)
+    if text and ANY_EXPIRES_MARK in text:  # only the server's clock can tell what is left of it
+        direct_reads.leave_to_scripts(shard)
+        text = None
+    if text is None:
+        text = yield from _get_by_script(catalog, shard, key_text)
     if catalog.expiring:
         yield from expiry.sweep(catalog, [])
     try:
@@ -60,6 +59,20 @@ def get(catalog: Catalog, table: Table, key: Any) -> Op[Sequence[Any] | None]:
     except ValueNotGiven:
         [text] = yield from late_values.complete_texts(catalog, store, table, [text or b""])
         return parse_page(store, text, store.loader(table))
+
+
+def _get_by_script(catalog: Catalog, shard: Shard, key: str) -> Op[bytes | None]:
+    """Return a row's text, or nothing if it is absent or has expired. It also checks the eviction policy when due."""
+    server = catalog.server
+    checks_eviction = server.begin_eviction_check(shard.slot)
+    args = GetArguments(shard.packed, key, b"1" if checks_eviction else b"")
+    found = GetReply._make(
+        (yield from run_script(server, ScriptCall(sources.GET, shard.prefix, args, True, checks_eviction)))
+    )
+    if not (found.doc and found.clock):
+        return found.doc
+    catalog.expect_expiry(shard.store, ((Doc(found.doc).deadline or 0) - found.clock) / 1000)
+    return without_expired(shard.store, found.doc, found.clock)
 
 
 def count(catalog: Catalog, plans: IndexCountPlan, params: Params, any_row: bool) -> Op[int | None]:

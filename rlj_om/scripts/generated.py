@@ -22,7 +22,6 @@ from rlj_om.wire.server import Script
 RowForm = Literal["field", "expiring fields", "json", "assembled"]  # how a row is stored, and so how it is read
 
 MOST_SORTED_SETS = 40  # Lua allows a script 200 variables. Commands for further sets are listed in each call
-_TEMPLATE = sources._assemble("write/table", set())
 _PLACE = re.compile(r"--#generated (\w+)")
 _ROW_KEY = "row_prefix .. key .. row_suffix"
 _IS_AS_BELIEVED: dict[RowForm, str] = {
@@ -89,5 +88,5 @@ def table_script(row_form: RowForm, sorted_sets: tuple[str, ...], deadlines: str
         "commands": calls,
     }
     return GeneratedScript(
-        Script(_PLACE.sub(lambda place: "\n".join(parts[place[1]]), _TEMPLATE), ""), commands, layout
+        Script(_PLACE.sub(lambda place: "\n".join(parts[place[1]]), sources.TABLE_TEMPLATE), ""), commands, layout
     )

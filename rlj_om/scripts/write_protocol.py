@@ -118,37 +118,6 @@ class Outcome(NamedTuple):
     results: list[Any]  # a write's findings, or one for each part of a transaction's request
 
 
-class RowArguments(NamedTuple):
-    """The arguments of row.lua. After them come expectations, each after its length, and a 0; then the commands."""
-
-    prefix: bytes  # the shard's
-    version: bytes  # of the table's record
-    budget: bytes  # a LogBudget as JSON
-    expiry: bytes  # the name of the sorted set of deadlines
-    read: str  # with the next two, the command that gives the row's text
-    read_key: str
-    read_field: str | bytes
-    key: str
-    believed: bytes  # the row's text; empty for no row, or ? for any row
-    written: bytes  # the size of its new text
-    recipe: bytes  # if the row may be there unread, how to find its index entries; see entries.lua
-    extra_checks: bytes  # empty, or a Request as JSON, for its audit, period and guards
-    writer: str
-    number: bytes
-
-
-class RowOutcome(NamedTuple):
-    """The reply of row.lua."""
-
-    status: bytes  # `ok`, or `stale` if it has changed nothing
-    clock: int | None
-    due: int | None = None  # now and then, how many of the shard's rows have expired
-    text: bytes | None = None  # the row as it is, if that could be read
-    waits: int | None = None  # another write has the turn at it
-    guard: int | None = None  # the one, from 1, that has found the `unknown` rows
-    unknown: list[bytes] | None = None
-
-
 class TableArguments(NamedTuple):
     """The first arguments of a table's own script. generated.py lists the sections that follow them."""
 

@@ -91,7 +91,6 @@ class HashStore(SearchStore):
     """A table whose rows are Redis hashes, which other libraries may read and write too."""
 
     row_type = HASH_TYPE
-    supports_blind_writes = False  # the members to remove follow from the old row
 
     def __init__(self, record: TableRecord, server: Server) -> None:
         super().__init__(record, server)
@@ -143,6 +142,10 @@ class HashStore(SearchStore):
             [*self._create_command_start(name + _ALL, "HASH"), *schema],
             [*self._create_command_start(name, "HASH", f"!({ours})"), *schema],
         ]
+
+    def read_row_command(self, shard: Shard, key: str) -> tuple[str, str, Any]:
+        """Return `ROW`, since only a script can put a hash together as a document."""
+        return ("ROW", self.location(shard, key), shard.packed)
 
     def equality_command_builder(self, path: Path) -> EqualityCommandBuilder | None:
         """Return the function that names a value's rows through a sorted set, as RediSearch indexes no field here."""

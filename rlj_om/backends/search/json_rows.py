@@ -62,7 +62,6 @@ class SearchStore(SearchLookups):
         if by_key := self.index("order", self.key_path):
             self.shards[0].wire["key_set"] = self.set_name(by_key)
         if record.nested:
-            self.supports_blind_writes = False
             self.shards[0].wire["nested_prefixes"] = record.nested
 
     @classmethod
@@ -157,7 +156,7 @@ class SearchStore(SearchLookups):
     def read_row_command(self, shard: Shard, key: str) -> tuple[str, str, Any]:
         """Return the command that gives one row's document. `ROW` asks the script to put it together."""
         name = self.head + key + self.tail
-        return ("JSON.GET", name, ".") if self.supports_blind_writes else ("ROW", name, shard.packed)
+        return ("ROW", name, shard.packed) if self.record.nested else ("JSON.GET", name, ".")
 
     def exists_without_ttl(self, shard: Shard, key: str) -> list[tuple[str, ...]]:
         """Return commands, each after its expected reply, that show that a row exists and will not expire."""
