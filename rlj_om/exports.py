@@ -13,6 +13,7 @@ from redis_om import (
 
 from rlj_om.api.blocks.atomic import atomic
 from rlj_om.api.blocks.transaction import Transaction, autonomous, on_commit, transaction
+from rlj_om.api.changed_fields import changed_fields
 from rlj_om.api.connection import connect, connected, using
 from rlj_om.api.coverage import without_tenants
 from rlj_om.api.expressions.fields import Field
@@ -138,6 +139,7 @@ __all__ = [
     "asweep",
     "atomic",
     "autonomous",
+    "changed_fields",
     "check",
     "col",
     "connect",

@@ -11,6 +11,9 @@ from rlj_om.api.connection import shared_catalog
 from rlj_om.api.expressions.sources import table_of
 from rlj_om.api.expressions.terms import Condition
 from rlj_om.api.queries.query import Rows
+from rlj_om.changes.live_queries import WatchedRead
+from rlj_om.changes.watchers import Watcher as Watcher
+from rlj_om.errors import QueryError
 from rlj_om.expr import logic, nodes
 from rlj_om.expr.arithmetic import OPERATORS as OPERATORS
 from rlj_om.expr.nodes import SWAPPED_OPERATORS as SWAPPED_OPERATORS
@@ -109,3 +112,18 @@ def in_block(block: Block, models: list[Any], read: Callable[[OptionalSnapshot],
     """Run `read` so that it sees a transaction's writes. The commit fails if the answer would then differ."""
     tables = [table_of(model) for model in dict.fromkeys(models)]
     return block.query(shared_catalog(tables), tables, read, comparable_copy if ordered else as_multiset)
+
+
+def watcher_of(
+    models: list[Any],
+    read: Callable[[Snapshot], Op[list[Any]]],
+    ordered: bool,
+    source: tuple[Any, ...],
+    shape: Callable[[list[Any]], list[Any]],
+) -> Watcher:
+    """Return the source of a statement's answers. Statements with an equal `source` and models share their runs."""
+    tables = [table_of(model) for model in dict.fromkeys(models)]
+    if not tables:
+        raise QueryError("This statement gives the rows of no table, so there is nothing to watch. Use all().")
+    identity = (*tables, comparable_copy(source), repr(source))
+    return Watcher(lambda: WatchedRead(shared_catalog(tables), tables, read, ordered, identity), shape)

@@ -2,9 +2,11 @@
 
 import sys
 from collections.abc import AsyncGenerator, Generator, Iterable
+from copy import copy
 from typing import TYPE_CHECKING, Any
 
 from rlj_om.api.rows import row_type
+from rlj_om.changes.waiting import async_items_of, items_of
 from rlj_om.errors import QueryError
 from rlj_om.statements import queries
 from rlj_om.statements.limits import DEFAULT_TEMP_BYTES, StatementLimits
@@ -51,6 +53,7 @@ class Statement:
             raise QueryError(f"A statement is text, not a {type(statement).__name__}.")
         self._plan = plans.plan(statement, parameters, tables.TableDirectory(models, _callers_variables))
         self._plan.limits = StatementLimits(timeout, max_temp_bytes)
+        self._source = (statement, copy(parameters), timeout, max_temp_bytes)
         self.explains = bool(parser.opening(statement).explain)
         """Whether it starts with EXPLAIN, so that its results are the lines of `explain()`."""
         self.columns: list[str] = ["plan"] if self.explains else self._plan.names
@@ -102,6 +105,19 @@ class Statement:
     def astream(self) -> AsyncGenerator[Any, None]:
         """Do what `stream` does, for `async for`."""
         return aiterate(self._stream(current()))
+
+    def _watcher(self) -> queries.Watcher:
+        plan = self._plan
+        models = [] if self.explains else plan.models
+        return queries.watcher_of(models, plan.rows, plan.ordered, self._source, self._named)
+
+    def watch(self) -> Generator[list[Any], None, None]:
+        """Yield the results as a list, and again whenever a commit or an expiry has changed them. It never ends."""
+        return items_of(self._watcher())
+
+    def awatch(self) -> AsyncGenerator[list[Any], None]:
+        """Do what `watch` does, for `async for`."""
+        return async_items_of(self._watcher())
 
     def explain(self) -> str:
         """Describe what is read from Redis, through which indexes, and what is left to SQLite."""

@@ -13,7 +13,9 @@ from rlj_om.api.expressions.terms import Condition, Expr, node_of
 from rlj_om.api.queries import by_query, claims, reads, shapes
 from rlj_om.api.queries.pagination import Page, paginate
 from rlj_om.api.queries.query_state import QueryState
+from rlj_om.api.queries.watching import watcher_of
 from rlj_om.api.rows import Row
+from rlj_om.changes.waiting import async_items_of, items_of
 from rlj_om.errors import NotFoundError, QueryError
 from rlj_om.expr.nodes import JoinClause, Scalar, Subquery
 from rlj_om.plan.subqueries import subquery
@@ -250,6 +252,17 @@ class Rows(QueryState[R]):
     def astream(self) -> AsyncGenerator[R, None]:
         """Do as `stream` does, without blocking the event loop."""
         return aiterate(reads.stream(*self._bound_query()))
+
+    def watch(self) -> Generator[list[R], None, None]:
+        """Yield the results as a list, and again whenever a commit or an expiry has changed them. It never ends.
+
+        Each list is from one instant. A slow reader gets the latest, and none of those in between.
+        """
+        return items_of(watcher_of(self._bound_query))
+
+    def awatch(self) -> AsyncGenerator[list[R], None]:
+        """Do as `watch` does, without blocking the event loop."""
+        return async_items_of(watcher_of(self._bound_query))
 
     def first(self) -> R:
         """Return the first result. Raise NotFoundError if there is none."""

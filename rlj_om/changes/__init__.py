@@ -1,0 +1,1 @@
+"""Queries that stay live, and the durable feed of a table's changes."""

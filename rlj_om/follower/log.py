@@ -1,0 +1,66 @@
+"""Reads what has been committed to some shards since given positions in their change logs."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from rlj_om.backends.store import Shard
+from rlj_om.scripts import sources
+from rlj_om.scripts.calls import run_script
+from rlj_om.wire.effects import Op
+from rlj_om.wire.server import ScriptCall, Server
+
+Position = bytes  # the id of an entry in a shard's change log, as in `Snapshot.positions`
+_FOLLOW = sources._script("log/follow", "no-writes")
+
+
+class ShardChanges(NamedTuple):
+    """What some commits have done to one shard.
+
+    The documents are as stored. On `buckets` one may have expired, and a row's expiry is no commit until it is swept.
+    """
+
+    shard: Shard
+    position: Position  # that of the last of those commits
+    old_rows: Sequence[tuple[str, bytes]] = ()  # each changed key and its document before, or b"", in commit order
+    rows: Mapping[str, bytes | None] = {}  # for each of those keys its document now, or None if there is none
+    is_current: bool = True  # False if more commits are waiting, so `rows` are newer than `position`
+    missed: bool = False  # some commits are unknown or were undone, so anything may have changed
+    outdated: bool = False  # `missed`, since the table's record has changed. This shard will tell nothing more
+
+
+def _parse(shard: Shard, since: Position | None, result: list[Any]) -> ShardChanges:
+    """Turn the script's result for one shard into its changes."""
+    if result[0] == b"outdated":
+        return ShardChanges(shard, since or b"", missed=True, outdated=True)
+    if result[0] == b"lost":
+        return ShardChanges(shard, result[1], missed=True)
+    _, position, is_current, items, keys, docs = result
+    old_rows = list(zip(map(bytes.decode, items[::2]), items[1::2], strict=True))
+    rows = dict(zip(map(bytes.decode, keys), docs, strict=True))
+    return ShardChanges(shard, position, old_rows, rows, bool(is_current))
+
+
+def read_changes(server: Server, wanted: Sequence[tuple[Shard, Position | None]]) -> Op[list[ShardChanges]]:
+    """Return each shard's changes since its position, in the order given. With None, only its position is told.
+
+    It takes one round trip, and the shards of one slot are read at one instant.
+    """
+    by_slot: dict[int, list[int]] = defaultdict(list)
+    for number, (shard, _) in enumerate(wanted):
+        by_slot[shard.slot].append(number)
+    calls = []
+    for numbers in by_slot.values():
+        asked = [wanted[number] for number in numbers]
+        wires = [shard.wire | {"after": since.decode()} if since else shard.wire for shard, since in asked]
+        calls.append(ScriptCall(_FOLLOW, asked[0][0].prefix, [msgspec.json.encode(wires)]))
+    yield from server.start_several(calls)
+    found = {}
+    for numbers, call in zip(by_slot.values(), calls, strict=True):
+        _, clock, results = yield from run_script(server, call)
+        server.set_clock(clock)
+        for number, result in zip(numbers, results, strict=True):
+            found[number] = _parse(*wanted[number], result)
+    return [found[number] for number in range(len(wanted))]
