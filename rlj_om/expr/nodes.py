@@ -106,6 +106,17 @@ class ValueSet(Subquery, frozen=True):
     """A subquery whose value is the set of its one column's values."""
 
 
+class Reachable(ValueSet, frozen=True):
+    """The set of values to which one or more rows lead, from those of a subquery.
+
+    Each row of the columns' table leads from its `origin` to its `destination`.
+    """
+
+    origin: Column
+    destination: Column
+    is_indexed: bool  # rows can be looked up by `origin`
+
+
 # Predicates, which are true, false or unknown.
 
 

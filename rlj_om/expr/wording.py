@@ -33,6 +33,8 @@ def term(item: Any) -> str:
             return f"{function.name}({term(operand) if operand else ''})"
         case nodes.Exists(spec):
             return f"exists({tables(spec)})"
+        case nodes.Reachable(spec, origin=origin, destination=destination):
+            return f"(each {destination} reached through {origin}, a level at a time from {terms(spec.select)})"
         case nodes.Subquery(spec):
             return f"(select {terms(spec.select)} from {tables(spec)})"
         case nodes.Truth(value):

@@ -82,6 +82,8 @@ def in_to_exists(tree: Operator) -> Operator:
     def joined(condition: Predicate, others: Conditions) -> list[Predicate]:
         if not isinstance(condition, InQuery) or nodes.is_list(condition.term) or nodes.aggregates_in(condition.term):
             return [condition]
+        if isinstance(condition.values, nodes.Reachable):
+            return [condition]
         spec = condition.values.spec
         pinned = any(restrictions(others, "==", on=source.key) for source in sources_in(condition.term))
         if not (spec.plain and (pinned or sources_in(condition.values))) or nodes.is_list(spec.column):

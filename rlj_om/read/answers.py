@@ -15,7 +15,7 @@ from rlj_om.catalog.caches import CacheKind
 from rlj_om.catalog.tables import MOST_CACHED, Catalog
 from rlj_om.expr import wording
 from rlj_om.expr.compile import Params
-from rlj_om.expr.nodes import Exists, Spec, Subquery, walk
+from rlj_om.expr.nodes import Exists, Reachable, Spec, Subquery, walk
 from rlj_om.plan.access import FIRST_RADIUS
 from rlj_om.plan.planner import plan_query, shards_by_slot
 from rlj_om.plan.plans import (
@@ -32,7 +32,7 @@ from rlj_om.plan.plans import explain as explain_plan
 from rlj_om.plan.resolve import tables_in
 from rlj_om.plan.steps import ReadStep
 from rlj_om.plan.subqueries import substituted
-from rlj_om.read import one_trip, summaries, vectors
+from rlj_om.read import fixpoint, one_trip, summaries, vectors
 from rlj_om.read.execution import NO_CUTOFF, Execution
 from rlj_om.read.executor import Executor, TimingExecutor
 from rlj_om.read.lookup import LookupReader, RowConsumer, ShardLookup
@@ -136,6 +136,13 @@ def _plan_and_run_subqueries(
                 results[subquery] = [True] if (yield from count(catalog, inner)) else []
             else:
                 results[subquery] = yield from rows(catalog, inner)
+            if isinstance(subquery, Reachable):
+                results[subquery] = yield from fixpoint.reachable_values(
+                    subquery,
+                    results[subquery],
+                    lambda links, values: rows(catalog, BoundQuery(links, values, False, snapshot=snapshot)),
+                    lambda table: count(catalog, BoundQuery(table, [], True)),
+                )
         spec = substituted(bound_query.spec, results, params)
         bound_query = bound_query._replace(spec=spec, params=params, snapshot=snapshot)
         plan = yield from _cached_plan(catalog, bound_query)
