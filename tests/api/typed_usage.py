@@ -1,5 +1,6 @@
 """A user's file, for type checkers. It is not run."""
 
+from datetime import datetime
 from decimal import Decimal
 from ipaddress import IPv4Address
 from typing import Any, assert_type
@@ -55,6 +56,33 @@ class Place(JsonModel, index=True):
     body: str = Field(full_text_search=True)
     at: Coordinates = Field(index=True)
     start: IPv4Address
+
+
+class Shared(JsonModel):
+    class Meta:
+        global_key_prefix = "blog"
+
+
+class Article(Shared, index=True):
+    id: int = Field(primary_key=True, auto=True)
+    title: str
+    made: datetime = Field(auto_now_add=True)
+    edited: datetime = Field(auto_now=True)
+    views: int = Field(0, index=True)
+
+    class Meta(Shared.Meta):
+        indexes = [("views", "made")]
+
+
+async def creating(model: type[Article], values: dict[str, Any]) -> None:
+    assert_type(Article(title="a").id, int)
+    assert_type((Article.create(title="a"), await Article.acreate(title="a")), tuple[Article, Article])
+    assert_type((Article.create(title="a", ttl=60), Article.create(**values)), tuple[Article, Article])
+    assert_type(model.create(title="a"), Article)
+    Article.create(title="a", veiws=1)  # wrong
+    await Article.acreate(title="a", veiws=1)  # wrong
+    Article.create(title=1)  # wrong
+    Article.create()  # wrong
 
 
 def joins() -> None:
@@ -113,7 +141,7 @@ def writes(order: Order) -> None:
     with transaction() as tx:
         tx.save(order)
     Client(id="1", name="a")  # wrong
-    Client(id=1)  # wrong
+    Order(id=1, clientid=1, total=Decimal(1))  # wrong
 
 
 async def twins() -> None:

@@ -1,8 +1,8 @@
 """The classes that users' models derive from."""
 
-from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
 from struct import calcsize
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, dataclass_transform, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Never, ParamSpec, Self, TypeVar, dataclass_transform, overload
 
 import pydantic
 from redis_om import KNNExpression
@@ -12,7 +12,6 @@ from rlj_om.api.blocks.overrides import SaveOptions, Step, aperform, perform
 from rlj_om.api.blocks.upserts import Upsert
 from rlj_om.api.connection import catalog_of
 from rlj_om.api.expressions import operands
-from rlj_om.api.expressions.fields import Field
 from rlj_om.api.expressions.sources import table_of
 from rlj_om.api.expressions.terms import Condition, Expr, node_of, term_of
 from rlj_om.api.queries.query import Query, Rows
@@ -35,7 +34,8 @@ if TYPE_CHECKING:
     from rlj_om.compat.pydantic_classes import ModelMetaclass
 
     # redis-om ships no types, so to a checker our models derive from pydantic's.
-    @dataclass_transform(kw_only_default=True, field_specifiers=(Field, pydantic.Field))
+    # Our Field is not among the specifiers, or a checker would demand a value for an automatic key or timestamp.
+    @dataclass_transform(kw_only_default=True, field_specifiers=(pydantic.Field,))
     class _Meta(ModelMetaclass): ...
 
     class Base(pydantic.BaseModel, metaclass=_Meta):
@@ -58,6 +58,9 @@ else:
 
     from rlj_om.api.models.declaration import Base
     from rlj_om.api.writes.one_row import keyed_method
+
+Fields = ParamSpec("Fields")
+M = TypeVar("M")
 
 
 def _now_or_queued(intent: Intent, pipeline: Any) -> Any:
@@ -200,16 +203,36 @@ class RedisModel(Base):
     def before_save(self) -> None:
         """Override this to change or check a row's new state, however it is written. It may run more than once."""
 
+    # To a checker, `create` takes what the constructor does. With `ttl` that cannot be said, and the last overload is
+    # for a variable of type `type[Order]`, in which mypy sees no constructor.
+    @overload
     @classmethod
-    def create(cls, /, **fields: Any) -> Self:
+    def create(cls: Callable[Fields, M], /, *_: Fields.args, **fields: Fields.kwargs) -> M: ...
+    @overload
+    @classmethod
+    def create(cls, /, *, ttl: Seconds | None, **fields: Any) -> Self: ...
+    @overload
+    @classmethod
+    def create(cls: Callable[[Never], M], /, **fields: Any) -> M: ...
+    @classmethod  # type: ignore[misc]
+    def create(cls, /, **fields: Any) -> Any:
         """Insert a row, for `ttl=` seconds if that is given. Raise UniqueError if its key is taken."""
         ttl = creating.take_ttl(cls, fields)
         row: Self = creating.new_row(cls, fields)
         perform(overrides.insert(row, ttl))
         return row
 
+    @overload
     @classmethod
-    async def acreate(cls, /, **fields: Any) -> Self:
+    async def acreate(cls: Callable[Fields, M], /, *_: Fields.args, **fields: Fields.kwargs) -> M: ...
+    @overload
+    @classmethod
+    async def acreate(cls, /, *, ttl: Seconds | None, **fields: Any) -> Self: ...
+    @overload
+    @classmethod
+    async def acreate(cls: Callable[[Never], M], /, **fields: Any) -> M: ...
+    @classmethod  # type: ignore[misc]
+    async def acreate(cls, /, **fields: Any) -> Any:
         """Do as `create` does, without blocking the event loop."""
         ttl = creating.take_ttl(cls, fields)
         row: Self = creating.new_row(cls, fields)
