@@ -90,7 +90,7 @@ def fill_shop():
 
 def test_the_shop(browser, expect, rlj_db):
     fill_shop()
-    with admin_page(browser, rlj_db, "models.sales", ROOT) as page:
+    with admin_page(browser, rlj_db, "models.shop", ROOT) as page:
         open_list(page, "Client")
         expect(cells(page, "name")).to_have_text(["Vasya", "Маша", MARKUP])
         page.get_by_role("searchbox").fill("onerror")
@@ -161,7 +161,7 @@ def test_an_imported_database(browser, expect, search_db, tmp_path):
         page.get_by_role("button", name="Filter").click()
         if not page.get_by_label("Field", exact=True).count():
             page.get_by_role("button", name="Add filter").click()
-        page.get_by_label("Field", exact=True).select_option(label="name")
+        page.get_by_label("Field", exact=True).select_option(label="Name")
         page.get_by_label("Filter", exact=True).select_option(label="starts with")
         page.get_by_role("textbox", name="Value", exact=True).fill("Love, ")
         screenshot(page, "filter")
