@@ -15,6 +15,7 @@ from rlj_om.statements.syntax.nodes import Expression, Select, SourceColumn
 from rlj_om.statements.syntax.tokens import unquoted
 from rlj_om.statements.syntax.tree import walk
 from rlj_om.statements.types import DECIMAL, INT, INTEGER_KINDS, SqlType
+from rlj_om.statements.variables import derived
 
 MAX_INTEGER = 2**63 - 1
 _AGGREGATES = frozenset(
@@ -177,8 +178,7 @@ def as_exact(node: Expression) -> Expression | None:
     if node.type.kind in ("decimal", *INTEGER_KINDS):
         return node
     if node.type is types.FLOAT and isinstance(node, nodes.LiteralValue | nodes.BoundValue):
-        value = literal_value(node.text) if isinstance(node, nodes.LiteralValue) else node.value
-        return constant(Decimal(str(value))) if math.isfinite(value) else None
+        return derived(node, _float_as_decimal)
     operands = list(node.operands)
     is_arithmetic = isinstance(node, nodes.ArithmeticOperation | nodes.UnaryMinus)
     positions = range(len(operands)) if is_arithmetic else picked_operands(node)
@@ -190,6 +190,12 @@ def as_exact(node: Expression) -> Expression | None:
             return None
         operands[position] = found
     return replace(node.with_operands(operands), type=DECIMAL)
+
+
+def _float_as_decimal(node: Any) -> nodes.BoundValue | None:
+    """Return a literal or a value that is a float as a Decimal, if it is finite."""
+    value = literal_value(node.text) if isinstance(node, nodes.LiteralValue) else node.value
+    return constant(Decimal(str(value))) if math.isfinite(value) else None
 
 
 def exact_beside_decimals(operands: list[Expression]) -> list[Expression]:
@@ -273,13 +279,13 @@ def _coerce_compared(operands: list[Expression], evaluate: Callable[[Expression]
     if not parse:
         return exact_beside_decimals(operands)
 
-    def parsed(node: Expression) -> Expression:
-        """Return a constant text or date as a value of the compared type, and any other operand as it is."""
+    def parsed(node: Expression) -> nodes.BoundValue | None:
+        """Return a constant as a value of the compared type, if it is a text or a date that stands for one."""
         try:
-            text = evaluate(node) if is_constant(node) else None
+            text = evaluate(node)
             text = str(text) if type(text) is date else text
-            return constant(parse(text)) if isinstance(text, str) else node
+            return constant(parse(text)) if isinstance(text, str) else None
         except ValueError:
-            return node
+            return None
 
-    return list(map(parsed, operands))
+    return [(derived(node, parsed) if is_constant(node) else None) or node for node in operands]

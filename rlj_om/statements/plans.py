@@ -5,14 +5,17 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from copy import copy
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from rlj_om.api.queries.query import Rows
 from rlj_om.api.rows import UniqueNames
 from rlj_om.errors import LimitError, QueryError
 from rlj_om.statements import inference, queries, types
 from rlj_om.statements.binding.binder import Binder
+from rlj_om.statements.binding.constants import StatementConstants
 from rlj_om.statements.limits import StatementBudget, StatementLimits
 from rlj_om.statements.pushdown import loading, split
 from rlj_om.statements.pushdown.filters import Pushdown, push_down
@@ -22,17 +25,29 @@ from rlj_om.statements.sqlite.constants import evaluate
 from rlj_om.statements.sqlite.database import Database, Row
 from rlj_om.statements.sqlite.render import RenderedSql, Renderer
 from rlj_om.statements.syntax import parser
-from rlj_om.statements.syntax.nodes import ResultColumn
+from rlj_om.statements.syntax.nodes import Expression, ResultColumn, Select
 from rlj_om.statements.syntax.tokens import StatementRefused
 from rlj_om.statements.tables import TableDirectory
 from rlj_om.statements.types import SqlType
+from rlj_om.statements.variables import Bindings, Variables, with_first_values
 from rlj_om.wire.effects import Compute, Op
+
+Render = Callable[[Callable[[Expression], Expression]], RenderedSql]  # given what replaces a parameter's variables
+
+
+class WrittenStatement(NamedTuple):
+    """A statement as the caller gave it."""
+
+    text: str
+    parameters: Parameters
+    tables: TableDirectory
 
 
 class StatementPlan(ABC):
     """A way to answer one statement.
 
     `names` are those of its results, `models` are the ones that it reads, and `ordered` says whether it has ORDER BY.
+    A plan that has `variables` is a template, which is never run. Each call runs a copy that `with_values` makes.
     """
 
     def __init__(self, names: list[str], models: list[Any]) -> None:
@@ -40,9 +55,20 @@ class StatementPlan(ABC):
         self.models = models
         self.ordered = True
         self.limits = StatementLimits()
-        self.plan_that_spills: Callable[[], StatementPlan] | None = (
-            None  # the plan for when the planner would hold too many rows
-        )
+        self.explains = False  # the statement starts with EXPLAIN
+        self.variables: Variables | None = None
+        self.template: StatementPlan | None = None  # the plan that this is a copy of
+        self.written: WrittenStatement | None = None  # to plan again, if the planner would hold too many rows
+
+    def with_values(self, bindings: Bindings) -> Self:
+        """Return a copy of this template for one call's values of its variables."""
+        plan = copy(self)
+        plan.variables, plan.template = None, self
+        plan._take_values(bindings)
+        return plan
+
+    @abstractmethod
+    def _take_values(self, bindings: Bindings) -> None: ...
 
     @abstractmethod
     def _run(
@@ -58,8 +84,9 @@ class StatementPlan(ABC):
         try:
             return (yield from budget.timed(self._run(sink, snapshot, budget, streaming)))
         except queries.TooManyRows:  # no row has left yet: a step that holds rows is done before any goes on
-            assert self.plan_that_spills
-        yield from budget.timed(self.plan_that_spills()._run(sink, snapshot, budget, streaming))
+            assert self.written
+        plan_that_spills = parsed_plan(*self.written, use_planner=False)
+        yield from budget.timed(plan_that_spills._run(sink, snapshot, budget, streaming))
 
     def rows(self, snapshot: queries.OptionalSnapshot = None) -> Op[list[Row]]:
         """Run the statement, and return all its results."""
@@ -71,13 +98,17 @@ class StatementPlan(ABC):
 class SingleQueryPlan(StatementPlan):
     """A plan in which one query of the Python API answers the whole statement."""
 
-    def __init__(self, names: list[str], result_types: list[SqlType], query: Rows[Any], models: list[Any]) -> None:
-        super().__init__(names, models)
+    def __init__(self, names: list[str], select: Select, query: Rows[Any]) -> None:
+        super().__init__(names, split.models_in(select))
+        self.select = select
         self.query = query
         # So that a result is the same whichever way it came.
         self._convert = _converter(
-            [types.composed(sql_type.store, sql_type.restore) if sql_type.lossy else None for sql_type in result_types]
+            [types.composed(sql_type.store, sql_type.restore) if sql_type.lossy else None for sql_type in select.types]
         )
+
+    def _take_values(self, bindings: Bindings) -> None:
+        self.query = split.paged(bindings.query(self.query), self.select, bindings.substituted)
 
     def _run(
         self, sink: queries.Sink, snapshot: queries.OptionalSnapshot, budget: StatementBudget, streaming: bool
@@ -96,11 +127,17 @@ class SingleQueryPlan(StatementPlan):
 class SqlitePlan(StatementPlan):
     """A plan in which queries fill a temporary database, and SQLite runs the rest of the statement."""
 
-    def __init__(self, names: list[str], result_types: list[SqlType], pushdown: Pushdown, sql: RenderedSql) -> None:
+    def __init__(self, names: list[str], result_types: list[SqlType], pushdown: Pushdown, render: Render) -> None:
         super().__init__(names, pushdown.models)
         self.pushdown = pushdown
-        self.text, self.parameters = sql
+        self._render = render
+        self.text, self.parameters = render(with_first_values)
         self._convert = _converter([sql_type.restore for sql_type in result_types])
+
+    def _take_values(self, bindings: Bindings) -> None:
+        reads = {source: read.with_values(bindings) for source, read in self.pushdown.reads.items()}
+        self.pushdown = replace(self.pushdown, reads=reads)
+        self.parameters = self._render(bindings.substituted).parameters
 
     def _run(
         self, sink: queries.Sink, snapshot: queries.OptionalSnapshot, budget: StatementBudget, streaming: bool
@@ -136,6 +173,9 @@ class SqlitePlan(StatementPlan):
         for source, read in self.pushdown.reads.items():
             lines.append(f"From Redis, into {loader.names[source]}:")
             lines.append(textwrap.indent((yield from queries.explain(read.query.select(*read.fields.values()))), "  "))
+            if read.recursion:
+                found_by, leads_to = read.fields[read.recursion.found_by], read.fields[read.recursion.leads_to]
+                lines.append(f"  Or only the rows whose {found_by} is a {leads_to} so far, a level at a time")
             for supplier, target in dict.fromkeys(self.pushdown.links):
                 if target.source is source:
                     target_field, supplier_field = (
@@ -180,10 +220,11 @@ def plan(text: str, parameters: Parameters, tables: TableDirectory) -> Statement
     reason = problem if isinstance(problem, QueryError) else "The statement is nested too deeply."
     try:
         verbatim = VerbatimStatement(parser.opening(text).body, parameters, tables)
-        fallback = SqlitePlan([], [], verbatim.pushdown, verbatim.sql)
+        fallback = SqlitePlan([], [], verbatim.pushdown, lambda _: verbatim.sql)
         misread = next(verbatim.misread(fallback.check()), None)
         if not misread:
             fallback.names = fallback.names_in_sqlite()
+            fallback.explains = bool(parser.opening(text).explain)
             return fallback
     except QueryError as refusal:
         # Our own error, if there is one, names the mistake better than SQLite's.
@@ -197,23 +238,27 @@ def parsed_plan(text: str, parameters: Parameters, tables: TableDirectory, use_p
     Without `use_planner`, queries only pick each table's rows, and SQLite does all joining, grouping and sorting.
     """
     parsed = parser.parse(text)
-    binder = Binder(tables, parsed.placeholders.values(parameters), evaluate, len(text))
-    select = binder.select(parsed.select, None, {})
+    constants = StatementConstants(parsed.select, parsed.placeholders.values(parameters))
+    select = Binder(tables, constants, evaluate, len(text)).select(parsed.select, None, {})
     names = _names(select.cores[0].results)
     query = split.as_single_query(select) if use_planner else None
     chosen: StatementPlan
     if query is not None:
-        chosen = SingleQueryPlan(names, select.types, query, split.models_in(select))
+        chosen = SingleQueryPlan(names, select, query)
+        constants.variables.forget_unused_tests([query])
     else:
         # The planner's sums do not tell whether SQLite's would be integers or floats.
         may_push_selects = use_planner and not inference.writes_calculated_decimal(select)
         pushdown = push_down(select, split.push_down_selects(select) if may_push_selects else [])
         renderer = Renderer(loading.table_names(pushdown), pushdown.columns_with_keys)
-        chosen = SqlitePlan(names, select.types, pushdown, renderer.with_parameters(renderer.select(select)))
+        chosen = SqlitePlan(names, select.types, pushdown, partial(renderer.with_parameters, renderer.select(select)))
         chosen.check()
-    chosen.ordered = bool(select.order)
-    chosen.plan_that_spills = partial(parsed_plan, text, parameters, tables, use_planner=False)
-    return chosen
+        constants.variables.forget_unused_tests([read.query for read in pushdown.reads.values()])
+    chosen.ordered, chosen.explains = bool(select.order), bool(parser.opening(text).explain)
+    chosen.variables = constants.variables
+    runnable = chosen.with_values(constants.variables.first)
+    runnable.written = WrittenStatement(text, parameters, tables)
+    return runnable
 
 
 def _names(results: list[ResultColumn]) -> list[str]:

@@ -21,6 +21,8 @@ from rlj_om.read import answers
 from rlj_om.read.execution import Sink as Sink
 from rlj_om.read.execution import TooManyRows as TooManyRows
 from rlj_om.read.execution import collector as collector
+from rlj_om.read.fixpoint import Link as Link
+from rlj_om.read.fixpoint import reach as reach
 from rlj_om.read.snapshot import Snapshot
 from rlj_om.statements.syntax.nodes import Conjunction, Disjunction, Expression
 from rlj_om.statements.syntax.tree import same_expression
@@ -70,6 +72,27 @@ def implied(node: Expression, translate: Callable[[Expression], Condition | None
 
     predicate = logic.implied_predicate(_with_planner_connectives(node), translated_node)
     return None if predicate is None else Condition(predicate)
+
+
+def shape_and_constants(condition: Condition) -> tuple[Any, list[Any]]:
+    """Return a condition without its constants, and the nodes that hold those."""
+    return nodes.parametrize((condition._node,), [], None), _constants(condition._node)
+
+
+def constants_in(query: Rows[Any]) -> list[Any]:
+    """Return the nodes that hold a query's constants."""
+    return _constants(query._spec)
+
+
+def _constants(tree: Any) -> list[Any]:
+    return [item for item in nodes.walk(tree) if isinstance(item, nodes.Value)]
+
+
+def with_constants(query: Rows[Any], replacements: Mapping[int, Any]) -> Rows[Any]:
+    """Return a query with other nodes in place of those whose ids are given."""
+    clauses = {name: getattr(query._spec, name) for name in ("joins", "where", "having")}
+    changed = nodes.replace_items(tuple(clauses.values()), lambda item: replacements.get(id(item)))
+    return query._copy_as(type(query), **dict(zip(clauses, changed, strict=True)))
 
 
 def size(model: Any) -> Op[int]:

@@ -46,15 +46,14 @@ class Statement:
         timeout: float | None = None,
         max_temp_bytes: int = DEFAULT_TEMP_BYTES,
     ) -> None:
-        from rlj_om.statements import plans, tables  # a program that runs no SQL does not wait for these
-        from rlj_om.statements.syntax import parser
+        from rlj_om.statements import plan_cache, tables  # a program that runs no SQL does not wait for these
 
         if not isinstance(statement, str):
             raise QueryError(f"A statement is text, not a {type(statement).__name__}.")
-        self._plan = plans.plan(statement, parameters, tables.TableDirectory(models, _callers_variables))
+        self._plan = plan_cache.plan(statement, parameters, tables.TableDirectory(models, _callers_variables))
         self._plan.limits = StatementLimits(timeout, max_temp_bytes)
         self._source = (statement, copy(parameters), timeout, max_temp_bytes)
-        self.explains = bool(parser.opening(statement).explain)
+        self.explains = self._plan.explains
         """Whether it starts with EXPLAIN, so that its results are the lines of `explain()`."""
         self.columns: list[str] = ["plan"] if self.explains else self._plan.names
         """The names of its results. No two are the same."""

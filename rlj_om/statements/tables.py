@@ -116,6 +116,7 @@ class TableDirectory:
         self._nameable = [_table_for(model) for model in dict.fromkeys(chosen)]
         # A base class may have rows of its own, so it can be named. Most have none, so it is listed only if given.
         self.all = [table for table in self._nameable if models is not None or not is_base(table.model)]
+        self.found: dict[str, ModelTable] = {}  # what `find` has given for each name
         self._namespaces = namespaces  # the caller's variables, which settle a name that several models have
         self._caller_variable_ids: list[set[int]] | None = None
 
@@ -139,4 +140,5 @@ class TableDirectory:
         if len(found) > 1:
             names = " and ".join(sorted(f"{table.model.__module__}.{table.model.__qualname__}" for table in found)[:5])
             raise QueryError(f"Several models are named {name}: {names}. Choose with models=, or set Meta.table_name.")
+        self.found[name] = found[0]
         return found[0]

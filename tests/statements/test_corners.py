@@ -28,6 +28,10 @@ select nullif(cost, 19), nullif(19, cost), nullif(cost, '19'), nullif(cost, n + 
 select nullif(at, '2026-03-04 23:30:00'), nullif(at, n), nullif(n, at), nullif(cost, cast(n as real) + 2) from one
 select id, sum(cost) over (order by id) || '', lag(cost, 1, 0) over (order by id) || '' from one
 select count(*) from (select id, max(exact) m from one group by id) join two on m = folded
+with c as (select n as v) select id, (select v from c) from one order by id
+select id, (with c as (select id as v) select count(*) from two where 2 < (select v from c)) from one
+with c as (select n as v) select count(*), (select v from c) from one group by n
+with c as (select n as v) select (select v from c), (select v + 1 from c) from one limit 99
 """
 
 
@@ -42,6 +46,13 @@ def test_names_affinities_and_collations(corners):
     for statement in STATEMENTS.strip().splitlines():
         same_as_sqlite(statement, *corners)
     assert both_ways("select 1_000, 0xF_F, 1_0.2_5, '1_0'", []) == [(1000, 255, 10.25, "1_0")]
+
+
+def test_a_table_of_with_takes_outer_names_from_each_place_of_use(corners):
+    models, sqlite = corners
+    statement = """with c as (select id as v)
+        select (select v from c), (select (select v from c) from two order by id desc) from one"""
+    assert sorted(rlj_om.sql(statement, models=models)) == sorted(sqlite.execute(statement))
 
 
 def test_text_that_is_no_time_or_address_compares_as_text(each_backend):

@@ -10,14 +10,14 @@ from rlj_om.api.expressions.relations import Rel, Related, with_includes
 from rlj_om.api.expressions.sorting import checked_count, field_term, sort_keys
 from rlj_om.api.expressions.sources import Alias, join_conditions, source_of
 from rlj_om.api.expressions.terms import Condition, Expr, node_of
-from rlj_om.api.queries import by_query, claims, reads, shapes
+from rlj_om.api.queries import by_query, claims, reads, shapes, trees
 from rlj_om.api.queries.pagination import Page, paginate
 from rlj_om.api.queries.query_state import QueryState
 from rlj_om.api.queries.watching import watcher_of
 from rlj_om.api.rows import Row
 from rlj_om.changes.waiting import async_items_of, items_of
 from rlj_om.errors import NotFoundError, QueryError
-from rlj_om.expr.nodes import JoinClause, Scalar, Subquery
+from rlj_om.expr.nodes import JoinClause, Scalar, Subquery, ValueSet
 from rlj_om.plan.subqueries import subquery
 from rlj_om.schema.tables.table import Source
 from rlj_om.wire.drivers import aiterate, arun, iterate, run
@@ -384,6 +384,17 @@ class Rows(QueryState[R]):
 
 class Query(Rows[M]):
     """A query on one model."""
+
+    def descendants(self, parent_field: Any) -> "Query[M]":
+        """Return a query of the rows below these: their children by the field, those rows' children, and so on.
+
+        Each is given once, and a cycle ends the search. One of these rows is among them only if it is below one.
+        """
+        return Query(trees.relatives(self.select("pk")._subquery(ValueSet), parent_field, downwards=True))
+
+    def ancestors(self, parent_field: Any) -> "Query[M]":
+        """Return a query of the rows above these: their parents by the field, those rows' parents, and so on."""
+        return Query(trees.relatives(self.select("pk")._subquery(ValueSet), parent_field, downwards=False))
 
     def claim(self, /, **fields: Any) -> list[M]:
         """Update the matching rows and returns them. No two callers get the same row, so it serves a queue."""

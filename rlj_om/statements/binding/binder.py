@@ -7,15 +7,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, replace
-from datetime import UTC, datetime
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
 from rlj_om.errors import LimitError, QueryError
 from rlj_om.statements import inference, limits, types
+from rlj_om.statements.binding.constants import StatementConstants
 from rlj_om.statements.binding.results import add_result_columns, name_in_subquery, result_position, result_types
-from rlj_om.statements.binding.scope import NameScope, VisibleColumn, columns_named, enclosing_scopes, visible_columns
+from rlj_om.statements.binding.scope import (
+    NameScope,
+    OuterNames,
+    VisibleColumn,
+    columns_named,
+    enclosing_scopes,
+    look_up,
+    visible_columns,
+)
 from rlj_om.statements.inference import constant
 from rlj_om.statements.sqlite.database import Database
 from rlj_om.statements.syntax import nodes
@@ -35,8 +43,6 @@ from rlj_om.statements.tables import TableDirectory
 
 _JSON_TABLES = ("json_each", "json_tree", "jsonb_each", "jsonb_tree")
 _JSON_COLUMNS = ("key", "value", "type", "atom", "id", "parent", "fullkey", "path", "json", "root")
-# For each date function, the position of the argument that may be 'now'.
-_TIME_ARGUMENT = {"date": 0, "time": 0, "datetime": 0, "julianday": 0, "unixepoch": 0, "strftime": 1}
 
 
 @dataclass(eq=False)
@@ -45,7 +51,7 @@ class _CommonTableDefinition:
 
     parsed: CommonTable
     common_tables: Mapping[str, _CommonTableDefinition]
-    outer: NameScope | None
+    outer_names: OuterNames = field(default_factory=dict)  # those that it does not define, as its first use has them
     bound: CommonTable | None = None
     being_bound: bool = False  # a use of the table at such a time is recursive
 
@@ -63,14 +69,13 @@ class Binder:
     def __init__(
         self,
         tables: TableDirectory,
-        parameters: Mapping[int, Any],
+        constants: StatementConstants,
         evaluate: Callable[[Expression], Any],
         text_length: int,
     ) -> None:
         self.tables = tables
-        self.parameters = parameters
+        self.constants = constants
         self.evaluate = evaluate
-        self.now = datetime.now(UTC)  # one for the whole statement, however its parts are run
         # Each use of an alias or of a table that WITH defines is written out, so nested ones multiply.
         self._terms = 0
         self._max_terms = text_length + limits.MAX_REPEATED_TERMS
@@ -98,7 +103,7 @@ class Binder:
     ) -> Select:
         """Bind a whole SELECT. `common_table` is given when the SELECT is the body of that WITH table."""
         common_tables = dict(common_tables)
-        definitions = [_CommonTableDefinition(item, common_tables, outer) for item in parsed.common_tables]
+        definitions = [_CommonTableDefinition(item, common_tables) for item in parsed.common_tables]
         if len({item.name.casefold() for item in parsed.common_tables}) < len(definitions):
             raise QueryError("WITH defines one name twice.")
         common_tables.update({definition.parsed.name.casefold(): definition for definition in definitions})
@@ -193,22 +198,27 @@ class Binder:
             source.select = self.select(written.select, scope.outer, common_tables)
             add_result_columns(source, source.select, [])
         elif not written.in_main and written.name.casefold() in common_tables:
-            source.common_table = self._use_common_table(common_tables[written.name.casefold()])
+            source.common_table = self._use_common_table(common_tables[written.name.casefold()], scope.outer)
             add_result_columns(source, source.common_table.select, source.common_table.names)
         else:
             source.table = self.tables.find(written.name)
             source.add_table_columns()
 
-    def _use_common_table(self, definition: _CommonTableDefinition) -> CommonTable:
-        """Return the bound form of a WITH table, binding it on its first use, and count this use."""
+    def _use_common_table(self, definition: _CommonTableDefinition, outer: NameScope | None) -> CommonTable:
+        """Return the bound form of a WITH table, binding it on its first use, and count this use.
+
+        As in SQLite, the names that it does not define itself mean what they do in `outer`, where it is used.
+        """
         if definition.bound is None:
             definition.bound, definition.being_bound = replace(definition.parsed), True
-            terms_before = self._terms
-            self.select(definition.parsed.select, definition.outer, definition.common_tables, definition.bound)
+            terms_before, boundary = self._terms, NameScope(SelectCore(), outer, passed_names=definition.outer_names)
+            self.select(definition.parsed.select, boundary, definition.common_tables, definition.bound)
             definition.being_bound = False
             self._terms_in[definition.bound] = self._terms - terms_before
         else:
             self._count_repeat(definition.bound)
+            if not definition.being_bound:
+                _check_same_outer_names(definition, outer)
         common_table = definition.bound
         if definition.being_bound and not common_table.select.cores:
             raise QueryError(
@@ -338,7 +348,9 @@ class Binder:
             case nodes.Identifier():
                 return self._resolve_name(parsed, scope)
             case nodes.Placeholder(number):
-                return constant(self.parameters[number])
+                return self.constants.parameter(number)
+            case nodes.LiteralValue() if parsed in self.constants.variable_literals:
+                return self.constants.literal(parsed)
             case nodes.FunctionCall():
                 node = self._call(parsed, operands, scope, common_tables)
                 if parsed.name == "sum" and parsed.window and node.type is types.DECIMAL:
@@ -353,10 +365,9 @@ class Binder:
     def _resolve_name(self, parsed: nodes.Identifier, scope: NameScope) -> Expression:
         """Return what a name means in the innermost scope that knows it, or raise QueryError."""
         parts = parsed.parts
-        for level in enclosing_scopes(scope):
-            if found := level.find(parts):
-                self._count_repeat(found)
-                return found
+        if found := look_up(parts, scope):
+            self._count_repeat(found)
+            return found
         if len(parts) == 1 and parsed.quote == '"':  # SQLite takes it for text
             return constant(parts[0])
         if _is_true_or_false(parsed):
@@ -367,7 +378,7 @@ class Binder:
         self, parsed: nodes.FunctionCall, args: list[Expression], scope: NameScope, common_tables: CommonTables
     ) -> Expression:
         """Bind a function call whose arguments are bound, and register an aggregate with the SELECT that it is over."""
-        self._fix_current_time(parsed.name, args)
+        self.constants.fix_current_time(parsed.name, args)
         call = nodes.FunctionCall(parsed.name, args, parsed.distinct, self._order(parsed.order, scope, common_tables))
         call.filter = self._optional_expression(parsed.filter, scope, common_tables)
         call.window = parsed.window and self._window(parsed.window, scope, common_tables)
@@ -377,15 +388,6 @@ class Binder:
             owner = next((level for level in enclosing_scopes(scope) if used.intersection(level.sources)), scope)
             owner.core.aggregates.append(node)
         return node
-
-    def _fix_current_time(self, function: str, args: list[Expression]) -> None:
-        """Put the statement's own time among a date function's arguments, where 'now' is given or implied."""
-        position = _TIME_ARGUMENT.get(function)
-        if position is None or position > len(args):
-            return
-        given = args[position] if position < len(args) else constant("now")
-        if isinstance(given, nodes.LiteralValue | nodes.BoundValue) and str(self.evaluate(given)).lower() == "now":
-            args[position : position + 1] = [constant(f"{self.now:%Y-%m-%d %H:%M:%S.%f}"[:-3] + "Z")]
 
     def _order(self, parsed: list[OrderingTerm], scope: NameScope, common_tables: CommonTables) -> list[OrderingTerm]:
         """Bind the ORDER BY of an aggregate or a window."""
@@ -406,6 +408,16 @@ class Binder:
             self._order(parsed.order, scope, common_tables),
             [part if isinstance(part, str) else self.expression(part, scope, common_tables) for part in parsed.frame],
         )
+
+
+def _check_same_outer_names(definition: _CommonTableDefinition, outer: NameScope | None) -> None:
+    """Raise QueryError if a further use of a WITH table gives one of its outer names another meaning."""
+    for parts, meaning in list(definition.outer_names.items()):
+        if not same_expression(look_up(list(parts), outer), meaning):
+            raise QueryError(
+                f"{definition.parsed.name} names {'.'.join(parts)}, which means something else in each place where "
+                f"{definition.parsed.name} is used. Write it out as a subquery in each."
+            )
 
 
 @cache

@@ -12,6 +12,8 @@ from rlj_om.statements.tables import in_any_case, matching
 
 ROWID_NAMES = ("rowid", "_rowid_", "oid")
 
+OuterNames = dict[tuple[str, ...], Expression | None]  # what each name means, or None if it is no column
+
 
 @dataclass
 class VisibleColumn:
@@ -52,6 +54,7 @@ class NameScope:
     visible: list[VisibleColumn] = field(default_factory=list)
     aliases: dict[str, Expression] = field(default_factory=dict)  # the names given with AS, folded
     merged: dict[SourceColumn, Expression] = field(default_factory=dict)  # what `table.*` gives for a column in USING
+    passed_names: OuterNames | None = None  # only round the body of a WITH table: the names that were sought beyond it
 
     def sources_named(self, name: str) -> list[FromSource]:
         """Return the sources that go by this name or alias."""
@@ -119,6 +122,20 @@ def enclosing_scopes(scope: NameScope | None) -> Iterator[NameScope]:
     while scope:
         yield scope
         scope = scope.outer
+
+
+def look_up(parts: list[str], scope: NameScope | None) -> Expression | None:
+    """Return what a name means in the innermost scope that knows it, and note that in each WITH table on the way."""
+    found, passed = None, []
+    for level in enclosing_scopes(scope):
+        found = level.find(parts)
+        if found:
+            break
+        if level.passed_names is not None:
+            passed.append(level.passed_names)
+    for names in passed:
+        names[tuple(parts)] = found
+    return found
 
 
 def _embedded_field(node: Expression, names: list[str]) -> Expression | None:

@@ -13,6 +13,7 @@ from rlj_om.api.expressions.terms import Condition, Expr
 from rlj_om.errors import QueryError
 from rlj_om.statements import queries
 from rlj_om.statements.inference import is_constant
+from rlj_om.statements.pushdown.recursion import Recursion, recursion_by, recursive_step
 from rlj_om.statements.pushdown.split import RedisRead, has_window, is_lookup
 from rlj_om.statements.pushdown.translate import QueryTranslator, comparable, require
 from rlj_om.statements.syntax import nodes
@@ -72,21 +73,63 @@ def push_down(select: Select, pushed_selects: list[RedisRead]) -> Pushdown:
     sources = tables_in(select)
     for source, table in sources.items():
         reads[source] = RedisRead(source, table.model.find(), [table.model], {})
+    for recursion in _recursions(select, reads):
+        read = reads[recursion.found_by.source]
+        read.recursion, read.filtered = recursion, True
     for source, read in reads.items():
         if not read.fields:
             appearances = [other for other in sources if other.table is source.table] or [source]
             _choose_columns(read, appearances, used)
     pushdown = Pushdown(reads, [], [], [])
+    links: list[KeyLink] = []
     for core in (item for item in walk(select) if isinstance(item, SelectCore)):
         for condition in _source_conditions(core):
             _add_filters(condition, reads)
-            pushdown.links += _links(condition, reads)
+            links += _links(condition, reads)
             compared = [_origin(column) for pair in _equalities(condition.node) for column in pair]
             pushdown.joined += [column for column in compared if column.source in reads and not column.type.key]
         pushdown.columns_with_keys += _compared_by_key(core)
     pushdown.joined += [column for column in pushdown.columns_with_keys if column.source in reads]
-    _add_transitive_links(pushdown.links)
+    _add_transitive_links(links)
+    for link in links:
+        supplier = _supplying_column(link.supplier, reads)
+        if supplier and supplier.source is not link.target.source:
+            pushdown.links.append(KeyLink(supplier, link.target))
     return pushdown
+
+
+def _recursions(select: Select, reads: dict[FromSource, RedisRead]) -> Iterator[Recursion]:
+    """Yield a recursion for each recursive table whose step can be followed from the values of its first rows."""
+    for common_table in (item for item in walk(select) if isinstance(item, nodes.CommonTable) and item.recursive):
+        step = recursive_step(common_table)
+        recursion = _recursion_in(*step) if step else None
+        if recursion:
+            for values in recursion.first_values.values():
+                values.columns[:] = map(_origin, values.columns)
+            if all(column.source in reads for column in recursion.first_values[recursion.leads_to].columns):
+                yield recursion
+
+
+def _recursion_in(step: SelectCore, rows_so_far: FromSource) -> Recursion | None:
+    """Return the first recursion that an equality of a recursive step makes."""
+    for condition in _source_conditions(step):
+        for pair in _equalities(condition.node):
+            for earlier, found_by in (pair, pair[::-1]):
+                is_join = earlier.source is rows_so_far and found_by.source in condition.sources
+                recursion = recursion_by(earlier, found_by) if is_join and found_by.source.table else None
+                if recursion:
+                    return recursion
+    return None
+
+
+def _supplying_column(column: SourceColumn, reads: dict[FromSource, RedisRead]) -> SourceColumn | None:
+    """Return the column of a read whose keys will include all of this column's values, if there is one."""
+    if column.source in reads:
+        return column
+    for read in reads.values():
+        if read.recursion and read.recursion.common_table is column.source.common_table:
+            return read.recursion.carried.get(column.source.columns.index(column))
+    return None
 
 
 def _add_transitive_links(links: list[KeyLink]) -> None:
@@ -104,7 +147,7 @@ def _choose_columns(read: RedisRead, appearances: list[FromSource], used: list[S
     source = read.source
     table = next(column.table_column.table for column in source.columns if column.table_column)
     wanted = [column.table_column for column in used if column.source in appearances and column.table_column]
-    needs_key = len(appearances) > 1 or table.rowid or not wanted
+    needs_key = len(appearances) > 1 or read.recursion or table.rowid or not wanted
     if needs_key:
         wanted = [*table.key, *wanted]
     existing = {column.table_column: column for column in source.columns}
@@ -291,15 +334,10 @@ def _joined_columns(condition: _SourceCondition) -> Iterator[tuple[SourceColumn 
 
 
 def _links(condition: _SourceCondition, reads: dict[FromSource, RedisRead]) -> Iterator[KeyLink]:
-    """Yield the links between two different reads that a condition allows."""
+    """Yield the links by which a condition lets another source narrow a read."""
     for supplier, target in _joined_columns(condition):
         if supplier and target and supplier.type is target.type and comparable(target.type):
             link = KeyLink(_origin(supplier), _origin(target, narrowing=True))
-            target_read, supplier_read = reads.get(link.target.source), reads.get(link.supplier.source)
-            if (
-                target_read
-                and supplier_read
-                and target_read is not supplier_read
-                and link.target in target_read.narrowable
-            ):
+            target_read = reads.get(link.target.source)
+            if target_read and link.supplier.source is not link.target.source and link.target in target_read.narrowable:
                 yield link

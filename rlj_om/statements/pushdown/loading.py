@@ -1,16 +1,19 @@
 """Fills SQLite's tables from one snapshot. The most selective is read first, so that its keys can narrow the others."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from rlj_om.api.expressions.terms import Expr
 from rlj_om.errors import QueryError
 from rlj_om.statements import queries
 from rlj_om.statements.pushdown.filters import KeyLink, Pushdown
+from rlj_om.statements.pushdown.recursion import FirstValues
 from rlj_om.statements.pushdown.split import RedisRead
+from rlj_om.statements.sqlite.constants import evaluate
 from rlj_om.statements.sqlite.database import Database
 from rlj_om.statements.sqlite.names import SqliteNames, key_column, key_of, quoted
 from rlj_om.statements.sqlite.render import Renderer
@@ -28,7 +31,7 @@ class _KeyFilter(NamedTuple):
     """The values that a column must have, as learnt from a table that is already read."""
 
     target: SourceColumn
-    keys: set[Any]
+    keys: Collection[Any]
     selectivity: float
     indexed: bool
 
@@ -66,14 +69,16 @@ class TableLoader:
             yield f"{quoted(column.sqlite_name)} {column.type.declared}{' PRIMARY KEY' if column.is_rowid else ''}"
         columns_with_keys = [column for column in self.joined if column.type.key and self.names[column.source] == name]
         yield from {f"{key_column(column)} TEXT AS ({key_of(column)}) STORED" for column in columns_with_keys}
-        # Several reads of one table may bring the same row.
-        if table and not table.rowid and sum(source.table is table for source in self.reads) > 1:
+        may_bring_a_row_twice = read.recursion or sum(source.table is table for source in self.reads) > 1
+        if table and not table.rowid and may_bring_a_row_twice:
             yield f"UNIQUE ({', '.join(quoted(column.sqlite_name) + ' COLLATE BINARY' for column in table.key)})"
 
     def load(self, snapshot: queries.OptionalSnapshot) -> Op[None]:
         """Run every read, each time choosing the cheapest of those that are left."""
         while self._waiting:
-            read = min(self._waiting, key=self._cost)
+            waiting = {read.source for read in self._waiting}
+            ready = [read for read in self._waiting if not any(c.source in waiting for c in _first_columns(read))]
+            read = min(ready or self._waiting, key=self._cost)
             self._waiting.remove(read)
             yield from self._load(read, snapshot)
 
@@ -112,6 +117,8 @@ class TableLoader:
 
     def _estimated_rows(self, read: RedisRead) -> float:
         """Guess how many rows a read would fetch if it ran now."""
+        if read.recursion:
+            return 0
         selectivity = min([read.selectivity, *(item.selectivity for item in self._key_filters(read) if item.indexed)])
         return self.sizes.get(read.models[0], 0) * selectivity
 
@@ -143,12 +150,7 @@ class TableLoader:
         If another read of the same table brings these rows too, they are fetched only when their keys are of use.
         """
         name, key_filters, columns = self.names[read.source], self._key_filters(read), list(read.fields)
-        waiting = {other.source for other in self._waiting}
-        keys: dict[SourceColumn, set[Any]] = {
-            link.supplier: set()
-            for link in self.links
-            if link.supplier.source is read.source and link.target.source in waiting
-        }
+        keys: dict[SourceColumn, set[Any]] = {column: set() for column in self._wanted_keys(read)}
         is_restricted = bool(read.filtered or key_filters)
         filter_identities = {(read.narrowable[item.target], id(item.keys)) for item in key_filters}
         already_loaded = any(earlier <= filter_identities for earlier in self._loaded_under_filters[name])
@@ -169,16 +171,37 @@ class TableLoader:
                     self.database.insert(name, values, [column.type for column in columns])
             yield YIELD_TO_LOOP
 
-        yield from _fetch(read, key_filters, take_page, snapshot)
+        start = self._known_values(read.recursion.first_values[read.recursion.leads_to]) if read.recursion else None
+        if start is None:
+            yield from _fetch(read, key_filters, take_page, snapshot)
+        else:
+            yield from _fetch_recursively(read, start, key_filters, take_page, snapshot)
         for column, collected in keys.items():
             if read.sqlite_conditions and (must_insert or already_loaded):
                 passing = Compute(partial(self._passing_values, read, column))
                 yield passing
                 if passing.result is not None:
                     collected = collected & passing.result
-            self._keys[column] = collected - {None}
+            # A column that a recursive step carries also stands for the recursive table's, so it needs the first rows.
+            first_values = read.recursion.first_values.get(column) if read.recursion else None
+            more = self._known_values(first_values) if first_values else set()
+            if more is not None:
+                self._keys[column] = (collected | more) - {None}
         if must_insert and not read.filtered:
             self._loaded_under_filters[name].append(filter_identities)
+
+    def _wanted_keys(self, read: RedisRead) -> list[SourceColumn]:
+        """Return the columns of a read whose values can narrow a read that is still to come."""
+        waiting = {other.source for other in self._waiting}
+        suppliers = [link.supplier for link in self.links if link.target.source in waiting]
+        suppliers += [column for other in self._waiting for column in _first_columns(other)]
+        return [column for column in suppliers if column.source is read.source]
+
+    def _known_values(self, values: FirstValues) -> set[Any] | None:
+        """Return the values that a recursive table's first rows may have, or None if too many were read to keep."""
+        if not all(column in self._keys for column in values.columns):
+            return None
+        return set(map(evaluate, values.constants)).union(*(self._keys[column] for column in values.columns))
 
     def _passing_values(self, read: RedisRead, column: SourceColumn) -> set[Any] | None:
         """Return a column's values in the loaded rows that pass the conditions which only SQLite can test.
@@ -204,6 +227,40 @@ class TableLoader:
             self.names[read.source] == name and not read.filtered and read.source not in targets
             for read in self._waiting
         )
+
+
+def _first_columns(read: RedisRead) -> list[SourceColumn]:
+    """Return the columns that give the first rows of the recursive table whose step a read is for, if it is."""
+    first_values = read.recursion.first_values.values() if read.recursion else ()
+    return [column for values in first_values for column in values.columns]
+
+
+def _fetch_recursively(
+    read: RedisRead,
+    start: set[Any],
+    key_filters: list[_KeyFilter],
+    sink: queries.Sink,
+    snapshot: queries.OptionalSnapshot,
+) -> Op[None]:
+    """Hand `sink` the rows that a recursive step can reach from these values, a level at a time."""
+    assert read.recursion
+    found_by, columns = read.recursion.found_by, list(read.fields)
+    link_of = itemgetter(columns.index(found_by), columns.index(read.recursion.leads_to))
+
+    def links_from(values: frozenset[Any] | None) -> Op[list[queries.Link]]:
+        links: list[queries.Link] = []
+
+        def take_page(rows: list[Any]) -> Op[None]:
+            links.extend(map(link_of, rows))
+            return sink(rows)
+
+        if values is None:  # SQLite will have every row, so there is nothing left to follow
+            yield from _fetch(read, key_filters, sink, snapshot)
+        else:
+            yield from _fetch(read, [*key_filters, _KeyFilter(found_by, values, 0, True)], take_page, snapshot)
+        return links
+
+    yield from queries.reach(start, links_from, partial(queries.size, read.models[0]))
 
 
 def _fetch(

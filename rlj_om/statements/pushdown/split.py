@@ -3,20 +3,23 @@
 A step that cannot be translated raises QueryError (see `require`), and that part is left to SQLite.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rlj_om.api.expressions.terms import Expr
 from rlj_om.errors import QueryError
 from rlj_om.statements import queries
 from rlj_om.statements.inference import constant, has_affinity, is_constant, is_field
+from rlj_om.statements.pushdown.recursion import Recursion
 from rlj_om.statements.pushdown.translate import QueryTranslator, require
 from rlj_om.statements.sqlite.constants import evaluate
 from rlj_om.statements.syntax import nodes
 from rlj_om.statements.syntax.nodes import Expression, FromSource, Select, SelectCore, SourceColumn
 from rlj_om.statements.syntax.tree import column_of, columns_in, conjuncts, outer_sources, tables_in, walk
 from rlj_om.statements.tables import TableColumn
+from rlj_om.statements.variables import Bindings, with_first_values
 
 _FILTERS = (nodes.ComparisonOperation, nodes.Between, nodes.Membership, nodes.PatternMatch)
 
@@ -36,10 +39,20 @@ class RedisRead:
         default_factory=list
     )  # conditions on its rows alone that only SQLite can test
     selectivity: float = 1.0  # a guess at how much of its table it has to fetch
+    recursion: Recursion | None = None  # where it is the table that a recursive step joins
+
+    def with_values(self, bindings: Bindings) -> "RedisRead":
+        """Return this read for one call's values of the statement's variables."""
+        return replace(
+            self,
+            query=bindings.query(self.query),
+            sqlite_conditions=list(map(bindings.substituted, self.sqlite_conditions)),
+            recursion=self.recursion and self.recursion.with_values(bindings),
+        )
 
 
 def as_single_query(select: Select) -> Any:
-    """Return one query that answers the whole statement, or None if there is none."""
+    """Return one query that answers the whole statement once it is `paged`, or None if there is none."""
     [core, *others], translator = select.cores, QueryTranslator()
     with suppress(QueryError):
         require(not (others or _is_faster_in_sqlite(core, select)))
@@ -54,14 +67,17 @@ def as_single_query(select: Select) -> Any:
         group_keys = [result.node for result in core.results] if core.distinct else core.group
         order = translator.order(select.order) or [translator.key(node) for node in group_keys]
         query = query.sort_by(*order)
-        limit, offset = _limit_and_offset(select)
-        if limit >= 0:
-            query = query.limit(limit)
-        if offset:
-            query = query.offset(offset)
-        queries.check(query)
+        queries.check(paged(query, select, with_first_values))
         return query
     return None
+
+
+def paged(query: Any, select: Select, substituted: Callable[[Expression], Expression]) -> Any:
+    """Add a statement's LIMIT and OFFSET to its query, with the values that `substituted` gives their variables."""
+    limit, offset = (node and substituted(node) for node in (select.limit, select.offset))
+    count, skipped = _limit_and_offset(Select([], limit=limit, offset=offset))
+    query = query.limit(count) if count >= 0 else query
+    return query.offset(skipped) if skipped else query
 
 
 def push_down_selects(select: Select) -> list[RedisRead]:
@@ -69,6 +85,8 @@ def push_down_selects(select: Select) -> list[RedisRead]:
 
     The tree is changed in place. Return the reads that give those results.
     """
+    if any(isinstance(item, nodes.CommonTable) and outer_sources(item) for item in walk(select)):
+        return []  # such a table names the columns of a SELECT that does not hold it, and would lose them
     reads = []
     for item in walk(select):  # the walk goes on into what is left of each changed SELECT
         if not isinstance(item, Select):

@@ -20,6 +20,7 @@ from rlj_om.statements.sqlite.constants import evaluate
 from rlj_om.statements.syntax import nodes
 from rlj_om.statements.syntax.nodes import Expression, FromSource, OrderingTerm, Select, SelectCore, SourceColumn
 from rlj_om.statements.syntax.tree import column_of, columns_in, conjuncts
+from rlj_om.statements.variables import translated
 
 _COMPARE = dict(zip(nodes.COMPARISONS, (eq, ne, lt, le, gt, ge), strict=True))
 _COMPARABLE_NUMBER_KINDS = ({"int", "float"}, {"int", "decimal"})
@@ -188,8 +189,10 @@ class QueryTranslator:
             case nodes.Membership(subject, [nodes.SubqueryRows(select)]):
                 require(not negated or all(map(self._never_null, [subject, select.cores[0].results[0].node])))
                 test = self._exists(select, subject)
+            case nodes.ExistsSubquery(select):
+                test = self._exists(select)
             case _:
-                test = self._simple_condition(node)
+                test = translated(node, self._simple_condition)
         return ~test if negated else test
 
     def _never_null(self, node: Expression) -> bool:
@@ -217,8 +220,6 @@ class QueryTranslator:
                 pattern, *escape = map(evaluate, node.operands[1:])
                 require(type(pattern) is str and all(type(sign) is str and len(sign) == 1 for sign in escape))
                 return Expr.like(self.key(subject), pattern, *escape)
-            case nodes.ExistsSubquery(select):
-                return self._exists(select)
         require(node.type is types.BOOL)
         return self.term(node) == True
 

@@ -5,7 +5,7 @@ given it as a number. Other types with a key (see `types`) compare in the same w
 with `rlj_` are in `functions`.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -50,13 +50,17 @@ class Renderer:
     ) -> None:
         self.table_names = table_names or {}  # the table in SQLite that holds each source's rows
         self.columns_with_keys = columns_with_keys  # the columns that have a `key_column` beside them
-        self._parameters: list[Any] = []
+        self._parameters: list[tuple[nodes.BoundValue, Callable[[Any], Any]]] = []  # each with its conversion
         self._names = SqliteNames()
 
-    def with_parameters(self, text: str) -> RenderedSql:
-        """Return rendered text with plain `?` placeholders. Some versions of Python warn of numbered ones."""
+    def with_parameters(self, text: str, substituted: Callable[[Any], Any] = lambda node: node) -> RenderedSql:
+        """Return rendered text with plain `?` placeholders. Some versions of Python warn of numbered ones.
+
+        `substituted` gives the node whose value is to be used in place of each parameter's own.
+        """
         pieces = text.split(_PARAMETER_EDGE)
-        return RenderedSql("?".join(pieces[::2]), [self._parameters[int(number)] for number in pieces[1::2]])
+        parameters = (self._parameters[int(number)] for number in pieces[1::2])
+        return RenderedSql("?".join(pieces[::2]), [convert(substituted(node).value) for node, convert in parameters])
 
     # Statements
 
@@ -172,7 +176,7 @@ class Renderer:
         if node.type.kind != "decimal":
             return self.stored_value(node)
         if isinstance(node, nodes.BoundValue):
-            return self._parameter(float(node.type.to_sqlite(node.value)))
+            return self._parameter(node, lambda value: float(node.type.to_sqlite(value)))
         number = f"CAST({self.stored_value(node)} AS {'NUMERIC' if is_field(node) and not real else 'REAL'})"
         return number if has_affinity(node) else f"(+{number})"
 
@@ -192,9 +196,9 @@ class Renderer:
         node = as_exact(node) or node
         return self.stored_value(node) if node.type.kind == "decimal" else f"CAST({self.stored_value(node)} AS TEXT)"
 
-    def _parameter(self, value: Any) -> str:
-        """Remember a parameter's value, and return the mark that stands for it until the text is whole."""
-        self._parameters.append(value)
+    def _parameter(self, node: nodes.BoundValue, convert: Callable[[Any], Any]) -> str:
+        """Remember a parameter, and return the mark that stands for it until the text is whole."""
+        self._parameters.append((node, convert))
         return f"{_PARAMETER_EDGE}{len(self._parameters) - 1}{_PARAMETER_EDGE}"
 
     def stored_value(self, node: Expression) -> str:
@@ -204,9 +208,8 @@ class Renderer:
                 return f"{self._alias(column.source)}.{quoted(column.sqlite_name)}"
             case nodes.LiteralValue(text):
                 return f"({text})" if text[0] == "-" else text
-            case nodes.BoundValue(value):
-                stored = node.type.to_sqlite(value)
-                return self._parameter(stored + FLOAT_MARK if node.type is types.DECIMAL else stored)
+            case nodes.BoundValue():
+                return self._parameter(node, _marked_decimal if node.type is types.DECIMAL else node.type.to_sqlite)
             case nodes.FunctionCall():
                 return self._call(node)
             case nodes.ScalarSubquery(select):
@@ -399,6 +402,10 @@ class Renderer:
         elif window.order:
             words.append(self._order(window.order))
         return " ".join(words + [part if isinstance(part, str) else self.native_value(part) for part in window.frame])
+
+
+def _marked_decimal(value: Any) -> str:
+    return f"{value}{FLOAT_MARK}"
 
 
 def _continues_a_chain(node: nodes.BinaryOperation) -> bool:

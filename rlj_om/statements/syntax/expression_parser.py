@@ -148,8 +148,8 @@ class ExpressionParser(TokenStream):
     def _operand(self) -> Expression:
         """Parse what a binary operator can take: a literal, a name, a call, brackets, or a prefix operator."""
         token, after = self.peek(), self.peek(1).key
-        if token.kind == "text" and after != ".":
-            return nodes.LiteralValue(self.next().text)
+        if token.is_plain_literal and after != ".":
+            return nodes.LiteralValue(self.next().text, self.position - 1)
         if token.kind == "literal":
             return nodes.LiteralValue(self.next().text.replace("_", ""))  # only newer versions of SQLite read 1_000
         if self.take("NULL"):

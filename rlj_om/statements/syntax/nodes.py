@@ -66,13 +66,33 @@ class LiteralValue(Expression):
     """A number, a string, a blob or NULL, as the statement writes it."""
 
     text: str
+    position: int | None = None  # of its token, if that is a plain integer or string
+
+
+@dataclass(eq=False)
+class Variable:
+    """A constant that may differ from one call of a statement to the next. `variables.py` explains their use."""
+
+    owner: Any  # the statement's `Variables`
+    number: int
+    is_pinned: bool = False  # the plan depends on its value
 
 
 @dataclass(eq=False)
 class BoundValue(Expression):
     """A Python value: a parameter's, or a literal's once it has taken the type of what it stands beside."""
 
-    value: Any
+    __match_args__ = ("value",)
+
+    given: Any  # the value, for code that does not let a plan depend on it
+    variable: Variable | None = None
+
+    @property
+    def value(self) -> Any:
+        """The value. Reading it keeps the plan from being used for any other."""
+        if self.variable:
+            self.variable.is_pinned = True
+        return self.given
 
 
 @dataclass(eq=False)

@@ -50,6 +50,11 @@ class Token(NamedTuple):
         """Whether the token can name a table or a column. SQLite allows even a string to."""
         return self.kind in ("quoted", "text") or (self.kind == "word" and self.key not in _RESERVED)
 
+    @property
+    def is_plain_literal(self) -> bool:
+        """Whether the token is a string, or an integer in decimal digits that is sure to fit in 64 bits."""
+        return self.kind == "text" or (self.kind == "literal" and self.text.isdigit() and len(self.text) <= 18)
+
 
 def unquoted(text: str) -> str:
     """Return a name or a string without its quotes or square brackets."""

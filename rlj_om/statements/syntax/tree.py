@@ -103,6 +103,12 @@ def same_expression(a: Any, b: Any) -> bool:
         return False
     if isinstance(a, list):
         return len(a) == len(b) and all(map(same_expression, a, b))
+    if isinstance(a, nodes.LiteralValue):
+        return bool(a.text == b.text)
+    if isinstance(a, nodes.BoundValue):
+        is_same_variable = a.variable is not None and a.variable is b.variable
+        # To take two values for different is always safe, so they are pinned only if they are equal.
+        return is_same_variable or (a.type is b.type and a.given == b.given and a.value == b.value)
     if isinstance(a, Expression | OrderingTerm | Window):
         return all(map(same_expression, vars(a).values(), vars(b).values()))
     return bool(a == b)

@@ -1,0 +1,88 @@
+"""Recognises the usual recursive table, each step of which joins the rows so far to one model's table by an equality.
+
+That table is then read by the fixpoint operator, from the values of the first rows, and not whole.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from rlj_om.statements import types
+from rlj_om.statements.inference import is_constant
+from rlj_om.statements.pushdown.translate import comparable
+from rlj_om.statements.syntax.nodes import CommonTable, Expression, FromSource, SelectCore, SourceColumn
+from rlj_om.statements.syntax.tree import column_of, flatten_joins
+from rlj_om.statements.variables import Bindings
+
+
+class FirstValues(NamedTuple):
+    """Where one column of a recursive table gets the values of its first rows."""
+
+    columns: list[SourceColumn]
+    constants: list[Expression]
+
+
+@dataclass(eq=False)
+class Recursion:
+    """How the rows of the model's table in a recursive step lead to each other."""
+
+    common_table: CommonTable
+    found_by: SourceColumn  # the step takes the rows where this has a value that `leads_to` had in earlier rows
+    leads_to: SourceColumn
+    carried: dict[int, SourceColumn]  # the table's columns that the step gives unchanged, by their place in its results
+    first_values: dict[SourceColumn, FirstValues]  # for each of those
+
+    def with_values(self, bindings: Bindings) -> "Recursion":
+        """Return this recursion for one call's values of the statement's variables."""
+        first_values = {
+            column: FirstValues(values.columns, list(map(bindings.substituted, values.constants)))
+            for column, values in self.first_values.items()
+        }
+        return replace(self, first_values=first_values)
+
+
+def recursive_step(common_table: CommonTable) -> tuple[SelectCore, FromSource] | None:
+    """Return a table's last core and its source for the rows so far, if no other core is recursive."""
+    cores = common_table.select.cores
+    uses = [
+        (core, source)
+        for core in cores
+        for source in flatten_joins(core.sources)
+        if source.common_table is common_table
+    ]
+    return uses[0] if len(uses) == 1 and uses[0][0] is cores[-1] else None
+
+
+def recursion_by(earlier: SourceColumn, found_by: SourceColumn) -> Recursion | None:
+    """Return the recursion that a step's equality makes, between a column of the rows so far and a table's."""
+    common_table = earlier.source.common_table
+    if not (common_table and found_by.table_column and found_by.table_column.indexed):
+        return None
+    carried, first_values = {}, {}
+    for position, result in enumerate(common_table.select.cores[-1].results):
+        column = column_of(result.node)
+        if column and column.source is found_by.source and column not in first_values:
+            values = _first_values(common_table, position, column.type)
+            if values:
+                carried[position], first_values[column] = column, values
+    leads_to = carried.get(earlier.source.columns.index(earlier))
+    if not (leads_to and leads_to.type is found_by.type and comparable(found_by.type)):
+        return None
+    return Recursion(common_table, found_by, leads_to, carried, first_values)
+
+
+def _first_values(common_table: CommonTable, position: int, sql_type: types.SqlType) -> FirstValues | None:
+    """Return what the cores before the step give at one place, if that is all columns and constants of this type."""
+    values = FirstValues([], [])
+    for core in common_table.select.cores[:-1]:
+        for row in core.values or [[result.node for result in core.results]]:
+            node = row[position]
+            column = column_of(node)
+            if node.type is types.NULL:
+                continue
+            if node.type is sql_type and is_constant(node):
+                values.constants.append(node)
+            elif node.type is sql_type and column and column.source in flatten_joins(core.sources):
+                values.columns.append(column)
+            else:
+                return None
+    return values

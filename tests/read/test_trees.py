@@ -1,0 +1,154 @@
+"""`descendants`, `ancestors` and recursive SQL give SQLite's answers, and read only the rows that they reach."""
+
+import sqlite3
+import uuid
+from contextlib import closing
+from random import Random
+
+import pytest
+
+import rlj_om
+from rlj_om import ConflictError, Field, QueryError, alias, exists, func
+from tests.support.accounts import elsewhere
+from tests.support.statements import same_as_sqlite
+
+BELOW = """with recursive r(id) as (select id from node where parentid in ({})
+    union select n.id from node n join r on n.parentid = r.id) select id from r order by id"""
+ABOVE = """with recursive r(id) as (select parentid from node where id in ({})
+    union select parentid from node, r where node.id = r.id) select id from node join r using (id) order by id"""
+OTHER_RECURSIONS = """
+select 3, 0 union all select n.id, d + 1 from r join node n on n.parentid = r.id where d < 3
+values (1, 0), (7, 0), (null, 0) union select n.id, n.kind from node n, r where r.id = n.parentid and n.kind < 2
+select id, parentid from node where kind = 0 and id < 9 union select n.id, n.parentid from node n join r on n.id = r.d
+select id, 0 from node where abs(id) = 4 union select n.id, 1 from r left join node n on n.parentid = r.id
+select max(id), 0 from node union select n.parentid, 0 from r join node n on n.id = r.id
+select '3', 0 union select n.id, 0 from r join node n on n.parentid = r.id
+select 3, 0 union select n.id + 1, 0 from r join node n on n.parentid = r.id
+select 3, 0 union select n.id, p.kind from r, node n, node p where n.parentid = r.id and p.id = r.id and p.kind > 0
+select 3, 0 union select n.id, 0 from r, node n where n.parentid = r.id union select parentid, 0 from r join node using (id)
+"""  # noqa: E501
+
+
+def declare(db):
+    class Node(db.base(), index=True):
+        id: int = Field(primary_key=True)
+        parentid: int | None = Field(default=None, index=True)
+        kind: int = Field(default=0, index=True)
+
+        class Meta:
+            partitions = db.partitions
+
+    return Node
+
+
+def keys(query):
+    return [row.id for row in query.sort_by("id")]
+
+
+def rows_read(work):
+    with rlj_om.trace() as calls:
+        work()
+    return sum(call.rows_read for call in calls)
+
+
+def test_drawn_graphs_with_cycles_and_missing_parents(any_db):
+    Node, random = declare(any_db), Random(1)
+    rows = [(key, random.choice([None, *random.sample(range(1, 45), 9)]), random.randrange(3)) for key in range(1, 41)]
+    Node.add(Node(id=key, parentid=parent, kind=kind) for key, parent, kind in rows)
+    with closing(sqlite3.connect(":memory:")) as sqlite:
+        sqlite.execute("create table node (id integer primary key, parentid integer, kind integer)")
+        sqlite.executemany("insert into node values (?, ?, ?)", rows)
+        for size in (0, 1, 1, 2, 5):
+            start = random.sample(range(1, 41), size)
+            query, listed = Node.find(Node.id << start), ", ".join(map(str, start))
+            for found, text in ((query.descendants(Node.parentid), BELOW), (query.ancestors("parentid"), ABOVE)):
+                assert keys(found) == [key for (key,) in same_as_sqlite(text.format(listed), [Node], sqlite)]
+        for body in OTHER_RECURSIONS.strip().splitlines():
+            same_as_sqlite(
+                f"with recursive r(id, d) as ({body}) select * from r left join node using (id)", [Node], sqlite
+            )
+
+
+def test_it_is_a_query_like_any_other(db):
+    Node = declare(db)
+    Node.add(Node(id=key, parentid=key // 2 or None, kind=key % 2) for key in range(1, 16))
+    below = Node.find(Node.id == 2).descendants(Node.parentid)
+    assert keys(below.where(Node.kind == 1)) == [5, 9, 11]
+    assert below.count() == 6
+    assert below.select(func.sum(Node.id)).one() == (47,)
+    assert keys(below.ancestors(Node.parentid)) == [1, 2, 4, 5]
+    assert keys(Node.find().sort_by("-id").limit(1).ancestors(Node.parentid)) == [1, 3, 7]
+    assert keys(Node.find(Node.id == 8, Node.id << below.select(Node.id))) == [8]
+    assert keys(below.where(Node.id == 8)) == [8]
+    other = alias(Node)
+    assert keys(
+        Node.find(exists(other.find(other.id == 3).descendants(other.parentid), other.parentid == Node.id))
+    ) == [3, 6, 7]
+    assert "a level at a time" in below.explain()
+    assert below.update(kind=7) == below.delete() == 6
+    assert Node.find().count() == 9
+
+
+def test_only_the_rows_reached_are_read(each_backend):
+    Node = declare(each_backend)
+    Node.add(Node(id=key, parentid=key // 2 or None) for key in range(1, 512))
+    assert rows_read(Node.find(Node.id == 32).descendants(Node.parentid).all) <= 1 + 2 * 14
+    assert rows_read(Node.find(Node.id == 300).ancestors(Node.parentid).all) <= 2 + 2 * 8
+    assert rows_read(lambda: rlj_om.sql(BELOW.format(32), models=[Node])) <= 14
+    assert rows_read(lambda: rlj_om.sql(ABOVE.format(300), models=[Node])) <= 1 + 2 * 8
+
+
+def test_a_long_chain_gives_way_to_one_scan(each_backend):
+    Node = declare(each_backend)
+    Node.add(Node(id=key, parentid=key - 1 or None) for key in range(1, 301))
+    with rlj_om.trace() as calls:
+        assert Node.find(Node.id == 1).descendants(Node.parentid).count() == 299
+        assert len(rlj_om.sql(ABOVE.format(300), models=[Node])) == 299
+    assert max(call.round_trips for call in calls) < 40
+
+
+def test_keys_of_other_types_and_a_field_with_no_index(db):
+    class Folder(db.base(), index=True):
+        id: uuid.UUID = Field(primary_key=True)
+        parentid: uuid.UUID | None = Field(default=None, foreign_key="Folder.id")
+        copied_from: uuid.UUID | None = None
+
+    top, middle, bottom = (uuid.UUID(int=number) for number in range(3))
+    Folder.add(
+        Folder(id=key, parentid=parent, copied_from=parent)
+        for key, parent in ((top, None), (middle, top), (bottom, middle))
+    )
+    for field in (Folder.parentid, Folder.copied_from):
+        assert keys(Folder.find(Folder.id == top).descendants(field)) == [middle, bottom]
+        assert keys(Folder.find(Folder.id == bottom).ancestors(field)) == [top, middle]
+
+
+def test_a_transaction_sees_its_own_rows_and_rechecks_the_tree(each_backend):
+    Node = declare(each_backend)
+    Node.add(Node(id=key, parentid=key - 1 or None) for key in range(1, 4))
+    below = Node.find(Node.id == 1).descendants(Node.parentid)
+    for read in (lambda: keys(below), lambda: [key for (key,) in rlj_om.sql(BELOW.format(1), models=[Node])]):
+        with pytest.raises(ConflictError), rlj_om.transaction():
+            Node(id=4, parentid=3).save()
+            assert read() == [2, 3, 4]
+            elsewhere(Node(id=5, parentid=2).save)
+        Node.delete(5)
+
+
+def test_mistakes(plain_db):
+    base = plain_db.base()
+
+    class Owner(base, index=True):
+        id: int = Field(primary_key=True)
+
+    class Page(base, index=True):
+        id: int = Field(primary_key=True)
+        parentid: int | None = Field(default=None, foreign_key="Page.id")
+        ownerid: int = Field(foreign_key=Owner.id)
+        title: str
+
+    for field in (Page.id, Page.ownerid, Page.title, Owner.id, Page.parentid + 1, "nothing"):
+        with pytest.raises(QueryError):
+            Page.find().descendants(field)
+    with pytest.raises(QueryError, match="query round them"):
+        Owner.find(exists(Page.find(Page.ownerid == Owner.id).descendants(Page.parentid))).all()
