@@ -70,6 +70,7 @@ from rlj_om.maintenance.status import TableStatus
 from rlj_om.maintenance.steps.jobs import Problem
 from rlj_om.private_server import embedded
 from rlj_om.schema.records.meta_indexes import Rollup
+from rlj_om.schema.tables.constraints import ForeignKey, Unique
 from rlj_om.statements.statement import Statement, asql, sql, sql_tables
 from rlj_om.wire.tracing import TracedCall, trace
 
@@ -87,6 +88,7 @@ __all__ = [
     "Expr",
     "Field",
     "FindQuery",
+    "ForeignKey",
     "ForeignKeyError",
     "GeoFilter",
     "HashModel",
@@ -120,6 +122,7 @@ __all__ = [
     "TableStatus",
     "TracedCall",
     "Transaction",
+    "Unique",
     "UniqueError",
     "UnreachableError",
     "VectorFieldOptions",

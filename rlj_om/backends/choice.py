@@ -47,7 +47,7 @@ def indexes_for(table: Table, backend: Backend) -> tuple[Index, ...]:
     for column in table.columns:
         wanted += _indexes_for_column(store, table, column, column.path in constrained)
     for rule in table.rules:
-        if len(rule.paths) > 1:
+        if len(rule.paths) > 1 or rule.paths[0].composite:
             wanted.append(Index("interval" if rule.kind == "no_overlap" else "order", rule.paths))
     return tuple(dict.fromkeys([*wanted, *table.meta_indexes]))
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from rlj_om.api.connection import with_store
 from rlj_om.api.expressions.terms import Expr
+from rlj_om.api.writes.matching import condition_on
 from rlj_om.bulk.errors import BadFile
 from rlj_om.expr.compile import column_getter, item_converter
 from rlj_om.maintenance.steps.violations import ParentLookup
@@ -34,7 +35,8 @@ class _IntervalRuleCheck:
 
     def __init__(self, table: Table, rule: Rule, name: str, scratch: sqlite3.Connection) -> None:
         self.table, self.rule, self.name, self.scratch = table, rule, name, scratch
-        self.columns = [table.source.column(*path.steps) for path in rule.paths]
+        self.columns = [table.source.column(*path.steps) for path in rule.paths if not path.equals]
+        self.conditions = [path for path in rule.paths if path.equals]
         self.unique = rule.kind == "unique"
         self.bounds: list[Any] = []  # of all the file's intervals
         scratch.execute(f"create table {name} (low, high, line)")
@@ -61,9 +63,11 @@ class _IntervalRuleCheck:
         """Read the stored rows that match a condition, and remember their intervals."""
         model: Any = self.table.model
         key, plain = self.table.source.key, [item_converter(column) or kinds.unwrap for column in self.columns]
-        token = tokenizer(key.path)
+        token, met = tokenizer(key.path), [True] * len(self.conditions)
+        for path in self.conditions:
+            condition &= condition_on(self.table, path)
         found = (
-            (token(key.kind.plain(pk)), str(pk), *rules.span(self.rule, tuple(map(operator.call, plain, values))))
+            (token(key.kind.plain(pk)), str(pk), *rules.span(self.rule, (*map(operator.call, plain, values), *met)))
             for pk, *values in model.find(condition).select(Expr(key), *map(Expr, self.columns)).stream()
         )
         self.scratch.executemany(f"insert or ignore into {self.name}_stored values (?, ?, ?, ?)", found)
@@ -148,8 +152,8 @@ class FileConstraints:
             if value not in missing:
                 continue
             if reference.parent.prefix != self.table.prefix:
-                raise _no_parent(reference.parent, column.kind.text(value), line, column.names[0])
-            wanted = (line, column.names[0], token(value), column.kind.text(value))
+                raise _no_parent(reference.parent, column.kind.text(value), line, str(column.path))
+            wanted = (line, str(column.path), token(value), column.kind.text(value))
             self.scratch.execute("insert into wanted values (?, ?, ?, ?)", wanted)
 
     def _missing(self, reference: Reference, values: list[Any]) -> Op[set[Any]]:

@@ -189,7 +189,7 @@ def _write(
         for rows, expiring, forward_references in batches(only_with_forward_references=False):
             # A row whose parent comes later has none, or is its own, until every row is there.
             for line, field in forward_references:
-                rows[line].__dict__[field] = None if table.source.column(field).nullable else rows[line].pk
+                rows[line].__dict__.update(_stand_in_for_parent(table, rows[line], field.split(", ")))
                 missing_parents_note = f" Some may lack their {field}, until the file is loaded again."
             _save(table, rows, expiring)
             count += len(rows)
@@ -202,6 +202,13 @@ def _write(
         raise
     except KeyboardInterrupt:
         raise KeyboardInterrupt(_rows_written_message(count, total) + missing_parents_note) from None
+
+
+def _stand_in_for_parent(table: Table, row: Any, fields: list[str]) -> dict[str, Any]:
+    """Return the values by which a foreign key of these fields refers to no row or, failing that, to its own."""
+    nullable = [name for name in fields if table.source.column(name).nullable and name not in table.key.names]
+    own_key = [getattr(row, name) for name in table.key.names]
+    return dict.fromkeys(nullable) if nullable else dict(zip(fields, own_key, strict=True))
 
 
 def _save(table: Table, rows: dict[int, Any], expiring: _Expiring) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import keyword
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
+from operator import attrgetter
 from types import CodeType
 from typing import Any
 
@@ -51,7 +52,9 @@ def value_converter(term: Term, fold: bool = True) -> Callable[[Any], Any] | Non
 def column_getter(column: Column) -> Callable[[Any], Any]:
     """Return a function from a model, or None, to the value of a column. A path through a list gives a list."""
     if isinstance(column, CompositeKey):
-        key = column.source.table.key.of
+        key = attrgetter(*column.fields)
+        if column.nullable:
+            return lambda row: None if row is None or None in key(row) else key(row)
         return lambda row: None if row is None else key(row)
     steps = column.path.steps
     first_list = steps.index(EACH) if column.many else len(steps)

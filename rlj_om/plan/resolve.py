@@ -25,7 +25,7 @@ from rlj_om.expr.nodes import (
     sources_in,
     walk,
 )
-from rlj_om.schema.tables.table import Column, Source, Table
+from rlj_om.schema.tables.table import Column, CompositeKey, Source, Table
 
 Scope = tuple[Source, ...]
 
@@ -167,7 +167,7 @@ def renamed(tree: Any, old: Source, new: Source) -> Any:
 
     def change(item: Any) -> Any:
         if isinstance(item, Column) and item.source is old:
-            return new.key if item is old.key else new.column(*item.names)
+            return new.counterpart(item)
         return new if item is old else None
 
     return replace_items(tree, change)
@@ -192,7 +192,8 @@ def _with_foreign_key(
     links = [test for test in tests if source in (named := sources_in(test)) and len(named) > 1]
     equalities = [test for test in links if isinstance(test, Compare) and test.op == "=="]
     keys = [key for other in others for key in (*foreign_keys(source, other), *foreign_keys(other, source))]
-    if any((test.left, test.right) in keys or (test.right, test.left) in keys for test in equalities):
+    stated = {frozenset((test.left, test.right)) for test in equalities}
+    if any(frozenset(key) in stated or _is_stated_by_parts(*key, stated) for key in keys):
         return conditions
     if keys and equalities:
         extra, key = wording.term(equalities[0]), f"{keys[0][0]} == {keys[0][1]}"
@@ -214,6 +215,13 @@ def _with_foreign_key(
     return conditions
 
 
+def _is_stated_by_parts(foreign_key: Column, primary_key: Column, stated: set[frozenset[Any]]) -> bool:
+    """Tell whether the pairs of terms that are stated to be equal hold each field of a composite foreign key."""
+    if not (isinstance(foreign_key, CompositeKey) and isinstance(primary_key, CompositeKey)):
+        return False
+    return stated.issuperset(map(frozenset, zip(foreign_key.parts, primary_key.parts, strict=True)))
+
+
 def _is_test(item: Any) -> bool:
     return isinstance(item, nodes.Node) and not isinstance(item, nodes.And | nodes.Or | nodes.Not)
 
@@ -221,7 +229,7 @@ def _is_test(item: Any) -> bool:
 def foreign_keys(child: Source, parent: Source) -> list[tuple[Column, Column]]:
     """Return a pair of columns, the child's and the parent's key, for each foreign key between the two."""
     found = [ref for ref in child.table.references if ref.parent.prefix == parent.table.prefix]
-    return [(child.column(*reference.column.names), parent.key) for reference in found]
+    return [(child.counterpart(reference.column), parent.key) for reference in found]
 
 
 def _check_in_scope(tree: Any, scope: Scope) -> None:

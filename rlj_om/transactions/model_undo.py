@@ -24,7 +24,7 @@ def show_with_undo(intent: Intent) -> list[Undo]:
         """Put the model's old values and relations back, except those that the caller has assigned since."""
         for name, parent in unloaded.items():
             foreign_key = model.__relations__[name].own_key
-            if vars(model).get(foreign_key) is shown[foreign_key]:
+            if all(vars(model).get(field) is shown[field] for field in foreign_key.names if field in shown):
                 vars(model)[name] = parent
         for name in changes:
             value = vars(model).get(name)
@@ -53,4 +53,4 @@ def forget_dropped_parent_keys(model: Any) -> None:
     for name, relation in model.__relations__.items():
         parent = vars(model).get(name)
         if parent is not None and relation.own_key and parent.pk is None:
-            vars(model)[relation.own_key] = None
+            vars(model).update(relation.own_key.holding(None))

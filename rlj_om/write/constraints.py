@@ -157,10 +157,11 @@ class Conditions:
 
 def _error_attributes(store: Store, rule: Rule, doc: Doc) -> dict[str, Any]:
     """Return the attributes of a constraint's error: the model, the fields, the row's key and its value."""
-    values = values_of(rule, doc)
+    held = values_of(rule, doc)
+    values = held and held[: len(rule.field_names)]  # without those of its conditions
     return {
         "model": store.model,
-        "fields": tuple(map(str, rule.paths)),
+        "fields": rule.field_names,
         "key": read_or_none(value_reader(store.key_path), doc.data),
         "value": values[0] if values and len(values) == 1 else values,
     }

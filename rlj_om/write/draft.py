@@ -14,16 +14,16 @@ from rlj_om.backends.store import Store
 from rlj_om.catalog.tables import RelatedStores
 from rlj_om.errors import SchemaError
 from rlj_om.schema.records.document import Doc
-from rlj_om.schema.records.record import Rule, read_or_none, value_reader
+from rlj_om.schema.records.record import Names, Rule, read_or_none, value_reader
 from rlj_om.write import limits
 
 Rows = defaultdict[Store, dict[str, Doc | None]]
 ParentsByForeignKey = dict[tuple[Store, Rule], dict[Any, None]]  # for a child's foreign key, the keys of parents
-ClearKey = Callable[[Store, Doc, str], Doc]  # gives a child's document with None in this member
+ClearKey = Callable[[Store, Doc, Names], Doc]  # gives a child's document with None in these members
 
 
-def _clear_key(store: Store, doc: Doc, member: str) -> Doc:
-    return store.edited(doc, {member: None})
+def _clear_key(store: Store, doc: Doc, members: Names) -> Doc:
+    return store.edited(doc, dict.fromkeys(members))
 
 
 class Draft:
@@ -216,5 +216,5 @@ class Draft:
         if rule.on_delete == "cascade":
             return [(child, key) for key, _ in children]
         for key, doc in children:
-            self.put(child, key, clear_key(child, doc, rule.paths[0].steps[0]))
+            self.put(child, key, clear_key(child, doc, rule.paths[0].steps))
         return []

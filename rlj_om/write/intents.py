@@ -22,6 +22,7 @@ from rlj_om.schema.documents.codec import Codec
 from rlj_om.schema.documents.reasons import same
 from rlj_om.schema.documents.unknown import with_unknown
 from rlj_om.schema.evolution.adapted import AdaptedCodec
+from rlj_om.schema.evolution.field_expiry import default_ttl
 from rlj_om.schema.evolution.fit import SchemaComparison
 from rlj_om.schema.records import document
 from rlj_om.schema.records.document import Doc
@@ -197,8 +198,10 @@ def assign(model: Any, values: Mapping[str, Any]) -> None:
         return
     model.__pydantic_fields_set__.update(values.keys() - relations.keys())
     for name, relation in relations.items():
-        affected = name in state and name not in values and relation.own_key in values
-        if affected and relation.key_for(state[name]) != state[relation.own_key]:
+        foreign_key = relation.own_key if name in state and name not in values else None
+        if foreign_key is None or values.keys().isdisjoint(foreign_key.names):
+            continue
+        if relation.key_for(state[name]) != foreign_key.of(model):
             del state[name]
 
 
@@ -280,8 +283,9 @@ class Save(Intent):
             if column := self._differing_column(origin, current, self.table.fields):
                 raise self._conflict_error(column, "Read it again, update() just your fields, or save(force=True).")
         doc = self._with_insert_times(current) if self.inserted else self.doc
-        if self.ttl is not None:
-            doc = with_carried_over(self.codec, doc, current, bool(origin), draft.deadline_in(self.ttl))
+        ttl = self.ttl if current or self.ttl is not None else default_ttl(self.table)
+        if ttl is not None:
+            doc = with_carried_over(self.codec, doc, current, bool(origin), draft.deadline_in(ttl))
             draft.end(store, doc)
         elif current:
             doc = with_carried_over(self.codec, doc, current, bool(origin))
@@ -324,10 +328,10 @@ class Orphans:
         self._moment: datetime | None = None
         self._made: dict[tuple[Store, bytes], Doc] = {}
 
-    def cleared(self, store: Store, doc: Doc, member: str) -> Doc:
+    def cleared(self, store: Store, doc: Doc, members: Sequence[str]) -> Doc:
         """Return the child's document with None for this foreign key, after `auto_now` and `before_save`."""
         table: Table | None = getattr(store.model, "__table__", None)
-        bare = store.edited(doc, {member: None})
+        bare = store.edited(doc, dict.fromkeys(members))
         if table is None or not (table.triggers.at_write or table.triggers.before_save):
             return bare
         if (store, bare.text) not in self._made:

@@ -142,9 +142,7 @@ def _attribute(owner: Any, name: str) -> Any:
 
 def _by_field(model: Any, values: dict[str, Any]) -> dict[str, Any]:
     """Return the values with fields in place of `pk` and of relations."""
-    relations = model.__relations__
-    pairs = creating.with_key_fields(model, values).items()
-    return dict(relations[name].assignment(value) if name in relations else (name, value) for name, value in pairs)
+    return changes.with_foreign_keys(model, creating.with_key_fields(model, values))
 
 
 def _normalized(model: Any, values: dict[str, Any]) -> dict[str, Any]:

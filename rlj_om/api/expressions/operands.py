@@ -157,7 +157,7 @@ def _choices(column: Column) -> dict[Any, Any]:
 def _each_part(key: CompositeKey, value: Any, convert: Callable[[Column, Any], Any]) -> tuple[Any, ...]:
     """Convert each part of a composite key's value, once it is found to have the right number of parts."""
     if not isinstance(value, tuple | list) or len(value) != len(key.parts):
-        raise QueryError(f"{key} is a tuple of {key.source.table.key}, not {value!r}.")
+        raise QueryError(f"{key} is a tuple of ({key.path}), not {value!r}.")
     return tuple(map(convert, key.parts, value))
 
 

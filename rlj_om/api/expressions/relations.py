@@ -10,6 +10,7 @@ from rlj_om.api.expressions.sorting import checked_count, sort_keys
 from rlj_om.api.expressions.sources import table_of
 from rlj_om.api.expressions.terms import Condition, Expr, node_of
 from rlj_om.errors import NotLoadedError, QueryError, SchemaError
+from rlj_om.expr.compile import column_getter
 from rlj_om.expr.nodes import Compare, IncludeClause, JoinClause, parametrize
 from rlj_om.plan.resolve import foreign_keys
 from rlj_om.schema.tables.table import Column, Source, Table
@@ -86,7 +87,7 @@ class Related:
         key, *filters = include.joins[0].on
         if filters or not (isinstance(key, Compare) and isinstance(key.left, Column)):
             return None
-        return Expr(include.owner.column(*key.left.names)) if key.left.source is include.parent else None
+        return Expr(include.owner.counterpart(key.left)) if key.left.source is include.parent else None
 
     def _key_of(self, row: Any) -> Any:
         """Return the primary key of a row that the relation is compared with. Raise QueryError for anything else."""
@@ -139,10 +140,29 @@ def _merged(old: IncludeClause, new: IncludeClause) -> IncludeClause:
     )
 
 
+class KeyFields:
+    """The fields in which a row holds another's primary key: one field, or several for a composite key."""
+
+    def __init__(self, column: Column) -> None:
+        self.names = column.fields
+        self.column = column.source.table.source.counterpart(column)
+        self._parts = list(map(column.source.column, self.names))
+        self.of = column_getter(self.column)  # the key that a row holds, or None
+
+    def holding(self, key: Any) -> dict[str, Any]:
+        """Return the values with which the fields hold a key. For None, a field that cannot be None is left alone."""
+        if key is None:
+            return dict.fromkeys([part.names[0] for part in self._parts if part.nullable] or self.names)
+        return dict(zip(self.names, key if len(self.names) > 1 else [key], strict=True))
+
+    def __str__(self) -> str:
+        return self.column.names[0] if len(self.names) == 1 else f"({', '.join(self.names)})"
+
+
 class Rel(Related, Generic[T]):
     """The annotation of a relation: `Rel[list["Order"]]` or `Rel[Client | None]`."""
 
-    def __init__(self, via: str | None = None, through: Any = None) -> None:
+    def __init__(self, via: str | tuple[str, ...] | None = None, through: Any = None) -> None:
         self._via = via
         self._through = through
 
@@ -220,23 +240,23 @@ class Rel(Related, Generic[T]):
         return IncludeClause(self._owner.source, self._name, self.many, self._parent, joins)
 
     @cached_property
-    def own_key(self) -> str | None:
-        """The name of the foreign key that the relation follows, if its own model has that field."""
+    def own_key(self) -> KeyFields | None:
+        """The foreign key that the relation follows, if its own model has that field."""
         key = self._path[0][1][0]
-        return key.names[0] if key.source is self._parent else None
+        return KeyFields(key) if key.source is self._parent else None
 
     @cached_property
-    def their_key(self) -> str | None:
-        """The name of the foreign key that the relation follows, if the related model has that field."""
-        return None if self.own_key or self.link else self._path[0][1][0].names[0]
+    def their_key(self) -> KeyFields | None:
+        """The foreign key that the relation follows, if the related model has that field."""
+        return None if self.own_key or self.link else KeyFields(self._path[0][1][0])
 
     @cached_property
-    def link(self) -> tuple[Table, str, str] | None:
+    def link(self) -> tuple[Table, KeyFields, KeyFields] | None:
         """The link table of a many-to-many relation, and its foreign keys to this side and to the other."""
         if self._through is None:
             return None
         (link, (ours, _)), (_, (theirs, _)) = self._path
-        return link.table, ours.names[0], theirs.names[0]
+        return link.table, KeyFields(ours), KeyFields(theirs)
 
     def rows_in(self, value: Any) -> list[Any]:
         """List the rows in a value that is given to the relation. Raise QueryError if they are not the target's."""
@@ -252,15 +272,15 @@ class Rel(Related, Generic[T]):
         """Return the primary key of the row that is given to the relation, or None."""
         return next((row.pk for row in self.rows_in(value)), None)
 
-    def assignment(self, value: Any) -> tuple[str, Any]:
-        """Return the field to update, and its new value, so that the relation holds this row."""
+    def assignment(self, value: Any) -> dict[str, Any]:
+        """Return the fields to update, with their new values, so that the relation holds this row."""
         if not self.own_key or (value is not None and self.key_for(value) is None):
             raise QueryError(f"update() can point a foreign key at a stored row, no more. Assign {self}, and save().")
-        return self.own_key, self.key_for(value)
+        return self.own_key.holding(self.key_for(value))
 
     def _allowed_by_via(self, keys: list[tuple[Column, Column]]) -> list[tuple[Column, Column]]:
         """Keep the foreign keys that `via` allows."""
-        return [key for key in keys if self._via in (None, key[0].names[0])]
+        return [key for key in keys if self._via in (None, key[0].names[0], key[0].fields)]
 
     def _only_key_to(self, source: Source, keys: list[tuple[Column, Column]]) -> tuple[Source, tuple[Column, Column]]:
         """Pair a source with the one foreign key that leads to it. Raise SchemaError for none, or for several."""
@@ -271,12 +291,14 @@ class Rel(Related, Generic[T]):
                 f"{name} finds no foreign key{via} to or from {source.name}. Declare Field(foreign_key=...)."
             )
         if len(keys) > 1:
-            choices = " or ".join(f"relation(via='{child.path}')" for child, _ in keys)
+            choices = " or ".join(
+                f"relation(via={child.fields if child.fields[1:] else child.fields[0]!r})" for child, _ in keys
+            )
             raise SchemaError(f"{name} could follow several foreign keys. Use {choices}.")
         return source, keys[0]
 
 
-def relation(*, via: str | None = None, through: Any = None) -> Any:
+def relation(*, via: str | tuple[str, ...] | None = None, through: Any = None) -> Any:
     """Declare a relation. `via` picks among foreign keys; `through` names the link model of a many-to-many."""
     return Rel(via, through)
 

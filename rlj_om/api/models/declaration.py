@@ -189,6 +189,7 @@ def _make_table(cls: Any, has_own_key: bool, line: int) -> None:
     scope.add(table)
     try:
         field_expiry.check_declared(cls, table)
+        field_expiry.default_ttl(table)
         if cls.__pydantic_complete__ and cls.model_config["index"]:
             _check_declaration(table, scope)
         elif cls.__pydantic_complete__:

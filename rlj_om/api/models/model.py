@@ -18,6 +18,7 @@ from rlj_om.api.queries.query import Query, Rows
 from rlj_om.api.writes import changes, creating, one_row, pipelines
 from rlj_om.api.writes.changes import Lifetimes, Seconds
 from rlj_om.api.writes.overridden import given_options
+from rlj_om.api.writes.upserting import FieldNames, NewValues, upsert
 from rlj_om.backends import keys
 from rlj_om.backends.commands import chunks
 from rlj_om.errors import ImpossibleKeyError, NotFoundError, QueryError
@@ -261,6 +262,51 @@ class RedisModel(Base):
     async def aupdate_or_create(cls, /, defaults: dict[str, Any] | None = None, **fields: Any) -> tuple[Self, bool]:
         """Do as `update_or_create` does, without blocking the event loop."""
         return await aperform(Upsert(cls, fields, defaults, update=True).step())
+
+    @overload
+    @classmethod
+    def upsert(
+        cls, rows: Self | Mapping[str, Any], on: FieldNames = "pk", update: NewValues = None, ttl: Seconds | None = None
+    ) -> Self: ...
+    @overload
+    @classmethod
+    def upsert(
+        cls,
+        rows: Iterable[Self | Mapping[str, Any]],
+        on: FieldNames = "pk",
+        update: NewValues = None,
+        ttl: Seconds | None = None,
+    ) -> list[Self]: ...
+    @classmethod
+    def upsert(cls, rows: Any, on: FieldNames = "pk", update: NewValues = None, ttl: Seconds | None = None) -> Any:
+        """Insert rows, or update the stored rows that have the same values of `on`. Return the stored rows.
+
+        `on` names the primary key or a unique constraint. `update` says what changes in a stored row, as in
+        `{"hits": Rate.hits + 1}`; without it, the fields that were given replace the stored ones. `ttl` is for new
+        rows. Given one model or dict in place of a list, it returns one row.
+        """
+        return run(upsert(cls, rows, on, update, ttl))
+
+    @overload
+    @classmethod
+    async def aupsert(
+        cls, rows: Self | Mapping[str, Any], on: FieldNames = "pk", update: NewValues = None, ttl: Seconds | None = None
+    ) -> Self: ...
+    @overload
+    @classmethod
+    async def aupsert(
+        cls,
+        rows: Iterable[Self | Mapping[str, Any]],
+        on: FieldNames = "pk",
+        update: NewValues = None,
+        ttl: Seconds | None = None,
+    ) -> list[Self]: ...
+    @classmethod
+    async def aupsert(
+        cls, rows: Any, on: FieldNames = "pk", update: NewValues = None, ttl: Seconds | None = None
+    ) -> Any:
+        """Do as `upsert` does, without blocking the event loop."""
+        return await arun(upsert(cls, rows, on, update, ttl))
 
     @overload
     def save(

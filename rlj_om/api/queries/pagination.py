@@ -30,7 +30,7 @@ from rlj_om.owned_caches import cached_on_owner
 from rlj_om.read import answers
 from rlj_om.read.answers import BoundQuery
 from rlj_om.schema.records.fields import is_concealed
-from rlj_om.schema.tables.table import Column, Source
+from rlj_om.schema.tables.table import Column, CompositeKey, Source
 from rlj_om.schema.values.kinds import Kind
 from rlj_om.wire.effects import Op
 
@@ -61,6 +61,7 @@ class _Paging(NamedTuple):
 def _is_concealed(term: Term) -> bool:
     """Tell whether a term reads a field that is excluded or secret, and so must stay out of a cursor."""
     columns = [item for item in walk(term) if isinstance(item, Column)]
+    columns += [part for column in columns if isinstance(column, CompositeKey) for part in column.parts]
     return any(is_concealed(column.source.table.model, column.names) for column in columns)
 
 

@@ -93,10 +93,11 @@ def finish_copy(copied: Any, update: Mapping[str, Any]) -> None:
     forget_computed(copied)
 
 
-def refuse_change_of_key(row: Any, relation: Rel[Any]) -> None:
-    """Raise if pointing the relation at another row would change a stored row's primary key."""
-    key = row.__table__.key
-    if relation.own_key in key.names and is_stored(row):
+def refuse_change_of_key(row: Any, relation: Rel[Any], new_key: Any) -> None:
+    """Raise if pointing the relation at the row with this key would change a stored row's primary key."""
+    assert relation.own_key
+    key, values = row.__table__.key, relation.own_key.holding(new_key)
+    if any(name in key.names and value != getattr(row, name) for name, value in values.items()) and is_stored(row):
         raise QueryError(
             f"{relation} cannot be changed, since {relation.own_key} is in the primary key of this stored row. "
             "Save a new row and delete this one.",
@@ -116,11 +117,13 @@ def _foreign_key(cls: Any, relation: Rel[Any], value: Any, values: dict[str, Any
     """Return the constructor's argument that a related row stands for. Refuse values that contradict it."""
     if not relation.own_key:
         return {}
-    name, key = argument_for(cls, relation.own_key), relation.key_for(value)
-    spellings = (relation.own_key, *aliases_of(cls.model_fields[relation.own_key]))
-    if any(values.get(spelling) not in (None, key) for spelling in spellings):
-        raise QueryError(f"{relation} and {relation.own_key} name different rows. Give one of them.")
-    return {name: UNNUMBERED if key is None and value is not None else key}
+    arguments = {}
+    for name, part in relation.own_key.holding(relation.key_for(value)).items():
+        spellings = (name, *aliases_of(cls.model_fields[name]))
+        if any(values.get(spelling) not in (None, part) for spelling in spellings):
+            raise QueryError(f"{relation} and {name} name different rows. Give one of them.")
+        arguments[argument_for(cls, name)] = UNNUMBERED if part is None and value is not None else part
+    return arguments
 
 
 def _may_hold_stored_row(row: Any, name: str) -> bool:
@@ -133,11 +136,10 @@ def _relate(row: Any, name: str, value: Any) -> None:
     relation: Rel[Any] = row.__relations__[name]
     others = relation.rows_in(value)
     if relation.own_key:
-        if relation.key_for(value) != getattr(row, relation.own_key):
-            refuse_change_of_key(row, relation)
-        assign(row, {relation.own_key: relation.key_for(value)})
+        refuse_change_of_key(row, relation, relation.key_for(value))
+        assign(row, relation.own_key.holding(relation.key_for(value)))
     elif relation.their_key and not relation.many and value is not None and not is_new(value):
-        if getattr(value, relation.their_key) != row.pk:
+        if relation.their_key.of(value) != row.pk:
             raise QueryError(f"{relation} takes a new row. To move a stored one, update its {relation.their_key}.")
     elif relation.their_key and not relation.many and value is None and _may_hold_stored_row(row, name):
         raise QueryError(f"{relation} cannot be cleared from this side. Delete that row, or update its key.")

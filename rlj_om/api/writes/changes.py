@@ -230,13 +230,22 @@ def _assignable(table: Table, name: str) -> Column:
     return column
 
 
+def with_foreign_keys(model: Any, values: Values) -> Values:
+    """Return the values with the fields of a foreign key in place of each relation."""
+    relations = model.__relations__
+    if relations.keys().isdisjoint(values):
+        return values
+    fields: Values = {}
+    for name, value in values.items():
+        fields |= relations[name].assignment(value) if name in relations else {name: value}
+    return fields
+
+
 def assignments_of(table: Table, fields: dict[str, Any]) -> tuple[Assignments, list[Column]]:
     """Return a function for each column that gives its new value, and the columns that are set to constants."""
     assignments: dict[Column, Callable[[Any], Any]] = {}
     given = []
-    for name, value in fields.items():
-        if relation := table.model.__relations__.get(name):  # type: ignore[attr-defined]
-            name, value = relation.assignment(value)
+    for name, value in with_foreign_keys(table.model, fields).items():
         column = _assignable(table, name)
         if isinstance(value, Expr):
             params: list[Any] = []

@@ -7,8 +7,9 @@ from itertools import groupby, islice
 from typing import Any
 
 from rlj_om.api.connection import catalog_of
-from rlj_om.api.expressions.relations import Rel
+from rlj_om.api.expressions.relations import KeyFields, Rel
 from rlj_om.api.expressions.sources import table_of
+from rlj_om.api.expressions.terms import Expr
 from rlj_om.api.writes import changes, sequences
 from rlj_om.api.writes.assigning import refuse_change_of_key
 from rlj_om.api.writes.changes import TimeToLive
@@ -38,10 +39,10 @@ class RelatedRows:
 
     def __init__(self, root: Any) -> None:
         self.rows = {id(root): root}  # those to save
-        self.moved: list[tuple[Any, str, Any]] = []  # a stored child, its foreign key, and its new parent
+        self.moved: list[tuple[Any, KeyFields, Any]] = []  # a stored child, its foreign key, and its new parent
         self.linked: list[tuple[Rel[Any], Any, list[Any]]] = []
         self.shortened: list[tuple[Rel[Any], Any, list[Any]]] = []  # lists that may lack rows which are stored in them
-        self._parents: dict[int, dict[str, Any]] = defaultdict(dict)  # by row and foreign key
+        self._parents: dict[int, dict[KeyFields, Any]] = defaultdict(dict)  # by row and foreign key
         self._given: dict[int, dict[str, Any]] = defaultdict(dict)  # values that take the place of a row's own
         self._left_behind: dict[int, dict[str, Any]] = {}  # a clone's relations, less the rows of its original
         self._is_numbered = False
@@ -91,7 +92,7 @@ class RelatedRows:
         taken = [other for other in others if id(other) in added or is_new(other)]
         self._follow(row, relation, taken)
         held = set(map(id, taken))
-        kept = [other for other in others if id(other) in held or getattr(other, relation.their_key) == row.pk]
+        kept = [other for other in others if id(other) in held or relation.their_key.of(other) == row.pk]
         if len(kept) < len(others):
             self._left_behind.setdefault(id(row), {})[name] = stored_members(kept) if relation.many else None
 
@@ -105,9 +106,9 @@ class RelatedRows:
                 self._add_new_row(other)
             if relation.own_key:
                 # A parent's key differs from the row's own once a rollback has taken back its automatic number.
-                key_differs = other.pk is None or other.pk != getattr(row, relation.own_key)
+                key_differs = other.pk is None or other.pk != relation.own_key.of(row)
                 if key_differs:
-                    refuse_change_of_key(row, relation)
+                    refuse_change_of_key(row, relation, other.pk)
                 if key_differs or needs_insert:
                     self._parents[id(row)][relation.own_key] = other
             elif relation.their_key and needs_insert:
@@ -123,11 +124,12 @@ class RelatedRows:
 
     def _key(self, row: Any) -> Any:
         """Return the primary key that the row will have, which may be a new number or a new parent's key."""
-        key = table_of(type(row)).key
-        parent = self._parents.get(id(row), {}).get(key.names[0])  # where the primary key is a foreign key too
-        if not key.composite and parent not in (None, row):
-            return self._key(parent)
-        return key.from_values({**row.__dict__, **self._given[id(row)]})
+        key, values = table_of(type(row)).key, {**row.__dict__, **self._given[id(row)]}
+        for foreign_key, parent in self._parents.get(id(row), {}).items():
+            is_in_primary_key = not set(foreign_key.names).isdisjoint(key.names)
+            if is_in_primary_key and type(parent) is not type(row):
+                values |= foreign_key.holding(self._key(parent))
+        return key.from_values(values)
 
     def intents(
         self, nx: bool, xx: bool, force: bool, ttl: TimeToLive, inserted_by_caller: Iterable[Any] = ()
@@ -141,9 +143,9 @@ class RelatedRows:
         saves = [self._with_relations(changes.save(root, nx, xx, force, ttl, self._values(root)))]
         saves += [self.insert(row) for row in self.new_rows if id(row) not in left_out]
         intents: list[Intent] = [*saves]
-        for child, name, parent in self.moved:
-            if getattr(child, name) != self._key(parent):
-                intents.append(changes.update(child, {name: self._key(parent)}))
+        for child, foreign_key, parent in self.moved:
+            if foreign_key.of(child) != self._key(parent):
+                intents.append(changes.update(child, foreign_key.holding(self._key(parent))))
         for relation, row, members in self.shortened:
             intents += yield from self._removals(relation, row, members)
         for relation, row, members in self.linked:
@@ -178,44 +180,54 @@ class RelatedRows:
 
     def _values(self, row: Any) -> dict[str, Any]:
         """Return the values that the save gives to a row: its automatic key and the keys of its new parents."""
-        parents = self._parents.get(id(row), {})
-        return self._given[id(row)] | {name: self._key(parent) for name, parent in parents.items()}
+        values = dict(self._given[id(row)])
+        for foreign_key, parent in self._parents.get(id(row), {}).items():
+            values |= foreign_key.holding(self._key(parent))
+        return values
 
     def _relations(self, row: Any) -> dict[str, Any]:
         """Return what the row's relations hold once it is saved. A parent with no key yet stays loaded."""
         loaded = [(name, rel, vars(row)[name]) for name, rel in row.__relations__.items() if name in vars(row)]
-        parents = self._parents.get(id(row), ())
+        parents = [foreign_key.column for foreign_key in self._parents.get(id(row), ())]
         lists = {name: stored_members([*value]) for name, rel, value in loaded if rel.many}
-        return lists | {name: value for name, rel, value in loaded if rel.own_key in parents}
+        return lists | {name: value for name, rel, value in loaded if rel.own_key and rel.own_key.column in parents}
 
     def _removals(self, relation: Rel[Any], row: Any, members: list[Any]) -> Op[list[Intent]]:
         """Return the intents that take the link, or the foreign key, from each row that has left a list.
 
         A row that has been deleted, or has moved to another parent, needs none.
         """
-        table, ours, theirs = relation.link or (relation.target, relation.their_key, "pk")
+        table, ours, theirs = relation.link or (
+            relation.target,
+            relation.their_key,
+            KeyFields(relation.target.source.key),
+        )
         assert ours
         model: Any = table.model
-        query, removed = model.find(getattr(model, ours) == row.pk), {}
+        query, removed = model.find(Expr(ours.column) == row.pk), {}
         if isinstance(members, Members):  # rows that were never loaded into it stay
             removed = {other.pk: other for other in removed_from(members)}
-            query = query.where(getattr(model, theirs) << list(removed))
+            query = query.where(Expr(theirs.column) << list(removed))
         staying = set(map(self._key, members))
         if not relation.link:
-            staying |= {child.pk for child, name, _ in self.moved if name == ours and isinstance(child, model)}
-            staying |= {key for key, child in removed.items() if getattr(child, ours) not in (row.pk, None)}
-        leaving = [other for other in (yield from query._all()) if getattr(other, theirs) not in staying]
+            staying |= {
+                child.pk for child, key, _ in self.moved if key.names == ours.names and isinstance(child, model)
+            }
+            staying |= {key for key, child in removed.items() if ours.of(child) not in (row.pk, None)}
+        leaving = [other for other in (yield from query._all()) if theirs.of(other) not in staying]
         if relation.link:
             return [changes.delete(table, link.pk) for link in leaving]
-        if leaving and (not describe(model.model_fields[ours].annotation).nullable or ours in table.key.names):
+        cleared = ours.holding(None)
+        allows_none = all(describe(model.model_fields[name].annotation).nullable for name in cleared)
+        if leaving and not (allows_none and cleared.keys().isdisjoint(table.key.names)):
             raise QueryError(
                 f"{table.name} {leaving[0].pk!r} has left {relation}, but its {ours} cannot be None. "
                 "Delete it, or save it with another parent, before this save.",
                 model=model,
                 key=leaving[0].pk,
-                fields=(ours,),
+                fields=ours.names,
             )
-        return [changes.update(removed.get(child.pk, child), {ours: None}) for child in leaving]
+        return [changes.update(removed.get(child.pk, child), cleared) for child in leaving]
 
     def _links(self, relation: Rel[Any], row: Any, members: list[Any]) -> Op[list[Intent]]:
         """Return the inserts of the link rows that a many-to-many relation lacks."""
@@ -224,13 +236,16 @@ class RelatedRows:
         model: Any = table.model
         missing = dict.fromkeys(map(self._key, members))
         if row.pk is not None:
-            known = model.find(getattr(model, ours) == row.pk, getattr(model, theirs) << list(missing))
-            for (key,) in (yield from known.select(theirs)._all()):
+            known = model.find(Expr(ours.column) == row.pk, Expr(theirs.column) << list(missing))
+            for (key,) in (yield from known.select(Expr(theirs.column))._all()):
                 missing.pop(key, None)
-        required = {name for name, info in model.model_fields.items() if info.is_required()} - {ours, theirs}
+        required = {name for name, info in model.model_fields.items() if info.is_required()} - {
+            *ours.names,
+            *theirs.names,
+        }
         if required and missing:
             raise QueryError(f"{relation} cannot make {table.name} rows, which need {min(required)}. Save those.")
-        links = [model.model_construct(**{ours: self._key(row), theirs: key}) for key in missing]
+        links = [model.model_construct(**ours.holding(self._key(row)) | theirs.holding(key)) for key in missing]
         return [*(yield from saves_with_keys(table, links))]
 
 
@@ -331,7 +346,7 @@ def add_in_batches(models: Iterable[Any], done: list[Any]) -> Op[None]:
             if not related:
                 yield from _add_singles(table, group, done)
                 continue
-            for single, rows in groupby(group, _is_single):
+            for single, rows in groupby(group, is_single):
                 if single:
                     yield from _add_singles(table, rows, done)
                 else:
@@ -352,7 +367,7 @@ def saves_in_groups(rows: Iterable[Any]) -> Iterator[Op[Sequence[Intent]]]:
     """Yield operations that each give the saves of some rows. A row that brings related rows comes by itself."""
     for cls, group in groupby(rows, type):
         while chunk := list(islice(group, _NUMBERED_TOGETHER)):
-            for single, same in groupby(chunk, _is_single):
+            for single, same in groupby(chunk, is_single):
                 batch = list(same)
                 if single:
                     yield _listed(saves_with_keys(table_of(cls), batch))
@@ -374,7 +389,7 @@ def add_expiring(table: Table, rows: Sequence[Any], ttls: Sequence[changes.Lifet
         yield from changes.in_batches(saves, done)
 
 
-def _is_single(row: Any) -> bool:
+def is_single(row: Any) -> bool:
     """Say whether the row's relations add nothing to its save."""
     return row.__relations__.keys().isdisjoint(row.__dict__) or RelatedRows(row).is_single
 
@@ -399,7 +414,7 @@ def _validate(models: Iterable[Any]) -> Op[None]:
     Validating them again later is cheaper than keeping the results.
     """
     for table, batch in changes.by_table(models):
-        rows = filter(_is_single, batch) if table.model.__relations__ else batch  # type: ignore[attr-defined]
+        rows = filter(is_single, batch) if table.model.__relations__ else batch  # type: ignore[attr-defined]
         values_of = partial(_values_with_stand_in_key, table) if table.triggers.auto_key else table.codec.values
         table.codec.check(list(map(values_of, rows)))
         yield YIELD_TO_LOOP

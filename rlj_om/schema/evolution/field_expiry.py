@@ -30,6 +30,15 @@ def lifetime_of(ttl: float | timedelta) -> float:
     return lifetime
 
 
+def default_ttl(table: Table) -> float | None:
+    """Return the seconds that `Meta.ttl` gives a new row, if it is set. Raise SchemaError if it is no time to live."""
+    try:
+        return None if table.meta.ttl is None else lifetime_of(table.meta.ttl)
+    except QueryError:
+        limits = f"above 0 and up to {MAX_TTL_SECONDS:,}"
+        raise SchemaError(f"{table.name}.Meta.ttl is a timedelta or seconds, {limits}.") from None
+
+
 def why_field_cannot_expire(table: Table, name: str) -> str | None:
     """Return the reason that a field cannot be given a time to live, or None if it can."""
     if not table.hashes:
@@ -40,6 +49,7 @@ def why_field_cannot_expire(table: Table, name: str) -> str | None:
     options = table.source.column(name).options
     is_indexed = options.index or options.sortable or options.full_text_search or options.foreign_key is not None
     is_constrained = any(name in path.steps for rule in table.own_rules for path in rule.paths)
+    is_constrained |= any(name in key.fields for key in table.composite_foreign_keys)
     is_in_meta_index = any(name in path.steps for index in table.meta_indexes for path in index.paths)
     is_in_a_key = name in (*table.key.names, *table.partition_key.fields)
     if is_indexed or is_constrained or is_in_meta_index or is_in_a_key:

@@ -84,7 +84,7 @@ def same_default(field: DeclaredField, stored: StoredField) -> bool:
 def matches_fields(item: Index | Rule, fields: Fields, defaults: bool = True) -> bool:
     """Tell whether an index or a constraint reads the rows with these fields' names, types and, if asked, defaults."""
     by_names = {field.names: field for field in fields}
-    return all(_path_matches(path, by_names, defaults) for path in item.paths if not path.composite)
+    return all(_path_matches(part, by_names, defaults) for path in item.paths for part in path.parts)
 
 
 def _path_matches(path: Path, by_names: dict[Names, StoredField], compare_defaults: bool) -> bool:
@@ -110,8 +110,7 @@ def misses_older_rows(item: Index | Rule, fields: Fields) -> bool:
 
 def reads_field(item: Index | Rule, field: StoredField) -> bool:
     """Tell whether an index or a constraint reads the field, or one that is embedded in it."""
-    key_parts = [(step,) for path in item.paths if path.composite for step in path.steps]
-    fields_read = [*key_parts, *(path.names for path in item.paths)]
+    fields_read = [part.names for path in item.paths for part in path.parts]
     return any(names[: len(field.names)] == field.names for names in fields_read)
 
 
@@ -284,7 +283,7 @@ class SchemaComparison:
 
     def role(self, item: Index | Rule) -> tuple[object, ...]:
         """Return what stays the same when an index or a constraint is only redefined, as for a wider type."""
-        fields = [(self.stored_path(path).names, bool(path.fold)) for path in item.paths]
+        fields = [(self.stored_path(path).names, bool(path.fold), path.equals) for path in item.paths]
         if isinstance(item, Rule):
             return (item.kind, item.parent, *fields)
         return (item.form, item.options if item.form in ("compound", "rollup") else "", *fields)

@@ -37,6 +37,9 @@ class Path(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     kind: str  # the name of a Kind
     fold: bool | str = False  # whether text loses its case: True by Unicode's default, or by the rule of "turkish"
     defaults: tuple[str, ...] = ()  # for each step, the JSON that stands in when an old row lacks it
+    # It makes the path a condition, which reads as True where the field has one value, and otherwise as NULL.
+    # It is JSON: null, or that value's text.
+    equals: str = ""
 
     @property
     def many(self) -> bool:
@@ -49,8 +52,16 @@ class Path(Struct, frozen=True, omit_defaults=True, cache_hash=True):
 
     @property
     def composite(self) -> bool:
-        """Tell whether the path stands for a primary key of several fields."""
+        """Tell whether the path stands for a primary or foreign key of several fields."""
         return bool(KINDS[self.kind].parts)
+
+    @property
+    def parts(self) -> tuple["Path", ...]:
+        """Return the path of each field of a composite key. Any other path is its own only part."""
+        if not self.composite:
+            return (self,)
+        fields = zip(self.steps, KINDS[self.kind].parts, self.defaults or ("null",) * len(self.steps), strict=True)
+        return tuple(Path((step,), kind.name, False, () if text == "null" else (text,)) for step, kind, text in fields)
 
     def __str__(self) -> str:
         return (", " if self.composite else ".").join(self.names)
@@ -93,16 +104,22 @@ class Rule(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     """A constraint on a table's rows: unique values, intervals that do not overlap, or a foreign key."""
 
     kind: Literal["unique", "no_overlap", "foreign_key"]
-    paths: tuple[Path, ...]
+    paths: tuple[Path, ...]  # those of a `unique` rule may end in conditions, and then it is only for some rows
     parent: str = ""  # the parent table's key prefix
     on_delete: OnDelete = "restrict"
 
     @property
+    def field_names(self) -> tuple[str, ...]:
+        """Return the names of the fields that it constrains."""
+        return tuple(str(part) for path in self.paths if not path.equals for part in path.parts)
+
+    @property
     def fields(self) -> str:
-        return ", ".join(map(str, self.paths))
+        return ", ".join(self.field_names)
 
     def __str__(self) -> str:
-        return f"{self.kind} on {self.fields}"
+        conditions = " and ".join(f"{path} is {path.equals}" for path in self.paths if path.equals)
+        return f"{self.kind} on {self.fields}" + (f" where {conditions}" if conditions else "")
 
 
 class Shape(Struct, frozen=True, omit_defaults=True):
@@ -276,6 +293,8 @@ def follow_leniently(data: Data, steps: Sequence[str], lone: bool) -> list[Any]:
 @lru_cache(maxsize=4096)
 def value_reader(path: Path) -> Callable[[Data], Any]:
     """Return a function from a document to the plain value at `path`, or to the list of them."""
+    if path.equals:
+        return _condition_reader(path)
     plain = plain_converter(path)
     defaults = [msgspec.json.decode(text) for text in path.defaults] or [None] * len(path.steps)
     first, first_default = path.steps[0], defaults[0]
@@ -292,12 +311,24 @@ def value_reader(path: Path) -> Callable[[Data], Any]:
         return found if path.many else next(iter(found), None)
 
     def composite(data: Data) -> Any:
-        values = list(map(data.get, path.steps))
+        values = list(map(data.get, path.steps, defaults))
         return None if None in values else plain(values)
 
     if len(path.steps) == 1:
         return top_level
     return composite if path.composite else nested
+
+
+def required_value(path: Path) -> Any:
+    """Return the plain value, or None, that a condition's field must have."""
+    text = msgspec.json.decode(path.equals)
+    return None if text is None else KINDS[path.kind].parse(text)
+
+
+def _condition_reader(path: Path) -> Callable[[Data], bool | None]:
+    """Return a function from a document to True if it meets the condition, and otherwise to None."""
+    read, wanted = value_reader(msgspec.structs.replace(path, equals="")), required_value(path)
+    return lambda data: read(data) == wanted or None
 
 
 def members_read(paths: Sequence[Path]) -> set[str]:
@@ -318,7 +349,7 @@ _AS_STORED: dict[str, set[type]] = {"int": {int, type(None)}, "text": {str, type
 
 def column(path: Path, rows: Sequence[Data]) -> list[Any]:
     """Read one path in many rows, more quickly than `value_reader` would. A value of the wrong type gives None."""
-    if len(path.steps) == 1 and not path.fold:
+    if len(path.steps) == 1 and not (path.fold or path.equals):
         values = list(map(dict.get, rows, repeat(path.steps[0])))
         types = set(map(type, values))
         needs_no_conversion = types <= _AS_STORED.get(path.kind, set())
@@ -342,6 +373,6 @@ def token_of(paths: tuple[Path, ...], values: tuple[Any, ...]) -> str:
 
 def tokenizer(path: Path) -> Callable[[Any], str]:
     """Return the function that encodes a value at `path` as text that sorts in the same order."""
-    token = KINDS[path.kind].token
+    token = KINDS["bool" if path.equals else path.kind].token
     assert token is not None, "only kinds with tokens are indexed"
     return token

@@ -1,5 +1,6 @@
 """A model as a table: its columns, keys, constraints and the indexes it wants."""
 
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
 from enum import Enum
@@ -16,7 +17,8 @@ from rlj_om.schema.documents.keys import Key
 from rlj_om.schema.records import meta_indexes
 from rlj_om.schema.records.fields import declared_in, require_complete, type_of
 from rlj_om.schema.records.options import FieldOptions, is_stored
-from rlj_om.schema.records.record import EACH, Index, Path, Rule, Shape, prefix_for_hashes
+from rlj_om.schema.records.record import EACH, Index, OnDelete, Path, Rule, Shape, prefix_for_hashes
+from rlj_om.schema.tables.constraints import ForeignKey, Unique, condition_path
 from rlj_om.schema.tables.triggers import Triggers
 from rlj_om.schema.values import kinds
 from rlj_om.schema.values.types import FieldType, describe
@@ -32,6 +34,7 @@ class Source:
         self.table = table
         self.name = name
         self._columns: dict[tuple[str, ...], Column] = {}
+        self._composites: dict[tuple[str, ...], Column] = {}
 
     def column(self, *names: str) -> "Column":
         """Return the column of a field, or of one embedded in it. Raise QueryError if there is none."""
@@ -50,8 +53,19 @@ class Source:
 
     @cached_property
     def key(self) -> "Column":
-        key = self.table.key
-        return CompositeKey(self) if key.composite else self.column(*key.names)
+        return self.column_of_fields(self.table.key.names)
+
+    def column_of_fields(self, fields: tuple[str, ...]) -> "Column":
+        """Return the one column that holds a primary or foreign key of these fields."""
+        if len(fields) == 1:
+            return self.column(*fields)
+        if fields not in self._composites:
+            self._composites[fields] = CompositeKey(self, fields)
+        return self._composites[fields]
+
+    def counterpart(self, column: "Column") -> "Column":
+        """Return this source's column for one of another source of the same table."""
+        return self.column_of_fields(column.fields) if isinstance(column, CompositeKey) else self.column(*column.names)
 
 
 class Column:
@@ -104,21 +118,25 @@ class Column:
 
 
 class CompositeKey(Column):
-    """A primary key of several fields, as one column of tuples. On a model it is `pk`."""
+    """A primary or foreign key of several fields, as one column of tuples. It is NULL if any of the fields is."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, fields: tuple[str, ...]) -> None:
+        is_primary = fields == source.table.key.names
         self.source = source
-        self.names = ("pk",)
-        self.fields = source.table.key.names
+        self.names = ("pk" if is_primary else str(Key(*fields)),)
+        self.fields = fields
         self.parts = tuple(map(source.column, self.fields))
-        self.nullable = self.reshaped = self.many = False
-        self.options = FieldOptions(primary_key=True)
+        self.reshaped = self.many = False
+        self.nullable = not is_primary and any(part.nullable for part in self.parts)
+        self.options = FieldOptions(primary_key=is_primary)
         self.kind = kinds.KINDS[",".join(part.kind.name for part in self.parts)]
         self.type = FieldType(self.kind, tuple)
-        self.path = Path(self.fields, self.kind.name)
+        has_defaults = not is_primary and any(part.path.defaults for part in self.parts)
+        defaults = tuple((*part.path.defaults, "null")[0] for part in self.parts) if has_defaults else ()
+        self.path = Path(self.fields, self.kind.name, False, defaults)
 
     def __str__(self) -> str:
-        return f"{self.source.name}.pk"
+        return f"{self.source.name}.{self.names[0]}"
 
 
 @dataclass(frozen=True)
@@ -127,10 +145,11 @@ class Reference:
 
     column: Column
     parent: "Table"
+    on_delete: OnDelete
 
     @property
     def rule(self) -> Rule:
-        return Rule("foreign_key", (self.column.path,), self.parent.prefix, self.column.options.on_delete)
+        return Rule("foreign_key", (self.column.path,), self.parent.prefix, self.on_delete)
 
 
 class TableFinder(Protocol):
@@ -251,7 +270,8 @@ class Table:
             if part.path.fold or part.kind is kinds.GEO:
                 raise SchemaError(f"{part} is a primary key, so it compares exactly. Use a unique field instead.")
             allows_none = part.nullable
-            if part.options.foreign_key:  # its default of None stands for a parent that is saved with the row
+            if part.options.foreign_key or any(name in key.fields for key in self.composite_foreign_keys):
+                # its default of None stands for a parent that is saved with the row
                 allows_none = describe(self.model.model_fields[part.names[0]].annotation).nullable
             if self.key.composite and allows_none:
                 raise SchemaError(f"{part} is part of the primary key, so its type cannot allow None.")
@@ -286,7 +306,30 @@ class Table:
 
     @cached_property
     def references(self) -> list[Reference]:
-        return [self.reference(column) for column in self.columns if self.is_foreign_key(column)]
+        simple = [self.reference(column) for column in self.columns if self.is_foreign_key(column)]
+        return [*simple, *map(self._composite_reference, self.composite_foreign_keys)]
+
+    @cached_property
+    def composite_foreign_keys(self) -> Sequence[ForeignKey]:
+        """Return the declarations in `Meta.foreign_keys`."""
+        declared = self.meta.foreign_keys
+        if not isinstance(declared, list | tuple) or not all(isinstance(key, ForeignKey) for key in declared):
+            raise SchemaError(f"{self.name}.Meta.foreign_keys is a list such as [ForeignKey('a', 'b', to='Parent')].")
+        return declared
+
+    def _composite_reference(self, key: ForeignKey) -> Reference:
+        """Find the table that a foreign key of several fields refers to, and check that the key can be enforced."""
+        target: Any = key.to
+        parent: Table = self.others.find(target) if isinstance(target, str) else target.__table__
+        name = f"The foreign key {self.name}.{Key(*key.fields)}"
+        if len(parent.key.names) != len(key.fields):
+            raise SchemaError(f"{name} needs a field for each part of the primary key {parent.name}.{parent.key}.")
+        if self.shape.partitions > 1 or parent.shape.partitions > 1:
+            raise SchemaError(f"{name} cannot be checked atomically across partitions. Leave both unpartitioned.")
+        for field, wanted in zip(key.fields, parent.key.names, strict=True):
+            part = self._simple_column(field, "a foreign key")
+            _check_foreign_key_part(part, parent.source.column(wanted), key.on_delete)
+        return Reference(self.source.column_of_fields(key.fields), parent, key.on_delete)
 
     def is_foreign_key(self, column: Column) -> bool:
         return column.options.foreign_key is not None and not self._in_other_table(column)
@@ -308,9 +351,9 @@ class Table:
             parent = self.others.find(model_name)
         _check_foreign_key_target(column, parent, field)
         self._simple_column(column.names[0], "a foreign key")
-        _check_foreign_key_type(column, parent)
+        _check_foreign_key_part(column, parent.source.key, column.options.on_delete)
         _check_foreign_key_partitions(column, parent)
-        return Reference(column, parent)
+        return Reference(column, parent, column.options.on_delete)
 
     @cached_property
     def own_rules(self) -> tuple[Rule, ...]:
@@ -324,13 +367,28 @@ class Table:
             for column in self.columns
             if column.options.unique and not self._in_other_table(column) and column is not self.source.key
         ]
-        groups += self._field_groups("unique_together")
-        return [Rule("unique", self._rule_paths(group, "unique")) for group in groups]
+        declared = self.meta.unique_together
+        if isinstance(declared, Unique):
+            raise SchemaError(f"{self.name}.Meta.unique_together is a list, as in [Unique('a', 'b')].")
+        groups += self._field_groups("unique_together", [item for item in declared if not isinstance(item, Unique)])
+        rules = [Rule("unique", self._rule_paths(group, "unique")) for group in groups]
+        return rules + [self._conditional_rule(item) for item in declared if isinstance(item, Unique)]
+
+    def _conditional_rule(self, unique: Unique) -> Rule:
+        """Return the constraint of a `Unique`, with a path for each of its conditions after those of its fields."""
+        [group] = self._field_groups("unique_together", [unique.fields])
+        conditions = []
+        for name, value in sorted(unique.where.items()):
+            column = self._simple_column(name, "in Unique(where=...)")
+            if column.fields[0] in self.key.names and not self.key.composite:
+                raise SchemaError(f"{column} is the primary key, so Unique(where=...) would apply to one row.")
+            conditions.append(condition_path(self.name, column.path, column.type, column.nullable, value))
+        return Rule("unique", (*self._rule_paths(group, "unique"), *conditions))
 
     def _no_overlap_rules(self) -> list[Rule]:
         """List the constraints of `Meta.no_overlap`."""
         rules = []
-        for group in self._field_groups("no_overlap"):
+        for group in self._field_groups("no_overlap", self.meta.no_overlap):
             group_kinds = {self.source.column(*names).kind for names in group}
             if len(group) != 2 or len(group_kinds) != 1 or group_kinds.pop() not in _INTERVAL_KINDS:
                 raise SchemaError(
@@ -348,9 +406,8 @@ class Table:
     def rules(self) -> tuple[Rule, ...]:
         return (*self.own_rules, *(reference.rule for reference in self.references))
 
-    def _field_groups(self, option: str) -> list[tuple[tuple[str, ...], ...]]:
+    def _field_groups(self, option: str, groups: Any) -> list[tuple[tuple[str, ...], ...]]:
         """Check an option of `Meta` that lists tuples of fields, and return each field's names."""
-        groups = getattr(self.meta, option)
         if any(isinstance(group, str) or not group for group in groups):
             raise SchemaError(f"{self.name}.Meta.{option} is a list of tuples, as in [('a', 'b')].")
         return [tuple(self._simple_column(name, f"in {option}").names for name in group) for group in groups]
@@ -389,37 +446,47 @@ class Table:
         wanted = meta_indexes.compounds(self.name, self.meta.indexes, self.shape.key, path_of)
         for rule in self.own_rules:
             # The index that guards the rule serves queries too, unless it lacks rows or misorders a field.
-            columns = [self.source.column(*path.steps) for path in rule.paths]
+            paths = [path for path in rule.paths if not path.equals]
+            columns = [self.source.column(*path.steps) for path in paths]
             lacks_rows = any(column.nullable for column in columns)
             misorders_text = any(column.kind is kinds.TEXT for column in columns[1:-1])
-            if rule.kind == "unique" and len(columns) > 1 and (lacks_rows or misorders_text):
-                wanted.append(meta_indexes.compound(rule.paths, self.shape.key))
+            is_conditional = len(paths) < len(rule.paths)
+            if is_conditional or (rule.kind == "unique" and len(columns) > 1 and (lacks_rows or misorders_text)):
+                wanted.append(meta_indexes.compound(paths, self.shape.key))
+        for key in self.composite_foreign_keys:  # its own index serves only the whole key, as a join gives it
+            paths = [path_of(name, "a foreign key") for name in key.fields]
+            wanted.append(meta_indexes.compound(paths, self.shape.key))
         return (*wanted, *meta_indexes.rollups(self.name, self.meta.rollups, path_of))
 
 
 def _check_foreign_key_target(column: Column, parent: Table, field: str) -> None:
-    """Check that a top-level field refers to the parent's primary key, and that this is a single field."""
+    """Check that a field refers to the parent's primary key, and that this is a single field."""
     if parent.key.composite:
         raise SchemaError(
             f"{column} cannot refer to {parent.name}, whose primary key has several fields. "
-            "Use index=True, and give the equalities in the query."
+            f"Declare Meta.foreign_keys = [ForeignKey(..., to='{parent.name}')]."
         )
     if field not in (*parent.key.names, "pk"):
         raise SchemaError(
             f"{column} must refer to the primary key, '{parent.name}.{parent.key}'. "
             "To join on another field, give the equality in the query."
         )
+    _check_not_embedded(column)
+
+
+def _check_not_embedded(column: Column) -> None:
     if len(column.names) > 1:
         child = column.source.table
         raise SchemaError(f"{column} is embedded, so it cannot be a foreign key. Move it to {child.name}.")
 
 
-def _check_foreign_key_type(column: Column, parent: Table) -> None:
+def _check_foreign_key_part(column: Column, wanted: Column, on_delete: OnDelete) -> None:
     """Check that the column has the type of the parent's key, and can be None if a delete would make it so."""
-    if column.kind is not parent.source.key.kind or column.path.fold:
-        raise SchemaError(f"{column} must have the same type as {parent.source.key}, and compare exactly.")
-    can_be_null = column.nullable and column is not column.source.key
-    if column.options.on_delete == "set_null" and not can_be_null:
+    _check_not_embedded(column)
+    if column.kind is not wanted.kind or column.path.fold:
+        raise SchemaError(f"{column} must have the same type as {wanted}, and compare exactly.")
+    can_be_null = column.nullable and column.fields[0] not in column.source.table.key.names
+    if on_delete == "set_null" and not can_be_null:
         raise SchemaError(f"{column} has on_delete='set_null', so its type must allow None.")
 
 

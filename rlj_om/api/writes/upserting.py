@@ -1,0 +1,232 @@
+"""Does `upsert`: inserts rows, or updates the stored rows that have their key or their unique values."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from rlj_om.api.connection import catalog_of
+from rlj_om.api.expressions.sources import table_of
+from rlj_om.api.writes import changes, creating, saving
+from rlj_om.api.writes.changes import Seconds
+from rlj_om.api.writes.matching import Identity, RowMatcher, matcher_for
+from rlj_om.api.writes.overridden import has_override
+from rlj_om.api.writes.sequences import UNNUMBERED
+from rlj_om.backends.commands import chunks
+from rlj_om.backends.pages import models_of
+from rlj_om.backends.store import Store
+from rlj_om.catalog.caches import CacheKind
+from rlj_om.errors import ConflictError, QueryError, UniqueError
+from rlj_om.schema.evolution.field_expiry import lifetime_of
+from rlj_om.schema.records.document import Doc
+from rlj_om.schema.tables.table import Table
+from rlj_om.transactions.block import current
+from rlj_om.wire.effects import YIELD_TO_LOOP, Op
+from rlj_om.write import batches
+from rlj_om.write.intents import Intent, RowNoLongerMatches, Save, origin_of
+from rlj_om.write.updates import Assignments, Update
+from rlj_om.write.upsert_intent import InsertOrUpdate
+
+FieldNames = str | Sequence[str]
+NewValues = Mapping[str, Any] | Callable[[Any], Mapping[str, Any]] | None  # what an upsert's `update` takes
+
+_ROWS_READ_TOGETHER = 2000
+_MOST_REMEMBERED, _MOST_REMEMBERED_BYTES = 4096, 1024  # rows of one table, and the size of each
+_MOST_RACES = 100  # that some rows may lose to writers who insert or delete those very rows
+
+# The rows that this process upserted last. Each is only a guess, which saves a round trip when it is right.
+_LATEST_ROWS = CacheKind[tuple[Table, RowMatcher], dict[Identity, bytes]]()
+
+
+def upsert(model: Any, rows: Any, on: Any, update: NewValues, ttl: Seconds | None) -> Op[Any]:
+    """Upsert one row or many, each a model or a dict of fields. Return the stored row, or the list of them."""
+    call = _UpsertCall(model, on, update, ttl)
+    is_one_row = isinstance(rows, Mapping) or hasattr(rows, "__table__")
+    if not (is_one_row or isinstance(rows, Iterable)):
+        raise QueryError(f"upsert() takes a {model.__name__} or a dict of its fields, or a list of those.")
+    given = list(map(call.as_model, [rows] if is_one_row else rows))
+    if len(given) == 1 and not current():
+        stored = [(yield from call.write_one(given[0]))]
+    else:
+        stored = yield from call.write_many(given)
+    return stored[0] if is_one_row else stored
+
+
+class _UpsertCall:
+    """The checked options of one call of `upsert`, and its two ways to write."""
+
+    def __init__(self, model: Any, on: Any, update: NewValues, ttl: Seconds | None) -> None:
+        self.model, self.table = model, table_of(model)
+        if has_override(model):
+            raise QueryError(
+                f"upsert() would bypass {model.__name__}'s own save(). Use update_or_create(), or move that code to "
+                "before_save()."
+            )
+        if not (update is None or callable(update) or isinstance(update, Mapping)):
+            raise QueryError("upsert() takes a dict in update=, as in update={'hits': Rate.hits + 1}.")
+        self.catalog = catalog_of(self.table)
+        self.matcher = matcher_for(self.table, on)
+        self.update = update
+        self.ttl = None if ttl is None else lifetime_of(ttl)
+        self.shared_assignments = self._checked_assignments(update) if isinstance(update, Mapping) else None
+
+    def as_model(self, row: Any) -> Any:
+        """Return a given row as a model. Raise QueryError if it is another table's, or brings new rows with it."""
+        if isinstance(row, Mapping):
+            row = creating.new_row(self.model, dict(row))
+        if type(row) is not self.model:
+            raise QueryError(f"{self.table.name}.upsert() takes its own rows or dicts, not a {type(row).__name__}.")
+        if not saving.is_single(row):
+            raise QueryError("upsert() does not save the rows in a relation. Save those by themselves.")
+        return row
+
+    def _checked_assignments(self, fields: Mapping[str, Any]) -> Assignments:
+        return changes.assignments_of(self.table, dict(fields))[0] if fields else {}
+
+    def _assignments(self, row: Any) -> Assignments:
+        """Return what is to change in the stored row that a given one meets."""
+        if self.shared_assignments is not None:
+            return self.shared_assignments
+        if callable(self.update):
+            return self._checked_assignments(self.update(row))
+        names = row.model_fields_set.intersection(self.model.model_fields).difference(self.table.key.names)
+        return self._checked_assignments({name: row.__dict__[name] for name in names})
+
+    def _identities(self, rows: Sequence[Any]) -> list[Identity | None]:
+        """Validate rows, and return the values by which each is matched, as its validators and hook leave them."""
+        auto_key = self.table.triggers.auto_key
+        stand_ins = [{auto_key: UNNUMBERED} if row.pk is None else {} for row in rows] if auto_key else []
+        identities = [self.matcher.identity(save.checked) for save in changes.saves(rows, stand_ins)]
+        if auto_key and not self.matcher.rule:  # a row that is yet to be numbered is new
+            return [None if row.pk is None else found for row, found in zip(rows, identities, strict=True)]
+        return identities
+
+    def _inserts(self, rows: Sequence[Any]) -> Op[list[Save]]:
+        """Return the intents to insert rows, with new keys for those that have none."""
+        saves = list((yield from saving.saves_with_keys(self.table, rows))) if rows else []
+        for save in saves:
+            save.nx = save.raise_if_skipped = True
+            save.ttl = self.ttl
+        return saves
+
+    def _parsed(self, store: Store, docs: list[Doc]) -> list[Any]:
+        """Return models that remember these documents, as rows that are read do."""
+        codec = store.codec(self.table)
+        rows = models_of(store, codec.filling, docs)
+        for row, doc in zip(rows, docs, strict=True):
+            codec.remember(row, doc.text, store.record.birth)
+        return rows
+
+    def write_one(self, row: Any) -> Op[Any]:
+        """Upsert a row with no read. That is one round trip if it is new, or is as this process last left it."""
+        latest = self.catalog.caches.of(_LATEST_ROWS).setdefault((self.table, self.matcher), {})
+        [identity], assignments = self._identities([row]), self._assignments(row)
+        stored = None
+        if identity and assignments and (guess := latest.get(identity)):
+            stored = yield from self._update_guessed_row(guess, assignments)
+        if stored is None:
+            try:
+                stored = yield from self._insert_or_update(row, assignments)
+            except UniqueError:  # the insert may have been refused before the row that it should update was found
+                if not (identity and self.matcher.rule):
+                    raise
+                [stored] = yield from self.write_many([row])
+        text = origin_of(stored)
+        if identity and text and len(text) <= _MOST_REMEMBERED_BYTES and self.matcher.identity(stored) == identity:
+            if len(latest) >= _MOST_REMEMBERED:
+                latest.clear()
+            latest[identity] = text
+        return stored
+
+    def _update_guessed_row(self, text: bytes, assignments: Assignments) -> Op[Any]:
+        """Update the row that is thought to have this document, and return it. Return None if it no longer matches."""
+        related = self.catalog.related_cache.get(self.table)
+        if not related:
+            return None
+        [guess] = self._parsed(related[self.table.prefix], [Doc(text)])
+        update = Update(self.table, guess, assignments, self.matcher.columns, by_query=True, as_read=True)
+        try:
+            yield from batches.write_atomically(self.catalog, [update])
+        except RowNoLongerMatches:
+            return None
+        return self._parsed(update.store, [update.doc])[0]
+
+    def _insert_or_update(self, row: Any, assignments: Assignments) -> Op[Any]:
+        """Try to insert a row, and update the one that turns out to be in its way. Return the stored row."""
+        [insert] = yield from self._inserts([row])
+        intent = InsertOrUpdate(insert, self.matcher.rule, assignments)
+        yield from batches.write_atomically(self.catalog, [intent])
+        return self._parsed(intent.store, [intent.stored])[0] if intent.result is None else row
+
+    def write_many(self, rows: list[Any]) -> Op[list[Any]]:
+        """Upsert rows in atomic batches, or in the open transaction. Every row is validated before any is written."""
+        identities: list[Identity | None] = []
+        for some in chunks(rows, batches.BATCH):
+            identities += self._identities(some)
+            yield YIELD_TO_LOOP
+        stored: dict[int, Any] = {}  # by each row's place among those given
+        written: list[Any] = []
+        with changes.reporting_written_rows(written):
+            try:
+                for places in chunks(range(len(rows)), _ROWS_READ_TOGETHER):
+                    yield from self._write_despite_races({at: (rows[at], identities[at]) for at in places}, stored)
+            finally:
+                written += [stored[place] for place in sorted(stored)]
+        return written
+
+    def _write_despite_races(self, given: dict[int, tuple[Any, Identity | None]], stored: dict[int, Any]) -> Op[None]:
+        """Read the rows that the given ones meet, and write. Go again if another writer inserts or deletes one."""
+        failure: Exception | None = None
+        matched_before: set[int] = set()
+        for _ in range(_MOST_RACES):
+            waiting = {place: pair for place, pair in given.items() if place not in stored}
+            matches = yield from self.matcher.stored_rows({identity for _, identity in waiting.values() if identity})
+            matched = {place for place, (_, identity) in waiting.items() if identity in matches}
+            if failure and matched <= matched_before:  # no new row explains it, so it is the caller's own
+                raise failure
+            try:
+                return (yield from self._write(waiting, matches, stored))
+            except UniqueError as error:
+                failure, matched_before = error, matched
+            except RowNoLongerMatches:
+                failure = None
+        raise ConflictError(f"Other writers keep inserting and deleting these {self.table.name} rows. Try again.")
+
+    def _write(
+        self, given: dict[int, tuple[Any, Identity | None]], matches: dict[Identity | None, Any], stored: dict[int, Any]
+    ) -> Op[None]:
+        """Update the rows that were met and insert the others. Put each written row in `stored`, under its place."""
+        new_rows, repeats = {}, {}
+        for place, (row, identity) in given.items():
+            if identity in matches:
+                repeats[place] = matches[identity]
+                continue
+            new_rows[place] = row
+            if identity:  # a later row with the same values updates this one
+                matches[identity] = row
+        intents: dict[int, Intent] = dict(zip(new_rows, (yield from self._inserts([*new_rows.values()])), strict=True))
+        inserts = {id(intent.model): intent for intent in intents.values()}
+        unchanged = {}
+        for place, target in repeats.items():
+            insert, assignments = inserts.get(id(target)), self._assignments(given[place][0])
+            if not assignments:
+                unchanged[place] = target
+            elif isinstance(insert, Save):
+                intents[place] = Update(self.table, insert.checked, assignments, ())
+            else:
+                intents[place] = Update(self.table, target, assignments, self.matcher.columns, by_query=not current())
+        ordered = sorted(intents)
+        place_of = {id(intent): place for place, intent in intents.items()}
+
+        def note(batch: Sequence[Intent]) -> None:
+            updates = [intent for intent in batch if isinstance(intent, Update)]
+            stored.update({place_of[id(intent)]: intent.model for intent in batch})
+            if updates:
+                rows = self._parsed(updates[0].store, [update.doc for update in updates])
+                stored.update(zip([place_of[id(update)] for update in updates], rows, strict=True))
+
+        if not current():
+            yield from batches.write_in_batches(self.catalog, self.table, map(intents.__getitem__, ordered), note)
+        elif ordered:
+            yield from changes.write_intents(*map(intents.__getitem__, ordered))
+            keys = [self.table.key.of(intents[place].model) for place in ordered]
+            stored.update(zip(ordered, (yield from self.model._get_many(keys)), strict=True))
+        stored.update(unchanged)
