@@ -57,6 +57,7 @@ class Shard:
         # What every script is told of the shard; lua/lib/shard.lua describes the fields.
         self.wire: dict[str, Any] = {"prefix": prefix, "version": version, "layout": layout}
         self.version_expectation = (version, "HGET", prefix + keys.META, "version")  # the reply, then the command
+        self.table_script: Any = None  # write/table_script.py's, once a row has been written here
         self._health = msgspec.Raw(b"{}")  # what a script last found of the backend's own index
 
     @cached_property

@@ -74,7 +74,7 @@ class AsyncConnection(asyncio.Protocol):
             self._transport.set_protocol(self)
             if self._transport.is_closing() or redis_py.has_ended(self._connection):
                 self.connection_lost(None)
-            self._flush()
+            self.flush()
 
     def _hand_over(self) -> None:
         """Give the queued commands to a sibling that the server has let in, if there is one."""
@@ -85,23 +85,23 @@ class AsyncConnection(asyncio.Protocol):
                 exchange.connection = sibling
             sibling._queued += self._queued
             self._queued.clear()
-            sibling._flush()
+            sibling.flush()
 
     def send(self, exchange: Exchange, packed: bytes | list[bytes]) -> None:
         """Queue a command. It is written now if none is in flight or many are queued, else as the loop's turn ends."""
         exchange.connection, exchange.waiter = self, None
         self._queued.append((exchange, packed))
         if not self._pending or len(self._queued) * max(len(packed), _LEAST_BYTES) >= _IN_ONE_WRITE:
-            self._flush()
+            self.flush()
         elif not self._flush_due:
             self._flush_due = True
             self._loop.call_soon(self._end_turn)
 
     def _end_turn(self) -> None:
         self._flush_due = False
-        self._flush()
+        self.flush()
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         """Write as many queued commands as may be in flight, and start the timer for their replies."""
         queued, pending = self._queued, self._pending
         commands: list[bytes] = []
@@ -178,7 +178,7 @@ class AsyncConnection(asyncio.Protocol):
                 if size > LARGE_MESSAGE_BYTES
                 else min(self._in_flight_limit + len(replies), self._highest_limit)
             )
-            self._flush()
+            self.flush()
         elif not self._pending:
             self._in_flight_limit = self._lowest_limit
         if not (self.usable or self.busy):

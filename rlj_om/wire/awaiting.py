@@ -1,8 +1,8 @@
 """Runs an operation in an asyncio task. A cancellation closes the operation, and passes through untouched."""
 
 import asyncio
-from collections.abc import AsyncGenerator
-from contextlib import closing
+from collections.abc import AsyncGenerator, Coroutine
+from contextlib import closing, suppress
 from time import monotonic
 from typing import Any
 
@@ -21,8 +21,11 @@ from rlj_om.wire.effects import (
     PackedArguments,
     Sleep,
     connection_in_use,
+    resumed_through,
     unanswered,
 )
+
+Batch = list[tuple[Merge, "asyncio.Future[None]"]]  # the merges that share a run, each with its caller's future
 
 _LONGEST_LOOP_HOLD = 0.005  # seconds that an operation may hold the loop before it gives way
 
@@ -82,6 +85,7 @@ async def advance(op: Op[Any], paging: bool = False) -> Any:
                     await asyncio.sleep(effect.seconds)
                 elif type(effect) is Merge:
                     await _merge(connections, effect)
+                    resumed = monotonic()
                 elif type(effect) is Acquire:
                     effect.acquired = await effect.lock.acquire_awaiting(effect.patience)
                 elif type(effect) is Compute:
@@ -117,42 +121,84 @@ async def rows_of(op: Op[Any]) -> AsyncGenerator[Any, None]:
 
 async def _merge(connections: LoopConnections, effect: Merge) -> None:
     """Run a `Merge` at once, or wait to share the next run if one with the same key is under way."""
-    if effect.key in connections.merges:
-        connections.merges[effect.key].append((effect, waiter := connections.loop.create_future()))
+    waiting = connections.merges.get(effect.key)
+    if waiting is not None:
+        waiting.append((effect, waiter := connections.loop.create_future()))
+        if len(waiting) == effect.enough:
+            _begin_now(connections, _take_batch(connections, effect.key))
         await waiter
         return
     connections.merges[effect.key] = []
     try:
         await advance(effect.apply([effect.item]))
     finally:
-        if connections.merges[effect.key]:  # in a task of their own, so that none of them depends on another's caller
-            connections.tasks.add(task := connections.loop.create_task(_run_merged(connections, effect.key)))
-            task.add_done_callback(connections.tasks.discard)
+        if connections.merges[effect.key]:
+            _start_task(connections, _run_merged(connections, effect.key))
         else:
             del connections.merges[effect.key]
 
 
-async def _run_merged(connections: LoopConnections, key: Any) -> None:
-    """Run the merged writes that wait under a key, batch after batch, and wake their callers."""
-    batch = []
+def _start_task(connections: LoopConnections, work: Coroutine[Any, Any, None]) -> None:
+    """Run shared work in a task of its own, so that none of its callers depends on another."""
+    connections.tasks.add(task := connections.loop.create_task(work))
+    task.add_done_callback(connections.tasks.discard)
+
+
+def _take_batch(connections: LoopConnections, key: Any) -> Batch:
+    """Take the merges that wait under a key, without those whose callers were cancelled."""
+    waiting, connections.merges[key] = connections.merges[key], []
+    return [(effect, waiter) for effect, waiter in waiting if not waiter.done()]
+
+
+def _operation_of(batch: Batch) -> Op[None]:
+    return batch[0][0].apply([effect.item for effect, _ in batch])
+
+
+def _begin_now(connections: LoopConnections, batch: Batch) -> None:
+    """Send a batch's first command in this turn of the loop, so that the server works while more tasks arrive."""
+    op = _operation_of(batch)
     try:
-        while True:
-            batch = [(effect, waiter) for effect, waiter in connections.merges[key] if not waiter.done()]
-            if not batch:
-                return
-            connections.merges[key] = []
-            first_effect, error = batch[0][0], None
-            try:
-                await advance(first_effect.apply([effect.item for effect, _ in batch]))
-            except Exception as failure:
-                error = failure
-            for _, waiter in batch:
-                if waiter.done():  # its caller was cancelled
-                    continue
-                if error:
-                    waiter.set_exception(error)
-                else:
-                    waiter.set_result(None)
+        unhandled = [next(op)]
+    except Exception as ending:
+        _wake(batch, None if isinstance(ending, StopIteration) else ending)
+        return
+    if type(first := unhandled[0]) is Exchange:
+        with suppress(Exception):  # `advance` then tries again, and tells the operation
+            _send(connections, first, [], paging=False)
+            first.connection.flush()
+    rest = resumed_through(op, lambda resume, argument: unhandled.pop() if unhandled else resume(argument))
+    _start_task(connections, _run_batch(batch, rest))
+
+
+async def _run_batch(batch: Batch, op: Op[None]) -> None:
+    """Run the operation that a batch of callers share, and wake them."""
+    try:
+        await advance(op)
+    except Exception as failure:
+        _wake(batch, failure)
+    except BaseException:  # the loop is shutting down
+        for _, waiter in batch:
+            waiter.cancel()
+        raise
+    else:
+        _wake(batch, None)
+
+
+def _wake(batch: Batch, error: Exception | None) -> None:
+    for _, waiter in batch:
+        if waiter.done():  # its caller was cancelled
+            continue
+        if error:
+            waiter.set_exception(error)
+        else:
+            waiter.set_result(None)
+
+
+async def _run_merged(connections: LoopConnections, key: Any) -> None:
+    """Run the merged writes that wait under a key, batch after batch."""
+    try:
+        while batch := _take_batch(connections, key):
+            await _run_batch(batch, _operation_of(batch))
     finally:
-        for _, waiter in (*batch, *connections.merges.pop(key)):  # any are left only if the loop is shutting down
+        for _, waiter in connections.merges.pop(key):  # any are left only if the loop is shutting down
             waiter.cancel()

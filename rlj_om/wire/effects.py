@@ -139,6 +139,7 @@ class Merge(NamedTuple):
     item: Any
     apply: "Callable[[list[Any]], Op[None]]"
     across_threads: bool = True  # False if an item's own thread must run it, as for a hook that reads thread-locals
+    enough: int = 0  # so many waiting tasks start a run of their own at once, beside the one that is under way
 
 
 class Acquire:

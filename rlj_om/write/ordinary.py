@@ -14,7 +14,6 @@ from rlj_om.backends.commands import Change, Commands, chunks
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import direct_reads
 from rlj_om.catalog.tables import Catalog, RelatedStores
-from rlj_om.errors import ServerError
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.rules import new_values_reader
 from rlj_om.scripts.constants import LARGE_ROW
@@ -33,6 +32,7 @@ from rlj_om.write.write_script import with_keys
 Setback = tuple[Rows, RowReservation | None]  # what the general write is to go on from
 
 _GROUP_ROWS, _GROUP_ROW_BYTES = 200, 8192  # which keep a shared script to a few milliseconds
+_ENOUGH_TO_SEND = 32  # waiting tasks. The server then works on their rows while the event loop prepares the next
 _TRIES = 3
 
 
@@ -63,18 +63,25 @@ def write(
         return defaultdict(dict), reservation
     encode((intent,))
     shard, pending = store.shard_for(intent.value), PendingWrite(intent)
+    script = shard.table_script = shard.table_script or TableScript(shard)
     is_known_absent = False
-    if intent.needs_row and not pending.row:
+    if not pending.row and intent.needs_row:
         text = yield from direct_reads.read_row(shard, intent.key)
         pending.row, is_known_absent = Doc(text) if text else None, text == b""
 
-    if is_known_absent or intent.size > _GROUP_ROW_BYTES:
+    if not script.is_busy:
+        script.is_busy = True
+        try:
+            yield from _write_group(catalog, related, shard, [pending], is_known_absent)
+        finally:
+            script.is_busy = False
+    elif is_known_absent or intent.size > _GROUP_ROW_BYTES:
         yield from _write_group(catalog, related, shard, [pending], is_known_absent)
     else:
         pending.context, table = copy_context(), intent.table
-        write_waiting = partial(_write_waiting, catalog, related, shard)
+        write_waiting = partial(_write_in_groups, catalog, related, shard)
         try:
-            yield Merge((shard, table), pending, write_waiting, not table.triggers.before_save)
+            yield Merge((shard, table), pending, write_waiting, not table.triggers.before_save, _ENOUGH_TO_SEND)
         finally:
             pending.is_abandoned = True
     if pending.error and pending.is_done:
@@ -102,13 +109,6 @@ def _setback(shard: Shard, pending: PendingWrite, reservation: RowReservation) -
     return known, reservation
 
 
-def _write_waiting(catalog: Catalog, related: RelatedStores, shard: Shard, waiting: list[PendingWrite]) -> Op[None]:
-    """Return the operation that writes all that are waiting for a shard."""
-    if len(waiting) == 1:
-        return _write_group(catalog, related, shard, waiting)
-    return _write_in_groups(catalog, related, shard, waiting)
-
-
 def _write_in_groups(catalog: Catalog, related: RelatedStores, shard: Shard, waiting: list[PendingWrite]) -> Op[None]:
     """Write in as few groups as can be. A group has one write for each row, so no outcome rests on another's."""
     rounds: dict[int, list[PendingWrite]] = defaultdict(list)
@@ -122,11 +122,11 @@ def _write_in_groups(catalog: Catalog, related: RelatedStores, shard: Shard, wai
         for group in chunks(writes, 1 if refers_to_itself else _GROUP_ROWS):
             try:
                 yield from _write_group(catalog, related, shard, list(group))
-            except ServerError as error:  # it may have been applied. Those not yet sent go on by themselves
+            except UnicodeError:  # one caller's text could not be sent, so each goes on by itself
+                return
+            except Exception as error:  # it may have been applied. Those not yet sent go on by themselves
                 for pending in group:
                     pending.error, pending.is_done = error, True
-                return
-            except Exception:  # it could not be sent, perhaps for one caller's fault, so each goes on by itself
                 return
 
 
@@ -137,21 +137,24 @@ def _write_group(
 
     It never waits for a reserved row, since other callers may be waiting for it.
     """
-    store, script, clock = shard.store, TableScript.of(catalog, shard), catalog.server.now()
+    store, script, clock = shard.store, shard.table_script, catalog.server.now()
     for _ in range(_TRIES):
-        group = [pending for pending in group if not pending.is_abandoned]
+        if group[0].context:  # the callers are waiting elsewhere
+            group = [pending for pending in group if not pending.is_abandoned]
+            if not group:
+                return
         draft = _draft(related, store, group, clock)
         changes = draft.changes(store)
         if draft.tables_losing_rows and any(pending.error for pending in group):
             return  # such an error may rest on the records of other tables
-        if changes or not (are_rows_confirmed or not group):
-            must_take_turn = group[0].waits or (len(group) == 1 and group[0].lost_at)
+        if changes or not are_rows_confirmed:
+            must_take_turn = are_rows_confirmed and (group[0].waits or (len(group) == 1 and group[0].lost_at))
             call = None if must_take_turn else _script_call(script, draft, shard, group, changes)
             if not call:
                 return
             laid_out, guards = call
             outcome = yield from script.run(catalog, laid_out, guards, draft.period(), len(group) > 1)
-            if outcome.status != b"ok":
+            if outcome:
                 _learn(outcome, group, guards)
                 if outcome.wrong is None:
                     return
@@ -167,9 +170,10 @@ def _write_group(
 
 def _draft(related: RelatedStores, store: Store, group: list[PendingWrite], clock: int | None) -> Draft:
     """Apply each intent to a new draft, in its caller's context. An error stands once its row has been confirmed."""
-    draft = Draft(related, defaultdict(dict, {store: {pending.intent.key: pending.row for pending in group}}), clock)
+    draft = Draft(related, defaultdict(dict), clock)
+    known = draft.known[store]
     for pending in group:
-        pending.error = None
+        known[pending.intent.key], pending.error = pending.row, None
         try:
             if pending.context:
                 pending.context.run(pending.intent.apply, draft)

@@ -1,13 +1,12 @@
 """Runs a table's own generated script on one of its shards."""
 
 from collections.abc import Sequence
-from itertools import accumulate, chain
+from itertools import accumulate, chain, repeat
 from typing import Any
 
 from rlj_om.backends.commands import Commands
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard
-from rlj_om.catalog.caches import CacheKind
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import ServerError
 from rlj_om.schema.records.entries import SORTED_SETS
@@ -25,7 +24,7 @@ Guards = Sequence[tuple[Shard, list[Part]]]
 
 _MOST_ARGUMENTS = 4000  # of one command, well within Lua's unpack()
 _ARGUMENTS_BEFORE_SECTIONS = len(TableArguments._fields)
-_SCRIPTS = CacheKind[Shard, "TableScript"]()
+_NO_ARGUMENTS = repeat(())
 
 
 def _row_form(shard: Shard) -> generated.RowForm:
@@ -39,22 +38,18 @@ def _row_form(shard: Shard) -> generated.RowForm:
 class TableScript:
     """A table's script for one shard, with all that is the same in every call encoded once."""
 
-    __slots__ = ("_call", "_command_heads", "_pack_layout", "_script", "_shard", "_shard_arguments")
+    __slots__ = ("_call", "_command_heads", "_pack_layout", "_script", "_shard", "_shard_arguments", "is_busy")
 
     def __init__(self, shard: Shard) -> None:
         store = shard.store
         sets = [store.set_name(i) for i in store.record.indexes if i.form in SORTED_SETS and i.form != "rollup"]
         self._script, commands, layout = generated.table_script(_row_form(shard), tuple(sets), store.expiry)
+        self.is_busy = False  # a write is under way, so that later ones had better wait and share a call
         self._shard, self._pack_layout = shard, layout.pack
         self._command_heads = [(command, shard.prefix + name) if name else (command,) for command, name in commands]
         self._call = ScriptCall(self._script, shard.prefix, ()).command()
         texts = (shard.prefix, str(store.record.version), log_budget(shard), store.head, store.tail)
         self._shard_arguments = (*map(str.encode, texts), shard.packed)
-
-    @classmethod
-    def of(cls, catalog: Catalog, shard: Shard) -> "TableScript":
-        scripts = catalog.caches.of(_SCRIPTS)
-        return scripts.get(shard) or scripts.setdefault(shard, cls(shard))
 
     def lay_out(
         self, changed: list[Any], unchanged: list[Any], expected: list[Expectation], commands: Commands, written: int
@@ -67,8 +62,8 @@ class TableScript:
         field_checks: list[Any] = []
         for expectation in expected:
             (key_checks if len(expectation) == 3 else field_checks).extend(expectation)
-        take = commands.merged.pop
-        sections = [changed, unchanged, key_checks, field_checks, *[take(head, ()) for head in self._command_heads]]
+        own_commands = map(commands.merged.pop, self._command_heads, _NO_ARGUMENTS)
+        sections = [changed, unchanged, key_checks, field_checks, *own_commands]
         removals, others = commands.removals_and_others() if commands.merged else ((), ())
         sections.append(removals)
         _, *ends = accumulate(map(len, sections), initial=_ARGUMENTS_BEFORE_SECTIONS)
@@ -78,8 +73,8 @@ class TableScript:
 
     def run(
         self, catalog: Catalog, laid_out: list[Any], guards: Guards, period: tuple[int, int], is_shared: bool
-    ) -> Op[TableOutcome]:
-        """Run the script, and return its outcome.
+    ) -> Op[TableOutcome | None]:
+        """Run the script. Return None if it has done the write, and otherwise what it found.
 
         A call that `is_shared` by several callers is not kept waiting for a server that has not run it: it is declined,
         so that each caller waits by itself and can be cancelled.
@@ -96,21 +91,22 @@ class TableScript:
         own_arguments = (extra_checks, writer.name, b"%d" % writer.number)
         command = TextCommand((*self._call, *self._shard_arguments, *own_arguments, *laid_out))
         yield (exchange := Exchange(server.owner(shard.prefix), command))
-        outcome = TableOutcome._make(
-            (yield from self._recover(exchange, is_shared)) if exchange.error else exchange.reply
-        )
+        reply = (yield from self._recover(exchange, is_shared)) if exchange.error else exchange.reply
         writer.release()
-        if outcome.clock:
-            server.set_clock(outcome.clock)
-        if checks_eviction and outcome.status == b"ok":
+        outcome = None if reply.__class__ is int else TableOutcome._make(reply)
+        if clock := outcome.clock if outcome else reply:
+            server.set_clock(clock)
+        if outcome and outcome.status != b"ok":
+            if checks_eviction:
+                server.forget_eviction_checks()
+            return outcome
+        if checks_eviction:
             server.note_eviction_check_passed(shard.slot)
-        elif checks_eviction:
-            server.forget_eviction_checks()
-        if outcome.due:
+        if outcome and outcome.due:
             catalog.expect_expiry(shard.store, 0)
-        return outcome
+        return None
 
-    def _recover(self, exchange: Exchange, is_shared: bool) -> Op[Sequence[Any]]:
+    def _recover(self, exchange: Exchange, is_shared: bool) -> Op[Any]:
         """Return the reply to a call that has failed, after sending it again. A full server's refusal is `stale`."""
         assert exchange.error
         if is_shared and (not exchange.sent or failures.is_transient(exchange.error)):
@@ -118,12 +114,11 @@ class TableScript:
         call = ScriptCall(self._script, self._shard.prefix, exchange.args[len(self._call) :])
         call.exchange = exchange
         try:
-            reply: list[Any] = yield from self._shard.store.server.finish(call)
+            return (yield from self._shard.store.server.finish(call))
         except ServerError as error:
             if not failures.is_out_of_memory(error):
                 raise
             return TableOutcome(b"stale", None)
-        return reply
 
 
 def _extra_checks(guards: Guards, period: tuple[int, int], check_eviction: bool) -> bytes:

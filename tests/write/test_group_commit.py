@@ -9,12 +9,13 @@ from contextvars import ContextVar, copy_context
 import pytest
 
 import rlj_om
-from rlj_om import ConflictError, Field, ForeignKeyError, UniqueError, trace
+from rlj_om import ConflictError, Field, ForeignKeyError, ServerError, UniqueError, trace
 from tests.support.orders import ids
+from tests.support.proxy import proxy
 
 
 def at_once(*calls):
-    """Return each call's result or error. The first goes alone, and the others wait for it and share a script."""
+    """Return each call's result or error. The first two go alone, and the others wait and share a script."""
 
     async def gathered():
         return await asyncio.gather(*(call() for call in calls), return_exceptions=True)
@@ -32,7 +33,7 @@ def test_concurrent_inserts_share_a_script(lone_shop):
     rows = [Order(id=number, clientid=1, hits=number) for number in range(1, 101)]
     with trace() as calls:
         assert at_once(*(row.asave for row in rows)) == rows
-    assert round_trips(calls) == 2
+    assert round_trips(calls) == 6  # two alone, three groups of 32, and the rest
     assert Order.find(Order.id > 0).sort_by("id").all() == rows
     rows[50].hits = 0
     assert rows[50].save() == Order.get(51)
@@ -45,6 +46,7 @@ def test_each_caller_has_its_own_result_or_error(shop):
     Order(id=1, hits=9).save()
     outcomes = at_once(
         Order(id=10).asave,
+        Order(id=2).asave,
         stale.asave,
         lambda: Order.acreate(id=2),
         lambda: Order(id=3, hits=1).asave(nx=True),
@@ -53,7 +55,7 @@ def test_each_caller_has_its_own_result_or_error(shop):
         lambda: Order.acreate(id=12, hits=1),
         lambda: Order.acreate(id=12, hits=2),
     )
-    kinds = [Order, ConflictError, UniqueError, type(None), Order, Order, Order, UniqueError]
+    kinds = [Order, Order, ConflictError, UniqueError, type(None), Order, Order, Order, UniqueError]
     assert list(map(type, outcomes)) == kinds
     outcomes = at_once(*(Order(id=20 + parent, clientid=parent).asave for parent in (1, 7, 1, 8)))
     assert list(map(type, outcomes)) == [Order, ForeignKeyError, Order, ForeignKeyError]
@@ -70,12 +72,17 @@ def test_writes_that_are_valid_only_together_are_refused(each_backend):
         id: int = Field(primary_key=True)
         parentid: int | None = Field(default=None, foreign_key="Node.id")
 
+    def refused(model, error):
+        return [model, model, error, error]
+
     one, other = Person.add([Person(id=1, seat=1), Person(id=2, seat=2)])
     one.seat, other.seat = 2, 1
-    assert list(map(type, at_once(Person(id=3).asave, one.asave, other.asave))) == [Person, UniqueError, UniqueError]
+    assert list(map(type, at_once(Person(id=3).asave, Person(id=4).asave, one.asave, other.asave))) == refused(
+        Person, UniqueError
+    )
     Node(id=0).save()
-    outcomes = at_once(Node(id=3).asave, Node(id=1, parentid=2).asave, Node(id=2, parentid=1).asave)
-    assert list(map(type, outcomes)) == [Node, ForeignKeyError, ForeignKeyError]
+    outcomes = at_once(Node(id=3).asave, Node(id=4).asave, Node(id=1, parentid=2).asave, Node(id=2, parentid=1).asave)
+    assert list(map(type, outcomes)) == refused(Node, ForeignKeyError)
 
 
 def test_a_cancelled_caller_is_left_out_and_fails_no_other(lone_shop):
@@ -85,12 +92,33 @@ def test_a_cancelled_caller_is_left_out_and_fails_no_other(lone_shop):
         await Order(id=0).asave()
         tasks = [asyncio.create_task(Order(id=number).asave()) for number in range(1, 6)]
         await asyncio.sleep(0)
-        tasks[0].cancel()  # it has been sent
-        tasks[1].cancel()  # it is the first of those that wait
+        tasks[1].cancel()  # it has been sent, and the others wait for it
+        tasks[2].cancel()  # it is the first of those that wait
         return await asyncio.gather(*tasks, return_exceptions=True)
 
-    assert [type(outcome) for outcome in asyncio.run(main())] == [asyncio.CancelledError] * 2 + [Order] * 3
-    assert ids(Order.find(Order.id > 1)) == [3, 4, 5]
+    assert [type(outcome) for outcome in asyncio.run(main())] == [Order, *[asyncio.CancelledError] * 2, Order, Order]
+    assert ids(Order.find(Order.id > 2)) == [4, 5]
+
+
+def test_a_group_whose_reply_is_lost_is_applied_once(lone_shop):
+    Order = lone_shop.Order
+    with proxy(lone_shop.db.server, delay=0) as link, rlj_om.connected(link.url):
+        rows = Order.add([Order(id=number) for number in range(8)])
+        Order(id=9).save()
+        link.drop_next_reply(b"last of all")
+        increments = [lambda row=row: row.aupdate(hits=Order.hits + 1) for row in rows]
+        *_, created = at_once(*increments, lambda: Order.acreate(id=8, hits=1, note="last of all"))
+        assert (link.dropped, created) == (1, Order.get(8))
+        assert [row.hits for row in Order.find(Order.id < 9)] == [1] * 9
+
+
+def test_a_full_server_refuses_each_insert_of_a_group_and_lets_its_deletes_through(own_server, own_shop):
+    Order = own_shop.Order
+    Order.add([Order(id=number) for number in range(4)])
+    own_server.call("CONFIG", "SET", "maxmemory", 1, "maxmemory-policy", "noeviction")
+    inserts = [Order(id=number).asave for number in range(10, 14)]
+    outcomes = at_once(*inserts, *(row.adelete for row in Order.get_many(range(4))))
+    assert [type(outcome) for outcome in outcomes] == [ServerError] * 4 + [int] * 4
 
 
 def test_hooks_see_their_own_callers_context(each_backend):
@@ -129,7 +157,7 @@ def test_an_automatic_key_costs_no_round_trip(each_backend):
     with trace() as calls:
         assert Ticket().save().id == 2
         assert [row.id for row in at_once(*(Ticket().asave for _ in range(20)))] == list(range(3, 23))
-    assert round_trips(calls) == 3
+    assert round_trips(calls) == 4
     assert Ticket.add([Ticket(), Ticket()])[1].id == 24
 
 

@@ -1,19 +1,12 @@
--- What both write scripts do: check that commands cannot fail, run them, and recognize a write that is sent again.
+-- Checks that a write's listed commands cannot fail, and runs them.
 -- The commands are in ARGV, each after its length.
 --
 -- Expects in scope, or includes:
 --   write/rollup_totals.lua: apply_rollup_command
 
 local ARGV = ARGV
-local FORGET_MS = 600000 -- a writer stops resending long before this
 
---#include lib/expected_reply
 --#constants TOTALS
-
--- Tells whether the server's time is in the period for which the request's assumptions hold.
-local function is_timely(request, clock)
-  return clock >= (request.after or 0) and clock < (request.before or math.huge)
-end
 
 local key_with_checked_type -- the key that was last seen to have the right type
 
@@ -68,22 +61,5 @@ local function each_command(at, stop, action)
       return status, key, detail
     end
     at = last + 1
-  end
-end
-
--- Each writer numbers its writes, so a write that is sent again after a lost reply is known.
-local function is_repeated(noted, number)
-  return noted and noted:match('%d+') + 0 >= number + 0
-end
-
--- Notes the number of a writer's latest write. A new writer clears away a few that have long been silent.
-local function note_writer(key, writer, number, clock)
-  if redis.call('HSET', key, writer, string.format('%d %d', number, clock)) == 1 then
-    local others = redis.pcall('HRANDFIELD', key, 8, 'WITHVALUES')
-    for i = 1, #others, 2 do
-      if math.abs(clock - others[i + 1]:match(' (%d+)')) > FORGET_MS then
-        redis.pcall('HDEL', key, others[i])
-      end
-    end
   end
 end

@@ -4,7 +4,7 @@
 -- What few writes need is included where it is used, since a script defines its functions at every call.
 --
 -- Arguments (TableArguments), and from ARGV[REST] on the sections that scripts/generated.py lists.
--- Result (TableOutcome): 'ok', or 'stale' if nothing was changed.
+-- Result: a TableOutcome, which is 'stale' if nothing was changed. Only the server's time stands for a plain 'ok'.
 -- Errors: none of its own. Whatever goes wrong is 'stale'.
 --
 -- Expects in scope, or includes:
@@ -14,12 +14,14 @@
 --   lib/shard.lua: open_shard
 --   log/append.lua: append_to_log, meta_for_writing
 --   lookups/rows.lua: fetch_rows
---   write/apply.lua: each_command, is_repeated, is_timely, note_writer, reason_to_fail, run
+--   write/apply.lua: each_command, reason_to_fail
 --   write/guards.lua: unknown_rows
+--   write/timing.lua: is_repeated, is_timely, note_writer
 --   write/turns.lua: must_wait, release
 -- lib/shard.lua describes the fields of a `shard`.
 --#include lib/clock
---#include write/apply
+--#include lib/expected_reply
+--#include write/timing
 --#include log/append
 --#arguments TableArguments
 --#record TableOutcome
@@ -31,11 +33,12 @@ local ARGV, unpack, type, try, is_allowed = ARGV, unpack, type, redis.pcall, red
 
 local clock, writers = now(), prefix .. WRITERS
 local last_write = try('HGET', writers, writer)
-if type(last_write) == 'string' and is_repeated(last_write, number) then
-  return TableOutcome({ status = 'ok', clock = clock })
+local is_refused = type(last_write) == 'table'
+if not is_refused and is_repeated(last_write, number) then
+  return clock
 end
 local meta = meta_for_writing(try, prefix)
-if meta[1] ~= version or type(last_write) == 'table' then
+if meta[1] ~= version or is_refused then
   return TableOutcome({ status = 'stale', clock = clock })
 end
 
@@ -108,12 +111,16 @@ if can_write and extra_checks ~= '' then
   end
 end
 if can_write and changed_rows_end < REST then -- it had only to confirm
-  return TableOutcome({ status = 'ok', clock = clock })
+  return clock
 end
 
 -- Redis does not roll a script back, so nothing is written until nothing can fail.
 --#generated checks
-can_write = can_write and not each_command(additions_end + 1, #ARGV, reason_to_fail)
+local for_each_listed
+if can_write and #ARGV > additions_end then -- commands whose keys the table's record does not name
+  --#include write/apply
+  can_write, for_each_listed = not each_command(additions_end + 1, #ARGV, reason_to_fail), each_command
+end
 local log_was_reviewed
 if can_write and is_allowed('HSET', writers, writer, '') then
   local old_rows = { unpack(ARGV, REST, changed_rows_end) }
@@ -125,9 +132,13 @@ if not can_write then
   return TableOutcome({ status = 'stale', clock = clock, guard = guard, unknown = unknown })
 end
 
-each_command(additions_end + 1, listed_removals_end, run)
+if listed_removals_end > additions_end then
+  for_each_listed(additions_end + 1, listed_removals_end, redis.call)
+end
 --#generated commands
-each_command(listed_removals_end + 1, #ARGV, run)
+if #ARGV > listed_removals_end then
+  for_each_listed(listed_removals_end + 1, #ARGV, redis.call)
+end
 note_writer(writers, writer, number, clock)
 if meta[5] then
   --#include lib/common
@@ -135,4 +146,4 @@ if meta[5] then
   release(prefix, nil, clock)
 end
 local due = log_was_reviewed and try('ZCOUNT', prefix .. deadlines_name, '-inf', clock)
-return TableOutcome({ status = 'ok', clock = clock, due = type(due) == 'number' and due })
+return type(due) == 'number' and due > 0 and TableOutcome({ status = 'ok', clock = clock, due = due }) or clock

@@ -22,12 +22,15 @@
 --   log/append.lua: append_to_log, meta_for_writing
 --   lookups/rows.lua: ROWS_PER_COMMAND, fetch_rows
 --   transactions/recheck.lua: failed_rechecks
---   write/apply.lua: each_command, is_repeated, is_timely, note_writer, reason_to_fail, run
+--   write/apply.lua: each_command, reason_to_fail, run
 --   write/guards.lua: unknown_rows
+--   write/timing.lua: is_repeated, is_timely, note_writer
 --   write/turns.lua: must_wait, release, reserve
 -- lib/shard.lua describes the fields of a `shard`.
 --#include lookups/rows
+--#include lib/expected_reply
 --#include write/apply
+--#include write/timing
 --#include log/append
 --#record Outcome
 --#constants LOG WRITERS
