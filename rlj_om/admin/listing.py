@@ -11,6 +11,7 @@ from starlette_admin.filters import FilterGroup
 
 from rlj_om import Condition, Query
 from rlj_om.admin import filters
+from rlj_om.admin.counting import USUAL_BOUND, RowCount, count_quickly
 from rlj_om.admin.tables import AdminTable
 
 MOST_ROWS_SCANNED_UNASKED = 5000
@@ -22,9 +23,38 @@ class Listing:
 
     query: Query[Any]
     unindexed: list[str] = field(default_factory=list)  # descriptions of the work that no index serves
-    rows_to_scan: int = 0
+    rows_to_scan: RowCount | None = None
     is_held_back: bool = False  # the user must agree to the scan first
     searched_only: list[str] = field(default_factory=list)  # the fields, if the search kept to their indexes
+    order: list[tuple[str, bool]] = field(default_factory=list)  # fields, and whether each descends
+    total: RowCount | None = None
+
+    async def count(self, skip: int = 0) -> RowCount:
+        """Return the number of rows, which is 0 while the list is held back. It goes well past the first `skip`."""
+        if self.total is None:
+            if self.is_held_back:
+                self.total = RowCount(0)
+            elif self.unindexed:
+                self.total = RowCount(await self.query.acount())
+            else:
+                self.total = await count_quickly(self.query, skip + USUAL_BOUND)
+        return self.total
+
+    async def page(self, skip: int, limit: int) -> list[Any]:
+        """Return a page of rows. One in the second half is read from the end, so the last is as quick as the first."""
+        if self.is_held_back:
+            return []
+        total = await self.count(skip) if skip else None
+        remaining = total.number - skip if total and total.is_exact else None
+        if remaining is None or remaining > skip or not self.order:
+            return await self._sorted(backwards=False).apage(skip, limit)
+        if remaining <= 0:
+            return []
+        rows = await self._sorted(backwards=True).apage(max(0, remaining - limit), min(limit, remaining))
+        return rows[::-1]
+
+    def _sorted(self, backwards: bool) -> Query[Any]:
+        return self.query.sort_by(*(f"-{name}" if descends != backwards else name for name, descends in self.order))
 
 
 async def plan_listing(
@@ -42,7 +72,7 @@ async def plan_listing(
     narrowed = table.model.find(*filters.conditions_of(table, indexed))
     is_ranked = False
     if text:
-        is_large = not may_scan and await narrowed.acount() > MOST_ROWS_SCANNED_UNASKED
+        is_large = not may_scan and _are_many(await count_quickly(narrowed, MOST_ROWS_SCANNED_UNASKED))
         if is_large and (by_index := _indexed_matches(table, text)):
             listing.searched_only = list(by_index)
             narrowed = narrowed.where(_any_of(table, by_index.values()))
@@ -52,12 +82,15 @@ async def plan_listing(
             listing.query = listing.query.where(_any_of(table, _all_matches(table, text)))
 
     if listing.unindexed:
-        listing.rows_to_scan = await narrowed.acount()
-        listing.is_held_back = not may_scan and listing.rows_to_scan > MOST_ROWS_SCANNED_UNASKED
-    order = [f"-{name}" if direction == "desc" else name for name, direction in sorts]
-    if order or not is_ranked:
-        listing.query = listing.query.sort_by(*order or ["pk"])
+        listing.rows_to_scan = await count_quickly(narrowed, MOST_ROWS_SCANNED_UNASKED)
+        listing.is_held_back = not may_scan and _are_many(listing.rows_to_scan)
+    if sorts or not is_ranked:
+        listing.order = [*((name, direction == "desc") for name, direction in sorts), ("pk", False)]
     return listing
+
+
+def _are_many(count: RowCount) -> bool:
+    return count.number > MOST_ROWS_SCANNED_UNASKED or not count.is_exact
 
 
 def _indexed_matches(table: AdminTable, text: str) -> dict[str, Condition]:

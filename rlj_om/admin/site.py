@@ -18,6 +18,7 @@ from starlette_admin.flash import get_flashed_messages
 import rlj_om
 from rlj_om.admin import deleting
 from rlj_om.admin.access import TENANT_COOKIE, AccessMiddleware, Auth, refuse_other_tenants_form
+from rlj_om.admin.counting import RowCount, count_quickly
 from rlj_om.admin.tables import related_tables
 from rlj_om.admin.views import ModelView
 
@@ -64,10 +65,10 @@ class _Overview(CustomView):
     @route("")
     async def index(self, request: Request) -> Response:
         site: AdminSite = request.app.state.site
-        counts: dict[ModelView, int | str] = {}
+        counts: dict[ModelView, RowCount | str] = {}
         for view in site.views.values():
             try:
-                counts[view] = await view.table.model.find().acount()
+                counts[view] = await count_quickly(view.table.model.find())
             except rlj_om.SchemaError as error:  # one table that awaits a migration must not hide the others
                 counts[view] = str(error)
         return site.page(request, "rlj/overview.html", counts=counts)

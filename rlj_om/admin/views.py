@@ -15,6 +15,7 @@ from starlette_admin.filters import FilterGroup
 
 from rlj_om.admin import filters, forms
 from rlj_om.admin.access import refuse_other_tenants_form
+from rlj_om.admin.counting import USUAL_BOUND, count_quickly
 from rlj_om.admin.listing import Listing, plan_listing
 from rlj_om.admin.tables import AdminTable
 from rlj_om.admin.values import FieldText
@@ -86,6 +87,7 @@ class ModelView(BaseModelView):
 
     pk_attr = "_key"
     page_size = 25
+    action_select_all_limit = USUAL_BOUND - 1  # so that a count that was cut short exceeds it
     exporters = importers = ()
     actions = ["delete"]
     list_template = "rlj/list.html"
@@ -164,13 +166,11 @@ class ModelView(BaseModelView):
         filters: FilterGroup | None = None,
     ) -> Sequence[Any]:
         listing = await self.listing(request, q, sorts, filters)
-        if listing.is_held_back:
-            return []
-        return await listing.query.apage(skip, self.action_select_all_limit if limit < 0 else limit)
+        return await listing.page(skip, self.action_select_all_limit if limit < 0 else limit)
 
     async def count(self, request: Request, q: str | None = None, filters: FilterGroup | None = None) -> int:
         listing = await self.listing(request, q, None, filters)
-        return 0 if listing.is_held_back else await listing.query.acount()
+        return (await listing.count()).number
 
     async def find_by_pks(self, request: Request, pks: list[Any]) -> Sequence[Any]:
         return await self.table.rows_named(pks)
@@ -200,10 +200,10 @@ class ModelView(BaseModelView):
             view = self.views.get(child.model)
             if view and foreign_key in view._shown_foreign_keys():
                 values = dict(zip(foreign_key.fields, key, strict=True))
-                count = await child.model.find(*(child.column(name) == values[name] for name in values)).acount()
+                count = await count_quickly(child.model.find(*(child.column(name) == values[name] for name in values)))
                 texts = {name: child.fields[name].format(value) for name, value in values.items()}
                 url = view.url(request, "list", filter=filters.equality_filter(texts))
-                links.append((", ".join(values), Link(f"{view.key} ({count:,})", url)))
+                links.append((", ".join(values), Link(f"{view.key} ({count})", url)))
         return links
 
     # Writing

@@ -55,13 +55,13 @@ def describe(model: type[Any]) -> ModelDescription:
     table = table_of(model)
     foreign_keys = tuple(
         ForeignKeyDescription(
-            fields=tuple(path.steps[0] for path in reference.rule.paths),
+            fields=reference.column.fields,
             parent=reference.parent.model,
             on_delete=reference.rule.on_delete,
         )
         for reference in table.references
     )
-    leading = {table.key.names[0], *(key.fields[0] for key in foreign_keys)}
+    leading = {table.key.names[0], *(key.fields[0] for key in foreign_keys if len(key.fields) == 1)}
     leading |= {names[0].removeprefix("-") for names in table.meta.indexes}
     leading |= {group[0] for group in table.meta.unique_together if isinstance(group, tuple | list)}
     stored = [name for name, info in table.completed.model_fields.items() if is_stored(info)]

@@ -81,7 +81,16 @@ def cells(page, column):
 def fill_shop():
     Client.add(Client(name=name) for name in ("Vasya", "Маша", MARKUP))
     Product.add([Product(sku="dress", price=50, stock=3), Product(sku="shoes", price=Decimal("49.90"), stock=8)])
-    Order.add(Order(clientid=1 + number % 2, name=f"Order {number}", total=number) for number in range(1, 31))
+    goods = {
+        "Car": "100.00",
+        "Dress": "50.00",
+        "Туфельки": "49.90",
+        "Umbrella": "12.50",
+        "Gum": "0.10",
+        "Lamp": "31.00",
+    }
+    for number, (name, total) in enumerate([*goods.items()] * 5):
+        Order.create(clientid=1 + number % 2, name=name, total=total)
     Line.add(Line(orderid=1, sku=sku, quantity=1, price=50) for sku in ("dress", "shoes"))
     Payment.create(request="r1", orderid=2, amount=2)
     with rlj_om.using(prefix="acme"):
@@ -99,6 +108,7 @@ def test_the_shop(browser, expect, rlj_db):
         assert (page.locator("td img").count(), page.title()) == (0, "Client")
 
         open_list(page, "Order")
+        screenshot(page, "orders")
         page.get_by_role("link", name="New Order").click()
         page.get_by_label("clientid").press_sequentially("маш")
         expect(page.locator("datalist option")).to_have_text(["Client 2: Маша"])
@@ -163,10 +173,11 @@ def test_an_imported_database(browser, expect, search_db, tmp_path):
             page.get_by_role("button", name="Add filter").click()
         page.get_by_label("Field", exact=True).select_option(label="Name")
         page.get_by_label("Filter", exact=True).select_option(label="starts with")
-        page.get_by_role("textbox", name="Value", exact=True).fill("Love, ")
+        [start] = in_sqlite("select substr(Name, 1, 9) from Track where TrackId = 1")
+        page.get_by_role("textbox", name="Value", exact=True).fill(start)
         screenshot(page, "filter")
         page.get_by_role("button", name="Apply filters").click()
-        matches = in_sqlite("select TrackId from Track where Name glob 'Love, *' order by Milliseconds, TrackId")
+        matches = in_sqlite(f"select TrackId from Track where Name glob '{start}*' order by Milliseconds, 1 limit 25")
         expect(page.locator("tbody td:nth-child(3)")).to_have_text(matches)
 
         open_list(page, "Album")

@@ -4,7 +4,7 @@ import html
 import re
 
 from rlj_om import Field
-from rlj_om.admin import listing
+from rlj_om.admin import counting, listing
 from tests.support.admin import AdminClient, words
 
 
@@ -13,6 +13,8 @@ def test_a_list_is_sorted_filtered_searched_and_paged(shop):
     assert "Order 30 rows" in words(shop.web.get(""))
     assert keys("Order") == [str(number) for number in range(1, 26)]
     assert keys("Order", page=2, sort="total__asc") == ["5", "4", "3", "2", "1"]
+    by_pages = [keys("Order", sort="clientid__desc", page_size=10, page=page) for page in (1, 2, 3, 4)]
+    assert [int(key) for page in by_pages for key in page] == [*range(1, 31, 2), *range(2, 31, 2)]
     assert keys("Order", filter="clientid__eq=1 AND total__gte=94") == ["2", "4", "6"]
     assert keys("Order", filter="id__lt=2 OR total__eq=70") == ["1", "30"]
     assert keys("Client", filter='name__eq="Маша, Jr"') == keys("Client", filter="email__is_null") == ["2"]
@@ -41,6 +43,7 @@ def test_a_row_links_to_its_parents_and_children(shop):
 
 
 def test_a_large_list_asks_before_it_reads_every_row(shop, monkeypatch):
+    monkeypatch.setattr(counting, "_PATIENCE_SECONDS", 60)
     assert "There is no index on total." in words(shop.web.get("Order/list"))
     monkeypatch.setattr(listing, "MOST_ROWS_SCANNED_UNASKED", 20)
     for parameters in ({"sort": "total__asc"}, {"filter": "total__lt=72"}, {"filter": "id__eq=1 OR total__lt=72"}):
@@ -52,6 +55,16 @@ def test_a_large_list_asks_before_it_reads_every_row(shop, monkeypatch):
     monkeypatch.setattr(listing, "MOST_ROWS_SCANNED_UNASKED", 1)
     assert (shop.web.keys("Client", q="Vas"), shop.web.keys("Client", q="sya")) == (["1"], [])
     assert shop.web.keys("Client", q="sya", scan="yes") == ["1"]
+
+
+def test_a_slow_count_is_cut_short(shop, monkeypatch):
+    monkeypatch.setattr(counting, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(listing, "MOST_ROWS_SCANNED_UNASKED", 12)
+    monkeypatch.setattr(listing, "USUAL_BOUND", 12)
+    pages = [words(shop.web.get(f"Order/list?page_size=10&page={page}")) for page in (2, 3)]
+    assert "11 to 20 of more than 22 entries Previous Next" in pages[0]
+    assert "21 to 30 of 30 entries" in pages[1]
+    assert "reads more than 12 rows. Read them" in words(shop.web.get("Order/list?sort=total__asc"))
 
 
 def test_any_text_is_shown_as_text_and_can_be_a_key(each_backend):
