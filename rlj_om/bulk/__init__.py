@@ -1,4 +1,4 @@
-"""Moving rows in and out of tables, through CSV and JSON Lines files and dumps."""
+"""Moving rows in and out of tables, through CSV, JSON Lines and Parquet files, and dumps."""
 
 from rlj_om.bulk.async_calls import aexport, aload
 from rlj_om.bulk.backups import RowCounts, adump, arestore, dump, restore

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any, BinaryIO, get_args
 
 from rlj_om.api.expressions.sources import table_of
-from rlj_om.bulk import deadlines
+from rlj_om.bulk import deadlines, parquet_writing
 from rlj_om.bulk.errors import FileError
 from rlj_om.bulk.files import atomic_output
 from rlj_om.bulk.progress import ProgressReporter, ignore_progress
@@ -21,8 +21,9 @@ from rlj_om.schema.values import kinds
 from rlj_om.wire.drivers import run
 
 _BATCH = 1000
+_FORMATS_BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".parquet": "parquet"}
 
-Batch = tuple[list[bytes], list[str]]  # documents, and the deadline of each
+Batch = tuple[list[Any], list[bytes], list[str]]  # rows, with the document and the deadline of each
 Write = Callable[[bytes], object]
 
 
@@ -36,24 +37,28 @@ def export(
 ) -> int:
     """Write a table's rows, from one instant, to a path or a binary file, and return their number.
 
-    Without `format`, a path that ends in .jsonl, .ndjson or .json gets JSON Lines, and any other file gets CSV.
-    `bom` starts a CSV file with a byte-order mark. `progress` is called with a description and the rows so far.
+    Without `format`, a path that ends in .jsonl, .ndjson or .json gets JSON Lines, one that ends in .parquet gets
+    Parquet, and any other file gets CSV. `bom` starts a CSV file with a byte-order mark.
+    `progress` is called with a description and the rows so far.
     """
     table, count = table_of(model), 0
     if format not in (None, *get_args(Format)):
-        raise FileError(f"The format is 'csv' or 'jsonl', not {format!r}.")
-    named_json = isinstance(file, str | os.PathLike) and str(file).lower().endswith((".jsonl", ".ndjson", ".json"))
+        raise FileError(f"The format is 'csv', 'jsonl' or 'parquet', not {format!r}.")
+    suffix = os.path.splitext(file)[1].lower() if isinstance(file, str | os.PathLike) else ""
+    chosen = format or _FORMATS_BY_SUFFIX.get(suffix, "csv")
 
     def batches() -> Iterator[Batch]:
         nonlocal count
         rows, documents = model.find().stream(), _documents(table)
         while batch := list(islice(rows, _BATCH)):
-            yield documents(batch), run(deadlines.of_rows(table, batch))
+            yield batch, documents(batch), run(deadlines.of_rows(table, batch))
             count += len(batch)
             progress(f"Exporting {table.name}", count)
 
     with atomic_output(file) as output:
-        if format == "jsonl" or (not format and named_json):
+        if chosen == "parquet":
+            parquet_writing.write(table, batches(), output)
+        elif chosen == "jsonl":
             _write_json_lines(batches(), output.write)
         else:
             _write_csv(table, batches(), bom, output.write)
@@ -78,7 +83,7 @@ def _documents(table: Table) -> Callable[[list[Any]], list[bytes]]:
 
 def _write_json_lines(batches: Iterator[Batch], write: Write) -> None:
     """Write each row as a line of JSON, with its deadlines if it has any."""
-    for texts, deadline_cells in batches:
+    for _, texts, deadline_cells in batches:
         lines = [
             dumps(loads(text) | {deadlines.COLUMN: deadline}) if deadline else text
             for text, deadline in zip(texts, deadline_cells, strict=True)
@@ -105,7 +110,7 @@ def _write_csv(table: Table, batches: Iterator[Batch], bom: bool, write: Write) 
 
     with tempfile.TemporaryFile() as waiting:
         batch_count, has_deadlines = 0, False
-        for texts, deadline_cells in batches:
+        for _, texts, deadline_cells in batches:
             pickle.dump((list(map(line, texts)), deadline_cells), waiting)
             batch_count += 1
             has_deadlines = has_deadlines or any(deadline_cells)

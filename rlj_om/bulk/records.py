@@ -1,4 +1,4 @@
-"""Reads a CSV or JSON Lines file as records, each of which is a line number and the values by field."""
+"""Reads a CSV, JSON Lines or Parquet file as records, each of which is a line number and the values by field."""
 
 import codecs
 import csv
@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import msgspec
 
-from rlj_om.bulk import deadlines
+from rlj_om.bulk import deadlines, parquet_reading
 from rlj_om.bulk.errors import BadFile
 from rlj_om.bulk.files import describe_archive
 from rlj_om.bulk.values import cells
@@ -296,6 +296,17 @@ class JsonLinesReader(RecordReader):
             yield _record(line, list(found.values()), *layouts[keys])
 
 
+class ParquetReader(JsonLinesReader):
+    """Reads a Parquet file, in which a row's number stands for its line."""
+
+    def _objects(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        return parquet_reading.objects(self.text.path, self._columns_to_read)
+
+    def _columns_to_read(self, names: list[str]) -> dict[str, cells.FileField | None]:
+        matched = self._match_columns(names, 0, keep_unknown=self.table.codec.open)
+        return {name: self.fields.get(field) for name, field in zip(names, matched, strict=True) if field}
+
+
 def _not_an_object(text: str, found: Any) -> str:
     """Explain why a line is not a JSON object. `found` is what it decoded to, or the decoding error."""
     if text == "{" or text.startswith("["):
@@ -309,6 +320,8 @@ def _not_an_object(text: str, found: Any) -> str:
 def reader(table: Table, path: str, options: LoadOptions) -> Iterable[Record]:
     """Return the file's records, read in the format that the options give or else that its first line shows."""
     text = TextFile(path, options.encoding)
+    if parquet_reading.is_parquet(path, options):
+        return ParquetReader(table, text, options)
     lines = filter(None, map(str.strip, text.lines()))
     first, second = next(lines, ""), next(lines, "")
     if not first:

@@ -108,7 +108,7 @@ def sql(project: UserProject, /, statement: str | None, output_format: str | Non
 @rlj.command()
 @click.argument("model")
 @click.argument("file", type=click.File("rb"))
-@click.option("--format", type=click.Choice(["csv", "jsonl"]), help="[default: from the content]")
+@click.option("--format", type=click.Choice(["csv", "jsonl", "parquet"]), help="[default: from the content]")
 @click.option("--encoding", metavar="NAME", help="Such as cp1252.  [default: UTF-8, or as a byte-order mark says]")
 @click.option("--decimal", type=click.Choice(["point", "comma"]), help="The decimal mark, which settles 1,234.")
 @click.option("--date-format", metavar="FORMAT", help="Such as %d/%m/%Y, which settles 03/04/2026.")
@@ -120,7 +120,7 @@ def sql(project: UserProject, /, statement: str | None, output_format: str | Non
 @click.option("--skip-unknown", is_flag=True, help="Leave out columns that the model lacks.")
 @click.pass_obj
 def load(project: UserProject, /, model: str, file: BinaryIO, **options: Any) -> None:
-    """Load a CSV or JSON Lines file, or - for standard input.
+    """Load a CSV, JSON Lines or Parquet file, or - for standard input.
 
     The whole file is checked first, and a bad one writes nothing. A row replaces any stored row with its
     primary key. Load parents before their children.
@@ -147,7 +147,10 @@ def load(project: UserProject, /, model: str, file: BinaryIO, **options: Any) ->
 @click.argument("model")
 @click.argument("file", default="-", type=click.Path(dir_okay=False, writable=True, allow_dash=True))
 @click.option(
-    "--format", "output_format", type=click.Choice(["csv", "jsonl"]), help="[default: from FILE's name, else csv]"
+    "--format",
+    "output_format",
+    type=click.Choice(["csv", "jsonl", "parquet"]),
+    help="[default: from FILE's name, else csv]",
 )
 @click.option("--bom", is_flag=True, help="Start CSV with the byte-order mark by which Excel knows UTF-8.")
 @click.pass_obj
@@ -157,6 +160,7 @@ def export(project: UserProject, model: str, file: str, output_format: Any, bom:
     \b
     Examples:
       rlj export client clients.csv
+      rlj export order orders.parquet
       rlj export order --format jsonl | gzip > orders.jsonl.gz
     """
     from rlj_om import bulk

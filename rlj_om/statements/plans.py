@@ -54,6 +54,7 @@ class StatementPlan(ABC):
         self.names = names
         self.models = models
         self.ordered = True
+        self.result_kinds: list[str] = []  # of its columns, where they are known
         self.limits = StatementLimits()
         self.explains = False  # the statement starts with EXPLAIN
         self.variables: Variables | None = None
@@ -255,6 +256,7 @@ def parsed_plan(text: str, parameters: Parameters, tables: TableDirectory, use_p
         chosen.check()
         constants.variables.forget_unused_tests([read.query for read in pushdown.reads.values()])
     chosen.ordered, chosen.explains = bool(select.order), bool(parser.opening(text).explain)
+    chosen.result_kinds = [sql_type.kind for sql_type in select.types]
     chosen.variables = constants.variables
     runnable = chosen.with_values(constants.variables.first)
     runnable.written = WrittenStatement(text, parameters, tables)

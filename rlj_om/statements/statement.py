@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Generator, Iterable
 from copy import copy
 from typing import TYPE_CHECKING, Any
 
+from rlj_om.api.arrow_columns import require_pyarrow, table_of_kinds
 from rlj_om.api.rows import row_type
 from rlj_om.changes.waiting import async_items_of, items_of
 from rlj_om.errors import QueryError
@@ -12,7 +13,7 @@ from rlj_om.statements import queries
 from rlj_om.statements.limits import DEFAULT_TEMP_BYTES, StatementLimits
 from rlj_om.statements.queries import Block, Parameters, current
 from rlj_om.wire.drivers import aiterate, arun, iterate, run
-from rlj_om.wire.effects import YIELD_TO_LOOP, Emit, Op
+from rlj_om.wire.effects import YIELD_TO_LOOP, Compute, Emit, Op
 
 if TYPE_CHECKING:
     from rlj_om.api.models.model import RedisModel
@@ -89,6 +90,13 @@ class Statement:
         else:
             yield from self._plan.feed(emit)
 
+    def _arrow_table(self, block: Block | None) -> Op[Any]:
+        require_pyarrow()
+        rows = yield from self._all(block)
+        table = Compute(lambda: table_of_kinds(self.columns, [] if self.explains else self._plan.result_kinds, rows))
+        yield table
+        return table.result
+
     def all(self) -> list[Any]:
         """Run the statement, and return its results as a list of named tuples."""
         return run(self._all(current()))
@@ -117,6 +125,14 @@ class Statement:
     def awatch(self) -> AsyncGenerator[list[Any], None]:
         """Do what `watch` does, for `async for`."""
         return async_items_of(self._watcher())
+
+    def to_arrow(self) -> Any:
+        """Run the statement, and return its results as a `pyarrow.Table`. It needs pyarrow."""
+        return run(self._arrow_table(current()))
+
+    async def ato_arrow(self) -> Any:
+        """Do what `to_arrow` does, without blocking the event loop."""
+        return await arun(self._arrow_table(current()))
 
     def explain(self) -> str:
         """Describe what is read from Redis, through which indexes, and what is left to SQLite."""

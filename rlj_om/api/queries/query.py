@@ -11,6 +11,7 @@ from rlj_om.api.expressions.sorting import checked_count, field_term, sort_keys
 from rlj_om.api.expressions.sources import Alias, join_conditions, source_of
 from rlj_om.api.expressions.terms import Condition, Expr, node_of
 from rlj_om.api.queries import by_query, claims, reads, shapes, trees
+from rlj_om.api.queries.arrow import to_arrow
 from rlj_om.api.queries.pagination import Page, paginate
 from rlj_om.api.queries.query_state import QueryState
 from rlj_om.api.queries.watching import watcher_of
@@ -263,6 +264,14 @@ class Rows(QueryState[R]):
     def awatch(self) -> AsyncGenerator[list[R], None]:
         """Do as `watch` does, without blocking the event loop."""
         return async_items_of(watcher_of(self._bound_query))
+
+    def to_arrow(self) -> Any:
+        """Return every result as a `pyarrow.Table`, in which a model is a column for each field. It needs pyarrow."""
+        return run(to_arrow(self))
+
+    async def ato_arrow(self) -> Any:
+        """Do as `to_arrow` does, without blocking the event loop."""
+        return await arun(to_arrow(self))
 
     def first(self) -> R:
         """Return the first result. Raise NotFoundError if there is none."""

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 from rlj_om.errors import QueryError
 from rlj_om.schema.values.kinds import Kind
 
-Format = Literal["csv", "jsonl"]
+Format = Literal["csv", "jsonl", "parquet"]
 DecimalMark = Literal["point", "comma"]
 TimeUnit = Literal["s", "ms", "us", "ns"]
 BytesForm = Literal["hex", "base64"]
