@@ -156,5 +156,12 @@ def tpch(scale, only):
     _run("tpch", scale, only)
 
 
+@main.command()
+@click.option("--rows", type=ROWS, default=200_000, show_default=True, help="The target is set for 1,000,000.")
+def admin(rows):
+    """The admin's lists on a large table, and `to_arrow()` beside `all()`."""
+    _run("admin", rows)
+
+
 if __name__ == "__main__":
     main()

@@ -1,0 +1,102 @@
+"""How long the admin's lists take on a large table, and what `to_arrow()` saves over models."""
+
+import asyncio
+import threading
+from contextlib import contextmanager
+from decimal import Decimal
+
+import rlj_om
+from benchmarks import report
+from rlj_om import Field, JsonModel
+from tests.support import servers
+from tests.support.admin import AdminClient
+
+TARGET_SECONDS = 0.2
+
+
+class Client(JsonModel, index=True):
+    id: int = Field(primary_key=True)
+
+
+class Order(JsonModel, index=True):
+    id: int = Field(primary_key=True)
+    clientid: int = Field(foreign_key=Client.id)
+    name: str = Field(index=True)
+    total: Decimal = Field(index=True)
+    note: str = ""
+
+
+def fill(rows):
+    """Add orders, half of which belong to one client."""
+    Client.add(Client(id=number) for number in range(100))
+    Order.add(
+        Order(
+            id=number, clientid=number % 2 and number % 100, name=f"Order {number}", total=Decimal(number % 9973) / 100
+        )
+        for number in range(rows)
+    )
+
+
+def lists(rows):
+    """Return the address of each list to time, by its description."""
+    return {
+        "The first page": "",
+        "The last page": f"page={rows // 25}",
+        "Sorted by an index": "sort=total__desc",
+        "The children of a parent that has half the rows": "filter=clientid__eq=0",
+        "A range that has most of the rows": "filter=total__gt=1",
+        "A search with few matches": f"q=Order {rows - 1}",
+        "A search that every row matches": "q=Order",
+        "The warning before a sort with no index": "sort=note__asc",
+    }
+
+
+@contextmanager
+def writer():
+    """Keep changing a row, in a thread."""
+    stop = threading.Event()
+
+    def write():
+        while not stop.wait(0.002):
+            Order.find(Order.id == 1).update(total=Order.total + 1)
+
+    thread = threading.Thread(target=write)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+def time_lists(web, rows):
+    def open_list(parameters):
+        web.get(f"Order/list?{parameters}").raise_for_status()
+
+    return [report.median_seconds(lambda text=text: open_list(text)) for text in lists(rows).values()]
+
+
+def main(rows):
+    for backend, kind in (("search", "modules"), ("buckets", "redis8")):
+        with servers.start(kind) as server, rlj_om.connected(server.url), AdminClient(Client, Order) as web:
+            fill(rows)
+            alone = time_lists(web, rows)
+            with writer():
+                busy = time_lists(web, rows)
+            report.table(
+                f"Lists of {rows:,} rows on {backend}",
+                ["List", "ms", "Beside a writer, ms", "200 ms over the slower"],
+                [
+                    [name, report.ms(first), report.ms(second), report.ratio(TARGET_SECONDS / max(first, second))]
+                    for name, first, second in zip(lists(rows), alone, busy, strict=True)
+                ],
+            )
+            query = Order.find(Order.id < 100_000)
+            calls = {"all()": query.all, "to_arrow()": query.to_arrow}
+            calls["ato_arrow()"] = lambda query=query: asyncio.run(query.ato_arrow())
+            times = {name: report.median_seconds(call) for name, call in calls.items()}
+            report.table(
+                f"Reading {query.count():,} rows on {backend}",
+                ["Call", "ms", "Times as fast as all()"],
+                [[name, report.ms(taken), report.ratio(times["all()"] / taken)] for name, taken in times.items()],
+            )
