@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from rlj_om.importer.design import FieldDesign, ModelDesign
+from rlj_om.importer.design import FieldDesign, ForeignKeyDesign, ModelDesign
 from rlj_om.importer.relations import RelationDesign
 from rlj_om.importer.types import WITH_BLOBS, literal
 
@@ -26,11 +26,11 @@ def module(
     prefix: str,
     models: list[ModelDesign],
     relations: dict[ModelDesign, list[RelationDesign]],
-    unlinked: Collection[FieldDesign] = (),
+    unlinked: Collection[ForeignKeyDesign] = (),
 ) -> str:
     """Return the text of the models' file, with only the imports that it uses.
 
-    The fields in `unlinked` are written without their foreign keys.
+    The foreign keys in `unlinked` are left out.
     """
     base = f"class Base(JsonModel):\n    class Meta:\n        global_key_prefix = {literal(prefix)}\n"
     base += "        exclusive = True  # remove this if another library is to write these tables too\n"
@@ -42,7 +42,7 @@ def module(
     for package, names in (("typing", ("Annotated", "Any", "Literal")), ("uuid", ("UUID",))):
         if wanted := [name for name in names if name in used]:
             imports.append(f"from {package} import {', '.join(wanted)}")
-    rlj_names = ", ".join(name for name in ("Field", "JsonModel", "Rel", "relation") if name in used)
+    rlj_names = ", ".join(name for name in ("Field", "ForeignKey", "JsonModel", "Rel", "relation") if name in used)
     head = [
         '"""Models written by `rlj import`. They are yours to edit."""',
         "\n".join(imports),
@@ -52,9 +52,11 @@ def module(
     return "\n\n".join(filter(None, head)) + f"\n\n\n{body}"
 
 
-def _model(model: ModelDesign, relations: list[RelationDesign], unlinked: Collection[FieldDesign]) -> str:
+def _model(model: ModelDesign, relations: list[RelationDesign], unlinked: Collection[ForeignKeyDesign]) -> str:
     """Return the class statement for one model."""
-    fields = [_field(model, item, item not in unlinked) for item in model.fields]
+    linked = [key for key in model.foreign_keys if key not in unlinked]
+    simple = {key.fields[0]: key for key in linked if len(key.fields) == 1}
+    fields = [_field(model, item, simple.get(item)) for item in model.fields]
     related = [
         _call(f"{relation.name}: Rel[{relation.annotation}] = relation", _arguments(relation.options))
         for relation in relations
@@ -64,6 +66,8 @@ def _model(model: ModelDesign, relations: list[RelationDesign], unlinked: Collec
         settings.append(f"table_name = {literal(model.table.name)}")
     if len(model.key) > 1:
         settings.append(f"composite_key = {_tuple([item.name for item in model.key])}")
+    if composite := [key for key in linked if len(key.fields) > 1]:
+        settings += ["foreign_keys = [", *(f"    {_composite_foreign_key(key)}," for key in composite), "]"]
     for name, listed in (("unique_together", model.unique_together), ("indexes", model.indexes)):
         if listed:
             settings.append(f"{name} = [{', '.join(map(_tuple, listed))}]")
@@ -72,9 +76,15 @@ def _model(model: ModelDesign, relations: list[RelationDesign], unlinked: Collec
     return f"class {model.name}(Base, index=True):\n" + "\n".join(blocks)
 
 
-def _field(model: ModelDesign, item: FieldDesign, with_foreign_key: bool) -> str:
+def _composite_foreign_key(key: ForeignKeyDesign) -> str:
+    """Return the declaration of a foreign key of several fields."""
+    options = {"to": key.parent.name} | ({"on_delete": key.on_delete} if key.on_delete else {})
+    return f"ForeignKey({', '.join([*map(literal, key.names), *_arguments(options)])})"
+
+
+def _field(model: ModelDesign, item: FieldDesign, foreign_key: ForeignKeyDesign | None) -> str:
     """Return the declaration of one field, which calls Field() only if it needs more than a default."""
-    options = _field_options(model, item, with_foreign_key)
+    options = _field_options(model, item, foreign_key)
     annotation = item.type.annotation
     if item.nullable and annotation != "Any":
         annotation += " | None"
@@ -88,7 +98,7 @@ def _field(model: ModelDesign, item: FieldDesign, with_foreign_key: bool) -> str
     return _call(f"{item.name}: {annotation} = Field", arguments)
 
 
-def _field_options(model: ModelDesign, item: FieldDesign, with_foreign_key: bool) -> dict[str, Any]:
+def _field_options(model: ModelDesign, item: FieldDesign, foreign_key: ForeignKeyDesign | None) -> dict[str, Any]:
     """Return the keyword arguments of a field's Field(), in the order in which they are written."""
     options: dict[str, Any] = {}
     has_default = item.options.keys() & {"default", "auto"} or (item.nullable and not item.defaults_to_now)
@@ -96,10 +106,10 @@ def _field_options(model: ModelDesign, item: FieldDesign, with_foreign_key: bool
         options["default"] = None  # it comes first, and the field's own default replaces it below
     if model.key == [item]:
         options["primary_key"] = True
-    if item.parent and with_foreign_key:
-        options["foreign_key"] = f"{item.parent.name}.{item.parent.key[0].name}"
-        if item.on_delete:
-            options["on_delete"] = item.on_delete
+    if foreign_key:
+        options["foreign_key"] = f"{foreign_key.parent.name}.{foreign_key.parent.key[0].name}"
+        if foreign_key.on_delete:
+            options["on_delete"] = foreign_key.on_delete
     options |= item.options
     if item.ignores_case:
         options["case_sensitive"] = False
@@ -109,7 +119,9 @@ def _field_options(model: ModelDesign, item: FieldDesign, with_foreign_key: bool
 
 
 def _arguments(options: dict[str, Any]) -> list[str]:
-    return [f"{name}={literal(value)}" for name, value in options.items()]
+    return [
+        f"{name}={_tuple(value) if isinstance(value, tuple) else literal(value)}" for name, value in options.items()
+    ]
 
 
 def _tuple(names: Collection[str]) -> str:

@@ -30,8 +30,19 @@ class FieldDesign:
     options: dict[str, Any] = field(default_factory=dict)  # of Field()
     defaults_to_now: bool = False
     ignores_case: bool = False
-    parent: "ModelDesign | None" = None
-    on_delete: str | None = None
+
+
+@dataclass(eq=False)
+class ForeignKeyDesign:
+    """A foreign key that will be written. Its fields are in the order of the parent's key."""
+
+    fields: list[FieldDesign]
+    parent: "ModelDesign"
+    on_delete: str | None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(item.name for item in self.fields)
 
 
 @dataclass(eq=False)
@@ -44,6 +55,7 @@ class ModelDesign:
     names: NameAllocator = field(default_factory=lambda: NameAllocator(of_fields=True))
     fields: list[FieldDesign] = field(default_factory=list)
     key: list[FieldDesign] = field(default_factory=list)
+    foreign_keys: list[ForeignKeyDesign] = field(default_factory=list)
     unique_together: list[tuple[str, ...]] = field(default_factory=list)
     indexes: list[tuple[str, ...]] = field(default_factory=list)
     last_number: int = 0  # new automatic keys are above it
@@ -51,6 +63,13 @@ class ModelDesign:
     def fields_for(self, columns: list[str]) -> list[FieldDesign]:
         """Return the fields that hold these columns of the source."""
         return [next(item for item in self.fields if item.column == column) for column in columns]
+
+    def foreign_key_on(self, fields: list[FieldDesign]) -> ForeignKeyDesign | None:
+        """Return the foreign key that has just these fields, if there is one."""
+        return next((key for key in self.foreign_keys if key.fields == fields), None)
+
+    def is_in_foreign_key(self, item: FieldDesign) -> bool:
+        return any(item in key.fields for key in self.foreign_keys)
 
 
 class Designer:
@@ -156,11 +175,15 @@ class Designer:
             self._note(model, reference.columns, f"the foreign key to {reference.parent}, since {cause}")
             self._add_index(model, SqlIndex(reference.columns))
             return
-        [item] = model.fields_for(reference.columns)
-        item.parent, item.on_delete = self.models[reference.parent], _ON_DELETE.get(reference.on_delete)
-        item.options.pop("auto", None)
-        if reference.on_delete not in _ON_DELETE or (item.on_delete == "set_null" and not item.nullable):
-            item.on_delete = None
+        parent = self.models[reference.parent]
+        key = ForeignKeyDesign(_in_key_order(model, reference, parent), parent, _ON_DELETE.get(reference.on_delete))
+        model.foreign_keys.append(key)
+        model.foreign_keys.sort(key=lambda key: model.fields.index(key.fields[0]))
+        for item in key.fields:
+            item.options.pop("auto", None)
+        can_be_null = all(item.nullable for item in key.fields)
+        if reference.on_delete not in _ON_DELETE or (key.on_delete == "set_null" and not can_be_null):
+            key.on_delete = None
             self._note(model, reference.columns, f"ON DELETE {reference.on_delete}. Such a delete is refused")
         if reference.on_update not in ("RESTRICT", "NO ACTION"):
             self._note(model, reference.columns, f"ON UPDATE {reference.on_update}. A row's key does not change")
@@ -168,34 +191,37 @@ class Designer:
     def _foreign_key_obstacle(self, model: ModelDesign, reference: SqlForeignKey) -> str | None:
         """Return why a foreign key cannot be kept, or None if it can.
 
-        On the way, the field takes the type of its parent's key, if all its values fit that.
+        On the way, each field takes the type of its part of the parent's key, if all its values fit that.
         """
         parent = self.models.get(reference.parent)
         if parent is None:
             return "there is no such table"
-        if len(reference.columns) > 1:
-            return "it has several columns"
-        referenced = reference.parent_columns or parent.table.key
-        if len(parent.key) > 1 or [item.column for item in parent.key] != referenced:
+        fields = _in_key_order(model, reference, parent)
+        if not fields:
             return "it does not refer to that model's key"
-        [item], wanted = model.fields_for(reference.columns), parent.key[0].type
-        if item.parent:
-            return "the column has another"
-        fits_parent_type = wanted in model.contents.types[reference.columns[0]]
-        if fits_parent_type and item not in model.key and "default" not in item.options:
-            [declared] = (column.types for column in model.table.columns if column.name == item.column)
-            if item.type in declared and item.type.annotation != wanted.annotation:
-                self._note(model, reference.columns, f"its type. It is {wanted.annotation}, as its parent's key is")
-            item.type = wanted
-        if item.type.annotation != wanted.annotation:
-            return f"it is {item.type.annotation} and that key is {wanted.annotation}"
-        orphans = self.values.count_missing(self._value_set(model, [item]), self._value_set(parent, parent.key))
+        if model.foreign_key_on(fields):
+            return "the column has another" if len(fields) == 1 else "the columns have another"
+        for item, part in zip(fields, parent.key, strict=True):
+            self._take_type_of_key(model, item, part.type)
+            if item.type.annotation != part.type.annotation:
+                return f"it is {item.type.annotation} and that key is {part.type.annotation}"
+        orphans = self.values.count_missing(self._value_set(model, fields), self._value_set(parent, parent.key))
         return f"{orphans:,} of its rows would have no parent" if orphans else None
+
+    def _take_type_of_key(self, model: ModelDesign, item: FieldDesign, wanted: ValueType) -> None:
+        """Give a field the type of the key that it refers to, unless its values or another of its roles forbid that."""
+        has_settled_type = item in model.key or "default" in item.options or model.is_in_foreign_key(item)
+        if has_settled_type or wanted not in model.contents.types[str(item.column)]:
+            return
+        [declared] = (column.types for column in model.table.columns if column.name == item.column)
+        if item.type in declared and item.type.annotation != wanted.annotation:
+            self._note(model, [str(item.column)], f"its type. It is {wanted.annotation}, as its parent's key is")
+        item.type = wanted
 
     def _add_collations(self, model: ModelDesign) -> None:
         """Make fields ignore case where their columns do, and report those that cannot."""
         for item in model.fields_for([column.name for column in model.table.columns if column.ignores_case]):
-            item.ignores_case = item.type is types.STR and not (item.parent or item in model.key)
+            item.ignores_case = item.type is types.STR and not (model.is_in_foreign_key(item) or item in model.key)
             holds_text = "str" in item.type.annotation or item.type is types.WITH_BLOBS
             if holds_text and not item.ignores_case:
                 self._note(
@@ -216,13 +242,22 @@ class Designer:
         names = tuple(item.name for item in fields)
         if len(fields) == 1:
             options = fields[0].options
-            if unique or not (fields[0].parent or "unique" in options):
+            if unique or not (model.foreign_key_on(fields) or "unique" in options):
                 options["unique" if unique else "index"] = True
-        elif names not in model.unique_together:
+        elif names not in model.unique_together and (unique or not model.foreign_key_on(fields)):
             ordered = tuple(f"-{item.name}" if item.column in index.descending else item.name for item in fields)
             listed, entry = (model.unique_together, names) if unique else (model.indexes, ordered)
             if entry not in listed:
                 listed.append(entry)
+
+
+def _in_key_order(model: ModelDesign, reference: SqlForeignKey, parent: ModelDesign) -> list[FieldDesign]:
+    """Return a foreign key's fields in the order of its parent's key, or none if it refers to something else."""
+    referenced, key = reference.parent_columns or parent.table.key, [str(item.column) for item in parent.key]
+    has_added_key = parent.key[0].column is None
+    if has_added_key or sorted(referenced) != sorted(key) or len(set(reference.columns)) != len(key):
+        return []
+    return model.fields_for([reference.columns[referenced.index(column)] for column in key])
 
 
 def _parse_bool(word: str) -> bool:

@@ -19,7 +19,7 @@ from rlj_om.api.writes import sequences
 from rlj_om.bulk import FileError
 from rlj_om.bulk.progress import ProgressReporter, ignore_progress
 from rlj_om.importer import code, from_sqlite, survey
-from rlj_om.importer.design import Designer, FieldDesign, ModelDesign
+from rlj_om.importer.design import Designer, FieldDesign, ForeignKeyDesign, ModelDesign
 from rlj_om.importer.names import identifier
 from rlj_om.importer.relations import relations_of
 from rlj_om.importer.source import SourceDatabase, SourceError
@@ -115,19 +115,16 @@ def _new_tables(models: list[Any]) -> Iterator[list[Any]]:
         raise
 
 
-def _parents_first(designs: list[ModelDesign]) -> tuple[list[ModelDesign], set[FieldDesign]]:
+def _parents_first(designs: list[ModelDesign]) -> tuple[list[ModelDesign], set[ForeignKeyDesign]]:
     """Return an order in which to copy the tables, and the foreign keys that close a cycle and so must wait."""
-    unlinked: set[FieldDesign] = set()
+    unlinked: set[ForeignKeyDesign] = set()
     while True:
-        parents = {
-            design: [item.parent for item in design.fields if item.parent and item not in unlinked]
-            for design in designs
-        }
+        parents = {design: [key.parent for key in design.foreign_keys if key not in unlinked] for design in designs}
         try:
             return list(TopologicalSorter(parents).static_order()), unlinked
         except CycleError as cycle:
             parent, child = cycle.args[1][:2]
-            unlinked.update(item for item in child.fields if item.parent is parent)
+            unlinked.update(key for key in child.foreign_keys if key.parent is parent)
 
 
 def _execute_models(text: str, designs: list[ModelDesign]) -> list[Any]:

@@ -225,7 +225,6 @@ def test_what_models_cannot_say_is_listed_and_costs_no_row(imported):
         "  The trigger noted.",
         "  The view names.",
         "  The virtual table words, with its rows.",
-        "  child (a, b): the foreign key to pair, since it has several columns.",
         "  child.code: the foreign key to pair, since it does not refer to that model's key.",
         "  child.gone: the foreign key to nowhere, since there is no such table.",
         "  child.lost: the foreign key to child, since 1 of its rows would have no parent.",
@@ -360,3 +359,31 @@ def test_a_source_that_is_no_database_is_refused(imported, content, cause):
     if content is not None:
         Path("what?.db").write_bytes(content)
     assert cause in imported("what?.db", code=1)
+
+
+def test_foreign_keys_of_several_columns_are_kept(imported):
+    result = imported(
+        sqlite_file("""
+        create table seat (line text, number int, primary key (line, number));
+        create table move (
+            id int primary key, a text, b int, c int, d text, e text, f int,
+            foreign key (a, b) references seat on delete cascade,
+            foreign key (c, d) references seat (number, line) on delete set null,
+            foreign key (e, f) references seat
+        );
+        create table step (
+            moveid int references move on delete cascade, number int, before int, primary key (moveid, number),
+            foreign key (moveid, before) references step
+        );
+        insert into seat values ('a', 1), ('b', 2);
+        insert into move values (1, 'a', 1, 2, 'b', 'z', 9), (2, 'b', 2, 1, 'a', null, null),
+            (3, 'z', null, 1, 'a', 'a', 1);
+        insert into step values (2, 1, 2), (2, 2, null);
+        """)
+    )
+    Seat, Move, Step = result.models.Seat, result.models.Move, result.models.Step
+    assert result.notes == ["move (e, f): the foreign key to seat, since 1 of its rows would have no parent."]
+    assert [step.step and step.step.pk for step in Step.find().sort_by("pk").include(Step.step)] == [(2, 2), None]
+    assert sorted(Move.find().join(Move.seat).select(Move.id, Seat.number)) == [(1, 1), (2, 2)]
+    Seat.delete(("a", 1))
+    assert [row[:5] for row in result.rows("Move")] == [(2, "b", 2, None, None), (3, "z", None, None, None)]
