@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from rlj_om.backends.lookups import Part
+from rlj_om.backends.sorted_sets.spans import OrderedLookup
 from rlj_om.backends.store import Shard, Store
 from rlj_om.expr import functions
 from rlj_om.expr.compile import Params
@@ -35,8 +36,8 @@ class AccessPath:
     parts: Callable[[Params], list[Part]]
     serves: Sequence[Predicate] = ()  # the conditions that nearly all its rows meet
     sorted_by: Sequence[Column] = ()
-    # Whether all that is left of the parts sorts after these values of `sorted_by`.
-    is_past: Callable[[Sequence[Any], list[Part]], bool] | None = None
+    # The same rows as lookups that each give theirs in the order of `sorted_by`.
+    ordered_lookups: Callable[[Params], list[OrderedLookup]] | None = None
     # Nearest first: `parts` reaches to FIRST_RADIUS, and this to any other.
     circle: Callable[[Params, float], list[Part]] | None = None
     # From an offset, a limit and whether one shard is read, to a lookup of only the rows that the result needs.

@@ -62,6 +62,7 @@ class LogicalSort(UnaryOperator, frozen=True):
 
     keys: tuple[nodes.SortKey, ...]
     paged: bool
+    only_first: bool = False  # just the first row is wanted, and any that ties with it will do
 
 
 class LogicalInclude(UnaryOperator, frozen=True):
@@ -176,6 +177,8 @@ def describe(operator: Operator) -> str:
             return f"Group by {wording.terms(keys)}" if keys else "Aggregate all rows"
         case LogicalDistinct():
             return "Drop repeated rows"
+        case LogicalSort(_, keys, _, True):
+            return f"Keep the first by {wording.sorting(keys)}"
         case LogicalSort(_, keys):
             return f"Sort by {wording.sorting(keys)}" if keys else "Keep one page"
         case LogicalInclude(_, includes):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from rlj_om.backends.commands import KEYS_IN_A_PART
@@ -21,7 +23,7 @@ from rlj_om.backends.sorted_sets.spans import (
 from rlj_om.backends.store import Store
 from rlj_om.expr.compile import Params
 from rlj_om.expr.functions import STARTSWITH, UP_TO
-from rlj_om.expr.nodes import Predicate, SortKey, columns_in
+from rlj_om.expr.nodes import Predicate, SortKey, Term, columns_in
 from rlj_om.plan.logical import Scan
 from rlj_om.plan.restrictions import (
     EQUALITIES,
@@ -39,6 +41,7 @@ Bound = Callable[[str, Params], list[Span]]  # the spans that pass a test, given
 
 _BOUNDS = (*RANGES, "!=", "not null", STARTSWITH, UP_TO)
 _MOST_ENDS = 10_000  # of the spans that one script counts
+_MOST_COMBINATIONS = 5000  # of the values in several lists, that each get a span
 
 
 def index_label(store: Store, index: Index | None) -> str:
@@ -81,6 +84,8 @@ class IndexMatch:
         self.has_several_spans = False  # there may be more than one span
         self.keyed = False  # one of its equalities is with a join's key
         self._equal: list[tuple[SortedField, AllowedValues]] = []
+        self._lists: dict[Column, Restriction] = {}  # the equalities that allow several values
+        self._second_list = 0  # its place among the fields
         self._bounds: list[Bound] = []
         for column, field in zip(columns, index.fields, strict=False):
             if not self._match_equality(column, field, key):
@@ -95,10 +100,13 @@ class IndexMatch:
             self._equal.append((field, join_key_values))
             return True
         for test in sorted(restrictions(self.conditions, *EQUALITIES, on=column), key=lambda test: test.is_scattered):
-            if not (test.is_scattered and self.has_several_spans):  # two lists would multiply
-                self._serve(test)
-                self._equal.append((field, test.values()))
-                return True
+            self._serve(test)
+            self._equal.append((field, test.values()))
+            if test.is_scattered:
+                self._lists[column] = test
+                if len(self._lists) == 2:
+                    self._second_list = len(self._equal) - 1
+            return True
         return False
 
     def _match_range(self, column: Column, field: SortedField) -> None:
@@ -124,10 +132,15 @@ class IndexMatch:
         paths = [column.path for column in self.columns[: self.fixed]]
         return is_unique(self.index.store, *paths) and not restrictions(self.serves, "null")
 
+    def has_exact_spans(self, params: Params) -> bool:
+        """Tell whether each combination of the lists' values gets a span. If not, `spans` serves only one list."""
+        lists = self._lists.values()
+        return len(lists) < 2 or math.prod(len(params[test.number]) for test in lists) <= _MOST_COMBINATIONS
+
     def spans(self, params: Params, key: Any = None) -> Spans:
         """Return the low and high end of each span to read, in one flat list. `key` is a join's key."""
-        spans = [WHOLE]
-        for field, values in self._equal:
+        spans, is_exact = [WHOLE], self.has_exact_spans(params)
+        for field, values in self._equal if is_exact else self._equal[: self._second_list]:
             spans = [
                 field.equal(span.low, value) for span in spans if span is not EMPTY for value in values(params, key)
             ]
@@ -136,7 +149,7 @@ class IndexMatch:
             if span is EMPTY:
                 continue
             pieces = [span]
-            for bound in self._bounds:
+            for bound in self._bounds if is_exact else ():
                 pieces = [overlap(piece, other) for piece in pieces for other in bound(span.low, params)]
                 pieces = [piece for piece in pieces if piece.low < piece.high]
             for piece in pieces:
@@ -149,7 +162,10 @@ class IndexMatch:
 
     def counted(self, params: Params, keys: Sequence[Any]) -> Counted | None:
         """Return a request to count the rows of each key, or None if that needs too many spans."""
-        spans = [self.spans(params, key) for key in keys]
+        return self.count_request([self.spans(params, key) for key in keys]) if self.has_exact_spans(params) else None
+
+    def count_request(self, spans: list[Spans]) -> Counted | None:
+        """Return a request to count the rows in each list of spans, or None if they are too many."""
         return {"index": self.index.name, "spans": spans} if sum(map(len, spans)) <= _MOST_ENDS else None
 
     def varying_sort_keys(self, keys: Sequence[SortKey]) -> list[SortKey]:
@@ -179,6 +195,16 @@ class IndexMatch:
         # Whether the index decides the whole order: it has all the keys, or one that no two rows share.
         total = agreeing == len(left) or any(map(self.index.store.is_key, (c.path for c, _ in rest[:agreeing])))
         return IndexOrder(reverse, self.fixed + agreeing, total, mirror and not total)
+
+    def order_across_spans(self, keys: Sequence[SortKey], varying: Collection[Term] = ()) -> IndexOrder:
+        """Return how far the sort keys agree with the order that merging the spans gives.
+
+        That ends at a key which differs between spans: one with a list of values, or one of `varying`.
+        """
+        differing = {*self._lists, *varying}
+        shared = list(takewhile(lambda key: key.term not in differing, keys))
+        order = self.order(shared)
+        return order if len(shared) == len(keys) else IndexOrder(order.reverse, order.depth, total=False)
 
 
 def _usable_columns(

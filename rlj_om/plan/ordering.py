@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from rlj_om.backends.lookups import Part
-from rlj_om.backends.sorted_sets.spans import IndexOrder
+from rlj_om.backends.sorted_sets.spans import IndexOrder, OrderedLookup
 from rlj_om.backends.store import Store
 from rlj_om.expr import aggregates, functions
 from rlj_om.expr.compile import Params
-from rlj_om.expr.nodes import Aggregate, IsNull, Not, Param, ScalarCall, SortKey, Term
+from rlj_om.expr.logic import conjuncts
+from rlj_om.expr.nodes import NULL, Aggregate, IsNull, Not, Or, Param, ScalarCall, SortKey, Term
 from rlj_om.plan import keyset
 from rlj_om.plan.access import FIRST_RADIUS, ORDERED, RANGE, AccessPath, circle_tests, describe_index
 from rlj_om.plan.logical import Scan
@@ -22,6 +22,8 @@ from rlj_om.schema.tables.table import Column
 from rlj_om.schema.values import geo
 
 MOST_RANKED = 1000  # rows that are taken by rank in one step
+_MOST_UNMERGED = 60  # rows that are taken by rank from several spans, where a merge would read fewer
+_MOST_BRANCHES = 8  # of an OR, that are each read in order
 
 OrderedMatch = tuple[IndexMatch, IndexOrder]
 
@@ -36,70 +38,103 @@ def _best_for_order(found: list[OrderedMatch]) -> OrderedMatch | None:
     )
 
 
-def _exact_match(
-    store: Store, scan: Scan, keys: Sequence[SortKey], join_key: Column | None = None
-) -> OrderedMatch | None:
+def _exact_match(store: Store, scan: Scan, keys: Sequence[SortKey]) -> OrderedMatch | None:
     """Find an index whose spans hold just the rows that the scan wants, in about their order."""
-    found = (
-        index_matches(store, scan.source, scan.conditions, join_key)
-        if store.reads_as_indexed(scan.source.table)
-        else ()
-    )
+    found = index_matches(store, scan.source, scan.conditions) if store.reads_as_indexed(scan.source.table) else ()
     return _best_for_order([(match, match.order(keys)) for match in found if match.serves_all_conditions])
 
 
 def _ordered_path(
     match: IndexMatch, order: IndexOrder, description: str, position: dict[Term, Param | None] | None = None
 ) -> AccessPath:
-    """Return a path that reads a match's one span in order, from its start or from a keyset page's position."""
+    """Return a path that reads a match's spans in one order, from their start or from a keyset page's position."""
     index, sorted_by = match.index, match.columns[match.fixed : order.depth]
 
-    def parts(params: Params) -> list[Part]:
+    def lookups(params: Params) -> list[OrderedLookup]:
+        if not match.has_exact_spans(params):
+            return [OrderedLookup(match.rows(params), None)]
         spans = match.spans(params)
-        if position and spans:
+        if position:
             values = [None if (last := position[column]) is None else params[last.number] for column in sorted_by]
             spans = index.starting_at(spans, match.fixed, values, order.reverse)
-        return index.in_order(spans, order.reverse)
+        return index.merged(spans, match.fixed, order)
 
-    return AccessPath(description, ORDERED, parts, match.serves, sorted_by, partial(index.passed, match.fixed))
+    return AccessPath(description, ORDERED, match.rows, match.serves, sorted_by, lookups)
 
 
-def in_order(store: Store, scan: Scan, keys: Sequence[SortKey]) -> AccessPath | None:
-    """Return a path that reads a table in the order of the first sort keys, so that reading can stop early."""
-    match keys[0]:
-        case SortKey(ScalarCall(functions.DISTANCE, (Column() as column, Param(centre))), False):
-            return _nearest_first(store, scan, column, centre)
-        case SortKey(ScalarCall(functions.IS_NULL, (Column() as column,))) if keys[1:] and keys[1].term is column:
-            return _in_order_with_nulls_moved(store, scan, column, keys[1].descending)
-    scattered = [test.condition for test in restrictions(scan.conditions) if test.is_scattered]
-    conditions = [condition for condition in scan.conditions if condition not in scattered]
-    found = [(match, match.order(keys)) for match in index_matches(store, scan.source, conditions)]
+def _in_index_order(store: Store, scan: Scan, keys: Sequence[SortKey]) -> AccessPath | None:
+    """Return the path through the index that has the order of the first sort keys and serves most conditions."""
+    found = [(match, match.order_across_spans(keys)) for match in index_matches(store, scan.source, scan.conditions)]
     fit = _best_for_order([(match, order) for match, order in found if order.depth > match.fixed])
     if not fit:
         return None
-    description = f"{describe_index(store, fit[0].index.index)}, in order, until there are enough rows"
+    manner = "merging its ranges in order" if fit[0].has_several_spans else "in order"
+    description = f"{describe_index(store, fit[0].index.index)}, {manner}, until there are enough rows"
     return _ordered_path(*fit, description, keyset.position_in(scan.conditions, keys))
+
+
+def _branches_in_order(store: Store, scan: Scan, node: Or, keys: Sequence[SortKey]) -> AccessPath | None:
+    """Return a path that reads each branch of an OR in order, if an index serves each one."""
+    others = tuple(condition for condition in scan.conditions if condition is not node)
+    branches = []
+    for branch in node.parts:
+        own = conjuncts([branch])
+        path = _in_index_order(store, Scan(scan.source, (*own, *others)), keys)
+        if not (path and any(condition in path.serves for condition in own)):
+            return None
+        branches.append(path)
+    if len({tuple(path.sorted_by) for path in branches}) > 1:
+        return None
+    functions_of_branches = [path.ordered_lookups for path in branches if path.ordered_lookups]
+    return AccessPath(
+        " together with ".join(dict.fromkeys(path.description for path in branches)),
+        ORDERED,
+        lambda params: [part for path in branches for part in path.parts(params)],
+        [node, *(condition for condition in others if all(condition in path.serves for path in branches))],
+        branches[0].sorted_by,
+        lambda params: [lookup for lookups in functions_of_branches for lookup in lookups(params)],
+    )
+
+
+def in_order(store: Store, scan: Scan, keys: Sequence[SortKey]) -> Iterator[AccessPath]:
+    """Yield the paths that read a table in the order of the first sort keys, so that reading can stop early."""
+    match keys[0]:
+        case SortKey(ScalarCall(functions.DISTANCE, (Column() as column, Param(centre))), False):
+            paths = [_nearest_first(store, scan, column, centre)]
+        case SortKey(ScalarCall(functions.IS_NULL, (Column() as column,))) if keys[1:] and keys[1].term is column:
+            paths = [_in_order_with_nulls_moved(store, scan, column, keys[1].descending)]
+        case _:
+            choices = [node for node in scan.conditions if isinstance(node, Or) and len(node.parts) <= _MOST_BRANCHES]
+            paths = [_branches_in_order(store, scan, node, keys) for node in choices[:1]]
+            paths = [path for path in paths if path] or [_in_index_order(store, scan, keys)]
+    return filter(None, paths)
 
 
 def _in_order_with_nulls_moved(store: Store, scan: Scan, column: Column, descending: bool) -> AccessPath | None:
     """Return a path with NULLs last if ascending, or first if descending. They are a span of their own."""
-    present = in_order(store, Scan(scan.source, (*scan.conditions, Not(IsNull(column)))), [SortKey(column, descending)])
+    scattered = [test.condition for test in restrictions(scan.conditions) if test.is_scattered]
+    conditions = [condition for condition in scan.conditions if condition not in scattered]
+    # A second key keeps the path from stopping among rows that tie, which the query's further keys must tell apart.
+    keys = [SortKey(column, descending), SortKey(NULL)]
+    present = _in_index_order(store, Scan(scan.source, (*conditions, Not(IsNull(column)))), keys)
     found = index_matches(store, scan.source, (IsNull(column), *scan.conditions))
     fitting = [match for match in found if IsNull(column) in match.serves and not match.has_several_spans]
-    if not (present and (beyond := present.is_past) and fitting):
+    if not (present and (present_lookups := present.ordered_lookups) and fitting):
         return None
     absent = max(fitting, key=lambda match: len(match.serves))
 
-    def parts(params: Params) -> list[Part]:
-        (*foreign_rows, values), nulls = present.parts(params), absent.index.in_order(absent.spans(params), False)[-1]
-        return [*foreign_rows, nulls, values] if descending else [*foreign_rows, values, nulls]
+    def lookups(params: Params) -> list[OrderedLookup]:
+        [((*foreign_rows, values), beyond)] = present_lookups(params)
+        nulls = absent.index.in_order(absent.spans(params), False)[-1]
 
-    def is_past(last: Sequence[Any], rest: list[Part]) -> bool:
-        if len(rest) != (1 if descending else 2):
-            return len(rest) == 1 and last[0] is not None  # only the NULLs are left
-        return descending if last[0] is None else beyond(last, rest)
+        def is_past(last: Sequence[Any], rest: list[Part]) -> bool:
+            if len(rest) != (1 if descending else 2):
+                return len(rest) == 1 and last[0] is not None  # only the NULLs are left
+            return descending if last[0] is None else bool(beyond and beyond(last, rest))
 
-    return replace(present, parts=parts, is_past=is_past)
+        return [OrderedLookup([*foreign_rows, *((nulls, values) if descending else (values, nulls))], is_past)]
+
+    return replace(present, parts=lambda params: lookups(params)[0].parts, ordered_lookups=lookups)
 
 
 def page_by_rank(store: Store, scan: Scan, keys: Sequence[SortKey]) -> AccessPath | None:
@@ -109,31 +144,37 @@ def page_by_rank(store: Store, scan: Scan, keys: Sequence[SortKey]) -> AccessPat
         return None
     match, order = fit
     index, window = match.index, match.index.window(order)
+    merged_order = match.order_across_spans(keys)
+    can_merge = merged_order.depth > match.fixed
 
     def ranked_parts(params: Params, offset: int, limit: int | None, one_shard: bool) -> list[Part] | None:
-        if limit is None:
+        if limit is None or not match.has_exact_spans(params):
             return None
         spans = match.spans(params)
         skip = offset if one_shard and len(spans) == 2 else 0
-        return window(spans, skip, offset + limit - skip) if offset + limit - skip <= MOST_RANKED else None
+        take = offset + limit - skip
+        is_better_merged = can_merge and len(spans) > 2 and take * len(spans) // 2 > _MOST_UNMERGED
+        return None if take > MOST_RANKED or is_better_merged else window(spans, skip, take)
 
     description = f"{describe_index(store, index.index)}, in order, taking the page by rank"
-    if match.has_several_spans or order.depth == match.fixed:
+    if not can_merge:
         return AccessPath(description, RANGE, match.rows, match.serves, ranked_parts=ranked_parts)
-    return replace(_ordered_path(match, order, description), ranked_parts=ranked_parts)
+    return replace(_ordered_path(match, merged_order, description), ranked_parts=ranked_parts)
 
 
-def first_rows_per_key(
-    store: Store, scan: Scan, join_key: Column, keys: Sequence[SortKey], limit: int
-) -> tuple[IndexMatch, Callable[[Params, Sequence[Any]], list[Part]]] | None:
-    """Return an index and a function that looks up the first `limit` rows, in order, of each of a join's keys."""
-    fit = _exact_match(store, scan, keys, join_key) if 0 < limit <= MOST_RANKED else None
-    if not fit:
-        return None
-    match, window = fit[0], fit[0].index.window(fit[1])
-    return match, lambda params, values: window(
-        [end for value in values for end in match.spans(params, value)], 0, limit
-    )
+def extreme_of(wanted: Sequence[Aggregate]) -> tuple[Column, SortKey] | None:
+    """Return a column and the order whose first row, NULLs apart, gives all the aggregates: one MIN or one MAX."""
+    match wanted:
+        case [Aggregate(function=aggregates.MIN | aggregates.MAX as function, term=Column() as column)]:
+            return column, SortKey(column, function is aggregates.MAX)
+    return None
+
+
+def without_nulls(scan: Scan, column: Column) -> Scan:
+    """Return the scan without the rows where the column is NULL, if it is one of that table's."""
+    if column.source is not scan.source or not column.nullable:
+        return scan
+    return Scan(scan.source, (*scan.conditions, Not(IsNull(column))))
 
 
 def min_max_path(store: Store, scan: Scan, wanted: Sequence[Aggregate], otherwise: AccessPath) -> AccessPath | None:
@@ -148,7 +189,9 @@ def min_max_path(store: Store, scan: Scan, wanted: Sequence[Aggregate], otherwis
             return None
         ends.append((fit[0], fit[0].index.window(fit[1])))
 
-    def ranked_parts(params: Params, _offset: int, _match_range: int | None, _one_shard: bool) -> list[Part]:
+    def ranked_parts(params: Params, _offset: int, _limit: int | None, _one_shard: bool) -> list[Part] | None:
+        if not all(match.has_exact_spans(params) for match, _ in ends):
+            return None
         return [part for match, window in ends for part in window(match.spans(params), 0, 1)]
 
     names = " and ".join(dict.fromkeys(describe_index(store, match.index.index) for match, _ in ends))

@@ -6,12 +6,12 @@ from typing import Any
 from rlj_om.expr import nodes, wording
 from rlj_om.expr.compile import tuple_of
 from rlj_om.expr.nodes import Exists, Predicate, Subquery, ValueSet, has_subquery, sources_in, walk
-from rlj_om.plan import access, logical, output, rules, steps, summaries
-from rlj_om.plan.access import AccessPath
+from rlj_om.plan import access, logical, ordering, output, rules, steps
 from rlj_om.plan.logical import JoinedTable, Operator
-from rlj_om.plan.pipeline import TableStepBuilder, join_comparisons, lookup_rank
+from rlj_om.plan.pipeline import TableStepBuilder, lookup_rank
+from rlj_om.plan.seeks import WantedMatches, join_comparisons
 from rlj_om.plan.steps import IncludeStep, JoinStep, ReadStep
-from rlj_om.schema.tables.table import Source
+from rlj_om.schema.tables.table import Column, Source
 
 # The costs of joins that no equality serves. They go on from the ranks of access paths.
 _INEQUALITY_JOIN, _LEFT_JOIN, _CROSS_JOIN, _LEFT_JOIN_NOT_READY = range(access.ALL + 1, access.ALL + 5)
@@ -20,6 +20,11 @@ _INEQUALITY_JOIN, _LEFT_JOIN, _CROSS_JOIN, _LEFT_JOIN_NOT_READY = range(access.A
 def rewritten_join_graph(tree: Operator) -> logical.JoinGraph:
     """Apply the rewrite rules to a logical plan, and return its join graph."""
     return logical.join_graph(rules.rewrite(tree))
+
+
+def without_nulls(graph: logical.JoinGraph, column: Column) -> logical.JoinGraph:
+    """Return the graph without the rows of the column's table in which it is NULL, which no aggregate of it counts."""
+    return graph._replace(tables=[t._replace(scan=ordering.without_nulls(t.scan, column)) for t in graph.tables])
 
 
 def _remove_matching(pool: list[Predicate], wanted: Callable[[Predicate], bool]) -> list[Predicate]:
@@ -38,26 +43,40 @@ class PlanBuilder(TableStepBuilder):
 
     """Lays out all the steps of a plan. In the code that it compiles, `r` is a row and `rs` a batch of rows."""
 
-    def join_all(self, tables: Sequence[JoinedTable], conditions: Sequence[Predicate]) -> None:
-        """Join the tables, cheapest first. Each condition goes to the first step that can evaluate it."""
+    def join_all(
+        self, tables: Sequence[JoinedTable], conditions: Sequence[Predicate], wanted: WantedMatches | None = None
+    ) -> None:
+        """Join the tables, cheapest first. Each condition goes to the first step that can evaluate it.
+
+        `wanted` says that only the first rows in an order are used: of all the joined rows, or of each present row's.
+        """
         waiting, pool = list(tables), list(conditions)
         self.filter(_remove_matching(pool, self._can_evaluate))
         while waiting:
             table = min(waiting, key=lambda candidate: self._cost(candidate, pool))
             waiting.remove(table)
-            if table.outer:
-                self._left_join(table)
-            else:
+            on: Sequence[Predicate] = table.on
+            if not table.outer:
                 on = _remove_matching(pool, lambda c: self._can_evaluate(c, table.source) and not has_subquery(c))  # noqa: B023
-                self.join(table.scan, on, outer=False)
+            later = (pool, [other.on for other in waiting])
+            wishes = self._wishes(table, wanted, later) if wanted else []
+            if table.outer:
+                self._left_join(table, wishes)
+            else:
+                self.join(table.scan, on, False, wishes)
             self.filter(_remove_matching(pool, self._can_evaluate))
 
-    def limit_matches_per_key(
-        self, graph: logical.JoinGraph, order: Sequence[nodes.SortKey], count: int | None
-    ) -> None:
-        """Note that only `count` of each row's matches are used, which a lone join can take from an index."""
-        lone = len(graph.tables) == len(graph.conditions) == 1 and not has_subquery(graph.conditions)
-        self.first_rows = (order, count) if lone and count is not None else None
+    def _wishes(self, table: JoinedTable, wanted: WantedMatches, later: Any) -> list[WantedMatches]:
+        """Return the ways in which a limit on the joined rows reaches this table. `later` has the untested conditions.
+
+        A join can give all its rows in the query's order, and stop at the limit. And if nothing later depends on which
+        match a left row has, then only its first few matches can be among the first results.
+        """
+        wishes = [wanted] if wanted.in_all and not (table.outer or self.merged_by) else []
+        if table.source not in sources_in(later) and all(map(sources_in, wanted.keys)):
+            own_keys = [key for key in wanted.keys if table.source in sources_in(key)]
+            wishes.append(WantedMatches(own_keys, wanted.count))
+        return wishes
 
     def _can_evaluate(self, tree: Any, *more: Source) -> bool:
         """Return whether the rows so far, with the tables in `more`, hold all that the tree names."""
@@ -88,7 +107,7 @@ class PlanBuilder(TableStepBuilder):
         self.steps.append(steps.FilterStep(keep=keep, description=wording.filtering(conditions)))
         self.filtered = True
 
-    def _left_join(self, table: JoinedTable) -> None:
+    def _left_join(self, table: JoinedTable, wishes: Sequence[WantedMatches]) -> None:
         """Add a left join, with nested steps if its conditions have a subquery."""
         if has_subquery(table.on):
             inner, description = self.branch(), f"Left join {table.source.name}"
@@ -98,7 +117,7 @@ class PlanBuilder(TableStepBuilder):
             )
             self.positions[table.source], self.width = inner.positions[table.source], inner.width
         else:
-            self.join(table.scan, table.on, outer=True)
+            self.join(table.scan, table.on, True, wishes)
         self.outer.add(table.source)
 
     def narrow(self, source: Source) -> None:
@@ -125,8 +144,8 @@ class PlanBuilder(TableStepBuilder):
     def _semi_join(self, spec: nodes.Spec) -> steps.SemiJoinStep:
         """Build the step for a plain exists(). A lone join on an equality fetches only one match for each key."""
         inner, graph = self.branch(), rewritten_join_graph(logical.from_and_where(spec))
-        inner.usages = summaries.usages(graph, only_exists=True)
-        inner.join_all(graph.tables, graph.conditions)
+        inner.allow_summaries(graph, only_exists=True)
+        inner.join_all(graph.tables, graph.conditions, WantedMatches((), 1))
         join = inner.steps[0]
         if len(inner.steps) == 1 and isinstance(join, JoinStep) and join.how == "equal":
             join.one = not (join.keep or join.on or join.compound)
@@ -140,11 +159,14 @@ class PlanBuilder(TableStepBuilder):
         """Build the step that works out a correlated subquery for each row."""
         inner, graph, number = self.branch(), rewritten_join_graph(logical.build(query.spec)), f"r[{self.width}]"
         inner.filtered = True  # by the rows that repeat a key
-        inner.usages = summaries.usages(graph)
-        end = None if query.limit is None else query.offset + query.limit
-        if isinstance(sort := graph.above[0], logical.LogicalSort):
-            inner.limit_matches_per_key(graph, sort.keys, end)
-        inner.join_all(graph.tables, graph.conditions)
+        end, wanted = None if query.limit is None else query.offset + query.limit, None
+        match graph.above[0]:
+            case logical.LogicalSort(_, keys) if end:
+                wanted = WantedMatches(keys, end)
+            case logical.LogicalGroup(_, (), aggregates) if extreme := ordering.extreme_of(aggregates):
+                graph, wanted = without_nulls(graph, extreme[0]), WantedMatches([extreme[1]], 1)
+        inner.allow_summaries(graph)
+        inner.join_all(graph.tables, graph.conditions, wanted)
         inner.add_operators(graph.above[:-1], within=[number])
         column = nodes.NULL if isinstance(query, Exists) else query.spec.column
         inner.add_subqueries(column)
@@ -162,12 +184,16 @@ class PlanBuilder(TableStepBuilder):
     # The operators above the joins
 
     def add_operators(
-        self, operators: Sequence[Operator], within: list[str], ordered: AccessPath | None = None, bare: bool = False
+        self,
+        operators: Sequence[Operator],
+        within: list[str],
+        ordered_by: Sequence[nodes.Term] = (),
+        bare: bool = False,
     ) -> None:
         """Add the steps for the operators above the joins.
 
         In a subquery, `within` has the place of the outer row's number, since each has its own groups and repeats.
-        `ordered` is the root's path if that gives rows in order. With `bare`, results are single items.
+        `ordered_by` are the terms in whose order a table is read. With `bare`, results are single items.
         """
         for operator in operators:
             description = logical.describe(operator)
@@ -184,15 +210,15 @@ class PlanBuilder(TableStepBuilder):
                         )
                     )
                     self.summarized = None
-                case logical.LogicalSort(_, keys, paged):
+                case logical.LogicalSort(_, keys, paged, only_first):
                     self.add_subqueries(keys)
-                    order = output.compile_sort(self.code(), keys)
-                    first = (
-                        output.compile_row_key(self.code(), ordered.sorted_by or [keys[0].term]) if ordered else None
-                    )
                     self.steps.append(
                         steps.SortStep(
-                            order=order, paged=paged and not within, leading_sort_key=first, description=description
+                            order=output.compile_sort(self.code(), keys),
+                            paged=paged and not within,
+                            leading_sort_key=output.compile_row_key(self.code(), ordered_by) if ordered_by else None,
+                            only_first=only_first,
+                            description=description,
                         )
                     )
                     self.filtered = True
@@ -251,8 +277,8 @@ class PlanBuilder(TableStepBuilder):
         inner.place(include.parent, fetch)
         first, *rest = include.joins
         graph = rewritten_join_graph(logical.from_and_where(nodes.Spec(first.source, tuple(rest), first.on)))
-        inner.limit_matches_per_key(graph, include.order, include.limit)
-        inner.join_all(graph.tables, graph.conditions)
+        wanted = WantedMatches(include.order, include.limit) if include.limit else None
+        inner.join_all(graph.tables, graph.conditions, wanted)
         inner.add_subqueries(include.order)
         target = include.joins[-1].source
         position = inner.positions[target]

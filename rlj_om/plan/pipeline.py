@@ -1,57 +1,25 @@
 """Lays out the steps that read tables: the first, and each join, with the access path that it takes."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
 from rlj_om.backends.store import Store
 from rlj_om.expr import wording
-from rlj_om.expr.compile import CodeBuilder
-from rlj_om.expr.nodes import (
-    SWAPPED_OPERATORS,
-    Compare,
-    Predicate,
-    SortKey,
-    Term,
-    has_subquery,
-    is_list,
-    kind_of,
-    sources_in,
-)
-from rlj_om.plan import access, bands, ordering, summaries
+from rlj_om.expr.compile import CodeBuilder, tuple_of
+from rlj_om.expr.nodes import Predicate, Term, has_subquery, kind_of, sources_in
+from rlj_om.plan import access, bands, output, seeks, summaries
 from rlj_om.plan.access import AccessPath
-from rlj_om.plan.logical import Scan
+from rlj_om.plan.logical import JoinGraph, Scan
 from rlj_om.plan.matching import index_matches, is_unique
-from rlj_om.plan.steps import JoinStep, Prefetch, ReadStep, Step
+from rlj_om.plan.seeks import Seek, WantedMatches, join_comparisons
+from rlj_om.plan.steps import JoinStep, Prefetch, ReadStep, Sorter, Step
 from rlj_om.plan.summaries import TableUsage
 from rlj_om.schema.records.record import Index
 from rlj_om.schema.tables.table import Column, Source, Table
 from rlj_om.schema.values import kinds
 
 Parsers = Callable[[Source], Callable[[bytes], list[Any]]]
-
-
-class JoinComparison(NamedTuple):
-    """A comparison of something of one table with something of others."""
-
-    condition: Compare
-    op: str
-    own: Term
-    other: Term
-
-
-def join_comparisons(source: Source, conditions: Iterable[Predicate]) -> list[JoinComparison]:
-    """Return the conditions that compare a term of `source` with one of other tables, with `source` on the left."""
-    found = []
-    for test in conditions:
-        if isinstance(test, Compare) and not (is_list(test.left) or has_subquery(test)):
-            for op, own, other in (
-                (test.op, test.left, test.right),
-                (SWAPPED_OPERATORS[test.op], test.right, test.left),
-            ):
-                if sources_in(own) == {source} and (others := sources_in(other)) and source not in others:
-                    found.append(JoinComparison(test, op, own, other))
-    return found
 
 
 def lookup_rank(store: Store, term: Term) -> int:
@@ -82,12 +50,24 @@ def _describe_join_method(step: JoinStep, index: Index | None, is_prefetched: bo
     """Return the words in `explain()` for how a join finds its matches."""
     if step.how == "load":
         method = f"reading it once {_describe_access(step)}, and matching in the client"
-    elif step.find_first:
-        method = f"through {access.describe_index(step.store, index)}, taking the first rows of each by rank"
+    elif step.seek and step.seek.first:
+        manner = "taking the first rows of each"
+        if step.seek.first.in_all:
+            manner = "merging the rows of each in order, until there are enough"
+        method = f"through {access.describe_index(step.store, index)}, {manner}"
     else:
         where = "inside Redis" if is_prefetched else "in batches"
         method = f"through {access.describe_index(step.store, index)}, {where}"
     return _describe_with_summary(step, method)
+
+
+def _order_of_loaded_rows(source: Source, wishes: Sequence[WantedMatches]) -> Sorter | None:
+    """Return the order in which only a table's first rows for each key can reach the page, if there is one."""
+    for wish in wishes:
+        is_for_page = wish.count is None and not wish.in_all
+        if is_for_page and all(sources_in(key) == {source} and not has_subquery(key) for key in wish.keys):
+            return output.compile_sort(CodeBuilder({source: "r"}), wish.keys)
+    return None
 
 
 class TableStepBuilder:
@@ -105,13 +85,18 @@ class TableStepBuilder:
         self.root_rank = access.ALL
         self.usages: dict[Source, TableUsage] = {}  # the tables that could be read as groups of rows
         self.summarized: ReadStep | None = None  # the one that is
-        self.first_rows: tuple[Sequence[SortKey], int] | None = None  # in this order, all that a join needs of a key
+        self.graph: JoinGraph | None = None  # whose usages those are
+        self.merged_by: Sequence[Column] = ()  # the columns in whose order a join gives its rows, if one does
+
+    def allow_summaries(self, graph: JoinGraph, only_exists: bool = False) -> None:
+        """Let one of the graph's tables be read as groups of rows, where the query does not tell its rows apart."""
+        self.usages, self.graph = summaries.usages(graph, only_exists), None if only_exists else graph
 
     def branch(self) -> Self:
         """Return a builder for nested steps, which get this one's rows with each row's number added."""
         other = copy.copy(self)
         other.steps, other.outer, other.width = [], set(self.outer), self.width + 1
-        other.usages, other.summarized, other.first_rows = {}, None, None
+        other.usages, other.summarized, other.graph = {}, None, None
         other.positions, other.fetches = dict(self.positions), dict(self.fetches)
         return other
 
@@ -160,26 +145,41 @@ class TableStepBuilder:
             fetch.summary = summaries.best_summary(fetch.store, scan, usage, key, whole)
             self.summarized = fetch if fetch.summary else None
 
-    def _look_up(self, step: JoinStep, scan: Scan, column: Column, alone: bool) -> Index | None:
-        """Choose the index in which a join looks its keys up. With `alone`, that equality is all that links it."""
+    def _is_better_sought(self, step: JoinStep, seek: Seek, column: Term | None, on: Sequence[Predicate]) -> bool:
+        """Decide whether a seek beats the join's plain way, which looks up `column`, a band, or nothing."""
+        if step.how != "equal":
+            return bool(seek.first) or any(link.op == "==" for link in seek.comparisons)
+        assert isinstance(column, Column)
         store = step.store
         if store.is_key(column.path):
-            return None
-        own = store.equal_index(column.path)
-        match = max(
-            index_matches(store, scan.source, scan.conditions, column), key=lambda m: len(m.serves), default=None
-        )
-        if alone and self.first_rows and (first := ordering.first_rows_per_key(store, scan, column, *self.first_rows)):
-            match, step.find_first = first
-        elif own and not (match and match.serves and not is_unique(store, column.path)):
-            return own
-        assert match
-        step.find = lambda params, keys: match.index.rows([end for key in keys for end in match.spans(params, key)])
-        return match.index.index
+            return False
+        if not store.equal_index(column.path):
+            return True
+        if is_unique(store, column.path) or all(link.own is not column for link in seek.comparisons):
+            return False
+        has_other_conditions = len(on) > 1 or bool(step.conditions)
+        return len(seek.match.serves) > 1 or bool(seek.first and (seek.first.keys or has_other_conditions))
 
-    def join(self, scan: Scan, on: Sequence[Predicate], outer: bool) -> None:
-        """Add the step that joins a table: by looking up an equality or a band in an index, or by reading it once.
+    def _use_seek(self, step: JoinStep, seek: Seek) -> None:
+        """Have the join find its matches by the seek."""
+        code = CodeBuilder({step.source: "x"})
+        step.seek, step.how = seek, "equal" if step.how == "equal" else "seek"
+        step.sort_values = code.function("xs", f"return [{tuple_of(map(code.plain, seek.sorted_by))} for x in xs]")
+        if seek.first and seek.first.in_all:
+            self.merged_by = seek.sorted_by
 
+    def _counts_by_seek(self, step: JoinStep, seek: Seek, on: Sequence[Predicate]) -> bool:
+        """Have the join count each left row's matches in the seek's index, if that will do. Return whether it does."""
+        usage = summaries.usages(self.graph, served=on).get(step.source) if self.graph and on else None
+        summary = summaries.SeekCountSummary(seek, usage) if usage and not self.summarized else None
+        if summary and summary.usable:
+            step.summary, self.summarized = summary, step
+        return self.summarized is step
+
+    def join(self, scan: Scan, on: Sequence[Predicate], outer: bool, wishes: Sequence[WantedMatches] = ()) -> None:
+        """Add the step that joins a table: by looking up an equality or a band, by a seek, or by reading it once.
+
+        Each of the `wishes` names a few matches that would do in place of all, the most useful first.
         `ours` and `theirs` are the terms that are matched, of this table and of the rows so far. In the compiled code
         `r` is a left row and `x` a row of this table.
         """
@@ -193,7 +193,8 @@ class TableStepBuilder:
 
         how: Any = "load"
         index = None
-        band = None if equalities else bands.find_band(store, source, rest, compared)
+        seek = seeks.best_seek(store, scan, on, wishes, self.code())
+        band = None if equalities or (seek and seek.first) else bands.find_band(store, source, rest, compared)
         if band:
             ours, theirs, index = band.ours, band.theirs, band.index
             how = "band" if index else how
@@ -216,12 +217,24 @@ class TableStepBuilder:
         if len(equalities) == 1 and how == "equal" and not step.convert:
             step.by = theirs[0]
         column = ours[0] if equalities and isinstance(ours[0], Column) else None
+        if column:
+            step.is_to_one = is_unique(store, *step.paths)
+            if isinstance(theirs[0], Column) and theirs[0] is theirs[0].source.key:
+                step.parent = self.stores[theirs[0].source.table]
         key = column if len(equalities) == 1 and not step.convert else None
-        if column and how == "equal":
-            index = self._look_up(step, scan, column, alone=key is not None and not rest)
-        self._summarize_join(step, scan, key)
+        if column and how == "equal" and not store.is_key(column.path):
+            index = store.equal_index(column.path)
+        is_sought = bool(seek and not band and self._is_better_sought(step, seek, column, on))
+        self._summarize_join(step, scan, key, is_sought)
+        if seek and not band and len(on) > bool(key) and self._counts_by_seek(step, seek, on):
+            is_sought = True
+        if seek and is_sought:
+            self._use_seek(step, seek)
+            index = seek.match.index.index
+        elif how == "load" and not rest:
+            step.loaded_order = _order_of_loaded_rows(source, wishes)
         step.prefers_full_read = bool(key and how == "equal" and self._wants_every_child(step, key, theirs[0]))
-        is_plain_lookup = how == "equal" and not (step.find or step.find_first or step.summary)
+        is_plain_lookup = how == "equal" and not (step.seek or step.summary)
         is_prefetched = is_plain_lookup and self._prefetch(step, theirs[0])
         heading = f"{'Left join' if outer else 'Join'} {source.name} on {wording.conditions(on) or 'nothing'}"
         method = _describe_join_method(step, index, is_prefetched)
@@ -233,12 +246,12 @@ class TableStepBuilder:
     def _wants_every_child(self, step: JoinStep, key: Column, parent_key: Term) -> bool:
         """Return whether the join would look up every parent's children, where reading them all at once is faster."""
         reads_every_parent = self.root_rank == access.ALL and not self.filtered and len(self.positions) == 1
-        if not (reads_every_parent and step.store.prefers_scan_to_child_lookups) or step.find or step.summary:
+        if not (reads_every_parent and step.store.prefers_scan_to_child_lookups) or step.seek or step.summary:
             return False
         references = [link for link in step.source.table.references if link.column.names == key.names]
         return isinstance(parent_key, Column) and any(parent_key.names == r.parent.source.key.names for r in references)
 
-    def _summarize_join(self, step: JoinStep, scan: Scan, key: Column | None) -> None:
+    def _summarize_join(self, step: JoinStep, scan: Scan, key: Column | None, is_sought: bool) -> None:
         """Have a join read a summary, unless fetching one match for each row is cheaper."""
         usage = self.usages.get(scan.source)
         if usage and usage.any_row and not scan.conditions:
@@ -246,7 +259,8 @@ class TableStepBuilder:
             cheap = usage.one_row and key and usage.columns == {key} and step.store.has_fast_single_row_lookup(key.path)
             if cheap or self.root_rank <= access.FEW:
                 return
-        self._summarize(step, scan, key, whole=step.how == "load" or self.root_rank == access.ALL)
+        reads_most_rows = (step.how == "load" or self.root_rank == access.ALL) and not (is_sought and step.on)
+        self._summarize(step, scan, key, whole=reads_most_rows)
 
     def _prefetch(self, join: JoinStep, key: Term) -> bool:
         """Have the script that fetches the left rows fetch their matches too. Return whether it can."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rlj_om.backends.store import Shard, Store
@@ -15,17 +15,18 @@ from rlj_om.expr.nodes import (
     Or,
     Spec,
     Subquery,
+    Term,
     Truth,
     has_subquery,
     sources_in,
     walk,
 )
-from rlj_om.plan import access, logical, ordering, rules, summaries
+from rlj_om.plan import access, logical, ordering, rules
 from rlj_om.plan.access import AccessPath
 from rlj_om.plan.logical import JoinGraph, Scan
 from rlj_om.plan.matching import index_counter
-from rlj_om.plan.physical import PlanBuilder, rewritten_join_graph
-from rlj_om.plan.pipeline import Parsers, join_comparisons, lookup_rank
+from rlj_om.plan.physical import PlanBuilder, rewritten_join_graph, without_nulls
+from rlj_om.plan.pipeline import Parsers, lookup_rank
 from rlj_om.plan.plans import (
     EqualityPlan,
     IndexCountPlan,
@@ -39,6 +40,7 @@ from rlj_om.plan.plans import (
     VectorSearchPlan,
 )
 from rlj_om.plan.restrictions import restrictions
+from rlj_om.plan.seeks import WantedMatches, join_comparisons
 from rlj_om.plan.steps import IncludeStep, JoinStep, ProjectStep, SortStep, Step
 from rlj_om.schema.tables.table import Column, Source, Table
 
@@ -60,6 +62,7 @@ class StartingPoint(NamedTuple):
     scan: Scan
     access: AccessPath
     exit: ExistsExit | None = None
+    is_spare: bool = False  # it reads a whole table, in case that is small
 
 
 def plan_query(spec: Spec, stores: Stores, bare: bool) -> QueryPlan:
@@ -71,7 +74,11 @@ def plan_query(spec: Spec, stores: Stores, bare: bool) -> QueryPlan:
         return SubqueriesFirstPlan(slots, uncorrelated)
     graph, parsers = logical.join_graph(tree), _parsers(spec, stores)
     starts = [_vector_start(graph.nearest[0], graph, stores)] if graph.nearest else _starting_points(graph, stores)
-    general = PagedPlan(slots, [_build(graph, PlanBuilder(stores, parsers), start, bare) for start in starts])
+    candidates: list[PhysicalPlan] = []
+    for start in starts:
+        if not (start.is_spare and candidates[0].root.summary):  # no plan that reads rows would beat the summary
+            candidates.append(_build(graph, PlanBuilder(stores, parsers), start, bare))
+    general = PagedPlan(slots, candidates)
     only_scan = _only_scan(graph)
     if only_scan and isinstance(graph.above[0], logical.LogicalCount):
         return _as_index_count(general, only_scan) or general
@@ -121,7 +128,7 @@ def _as_parent_and_children(general: PagedPlan) -> ParentAndChildrenPlan | None:
         return None
     key_tests = restrictions(root.access.serves, "==", on=root.source.key)
     joins_on_parent_key = join.by.source.table is root.source.table and join.by is join.by.source.key
-    is_plain_lookup = not (join.summary or join.find or root.summary)
+    is_plain_lookup = not (join.summary or join.seek or root.summary)
     shards = [*root.store.shards, *join.store.shards]
     is_in_one_slot = len(shards) == 2 and shards[0].slot == shards[1].slot
     if not (key_tests and joins_on_parent_key and is_plain_lookup and is_in_one_slot):
@@ -151,7 +158,7 @@ def _is_uncorrelated(item: Any) -> bool:
 
 
 def _starting_points(graph: JoinGraph, stores: Stores) -> list[StartingPoint]:
-    """Return the tables and access paths that the query could start from. Of several, the server picks one."""
+    """Return the tables and access paths that the query could start from. Each run picks the cheapest."""
     scans = [table.scan for table in graph.tables if not table.outer]
     if any(isinstance(condition, Truth) and not condition.value for condition in graph.conditions):
         no_rows = AccessPath("nothing, since a condition is never true", access.ONE, lambda _: [])
@@ -168,39 +175,61 @@ def _starting_points(graph: JoinGraph, stores: Stores) -> list[StartingPoint]:
         return starts[:1]
     if exact := _exact_start(graph, stores, starts):
         return [exact]
-    starts = _shortlist(starts, _ordered_start(graph, stores, scans))
+    starts = _shortlist(starts, _ordered_starts(graph, stores))
     if not starts:
-        return [StartingPoint(scans[0], access.full_scan(stores[scans[0].source.table]))]
-    shards = [shard for start in starts for shard in stores[start.scan.source.table].shards]
-    one_script_can_compare = len(shards) == len(starts) and len({shard.slot for shard in shards}) == 1
-    if one_script_can_compare:
-        return starts
-    for start in starts:  # a filter that names a partition is the best sign there is
-        if access.partition_selector(stores[start.scan.source.table], start.access.serves):
-            return [start]
-    return starts[:1]
+        starts.append(StartingPoint(scans[0], access.full_scan(stores[scans[0].source.table])))
+    return starts + _spare_starts(stores, scans, starts)[: MOST_CANDIDATES - len(starts)]
 
 
-def _ordered_start(graph: JoinGraph, stores: Stores, scans: list[Scan]) -> StartingPoint | None:
-    """Return a start that reads a table in the query's order, if only a page is wanted and an index has that order."""
-    sort = graph.above[0] if graph.above else None
-    if isinstance(sort, logical.LogicalSort) and sort.paged and sort.keys:
-        for scan in reversed(scans):
-            if path := ordering.in_order(stores[scan.source.table], scan, sort.keys):
-                return StartingPoint(scan, path)
+def _spare_starts(stores: Stores, scans: list[Scan], starts: list[StartingPoint]) -> list[StartingPoint]:
+    """Return scans of the tables whose filters no index serves, and of the first if all starts are in an exists()."""
+    started = {start.scan.source for start in starts}
+    wanted = [scan for scan in scans if scan.conditions and scan.source not in started]
+    if not wanted and all(start.exit for start in starts):
+        wanted = scans[:1]
+    return [StartingPoint(scan, access.full_scan(stores[scan.source.table]), is_spare=True) for scan in wanted]
+
+
+def _with_sort_for_extreme(graph: JoinGraph) -> JoinGraph:
+    """Return the graph with a sort that keeps one row below a lone MIN or MAX, so that an ordered read can serve it."""
+    match graph.above[0]:
+        case logical.LogicalGroup(below, (), wanted) if extreme := ordering.extreme_of(wanted):
+            column, key = extreme
+            if any(table.source is column.source and not table.outer for table in graph.tables):
+                sort = logical.LogicalSort(below, (key,), paged=False, only_first=True)
+                return without_nulls(graph, column)._replace(above=[sort, *graph.above])
+    return graph
+
+
+def _first_rows_wanted(graph: JoinGraph) -> WantedMatches | None:
+    """Return the order and the number of the joined rows that the query uses, if it uses only the first few."""
+    sort = graph.above[0]
+    if isinstance(sort, logical.LogicalSort) and (sort.paged or sort.only_first) and sort.keys and not graph.nearest:
+        return WantedMatches(sort.keys, 1 if sort.only_first else None, in_all=True)
     return None
 
 
-def _shortlist(starts: list[StartingPoint], ordered: StartingPoint | None) -> list[StartingPoint]:
-    """Keep the first few starts, and the ordered one in place of any whose conditions it serves too."""
-    if not ordered:
-        return starts[: MOST_CANDIDATES - 1]
+def _ordered_starts(graph: JoinGraph, stores: Stores) -> list[StartingPoint]:
+    """Return the starts that read a table in the query's order, if only its first rows are wanted."""
+    graph = _with_sort_for_extreme(graph)
+    wanted = _first_rows_wanted(graph)
+    inner = [table.scan for table in reversed(graph.tables) if not table.outer] if wanted else []
+    return [
+        StartingPoint(scan, path)
+        for scan in inner
+        for path in ordering.in_order(stores[scan.source.table], scan, wanted.keys if wanted else ())
+    ][:1]
+
+
+def _shortlist(starts: list[StartingPoint], ordered: list[StartingPoint]) -> list[StartingPoint]:
+    """Keep the first few starts, and the ordered ones in place of any whose conditions they serve too."""
 
     def is_better_read_in_order(start: StartingPoint) -> bool:
-        return bool(start.access.serves) and all(test in ordered.access.serves for test in start.access.serves)
+        served = set(start.access.serves)
+        return bool(served) and any(served <= set(other.access.serves) for other in ordered)
 
     others = [start for start in starts if not is_better_read_in_order(start)]
-    return [*others[: MOST_CANDIDATES - 1], ordered]
+    return [*others[: MOST_CANDIDATES - 1], *ordered]
 
 
 def _exact_start(graph: JoinGraph, stores: Stores, others: list[StartingPoint]) -> StartingPoint | None:
@@ -291,7 +320,13 @@ def _parsers(spec: Spec, stores: Stores) -> Parsers:
 
 def _build(graph: JoinGraph, builder: PlanBuilder, start: StartingPoint, bare: bool) -> PhysicalPlan:
     """Lay out all the steps of the query, from one starting point."""
-    builder.usages = {} if start.exit or graph.nearest else summaries.usages(graph)
+    is_ordered = start.access.rank == access.ORDERED
+    if is_ordered or len(graph.tables) > 1:
+        graph = _with_sort_for_extreme(graph)
+    if not (start.exit or graph.nearest):
+        builder.allow_summaries(graph)
+    if not start.exit:
+        start = start._replace(scan=next(table.scan for table in graph.tables if table.source is start.scan.source))
     root, first = builder.start(start.scan, start.access), start.scan.source
     conditions = list(graph.conditions)
     neighbour_filters: list[Step] = []
@@ -302,10 +337,15 @@ def _build(graph: JoinGraph, builder: PlanBuilder, start: StartingPoint, bare: b
     elif graph.nearest:
         builder.filter(graph.nearest[1])
         neighbour_filters, builder.steps, builder.fetches = builder.steps, [], {}
-    builder.join_all([table for table in graph.tables if table.source is not first], conditions)
-    is_ordered = start.access.rank == access.ORDERED
+    wanted = _first_rows_wanted(graph)
+    if wanted and is_ordered:
+        wanted = wanted._replace(in_all=False)
+    builder.join_all([table for table in graph.tables if table.source is not first], conditions, wanted)
     may_drop_rows = builder.filtered or bool(builder.steps)
-    builder.add_operators(graph.above, [], start.access if is_ordered else None, bare)
+    ordered_by: Sequence[Term] = builder.merged_by
+    if wanted and is_ordered:
+        ordered_by = start.access.sorted_by or [wanted.keys[0].term]
+    builder.add_operators(graph.above, [], ordered_by, bare)
     if graph.nearest:
         return VectorSearchPlan(root, builder.steps, may_drop_rows, graph.nearest[0], neighbour_filters)
     plan_type = OrderedScanPlan if is_ordered else PhysicalPlan

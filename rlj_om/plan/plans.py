@@ -9,10 +9,10 @@ from functools import cached_property
 from rlj_om.backends.store import Shard
 from rlj_om.expr import nodes, wording
 from rlj_om.plan.matching import IndexCounter
-from rlj_om.plan.steps import GroupStep, JoinStep, ReadStep, Step, lines
+from rlj_om.plan.steps import GroupStep, JoinStep, ReadStep, SortStep, Step, lines
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PhysicalPlan:
     """One way to answer a query: the table to read first, and the steps that its rows go through."""
 
@@ -25,13 +25,21 @@ class PhysicalPlan:
         """Whether the results are groups, so that every row of the root must be read."""
         return any(isinstance(step, GroupStep) for step in self.steps)
 
+    @cached_property
+    def _keeps_only_first(self) -> bool:
+        return any(isinstance(step, SortStep) and step.only_first for step in self.steps)
 
-@dataclass(frozen=True)
+    def results_needed(self, for_page: int | None) -> int | None:
+        """Return after how many joined rows an ordered read could stop, given what the offset and limit come to."""
+        return 1 if self._keeps_only_first else for_page
+
+
+@dataclass(frozen=True, eq=False)
 class OrderedScanPlan(PhysicalPlan):
     """A plan that reads its root in the order of the first sort key, and so can stop early."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class VectorSearchPlan(PhysicalPlan):
     """A plan whose steps start from the root's rows with the nearest vectors."""
 
@@ -60,7 +68,7 @@ class PagedPlan(QueryPlan):
     Each subclass adds a shortcut. Where the shortcut cannot answer, it is run like any other paged plan.
     """
 
-    candidates: list[PhysicalPlan]  # the server takes the one that starts from the smallest share of its table
+    candidates: list[PhysicalPlan]  # each run takes the one that is cheapest for its constants
 
 
 @dataclass(frozen=True)
@@ -98,5 +106,5 @@ def explain(plan: PagedPlan, chosen: PhysicalPlan, note: Callable[[Step], str] =
         text += [*lines(chosen.filters, note), wording.nearest(chosen.search)]
     text += lines(chosen.steps, note)
     if len(plan.candidates) > 1:
-        text.append(f"(Of {len(plan.candidates)} ways to start, this names the smallest share of its table today.)")
+        text.append(f"(Of {len(plan.candidates)} ways to start, this is expected to read the fewest rows.)")
     return text

@@ -13,11 +13,11 @@ from rlj_om.expr import nodes
 from rlj_om.expr.compile import Bind, Params
 from rlj_om.plan.access import AccessPath
 from rlj_om.plan.bands import BandProbe
+from rlj_om.plan.seeks import Seek
 from rlj_om.plan.summaries import Summary
 from rlj_om.schema.records.record import Path
 from rlj_om.schema.tables.table import Source
 
-Finder = Callable[[Params, Sequence[Any]], list[Part]]
 Sorter = list[tuple[Bind, bool]]  # stable sorts to apply in turn: key, and whether descending
 
 
@@ -63,8 +63,9 @@ class JoinStep(ReadStep):
     """Adds to each left row each of its matches in a table."""
 
     outer: bool
-    # "equal" and "band" look rows up by the left rows' keys. "load" reads through `access`, once.
-    how: Literal["equal", "band", "load"]
+    # "equal" and "band" look rows up by the left rows' keys, and "seek" by other values of theirs.
+    # "load" reads through `access`, once.
+    how: Literal["equal", "band", "seek", "load"]
     paths: tuple[Path, ...]
     left_keys: Bind
     right_keys: Bind
@@ -72,9 +73,11 @@ class JoinStep(ReadStep):
     band: type[BandProbe] | None  # how rows are matched where there is no equality
     on: Bind | None  # the candidates for a left row that meet the remaining conditions
     convert: bool  # the left keys are numbers of another kind
-    # A lookup of the rows with some keys that also serves the table's conditions, and one of only the first of each.
-    find: Finder | None = None
-    find_first: Finder | None = None
+    seek: Seek | None = None  # it finds them in a sorted index, with bounds from each left row
+    sort_values: Bind | None = None  # from its table's rows to their values in the order of that index
+    loaded_order: Sorter | None = None  # of the rows that it loads, if only those that can be on the page are wanted
+    is_to_one: bool = False  # a left row has at most one match
+    parent: Store | None = None  # the table whose primary keys it looks up
     one: bool = False  # it only matters whether there is a match
     by: nodes.Term | None = None  # what it looks up, if that is one value of the same kind
     prefers_full_read: bool = False  # it would look up every parent's children, and reading them all at once is faster
@@ -153,6 +156,7 @@ class SortStep(Step):
     order: Sorter
     paged: bool
     leading_sort_key: Bind | None  # where rows come in the order of the first keys, so that reading can stop
+    only_first: bool = False  # it keeps one row, whatever the offset and the limit
 
 
 @dataclass(eq=False, kw_only=True)

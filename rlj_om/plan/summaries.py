@@ -21,11 +21,12 @@ from rlj_om.backends.commands import KEYS_IN_A_PART
 from rlj_om.backends.store import Store
 from rlj_om.expr import aggregates
 from rlj_om.expr.compile import Params
-from rlj_om.expr.nodes import Aggregate, Term, columns_in, source_in
+from rlj_om.expr.nodes import Aggregate, Predicate, Term, columns_in, source_in
 from rlj_om.plan import access, logical
 from rlj_om.plan.logical import JoinGraph, Scan
 from rlj_om.plan.matching import index_counter, index_label, index_matches
 from rlj_om.plan.restrictions import AllowedValues, allowed_values
+from rlj_om.plan.seeks import Seek
 from rlj_om.schema.records.entries import group_name
 from rlj_om.schema.records.record import Index, Path, rollup_paths
 from rlj_om.schema.tables.table import Column, Source
@@ -48,10 +49,11 @@ class TableUsage(NamedTuple):
     one_row: bool  # the table is all of an `exists`, so one match for each key settles it
 
 
-def usages(graph: JoinGraph, only_exists: bool = False) -> dict[Source, TableUsage]:
+def usages(graph: JoinGraph, only_exists: bool = False, served: Sequence[Predicate] = ()) -> dict[Source, TableUsage]:
     """Return what the query needs of each table whose rows it does not tell apart, so that groups will do.
 
-    With `only_exists`, the graph is that of an exists(), which asks only whether there is a row.
+    With `only_exists`, the graph is that of an exists(), which asks only whether there is a row. The conditions in
+    `served` need not be tested, since an index is to answer for them.
     """
     above = graph.above[0] if graph.above else None
     wanted: Sequence[Aggregate] = ()
@@ -65,7 +67,8 @@ def usages(graph: JoinGraph, only_exists: bool = False) -> dict[Source, TableUsa
     additive = [item for item in wanted if item.function in _ADDING]
     added_columns = {item: item.term for item in additive if isinstance(item.term, Column)}
     other_aggregates = [item for item in wanted if item not in added_columns]
-    read = set(columns_in((graph.conditions, [table.on for table in graph.tables], terms, other_aggregates)))
+    conditions = itertools.chain(graph.conditions, *(table.on for table in graph.tables))
+    read = set(columns_in(([test for test in conditions if test not in served], terms, other_aggregates)))
     counts_rows = not all(item.function.ignores_repeats for item in wanted)
     any_row_will_do = not (counts_rows or isinstance(above, logical.LogicalCount))
     one_row_will_do = only_exists and len(graph.tables) == 1
@@ -234,6 +237,27 @@ class CountSummary(Summary):
         return rows
 
 
+class SeekCountSummary(Summary):
+    """A summary that counts the rows in each left row's spans. Its keys are the values that left rows give a seek."""
+
+    needs_filtering = False
+    keyed = True
+
+    def __init__(self, seek: Seek, usage: TableUsage) -> None:
+        self.usable = seek.is_exact and not (usage.columns or usage.summed)
+        if self.usable:
+            self._seek, self._row = seek, _row_type([("rlj_values", Any), (_ROWS, int)], usage)
+            self.description = f"counts in {index_label(seek.match.index.store, seek.match.index.index)}"
+
+    def request(self, params: Params, keys: Sequence[Any]) -> SummaryRequest | None:
+        if not self._seek.has_exact_spans(params):
+            return None
+        return self._seek.match.count_request([self._seek.spans(params, values) for values in keys])
+
+    def rows(self, docs: bytes, counts: list[int], keys: Sequence[Any], parse: Parse) -> list[Any]:
+        return [self._row(values, count) for values, count in zip(keys, counts, strict=True) if count]
+
+
 class DistinctValuesSummary(Summary):
     """A summary with one row for each value of an index's leading fields, and the number of rows that share it."""
 
@@ -256,7 +280,8 @@ class DistinctValuesSummary(Summary):
 
     def request(self, params: Params, keys: Sequence[Any]) -> SummaryRequest | None:
         spans = self._match.spans(params)
-        return {**self._request, "spans": spans} if len(spans) <= 2 * KEYS_IN_A_PART else None
+        is_usable = len(spans) <= 2 * KEYS_IN_A_PART and self._match.has_exact_spans(params)
+        return {**self._request, "spans": spans} if is_usable else None
 
     def rows(self, docs: bytes, counts: list[int], keys: Sequence[Any], parse: Parse) -> list[Any]:
         found = zip(parse(docs), counts, strict=True)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from rlj_om.backends.lookups import Part
 from rlj_om.backends.pages import ValueNotGiven
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.caches import CacheKind
@@ -20,7 +19,6 @@ from rlj_om.plan.access import FIRST_RADIUS
 from rlj_om.plan.planner import plan_query, shards_by_slot
 from rlj_om.plan.plans import (
     IndexCountPlan,
-    OrderedScanPlan,
     PagedPlan,
     PhysicalPlan,
     QueryPlan,
@@ -33,6 +31,8 @@ from rlj_om.plan.resolve import tables_in
 from rlj_om.plan.steps import ReadStep
 from rlj_om.plan.subqueries import substituted
 from rlj_om.read import fixpoint, one_trip, summaries, vectors
+from rlj_om.read.allowance import Allowance, PlanTooCostly
+from rlj_om.read.choosing import Contest, Start, first_lookups
 from rlj_om.read.execution import NO_CUTOFF, Execution
 from rlj_om.read.executor import Executor, TimingExecutor
 from rlj_om.read.lookup import LookupReader, RowConsumer, ShardLookup
@@ -46,7 +46,6 @@ from rlj_om.write import expiry, late_values
 # How many keys a lookup remembers in memory, before it uses a temporary file.
 _KEYS_IN_MEMORY_WHEN_STREAMING, _KEYS_IN_MEMORY = 150_000, 3_000_000
 _SWEEPS = 3  # of expired rows that keep an index from answering, before the rows are read instead
-_FIRST_PAGE = 100  # rows, where a few results will do but some rows give none
 
 _PLANS = CacheKind[tuple[Spec, bool], QueryPlan]()  # by query, and whether its results are single items
 
@@ -150,59 +149,11 @@ def _plan_and_run_subqueries(
     return bound_query, plan, snapshot
 
 
-def _root_parts(root: ReadStep, execution: Execution) -> list[Part]:
-    """Return the root's lookup: just the page's rows by rank where possible, but never in a transaction."""
-    if root.access.ranked_parts and not execution.snapshot.watched:
-        limit = None if execution.rows_needed is None else execution.rows_needed - execution.offset
-        parts = root.access.ranked_parts(
-            execution.params, execution.offset, limit, len(root.shards(execution.params)) == 1
-        )
-        if parts is not None:
-            return parts
-    return root.access.parts(execution.params)
-
-
-def _first_lookups(plan: PhysicalPlan, execution: Execution, counting: bool) -> list[ShardLookup]:
-    """Return the lookups of the plan's root, with a small first page where a few rows may be enough."""
-    lookups = execution.tasks(plan.root, _root_parts(plan.root, execution))
-    can_stop_early = isinstance(plan, OrderedScanPlan) or (counting and not plan.groups_rows)
-    if execution.rows_needed and can_stop_early:
-        page_size = execution.rows_needed + 1
-        if counting and plan.may_drop_rows:
-            page_size = max(page_size, _FIRST_PAGE)
-        for lookup in lookups:
-            lookup.most = min(page_size, lookup.most)
-    return lookups
-
-
-def _choose_plan(
-    plans: PagedPlan, execution: Execution, counting: bool, **options: Any
-) -> Op[tuple[PhysicalPlan, list[ShardLookup]]]:
-    """Return the candidate to run, and its root's lookups.
-
-    Of several candidates, the script that reads the first page chooses one, so choosing costs no round trip.
-    """
-    starts = [(plan, _first_lookups(plan, execution, counting)) for plan in plans.candidates]
-    if len(starts) == 1:
-        return starts[0]
-    programs = []
-    for plan, [lookup] in starts:  # the planner offers a choice only within one slot, with one shard for each
-        program = execution.lookups.next_program(plan.root, lookup)
-        if isinstance(plan, OrderedScanPlan):
-            program.wanted = execution.rows_needed or 1e18
-        programs.append(program)
-    request = yield from execution.snapshot.send(lookup.shard.slot, programs, ahead=False, **options)
-    reply = yield from execution.snapshot.receive(request)
-    plan, [lookup] = starts[reply.chosen - 1]
-    execution.lookups.store_reply(plan.root, lookup, reply)
-    return plan, [lookup]
-
-
 def _read_root(
     plan: PhysicalPlan, lookups: list[ShardLookup], execution: Execution, answer: _ResultCollector
 ) -> Op[None]:
     """Read the plan's first table until there are enough results, and push its rows through the steps."""
-    root, access, rows_needed = plan.root, plan.root.access, execution.rows_needed
+    root, access, rows_needed = plan.root, plan.root.access, plan.results_needed(execution.rows_needed)
     counts_rows = answer.bound_query.spec.counting and not plan.groups_rows
     drops_rows_early = answer.streaming or counts_rows or plan.groups_rows or rows_needed or execution.most_held
     execution.keeps_results = not drops_rows_early
@@ -211,12 +162,15 @@ def _read_root(
         if access.ranked_parts and lookups and lookups[0].skipped:
             execution.skip(lookups[0].skipped)
             lookups[0].skipped = 0
-        return execution.begin(root, plan.steps, root.filter_rows(execution.params, rows), answer.take)
+        return execution.begin(root, plan.steps, root.filter_rows(execution.params, rows), take)
 
     def has_enough(lookup: ShardLookup) -> bool:
-        if access.is_past:
-            return execution.cutoff is not NO_CUTOFF and access.is_past(execution.cutoff, lookup.parts)
-        return answer.count >= (rows_needed or 0)
+        return execution.is_past_cutoff(lookup) if access.ordered_lookups else answer.count >= (rows_needed or 0)
+
+    def take(rows: list[Any]) -> Op[None]:
+        if answer.streaming:  # rows that have been given out cannot be taken back
+            execution.lookups.allowance = None
+        return answer.take(rows)
 
     if isinstance(plan, VectorSearchPlan):
         neighbours = yield from vectors.nearest(execution, plan)
@@ -224,11 +178,12 @@ def _read_root(
     elif access.circle:
         yield from _read_widening_circles(root, lookups, execution, push_page)
     else:
-        may_stop = rows_needed and (access.is_past or counts_rows)
+        may_stop = rows_needed and (access.ordered_lookups or counts_rows)
         old_versions = partial(execution.old_versions, root)
         yield from execution.lookups.read(
             root, lookups, old_versions, push_page, None, has_enough if may_stop else None
         )
+    execution.lookups.allowance = None  # what is left to do is the same for every plan
     yield from execution.finish(plan.steps, [()], answer.take)
 
 
@@ -265,15 +220,43 @@ def _run_from_summary(plans: PagedPlan, execution: Execution, answer: _ResultCol
     return plan
 
 
+def _run_cheapest(plans: PagedPlan, execution: Execution, answer: _ResultCollector) -> Op[PhysicalPlan]:
+    """Run the candidate that is expected to read least, and return it. One that proves costlier gives way."""
+    counting = answer.bound_query.spec.counting
+    contest = Contest(plans.candidates, counting)
+    execution.lookups.allowance = Allowance()
+    start = yield from contest.measure(execution)
+    plan = contest.best(start.plan if start else None)
+    while True:
+        if not start or start.plan is not plan:
+            yield from execution.start_again()
+            answer.results, answer.count = [], 0
+            start = Start(plan, first_lookups(plan, execution, counting))
+        assert execution.lookups.allowance
+        execution.lookups.allowance.rows = contest.allowance(plan)
+        for lookup in start.lookups:  # the contest has weighed their sizes already
+            lookup.is_measured = not lookup.is_past
+        try:
+            yield from _read_root(plan, start.lookups, execution, answer)
+        except PlanTooCostly as failure:
+            contest.note_failure(plan, failure.cost)
+            start, plan = None, contest.best()
+        else:
+            return plan
+
+
 def _run(plans: PagedPlan, execution: Execution, answer: _ResultCollector) -> Op[PhysicalPlan]:
     """Run the best candidate to its end, and return it."""
     bound_query = answer.bound_query
     try:
         if bound_query.limit != 0 and (plan := (yield from _run_from_summary(plans, execution, answer))):
             return plan
-        plan, tasks = yield from _choose_plan(plans, execution, bound_query.spec.counting)
-        if bound_query.limit != 0:
-            yield from _read_root(plan, tasks, execution, answer)
+        plan = plans.candidates[0]
+        if bound_query.limit == 0:
+            return plan
+        if len(plans.candidates) > 1:
+            return (yield from _run_cheapest(plans, execution, answer))
+        yield from _read_root(plan, first_lookups(plan, execution, bound_query.spec.counting), execution, answer)
     finally:
         for seen_keys in execution.seen.values():
             seen_keys.close()
@@ -380,8 +363,10 @@ def _explain_lines(catalog: Catalog, bound_query: BoundQuery, analyze: bool) -> 
         LookupReader(catalog, snapshot, _KEYS_IN_MEMORY), bound_query.params, bound_query.offset, bound_query.limit
     )
     if not analyze:
-        plan, _ = yield from _choose_plan(plans, execution, bound_query.spec.counting, budget=0)
-        return lines + explain_plan(plans, plan)
+        contest = Contest(plans.candidates, bound_query.spec.counting)
+        yield from contest.measure(execution, reads_first_page=False)
+        plan = contest.best()
+        return lines + explain_plan(plans, plan, contest.estimates[plan].note)
     answer = _ResultCollector(bound_query, streaming=False)
     plan = yield from _run(plans, execution, answer)
     total = execution.stop(answer.count)

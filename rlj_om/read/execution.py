@@ -10,6 +10,7 @@ from rlj_om.backends.pages import parse_page
 from rlj_om.expr.compile import Params
 from rlj_om.plan.bands import RowsByKey
 from rlj_om.plan.steps import JoinStep, ReadStep, Step
+from rlj_om.read.allowance import Allowance
 from rlj_om.read.local_index import LocalIndex
 from rlj_om.read.lookup import LookupReader, RowConsumer, ShardLookup
 from rlj_om.read.seen import SeenKeys
@@ -80,10 +81,24 @@ class Execution(ABC):
         """Pushes what the root has found, a row for each."""
         return self.push(steps, list(zip(found)), sink)
 
+    def start_again(self) -> Op[None]:
+        """Drop all that the running plan has read and holds, so that another can run as of the same instant."""
+        abandoned = self.lookups
+        yield from abandoned.abandon()
+        self.lookups = LookupReader(abandoned.catalog, self.snapshot, abandoned.in_memory)
+        self.lookups.params, self.lookups.allowance = self.params, Allowance()
+        for seen_keys in self.seen.values():
+            seen_keys.close()
+        self.cutoff, self.held, self.seen, self.local_indexes = NO_CUTOFF, {}, {}, {}
+
     def skip(self, rows: int) -> None:
         """Reduce the offset by the number of rows that an index has passed over."""
         self.offset -= rows
         self.rows_needed = self.rows_needed and self.rows_needed - rows
+
+    def is_past_cutoff(self, lookup: ShardLookup) -> bool:
+        """Tell whether all that is left of an ordered lookup sorts after the last row that is needed."""
+        return self.cutoff is not NO_CUTOFF and lookup.is_past is not None and lookup.is_past(self.cutoff, lookup.parts)
 
     def check_rows_held(self, rows: int) -> None:
         """Raise TooManyRows if a step holds more rows than the caller allows."""

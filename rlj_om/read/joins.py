@@ -4,11 +4,14 @@ from collections.abc import Collection, Iterator
 from functools import partial
 from typing import Any
 
+from rlj_om.backends.commands import chunks
 from rlj_om.backends.lookups import by_key_text
 from rlj_om.expr.compile import Params
 from rlj_om.plan.bands import RowsByKey
+from rlj_om.plan.seeks import Seek
 from rlj_om.plan.steps import JoinStep
-from rlj_om.read import summaries
+from rlj_om.plan.summaries import SeekCountSummary
+from rlj_om.read import seeking, sorting, summaries
 from rlj_om.read.execution import Execution, Row, Sink, group_by_key
 from rlj_om.read.local_index import LocalIndex
 from rlj_om.read.lookup import FIRST_PAGE, ShardLookup
@@ -58,6 +61,7 @@ class _BatchJoin:
         self.wanted.pop(None, None)
         self.probe = step.band(self.wanted) if step.band else None
         self.has_matched = [False] * len(left)  # for each left row, whether an earlier page had a match
+        self.first_matches: seeking.FirstMatches | None = None
 
     def pair(self, right: RowsByKey, last: bool) -> Op[None]:
         """Send each left row on with its matches among these right rows. `last` says that no more will come."""
@@ -73,7 +77,10 @@ class _BatchJoin:
 
     def _pair_page(self, page: list[Any], last: bool) -> Op[None]:
         rows, keys = _rows_with_join_keys(self.execution, self.step, page)
-        return self.pair(self.probe.group(rows, keys) if self.probe else group_by_key(rows, keys, {}), last)
+        groups = self.probe.group(rows, keys) if self.probe else group_by_key(rows, keys, {})
+        if self.first_matches and not last:
+            self.first_matches.note(groups)
+        return self.pair(groups, last)
 
     def pair_with_summary(self) -> Op[bool]:
         """Pair the left rows with groups from the indexes. Return whether that has settled every key."""
@@ -84,6 +91,36 @@ class _BatchJoin:
             self.wanted = dict.fromkeys(unsettled)
             self.keys = [key if key in unsettled else None for key in self.keys]
         return not unsettled
+
+    def divided(self, seek: Seek) -> Iterator["_BatchJoin"]:
+        """Cut the batch into ones that each want few spans, since every row found is tried against its whole batch."""
+        sharing: dict[Any, list[int]] = {}
+        for place, values in enumerate(seek.values(self.execution.params)(self.left)):
+            sharing.setdefault(values, []).append(place)
+        for groups in chunks(list(sharing.values()), seeking.SOUGHT_AT_ONCE):
+            places = [place for group in groups for place in group]
+            part = _BatchJoin(self.execution, self.step, [self.left[place] for place in places], self.sink)
+            # A summary may have settled some of the rows already.
+            part.keys = [self.keys[place] for place in places]
+            part.has_matched = [self.has_matched[place] for place in places]
+            yield part
+
+    def pair_by_seek(self, seek: Seek) -> Op[None]:
+        """Pair the left rows with the rows in their spans of a sorted index, as far as those are needed."""
+        execution, step = self.execution, self.step
+        left = [row for row, key in zip(self.left, self.keys, strict=True) if key is not None]
+        count, enough = seeking.rows_wanted(execution, seek), None
+        if not (count and seek.first):
+            tasks = seeking.lookups_of_all(execution, step, seek, left)
+        elif seek.first.in_all:
+            tasks, enough = seeking.merged_lookups(execution, step, seek, left, count + 1), execution.is_past_cutoff
+        elif seeking.can_take_by_rank(execution, seek, count):
+            tasks = seeking.ranked_lookups(execution, step, seek, left, count)
+        else:
+            self.first_matches = seeking.FirstMatches(execution, step, seek, left, count)
+            tasks, enough = self.first_matches.lookups(), self.first_matches.has_enough
+        old_versions = partial(execution.old_versions, step, self.wanted if step.how == "equal" else None)
+        yield from execution.lookups.read(step, tasks, old_versions, self._pair_page, None, enough)
 
     def pair_by_lookup(self) -> Op[None]:
         """Look the wanted keys up in the right table's index, and pair the left rows with each page."""
@@ -104,13 +141,24 @@ class _BatchJoin:
 
 def join(execution: Execution, step: JoinStep, left: list[Row], sink: Sink) -> Op[None]:
     """Send the sink each left row with its matches, from a summary, from the whole right table or from a lookup."""
+    has_summary = step.summary and step not in execution.steps_without_summary
+    if step.seek and has_summary and isinstance(step.summary, SeekCountSummary):
+        counted, left = yield from seeking.count_matches(execution, step, step.seek, left)
+        if counted:
+            yield from sink(counted)
+        has_summary = False
     batch = _BatchJoin(execution, step, left, sink)
-    if step.summary and step not in execution.steps_without_summary:
+    if step.summary and has_summary:
         if step.summary.keyed:
             if (yield from batch.pair_with_summary()):
                 return
         elif step not in execution.held:
             yield from _load_summary(execution, step)
+    if step.seek and step not in execution.held:
+        is_too_wide = step.seek.first and not step.seek.first.in_all and len(left) > seeking.SOUGHT_AT_ONCE
+        for part in batch.divided(step.seek) if is_too_wide else [batch]:
+            yield from part.pair_by_seek(step.seek)
+        return
     if _lookups_cost_more_than_reading_all(execution, step, len(left)):
         holds_table = step in execution.held or execution.lookups.can_hold(step)
         has_integer_key = step.how == "equal" and step.paths[0].kind == "int"
@@ -138,7 +186,7 @@ def _rows_with_join_keys(execution: Execution, step: JoinStep, page: list[Any]) 
     """Return the rows of a page that may match, and their join keys."""
     rows, keys_of = step.filter_rows(execution.params, page), step.right_keys(execution.params)
     keys = keys_of(rows)
-    if step.how == "load" or not step.store.foreign_rows() or step.store.is_key(step.paths[0]):
+    if step.how in ("load", "seek") or not step.store.foreign_rows() or step.store.is_key(step.paths[0]):
         return rows, keys
     # Other libraries' writes are not logged, so a row could turn up under a second key.
     known_consistent = not (execution.lookups.foreign_rows or execution.snapshot.old_versions)
@@ -162,6 +210,10 @@ def _load_table(execution: Execution, step: JoinStep) -> Op[tuple[list[Any], lis
         yield from ()
 
     yield from execution.read(step, step.access.parts(execution.params), take)
+    if step.loaded_order is not None and execution.rows_needed:
+        for group in groups.values():
+            yield from sorting.sort(group, sorting.bind_sort_keys(step.loaded_order, execution.params))
+            del group[execution.rows_needed :]
     loaded = execution.held[step] = (rows, keys, groups)
     return loaded
 
@@ -203,8 +255,6 @@ def _lookups_for_keys(execution: Execution, step: JoinStep, keys: Collection[Any
         values = [value for value in values if str(value) not in prefetch.keys]
     if index := execution.local_indexes.get(step):
         return execution.tasks(step, by_key_text(index.keys(values)))
-    find = step.find if execution.snapshot.watched else step.find_first or step.find
     for shard, routed in step.routes(execution.params, values).items():
-        parts = find(execution.params, list(routed)) if find else store.equal(path, routed, one)
-        tasks.append(execution.lookups.task(step, shard, parts))
+        tasks.append(execution.lookups.task(step, shard, store.equal(path, routed, one)))
     return tasks

@@ -1,22 +1,25 @@
 """Reads the rows that a lookup names, page by page, as of a snapshot."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import msgspec
 
-from rlj_om.backends.commands import KEYS_IN_A_PART
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.pages import ValueNotGiven
+from rlj_om.backends.sorted_sets.spans import OrderedLookup
 from rlj_om.backends.store import Shard
 from rlj_om.catalog.tables import Catalog
 from rlj_om.plan.steps import JoinStep, ReadStep
+from rlj_om.read.allowance import Allowance
+from rlj_om.read.measuring import Measuring, leading_parts
 from rlj_om.read.seen import SeenKeys
 from rlj_om.read.snapshot import BUDGET, PageRequest, Snapshot
 from rlj_om.schema.records.document import join_page
 from rlj_om.scripts.read_protocol import Page, PrefetchJoin, ReadProgram, ReadReply
+from rlj_om.wire import tracing
 from rlj_om.wire.effects import YIELD_TO_LOOP, Compute, Op
 from rlj_om.write.late_values import complete_texts
 
@@ -27,7 +30,19 @@ FIRST_PAGE = 250  # rows, when the script is to fetch their matches too
 class ShardLookup:
     """A lookup in one shard, with how far it has been read."""
 
-    __slots__ = ("joins", "lookup", "most", "page", "parts", "prefetched", "request", "shard", "skipped")
+    __slots__ = (
+        "is_measured",
+        "is_past",
+        "joins",
+        "lookup",
+        "most",
+        "page",
+        "parts",
+        "prefetched",
+        "request",
+        "shard",
+        "skipped",
+    )
 
     def __init__(self, shard: Shard, parts: list[Part], most: int = BUDGET) -> None:
         self.shard = shard
@@ -38,6 +53,8 @@ class ShardLookup:
         self.request: PageRequest | None = None
         self.joins: list[tuple[PrefetchJoin, JoinStep, Shard]] = []  # those of that request
         self.skipped = 0  # rows that sort before its own, and were not read
+        self.is_measured = False  # its size has been weighed against the plan's allowance
+        self.is_past: Callable[[Sequence[Any], list[Part]], bool] | None = None  # see OrderedLookup
 
 
 class Prefetched:
@@ -62,6 +79,8 @@ class LookupReader:
         self.loaded: set[JoinStep] = set()  # those whose keys the script need not look up
         self.foreign_rows = False  # whether any page has had a row from another library
         self.docs = 0  # how many the server has sent for the lookup that was read last
+        self.allowance: Allowance | None = None  # while another plan could take this one's place
+        self._on_trial: dict[ShardLookup, None] = {}  # the lookups that have been made under it
         self._latest_rows: list[Any] = []  # a page's rows last until the next, so they are freed while the server works
 
     def seen_keys(self) -> SeenKeys:
@@ -84,6 +103,12 @@ class LookupReader:
         """Return a new lookup, with a small first page if its matches are to be fetched with it."""
         return ShardLookup(shard, parts, FIRST_PAGE if fetch.prefetches_eagerly else BUDGET)
 
+    def ordered_task(self, fetch: ReadStep, shard: Shard, ordered: OrderedLookup) -> ShardLookup:
+        """Return a new lookup that can be ended early."""
+        task = self.task(fetch, shard, list(ordered.parts))
+        task.is_past = ordered.is_past
+        return task
+
     def _joins(self, fetch: ReadStep, shard: Shard) -> list[tuple[PrefetchJoin, JoinStep, Shard]]:
         """List the joins that the script can prefetch from this shard's rows, each with its step and shard."""
         here, joins, leaders = self.snapshot.slots[shard.slot], [], [(fetch, shard)]
@@ -98,31 +123,61 @@ class LookupReader:
 
     def next_program(self, fetch: ReadStep, task: ShardLookup) -> ReadProgram:
         """Take as many of the lookup's parts as fit in one script, and return them as its program."""
-        count = weight = 0
-        for part in task.parts:
-            if weight >= KEYS_IN_A_PART:
-                break
-            items = part.get("keys") or part.get("tokens") or part.get("spans") or ()
-            count, weight = count + 1, weight + 10 + len(items)
-        sent, task.parts = task.parts[:count], task.parts[count:]
+        sent = leading_parts(task.parts)
+        task.parts = task.parts[len(sent) :]
         task.joins = self._joins(fetch, task.shard)
         number = self.snapshot.slots[task.shard.slot].index(task.shard) + 1
         return ReadProgram(number, sent, task.most, [sent for sent, _, _ in task.joins])
 
     def _send(self, fetch: ReadStep, task: ShardLookup, ahead: bool) -> Op[None]:
-        task.request = yield from self.snapshot.send(task.shard.slot, [self.next_program(fetch, task)], ahead)
+        allowance = self.allowance
+        if allowance:
+            yield from self._check_allowance(allowance, task)
+        program = self.next_program(fetch, task)
+        if allowance:
+            program.most_matches = allowance.page_size(BUDGET)
+            program.most = task.most if task.is_measured else allowance.page_size(task.most)
+        task.request = yield from self.snapshot.send(task.shard.slot, [program], ahead)
+
+    def _check_allowance(self, allowance: Allowance, task: ShardLookup) -> Op[None]:
+        """Raise PlanTooCostly if the plan has read too much, or would do so by reading the rest of this lookup."""
+        rows_ahead = 0.0
+        may_stop = task.is_past or task.parts[-1]["op"] == "seek"
+        if task in self._on_trial and not (task.is_measured or may_stop):  # its first page was not all of it
+            measuring, task.is_measured = Measuring(self.snapshot), True
+            number = measuring.add(task.shard, task.parts)
+            yield from measuring.run([])
+            rows_ahead = measuring.size(number)
+        self._on_trial[task] = None
+        allowance.check(rows_ahead)
+
+    def abandon(self) -> Op[None]:
+        """Give up the lookups of a plan that is not to be run any further."""
+        unread = 0
+        for task in self._on_trial:
+            if task.request:  # the connection must not be left with a reply to come
+                unread += sum(len(page[0]) for page in (yield from self.snapshot.receive(task.request)).pages)
+            unread += len(task.page or ())
+            self.snapshot.forget(task)
+        if call := tracing.running.get():
+            call.rows_read += unread
 
     def store_reply(self, fetch: ReadStep, task: ShardLookup, reply: ReadReply) -> None:
         """Put a reply's page, its unread parts and its prefetched matches in the lookup."""
         snapshot, (root, *pages) = self.snapshot, map(Page._make, reply.pages)
         task.request, task.page = None, root.docs
         task.skipped += root.skipped or 0
+        if self.allowance:
+            self.allowance.spent += sum(len(page.docs) for page in (root, *pages))
+            self._on_trial[task] = None
         if root.rest:
             task.parts = snapshot.parts_left(task.shard, root.rest) + task.parts
         for (sent, join, shard), page in zip(task.joins, pages, strict=True):
             if page.keys:
                 matches = self.task(join, shard, snapshot.parts_left(shard, page.rest))
                 matches.page, prefetched = page.docs, Prefetched(page.keys, matches)
+                if self.allowance:
+                    self._on_trial[matches] = None
                 if snapshot.watched:
                     matches.lookup = [{**sent.part, "keys": list(prefetched.keys)}]
                 task.prefetched.append((join, prefetched))
@@ -203,13 +258,14 @@ class LookupReader:
                 yield from self._send(fetch, task, ahead=False)
             assert task.request
             self.store_reply(fetch, task, (yield from self.snapshot.receive(task.request)))
-        texts, task.page = task.page or [], None
+        texts = task.page or []
         self.prefetched.update(task.prefetched)
         task.prefetched = []
         if task.parts and may_stop:
             task.most = min(4 * task.most, BUDGET)
         elif task.parts:  # the server fetches the next page while we build this one's rows
             yield from self._send(fetch, task, ahead=True)
+        task.page = None
         return texts
 
     def _parse_page(self, fetch: ReadStep, task: ShardLookup, texts: list[bytes]) -> Op[list[Any]]:

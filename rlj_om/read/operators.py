@@ -47,7 +47,7 @@ def sort(execution: Execution, step: SortStep, rows: list[Row]) -> Op[list[Row]]
     """Hold the rows until `release`. If only a page is wanted, drop from time to time those that sort after it."""
     held = execution.held.setdefault(step, [])
     held += rows
-    needed = execution.rows_needed if step.paged else None
+    needed = 1 if step.only_first else execution.rows_needed if step.paged else None
     if needed:
         # Sorting sooner costs more, but gives the cutoff at which an ordered scan can stop.
         wants_cutoff_now = step.leading_sort_key and (needed < BUDGET or execution.cutoff is NO_CUTOFF)

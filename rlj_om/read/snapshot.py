@@ -131,6 +131,9 @@ class Snapshot:
     def watch(self, task: Any, page: bytes, fetch: Any, params: Any) -> None:
         """Do nothing. A transaction's snapshot overrides this to note each page, which its commit must recheck."""
 
+    def forget(self, task: Any) -> None:
+        """Do nothing. A transaction's snapshot overrides this to drop a lookup on which the answer does not rest."""
+
     def own_rows(self, fetch: Any, params: Any, join_keys: Any) -> list[Any]:
         """Return the rows that the reader's own transaction has written, and that this step may want."""
         return []

@@ -24,7 +24,7 @@ class ExpiredRowsInTheWay(Exception):
         self.shards = shards
 
 
-def _fetch_summary(
+def fetch_summary(
     execution: Execution, fetch: ReadStep, shard: Shard, keys: Sequence[Any]
 ) -> Op[tuple[list[Any], list[Any]] | None]:
     """Return a shard's summary rows, or None if its indexes cannot give them exactly.
@@ -60,7 +60,7 @@ def fetch_all_groups(execution: Execution, fetch: ReadStep) -> Op[list[Any] | No
     """Return every group that meets the table's conditions, or None if its rows must be read."""
     rows = []
     for shard in fetch.shards(execution.params):
-        found = yield from _fetch_summary(execution, fetch, shard, ())
+        found = yield from fetch_summary(execution, fetch, shard, ())
         if found is None or execution.snapshot.changed.get(shard):
             return None
         rows += found[0]
@@ -78,7 +78,7 @@ def fetch_groups_for_keys(
             found = (
                 None
                 if step in execution.steps_without_summary
-                else (yield from _fetch_summary(execution, step, shard, batch))
+                else (yield from fetch_summary(execution, step, shard, batch))
             )
             if found is None:
                 execution.steps_without_summary.add(step)

@@ -30,16 +30,26 @@ class ReadProgram(Struct, omit_defaults=True):
     most: int  # rows in the page
     joins: list[PrefetchJoin]
     wanted: float | None = None  # it reads in order, until this many rows have passed a filter
+    measurement: int | None = None  # the place of its lookup in the request's `measure`, from 1
+    most_matches: int | None = None  # rows in each join's page
+
+
+class Measurement(Struct, omit_defaults=True):
+    """A lookup whose size the script is to give."""
+
+    shard: int
+    parts: list[Part] | None = None  # None for all the shard's rows
 
 
 class ReadRequest(Struct, omit_defaults=True):
-    """The request of read.lua. Of several programs, the one that names the smallest share of its table is run."""
+    """The request of read.lua. With `measure`, only a program that looks cheap is run, and at most one."""
 
     shards: list[ShardWire]  # after the first page, each with `since` and how many `changes` are known
     programs: list[ReadProgram]
     budget: int
     check_eviction: bool = False  # look at the eviction policy
     summary: dict[str, Any] | None = None  # a `shard`, its `changed` keys, and what summary.lua is to give
+    measure: list[Measurement] | None = None
 
 
 class ShardState(NamedTuple):
@@ -76,12 +86,13 @@ class ReadReply(NamedTuple):
     """The reply of read.lua."""
 
     status: bytes
-    chosen: int  # the program that was run, from 1
+    chosen: int  # the program that was run, from 1, or 0 if none was
     clock: int  # the server's time, or 0 if no row will expire
     work: int
     shards: list[Any]  # each a ShardState
     pages: list[Any]  # each a Page: the root's, then each join's
     summary: list[Any] | None  # a Summary, if the indexes could give one
+    sizes: list[int] | None  # for each Measurement
 
 
 class GetArguments(NamedTuple):

@@ -115,6 +115,11 @@ class Footprint(Snapshot):
             seen.pages.setdefault(task, []).extend(texts_of(page))
         self._note_first_deadline(shard, seen, page)
 
+    def forget(self, task: ShardLookup) -> None:
+        """Drop the pages of a plan that has given way to another, so that the commit does not check them."""
+        if seen := self._seen.get(task.shard):
+            seen.pages.pop(task, None)
+
     def _note_first_deadline(self, shard: Shard, seen: _ShardReads, page: bytes) -> None:
         """Bring `seen.deadline` forward to the first expiry in a page that could change the query's answer."""
         if FIELD_EXPIRES_MARK in page:  # a row that a filter left out may pass it once a field has gone

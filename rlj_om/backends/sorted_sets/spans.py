@@ -3,7 +3,8 @@
 A span is exact: it holds the entries of the rows that meet its tests, and no others.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from rlj_om.backends.commands import KEYS_IN_A_PART, chunks
@@ -15,6 +16,7 @@ from rlj_om.schema.records.record import Index, Path, tokenizer
 from rlj_om.schema.values import kinds
 
 _AFTER_ALL = "\x7f"  # no token begins with it
+_MERGED_AT_ONCE = 500  # spans in one part, each of which costs a command for every page
 
 
 class Span(NamedTuple):
@@ -26,6 +28,15 @@ class Span(NamedTuple):
 
 EMPTY, WHOLE = Span("", ""), Span("", _AFTER_ALL)
 Spans = list[str]  # the two ends of each in turn, as the scripts take them
+
+
+class OrderedLookup(NamedTuple):
+    """A lookup that gives its rows in an order, and so can be ended early."""
+
+    parts: list[Part]
+    # From the first sort keys' values in the last row that is needed, and the parts that are left, to whether all
+    # their rows come after it. None if the lookup must be read to its end.
+    is_past: Callable[[Sequence[Any], list[Part]], bool] | None
 
 
 class SortedField:
@@ -84,6 +95,22 @@ def overlap(a: Span, b: Span) -> Span:
     return Span(max(a.low, b.low), min(a.high, b.high))
 
 
+def pairs_of(spans: Spans) -> list[Span]:
+    """Return each span in a flat list of ends."""
+    return list(map(Span, spans[::2], spans[1::2]))
+
+
+def without_overlaps(spans: Iterable[Span]) -> Spans:
+    """Return the ends of spans that hold the same members as these, each member once."""
+    ends: Spans = []
+    for low, high in sorted(spans):
+        if ends and low < ends[-1]:
+            ends[-1] = max(ends[-1], high)
+        else:
+            ends += (low, high)
+    return ends
+
+
 class SortedIndex:
     """A complete `order` or `compound` index, and the lookups through it."""
 
@@ -93,30 +120,35 @@ class SortedIndex:
         self.name = store.set_name(index)
         self.fields = [SortedField(index, position) for position in range(len(index.paths))]
 
-    def _token(self, first: int, values: Sequence[Any]) -> str:
+    def token(self, first: int, values: Sequence[Any]) -> str:
         """Join the tokens for these values of the fields from position `first` on."""
         fields = zip(self.fields[first:], values, strict=False)
         return "".join([field.token(value) + field.end for field, value in fields])
 
-    def starting_at(self, span: Spans, fixed: int, values: Sequence[Any], reverse: bool) -> Spans:
-        """Narrow a span to begin at the rows with these values, in the fields after the first `fixed`."""
-        head = "".join([token + SEPARATOR for token in span[0].split(SEPARATOR)[:fixed]])
-        token = head + self._token(fixed, values)
-        return list(overlap(Span(*span), Span("", prefix_upper_bound(token)) if reverse else Span(token, _AFTER_ALL)))
+    def starting_at(self, spans: Spans, fixed: int, values: Sequence[Any], reverse: bool) -> Spans:
+        """Narrow each span to begin at the rows with these values, in the fields after the first `fixed`."""
+        ends: Spans = []
+        for span in pairs_of(spans):
+            head = "".join([token + SEPARATOR for token in span.low.split(SEPARATOR)[:fixed]])
+            token = head + self.token(fixed, values)
+            ends += overlap(span, Span("", prefix_upper_bound(token)) if reverse else Span(token, _AFTER_ALL))
+        return ends
 
-    def passed(self, fixed: int, values: Sequence[Any], rest: list[Part]) -> bool:
+    def is_beyond(self, fixed: int, order: "IndexOrder", bound: str, token: str) -> bool:
+        """Tell whether no member from a bound on is wanted before a row with this token for the fields after `fixed`."""
+        reached = bound[1:].split(SEPARATOR, fixed)[-1]
+        if reached.startswith(token):  # rows with those very values are left
+            return order.total
+        return (reached < token) == order.reverse
+
+    def passed(self, fixed: int, order: "IndexOrder", values: Sequence[Any], rest: list[Part]) -> bool:
         """Tell whether an ordered read has gone beyond these values, in the fields after the first `fixed`.
 
-        `rest` is what a script has left of the lookup that `in_order` gave.
+        `rest` is what a script has left of the lookup that `in_order` or `merged` gave.
         """
         part = rest[0]
-        if not part.get("fixed"):
-            return False
-        reached: str = part["start"][1:].split(SEPARATOR, fixed)[-1]
-        token = self._token(fixed, values)
-        if reached.startswith(token):  # rows with those very values are left
-            return False
-        return (reached < token) == bool(part.get("reverse"))
+        token = self.token(fixed, values[: order.depth - fixed])
+        return bool(part.get("fixed")) and self.is_beyond(fixed, order, part["start"], token)
 
     def tie_depth(self, fields: int) -> int:
         """Return a number of leading fields as the scripts take it, where 0 means all of them."""
@@ -128,12 +160,34 @@ class SortedIndex:
             return self.in_order(spans, reverse=False)
         return self.store.in_spans(self.index, spans)
 
+    def range_part(self, span: Span, reverse: bool) -> Part:
+        """Return the part that reads our own rows in one span, in order."""
+        start, stop = (f"({span.high}", f"[{span.low}") if reverse else (f"[{span.low}", f"({span.high}")
+        return {"op": "range", "index": self.name, "start": start, "stop": stop, "reverse": reverse}
+
     def in_order(self, spans: Spans, reverse: bool) -> list[Part]:
         """Return the lookup that reads one span, or none, in order."""
-        low, high = spans or EMPTY
-        start, stop = (f"({high}", f"[{low}") if reverse else (f"[{low}", f"({high}")
-        part = {"op": "range", "index": self.name, "start": start, "stop": stop, "reverse": reverse}
-        return [*self.store.foreign_rows(), part]
+        return [*self.store.foreign_rows(), self.range_part(Span(*spans or EMPTY), reverse)]
+
+    def _several_ranges(self, ranges: Sequence[Part]) -> Part:
+        starts, stops = [part["start"] for part in ranges], [part["stop"] for part in ranges]
+        return {"index": self.name, "reverse": ranges[0]["reverse"], "starts": starts, "stops": stops}
+
+    def seek_part(self, ranges: Sequence[Part], take: int) -> Part:
+        """Return the part that reads the first `take` rows of each of these range parts, and then pauses."""
+        return {"op": "seek", **self._several_ranges(ranges), "take": take}
+
+    def merged(self, spans: Spans, fixed: int, order: "IndexOrder") -> list[OrderedLookup]:
+        """Return lookups that read the spans together, in the order of the fields after the first `fixed`."""
+        is_past = partial(self.passed, fixed, order)
+        if len(spans) <= 2:
+            return [OrderedLookup(self.in_order(spans, order.reverse), is_past)]
+        ranges = [self.range_part(span, order.reverse) for span in pairs_of(spans)]
+        first, *others = (
+            {"op": "merge", **self._several_ranges(some), "depth": fixed} for some in chunks(ranges, _MERGED_AT_ONCE)
+        )
+        lookups = [[*self.store.foreign_rows(), first], *([part] for part in others)]
+        return [OrderedLookup(parts, is_past) for parts in lookups]
 
     def window(self, order: "IndexOrder") -> Callable[[Spans, int, int], list[Part]]:
         """Return a function that makes the lookup for `take` rows of each span, after the first `skip`."""

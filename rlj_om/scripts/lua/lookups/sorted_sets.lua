@@ -116,7 +116,7 @@ end
 -- Returns the number of members that have any of the part's values.
 function estimate_rows.equal(shard, part)
   local total = 0
-  for i = 1, #(part.tokens or part.keys) do
+  for i = part.from or 1, #(part.tokens or part.keys) do
     total = total + (part.one and 1 or estimate_rows.range(shard, range_for_value(part, i)))
   end
   return total
@@ -144,3 +144,17 @@ function run_step.all(shard, part)
 end
 
 estimate_rows.all = rarest_first
+
+-- Defines the ops that read several ranges side by side, in the place of their stand-ins below.
+local function define_several_ranges()
+  --#include lookups/several_ranges
+end
+
+for _, functions in ipairs({ run_step, estimate_rows }) do
+  for _, op in ipairs({ 'merge', 'seek' }) do
+    functions[op] = function(...)
+      define_several_ranges()
+      return functions[op](...)
+    end
+  end
+end

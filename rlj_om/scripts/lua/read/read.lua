@@ -1,10 +1,11 @@
 -- Script: reads one page of a query, within a budget of work. It runs a lookup, and then the joins that follow from
 -- the rows found, which saves the client round trips. It writes nothing.
 --
--- Argument: a ReadRequest as JSON, {shards, programs, budget, check_eviction, summary}. A program is a lookup with its
---   joins. Of several, the one that names the smallest share of its table is run.
--- Result (ReadReply): a Page for the lookup and one for each join, a ShardState for each shard, and the summary if one
---   was asked for. After the first page, a ShardState has the old versions of the rows that have changed meanwhile.
+-- Argument: a ReadRequest as JSON, {shards, programs, budget, check_eviction, summary, measure}. A program is a lookup
+--   with its joins. With `measure`, the programs are rivals: one is run if it looks cheap, and the client decides.
+-- Result (ReadReply): a Page for the lookup and one for each join, a ShardState for each shard, and the summary and
+--   the sizes if they were asked for. After the first page, a ShardState has the old versions of the rows that have
+--   changed meanwhile.
 -- Errors: outdated, lost (the change log has a gap), wrongtype, refused, evicts, evicted, policy hidden, and those of
 --   search/search_index.lua.
 --
@@ -28,16 +29,25 @@ local FEW_ROWS = 64 -- a join that a filter may make needless is run only for th
 local request = cjson.decode(ARGV[1])
 local shards = request.shards
 
--- Returns the number of the program that names the smallest share of its table.
-local function cheapest_program(programs)
-  local best, smallest = 1, math.huge
-  for number, program in ipairs(programs) do
-    local shard = shards[program.shard]
-    local total = math.max(table_size(shard), 1)
-    -- Reading in order until `wanted` rows pass a filter beats that filter's own index above this share.
-    local share = program.wanted and math.sqrt(program.wanted / total) or lookup_size(shard, program.parts) / total
-    if share < smallest then
-      best, smallest = number, share
+-- Returns about how many rows each of the request's measurements names.
+local function measure()
+  local sizes = {}
+  for number, asked in ipairs(request.measure) do
+    local shard = shards[asked.shard]
+    sizes[number] = math.ceil(asked.parts and lookup_size(shard, asked.parts) or table_size(shard))
+  end
+  return sizes
+end
+
+-- Returns the number of the program that is likeliest to be the cheapest, or 0 if a wrong guess would waste much.
+local function likeliest_program(sizes)
+  local best, fewest = 0, math.huge
+  for number, program in ipairs(request.programs) do
+    local size = sizes[program.measurement]
+    -- Reading in order until `wanted` rows pass a filter beats that filter's own index above this many rows.
+    local rows = program.wanted and math.sqrt(program.wanted * size) or size
+    if rows < fewest then
+      best, fewest = math.min(size, program.most) <= FEW_ROWS and number or 0, rows
     end
   end
   return best
@@ -86,7 +96,7 @@ local function run_program(program)
     local is_worthwhile = work_left > 0 and not join.off and (join.eager or #source <= FEW_ROWS)
     local keys = is_worthwhile and join_keys_in(source, join) or {}
     join.part.keys = keys
-    docs, rest = run_lookup(shards[join.shard], #keys > 0 and { join.part } or {}, math.huge)
+    docs, rest = run_lookup(shards[join.shard], #keys > 0 and { join.part } or {}, program.most_matches or math.huge)
     found[number + 1] = docs
     pages[number + 1] = Page({
       docs = docs,
@@ -121,7 +131,8 @@ return run_script(function()
       has_expired_rows(shard)
     end
   end
-  local chosen = #request.programs > 1 and cheapest_program(request.programs) or 1
+  local sizes = request.measure and measure()
+  local chosen = sizes and likeliest_program(sizes) or 1
   work_budget, work_left = request.budget, request.budget
   max_search_results = math.min(max_search_results, 2 * request.budget)
   local pages = request.programs[chosen] and run_program(request.programs[chosen]) or {}
@@ -146,5 +157,6 @@ return run_script(function()
     shards = states,
     pages = pages,
     summary = summary,
+    sizes = sizes,
   })
 end)

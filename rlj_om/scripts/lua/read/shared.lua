@@ -21,12 +21,12 @@ local function table_size(shard)
   return shard.search_index and search_functions().indexed_row_count(shard) or call('HLEN', shard.prefix .. ROWS)
 end
 
--- Returns about how many rows a lookup names.
+-- Returns about how many rows a lookup names. An op that has no estimate is taken to name them all.
 local function lookup_size(shard, parts)
   local rows = 0
   for _, part in ipairs(parts) do
     define_op(shard, part.op)
-    rows = rows + estimate_rows[part.op](shard, part)
+    rows = rows + (estimate_rows[part.op] or table_size)(shard, part)
   end
   return rows
 end

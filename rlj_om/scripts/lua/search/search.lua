@@ -8,7 +8,7 @@
 -- Expects in scope, or includes:
 --   lib/common.lua: integer_text, stop
 --   lookups/rows.lua: ROWS_PER_COMMAND, fetch_rows
---   read/page.lua: add_to_page, estimate_rows, max_search_results, rows_to_fetch, run_step, work_left
+--   read/page.lua: add_to_page, define_op, estimate_rows, max_search_results, rows_to_fetch, run_step, work_left
 --   search/search_index.lua: confirm_empty_answer, finds_nothing, indexed_row_count, lists_every_row,
 --     matches_more_than, run_query, search_call
 -- lib/shard.lua describes the fields of a `shard`.
@@ -18,6 +18,7 @@
 local MAX_TERMS = 40 -- in one numeric query; each term decodes a leaf of the index
 local TERM_ROWS = 10 -- as many rows cost what one such term does
 local FEW_NAMES = 100 -- up to here FT.AGGREGATE is the faster, and then FT.SEARCH
+local MOST_COUNTED = 10000 -- matches that an estimate goes through
 local MAX_BATCH_MATCHES = 2000 -- matches of a query that can be split
 
 local NO_ANSWER = 'search gives no rows while the server is out of memory. Free some, or set search-on-oom to ignore'
@@ -109,14 +110,15 @@ function run_step.query(shard, part, page)
   return false
 end
 
--- Returns the order of magnitude of the matches, since counting them costs as much as listing them.
+-- Returns the number of matches if they are not many. Counting them costs about as much as listing them.
 function estimate_rows.query(shard, part)
-  for _, count in ipairs({ 10, 100, 1000, 10000 }) do
-    if not matches_more_than(shard, part, count) then
-      return count / 3
-    end
+  if part.if_wide then -- a sorted set has the same rows, and counts them at once
+    define_op(shard, part.if_wide.op)
+    return estimate_rows[part.if_wide.op](shard, part.if_wide)
+  elseif matches_more_than(shard, part, MOST_COUNTED) then
+    return math.max(MOST_COUNTED, indexed_row_count(shard) / 3)
   end
-  return indexed_row_count(shard)
+  return finds_nothing(shard, part) and 0 or run_query(shard, 'FT.SEARCH', part, 'LIMIT', 0, 0)[1]
 end
 
 -- Turns a part {by_key} into one that reads every row. The sorted set of keys is faster, if it lists them all.
@@ -244,8 +246,9 @@ end
 
 -- Estimates the rows of all the keys from those of the first query.
 function estimate_rows.match(shard, part)
-  local query_part, last = match_query(part, 1)
-  return estimate_rows.query(shard, query_part) * #part.keys / last
+  local first = part.from or 1
+  local query_part, last = match_query(part, first)
+  return estimate_rows.query(shard, query_part) * (#part.keys - first + 1) / (last - first + 1)
 end
 
 -- Lists the rows of a part {field, vector, count}: those whose vectors are nearest. The vector's bytes come as hex.

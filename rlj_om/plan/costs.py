@@ -1,0 +1,131 @@
+"""Estimates how many rows a whole plan reads, from sizes that the server has measured for the constants at hand."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from rlj_om.backends.store import Store
+from rlj_om.expr.nodes import Predicate
+from rlj_om.plan import steps
+from rlj_om.plan.plans import PhysicalPlan
+from rlj_om.plan.steps import JoinStep, ReadStep, Step
+from rlj_om.schema.tables.table import Source
+
+_UNMEASURED_SHARE = 0.3  # of the rows, that pass a condition which no index has measured
+_MATCHES_OF_A_VALUE = 10  # where a join's key is neither table's primary key
+
+
+class Sizes(NamedTuple):
+    """What the server has measured."""
+
+    tables: Mapping[Store, float]
+    roots: Mapping[ReadStep, float]  # the rows that each candidate's first lookup names
+
+    def share(self, source: Source, conditions: Iterable[Predicate]) -> float:
+        """Return the share of a table's rows that meet the conditions, taking them to be independent."""
+        left, share = set(conditions), 1.0
+        for root, rows in sorted(self.roots.items(), key=lambda item: -len(item[0].access.serves)):
+            served = set(root.access.serves)
+            if root.source is source and served and served <= left:
+                left -= served
+                share *= min(1, max(rows, 0.5) / max(self.tables[root.store], 1))
+        return share * _UNMEASURED_SHARE ** len(left)
+
+
+def reading_steps(among: Sequence[Step]) -> Iterator[ReadStep]:
+    """Yield the steps that read tables, nested ones too."""
+    for step in among:
+        if isinstance(step, ReadStep):
+            yield step
+        yield from reading_steps([*step.steps, *step.includes] if isinstance(step, steps.IncludeStep) else step.steps)
+
+
+class Estimate:
+    """The rows that each step of a plan is expected to bring from the server."""
+
+    def __init__(self, plan: PhysicalPlan, sizes: Sizes, rows_needed: int | None, stops_early: bool) -> None:
+        """`stops_early` says that the root is read only until there are `rows_needed` results."""
+        self._sizes, self._rows_needed = sizes, rows_needed
+        root = plan.root
+        self.rows_read: dict[Step, float] = {root: sizes.roots[root]}
+        self._stoppable: list[Step] = [root] if stops_early else []  # the steps that a limit cuts short
+        if root.access.ranked_parts and rows_needed:
+            self.rows_read[root], self._stoppable = min(sizes.roots[root], rows_needed), []
+        unserved = [condition for condition in root.conditions if condition not in root.access.serves]
+        results = self._follow(plan.steps, sizes.roots[root] * sizes.share(root.source, unserved))
+        self._cut_short(rows_needed, results)
+
+    @property
+    def cost(self) -> float:
+        """The rows that the whole plan reads."""
+        return sum(self.rows_read.values())
+
+    def _cut_short(self, needed: int | None, results: float) -> None:
+        """Reduce the reading that can stop early to the share that gives the needed results."""
+        if needed and results > needed:
+            for step in self._stoppable:
+                self.rows_read[step] *= (needed + 1) / (results + 1)
+        self._stoppable = []
+
+    def _follow(self, among: Sequence[Step], rows: float) -> float:
+        """Estimate the steps for this many rows, and return how many rows come out."""
+        for step in among:
+            match step:
+                case JoinStep():
+                    rows = self._join(step, rows)
+                case steps.FilterStep():
+                    rows *= _UNMEASURED_SHARE
+                case steps.SemiJoinStep() if rows:
+                    # The filter that follows is taken to keep the unmeasured share, which this corrects.
+                    rows = min(rows, self._follow(step.steps, rows)) / _UNMEASURED_SHARE
+                case steps.SortStep() if step.paged or step.only_first:
+                    needed = 1 if step.only_first else self._rows_needed
+                    self._cut_short(needed, rows)
+                    rows = min(rows, needed or rows)
+                case steps.IncludeStep():
+                    self._follow(step.includes, self._follow(step.steps, rows))
+                case _:
+                    stoppable, self._stoppable = self._stoppable, []  # a nested sort is not the query's own
+                    self._follow(step.steps, rows)
+                    self._stoppable = stoppable
+        return rows
+
+    def _matches_of_each(self, step: JoinStep) -> float:
+        """Return how many of the table's rows a left row finds by the join's equalities alone."""
+        size = self._sizes.tables[step.store]
+        if step.is_to_one:
+            return min(size, 1)
+        if step.parent:
+            return size / max(self._sizes.tables.get(step.parent, 0), 1)
+        return min(size, _MATCHES_OF_A_VALUE) if step.paths else size
+
+    def _join(self, step: JoinStep, left: float) -> float:
+        """Estimate a join for this many left rows, and return how many rows it gives."""
+        sizes, seek = self._sizes, step.seek
+        size, found = sizes.tables[step.store], self._matches_of_each(step)
+        kept = found * sizes.share(step.source, step.conditions) * (_UNMEASURED_SHARE if step.on else 1)
+        if seek:
+            found *= sizes.share(step.source, set(seek.match.serves) & set(step.conditions))
+            found *= _UNMEASURED_SHARE if any(link.op != "==" for link in seek.comparisons) else 1
+        if seek and seek.first and not seek.first.in_all and (count := seek.first.count or self._rows_needed):
+            found, kept = found * min(1, count / max(kept, 1e-9)), min(kept, count)
+        if step.one:
+            found = min(found, 1)
+        if step.summary:
+            self.rows_read[step] = 0
+        elif step.how == "load":
+            self.rows_read[step] = size * sizes.share(step.source, step.access.serves) if left else 0
+        else:
+            self.rows_read[step] = min(left * found, size)
+        is_merged = bool(seek and seek.first and seek.first.in_all)
+        if is_merged or (self._stoppable and step.how != "load"):
+            self._stoppable.append(step)
+        return left * (max(kept, 1) if step.outer else kept)
+
+    def note(self, step: Step) -> str:
+        """Return what `explain()` adds to a step's line."""
+        if not isinstance(step, ReadStep) or step not in self.rows_read:
+            return ""
+        if step.summary:
+            return " [expects totals from Redis, and no rows]"
+        rows = float(f"{self.rows_read[step]:.2g}")
+        return f" [expects to bring {'1 row' if round(rows) == 1 else f'about {rows:,.0f} rows'} to Python]"

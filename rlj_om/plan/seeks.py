@@ -1,0 +1,140 @@
+"""Fits a join to a sorted index, with values from each left row in the place of constants.
+
+A comparison with the left row, such as `Message.id > Mark.seen`, becomes one with a further parameter. Every means of
+reading an index for constants then serves for each left row too: its spans, their order and their sizes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rlj_om.backends.sorted_sets.spans import IndexOrder, Spans
+from rlj_om.backends.store import Store
+from rlj_om.expr.compile import Bind, CodeBuilder, Params, tuple_of
+from rlj_om.expr.nodes import (
+    SWAPPED_OPERATORS,
+    Compare,
+    Param,
+    Predicate,
+    SortKey,
+    Term,
+    has_subquery,
+    is_list,
+    kind_of,
+    sources_in,
+)
+from rlj_om.plan.logical import Scan
+from rlj_om.plan.matching import IndexMatch, index_matches
+from rlj_om.schema.tables.table import Column, Source
+
+Values = tuple[Any, ...]  # what one left row gives a seek
+
+
+class JoinComparison(NamedTuple):
+    """A comparison of something of one table with something of others."""
+
+    condition: Compare
+    op: str
+    own: Term
+    other: Term
+
+
+def join_comparisons(source: Source, conditions: Iterable[Predicate]) -> list[JoinComparison]:
+    """Return the conditions that compare a term of `source` with one of other tables, with `source` on the left."""
+    found = []
+    for test in conditions:
+        if isinstance(test, Compare) and not (is_list(test.left) or has_subquery(test)):
+            for op, own, other in (
+                (test.op, test.left, test.right),
+                (SWAPPED_OPERATORS[test.op], test.right, test.left),
+            ):
+                if sources_in(own) == {source} and (others := sources_in(other)) and source not in others:
+                    found.append(JoinComparison(test, op, own, other))
+    return found
+
+
+class WantedMatches(NamedTuple):
+    """All that a query wants of a join: the first few matches of each left row, or of all of them together."""
+
+    keys: Sequence[SortKey]  # with none, any rows will do
+    count: int | None  # None for as many as the query's offset and limit come to
+    in_all: bool = False
+
+
+@dataclass(frozen=True)
+class Seek:
+    """How a join finds each left row's matches in a sorted index."""
+
+    match: IndexMatch
+    comparisons: Sequence[JoinComparison]  # those that the index serves
+    values: Bind  # from left rows to the Values of each
+    is_exact: bool  # a left row's spans hold its matches and no other rows
+    first: WantedMatches | None = None
+    order: IndexOrder | None = None  # of the index against the keys of `first`
+
+    @property
+    def sorted_by(self) -> Sequence[Column]:
+        """The columns in whose order the index gives the rows."""
+        return self.match.columns[self.match.fixed : self.order.depth] if self.order else ()
+
+    def spans(self, params: Params, values: Values) -> Spans:
+        """Return the spans that hold a left row's matches. No comparison with NULL is true."""
+        return [] if None in values else self.match.spans((*params, *values))
+
+    def has_exact_spans(self, params: Params) -> bool:
+        """Tell whether the lists among the constants are short enough for each combination to get its own span."""
+        return self.match.has_exact_spans((*params, *[None] * len(self.comparisons)))
+
+
+def _can_bound_an_index(link: JoinComparison) -> bool:
+    """Tell whether the left row's value sorts among the column's as it compares with them."""
+    if not isinstance(link.own, Column) or link.own.reshaped or link.op == "!=":
+        return False
+    return link.op == "==" or (link.own.kind is kind_of(link.other) and not link.own.path.fold)
+
+
+def _with_parameters(links: Sequence[JoinComparison]) -> dict[Predicate, JoinComparison]:
+    """Return each comparison by its form with a parameter. These follow the query's own, so they count from the end."""
+    return {Compare(link.op, link.own, Param(n - len(links))): link for n, link in enumerate(links)}
+
+
+def _useful_order(match: IndexMatch, links: Iterable[JoinComparison], first: WantedMatches | None) -> IndexOrder | None:
+    """Return the index's order if reading in that order lets the join stop early."""
+    if not first:
+        return None
+    if not first.in_all:
+        order = match.order_across_spans(first.keys)
+        return order if order.depth > match.fixed or order.total else None
+    order = match.order_across_spans(first.keys, [link.own for link in links if link.op == "=="])
+    # A row can match a later batch of left rows too, so not even its primary key settles the order.
+    return order._replace(total=order.total and len(first.keys) == 1) if order.depth > match.fixed else None
+
+
+def best_seek(
+    store: Store, scan: Scan, on: Sequence[Predicate], wishes: Sequence[WantedMatches], left: CodeBuilder
+) -> Seek | None:
+    """Return the seek that serves most of a join's conditions, and the first of the `wishes` that an index allows."""
+    usable = _with_parameters([link for link in join_comparisons(scan.source, on) if _can_bound_an_index(link)])
+    has_equality = any(link.op == "==" for link in join_comparisons(scan.source, on))
+    best: tuple[tuple[int, ...], IndexMatch, WantedMatches | None] | None = None
+    for match in index_matches(store, scan.source, (*usable, *scan.conditions)):
+        served = [usable[condition] for condition in match.serves if condition in usable]
+        equalities = sum(link.op == "==" for link in served)
+        first = next((wish for wish in wishes if _useful_order(match, usable.values(), wish)), None)
+        if (has_equality and not equalities) or not (served or (first and not on)):
+            continue
+        merit = (equalities, bool(first and first.keys), len(match.serves))
+        if not best or merit > best[0]:
+            best = (merit, match, first)
+    if not best:
+        return None
+    _, chosen, first = best
+    # Only the comparisons that it serves get parameters, so that more left rows share their spans.
+    links = [usable[condition] for condition in chosen.serves if condition in usable]
+    match = IndexMatch(chosen.index, chosen.columns, (*_with_parameters(links), *scan.conditions), None)
+    order = _useful_order(match, usable.values(), first)
+    values = left.function("rs", f"return [{tuple_of([left.plain(link.other) for link in links])} for r in rs]")
+    is_exact = match.serves_all_conditions and len(links) == len(on) and store.reads_as_indexed(scan.source.table)
+    return Seek(match, links, values, is_exact, first if order else None, order)

@@ -1,0 +1,125 @@
+"""Chooses among a query's candidate plans by their costs, and says how much the chosen one may read."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rlj_om.plan import access
+from rlj_om.plan.costs import Estimate, Sizes, reading_steps
+from rlj_om.plan.plans import OrderedScanPlan, PhysicalPlan
+from rlj_om.read.allowance import TRIAL_ROWS
+from rlj_om.read.execution import Execution
+from rlj_om.read.lookup import ShardLookup
+from rlj_om.read.measuring import Measuring
+from rlj_om.scripts.read_protocol import ReadProgram
+from rlj_om.wire.effects import Op
+
+_FIRST_PAGE = 100  # rows, where a few results will do but some rows give none
+
+
+def stops_early(plan: PhysicalPlan, counting: bool) -> bool:
+    """Tell whether the plan's root is read only until there are enough results."""
+    return isinstance(plan, OrderedScanPlan) or (counting and not plan.groups_rows)
+
+
+def first_lookups(plan: PhysicalPlan, execution: Execution, counting: bool) -> list[ShardLookup]:
+    """Return the lookups of the plan's root, with a small first page where a few rows may be enough."""
+    root, path, params = plan.root, plan.root.access, execution.params
+    shards, ordered = root.shards(params), path.ordered_lookups(params) if path.ordered_lookups else []
+    ranked = None
+    if path.ranked_parts and not execution.snapshot.watched:  # a transaction could not recheck the ranks
+        limit = None if execution.rows_needed is None else execution.rows_needed - execution.offset
+        ranked = path.ranked_parts(params, execution.offset, limit, len(shards) == 1)
+    if ranked is not None:
+        lookups = execution.tasks(root, ranked)
+        if len(ordered) == 1 and ordered[0].parts[-1]["op"] == "range":  # it is read in order if the ranks fail
+            for lookup in lookups:
+                lookup.is_past = ordered[0].is_past
+    elif ordered:
+        lookups = [execution.lookups.ordered_task(root, shard, each) for shard in shards for each in ordered]
+    else:
+        lookups = execution.tasks(root, path.parts(params))
+    needed = plan.results_needed(execution.rows_needed)
+    if needed and stops_early(plan, counting):
+        page_size = max(needed + 1, _FIRST_PAGE if counting and plan.may_drop_rows else 0)
+        for lookup in lookups:
+            lookup.most = min(page_size, lookup.most)
+    return lookups
+
+
+class Start(NamedTuple):
+    """A plan to run, with its root's lookups."""
+
+    plan: PhysicalPlan
+    lookups: list[ShardLookup]
+
+
+class Contest:
+    """The candidate plans of one run of a query, and what each is now believed to cost."""
+
+    def __init__(self, candidates: Sequence[PhysicalPlan], counting: bool) -> None:
+        self._candidates, self._counting = candidates, counting
+        self.estimates: dict[PhysicalPlan, Estimate] = {}
+        self._costs: dict[PhysicalPlan, float] = {}
+        self._small_starts: list[PhysicalPlan] = []  # those that are cheap to try, and have not been
+        self._tries_left = len(candidates)
+
+    def measure(self, execution: Execution, reads_first_page: bool = True) -> Op[Start | None]:
+        """Estimate every candidate. Return the start whose first page the server has read meanwhile, if any.
+
+        The script that measures also reads from the likeliest start, so a small query is still one round trip.
+        """
+        params, measuring = execution.params, Measuring(execution.snapshot)
+        stores = {step.store for plan in self._candidates for step in reading_steps([plan.root, *plan.steps])}
+        tables = {store: [measuring.add(shard, None) for shard in store.shards] for store in stores}
+        roots, offers = {}, []
+        for plan in self._candidates:
+            path = plan.root.access
+            parts = None if path.rank == access.ALL or path.circle else path.parts(params)
+            roots[plan.root] = [measuring.add(shard, parts) for shard in plan.root.shards(params)]
+            lookups = first_lookups(plan, execution, self._counting) if reads_first_page else []
+            if len(lookups) == 1 and len(execution.snapshot.slots) == 1:
+                offers.append((Start(plan, lookups), self._program(execution, plan, lookups[0], roots[plan.root][0])))
+        reply = yield from measuring.run([program for _, program in offers])
+        sizes = Sizes(
+            {store: sum(map(measuring.size, numbers)) for store, numbers in tables.items()},
+            {root: sum(map(measuring.size, numbers)) for root, numbers in roots.items()},
+        )
+        for plan in self._candidates:
+            self.estimates[plan] = Estimate(plan, sizes, execution.rows_needed, stops_early(plan, self._counting))
+            self._costs[plan] = self.estimates[plan].cost
+        self._small_starts = [plan for plan in self._candidates if sizes.roots[plan.root] <= TRIAL_ROWS]
+        if not (reply and reply.chosen and offers):
+            return None
+        begun, _ = offers[reply.chosen - 1]
+        execution.lookups.store_reply(begun.plan.root, begun.lookups[0], reply)
+        return begun
+
+    def _program(self, execution: Execution, plan: PhysicalPlan, lookup: ShardLookup, measurement: int) -> ReadProgram:
+        program = execution.lookups.next_program(plan.root, lookup)
+        program.measurement, program.most_matches = measurement + 1, TRIAL_ROWS
+        if isinstance(plan, OrderedScanPlan):
+            program.wanted = plan.results_needed(execution.rows_needed) or 1e18
+        return program
+
+    def best(self, begun: PhysicalPlan | None = None) -> PhysicalPlan:
+        """Return the plan to run next. One that has `begun` is kept unless it is clearly worse."""
+        cheapest = min(self._costs, key=self._costs.__getitem__)
+        if self._costs[cheapest] > 3 * TRIAL_ROWS and self._small_starts:
+            # The matches of a few rows may be far fewer than the average, and it costs little to find out.
+            return min(self._small_starts, key=self._costs.__getitem__)
+        is_near_enough = begun and self._costs[begun] <= 1.5 * self._costs[cheapest] + TRIAL_ROWS / 4
+        return begun if begun and is_near_enough else cheapest
+
+    def allowance(self, plan: PhysicalPlan) -> float:
+        """Return how many rows the plan may read before another is likely to be the better."""
+        if self._tries_left <= 0:
+            return math.inf
+        rival = min(cost for other, cost in self._costs.items() if other is not plan)
+        return max(rival, 2 * min(rival, self._costs[plan])) + TRIAL_ROWS / 2
+
+    def note_failure(self, plan: PhysicalPlan, cost: float) -> None:
+        """Note that the plan has proved to cost at least this much."""
+        self._costs[plan] = max(cost, self._costs[plan])
+        self._small_starts = [other for other in self._small_starts if other is not plan]
+        self._tries_left -= 1

@@ -1,0 +1,186 @@
+"""Reads a join's matches through a seek: all of each left row's, only the first few, or just their number."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from rlj_om.backends.commands import chunks
+from rlj_om.backends.lookups import Part
+from rlj_om.backends.sorted_sets.spans import Span, pairs_of, without_overlaps
+from rlj_om.backends.store import Shard
+from rlj_om.plan.bands import RowsByKey
+from rlj_om.plan.ordering import MOST_RANKED
+from rlj_om.plan.seeks import Seek, Values
+from rlj_om.plan.steps import JoinStep
+from rlj_om.read import summaries
+from rlj_om.read.execution import Execution, Row
+from rlj_om.read.lookup import ShardLookup
+from rlj_om.schema.values import kinds
+from rlj_om.wire.effects import Op
+
+SOUGHT_AT_ONCE = 500  # spans in one lookup, and different left rows in one batch
+_GROWTH = 4  # of the rows that are taken from a span, each time that they prove too few
+
+
+def _routes(execution: Execution, step: JoinStep, seek: Seek, wanted: Collection[Values]) -> Mapping[Shard, Any]:
+    """Group the left rows' values by the shards that can hold their matches."""
+    store, wanted = step.store, [values for values in wanted if None not in values]
+    for place, link in enumerate(seek.comparisons):
+        column: Any = link.own
+        if link.op == "==" and store.is_partitioned_by(column.path):
+            routed: dict[Shard, list[Values]] = {}
+            for values in wanted:
+                routed.setdefault(store.shard_for(kinds.nearest(column.kind, values[place])), []).append(values)
+            return routed
+    return dict.fromkeys(step.shards(execution.params) if wanted else (), wanted)
+
+
+def _spans_by_shard(execution: Execution, step: JoinStep, seek: Seek, left: list[Row]) -> dict[Shard, list[Span]]:
+    """Return the distinct spans that the left rows want from each shard."""
+    params = execution.params
+    routes = _routes(execution, step, seek, dict.fromkeys(seek.values(params)(left)))
+    return {
+        shard: list(dict.fromkeys(span for values in routed for span in pairs_of(seek.spans(params, values))))
+        for shard, routed in routes.items()
+    }
+
+
+def rows_wanted(execution: Execution, seek: Seek) -> int | None:
+    """Return how many rows in the index's order settle a left row, or all of them. None if every match is wanted."""
+    if not (seek.first and seek.has_exact_spans(execution.params)):
+        return None
+    return seek.first.count or execution.rows_needed
+
+
+def lookups_of_all(execution: Execution, step: JoinStep, seek: Seek, left: list[Row]) -> list[ShardLookup]:
+    """Return the lookups of every match of the left rows."""
+    return [
+        execution.lookups.task(step, shard, seek.match.index.rows(without_overlaps(spans)))
+        for shard, spans in _spans_by_shard(execution, step, seek, left).items()
+    ]
+
+
+def merged_lookups(execution: Execution, step: JoinStep, seek: Seek, left: list[Row], count: int) -> list[ShardLookup]:
+    """Return lookups that give the matches of all the left rows in one order, and can end at the run's cutoff."""
+    assert seek.order
+    lookups = [
+        execution.lookups.ordered_task(step, shard, ordered)
+        for shard, spans in _spans_by_shard(execution, step, seek, left).items()
+        for ordered in seek.match.index.merged(without_overlaps(spans), seek.match.fixed, seek.order)
+    ]
+    for lookup in lookups:
+        lookup.most = min(count, lookup.most)
+    return lookups
+
+
+def can_take_by_rank(execution: Execution, seek: Seek, count: int) -> bool:
+    """Tell whether ranks should pick each span's first rows. They spare reading the rows that tie with the last."""
+    assert seek.order
+    return seek.is_exact and not seek.order.total and count <= MOST_RANKED and not execution.snapshot.watched
+
+
+def ranked_lookups(execution: Execution, step: JoinStep, seek: Seek, left: list[Row], count: int) -> list[ShardLookup]:
+    """Return the lookups that take the first rows of each span by rank."""
+    assert seek.first
+    window = seek.match.index.window(seek.match.order(seek.first.keys))
+    return [
+        execution.lookups.task(step, shard, window([end for span in spans for end in span], 0, count))
+        for shard, spans in _spans_by_shard(execution, step, seek, left).items()
+    ]
+
+
+class FirstMatches:
+    """Reads a few more rows of each span at a time, until each left row's first matches are known."""
+
+    def __init__(self, execution: Execution, step: JoinStep, seek: Seek, left: list[Row], count: int) -> None:
+        assert seek.order
+        self._step, self._seek, self._order, self._count, self._params = step, seek, seek.order, count, execution.params
+        all_values = seek.values(execution.params)(left)
+        keys = step.left_keys(execution.params)(left)
+        distinct: Any = zip(all_values, keys, left, strict=True)
+        if not step.on:  # rows that agree in their values and their key have the same matches
+            distinct = {(values, key): (values, key, row) for values, key, row in distinct}.values()
+        self._left: list[tuple[Any, Row, list[str]]] = []  # each with its key, and the tokens of its best matches
+        self._waiting: dict[Span, list[list[str]]] = {}  # those lists, by the spans that can add to them
+        for values, key, row in distinct:
+            tokens: list[str] = []
+            self._left.append((key, row, tokens))
+            for span in pairs_of(seek.spans(execution.params, values) if key is not None else []):
+                self._waiting.setdefault(span, []).append(tokens)
+        self._open: dict[ShardLookup, list[Span]] = {}  # the spans of each lookup's present part
+        self._read: dict[ShardLookup, dict[Span, Part]] = {}  # each span as far as it has been read, or will be
+        index, reverse = seek.match.index, seek.order.reverse
+        for shard, spans in _spans_by_shard(execution, step, seek, left).items():
+            for some in chunks([span for span in spans if span in self._waiting], SOUGHT_AT_ONCE):
+                ranges = [index.range_part(span, reverse) for span in some]
+                lookup = ShardLookup(shard, [*step.store.foreign_rows(), index.seek_part(ranges, count)])
+                # A transaction rechecks `lookup`, which is to name just the rows that were read.
+                lookup.lookup = [*step.store.foreign_rows(), *ranges]
+                self._open[lookup], self._read[lookup] = list(some), dict(zip(some, ranges, strict=True))
+
+    def lookups(self) -> list[ShardLookup]:
+        return list(self._open)
+
+    def note(self, right: RowsByKey) -> None:
+        """Keep the place in the index of each left row's best matches among these rows."""
+        step, match = self._step, self._seek.match
+        on = step.on(self._params) if step.on else None
+        assert step.sort_values
+        sort_values = step.sort_values(self._params)
+        for key, row, tokens in self._left:
+            found = right.get(key)
+            if found:
+                matches = on(row, found) if on else found
+                tokens += [match.index.token(match.fixed, values) for values in sort_values(matches)]
+                tokens.sort(reverse=self._order.reverse)
+                del tokens[self._count :]
+
+    def _is_settled(self, span: Span, following: str) -> bool:
+        """Tell whether no row of the span from the bound `following` on can be among any left row's first."""
+        match = self._seek.match
+        return all(
+            len(tokens) == self._count and match.index.is_beyond(match.fixed, self._order, following, tokens[-1])
+            for tokens in self._waiting[span]
+        )
+
+    def has_enough(self, lookup: ShardLookup) -> bool:
+        """Leave in a paused lookup only the spans of which more is needed. Return whether there is none."""
+        part = lookup.parts[0]
+        if not part.get("paused"):
+            return False
+        unsettled = {}
+        for span, following in zip(self._open[lookup], part["starts"], strict=True):
+            whole = self._read[lookup][span]
+            if following and self._is_settled(span, following):
+                whole["stop"] = f"({following[1:]}"
+            elif following:
+                unsettled[span] = {**whole, "start": following}
+        self._open[lookup] = list(unsettled)
+        ranges = list(unsettled.values())
+        lookup.parts = [self._seek.match.index.seek_part(ranges, _GROWTH * part["take"])] if ranges else []
+        return not ranges
+
+
+def count_matches(execution: Execution, step: JoinStep, seek: Seek, left: list[Row]) -> Op[tuple[list[Row], list[Row]]]:
+    """Return the left rows joined with their matches' counts, and the left rows whose matches must be read instead."""
+    assert step.summary
+    params, all_values = execution.params, seek.values(execution.params)(left)
+    groups: dict[Values, list[Any]] = {}
+    changed_keys: set[Any] = set()
+    keys_of: Callable[[Sequence[Any]], list[Any]] = step.right_keys(params)
+    for shard, routed in _routes(execution, step, seek, dict.fromkeys(all_values)).items():
+        for batch in chunks(routed, step.summary.batch):
+            found = yield from summaries.fetch_summary(execution, step, shard, batch)
+            if found is None:
+                execution.steps_without_summary.add(step)
+                return [], left
+            for group in found[0]:
+                groups.setdefault(group.rlj_values, []).append(group)
+            if execution.snapshot.changed.get(shard):  # a changed row has left one span and entered another
+                changed_keys.update(keys_of(found[1] + execution.old_versions(step)))
+    joined, unsettled, no_match = [], [], [None] if step.outer else []
+    for row, values, key in zip(left, all_values, step.left_keys(params)(left), strict=True):
+        if key in changed_keys:
+            unsettled.append(row)
+        else:
+            joined += [(*row, group) for group in groups.get(values, no_match)]
+    return joined, unsettled
