@@ -106,7 +106,7 @@ class Estimate:
         if seek:
             found *= sizes.share(step.source, set(seek.match.serves) & set(step.conditions))
             found *= _UNMEASURED_SHARE if any(link.op != "==" for link in seek.comparisons) else 1
-        if seek and seek.first and not seek.first.in_all and (count := seek.first.count or self._rows_needed):
+        if seek and seek.first and not seek.first.in_all and (count := seek.first.most or self._rows_needed):
             found, kept = found * min(1, count / max(kept, 1e-9)), min(kept, count)
         if step.one:
             found = min(found, 1)

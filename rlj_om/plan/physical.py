@@ -75,7 +75,7 @@ class PlanBuilder(TableStepBuilder):
         wishes = [wanted] if wanted.in_all and not (table.outer or self.merged_by) else []
         if table.source not in sources_in(later) and all(map(sources_in, wanted.keys)):
             own_keys = [key for key in wanted.keys if table.source in sources_in(key)]
-            wishes.append(WantedMatches(own_keys, wanted.count))
+            wishes.append(WantedMatches(own_keys, wanted.most))
         return wishes
 
     def _can_evaluate(self, tree: Any, *more: Source) -> bool:

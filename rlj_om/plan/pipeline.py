@@ -64,7 +64,7 @@ def _describe_join_method(step: JoinStep, index: Index | None, is_prefetched: bo
 def _order_of_loaded_rows(source: Source, wishes: Sequence[WantedMatches]) -> Sorter | None:
     """Return the order in which only a table's first rows for each key can reach the page, if there is one."""
     for wish in wishes:
-        is_for_page = wish.count is None and not wish.in_all
+        is_for_page = wish.most is None and not wish.in_all
         if is_for_page and all(sources_in(key) == {source} and not has_subquery(key) for key in wish.keys):
             return output.compile_sort(CodeBuilder({source: "r"}), wish.keys)
     return None

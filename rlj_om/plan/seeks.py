@@ -59,7 +59,7 @@ class WantedMatches(NamedTuple):
     """All that a query wants of a join: the first few matches of each left row, or of all of them together."""
 
     keys: Sequence[SortKey]  # with none, any rows will do
-    count: int | None  # None for as many as the query's offset and limit come to
+    most: int | None  # None for as many as the query's offset and limit come to
     in_all: bool = False
 
 

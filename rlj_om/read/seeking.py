@@ -48,7 +48,7 @@ def rows_wanted(execution: Execution, seek: Seek) -> int | None:
     """Return how many rows in the index's order settle a left row, or all of them. None if every match is wanted."""
     if not (seek.first and seek.has_exact_spans(execution.params)):
         return None
-    return seek.first.count or execution.rows_needed
+    return seek.first.most or execution.rows_needed
 
 
 def lookups_of_all(execution: Execution, step: JoinStep, seek: Seek, left: list[Row]) -> list[ShardLookup]:

@@ -49,9 +49,9 @@ def test_the_order_of_a_subquerys_tables_does_not_matter():
 
 
 def test_a_query_can_start_deep_inside_an_exists():
-    assert outline(Farm.find(exists(Goat, exists(Shot, Shot.batch == "a")))) == [
-        ["Read Shot", "Join Goat", "Join Farm", "Keep each Farm once"]
-    ]
+    inside, outside = outline(Farm.find(exists(Goat, exists(Shot, Shot.batch == "a"))))
+    assert inside == ["Read Shot", "Join Goat", "Join Farm", "Keep each Farm once"]
+    assert outside[0] == "Read Farm"  # in case there are few farms
 
 
 def test_a_selected_subquery_is_worked_out_only_for_the_page():

@@ -134,6 +134,10 @@ def test_subqueries_and_moved_nulls_fetch_what_they_need(each_backend, fetched):
     assert fetched(Run.find(Run.note == "").exists)["Run"] <= 100
 
 
+def expectation(rows):
+    return f" [expects to bring about {rows} rows to Python]"
+
+
 def test_explain_names_each_index_and_scan(each_backend):
     shop = stocked(each_backend)
     Client, Order, Line = shop.Client, shop.Order, shop.Line
@@ -141,8 +145,9 @@ def test_explain_names_each_index_and_scan(each_backend):
     read, join, group = (
         Client.find().left_join(Order).group_by(Client.id).select(func.max(Order.id)).explain().splitlines()
     )
-    assert read == f"Read Client ({each_backend.backend}) through a scan of every row"
-    assert join == f"Left join Order on Order.clientid == Client.id, through the {index} on clientid, inside Redis"
+    assert read == f"Read Client ({each_backend.backend}) through a scan of every row{expectation(3)}"
+    heading = "Left join Order on Order.clientid == Client.id"
+    assert join == f"{heading}, through the {index} on clientid, inside Redis{expectation(4)}"
     assert group == "Group by Client.id"
 
     query = Client.find().left_join(Order).where(Order.total > 60).left_join(Line, on=Line.quantity == Client.id)

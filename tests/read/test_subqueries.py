@@ -101,9 +101,9 @@ def test_explain_can_run_the_query(shop):
     Client, Order = shop.Client, shop.Order
     query = Client.find().left_join(Order).where(Client.name != "Vasya").group_by(Client.id).sort_by("-id").limit(1)
     query = query.select(func.max(Order.name))
-    analyzed = query.explain(analyze=True).splitlines()
+    planned, analyzed = query.explain().splitlines(), query.explain(analyze=True).splitlines()
     notes = [re.fullmatch(r"(.*) \[(\d+) rows?, ([\d.]+) ms\]", line).groups() for line in analyzed]
-    assert [words for words, _, _ in notes] == [*query.explain().splitlines(), "In all"]
+    assert [words for words, _, _ in notes] == [*(line.split(" [")[0] for line in planned), "In all"]
     assert [int(rows) for _, rows, _ in notes] == [2, 3, 2, 1, 1]
     assert 0 < sum(float(ms) for _, _, ms in notes[:-1]) <= float(notes[-1][2]) + 0.05
     assert "Vasya" not in "".join(analyzed)

@@ -135,7 +135,7 @@ class SortedIndex:
         return ends
 
     def is_beyond(self, fixed: int, order: "IndexOrder", bound: str, token: str) -> bool:
-        """Tell whether no member from a bound on is wanted before a row with this token for the fields after `fixed`."""
+        """Tell whether no member from a bound on is wanted before a row with this token in the fields after `fixed`."""
         reached = bound[1:].split(SEPARATOR, fixed)[-1]
         if reached.startswith(token):  # rows with those very values are left
             return order.total
