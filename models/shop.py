@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from models import Client, Order
 from models.sales import Line, Payment, Product, Shipment
-from rlj_om import ConflictError, IntegrityError, NotFoundError, RljError, atomic, desc, func, using
+from rlj_om import ConflictError, IntegrityError, NotFoundError, Page, QueryError, RljError, atomic, desc, func, using
 
 
 async def tenant(x_shop: Annotated[str | None, Header(pattern="^[a-z0-9-]{1,40}$")] = None) -> AsyncIterator[None]:
@@ -50,19 +50,20 @@ class Repricing(BaseModel):
 @app.exception_handler(NotFoundError)
 @app.exception_handler(ConflictError)
 @app.exception_handler(IntegrityError)
+@app.exception_handler(QueryError)
 def refusal(request: Request, exception: Exception) -> JSONResponse:
-    """Answer with 404 for a missing row, and with 409 for a conflict or a broken constraint."""
+    """Answer with 404 for a missing row, 400 for a bad cursor, and 409 for a conflict or a broken constraint."""
     error = cast(RljError, exception)
     body = {"detail": str(error), "model": error.model and error.model.__name__, "fields": error.fields}
-    return JSONResponse(body, 404 if isinstance(error, NotFoundError) else 409)
+    return JSONResponse(
+        body, 404 if isinstance(error, NotFoundError) else 400 if isinstance(error, QueryError) else 409
+    )
 
 
 @app.get("/clients")
-async def list_clients(
-    offset: Annotated[int, Query(ge=0)] = 0, limit: Annotated[int, Query(ge=1, le=1000)] = 100
-) -> list[Client]:
+async def list_clients(cursor: str | None = None, limit: Annotated[int, Query(ge=1, le=1000)] = 100) -> Page[Client]:
     """Return a page of clients, each with their orders."""
-    return await Client.find().include(Client.orders).sort_by(Client.id).apage(offset, limit)
+    return await Client.find().include(Client.orders).apaginate(limit, cursor)
 
 
 @app.get("/clients/{id}")
@@ -132,13 +133,10 @@ async def _take_from_stock(sku: str, quantity: int) -> tuple[str, Decimal]:
 async def pay(id: int, idempotency_key: Annotated[str, Header(min_length=1, max_length=100)]) -> Payment:
     """Pay for an order and queue its shipment, once. A request that is sent again gets the first one's answer."""
     order = await Order.aget(id)
-    payment, new = await Payment.aget_or_create(
-        request=idempotency_key, defaults={"orderid": id, "amount": order.total}
-    )
+    payment = await Payment.aupsert(Payment(request=idempotency_key, orderid=id, amount=order.total), update={})
     if payment.orderid != id:
         raise HTTPException(422, "That Idempotency-Key was used for another order.")
-    if new:
-        await Shipment.acreate(order=order)
+    await Shipment.aupsert(Shipment(orderid=id), on="orderid", update={})
     return payment
 
 
@@ -146,6 +144,6 @@ async def pay(id: int, idempotency_key: Annotated[str, Header(min_length=1, max_
 async def revenue_per_client() -> list[Revenue]:
     """Return every client's revenue, the highest first."""
     revenue = func.sum(Order.total)
-    query = Client.find().left_join(Order).group_by(Client.id).sort_by(desc(revenue))
+    query = Client.find().left_join(Client.orders).group_by(Client.id).sort_by(desc(revenue))
     rows = await query.select(Client.id, Client.name, func.count(Order.id), revenue).aall()
     return [Revenue(client=id, name=name, orders=count, revenue=total or Decimal(0)) for id, name, count, total in rows]

@@ -37,8 +37,10 @@ def test_clients_come_with_their_orders(http):
         {"id": 2, "name": "Маша", "orders": ORDERS[1:]},
         {"id": 3, "name": "Petya", "orders": []},
     ]
-    assert http.get("/clients").json() == clients
-    assert http.get("/clients?offset=1&limit=1").json() == clients[1:2]
+    assert http.get("/clients").json() == {"items": clients, "next": None, "previous": None}
+    cursor = http.get("/clients?limit=1").json()["next"]
+    assert http.get(f"/clients?limit=1&cursor={cursor}").json()["items"] == clients[1:2]
+    assert http.get(f"/clients?cursor={cursor[1:]}").status_code == 400
     assert http.get("/clients/2").json() == clients[1]
 
 
