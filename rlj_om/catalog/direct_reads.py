@@ -4,9 +4,12 @@ from weakref import WeakSet
 
 from rlj_om.backends.store import Shard
 from rlj_om.schema.records.document import Doc
+from rlj_om.scripts import sources
+from rlj_om.scripts.calls import flatten_commands
 from rlj_om.wire import failures
 from rlj_om.wire.effects import Exchange, Op, TextCommand
 from rlj_om.wire.eviction import POLICY_UNKNOWN
+from rlj_om.wire.server import ScriptCall
 
 _NEED_A_SCRIPT: WeakSet[Shard] = WeakSet()
 
@@ -19,7 +22,7 @@ def leave_to_scripts(shard: Shard) -> None:
 def read_row(shard: Shard, key: str) -> Op[bytes | None]:
     """Return a row's stored text, or b"" if there is no row, or None if it takes a script to tell.
 
-    The text may have expired. No failure is raised or retried here, since the script will meet it too.
+    The text may have expired. A refusal is not raised here, since the script will meet it too.
     """
     store = shard.store
     command = store.read_row_command(shard, key)
@@ -31,6 +34,12 @@ def read_row(shard: Shard, key: str) -> Op[bytes | None]:
     version = Exchange(node, TextCommand(read_version))
     row = version.preceded_by = Exchange(node, TextCommand(command))
     yield version
+    if version.error and failures.is_connection_failure(version.error):
+        # It counts as a call's first attempt, so that the caller waits no longer for the server than with a script.
+        call = ScriptCall(sources.INSPECT, shard.prefix, flatten_commands([read_version]))
+        call.exchange = version
+        yield from store.server.finish(call)
+        return None
     if row.error and failures.code_of(row.error) == "NOPERM":  # a reader need only be allowed JSON.MGET
         leave_to_scripts(shard)
     if row.error or version.error or (version.reply or b"").decode() != wanted_version:

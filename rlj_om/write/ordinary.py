@@ -181,6 +181,7 @@ def _draft(related: RelatedStores, store: Store, group: list[PendingWrite], cloc
                 pending.intent.apply(draft)
         except Exception as error:
             pending.error = error
+            draft.rows[store].pop(pending.intent.key, None)  # it may have got that far
     return draft
 
 

@@ -9,6 +9,7 @@ import redis.sentinel
 
 import rlj_om
 from rlj_om import SnapshotError, UnreachableError
+from rlj_om.wire import server as wire_server
 from tests.support import servers
 from tests.support.busy_shop import Shop, using
 from tests.support.proxy import proxy
@@ -112,3 +113,14 @@ def test_failover_with_sentinel(kind, library, tmp_path):
         shop.Order.get(1).update(total=shop.Order.total + 5)
         assert total(shop) == shop.total + 5
         assert replica.call("ROLE")[0] == "master"
+
+
+def test_a_get_waits_for_a_silent_server_only_once(each_backend, monkeypatch):
+    shop = Shop(each_backend)
+    monkeypatch.setattr(wire_server, "_EVICTION_CHECK_SECONDS", 600)
+    with proxy(each_backend.server, delay=0) as link, rlj_om.connected(f"{link.url}?socket_timeout=0.5"):
+        shop.Order.get(1)
+        link.rewrite = lambda _: b""
+        with pytest.raises(UnreachableError), rlj_om.trace() as calls:
+            shop.Order.get(1)
+        assert calls[0].round_trips == 1
