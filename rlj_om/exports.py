@@ -21,6 +21,7 @@ from rlj_om.api.expressions.functions import func
 from rlj_om.api.expressions.relations import Rel, relation
 from rlj_om.api.expressions.sources import alias, exists
 from rlj_om.api.expressions.terms import Condition, Expr, asc, col, desc
+from rlj_om.api.feeds import aconsume, afeed, consume, feed
 from rlj_om.api.maintenance import (
     aall_tenants,
     acheck,
@@ -73,6 +74,7 @@ from rlj_om.schema.records.meta_indexes import Rollup
 from rlj_om.schema.tables.constraints import ForeignKey, Unique
 from rlj_om.statements.statement import Statement, asql, sql, sql_tables
 from rlj_om.wire.tracing import TracedCall, trace
+from rlj_om.write.row_changes import Change
 
 if TYPE_CHECKING:  # it is built at run time from redis-om's
     from pydantic_extra_types.coordinate import Coordinate as Coordinates
@@ -80,6 +82,7 @@ else:
     from rlj_om.api.coordinates import Coordinates
 
 __all__ = [
+    "Change",
     "Condition",
     "ConflictError",
     "Coordinates",
@@ -128,8 +131,10 @@ __all__ = [
     "VectorFieldOptions",
     "aall_tenants",
     "acheck",
+    "aconsume",
     "aconvert",
     "adrop",
+    "afeed",
     "alias",
     "all_models",
     "all_tenants",
@@ -147,11 +152,13 @@ __all__ = [
     "col",
     "connect",
     "connected",
+    "consume",
     "convert",
     "desc",
     "drop",
     "embedded",
     "exists",
+    "feed",
     "func",
     "get_redis_connection",
     "has_redis_json",

@@ -6,10 +6,10 @@ from rlj_om.api.connection import catalog_of
 from rlj_om.api.expressions.sources import table_of
 from rlj_om.api.writes.row_state import has_changed_key
 from rlj_om.backends.pages import models_of
-from rlj_om.schema.documents.reasons import same
 from rlj_om.schema.records import document
 from rlj_om.schema.records.document import Doc
 from rlj_om.write.intents import origin_of
+from rlj_om.write.row_changes import differing_values
 
 
 def changed_fields(row: Any) -> dict[str, tuple[Any, Any]]:
@@ -32,6 +32,4 @@ def changed_fields(row: Any) -> dict[str, tuple[Any, Any]]:
         [stored] = models_of(store, store.codec(table).filling, [exact])
     else:
         [stored] = table.codec.parse(exact.text, "exact")
-    old = table.codec.values(stored)
-    pairs = {name: (old.get(name), values.get(name)) for name in old | values}
-    return {name: pair for name, pair in pairs.items() if not same(*pair)}
+    return differing_values(table.codec.values(stored), values)

@@ -35,7 +35,7 @@ from rlj_om.schema.records.record import (
 )
 from rlj_om.schema.tables.table import Column, Table
 from rlj_om.schema.values import kinds
-from rlj_om.scripts.constants import LARGE_ROW
+from rlj_om.scripts.constants import FEED_EXPIRING, LARGE_ROW
 from rlj_om.wire.server import Server
 
 EqualityCommandBuilder = Callable[["Shard", Any], tuple[Any, ...] | None]
@@ -115,6 +115,12 @@ class Store(StoreLookups):
         self._codecs: OwnedCache[Table, Codec] = OwnedCache()
         names = {index: self.set_name(index) for index in record.indexes if index.form in SORTED_SETS}
         self.sets = SortedSets(names, [index for index in names if self.index("interval", *index.paths) == index])
+
+    @cached_property
+    def home_shard(self) -> Shard:
+        """The shard that has the record. A partitioned table keeps no rows there."""
+        first = self.shards[0]
+        return first if first.prefix == self.home else Shard(self, 0, self.home, self.server.slot(self.home))
 
     @property
     def model(self) -> type | None:
@@ -331,6 +337,8 @@ class Store(StoreLookups):
                 self.refuse_indexed_deadlines(key, new)
                 if new.deadline:
                     self.add_deadline(shard, key, new, commands)
+        if self.record.feed and self.expires_natively:
+            _copy_expiring_rows(shard, changes, commands)
         for start in range(0, len(rows), _ROWS_PER_MERGE):
             commands.merge(self.steps(shard, rows[start : start + _ROWS_PER_MERGE]))
 
@@ -349,3 +357,12 @@ class Store(StoreLookups):
     def _in_stored_form(self, raw: Data) -> Data:
         """Return a document's members in the form in which this backend stores them."""
         return raw
+
+
+def _copy_expiring_rows(shard: Shard, changes: list[Change], commands: Commands) -> None:
+    """Keep a copy of each row that Redis will remove by itself, from which a sweep makes the feed's delete."""
+    for key, old, new in changes:
+        if new and new.deadline:
+            commands.add("HSET", shard.prefix + FEED_EXPIRING).extend((key, new.text))
+        elif not old or old.deadline:
+            commands.add("HDEL", shard.prefix + FEED_EXPIRING).append(key)

@@ -18,6 +18,7 @@ from msgspec import Struct
 from rlj_om.bulk.errors import FileError
 from rlj_om.bulk.files import GZIP, describe_archive
 from rlj_om.maintenance.backup.dump import TableTotals
+from rlj_om.maintenance.backup.feed_copies import page_number
 from rlj_om.schema import tenants
 from rlj_om.schema.records.record import FORMAT, TableRecord
 from rlj_om.wire.effects import YIELD_TO_LOOP, Op
@@ -129,6 +130,9 @@ class DumpReader:
             digest.update(page)
             yield YIELD_TO_LOOP
         stated = {number: totals.rows for number, totals in enumerate(section.totals) if totals.rows}
+        for number, totals in enumerate(section.totals):
+            if totals.feed and totals.feed.entries:
+                stated[page_number(number)] = totals.feed.entries
         if counts != stated or len(section.totals) != len(section.records):
             raise ValueError("it has other rows than its last line says")
         section.digest = digest.hexdigest()

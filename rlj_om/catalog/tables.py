@@ -239,6 +239,8 @@ class Catalog:
             return self.related_cache[table]
         cache = self.related_cache
         store = yield from self.compatible_store(table, writing=True)
+        if table.feed:
+            yield from self._start_feed(table, store)
         descendants = _descendants(table)
         yield from self._register_descendants(table, store, descendants)
         yield from self.register_with_parents(table)
@@ -250,6 +252,14 @@ class Catalog:
                 member.model, member.unenforced = known.model, _unenforced_foreign_keys(known, member)
         cache[table] = related
         return related
+
+    def _start_feed(self, table: Table, store: Store) -> Op[None]:
+        """Have every writer keep changes for as long as the model asks. Only a migration makes that shorter."""
+        store.require_exclusive(table, "Meta.feed")
+        if store.record.format < FORMAT:  # an older version may be writing, which would leave gaps
+            log.warning("%s keeps no feed until rlj_om.migrate() has been run.", table.name)
+        elif store.record.feed < table.feed:
+            yield from self.change_record(store, feed=table.feed)
 
     def _register_descendants(self, table: Table, store: Store, descendants: list[Table]) -> Op[None]:
         """Record in their parents the descendants that may have rows which no write has registered."""

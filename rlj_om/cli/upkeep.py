@@ -10,6 +10,7 @@ from rlj_om.cli.backups import dump, restore
 from rlj_om.cli.failures import REFUSED, Failure
 from rlj_om.cli.progress import counted, progress
 from rlj_om.cli.project import UserProject
+from rlj_om.cli.tail import tail
 
 
 @click.command()
@@ -105,12 +106,16 @@ def status(project: UserProject, models: tuple[str, ...]) -> None:
             facts = [table.backend, counted(table.rows, "row")]
             if table.partitions > 1:
                 facts.append(counted(table.partitions, "partition"))
+            if table.feed is not None:
+                facts.append(f"{counted(table.feed, 'change')} in its feed")
             if table.memory is not None:
                 facts.append(f"about {_size(table.memory)}")
         owner = f"Tenant {table.tenant}: " if table.tenant else ""
         click.echo(f"{owner}{table.model} ({table.prefix}*): {', '.join(facts)}")
         for line in (*table.indexes, *table.constraints, *(f"to do: {step}" for step in table.steps)):
             click.echo(f"  {line}")
+        for name, lag in table.consumers.items():
+            click.echo(f"  consumer {name}: {f'{lag:,.1f} s behind' if lag else 'up to date'}")
         if table.problem:
             click.echo(f"  problem: {table.problem}")
 
@@ -152,4 +157,4 @@ def sweep(project: UserProject, models: tuple[str, ...]) -> None:
     click.echo(f"Cleared away {counted(rlj_om.sweep(*project.models_named_or_all(models)), 'expired row')}.")
 
 
-COMMANDS = (migrate, check, convert, status, drop, sweep, dump, restore)
+COMMANDS = (migrate, check, convert, status, drop, sweep, dump, restore, tail)

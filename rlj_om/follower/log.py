@@ -13,7 +13,6 @@ from rlj_om.wire.effects import Op
 from rlj_om.wire.server import ScriptCall, Server
 
 Position = bytes  # the id of an entry in a shard's change log, as in `Snapshot.positions`
-_FOLLOW = sources._script("log/follow", "no-writes")
 
 
 class ShardChanges(NamedTuple):
@@ -55,7 +54,7 @@ def read_changes(server: Server, wanted: Sequence[tuple[Shard, Position | None]]
     for numbers in by_slot.values():
         asked = [wanted[number] for number in numbers]
         wires = [shard.wire | {"after": since.decode()} if since else shard.wire for shard, since in asked]
-        calls.append(ScriptCall(_FOLLOW, asked[0][0].prefix, [msgspec.json.encode(wires)]))
+        calls.append(ScriptCall(sources.FOLLOW, asked[0][0].prefix, [msgspec.json.encode(wires)]))
     yield from server.start_several(calls)
     found = {}
     for numbers, call in zip(by_slot.values(), calls, strict=True):

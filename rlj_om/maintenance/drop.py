@@ -10,6 +10,7 @@ from rlj_om.catalog.row_counts import has_rows
 from rlj_om.catalog.scans import ITEMS_PER_STEP, run_on_shard, scan_keys, scan_row_keys
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import ForeignKeyError
+from rlj_om.maintenance import feeds
 from rlj_om.maintenance.steps import indexing
 from rlj_om.maintenance.steps.jobs import Progress, ProgressCounter, log, refuse_converting
 from rlj_om.schema.tables.table import Table
@@ -72,8 +73,9 @@ def remove(catalog: Catalog, store: Store, counter: ProgressCounter) -> Op[None]
     yield from indexing.remove(store, (*record.indexes, *record.dropped))
     for shard in store.shards:
         yield from _remove_own_keys(shard)
-    home = Shard(store, 0, store.home, store.server.slot(store.home))
-    for shard in (*(shard for shard in store.shards if shard.prefix != store.home), home):
+    if record.feed:
+        yield from feeds.remove(store)
+    for shard in (*(shard for shard in store.shards if shard.prefix != store.home), store.home_shard):
         yield from run_on_shard(shard, [("UNLINK", shard.prefix + keys.META)], write=True)
     catalog.forget()
 

@@ -10,6 +10,7 @@ from rlj_om.catalog.row_counts import count_rows
 from rlj_om.catalog.scans import primary_key_set, run_on_shard, unless_refused
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import SchemaError
+from rlj_om.maintenance import feeds
 from rlj_om.maintenance.migrating.breaking import NEEDS_DROP
 from rlj_om.maintenance.migrating.migrate import pending
 from rlj_om.schema import tenants
@@ -37,6 +38,9 @@ class TableStatus:
     steps: list[str] = field(default_factory=list)  # what `migrate` would do
     problem: str | None = None  # why it would refuse
     tenant: str = field(default_factory=tenants.current.get)  # empty outside any tenant
+    feed: int | None = None  # the changes in its feed, or None if it keeps no feed
+    # By name: for how many seconds the oldest change that the consumer has not acknowledged has waited, or else 0.
+    consumers: dict[str, float] = field(default_factory=dict)
 
 
 def status(catalog: Catalog, table: Table) -> Op[TableStatus]:
@@ -56,6 +60,9 @@ def status(catalog: Catalog, table: Table) -> Op[TableStatus]:
             found.constraints = [
                 f"{rule} (unproven)" if rule in record.unproven else str(rule) for rule in record.rules
             ]
+            if record.feed:
+                found.feed = yield from feeds.count_entries(store)
+                found.consumers = yield from feeds.consumer_lags(store)
             if record.rewriter:
                 found.problem = f"A rewrite of {table.name} is unfinished."
         else:
@@ -86,6 +93,8 @@ def _memory(store: Store, rows: int) -> Op[int]:
     total += hashed_bytes + buckets * (hashed_bytes if has_copies else rows * _FIELD_BYTES)
     if store.shares_rows:
         total += rows * (yield from _row_size(store)) + (yield from _search_size(store))
+    if record.feed:
+        total += yield from feeds.memory(store)
     return round(total)
 
 

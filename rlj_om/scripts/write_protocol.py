@@ -10,11 +10,13 @@ Expectation = tuple[Any, ...]  # the reply that is wanted, as text ("" for none)
 encode = msgspec.json.Encoder().encode
 
 
-class LogBudget(Struct):
+class LogBudget(Struct, omit_defaults=True):
     """Where the change logs' one budget is kept."""
 
     places: list[str]  # how its keys may start, the widest first
     sharers: int  # how many slots of a cluster have a budget like it
+    feed_prefix: str = ""  # if the table has a feed, which is trimmed when the log is reviewed
+    feed_ms: int = 0  # how long that keeps a change
 
 
 class Recheck(Struct, omit_defaults=True):

@@ -1,12 +1,13 @@
 """An open transaction: its writes, its savepoints, and what it has done to the caller's models."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import copy_context
 from copy import copy
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from rlj_om.backends.commands import KEYS_IN_A_PART, chunks
 from rlj_om.catalog.tables import Catalog
@@ -16,18 +17,24 @@ from rlj_om.schema import tenants
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.tables.table import Table
 from rlj_om.transactions import scope
+from rlj_om.transactions.commit import Attachment
 from rlj_om.transactions.contention import Contender, Loss
 from rlj_om.transactions.frameworks import LateDependency
 from rlj_om.transactions.history import NO_WRITES, WriteHistory
+from rlj_om.transactions.hook_calls import HookCalls, tables_with_hooks
 from rlj_om.transactions.model_undo import Undo, forget_dropped_parent_keys, show_with_undo
 from rlj_om.transactions.reruns import ModelChanges
 from rlj_om.transactions.session import Query, Session, SiblingSession
 from rlj_om.wire import collector, tracing
 from rlj_om.wire.effects import YIELD_TO_LOOP, Op, resumed_through
+from rlj_om.wire.server import MAX_WAIT_SECONDS
 from rlj_om.write import batches, limits
+from rlj_om.write.commit import PipelineRunner
 from rlj_om.write.draft import Draft
 from rlj_om.write.intents import Delete, Intent, Save, origin_of
 from rlj_om.write.updates import Update
+
+T = TypeVar("T")
 
 _FAILED_CONDITION_ERRORS = (UniqueError, NotFoundError)  # from a failed nx or xx, which stays to stop the commit
 
@@ -91,6 +98,7 @@ class Block:
         self._written: Counter[int] = Counter()  # by the id of a model, how many of them are its
         self._insert_times: dict[int, dict[str, Any]] = {}  # the times of insert that new models have been given
         self._undos: list[Undo] = []
+        self._attachments: list[Attachment] = []
         self._sessions: dict[Catalog, Session] = {}
         self._writing: Session | None = None
         self._before_hook: WriteHistory | None = None  # while an update's `before_save` runs, the writes before that
@@ -228,6 +236,30 @@ class Block:
                     self._note_provisional_insert_times(intent)
         return partial(self._append, intents, undos)
 
+    def adopt(self, catalog: Catalog, intents: Sequence[Intent], carrier: PipelineRunner | None) -> None:
+        """Add writes that were made outside any block. Their models are left as they are until the commit."""
+        limits.check_size(len(intents))
+        self._writing = self._session(catalog)
+        self._writing.carrier = carrier
+        self._written.update(id(intent.model) for intent in intents)
+        self._append(intents, [])
+
+    def attach(self, catalog: Catalog, attachment: Attachment) -> None:
+        """Have the commit make a change that is no row's, such as a consumer's acknowledgement."""
+        session = self._session(catalog)
+        if self._written and session is not self._writing:
+            raise QueryError("This transaction has written rows in another database, or under another prefix.")
+        if attachment in self._attachments:
+            return
+
+        def detach() -> None:
+            self._attachments.remove(attachment)
+            del self._written[id(attachment)]
+
+        self._writing, self._written[id(attachment)] = session, 1
+        self._attachments.append(attachment)
+        self._undos.append(detach)
+
     def _append(self, intents: Sequence[Intent], undos: list[Undo]) -> None:
         for intent in intents:
             self._all_writes = self._all_writes.followed_by(intent)
@@ -350,23 +382,66 @@ class Block:
 
     def commit(self) -> Op[None]:
         """Recheck the reads of every session, and apply the writes. After an error, roll everything back."""
-        writes = self._all_writes
-        writing = self._writing if writes.length else None
+        writing = self._writing if self._all_writes.length else None
         if writing:
-            tracing.note_model(writes.intents()[0].table.name)
+            tracing.note_model(self._all_writes.intents()[0].table.name)
         try:
-            for session in self._sessions.values():
-                if session is not writing and (writing or self._needs_recheck(session)):
-                    yield from self._commit_session(session, NO_WRITES)
-            if writing:
-                yield from self._commit_session(writing, writes)
+            if writing and (yield from _for_tenant_of(writing, tables_with_hooks(writing, self._all_writes))):
+                yield from self._commit_with_hooks(writing)
+            else:
+                yield from self._commit_sessions()
         except Exception as error:
             self.roll_back(Savepoint())
             if not isinstance(error, ServerError):
                 yield from self._contender.reservation.release()
             raise
-        self._tell_next_caller(writes)
+        self._tell_next_caller(self._all_writes)
         yield from self._contender.reservation.release()
+
+    def _commit_sessions(self) -> Op[None]:
+        """Recheck the sessions that have only read, and then commit the one that has written."""
+        writing = self._writing if self._all_writes.length or self._attachments else None
+        for session in self._sessions.values():
+            if session is not writing and (writing or self._needs_recheck(session)):
+                yield from self._commit_session(session, NO_WRITES)
+        if writing:
+            yield from self._commit_session(writing, self._all_writes, self._attachments)
+
+    def _commit_with_hooks(self, writing: Session) -> Op[None]:
+        """Call the `on_write` hooks and commit, and do both again for as long as only the hooks' reads conflict."""
+        before_hooks, deadline = self.savepoint(), time.monotonic() + MAX_WAIT_SECONDS
+        own_reads = Counter({session: len(session.reads) for session in self._sessions.values()})
+        self.late_dependency = None
+        while True:
+            try:
+                try:
+                    calls = HookCalls(writing, lambda: self._all_writes, self._scope_for_hook)
+                    yield from _for_tenant_of(writing, calls.run())
+                except ServerError:
+                    raise
+                except Exception:  # a refusal stands only if what it rests on does
+                    yield from self._commit_session(writing, NO_WRITES)
+                    raise
+                return (yield from self._commit_sessions())
+            except ConflictError:
+                sessions = self._sessions.values()
+                hooks_lost = any(session.lost_read in session.reads[own_reads[session] :] for session in sessions)
+                if not hooks_lost or time.monotonic() > deadline:
+                    raise
+            self.roll_back(before_hooks)
+            self.loss = None
+            for session in self._sessions.values():
+                yield from _for_tenant_of(session, session.forget_reads_after(own_reads[session]))
+
+    @contextmanager
+    def _scope_for_hook(self) -> Iterator[None]:
+        """Make the calls of an `on_write` hook join the block, whose own scope has ended by now."""
+        call = scope.TransactionScope(self, None, is_call=True)
+        try:
+            with scope.within(call):
+                yield
+        finally:
+            call.end()
 
     def _needs_recheck(self, session: Session) -> bool:
         """Return whether a block with no writes must confirm a session's reads. One fresh read is from one instant."""
@@ -401,7 +476,9 @@ class Block:
             return
         yield from self._contender.reservation.release()
 
-    def _commit_session(self, session: Session, writes: WriteHistory) -> Op[None]:
+    def _commit_session(
+        self, session: Session, writes: WriteHistory, attachments: Sequence[Attachment] = ()
+    ) -> Op[None]:
         """Commit one session with these writes, which may be none. On a conflict, note in `loss` what was lost."""
         siblings = [
             SiblingSession(other, partial(self._commit_session, other, NO_WRITES))
@@ -409,7 +486,7 @@ class Block:
             if writes.length and other is not session and other.catalog.server is session.catalog.server
         ]
         try:
-            yield from _for_tenant_of(session, session.commit(writes, self.is_implicit, siblings))
+            yield from _for_tenant_of(session, session.commit(writes, self.is_implicit, siblings, attachments))
         except ConflictError as conflict:
             if not (conflict.stale or self.loss):
                 every = [check for other in self._sessions.values() for check in other.checks()]
@@ -428,7 +505,7 @@ def _lost_subject(session: Session) -> Hashable:
     return _Subject(session.catalog, table, key is not None, key)
 
 
-def _for_tenant_of(session: Session, op: Op[None]) -> Op[None]:
+def _for_tenant_of(session: Session, op: Op[T]) -> Op[T]:
     """Run an operation under the session's prefix, whose using() block may have ended."""
     if session.tenant == tenants.current.get():
         return op

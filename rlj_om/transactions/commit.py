@@ -1,19 +1,41 @@
 """The write that ends a transaction. Its script rechecks the reads, so that both happen at one instant."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
 
+from rlj_om.backends.commands import Commands
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.schema.records.document import Doc
 from rlj_om.scripts.calls import read_server_time
+from rlj_om.scripts.write_protocol import Expectation
 from rlj_om.transactions.checks import Check, ChecksFailed, ReadLock, by_shard, recheck
 from rlj_om.wire.effects import Op, Sleep
 from rlj_om.write.attempt import Attempt
 from rlj_om.write.commit import Write
+from rlj_om.write.draft import Draft
 from rlj_om.write.intents import Intent
 from rlj_om.write.reservations import RowReservation
-from rlj_om.write.write_script import Findings
+from rlj_om.write.write_script import Findings, WriteScript
+
+
+class Attachment(Protocol):
+    """A change that is no row's, which a commit makes in the same script if a condition holds."""
+
+    shard: Shard  # where it is made
+    condition: Expectation
+
+    def bind(self) -> Op[None]:
+        """Set `shard` and `condition` from the table's present record."""
+
+    def add_commands(self, commands: Commands) -> None: ...
+
+    def raise_if_unmet(self) -> Op[None]:
+        """Look at the condition, and raise the error that refuses the commit if it does not hold."""
+
+    def settle(self) -> None:
+        """Note that the commit has been made."""
 
 
 class Commit(Write):
@@ -27,9 +49,11 @@ class Commit(Write):
         reservation: RowReservation,
         checks: list[Check],
         read_lock: ReadLock,
+        attachments: Sequence[Attachment] = (),
     ) -> None:
         super().__init__(catalog, related, intents, reservation)
         self._checks = checks
+        self._attachments = attachments
         self._read_lock = read_lock  # it is kept after Moved, so that reading again can catch up
 
     def believe(self, store: Store, rows: Mapping[str, Doc | None]) -> None:
@@ -39,6 +63,30 @@ class Commit(Write):
         cascades = follows_parents and not all(intent.grows for intent in self.intents)  # some intent removes a row
         self.known[store].update({key: doc for key, doc in rows.items() if key in written or (cascades and doc)})
 
+    def add_extra_commands(self, draft: Draft, commands: Callable[[Shard], Commands]) -> None:
+        for attachment in self._attachments:
+            attachment.add_commands(commands(attachment.shard))
+
+    def _attempt(self, is_dry_run: bool) -> Attempt:
+        """Build an attempt whose main script also has the checks of its slot, and the attachments' conditions."""
+        attempt = super()._attempt(is_dry_run)
+        if attempt.main:
+            for shard, checks in self._checks_beside(attempt.main).items():
+                attempt.main.part(shard).rechecks = [check.recheck for check in checks]
+            for attachment in self._attachments:
+                attempt.main.expect(attachment.shard, attachment.condition)
+        return attempt
+
+    def _checks_beside(self, script: WriteScript) -> dict[Shard, list[Check]]:
+        """Return the checks that are in a script's slot."""
+        slot = next(iter(script.shards)).slot
+        return by_shard(check for check in self._checks if check.shard.slot == slot)
+
+    def _update_models(self) -> None:
+        super()._update_models()
+        for attachment in self._attachments:
+            attachment.settle()
+
     def _send(self, attempt: Attempt) -> Op[Findings]:
         """Send an attempt with the checks of its own slot in its script, and those of other slots under a lock."""
         main = attempt.main
@@ -46,12 +94,10 @@ class Commit(Write):
             findings = yield from super()._send(attempt)
             if not findings:
                 yield from recheck(self.server, self._checks)
+                for attachment in self._attachments:  # the refusal may come of another's having done the same work
+                    yield from attachment.raise_if_unmet()
             return findings
-        home = next(iter(main.shards))
-        here = by_shard(check for check in self._checks if check.shard.slot == home.slot)
-        for shard, checks in here.items():
-            main.part(shard).rechecks = [check.recheck for check in checks]
-        attempt.stamp(self.reservation, self._clock_tolerance)  # it has more shards now
+        home, here = next(iter(main.shards)), self._checks_beside(main)
         if elsewhere := [check for check in self._checks if check.shard.slot != home.slot]:
             findings = yield from self._send_under_read_lock(attempt, home, elsewhere)
         else:
@@ -59,6 +105,9 @@ class Commit(Write):
         waits = any(finding.waits for finding in findings.values())
         if waits:  # the writer that it waits for may itself be waiting for our read lock
             yield from self._read_lock.release()
+        if any(finding.unmet for finding in findings.values()):
+            for attachment in self._attachments:
+                yield from attachment.raise_if_unmet()
         moved = [here[shard][number - 1] for shard, finding in findings.items() for number in finding.moved]
         if moved:
             for check in moved:

@@ -22,7 +22,7 @@ from rlj_om.scripts.calls import Retryable
 from rlj_om.transactions import checks, early_constraints
 from rlj_om.transactions.answers import comparable_copy, is_long
 from rlj_om.transactions.checks import MOST_WORK, Check, ChecksFailed, ReadLock
-from rlj_om.transactions.commit import Commit
+from rlj_om.transactions.commit import Attachment, Commit
 from rlj_om.transactions.footprints import Footprint
 from rlj_om.transactions.history import NO_WRITES, WriteHistory
 from rlj_om.transactions.workspace import HookScope, WantedRows, Workspace, hook_test
@@ -30,6 +30,7 @@ from rlj_om.wire.collector import run_in_thread
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import MAX_WAIT_SECONDS
 from rlj_om.write import batches, expiry, late_values
+from rlj_om.write.commit import PipelineRunner
 from rlj_om.write.intents import Intent, origin_of
 from rlj_om.write.reservations import RowReservation
 
@@ -100,6 +101,8 @@ class Session:
         self._replays = 0
         self._index_counts = 0
         self._committing = NO_WRITES
+        self._attachments: Sequence[Attachment] = ()
+        self.carrier: PipelineRunner | None = None  # sends the commit in a user's pipeline
         self.lost_read: RecordedRead | None = None  # the one that would now answer differently
         self.failed_checks: set[Check] = set()
 
@@ -210,16 +213,29 @@ class Session:
         read.answer = comparable_copy(update.changes)
         self.reads.append(read)
 
+    def forget_reads_after(self, count: int) -> Op[None]:
+        """Drop all but the first `count` reads after a failed commit, and fetch the stale rows afresh."""
+        dropped, self.reads = set(self.reads[count:]), self.reads[:count]
+        self._conclusive_checks = {c: read for c, read in self._conclusive_checks.items() if read not in dropped}
+        stale_checks, self.failed_checks, self.lost_read = self.failed_checks, set(), None
+        return self.catalog.with_retries(partial(self._repeat_reads, stale_checks))
+
     # Committing
 
-    def commit(self, writes: WriteHistory, is_implicit: bool, siblings: Sequence[SiblingSession] = ()) -> Op[None]:
+    def commit(
+        self,
+        writes: WriteHistory,
+        is_implicit: bool,
+        siblings: Sequence[SiblingSession] = (),
+        attachments: Sequence[Attachment] = (),
+    ) -> Op[None]:
         """Write, if every read would give the same answer at that instant. Otherwise raise ConflictError.
 
         A `is_implicit` call of ours has run none of the user's code since it read.
         """
-        intents, self._committing = writes.intents(), writes
+        intents, self._committing, self._attachments = writes.intents(), writes, attachments
         self._has_hooks = yield from self.catalog.with_retries(partial(self._any_calls_hook, intents))
-        if intents and not (siblings or self.reads or self.workspace.checks or self._has_hooks):
+        if intents and not (siblings or attachments or self.reads or self.workspace.checks or self._has_hooks):
             yield from batches.write_atomically(self.catalog, intents, reservation=self.reservation)
         else:
             yield from self._commit_checked(intents, is_implicit, siblings)
@@ -271,7 +287,7 @@ class Session:
         failures, most_work = 0, float(MOST_WORK)
         while time.monotonic() < deadline:
             try:
-                is_starving_reader = failures > 1 and not intents
+                is_starving_reader = failures > 1 and not (intents or self._attachments)
                 if is_starving_reader and not (yield from self._lock_reads(stale_checks)):
                     most_work = math.inf  # without a lock, only one script can see all the reads at one instant
                 for sibling in siblings:
@@ -281,7 +297,7 @@ class Session:
                     yield from self._repeat_reads(stale_checks)
                 if not is_implicit and self._has_hooks:
                     yield from self._run_hooks()
-                if intents:
+                if intents or self._attachments:
                     yield from self._write(intents, siblings)
                 else:
                     yield from self._recheck(most_work)
@@ -317,15 +333,18 @@ class Session:
         most_work = MOST_WORK + _WORK_FOR_EACH_ROW_WRITTEN * max(len(intents), self.workspace.rows_written)
         every = yield from checks.fit_in_one_script(self.catalog.server, every, most_work)
 
+        for attachment in self._attachments:
+            yield from attachment.bind()
+
         def made() -> Commit:
-            write = Commit(self.catalog, related, intents, self.reservation, every, self._read_lock)
+            write = Commit(self.catalog, related, intents, self.reservation, every, self._read_lock, self._attachments)
             for name, store in related.items():
                 if name in self.workspace.known:
                     write.believe(store, self.workspace.known[name])
             return write
 
         write = yield from run_in_thread(made, len(intents) > batches.FEW)
-        yield from write.run()
+        yield from write.run(self.carrier)
         if write.due or self.catalog.expiring:
             yield from expiry.sweep(self.catalog, write.due)
 

@@ -20,7 +20,7 @@ from rlj_om.scripts.calls import Retryable
 from rlj_om.wire import collector
 from rlj_om.wire.collector import run_in_thread
 from rlj_om.wire.effects import Op, truncate_in_chunks
-from rlj_om.write import expiry, hot_rows, limits, ordinary
+from rlj_om.write import expiry, hooks, hot_rows, limits, ordinary
 from rlj_om.write.commit import PipelineRunner, Write
 from rlj_om.write.encoding import with_documents
 from rlj_om.write.intents import Intent, Save, origin_of
@@ -61,11 +61,13 @@ def write_atomically(
     """Apply intents all together or not at all. A lone intent tries its table's own script first."""
     if not intents:
         return
+    related = catalog.related_cache.get(intents[0].table) if len(intents) == 1 else None
+    related = related or (yield from catalog.with_retries(partial(related_stores, catalog, intents)))
+    if hooks.hooked_tables(related, intents):
+        return (yield from hooks.write_in_transaction(catalog, intents, carrier, reservation))
     has_lost_race = reservation and reservation.losses
     if len(intents) > 1 or carrier or has_lost_race:
         return (yield from write_many_rows(catalog, intents, {}, reservation, carrier, most_bytes))
-    related = catalog.related_cache.get(intents[0].table)
-    related = related or (yield from catalog.with_retries(partial(related_stores, catalog, intents)))
     setback = yield from ordinary.write(catalog, related, intents[0], reservation)
     if setback:
         yield from write_many_rows(catalog, intents, *setback, None, most_bytes)
@@ -75,6 +77,8 @@ def write_atomically(
 
 def write_with_guessed_key(catalog: Catalog, intent: Save) -> Op[bool]:
     """Insert a row if its key is the next of its table's sequence. Return False if it was not inserted."""
+    if intent.table.triggers.on_write:
+        return False
     intent.has_guessed_key, related = True, catalog.related_cache.get(intent.table)
     try:
         if not related or (yield from ordinary.write(catalog, related, intent, None)):
@@ -126,7 +130,7 @@ def _write(
 
 def write_one(catalog: Catalog, intent: Intent) -> Op[None]:
     """Write one intent. An update that depends on nothing that was read joins others of its row."""
-    if intent.__class__ is not Update or intent.watched:
+    if intent.__class__ is not Update or intent.watched or intent.table.triggers.on_write:
         return write_atomically(catalog, [intent])
     intent.context = copy_context()
     return hot_rows.write_merged(
@@ -252,7 +256,7 @@ def write_in_batches(
     def prepared(batch: list[Intent]) -> Write | None:
         """Return a batch's write, ready to send, or None if the batch must be written in parts."""
         related = catalog.related_cache.get(table)
-        if not related or len(batch) > batch_writer.rows:
+        if not related or len(batch) > batch_writer.rows or hooks.hooked_tables(related, batch):
             return None
         write = Write(catalog, related, batch, encoded=related[table.prefix] is store)
         write.most_bytes = limits.BATCH_BYTES

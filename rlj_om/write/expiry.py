@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rlj_om.backends import keys
-from rlj_om.backends.commands import Commands
+from rlj_om.backends import feed, keys
+from rlj_om.backends.commands import Change, Commands
 from rlj_om.backends.search.json_rows import parse_expiry_member
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.scans import deadline_commands, deadline_of, run_on_shard
@@ -15,11 +15,14 @@ from rlj_om.errors import LimitError, RljError
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.tables.table import Table
 from rlj_om.scripts.calls import Retryable, record_server_time, run_commands
+from rlj_om.scripts.constants import FEED_EXPIRING
 from rlj_om.wire.effects import Op
 from rlj_om.write import limits
-from rlj_om.write.commit import Write
+from rlj_om.write.attempt import Attempt
+from rlj_om.write.commit import PipelineRunner, Write
 from rlj_om.write.draft import Draft
 from rlj_om.write.intents import origin_of
+from rlj_om.write.write_script import Findings
 
 _BATCH = 250
 _BATCHES = 4  # after one call
@@ -35,6 +38,26 @@ class _Sweep(Write):
         self.grows, self.most_bytes = False, limits.BATCH_BYTES
         self.shard = shard
         self.members = {member: parse_expiry_member(member) for member in members}
+        self.copies: dict[str, bytes] = {}  # of the rows that Redis has removed, if the table has a feed
+
+    def run(self, carrier: PipelineRunner | None = None) -> Op[None]:
+        store = self.shard.store
+        if store.record.feed and store.expires_natively:
+            row_keys = [key for key, _ in self.members.values()]
+            [texts] = yield from run_on_shard(self.shard, [("HMGET", self.shard.prefix + FEED_EXPIRING, *row_keys)])
+            self.copies = {key: text for key, text in zip(row_keys, texts, strict=True) if text}
+        yield from super().run(carrier)
+
+    def _attempt(self, is_dry_run: bool) -> Attempt:
+        """Build an attempt that needs the copies to be still there, so that of two sweeps only one reports a row."""
+        attempt, copies = super()._attempt(is_dry_run), self.shard.prefix + FEED_EXPIRING
+        for key, text in self.copies.items() if attempt.main else ():
+            attempt.script(self.shard).expect(self.shard, (text.decode(), "HGET", copies, key))
+        return attempt
+
+    def _raise_if_parent_missing(self, attempt: Attempt, findings: Findings) -> None:
+        if any(finding.unmet for finding in findings.values()):  # a sweep expects nothing but its copies
+            raise Retryable("swept", self.shard.prefix)
 
     def fill_draft(self, draft: Draft) -> None:
         for key, _ in self.members.values():  # a write deletes the expired rows that it knows of
@@ -43,6 +66,10 @@ class _Sweep(Write):
     def add_extra_commands(self, draft: Draft, commands: Callable[[Shard], Commands]) -> None:
         """Remove the members of the expiry set that are done with, and the index entries that no row has now."""
         shard, store = self.shard, self.shard.store
+        for key, text in self.copies.items():
+            if not draft.get(store, key):
+                feed.add_entries(shard, [Change(key, Doc(text), None)], commands(shard))
+                commands(shard).add("HDEL", shard.prefix + FEED_EXPIRING).append(key)
         for member, (key, entries) in self.members.items():
             doc = draft.get(store, key)
             if store.expires_natively or not (doc and doc.deadline):

@@ -5,6 +5,7 @@ from functools import lru_cache
 from itertools import chain
 from typing import Any
 
+from rlj_om.backends import feed
 from rlj_om.backends.commands import Change, CommandArguments, Commands
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard
@@ -32,15 +33,16 @@ Findings = dict[Shard, ShardFinding]
 def log_budget(shard: Shard) -> str:
     """Return the encoded argument that tells a script which change logs share a shard's memory budget."""
     store = shard.store
-    return _log_budget(shard.prefix, len(store.shards) if store.server.cluster else 0)
+    slots, feed_ms = len(store.shards) if store.server.cluster else 0, store.record.feed
+    return _log_budget(shard.prefix, slots, feed.prefix_for(shard) if feed_ms else "", feed_ms)
 
 
 @lru_cache(maxsize=1024)
-def _log_budget(prefix: str, slots: int) -> str:
+def _log_budget(prefix: str, slots: int, feed_prefix: str, feed_ms: int) -> str:
     """Encode a log budget. A script can reach only its own slot, so on a cluster each slot has its own."""
     tag = "{" + hash_tag(prefix) + "}" if slots else ""
     places = [tag, f"{prefix.partition(':')[0]}:{tag}", prefix]
-    return write_protocol.encode(LogBudget(places, slots or 1)).decode()
+    return write_protocol.encode(LogBudget(places, slots or 1, feed_prefix, feed_ms)).decode()
 
 
 class WriteScript:

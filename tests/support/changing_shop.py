@@ -18,12 +18,15 @@ def declare(db, **order_settings):
         tags: list[str] = []
         orders: Rel[list["Order"]] = relation()
 
+    settings = {"partitions": db.partitions, **order_settings}
+    reference = {"index": True} if settings["partitions"] > 1 else {"foreign_key": Client.id, "on_delete": "cascade"}
+
     class Order(Base):
         id: int = Field(primary_key=True)
-        clientid: int | None = Field(default=None, foreign_key=Client.id, on_delete="cascade")
+        clientid: int | None = Field(default=None, **reference)
         total: int = Field(default=0, index=True)
 
-        Meta = type("Meta", (), {"partitions": db.partitions, **order_settings})
+        Meta = type("Meta", (), settings)
 
     return SimpleNamespace(Base=Base, Client=Client, Order=Order)
 

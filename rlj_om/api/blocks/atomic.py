@@ -5,17 +5,18 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, ParamSpec, TypeVar
 
-from rlj_om.api.blocks.transaction import Transaction
+from rlj_om.api.blocks import hooked_writes  # noqa: F401 - it gives the write package its transactions
+from rlj_om.api.blocks.transaction import Transaction, run_callbacks
 from rlj_om.errors import ConflictError, QueryError
 from rlj_om.transactions import reruns
 from rlj_om.transactions.block import Block, current
 from rlj_om.transactions.contention import Contender
 from rlj_om.transactions.reruns import ModelChanges
 from rlj_om.wire import awaiting, blocking
-from rlj_om.wire.effects import Op, backoff
+from rlj_om.wire.effects import Compute, Op, backoff
 from rlj_om.wire.server import MAX_WAIT_SECONDS
 from rlj_om.write import reservations
 
@@ -102,6 +103,8 @@ def atomically(body: Callable[[], Op[T]]) -> Op[T]:
                     yield from runs._end(error) or ()
                     raise
                 yield from runs._end(None) or ()
+                if block.callbacks:  # from an `on_write` hook
+                    yield Compute(partial(run_callbacks, block.callbacks))
             except ConflictError as conflict:
                 if not (yield from runs.prepare_rerun(conflict)):
                     raise

@@ -212,15 +212,8 @@ class Transaction:
         return self._begin_savepoint(around)
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        failures: list[Exception] = []
         rest = self._end(error)
-        for callback in run_unguarded(rest) if rest else ():
-            try:
-                with callback.place:
-                    _call_without_awaiting(callback.function)
-            except Exception as failure:
-                failures.append(failure)
-        _raise_first(failures)
+        run_callbacks(run_unguarded(rest) if rest else ())
 
     async def __aenter__(self) -> Self:
         opener = frameworks.opening_package()
@@ -245,6 +238,18 @@ class Transaction:
             except Exception as failure:
                 failures.append(failure)
         _raise_first(failures)
+
+
+def run_callbacks(callbacks: Iterable[Callback]) -> None:
+    """Call a committed block's callbacks from plain code, and raise the first error once all have run."""
+    failures: list[Exception] = []
+    for callback in callbacks:
+        try:
+            with callback.place:
+                _call_without_awaiting(callback.function)
+        except Exception as failure:
+            failures.append(failure)
+    _raise_first(failures)
 
 
 def _raise_first(failures: list[Exception]) -> None:

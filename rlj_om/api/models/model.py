@@ -30,6 +30,7 @@ from rlj_om.transactions.block import current
 from rlj_om.wire.drivers import arun, run
 from rlj_om.wire.effects import YIELD_TO_LOOP, Op
 from rlj_om.write.intents import Intent
+from rlj_om.write.row_changes import Change
 
 if TYPE_CHECKING:
     from rlj_om.compat.pydantic_classes import ModelMetaclass
@@ -203,6 +204,12 @@ class RedisModel(Base):
 
     def before_save(self) -> None:
         """Override this to change or check a row's new state, however it is written. It may run more than once."""
+
+    def on_write(self, change: "Change[Self]") -> None:
+        """Override this to act on each insert, update and delete of a row. What it writes commits with the change.
+
+        `self` is the row as the write leaves it or, for a delete, as it was. It may run more than once.
+        """
 
     # To a checker, `create` takes what the constructor does. With `ttl` that cannot be said, and the last overload is
     # for a variable of type `type[Order]`, in which mypy sees no constructor.

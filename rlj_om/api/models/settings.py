@@ -33,6 +33,7 @@ DEFAULTS: dict[str, Any] = {
     "partitions": 1,
     "partition_by": None,
     "exclusive": False,
+    "feed": None,
     "embedded": False,
     # Only redis-om's own code reads these.
     "index_name": None,

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Protocol
 
 from msgspec import Struct
@@ -15,6 +16,7 @@ from rlj_om.catalog import set_up
 from rlj_om.catalog.scans import scan_rows
 from rlj_om.catalog.tables import Catalog, why_closed
 from rlj_om.errors import SchemaError
+from rlj_om.maintenance.backup import feed_copies
 from rlj_om.maintenance.steps.jobs import KEYS_IN_MEMORY, Progress, ProgressCounter, decode_together
 from rlj_om.plan.planner import shards_by_slot
 from rlj_om.read.seen import SeenKeys
@@ -36,6 +38,7 @@ class TableTotals(Struct):
     rows: int = 0
     sequence: int = 0  # the highest automatic key that has been given out
     instants: int = 1  # one for each slot of a cluster. With several, a row's parent may be missing
+    feed: feed_copies.FeedState | None = None
 
 
 class DumpOutput(Protocol):
@@ -116,16 +119,21 @@ class _SnapshotDump:
 
     def run(self) -> Op[list[TableTotals]]:
         """Dump every table, and return their totals."""
+        feeds, log_positions = yield from feed_copies.read_states(self.stores)
         yield from self._request_changes(self.snapshot.slots)
         yield from self._receive_changes_and_write()  # that fixes the instant
+        self.snapshot.positions.update(log_positions)  # and this takes it back to that of the feeds, if there are any
         for store in self.stores:
             self.began = self.began or (yield from read_server_time(store.server, store.home))
             self.counter = ProgressCounter(self.progress, f"Dumping {store.name}")
             yield from scan_rows(store, self._hold_page, timed=True)
         yield from self._request_changes(self.snapshot.slots)
         yield from self._receive_changes_and_write()
-        for store, totals in zip(self.stores, self.totals, strict=True):
-            totals.sequence = yield from last_key(store)
+        for number, (store, totals) in enumerate(zip(self.stores, self.totals, strict=True)):
+            totals.sequence, totals.feed = (yield from last_key(store)), feeds.get(store)
+            if totals.feed:
+                write = partial(self.output.add, feed_copies.page_number(number))
+                yield from feed_copies.dump_entries(store, totals.feed, write)
         return self.totals
 
     def _hold_page(self, shard: Shard, rows: dict[str, Doc]) -> Op[None]:

@@ -4,7 +4,7 @@ The rows keep the fields that the dump recorded. The models give the key prefixe
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -18,12 +18,12 @@ from rlj_om.catalog.scans import PendingCalls, fetch_rows, guarded_write_call, r
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import SchemaError
 from rlj_om.maintenance import drop
-from rlj_om.maintenance.backup import restore_marks
+from rlj_om.maintenance.backup import feed_copies, restore_marks
 from rlj_om.maintenance.backup.dump import TableTotals, last_key
 from rlj_om.maintenance.backup.presorting import Presorter
 from rlj_om.maintenance.migrating.differences import without
 from rlj_om.maintenance.migrating.migrate import pending
-from rlj_om.maintenance.steps.jobs import ROWS_PER_SCRIPT, Problem, Progress, ProgressCounter, decode_together
+from rlj_om.maintenance.steps.jobs import ROWS_PER_SCRIPT, Problem, Progress, ProgressCounter, decode_together, log
 from rlj_om.maintenance.steps.row_transforms import assumed_present_with_default, give_defaults
 from rlj_om.maintenance.steps.violations import broken_constraints
 from rlj_om.schema.evolution.fit import SchemaComparison, matches_fields, with_sparse
@@ -172,6 +172,7 @@ class Restore:
             children=tuple(dict.fromkeys((*(old.record.children if old else ()), *children))),
             unverified=item.record.unverified,
             rewrites=item.record.rewrites,
+            feed=max(item.record.feed, table.feed),
             job=set_up.new_version() if item.record.unverified else 0,
         )
 
@@ -269,8 +270,12 @@ class Restore:
         server, now = self.catalog.server, 0
         if not fillers:
             return
+        feeds = yield from self._begin_feeds(fillers.keys())
         for number, texts in self.pages():
-            if filler := fillers.get(number):
+            if number in feeds:
+                yield from self._send(feed_copies.entry_commands(feeds[number], texts))
+                yield from self.sent.finish()  # a stream takes its entries only in order, even after a resend
+            elif filler := fillers.get(number):
                 if any(document.EXPIRES_MARK in text for text in texts):
                     now = yield from read_server_time(server, filler.store.home)
                 yield from self._send(filler.batches(texts, now))
@@ -284,6 +289,20 @@ class Restore:
                 yield from run_on_shard(
                     shard, [("HSET", shard.prefix + keys.META, "widest", filler.widest)], write=True
                 )
+
+    def _begin_feeds(self, numbers: Container[int]) -> Op[dict[int, Store]]:
+        """Put back the state of these tables' feeds, and return each one's store by the number of its feed's pages."""
+        stores = {}
+        for item in self.dumped:
+            if item.number not in numbers or not item.totals.feed:
+                continue
+            store = self.stores[item.number]
+            if feed_copies.fits(store, item.totals.feed):
+                stores[feed_copies.page_number(item.number)] = store
+                yield from self._send(feed_copies.state_commands(store, item.totals.feed))
+            else:
+                log.warning("The feed of %s starts empty, since the dump has it in other partitions.", store.name)
+        return stores
 
     def _check_constraints(self, item: DumpedTable) -> Op[Sequence[Rule]]:
         """Return the constraints that a restored table's rows break.

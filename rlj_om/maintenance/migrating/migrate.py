@@ -17,6 +17,7 @@ from rlj_om.catalog.scans import scan_rows
 from rlj_om.catalog.set_up import new_version
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import SchemaError
+from rlj_om.maintenance import feeds
 from rlj_om.maintenance.migrating import breaking, removed_fields
 from rlj_om.maintenance.migrating.differences import Differences, changes_to_remove, without
 from rlj_om.maintenance.steps import indexing, takeover
@@ -63,6 +64,7 @@ def _pending(catalog: Catalog, table: Table, drop: bool, dry_run: bool) -> Op[li
     elif any(stored.domain for _, stored in differences.fit.narrowed):
         yield from _check_rows_can_be_upgraded(store, differences.fit, ProgressCounter(None, ""))
     steps = [f"forget the removed field {field}" for field in forgotten] + differences.describe_steps()
+    steps += feeds.describe_steps(table, record, drop)
     if count is None or ((record.old_searches or search_index.replacement_name(store)) and not steps):
         steps.append("rebuild the RediSearch index")
     if count:
@@ -181,6 +183,7 @@ class Migration:
         self.differences.refuse_impossible(self.call)
         stages = (
             self._raise_format,
+            self._update_feed,
             self._allow_for_foreign_rows,
             self._remove_leftovers,
             self.upgrade_rows,
@@ -221,6 +224,19 @@ class Migration:
         if not record.rewriter:
             yield from self.dry_run_rows()
         return (yield from self.change(False, **raised))
+
+    def _update_feed(self) -> Op[bool]:
+        """Start or stop the table's feed, or change how long it keeps a change."""
+        record = self.store.record
+        lifetime = feeds.wanted_lifetime(self.table, record, self.drop and self.call == "migrate")
+        if lifetime == record.feed:
+            return False
+        if self.table.feed:
+            self.store.require_exclusive(self.table, "Meta.feed")
+        changed = yield from self.catalog.change_record(self.store, feed=lifetime)
+        if changed and not lifetime:
+            yield from feeds.remove(changed)
+        return True
 
     def _allow_for_foreign_rows(self) -> Op[bool]:
         """Record that other libraries' rows may lack a field whose default is about to change.

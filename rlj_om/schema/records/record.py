@@ -220,6 +220,7 @@ class TableRecord(Struct, frozen=True):
     rewrites: tuple[str, ...] = ()  # the names of the rewrites that every row has been through
     closed: Literal["", "drop", "restore", "migrate"] = ""  # the job that has the table to itself
     nested: tuple[str, ...] = ()  # other tables' prefixes that start with this one's
+    feed: int = 0  # the milliseconds for which each change is kept, or 0 for no feed
     tenant: str | None = None  # whose table it is: empty outside any tenant, and None in a record too old to say
 
     @property

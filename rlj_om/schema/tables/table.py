@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
+from datetime import timedelta
 from enum import Enum
 from functools import cached_property
 from typing import Any, Protocol
@@ -223,6 +224,17 @@ class Table:
         if not isinstance(promise, bool):
             raise SchemaError(f"{self.name}.Meta.exclusive must be True or False.")
         return promise
+
+    @cached_property
+    def feed(self) -> int:
+        """Return for how many milliseconds `Meta.feed` keeps each change, or 0 if it keeps none."""
+        lifetime: object = self.meta.feed
+        if lifetime is None:
+            return 0
+        seconds = lifetime.total_seconds() if isinstance(lifetime, timedelta) else lifetime
+        if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0.001 <= seconds < 10**12:
+            raise SchemaError(f"{self.name}.Meta.feed is how long to keep changes, such as timedelta(days=7).")
+        return round(seconds * 1000)
 
     @cached_property
     def codec(self) -> Codec:

@@ -1,4 +1,4 @@
-"""What a model has done to its rows whenever they are written: numbering, timestamps, expiry and `before_save`."""
+"""What a model has done to its rows whenever they are written: numbering, timestamps, expiry and hooks."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -22,7 +22,7 @@ def now() -> datetime:
 
 
 class Triggers:
-    """The automatic changes that a model declares for its rows: a numbered key, times, expiry and `before_save`."""
+    """The automatic changes that a model declares for its rows: a numbered key, times, expiry and hooks."""
 
     def __init__(self, model: type[BaseModel]) -> None:
         self.auto_key = next(iter(_fields_with(model, "auto", kinds.INT, "an int")), None)
@@ -30,11 +30,8 @@ class Triggers:
         self.at_write = _fields_with(model, "auto_now", kinds.DATETIME, "a datetime")
         declared = ((name, options_of(info).expire) for name, info in model.model_fields.items())
         self.lifetimes = {name: seconds for name, seconds in declared if seconds}
-        hook = getattr(model, "before_save", None)
-        if inspect.iscoroutinefunction(hook):
-            raise SchemaError(f"{model.__name__}.before_save must be a plain method: nothing would await it.")
-        is_overridden = inspect.isfunction(hook) and hook.__module__.partition(".")[0] != "rlj_om"
-        self.before_save: Callable[[Any], None] | None = hook if is_overridden else None
+        self.before_save: Callable[[Any], None] | None = _own_hook(model, "before_save")
+        self.on_write: Callable[[Any, Any], None] | None = _own_hook(model, "on_write")
         self.change_rows = bool(self.at_insert or self.at_write or self.before_save)
 
     def to_stamp_at_insert(self, row: BaseModel) -> list[str]:
@@ -55,6 +52,14 @@ class Triggers:
             yield
         finally:
             _loading.reset(token)
+
+
+def _own_hook(model: type[BaseModel], name: str) -> Any:
+    """Return the hook of this name that the model defines or inherits from a class of the user's, or None."""
+    hook = getattr(model, name, None)
+    if inspect.iscoroutinefunction(hook):
+        raise SchemaError(f"{model.__name__}.{name} must be a plain method: nothing would await it.")
+    return hook if inspect.isfunction(hook) and hook.__module__.partition(".")[0] != "rlj_om" else None
 
 
 def _not_given(row: BaseModel, names: list[str]) -> list[str]:

@@ -36,6 +36,9 @@ local function review_log(budget, prefix, items, bytes, written, clock, full)
   if not fits then
     redis.pcall('XTRIM', key, 'MAXLEN', 0)
   end
+  if budget.feed_ms then
+    --#include log/trim_feed
+  end
 
   local function record_position(time, offset)
     local noted = redis.call('HMGET', meta, 'log_counted', 'widest')

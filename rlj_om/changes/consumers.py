@@ -1,0 +1,219 @@
+"""Named consumers of a feed: a position in Redis, and a lease that makes one of several the active one.
+
+The lease only saves work. What makes an effect happen once is that a position moves only from where it is believed to
+be, in the same script as the transaction that has the effect.
+"""
+
+import secrets
+import threading
+import time
+from contextlib import suppress
+from contextvars import Context
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from rlj_om.backends.commands import Commands
+from rlj_om.backends.store import Shard
+from rlj_om.catalog.scans import run_on_shard
+from rlj_om.catalog.tables import Catalog
+from rlj_om.changes import cursors
+from rlj_om.changes.feed_reader import IDLE_SECONDS, PAUSE_AFTER_FAILURE, FeedReader, store_with_feed
+from rlj_om.changes.waiting import Exhausted, ItemSource, Wait
+from rlj_om.errors import ConflictError, QueryError, RljError, SnapshotError, UnreachableError
+from rlj_om.schema.tables.table import Table
+from rlj_om.scripts import sources
+from rlj_om.scripts.calls import Retryable, run_script
+from rlj_om.scripts.constants import CONSUMERS, POSITION_OF
+from rlj_om.scripts.write_protocol import Expectation
+from rlj_om.transactions.block import current
+from rlj_om.wire import blocking
+from rlj_om.wire.effects import Op
+from rlj_om.wire.server import ScriptCall
+from rlj_om.write.row_changes import Change
+
+LEASE_SECONDS = 5.0  # how long after the active consumer's death another takes over
+FROM_OLDEST = "oldest"
+_STANDBY_SECONDS = 0.2  # between a standby's tries for the lease
+_LONGEST_NAME = 200
+
+
+class _Lease:
+    """A consumer's claim to be the active one. A thread renews it, however long the consumer takes over a change."""
+
+    def __init__(self, catalog: Catalog, home: str, name: str) -> None:
+        self._catalog = catalog
+        self._home = home
+        self._name = name
+        self._token = secrets.token_hex(12)
+        self._ended = threading.Event()
+        self._renewer: threading.Thread | None = None
+
+    def _call(self, seconds: float, believed: str = "", wanted: str = "") -> Op[str | None]:
+        arguments = (self._home, self._name, self._token, round(seconds * 1000), believed, wanted)
+        call = ScriptCall(sources.CONSUMER, self._home, arguments)
+        _, is_held, position = yield from run_script(self._catalog.server, call)
+        return position.decode() if is_held else None
+
+    def hold(self, believed: str = "", wanted: str = "") -> Op[str | None]:
+        """Take or renew the lease, and move the position to `wanted` if it is `believed`.
+
+        Return the stored position, which is empty for a new consumer, or None if another has the lease.
+        """
+        position = yield from self._call(LEASE_SECONDS, believed, wanted)
+        if position is not None and not self._renewer:
+            self._renewer = threading.Thread(
+                target=Context().run, args=(self._renew,), name="rlj-om lease", daemon=True
+            )
+            self._renewer.start()
+        return position
+
+    @property
+    def is_from_parent_process(self) -> bool:
+        return self._renewer is not None and not self._renewer.is_alive()
+
+    def end(self) -> None:
+        """Have the lease given up, without waiting for that."""
+        self._ended.set()
+
+    def _renew(self) -> None:
+        while not self._ended.wait(LEASE_SECONDS / 5):
+            self._try(LEASE_SECONDS)
+        self._try(0)
+
+    def _try(self, seconds: float) -> None:
+        with suppress(RljError, Retryable):  # the consumer's own calls report what is wrong
+            blocking.advance(self._call(seconds))
+
+
+class _Acknowledgement:
+    """The move of a consumer's position past one change, made by itself or as an attachment to a commit."""
+
+    shard: Shard
+    condition: Expectation
+
+    def __init__(self, catalog: Catalog, table: Table, name: str, before: str, after: str) -> None:
+        self.catalog = catalog
+        self.table = table
+        self.name = name
+        self.before = before
+        self.after = after
+        self.is_done = False
+
+    def bind(self) -> Op[None]:
+        self.shard = (yield from self.catalog.bind(self.table)).home_shard
+        self.condition = (self.before, "HGET", self.shard.prefix + CONSUMERS, POSITION_OF + self.name)
+
+    def add_commands(self, commands: Commands) -> None:
+        commands.add("HSET", self.shard.prefix + CONSUMERS).extend((POSITION_OF + self.name, self.after))
+
+    def raise_if_unmet(self) -> Op[None]:
+        [position] = yield from run_on_shard(self.shard, [self.condition[1:]])
+        if (position or b"").decode() != self.before:
+            raise self.conflict()
+
+    def settle(self) -> None:
+        self.is_done = True
+
+    def conflict(self) -> ConflictError:
+        return ConflictError(
+            f"Another consumer named {self.name!r} has taken over this change of {self.table.name}, so nothing was "
+            "written. Go on to the next change.",
+            model=self.table.model,
+            stale=True,
+        )
+
+
+class Consumer(ItemSource[Change[Any]]):
+    """The source of the changes that a named consumer has yet to acknowledge."""
+
+    def __init__(self, catalog: Catalog, table: Table, name: str, follow: bool, move_to: str | None) -> None:
+        if not (isinstance(name, str) and 0 < len(name) <= _LONGEST_NAME and name.isprintable()):
+            raise QueryError(f"A consumer's name is 1 to {_LONGEST_NAME} printable characters, not {name!r:.60}.")
+        if move_to not in (None, FROM_OLDEST):
+            cursors.positions_in(move_to)
+        self._reader = FeedReader(catalog, table, None, follow)
+        self._reader.wake = lambda: self.wake()
+        self._name = name
+        self._follow = follow
+        self._move_to = move_to
+        self._lease: _Lease | None = None
+        self._stored: str | None = None  # the position in Redis, while this consumer is the active one
+        self._outstanding: _Acknowledgement | None = None  # that of the change which was given last
+        self._lease_checked_at = 0.0
+
+    def close(self) -> None:
+        self._reader.close()
+        if self._lease and not self._lease.is_from_parent_process:
+            self._lease.end()
+
+    def poll(self) -> Op[Change[Any] | Wait]:
+        """Acknowledge the last change and return the next, or wait for one, or for the lease."""
+        try:
+            return (yield from self._reader.catalog.with_retries(self._next))
+        except UnreachableError:
+            if not (self._follow and self._lease):
+                raise
+            return Wait(PAUSE_AFTER_FAILURE)
+
+    def _next(self) -> Op[Change[Any] | Wait]:
+        """Make one attempt at `poll`."""
+        reader = self._reader
+        if not self._lease or self._lease.is_from_parent_process:
+            home = (yield from store_with_feed(reader.catalog, reader.table)).home
+            self._lease, self._stored, self._outstanding = _Lease(reader.catalog, home, self._name), None, None
+        yield from self._settle_position(self._lease)
+        if self._stored is None:
+            return Wait(_STANDBY_SECONDS)
+        try:
+            change = yield from reader.next_change()
+        except SnapshotError:
+            believed, self._stored = self._stored, None
+            if (yield from self._lease.hold()) == believed:
+                raise
+            return Wait(0)  # a failover has taken the position back, with the feed
+        if change:
+            acknowledgement = _Acknowledgement(reader.catalog, reader.table, self._name, self._stored, change.cursor)
+            self._outstanding = acknowledgement
+            return replace(change, _acknowledge=partial(self._acknowledge, self._lease, acknowledgement))
+        if reader.cursor != self._stored:  # it is new, or has passed over entries that changed no field
+            self._go_on_from((yield from self._lease.hold(self._stored, reader.cursor)), reader.cursor)
+            return Wait(0)
+        if not self._follow:
+            raise Exhausted
+        return Wait(IDLE_SECONDS)
+
+    def _settle_position(self, lease: _Lease) -> Op[None]:
+        """Acknowledge the last change if that is left to do, and learn whether this consumer is the active one."""
+        last = self._outstanding
+        if last and not last.is_done:
+            position = yield from lease.hold(last.before, last.after)
+            last.is_done = position == last.after
+            self._go_on_from(position, last.after)
+        elif self._stored is None or time.monotonic() > self._lease_checked_at + IDLE_SECONDS:
+            self._go_on_from((yield from lease.hold()), last.after if last else self._stored)
+        elif last:
+            self._stored = last.after
+        self._outstanding = None
+        if self._move_to and self._stored is not None:
+            self._reader.move_to(None if self._move_to == FROM_OLDEST else self._move_to)
+            self._move_to = None
+
+    def _go_on_from(self, position: str | None, expected: str | None) -> None:
+        """Take the stored position, and move the reader there unless that is where it has got to."""
+        self._stored, self._lease_checked_at = position, time.monotonic()
+        if position is not None and position != expected:
+            self._reader.move_to(position or None)
+
+    @staticmethod
+    def _acknowledge(lease: _Lease, acknowledgement: _Acknowledgement) -> Op[None]:
+        """Move the position past a change: now, or with the commit of the transaction that is open."""
+        if acknowledgement.is_done:
+            return
+        if block := current():
+            block.attach(acknowledgement.catalog, acknowledgement)
+            return
+        move = partial(lease.hold, acknowledgement.before, acknowledgement.after)
+        if (yield from acknowledgement.catalog.with_retries(move)) != acknowledgement.after:
+            raise acknowledgement.conflict()
+        acknowledgement.settle()

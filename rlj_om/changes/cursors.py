@@ -1,0 +1,40 @@
+"""Places in a feed. A cursor has a position for each of the feed's streams, joined by underscores.
+
+A position is the id of the last entry that was read. An entry that replaces an expired row is two changes, a delete
+and an insert, and between those the position ends in HALFWAY.
+"""
+
+import re
+
+from rlj_om.errors import QueryError
+
+START = "0-0"
+HALFWAY = "~"
+_POSITION = r"[0-9]{1,19}-[0-9]{1,19}~?"
+_CURSOR = re.compile(rf"{_POSITION}(_{_POSITION})*")
+
+
+def positions_in(cursor: object) -> list[str]:
+    """Return a cursor's positions. Raise QueryError if it is no cursor."""
+    if not (isinstance(cursor, str) and _CURSOR.fullmatch(cursor)):
+        raise QueryError(f"{cursor!r:.60} is not a cursor of a feed. Give the `cursor` of a change.")
+    return cursor.split("_")
+
+
+def cursor_of(positions: list[str]) -> str:
+    return "_".join(positions)
+
+
+def entry_id(position: str) -> str:
+    return position.removesuffix(HALFWAY)
+
+
+def rank(position: str) -> tuple[int, int]:
+    """Return the time in milliseconds and the sequence number of a position's entry, by which entries are ordered."""
+    milliseconds, _, number = entry_id(position).partition("-")
+    return int(milliseconds), int(number)
+
+
+def range_start(position: str) -> str:
+    """Return where an XRANGE starts that gives what follows a position."""
+    return entry_id(position) if position.endswith(HALFWAY) else f"({position}"

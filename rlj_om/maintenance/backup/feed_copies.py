@@ -1,0 +1,123 @@
+"""Takes a table's feed and its consumers' positions into a dump and back, so that cursors stay valid."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import msgspec
+from msgspec import Struct
+
+from rlj_om.backends import feed
+from rlj_om.backends.commands import Commands
+from rlj_om.backends.store import Shard, Store
+from rlj_om.catalog.scans import ITEMS_PER_STEP, StepSizer, expect_current_record, run_on_shard
+from rlj_om.changes import cursors
+from rlj_om.maintenance.feeds import positions_by_name
+from rlj_om.plan.planner import shards_by_slot
+from rlj_om.scripts.calls import Retryable, run_commands
+from rlj_om.scripts.constants import CONSUMERS, FEED, FEED_TRIMMED, META, POSITION_OF
+from rlj_om.wire.effects import Op
+
+
+class FeedState(Struct):
+    """A feed at the instant of a dump."""
+
+    starts: list[str]  # for each stream, the id of the last entry that was trimmed away
+    ends: list[str]  # and that of its last entry
+    consumers: dict[str, str] = {}  # their cursors, by name
+    entries: int = 0
+
+
+class _DumpedEntry(Struct):
+    """A line of a dump that holds one change."""
+
+    stream: int
+    id: str
+    key: str
+    old: str
+    new: str
+
+
+def page_number(table_number: int) -> int:
+    """Return the number under which a dump has the pages of a table's feed. It is negative, and its own inverse."""
+    return ~table_number
+
+
+def read_states(stores: Sequence[Store]) -> Op[tuple[dict[Store, FeedState], dict[Shard, bytes]]]:
+    """Return the state of each feed, and the position of every shard's change log at that same instant."""
+    states, positions = {}, {}
+    asked: dict[int, list[tuple[Store, int, Shard]]] = {}
+    for store in (store for store in stores if store.record.feed):
+        unread = [cursors.START] * len(feed.places(store))
+        states[store] = FeedState(list(unread), list(unread))
+        for stream, place in enumerate(feed.places(store)):
+            asked.setdefault(place.slot, []).append((store, stream, place))
+    if not states:
+        return {}, {}
+    # The consumers' slot goes first, so that no position is past the end of a stream that is read later.
+    homes = {store.home_shard.slot: store.home_shard for store in states}
+    shards = shards_by_slot(stores)
+    for slot in dict.fromkeys([*homes, *shards]):
+        consumed = [store for store in states if store.home_shard.slot == slot]
+        logged, first = shards.get(slot, []), homes.get(slot) or shards[slot][0]
+        commands = [expect_current_record(first), *(("HGET", shard.prefix + META, "log") for shard in logged)]
+        commands += [("HGETALL", store.home + CONSUMERS) for store in consumed]
+        for _, _, place in asked.get(slot, ()):
+            commands.append(("HGET", place.prefix + META, FEED_TRIMMED))
+            commands.append(("XREVRANGE", place.prefix + FEED, "+", "-", "COUNT", 1))
+        replies = iter((yield from run_commands(first.store.server, first.prefix, commands)))
+        positions.update({shard: next(replies) or b"0-0" for shard in logged})
+        for store in consumed:
+            states[store].consumers = positions_by_name(next(replies))
+        for store, stream, _ in asked.get(slot, ()):
+            start, last = (next(replies) or b"0-0").decode(), next(replies)
+            states[store].starts[stream], states[store].ends[stream] = start, last[0][0].decode() if last else start
+    return states, positions
+
+
+def dump_entries(store: Store, state: FeedState, write: Callable[[list[bytes]], None]) -> Op[None]:
+    """Write the entries that a feed had at the dump's instant, and count them in its state."""
+    for stream, place in enumerate(feed.places(store)):
+        reached, sizer, is_first = state.starts[stream], StepSizer(ITEMS_PER_STEP), True
+        while cursors.rank(reached) < cursors.rank(state.ends[stream]):
+            page = ("XRANGE", place.prefix + FEED, f"({reached}", state.ends[stream], "COUNT", sizer.size)
+            trimmed, entries = yield from run_on_shard(place, [("HGET", place.prefix + META, FEED_TRIMMED), page])
+            if trimmed and cursors.rank(trimmed.decode()) > cursors.rank(reached):  # their time has come meanwhile
+                if not is_first:
+                    raise Retryable("lost", place.prefix)
+                reached = state.starts[stream] = trimmed.decode()
+                continue
+            if not entries:
+                break
+            lines = [
+                msgspec.json.encode(_DumpedEntry(stream, entry_id.decode(), *map(bytes.decode, fields[1::2])))
+                for entry_id, fields in entries
+            ]
+            write(lines)
+            sizer.observe(lines)
+            reached, is_first, state.entries = entries[-1][0].decode(), False, state.entries + len(lines)
+
+
+def fits(store: Store, state: FeedState) -> bool:
+    """Tell whether a table can take a dumped feed: it keeps one, in as many streams."""
+    return bool(store.record.feed) and len(state.starts) == len(feed.places(store))
+
+
+def entry_commands(store: Store, lines: list[bytes]) -> Iterator[tuple[Shard, Commands]]:
+    """Yield the commands that put back a page of dumped entries, which are all of one stream."""
+    commands, places = Commands(), feed.places(store)
+    for line in lines:
+        entry = msgspec.json.decode(line, type=_DumpedEntry)
+        fields = ("key", entry.key, "old", entry.old, "new", entry.new)
+        commands.add("XADD", places[entry.stream].prefix + FEED, entry.id).extend(fields)
+    yield places[entry.stream], commands
+
+
+def state_commands(store: Store, state: FeedState) -> Iterator[tuple[Shard, Commands]]:
+    """Yield the commands that put back where each stream starts, and the consumers' positions."""
+    for place, start in zip(feed.places(store), state.starts, strict=True):
+        commands = Commands()
+        commands.add("HSET", place.prefix + META).extend((FEED_TRIMMED, start))
+        yield place, commands
+    commands = Commands()
+    for name, cursor in state.consumers.items():
+        commands.add("HSET", store.home + CONSUMERS).extend((POSITION_OF + name, cursor))
+    yield store.home_shard, commands

@@ -1,0 +1,71 @@
+"""The upkeep of a table's feed: measuring it for `status`, and changing or removing it in a migration or a drop."""
+
+from datetime import timedelta
+
+from rlj_om.backends import feed
+from rlj_om.backends.store import Store
+from rlj_om.catalog.scans import run_on_shard
+from rlj_om.changes import cursors
+from rlj_om.schema.records.record import TableRecord
+from rlj_om.schema.tables.table import Table
+from rlj_om.scripts.calls import read_server_time
+from rlj_om.scripts.constants import CONSUMERS, FEED, FEED_TRIMMED, META, POSITION_OF
+from rlj_om.wire.effects import Op
+
+
+def wanted_lifetime(table: Table, record: TableRecord, drop: bool) -> int:
+    """Return the milliseconds for which a migration is to keep changes. Only `drop` may lose any."""
+    return table.feed if drop else max(table.feed, record.feed)
+
+
+def describe_steps(table: Table, record: TableRecord, drop: bool) -> list[str]:
+    """Describe what a migration would do to the feed."""
+    lifetime = wanted_lifetime(table, record, drop)
+    if lifetime == record.feed:
+        return []
+    return [f"keep a feed of changes for {timedelta(milliseconds=lifetime)}" if lifetime else "drop the feed"]
+
+
+def remove(store: Store) -> Op[None]:
+    """Remove the feed's entries, and its consumers' positions."""
+    for place in dict.fromkeys([*feed.places(store), store.home_shard]):
+        unlink = ("UNLINK", *(place.prefix + name for name in feed.KEYS))
+        yield from run_on_shard(place, [unlink, ("HDEL", place.prefix + META, FEED_TRIMMED)], write=True)
+
+
+def count_entries(store: Store) -> Op[int]:
+    """Return the number of changes that the feed holds."""
+    total = 0
+    for place in feed.places(store):
+        total += (yield from run_on_shard(place, [("XLEN", place.prefix + FEED)]))[0]
+    return total
+
+
+def memory(store: Store) -> Op[int]:
+    """Estimate the bytes that the feed takes."""
+    total = 0
+    for place in feed.places(store):
+        sizes = yield from run_on_shard(place, [("MEMORY", "USAGE", place.prefix + name) for name in feed.KEYS])
+        total += sum(filter(None, sizes))
+    return total
+
+
+def positions_by_name(hash_items: list[bytes]) -> dict[str, str]:
+    """Return each consumer's cursor, from the fields and values of the hash of consumers."""
+    pairs = zip(map(bytes.decode, hash_items[::2]), map(bytes.decode, hash_items[1::2]), strict=True)
+    return {field.removeprefix(POSITION_OF): cursor for field, cursor in pairs if field.startswith(POSITION_OF)}
+
+
+def consumer_lags(store: Store) -> Op[dict[str, float]]:
+    """Return, for each consumer, the age in seconds of the oldest change that it has not acknowledged, or else 0."""
+    [items] = yield from run_on_shard(store.home_shard, [("HGETALL", store.home + CONSUMERS)])
+    lags = {}
+    for name, cursor in sorted(positions_by_name(items).items()):
+        waiting = []
+        for place, position in zip(feed.places(store), cursors.positions_in(cursor), strict=False):
+            first = ("XRANGE", place.prefix + FEED, cursors.range_start(position), "+", "COUNT", 1)
+            [entries] = yield from run_on_shard(place, [first])
+            waiting += [cursors.rank(entry_id.decode())[0] for entry_id, _ in entries]
+        now = yield from read_server_time(store.server, store.home)
+        lags[name] = max(now - min(waiting), 1) / 1000 if waiting else 0.0
+    return lags

@@ -1,0 +1,41 @@
+-- Script: takes, renews or gives up the lease of a feed's consumer, and moves its position.
+--
+-- Arguments: the table's home prefix; the consumer's name; the caller's token; the lease in milliseconds, or 0 to
+--   give it up; the position that the caller believes is stored; and a new position, or '' to leave it.
+-- Result: {'ok', 1 if the caller has the lease or else 0, the stored position or ''}.
+-- Errors: outdated if the table has gone, wrongtype, refused.
+--
+-- Expects in scope, or includes:
+--   lib/clock.lua: now
+--   lib/common.lua: call, integer_text, run_script, stop
+--#include lib/common
+--#constants META CONSUMERS POSITION_OF LEASE_OF
+
+local prefix, name, token, lease_ms, believed, wanted = unpack(ARGV)
+local key, position_field, lease_field = prefix .. CONSUMERS, POSITION_OF .. name, LEASE_OF .. name
+
+return run_script(function()
+  if call('EXISTS', prefix .. META) == 0 then
+    stop('outdated', prefix)
+  end
+  local clock, stored = now(), call('HMGET', key, position_field, lease_field)
+  local position = stored[1] or ''
+  local holder, ends = (stored[2] or ''):match('(%S+) (%d+)')
+  if lease_ms == '0' then
+    if holder == token then
+      call('HDEL', key, lease_field)
+    end
+    return { 'ok', 0, position }
+  end
+  -- A lease that ends too far ahead was given before the clock was set back.
+  local is_taken = holder and holder ~= token and ends - clock > 0 and ends - clock <= 2 * lease_ms
+  if is_taken then
+    return { 'ok', 0, position }
+  end
+  call('HSET', key, lease_field, token .. ' ' .. integer_text(clock + lease_ms))
+  if wanted ~= '' and position == believed then
+    call('HSET', key, position_field, wanted)
+    position = wanted
+  end
+  return { 'ok', 1, position }
+end)
