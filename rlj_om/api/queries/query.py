@@ -35,7 +35,7 @@ C = TypeVar("C", default=Any)
 D = TypeVar("D", default=Any)
 E = TypeVar("E", default=Any)
 F = TypeVar("F", default=Any)
-Joinable: TypeAlias = type[J] | Rel[list[J]] | Rel[J | None] | Rel[J]  # a model, or a relation to its rows
+AnyCondition: TypeAlias = Condition | bool  # to a type checker, a comparison of fields is a bool
 Item: TypeAlias = type[A] | Expr | A  # what selects a value of type A: a model, an untyped expression, or a field
 
 
@@ -413,34 +413,70 @@ class Query(Rows[M]):
         """Do as `claim` does, without blocking the event loop."""
         return await arun(claims.claim(self, fields))
 
+    @overload
     def join(
-        self, model: Joinable[J], *conditions: Condition | bool, on: Condition | bool | None = None
-    ) -> "Joined[M, J]":
+        self, model: type[J] | Rel[list[J]], *conditions: AnyCondition, on: AnyCondition | None = None
+    ) -> "Joined[M, J]": ...
+    @overload
+    def join(
+        self, model: Rel[J | None], *conditions: AnyCondition, on: AnyCondition | None = None
+    ) -> "Joined[M, J]": ...
+    @overload
+    def join(self, model: Rel[J], *conditions: AnyCondition, on: AnyCondition | None = None) -> "Joined[M, J]": ...
+    def join(self, model: Any, *conditions: AnyCondition, on: AnyCondition | None = None) -> Any:
         """Add an inner join, on the foreign key and the conditions. With no foreign key, those must link the tables.
 
         A relation, as in `join(Issue.labels)`, joins its rows, through a link table if it has one.
         With `on`, that condition alone links them, and `on=True` pairs every row with every row.
         """
-        return self._joined(model, conditions, on, outer=False)  # type: ignore[no-any-return]
+        return self._joined(model, conditions, on, outer=False)
 
+    @overload
     def left_join(
-        self, model: Joinable[J], *conditions: Condition | bool, on: Condition | bool | None = None
-    ) -> "Joined[M, J | None]":
+        self, model: type[J] | Rel[list[J]], *conditions: AnyCondition, on: AnyCondition | None = None
+    ) -> "Joined[M, J | None]": ...
+    @overload
+    def left_join(
+        self, model: Rel[J | None], *conditions: AnyCondition, on: AnyCondition | None = None
+    ) -> "Joined[M, J | None]": ...
+    @overload
+    def left_join(
+        self, model: Rel[J], *conditions: AnyCondition, on: AnyCondition | None = None
+    ) -> "Joined[M, J | None]": ...
+    def left_join(self, model: Any, *conditions: AnyCondition, on: AnyCondition | None = None) -> Any:
         """Join as `join` does, but keep a row that has no match, beside None. The conditions are the ON clause."""
-        return self._joined(model, conditions, on, outer=True)  # type: ignore[no-any-return]
+        return self._joined(model, conditions, on, outer=True)
 
 
 class Joined(Rows[tuple[*Ts]], Generic[*Ts]):
     """A query whose results are tuples of models."""
 
+    @overload
     def join(
-        self, model: Joinable[J], *conditions: Condition | bool, on: Condition | bool | None = None
-    ) -> "Joined[*Ts, J]":
+        self, model: type[J] | Rel[list[J]], *conditions: AnyCondition, on: AnyCondition | None = None
+    ) -> "Joined[*Ts, J]": ...
+    @overload
+    def join(
+        self, model: Rel[J | None], *conditions: AnyCondition, on: AnyCondition | None = None
+    ) -> "Joined[*Ts, J]": ...
+    @overload
+    def join(self, model: Rel[J], *conditions: AnyCondition, on: AnyCondition | None = None) -> "Joined[*Ts, J]": ...
+    def join(self, model: Any, *conditions: AnyCondition, on: AnyCondition | None = None) -> Any:
         """Add another inner join, as `Query.join` does."""
-        return self._joined(model, conditions, on, outer=False)  # type: ignore[no-any-return]
+        return self._joined(model, conditions, on, outer=False)
 
+    @overload
     def left_join(
-        self, model: Joinable[J], *conditions: Condition | bool, on: Condition | bool | None = None
-    ) -> "Joined[*Ts, J | None]":
+        self, model: type[J] | Rel[list[J]], *conditions: AnyCondition, on: AnyCondition | None = None
+    ) -> "Joined[*Ts, J | None]": ...
+    @overload
+    def left_join(
+        self, model: Rel[J | None], *conditions: AnyCondition, on: AnyCondition | None = None
+    ) -> "Joined[*Ts, J | None]": ...
+    @overload
+    def left_join(
+        self, model: Rel[J], *conditions: AnyCondition, on: AnyCondition | None = None
+    ) -> "Joined[*Ts, J | None]": ...
+    def left_join(self, model: Any, *conditions: AnyCondition, on: AnyCondition | None = None) -> Any:
         """Add another left join, as `Query.left_join` does."""
-        return self._joined(model, conditions, on, outer=True)  # type: ignore[no-any-return]
+        return self._joined(model, conditions, on, outer=True)
