@@ -73,6 +73,7 @@ def time_lists(web, rows):
     def open_list(parameters):
         web.get(f"Order/list?{parameters}").raise_for_status()
 
+    open_list("")  # which compiles the templates
     return [report.median_seconds(lambda text=text: open_list(text)) for text in lists(rows).values()]
 
 

@@ -16,6 +16,7 @@ from rlj_om.api.blocks.transaction import Transaction, autonomous, on_commit, tr
 from rlj_om.api.changed_fields import changed_fields
 from rlj_om.api.connection import connect, connected, using
 from rlj_om.api.coverage import without_tenants
+from rlj_om.api.description import FieldDescription, ForeignKeyDescription, ModelDescription, current_tenant, describe
 from rlj_om.api.expressions.fields import Field
 from rlj_om.api.expressions.functions import func
 from rlj_om.api.expressions.relations import Rel, relation
@@ -90,8 +91,10 @@ __all__ = [
     "EmbeddedJsonModel",
     "Expr",
     "Field",
+    "FieldDescription",
     "FindQuery",
     "ForeignKey",
+    "ForeignKeyDescription",
     "ForeignKeyError",
     "GeoFilter",
     "HashModel",
@@ -101,6 +104,7 @@ __all__ = [
     "KNNExpression",
     "LimitError",
     "Migrator",
+    "ModelDescription",
     "NotFoundError",
     "NotLoadedError",
     "Page",
@@ -154,7 +158,9 @@ __all__ = [
     "connected",
     "consume",
     "convert",
+    "current_tenant",
     "desc",
+    "describe",
     "drop",
     "embedded",
     "exists",

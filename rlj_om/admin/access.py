@@ -13,7 +13,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 import rlj_om
-from rlj_om.api.description import current_tenant
+from rlj_om import current_tenant
 
 Verdict = bool | Response | None
 Auth = Callable[[Request], Verdict | Awaitable[Verdict]]

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import rlj_om
+from rlj_om import ForeignKeyDescription
 from rlj_om.admin.tables import AdminTable
-from rlj_om.api.description import ForeignKeyDescription
 
 _MOST_ROWS = 100_000  # as in one atomic write
 

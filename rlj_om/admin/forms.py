@@ -28,7 +28,7 @@ def initial_text(field: FieldText) -> str:
 
 async def create_row(table: AdminTable, texts: Texts) -> Any:
     """Insert the row that a form describes, or raise FormValidationError."""
-    values = _parsed(table, texts, None)
+    values = {name: table.fields[name].for_constructor(value) for name, value in _parsed(table, texts, None).items()}
     with _errors_beside_fields(table, texts):
         return await table.model.acreate(**values)
 

@@ -70,7 +70,6 @@ async def plan_listing(
     required = chosen.rules if chosen.logic == "and" else [chosen]
     indexed = FilterGroup(rules=[rule for rule in required if not filters.unindexed_in(table, rule)])
     narrowed = table.model.find(*filters.conditions_of(table, indexed))
-    is_ranked = False
     if text:
         is_large = not may_scan and _are_many(await count_quickly(narrowed, MOST_ROWS_SCANNED_UNASKED))
         if is_large and (by_index := _indexed_matches(table, text)):
@@ -84,8 +83,7 @@ async def plan_listing(
     if listing.unindexed:
         listing.rows_to_scan = await count_quickly(narrowed, MOST_ROWS_SCANNED_UNASKED)
         listing.is_held_back = not may_scan and _are_many(listing.rows_to_scan)
-    if sorts or not is_ranked:
-        listing.order = [*((name, direction == "desc") for name, direction in sorts), ("pk", False)]
+    listing.order = [*((name, direction == "desc") for name, direction in sorts), ("pk", False)]
     return listing
 
 

@@ -7,9 +7,8 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 import rlj_om
-from rlj_om import Condition, Expr, col
+from rlj_om import Condition, Expr, ForeignKeyDescription, col, describe
 from rlj_om.admin.values import FieldText
-from rlj_om.api.description import ForeignKeyDescription, describe
 
 _EMPTY_KEY = "%"  # no quoted text is this, and a link with an empty key would lead nowhere
 _LONGEST_LABEL = 60

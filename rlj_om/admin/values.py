@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from datetime import date, datetime, time, timedelta
 from enum import Enum
 from functools import cached_property
-from typing import Any
+from typing import Any, get_args
 
 import pydantic
 from pydantic_core import to_json, to_jsonable_python
 
-from rlj_om.api.description import FieldDescription
+from rlj_om import FieldDescription
 
 MASK = "**********"
 _SECRET_TYPES = (pydantic.SecretStr, pydantic.SecretBytes, pydantic.Secret)
@@ -55,6 +55,15 @@ def _without_secrets(value: Any) -> Any:
     return value
 
 
+def _markers_in(annotation: Any) -> list[Any]:
+    """List the metadata of an annotation such as `Json[dict] | None`."""
+    return [marker for option in get_args(annotation) for marker in getattr(option, "__metadata__", ())]
+
+
+def _is_json_marker(marker: Any) -> bool:
+    return type(marker).__name__ == "Json"  # to a type checker, pydantic.Json is not a class
+
+
 class FieldText:
     """The text form of one field. A simple value is written as people write it, and any other as JSON."""
 
@@ -64,9 +73,13 @@ class FieldText:
         self.info = model.model_fields[self.name]
         value_type = description.value_type
         self.is_json = value_type is None and not description.choices
-        self.is_text = value_type is str and not description.choices
+        self.is_text = value_type in (str, pydantic.EmailStr) and not description.choices
         self.is_bytes = value_type in (bytes, pydantic.SecretBytes)
         self.example = _EXAMPLES.get(value_type)
+        # A constructor decodes what it is given for these types, and an assignment does not.
+        inner_markers = _markers_in(self.info.annotation) if description.nullable else []
+        self._markers = [*self.info.metadata, *inner_markers]
+        self._annotation_decodes_json = any(map(_is_json_marker, inner_markers))
         self.is_comparable = not (self.is_json or description.secret)
         self.choices = {self.format(choice): choice for choice in description.choices if choice is not None}
 
@@ -95,6 +108,7 @@ class FieldText:
             return self.choices[text]
         try:
             if self.is_json:
+                text = to_json(text).decode() if self._annotation_decodes_json else text
                 return self._adapter.validate_json(f"[{text}]", by_name=True)[0]
             if self.is_bytes:
                 return self.description.value_type(base64.b64decode(text, validate=True))
@@ -103,6 +117,17 @@ class FieldText:
             problem = error.errors()[0]
             place = ".".join(map(str, problem["loc"][1:]))
             raise ValueError(f"{place}: {problem['msg']}" if place else problem["msg"]) from None
+
+    def for_constructor(self, value: Any) -> Any:
+        """Return a value as the model's constructor takes it, which is encoded for a Json or Base64 field."""
+        for marker in self._markers if value is not None else ():
+            if _is_json_marker(marker):
+                return to_json(value)
+            if isinstance(marker, pydantic.EncodedStr):
+                return marker.encode_str(value)
+            if isinstance(marker, pydantic.EncodedBytes):
+                return marker.encode(value)
+        return value
 
     def survives_editing(self, value: Any) -> bool:
         """Say whether a value's text holds all of it. It does not if a secret inside it is masked, for example."""

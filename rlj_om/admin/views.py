@@ -13,13 +13,13 @@ from starlette_admin.actions import ActionSelection
 from starlette_admin.exceptions import ActionFailed
 from starlette_admin.filters import FilterGroup
 
+from rlj_om import ForeignKeyDescription
 from rlj_om.admin import filters, forms
 from rlj_om.admin.access import refuse_other_tenants_form
 from rlj_om.admin.counting import USUAL_BOUND, count_quickly
 from rlj_om.admin.listing import Listing, plan_listing
 from rlj_om.admin.tables import AdminTable
 from rlj_om.admin.values import FieldText
-from rlj_om.api.description import ForeignKeyDescription
 
 _LONGEST_CELL = 200  # characters of a value in a list
 

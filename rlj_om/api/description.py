@@ -61,7 +61,7 @@ def describe(model: type[Any]) -> ModelDescription:
         )
         for reference in table.references
     )
-    leading = {table.key.names[0], *(key.fields[0] for key in foreign_keys if len(key.fields) == 1)}
+    leading = {table.key.names[0], *(key.fields[0] for key in foreign_keys)}
     leading |= {names[0].removeprefix("-") for names in table.meta.indexes}
     leading |= {group[0] for group in table.meta.unique_together if isinstance(group, tuple | list)}
     stored = [name for name, info in table.completed.model_fields.items() if is_stored(info)]
@@ -80,13 +80,14 @@ def _describe_field(table: Table, name: str, leads_an_index: bool) -> FieldDescr
         choices = (True, False)
     is_simple = declared.kind not in (kinds.ANY, kinds.GEO)
     is_generated_key = name == "pk" and table.key.names == ("pk",) and not info.is_required()
+    has_plain_index = options.index and not options.full_text_search  # on search, that indexes only the words
     return FieldDescription(
         name=name,
         value_type=declared.python if is_simple else None,
         nullable=declared.nullable,
         choices=choices,
         automatic=options.auto or options.auto_now or options.auto_now_add or is_generated_key,
-        indexed=leads_an_index or options.index or options.sortable or options.unique,
+        indexed=leads_an_index or has_plain_index or options.sortable or options.unique,
         full_text=options.full_text_search,
         secret=bool(info.exclude) or issubclass(python, kinds.SECRETS),
     )

@@ -9,7 +9,7 @@ from uuid import UUID
 
 import pydantic
 
-from rlj_om import Coordinates, EmbeddedJsonModel, Field, HashModel
+from rlj_om import Coordinates, EmbeddedJsonModel, Field, ForeignKey, HashModel
 from tests.support.admin import AdminClient, errors, form_values, words
 
 
@@ -102,6 +102,22 @@ def test_every_type_survives_a_form(each_backend):
             ]
 
 
+def test_encoded_fields_are_typed_decoded(plain_db):
+    class Message(plain_db.base(), index=True):
+        sender: pydantic.EmailStr
+        body: pydantic.Base64Str
+        counts: pydantic.Json[dict[str, int]]
+        sizes: pydantic.Json[list[int]] | None = None
+
+    with AdminClient(Message) as web:
+        for page, body, number in [("Message/create", "abcd", 1), ("Message/edit?pk=1", "efgh", 2)]:
+            typed = {"body": body, "counts": f'{{"a": {number}}}', "sizes": f"[{number}]"}
+            assert errors(web.submit(page, pk="1", sender="ann@example.com", **typed)) == {}
+            row = Message.get("1")
+            assert (row.body, row.counts, row.sizes) == (body, {"a": number}, [number])
+        assert web.keys("Message", q="ANN@") == web.keys("Message", filter="sender__startswith=ann") == ["1"]
+
+
 def test_an_edit_keeps_a_rows_deadline_and_calls_its_own_methods(each_backend):
     each_backend.base()
 
@@ -155,3 +171,32 @@ def test_selected_rows_are_deleted_only_after_the_question(shop):
     assert ("Delete 15 rows of Order?" in asked.text, shop.Order.find().count()) == (True, 30)
     shop.web.post("Order/delete", data=form_values(asked))
     assert {order.clientid for order in shop.Order.find()} == {2}
+
+
+def test_a_delete_follows_keys_of_several_fields_and_circles(each_backend):
+    class Seat(each_backend.base(), index=True):
+        row: int
+        letter: str
+
+        class Meta:
+            composite_key = ("row", "letter")
+
+    class Ticket(Seat.__base__, index=True):
+        id: int = Field(primary_key=True)
+        row: int | None = None
+        letter: str | None = None
+        companion: int | None = Field(default=None, foreign_key="Ticket.id", on_delete="cascade")
+
+        class Meta:
+            foreign_keys = [ForeignKey("row", "letter", to="Seat", on_delete="cascade")]
+
+    Seat.add(Seat(row=row, letter=letter) for row in (1, 2) for letter in "ab")
+    Ticket.add([Ticket(id=1, row=1, letter="a"), Ticket(id=2, row=1, letter="b"), Ticket(id=3, companion=1)])
+    Ticket.get(1).update(companion=3)
+    with AdminClient(Seat, Ticket) as web:
+        assert "Ticket (1) by row, letter" in words(web.get("Seat/detail?pk=1,a"))
+        assert "Seat 1, a by row, letter" in words(web.get("Ticket/detail?pk=1"))
+        asked = web.get("Seat/delete?pk=1,a&pk=2,b")
+        assert words(asked).count("1 row of Ticket will be deleted too") == 2
+        web.post("Seat/delete", data=form_values(asked))
+    assert [ticket.id for ticket in Ticket.find()] == [2]
