@@ -22,6 +22,7 @@ def reach(
     links_from: Callable[[frozenset[Any] | None], Op[Collection[Link]]],
     count_rows: Callable[[], Op[int]],
     is_indexed: bool = True,
+    most_levels: int | None = None,
 ) -> Op[set[Any]]:
     """Return the values to which one or more links lead from `start`. Each is followed once, so a cycle ends.
 
@@ -32,7 +33,7 @@ def reach(
     followed, reached = set(frontier), set[Any]()
     all_links: dict[Any, list[Any]] | None = None
     levels, table_rows = 0, None
-    while frontier:
+    while frontier and levels != most_levels:
         levels += 1
         if levels == _LEVELS_BEFORE_COUNTING:
             table_rows = yield from count_rows()

@@ -17,7 +17,7 @@ from rlj_om.statements import inference, queries, types
 from rlj_om.statements.binding.binder import Binder
 from rlj_om.statements.binding.constants import StatementConstants
 from rlj_om.statements.limits import StatementBudget, StatementLimits
-from rlj_om.statements.pushdown import loading, split
+from rlj_om.statements.pushdown import first_rows, loading, paging, split
 from rlj_om.statements.pushdown.filters import Pushdown, push_down
 from rlj_om.statements.pushdown.verbatim import VerbatimStatement
 from rlj_om.statements.queries import Parameters
@@ -25,7 +25,7 @@ from rlj_om.statements.sqlite.constants import evaluate
 from rlj_om.statements.sqlite.database import Database, Row
 from rlj_om.statements.sqlite.render import RenderedSql, Renderer
 from rlj_om.statements.syntax import parser
-from rlj_om.statements.syntax.nodes import Expression, ResultColumn, Select
+from rlj_om.statements.syntax.nodes import Expression, FromSource, ResultColumn, Select
 from rlj_om.statements.syntax.tokens import StatementRefused
 from rlj_om.statements.tables import TableDirectory
 from rlj_om.statements.types import SqlType
@@ -131,6 +131,7 @@ class SqlitePlan(StatementPlan):
     def __init__(self, names: list[str], result_types: list[SqlType], pushdown: Pushdown, render: Render) -> None:
         super().__init__(names, pushdown.models)
         self.pushdown = pushdown
+        self.trials: list[first_rows.Trial] = []
         self._render = render
         self.text, self.parameters = render(with_first_values)
         self._convert = _converter([sql_type.restore for sql_type in result_types])
@@ -143,26 +144,42 @@ class SqlitePlan(StatementPlan):
     def _run(
         self, sink: queries.Sink, snapshot: queries.OptionalSnapshot, budget: StatementBudget, streaming: bool
     ) -> Op[None]:
-        """Load the tables, start the statement in SQLite, and hand its results to `sink` a page at a time."""
-        with ExitStack() as stack:
-            loader = yield from loading.load(
-                self.pushdown, snapshot, lambda: stack.enter_context(closing(Database(budget)))
+        """Hand the statement's results to `sink`: from a trial if one is enough, and otherwise from all the rows."""
+
+        def give(rows: list[Row]) -> Op[None]:
+            rows = self._convert(rows)
+            return sink(rows if streaming else budget.hold_results(rows))
+
+        for trial in self.trials:
+            rows: list[Row] = []
+            fetched = yield from self._load_and_run(
+                trial.applied_to(self.pushdown), queries.collector(rows), snapshot, budget
             )
+            if len(rows) == trial.limit or fetched[trial.source] < trial.first_rows.most:
+                return (yield from give(rows))
+        yield from self._load_and_run(self.pushdown, give, snapshot, budget)
+
+    def _load_and_run(
+        self, pushdown: Pushdown, sink: queries.Sink, snapshot: queries.OptionalSnapshot, budget: StatementBudget
+    ) -> Op[Counter[FromSource]]:
+        """Load the tables, and hand `sink` SQLite's results a page at a time. Return how many rows each read gave."""
+        with ExitStack() as stack:
+            loader = yield from loading.load(pushdown, snapshot, lambda: stack.enter_context(closing(Database(budget))))
             database = loader.database
 
-            def start() -> None:
+            def start() -> tuple[list[Row], bool]:
                 database.start_watchdog()
                 loader.index()
                 database.start(self.text, self.parameters)
+                return database.fetch()
 
-            yield Compute(start)
-            more = True
+            page, more = Compute(start), True
             while more:
-                page = Compute(database.fetch)
                 yield page
                 rows, more = page.result
-                rows = self._convert(rows)
-                yield from sink(rows if streaming else budget.hold_results(rows))
+                yield from sink(rows)
+                page = Compute(database.fetch)
+        return loader.rows_fetched
 
     def explain(self) -> Op[str]:
         """Describe each read from Redis, and then SQLite's own plan for the rest."""
@@ -174,6 +191,11 @@ class SqlitePlan(StatementPlan):
         for source, read in self.pushdown.reads.items():
             lines.append(f"From Redis, into {loader.names[source]}:")
             lines.append(textwrap.indent((yield from queries.explain(read.query.select(*read.fields.values()))), "  "))
+            if read.first_rows:
+                group = ", ".join(str(read.fields[column]) for column in read.first_rows.group)
+                lines.append(f"  But only the first {read.first_rows.most:,} rows{group and ' of each '}{group}")
+            if self.trials and self.trials[0].source is source:
+                lines.append(f"  Or only the first {self.trials[0].first_rows.most:,} rows, if those fill the limit")
             if read.recursion:
                 found_by, leads_to = read.fields[read.recursion.found_by], read.fields[read.recursion.leads_to]
                 lines.append(f"  Or only the rows whose {found_by} is a {leads_to} so far, a level at a time")
@@ -250,9 +272,13 @@ def parsed_plan(text: str, parameters: Parameters, tables: TableDirectory, use_p
     else:
         # The planner's sums do not tell whether SQLite's would be integers or floats.
         may_push_selects = use_planner and not inference.writes_calculated_decimal(select)
-        pushdown = push_down(select, split.push_down_selects(select) if may_push_selects else [])
+        wanted = paging.wanted_rows(select) if use_planner else {}
+        pushdown = push_down(select, split.push_down_selects(select, wanted) if may_push_selects else [])
+        if use_planner:
+            first_rows.keep_to_first_rows(select, pushdown, wanted)
         renderer = Renderer(loading.table_names(pushdown), pushdown.columns_with_keys)
         chosen = SqlitePlan(names, select.types, pushdown, partial(renderer.with_parameters, renderer.select(select)))
+        chosen.trials = first_rows.trials(select, pushdown, wanted)
         chosen.check()
         constants.variables.forget_unused_tests([read.query for read in pushdown.reads.values()])
     chosen.ordered, chosen.explains = bool(select.order), bool(parser.opening(text).explain)

@@ -8,8 +8,8 @@ from contextlib import closing
 from typing import Any
 
 from rlj_om.api.connection import shared_catalog
-from rlj_om.api.expressions.sources import table_of
-from rlj_om.api.expressions.terms import Condition
+from rlj_om.api.expressions.sources import source_of, table_of
+from rlj_om.api.expressions.terms import Condition, Expr
 from rlj_om.api.queries.query import Rows
 from rlj_om.changes.live_queries import WatchedRead
 from rlj_om.changes.watchers import Watcher as Watcher
@@ -17,6 +17,7 @@ from rlj_om.errors import QueryError
 from rlj_om.expr import logic, nodes
 from rlj_om.expr.arithmetic import OPERATORS as OPERATORS
 from rlj_om.expr.nodes import SWAPPED_OPERATORS as SWAPPED_OPERATORS
+from rlj_om.plan.resolve import renamed
 from rlj_om.read import answers
 from rlj_om.read.execution import Sink as Sink
 from rlj_om.read.execution import TooManyRows as TooManyRows
@@ -24,6 +25,7 @@ from rlj_om.read.execution import collector as collector
 from rlj_om.read.fixpoint import Link as Link
 from rlj_om.read.fixpoint import reach as reach
 from rlj_om.read.snapshot import Snapshot
+from rlj_om.schema.tables.table import Column
 from rlj_om.statements.syntax.nodes import Conjunction, Disjunction, Expression
 from rlj_om.statements.syntax.tree import same_expression
 from rlj_om.transactions.answers import as_multiset, comparable_copy
@@ -109,6 +111,35 @@ def all_rows(query: Rows[Any], snapshot: OptionalSnapshot, on_batch: Callable[[l
     """Return the results as plain tuples. Each batch passes through `on_batch` as it is found."""
     catalog, bound = query._bound_query()
     return answers.rows(catalog, bound._replace(snapshot=snapshot, shape=on_batch, most_held=MAX_ROWS_IN_MEMORY))
+
+
+def first_of_each_group(
+    query: Rows[Any], group: list[Expr], order: list[Any], count: int, other_name: Any, snapshot: OptionalSnapshot
+) -> Op[Condition]:
+    """Return a condition that keeps the first rows of each group of a query on one model, by seeking their keys.
+
+    `other_name` is an alias of the model. The condition also keeps the groups that have a NULL, whole.
+    """
+    source, outer = query._spec.root, source_of(other_name)
+    columns = [field._term for field in group]
+    outer_columns = renamed(tuple(columns), source, outer)
+    same_group = [Condition(nodes.Compare("==", *pair)) for pair in zip(columns, outer_columns, strict=True)]
+    # A condition on the group's values alone picks the groups, and would only keep an index from serving the seek.
+    within_groups = [test for test in logic.conjuncts(query._spec.where) if set(nodes.columns_in(test)) - set(columns)]
+    group_rows = query._copy_as(type(query), where=tuple(within_groups)).where(*same_group)
+    first_keys = group_rows.sort_by(*order).limit(count).select(Expr(source.key))
+    groups = Rows[Any](renamed(query._spec, source, outer))
+    catalog, bound = groups._bound_query(group=outer_columns, select=(first_keys._subquery(nodes.ValueSet),))
+    rows = yield from answers.rows(catalog, bound._replace(snapshot=snapshot))
+    is_first = logic.membership(source.key, set().union(*(keys for (keys,) in rows)))
+    in_no_group = [
+        nodes.IsNull(column)
+        for column in columns
+        if isinstance(column, Column)
+        and column.nullable
+        and not logic.rejects_null(nodes.And(query._spec.where), column)
+    ]
+    return Condition(logic.combine(nodes.Or, [is_first, *in_no_group]))
 
 
 def feed(query: Rows[Any], sink: Sink, snapshot: OptionalSnapshot) -> Op[None]:

@@ -87,6 +87,17 @@ class ModelTable:
         """The primary key, where it is one integer."""
         return self.key[0] if [column.type.kind for column in self.key] == ["int"] else None
 
+    def has_index_in_order(self, columns: Sequence[TableColumn]) -> bool:
+        """Say whether an index has the rows by the last column, among those with equal values in the others."""
+        *fixed, last = columns
+        if not fixed:
+            return last.indexed
+        for index in table_of(self.model).meta_indexes:
+            paths = [path.steps for path in index.paths] if index.form == "compound" else []
+            if last.path in paths and all(column.path in paths[: paths.index(last.path)] for column in fixed):
+                return True
+        return False
+
     def appearance(self, number: int) -> Any:
         """Return the model for 0, and otherwise an alias of it. Aliases are kept, so that cached plans are found."""
         while len(self._appearances) <= number:

@@ -14,7 +14,7 @@ from rlj_om.errors import QueryError
 from rlj_om.statements import queries
 from rlj_om.statements.inference import is_constant
 from rlj_om.statements.pushdown.recursion import Recursion, recursion_by, recursive_step
-from rlj_om.statements.pushdown.split import RedisRead, has_window, is_lookup
+from rlj_om.statements.pushdown.split import RedisRead, is_lookup
 from rlj_om.statements.pushdown.translate import QueryTranslator, comparable, require
 from rlj_om.statements.syntax import nodes
 from rlj_om.statements.syntax.nodes import Expression, FromSource, Select, SelectCore, SourceColumn
@@ -83,10 +83,10 @@ def push_down(select: Select, pushed_selects: list[RedisRead]) -> Pushdown:
     pushdown = Pushdown(reads, [], [], [])
     links: list[KeyLink] = []
     for core in (item for item in walk(select) if isinstance(item, SelectCore)):
-        for condition in _source_conditions(core):
+        for condition in source_conditions(core):
             _add_filters(condition, reads)
             links += _links(condition, reads)
-            compared = [_origin(column) for pair in _equalities(condition.node) for column in pair]
+            compared = [_origin(column) for pair in equalities(condition.node) for column in pair]
             pushdown.joined += [column for column in compared if column.source in reads and not column.type.key]
         pushdown.columns_with_keys += _compared_by_key(core)
     pushdown.joined += [column for column in pushdown.columns_with_keys if column.source in reads]
@@ -112,11 +112,12 @@ def _recursions(select: Select, reads: dict[FromSource, RedisRead]) -> Iterator[
 
 def _recursion_in(step: SelectCore, rows_so_far: FromSource) -> Recursion | None:
     """Return the first recursion that an equality of a recursive step makes."""
-    for condition in _source_conditions(step):
-        for pair in _equalities(condition.node):
+    required = [condition.node for condition in source_conditions(step) if rows_so_far in condition.sources]
+    for condition in source_conditions(step):
+        for pair in equalities(condition.node):
             for earlier, found_by in (pair, pair[::-1]):
                 is_join = earlier.source is rows_so_far and found_by.source in condition.sources
-                recursion = recursion_by(earlier, found_by) if is_join and found_by.source.table else None
+                recursion = recursion_by(earlier, found_by, required) if is_join and found_by.source.table else None
                 if recursion:
                     return recursion
     return None
@@ -156,7 +157,7 @@ def _choose_columns(read: RedisRead, appearances: list[FromSource], used: list[S
     read.narrowable = columns
 
 
-def _source_conditions(core: SelectCore) -> Iterator[_SourceCondition]:
+def source_conditions(core: SelectCore) -> Iterator[_SourceCondition]:
     """Yield the conditions of a core that are safe to filter its sources by."""
     sources = flatten_joins(core.sources)
     has_simple_joins = all(source.join not in ("RIGHT", "FULL") and not source.nested for source in core.sources)
@@ -196,7 +197,11 @@ def _passed_through_column(select: Select, position: int, narrowing: bool) -> So
     if not narrowing:
         return column
     drops_whole_groups = not core.grouped or any(same_expression(node, key) for key in core.group)
-    return column if drops_whole_groups and not select.limit and not has_window(select) else None
+    windows = [item.window for item in walk(select) if isinstance(item, nodes.FunctionCall) and item.window]
+    drops_whole_partitions = not windows or (
+        not node.type.key and all(any(same_expression(node, key) for key in window.partition) for window in windows)
+    )
+    return column if drops_whole_groups and drops_whole_partitions and not select.limit else None
 
 
 def _origin(column: SourceColumn, narrowing: bool = False) -> SourceColumn:
@@ -229,7 +234,7 @@ def _add_filters(condition: _SourceCondition, reads: dict[FromSource, RedisRead]
         }
         fields = {column: read.fields[origin] for column, origin in usable.items()}
         must_reject_null = outer in condition.padded or outer is not source
-        implied = queries.implied(condition.node, partial(_translated, fields, must_reject_null))
+        implied = queries.implied(condition.node, partial(exact_filter, fields, must_reject_null))
         if implied is not None:
             read.query, read.filtered = read.query.where(implied), True
             table_columns = {column: read.narrowable[origin] for column, origin in usable.items()}
@@ -238,7 +243,7 @@ def _add_filters(condition: _SourceCondition, reads: dict[FromSource, RedisRead]
             read.sqlite_conditions.append(condition.node)
 
 
-def _translated(fields: dict[SourceColumn, Expr], must_reject_null: bool, node: Expression) -> Condition | None:
+def exact_filter(fields: dict[SourceColumn, Expr], must_reject_null: bool, node: Expression) -> Condition | None:
     """Return an expression as a query's condition on these fields alone, or None if it cannot be one."""
     try:
         require(not has_subquery(node))
@@ -276,7 +281,7 @@ def _combined_selectivity(a: float, b: float) -> float:
 # Conditions between tables
 
 
-def _equalities(node: Expression) -> list[tuple[SourceColumn, SourceColumn]]:
+def equalities(node: Expression) -> list[tuple[SourceColumn, SourceColumn]]:
     """Return the two columns, if a condition says that those of two sources are equal."""
     match node:
         case nodes.ComparisonOperation("=", nodes.ColumnReference(left), nodes.ColumnReference(right)):
@@ -315,7 +320,7 @@ def _joined_columns(condition: _SourceCondition) -> Iterator[tuple[SourceColumn 
             )
 
     node = condition.node
-    yield from targets(_equalities(node))
+    yield from targets(equalities(node))
     match node:
         case nodes.Membership(nodes.ColumnReference(subject), [nodes.SubqueryRows(select)]):
             yield subject, _passed_through_column(select, 0, narrowing=True)
@@ -329,7 +334,7 @@ def _joined_columns(condition: _SourceCondition) -> Iterator[tuple[SourceColumn 
             return
     # An outer row counts only if the subquery has a row for it.
     if not select.operators and not select.cores[0].grouped:
-        inner = [pair for part in _required_conditions(select.cores[0].where) for pair in _equalities(part)]
+        inner = [pair for part in _required_conditions(select.cores[0].where) for pair in equalities(part)]
         yield from targets(inner)
 
 

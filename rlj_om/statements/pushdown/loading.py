@@ -1,6 +1,6 @@
 """Fills SQLite's tables from one snapshot. The most selective is read first, so that its keys can narrow the others."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import partial
@@ -55,6 +55,7 @@ class TableLoader:
         self.database = database
         self.names = table_names(pushdown)
         self.sizes: dict[Any, int] = {}
+        self.rows_fetched: Counter[FromSource] = Counter()
         self._waiting = list(self.reads.values())
         self._keys: dict[SourceColumn, set[Any]] = {}
         # For each table, the key filters of the reads that had no other filter. It has all the rows that they allow.
@@ -161,6 +162,7 @@ class TableLoader:
 
         def take_page(rows: list[Any]) -> Op[None]:
             """Collect the keys in a page of rows, and insert the rows if they are needed."""
+            self.rows_fetched[read.source] += len(rows)
             if rows:
                 values = list(zip(*rows, strict=True))
                 for column, collected in list(keys.items()):
@@ -260,7 +262,9 @@ def _fetch_recursively(
             yield from _fetch(read, [*key_filters, _KeyFilter(found_by, values, 0, True)], take_page, snapshot)
         return links
 
-    yield from queries.reach(start, links_from, partial(queries.size, read.models[0]))
+    yield from queries.reach(
+        start, links_from, partial(queries.size, read.models[0]), most_levels=read.recursion.most_levels
+    )
 
 
 def _fetch(
@@ -269,13 +273,22 @@ def _fetch(
     """Hand `sink` the rows of a read that pass the key filters. A filter with no keys passes no row."""
     if not all(item.keys for item in key_filters):
         return
-    query = read.query.select(*read.fields.values())
+    query = read.query
     for item in key_filters:
         with suppress(QueryError):  # a key is not among the values that a Literal field allows
             condition = Compute(partial(Expr.in_, read.fields[item.target], item.keys))
             yield condition
             query = query.where(condition.result)
-    yield from queries.feed(query, sink, snapshot)
+    if read.first_rows and read.source.table:
+        count, order, group = read.first_rows
+        if group:
+            fields, other_name = [read.fields[column] for column in group], read.source.table.appearance(1)
+            query = query.where(
+                (yield from queries.first_of_each_group(query, fields, order, count, other_name, snapshot))
+            )
+        else:
+            query = query.sort_by(*order).limit(count)
+    yield from queries.feed(query.select(*read.fields.values()), sink, snapshot)
 
 
 def _sizes(pushdown: Pushdown) -> Op[dict[Any, int]]:

@@ -3,25 +3,33 @@
 A step that cannot be translated raises QueryError (see `require`), and that part is left to SQLite.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlj_om.api.expressions.terms import Expr
 from rlj_om.errors import QueryError
 from rlj_om.statements import queries
-from rlj_om.statements.inference import constant, has_affinity, is_constant, is_field
+from rlj_om.statements.inference import constant, has_affinity, is_field
+from rlj_om.statements.pushdown.paging import WantedRows, has_window, limit_and_offset
 from rlj_om.statements.pushdown.recursion import Recursion
 from rlj_om.statements.pushdown.translate import QueryTranslator, require
-from rlj_om.statements.sqlite.constants import evaluate
 from rlj_om.statements.syntax import nodes
-from rlj_om.statements.syntax.nodes import Expression, FromSource, Select, SelectCore, SourceColumn
+from rlj_om.statements.syntax.nodes import Expression, FromSource, OrderingTerm, Select, SelectCore, SourceColumn
 from rlj_om.statements.syntax.tree import column_of, columns_in, conjuncts, outer_sources, tables_in, walk
 from rlj_om.statements.tables import TableColumn
 from rlj_om.statements.variables import Bindings, with_first_values
 
 _FILTERS = (nodes.ComparisonOperation, nodes.Between, nodes.Membership, nodes.PatternMatch)
+
+
+class FirstRows(NamedTuple):
+    """How many rows a read is kept to: the first by these sort keys, in all or for each value of `group`."""
+
+    most: int
+    order: list[Any]
+    group: Sequence[SourceColumn] = ()
 
 
 @dataclass(eq=False)
@@ -40,6 +48,7 @@ class RedisRead:
     )  # conditions on its rows alone that only SQLite can test
     selectivity: float = 1.0  # a guess at how much of its table it has to fetch
     recursion: Recursion | None = None  # where it is the table that a recursive step joins
+    first_rows: FirstRows | None = None
 
     def with_values(self, bindings: Bindings) -> "RedisRead":
         """Return this read for one call's values of the statement's variables."""
@@ -55,7 +64,7 @@ def as_single_query(select: Select) -> Any:
     """Return one query that answers the whole statement once it is `paged`, or None if there is none."""
     [core, *others], translator = select.cores, QueryTranslator()
     with suppress(QueryError):
-        require(not (others or _is_faster_in_sqlite(core, select)))
+        require(not (others or _is_faster_in_sqlite(core, bool(select.limit), select.order)))
         query = _grouped(translator.rows(core), core, translator)
         translate_result = translator.key if core.distinct else translator.term
         query = query.select(*[translate_result(result.node) for result in core.results])
@@ -75,12 +84,12 @@ def as_single_query(select: Select) -> Any:
 def paged(query: Any, select: Select, substituted: Callable[[Expression], Expression]) -> Any:
     """Add a statement's LIMIT and OFFSET to its query, with the values that `substituted` gives their variables."""
     limit, offset = (node and substituted(node) for node in (select.limit, select.offset))
-    count, skipped = _limit_and_offset(Select([], limit=limit, offset=offset))
+    count, skipped = limit_and_offset(limit, offset)
     query = query.limit(count) if count >= 0 else query
     return query.offset(skipped) if skipped else query
 
 
-def push_down_selects(select: Select) -> list[RedisRead]:
+def push_down_selects(select: Select, wanted: dict[SelectCore, WantedRows]) -> list[RedisRead]:
     """Replace each SELECT that the planner can group, limit or test with EXISTS by one that reads its results.
 
     The tree is changed in place. Return the reads that give those results.
@@ -92,10 +101,9 @@ def push_down_selects(select: Select) -> list[RedisRead]:
         if not isinstance(item, Select):
             continue
         for core in item.cores:
-            # The ORDER BY and LIMIT of a compound belong to none of its cores.
-            owner = Select([core]) if item.operators else item
+            order = [] if item.operators else item.order  # that of a compound belongs to none of its cores
             with suppress(QueryError):
-                reads.append(_push_down_core(core, owner))
+                reads.append(_push_down_core(core, order, wanted.get(core)))
             with suppress(QueryError):
                 reads.append(_semi_join(core))
     return reads
@@ -108,18 +116,26 @@ def is_lookup(node: Expression) -> bool:
     return isinstance(node, nodes.Membership)
 
 
-def has_window(tree: Any) -> bool:
-    """Say whether a tree calls a window function."""
-    return any(isinstance(item, nodes.FunctionCall) and item.window for item in walk(tree))
+def unrelated_sources(core: SelectCore) -> list[FromSource]:
+    """Return the sources of a join that no condition relates to any other, so that each row meets every other's."""
+    related: set[FromSource] = set()
+    for condition in (core.where, *(source.on for source in core.sources)):
+        for node in conjuncts(condition):
+            named = outer_sources(node).intersection(core.sources)
+            related |= named if len(named) > 1 else set()
+    return [source for source in core.sources if source not in related] if len(core.sources) > 1 else []
 
 
-def _is_faster_in_sqlite(core: SelectCore, select: Select) -> bool:
-    """Say whether a join should be left to SQLite, because a parent table has a filter that no index serves.
+def _is_faster_in_sqlite(core: SelectCore, has_limit: bool, order: list[OrderingTerm]) -> bool:
+    """Say whether a join should be left to SQLite.
 
-    The join is cheapest when it starts from that table, and the planner would not start there.
+    That is so for any few rows of a cross join, which the planner would sort by all its keys. It is also so where a
+    parent table has a filter that no index serves: the join is cheapest from there, and the planner starts elsewhere.
     """
     sources = list(tables_in(core))
-    may_stop_early = select.limit and not core.grouped
+    may_stop_early = has_limit and not core.grouped
+    if may_stop_early and not order and unrelated_sources(core):
+        return True
     if len(sources) < 2 or may_stop_early:
         return False
     filtered: set[TableColumn] = set()
@@ -144,21 +160,13 @@ def _grouped(query: Any, core: SelectCore, translator: QueryTranslator) -> Any:
     return query.group_by(*map(translator.key, core.group)) if core.group else query
 
 
-def _limit_and_offset(select: Select) -> tuple[int, int]:
-    """Return the constant limit, which is negative if there is none, and the offset."""
-    require(all(is_constant(node) for node in (select.limit, select.offset) if node))
-    limit = evaluate(select.limit) if select.limit else -1
-    offset = evaluate(select.offset) if select.offset else 0
-    require(type(limit) is type(offset) is int)
-    return limit, max(offset, 0)
-
-
-def _push_down_core(core: SelectCore, select: Select) -> RedisRead:
+def _push_down_core(core: SelectCore, order: list[OrderingTerm], wanted: WantedRows | None) -> RedisRead:
     """Return a read that does a core's joins, filters and grouping or limit, and make the core select from it.
 
     The core is changed only once the query is known to be valid.
     """
-    require(not (outer_sources([core, select.order]) or _is_faster_in_sqlite(core, select)))
+    require(not outer_sources([core, order]))
+    require(not _is_faster_in_sqlite(core, bool(wanted), wanted.order if wanted else order))
     translator = QueryTranslator()
     query = _grouped(translator.rows(core), core, translator)
     having_for_sqlite = []
@@ -168,15 +176,13 @@ def _push_down_core(core: SelectCore, select: Select) -> RedisRead:
         except QueryError:
             having_for_sqlite.append(node)
     limited = False
-    with suppress(QueryError):
-        limit, offset = _limit_and_offset(select)
-        needs_every_row = having_for_sqlite or core.distinct or has_window([core.results, select.order])
-        require(limit >= 0 and not needs_every_row)
-        query = query.sort_by(*translator.order(select.order)).limit(limit + offset)
-        limited = True
+    if wanted and not (having_for_sqlite or core.distinct or has_window([core.results, order])):
+        with suppress(QueryError):
+            query = query.sort_by(*translator.order(wanted.order)).limit(wanted.most)
+            limited = True
     require(core.grouped or limited)
 
-    left_to_sqlite = [core.results, having_for_sqlite, select.order]
+    left_to_sqlite = [core.results, having_for_sqlite, order]
     inputs = [node for node in walk(left_to_sqlite, set(core.aggregates)) if _is_input_of(node, core)]
     models = models_in([core.sources, core.where, core.having])
     source = FromSource(alias=core.sources[0].alias)
@@ -187,7 +193,7 @@ def _push_down_core(core: SelectCore, select: Select) -> RedisRead:
     if not limited:  # a filter on a group's key drops whole groups, which is safe unless a limit counts them
         group_keys = [node.column for node in core.group if isinstance(node, nodes.ColumnReference)]
         read.narrowable = {column: value.table_column for value, column in columns.items() if value in group_keys}
-    if not (limited and select.order):
+    if not (limited and wanted and wanted.order):
         read.query = query.sort_by(*map(translator.key, core.group))
     queries.check(read.query.select(*read.fields.values()))
 
@@ -224,7 +230,7 @@ def _semi_join(core: SelectCore) -> RedisRead:
 
     The planner needs only one match for each row, where SQLite would need the subquery's whole table.
     """
-    require(len(core.sources) == 1 and core.sources[0].table and not _is_faster_in_sqlite(core, Select([core])))
+    require(len(core.sources) == 1 and core.sources[0].table and not _is_faster_in_sqlite(core, False, []))
     [source], translator = core.sources, QueryTranslator()
     query, pushed = translator.rows(SelectCore(sources=[source])), []
     for node in conjuncts(core.where):

@@ -1,0 +1,159 @@
+"""Keeps a table's read to its first rows, where the statement can use no others or is likely to need no more."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from rlj_om.errors import QueryError
+from rlj_om.statements.inference import is_constant
+from rlj_om.statements.pushdown import paging
+from rlj_om.statements.pushdown.filters import Pushdown, equalities, exact_filter, source_conditions
+from rlj_om.statements.pushdown.paging import WantedRows
+from rlj_om.statements.pushdown.split import FirstRows, RedisRead, unrelated_sources
+from rlj_om.statements.pushdown.translate import QueryTranslator, comparable, require
+from rlj_om.statements.queries import SWAPPED_OPERATORS
+from rlj_om.statements.sqlite.constants import evaluate
+from rlj_om.statements.syntax import nodes
+from rlj_om.statements.syntax.nodes import Expression, FromSource, OrderingTerm, Select, SelectCore, SourceColumn
+from rlj_om.statements.syntax.tree import column_of, columns_in, conjuncts, tables_in, walk
+
+_MOST_RESULTS_FROM_A_TRIAL = 1000
+_SPARE_ROWS_IN_A_TRIAL, _TRIAL_GROWTH = 50, 16
+
+
+class Trial(NamedTuple):
+    """The first rows of one table, which answer a statement if they are all that there are or give `limit` results."""
+
+    source: FromSource
+    first_rows: FirstRows
+    limit: int
+
+    def applied_to(self, pushdown: Pushdown) -> Pushdown:
+        """Return a statement's reads, with the trial's kept to its first rows."""
+        read = replace(pushdown.reads[self.source], first_rows=self.first_rows, filtered=True)
+        return replace(pushdown, reads={**pushdown.reads, self.source: read})
+
+
+def keep_to_first_rows(select: Select, pushdown: Pushdown, wanted: dict[SelectCore, WantedRows]) -> None:
+    """Limit each read of which only the first rows, in all or of each group, can reach the statement's results."""
+    for core in (item for item in walk(select) if isinstance(item, SelectCore)):
+        if core in wanted and not wanted[core].order and paging.has_a_result_for_each_row(core, []):
+            for source in unrelated_sources(core):
+                with suppress(QueryError):
+                    read = _exactly_filtered_read(core, source, [], pushdown)
+                    read.first_rows, read.filtered = FirstRows(wanted[core].most, []), True
+        for condition in source_conditions(core):
+            for column, greatest in _upper_bounds(condition.node, condition.sources):
+                with suppress(QueryError):
+                    _keep_first_of_each_group(column, greatest, pushdown)
+
+
+def _upper_bounds(node: Expression, sources: list[FromSource]) -> Iterator[tuple[SourceColumn, Expression]]:
+    """Yield a column of these sources, and a constant that a condition does not let it exceed, if there is one."""
+    match node:
+        case nodes.ComparisonOperation(operator, left, right):
+            if is_constant(left):
+                operator, left, right = SWAPPED_OPERATORS.get(operator, operator), right, left
+            bounded = [(left, right)] if operator in ("<", "<=", "=") else []
+        case nodes.Between(subject, _, high):
+            bounded = [(subject, high)]
+        case _:
+            bounded = []
+    for subject, bound in bounded:
+        column = column_of(subject)
+        if column and column.source in sources and is_constant(bound):
+            yield column, bound
+
+
+def _keep_first_of_each_group(place: SourceColumn, greatest: Expression, pushdown: Pushdown) -> None:
+    """Limit the read that a subquery's `row_number()` numbers, given that only the lowest numbers are kept."""
+    select = paging.only_reader_of(place.source)
+    if not select or select.operators or select.limit:
+        return
+    [core] = select.cores
+    call = core.results[place.source.columns.index(place)].node
+    if not (isinstance(call, nodes.FunctionCall) and call.name == "row_number" and call.window and call.window.order):
+        return
+    windows = [item for item in walk(select) if isinstance(item, nodes.FunctionCall) and item.window]
+    require(windows == [call] and not (core.grouped or core.distinct))
+    source = _sorted_source(call.window.order)
+    group = [_equal_column(node, source, core) for node in call.window.partition]
+    read = _exactly_filtered_read(core, source, group, pushdown)
+    leading = columns_in(call.window.order)[0]
+    require(source.table and source.table.has_index_in_order([read.narrowable[column] for column in (*group, leading)]))
+    count = evaluate(greatest)
+    require(type(count) is int and count > 0)
+    read.first_rows = FirstRows(count, QueryTranslator(read.fields.get).order(call.window.order), group)
+    read.filtered = True
+
+
+def _sorted_source(order: list[OrderingTerm]) -> FromSource:
+    """Return the one source whose columns are all the terms of an order."""
+    columns = [column_of(term.node) for term in order]
+    sources = {column.source for column in columns if column}
+    require(all(columns) and len(sources) == 1)
+    return sources.pop()
+
+
+def _equal_column(node: Expression, source: FromSource, core: SelectCore) -> SourceColumn:
+    """Return the column of a source that divides a core's rows into the same groups as this term does."""
+    column = column_of(node)
+    conditions = [condition.node for condition in source_conditions(core) if source in condition.sources]
+    pairs = [pair for condition in conditions for pair in equalities(condition) if column in pair]
+    equal = [other for pair in pairs for other in pair if other.type is node.type]
+    own = [other for other in (column, *equal) if other and other.source is source]
+    require(own and comparable(node.type) and not node.type.key)  # with a key, equal values may be told apart
+    return own[0]
+
+
+def _droppable_read(core: SelectCore, source: FromSource, pushdown: Pushdown) -> RedisRead:
+    """Return the read of a core's table, if leaving out one of its rows only takes that row's results away."""
+    has_simple_joins = all(other.join not in ("RIGHT", "FULL") and not other.nested for other in core.sources)
+    require(has_simple_joins and source in core.sources and source.table and source.join != "LEFT")
+    read = pushdown.reads[source]
+    require(not (read.recursion or read.first_rows))
+    return read
+
+
+def _exactly_filtered_read(
+    core: SelectCore, source: FromSource, group: list[SourceColumn], pushdown: Pushdown
+) -> RedisRead:
+    """Return the read of a core's table, if the core keeps or drops all of a group's rows that the read gives."""
+    read = _droppable_read(core, source, pushdown)
+    filters = [core.where, *(other.on for other in core.sources if other.join != "LEFT")]
+    required = [node for condition in filters for node in conjuncts(condition)]
+    optional = [node for other in core.sources if other.join == "LEFT" for node in conjuncts(other.on)]
+    arguments = [node for other in core.sources for node in other.arguments or ()]
+    for node in (*required, *optional, *arguments):
+        columns = columns_in(node)
+        own = [column for column in columns if column.source is source]
+        treats_groups_whole = set(own) <= set(group) and is_constant(node, given=columns)
+        require(treats_groups_whole or (node in required and exact_filter(read.fields, False, node) is not None))
+    return read
+
+
+def trials(select: Select, pushdown: Pushdown, wanted: dict[SelectCore, WantedRows]) -> list[Trial]:
+    """Return ever longer starts of one table, each of which answers the statement if it gives a full page.
+
+    They serve a limit beside a condition that only SQLite can test, where the rows that are needed are not known.
+    """
+    [core, *others] = select.cores
+    with suppress(QueryError):
+        require(not others and core in wanted and core.sources and not core.grouped)
+        count, order = wanted[core]
+        require(0 < count <= _MOST_RESULTS_FROM_A_TRIAL and not paging.has_window([core.results, order]))
+        source = _sorted_source(order) if order else core.sources[0]
+        read = _droppable_read(core, source, pushdown)
+        require(
+            sum(table is source.table for table in tables_in(select).values()) == 1
+        )  # no other read may add rows to its table
+        assert source.table
+        if order:
+            require(read.narrowable[columns_in(order)[0]].indexed and not core.distinct)
+        else:  # SQLite must take the rows in the order in which they are read, or pages would overlap
+            require(len(core.sources) == 1 and source.table.rowid)
+        first = FirstRows(2 * count + _SPARE_ROWS_IN_A_TRIAL, QueryTranslator(read.fields.get).order(order))
+        limit, _ = paging.limit_and_offset(select.limit, select.offset)
+        return [Trial(source, rows, limit) for rows in (first, first._replace(most=first.most * _TRIAL_GROWTH))]
+    return []

@@ -1,0 +1,94 @@
+"""Works out how many rows are wanted of each SELECT, by following LIMIT down through UNION ALL and subqueries."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from rlj_om.errors import QueryError
+from rlj_om.statements.inference import is_constant
+from rlj_om.statements.pushdown.translate import require
+from rlj_om.statements.sqlite.constants import evaluate
+from rlj_om.statements.syntax import nodes
+from rlj_om.statements.syntax.nodes import Expression, FromSource, OrderingTerm, Select, SelectCore
+from rlj_om.statements.syntax.tree import column_of, flatten_joins, walk
+
+
+class WantedRows(NamedTuple):
+    """All that a statement can use of a core's results: the first `most`, in this order or else in any."""
+
+    most: int
+    order: list[OrderingTerm]
+
+
+def limit_and_offset(limit: Expression | None, offset: Expression | None) -> tuple[int, int]:
+    """Return the value of a constant limit, which is negative if there is none, and that of the offset."""
+    require(all(is_constant(node) for node in (limit, offset) if node))
+    count, skipped = evaluate(limit) if limit else -1, evaluate(offset) if offset else 0
+    require(type(count) is type(skipped) is int)
+    return count, max(skipped, 0)
+
+
+def has_window(tree: Any) -> bool:
+    """Say whether a tree calls a window function."""
+    return any(isinstance(item, nodes.FunctionCall) and item.window for item in walk(tree))
+
+
+def has_a_result_for_each_row(core: SelectCore, order: list[OrderingTerm]) -> bool:
+    """Say whether a core's results are its rows one for one, and none depends on the other rows."""
+    return not (core.grouped or core.distinct or has_window([core.results, order]))
+
+
+def only_reader_of(source: FromSource) -> Select | None:
+    """Return the SELECT that gives a source's rows, if nothing else reads them."""
+    if source.common_table:
+        return source.common_table.select if source.common_table.uses == 1 else None
+    return source.select
+
+
+def wanted_rows(statement: Select) -> dict[SelectCore, WantedRows]:
+    """Return what is wanted of each core of which only the first results can count."""
+    wanted: dict[SelectCore, WantedRows] = {}
+    for select in (item for item in walk(statement) if isinstance(item, Select)):
+        with suppress(QueryError):
+            limit, offset = limit_and_offset(select.limit, select.offset)
+            if limit >= 0:
+                _pass_down(select, WantedRows(limit + offset, select.order), wanted)
+    return wanted
+
+
+def _pass_down(select: Select, rows: WantedRows, wanted: dict[SelectCore, WantedRows]) -> None:
+    """Note what is wanted of each core of a SELECT, and of the subqueries whose rows those merely pass on."""
+    sources = [source for core in select.cores for source in flatten_joins(core.sources)]
+    is_recursive = any(source.common_table and source.common_table.select is select for source in sources)
+    if is_recursive or set(select.operators) - {"UNION ALL"}:
+        return
+    first_results = [result.node for result in select.cores[0].results]
+    for core in select.cores:
+        with suppress(QueryError):
+            order = rows.order
+            if select.operators:
+                require(all(term.node in first_results for term in order))
+                order = [_on_result(term, select, core, first_results.index(term.node)) for term in order]
+            wanted[core] = WantedRows(rows.most, order)
+            _pass_to_subquery(core, wanted)
+
+
+def _pass_to_subquery(core: SelectCore, wanted: dict[SelectCore, WantedRows]) -> None:
+    """Pass on what is wanted of a core to the one subquery that it reads, if it keeps all of that one's rows."""
+    count, order = wanted[core]
+    inner = only_reader_of(core.sources[0]) if len(core.sources) == 1 else None
+    if not inner or inner.limit or core.where or not has_a_result_for_each_row(core, order):
+        return
+    columns = core.sources[0].columns
+    positions = [columns.index(column) for term in order if (column := column_of(term.node)) in columns and column]
+    require(len(positions) == len(order))
+    terms = [_on_result(term, inner, inner.cores[0], place) for term, place in zip(order, positions, strict=True)]
+    require(not (terms and inner.order))  # that order may settle the ties of this one
+    _pass_down(inner, WantedRows(count, terms or inner.order), wanted)
+
+
+def _on_result(term: OrderingTerm, select: Select, core: SelectCore, position: int) -> OrderingTerm:
+    """Return a term that sorts a core by one of its results, if that compares as the whole SELECT's column does."""
+    node = core.results[position].node
+    require(not core.values and node.type is select.types[position])
+    return replace(term, node=node)
