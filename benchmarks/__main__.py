@@ -163,5 +163,12 @@ def admin(rows):
     _run("admin", rows)
 
 
+@main.command()
+@click.option("--texts", type=ROWS, default=30_000, show_default=True, help="Of 1 KB each.")
+def full_text(texts):
+    """The best 20 of a search, the index's size and the cost of a save, beside PostgreSQL and RediSearch."""
+    _run("full_text.compare", texts)
+
+
 if __name__ == "__main__":
     main()

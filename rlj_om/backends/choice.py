@@ -11,6 +11,7 @@ from rlj_om.backends.search.hash_rows import HashStore
 from rlj_om.backends.search.json_rows import SearchStore
 from rlj_om.backends.store import Store
 from rlj_om.schema.records.record import Backend, Index, Rule, TableRecord
+from rlj_om.schema.tables.full_text import full_text_columns
 from rlj_om.schema.tables.table import Column, Table
 from rlj_om.schema.values import kinds
 from rlj_om.schema.values.words import splitting
@@ -46,6 +47,10 @@ def indexes_for(table: Table, backend: Backend) -> tuple[Index, ...]:
     wanted = [Index("order", (table.shape.key,))]
     for column in table.columns:
         wanted += _indexes_for_column(store, table, column, column.path in constrained)
+    searched = [column for column in full_text_columns(table) if not column.reshaped]
+    if searched:
+        analyses = ",".join(column.options.language for column in searched)
+        wanted.append(Index("text", tuple(column.path for column in searched), analyses))
     for rule in table.rules:
         if len(rule.paths) > 1 or rule.paths[0].composite:
             wanted.append(Index("interval" if rule.kind == "no_overlap" else "order", rule.paths))
@@ -69,9 +74,8 @@ def _indexes_for_column(store: type[Store], table: Table, column: Column, constr
         return [own] if own else []
     if column.kind.token is None or column.reshaped or column is table.source.key:
         return []  # such a column is scanned
-    words = options.full_text_search and column.kind is kinds.TEXT
-    wanted = [Index("words", (column.path,), options.language)] if words else []
-    if column.separator and options.index and not words:
+    wanted: list[Index] = []
+    if column.separator and options.index and not options.full_text_search:
         wanted.append(Index("words", (column.path,), splitting(column.separator)))
     # A key is looked up by value, and long text by its words. Only `sortable` asks for their order.
     is_only_looked_up = table.is_foreign_key(column) or options.full_text_search

@@ -19,7 +19,7 @@ _MAX_ARGUMENTS = 600  # in one command: within Lua's unpack(), and a whole numbe
 LENGTHS = [b"%d" % length for length in range(_MAX_ARGUMENTS + 8)]  # encoded once
 # The first item of a step, for a command of two, three or four words.
 TWO_WORDS, THREE_WORDS, FOUR_WORDS = ((length,) for length in LENGTHS[2:5])
-_REMOVING = {"DEL", "HDEL", "ZREM", "ZREMRANGEBYLEX", "UNTALLY"}
+_REMOVING = {"DEL", "HDEL", "ZREM", "ZREMRANGEBYLEX", "UNTALLY", "UNPOST"}
 
 
 class Change(NamedTuple):

@@ -1,4 +1,4 @@
-"""Keeps a table's sorted-set indexes, and its rollups, in step with its rows."""
+"""Keeps a table's sorted-set indexes, its rollups and its full-text postings in step with its rows."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain, repeat
@@ -9,6 +9,9 @@ from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.entries import members, members_of, tokens_of
 from rlj_om.schema.records.record import Index, members_read, read_or_none, tokenizer, value_reader
 
+# The commands that add and remove members, for the sets from which a script derives more. They take no scores.
+_SCRIPT_COMMANDS = {"rollup": ("TALLY", "UNTALLY"), "text": ("POST", "UNPOST")}
+
 
 class SortedSets:
     """Makes the commands that keep a table's sorted sets current.
@@ -18,7 +21,7 @@ class SortedSets:
 
     def __init__(self, names: Mapping[Index, str], proven: Collection[Index]) -> None:
         self._sets = [(index, name, tokens_of(index)) for index, name in names.items()]
-        self._rollups = {name for index, name in names.items() if index.form == "rollup"}
+        self._scripted = {name: _SCRIPT_COMMANDS[i.form] for i, name in names.items() if i.form in _SCRIPT_COMMANDS}
         self._proven = [(index, names[index], tokens_of(index)) for index in proven]  # intervals that never overlap
         self._by_shard: dict[str, list[Any]] = {}
 
@@ -37,20 +40,20 @@ class SortedSets:
 
     def _commands(self, prefix: str, name: str) -> tuple[tuple[str, str], tuple[str, str]]:
         """Return the name and key of the command that adds to a sorted set, and of the one that removes from it."""
-        add, remove = ("TALLY", "UNTALLY") if name in self._rollups else ("ZADD", "ZREM")
+        add, remove = self._scripted.get(name, ("ZADD", "ZREM"))
         return (add, prefix + name), (remove, prefix + name)
 
     def add_all(self, prefix: str, commands: Commands, name: str, members: Sequence[str]) -> None:
         """Add commands that put members into a sorted set, and new ones into a rollup's totals. They may run twice."""
         words = commands.add(*self._commands(prefix, name)[0])
-        words += members if name in self._rollups else chain.from_iterable(zip(repeat(b"0"), members))
+        words += members if name in self._scripted else chain.from_iterable(zip(repeat(b"0"), members))
 
     def take_added(self, prefix: str, commands: Commands) -> Iterator[tuple[str, list[Any]]]:
         """Take back what `add_all` added, and yield each sorted set with the members that it would have got."""
         for _, name, _ in self._sets:
             words = commands.merged.pop(self._commands(prefix, name)[0], None)
             if words:
-                yield name, words if name in self._rollups else words[1::2]
+                yield name, words if name in self._scripted else words[1::2]
 
     def remove(self, prefix: str, commands: Commands, name: str, member: str) -> None:
         """Add the command that removes one member from a sorted set."""
@@ -66,7 +69,7 @@ class SortedSets:
         for index, name, tokens in self._sets:
             source_members = index.form != "interval" and members_read(index.paths)
             add, remove = self._commands(prefix, name)
-            described.append((source_members, tokens, add, remove, name not in self._rollups))
+            described.append((source_members, tokens, add, remove, name not in self._scripted))
         self._by_shard[prefix] = described
         return described
 

@@ -10,7 +10,9 @@ from rlj_om.scripts.constants import ESCAPED
 from rlj_om.scripts.constants import LARGE as LARGE
 from rlj_om.scripts.constants import LOG as LOG
 from rlj_om.scripts.constants import META as META
+from rlj_om.scripts.constants import POSTINGS as POSTINGS
 from rlj_om.scripts.constants import ROWS as ROWS
+from rlj_om.scripts.constants import TERMS as TERMS
 from rlj_om.scripts.constants import TOTALS as TOTALS
 from rlj_om.wire.server import SLOTS, slot_of
 

@@ -239,6 +239,8 @@ class Store(StoreLookups):
         name = self.set_name(index)
         if index.form == "rollup":
             return [name, name + keys.TOTALS]
+        if index.form == "text":
+            return [name, name + keys.POSTINGS, name + keys.TERMS]
         return [name] if index.form in SORTED_SETS else []
 
     def copy_prefix(self, index: Index) -> str | None:

@@ -302,17 +302,9 @@ def like_pattern(pattern: str, escape: str | None) -> re.Pattern[str]:
     return re.compile(regex, re.ASCII | re.IGNORECASE | re.DOTALL)
 
 
-def _score(value: Any, language: str, *words: str) -> int:
-    """Count how often these stems occur in a text, or in a list of texts."""
-    texts = value if isinstance(value, list | tuple | set | frozenset) else [value]
-    counts = stems(" ".join(TEXT.plain(text) for text in texts if text is not None), language)
-    return sum(map(counts.__getitem__, set(words)))
-
-
 CAST = Function("cast", _cast, nulls=Nulls.PARTIAL, reads="value")
 COALESCE = Function("coalesce", _coalesce, nulls=Nulls.LENIENT, reads="value", returns_model_value=True)
 ITEM = Function("item", _item, nulls=Nulls.PARTIAL, reads="value", returns_model_value=True, written="{0}[{1}]")
-SCORE = Function("score", _score, nulls=Nulls.LENIENT, reads="value", written="score({0})")
 DISTANCE = Function("distance", geo.distance)
 IS_NULL = Function("is_null", lambda value: value is None, nulls=Nulls.LENIENT, reads="value", written="{0} is NULL")
 

@@ -16,6 +16,7 @@ from rlj_om.expr.logic import conjuncts
 from rlj_om.expr.nodes import Compare, Constant, Or, Param, Predicate, ScalarCall, Term, Test, Truth, sources_in
 from rlj_om.plan.matching import IndexMatch, index_label, index_matches, is_unique, single_column_match
 from rlj_om.plan.restrictions import RANGES, Restriction, by_column, restrictions
+from rlj_om.plan.text_paths import text_lookups
 from rlj_om.schema.records.entries import SORTED_SETS
 from rlj_om.schema.records.record import Index
 from rlj_om.schema.tables.table import Column
@@ -110,8 +111,8 @@ def _range_path(store: Store, column: Column, tests: list[Restriction]) -> Acces
     return AccessPath(f"a range of {describe_index(store, index)}", RANGE, lookup, conditions, once=once)
 
 
-def _full_text_path(store: Store, column: Column, tests: list[Restriction]) -> AccessPath | None:
-    """Return the path for the word searches on one column, if its index stems words as they do."""
+def _items_path(store: Store, column: Column, tests: list[Restriction]) -> AccessPath | None:
+    """Return the path for the items wanted in a separated text, if its index splits the text as they do."""
     index = store.index("words", column.path)
     stems = {
         node: n
@@ -204,9 +205,13 @@ def access_paths(store: Store, conditions: Sequence[Predicate]) -> list[AccessPa
     if not conditions:
         return []
     tests = partial(restrictions, conditions)
-    found = [_equality_path(store, test) for test in tests("==", "in")]
+    found: list[AccessPath | None] = [
+        AccessPath(describe_index(store, index), EQUAL, parts, serves)
+        for index, parts, serves in text_lookups(store, conditions)
+    ]
+    found += [_equality_path(store, test) for test in tests("==", "in")]
     found += [_interval_path(store, conditions, index) for index in store.indexes("interval")]
-    found += [_full_text_path(store, *group) for group in by_column(tests(functions.WORD)).items()]
+    found += [_items_path(store, *group) for group in by_column(tests(functions.WORD)).items()]
     found += [_span_path(store, test, RANGE, "a prefix in ") for test in tests(functions.STARTSWITH)]
     found += [_circle_path(store, node, *circle) for node in conditions for circle in circle_tests(node)]
     found += [_range_path(store, *group) for group in by_column(tests(*RANGES)).items()]

@@ -25,6 +25,7 @@ from rlj_om.expr.nodes import (
     sources_in,
     walk,
 )
+from rlj_om.plan import text_terms
 from rlj_om.schema.tables.table import Column, CompositeKey, Source, Table
 
 Scope = tuple[Source, ...]
@@ -53,6 +54,7 @@ class _Resolver:
     def query(self, spec: Spec, outer: Scope) -> Spec:
         """Resolve a query that can also see the sources in `outer`, which belong to enclosing queries."""
         self.used.update(spec.sources)
+        spec = text_terms.with_relevance_order(spec, is_subquery=bool(outer))
         joins, own = self._joins(spec.joins, spec.root, outer), tuple(spec.sources)
         where, grouped = self._conditions(spec.where, outer + own), spec.grouped
         select = spec.select or (spec.group if grouped else tuple(s for s in own if s not in spec.links))
@@ -115,8 +117,8 @@ class _Resolver:
         """Resolve the subqueries and search scores in the tree, and check that its columns are in scope."""
 
         def change(item: Any) -> Any:
-            if isinstance(item, ScalarCall) and item.function is functions.SCORE:
-                return _with_search_words(item, conditions)
+            if text_terms.needs_search_words(item):
+                return text_terms.with_search_words(item, conditions)
             return self._subquery(item, scope) if isinstance(item, Subquery) else None
 
         tree = replace_items(tree, change)
@@ -306,15 +308,3 @@ def _check_includes(includes: Sequence[IncludeClause], select: Sequence[Any], sc
             nest = "Nest it in the relation that leads there, as in A.bs.include(B.cs)."
             advice = f"Select {owner.name} itself, or use only()." if owner in scope else nest
             raise QueryError(f"{owner.name}.{name} can only be included where {owner.name} rows are returned. {advice}")
-
-
-def _with_search_words(score: ScalarCall, conditions: Sequence[Predicate]) -> ScalarCall:
-    """Return a func.score() with the words that the conditions look for in its field."""
-    column = score.args[0]
-    tests = list(walk(conditions, lambda item: isinstance(item, nodes.Not | Subquery)))
-    words = [
-        t.args[1] for t in tests if isinstance(t, nodes.Test) and (t.function, t.args[0]) == (functions.WORD, column)
-    ]
-    if not words:
-        raise QueryError(f"func.score({column}) ranks a search. Add one, as in find({column} % 'some words').")
-    return replace(score, args=(*score.args[:2], *words))

@@ -37,6 +37,7 @@ from rlj_om.read.execution import NO_CUTOFF, Execution
 from rlj_om.read.executor import Executor, TimingExecutor
 from rlj_om.read.lookup import LookupReader, RowConsumer, ShardLookup
 from rlj_om.read.snapshot import BUDGET, Snapshot
+from rlj_om.read.text import counting, ranking
 from rlj_om.schema.tables.table import Column, Table
 from rlj_om.schema.values import geo
 from rlj_om.wire import tracing
@@ -146,6 +147,10 @@ def _plan_and_run_subqueries(
         bound_query = bound_query._replace(spec=spec, params=params, snapshot=snapshot)
         plan = yield from _cached_plan(catalog, bound_query)
     assert isinstance(plan, PagedPlan)
+    if ranking.has_search(bound_query.params):
+        wanted = bound_query.limit and bound_query.offset + bound_query.limit
+        ranked = yield from ranking.with_rankings(catalog, bound_query.spec, bound_query.params, snapshot, wanted)
+        bound_query = bound_query._replace(params=ranked)
     return bound_query, plan, snapshot
 
 
@@ -175,6 +180,8 @@ def _read_root(
     if isinstance(plan, VectorSearchPlan):
         neighbours = yield from vectors.nearest(execution, plan)
         yield from execution.push(plan.steps, neighbours, answer.take)
+    elif ranking.candidates_of(root, execution.params):
+        yield from ranking.read_best_first(plan, lookups, execution, push_page)
     elif access.circle:
         yield from _read_widening_circles(root, lookups, execution, push_page)
     else:
@@ -309,8 +316,8 @@ def at_one_instant(catalog: Catalog, tables: Sequence[Table], read: Callable[[Sn
 
 
 def plan_without_snapshot(catalog: Catalog, bound_query: BoundQuery) -> Op[QueryPlan | None]:
-    """Return the query's plan, or None if it shares a snapshot and so cannot take a one-script shortcut."""
-    if bound_query.snapshot:
+    """Return the query's plan, or None if it shares a snapshot or is a search, and so cannot take a shortcut."""
+    if bound_query.snapshot or ranking.has_search(bound_query.params):
         return None
     tracing.note_model(bound_query.spec.root.table.name)
     cached: QueryPlan | None = catalog.caches.of(_PLANS).get((bound_query.spec, bound_query.bare))
@@ -344,6 +351,8 @@ def count(catalog: Catalog, bound_query: BoundQuery) -> Op[int]:
     if isinstance(plans, IndexCountPlan):
         any_row = bound_query.limit == 1 and not bound_query.offset
         total = yield from one_trip.count(catalog, plans, bound_query.params, any_row)
+    elif not bound_query.snapshot and counting.is_lone_search(bound_query.spec):
+        total = yield from counting.count_in_index(catalog, bound_query.spec, bound_query.params)
     if total is None:
         total = (yield from _run_with_retries(catalog, bound_query, streaming=False)).count
     total = max(0, total - bound_query.offset)

@@ -11,6 +11,7 @@ from rlj_om.read.allowance import TRIAL_ROWS
 from rlj_om.read.execution import Execution
 from rlj_om.read.lookup import ShardLookup
 from rlj_om.read.measuring import Measuring
+from rlj_om.read.text.ranking import candidates_of
 from rlj_om.scripts.read_protocol import ReadProgram
 from rlj_om.wire.effects import Op
 
@@ -27,7 +28,9 @@ def first_lookups(plan: PhysicalPlan, execution: Execution, counting: bool) -> l
     root, path, params = plan.root, plan.root.access, execution.params
     shards, ordered = root.shards(params), path.ordered_lookups(params) if path.ordered_lookups else []
     ranked = None
-    if path.ranked_parts and not execution.snapshot.watched:  # a transaction could not recheck the ranks
+    if candidates := candidates_of(root, params):
+        ranked = [*root.store.foreign_rows(), candidates.first.part]
+    elif path.ranked_parts and not execution.snapshot.watched:  # a transaction could not recheck the ranks
         limit = None if execution.rows_needed is None else execution.rows_needed - execution.offset
         ranked = path.ranked_parts(params, execution.offset, limit, len(shards) == 1)
     if ranked is not None:
@@ -86,7 +89,8 @@ class Contest:
             {root: sum(map(measuring.size, numbers)) for root, numbers in roots.items()},
         )
         for plan in self._candidates:
-            self.estimates[plan] = Estimate(plan, sizes, execution.rows_needed, stops_early(plan, self._counting))
+            may_stop = stops_early(plan, self._counting) or bool(candidates_of(plan.root, params))
+            self.estimates[plan] = Estimate(plan, sizes, execution.rows_needed, may_stop)
             self._costs[plan] = self.estimates[plan].cost
         self._small_starts = [plan for plan in self._candidates if sizes.roots[plan.root] <= TRIAL_ROWS]
         if not (reply and reply.chosen and offers):
@@ -98,7 +102,7 @@ class Contest:
     def _program(self, execution: Execution, plan: PhysicalPlan, lookup: ShardLookup, measurement: int) -> ReadProgram:
         program = execution.lookups.next_program(plan.root, lookup)
         program.measurement, program.most_matches = measurement + 1, TRIAL_ROWS
-        if isinstance(plan, OrderedScanPlan):
+        if isinstance(plan, OrderedScanPlan) or candidates_of(plan.root, execution.params):
             program.wanted = plan.results_needed(execution.rows_needed) or 1e18
         return program
 

@@ -134,6 +134,9 @@ class Snapshot:
     def forget(self, task: Any) -> None:
         """Do nothing. A transaction's snapshot overrides this to drop a lookup on which the answer does not rest."""
 
+    def note_unrepeatable_lookup(self) -> None:
+        """Do nothing. A transaction's snapshot overrides this, since it may then not recheck by repeating lookups."""
+
     def own_rows(self, fetch: Any, params: Any, join_keys: Any) -> list[Any]:
         """Return the rows that the reader's own transaction has written, and that this step may want."""
         return []

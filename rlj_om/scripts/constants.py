@@ -12,6 +12,7 @@ FEED_EXPIRING = "rlj:feed:expiring"  # on search: copies of the rows that Redis 
 FEED_TRIMMED = "feed_trimmed"  # in `rlj:meta`: the id of the last entry whose time has come
 POSITION_OF, LEASE_OF = "position:", "lease:"  # in CONSUMERS, before a consumer's name
 TOTALS = ":totals"  # after the name of a rollup's sorted set
+POSTINGS, TERMS = ":postings", ":terms"  # after the name of a full-text index's sorted set
 
 LOGS, LOGGED = "rlj:logs", "rlj:logged"  # after the place of the change logs' budget
 JSON_TYPE, HASH_TYPE = "ReJSON-RL", "hash"  # of a row's key on search, as TYPE gives it

@@ -92,6 +92,10 @@ class Footprint(Snapshot):
             return rows
         return [row for row, key in zip(rows, fetch.right_keys(params)(rows), strict=True) if key in join_keys]
 
+    def note_unrepeatable_lookup(self) -> None:
+        """Have the commit go by the change log, since repeating the query's lookups would show no new row."""
+        self._by_position = True
+
     def read_the_same_as(self, other: "Footprint") -> bool:
         """Whether two runs of a query were given the same rows. Their answers then differ only as `random()` does."""
         is_comparable = self.workspace is other.workspace and self._fingerprint is not None

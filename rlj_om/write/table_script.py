@@ -42,7 +42,8 @@ class TableScript:
 
     def __init__(self, shard: Shard) -> None:
         store = shard.store
-        sets = [store.set_name(i) for i in store.record.indexes if i.form in SORTED_SETS and i.form != "rollup"]
+        plain_sets = [i for i in store.record.indexes if i.form in SORTED_SETS and i.form not in ("rollup", "text")]
+        sets = list(map(store.set_name, plain_sets))
         self._script, commands, layout = generated.table_script(_row_form(shard), tuple(sets), store.expiry)
         self.is_busy = False  # a write is under way, so that later ones had better wait and share a call
         self._shard, self._pack_layout = shard, layout.pack

@@ -62,8 +62,8 @@ def lookups(Item):
         ([Item.at == GeoFilter(*point(777), 1.2, "km")], [727, 776, 777, 778, 827], "cells round a point"),
         ([func.distance(Item.at, Coordinates(*point(777)[::-1])) < 500], [777], "cells round a point"),
         ([Item.start <= 4003, Item.end >= 4003], [400], "interval index on start, end"),
-        ([Item.body % "even word20"], [20], "words index on body"),
-        ([Item.body % "odd even low high"], [800], "words index on body"),
+        ([Item.body % "even word20"], [20], "text index on body"),
+        ([Item.body % "odd even low high"], [800], "text index on body"),
         ([(Item.body % "odd even") | (Item.size == 7)], [1, 800], "together with"),
     ]
 

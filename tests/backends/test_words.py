@@ -91,7 +91,7 @@ def test_the_words_of_a_list_may_be_in_different_items(each_backend):
 def test_no_word_outlives_its_row(db):
     Doc = model(db, db.base(), body=(str, Field(full_text_search=True)))
     doc = Doc(id=1, body="Cheetahs have spots").save()
-    [key] = [key for key in db.keys() if ":body_" in key]  # noqa: SIM118
+    [key] = [key for key in db.keys() if key.endswith(":terms")]  # noqa: SIM118
 
     with db.client() as client:
         doc.update(body="spots")

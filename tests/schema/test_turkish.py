@@ -52,5 +52,5 @@ def test_rows_that_were_indexed_by_unicodes_default(each_backend, monkeypatch):
     assert_found(Note)
     rlj_om.migrate(Note)
     assert_found(Note)
-    assert "words index" in Note.find(Note.text % "ılık").explain()
+    assert "text index" in Note.find(Note.text % "ılık").explain()
     assert rlj_om.check(Note) == rlj_om.migrate(Note, drop=True) == []

@@ -34,6 +34,7 @@ def Field(
     case_sensitive: bool = True,
     full_text_search: bool = False,
     language: str = "english",
+    weight: float = 1,
     vector_options: Any = None,
     auto_now: bool = False,
     auto_now_add: bool = False,
@@ -50,7 +51,8 @@ def Field(
     - `index` and `sortable` index the field for conditions and for sorting. `unique` refuses duplicates.
     - `foreign_key` is "Client.id" or `Client.id`. `on_delete` says what deleting the parent does to this row.
     - `case_sensitive=False` makes comparisons ignore case. With `separator`, `==` looks for items in the text.
-    - `full_text_search` indexes the words for `%`, as `language` stems them. `vector_options` allows `find(knn=...)`.
+    - `full_text_search` indexes the words for `search()` and `%`, as `language` stems them. Each of them counts
+      `weight` times in a search's ranking. `vector_options` allows `find(knn=...)`.
     - `auto_now` sets the time at each write, and `auto_now_add` at the insert.
     - `was` gives the field's former name, for migrations. `column` gives its name in SQL.
     - `stored` says whether the value is kept in the row. `expire` gives a HashModel's field a time to live.
@@ -74,6 +76,10 @@ def Field(
         raise SchemaError("on_delete needs foreign_key, as in Field(foreign_key='Client.id', on_delete=...).")
     if language not in LANGUAGES:
         raise SchemaError(f"There is no stemmer for {language!r}. Choose from {', '.join(LANGUAGES)}.")
+    if isinstance(weight, bool) or not isinstance(weight, int | float) or not 0.001 <= weight <= 1000:
+        raise SchemaError(f"weight is a number from 0.001 to 1000, not {weight!r}.")
+    if weight != 1 and not full_text_search:
+        raise SchemaError("weight needs full_text_search, as in Field(full_text_search=True, weight=3).")
     target = foreign_key._term if isinstance(foreign_key, Expr) else foreign_key
     if not isinstance(target, str | Column | None):
         raise SchemaError("foreign_key names a primary key, as 'Client.id' or Client.id.")
@@ -93,6 +99,7 @@ def Field(
             case_sensitive=case_sensitive,
             full_text_search=full_text_search,
             language=analysis_of(language),
+            weight=weight,
             separator=None if primary_key or target is not None else separator,
             vector_options=vector_options,
             foreign_key=target,

@@ -11,7 +11,7 @@ from typing import Any, cast
 from rlj_om.api.expressions import operands
 from rlj_om.api.expressions.terms import Condition, Expr, node_of, operand_of, term_of
 from rlj_om.errors import QueryError
-from rlj_om.expr import aggregates, functions
+from rlj_om.expr import aggregates, full_text, functions
 from rlj_om.expr.aggregates import AggregateFunction
 from rlj_om.expr.compile import item_converter
 from rlj_om.expr.functions import FUNCTIONS, Function
@@ -183,9 +183,22 @@ class Functions:
         return Expr(ScalarCall(functions.CAST, (term, Constant(to)), _CASTS[to]))
 
     def score(self, field: Any) -> int:
-        """Count how often the words that the query looks for with `%` occur in the field."""
+        """Count how often the words that the query looks for, with `%` or `search()`, occur in the field."""
         column = operands.searchable_column(term_of(field))
-        return cast(int, Expr(ScalarCall(functions.SCORE, (column, Constant(column.options.language)), kinds.INT)))
+        return cast(int, Expr(ScalarCall(full_text.SCORE, (column, Constant(column.options.language)), kinds.INT)))
+
+    def snippet(self, field: Any, words: int = 20) -> Any:
+        """Give the part of the field that best shows why its row matched the query's `search()` or `%`.
+
+        It is HTML that is safe to put in a page: the text is escaped, and each match is inside `<mark>`.
+        """
+        column = operands.searchable_column(term_of(field))
+        if column.kind is not kinds.TEXT:
+            raise QueryError(f"func.snippet() is for text, and {column} is not.")
+        if type(words) is not int or words < 1:
+            raise QueryError(f"func.snippet() shows 1 or more words, not {words!r}.")
+        arguments = (column, Constant(column.options.language), Constant(words))
+        return Expr(ScalarCall(full_text.SNIPPET, arguments, kinds.TEXT))
 
     def distance(self, field: Any, point: Any) -> float:
         """Give the metres from the field to a point: Coordinates, a GeoFilter's centre, or another field."""

@@ -9,7 +9,7 @@ from redis_om import GeoFilter
 
 from rlj_om.api.expressions import operands
 from rlj_om.errors import QueryError
-from rlj_om.expr import functions, nodes, wording
+from rlj_om.expr import full_text, functions, nodes, wording
 from rlj_om.expr.functions import Function
 from rlj_om.expr.logic import combine, membership, negate, truth_value
 from rlj_om.expr.nodes import (
@@ -30,6 +30,8 @@ from rlj_om.expr.nodes import (
     kind_of,
 )
 from rlj_om.schema.tables.table import Column
+from rlj_om.schema.text.phrases import Phrase
+from rlj_om.schema.text.search_box import parse_words
 from rlj_om.schema.values import geo, kinds
 from rlj_om.schema.values.types import FieldType
 from rlj_om.schema.values.words import splitting, stems
@@ -306,11 +308,10 @@ class Expr(_NoTruth):
         return Condition(Test(functions.LIKE, (self._term, Value(regex))))
 
     def matches(self, words: str) -> Condition:
-        """Test that the text has every one of the words, in any form. This is full-text search."""
+        """Test that the text has every one of the words, in any form. `%word%` allows one typo in a word."""
         text, column = self._checked_text("Full-text search", words), operands.searchable_column(self._term)
-        language = column.options.language
-        wanted = stems(text, language)
-        tests = _word_tests(column, wanted or [""], language)
+        wanted, analysis = parse_words(text), nodes.Constant(column.options.language)
+        tests = [Test(full_text.HAS_PHRASE, (column, Value(word), analysis)) for word in wanted or [Phrase("")]]
         return Condition(combine(And, tests if wanted else [*tests, FALSE]))
 
     def __mod__(self, words: str) -> Condition:

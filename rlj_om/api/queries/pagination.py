@@ -11,7 +11,7 @@ from rlj_om.api.queries.cursors import CursorCodec, Position
 from rlj_om.api.queries.query_state import QueryState
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import QueryError
-from rlj_om.expr import wording
+from rlj_om.expr import full_text, wording
 from rlj_om.expr.compile import Bind
 from rlj_om.expr.nodes import (
     Compare,
@@ -67,6 +67,8 @@ def _is_concealed(term: Term) -> bool:
 
 def _gives_value(spec: Spec, sort: SortKey) -> bool:
     """Tell whether a sort key's value follows from what the query selects."""
+    if full_text.is_relevance(sort.term):  # it also depends on the rest of the table
+        return False
     try:
         sorting.compile_sort_values(spec.select, (sort,), tuple(spec.sources))
     except QueryError:
@@ -87,7 +89,8 @@ def _paging(spec: Spec) -> _Paging:
     missing = [sort.term for sort in spec.order if not _gives_value(spec, sort)]
     forward = spec._replace(select=(*spec.select, *missing))
     backward = forward._replace(order=tuple(SortKey(term, not descending) for term, descending in spec.order))
-    shown = [place for place, term in enumerate(terms) if not _is_concealed(term)]
+    # Any write shifts every score a little, so a relevance is read again like a concealed value.
+    shown = [place for place, term in enumerate(terms) if not (_is_concealed(term) or full_text.is_relevance(term))]
     sort_values = sorting.compile_sort_values(forward.select, spec.order, tuple(spec.sources))
     return _Paging(forward, backward, sort_values, shown, [single_value_kind(terms[place]) for place in shown])
 

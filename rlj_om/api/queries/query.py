@@ -10,7 +10,7 @@ from rlj_om.api.expressions.relations import Rel, Related, with_includes
 from rlj_om.api.expressions.sorting import checked_count, field_term, sort_keys
 from rlj_om.api.expressions.sources import Alias, join_conditions, source_of
 from rlj_om.api.expressions.terms import Condition, Expr, node_of
-from rlj_om.api.queries import by_query, claims, reads, shapes, trees
+from rlj_om.api.queries import by_query, claims, facets, reads, searching, shapes, trees
 from rlj_om.api.queries.arrow import to_arrow
 from rlj_om.api.queries.pagination import Page, paginate
 from rlj_om.api.queries.query_state import QueryState
@@ -67,6 +67,16 @@ class Rows(QueryState[R]):
     def where(self, *conditions: Condition | bool) -> Self:
         """Keep the rows that meet every condition, after the joins."""
         return self._copy_as(type(self), where=(*self._spec.where, *map(node_of, conditions)))
+
+    def search(self, text: str, *, prefix: bool = False, fuzzy: bool = False) -> Self:
+        """Keep the rows whose full-text fields match what someone typed in a search box, the most relevant first.
+
+        The text may have words, "a phrase", -unwanted words and `or`. Case, accents and endings do not matter.
+        `prefix` completes the last word, and `fuzzy` allows one typo in each word of five letters or more.
+        `sort_by` replaces the order.
+        """
+        condition = searching.search_condition(self._spec.root, text, prefix, fuzzy)
+        return self._copy_as(type(self), where=(*self._spec.where, condition))
 
     def sort_by(self, *fields: Any) -> Self:
         """Sort by fields, by `desc(field)`, or by names such as "-total". This replaces any earlier order."""
@@ -312,6 +322,17 @@ class Rows(QueryState[R]):
     async def acount(self) -> int:
         """Do as `count` does, without blocking the event loop."""
         return await arun(self._count())
+
+    def facets(self, *fields: Any) -> dict[str, dict[Any, int]]:
+        """Count the matching rows by each field's values, the commonest first, as in `{"state": {"open": 12}}`.
+
+        A list field counts a row under each of its items. The query's limit and offset play no part.
+        """
+        return run(facets.count_values(self, fields))
+
+    async def afacets(self, *fields: Any) -> dict[str, dict[Any, int]]:
+        """Do as `facets` does, without blocking the event loop."""
+        return await arun(facets.count_values(self, fields))
 
     def page(self, offset: int = 0, limit: int = 10) -> list[R]:
         """Return `limit` results, from position `offset` on."""

@@ -22,6 +22,7 @@ from rlj_om.schema.evolution.fit import (
 from rlj_om.schema.evolution.stored_fields import DeclaredField, conversion, widens
 from rlj_om.schema.records import domains
 from rlj_om.schema.records.record import FORMAT, Index, Names, Rule, StoredField, TableRecord
+from rlj_om.schema.records.text_entries import is_full_text
 from rlj_om.schema.tables.table import Table
 
 T = TypeVar("T")
@@ -110,7 +111,16 @@ class Differences:
         """
         roles = set(map(self.fit.role, declared))
         kept = [item for item in recorded if not self.drop and self.fit.role(item) not in roles]
+        kept = [item for item in kept if not self._is_superseded(item, declared)]
         return tuple(dict.fromkeys([self.fit.stored(item) for item in declared] + kept))
+
+    def _is_superseded(self, item: Index | Rule, declared: Iterable[Index | Rule]) -> bool:
+        """Tell whether an index is an earlier full-text index, all of whose fields are in the model's own."""
+        if not (isinstance(item, Index) and is_full_text(item)):
+            return False
+        own = [index for index in declared if isinstance(index, Index) and index.form == "text"]
+        searched = {self.fit.stored_path(path).names for index in own for path in index.paths}
+        return all(self.fit.stored_path(path).names in searched for path in item.paths)
 
     def refuse_impossible(self, job: str) -> None:
         """Raise SchemaError if the table cannot be changed to this model. `job` names the user's call."""
@@ -128,6 +138,8 @@ class Differences:
         changing = [stored for _, stored in (*fit.retyped, *fit.renamed)]
         items: tuple[Index | Rule, ...] = () if self.drop else (*record.indexes, *record.rules)
         for item in items:
+            if self._is_superseded(item, self.indexes):
+                continue
             moved = any(fit.stored_path(path) != path for path in item.paths)
             if fit.role(item) not in declared and (moved or any(reads_field(item, stored) for stored in changing)):
                 raise SchemaError(

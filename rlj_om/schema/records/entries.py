@@ -22,6 +22,7 @@ from rlj_om.schema.records.record import (
     tokenizer,
     value_reader,
 )
+from rlj_om.schema.records.text_entries import text_tokens
 from rlj_om.schema.values import kinds
 from rlj_om.schema.values.kinds import NULL_TOKEN, text_token
 from rlj_om.schema.values.kinds import SEPARATOR as SEPARATOR
@@ -130,7 +131,7 @@ def _compound_tokens(index: Index) -> Tokens:
 
 
 def _word_tokens(index: Index) -> Tokens:
-    """Return the function that gives a row's tokens in a full-text index: one for each stem."""
+    """Return the function that gives a row's tokens in a `words` index: one for each item or stem."""
     [path] = index.paths
     read = value_reader(path)
 
@@ -194,6 +195,7 @@ _FORMS: dict[Form, Callable[[Index], Tokens]] = {
     "order": _order_tokens,
     "compound": _compound_tokens,
     "words": _word_tokens,
+    "text": text_tokens,
     "interval": _constraint_tokens,
     "rollup": _rollup_tokens,
 }

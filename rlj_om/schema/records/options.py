@@ -24,6 +24,7 @@ class FieldOptions:
     case_sensitive: bool = True
     full_text_search: bool = False
     language: str = "english"  # as words.analysis_of gives it
+    weight: float = 1  # of its words in the ranking of a search
     separator: str | None = None  # between the items of a text
     vector_options: Any = None
     foreign_key: Any = None  # "Client.id", or that column

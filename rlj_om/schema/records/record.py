@@ -25,7 +25,7 @@ _BESIDE_HASHES = ".rlj:"
 
 Backend = Literal["search", "buckets"]
 OnDelete = Literal["restrict", "cascade", "set_null"]
-Form = Literal["order", "compound", "rollup", "words", "interval", "bucket", "search", "vector"]
+Form = Literal["order", "compound", "rollup", "words", "text", "interval", "bucket", "search", "vector"]
 Data = dict[str, Any]
 Names = tuple[str, ...]  # of a field, after those of the fields that it is embedded in
 
@@ -73,7 +73,7 @@ class Index(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     form: Form
     paths: tuple[Path, ...]
     # Of `compound`, + or - for each field; of `rollup`, how many of the fields it groups by;
-    # of `words`, the analysis; of `vector`, the RediSearch attributes.
+    # of `words`, the analysis, and of `text` that of each field; of `vector`, the RediSearch attributes.
     options: str = ""
 
     @property

@@ -1,4 +1,7 @@
-"""Text as the stems of its words, for full-text search."""
+"""Stemmers and rules of case, and the stems of a `words` index, which holds the items of a separated text.
+
+Formats 1 and 2 also used such an index for full text. Writers keep that up until a migration has replaced it.
+"""
 
 import re
 import threading
@@ -29,7 +32,8 @@ class _Letters(dict[int, str]):
 _LETTERS = _Letters()
 
 
-def _stemmer(language: str) -> Any:
+def stemmer(language: str) -> Any:
+    """Return this thread's Snowball stemmer for a language."""
     if language not in _local.__dict__:
         _local.__dict__[language] = Stemmer.Stemmer(language)
     return _local.__dict__[language]
@@ -65,7 +69,7 @@ def stems(text: str, analysis: str) -> Counter[str]:
         return Counter(filter(None, map(str.strip, text.split(analysis.removeprefix(_SPLIT)))))
     language, _, case = analysis.partition(" ")
     folded = folding(case)(unicodedata.normalize("NFKC", text))
-    found = _stemmer(language).stemWords(_WORD.findall(folded.translate(_LETTERS)))
+    found = stemmer(language).stemWords(_WORD.findall(folded.translate(_LETTERS)))
     if language == "english" and _CYRILLIC.search(folded):
-        found = _stemmer("russian").stemWords(found)
+        found = stemmer("russian").stemWords(found)
     return Counter(found)

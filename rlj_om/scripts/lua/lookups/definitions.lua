@@ -37,7 +37,9 @@ function define_op(shard, op)
   if shard.search_index and search_functions().define_steps then
     search_functions().define_steps()
   end
-  if not run_step[op] then
+  if not run_step[op] and op:find('^text_') then
+    --#include text/lookups
+  elseif not run_step[op] then
     define_sorted_sets()
   end
 end

@@ -7,6 +7,7 @@
 --   HOLDS text command...    Tells whether the command gives that text.
 --   PROCESS                  Gives a name for this run of the server.
 --   TALLY, UNTALLY           Add members to a rollup, or remove them; see write/rollup_totals.lua.
+--   POST, UNPOST             Add members to a full-text index, or remove them; see text/postings.lua.
 --   ROWS shard name...       Gives the rows' documents.
 --   ROW name shard           Gives one row's document.
 --   DEADLINES name...        Gives each key's PEXPIRETIME.
@@ -20,6 +21,7 @@
 --   lib/expected_reply.lua: reply_matches
 --   lib/run_id.lua: server_run_id
 --   lookups/rows.lua: fetch_rows
+--   text/postings.lua: apply_postings_command
 --   write/rollup_totals.lua: apply_rollup_command
 --#include lookups/rows
 --#include lib/run_id
@@ -60,6 +62,9 @@ return run_script(function()
     elseif ARGV[at + 1] == 'TALLY' or ARGV[at + 1] == 'UNTALLY' then
       --#include write/rollup_totals
       replies[#replies + 1] = apply_rollup_command(at, last) or 0
+    elseif ARGV[at + 1] == 'POST' or ARGV[at + 1] == 'UNPOST' then
+      --#include text/postings
+      replies[#replies + 1] = apply_postings_command(at, last) or 0
     elseif ARGV[at + 1] == 'HOLDS' then
       replies[#replies + 1] = reply_matches(ARGV[at + 2], reply_to(at + 3, last))
     elseif ARGV[at + 1] ~= 'EXPECT' then

@@ -2,11 +2,12 @@
 -- The commands are in ARGV, each after its length.
 --
 -- Expects in scope, or includes:
+--   text/postings.lua: apply_postings_command
 --   write/rollup_totals.lua: apply_rollup_command
 
 local ARGV = ARGV
 
---#constants TOTALS
+--#constants TOTALS POSTINGS TERMS
 
 local key_with_checked_type -- the key that was last seen to have the right type
 
@@ -47,6 +48,30 @@ local function apply_to_rollup(action, at, last)
   return status, key, detail
 end
 
+-- `POST set member...` and `UNPOST set member...` change a full-text index.
+local function apply_to_postings(action, at, last)
+  if action == run then
+    --#include text/postings
+    return apply_postings_command(at, last)
+  end
+  local set = ARGV[at + 2]
+  local hash = set .. POSTINGS
+  for _, command in ipairs({
+    { 'ZADD', set, '0', '' },
+    { 'ZREM', set .. TERMS, '' },
+    { 'HMGET', hash, '' },
+    { 'HSET', hash, '', '' },
+    { 'HSETNX', hash, '', '' },
+    { 'HINCRBY', hash, '', '0' },
+    { 'HDEL', hash, '' },
+  }) do
+    local status, key, detail = action(unpack(command))
+    if detail then
+      return status, key, detail
+    end
+  end
+end
+
 -- Calls `action` with each command in ARGV[at..stop], until it returns something.
 local function each_command(at, stop, action)
   while at <= stop do
@@ -54,6 +79,8 @@ local function each_command(at, stop, action)
     ARGV[at] = last - at -- reading a number from text is slow
     if command == 'TALLY' or command == 'UNTALLY' then
       status, key, detail = apply_to_rollup(action, at, last)
+    elseif command == 'POST' or command == 'UNPOST' then
+      status, key, detail = apply_to_postings(action, at, last)
     else
       status, key, detail = action(unpack(ARGV, at + 1, last))
     end

@@ -1,0 +1,1 @@
+"""Full-text search beside PostgreSQL and RediSearch."""

@@ -1,0 +1,56 @@
+"""Finds the lookups in a full-text index that can serve a table's conditions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from rlj_om.backends.lookups import Part
+from rlj_om.backends.store import Store
+from rlj_om.backends.text_lookups import TextIndex, text_index
+from rlj_om.expr import full_text
+from rlj_om.expr.compile import Params
+from rlj_om.expr.nodes import Predicate, Test
+from rlj_om.plan.restrictions import Restriction, by_column, restrictions
+from rlj_om.schema.records.record import Index
+from rlj_om.schema.text.search import TextSearch
+
+
+class TextLookup(NamedTuple):
+    """A lookup in a full-text index, with the conditions that it serves."""
+
+    definition: Index
+    parts: Callable[[Params], list[Part]]
+    serves: list[Predicate]
+
+
+def _all_matches(store: Store, index: TextIndex, search: TextSearch) -> list[Part]:
+    """Return the lookup of every row that may match a search."""
+    if not search.needs_a_word:
+        return store.everything()
+    return index.with_phrases(side.wanted for side in search.alternatives) if search.alternatives else []
+
+
+def _search_lookup(store: Store, index: TextIndex, test: Test) -> TextLookup:
+    """Return the lookup for one call of `search()`."""
+    number = full_text.parameter_of(test)
+    return TextLookup(index.definition, lambda params: _all_matches(store, index, params[number]), [test])
+
+
+def _words_lookup(index: TextIndex, tests: list[Restriction]) -> TextLookup:
+    """Return the lookup for the words that `%` wants in one column."""
+
+    def parts(params: Params) -> list[Part]:
+        return index.with_phrases([[params[test.number] for test in tests]])
+
+    return TextLookup(index.definition, parts, [test.condition for test in tests])
+
+
+def text_lookups(store: Store, conditions: Sequence[Predicate]) -> Iterator[TextLookup]:
+    """Yield the lookups for the searches and the `%` conditions among these, where an index has their fields."""
+    for test in full_text.searches_in(conditions):
+        if index := text_index(store, full_text.columns_of(test)):
+            yield _search_lookup(store, index, test)
+    for column, tests in by_column(restrictions(conditions, full_text.HAS_PHRASE)).items():
+        if index := text_index(store, [column]):
+            yield _words_lookup(index, tests)

@@ -1,0 +1,59 @@
+"""Counts the rows that match a search from its postings alone, where they are known to be exact."""
+
+from dataclasses import replace
+
+from rlj_om.backends.text_lookups import text_index
+from rlj_om.catalog.tables import Catalog
+from rlj_om.expr import full_text
+from rlj_om.expr.compile import Params
+from rlj_om.expr.nodes import Spec
+from rlj_om.plan.planner import shards_by_slot
+from rlj_om.read import unread_rows
+from rlj_om.read.snapshot import Snapshot
+from rlj_om.read.text.postings import ShardPostings, read_postings
+from rlj_om.schema.text.search import TextSearch
+from rlj_om.schema.text.search_box import Alternative
+from rlj_om.scripts.read_protocol import SummaryReply
+from rlj_om.wire.effects import Op
+
+
+def is_lone_search(spec: Spec) -> bool:
+    """Tell whether a query's results are just the rows of one table that match one search."""
+    has_one_condition = len(spec.where) == 1 and bool(full_text.searches_in(spec.where))
+    return has_one_condition and not (spec.joins or spec.distinct or spec.nearest or spec.grouped)
+
+
+def _count_matches(search: TextSearch, postings: ShardPostings) -> int:
+    """Return how many of a shard's rows match a search, given the postings of its wanted and unwanted words."""
+    rows_with = dict(zip(postings.search.phrases, postings.frequencies, strict=True))
+    matches: set[int] = set()
+    for wanted, unwanted in search.alternatives:
+        rarest, *others = sorted(map(rows_with.__getitem__, wanted), key=len)
+        matches |= set(rarest).intersection(*others).difference(*map(rows_with.__getitem__, unwanted))
+    return len(matches)
+
+
+def count_in_index(catalog: Catalog, spec: Spec, params: Params) -> Op[int | None]:
+    """Return the number of rows that match a lone search, or None if only reading them can tell."""
+    [test] = full_text.searches_in(spec.where)
+    search: TextSearch = params[full_text.parameter_of(test)]
+    phrases = tuple(phrase for side in search.alternatives for phrase in (*side.wanted, *side.unwanted))
+    every_word = replace(search, alternatives=(Alternative(phrases),))
+
+    def attempt() -> Op[int | None]:
+        store = yield from catalog.bind(spec.root.table)
+        index = text_index(store, full_text.columns_of(test))
+        if not (index and store.reads_as_indexed(spec.root.table)):
+            return None
+        snapshot, total = Snapshot(catalog.server, shards_by_slot([store])), 0
+        whole_index = {"index": index.name, "spans": [["", "\x7f"]]}  # every member starts with a digit
+        for postings in (yield from read_postings(snapshot, store.shards, index, every_word, whole_index)):
+            if postings.summary is None or snapshot.changed.get(postings.shard):
+                return None
+            if not (yield from unread_rows.are_there(postings.shard, SummaryReply._make(postings.summary).unconfirmed)):
+                return None
+            total += _count_matches(search, postings)
+        return total
+
+    is_exact = phrases and search.needs_a_word and all(map(search.is_one_word, phrases))
+    return (yield from catalog.with_retries(attempt)) if is_exact else None

@@ -1,0 +1,125 @@
+"""Runs a query that is sorted by the relevance of a search.
+
+The postings give the table's statistics, and a bound on each row's score. Rows are then fetched from the highest bound
+down, until none is left that could enter the page. The evaluator decides which of them match, and what they score.
+"""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from rlj_om.backends.store import Store
+from rlj_om.backends.text_lookups import text_index
+from rlj_om.catalog.tables import Catalog
+from rlj_om.expr import full_text
+from rlj_om.expr.compile import Params, column_getter
+from rlj_om.expr.nodes import ScalarCall, SortKey, Spec, Test
+from rlj_om.owned_caches import cached_on_owner
+from rlj_om.plan.planner import shards_by_slot
+from rlj_om.plan.plans import PhysicalPlan
+from rlj_om.plan.steps import ReadStep, SortStep
+from rlj_om.read.execution import Execution, Row
+from rlj_om.read.lookup import RowConsumer, ShardLookup
+from rlj_om.read.snapshot import Snapshot
+from rlj_om.read.text.candidates import Candidates
+from rlj_om.read.text.postings import read_postings
+from rlj_om.schema.text.search import PendingScore, Statistics, TextSearch
+from rlj_om.wire.effects import Op
+
+_ROUNDING = 1 + 1e-12  # a row's score may pass its bound by so much, since sums are taken in another order
+
+
+class _Relevance(NamedTuple):
+    """A relevance that a query uses."""
+
+    term: ScalarCall
+    orders_results: bool  # the results are matching rows, or joins of them, with the highest relevance first
+
+
+def has_search(params: Params) -> bool:
+    """Tell whether a query's parameters hold a search."""
+    return TextSearch in map(type, params)
+
+
+@cached_on_owner()
+def _relevances(spec: Spec) -> list[_Relevance]:
+    """List the relevances in a resolved query."""
+    keeps_rows = not (spec.grouped or spec.distinct or spec.nearest)
+    first_key = spec.order[0] if spec.order and keeps_rows else None
+    return [_Relevance(term, first_key == SortKey(term, True)) for term in full_text.relevances_in(spec)]
+
+
+def _with_ranking(
+    store: Store, term: ScalarCall, search: TextSearch, snapshot: Snapshot, wanted: int | None
+) -> Op[TextSearch]:
+    """Return a search with its table's statistics and, if only the best `wanted` rows are needed, its candidates."""
+    index = text_index(store, full_text.columns_of(term))
+    if not (index and search.phrases):  # each word then counts as equally rare
+        return replace(search, statistics=Statistics(0, 0, [0] * len(search.phrases)))
+    shards = yield from read_postings(snapshot, store.shards, index, search)
+    rows, words = sum(shard.rows for shard in shards), sum(shard.words for shard in shards)
+    rows_with_phrase = map(sum, zip(*(shard.rows_with_phrases() for shard in shards), strict=True))
+    statistics = Statistics(rows, words, rows_with_phrase)
+    if wanted and search.needs_a_word and not index.has_other_fields:
+        return replace(search, statistics=statistics, candidates=Candidates(index, shards, statistics, wanted))
+    return replace(search, statistics=statistics)
+
+
+def with_rankings(catalog: Catalog, spec: Spec, params: Params, snapshot: Snapshot, wanted: int | None) -> Op[Params]:
+    """Return a query's parameters with what it takes to rank its searches. The first `wanted` results will do."""
+    prepared = list(params)
+    for term, orders_results in _relevances(spec):
+        place = full_text.parameter_of(term)
+        store = yield from catalog.bind(full_text.columns_of(term)[0].source.table)
+        snapshot.check_covers(shards_by_slot([store]))
+        best = wanted if orders_results else None
+        prepared[place] = yield from _with_ranking(store, term, params[place], snapshot, best)
+        for number, value in enumerate(params):
+            if isinstance(value, PendingScore) and value.search is params[place]:
+                prepared[number] = prepared[place].score(value.texts)
+    return prepared
+
+
+def _ranked_search(root: ReadStep, params: Params) -> Test | None:
+    """Return the search condition whose candidates a plan's first step is to read, or None."""
+    searches = full_text.searches_in(root.access.serves)
+    return next((test for test in searches if params[full_text.parameter_of(test)].candidates), None)
+
+
+def candidates_of(root: ReadStep, params: Params) -> Candidates | None:
+    """Return the candidates that a plan's first step is to read in place of its whole lookup, or None."""
+    test = _ranked_search(root, params)
+    return params[full_text.parameter_of(test)].candidates if test else None
+
+
+def _score_to_beat(test: Test, search: TextSearch, held: Sequence[Row], needed: int) -> float | None:
+    """Return the score of the last of the `needed` best rows so far, or None if there are fewer."""
+    if len(held) < needed:
+        return None
+    getters = list(map(column_getter, full_text.columns_of(test)))
+    scores: list[Any] = [search.score(full_text.TEXTS.python(*[get(row[0]) for get in getters])) for row in held]
+    return float(heapq.nlargest(needed, scores)[-1])
+
+
+def read_best_first(
+    plan: PhysicalPlan, lookups: list[ShardLookup], execution: Execution, take: RowConsumer
+) -> Op[None]:
+    """Read batches of a search's candidates, until no other row could be among the results that are needed."""
+    root, needed = plan.root, execution.rows_needed
+    test, sort = _ranked_search(root, execution.params), next(step for step in plan.steps if isinstance(step, SortStep))
+    assert test and needed
+    search: TextSearch = execution.params[full_text.parameter_of(test)]
+    candidates: Candidates = search.candidates
+    old_versions, batch = partial(execution.old_versions, root), candidates.first
+    execution.snapshot.note_unrepeatable_lookup()  # a batch names its rows outright
+    while True:
+        yield from execution.lookups.read(root, lookups, old_versions, take, execution.seen_keys(root))
+        if batch.best_left is None:
+            return
+        score_to_beat = _score_to_beat(test, search, execution.held.get(sort, ()), needed)
+        if score_to_beat is not None and batch.best_left * _ROUNDING < score_to_beat:
+            return
+        batch = candidates.after(batch)
+        lookups = execution.tasks(root, [batch.part])

@@ -1,0 +1,100 @@
+"""The words and phrases that a search looks for, and where a text has them."""
+
+import string
+import unicodedata
+from functools import lru_cache
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from rlj_om.schema.text.analyser import AnalysedText, analyse, folded_words, stem_words, without_accents
+
+_LONGEST_WITH_TYPO = 40  # letters in a word
+# What is missing from a half-typed English word that is already longer than its stem, as `runni` is.
+_ENGLISH_ENDINGS = ("ing", "ng", "g", "ion", "on", "n", "ed", "d", "es", "s", "y", "e", "nt", "t", "ss")
+
+
+class Phrase(Struct, frozen=True):
+    """One word, or several that must stand together, as it was typed."""
+
+    text: str
+    is_unfinished: bool = False  # its last word may go on
+    shortest_with_typo: int | None = None  # a word of so many letters or more may have one typo
+
+
+class WantedWord(NamedTuple):
+    """The stems that may stand at one place of a phrase: these, and any that starts with `prefix` if it has one."""
+
+    stems: frozenset[str]
+    prefix: str = ""
+
+    def accepts(self, stem: str) -> bool:
+        """Tell whether a word with this stem may stand here."""
+        return stem in self.stems or (bool(self.prefix) and stem.startswith(self.prefix))
+
+    def positions(self, text: AnalysedText) -> list[int]:
+        """Return the places in a text at which the word stands."""
+        stems = text.stems
+        present = set(filter(self.accepts, set(stems))) if self.prefix else self.stems.intersection(stems)
+        found = [position for position, stem in enumerate(stems) if stem in present] if present else []
+        if text.second_stems:
+            return sorted({*found, *(position for position, stem in text.second_stems.items() if self.accepts(stem))})
+        return found
+
+
+@lru_cache(maxsize=64)
+def _alphabet_near(block: int) -> str:
+    """Return the letters, without case or accents, in one block of 128 code points."""
+    characters = map(chr, range(128 * block, 128 * (block + 1)))
+    letters = (letter for letter in characters if unicodedata.category(letter)[0] in "LM")
+    return "".join(letter for letter in letters if letter == without_accents(letter.casefold()))
+
+
+def _one_typo_away(word: str) -> list[str]:
+    """Return the words that differ from this one by a missing, an extra or a wrong letter, or by two swapped ones."""
+    alphabet = "".join(map(_alphabet_near, {ord(letter) // 128 for letter in word}))
+    if not word.isalpha():
+        alphabet += string.digits
+    found: list[str] = []
+    for position in range(len(word) + 1):
+        head, tail = word[:position], word[position:]
+        found += (head + tail[1:], head + tail[1:2] + tail[:1] + tail[2:])
+        found += [head + letter + rest for rest in (tail, tail[1:]) for letter in alphabet]
+    return list(filter(None, found))
+
+
+@lru_cache(maxsize=256)
+def wanted_words(phrase: Phrase, analysis: str) -> tuple[WantedWord, ...]:
+    """Return what each word of a phrase matches in a field with this analysis."""
+    text, wanted = analyse(phrase.text, analysis), []
+    for position, word in enumerate(map(without_accents, folded_words(phrase.text, analysis))):
+        stem, prefix = text.stems[position], ""
+        stems = {stem, text.second_stems.get(position, stem)}
+        shortest = phrase.shortest_with_typo
+        if shortest and shortest <= len(word) <= _LONGEST_WITH_TYPO and not word.isdigit():
+            stems.update(stem_words(_one_typo_away(word), analysis))
+        if phrase.is_unfinished and position == len(text.stems) - 1:
+            prefix = word
+            if analysis == "english":
+                stems.update(stem_words([word + ending for ending in _ENGLISH_ENDINGS], analysis))
+            stems = {stem for stem in stems if not stem.startswith(prefix)}
+        wanted.append(WantedWord(frozenset(stems), prefix))
+    return tuple(wanted)
+
+
+def starts_of(words: tuple[WantedWord, ...], text: AnalysedText) -> list[int]:
+    """Return the places in a text at which these words stand one after another."""
+    starts = words[0].positions(text) if words else []
+    for distance, word in enumerate(words[1:], 1):
+        if not starts:
+            break
+        positions = set(word.positions(text))
+        starts = [start for start in starts if start + distance in positions]
+    return starts
+
+
+def occurrences(text: str, phrase: Phrase, analysis: str) -> int:
+    """Count how often a text has a phrase."""
+    words, analysed = wanted_words(phrase, analysis), analyse(text, analysis)
+    is_one_stem = len(words) == 1 and len(words[0].stems) == 1 and not (words[0].prefix or analysed.second_stems)
+    return analysed.stems.count(*words[0].stems) if is_one_stem else len(starts_of(words, analysed))

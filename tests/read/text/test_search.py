@@ -1,0 +1,237 @@
+"""search(), against SQLite's FTS5 and together with the rest of a query."""
+
+import html
+import re
+from collections import Counter
+from contextlib import closing
+from random import Random
+
+import pytest
+
+import rlj_om
+from rlj_om import ConflictError, Field, HashModel, QueryError, SchemaError, check, func, transaction
+from tests.support.accounts import elsewhere
+from tests.support.lookup_tables import id_set, ids, in_pages, model, stages
+from tests.support.texts import Fts5, draw_issue, draw_search, issue_model
+
+
+def add_texts(Issue, *bodies):
+    Issue.add([Issue(id=number, body=body) for number, body in enumerate(bodies, 1)])
+
+
+def rows_read(action):
+    with rlj_om.trace() as calls:
+        action()
+    return sum(call.rows_read for call in calls)
+
+
+def test_drawn_searches_match_what_fts5_does(any_db, page_budget):
+    random, Issue = Random(1), issue_model(any_db)
+    for issues in stages(any_db, Issue, lambda _: draw_issue(random), random, page_budget):
+        with closing(Fts5(issues)) as oracle:
+            for _ in range(8):
+                text, prefix, match = draw_search(random)
+                hits, expected = Issue.find().search(text, prefix=prefix), oracle.ranked(match)
+                found = ids(hits)
+                assert sorted(found) == sorted(expected), text
+                assert hits.count() == len(expected), text
+                assert ids(hits.page(2, 5)) == found[2:7], text
+                in_project = [issue.id for issue in issues if issue.project == 3]
+                assert ids(hits.where(Issue.project == 3).limit(3)) == [n for n in found if n in in_project][:3]
+
+
+def test_the_best_ten_are_those_of_bm25(each_backend):
+    random, Issue = Random(2), issue_model(each_backend)
+    issues = {number: Issue(id=number, **draw_issue(random)) for number in range(700)}  # enough to seal chunks
+    Issue.add(list(issues.values()))
+    Issue.find(Issue.id < 250).delete()
+    Issue.find(Issue.project == 2).update(title="crash")
+    with closing(Fts5(Issue.find().all())) as oracle:
+        for _ in range(40):
+            text, prefix, match = draw_search(random)
+            hits, expected = Issue.find().search(text, prefix=prefix), oracle.ranked(match)
+            assert ids(hits.limit(10)) == expected[:10], text
+            assert hits.count() == len(expected), text
+        assert id_set(Issue.find(Issue.body % "crash paint")) == sorted(oracle.ranked("body: (crash paint)"))
+    assert rows_read(Issue.find().search("report").limit(10).all) < 30
+    assert rows_read(Issue.find().search("report -crash").count) == 0
+    assert check(Issue) == []
+
+    Issue.find().delete()
+    assert [key for key in each_backend.keys() if ":body__title_" in key] == []  # noqa: SIM118
+
+
+def test_row_numbers_start_again_when_they_run_out(each_backend):
+    Issue = issue_model(each_backend)
+    add_texts(Issue, *["crash"] * 150)
+    Issue.delete(2)
+    with each_backend.client() as client:
+        [postings] = [key for key in each_backend.keys() if key.endswith(":postings")]  # noqa: SIM118
+        client.hset(postings, "!last", 2**32 - 3)
+    Issue.add([Issue(id=number, body="crash") for number in range(200, 205)])
+    Issue.delete(202)
+    assert id_set(Issue.find().search("crash")) == [1, *range(3, 151), 200, 201, 203, 204]
+
+
+@pytest.mark.parametrize(
+    ("language", "body", "found", "missed"),
+    [
+        ("english", "The Café's RÉSUMÉS, Straße", ["cafe", "CAFÉ", "resume", "strasse", "cafe\u0301"], ["caff"]),
+        ("english", "ＡＢＣ ﬁne Ørsted hy\u00adphen", ["abc", "fine", "orsted", "hyphen"], ["phen"]),
+        ("french", "Les pommes mangées à l'école", ["mangees", "manger", "ecoles", "pomme"], ["poire"]),
+        ("turkish", "IŞIK gözlerimiz", ["ışık", "göz", "gozlerimiz"], ["ses"]),
+        ("russian", "Быстрые ёжики мой", ["быстрый", "ежик", "МОЙ"], ["ёлка"]),
+        ("english", "我爱北京天安门和iPhone手机", ["北京", "京", "天安门 我", "iphones"], ["京北", "上海"]),
+        ("english", "東京タワーに行きます", ["タワー", "東京", "ﾀﾜｰ"], ["京都", "ダワー"]),
+        ("hindi", "किताब पढ़ना", ["किताब"], ["कताब"]),
+    ],
+)
+def test_case_accents_stems_and_scripts(each_backend, language, body, found, missed):
+    Doc = model(each_backend, each_backend.base(), body=(str, Field(full_text_search=True, language=language)))
+    Doc.add([Doc(id=1, body=body), Doc(id=2, body="other")])
+    for text in (*found, *missed):
+        expected = [1] if text in found else []
+        assert ids(Doc.find().search(text).limit(5)) == ids(Doc.find(Doc.body % text)) == expected, text
+
+
+def test_prefixes_and_typos(each_backend):
+    Issue = issue_model(each_backend)
+    add_texts(Issue, "running connections", "carpet", "cars", "order", "cart")
+
+    def found(text, **options):
+        return id_set(Issue.find().search(text, **options).limit(9))
+
+    assert all(found("running"[:length], prefix=True) == [1] for length in range(1, 8))
+    assert (found("car", prefix=True), found("cars", prefix=True), found("or", prefix=True)) == ([2, 3, 5], [3], [4])
+    assert found("run conn", prefix=True) == [1] and found("conn run", prefix=True) == []
+    for typo in ("conections", "connectoins", "runnning", "runnong"):
+        assert (found(typo), found(typo, fuzzy=True)) == ([], [1])
+    assert found("curt", fuzzy=True) == found("conectoins", fuzzy=True) == []
+    assert ids(Issue.find(Issue.body % "%curt%")) == [5]
+    with pytest.raises(QueryError, match="one typo"):
+        Issue.body % "%%curt%%"
+
+
+def test_any_text_is_only_text(each_backend):
+    Issue = issue_model(each_backend)
+    add_texts(Issue, "crash report", "paint", "to be or not")
+    for text in ("", " ", '"', "-", '""', "*", "\0", "\ud800", "@{}|()%", "!last", "#1"):
+        assert Issue.find().search(text, prefix=True, fuzzy=True).limit(5).all() == []
+        assert Issue.find().search(text).count() == 0
+    for text in ('"crash', "crash*", "@crash:{report}", "crash\0", "or crash or", "crash-report", "crash - report"):
+        assert ids(Issue.find().search(text)) == [1], text
+    assert ids(Issue.find().search("or")) == [3]
+    assert ids(Issue.find().search("-crash").limit(5)) == [2, 3]
+    for refused in (Issue.find().search, Issue.body.matches):
+        with pytest.raises(QueryError, match="at most 2,000 characters"):
+            refused("a " * 10**6)
+    with pytest.raises(QueryError, match="takes a text"):
+        Issue.find().search(None)
+    with pytest.raises(QueryError, match="no field to search"):
+        model(each_backend, each_backend.base()).find().search("crash")
+    for options in ({"weight": 2}, {"weight": 0, "full_text_search": True}):
+        with pytest.raises(SchemaError, match="weight"):
+            Field(**options)
+
+
+def test_snippets_are_safe_and_show_the_match(plain_db):
+    Issue = issue_model(plain_db)
+    long = "word " * 50 + "It Crashed at log in. " + "more " * 50
+    add_texts(Issue, "<script>alert('crash')</script> & <mark>", long, "我爱北京 crash")
+    Issue(id=4, title="crash").save()
+
+    hits = Issue.find().search('crash or "log in" or 北京')
+    assert dict(hits.select(Issue.id, func.snippet(Issue.body, words=8))) == {
+        1: "&lt;script&gt;alert(&#x27;<mark>crash</mark>&#x27;)&lt;/script&gt; &amp; &lt;mark&gt;",
+        2: "…word It <mark>Crashed</mark> at <mark>log in</mark>. more more…",
+        3: "我爱<mark>北京</mark> <mark>crash</mark>",
+        4: None,
+    }
+    [(whole,)] = Issue.find(Issue.body % "logs").select(func.snippet(Issue.body, words=500))
+    assert html.unescape(re.sub("</?mark>", "", whole)) == long
+    with pytest.raises(QueryError, match="needs a search"):
+        Issue.find().select(func.snippet(Issue.body)).all()
+
+
+def test_a_search_is_a_query_like_any_other(db):
+    random, base = Random(3), db.base()
+    Issue = issue_model(db, base)
+    Note = model(db, base, "Note", issue=(int, Field(foreign_key=Issue.id, on_delete="cascade")), kind=int)
+    issues = Issue.add([Issue(id=number, **draw_issue(random)) for number in range(60)])
+    Note.add([Note(id=number, issue=number * 2, kind=number % 2) for number in range(30)])
+    hits = Issue.find().search("report or paint")
+    ranked = ids(hits)
+
+    assert [issue.id for page in in_pages(hits, 7) for issue in page] == ids(hits.stream()) == ranked
+    first = hits.paginate(7)
+    Issue(id=99, body="unrelated").save()  # which shifts every score
+    assert ids(first.items) + ids(hits.paginate(7, first.next).items) == ids(hits.limit(14))
+    Issue.delete(99)
+    joined = hits.join(Note, Note.kind == 1).limit(4)
+    assert [issue.id for issue, _ in joined] == [number for number in ranked if number % 4 == 2][:4]
+    assert ids(hits.sort_by("-id").limit(3)) == sorted(ranked, reverse=True)[:3]
+    best = Note.find(Note.issue.in_(hits.limit(9).select(Issue.id)))
+    assert sorted(note.issue for note in best) == sorted(number for number in ranked[:9] if number % 2 == 0)
+    assert "text index on body, title" in hits.limit(5).explain()
+
+    matching = [issue for issue in issues if issue.id in ranked]
+    assert hits.limit(2).facets(Issue.state, "project") == {
+        "state": Counter(issue.state for issue in matching),
+        "project": Counter(issue.project for issue in matching),
+    }
+    assert dict(hits.group_by(Issue.state).select(Issue.state, func.count())) == hits.facets(Issue.state)["state"]
+    assert hits.delete() == len(ranked) and not hits.exists()
+
+
+def test_facets_come_from_an_index_where_they_can(each_backend):
+    Row = model(
+        each_backend,
+        each_backend.base(),
+        group=(int, Field(index=True)),
+        tags=list[str],
+        name=(str, Field(case_sensitive=False)),
+        extra=(dict, Field(default={})),
+    )
+    Row.add([Row(id=n, group=min(n, 2), tags=["a", "a", "b"][: n % 4], name="xX"[n % 2]) for n in range(200)])
+
+    assert rows_read(lambda: Row.find().facets(Row.group)) < 10
+    found = Row.find().facets(Row.group, Row.tags, Row.name)
+    assert list(found["group"].items()) == [(2, 198), (0, 1), (1, 1)]
+    assert (found["tags"], list(found["name"].values())) == ({"a": 150, "b": 50}, [200])
+    assert Row.find().select(Row.name, Row.group).distinct().facets(Row.group) == {"group": {0: 1, 1: 1, 2: 1}}
+    for fields in ((), (Row.extra,), (Row.group, "group")):
+        with pytest.raises(QueryError):
+            Row.find().facets(*fields)
+
+
+def test_a_transaction_sees_its_own_writes_and_rechecks_a_search(each_backend):
+    Issue = issue_model(each_backend)
+    add_texts(Issue, "crash one two", "crash one", "paint", "crash one two three")
+    best = Issue.find().search("crash").limit(2)
+
+    with transaction():
+        Issue(id=5, title="crash", state="new").save()
+        Issue.delete(2)
+        assert ids(best) == [5, 1]
+        assert best.facets(Issue.state) == {"state": {None: 2, "new": 1}}
+        elsewhere(lambda: Issue(id=6, body="paint").save())
+    assert ids(best) == [5, 1]
+
+    with pytest.raises(ConflictError), transaction():
+        best.first().update(state="seen")
+        elsewhere(lambda: Issue(id=7, title="crash crash").save())
+
+
+def test_hash_models_and_tenants(any_db):
+    class Base(HashModel):
+        class Meta:
+            global_key_prefix = any_db.base().Meta.global_key_prefix
+
+    Issue = issue_model(any_db, Base)
+    add_texts(Issue, "crash report", "crashed")
+    with rlj_om.using(prefix="other"):
+        add_texts(Issue, "paint", "paint", "a crash")
+        assert ids(Issue.find().search("crash").limit(5)) == [3]
+    Issue.get(1).update(title="crash")
+    assert ids(Issue.find().search("crash").limit(5)) == [1, 2]
+    assert check(Issue) == []
