@@ -1,15 +1,19 @@
-"""How long the admin's lists take on a large table, and what `to_arrow()` saves over models."""
+"""How long the admin's lists take on a large table, and `to_arrow()` beside SQLAlchemy on PostgreSQL."""
 
 import asyncio
 import threading
 from contextlib import contextmanager
 from decimal import Decimal
 
+import pyarrow
+import sqlalchemy as sa
+
 import rlj_om
 from benchmarks import report
 from rlj_om import Field, JsonModel
 from tests.support import servers
 from tests.support.admin import AdminClient
+from tests.support.postgres import postgres
 
 TARGET_SECONDS = 0.2
 
@@ -77,7 +81,49 @@ def time_lists(web, rows):
     return [report.median_seconds(lambda text=text: open_list(text)) for text in lists(rows).values()]
 
 
+def in_postgresql(engine, query):
+    """Copy a query's orders to PostgreSQL, and return a function that reads them as Arrow through SQLAlchemy."""
+    columns = {"clientid": sa.Integer, "name": sa.Text, "total": sa.Numeric(12, 2), "note": sa.Text}
+    key = sa.Column("id", sa.Integer, primary_key=True)
+    table = sa.Table("orders", sa.MetaData(), key, *(sa.Column(*column) for column in columns.items()))
+    with engine.begin() as connection:
+        table.drop(connection, checkfirst=True)
+        table.create(connection)
+        connection.execute(table.insert(), query.values().all())
+
+    def read():
+        with engine.connect() as connection:
+            rows = connection.execute(table.select()).all()
+        return pyarrow.table(list(map(list, zip(*rows, strict=True))), names=["id", *columns])
+
+    return read
+
+
+def time_arrow(backend, engine):
+    query = Order.find(Order.id < 100_000)
+    calls = {
+        "SQLAlchemy's rows, then pyarrow": in_postgresql(engine, query),
+        "all()": query.all,
+        "to_arrow()": query.to_arrow,
+        "ato_arrow()": lambda: asyncio.run(query.ato_arrow()),
+    }
+    times = {name: report.median_seconds(call) for name, call in calls.items()}
+    with writer():
+        times["to_arrow() beside a writer"] = report.median_seconds(query.to_arrow)
+    theirs = next(iter(times.values()))
+    report.table(
+        f"Reading {query.count():,} rows on {backend}",
+        ["Call", "ms", "Times as fast as SQLAlchemy on PostgreSQL"],
+        [[name, report.ms(taken), report.ratio(theirs / taken)] for name, taken in times.items()],
+    )
+
+
 def main(rows):
+    with postgres() as url:
+        measure(rows, sa.create_engine(url))
+
+
+def measure(rows, engine):
     for backend, kind in (("search", "modules"), ("buckets", "redis8")):
         with servers.start(kind) as server, rlj_om.connected(server.url), AdminClient(Client, Order) as web:
             fill(rows)
@@ -92,12 +138,4 @@ def main(rows):
                     for name, first, second in zip(lists(rows), alone, busy, strict=True)
                 ],
             )
-            query = Order.find(Order.id < 100_000)
-            calls = {"all()": query.all, "to_arrow()": query.to_arrow}
-            calls["ato_arrow()"] = lambda query=query: asyncio.run(query.ato_arrow())
-            times = {name: report.median_seconds(call) for name, call in calls.items()}
-            report.table(
-                f"Reading {query.count():,} rows on {backend}",
-                ["Call", "ms", "Times as fast as all()"],
-                [[name, report.ms(taken), report.ratio(times["all()"] / taken)] for name, taken in times.items()],
-            )
+            time_arrow(backend, engine)

@@ -9,6 +9,7 @@ from collections import Counter
 from contextlib import closing
 from decimal import Decimal
 from functools import reduce
+from ipaddress import IPv4Address
 
 import pytest
 from hypothesis import Phase, given, note, seed, settings
@@ -45,6 +46,24 @@ def as_in_sqlite(case, result):
         return tuple(v for source, row in zip(case.sources, models, strict=True) for v in columns(source.table, row))
     values = [kind.sql(value) for kind, value in zip(case.types, result, strict=True)]
     return tuple(float(value) if isinstance(value, Decimal) else value for value in values)
+
+
+def arrow_as_in_sqlite(case):
+    def in_sqlite(kind, value):
+        is_converted = value is not None and kind.python in (drawn_tables.Size, IPv4Address)
+        value = kind.sql(kind.python(value) if is_converted else value)
+        return float(value) if isinstance(value, Decimal) else value
+
+    def of_models(values):
+        for source in case.sources:
+            row = {name: next(values) for name in source.table.model.model_fields}
+            for column in source.table.columns:
+                yield in_sqlite(
+                    column.type, reduce(lambda item, name: item and item[name], column.name.split("__"), row)
+                )
+
+    rows = [iter(row.values()) for row in case.query.to_arrow().to_pylist()]
+    return [tuple(of_models(row) if case.sources else map(in_sqlite, case.types, row)) for row in rows]
 
 
 def in_pages(query, size):
@@ -90,6 +109,9 @@ def check_one_query(tables, oracle, random):
             results = list(query.stream()) if drawer.chance(0.2) else query.all()
         arrange = list if case.ordered or by_keyset else Counter
         assert arrange([as_in_sqlite(case, result) for result in results]) == arrange(expected)
+        if len(case.sql) % 4 == 0:  # some of them, with no draw that would change the cases after this one
+            in_order = list if case.ordered else Counter
+            assert in_order(arrow_as_in_sqlite(case)) == in_order(expected)
         if drawer.chance(0.3):
             assert (query.count(), query.exists()) == (len(expected), bool(expected))
         for result in results[:20] if included else ():
