@@ -21,7 +21,7 @@ from rlj_om.wire.server import Script
 
 RowForm = Literal["field", "expiring fields", "json", "assembled"]  # how a row is stored, and so how it is read
 
-MOST_SORTED_SETS = 40  # Lua allows a script 200 variables. Commands for further sets are listed in each call
+MOST_SORTED_SETS = 24  # Lua allows a script 200 variables. Commands for further sets are listed in each call
 _PLACE = re.compile(r"--#generated (\w+)")
 _ROW_KEY = "row_prefix .. key .. row_suffix"
 _IS_AS_BELIEVED: dict[RowForm, str] = {

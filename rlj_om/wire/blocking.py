@@ -92,10 +92,10 @@ def _abandon(exchange: Exchange) -> None:
     exchange.done = True
 
 
-def advance(op: Op[Any], paging: bool = False) -> Any:
+def advance(op: Op[Any], paging: bool = False, is_merged: bool = False) -> Any:
     """Run an operation until it ends or emits rows, and return its result or the `Emit`.
 
-    `paging` says that the operation is in the middle of a large read.
+    `paging` says that the operation is in the middle of a large read, and `is_merged` that it is a `Merge`'s run.
     """
     sent_ahead: list[Exchange] = []
     error = None
@@ -119,7 +119,7 @@ def advance(op: Op[Any], paging: bool = False) -> Any:
                 elif type(effect) is Sleep:
                     time.sleep(effect.seconds)
                 elif type(effect) is Merge:
-                    _merge(effect)
+                    _merge(effect, is_called_back=_thread.is_merging and not is_merged)
                 elif type(effect) is Acquire:
                     _read_owed_replies()
                     effect.acquired = effect.lock.acquire_blocking(effect.patience)
@@ -163,9 +163,12 @@ _merge_lock = threading.Lock()
 _waiting: dict[Hashable, list[_WaitingMerge]] = {}  # for each key that is being run, those who share the next run
 
 
-def _merge(effect: Merge) -> None:
-    """Run a `Merge` at once, or wait to share the next run if one with the same key is under way."""
-    if not effect.across_threads or _thread.is_merging:  # a validator of the running merge must not wait for that
+def _merge(effect: Merge, is_called_back: bool) -> None:
+    """Run a `Merge` at once, or wait to share the next run if one with the same key is under way.
+
+    One that `is_called_back`, as by a validator of a running merge, never waits, since it could be waiting for that.
+    """
+    if not effect.across_threads or is_called_back:
         advance(effect.apply([effect.item]))
         return
     with _merge_lock:
@@ -177,11 +180,12 @@ def _merge(effect: Merge) -> None:
     if member:
         _wait_for_run(member)
         return
+    was_merging = _thread.is_merging
     try:
         _thread.is_merging = True
-        advance(effect.apply([effect.item]))
+        advance(effect.apply([effect.item]), is_merged=True)
     finally:
-        _thread.is_merging = False
+        _thread.is_merging = was_merging
         _hand_over(effect.key)
 
 
@@ -219,12 +223,13 @@ def _hand_over(key: Hashable) -> None:
 
 def _run_merged(key: Hashable, batch: list[_WaitingMerge]) -> None:
     """Run a batch of merged writes and wake their threads, and go on until none waits under the key."""
-    _thread.is_merging = True
+    was_merging, _thread.is_merging = _thread.is_merging, True
     try:
         while batch:
             error = None
             try:
-                batch[0].context.run(advance, batch[0].effect.apply([member.effect.item for member in batch]))
+                op = batch[0].effect.apply([member.effect.item for member in batch])
+                batch[0].context.run(advance, op, is_merged=True)
             except Exception as failure:
                 error = failure
             except BaseException:
@@ -234,7 +239,7 @@ def _run_merged(key: Hashable, batch: list[_WaitingMerge]) -> None:
                 member.pending.release()
             batch = _next_batch(key)
     finally:
-        _thread.is_merging = False
+        _thread.is_merging = was_merging
 
 
 def _forget_parents_work() -> None:

@@ -1,5 +1,7 @@
 """Computed updates that a process makes to the same rows at once become one write, so they are not each other's rivals.
 
+That write then joins the writes of other rows, as any does; see ordinary.py. It has a queue of its own because it may
+have to wait for its turn, which must hold up no other row.
 Rivals in other processes take turns; see reservations.py.
 """
 

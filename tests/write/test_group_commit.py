@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
 
 import pytest
+from pydantic import field_validator
 
 import rlj_om
 from rlj_om import ConflictError, Field, ForeignKeyError, ServerError, UniqueError, trace
@@ -141,6 +142,28 @@ def test_hooks_see_their_own_callers_context(each_backend):
     at_once(*(lambda number=number: write(number) for number in range(8)))
     found = Note.find(Note.id >= 0).sort_by("id")
     assert [(note.by, note.signed) for note in found] == [(f"user {n}", f"USER {n}") for n in range(8)]
+
+
+def test_a_validator_that_writes_does_not_wait_for_its_own_group(each_backend):
+    class Tally(each_backend.base()):
+        id: int = Field(primary_key=True)
+        hits: int = 0
+
+        @field_validator("hits")
+        @classmethod
+        def leave_a_trace(cls, hits, info):
+            if hits and info.data["id"] < 100:
+                Tally(id=100 + info.data["id"]).save(nx=True)
+            return hits
+
+    def increment(number):
+        Tally(id=number % 4).update(hits=Tally.hits + 1)
+
+    Tally.add([Tally(id=number) for number in range(4)])
+    with ThreadPoolExecutor(8) as pool:
+        for future in [pool.submit(copy_context().run, increment, number) for number in range(80)]:
+            future.result()
+    assert Tally.find().sort_by("id").select("hits").all() == [(20,)] * 4 + [(0,)] * 4
 
 
 def numbered(db):

@@ -7,7 +7,8 @@ from decimal import Decimal
 import pytest
 
 import rlj_om
-from rlj_om import ServerError, UniqueError, func
+from rlj_om import Field, ServerError, UniqueError, func
+from rlj_om.scripts import generated
 from rlj_om.wire import server as wire_server
 from rlj_om.write import batches
 from tests.support.written_sales import ROWS, sales
@@ -85,3 +86,45 @@ def test_saves_stay_refused_once_eviction_is_noticed(own_server, own_shop, monke
     for number in (1, 2):
         with pytest.raises(ServerError, match="allkeys-lru"):
             Client(id=number).save()
+
+
+def command_calls(server):
+    with server.client() as client:
+        return {name.removeprefix("cmdstat_"): stats["calls"] for name, stats in client.info("commandstats").items()}
+
+
+def test_a_table_with_more_indexes_than_its_script_names(each_backend, monkeypatch):
+    names = [f"поле_{number}" for number in range(generated.MOST_SORTED_SETS + 6)]
+    fields = {name: Field(default=0, index=True) for name in names}
+    fields |= {"id": Field(primary_key=True), "code": Field(unique=True)}
+    Wide = type("Wide", (each_backend.base(),), {"__annotations__": dict.fromkeys(fields, int), **fields})
+    Wide(id=0, code=0).save()
+    monkeypatch.delattr(batches, "write_many_rows")
+    Wide(id=1, code=1).save().update(**dict.fromkeys(names, 7))
+    assert Wide.delete(0) == 1
+    monkeypatch.undo()
+    assert Wide.find(getattr(Wide, names[-1]) == 7).count() == Wide.find().count() == 1
+    assert rlj_om.check(Wide) == []
+
+
+def test_tenants_share_a_script(own_server, own_shop):
+    def write_as(tenant):
+        with rlj_om.using(prefix=tenant):
+            own_shop.Client(id=len(tenant), email=f"{tenant}@example.com").save()
+        with own_server.client() as client:
+            return client.info("memory")["number_of_cached_scripts"]
+
+    assert write_as("one") == write_as("another") == write_as("third")
+
+
+def test_a_get_runs_no_script(own_server, own_shop, monkeypatch):
+    Client = own_shop.Client
+    monkeypatch.setattr(wire_server, "_EVICTION_CHECK_SECONDS", 600)
+    row = Client(id=1).save()
+    own_server.call("CONFIG", "RESETSTAT")
+    with rlj_om.trace() as calls:
+        assert Client.get(1) == asyncio.run(Client.aget(1)) == row
+        with pytest.raises(rlj_om.NotFoundError):
+            Client.get(2)
+    assert [call.round_trips for call in calls] == [1, 1, 1]
+    assert not [name for name in command_calls(own_server) if "eval" in name]

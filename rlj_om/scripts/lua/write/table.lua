@@ -93,8 +93,8 @@ if can_write and extra_checks ~= '' then
   local request = cjson.decode(extra_checks)
   can_write = is_timely(request, clock)
   if can_write and (request.check_eviction or #request.parts > 0) then
-    --#include write/guards
     can_write = pcall(function()
+      --#include write/guards
       if request.check_eviction then
         check_eviction_policy()
       end
