@@ -27,6 +27,7 @@ class Listing:
     is_held_back: bool = False  # the user must agree to the scan first
     searched_only: list[str] = field(default_factory=list)  # the fields, if the search kept to their indexes
     order: list[tuple[str, bool]] = field(default_factory=list)  # fields, and whether each descends
+    is_ranked: bool = False  # it is a full-text search
     total: RowCount | None = None
 
     async def count(self, skip: int = 0) -> RowCount:
@@ -70,7 +71,10 @@ async def plan_listing(
     required = chosen.rules if chosen.logic == "and" else [chosen]
     indexed = FilterGroup(rules=[rule for rule in required if not filters.unindexed_in(table, rule)])
     narrowed = table.model.find(*filters.conditions_of(table, indexed))
-    if text:
+    if text and table.description.searchable and await narrowed.search(text, prefix=True).aexists():
+        listing.is_ranked = True
+        listing.query, narrowed = listing.query.search(text, prefix=True), narrowed.search(text, prefix=True)
+    elif text:
         is_large = not may_scan and _are_many(await count_quickly(narrowed, MOST_ROWS_SCANNED_UNASKED))
         if is_large and (by_index := _indexed_matches(table, text)):
             listing.searched_only = list(by_index)
@@ -83,7 +87,8 @@ async def plan_listing(
     if listing.unindexed:
         listing.rows_to_scan = await count_quickly(narrowed, MOST_ROWS_SCANNED_UNASKED)
         listing.is_held_back = not may_scan and _are_many(listing.rows_to_scan)
-    listing.order = [*((name, direction == "desc") for name, direction in sorts), ("pk", False)]
+    if sorts or not listing.is_ranked:
+        listing.order = [*((name, direction == "desc") for name, direction in sorts), ("pk", False)]
     return listing
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import datetime, time
-from decimal import Decimal
+from decimal import MAX_EMAX, MIN_EMIN, Context, Decimal, localcontext
 from enum import Enum
 from itertools import accumulate, chain
 from typing import Any
@@ -55,19 +55,20 @@ class ArrowColumn:
     def observe(self, values: Sequence[Any]) -> None:
         """Take note of some of the column's values."""
         values = self._unwrapped(values)
-        classes = set(map(type, values)) - {type(None)}
+        found = set(map(type, values))
+        classes = found - {type(None)}
         self.classes |= classes
         for cls in classes:
             if not issubclass(cls, int | Decimal | datetime | time):
                 continue
-            some: list[Any] = [value for value in values if type(value) is cls]
+            some: Any = values if len(found) == 1 else [value for value in values if type(value) is cls]
             if issubclass(cls, datetime | time):
                 self.zoned |= {value.tzinfo is not None for value in some}
                 continue
             low, high = min(some), max(some)
             self.whole_digits = max(self.whole_digits, Decimal(low).adjusted() + 1, Decimal(high).adjusted() + 1)
             if issubclass(cls, Decimal):
-                self.scale = max(self.scale, -min([value.as_tuple().exponent for value in some]))
+                self.scale = max(self.scale, _largest_scale(some))
             else:
                 self.fits_int64 = self.fits_int64 and int(low) in _INT64 and int(high) in _INT64
 
@@ -109,6 +110,15 @@ class ArrowColumn:
             to_text = _json_text if is_json else str
             values = [None if value is None else to_text(value) for value in values]
         return arrow.array(values, arrow_type)
+
+
+def _largest_scale(values: Sequence[Decimal]) -> int:
+    """Return the most digits that any of these has after the point, which is as many as their sum has.
+
+    The sum is rounded only for values that are too long for Arrow, and it then has too many digits as well.
+    """
+    with localcontext(Context(prec=3 * _DIGITS_256, Emax=MAX_EMAX, Emin=MIN_EMIN)):
+        return -int(sum(values, Decimal(0)).as_tuple().exponent)
 
 
 def _json_text(value: Any) -> str:

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
+from pydantic.fields import FieldInfo
+
 from rlj_om.api.expressions.sources import table_of
 from rlj_om.schema import tenants
 from rlj_om.schema.records.options import is_stored, options_of
 from rlj_om.schema.records.record import OnDelete
-from rlj_om.schema.tables.table import Table
+from rlj_om.schema.tables.full_text import full_text_columns
+from rlj_om.schema.tables.table import Column, Table
 from rlj_om.schema.values import kinds
 
 
@@ -27,7 +30,6 @@ class FieldDescription:
     """Whether the library gives it a value: a generated key, `auto_now` or `auto_now_add`."""
     indexed: bool
     """Whether the model declares an index that starts with it, which serves comparisons and sorting."""
-    full_text: bool
     secret: bool
     """Whether it is to be kept from clients: it has a secret type, or `exclude=True`."""
 
@@ -48,6 +50,8 @@ class ModelDescription:
     fields: Mapping[str, FieldDescription]
     primary_key: tuple[str, ...]
     foreign_keys: tuple[ForeignKeyDescription, ...]
+    searchable: bool
+    """Whether `search()` may be offered to clients: it has fields to look in, and none of them is secret."""
 
 
 def describe(model: type[Any]) -> ModelDescription:
@@ -66,7 +70,26 @@ def describe(model: type[Any]) -> ModelDescription:
     leading |= {group[0] for group in table.meta.unique_together if isinstance(group, tuple | list)}
     stored = [name for name, info in table.completed.model_fields.items() if is_stored(info)]
     fields = {name: _describe_field(table, name, leads_an_index=name in leading) for name in stored}
-    return ModelDescription(fields=fields, primary_key=table.key.names, foreign_keys=foreign_keys)
+    searched = full_text_columns(table)
+    searchable = bool(searched) and not any(map(_is_inside_a_secret, searched))
+    return ModelDescription(
+        fields=fields, primary_key=table.key.names, foreign_keys=foreign_keys, searchable=searchable
+    )
+
+
+def _is_secret(info: FieldInfo, python: Any) -> bool:
+    return bool(info.exclude) or (isinstance(python, type) and issubclass(python, kinds.SECRETS))
+
+
+def _is_inside_a_secret(column: Column) -> bool:
+    """Say whether a column, or any field that it is embedded in, is secret."""
+    models: tuple[Any, ...] = (column.source.table.model,)
+    for depth, name in enumerate(column.names, 1):
+        declared = column.source.column(*column.names[:depth]).type
+        if any(_is_secret(model.model_fields[name], declared.python) for model in models if name in model.model_fields):
+            return True
+        models = declared.models
+    return False
 
 
 def _describe_field(table: Table, name: str, leads_an_index: bool) -> FieldDescription:
@@ -88,8 +111,7 @@ def _describe_field(table: Table, name: str, leads_an_index: bool) -> FieldDescr
         choices=choices,
         automatic=options.auto or options.auto_now or options.auto_now_add or is_generated_key,
         indexed=leads_an_index or has_plain_index or options.sortable or options.unique,
-        full_text=options.full_text_search,
-        secret=bool(info.exclude) or issubclass(python, kinds.SECRETS),
+        secret=_is_secret(info, python),
     )
 
 

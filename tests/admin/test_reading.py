@@ -3,7 +3,7 @@
 import html
 import re
 
-from rlj_om import Field
+from rlj_om import EmbeddedJsonModel, Field
 from rlj_om.admin import counting, listing
 from tests.support.admin import AdminClient, words
 
@@ -55,6 +55,29 @@ def test_a_large_list_asks_before_it_reads_every_row(shop, monkeypatch):
     monkeypatch.setattr(listing, "MOST_ROWS_SCANNED_UNASKED", 1)
     assert (shop.web.keys("Client", q="Vas"), shop.web.keys("Client", q="sya")) == (["1"], [])
     assert shop.web.keys("Client", q="sya", scan="yes") == ["1"]
+
+
+def test_full_text_fields_are_searched_by_relevance(each_backend):
+    class Post(each_backend.base(), index=True):
+        author: str = ""
+        body: str = Field(full_text_search=True)
+
+    class Entry(EmbeddedJsonModel):
+        body: str = Field(full_text_search=True, exclude=True, stored=True)
+
+    class Diary(Post.__base__, index=True):
+        title: str = Field(default="", full_text_search=True)
+        entry: Entry
+
+    bodies = ["a long story with one crash in the middle of it", "Crashes, crashes", "café"]
+    Post.add(Post(pk=str(number), author=f"user{number}", body=body) for number, body in enumerate(bodies))
+    Diary.create(entry=Entry(body="crash"))
+    with AdminClient(Post, Diary) as web:
+        assert web.keys("Post", q="crash") == ["1", "0"]
+        assert web.keys("Post", q="crash", sort="author__asc") == ["0", "1"]
+        assert web.keys("Post", q="crash -story") == ["1"]
+        assert web.keys("Post", q="CAFE") == web.keys("Post", q="user2") == ["2"]
+        assert web.keys("Post", q='"(*') == web.keys("Diary", q="crash") == []
 
 
 def test_a_slow_count_is_cut_short(shop, monkeypatch):
