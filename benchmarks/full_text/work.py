@@ -22,6 +22,13 @@ class Article(JsonModel, index=True):
     body: str = Field(full_text_search=True)
 
 
+class MemberForEachWord(JsonModel, index=True):
+    """It has an index like 0.2.0's for full text, though a smaller and so a cheaper one."""
+
+    id: int = Field(primary_key=True)
+    words: list[str] = Field(index=True)
+
+
 class Unsearched(JsonModel, index=True):
     id: int = Field(primary_key=True)
     body: str
@@ -36,7 +43,7 @@ class Ours:
         Article.add([Article(id=number, body=body) for number, body in rows])
 
     def index_bytes(self):
-        names = self.client.scan_iter("*:body_*", count=10_000)
+        names = self.client.scan_iter("*Article:*:body_*", count=10_000)
         return sum(self.client.memory_usage(name, samples=0) for name in names)
 
     def query(self, words, prefix):
@@ -50,7 +57,8 @@ class Ours:
 
     def write(self, model=Article):
         number = next(self.new_keys)
-        model(id=number, body=data.text(number)).save()
+        body = data.text(number)
+        model(id=number, **{"words": body.split()} if model is MemberForEachWord else {"body": body}).save()
 
     def server_seconds(self, model):
         """Return the server's processor time for one save."""
@@ -156,4 +164,4 @@ class Session:
             return median_seconds(lambda: runner.run(self.store.query(*data.SEARCHES[search]).aall()), budget=0.25)
 
     def save_costs(self):
-        return [self.store.server_seconds(model) for model in (Article, Unsearched)]
+        return [self.store.server_seconds(model) for model in (Article, MemberForEachWord, Unsearched)]

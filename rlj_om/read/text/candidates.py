@@ -1,32 +1,46 @@
 """Hands out the rows that may match a search, those with the highest possible scores first."""
 
-import heapq
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import chain, compress, repeat
-from operator import and_, ge, lt
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.text_lookups import TextIndex
-from rlj_om.read.text.postings import ShardPostings
+from rlj_om.read.text.postings import ShardPostings, length_and_count
 from rlj_om.schema.text.search import Statistics
 
 _GROWTH = 4  # of the number of rows, from one batch to the next
 
 
-class _Scores(dict[tuple[float, ...], float]):
-    """Maps a row's length and frequencies to its score. Most rows share those with others."""
+class _ShardCandidates:
+    """A shard's rows that may match. Each has figures that bound its score, which most rows share with many others."""
 
-    def __init__(self, statistics: Statistics) -> None:
-        self._statistics = statistics
+    def __init__(self, numbers: Sequence[int], figures: Sequence[Hashable], bound: Callable[[Any], float]) -> None:
+        self._numbers, self._figures = numbers, figures
+        self._groups = [(bound(shared), shared, rows) for shared, rows in Counter(figures).items()]
 
-    def __missing__(self, figures: tuple[float, ...]) -> float:
-        self[figures] = score = self._statistics.score(figures[0], figures[1:])
-        return score
+    def add_sizes(self, sizes: Counter[float]) -> None:
+        """Add the number of rows with each bound to `sizes`."""
+        for bound, _, rows in self._groups:
+            sizes[bound] += rows
+
+    def between(self, least: float, most: float) -> list[int]:
+        """Return the numbers of the rows whose bounds lie between these two, or at either."""
+        chosen = {shared for bound, shared, _ in self._groups if least <= bound <= most}
+        return list(compress(self._numbers, map(chosen.__contains__, self._figures))) if chosen else []
 
 
-def _bounded_rows(postings: ShardPostings, scores: _Scores) -> tuple[Sequence[int], list[float]]:
-    """Return the numbers of a shard's rows that may match, and for each the highest score that it can have."""
+def _candidates_in(postings: ShardPostings, statistics: Statistics) -> _ShardCandidates:
+    """Work out which of a shard's rows have all the wanted words of some alternative."""
+    if postings.only_list:  # then each posting is a candidate, and needs no unpacking
+        only, weight = postings.only_list
+
+        def bound(packed: int) -> float:
+            length, count = length_and_count(packed)
+            return statistics.score(length, [weight * count])
+
+        return _ShardCandidates(only.numbers, only.packed_figures, bound)
     search, frequencies = postings.search, postings.frequencies
     found: list[Iterable[int]] = []
     rarest_phrases = set()
@@ -39,15 +53,15 @@ def _bounded_rows(postings: ShardPostings, scores: _Scores) -> tuple[Sequence[in
         rarest_phrases.add(rarest)
     numbers = list(found[0] if len(found) == 1 else set(chain.from_iterable(found)))
     lengths = map(postings.lengths(rarest_phrases).__getitem__, numbers)
-    figures = zip(lengths, *(map(phrase.get, numbers, repeat(0)) for phrase in frequencies), strict=True)
-    return numbers, list(map(scores.__getitem__, figures))
+    figures = list(zip(lengths, *(map(phrase.get, numbers, repeat(0)) for phrase in frequencies), strict=True))
+    return _ShardCandidates(numbers, figures, lambda shared: statistics.score(shared[0], shared[1:]))
 
 
 class Batch(NamedTuple):
     """Some of a search's candidates, and how far that takes the reader."""
 
     part: Part
-    least_bound: float  # of its rows. All rows with a higher one are in it, or in an earlier batch
+    bounds_so_far: int  # how many different bounds its rows and those of earlier batches have
     rows_so_far: int
     best_left: float | None  # the highest bound among the other rows, if there are any
 
@@ -60,26 +74,23 @@ class Candidates:
 
     def __init__(self, index: TextIndex, shards: list[ShardPostings], statistics: Statistics, wanted: int) -> None:
         self._index = index
-        scores = _Scores(statistics)
-        self._rows = {postings.shard.prefix: _bounded_rows(postings, scores) for postings in shards}
-        self.first = self._batch(wanted, None)
+        self._shards = {postings.shard.prefix: _candidates_in(postings, statistics) for postings in shards}
+        self._sizes: Counter[float] = Counter()
+        for candidates in self._shards.values():
+            candidates.add_sizes(self._sizes)
+        self._bounds = sorted(self._sizes, reverse=True)
+        self.first = self._batch(0, 0, wanted)
 
     def after(self, batch: Batch) -> Batch:
         """Return the batch that follows this one."""
-        return self._batch(_GROWTH * batch.rows_so_far, batch)
+        return self._batch(batch.bounds_so_far, batch.rows_so_far, _GROWTH * batch.rows_so_far)
 
-    def _batch(self, rows_in_all: int, previous: Batch | None) -> Batch:
-        """Return the batch that, with those before it, has the best `rows_in_all` rows."""
-        every_bound = list(chain.from_iterable(bounds for _, bounds in self._rows.values()))
-        best = heapq.nlargest(rows_in_all + 1, every_bound)
-        least = best[:rows_in_all][-1] if best else 0.0
-        numbers = {}
-        for prefix, (rows, bounds) in self._rows.items():
-            is_chosen: Iterable[bool] = map(ge, bounds, repeat(least))
-            if previous:
-                is_chosen = map(and_, is_chosen, map(lt, bounds, repeat(previous.least_bound)))
-            numbers[prefix] = list(compress(rows, is_chosen))
-        rows_so_far = sum(map(len, numbers.values())) + (previous.rows_so_far if previous else 0)
-        is_next_known = bool(best) and best[-1] < least
-        best_left = best[-1] if is_next_known else max(filter(least.__gt__, every_bound), default=None)
-        return Batch(self._index.by_number(numbers), least, rows_so_far, best_left)
+    def _batch(self, start: int, rows: int, rows_wanted: int) -> Batch:
+        """Return the batch from the bound at place `start` on, which takes the `rows` so far up to `rows_wanted`."""
+        bounds, end = self._bounds, start
+        while rows < rows_wanted and end < len(bounds):
+            rows += self._sizes[bounds[end]]
+            end += 1
+        shards = self._shards if end > start else {}
+        numbers = {prefix: candidates.between(bounds[end - 1], bounds[start]) for prefix, candidates in shards.items()}
+        return Batch(self._index.by_number(numbers), end, rows, bounds[end] if end < len(bounds) else None)

@@ -26,6 +26,11 @@ _TOTALS = "totals"
 _ANY_NUMBER = 10**9  # of items in a page, which the script's budget limits
 
 
+def length_and_count(packed_figures: int) -> tuple[int, int]:
+    """Return at least how many words a posting's row has, and at most how often it has the term."""
+    return packed_figures >> 8, _COUNTS[packed_figures & 255]
+
+
 class Postings:
     """The postings of one word in one field of a shard, as columns. A row has several if the word has several terms."""
 
@@ -36,11 +41,11 @@ class Postings:
     def __len__(self) -> int:
         return len(self.stored_counts)
 
-    def _column(self, offset: int, typecode: str) -> "array[int]":
-        """Return the little-endian integers that stand at this offset of each posting."""
-        column = array(typecode)
+    def _column(self, offset: int, width: int) -> "array[int]":
+        """Return the little-endian integers of `width` bytes that stand at this offset of each posting."""
+        column = array("I")
         gathered = bytearray(column.itemsize * len(self))
-        for byte in range(column.itemsize):
+        for byte in range(width):
             gathered[byte :: column.itemsize] = self.packed[offset + byte :: _POSTING_BYTES]
         column.frombytes(gathered)
         if sys.byteorder == "big":
@@ -50,12 +55,17 @@ class Postings:
     @cached_property
     def numbers(self) -> "array[int]":
         """The number of each posting's row."""
-        return self._column(0, "I")
+        return self._column(0, 4)
 
     @cached_property
     def lengths(self) -> "array[int]":
         """At least how many words each posting's row has."""
-        return self._column(5, "H")
+        return self._column(5, 2)
+
+    @cached_property
+    def packed_figures(self) -> "array[int]":
+        """Each posting's count and length as one number, which `length_and_count` takes apart."""
+        return self._column(4, 3)
 
     def frequencies(self, weight: float) -> Frequencies:
         """Return at most how often each row has the word, times the weight."""
@@ -90,9 +100,22 @@ class ShardPostings:
         weights = [searched.weight for searched in self.search.fields]
         return [_summed(list(map(_together, fields, weights))) for fields in self.postings]
 
+    @cached_property
+    def only_list(self) -> tuple[Postings, float] | None:
+        """The postings and their field's weight, if the search is for one stem and only one field has that."""
+        if len(self.postings) != 1:
+            return None
+        fields = zip(self.postings[0], self.search.fields, strict=True)
+        found = [(words, searched) for words, searched in fields if any(words)]
+        if len(found) != 1:
+            return None
+        [(words, (analysis, weight))] = found
+        wanted = wanted_words(self.search.phrases[0], analysis)
+        return (words[0], weight) if len(wanted) == 1 and wanted[0].is_one_stem else None
+
     def rows_with_phrases(self) -> list[int]:
         """Return how many rows may have each of the search's phrases."""
-        return list(map(len, self.frequencies))
+        return [len(self.only_list[0])] if self.only_list else list(map(len, self.frequencies))
 
     def lengths(self, phrases: Iterable[int]) -> dict[int, int]:
         """Return at least how many words each row has, of those that may have one of these phrases."""

@@ -3,6 +3,7 @@
 import string
 import unicodedata
 from functools import lru_cache
+from itertools import repeat
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -14,7 +15,7 @@ _LONGEST_WITH_TYPO = 40  # letters in a word
 _ENGLISH_ENDINGS = ("ing", "ng", "g", "ion", "on", "n", "ed", "d", "es", "s", "y", "e", "nt", "t", "ss")
 
 
-class Phrase(Struct, frozen=True):
+class Phrase(Struct, frozen=True, cache_hash=True):
     """One word, or several that must stand together, as it was typed."""
 
     text: str
@@ -25,8 +26,19 @@ class Phrase(Struct, frozen=True):
 class WantedWord(NamedTuple):
     """The stems that may stand at one place of a phrase: these, and any that starts with `prefix` if it has one."""
 
-    stems: frozenset[str]
+    stems: frozenset[str]  # none of which starts with it
     prefix: str = ""
+
+    @property
+    def is_one_stem(self) -> bool:
+        return len(self.stems) == 1 and not self.prefix
+
+    def count_in(self, stems: list[str]) -> int:
+        """Count the stems that may stand here."""
+        if self.is_one_stem:
+            return stems.count(*self.stems)
+        completions = sum(map(str.startswith, stems, repeat(self.prefix))) if self.prefix else 0
+        return completions + sum(map(self.stems.__contains__, stems))
 
     def accepts(self, stem: str) -> bool:
         """Tell whether a word with this stem may stand here."""
@@ -93,8 +105,10 @@ def starts_of(words: tuple[WantedWord, ...], text: AnalysedText) -> list[int]:
     return starts
 
 
+@lru_cache(maxsize=256)  # it is asked for a row's match, and again for its score
 def occurrences(text: str, phrase: Phrase, analysis: str) -> int:
     """Count how often a text has a phrase."""
     words, analysed = wanted_words(phrase, analysis), analyse(text, analysis)
-    is_one_stem = len(words) == 1 and len(words[0].stems) == 1 and not (words[0].prefix or analysed.second_stems)
-    return analysed.stems.count(*words[0].stems) if is_one_stem else len(starts_of(words, analysed))
+    if len(words) == 1 and not analysed.second_stems:
+        return words[0].count_in(analysed.stems)
+    return len(starts_of(words, analysed))
