@@ -170,5 +170,15 @@ def full_text(texts):
     _run("full_text.compare", texts)
 
 
+@main.command()
+@click.option("--watchers", type=click.IntRange(min=1), default=1000, show_default=True)
+@click.option("--rate", type=click.IntRange(min=10), default=500, show_default=True, help="Writes a second.")
+@click.option("--seconds", type=click.FloatRange(min=0.2), default=4, show_default=True)
+@click.option("--calls", type=click.IntRange(min=20), default=200, show_default=True, help="Of each write, in a round.")
+def changes(watchers, rate, seconds, calls):
+    """How soon watchers hear of a commit, and what a feed adds to a write in the server."""
+    _run("changes", watchers, rate, seconds, calls)
+
+
 if __name__ == "__main__":
     main()

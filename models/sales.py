@@ -1,6 +1,6 @@
 """What the shop sells, and what follows from a sale."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Literal
 
@@ -41,3 +41,5 @@ class Shipment(JsonModel, index=True):
 
     class Meta:
         indexes = [("state", "changed")]
+        exclusive = True
+        feed = timedelta(days=7)  # from which the shop sends its mail

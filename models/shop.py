@@ -1,18 +1,36 @@
 """The shop over HTTP: `uvicorn models.shop:app`, with the server's URL in REDIS_OM_URL. models/worker.py ships."""
 
-from collections.abc import AsyncIterator
-from contextlib import nullcontext
+import asyncio
+import logging
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager, nullcontext
 from decimal import Decimal
 from typing import Annotated, cast
 
 import pydantic
 from fastapi import Depends, FastAPI, Header, HTTPException, Query, Request
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import BaseModel
 
 from models import Client, Order
 from models.sales import Line, Payment, Product, Shipment
-from rlj_om import ConflictError, IntegrityError, NotFoundError, Page, QueryError, RljError, atomic, desc, func, using
+from rlj_om import (
+    ConflictError,
+    IntegrityError,
+    NotFoundError,
+    Page,
+    QueryError,
+    RljError,
+    aconsume,
+    atomic,
+    desc,
+    func,
+    using,
+)
+
+_log = logging.getLogger(__name__)
+_ORDERS_AS_JSON = pydantic.TypeAdapter(list[Order])
 
 
 async def tenant(x_shop: Annotated[str | None, Header(pattern="^[a-z0-9-]{1,40}$")] = None) -> AsyncIterator[None]:
@@ -21,7 +39,40 @@ async def tenant(x_shop: Annotated[str | None, Header(pattern="^[a-z0-9-]{1,40}$
         yield
 
 
-app = FastAPI(title="Shop", dependencies=[Depends(tenant)])
+async def mail_shipments(send: Callable[[str], Awaitable[None]], follow: bool = True) -> None:
+    """Send a mail for each shipment that has left, whichever program sent it. After a crash, one may be repeated."""
+    async with aclosing(aconsume(Shipment, "mailer", follow=follow)) as changes:
+        async for change in changes:
+            if change.new and change.new.state == "sent" and "state" in change.fields:
+                await send(f"Your order {change.new.orderid} is on its way.")
+
+
+async def _print_mail(text: str) -> None:
+    print("Mail:", text, flush=True)
+
+
+async def _keep_mailing(shop: str) -> None:
+    """Send one shop's mail for as long as the application runs. A mail that has failed is tried again."""
+    with using(prefix=shop) if shop else nullcontext():
+        while True:
+            try:
+                await mail_shipments(_print_mail)
+            except Exception:
+                _log.exception("Sending mail failed")
+                await asyncio.sleep(5)
+
+
+@asynccontextmanager
+async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+    """Send the mail of the shops that SHOPS lists, or else of the default one. One process at a time does so."""
+    mailers = [asyncio.create_task(_keep_mailing(shop)) for shop in os.environ.get("SHOPS", "").split(",")]
+    yield
+    for mailer in mailers:
+        mailer.cancel()
+    await asyncio.gather(*mailers, return_exceptions=True)
+
+
+app = FastAPI(title="Shop", lifespan=lifespan, dependencies=[Depends(tenant)])
 
 
 class Basket(BaseModel):
@@ -80,6 +131,19 @@ async def add_client(client: Client) -> Client:
 async def delete_client(id: int) -> None:
     if not await Client.adelete(id):
         raise HTTPException(404, f"There is no client {id}.")
+
+
+@app.get("/orders/live")
+async def live_orders(limit: Annotated[int, Query(ge=1, le=100)] = 20) -> StreamingResponse:
+    """Send the latest orders as a server-sent event, and again whenever they change."""
+    answers = Order.find().sort_by(desc(Order.id)).limit(limit).awatch()  # it keeps this request's shop
+
+    async def events() -> AsyncIterator[bytes]:
+        async with aclosing(answers):
+            async for orders in answers:
+                yield b"data: %b\n\n" % _ORDERS_AS_JSON.dump_json(orders)
+
+    return StreamingResponse(events(), media_type="text/event-stream", headers={"Cache-Control": "no-store"})
 
 
 @app.post("/orders", status_code=201)

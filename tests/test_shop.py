@@ -1,6 +1,7 @@
 """The FastAPI shop, through HTTP."""
 
 import asyncio
+import json
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -12,7 +13,7 @@ from fastapi.testclient import TestClient
 import rlj_om
 from models import Client, Order, worker
 from models.sales import Line, Payment, Product, Shipment
-from models.shop import app
+from models.shop import app, live_orders, mail_shipments
 
 ORDERS = [
     {"id": 1, "clientid": 1, "name": "Car", "total": "100.00"},
@@ -143,3 +144,29 @@ def test_a_failed_shipment_is_taken_again_after_its_lease(http, monkeypatch):
     monkeypatch.setattr(worker, "LEASE", timedelta(0))
     assert worker.work(lambda _: None) == 1
     assert Shipment.find().select("state", "tries").all() == [("sent", 2)]
+
+
+def test_the_live_list_follows_the_orders(http):
+    async def two_events():
+        events = (await live_orders(limit=2)).body_iterator
+        first = await anext(events)
+        await Order.adelete(3)
+        second = await asyncio.wait_for(anext(events), 20)
+        await events.aclose()
+        return first, second
+
+    lists = [json.loads(event.removeprefix(b"data: ")) for event in asyncio.run(two_events())]
+    assert lists == [[ORDERS[2], ORDERS[1]], [ORDERS[1], ORDERS[0]]]
+
+
+def test_each_sent_shipment_gets_one_mail(rlj_db):
+    mails = []
+
+    async def send(text):
+        mails.append(text)
+
+    Shipment.create(order=Order.create(id=7, clientid=None, name="Tea", total=1))
+    worker.work(lambda _: None)
+    for _ in range(2):
+        asyncio.run(mail_shipments(send, follow=False))
+    assert mails == ["Your order 7 is on its way."]
