@@ -1,36 +1,56 @@
-"""Names the keys of a table's feed, and gives the commands that add a write's changes to it.
+"""The form of a feed's entries, and the commands that add a write's changes to it.
 
-A feed is one stream. On a cluster each partition has its own, since a script reaches only one slot.
+An entry has one field. Its name is its first row's key, and its value is each row's key, old document and new document
+in turn, joined by NUL. Many rows share an entry, since the server's time goes by commands and arguments.
 """
 
 from collections.abc import Iterable
 
 from rlj_om.backends.commands import Change, Commands
-from rlj_om.backends.store import Shard, Store
 from rlj_om.scripts.constants import CONSUMERS, FEED, FEED_EXPIRING
 
-KEYS = (FEED, FEED_EXPIRING, CONSUMERS)  # after the prefix of a shard in `places`, or of the table's home
+KEYS = (FEED, FEED_EXPIRING, CONSUMERS)  # after the prefix of each of `Store.feed_shards`, or of the table's home
+_ENTRY_BYTES = 2**15  # an entry ends with the row that passes this
 
 
-def places(store: Store) -> list[Shard]:
-    """Return the shards that hold the feed's streams."""
-    return store.shards if store.server.cluster else [store.home_shard]
+def add_entries(prefix: str, changes: Iterable[Change], commands: Commands, rows_may_move: bool = False) -> None:
+    """Add the commands that append these changes to the feed whose keys start with `prefix`.
 
-
-def prefix_for(shard: Shard) -> str:
-    """Return how the keys of the stream start that gets a shard's changes."""
-    return shard.prefix if shard.store.server.cluster else shard.store.home
-
-
-def joins_partitions(store: Store) -> bool:
-    """Tell whether a row can move between partitions that share a stream. The move must be one entry there."""
-    return store.scattered and not store.server.cluster
-
-
-def add_entries(shard: Shard, changes: Iterable[Change], commands: Commands) -> None:
-    """Add the commands that append these changes to the feed, one entry for each."""
-    stream = prefix_for(shard) + FEED
+    If `rows_may_move` between partitions that share the stream, each row has its own entry, in which the delete from
+    one partition and the insert into another are joined.
+    """
+    items: list[bytes] = []
+    size = 0
     for key, old, new in changes:
         old_text, new_text = old.text if old else b"", new.text if new else b""
         if old_text != new_text:
-            commands.add("XADD", stream, "*", "key", key).extend(("old", old_text, "new", new_text))
+            items += (key.encode(), old_text, new_text)
+            size += len(old_text) + len(new_text)
+            if rows_may_move or size > _ENTRY_BYTES:
+                _add_entry(prefix, items, commands)
+                items, size = [], 0
+    if items:
+        _add_entry(prefix, items, commands)
+
+
+def _add_entry(prefix: str, items: list[bytes], commands: Commands) -> None:
+    arguments = commands.add("XADD", prefix + FEED, "*", items[0].decode())
+    if arguments:  # the other half of a move
+        assert isinstance(arguments[0], bytes)
+        items = [own or other for own, other in zip(items, arguments[0].split(b"\0"), strict=True)]
+    arguments[:] = [b"\0".join(items)]
+
+
+def documents_in(value: bytes) -> list[tuple[bytes, bytes]]:
+    """Return the old and the new document of each row in an entry's value. Either may be empty."""
+    items = value.split(b"\0")
+    return list(zip(items[1::3], items[2::3], strict=True))
+
+
+def copy_expiring_rows(prefix: str, changes: Iterable[Change], commands: Commands) -> None:
+    """Keep a copy of each row that Redis will remove by itself, from which a sweep makes the feed's delete."""
+    for key, old, new in changes:
+        if new and new.deadline:
+            commands.add("HSET", prefix + FEED_EXPIRING).extend((key, new.text))
+        elif old and (old.deadline or not new):  # a copy may be left from before the row was inserted anew
+            commands.add("HDEL", prefix + FEED_EXPIRING).append(key)

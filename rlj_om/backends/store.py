@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from rlj_om.backends import keys
+from rlj_om.backends import feed, keys
 from rlj_om.backends.commands import Change, Commands, RowChange, Steps
 from rlj_om.backends.index_upkeep import SortedSets
 from rlj_om.backends.lookups import StoreLookups
@@ -35,7 +35,7 @@ from rlj_om.schema.records.record import (
 )
 from rlj_om.schema.tables.table import Column, Table
 from rlj_om.schema.values import kinds
-from rlj_om.scripts.constants import FEED_EXPIRING, LARGE_ROW
+from rlj_om.scripts.constants import LARGE_ROW
 from rlj_om.wire.server import Server
 
 EqualityCommandBuilder = Callable[["Shard", Any], tuple[Any, ...] | None]
@@ -121,6 +121,15 @@ class Store(StoreLookups):
         """The shard that has the record. A partitioned table keeps no rows there."""
         first = self.shards[0]
         return first if first.prefix == self.home else Shard(self, 0, self.home, self.server.slot(self.home))
+
+    @property
+    def feed_shards(self) -> list[Shard]:
+        """The shards with the feed's streams: one, but on a cluster each partition, as a script reaches one slot."""
+        return self.shards if self.server.cluster else [self.home_shard]
+
+    def feed_prefix(self, shard: Shard) -> str:
+        """Return how the keys start of the feed's stream that gets a shard's changes."""
+        return shard.prefix if self.server.cluster else self.home
 
     @property
     def model(self) -> type | None:
@@ -339,10 +348,18 @@ class Store(StoreLookups):
                 self.refuse_indexed_deadlines(key, new)
                 if new.deadline:
                     self.add_deadline(shard, key, new, commands)
-        if self.record.feed and self.expires_natively:
-            _copy_expiring_rows(shard, changes, commands)
+        if self.record.feed:
+            self._write_feed(shard, changes, commands)
         for start in range(0, len(rows), _ROWS_PER_MERGE):
             commands.merge(self.steps(shard, rows[start : start + _ROWS_PER_MERGE]))
+
+    def _write_feed(self, shard: Shard, changes: list[Change], commands: Commands) -> None:
+        """Add the commands that keep the table's feed. Rows that a restore or a conversion copies are no changes."""
+        if self.expires_natively:
+            feed.copy_expiring_rows(shard.prefix, changes, commands)
+        if not (self.record.closed or self.record.converting):
+            rows_may_move = self.scattered and not self.server.cluster
+            feed.add_entries(self.feed_prefix(shard), changes, commands, rows_may_move)
 
     def copies_of(self, rows: Mapping[str, Doc]) -> list[tuple[str, str, bytes]]:
         """Return the bucket, key and text of each copy that these rows should have."""
@@ -359,12 +376,3 @@ class Store(StoreLookups):
     def _in_stored_form(self, raw: Data) -> Data:
         """Return a document's members in the form in which this backend stores them."""
         return raw
-
-
-def _copy_expiring_rows(shard: Shard, changes: list[Change], commands: Commands) -> None:
-    """Keep a copy of each row that Redis will remove by itself, from which a sweep makes the feed's delete."""
-    for key, old, new in changes:
-        if new and new.deadline:
-            commands.add("HSET", shard.prefix + FEED_EXPIRING).extend((key, new.text))
-        elif not old or old.deadline:
-            commands.add("HDEL", shard.prefix + FEED_EXPIRING).append(key)

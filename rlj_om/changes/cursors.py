@@ -1,7 +1,7 @@
 """Places in a feed. A cursor has a position for each of the feed's streams, joined by underscores.
 
-A position is the id of the last entry that was read. An entry that replaces an expired row is two changes, a delete
-and an insert, and between those the position ends in HALFWAY.
+A position is the id of the last entry that was read. Within an entry, a dot and the number of its changes that were
+read follow that.
 """
 
 import re
@@ -9,8 +9,7 @@ import re
 from rlj_om.errors import QueryError
 
 START = "0-0"
-HALFWAY = "~"
-_POSITION = r"[0-9]{1,19}-[0-9]{1,19}~?"
+_POSITION = r"[0-9]{1,19}-[0-9]{1,19}(\.[0-9]{1,9})?"
 _CURSOR = re.compile(rf"{_POSITION}(_{_POSITION})*")
 
 
@@ -26,7 +25,12 @@ def cursor_of(positions: list[str]) -> str:
 
 
 def entry_id(position: str) -> str:
-    return position.removesuffix(HALFWAY)
+    return position.partition(".")[0]
+
+
+def changes_read(position: str) -> int:
+    """Return how many changes of its entry a position is past, if it is within that entry, and otherwise 0."""
+    return int(position.partition(".")[2] or 0)
 
 
 def rank(position: str) -> tuple[int, int]:
@@ -37,4 +41,4 @@ def rank(position: str) -> tuple[int, int]:
 
 def range_start(position: str) -> str:
     """Return where an XRANGE starts that gives what follows a position."""
-    return entry_id(position) if position.endswith(HALFWAY) else f"({position}"
+    return entry_id(position) if "." in position else f"({position}"

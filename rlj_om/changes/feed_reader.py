@@ -29,7 +29,7 @@ _MOST_ENTRIES = 500  # in a page
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
 
-class _Entry(NamedTuple):
+class _StoredChange(NamedTuple):
     """One change as the feed has it."""
 
     stream: int
@@ -62,15 +62,15 @@ class FeedReader(ItemSource[Change[Any]]):
         self._follow = follow
         self._store: Store | None = None
         self._subscription: Subscription | None = None
-        self._entries: deque[_Entry] = deque()
-        self._page_size = StepSizer(_MOST_ENTRIES, first=16)
+        self._waiting: deque[_StoredChange] = deque()
+        self._page_size = StepSizer(_MOST_ENTRIES, first=4)
         self._next_sweep = 0.0
         self.move_to(since)
 
     def move_to(self, cursor: str | None) -> None:
         """Go on from another place."""
         self._positions = [] if cursor is None else cursors.positions_in(cursor)
-        self._entries.clear()
+        self._waiting.clear()
 
     @property
     def cursor(self) -> str:
@@ -96,17 +96,17 @@ class FeedReader(ItemSource[Change[Any]]):
     def next_change(self) -> Op[Change[Any] | None]:
         """Return the next change, or None if there is none yet. Entries that change no field are passed over."""
         while True:
-            if not self._entries:
+            if not self._waiting:
                 yield from self.catalog.with_retries(self._read_page)
-            if not self._entries:
+            if not self._waiting:
                 return None
-            entry = self._entries.popleft()
+            entry = self._waiting.popleft()
             self._positions[entry.stream] = entry.position
             if change := self._change_in(entry):
                 return change
             yield YIELD_TO_LOOP
 
-    def _change_in(self, entry: _Entry) -> Change[Any] | None:
+    def _change_in(self, entry: _StoredChange) -> Change[Any] | None:
         """Build an entry's change. Raise SchemaError, with the cursor after it, if the model cannot read its rows."""
         assert self._store
         table, at = self.table, _EPOCH + timedelta(milliseconds=cursors.rank(entry.position)[0])
@@ -130,7 +130,7 @@ class FeedReader(ItemSource[Change[Any]]):
             if time.monotonic() >= self._next_sweep:
                 self._next_sweep = time.monotonic() + IDLE_SECONDS
                 yield from expiry.sweep(self.catalog, store.shards)
-        places = feed.places(store)
+        places = store.feed_shards
         if self._positions and len(self._positions) != len(places):
             raise self._lost_error()
         positions = self._positions or (yield from self._starts(places))
@@ -138,11 +138,13 @@ class FeedReader(ItemSource[Change[Any]]):
         for place, position in zip(places, positions, strict=True):
             page = ("XRANGE", place.prefix + FEED, cursors.entry_id(position), "+", "COUNT", self._page_size.size + 1)
             replies.append((yield from start_on_shard(place, [_trimmed_command(place), page])))
-        entries: list[_Entry] = []
+        entries: list[_StoredChange] = []
         for stream, (position, reply) in enumerate(zip(positions, replies, strict=True)):
-            entries += self._entries_after(stream, position, *(yield from reply))
-        self._page_size.observe([entry.old + entry.new for entry in entries] or [b""] * self._page_size.size)
-        self._entries.extend(sorted(entries, key=lambda entry: cursors.rank(entry.position)))
+            trimmed, page = yield from reply
+            entries += self._changes_after(stream, position, trimmed, page)
+            if len(page) > 1:
+                self._page_size.observe([value for _, (_, value) in page])
+        self._waiting.extend(sorted(entries, key=lambda entry: cursors.rank(entry.position)))
         self._store, self._positions = store, positions
 
     def _starts(self, places: list[Shard]) -> Op[list[str]]:
@@ -153,22 +155,18 @@ class FeedReader(ItemSource[Change[Any]]):
             starts.append(trimmed.decode() if trimmed else cursors.START)
         return starts
 
-    def _entries_after(self, stream: int, position: str, trimmed: bytes | None, page: list[Any]) -> list[_Entry]:
+    def _changes_after(self, stream: int, position: str, trimmed: bytes | None, page: list[Any]) -> list[_StoredChange]:
         """Return what follows a position in a page that starts there. Raise SnapshotError if some of that is lost."""
         start, last_read = trimmed.decode() if trimmed else cursors.START, cursors.entry_id(position)
         is_in_page = bool(page) and page[0][0].decode() == last_read
         if position != start and not (is_in_page and cursors.rank(position) > cursors.rank(start)):
             raise self._lost_error()
         entries = []
-        for raw_id, (_, _, _, old, _, new) in page:
+        for raw_id, (_, value) in page:
             entry_id = raw_id.decode()
-            if entry_id == position:
-                continue
-            if old and new and Doc(old).has_expired(cursors.rank(entry_id)[0]):  # it was not swept before the insert
-                if entry_id != last_read:
-                    entries.append(_Entry(stream, entry_id + cursors.HALFWAY, old, b""))
-                old = b""
-            entries.append(_Entry(stream, entry_id, old, new))
+            if entry_id != position:
+                already_read = cursors.changes_read(position) if entry_id == last_read else 0
+                entries += _changes_in_entry(stream, entry_id, value)[already_read:]
         return entries
 
     def _lost_error(self) -> SnapshotError:
@@ -178,6 +176,16 @@ class FeedReader(ItemSource[Change[Any]]):
             "and follow the feed from its start.",
             model=self.table.model,
         )
+
+
+def _changes_in_entry(stream: int, entry_id: str, value: bytes) -> list[_StoredChange]:
+    """List an entry's changes. Replacing a row that had expired, and was not yet swept, is a delete and an insert."""
+    committed_at = cursors.rank(entry_id)[0]
+    pairs = []
+    for old, new in feed.documents_in(value):
+        pairs += [(old, b""), (b"", new)] if old and new and Doc(old).has_expired(committed_at) else [(old, new)]
+    positions = [*(f"{entry_id}.{number}" for number in range(1, len(pairs))), entry_id]
+    return [_StoredChange(stream, position, *pair) for position, pair in zip(positions, pairs, strict=True)]
 
 
 def _trimmed_command(place: Shard) -> tuple[str, ...]:

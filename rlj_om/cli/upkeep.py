@@ -107,7 +107,7 @@ def status(project: UserProject, models: tuple[str, ...]) -> None:
             if table.partitions > 1:
                 facts.append(counted(table.partitions, "partition"))
             if table.feed is not None:
-                facts.append(f"{counted(table.feed, 'change')} in its feed")
+                facts.append(f"{counted(table.feed, 'write')} in its feed")
             if table.memory is not None:
                 facts.append(f"about {_size(table.memory)}")
         owner = f"Tenant {table.tenant}: " if table.tenant else ""

@@ -28,15 +28,15 @@ def describe_steps(table: Table, record: TableRecord, drop: bool) -> list[str]:
 
 def remove(store: Store) -> Op[None]:
     """Remove the feed's entries, and its consumers' positions."""
-    for place in dict.fromkeys([*feed.places(store), store.home_shard]):
+    for place in dict.fromkeys([*store.feed_shards, store.home_shard]):
         unlink = ("UNLINK", *(place.prefix + name for name in feed.KEYS))
         yield from run_on_shard(place, [unlink, ("HDEL", place.prefix + META, FEED_TRIMMED)], write=True)
 
 
 def count_entries(store: Store) -> Op[int]:
-    """Return the number of changes that the feed holds."""
+    """Return the number of the feed's entries, each of which has a write's changes or a part of them."""
     total = 0
-    for place in feed.places(store):
+    for place in store.feed_shards:
         total += (yield from run_on_shard(place, [("XLEN", place.prefix + FEED)]))[0]
     return total
 
@@ -44,7 +44,7 @@ def count_entries(store: Store) -> Op[int]:
 def memory(store: Store) -> Op[int]:
     """Estimate the bytes that the feed takes."""
     total = 0
-    for place in feed.places(store):
+    for place in store.feed_shards:
         sizes = yield from run_on_shard(place, [("MEMORY", "USAGE", place.prefix + name) for name in feed.KEYS])
         total += sum(filter(None, sizes))
     return total
@@ -62,7 +62,7 @@ def consumer_lags(store: Store) -> Op[dict[str, float]]:
     lags = {}
     for name, cursor in sorted(positions_by_name(items).items()):
         waiting = []
-        for place, position in zip(feed.places(store), cursors.positions_in(cursor), strict=False):
+        for place, position in zip(store.feed_shards, cursors.positions_in(cursor), strict=False):
             first = ("XRANGE", place.prefix + FEED, cursors.range_start(position), "+", "COUNT", 1)
             [entries] = yield from run_on_shard(place, [first])
             waiting += [cursors.rank(entry_id.decode())[0] for entry_id, _ in entries]

@@ -38,7 +38,7 @@ class TableStatus:
     steps: list[str] = field(default_factory=list)  # what `migrate` would do
     problem: str | None = None  # why it would refuse
     tenant: str = field(default_factory=tenants.current.get)  # empty outside any tenant
-    feed: int | None = None  # the changes in its feed, or None if it keeps no feed
+    feed: int | None = None  # the writes in its feed, of which a large one counts as several. None if it keeps no feed
     # By name: for how many seconds the oldest change that the consumer has not acknowledged has waited, or else 0.
     consumers: dict[str, float] = field(default_factory=dict)
 

@@ -67,8 +67,10 @@ class _Sweep(Write):
         """Remove the members of the expiry set that are done with, and the index entries that no row has now."""
         shard, store = self.shard, self.shard.store
         for key, text in self.copies.items():
-            if not draft.get(store, key):
-                feed.add_entries(shard, [Change(key, Doc(text), None)], commands(shard))
+            doc = draft.get(store, key)
+            if not doc:
+                feed.add_entries(shard.prefix, [Change(key, Doc(text), None)], commands(shard))
+            if not (doc and doc.deadline):
                 commands(shard).add("HDEL", shard.prefix + FEED_EXPIRING).append(key)
         for member, (key, entries) in self.members.items():
             doc = draft.get(store, key)

@@ -5,7 +5,6 @@ from functools import lru_cache
 from itertools import chain
 from typing import Any
 
-from rlj_om.backends import feed
 from rlj_om.backends.commands import Change, CommandArguments, Commands
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard
@@ -34,7 +33,7 @@ def log_budget(shard: Shard) -> str:
     """Return the encoded argument that tells a script which change logs share a shard's memory budget."""
     store = shard.store
     slots, feed_ms = len(store.shards) if store.server.cluster else 0, store.record.feed
-    return _log_budget(shard.prefix, slots, feed.prefix_for(shard) if feed_ms else "", feed_ms)
+    return _log_budget(shard.prefix, slots, store.feed_prefix(shard) if feed_ms else "", feed_ms)
 
 
 @lru_cache(maxsize=1024)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 import msgspec
 from msgspec import Struct
 
-from rlj_om.backends import feed
 from rlj_om.backends.commands import Commands
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.scans import ITEMS_PER_STEP, StepSizer, expect_current_record, run_on_shard
@@ -27,13 +26,12 @@ class FeedState(Struct):
 
 
 class _DumpedEntry(Struct):
-    """A line of a dump that holds one change."""
+    """A line of a dump that holds one entry of a feed."""
 
     stream: int
     id: str
     key: str
-    old: str
-    new: str
+    rows: str
 
 
 def page_number(table_number: int) -> int:
@@ -46,9 +44,9 @@ def read_states(stores: Sequence[Store]) -> Op[tuple[dict[Store, FeedState], dic
     states, positions = {}, {}
     asked: dict[int, list[tuple[Store, int, Shard]]] = {}
     for store in (store for store in stores if store.record.feed):
-        unread = [cursors.START] * len(feed.places(store))
+        unread = [cursors.START] * len(store.feed_shards)
         states[store] = FeedState(list(unread), list(unread))
-        for stream, place in enumerate(feed.places(store)):
+        for stream, place in enumerate(store.feed_shards):
             asked.setdefault(place.slot, []).append((store, stream, place))
     if not states:
         return {}, {}
@@ -75,7 +73,7 @@ def read_states(stores: Sequence[Store]) -> Op[tuple[dict[Store, FeedState], dic
 
 def dump_entries(store: Store, state: FeedState, write: Callable[[list[bytes]], None]) -> Op[None]:
     """Write the entries that a feed had at the dump's instant, and count them in its state."""
-    for stream, place in enumerate(feed.places(store)):
+    for stream, place in enumerate(store.feed_shards):
         reached, sizer, is_first = state.starts[stream], StepSizer(ITEMS_PER_STEP), True
         while cursors.rank(reached) < cursors.rank(state.ends[stream]):
             page = ("XRANGE", place.prefix + FEED, f"({reached}", state.ends[stream], "COUNT", sizer.size)
@@ -88,7 +86,7 @@ def dump_entries(store: Store, state: FeedState, write: Callable[[list[bytes]], 
             if not entries:
                 break
             lines = [
-                msgspec.json.encode(_DumpedEntry(stream, entry_id.decode(), *map(bytes.decode, fields[1::2])))
+                msgspec.json.encode(_DumpedEntry(stream, entry_id.decode(), *map(bytes.decode, fields)))
                 for entry_id, fields in entries
             ]
             write(lines)
@@ -98,22 +96,21 @@ def dump_entries(store: Store, state: FeedState, write: Callable[[list[bytes]], 
 
 def fits(store: Store, state: FeedState) -> bool:
     """Tell whether a table can take a dumped feed: it keeps one, in as many streams."""
-    return bool(store.record.feed) and len(state.starts) == len(feed.places(store))
+    return bool(store.record.feed) and len(state.starts) == len(store.feed_shards)
 
 
 def entry_commands(store: Store, lines: list[bytes]) -> Iterator[tuple[Shard, Commands]]:
     """Yield the commands that put back a page of dumped entries, which are all of one stream."""
-    commands, places = Commands(), feed.places(store)
+    commands, places = Commands(), store.feed_shards
     for line in lines:
         entry = msgspec.json.decode(line, type=_DumpedEntry)
-        fields = ("key", entry.key, "old", entry.old, "new", entry.new)
-        commands.add("XADD", places[entry.stream].prefix + FEED, entry.id).extend(fields)
+        commands.add("XADD", places[entry.stream].prefix + FEED, entry.id).extend((entry.key, entry.rows))
     yield places[entry.stream], commands
 
 
 def state_commands(store: Store, state: FeedState) -> Iterator[tuple[Shard, Commands]]:
     """Yield the commands that put back where each stream starts, and the consumers' positions."""
-    for place, start in zip(feed.places(store), state.starts, strict=True):
+    for place, start in zip(store.feed_shards, state.starts, strict=True):
         commands = Commands()
         commands.add("HSET", place.prefix + META).extend((FEED_TRIMMED, start))
         yield place, commands
