@@ -21,6 +21,7 @@ from rlj_om.transactions.own_rows import OwnRows
 from rlj_om.transactions.undoable import UndoableDraft
 from rlj_om.wire.effects import YIELD_TO_LOOP, Op
 from rlj_om.write import batches, limits
+from rlj_om.write.cascade_steps import CascadeStep
 from rlj_om.write.constraints import children_of
 from rlj_om.write.encoding import encode
 from rlj_om.write.intents import Delete, Intent
@@ -88,6 +89,8 @@ class Workspace:
                 for intent in intents:
                     store = related[intent.table.prefix]
                     written.append((store, store.key_text(intent.value), intent.table, intent.value))
+                    if isinstance(intent, CascadeStep):
+                        yield from self.fetch_by_key(intent.rows_needed(related))
                 yield from self._fetch(places + written)
                 if not pending or (yield from self._apply(pending, related)):
                     return [self.row(store, key) for store, key, _, _ in places]

@@ -11,6 +11,7 @@ from rlj_om.backends.store import Shard, Store
 from rlj_om.errors import ForeignKeyError, PartitionError, RljError, SchemaError, StorageError
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.record import WRONG_TYPE_ERRORS
+from rlj_om.write.cascades import Explored
 from rlj_om.write.constraints import Conditions, no_parent
 from rlj_om.write.draft import Draft
 from rlj_om.write.intents import Intent
@@ -83,11 +84,11 @@ class Attempt:
     def guards(self, shard: Shard) -> list[Part]:
         return self._slots[shard.slot].part(shard).guards
 
-    def add_preconditions(self, intents: Sequence[Intent]) -> None:
+    def add_preconditions(self, intents: Sequence[Intent], explored: Explored | None = None) -> None:
         """Add to the scripts all that must be true on the server for the draft to stand. Call it after `write`."""
         slots = self._slots
         self.main = next(iter(slots.values()), None)
-        for shard, parts in self.conditions.cascades():
+        for shard, parts in explored.guards(self.draft) if explored else self.conditions.cascades():
             slots[shard.slot].guard(shard, parts)
         if not self.error:  # an error needs only the rows that it was judged on
             self._add_constraint_checks()

@@ -71,6 +71,7 @@ class Write:
         self._max_unknown_rows = _FIRST_MAX_UNKNOWN_ROWS
         self._discoveries = 0  # attempts whose guards found unknown rows
         self._rows_found_before: set[bytes] = set()  # those rows
+        self._explored: cascades.Explored | None = None  # only for the attempt that follows at once
         self._prepared: Attempt | None = None
         self._writer: Writer | None = None
         for table, intents in groupby(requested, _TABLE):
@@ -187,7 +188,7 @@ class Write:
             if not is_dry_run:
                 attempt.write(changes)
                 self.add_extra_commands(draft, attempt.commands)
-        attempt.add_preconditions(self.intents)
+        attempt.add_preconditions(self.intents, self._explored)
         if new_keys := attempt.keys_to_claim():
             attempt.claim(new_keys, self._own_writer().name)
         return attempt
@@ -235,7 +236,7 @@ class Write:
     def _learn_from_failure(self, attempt: Attempt, findings: Findings) -> Op[None]:
         """Correct what is believed from the findings of a failed attempt, or raise if a parent is missing."""
         self._raise_if_parent_missing(attempt, findings)
-        unknown = []
+        unknown, self._explored = [], None
         for shard, finding in findings.items():
             if finding.mistimed:
                 self._clock_tolerance *= 4
@@ -253,7 +254,7 @@ class Write:
         is_deep = bool(unknown) and self._discoveries > _SHALLOW_CASCADE_LEVELS
         if attempt.draft.cascading and (was_cut_short or is_deep):
             with collector.fewer_collections():
-                yield from cascades.explore(self.server, attempt.draft)
+                self._explored = yield from cascades.explore(self.server, attempt.draft)
         limits.check_consulted(sum(map(len, self.known.values())))
 
     def _raise_if_parent_missing(self, attempt: Attempt, findings: Findings) -> None:

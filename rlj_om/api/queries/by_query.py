@@ -17,14 +17,14 @@ from rlj_om.backends.commands import chunks
 from rlj_om.errors import ConflictError, QueryError
 from rlj_om.expr.nodes import Spec, sources_in, walk
 from rlj_om.plan.resolve import tables_in
-from rlj_om.read import answers
+from rlj_om.read import answers, descendants
 from rlj_om.read.snapshot import Snapshot
 from rlj_om.schema.tables.table import Column
 from rlj_om.transactions.block import current
 from rlj_om.wire import collector
 from rlj_om.wire.effects import YIELD_TO_LOOP, Op
 from rlj_om.wire.server import MAX_WAIT_SECONDS
-from rlj_om.write import batches, hot_rows, limits
+from rlj_om.write import batches, cascade_steps, hot_rows, limits
 from rlj_om.write.intents import Delete, Intent, RowNoLongerMatches, origin_of
 from rlj_om.write.reservations import RowReservation
 from rlj_om.write.updates import Assignments, Update
@@ -82,11 +82,13 @@ def _may_change_which_rows_match(query: QueryState[Any], callers: list[Caller]) 
 def delete(query: QueryState[Any], atomic: bool) -> Op[int]:
     """Return the operation that deletes the query's rows, and gives their number."""
     table = query._spec.root.table
-    return _change_rows(query, lambda row, watched: Delete(table, row.pk, watched and row, watched), atomic)
+    return _change_rows(
+        query, lambda row, watched: Delete(table, row.pk, watched and row, watched), atomic, cascades=True
+    )
 
 
-def _change_rows(query: QueryState[Any], intent: IntentMaker, atomic: bool) -> Op[int]:
-    """Write an intent for each row that the query picks, and return the number of rows."""
+def _change_rows(query: QueryState[Any], intent: IntentMaker, atomic: bool, cascades: bool = False) -> Op[int]:
+    """Write an intent for each row that the query picks, and return the number of rows. A delete `cascades`."""
     spec: Spec = query._spec
     if spec.grouped or spec.distinct:
         raise QueryError("update() and delete() need rows, not groups. Select the keys first, then use <<.")
@@ -101,11 +103,11 @@ def _change_rows(query: QueryState[Any], intent: IntentMaker, atomic: bool) -> O
     elif atomic:
         keys = yield from _change_atomically(query, intent, limits.MOST_BYTES)
     else:
-        keys = yield from _change_in_batches(query, intent)
+        keys = yield from _change_in_batches(query, intent, cascades)
     return len(keys)
 
 
-def _change_in_batches(query: QueryState[Any], intent: IntentMaker) -> Op[list[Any]]:
+def _change_in_batches(query: QueryState[Any], intent: IntentMaker, cascades: bool) -> Op[list[Any]]:
     """Read the keys that match now, and change those that still match in atomic batches. Return the keys changed."""
     spec = query._spec
     keys_by_shard = yield from _matching_keys_by_shard(query)
@@ -115,12 +117,34 @@ def _change_in_batches(query: QueryState[Any], intent: IntentMaker) -> Op[list[A
 
     def change_batch(keys: Sequence[Any], most_bytes: int) -> Op[None]:
         batch_query = unpaged._copy_as(type(unpaged), where=(*spec.where, node_of(Expr(spec.root.key) << keys)))
+        if cascades and (emptied := (yield from _cascade_in_steps(batch_query))):
+            # They go even if they have ceased to match, as they may have done by losing their children.
+            by_key = Spec(spec.root, where=(node_of(Expr(spec.root.key) << emptied),))
+            batch_query = unpaged._copy_as(type(unpaged), {"_spec": by_key})
         done.extend((yield from _change_atomically(batch_query, intent, most_bytes)))
 
     with reporting_written_rows(done), collector.fewer_collections():
         for keys in keys_by_shard:
             yield from batches.AdaptiveBatchWriter().write(keys, change_batch)
     return done
+
+
+def _cascade_in_steps(query: QueryState[Any]) -> Op[list[Any]]:
+    """Apply `on_delete` below the query's rows in short steps, children first, and return those rows' keys.
+
+    If the whole cascade fits in one batch, change nothing and return no keys: it is then best left atomic.
+    """
+    root = query._spec.root
+    catalog, bound_query = query._bound_query(select=(root.key,), includes=())
+    related = yield from catalog.with_retries(partial(catalog.related, root.table))
+    if not related[root.table.prefix].record.children:
+        return []
+    keys = list(dict.fromkeys(key for (key,) in (yield from answers.rows(catalog, bound_query._replace(shape=None)))))
+    links = yield from catalog.with_retries(partial(descendants.children_first, catalog, root.table, keys))
+    if len(links) <= batches.BATCH:
+        return []
+    yield from cascade_steps.write_steps(catalog, root.table, keys[0], links)
+    return keys
 
 
 def _matching_keys_by_shard(query: QueryState[Any]) -> Op[list[list[Any]]]:

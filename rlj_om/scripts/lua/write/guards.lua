@@ -6,6 +6,15 @@
 -- lib/shard.lua describes the fields of a `shard`.
 --#include lookups/unpaged
 
+-- Returns the lookup without the parts that the client has run since the shard was last written.
+local function parts_to_run(shard, lookup)
+  local parts = {}
+  for _, part in ipairs(lookup) do
+    parts[#parts + 1] = part.unless_log_at ~= shard.reply.log_position and part or nil
+  end
+  return parts
+end
+
 -- Returns up to about `most` rows that the lookup finds and that are not in the set `known`, and their bytes.
 -- They are added to `known`. Stops as 'large' if they take over `max_bytes` bytes before the lookup's end.
 local function unknown_rows(shard, lookup, known, most, max_bytes)
@@ -24,7 +33,7 @@ local function unknown_rows(shard, lookup, known, most, max_bytes)
   for _, part in ipairs(lookup) do
     shard.cache.defer_index_check = shard.cache.defer_index_check and part.again
   end
-  run_lookup_unpaged(shard, lookup, 1000, max_bytes, take)
+  run_lookup_unpaged(shard, parts_to_run(shard, lookup), 1000, max_bytes, take)
   shard.cache.defer_index_check = nil
   if shard.cache.index_check_pending and #unknown == 0 then
     run_lookup_unpaged(shard, { { op = 'inspect' } }, 1000, max_bytes, take)
