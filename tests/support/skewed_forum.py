@@ -79,7 +79,7 @@ class Forum:
     def __init__(self, db, topics, boards, seed=1):
         self.chance, self.size, self.boards = Random(seed), topics, boards
         self.models = self.Board, self.Topic, self.Label = declare(db)
-        self.oracle = sqlite3.connect(":memory:")
+        self.oracle = sqlite3.connect(":memory:", check_same_thread=False)
         self.oracle.executescript(SCHEMA)
         chance = self.chance
         seen = [None, topics // 2, *range(topics - 30, topics, 3)]

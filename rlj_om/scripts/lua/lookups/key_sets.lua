@@ -1,0 +1,158 @@
+-- Intersects and unites sorted-set indexes on their primary keys, before any row is fetched.
+-- A "key set" is {index, spans}, with the two ends of each span in turn; or {all} or {any}, with a list of key sets.
+--
+-- Expects in scope, or includes:
+--   lib/common.lua: call
+--   lookups/members.lua: primary_keys_of
+-- lib/shard.lua describes the fields of a `shard`.
+--#include lookups/members
+
+local MOST_KEYS = 25000 -- that one script may list and test, which costs about what a page of rows does
+local KEYS_PER_COMMAND = 1000
+local MOST_PROBED_VALUES = 4 -- for more, listing their keys is quicker than asking for each key under each
+local KEYS_WORTH_A_ROW = 10 -- listing this many keys costs less than fetching one row needlessly
+
+-- Returns the most rows that a key set can have, and sorts the members of each `all` by that.
+local function most_rows_in(shard, set)
+  if not set.size then
+    local size = set.all and math.huge or 0
+    for i = 1, set.index and #set.spans or 0, 2 do
+      size = size + call('ZLEXCOUNT', shard.prefix .. set.index, '[' .. set.spans[i], '(' .. set.spans[i + 1])
+    end
+    for _, member in ipairs(set.all or set.any or {}) do
+      size = set.all and math.min(size, most_rows_in(shard, member)) or size + most_rows_in(shard, member)
+    end
+    table.sort(set.all or {}, function(a, b)
+      return a.size < b.size
+    end)
+    set.size = size
+  end
+  return set.size
+end
+
+-- Appends to `found` the plain key sets that between them have every row of this one, and returns the list.
+local function covering_sets(set, found)
+  found[#found + 1] = set.index and set or nil
+  for _, member in ipairs(set.any or { set.all and set.all[1] }) do
+    covering_sets(member, found)
+  end
+  return found
+end
+
+-- Tells whether each span of a plain key set is one whole value, so that a row's member follows from its key.
+local function can_be_probed(set)
+  for i = 1, #set.spans, 2 do
+    local low = set.spans[i]
+    if low:byte(-1) ~= 0 or set.spans[i + 1] ~= low:sub(1, -2) .. '\1' then
+      return false
+    end
+  end
+  return #set.spans <= 2 * MOST_PROBED_VALUES
+end
+
+-- Calls `take` with the primary keys in a plain key set, some at a time.
+local function list_keys(shard, set, take)
+  for i = 1, #set.spans, 2 do
+    local start, stop = '[' .. set.spans[i], '(' .. set.spans[i + 1]
+    while start do
+      local members = call('ZRANGEBYLEX', shard.prefix .. set.index, start, stop, 'LIMIT', 0, KEYS_PER_COMMAND)
+      take(primary_keys_of(members))
+      start = members[KEYS_PER_COMMAND] and '(' .. members[KEYS_PER_COMMAND]
+    end
+  end
+end
+
+-- Sets `has[key]` for each of the keys that is in a plain key set which can be probed.
+local function probe_keys(shard, set, keys, has)
+  for i = 1, #set.spans, 2 do
+    for first = 0, #keys - 1, KEYS_PER_COMMAND do
+      local members = {}
+      for n = 1, math.min(KEYS_PER_COMMAND, #keys - first) do
+        members[n] = set.spans[i] .. keys[first + n]
+      end
+      local scores = call('ZMSCORE', shard.prefix .. set.index, unpack(members))
+      for n = 1, #members do
+        has[keys[first + n]] = scores[n] and true or has[keys[first + n]]
+      end
+    end
+  end
+end
+
+-- Returns those of the keys that are in a key set. `effort` is {keys_left, is_exact}. A set that is too large to be
+-- worth testing lets every key pass, and ends `is_exact`.
+local function keys_also_in(shard, set, keys, effort)
+  if set.all or #keys == 0 then
+    for _, member in ipairs(set.all or {}) do
+      keys = keys_also_in(shard, member, keys, effort)
+    end
+    return keys
+  end
+  local has, kept = {}, {}
+  local function note(found)
+    for i = 1, #found do
+      has[found[i]] = true
+    end
+  end
+  local probes = set.index and can_be_probed(set) and #keys * #set.spans / 2 or math.huge
+  if set.any then
+    for _, member in ipairs(set.any) do
+      note(keys_also_in(shard, member, keys, effort))
+    end
+  elseif probes < math.min(set.size, effort.keys_left) then
+    probe_keys(shard, set, keys, has)
+    effort.keys_left = effort.keys_left - probes
+  elseif set.size <= math.min(effort.keys_left, KEYS_WORTH_A_ROW * #keys) then
+    list_keys(shard, set, note)
+    effort.keys_left = effort.keys_left - set.size
+  else
+    effort.is_exact = false
+    return keys
+  end
+  for i = 1, #keys do
+    kept[#kept + 1] = has[keys[i]] and keys[i] or nil
+  end
+  return kept
+end
+
+-- Returns the keys in a key set, each once.
+local function keys_in(shard, set, effort)
+  if set.all then
+    return keys_also_in(shard, { all = { unpack(set.all, 2) } }, keys_in(shard, set.all[1], effort), effort)
+  end
+  local keys, seen = {}, {}
+  local function add(found)
+    for i = 1, #found do
+      if not seen[found[i]] then
+        keys[#keys + 1], seen[found[i]] = found[i], true
+      end
+    end
+  end
+  for _, member in ipairs(set.any or {}) do
+    add(keys_in(shard, member, effort))
+  end
+  if set.index then
+    list_keys(shard, set, add)
+  end
+  return keys
+end
+
+-- Returns the keys in a key set, whether they are those and no more, and how many keys it went through.
+-- The keys are nil if they are too many for one script.
+local function combine_keys(shard, set)
+  local effort = { keys_left = MOST_KEYS - most_rows_in(shard, set), is_exact = true }
+  if effort.keys_left < 0 then
+    return nil
+  end
+  local keys = keys_in(shard, set, effort)
+  return keys, effort.is_exact, MOST_KEYS - effort.keys_left
+end
+
+-- Returns about how many rows a key set has, in a table of `rows` rows, taking its members to be independent.
+local function expected_rows_in(shard, set, rows)
+  local expected = set.index and most_rows_in(shard, set) or set.all and rows or 0
+  for _, member in ipairs(set.all or set.any or {}) do
+    local own = expected_rows_in(shard, member, rows)
+    expected = set.all and expected * own / rows or expected + own - expected * own / rows
+  end
+  return expected
+end

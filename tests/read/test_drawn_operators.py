@@ -1,0 +1,135 @@
+"""Merges, seeks, intersections and plans that give way all answer as SQLite does, whatever happens beside them."""
+
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import rlj_om
+from rlj_om import col, desc, func
+from rlj_om.read import allowance, choosing
+from rlj_om.read.snapshot import Snapshot
+from tests.support.lookup_tables import stock_model
+from tests.support.skewed_forum import Forum, is_same
+
+ROUNDS = 30 if os.environ.get("RLJ_FAULTS") == "long" else 1
+
+
+@pytest.fixture(autouse=True)
+def _quick_to_give_way(monkeypatch):
+    """Plans then give way on small tables too."""
+    for module in (allowance, choosing):
+        monkeypatch.setattr(module, "TRIAL_ROWS", 4)
+
+
+def small_forum(db, seed):
+    return Forum(db, topics=240, boards=16, seed=seed)
+
+
+def write_a_topic(forum, model=None):
+    """Add, replace or delete a topic, here and in SQLite."""
+    model, key = model or forum.Topic, forum.chance.randrange(forum.size + 20)
+    if forum.chance.random() < 0.3:
+        model.delete(key)
+        forum.oracle.execute("delete from topic where id = ?", [key])
+    else:
+        topic = forum.drawn_topic(key) | {"created": forum.value("created")}
+        model(**topic).save()
+        forum.mirror(forum.Topic, [topic])
+
+
+def compare(forum, ask=lambda question: question()):
+    for _ in range(ROUNDS):
+        for question in forum.questions():
+            expected, _ = forum.expected(question.sql)
+            assert is_same(question, ask(question.ask), expected), question.sql
+
+
+@pytest.mark.parametrize("any_db", ["search", "valkey-async", "cluster-partitioned"], indirect=True)
+def test_with_expired_rows(any_db):
+    forum = small_forum(any_db, seed=1)
+
+    def after_an_expiry(question):
+        for key in (-1, 1000):  # the first and the last of a board
+            forum.Topic(**forum.drawn_topic(key) | {"board": 0}).save(ttl=0.002, force=True)
+        time.sleep(0.004)
+        return question()
+
+    compare(forum, after_an_expiry)
+
+
+@pytest.mark.parametrize("any_db", ["search", "redis8-partitioned"], indirect=True)
+def test_with_writes_between_the_steps(any_db, monkeypatch):
+    forum, receive, writing = small_forum(any_db, seed=2), Snapshot.receive, []
+
+    def receive_then_write(self, request):
+        reply = yield from receive(self, request)
+        if writing:
+            writing.clear()
+            write_a_topic(forum)
+            writing.append(True)
+        return reply
+
+    def disturbed(question):
+        writing.append(True)
+        try:
+            return question()
+        finally:
+            writing.clear()
+
+    monkeypatch.setattr(Snapshot, "receive", receive_then_write)
+    compare(forum, disturbed)
+
+
+def test_beside_redis_om(search_db):
+    forum = small_forum(search_db, seed=3)
+    Stock = stock_model(search_db, forum.Topic)
+    for number in range(45):
+        write_a_topic(forum, Stock if number % 3 else None)
+    compare(forum)
+
+
+@pytest.mark.parametrize("any_db", ["search", "redis8-partitioned"], indirect=True)
+def test_a_transaction_sees_its_own_writes(any_db):
+    forum = small_forum(any_db, seed=4)
+    with pytest.raises(InterruptedError), rlj_om.transaction():
+        for _ in range(30):
+            write_a_topic(forum)
+        compare(forum)
+        raise InterruptedError  # its writes are in several partitions, so it could not commit
+
+
+def test_a_commit_fails_just_when_an_answer_has_changed(each_backend):
+    forum, outcomes = small_forum(each_backend, seed=5), set()
+    with ThreadPoolExecutor(1) as elsewhere:
+        for question in (question for _ in range(2 * ROUNDS) for question in forum.questions()):
+            try:
+                with rlj_om.transaction():
+                    answer = question.ask()
+                    for _ in range(4):
+                        elsewhere.submit(write_a_topic, forum).result()
+                    forum.Label(id=-1, topic=-1, tag=str(forum.chance.random())).save()  # no question reads it
+                has_committed = True
+            except rlj_om.ConflictError:
+                has_committed = False
+            assert has_committed == is_same(question, answer, forum.expected(question.sql)[0]), question.sql
+            outcomes.add(has_committed)
+    assert outcomes == {True, False}
+
+
+def test_lists_with_too_many_combinations_for_spans(each_backend):
+    forum = small_forum(each_backend, seed=6)
+    Topic = forum.Topic
+    states = ["open", "spam", *map(str, range(200))]
+    found = Topic.find(col(Topic.state).in_(states), col(Topic.author).in_(range(1, 100)), Topic.created > 9)
+    rows = "from topic where state in ('open', 'spam') and author > 0 and created > 9"
+    for query, sql in (
+        (found.select(func.count()), f"select count(*) {rows}"),
+        (found.select(func.max(Topic.created)), f"select max(created) {rows}"),
+        (
+            found.sort_by(desc(Topic.created)).select(Topic.id).limit(9),
+            f"select id {rows} order by created desc, id limit 9",
+        ),
+    ):
+        assert query.all() == forum.expected(sql)[0]
