@@ -6,7 +6,7 @@ matching rows. The planner asks for one only after `index` and its kin have name
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlj_om.backends import keys
 from rlj_om.backends.commands import KEYS_IN_A_PART, chunks
@@ -27,6 +27,21 @@ Part = dict[str, Any]
 Counted = dict[str, Any]  # see count_rows in lua/read/exact_counts.lua
 Interval = tuple[Any, Any]  # both ends are included
 _MOST_WORDS = 16  # that a lookup intersects; the evaluator checks any others
+
+
+class FieldTest(NamedTuple):
+    """A comparison of a field with a value or, for the operator "in", with a collection of them."""
+
+    path: Path
+    op: str
+    value: Any
+
+
+class FieldTests(NamedTuple):
+    """Some tests, of which a row must pass all or any."""
+
+    needs_all: bool
+    tests: Sequence["FieldTest | FieldTests"]
 
 
 def by_key_text(row_keys: Sequence[str]) -> list[Part]:
@@ -101,6 +116,8 @@ class StoreLookups(ABC):
 
     def resume_parts(self, part: Part) -> list[Part]:
         """Return the parts to send next, for a part that a script has left unfinished."""
+        if part["op"] == "get" and len(part["keys"]) > KEYS_IN_A_PART:  # so that they do not all travel with each page
+            return by_key_text(part["keys"][part.get("from", 1) - 1 :])
         return [part]
 
     def by_key(self, values: Iterable[Any]) -> list[Part]:
@@ -124,6 +141,18 @@ class StoreLookups(ABC):
 
         Return None unless an index that is not a sorted set can count them exactly.
         """
+        return None
+
+    def can_combine(self, path: Path, is_range: bool) -> bool:
+        """Tell whether the backend's own index can test this field together with others, in one query."""
+        return False
+
+    def combined_lookup(self, tests: FieldTest | FieldTests) -> list[Part] | None:
+        """Return the lookup that is one query for tests which `can_combine`, or None if they have too many values."""
+        return None
+
+    def combined_count(self, tests: FieldTest | FieldTests) -> Counted | None:
+        """Return a request to count the rows that pass such tests, or None if one query cannot do so exactly."""
         return None
 
     def has_fast_batch_lookup(self, path: Path) -> bool:

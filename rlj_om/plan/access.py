@@ -14,6 +14,7 @@ from rlj_om.expr import functions
 from rlj_om.expr.compile import Params
 from rlj_om.expr.logic import conjuncts
 from rlj_om.expr.nodes import Compare, Constant, Or, Param, Predicate, ScalarCall, Term, Test, Truth, sources_in
+from rlj_om.plan.combining import CombinedIndexes, combined_indexes
 from rlj_om.plan.matching import IndexMatch, index_label, index_matches, is_unique, single_column_match
 from rlj_om.plan.restrictions import RANGES, Restriction, by_column, restrictions
 from rlj_om.plan.text_paths import text_lookups
@@ -200,6 +201,28 @@ def _union_path(store: Store, node: Or) -> AccessPath | None:
     return AccessPath(description, max(FEW, *(access.rank for access in branches)), parts, [node])
 
 
+def _combined_path(way: CombinedIndexes, singles: list[AccessPath]) -> AccessPath | None:
+    """Return the path through several indexes at once. `singles` are the other paths, the most promising first."""
+    serves = way.combination.serves
+    replaced = [access for access in singles if set(access.serves) <= set(serves)]
+    if not replaced or singles[0].rank <= FEW:
+        return None
+
+    def parts(params: Params) -> list[Part]:
+        return way.parts(params) or replaced[0].parts(params)
+
+    return AccessPath(way.description, replaced[0].rank, parts, serves)
+
+
+def _without_needless(paths: Sequence[AccessPath]) -> list[AccessPath]:
+    """Drop each path for which a better one serves all of its conditions, and sort the rest by rank."""
+    kept: list[AccessPath] = []
+    for access in sorted(paths, key=lambda access: (min(access.rank, EQUAL), -len(access.serves))):
+        if not any(set(access.serves) <= set(better.serves) for better in kept):
+            kept.append(access)
+    return sorted(kept, key=lambda access: access.rank)
+
+
 def access_paths(store: Store, conditions: Sequence[Predicate]) -> list[AccessPath]:
     """Return the paths through indexes that could serve the conditions, the most promising first."""
     if not conditions:
@@ -217,13 +240,12 @@ def access_paths(store: Store, conditions: Sequence[Predicate]) -> list[AccessPa
     found += [_range_path(store, *group) for group in by_column(tests(*RANGES)).items()]
     found += [_span_path(store, test, EQUAL, "the NULLs in ") for test in tests("null") if not test.column.many]
     found += [_union_path(store, node) for node in conditions if isinstance(node, Or)]
-    paths = [access for access in (*found, *_compound_paths(store, conditions)) if access]
-    # A path is dropped if a better one serves all of its conditions.
-    kept: list[AccessPath] = []
-    for access in sorted(paths, key=lambda access: (min(access.rank, EQUAL), -len(access.serves))):
-        if not any(set(access.serves) <= set(better.serves) for better in kept):
-            kept.append(access)
-    return sorted(kept, key=lambda access: access.rank)
+    singles = _without_needless([access for access in (*found, *_compound_paths(store, conditions)) if access])
+    ways = [way for source in sources_in(conditions) for way in combined_indexes(store, source, conditions)]
+    combined = [access for way in ways if (access := _combined_path(way, singles))]
+    # Of paths that serve the same conditions, one index beats a combination, and that beats reading branches in turn.
+    unions = [access for access in singles if any(isinstance(node, Or) for node in access.serves)]
+    return _without_needless([*(access for access in singles if access not in unions), *combined, *unions])
 
 
 def _has_primary_key_set(store: Store) -> bool:

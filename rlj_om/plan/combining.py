@@ -115,7 +115,8 @@ def _through_sorted_sets(store: Store, source: Source, conditions: Sequence[Pred
 
     def parts(params: Params) -> list[Part] | None:
         keys = key_set(params)
-        return keys and [*store.foreign_rows(), {"op": "combined", "set": keys, "every_row": matches[0].index.name}]  # type: ignore[return-value]
+        part = {"op": "combined", "set": keys, "every_row": matches[0].index.name}
+        return [*store.foreign_rows(), part] if keys else None
 
     def counted(params: Params) -> Counted | None:
         keys = key_set(params)
@@ -129,4 +130,6 @@ def combined_indexes(store: Store, source: Source, conditions: Sequence[Predicat
     """Return the ways to serve the conditions through several indexes at once, the backend's own first."""
     if len(conditions) < 2 and not any(isinstance(node, Or) for node in conditions):
         return []
-    return [way for way in (_through_own_index(store, conditions), _through_sorted_sets(store, source, conditions)) if way]
+    return [
+        way for way in (_through_own_index(store, conditions), _through_sorted_sets(store, source, conditions)) if way
+    ]

@@ -20,6 +20,10 @@ class Sizes(NamedTuple):
     tables: Mapping[Store, float]
     roots: Mapping[ReadStep, float]  # the rows that each candidate's first lookup names
 
+    def is_measured(self, source: Source, conditions: Iterable[Predicate]) -> bool:
+        """Tell whether a lookup for just these conditions has been measured."""
+        return any(root.source is source and set(root.access.serves) == set(conditions) for root in self.roots)
+
     def share(self, source: Source, conditions: Iterable[Predicate]) -> float:
         """Return the share of a table's rows that meet the conditions, taking them to be independent."""
         left, share = set(conditions), 1.0
@@ -51,8 +55,10 @@ class Estimate:
         if root.access.ranked_parts and rows_needed:
             self.rows_read[root], self._stoppable = min(sizes.roots[root], rows_needed), []
         unserved = [condition for condition in root.conditions if condition not in root.access.serves]
-        results = self._follow(plan.steps, sizes.roots[root] * sizes.share(root.source, unserved))
-        self._cut_short(rows_needed, results)
+        kept = sizes.roots[root] * sizes.share(root.source, unserved)
+        if sizes.is_measured(root.source, root.conditions):
+            kept = min(sizes.roots[root], sizes.tables[root.store] * sizes.share(root.source, root.conditions))
+        self._cut_short(rows_needed, self._follow(plan.steps, kept))
 
     @property
     def cost(self) -> float:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
-from rlj_om.backends.commands import KEYS_IN_A_PART
 from rlj_om.backends.lookups import Counted, Part
 from rlj_om.backends.sorted_sets.spans import (
     EMPTY,
@@ -23,14 +22,12 @@ from rlj_om.backends.sorted_sets.spans import (
 from rlj_om.backends.store import Store
 from rlj_om.expr.compile import Params
 from rlj_om.expr.functions import STARTSWITH, UP_TO
-from rlj_om.expr.nodes import Predicate, SortKey, Term, columns_in
-from rlj_om.plan.logical import Scan
+from rlj_om.expr.nodes import Predicate, SortKey, Term
 from rlj_om.plan.restrictions import (
     EQUALITIES,
     RANGES,
     AllowedValues,
     Restriction,
-    allowed_values,
     join_key_values,
     restrictions,
 )
@@ -132,10 +129,13 @@ class IndexMatch:
         paths = [column.path for column in self.columns[: self.fixed]]
         return is_unique(self.index.store, *paths) and not restrictions(self.serves, "null")
 
+    def most_spans(self, params: Params) -> int:
+        """Return how many combinations its lists of values have."""
+        return math.prod(len(params[test.number]) for test in self._lists.values())
+
     def has_exact_spans(self, params: Params) -> bool:
         """Tell whether each combination of the lists' values gets a span. If not, `spans` serves only one list."""
-        lists = self._lists.values()
-        return len(lists) < 2 or math.prod(len(params[test.number]) for test in lists) <= _MOST_COMBINATIONS
+        return len(self._lists) < 2 or self.most_spans(params) <= _MOST_COMBINATIONS
 
     def spans(self, params: Params, key: Any = None) -> Spans:
         """Return the low and high end of each span to read, in one flat list. `key` is a join's key."""
@@ -243,32 +243,3 @@ def single_column_match(store: Store, column: Column, conditions: Sequence[Predi
     """Return the match with the index on this column alone. A list's index has an entry for each item."""
     index = store.index("order", column.path)
     return IndexMatch(SortedIndex(store, index), [column], conditions, None) if index else None
-
-
-class IndexCounter(NamedTuple):
-    """A way to count the rows that meet a table's conditions, without reading any."""
-
-    description: str
-    counted: Callable[[Params, Sequence[Any]], Counted | None]  # an item for each of a join's keys
-    batch: int = KEYS_IN_A_PART
-
-
-def index_counter(store: Store, scan: Scan, key: Column | None = None) -> IndexCounter | None:
-    """Return a way to count the scan's rows in an index, in all or for each value of `key`, if there is one."""
-    if not store.reads_as_indexed(scan.source.table):
-        return None
-    if not (scan.conditions or key):
-        return IndexCounter("the table's size", lambda _params, _keys: {})
-    for match in index_matches(store, scan.source, scan.conditions, key):
-        if match.serves_all_conditions:
-            return IndexCounter(f"counts in {index_label(store, match.index.index)}", match.counted)
-    # A backend's own index may count for one equality, or for a join's key.
-    columns = [item for item in (key, *columns_in(scan.conditions)) if isinstance(item, Column)]
-    expected_conditions = 1 if key is None else 0
-    if len(columns) != 1 or columns[0].reshaped or len(scan.conditions) != expected_conditions:
-        return None
-    values, count = allowed_values(columns[0], scan.conditions, key), store.count_request_builder(columns[0].path)
-    if not (values and count):
-        return None
-    description = f"counts in {index_label(store, store.equal_index(columns[0].path))}"
-    return IndexCounter(description, lambda params, keys: count([values(params, each) for each in keys]), batch=200)

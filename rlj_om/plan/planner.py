@@ -23,8 +23,8 @@ from rlj_om.expr.nodes import (
 )
 from rlj_om.plan import access, logical, ordering, rules
 from rlj_om.plan.access import AccessPath
+from rlj_om.plan.counting import index_counter
 from rlj_om.plan.logical import JoinGraph, Scan
-from rlj_om.plan.matching import index_counter
 from rlj_om.plan.physical import PlanBuilder, rewritten_join_graph, without_nulls
 from rlj_om.plan.pipeline import Parsers, lookup_rank
 from rlj_om.plan.plans import (

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from rlj_om.backends.store import Shard
 from rlj_om.expr import nodes, wording
-from rlj_om.plan.matching import IndexCounter
+from rlj_om.plan.counting import IndexCounter
 from rlj_om.plan.steps import GroupStep, JoinStep, ReadStep, SortStep, Step, lines
 
 

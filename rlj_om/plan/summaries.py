@@ -23,8 +23,9 @@ from rlj_om.expr import aggregates
 from rlj_om.expr.compile import Params
 from rlj_om.expr.nodes import Aggregate, Predicate, Term, columns_in, source_in
 from rlj_om.plan import access, logical
+from rlj_om.plan.counting import index_counter
 from rlj_om.plan.logical import JoinGraph, Scan
-from rlj_om.plan.matching import index_counter, index_label, index_matches
+from rlj_om.plan.matching import index_label, index_matches
 from rlj_om.plan.restrictions import AllowedValues, allowed_values
 from rlj_om.plan.seeks import Seek
 from rlj_om.schema.records.entries import group_name

@@ -41,6 +41,9 @@ def declare(db):
         kind: int
         seen: int | None
 
+        class Meta:
+            partitions = db.partitions
+
     class Topic(base, index=True):
         id: int = Field(primary_key=True)
         board: int = Field(foreign_key="Board.id")
@@ -52,6 +55,7 @@ def declare(db):
 
         class Meta:
             partitions = db.partitions
+            partition_by = "board"
             indexes = [("board", "id"), ("board", "created"), ("state", "author", "created")]
 
     class Label(base, index=True):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from rlj_om.backends.commands import chunks
-from rlj_om.backends.lookups import Counted, Interval, Part
+from rlj_om.backends.lookups import Counted, FieldTest, FieldTests, Interval, Part
 from rlj_om.backends.search.fields import is_tag, search_fields_of
 from rlj_om.backends.store import EqualityCommandBuilder, Shard, Store
 from rlj_om.schema.evolution.fit import misses_older_rows, with_sparse
@@ -55,6 +55,60 @@ def _widened_bound(path: Path, value: Any, direction: int) -> str:
         return f"{direction * float('inf'):+}" if is_unbounded else repr(-direction * _LARGEST * 0.99)
     bound = number + direction * abs(number) * 2e-15
     return repr(bound if abs(bound) > 1e-300 else direction * 1e-300)
+
+
+class _CombinedQuery:
+    """Spells several tests as one query, whose matches include every row that passes them."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.params: list[str] = []  # names and values in turn
+        self.terms = 0
+        self.is_exact = True  # it matches no other rows, and has no parameters
+
+    def _param(self, value: str) -> str:
+        name, self.is_exact = f"p{len(self.params)}", False
+        self.params += (name, value)
+        return f"${name}"
+
+    def spell(self, test: FieldTest | FieldTests) -> str | None:
+        """Return the query for a test, or None if it has too many values, so that every row must pass."""
+        if isinstance(test, FieldTest):
+            return self._field_query(test)
+        queries = list(map(self.spell, test.tests))
+        spelt = [f"({query})" for query in queries if query]
+        if not spelt or (None in queries and not test.needs_all):
+            return None
+        return (" " if test.needs_all else "|").join(spelt)
+
+    def _field_query(self, test: FieldTest) -> str | None:
+        path, index = test.path, self._store.index("search", test.path)
+        assert index, "the planner gives only the tests that can be combined"
+        name = stored_index_name(index)
+        values = list(test.value) if test.op == "in" else [test.value]
+        if not values or self.terms + len(values) > _RANGES_IN_A_QUERY:
+            self.is_exact = False
+            return None
+        self.terms += len(values)
+        terms = [f"@{name}:{self._allowed(path, test.op, value)}" for value in values]
+        if path.defaults:  # an old row that lacks the field reads as its default
+            terms.append(f"ismissing(@{name})")
+        self.is_exact &= not path.defaults and len(path.steps) == 1
+        return "|".join(terms)
+
+    def _allowed(self, path: Path, op: str, value: Any) -> str:
+        """Return the tag or the range of numbers that one comparison allows."""
+        if path.kind == "bool":
+            return f"{{{_bool_tag(value)}}}"
+        if is_tag(path):  # the index cuts a tag at NUL
+            return "{" + self._param(value.partition("\0")[0].replace("\\", "\\\\")) + "}"
+        if path.kind == "int" and _is_exact_integer(value) and _is_exact_integer(abs(value) + 1):
+            low = high = str(value + {">": 1, "<": -1}.get(op, 0))
+        else:
+            nearest = kinds.nearest(kinds.KINDS[path.kind], value)
+            low = "" if op[0] == "<" else self._param(_widened_bound(path, nearest, -1))
+            high = "" if op[0] == ">" else self._param(_widened_bound(path, nearest, 1))
+        return f"[{'-inf' if op[0] == '<' else low} {'+inf' if op[0] == '>' else high}]"
 
 
 class SearchLookups(Store):
@@ -172,6 +226,23 @@ class SearchLookups(Store):
 
         return counted
 
+    def can_combine(self, path: Path, is_range: bool) -> bool:
+        """Tell whether RediSearch has every row's value of the field, in a form that serves the test."""
+        is_served = self.index("search", path) and not (is_range and is_tag(path))
+        return bool(is_served) and path not in self._may_be_missing
+
+    def combined_lookup(self, tests: FieldTest | FieldTests) -> list[Part] | None:
+        """Return one RediSearch query for all the tests, or None if they have too many values."""
+        builder = _CombinedQuery(self)
+        query = builder.spell(tests)
+        return [{"op": "query", "query": query, "params": builder.params, "terms": builder.terms}] if query else None
+
+    def combined_count(self, tests: FieldTest | FieldTests) -> Counted | None:
+        """Return one counting query for all the tests, if they are of whole numbers and booleans."""
+        builder = _CombinedQuery(self)
+        query = builder.spell(tests)
+        return {"queries": [query]} if query and builder.is_exact else None
+
     def between(self, index: Index, limits: Iterable[tuple[str, Any]], if_wide: list[Part]) -> list[Part]:
         """Return the RediSearch lookup for limits such as ("<", 5). `if_wide` serves if it matches too many rows."""
         kind = kinds.KINDS[index.paths[0].kind]
@@ -222,7 +293,7 @@ class SearchLookups(Store):
             names = part["keys"][part["from"] - 1 :]
             return [{"op": "get", "keys": chunk, "named": True, "from": 1} for chunk in chunks(names)]
         if not part.get("wide"):
-            return [part]
+            return super().resume_parts(part)
         query: Part = {name: part[name] for name in ("query", "params", "terms") if name in part}
         by_key, foreign = self.index("order", self.key_path), FOREIGN_QUERY
         if not by_key or query["query"].endswith(foreign):

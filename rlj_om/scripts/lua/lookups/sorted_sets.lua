@@ -145,16 +145,21 @@ end
 
 estimate_rows.all = rarest_first
 
--- Defines the ops that read several ranges side by side, in the place of their stand-ins below.
-local function define_several_ranges()
-  --#include lookups/several_ranges
-end
-
-for _, functions in ipairs({ run_step, estimate_rows }) do
-  for _, op in ipairs({ 'merge', 'seek' }) do
-    functions[op] = function(...)
-      define_several_ranges()
-      return functions[op](...)
+-- Gives each of the ops a stand-in, which calls `define` to put the real step and estimate in its place.
+local function define_at_first_use(ops, define)
+  for _, op in ipairs(ops) do
+    for _, functions in ipairs({ run_step, estimate_rows }) do
+      functions[op] = function(...)
+        define()
+        return functions[op](...)
+      end
     end
   end
 end
+
+define_at_first_use({ 'merge', 'seek' }, function()
+  --#include lookups/several_ranges
+end)
+define_at_first_use({ 'combined' }, function()
+  --#include lookups/combined
+end)

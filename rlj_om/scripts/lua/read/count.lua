@@ -25,7 +25,7 @@ return run_script(function()
     open_shard(shard)
     shard.cache.may_confirm_later = true
     local rows = rank_functions().total_rows(shard, request.counted, request.any)
-    local is_whole_table_on_buckets = not (shard.search_index or request.counted.index)
+    local is_whole_table_on_buckets = not (shard.search_index or next(request.counted))
     if not rows and is_whole_table_on_buckets then -- each expired row is listed, and still there
       rows = table_size(shard) - call('ZCOUNT', shard.cache.deadlines_key, '-inf', clock)
     end

@@ -5,6 +5,7 @@
 -- Expects in scope, or includes:
 --   lib/common.lua: call
 --   lookups/definitions.lua: search_functions
+--   lookups/key_sets.lua: combine_keys, covering_sets
 --   read/replies.lua: has_expired_rows
 --   read/shared.lua: table_size
 --   search/unread_rows.lua: confirm_selections
@@ -78,12 +79,41 @@ local function count_in_spans(shard, index, items, any)
   return is_index_exact(shard, index, unread, any) and counts or nil
 end
 
+-- Tells whether every sorted set in a key set is exact.
+local function is_key_set_exact(shard, set)
+  for _, member in ipairs(set.all or set.any or {}) do
+    if not is_key_set_exact(shard, member) then
+      return false
+    end
+  end
+  return not set.index or is_index_exact(shard, set.index, {})
+end
+
+-- Returns a list with the number of rows in a key set (see lookups/key_sets.lua), or nil if it cannot be told.
+local function count_in_key_set(shard, set)
+  --#include lookups/key_sets
+  if not is_key_set_exact(shard, set) then
+    return nil
+  end
+  local keys, is_exact = combine_keys(shard, set)
+  local selections = {}
+  for _, covering in ipairs(is_exact and may_have_lost_rows(shard) and covering_sets(set, {}) or {}) do
+    for i = 1, #covering.spans, 2 do
+      selections[#selections + 1] = { index = covering.index, low = covering.spans[i], high = covering.spans[i + 1] }
+    end
+  end
+  return is_exact and (#selections == 0 or rows_are_there(shard, selections)) and { #keys } or nil
+end
+
 -- Returns a list with the number of rows for each item of `counted`, or nil if only reading them can tell.
--- `counted` is {index, spans}, with spans for each item; or {queries}, for RediSearch; or {}, for the whole table.
+-- `counted` is {index, spans}, with spans for each item; or {set}, a key set; or {queries}, for RediSearch; or {},
+-- for the whole table.
 -- With `any` it only matters whether there is a row, so a count above 0 may be too low.
 local function count_rows(shard, counted, any)
   if counted.index then
     return count_in_spans(shard, counted.index, counted.spans, any)
+  elseif counted.set then
+    return count_in_key_set(shard, counted.set)
   elseif not is_countable(shard) then
     return nil
   end

@@ -1,0 +1,50 @@
+"""Finds a way to count a table's rows in its indexes, without reading any."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from rlj_om.backends.commands import KEYS_IN_A_PART
+from rlj_om.backends.lookups import Counted
+from rlj_om.backends.store import Store
+from rlj_om.expr.compile import Params
+from rlj_om.expr.nodes import columns_in
+from rlj_om.plan.combining import combined_indexes
+from rlj_om.plan.logical import Scan
+from rlj_om.plan.matching import index_label, index_matches
+from rlj_om.plan.restrictions import allowed_values
+from rlj_om.schema.tables.table import Column
+
+
+class IndexCounter(NamedTuple):
+    """A way to count the rows that meet a table's conditions, without reading any."""
+
+    description: str
+    counted: Callable[[Params, Sequence[Any]], Counted | None]  # an item for each of a join's keys
+    batch: int = KEYS_IN_A_PART
+
+
+def index_counter(store: Store, scan: Scan, key: Column | None = None) -> IndexCounter | None:
+    """Return a way to count the scan's rows in an index, in all or for each value of `key`, if there is one."""
+    if not store.reads_as_indexed(scan.source.table):
+        return None
+    if not (scan.conditions or key):
+        return IndexCounter("the table's size", lambda _params, _keys: {})
+    for match in index_matches(store, scan.source, scan.conditions, key):
+        if match.serves_all_conditions:
+            return IndexCounter(f"counts in {index_label(store, match.index.index)}", match.counted)
+    ways = [] if key else combined_indexes(store, scan.source, scan.conditions)
+    if whole := [way for way in ways if way.combination.is_whole]:
+        return IndexCounter(
+            f"a count through {whole[0].description}",
+            lambda params, _keys: next(filter(None, (way.counted(params) for way in whole)), None),
+        )
+    # A backend's own index may count for one equality, or for a join's key.
+    columns = [item for item in (key, *columns_in(scan.conditions)) if isinstance(item, Column)]
+    expected_conditions = 1 if key is None else 0
+    if len(columns) != 1 or columns[0].reshaped or len(scan.conditions) != expected_conditions:
+        return None
+    values, count = allowed_values(columns[0], scan.conditions, key), store.count_request_builder(columns[0].path)
+    if not (values and count):
+        return None
+    description = f"counts in {index_label(store, store.equal_index(columns[0].path))}"
+    return IndexCounter(description, lambda params, keys: count([values(params, each) for each in keys]), batch=200)
