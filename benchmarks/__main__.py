@@ -180,5 +180,14 @@ def changes(watchers, rate, seconds, calls):
     _run("changes", watchers, rate, seconds, calls)
 
 
+@main.command()
+@click.option("--issues", type=click.IntRange(min=200), default=20_000, show_default=True)
+@click.option("--rounds", type=click.IntRange(min=1), default=3, show_default=True)
+@click.option("--only", metavar="NAME", multiple=True, help="Time just this call, such as page or hits.")
+def application(issues, rounds, only):
+    """Paging, upserts, relations in queries and percentiles, beside SQLAlchemy on PostgreSQL."""
+    _run("application.compare", issues, rounds, only)
+
+
 if __name__ == "__main__":
     main()

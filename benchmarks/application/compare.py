@@ -24,7 +24,9 @@ def main(issues, rounds, only):
         for loading in [runner.begin("load") for runner in runners.values()]:
             loading.result()
         header = ["Call", *(f"{name}, ms" for name in runners), *(f"{name}, times faster" for name in OURS)]
-        for is_async, title in enumerate([f"{issues:,} issues, with a write before each call", "With asyncio"]):
+        for is_async, title in enumerate(
+            [f"{issues:,} issues, with Meta.exclusive and a write before each call", "With asyncio"]
+        ):
             lines = []
             for call in only or CALLS:
                 spent = _timed(runners, call, rounds, is_async)

@@ -24,7 +24,11 @@ def main(texts):
         for method, manner in _TIMINGS.items():
             _print_times(runners, method, f"The best 20, {manner}, in ms", matches)
         costs = [[name, *(f"{cost * 1e6:.0f}" for cost in runners[name].begin("save_costs").result())] for name in OURS]
-        table("The server's time for saving a text, in µs", ["", "With the index", "With a member for each word", "With no index"], costs)
+        table(
+            "The server's time for saving a text, in µs",
+            ["", "With the index", "With a member for each word", "With no index"],
+            costs,
+        )
 
 
 def _agreed_matches(runners, search):

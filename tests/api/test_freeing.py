@@ -46,6 +46,8 @@ def use_models(db):
     by_total = Order.find(Order.total >= 0).sort_by("total")
     assert len(by_total.after(by_total.first()).all()) == 3
     assert len(Client.find(Client.address.city == "Oslo").include(Client.orders).one().orders) == 4
+    assert Client.find(Client.orders.any()).join(Client.orders).paginate(2).next
+    assert [Client.upsert({"email": client.email}, on="email").id for _ in range(2)] == [client.id] * 2
     assert Order.find().join(Client).select(func.sum(Order.total)).all() == [(6,)]
     assert len(Order.find(Order.state == State.NEW).limit(1).claim(state=State.DONE)) == 1
     assert rlj_om.sql('select count(*) from "Order"', models=[Order]) == [(4,)]

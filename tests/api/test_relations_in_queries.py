@@ -10,8 +10,8 @@ LABELLED = "exists(select 1 from Tagging t join Label l on l.id = t.labelid wher
 ASSIGNED = "exists(select 1 from User u where u.id = i.assigneeid and {})"
 
 
-def test_drawn_conditions(db):
-    app = tracker(db)
+def test_drawn_conditions(each_backend):
+    app = tracker(each_backend)
     Issue, Label, User, draw = app.Issue, app.Label, app.User, app.draw
     users, labels = User.find().sort_by("id").all(), Label.find().sort_by("id").all()
 

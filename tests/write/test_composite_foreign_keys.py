@@ -47,8 +47,8 @@ def theatre(db, on_delete="restrict"):
 
 
 @pytest.mark.parametrize("on_delete", ["restrict", "cascade", "set_null"])
-def test_drawn_writes_and_joins(db, on_delete):
-    (Seat, Ticket), draw, oracle = theatre(db, on_delete), random.Random(2), sqlite3.connect(":memory:")
+def test_drawn_writes_and_joins(each_backend, on_delete):
+    (Seat, Ticket), draw, oracle = theatre(each_backend, on_delete), random.Random(2), sqlite3.connect(":memory:")
     oracle.executescript(f"""
         pragma foreign_keys = on;
         create table Seat (row, number, primary key (row, number));

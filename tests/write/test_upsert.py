@@ -50,8 +50,8 @@ TARGETS = {"id": "(id)", "code": "(code)", ("team", "slug"): "(team, slug) where
 
 
 @pytest.mark.parametrize("base", [JsonModel, HashModel])
-def test_drawn_upserts(db, base):
-    Article, draw, oracle = pages(db, base), random.Random(3), sqlite3.connect(":memory:")
+def test_drawn_upserts(each_backend, base):
+    Article, draw, oracle = pages(each_backend, base), random.Random(3), sqlite3.connect(":memory:")
     oracle.executescript(SCHEMA)
     names, refused = list(Article.model_fields), 0
     replacing = ", ".join(f"{name} = excluded.{name}" for name in names[1:])
@@ -151,6 +151,25 @@ def test_many_batches_on_partitions(any_db):
     stored = Counter.upsert([{"id": n % 500} for n in range(600)], update={"hits": Counter.hits + 1})
     assert [row.hits for row in stored] == [1 + (n % 2 == 0) + (n >= 500) for n in range(600)]
     assert Counter.find().select(rlj_om.func.sum(Counter.hits)).one() == (850,)
+
+
+def test_on_write_hears_of_what_was_done(each_backend):
+    Base = each_backend.base()
+
+    class Entry(Base):
+        text: str
+
+    class Member(Base):
+        id: int = Field(primary_key=True)
+        email: str = Field(unique=True)
+        visits: int = 0
+
+        def on_write(self, change):
+            Entry.create(text=f"{change.kind} {change.key}")
+
+    for number in (1, 2):
+        Member.upsert({"id": number, "email": "a"}, on="email", update={"visits": Member.visits + 1})
+    assert sorted(entry.text for entry in Entry.find()) == ["insert 1", "update 1"]
 
 
 def test_mistakes_change_nothing(plain_db):

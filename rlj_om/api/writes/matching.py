@@ -38,6 +38,8 @@ class RowMatcher:
     def identity(self, row: Any) -> Identity | None:
         """Return the values by which a valid row is matched, or None if it can match no other."""
         values = [None if (value := get(row)) is None else plain(value) for get, plain in self._readers]
+        if not self._conditions:
+            return None if None in values else tuple(values)
         own, tested = values[: len(self._fields)], values[len(self._fields) :]
         return tuple(own) if None not in own and tested == self._required else None
 

@@ -1,7 +1,8 @@
 """Does `upsert`: inserts rows, or updates the stored rows that have their key or their unique values."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from copy import copy
+from typing import Any, NamedTuple
 
 from rlj_om.api.connection import catalog_of
 from rlj_om.api.expressions.sources import table_of
@@ -19,6 +20,7 @@ from rlj_om.schema.evolution.field_expiry import lifetime_of
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.tables.table import Table
 from rlj_om.transactions.block import current
+from rlj_om.wire import collector
 from rlj_om.wire.effects import YIELD_TO_LOOP, Op
 from rlj_om.write import batches
 from rlj_om.write.intents import Intent, RowNoLongerMatches, Save, origin_of
@@ -36,6 +38,13 @@ _MOST_RACES = 100  # that some rows may lose to writers who insert or delete tho
 _LATEST_ROWS = CacheKind[tuple[Table, RowMatcher], dict[Identity, bytes]]()
 
 
+class _GivenRow(NamedTuple):
+    """A row that an upsert was given: the save that would insert it, and the values by which it meets a stored one."""
+
+    save: Save
+    identity: Identity | None
+
+
 def upsert(model: Any, rows: Any, on: Any, update: NewValues, ttl: Seconds | None) -> Op[Any]:
     """Upsert one row or many, each a model or a dict of fields. Return the stored row, or the list of them."""
     call = _UpsertCall(model, on, update, ttl)
@@ -43,7 +52,8 @@ def upsert(model: Any, rows: Any, on: Any, update: NewValues, ttl: Seconds | Non
     if not (is_one_row or isinstance(rows, Iterable)):
         raise QueryError(f"upsert() takes a {model.__name__} or a dict of its fields, or a list of those.")
     given = list(map(call.as_model, [rows] if is_one_row else rows))
-    if len(given) == 1 and not current():
+    # A transaction, or an `on_write` hook, must know whether a row is new before the commit, so those read first.
+    if len(given) == 1 and not (current() or call.table.triggers.on_write):
         stored = [(yield from call.write_one(given[0]))]
     else:
         stored = yield from call.write_many(given)
@@ -70,7 +80,7 @@ class _UpsertCall:
 
     def as_model(self, row: Any) -> Any:
         """Return a given row as a model. Raise QueryError if it is another table's, or brings new rows with it."""
-        if isinstance(row, Mapping):
+        if isinstance(row, dict | Mapping):  # the first is much the quicker to test
             row = creating.new_row(self.model, dict(row))
         if type(row) is not self.model:
             raise QueryError(f"{self.table.name}.upsert() takes its own rows or dicts, not a {type(row).__name__}.")
@@ -90,18 +100,21 @@ class _UpsertCall:
         names = row.model_fields_set.intersection(self.model.model_fields).difference(self.table.key.names)
         return self._checked_assignments({name: row.__dict__[name] for name in names})
 
-    def _identities(self, rows: Sequence[Any]) -> list[Identity | None]:
-        """Validate rows, and return the values by which each is matched, as its validators and hook leave them."""
+    def _validated(self, rows: Sequence[Any]) -> list[_GivenRow]:
+        """Validate rows, and find the values by which each is matched, as its validators and hook leave them."""
         auto_key = self.table.triggers.auto_key
         stand_ins = [{auto_key: UNNUMBERED} if row.pk is None else {} for row in rows] if auto_key else []
-        identities = [self.matcher.identity(save.checked) for save in changes.saves(rows, stand_ins)]
-        if auto_key and not self.matcher.rule:  # a row that is yet to be numbered is new
-            return [None if row.pk is None else found for row, found in zip(rows, identities, strict=True)]
-        return identities
+        given = []
+        for save in changes.saves(rows, stand_ins):
+            is_new_by_key = auto_key and not self.matcher.rule and save.model.pk is None
+            given.append(_GivenRow(save, None if is_new_by_key else self.matcher.identity(save.checked)))
+        return given
 
-    def _inserts(self, rows: Sequence[Any]) -> Op[list[Save]]:
+    def _inserts(self, given: Sequence[_GivenRow]) -> Op[list[Save]]:
         """Return the intents to insert rows, with new keys for those that have none."""
-        saves = list((yield from saving.saves_with_keys(self.table, rows))) if rows else []
+        saves = [row.save for row in given]
+        if saves and self.table.triggers.auto_key:
+            saves = list((yield from saving.saves_with_keys(self.table, [save.model for save in saves])))
         for save in saves:
             save.nx = save.raise_if_skipped = True
             save.ttl = self.ttl
@@ -118,13 +131,13 @@ class _UpsertCall:
     def write_one(self, row: Any) -> Op[Any]:
         """Upsert a row with no read. That is one round trip if it is new, or is as this process last left it."""
         latest = self.catalog.caches.of(_LATEST_ROWS).setdefault((self.table, self.matcher), {})
-        [identity], assignments = self._identities([row]), self._assignments(row)
-        stored = None
+        [given], assignments = self._validated([row]), self._assignments(row)
+        identity, stored = given.identity, None
         if identity and assignments and (guess := latest.get(identity)):
             stored = yield from self._update_guessed_row(guess, assignments)
         if stored is None:
             try:
-                stored = yield from self._insert_or_update(row, assignments)
+                stored = yield from self._insert_or_update(given, assignments)
             except UniqueError:  # the insert may have been refused before the row that it should update was found
                 if not (identity and self.matcher.rule):
                     raise
@@ -149,84 +162,94 @@ class _UpsertCall:
             return None
         return self._parsed(update.store, [update.doc])[0]
 
-    def _insert_or_update(self, row: Any, assignments: Assignments) -> Op[Any]:
+    def _insert_or_update(self, given: _GivenRow, assignments: Assignments) -> Op[Any]:
         """Try to insert a row, and update the one that turns out to be in its way. Return the stored row."""
-        [insert] = yield from self._inserts([row])
+        [insert] = yield from self._inserts([given])
         intent = InsertOrUpdate(insert, self.matcher.rule, assignments)
         yield from batches.write_atomically(self.catalog, [intent])
-        return self._parsed(intent.store, [intent.stored])[0] if intent.result is None else row
+        return self._parsed(intent.store, [intent.stored])[0] if intent.result is None else intent.model
 
     def write_many(self, rows: list[Any]) -> Op[list[Any]]:
         """Upsert rows in atomic batches, or in the open transaction. Every row is validated before any is written."""
-        identities: list[Identity | None] = []
-        for some in chunks(rows, batches.BATCH):
-            identities += self._identities(some)
-            yield YIELD_TO_LOOP
+        given: list[_GivenRow] = []
         stored: dict[int, Any] = {}  # by each row's place among those given
         written: list[Any] = []
-        with changes.reporting_written_rows(written):
-            try:
-                for places in chunks(range(len(rows)), _ROWS_READ_TOGETHER):
-                    yield from self._write_despite_races({at: (rows[at], identities[at]) for at in places}, stored)
-            finally:
-                written += [stored[place] for place in sorted(stored)]
+        with collector.fewer_collections():
+            for some in chunks(rows, batches.BATCH):
+                given += self._validated(some)
+                yield YIELD_TO_LOOP
+            with changes.reporting_written_rows(written):
+                try:
+                    for places in chunks(range(len(rows)), _ROWS_READ_TOGETHER):
+                        yield from self._write_despite_races({place: given[place] for place in places}, stored)
+                finally:
+                    written += [stored[place] for place in sorted(stored)]
         return written
 
-    def _write_despite_races(self, given: dict[int, tuple[Any, Identity | None]], stored: dict[int, Any]) -> Op[None]:
+    def _write_despite_races(self, given: dict[int, _GivenRow], stored: dict[int, Any]) -> Op[None]:
         """Read the rows that the given ones meet, and write. Go again if another writer inserts or deletes one."""
         failure: Exception | None = None
         matched_before: set[int] = set()
         for _ in range(_MOST_RACES):
-            waiting = {place: pair for place, pair in given.items() if place not in stored}
-            matches = yield from self.matcher.stored_rows({identity for _, identity in waiting.values() if identity})
-            matched = {place for place, (_, identity) in waiting.items() if identity in matches}
+            waiting = {place: row for place, row in given.items() if place not in stored}
+            matches = yield from self.matcher.stored_rows({row.identity for row in waiting.values() if row.identity})
+            matched = {place for place, row in waiting.items() if row.identity in matches}
             if failure and matched <= matched_before:  # no new row explains it, so it is the caller's own
                 raise failure
             try:
-                return (yield from self._write(waiting, matches, stored))
+                intents, unchanged = yield from self._intents(waiting, matches)
+                yield from self._write(intents, stored)
             except UniqueError as error:
                 failure, matched_before = error, matched
             except RowNoLongerMatches:
                 failure = None
+            else:
+                return stored.update(unchanged)
         raise ConflictError(f"Other writers keep inserting and deleting these {self.table.name} rows. Try again.")
 
-    def _write(
-        self, given: dict[int, tuple[Any, Identity | None]], matches: dict[Identity | None, Any], stored: dict[int, Any]
-    ) -> Op[None]:
-        """Update the rows that were met and insert the others. Put each written row in `stored`, under its place."""
-        new_rows, repeats = {}, {}
-        for place, (row, identity) in given.items():
-            if identity in matches:
-                repeats[place] = matches[identity]
+    def _intents(
+        self, given: dict[int, _GivenRow], matches: dict[Identity | None, Any]
+    ) -> Op[tuple[dict[int, Intent], dict[int, Any]]]:
+        """Return, by place, the intents that insert or update rows, and the rows that were met but are to stay."""
+        first_places = {row.identity: place for place, row in reversed(given.items()) if row.identity}
+        new = [
+            place
+            for place, row in given.items()
+            if row.identity not in matches and first_places.get(row.identity, place) == place
+        ]
+        inserts = dict(zip(new, (yield from self._inserts([given[place] for place in new])), strict=True))
+        intents: dict[int, Intent] = {}
+        unchanged, by_query = {}, not current()
+        for place, (save, identity) in given.items():
+            if place in inserts:
+                intents[place] = inserts[place]
                 continue
-            new_rows[place] = row
-            if identity:  # a later row with the same values updates this one
-                matches[identity] = row
-        intents: dict[int, Intent] = dict(zip(new_rows, (yield from self._inserts([*new_rows.values()])), strict=True))
-        inserts = {id(intent.model): intent for intent in intents.values()}
-        unchanged = {}
-        for place, target in repeats.items():
-            insert, assignments = inserts.get(id(target)), self._assignments(given[place][0])
+            assert identity
+            assignments, first = self._assignments(save.model), first_places[identity]
             if not assignments:
-                unchanged[place] = target
-            elif isinstance(insert, Save):
-                intents[place] = Update(self.table, insert.checked, assignments, ())
+                unchanged[place] = inserts[first].model if first in inserts else matches[identity]
+            elif first in inserts:  # it repeats a new row of this same call
+                intents[place] = Update(self.table, copy(inserts[first].checked), assignments, ())
             else:
-                intents[place] = Update(self.table, target, assignments, self.matcher.columns, by_query=not current())
-        ordered = sorted(intents)
+                as_read = by_query and first == place
+                match, watched = matches[identity], self.matcher.columns
+                intents[place] = Update(self.table, match, assignments, watched, by_query, as_read)
+        return intents, unchanged
+
+    def _write(self, intents: dict[int, Intent], stored: dict[int, Any]) -> Op[None]:
+        """Write the intents, and put each row that is written in `stored`, under its intent's place."""
         place_of = {id(intent): place for place, intent in intents.items()}
 
         def note(batch: Sequence[Intent]) -> None:
             updates = [intent for intent in batch if isinstance(intent, Update)]
             stored.update({place_of[id(intent)]: intent.model for intent in batch})
-            if updates:
+            if updates:  # their models lack whatever other writers have changed since the read
                 rows = self._parsed(updates[0].store, [update.doc for update in updates])
                 stored.update(zip([place_of[id(update)] for update in updates], rows, strict=True))
 
-        if not current():
-            yield from batches.write_in_batches(self.catalog, self.table, map(intents.__getitem__, ordered), note)
-        elif ordered:
-            yield from changes.write_intents(*map(intents.__getitem__, ordered))
-            keys = [self.table.key.of(intents[place].model) for place in ordered]
-            stored.update(zip(ordered, (yield from self.model._get_many(keys)), strict=True))
-        stored.update(unchanged)
+        if intents and current():
+            yield from changes.write_intents(*intents.values())
+            keys = [self.table.key.of(intent.model) for intent in intents.values()]
+            stored.update(zip(intents, (yield from self.model._get_many(keys)), strict=True))
+        elif intents:
+            yield from batches.write_in_batches(self.catalog, self.table, intents.values(), note)
