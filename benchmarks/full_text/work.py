@@ -15,6 +15,7 @@ from rlj_om import Field, JsonModel
 
 BEST = 20
 _SAVES = 300
+_OLDER_ROWS = 3000  # in the table with a member for each word, which is slow to fill
 
 
 class Article(JsonModel, index=True):
@@ -164,4 +165,6 @@ class Session:
             return median_seconds(lambda: runner.run(self.store.query(*data.SEARCHES[search]).aall()), budget=0.25)
 
     def save_costs(self):
+        for rows in data.batches(_OLDER_ROWS):
+            MemberForEachWord.add([MemberForEachWord(id=number, words=body.split()) for number, body in rows])
         return [self.store.server_seconds(model) for model in (Article, MemberForEachWord, Unsearched)]

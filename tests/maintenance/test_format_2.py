@@ -9,6 +9,7 @@ import pytest
 import rlj_om
 from rlj_om import Field, ForeignKeyError, GeoFilter, IntegrityError, JsonModel, SchemaError, UniqueError, bulk, func
 from tests.maintenance.format_2.shop import CENTURY, State, declare, in_cents, rows
+from tests.support.accounts import elsewhere
 from tests.support.maintenance import model, record_of
 
 FOLDER = Path(__file__).parent / "format_2"
@@ -83,6 +84,23 @@ def test_a_dump_restores(database, name, kind, migrated):
         assert rlj_om.migrate(*models) == []
     assert shop.Price.find().sort_by("id").all() == rows(shop)[shop.Price]
     assert_is_whole(shop)
+
+
+@pytest.mark.parametrize("name", ["search", "buckets"])
+def test_a_migration_replaces_the_word_index_while_it_is_in_use(database, name):
+    db, shop = opened(database, name)
+    hits, steps = shop.Client.find().search("cafe").limit(5), []
+
+    def write_and_search(*_):
+        steps.append(elsewhere(lambda: shop.Client.get("a").update(about=f"At the café, word{len(steps)}")))
+        assert [client.id for client in elsewhere(hits.all)] == ["a"]
+
+    write_and_search()
+    rlj_om.migrate(shop.Client, progress=write_and_search)
+    forms = [index["form"] for index in record_of(db, shop.Client)["indexes"]]
+    assert len(steps) > 1 and "text" in forms and "words" not in forms and "text index" in hits.explain()
+    assert shop.Client.find().search(f"cafe word{len(steps) - 1}").count() == 1
+    assert rlj_om.check(shop.Client) == []
 
 
 @pytest.mark.parametrize("name", ["search", "buckets"])

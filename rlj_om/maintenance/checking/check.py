@@ -28,6 +28,7 @@ from rlj_om.catalog.scans import (
 )
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import IntegrityError, SchemaError
+from rlj_om.maintenance.checking.postings import check_postings
 from rlj_om.maintenance.checking.rollups import check_totals
 from rlj_om.maintenance.checking.row_checks import RowChecks
 from rlj_om.maintenance.steps import takeover
@@ -91,6 +92,7 @@ def check(catalog: Catalog, table: Table, repair: bool, progress: Progress | Non
         if may_hide_documents and (key := (yield from set_up.find_redis_om_document(store.server, store.record))):
             message = f"redis-om has stored rows such as {key}, which no query on a cluster sees. add() them"
             problems.append(Problem(table.name, "*", "row", message))
+        problems += yield from check_postings(catalog, store, repair)
         return problems + (yield from check_totals(catalog, store, repair, progress))
 
     return catalog.with_retries(attempt)

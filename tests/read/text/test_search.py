@@ -10,6 +10,7 @@ import pytest
 
 import rlj_om
 from rlj_om import ConflictError, Field, HashModel, QueryError, SchemaError, check, func, transaction
+from rlj_om.read.text import ranking
 from tests.support.accounts import elsewhere
 from tests.support.lookup_tables import id_set, ids, in_pages, model, stages
 from tests.support.texts import Fts5, draw_issue, draw_search, issue_model
@@ -71,6 +72,34 @@ def test_row_numbers_start_again_when_they_run_out(each_backend):
     Issue.add([Issue(id=number, body="crash") for number in range(200, 205)])
     Issue.delete(202)
     assert id_set(Issue.find().search("crash")) == [1, *range(3, 151), 200, 201, 203, 204]
+
+
+@pytest.mark.parametrize("lost", [":postings", ":terms"])
+def test_check_finds_and_repairs_lost_postings(each_backend, lost):
+    Issue = issue_model(each_backend)
+    add_texts(Issue, "crash report", "crashed")
+    with each_backend.client() as client:
+        client.delete(*(key for key in each_backend.keys() if key.endswith(lost)))  # noqa: SIM118
+
+    assert [problem.key for problem in check(Issue)] == ["2", "1"]
+    assert all(problem.repaired for problem in check(Issue, repair=True)) and check(Issue) == []
+    assert ids(Issue.find().search("cra", prefix=True).limit(5)) == [2, 1]
+
+
+def test_a_search_sees_one_instant(each_backend, page_budget, monkeypatch):
+    Issue = issue_model(each_backend)
+    add_texts(Issue, *["crash " + "word " * number for number in range(120)])
+    read_postings = ranking.read_postings
+
+    def then_write(*arguments):
+        postings = yield from read_postings(*arguments)
+        elsewhere(lambda: (Issue.delete(1), Issue(id=2, body="paint").save(), Issue(id=200, title="crash").save()))
+        return postings
+
+    page_budget(12)
+    monkeypatch.setattr(ranking, "read_postings", then_write)
+    assert ids(Issue.find().search("crash").limit(3)) == [1, 2, 3]
+    assert ids(Issue.find().search("crash").limit(3)) == [200, 3, 4]
 
 
 @pytest.mark.parametrize(

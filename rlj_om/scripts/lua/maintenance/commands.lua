@@ -8,6 +8,7 @@
 --   PROCESS                  Gives a name for this run of the server.
 --   TALLY, UNTALLY           Add members to a rollup, or remove them; see write/rollup_totals.lua.
 --   POST, UNPOST             Add members to a full-text index, or remove them; see text/postings.lua.
+--   UNPOSTED set member...   Gives the members that lack postings; see text/verify.lua.
 --   ROWS shard name...       Gives the rows' documents.
 --   ROW name shard           Gives one row's document.
 --   DEADLINES name...        Gives each key's PEXPIRETIME.
@@ -22,6 +23,7 @@
 --   lib/run_id.lua: server_run_id
 --   lookups/rows.lua: fetch_rows
 --   text/postings.lua: apply_postings_command
+--   text/verify.lua: unposted_members
 --   write/rollup_totals.lua: apply_rollup_command
 --#include lookups/rows
 --#include lib/run_id
@@ -65,6 +67,9 @@ return run_script(function()
     elseif ARGV[at + 1] == 'POST' or ARGV[at + 1] == 'UNPOST' then
       --#include text/postings
       replies[#replies + 1] = apply_postings_command(at, last) or 0
+    elseif ARGV[at + 1] == 'UNPOSTED' then
+      --#include text/verify
+      replies[#replies + 1] = unposted_members(at, last)
     elseif ARGV[at + 1] == 'HOLDS' then
       replies[#replies + 1] = reply_matches(ARGV[at + 2], reply_to(at + 3, last))
     elseif ARGV[at + 1] ~= 'EXPECT' then

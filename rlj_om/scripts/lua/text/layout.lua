@@ -7,6 +7,7 @@
 --   `term <limit>`  A sealed chunk, named by that number. Postings leave it, but never move to another field.
 
 local POSTING_FORMAT, POSTING_BYTES = '<I4BI2', 7
+local POSTINGS_IN_A_CHUNK = 53 -- which just fit an allocation of 384 bytes. Each write copies the heads of its terms
 local NUMBER_FORMAT, NUMBER_BYTES = '<I4', 4
 local LAST_NUMBER, ALL_WORDS = '!last', '!words' -- fields of the hash. `#<number>` has a row's key
 

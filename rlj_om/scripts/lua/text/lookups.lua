@@ -14,10 +14,9 @@
 --#constants POSTINGS TERMS
 
 local TERMS_AT_ONCE = 250
-local CHUNKS_AT_ONCE = 250
+local CHUNKS_AT_ONCE = 500
 local MAX_PROBED_TERMS = 8 -- a word with more terms is left for the client to test
 local MAX_SIZED_BATCHES = 8 -- of a word's terms, after which it is taken to be common
-local POSTINGS_IN_A_CHUNK = 108
 
 -- Takes the next few terms out of a word, and returns {term, head, directory} for each that the index has.
 local function take_terms(set, word)
@@ -83,7 +82,7 @@ local function next_postings(set, part, most_chunks)
     pieces[#pieces + 1] = chunk or nil
   end
   local postings = table.concat(pieces)
-  work_left = work_left - #fields - #postings / 1000
+  work_left = work_left - #fields / 2 - #postings / 1000
   return postings, not part.chunks[1] and is_used_up(part.word)
 end
 
@@ -193,7 +192,7 @@ end
 -- `also` has lists of terms, and a row must have a term of each list too.
 function run_step.text_walk(shard, part)
   local set, numbers = shard.prefix .. part.index, {}
-  local postings, finished = next_postings(set, part, 4)
+  local postings, finished = next_postings(set, part, 8)
   for at = 1, #postings, POSTING_BYTES do
     numbers[#numbers + 1] = struct.unpack(NUMBER_FORMAT, postings, at)
   end

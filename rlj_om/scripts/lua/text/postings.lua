@@ -7,7 +7,7 @@
 --#include text/layout
 --#constants POSTINGS TERMS
 
-local FULL_HEAD_BYTES = NUMBER_BYTES + 108 * POSTING_BYTES -- which just fits an allocation of 768 bytes
+local FULL_HEAD_BYTES = NUMBER_BYTES + POSTINGS_IN_A_CHUNK * POSTING_BYTES
 local TERMS_PER_COMMAND = 500
 local EMPTY_HEAD = struct.pack(NUMBER_FORMAT, 0)
 
@@ -37,20 +37,21 @@ local function number_field(member)
   return '=' .. redis.sha1hex(member):sub(1, 20)
 end
 
--- Gives a row the next free number, and returns it. After four bytes are used up, the numbers start again.
+-- Gives a row the next free number. Returns it, and whether four bytes have been used up so that numbers start again.
 local function new_row_number(hash, key)
   while true do
-    local number = redis.call('HINCRBY', hash, LAST_NUMBER, 1) % (2 ^ 32 - 1)
+    local count = redis.call('HINCRBY', hash, LAST_NUMBER, 1)
+    local number = count % (2 ^ 32 - 1)
     if redis.call('HSETNX', hash, string.format('#%d', number), key) == 1 then
-      return number
+      return number, number ~= count
     end
   end
 end
 
--- Moves a full head's postings to a sealed chunk, and returns the new head.
-local function seal(hash, term, head)
+-- Moves a full head's postings to a sealed chunk, and returns the new head. With `is_in_order`, the last is the highest.
+local function seal(hash, term, head, is_in_order)
   local limit = 0
-  for at = NUMBER_BYTES + 1, #head, POSTING_BYTES do
+  for at = is_in_order and #head - POSTING_BYTES + 1 or NUMBER_BYTES + 1, #head, POSTING_BYTES do
     limit = math.max(limit, struct.unpack(NUMBER_FORMAT, head, at) + 1)
   end
   local packed_limit = struct.pack(NUMBER_FORMAT, limit)
@@ -68,7 +69,7 @@ end
 -- Adds the postings of a member that has entered the set.
 local function post(set, member)
   local hash, key, length, batches = set .. POSTINGS, parse_member(member)
-  local number, postings_by_count = new_row_number(hash, key), {}
+  local postings_by_count, number, is_reused = {}, new_row_number(hash, key)
   redis.call('HSET', hash, number_field(member), number)
   redis.call('HINCRBY', hash, ALL_WORDS, length)
   for _, terms in ipairs(batches) do
@@ -83,10 +84,10 @@ local function post(set, member)
         head = EMPTY_HEAD .. posting
         new_terms[#new_terms + 1] = '0'
         new_terms[#new_terms + 1] = term
-      elseif number < struct.unpack(NUMBER_FORMAT, head) then
+      elseif is_reused and number < struct.unpack(NUMBER_FORMAT, head) then
         add_to_sealed_chunk(hash, term, number, posting)
       elseif #head + POSTING_BYTES >= FULL_HEAD_BYTES then
-        head = seal(hash, term, head .. posting)
+        head = seal(hash, term, head .. posting, not is_reused)
       else
         head = head .. posting
       end

@@ -1,0 +1,44 @@
+-- Finds the members of a full-text index that searches would miss. It carries out the command `UNPOSTED set member...`.
+--
+-- Expects in scope, or includes:
+--   text/layout.lua: NUMBER_BYTES, NUMBER_FORMAT, chunk_field, chunk_limit, find_posting
+--   text/postings.lua: number_field, parse_member
+--#include text/postings
+--#constants POSTINGS TERMS
+
+-- Tells whether a term is listed, and has a posting for the row with this number.
+local function has_posting(set, term, number)
+  local head, directory = unpack(redis.call('HMGET', set .. POSTINGS, term, term .. ' '))
+  local limit, postings, first = chunk_limit(directory or '', number), head, NUMBER_BYTES + 1
+  if limit then
+    postings, first = redis.call('HGET', set .. POSTINGS, chunk_field(term, limit)), 1
+  end
+  local is_listed = head and postings and redis.call('ZSCORE', set .. TERMS, term)
+  return is_listed and find_posting(postings, first, struct.pack(NUMBER_FORMAT, number))
+end
+
+-- Tells whether a member has a number that leads to its row, and a posting for each of its terms.
+local function is_posted(set, member)
+  local key, _, batches = parse_member(member)
+  local number = redis.call('HGET', set .. POSTINGS, number_field(member))
+  if not number or redis.call('HGET', set .. POSTINGS, '#' .. number) ~= key then
+    return false
+  end
+  for _, terms in ipairs(batches) do
+    for _, term in ipairs(terms) do
+      if not has_posting(set, term, tonumber(number)) then
+        return false
+      end
+    end
+  end
+  return true
+end
+
+-- Returns those of the members in ARGV[at + 3..last] that are still in the set, and lack a posting.
+local function unposted_members(at, last)
+  local set, found = ARGV[at + 2], {}
+  for i = at + 3, last do
+    found[#found + 1] = redis.call('ZSCORE', set, ARGV[i]) and not is_posted(set, ARGV[i]) and ARGV[i] or nil
+  end
+  return found
+end
