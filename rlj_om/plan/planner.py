@@ -171,7 +171,7 @@ def _starting_points(graph: JoinGraph, stores: Stores) -> list[StartingPoint]:
     if all(start.access.rank != access.ONE for start in starts):
         starts += _starts_in_exists(graph, stores, {scan.source for scan in scans})
     starts.sort(key=lambda start: start.access.rank)
-    if starts and starts[0].access.rank <= access.FEW:
+    if starts and starts[0].access.rank <= access.FEW and not _has_rival_outside(graph, stores, starts):
         return starts[:1]
     if exact := _exact_start(graph, stores, starts):
         return [exact]
@@ -179,6 +179,13 @@ def _starting_points(graph: JoinGraph, stores: Stores) -> list[StartingPoint]:
     if not starts:
         starts.append(StartingPoint(scans[0], access.full_scan(stores[scans[0].source.table])))
     return starts + _spare_starts(stores, scans, starts)[: MOST_CANDIDATES - len(starts)]
+
+
+def _has_rival_outside(graph: JoinGraph, stores: Stores, starts: list[StartingPoint]) -> bool:
+    """Tell whether the first start is in an exists(), whose few rows may lead to many, and the query has its own."""
+    if not starts[0].exit:
+        return False
+    return any(not start.exit for start in starts) or bool(_ordered_starts(graph, stores))
 
 
 def _spare_starts(stores: Stores, scans: list[Scan], starts: list[StartingPoint]) -> list[StartingPoint]:

@@ -211,7 +211,9 @@ class _UpsertCall:
         self, given: dict[int, _GivenRow], matches: dict[Identity | None, Any]
     ) -> Op[tuple[dict[int, Intent], dict[int, Any]]]:
         """Return, by place, the intents that insert or update rows, and the rows that were met but are to stay."""
-        first_places = {row.identity: place for place, row in reversed(given.items()) if row.identity}
+        first_places: dict[Identity | None, int] = {
+            row.identity: place for place, row in reversed(given.items()) if row.identity
+        }
         new = [
             place
             for place, row in given.items()
