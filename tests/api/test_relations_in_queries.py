@@ -2,7 +2,7 @@
 
 import pytest
 
-from rlj_om import QueryError, alias, func, transaction
+from rlj_om import Field, QueryError, Rel, alias, func, relation, trace, transaction
 from tests.support.small_shop import ids
 from tests.support.tracker import tracker
 
@@ -102,3 +102,28 @@ def test_mistakes_are_refused(plain_db):
     ]:
         with pytest.raises(QueryError, match=message):
             mistake()
+
+
+def test_a_common_label_does_not_make_a_narrow_query_read_all_its_links(each_backend):
+    Base = each_backend.base()
+
+    class Tag(Base):
+        name: str = Field(unique=True)
+
+    class Post(Base):
+        id: int = Field(primary_key=True)
+        author: int = Field(index=True)
+        tags: Rel[list[Tag]] = relation(through="Link")
+
+    class Link(Base):
+        postid: int = Field(foreign_key="Post.id")
+        tagid: str = Field(foreign_key="Tag.pk")
+
+    common = Tag.create(name="common")
+    Post.add([Post(id=n, author=n // 3) for n in range(900)])
+    Link.add([Link(postid=n, tagid=common.pk) for n in range(900)])
+    tagged = Post.find(Post.tags.any(Tag.name == "common"))
+    with trace() as calls:
+        assert sorted(ids(tagged.where(Post.author == 1))) == [3, 4, 5]
+        assert ids(tagged.paginate(3).items) == [0, 1, 2]
+    assert max(call.rows_read for call in calls) < 600
