@@ -23,6 +23,7 @@ _NOT_SCHEMAS = ("default", "metadata", "expected", "members", "cls", "config")
 _ENCODED = (pydantic.EncodedBytes, pydantic.EncodedStr)
 STOCK_CONSTRUCTORS = (redis_om.JsonModel.__init__, redis_om.RedisModel.__init__)  # they ask the server for RedisJSON
 _SIMPLE_TYPES = ("int", "str", "bool", "float", "decimal", "date", "datetime")
+_HARMLESS_OPTIONS = {"type", "metadata", "serialization"}
 _STORED_CONFIG = {"strict": False, "val_temporal_unit": "seconds", "val_json_bytes": "base64"}
 
 
@@ -227,6 +228,22 @@ def simple_fields(model: type[pydantic.BaseModel]) -> set[str]:
         if inner["type"] in _SIMPLE_TYPES and not needs_pydantic and not has_factory:
             simple.add(name)
     return simple
+
+
+def only_converts_types(model: type[pydantic.BaseModel], key: Collection[str]) -> bool:
+    """Tell whether reading a stored row only gives each field a plain type, with no limit, option or user's code.
+
+    A datetime is not plain, since pydantic gives it a time zone of its own class.
+    """
+    fields_schema, has_hooks = _fields_of(_StorageSchemaCopier(reading=True).copy_schema(model))
+    if has_hooks or model.__new__ is not object.__new__ or "allow_inf_nan" in model.model_config:
+        return False
+    for name, field in fields_schema["fields"].items():
+        is_generated_key = name == "pk" and name in key  # see `document_validator`
+        inner = _unwrapped(field["schema"], ("default", "nullable", *(["function-after"] if is_generated_key else [])))
+        if inner["type"] not in _SIMPLE_TYPES or inner["type"] == "datetime" or inner.keys() - _HARMLESS_OPTIONS:
+            return False
+    return True
 
 
 def has_serializer(model: type[pydantic.BaseModel], name: str) -> bool:

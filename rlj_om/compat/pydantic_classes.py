@@ -1,6 +1,8 @@
 """Making and inspecting pydantic's classes, where it has no public way."""
 
+from collections import deque
 from collections.abc import Callable
+from itertools import repeat
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -54,3 +56,20 @@ def on_assignment(model: type[BaseModel], name: str, assign: Callable[[Any, Any]
 def copy_state(row: BaseModel, other: BaseModel) -> None:
     """Give `row` all that `other` holds, except for private attributes."""
     row.__setstate__(other.__getstate__() | {"__pydantic_private__": row.__pydantic_private__})
+
+
+_SET_VALUES, _SET_GIVEN_NAMES, _SET_EXTRA, _SET_PRIVATE = (
+    vars(BaseModel)[slot].__set__
+    for slot in ("__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
+)
+
+
+def models_with_values(model: type[BaseModel], values: list[dict[str, Any]]) -> list[Any]:
+    """Make a model of each dict, which holds all its fields in order, and becomes its own. Nothing is validated."""
+    models: list[Any] = list(map(object.__new__, repeat(model, len(values))))
+    # A deque of no length only drains the iterator, so that each loop runs in C.
+    deque(map(_SET_VALUES, models, values), 0)
+    deque(map(_SET_GIVEN_NAMES, models, map(set.copy, repeat(set(values[0] if values else ())))), 0)
+    deque(map(_SET_EXTRA, models, repeat(None)), 0)
+    deque(map(_SET_PRIVATE, models, repeat(None)), 0)
+    return models

@@ -20,7 +20,7 @@ _LEVELS_BEFORE_COUNTING = 16
 def reach(
     start: Iterable[Any],
     links_from: Callable[[frozenset[Any] | None], Op[Collection[Link]]],
-    count_rows: Callable[[], Op[int]],
+    count_rows: Callable[[], Op[float]],
     is_indexed: bool = True,
     most_levels: int | None = None,
 ) -> Op[set[Any]]:

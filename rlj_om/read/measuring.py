@@ -1,8 +1,10 @@
 """Asks the server how many rows some lookups name, without reading any."""
 
+from collections.abc import Iterable
+
 from rlj_om.backends.commands import KEYS_IN_A_PART
 from rlj_om.backends.lookups import Part
-from rlj_om.backends.store import Shard
+from rlj_om.backends.store import Shard, Store
 from rlj_om.read.snapshot import Snapshot
 from rlj_om.scripts.read_protocol import Measurement, ReadProgram, ReadReply
 from rlj_om.wire.effects import Op
@@ -53,3 +55,14 @@ class Measuring:
 
     def size(self, number: int) -> float:
         return self._sizes[number]
+
+
+def table_sizes(snapshot: Snapshot, stores: Iterable[Store]) -> Op[list[float]]:
+    """Return about how many rows each table has, in one round trip. Unlike a count, it checks nothing."""
+    measuring, numbers = Measuring(snapshot), []
+    for store in stores:
+        for shard in store.shards:
+            snapshot.check_covers({shard.slot: [shard]})
+        numbers.append([measuring.add(shard, None) for shard in store.shards])
+    yield from measuring.run([])
+    return [sum(map(measuring.size, of_shards)) for of_shards in numbers]

@@ -18,7 +18,7 @@ from rlj_om.expr import logic, nodes
 from rlj_om.expr.arithmetic import OPERATORS as OPERATORS
 from rlj_om.expr.nodes import SWAPPED_OPERATORS as SWAPPED_OPERATORS
 from rlj_om.plan.resolve import renamed
-from rlj_om.read import answers
+from rlj_om.read import answers, measuring
 from rlj_om.read.execution import Sink as Sink
 from rlj_om.read.execution import TooManyRows as TooManyRows
 from rlj_om.read.execution import collector as collector
@@ -97,9 +97,13 @@ def with_constants(query: Rows[Any], replacements: Mapping[int, Any]) -> Rows[An
     return query._copy_as(type(query), **dict(zip(clauses, changed, strict=True)))
 
 
-def size(model: Any) -> Op[int]:
-    """Count a model's rows outside any transaction. The count only guides a plan, so no commit depends on it."""
-    return answers.count(*model.find()._bound_query(counting=True))
+def sizes(models: Iterable[Any], snapshot: OptionalSnapshot) -> Op[dict[Any, float]]:
+    """Return about how many rows each model has. That only guides a plan, so no commit depends on it."""
+    assert snapshot
+    tables = {model: table_of(model) for model in models}
+    stores = yield from shared_catalog(list(tables.values())).bind_all(list(tables.values()))
+    found = yield from measuring.table_sizes(snapshot, [stores[table] for table in tables.values()])
+    return dict(zip(tables, found, strict=True))
 
 
 def explain(query: Rows[Any]) -> Op[str]:

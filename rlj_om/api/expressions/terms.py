@@ -259,6 +259,9 @@ class Expr(_NoTruth):
             term, column = operands.comparable(term, query.spec.column)
             return Condition(nodes.InQuery(term, replace(query, spec=query.spec._replace(select=(column,)))))
         items = [values] if isinstance(values, str | bytes) or not isinstance(values, Iterable) else list(values)
+        is_integer_field = isinstance(term, Column) and operands.plain_class(term) is int
+        if is_integer_field and set(map(type, items)) == {int}:  # a long list of keys needs no conversion
+            return Condition(membership(term, set(items)))
         fields = [self._compare("==", item)._node for item in items if isinstance(item, Expr)]
         constants = [item for item in items if not isinstance(item, Expr)]
         if fields and not constants:

@@ -33,6 +33,9 @@ def probe() -> None:
     dumped = core_schemas.storage_serializer(model, lambda _: False).to_python([row])
     expect(row.number == 1 and dumped == [{}], "a changed copy of a core schema is followed")
 
+    [made] = pydantic_classes.models_with_values(model, [{"number": 1}])
+    expect(made.__getstate__() == row.__getstate__(), "a model's state is four attributes")
+
     assigned: list[int] = []
     pydantic_classes.on_assignment(model, "number", lambda _, value: assigned.append(value))
     row.number = 2

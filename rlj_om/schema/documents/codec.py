@@ -3,18 +3,21 @@
 A page is several documents as one text, which `document.join_page` makes, so that one call can parse them all.
 """
 
+import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from decimal import Decimal
 from functools import cached_property
 from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 import msgspec
 import pydantic
 from pydantic import BaseModel
 
-from rlj_om.compat import core_schemas
+from rlj_om.compat import core_schemas, pydantic_classes
 from rlj_om.errors import NotLoadedError, StorageError
 from rlj_om.schema.documents import projection, reasons
 from rlj_om.schema.documents.invalid import invalid_row
@@ -28,6 +31,8 @@ from rlj_om.schema.values import kinds
 from rlj_om.schema.values.types import FieldType
 
 MAX_NESTING = 120  # RedisJSON refuses 128 levels
+_LEAST_BYTES_BUILT_DIRECTLY = 400  # in a page. For a row or two, pydantic is as quick
+_PARSING_ERRORS = (msgspec.DecodeError, ValueError, OverflowError, OSError)
 _STORED_AS_IS = (kinds.TEXT, kinds.BOOL, kinds.BYTES, kinds.TIME, kinds.IP, kinds.GEO)
 
 
@@ -68,6 +73,7 @@ class Codec:
         self._set_origin = model._origin.__set__  # type: ignore[attr-defined]
         self._set_birth = model._birth.__set__  # type: ignore[attr-defined]
         self._parsers: dict[DocumentForm, Callable[[bytes], Any]] = {}
+        self._builders: dict[DocumentForm, Callable[[bytes], list[Any]] | None] = {}
 
     @cached_property
     def _validate(self) -> Callable[[list[Data]], Any]:
@@ -98,6 +104,13 @@ class Codec:
 
     def parse(self, page: bytes, form: DocumentForm) -> list[Any]:
         """Build the models of a page, from exact copies where there are any. Raise UnreadableDocument for a bad row."""
+        if len(page) >= _LEAST_BYTES_BUILT_DIRECTLY:
+            if form not in self._builders:
+                self._builders[form] = self._direct_builder(form)
+            build = self._builders[form]
+            if build and not (form == "shared" and document.TEXT_COPY_MARK in page):
+                with suppress(*_PARSING_ERRORS):  # pydantic is more lenient, supplies defaults, and otherwise explains
+                    return build(page)
         if form not in self._parsers:
             copied = self.types.keys() & self._may_be_rounded if form == "shared" else ()
             copies = {name: name + document.COPY for name in copied}
@@ -116,6 +129,31 @@ class Codec:
                     if name in self.own or document.is_bookkeeping(name):
                         del extra[name]
         return models
+
+    def _direct_builder(self, form: DocumentForm) -> Callable[[bytes], list[Any]] | None:
+        """Return a function that builds a page's models in half of pydantic's time, if that would only convert types.
+
+        The function raises one of `_PARSING_ERRORS` unless each document has every field, in its usual form.
+        """
+        model, names = self.model, list(self.model.model_fields)
+        if self.open or self._excluded or not core_schemas.only_converts_types(model, self.key.names):
+            return None
+        fields = {
+            name: (self.types[name].python, self.types[name].nullable and name not in self.key.names, msgspec.NODEFAULT)
+            for name in names
+        }
+        copied = [name for name in names if name in self._may_be_rounded and form == "shared"]
+        parse_fields = projection.parser(fields, copied, shared=form == "shared")
+        decimals = [(attrgetter(name), _whole_float_in(name)) for name in names if self.types[name].python is Decimal]
+
+        def build(page: bytes) -> list[Any]:
+            rows = parse_fields(page)
+            for get, whole_float in decimals:
+                if whole_float.search(page) or not all(map(Decimal.is_finite, filter(None, map(get, rows)))):
+                    raise ValueError("pydantic would spell a Decimal otherwise, or refuse it")
+            return pydantic_classes.models_with_values(model, list(map(msgspec.structs.asdict, rows)))
+
+        return build
 
     def load(self, page: bytes, form: DocumentForm, birth: int) -> list[Any]:
         """Build the models of a page, each of which remembers the document and the table that it came from."""
@@ -137,7 +175,7 @@ class Codec:
         if not names <= self._simple_fields:
             return lambda page: self.parse(page, form)
         fields = {}
-        for name in names:
+        for name in sorted(names):
             info, declared = self.model.model_fields[name], self.types[name]
             required = info.is_required() or name in self.key.names
             fields[name] = (declared.python, declared.nullable, msgspec.NODEFAULT if required else info.default)
@@ -147,7 +185,7 @@ class Codec:
         def parse(page: bytes) -> list[Any]:
             has_text_copies = copied and document.TEXT_COPY_MARK in page
             if not has_text_copies:
-                with suppress(msgspec.DecodeError, ValueError, OverflowError, OSError):
+                with suppress(*_PARSING_ERRORS):
                     return parse_fields(page)
             return self.parse(page, form)  # pydantic is more lenient, and otherwise explains
 
@@ -311,6 +349,12 @@ class Codec:
 
     def _cannot_store(self, model: Any, problem: str) -> StorageError:
         return StorageError(f"{self.model.__name__} {self.key.of(model)!r} cannot be stored: {problem}.")
+
+
+def _whole_float_in(name: str) -> re.Pattern[bytes]:
+    """Return the pattern of a field that holds a number such as 100.0 or 1e22, with no exact copy after it."""
+    field, copy = re.escape(name), re.escape(name + document.COPY)
+    return re.compile(rf'"{field}":-?[0-9]++(?:\.0(?![0-9])|[.0-9]*+[eE]\+?[0-9]++)(?!,"{copy}")'.encode())
 
 
 def _as_input(model: BaseModel) -> Any:

@@ -37,7 +37,7 @@ def parser(
         name: _FROM_SECONDS[cls] for name, (cls, _, _) in fields.items() if shared and cls in _FROM_SECONDS
     }
     declared = []
-    for name, (cls, nullable, default) in sorted(fields.items()):
+    for name, (cls, nullable, default) in fields.items():
         annotation = cls | float if name in time_converters else cls
         declared.append((name, annotation | None if nullable else annotation, msgspec.field(default=default)))
     row = msgspec.defstruct("Row", declared, kw_only=True, gc=False)

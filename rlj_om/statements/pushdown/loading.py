@@ -54,7 +54,7 @@ class TableLoader:
         self.joined = pushdown.joined
         self.database = database
         self.names = table_names(pushdown)
-        self.sizes: dict[Any, int] = {}
+        self.sizes: dict[Any, float] = {}
         self.rows_fetched: Counter[FromSource] = Counter()
         self._waiting = list(self.reads.values())
         self._keys: dict[SourceColumn, set[Any]] = {}
@@ -76,6 +76,8 @@ class TableLoader:
 
     def load(self, snapshot: queries.OptionalSnapshot) -> Op[None]:
         """Run every read, each time choosing the cheapest of those that are left."""
+        if self.links:  # with none, the order of the reads does not matter
+            self.sizes = yield from queries.sizes((model for read in self._waiting for model in read.models), snapshot)
         while self._waiting:
             waiting = {read.source for read in self._waiting}
             ready = [read for read in self._waiting if not any(c.source in waiting for c in _first_columns(read))]
@@ -262,9 +264,10 @@ def _fetch_recursively(
             yield from _fetch(read, [*key_filters, _KeyFilter(found_by, values, 0, True)], take_page, snapshot)
         return links
 
-    yield from queries.reach(
-        start, links_from, partial(queries.size, read.models[0]), most_levels=read.recursion.most_levels
-    )
+    def count_rows() -> Op[float]:
+        return sum((yield from queries.sizes(read.models, snapshot)).values())
+
+    yield from queries.reach(start, links_from, count_rows, most_levels=read.recursion.most_levels)
 
 
 def _fetch(
@@ -291,25 +294,14 @@ def _fetch(
     yield from queries.feed(query.select(*read.fields.values()), sink, snapshot)
 
 
-def _sizes(pushdown: Pushdown) -> Op[dict[Any, int]]:
-    """Count the rows of each model that is read. With no links the order of reads does not matter, so count none."""
-    sizes: dict[Any, int] = {}
-    if pushdown.links:
-        for model in dict.fromkeys(pushdown.models):
-            sizes[model] = yield from queries.size(model)
-    return sizes
-
-
 def load(
     pushdown: Pushdown, snapshot: queries.OptionalSnapshot, new_database: Callable[[], Database]
 ) -> Op[TableLoader]:
     """Fill a new database from one snapshot, and return its loader. If the snapshot is lost, start on another."""
-    counts = yield from _sizes(pushdown)
     loaders = []
 
     def attempt(snapshot: queries.OptionalSnapshot) -> Op[None]:
         loaders.append(TableLoader(pushdown, new_database()))
-        loaders[-1].sizes = counts
         return loaders[-1].load(snapshot)
 
     yield from queries.at_one_instant(pushdown.models, snapshot, attempt)
