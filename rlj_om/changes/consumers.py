@@ -72,6 +72,11 @@ class _Lease:
     def is_from_parent_process(self) -> bool:
         return self._renewer is not None and not self._renewer.is_alive()
 
+    def release(self) -> Op[None]:
+        """Give the lease up now."""
+        self.end()
+        yield from self._call(0)
+
     def end(self) -> None:
         """Have the lease given up, without waiting for that."""
         self._ended.set()
@@ -159,8 +164,8 @@ class Consumer(ItemSource[Change[Any]]):
     def _next(self) -> Op[Change[Any] | Wait]:
         """Make one attempt at `poll`."""
         reader = self._reader
+        home = (yield from store_with_feed(reader.catalog, reader.table)).home
         if not self._lease or self._lease.is_from_parent_process:
-            home = (yield from store_with_feed(reader.catalog, reader.table)).home
             self._lease, self._stored, self._outstanding = _Lease(reader.catalog, home, self._name), None, None
         yield from self._settle_position(self._lease)
         if self._stored is None:
@@ -172,6 +177,7 @@ class Consumer(ItemSource[Change[Any]]):
             if (yield from self._lease.hold()) == believed:
                 raise
             return Wait(0)  # a failover has taken the position back, with the feed
+        self._move_to = None
         if change:
             acknowledgement = _Acknowledgement(reader.catalog, reader.table, self._name, self._stored, change.cursor)
             self._outstanding = acknowledgement
@@ -180,6 +186,7 @@ class Consumer(ItemSource[Change[Any]]):
             self._go_on_from((yield from self._lease.hold(self._stored, reader.cursor)), reader.cursor)
             return Wait(0)
         if not self._follow:
+            yield from self._lease.release()  # the process may end before the thread has done so
             raise Exhausted
         return Wait(IDLE_SECONDS)
 
@@ -197,7 +204,6 @@ class Consumer(ItemSource[Change[Any]]):
         self._outstanding = None
         if self._move_to and self._stored is not None:
             self._reader.move_to(None if self._move_to == FROM_OLDEST else self._move_to)
-            self._move_to = None
 
     def _go_on_from(self, position: str | None, expected: str | None) -> None:
         """Take the stored position, and move the reader there unless that is where it has got to."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from rlj_om.backends.store import Shard
+from rlj_om.expr import full_text
 from rlj_om.expr.compile import Params
 from rlj_om.follower.log import ShardChanges
 from rlj_om.plan.steps import JoinStep, ReadStep
@@ -62,11 +63,19 @@ class Dependencies(Snapshot):
 
 def _row_test(step: ReadStep, params: Params, join_keys: set[Any] | None) -> RowTest:
     """Return the test of whether any of some rows passes a step's filter, and has one of its join keys."""
+    if _is_ranked(step, params):
+        return list
     keep: RowTest = step.keep(params) if step.keep else list
     if join_keys is None or not isinstance(step, JoinStep):
         return keep
     keys_of = step.right_keys(params)
     return lambda rows: not join_keys.isdisjoint(keys_of(keep(rows)))
+
+
+def _is_ranked(step: ReadStep, params: Params) -> bool:
+    """Tell whether a step's rows are scored by a search, in which every row of the table has a say."""
+    searches = (params[full_text.parameter_of(test)] for test in full_text.searches_in(step.conditions))
+    return any(search.statistics for search in searches)
 
 
 def _any_of(tests: list[RowTest]) -> RowTest:

@@ -173,6 +173,8 @@ def test_a_consumer_goes_on_from_its_position(any_db):
     assert [change.kind for change in rlj_om.consume(Order, "mailer", follow=False)] == ["update", "delete"]
     assert (rlj_om.status(Order)[0].consumers, Receipt.find().count()) == ({"mailer": 0}, 1)
     assert len(list(rlj_om.consume(Order, "other", follow=False, move_to=first.cursor))) == 2
+    with pytest.raises(SnapshotError):
+        list(rlj_om.consume(Order, "other", follow=False, move_to="1-1"))
 
 
 def test_a_standby_takes_over_and_the_old_consumer_is_fenced_off(each_backend, monkeypatch):

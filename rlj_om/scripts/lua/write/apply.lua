@@ -16,7 +16,7 @@ local function reason_to_fail(command, key, ...)
   local letter = key ~= key_with_checked_type and command:sub(1, 1)
   local wanted = letter == 'Z' and 'zset' or letter == 'H' and 'hash' or letter == 'X' and 'stream'
   if wanted then -- a size is a much cheaper reply than a type
-    local sized = letter ~= 'X' and type(redis.pcall(letter == 'Z' and 'ZCARD' or 'HLEN', key)) == 'number'
+    local sized = type(redis.pcall(letter == 'Z' and 'ZCARD' or letter == 'H' and 'HLEN' or 'XLEN', key)) == 'number'
     local found = sized and wanted or redis.call('TYPE', key).ok
     if found ~= wanted and found ~= 'none' then
       return 'wrongtype', key, found

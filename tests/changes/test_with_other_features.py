@@ -1,0 +1,176 @@
+"""Hooks, the feed and watchers, where they meet other kinds of model, query and upkeep."""
+
+import asyncio
+import io
+import json
+from contextlib import aclosing, closing, contextmanager
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
+
+import pytest
+import redis
+import redis.asyncio
+from pydantic import SecretStr
+
+import rlj_om
+from rlj_om import Field, HashModel, SnapshotError, Statement, bulk, func
+from rlj_om.cli.tail import _as_json
+from tests.support import servers
+from tests.support.changing_shop import declare, next_within
+from tests.support.proxy import proxy
+
+DAY = timedelta(days=1)
+
+
+def test_a_hash_model_with_an_expiring_field(db):
+    seen = []
+
+    class Session(HashModel):
+        id: int = Field(primary_key=True)
+        code: str | None = None
+
+        class Meta:
+            global_key_prefix, exclusive, feed = db.base().Meta.global_key_prefix, True, DAY
+
+        def on_write(self, change):
+            seen.append((change.kind, change.fields))
+
+    session = Session.create(id=1, code="a")
+    with closing(Session.find().values("code").watch()) as answers:
+        assert next(answers) == [{"code": "a"}]
+        session.update(code="b")
+        assert next_within(answers) == [{"code": "b"}]
+        if db.backend == "buckets":
+            session.expire_field("code", 1)
+            assert next_within(answers) == [{"code": None}]
+    assert seen == [("insert", ("id", "code")), ("update", ("code",))]
+    assert [change.new.code for change in rlj_om.feed(Session)] == ["a", "b"]
+
+
+def test_exact_values_outlast_a_conversion(search_db):
+    class Sale(declare(search_db).Base):
+        id: int = Field(primary_key=True)
+        price: Decimal = Field(index=True)
+        made: datetime
+        due: date
+        card: SecretStr
+
+        class Meta:
+            feed = DAY
+
+    values = {"price": "19.90", "made": "2020-01-02T09:00:00+03:00", "due": "2020-02-01", "card": "4242x"}
+    sales = [Sale.create(id=1, **values), Sale.create(id=2, **values | {"made": datetime(2020, 1, 1, tzinfo=UTC)})]
+    with closing(Sale.find().watch()) as answers:
+        next(answers)
+        for backend in ("buckets", "search"):
+            rlj_om.convert(backend, Sale)
+            sales.append(Sale.create(id=len(sales) + 1, **values))
+            assert next_within(answers, lambda rows: len(rows) == len(sales))
+            changes = list(rlj_om.feed(Sale))
+            assert [change.new.model_dump_json() for change in changes] == [sale.model_dump_json() for sale in sales]
+    assert rlj_om.changed_fields(Sale.get(2)) == {}
+    assert json.loads(_as_json(changes[0]))["new"]["card"] == "**********"
+
+
+def test_a_load_calls_the_hook_and_a_rewrite_is_in_the_feed(each_backend):
+    seen = []
+
+    class Item(declare(each_backend).Base):
+        id: int = Field(primary_key=True)
+        size: int
+
+        class Meta:
+            feed = DAY
+
+        def on_write(self, change):
+            seen.append(change.key)
+
+    bulk.load(Item, io.BytesIO(b"id,size\n1,5\n2,6\n"))
+    rlj_om.rewrite(Item, lambda row: {**row, "size": row["size"] * 10}, name="tenfold")
+    assert seen == [1, 2]
+    assert [change.new.size for change in rlj_om.feed(Item)] == [5, 6, 50, 60]
+
+
+def test_trees_searches_and_subqueries_stay_live(each_backend):
+    class Issue(declare(each_backend).Base):
+        id: int = Field(primary_key=True)
+        parentid: int | None = Field(default=None, foreign_key="Issue.id")
+        text: str = Field(default="", full_text_search=True)
+
+    Issue.create(id=1, text="crash")
+    tree = "with recursive t(id) as (select 1 union select i.id from Issue i join t on parentid = t.id) select id from t"
+    queries = [
+        Issue.find(Issue.id == 1).descendants(Issue.parentid).sort_by("id"),
+        Issue.find().search("crash"),
+        Issue.find(Issue.text % "crash").sort_by("id"),
+        Issue.find(Issue.id == Issue.find().select(func.max(Issue.id)).scalar()),
+        Statement(f"{tree} order by id", models=[Issue]),
+    ]
+    watched = [query.watch() for query in queries]
+    for answers in watched:
+        next(answers)
+    for number in (2, 3, 4):
+        Issue.create(id=number, parentid=number - 1, text="crash on start")
+        assert [next_within(answers) for answers in watched] == [query.all() for query in queries]
+    for answers in watched:
+        answers.close()
+
+
+@contextmanager
+def primary_and_replica():
+    with servers.start("redis8") as primary, servers.start("redis8") as replica:
+        primary.call("CONFIG", "SET", "repl-diskless-sync-delay", 0)
+        replica.call("REPLICAOF", servers.HOST, primary.port)
+        servers.wait_until(lambda: replica.call("ROLE")[3] in (b"connected", "connected"), "the replica")
+        yield primary, replica
+
+
+def test_a_failover_that_loses_a_write(plain_db):
+    with primary_and_replica() as (primary, replica), proxy(primary, delay=0) as address:  # noqa: SIM117
+        with rlj_om.connected(address.url):
+            Order = declare(plain_db, feed=DAY).Order
+            Order.create(id=1)
+            feed_key = Order.__table__.prefix + "rlj:feed"
+            servers.wait_until(lambda: replica.call("EXISTS", feed_key), "the first write")
+            replica.call("REPLICAOF", "NO", "ONE")
+            Order.create(id=2)
+            answers, changes = Order.find().watch(), rlj_om.consume(Order, "mailer")
+            with closing(answers), closing(changes):
+                assert len(next(answers)) == 2
+                lost = [next(changes), next(changes)][-1]
+                address.lead_to(replica)
+                primary.kill()
+                assert [order.id for order in next_within(answers)] == [1]
+                Order.create(id=3)
+                assert [next_within(changes).key for _ in range(2)] == [1, 3]
+            with pytest.raises(SnapshotError):
+                list(rlj_om.feed(Order, lost.cursor))
+
+
+def test_an_async_sentinel_client(plain_db, tmp_path):
+    async def watch_one_insert(port):
+        sentinel = redis.asyncio.Sentinel([(servers.HOST, port)])
+        with rlj_om.using(sentinel.master_for("shop")):
+            Client = declare(plain_db).Client
+            async with aclosing(Client.find().awatch()) as answers:
+                await anext(answers)
+                await Client.acreate(id=1)
+                rows = await asyncio.wait_for(anext(answers), 20)
+        await sentinel.sentinels[0].aclose()
+        return len(rows)
+
+    with primary_and_replica() as (primary, _), servers.start_sentinel(primary, "shop", tmp_path) as port:
+        assert asyncio.run(watch_one_insert(port)) == 1
+
+
+def test_rows_that_do_not_match_a_search_can_change_its_order(each_backend):
+    class Issue(declare(each_backend).Base):
+        id: int = Field(primary_key=True)
+        project: int = Field(default=1, index=True)
+        text: str = Field(full_text_search=True)
+
+    Issue.add([Issue(id=1, text="crash"), Issue(id=2, text="freeze"), Issue(id=3, project=2, text="freeze")])
+    with closing(Issue.find(Issue.project == 1).search("crash or freeze").watch()) as answers:
+        assert [issue.id for issue in next(answers)] == [1, 2]
+        Issue.add(Issue(id=number, project=2, text="crash") for number in range(4, 9))
+        assert [issue.id for issue in next_within(answers)] == [2, 1]
