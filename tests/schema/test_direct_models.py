@@ -69,7 +69,7 @@ def test_a_large_page_reads_as_one_row_does(form):
     docs += [{name: value for name, value in USUAL.items() if name != absent} for absent in USUAL]
     docs += [USUAL | {name: value} for name, values in OTHER_VALUES.items() for value in values]
     docs.append(USUAL | {"pk": None})
-    pairs = [(outcome(Plain, doc, form, 9), outcome(Plain, doc, form, 1)) for doc in docs]
+    pairs = [(outcome(Plain, doc, form, 30), outcome(Plain, doc, form, 1)) for doc in docs]
     assert not "\n".join(f"{large} {small}" for large, small in pairs if large != small)
     assert Plain.__table__.codec._builders[form]
 
@@ -90,5 +90,5 @@ def test_models_that_need_pydantic_get_it():
         day: datetime
 
     for model in (Limited, Validated, WithPrivate, Timed):
-        assert outcome(model, USUAL, "exact", 9) == outcome(model, USUAL, "exact", 1)
+        assert outcome(model, USUAL, "exact", 30) == outcome(model, USUAL, "exact", 1)
         assert model.__table__.codec._builders["exact"] is None

@@ -31,7 +31,7 @@ from rlj_om.schema.values import kinds
 from rlj_om.schema.values.types import FieldType
 
 MAX_NESTING = 120  # RedisJSON refuses 128 levels
-_LEAST_BYTES_BUILT_DIRECTLY = 400  # in a page. For a row or two, pydantic is as quick
+_LEAST_BYTES_BUILT_DIRECTLY = 2000  # in a page. For a few rows, pydantic is as quick
 _PARSING_ERRORS = (msgspec.DecodeError, ValueError, OverflowError, OSError)
 _STORED_AS_IS = (kinds.TEXT, kinds.BOOL, kinds.BYTES, kinds.TIME, kinds.IP, kinds.GEO)
 
