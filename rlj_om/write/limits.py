@@ -16,7 +16,7 @@ BATCH_BYTES = 4 * MIB  # past these, a batch is split
 
 _IN_BATCHES = (
     "those that a cascade reaches included. Nothing was written. Write in batches: add(rows), "
-    "update(use_transaction=False), or delete(use_transaction=False), children first."
+    "update(use_transaction=False), or delete(use_transaction=False)."
 )
 
 

@@ -156,3 +156,34 @@ def test_each_step_calls_on_write_for_its_rows(db):
     Note.add([Note(id=n, task=n // 2) for n in range(12)])
     assert Project.find().delete(use_transaction=False) == 1
     assert (sorted(deleted), Task.find().count(), Note.find().count()) == (list(range(12)), 0, 0)
+
+
+def test_steps_follow_a_composite_key_to_hashes_in_one_tenant(db):
+    Base = db.base()
+
+    class Seat(Base, index=True):
+        row: str
+        number: int
+
+        class Meta:
+            composite_key = ("row", "number")
+
+    class Ticket(rlj_om.HashModel, index=True):
+        id: int = Field(primary_key=True)
+        row: str
+        number: int
+
+        class Meta:
+            global_key_prefix = db.prefix
+            foreign_keys = [rlj_om.ForeignKey("row", "number", to=Seat, on_delete="cascade")]
+
+    for tenant in ("kept", "emptied"):
+        with rlj_om.using(prefix=tenant):
+            Seat.add([Seat(row="A:1", number=n) for n in range(2)])
+            Ticket.add([Ticket(id=n, row="A:1", number=n % 2) for n in range(24)])
+    with rlj_om.using(prefix="emptied"), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(limits, "MOST_ROWS", 8)
+        assert Seat.find(Seat.number == 0).delete(use_transaction=False) == 1
+        assert id_set(Ticket.find()) == list(range(1, 24, 2))
+    with rlj_om.using(prefix="kept"):
+        assert Ticket.find().count() == 24

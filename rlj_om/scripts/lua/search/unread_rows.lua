@@ -55,12 +55,15 @@ local function names_exist(shard, names)
   return not watched_fields(shard) or fields_exist(names, watched_fields(shard))
 end
 
--- Tells whether the rows that these members of a sorted set name are all there. It uses up the list.
+-- Tells whether the rows that a run of a sorted set's members name are all there. It uses up the list.
 local function members_exist(shard, members)
   local head, tail, find, sub = shard.row_prefix, shard.row_suffix, string.find, string.sub
+  -- In a run of one value, every key begins at the same place.
+  local token_end = members[1] and find(members[1], '\0', 1, true)
+  local has_one_value = token_end and sub(members[1], 1, token_end) == sub(members[#members], 1, token_end)
   for i = 1, #members do
     local member = members[i]
-    members[i] = head .. sub(member, find(member, '\0', 1, true) + 1) .. tail
+    members[i] = head .. sub(member, (has_one_value and token_end or find(member, '\0', 1, true)) + 1) .. tail
   end
   return names_exist(shard, members)
 end
