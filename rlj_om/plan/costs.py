@@ -6,7 +6,7 @@ from typing import NamedTuple
 from rlj_om.backends.store import Store
 from rlj_om.expr.nodes import Predicate
 from rlj_om.plan import steps
-from rlj_om.plan.plans import PhysicalPlan
+from rlj_om.plan.plans import PhysicalPlan, VectorSearchPlan
 from rlj_om.plan.steps import JoinStep, ReadStep, Step
 from rlj_om.schema.tables.table import Source
 
@@ -43,6 +43,15 @@ def reading_steps(among: Sequence[Step]) -> Iterator[ReadStep]:
         yield from reading_steps([*step.steps, *step.includes] if isinstance(step, steps.IncludeStep) else step.steps)
 
 
+def _most_root_rows(plan: PhysicalPlan, rows_needed: int | None) -> int | None:
+    """Return how many rows the root gives if it takes just those that are needed, however many its index has."""
+    if isinstance(plan, VectorSearchPlan) and not plan.root.source.table.hashes:
+        return plan.search.k
+    if plan.root.access.ranked_parts:
+        return 1 if plan.groups_rows else rows_needed  # the end of an index, or a page
+    return None
+
+
 class Estimate:
     """The rows that each step of a plan is expected to bring from the server."""
 
@@ -52,13 +61,13 @@ class Estimate:
         root = plan.root
         self.rows_read: dict[Step, float] = {root: sizes.roots[root]}
         self._stoppable: list[Step] = [root] if stops_early else []  # the steps that a limit cuts short
-        if root.access.ranked_parts and rows_needed:
-            self.rows_read[root], self._stoppable = min(sizes.roots[root], rows_needed), []
+        if most := _most_root_rows(plan, rows_needed):
+            self.rows_read[root], self._stoppable = min(sizes.roots[root], most), []
         unserved = [condition for condition in root.conditions if condition not in root.access.serves]
         kept = sizes.roots[root] * sizes.share(root.source, unserved)
         if sizes.is_measured(root.source, root.conditions):
             kept = min(sizes.roots[root], sizes.tables[root.store] * sizes.share(root.source, root.conditions))
-        self._cut_short(rows_needed, self._follow(plan.steps, kept))
+        self._cut_short(rows_needed, self._follow(plan.steps, min(kept, most or kept)))
 
     @property
     def cost(self) -> float:

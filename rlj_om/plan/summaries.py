@@ -8,6 +8,7 @@ cannot be relied on, it reads the rows.
 from __future__ import annotations
 
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
@@ -21,7 +22,7 @@ from rlj_om.backends.commands import KEYS_IN_A_PART
 from rlj_om.backends.store import Store
 from rlj_om.expr import aggregates
 from rlj_om.expr.compile import Params
-from rlj_om.expr.nodes import Aggregate, Predicate, Term, columns_in, source_in
+from rlj_om.expr.nodes import Aggregate, Param, Predicate, Term, columns_in, source_in
 from rlj_om.plan import access, logical
 from rlj_om.plan.counting import index_counter
 from rlj_om.plan.logical import JoinGraph, Scan
@@ -31,7 +32,7 @@ from rlj_om.plan.seeks import Seek
 from rlj_om.schema.records.entries import group_name
 from rlj_om.schema.records.record import Index, Path, rollup_paths
 from rlj_om.schema.tables.table import Column, Source
-from rlj_om.schema.values import kinds
+from rlj_om.schema.values import geo, kinds
 
 SummaryRequest = dict[str, Any]  # see summarize in lua/read/summary.lua
 Parse = Callable[[bytes], list[Any]]
@@ -259,7 +260,41 @@ class SeekCountSummary(Summary):
         return [self._row(values, count) for values, count in zip(keys, counts, strict=True) if count]
 
 
-class DistinctValuesSummary(Summary):
+class _SampledSummary(Summary):
+    """A summary for which the script sends one row of each group, with the group's size."""
+
+    def _keep_fields(self, columns: Iterable[Column], usage: TableUsage) -> None:
+        self._names = list({name for column in columns for name in column.fields})
+        self._row = _row_type([(name, Any) for name in (*self._names, _ROWS)], usage)
+
+    def rows(self, docs: bytes, counts: list[int], keys: Sequence[Any], parse: Parse) -> list[Any]:
+        found = zip(parse(docs), counts, strict=True)
+        return [self._row(*[getattr(row, name) for name in self._names], count) for row, count in found]
+
+
+class CircleSummary(_SampledSummary):
+    """A summary of the rows in a circle: one group that is well inside, and each row that is near the edge."""
+
+    def __init__(self, store: Store, scan: Scan, usage: TableUsage) -> None:
+        self.usable = False
+        is_only_counted = len(scan.conditions) == 1 and not (usage.summed or usage.columns)
+        for column, centre, radius in access.circle_tests(scan.conditions[0]) if is_only_counted else ():
+            index = None if column.many else store.index("order", column.path)
+            if index and isinstance(centre, Param) and isinstance(radius, Param):
+                self.usable, self._index, self._centre, self._radius = True, store.set_name(index), centre, radius
+                self._keep_fields([column], usage)
+                self.description = f"the cells in {index_label(store, index)}"
+
+    def request(self, params: Params, keys: Sequence[Any]) -> SummaryRequest | None:
+        centre, metres = params[self._centre.number], params[self._radius.number]
+        if not 0 < metres < geo.HALF_WAY_ROUND / 2:  # towards the far side, rounding blurs distances
+            return None
+        spans = [end for first, last in geo.cover(centre, metres) for end in (first, f"{last}\1")]
+        circle = [*map(math.radians, centre), float(metres) / geo.EARTH_RADIUS]
+        return {"index": self._index, "spans": spans, "circle": circle}
+
+
+class DistinctValuesSummary(_SampledSummary):
     """A summary with one row for each value of an index's leading fields, and the number of rows that share it."""
 
     def __init__(self, store: Store, scan: Scan, usage: TableUsage) -> None:
@@ -274,8 +309,7 @@ class DistinctValuesSummary(Summary):
             if needed <= set(columns) and not any(column.kind is kinds.GEO for column in columns):
                 self.usable, self._match = True, match
                 self._request = {"index": match.index.name, "depth": match.index.tie_depth(len(columns))}
-                self._names = list({name for column in (*needed, *_filtered_columns(scan)) for name in column.fields})
-                self._row = _row_type([(name, Any) for name in (*self._names, _ROWS)], usage)
+                self._keep_fields([*needed, *_filtered_columns(scan)], usage)
                 self.description = f"counts in {index_label(store, match.index.index)}"
                 break
 
@@ -283,10 +317,6 @@ class DistinctValuesSummary(Summary):
         spans = self._match.spans(params)
         is_usable = len(spans) <= 2 * KEYS_IN_A_PART and self._match.has_exact_spans(params)
         return {**self._request, "spans": spans} if is_usable else None
-
-    def rows(self, docs: bytes, counts: list[int], keys: Sequence[Any], parse: Parse) -> list[Any]:
-        found = zip(parse(docs), counts, strict=True)
-        return [self._row(*[getattr(row, name) for name in self._names], count) for row, count in found]
 
 
 def _filtered_columns(scan: Scan) -> set[Column]:
@@ -311,7 +341,8 @@ def best_summary(store: Store, scan: Scan, usage: TableUsage, key: Column | None
         return counts
     if not whole:
         return None
-    return next((summary for summary in (*rollups, DistinctValuesSummary(store, scan, usage)) if summary.usable), None)
+    of_whole_table = (*rollups, DistinctValuesSummary(store, scan, usage), CircleSummary(store, scan, usage))
+    return next((summary for summary in of_whole_table if summary.usable), None)
 
 
 def _grouping_field_count(rollup: Index) -> int:

@@ -266,6 +266,8 @@ class LookupReader:
         elif task.parts:  # the server fetches the next page while we build this one's rows
             yield from self._send(fetch, task, ahead=True)
         task.page = None
+        if not (task.parts or task.request or self.snapshot.watched):  # nothing is left of it to give up
+            self._on_trial.pop(task, None)
         return texts
 
     def _parse_page(self, fetch: ReadStep, task: ShardLookup, texts: list[bytes]) -> Op[list[Any]]:

@@ -53,6 +53,8 @@ class TableColumn:
         if len(path) == 1 and options.foreign_key is not None:
             self.parent = table_of(table.model).reference(field).parent.model
         self.indexed = bool(self.unique or self.parent or options.index or options.sortable)
+        compound = [index for index in table_of(table.model).meta_indexes if index.form == "compound"]
+        self.leads_an_index = self.indexed or any(index.paths[0].steps == path for index in compound)
 
     def of(self, model: Any) -> Expr:
         """Return the query API's expression for this column, on the model or on an alias of it."""

@@ -5,6 +5,7 @@ from random import Random
 
 import pytest
 
+import rlj_om
 from rlj_om import Coordinates, Field, GeoFilter, func
 from rlj_om.schema.values import geo
 from tests.support.lookup_tables import id_pairs, id_set, ids, in_pages, model, stages
@@ -67,6 +68,7 @@ def test_circles_and_nearest(any_db, page_budget):
             inside = [row for row in placed if metres(row, centre) <= radius]
             assert id_set(Car.find(Car.at == GeoFilter(*centre, radius, "m"))) == id_set(inside)
             assert id_set(Car.find(distance < radius)) == id_set(r for r in inside if metres(r, centre) < radius)
+            assert Car.find(Car.at == GeoFilter(*centre, radius, "m")).count() == len(inside)
             nearest = sorted(rows, key=lambda row: (metres(row, centre) if row.at else -1, row.id))
             assert ids(Car.find().sort_by(distance).limit(count)) == ids(nearest[:count])
             located = [row for row in nearest if row.at]
@@ -107,3 +109,14 @@ def test_a_radius_joins_two_tables(any_db, page_budget, indexed):
         assert id_pairs(fixed) == expected(cars, lambda _: 2000)
         own = Shop.find().left_join(Car, Shop.reach >= func.distance(Shop.at, Car.at))
         assert id_pairs(own) == expected(cars, lambda shop: shop.reach)
+
+
+def test_a_count_reads_only_the_rows_on_the_circles_edge(each_backend):
+    Car = model(each_backend, each_backend.base(), at=(Coordinates, Field(index=True)))
+    cars = [Car(id=n, at=stored((n % 20 / 100 - 0.1, n // 20 / 100 - 0.1))) for n in range(400)]
+    Car.add(cars)
+    radius = metres(cars[45], (0, 0))
+    with rlj_om.trace() as calls:
+        count = Car.find(Car.at == GeoFilter(0, 0, radius, "m")).count()
+    assert count == sum(metres(car, (0, 0)) <= radius for car in cars) > 200
+    assert calls[0].rows_read < 20

@@ -6,7 +6,7 @@ from collections import namedtuple
 from functools import reduce
 from random import Random
 
-from rlj_om import Field, col, desc, exists, func
+from rlj_om import Field, alias, col, desc, exists, func
 
 TENANTS, TAGS = 8, 12
 COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
@@ -185,6 +185,7 @@ class Forum:
         yield from self.of_one_table()
         yield from self.of_joins()
         yield from self.for_each_board()
+        yield from self.of_longer_chains()
 
     def of_one_table(self):
         Topic = self.Topic
@@ -265,6 +266,39 @@ class Forum:
         joined = boards.left_join(Topic, on=reduce(operator.and_, expressions_of(inner)))
         sql = f"select board.id, topic.id from board left join topic on {sql_of(inner)} where {sql_of(outer)}"
         yield Question("left join with bounds", joined.select(Board.id, Topic.id).all, sql, False)
+
+    def of_longer_chains(self):
+        Board, Topic, Label = self.models
+        tag, outer, inner = self.condition(Label, "tag"), self.on_boards(), self.on_topics(0, 1)
+        conditions = [*outer, *inner, *self.chance.choice([[], [tag]])]
+        joined = Label.find().join(Topic, on=Label.topic == Topic.id).join(Board).where(*expressions_of(conditions))
+        rows = "from label join topic on label.topic = topic.id join board on topic.board = board.id"
+        rows += f" where {sql_of(conditions)}"
+        yield Question("three tables", joined.select(Label.id, Board.kind).all, f"select label.id, kind {rows}", False)
+        page, order = self.page(joined.select(Topic.id, Board.kind), fields=("created", "id"))
+        yield Question("page of three tables", page.all, f"select topic.id, kind {rows} {order}", True)
+
+        boards = Board.find(*expressions_of(outer))
+        listed = Topic.find(col(Topic.board).in_(boards.select(Board.id)), *expressions_of(inner))
+        page, order = self.page(listed.select(Topic.id, Topic.views))
+        rows = f"from topic where board in (select id from board where {sql_of(outer)}) and {sql_of(inner)}"
+        yield Question("page of a listed subquery", page.all, f"select id, views {rows} {order}", True)
+        newest = boards.join(Topic).where(*expressions_of(inner)).select(func.max(Topic.created))
+        rows = f"from board join topic on topic.board = board.id where {sql_of(outer + inner)}"
+        yield Question("end of a join", newest.all, f"select max(created) {rows}", True)
+
+        Earlier, own = alias(Topic, "earlier"), [self.condition(Topic, "author"), self.condition(Topic, "state", "=")]
+        before = Earlier.find(Earlier.board == Topic.board, Earlier.created < Topic.created)
+        previous = before.sort_by(desc(Earlier.created)).select(Earlier.id).scalar()
+        page, order = self.page(Topic.find(*expressions_of(own)).select(Topic.id, previous), fields=("created",))
+        sql = "select e.id from topic e where e.board = topic.board and e.created < topic.created"
+        sql = f"select id, ({sql} order by e.created desc, e.id limit 1) from topic where {sql_of(own)} {order}"
+        yield Question("previous row", page.all, sql, True)
+
+        unlabelled = Topic.find(*expressions_of(inner), ~exists(Label.find(Label.topic == Topic.id)))
+        page, order = self.page(unlabelled.select(Topic.id, Topic.views))
+        rows = f"from topic where {sql_of(inner)} and not exists(select 1 from label where topic = topic.id)"
+        yield Question("page with no child", page.all, f"select id, views {rows} {order}", True)
 
 
 def is_same(question, answer, expected):

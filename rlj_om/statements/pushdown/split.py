@@ -66,7 +66,7 @@ def as_single_query(select: Select) -> Any:
     with suppress(QueryError):
         require(not (others or _is_faster_in_sqlite(core, bool(select.limit), select.order)))
         query = _grouped(translator.rows(core), core, translator)
-        translate_result = translator.key if core.distinct else translator.term
+        translate_result = translator.key if core.distinct else translator.term if core.grouped else translator.result
         query = query.select(*[translate_result(result.node) for result in core.results])
         if core.having:
             query = query.having(translator.condition(core.having))

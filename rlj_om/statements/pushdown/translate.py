@@ -114,6 +114,26 @@ class QueryTranslator:
             levels[-1].append(inner)
         return exists(models[0], on=_all_of(levels[0]))
 
+    def result(self, node: Expression) -> Expr:
+        """Translate one of an ungrouped statement's results, which may be a subquery for each of its rows."""
+        return self._for_each_row(node.select) if isinstance(node, nodes.ScalarSubquery) else self.term(node)
+
+    def _for_each_row(self, select: Select) -> Expr:
+        """Translate a subquery that looks one table up by an indexed field, for an aggregate or for its first row."""
+        core = select.cores[0]
+        require(len(core.sources) == len(core.results) == 1 and not (select.operators or select.offset))
+        require(not (core.group or core.having or core.distinct))
+        require(not select.limit or (is_constant(select.limit) and evaluate(select.limit) == 1))
+        require(any(_looks_up(node, core.sources[0]) for node in conjuncts(core.where)))
+        value = core.results[0].node
+        if core.aggregates:
+            require(core.aggregates == [value] and not select.order)
+        else:  # with no order, SQLite's first row depends on the index that it takes
+            require(select.order and column_of(value))
+        query = self._add_source(core.sources[0]).find(*self._conditions(core.where))
+        scalar: Expr = query.sort_by(*self.order(select.order)).select(self.term(value)).scalar()
+        return scalar
+
     def order(self, order: list[OrderingTerm]) -> list[Any]:
         """Return the sort keys for ORDER BY. The planner can only sort NULL as the lowest value."""
         require(all(item.nulls != ("FIRST" if item.descending else "LAST") for item in order))
@@ -255,6 +275,15 @@ class QueryTranslator:
             return str(value)
         require(kind in ("int", "float") and value_type is types.TEXT and re.fullmatch(r"-?[0-9]{1,15}", value))
         return int(value)
+
+
+def _looks_up(node: Expression, source: FromSource) -> bool:
+    """Say whether a condition equates an indexed field of the source with a column of another."""
+    if not (isinstance(node, nodes.ComparisonOperation) and node.operator == "="):
+        return False
+    columns = [column for operand in node.operands if (column := column_of(operand))]
+    own = [column.table_column for column in columns if column.source is source]
+    return len(columns) == 2 and len(own) == 1 and bool(own[0] and own[0].leads_an_index)
 
 
 def _last_source(node: Expression, core: SelectCore) -> int:

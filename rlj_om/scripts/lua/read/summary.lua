@@ -3,6 +3,7 @@
 --
 -- Expects in scope, or includes:
 --   lib/common.lua: call
+--   read/circles.lua: rows_in_circle
 --   read/exact_counts.lua: count_rows, is_countable, is_index_exact, may_have_lost_rows, span_size
 --   read/replies.lua: fetch_page, without_absent
 --   read/shared.lua: lookup_size, table_size
@@ -81,6 +82,9 @@ local function summarize(shard, asked)
     return false
   elseif asked.rollup then
     summary = rollup_totals(shard, asked)
+  elseif asked.circle then
+    --#include read/circles
+    summary = rows_in_circle(shard, asked)
   elseif asked.depth then
     summary = distinct_groups(shard, asked)
   else
