@@ -20,4 +20,3 @@ class Order(JsonModel, index=True):
 
     class Meta:
         model_key_prefix = "models.order.Order"
-        exclusive = True  # which watching it needs

@@ -1,6 +1,7 @@
 """The shop over HTTP: `uvicorn models.shop:app`, with the server's URL in REDIS_OM_URL. models/worker.py ships."""
 
 import asyncio
+import json
 import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -30,7 +31,6 @@ from rlj_om import (
 )
 
 _log = logging.getLogger(__name__)
-_ORDERS_AS_JSON = pydantic.TypeAdapter(list[Order])
 
 
 async def tenant(x_shop: Annotated[str | None, Header(pattern="^[a-z0-9-]{1,40}$")] = None) -> AsyncIterator[None]:
@@ -135,13 +135,18 @@ async def delete_client(id: int) -> None:
 
 @app.get("/orders/live")
 async def live_orders(limit: Annotated[int, Query(ge=1, le=100)] = 20) -> StreamingResponse:
-    """Send the latest orders as a server-sent event, and again whenever they change."""
-    answers = Order.find().sort_by(desc(Order.id)).limit(limit).awatch()  # it keeps this request's shop
+    """Send the latest checked-out orders and how far each has got, as a server-sent event, and again at each change.
+
+    It watches their shipments. Order is shared with redis-om, whose writes a watch would miss.
+    """
+    latest = Shipment.find().sort_by(desc(Shipment.id)).limit(limit).select(Shipment.orderid, Shipment.state)
+    answers = latest.awatch()  # it keeps this request's shop
 
     async def events() -> AsyncIterator[bytes]:
         async with aclosing(answers):
-            async for orders in answers:
-                yield b"data: %b\n\n" % _ORDERS_AS_JSON.dump_json(orders)
+            async for rows in answers:
+                orders = [{"id": orderid, "state": state} for orderid, state in rows]
+                yield b"data: %b\n\n" % json.dumps(orders).encode()
 
     return StreamingResponse(events(), media_type="text/event-stream", headers={"Cache-Control": "no-store"})
 

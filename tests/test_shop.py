@@ -147,16 +147,18 @@ def test_a_failed_shipment_is_taken_again_after_its_lease(http, monkeypatch):
 
 
 def test_the_live_list_follows_the_orders(http):
+    shipments = [Shipment.create(orderid=key) for key in (1, 2, 3)]
+
     async def two_events():
         events = (await live_orders(limit=2)).body_iterator
         first = await anext(events)
-        await Order.adelete(3)
+        await shipments[2].aupdate(state="sent")
         second = await asyncio.wait_for(anext(events), 20)
         await events.aclose()
         return first, second
 
     lists = [json.loads(event.removeprefix(b"data: ")) for event in asyncio.run(two_events())]
-    assert lists == [[ORDERS[2], ORDERS[1]], [ORDERS[1], ORDERS[0]]]
+    assert lists == [[{"id": 3, "state": state}, {"id": 2, "state": "due"}] for state in ("due", "sent")]
 
 
 def test_each_sent_shipment_gets_one_mail(rlj_db):
