@@ -410,28 +410,36 @@ class Block:
     def _commit_with_hooks(self, writing: Session) -> Op[None]:
         """Call the `on_write` hooks and commit, and do both again for as long as only the hooks' reads conflict."""
         before_hooks, deadline = self.savepoint(), time.monotonic() + MAX_WAIT_SECONDS
-        own_reads = Counter({session: len(session.reads) for session in self._sessions.values()})
+        sessions = self._sessions.values()
+        own_reads = Counter({session: len(session.reads) for session in sessions})
         self.late_dependency = None
-        while True:
-            try:
+        self._contender.wait_only_after_losses()  # a hook that waited would keep a thread from the call ahead of it
+        with ExitStack() as after_reruns:
+            while True:
+                began = time.monotonic()
                 try:
-                    calls = HookCalls(writing, lambda: self._all_writes, self._scope_for_hook)
-                    yield from _for_tenant_of(writing, calls.run())
-                except ServerError:
-                    raise
-                except Exception:  # a refusal stands only if what it rests on does
-                    yield from self._commit_session(writing, NO_WRITES)
-                    raise
-                return (yield from self._commit_sessions())
-            except ConflictError:
-                sessions = self._sessions.values()
-                hooks_lost = any(session.lost_read in session.reads[own_reads[session] :] for session in sessions)
-                if not hooks_lost or time.monotonic() > deadline:
-                    raise
-            self.roll_back(before_hooks)
-            self.loss = None
-            for session in self._sessions.values():
-                yield from _for_tenant_of(session, session.forget_reads_after(own_reads[session]))
+                    return (yield from self._call_hooks_and_commit(writing))
+                except ConflictError:
+                    hooks_lost = any(session.lost_read in session.reads[own_reads[session] :] for session in sessions)
+                    if not (hooks_lost and self.loss) or time.monotonic() > deadline:
+                        raise
+                self.roll_back(before_hooks)
+                loss, self.loss = self.loss, None
+                after_reruns.callback(self._contender.leave)
+                yield from self._contender.after_loss(loss, time.monotonic() - began)
+                for session in sessions:
+                    yield from _for_tenant_of(session, session.forget_reads_after(own_reads[session]))
+
+    def _call_hooks_and_commit(self, writing: Session) -> Op[None]:
+        calls = HookCalls(writing, lambda: self._all_writes, self._scope_for_hook)
+        try:
+            yield from _for_tenant_of(writing, calls.run())
+        except ServerError:
+            raise
+        except Exception:  # a refusal stands only if what it rests on does
+            yield from self._commit_session(writing, NO_WRITES)
+            raise
+        yield from self._commit_sessions()
 
     @contextmanager
     def _scope_for_hook(self) -> Iterator[None]:

@@ -75,6 +75,10 @@ class Contender:
         else:
             yield from self._wait_in(queue)
 
+    def wait_only_after_losses(self) -> None:
+        """Have `before_reading` never wait from now on."""
+        self._has_waited = True
+
     def _wait_in(self, queue: _Queue) -> Op[None]:
         """Wait for a queue's lock, and go on without it if one caller keeps it for too long."""
         self._has_waited = True

@@ -214,10 +214,11 @@ class Session:
         self.reads.append(read)
 
     def forget_reads_after(self, count: int) -> Op[None]:
-        """Drop all but the first `count` reads after a failed commit, and fetch the stale rows afresh."""
+        """Drop all but the first `count` reads after a failed commit, and fetch the rows afresh."""
         dropped, self.reads = set(self.reads[count:]), self.reads[:count]
         self._conclusive_checks = {c: read for c, read in self._conclusive_checks.items() if read not in dropped}
-        stale_checks, self.failed_checks, self.lost_read = self.failed_checks, set(), None
+        stale_checks = self.failed_checks | (set(self.workspace.checks) - self._conclusive_checks.keys())
+        self.failed_checks, self.lost_read = set(), None
         return self.catalog.with_retries(partial(self._repeat_reads, stale_checks))
 
     # Committing

@@ -154,3 +154,19 @@ def test_tenants_tasks_callbacks_and_pipelines(each_backend):
         assert pipeline.ping().execute() == [True, True]
     assert shop.taken() == [("Order", "insert", 3, None, 0)]
     assert sorted(committed) == [1, 2, 3]
+
+
+def test_many_tasks_whose_hooks_change_one_row_all_finish(each_backend):
+    def count(order, change):
+        counter = shop.Note.get(0) if isinstance(order, shop.Order) else None
+        if counter:
+            counter.total += 1
+            counter.save()
+
+    async def create_all():
+        await asyncio.gather(*(shop.Order.acreate(id=number) for number in range(40)))
+
+    shop = declare(each_backend, count)
+    shop.Note.create(id=0)
+    asyncio.run(create_all())
+    assert (shop.Note.get(0).total, shop.Audit.find().count()) == (40, 81)
