@@ -90,7 +90,7 @@ class Variables:
             value = compute(bindings)
             if (value and value.type) is not (first and first.type):
                 return False
-            if variable.is_pinned and first and value and not _is_identical(first.given, value.given):
+            if variable.is_pinned and first and value and not _is_identical(first, value):
                 return False
             bindings.values.append(value)
         for test in self._tests:
@@ -133,6 +133,7 @@ def _copied(node: Expression) -> Expression:
     return node.with_operands(list(map(_copied, node.operands)))
 
 
-def _is_identical(a: Any, b: Any) -> bool:
-    """Say whether two values are equal and are written alike, as 1.0 and 1.00 are not."""
-    return bool(a == b) and repr(a) == repr(b)
+def _is_identical(first: BoundValue, other: BoundValue) -> bool:
+    """Say whether a value is sure to be the one that a plan was made for, and written alike, as 1.0 and 1.00 are not."""
+    may_have_been_changed = first.type.kind == "json"  # the caller still has that list or dict
+    return not may_have_been_changed and bool(first.given == other.given) and repr(first.given) == repr(other.given)

@@ -18,6 +18,8 @@ FEW_ROWS = [
     (9, "select a.id from post a, post b, post c limit 3"),
     (15, "select count(*) from (select 1 from post a, board b, post c where a.score > 5 limit 4)"),
     (20, "select id, score from post union all select id, size from board order by 1 desc, 2 limit 3 offset 2"),
+    (10, "select id from post union select id from board order by 1 desc limit 4"),
+    (20, "select id, 1 + (select max(score) from post where boardid = b.id) from board b where size = 1"),
     (10, "select id from post union all select id from post limit 4"),
     (10, "select id + 1 from (select id, score from post) order by id desc limit 4"),
     (10, "with p as (select id from post order by id desc) select * from p limit 4 -- in order"),
@@ -39,6 +41,14 @@ FEW_ROWS = [
     ),
 ]
 NEARLY_ALIKE = [
+    "select boardid, id from post union select size, id from board order by 2 desc, 1 limit 5",
+    "select id / 9 from post union select id from board order by 1 desc limit 5",
+    "select id, 1 + (select min(score) from post where boardid = b.id and score > 300) from board b",
+    "select id, 1 + (select max(score) from post where boardid = b.id and score < b.size * 400) from board b",
+    "select id, (select max(score) - min(score) from post where boardid = b.id) from board b",
+    "select id, (select max(score) || id from post where boardid = b.id and score % 2) from board b",
+    "select id, 1 + (select score from post where boardid = b.size order by score limit 1 offset 2) from board b",
+    "select id from post p where score = (select max(score) from post where boardid = p.boardid) + 0",
     "select id from post where score % 97 = 0 order by id limit 5",
     "select id from post where score % 7 = 0 limit 30 offset 20",
     "select id from post where score + 0 < 0 limit 3",

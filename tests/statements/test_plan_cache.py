@@ -117,6 +117,14 @@ def test_each_call_has_its_own_time_and_its_own_values(Item, planned):
     assert earlier < later
 
 
+def test_a_list_that_the_caller_changes_between_calls(Item):
+    keys = []
+    for key in (1, 2, 3):
+        keys.append(key)
+        found = rlj_om.sql("select id from item order by id + 0 limit json_array_length(?)", [keys], models=[Item])
+        assert [row.id for row in found] == keys
+
+
 def test_a_name_may_come_to_mean_another_model(each_backend):
     for key in (1, 2):
 

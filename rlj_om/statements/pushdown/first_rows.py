@@ -43,6 +43,8 @@ def keep_to_first_rows(select: Select, pushdown: Pushdown, wanted: dict[SelectCo
                 with suppress(QueryError):
                     read = _exactly_filtered_read(core, source, [], pushdown)
                     read.first_rows, read.filtered = FirstRows(wanted[core].most, []), True
+        with suppress(QueryError):
+            _keep_first_for_each_outer_row(core, wanted.get(core), pushdown)
         for condition in source_conditions(core):
             for column, greatest in _upper_bounds(condition.node, condition.sources):
                 with suppress(QueryError):
@@ -79,13 +81,42 @@ def _keep_first_of_each_group(place: SourceColumn, greatest: Expression, pushdow
     require(windows == [call] and not (core.grouped or core.distinct))
     source = _sorted_source(call.window.order)
     group = [_equal_column(node, source, core) for node in call.window.partition]
+    _seek_first_rows(core, group, WantedRows(evaluate(greatest), call.window.order), pushdown)
+
+
+def _keep_first_for_each_outer_row(core: SelectCore, wanted: WantedRows | None, pushdown: Pushdown) -> None:
+    """Limit the read of a correlated subquery that gives its first rows in some order, or a least or greatest value."""
+    require(len(core.sources) == 1)
+    pairs = [pair for node in conjuncts(core.where) for pair in equalities(node)]
+    matched = dict.fromkeys(column for pair in pairs for column in pair if column.source is core.sources[0])
+    group = [_equal_column(column.node(), column.source, core) for column in matched]
+    require(group)
+    if core.grouped:
+        _seek_first_rows(core, group, _row_with_extreme(core), pushdown)
+    elif wanted and wanted.order and paging.has_a_result_for_each_row(core, wanted.order):
+        _seek_first_rows(core, group, wanted, pushdown)
+
+
+def _row_with_extreme(core: SelectCore) -> WantedRows:
+    """Return the one row that settles a core whose only aggregate is the `max` or `min` of a column."""
+    require(len(core.aggregates) == 1 and not core.group)
+    [call] = core.aggregates
+    assert isinstance(call, nodes.FunctionCall)
+    column = column_of(call.arguments[0]) if call.name in ("min", "max") and not call.filter else None
+    require(
+        column and column.table_column and (call.name == "max" or not column.table_column.nullable)
+    )  # NULL is least
+    return WantedRows(1, [OrderingTerm(call.arguments[0], descending=call.name == "max")])
+
+
+def _seek_first_rows(core: SelectCore, group: list[SourceColumn], wanted: WantedRows, pushdown: Pushdown) -> None:
+    """Keep the read of a core's table to the wanted rows of each group, if an index has them in that order."""
+    count, order = wanted
+    source = _sorted_source(order)
     read = _exactly_filtered_read(core, source, group, pushdown)
-    leading = columns_in(call.window.order)[0]
-    require(source.table and source.table.has_index_in_order([read.narrowable[column] for column in (*group, leading)]))
-    count = evaluate(greatest)
-    require(type(count) is int and count > 0)
-    read.first_rows = FirstRows(count, QueryTranslator(read.fields.get).order(call.window.order), group)
-    read.filtered = True
+    indexed = [read.narrowable[column] for column in (*group, columns_in(order)[0])]
+    require(type(count) is int and count > 0 and source.table and source.table.has_index_in_order(indexed))
+    read.first_rows, read.filtered = FirstRows(count, QueryTranslator(read.fields.get).order(order), group), True
 
 
 def _sorted_source(order: list[OrderingTerm]) -> FromSource:

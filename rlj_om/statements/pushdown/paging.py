@@ -1,4 +1,4 @@
-"""Works out how many rows are wanted of each SELECT, by following LIMIT down through UNION ALL and subqueries."""
+"""Works out how many rows are wanted of each SELECT, by following LIMIT down through unions and subqueries."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -60,17 +60,27 @@ def _pass_down(select: Select, rows: WantedRows, wanted: dict[SelectCore, Wanted
     """Note what is wanted of each core of a SELECT, and of the subqueries whose rows those merely pass on."""
     sources = [source for core in select.cores for source in flatten_joins(core.sources)]
     is_recursive = any(source.common_table and source.common_table.select is select for source in sources)
-    if is_recursive or set(select.operators) - {"UNION ALL"}:
+    drops_repeats = "UNION" in select.operators
+    if is_recursive or set(select.operators) - {"UNION ALL", "UNION"} or (drops_repeats and not rows.order):
         return
     first_results = [result.node for result in select.cores[0].results]
     for core in select.cores:
         with suppress(QueryError):
             order = rows.order
             if select.operators:
+                require(not drops_repeats or _has_no_repeats(core, select))
                 require(all(term.node in first_results for term in order))
                 order = [_on_result(term, select, core, first_results.index(term.node)) for term in order]
             wanted[core] = WantedRows(rows.most, order)
             _pass_to_subquery(core, wanted)
+
+
+def _has_no_repeats(core: SelectCore, select: Select) -> bool:
+    """Say whether UNION would keep all of a core's results, because they hold the rowid of its only table."""
+    results = zip(core.results, select.types, strict=True)
+    columns = [column_of(result.node) for result, sql_type in results if sql_type is result.node.type]
+    own = [column for column in columns if column and [column.source] == core.sources]
+    return any(column.is_rowid for column in own)
 
 
 def _pass_to_subquery(core: SelectCore, wanted: dict[SelectCore, WantedRows]) -> None:
