@@ -11,7 +11,7 @@ CommandArguments = list[str | bytes]  # never numbers; see wire.effects.Texts
 # Commands that are yet to be merged, each as three items: its length, its name and key, and its other arguments.
 # Chained together, they are as a script takes them.
 Steps = list[Sequence[Any]]
-# A Change, and the names of the members that differ. Those are None unless its old row is in the indexes.
+# A DocChange, and the names of the members that differ. Those are None unless its old row is in the indexes.
 RowChange = tuple[str, Doc | None, Doc | None, set[str] | None]
 
 KEYS_IN_A_PART = 1000
@@ -22,7 +22,7 @@ TWO_WORDS, THREE_WORDS, FOUR_WORDS = ((length,) for length in LENGTHS[2:5])
 _REMOVING = {"DEL", "HDEL", "ZREM", "ZREMRANGEBYLEX", "UNTALLY", "UNPOST"}
 
 
-class Change(NamedTuple):
+class DocChange(NamedTuple):
     """One row's change. `old` is None for an insert, and `new` is None for a deletion."""
 
     key: str

@@ -6,14 +6,14 @@ in turn, joined by NUL. Many rows share an entry, since the server's time goes b
 
 from collections.abc import Iterable
 
-from rlj_om.backends.commands import Change, Commands
+from rlj_om.backends.commands import Commands, DocChange
 from rlj_om.scripts.constants import CONSUMERS, FEED, FEED_EXPIRING
 
 KEYS = (FEED, FEED_EXPIRING, CONSUMERS)  # after the prefix of each of `Store.feed_shards`, or of the table's home
 _ENTRY_BYTES = 2**15  # an entry ends with the row that passes this
 
 
-def add_entries(prefix: str, changes: Iterable[Change], commands: Commands, rows_may_move: bool = False) -> None:
+def add_entries(prefix: str, changes: Iterable[DocChange], commands: Commands, rows_may_move: bool = False) -> None:
     """Add the commands that append these changes to the feed whose keys start with `prefix`.
 
     If `rows_may_move` between partitions that share the stream, each row has its own entry, in which the delete from
@@ -47,7 +47,7 @@ def documents_in(value: bytes) -> list[tuple[bytes, bytes]]:
     return list(zip(items[1::3], items[2::3], strict=True))
 
 
-def copy_expiring_rows(prefix: str, changes: Iterable[Change], commands: Commands) -> None:
+def copy_expiring_rows(prefix: str, changes: Iterable[DocChange], commands: Commands) -> None:
     """Keep a copy of each row that Redis will remove by itself, from which a sweep makes the feed's delete."""
     for key, old, new in changes:
         if new and new.deadline:

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from rlj_om.backends import feed, keys
-from rlj_om.backends.commands import Change, Commands, RowChange, Steps
+from rlj_om.backends.commands import Commands, DocChange, RowChange, Steps
 from rlj_om.backends.index_upkeep import SortedSets
 from rlj_om.backends.lookups import StoreLookups
 from rlj_om.errors import SchemaError
@@ -329,7 +329,7 @@ class Store(StoreLookups):
     def steps(self, shard: Shard, rows: Sequence[RowChange]) -> Steps:
         """Return the commands that store or delete these rows, with their copies and index entries."""
 
-    def write(self, shard: Shard, changes: list[Change], commands: Commands) -> None:
+    def write(self, shard: Shard, changes: list[DocChange], commands: Commands) -> None:
         """Add all the commands for these changes: the `steps`, and those that list large and expiring rows."""
         rows: list[RowChange] = []
         for key, old, new in changes:
@@ -353,7 +353,7 @@ class Store(StoreLookups):
         for start in range(0, len(rows), _ROWS_PER_MERGE):
             commands.merge(self.steps(shard, rows[start : start + _ROWS_PER_MERGE]))
 
-    def _write_feed(self, shard: Shard, changes: list[Change], commands: Commands) -> None:
+    def _write_feed(self, shard: Shard, changes: list[DocChange], commands: Commands) -> None:
         """Add the commands that keep the table's feed. Rows that a restore or a conversion copies are no changes."""
         if self.expires_natively:
             feed.copy_expiring_rows(shard.prefix, changes, commands)

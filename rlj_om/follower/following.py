@@ -132,10 +132,10 @@ class _Follower:
 
     def _serve(self, subscriptions: Sequence[Subscription]) -> Op[None]:
         """Read the changes that these subscriptions have not been told of, and tell them."""
-        wanted = [place for subscription in subscriptions for place in subscription.positions.items()]
-        changes = iter((yield from read_changes(self.server, wanted)))
+        wanted = _distinct_places(subscriptions)
+        changes = dict(zip(wanted, (yield from read_changes(self.server, wanted)), strict=True))
         for subscription in subscriptions:
-            own = [next(changes) for _ in subscription.positions]
+            own = [changes[place] for place in subscription.positions.items()]
             if any(change.old_rows for change in own):
                 self._last_news = time.monotonic()
             if self._was_cut_off:  # a failover may have undone a write that the subscriber saw, and we did not
@@ -145,8 +145,7 @@ class _Follower:
 
     def _wait_for_news(self, subscriptions: list[Subscription]) -> Op[list[Subscription]]:
         """Wait briefly for a commit, and return the subscriptions that may have news."""
-        behind = [subscription for subscription in subscriptions if subscription.is_behind]
-        if behind:
+        if any(subscription.is_behind for subscription in subscriptions):
             return subscriptions
         slots = {shard.slot for subscription in subscriptions for shard in subscription.positions}
         if self._can_block and len(slots) == 1:
@@ -159,7 +158,7 @@ class _Follower:
 
     def _logs_with_news(self, subscriptions: list[Subscription]) -> Op[set[str] | None]:
         """Block until one of the logs grows or the wait ends, and name those that have. Return None on a failure."""
-        places = [place for subscription in subscriptions for place in subscription.positions.items()]
+        places = _distinct_places(subscriptions)
         logs = [_log_key(shard) for shard, _ in places]
         command = ("XREAD", "COUNT", 1, "BLOCK", _BLOCK_MS, "STREAMS", *logs, *(position for _, position in places))
         exchange = Exchange(self._endpoint_beside(self.server.owner(logs[0])), command)
@@ -177,6 +176,11 @@ class _Follower:
         if not self._own_endpoint or self._own_endpoint.address != node.address:
             self._own_endpoint = node.at(*node.address)
         return self._own_endpoint
+
+
+def _distinct_places(subscriptions: Iterable[Subscription]) -> list[tuple[Shard, Position]]:
+    """List each shard and position once, so that subscribers who are level with each other share a read."""
+    return list(dict.fromkeys(place for subscription in subscriptions for place in subscription.positions.items()))
 
 
 def _log_key(shard: Shard) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 from rlj_om.backends import keys
 from rlj_om.backends.buckets import BucketStore
 from rlj_om.backends.choice import indexes_for
-from rlj_om.backends.commands import Change, Commands, chunks
+from rlj_om.backends.commands import Commands, DocChange, chunks
 from rlj_om.backends.pages import models_of
 from rlj_om.backends.search.json_rows import SearchStore
 from rlj_om.backends.store import Shard, Store
@@ -291,7 +291,7 @@ class _TableCopier:
         for place, placed in self._keys_by_target_shard(docs).items():
             for chunk in chunks(placed, ROWS_PER_SCRIPT):
                 commands = Commands()
-                target.write(place, [Change(key, None, docs[key]) for key in chunk], commands)
+                target.write(place, [DocChange(key, None, docs[key]) for key in chunk], commands)
                 for key in chunk:
                     commands.add("HSET", self.receipts).extend((key, _receipt(source, *rows[key])))
                 yield from write_guarded(place, commands)

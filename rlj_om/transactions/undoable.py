@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
-from rlj_om.backends.commands import Change
+from rlj_om.backends.commands import DocChange
 from rlj_om.backends.store import Store
 from rlj_om.catalog.tables import RelatedStores
 from rlj_om.schema.records.document import Doc
@@ -140,13 +140,13 @@ class UndoableDraft(Draft):
         self._indexes[store, name] = index
         return index
 
-    def unchecked_changes(self) -> dict[Store, list[Change]]:
+    def unchecked_changes(self) -> dict[Store, list[DocChange]]:
         """Return what has changed since the constraints were last found to hold."""
-        changes: dict[Store, dict[str, Change]] = defaultdict(dict)
+        changes: dict[Store, dict[str, DocChange]] = defaultdict(dict)
         for held, key, before in self._journal[self._checked_marks[-1] :]:
             if held.store is not None and key not in changes[held.store]:
                 old = self.known[held.store][key] if before is _ABSENT else before
-                changes[held.store][key] = Change(key, old, held[key])
+                changes[held.store][key] = DocChange(key, old, held[key])
         return {store: list(by_key.values()) for store, by_key in changes.items()}
 
     def note_constraints_hold(self) -> None:

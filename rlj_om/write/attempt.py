@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from rlj_om.backends import keys
-from rlj_om.backends.commands import Change, Commands
+from rlj_om.backends.commands import Commands, DocChange
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard, Store
 from rlj_om.errors import ForeignKeyError, PartitionError, RljError, SchemaError, StorageError
@@ -46,12 +46,12 @@ class Attempt:
         self.claims: WriteScript | None = None  # runs first
         self.others: list[WriteScript] = []  # then these, together
         self.main: WriteScript | None = None  # and this only if they found nothing
-        self._changes: dict[Shard, list[Change]] = {}
+        self._changes: dict[Shard, list[DocChange]] = {}
         self._slots: dict[int, WriteScript] = defaultdict(WriteScript)
 
-    def checked_changes(self) -> dict[Shard, list[Change]]:
+    def checked_changes(self) -> dict[Shard, list[DocChange]]:
         """Return the draft's changes by shard, or raise the error for the first constraint that they break."""
-        by_shard: dict[Shard, list[Change]] = {}
+        by_shard: dict[Shard, list[DocChange]] = {}
         for store in list(self.draft.known):
             if changes := self.draft.changes(store):
                 if store.record.converting:
@@ -64,7 +64,7 @@ class Attempt:
         self.conditions.check_removed_parents()
         return by_shard
 
-    def write(self, changes: dict[Shard, list[Change]]) -> None:
+    def write(self, changes: dict[Shard, list[DocChange]]) -> None:
         """Add the commands that make these changes to the scripts of their slots."""
         self._changes = changes
         for shard, rows in changes.items():
@@ -172,7 +172,7 @@ class Attempt:
                 self.commands(partition).add("HDEL", partition.prefix + keys.CLAIMS).append(key)
 
 
-def add_commands(shard: Shard, changes: list[Change], commands: Commands) -> None:
+def add_commands(shard: Shard, changes: list[DocChange], commands: Commands) -> None:
     """Add the commands that store some changes and their index entries. Raise SchemaError if a row does not fit."""
     try:
         shard.store.write(shard, changes, commands)
@@ -185,7 +185,7 @@ def add_commands(shard: Shard, changes: list[Change], commands: Commands) -> Non
         ) from None
 
 
-def _changes_by_shard(store: Store, changes: list[Change]) -> dict[Shard, list[Change]]:
+def _changes_by_shard(store: Store, changes: list[DocChange]) -> dict[Shard, list[DocChange]]:
     """Group changes by shard. A row whose partition key changes leaves one shard and enters another."""
     if len(store.shards) == 1:
         return {store.shards[0]: changes}
@@ -194,9 +194,9 @@ def _changes_by_shard(store: Store, changes: list[Change]) -> dict[Shard, list[C
         source = store.shard_of(old.data) if old else None
         target = store.shard_of(new.data) if new else None
         if source and source is not target:
-            by_shard[source].append(Change(key, old, None))
+            by_shard[source].append(DocChange(key, old, None))
         if target:
-            by_shard[target].append(Change(key, old if source is target else None, new))
+            by_shard[target].append(DocChange(key, old if source is target else None, new))
     return by_shard
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from rlj_om.backends.commands import Change, chunks
+from rlj_om.backends.commands import DocChange, chunks
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.scans import ITEMS_PER_STEP, run_on_shard
@@ -66,7 +66,7 @@ class Conditions:
             for guard in children_of(child, rule, parents, again=True)
         ]
 
-    def check(self, store: Store, changes: list[Change]) -> None:
+    def check(self, store: Store, changes: list[DocChange]) -> None:
         """Check a table's changes against each of its rules, and note what the server must still confirm."""
         for rule in store.record.rules:
             read_new_values = new_values_reader(rule)

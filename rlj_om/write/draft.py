@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rlj_om.backends.commands import Change
+from rlj_om.backends.commands import DocChange
 from rlj_om.backends.store import Store
 from rlj_om.catalog.tables import RelatedStores
 from rlj_om.errors import SchemaError
@@ -141,14 +141,14 @@ class Draft:
         for rule, by_parent in by_rule.items():
             by_parent.setdefault(read_or_none(value_reader(rule.paths[0]), doc.data), []).append(key)
 
-    def changes(self, store: Store) -> list[Change]:
+    def changes(self, store: Store) -> list[DocChange]:
         """Return the draft's changes to a table, which include deleting the expired rows that it knows."""
         known, rows = self.known[store], self.rows[store]
         if len(known) > len(rows):
             for key, doc in known.items():
                 if doc and key not in rows and self.is_expired(store, doc):
                     rows[key] = None
-        return [Change(key, known[key], new) for key, new in rows.items() if new or known[key]]
+        return [DocChange(key, known[key], new) for key, new in rows.items() if new or known[key]]
 
     def child_tables(self, store: Store) -> list[Store]:
         return [self.related[prefix] for prefix in store.record.children if prefix in self.related]

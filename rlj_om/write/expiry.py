@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rlj_om.backends import feed, keys
-from rlj_om.backends.commands import Change, Commands
+from rlj_om.backends.commands import Commands, DocChange
 from rlj_om.backends.search.json_rows import parse_expiry_member
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.scans import deadline_commands, deadline_of, run_on_shard
@@ -69,7 +69,7 @@ class _Sweep(Write):
         for key, text in self.copies.items():
             doc = draft.get(store, key)
             if not doc:
-                feed.add_entries(shard.prefix, [Change(key, Doc(text), None)], commands(shard))
+                feed.add_entries(shard.prefix, [DocChange(key, Doc(text), None)], commands(shard))
             if not (doc and doc.deadline):
                 commands(shard).add("HDEL", shard.prefix + FEED_EXPIRING).append(key)
         for member, (key, entries) in self.members.items():

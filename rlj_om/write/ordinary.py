@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from rlj_om.backends import keys
-from rlj_om.backends.commands import Change, Commands, chunks
+from rlj_om.backends.commands import Commands, DocChange, chunks
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import direct_reads
 from rlj_om.catalog.tables import Catalog, RelatedStores
@@ -186,7 +186,7 @@ def _draft(related: RelatedStores, store: Store, group: list[PendingWrite], cloc
 
 
 def _script_call(
-    script: TableScript, draft: Draft, shard: Shard, group: list[PendingWrite], changes: list[Change]
+    script: TableScript, draft: Draft, shard: Shard, group: list[PendingWrite], changes: list[DocChange]
 ) -> tuple[list[Any], Guards] | None:
     """Return the script's arguments and guards for a draft, or None if the general write must judge or send it."""
     store = shard.store
@@ -235,7 +235,7 @@ def _script_call(
     return (laid_out, conditions.guards) if laid_out else None
 
 
-def _may_swap_values(store: Store, changes: list[Change]) -> bool:
+def _may_swap_values(store: Store, changes: list[DocChange]) -> bool:
     """Tell whether several stored rows take new unique values, which could be valid together but in no order."""
     readers = [new_values_reader(rule) for rule in store.record.rules if not rule.parent]
     if not readers:

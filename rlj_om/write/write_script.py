@@ -5,7 +5,7 @@ from functools import lru_cache
 from itertools import chain
 from typing import Any
 
-from rlj_om.backends.commands import Change, CommandArguments, Commands
+from rlj_om.backends.commands import CommandArguments, Commands, DocChange
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard
 from rlj_om.schema.records.document import Doc
@@ -72,7 +72,7 @@ class WriteScript:
         self.part(shard).keys += [row[0] for row in rows]
         self._texts[shard] += [row[1].text if row[1] else b"" for row in rows]
 
-    def change(self, shard: Shard, changes: list[Change]) -> None:
+    def change(self, shard: Shard, changes: list[DocChange]) -> None:
         """Add the rows that the script changes. Call it before `believe` for the same shard."""
         self.believe(shard, changes)
         part = self.part(shard)

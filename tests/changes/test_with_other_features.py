@@ -14,7 +14,6 @@ from pydantic import SecretStr
 
 import rlj_om
 from rlj_om import Field, HashModel, SnapshotError, Statement, bulk, func
-from rlj_om.cli.tail import _as_json
 from tests.support import servers
 from tests.support.changing_shop import declare, next_within
 from tests.support.proxy import proxy
@@ -69,7 +68,6 @@ def test_exact_values_outlast_a_conversion(search_db):
             changes = list(rlj_om.feed(Sale))
             assert [change.new.model_dump_json() for change in changes] == [sale.model_dump_json() for sale in sales]
     assert rlj_om.changed_fields(Sale.get(2)) == {}
-    assert json.loads(_as_json(changes[0]))["new"]["card"] == "**********"
 
 
 def test_a_load_calls_the_hook_and_a_rewrite_is_in_the_feed(each_backend):
@@ -98,7 +96,9 @@ def test_trees_searches_and_subqueries_stay_live(each_backend):
         text: str = Field(default="", full_text_search=True)
 
     Issue.create(id=1, text="crash")
-    tree = "with recursive t(id) as (select 1 union select i.id from Issue i join t on parentid = t.id) select id from t"
+    tree = (
+        "with recursive t(id) as (select 1 union select i.id from Issue i join t on parentid = t.id) select id from t"
+    )
     queries = [
         Issue.find(Issue.id == 1).descendants(Issue.parentid).sort_by("id"),
         Issue.find().search("crash"),
@@ -121,7 +121,7 @@ def primary_and_replica():
     with servers.start("redis8") as primary, servers.start("redis8") as replica:
         primary.call("CONFIG", "SET", "repl-diskless-sync-delay", 0)
         replica.call("REPLICAOF", servers.HOST, primary.port)
-        servers.wait_until(lambda: replica.call("ROLE")[3] in (b"connected", "connected"), "the replica")
+        servers.wait_until(lambda: replica.call("ROLE")[3] == "connected", "the replica")
         yield primary, replica
 
 
@@ -174,3 +174,35 @@ def test_rows_that_do_not_match_a_search_can_change_its_order(each_backend):
         assert [issue.id for issue in next(answers)] == [1, 2]
         Issue.add(Issue(id=number, project=2, text="crash") for number in range(4, 9))
         assert [issue.id for issue in next_within(answers)] == [2, 1]
+
+
+def test_tail_and_status(plain_db, terminal):
+    class Card(plain_db.base()):
+        id: int = Field(primary_key=True)
+        number: SecretStr
+
+        class Meta:
+            feed = DAY
+
+    rlj = terminal(Card)
+    Card.create(id=1, number="4242x").delete()
+    insert, delete = map(json.loads, rlj("tail", "card").splitlines())
+    assert (insert["kind"], insert["old"], insert["new"]) == ("insert", None, {"id": 1, "number": "**********"})
+    assert json.loads(rlj("tail", "card", "--since", insert["cursor"])) == delete
+    assert "not a cursor" in rlj("tail", "card", "--since", "yesterday", code=1)
+    list(rlj_om.consume(Card, "mailer", follow=False))
+    assert all(fact in rlj("status") for fact in ("2 writes in its feed", "consumer mailer: up to date"))
+
+
+def test_a_user_who_may_only_read_and_not_block(plain_db):
+    with servers.start("redis8") as server, rlj_om.connected(server.url):
+        Order = declare(plain_db, feed=DAY).Order
+        Order.create(id=1)
+        rights = ("+@read", "+@connection", "+eval_ro", "+evalsha_ro", "+time", "+info", "-xread")
+        server.call("ACL", "SETUSER", "reader", "on", ">word", "~*", *rights)
+        with rlj_om.using(server.url.replace("//", "//reader:word@")):
+            answers, changes = Order.find().watch(), rlj_om.feed(Order, follow=True)
+        with closing(answers), closing(changes):
+            assert (len(next(answers)), next(changes).key) == (1, 1)
+            Order.create(id=2)
+            assert (len(next_within(answers)), next_within(changes).key) == (2, 2)

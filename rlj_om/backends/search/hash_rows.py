@@ -20,7 +20,7 @@ from typing import Any
 
 import msgspec
 
-from rlj_om.backends.commands import Change, Commands, Steps, steps_of
+from rlj_om.backends.commands import Commands, DocChange, Steps, steps_of
 from rlj_om.backends.search.json_rows import SearchStore
 from rlj_om.backends.store import EqualityCommandBuilder, Shard, Store
 from rlj_om.schema.records import document
@@ -200,7 +200,7 @@ class HashStore(SearchStore):
             if not self.is_indexed(doc):  # its other writer could change it back to what was written here
                 commands.add("HDEL", self.location(shard, key)).append(document.OURS)
 
-    def write(self, shard: Shard, changes: list[Change], commands: Commands) -> None:
+    def write(self, shard: Shard, changes: list[DocChange], commands: Commands) -> None:
         """Add all the commands for these changes, and remove the entries of rows that another library had changed."""
         for key, old, _ in changes:
             if old and not self.is_indexed(old):  # if it was ours once, it has kept its entries

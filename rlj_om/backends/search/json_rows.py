@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from rlj_om.backends.commands import FOUR_WORDS, TWO_WORDS, Change, Commands, RowChange, Steps
+from rlj_om.backends.commands import FOUR_WORDS, TWO_WORDS, Commands, DocChange, RowChange, Steps
 from rlj_om.backends.search.fields import (
     accepts_value,
     indexed_steps,
@@ -193,7 +193,7 @@ class SearchStore(SearchLookups):
             self._check_vectors(key, new)
         return (FOUR_WORDS, ("JSON.MSET",), (name, b"$", new.text))
 
-    def write(self, shard: Shard, changes: list[Change], commands: Commands) -> None:
+    def write(self, shard: Shard, changes: list[DocChange], commands: Commands) -> None:
         """Add all the commands for these changes, and give Redis each deadline that the key does not have already."""
         super().write(shard, changes, commands)
         for key, old, new in changes:

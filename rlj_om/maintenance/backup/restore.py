@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from rlj_om.backends import choice, keys
-from rlj_om.backends.commands import Change, Commands, chunks
+from rlj_om.backends.commands import Commands, DocChange, chunks
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import search_index, set_up
 from rlj_om.catalog.row_counts import count_rows, has_rows
@@ -372,7 +372,7 @@ class _TableFiller:
             for shard, rows in by_shard.items():
                 for batch in chunks(rows, ROWS_PER_SCRIPT):
                     commands = Commands()
-                    store.write(shard, [Change(key, None, doc) for key, doc in batch], commands)
+                    store.write(shard, [DocChange(key, None, doc) for key, doc in batch], commands)
                     self.entries.exchange(shard, commands)
                     yield shard, commands
         except WRONG_TYPE_ERRORS as error:
