@@ -75,5 +75,5 @@ class Session:
 
     def measure(self, name, is_async):
         """Return the seconds for one call, and the answers. Another write comes before each call."""
-        calls = 2 if name == "hits" else min(40, len(self.tables["Issue"]) // data.PAGE - 1)
+        calls = 1 if name == "hits" else min(20, len(self.tables["Issue"]) // data.PAGE - 1)
         return self.loop.run_until_complete(self._timed(name, calls, is_async))

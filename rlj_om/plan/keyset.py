@@ -34,12 +34,19 @@ def after(order: Sequence[SortKey], position: Position) -> tuple[Predicate, ...]
 
 def position_in(conditions: Sequence[Predicate], order: Sequence[SortKey]) -> dict[Term, Param | None] | None:
     """Return the position that `after` was given, if it made one of these conditions for this order."""
-    for condition in conditions:
-        match condition:
-            case And((Or((*_, And(tests))),)) if len(tests) == len(order):
-                position = [
-                    next((params for params in nodes.walk(test) if isinstance(params, Param)), None) for test in tests
-                ]
-                if after(order, position)[-1] == condition:
-                    return {key.term: last for key, last in zip(order, position, strict=True)}
-    return None
+    return next(filter(None, (position_of(condition, order) for condition in conditions)), None)
+
+
+def position_of(condition: Predicate, order: Sequence[SortKey]) -> dict[Term, Param | None] | None:
+    """Return the position that `after` was given, if this is the exact condition that it made for this order."""
+    match condition:
+        case And((Or((*_, And(tests))),)) if len(tests) == len(order):
+            pass
+        case And(tests) if len(tests) == len(order) == 1:
+            pass
+        case _:
+            return None
+    position = [next((item for item in nodes.walk(test) if isinstance(item, Param)), None) for test in tests]
+    if after(order, position)[-1] != condition:
+        return None
+    return {key.term: last for key, last in zip(order, position, strict=True)}

@@ -141,7 +141,7 @@ def page_by_rank(store: Store, scan: Scan, keys: Sequence[SortKey]) -> AccessPat
     """Return a path that reads just the rows within an offset and a limit, where they are the query's results."""
     fit = _exact_match(store, scan, keys)
     if not fit:
-        return None
+        return _keyset_page_by_rank(store, scan, keys)
     match, order = fit
     index, window = match.index, match.index.window(order)
     merged_order = match.order_across_spans(keys)
@@ -160,6 +160,32 @@ def page_by_rank(store: Store, scan: Scan, keys: Sequence[SortKey]) -> AccessPat
     if not can_merge:
         return AccessPath(description, RANGE, match.rows, match.serves, ranked_parts=ranked_parts)
     return replace(_ordered_path(match, merged_order, description), ranked_parts=ranked_parts)
+
+
+def _keyset_page_by_rank(store: Store, scan: Scan, keys: Sequence[SortKey]) -> AccessPath | None:
+    """Return a path that reads just the page after a keyset position, if one span of an index has the whole order."""
+    position = keyset.position_in(scan.conditions, keys)
+    if not position:
+        return None
+    others = tuple(condition for condition in scan.conditions if keyset.position_of(condition, keys) != position)
+    fit = _exact_match(store, Scan(scan.source, others), keys)
+    if not fit:
+        return None
+    match, order = fit
+    index, window = match.index, match.index.window(order)
+    has_whole_order = order.depth == len(index.fields) and match.columns[match.fixed :] == [key.term for key in keys]
+    if match.has_several_spans or not (order.total and has_whole_order):
+        return None
+
+    def ranked_parts(params: Params, offset: int, limit: int | None, one_shard: bool) -> list[Part] | None:
+        if limit is None or offset or limit > MOST_RANKED:
+            return None
+        values = [None if last is None else params[last.number] for last in position.values()]
+        spans = index.starting_after(match.spans(params), match.fixed, values, order.reverse)
+        return None if spans is None else window(spans, 0, limit)
+
+    description = f"{describe_index(store, index.index)}, in order, taking the page by rank"
+    return replace(_ordered_path(match, order, description, position), ranked_parts=ranked_parts)
 
 
 def extreme_of(wanted: Sequence[Aggregate]) -> tuple[Column, SortKey] | None:

@@ -1,7 +1,9 @@
 """`paginate`, its cursors, and `Page`."""
 
 import base64
+import random
 import re
+import sqlite3
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from ipaddress import IPv6Address
@@ -10,7 +12,7 @@ from typing import Any
 import pytest
 from pydantic import SecretStr, TypeAdapter
 
-from rlj_om import Field, Page, QueryError, asc, desc, func, transaction, using
+from rlj_om import Field, Page, QueryError, asc, desc, func, trace, transaction, using
 from tests.support.small_shop import ids
 from tests.support.tracker import tracker
 
@@ -44,6 +46,35 @@ def test_drawn_orders(db):
         query = Issue.find(Issue.title != "x").sort_by(*order)
         expected = app.sql(f"select id from Issue where title != 'x' order by {', '.join([*words, 'id'])}")
         assert ids(walked(query, draw.randrange(7, 16))) == expected, words
+
+
+def test_a_page_in_an_indexs_order_reads_only_its_own_rows(any_db):
+    class Task(any_db.base()):
+        id: int = Field(primary_key=True)
+        state: int
+        name: str | None
+
+        class Meta:
+            indexes = [("state", "-name"), ("name", "-state")]
+            partitions = any_db.partitions
+
+    draw, oracle = random.Random(1), sqlite3.connect(":memory:")
+    rows = [(n, draw.randrange(2), draw.choice([None, "", "a", "a\1", "ab"])) for n in range(-5, 25)]
+    Task.add([Task(id=key, state=state, name=name) for key, state, name in rows])
+    oracle.execute("create table Task (id, state, name)")
+    oracle.executemany("insert into Task values (?, ?, ?)", rows)
+    for query, clauses in [
+        (Task.find(), "order by id"),
+        (Task.find(Task.id < 20).sort_by("-id"), "where id < 20 order by id desc"),
+        (Task.find(Task.state == 1).sort_by("-name"), "where state = 1 order by name desc, id"),
+        (Task.find(Task.name > "").sort_by("name", "-state"), "where name > '' order by name, state desc, id"),
+        (Task.find().sort_by("-name", "state", "-id"), "order by name desc, state, id desc"),
+    ]:
+        assert ids(walked(query, 4)) == [key for (key,) in oracle.execute(f"select id from Task {clauses}")]
+        cursor = query.paginate(4).next
+        with trace() as calls:
+            query.paginate(4, cursor)
+        assert calls[0].rows_read <= 5 * any_db.partitions, clauses
 
 
 def test_every_shape_of_result(each_backend):

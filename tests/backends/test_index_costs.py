@@ -70,7 +70,7 @@ def test_counts_pages_and_ends(market, traffic):
 def test_keyset_paging_starts_inside_a_tie(market, traffic):
     _, Sale = market
     last, query = Sale.get(590), Sale.find().sort_by("state", "made").limit(3)
-    assert cost(traffic, lambda: ids(query.after(last))) == ([592, 594, 596], 1, 4)
+    assert cost(traffic, lambda: ids(query.after(last))) == ([592, 594, 596], 1, 3)
 
 
 def test_groups_and_joins_read_no_children(market, traffic):

@@ -129,10 +129,30 @@ class SortedIndex:
         """Narrow each span to begin at the rows with these values, in the fields after the first `fixed`."""
         ends: Spans = []
         for span in pairs_of(spans):
-            head = "".join([token + SEPARATOR for token in span.low.split(SEPARATOR)[:fixed]])
-            token = head + self.token(fixed, values)
+            token = self._token_within(span, fixed, values)
             ends += overlap(span, Span("", prefix_upper_bound(token)) if reverse else Span(token, _AFTER_ALL))
         return ends
+
+    def starting_after(self, spans: Spans, fixed: int, values: Sequence[Any], reverse: bool) -> Spans | None:
+        """Narrow each span to the rows that come after these values of all the fields after the first `fixed`.
+
+        Return None if a field cannot hold its value, so that no token marks the place exactly.
+        """
+        for field, value in zip(self.fields[fixed:], values, strict=True):
+            if value is not None and kinds.nearest(field.kind, value) != value:
+                return None
+        ends: Spans = []
+        for span in pairs_of(spans):
+            token = self._token_within(span, fixed, values)
+            rest = overlap(span, Span("", token) if reverse else Span(prefix_upper_bound(token), _AFTER_ALL))
+            if rest.low < rest.high:
+                ends += rest
+        return ends
+
+    def _token_within(self, span: Span, fixed: int, values: Sequence[Any]) -> str:
+        """Join the tokens of the span's first `fixed` fields and of these values of the next ones."""
+        head = "".join([token + SEPARATOR for token in span.low.split(SEPARATOR)[:fixed]])
+        return head + self.token(fixed, values)
 
     def is_beyond(self, fixed: int, order: "IndexOrder", bound: str, token: str) -> bool:
         """Tell whether no member from a bound on is wanted before a row with this token in the fields after `fixed`."""
