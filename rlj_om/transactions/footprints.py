@@ -175,7 +175,8 @@ class Footprint(Snapshot):
                 position = _NEVER if overtaken else self.positions[shard].decode()
                 found.append(Check(shard, Recheck(position=position, before=seen.deadline)))
             seen.pages = {}
-        self._own, self.changed, self.old_versions = {}, {}, {}  # the workspace will move on
+        # The workspace will move on. What others changed while the query ran is kept, since `catch_up` must weigh it.
+        self._own, self.changed = {}, {shard: set(keys) for shard, keys in self.changed.items()}
         return found
 
     def _repeat_lookup_check(self, task: ShardLookup, texts: list[bytes]) -> Check:

@@ -296,3 +296,22 @@ def test_reads_under_another_prefix_hold_at_the_instant_of_the_write(bank, size,
             Account(id=1, balance=total).save()
     with rlj_om.using(prefix="reports"):
         assert (meddled, Account.find().count()) == ([1], int("note" in change))
+
+
+def test_a_change_between_two_pages_of_a_query_is_a_conflict(each_backend, monkeypatch):
+    class Sale(each_backend.base()):
+        id: int = Field(primary_key=True)
+        amount: int = 1
+
+    watch, changes = footprints.Footprint.watch, []
+
+    def change_after_first_page(*arguments):
+        if not changes:
+            changes.append(elsewhere(Sale.find().update, amount=2))
+        return watch(*arguments)
+
+    Sale.add([Sale(id=key) for key in range(12_000)])
+    monkeypatch.setattr(footprints.Footprint, "watch", change_after_first_page)
+    with pytest.raises(ConflictError), transaction():
+        [(total,)] = Sale.find().select(func.sum(Sale.amount))
+        Sale(id=-1, amount=total).save()
