@@ -134,6 +134,6 @@ def _copied(node: Expression) -> Expression:
 
 
 def _is_identical(first: BoundValue, other: BoundValue) -> bool:
-    """Say whether a value is sure to be the one that a plan was made for, and written alike, as 1.0 and 1.00 are not."""
+    """Say whether a value is surely the one that a plan was made for, and written alike, as 1.0 and 1.00 are not."""
     may_have_been_changed = first.type.kind == "json"  # the caller still has that list or dict
     return not may_have_been_changed and bool(first.given == other.given) and repr(first.given) == repr(other.given)

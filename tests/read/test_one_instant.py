@@ -4,13 +4,16 @@ import random
 
 import pytest
 
-from rlj_om import alias, desc, exists, func
+from rlj_om import alias, desc, exists, func, sql
 from rlj_om.read import answers
 from rlj_om.read.snapshot import Snapshot
 from rlj_om.scripts.read_protocol import ShardState
 from tests.support.busy_shop import LONG, Shop, open_cursors, writers
 
 pytestmark = pytest.mark.usefixtures("small_pages")
+
+RECURSION = """with recursive tree(id) as (select id from [order] where id < 30
+    union select o.id from [order] o, tree where o.total = tree.id) select id from tree"""
 
 
 def unordered(rows):
@@ -46,6 +49,8 @@ def questions(shop):
         "include top": lambda: families(Client.find().include(Client.orders.sort_by("-total").limit(2))),
         "exists": lambda: unordered(Client.find(exists(Order)).all()),
         "not exists": lambda: unordered(Client.find(~exists(Order, Order.total > 90)).all()),
+        "descendants": lambda: unordered(Order.find(Order.id < 30).descendants(Order.total).all()),
+        "recursion": lambda: unordered(sql(RECURSION, models=[Order])),
         "sorted limit": lambda: Order.find().sort_by("-total").limit(150).all(),
         "sorted page": lambda: Order.find(Order.state == "open").sort_by("total").page(100, 50),
         "sorted join": lambda: Order.find().join(Client).sort_by(desc(Order.total), Client.name).limit(120).all(),

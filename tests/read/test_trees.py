@@ -1,8 +1,10 @@
 """`descendants`, `ancestors` and recursive SQL give SQLite's answers, and read only the rows that they reach."""
 
 import sqlite3
+import time
 import uuid
 from contextlib import closing
+from datetime import timedelta
 from random import Random
 
 import pytest
@@ -133,6 +135,47 @@ def test_a_transaction_sees_its_own_rows_and_rechecks_the_tree(each_backend):
             assert read() == [2, 3, 4]
             elsewhere(Node(id=5, parentid=2).save)
         Node.delete(5)
+
+
+def test_an_expired_row_cuts_its_branch_off(each_backend):
+    Node = declare(each_backend)
+    Node.add(Node(id=key, parentid=key // 2 or None) for key in range(1, 8))
+    Node.get(2).expire(timedelta(milliseconds=1))
+    time.sleep(0.01)
+    assert keys(Node.find(Node.id == 1).descendants(Node.parentid)) == [3, 6, 7]
+    assert rlj_om.sql(BELOW.format(1), models=[Node]) == [(3,), (6,), (7,)]
+    assert keys(Node.find(Node.id == 4).ancestors(Node.parentid)) == []
+
+
+def test_each_tenant_has_its_own_tree(each_backend):
+    Node = declare(each_backend)
+    for size in (2, 4):
+        with rlj_om.using(prefix=f"{each_backend.prefix}size{size}"):
+            Node.add(Node(id=key, parentid=key - 1) for key in range(1, size + 1))
+            assert Node.find(Node.id == 1).descendants(Node.parentid).count() == size - 1
+            assert len(rlj_om.sql(BELOW.format(1), models=[Node])) == size - 1
+
+
+def test_rows_that_another_library_wrote_are_part_of_the_tree(search_db):
+    Node = declare(search_db)
+    Node.add([Node(id=1), Node(id=3, parentid=2)])
+    with search_db.client() as client:
+        client.json().set(Node.make_primary_key(2), "$", {"id": 2, "parentid": 1, "kind": 0})
+    assert keys(Node.find(Node.id == 1).descendants(Node.parentid)) == [2, 3]
+    assert rlj_om.sql(ABOVE.format(3), models=[Node]) == [(1,), (2,)]
+
+
+def test_hashes_with_generated_keys(db):
+    class Comment(rlj_om.HashModel, index=True):
+        parentid: str | None = Field(default=None, index=True)
+
+        class Meta:
+            global_key_prefix = db.base().Meta.global_key_prefix
+
+    first = Comment().save()
+    reply = Comment(parentid=Comment(parentid=first.pk).save().pk).save()
+    assert Comment.find(Comment.pk == first.pk).descendants(Comment.parentid).count() == 2
+    assert Comment.find(Comment.pk == reply.pk).ancestors(Comment.parentid).count() == 2
 
 
 def test_mistakes(plain_db):

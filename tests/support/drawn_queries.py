@@ -161,11 +161,30 @@ class Drawer:
     def on_subquery(self, scope):
         """IN or EXISTS, of a whole query."""
         term = self.column(scope)
+        if term.type is INT and self.chance(0.25) and (in_tree := self.in_tree(term)):
+            return in_tree
         if not (drawn := self.subquery(scope, term)):
             return self.test(term)
         query, sql, _ = drawn
         test = self.pick([Term(term.ours << query, f"{term.sql} in ({sql})"), Term(exists(query), f"exists ({sql})")])
         return Term(~test.ours, f"not {test.sql}") if self.chance(0.4) else test
+
+    def in_tree(self, term):
+        """IN the keys of some rows' descendants or ancestors, with a drawn integer field for each row's parent."""
+        source = self.source()
+        key, name = source.key, source.name
+        columns = [column for column in source.table.columns if column.parent in (None, source.table.name)]
+        parents = [other for other in map(source.term, columns) if other.type is INT and other.sql != key.sql]
+        if key.type is not INT or not parents:
+            return None
+        parent, start = self.pick(parents), self.test(self.column([source]))
+        method, origin, end = self.pick([("descendants", parent, key), ("ancestors", key, parent)])
+        rows = f"from {source.table.name} {name} where"
+        first = f"select {end.sql} {rows} {origin.sql} in (select {key.sql} {rows} {start.sql})"
+        step = f"select {end.sql} from tree, {source.table.name} {name} where {origin.sql} = tree.reached"
+        sql = f"with recursive tree(reached) as ({first} union {step}) select {key.sql} {rows} {key.sql} in tree"
+        query = getattr(source.model.find(start.ours), method)(parent.ours).select(key.ours)
+        return Term(term.ours << query, f"{term.sql} in ({sql})")
 
     def compare(self, a, b, op=None):
         op = op or self.pick(["=", *COMPARISONS])

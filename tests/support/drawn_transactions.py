@@ -59,8 +59,18 @@ def statements(Account, Card, key, owner, amount):
 
     sums = " union all ".join(f"select sum(balance) from account where owner = '{name}'" for name in OWNERS)
     scans = "select " + ", ".join(f"(select count(*) from account where balance + 0 = {n})" for n in (-1, amount))
+    # A balance may happen to be another account's key, which makes trees and cycles.
+    step = "select account.id from account join tree on balance = tree.id"
+    tree = f"with recursive tree(id) as (select id from account where balance in ({{}}) union {step})"
+    below = f"{tree.format('select id from account where owner = :owner')} select id from tree order by id"
+    numbered = "select id, row_number() over (order by balance desc, id) place from account"
+    richest = f"select id from ({numbered}) where place <= 2 order by id"
+    first_even = "select id from account where balance % 2 = 0 order by id limit 2"
 
     return [
+        (owned.descendants(Account.balance).select("id").sort_by("id").all, below),
+        (partial(sql, below, {"owner": owner}, models=[Account]), below),
+        *((partial(sql, text, models=[Account]), text) for text in (richest, first_even)),
         (gathered, "insert or ignore into card select :key * 10 + 2, id from account where id = :key"),
         (in_a_thread, "update account set balance = :amount where id = :key"),
         *((partial(sql, text, models=[Account]), text) for text in (sums, scans)),
