@@ -10,6 +10,7 @@ from functools import partial
 from operator import ne
 from typing import Any, NamedTuple
 
+from rlj_om.backends.commands import chunks
 from rlj_om.backends.pages import parse_page
 from rlj_om.catalog.scans import unless_refused
 from rlj_om.catalog.tables import Catalog, RelatedStores
@@ -401,11 +402,22 @@ class Session:
         except Exception as error:  # a write before it no longer goes through
             if isinstance(error, ConflictError) or not self._committing.starts_with(read.writes):
                 raise self._conflict(read) from None
+            yield from self._confirm_reads_before(read)
             raise
         if first and read.footprint and read.footprint.read_the_same_as(first):
             return
         if (yield from run_in_thread(partial(ne, answer, read.answer), is_long(answer))):
             raise self._conflict(read)
+
+    def _confirm_reads_before(self, read: RecordedRead) -> Op[None]:
+        """Raise ConflictError unless the earlier reads still stand. The block may have chosen its writes by them."""
+        earlier = self.reads[: self.reads.index(read)]
+        for some in chunks([check for other in earlier for check in other.checks]):
+            try:
+                yield from checks.recheck(self.catalog.server, some)
+            except ChecksFailed as failure:
+                self.failed_checks = failure.checks
+                raise self._conflict(read) from None
 
     def _conflict(self, read: RecordedRead) -> ConflictError:
         """Note which read has lost to another writer, and return its error."""

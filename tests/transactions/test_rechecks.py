@@ -12,6 +12,7 @@ import rlj_om
 from rlj_om import ConflictError, Field, QueryError, exists, func, transaction
 from rlj_om.transactions import checks, commit, footprints
 from rlj_om.transactions.commit import Commit
+from rlj_om.transactions.session import Session
 from tests.support import servers
 from tests.support.accounts import balances, declare, elsewhere
 from tests.support.databases import Database
@@ -315,3 +316,19 @@ def test_a_change_between_two_pages_of_a_query_is_a_conflict(each_backend, monke
     with pytest.raises(ConflictError), transaction():
         [(total,)] = Sale.find().select(func.sum(Sale.amount))
         Sale(id=-1, amount=total).save()
+
+
+def test_a_key_that_is_taken_during_the_recheck_is_a_conflict_if_the_block_had_looked_for_it(bank, monkeypatch):
+    Account, repeat_reads = bank.Account, Session._repeat_reads
+
+    def take_key_first(*arguments):
+        elsewhere(Account(id=3).save)
+        return repeat_reads(*arguments)
+
+    monkeypatch.setattr(Session, "_repeat_reads", take_key_first)
+    with pytest.raises(ConflictError), transaction():
+        assert not Account.find(Account.id == 3).all()
+        Account.create(id=3)
+        Account(id=2, owner="bob").save()
+        assert len(Account.find(Account.owner == "bob").all()) == 1
+        elsewhere(Account(id=2, owner="bob", balance=7).save)
