@@ -33,6 +33,7 @@ from rlj_om.plan.restrictions import (
 )
 from rlj_om.schema.records.record import Index, Path
 from rlj_om.schema.tables.table import Column, Source
+from rlj_om.schema.values import kinds
 
 Bound = Callable[[str, Params], list[Span]]  # the spans that pass a test, given the head of a field
 
@@ -194,7 +195,11 @@ class IndexMatch:
         mirror = len(flips) == len(left) and all(flip != reverse for flip in flips[agreeing:])
         # Whether the index decides the whole order: it has all the keys, or one that no two rows share.
         total = agreeing == len(left) or any(map(self.index.store.is_key, (c.path for c, _ in rest[:agreeing])))
-        return IndexOrder(reverse, self.fixed + agreeing, total, mirror and not total)
+        store, following = self.index.store, None if total else left[agreeing]
+        has_number_keys = store.key_kind is kinds.INT and not store.record.key_names
+        is_by_key = following and has_number_keys and following.term is self.columns[0].source.key
+        keys_descend = following.descending if following and is_by_key else None
+        return IndexOrder(reverse, self.fixed + agreeing, total, mirror and not total, keys_descend)
 
     def order_across_spans(self, keys: Sequence[SortKey], varying: Collection[Term] = ()) -> IndexOrder:
         """Return how far the sort keys agree with the order that merging the spans gives.

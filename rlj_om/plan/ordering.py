@@ -59,7 +59,8 @@ def _ordered_path(
             spans = index.starting_at(spans, match.fixed, values, order.reverse)
         return index.merged(spans, match.fixed, order)
 
-    return AccessPath(description, ORDERED, match.rows, match.serves, sorted_by, lookups)
+    tie_breaker = [] if order.keys_descend is None else [match.columns[0].source.key]
+    return AccessPath(description, ORDERED, match.rows, match.serves, [*sorted_by, *tie_breaker], lookups)
 
 
 def _in_index_order(store: Store, scan: Scan, keys: Sequence[SortKey]) -> AccessPath | None:

@@ -7,7 +7,7 @@ reading an index for constants then serves for each left row too: its spans, the
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from rlj_om.backends.sorted_sets.spans import IndexOrder, Spans
@@ -73,6 +73,7 @@ class Seek:
     is_exact: bool  # a left row's spans hold its matches and no other rows
     first: WantedMatches | None = None
     order: IndexOrder | None = None  # of the index against the keys of `first`
+    narrower: Seek | None = None  # one without that order, which serves a condition that this does not
 
     @property
     def sorted_by(self) -> Sequence[Column]:
@@ -116,25 +117,35 @@ def best_seek(
     store: Store, scan: Scan, on: Sequence[Predicate], wishes: Sequence[WantedMatches], left: CodeBuilder
 ) -> Seek | None:
     """Return the seek that serves most of a join's conditions, and the first of the `wishes` that an index allows."""
-    usable = _with_parameters([link for link in join_comparisons(scan.source, on) if _can_bound_an_index(link)])
-    has_equality = any(link.op == "==" for link in join_comparisons(scan.source, on))
-    best: tuple[tuple[int, ...], IndexMatch, WantedMatches | None] | None = None
+    compared = join_comparisons(scan.source, on)
+    usable = _with_parameters([link for link in compared if _can_bound_an_index(link)])
+
+    def served(match: IndexMatch) -> list[JoinComparison]:
+        return [usable[condition] for condition in match.serves if condition in usable]
+
+    def equalities(match: IndexMatch) -> int:
+        return sum(link.op == "==" for link in served(match))
+
+    def seek_through(match: IndexMatch, first: WantedMatches | None) -> Seek:
+        # Only the comparisons that it serves get parameters, so that more left rows share their spans.
+        links = served(match)
+        match = IndexMatch(match.index, match.columns, (*_with_parameters(links), *scan.conditions), None)
+        order = _useful_order(match, usable.values(), first)
+        values = left.function("rs", f"return [{tuple_of([left.plain(link.other) for link in links])} for r in rs]")
+        is_exact = match.serves_all_conditions and len(links) == len(on) and store.reads_as_indexed(scan.source.table)
+        return Seek(match, links, values, is_exact, first if order else None, order)
+
+    wishes_met: dict[IndexMatch, WantedMatches | None] = {}
+    has_equality = any(link.op == "==" for link in compared)
     for match in index_matches(store, scan.source, (*usable, *scan.conditions)):
-        served = [usable[condition] for condition in match.serves if condition in usable]
-        equalities = sum(link.op == "==" for link in served)
         first = next((wish for wish in wishes if _useful_order(match, usable.values(), wish)), None)
-        if (has_equality and not equalities) or not (served or (first and not on)):
-            continue
-        merit = (equalities, bool(first and first.keys), len(match.serves))
-        if not best or merit > best[0]:
-            best = (merit, match, first)
-    if not best:
+        if equalities(match) if has_equality else served(match) or (first and not on):
+            wishes_met[match] = first
+    if not wishes_met:
         return None
-    _, chosen, first = best
-    # Only the comparisons that it serves get parameters, so that more left rows share their spans.
-    links = [usable[condition] for condition in chosen.serves if condition in usable]
-    match = IndexMatch(chosen.index, chosen.columns, (*_with_parameters(links), *scan.conditions), None)
-    order = _useful_order(match, usable.values(), first)
-    values = left.function("rs", f"return [{tuple_of([left.plain(link.other) for link in links])} for r in rs]")
-    is_exact = match.serves_all_conditions and len(links) == len(on) and store.reads_as_indexed(scan.source.table)
-    return Seek(match, links, values, is_exact, first if order else None, order)
+    in_order = {match for match, first in wishes_met.items() if first and first.keys}
+    best = max(wishes_met, key=lambda match: (equalities(match), match in in_order, len(match.serves)))
+    seek = seek_through(best, wishes_met[best])
+    rivals = [match for match in wishes_met if best in in_order and not set(match.serves) <= set(best.serves)]
+    narrower = max(rivals, key=lambda match: len(match.serves), default=None)
+    return replace(seek, narrower=seek_through(narrower, None)) if narrower else seek

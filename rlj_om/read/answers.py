@@ -242,7 +242,7 @@ def _run_cheapest(plans: PagedPlan, execution: Execution, answer: _ResultCollect
         assert execution.lookups.allowance
         execution.lookups.allowance.rows = contest.allowance(plan)
         for lookup in start.lookups:  # the contest has weighed their sizes already
-            lookup.is_measured = not lookup.is_past
+            lookup.is_measured = not lookup.ordered
         try:
             yield from _read_root(plan, start.lookups, execution, answer)
         except PlanTooCostly as failure:

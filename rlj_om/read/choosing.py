@@ -37,7 +37,7 @@ def first_lookups(plan: PhysicalPlan, execution: Execution, counting: bool) -> l
         lookups = execution.tasks(root, ranked)
         if len(ordered) == 1 and ordered[0].parts[-1]["op"] == "range":  # it is read in order if the ranks fail
             for lookup in lookups:
-                lookup.is_past = ordered[0].is_past
+                lookup.ordered = ordered[0]
     elif ordered:
         lookups = [execution.lookups.ordered_task(root, shard, each) for shard in shards for each in ordered]
     else:

@@ -97,8 +97,18 @@ class Execution(ABC):
         self.rows_needed = self.rows_needed and self.rows_needed - rows
 
     def is_past_cutoff(self, lookup: ShardLookup) -> bool:
-        """Tell whether all that is left of an ordered lookup sorts after the last row that is needed."""
-        return self.cutoff is not NO_CUTOFF and lookup.is_past is not None and lookup.is_past(self.cutoff, lookup.parts)
+        """Tell whether all that is left of an ordered lookup sorts after the last row that is needed.
+
+        If not, the lookup may be narrowed to leave out some rows that do. A transaction could not recheck that.
+        """
+        ordered = lookup.ordered
+        if self.cutoff is NO_CUTOFF or not (ordered and ordered.is_past):
+            return False
+        if ordered.is_past(self.cutoff, lookup.parts):
+            return True
+        if ordered.narrowed and not self.snapshot.watched:
+            lookup.parts = ordered.narrowed(self.cutoff, lookup.parts)
+        return False
 
     def check_rows_held(self, rows: int) -> None:
         """Raise TooManyRows if a step holds more rows than the caller allows."""

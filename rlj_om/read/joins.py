@@ -17,6 +17,7 @@ from rlj_om.read.local_index import LocalIndex
 from rlj_om.read.lookup import FIRST_PAGE, ShardLookup
 from rlj_om.schema.values import kinds
 from rlj_om.wire.effects import YIELD_TO_LOOP, Compute, Op
+from rlj_om.wire.tracing import note_rows_read
 
 _NO_MATCH = (None,)
 _MOST_PAIRS = 20_000  # in one batch, so that a join where every row has many matches takes bounded memory
@@ -109,6 +110,7 @@ class _BatchJoin:
         """Pair the left rows with the rows in their spans of a sorted index, as far as those are needed."""
         execution, step = self.execution, self.step
         left = [row for row, key in zip(self.left, self.keys, strict=True) if key is not None]
+        seek = yield from seeking.cheaper_seek(execution, step, seek, left)
         count, enough = seeking.rows_wanted(execution, seek), None
         if not (count and seek.first):
             tasks = seeking.lookups_of_all(execution, step, seek, left)
@@ -250,7 +252,10 @@ def _lookups_for_keys(execution: Execution, step: JoinStep, keys: Collection[Any
     values = dict.fromkeys(key[0] for key in keys) if step.compound else keys
     if step.convert:
         values = {kinds.nearest(kinds.KINDS[path.kind], value) for value in values}
-    if prefetch := execution.lookups.prefetched.pop(step, None):
+    prefetch = execution.lookups.prefetched.pop(step, None)
+    if prefetch and prefetch.task.parts and not prefetch.keys <= set(map(str, values)):
+        note_rows_read(len(prefetch.task.page or ()))  # to go on would read the matches of rows that were dropped
+    elif prefetch:
         tasks.append(prefetch.task)
         values = [value for value in values if str(value) not in prefetch.keys]
     if index := execution.local_indexes.get(step):

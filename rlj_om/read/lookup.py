@@ -1,7 +1,7 @@
 """Reads the rows that a lookup names, page by page, as of a snapshot."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -32,10 +32,10 @@ class ShardLookup:
 
     __slots__ = (
         "is_measured",
-        "is_past",
         "joins",
         "lookup",
         "most",
+        "ordered",
         "page",
         "parts",
         "prefetched",
@@ -54,7 +54,7 @@ class ShardLookup:
         self.joins: list[tuple[PrefetchJoin, JoinStep, Shard]] = []  # those of that request
         self.skipped = 0  # rows that sort before its own, and were not read
         self.is_measured = False  # its size has been weighed against the plan's allowance
-        self.is_past: Callable[[Sequence[Any], list[Part]], bool] | None = None  # see OrderedLookup
+        self.ordered: OrderedLookup | None = None  # what it was made from, if it can be ended early
 
 
 class Prefetched:
@@ -106,7 +106,7 @@ class LookupReader:
     def ordered_task(self, fetch: ReadStep, shard: Shard, ordered: OrderedLookup) -> ShardLookup:
         """Return a new lookup that can be ended early."""
         task = self.task(fetch, shard, list(ordered.parts))
-        task.is_past = ordered.is_past
+        task.ordered = ordered if ordered.is_past else None
         return task
 
     def _joins(self, fetch: ReadStep, shard: Shard) -> list[tuple[PrefetchJoin, JoinStep, Shard]]:
@@ -142,7 +142,7 @@ class LookupReader:
     def _check_allowance(self, allowance: Allowance, task: ShardLookup) -> Op[None]:
         """Raise PlanTooCostly if the plan has read too much, or would do so by reading the rest of this lookup."""
         rows_ahead = 0.0
-        may_stop = task.is_past or task.parts[-1]["op"] == "seek"
+        may_stop = task.ordered or task.parts[-1]["op"] == "seek"
         if task in self._on_trial and not (task.is_measured or may_stop):  # its first page was not all of it
             measuring, task.is_measured = Measuring(self.snapshot), True
             number = measuring.add(task.shard, task.parts)
@@ -159,8 +159,7 @@ class LookupReader:
                 unread += sum(len(page[0]) for page in (yield from self.snapshot.receive(task.request)).pages)
             unread += len(task.page or ())
             self.snapshot.forget(task)
-        if call := tracing.running.get():
-            call.rows_read += unread
+        tracing.note_rows_read(unread)
 
     def store_reply(self, fetch: ReadStep, task: ShardLookup, reply: ReadReply) -> None:
         """Put a reply's page, its unread parts and its prefetched matches in the lookup."""

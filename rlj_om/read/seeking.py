@@ -14,10 +14,12 @@ from rlj_om.plan.steps import JoinStep
 from rlj_om.read import summaries
 from rlj_om.read.execution import Execution, Row
 from rlj_om.read.lookup import ShardLookup
+from rlj_om.read.measuring import Measuring
 from rlj_om.schema.values import kinds
 from rlj_om.wire.effects import Op
 
 SOUGHT_AT_ONCE = 500  # spans in one lookup, and different left rows in one batch
+_BIAS_TO_CERTAINTY = 2  # conditions often go with the order, and then reading in order costs more than it seems
 _GROWTH = 4  # of the rows that are taken from a span, each time that they prove too few
 
 
@@ -57,6 +59,23 @@ def lookups_of_all(execution: Execution, step: JoinStep, seek: Seek, left: list[
         execution.lookups.task(step, shard, seek.match.index.rows(without_overlaps(spans)))
         for shard, spans in _spans_by_shard(execution, step, seek, left).items()
     ]
+
+
+def cheaper_seek(execution: Execution, step: JoinStep, seek: Seek, left: list[Row]) -> Op[Seek]:
+    """Return the seek, or its narrower rival if that has fewer rows than reading in order is likely to go through."""
+    if not (seek.narrower and seek.first):
+        return seek
+    measuring = Measuring(execution.snapshot)
+    numbers = [
+        [measuring.add(lookup.shard, lookup.parts) for lookup in lookups_of_all(execution, step, rival, left)]
+        for rival in (seek, seek.narrower)
+    ]
+    yield from measuring.run([])
+    ordered_rows, narrower_rows = (sum(map(measuring.size, of_shards)) for of_shards in numbers)
+    wanted = (rows_wanted(execution, seek) or ordered_rows) * (1 if seek.first.in_all else len(left))
+    # About `narrower_rows` of the ordered rows pass the conditions, so that share of them must be read.
+    rows_in_order = ordered_rows * min(1, wanted / max(narrower_rows, 1))
+    return seek.narrower if narrower_rows <= _BIAS_TO_CERTAINTY * rows_in_order else seek
 
 
 def merged_lookups(execution: Execution, step: JoinStep, seek: Seek, left: list[Row], count: int) -> list[ShardLookup]:

@@ -66,6 +66,12 @@ def note_model(name: str) -> None:
         call.model = call.model or name
 
 
+def note_rows_read(count: int) -> None:
+    """Count, for the call that is being traced, some rows that came from the server and were dropped unparsed."""
+    if call := running.get():
+        call.rows_read += count
+
+
 def _entry_point(frame: FrameType | None) -> str:
     """Return the name of the library's function that the user's code has called, by walking up the stack."""
     name = ""

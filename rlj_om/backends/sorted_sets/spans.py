@@ -37,6 +37,8 @@ class OrderedLookup(NamedTuple):
     # From the first sort keys' values in the last row that is needed, and the parts that are left, to whether all
     # their rows come after it. None if the lookup must be read to its end.
     is_past: Callable[[Sequence[Any], list[Part]], bool] | None
+    # From the same, to parts that leave out some of the rows which come after it.
+    narrowed: Callable[[Sequence[Any], list[Part]], list[Part]] | None = None
 
 
 class SortedField:
@@ -170,6 +172,23 @@ class SortedIndex:
         token = self.token(fixed, values[: order.depth - fixed])
         return bool(part.get("fixed")) and self.is_beyond(fixed, order, part["start"], token)
 
+    def without_later_ties(
+        self, fixed: int, order: "IndexOrder", values: Sequence[Any], rest: list[Part]
+    ) -> list[Part]:
+        """Return the rest of an ordered read, less the rows that tie with `values` but come after the key in those."""
+        part, count = rest[0], order.depth - fixed
+        if not part.get("fixed") or len(values) == count:
+            return rest
+        *head, reached = part["start"][1:].split(SEPARATOR, fixed)
+        token = self.token(fixed, values[:count])
+        if not reached.startswith(token):
+            return rest
+        tie = SEPARATOR.join([*head, token])
+        return [
+            {**part, "op": "ties", "tie": tie, "last_key": str(values[-1]), "descending": order.keys_descend},
+            *rest[1:],
+        ]
+
     def tie_depth(self, fields: int) -> int:
         """Return a number of leading fields as the scripts take it, where 0 means all of them."""
         return fields % len(self.fields)
@@ -201,7 +220,8 @@ class SortedIndex:
         """Return lookups that read the spans together, in the order of the fields after the first `fixed`."""
         is_past = partial(self.passed, fixed, order)
         if len(spans) <= 2:
-            return [OrderedLookup(self.in_order(spans, order.reverse), is_past)]
+            narrowed = None if order.keys_descend is None else partial(self.without_later_ties, fixed, order)
+            return [OrderedLookup(self.in_order(spans, order.reverse), is_past, narrowed)]
         ranges = [self.range_part(span, order.reverse) for span in pairs_of(spans)]
         first, *others = (
             {"op": "merge", **self._several_ranges(some), "depth": fixed} for some in chunks(ranges, _MERGED_AT_ONCE)
@@ -231,6 +251,7 @@ class IndexOrder(NamedTuple):
     depth: int  # the two then agree in this many of the index's fields
     total: bool  # rows that tie in those need no order
     mirror: bool = False  # the index sorts such rows just the other way round
+    keys_descend: bool | None = None  # None unless the query sorts such rows next by whole-number primary keys
 
 
 def sorted_indexes(store: Store) -> list[SortedIndex]:

@@ -160,6 +160,9 @@ end
 define_at_first_use({ 'merge', 'seek' }, function()
   --#include lookups/several_ranges
 end)
+define_at_first_use({ 'ties' }, function()
+  --#include lookups/ties
+end)
 define_at_first_use({ 'combined' }, function()
   --#include lookups/combined
 end)

@@ -25,6 +25,7 @@
 --#constants ESCAPED
 
 local FEW_ROWS = 64 -- a join that a filter may make needless is run only for this many rows
+local FEW_MATCHES = 128 -- and only until it has found this many
 
 local request = cjson.decode(ARGV[1])
 local shards = request.shards
@@ -96,7 +97,8 @@ local function run_program(program)
     local is_worthwhile = work_left > 0 and not join.off and (join.eager or #source <= FEW_ROWS)
     local keys = is_worthwhile and join_keys_in(source, join) or {}
     join.part.keys = keys
-    docs, rest = run_lookup(shards[join.shard], #keys > 0 and { join.part } or {}, program.most_matches or math.huge)
+    local most = math.min(program.most_matches or math.huge, join.eager and math.huge or FEW_MATCHES)
+    docs, rest = run_lookup(shards[join.shard], #keys > 0 and { join.part } or {}, most)
     found[number + 1] = docs
     pages[number + 1] = Page({
       docs = docs,
