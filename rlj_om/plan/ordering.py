@@ -125,7 +125,7 @@ def _in_order_with_nulls_moved(store: Store, scan: Scan, column: Column, descend
     absent = max(fitting, key=lambda match: len(match.serves))
 
     def lookups(params: Params) -> list[OrderedLookup]:
-        [((*foreign_rows, values), beyond)] = present_lookups(params)
+        [((*foreign_rows, values), beyond, _)] = present_lookups(params)
         nulls = absent.index.in_order(absent.spans(params), False)[-1]
 
         def is_past(last: Sequence[Any], rest: list[Part]) -> bool:

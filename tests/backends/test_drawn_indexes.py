@@ -9,7 +9,7 @@ from random import Random
 import pytest
 
 import rlj_om
-from rlj_om import col, exists, func
+from rlj_om import alias, col, desc, exists, func
 from rlj_om.read.snapshot import Snapshot
 from tests.support import indexed_sales as sales
 from tests.support.indexed_sales import FIELDS, SHOPS, drawn_sale, drawn_value, in_sql
@@ -177,6 +177,41 @@ class Market:
         )
         sql = f"select shopid, id from ({ranked}) where n <= {limit} and shopid is not null order by shopid, n"
         yield lambda: [(shop.id, sale.id) for shop in included.all() for sale in shop.sales], sql, values, True
+        yield from self.questions_from_other_rows()
+
+    def questions_from_other_rows(self):
+        """Seeks whose bounds come from another sale, and conditions on two indexes at once."""
+        chance, Sale, Other = self.chance, self.Sale, alias(self.Sale, "other")
+        layout = chance.choice(LAYOUTS[:4])
+        fixed, sign = chance.randrange(len(layout)), chance.choice(list(OPERATORS))
+        links = [(field, "=") for field in layout[:fixed]] + [(layout[fixed], sign)] * (chance.random() < 0.7)
+        tests, where, values, _ = self.filter(chance.choice([(), (), layout[-1:], ("paid",)]))
+        tests += [OPERATORS.get(op, operator.eq)(getattr(Sale, field), getattr(Other, field)) for field, op in links]
+        rows = " and ".join([f"from sale where {where}", *(f"sale.{field} {op} other.{field}" for field, op in links)])
+        field, matches, others = layout[fixed], Sale.find(*tests), Other.find(Other.id < 12).sort_by("id")
+        column = getattr(Sale, field)
+        for subquery, sql in (
+            (matches.select(func.count()), f"select count(*) {rows}"),
+            (matches.select(func.min(column)), f"select min({field}) {rows}"),
+            (matches.select(func.max(column)), f"select max({field}) {rows}"),
+            (
+                matches.sort_by(desc(column)).offset(1).select(Sale.id),
+                f"select id {rows} order by {field} desc, id limit 1 offset 1",
+            ),
+        ):
+            sql = f"select ({sql}) from sale other where other.id < 12 order by other.id"
+            yield others.select(subquery.scalar()).all, sql, values, True
+        sql = f"select id from sale other where other.id < 12 and exists(select 1 {rows}) order by id"
+        yield others.where(exists(matches)).select(Other.id).all, sql, values, True
+
+        fields = chance.sample(["state", "price", "made", "paid", "shopid"], 2)
+        (first, first_sql, values), (second, second_sql, more) = (
+            self.condition(field, chance.random() < 0.4) for field in fields
+        )
+        for test, word in ((first & second, "and"), (first | second, "or")):
+            rows = f"from sale where {first_sql} {word} {second_sql}"
+            yield lambda test=test: [(Sale.find(test).count(),)], f"select count(*) {rows}", values + more, True
+            yield Sale.find(test).select(Sale.id).all, f"select id {rows}", values + more, False
 
     def compare(self, draws, ask=lambda question: question()):
         for _ in range(draws):

@@ -133,3 +133,13 @@ def test_lists_with_too_many_combinations_for_spans(each_backend):
         ),
     ):
         assert query.all() == forum.expected(sql)[0]
+
+
+def test_rows_that_tie_past_the_page_stay_in_redis(each_backend):
+    forum = Forum(each_backend, topics=1500, boards=8)
+    Topic = forum.Topic
+    for key, sql in ((Topic.state, "state"), (desc(Topic.state), "state desc"), (Topic.score, "score")):
+        page = Topic.find(Topic.views != 1).sort_by(key).select(Topic.id).limit(5)
+        with rlj_om.trace() as calls:
+            assert page.all() == forum.expected(f"select id from topic where views != 1 order by {sql}, id limit 5")[0]
+        assert calls[0].rows_read < 100
