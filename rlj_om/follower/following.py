@@ -133,7 +133,7 @@ class _Follower:
     def _serve(self, subscriptions: Sequence[Subscription]) -> Op[None]:
         """Read the changes that these subscriptions have not been told of, and tell them."""
         wanted = _distinct_places(subscriptions)
-        changes = dict(zip(wanted, (yield from read_changes(self.server, wanted)), strict=True))
+        changes = dict(zip(wanted, (yield from read_changes(self.server, wanted, distrust_resends=True)), strict=True))
         for subscription in subscriptions:
             own = [changes[place] for place in subscription.positions.items()]
             if any(change.old_rows for change in own):

@@ -42,10 +42,13 @@ def _parse(shard: Shard, since: Position | None, result: list[Any]) -> ShardChan
     return ShardChanges(shard, position, old_rows, rows, bool(is_current))
 
 
-def read_changes(server: Server, wanted: Sequence[tuple[Shard, Position | None]]) -> Op[list[ShardChanges]]:
+def read_changes(
+    server: Server, wanted: Sequence[tuple[Shard, Position | None]], distrust_resends: bool = False
+) -> Op[list[ShardChanges]]:
     """Return each shard's changes since its position, in the order given. With None, only its position is told.
 
-    It takes one round trip, and the shards of one slot are read at one instant.
+    It takes one round trip, and the shards of one slot are read at one instant. With `distrust_resends`, a call
+    that had to be sent again counts as `missed`, since a failover may have undone writes that were seen meanwhile.
     """
     by_slot: dict[int, list[int]] = defaultdict(list)
     for number, (shard, _) in enumerate(wanted):
@@ -55,11 +58,15 @@ def read_changes(server: Server, wanted: Sequence[tuple[Shard, Position | None]]
         asked = [wanted[number] for number in numbers]
         wires = [shard.wire | {"after": since.decode()} if since else shard.wire for shard, since in asked]
         calls.append(ScriptCall(sources.FOLLOW, asked[0][0].prefix, [msgspec.json.encode(wires)]))
-    yield from server.start_several(calls)
+    for call in calls:
+        yield from server.start(call)
     found = {}
     for numbers, call in zip(by_slot.values(), calls, strict=True):
+        first_sending = call.exchange
         _, clock, results = yield from run_script(server, call)
         server.set_clock(clock)
         for number, result in zip(numbers, results, strict=True):
             found[number] = _parse(*wanted[number], result)
+            if distrust_resends and call.exchange is not first_sending:
+                found[number] = found[number]._replace(missed=True)
     return [found[number] for number in range(len(wanted))]
