@@ -104,7 +104,7 @@ class HookCalls:
 
     def _call_hooks(self, changes: list[_RowChange]) -> None:
         for table, store, old, new, context in changes:
-            (context.copy() if context else copy_context()).run(self._call_hook, table, store, old, new)
+            (copy_context() if context is None else context.copy()).run(self._call_hook, table, store, old, new)
 
     def _call_hook(self, table: Table, store: Store, old: Doc | None, new: Doc | None) -> None:
         """Call a table's hook for one row, unless no field has changed."""

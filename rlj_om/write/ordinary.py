@@ -19,6 +19,7 @@ from rlj_om.schema.records.rules import new_values_reader
 from rlj_om.scripts.constants import LARGE_ROW
 from rlj_om.scripts.write_protocol import Expectation, TableOutcome
 from rlj_om.wire.effects import Merge, Op
+from rlj_om.wire.eviction import POLICY_UNKNOWN
 from rlj_om.write.attempt import add_commands
 from rlj_om.write.commit import note_deadlines
 from rlj_om.write.constraints import Conditions
@@ -139,7 +140,7 @@ def _write_group(
     """
     store, script, clock = shard.store, shard.table_script, catalog.server.now()
     for _ in range(_TRIES):
-        if group[0].context:  # the callers are waiting elsewhere
+        if group[0].context is not None:  # the callers are waiting elsewhere
             group = [pending for pending in group if not pending.is_abandoned]
             if not group:
                 return
@@ -175,10 +176,10 @@ def _draft(related: RelatedStores, store: Store, group: list[PendingWrite], cloc
     for pending in group:
         known[pending.intent.key], pending.error = pending.row, None
         try:
-            if pending.context:
-                pending.context.run(pending.intent.apply, draft)
-            else:
+            if pending.context is None:  # a context with no variables is false too
                 pending.intent.apply(draft)
+            else:
+                pending.context.run(pending.intent.apply, draft)
         except Exception as error:
             pending.error = error
             draft.rows[store].pop(pending.intent.key, None)  # it may have got that far
@@ -227,6 +228,8 @@ def _script_call(
     for place, _ in conditions.guards:
         if place.slot != shard.slot:
             return None
+    if store.server.eviction.state == POLICY_UNKNOWN:  # a guard opens the shard, which looks for lost keys
+        conditions.guards.append((shard, []))
     guessed = [pending.intent.value for pending in group if pending.intent.has_guessed_key]
     if guessed:  # the sequence must stand just before those keys, and is moved past them
         expected.append((str(min(guessed) - 1), "HGET", shard.prefix + keys.META, "sequence"))

@@ -11,11 +11,11 @@ from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import ServerError
 from rlj_om.schema.records.entries import SORTED_SETS
 from rlj_om.scripts import generated, write_protocol
-from rlj_om.scripts.calls import check_eviction_policy
+from rlj_om.scripts.calls import check_eviction_policy, run_commands
+from rlj_om.scripts.constants import WRITERS
 from rlj_om.scripts.write_protocol import Expectation, ShardPart, TableArguments, TableOutcome, WriteRequest
 from rlj_om.wire import failures
 from rlj_om.wire.effects import Exchange, Op, TextCommand
-from rlj_om.wire.eviction import ASKED_OUTSIDE
 from rlj_om.wire.server import ScriptCall
 from rlj_om.write.write_script import log_budget
 from rlj_om.write.writers import Writer
@@ -81,18 +81,22 @@ class TableScript:
         so that each caller waits by itself and can be cancelled.
         """
         server, shard, writer = catalog.server, self._shard, Writer.take()
-        checks_eviction = server.begin_eviction_check(shard.slot)
-        if checks_eviction and server.eviction.state == ASKED_OUTSIDE:
-            yield from check_eviction_policy(server, shard.prefix)
-            server.note_eviction_check_passed(shard.slot)
-            checks_eviction = False
+        checks_eviction, call = server.begin_eviction_check(shard.slot), self._call
+        if server.eviction.state:  # scripts cannot see the policy
+            if checks_eviction:
+                yield from check_eviction_policy(server, shard.prefix)
+                server.note_eviction_check_passed(shard.slot)
+                checks_eviction = False
+            call = ScriptCall(self._script, shard.prefix, ()).command(eviction_state=server.eviction.state)
         has_extra_checks = guards or checks_eviction or period != (0, 0)
         extra_checks = _extra_checks(guards, period, checks_eviction) if has_extra_checks else b""
         writer.number += 1
         own_arguments = (extra_checks, writer.name, b"%d" % writer.number)
-        command = TextCommand((*self._call, *self._shard_arguments, *own_arguments, *laid_out))
+        command = TextCommand((*call, *self._shard_arguments, *own_arguments, *laid_out))
         yield (exchange := Exchange(server.owner(shard.prefix), command))
-        reply = (yield from self._recover(exchange, is_shared)) if exchange.error else exchange.reply
+        reply = exchange.reply
+        if exchange.error:
+            reply = yield from self._recover(exchange, command[len(call) :], writer, is_shared)
         writer.release()
         outcome = None if reply.__class__ is int else TableOutcome._make(reply)
         if clock := outcome.clock if outcome else reply:
@@ -107,19 +111,28 @@ class TableScript:
             catalog.expect_expiry(shard.store, 0)
         return None
 
-    def _recover(self, exchange: Exchange, is_shared: bool) -> Op[Any]:
+    def _recover(self, exchange: Exchange, arguments: Sequence[Any], writer: Writer, is_shared: bool) -> Op[Any]:
         """Return the reply to a call that has failed, after sending it again. A full server's refusal is `stale`."""
         assert exchange.error
         if is_shared and (not exchange.sent or failures.is_transient(exchange.error)):
             return TableOutcome(b"stale", None)
-        call = ScriptCall(self._script, self._shard.prefix, exchange.args[len(self._call) :])
+        call = ScriptCall(self._script, self._shard.prefix, arguments)
         call.exchange = exchange
         try:
             return (yield from self._shard.store.server.finish(call))
         except ServerError as error:
             if not failures.is_out_of_memory(error):
                 raise
-            return TableOutcome(b"stale", None)
+            is_in_doubt = failures.OUTCOME_UNKNOWN in str(error)
+        # A full server refuses the script before it can tell that it has applied an attempt whose reply was lost.
+        was_applied = is_in_doubt and (yield from self._has_applied(writer))
+        return TableOutcome(b"ok" if was_applied else b"stale", None)
+
+    def _has_applied(self, writer: Writer) -> Op[bool]:
+        """Ask the server whether it has applied a writer's latest write."""
+        server, prefix = self._shard.store.server, self._shard.prefix
+        [noted] = yield from run_commands(server, prefix, [("HGET", prefix + WRITERS, writer.name)])
+        return bool(noted) and int(noted.split()[0]) == writer.number
 
 
 def _extra_checks(guards: Guards, period: tuple[int, int], check_eviction: bool) -> bytes:

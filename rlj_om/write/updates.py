@@ -120,7 +120,7 @@ class Update(Intent):
 
     def changed(self, row: Any) -> Any:
         """Return the row after the update, and note the `changes`."""
-        return self.context.copy().run(self._updated, row) if self.context else self._updated(row)
+        return self._updated(row) if self.context is None else self.context.copy().run(self._updated, row)
 
     def _updated(self, row: Any) -> Any:
         """Return the validated row after the assignments and `before_save`, and note the `changes`."""

@@ -129,3 +129,18 @@ def test_rows_that_expire_or_are_deleted_are_no_loss_and_a_repair_accepts_one(mo
         assert [note.id for note in Note.find()] == [3]
         with pytest.raises(NotFoundError):
             Note.get(2)
+
+
+def test_every_write_looks_for_lost_keys_where_the_policy_is_unknown(lone, monkeypatch):
+    with deny(lone, "info", "config"):
+
+        class Member(lone.base()):
+            id: int = Field(primary_key=True)
+            email: str = Field(unique=True)
+
+        Member(id=1, email="a").save()
+        monkeypatch.setattr(wire_server, "_EVICTION_CHECK_SECONDS", 600)
+        Member(id=2, email="b").save()
+        lone.server.call("DEL", *(key for key in lone.keys() if ":rlj:index:" in key or ":rlj:sorted:" in key))  # noqa: SIM118
+        with pytest.raises(ServerError, match="may be evicting"):
+            Member(id=3, email="a").save()

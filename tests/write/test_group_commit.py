@@ -4,7 +4,7 @@ import asyncio
 import random
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import ContextVar, copy_context
+from contextvars import Context, ContextVar, copy_context
 
 import pytest
 from pydantic import field_validator
@@ -213,3 +213,46 @@ def test_drawn_concurrent_writes_leave_what_their_outcomes_say(shop, way):
     )
     oracle.close()
     assert rlj_om.check(Client) == []
+
+
+def test_a_caller_with_no_context_variables_sees_none_of_anothers(each_backend, monkeypatch):
+    user = ContextVar("user", default="nobody")
+    monkeypatch.setenv("REDIS_OM_URL", each_backend.server.url)
+
+    class Note(each_backend.base()):
+        id: int = Field(primary_key=True)
+        by: str = ""
+        hits: int = 0
+
+        def before_save(self):
+            self.by = user.get()
+
+    async def update(number):
+        if number % 2 == 0:
+            user.set(f"user {number}")
+        await Note(id=number).aupdate(hits=1)
+
+    async def main():
+        await Note.aadd([Note(id=number) for number in range(1, 9)])
+        await asyncio.gather(*(asyncio.create_task(update(number), context=Context()) for number in range(1, 9)))
+        return await Note.find().sort_by("id").select("by").aall()
+
+    assert Context().run(asyncio.run, main()) == [("nobody" if n % 2 else f"user {n}",) for n in range(1, 9)]
+
+
+@pytest.mark.parametrize("write", ["insert", "delete"])
+def test_a_write_whose_reply_is_lost_as_the_server_fills_is_known_to_be_done(own_server, own_shop, write):
+    Order = own_shop.Order
+
+    def fill_before_resending(request):
+        if link.dropped:
+            own_server.call("CONFIG", "SET", "maxmemory", 1, "maxmemory-policy", "noeviction")
+        return request
+
+    with proxy(own_server, delay=0) as link, rlj_om.connected(link.url):
+        Order(id=0).save()
+        stored = Order(id=1).save()
+        link.rewrite_request = fill_before_resending
+        link.drop_next_reply(b"EVALSHA")
+        assert (Order.create(id=2).id == 2) if write == "insert" else (stored.delete() == 1)
+        assert link.dropped == 1
