@@ -202,6 +202,7 @@ class PlanBuilder(TableStepBuilder):
                     self.filter(conditions)
                 case logical.LogicalGroup(_, keys, aggregates):
                     self._group(keys, aggregates, within, description)
+                    ordered_by = ()  # the rows' order says nothing of the groups'
                 case logical.LogicalDistinct(_, terms):
                     self.add_subqueries(terms)
                     self.steps.append(

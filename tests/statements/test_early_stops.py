@@ -41,6 +41,8 @@ FEW_ROWS = [
     ),
 ]
 NEARLY_ALIKE = [
+    "select max(parentid) from post where score < 0 order by 1 limit 1",
+    "select min(parentid) from post where score > 500 order by 1 limit 1",
     "select boardid, id from post union select size, id from board order by 2 desc, 1 limit 5",
     "select id / 9 from post union select id from board order by 1 desc limit 5",
     "select id, 1 + (select min(score) from post where boardid = b.id and score > 300) from board b",
