@@ -10,6 +10,7 @@ from rlj_om.schema.text.phrases import Phrase
 
 MAX_SEARCH_LENGTH = 2000  # characters
 
+_MAX_FUZZY_WORDS = 50  # each stands for hundreds of others
 _SHORTEST_WITH_TYPO = 5  # letters in a word
 _QUOTES = '"“”„«»「」'
 _PIECE = re.compile(rf"((?<!\S)-)?(?:[{_QUOTES}]([^{_QUOTES}]*)([{_QUOTES}])?|([^\s{_QUOTES}]+))")
@@ -30,6 +31,12 @@ def _normalized(text: str) -> str:
     if len(text) > MAX_SEARCH_LENGTH:
         raise QueryError(f"A search may have at most {MAX_SEARCH_LENGTH:,} characters, and this one has {len(text):,}.")
     return text
+
+
+def _refuse_many_fuzzy_words(count: int) -> None:
+    """Raise QueryError if typos are to be allowed in too many words."""
+    if count > _MAX_FUZZY_WORDS:
+        raise QueryError(f"A search that allows typos may have at most {_MAX_FUZZY_WORDS} words, not {count:,}.")
 
 
 def parse_search(text: str, prefix: bool, fuzzy: bool) -> tuple[Alternative, ...]:
@@ -53,6 +60,8 @@ def parse_search(text: str, prefix: bool, fuzzy: bool) -> tuple[Alternative, ...
             wanted.append(Phrase(bare, is_unfinished))
         else:
             sides.append(([], []))
+    fuzzy_words = [phrase for wanted, _ in sides for phrase in wanted if phrase.shortest_with_typo]
+    _refuse_many_fuzzy_words(len(fuzzy_words))
     alternatives = [Alternative(*(tuple(dict.fromkeys(phrases)) for phrases in side)) for side in sides if any(side)]
     return tuple(dict.fromkeys(alternatives))
 
@@ -61,6 +70,7 @@ def parse_words(text: str) -> list[Phrase]:
     """Return the words that `%` looks for. As in redis-om, `%word%` allows one typo."""
     text = _normalized(text)
     near_matches = _NEAR_MATCH.findall(text)
+    _refuse_many_fuzzy_words(len(near_matches))
     for signs, word in near_matches:
         if len(signs) > 1:
             raise QueryError(f"A search allows one typo in a word, and no more. Write %{word}% for that.")

@@ -137,8 +137,17 @@ def test_prefixes_and_typos(each_backend):
         assert (found(typo), found(typo, fuzzy=True)) == ([], [1])
     assert found("curt", fuzzy=True) == found("conectoins", fuzzy=True) == []
     assert ids(Issue.find(Issue.body % "%curt%")) == [5]
+    with pytest.raises(QueryError, match="at most 50 words"):
+        found("words " * 51, fuzzy=True)
     with pytest.raises(QueryError, match="one typo"):
         Issue.body % "%%curt%%"
+
+
+def test_a_long_text_is_not_fetched_for_each_word_with_a_prefix(each_backend):
+    Issue = issue_model(each_backend)
+    add_texts(Issue, " ".join(f"w{number}" for number in range(1200)))
+
+    assert rows_read(Issue.find().search("w", prefix=True).sort_by("id").one) == 1
 
 
 def test_any_text_is_only_text(each_backend):

@@ -191,12 +191,18 @@ end
 -- Goes through the next postings of a part {index, word, also, chunks}, and returns a part that reads their rows.
 -- `also` has lists of terms, and a row must have a term of each list too.
 function run_step.text_walk(shard, part)
-  local set, numbers = shard.prefix .. part.index, {}
-  local postings, finished = next_postings(set, part, 8)
-  for at = 1, #postings, POSTING_BYTES do
-    numbers[#numbers + 1] = struct.unpack(NUMBER_FORMAT, postings, at)
-  end
-  work_left = work_left - #numbers / 4
+  local set, numbers, seen = shard.prefix .. part.index, {}, {}
+  local postings, finished
+  repeat -- a long text is under many terms of a prefix, and must not be fetched once for each
+    postings, finished = next_postings(set, part, 8)
+    for at = 1, #postings, POSTING_BYTES do
+      local number = struct.unpack(NUMBER_FORMAT, postings, at)
+      if not seen[number] then
+        numbers[#numbers + 1], seen[number] = number, true
+      end
+    end
+    work_left = work_left - #postings / POSTING_BYTES / 4
+  until finished or work_left <= 0 or #numbers >= ROWS_PER_COMMAND
   for _, terms in ipairs(part.also) do
     numbers = numbers[1] and numbers_with_any(set, terms, numbers) or numbers
   end
