@@ -143,3 +143,15 @@ def test_rows_that_tie_past_the_page_stay_in_redis(each_backend):
         with rlj_om.trace() as calls:
             assert page.all() == forum.expected(f"select id from topic where views != 1 order by {sql}, id limit 5")[0]
         assert calls[0].rows_read < 100
+
+
+def test_a_plan_that_proves_wrong_gives_way(each_backend):
+    """The newest topics are read first, since many are old. But none of those is near the end of the index."""
+    forum = Forum(each_backend, topics=1500, boards=8)
+    Topic = forum.Topic
+    page = Topic.find(Topic.created < 100).sort_by(desc(Topic.id)).select(Topic.id).limit(2)
+    assert "the primary key, in order" in page.explain()
+    with rlj_om.trace() as calls:
+        assert page.all() == forum.expected("select id from topic where created < 100 order by id desc limit 2")[0]
+        assert list(page.stream()) == page.all()
+    assert all(call.rows_read < 500 for call in calls)
