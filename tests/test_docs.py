@@ -13,7 +13,7 @@ from tests.support import servers
 from tests.support.databases import require
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 EXAMPLE = re.compile(r"^(<!-- search only -->\n)?```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 # These two pages' examples start their own servers, and are run as programs.
 PROGRAMS = ("README.md", "command-line.md")

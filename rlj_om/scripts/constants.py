@@ -1,6 +1,6 @@
 """What Python and the scripts must agree on. A Lua file names those that it uses after `--#constants`."""
 
-# After a shard's prefix; docs/format.md describes these keys.
+# After a shard's prefix; docs/how-it-works/format.md describes these keys.
 META = "rlj:meta"
 ROWS = "rlj:rows"
 LARGE = "rlj:large"

@@ -187,7 +187,7 @@ def test_the_search_index_is_inspected_only_for_answers_that_rest_on_it(empty_se
 
 def test_the_manuals_read_only_user_can_use_them(market, each_backend, traffic):
     Shop, Sale = market
-    rules = (ROOT / "docs/guarantees.md").read_text().splitlines()
+    rules = (ROOT / "docs/how-it-works/guarantees.md").read_text().splitlines()
     lines = [line for line in rules if line.startswith(("| Both |", f"| `{each_backend.backend}` also |"))]
     commands = re.findall(r"\+[a-z_.]+(?=[ `])", " ".join(lines))
     each_backend.server.call(

@@ -158,7 +158,7 @@ def test_convert_check_and_repair(search_db, terminal):
 @pytest.mark.parametrize("name", commands.commands)
 def test_each_command_has_examples_and_is_in_the_manual(name):
     assert f"  rlj {name}" in Terminal("none")(name, "--help")
-    manual = (Path(__file__).parents[2] / "docs/command-line.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/command-line.md").read_text()
     assert f"`rlj {name}" in manual
     assert [
         option

@@ -16,7 +16,7 @@ import rlj_om
 from models import Client
 
 ROOT = Path(__file__).parents[2]
-MANUAL = (ROOT / "docs/command-line.md").read_text()
+MANUAL = (ROOT / "docs/reference/command-line.md").read_text()
 
 
 @pytest.fixture(autouse=True)

@@ -18,7 +18,7 @@ NOT_BEHAVIOUR = re.compile(
     r"model_fields"
 )
 
-# By the words in the first column of the table in docs/from-redis-om.md.
+# By the words in the first column of the table in docs/guides/from-redis-om.md.
 DIFFERENCES = {
     "`Field(expire=)`, `expire_field`": [
         "test_hash_field_expiration::test_expire_field_sets_ttl",

@@ -1,4 +1,4 @@
--- The layout of a full-text index's postings, for the scripts that write and read them. docs/format.md describes it.
+-- The layout of a full-text index's postings, for the scripts that write and read them. docs/how-it-works/format.md describes it.
 --
 -- Each indexed row has a number. A posting is seven bytes: that number, how often the row has the term, and how many
 -- words the row has. One hash holds them all, in three kinds of field:
