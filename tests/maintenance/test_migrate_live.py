@@ -133,12 +133,12 @@ def small_steps(monkeypatch):
 def test_readers_are_right_between_any_two_steps_of_adding_and_dropping(place):
     traffic = Traffic(place)
     Item = traffic.Indexed
-    unindexed = Item.find(Item.body % "fox").explain()
+    unindexed = Item.find(Item.body % "fox").explain().partition(" [expects")[0]
     before = set(place.keys())
 
     migrate_stepwise(place, Item, traffic.step, writes_only=place.cluster)
     traffic.assert_sound(Item)
-    assert Item.find(Item.body % "fox").explain() != unindexed
+    assert Item.find(Item.body % "fox").explain().partition(" [expects")[0] != unindexed
     taken = Item.find().first().model_dump() | {"id": 900, "low": 9000, "high": 9001}
     with pytest.raises(UniqueError):
         traffic.Plain(**taken).save()
@@ -150,7 +150,7 @@ def test_readers_are_right_between_any_two_steps_of_adding_and_dropping(place):
 
     migrate_stepwise(place, traffic.Plain, traffic.step)
     traffic.assert_sound(traffic.Plain)
-    assert Item.find(Item.body % "fox").explain() == unindexed
+    assert Item.find(Item.body % "fox").explain().partition(" [expects")[0] == unindexed
     left = [key for key in set(place.keys()) - before if "rlj:index" in key or "rlj:sorted" in key or "-by-" in key]
     assert left == []
     traffic.Plain(**taken | {"owner": 99}).save()
