@@ -103,6 +103,7 @@ class AggregateFunction:
     returns_model_value: bool = False  # its result is one of the values
     nullable: bool = True  # it is NULL where there are no values
     ignores_repeats: bool = False  # it does not matter how many rows have a value
+    fraction: Decimal | None = None  # of a percentile, which its name does not tell
 
 
 def _add_to_total(kind: Kind) -> str:
@@ -156,7 +157,7 @@ def percentile(fraction: Decimal, name: str = "percentile") -> AggregateFunction
         add = "w = {plain}; {a}[w] = {a}.get(w, 0) + {rows}"
         return Accumulator("dict(), 0", add, f"as_float({found})" if _kind_of_mean(kind) is FLOAT else found)
 
-    return AggregateFunction(name, _kind_of_mean, accumulator, (*NUMBERS, TIMEDELTA))
+    return AggregateFunction(name, _kind_of_mean, accumulator, (*NUMBERS, TIMEDELTA), fraction=fraction)
 
 
 COUNT = AggregateFunction("count", lambda _: INT, lambda _: Accumulator("0, 0", "{a} += {rows}", "{a}"), nullable=False)

@@ -7,10 +7,11 @@ import sqlite3
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from ipaddress import IPv6Address
-from typing import Any
+from typing import Any, NewType
 
 import pytest
 from pydantic import SecretStr, TypeAdapter
+from typing_extensions import TypeAliasType
 
 from rlj_om import Field, Page, QueryError, asc, desc, func, trace, transaction, using
 from tests.support.small_shop import ids
@@ -171,3 +172,41 @@ def test_no_cursor_holds_an_excluded_field_or_a_secret(each_backend):
     response = TypeAdapter(Page[Person])  # as FastAPI treats a response model
     body = response.dump_python(response.validate_python(query.paginate(1), from_attributes=True), mode="json")
     assert body == {"items": [{"id": 4, "token": "**********"}], "next": query.paginate(1).next, "previous": None}
+
+
+def test_no_cursor_holds_a_secret_under_another_name(plain_db):
+    class Login(plain_db.base()):
+        id: int = Field(primary_key=True)
+        renamed: NewType("Token", SecretStr)
+        aliased: TypeAliasType("Password", SecretStr | None)
+
+    Login.add([Login(id=n, renamed=f"hush{9 - n}", aliased=f"hush{9 - n}") for n in range(3)])
+    for name in ("renamed", "aliased"):
+        query = Login.find().sort_by(name)
+        assert ids(walked(query, 1)) == [2, 1, 0]
+        assert b"hush" not in base64.urlsafe_b64decode(query.paginate(1).next + "==")
+
+
+def test_only_a_moment_that_bounds_a_range_may_change_between_pages(plain_db):
+    class Visit(plain_db.base()):
+        id: int = Field(primary_key=True)
+        room: int
+        at: datetime
+
+    start, day = datetime(2020, 1, 1, tzinfo=UTC), timedelta(days=1)
+    Visit.add([Visit(id=n, room=n % 3, at=start + n // 2 * day) for n in range(8)])
+    cursor = Visit.find(Visit.at >= start).paginate(3).next
+    assert ids(Visit.find(Visit.at >= start + day).paginate(3, cursor).items) == [3, 4, 5]
+    for query_at in [
+        lambda moment: Visit.find().sort_by(Visit.at - moment),
+        lambda moment: Visit.find(Visit.at >= moment).select(Visit.id).sort_by(Visit.at - moment),
+        lambda moment: Visit.find(Visit.at == moment),
+        lambda moment: Visit.find(Visit.at << [moment]),
+        lambda moment: Visit.find(Visit.at >= moment).group_by(Visit.room).sort_by(func.count()),
+    ]:
+        assert walked(query_at(start), 1) == query_at(start).all()
+        with pytest.raises(QueryError, match="belongs to another"):
+            query_at(start + day).paginate(1, query_at(start).paginate(1).next)
+    low, high = (Visit.find().group_by(Visit.room).sort_by(func.percentile(Visit.id, share)) for share in (0.1, 0.9))
+    with pytest.raises(QueryError, match="belongs to another"):
+        high.paginate(1, low.paginate(1).next)

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from rlj_om.errors import QueryError
-from rlj_om.expr.nodes import Constant, Param, Spec, walk
+from rlj_om.expr.aggregates import AggregateFunction
+from rlj_om.expr.nodes import Compare, Constant, Param, Spec, aggregates_in, walk
 from rlj_om.owned_caches import cached_on_owner
 from rlj_om.schema import tenants
 from rlj_om.schema.records.record import WRONG_TYPE_ERRORS
@@ -39,8 +40,10 @@ def _outline(spec: Spec) -> str:
             return item.table.own_prefix
         if isinstance(item, Column | Param | str | int):
             return str(item)
-        if isinstance(item, Constant) and isinstance(item.value, str | int):
+        if isinstance(item, Constant) and isinstance(item.value, str | int | float):
             return str(item.value)
+        if isinstance(item, AggregateFunction):
+            return f"{item.name} {item.fraction}"
         return str(getattr(item, "name", type(item).__name__))
 
     return " ".join(map(describe, walk(spec)))
@@ -50,8 +53,24 @@ def _constant_text(value: Any) -> str:
     """Write one of a query's constants in text that is the same in every process."""
     if isinstance(value, set | frozenset):
         return repr(sorted(map(_constant_text, value)))
-    # A moment is often worked out from the clock, and so differs from one request to the next.
-    return "" if isinstance(value, datetime) else repr(value)
+    return value.isoformat() if isinstance(value, datetime) else repr(value)
+
+
+def _is_range_test(item: Any) -> bool:
+    return isinstance(item, Compare) and item.op not in ("==", "!=")
+
+
+@cached_on_owner()
+def _fixed_moments(spec: Spec) -> frozenset[int]:
+    """Return the numbers of the parameters that may not change between pages, even if they are moments.
+
+    A moment that bounds a range is often worked out from the clock, and moving it only lets rows in or out. Any other
+    moment picks other rows or changes their sort values, and a cursor's position would then mean nothing.
+    """
+    choosing = spec._replace(select=(), includes=())
+    conditions_affect_order = bool(aggregates_in(spec.order))
+    items = [*walk(choosing, None if conditions_affect_order else _is_range_test), *walk((spec.order, spec.group))]
+    return frozenset(item.number for item in items if isinstance(item, Param))
 
 
 def _value_text(kind: Kind, value: Any) -> str:
@@ -78,7 +97,11 @@ class CursorCodec:
 
     def __init__(self, spec: Spec, params: Sequence[Any], value_kinds: Sequence[Kind]) -> None:
         self._kinds = value_kinds
-        self._query = repr([tenants.prefixed(":"), _outline(spec), *map(_constant_text, params)]).encode()
+        constants = [
+            "" if isinstance(value, datetime) and number not in _fixed_moments(spec) else _constant_text(value)
+            for number, value in enumerate(params)
+        ]
+        self._query = repr([tenants.prefixed(":"), _outline(spec), *constants]).encode()
 
     def _sealed(self, body: bytes) -> str:
         digest = hashlib.blake2b(self._query + body, digest_size=_DIGEST_BYTES).digest()

@@ -98,10 +98,14 @@ def is_concealed(model: type[BaseModel], names: Sequence[str]) -> bool:
     return any(is_concealed(inner, names[1:]) for inner in inner_models)
 
 
-def _types_in(annotation: Any) -> Iterator[type]:
-    """Yield the classes that an annotation names, at any depth."""
+def _types_in(annotation: Any, entered: tuple[Any, ...] = ()) -> Iterator[type]:
+    """Yield the classes that an annotation names, at any depth, and through each NewType and type alias."""
     outer = get_origin(annotation) or annotation
     if isinstance(outer, type):
         yield outer
+    elif outer not in entered:  # an alias may name itself
+        meaning = getattr(outer, "__supertype__", None) or getattr(outer, "__value__", None)
+        if meaning is not None:
+            yield from _types_in(meaning, (*entered, outer))
     for argument in get_args(annotation):
-        yield from _types_in(argument)
+        yield from _types_in(argument, entered)
