@@ -1,5 +1,6 @@
 """`upsert`, `Meta.ttl` and `Unique(where=)`, with SQLite as the oracle."""
 
+import asyncio
 import random
 import sqlite3
 import time
@@ -217,3 +218,33 @@ def test_an_expired_row_starts_again(each_backend):
     while Rate.find().count():
         time.sleep(0.01)
     assert hit().hits == 1 and check(Rate) == []
+
+
+def test_nothing_that_a_row_was_given_is_dropped(plain_db):
+    class Post(plain_db.base(), extra="allow"):
+        id: int = Field(primary_key=True)
+        tags: list[str] = []
+        marks: dict[str, int] = Field(default_factory=dict)
+
+    Post.create(id=1, tags=["old"], colour="red")
+    edited = Post(id=1)
+    edited.marks["a"] = 1
+    assert Post.upsert(edited) == Post(id=1, tags=["old"], marks={"a": 1}, colour="red")
+    edited.tags.append("new")
+    assert Post.upsert([edited, Post(id=2)])[0].tags == ["new"]
+    with pytest.raises(QueryError, match="cannot replace colour"):
+        Post.upsert([{"id": 3}, {"id": 1, "colour": "blue"}])
+    assert (Post.find().count(), Post.get(1).colour) == (2, "red")
+
+
+def test_a_field_named_save_is_no_override(plain_db):
+    class Game(plain_db.base()):
+        id: int = Field(primary_key=True)
+        save: int = 0
+        asave: int = 0
+
+    Game.create(id=1, save=1), asyncio.run(Game.acreate(id=2, save=2)), Game.add([Game(id=3)])
+    Game.get_or_create(id=4, save=4), Game.upsert({"id": 3, "save": 3})
+    with transaction() as tx:
+        tx.add([Game(id=5, save=5)])
+    assert [game.save for game in Game.find().sort_by("id")] == [1, 2, 3, 4, 5]

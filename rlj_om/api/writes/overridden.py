@@ -8,10 +8,10 @@ _OWN_MODULE = "rlj_om.api.models.model"
 
 
 def overrides(model: type, method: str) -> bool:
-    """Say whether the class, or a base of the user's, has its own version of the method."""
+    """Say whether the class, or a base of the user's, has its own version of the method. A field is none."""
     for base in model.__mro__:
         if method in base.__dict__:
-            return base.__module__ != _OWN_MODULE
+            return base.__module__ != _OWN_MODULE and method not in getattr(model, "model_fields", ())
     return False
 
 

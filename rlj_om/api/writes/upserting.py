@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from typing import Any, NamedTuple
 
+from pydantic import BaseModel
+
 from rlj_om.api.connection import catalog_of
 from rlj_om.api.expressions.sources import table_of
 from rlj_om.api.writes import changes, creating, saving
@@ -16,6 +18,7 @@ from rlj_om.backends.pages import models_of
 from rlj_om.backends.store import Store
 from rlj_om.catalog.caches import CacheKind
 from rlj_om.errors import ConflictError, QueryError, UniqueError
+from rlj_om.owned_caches import cached_on_owner
 from rlj_om.schema.evolution.field_expiry import lifetime_of
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.tables.table import Table
@@ -60,6 +63,16 @@ def upsert(model: Any, rows: Any, on: Any, update: NewValues, ttl: Seconds | Non
     return stored[0] if is_one_row else stored
 
 
+@cached_on_owner()
+def _mutable_defaults(table: Table) -> dict[str, Any]:
+    """Return the fixed defaults that can be edited in place. Pydantic does not count such a field as given."""
+    defaults = {
+        name: info.get_default(call_default_factory=True) if info.default_factory in (list, set, dict) else info.default
+        for name, info in table.completed.model_fields.items()
+    }
+    return {name: value for name, value in defaults.items() if isinstance(value, list | set | dict | BaseModel)}
+
+
 class _UpsertCall:
     """The checked options of one call of `upsert`, and its two ways to write."""
 
@@ -75,6 +88,7 @@ class _UpsertCall:
         self.catalog = catalog_of(self.table)
         self.matcher = matcher_for(self.table, on)
         self.update = update
+        self.mutable_defaults = _mutable_defaults(self.table)
         self.ttl = None if ttl is None else lifetime_of(ttl)
         self.shared_assignments = self._checked_assignments(update) if isinstance(update, Mapping) else None
 
@@ -84,6 +98,11 @@ class _UpsertCall:
             row = creating.new_row(self.model, dict(row))
         if type(row) is not self.model:
             raise QueryError(f"{self.table.name}.upsert() takes its own rows or dicts, not a {type(row).__name__}.")
+        if self.update is None and row.model_extra:
+            raise QueryError(
+                f"upsert() cannot replace {', '.join(row.model_extra)}, which {self.table.name} does not declare. "
+                "Use save(force=True), or say in update= what is to change."
+            )
         if not saving.is_single(row):
             raise QueryError("upsert() does not save the rows in a relation. Save those by themselves.")
         return row
@@ -97,7 +116,8 @@ class _UpsertCall:
             return self.shared_assignments
         if callable(self.update):
             return self._checked_assignments(self.update(row))
-        names = row.model_fields_set.intersection(self.model.model_fields).difference(self.table.key.names)
+        edited = (name for name, default in self.mutable_defaults.items() if row.__dict__[name] != default)
+        names = row.model_fields_set.union(edited).intersection(self.model.model_fields) - set(self.table.key.names)
         return self._checked_assignments({name: row.__dict__[name] for name in names})
 
     def _validated(self, rows: Sequence[Any]) -> list[_GivenRow]:
