@@ -75,7 +75,7 @@ format: .venv/dev.installed
 
 # The manual as a site, in build/site. Any warning fails it, such as a broken link or a page that the menu lacks.
 docs: .venv/docs.installed
-	$(BIN)/mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 bench: .venv/demo.installed .venv/bench.installed
 	$(BIN)/python -m benchmarks $(ARGS)

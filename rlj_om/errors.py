@@ -32,10 +32,14 @@ class RljError(Exception):
         self, *args: Any, model: Any = None, fields: tuple[str, ...] = (), key: Any = None, value: Any = None
     ) -> None:
         super().__init__(*args)
-        self.model = model  # its class
-        self.fields = fields  # those at fault
-        self.key = key  # its primary key
-        self.value = value  # what a constraint refused; a tuple for several fields
+        self.model = model
+        """The row's class. For a foreign key it is the child's, even where deleting the parent was refused."""
+        self.fields = fields
+        """The names of the fields that broke a constraint, or that have changed."""
+        self.key = key
+        """The row's primary key."""
+        self.value = value
+        """The value that a constraint refused. For several fields it is a tuple."""
 
     written: Sequence[Any] = ()
     """After a failed write in batches: the models that were done or, where none were given, their primary keys."""
@@ -50,7 +54,8 @@ class ConflictError(RljError):
 
     def __init__(self, *args: Any, stale: bool = False, **about: Any) -> None:
         super().__init__(*args, **about)
-        self.stale = stale  # the model that was written is out of date, so writing it again would fail again
+        self.stale = stale
+        """Whether the model that was written is out of date, so that writing it again would fail again."""
 
 
 class DeletedError(NotFoundError, ConflictError):

@@ -1,5 +1,6 @@
 """Runs the Python examples of the manual, and follows its links."""
 
+import inspect
 import re
 import subprocess
 import sys
@@ -9,14 +10,15 @@ from pathlib import Path
 import pytest
 
 import rlj_om
+from rlj_om import admin, bulk, importer
 from tests.support import servers
 from tests.support.databases import require
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 EXAMPLE = re.compile(r"^(<!-- search only -->\n)?```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-# These two pages' examples start their own servers, and are run as programs.
-PROGRAMS = ("README.md", "command-line.md")
+# These pages' examples start their own servers, and are run as programs.
+PROGRAMS = ("README.md", "command-line.md", "testing.md")
 WITH_EXAMPLES = [page for page in PAGES if page.name not in PROGRAMS and EXAMPLE.search(page.read_text())]
 
 
@@ -40,7 +42,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / target if target else page
@@ -48,10 +50,39 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(linked)
 
 
-def test_the_manual_names_all_that_is_public():
-    manual = "\n".join(page.read_text() for page in PAGES)
-    twins = {name for name in rlj_om.__all__ if name[1:] in rlj_om.__all__}
-    assert [name for name in rlj_om.__all__ if name not in twins and not re.search(rf"\b{name}\b", manual)] == []
+PUBLIC = {
+    f"{module.__name__}.{name}": getattr(module, name)
+    for module in (rlj_om, admin, bulk, importer)
+    for name in module.__all__
+}
+
+
+def is_ours(value):
+    return getattr(value, "__module__", "rlj_om").startswith("rlj_om")
+
+
+def test_the_reference_has_every_public_name():
+    reference = "\n".join(page.read_text() for page in (ROOT / "docs/reference").glob("*.md"))
+    generated = re.findall(r"^::: (\S+)$", reference, re.MULTILINE)
+    missing = [name for name in PUBLIC if name not in generated]
+    assert [name for name in missing if is_ours(PUBLIC[name]) or f"`{name.split('.')[-1]}`" not in reference] == []
+
+
+def test_every_public_name_and_method_has_a_docstring():
+    documented = dict(PUBLIC)
+    classes = [value for value in PUBLIC.values() if inspect.isclass(value)]
+    for owner in filter(is_ours, {base for value in [*classes, type(rlj_om.func)] for base in value.__mro__}):
+        for name, member in vars(owner).items():
+            if inspect.isroutine(member) and not name.startswith("_"):
+                documented[f"{owner.__name__}.{name}"] = member
+    assert [name for name, value in documented.items() if is_ours(value) and not value.__doc__] == []
+
+
+def test_the_tests_in_the_guide_to_testing_pass(tmp_path):
+    guide = (ROOT / "docs/guides/testing.md").read_text()
+    (tmp_path / "test_guide.py").write_text("\n".join(example[2] for example in EXAMPLE.finditer(guide)))
+    run = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, text=True, capture_output=True)
+    assert f"{guide.count('def test_')} passed" in run.stdout, run.stdout
 
 
 def test_the_quick_start_prints_what_the_readme_says(tmp_path):

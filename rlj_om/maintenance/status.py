@@ -27,20 +27,33 @@ class TableStatus:
     """What `status` reports of one table: its size, its indexes and constraints, and any migration it needs."""
 
     model: str
+    """The model's name."""
     prefix: str
-    exists: bool  # it has been set up, or redis-om has stored rows for it
+    """The prefix of the table's keys."""
+    exists: bool
+    """Whether the table has been set up, or redis-om has stored rows for it."""
     backend: str | None = None
+    """The backend that stores it: "search" or "buckets"."""
     partitions: int = 1
+    """The number of partitions that it is stored in."""
     rows: int = 0
-    memory: int | None = None  # an estimate in bytes, with its indexes; None where the server will not say
+    """The number of its rows."""
+    memory: int | None = None
+    """An estimate in bytes, with its indexes. It is None where `MEMORY USAGE` is not allowed."""
     indexes: list[str] = field(default_factory=list)
+    """Its indexes, in words."""
     constraints: list[str] = field(default_factory=list)
-    steps: list[str] = field(default_factory=list)  # what `migrate` would do
-    problem: str | None = None  # why it would refuse
-    tenant: str = field(default_factory=tenants.current.get)  # empty outside any tenant
-    feed: int | None = None  # the writes in its feed, of which a large one counts as several. None if it keeps no feed
-    # By name: for how many seconds the oldest change that the consumer has not acknowledged has waited, or else 0.
+    """Its constraints, in words."""
+    steps: list[str] = field(default_factory=list)
+    """What `migrate` would do, including the changes that would break running programs."""
+    problem: str | None = None
+    """Why `migrate` would refuse, or None if it would not."""
+    tenant: str = field(default_factory=tenants.current.get)
+    """The tenant whose table it is. It is empty outside any tenant."""
+    feed: int | None = None
+    """The number of writes in its feed, of which a large one counts as several. It is None if it keeps no feed."""
     consumers: dict[str, float] = field(default_factory=dict)
+    """For each consumer's name, the seconds that its oldest unacknowledged change has waited, or else 0."""
 
 
 def status(catalog: Catalog, table: Table) -> Op[TableStatus]:

@@ -26,10 +26,11 @@ class TracedCall:
     model: str | None = None
     """The name of the first model that it used."""
     round_trips: int = 0
+    """The commands that it sent. A script that several concurrent writes share counts for one of them."""
     rows_read: int = 0
     """The rows that came from the server, also those that a condition then left out."""
     seconds: float = 0.0
-    """For a stream, without the time that its consumer took."""
+    """The time that it took. For a stream, that leaves out the time that its consumer took."""
     error: str | None = None
     """The name of the class of the error that it raised."""
 

@@ -19,6 +19,7 @@ class Change(Generic[M_co]):
     """What one commit did to one row. `on_write`, `feed` and `consume` give these."""
 
     kind: Literal["insert", "update", "delete"]
+    """What happened to the row."""
     key: Any
     """The row's primary key."""
     old: M_co | None

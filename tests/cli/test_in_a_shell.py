@@ -51,12 +51,6 @@ def test_the_manuals_examples(rlj_db, monkeypatch):
         assert shell(command) == output, command
 
 
-def test_the_manuals_test(rlj_db):
-    [source] = re.findall(r"```python\n(.*?)```", MANUAL.partition("## In tests")[2], re.DOTALL)
-    exec(source, names := {})
-    names["test_a_client_is_found"](rlj_db)
-
-
 def test_serve_keeps_its_data_and_its_folder():
     with serving() as url, rlj_om.connected(url):
         Client(id=1, name="Vasya").save()

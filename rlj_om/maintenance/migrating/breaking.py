@@ -74,5 +74,5 @@ def refuse_unasked(differences: Differences) -> None:
         raise SchemaError(
             f"Migrating {differences.table.name} would break the programs that have its older model: "
             f"{'; '.join(changes)}. Once none of them is running, call rlj_om.migrate(drop=True). To keep them "
-            "running, make the change in steps, as docs/guides/migrations.md shows."
+            "running, make the change in steps, as docs/guides/deploying.md shows."
         )

@@ -37,11 +37,17 @@ class Problem:
     """A fault that `check` found in a row, an index or a constraint. Its key is "*" if no single row has it."""
 
     model: str
-    key: str  # the row's primary key, as text
-    kind: str  # row, index, unique, no_overlap or foreign_key
+    """The model's name."""
+    key: str
+    """The row's primary key, as text."""
+    kind: str
+    """What is at fault: "row", "index", "unique", "no_overlap" or "foreign_key"."""
     message: str
+    """The fault, in words."""
     repaired: bool = False
-    tenant: str = field(default_factory=tenants.current.get)  # empty outside any tenant
+    """Whether `check(repair=True)` has mended it."""
+    tenant: str = field(default_factory=tenants.current.get)
+    """The tenant whose table it is in. It is empty outside any tenant."""
 
     def __str__(self) -> str:
         text = f"{self.model} {self.key}: {self.message}{' (repaired)' if self.repaired else ''}"
