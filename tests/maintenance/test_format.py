@@ -1,4 +1,4 @@
-"""Format 1, as docs/how-it-works/format.md describes it. The dumps in format_1/ stand for users' data, so never edit them.
+"""Format 1, as the manual describes it. The dumps in format_1/ stand for users' data, so never edit them.
 
 If a test here fails, stored tables would be misread: raise FORMAT, and keep a way to read the old one.
 """

@@ -1,6 +1,6 @@
 """Two versions of a program serve requests through each kind of change, and no request fails.
 
-docs/guides/deploying.md is written from `ROLLOUTS`. Each deploy follows it: migrate beside the running version, run both
+docs/guides/deploying.md comes from `ROLLOUTS`. Each deploy follows it: migrate beside the running version, run both
 versions, stop the older one, and migrate with `drop=True`. Requests come between the migration's round trips, so
 every state of a table meets both versions, and again from threads, which race it.
 """
