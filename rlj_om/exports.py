@@ -72,6 +72,7 @@ from rlj_om.maintenance.status import TableStatus
 from rlj_om.maintenance.steps.jobs import Problem
 from rlj_om.private_server import embedded
 from rlj_om.schema.records.meta_indexes import Rollup
+from rlj_om.schema.tables.cache import Cache
 from rlj_om.schema.tables.constraints import ForeignKey, Unique
 from rlj_om.statements.statement import Statement, asql, sql, sql_tables
 from rlj_om.wire.tracing import TracedCall, trace
@@ -83,6 +84,7 @@ else:
     from rlj_om.api.coordinates import Coordinates
 
 __all__ = [
+    "Cache",
     "Change",
     "Condition",
     "ConflictError",

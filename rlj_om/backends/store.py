@@ -93,6 +93,8 @@ class Store(StoreLookups):
     expires_natively: bool  # Redis removes an expired row itself
     has_vectors = False
     has_partitions = True
+    is_in_memory = False  # its rows are a cached table's, which the snapshot gives
+    has_lagging_copy = False  # a model reads it from memory, with a lag
     max_copy_bytes = math.inf  # of a row, above which an index with a `copy_prefix` keeps only its key
     document_form: DocumentForm = "exact"
     # Where each row is a key of its own: its type, as TYPE gives it, and what stands round the row's key in its name.
@@ -170,6 +172,10 @@ class Store(StoreLookups):
         load, form, birth = self.codec(table).load, self.document_form, self.record.birth
         return lambda page: load(page, form, birth)
 
+    def projector(self, table: Table, names: set[str]) -> Callable[[bytes], list[Any]]:
+        """Return a function that turns a page of documents into rows that need only have these fields."""
+        return self.codec(table).projection(names, self.document_form)
+
     @classmethod
     def own_index(cls, table: Table, column: Column) -> Index | None:
         """Return the index that only this backend has for a column that is looked up or has vectors, or None."""
@@ -193,6 +199,9 @@ class Store(StoreLookups):
 
     def note_reader(self, table: Table) -> None:
         """Let reads skip the checks for other writers, for as long as every model that reads here is exclusive."""
+        if table.cache:
+            self.require_exclusive(table, "Meta.cache")
+            self.has_lagging_copy |= table.cache.max_lag > 0
         self._has_shared_reader |= not self.is_exclusive(table)
         for shard in self.shards:
             if "key_set" in shard.wire:  # which then stands in for the backend's own count of rows

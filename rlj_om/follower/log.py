@@ -28,9 +28,10 @@ class ShardChanges(NamedTuple):
     is_current: bool = True  # False if more commits are waiting, so `rows` are newer than `position`
     missed: bool = False  # some commits are unknown or were undone, so anything may have changed
     outdated: bool = False  # `missed`, since the table's record has changed. This shard will tell nothing more
+    clock: int = 0  # the server's time, in milliseconds
 
 
-def _parse(shard: Shard, since: Position | None, result: list[Any]) -> ShardChanges:
+def _parse(shard: Shard, since: Position | None, result: list[Any], clock: int) -> ShardChanges:
     """Turn the script's result for one shard into its changes."""
     if result[0] == b"outdated":
         return ShardChanges(shard, since or b"", missed=True, outdated=True)
@@ -39,7 +40,7 @@ def _parse(shard: Shard, since: Position | None, result: list[Any]) -> ShardChan
     _, position, is_current, items, keys, docs = result
     old_rows = list(zip(map(bytes.decode, items[::2]), items[1::2], strict=True))
     rows = dict(zip(map(bytes.decode, keys), docs, strict=True))
-    return ShardChanges(shard, position, old_rows, rows, bool(is_current))
+    return ShardChanges(shard, position, old_rows, rows, bool(is_current), clock=clock)
 
 
 def read_changes(
@@ -66,7 +67,7 @@ def read_changes(
         _, clock, results = yield from run_script(server, call)
         server.set_clock(clock)
         for number, result in zip(numbers, results, strict=True):
-            found[number] = _parse(*wanted[number], result)
+            found[number] = _parse(*wanted[number], result, clock)
             if distrust_resends and call.exchange is not first_sending:
                 found[number] = found[number]._replace(missed=True)
     return [found[number] for number in range(len(wanted))]

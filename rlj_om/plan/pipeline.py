@@ -35,6 +35,8 @@ def lookup_rank(store: Store, term: Term) -> int:
 
 def _describe_access(fetch: ReadStep) -> str:
     """Return the words in `explain()` for a step's backend, partitions and access path."""
+    if fetch.store.is_in_memory:
+        return f"(cached in this process) through {fetch.access.description}"
     count = len(fetch.store.shards)
     where = "the partitions that the filter names" if fetch.partitions else f"all {count} partitions"
     return f"({fetch.store.record.backend}{f', {where}' if count > 1 else ''}) through {fetch.access.description}"
@@ -56,7 +58,7 @@ def _describe_join_method(step: JoinStep, index: Index | None, is_prefetched: bo
             manner = "merging the rows of each in order, until there are enough"
         method = f"through {access.describe_index(step.store, index)}, {manner}"
     else:
-        where = "inside Redis" if is_prefetched else "in batches"
+        where = "inside Redis" if is_prefetched else "in this process" if step.store.is_in_memory else "in batches"
         method = f"through {access.describe_index(step.store, index)}, {where}"
     return _describe_with_summary(step, method)
 
@@ -267,7 +269,7 @@ class TableStepBuilder:
         if not isinstance(key, Column) or len(key.names) > 1 or key.path.fold or key.reshaped or join.convert:
             return False
         leader, part = self.fetches.get(key.source), join.store.prefetch_part(join.paths[0])
-        if not (leader and part and key.kind in (kinds.INT, kinds.TEXT)):
+        if not (leader and part and key.kind in (kinds.INT, kinds.TEXT)) or leader.store.is_in_memory:
             return False
         ours, theirs = join.store, leader.store
         if self.root_rank > access.FEW and ours.has_fast_batch_lookup(join.paths[0]):

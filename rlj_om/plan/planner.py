@@ -312,14 +312,13 @@ def _parsers(spec: Spec, stores: Stores) -> Parsers:
 
     def parser(source: Source) -> Callable[[bytes], list[Any]]:
         store = stores[source.table]
-        codec = store.codec(source.table)
         if source in whole:
             return store.loader(source.table)
         if source not in made:
             names = {
                 name for item in items if isinstance(item, Column) and item.source is source for name in item.fields
             }
-            made[source] = codec.projection({*source.table.key.names, *names}, store.document_form)
+            made[source] = store.projector(source.table, {*source.table.key.names, *names})
         return made[source]
 
     return parser

@@ -16,6 +16,7 @@ from rlj_om.expr import wording
 from rlj_om.expr.compile import Params
 from rlj_om.expr.nodes import Exists, Reachable, Spec, Subquery, walk
 from rlj_om.plan.access import FIRST_RADIUS
+from rlj_om.plan.costs import reading_steps
 from rlj_om.plan.planner import plan_query, shards_by_slot
 from rlj_om.plan.plans import (
     IndexCountPlan,
@@ -99,7 +100,7 @@ def _complete_indexes(catalog: Catalog, spec: Spec, stores: Mapping[Table, Store
     return is_needed
 
 
-def _cached_plan(catalog: Catalog, bound_query: BoundQuery) -> Op[QueryPlan]:
+def cached_plan(catalog: Catalog, bound_query: BoundQuery) -> Op[QueryPlan]:
     """Return the query's plan, from the catalog's cache or newly made."""
     cache, key = catalog.caches.of(_PLANS), (bound_query.spec, bound_query.bare)
     plans: QueryPlan | None = cache.get(key)
@@ -112,6 +113,8 @@ def _cached_plan(catalog: Catalog, bound_query: BoundQuery) -> Op[QueryPlan]:
             cache[key] = plans
     if bound_query.snapshot:
         bound_query.snapshot.check_covers(plans.slots)
+        plans = bound_query.snapshot.cheaper_plan(bound_query, plans)
+        assert plans
     return plans
 
 
@@ -122,7 +125,7 @@ def _plan_and_run_subqueries(
 
     Those results can leave other subqueries uncorrelated. `before_each` is shown each subquery before it is run.
     """
-    plan = yield from _cached_plan(catalog, bound_query)
+    plan = yield from cached_plan(catalog, bound_query)
     snapshot = bound_query.snapshot or Snapshot(catalog.server, plan.slots)
     while isinstance(plan, SubqueriesFirstPlan):
         results, params = {}, list(bound_query.params)
@@ -145,7 +148,7 @@ def _plan_and_run_subqueries(
                 )
         spec = substituted(bound_query.spec, results, params)
         bound_query = bound_query._replace(spec=spec, params=params, snapshot=snapshot)
-        plan = yield from _cached_plan(catalog, bound_query)
+        plan = yield from cached_plan(catalog, bound_query)
     assert isinstance(plan, PagedPlan)
     if ranking.has_search(bound_query.params):
         wanted = bound_query.limit and bound_query.offset + bound_query.limit
@@ -321,7 +324,7 @@ def plan_without_snapshot(catalog: Catalog, bound_query: BoundQuery) -> Op[Query
         return None
     tracing.note_model(bound_query.spec.root.table.name)
     cached: QueryPlan | None = catalog.caches.of(_PLANS).get((bound_query.spec, bound_query.bare))
-    return cached or (yield from catalog.with_retries(partial(_cached_plan, catalog, bound_query)))
+    return cached or (yield from catalog.with_retries(partial(cached_plan, catalog, bound_query)))
 
 
 def rows(catalog: Catalog, bound_query: BoundQuery) -> Op[list[Any]]:
@@ -372,6 +375,9 @@ def _explain_lines(catalog: Catalog, bound_query: BoundQuery, analyze: bool) -> 
         LookupReader(catalog, snapshot, _KEYS_IN_MEMORY), bound_query.params, bound_query.offset, bound_query.limit
     )
     if not analyze:
+        plan = plans.candidates[0]
+        if any(step.store.is_in_memory for step in reading_steps([plan.root, *plan.steps])):
+            return lines + explain_plan(plans, plan)
         contest = Contest(plans.candidates, bound_query.spec.counting)
         yield from contest.measure(execution, reads_first_page=False)
         plan = contest.best()

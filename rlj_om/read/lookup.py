@@ -210,6 +210,9 @@ class LookupReader:
         `seen_keys` are skipped. `enough` is asked before each further page of a shard, and can end that lookup.
         """
         snapshot, seen = self.snapshot, seen_keys
+        if fetch.store.is_in_memory:
+            self.docs = yield from snapshot.read_from_memory(fetch, tasks, self.params, take, enough)
+            return
         queue = deque(task for task in tasks if task.parts or task.page is not None)
         index_never_repeats = fetch.access.once and len(queue) == 1 and not isinstance(fetch, JoinStep)
         if len(queue) > 1:  # the shards work at the same time

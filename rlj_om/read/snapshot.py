@@ -16,6 +16,7 @@ from rlj_om.backends.store import Shard, Store
 from rlj_om.scripts import sources
 from rlj_om.scripts.calls import Retryable, run_script
 from rlj_om.scripts.read_protocol import ReadProgram, ReadReply, ReadRequest, ShardState, encode
+from rlj_om.wire import horizon
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import ScriptCall, Server
 
@@ -64,7 +65,7 @@ class Snapshot:
             yield from self.receive(first)
         shards = self.slots[slot]
         wires = [dict(shard.wire) if self.always_checks else shard.wire_for_reading() for shard in shards]
-        if first:  # ask for the changes since the position that is known
+        if shards[0] in self.positions:  # ask for the changes since the position that is known
             for wire, shard in zip(wires, shards, strict=True):
                 wire["since"], wire["changes"] = self.positions[shard].decode(), len(self.changed.get(shard, ()))
         body = ReadRequest(
@@ -95,7 +96,9 @@ class Snapshot:
                     self.lookup_overhead.get(shard.store, (0, 0))[0] + state.wasted,
                     state.size or 0,
                 )
-        if request is self._first[slot]:
+        if shards[0] not in self.positions:
+            if any(shard.store.has_lagging_copy for shard in shards):
+                horizon.advance()
             self.positions.update((shard, state.position) for shard, state in states.items())
             self._clocks[slot] = reply.clock
             self.due += [shard for shard, state in states.items() if state.due]
@@ -127,6 +130,14 @@ class Snapshot:
         for shard in (shard for shards in slots.values() for shard in shards):
             if shard not in self.slots.get(shard.slot, ()):
                 raise Retryable("outdated", shard.prefix)
+
+    def cheaper_plan(self, bound_query: Any, on_server: Any) -> Any:
+        """Return the server's plan. A snapshot of cached tables overrides this to offer one that reads from memory."""
+        return on_server
+
+    def read_from_memory(self, fetch: Any, tasks: Any, params: Any, take: Any, enough: Any) -> Op[int]:
+        """Give the rows of a step whose store `is_in_memory`. Only a snapshot of cached tables has such steps."""
+        raise NotImplementedError
 
     def watch(self, task: Any, page: bytes, fetch: Any, params: Any) -> None:
         """Do nothing. A transaction's snapshot overrides this to note each page, which its commit must recheck."""

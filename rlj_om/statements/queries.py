@@ -11,6 +11,7 @@ from rlj_om.api.connection import shared_catalog
 from rlj_om.api.expressions.sources import source_of, table_of
 from rlj_om.api.expressions.terms import Condition, Expr
 from rlj_om.api.queries.query import Rows
+from rlj_om.cache import reading
 from rlj_om.changes.live_queries import WatchedRead
 from rlj_om.changes.watchers import Watcher as Watcher
 from rlj_om.errors import QueryError
@@ -101,20 +102,25 @@ def sizes(models: Iterable[Any], snapshot: OptionalSnapshot) -> Op[dict[Any, flo
     """Return about how many rows each model has. That only guides a plan, so no commit depends on it."""
     assert snapshot
     tables = {model: table_of(model) for model in models}
-    stores = yield from shared_catalog(list(tables.values())).bind_all(list(tables.values()))
+    catalog = shared_catalog(list(tables.values()))
+    held = {model: rows for model, table in tables.items() if (rows := reading.rows_held(catalog, table)) is not None}
+    if len(held) == len(tables):
+        return dict(held)
+    stores = yield from catalog.bind_all(list(tables.values()))
     found = yield from measuring.table_sizes(snapshot, [stores[table] for table in tables.values()])
     return dict(zip(tables, found, strict=True))
 
 
 def explain(query: Rows[Any]) -> Op[str]:
     """Describe how the planner would run a query."""
-    return answers.explain(*query._bound_query())
+    return reading.answer_with(answers.explain, *query._bound_query())
 
 
 def all_rows(query: Rows[Any], snapshot: OptionalSnapshot, on_batch: Callable[[list[Any]], list[Any]]) -> Op[list[Any]]:
     """Return the results as plain tuples. Each batch passes through `on_batch` as it is found."""
     catalog, bound = query._bound_query()
-    return answers.rows(catalog, bound._replace(snapshot=snapshot, shape=on_batch, most_held=MAX_ROWS_IN_MEMORY))
+    bound = bound._replace(snapshot=snapshot, shape=on_batch, most_held=MAX_ROWS_IN_MEMORY)
+    return reading.answer_with(answers.rows, catalog, bound)
 
 
 def first_of_each_group(
@@ -150,7 +156,7 @@ def feed(query: Rows[Any], sink: Sink, snapshot: OptionalSnapshot) -> Op[None]:
     """Hand the results to `sink` as plain tuples, a page at a time."""
     catalog, bound = query._bound_query()
     bound = bound._replace(snapshot=snapshot, shape=None, most_held=MAX_ROWS_IN_MEMORY)
-    with closing(answers.stream(catalog, bound)) as stream:
+    with closing(reading.answer_with(answers.stream, catalog, bound)) as stream:
         for effect in stream:
             if isinstance(effect, Emit):
                 yield from sink(effect.rows)
@@ -163,7 +169,7 @@ def at_one_instant(
 ) -> Op[None]:
     """Run `read` on the given snapshot, or on a new one of these models. It may be run again from its start."""
     tables = [table_of(model) for model in dict.fromkeys(models)]
-    return read(snapshot) if snapshot or not tables else answers.at_one_instant(shared_catalog(tables), tables, read)
+    return read(snapshot) if snapshot or not tables else reading.at_one_instant(shared_catalog(tables), tables, read)
 
 
 def in_block(block: Block, models: list[Any], read: Callable[[OptionalSnapshot], Op[Any]], ordered: bool) -> Op[Any]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from rlj_om.wire.effects import LARGE_MESSAGE_BYTES, Compute, Effect, Exchange, Op
+from rlj_om.wire.effects import LARGE_MESSAGE_BYTES, Compute, Effect, Exchange, Op, resumed_through
 from rlj_om.wire.forks import after_fork
 
 T = TypeVar("T")
@@ -48,6 +48,15 @@ def resume_paging(op: Op[Any]) -> Effect:
         return next(op)
     finally:
         _restore_threshold()
+
+
+def paging(op: Op[T]) -> Op[T]:
+    """Run an operation that builds many rows from memory, where no large reply tells the driver so."""
+
+    def step(resume: Callable[[Any], Effect], argument: Any) -> Effect:
+        return resume_paging(op) if resume is next else resume(argument)
+
+    return resumed_through(op, step)
 
 
 def _restore_threshold() -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import redis
 
 from rlj_om.compat import redis_py
-from rlj_om.wire import failures
+from rlj_om.wire import failures, horizon
 from rlj_om.wire.effects import Exchange, Op, Sleep, TextCommand
 from rlj_om.wire.endpoint import Endpoint
 from rlj_om.wire.eviction import EvictionWatch
@@ -294,10 +294,14 @@ class Server:
     def finish(self, call: ScriptCall) -> Op[Any]:
         """Return the reply to a call, which is sent now if it was not started, and again if it fails."""
         exchange = call.exchange or self._exchange(call, wait=True)
-        if not exchange.done:
-            exchange.wait = True
-            yield exchange
-        return (yield from self._recover(call, exchange)) if exchange.error else exchange.reply
+        try:
+            if not exchange.done:
+                exchange.wait = True
+                yield exchange
+            return (yield from self._recover(call, exchange)) if exchange.error else exchange.reply
+        finally:
+            if call.script.writes:
+                horizon.advance()
 
     def _recover(self, call: ScriptCall, exchange: Exchange) -> Op[Any]:
         """Send a failed call again until it succeeds, and return its reply. Raise once it is time to give up."""

@@ -2,6 +2,7 @@
 
 import os
 
+from rlj_om.wire import horizon
 from rlj_om.wire.forks import after_fork
 
 
@@ -24,6 +25,7 @@ class Writer:
 
     def release(self) -> None:
         """Free the writer. Call it only once its last write has been answered, and cannot still be on its way."""
+        horizon.advance()
         self._free.append(self)
 
 

@@ -21,6 +21,7 @@ from rlj_om.api.writes.overridden import given_options
 from rlj_om.api.writes.upserting import FieldNames, NewValues, upsert
 from rlj_om.backends import keys
 from rlj_om.backends.commands import chunks
+from rlj_om.cache import reading
 from rlj_om.errors import ImpossibleKeyError, NotFoundError, QueryError
 from rlj_om.expr.nodes import In, NearestClause, Predicate, Spec, Value
 from rlj_om.read import one_trip
@@ -114,7 +115,10 @@ class RedisModel(Base):
         catalog = catalog_of(table)
         rows: Sequence[Self | None] | None
         if block := current():
-            rows = yield from block.get(catalog, table, key)
+            read = block.get(catalog, table, key)
+            rows = yield from reading.from_server([table], read) if table.cache else read
+        elif table.cache:
+            rows = yield from reading.get(catalog, table, key)
         else:
             rows = yield from catalog.with_retries(lambda: one_trip.get(catalog, table, key))
         if rows is None:  # the direct read cannot serve this table, so it takes a query

@@ -34,6 +34,7 @@ DEFAULTS: dict[str, Any] = {
     "partition_by": None,
     "exclusive": False,
     "feed": None,
+    "cache": None,
     "embedded": False,
     # Only redis-om's own code reads these.
     "index_name": None,

@@ -79,7 +79,7 @@ def claim(query: QueryState[Any], fields: dict[str, Any]) -> Op[list[Any]]:
 
 def _claim_in_block(query: QueryState[Any], assignments: Assignments) -> Op[list[Any]]:
     """Claim rows inside a transaction, whose commit fails if a rival has taken them."""
-    rows = yield from query._all()
+    rows = yield from query._all_without_lag()
     if rows:
         yield from changes.write_intents(*(Update(query._spec.root.table, row, assignments, ()) for row in rows))
     return rows

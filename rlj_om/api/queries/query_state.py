@@ -15,6 +15,7 @@ from rlj_om.plan.resolve import resolve, tables_in
 from rlj_om.read import answers
 from rlj_om.read.answers import BoundQuery
 from rlj_om.schema.tables.table import Table
+from rlj_om.wire import horizon
 from rlj_om.wire.effects import Op
 
 R = TypeVar("R")
@@ -84,6 +85,11 @@ class QueryState(Generic[R]):
             with suppress(StorageError):  # then it is refused, as is anything else that is not a row
                 [row] = spec.root.table.codec.check([row])
         return (spec.select, row) if isinstance(row, tuple) else ((spec.root,), (row,))
+
+    def _all_without_lag(self) -> Op[list[R]]:
+        """Return the results that a write is to act on, for which a cached table must catch up first."""
+        horizon.advance()
+        return self._all()
 
     def _all(self) -> Op[list[R]]:
         return reads.answer_with(answers.rows, *self._bound_query())

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, TypeVar
 
+from rlj_om.cache import reading
 from rlj_om.catalog.tables import Catalog
 from rlj_om.plan.resolve import tables_in
 from rlj_om.read import answers
@@ -36,7 +37,9 @@ def is_hashable(key: Any) -> bool:
 def answer_with(answer: Callable[[Catalog, BoundQuery], Op[T]], catalog: Catalog, bound_query: BoundQuery) -> Op[T]:
     """Return the operation that answers a query with the function given, inside the open transaction if any."""
     block = current()
-    return answer(catalog, bound_query) if block is None else _in_block(block, answer, catalog, bound_query)
+    if block is None:
+        return reading.answer_with(answer, catalog, bound_query)
+    return _in_block(block, answer, catalog, bound_query)
 
 
 def _in_block(
@@ -70,14 +73,15 @@ def count(catalog: Catalog, bound_query: BoundQuery) -> Op[int]:
         total = (yield from footprint.count(catalog, plans, bound_query.params)) if plans else None
         return (yield from answers.count(catalog, bound_query._replace(snapshot=footprint))) if total is None else total
 
-    return block.query(catalog, tables_in(bound_query.spec), query, int, identity_of(bound_query))
+    tables = tables_in(bound_query.spec)
+    return reading.from_server(tables, block.query(catalog, tables, query, int, identity_of(bound_query)))
 
 
 def explain_plan(catalog: Catalog, bound_query: BoundQuery, analyze: bool) -> Op[str]:
     """Return the operation that describes a query's plan. In a transaction it can cause no conflict."""
     block, explain = current(), partial(answers.explain, analyze=analyze)
     return (
-        explain(catalog, bound_query)
+        reading.answer_with(explain, catalog, bound_query)
         if block is None
         else _in_block(block, explain, catalog, bound_query, lambda _: None)
     )
@@ -89,11 +93,13 @@ def stream(catalog: Catalog, bound_query: BoundQuery) -> Op[Any]:
     In a transaction the whole answer is read first, since it is the whole answer that the commit rechecks.
     """
     block = current()
-    return answers.stream(catalog, bound_query) if block is None else _stream_in_block(block, catalog, bound_query)
+    if block is None:
+        return reading.answer_with(answers.stream, catalog, bound_query)
+    return _stream_in_block(block, catalog, bound_query)
 
 
 def _stream_in_block(block: Block, catalog: Catalog, bound_query: BoundQuery) -> Op[Any]:
     """Emit the whole answer at once, or stream it as usual if the caller has left the block by now."""
     if current() is not block:
-        return (yield from answers.stream(catalog, bound_query))
+        return (yield from reading.answer_with(answers.stream, catalog, bound_query))
     yield Emit((yield from _in_block(block, answers.rows, catalog, bound_query)))

@@ -51,7 +51,7 @@ class RowMatcher:
         tests = [Condition(membership(column, set(values))) for column, values in columns]
         tests += [condition_on(self.table, path) for path in self._conditions]
         model: Any = self.table.model
-        rows = yield from model.find(*tests)._all()
+        rows = yield from model.find(*tests)._all_without_lag()
         return {identity: row for row in rows if (identity := self.identity(row)) in identities}
 
 

@@ -12,6 +12,7 @@ from rlj_om.errors import DeletedError, NotFoundError
 from rlj_om.schema.records.document import Doc
 from rlj_om.scripts.calls import read_server_time
 from rlj_om.transactions.block import current
+from rlj_om.wire import horizon
 from rlj_om.wire.effects import Op
 from rlj_om.write import expiry
 from rlj_om.write.field_expiry import NO_DEADLINE, NO_FIELD, members_holding
@@ -35,6 +36,8 @@ class keyed_method(classmethod):  # type: ignore[type-arg]
 
 def read_again(model: Any, pk: Any, was_read: bool = True) -> Op[Any]:
     """Return the row with this key. If it is missing but was read before, raise DeletedError."""
+    if table_of(model).cache:
+        horizon.advance()  # a caller who reads a row again wants it as it is now
     try:
         return (yield from model._get(pk))
     except NotFoundError as error:

@@ -214,7 +214,7 @@ class RelatedRows:
                 child.pk for child, key, _ in self.moved if key.names == ours.names and isinstance(child, model)
             }
             staying |= {key for key, child in removed.items() if ours.of(child) not in (row.pk, None)}
-        leaving = [other for other in (yield from query._all()) if theirs.of(other) not in staying]
+        leaving = [other for other in (yield from query._all_without_lag()) if theirs.of(other) not in staying]
         if relation.link:
             return [changes.delete(table, link.pk) for link in leaving]
         cleared = ours.holding(None)
@@ -237,7 +237,7 @@ class RelatedRows:
         missing = dict.fromkeys(map(self._key, members))
         if row.pk is not None:
             known = model.find(Expr(ours.column) == row.pk, Expr(theirs.column) << list(missing))
-            for (key,) in (yield from known.select(Expr(theirs.column))._all()):
+            for (key,) in (yield from known.select(Expr(theirs.column))._all_without_lag()):
                 missing.pop(key, None)
         required = {name for name, info in model.model_fields.items() if info.is_required()} - {
             *ours.names,

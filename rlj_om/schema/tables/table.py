@@ -19,6 +19,7 @@ from rlj_om.schema.records import meta_indexes
 from rlj_om.schema.records.fields import declared_in, require_complete, type_of
 from rlj_om.schema.records.options import FieldOptions, is_stored
 from rlj_om.schema.records.record import EACH, Index, OnDelete, Path, Rule, Shape, prefix_for_hashes
+from rlj_om.schema.tables.cache import Cache
 from rlj_om.schema.tables.constraints import ForeignKey, Unique, condition_path
 from rlj_om.schema.tables.triggers import Triggers
 from rlj_om.schema.values import kinds
@@ -224,6 +225,14 @@ class Table:
         if not isinstance(promise, bool):
             raise SchemaError(f"{self.name}.Meta.exclusive must be True or False.")
         return promise
+
+    @cached_property
+    def cache(self) -> Cache | None:
+        """Return how `Meta.cache` keeps the table in memory, or None if it does not."""
+        setting: object = self.meta.cache
+        if setting is not None and not isinstance(setting, Cache):
+            raise SchemaError(f"{self.name}.Meta.cache must be a Cache, such as Cache(max_lag=1).")
+        return setting
 
     @cached_property
     def feed(self) -> int:

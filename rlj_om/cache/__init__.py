@@ -1,0 +1,5 @@
+"""Keeps the tables that have `Meta.cache` in this process's memory, and lets queries read them there.
+
+`shard_copy` holds rows, `mirror` keeps a catalog's copies at one instant, `memory_store` offers them to the planner,
+`snapshot` gives their rows to the evaluator, and `reading` decides which reads use them.
+"""

@@ -1,0 +1,53 @@
+"""Plans a query over cached tables, and weighs that plan against the server's."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from rlj_om.backends.store import Store
+from rlj_om.cache.memory_store import MemoryStore
+from rlj_om.expr.nodes import NearestClause, Spec, walk
+from rlj_om.plan import access
+from rlj_om.plan.costs import reading_steps
+from rlj_om.plan.planner import plan_query
+from rlj_om.plan.plans import IndexCountPlan, PagedPlan, QueryPlan
+from rlj_om.plan.steps import JoinStep, ReadStep
+from rlj_om.schema.tables.table import Table
+
+_ROWS_PER_ROUND_TRIP = 2000  # going through this many rows in memory takes about as long as a small query
+
+
+class MemoryPlan(NamedTuple):
+    """The ways to answer a query from memory, and what they are to be weighed by."""
+
+    candidates: list[PagedPlan]  # each has one start. There are none if only the server can answer
+    scanned: list[Table]  # those that the first candidate reads whole
+    server_scans: bool  # the server, too, has no better way than to read a whole table
+
+    def is_cheaper(self, rows_of: Callable[[Table], int]) -> bool:
+        """Tell whether reading from memory should cost less than the server's plan, given the tables' sizes."""
+        if not self.candidates:
+            return False
+        return self.server_scans or not self.scanned or sum(map(rows_of, self.scanned)) <= _ROWS_PER_ROUND_TRIP
+
+
+def _reads_whole_table(step: ReadStep) -> bool:
+    is_looked_up = isinstance(step, JoinStep) and step.how != "load"
+    return step.access.rank == access.ALL and not (is_looked_up or step.access.ranked_parts)
+
+
+def plan_in_memory(spec: Spec, bare: bool, stores: Mapping[Table, Store], on_server: QueryPlan) -> MemoryPlan:
+    """Plan a query again, with each cached table's copy in place of its store."""
+    if not isinstance(on_server, PagedPlan) or any(isinstance(item, NearestClause) for item in walk(spec)):
+        return MemoryPlan([], [], False)
+    roots = [plan.root for plan in on_server.candidates]
+    is_answered_by_index = isinstance(on_server, IndexCountPlan) or bool(roots[0].summary)
+    server_scans = all(map(_reads_whole_table, roots)) and not is_answered_by_index
+    if not (server_scans or all(table.cache for table in stores)):
+        return MemoryPlan([], [], False)  # the script that reads the other tables' few rows also brings their matches
+    in_memory = {table: MemoryStore(store, table) if table.cache else store for table, store in stores.items()}
+    plan = plan_query(spec, in_memory, bare)
+    assert isinstance(plan, PagedPlan)
+    first = plan.candidates[0]
+    scanned = [step.source.table for step in reading_steps([first.root, *first.steps]) if _reads_whole_table(step)]
+    rivals = [other for other in plan.candidates[1:] if first.root.store.is_in_memory and other.root.store.is_in_memory]
+    return MemoryPlan([PagedPlan(plan.slots, [each]) for each in (first, *rivals)], scanned, server_scans)
