@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 
 import rlj_om
-from rlj_om import Query, RedisModel, Rows, Transaction
+from rlj_om import Query, RedisModel, Transaction
 
 
 def twins_of(owner):
@@ -52,7 +52,8 @@ def async_calls(wanted=True):
         return call
 
     with pytest.MonkeyPatch.context() as patch:
-        for owner in (RedisModel, Rows, Query, rlj_om):
+        classes = [cls for cls in (*RedisModel.__mro__, *Query.__mro__) if cls.__module__.startswith("rlj_om.")]
+        for owner in (*classes, rlj_om):
             for name in vars(owner).keys() & twins_of(owner):
                 original, twin = vars(owner)[name], vars(owner)[f"a{name}"]
                 if isinstance(original, classmethod):
