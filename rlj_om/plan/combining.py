@@ -106,7 +106,8 @@ def _through_sorted_sets(store: Store, source: Source, conditions: Sequence[Pred
 
     combination = _combination(conditions, leaves_for)
     matches: list[IndexMatch] = list(combination.leaves()) if combination else []
-    if not combination or len(matches) < 2:
+    by_key = store.index("order", store.key_path)  # the others may lack the rows that have a NULL
+    if not (combination and by_key) or len(matches) < 2:
         return None
 
     def key_set(params: Params) -> dict[str, Any] | None:
@@ -115,7 +116,7 @@ def _through_sorted_sets(store: Store, source: Source, conditions: Sequence[Pred
 
     def parts(params: Params) -> list[Part] | None:
         keys = key_set(params)
-        part = {"op": "combined", "set": keys, "every_row": matches[0].index.name}
+        part = {"op": "combined", "set": keys, "every_row": store.set_name(by_key)}
         return [*store.foreign_rows(), part] if keys else None
 
     def counted(params: Params) -> Counted | None:

@@ -19,6 +19,10 @@ function run_step.combined(shard, part)
       work_left = work_left - 1 - handled / KEYS_PER_WORK
       return true, keys[1] and { op = 'get', keys = keys } or nil
     end
+    local is_quicker_to_read_all = part.set.size > call('ZLEXCOUNT', shard.prefix .. part.every_row, '-', '+')
+    if is_quicker_to_read_all then
+      return true, { op = 'range', index = part.every_row, start = '-', stop = '+' }
+    end
     part.covering, part.set = covering_sets(part.set, {}), nil
   end
   local set, lows, highs = table.remove(part.covering), {}, {}

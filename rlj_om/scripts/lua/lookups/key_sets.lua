@@ -147,6 +147,26 @@ local function combine_keys(shard, set)
   return keys, effort.is_exact, MOST_KEYS - effort.keys_left
 end
 
+-- Returns the number of keys in a key set, or nil if too many would have to be gone through.
+-- The largest member of a union need not be listed: it is counted, and then the keys of the others that it lacks.
+local function count_keys(shard, set)
+  most_rows_in(shard, set)
+  local largest, others = nil, {}
+  for _, member in ipairs(set.size > MOST_KEYS and set.any or {}) do
+    largest = member.index and (not largest or member.size > largest.size) and member or largest
+  end
+  for _, member in ipairs(largest and set.any or {}) do
+    others[#others + 1] = member ~= largest and member or nil
+  end
+  local keys, is_exact, handled = combine_keys(shard, largest and { any = others } or set)
+  if not (is_exact and largest) then
+    return is_exact and #keys or nil
+  end
+  local effort = { keys_left = MOST_KEYS - handled, is_exact = true }
+  local shared = keys_also_in(shard, largest, keys, effort)
+  return effort.is_exact and largest.size + #keys - #shared or nil
+end
+
 -- Returns about how many rows a key set has, in a table of `rows` rows, taking its members to be independent.
 local function expected_rows_in(shard, set, rows)
   local expected = set.index and most_rows_in(shard, set) or set.all and rows or 0

@@ -5,7 +5,7 @@
 -- Expects in scope, or includes:
 --   lib/common.lua: call
 --   lookups/definitions.lua: search_functions
---   lookups/key_sets.lua: combine_keys, covering_sets
+--   lookups/key_sets.lua: count_keys, covering_sets
 --   read/replies.lua: has_expired_rows
 --   read/shared.lua: table_size
 --   search/unread_rows.lua: confirm_selections
@@ -95,14 +95,14 @@ local function count_in_key_set(shard, set)
   if not is_key_set_exact(shard, set) then
     return nil
   end
-  local keys, is_exact = combine_keys(shard, set)
+  local count = count_keys(shard, set)
   local selections = {}
-  for _, covering in ipairs(is_exact and may_have_lost_rows(shard) and covering_sets(set, {}) or {}) do
+  for _, covering in ipairs(count and may_have_lost_rows(shard) and covering_sets(set, {}) or {}) do
     for i = 1, #covering.spans, 2 do
       selections[#selections + 1] = { index = covering.index, low = covering.spans[i], high = covering.spans[i + 1] }
     end
   end
-  return is_exact and (#selections == 0 or rows_are_there(shard, selections)) and { #keys } or nil
+  return count and (#selections == 0 or rows_are_there(shard, selections)) and { count } or nil
 end
 
 -- Returns a list with the number of rows for each item of `counted`, or nil if only reading them can tell.
