@@ -1,7 +1,6 @@
 site_name: rlj-om
 site_description: Relations and SQL's joins for Redis, in Python
 site_dir: build/site
-use_directory_urls: false # so that the site also opens from the disk, with no server
 
 theme:
   name: material

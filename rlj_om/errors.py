@@ -8,7 +8,7 @@ RljError
 │   ├── ForeignKeyError
 │   └── UniqueError
 ├── QueryError          a query or call that makes no sense (also redis-om's QueryNotSupportedError, QuerySyntaxError)
-│   ├── LimitError      too many rows for one atomic write
+│   ├── LimitError      past a limit on size or time
 │   ├── NotLoadedError  a relation that was not included (also an AttributeError)
 │   └── PartitionError  cannot be atomic across cluster slots
 ├── SchemaError         a model, or what is stored, is not as it must be (also redis-om's RedisModelError)
@@ -86,7 +86,7 @@ class ImpossibleKeyError(NotFoundError, QueryError):
 
 
 class LimitError(QueryError):
-    """The write touches more rows than one atomic write may."""
+    """A write, a row or a SQL statement is past one of the limits on size or time."""
 
 
 class NotLoadedError(QueryError, AttributeError):

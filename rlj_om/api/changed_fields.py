@@ -18,9 +18,7 @@ def changed_fields(row: Any) -> dict[str, tuple[Any, Any]]:
     Changes inside a list or an embedded model count. For a model that is not stored yet, every field is listed, with
     None as its old value. Nothing is sent to Redis, and no validator or hook is run on the new values.
 
-    >>> order.total = 12
-    >>> changed_fields(order)
-    {'total': (10, 12)}
+    After `order.total = 12`, it might return `{"total": (10, 12)}`.
     """
     table = table_of(type(row))
     values, origin = table.codec.values(row), origin_of(row)

@@ -127,7 +127,7 @@ def is_base(model: Any) -> bool:
 
 
 def all_models(*, bases: bool = False) -> list[Any]:
-    """List the models that are defined so far, but for embedded ones.
+    """List the models that are defined so far, except embedded ones.
 
     A class that has subclasses or is abstract, and lacks `index=True`, is listed only with `bases`.
     """

@@ -47,7 +47,7 @@ def load(
     *,
     progress: ProgressReporter = ignore_progress,
 ) -> int:
-    """Check a whole CSV or JSON Lines file, then write its rows to the model's table, and return their number.
+    """Check a whole CSV, JSON Lines or Parquet file, then write its rows to the table, and return their number.
 
     A bad file raises FileError, and writes nothing.
     """

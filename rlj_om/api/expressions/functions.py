@@ -93,7 +93,7 @@ def _expression_builder(function: Function) -> Callable[..., Any]:
 
 
 class Functions:
-    """SQL's functions. To a type checker those that always give one type have it, as a field has."""
+    """The class of `func`. The methods here are typed, and the other functions are looked up by name."""
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name not in FUNCTIONS:
@@ -214,6 +214,7 @@ class Functions:
 
 
 func = Functions()
+"""SQL's functions and aggregates, as in `func.sum(Order.total)`. The manual's page on functions lists them all."""
 
 
 def _point(point: Any) -> geo.Point:

@@ -37,9 +37,10 @@ class HashModel(RedisModel, StockHashModel):
     def expire_field(
         self, field_name: str, seconds: Seconds, nx: bool = False, xx: bool = False, gt: bool = False, lt: bool = False
     ) -> int:
-        """Have the field read as its default after this long.
+        """Make the field read as its default after this long.
 
-        Returns 1; 0 if nx, xx, gt or lt held it back; 2 if it has gone at once; or -2 if it has no value.
+        `nx`, `xx`, `gt` and `lt` are the conditions of Redis's HEXPIRE. Return 1 if the time was set, 0 if a condition
+        was not met, 2 if the value has gone at once, or -2 if the field has no value.
         """
         return run(_expire(self, field_name, in_seconds(seconds), nx=nx, xx=xx, gt=gt, lt=lt))
 

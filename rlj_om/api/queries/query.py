@@ -195,7 +195,7 @@ class Query(Rows[M]):
         return Query(trees.relatives(self.select("pk")._subquery(ValueSet), parent_field, downwards=False))
 
     def claim(self, /, **fields: Any) -> list[M]:
-        """Update the matching rows and returns them. No two callers get the same row, so it serves a queue."""
+        """Update the matching rows and return them. No two callers get the same row, so it serves a queue."""
         return run(claims.claim(self, fields))
 
     async def aclaim(self, /, **fields: Any) -> list[M]:

@@ -14,7 +14,7 @@ from rlj_om.write.updates import assigned_in
 
 
 def take_ttl(model: Any, keywords: dict[str, Any]) -> Any:
-    """Remove `ttl` from the keywords and returns it, unless the model has a field of that name."""
+    """Remove `ttl` from the keywords and return it, unless the model has a field of that name."""
     return keywords.pop("ttl") if "ttl" in keywords and "ttl" not in _constructor_keywords(model) else None
 
 
