@@ -20,6 +20,7 @@ LENGTHS = [b"%d" % length for length in range(_MAX_ARGUMENTS + 8)]  # encoded on
 # The first item of a step, for a command of two, three or four words.
 TWO_WORDS, THREE_WORDS, FOUR_WORDS = ((length,) for length in LENGTHS[2:5])
 _REMOVING = {"DEL", "HDEL", "ZREM", "ZREMRANGEBYLEX", "UNTALLY", "UNPOST"}
+_exhaust = deque[None](maxlen=0).extend  # runs an iterator's loop in C, and keeps nothing
 
 
 class DocChange(NamedTuple):
@@ -46,8 +47,8 @@ class Commands:
     def merge(self, steps: Steps) -> None:
         """Add the commands in `steps`, joining those that have the same name and key."""
         heads, arguments = steps[1::3], steps[2::3]
-        # This is `self.merged[head].extend(more)` for each pair. A deque of no length runs that loop in C.
-        deque(map(list.extend, map(self.merged.__getitem__, heads), arguments), maxlen=0)
+        # This is `self.merged[head].extend(more)` for each pair.
+        _exhaust(map(list.extend, map(self.merged.__getitem__, heads), arguments))
 
     def flat(self) -> CommandArguments:
         """Return all the commands as one list, each after its length, as the write script takes them."""

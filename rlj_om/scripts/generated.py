@@ -24,12 +24,22 @@ RowForm = Literal["field", "expiring fields", "json", "assembled"]  # how a row 
 MOST_SORTED_SETS = 24  # Lua allows a script 200 variables. Commands for further sets are listed in each call
 _PLACE = re.compile(r"--#generated (\w+)")
 _ROW_KEY = "row_prefix .. key .. row_suffix"
+_IS_KEY_ABSENT = f"believed == '' and try('EXISTS', {_ROW_KEY}) == 0"
 _IS_AS_BELIEVED: dict[RowForm, str] = {
     "field": "(try('HGET', rows_key, key) or '') == believed",
     "expiring fields": "believed == '' and not try('HGET', rows_key, key)",
-    "json": f"(try('JSON.GET', {_ROW_KEY}, '.') or '') == believed",
-    "assembled": f"believed == '' and try('EXISTS', {_ROW_KEY}) == 0",
+    "json": f"{_IS_KEY_ABSENT} or believed ~= '' and try('JSON.GET', {_ROW_KEY}, '.') == believed",
+    "assembled": _IS_KEY_ABSENT,
 }
+_ARE_FIELDS_ABSENT = [
+    "local found = try('HMGET', rows_key, unpack(absent))",
+    "are_absent = not found.err",
+    "for i = 1, #found do are_absent = are_absent and not found[i] end",
+]
+_ARE_KEYS_ABSENT = [
+    f"for i, key in ipairs(absent) do absent[i] = {_ROW_KEY} end",
+    "are_absent = try('EXISTS', unpack(absent)) == 0",
+]
 _SAMPLE_ARGUMENTS = {"ZADD": "'0', ''", "ZREM": "''", "HSET": "'', ''", "HDEL": "''"}  # enough to ask for permission
 
 
@@ -83,7 +93,8 @@ def table_script(row_form: RowForm, sorted_sets: tuple[str, ...], deadlines: str
             f"local deadlines_name = {_text(deadlines)}",
             f"local rows_key = prefix .. {_text(ROWS)}" if has_hash_of_rows else "",
         ],
-        "is_as_believed": [f"local is_as_believed = {_IS_AS_BELIEVED[row_form]}"],
+        "are_absent": _ARE_FIELDS_ABSENT if has_hash_of_rows else _ARE_KEYS_ABSENT,
+        "is_as_believed": [f"local is_as_believed = are_absent and believed == '' or {_IS_AS_BELIEVED[row_form]}"],
         "checks": types + permissions,
         "commands": calls,
     }

@@ -5,6 +5,7 @@ import random
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context, ContextVar, copy_context
+from functools import partial
 
 import pytest
 from pydantic import field_validator
@@ -256,3 +257,28 @@ def test_a_write_whose_reply_is_lost_as_the_server_fills_is_known_to_be_done(own
         link.drop_next_reply(b"EVALSHA")
         assert (Order.create(id=2).id == 2) if write == "insert" else (stored.delete() == 1)
         assert link.dropped == 1
+
+
+def test_tenants_that_write_at_once_keep_their_own_rows_and_lifetimes(lone_shop):
+    Order, tenants = lone_shop.Order, [f"{lone_shop.Order.Meta.global_key_prefix}-{name}" for name in "ab"]
+
+    async def save(tenant, number):
+        with rlj_om.using(prefix=tenant):
+            await Order(id=number, note=tenant).asave(ttl=600 if number % 2 else None)
+
+    for numbers in ([0], range(1, 9), range(5, 13)):  # the last group has both new rows and stored ones
+        assert not any(at_once(*(partial(save, tenant, number) for number in numbers for tenant in tenants)))
+    for tenant in tenants:
+        with rlj_om.using(prefix=tenant):
+            found = [(row.note, row.ttl() is not None) for row in Order.find().sort_by("id")]
+            assert found == [(tenant, bool(number % 2)) for number in range(13)]
+            assert rlj_om.check(Order) == []
+
+
+def test_a_group_refuses_the_children_of_a_parent_that_will_expire(lone_shop):
+    Client, Order = lone_shop.Client, lone_shop.Order
+    Client.add([Client(id=number) for number in range(1, 4)])
+    Client(id=4).save(ttl=600)
+    Order(id=0).save()
+    outcomes = at_once(*(Order(id=key, clientid=parent).asave for key, parent in enumerate((1, 1, 1, 2, 4, 3), 1)))
+    assert list(map(type, outcomes)) == [Order] * 4 + [ForeignKeyError, Order]

@@ -13,7 +13,7 @@ local ENTRY_BYTES = 2 ^ 15 -- an entry ends with the row that passes this
 
 -- Returns the fields of a shard's `rlj:meta` that a write needs. `run_command` is the function that runs the command.
 local function meta_for_writing(run_command, prefix)
-  return run_command('HMGET', prefix .. META, 'version', 'log', 'log_reviewed', 'log_credit', 'turns')
+  return run_command('HMGET', prefix .. META, 'version', 'log', 'log_reviewed', 'log_credit', 'turns', 'large')
 end
 
 -- Logs `items`, which are keys and old documents in turn, for a write whose new rows take `written` bytes.

@@ -42,7 +42,21 @@ if meta[1] ~= version or is_refused then
   return TableOutcome({ status = 'stale', clock = clock })
 end
 
--- One command shows that a row is as believed. Only where it does not is the row fetched, as a read would.
+-- One command shows that all of a group's new rows are absent, unless it might bring back many large ones.
+local are_absent = false
+if rows_end > REST + 1 and not meta[6] then
+  local absent = {}
+  for at = REST, rows_end, 2 do
+    if ARGV[at + 1] == '' then
+      absent[#absent + 1] = ARGV[at]
+    end
+  end
+  if absent[2] then
+    --#generated are_absent
+  end
+end
+
+-- One command shows that any other row is as believed. Only where it does not is the row fetched, as a read would.
 local wrong, wrong_bytes = nil, 0
 for at = REST, rows_end, 2 do
   local key, believed = ARGV[at], ARGV[at + 1]
@@ -84,8 +98,16 @@ local can_write = true
 for at = rows_end + 1, key_checks_end, 3 do
   can_write = can_write and reply_matches(ARGV[at], try(ARGV[at + 1], ARGV[at + 2]))
 end
+local empty_set -- such as the parents' deadlines, in which each row of a group would look for its own parent
 for at = key_checks_end + 1, field_checks_end, 4 do
-  can_write = can_write and reply_matches(ARGV[at], try(ARGV[at + 1], ARGV[at + 2], ARGV[at + 3]))
+  local wanted, command, key = ARGV[at], ARGV[at + 1], ARGV[at + 2]
+  local wants_no_member = wanted == '' and command == 'ZSCORE'
+  if wants_no_member and empty_set == nil and at + 4 < field_checks_end then
+    empty_set = try('ZCARD', key) == 0 and key
+  end
+  if not (wants_no_member and key == empty_set) then
+    can_write = can_write and reply_matches(wanted, try(command, key, ARGV[at + 3]))
+  end
 end
 
 local guard, unknown
