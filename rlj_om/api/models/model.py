@@ -1,57 +1,22 @@
-"""The classes that users' models derive from."""
+"""The classes that users' models derive from, with the methods that write rows."""
 
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
-from struct import calcsize
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Never, ParamSpec, Self, TypeVar, dataclass_transform, overload
-
-import pydantic
-from redis_om import KNNExpression
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, Never, ParamSpec, Self, TypeVar, overload
 
 from rlj_om.api.blocks import overrides
 from rlj_om.api.blocks.overrides import SaveOptions, Step, aperform, perform
 from rlj_om.api.blocks.upserts import Upsert
-from rlj_om.api.connection import catalog_of
-from rlj_om.api.expressions import operands
 from rlj_om.api.expressions.sources import table_of
-from rlj_om.api.expressions.terms import Condition, Expr, node_of, term_of
-from rlj_om.api.queries.query import Query, Rows
-from rlj_om.api.writes import changes, creating, one_row, pipelines
+from rlj_om.api.models.readable_model import Base, ReadableModel
+from rlj_om.api.writes import changes, creating, pipelines
 from rlj_om.api.writes.changes import Lifetimes, Seconds
 from rlj_om.api.writes.overridden import given_options
 from rlj_om.api.writes.upserting import FieldNames, NewValues, upsert
-from rlj_om.backends import keys
-from rlj_om.backends.commands import chunks
-from rlj_om.cache import reading
-from rlj_om.errors import ImpossibleKeyError, NotFoundError, QueryError
-from rlj_om.expr.nodes import In, NearestClause, Predicate, Spec, Value
-from rlj_om.read import one_trip
-from rlj_om.schema.records.vectors import typecode
-from rlj_om.schema.tables.table import Column
-from rlj_om.transactions.block import current
 from rlj_om.wire.drivers import arun, run
-from rlj_om.wire.effects import YIELD_TO_LOOP, Op
 from rlj_om.write.intents import Intent
 from rlj_om.write.row_changes import Change
 
 if TYPE_CHECKING:
-    from rlj_om.compat.pydantic_classes import ModelMetaclass
-
-    # redis-om ships no types, so to a checker our models derive from pydantic's.
-    # Our Field is not among the specifiers, or a checker would demand a value for an automatic key or timestamp.
-    @dataclass_transform(kw_only_default=True, field_specifiers=(pydantic.Field,))
-    class _Meta(ModelMetaclass): ...
-
-    class Base(pydantic.BaseModel, metaclass=_Meta):
-        pk: Any = None
-        Meta: ClassVar[Any]
-
-        def __init_subclass__(cls, *, index: bool = False, **config: Any) -> None: ...
-        @classmethod
-        def db(cls) -> Any: ...
-        @classmethod
-        def make_key(cls, part: str) -> str: ...
-        @classmethod
-        def make_primary_key(cls, pk: Any) -> str: ...
 
     class StockJsonModel: ...
 
@@ -59,7 +24,6 @@ if TYPE_CHECKING:
 else:
     from redis_om import JsonModel as StockJsonModel
 
-    from rlj_om.api.models.declaration import Base
     from rlj_om.api.writes.one_row import keyed_method
 
 Fields = ParamSpec("Fields")
@@ -73,138 +37,8 @@ def _now_or_queued(intent: Intent, pipeline: Any) -> Any:
     return pipelines.queue(pipeline, intent)
 
 
-def _nearest(knn: KNNExpression, among: tuple[Predicate, ...]) -> NearestClause:
-    """Check redis-om's description of a vector search, and return its clause. `among` limits the rows searched."""
-    column = term_of(knn.vector_field)
-    options = column.options.vector_options if isinstance(column, Column) else None
-    if not isinstance(column, Column) or options is None:
-        raise QueryError(f"knn= needs a field declared with vector_options, and {knn.vector_field} is not.")
-    size = options.dimension * calcsize(typecode(options))
-    if not isinstance(knn.reference_vector, bytes) or len(knn.reference_vector) != size:
-        raise QueryError(f"The reference vector for {column} must be {size} bytes: {options.dimension} packed floats.")
-    if type(knn.k) is not int or knn.k < 1:
-        raise QueryError(f"k must be a whole number, 1 or more, not {knn.k!r}.")
-    score = None if knn.score_field is None else term_of(knn.score_field)
-    return NearestClause(
-        column,
-        Value(knn.reference_vector),
-        knn.k,
-        score.names[0] if isinstance(score, Column) else None,
-        among,
-    )
-
-
-class RedisModel(Base):
+class RedisModel(ReadableModel):
     """The base class of JsonModel and HashModel. A model's instances are the rows of a table."""
-
-    # Reading
-
-    @classmethod
-    def find(cls, *conditions: Condition | bool, knn: KNNExpression | None = None) -> Query[Self]:
-        """Return a query for the rows that meet every condition. Nothing is sent until it is run."""
-        source, nodes = table_of(cls).source, tuple(map(node_of, conditions))
-        return Query(Spec(source, nearest=_nearest(knn, nodes)) if knn else Spec(source, (), nodes))
-
-    @classmethod
-    def _get(cls, pk: Any) -> Op[Self]:
-        table = table_of(cls)
-        try:
-            key = operands.key_value(table, pk)
-        except QueryError as error:
-            raise ImpossibleKeyError(*error.args, model=cls, key=pk) from None
-        catalog = catalog_of(table)
-        rows: Sequence[Self | None] | None
-        if block := current():
-            read = block.get(catalog, table, key)
-            rows = yield from reading.from_server([table], read) if table.cache else read
-        elif table.cache:
-            rows = yield from reading.get(catalog, table, key)
-        else:
-            rows = yield from catalog.with_retries(lambda: one_trip.get(catalog, table, key))
-        if rows is None:  # the direct read cannot serve this table, so it takes a query
-            rows = yield from cls._get_many([pk])
-        for row in rows:
-            if row is not None:
-                return row
-        message = f"There is no {table.name} with {table.key} {pk!r}. Use get_many() where it may be absent."
-        raise NotFoundError(message, model=cls, key=key)
-
-    @classmethod
-    def _get_many(cls, pks: Iterable[Any]) -> Op[list[Self | None]]:
-        table = table_of(cls)
-        if isinstance(pks, str | bytes) or not isinstance(pks, Iterable):
-            raise QueryError(f"{table.name}.get_many() takes a list of keys. For one key, use get().")
-        column, wanted = table.source.key, []
-        for some in chunks(list(pks)):
-            wanted += [operands.key_value(table, pk) for pk in some]
-            yield YIELD_TO_LOOP
-        rows = yield from cls.find(Condition(In(column, Value(frozenset(wanted)))))._all()
-        found: dict[Any, Self] = {}
-        for some in chunks(rows):
-            found |= {column.kind.plain(table.key.of(row)): row for row in some}
-            yield YIELD_TO_LOOP
-        return [found.get(key) for key in wanted]
-
-    @classmethod
-    def _pks(cls) -> Rows[Any]:
-        """Return a query whose results are the primary keys, as text."""
-        key = table_of(cls).source.key
-        text, plain = key.kind.text, key.kind.plain
-        return cls.find().select(Expr(key))._copy_as(Rows, {"_shape": lambda rows: [text(plain(pk)) for (pk,) in rows]})
-
-    @classmethod
-    def get(cls, pk: Any) -> Self:
-        """Return the row with this primary key. Raise NotFoundError if there is none."""
-        return run(cls._get(pk))
-
-    @classmethod
-    async def aget(cls, pk: Any) -> Self:
-        """Do as `get` does, without blocking the event loop."""
-        return await arun(cls._get(pk))
-
-    @classmethod
-    def get_many(cls, pks: Iterable[Any]) -> list[Self | None]:
-        """Return the row for each key, in the order given, with None where there is none."""
-        return run(cls._get_many(pks))
-
-    @classmethod
-    async def aget_many(cls, pks: Iterable[Any]) -> list[Self | None]:
-        """Do as `get_many` does, without blocking the event loop."""
-        return await arun(cls._get_many(pks))
-
-    @classmethod
-    def all_pks(cls) -> Generator[str, None, None]:
-        """Yield every primary key, as text."""
-        return cls._pks().stream()
-
-    @classmethod
-    def aall_pks(cls) -> AsyncGenerator[str, None]:
-        """Do as `all_pks` does, without blocking the event loop."""
-        return cls._pks().astream()
-
-    def refresh(self) -> None:
-        """Read the row again, which drops unsaved changes and loaded relations."""
-        run(one_row.refresh(self))
-
-    async def arefresh(self) -> None:
-        """Do as `refresh` does, without blocking the event loop."""
-        await arun(one_row.refresh(self))
-
-    def ttl(self) -> float | None:
-        """Return the seconds that the row has left to live, or None if it will not expire."""
-        return run(one_row.ttl(self))
-
-    async def attl(self) -> float | None:
-        """Do as `ttl` does, without blocking the event loop."""
-        return await arun(one_row.ttl(self))
-
-    def key(self) -> str:
-        """Return the row's Redis key on the search backend."""
-        table = table_of(type(self))
-        kind = table.source.key.kind
-        return self.make_primary_key(keys.row_key(kind, table.key_names, kind.plain(self.pk)))
-
-    # Writing
 
     def before_save(self) -> None:
         """Override this to change or check a row's new state, however it is written. It may run more than once."""

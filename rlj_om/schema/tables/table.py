@@ -20,13 +20,18 @@ from rlj_om.schema.records.fields import declared_in, require_complete, type_of
 from rlj_om.schema.records.options import FieldOptions, is_stored
 from rlj_om.schema.records.record import EACH, Index, OnDelete, Path, Rule, Shape, prefix_for_hashes
 from rlj_om.schema.tables.cache import Cache
-from rlj_om.schema.tables.constraints import ForeignKey, Unique, condition_path
+from rlj_om.schema.tables.constraints import ForeignKey
+from rlj_om.schema.tables.declared_rules import no_overlap_rules, unique_rules
+from rlj_om.schema.tables.foreign_key_checks import (
+    check_foreign_key_part,
+    check_foreign_key_partitions,
+    check_foreign_key_target,
+)
 from rlj_om.schema.tables.triggers import Triggers
 from rlj_om.schema.values import kinds
 from rlj_om.schema.values.types import FieldType, describe
 
 _Models = tuple[type[BaseModel], ...]
-_INTERVAL_KINDS = (*kinds.NUMBERS, kinds.DATE, kinds.DATETIME, kinds.TIME, kinds.TIMEDELTA, kinds.IP)
 
 
 class Source:
@@ -287,7 +292,7 @@ class Table:
     def _check_primary_key(self) -> None:
         """Raise SchemaError unless each field of the primary key is one simple value that compares exactly."""
         for name in self.key.names:
-            part = self._simple_column(name, "a primary key")
+            part = self.simple_column(name, "a primary key")
             if part.path.fold or part.kind is kinds.GEO:
                 raise SchemaError(f"{part} is a primary key, so it compares exactly. Use a unique field instead.")
             allows_none = part.nullable
@@ -305,7 +310,7 @@ class Table:
         key, partitions = self.source.key, self.meta.partitions
         if type(partitions) is not int or not 1 <= partitions <= 256:
             raise SchemaError(f"{self.name}.Meta.partitions must be a whole number from 1 to 256.")
-        by = self._simple_column(self.meta.partition_by, "a partition key") if self.meta.partition_by else key
+        by = self.simple_column(self.meta.partition_by, "a partition key") if self.meta.partition_by else key
         pattern = self.meta.primary_key_pattern
         if pattern.count("{pk}") != 1:
             raise SchemaError(f"{self.name}.Meta.primary_key_pattern must hold '{{pk}}' once.")
@@ -348,14 +353,14 @@ class Table:
         if self.shape.partitions > 1 or parent.shape.partitions > 1:
             raise SchemaError(f"{name} cannot be checked atomically across partitions. Leave both unpartitioned.")
         for field, wanted in zip(key.fields, parent.key.names, strict=True):
-            part = self._simple_column(field, "a foreign key")
-            _check_foreign_key_part(part, parent.source.column(wanted), key.on_delete)
+            part = self.simple_column(field, "a foreign key")
+            check_foreign_key_part(part, parent.source.column(wanted), key.on_delete)
         return Reference(self.source.column_of_fields(key.fields), parent, key.on_delete)
 
     def is_foreign_key(self, column: Column) -> bool:
-        return column.options.foreign_key is not None and not self._in_other_table(column)
+        return column.options.foreign_key is not None and not self.in_other_table(column)
 
-    def _in_other_table(self, column: Column) -> bool:
+    def in_other_table(self, column: Column) -> bool:
         """Tell whether a column is in another table's model, which when embedded keeps indexes but no constraints."""
         outer = (self.source.column(*column.names[:n]).type.model for n in range(1, len(column.names)))
         return any(map(core_schemas.is_table, outer))
@@ -370,81 +375,22 @@ class Table:
             if not model_name:  # it names only the model
                 model_name, field = field, "pk"
             parent = self.others.find(model_name)
-        _check_foreign_key_target(column, parent, field)
-        self._simple_column(column.names[0], "a foreign key")
-        _check_foreign_key_part(column, parent.source.key, column.options.on_delete)
-        _check_foreign_key_partitions(column, parent)
+        check_foreign_key_target(column, parent, field)
+        self.simple_column(column.names[0], "a foreign key")
+        check_foreign_key_part(column, parent.source.key, column.options.on_delete)
+        check_foreign_key_partitions(column, parent)
         return Reference(column, parent, column.options.on_delete)
 
     @cached_property
     def own_rules(self) -> tuple[Rule, ...]:
         """List the constraints that need no other table: all but the foreign keys."""
-        return tuple(dict.fromkeys((*self._unique_rules(), *self._no_overlap_rules())))
-
-    def _unique_rules(self) -> list[Rule]:
-        """List the constraints of `unique=True` and of `Meta.unique_together`."""
-        groups: list[tuple[tuple[str, ...], ...]] = [
-            (column.names,)
-            for column in self.columns
-            if column.options.unique and not self._in_other_table(column) and column is not self.source.key
-        ]
-        declared = self.meta.unique_together
-        if isinstance(declared, Unique):
-            raise SchemaError(f"{self.name}.Meta.unique_together is a list, as in [Unique('a', 'b')].")
-        groups += self._field_groups("unique_together", [item for item in declared if not isinstance(item, Unique)])
-        rules = [Rule("unique", self._rule_paths(group, "unique")) for group in groups]
-        return rules + [self._conditional_rule(item) for item in declared if isinstance(item, Unique)]
-
-    def _conditional_rule(self, unique: Unique) -> Rule:
-        """Return the constraint of a `Unique`, with a path for each of its conditions after those of its fields."""
-        [group] = self._field_groups("unique_together", [unique.fields])
-        conditions = []
-        for name, value in sorted(unique.where.items()):
-            column = self._simple_column(name, "in Unique(where=...)")
-            if column.fields[0] in self.key.names and not self.key.composite:
-                raise SchemaError(f"{column} is the primary key, so Unique(where=...) would apply to one row.")
-            conditions.append(condition_path(self.name, column.path, column.type, column.nullable, value))
-        return Rule("unique", (*self._rule_paths(group, "unique"), *conditions))
-
-    def _no_overlap_rules(self) -> list[Rule]:
-        """List the constraints of `Meta.no_overlap`."""
-        rules = []
-        for group in self._field_groups("no_overlap", self.meta.no_overlap):
-            group_kinds = {self.source.column(*names).kind for names in group}
-            if len(group) != 2 or len(group_kinds) != 1 or group_kinds.pop() not in _INTERVAL_KINDS:
-                raise SchemaError(
-                    f"{self.name}.Meta.no_overlap takes pairs of fields of one type: numbers, dates or addresses."
-                )
-            if self.shape.partitions > 1:
-                raise SchemaError(
-                    f"{self.name}.Meta.no_overlap cannot be checked atomically across partitions. "
-                    "Leave the table unpartitioned."
-                )
-            rules.append(Rule("no_overlap", self._rule_paths(group, "no_overlap")))
-        return rules
+        return tuple(dict.fromkeys((*unique_rules(self), *no_overlap_rules(self))))
 
     @property
     def rules(self) -> tuple[Rule, ...]:
         return (*self.own_rules, *(reference.rule for reference in self.references))
 
-    def _field_groups(self, option: str, groups: Any) -> list[tuple[tuple[str, ...], ...]]:
-        """Check an option of `Meta` that lists tuples of fields, and return each field's names."""
-        if any(isinstance(group, str) or not group for group in groups):
-            raise SchemaError(f"{self.name}.Meta.{option} is a list of tuples, as in [('a', 'b')].")
-        return [tuple(self._simple_column(name, f"in {option}").names for name in group) for group in groups]
-
-    def _rule_paths(self, group: tuple[tuple[str, ...], ...], rule: str) -> tuple[Path, ...]:
-        """Return the paths of a constraint's fields, which in a partitioned table must include the partition key."""
-        columns = [self._simple_column("__".join(names), rule) for names in group]
-        if self.shape.partitions > 1 and self.partition_key not in columns:
-            names = (str(self.partition_key.path), *(str(column.path) for column in columns))
-            raise SchemaError(
-                f"{columns[0]} cannot be kept unique atomically across partitions. Partition by it, use "
-                f"Meta.unique_together = [{names}], or leave the table unpartitioned."
-            )
-        return tuple(column.path for column in columns)
-
-    def _simple_column(self, name: str, role: str) -> Column:
+    def simple_column(self, name: str, role: str) -> Column:
         """Return the column for a role that needs one indexable value, or raise a SchemaError that names the role."""
         try:
             column = self.source.column(*name.split("__"))
@@ -462,7 +408,7 @@ class Table:
         """Return the compound indexes and rollups, which are the same on every backend."""
 
         def path_of(name: str, role: str) -> Path:
-            return self._simple_column(name, role).path
+            return self.simple_column(name, role).path
 
         wanted = meta_indexes.compounds(self.name, self.meta.indexes, self.shape.key, path_of)
         for rule in self.own_rules:
@@ -478,57 +424,3 @@ class Table:
             paths = [path_of(name, "a foreign key") for name in key.fields]
             wanted.append(meta_indexes.compound(paths, self.shape.key))
         return (*wanted, *meta_indexes.rollups(self.name, self.meta.rollups, path_of))
-
-
-def _check_foreign_key_target(column: Column, parent: Table, field: str) -> None:
-    """Check that a field refers to the parent's primary key, and that this is a single field."""
-    if parent.key.composite:
-        raise SchemaError(
-            f"{column} cannot refer to {parent.name}, whose primary key has several fields. "
-            f"Declare Meta.foreign_keys = [ForeignKey(..., to='{parent.name}')]."
-        )
-    if field not in (*parent.key.names, "pk"):
-        raise SchemaError(
-            f"{column} must refer to the primary key, '{parent.name}.{parent.key}'. "
-            "To join on another field, give the equality in the query."
-        )
-    _check_not_embedded(column)
-
-
-def _check_not_embedded(column: Column) -> None:
-    if len(column.names) > 1:
-        child = column.source.table
-        raise SchemaError(f"{column} is embedded, so it cannot be a foreign key. Move it to {child.name}.")
-
-
-def _check_foreign_key_part(column: Column, wanted: Column, on_delete: OnDelete) -> None:
-    """Check that the column has the type of the parent's key, and can be None if a delete would make it so."""
-    _check_not_embedded(column)
-    if column.kind is not wanted.kind or column.path.fold:
-        raise SchemaError(f"{column} must have the same type as {wanted}, and compare exactly.")
-    can_be_null = column.nullable and column.fields[0] not in column.source.table.key.names
-    if on_delete == "set_null" and not can_be_null:
-        raise SchemaError(f"{column} has on_delete='set_null', so its type must allow None.")
-
-
-def _check_foreign_key_partitions(column: Column, parent: Table) -> None:
-    """Check that each row is in the same partition as its parent, where one script can see both."""
-    child = column.source.table
-    if child.shape.partitions == parent.shape.partitions == 1:
-        return
-    is_partitioned_with_parent = (
-        child.shape.partitions == parent.shape.partitions
-        and not parent.shape.partition_by
-        and column is child.partition_key
-    )
-    if not is_partitioned_with_parent:
-        raise SchemaError(
-            f"The foreign key {column} would cross partitions, where it cannot be checked atomically. "
-            f"Partition {parent.name} by its primary key and {child.name} by '{column.path}', with the same "
-            f"count; or use index=True in place of foreign_key, and join on {column} == {parent.source.key}."
-        )
-    if column.options.on_delete == "set_null":
-        raise SchemaError(
-            f"{column} is the partition key, so set_null would move rows between partitions. "
-            "Use on_delete='cascade' or 'restrict'."
-        )
