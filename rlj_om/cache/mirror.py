@@ -21,7 +21,7 @@ from rlj_om.read.snapshot import Snapshot
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.tables.table import Table
 from rlj_om.scripts.calls import Retryable
-from rlj_om.scripts.read_protocol import Page, ReadProgram
+from rlj_om.scripts.read_protocol import FoundRows, ReadProgram
 from rlj_om.wire import horizon
 from rlj_om.wire.effects import YIELD_TO_LOOP, Op
 from rlj_om.wire.forks import after_fork
@@ -81,7 +81,7 @@ def _load_page(copy: ShardCopy) -> Op[None]:
     shard, store, sent = copy.shard, copy.shard.store, leading_parts(copy.unread)
     snapshot = Snapshot(store.server, {shard.slot: [shard]})
     request = yield from snapshot.send(shard.slot, [ReadProgram(1, sent, LOAD_PAGE, [])], ahead=False)
-    page = Page._make((yield from snapshot.receive(request)).pages[0])
+    page = FoundRows._make((yield from snapshot.receive(request)).pages[0])
     rows = {store.key_of(doc.data) or "": doc for doc in map(Doc, page.docs)}
     copy.replace(rows, rows)
     copy.position = copy.position or snapshot.positions[shard]

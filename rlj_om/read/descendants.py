@@ -14,7 +14,7 @@ from rlj_om.read.snapshot import Snapshot
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.record import Rule, read_or_none, value_reader
 from rlj_om.schema.tables.table import Table
-from rlj_om.scripts.read_protocol import Page, ReadProgram
+from rlj_om.scripts.read_protocol import FoundRows, ReadProgram
 from rlj_om.wire.effects import YIELD_TO_LOOP, Op
 from rlj_om.write.cascade_steps import Link, RowName
 from rlj_om.write.constraints import Conditions, children_of
@@ -72,7 +72,7 @@ class _Descendants:
             snapshot = Snapshot(store.server, {shard.slot: [shard]})
             request = yield from snapshot.send(shard.slot, [ReadProgram(1, parts, _PAGE_ROWS, [])], ahead=False)
             reply = yield from snapshot.receive(request)
-            page = Page._make(reply.pages[0])
+            page = FoundRows._make(reply.pages[0])
             for doc in (Doc(text) for text in page.docs if without_expired(store, text, reply.clock)):
                 key, parent = read_or_none(read_key, doc.data), read_or_none(read_parent, doc.data)
                 if key is not None and parent in parents:

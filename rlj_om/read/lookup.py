@@ -18,7 +18,7 @@ from rlj_om.read.measuring import Measuring, leading_parts
 from rlj_om.read.seen import SeenKeys
 from rlj_om.read.snapshot import BUDGET, PageRequest, Snapshot
 from rlj_om.schema.records.document import join_page
-from rlj_om.scripts.read_protocol import Page, PrefetchJoin, ReadProgram, ReadReply
+from rlj_om.scripts.read_protocol import FoundRows, PrefetchJoin, ReadProgram, ReadReply
 from rlj_om.wire import tracing
 from rlj_om.wire.effects import YIELD_TO_LOOP, Compute, Op
 from rlj_om.write.late_values import complete_texts
@@ -163,7 +163,7 @@ class LookupReader:
 
     def store_reply(self, fetch: ReadStep, task: ShardLookup, reply: ReadReply) -> None:
         """Put a reply's page, its unread parts and its prefetched matches in the lookup."""
-        snapshot, (root, *pages) = self.snapshot, map(Page._make, reply.pages)
+        snapshot, (root, *pages) = self.snapshot, map(FoundRows._make, reply.pages)
         task.request, task.page = None, root.docs
         task.skipped += root.skipped or 0
         if self.allowance:

@@ -64,7 +64,7 @@ class ShardState(NamedTuple):
     health: bytes | None  # to send back with the next request
 
 
-class Page(NamedTuple):
+class FoundRows(NamedTuple):
     """The rows that read.lua found for a lookup or a join."""
 
     docs: list[bytes]  # joining them in Lua would cost more than all else that the script does
@@ -90,7 +90,7 @@ class ReadReply(NamedTuple):
     clock: int  # the server's time, or 0 if no row will expire
     work: int
     shards: list[Any]  # each a ShardState
-    pages: list[Any]  # each a Page: the root's, then each join's
+    pages: list[Any]  # each a FoundRows: the root's, then each join's
     summary: list[Any] | None  # a Summary, if the indexes could give one
     sizes: list[int] | None  # for each Measurement
 

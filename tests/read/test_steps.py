@@ -5,7 +5,7 @@ import pytest
 import rlj_om
 from rlj_om import SchemaError, exists
 from rlj_om.read.snapshot import Snapshot
-from rlj_om.scripts.read_protocol import Page
+from rlj_om.scripts.read_protocol import FoundRows
 from tests.support.busy_shop import Shop, open_cursors
 from tests.support.proxy import proxy
 
@@ -16,7 +16,7 @@ def test_no_script_reads_much_more_than_its_budget(each_backend, small_pages, mo
 
     def receive_and_measure(self, request):
         reply = yield from receive(self, request)
-        sizes.append(sum(len(page.docs) for page in map(Page._make, reply.pages)))
+        sizes.append(sum(len(page.docs) for page in map(FoundRows._make, reply.pages)))
         return reply
 
     monkeypatch.setattr(Snapshot, "receive", receive_and_measure)

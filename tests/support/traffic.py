@@ -6,7 +6,7 @@ import pytest
 
 from rlj_om.read import lookup, one_trip, snapshot
 from rlj_om.scripts import sources
-from rlj_om.scripts.read_protocol import LookupReply, Page, ReadReply
+from rlj_om.scripts.read_protocol import FoundRows, LookupReply, ReadReply
 
 
 @dataclass
@@ -25,7 +25,7 @@ class Traffic:
 
 def _pages(script, reply):
     if script is sources.READ:
-        return [b",\n".join(Page._make(page).docs) for page in ReadReply._make(reply).pages]
+        return [b",\n".join(FoundRows._make(page).docs) for page in ReadReply._make(reply).pages]
     found = LookupReply._make(reply) if script in (sources.LOOKUP, sources.EQUAL) else None
     return [found.docs, b",\n".join(found.children or ())] if found else []
 

@@ -15,7 +15,7 @@ from rlj_om.backends.text_lookups import TextIndex
 from rlj_om.read.snapshot import Snapshot
 from rlj_om.schema.text.phrases import wanted_words
 from rlj_om.schema.text.search import TextSearch
-from rlj_om.scripts.read_protocol import Page, ReadProgram
+from rlj_om.scripts.read_protocol import FoundRows, ReadProgram
 from rlj_om.wire.effects import Op
 
 Frequencies = dict[int, float]  # by a row's number: at most how often it has a phrase, by the weights of the fields
@@ -188,7 +188,7 @@ def read_postings(
         for shard, request in requests:
             reply = yield from snapshot.receive(request)
             summaries.setdefault(shard, reply.summary)
-            page = Page._make(reply.pages[0])
+            page = FoundRows._make(reply.pages[0])
             for label, packed in zip(page.docs[::2], page.docs[1::2], strict=True):
                 replies[shard][label.decode()].append(packed)
             if page.rest:

@@ -3,8 +3,8 @@
 --
 -- Argument: a ReadRequest as JSON, {shards, programs, budget, check_eviction, summary, measure}. A program is a lookup
 --   with its joins. With `measure`, the programs are rivals: one is run if it looks cheap, and the client decides.
--- Result (ReadReply): a Page for the lookup and one for each join, a ShardState for each shard, and the summary and
---   the sizes if they were asked for. After the first page, a ShardState has the old versions of the rows that have
+-- Result (ReadReply): a FoundRows for the lookup and one for each join, a ShardState for each shard, and the summary
+--   and the sizes if they were asked for. After the first page, a ShardState has the old versions of the rows that have
 --   changed meanwhile.
 -- Errors: outdated, lost (the change log has a gap), wrongtype, refused, evicts, evicted, policy hidden, and those of
 --   search/search_index.lua.
@@ -21,7 +21,7 @@
 --#include log/read
 --#record ReadReply
 --#record ShardState
---#record Page
+--#record FoundRows
 --#constants ESCAPED
 
 local FEW_ROWS = 64 -- a join that a filter may make needless is run only for this many rows
@@ -85,13 +85,13 @@ local function join_keys_in(page, join)
   return keys
 end
 
--- Runs a program's lookup and then its joins, and returns a Page for each.
+-- Runs a program's lookup and then its joins, and returns a FoundRows for each.
 local function run_program(program)
   local shard = shards[program.shard]
   local docs, rest = run_lookup(shard, program.parts, program.most)
   local found = { docs }
   local root = { docs = docs, rest = #rest > 0 and cjson.encode(rest), skipped = shard.reply.skipped_rows }
-  local pages = { Page(root) }
+  local pages = { FoundRows(root) }
   for number, join in ipairs(program.joins) do
     local source = found[join.source]
     local is_worthwhile = work_left > 0 and not join.off and (join.eager or #source <= FEW_ROWS)
@@ -100,7 +100,7 @@ local function run_program(program)
     local most = math.min(program.most_matches or math.huge, join.eager and math.huge or FEW_MATCHES)
     docs, rest = run_lookup(shards[join.shard], #keys > 0 and { join.part } or {}, most)
     found[number + 1] = docs
-    pages[number + 1] = Page({
+    pages[number + 1] = FoundRows({
       docs = docs,
       rest = #rest > 0 and cjson.encode(rest),
       keys = #keys > 0 and cjson.encode(keys),
