@@ -7,6 +7,8 @@ theme:
   font: false # the site loads nothing from other hosts
   features: [content.code.copy, navigation.sections, navigation.tabs, navigation.footer, search.highlight]
 
+extra_css: [site.css]
+
 validation:
   omitted_files: warn
   absolute_links: warn
