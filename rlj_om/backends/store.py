@@ -33,6 +33,7 @@ from rlj_om.schema.records.record import (
     tokenizer,
     value_reader,
 )
+from rlj_om.schema.records.rules import Values, new_values_reader
 from rlj_om.schema.tables.table import Column, Table
 from rlj_om.schema.values import kinds
 from rlj_om.scripts.constants import LARGE_ROW
@@ -123,6 +124,11 @@ class Store(StoreLookups):
         """The shard that has the record. A partitioned table keeps no rows there."""
         first = self.shards[0]
         return first if first.prefix == self.home else Shard(self, 0, self.home, self.server.slot(self.home))
+
+    @cached_property
+    def rule_readers(self) -> list[tuple[Rule, Callable[[Doc | None, Doc], Values | None]]]:
+        """Each of the table's rules, with its function from a row's old and new versions to the values to check."""
+        return [(rule, new_values_reader(rule)) for rule in self.record.rules]
 
     @property
     def feed_shards(self) -> list[Shard]:

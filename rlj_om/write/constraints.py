@@ -11,7 +11,7 @@ from rlj_om.catalog.scans import ITEMS_PER_STEP, run_on_shard
 from rlj_om.errors import ForeignKeyError, IntegrityError, UniqueError
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.record import Rule, read_or_none, value_reader
-from rlj_om.schema.records.rules import Values, conflicting_rows, new_values_reader, values_of
+from rlj_om.schema.records.rules import Values, conflicting_rows, values_of
 from rlj_om.wire.effects import Op
 from rlj_om.write.draft import Draft
 
@@ -68,8 +68,7 @@ class Conditions:
 
     def check(self, store: Store, changes: list[DocChange]) -> None:
         """Check a table's changes against each of its rules, and note what the server must still confirm."""
-        for rule in store.record.rules:
-            read_new_values = new_values_reader(rule)
+        for rule, read_new_values in store.rule_readers:
             new = {}
             for key, old, doc in changes:
                 if not doc:

@@ -15,7 +15,6 @@ from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import direct_reads
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.schema.records.document import Doc
-from rlj_om.schema.records.rules import new_values_reader
 from rlj_om.scripts.constants import LARGE_ROW
 from rlj_om.scripts.write_protocol import Expectation, TableOutcome
 from rlj_om.wire.effects import Merge, Op
@@ -240,7 +239,7 @@ def _script_call(
 
 def _may_swap_values(store: Store, changes: list[DocChange]) -> bool:
     """Tell whether several stored rows take new unique values, which could be valid together but in no order."""
-    readers = [new_values_reader(rule) for rule in store.record.rules if not rule.parent]
+    readers = [read for rule, read in store.rule_readers if not rule.parent]
     if not readers:
         return False
     return sum(any(read(old, new) for read in readers) for _, old, new in changes if old and new) > 1
