@@ -85,6 +85,13 @@ def test_the_tests_in_the_guide_to_testing_pass(tmp_path):
     assert f"{guide.count('def test_')} passed" in run.stdout, run.stdout
 
 
+def test_the_tutorial_runs_as_it_says(tmp_path):
+    tutorial = (ROOT / "docs/tutorial.md").read_text()
+    (tmp_path / "run.py").write_text(re.search(r"```py\n(.*?)```", tutorial, re.DOTALL)[1])
+    (tmp_path / "myshop.py").write_text("\n".join(example[2] for example in EXAMPLE.finditer(tutorial)))
+    assert subprocess.check_output([sys.executable, "run.py"], cwd=tmp_path, stderr=subprocess.STDOUT) == b""
+
+
 def test_the_quick_start_prints_what_the_readme_says(tmp_path):
     readme = (ROOT / "README.md").read_text()
     program, output = re.search(r"```python\n(.*?)```\n\n```text\n(.*?)```", readme, re.DOTALL).groups()
