@@ -189,5 +189,13 @@ def application(issues, rounds, only):
     _run("application.compare", issues, rounds, only)
 
 
+@main.command()
+@click.option("--orders", type=ROWS, default=100_000, show_default=True)
+@click.option("--rounds", type=click.IntRange(min=1), default=3, show_default=True)
+def cache(orders, rounds):
+    """Reads of cached tables, beside the same tables uncached, redis-om and SQLAlchemy on PostgreSQL."""
+    _run("cache.compare", orders, rounds)
+
+
 if __name__ == "__main__":
     main()

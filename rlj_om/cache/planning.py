@@ -9,7 +9,7 @@ from rlj_om.expr.nodes import NearestClause, Spec, walk
 from rlj_om.plan import access
 from rlj_om.plan.costs import reading_steps
 from rlj_om.plan.planner import plan_query
-from rlj_om.plan.plans import IndexCountPlan, PagedPlan, QueryPlan
+from rlj_om.plan.plans import IndexCountPlan, PagedPlan, QueryPlan, SinglePagePlan
 from rlj_om.plan.steps import JoinStep, ReadStep
 from rlj_om.schema.tables.table import Table
 
@@ -22,6 +22,7 @@ class MemoryPlan(NamedTuple):
     candidates: list[PagedPlan]  # each has one start. There are none if only the server can answer
     scanned: list[Table]  # those that the first candidate reads whole
     server_scans: bool  # the server, too, has no better way than to read a whole table
+    shortcut: SinglePagePlan | None = None  # if it is one lookup, or a row and its children
 
     def is_cheaper(self, rows_of: Callable[[Table], int]) -> bool:
         """Tell whether reading from memory should cost less than the server's plan, given the tables' sizes."""
@@ -50,4 +51,6 @@ def plan_in_memory(spec: Spec, bare: bool, stores: Mapping[Table, Store], on_ser
     first = plan.candidates[0]
     scanned = [step.source.table for step in reading_steps([first.root, *first.steps]) if _reads_whole_table(step)]
     rivals = [other for other in plan.candidates[1:] if first.root.store.is_in_memory and other.root.store.is_in_memory]
-    return MemoryPlan([PagedPlan(plan.slots, [each]) for each in (first, *rivals)], scanned, server_scans)
+    is_one_lookup = not (scanned or rivals) and all(table.cache for table in stores)
+    shortcut = plan if isinstance(plan, SinglePagePlan) and is_one_lookup else None
+    return MemoryPlan([PagedPlan(plan.slots, [each]) for each in (first, *rivals)], scanned, server_scans, shortcut)

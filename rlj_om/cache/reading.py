@@ -1,14 +1,15 @@
 """Answers reads outside transactions from cached tables, where they have any and that costs less."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar, cast
 
 from rlj_om.backends.pages import ValueNotGiven
 from rlj_om.backends.store import Shard, Store
-from rlj_om.cache import mirror
+from rlj_om.cache import few_rows, mirror
 from rlj_om.cache.mirror import Mirror, TableCopy, mirror_of
 from rlj_om.cache.planning import MemoryPlan, plan_in_memory
-from rlj_om.cache.snapshot import CacheSnapshot, parse_texts
+from rlj_om.cache.snapshot import CacheSnapshot
 from rlj_om.catalog.caches import CacheKind
 from rlj_om.catalog.tables import Catalog
 from rlj_om.expr.nodes import Spec
@@ -19,9 +20,10 @@ from rlj_om.read import answers, one_trip
 from rlj_om.read.answers import BoundQuery
 from rlj_om.read.snapshot import Snapshot
 from rlj_om.read.text.ranking import has_search
+from rlj_om.schema.documents.codec import UnreadableDocument
 from rlj_om.schema.tables.cache import Cache
 from rlj_om.schema.tables.table import Table
-from rlj_om.wire import horizon, tracing
+from rlj_om.wire import horizon
 from rlj_om.wire.effects import Op
 
 T = TypeVar("T")
@@ -139,8 +141,23 @@ def answer_with(answer: Answer[T], catalog: Catalog, query: BoundQuery) -> Op[T]
 
 
 def _answer_with(answer: Answer[T], catalog: Catalog, query: BoundQuery) -> Op[T]:
+    """Answer a small query straight from fresh copies, and any other in the general way."""
     routes, key = catalog.caches.of(_ROUTES), (query.spec, query.bare)
     route = routes.get(key)
+    if route and route.plan and route.plan.shortcut and answer is answers.rows and not has_search(query.params):
+        with mirror.lock:
+            copies = _fresh_copies(mirror_of(catalog), route.tables)
+            found = few_rows.find(route.plan.shortcut, query.params, copies) if copies else None
+        if found:
+            with suppress(ValueNotGiven):  # running the whole plan gives the row its value
+                return cast(T, (yield from few_rows.results(route.plan.shortcut, query, found)))
+    return (yield from _answer_by_snapshot(answer, catalog, query, route, is_known=bool(route) or key in routes))
+
+
+def _answer_by_snapshot(
+    answer: Answer[T], catalog: Catalog, query: BoundQuery, route: _Route | None, is_known: bool
+) -> Op[T]:
+    """Run the query on an instant of the copies, or else on the server. `is_known` says that it has been routed."""
     is_first_attempt, has_given_rows, is_on_server = True, False, False
 
     def shape_streamed(rows: list[Any]) -> list[Any]:
@@ -163,7 +180,7 @@ def _answer_with(answer: Answer[T], catalog: Catalog, query: BoundQuery) -> Op[T
         shape = shape_streamed if answer is answers.stream else query.shape
         return (yield from answer(catalog, query._replace(snapshot=snapshot, shape=shape)))
 
-    if route or key not in routes:
+    if route or not is_known:
         result: T = yield from catalog.with_retries(attempt, lambda: has_given_rows)
         if not is_on_server:
             return result
@@ -213,9 +230,8 @@ def get(catalog: Catalog, table: Table, key: Any) -> Op[Sequence[Any] | None]:
                 copy = held.copies.get(table)
                 texts = _row_by_key(copy, key) if copy and copy.horizon else None
     if copy and texts is not None:
-        tracing.note_model(table.name)
         try:
-            return parse_texts(copy.store, texts, copy.load_models)
-        except ValueNotGiven:  # the read from the server gives the row its value
+            return copy.load_models(texts[0]) if texts else []
+        except UnreadableDocument:  # the read from the server says what is wrong, or gives the row a missing value
             pass
     return (yield from from_server([table], catalog.with_retries(lambda: one_trip.get(catalog, table, key))))

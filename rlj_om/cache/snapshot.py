@@ -22,7 +22,6 @@ from rlj_om.read.answers import BoundQuery
 from rlj_om.read.lookup import RowConsumer, ShardLookup
 from rlj_om.read.snapshot import Snapshot
 from rlj_om.read.text.ranking import has_search
-from rlj_om.schema.documents.codec import UnreadableDocument
 from rlj_om.schema.records.document import join_page
 from rlj_om.schema.tables.table import Column, Table
 from rlj_om.wire.collector import paging
@@ -33,15 +32,6 @@ PAGE = 2000  # rows that go through a plan's steps at once
 _FEW_ROWS = 16  # so few are parsed without first trying the filter on their shared fields
 
 _MEMORY_PLANS = CacheKind[tuple[Spec, bool], tuple[QueryPlan, MemoryPlan]]()  # each with the server's plan
-
-
-def parse_texts(store: Store, texts: list[bytes], parse: Callable[[bytes], list[Any]]) -> list[Any]:
-    """Parse documents as `parse_page` does, without counting them as rows that came from the server."""
-    page = join_page(texts)
-    try:
-        return parse(page) if page else []
-    except UnreadableDocument:
-        return parse_page(store, page, parse)  # which says what is wrong
 
 
 class CacheSnapshot(Snapshot):
@@ -146,10 +136,10 @@ class CacheSnapshot(Snapshot):
                 left -= len(rows)
                 if source is texts:
                     try:
-                        rows = parse_texts(store, rows, fetch.parse)
+                        rows = parse_page(fetch.store, join_page(rows), fetch.parse)
                     except ValueNotGiven:
                         rows = yield from complete_texts(self._catalog, store, fetch.source.table, rows)
-                        rows = parse_texts(store, rows, fetch.parse)
+                        rows = parse_page(fetch.store, join_page(rows), fetch.parse)
                 yield from take(rows, not left)
                 if not left or is_done():
                     return

@@ -166,10 +166,10 @@ def page(
     if reply.docs is None:
         return None
     rows = parse_page(root.store, without_expired(root.store, reply.docs, reply.clock), root.parse)
-    return (yield from _run_steps(plan, params, rows, reply, limit, offset))
+    return (yield from run_steps(plan, params, rows, reply, limit, offset))
 
 
-def _run_steps(
+def run_steps(
     plan: SinglePagePlan, params: Params, rows: list[Any], reply: LookupReply, limit: int | None, offset: int
 ) -> Op[list[Any]]:
     """Filter, join, sort and project the root's rows. The reply holds any children that the plan joins."""
