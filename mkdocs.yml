@@ -67,6 +67,7 @@ nav:
       - Run in production:
           - guides/backends.md
           - guides/tenants.md
+          - guides/caching.md
           - guides/memory.md
           - guides/deploying.md
           - guides/migrations.md
