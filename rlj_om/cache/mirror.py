@@ -16,7 +16,8 @@ from rlj_om.cache.shard_copy import ShardCopy
 from rlj_om.catalog.tables import Catalog
 from rlj_om.follower.following import Subscription, subscribe
 from rlj_om.follower.log import Position, ShardChanges, read_changes
-from rlj_om.read.measuring import leading_parts
+from rlj_om.plan.planner import shards_by_slot
+from rlj_om.read.measuring import leading_parts, table_sizes
 from rlj_om.read.snapshot import Snapshot
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.tables.table import Table
@@ -65,10 +66,13 @@ class TableCopy:
         until_expiry = min(shard.next_deadline - shard.clock - 1 for shard in self.shards) / 1000
         self.fresh_until = self.confirmed_at + min(self.max_lag, until_expiry * _CLOCK_RATE_MARGIN)
 
-    def is_over_budget(self) -> bool:
-        """Tell whether this model's copies, of all tenants, take more than they may."""
+    def bytes_left(self) -> int:
+        """Return how much more this model's copies, of all tenants, may take. It is negative if they take too much."""
         with lock:
-            return sum(shard.size for copy in self._of_all_tenants for shard in copy.shards) > self.max_bytes
+            return self.max_bytes - sum(shard.size for copy in self._of_all_tenants for shard in copy.shards)
+
+    def bytes_for_each_row(self) -> float:
+        return sum(shard.size for shard in self.shards) / max(sum(len(shard.texts) for shard in self.shards), 1)
 
     def release(self) -> None:
         """Stop counting the copy's memory, and let no new read use it."""
@@ -133,6 +137,7 @@ class Mirror:
         self._followed_generation = 0
         self._subscriptions: list[Subscription] = []  # at most one
         self._paused_until: dict[Table, float] = {}
+        self._row_bytes_when_too_large: dict[Table, float] = {}
         finalize(self, _close_all, self._subscriptions)
 
     def loaded_copy(self, store: Store, table: Table) -> Op[TableCopy | None]:
@@ -163,7 +168,22 @@ class Mirror:
             copy.loading_seconds += time.monotonic() - started
         return copy if copy.is_loaded else None
 
+    def _is_still_too_large(self, copy: TableCopy) -> Op[bool]:
+        """Tell by its number of rows whether a table that did not fit would still not, which spares loading it."""
+        row_bytes = self._row_bytes_when_too_large.get(copy.table)
+        if row_bytes is None:
+            return False
+        [rows] = yield from table_sizes(Snapshot(self.server, shards_by_slot([copy.store])), [copy.store])
+        if rows * row_bytes > copy.bytes_left():
+            return True
+        self._row_bytes_when_too_large.pop(copy.table, None)
+        return False
+
     def _load(self, copy: TableCopy) -> Op[None]:
+        if (yield from self._is_still_too_large(copy)):
+            self._drop(copy)
+            self._paused_until[copy.table] = time.monotonic() + _PAUSE_WHEN_TOO_LARGE
+            return
         for shard in copy.shards:
             while shard.unread:
                 yield from _load_page(shard)
@@ -181,12 +201,14 @@ class Mirror:
             copy.release()
             if self.copies.get(copy.table) is copy:
                 del self.copies[copy.table]
-                self.generation += 1
-                _close_all(self._subscriptions)
+                if copy.is_loaded:
+                    self.generation += 1
+                    _close_all(self._subscriptions)
 
     def _drop_if_too_large(self, copy: TableCopy) -> bool:
-        if not copy.is_over_budget():
+        if copy.bytes_left() >= 0:
             return False
+        self._row_bytes_when_too_large[copy.table] = copy.bytes_for_each_row()
         self._drop(copy)
         self._paused_until[copy.table] = time.monotonic() + _PAUSE_WHEN_TOO_LARGE
         log.warning(

@@ -150,6 +150,40 @@ def test_max_bytes_covers_all_tenants(each_backend, caplog):
     assert caplog.text.count("does not fit in its Cache(max_bytes=20000)") == 1
 
 
+def test_a_table_that_outgrew_its_cache_is_loaded_again_only_once_it_fits(each_backend, monkeypatch, caplog):
+    monkeypatch.setattr("rlj_om.cache.mirror._PAUSE_WHEN_TOO_LARGE", 0)
+    _, Order, _ = stocked(each_backend, Cache(max_lag=HOUR, max_bytes=20_000))
+    Order.get(1)
+    Order.add([Order(id=n) for n in range(30, 100)])
+    assert len(Order.find().all()) == 100
+    assert traffic_of(lambda: Order.get(99))[1:] <= (3, 1)
+    assert caplog.text.count("does not fit") == 1
+    Order.find(Order.id >= 10).delete()
+    Order.get(1)
+    assert traffic_of(lambda: len(Order.find().all())) == (10, 0, 0)
+
+
+def test_a_migration_that_changes_the_fields(lone):
+    Client, _, _ = stocked(lone, Cache())
+    Client.get(1)
+    settings = {"global_key_prefix": lone.prefix, "model_key_prefix": Client.Meta.model_key_prefix}
+
+    class Newer(rlj_om.JsonModel):
+        id: int = Field(primary_key=True)
+        credit: int = Field(default=0, index=True)
+        tags: list[str] = []
+        level: int = Field(default=3, index=True)
+
+        Meta = type("Meta", (), settings | {"exclusive": True, "cache": LAGGING})
+
+    assert len(Newer.find(Newer.level == 3).all()) == 4
+    rlj_om.migrate(Newer)
+    Newer.get(1).update(level=4, credit=7)
+    assert [row.id for row in Newer.find(Newer.level == 4)] == [1]
+    assert len(Newer.find(Newer.level == 3).all()) == 3
+    assert [row.id for row in Client.find(Client.credit == 7)] == [1]
+
+
 def test_a_trimmed_log_a_migration_a_restore_and_a_flush(lone, tmp_path):
     Client, Order, plain = stocked(lone, Cache())
     assert Order.get(1).total == 1

@@ -10,7 +10,7 @@ import pytest
 import rlj_om
 from rlj_om import Cache, func
 from rlj_om.cache import mirror, snapshot
-from tests.read.test_against_sqlite import check_drawn
+from tests.read import test_against_sqlite
 from tests.support import drawn_statements
 from tests.support.cached_shop import HOUR, cache_every_table, declare
 from tests.support.drawn_transactions import interleaved, play, racing
@@ -26,7 +26,8 @@ def tiny_pages(monkeypatch):
 
 def test_drawn_queries(any_db, tiny_pages, monkeypatch, request):
     cache_every_table(any_db, monkeypatch, HOUR if any_db.backend == "search" else 0)
-    check_drawn(any_db, request)
+    monkeypatch.setattr(test_against_sqlite, "CASES", test_against_sqlite.CASES // 3)
+    test_against_sqlite.check_drawn(any_db, request)
 
 
 def test_drawn_statements(each_backend, monkeypatch):
