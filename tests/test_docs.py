@@ -92,6 +92,15 @@ def test_the_tutorial_runs_as_it_says(tmp_path):
     assert subprocess.check_output([sys.executable, "run.py"], cwd=tmp_path, stderr=subprocess.STDOUT) == b""
 
 
+def test_the_architecture_page_has_every_package_and_only_paths_that_exist():
+    text = (ROOT / "docs/how-it-works/architecture.md").read_text()
+    library = ROOT / "rlj_om"
+    packages = [marker.parent.name for marker in library.glob("*/__init__.py")]
+    assert [name for name in packages if f"`{name}`" not in text] == []
+    paths = re.findall(r"`([\w/]+(?:\.py|\.lua|/))`", text)
+    assert [path for path in paths if not (library / path).exists() and not (ROOT / path).exists()] == []
+
+
 def test_the_quick_start_prints_what_the_readme_says(tmp_path):
     readme = (ROOT / "README.md").read_text()
     program, output = re.search(r"```python\n(.*?)```\n\n```text\n(.*?)```", readme, re.DOTALL).groups()
