@@ -24,7 +24,7 @@ from rlj_om.admin.values import FieldText
 _LONGEST_CELL = 200  # characters of a value in a list
 
 
-class Link(NamedTuple):
+class Hyperlink(NamedTuple):
     """Text on a page, with the address that it leads to, if any."""
 
     text: str
@@ -54,13 +54,13 @@ class TextField(BaseField):
     async def parse_obj(self, request: Request, obj: Any) -> Any:
         return None if self.text.description.secret else getattr(obj, self.name)
 
-    async def serialize_value(self, request: Request, value: Any) -> str | Link:
+    async def serialize_value(self, request: Request, value: Any) -> str | Hyperlink:
         text = self.text.format(value)
         if request.state.action.is_form():
             return text
         if request.state.action != RequestAction.DETAIL and len(text) > _LONGEST_CELL:
             text = text[:_LONGEST_CELL] + "…"
-        return Link(text, self.parent_view.row_url(request, [value]) if self.parent_view else "")
+        return Hyperlink(text, self.parent_view.row_url(request, [value]) if self.parent_view else "")
 
 
 def _admin_field(table: AdminTable, text: FieldText) -> TextField:
@@ -182,18 +182,18 @@ class ModelView(BaseModelView):
             request.state.children = await self._children(request, row)
         return row
 
-    async def _parents(self, request: Request, row: Any) -> list[tuple[str, Link]]:
+    async def _parents(self, request: Request, row: Any) -> list[tuple[str, Hyperlink]]:
         """Return a link to each row that this one refers to, with the names of the fields that do so."""
         links = []
         for foreign_key in self._shown_foreign_keys():
             view, values = self.views[foreign_key.parent], [getattr(row, name) for name in foreign_key.fields]
             if None not in values:
                 for parent in await view.table.rows_named([view.table.key_text(values)]):
-                    link = Link(view.table.label(parent), view.row_url(request, values))
+                    link = Hyperlink(view.table.label(parent), view.row_url(request, values))
                     links.append((", ".join(foreign_key.fields), link))
         return links
 
-    async def _children(self, request: Request, row: Any) -> list[tuple[str, Link]]:
+    async def _children(self, request: Request, row: Any) -> list[tuple[str, Hyperlink]]:
         """Return a link to each list of the rows that refer to this one, with its length."""
         links, key = [], self.table.key_values(row)
         for child, foreign_key in self.table.children:
@@ -203,7 +203,7 @@ class ModelView(BaseModelView):
                 count = await count_quickly(child.model.find(*(child.column(name) == values[name] for name in values)))
                 texts = {name: child.fields[name].format(value) for name, value in values.items()}
                 url = view.url(request, "list", filter=filters.equality_filter(texts))
-                links.append((", ".join(values), Link(f"{view.key} ({count})", url)))
+                links.append((", ".join(values), Hyperlink(f"{view.key} ({count})", url)))
         return links
 
     # Writing

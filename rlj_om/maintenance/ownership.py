@@ -25,12 +25,15 @@ def refuse_unless(
 
 
 def refuse_migration(catalog: Catalog, table: Table, chosen_tenant: str, drop: bool) -> Op[None]:
-    """Refuse to migrate a table whose tenant is not confirmed, unless the migration only adds to it."""
+    """Refuse to migrate a table whose tenant is not confirmed, unless the migration only adds to it.
+
+    `chosen_tenant` is the tenant that the caller named, as opposed to one that was found on the server.
+    """
     record = yield from _unconfirmed_record(catalog, table, chosen_tenant)
     if not record:
         return
-    # Any migration raises the format, which shuts out an application on an older version. So a likeness is not enough
-    # where the whole of another application's global prefix could be the tenant's name.
+    # Any migration raises the format, which shuts out an application on an older version. So a matching model is
+    # not enough if it has no global prefix: the supposed tenant's name could be another application's global prefix.
     if not (table.meta.global_key_prefix and is_extended_by(record, table)):
         raise _refusal(table)
     if drop and (yield from pending(catalog, table, True)) != (yield from pending(catalog, table, False)):

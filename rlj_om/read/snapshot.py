@@ -44,9 +44,10 @@ class Snapshot:
 
     watched = False  # in a transaction, which must recheck what was read: `watch` is to see every page
 
-    def __init__(self, server: Server, slots: dict[int, list[Shard]], always_checks: bool = False) -> None:
+    def __init__(self, server: Server, slots: dict[int, list[Shard]], distrusts_exclusive_tables: bool = False) -> None:
         self.server = server
-        self.always_checks = always_checks  # it looks for other libraries' rows even in an exclusive table
+        # Whether to look for other libraries' rows even in a table whose model promises that there are none.
+        self.distrusts_exclusive_tables = distrusts_exclusive_tables
         self.slots = slots
         self.positions: dict[Shard, bytes] = {}
         self.changed: dict[Shard, set[str]] = {}  # the keys of the changed rows
@@ -64,7 +65,7 @@ class Snapshot:
         if first and first.reply is None:  # it fixes the instant, so it must be answered first
             yield from self.receive(first)
         shards = self.slots[slot]
-        wires = [dict(shard.wire) if self.always_checks else shard.wire_for_reading() for shard in shards]
+        wires = [dict(shard.wire) if self.distrusts_exclusive_tables else shard.wire_for_reading() for shard in shards]
         if shards[0] in self.positions:  # ask for the changes since the position that is known
             for wire, shard in zip(wires, shards, strict=True):
                 wire["since"], wire["changes"] = self.positions[shard].decode(), len(self.changed.get(shard, ()))

@@ -24,7 +24,7 @@ from rlj_om.scripts.calls import Retryable
 from rlj_om.scripts.write_protocol import Recheck
 from rlj_om.transactions import checks
 from rlj_om.transactions.checks import Check
-from rlj_om.transactions.own_rows import FirstRows, OwnRows
+from rlj_om.transactions.own_rows import OwnRows, SortedLimit
 from rlj_om.transactions.workspace import Workspace
 from rlj_om.wire.effects import Op
 from rlj_om.wire.server import Server
@@ -73,7 +73,7 @@ class Footprint(Snapshot):
         self.workspace = workspace
         self._fingerprint: int | None = 0  # of all the rows and counts that the query was given, in any order
         self.may_count_in_index = True
-        self.first_rows: FirstRows | None = None
+        self.first_rows: SortedLimit | None = None
         self._by_position = by_position
         self._counts: list[Check] = []
         self._seen: dict[Shard, _ShardReads] = {}

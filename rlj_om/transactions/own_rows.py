@@ -23,7 +23,7 @@ _FEW_ROWS = 8  # which are quicker to go through than to index
 KeyGroups = list[dict[str, Any]]
 
 
-class FirstRows(NamedTuple):
+class SortedLimit(NamedTuple):
     """Says that a query of one table gives only its first rows, in the order of a column."""
 
     column: Column
@@ -31,7 +31,7 @@ class FirstRows(NamedTuple):
     needed: int  # the offset and the limit together
 
     @classmethod
-    def of(cls, spec: Spec, offset: int, limit: int | None) -> "FirstRows | None":
+    def of(cls, spec: Spec, offset: int, limit: int | None) -> "SortedLimit | None":
         """Return what a query says of that, if nothing but tests of single rows can keep a row out of its result."""
         column = spec.order[0].term if spec.order else None
         if limit is None or not isinstance(column, Column) or column.many or isinstance(column, CompositeKey):
@@ -54,7 +54,7 @@ class OwnRows:
         self.docs = draft.rows[store]
 
     def candidates(
-        self, fetch: ReadStep, params: Params, join_keys: Collection[Any] | None, first: FirstRows | None
+        self, fetch: ReadStep, params: Params, join_keys: Collection[Any] | None, first: SortedLimit | None
     ) -> list[Doc]:
         """Return every row that the step may need, and perhaps others."""
         if len(self.docs) <= _FEW_ROWS:
@@ -68,7 +68,7 @@ class OwnRows:
     def _docs_in(self, groups: Iterable[Iterable[str]]) -> list[Doc]:
         return [doc for doc in map(self.docs.get, chain.from_iterable(groups)) if doc]
 
-    def _first_rows(self, fetch: ReadStep, params: Params, first: FirstRows) -> list[Doc]:
+    def _first_rows(self, fetch: ReadStep, params: Params, first: SortedLimit) -> list[Doc]:
         """Return the rows in a column's order until enough have met the step's conditions, and those with no value."""
         index = self._column_index(fetch, first.column)
         values = index.values_in_order(first.descending)

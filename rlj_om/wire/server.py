@@ -134,13 +134,11 @@ class _RetryState:
             return waited < MAX_WAIT_SECONDS
         if self.in_doubt:
             return waited < _RESTART_WAIT_SECONDS
-        if (
-            timed_out
-        ):  # a server says that it is busy with a script only after 5 seconds, which is also the usual timeout
+        if timed_out:
+            # A server says that it is busy with a script only after 5 seconds, which is also the usual timeout.
             return self._connection_failures < 2 and waited < MAX_WAIT_SECONDS and not self.endpoint.has_short_timeout
-        return (
-            self._connection_failures < 3
-        )  # an idle connection may have been closed; a lone server that is down is reported
+        # An idle connection may have been closed, so try a new one. A lone server that is down is soon reported.
+        return self._connection_failures < 3
 
 
 class Server:

@@ -14,7 +14,7 @@ from rlj_om.read.answers import BoundQuery
 from rlj_om.transactions.answers import as_multiset, comparable_copy
 from rlj_om.transactions.block import Block, current
 from rlj_om.transactions.footprints import Footprint
-from rlj_om.transactions.own_rows import FirstRows
+from rlj_om.transactions.own_rows import SortedLimit
 from rlj_om.wire.effects import Emit, Op
 
 T = TypeVar("T")
@@ -55,7 +55,7 @@ def _in_block(
     """
 
     def query(footprint: Footprint) -> Op[T]:
-        footprint.first_rows = FirstRows.of(bound_query.spec, bound_query.offset, bound_query.limit)
+        footprint.first_rows = SortedLimit.of(bound_query.spec, bound_query.offset, bound_query.limit)
         return answer(catalog, bound_query._replace(snapshot=footprint))
 
     whole = comparable_copy if bound_query.spec.order else as_multiset

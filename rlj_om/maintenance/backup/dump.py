@@ -108,21 +108,22 @@ class _SnapshotDump:
     ) -> None:
         self.stores = stores
         self.output = output
-        self.seen = seen
+        self.seen = seen  # the keys of the rows that have been written
         self.progress = progress
-        self.snapshot = Snapshot(catalog.server, shards_by_slot(stores), always_checks=True)
+        # A backup must have other libraries' rows too, even where the model promises that there are none.
+        self.snapshot = Snapshot(catalog.server, shards_by_slot(stores), distrusts_exclusive_tables=True)
         self.totals = [TableTotals(instants=len(self.snapshot.slots)) for _ in stores]
-        self.held_page: tuple[Shard, dict[str, bytes]] | None = None  # a page, for the answers to `requests`
-        self.requests: list[PageRequest] = []
+        self.held_page: tuple[Shard, dict[str, bytes]] | None = None  # read, but not yet written
+        self.requests: list[PageRequest] = []  # questions to the change logs that await their answers
         self.all_logs_read_at = 0.0
-        self.began = 0  # by the server's clock
+        self.began = 0  # by the server's clock; rows that had expired by then are left out
 
     def run(self) -> Op[list[TableTotals]]:
         """Dump every table, and return their totals."""
         feeds, log_positions = yield from feed_copies.read_states(self.stores)
         yield from self._request_changes(self.snapshot.slots)
-        yield from self._receive_changes_and_write()  # that fixes the instant
-        self.snapshot.positions.update(log_positions)  # and this takes it back to that of the feeds, if there are any
+        yield from self._receive_changes_and_write()  # the first answers fix the snapshot's instant
+        self.snapshot.positions.update(log_positions)  # go back to the instant at which any feeds were read
         for store in self.stores:
             self.began = self.began or (yield from read_server_time(store.server, store.home))
             self.counter = ProgressCounter(self.progress, f"Dumping {store.name}")

@@ -35,11 +35,15 @@ def _nearly_equal(a: Any, b: Any) -> bool:
     return math.isclose(a, b, rel_tol=1e-14) if numbers else bool(a == b)
 
 
-def _read_by_model(field: Column, models: Sequence[Any]) -> list[Any]:
-    """Return a field's value in each model, in the plain form that queries compare."""
+def _plain_values_in_models(field: Column, models: Sequence[Any]) -> list[Any]:
+    """Return a field's value in each model, in the plain form that queries compare.
+
+    For a field that holds many values, each model gives a list of them, without its NULLs.
+    """
     get = column_getter(field) if len(field.names) > 1 else attrgetter(*field.names)
     values, convert = list(map(get, models)), plain_converter(field.path)
-    if not (field.many or item_converter(field)):
+    is_already_plain = not field.many and item_converter(field) is None
+    if is_already_plain:
         return values
     if field.many:
         return [[convert(item) for item in items or () if item is not None] for items in values]
@@ -87,7 +91,7 @@ class RowChecks:
         found: dict[str, Fault] = {}
         values = [doc.data for doc in rows.values()]
         for field in self.indexed:
-            stored, read = column(field.path, values), _read_by_model(field, models)
+            stored, read = column(field.path, values), _plain_values_in_models(field, models)
             if stored == read:
                 continue
             for key, stored_value, read_value in zip(rows, stored, read, strict=True):

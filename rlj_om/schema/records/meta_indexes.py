@@ -31,8 +31,8 @@ def compound(paths: Sequence[Path], key: Path, descending: Sequence[bool] = ()) 
     paths = [key if path.steps == key.steps else path for path in paths]
     signs = "".join("-" if down else "+" for down in descending).ljust(len(paths), "+")
     if key in paths:
-        return Index("compound", tuple(paths), signs)
-    return Index("compound", (*paths, key), signs + "+")
+        return Index("compound", tuple(paths), options=signs)
+    return Index("compound", (*paths, key), options=signs + "+")
 
 
 def compounds(model: str, declared: Any, key: Path, path_of: PathOf) -> list[Index]:
@@ -58,10 +58,10 @@ def rollups(model: str, declared: Any, path_of: PathOf) -> list[Index]:
         raise SchemaError(usage)
     found = []
     for rollup in declared:
-        groups = [(names,) if isinstance(names, str) else names for names in (rollup.by, rollup.sum)]
-        if not all(map(_are_names, groups)):
+        name_lists = [(names,) if isinstance(names, str) else names for names in (rollup.by, rollup.sum)]
+        if not all(map(_are_names, name_lists)):
             raise SchemaError(usage)
-        by, summed = ([path_of(name, "in a rollup") for name in dict.fromkeys(names)] for names in groups)
+        by, summed = ([path_of(name, "in a rollup") for name in dict.fromkeys(names)] for names in name_lists)
         for path in (*by, *summed):
             if len(path.steps) > 1:
                 raise SchemaError(f"{model}.{path} is embedded, so it cannot be in a rollup. Move it to {model}.")
@@ -74,6 +74,7 @@ def rollups(model: str, declared: Any, path_of: PathOf) -> list[Index]:
         for path in summed:
             if kinds.KINDS[path.kind] not in kinds.NUMBERS:
                 raise SchemaError(f"A rollup cannot sum {model}.{path}, which is not a number.")
-        if by or summed:  # every table knows its size
-            found.append(Index("rollup", (*by, *summed), str(len(by))))
+        if by or summed:  # a bare count of all rows needs no index, since every table knows its size
+            # The index has one list of fields, so its options say how many of the first it groups by.
+            found.append(Index("rollup", (*by, *summed), options=str(len(by))))
     return found

@@ -1,4 +1,8 @@
-"""Keeps a table's read to its first rows, where the statement can use no others or is likely to need no more."""
+"""Keeps a table's read to its first rows, where the statement can use no others or is likely to need no more.
+
+A core is one SELECT of a compound statement, and a read is the query that fetches a table's rows from Redis for SQLite.
+Where a read cannot safely be limited, `require` raises a QueryError. That is caught here, and the read stays whole.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -103,9 +107,8 @@ def _row_with_extreme(core: SelectCore) -> WantedRows:
     [call] = core.aggregates
     assert isinstance(call, nodes.FunctionCall)
     column = column_of(call.arguments[0]) if call.name in ("min", "max") and not call.filter else None
-    require(
-        column and column.table_column and (call.name == "max" or not column.table_column.nullable)
-    )  # NULL is least
+    # NULL sorts first and `min` ignores it, so a nullable column's first row may not have the least value.
+    require(column and column.table_column and (call.name == "max" or not column.table_column.nullable))
     return WantedRows(1, [OrderingTerm(call.arguments[0], descending=call.name == "max")])
 
 
@@ -150,7 +153,11 @@ def _droppable_read(core: SelectCore, source: FromSource, pushdown: Pushdown) ->
 def _exactly_filtered_read(
     core: SelectCore, source: FromSource, group: list[SourceColumn], pushdown: Pushdown
 ) -> RedisRead:
-    """Return the read of a core's table, if the core keeps or drops all of a group's rows that the read gives."""
+    """Return the read of a core's table, or give up if SQLite might filter out some of a group's first rows.
+
+    A group is the rows that agree in the columns `group`. Each condition must either be one that Redis applies exactly,
+    or hold alike for all the rows of a group. Otherwise rows beyond the limit might be needed.
+    """
     read = _droppable_read(core, source, pushdown)
     filters = [core.where, *(other.on for other in core.sources if other.join != "LEFT")]
     required = [node for condition in filters for node in conjuncts(condition)]
@@ -160,7 +167,8 @@ def _exactly_filtered_read(
         columns = columns_in(node)
         own = [column for column in columns if column.source is source]
         treats_groups_whole = set(own) <= set(group) and is_constant(node, given=columns)
-        require(treats_groups_whole or (node in required and exact_filter(read.fields, False, node) is not None))
+        if not treats_groups_whole:
+            require(node in required and exact_filter(read.fields, must_reject_null=False, node=node) is not None)
     return read
 
 
@@ -176,9 +184,8 @@ def trials(select: Select, pushdown: Pushdown, wanted: dict[SelectCore, WantedRo
         require(0 < count <= _MOST_RESULTS_FROM_A_TRIAL and not paging.has_window([core.results, order]))
         source = _sorted_source(order) if order else core.sources[0]
         read = _droppable_read(core, source, pushdown)
-        require(
-            sum(table is source.table for table in tables_in(select).values()) == 1
-        )  # no other read may add rows to its table
+        is_only_read_of_table = sum(table is source.table for table in tables_in(select).values()) == 1
+        require(is_only_read_of_table)  # another read would add rows to SQLite's copy of the table
         assert source.table
         if order:
             require(read.narrowable[columns_in(order)[0]].indexed and not core.distinct)

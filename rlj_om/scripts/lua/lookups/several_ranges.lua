@@ -2,6 +2,12 @@
 -- step and an estimate take and return.
 -- Both take a part with {index, reverse, starts, stops}, whose bounds are as ZRANGEBYLEX takes them. A start moves on
 -- as its range is read, and is empty once the range has no more.
+-- A part is one piece of a lookup. A step reads a little of it, notes in it how far it has come, and returns true if it
+-- is finished. An unfinished part goes back to the client, which sends it again for the next page.
+-- Steps charge what they do to `work_left`, the script's budget, in which a small row costs 1.
+--
+-- A merge keeps a cursor for each range: {range, members, at, order_starts}. These are the range's number, the members
+-- fetched from it, the place of the next one to read, and the byte of a member at which the fields to sort by begin.
 --
 -- Expects in scope, or includes:
 --   lookups/members.lua: primary_keys_of
@@ -77,7 +83,8 @@ end
 local heaps = {} -- by part, for as long as the script runs
 
 -- Reads the next rows of all the ranges, in the order of what follows the first `depth` fields of their members.
--- Like a `range`, it leaves the next member in `start` and sets `fixed`, so the client can tell whether it needs more.
+-- It leaves the next member in `start`, from which the client can tell whether it needs more. As in the op `range`, the
+-- flag `fixed` tells the client that `start` is now such a member, and not a bound that the client sent.
 function run_step.merge(shard, part, page)
   local key, members = shard.prefix .. part.index, {}
   heaps[part] = heaps[part] or open_cursors(key, part, page)
@@ -116,7 +123,8 @@ function estimate_rows.merge(shard, part)
 end
 
 -- Reads the next `take` rows of each range. If any range then has more, it ends the page and goes back marked `paused`,
--- for the client to say which of them it wants more of.
+-- for the client to say which of them it wants more of. `from` is the number of the range to go on with.
+-- The rows are not fetched here: the second result is a `get` part with their keys, which the caller runs next.
 function run_step.seek(shard, part, page)
   local key, range, members = shard.prefix .. part.index, part.from or 1, {}
   if range > #part.starts then
@@ -135,8 +143,8 @@ function run_step.seek(shard, part, page)
     range, work_left = range + 1, work_left - 2 - #found / 2
   end
   part.from = range
-  local rows = members[1] and { op = 'get', keys = primary_keys_of(members) }
-  return range > #part.starts and not part.has_more, rows
+  local get_part = members[1] and { op = 'get', keys = primary_keys_of(members) }
+  return range > #part.starts and not part.has_more, get_part
 end
 
 estimate_rows.seek = estimate_rows.merge

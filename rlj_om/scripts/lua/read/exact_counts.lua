@@ -11,14 +11,20 @@
 --   search/unread_rows.lua: confirm_selections
 -- lib/shard.lua describes the fields of a `shard`.
 
--- Tells whether another library may have let rows expire. It is asked after `is_countable`, which may end a doubt.
--- A transaction's recheck brings no `health`, and goes by the model's promise.
+-- Tells whether another library may have let rows expire, so that an index may list rows that are gone.
+-- That cannot be on `buckets`, which has no `search_index`, nor in a trusted table: one whose model promises that no
+-- other library writes it (`exclusive`), and that a recent audit found to be so.
+-- Call this after `is_countable`, which may run that audit.
 local function may_have_lost_rows(shard)
-  return shard.search_index and not (shard.cache.is_trusted or shard.exclusive and not shard.health)
+  -- A transaction's recheck is not sent the findings of audits (`health`), so it goes by the promise alone.
+  local relies_on_promise = shard.exclusive and not shard.health
+  return shard.search_index and not (shard.cache.is_trusted or relies_on_promise)
 end
 
--- Tells whether the selected rows are all there; search/unread_rows.lua describes a selection.
--- If they are too many for one script, and the caller `may_confirm_later`, the rest go into the reply.
+-- Tells whether the selected rows all still exist. A selection is {index, low, high}, a span of a sorted set, or
+-- {query}, for RediSearch. With `any` set in it, only its first row matters.
+-- `confirm_selections` checks as many as one script may, and leaves the rest in `selections`. Those go into the reply,
+-- and count as existing only if the caller `may_confirm_later`, in another script.
 local function rows_are_there(shard, selections)
   --#include search/unread_rows
   if not confirm_selections(shard, selections) then

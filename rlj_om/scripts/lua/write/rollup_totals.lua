@@ -2,7 +2,7 @@
 -- It carries out the commands `TALLY set member...` and `UNTALLY set member...`, with exact decimal arithmetic.
 --
 -- A member is `group \1 addend \1 ... NUL key`, and an addend is a decimal number or `null`. The totals are a
--- hash from each group to the JSON array `[group, rows, sums..., addends..., scales...]`: for each summed field
+-- hash from each group to the JSON array `[group, rows, sums..., counts..., scales...]`: for each summed field
 -- its sum, how many values that has, and how many of them have each number of decimal places.
 --#constants TOTALS
 
@@ -118,7 +118,7 @@ local function count_row(items, addends, sign)
   end
 end
 
--- Runs the command in ARGV after `at`. Only a member that enters or leaves the set changes the totals.
+-- Runs the command in ARGV[at + 1] to ARGV[last]. Only a member that enters or leaves the set changes the totals.
 local function apply_rollup_command(at, last)
   local sign, set = ARGV[at + 1] == 'TALLY' and 1 or -1, ARGV[at + 2]
   local key, changed, openings = set .. TOTALS, {}, {}
