@@ -10,6 +10,7 @@ from rlj_om.backends.commands import Commands, DocChange
 from rlj_om.scripts.constants import CONSUMERS, FEED, FEED_EXPIRING
 
 KEYS = (FEED, FEED_EXPIRING, CONSUMERS)  # after the prefix of each of `Store.feed_shards`, or of the table's home
+COPIES_ARE_WHOLE = "feed_copied"  # in `rlj:meta`: the expiring rows from before the feed have their copies too
 _ENTRY_BYTES = 2**15  # an entry ends with the row that passes this
 
 
@@ -52,5 +53,10 @@ def copy_expiring_rows(prefix: str, changes: Iterable[DocChange], commands: Comm
     for key, old, new in changes:
         if new and new.deadline:
             commands.add("HSET", prefix + FEED_EXPIRING).extend((key, new.text))
-        elif old and (old.deadline or not new):  # a copy may be left from before the row was inserted anew
+        elif old and old.deadline:
             commands.add("HDEL", prefix + FEED_EXPIRING).append(key)
+
+
+def add_deletes_of_expired_rows(prefix: str, changes: Iterable[DocChange], commands: Commands) -> None:
+    """Have the script report any expired row whose key an insert takes before the sweep. Call it before the others."""
+    commands.add("EXPIRED", prefix).extend([key for key, old, _ in changes if not old])

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from rlj_om.backends import choice, keys
 from rlj_om.backends.buckets import BucketStore
 from rlj_om.backends.store import Store
-from rlj_om.catalog import moved, nesting, search_index, set_up
+from rlj_om.catalog import feed_start, moved, nesting, search_index, set_up
 from rlj_om.catalog.caches import DerivedCaches
 from rlj_om.catalog.scans import unless_refused
 from rlj_om.errors import QueryError, SchemaError, ServerError, SnapshotError, UnreachableError
@@ -260,6 +260,7 @@ class Catalog:
             log.warning("%s keeps no feed until rlj_om.migrate() has been run.", table.name)
         elif store.record.feed < table.feed:
             yield from self.change_record(store, feed=table.feed)
+        yield from feed_start.copy_older_expiring_rows((yield from self.bind(table)))
 
     def _register_descendants(self, table: Table, store: Store, descendants: list[Table]) -> Op[None]:
         """Record in their parents the descendants that may have rows which no write has registered."""

@@ -134,16 +134,22 @@ class FeedReader(ItemSource[Change[Any]]):
         if self._positions and len(self._positions) != len(places):
             raise self._lost_error()
         positions = self._positions or (yield from self._starts(places))
-        replies = []
+        replies, count = [], self._page_size.size + 1
         for place, position in zip(places, positions, strict=True):
-            page = ("XRANGE", place.prefix + FEED, cursors.entry_id(position), "+", "COUNT", self._page_size.size + 1)
+            page = ("XRANGE", place.prefix + FEED, cursors.entry_id(position), "+", "COUNT", count)
             replies.append((yield from start_on_shard(place, [_trimmed_command(place), page])))
         entries: list[_StoredChange] = []
+        ends_of_full_pages = []
         for stream, (position, reply) in enumerate(zip(positions, replies, strict=True)):
             trimmed, page = yield from reply
             entries += self._changes_after(stream, position, trimmed, page)
             if len(page) > 1:
                 self._page_size.observe([value for _, (_, value) in page])
+            if len(page) == count:
+                ends_of_full_pages.append(cursors.rank(page[-1][0].decode()))
+        if ends_of_full_pages:  # later changes wait, so that none overtakes an earlier one of a busier stream
+            last = min(ends_of_full_pages)
+            entries = [entry for entry in entries if cursors.rank(entry.position) <= last]
         self._waiting.extend(sorted(entries, key=lambda entry: cursors.rank(entry.position)))
         self._store, self._positions = store, positions
 

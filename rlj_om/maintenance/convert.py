@@ -43,7 +43,9 @@ from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.record import Backend, Data, Index, TableRecord
 from rlj_om.schema.tables.table import Table
 from rlj_om.scripts.calls import read_server_time
+from rlj_om.scripts.constants import FEED_EXPIRING
 from rlj_om.wire.effects import Op
+from rlj_om.write.expiry import sweep_table
 from rlj_om.write.intents import with_carried_over
 
 _RECEIPTS = "rlj:copied"
@@ -120,6 +122,8 @@ class _Conversion:
         elif not record.converting:
             self._refuse_unmigrated(store, record.old_searches)
             yield from self._refuse_target(store, other)
+            if record.feed:  # expired rows are not copied, so this is the last chance to report them
+                yield from sweep_table(catalog, table)
             yield from catalog.change_record(store, converting=backend, old_searches=_search_index_names(other.record))
         else:
             self._refuse_unmigrated(store, ())
@@ -184,6 +188,7 @@ class _Conversion:
                 yield from run_on_shard(shard, [("UNLINK", shard.prefix + keys.ROWS)], write=True)
         if isinstance(store, SearchStore):
             yield from self._remove_json_rows(store)
+            yield from run_on_shard(store.shards[0], [("UNLINK", store.home + FEED_EXPIRING)], write=True)
         yield from run_on_shard(store.shards[0], [("UNLINK", store.home + _RECEIPTS)], write=True)
 
     def _remove_json_rows(self, store: SearchStore) -> Op[None]:

@@ -30,7 +30,8 @@ def remove(store: Store) -> Op[None]:
     """Remove the feed's entries, and its consumers' positions."""
     for place in dict.fromkeys([*store.feed_shards, store.home_shard]):
         unlink = ("UNLINK", *(place.prefix + name for name in feed.KEYS))
-        yield from run_on_shard(place, [unlink, ("HDEL", place.prefix + META, FEED_TRIMMED)], write=True)
+        forget = ("HDEL", place.prefix + META, FEED_TRIMMED, feed.COPIES_ARE_WHOLE)
+        yield from run_on_shard(place, [unlink, forget], write=True)
 
 
 def count_entries(store: Store) -> Op[int]:

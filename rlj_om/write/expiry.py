@@ -76,6 +76,8 @@ class _Sweep(Write):
             doc = draft.get(store, key)
             if store.expires_natively or not (doc and doc.deadline):
                 commands(shard).add("ZREM", shard.prefix + shard.store.expiry).append(member)
+            if store.expires_natively and doc and (doc.deadline or 0) > draft.now:
+                store.add_deadline(shard, key, doc, commands(shard))  # it has been written since the member was due
             if store.expires_natively and not doc:
                 commands(shard).add("ZREM", shard.prefix + keys.LARGE).append(key)
             kept = store.entries(key, doc) if doc else []

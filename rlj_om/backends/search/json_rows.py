@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from rlj_om.backends import feed
 from rlj_om.backends.commands import FOUR_WORDS, TWO_WORDS, Commands, DocChange, RowChange, Steps
 from rlj_om.backends.search.fields import (
     accepts_value,
@@ -195,6 +196,8 @@ class SearchStore(SearchLookups):
 
     def write(self, shard: Shard, changes: list[DocChange], commands: Commands) -> None:
         """Add all the commands for these changes, and give Redis each deadline that the key does not have already."""
+        if self.record.feed and not (self.record.closed or self.record.converting):
+            feed.add_deletes_of_expired_rows(shard.prefix, changes, commands)
         super().write(shard, changes, commands)
         for key, old, new in changes:
             if new and new.deadline and not (new.persist or (old and old.deadline == new.deadline)):

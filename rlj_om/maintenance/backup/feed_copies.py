@@ -1,18 +1,17 @@
-"""Takes a table's feed and its consumers' positions into a dump and back, so that cursors stay valid."""
+"""Takes a table's feed and its consumers' positions into a dump, so that cursors stay valid."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 from msgspec import Struct
 
-from rlj_om.backends.commands import Commands
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.scans import ITEMS_PER_STEP, StepSizer, expect_current_record, run_on_shard
 from rlj_om.changes import cursors
 from rlj_om.maintenance.feeds import positions_by_name
 from rlj_om.plan.planner import shards_by_slot
 from rlj_om.scripts.calls import Retryable, run_commands
-from rlj_om.scripts.constants import CONSUMERS, FEED, FEED_TRIMMED, META, POSITION_OF
+from rlj_om.scripts.constants import CONSUMERS, FEED, FEED_TRIMMED, META
 from rlj_om.wire.effects import Op
 
 
@@ -25,7 +24,7 @@ class FeedState(Struct):
     entries: int = 0
 
 
-class _DumpedEntry(Struct):
+class DumpedEntry(Struct):
     """A line of a dump that holds one entry of a feed."""
 
     stream: int
@@ -86,35 +85,9 @@ def dump_entries(store: Store, state: FeedState, write: Callable[[list[bytes]], 
             if not entries:
                 break
             lines = [
-                msgspec.json.encode(_DumpedEntry(stream, entry_id.decode(), *map(bytes.decode, fields)))
+                msgspec.json.encode(DumpedEntry(stream, entry_id.decode(), *map(bytes.decode, fields)))
                 for entry_id, fields in entries
             ]
             write(lines)
             sizer.observe(lines)
             reached, is_first, state.entries = entries[-1][0].decode(), False, state.entries + len(lines)
-
-
-def fits(store: Store, state: FeedState) -> bool:
-    """Tell whether a table can take a dumped feed: it keeps one, in as many streams."""
-    return bool(store.record.feed) and len(state.starts) == len(store.feed_shards)
-
-
-def entry_commands(store: Store, lines: list[bytes]) -> Iterator[tuple[Shard, Commands]]:
-    """Yield the commands that put back a page of dumped entries, which are all of one stream."""
-    commands, places = Commands(), store.feed_shards
-    for line in lines:
-        entry = msgspec.json.decode(line, type=_DumpedEntry)
-        commands.add("XADD", places[entry.stream].prefix + FEED, entry.id).extend((entry.key, entry.rows))
-    yield places[entry.stream], commands
-
-
-def state_commands(store: Store, state: FeedState) -> Iterator[tuple[Shard, Commands]]:
-    """Yield the commands that put back where each stream starts, and the consumers' positions."""
-    for place, start in zip(store.feed_shards, state.starts, strict=True):
-        commands = Commands()
-        commands.add("HSET", place.prefix + META).extend((FEED_TRIMMED, start))
-        yield place, commands
-    commands = Commands()
-    for name, cursor in state.consumers.items():
-        commands.add("HSET", store.home + CONSUMERS).extend((POSITION_OF + name, cursor))
-    yield store.home_shard, commands

@@ -4,7 +4,7 @@ The rows keep the fields that the dump recorded. The models give the key prefixe
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -20,10 +20,11 @@ from rlj_om.errors import SchemaError
 from rlj_om.maintenance import drop
 from rlj_om.maintenance.backup import feed_copies, restore_marks
 from rlj_om.maintenance.backup.dump import TableTotals, last_key
+from rlj_om.maintenance.backup.feed_restore import FeedFiller
 from rlj_om.maintenance.backup.presorting import Presorter
 from rlj_om.maintenance.migrating.differences import without
 from rlj_om.maintenance.migrating.migrate import pending
-from rlj_om.maintenance.steps.jobs import ROWS_PER_SCRIPT, Problem, Progress, ProgressCounter, decode_together, log
+from rlj_om.maintenance.steps.jobs import ROWS_PER_SCRIPT, Problem, Progress, ProgressCounter, decode_together
 from rlj_om.maintenance.steps.row_transforms import assumed_present_with_default, give_defaults
 from rlj_om.maintenance.steps.violations import broken_constraints
 from rlj_om.schema.evolution.fit import SchemaComparison, matches_fields, with_sparse
@@ -270,15 +271,16 @@ class Restore:
         server, now = self.catalog.server, 0
         if not fillers:
             return
-        feeds = yield from self._begin_feeds(fillers.keys())
+        feeds = {feed_copies.page_number(number): filler.feed for number, filler in fillers.items() if filler.feed}
         for number, texts in self.pages():
             if number in feeds:
-                yield from self._send(feed_copies.entry_commands(feeds[number], texts))
-                yield from self.sent.finish()  # a stream takes its entries only in order, even after a resend
+                yield from self._send_in_order(feeds[number].batches(texts))
             elif filler := fillers.get(number):
                 if any(document.EXPIRES_MARK in text for text in texts):
                     now = yield from read_server_time(server, filler.store.home)
                 yield from self._send(filler.batches(texts, now))
+        for feed in feeds.values():
+            yield from self._send_in_order(feed.last_batches())
         for filler in fillers.values():
             yield from self._send(filler.entries.remaining_commands())
         yield from self.sent.finish()
@@ -290,19 +292,11 @@ class Restore:
                     shard, [("HSET", shard.prefix + keys.META, "widest", filler.widest)], write=True
                 )
 
-    def _begin_feeds(self, numbers: Container[int]) -> Op[dict[int, Store]]:
-        """Put back the state of these tables' feeds, and return each one's store by the number of its feed's pages."""
-        stores = {}
-        for item in self.dumped:
-            if item.number not in numbers or not item.totals.feed:
-                continue
-            store = self.stores[item.number]
-            if feed_copies.fits(store, item.totals.feed):
-                stores[feed_copies.page_number(item.number)] = store
-                yield from self._send(feed_copies.state_commands(store, item.totals.feed))
-            else:
-                log.warning("The feed of %s starts empty, since the dump has it in other partitions.", store.name)
-        return stores
+    def _send_in_order(self, batches: Iterator[tuple[Shard, Commands]]) -> Op[None]:
+        """Send batches one at a time, since a stream takes its entries only in order, even after a resend."""
+        for batch in batches:
+            yield from self._send(iter([batch]))
+            yield from self.sent.finish()
 
     def _check_constraints(self, item: DumpedTable) -> Op[Sequence[Rule]]:
         """Return the constraints that a restored table's rows break.
@@ -338,6 +332,7 @@ class _TableFiller:
         self.decode = decoder(item.record.fields)
         self.counter = ProgressCounter(progress, f"Restoring {store.name}")
         self.entries = Presorter(store)
+        self.feed = FeedFiller(store, item.totals.feed) if item.totals.feed else None
         self.widest = 0
         self.optional = assumed_present_with_default(item.record.fields) if source.shares_rows else []
         self.lacked: set[StoredField] = set()  # by other libraries' rows, and for a factory to give them
@@ -357,10 +352,17 @@ class _TableFiller:
         store, docs = self.store, dict(enumerate(map(Doc, texts)))
         decode_together(docs)
         by_shard: dict[Shard, list[tuple[str, Doc]]] = defaultdict(list)
-        for doc in (self._document(doc) for doc in docs.values() if not doc.has_expired(now)):
+        for dumped in docs.values():
+            is_alive = not dumped.has_expired(now)
+            if not (is_alive or self.feed):
+                continue
+            doc = self._document(dumped)
             if (key := store.key_of(doc.data)) is None:
                 raise ValueError("it has no primary key")
-            by_shard[store.shard_of(doc.data)].append((key, doc))
+            if self.feed and doc.deadline:
+                self.feed.note_row(key, doc, is_alive)
+            if is_alive:
+                by_shard[store.shard_of(doc.data)].append((key, doc))
         return by_shard
 
     def batches(self, texts: list[bytes], now: int) -> Iterator[tuple[Shard, Commands]]:

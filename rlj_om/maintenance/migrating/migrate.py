@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import nesting, search_index
+from rlj_om.catalog.feed_start import copy_older_expiring_rows
 from rlj_om.catalog.scans import scan_rows
 from rlj_om.catalog.set_up import new_version
 from rlj_om.catalog.tables import Catalog
@@ -236,6 +237,8 @@ class Migration:
         changed = yield from self.catalog.change_record(self.store, feed=lifetime)
         if changed and not lifetime:
             yield from feeds.remove(changed)
+        elif changed:
+            yield from copy_older_expiring_rows(changed)
         return True
 
     def _allow_for_foreign_rows(self) -> Op[bool]:

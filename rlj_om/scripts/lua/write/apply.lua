@@ -7,7 +7,7 @@
 
 local ARGV = ARGV
 
---#constants TOTALS POSTINGS TERMS
+--#constants TOTALS POSTINGS TERMS FEED FEED_EXPIRING
 
 local key_with_checked_type -- the key that was last seen to have the right type
 
@@ -72,6 +72,25 @@ local function apply_to_postings(action, at, last)
   end
 end
 
+-- `EXPIRED prefix key...` adds a delete to the feed for each of these absent rows that has left a copy behind.
+local function apply_to_expired(action, at, last)
+  local stream, copies = ARGV[at + 2] .. FEED, ARGV[at + 2] .. FEED_EXPIRING
+  if action ~= run then
+    local status, key, detail = action('HMGET', copies, '')
+    if detail then
+      return status, key, detail
+    end
+    return action('HDEL', copies, '') -- the inserts that follow have XADD checked
+  end
+  for place, copy in ipairs(run('HMGET', copies, unpack(ARGV, at + 3, last))) do
+    if copy then
+      local key = ARGV[at + 2 + place]
+      run('XADD', stream, '*', key, key .. '\0' .. copy .. '\0')
+      run('HDEL', copies, key)
+    end
+  end
+end
+
 -- Calls `action` with each command in ARGV[at..stop], until it returns something.
 local function each_command(at, stop, action)
   while at <= stop do
@@ -81,6 +100,8 @@ local function each_command(at, stop, action)
       status, key, detail = apply_to_rollup(action, at, last)
     elseif command == 'POST' or command == 'UNPOST' then
       status, key, detail = apply_to_postings(action, at, last)
+    elseif command == 'EXPIRED' then
+      status, key, detail = apply_to_expired(action, at, last)
     else
       status, key, detail = action(unpack(ARGV, at + 1, last))
     end
