@@ -1,6 +1,5 @@
 """An open transaction: its writes, its savepoints, and what it has done to the caller's models."""
 
-import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from rlj_om.backends.commands import KEYS_IN_A_PART, chunks
 from rlj_om.catalog.tables import Catalog
 from rlj_om.compat.pydantic_classes import copy_state
-from rlj_om.errors import ConflictError, NotFoundError, QueryError, RljError, ServerError, UniqueError
+from rlj_om.errors import NotFoundError, QueryError, ServerError, UniqueError
 from rlj_om.schema import tenants
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.tables.table import Table
@@ -21,13 +20,11 @@ from rlj_om.transactions.commit import Attachment
 from rlj_om.transactions.contention import Contender, Loss
 from rlj_om.transactions.frameworks import LateDependency
 from rlj_om.transactions.history import NO_WRITES, WriteHistory
-from rlj_om.transactions.hook_calls import HookCalls, tables_with_hooks
 from rlj_om.transactions.model_undo import Undo, forget_dropped_parent_keys, show_with_undo
 from rlj_om.transactions.reruns import ModelChanges
-from rlj_om.transactions.session import Query, Session, SiblingSession
-from rlj_om.wire import collector, tracing
+from rlj_om.transactions.session import Query, Session
+from rlj_om.wire import collector
 from rlj_om.wire.effects import YIELD_TO_LOOP, Op, resumed_through
-from rlj_om.wire.server import MAX_WAIT_SECONDS
 from rlj_om.write import batches, limits
 from rlj_om.write.commit import PipelineRunner
 from rlj_om.write.draft import Draft
@@ -45,7 +42,7 @@ def current() -> "Block | None":
     return covering.block if covering else None
 
 
-class _Subject(NamedTuple):
+class Subject(NamedTuple):
     """What a read is of: one row, or a query of a table. It is equal for callers that make the same read."""
 
     catalog: Catalog
@@ -83,7 +80,7 @@ class _Refresh(Intent):
 
 
 class Block:
-    """An open transaction. It queues writes, sends reads through a session for each database, and commits them."""
+    """An open transaction. It queues writes, and sends reads through a session for each database."""
 
     def __init__(self, contender: Contender, model_changes: ModelChanges | None = None) -> None:
         self.awaits = False  # its callbacks may be async
@@ -91,30 +88,30 @@ class Block:
         self.late_dependency: LateDependency | None = None
         self.loss: Loss | None = None  # set if it has failed because a read would now answer differently
         self.callbacks: list[Callback] = []
-        self._contender = contender
+        self.contender = contender
         self._model_changes = model_changes
-        self._all_writes = NO_WRITES
+        self.all_writes = NO_WRITES
         self._bytes = 0  # that their rows take at least, with those of writes that were dropped since
         self._written: Counter[int] = Counter()  # by the id of a model, how many of them are its
         self._insert_times: dict[int, dict[str, Any]] = {}  # the times of insert that new models have been given
         self._undos: list[Undo] = []
-        self._attachments: list[Attachment] = []
-        self._sessions: dict[Catalog, Session] = {}
-        self._writing: Session | None = None
+        self.attachments: list[Attachment] = []
+        self.sessions: dict[Catalog, Session] = {}
+        self.writing: Session | None = None
         self._before_hook: WriteHistory | None = None  # while an update's `before_save` runs, the writes before that
         self._collector_settings: ExitStack | None = None
 
     def _session(self, catalog: Catalog) -> Session:
         """Return the block's session for a database and prefix, starting one if need be."""
-        if catalog not in self._sessions:
-            self._sessions[catalog] = Session(
-                catalog, self._contender.reservation, tenants.current.get(), self._hook_scope
+        if catalog not in self.sessions:
+            self.sessions[catalog] = Session(
+                catalog, self.contender.reservation, tenants.current.get(), self._hook_scope
             )
-        return self._sessions[catalog]
+        return self.sessions[catalog]
 
     def _writes(self, session: Session) -> WriteHistory:
         """Return the writes that a read in this session must see."""
-        return (self._before_hook or self._all_writes) if session is self._writing else NO_WRITES
+        return (self._before_hook or self.all_writes) if session is self.writing else NO_WRITES
 
     @contextmanager
     def _hook_scope(self, earlier: WriteHistory) -> Iterator[None]:
@@ -138,11 +135,11 @@ class Block:
 
     def get(self, catalog: Catalog, table: Table, key: Any) -> Op[Sequence[Any]]:
         """Return the row with this key, as a list of at most one."""
-        session, subject = self._session(catalog), _Subject(catalog, table, True, key)
-        yield from self._contender.before_reading(subject)
-        guess = self._contender.handed_row(subject)
+        session, subject = self._session(catalog), Subject(catalog, table, True, key)
+        yield from self.contender.before_reading(subject)
+        guess = self.contender.handed_row(subject)
         rows = yield from session.get(self._writes(session), table, key, guess)
-        self._contender.note_fetched(subject, origin_of(rows[0]) if rows else None)
+        self.contender.note_fetched(subject, origin_of(rows[0]) if rows else None)
         if self._model_changes:
             self._model_changes.note_read(rows)
         return rows
@@ -161,9 +158,9 @@ class Block:
         """
 
         def read() -> Op[Any]:
-            session, subject = self._session(catalog), _Subject(catalog, tables[0], False, identity)
+            session, subject = self._session(catalog), Subject(catalog, tables[0], False, identity)
             if identity:
-                yield from self._contender.before_reading(subject)
+                yield from self.contender.before_reading(subject)
             result = yield from session.query(self._writes(session), tables, query, summary, subject)
             if self._model_changes:
                 self._model_changes.note_read(result)
@@ -173,8 +170,8 @@ class Block:
 
     def check_constraints(self) -> Op[None]:
         """Raise the error that committing would raise now for a constraint."""
-        if self._writing and self._all_writes.length:
-            yield from _for_tenant_of(self._writing, self._writing.check_constraints(self._writes(self._writing)))
+        if self.writing and self.all_writes.length:
+            yield from for_tenant_of(self.writing, self.writing.check_constraints(self._writes(self.writing)))
 
     def refresh(self, catalog: Catalog, table: Table, model: Any, fresh: Any) -> None:
         """Give a model the state of a freshly read copy, in a way that a rollback undoes."""
@@ -192,18 +189,18 @@ class Block:
 
     def expect_rows(self, count: int) -> None:
         """Make garbage collections rarer until `close`, if this many more rows make the block a large one."""
-        if self._collector_settings is None and self._all_writes.length + count > batches.BATCH:
+        if self._collector_settings is None and self.all_writes.length + count > batches.BATCH:
             self._collector_settings = ExitStack()
             self._collector_settings.enter_context(collector.fewer_collections())
 
     def free_in_chunks(self) -> Op[None]:
         """Free an ended block's rows a few at a time, since freeing many at once would hold an event loop."""
-        sessions, self._sessions, self._writing = self._sessions, {}, None  # they refer to the block
+        sessions, self.sessions, self.writing = self.sessions, {}, None  # they refer to the block
         if not self._collector_settings:
             return
         for session in sessions.values():
             yield from session.workspace.free_in_chunks()
-        yield from self._all_writes.free_in_chunks()
+        yield from self.all_writes.free_in_chunks()
         yield from batches.free_in_chunks(self._undos)
 
     def close(self) -> None:
@@ -223,7 +220,7 @@ class Block:
         session = self._session(catalog)
         self._refuse_if_not_allowed(session, intents)
         self.expect_rows(len(intents))
-        self._writing = session
+        self.writing = session
         undos = []
         for intent in intents:
             self._written[id(intent.model)] += 1
@@ -239,30 +236,30 @@ class Block:
     def adopt(self, catalog: Catalog, intents: Sequence[Intent], carrier: PipelineRunner | None) -> None:
         """Add writes that were made outside any block. Their models are left as they are until the commit."""
         limits.check_size(len(intents))
-        self._writing = self._session(catalog)
-        self._writing.carrier = carrier
+        self.writing = self._session(catalog)
+        self.writing.carrier = carrier
         self._written.update(id(intent.model) for intent in intents)
         self._append(intents, [])
 
     def attach(self, catalog: Catalog, attachment: Attachment) -> None:
         """Have the commit make a change that is no row's, such as a consumer's acknowledgement."""
         session = self._session(catalog)
-        if self._written and session is not self._writing:
+        if self._written and session is not self.writing:
             raise QueryError("This transaction has written rows in another database, or under another prefix.")
-        if attachment in self._attachments:
+        if attachment in self.attachments:
             return
 
         def detach() -> None:
-            self._attachments.remove(attachment)
+            self.attachments.remove(attachment)
             del self._written[id(attachment)]
 
-        self._writing, self._written[id(attachment)] = session, 1
-        self._attachments.append(attachment)
+        self.writing, self._written[id(attachment)] = session, 1
+        self.attachments.append(attachment)
         self._undos.append(detach)
 
     def _append(self, intents: Sequence[Intent], undos: list[Undo]) -> None:
         for intent in intents:
-            self._all_writes = self._all_writes.followed_by(intent)
+            self.all_writes = self.all_writes.followed_by(intent)
         self._undos += undos
 
     def _refuse_if_not_allowed(self, session: Session, intents: Sequence[Intent]) -> None:
@@ -274,13 +271,13 @@ class Block:
                 "before_save cannot write rows during an update in a transaction, which may run it again at the "
                 "commit. Write them in the block itself."
             )
-        if self._written and session is not self._writing:
+        if self._written and session is not self.writing:
             raise QueryError(
                 "This transaction has written rows, and cannot also write in another database, or under another "
                 f"prefix, as {intents[0].table.name} would. Give the models the same Meta.database, or use two "
                 "transactions."
             )
-        limits.check_size(self._all_writes.length + len(intents))
+        limits.check_size(self.all_writes.length + len(intents))
         if size := _minimum_size(intents):
             self._count_bytes(size)
         if self._model_changes:
@@ -290,7 +287,7 @@ class Block:
     def _count_bytes(self, size: int) -> None:
         """Count the bytes of new writes, and refuse too many now, before they can fill the memory."""
         if self._bytes + size > limits.MOST_BYTES:
-            self._bytes = _minimum_size(self._all_writes.intents())
+            self._bytes = _minimum_size(self.all_writes.intents())
             if self._bytes + size > limits.MOST_BYTES:
                 raise limits.too_many_bytes()
         self._bytes += size
@@ -306,9 +303,9 @@ class Block:
     def write(self, catalog: Catalog, intents: Sequence[Intent], picked: bool = False) -> Op[None]:
         """Add writes, and give them their results. `picked` rows were read by a query, and are not the caller's."""
         session, before = self._session(catalog), self.savepoint()
-        limits.check_size(self._all_writes.length + len(intents))
+        limits.check_size(self.all_writes.length + len(intents))
         if len(intents) == 1 and isinstance(intents[0], Update) and not picked:
-            yield from self._contender.before_reading(_Subject(catalog, intents[0].table, True, intents[0].value))
+            yield from self.contender.before_reading(Subject(catalog, intents[0].table, True, intents[0].value))
         fetched = session.workspace.bytes_fetched
         try:
             for some in chunks(intents):
@@ -362,14 +359,14 @@ class Block:
                 session.note_update(writes, intent)
                 self._undos += show_with_undo(intent)
 
-    # Ending
+    # Savepoints
 
     def savepoint(self) -> Savepoint:
-        return Savepoint(self._all_writes, len(self._undos), len(self.callbacks))
+        return Savepoint(self.all_writes, len(self._undos), len(self.callbacks))
 
     def roll_back(self, savepoint: Savepoint) -> None:
         """Drop all that was done since a savepoint, except its reads: the caller may have acted on those."""
-        dropped, self._all_writes = self._all_writes.intents(savepoint.writes.length), savepoint.writes
+        dropped, self.all_writes = self.all_writes.intents(savepoint.writes.length), savepoint.writes
         del self.callbacks[savepoint.callbacks :]
         while len(self._undos) > savepoint.undos:
             self._undos.pop()()
@@ -380,140 +377,8 @@ class Block:
             if isinstance(intent, Save):
                 forget_dropped_parent_keys(intent.model)
 
-    def commit(self) -> Op[None]:
-        """Recheck the reads of every session, and apply the writes. After an error, roll everything back."""
-        writing = self._writing if self._all_writes.length else None
-        if writing:
-            tracing.note_model(self._all_writes.intents()[0].table.name)
-        try:
-            if writing and (yield from _for_tenant_of(writing, tables_with_hooks(writing, self._all_writes))):
-                yield from self._commit_with_hooks(writing)
-            else:
-                yield from self._commit_sessions()
-        except Exception as error:
-            self.roll_back(Savepoint())
-            if not isinstance(error, ServerError):
-                yield from self._contender.reservation.release()
-            raise
-        self._tell_next_caller(self._all_writes)
-        yield from self._contender.reservation.release()
 
-    def _commit_sessions(self) -> Op[None]:
-        """Recheck the sessions that have only read, and then commit the one that has written."""
-        writing = self._writing if self._all_writes.length or self._attachments else None
-        for session in self._sessions.values():
-            if session is not writing and (writing or self._needs_recheck(session)):
-                yield from self._commit_session(session, NO_WRITES)
-        if writing:
-            yield from self._commit_session(writing, self._all_writes, self._attachments)
-
-    def _commit_with_hooks(self, writing: Session) -> Op[None]:
-        """Call the `on_write` hooks and commit, and do both again for as long as only the hooks' reads conflict."""
-        before_hooks, deadline = self.savepoint(), time.monotonic() + MAX_WAIT_SECONDS
-        sessions = self._sessions.values()
-        own_reads = Counter({session: len(session.reads) for session in sessions})
-        self.late_dependency = None
-        self._contender.wait_only_after_losses()  # a hook that waited would keep a thread from the call ahead of it
-        with ExitStack() as after_reruns:
-            while True:
-                began = time.monotonic()
-                try:
-                    return (yield from self._call_hooks_and_commit(writing))
-                except ConflictError:
-                    hooks_lost = any(session.lost_read in session.reads[own_reads[session] :] for session in sessions)
-                    if not (hooks_lost and self.loss) or time.monotonic() > deadline:
-                        raise
-                self.roll_back(before_hooks)
-                loss, self.loss = self.loss, None
-                after_reruns.callback(self._contender.leave)
-                yield from self._contender.after_loss(loss, time.monotonic() - began)
-                for session in sessions:
-                    yield from _for_tenant_of(session, session.forget_reads_after(own_reads[session]))
-
-    def _call_hooks_and_commit(self, writing: Session) -> Op[None]:
-        calls = HookCalls(writing, lambda: self._all_writes, self._scope_for_hook)
-        try:
-            yield from _for_tenant_of(writing, calls.run())
-        except ServerError:
-            raise
-        except Exception:  # a refusal stands only if what it rests on does
-            yield from self._commit_session(writing, NO_WRITES)
-            raise
-        yield from self._commit_sessions()
-
-    @contextmanager
-    def _scope_for_hook(self) -> Iterator[None]:
-        """Make the calls of an `on_write` hook join the block, whose own scope has ended by now."""
-        call = scope.TransactionScope(self, None, is_call=True)
-        try:
-            with scope.within(call):
-                yield
-        finally:
-            call.end()
-
-    def _needs_recheck(self, session: Session) -> bool:
-        """Return whether a block with no writes must confirm a session's reads. One fresh read is from one instant."""
-        reads_needing_no_recheck = 1 if self.is_implicit else 0
-        return len(session.reads) > reads_needing_no_recheck or self._contender.was_handed_row
-
-    def _tell_next_caller(self, writes: WriteHistory) -> None:
-        """Say what has become of the contended read for which this process's calls are queuing, if there is one."""
-        subject = self._contender.queued_for
-        if not isinstance(subject, _Subject):
-            return
-        own = [
-            intent
-            for intent in writes.intents()
-            if intent.table is subject.table and (intent.value == subject.which or not subject.is_row)
-        ]
-        is_row_known = bool(own) and subject.is_row and isinstance(own[-1], Save | Update)
-        self._contender.note_commit(bool(own), origin_of(own[-1].model) if is_row_known else None)
-
-    def fail(self, error: Exception) -> Op[None]:
-        """Raise ConflictError if the block's error may come of reads that were never true together."""
-        reads = sum(len(session.reads) for session in self._sessions.values())
-        may_be_misled = reads > 1 or isinstance(error, RljError) or self._contender.was_handed_row
-        try:
-            if may_be_misled and not isinstance(error, ServerError):
-                for session in self._sessions.values():
-                    yield from self._commit_session(session, NO_WRITES)
-        except ConflictError as conflict:
-            yield from self._contender.reservation.release()
-            raise conflict from error
-        except RljError:  # the block's own error says more
-            return
-        yield from self._contender.reservation.release()
-
-    def _commit_session(
-        self, session: Session, writes: WriteHistory, attachments: Sequence[Attachment] = ()
-    ) -> Op[None]:
-        """Commit one session with these writes, which may be none. On a conflict, note in `loss` what was lost."""
-        siblings = [
-            SiblingSession(other, partial(self._commit_session, other, NO_WRITES))
-            for other in self._sessions.values()
-            if writes.length and other is not session and other.catalog.server is session.catalog.server
-        ]
-        try:
-            yield from _for_tenant_of(session, session.commit(writes, self.is_implicit, siblings, attachments))
-        except ConflictError as conflict:
-            if not (conflict.stale or self.loss):
-                every = [check for other in self._sessions.values() for check in other.checks()]
-                self.loss = Loss(_lost_subject(session), session.failed_checks, every)
-            raise
-
-
-def _lost_subject(session: Session) -> Hashable:
-    """Return the row or query whose change made a session's commit fail, if that is known."""
-    read = session.lost_read
-    if read is None:
-        return None
-    if isinstance(read.subject, _Subject):
-        return read.subject
-    table, key = read.about
-    return _Subject(session.catalog, table, key is not None, key)
-
-
-def _for_tenant_of(session: Session, op: Op[T]) -> Op[T]:
+def for_tenant_of(session: Session, op: Op[T]) -> Op[T]:
     """Run an operation under the session's prefix, whose using() block may have ended."""
     if session.tenant == tenants.current.get():
         return op

@@ -7,6 +7,7 @@ from rlj_om.api.blocks.transaction import run_callbacks
 from rlj_om.catalog.tables import Catalog
 from rlj_om.transactions.block import Block
 from rlj_om.transactions.contention import Contender
+from rlj_om.transactions.ending import Ending
 from rlj_om.wire.effects import Compute, Op
 from rlj_om.write import hooks
 from rlj_om.write.commit import PipelineRunner
@@ -24,7 +25,7 @@ def write_in_transaction(
     block.is_implicit = True
     block.adopt(catalog, intents, carrier)
     try:
-        yield from block.commit()
+        yield from Ending(block).commit()
     finally:
         contender.leave()
         block.close()

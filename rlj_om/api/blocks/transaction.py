@@ -21,6 +21,7 @@ from rlj_om.errors import QueryError
 from rlj_om.transactions import frameworks, scope
 from rlj_om.transactions.block import Block, Callback, Savepoint
 from rlj_om.transactions.contention import Contender
+from rlj_om.transactions.ending import Ending
 from rlj_om.transactions.scope import TransactionScope
 from rlj_om.wire import awaiting, blocking
 from rlj_om.wire.drivers import arun, run, run_unguarded
@@ -185,16 +186,16 @@ class Transaction:
         lock = ended.innermost_lock
         try:
             if error is None:
-                yield from block.commit()
+                yield from Ending(block).commit()
                 self._committed()
             elif lock.is_idle:
-                yield from block.fail(error)
+                yield from Ending(block).fail(error)
             else:
                 yield (waiting := Acquire(lock, MAX_WAIT_SECONDS))
                 if not waiting.acquired:
                     return []
                 lock.release()
-                yield from block.fail(error)
+                yield from Ending(block).fail(error)
         finally:
             block.close()
         yield from block.free_in_chunks()
