@@ -104,6 +104,7 @@ class _Acknowledgement:
         self.before = before
         self.after = after
         self.is_done = False
+        self.is_committed = False  # it was done by a transaction
 
     def bind(self) -> Op[None]:
         self.shard = (yield from self.catalog.bind(self.table)).home_shard
@@ -118,12 +119,12 @@ class _Acknowledgement:
             raise self.conflict()
 
     def settle(self) -> None:
-        self.is_done = True
+        self.is_done = self.is_committed = True
 
     def conflict(self) -> ConflictError:
         return ConflictError(
-            f"Another consumer named {self.name!r} has taken over this change of {self.table.name}, so nothing was "
-            "written. Go on to the next change.",
+            f"Another consumer named {self.name!r} has taken over this change of {self.table.name}, or an earlier "
+            "transaction has acknowledged it, so nothing was written. Go on to the next change.",
             model=self.table.model,
             stale=True,
         )
@@ -151,6 +152,14 @@ class Consumer(ItemSource[Change[Any]]):
         self._reader.close()
         if self._lease and not self._lease.is_from_parent_process:
             self._lease.end()
+
+    def before_poll(self) -> None:
+        """Refuse to acknowledge the last change from inside a transaction, which could yet drop its effects."""
+        if self._outstanding and not self._outstanding.is_done and current():
+            raise QueryError(
+                "Asking a consumer for its next change acknowledges the last one, and this transaction could not "
+                "take that back. Put the transaction inside the loop, and call change.ack() in it."
+            )
 
     def poll(self) -> Op[Change[Any] | Wait]:
         """Acknowledge the last change and return the next, or wait for one, or for the lease."""
@@ -214,12 +223,13 @@ class Consumer(ItemSource[Change[Any]]):
     @staticmethod
     def _acknowledge(lease: _Lease, acknowledgement: _Acknowledgement) -> Op[None]:
         """Move the position past a change: now, or with the commit of the transaction that is open."""
-        if acknowledgement.is_done:
+        block = current()
+        if acknowledgement.is_done and not (block and acknowledgement.is_committed):
             return
-        if block := current():
+        if block:  # if an earlier transaction has dealt with the change, this one's commit is refused
             block.attach(acknowledgement.catalog, acknowledgement)
             return
         move = partial(lease.hold, acknowledgement.before, acknowledgement.after)
         if (yield from acknowledgement.catalog.with_retries(move)) != acknowledgement.after:
             raise acknowledgement.conflict()
-        acknowledgement.settle()
+        acknowledgement.is_done = True

@@ -32,6 +32,9 @@ class ItemSource(ABC, Generic[T]):
     def poll(self) -> Op[T | Wait]:
         """Return the next item, or how long to wait for one."""
 
+    def before_poll(self) -> None:  # noqa: B027
+        """Refuse to go on, if need be. Unlike `poll`, this runs in the caller's context and so in its transaction."""
+
     @abstractmethod
     def close(self) -> None:
         """Free what the source holds, with no I/O."""
@@ -49,6 +52,7 @@ def _context_outside_transaction() -> Context:
 
 
 def _next_poll(source: ItemSource[T], context: Context) -> Op[T | Wait]:
+    source.before_poll()
     return resumed_through(context.run(traced, source.poll()), context.run)
 
 

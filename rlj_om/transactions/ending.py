@@ -60,7 +60,8 @@ class Ending:
         sessions = self._block.sessions.values()
         own_reads = Counter({session: len(session.reads) for session in sessions})
         self._block.late_dependency = None
-        self._block.contender.wait_only_after_losses()  # a hook that waited would keep a thread from the call ahead of it
+        # A hook that waited would keep a thread from the call ahead of it.
+        self._block.contender.wait_only_after_losses()
         with ExitStack() as after_reruns:
             while True:
                 began = time.monotonic()

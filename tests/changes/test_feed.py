@@ -209,3 +209,27 @@ def test_a_backup_has_the_feed_and_its_consumers(any_db):
     assert {change.key: change.at for change in rlj_om.feed(Order)} == {change.key: change.at for change in before}
     assert len(list(rlj_om.consume(Order, "mailer", follow=False))) == 29
     assert rlj_om.check(Order) == []
+
+
+def test_a_transaction_around_a_consumers_loop_loses_no_change(db):
+    shop = declare(db, feed=WEEK)
+    shop.Order.add([shop.Order(id=1), shop.Order(id=2)])
+    with pytest.raises(QueryError, match="inside the loop"), transaction():
+        for change in rlj_om.consume(shop.Order, "mailer", follow=False):
+            shop.Client.create(id=change.key)
+            change.ack()
+    assert [change.key for change in rlj_om.consume(shop.Order, "mailer", follow=False)] == [1, 2]
+
+
+def test_two_transactions_cannot_both_deal_with_one_change(db):
+    shop = declare(db, feed=WEEK)
+    shop.Order.create(id=1)
+    for change in rlj_om.consume(shop.Order, "mailer", follow=False):
+        with transaction():
+            shop.Client.create(id=1)
+            change.ack()
+        change.ack()
+        with pytest.raises(ConflictError), transaction():
+            shop.Client.create(id=2)
+            change.ack()
+    assert [client.id for client in shop.Client.find()] == [1]
