@@ -32,7 +32,7 @@ class ItemSource(ABC, Generic[T]):
     def poll(self) -> Op[T | Wait]:
         """Return the next item, or how long to wait for one."""
 
-    def before_poll(self) -> None:  # noqa: B027
+    def before_poll(self) -> None:
         """Refuse to go on, if need be. Unlike `poll`, this runs in the caller's context and so in its transaction."""
 
     @abstractmethod

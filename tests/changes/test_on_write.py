@@ -170,3 +170,27 @@ def test_many_tasks_whose_hooks_change_one_row_all_finish(each_backend):
     shop.Note.create(id=0)
     asyncio.run(create_all())
     assert (shop.Note.get(0).total, shop.Audit.find().count()) == (40, 81)
+
+
+def test_concurrent_writes_by_query_each_reach_the_hook_as_their_own_caller(each_backend):
+    shop, names = declare(each_backend), list("abcde")
+    Order, Note = shop.Order, shop.Note
+    Order.create(id=1)
+    Note.add(Note(id=number) for number in range(5))
+    shop.taken()
+
+    async def work(name):
+        user.set(name)
+        await Order.find(Order.id == 1).aupdate(total=Order.total + 1)
+
+    async def take(name):
+        user.set(name)
+        await Note.find(Note.total == 0).sort_by("id").limit(1).aclaim(total=1)
+
+    async def run_all():
+        for job in (work, take):
+            await asyncio.gather(*map(job, names))
+
+    asyncio.run(run_all())
+    audited = sorted((audit.entry[0], audit.user) for audit in shop.Audit.find())
+    assert audited == [(model, name) for model in ("Note", "Order") for name in names]

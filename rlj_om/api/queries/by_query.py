@@ -43,7 +43,8 @@ def update(query: QueryState[Any], fields: dict[str, Any], atomic: bool) -> Op[i
     key = (catalog_of(table), query._spec, query._offset, query._limit)
     is_simple_query = not (query._after or query._spec.joins)
     can_share_a_write = atomic and not given and is_simple_query and not current() and is_hashable(key)
-    if can_share_a_write:  # threads or tasks that compute from the same rows would otherwise keep conflicting
+    # Threads or tasks that compute from the same rows would keep conflicting. But a hook must hear of each write.
+    if can_share_a_write and not table.triggers.on_write:
         return hot_rows.write_merged(table, key, (assignments, copy_context()), partial(_update, query, atomic))
     return _update(query, atomic, [(assignments, None)])
 

@@ -65,7 +65,8 @@ def claim(query: QueryState[Any], fields: dict[str, Any]) -> Op[list[Any]]:
     own = _Claim(assignments, bound_query.limit)
     take = partial(_take_rows, catalog, bound_query, watched)
     key = (catalog, bound_query.spec, tuple(bound_query.params))
-    must_write_alone = own.limit > _MOST_SHARED or bound_query.offset or table.triggers.before_save
+    has_hook = table.triggers.before_save or table.triggers.on_write  # which must run in its own caller's context
+    must_write_alone = own.limit > _MOST_SHARED or bound_query.offset or has_hook
     try:
         if must_write_alone or not is_hashable(key):
             yield from take([own])
