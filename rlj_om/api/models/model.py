@@ -185,10 +185,12 @@ class RedisModel(ReadableModel):
         ttl: Seconds | None = None,
         field_expirations: Mapping[str, Seconds] | None = None,
     ) -> Self | None:
-        """Insert or replaces the row, with the new rows in its relations. If it was read, it must not have changed.
+        """Insert or replace the row, with the new rows in its relations, and return the model.
 
-        Returns None if `nx` (only insert) or `xx` (only replace) held it back. In a pipeline it returns
-        None, and the pipeline's results tell. `field_expirations` gives fields of a HashModel their times to live.
+        If the row has changed since this model was read, it raises ConflictError, unless `force` is given.
+        `nx` only inserts and `xx` only replaces, and it returns None if they prevent the write. In a pipeline it always
+        returns None, and the pipeline's results have the outcome. `ttl` gives the row a time to live, and
+        `field_expirations` does so for fields of a HashModel.
         """
         options = SaveOptions(nx, xx, force, Lifetimes(ttl, field_expirations) if field_expirations else ttl)
         if pipeline is None:
