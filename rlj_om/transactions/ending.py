@@ -58,7 +58,8 @@ class Ending:
         """Call the `on_write` hooks and commit, and do both again for as long as only the hooks' reads conflict."""
         before_hooks, deadline = self._block.savepoint(), time.monotonic() + MAX_WAIT_SECONDS
         sessions = self._block.sessions.values()
-        own_reads = Counter({session: len(session.reads) for session in sessions})
+        read_counts_before_hooks = Counter({session: len(session.reads) for session in sessions})
+        # A FastAPI dependency forbids writes after its `yield`, but that does not apply to the hooks.
         self._block.late_dependency = None
         # A hook that waited would keep a thread from the call ahead of it.
         self._block.contender.wait_only_after_losses()
@@ -68,15 +69,18 @@ class Ending:
                 try:
                     return (yield from self._call_hooks_and_commit(writing))
                 except ConflictError:
-                    hooks_lost = any(session.lost_read in session.reads[own_reads[session] :] for session in sessions)
-                    if not (hooks_lost and self._block.loss) or time.monotonic() > deadline:
+                    hook_read_conflicted = any(
+                        session.lost_read in session.reads[read_counts_before_hooks[session] :] for session in sessions
+                    )
+                    if not (hook_read_conflicted and self._block.loss) or time.monotonic() > deadline:
                         raise
                 self._block.roll_back(before_hooks)
                 loss, self._block.loss = self._block.loss, None
+                # Queue behind this process's other callers that lost the same read, and leave the queue at the end.
                 after_reruns.callback(self._block.contender.leave)
                 yield from self._block.contender.after_loss(loss, time.monotonic() - began)
                 for session in sessions:
-                    yield from for_tenant_of(session, session.forget_reads_after(own_reads[session]))
+                    yield from for_tenant_of(session, session.forget_reads_after(read_counts_before_hooks[session]))
 
     def _call_hooks_and_commit(self, writing: Session) -> Op[None]:
         calls = HookCalls(writing, lambda: self._block.all_writes, self._scope_for_hook)
