@@ -22,7 +22,10 @@ _UNSPACED = re.compile(
 # The accents of Latin and Greek, and the vowel points of Hebrew and Arabic. Other scripts' marks spell the word.
 _ACCENTS = re.compile("(?<![иу])[\u0300-\u036f]|[\u0300-\u0305\u0307-\u036f\u0591-\u05c7\u064b-\u0652\u0670]")
 _PLAIN_LETTERS = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "ð": "d", "ħ": "h", "æ": "ae", "œ": "oe"})
-_INVISIBLE = re.compile("[\u00ad\u20e3\ufe00-\ufe0f\U000e0100-\U000e01ef]")  # a soft hyphen, and glyph selectors
+_INVISIBLE = re.compile(
+    "[\u00ad\u200d\u2060\u20e3\ufe00-\ufe0f\U000e0100-\U000e01ef"  # a soft hyphen, joiners, and glyph selectors
+    "\u3099\u309a\uff9e\uff9f]"  # the voicing marks of kana, which normalizing makes part of the kana before them
+)
 _CYRILLIC = re.compile("[а-яё]")
 _ASCII_WORDS = bytes(ord(chr(code).lower()) if code < 128 and chr(code).isalnum() else 32 for code in range(256))
 _WORDS, _RUNS = re.compile("w[w-]*|u-*"), re.compile("w[w-]*|u[u-]*")  # in the text that `_Classes` makes
@@ -52,7 +55,29 @@ class _Spacing(dict[int, str]):
         return self[code]
 
 
-_CLASSES, _SPACING = _Classes(), _Spacing()
+class _Symbols(dict[int, str]):
+    """Maps to a space each symbol that normalizing would spell out, such as ™, which must not join its neighbour."""
+
+    def __missing__(self, code: int) -> str:
+        classes = unicodedata.normalize("NFKC", chr(code)).translate(_CLASSES)
+        is_spelled_out = _CLASSES[code] == " " and len(classes) > 1 and "w" in classes
+        self[code] = " " if is_spelled_out else chr(code)
+        return self[code]
+
+
+_CLASSES, _SPACING, _SYMBOLS = _Classes(), _Spacing(), _Symbols()
+
+
+def normalized(text: str) -> str:
+    """Return a text in Unicode's compatibility form, in which symbols still part its words."""
+    if unicodedata.is_normalized("NFKC", text):
+        return text
+    return unicodedata.normalize("NFKC", text.translate(_SYMBOLS))
+
+
+def is_unspaced(word: str) -> bool:
+    """Tell whether a word is a character of a script that needs no spaces."""
+    return bool(_UNSPACED.match(word))
 
 
 def word_spans(text: str) -> Iterator[tuple[int, int]]:
@@ -70,7 +95,10 @@ def folded_words(text: str, analysis: str) -> list[str]:
     case_rule = analysis.partition(" ")[2]
     if text.isascii() and not case_rule:
         return text.encode().translate(_ASCII_WORDS).decode().split()
-    return folding(case_rule)(unicodedata.normalize("NFKC", text)).translate(_SPACING).split()
+    folded = folding(case_rule)(normalized(text))
+    if not case_rule:  # the capital of ı is I, which has just become i
+        folded = folded.replace("ı", "i")
+    return folded.translate(_SPACING).split()
 
 
 def without_accents(word: str) -> str:

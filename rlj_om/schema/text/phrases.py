@@ -2,17 +2,25 @@
 
 import string
 import unicodedata
+from collections import Counter
 from functools import lru_cache
-from itertools import repeat
+from itertools import product, repeat
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from rlj_om.schema.text.analyser import AnalysedText, analyse, folded_words, stem_words, without_accents
+from rlj_om.schema.text.analyser import AnalysedText, analyse, folded_words, is_unspaced, stem_words, without_accents
 
 _LONGEST_WITH_TYPO = 40  # letters in a word
-# What is missing from a half-typed English word that is already longer than its stem, as `runni` is.
-_ENGLISH_ENDINGS = ("ing", "ng", "g", "ion", "on", "n", "ed", "d", "es", "s", "y", "e", "nt", "t", "ss")
+_MAX_BLOCKS = 2  # of code points, whose letters are tried in one word
+_SHORTEST_PAST_STEM = 4  # letters in a half-typed word that may be longer than its stem
+# What the English stemmer takes off or changes, so that a half-typed word can be longer than its stem, as `runni` is.
+_ENGLISH_SUFFIXES = (
+    *("ability", "able", "ably", "al", "alism", "ality", "alize", "ally", "ance", "ancy", "ant", "ate", "ation"),
+    *("ative", "ator", "ed", "edly", "ement", "ence", "ency", "ent", "er", "es", "ful", "fully", "ibility", "ible"),
+    *("ibly", "ic", "ical", "icate", "ication", "icity", "ing", "ingly", "ion", "ism", "ity", "ive", "ivity"),
+    *("ization", "ize", "ly", "ment", "ness", "ous"),
+)
 
 
 class Phrase(Struct, frozen=True, cache_hash=True):
@@ -62,9 +70,26 @@ def _alphabet_near(block: int) -> str:
     return "".join(letter for letter in letters if letter == without_accents(letter.casefold()))
 
 
+def _alphabet_of(word: str) -> str:
+    """Return the letters of the scripts that most of a word is written in."""
+    blocks = Counter(ord(letter) // 128 for letter in word).most_common(_MAX_BLOCKS)
+    return "".join(_alphabet_near(block) for block, _ in blocks)
+
+
+def _completions(word: str, analysis: str) -> list[str]:
+    """Return words that a half-typed one could become, among which are those whose stems do not start with it."""
+    if analysis == "english" and word.isascii():
+        splits = ((suffix[:end], suffix[end:]) for suffix in _ENGLISH_SUFFIXES for end in range(1, len(suffix)))
+        return [word + "ing", word + "y", *(word + rest for typed, rest in splits if word.endswith(typed))]
+    if not (word.isalpha() and _SHORTEST_PAST_STEM <= len(word) <= _LONGEST_WITH_TYPO):
+        return []
+    letters = ["", *_alphabet_near(ord(word[-1]) // 128)]  # stemmers do not list their suffixes
+    return [word + first + second for first, second in product(letters[1:], letters)]
+
+
 def _one_typo_away(word: str) -> list[str]:
     """Return the words that differ from this one by a missing, an extra or a wrong letter, or by two swapped ones."""
-    alphabet = "".join(map(_alphabet_near, {ord(letter) // 128 for letter in word}))
+    alphabet = _alphabet_of(word)
     if not word.isalpha():
         alphabet += string.digits
     found: list[str] = []
@@ -83,12 +108,11 @@ def wanted_words(phrase: Phrase, analysis: str) -> tuple[WantedWord, ...]:
         stem, prefix = text.stems[position], ""
         stems = {stem, text.second_stems.get(position, stem)}
         shortest = phrase.shortest_with_typo
-        if shortest and shortest <= len(word) <= _LONGEST_WITH_TYPO and not word.isdigit():
+        if shortest and shortest <= len(word) <= _LONGEST_WITH_TYPO and not (word.isdigit() or is_unspaced(word)):
             stems.update(stem_words(_one_typo_away(word), analysis))
         if phrase.is_unfinished and position == len(text.stems) - 1:
             prefix = word
-            if analysis == "english":
-                stems.update(stem_words([word + ending for ending in _ENGLISH_ENDINGS], analysis))
+            stems.update(stem_words(_completions(word, analysis), analysis))
             stems = {stem for stem in stems if not stem.startswith(prefix)}
         wanted.append(WantedWord(frozenset(stems), prefix))
     return tuple(wanted)

@@ -1,11 +1,10 @@
 """Reads what people type in a search box. Any text has a meaning, and none is ever passed on as syntax."""
 
 import re
-import unicodedata
 from typing import NamedTuple
 
 from rlj_om.errors import QueryError
-from rlj_om.schema.text.analyser import runs
+from rlj_om.schema.text.analyser import normalized, runs
 from rlj_om.schema.text.phrases import Phrase
 
 MAX_SEARCH_LENGTH = 2000  # characters
@@ -13,7 +12,8 @@ MAX_SEARCH_LENGTH = 2000  # characters
 _MAX_FUZZY_WORDS = 50  # each stands for hundreds of others
 _SHORTEST_WITH_TYPO = 5  # letters in a word
 _QUOTES = '"“”„«»「」'
-_PIECE = re.compile(rf"((?<!\S)-)?(?:[{_QUOTES}]([^{_QUOTES}]*)([{_QUOTES}])?|([^\s{_QUOTES}]+))")
+_MINUS = r"(?<!\S)-(?![->])"  # `--verbose` and `->next` leave nothing out
+_PIECE = re.compile(rf"({_MINUS})?(?:[{_QUOTES}]([^{_QUOTES}]*)([{_QUOTES}])?|([^\s{_QUOTES}]+))")
 _NEAR_MATCH = re.compile(r"(?<![\w%])(%+)([^\W_]+)\1(?![\w%])")  # RediSearch's %word%
 
 
@@ -27,7 +27,7 @@ class Alternative(NamedTuple):
 def _normalized(text: str) -> str:
     """Return the text in Unicode's compatibility form. Raise QueryError if it is too long to search for."""
     if len(text) <= MAX_SEARCH_LENGTH:
-        text = unicodedata.normalize("NFKC", text)  # which can make it longer
+        text = normalized(text)  # which can make it longer
     if len(text) > MAX_SEARCH_LENGTH:
         raise QueryError(f"A search may have at most {MAX_SEARCH_LENGTH:,} characters, and this one has {len(text):,}.")
     return text

@@ -11,6 +11,7 @@ import pytest
 import rlj_om
 from rlj_om import ConflictError, Field, HashModel, QueryError, SchemaError, check, func, transaction
 from rlj_om.read.text import ranking
+from rlj_om.schema.text.phrases import Phrase, wanted_words
 from tests.support.accounts import elsewhere
 from tests.support.lookup_tables import id_set, ids, in_pages, model, stages
 from tests.support.texts import Fts5, draw_issue, draw_search, issue_model
@@ -112,6 +113,8 @@ def test_a_search_sees_one_instant(each_backend, page_budget, monkeypatch):
         ("russian", "Быстрые ёжики мой", ["быстрый", "ежик", "МОЙ"], ["ёлка"]),
         ("english", "我爱北京天安门和iPhone手机", ["北京", "京", "天安门 我", "iphones"], ["京北", "上海"]),
         ("english", "東京タワーに行きます", ["タワー", "東京", "ﾀﾜｰ"], ["京都", "ダワー"]),
+        ("english", "Acme™ №5 it´s Ⓗⓘ co\u2060op", ["acme", "Acme™", "5", "it ´", "hi", "coop"], ["acmetm", "op"]),
+        ("english", "Diyarbakır IŞIK", ["DIYARBAKIR", "diyarbakir", "ışık"], ["ses"]),
         ("hindi", "किताब पढ़ना", ["किताब"], ["कताब"]),
     ],
 )
@@ -143,6 +146,31 @@ def test_prefixes_and_typos(each_backend):
         Issue.body % "%%curt%%"
 
 
+@pytest.mark.parametrize(
+    ("language", "body"),
+    [
+        ("english", "beautifully happiness generalization dependencies responsibility studying быстрого"),
+        ("russian", "красивыми делающего"),
+        ("german", "zeitungen"),
+    ],
+)
+def test_a_word_is_found_at_each_keystroke(plain_db, language, body):
+    Doc = model(plain_db, plain_db.base(), body=(str, Field(full_text_search=True, language=language)))
+    Doc.add([Doc(id=1, body=body), Doc(id=2, body="other")])
+    typed = [word[:length] for word in body.split() for length in range(1, len(word) + 1)]
+
+    assert [text for text in typed if ids(Doc.find().search(text, prefix=True).limit(5)) != [1]] == []
+
+
+def test_typos_are_tried_in_few_alphabets(plain_db):
+    Issue = issue_model(plain_db)
+    add_texts(Issue, "北京", "南京")
+    of_many_scripts = "".join(chr(0xA000 + 128 * block) for block in range(9))
+
+    assert len(wanted_words(Phrase(of_many_scripts, shortest_with_typo=5), "english")[0].stems) < 5000
+    assert ids(Issue.find(Issue.body % "%北京%")) == [1]
+
+
 def test_a_long_text_is_not_fetched_for_each_word_with_a_prefix(each_backend):
     Issue = issue_model(each_backend)
     add_texts(Issue, " ".join(f"w{number}" for number in range(1200)))
@@ -158,6 +186,7 @@ def test_any_text_is_only_text(each_backend):
         assert Issue.find().search(text).count() == 0
     for text in ('"crash', "crash*", "@crash:{report}", "crash\0", "or crash or", "crash-report", "crash - report"):
         assert ids(Issue.find().search(text)) == [1], text
+    assert ids(Issue.find().search("--crash ->report")) == [1]
     assert ids(Issue.find().search("or")) == [3]
     assert ids(Issue.find().search("-crash").limit(5)) == [2, 3]
     for refused in (Issue.find().search, Issue.body.matches):
@@ -185,6 +214,8 @@ def test_snippets_are_safe_and_show_the_match(plain_db):
         3: "我爱<mark>北京</mark> <mark>crash</mark>",
         4: None,
     }
+    Issue(id=5, body="ﾀﾞﾜｰ™").save()
+    assert Issue.find().search("ダワー").select(func.snippet(Issue.body)).all() == [("<mark>ﾀﾞﾜｰ</mark>™",)]
     [(whole,)] = Issue.find(Issue.body % "logs").select(func.snippet(Issue.body, words=500))
     assert html.unescape(re.sub("</?mark>", "", whole)) == long
     with pytest.raises(QueryError, match="needs a search"):
