@@ -123,6 +123,20 @@ def test_rows_that_a_restore_leaves_out_are_deletes(any_db):
     assert_replays(shop.Order)
 
 
+@pytest.mark.usefixtures("only_explicit_sweeps")
+def test_a_dump_has_the_delete_of_an_expired_row_that_is_older_than_the_feed(each_backend):
+    prefix, file = new_prefix(each_backend), io.BytesIO()
+    Hold = holds(prefix, feed=WEEK)
+    Hold.create(id=1, ttl=0.02)
+    with each_backend.client() as client:  # leave the feed with no entry that tells of the row
+        client.delete(Hold.__table__.prefix + "rlj:feed")
+    time.sleep(0.04)
+    bulk.dump(file, Hold)
+    rlj_om.drop(Hold)
+    bulk.restore(io.BytesIO(file.getvalue()), Hold)
+    assert [(change.kind, change.key) for change in rlj_om.feed(Hold)] == [("delete", 1)]
+
+
 def test_a_feed_moves_to_a_cluster_and_back_with_its_consumers(plain_db, shared_server):
     Hold = holds(new_prefix(plain_db), feed=WEEK, partitions=4)
     handled = {"mailer": [], "slow": []}

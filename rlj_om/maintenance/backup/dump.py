@@ -1,5 +1,6 @@
 """Reads whole tables as they are stored, from one instant. It needs no model, trusts no index, and writes nothing."""
 
+import sys
 import time
 from collections.abc import Collection, Sequence
 from contextlib import closing
@@ -13,7 +14,7 @@ from rlj_om.backends import keys
 from rlj_om.backends.pages import without_expired
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import set_up
-from rlj_om.catalog.scans import scan_rows
+from rlj_om.catalog.scans import scan_rows, unless_refused
 from rlj_om.catalog.tables import Catalog, why_closed
 from rlj_om.errors import SchemaError
 from rlj_om.maintenance.backup import feed_copies
@@ -27,6 +28,7 @@ from rlj_om.schema.records.record import TableRecord
 from rlj_om.schema.tables.table import Table
 from rlj_om.scripts.calls import read_server_time, run_commands
 from rlj_om.wire.effects import Op
+from rlj_om.write.expiry import sweep_shard
 
 _CACHE_KILOBYTES = 40_000  # of the file that holds the other keys, which come in no order
 _LOG_POLL_SECONDS = 1.0  # seconds between looks at the logs of the slots that are not being read
@@ -69,6 +71,10 @@ def dump(
                 found[store] = _record_for_dump(table, store.record)
             else:  # it is empty, and can be named to `restore` like any other
                 unused[table.prefix] = set_up.new_record(table, "buckets")
+        for store in found:
+            if store.record.feed and not store.record.converting:
+                for shard in store.shards:  # expired rows are not dumped, so the feed must have their deletes
+                    yield from unless_refused(sweep_shard(catalog, shard, batches=sys.maxsize))
         output.begin([*found.values(), *unused.values()])
         with closing(SeenKeys(KEYS_IN_MEMORY, _CACHE_KILOBYTES)) as seen:
             totals = yield from _SnapshotDump(catalog, list(found), output, seen, progress).run()
