@@ -43,7 +43,7 @@ def _without_secrets(value: Any) -> Any:
         return _without_secrets(value.root)
     if isinstance(value, pydantic.BaseModel) or dataclasses.is_dataclass(value):
         declared = getattr(type(value), "__pydantic_fields__", None) or getattr(value, "__dataclass_fields__", {})
-        shown = [name for name, field in declared.items() if not getattr(field, "exclude", False)]
+        shown = [name for name, field in declared.items() if not _is_excluded(field)]
         extra = getattr(value, "model_extra", None) or {}
         return _without_secrets({name: getattr(value, name) for name in shown} | extra)
     if isinstance(value, Mapping):
@@ -141,3 +141,8 @@ class FieldText:
         if self.is_json:  # in a tuple, since an adapter of a model takes no configuration
             return pydantic.TypeAdapter(tuple[self.info.annotation], config=_JSON_CONFIG)  # type: ignore[name-defined]
         return pydantic.TypeAdapter(self.description.value_type)
+
+
+def _is_excluded(field: Any) -> bool:
+    """Tell whether pydantic leaves a field out of dumps, always or for some values. A dataclass's field never is."""
+    return bool(getattr(field, "exclude", False) or getattr(field, "exclude_if", None))

@@ -31,7 +31,7 @@ class FieldDescription:
     indexed: bool
     """Whether the model declares an index that starts with it, which serves comparisons and sorting."""
     secret: bool
-    """Whether it is to be kept from clients: it has a secret type, or `exclude=True`."""
+    """Whether it is to be kept from clients: it has a secret type, `exclude=True` or `exclude_if`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +78,7 @@ def describe(model: type[Any]) -> ModelDescription:
 
 
 def _is_secret(info: FieldInfo, python: Any) -> bool:
-    return bool(info.exclude) or (isinstance(python, type) and issubclass(python, kinds.SECRETS))
+    return bool(info.exclude or info.exclude_if) or (isinstance(python, type) and issubclass(python, kinds.SECRETS))
 
 
 def _is_inside_a_secret(column: Column) -> bool:

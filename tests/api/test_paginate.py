@@ -13,6 +13,7 @@ import pytest
 from pydantic import SecretStr, TypeAdapter
 from typing_extensions import TypeAliasType
 
+import rlj_om
 from rlj_om import Field, Page, QueryError, asc, desc, func, trace, transaction, using
 from tests.support.small_shop import ids
 from tests.support.tracker import tracker
@@ -185,6 +186,18 @@ def test_no_cursor_holds_a_secret_under_another_name(plain_db):
         query = Login.find().sort_by(name)
         assert ids(walked(query, 1)) == [2, 1, 0]
         assert b"hush" not in base64.urlsafe_b64decode(query.paginate(1).next + "==")
+
+
+def test_no_cursor_holds_a_field_that_is_excluded_for_some_values(plain_db):
+    class Person(plain_db.base()):
+        id: int = Field(primary_key=True)
+        salary: int = Field(default=0, exclude_if=lambda salary: salary == 0)
+
+    Person.add([Person(id=n, salary=77700 - n) for n in range(3)])
+    query = Person.find().sort_by("salary")
+    assert ids(walked(query, 1)) == [2, 1, 0]
+    assert b"776" not in base64.urlsafe_b64decode(query.paginate(1).next + "==")
+    assert rlj_om.describe(Person).fields["salary"].secret
 
 
 def test_only_a_moment_that_bounds_a_range_may_change_between_pages(plain_db):

@@ -90,7 +90,7 @@ def is_concealed(model: type[BaseModel], names: Sequence[str]) -> bool:
     if info is None:
         return False
     parts = list(_types_in(info.annotation))
-    if info.exclude or any(issubclass(part, SECRETS) for part in parts):
+    if info.exclude or info.exclude_if or any(issubclass(part, SECRETS) for part in parts):
         return True
     inner_models = [part for part in parts if issubclass(part, BaseModel)]
     if len(names) == 1:  # a whole embedded model counts, since it may hold such a field at any depth
