@@ -62,9 +62,11 @@ local function check_eviction_policy()
 end
 
 -- True if the client could not learn the policy either, so that scripts must look for signs of eviction.
+-- The client says so by ending the name of the third key with POLICY_UNKNOWN.
 local may_have_evicted = KEYS[3] and KEYS[3]:sub(-#POLICY_UNKNOWN) == POLICY_UNKNOWN
 
 -- Stops as 'evicted' if some of the shard's keys are gone.
+-- The included file is its body. It compares the number of the table's rows with the sizes of its indexes.
 local function stop_if_evicted(shard)
   --#include lib/evicted_keys
 end

@@ -4,12 +4,19 @@
 -- This file is the body of `stop_if_evicted` in lib/common.lua, and expects its argument `shard`, already opened.
 -- It stops as 'evicted', with what is missing as the detail, or else does nothing.
 --
+-- A `shard` is one partition of a table, or all of an unpartitioned one, and its keys start with `shard.prefix`.
+--
 -- Expects in scope, or includes:
 --   lib/common.lua: call, integer_text, stop
 -- lib/shard.lua describes the fields of a `shard`.
 --#constants ROWS FOREIGN_QUERY SEARCH_OPTIONS
 
--- {keys, keys_complete, sets, all_rows_index, search}; backends/inventory.py makes it.
+-- The client's list of what to compare:
+--   keys            The name of the sorted set of primary keys.
+--   keys_complete   That set has every row that this library wrote.
+--   sets            The names of the other sorted sets that have an entry for each row.
+--   all_rows_index  The RediSearch index of every row. Without one, the rows are the fields of the hash ROWS.
+--   search          The RediSearch index in which FOREIGN_QUERY finds the rows that other libraries wrote.
 local inventory = cjson.decode(shard.inventory or '{}')
 
 -- Returns the number of members in one of the shard's sorted sets.
@@ -36,6 +43,7 @@ local function describe_loss()
   local listed_keys = set_size(inventory.keys)
   local rows, expiring = nil, 0
   if inventory.all_rows_index then
+    -- Redis may have removed any row that has a deadline, while its key is still listed.
     rows, expiring = searchable_rows(), call('ZCOUNT', shard.cache.deadlines_key, '-inf', '+inf')
   else
     rows = call('HLEN', shard.prefix .. ROWS)

@@ -56,6 +56,8 @@ local MAX_FETCH_BYTES = 2 ^ 22
 -- Gives the shard its `cache` and `reply`. Stops as 'outdated' unless the client's idea of the table is current.
 -- Where keys may have been evicted it also looks for that, unless `skip_eviction_check` is given.
 local function open_shard(shard, skip_eviction_check)
+  -- The hash META has the schema's numbers, the id of the change log's last entry, the bytes of the widest ordinary
+  -- row, and whether there are larger ones. Those are in the sorted set LARGE, scored by their bytes.
   local meta = call('HMGET', shard.prefix .. META, 'version', 'layout', 'log', 'widest', 'large')
   local version, layout, log_position, widest_row, has_large_rows = meta[1], meta[2], meta[3], meta[4], meta[5]
   local is_current = (version or '') == shard.version
@@ -83,6 +85,7 @@ local function open_shard(shard, skip_eviction_check)
     changed_rows = shard.changes,
   }
   shard.reply = { log_position = log_position or '0-0', health = shard.health }
+  -- For TRUST_MS after an audit has found no other writer, reads skip their checks for one.
   if shard.exclusive and shard.health and shard.health.trusted_at then
     local age = now() - shard.health.trusted_at
     shard.cache.is_trusted = age >= 0 and age < TRUST_MS

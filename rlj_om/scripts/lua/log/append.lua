@@ -3,6 +3,8 @@
 -- An entry's id is its time and the bytes logged so far. It holds the id before it, so that a gap
 -- shows, and keys and old documents in turn, joined by NUL.
 --
+-- A shard is one partition of a table, and its keys start with `prefix`. `clock` is the server's time in milliseconds.
+--
 -- Expects in scope, or includes:
 --   log/review.lua: review_log
 --#constants META LOG
@@ -12,13 +14,17 @@ local REVIEW_MS = 5000
 local ENTRY_BYTES = 2 ^ 15 -- an entry ends with the row that passes this
 
 -- Returns the fields of a shard's `rlj:meta` that a write needs. `run_command` is the function that runs the command.
+-- They are: 1, the version of the table's schema; 2, the id of the log's last entry; 3, when the log was last reviewed;
+-- 4, the bytes that may be written before the next review; 5, when the last reservation of a row ends; 6, whether the
+-- shard has very large rows.
 local function meta_for_writing(run_command, prefix)
   return run_command('HMGET', prefix .. META, 'version', 'log', 'log_reviewed', 'log_credit', 'turns', 'large')
 end
 
 -- Logs `items`, which are keys and old documents in turn, for a write whose new rows take `written` bytes.
--- `meta` is as above; `budget` is a LogBudget, as JSON.
--- With `full`, every log gives way. Returns true every few seconds or kilobytes, when it has reviewed the log.
+-- `meta` is as above. `budget` is JSON for `review_log`, which trims old entries to keep all logs within their memory.
+-- With `full`, the server is out of memory, and every log is emptied.
+-- Returns true if it has reviewed the log, which it does every few seconds or kilobytes.
 local function append_to_log(prefix, meta, budget, items, written, clock, full)
   local key, id, bytes = prefix .. LOG, meta[2] or '0-0', 0
   for i = 1, #items do

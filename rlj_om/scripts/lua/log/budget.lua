@@ -4,6 +4,9 @@
 -- scored by the bytes logged so far; each is "<bytes> <time> <id after its end> <log>". A `place` is what stands
 -- before those two names.
 --
+-- A change log is a stream of the old versions of changed rows. A stretch is the entries that one log gained between
+-- two reviews of its size. LOGS and LOGGED are the two names above.
+--
 -- Expects in scope, or includes:
 --   lib/memory.lua: memory_info
 --#include lib/memory
@@ -35,6 +38,7 @@ local function allowed_log_bytes(logged, written)
 end
 
 -- Returns the oldest stretch in the queue (for rank 0) or the newest (for -1), or nil if there is none.
+-- `start` and `stop` are the running total of bytes before and after it. Trimming the log `key` up to `id` removes it.
 local function queued_stretch(queue, rank)
   local found = redis.call('ZRANGE', queue, rank, rank, 'WITHSCORES')
   if found[1] then

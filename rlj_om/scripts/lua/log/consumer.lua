@@ -5,6 +5,12 @@
 -- Result: {'ok', 1 if the caller has the lease or else 0, the stored position or ''}.
 -- Errors: outdated if the table has gone, wrongtype, refused.
 --
+-- `call` runs a Redis command. `stop` ends the script with an error status, which `run_script` makes its reply.
+--
+-- A feed is a table's stream of committed changes. A named consumer has a position, the last entry that it has handled,
+-- and a lease, which lets one process at a time read under that name. The hash CONSUMERS holds both, the lease as "<the
+-- holder's token> <the time at which it ends>".
+--
 -- Expects in scope, or includes:
 --   lib/clock.lua: now
 --   lib/common.lua: call, integer_text, run_script, stop

@@ -7,6 +7,13 @@
 --   {'ok', position, is_current, keys and old documents in turn, the distinct keys, their present documents}
 -- Errors: wrongtype, refused, evicted.
 --
+-- A `shard` is one partition of a table, or all of an unpartitioned one, and its keys start with `shard.prefix`.
+-- `open_shard` stops as 'outdated' if the table's schema is not the one that the client knows. It adds `shard.cache`,
+-- for this script's own notes, and `shard.reply`, for what the client is to be told.
+--
+-- A change log is a stream. Each entry is {id, {'after', the id before it, 'rows', keys and old documents in turn,
+-- joined by NUL}}. A position is an entry's id, and `shard.reply.log_position` is the newest.
+--
 -- Expects in scope, or includes:
 --   lib/clock.lua: now
 --   lib/common.lua: call, run_script, stop

@@ -1,6 +1,12 @@
 -- Reads the change log, by which a read of several pages keeps to one instant. log/append.lua writes the log.
 -- An entry is {id, {'after', the id before it, 'rows', keys and old documents in turn, joined by NUL}}.
 --
+-- A `shard` is one partition of a table, or all of an unpartitioned one, and its keys start with `shard.prefix`. `call`
+-- runs a Redis command. `stop` ends the script with an error status, which `run_script` makes its reply.
+--
+-- `shard.since` is the id of the last entry that the reader has seen, and `shard.reply.log_position` that of the
+-- newest.
+--
 -- Expects in scope, or includes:
 --   lib/common.lua: call, stop
 -- lib/shard.lua describes the fields of a `shard`.
@@ -24,6 +30,7 @@ local function read_log(shard)
         stop('lost', shard.prefix)
       end
       reached, rows[#rows + 1] = id, old_rows
+      -- Each entry is also charged a fixed amount, so that many small ones end the loop too.
       bytes = bytes + #old_rows + 400
     end
   end

@@ -2,6 +2,11 @@
 -- log/append.lua includes it every few seconds or kilobytes, and between those spends the credit that it grants.
 -- It also notes the size of the shard's widest row, from which readers decide how many rows to fetch at once.
 --
+-- A change log is a stream of the old versions of a shard's changed rows. Entries are kept for KEEP_MS at most. All
+-- logs share two sorted sets: `logs` lists them, and `queue` has a "stretch" for each review, scored by the running
+-- total of bytes. A stretch has that total before and after it (`start`, `stop`), its `time`, its log's `key`, and the
+-- `id` up to which to trim that log.
+--
 -- Expects in scope, or includes:
 --   log/append.lua: KEEP_MS, REVIEW_MS
 --   log/budget.lua: CREDIT_BYTES, allowed_log_bytes, empty_logs, queued_stretch, writable_place
@@ -11,6 +16,8 @@
 -- Makes room for `bytes` more in a shard's log. `items` are the keys and old documents to be logged, `written` is
 -- the size of the new rows, and with `full` the server is out of memory, so that every log is emptied.
 -- Returns whether the items fit, the credit for later writes, and a function to call with the log's new position.
+-- `budget` has `places`, the prefixes under which the two sets may be kept, and `sharers`, the number of equal shares
+-- into which the allowed memory is divided. With `feed_ms`, the table's feed of changes is trimmed too.
 local function review_log(budget, prefix, items, bytes, written, clock, full)
   local place, key, meta = writable_place(budget.places), prefix .. LOG, prefix .. META
   assert(redis.acl_check_cmd('PEXPIREAT', key, '0'), 'NOPERM this user may not run PEXPIREAT')
@@ -40,6 +47,7 @@ local function review_log(budget, prefix, items, bytes, written, clock, full)
     --#include log/trim_feed
   end
 
+  -- Queues the stretch that ends at the entry "<time>-<offset>", notes the widest row, and renews the keys' deadlines.
   local function record_position(time, offset)
     local noted = redis.call('HMGET', meta, 'log_counted', 'widest')
     local size = 256 -- of what was logged since the last review, with an allowance for its upkeep

@@ -4,6 +4,12 @@
 -- Result (DoneReply): `done` if the logs were emptied, so that the refused write is worth trying again.
 -- Errors: only those of Redis itself.
 --
+-- The `#arguments` line below makes each argument a local of that name. A `#record` line defines the function that
+-- packs named fields into a reply.
+--
+-- A change log holds the old versions of changed rows for long reads, so emptying it loses no data. `place` is the
+-- prefix of the keys that list the logs. Each log may hold up to CREDIT_BYTES that have not been counted yet.
+--
 -- Expects in scope, or includes:
 --   lib/memory.lua: memory_info
 --   log/budget.lua: CREDIT_BYTES, empty_logs, logged_bytes, writable_place

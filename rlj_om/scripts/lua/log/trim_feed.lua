@@ -1,5 +1,9 @@
 -- Drops the entries of a table's feed that have been kept for their time. It runs when the change log is reviewed.
 --
+-- A feed is a stream of a table's committed changes. This file is pasted into `review_log`, and uses its locals:
+-- `clock` is the server's time, `budget.feed_ms` how long entries are kept, and `budget.feed_prefix` how the names of
+-- the stream and of the table's metadata hash (META) start.
+--
 -- Expects in scope, or includes:
 --   log/review.lua: budget, clock
 --#constants META FEED FEED_TRIMMED

@@ -1,6 +1,14 @@
 -- Finds the children of parents on `buckets`, where each parent has a hash (a bucket) with a field for each child.
 -- The field holds a copy of a small row. For a large one it is empty, and the row is fetched by its key.
 --
+-- A lookup is a list of parts, each a table whose `op` names its kind. run_step[op] does a little of a part, adds rows
+-- to `page.docs` (at most `page.most`) and notes its progress in the part, often as `from`. It returns whether the part
+-- is finished, and perhaps another part to do first. estimate_rows[op] returns about how many rows a part names. Steps
+-- subtract what they do from `work_left`, the script's budget, in which a small row costs 1.
+--
+-- A member of a sorted-set index is a token (a value, spelt so that it sorts), NUL and a primary key. A span is the
+-- members from a low bound up to, but without, a high one.
+--
 -- Expects in scope, or includes:
 --   lib/common.lua: call, may_have_evicted
 --   lookups/rows.lua: drop_expired_fields, fetch_rows
@@ -34,6 +42,7 @@ end
 -- `bucket` is how their names start, and `keys` are the parents' keys. `index` and `tokens` find the same rows in the
 -- sorted set. A bucket that is too large to read whole is returned as a range of that set, to do next.
 function run_step.bucket(shard, part, page)
+  -- The op `equal` reads the same rows through the sorted set.
   if may_have_evicted then -- nothing would show that a bucket is gone
     return run_step.equal(shard, part, page)
   end

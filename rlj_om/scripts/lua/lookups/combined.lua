@@ -1,6 +1,15 @@
 -- Finds the rows in an intersection or a union of sorted sets. It defines the op `combined`; read/page.lua says what a
 -- step and an estimate take and return.
 --
+-- A lookup is a list of parts, each a table whose `op` names its kind. run_step[op] does a little of a part, adds rows
+-- to `page.docs` (at most `page.most`) and notes its progress in the part, often as `from`. It returns whether the part
+-- is finished, and perhaps another part to do first. estimate_rows[op] returns about how many rows a part names. Steps
+-- subtract what they do from `work_left`, the script's budget, in which a small row costs 1.
+--
+-- A key set is {index, spans}, the rows within some bounds of one sorted set, with each low and high bound in turn; or
+-- {all} or {any}, the intersection or the union of a list of key sets. `combine_keys` lists its primary keys, or gives
+-- nil if they could be over MOST_KEYS, and leaves the most that there can be in `set.size`.
+--
 -- Expects in scope, or includes:
 --   lib/common.lua: call
 --   lookups/key_sets.lua: MOST_KEYS, combine_keys, covering_sets, expected_rows_in, most_rows_in
@@ -25,6 +34,7 @@ function run_step.combined(shard, part)
     end
     part.covering, part.set = covering_sets(part.set, {}), nil
   end
+  -- The op `equal` reads the rows from each of its `tokens` up to the matching one of `lasts`.
   local set, lows, highs = table.remove(part.covering), {}, {}
   for i = 2, #set.spans, 2 do
     lows[i / 2], highs[i / 2] = set.spans[i - 1], set.spans[i]

@@ -1,6 +1,13 @@
 -- Defines the kinds of lookup (see read/page.lua), each only when it is first used. A script defines its functions
 -- anew at every call, and defining them all would be half the cost of a small one.
 --
+-- A lookup is a list of parts, each a table whose `op` names its kind. run_step[op] does a little of a part, adds rows
+-- to `page.docs` (at most `page.most`) and notes its progress in the part, often as `from`. It returns whether the part
+-- is finished, and perhaps another part to do first. estimate_rows[op] returns about how many rows a part names. Steps
+-- subtract what they do from `work_left`, the script's budget, in which a small row costs 1.
+--
+-- An `#include` line pastes a file in at that place, so the file's functions are defined only when that block runs.
+--
 -- Expects in scope, or includes:
 --   read/page.lua: run_step
 --   search/search_index.lua: count_matches, indexed_row_count, lists_every_row, matching_names
@@ -33,6 +40,7 @@ local function search_functions()
 end
 
 -- Makes sure that the step and the estimate for this op are defined.
+-- A shard that has a `search_index` also gets all the steps that use RediSearch.
 function define_op(shard, op)
   if shard.search_index and search_functions().define_steps then
     search_functions().define_steps()

@@ -1,6 +1,13 @@
 -- Intersects and unites sorted-set indexes on their primary keys, before any row is fetched.
 -- A "key set" is {index, spans}, with the two ends of each span in turn; or {all} or {any}, with a list of key sets.
 --
+-- A `shard` is one partition of a table, or all of an unpartitioned one, and its keys start with `shard.prefix`. A
+-- member of a sorted-set index is a token (a value, spelt so that it sorts), NUL and a primary key. A span is the
+-- members from a low bound up to, but without, a high one.
+--
+-- A key set is "plain" if it has an `index`, the name of one sorted set. `all` is an intersection and `any` a union. To
+-- probe is to ask whether given keys are in a set, without listing it.
+--
 -- Expects in scope, or includes:
 --   lib/common.lua: call
 --   lookups/members.lua: primary_keys_of
@@ -115,6 +122,8 @@ local function keys_also_in(shard, set, keys, effort)
 end
 
 -- Returns the keys in a key set, each once.
+-- `effort.keys_left` is how many more keys may be listed or probed. If `effort.is_exact` ends up false, some of the
+-- keys returned may not be in the set.
 local function keys_in(shard, set, effort)
   if set.all then
     return keys_also_in(shard, { all = { unpack(set.all, 2) } }, keys_in(shard, set.all[1], effort), effort)

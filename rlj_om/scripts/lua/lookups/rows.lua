@@ -1,6 +1,9 @@
 -- Reads rows by key, as JSON documents, on every backend. On `buckets` the rows are fields of one hash. On `search`,
 -- which is where a shard has a `row_prefix`, each is a Redis key of its own that holds JSON or a hash.
 --
+-- A `shard` is one partition of a table, or all of an unpartitioned one, and its keys start with `shard.prefix`. `call`
+-- runs a Redis command. `stop` ends the script with an error status, which `run_script` makes its reply.
+--
 -- Expects in scope, or includes:
 --   lib/clock.lua: now
 --   lib/common.lua: call, stop
@@ -14,6 +17,7 @@
 local ROWS_PER_COMMAND = 250 -- rows for one command; unpack() fails near 8,000 values
 
 -- Removes the expired fields from documents that were read on `buckets`, in place, and returns the list.
+-- `shard.fields_expire` says that fields can have deadlines, and a document that has one contains FIELD_EXPIRES_MARK.
 local function drop_expired_fields(shard, docs)
   if not shard.fields_expire then
     return docs
@@ -62,6 +66,7 @@ local function fetch_rows(shard, keys, first, last, named)
     end
   end
   local docs
+  -- The rows are Redis hashes, and this layout says how to spell each as JSON.
   if shard.hash_layout then
     --#include search/hashes
     docs = hash_documents(shard.hash_layout, names)
@@ -84,6 +89,7 @@ local function fetch_rows(shard, keys, first, last, named)
       end
     end
   end
+  -- `key_field` names the primary key's member. Another library may have left it out, and then it is added here.
   if not shard.key_field then
     return docs
   end

@@ -1,6 +1,11 @@
 -- Finds rows through a sorted-set index. A member is a token (a value, spelt so that it sorts), NUL and a primary key.
 -- It defines the ops `range`, `equal` and `all`; read/page.lua says what a step and an estimate take and return.
 --
+-- A lookup is a list of parts, each a table whose `op` names its kind. run_step[op] does a little of a part, adds rows
+-- to `page.docs` (at most `page.most`) and notes its progress in the part, often as `from`. It returns whether the part
+-- is finished, and perhaps another part to do first. estimate_rows[op] returns about how many rows a part names. Steps
+-- subtract what they do from `work_left`, the script's budget, in which a small row costs 1.
+--
 -- Expects in scope, or includes:
 --   lib/common.lua: call
 --   lookups/members.lua: primary_keys_of
@@ -66,6 +71,7 @@ end
 
 -- Returns the token of a part's i-th value. A join that the script runs has only `keys`, each of which is text
 -- without control characters, or a whole number.
+-- The letter 's' begins the token of a text.
 local function token_of(part, i)
   if part.tokens then
     return part.tokens[i]
@@ -79,6 +85,7 @@ local function token_of(part, i)
 end
 
 -- Returns the `range` part for a part's i-th value.
+-- It runs from that value's token to the end of the same token, or of the one in `lasts` if there is one.
 local function range_for_value(part, i)
   local token = token_of(part, i)
   local last = part.lasts and part.lasts[i] or token

@@ -2,6 +2,17 @@
 -- The index has them in the order of those keys' text, so all must be looked at, but few need be fetched.
 -- It defines the op `ties`; read/page.lua says what a step takes and returns.
 --
+-- A lookup is a list of parts, each a table whose `op` names its kind. run_step[op] does a little of a part, adds rows
+-- to `page.docs` (at most `page.most`) and notes its progress in the part, often as `from`. It returns whether the part
+-- is finished, and perhaps another part to do first. estimate_rows[op] returns about how many rows a part names. Steps
+-- subtract what they do from `work_left`, the script's budget, in which a small row costs 1.
+--
+-- A member of a sorted-set index is a token (a value, spelt so that it sorts), NUL and a primary key. A span is the
+-- members from a low bound up to, but without, a high one.
+--
+-- `part.start` and `part.stop` are bounds as ZRANGEBYLEX takes them. `tie` is how the tying members begin, and
+-- `last_key` is the primary key of the last row that the client needs so far.
+--
 -- Expects in scope, or includes:
 --   lookups/members.lua: primary_keys_of
 --   lookups/rows.lua: ROWS_PER_COMMAND, fetch_rows

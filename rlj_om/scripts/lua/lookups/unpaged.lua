@@ -1,5 +1,11 @@
 -- Runs a lookup within one script, whatever the budget of work, as a write or a transaction must.
 --
+-- A `shard` is one partition of a table, or all of an unpartitioned one, and its keys start with `shard.prefix`. `call`
+-- runs a Redis command. `stop` ends the script with an error status, which `run_script` makes its reply.
+--
+-- A lookup is a list of parts, each a way to find some rows. `run_lookup` works through them until it has `most` rows
+-- or has spent `work_left`, and returns the rows' documents and the unfinished parts.
+--
 -- Expects in scope, or includes:
 --   lib/common.lua: stop
 --   read/page.lua: run_lookup, work_left

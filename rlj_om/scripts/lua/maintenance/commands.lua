@@ -17,6 +17,11 @@
 -- Result: {'ok', replies}.
 -- Errors: outdated, wrongtype, refused.
 --
+-- `call` runs a Redis command. `stop` ends the script with an error status, which `run_script` makes its reply.
+--
+-- A rollup is an index of counts and sums by group, and postings are a full-text index's lists of the rows that have
+-- each term. `shard` says how a table's rows are stored, and a `name` is a row's Redis key.
+--
 -- Expects in scope, or includes:
 --   lib/common.lua: call, run_script, stop
 --   lib/expected_reply.lua: reply_matches
@@ -58,6 +63,7 @@ end
 return run_script(function()
   local replies, at = {}, 1
   while at <= #ARGV do
+    -- ARGV[at] is the number of words in the command, which runs from ARGV[at + 1] to ARGV[last].
     local last = at + ARGV[at]
     if ARGV[at + 1] == 'PROCESS' then
       replies[#replies + 1] = server_run_id()

@@ -5,6 +5,13 @@
 -- Result (DoneReply): `done` if the shard now has this version.
 -- Errors: wrongtype, refused, evicts, policy hidden.
 --
+-- `call` runs a Redis command. `stop` ends the script with an error status, which `run_script` makes its reply. The
+-- `#arguments` line below makes each argument a local of that name. A `#record` line defines the function that packs
+-- named fields into a reply.
+--
+-- `version` changes with every change to the record, and `layout` with those that a read under way cannot survive. The
+-- hash META holds them. `check_eviction_policy` stops the script if the server could evict any key.
+--
 -- Expects in scope, or includes:
 --   lib/common.lua: call, check_eviction_policy, run_script
 --#include lib/common

@@ -1,6 +1,13 @@
 -- Counts the rows in a circle from their entries in an index of points. An entry's token is a letter and then, in hex,
 -- the point's cell on a Z-order curve (see schema/values/geo.py), which places it to within a metre.
 --
+-- A `shard` is one partition of a table, or all of an unpartitioned one, and its keys start with `shard.prefix`. A
+-- member of a sorted-set index is a token (a value, spelt so that it sorts), NUL and a primary key. A span is the
+-- members from a low bound up to, but without, a high one.
+--
+-- `spans` lists the low and the high bound of each span in turn, and they cover the circle. `is_index_exact` tells
+-- whether the index has one entry for each row and no other, and `fetch_member_rows` gives members' documents, or nil.
+--
 -- Expects in scope, or includes:
 --   lib/common.lua: call
 --   read/exact_counts.lua: is_index_exact, spans_size
@@ -32,6 +39,7 @@ end
 
 -- Returns {docs, counts} for a request {index, spans, circle}, where the circle is its longitude, latitude and radius.
 -- One row stands for all that are surely inside. Each row near the edge stands for itself, and the client tests it.
+-- counts[i] is how many rows docs[i] stands for. It returns nil if the client must read the rows instead.
 local function rows_in_circle(shard, asked)
   local key, longitude, latitude, radius = shard.prefix .. asked.index, unpack(asked.circle)
   if spans_size(key, asked.spans) > MOST_PLACED or not is_index_exact(shard, asked.index, asked.spans) then

@@ -7,6 +7,14 @@
 --   once read/confirm.lua has found the rows that are `unconfirmed`.
 -- Errors: outdated, wrongtype, refused, evicts, evicted, policy hidden, and those of search/search_index.lua.
 --
+-- A `shard` is one partition of a table, or all of an unpartitioned one, and its keys start with `shard.prefix`.
+-- `open_shard` stops as 'outdated' if the table's schema is not the one that the client knows. It adds `shard.cache`,
+-- for this script's own notes, and `shard.reply`, for what the client is to be told.
+--
+-- `counted` names the rows: spans of a sorted set, a combination of such sets, RediSearch queries or, if it is empty,
+-- the whole table. With `any`, it only matters whether there is one. `total_rows` gives nil if the index cannot be
+-- trusted. `health` in the reply is what has newly been learnt of the RediSearch index.
+--
 -- Expects in scope, or includes:
 --   lib/common.lua: call, check_eviction_policy, run_script
 --   lib/shard.lua: open_shard
@@ -23,6 +31,7 @@ return run_script(function()
   end
   for number, shard in ipairs(request.shards) do
     open_shard(shard)
+    -- Rows that are too many to check for expiry here go into `shard.reply.unconfirmed`.
     shard.cache.may_confirm_later = true
     local rows = rank_functions().total_rows(shard, request.counted, request.any)
     local is_whole_table_on_buckets = not (shard.search_index or next(request.counted))

@@ -7,6 +7,15 @@
 --   makes a general read.
 -- Errors: outdated, wrongtype, refused, evicts, evicted, policy hidden, and those of search/search_index.lua.
 --
+-- A `shard` is one partition of a table, or all of an unpartitioned one, and its keys start with `shard.prefix`.
+-- `open_shard` stops as 'outdated' if the table's schema is not the one that the client knows. It adds `shard.cache`,
+-- for this script's own notes, and `shard.reply`, for what the client is to be told. The `#arguments` line below makes
+-- each argument a local of that name. A `#record` line defines the function that packs named fields into a reply. In
+-- the reply, `due` says that there are expired rows for the client to clear away, and `health` is what has newly been
+-- learnt of the RediSearch index.
+--
+-- A page is the rows' JSON documents, joined by commas. REST is the place in ARGV after the named arguments.
+--
 -- Expects in scope, or includes:
 --   lib/common.lua: check_eviction_policy, run_script
 --   lib/shard.lua: open_shard
@@ -46,6 +55,8 @@ local function from_aggregate(shard, rows)
   for i = 2, #rows do -- after a count. An expired key gives no row, or an empty one
     names[#names + 1] = rows[i] and rows[i][2] or nil
   end
+  -- A trusted table was found sound a moment ago. For any other, `indexed_row_count` stops the script unless the index
+  -- is complete. An empty answer is always checked, since a server that is out of memory gives one too.
   if #names == 0 or not shard.cache.is_trusted then
     --#include search/search_index
     indexed_row_count(shard)

@@ -2,6 +2,13 @@
 -- them.
 -- An index can be wrong where rows have expired, or where another library has written or deleted some.
 --
+-- The backend `buckets` keeps rows in plain Redis. The backend `search` keeps each under a Redis key of its own and
+-- indexes it with RediSearch, and other libraries may write those keys too. A member of a sorted-set index is a token
+-- (a value, spelt so that it sorts), NUL and a primary key. A span is the members from a low bound up to, but without,
+-- a high one.
+--
+-- A key set is {index, spans}, or {all} or {any}: the intersection or the union of a list of key sets.
+--
 -- Expects in scope, or includes:
 --   lib/common.lua: call
 --   lookups/definitions.lua: search_functions

@@ -6,6 +6,17 @@
 --   and the budget of work, and the client then makes a general read.
 -- Errors: outdated, wrongtype, refused, evicts, evicted, policy hidden, and those of search/search_index.lua.
 --
+-- A `shard` is one partition of a table, or all of an unpartitioned one, and its keys start with `shard.prefix`.
+-- `open_shard` stops as 'outdated' if the table's schema is not the one that the client knows. It adds `shard.cache`,
+-- for this script's own notes, and `shard.reply`, for what the client is to be told. In the reply, `due` says that
+-- there are expired rows for the client to clear away, and `health` is what has newly been learnt of the RediSearch
+-- index.
+--
+-- A lookup is a list of `parts`, each a way to find some rows. `run_lookup` returns the documents that it finds and the
+-- parts that it could not finish within `work_left`. `children` is {shard, parts, most} for the second lookup.
+-- `skipped` counts the rows before an offset that were passed over, and `sorted` says that the rows are in the query's
+-- order.
+--
 -- Expects in scope, or includes:
 --   lib/common.lua: check_eviction_policy, run_script
 --   lib/shard.lua: open_shard
@@ -31,6 +42,7 @@ return run_script(function()
   if request.children and #docs > 0 then
     child_shard = request.children.shard
     open_shard(child_shard)
+    -- This notes its answer in `child_shard.reply`.
     has_expired_rows(child_shard)
     children, parts_left = run_lookup(child_shard, request.children.parts, request.children.most)
     is_finished = is_finished and #parts_left == 0

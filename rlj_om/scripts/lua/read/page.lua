@@ -1,6 +1,8 @@
 -- Runs a lookup and collects its rows into a page, within the script's budget of work.
 -- A page is {docs, most}: the documents so far, and how many rows it may take.
 --
+-- A `shard` is one partition of a table, or all of an unpartitioned one, and its keys start with `shard.prefix`.
+--
 -- Expects in scope, or includes:
 --   lookups/rows.lua: ROWS_PER_COMMAND, fetch_rows
 -- lib/shard.lua describes the fields of a `shard`.
@@ -12,6 +14,7 @@ local work_left = 0 -- what is left of the budget; a small row in a hash costs 1
 local max_search_results = 10000 -- the most rows that one RediSearch query may name; hosts cap it there
 
 -- Returns how many rows to fetch next: at least one, and no more than the page and the budget have room for.
+-- `row_cost` is the work that a row took in the last fetch. `max_rows_per_fetch` is set if the table has wide rows.
 local function rows_to_fetch(shard, page)
   local rows = shard.cache.row_cost and work_left / shard.cache.row_cost or math.min(FIRST_FETCH_ROWS, work_left)
   return math.max(1, math.min(page.most - #page.docs, math.floor(rows), shard.cache.max_rows_per_fetch or rows))

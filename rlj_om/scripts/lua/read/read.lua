@@ -9,6 +9,14 @@
 -- Errors: outdated, lost (the change log has a gap), wrongtype, refused, evicts, evicted, policy hidden, and those of
 --   search/search_index.lua.
 --
+-- A `shard` is one partition of a table, or all of an unpartitioned one, and its keys start with `shard.prefix`.
+-- `open_shard` stops as 'outdated' if the table's schema is not the one that the client knows. It adds `shard.cache`,
+-- for this script's own notes, and `shard.reply`, for what the client is to be told.
+--
+-- A lookup is a list of `parts`, each a way to find some rows. `run_lookup` returns the documents that it finds, and
+-- the parts that it could not finish within `work_left`, which go back to the client as `rest`. Shards are named by
+-- their numbers in `request.shards`.
+--
 -- Expects in scope, or includes:
 --   lib/common.lua: check_eviction_policy, run_script
 --   lib/shard.lua: open_shard
@@ -31,6 +39,7 @@ local request = cjson.decode(ARGV[1])
 local shards = request.shards
 
 -- Returns about how many rows each of the request's measurements names.
+-- A measurement is {shard, parts}. One without `parts` asks for the size of the whole shard.
 local function measure()
   local sizes = {}
   for number, asked in ipairs(request.measure) do
@@ -41,6 +50,8 @@ local function measure()
 end
 
 -- Returns the number of the program that is likeliest to be the cheapest, or 0 if a wrong guess would waste much.
+-- `program.measurement` is the number of its size, and `program.most` the rows in its page. One that reads in order,
+-- and so can stop early, has the number of results `wanted`.
 local function likeliest_program(sizes)
   local best, fewest = 0, math.huge
   for number, program in ipairs(request.programs) do
@@ -55,6 +66,7 @@ local function likeliest_program(sizes)
 end
 
 -- Tells whether a primary key might be stored under another text, to keep clear of this library's own keys.
+-- ESCAPED lists how such keys begin.
 local function may_be_escaped(key)
   for i = 1, #ESCAPED do
     if key:find(ESCAPED[i], 1, true) == 1 then
@@ -86,6 +98,9 @@ local function join_keys_in(page, join)
 end
 
 -- Runs a program's lookup and then its joins, and returns a FoundRows for each.
+-- A join is {shard, source, field, part, eager, off}. It takes the values of `field` in the `source`-th list of rows
+-- found so far, and looks them up with `part`. An `eager` join is run however many those rows are, and one that is
+-- `off` is not run at all.
 local function run_program(program)
   local shard = shards[program.shard]
   local docs, rest = run_lookup(shard, program.parts, program.most)
@@ -110,6 +125,7 @@ local function run_program(program)
 end
 
 -- Notes what has been logged since the reader last heard, and at most how many rows have changed since its instant.
+-- `read_log` gives the id of the last entry that it read, and the changed rows' keys and old documents, joined by NUL.
 local function follow_log(shard)
   shard.reply.log_reached, shard.reply.old_rows = read_log(shard)
   -- A row is two items: its key and its old document.
@@ -127,6 +143,7 @@ return run_script(function()
   end
   for _, shard in ipairs(shards) do
     open_shard(shard)
+    -- `since` is the reader's place in the change log, which it has from its second page on.
     if shard.since then
       follow_log(shard)
     else
@@ -138,6 +155,7 @@ return run_script(function()
   work_budget, work_left = request.budget, request.budget
   max_search_results = math.min(max_search_results, 2 * request.budget)
   local pages = request.programs[chosen] and run_program(request.programs[chosen]) or {}
+  -- A summary is counts or sums that the indexes give without the rows' being read.
   local summary = request.summary and rank_functions().summarize(shards[request.summary.shard], request.summary)
   local states = {}
   for number, shard in ipairs(shards) do

@@ -1,5 +1,10 @@
 -- Makes the pieces of a reader's reply: the rows that exist, whether any have expired, and the state of the index.
 --
+-- A `shard` is one partition of a table, or all of an unpartitioned one, and its keys start with `shard.prefix`.
+--
+-- `shard.reply` collects what the client is to be told. `shard.cache.deadlines_key` is the sorted set of rows, scored
+-- by the time at which they expire.
+--
 -- Expects in scope, or includes:
 --   lib/clock.lua: now
 --   lib/common.lua: call
@@ -20,6 +25,7 @@ local function has_expired_rows(shard)
 end
 
 -- Returns what this script has newly found of the RediSearch index, as JSON, for the reader to bring next time.
+-- That is whether it has the memory to answer, and whether another library writes the table. With no news it is nil.
 local function new_index_health(shard)
   return shard.reply.health_changed and cjson.encode(shard.reply.health)
 end

@@ -1,5 +1,10 @@
 -- What the reading scripts share: the budget of work, the sizes of tables and lookups, and counting by rank.
 --
+-- A lookup is a list of parts, each a table whose `op` names its kind. run_step[op] does a little of a part, adds rows
+-- to `page.docs` (at most `page.most`) and notes its progress in the part, often as `from`. It returns whether the part
+-- is finished, and perhaps another part to do first. estimate_rows[op] returns about how many rows a part names. Steps
+-- subtract what they do from `work_left`, the script's budget, in which a small row costs 1.
+--
 -- Expects in scope, or includes:
 --   lib/common.lua: call
 --   lookups/definitions.lua: search_functions
@@ -14,6 +19,8 @@
 local work_budget = 0 -- the work that the script may do
 
 -- Returns the number of rows in the shard.
+-- A trusted table is known to have no other writer, so its sorted set of primary keys (`key_set`) lists every row.
+-- Otherwise RediSearch is asked, or where there is no `search_index` the hash that holds the rows.
 local function table_size(shard)
   if shard.cache.is_trusted then
     return call('ZLEXCOUNT', shard.prefix .. shard.key_set, '-', '+')
@@ -35,6 +42,7 @@ local defined_rank_functions
 
 -- Returns the functions that count and skip rows by their ranks in a sorted set.
 -- They are defined at first use, since a script pays for its definitions at every call.
+-- `window` reads the rows of an offset and a limit, `summarize` gives totals by group, and `total_rows` counts.
 local function rank_functions()
   if not defined_rank_functions then
     --#include read/summary

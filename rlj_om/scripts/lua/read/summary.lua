@@ -1,6 +1,14 @@
 -- Answers counts and sums of a table's rows by group from its indexes alone, for read/read.lua.
 -- Each way gives nil if the index cannot be trusted or is too large, and the client then reads the rows.
 --
+-- A `shard` is one partition of a table, or all of an unpartitioned one, and its keys start with `shard.prefix`. A
+-- member of a sorted-set index is a token (a value, spelt so that it sorts), NUL and a primary key. A span is the
+-- members from a low bound up to, but without, a high one.
+--
+-- `is_index_exact` tells whether a sorted set has one entry for each row and no other. Where another library may have
+-- let rows expire (`may_have_lost_rows`), it also confirms that the rows in the given spans still exist. `asked.spans`
+-- lists the low and the high bound of each span in turn.
+--
 -- Expects in scope, or includes:
 --   lib/common.lua: call
 --   read/circles.lua: rows_in_circle
@@ -19,6 +27,7 @@ local CONFIRMED_PER_READ = 5 -- reading a row costs as much as confirming that s
 
 -- Returns {docs}, the stored totals of a rollup, for a request {rollup, groups, rival}.
 -- Without `groups` it gives all of them, unless reading the rows of the lookup `rival` would be far cheaper.
+-- A rollup is a sorted set with a member for each row, and a hash (TOTALS) from each group to its count and sums.
 local function rollup_totals(shard, asked)
   local key = shard.prefix .. asked.rollup .. TOTALS
   local groups = call('HLEN', key)
@@ -67,6 +76,7 @@ end
 
 -- Returns a page of the rows that have changed since the reader's instant, as they are now.
 -- The client needs them because their groups' figures are not the instant's. `keys` are the changes that it knew of.
+-- `old_rows` has the later ones: keys and old documents in turn, joined by NUL.
 local function fetch_changed_rows(shard, keys)
   for key in (shard.reply.old_rows or ''):gmatch('([^%z]*)%z[^%z]*%z?') do
     keys[#keys + 1] = key
@@ -75,6 +85,7 @@ local function fetch_changed_rows(shard, keys)
 end
 
 -- Returns a SummaryReply for one of the requests above or one for `count_rows`, or false if indexes cannot answer.
+-- The reply also has `unsettled`, the changed rows, and `unconfirmed`, the rows whose existence is still to be checked.
 local function summarize(shard, asked)
   local summary
   shard.cache.may_confirm_later = true

@@ -2,6 +2,17 @@
 -- Rows "tie" if they agree in the fields in which the index sorts as the query does. The index's order among such rows
 -- is not the query's, so ties across a window's edges need care.
 --
+-- A lookup is a list of parts, each a table whose `op` names its kind. run_step[op] does a little of a part, adds rows
+-- to `page.docs` (at most `page.most`) and notes its progress in the part, often as `from`. It returns whether the part
+-- is finished, and perhaps another part to do first. estimate_rows[op] returns about how many rows a part names. Steps
+-- subtract what they do from `work_left`, the script's budget, in which a small row costs 1.
+--
+-- A member of a sorted-set index is a token (a value, spelt so that it sorts), NUL and a primary key. A span is the
+-- members from a low bound up to, but without, a high one.
+--
+-- In an index on several fields, SEPARATOR follows each field's token. `span_size` counts the members of a span, and
+-- `is_index_exact` tells whether an index has one entry for each row and no other.
+--
 -- Expects in scope, or includes:
 --   lib/common.lua: call
 --   lookups/members.lua: primary_keys_of
@@ -32,6 +43,7 @@ end
 
 -- Reverses each run of members that tie, if the index sorts them the wrong way round.
 -- Returns whether they are then in the query's order, and whether the first two and the last two tie.
+-- `part.mirror` says that it does, and `part.depth` is the number of leading fields in which tying members agree.
 local function settle_ties(members, part)
   local run_start, run_prefix, sorted, first_run_length, last_run_length = 1, nil, true, nil, nil
   for i = 1, #members + 1 do
@@ -56,6 +68,7 @@ end
 
 -- Returns the members of a window in the span from `low` to `high`, how many rows sort before them, and whether they
 -- are in the query's order. The members are nil if too many rows tie, or the rows before them cannot be confirmed.
+-- The window is `take` rows after the first `part.skip`. `run_step.window`, below, describes the part's other fields.
 local function window_members(shard, key, low, high, part, take)
   local before, count = span_size(key, '', low), span_size(key, low, high)
   local function members(from, to) -- by their places in the span as it is read, from 0 and without `to`

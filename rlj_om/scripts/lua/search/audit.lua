@@ -1,6 +1,12 @@
 -- Looks for signs that another library has written a table whose model says that none does (Meta.exclusive).
 -- The verdict goes into the reader's `health`. lib/shard.lua trusts a clean one for a moment, and then it is due again.
 --
+-- A `shard` is one partition of a table, or all of an unpartitioned one, and its keys start with `shard.prefix`.
+--
+-- `health` holds the times of the last clean audit (`trusted_at`) and of the last that found another writer
+-- (`other_writer_at`). The client keeps it between scripts. While a shard is trusted, reads skip their checks for other
+-- libraries' rows.
+--
 -- Expects in scope, or includes:
 --   lib/clock.lua: now
 --   lib/common.lua: call
@@ -10,6 +16,8 @@
 
 -- Tells whether a row lacks our mark, or a sorted set has entries that no row accounts for.
 -- Redis removes our own expired rows too, and their entries stay until they are cleared away.
+-- `indexed_rows` is RediSearch's count of the rows. `key_set` and the inventory's `sets` name the sorted sets that
+-- should have one entry for each row, and `deadlines_key` scores rows by the time at which they expire.
 local function shows_other_writer(shard)
   local rows, expired = shard.reply.indexed_rows, call('ZCOUNT', shard.cache.deadlines_key, '-inf', now())
   for _, name in ipairs({ shard.key_set, unpack(cjson.decode(shard.inventory).sets) }) do

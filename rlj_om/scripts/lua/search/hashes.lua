@@ -8,6 +8,9 @@
 -- A `layout` is {names, forms, watched}: the fields' names, a letter for each (text, e for nonempty text, number or
 -- boolean), and the fields that indexes are made from.
 --
+-- The document tells the client of three things in extra members: OURS_MARK that this library wrote the row,
+-- EXPIRES_MARK the row's deadline (which the hash has under EXPIRES), and FIELD_EXPIRES..field a field's deadline.
+--
 -- Expects in scope, or includes:
 --   lib/common.lua: integer_text, stop
 --#constants OURS OURS_MARK EXPIRES EXPIRES_MARK FIELD_EXPIRES HASH_WAS HASH_VALUE HASH_COPY
@@ -37,6 +40,7 @@ end
 
 -- Tells whether the row is as this library wrote it. Also returns how many members serve only to show that.
 -- RediSearch's FILTER must come to the same verdict, and it compares texts only up to a NUL.
+-- `members` maps each of the hash's field names to its text, and `watched` lists the indexed fields.
 local function is_ours(watched, members)
   local ours, count = members[OURS] ~= nil, (members[OURS] and 1 or 0) + (members[EXPIRES] and 1 or 0)
   for i = 1, #watched do

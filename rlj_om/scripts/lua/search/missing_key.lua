@@ -1,6 +1,8 @@
 -- Supplies the primary key of a row that another library stored without it. As in redis-om, it comes from the Redis
 -- key.
 --
+-- That key is `shard.row_prefix`, the primary key and `shard.row_suffix`. `shard.key_field` is the member's name.
+--
 -- lib/shard.lua describes the fields of a `shard`.
 
 -- Returns the document with its primary key as the first member, or unchanged if it has one or is no JSON object.

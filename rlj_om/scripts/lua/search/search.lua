@@ -5,6 +5,15 @@
 -- is read again after a write or a garbage collection silently skips rows.
 -- Errors: refused, and those of search/search_index.lua.
 --
+-- A lookup is a list of parts, each a table whose `op` names its kind. run_step[op] does a little of a part, adds rows
+-- to `page.docs` (at most `page.most`) and notes its progress in the part, often as `from`. It returns whether the part
+-- is finished, and perhaps another part to do first. estimate_rows[op] returns about how many rows a part names. Steps
+-- subtract what they do from `work_left`, the script's budget, in which a small row costs 1.
+--
+-- The steps hand on to two other ops: `get` fetches rows by their `keys` (Redis keys, if `named`), and `scan` goes
+-- through every key with SCAN. `run_query` sends a part's query. `confirm_empty_answer` stops the script if an empty
+-- answer came only because the server is out of memory, and otherwise returns nil.
+--
 -- Expects in scope, or includes:
 --   lib/common.lua: integer_text, stop
 --   lookups/rows.lua: ROWS_PER_COMMAND, fetch_rows
@@ -25,6 +34,7 @@ local NO_ANSWER = 'search gives no rows while the server is out of memory. Free 
 
 -- Tells whether every row must be read, since RediSearch is out of memory and will not say which match.
 -- A write would have to do that in one script, so on a large table it is refused.
+-- `must_finish_in_script` is set for the lookups of writes and transactions.
 local function must_scan(shard)
   local is_large = indexed_row_count(shard) > 5 * MAX_BATCH_MATCHES -- this also finds out about the memory
   if is_large and shard.cache.search_out_of_memory and shard.cache.must_finish_in_script then
@@ -133,6 +143,7 @@ function run_step.everything(shard, part)
 end
 
 -- Returns a query for some text keys from `first` on, its parameters, the place of its last key, and its cost in terms.
+-- `part` is a `match` part; see `run_step.match` below.
 local function tag_query(part, first)
   local last = part.one and first
     or math.min(#part.keys, first + math.min(part.width or ROWS_PER_COMMAND, ROWS_PER_COMMAND) - 1)
@@ -208,6 +219,7 @@ end
 
 -- Lists the next rows of a part {field, keys, text, one, width}: those whose field is one of these integers or texts.
 -- `width` is how many keys go in one query. It shrinks until their matches fit in a page.
+-- With `text` the keys are texts, and with `one` any single row for each key will do.
 function run_step.match(shard, part, page)
   if must_scan(shard) then
     return true, { op = 'scan' }

@@ -3,6 +3,14 @@
 -- Errors: noindex (the index is missing or abandoned), wait (it is being built, or has no free cursor), dropped (it has
 --   left out a row), mute (the server has just run out of memory, so the client is to start again), refused.
 --
+-- A `shard` is one partition of a table, or all of an unpartitioned one, and its keys start with `shard.prefix`.
+--
+-- `shard.cache` holds this script's own notes, and `shard.reply` what the client is to be told. `reply.health` is what
+-- the client remembers between scripts. A "foreign" row is one that another library wrote, and FOREIGN_QUERY finds
+-- those. An `exclusive` table's model promises that there are none, and the table is trusted for a moment after an
+-- audit has found that true. A table of hashes has only its foreign rows in `search_index`, and every row in
+-- `all_rows_index`.
+--
 -- Expects in scope, or includes:
 --   lib/common.lua: call, integer_text, stop
 --   lib/memory.lua: memory_info
@@ -89,6 +97,7 @@ local function check_index(shard)
     local key = value_named(value_named(info, 'Index Errors') or {}, 'last indexing error key') or ''
     failures = failures .. ' ' .. redis.sha1hex(key.ok or key)
   end
+  -- `shard.failures` is what this text was when the client last looked into the index's failures.
   if failures ~= (shard.failures or '0') then
     stop('dropped', shard.prefix, failures)
   end
@@ -97,6 +106,7 @@ end
 
 -- Finds out whether RediSearch has the memory to answer. If it had for the reader's last call, that waits until a query
 -- finds nothing. A read that is under way might not be able to start again then, so it always asks.
+-- `rows` is the size of the index. Such a read has `shard.since`, its place in the change log.
 local function check_memory(shard, rows)
   local cache, health = shard.cache, shard.reply.health
   if health and health.is_answering and not shard.since then

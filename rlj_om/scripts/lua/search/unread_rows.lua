@@ -5,6 +5,10 @@
 -- of a hash. A "selection" names some rows: {index, low, high} those in a span of a sorted set, and {query} those that
 -- RediSearch finds. With `any`, the first will do.
 --
+-- A `shard` is one partition of a table, or all of an unpartitioned one, and its keys start with `shard.prefix`. A
+-- member of a sorted-set index is a token (a value, spelt so that it sorts), NUL and a primary key. A span is the
+-- members from a low bound up to, but without, a high one.
+--
 -- Expects in scope, or includes:
 --   lib/common.lua: call
 --   lookups/definitions.lua: search_functions
@@ -27,6 +31,7 @@ local function rows_left_to_confirm(shard)
 end
 
 -- Tells whether each of these hashes has all the indexed fields that it was written with.
+-- This library keeps a copy of each under HASH_WAS..field, so a copy without its field shows that the field has gone.
 local function fields_exist(names, watched)
   local asked = { unpack(watched) }
   for i = 1, #watched do
@@ -89,6 +94,7 @@ local function confirm_query(shard, selection, selections)
   for i = #selections, 1, -1 do
     selections[i] = nil
   end
+  -- FOREIGN_QUERY finds other libraries' rows, and `key_set` is the sorted set of our rows' primary keys.
   return true, { { query = FOREIGN_QUERY }, { index = shard.key_set, low = '', high = '\255' } }
 end
 

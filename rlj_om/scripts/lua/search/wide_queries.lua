@@ -2,6 +2,14 @@
 -- through the names of rows, in a way that the next script can take up, and ask RediSearch which of them match.
 -- SearchLookups.resume_parts chooses between them.
 --
+-- A lookup is a list of parts, each a table whose `op` names its kind. run_step[op] does a little of a part, adds rows
+-- to `page.docs` (at most `page.most`) and notes its progress in the part, often as `from`. It returns whether the part
+-- is finished, and perhaps another part to do first. estimate_rows[op] returns about how many rows a part names. Steps
+-- subtract what they do from `work_left`, the script's budget, in which a small row costs 1.
+--
+-- A row's name is its Redis key. The part that reads rows is {op = 'get', keys, from}, and `terms` says how costly a
+-- query is. `part_from_search` makes one from FT.SEARCH's reply, whose first item is a count and not a key.
+--
 -- Expects in scope, or includes:
 --   search/search.lua: part_from_search
 --   lib/common.lua: call, stop

@@ -2,6 +2,12 @@
 -- A member is `<words> <term> <term>:<count> ...`, NUL and a row's key. The postings change only when a member enters
 -- or leaves the sorted set, so either command may run twice.
 --
+-- A posting says that one row has one term, in seven bytes: the row's number, how often it has the term, and how many
+-- words it has. The hash `set..POSTINGS` has for each term a "head" (in the field `term`) with the least number that
+-- belongs in it and the newest postings; "sealed chunks" of older ones (`term <limit>`), each with numbers below its
+-- limit; and a "directory" of those limits (`term `). Its field `#<number>` has a row's key. The sorted set
+-- `set..TERMS` lists the terms.
+--
 -- Expects in scope, or includes:
 --   text/layout.lua: all of it
 --#include text/layout

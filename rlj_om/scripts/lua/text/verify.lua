@@ -1,5 +1,11 @@
 -- Finds the members of a full-text index that searches would miss. It carries out the command `UNPOSTED set member...`.
 --
+-- The index is a sorted set with a member for each row, which lists the row's terms; a sorted set of all terms
+-- (`set..TERMS`); and a hash (`set..POSTINGS`). The hash gives each member a number, maps `#<number>` to the row's key,
+-- and has for each term its postings, which say that the row of a number has the term. The newest are in the term's
+-- "head", after a four-byte number. Older ones are in chunks, and the term's "directory" tells which chunk a number is
+-- in.
+--
 -- Expects in scope, or includes:
 --   text/layout.lua: NUMBER_BYTES, NUMBER_FORMAT, chunk_field, chunk_limit, find_posting
 --   text/postings.lua: number_field, parse_member

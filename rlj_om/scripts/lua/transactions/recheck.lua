@@ -5,6 +5,13 @@
 --   {counted, count}                     A count must be the same.
 --   {lookup, digests, most, following}   A lookup must give just the rows with these SHA-1 digests.
 --
+-- A `shard` is one partition of a table, or all of an unpartitioned one, and its keys start with `shard.prefix`.
+--
+-- `position` is the id of the change log's last entry when the shard was read, and `before` the first deadline among
+-- its rows. `counted` names rows to count in an index. A lookup is a list of parts, each a way to find some rows. If
+-- the read took only its first `most` rows, `following` is the index bound at which it stopped. `clock` is the server's
+-- time.
+--
 -- Expects in scope, or includes:
 --   lookups/unpaged.lua: run_lookup_unpaged
 --   read/page.lua: run_step
@@ -14,12 +21,13 @@
 --#constants EXPIRES_MARK EXPIRES
 
 -- Returns the functions that count and skip rows by rank. They are seldom needed, so they are defined at first use.
-local function lazy_rank_functions() -- seldom needed, so defined at first use
+local function lazy_rank_functions()
   --#include read/shared
   lazy_rank_functions = rank_functions
   return rank_functions()
 end
 
+-- Stands in for the step that reads the rows of an offset and a limit by their ranks, until that is defined.
 function run_step.window(...)
   return lazy_rank_functions().window(...)
 end
@@ -36,6 +44,7 @@ end
 -- Returns the unexpired rows of a lookup, and the parts of it that are left.
 -- With `most` it reads one page. Without, it runs to the end, and stops as 'large' past `max_bytes` bytes.
 local function live_rows(shard, lookup, most, clock, max_bytes)
+  -- `guards` keeps the flag's old value. While the flag is set, no step may put work off to a later page.
   local rows, guards, bytes = {}, shard.cache.must_finish_in_script, 0
   shard.cache.must_finish_in_script = not most
   lookup = run_lookup_unpaged(shard, lookup, most or math.huge, max_bytes, function(docs)

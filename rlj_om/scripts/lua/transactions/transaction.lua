@@ -12,6 +12,13 @@
 --   neither     releases the ticket's reservations and reserves the keys in `hold`. It gives 0 if they are taken, or 1.
 -- Errors: outdated, large, wrongtype, refused, evicted, and those of search/search_index.lua.
 --
+-- A `shard` is one partition of a table, or all of an unpartitioned one, and its keys start with `shard.prefix`.
+--
+-- A turn is a short reservation of a contended row. `request.turn` is {ticket, lasts}: the holder's place in the queue,
+-- lowest first, and the milliseconds for which it reserves. The hash TURNS maps a row's key to "<ticket> <time at which
+-- the turn ends>", and the field `turns` of META has the latest such time. A recheck repeats one of the transaction's
+-- reads, and fails if the answer has changed.
+--
 -- Expects in scope, or includes:
 --   lib/clock.lua: now
 --   lib/common.lua: call, integer_text, run_script
@@ -31,6 +38,7 @@ local function change_turns(part, clock)
   local prefix, turn = part.shard.prefix, request.turn
   local last_end = call('HGET', prefix .. META, 'turns')
 
+  -- Extends this ticket's turns that are not yet over, and returns their number.
   local function renew()
     local turns, own_keys = call('HGETALL', prefix .. TURNS), {}
     for i = 1, #turns, 2 do
@@ -46,6 +54,8 @@ local function change_turns(part, clock)
   end
 
   -- The last slot is kept among the turns, under a name that no row has, and is cleared away as they are.
+  -- `slot` is {rows, process, lasts}: that name, who books, and for how many milliseconds. Returns the wait until it
+  -- begins.
   local function book(slot)
     local process, ends = (call('HGET', prefix .. TURNS, slot.rows) or ''):match('(%d+) (%d+)')
     local is_booked_by_another = process and process ~= slot.process and not is_over(ends, clock)
@@ -62,6 +72,7 @@ local function change_turns(part, clock)
   end
   release(prefix, turn.ticket, clock)
   if part.hold then
+    -- It waits for the turns of other tickets up to `request.holds`.
     if must_wait(prefix, part.hold, #part.hold, request.holds, clock) then
       return 0
     end

@@ -1,6 +1,11 @@
 -- Checks that a write's listed commands cannot fail, and runs them.
 -- The commands are in ARGV, each after its length.
 --
+-- A write goes through its commands twice, with two values of `action`: first `reason_to_fail`, which only checks, and
+-- then `run`. In the `apply_to_` functions the command is ARGV[at + 1..last], and is one of this library's own. When
+-- checking, they try samples of the Redis commands that it comes to, and return the first status, key and detail of a
+-- failure.
+--
 -- Expects in scope, or includes:
 --   text/postings.lua: apply_postings_command
 --   write/rollup_totals.lua: apply_rollup_command
@@ -31,6 +36,7 @@ end
 local run = redis.call
 
 -- `TALLY set member...` and `UNTALLY set member...` change a rollup.
+-- A rollup is a sorted set with a member for each row, and a hash (TOTALS) of counts and sums by group.
 local function apply_to_rollup(action, at, last)
   if action == run then
     --#include write/rollup_totals
@@ -49,6 +55,7 @@ local function apply_to_rollup(action, at, last)
 end
 
 -- `POST set member...` and `UNPOST set member...` change a full-text index.
+-- That is a sorted set of rows, a sorted set of their terms (TERMS), and a hash of each term's rows (POSTINGS).
 local function apply_to_postings(action, at, last)
   if action == run then
     --#include text/postings
@@ -73,6 +80,7 @@ local function apply_to_postings(action, at, last)
 end
 
 -- `EXPIRED prefix key...` adds a delete to the feed for each of these absent rows that has left a copy behind.
+-- The feed is the table's stream of changes. Redis removes expired rows silently, so FEED_EXPIRING keeps copies.
 local function apply_to_expired(action, at, last)
   local stream, copies = ARGV[at + 2] .. FEED, ARGV[at + 2] .. FEED_EXPIRING
   if action ~= run then

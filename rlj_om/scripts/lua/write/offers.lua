@@ -7,6 +7,13 @@
 --   another caller has done so; `rivals` if another caller came last.
 -- Errors: wrongtype, refused.
 --
+-- `call` runs a Redis command. `stop` ends the script with an error status, which `run_script` makes its reply. The
+-- `#arguments` line below makes each argument a local of that name. A `#record` line defines the function that packs
+-- named fields into a reply.
+--
+-- REST is the place in ARGV after the named arguments. `offered` is the list of rows on offer, `taken` a sorted set of
+-- the digests of those handed out, by time, and `refilling` a short-lived lock on reading the next stretch.
+--
 -- Expects in scope, or includes:
 --   lib/clock.lua: now
 --   lib/common.lua: call, run_script

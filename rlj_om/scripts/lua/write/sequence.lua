@@ -5,6 +5,13 @@
 -- Result (SequenceReply): the `last` of the numbers given out. Numbers stay text, since Lua's are doubles.
 -- Errors: outdated, wrongtype, refused.
 --
+-- `call` runs a Redis command. `stop` ends the script with an error status, which `run_script` makes its reply. The
+-- `#arguments` line below makes each argument a local of that name. A `#record` line defines the function that packs
+-- named fields into a reply.
+--
+-- META is that hash's name. Its `version` changes with the table's schema, and 'outdated' makes the client read that
+-- again.
+--
 -- Expects in scope, or includes:
 --   lib/common.lua: call, run_script, stop
 --#include lib/common

@@ -7,6 +7,17 @@
 -- Result: a TableOutcome, which is 'stale' if nothing was changed. Only the server's time stands for a plain 'ok'.
 -- Errors: none of its own. Whatever goes wrong is 'stale'.
 --
+-- The arguments are locals: the shard's key `prefix` and its JSON (`packed_shard`); the `version` of the table's
+-- schema; the `writer` and the `number` of this write, by which a repeat is known; the change log's `budget`; and
+-- `extra_checks`, JSON with a period of time and with guards, which are lookups that must find no row but the write's
+-- own.
+--
+-- The generated lines give `written`, the bytes of the new rows, and the last place in ARGV of each section. From REST
+-- on, the sections are: the key and the believed text ('' for none) of each row that changes (to `changed_rows_end`)
+-- and of each that is only confirmed (`rows_end`); an expected reply, a command and a key (`key_checks_end`); the same
+-- with a field (`field_checks_end`); the arguments of the generated commands (`additions_end`); and other commands,
+-- each after its length, of which the removals come first (`listed_removals_end`).
+--
 -- Expects in scope, or includes:
 --   lib/clock.lua: now
 --   lib/common.lua: check_eviction_policy
@@ -37,6 +48,7 @@ local is_refused = type(last_write) == 'table'
 if not is_refused and is_repeated(last_write, number) then
   return clock
 end
+-- meta[1] is the stored version, meta[5] is set if rows are reserved, and meta[6] if the shard has very large rows.
 local meta = meta_for_writing(try, prefix)
 if meta[1] ~= version or is_refused then
   return TableOutcome({ status = 'stale', clock = clock })
@@ -57,6 +69,7 @@ if rows_end > REST + 1 and not meta[6] then
 end
 
 -- One command shows that any other row is as believed. Only where it does not is the row fetched, as a read would.
+-- `wrong` collects the keys and true texts of the rows that differ, for the client to correct.
 local wrong, wrong_bytes = nil, 0
 for at = REST, rows_end, 2 do
   local key, believed = ARGV[at], ARGV[at + 1]
@@ -110,6 +123,7 @@ for at = key_checks_end + 1, field_checks_end, 4 do
   end
 end
 
+-- If a guard finds rows that the client has not considered, these are the number of its part and those rows.
 local guard, unknown
 if can_write and extra_checks ~= '' then
   local request = cjson.decode(extra_checks)
@@ -167,5 +181,6 @@ if meta[5] then
   --#include write/turns
   release(prefix, nil, clock)
 end
+-- Now and then the client is also told how many expired rows there are to clear away.
 local due = log_was_reviewed and try('ZCOUNT', prefix .. deadlines_name, '-inf', clock)
 return type(due) == 'number' and due > 0 and TableOutcome({ status = 'ok', clock = clock, due = due }) or clock

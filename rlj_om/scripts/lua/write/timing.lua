@@ -1,4 +1,7 @@
 -- Tells whether a write has come at the right time: once, and in the period for which it was worked out.
+--
+-- A writer is a client. The hash at `key` maps each to "<the number of its last write> <the time of that>". `clock` is
+-- the server's time in milliseconds.
 
 local FORGET_MS = 600000 -- a writer stops resending long before this
 
@@ -7,7 +10,8 @@ local function is_timely(request, clock)
   return clock >= (request.after or 0) and clock < (request.before or math.huge)
 end
 
--- Each writer numbers its writes, so a write that is sent again after a lost reply is known.
+-- Tells whether the write with this number has been applied already, as when it is sent again after a lost reply.
+-- `noted` is the writer's entry in the hash, or false if it has none.
 local function is_repeated(noted, number)
   return noted and noted:match('%d+') + 0 >= number + 0
 end

@@ -5,6 +5,9 @@
 -- `rlj:turns` maps a row's key, or WHOLE_TABLE, to "<ticket> <time at which the turn ends>". The field
 -- `turns` of `rlj:meta` is when the last of them ends, and tells writers to look.
 --
+-- `prefix` is how the keys of a table's partition start. `clock` is the server's time, and `turn.lasts` a turn's
+-- length, in milliseconds.
+--
 -- Expects in scope, or includes:
 --   lib/common.lua: call, integer_text
 --#constants WHOLE_TABLE FIRST_PATIENT_TICKET META TURNS

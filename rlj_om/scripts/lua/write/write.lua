@@ -14,6 +14,14 @@
 --     due       The shard has expired rows to clear away. Only this one comes with 'ok'.
 -- Errors: outdated, large, wrongtype, refused, evicts, evicted, policy hidden, and those of search/search_index.lua.
 --
+-- A `shard` is one partition of a table, or all of an unpartitioned one, and its keys start with `shard.prefix`.
+--
+-- A part has its `shard`; the `keys` of the rows that the client has read, of which the first `changed` are to change;
+-- `guards`; `rechecks`, which repeat a transaction's reads; `expected`, each a reply and then its command; `turns`, the
+-- keys to reserve if the write fails; `written`, the bytes of the new rows; and a `budget` if it is to be logged. The
+-- request has the `writer` and the `number` of this write, by which a repeat is known; `turn`, its ticket in the queue
+-- for contended rows, which it leaves alone if that is `borrowed`; and `full` if the server is out of memory.
+--
 -- Expects in scope, or includes:
 --   lib/clock.lua: now
 --   lib/common.lua: call, check_eviction_policy, run_script, stop
