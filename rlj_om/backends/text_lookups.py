@@ -60,6 +60,11 @@ class TextIndex(NamedTuple):
         """Return the part that gives, after `label`, how many rows and words the index holds."""
         return {"op": "text_totals", "index": self.name, "label": label}
 
+    def few_rows(self, most: int, label: str) -> Part:
+        """Return the part that gives, after `label`, the rows of the postings before it, unless they pass `most`."""
+        foreign = self.store.foreign_rows()
+        return {"op": "text_few_rows", "index": self.name, "label": label, "most": most, "foreign": foreign}
+
     def by_number(self, numbers: Mapping[str, Sequence[int]]) -> Part:
         """Return the part that reads the rows with these numbers, which are listed under their shards' prefixes."""
         return {"op": "text_rows", "index": self.name, "numbers": numbers}

@@ -74,6 +74,13 @@ class Candidates:
 
     def __init__(self, index: TextIndex, shards: list[ShardPostings], statistics: Statistics, wanted: int) -> None:
         self._index = index
+        # Each shard's rows, if they have all come with their postings. They then need no bounds.
+        self.documents = {postings.shard: postings.documents for postings in shards}
+        if None not in self.documents.values():
+            numbers = {postings.shard.prefix: postings.row_numbers() for postings in shards}
+            self.first = Batch(index.by_number(numbers), 0, 0, None)
+            return
+        self.documents = {}
         self._shards = {postings.shard.prefix: _candidates_in(postings, statistics) for postings in shards}
         self._sizes: Counter[float] = Counter()
         for candidates in self._shards.values():

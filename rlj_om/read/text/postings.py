@@ -22,7 +22,7 @@ Frequencies = dict[int, float]  # by a row's number: at most how often it has a 
 
 _POSTING_BYTES = 7  # see lua/text/layout.lua
 _COUNTS = [*range(255), 10**9]  # by the stored count, whose highest value stands for any higher one too
-_TOTALS = "totals"
+_TOTALS, _ROWS = "totals", "rows"  # labels in a page
 _ANY_NUMBER = 10**9  # of items in a page, which the script's budget limits
 
 
@@ -85,6 +85,7 @@ class ShardPostings:
 
     def __init__(self, shard: Shard, search: TextSearch, replies: dict[str, list[bytes]], summary: Any) -> None:
         self.shard = shard
+        self.documents = replies.get(_ROWS)  # of every row that may match, if they were so few that they came too
         self.summary = summary  # the SummaryReply, if one was asked for and the index is exact
         self.search = search
         self.rows, self.words = map(int, replies[_TOTALS][0].split())
@@ -112,6 +113,11 @@ class ShardPostings:
         [(words, (analysis, weight))] = found
         wanted = wanted_words(self.search.phrases[0], analysis)
         return (words[0], weight) if len(wanted) == 1 and wanted[0].is_one_stem else None
+
+    def row_numbers(self) -> list[int]:
+        """Return the numbers of the rows that have any posting."""
+        lists = (word for fields in self.postings for words in fields for word in words)
+        return list({number for word in filter(None, lists) for number in word.numbers})
 
     def rows_with_phrases(self) -> list[int]:
         """Return how many rows may have each of the search's phrases."""
@@ -166,17 +172,36 @@ def _parts(index: TextIndex, search: TextSearch) -> list[Part]:
     return parts
 
 
+def _take_page(page: FoundRows, replies: dict[str, list[bytes]]) -> bool:
+    """Put what a page holds under its labels. Return whether it got past the postings, and on to their rows."""
+    for place in range(0, len(page.docs), 2):
+        label = page.docs[place].decode()
+        if label == _ROWS:
+            if not page.rest:  # or else they did not all fit, and are read in the usual way
+                replies[_ROWS] = page.docs[place + 1 :]
+            return True
+        replies[label].append(page.docs[place + 1])
+    return False
+
+
 def read_postings(
-    snapshot: Snapshot, shards: Sequence[Shard], index: TextIndex, search: TextSearch, summary: Part | None = None
+    snapshot: Snapshot,
+    shards: Sequence[Shard],
+    index: TextIndex,
+    search: TextSearch,
+    summary: Part | None = None,
+    few: int = 0,
 ) -> Op[list[ShardPostings]]:
     """Read a search's postings in each shard.
 
     They are read at the snapshot's instant or later, so they are right for every row that has not changed since.
-    A request for a `summary` goes with each shard's first page.
+    A request for a `summary` goes with each shard's first page. Where there are no more than `few` postings, their
+    rows come with them, which saves a round trip.
     """
     replies: dict[Shard, dict[str, list[bytes]]] = {shard: defaultdict(list) for shard in shards}
     summaries: dict[Shard, Any] = {}
-    waiting = dict.fromkeys(shards, _parts(index, search))
+    last_parts = [index.few_rows(few, _ROWS)] if few else []
+    waiting = dict.fromkeys(shards, _parts(index, search) + last_parts)
     while waiting:
         requests = []
         for shard, parts in waiting.items():
@@ -189,8 +214,8 @@ def read_postings(
             reply = yield from snapshot.receive(request)
             summaries.setdefault(shard, reply.summary)
             page = FoundRows._make(reply.pages[0])
-            for label, packed in zip(page.docs[::2], page.docs[1::2], strict=True):
-                replies[shard][label.decode()].append(packed)
-            if page.rest:
-                waiting[shard] = snapshot.parts_left(shard, page.rest)
+            has_all_postings = _take_page(page, replies[shard])
+            rest = [] if has_all_postings else snapshot.parts_left(shard, page.rest)
+            if parts := [part for part in rest if part.get("label") != _ROWS]:  # a later page lacks some postings
+                waiting[shard] = parts
     return [ShardPostings(shard, search, replies[shard], summaries[shard]) for shard in shards]

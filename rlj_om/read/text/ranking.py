@@ -28,6 +28,7 @@ from rlj_om.read.text.postings import read_postings
 from rlj_om.schema.text.search import PendingScore, Statistics, TextSearch
 from rlj_om.wire.effects import Op
 
+_FEW_ROWS = 100  # at most so many of a shard's rows are read with their postings
 _ROUNDING = 1 + 1e-12  # a row's score may pass its bound by so much, since sums are taken in another order
 
 
@@ -36,6 +37,7 @@ class _Relevance(NamedTuple):
 
     term: ScalarCall
     orders_results: bool  # the results are matching rows, or joins of them, with the highest relevance first
+    reads_one_table: bool
 
 
 def has_search(params: Params) -> bool:
@@ -48,34 +50,38 @@ def _relevances(spec: Spec) -> list[_Relevance]:
     """List the relevances in a resolved query."""
     keeps_rows = not (spec.grouped or spec.distinct or spec.nearest)
     first_key = spec.order[0] if spec.order and keeps_rows else None
-    return [_Relevance(term, first_key == SortKey(term, True)) for term in full_text.relevances_in(spec)]
+    is_alone = not (spec.joins or spec.includes)
+    return [_Relevance(term, first_key == SortKey(term, True), is_alone) for term in full_text.relevances_in(spec)]
 
 
 def _with_ranking(
-    store: Store, term: ScalarCall, search: TextSearch, snapshot: Snapshot, wanted: int | None
+    store: Store, relevance: _Relevance, search: TextSearch, snapshot: Snapshot, wanted: int | None
 ) -> Op[TextSearch]:
     """Return a search with its table's statistics and, if only the best `wanted` rows are needed, its candidates."""
-    index = text_index(store, full_text.columns_of(term))
+    index = text_index(store, full_text.columns_of(relevance.term))
     if not (index and search.phrases):  # each word then counts as equally rare
         return replace(search, statistics=Statistics(0, 0, [0] * len(search.phrases)))
-    shards = yield from read_postings(snapshot, store.shards, index, search)
+    can_bound_scores = relevance.orders_results and search.needs_a_word and not index.has_other_fields
+    best = (wanted or 0) if can_bound_scores else 0
+    # The usual lookup fetches the matches of a join with its rows, and is the one that a transaction watches.
+    few = min(best, _FEW_ROWS) if relevance.reads_one_table and not snapshot.watched else 0
+    shards = yield from read_postings(snapshot, store.shards, index, search, None, few)
     rows, words = sum(shard.rows for shard in shards), sum(shard.words for shard in shards)
     rows_with_phrase = map(sum, zip(*(shard.rows_with_phrases() for shard in shards), strict=True))
     statistics = Statistics(rows, words, rows_with_phrase)
-    if wanted and search.needs_a_word and not index.has_other_fields:
-        return replace(search, statistics=statistics, candidates=Candidates(index, shards, statistics, wanted))
-    return replace(search, statistics=statistics)
+    candidates = Candidates(index, shards, statistics, best) if best else None
+    return TextSearch(search.alternatives, search.fields, statistics, candidates)
 
 
 def with_rankings(catalog: Catalog, spec: Spec, params: Params, snapshot: Snapshot, wanted: int | None) -> Op[Params]:
     """Return a query's parameters with what it takes to rank its searches. The first `wanted` results will do."""
     prepared = list(params)
-    for term, orders_results in _relevances(spec):
+    for relevance in _relevances(spec):
+        term = relevance.term
         place = full_text.parameter_of(term)
         store = yield from catalog.bind(full_text.columns_of(term)[0].source.table)
         snapshot.check_covers(shards_by_slot([store]))
-        best = wanted if orders_results else None
-        prepared[place] = yield from _with_ranking(store, term, params[place], snapshot, best)
+        prepared[place] = yield from _with_ranking(store, relevance, params[place], snapshot, wanted)
         for number, value in enumerate(params):
             if isinstance(value, PendingScore) and value.search is params[place]:
                 prepared[number] = prepared[place].score(value.texts)
@@ -114,6 +120,9 @@ def read_best_first(
     candidates: Candidates = search.candidates
     old_versions, batch = partial(execution.old_versions, root), candidates.first
     execution.snapshot.note_unrepeatable_lookup()  # a batch names its rows outright
+    for lookup in lookups:
+        if candidates.documents and lookup.page is None:
+            lookup.page, lookup.parts = candidates.documents[lookup.shard], []
     while True:
         yield from execution.lookups.read(root, lookups, old_versions, take, execution.seen_keys(root))
         if batch.best_left is None:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from rlj_om.schema.text.analyser import analyse
@@ -84,7 +85,13 @@ class TextSearch:
 
     def matches(self, texts: RowTexts) -> bool:
         """Tell whether a row matches any alternative."""
-        return any(_is_met(side, lambda phrase: self._frequency(phrase, texts)) for side in self.alternatives)
+        return any(map(self._meets, self.alternatives, repeat(texts)))
+
+    def _meets(self, alternative: Alternative, texts: RowTexts) -> bool:
+        """Tell whether a row has every phrase that an alternative wants, and none that it does not."""
+        frequency, same_texts = self._frequency, repeat(texts)
+        has_wanted = all(map(frequency, alternative.wanted, same_texts))
+        return has_wanted and not any(map(frequency, alternative.unwanted, same_texts))
 
     def score(self, texts: RowTexts) -> float | PendingScore:
         """Return the score of a row that matches. Only the alternatives that it meets count towards that."""
@@ -92,7 +99,7 @@ class TextSearch:
             return PendingScore(self, texts)
         counted: Any = self.phrases
         if len(self.alternatives) > 1:
-            met = [side for side in self.alternatives if _is_met(side, lambda phrase: self._frequency(phrase, texts))]
+            met = [side for side in self.alternatives if self._meets(side, texts)]
             counted = {phrase for side in met for phrase in side.wanted}
         length = 0
         for searched, items in zip(self.fields, texts, strict=True):
@@ -101,8 +108,3 @@ class TextSearch:
         return self.statistics.score(
             length, [self._frequency(phrase, texts) if phrase in counted else 0 for phrase in self.phrases]
         )
-
-
-def _is_met(alternative: Alternative, frequency: Callable[[Phrase], float]) -> bool:
-    """Tell whether a row that has each phrase so often meets an alternative."""
-    return all(map(frequency, alternative.wanted)) and not any(map(frequency, alternative.unwanted))

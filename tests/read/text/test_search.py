@@ -63,6 +63,20 @@ def test_the_best_ten_are_those_of_bm25(each_backend):
     assert [key for key in each_backend.keys() if ":body__title_" in key] == []  # noqa: SIM118
 
 
+def test_the_rows_of_a_rare_word_come_with_its_postings(each_backend, page_budget):
+    Issue = issue_model(each_backend)
+    add_texts(Issue, "a rare crash", "rare", *["crash"] * 30)
+    hits = Issue.find().search("rare").limit(5)
+    assert ids(hits) == [2, 1]
+
+    with rlj_om.trace() as calls:
+        assert ids(hits) == [2, 1]
+    assert [call.round_trips for call in calls] == [1]
+    for budget in range(1, 12):  # the page ends at each step in turn
+        page_budget(budget)
+        assert ids(hits) == ids(hits.where(Issue.project == 0)) == [2, 1]
+
+
 def test_row_numbers_start_again_when_they_run_out(each_backend):
     Issue = issue_model(each_backend)
     add_texts(Issue, *["crash"] * 150)

@@ -118,6 +118,29 @@ function run_step.text_rows(shard, part, page)
   return part.from > #numbers
 end
 
+-- Goes on to read the rows of the postings in the page if they are few, for a part {index, label, most, foreign}.
+-- The rows follow the label. `foreign` lists the part, if there is one, that finds the rows which have no postings.
+function run_step.text_few_rows(shard, part, page)
+  local docs, numbers, seen, bytes = page.docs, {}, {}, 0
+  for i = 4, #docs, 2 do -- the totals come first
+    bytes = bytes + #docs[i]
+  end
+  if bytes > part.most * POSTING_BYTES then
+    return true
+  end
+  for i = 4, #docs, 2 do
+    for at = 1, #docs[i], POSTING_BYTES do
+      local number = struct.unpack(NUMBER_FORMAT, docs[i], at)
+      if not seen[number] then
+        numbers[#numbers + 1], seen[number] = number, true
+      end
+    end
+  end
+  docs[#docs + 1] = part.label
+  part.op, part.numbers = 'text_rows', { [shard.prefix] = numbers }
+  return false, part.foreign[1]
+end
+
 -- Returns how many rows the part names.
 function estimate_rows.text_rows(shard, part)
   return #(part.numbers[shard.prefix] or {})
