@@ -95,6 +95,8 @@ class BucketStore(Store):
     def equal(self, path: Path, values: Collection[Any], one: bool = False) -> list[Part]:
         """Return the lookup of the rows with any of these values, through buckets if the field has them."""
         part = self.prefetch_part(path)
+        # A part is a dict that tells the read script what to look up. `keys` name the buckets, and `tokens` are the
+        # same values as the field's sorted set spells them. With `one`, a single row for each value will do.
         if not part or part["op"] != "bucket":
             return super().equal(path, values, one)
         text, token = KINDS[path.kind].text, tokenizer(path)
@@ -123,6 +125,8 @@ class BucketStore(Store):
         table = prefix + keys.ROWS
         put, delete = ("HSET", table), ("HDEL", table)
         steps: Steps = []
+        # A command takes three items: its length in words, its name and key, and its other arguments.
+        # `old` is None for an insert, and `new` is None for a deletion.
         for key, old, new, _changed in rows:
             steps += (FOUR_WORDS, put, (key, new.text)) if new else (THREE_WORDS, delete, (key,))
             for name, _, read, text in self._buckets:

@@ -30,6 +30,7 @@ def store_of(record: TableRecord, server: Server) -> Store:
     store = class_of(record.backend, record.shape.hashes)(record, server)
     inventory = inventory_of(store)
     for shard in store.shards:
+        # `wire` is what every script is told of the shard.
         shard.wire["inventory"] = inventory
     return store
 
@@ -47,6 +48,7 @@ def indexes_for(table: Table, backend: Backend) -> tuple[Index, ...]:
     wanted = [Index("order", (table.shape.key,))]
     for column in table.columns:
         wanted += _indexes_for_column(store, table, column, column.path in constrained)
+    # No index can serve a `reshaped` column, whose stored form is not its plain value.
     searched = [column for column in full_text_columns(table) if not column.reshaped]
     if searched:
         analyses = ",".join(column.options.language for column in searched)
@@ -69,9 +71,11 @@ def guards_for(table: Table, backend: Backend, rule: Rule, older: Rule) -> list[
 
 def _indexes_for_column(store: type[Store], table: Table, column: Column, constrained: bool) -> list[Index]:
     """Return the indexes that one column needs. It is `constrained` if a constraint looks it up."""
+    # `own` is the index that only this backend has: a bucket, or a field of the RediSearch index.
     options, own = column.options, store.own_index(table, column)
     if options.vector_options is not None:
         return [own] if own else []
+    # A kind with no `token` has no spelling that sorts. The primary key has its index already.
     if column.kind.token is None or column.reshaped or column is table.source.key:
         return []  # such a column is scanned
     wanted: list[Index] = []

@@ -61,6 +61,7 @@ class Commands:
         removals: CommandArguments = []
         others: CommandArguments = []
         for head, arguments in self.merged.items():
+            # `head` is a command's name and key. A command with too many arguments is split into several.
             flat = removals if head[0] in _REMOVING else others
             count = len(arguments)
             if 0 < count <= _MAX_ARGUMENTS:

@@ -35,6 +35,8 @@ def add_entries(prefix: str, changes: Iterable[DocChange], commands: Commands, r
 
 
 def _add_entry(prefix: str, items: list[bytes], commands: Commands) -> None:
+    """Add the command for one entry. `items` has each row's key, old document and new document in turn."""
+    # `commands.add` returns the list of arguments that this command has so far, which is changed in place.
     arguments = commands.add("XADD", prefix + FEED, "*", items[0].decode())
     if arguments:  # the other half of a move
         assert isinstance(arguments[0], bytes)
@@ -59,4 +61,5 @@ def copy_expiring_rows(prefix: str, changes: Iterable[DocChange], commands: Comm
 
 def add_deletes_of_expired_rows(prefix: str, changes: Iterable[DocChange], commands: Commands) -> None:
     """Have the script report any expired row whose key an insert takes before the sweep. Call it before the others."""
+    # EXPIRED is the write script's own command. A change with no `old` row is an insert.
     commands.add("EXPIRED", prefix).extend([key for key, old, _ in changes if not old])

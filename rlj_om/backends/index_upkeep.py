@@ -52,6 +52,7 @@ class SortedSets:
         """Take back what `add_all` added, and yield each sorted set with the members that it would have got."""
         for _, name, _ in self._sets:
             words = commands.merged.pop(self._commands(prefix, name)[0], None)
+            # For a plain sorted set the words are a score and a member in turn.
             if words:
                 yield name, words if name in self._scripted else words[1::2]
 
@@ -78,6 +79,8 @@ class SortedSets:
         sets = self._by_shard.get(prefix) or self._describe_sets(prefix)
         if self._proven:
             self._clear_spans(prefix, rows, steps)
+        # `changed` names the document's members that differ. It is None unless the old row is in the indexes.
+        # A command takes three items of `steps`: its length in words, its name and key, and its other arguments.
         for key, old, new, changed in rows:
             data, ending = new.data if new else {}, "\0" + key
             for sources, tokens, add, remove, scored in sets:

@@ -67,6 +67,7 @@ class StoreLookups(ABC):
 
     def key_text(self, value: Any) -> str:
         """Return the text under which the row with this primary key is stored."""
+        # `key_names` is empty unless the key is an enum, whose rows are named after its members.
         if value.__class__ is int and not self.record.key_names:
             return str(value)
         return keys.row_key(self.key_kind, self.record.key_names, value)
@@ -117,6 +118,7 @@ class StoreLookups(ABC):
     def resume_parts(self, part: Part) -> list[Part]:
         """Return the parts to send next, for a part that a script has left unfinished."""
         if part["op"] == "get" and len(part["keys"]) > KEYS_IN_A_PART:  # so that they do not all travel with each page
+            # `from` is the position, counted from 1, of the first key that the script has not read.
             return by_key_text(part["keys"][part.get("from", 1) - 1 :])
         return [part]
 
@@ -220,6 +222,7 @@ class StoreLookups(ABC):
         """Return the lookup of the intervals that end inside each span, and of the first that ends beyond it."""
         index, token = Index("interval", paths), tokenizer(paths[1])
         inside = self.in_spans(index, [token(end) for span in spans for end in span])
+        # "\1" makes a token sort just after the span's end. `onward` and `one` ask for the first member from there.
         return inside + self._lookup_by_tokens(index, [token(end) + "\1" for _, end in spans], one=True, onward=True)
 
     def nearest(self, index: Index, vector: bytes, count: int) -> list[Part]:

@@ -42,7 +42,7 @@ def without_expired(store: Store, page: bytes, clock: int) -> bytes:
 
 def parse_page(store: Store, page: bytes, parse: Callable[[bytes], list[Any]]) -> list[Any]:
     """Parse a page of documents with `parse`. Raise SchemaError, naming the row, if one does not fit."""
-    call = tracing.running.get()
+    call = tracing.running.get()  # the figures of the user's call, if it is being traced
     if call and not store.is_in_memory:
         call.model = call.model or store.name
         call.rows_read += len(texts_of(page))

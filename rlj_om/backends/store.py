@@ -215,6 +215,7 @@ class Store(StoreLookups):
 
     def reads_as_indexed(self, table: Table) -> bool:
         """Tell whether the model reads the values that the indexes hold, so that an index can answer by itself."""
+        # A codec `adapts` if the model differs from the record, so that stored values are changed as they are read.
         return not self.codec(table).adapts
 
     # Names and places
@@ -297,6 +298,7 @@ class Store(StoreLookups):
         name, token = self.set_name(self._order_index(path)), tokenizer(path)
 
         def command(shard: Shard, value: Any) -> tuple[Any, ...]:
+            # A member is the value's token, NUL and a row's key, so this range holds just that value's rows.
             start = token(value)
             return ("ZRANGEBYLEX", shard.prefix + name, f"[{start}", f"({start}\1", b"LIMIT", b"0", b"33")
 
@@ -331,7 +333,7 @@ class Store(StoreLookups):
 
     def refuse_indexed_deadlines(self, key: str, doc: Doc | None) -> None:
         """Raise SchemaError if an indexed field has a time to live, since no index would hear of its end."""
-        if not (doc and self.record.shape.hashes):
+        if not (doc and self.record.shape.hashes):  # only a HashModel's fields can expire
             return
         for name in doc.field_deadlines:
             if any(name in members_read(index.paths) for index in self.record.indexes):
@@ -357,6 +359,7 @@ class Store(StoreLookups):
             if new and len(new.text) > LARGE_ROW:
                 commands.add("ZADD", shard.prefix + keys.LARGE).extend((str(len(new.text)), key))
                 commands.add("HSET", shard.prefix + keys.META)[:] = ("large", "1")
+            # Looking for a mark in the text saves parsing it. `ANY_EXPIRES_MARK` also finds the deadline of a field.
             if old and EXPIRES_MARK in old.text and old.deadline:
                 commands.add("ZREM", shard.prefix + self.expiry).append(self.expiry_member(key, old))
             if new and ANY_EXPIRES_MARK in new.text:
@@ -382,6 +385,8 @@ class Store(StoreLookups):
 
     def edited(self, doc: Doc, values: Data, without: str = "") -> Doc:
         """Return a document with some top-level values replaced and the member `without` removed, using no model."""
+        # A field that is being renamed is set under both its names. A member whose name ends in `COPY` is a second
+        # spelling of a field's value, and goes when that value is replaced.
         values = self.record.with_both_names(values)
         kept = {
             k: v for k, v in document.loads(doc.text).items() if k != without and k.rstrip(document.COPY) not in values

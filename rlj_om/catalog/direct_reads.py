@@ -26,12 +26,14 @@ def read_row(shard: Shard, key: str) -> Op[bytes | None]:
     """
     store = shard.store
     command = store.read_row_command(shard, key)
+    # "ROW" is no Redis command, but one that only our scripts know.
     if command[0] == "ROW" or shard in _NEED_A_SCRIPT:
         return None
     # A version only rises. If it is still ours after the row was read, it was ours at that moment too.
     wanted_version, *read_version = shard.version_expectation
     node = store.server.owner(shard.prefix)
     version = Exchange(node, TextCommand(read_version))
+    # Yielding an Exchange sends its command, after the one in `preceded_by`, and fills in `reply` or `error`.
     row = version.preceded_by = Exchange(node, TextCommand(command))
     yield version
     if version.error and failures.is_connection_failure(version.error):
@@ -46,6 +48,7 @@ def read_row(shard: Shard, key: str) -> Op[bytes | None]:
         return None
     text: bytes | None = row.reply
     if not text:
+        # Until it is known whether the server evicts keys, a missing row may be an evicted one.
         return None if store.server.eviction.state == POLICY_UNKNOWN else b""
     doc = Doc(text)
     lacks_its_key = not store.is_indexed(doc) and store.key_of(doc.data) is None  # as another library's row may

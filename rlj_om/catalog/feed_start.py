@@ -31,6 +31,7 @@ def copy_older_expiring_rows(store: Store) -> Op[None]:
 def _copy_rows(store: SearchStore, members: dict[str, bytes]) -> Op[None]:
     """Copy the rows of these members of the set of deadlines, leaving out those that a writer has copied."""
     [shard] = store.shards
+    # A member starts with its row's key. `FEED_EXPIRING` is the hash of copies, by row key.
     waiting = [parse_expiry_member(member)[0] for member in members]
     while row_keys := waiting[:_ROWS_PER_STEP]:
         [copies] = yield from run_on_shard(shard, [("HMGET", shard.prefix + FEED_EXPIRING, *row_keys)])

@@ -30,11 +30,11 @@ def table_prefixes(server: Server, known: Collection[str], start: str = "") -> O
     `known` has the prefixes of some models, whose keys the user is sure to have rights to.
     """
     first = next(iter(known))
-    if not server.known:
+    if not server.known:  # whether it is a cluster has not been found out yet
         yield from server.open(first)
     # On a cluster all records share a slot, but for those whose prefix has a hash tag of its own.
     homes = [keys.home(prefix, server.cluster) for prefix in known]
-    if server.routed:
+    if server.routed:  # a cluster whose nodes we address ourselves. Tags spread over the slots reach every node
         homes = [first + tag for tag in keys.partition_tags(256)] + homes
     node_of = server.owner if server.routed else server.slot
     ending = keys.home("", server.cluster) + keys.META
@@ -49,6 +49,7 @@ def _hashes_matching(server: Server, home: str, pattern: str) -> Op[set[bytes]]:
     cursor, issuer, names = b"0", None, set()
     while True:
         scan = ("SCAN", cursor, "COUNT", 4 * ITEMS_PER_STEP, "MATCH", pattern, "TYPE", "hash")
+        # PROCESS is our script's own command. It gives an id that changes when the server restarts.
         process, (following, found) = yield from run_commands(server, home, [("PROCESS",), scan])
         restarted = cursor != b"0" and process != issuer  # after a restart or a failover, a cursor would skip keys
         cursor, issuer = b"0" if restarted else following, process

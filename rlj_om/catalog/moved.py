@@ -21,6 +21,7 @@ _MOST_KEYS_SEARCHED = 100_000  # keys, for tables from before there was a list
 
 
 def _is_named_after_module(table: Table) -> bool:
+    # `_declared` has the options that the user set in Meta. The default prefix is the module's and the class's name.
     return "model_key_prefix" not in table.meta._declared
 
 
@@ -42,13 +43,14 @@ def register(server: Server, table: Table) -> Op[None]:
 
 
 def unregister(server: Server, table: Table) -> Op[None]:
+    """Remove the table from the list."""
     yield from _run_on_table_list(server, table, "HDEL", table.prefix)
 
 
 def _prefixes_with_same_class_name(server: Server, table: Table) -> Op[list[str]]:
     """Return the prefixes of the tables whose classes had this one's name. Without a list, search the keys."""
     listed = yield from _run_on_table_list(server, table, "HGETALL")
-    if listed is None or listed:
+    if listed is None or listed:  # the user may not read the list, or it has entries
         return [prefix for prefix, name in pairs_to_dict(listed or []).items() if name.decode() == table.name]
     ending = keys.home(f".{table.name}:", server.cluster) + keys.META
     home, pattern = keys.home(_global_prefix(table), server.cluster), prefix_pattern(_global_prefix(table)) + ending

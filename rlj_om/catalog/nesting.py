@@ -79,7 +79,7 @@ def _exclude(records: RecordKeeper, prefix: str, inner: tuple[str, ...]) -> Op[N
         if not store or set(inner) <= set(store.record.nested):
             return
         record = choice.revised(store.record, nested=tuple(sorted({*store.record.nested, *inner})))
-        if not store.shares_rows:
+        if not store.shares_rows:  # its rows are not keys of their own, so it has no RediSearch index
             yield from records.change_record(store, nested=record.nested)
             continue
         yield from _refuse_shared_keys(store, inner)
@@ -87,7 +87,7 @@ def _exclude(records: RecordKeeper, prefix: str, inner: tuple[str, ...]) -> Op[N
         yield from search_index.create(choice.store_of(record, records.server), name)
         others = [search for search in record.old_searches if search != name]
         changed = {"nested": record.nested, "search": name, "old_searches": (*others, old)}
-        if switched := (yield from records.change_record(store, True, **changed)):
+        if switched := (yield from records.change_record(store, breaks_reads=True, **changed)):
             yield from search_index.drop(records.server, old)
             yield from records.change_record(switched, old_searches=tuple(others))
 
@@ -95,10 +95,11 @@ def _exclude(records: RecordKeeper, prefix: str, inner: tuple[str, ...]) -> Op[N
 def _refuse_shared_keys(store: Store, inner: tuple[str, ...]) -> Op[None]:
     """Raise SchemaError if the table has rows whose keys start with one of the inner prefixes."""
     [shard], by_key = store.shards, store.index("order", store.key_path)
-    head = store.record.row_affixes[0]
+    head = store.record.row_affixes[0]  # what comes before the primary key in a row's Redis key
     for prefix in inner:
         clash = head.startswith(prefix)
         if by_key and store.key_kind is kinds.TEXT and prefix.startswith(head) and not clash:
+            # Count the primary keys that start with the rest of the prefix. That ends in ":", and ";" sorts next.
             start = kinds.text_token(prefix.removeprefix(head))
             count = ("ZLEXCOUNT", shard.prefix + store.set_name(by_key), f"[{start}", f"({start[:-1]};")
             [clash] = yield from run_on_shard(shard, [count])

@@ -15,6 +15,7 @@ def count_rows(store: Store) -> Op[int]:
     total = 0
     for shard in store.shards:
         now = yield from read_server_time(store.server, shard.prefix)
+        # With `shares_rows` each row is a key of its own. Otherwise the rows are the fields of one hash.
         size = (
             ("ZCARD", shard.prefix + primary_key_set(store))
             if store.shares_rows

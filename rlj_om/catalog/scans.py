@@ -124,6 +124,7 @@ class PendingCalls:
 
 def _walk(shard: Shard, step: Callable[[bytes], Command], take: Callable[..., Op[Any]]) -> Op[None]:
     """Follow a cursor to its end, one step ahead. `step` makes each command, and `take` gets the rest of its reply."""
+    # PROCESS is our script's own command. It gives an id that changes when the server restarts.
     cursor, issuer = b"0", None
     asked: Op[list[Any]] | None = yield from start_on_shard(shard, [("PROCESS",), step(cursor)])
     while asked:
@@ -203,6 +204,7 @@ def scan_members(
 
 
 def pairs_to_dict(items: list[bytes]) -> dict[str, bytes]:
+    """Turn a reply in which names and values alternate into a dict, with the names decoded."""
     return dict(zip(map(bytes.decode, items[::2]), items[1::2], strict=True))
 
 
@@ -214,12 +216,16 @@ def primary_key_set(store: Store) -> str:
 def deadline_commands(shard: Shard, row_keys: Sequence[str]) -> list[Command]:
     """Return any command needed to read the rows' keys' deadlines, which another library can set or clear."""
     store = shard.store
+    # DEADLINES is our script's own command, which gives each key's PEXPIRETIME. It is needed only where each row
+    # is a key that Redis expires itself.
     return [("DEADLINES", *[store.location(shard, key) for key in row_keys])] if store.expires_natively else []
 
 
 def deadline_of(doc: Doc, told: int = _NO_KEY) -> int | None:
     """Return when a row expires, whoever set that. `told` is its reply from `deadline_commands`, if any."""
-    return told if told > 0 else doc.deadline if told == _NO_KEY else None
+    if told == _NO_KEY:  # the key says nothing, so the deadline stored in the document counts
+        return doc.deadline
+    return told if told > 0 else None
 
 
 def _fetch(shard: Shard, row_keys: Sequence[str], timed: bool) -> Op[list[Any]]:
@@ -247,6 +253,7 @@ def fetch_rows(shard: Shard, row_keys: Sequence[str]) -> Op[dict[str, Doc]]:
 
 def _row_keys(store: Store, names: list[bytes]) -> list[str | None]:
     """Return the primary key in each Redis key, or None for one that is not a row of this table."""
+    # A row's Redis key is `head`, its primary key and `tail`. `nested` has the prefixes of other tables inside it.
     start, end, nested = len(store.head), -len(store.tail) or None, store.record.nested
     texts = [name.decode(errors="replace") for name in names]
     return [text[start:end] if text.endswith(store.tail) and not text.startswith(nested) else None for text in texts]
@@ -254,7 +261,7 @@ def _row_keys(store: Store, names: list[bytes]) -> list[str | None]:
 
 def scan_row_keys(store: Store, take: Callable[[Shard, list[str]], Op[Any]]) -> Op[None]:
     """Give `take` the primary keys of all the table's rows, a page at a time."""
-    if not store.row_type:
+    if not store.row_type:  # the rows are the fields of a hash, not keys of their own
         return scan_rows(store, lambda shard, rows: take(shard, list(rows)))
 
     def named(names: list[bytes]) -> Op[Any]:
@@ -280,9 +287,12 @@ def _scan_keyed_rows(shard: Shard, take: Callable[[Shard, dict[str, Doc]], Op[An
 
     def step(cursor: bytes) -> Command:
         scanning = _scan_command(cursor, prefix_pattern(store.head), store.row_type)
+        # Our script's own command runs the SCAN. It gives the cursor, the names, the documents of the first
+        # `pace.size` names and, if `timed`, their deadlines.
         return ("SCANROWS", shard.packed, pace.size, int(timed), *scanning)
 
     def hand_on(row_keys: Sequence[str | None], texts: list[bytes | None], times: Sequence[int] = ()) -> Op[None]:
+        """Give `take` the rows that exist, with the deadline in each document set to that of its key."""
         pace.observe(texts)
         rows = {key: Doc(text) for key, text in zip(row_keys, texts, strict=False) if text and key is not None}
         for key, told in zip(row_keys, times, strict=False):
@@ -291,10 +301,11 @@ def _scan_keyed_rows(shard: Shard, take: Callable[[Shard, dict[str, Doc]], Op[An
             doc = rows[key]
             deadline = deadline_of(doc, told)
             if deadline != doc.deadline and doc.data:
-                rows[key] = store.edited(doc, {EXPIRES: deadline} if deadline else {}, EXPIRES)
+                rows[key] = store.edited(doc, {EXPIRES: deadline} if deadline else {}, without=EXPIRES)
         yield from take(shard, rows)
 
     def page(names: list[bytes], texts: list[bytes | None], times: list[int]) -> Op[None]:
+        """Hand on the rows that came with a page of keys, and then fetch and hand on the page's other rows."""
         row_keys = _row_keys(store, names)
         yield from hand_on(row_keys, texts, times)
         rest = [key for key in row_keys[len(texts) :] if key is not None]

@@ -88,6 +88,7 @@ def _is_abandoned(found: dict[bytes, Any]) -> bool:
 
 
 def _is_missing(error: Exception) -> bool:
+    # `NO_INDEX` has the wordings with which RediSearch says that there is no such index.
     return any(words in str(error).lower() for words in NO_INDEX.split("|"))
 
 
@@ -124,6 +125,7 @@ def _count_command(name: str, query: str) -> tuple[Any, ...]:
 
 def count_foreign_rows(store: Store) -> Op[int | None]:
     """Return how many rows other libraries have written, or None if the RediSearch index is gone."""
+    # Only the search backend keeps rows where other libraries can write them.
     if not store.shares_rows:
         return 0
     if not (yield from index_info(store.server, store.record.search)):
@@ -135,6 +137,7 @@ def count_foreign_rows(store: Store) -> Op[int | None]:
 
 def has_our_rows(store: Store) -> Op[bool]:
     """Return whether this library wrote any of the rows. The table need not have its record yet."""
+    # `FOREIGN_QUERY` matches the rows that other libraries wrote.
     counts = [_count_command(store.all_rows_index, "*"), _count_command(store.record.search, FOREIGN_QUERY)]
     [rows], [foreign] = yield from run_commands(store.server, store.home, counts)
     return bool(rows > foreign)

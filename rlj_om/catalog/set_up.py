@@ -46,9 +46,8 @@ def with_fields(record: TableRecord, table: Table, fields: Fields) -> TableRecor
 def new_record(table: Table, backend: Backend) -> TableRecord:
     """Return the record of an empty table for the model."""
     now = new_version()
-    record = TableRecord(
-        FORMAT, backend, table.name, table.prefix, table.shape, now, now, now, tenant=tenants.current.get()
-    )
+    record = TableRecord(FORMAT, backend, table.name, table.prefix, table.shape, birth=now, version=now, layout=now)
+    record = replace(record, tenant=tenants.current.get())
     record = replace(record, key_names=table.key_names, rules=table.rules, fields=initial_fields(table, has_rows=False))
     return on_backend(record, table, backend)
 
@@ -66,6 +65,7 @@ def first_record(server: Server, table: Table, wanted: Callable[[], str]) -> Op[
         record = choice.revised(record, nested=nested)
     for_existing_rows = with_fields(record, table, initial_fields(table, has_rows=True))
     record = for_existing_rows if has_rows else record
+    # With `shares_rows` (the search backend) redis-om's rows are read in place, and building the index finds them.
     if (store := choice.store_of(record, server)).shares_rows:
         failures = yield from search_index.create(store, record.search)
         rows = int(((yield from search_index.index_info(server, store.all_rows_index)) or {}).get(b"num_docs", 0))
@@ -83,6 +83,8 @@ def first_record(server: Server, table: Table, wanted: Callable[[], str]) -> Op[
             )
         record = replace(for_existing_rows, closed="migrate", rules=())  # it adds them, once it has all the rows
     if has_rows:  # they were restored without their record, so nothing is known of their indexes
+        # The first index is that of the primary key. A migration fills those in `building`, and checks the rows
+        # against the constraints in `unproven`.
         trusted = () if store.shares_rows else record.indexes[:1]
         building = [i for i in record.indexes if i.form in (*SORTED_SETS, "bucket") and i not in trusted]
         record = replace(record, building=tuple(building), unproven=record.rules)
@@ -134,6 +136,7 @@ def find_bucket_rows_key(server: Server, table: Table) -> Op[str | None]:
 def _first_key(server: Server, record: TableRecord, kind: str) -> Op[str | None]:
     """Returns a key of this type among those that redis-om would take for the table's rows, on any node."""
     pattern = prefix_pattern(record.row_affixes[0])
+    # A cluster is `routed` if we address its nodes ourselves. Otherwise a proxy stands in front of it.
     if server.cluster and not server.routed:
         return (yield from _first_key_behind_proxy(server, record, pattern, kind))
     for home in server.key_on_each_node(record.prefix) if server.routed else [record.prefix]:

@@ -61,6 +61,7 @@ class Catalog:
         self.expiring[prefix] = min(self.expiring.get(prefix, when), when)
 
     def store_of(self, record: TableRecord) -> Store:
+        """Make a store for a record on this catalog's server, without caching it."""
         return choice.store_of(record, self.server)
 
     def with_retries(self, attempt: Callable[[], Op[T]], must_not_retry: Callable[[], bool] = bool) -> Op[T]:
@@ -93,6 +94,8 @@ class Catalog:
     def _recover(self, failure: Retryable) -> Op[None]:
         """Remove the cause of a failure that can be retried, such as a stale record or a missing RediSearch index."""
         store = next((s for s in list(self._stores.values()) if s.shards[0].prefix == failure.prefix), None)
+        # "dropped" means that RediSearch has failed to index a row, "noindex" that its index is gone, and "lost" that
+        # a snapshot is gone. For any other status the record is read again. Only search stores have `shares_rows`.
         if failure.status == "dropped" and store and store.shares_rows:
             # The count of failures never falls, so once no row is at fault, remember that it is old.
             try:
@@ -173,6 +176,7 @@ class Catalog:
         return store
 
     def bind_all(self, tables: Iterable[Table]) -> Op[dict[Table, Store]]:
+        """Return the store to read each of these models from."""
         stores = {}
         for table in tables:
             stores[table] = yield from self.bind(table)
@@ -256,6 +260,7 @@ class Catalog:
     def _start_feed(self, table: Table, store: Store) -> Op[None]:
         """Have every writer keep changes for as long as the model asks. Only a migration makes that shorter."""
         store.require_exclusive(table, "Meta.feed")
+        # `feed` is the milliseconds for which changes are kept: as the model asks in `table`, as stored in `record`.
         if store.record.format < FORMAT:  # an older version may be writing, which would leave gaps
             log.warning("%s keeps no feed until rlj_om.migrate() has been run.", table.name)
         elif store.record.feed < table.feed:
@@ -345,6 +350,7 @@ class Catalog:
         """
         old = store.record
         version = set_up.new_version(old.version)
+        # Every script compares `version`. A read that is under way goes on for as long as `layout` stays the same.
         record = replace(old, version=version, layout=version if breaks_reads else old.layout, **fields)
         return (yield from self._cache_record(record)) if (yield from self._write_record(record, old.version)) else None
 
@@ -383,6 +389,7 @@ def _unenforced_foreign_keys(table: Table, store: Store) -> list[Rule]:
     """Return the model's foreign keys that the table lacks, or is still indexing."""
     if store.record.closed or not table.references:
         return []
+    # A rule with a `parent` is a foreign key. It is served if the primary key or a complete index finds its rows.
     served = [r for r in store.record.rules if r.parent and (store.is_key(r.paths[0]) or store.equal_index(r.paths[0]))]
     return [rule for rule in SchemaComparison(table, store.record).rules_missing_from(served) if rule.parent]
 

@@ -72,6 +72,7 @@ def convert(catalog: Catalog, table: Table, backend: Backend, progress: Progress
 
 def _stable_part(store: Store, doc: Doc) -> Doc:
     """Return the part of a row that cannot change while writes are refused, which leaves out fields that expire."""
+    # `shape.hashes` means that the table is a HashModel's, the only kind whose single fields can expire.
     return document.without_expiring_fields(doc) if store.record.shape.hashes else doc
 
 
@@ -84,6 +85,7 @@ def _receipt(store: Store, doc: Doc, deadline: int) -> bytes:
 
 def _cannot_have_expired(receipt: bytes, now: int) -> bool:
     """Return whether the row that a receipt is for cannot have expired yet."""
+    # Both times are in milliseconds by the server's clock. A row that never expires has the deadline -1.
     deadline = int(receipt.rpartition(b" ")[2])
     return deadline <= 0 or deadline > now + 1000
 
@@ -112,6 +114,8 @@ class _Conversion:
         store = yield from catalog.ensure_table(table)
         record = store.record
         other = catalog.store_of(on_backend(record, table, "search" if record.backend == "buckets" else "buckets"))
+        # `converting` names the backend that is being filled, and `leaving` the one whose copy is still to be removed.
+        # `old_searches` names the RediSearch indexes that are being built or dropped.
         if record.leaving:
             yield from self._remove(other)
             yield from catalog.change_record(store, leaving=None, old_searches=())
@@ -138,7 +142,7 @@ class _Conversion:
             new = other.record
             switch = {"backend": backend, "indexes": new.indexes, "search": new.search, "converting": None}
             yield from catalog.change_record(
-                store, True, leaving=record.backend, old_searches=_search_index_names(record), **switch
+                store, breaks_reads=True, leaving=record.backend, old_searches=_search_index_names(record), **switch
             )
         return True
 
@@ -146,7 +150,9 @@ class _Conversion:
         """Raise SchemaError if the table differs from its model, or has a migration to finish."""
         table, record = self.table, store.record
         differences = Differences(table, store, drop=True, has_foreign_rows=False)
+        # These are the constraints and indexes that the table would have after `migrate(drop=True)`.
         rules, wanted = set(differences.rules), set(differences.indexes)
+        # `fit.stored` spells an index with the field names in the table's record, rather than the model's.
         if any(differences.fit.stored(item) != item for item in indexes_for(table, self.backend)):
             raise SchemaError(
                 f"{table.name} has other names for indexed fields than its table. Run rlj_om.migrate() first, or "
@@ -176,12 +182,14 @@ class _Conversion:
 
     def _remove(self, store: Store) -> Op[None]:
         """Remove all that the backend which is being left holds of the table."""
+        foreign_keys = [rule for rule in store.record.rules if rule.parent]
         for name in store.record.old_searches:
             yield from search_index.drop(store.server, name)
-        yield from indexing.remove(store, [Index("bucket", rule.paths) for rule in store.record.rules if rule.parent])
+        yield from indexing.remove(store, [Index("bucket", rule.paths) for rule in foreign_keys])
         for shard in store.shards:
-            yield from remove_keys(shard, store.folder, None)
+            yield from remove_keys(shard, store.folder, kind=None)  # its sorted-set indexes
             yield from run_on_shard(shard, [("UNLINK", shard.prefix + store.expiry)], write=True)
+            # `LARGE` is the sorted set that lists large rows, and `store.expiry` the one that lists rows by deadline.
             if store.record.shape.partitions > 1:  # otherwise the backends share it
                 yield from run_on_shard(shard, [("UNLINK", shard.prefix + keys.LARGE)], write=True)
             if isinstance(store, BucketStore):
@@ -204,6 +212,7 @@ class _Conversion:
                 if key not in rows:
                     continue
                 doc, name = rows[key][0], store.location(shard, key)
+                # A receipt starts with the backend that the row was copied from. `is_indexed` means that we wrote it.
                 is_copy = receipt and receipt.startswith(b"buckets") and store.is_indexed(doc)
                 if is_copy or receipt == _receipt(store, *rows[key]):
                     ours[key] = doc
@@ -304,6 +313,7 @@ class _TableCopier:
 
     def _with_deadlines_and_unknown_fields(self, new: Doc, old: Doc, deadline: int) -> Doc:
         """Return the copy, with the old row's deadlines and the fields that this model lacks."""
+        # The backends spell a document differently, so the old row is first put into the target's form.
         reformed = document.document_in_form(document.fields_in(old), self.target.document_form)
         new = with_carried_over(self.target.codec(self.table), new, reformed, unknown=True)
         if old.field_deadlines:
@@ -313,6 +323,7 @@ class _TableCopier:
     def _unknown_members(self, doc: Doc) -> Data:
         """Return the members of a stored row that the model has no field for."""
         codec = self.table.codec
+        # An `open` model takes extra fields, so no member is unknown to it. `own` has the names that it stores.
         return {} if codec.open else {name: value for name, value in doc.data.items() if name not in codec.own}
 
     def _verify(self, shard: Shard, row_keys: list[str]) -> Op[None]:
@@ -340,6 +351,7 @@ class _TableCopier:
     def _verify_none_deleted(self, receipts: dict[str, bytes]) -> Op[None]:
         """Raise SchemaError if a row that has a receipt has left the source without having expired."""
         now = yield from read_server_time(self.source.server, self.source.home)
+        # `only_new` leaves the keys that `_verify` did not meet in the source.
         for key in self.verified.only_new(list(receipts), list(receipts)):
             if _cannot_have_expired(receipts[key], now):
                 raise self._changed_row_error(key)

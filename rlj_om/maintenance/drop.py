@@ -28,7 +28,7 @@ def drop(catalog: Catalog, tables: Sequence[Table], progress: Progress | None) -
                 yield from _refuse(catalog, store, prefixes)
         for prefix in prefixes:
             while (store := (yield from catalog.load(prefix))) and store.record.closed != "drop":
-                yield from catalog.change_record(store, True, closed="drop", rules=(), unproven=())
+                yield from catalog.change_record(store, breaks_reads=True, closed="drop", rules=(), unproven=())
         for table in tables:
             if store := (yield from catalog.load(table.prefix)):
                 yield from remove(catalog, store, ProgressCounter(progress, f"Dropping {table.name}"))
@@ -43,6 +43,7 @@ def _refuse(catalog: Catalog, store: Store, together: set[str]) -> Op[None]:
     """Raise if the table is being converted, the user may not drop it, or a table outside `together` refers to it."""
     record = store.record
     refuse_converting(store)
+    # Only a table on the search backend has an `all_rows_index`.
     if store.all_rows_index:  # there is no such index, but a user who may not drop one is refused
         yield from search_index.drop(store.server, f"{record.prefix}rlj:search")
     for prefix in set(record.children) - together:
@@ -68,13 +69,14 @@ def remove(catalog: Catalog, store: Store, counter: ProgressCounter) -> Op[None]
             yield from run_on_shard(shard, [("UNLINK", *(store.location(shard, key) for key in chunk))], write=True)
             counter.add(len(chunk))
 
-    if store.shares_rows:
+    if store.shares_rows:  # each row is a key of its own, as on the search backend
         yield from scan_row_keys(store, remove_rows)
     yield from indexing.remove(store, (*record.indexes, *record.dropped))
     for shard in store.shards:
         yield from _remove_own_keys(shard)
     if record.feed:
         yield from feeds.remove(store)
+    # Each partition's `META` hash has the record's version. The home shard's has the record itself.
     for shard in (*(shard for shard in store.shards if shard.prefix != store.home), store.home_shard):
         yield from run_on_shard(shard, [("UNLINK", shard.prefix + keys.META)], write=True)
     catalog.forget()
@@ -88,4 +90,4 @@ def _remove_own_keys(shard: Shard) -> Op[None]:
         if unwanted := [name for name in names if name != meta]:
             yield from run_on_shard(shard, [("UNLINK", *unwanted)], write=True)
 
-    return scan_keys(shard, shard.prefix + "rlj:", None, unlink)
+    return scan_keys(shard, shard.prefix + "rlj:", kind=None, take=unlink)

@@ -15,6 +15,7 @@ from rlj_om.wire.effects import Op
 
 def wanted_lifetime(table: Table, record: TableRecord, drop: bool) -> int:
     """Return the milliseconds for which a migration is to keep changes. Only `drop` may lose any."""
+    # `table.feed` is the lifetime that the model asks for, and `record.feed` the stored one. 0 means no feed.
     return table.feed if drop else max(table.feed, record.feed)
 
 
@@ -62,6 +63,7 @@ def consumer_lags(store: Store) -> Op[dict[str, float]]:
     [items] = yield from run_on_shard(store.home_shard, [("HGETALL", store.home + CONSUMERS)])
     lags = {}
     for name, cursor in sorted(positions_by_name(items).items()):
+        # A cursor has a position in each of the feed's streams. An entry's id starts with its time in milliseconds.
         waiting = []
         for place, position in zip(store.feed_shards, cursors.positions_in(cursor), strict=False):
             first = ("XRANGE", place.prefix + FEED, cursors.range_start(position), "+", "COUNT", 1)

@@ -36,15 +36,18 @@ def refuse_migration(catalog: Catalog, table: Table, chosen_tenant: str, drop: b
     # not enough if it has no global prefix: the supposed tenant's name could be another application's global prefix.
     if not (table.meta.global_key_prefix and is_extended_by(record, table)):
         raise _refusal(table)
-    if drop and (yield from pending(catalog, table, True)) != (yield from pending(catalog, table, False)):
+    # `pending` lists a migration's steps. If `drop` changes that list, something would be removed.
+    if drop and (yield from pending(catalog, table, drop=True)) != (yield from pending(catalog, table, drop=False)):
         raise _refusal(table)
 
 
 def fills_no_rows(record: TableRecord, table: Table) -> bool:
     """Return whether each field that the model adds has a fixed default. Even a read would record any other."""
+    # A field's `names` are its path from the row, so `names[:-1]` is the field that it is embedded in, or ().
     stored = {field.names for field in record.fields}
     declared = set_up.new_record(table, record.backend).fields
     new = [field for field in declared if field.names not in stored and field.names[:-1] in {(), *stored}]
+    # A field with `was` is only renamed. A record of the oldest format lists no fields.
     return not record.fields or all(field.default or field.was for field in new)
 
 

@@ -76,11 +76,12 @@ def status(catalog: Catalog, table: Table) -> Op[TableStatus]:
             if record.feed:
                 found.feed = yield from feeds.count_entries(store)
                 found.consumers = yield from feeds.consumer_lags(store)
-            if record.rewriter:
+            if record.rewriter:  # a rewrite has rows left to do
                 found.problem = f"A rewrite of {table.name} is unfinished."
         else:
             found.exists = yield from set_up.has_unrecorded_rows(catalog.server, table)
         try:
+            # `pending` starts each step with the model's name and a colon.
             found.steps = [step.partition(": ")[2] for step in (yield from pending(catalog, table, drop=False))]
             if any(step.endswith(NEEDS_DROP) for step in found.steps):
                 found.problem = "The migration would break running programs, so it needs drop=True."
@@ -95,6 +96,7 @@ def _memory(store: Store, rows: int) -> Op[int]:
     """Estimate the bytes that a table and its indexes take on the server."""
     record, total, hashed_bytes = store.record, 0.0, 0
     names = [store.expiry, keys.META, keys.LOG, *(name for i in record.indexes for name in store.index_keys(i))]
+    # An index with a `copy_prefix` is a set of hashes (buckets), which together list every row once more.
     buckets = sum(bool(store.copy_prefix(index)) for index in record.indexes)
     for shard in store.shards:
         hashed, *sizes = yield from run_on_shard(
@@ -102,9 +104,10 @@ def _memory(store: Store, rows: int) -> Op[int]:
         )
         hashed_bytes += hashed or 0
         total += sum(filter(None, sizes))
+    # A bucket holds a copy of a small row, but only the key of a large one. The mean size decides here.
     has_copies = hashed_bytes <= rows * (store.max_copy_bytes + _FIELD_BYTES)
     total += hashed_bytes + buckets * (hashed_bytes if has_copies else rows * _FIELD_BYTES)
-    if store.shares_rows:
+    if store.shares_rows:  # each row is a key of its own, and RediSearch indexes them
         total += rows * (yield from _row_size(store)) + (yield from _search_size(store))
     if record.feed:
         total += yield from feeds.memory(store)

@@ -72,9 +72,11 @@ class _Refresh(Intent):
     __slots__ = ("doc",)
 
     def apply(self, draft: Draft) -> None:
+        # The draft has the rows as the earlier writes leave them. `seen` is the row that a model counts as having read.
         self.doc = draft.seen[id(self.model), self.key] = draft.get(self.store, self.key)
 
     def settle(self) -> None:
+        """After the commit, have the model remember that document as the one that it was read from."""
         if self.doc:
             self.table.codec.remember(self.model, self.doc.text, self.store.record.birth)
 
@@ -126,17 +128,20 @@ class Block:
             call.end()
 
     def has_written(self, model: Any) -> bool:
+        """Tell whether the block has a write of this model instance."""
         return self._written[id(model)] > 0
 
     def _is_as_read(self, model: Any) -> bool:
+        """Tell whether the model was loaded from a stored row, and the block has not written it."""
         return bool(origin_of(model)) and not self.has_written(model)
 
     # Reading
 
     def get(self, catalog: Catalog, table: Table, key: Any) -> Op[Sequence[Any]]:
         """Return the row with this key, as a list of at most one."""
-        session, subject = self._session(catalog), Subject(catalog, table, True, key)
+        session, subject = self._session(catalog), Subject(catalog, table, is_row=True, which=key)
         yield from self.contender.before_reading(subject)
+        # The contender makes transactions that compete for a row take turns. The previous one may have handed it on.
         guess = self.contender.handed_row(subject)
         rows = yield from session.get(self._writes(session), table, key, guess)
         self.contender.note_fetched(subject, origin_of(rows[0]) if rows else None)
@@ -158,7 +163,7 @@ class Block:
         """
 
         def read() -> Op[Any]:
-            session, subject = self._session(catalog), Subject(catalog, tables[0], False, identity)
+            session, subject = self._session(catalog), Subject(catalog, tables[0], is_row=False, which=identity)
             if identity:
                 yield from self.contender.before_reading(subject)
             result = yield from session.query(self._writes(session), tables, query, summary, subject)
@@ -177,6 +182,7 @@ class Block:
         """Give a model the state of a freshly read copy, in a way that a rollback undoes."""
         before = copy(model)
         self._undos.append(lambda: copy_state(model, before))
+        # This is the document that the model was read from, and the id of the table that had it.
         origin = origin_of(model), getattr(model, "_birth", 0)
         copy_state(model, fresh)
         if self._model_changes:
@@ -258,6 +264,7 @@ class Block:
         self._undos.append(detach)
 
     def _append(self, intents: Sequence[Intent], undos: list[Undo]) -> None:
+        """Add writes to the block's history, with the steps that undo their changes to the caller's models."""
         for intent in intents:
             self.all_writes = self.all_writes.followed_by(intent)
         self._undos += undos
@@ -294,6 +301,7 @@ class Block:
 
     def _note_provisional_insert_times(self, save: Save) -> None:
         """Note which of a save's insert times are provisional: if it replaces a row, it takes that row's times."""
+        # `save.checked` is the validated model, and `save.inserted` names its fields that got the time of insert.
         stamps = self._insert_times.setdefault(id(save.model), {})
         stamps |= {name: getattr(save.checked, name) for name in save.inserted}
         save.inserted = [name for name, moment in stamps.items() if getattr(save.checked, name) == moment]
@@ -305,7 +313,8 @@ class Block:
         session, before = self._session(catalog), self.savepoint()
         limits.check_size(self.all_writes.length + len(intents))
         if len(intents) == 1 and isinstance(intents[0], Update) and not picked:
-            yield from self.contender.before_reading(Subject(catalog, intents[0].table, True, intents[0].value))
+            row = Subject(catalog, intents[0].table, is_row=True, which=intents[0].value)
+            yield from self.contender.before_reading(row)
         fetched = session.workspace.bytes_fetched
         try:
             for some in chunks(intents):
@@ -362,6 +371,7 @@ class Block:
     # Savepoints
 
     def savepoint(self) -> Savepoint:
+        """Return the present moment in the block, for `roll_back`."""
         return Savepoint(self.all_writes, len(self._undos), len(self.callbacks))
 
     def roll_back(self, savepoint: Savepoint) -> None:
@@ -388,6 +398,7 @@ def for_tenant_of(session: Session, op: Op[T]) -> Op[T]:
 
 
 def _minimum_size(intents: Sequence[Intent]) -> int:
+    """Return the bytes that the rows saved by these writes take at least."""
     return sum([limits.minimum_size(intent.checked) for intent in intents if isinstance(intent, Save)])
 
 
@@ -398,6 +409,7 @@ def _present(docs: list[Doc | None]) -> list[bool]:
 def _has_known_result(intent: Intent) -> bool:
     """Return whether a write's result is known without reading its row, unless it stops the whole transaction."""
     if isinstance(intent, Save):
+        # `xx` saves only if the row exists, and `nx` only if it does not. A key that was just generated is new.
         numbered = intent.table.triggers.auto_key in (intent.changes or ())
         return not (intent.xx or (intent.nx and not numbered))
     return isinstance(intent, Delete)

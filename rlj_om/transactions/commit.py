@@ -64,6 +64,7 @@ class Commit(Write):
         self.known[store].update({key: doc for key, doc in rows.items() if key in written or (cascades and doc)})
 
     def add_extra_commands(self, draft: Draft, commands: Callable[[Shard], Commands]) -> None:
+        """Add each attachment's commands to those that the write sends to its shard."""
         for attachment in self._attachments:
             attachment.add_commands(commands(attachment.shard))
 
@@ -83,6 +84,7 @@ class Commit(Write):
         return by_shard(check for check in self._checks if check.shard.slot == slot)
 
     def _update_models(self) -> None:
+        """Update the caller's models after a successful write, and tell the attachments that it has been made."""
         super()._update_models()
         for attachment in self._attachments:
             attachment.settle()
@@ -102,6 +104,8 @@ class Commit(Write):
             findings = yield from self._send_under_read_lock(attempt, home, elsewhere)
         else:
             findings = yield from super()._send(attempt)
+        # A finding says why a shard's part was not written: it `waits` for another writer, a condition is `unmet`,
+        # or the reads numbered in `moved` (from 1) would now answer differently.
         waits = any(finding.waits for finding in findings.values())
         if waits:  # the writer that it waits for may itself be waiting for our read lock
             yield from self._read_lock.release()
@@ -128,6 +132,7 @@ class Commit(Write):
             if lasts:
                 break
             yield Sleep(random.random() * 0.01)
+        # `lasts` is the lock's lifetime. The script refuses to run after `before`, which leaves a tenth to spare.
         ends, request = now + lasts * 9 // 10, attempt.main.request
         request.before = min(request.before or ends, ends)
         yield from recheck(self.server, elsewhere)

@@ -113,13 +113,13 @@ class Transaction:
         _call_after_commit(self._callers_scope(), callback)
 
     def check(self) -> None:
-        """Judge the constraints now, and raise what the commit would, so that a savepoint can catch a UniqueError."""
+        """Check the constraints now, and raise what the commit would, so that a savepoint can catch a UniqueError."""
         covering = self._callers_scope()
         with scope.within(covering):
             run(covering.block.check_constraints())
 
     async def acheck(self) -> None:
-        """Judge the constraints now, as `check` does."""
+        """Check the constraints now, as `check` does."""
         covering = self._callers_scope()
         with scope.within(covering):
             await arun(covering.block.check_constraints())

@@ -178,6 +178,7 @@ class _TableCheck:
         prefix = self.table.prefix
         if not self.counter.count:  # a table without rows need not be listed
             return
+        # A rule's `parent` is the key prefix of the table that it refers to. Only a foreign key has one.
         for rule in self.store.record.rules:
             if not rule.parent:
                 continue
@@ -194,6 +195,8 @@ class _TableCheck:
         """Report the faults of a page of rows, and update `rows` with those that a repair has stored again."""
         if not rows:
             return
+        # A table is `scattered` if another field than the primary key picks the partition. Each key is noted as
+        # an interval of one point, its hash, so that a key which is in two partitions shows as an overlap.
         if self.store.scattered:
             self.row_keys.add([(digest := hash(key), digest, shard.number, key) for key in rows])
         for key, (fault, repairable) in self.rows.faults(shard, rows, may_have_unindexed_rows).items():
@@ -215,6 +218,8 @@ class _TableCheck:
     def _check_duplicate_keys(self) -> Op[None]:
         """Report each primary key that is in two partitions at once."""
         homes: dict[str, Shard] = {}
+        # A suspect is a shard's number and a key whose hash came twice. Reading the first shard before and after
+        # the second rules out a row that merely moved between them.
         for number, key in (yield from self.row_keys.suspects()):
             shard = self.store.shards[number]
             other = homes.setdefault(key, shard)
@@ -228,7 +233,7 @@ class _TableCheck:
         store = self.store
         if self.buckets:
             yield _BUCKETS, [copy for copy in store.copies_of(rows) if copy[0].startswith(self.buckets)]
-        if not store.expires_natively:
+        if not store.expires_natively:  # the set of deadlines then lists plain row keys, scored by deadline
             timed = [(key, doc) for key, doc in rows.items() if document.EXPIRES_MARK in doc.text]
             yield store.expiry, [(store.expiry, key, b"%d" % doc.deadline) for key, doc in timed if doc.deadline]
 
@@ -252,6 +257,7 @@ class _TableCheck:
 
     def _scan_entries(self, shard: Shard, command: str, name: str) -> Op[None]:
         """Add the entries of one sorted set or bucket to its comparison, reading them with ZSCAN or HSCAN."""
+        # Where Redis removes expired rows itself, a member of the set of deadlines lists its row's index entries.
         lists_expiring_entries = name == self.store.expiry and self.store.expires_natively
 
         def take(items: dict[str, bytes]) -> Op[None]:
@@ -323,6 +329,7 @@ class _TableCheck:
 
     def _recheck_differences(self, shard: Shard, name: str, items: list[Any]) -> Op[None]:
         """Take a second look, in chunks, at the items in which a comparison's two sides differ."""
+        # An item is a member of the set `name`, or a tuple that starts with its own set's name and its member.
         suspects = dict.fromkeys((name, item) if isinstance(item, str) else item[:2] for item in items)
         for chunk in chunks(list(suspects), 200):
             yield from self._report_and_repair_entries(shard, chunk)

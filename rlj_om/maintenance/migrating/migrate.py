@@ -49,10 +49,12 @@ def _pending(catalog: Catalog, table: Table, drop: bool, dry_run: bool) -> Op[li
     catalog.forget(table.prefix)
     if not (found := (yield from catalog.load(table.prefix))):
         return ["set up the table"]
-    if (yield from takeover.is_due(found)):
+    if (yield from takeover.is_due(found)):  # redis-om has stored hashes that are yet to become rows
         return [takeover.STEP]
     store = yield from catalog.ensure_table(table)
+    # This counts the rows that other libraries wrote. It is None if the RediSearch index is gone.
     count = yield from search_index.count_foreign_rows(store)
+    # These are fields that the model has removed, and whose names it gives to other fields.
     forgotten = yield from removed_fields.displaced(store, table)
     if forgotten:
         store = catalog.store_of(replace(store.record, **removed_fields.changes_to_forget(store.record, forgotten)))
@@ -96,11 +98,13 @@ def _refuse_unfinished_rewrite(differences: Differences) -> None:
 
 def _refuse_narrowing(store: Store, differences: Differences) -> Op[None]:
     """Raise SchemaError if a field gets a type that is not wider, while some row has a value for it."""
+    # `converted` pairs each model field whose values must change type with that field as the record has it.
     narrowed = [(f, stored) for f, stored in differences.converted if not widens(stored.type, f.type)]
 
     def inspect(shard: Shard, rows: dict[str, Doc]) -> Op[None]:
         for field, stored in narrowed:
             found = (holder for doc in rows.values() for holder in objects_at(doc.data, stored.names[:-1]))
+            # A row that lacks the field is read as having its default.
             default_is_a_value = stored.may_lack and indexed_default(stored) != "null"
             if default_is_a_value or any(holder.get(stored.names[-1]) is not None for holder in found):
                 name = differences.table.name
@@ -179,7 +183,8 @@ class Migration:
         if self.has_foreign_rows is None:  # asked once, since the migration itself takes their rows in
             self.has_foreign_rows = (yield from search_index.count_foreign_rows(self.store)) != 0
         if forgotten := (yield from removed_fields.displaced(self.store, table)):
-            return (yield from self.change(True, **removed_fields.changes_to_forget(self.store.record, forgotten)))
+            changes = removed_fields.changes_to_forget(self.store.record, forgotten)
+            return (yield from self.change(breaks_reads=True, **changes))
         self.differences = Differences(table, self.store, self.drop, self.has_foreign_rows)
         self.differences.refuse_impossible(self.call)
         stages = (
@@ -220,11 +225,11 @@ class Migration:
             return False
         # Building the buckets again removes the copies of large rows, which only the older formats have.
         raised = {"format": FORMAT, "fields": fields, "building": (*record.building, *self.store.indexes("bucket"))}
-        if not record.fields:
-            return (yield from self.change(False, **raised, unverified=True, job=new_version()))
+        if not record.fields:  # format 1 lists none, so a pass over the rows must confirm the model's
+            return (yield from self.change(breaks_reads=False, **raised, unverified=True, job=new_version()))
         if not record.rewriter:
             yield from self.dry_run_rows()
-        return (yield from self.change(False, **raised))
+        return (yield from self.change(breaks_reads=False, **raised))
 
     def _update_feed(self) -> Op[bool]:
         """Start or stop the table's feed, or change how long it keeps a change."""
@@ -258,7 +263,7 @@ class Migration:
     def _remove_leftovers(self) -> Op[bool]:
         """Delete the keys of dropped indexes, and give up unproven constraints that the model no longer has."""
         record = self.store.record
-        if record.dropped:
+        if record.dropped:  # indexes that writers no longer keep up
             yield from indexing.remove(self.store, record.dropped)
             return (yield from self.change(dropped=()))
         if given_up := without(record.unproven, self.differences.rules):
@@ -271,6 +276,7 @@ class Migration:
         """Record a pass over the rows if one is needed, or run the pass that this migration has taken on."""
         record, differences = self.store.record, self.differences
         _refuse_unfinished_rewrite(differences)
+        # `record.job` is the id of the unfinished pass over the rows, or 0.
         if record.job and record.job == self.job:
             return (yield from self.prepare_indexes_for_new_types()) or (yield from self._pass_over_rows())
         if self.has_passed_over_rows and not (record.job or differences.converted or differences.fit.renamed):
@@ -281,6 +287,8 @@ class Migration:
         if record.job and fields == record.fields:
             self.job = record.job
             return True
+        # A stored field gets `becoming` when its change of type starts, and `checking` when the check of its
+        # narrower set of values starts. Before either starts, the rows are tried without writing.
         is_converting = not all(stored.becoming for _, stored in differences.converted)
         is_narrowing = not all(stored.checking for _, stored in differences.fit.narrowed) and not record.unverified
         if is_converting or is_narrowing:
@@ -328,6 +336,7 @@ class Migration:
     def _update_indexes_and_rules(self) -> Op[bool]:
         """Do the next step towards the model's indexes and constraints."""
         record = self.store.record
+        # Indexes and constraints wait while a field's values are being changed to another type.
         if any(field.becoming for field in record.fields):
             return False
         fields = self.differences.final_fields(types=False)
@@ -414,7 +423,7 @@ class Migration:
             if (yield from search_index.create(store, name)):  # one such row would make every query fail
                 yield from search_index.refuse_dropped_rows(store)
             old_searches = (*without(record.old_searches, [name]), record.search)
-            return (yield from self.change(True, search=name, old_searches=old_searches, building=()))
+            return (yield from self.change(breaks_reads=True, search=name, old_searches=old_searches, building=()))
         if record.building:
             return (yield from self.change(building=()))
         return (yield from self._drop_old_search_indexes())
@@ -438,11 +447,12 @@ class Migration:
         if self.problems or record.rewriter:
             return False
         if (fields := self.differences.final_fields()) != record.fields:
-            return (yield from self.change(True, fields=fields))
+            return (yield from self.change(breaks_reads=True, fields=fields))
+        # A `moving` field is being renamed, and rows have it under both names.
         if any(field.moving for field in fields):
             self.job = new_version()
             fields = tuple(replace(field, moving="clearing") if field.moving else field for field in fields)
-            return (yield from self.change(True, fields=fields, job=self.job))
+            return (yield from self.change(breaks_reads=True, fields=fields, job=self.job))
         return False
 
     def _index_foreign_rows(self) -> Op[bool]:
@@ -456,6 +466,7 @@ class Migration:
 
     def finish(self) -> Op[bool]:
         """Clear the mark of a rewrite whose rows are all done."""
+        # `rewriting` marks an unfinished rewrite, and `rewriter` is set until it has done every row.
         finished = self.store.record.rewriting and not self.store.record.rewriter
         return bool(finished) and (yield from self.change(rewriting=0))
 

@@ -21,6 +21,7 @@ _OR_UPDATE_PROGRAM = "or update this program if its models are the older ones."
 
 def _type_at(path: Path) -> str:
     """Return the type, as a record names it, that a path expects its field to have."""
+    # The step `EACH` stands for every item of a list, and `kind` is then the type of the items.
     return f"list[{path.kind}]" if path.steps[-1] == EACH else path.kind
 
 
@@ -53,6 +54,7 @@ def initial_fields(table: Table, has_rows: bool, indexes: Iterable[Index] = ()) 
             for alias in field.aliases
             if (*parent, alias) in indexed and (*field.names[:-1], alias) not in model_names
         )
+        # `was` is the name that the model says the field had before.
         old_name = field.was or next(indexed_aliases, None)
         names = stored_names[field.names] = (*parent, old_name if old_name and has_rows else field.names[-1])
         stored = _as_stored_field(field, names, sparse=has_rows and not field.required)
@@ -100,6 +102,7 @@ def _path_matches(path: Path, by_names: dict[Names, StoredField], compare_defaul
         if compare_defaults and field.may_lack and default != indexed_default(field):
             return False
     last = by_names[names]
+    # `becoming` is the type that a migration is changing the field's values to, if any.
     return _expects_type(path, last.becoming or last.type)
 
 
@@ -116,16 +119,19 @@ def reads_field(item: Index | Rule, field: StoredField) -> bool:
 
 def _was_required_in_format_2(stored: StoredField) -> bool:
     """Tell whether a field from before format 3 has no default, and no program has yet written without it."""
+    # Only format 3 records a `domain`. `varies` means that a factory makes the default.
     return stored.domain is None and not (stored.default or stored.varies or stored.may_lack)
 
 
 def _domain_after_writes(field: DeclaredField, stored: StoredField) -> Domain | None:
     """Return what the rows may hold once this model has written some."""
+    # A domain describes the values that a field allows within its type, such as None or an enum's members.
     if stored.domain is None:
         return None
     wider = domains.union(stored.domain, field.domain)
-    if not stored.restricted:
+    if not stored.restricted:  # otherwise a migration narrowed it, and only a migration may widen it again
         return wider
+    # With `replaces_none`, models that allow no None read their default instead, so a None does no harm.
     nullable = wider.nullable if stored.replaces_none else stored.domain.nullable
     return replace(wider, nullable=nullable, members=stored.domain.members)
 
@@ -140,7 +146,7 @@ class SchemaComparison:
     def __init__(self, table: Table, record: TableRecord) -> None:
         self.table = table
         self.record = record
-        self.recorded = record.fields or initial_fields(table, True, record.indexes)
+        self.recorded = record.fields or initial_fields(table, has_rows=True, indexes=record.indexes)
         self.pairs: list[tuple[DeclaredField, StoredField]] = []  # each field of the model, and its stored form
         self.displaced: list[StoredField] = []  # fields that the model has removed, and whose names it gives to others
         declared = declared_fields(table)
@@ -171,6 +177,7 @@ class SchemaComparison:
         def is_used_by_model(other_name: str) -> bool:
             return (*field.names[:-1], other_name) in self._model_names
 
+        # A model field's `was` is the old name that it declares. A recorded field's `was` lists its earlier names.
         namesake = self._by_names.get((*parent, name))
         if namesake:
             claims_another = field.was and field.was not in namesake.was and (*parent, field.was) in self._by_names
@@ -183,7 +190,7 @@ class SchemaComparison:
             if stored.names[:-1] == parent and name in stored.was:
                 if not is_used_by_model(stored.names[-1]):
                     return stored
-                if stored.moving:
+                if stored.moving:  # that renaming is unfinished
                     self._ambiguous_field = field
 
         for old_name in (field.was, *field.aliases):  # the model's field is renamed, and the table's not yet
@@ -222,6 +229,8 @@ class SchemaComparison:
     @property
     def narrowed(self) -> list[tuple[DeclaredField, StoredField]]:
         """List the fields in which rows might hold a value of the right type that the model refuses."""
+        # A `domain` is the set of values that a field allows, which older formats do not record. `checking` means
+        # that a migration has begun to compare the rows with a narrower one.
         if self.record.format < FORMAT:
             return []
         return [
@@ -262,6 +271,7 @@ class SchemaComparison:
 
     def stored_path(self, path: Path) -> Path:
         """Return the path under the record's names for its fields."""
+        # The steps of a composite path are several top-level fields, not a way into one field.
         if path.composite:
             return replace(path, steps=tuple(self._names_in_record((name,))[0] for name in path.steps))
         renamed = iter(self._names_in_record(path.names))
@@ -283,6 +293,7 @@ class SchemaComparison:
 
     def role(self, item: Index | Rule) -> tuple[object, ...]:
         """Return what stays the same when an index or a constraint is only redefined, as for a wider type."""
+        # `fold` is set where text is compared without regard to case.
         fields = [(self.stored_path(path).names, bool(path.fold), path.equals) for path in item.paths]
         if isinstance(item, Rule):
             return (item.kind, item.parent, *fields)
@@ -310,6 +321,7 @@ class SchemaComparison:
             return replace(stored, sparse=True) if is_left_out else stored
         items: tuple[Index | Rule, ...] = (*self.record.indexes, *self.record.rules)
         is_indexed = any(reads_field(item, stored) for item in items)
+        # `becoming` marks a change of type that is under way, and `narrowed` a type that a rewrite has set.
         type_is_fixed = is_indexed or stored.becoming or stored.narrowed
         takes_wider_type = not type_is_fixed and holds_whole_numbers(field.type, stored.type)
         return replace(
@@ -355,6 +367,7 @@ class SchemaComparison:
             held == field.type or widens(held, field.type) or holds_whole_numbers(held, field.type)
             for held in (stored.type, stored.becoming or stored.type)
         )
+        # `becoming` is the type that a migration or a rewrite is changing the stored values to.
         if stored.becoming:
             can_write = not self.record.rewriting and field.type == stored.becoming
             if can_read and (can_write or not writing):
