@@ -11,6 +11,7 @@ from rlj_om.bulk import deadlines
 from rlj_om.bulk.errors import FileError
 from rlj_om.bulk.parquet_reading import HOLDS_JSON
 from rlj_om.bulk.values import cells
+from rlj_om.compat.core_schemas import has_serializer
 from rlj_om.schema.records.document import dumps, loads
 from rlj_om.schema.tables.table import Table
 from rlj_om.schema.values import kinds
@@ -69,10 +70,7 @@ def write(table: Table, batches: Iterable[tuple[list[Any], list[bytes], list[str
     arrow = require_pyarrow()
     from pyarrow import parquet
 
-    serialized = {
-        name for item in table.model.__pydantic_decorators__.field_serializers.values() for name in item.info.fields
-    }
-    columns = [_ExportedColumn(field, bool({field.name, "*"} & serialized)) for field in cells.fields_of(table)]
+    columns = [_ExportedColumn(field, has_serializer(table.model, field.name)) for field in cells.fields_of(table)]
     with tempfile.TemporaryFile() as waiting:
         batch_count, has_deadlines = 0, False
         for rows, texts, deadline_cells in batches:

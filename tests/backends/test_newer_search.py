@@ -8,7 +8,7 @@ import pytest
 
 import rlj_om
 from rlj_om import Field, ForeignKeyError, SchemaError, ServerError, func
-from rlj_om.scripts import sources
+from rlj_om.scripts import generated, sources
 from rlj_om.wire.server import Script
 from tests.support.maintenance import model, prefix_of, put_json, record_of
 from tests.support.proxy import proxy
@@ -36,9 +36,17 @@ def rewriting(modules, monkeypatch):
     """Has the scripts see other replies, for as long as the key `rewriting` exists."""
 
     def start(lua):
-        for script in (item for item in vars(sources).values() if isinstance(item, Script)):
+        def rewritten(script):
             flags, body = script.source.removeprefix("#!lua flags=").split("\n", 1)
-            for name, value in vars(Script(REWRITING % lua + body, flags)).items():
+            return Script(REWRITING % lua + body, flags)
+
+        def table_script(*arguments, generate=generated.table_script):
+            script, *layout = generate(*arguments)
+            return rewritten(script), *layout
+
+        monkeypatch.setattr(generated, "table_script", table_script)
+        for script in (item for item in vars(sources).values() if isinstance(item, Script)):
+            for name, value in vars(rewritten(script)).items():
                 monkeypatch.setattr(script, name, value)
         modules.server.call("SET", "rewriting", 1)
 
