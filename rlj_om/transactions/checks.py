@@ -68,6 +68,7 @@ class ChecksFailed(Exception):
 
 
 def by_shard(checks: Iterable[Check]) -> dict[Shard, list[Check]]:
+    """Group the checks by the shard on which each runs."""
     groups = defaultdict(list)
     for check in checks:
         groups[check.shard].append(check)
@@ -118,7 +119,7 @@ def recheck(server: Server, checks: Iterable[Check]) -> Op[None]:
 
 
 def fit_in_one_script(server: Server, checks: list[Check], most_work: float) -> Op[list[Check]]:
-    """Return checks that prove as much as these, and that one short script can run. It may raise Moved.
+    """Return checks that prove as much as these, and that one short script can run. Raise ChecksFailed if one fails.
 
     If the lookups are too many, they are run now, a few at a time. What is left is that their tables have not been
     written to since before the first of them, and that none of their rows has expired.
@@ -127,6 +128,7 @@ def fit_in_one_script(server: Server, checks: list[Check], most_work: float) -> 
     if sum([check.work for check in lookups]) <= most_work:
         return checks
     groups = by_shard(lookups)
+    # For a part that asks nothing, the script gives the shard's position in its change log.
     positions = yield from _run(
         server, sources.TRANSACTION_READ, [(shard, TransactionPart(shard.wire)) for shard in groups]
     )
@@ -162,6 +164,7 @@ class ReadLock:
             self._lasts = min(2 * self._lasts, 16 * _HOLD_MS)
         self._taken_at = time.monotonic()
         self._ticket = self._ticket or str(secrets.randbelow(_HOLDS))
+        # A ticket names its holder, and has the milliseconds for which it `lasts`.
         reservation, parts = Ticket(self._ticket, self._lasts), []
         for shard, own in by_shard(checks).items():
             keys = {key for check in own for key in check.keys}
@@ -174,6 +177,7 @@ class ReadLock:
         return 0
 
     def release(self) -> Op[None]:
+        """Give up the lock on every shard where it is held."""
         prefixes, self._prefixes = self._prefixes, set()
         if prefixes:
             yield from release(self._server, prefixes, Ticket(self._ticket, 0))

@@ -66,6 +66,7 @@ class OwnRows:
         return self._docs_in(fewest)
 
     def _docs_in(self, groups: Iterable[Iterable[str]]) -> list[Doc]:
+        """Return the written rows with the keys in these groups, leaving out those that are deleted."""
         return [doc for doc in map(self.docs.get, chain.from_iterable(groups)) if doc]
 
     def _first_rows(self, fetch: ReadStep, params: Params, first: SortedLimit) -> list[Doc]:
@@ -90,6 +91,8 @@ class OwnRows:
             yield index.groups(_allowed_values(index, own_tests, params))
 
     def _column_index(self, fetch: ReadStep, column: Column) -> RowIndex:
+        """Return an up-to-date index of the written rows by their values of a column."""
+
         def values_of(rows: list[Any]) -> list[Any]:
             return list(_plain_values(fetch, column)(rows))
 
@@ -114,6 +117,7 @@ def _plain_values(fetch: ReadStep, column: Column) -> Callable[[list[Any]], list
 
 def _allowed_values(index: RowIndex, tests: list[Restriction], params: Params) -> Collection[Any]:
     """Return the values of one column that can pass these tests of it."""
+    # `params` has the query's constants, and a test's `number` is the position of its own.
     low = high = None
     for test in tests:
         if test.op in ("==", "in"):

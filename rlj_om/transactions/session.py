@@ -65,6 +65,7 @@ class RecordedRead:
 
     def may_miss_foreign_writes(self) -> bool:
         """Whether it is rechecked through a log, which another library's writes do not enter."""
+        # A recheck with a `position` looks at the change log. `shares_rows` means that other libraries can write rows.
         return any(check.recheck.position and check.shard.store.shares_rows for check in self.checks)
 
     def conflict(self) -> ConflictError:
@@ -113,6 +114,7 @@ class Session:
         """Return the row with this key, as a list of at most one. A `guess` at its text takes the place of a fetch."""
         catalog, workspace = self.catalog, self.workspace
         store = catalog.bound.get(table)
+        # The quick way is for a first read of the row before any write, where the key tells the partition.
         if store and not (writes.length or store.scattered or workspace.has(store, key)):
             if guess:
                 rows: Sequence[Any] = parse_page(store, guess, store.loader(table))
@@ -123,7 +125,7 @@ class Session:
                 read = self._note_rows(writes, [(table, key)], _texts, [text])
                 self._conclusive_checks[workspace.take(store, table, key, text)] = read
                 return rows
-        if not (store and workspace.has(store, key)):
+        if not (store and workspace.has(store, key)):  # first store any values that default factories owe the row
             yield from catalog.with_retries(lambda: late_values.complete_row(catalog, table, key))
         [doc] = yield from self.rows(writes, [(table, key)])
         store = catalog.bound.get(table) or (yield from catalog.with_retries(lambda: catalog.bind(table)))
@@ -162,6 +164,7 @@ class Session:
         def attempt(read: RecordedRead) -> Op[Any]:
             stores = (yield from self.catalog.bind_all(tables)).values()
             yield from self.workspace.rows(writes)
+            # A footprint is a snapshot that notes what the query read, so that it can give the checks for it.
             footprint = Footprint(
                 self.catalog.server, shards_by_slot(stores), self.workspace, by_position=self._replays > 1
             )
@@ -173,6 +176,7 @@ class Session:
         def rerun(read: RecordedRead) -> Op[Any]:
             result = yield from self.catalog.with_retries(lambda: attempt(read))
             results.append(result)
+            # The second argument says whether the work is large enough to be taken off an event loop.
             return (yield from run_in_thread(partial(summary, result), is_long(result)))
 
         read = RecordedRead(writes, (tables[0], None), rerun)
@@ -233,7 +237,7 @@ class Session:
     ) -> Op[None]:
         """Write, if every read would give the same answer at that instant. Otherwise raise ConflictError.
 
-        A `is_implicit` call of ours has run none of the user's code since it read.
+        `is_implicit` marks a transaction that is one call of ours, and has run none of the user's code since it read.
         """
         intents, self._committing, self._attachments = writes.intents(), writes, attachments
         self._has_hooks = yield from self.catalog.with_retries(partial(self._any_calls_hook, intents))
@@ -347,6 +351,7 @@ class Session:
 
         write = yield from run_in_thread(made, len(intents) > batches.FEW)
         yield from write.run(self.carrier)
+        # Clear away expired rows, which the write or an earlier call has found to be due.
         if write.due or self.catalog.expiring:
             yield from expiry.sweep(self.catalog, write.due)
 

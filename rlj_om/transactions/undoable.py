@@ -33,6 +33,7 @@ class _JournaledDict(dict[Any, Any]):
         super().__setitem__(key, doc)
 
     def put_back(self, key: Any, doc: Any) -> None:
+        """Give a key its earlier value, or remove it if it had none, with no entry in the journal."""
         self.touched.append(key)
         if doc is _ABSENT:
             del self[key]
@@ -86,6 +87,7 @@ class RowIndex:
         return self._sorted_values
 
     def values_in_order(self, descending: bool) -> Iterator[Any]:
+        """Return the values under which keys have been filed, sorted."""
         return reversed(self._all_values()) if descending else iter(self._all_values())
 
     def values_between(self, low: Any, high: Any) -> list[Any]:
@@ -118,6 +120,8 @@ class UndoableDraft(Draft):
             held.put_back(key, before)
             if held.store is None:
                 continue
+            # `size` is the bytes of the drafted rows, and `known` has the rows as stored. A row that is back must be
+            # found under its parents again, for cascades.
             self.size += _size(before) - _size(undone)
             if restored := held.get(key, self.known[held.store].get(key)):
                 self._index_by_parent(key, restored, self._children.get(held.store, {}))
@@ -125,6 +129,7 @@ class UndoableDraft(Draft):
             self._checked_marks.pop()
 
     def learn(self, store: Store, key: str, doc: Doc) -> None:
+        """Note a stored row that has just been fetched, and have the indexes catch up with it."""
         super().learn(store, key, doc)
         self._journaled_rows[store].touched.append(key)
 

@@ -79,6 +79,7 @@ class Workspace:
                 store = catalog.bound.get(table) or (yield from catalog.bind(table))
                 places.append((store, store.key_text(value), table, value))
             while True:
+                # A moment is the history up to one write, which is its `last`. An intent's `value` is its primary key.
                 pending = self._undo_all_but(writes)
                 intents = [moment.last for moment in pending]
                 related = (yield from batches.related_stores(catalog, intents)) if intents else RelatedStores()
@@ -128,11 +129,13 @@ class Workspace:
 
     @property
     def rows_written(self) -> int:
+        """The number of rows that the applied writes have stored or deleted."""
         return sum(map(len, self.draft.rows.values()))
 
     def _undo_all_but(self, writes: WriteHistory) -> list[WriteHistory]:
         """Undo the applied writes that are not among these. Return the moments that are left to pass through."""
         pending = []
+        # A history is a linked list. Walk back along it to the latest moment that the draft has passed through.
         while writes.length >= len(self._applied) or self._applied[writes.length] is not writes:
             pending.append(writes)
             writes = writes.previous
@@ -151,6 +154,7 @@ class Workspace:
         for store, key, table, value in places:
             if key not in self.known[store.record.prefix]:
                 self.fetched.append((table, value))
+                # In a `scattered` table the primary key does not tell the partition.
                 for shard in store.shards if store.scattered else [store.shard_for(value)]:
                     missing[shard][key] = value
         yield from self.fetch_by_key(missing)
@@ -234,11 +238,13 @@ class Workspace:
 
     def _confirm_records(self) -> Op[None]:
         """Check that the records with unenforced rules are current, so that a refusal ends with its migration."""
+        # `unenforced` has the model's foreign keys that the table lacks. Even an empty lookup checks the record.
         children = [store for store in self.draft.related.values() if store.unenforced]
         yield from checks.run_lookups(self.catalog.server, [(child.shards[0], []) for child in children])
 
     def _parents_with_unfetched_children(self, forget: bool = True) -> dict[tuple[Store, Rule], set[Any]]:
         """Return the newly deleted parents whose children are yet to be fetched."""
+        # This maps a child table and its foreign key to the keys of the deleted parents. `forget` empties it.
         cascading = self.draft.cascading
         if forget:
             self.draft.cascading = {}

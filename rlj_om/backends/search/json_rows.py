@@ -178,6 +178,8 @@ class SearchStore(SearchLookups):
     def steps(self, shard: Shard, rows: Sequence[RowChange]) -> Steps:
         """Return the commands that store or delete these rows and their index entries."""
         steps: Steps = []
+        # A command takes three items: its length in words, its name, and its arguments. `nested` has the prefixes of
+        # other tables inside this one's, and `persist` marks a write that clears the row's time to live.
         for key, old, new, _ in rows:
             name = self.head + key + self.tail
             if name.startswith(self.record.nested):
@@ -200,6 +202,7 @@ class SearchStore(SearchLookups):
             feed.add_deletes_of_expired_rows(shard.prefix, changes, commands)
         super().write(shard, changes, commands)
         for key, old, new in changes:
+            # `persist` marks a write that clears the row's time to live.
             if new and new.deadline and not (new.persist or (old and old.deadline == new.deadline)):
                 commands.add("PEXPIREAT", self.location(shard, key)).append(str(new.deadline))
 

@@ -49,6 +49,7 @@ def _widened_bound(path: Path, value: Any, direction: int) -> str:
     """Return a bound a little above (`direction` 1) or below (-1) a value, as RedisJSON may change its last digit."""
     score = kinds.KINDS[path.kind].score
     assert score
+    # `score` gives the number that RediSearch indexes for a value. A value of None is an open end.
     number = direction * float("inf") if value is None else score(value)
     if abs(number) >= _LARGEST:
         is_unbounded = number * direction > 0
@@ -82,6 +83,7 @@ class _CombinedQuery:
         return (" " if test.needs_all else "|").join(spelt)
 
     def _field_query(self, test: FieldTest) -> str | None:
+        """Return the query for one field's test, or None if it has no values or would make the query too long."""
         path, index = test.path, self._store.index("search", test.path)
         assert index, "the planner gives only the tests that can be combined"
         name = stored_index_name(index)
@@ -162,6 +164,7 @@ class SearchLookups(Store):
         if not index:
             return super().equal(path, values)  # not `one`: an entry may have outlived its row
         if len(values) > 1 and not one and self.has_fast_batch_lookup(path):
+            # Read the run of composite keys that start with each value, from the sorted set of primary keys.
             starts = [kinds.joined_tokens([token, ""]) for token in map(tokenizer(path), values)]
             return self.in_spans(
                 self._order_index(self.key_path), [start + end for start in starts for end in ("", "\x7f")]
@@ -289,6 +292,7 @@ class SearchLookups(Store):
         A query that is `wide` has too many matches to list. Other libraries' rows are then asked for by themselves, and
         ours come from a sorted set, or else are sifted by key. Rows that are in no sorted set need a scan.
         """
+        # A `named` part lists the Redis keys that a query matched, and `from` is the first unread one, counted from 1.
         if part.get("named"):  # so that the names do not all travel with every page
             names = part["keys"][part["from"] - 1 :]
             return [{"op": "get", "keys": chunk, "named": True, "from": 1} for chunk in chunks(names)]

@@ -93,6 +93,7 @@ def _record_for_dump(table: Table, record: TableRecord) -> TableRecord:
     """Return the table's record with all that is needed to read its rows, and refuse a table that is half changed."""
     if reason := why_closed(table, record):
         raise SchemaError(reason)
+    # These mark an unfinished rewrite, change of type and renaming.
     if record.rewriter or any(field.becoming or field.moving for field in record.fields):
         job = "rewrite" if record.rewriter else "migrate"
         raise SchemaError(f"{table.name} is half changed. Wait for rlj_om.{job}(), or run it again if it was stopped.")
@@ -173,6 +174,7 @@ class _SnapshotDump:
         snapshot = self.snapshot
         while self.requests:
             yield from snapshot.receive(self.requests.pop())
+        # `old_versions` has the changed rows as they were at the snapshot's instant, and `changed` has their keys.
         for store in list(snapshot.old_versions):
             docs = map(Doc, snapshot.old_versions.pop(store))
             self._write(store, {key: doc.text for doc in docs if (key := store.key_of(doc.data)) is not None})

@@ -84,6 +84,7 @@ class Restore:
         for store in self.stores.values():
             self.catalog.forget(store.home)
             latest = yield from self.catalog.load(store.record.prefix)
+            # The same `birth` shows that it is still the table that this restore created.
             if latest and latest.record.closed and latest.record.birth == store.record.birth:
                 yield from drop.remove(self.catalog, latest, ProgressCounter(None, ""))
 
@@ -133,7 +134,9 @@ class Restore:
         while (latest := (yield from self.catalog.load(table.prefix))) and latest.record.closed:
             rules = without(latest.record.rules, broken)
             fields = with_sparse(latest.record.fields, lacked)
-            yield from self.catalog.change_record(latest, True, closed="", unproven=(), rules=rules, fields=fields)
+            yield from self.catalog.change_record(
+                latest, breaks_reads=True, closed="", unproven=(), rules=rules, fields=fields
+            )
 
     def needs_migration(self) -> Op[bool]:
         """Return whether a model differs from the table that was restored for it."""
@@ -157,6 +160,7 @@ class Restore:
             indexes = tuple(index for index in record.indexes if known.issuperset(index.paths))
             record = replace(record, indexes=indexes, rules=tuple(r for r in record.rules if known.issuperset(r.paths)))
         record = self._with_older_rules(item, set_up.with_fields(record, table, item.record.fields))
+        # This is no real index. It only asks whether the dumped rows have the key and partition fields of the model.
         placing = Index("order", tuple(filter(None, (table.shape.key, table.shape.partition_by))))
         if item.record.shape.key != table.shape.key or not SchemaComparison(table, record).usable([placing]):
             raise SchemaError(
@@ -232,11 +236,13 @@ class Restore:
 
     def _has_rows(self, store: Store) -> Op[bool]:
         """Return whether the table has rows to protect. What a restore or a drop left half done does not count."""
+        # A table that is closed for "migrate" has hashes from redis-om that are yet to be taken over.
         return store.record.closed == "migrate" or (not store.record.closed and (yield from has_rows(store)))
 
     def _create(self, item: DumpedTable, record: TableRecord) -> Op[Store]:
         """Create a closed table with this record, in place of any empty or half-made one, and mark it."""
         catalog, table, sequence = self.catalog, item.table, item.totals.sequence
+        # `birth` tells a table from another of the same name. `sequence` is the highest automatic key given out.
         while not (store := (yield from catalog.load(table.prefix))) or store.record.birth != record.birth:
             if store is None:
                 yield from catalog.create(table, record)
@@ -244,7 +250,7 @@ class Restore:
                 sequence = max(sequence, (yield from last_key(store)))
                 yield from drop.remove(catalog, store, ProgressCounter(None, ""))
             else:  # close it before looking, so that no row can arrive between the look and the removal
-                closed = yield from catalog.change_record(store, True, closed="restore")
+                closed = yield from catalog.change_record(store, breaks_reads=True, closed="restore")
                 if closed and (yield from has_rows(closed)):
                     yield from catalog.change_record(closed, closed="")
                     raise _table_has_rows_error(table)
@@ -305,6 +311,7 @@ class Restore:
         """
         store = self.stores[item.number]
         had = without(item.record.rules, item.record.unproven)
+        # A cluster's slots are dumped at different instants, so a row's parent may be missing from such a dump.
         kinds = ("unique", "foreign_key") if item.totals.instants == 1 else ("unique",)
         trusted = [replace(r, parent=self.new_prefixes.get(r.parent, "")) for r in had if r.kind in kinds]
         in_use = {kept.record.prefix for kept in self.kept.values()}  # such a parent may have lost rows since
@@ -341,7 +348,7 @@ class _TableFiller:
         """Return a dumped row in the form that the new table stores."""
         if self.as_stored and self.store.is_indexed(doc):
             return doc
-        if document.OURS not in doc.data:
+        if document.OURS not in doc.data:  # another library wrote it
             give_defaults(doc.data, self.optional)
             self.lacked.update(field for field in self.optional if not field.default and lacks_field(doc.data, field))
         doc.data.pop(document.OURS, None)

@@ -18,6 +18,8 @@ def breaking_changes(differences: Differences) -> list[str]:
     record, fit = differences.record, differences.fit
     if not record.fields:  # format 1 does not say what its programs need
         return []
+    # In each pair, `field` is as the new model declares it, and `stored` is as the record, and so the older model,
+    # has it. A `domain` is the set of values that a field allows.
     changes = [f"they require {stored}, which new rows will lack" for stored in fit.required_but_lacked]
     for field, stored in fit.pairs:
         if not stored.domain:
@@ -48,6 +50,7 @@ def _risks(differences: Differences) -> Iterator[str]:
             yield f"they insert rows without {field}, which this model cannot read"
         if stored.domain is None:
             continue
+        # `lost_values(a, b)` lists what the domain `a` allows and `b` does not.
         if gained := lost_values(field.domain, stored.domain):
             yield f"they cannot read a row once its {field} is {' or '.join(gained)}"
         lost = [value for value in lost_values(stored.domain, field.domain) if value != "None" or field.required]

@@ -47,6 +47,8 @@ def changes_to_remove(record: TableRecord, indexes: Sequence[Index] = (), rules:
 
 def _needs_new_values(field: DeclaredField, stored: StoredField) -> bool:
     """Return whether the rows must be rewritten to have the field's type."""
+    # `becoming` is set while an earlier change of type is unfinished. Some wider types, which have no `conversion`,
+    # can read the old values as they are.
     changed = field.type != stored.type
     return bool(
         stored.becoming or (changed and (conversion(stored.type, field.type) or not widens(stored.type, field.type)))
@@ -55,6 +57,8 @@ def _needs_new_values(field: DeclaredField, stored: StoredField) -> bool:
 
 def _with_domain(field: DeclaredField, stored: StoredField) -> StoredField:
     """Return the stored field with the model's allowed values. Values thereby taken out of use may not come back."""
+    # `lost_values(a, b)` lists what the domain `a` allows and `b` does not. A `restricted` field can be widened only
+    # by a migration. With `replaces_none`, a stored None is read as the model's default.
     old, new = stored.domain or field.domain, field.domain
     if domains.lost_values(old, new):
         replaces_none = (stored.replaces_none or old.nullable) and not (new.nullable or field.required)
@@ -99,6 +103,7 @@ class Differences:
     @cached_property
     def unfilled(self) -> list[tuple[DeclaredField, StoredField]]:
         """Return the fields that must be written into the rows that lack them."""
+        # `fit.lacked` pairs the declared and the stored form of each field that some rows may lack.
         blind, unfilled = self.new_items_without_default, self.fit.unfilled
         return [
             pair for pair in self.fit.lacked if pair in unfilled or any(reads_field(item, pair[1]) for item in blind)
@@ -109,6 +114,7 @@ class Differences:
 
         One that the model lacks stays unless `drop` is set, as it may be a newer program's.
         """
+        # Two items have the same role if one only redefines the other, as for a renamed or widened field.
         roles = set(map(self.fit.role, declared))
         kept = [item for item in recorded if not self.drop and self.fit.role(item) not in roles]
         kept = [item for item in kept if not self._is_superseded(item, declared)]
@@ -129,7 +135,7 @@ class Differences:
         if reason := fit.name_refusal():
             raise SchemaError(reason)
         for stored in without(fit.fields, (stored for _, stored in fit.pairs)):
-            if stored.becoming or stored.moving:
+            if stored.becoming or stored.moving:  # a change of its type, or of its name, is under way
                 raise SchemaError(
                     f"A change of {table.name}.{stored}, which this model lacks, is unfinished. "
                     "Finish it with the model that began it."
@@ -185,6 +191,7 @@ class Differences:
 
     def without_retyped_indexes(self, fields: Fields) -> dict[str, Any]:
         """Return the changes to the record that drop the indexes and constraints on fields whose type changes."""
+        # A field has `becoming` while its type changes: already in the record, or in the `fields` about to be recorded.
         record, changing = self.record, [stored for stored in self.fit.fields if stored.becoming]
         changing += [old for old, new in zip(self.fit.fields, fields, strict=True) if new.becoming]
         indexes = [index for index in record.indexes if any(reads_field(self.fit.stored(index), s) for s in changing)]
@@ -193,6 +200,7 @@ class Differences:
 
     def fields_after_pass(self, derived: set[Names]) -> Fields:
         """Return the fields to record once every row has been brought up to date."""
+        # `moving` is the stage of a renaming, which each pass advances. `derived` has the fields that validators made.
         following = {"copying": "copied", "clearing": ""}
         fields = []
         for field in self.fit.fields:
@@ -208,6 +216,7 @@ class Differences:
         fields = []
         for stored in self.fit.fields:
             if field := self.fit.declared.get(stored.names):
+                # Rows that lack the field are read as having its recorded default, which must then stay.
                 relied_on = stored.may_lack and not (types and same_default(field, stored))
                 stored = stored if relied_on else replace(stored, default=field.default, varies=field.varies)
                 stored = replace(stored, type=field.type if types else stored.type)
@@ -233,6 +242,7 @@ class Differences:
 
         Its rows are yet to be compared with the values that the fields allow.
         """
+        # Format 1 lists no fields. A `domain` of None says that the values in the rows are not known.
         if not self.record.fields:
             return tuple(replace(field, domain=None) for field in self.fit.fields)
         required = {stored.names for field, stored in self.fit.pairs if field.required and not stored.may_lack}

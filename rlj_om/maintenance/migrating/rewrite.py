@@ -92,6 +92,8 @@ class _Rewrite(Migration):
     def upgrade_rows(self) -> Op[bool]:
         """Do the next step of the rewrite: make this call the table's rewriter, or pass over the rows."""
         record = self.store.record
+        # In the record, `rewrites` names the finished rewrites. `rewriting` is the id of an unfinished one,
+        # `rewritten_by` is its name, and `rewriter` is the id of the call that may write, or 0 once every row is done.
         if self.name in record.rewrites:
             self.begun = self.rewritten = True
             return (yield from super().upgrade_rows())
@@ -119,6 +121,7 @@ class _Rewrite(Migration):
         """Return whether the unfinished rewrite is this one, perhaps from before its function was corrected."""
         if record.rewritten_by in (self.name, ""):  # 0.2.0 gave no name to the rewrite of a lambda
             return True
+        # A default name starts with the function's own name and a colon.
         return bool(self.defined_as) and record.rewritten_by.partition(":")[0] == self.defined_as
 
     def _refuse_another_rewrite(self) -> Op[None]:
@@ -127,6 +130,7 @@ class _Rewrite(Migration):
         if self._is_same_rewrite(record):
             return
         for shard in self.store.shards:
+            # A pass over the rows notes its id, a space and its place here, in the same write as its first rows.
             [place] = yield from run_on_shard(shard, [("HGET", shard.prefix + keys.META, "transformed")])
             if place and place.startswith(b"%d " % record.rewriting):
                 raise SchemaError(
@@ -154,6 +158,7 @@ class _Rewrite(Migration):
         names = tuple(
             dict.fromkeys(filter(None, (*record.rewrites, record.rewritten_by, self.name, self.name_with_inputs)))
         )
+        # `rewriter` and `job` are the ids of the call and of the pass that are under way, and 0 means none.
         done: dict[str, Any] = {"rewrites": names, "rewritten_by": self.name, "rewriter": 0, "job": 0}
         return (yield from self.change(fields=differences.fields_after_pass(set()), unverified=False, **done))
 

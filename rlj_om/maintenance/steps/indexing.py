@@ -55,7 +55,7 @@ class IndexBuilder:
         """Append the commands that put these rows into the indexes that are being built."""
         store = self.store
         store.unmark_foreign_rows(shard, rows, commands)
-        if store.record.shape.hashes:
+        if store.record.shape.hashes:  # a HashModel's single fields can expire, which an indexed one must not
             for key, doc in rows.items():
                 store.refuse_indexed_deadlines(key, doc if store.is_indexed(doc) else None)
         for name, members in store.members(rows, self.sets):
@@ -64,7 +64,7 @@ class IndexBuilder:
             for name, key, text in store.copies_of(rows):
                 if name.startswith(self.buckets):
                     commands.add("HSET", shard.prefix + name).extend((key, text))
-        if store.expires_natively:
+        if store.expires_natively:  # Redis removes the row, so the set of deadlines lists its entries for a sweep
             for key, doc in rows.items():
                 if doc.deadline and store.is_indexed(doc):  # so that the new entries are reclaimed too
                     store.add_deadline(shard, key, doc, commands)
@@ -97,6 +97,7 @@ class IndexBuilder:
             sizer.observe(texts)
             decode_together(rows)
             walk.reached = next(reversed(members))
+            # EXPECT is our script's own command. It stops the script unless the command after it gives this reply.
             log_unchanged = ("EXPECT", position or "", *log)
             is_indexed = position == before and (yield from self._add_if_unchanged(walk, rows, log_unchanged))
             if not is_indexed:
@@ -131,6 +132,7 @@ def remove(store: Store, indexes: Iterable[Index]) -> Op[None]:
 
 def index_foreign_rows(catalog: Catalog, store: Store, fit: SchemaComparison, counter: ProgressCounter) -> Op[None]:
     """Put other libraries' rows into the sorted sets, so that queries need not read them all."""
+    # `optional` has the fields with defaults that the record says every row has, though these rows may lack them.
     optional, fill = assumed_present_with_default(stored for _, stored in fit.pairs), RowUpgrader(store, fit)
 
     def index_page(shard: Shard, found: dict[str, Doc]) -> Op[None]:

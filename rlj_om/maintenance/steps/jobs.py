@@ -85,6 +85,7 @@ class _RowUpdate(Write):
     ) -> None:
         super().__init__(catalog, related)
         self.shard, self.rows, self.rewrite, self.reindex = shard, rows, rewrite, reindex
+        # `known` has the rows as the write believes them to be stored. A retry replaces those that have changed.
         self.known[shard.store].update(rows)
         self.deferred: dict[str, Doc | None] = {}
 
@@ -116,6 +117,7 @@ def decode_together(rows: dict[Any, Doc]) -> None:
 
     If any row is malformed, all are left to be decoded singly when they are used.
     """
+    # A document with `COPY_MARK` has second, exact spellings of some values, so it cannot be decoded as plain JSON.
     plain = {key: doc.text for key, doc in rows.items() if COPY_MARK not in doc.text}
     try:
         values = _decode_objects(b"[%b]" % b",".join(plain.values()))
@@ -128,6 +130,7 @@ def decode_together(rows: dict[Any, Doc]) -> None:
 def refuse_converting(store: Store) -> None:
     """Raise SchemaError if the table's conversion to another backend is unfinished."""
     record = store.record
+    # `converting` names a backend that is being filled, and `leaving` one whose copy is still to be removed.
     if record.converting or record.leaving:
         target = record.converting or record.backend
         raise SchemaError(f"The conversion of {store.name} to {target} is unfinished. Run it again first.")

@@ -96,6 +96,7 @@ class _TransformBatch(Write):
         A row that others keep writing must not hold up the rows around it, so it gets a write of its own.
         """
         known = self.known[self.store]
+        # When the write finds that a row has changed, it puts the new document into `known` and tries again.
         busy = next((n for n, place in enumerate(self.places) if known[place.key] is not self.seen[place.key]), None)
         if busy is None:
             return
@@ -131,11 +132,12 @@ def _queue_unlisted_rows(store: Store) -> Op[None]:
         return
 
     def queue(shard: Shard, rows: dict[str, Doc]) -> Op[None]:
+        # `is_indexed` is false for another library's row. A row is queued only if it is stored under its own key.
         unlisted = {key: doc for key, doc in rows.items() if not (listed and store.is_indexed(doc))}
         own = {key: doc.data for key, doc in unlisted.items() if store.key_of(doc.data) == key}
         if members := members_of(Index("order", (store.key_path,)), list(own), list(own.values())):
             yield from run_on_shard(
-                shard, [("ZADD", shard.prefix + _QUEUE, *(x for m in members for x in (0, m)))], True
+                shard, [("ZADD", shard.prefix + _QUEUE, *(x for m in members for x in (0, m)))], write=True
             )
 
     yield from scan_rows(store, queue)

@@ -39,6 +39,7 @@ def _edit_for(field: DeclaredField, stored: StoredField, filling: bool, may_lack
     """Work out how one stored field is edited for the model. `may_lack` is whether rows may be without it."""
     model_name, stored_name = field.names[-1], stored.names[-1]
     sources: Names
+    # `moving` is the stage of an unfinished renaming, and `was[-1]` the old name. `varies` marks a default factory.
     if stored.moving == "copying":  # not every row has the new name yet, so the old one is trusted first
         sources = (stored.was[-1], stored_name)
     elif stored.moving:
@@ -61,6 +62,8 @@ def _edit_for(field: DeclaredField, stored: StoredField, filling: bool, may_lack
 
 def _reads_none_as_default(field: DeclaredField, stored: StoredField, migrating: bool) -> bool:
     """Tell whether rows may hold a None that the model does not allow, and in whose place its default is to stand."""
+    # A `domain` is the set of values that a field allows. It says nothing of the rows while a migration is still
+    # `checking` them. `replaces_none` records a migration's decision that the default stands in for None.
     may_hold_none = stored.checking or stored.domain is None or stored.domain.nullable
     return may_hold_none and (migrating or stored.replaces_none) and not (field.domain.nullable or field.required)
 
@@ -158,6 +161,7 @@ class AdaptedCodec(Codec):
 
     @cached_property
     def filling(self) -> Codec:
+        """The variant of this codec in which default factories give rows the values that they lack."""
         return AdaptedCodec(self._comparison, self._form, filling=True)
 
     def refuse_unaccepted(self, doc: Doc, current: Doc | None) -> None:
@@ -283,6 +287,7 @@ class AdaptedCodec(Codec):
         return join_page([self._without_refused_nones(self._adapted(text), text) for text in texts_of(page)])
 
     def parse(self, page: bytes, form: DocumentForm) -> list[Any]:
+        """Return the models for a page of stored documents, edited to the model's names, types and defaults."""
         return self._model_codec.parse(self._adapted_page(page), form)
 
     def projection(self, names: set[str], form: DocumentForm) -> Callable[[bytes], list[Any]]:
@@ -312,6 +317,7 @@ class AdaptedCodec(Codec):
         new, old = (
             document.document_in_form(self.rename(document.exact_values(d.text)), self._form) for d in (new, old)
         )
+        # The "shared" form is the one that redis-om reads too, which the search backend stores.
         merged = document.exact_values(with_unknown(self._model_codec, new, old).text)
         return self._to_stored_document(self._restore_types(merged) if self._form == "shared" else merged)
 
