@@ -1,4 +1,13 @@
-"""Lists the access paths to the candidate rows of a table, given the conditions on that table alone."""
+"""Lists the access paths to the candidate rows of a table, given the conditions on that table alone.
+
+A `Store` is a table as Redis holds it, with its indexes, and a `Shard` is one partition of that. A lookup is a list of
+parts, each a dict that tells the read script one way to find rows. A plan is cached without the query's constants. Each
+run supplies them as `params`, and a `Param` has the number of one. A span is a stretch of a sorted index, given by its
+low and high ends. A `many` column is, or is inside, a list. Foreign rows are those that another library wrote. No
+sorted set lists them, so `foreign_rows()` gives the parts that find them.
+
+A `Restriction` is a condition that tests one `column` with an `op` against the parameter of that `number`.
+"""
 
 from __future__ import annotations
 
@@ -50,7 +59,10 @@ class AccessPath:
 
 
 def describe_index(store: Store, index: Index | None) -> str:
-    """Return the index's name in `explain()`, noting any rows of other libraries that it lacks."""
+    """Return the index's name in `explain()`, noting any rows of other libraries that it lacks.
+
+    None stands for the primary key. A store `shares_rows` if other libraries may write its rows too.
+    """
     description = index_label(store, index)
     if index and index.form in SORTED_SETS and store.shares_rows and description != index_label(store, None):
         description += " (and a scan of rows from other writers, until migrate() indexes them)"
@@ -58,7 +70,10 @@ def describe_index(store: Store, index: Index | None) -> str:
 
 
 def _equality_values(test: Restriction) -> Callable[[Params], Any]:
-    """Return a function that gives an equality's values, as its column's index would hold them."""
+    """Return a function that gives an equality's values, as its column's index would hold them.
+
+    The function takes the parameters. `kinds.nearest` converts a number to the column's own kind of number.
+    """
     kind, number = test.column.kind, test.number
     if test.op == "==":
         return lambda params: (kinds.nearest(kind, params[number]),)
@@ -83,11 +98,15 @@ def _equality_path(store: Store, test: Restriction) -> AccessPath | None:
 
 
 def _path_from_match(match: IndexMatch, rank: int, part: str = "") -> AccessPath:
+    """Return the path that reads the spans of an index fitted to conditions. `part` begins its description."""
     return AccessPath(part + describe_index(match.index.store, match.index.index), rank, match.rows, match.serves)
 
 
 def _span_path(store: Store, test: Restriction, rank: int, part: str) -> AccessPath | None:
-    """Return the path through the one span of a sorted index that meets the test, if there is such an index."""
+    """Return the path through the one span of a sorted index that meets the test, if there is such an index.
+
+    `part` begins the path's description, as in "a prefix in ".
+    """
     match = single_column_match(store, test.column, [test.condition])
     return _path_from_match(match, rank, part) if match else None
 
@@ -113,18 +132,24 @@ def _range_path(store: Store, column: Column, tests: list[Restriction]) -> Acces
 
 
 def _items_path(store: Store, column: Column, tests: list[Restriction]) -> AccessPath | None:
-    """Return the path for the items wanted in a separated text, if its index splits the text as they do."""
+    """Return the path for the items wanted in a separated text, if its index splits the text as they do.
+
+    Such a text is a list like "red|green". Each test's third argument, and the index's `options`, are the separator.
+    """
     index = store.index("words", column.path)
-    stems = {
+    item_parameters = {
         node: n
         for node, _, _, n in tests
         if index and isinstance(node, Test) and node.args[2] == Constant(index.options)
     }
-    if not (index and stems):
+    if not (index and item_parameters):
         return None
     description = describe_index(store, index)
     return AccessPath(
-        description, EQUAL, lambda params: store.with_words(index, [params[n] for n in stems.values()]), list(stems)
+        description,
+        EQUAL,
+        lambda params: store.with_words(index, [params[n] for n in item_parameters.values()]),
+        list(item_parameters),
     )
 
 
@@ -202,7 +227,11 @@ def _union_path(store: Store, node: Or) -> AccessPath | None:
 
 
 def _combined_path(way: CombinedIndexes, singles: list[AccessPath]) -> AccessPath | None:
-    """Return the path through several indexes at once. `singles` are the other paths, the most promising first."""
+    """Return the path through several indexes at once. `singles` are the other paths, the most promising first.
+
+    It is offered only if it serves all that some single path does, and no single path names just a few rows.
+    `way.parts` gives None if the constants are too many, and then that single path is read.
+    """
     serves = way.combination.serves
     replaced = [access for access in singles if set(access.serves) <= set(serves)]
     if not replaced or singles[0].rank <= FEW:

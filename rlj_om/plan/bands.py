@@ -1,6 +1,13 @@
 """Joins with no equality whose matches can still be found without trying every pair.
 
 A band only nominates: the join's conditions are evaluated on each pair that it gives.
+
+A `Store` is a table as Redis holds it, with its indexes, and a `Shard` is one partition of that. A lookup is a list of
+parts, each a dict that tells the read script one way to find rows. A `reshaped` column's stored form may not be its
+value, so no index serves it.
+
+A band is a join on an interval or a distance. A left row is one of the rows joined so far, and its key is its side of
+the condition. `kinds.nearest` converts a number to the kind that an index holds.
 """
 
 from abc import ABC, abstractmethod
@@ -109,6 +116,9 @@ def find_band(
     """Return the band that the conditions describe, preferring one with an index.
 
     `compared` has the conditions' comparisons of this table with others.
+
+    Each comparison is (the condition, its operator, this table's term, the other term). Two columns round one value
+    make each row an interval; one column between two values makes each row a point.
     """
     plain = [(op, own, other) for _, op, own, other in compared if isinstance(own, Column) and not own.reshaped]
     below = [(own, other) for op, own, other in plain if op in ("<", "<=")]

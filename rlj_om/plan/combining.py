@@ -1,4 +1,13 @@
-"""Serves several conditions at once, by intersecting and uniting indexes on their keys before any row is fetched."""
+"""Serves several conditions at once, by intersecting and uniting indexes on their keys before any row is fetched.
+
+A `Store` is a table as Redis holds it, with its indexes, and a `Shard` is one partition of that. A lookup is a list of
+parts, each a dict that tells the read script one way to find rows. A plan is cached without the query's constants. Each
+run supplies them as `params`, and a `Param` has the number of one. An `IndexMatch` is a sorted index fitted to
+conditions: it `serves` some of them, and equalities hold its first `fixed` fields. Foreign rows are those that another
+library wrote. No sorted set lists them, so `foreign_rows()` gives the parts that find them.
+
+The backend's own index is RediSearch. A `Counted` is a request to count rows in an index without reading them.
+"""
 
 from __future__ import annotations
 
@@ -36,7 +45,11 @@ Leaves = Callable[[Sequence[Predicate]], list[tuple[Any, Sequence[Predicate]]]] 
 
 
 def _combination(conditions: Sequence[Predicate], leaves_for: Leaves) -> Combination | None:
-    """Return the intersection of what indexes serve of the conditions, with a union for each OR."""
+    """Return the intersection of what indexes serve of the conditions, with a union for each OR.
+
+    `leaves_for` gives the members that single indexes serve of some conditions. An OR is used only if every branch has
+    one.
+    """
     leaves = leaves_for(conditions)
     members, serves = [leaf for leaf, _ in leaves], [test for _, served in leaves for test in served]
     are_unions_whole = True
@@ -45,11 +58,13 @@ def _combination(conditions: Sequence[Predicate], leaves_for: Leaves) -> Combina
             branches = [found for part in node.parts if (found := _combination(conjuncts([part]), leaves_for))]
             if len(branches) == len(node.parts):
                 is_whole = all(branch.is_whole for branch in branches)
-                members.append(Combination(False, branches, [node], is_whole))
+                members.append(Combination(needs_all=False, members=branches, serves=[node], is_whole=is_whole))
                 serves.append(node)
                 are_unions_whole &= is_whole
     is_whole = are_unions_whole and set(serves) >= set(conditions)
-    return Combination(True, members, list(dict.fromkeys(serves)), is_whole) if members else None
+    if not members:
+        return None
+    return Combination(needs_all=True, members=members, serves=list(dict.fromkeys(serves)), is_whole=is_whole)
 
 
 class CombinedIndexes(NamedTuple):
@@ -74,6 +89,7 @@ def _through_own_index(store: Store, conditions: Sequence[Predicate]) -> Combine
         return None
 
     def bound(member: Combination | Restriction, params: Params) -> FieldTests | FieldTest:
+        """Return the member as the store takes it, with values in place of the parameters' numbers."""
         if isinstance(member, Combination):
             return FieldTests(member.needs_all, [bound(inner, params) for inner in member.members])
         return FieldTest(member.column.path, member.op, params[member.number])
@@ -87,7 +103,10 @@ def _through_own_index(store: Store, conditions: Sequence[Predicate]) -> Combine
 
 
 def _key_set(member: Combination | IndexMatch, params: Params) -> dict[str, Any]:
-    """Return a key set as lua/lookups/key_sets.lua takes it."""
+    """Return a key set as lua/lookups/key_sets.lua takes it.
+
+    That is {index, spans} for one index, or {all} or {any} with a list of key sets to intersect or unite.
+    """
     if isinstance(member, IndexMatch):
         return {"index": member.index.name, "spans": member.spans(params)}
     sets = [_key_set(inner, params) for inner in member.members]

@@ -1,4 +1,8 @@
-"""Estimates how many rows a whole plan reads, from sizes that the server has measured for the constants at hand."""
+"""Estimates how many rows a whole plan reads, from sizes that the server has measured for the constants at hand.
+
+A plan's root is the step that reads its first table, and `access.serves` lists the conditions that its index answers. A
+candidate is one of the plans among which a query chooses.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -44,7 +48,10 @@ def reading_steps(among: Sequence[Step]) -> Iterator[ReadStep]:
 
 
 def _most_root_rows(plan: PhysicalPlan, rows_needed: int | None) -> int | None:
-    """Return how many rows the root gives if it takes just those that are needed, however many its index has."""
+    """Return how many rows the root gives if it takes just those that are needed, however many its index has.
+
+    A path that has `ranked_parts` picks rows by their ranks in an index. A table of `hashes` has no vector index.
+    """
     if isinstance(plan, VectorSearchPlan) and not plan.root.source.table.hashes:
         return plan.search.k
     if plan.root.access.ranked_parts:
@@ -105,7 +112,11 @@ class Estimate:
         return rows
 
     def _matches_of_each(self, step: JoinStep) -> float:
-        """Return how many of the table's rows a left row finds by the join's equalities alone."""
+        """Return how many of the table's rows a left row finds by the join's equalities alone.
+
+        `step.parent` is the table whose primary keys the join looks up, and `step.paths` are the fields that it
+        matches.
+        """
         size = self._sizes.tables[step.store]
         if step.is_to_one:
             return min(size, 1)
@@ -114,7 +125,12 @@ class Estimate:
         return min(size, _MATCHES_OF_A_VALUE) if step.paths else size
 
     def _join(self, step: JoinStep, left: float) -> float:
-        """Estimate a join for this many left rows, and return how many rows it gives."""
+        """Estimate a join for this many left rows, and return how many rows it gives.
+
+        `found` is the rows that are fetched for each left row, and `kept` those that then pass the conditions. A `seek`
+        reads a sorted index between bounds from each left row. With `seek.first` it stops after the first matches: of
+        each left row, or `in_all`. A `summary` brings totals and no rows, and "load" reads the table once.
+        """
         sizes, seek = self._sizes, step.seek
         size, found = sizes.tables[step.store], self._matches_of_each(step)
         kept = found * sizes.share(step.source, step.conditions) * (_UNMEASURED_SHARE if step.on else 1)

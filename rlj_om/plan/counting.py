@@ -1,4 +1,11 @@
-"""Finds a way to count a table's rows in its indexes, without reading any."""
+"""Finds a way to count a table's rows in its indexes, without reading any.
+
+A `Scan` is a table with the conditions on that table alone. A plan is cached without the query's constants. Each run
+supplies them as `params`, and a `Param` has the number of one.
+
+A `Counted` is the request that the counting script takes. An empty one counts the whole table, and None means that
+these constants cannot be counted in the index.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -24,7 +31,10 @@ class IndexCounter(NamedTuple):
 
 
 def index_counter(store: Store, scan: Scan, key: Column | None = None) -> IndexCounter | None:
-    """Return a way to count the scan's rows in an index, in all or for each value of `key`, if there is one."""
+    """Return a way to count the scan's rows in an index, in all or for each value of `key`, if there is one.
+
+    `key` is the column by which a join looks rows up. It tries one sorted index, several combined, and then RediSearch.
+    """
     if not store.reads_as_indexed(scan.source.table):
         return None
     if not (scan.conditions or key):

@@ -10,7 +10,11 @@ Position = Sequence[Param | None]  # a row's value of each sort key
 
 
 def after(order: Sequence[SortKey], position: Position) -> tuple[Predicate, ...]:
-    """Return the conditions that a row sorts after `position` in this order. NULL sorts first."""
+    """Return the conditions that a row sorts after `position` in this order. NULL sorts first.
+
+    The last is the exact condition. Any before it is a looser bound on the first key, for an index to start from. In
+    `position`, None stands for NULL. The test UP_TO means "at most this value, or NULL".
+    """
     ties: list[Predicate] = []  # that the row equals the position in each key so far
     branches: list[Predicate] = []  # for each key, that the row ties in the earlier ones and is later in this
     bound: list[Predicate] = []
@@ -38,7 +42,11 @@ def position_in(conditions: Sequence[Predicate], order: Sequence[SortKey]) -> di
 
 
 def position_of(condition: Predicate, order: Sequence[SortKey]) -> dict[Term, Param | None] | None:
-    """Return the position that `after` was given, if this is the exact condition that it made for this order."""
+    """Return the position that `after` was given, if this is the exact condition that it made for this order.
+
+    The result maps each sort key's term to its parameter, or to None for NULL. The patterns pick out the last branch of
+    the OR, which has one test for each key, and the condition is then rebuilt to confirm the guess.
+    """
     match condition:
         case And((Or((*_, And(tests))),)) if len(tests) == len(order):
             pass

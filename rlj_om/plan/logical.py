@@ -1,4 +1,8 @@
-"""The logical plan: a tree of operators that says which rows a query gives, and not how to find them."""
+"""The logical plan: a tree of operators that says which rows a query gives, and not how to find them.
+
+A `Spec` is a query's clauses. It is `paged` if it has an offset or a limit, and `plain` if it has no grouping, paging
+or vector search. A `Source` is a table or an alias as a query names it.
+"""
 
 from __future__ import annotations
 
@@ -85,11 +89,15 @@ Operator = Scan | UnaryOperator
 
 
 def _filtered(tree: Operator, conditions: tuple[Predicate, ...]) -> Operator:
+    """Return the tree under a filter of these conditions, split at each AND, or unchanged if there are none."""
     return LogicalFilter(tree, tuple(conjuncts(conditions))) if conditions else tree
 
 
 def from_and_where(spec: Spec) -> Operator:
-    """Return the operators of the query's FROM and WHERE clauses."""
+    """Return the operators of the query's FROM and WHERE clauses.
+
+    A vector search (`nearest`) comes before the joins, and chooses `among` the rows that meet its own conditions.
+    """
     tree: Operator = Scan(spec.root)
     if spec.nearest:
         tree = LogicalNearest(_filtered(tree, spec.nearest.among), spec.nearest._replace(among=()))
@@ -177,7 +185,7 @@ def describe(operator: Operator) -> str:
             return f"Group by {wording.terms(keys)}" if keys else "Aggregate all rows"
         case LogicalDistinct():
             return "Drop repeated rows"
-        case LogicalSort(_, keys, _, True):
+        case LogicalSort(keys=keys, only_first=True):
             return f"Keep the first by {wording.sorting(keys)}"
         case LogicalSort(_, keys):
             return f"Sort by {wording.sorting(keys)}" if keys else "Keep one page"
@@ -191,11 +199,9 @@ def describe(operator: Operator) -> str:
 def lines(tree: Operator) -> Iterator[str]:
     """Yield the tree as text, each operator above its inputs."""
     yield describe(tree)
-    inputs = (
-        (tree.input, tree.right)
-        if isinstance(tree, LogicalJoin)
-        else (tree.input,)
-        if isinstance(tree, UnaryOperator)
-        else ()
-    )
+    inputs: list[Operator] = []
+    if isinstance(tree, UnaryOperator):
+        inputs.append(tree.input)
+    if isinstance(tree, LogicalJoin):
+        inputs.append(tree.right)
     yield from (f"  {line}" for below in inputs for line in lines(below))

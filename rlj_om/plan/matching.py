@@ -1,4 +1,14 @@
-"""Fits a table's conditions and sort keys to an index: equality on its leading fields, then a range or an order."""
+"""Fits a table's conditions and sort keys to an index: equality on its leading fields, then a range or an order.
+
+A span is a stretch of a sorted index, given by its low and high ends. A plan is cached without the query's constants.
+Each run supplies them as `params`, and a `Param` has the number of one. An `IndexOrder` says whether the index is read
+in `reverse`, in how many fields it then agrees with the query's order (`depth`), whether that settles the order
+(`total`), and whether it sorts the rest just the other way round (`mirror`). A `reshaped` column's stored form may not
+be its value, so no index serves it.
+
+An entry of an index begins with a token for each field: its value, spelt so that it sorts. The head of a field is the
+tokens before it. A `Restriction` tests one column against a parameter, and `is_scattered` if it is `in` or `!=`.
+"""
 
 from __future__ import annotations
 
@@ -89,7 +99,7 @@ class IndexMatch:
             if not self._match_equality(column, field, key):
                 self._match_range(column, field)
                 break
-        self.fixed = len(self._equal)
+        self.fixed = len(self._equal)  # how many of the leading fields are held by equalities
 
     def _match_equality(self, column: Column, field: SortedField, key: Column | None) -> bool:
         """Hold the field to the join's key or to an equality's values. Return whether there was one."""
@@ -116,6 +126,7 @@ class IndexMatch:
             self._bounds.append(_bound_for(test, field))
 
     def _serve(self, test: Restriction) -> None:
+        """Note that the spans answer the test, so that its rows need no further check of it."""
         self.has_several_spans |= test.is_scattered
         self.serves.append(test.condition)
 
@@ -139,7 +150,11 @@ class IndexMatch:
         return len(self._lists) < 2 or self.most_spans(params) <= _MOST_COMBINATIONS
 
     def spans(self, params: Params, key: Any = None) -> Spans:
-        """Return the low and high end of each span to read, in one flat list. `key` is a join's key."""
+        """Return the low and high end of each span to read, in one flat list. `key` is a join's key.
+
+        Each equality splits the spans by its values, and then the bounds on the next field narrow each one. If the
+        lists have too many combinations, it stops before the second list, and the spans hold other rows too.
+        """
         spans, is_exact = [WHOLE], self.has_exact_spans(params)
         for field, values in self._equal if is_exact else self._equal[: self._second_list]:
             spans = [
@@ -179,7 +194,11 @@ class IndexMatch:
         return left
 
     def order(self, keys: Sequence[SortKey]) -> IndexOrder:
-        """Return how far, and in which direction, the index's order within a span agrees with the sort keys."""
+        """Return how far, and in which direction, the index's order within a span agrees with the sort keys.
+
+        The result's `keys_descend` is set only if the next sort key is a whole-number primary key, and gives its
+        direction.
+        """
         left, rest = (
             self.varying_sort_keys(keys),
             list(zip(self.columns, self.index.fields, strict=False))[self.fixed :],
@@ -215,7 +234,10 @@ class IndexMatch:
 def _usable_columns(
     index: SortedIndex, source: Source, known: dict[Path, tuple[str, ...]], conditions: Sequence[Predicate]
 ) -> list[Column]:
-    """Return the model's columns for the index's leading fields, or none if the index may lack wanted rows."""
+    """Return the model's columns for the index's leading fields, or none if the index may lack wanted rows.
+
+    `known` maps each stored path to the model's names for that field.
+    """
     columns = []
     for path in index.index.paths:
         if index.store.is_key(path):

@@ -1,4 +1,19 @@
-"""Access paths that give rows in an order, so that reading can stop early or start in the middle."""
+"""Access paths that give rows in an order, so that reading can stop early or start in the middle.
+
+A `Scan` is a table with the conditions on that table alone. A span is a stretch of a sorted index, given by its low and
+high ends. An `IndexMatch` is a sorted index fitted to conditions: it `serves` some of them, and equalities hold its
+first `fixed` fields. An `IndexOrder` says whether the index is read in `reverse`, in how many fields it then agrees
+with the query's order (`depth`), whether that settles the order (`total`), and whether it sorts the rest just the other
+way round (`mirror`). A lookup is a list of parts, each a dict that tells the read script one way to find rows. A plan
+is cached without the query's constants. Each run supplies them as `params`, and a `Param` has the number of one.
+Foreign rows are those that another library wrote. No sorted set lists them, so `foreign_rows()` gives the parts that
+find them.
+
+An `OrderedLookup` is parts that give rows in order, with a test of whether all that is left of them sorts after the
+last row needed. A path's `ranked_parts` picks rows by their ranks instead, or gives None if it cannot.
+`index.window(order)` makes the function for that, which takes the spans, the rows to skip and the rows to take. A
+keyset position is the sort keys' values in the last row of the previous page.
+"""
 
 from __future__ import annotations
 
@@ -100,7 +115,7 @@ def _branches_in_order(store: Store, scan: Scan, node: Or, keys: Sequence[SortKe
 def in_order(store: Store, scan: Scan, keys: Sequence[SortKey]) -> Iterator[AccessPath]:
     """Yield the paths that read a table in the order of the first sort keys, so that reading can stop early."""
     match keys[0]:
-        case SortKey(ScalarCall(functions.DISTANCE, (Column() as column, Param(centre))), False):
+        case SortKey(ScalarCall(functions.DISTANCE, (Column() as column, Param(centre))), descending=False):
             paths = [_nearest_first(store, scan, column, centre)]
         case SortKey(ScalarCall(functions.IS_NULL, (Column() as column,))) if keys[1:] and keys[1].term is column:
             paths = [_in_order_with_nulls_moved(store, scan, column, keys[1].descending)]
@@ -126,9 +141,10 @@ def _in_order_with_nulls_moved(store: Store, scan: Scan, column: Column, descend
 
     def lookups(params: Params) -> list[OrderedLookup]:
         [((*foreign_rows, values), beyond, _)] = present_lookups(params)
-        nulls = absent.index.in_order(absent.spans(params), False)[-1]
+        nulls = absent.index.in_order(absent.spans(params), reverse=False)[-1]
 
         def is_past(last: Sequence[Any], rest: list[Part]) -> bool:
+            """Tell whether the unread parts, `rest`, all sort after the row whose sort keys are `last`."""
             if len(rest) != (1 if descending else 2):
                 return len(rest) == 1 and last[0] is not None  # only the NULLs are left
             return descending if last[0] is None else bool(beyond and beyond(last, rest))
@@ -152,7 +168,8 @@ def page_by_rank(store: Store, scan: Scan, keys: Sequence[SortKey]) -> AccessPat
         if limit is None or not match.has_exact_spans(params):
             return None
         spans = match.spans(params)
-        skip = offset if one_shard and len(spans) == 2 else 0
+        is_one_span = len(spans) == 2  # the list has both ends of each
+        skip = offset if one_shard and is_one_span else 0
         take = offset + limit - skip
         is_better_merged = can_merge and len(spans) > 2 and take * len(spans) // 2 > _MOST_UNMERGED
         return None if take > MOST_RANKED or is_better_merged else window(spans, skip, take)
@@ -205,7 +222,10 @@ def without_nulls(scan: Scan, column: Column) -> Scan:
 
 
 def min_max_path(store: Store, scan: Scan, wanted: Sequence[Aggregate], otherwise: AccessPath) -> AccessPath | None:
-    """Return a path that reads just the ends of indexes, if every aggregate is an indexed column's MIN or MAX."""
+    """Return a path that reads just the ends of indexes, if every aggregate is an indexed column's MIN or MAX.
+
+    `otherwise` is the path to read where the ranks cannot be used.
+    """
     ends = []
     for item in wanted:
         if item.function not in (aggregates.MIN, aggregates.MAX) or not isinstance(item.term, Column):

@@ -2,6 +2,9 @@
 
 In the generated code `r` is a row, `rs` a batch of rows, `v` a value, and `s` a group's state: its first row,
 and then two places for each aggregate.
+
+A `CodeBuilder` writes Python source for terms, and its `function` compiles that into a function of the query's
+parameters, which returns the function itself.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,7 +22,12 @@ Weights = Callable[[Aggregate], tuple[str, str]]  # see Summary.weights
 
 
 def _accumulator(code: CodeBuilder, node: Aggregate, at: int, weights: Weights) -> tuple[str, list[str], str]:
-    """Return the source of an aggregate kept at s[at] and s[at + 1]: its first state, its update and its result."""
+    """Return the source of an aggregate kept at s[at] and s[at + 1]: its first state, its update and its result.
+
+    The aggregate function gives three templates. In them `a` and `b` are its two places, and `plain` is the value in
+    comparable form. One row may stand for a group, so `weights` gives source for how many values it has (`rows`) and
+    how often it counts in a sum (`times`).
+    """
     convert = node.term and value_converter(node.term)
     names = {"a": f"s[{at}]", "b": f"s[{at + 1}]", "plain": f"{code.constant(convert)}(v)" if convert else "v"}
     names["rows"], times = weights(node)
@@ -77,6 +85,9 @@ def compile_sort(code: CodeBuilder, order: Sequence[SortKey]) -> Sorter:
 def compile_row_key(
     code: CodeBuilder, terms: Sequence[Term | Source], within: Sequence[str] = (), fold: bool = True
 ) -> Bind:
-    """Compile a function from a row to a hashable tuple of the terms' values. A model counts as its key."""
+    """Compile a function from a row to a hashable tuple of the terms' values. A model counts as its key.
+
+    `within` is source for items to put first. Without `fold`, text that is compared regardless of case keeps its case.
+    """
     items = [code.plain(term.key if isinstance(term, Source) else term, fold) for term in terms]
     return code.function("r", f"return {tuple_of([*within, *items])}")

@@ -1,4 +1,15 @@
-"""Turns logical operators into steps: orders the joins, and places each condition and subquery."""
+"""Turns logical operators into steps: orders the joins, and places each condition and subquery.
+
+A `Source` is a table or an alias as a query names it. A `CodeBuilder` writes Python source for terms, and its
+`function` compiles that into a function of the query's parameters, which returns the function itself. A summary is
+counts and sums by group that the indexes give, in place of the rows. An access path is a way to find a table's rows.
+Its rank says how few it should name: from the best, ONE, FEW, EQUAL, RANGE, ORDERED and ALL.
+
+The base class lays out the steps that read tables. It keeps `steps`; `positions`, the place in a row of each table,
+subquery or aggregate; the rows' `width`; `fetches`, the step that reads each table; and `filtered`, whether rows may
+have been dropped since they were fetched. `branch()` gives a builder for nested steps, whose rows have the outer row's
+number added. `WantedMatches(keys, most)` says that only the first `most` rows in that order are used.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -39,9 +50,9 @@ def _first(values: list[Any]) -> Any:
 
 
 class PlanBuilder(TableStepBuilder):
-    # Joins and filters
-
     """Lays out all the steps of a plan. In the code that it compiles, `r` is a row and `rs` a batch of rows."""
+
+    # Joins and filters
 
     def join_all(
         self, tables: Sequence[JoinedTable], conditions: Sequence[Predicate], wanted: WantedMatches | None = None
@@ -63,7 +74,7 @@ class PlanBuilder(TableStepBuilder):
             if table.outer:
                 self._left_join(table, wishes)
             else:
-                self.join(table.scan, on, False, wishes)
+                self.join(table.scan, on, outer=False, wishes=wishes)
             self.filter(_remove_matching(pool, self._can_evaluate))
 
     def _wishes(self, table: JoinedTable, wanted: WantedMatches, later: Any) -> list[WantedMatches]:
@@ -101,6 +112,7 @@ class PlanBuilder(TableStepBuilder):
                 self._add_filter([condition])
 
     def _add_filter(self, conditions: list[Predicate]) -> None:
+        """Add a step that keeps the rows which meet the conditions, after the steps for their subqueries."""
         self.add_subqueries(conditions)
         code = self.code()
         keep = code.function("rs", f"return [r for r in rs if {code.all_of(conditions)}]")
@@ -117,7 +129,7 @@ class PlanBuilder(TableStepBuilder):
             )
             self.positions[table.source], self.width = inner.positions[table.source], inner.width
         else:
-            self.join(table.scan, table.on, True, wishes)
+            self.join(table.scan, table.on, outer=True, wishes=wishes)
         self.outer.add(table.source)
 
     def narrow(self, source: Source) -> None:
@@ -148,11 +160,13 @@ class PlanBuilder(TableStepBuilder):
         inner.join_all(graph.tables, graph.conditions, WantedMatches((), 1))
         join = inner.steps[0]
         if len(inner.steps) == 1 and isinstance(join, JoinStep) and join.how == "equal":
-            join.one = not (join.keep or join.on or join.compound)
-            for prefetch in (
-                params for fetch in self.fetches.values() for params in fetch.prefetches if params.join is join
-            ):
-                prefetch.part["one"] = join.one
+            may_reject_a_match = join.keep or join.on or join.compound  # it has conditions besides one equality
+            join.one = not may_reject_a_match
+            # The script that reads the outer rows may make this lookup too, and must know that one match will do.
+            for fetch in self.fetches.values():
+                for prefetch in fetch.prefetches:
+                    if prefetch.join is join:
+                        prefetch.part["one"] = join.one
         return steps.SemiJoinStep(steps=inner.steps, description=f"Find whether each row has a {wording.tables(spec)}")
 
     def _subselect(self, query: Subquery) -> steps.SubqueryStep:
@@ -235,7 +249,10 @@ class PlanBuilder(TableStepBuilder):
                     self.steps.append(steps.ProjectStep(results=results))
 
     def _weights(self, aggregate: nodes.Aggregate | None) -> tuple[str, str]:
-        """Return the source of `Summary.weights` for the aggregate: both are 1 unless a summary is read."""
+        """Return the source of `Summary.weights` for the aggregate: both are 1 unless a summary is read.
+
+        A summary's row stands for many. The two are how many values it gives, and how often it counts in a sum.
+        """
         fetch = self.summarized
         if not (fetch and fetch.summary):
             return "1", "1"
@@ -272,7 +289,10 @@ class PlanBuilder(TableStepBuilder):
             self.steps.append(steps.ProjectStep(results=results))
 
     def _include(self, include: nodes.IncludeClause, owner: int, fetch: ReadStep | None) -> IncludeStep:
-        """Build the step that loads a relation, and those nested in it, for the model at position `owner`."""
+        """Build the step that loads a relation, and those nested in it, for the model at position `owner`.
+
+        `fetch` is the step that reads the owner's table, if there is one.
+        """
         inner = PlanBuilder(self.stores, self.parsers)
         inner.filtered = self.filtered
         inner.place(include.parent, fetch)

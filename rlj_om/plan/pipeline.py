@@ -1,4 +1,14 @@
-"""Lays out the steps that read tables: the first, and each join, with the access path that it takes."""
+"""Lays out the steps that read tables: the first, and each join, with the access path that it takes.
+
+A `Scan` is a table with the conditions on that table alone. An access path is a way to find a table's rows. Its rank
+says how few it should name: from the best, ONE, FEW, EQUAL, RANGE, ORDERED and ALL. A summary is counts and sums by
+group that the indexes give, in place of the rows. A seek finds a left row's matches in a sorted index, between bounds
+made from that row's values. A `reshaped` column's stored form may not be its value, so no index serves it.
+
+A band is a join on an interval or a distance. A join's `how` is "equal", "band" or "seek" if it looks rows up in that
+way, and "load" if it reads its table once. A wish (`WantedMatches`) says that only the first `most` matches in the
+order of its `keys` are used: of each left row, or `in_all`.
+"""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -43,6 +53,7 @@ def _describe_access(fetch: ReadStep) -> str:
 
 
 def _describe_with_summary(fetch: ReadStep, description: str) -> str:
+    """Return the description of how a step reads, preceded by that of its summary if it has one."""
     return (
         f"from {fetch.summary.description}, or where that is not exact {description}" if fetch.summary else description
     )
@@ -134,7 +145,7 @@ class TableStepBuilder:
         root = ReadStep(**self._read_step_fields(scan, lookup))
         self.root_rank = lookup.rank
         if lookup.rank > access.FEW and not lookup.ranked_parts:
-            self._summarize(root, scan, None, whole=True)
+            self._summarize(root, scan, key=None, whole=True)
         method = _describe_with_summary(root, _describe_access(root))
         root.description = f"Read {scan.source.name} {method}{wording.keeping(scan.conditions)}"
         self.place(scan.source, root)
@@ -142,7 +153,10 @@ class TableStepBuilder:
         return root
 
     def _summarize(self, fetch: ReadStep, scan: Scan, key: Column | None, whole: bool) -> None:
-        """Have the step read groups of rows from the indexes, if it can and no other step does."""
+        """Have the step read groups of rows from the indexes, if it can and no other step does.
+
+        `key` is the column by which a join looks the table up. With `whole`, reading every group will do.
+        """
         if not self.summarized and (usage := self.usages.get(scan.source)):
             fetch.summary = summaries.best_summary(fetch.store, scan, usage, key, whole)
             self.summarized = fetch if fetch.summary else None
@@ -254,7 +268,11 @@ class TableStepBuilder:
         return isinstance(parent_key, Column) and any(parent_key.names == r.parent.source.key.names for r in references)
 
     def _summarize_join(self, step: JoinStep, scan: Scan, key: Column | None, is_sought: bool) -> None:
-        """Have a join read a summary, unless fetching one match for each row is cheaper."""
+        """Have a join read a summary, unless fetching one match for each row is cheaper.
+
+        A usage has `any_row` if the number of rows does not matter, and `one_row` if one match settles an exists().
+        `is_sought` says that the join uses a seek.
+        """
         usage = self.usages.get(scan.source)
         if usage and usage.any_row and not scan.conditions:
             # Whether each row has a match is found in the script that reads them: for a few, or where that is cheap.
@@ -265,7 +283,11 @@ class TableStepBuilder:
         self._summarize(step, scan, key, whole=reads_most_rows)
 
     def _prefetch(self, join: JoinStep, key: Term) -> bool:
-        """Have the script that fetches the left rows fetch their matches too. Return whether it can."""
+        """Have the script that fetches the left rows fetch their matches too. Return whether it can.
+
+        `key` is the left rows' side of the equality. It must be a top-level integer or text that is stored as it is
+        compared. A script reaches only one cluster slot, so the matching rows must be in the left rows' slot.
+        """
         if not isinstance(key, Column) or len(key.names) > 1 or key.path.fold or key.reshaped or join.convert:
             return False
         leader, part = self.fetches.get(key.source), join.store.prefetch_part(join.paths[0])

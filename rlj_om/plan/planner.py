@@ -1,4 +1,14 @@
-"""Plans a query: rewrites its logical plan, chooses where it may start, and builds the steps from each such place."""
+"""Plans a query: rewrites its logical plan, chooses where it may start, and builds the steps from each such place.
+
+A `Spec` is a query's clauses. It is `paged` if it has an offset or a limit, and `plain` if it has no grouping, paging
+or vector search. A `Scan` is a table with the conditions on that table alone. An access path is a way to find a table's
+rows. Its rank says how few it should name: from the best, ONE, FEW, EQUAL, RANGE, ORDERED and ALL. A summary is counts
+and sums by group that the indexes give, in place of the rows.
+
+A `JoinGraph` has the query's `tables`, the `conditions` that are left between them, any vector search (`nearest`), and
+the operators `above` the joins, lowest first. A path's `ranked_parts` picks just a page's rows by their ranks, and its
+`equality_command` names one value's rows in one Redis command.
+"""
 
 from __future__ import annotations
 
@@ -90,6 +100,7 @@ def plan_query(spec: Spec, stores: Stores, bare: bool) -> QueryPlan:
 
 
 def _only_sort_and_project(steps: Iterable[Step]) -> bool:
+    """Tell whether the steps do nothing but sort the rows and pick out the selected terms."""
     return all(isinstance(step, SortStep | ProjectStep) for step in steps)
 
 
@@ -101,7 +112,10 @@ def _as_index_count(general: PagedPlan, scan: Scan) -> IndexCountPlan | None:
 
 
 def _as_single_page(general: PagedPlan, scan: Scan) -> SinglePagePlan | None:
-    """Return a plan that reads the scan's rows in one script, if they are certain or likely to be few."""
+    """Return a plan that reads the scan's rows in one script, if they are certain or likely to be few.
+
+    A plan's `fallback` takes its place in the cache if the rows prove too many.
+    """
     slots, candidates = general.slots, general.candidates
     path = candidates[0].root.access
     if path.ranked_parts or path.rank == access.ONE:
@@ -147,6 +161,7 @@ def shards_by_slot(stores: Iterable[Store]) -> dict[int, list[Shard]]:
 
 
 def group_by_slot(shards: Iterable[Shard]) -> dict[int, list[Shard]]:
+    """Return the shards by cluster slot. One script can read all those of a slot."""
     slots: dict[int, list[Shard]] = {}
     for shard in shards:
         slots.setdefault(shard.slot, []).append(shard)
@@ -154,6 +169,7 @@ def group_by_slot(shards: Iterable[Shard]) -> dict[int, list[Shard]]:
 
 
 def _is_uncorrelated(item: Any) -> bool:
+    """Tell whether the item is a subquery that names no table of the query round it."""
     return isinstance(item, Subquery) and not sources_in(item)
 
 
@@ -245,7 +261,7 @@ def _exact_start(graph: JoinGraph, stores: Stores, others: list[StartingPoint]) 
         return None
     store, lookup = stores[scan.source.table], None
     match graph.above[0]:
-        case logical.LogicalSort(_, keys, True):
+        case logical.LogicalSort(keys=keys, paged=True):
             lookup = ordering.page_by_rank(store, scan, keys)
         case logical.LogicalGroup(_, (), wanted):
             lookup = ordering.min_max_path(store, scan, wanted, others[0].access if others else access.full_scan(store))
@@ -271,7 +287,10 @@ def _starts_in_exists(graph: JoinGraph, stores: Stores, goals: set[Source]) -> I
 def _join_path(
     first: Source, through: set[Source], goals: set[Source], graph: JoinGraph, stores: Stores
 ) -> list[Source]:
-    """Find the fewest tables that lead from `first` to a goal, each looked up by a key of the one before."""
+    """Find the fewest tables that lead from `first` to a goal, each looked up by a key of the one before.
+
+    The way may pass only the tables in `through`. The result leaves out `first`, and is empty if there is no way.
+    """
     paths, left = [[first]], (through | goals) - {first}
     for path in paths:
         for link in join_comparisons(path[-1], graph.conditions):
@@ -325,7 +344,10 @@ def _parsers(spec: Spec, stores: Stores) -> Parsers:
 
 
 def _build(graph: JoinGraph, builder: PlanBuilder, start: StartingPoint, bare: bool) -> PhysicalPlan:
-    """Lay out all the steps of the query, from one starting point."""
+    """Lay out all the steps of the query, from one starting point.
+
+    With `bare`, each result is the one selected item, and not a tuple.
+    """
     is_ordered = start.access.rank == access.ORDERED
     if is_ordered or len(graph.tables) > 1:
         graph = _with_sort_for_extreme(graph)

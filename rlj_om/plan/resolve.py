@@ -1,4 +1,11 @@
-"""Checks that a query makes sense, and fills in what it leaves out: join keys, tie-breakers, columns."""
+"""Checks that a query makes sense, and fills in what it leaves out: join keys, tie-breakers, columns.
+
+A `Spec` is a query's clauses. It is `paged` if it has an offset or a limit, and `plain` if it has no grouping, paging
+or vector search. A `Source` is a table or an alias as a query names it.
+
+A scope is the sources that a part of the query may name. `replace_items(tree, change)` puts what `change` returns in
+place of each node, and looks inside the node where that is None.
+"""
 
 from __future__ import annotations
 
@@ -126,6 +133,7 @@ class _Resolver:
         return tree
 
     def _conditions(self, conditions: Sequence[Predicate], scope: Scope) -> tuple[Predicate, ...]:
+        """Return the conditions resolved and split at each AND. Raise QueryError if one has an aggregate."""
         _check_no_aggregates(conditions)
         return tuple(self._terms(tuple(conjuncts(conditions)), scope, conditions))
 
@@ -189,7 +197,10 @@ def _is_needless_null_key(sort: SortKey, joins: Sequence[JoinClause], where: Seq
 def _with_foreign_key(
     source: Source, conditions: tuple[Predicate, ...], others: Sequence[Source]
 ) -> tuple[Predicate, ...]:
-    """Return a join's conditions, with the foreign key's equality unless they state it. Raise if it is unclear."""
+    """Return a join's conditions, with the foreign key's equality unless they state it. Raise if it is unclear.
+
+    `source` is the table being joined, and `others` are those that it may be joined to.
+    """
     tests = [item for item in walk(conditions, _is_test) if _is_test(item)]
     links = [test for test in tests if source in (named := sources_in(test)) and len(named) > 1]
     equalities = [test for test in links if isinstance(test, Compare) and test.op == "=="]
@@ -225,6 +236,7 @@ def _is_stated_by_parts(foreign_key: Column, primary_key: Column, stated: set[fr
 
 
 def _is_test(item: Any) -> bool:
+    """Tell whether the item is a node other than AND, OR and NOT."""
     return isinstance(item, nodes.Node) and not isinstance(item, nodes.And | nodes.Or | nodes.Not)
 
 
@@ -235,6 +247,7 @@ def foreign_keys(child: Source, parent: Source) -> list[tuple[Column, Column]]:
 
 
 def _check_in_scope(tree: Any, scope: Scope) -> None:
+    """Refuse a field or a model whose table is not in scope."""
     for used in nodes.columns_in(tree):
         if (source := nodes.source_in(used)) not in scope:
             names = ", ".join(known.name for known in scope)
@@ -245,6 +258,7 @@ def _check_in_scope(tree: Any, scope: Scope) -> None:
 
 
 def _check_no_aggregates(tree: Any) -> None:
+    """Refuse any aggregate in the tree."""
     for term in nodes.aggregates_in(tree):
         raise QueryError(
             f"func.{term.function.name}() belongs in select(), having() or sort_by(), and cannot be nested."

@@ -1,4 +1,8 @@
-"""The conditions that an index can serve: those that test one column against a given value, or for NULL."""
+"""The conditions that an index can serve: those that test one column against a given value, or for NULL.
+
+A plan is cached without the query's constants. Each run supplies them as `params`, and a `Param` has the number of one.
+A `reshaped` column's stored form may not be its value, so no index serves it.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -36,6 +40,7 @@ class Restriction(NamedTuple):
 
 
 def _restriction(condition: Predicate) -> Restriction | None:
+    """Return the condition as a Restriction, or None if it has another form."""
     match condition:
         case Compare(op, Column() as column, Param(number)):
             return Restriction(condition, column, op, number)
@@ -57,6 +62,7 @@ def restrictions(conditions: Iterable[Predicate], *ops: str | Function, on: Colu
 
 
 def by_column(tests: Iterable[Restriction]) -> dict[Column, list[Restriction]]:
+    """Group the tests by the column that each one tests."""
     found: dict[Column, list[Restriction]] = {}
     for test in tests:
         found.setdefault(test.column, []).append(test)

@@ -1,4 +1,10 @@
-"""Rewrite rules. Each is a function from a logical plan to one that gives the same rows with less work."""
+"""Rewrite rules. Each is a function from a logical plan to one that gives the same rows with less work.
+
+A `Spec` is a query's clauses. It is `paged` if it has an offset or a limit, and `plain` if it has no grouping, paging
+or vector search. A `Source` is a table or an alias as a query names it.
+
+A condition is local to a source if a row of that source alone decides it. `conjuncts` splits conditions at each AND.
+"""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -34,6 +40,7 @@ def local_conditions(source: Source, conditions: Iterable[Predicate]) -> Conditi
 
 
 def _if_local(source: Source, condition: Predicate) -> Predicate | None:
+    """Return the condition if it names only this source and has no subquery, or else None."""
     return condition if sources_in(condition) == {source} and not nodes.has_subquery(condition) else None
 
 
@@ -43,6 +50,7 @@ def _if_testable(source: Source, condition: Predicate) -> Predicate | None:
 
 
 def _is_same_condition(a: Predicate, b: Predicate) -> bool:
+    """Tell whether two conditions are equal, or are one comparison written both ways round."""
     return a == b or (isinstance(a, Compare) and Compare(SWAPPED_OPERATORS[a.op], a.right, a.left) == b)
 
 
@@ -85,10 +93,11 @@ def in_to_exists(tree: Operator) -> Operator:
         if isinstance(condition.values, nodes.Reachable):
             return [condition]
         spec = condition.values.spec
-        pinned = any(restrictions(others, "==", on=source.key) for source in sources_in(condition.term))
-        if not (spec.plain and (pinned or sources_in(condition.values))) or nodes.is_list(spec.column):
+        is_of_one_row = any(restrictions(others, "==", on=source.key) for source in sources_in(condition.term))
+        if not (spec.plain and (is_of_one_row or sources_in(condition.values))) or nodes.is_list(spec.column):
             return [condition]
-        return [Exists(spec._replace(where=(*spec.where, Compare("==", spec.column, condition.term))), 0, None)]
+        matching = spec._replace(where=(*spec.where, Compare("==", spec.column, condition.term)))
+        return [Exists(matching, offset=0, limit=None)]
 
     return _map_conditions(tree, joined)
 
@@ -102,7 +111,7 @@ def flattened(outer: Exists, always: bool = False) -> Exists:
     for condition in dict.fromkeys(spec.where):
         inner = flattened(condition, always).spec if isinstance(condition, Exists) else None
         if inner and inner.plain and (always or sources_in(condition) - {*spec.sources}):
-            joins += [nodes.JoinClause(inner.root, False, ()), *inner.joins]
+            joins += [nodes.JoinClause(inner.root, outer=False, on=()), *inner.joins]
             where += inner.where
         else:
             where.append(condition)
@@ -121,7 +130,10 @@ def merge_nested_exists(tree: Operator) -> Operator:
 
 
 def left_join_to_inner(tree: Operator, above: Conditions = ()) -> Operator:
-    """Make a left join an inner one if a later condition refuses the NULLs that it adds."""
+    """Make a left join an inner one if a later condition refuses the NULLs that it adds.
+
+    `above` has the conditions that are applied to the tree's rows later.
+    """
     if isinstance(tree, LogicalJoin):
         outer = tree.outer and not any(rejects_null(condition, tree.right.source) for condition in above)
         return replace(tree, input=left_join_to_inner(tree.input, above + (() if outer else tree.on)), outer=outer)
@@ -145,11 +157,15 @@ def _split_local(conditions: Conditions, sources: list[Source]) -> tuple[Conditi
 
 
 def _scan_with(scan: Scan, conditions: Conditions) -> Scan:
+    """Return the scan with those of the conditions added that its table alone decides."""
     return Scan(scan.source, scan.conditions + local_conditions(scan.source, conditions))
 
 
 def push_down_filters(tree: Operator, pushed: Conditions = ()) -> Operator:
-    """Move each condition on one table to that table's scan, where an index can serve it."""
+    """Move each condition on one table to that table's scan, where an index can serve it.
+
+    `pushed` has the conditions that have been taken from the operators above.
+    """
     if isinstance(tree, Scan):
         return _scan_with(tree, pushed)
     if isinstance(tree, LogicalJoin):

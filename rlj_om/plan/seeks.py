@@ -2,6 +2,14 @@
 
 A comparison with the left row, such as `Message.id > Mark.seen`, becomes one with a further parameter. Every means of
 reading an index for constants then serves for each left row too: its spans, their order and their sizes.
+
+A span is a stretch of a sorted index, given by its low and high ends. An `IndexMatch` is a sorted index fitted to
+conditions: it `serves` some of them, and equalities hold its first `fixed` fields. An `IndexOrder` says whether the
+index is read in `reverse`, in how many fields it then agrees with the query's order (`depth`), whether that settles the
+order (`total`), and whether it sorts the rest just the other way round (`mirror`). A `reshaped` column's stored form
+may not be its value, so no index serves it.
+
+A left row is one of the rows joined so far. A column whose path has `fold` is indexed regardless of case.
 """
 
 from __future__ import annotations
@@ -116,7 +124,11 @@ def _useful_order(match: IndexMatch, links: Iterable[JoinComparison], first: Wan
 def best_seek(
     store: Store, scan: Scan, on: Sequence[Predicate], wishes: Sequence[WantedMatches], left: CodeBuilder
 ) -> Seek | None:
-    """Return the seek that serves most of a join's conditions, and the first of the `wishes` that an index allows."""
+    """Return the seek that serves most of a join's conditions, and the first of the `wishes` that an index allows.
+
+    `on` has the join's conditions, and `left` compiles terms of the left rows. Indexes are preferred by the equalities
+    that they serve, then by giving a wanted order, and then by all the conditions that they serve.
+    """
     compared = join_comparisons(scan.source, on)
     usable = _with_parameters([link for link in compared if _can_bound_an_index(link)])
 

@@ -1,4 +1,10 @@
-"""The steps of a physical plan. Rows flow through them as tuples, which grow by one item at most steps."""
+"""The steps of a physical plan. Rows flow through them as tuples, which grow by one item at most steps.
+
+A `Store` is a table as Redis holds it, with its indexes, and a `Shard` is one partition of that. A summary is counts
+and sums by group that the indexes give, in place of the rows.
+
+A join's left rows are the rows that reach it. `params` are the values of the query's constants in one run.
+"""
 
 from __future__ import annotations
 

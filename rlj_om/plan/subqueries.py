@@ -1,4 +1,11 @@
-"""Making a subquery of a query, and putting the result of an uncorrelated one in its place."""
+"""Making a subquery of a query, and putting the result of an uncorrelated one in its place.
+
+A `Spec` is a query's clauses. It is `paged` if it has an offset or a limit, and `plain` if it has no grouping, paging
+or vector search.
+
+An `Exists` asks only whether there is a row, a `Scalar` gives the first row's value, and a `ValueSet` gives all the
+values, for `in`. An uncorrelated subquery names no table of the query round it, so it can be run first.
+"""
 
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -36,16 +43,19 @@ def substituted(spec: Spec, results: Mapping[Subquery, list[Any]], params: list[
     numbers: dict[Any, Param] = {}
 
     def param(value: Any, *origin: Any) -> Param:
+        """Return a parameter that holds the value. The same `origin` always gets the same one."""
         if origin not in numbers:
             numbers[origin] = Param(len(params))
             params.append(value)
         return numbers[origin]
 
     def plain_values(query: Scalar | ValueSet) -> list[Any]:
+        """Return the subquery's results in the form in which values are compared."""
         convert = value_converter(query if isinstance(query, Scalar) else query.spec.column)
         return [convert(value) if convert and value is not None else value for value in results[query]]
 
     def change(item: Any) -> Any:
+        """Return what replaces this node of the query, or None to look inside it."""
         match item:
             case Not(part):
                 return negate(nodes.replace_items(part, change))

@@ -3,6 +3,13 @@
 A summary row has the fields that its group shares, the sums of others under their own names, and how many rows it
 stands for. An ordinary row is the same thing with a weight of 1, so a plan can mix the two: wherever the indexes
 cannot be relied on, it reads the rows.
+
+A `Scan` is a table with the conditions on that table alone. A span is a stretch of a sorted index, given by its low and
+high ends. A plan is cached without the query's constants. Each run supplies them as `params`, and a `Param` has the
+number of one. A seek finds a left row's matches in a sorted index, between bounds made from that row's values.
+
+A rollup is an index that stores counts and sums by group. In the constructors, `key` is the column by which a join
+looks the table up, if one does.
 """
 
 from __future__ import annotations
@@ -119,10 +126,14 @@ class Summary(ABC):
         """Return what to ask the script for, or None where the indexes cannot serve these values."""
 
     @abstractmethod
-    def rows(self, docs: bytes, counts: list[int], keys: Sequence[Any], parse: Parse) -> list[Any]: ...
+    def rows(self, docs: bytes, counts: list[int], keys: Sequence[Any], parse: Parse) -> list[Any]:
+        """Return summary rows from the script's `docs` and `counts` for these `keys`. `parse` reads ordinary rows."""
 
     def weights(self, place: str, aggregate: Aggregate | None) -> tuple[str, str]:
-        """Return source for how many values a joined row gives the aggregate, and how often it counts in a sum."""
+        """Return source for how many values a joined row gives the aggregate, and how often it counts in a sum.
+
+        `place` is the Python source that gives the summary row.
+        """
         if aggregate and isinstance(aggregate.term, Column) and aggregate.term in self.sums:
             return f"getattr({place}, {_values_name(aggregate.term)!r}, 1)", "1"
         rows = f"getattr({place}, {_ROWS!r}, 1)"
@@ -134,6 +145,7 @@ class Summary(ABC):
 
 
 def _values_name(column: Column) -> str:
+    """Return the name of a summary row's attribute that counts the column's values which are not NULL."""
     return f"rlj_values_{column.names[0]}"
 
 
@@ -165,6 +177,8 @@ class RollupSummary(Summary):
         self.description = f"the {index}"
 
     def results(self, place: str, keys: Sequence[Term], wanted: Sequence[Aggregate]) -> list[str] | None:
+        """Return source for the aggregates if the query groups as the rollup does, and only counts and sums."""
+
         def result(item: Aggregate) -> str:
             if item.function is aggregates.COUNT and item.term is None:
                 return f"{place}.{_ROWS}"
@@ -196,6 +210,7 @@ class RollupSummary(Summary):
         return msgspec.json.Decoder(list[row]).decode  # type: ignore[valid-type]
 
     def request(self, params: Params, keys: Sequence[Any]) -> SummaryRequest | None:
+        """Ask for the groups that equalities name, or else for all, unless the `rival` lookup is far cheaper."""
         if self._named is None:
             return self._request | ({"rival": self._rival.parts(params)} if self._rival else {})
         groups: dict[str, None] = {}
@@ -264,6 +279,7 @@ class _SampledSummary(Summary):
     """A summary for which the script sends one row of each group, with the group's size."""
 
     def _keep_fields(self, columns: Iterable[Column], usage: TableUsage) -> None:
+        """Define the summary's rows to have these columns' fields, and then the group's size."""
         self._names = list({name for column in columns for name in column.fields})
         self._row = _row_type([(name, Any) for name in (*self._names, _ROWS)], usage)
 
@@ -286,6 +302,7 @@ class CircleSummary(_SampledSummary):
                 self.description = f"the cells in {index_label(store, index)}"
 
     def request(self, params: Params, keys: Sequence[Any]) -> SummaryRequest | None:
+        """Ask for the index's cells that cover the circle, whose centre and radius are sent in radians."""
         centre, metres = params[self._centre.number], params[self._radius.number]
         if not 0 < metres < geo.HALF_WAY_ROUND / 2:  # towards the far side, rounding blurs distances
             return None
@@ -320,6 +337,7 @@ class DistinctValuesSummary(_SampledSummary):
 
 
 def _filtered_columns(scan: Scan) -> set[Column]:
+    """Return the columns that the scan's conditions name."""
     return {item for item in columns_in(scan.conditions) if isinstance(item, Column)}
 
 

@@ -1,4 +1,12 @@
-"""Finds the lookups in a full-text index that can serve a table's conditions."""
+"""Finds the lookups in a full-text index that can serve a table's conditions.
+
+A lookup is a list of parts, each a dict that tells the read script one way to find rows. A plan is cached without the
+query's constants. Each run supplies them as `params`, and a `Param` has the number of one.
+
+`%` tests one column for words, and `search()` takes a search text, which is parsed into a `TextSearch`. That has
+`alternatives`, each with the phrases that are `wanted`. `with_phrases` takes lists of phrases, and finds the rows that
+may have all of any one list.
+"""
 
 from __future__ import annotations
 

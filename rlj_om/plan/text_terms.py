@@ -1,4 +1,8 @@
-"""Fills in what a query with a full-text search leaves out: its order, and the words that a snippet shows."""
+"""Fills in what a query with a full-text search leaves out: its order, and the words that a snippet shows.
+
+A `Spec` is a query's clauses. It is `paged` if it has an offset or a limit, and `plain` if it has no grouping, paging
+or vector search.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -25,7 +29,11 @@ def needs_search_words(item: Any) -> bool:
 
 
 def with_search_words(call: ScalarCall, conditions: Sequence[Predicate]) -> ScalarCall:
-    """Return a func.score() or a func.snippet() with what the conditions look for in its field."""
+    """Return a func.score() or a func.snippet() with what the conditions look for in its field.
+
+    The new arguments are the column, the call's own constants, and then what each `%` (HAS_PHRASE) or search() wants of
+    that column. Tests under a NOT or in a subquery do not count.
+    """
     column, name = call.args[0], call.function.name
     tests = [item for item in walk(conditions, lambda item: isinstance(item, Not | Subquery)) if isinstance(item, Test)]
     wanted = [t.args[1] for t in tests if t.function is full_text.HAS_PHRASE and t.args[0] == column]

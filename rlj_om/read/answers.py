@@ -1,4 +1,12 @@
-"""Answering a query: planning it, driving its root lookup, and shaping the result."""
+"""Answering a query: planning it, driving its root lookup, and shaping the result.
+
+An `Op[T]` is a generator that yields its I/O for a sync or async driver to do, and returns a T. A summary is counts and
+sums by group that the indexes give, in place of the rows.
+
+The `Catalog` knows the tables and caches plans. A `Snapshot` keeps all the pages of a read to one instant. A plan has
+`candidates`, each with a root, the step that reads its first table through an `access` path. To sweep is to clear
+expired rows away.
+"""
 
 from __future__ import annotations
 
@@ -75,6 +83,7 @@ class _ResultCollector:
         self.count = 0
 
     def has_given_rows(self) -> bool:
+        """Tell whether rows have been streamed to the caller, so that the query cannot start again."""
         return self.streaming and self.count > 0
 
     def take(self, rows: list[Any]) -> Op[None]:
@@ -89,7 +98,10 @@ class _ResultCollector:
 
 
 def _complete_indexes(catalog: Catalog, spec: Spec, stores: Mapping[Table, Store]) -> Op[bool]:
-    """Gives rows the values that they lack in the query's indexed fields. Returns whether each run must do so."""
+    """Gives rows the values that they lack in the query's indexed fields. Returns whether each run must do so.
+
+    A row that was stored before a field was added may lack its value, and so be missing from that field's index.
+    """
     columns = [item for item in walk(spec) if isinstance(item, Column)]
     is_needed = False
     for table, store in stores.items():
@@ -132,7 +144,9 @@ def _plan_and_run_subqueries(
         for subquery in plan.subqueries:
             is_exists = isinstance(subquery, Exists)
             spec = subquery.spec._replace(counting=True) if is_exists else subquery.spec
-            inner = BoundQuery(spec, bound_query.params, True, subquery.offset, subquery.limit, None, snapshot)
+            inner = BoundQuery(
+                spec, bound_query.params, bare=True, offset=subquery.offset, limit=subquery.limit, snapshot=snapshot
+            )
             if before_each:
                 yield from before_each(subquery, inner)
             if is_exists:
@@ -143,8 +157,8 @@ def _plan_and_run_subqueries(
                 results[subquery] = yield from fixpoint.reachable_values(
                     subquery,
                     results[subquery],
-                    lambda links, values: rows(catalog, BoundQuery(links, values, False, snapshot=snapshot)),
-                    lambda table: count(catalog, BoundQuery(table, [], True)),
+                    lambda links, values: rows(catalog, BoundQuery(links, values, bare=False, snapshot=snapshot)),
+                    lambda table: count(catalog, BoundQuery(table, [], bare=True)),
                 )
         spec = substituted(bound_query.spec, results, params)
         bound_query = bound_query._replace(spec=spec, params=params, snapshot=snapshot)
@@ -160,7 +174,11 @@ def _plan_and_run_subqueries(
 def _read_root(
     plan: PhysicalPlan, lookups: list[ShardLookup], execution: Execution, answer: _ResultCollector
 ) -> Op[None]:
-    """Read the plan's first table until there are enough results, and push its rows through the steps."""
+    """Read the plan's first table until there are enough results, and push its rows through the steps.
+
+    There are four ways: by nearest vectors, by full-text relevance, in widening circles, or through the `lookups` as
+    they are. The rows that sorts and groups have held back are then let through.
+    """
     root, access, rows_needed = plan.root, plan.root.access, plan.results_needed(execution.rows_needed)
     counts_rows = answer.bound_query.spec.counting and not plan.groups_rows
     drops_rows_early = answer.streaming or counts_rows or plan.groups_rows or rows_needed or execution.most_held
@@ -191,7 +209,7 @@ def _read_root(
         may_stop = rows_needed and (access.ordered_lookups or counts_rows)
         old_versions = partial(execution.old_versions, root)
         yield from execution.lookups.read(
-            root, lookups, old_versions, push_page, None, has_enough if may_stop else None
+            root, lookups, old_versions, push_page, enough=has_enough if may_stop else None
         )
     execution.lookups.allowance = None  # what is left to do is the same for every plan
     yield from execution.finish(plan.steps, [()], answer.take)
@@ -200,7 +218,10 @@ def _read_root(
 def _read_widening_circles(
     root: ReadStep, lookups: list[ShardLookup], execution: Execution, take: RowConsumer
 ) -> Op[None]:
-    """Read ever wider circles round a point, until one holds all the nearest rows that are needed."""
+    """Read ever wider circles round a point, until one holds all the nearest rows that are needed.
+
+    Once the sort has enough rows, `execution.cutoff[0]` is the distance of the last one that is needed.
+    """
     assert root.access.circle
     radius, old_versions = FIRST_RADIUS, partial(execution.old_versions, root)
     while True:
@@ -231,7 +252,11 @@ def _run_from_summary(plans: PagedPlan, execution: Execution, answer: _ResultCol
 
 
 def _run_cheapest(plans: PagedPlan, execution: Execution, answer: _ResultCollector) -> Op[PhysicalPlan]:
-    """Run the candidate that is expected to read least, and return it. One that proves costlier gives way."""
+    """Run the candidate that is expected to read least, and return it. One that proves costlier gives way.
+
+    The `Contest` measures the candidates, and may read one's first page as it does (`start`). A plan that reads more
+    rows than its allowance raises PlanTooCostly.
+    """
     counting = answer.bound_query.spec.counting
     contest = Contest(plans.candidates, counting)
     execution.lookups.allowance = Allowance()
@@ -274,7 +299,10 @@ def _run(plans: PagedPlan, execution: Execution, answer: _ResultCollector) -> Op
 
 
 def _attempt(catalog: Catalog, answer: _ResultCollector, may_sweep: bool) -> Op[list[Shard]]:
-    """Run the query once from the start. Return the shards that have expired rows to clear away."""
+    """Run the query once from the start. Return the shards that have expired rows to clear away.
+
+    With `may_sweep`, it raises ExpiredRowsInTheWay where such rows keep an index from answering.
+    """
     tracing.note_model(answer.bound_query.spec.root.table.name)
     answer.results, answer.count = [], 0
     bound_query, plans, snapshot = yield from _plan_and_run_subqueries(catalog, answer.bound_query)

@@ -1,4 +1,11 @@
-"""Lists the rows that deleting some parents would reach, in short steps, and orders them children first."""
+"""Lists the rows that deleting some parents would reach, in short steps, and orders them children first.
+
+An `Op[T]` is a generator that yields its I/O for a sync or async driver to do, and returns a T. A `Store` is a table as
+Redis holds it, with its indexes, and a `Shard` is one partition of that.
+
+A `Link` says that one `row` refers to a `parent_row` by a foreign key (`rule`). Its `above` is the link by which the
+cascade reached that parent. A `Draft` is a write being worked out, which knows the constraints.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection
@@ -36,6 +43,7 @@ def children_first(catalog: Catalog, table: Table, keys: Collection[Any]) -> Op[
 
 
 def _name(store: Store, key: Any) -> RowName:
+    """Return what identifies a row among all tables: its table's prefix, and its key as text."""
     return store.record.prefix, store.key_text(key)
 
 
@@ -81,6 +89,7 @@ class _Descendants:
             parts = snapshot.parts_left(shard, page.rest)
 
     def _note(self, store: Store, doc: Doc, link: Link) -> None:
+        """Record a link. If it cascades to a row for the first time, queue that row to have its children read."""
         self._links.append(link)
         if link.rule.on_delete == "restrict":
             self._restricting.append((link, doc))

@@ -1,4 +1,13 @@
-"""The state that the operators share during one run of a plan."""
+"""The state that the operators share during one run of a plan.
+
+An `Op[T]` is a generator that yields its I/O for a sync or async driver to do, and returns a T. A lookup is a list of
+parts, each a dict that tells the read script one way to find rows. A step's compiled fields take the query's parameters
+and give a function, as in `step.keep(params)(rows)`. A snapshot is `watched` inside a transaction, whose commit must
+repeat each lookup.
+
+A plan's root reads its first table. A sink takes batches of rows. The snapshot keeps the run to one instant: rows that
+have changed since are left out of pages, and their old versions are read in their place.
+"""
 
 from __future__ import annotations
 

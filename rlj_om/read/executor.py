@@ -1,4 +1,9 @@
-"""Pushes batches of rows through a plan's steps, each to its operator."""
+"""Pushes batches of rows through a plan's steps, each to its operator.
+
+An `Op[T]` is a generator that yields its I/O for a sync or async driver to do, and returns a T.
+
+A sink takes the batches that come out. Yielding YIELD_TO_LOOP lets an event loop run other tasks.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -34,6 +39,7 @@ class Executor(Execution):
     """Runs a plan's steps by calling the operator for each step's type."""
 
     def push(self, steps: Sequence[Step], rows: list[Row], sink: Sink) -> Op[None]:
+        """Run a batch through the steps, and give the sink what comes out. A join runs the later steps itself."""
         for number, step in enumerate(steps, 1):
             if not rows:
                 return
@@ -49,6 +55,7 @@ class Executor(Execution):
             yield from sink(rows)
 
     def finish(self, steps: Sequence[Step], started_from: list[Row], sink: Sink) -> Op[None]:
+        """Send on, through the later steps, the rows that each sort or grouping has held back."""
         for number, step in enumerate(steps, 1):
             if isinstance(step, _STEPS_WITH_STATE):
                 rows = yield from self._release(step, started_from)
@@ -79,6 +86,7 @@ class TimingExecutor(Executor):
 
     @contextmanager
     def _timing(self, step: Step) -> Iterator[None]:
+        """Charge the time inside the block to this step."""
         caller = self._running
         self._switch(step)
         yield
@@ -89,6 +97,8 @@ class TimingExecutor(Executor):
         return super().begin(root, steps, found, sink)
 
     def push(self, steps: Sequence[Step], rows: list[Row], sink: Sink) -> Op[None]:
+        """Run a batch through the steps one at a time, to count and time each."""
+
         def onward(out: list[Row]) -> Op[None]:
             self._rows[steps[0]] += len(out)
             return self.push(steps[1:], out, sink)
@@ -102,6 +112,7 @@ class TimingExecutor(Executor):
     def _release(
         self, step: plan.GroupStep | plan.SortStep | plan.DistinctStep, started_from: list[Row]
     ) -> Op[list[Row]]:
+        """Return the rows that the step held back, and count and time them."""
         with self._timing(step):
             rows = yield from operators.release(self, step, started_from)
         self._rows[step] += len(rows)
@@ -118,5 +129,6 @@ class TimingExecutor(Executor):
 
 
 def _note(rows: int, seconds: float) -> str:
+    """Return the text that `explain()` adds to a line, such as " [3 rows, 0.25 ms]"."""
     noun = "row" if rows == 1 else "rows"
     return f" [{rows:,} {noun}, {seconds * 1000:.2f} ms]"

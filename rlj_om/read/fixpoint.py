@@ -1,6 +1,8 @@
 """The fixpoint operator, which follows a table's links from some rows until they lead to no new one.
 
 It serves `descendants()`, `ancestors()` and SQL's recursive tables.
+
+An `Op[T]` is a generator that yields its I/O for a sync or async driver to do, and returns a T.
 """
 
 from collections.abc import Callable, Collection, Iterable
@@ -58,7 +60,11 @@ def reachable_values(
     rows_of: Callable[[Spec, list[Any]], Op[list[Any]]],
     count_of: Callable[[Spec], Op[int]],
 ) -> Op[list[Any]]:
-    """Return the values of a `Reachable`, given those of its own query. `rows_of` runs a query with parameters."""
+    """Return the values of a `Reachable`, given those of its own query. `rows_of` runs a query with parameters.
+
+    A `Reachable` finds rows by their `origin` column, and goes on from each one's `destination` column. `start` has the
+    values to begin from, and `count_of` counts a query's rows.
+    """
     origin, destination = query.origin, query.destination
     all_links = Spec(origin.source, select=(origin, destination))
     some_links = all_links._replace(where=(In(origin, Param(0)),))

@@ -1,4 +1,16 @@
-"""The join operator: finds the matches of a batch of rows, by a lookup or in a table that it has read once."""
+"""The join operator: finds the matches of a batch of rows, by a lookup or in a table that it has read once.
+
+An `Op[T]` is a generator that yields its I/O for a sync or async driver to do, and returns a T. An `Execution` is one
+run of a plan. A row is a tuple, with an item for each table joined so far. A step's compiled fields take the query's
+parameters and give a function, as in `step.keep(params)(rows)`. A summary is counts and sums by group that the indexes
+give, in place of the rows. A seek finds a left row's matches in a sorted index, between bounds made from that row's
+values.
+
+The left rows are those that reach the join, and the right table is the one being joined. `step.how` is "equal", "band"
+(an interval or a distance) or "seek" for lookups, and "load" to read the table once. `step.on` tests the conditions
+that the keys do not, and `step.one` says that one match is enough. `execution.held` keeps a table that has been read
+whole. `old_versions` gives the rows that have changed since the query's instant, as they were then.
+"""
 
 from collections.abc import Collection, Iterator
 from functools import partial
@@ -77,6 +89,7 @@ class _BatchJoin:
                 yield YIELD_TO_LOOP
 
     def _pair_page(self, page: list[Any], last: bool) -> Op[None]:
+        """Group one page of right rows by the keys that they may match, and pair the left rows with them."""
         rows, keys = _rows_with_join_keys(self.execution, self.step, page)
         groups = self.probe.group(rows, keys) if self.probe else group_by_key(rows, keys, {})
         if self.first_matches and not last:
@@ -87,7 +100,7 @@ class _BatchJoin:
         """Pair the left rows with groups from the indexes. Return whether that has settled every key."""
         groups, unsettled = yield from summaries.fetch_groups_for_keys(self.execution, self.step, self.wanted)
         group_keys = self.step.right_keys(self.execution.params)(groups)
-        yield from self.pair(group_by_key(groups, group_keys, {}), not unsettled)
+        yield from self.pair(group_by_key(groups, group_keys, {}), last=not unsettled)
         if unsettled:  # the rows of the other keys must not be paired again
             self.wanted = dict.fromkeys(unsettled)
             self.keys = [key if key in unsettled else None for key in self.keys]
@@ -107,7 +120,10 @@ class _BatchJoin:
             yield part
 
     def pair_by_seek(self, seek: Seek) -> Op[None]:
-        """Pair the left rows with the rows in their spans of a sorted index, as far as those are needed."""
+        """Pair the left rows with the rows in their spans of a sorted index, as far as those are needed.
+
+        `seek.first` is set if only the first matches in an order are wanted: of each left row, or `in_all`.
+        """
         execution, step = self.execution, self.step
         left = [row for row, key in zip(self.left, self.keys, strict=True) if key is not None]
         seek = yield from seeking.cheaper_seek(execution, step, seek, left)
@@ -122,7 +138,7 @@ class _BatchJoin:
             self.first_matches = seeking.FirstMatches(execution, step, seek, left, count)
             tasks, enough = self.first_matches.lookups(), self.first_matches.has_enough
         old_versions = partial(execution.old_versions, step, self.wanted if step.how == "equal" else None)
-        yield from execution.lookups.read(step, tasks, old_versions, self._pair_page, None, enough)
+        yield from execution.lookups.read(step, tasks, old_versions, self._pair_page, enough=enough)
 
     def pair_by_lookup(self) -> Op[None]:
         """Look the wanted keys up in the right table's index, and pair the left rows with each page."""
@@ -170,13 +186,17 @@ def join(execution: Execution, step: JoinStep, left: list[Row], sink: Sink) -> O
         holds_table = step in execution.held or step.how == "load"
     if holds_table:
         rows, keys, groups = execution.held.get(step) or (yield from _load_table(execution, step))
-        yield from batch.pair(batch.probe.group(rows, keys) if batch.probe else groups, True)
+        yield from batch.pair(batch.probe.group(rows, keys) if batch.probe else groups, last=True)
     else:
         yield from batch.pair_by_lookup()
 
 
 def _lookups_cost_more_than_reading_all(execution: Execution, step: JoinStep, left_rows: int) -> bool:
-    """Decide whether a join that was planned as lookups should now read its whole table once instead."""
+    """Decide whether a join that was planned as lookups should now read its whole table once instead.
+
+    `reader.loaded` has the joins that have changed to doing so. `lookup_overhead` is the work that the server reports
+    to have wasted on scattered keys.
+    """
     reader = execution.lookups
     if step.prefers_full_read and execution.keeps_results and left_rows >= FIRST_PAGE:
         reader.loaded.add(step)
@@ -185,7 +205,10 @@ def _lookups_cost_more_than_reading_all(execution: Execution, step: JoinStep, le
 
 
 def _rows_with_join_keys(execution: Execution, step: JoinStep, page: list[Any]) -> tuple[list[Any], list[Any]]:
-    """Return the rows of a page that may match, and their join keys."""
+    """Return the rows of a page that may match, and their join keys.
+
+    Where other libraries may write the table, a row that has come before under another join key is dropped.
+    """
     rows, keys_of = step.filter_rows(execution.params, page), step.right_keys(execution.params)
     keys = keys_of(rows)
     if step.how in ("load", "seek") or not step.store.foreign_rows() or step.store.is_key(step.paths[0]):
@@ -247,7 +270,10 @@ def _load_summary(execution: Execution, step: JoinStep) -> Op[None]:
 
 
 def _lookups_for_keys(execution: Execution, step: JoinStep, keys: Collection[Any], one: bool) -> list[ShardLookup]:
-    """Return the lookups for the rows with these keys, starting with what the server has prefetched."""
+    """Return the lookups for the rows with these keys, starting with what the server has prefetched.
+
+    The script that read the left rows may have looked up some keys already. With `one`, one row for each key will do.
+    """
     store, path, tasks = step.store, step.paths[0], []
     values = dict.fromkeys(key[0] for key in keys) if step.compound else keys
     if step.convert:

@@ -17,6 +17,7 @@ class LocalIndex:
         self._disk.execute("create table entries (value text, key text)")
 
     def add(self, values: Iterable[Any], keys: Iterable[str]) -> None:
+        """Add an entry for each row. `values` and `keys` have the rows in the same order."""
         self._disk.executemany("insert into entries values (?, ?)", zip(map(str, values), keys, strict=True))
 
     def finish(self) -> None:

@@ -1,4 +1,13 @@
-"""Reads the rows that a lookup names, page by page, as of a snapshot."""
+"""Reads the rows that a lookup names, page by page, as of a snapshot.
+
+An `Op[T]` is a generator that yields its I/O for a sync or async driver to do, and returns a T. A lookup is a list of
+parts, each a dict that tells the read script one way to find rows. A snapshot is `watched` inside a transaction, whose
+commit must repeat each lookup.
+
+A `task` is a ShardLookup, and `fetch` is the plan's step that reads the table. A program is what the script runs: some
+parts, and joins to prefetch from the rows that they find. The script numbers shards from 1. An allowance limits the
+rows that a plan may read while another plan could take its place. BUDGET is the work of one script, in small rows.
+"""
 
 from collections import deque
 from collections.abc import Callable
@@ -84,6 +93,7 @@ class LookupReader:
         self._latest_rows: list[Any] = []  # a page's rows last until the next, so they are freed while the server works
 
     def seen_keys(self) -> SeenKeys:
+        """Return a new set of keys, which moves to a temporary file when it grows large."""
         return SeenKeys(self.in_memory)
 
     def should_load(self, join: JoinStep) -> bool:
@@ -127,9 +137,10 @@ class LookupReader:
         task.parts = task.parts[len(sent) :]
         task.joins = self._joins(fetch, task.shard)
         number = self.snapshot.slots[task.shard.slot].index(task.shard) + 1
-        return ReadProgram(number, sent, task.most, [sent for sent, _, _ in task.joins])
+        return ReadProgram(number, sent, task.most, [join for join, _, _ in task.joins])
 
     def _send(self, fetch: ReadStep, task: ShardLookup, ahead: bool) -> Op[None]:
+        """Ask for the lookup's next page, within any allowance. With `ahead` the request goes out at once."""
         allowance = self.allowance
         if allowance:
             yield from self._check_allowance(allowance, task)
@@ -187,7 +198,10 @@ class LookupReader:
             task.most = max(16, min(int(fitting), 2 * task.most))
 
     def _complete_old_versions(self, fetch: ReadStep, old_versions: Callable[[], list[Any]]) -> Op[list[Any]]:
-        """Returns `old_versions()`, after giving the old versions of rows any values that they lack."""
+        """Returns `old_versions()`, after giving the old versions of rows any values that they lack.
+
+        Parsing raises ValueNotGiven for a row that was stored before a field was added, and has no value for it yet.
+        """
         try:
             return old_versions()
         except ValueNotGiven:
@@ -248,7 +262,7 @@ class LookupReader:
         if not is_last:  # there was no page, or `enough` ended the last lookup
             rows = (yield from self._complete_old_versions(fetch, old_versions)) if snapshot.old_versions else []
             seen = seen or self.seen_keys()
-            yield from take(seen.only_new(rows, list(map(fetch.key, rows))), True)
+            yield from take(seen.only_new(rows, list(map(fetch.key, rows))), True)  # these rows are the last
         self.docs = docs
         if seen and not seen_keys:
             seen.close()

@@ -1,4 +1,10 @@
-"""Asks the server how many rows some lookups name, without reading any."""
+"""Asks the server how many rows some lookups name, without reading any.
+
+An `Op[T]` is a generator that yields its I/O for a sync or async driver to do, and returns a T. A lookup is a list of
+parts, each a dict that tells the read script one way to find rows.
+
+A shard is one partition of a table, and one script can reach all the shards of a cluster slot.
+"""
 
 from collections.abc import Iterable
 
@@ -11,7 +17,10 @@ from rlj_om.wire.effects import Op
 
 
 def leading_parts(parts: list[Part]) -> list[Part]:
-    """Return as many of a lookup's parts as fit in one script."""
+    """Return as many of a lookup's parts as fit in one script.
+
+    A part weighs 10, and 1 more for each key, value or bound that it lists.
+    """
     count = weight = 0
     for part in parts:
         if weight >= KEYS_IN_A_PART:
@@ -43,7 +52,10 @@ class Measuring:
         return number
 
     def run(self, programs: list[ReadProgram]) -> Op[ReadReply | None]:
-        """Measure the lookups, and return the last reply. `programs` may be given only if there is one slot."""
+        """Measure the lookups, and return the last reply. `programs` may be given only if there is one slot.
+
+        They are lookups of which the script may also read the likeliest one's first page.
+        """
         snapshot, requests, reply = self._snapshot, [], None
         for slot, asked in self._asked.items():
             requests.append((yield from snapshot.send(slot, programs, len(self._asked) > 1, measure=[*asked.values()])))
@@ -54,6 +66,7 @@ class Measuring:
         return reply
 
     def size(self, number: int) -> float:
+        """Return about how many rows the lookup with this number names. Call it after `run`."""
         return self._sizes[number]
 
 

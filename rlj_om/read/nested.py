@@ -1,4 +1,12 @@
-"""The operators that run steps of their own from each row: correlated subqueries, and includes."""
+"""The operators that run steps of their own from each row: correlated subqueries, and includes.
+
+An `Op[T]` is a generator that yields its I/O for a sync or async driver to do, and returns a T. An `Execution` is one
+run of a plan. A row is a tuple, with an item for each table joined so far. A step's compiled fields take the query's
+parameters and give a function, as in `step.keep(params)(rows)`.
+
+`execution.push(steps, rows, sink)` runs rows through steps, and gives the sink what comes out. `finish` lets through
+what sorts and groups have held back. `execution.held` keeps each step's state between batches.
+"""
 
 from typing import Any
 
@@ -13,6 +21,7 @@ _REMEMBERED = 50_000  # results of one subquery
 
 
 def _numbered(rows: list[Row]) -> list[Row]:
+    """Return the rows with each one's number added, by which nested steps' results are traced back to it."""
     return [(*row, number) for number, row in enumerate(rows)]
 
 
@@ -37,7 +46,11 @@ def left_join(execution: Execution, step: NestedLeftJoinStep, rows: list[Row]) -
 
 
 def subselect(execution: Execution, step: SubqueryStep, rows: list[Row]) -> Op[list[Row]]:
-    """Add the subquery's result to each row. Rows that give it the same values share one result."""
+    """Add the subquery's result to each row. Rows that give it the same values share one result.
+
+    The nested steps give pairs of a row's number and a value. `step.window` applies the offset and the limit to a row's
+    values, and `step.result` makes the result from them.
+    """
     known: dict[Any, Any] = execution.held.setdefault(step, {})
     if len(known) > _REMEMBERED:
         known.clear()
@@ -64,7 +77,11 @@ def include(execution: Execution, step: IncludeStep, rows: list[Row]) -> Op[list
 
 
 def attach(step: IncludeStep, params: Params, parents: list[Row], found: list[Row]) -> Op[list[Row]]:
-    """Gives each parent its related rows, and returns those that have includes of their own to load."""
+    """Gives each parent its related rows, and returns those that have includes of their own to load.
+
+    Each of `parents` is a tuple of one model. Each row in `found` begins with its parent, and has the related model at
+    `step.target`.
+    """
     groups = group_by_key(found, [id(row[0]) for row in found], {})
     target, kept, done = step.target, [], 0
     passes = sorting.bind_sort_keys(step.order, params)

@@ -1,4 +1,12 @@
-"""Reads that one round trip answers. They need no snapshot, since a script is one instant by itself."""
+"""Reads that one round trip answers. They need no snapshot, since a script is one instant by itself.
+
+An `Op[T]` is a generator that yields its I/O for a sync or async driver to do, and returns a T. A `Store` is a table as
+Redis holds it, with its indexes, and a `Shard` is one partition of that.
+
+A plan's root is the step that reads its table. A plan has a `fallback` if its rows may prove too many for one script.
+In a reply, `due` says that there are expired rows for `expiry.sweep` to clear away, and `health` is news of the
+RediSearch index. Now and then a call also checks that the server's eviction policy is safe.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -40,7 +48,11 @@ _MOST_ROWS_BY_KEY = 8  # rows that a brief lookup may name, besides those that i
 
 
 def get(catalog: Catalog, table: Table, key: Any) -> Op[Sequence[Any] | None]:
-    """Return the row with this key, as a list of at most one, or None if the key does not tell its partition."""
+    """Return the row with this key, as a list of at most one, or None if the key does not tell its partition.
+
+    It tries a plain Redis command first, and a script where that cannot tell. Parsing raises ValueNotGiven for a row
+    that was stored before a field was added, which is then given its value.
+    """
     store = catalog.bound.get(table) or (yield from catalog.bind(table))
     if store.scattered:
         return None
@@ -67,7 +79,11 @@ def _get_by_script(catalog: Catalog, shard: Shard, key: str) -> Op[bytes | None]
     checks_eviction = server.begin_eviction_check(shard.slot)
     args = GetArguments(shard.packed, key, b"1" if checks_eviction else b"")
     found = GetReply._make(
-        (yield from run_script(server, ScriptCall(sources.GET, shard.prefix, args, True, checks_eviction)))
+        (
+            yield from run_script(
+                server, ScriptCall(sources.GET, shard.prefix, args, brief=True, checks_eviction=checks_eviction)
+            )
+        )
     )
     if not (found.doc and found.clock):
         return found.doc
@@ -76,7 +92,11 @@ def _get_by_script(catalog: Catalog, shard: Shard, key: str) -> Op[bytes | None]
 
 
 def count(catalog: Catalog, plans: IndexCountPlan, params: Params, any_row: bool) -> Op[int | None]:
-    """Return the number of a query's rows from the indexes, or None if the whole plan must be run to tell."""
+    """Return the number of a query's rows from the indexes, or None if the whole plan must be run to tell.
+
+    With `any_row`, it only matters whether there is a row. A reply's `unconfirmed` rows must still be shown not to have
+    expired.
+    """
     root, counted = plans.candidates[0].root, plans.counter.counted(params, (None,))
     if counted is None:
         return None
@@ -120,7 +140,8 @@ def _page_call(
         if command:
             args = EqualArguments(encode(wire), b"1" if check_eviction else b"")
             return ScriptCall(sources.EQUAL, shard.prefix, [*args, *command], checks_eviction=check_eviction)
-    parts = access.ranked_parts(params, offset, limit, True) if access.ranked_parts else access.parts(params)
+    is_one_shard = True  # so the script itself can skip the offset
+    parts = access.ranked_parts(params, offset, limit, is_one_shard) if access.ranked_parts else access.parts(params)
     if parts is None:
         return None
     most_rows = _MOST_ROWS_WITH_ONE_VALUE if plan.fallback else _MOST_ROWS_BY_KEY
@@ -172,7 +193,11 @@ def page(
 def run_steps(
     plan: SinglePagePlan, params: Params, rows: list[Any], reply: LookupReply, limit: int | None, offset: int
 ) -> Op[list[Any]]:
-    """Filter, join, sort and project the root's rows. The reply holds any children that the plan joins."""
+    """Filter, join, sort and project the root's rows. The reply holds any children that the plan joins.
+
+    `reply.sorted` says that the rows are in the query's order, and `reply.skipped` how many of the offset's rows the
+    script has passed over.
+    """
     physical = plan.candidates[0]
     root, in_order = physical.root, reply.sorted or len(rows) < 2
     if not in_order:  # a stale index entry names a row again

@@ -1,4 +1,11 @@
-"""The operators that need nothing from the server. Each takes a batch of rows, and gives those that go on now."""
+"""The operators that need nothing from the server. Each takes a batch of rows, and gives those that go on now.
+
+An `Execution` is one run of a plan. A row is a tuple, with an item for each table joined so far. A step's compiled
+fields take the query's parameters and give a function, as in `step.keep(params)(rows)`.
+
+`execution.held` keeps each step's state between batches. `execution.cutoff` is the first sort keys of the last row that
+is needed so far, past which a read in that order can stop.
+"""
 
 from itertools import islice
 from typing import Any
@@ -11,10 +18,12 @@ from rlj_om.wire.effects import YIELD_TO_LOOP, Op, truncate_in_chunks
 
 
 def keep(execution: Execution, step: FilterStep, rows: list[Row]) -> Any:
+    """Return the rows that meet the step's conditions."""
     return step.keep(execution.params)(rows)
 
 
 def project(execution: Execution, step: ProjectStep, rows: list[Row]) -> Any:
+    """Return the query's results for these rows."""
     return step.results(execution.params)(rows)
 
 
@@ -61,7 +70,11 @@ def sort(execution: Execution, step: SortStep, rows: list[Row]) -> Op[list[Row]]
 
 
 def release(execution: Execution, step: GroupStep | SortStep | DistinctStep, started_from: list[Row]) -> Op[list[Row]]:
-    """Return the rows that the step held back. The step is then ready to start again."""
+    """Return the rows that the step held back. The step is then ready to start again.
+
+    `started_from` has the rows that the steps began with. Without GROUP BY, each of those gets a group even if it led
+    to no row.
+    """
     held = execution.held.pop(step, None)
     if isinstance(step, GroupStep):
         groups = step.finish(execution.params)(held or {}, started_from)

@@ -1,4 +1,15 @@
-"""Reads a join's matches through a seek: all of each left row's, only the first few, or just their number."""
+"""Reads a join's matches through a seek: all of each left row's, only the first few, or just their number.
+
+A seek finds a left row's matches in a sorted index, between bounds made from that row's values. A span is a stretch of
+a sorted index, given by its low and high ends. An `IndexOrder` says whether the index is read in `reverse`, in how many
+fields it then agrees with the query's order (`depth`), whether that settles the order (`total`), and whether it sorts
+the rest just the other way round (`mirror`). A snapshot is `watched` inside a transaction, whose commit must repeat
+each lookup.
+
+The left rows are those that reach the join. `seek.first` is set if only the first `most` matches in an order are
+wanted: of each left row, or `in_all`. A seek `is_exact` if its spans hold only matches. A token is a row's values,
+spelt as the index sorts them. `execution.lookups.task` makes a lookup of some parts in one shard.
+"""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -137,6 +148,7 @@ class FirstMatches:
                 self._open[lookup], self._read[lookup] = list(some), dict(zip(some, ranges, strict=True))
 
     def lookups(self) -> list[ShardLookup]:
+        """Return the lookups to read, each of which covers some spans of one shard."""
         return list(self._open)
 
     def note(self, right: RowsByKey) -> None:
@@ -162,7 +174,11 @@ class FirstMatches:
         )
 
     def has_enough(self, lookup: ShardLookup) -> bool:
-        """Leave in a paused lookup only the spans of which more is needed. Return whether there is none."""
+        """Leave in a paused lookup only the spans of which more is needed. Return whether there is none.
+
+        The script pauses once it has read `take` rows of each span. `starts` then has the bound at which each goes on,
+        which is empty for a span that has no more.
+        """
         part = lookup.parts[0]
         if not part.get("paused"):
             return False
@@ -180,7 +196,10 @@ class FirstMatches:
 
 
 def count_matches(execution: Execution, step: JoinStep, seek: Seek, left: list[Row]) -> Op[tuple[list[Row], list[Row]]]:
-    """Return the left rows joined with their matches' counts, and the left rows whose matches must be read instead."""
+    """Return the left rows joined with their matches' counts, and the left rows whose matches must be read instead.
+
+    Each count is a summary row from the index, whose `rlj_values` are the left row's values that it is for.
+    """
     assert step.summary
     params, all_values = execution.params, seek.values(execution.params)(left)
     groups: dict[Values, list[Any]] = {}
@@ -192,10 +211,11 @@ def count_matches(execution: Execution, step: JoinStep, seek: Seek, left: list[R
             if found is None:
                 execution.steps_without_summary.add(step)
                 return [], left
-            for group in found[0]:
+            counts, changed_rows = found
+            for group in counts:
                 groups.setdefault(group.rlj_values, []).append(group)
             if execution.snapshot.changed.get(shard):  # a changed row has left one span and entered another
-                changed_keys.update(keys_of(found[1] + execution.old_versions(step)))
+                changed_keys.update(keys_of(changed_rows + execution.old_versions(step)))
     joined, unsettled, no_match = [], [], [None] if step.outer else []
     for row, values, key in zip(left, all_values, step.left_keys(params)(left), strict=True):
         if key in changed_keys:

@@ -16,6 +16,7 @@ def _storable(keys: list[Any]) -> list[int | str]:
 
 
 def _value_hashes(keys: list[Any], values: list[Any] | None) -> list[int]:
+    """Return the hash of each key's value, or -1 for each key if there are no values."""
     return [-1] * len(keys) if values is None else list(map(hash, values))
 
 

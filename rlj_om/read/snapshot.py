@@ -3,6 +3,11 @@
 The first call to a slot notes where each table's change log stands. Later calls bring the old
 versions of the rows changed since. A table as of the instant is its live rows, less those changed,
 plus those old versions.
+
+An `Op[T]` is a generator that yields its I/O for a sync or async driver to do, and returns a T. A `Store` is a table as
+Redis holds it, with its indexes, and a `Shard` is one partition of that.
+
+A slot is a cluster slot, all of whose shards one script can read. A position is the id of a change log's entry.
 """
 
 from collections.abc import Callable
@@ -60,7 +65,10 @@ class Snapshot:
         self._first: dict[int, PageRequest] = {}
 
     def send(self, slot: int, programs: list[ReadProgram], ahead: bool, **options: Any) -> Op[PageRequest]:
-        """Ask the read script for a page. With `ahead` the request is sent now, and otherwise by `receive`."""
+        """Ask the read script for a page. With `ahead` the request is sent now, and otherwise by `receive`.
+
+        Each program is a lookup with its joins. `options` are further fields of the ReadRequest.
+        """
         first = self._first.get(slot)
         if first and first.reply is None:  # it fixes the instant, so it must be answered first
             yield from self.receive(first)
@@ -84,7 +92,11 @@ class Snapshot:
         return request
 
     def receive(self, request: PageRequest) -> Op[ReadReply]:
-        """Return the script's reply, once every change made before it is known."""
+        """Return the script's reply, once every change made before it is known.
+
+        A slot's first reply fixes its instant. A later one brings only so much of the log, so more is asked for until
+        the log has been read as far as it stood at that reply.
+        """
         if request.reply is not None:
             return request.reply
         slot, shards = request.slot, self.slots[request.slot]
@@ -111,7 +123,10 @@ class Snapshot:
         return reply
 
     def _record_changes(self, shards: list[Shard], reply: ReadReply) -> None:
-        """Note the keys that a reply says have changed, and keep the first old version of each."""
+        """Note the keys that a reply says have changed, and keep the first old version of each.
+
+        `state.changes` has keys and old documents in turn, joined by NUL, up to the position `state.reached`.
+        """
         for shard, state in zip(shards, map(ShardState._make, reply.shards), strict=True):
             if state.changes and _offset(state.reached) > _offset(self.positions[shard]):
                 self.positions[shard] = state.reached
@@ -154,7 +169,10 @@ class Snapshot:
         return []
 
     def parts_left(self, shard: Shard, text: bytes | None) -> list[Part]:
-        """Decode the parts of a lookup that the script did not finish."""
+        """Decode the parts of a lookup that the script did not finish.
+
+        The store may replace a part with others, such as a query that has proved to match too many rows.
+        """
         parts: list[Part] = msgspec.json.decode(text) if text else []
         return [piece for part in parts for piece in shard.store.resume_parts(part)]
 

@@ -1,4 +1,7 @@
-"""Sorting many rows in short steps. One `list.sort` would hold an event loop, even from another thread."""
+"""Sorting many rows in short steps. One `list.sort` would hold an event loop, even from another thread.
+
+An `Op[T]` is a generator that yields its I/O for a sync or async driver to do, and returns a T.
+"""
 
 from bisect import bisect_right
 from collections.abc import Callable
@@ -13,7 +16,10 @@ RUN_LENGTH = 8000  # rows that are sorted at once
 
 
 def bind_sort_keys(order: Sorter, params: Params) -> Passes:
-    """Return the key function and direction of each sorting pass, for these parameters."""
+    """Return the key function and direction of each sorting pass, for these parameters.
+
+    Each key in `order` is compiled code, which takes the values of the query's constants and gives the key function.
+    """
     return [(key(params), descending) for key, descending in order]
 
 

@@ -1,4 +1,12 @@
-"""Fetches a table's summary rows, as of a snapshot."""
+"""Fetches a table's summary rows, as of a snapshot.
+
+An `Op[T]` is a generator that yields its I/O for a sync or async driver to do, and returns a T. A summary is counts and
+sums by group that the indexes give, in place of the rows. A snapshot is `watched` inside a transaction, whose commit
+must repeat each lookup.
+
+`fetch` and `step` are the plan's step that reads the table. The snapshot's `changed` has, for each shard, the keys of
+the rows that have changed since the query's instant.
+"""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -30,6 +38,8 @@ def fetch_summary(
     """Return a shard's summary rows, or None if its indexes cannot give them exactly.
 
     With them come the rows that have changed since the instant, as they were when the summary was made.
+
+    `keys` are the join keys whose groups are wanted, and are empty for all groups.
     """
     summary, snapshot = fetch.summary, execution.snapshot
     assert summary
@@ -51,9 +61,10 @@ def fetch_summary(
         )
     except msgspec.DecodeError:  # the totals are damaged, or hold a value that the model no longer allows
         return None
-    return fetch.filter_rows(execution.params, rows) if summary.needs_filtering else rows, parse_page(
-        store, found.unsettled, fetch.parse
-    )
+    if summary.needs_filtering:
+        rows = fetch.filter_rows(execution.params, rows)
+    changed_rows = parse_page(store, found.unsettled, fetch.parse)
+    return rows, changed_rows
 
 
 def fetch_all_groups(execution: Execution, fetch: ReadStep) -> Op[list[Any] | None]:
@@ -84,9 +95,10 @@ def fetch_groups_for_keys(
                 execution.steps_without_summary.add(step)
                 unsettled.update(batch)
                 continue
-            rows += found[0]
+            groups, changed_rows = found
+            rows += groups
             if execution.snapshot.changed.get(shard):  # a changed row has left one group and entered another
-                unsettled.update(set(keys_of(found[1] + execution.old_versions(step))).intersection(batch))
+                unsettled.update(set(keys_of(changed_rows + execution.old_versions(step))).intersection(batch))
     if unsettled:
         rows = [row for row, key in zip(rows, keys_of(rows), strict=True) if key not in unsettled]
     return rows, unsettled

@@ -1,4 +1,7 @@
-"""Confirms that the rows behind a count or a sum have not expired; see lua/search/unread_rows.lua."""
+"""Confirms that the rows behind a count or a sum have not expired; see lua/search/unread_rows.lua.
+
+An `Op[T]` is a generator that yields its I/O for a sync or async driver to do, and returns a T.
+"""
 
 from rlj_om.backends.store import Shard
 from rlj_om.scripts import sources
@@ -12,6 +15,8 @@ def are_there(shard: Shard, unconfirmed: bytes | None) -> Op[bool]:
     """Tell, in short steps, whether the rows that a script had no time to confirm are all there.
 
     A row that is there now had not expired when it was counted. One that we have deleted since is no longer listed.
+
+    `unconfirmed` is the script's own JSON that names those rows. Each call checks some, and gives back the rest.
     """
     while unconfirmed:
         arguments = ConfirmArguments(encode(shard.wire), unconfirmed)

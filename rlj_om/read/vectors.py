@@ -1,4 +1,11 @@
-"""Nearest-neighbour search as the root of a query."""
+"""Nearest-neighbour search as the root of a query.
+
+An `Op[T]` is a generator that yields its I/O for a sync or async driver to do, and returns a T. An `Execution` is one
+run of a plan. A row is a tuple, with an item for each table joined so far.
+
+The root is the step that reads the first table. `plan.search` has the `column`, the reference `vector`, the number `k`
+of rows wanted, and the attribute (`score`) in which to put each one's distance.
+"""
 
 from __future__ import annotations
 
