@@ -1,4 +1,12 @@
-"""Chooses among a query's candidate plans by their costs, and says how much the chosen one may read."""
+"""Chooses among a query's candidate plans by their costs, and says how much the chosen one may read.
+
+An `Op[T]` is a generator that yields its I/O for a sync or async driver to do, and returns a T. A snapshot is `watched`
+inside a transaction, whose commit must repeat each lookup.
+
+A plan's root is the step that reads its first table, through an `access` path. A path may have `ordered_lookups`, which
+give rows in the query's order, and `ranked_parts`, which picks just a page's rows by their ranks. `candidates_of` gives
+a full-text search's best rows, if the root has one. Costs are in rows read.
+"""
 
 import math
 from collections.abc import Sequence
@@ -100,6 +108,7 @@ class Contest:
         return begun
 
     def _program(self, execution: Execution, plan: PhysicalPlan, lookup: ShardLookup, measurement: int) -> ReadProgram:
+        """Return the script's request for a plan's first page, with the number of its root's measurement."""
         program = execution.lookups.next_program(plan.root, lookup)
         program.measurement, program.most_matches = measurement + 1, TRIAL_ROWS
         if isinstance(plan, OrderedScanPlan) or candidates_of(plan.root, execution.params):

@@ -4,6 +4,15 @@
 -- A `word` is what one word of a search may match: {terms, ranges}. `terms` are listed outright, and `ranges` has the
 -- two bounds, in turn, of each run of the index's terms that start with a prefix.
 --
+-- A lookup is a list of parts, each a table whose `op` names its kind. run_step[op] does a little of a part, adds rows
+-- to `page.docs` (at most `page.most`) and notes its progress in the part, often as `from`. It returns whether the part
+-- is finished, and perhaps another part to do first. estimate_rows[op] returns about how many rows a part names. Steps
+-- subtract what they do from `work_left`, the script's budget, in which a small row costs 1.
+--
+-- A posting says that one row has one term, and begins with the row's number. The hash `set..POSTINGS` has for each
+-- term a "head" (in the field `term`) with a four-byte number and the newest postings, "sealed chunks" of older ones,
+-- and a "directory" of those chunks (`term `). Its field `#<number>` has a row's key, and `set..TERMS` lists the terms.
+--
 -- Expects in scope, or includes:
 --   lib/common.lua: call
 --   lookups/rows.lua: ROWS_PER_COMMAND, fetch_rows
@@ -45,10 +54,12 @@ local function take_terms(set, word)
   return found
 end
 
+-- Tells whether all of a word's terms have been taken.
 local function is_used_up(word)
   return not (word.terms[1] or word.ranges[1])
 end
 
+-- Returns a copy of a word, from which terms can be taken without changing the original.
 local function copy_of(word)
   local terms = {}
   for i, term in ipairs(word.terms) do
