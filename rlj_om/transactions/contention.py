@@ -133,6 +133,7 @@ class Contender:
         """Wait until running the function again is likely to succeed."""
         self._losses += 1
         self._longest_run = max(self._longest_run, run_seconds)
+        # The first reservation covers the reads that failed. Any later one covers all that the run read.
         self._lost_checks += loss.every if self._reservations else loss.failed
         self.was_handed_row = False
         rival_is_outside_queue = self._own_queue(loss.subject) is not None

@@ -22,6 +22,7 @@ class _IndexedConditions(Conditions):
     draft: UndoableDraft
 
     def possible_rivals(self, store: Store, rule: Rule, wanted: Collection[Values]) -> Iterable[tuple[str, Doc]]:
+        """Return the key and document of each known row that may clash with the `wanted` values under a rule."""
         if rule.kind != "unique":
             return super().possible_rivals(store, rule, wanted)
         draft = self.draft
@@ -33,6 +34,7 @@ def check_constraints(workspace: Workspace, writes: WriteHistory) -> Op[None]:
     """Raise the error that committing these writes would raise now."""
     yield from workspace.rows(writes)
     conditions = _check_known_rows(workspace.draft)
+    # `guards` are the lookups of the stored rows that could break a constraint. With those, the check is repeated.
     yield from workspace.fetch(conditions.guards)
     yield from workspace.fetch_by_key(_unfetched_parents(workspace, conditions))
     conditions = _check_known_rows(workspace.draft)
@@ -51,6 +53,7 @@ def _check_known_rows(draft: UndoableDraft) -> Conditions:
     for store, changes in draft.unchecked_changes().items():
         conditions.check(store, changes)
         for _, old, new in changes:
+            # `end` notes a row that is deleted or will expire, and so may not be left with children.
             if new and new.deadline:
                 draft.end(store, new)
             elif old and not new:

@@ -83,6 +83,7 @@ class Ending:
                     yield from for_tenant_of(session, session.forget_reads_after(read_counts_before_hooks[session]))
 
     def _call_hooks_and_commit(self, writing: Session) -> Op[None]:
+        """Call the hooks once, and commit. If a hook raises, first confirm the reads that its error may rest on."""
         calls = HookCalls(writing, lambda: self._block.all_writes, self._scope_for_hook)
         try:
             yield from for_tenant_of(writing, calls.run())
@@ -105,6 +106,7 @@ class Ending:
 
     def _needs_recheck(self, session: Session) -> bool:
         """Return whether a block with no writes must confirm a session's reads. One fresh read is from one instant."""
+        # An implicit block is one call of ours. A row that was handed on by another caller was never read from Redis.
         reads_needing_no_recheck = 1 if self._block.is_implicit else 0
         return len(session.reads) > reads_needing_no_recheck or self._block.contender.was_handed_row
 
@@ -148,6 +150,7 @@ class Ending:
         try:
             yield from for_tenant_of(session, session.commit(writes, self._block.is_implicit, siblings, attachments))
         except ConflictError as conflict:
+            # A `stale` conflict is about an outdated model of the caller's, not about a read of this block.
             if not (conflict.stale or self._block.loss):
                 every = [check for other in self._block.sessions.values() for check in other.checks()]
                 self._block.loss = Loss(_lost_subject(session), session.failed_checks, every)
@@ -162,4 +165,4 @@ def _lost_subject(session: Session) -> Hashable:
     if isinstance(read.subject, Subject):
         return read.subject
     table, key = read.about
-    return Subject(session.catalog, table, key is not None, key)
+    return Subject(session.catalog, table, is_row=key is not None, which=key)

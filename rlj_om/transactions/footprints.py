@@ -110,6 +110,7 @@ class Footprint(Snapshot):
         """Record a page that the query has read, so that the commit can check it."""
         shard = task.shard
         seen = self._seen.get(shard) or self._seen.setdefault(shard, _ShardReads())
+        # `fetch` is a step of the plan. Its `keep` makes the step's row filter from `params`, the query's constants.
         if (fetch, id(params)) not in seen.filters:
             keep = fetch.keep(params) if fetch.keep and params is not None else list
             seen.filters[fetch, id(params)] = params, lambda page: keep(fetch.parse(page))
@@ -138,6 +139,7 @@ class Footprint(Snapshot):
                     seen.deadline = deadline
 
     def expired(self, shard: Shard, text: bytes) -> bool:
+        """Tell whether a stored row had expired by the snapshot's clock."""
         return not without_expired(shard.store, text, self._clocks[shard.slot])
 
     def count(self, catalog: Catalog, plans: QueryPlan, params: Params) -> Op[int | None]:
@@ -182,6 +184,7 @@ class Footprint(Snapshot):
     def _repeat_lookup_check(self, task: ShardLookup, texts: list[bytes]) -> Check:
         """Return the check that repeats a lookup, and expects these rows from it."""
         check = Check.of_lookup(task.shard, task.lookup, [text for text in texts if not self.expired(task.shard, text)])
+        # `task.parts` is what was left unread. `most` limits the rows that the recheck reads.
         if task.parts:  # it was read in order, until there were enough rows
             check.recheck.most, check.recheck.following = len(texts), task.parts[0].get("start", _NEVER)
         else:
@@ -199,6 +202,7 @@ class Footprint(Snapshot):
     def catch_up(self, own: Collection[Check]) -> Op[bool]:
         """Move the checks of log positions up to now. Return False if a changed row may matter, or none can tell."""
         logged = [check for check in own if check.recheck.position]
+        # `before` is when the first row that the query used expires, or 0. The log does not show an expiry.
         if any(0 < check.recheck.before <= (self.server.now() or 0) for check in logged):
             return False
         try:

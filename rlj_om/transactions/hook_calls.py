@@ -103,6 +103,7 @@ class HookCalls:
         return changes
 
     def _call_hooks(self, changes: list[_RowChange]) -> None:
+        """Call the hook for each change, in a copy of the context of the caller that made it, or else of this one."""
         for table, store, old, new, context in changes:
             (copy_context() if context is None else context.copy()).run(self._call_hook, table, store, old, new)
 

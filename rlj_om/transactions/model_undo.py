@@ -12,6 +12,7 @@ Undo = Callable[[], None]
 
 def show_with_undo(intent: Intent) -> list[Undo]:
     """Give the intent's model its new values. Return what takes them back."""
+    # An intent is one queued write. `changes` has the values that it gives its model, which `show` assigns.
     model, changes = intent.model, intent.changes or {}
     old = {name: vars(model)[name] for name in changes if name in vars(model)}
     unset = changes.keys() - model.__pydantic_fields_set__
@@ -52,5 +53,6 @@ def forget_dropped_parent_keys(model: Any) -> None:
     """Clear each foreign key that the model took from a parent whose automatic key has been rolled back."""
     for name, relation in model.__relations__.items():
         parent = vars(model).get(name)
+        # `own_key` is the foreign key in this model, if it has one. `holding(None)` maps its fields to None.
         if parent is not None and relation.own_key and parent.pk is None:
             vars(model).update(relation.own_key.holding(None))

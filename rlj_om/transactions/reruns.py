@@ -182,6 +182,7 @@ class ModelChanges:
                 self._assigned_again[identity] = model
 
     def _may_be_written(self, identity: int) -> bool:
+        """Tell whether the model with this id is known to hold no change from an earlier run."""
         return identity in self._cleared or identity in self._arguments.objects
 
     def note_read(self, result: Any) -> None:
@@ -223,6 +224,7 @@ class ModelChanges:
         model = intent.model
         if id(model) in self._first_written:
             return state != self._first_written[id(model)][1]
+        # This is the stored document that the model was read from, or None for a new model.
         text = origin_of(model)
         if not (text and state):
             return False

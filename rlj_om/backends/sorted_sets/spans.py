@@ -158,6 +158,7 @@ class SortedIndex:
 
     def is_beyond(self, fixed: int, order: "IndexOrder", bound: str, token: str) -> bool:
         """Tell whether no member from a bound on is wanted before a row with this token in the fields after `fixed`."""
+        # A bound is in ZRANGEBYLEX's form, so it starts with "[" or "(".
         reached = bound[1:].split(SEPARATOR, fixed)[-1]
         if reached.startswith(token):  # rows with those very values are left
             return order.total
@@ -176,6 +177,8 @@ class SortedIndex:
         self, fixed: int, order: "IndexOrder", values: Sequence[Any], rest: list[Part]
     ) -> list[Part]:
         """Return the rest of an ordered read, less the rows that tie with `values` but come after the key in those."""
+        # `values` has `count` values of the index's fields, and may end with a primary key. The script has moved the
+        # part's `start` up to the place that it has reached.
         part, count = rest[0], order.depth - fixed
         if not part.get("fixed") or len(values) == count:
             return rest

@@ -52,6 +52,7 @@ def _plain_values_in_models(field: Column, models: Sequence[Any]) -> list[Any]:
 
 def _same_in_index(path: Path, a: Any, b: Any) -> bool:
     """Return whether two values of a field would have the same index entries."""
+    # A token is a value as an index spells it. A list (`many`) has an entry for each distinct item.
     token = kinds.KINDS[path.kind].token
     assert token
     return set(map(token, a or ())) == set(map(token, b)) if path.many else bool(a == b)
@@ -143,7 +144,8 @@ class RowChecks:
         """Return the row as its model reads it, with the values that another writer meant."""
         raw, codec = document.loads(doc.text), self.codec
         meant = self.store.edited(doc, {name: raw.get(name) for name in self._stale_copies(doc)})
-        return with_carried_over(codec, codec.encode(codec.parse(meant.text, self.form), self.form)[0], doc, True)
+        encoded = codec.encode(codec.parse(meant.text, self.form), self.form)[0]
+        return with_carried_over(codec, encoded, doc, unknown=True)  # keeps its deadlines and unknown fields
 
 
 def _copies_round_to_shared_values(raw: dict[str, Any], model: Any) -> bool:
@@ -151,6 +153,7 @@ def _copies_round_to_shared_values(raw: dict[str, Any], model: Any) -> bool:
 
     This quick test spares encoding the row.
     """
+    # A value that redis-om's form rounds is stored twice: rounded under its name, and exact under that and `COPY`.
     names = [member.rstrip(document.COPY) for member in raw if member[-1:] == document.COPY]
     rounded = document.shared_form({name: as_data(model.__dict__.get(name)) for name in names}, names)
     return all(rounded[name] == raw.get(name) for name in names)

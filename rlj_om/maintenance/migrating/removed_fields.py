@@ -21,6 +21,7 @@ class _AllAreHeld(Exception):
 
 def _held_by_no_row(store: Store, fields: Sequence[StoredField]) -> Op[list[StoredField]]:
     """Scan the table, and return those of the fields that no row holds and that are not being changed."""
+    # `moving` marks an unfinished renaming, and `becoming` an unfinished change of type.
     unseen = [field for field in fields if not (field.moving or field.becoming)]
 
     def inspect(shard: Shard, rows: dict[str, Doc]) -> Op[None]:
@@ -52,6 +53,7 @@ def rewritten_away(store: Store, fit: SchemaComparison) -> Op[list[StoredField]]
 
 def changes_to_forget(record: TableRecord, fields: Sequence[StoredField]) -> dict[str, Any]:
     """Return the changes to a record that take out these fields, those inside them, and their indexes."""
+    # A field's `names` are its path from the row, so those of a field inside another start with the other's.
     kept = [own for own in record.fields if not any(own.names[: len(gone.names)] == gone.names for gone in fields)]
     indexes = [index for index in record.indexes if any(reads_field(index, gone) for gone in fields)]
     rules = [rule for rule in record.rules if any(reads_field(rule, gone) for gone in fields)]

@@ -28,6 +28,7 @@ def give_defaults(data: Data, fields: Iterable[StoredField]) -> Data:
     for field in fields:
         if not field.default:
             continue
+        # `names` is the field's path, so the holders are the row itself or the embedded objects that have the field.
         for holder in objects_at(data, field.names[:-1]):
             if field.names[-1] not in holder:
                 holder[field.names[-1]] = document.loads(field.default)
@@ -127,6 +128,7 @@ class RowRewriter(RowUpgrader):
             old_shard = read_or_none(self.store.shard_of, old.data)
             if self.store.key_of(new.data) != key or self.store.shard_of(new.data) is not old_shard:
                 raise self._refusal(key, "has another primary key or partition. Save a new row, and delete this one")
+            # Keep the result's members that the model has no field for. Embedded models may have some too.
             if self.codec.embedding or not result.data.keys() <= self.codec.own:
                 new = self.codec.with_unknown(new, document.document_in_form(result.data, self.form))
             new_documents[key] = with_carried_over(self.codec, new, old, unknown=False)

@@ -30,6 +30,7 @@ STEP = "take over the hashes that redis-om stored"
 def is_due(store: Store) -> Op[bool]:
     """Return whether the table has redis-om's hashes to take over, or a takeover to finish."""
     record = store.record
+    # This concerns only a HashModel's table that is not being converted. With `shares_rows` they are read in place.
     if not record.shape.hashes or store.shares_rows or record.converting or record.leaving:
         return False
     return record.closed == "migrate" or bool(
@@ -98,7 +99,7 @@ class _HashMover:
         """Yield each hash's key and its document for the table, with its deadline and any unknown fields."""
         models = models_of(self.source, self.codec, [doc for doc, _ in found.values()])
         for (key, (old, deadline)), new in zip(found.items(), self.codec.encode(models, "exact"), strict=True):
-            yield key, with_carried_over(self.codec, new, old, True, max(deadline, 0))
+            yield key, with_carried_over(self.codec, new, old, unknown=True, deadline=max(deadline, 0))
 
 
 class _TakeoverInsert(Write):

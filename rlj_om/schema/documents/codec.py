@@ -108,6 +108,7 @@ class Codec:
             if form not in self._builders:
                 self._builders[form] = self._direct_builder(form)
             build = self._builders[form]
+            # `TEXT_COPY_MARK` shows an exact copy that is held as JSON text, which must be parsed first.
             if build and not (form == "shared" and document.TEXT_COPY_MARK in page):
                 with suppress(*_PARSING_ERRORS):  # pydantic is more lenient, supplies defaults, and otherwise explains
                     return build(page)
@@ -387,6 +388,7 @@ def _describe_error(error: Any) -> str:
 
 
 def _errors_of_first_row(error: pydantic.ValidationError) -> list[Any]:
+    """Return the errors of the first invalid row in a list. An error's `loc` starts with its row's position."""
     errors = error.errors(include_url=False)
     return [item for item in errors if item["loc"][:1] == errors[0]["loc"][:1]]
 

@@ -60,6 +60,7 @@ def compound_tokenizer(path: Path, descending: bool) -> tuple[Callable[[Any], st
 
 def _field_tokenizer(path: Path, token: Callable[[Any], str], null: str) -> Callable[[Data], str]:
     """Return the function from a document to the token of one field, or to `null` if the field has no value."""
+    # `fold` asks for text without its case, and `defaults` stand in where an old row lacks the field.
     if len(path.steps) == 1 and not (path.fold or path.defaults):  # the usual field, with one call fewer
         [name], plain = path.steps, kinds.KINDS[path.kind].plain
 
@@ -86,6 +87,7 @@ def prefix_upper_bound(text: str) -> str:
 
 def directions(index: Index) -> list[bool]:
     """Tell, for each field of a compound index, whether it descends."""
+    # Such an index's `options` has one sign for each field.
     return [sign == "-" for sign in index.options]
 
 

@@ -60,6 +60,7 @@ class Source:
 
     @cached_property
     def key(self) -> "Column":
+        """The column of the primary key, which may be of several fields."""
         return self.column_of_fields(self.table.key.names)
 
     def column_of_fields(self, fields: tuple[str, ...]) -> "Column":
@@ -140,7 +141,7 @@ class CompositeKey(Column):
         self.type = FieldType(self.kind, tuple)
         has_defaults = not is_primary and any(part.path.defaults for part in self.parts)
         defaults = tuple((*part.path.defaults, "null")[0] for part in self.parts) if has_defaults else ()
-        self.path = Path(self.fields, self.kind.name, False, defaults)
+        self.path = Path(self.fields, self.kind.name, fold=False, defaults=defaults)
 
     def __str__(self) -> str:
         return f"{self.source.name}.{self.names[0]}"
@@ -156,6 +157,7 @@ class Reference:
 
     @property
     def rule(self) -> Rule:
+        """The foreign key as the table's record stores it."""
         return Rule("foreign_key", (self.column.path,), self.parent.prefix, self.on_delete)
 
 
@@ -252,14 +254,17 @@ class Table:
 
     @cached_property
     def codec(self) -> Codec:
+        """The converter between the model's instances and their stored documents."""
         return Codec(self.completed, self.key, {n: type_of(self.model, n) for n in self.model.model_fields})
 
     @cached_property
     def triggers(self) -> Triggers:
+        """The model's hooks, and the fields that a write fills in automatically."""
         return Triggers(self.completed)
 
     @cached_property
     def fields(self) -> list[Column]:
+        """The columns of the model's own fields, without those of embedded models."""
         return [self.source.column(name) for name in self.model.model_fields]
 
     @cached_property
@@ -319,6 +324,7 @@ class Table:
 
     @property
     def partition_key(self) -> Column:
+        """The column that decides a row's partition: `Meta.partition_by`, or else the primary key."""
         by = self.shape.partition_by
         return self.source.column(*by.steps) if by else self.source.key
 
@@ -332,6 +338,7 @@ class Table:
 
     @cached_property
     def references(self) -> list[Reference]:
+        """The model's foreign keys, of one field or of several, each with the table that it refers to."""
         simple = [self.reference(column) for column in self.columns if self.is_foreign_key(column)]
         return [*simple, *map(self._composite_reference, self.composite_foreign_keys)]
 
@@ -358,6 +365,7 @@ class Table:
         return Reference(self.source.column_of_fields(key.fields), parent, key.on_delete)
 
     def is_foreign_key(self, column: Column) -> bool:
+        """Tell whether a column is a foreign key of this table, and not one of another table that it embeds."""
         return column.options.foreign_key is not None and not self.in_other_table(column)
 
     def in_other_table(self, column: Column) -> bool:
@@ -388,6 +396,7 @@ class Table:
 
     @property
     def rules(self) -> tuple[Rule, ...]:
+        """All the model's constraints, including its foreign keys."""
         return (*self.own_rules, *(reference.rule for reference in self.references))
 
     def simple_column(self, name: str, role: str) -> Column:
@@ -413,6 +422,7 @@ class Table:
         wanted = meta_indexes.compounds(self.name, self.meta.indexes, self.shape.key, path_of)
         for rule in self.own_rules:
             # The index that guards the rule serves queries too, unless it lacks rows or misorders a field.
+            # A path with `equals` is a condition that limits the rule to some rows, not one of its fields.
             paths = [path for path in rule.paths if not path.equals]
             columns = [self.source.column(*path.steps) for path in paths]
             lacks_rows = any(column.nullable for column in columns)
