@@ -233,8 +233,7 @@ class QueryTranslator:
                 require(members)
                 return Expr.in_(self.key(subject), [self._constant(subject, member) for member in members])
             case nodes.IsOperation(left=left, right=right):
-                require(right.type is types.NULL and is_constant(right))
-                return Expr.is_null(self.term(left))
+                return self._is(*((right, left) if is_constant(left) else (left, right)))
             case nodes.PatternMatch(keyword, subject):
                 require(keyword == "LIKE" and subject.type is types.TEXT and all(map(is_constant, node.operands[1:])))
                 pattern, *escape = map(evaluate, node.operands[1:])
@@ -243,11 +242,20 @@ class QueryTranslator:
         require(node.type is types.BOOL)
         return self.term(node) == True
 
+    def _is(self, subject: Expression, constant: Expression) -> Condition:
+        """Translate IS with a constant. Unlike `=`, it is false for a NULL subject, which matters under NOT."""
+        require(is_constant(constant))
+        if constant.type is types.NULL:
+            return Expr.is_null(self.term(subject))
+        return self._compare("=", subject, constant) & Expr.is_not_null(self.term(subject))
+
     def _compare(self, operator: str, left: Expression, right: Expression) -> Condition:
         """Translate a comparison, with any constant moved to its right side."""
         if is_constant(left):
             operator, left, right = SWAPPED_OPERATORS.get(operator, operator), right, left
         term = self.key(left)
+        if is_constant(right) and right.type is types.NULL:
+            return Expr.in_(term, [None])  # neither true nor false for any row, whereas `== None` is IS NULL
         if is_constant(right):
             other = self._constant(left, right)
         else:
