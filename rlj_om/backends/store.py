@@ -37,6 +37,7 @@ from rlj_om.schema.records.rules import Values, new_values_reader
 from rlj_om.schema.tables.table import Column, Table
 from rlj_om.schema.values import kinds
 from rlj_om.scripts.constants import LARGE_ROW
+from rlj_om.wire import horizon
 from rlj_om.wire.server import Server
 
 EqualityCommandBuilder = Callable[["Shard", Any], tuple[Any, ...] | None]
@@ -60,6 +61,17 @@ class Shard:
         self.version_expectation = (version, "HGET", prefix + keys.META, "version")  # the reply, then the command
         self.table_script: Any = None  # write/table_script.py's, once a row has been written here
         self._health = msgspec.Raw(b"{}")  # what a script last found of the backend's own index
+        self.unlogged_write_signs = 0  # how often a script has found that rows may have changed with no log entry
+
+    @property
+    def has_other_writer(self) -> bool:
+        """Whether the last audit found that another library has written here, in spite of `Meta.exclusive`."""
+        return b"other_writer_at" in bytes(self._health)
+
+    def note_unlogged_writes(self) -> None:
+        """Make the cached copies of this shard be dropped before they are next read."""
+        self.unlogged_write_signs += 1
+        horizon.advance()
 
     @cached_property
     def packed(self) -> bytes:
@@ -75,7 +87,8 @@ class Shard:
         if not health:
             return
         self._health = msgspec.Raw(health)
-        if b"other_writer_at" in health:
+        if self.has_other_writer:
+            self.note_unlogged_writes()
             log.warning(
                 "%s has Meta.exclusive, but another library has written its rows at %s*, so reads check for that "
                 "again. Stop that writer and run rlj_om.check(repair=True), or remove the setting.",
@@ -95,6 +108,7 @@ class Store(StoreLookups):
     has_vectors = False
     has_partitions = True
     is_in_memory = False  # its rows are a cached table's, which the snapshot gives
+    has_copy = False  # a model reads it from memory
     has_lagging_copy = False  # a model reads it from memory, with a lag
     max_copy_bytes = math.inf  # of a row, above which an index with a `copy_prefix` keeps only its key
     document_form: DocumentForm = "exact"
@@ -207,6 +221,7 @@ class Store(StoreLookups):
         """Let reads skip the checks for other writers, for as long as every model that reads here is exclusive."""
         if table.cache:
             self.require_exclusive(table, "Meta.cache")
+            self.has_copy = True
             self.has_lagging_copy |= table.cache.max_lag > 0
         self._has_shared_reader |= not self.is_exclusive(table)
         for shard in self.shards:

@@ -22,6 +22,7 @@ from rlj_om.read.snapshot import Snapshot
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.tables.table import Table
 from rlj_om.scripts.calls import Retryable
+from rlj_om.scripts.constants import DISTRUST_MS
 from rlj_om.scripts.read_protocol import FoundRows, ReadProgram
 from rlj_om.wire import horizon
 from rlj_om.wire.effects import YIELD_TO_LOOP, Op
@@ -54,12 +55,20 @@ class TableCopy:
         self.horizon: object = None
         self.confirmed_at = -math.inf
         self.fresh_until = -math.inf
+        self._unlogged_write_signs = [shard.unlogged_write_signs for shard in store.shards]
         self._of_all_tenants = _copies.setdefault(table, WeakSet())
         self._of_all_tenants.add(self)
 
     def is_fresh(self) -> bool:
         """Tell whether the copy may be read without asking the server."""
         return self.horizon is horizon.marker and time.monotonic() < self.fresh_until
+
+    def may_lack_unlogged_writes(self) -> bool:
+        """Tell whether rows may have changed with no entry in the change log, as when another library writes them."""
+        return any(
+            shard.has_other_writer or shard.unlogged_write_signs != signs
+            for shard, signs in zip(self.store.shards, self._unlogged_write_signs, strict=True)
+        )
 
     def update_freshness(self) -> None:
         """Work out until when the copy is within its lag, and sure to hold nothing that has expired."""
@@ -187,7 +196,7 @@ class Mirror:
         for shard in copy.shards:
             while shard.unread:
                 yield from _load_page(shard)
-                if self._drop_if_too_large(copy):
+                if self._drop_if_too_large(copy) or self._drop_if_written_by_others(copy):
                     return
                 yield YIELD_TO_LOOP
         with lock:
@@ -215,6 +224,15 @@ class Mirror:
             "%s at %s* does not fit in its Cache(max_bytes=%d), so it is read from the server.",
             *(copy.table.name, copy.store.record.prefix, copy.max_bytes),
         )
+        return True
+
+    def _drop_if_written_by_others(self, copy: TableCopy) -> bool:
+        """Forget a copy that another library may have outdated. If one has, the server answers until the next audit."""
+        if not copy.may_lack_unlogged_writes():
+            return False
+        self._drop_lost(copy)
+        if any(shard.has_other_writer for shard in copy.store.shards):
+            self._paused_until[copy.table] = time.monotonic() + DISTRUST_MS / 1000
         return True
 
     def _drop_lost(self, copy: TableCopy) -> None:
@@ -272,7 +290,7 @@ class Mirror:
         own = dict(zip(shards, changes[len(others) :], strict=True))
         with lock:
             for copy in members:
-                if any(own[shard].missed for shard in copy.shards):
+                if not self._drop_if_written_by_others(copy) and any(own[shard].missed for shard in copy.shards):
                     self._drop_lost(copy)
             if generation != self.generation:
                 return None

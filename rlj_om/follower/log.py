@@ -31,13 +31,24 @@ class ShardChanges(NamedTuple):
     clock: int = 0  # the server's time, in milliseconds
 
 
+def _wire(shard: Shard, since: Position | None) -> dict[str, Any]:
+    """Return what the script is told of a shard. A cached one is also audited, since other libraries log nothing."""
+    wire = shard.wire
+    if shard.store.has_copy and shard.store.shares_rows:
+        wire = shard.wire_for_reading() | {"exclusive": True}
+    return wire | {"after": since.decode()} if since else wire
+
+
 def _parse(shard: Shard, since: Position | None, result: list[Any], clock: int) -> ShardChanges:
     """Turn the script's result for one shard into its changes."""
     if result[0] == b"outdated":
         return ShardChanges(shard, since or b"", missed=True, outdated=True)
     if result[0] == b"lost":
         return ShardChanges(shard, result[1], missed=True)
-    _, position, is_current, items, keys, docs = result
+    _, position, is_current, items, health, is_index_damaged, keys, docs = result
+    shard.remember_index_health(health)
+    if is_index_damaged:
+        shard.note_unlogged_writes()
     old_rows = list(zip(map(bytes.decode, items[::2]), items[1::2], strict=True))
     rows = dict(zip(map(bytes.decode, keys), docs, strict=True))
     return ShardChanges(shard, position, old_rows, rows, bool(is_current), clock=clock)
@@ -57,7 +68,7 @@ def read_changes(
     calls = []
     for numbers in by_slot.values():
         asked = [wanted[number] for number in numbers]
-        wires = [shard.wire | {"after": since.decode()} if since else shard.wire for shard, since in asked]
+        wires = [_wire(shard, since) for shard, since in asked]
         calls.append(ScriptCall(sources.FOLLOW, asked[0][0].prefix, [msgspec.json.encode(wires)]))
     for call in calls:
         yield from server.start(call)

@@ -4,7 +4,9 @@
 -- Result: {'ok', the server's time, one list for each shard}. A list starts with a status:
 --   {'outdated'}            The table's record has changed.
 --   {'lost', position}      The log no longer has all that followed `after`, or it is too much to send.
---   {'ok', position, is_current, keys and old documents in turn, the distinct keys, their present documents}
+--   {'ok', position, is_current, keys and old documents in turn, health, is_index_damaged, the distinct keys, their
+--     present documents}
+-- A shard that comes with `health` is audited for other writers (see search/audit.lua), and any new `health` is told.
 -- Errors: wrongtype, refused, evicted.
 --
 -- A `shard` is one partition of a table, or all of an unpartitioned one, and its keys start with `shard.prefix`.
@@ -19,6 +21,7 @@
 --   lib/common.lua: call, run_script, stop
 --   lib/shard.lua: open_shard
 --   lookups/rows.lua: ROWS_PER_COMMAND, fetch_rows
+--   search/search_index.lua: indexed_row_count
 --#include lookups/rows
 --#constants LOG
 
@@ -77,13 +80,29 @@ local function present_rows(shard, items)
   return keys, docs
 end
 
+-- Audits the shard if that is due. Returns any new health as JSON, and whether the index is gone or has left out a row,
+-- which hides other writers from the audit.
+local function look_for_other_writers(shard)
+  if not shard.health or shard.cache.is_trusted then
+    return false, false
+  end
+  --#include search/search_index
+  local status = run_script(function()
+    return { 'ok', indexed_row_count(shard) }
+  end)[1]
+  return shard.reply.health_changed and cjson.encode(shard.reply.health) or false,
+    status == 'noindex' or status == 'dropped'
+end
+
 return run_script(function()
   local results = {}
   for number, shard in ipairs(cjson.decode(ARGV[1])) do
     local result = run_script(function()
       open_shard(shard)
       local reached, items = logged_items(shard)
-      return { 'ok', reached, reached == shard.reply.log_position and 1 or 0, items, present_rows(shard, items) }
+      local is_current = reached == shard.reply.log_position and 1 or 0
+      local health, is_index_damaged = look_for_other_writers(shard)
+      return { 'ok', reached, is_current, items, health, is_index_damaged, present_rows(shard, items) }
     end)
     if result[1] == 'lost' then
       result = { 'lost', shard.reply.log_position }

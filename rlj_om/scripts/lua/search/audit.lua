@@ -20,7 +20,9 @@
 -- should have one entry for each row, and `deadlines_key` scores rows by the time at which they expire.
 local function shows_other_writer(shard)
   local rows, expired = shard.reply.indexed_rows, call('ZCOUNT', shard.cache.deadlines_key, '-inf', now())
-  for _, name in ipairs({ shard.key_set, unpack(cjson.decode(shard.inventory).sets) }) do
+  local sets = cjson.decode(shard.inventory).sets
+  sets[#sets + 1] = shard.key_set -- which a table may lack
+  for _, name in ipairs(sets) do
     local entries = call('ZLEXCOUNT', shard.prefix .. name, '-', '+')
     if entries < rows or entries > rows + expired then
       return true

@@ -1,0 +1,55 @@
+"""A cached table notices that another library has written it, in spite of Meta.exclusive."""
+
+import time
+
+import pytest
+
+import rlj_om
+from rlj_om import Cache, Field, HashModel
+from tests.backends.test_exclusive import store_foreign_row
+from tests.support.cached_shop import HOUR
+from tests.support.lookup_tables import model
+
+
+def cached_table(db, name, lag, hashes=False):
+    base = db.base()
+    meta = {"global_key_prefix": db.prefix, "exclusive": True, "cache": Cache(max_lag=lag)}
+    Row = model(db, HashModel if hashes else base, name, meta=meta, level=(int, Field(index=True)))
+    Row.add([Row(id=n, level=0) for n in range(3)])
+    assert levels(Row) == levels(Row) == {0: 0, 1: 0, 2: 0}
+    return Row
+
+
+def levels(Row):
+    return {row.id: row.level for row in Row.find()}
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 10
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize("lag", [0, HOUR])
+def test_each_kind_of_foreign_write_sends_reads_to_the_server(search_db, lag, caplog):
+    writes = [(hashes, key, level) for hashes in (False, True) for key, level in ((3, 1), (2, 1), (2, None))]
+    tables = [cached_table(search_db, f"Row{n}", lag, hashes) for n, (hashes, _, _) in enumerate(writes)]
+    for Row, (_, key, level) in zip(tables, writes, strict=True):
+        if level is None:
+            search_db.server.call("DEL", Row.make_primary_key(key))
+        else:
+            store_foreign_row(search_db, Row, key, level)
+    for Row, (_, key, level) in zip(tables, writes, strict=True):
+        wait_until(lambda: levels(Row).get(key) == level)  # noqa: B023
+        store_foreign_row(search_db, Row, 100, 7)
+        assert Row.get(100).level == levels(Row)[100] == 7
+        assert f"{Row.__name__} has Meta.exclusive" in caplog.text
+
+
+def test_a_repair_reaches_a_copy_that_has_not_noticed_the_writer_yet(search_db):
+    Row = cached_table(search_db, "Row", 0)
+    search_db.server.call("DEL", Row.make_primary_key(1))
+    store_foreign_row(search_db, Row, 2, 5)
+    rlj_om.check(Row, repair=True)
+    assert levels(Row) == {0: 0, 2: 5}
