@@ -85,6 +85,8 @@ def check(catalog: Catalog, table: Table, repair: bool, progress: Progress | Non
         store = yield from catalog.bind(table)
         with closing(ScratchDatabase()) as scratch:
             problems = yield from _TableCheck(catalog, table, store, repair, progress, scratch).run()
+        if store.shares_rows and any(problem.repaired for problem in problems):
+            store = yield from _outdate_cached_copies(catalog, table)
         if (yield from takeover.is_due(store)):
             message = f"redis-om has stored hashes at {table.rows_prefix}*, which no query sees. Run rlj_om.migrate()"
             problems.append(Problem(table.name, "*", "row", message))
@@ -96,6 +98,15 @@ def check(catalog: Catalog, table: Table, repair: bool, progress: Progress | Non
         return problems + (yield from check_totals(catalog, store, repair, progress))
 
     return catalog.with_retries(attempt)
+
+
+def _outdate_cached_copies(catalog: Catalog, table: Table) -> Op[Store]:
+    """Give the record a new version, since a repair removes the signs by which caches notice another writer."""
+    while True:
+        catalog.forget(table.prefix)
+        store = yield from catalog.change_record((yield from catalog.bind(table)))
+        if store:
+            return store
 
 
 def _entries_listed_for_expiry(members: Iterable[str]) -> set[IndexEntry]:
