@@ -54,7 +54,7 @@ class Commit(Write):
         super().__init__(catalog, related, intents, reservation)
         self._checks = checks
         self._attachments = attachments
-        self._read_lock = read_lock  # it is kept after Moved, so that reading again can catch up
+        self._read_lock = read_lock  # it is kept after ChecksFailed, so that reading again can catch up
 
     def believe(self, store: Store, rows: Mapping[str, Doc | None]) -> None:
         """Start from the fetched rows that the write changes, or that a cascade may reach. Checks cover the rest."""

@@ -161,7 +161,7 @@ def test_a_hash_model_has_them_too(each_backend, traffic):
 
     Visit.add([Visit(page="ab"[n % 2], seconds=n) for n in range(20)])
     of_a = Visit.find(Visit.page == "a")
-    assert cost(traffic, of_a.count)[::2] == (10, 0)  # it may take a survey, where other hashes have lost fields
+    assert cost(traffic, of_a.count)[::2] == (10, 0)
     assert cost(traffic, of_a.count) == (10, 1, 0)
     assert cost(traffic, of_a.select(func.sum(Visit.seconds)).all) == ([(90,)], 1, 0)
     assert cost(traffic, lambda: of_a.sort_by("-seconds").first().seconds) == (18, 1, 1)
@@ -188,13 +188,13 @@ def test_the_search_index_is_inspected_only_for_answers_that_rest_on_it(empty_se
 def test_the_manuals_read_only_user_can_use_them(market, each_backend, traffic):
     Shop, Sale = market
     rules = (ROOT / "docs/how-it-works/guarantees.md").read_text().splitlines()
-    lines = [line for line in rules if line.startswith(("| Both |", f"| `{each_backend.backend}` also |"))]
+    lines = [line for line in rules if line.startswith(("| Always |", f"| On `{each_backend.backend}` |"))]
     commands = re.findall(r"\+[a-z_.]+(?=[ `])", " ".join(lines))
     each_backend.server.call(
         "ACL", "SETUSER", "counter", "reset", "on", ">secret", f"~{each_backend.prefix}:*", *commands
     )
     with rlj_om.connected(each_backend.url.replace("//", "//counter:secret@")):
-        assert cost(traffic, Sale.find().count)[::2] == (ROWS, 0)  # after a survey, as the logs are not this user's
+        assert cost(traffic, Sale.find().count)[::2] == (ROWS, 0)
         assert cost(traffic, Sale.find(Sale.state == "a").count) == (300, 1, 0)
         assert cost(traffic, lambda: ids(Sale.find().sort_by("-price").page(9, 1))) == ([590], 1, 1)
         assert cost(traffic, Sale.find().select(func.sum(Sale.price)).first) == ((sum(range(ROWS)),), 1, 0)
