@@ -111,7 +111,11 @@ def _rules_without_pragmas(sql: str) -> Iterator[str]:
 
 
 def _allow_plain_days(table: SqlTable, in_keys: set[str]) -> None:
-    """Let a day in a column of datetimes stay a day. As its midnight, it would not equal what date() gives."""
+    """Let a day in a column of datetimes stay a day. As its midnight, it would not equal what date() gives.
+
+    A column gets the first type that fits all its values: one of its `types`, then of its `alternatives`, then a
+    fallback such as text. DATETIME does not accept a day with no time, so such a value leads to the alternatives.
+    """
     in_rules = in_keys.union(*(index.columns for index in table.indexes if index.unique))
     for column in table.columns:
         if types.DATETIME in column.types:

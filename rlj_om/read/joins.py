@@ -275,6 +275,8 @@ def _lookups_for_keys(execution: Execution, step: JoinStep, keys: Collection[Any
     The script that read the left rows may have looked up some keys already. With `one`, one row for each key will do.
     """
     store, path, tasks = step.store, step.paths[0], []
+    # A `compound` key is a tuple, of which only the first item is looked up. `convert` says that the keys are numbers
+    # of another kind than the index holds, as when a float is joined to an int.
     values = dict.fromkeys(key[0] for key in keys) if step.compound else keys
     if step.convert:
         values = {kinds.nearest(kinds.KINDS[path.kind], value) for value in values}

@@ -229,6 +229,7 @@ class RedisModel(ReadableModel):
         field_expirations: Mapping[str, Seconds] | None = None,
     ) -> Self | None:
         """Do as `save` does, without blocking the event loop."""
+        # A model that overrides `save` but not `asave` still has its `save` called, unless that call is under way.
         if overrides.skips_override(self):
             arguments = given_options(nx=nx, xx=xx, force=force, ttl=ttl, field_expirations=field_expirations)
             step: Step[Any] = overrides.save(self, **arguments)

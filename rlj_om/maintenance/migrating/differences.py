@@ -207,6 +207,8 @@ class Differences:
             changes = {"filling": False, "becoming": "", "moving": following.get(field.moving, field.moving)}
             changes["checking"] = field.checking and field.names not in self.fit.declared
             if field.becoming:
+                # A field's `narrowed` flag means that a rewrite set its type, so only a migration may widen it again.
+                # It is unrelated to `fit.narrowed`, which lists the fields whose rows may hold a refused value.
                 changes |= {"type": field.becoming, "default": self.fit.declared[field.names].default, "narrowed": True}
             fields.append(replace(field, derived=field.derived or field.names in derived, **changes))
         return tuple(fields)

@@ -7,6 +7,9 @@
 --   {'ok', position, is_current, keys and old documents in turn, health, is_index_damaged, the distinct keys, their
 --     present documents}
 -- A shard that comes with `health` is audited for other writers (see search/audit.lua), and any new `health` is told.
+-- That is for a table whose model says that no other library writes it (Meta.exclusive). `health`, which the client
+-- keeps between calls, has the times of the last clean audit and of the last that found another writer. For a moment
+-- after a clean one, `shard.cache.is_trusted` is set and no audit is due.
 -- Errors: wrongtype, refused, evicted.
 --
 -- A `shard` is one partition of a table, or all of an unpartitioned one, and its keys start with `shard.prefix`.
