@@ -6,8 +6,9 @@ LOCK := $(RESOLVE) --quiet --universal --generate-hashes
 COMPILE := $(LOCK) --python-version 3.11
 PYTHON_oldest := 3.11
 PYTHON_newest := 3.14
-# The tests that lean most on Python itself, pydantic and redis-py.
-DEPENDENCY_TESTS := tests/compat tests/api tests/schema tests/wire/test_connections.py tests/wire/test_logins.py \
+# The tests that lean most on Python itself, pydantic and redis-py. These environments have no type checkers.
+DEPENDENCY_TESTS := tests/compat tests/api --ignore=tests/api/test_types.py tests/schema \
+	tests/wire/test_connections.py tests/wire/test_logins.py \
 	tests/statements/test_types.py tests/cli/test_commands.py tests/test_shop.py
 # The cheap tests of every package.
 QUICK_TESTS := tests/compat tests/expr tests/plan tests/scripts tests/test_copies.py tests/test_shop.py \
