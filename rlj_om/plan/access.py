@@ -274,7 +274,12 @@ def access_paths(store: Store, conditions: Sequence[Predicate]) -> list[AccessPa
     combined = [access for way in ways if (access := _combined_path(way, singles))]
     # Of paths that serve the same conditions, one index beats a combination, and that beats reading branches in turn.
     unions = [access for access in singles if any(isinstance(node, Or) for node in access.serves)]
-    return _without_needless([*(access for access in singles if access not in unions), *combined, *unions])
+    kept = _without_needless([*(access for access in singles if access not in unions), *combined, *unions])
+    # A combination cannot use a long list, and a plan does not know a list's length. So the list's own index stays as a
+    # rival, for each run to measure.
+    lists = [[test.condition] for test in tests("in")]
+    rivals = [access for access in singles if access not in kept and list(access.serves) in lists]
+    return sorted([*kept, *rivals], key=lambda access: access.rank)
 
 
 def _has_primary_key_set(store: Store) -> bool:

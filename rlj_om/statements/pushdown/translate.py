@@ -136,7 +136,9 @@ class QueryTranslator:
 
     def order(self, order: list[OrderingTerm]) -> list[Any]:
         """Return the sort keys for ORDER BY. The planner can only sort NULL as the lowest value."""
-        require(all(item.nulls != ("FIRST" if item.descending else "LAST") for item in order))
+        for item in order:
+            if item.nulls == ("FIRST" if item.descending else "LAST"):
+                require(self._never_null(item.node) and item.node.type.kind != "float")  # SQLite takes NaN as NULL
         return [(desc if item.descending else asc)(self.key(item.node)) for item in order]
 
     # Values
