@@ -23,6 +23,7 @@ from rlj_om.statements.syntax.tree import column_of, columns_in, conjuncts
 from rlj_om.statements.variables import translated
 
 _COMPARE = dict(zip(nodes.COMPARISONS, (eq, ne, lt, le, gt, ge), strict=True))
+_EQUALITIES = [operator for operator, compare in _COMPARE.items() if compare in (eq, ne)]
 _COMPARABLE_NUMBER_KINDS = ({"int", "float"}, {"int", "decimal"})
 
 
@@ -258,6 +259,9 @@ class QueryTranslator:
         term = self.key(left)
         if is_constant(right) and right.type is types.NULL:
             return Expr.in_(term, [None])  # neither true nor false for any row, whereas `== None` is IS NULL
+        if operator in _EQUALITIES and _is_integer_beside_a_word(left, right):
+            is_equal = Expr.is_null(term) & Expr.in_(term, [None])  # false, or NULL where the column is
+            return is_equal if operator == "=" else ~is_equal
         if is_constant(right):
             other = self._constant(left, right)
         else:
@@ -285,6 +289,14 @@ class QueryTranslator:
             return str(value)
         require(kind in ("int", "float") and value_type is types.TEXT and re.fullmatch(r"-?[0-9]{1,15}", value))
         return int(value)
+
+
+def _is_integer_beside_a_word(subject: Expression, other: Expression) -> bool:
+    """Say whether an integer column is compared with a constant text that has no digit, and so equals no number."""
+    if not (column_of(subject) and subject.type is types.INT and is_constant(other) and other.type is types.TEXT):
+        return False
+    value = evaluate(other)
+    return type(value) is str and not re.search(r"[0-9]", value)
 
 
 def _looks_up(node: Expression, source: FromSource) -> bool:
