@@ -325,7 +325,8 @@ class DistinctValuesSummary(_SampledSummary):
             columns = match.columns[: max(match.fixed, len(needed | set(match.columns[: match.fixed])))]
             if needed <= set(columns) and not any(column.kind is kinds.GEO for column in columns):
                 self.usable, self._match = True, match
-                self._request = {"index": match.index.name, "depth": match.index.tie_depth(len(columns))}
+                depth = match.index.tie_depth(len(columns))
+                self._request = {"index": match.index.name, "depth": depth, "any": usage.any_row}
                 self._keep_fields([*needed, *_filtered_columns(scan)], usage)
                 self.description = f"counts in {index_label(store, match.index.index)}"
                 break

@@ -121,6 +121,30 @@ def test_keys_that_have_expired_but_are_still_listed():
         assert Row.find().count() == 1
 
 
+def test_groups_and_matches_outlive_some_of_their_rows():
+    with servers.start("modules", "--enable-debug-command", "local") as server, rlj_om.connected(server.url):
+        db = Database(server.url, server, False, 1)
+        Base = db.base()
+        Row = model(db, Base, meta={"indexes": [("group", "id")]}, group=(int, Field(index=True)))
+        Group = model(db, Base, "Group")
+        Group.add([Group(id=n) for n in range(4)])
+        Row.add([Row(id=n, group=n // 100) for n in range(300)])
+        groups = Row.find().select(Row.group).distinct()
+        server.call("DEBUG", "SET-ACTIVE-EXPIRE", 0)
+        server.call("CONFIG", "RESETSTAT")
+        with db.client() as client:
+            assert sorted(group for (group,) in groups.all()) == [0, 1, 2]
+            assert "cmdstat_exists" not in client.info("commandstats")  # only each group's first row is looked at
+
+            # A group loses its later rows, another its first row, and then the first group its only row.
+            for expired, left in ((range(1, 100), [0, 1, 2]), ([100], [0, 1, 2]), ([0], [1, 2])):
+                for n in expired:
+                    client.pexpire(Row.make_primary_key(n), 1)
+                time.sleep(0.01)
+                assert ids(Group.find(exists(Row, Row.group == Group.id))) == left
+                assert sorted(group for (group,) in groups.all()) == left
+
+
 def test_result_caps_and_a_short_timeout():
     count = 200_000 if os.environ.get("RLJ_TEST_LONG") else 10_050
     with servers.start("modules", search_arguments=["TIMEOUT", "1"]) as server, rlj_om.connected(server.url):

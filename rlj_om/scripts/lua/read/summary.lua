@@ -51,11 +51,12 @@ local function rollup_totals(shard, asked)
   return { docs = asked.groups and without_absent(call('HMGET', key, unpack(asked.groups))) or call('HVALS', key) }
 end
 
--- Returns {docs, counts} for a request {index, spans, depth}: one row of each group, and the group's size.
+-- Returns {docs, counts} for a request {index, spans, depth, any}: one row of each group, and the group's size.
 -- A group is the members that agree in the first `depth` fields of the index.
+-- With `any` the sizes do not matter. A group then rests only on its first row, which is fetched, and so confirmed.
 local function distinct_groups(shard, asked)
   local key, firsts, counts = shard.prefix .. asked.index, {}, {}
-  if not is_index_exact(shard, asked.index, asked.spans) then
+  if not is_index_exact(shard, asked.index, asked.any and {} or asked.spans) then
     return nil
   end
   for i = 1, #asked.spans, 2 do
