@@ -16,6 +16,12 @@ class Allowance:
     def __init__(self) -> None:
         self.rows = float("inf")
         self.spent = 0
+        self._is_extended = False
+
+    def extend(self) -> None:
+        """Double the rows, but only once, for a plan that is likely to finish sooner than another could."""
+        if not self._is_extended:
+            self.rows, self._is_extended = 2 * self.rows, True
 
     def page_size(self, most: int) -> int:
         """Return the size for a page of a lookup whose length is unknown, so that little is wasted if it is long."""

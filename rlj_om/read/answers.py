@@ -41,7 +41,7 @@ from rlj_om.plan.steps import ReadStep
 from rlj_om.plan.subqueries import substituted
 from rlj_om.read import fixpoint, one_trip, summaries, vectors
 from rlj_om.read.allowance import Allowance, PlanTooCostly
-from rlj_om.read.choosing import Contest, Start, first_lookups
+from rlj_om.read.choosing import Contest, Start, adjust_to_progress, first_lookups
 from rlj_om.read.execution import NO_CUTOFF, Execution
 from rlj_om.read.executor import Executor, TimingExecutor
 from rlj_om.read.lookup import LookupReader, RowConsumer, ShardLookup
@@ -183,14 +183,18 @@ def _read_root(
     counts_rows = answer.bound_query.spec.counting and not plan.groups_rows
     drops_rows_early = answer.streaming or counts_rows or plan.groups_rows or rows_needed or execution.most_held
     execution.keeps_results = not drops_rows_early
+    rows_read = 0
 
     def push_page(rows: list[Any], _last: bool) -> Op[None]:
+        nonlocal rows_read
+        rows_read += len(rows)
         if access.ranked_parts and lookups and lookups[0].skipped:
             execution.skip(lookups[0].skipped)
             lookups[0].skipped = 0
         return execution.begin(root, plan.steps, root.filter_rows(execution.params, rows), take)
 
     def has_enough(lookup: ShardLookup) -> bool:
+        adjust_to_progress(plan, execution, lookup, rows_read)
         return execution.is_past_cutoff(lookup) if access.ordered_lookups else answer.count >= (rows_needed or 0)
 
     def take(rows: list[Any]) -> Op[None]:

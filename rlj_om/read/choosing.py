@@ -15,6 +15,7 @@ from typing import NamedTuple
 from rlj_om.plan import access
 from rlj_om.plan.costs import Estimate, Sizes, reading_steps
 from rlj_om.plan.plans import OrderedScanPlan, PhysicalPlan
+from rlj_om.plan.steps import SortStep
 from rlj_om.read.allowance import TRIAL_ROWS
 from rlj_om.read.execution import Execution
 from rlj_om.read.lookup import ShardLookup
@@ -24,6 +25,7 @@ from rlj_om.scripts.read_protocol import ReadProgram
 from rlj_om.wire.effects import Op
 
 _FIRST_PAGE = 100  # rows, where a few results will do but some rows give none
+_SPARE_RESULTS = 2  # that a page is sized for, since one that falls short costs a round trip
 
 
 def stops_early(plan: PhysicalPlan, counting: bool) -> bool:
@@ -56,6 +58,22 @@ def first_lookups(plan: PhysicalPlan, execution: Execution, counting: bool) -> l
         for lookup in lookups:
             lookup.most = min(page_size, lookup.most)
     return lookups
+
+
+def adjust_to_progress(plan: PhysicalPlan, execution: Execution, lookup: ShardLookup, rows_read: int) -> None:
+    """Keep an ordered read's next page to the rows that should fill the limit, at the rate of its results so far.
+
+    A plan that has half of its results is also allowed more rows, since another would have to start from nothing.
+    """
+    sorts = [step for step in plan.steps if isinstance(step, SortStep) and step.paged]
+    results = len(execution.held.get(sorts[0], ())) if sorts else 0
+    missing = (execution.rows_needed or 0) - results
+    if results and missing > 0:
+        likely_rows = (missing + _SPARE_RESULTS) * rows_read // results
+        # The pages still grow, so that there are few of them if the results dry up.
+        lookup.most = min(lookup.most, max(likely_rows, rows_read // 2, _FIRST_PAGE))
+        if results >= missing and execution.lookups.allowance:
+            execution.lookups.allowance.extend()
 
 
 class Start(NamedTuple):
