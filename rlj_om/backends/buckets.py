@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from rlj_om.backends import keys
-from rlj_om.backends.commands import FOUR_WORDS, THREE_WORDS, RowChange, Steps, chunks
+from rlj_om.backends.commands import Commands, DocChange, chunks
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard, Store
 from rlj_om.schema.records.document import Doc
@@ -119,21 +119,21 @@ class BucketStore(Store):
             ]
         return found
 
-    def steps(self, shard: Shard, rows: Sequence[RowChange]) -> Steps:
-        """Return the commands that store or delete these rows, their copies in buckets and their index entries."""
-        prefix = shard.prefix
+    def write_rows(self, shard: Shard, changes: list[DocChange], commands: Commands) -> None:
+        """Add the commands that store or delete these rows and their copies in buckets."""
+        prefix, arguments_of = shard.prefix, commands.merged
         table = prefix + keys.ROWS
-        put, delete = ("HSET", table), ("HDEL", table)
-        steps: Steps = []
-        # A command takes three items: its length in words, its name and key, and its other arguments.
         # `old` is None for an insert, and `new` is None for a deletion.
-        for key, old, new, _changed in rows:
-            steps += (FOUR_WORDS, put, (key, new.text)) if new else (THREE_WORDS, delete, (key,))
+        for key, old, new in changes:
+            if new:
+                arguments_of["HSET", table].extend((key, new.text))
+            else:
+                arguments_of["HDEL", table].append(key)
             for name, _, read, text in self._buckets:
                 new_parent = read(new.data) if new else None
-                old_parent = read_or_none(read, old.data) if old else None
-                if old_parent is not None and old_parent != new_parent:
-                    steps += (THREE_WORDS, ("HDEL", prefix + name + text(old_parent)), (key,))
+                if old:
+                    old_parent = read_or_none(read, old.data)
+                    if old_parent is not None and old_parent != new_parent:
+                        arguments_of["HDEL", prefix + name + text(old_parent)].append(key)
                 if new and new_parent is not None:
-                    steps += (FOUR_WORDS, ("HSET", prefix + name + text(new_parent)), (key, self._copy_of(new)))
-        return self.sets.move(prefix, rows, steps)
+                    arguments_of["HSET", prefix + name + text(new_parent)].extend((key, self._copy_of(new)))

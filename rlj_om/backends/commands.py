@@ -1,26 +1,19 @@
 """Collects the Redis commands of one write, in the form that the write scripts take."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Sequence
-from itertools import chain
 from typing import Any, NamedTuple
 
 from rlj_om.schema.records.document import Doc
 
 CommandArguments = list[str | bytes]  # never numbers; see wire.effects.Texts
-# Commands that are yet to be merged, each as three items: its length, its name and key, and its other arguments.
-# Chained together, they are as a script takes them.
-Steps = list[Sequence[Any]]
 # A DocChange, and the names of the members that differ. Those are None unless its old row is in the indexes.
 RowChange = tuple[str, Doc | None, Doc | None, set[str] | None]
 
 KEYS_IN_A_PART = 1000
 _MAX_ARGUMENTS = 600  # in one command: within Lua's unpack(), and a whole number of pairs and triples
 LENGTHS = [b"%d" % length for length in range(_MAX_ARGUMENTS + 8)]  # encoded once
-# The first item of a step, for a command of two, three or four words.
-TWO_WORDS, THREE_WORDS, FOUR_WORDS = ((length,) for length in LENGTHS[2:5])
 _REMOVING = {"DEL", "HDEL", "ZREM", "ZREMRANGEBYLEX", "UNTALLY", "UNPOST"}
-_exhaust = deque[None](maxlen=0).extend  # runs an iterator's loop in C, and keeps nothing
 
 
 class DocChange(NamedTuple):
@@ -44,12 +37,6 @@ class Commands:
         """
         return self.merged[head]
 
-    def merge(self, steps: Steps) -> None:
-        """Add the commands in `steps`, joining those that have the same name and key."""
-        heads, arguments = steps[1::3], steps[2::3]
-        # This is `self.merged[head].extend(more)` for each pair.
-        _exhaust(map(list.extend, map(self.merged.__getitem__, heads), arguments))
-
     def flat(self) -> CommandArguments:
         """Return all the commands as one list, each after its length, as the write script takes them."""
         removals, others = self.removals_and_others()
@@ -69,16 +56,9 @@ class Commands:
                 flat += head
                 flat += arguments
             else:
-                flat += chain.from_iterable(steps_of(head, arguments))
+                for chunk in chunks(arguments, _MAX_ARGUMENTS):
+                    flat += (LENGTHS[len(head) + len(chunk)], *head, *chunk)
         return removals, others
-
-
-def steps_of(head: tuple[str, ...], arguments: Sequence[Any]) -> Steps:
-    """Return as many commands beginning with `head` as these arguments need, which may be none."""
-    steps: Steps = []
-    for chunk in chunks(arguments, _MAX_ARGUMENTS):
-        steps += ((LENGTHS[len(head) + len(chunk)],), head, chunk)
-    return steps
 
 
 def chunks(items: Sequence[Any], size: int = KEYS_IN_A_PART) -> list[Sequence[Any]]:

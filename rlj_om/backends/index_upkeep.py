@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain, repeat
 from typing import Any
 
-from rlj_om.backends.commands import FOUR_WORDS, THREE_WORDS, Commands, RowChange, Steps
+from rlj_om.backends.commands import Commands, RowChange
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.entries import members, members_of, tokens_of
 from rlj_om.schema.records.record import Index, members_read, read_or_none, tokenizer, value_reader
@@ -74,17 +74,17 @@ class SortedSets:
         self._by_shard[prefix] = described
         return described
 
-    def move(self, prefix: str, rows: Sequence[RowChange], steps: Steps) -> Steps:
-        """Return `steps`, extended with the commands that remove these rows' old entries and add their new ones."""
+    def move(self, prefix: str, rows: Sequence[RowChange], commands: Commands) -> None:
+        """Add the commands that remove these rows' old entries and add their new ones."""
         sets = self._by_shard.get(prefix) or self._describe_sets(prefix)
         if self._proven:
-            self._clear_spans(prefix, rows, steps)
+            self._clear_spans(prefix, rows, commands)
+        arguments_of = commands.merged
         # `changed` names the document's members that differ. It is None unless the old row is in the indexes.
-        # A command takes three items of `steps`: its length in words, its name and key, and its other arguments.
         for key, old, new, changed in rows:
             data, ending = new.data if new else {}, "\0" + key
             for sources, tokens, add, remove, scored in sets:
-                if changed is None or not old:  # it has no entries yet
+                if not old or changed is None:  # it has no entries yet
                     after = tokens(data) if new else ()
                 elif new and sources and changed.isdisjoint(sources):  # no field of this index has changed
                     continue
@@ -93,14 +93,11 @@ class SortedSets:
                     if sources and before == after:
                         continue
                     for token in before or ():
-                        steps += (THREE_WORDS, remove, (token + ending,))
+                        arguments_of[remove].append(token + ending)
                 for token in after:
-                    steps += (
-                        (FOUR_WORDS, add, (b"0", token + ending)) if scored else (THREE_WORDS, add, (token + ending,))
-                    )
-        return steps
+                    arguments_of[add].extend((b"0", token + ending) if scored else (token + ending,))
 
-    def _clear_spans(self, prefix: str, rows: Sequence[RowChange], steps: Steps) -> None:
+    def _clear_spans(self, prefix: str, rows: Sequence[RowChange], commands: Commands) -> None:
         """Add commands that clear each new interval's span, where a vanished row's entry would hide it."""
         for index, name, tokens in self._proven:
             for _, _, new, _ in rows:
@@ -108,4 +105,4 @@ class SortedSets:
                     continue
                 data = new.data
                 start, end = (tokenizer(path)(value_reader(path)(data)) for path in index.paths)
-                steps += (FOUR_WORDS, ("ZREMRANGEBYLEX", prefix + name, f"[{start}"), (f"({end}\1",))
+                commands.add("ZREMRANGEBYLEX", prefix + name, f"[{start}").append(f"({end}\1")

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from rlj_om.backends import feed, keys
-from rlj_om.backends.commands import Commands, DocChange, RowChange, Steps
+from rlj_om.backends.commands import Commands, DocChange, RowChange
 from rlj_om.backends.index_upkeep import SortedSets
 from rlj_om.backends.lookups import StoreLookups
 from rlj_om.errors import SchemaError
@@ -41,7 +41,6 @@ from rlj_om.wire import horizon
 from rlj_om.wire.server import Server
 
 EqualityCommandBuilder = Callable[["Shard", Any], tuple[Any, ...] | None]
-_ROWS_PER_MERGE = 50  # rows, whose steps are then freed before the collector has looked at them
 _ONLY_FOR_LOOKUPS = ("search_index", "all_rows_index", "key_set", "exclusive")  # of a shard's `wire`
 
 log = logging.getLogger("rlj_om.catalog")
@@ -358,33 +357,35 @@ class Store(StoreLookups):
                 )
 
     @abstractmethod
-    def steps(self, shard: Shard, rows: Sequence[RowChange]) -> Steps:
-        """Return the commands that store or delete these rows, with their copies and index entries."""
+    def write_rows(self, shard: Shard, changes: list[DocChange], commands: Commands) -> None:
+        """Add the commands that store or delete these rows and their copies."""
 
     def write(self, shard: Shard, changes: list[DocChange], commands: Commands) -> None:
-        """Add all the commands for these changes: the `steps`, and those that list large and expiring rows."""
+        """Add all the commands for these changes: rows, index entries, and the lists of large and expiring rows."""
         rows: list[RowChange] = []
         for key, old, new in changes:
             changed = None
-            if old and self.is_indexed(old):
-                changed = document.changed_members(old, new) if new else set()
+            if old:
+                if self.is_indexed(old):
+                    changed = document.changed_members(old, new) if new else set()
+                if len(old.text) > LARGE_ROW // 2:  # the server may have respelt it
+                    commands.add("ZREM", shard.prefix + keys.LARGE).append(key)
+                # Looking for a mark in the text saves parsing it.
+                if EXPIRES_MARK in old.text and old.deadline:
+                    commands.add("ZREM", shard.prefix + self.expiry).append(self.expiry_member(key, old))
+            if new:
+                if len(new.text) > LARGE_ROW:
+                    commands.add("ZADD", shard.prefix + keys.LARGE).extend((str(len(new.text)), key))
+                    commands.add("HSET", shard.prefix + keys.META)[:] = ("large", "1")
+                if ANY_EXPIRES_MARK in new.text:  # which also finds the deadline of a field
+                    self.refuse_indexed_deadlines(key, new)
+                    if new.deadline:
+                        self.add_deadline(shard, key, new, commands)
             rows.append((key, old, new, changed))
-            if old and len(old.text) > LARGE_ROW // 2:  # the server may have respelt it
-                commands.add("ZREM", shard.prefix + keys.LARGE).append(key)
-            if new and len(new.text) > LARGE_ROW:
-                commands.add("ZADD", shard.prefix + keys.LARGE).extend((str(len(new.text)), key))
-                commands.add("HSET", shard.prefix + keys.META)[:] = ("large", "1")
-            # Looking for a mark in the text saves parsing it. `ANY_EXPIRES_MARK` also finds the deadline of a field.
-            if old and EXPIRES_MARK in old.text and old.deadline:
-                commands.add("ZREM", shard.prefix + self.expiry).append(self.expiry_member(key, old))
-            if new and ANY_EXPIRES_MARK in new.text:
-                self.refuse_indexed_deadlines(key, new)
-                if new.deadline:
-                    self.add_deadline(shard, key, new, commands)
         if self.record.feed:
             self._write_feed(shard, changes, commands)
-        for start in range(0, len(rows), _ROWS_PER_MERGE):
-            commands.merge(self.steps(shard, rows[start : start + _ROWS_PER_MERGE]))
+        self.write_rows(shard, changes, commands)
+        self.sets.move(shard.prefix, rows, commands)
 
     def _write_feed(self, shard: Shard, changes: list[DocChange], commands: Commands) -> None:
         """Add the commands that keep the table's feed. Rows that a restore or a conversion copies are no changes."""

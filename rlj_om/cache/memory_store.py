@@ -91,4 +91,4 @@ class MemoryStore(Store):
     def _refuse_command(self, *arguments: Any, **options: Any) -> NoReturn:
         raise NotImplementedError("Commands are made by the table's store on the server.")
 
-    location = fetch_rows_command = read_row_command = exists_without_ttl = steps = _refuse_command
+    location = fetch_rows_command = read_row_command = exists_without_ttl = write_rows = _refuse_command

@@ -20,7 +20,7 @@ from typing import Any
 
 import msgspec
 
-from rlj_om.backends.commands import Commands, DocChange, Steps, steps_of
+from rlj_om.backends.commands import Commands, DocChange
 from rlj_om.backends.search.json_rows import SearchStore
 from rlj_om.backends.store import EqualityCommandBuilder, Shard, Store
 from rlj_om.schema.records import document
@@ -175,8 +175,8 @@ class HashStore(SearchStore):
                         members[HASH_WAS + name] = text
         return members
 
-    def _store_row_steps(self, name: str, key: str, old: Doc | None, new: Doc) -> Steps:
-        """Return the commands that store one row at the Redis key `name`, and remove the members that it has lost."""
+    def _store_row(self, name: str, key: str, old: Doc | None, new: Doc, commands: Commands) -> None:
+        """Add the commands that store one row at the Redis key `name`, and remove the members that it has lost."""
         raw, fields = document.loads(new.text), set[str]()
         if (
             old and self._can_write_changes_only and self.is_indexed(old) and not new.persist
@@ -187,12 +187,11 @@ class HashStore(SearchStore):
             fields = {*self._forms, *old.data, document.EXPIRES}
         members = self._hash_members(raw)
         possible = (start + field for field in fields for start in ("", HASH_WAS, HASH_VALUE, HASH_COPY))
-        steps = steps_of(("HDEL", name), [member for member in possible if member not in members])
-        steps += steps_of(("HSET", name), list(chain.from_iterable(members.items())))
+        commands.add("HDEL", name).extend([member for member in possible if member not in members])
+        commands.add("HSET", name).extend(chain.from_iterable(members.items()))
         for field, deadline in new.field_deadlines.items():  # HSET has cleared them
             copies = (start + field for start in (HASH_WAS, HASH_VALUE, HASH_COPY))
-            steps += steps_of(("HPEXPIREAT", name, str(deadline), "FIELDS", "4", *copies), [field])
-        return steps
+            commands.add("HPEXPIREAT", name, str(deadline), "FIELDS", "4", *copies).append(field)
 
     def unmark_foreign_rows(self, shard: Shard, rows: Mapping[str, Doc], commands: Commands) -> None:
         """Add commands that remove our mark from the rows that another library has changed."""

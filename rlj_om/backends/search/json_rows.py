@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from rlj_om.backends import feed
-from rlj_om.backends.commands import FOUR_WORDS, TWO_WORDS, Commands, DocChange, RowChange, Steps
+from rlj_om.backends.commands import Commands, DocChange
 from rlj_om.backends.search.fields import (
     accepts_value,
     indexed_steps,
@@ -175,36 +175,32 @@ class SearchStore(SearchLookups):
         # Redis removes the row itself, so what else must go has to be written down.
         return f"{key}\0{document.dumps(self.entries(key, doc)).decode()}"
 
-    def steps(self, shard: Shard, rows: Sequence[RowChange]) -> Steps:
-        """Return the commands that store or delete these rows and their index entries."""
-        steps: Steps = []
-        # A command takes three items: its length in words, its name, and its arguments. `nested` has the prefixes of
-        # other tables inside this one's, and `persist` marks a write that clears the row's time to live.
-        for key, old, new, _ in rows:
+    def write_rows(self, shard: Shard, changes: list[DocChange], commands: Commands) -> None:
+        """Add the commands that store or delete these rows, and give Redis each deadline that it lacks."""
+        # `nested` has the prefixes of other tables inside this one's, and `persist` marks a write that clears the
+        # row's time to live.
+        for key, old, new in changes:
             name = self.head + key + self.tail
             if name.startswith(self.record.nested):
                 raise StorageError(f"{self.name} cannot have the key {key!r}: {name} is inside another table's prefix.")
             if not new or new.persist:  # a time to live outlasts a write, but not the key
-                steps += (TWO_WORDS, ("DEL",), (name,))
+                commands.add("DEL").append(name)
             if new:
-                steps += self._store_row_steps(name, key, old, new)
-        return self.sets.move(shard.prefix, rows, steps)
+                self._store_row(name, key, old, new, commands)
+                if new.deadline and not (new.persist or (old and old.deadline == new.deadline)):
+                    commands.add("PEXPIREAT", name).append(str(new.deadline))
 
-    def _store_row_steps(self, name: str, key: str, old: Doc | None, new: Doc) -> Sequence[Any]:
-        """Return the commands that store one row at the Redis key `name`."""
+    def _store_row(self, name: str, key: str, old: Doc | None, new: Doc, commands: Commands) -> None:
+        """Add the commands that store one row at the Redis key `name`."""
         if self._vectors:
             self._check_vectors(key, new)
-        return (FOUR_WORDS, ("JSON.MSET",), (name, b"$", new.text))
+        commands.merged[("JSON.MSET",)].extend((name, b"$", new.text))
 
     def write(self, shard: Shard, changes: list[DocChange], commands: Commands) -> None:
-        """Add all the commands for these changes, and give Redis each deadline that the key does not have already."""
+        """Add all the commands for these changes, after those that tell the feed of rows which have expired."""
         if self.record.feed and not (self.record.closed or self.record.converting):
             feed.add_deletes_of_expired_rows(shard.prefix, changes, commands)
         super().write(shard, changes, commands)
-        for key, old, new in changes:
-            # `persist` marks a write that clears the row's time to live.
-            if new and new.deadline and not (new.persist or (old and old.deadline == new.deadline)):
-                commands.add("PEXPIREAT", self.location(shard, key)).append(str(new.deadline))
 
     def _in_stored_form(self, raw: Data) -> Data:
         """Return a document's members in the form that is shared with redis-om."""
