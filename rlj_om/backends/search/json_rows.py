@@ -191,7 +191,10 @@ class SearchStore(SearchLookups):
                     commands.add("PEXPIREAT", name).append(str(new.deadline))
 
     def _store_row(self, name: str, key: str, old: Doc | None, new: Doc, commands: Commands) -> None:
-        """Add the commands that store one row at the Redis key `name`."""
+        """Add the commands that store one row at the Redis key `name`.
+
+        A document is replaced whole. `old` is for the override in hash_rows.py, which must remove a hash's lost fields.
+        """
         if self._vectors:
             self._check_vectors(key, new)
         commands.merged[("JSON.MSET",)].extend((name, b"$", new.text))
