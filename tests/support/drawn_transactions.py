@@ -142,8 +142,13 @@ def interleaved(programs, draw):
         draw.shuffle(turns)
         committed = []
         for program in turns:
+            if program not in clients:
+                continue
             if len(program.history) < program.length:
-                clients[program](program.step)
+                try:
+                    clients[program](program.step)
+                except ConflictError:  # a write has met a row that the block had found absent, so it cannot commit
+                    clients.pop(program).abort()
             elif clients[program].commit():
                 committed.append(program)
         return committed
