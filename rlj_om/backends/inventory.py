@@ -7,7 +7,12 @@ from rlj_om.schema.records.record import Index
 
 
 def inventory_of(store: Store) -> str:
-    """Return JSON that names the keys which must be as large as each other. As text, it costs other scripts little."""
+    """Return JSON that names the keys which must be as large as each other. As text, it costs other scripts little.
+
+    `keys` is the sorted set of primary keys, and `keys_complete` says that it has every row that this library wrote.
+    `sets` are the other sorted sets with an entry for each row. On RediSearch, `all_rows_index` is the index that
+    counts the rows, and `search` is the one that finds those which other libraries wrote.
+    """
     by_key = Index("order", (store.key_path,))
     others = [index for index in store.indexes("order", "compound", "rollup") if _lists_every_row(index)]
     sets = [store.set_name(index) for index in others if index != by_key]

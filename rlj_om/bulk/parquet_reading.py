@@ -33,7 +33,11 @@ def is_parquet(path: str, options: LoadOptions) -> bool:
 def objects(
     path: str, choose: Callable[[list[str]], dict[str, cells.FileField | None]]
 ) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yield each row with its number. `choose` is given the columns' names, and returns those to read, with fields."""
+    """Yield each row of the file as a dict by column name, after its number, which counts from 1.
+
+    `choose` is given the columns' names, and maps each one to read to the model's field that it fills. It maps to None
+    a column that is kept though the model has no field for it, such as an extra one that the model allows.
+    """
     arrow = require_pyarrow()
     from pyarrow import parquet
 

@@ -130,7 +130,12 @@ class Contender:
         queue.row_written_at = time.monotonic()
 
     def after_loss(self, loss: Loss, run_seconds: float) -> Op[None]:
-        """Wait until running the function again is likely to succeed."""
+        """Wait until running the function again is likely to succeed.
+
+        After its first loss, a call waits in this process's queue. If it loses again, or lost at the head of that
+        queue, it reserves rows in Redis, which makes other writers of them wait. It asks for twice its longest run,
+        and the multiple doubles with each further reservation.
+        """
         self._losses += 1
         self._longest_run = max(self._longest_run, run_seconds)
         # The first reservation covers the reads that failed. Any later one covers all that the run read.
@@ -143,6 +148,8 @@ class Contender:
         if self._losses > 1 or rival_is_outside_queue:
             self._has_waited = True  # those in a queue may be waiting for its reservation
             self._want(self._lost_checks, exactly=self._reservations > 0)
+            # The second argument is true only for the first reservation, which lets the processes that lost these
+            # rows earlier go first for a few milliseconds each.
             yield from self.reservation.reserve(
                 self._longest_run * 2 ** (self._reservations + 1), not self._reservations
             )

@@ -117,6 +117,11 @@ class WriteScript:
         return bool(DoneReply._make((yield from run_script(server, call))).done)
 
     def _pack(self, script: Script) -> ScriptCall:
+        """Encode the request as it now stands into a call, keep that as `self.call`, and return it.
+
+        `script` is WRITE or DELETE. Both are write.lua, but DELETE has the flag that lets it run on a full server.
+        The request is followed by the believed rows and the commands, which `pack_ahead` may have encoded already.
+        """
         request = write_protocol.encode(self.request)
         args = (request, self._packed) if self._packed else TextCommand((request, *self._after_request()))
         self.call = ScriptCall(

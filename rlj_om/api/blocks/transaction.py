@@ -139,8 +139,12 @@ class Transaction:
 
     def _begin_block(self, block: Block, opener: str = "") -> Self:
         """Open this as an outermost transaction. `opener` names the package whose code opens it."""
+        # A FastAPI dependency may end only after the response has been sent, too late to report a failed commit.
+        # The block is told of such a dependency, so that it can refuse the writes that come after its `yield`.
         if opener == "fastapi":
             block.late_dependency = frameworks.LateDependency.being_started()
+        # An implicit block is one that the library opens around a single call of its own. With `is_call`, its scope
+        # covers the hooks and validators which that call runs, but not the tasks that they start.
         self._scope = TransactionScope(block, None, is_call=block.is_implicit)
         self._savepoint, self._token = Savepoint(), scope.innermost.set(self._scope)
         return self

@@ -1,4 +1,6 @@
--- Keeps one memory budget for the change logs of all tables, from which the oldest entries go first.
+-- Sizes the one memory budget that the change logs of all tables share, and reads how much of it is used.
+-- log/review.lua charges a log to the budget and trims the oldest entries. log/trim.lua empties the logs of a full
+-- server.
 --
 -- `rlj:logs` lists the logs by the time at which they expire. `rlj:logged` queues stretches of them,
 -- scored by the bytes logged so far; each is "<bytes> <time> <id after its end> <log>". A `place` is what stands
@@ -14,7 +16,7 @@
 
 local MOST_BYTES = 64 * 2 ^ 20
 local UNKNOWN_BYTES = 8 * 2 ^ 20 -- where a host does not tell its memory
-local CREDIT_BYTES = 2 ^ 15 -- written to a shard between reviews
+local CREDIT_BYTES = 2 ^ 15 -- the credit that a review grants at most: bytes to log before the next one is due
 
 -- Returns the first place that this user may write. A user who is kept to a prefix shares a budget within it.
 local function writable_place(places)
