@@ -202,6 +202,8 @@ class Block:
     def free_in_chunks(self) -> Op[None]:
         """Free an ended block's rows a few at a time, since freeing many at once would hold an event loop."""
         sessions, self.sessions, self.writing = self.sessions, {}, None  # they refer to the block
+        for session in sessions.values():
+            yield from session.forget_reads()
         if not self._collector_settings:
             return
         for session in sessions.values():

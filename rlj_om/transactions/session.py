@@ -97,9 +97,8 @@ class Session:
         self.reservation = reservation
         self.workspace = Workspace(catalog, hook_scope)
         self.reads: list[RecordedRead] = []
-        self._conclusive_checks: dict[
-            Check, RecordedRead
-        ] = {}  # checks whose failure is a conflict, with no need to read again
+        # The checks whose failure is a conflict, with no need to read again.
+        self._conclusive_checks: dict[Check, RecordedRead] = {}
         self._replays = 0
         self._index_counts = 0
         self._committing = NO_WRITES
@@ -107,6 +106,11 @@ class Session:
         self.carrier: PipelineRunner | None = None  # sends the commit in a user's pipeline
         self.lost_read: RecordedRead | None = None  # the one that would now answer differently
         self.failed_checks: set[Check] = set()
+
+    def forget_reads(self) -> Op[None]:
+        """Free an ended block's reads. They refer to the session, so only a full garbage collection would."""
+        self._conclusive_checks, self.lost_read = {}, None
+        return batches.free_in_chunks(self.reads)
 
     # Reading
 

@@ -1,5 +1,6 @@
 """A block costs in proportion to its steps, and its commit is a short step for the server."""
 
+import gc
 import random
 import sqlite3
 import sys
@@ -11,6 +12,7 @@ import pytest
 import rlj_om
 from rlj_om import ConflictError, Field, UniqueError, func, transaction
 from rlj_om.transactions import footprints
+from rlj_om.transactions.session import RecordedRead
 from tests.support.accounts import declare, elsewhere
 
 
@@ -156,3 +158,15 @@ def test_a_statement_that_depends_on_chance_does_not_conflict_with_itself(bank, 
         [(key, _)] = rlj_om.sql(f"select id, {chance} from account order by 2 limit 1", models=[bank.Account])
         bank.Account.get(key).update(note="won")
     assert bank.Account.find(bank.Account.note == "won").count() == 1
+
+
+def test_an_ended_block_leaves_no_reads_for_the_garbage_collector(bank):
+    gc.collect()
+    gc.disable()
+    try:
+        before = sum(type(item) is RecordedRead for item in gc.get_objects())
+        with transaction():
+            bank.Account.get(1).update(note=str(bank.Account.find().count()))
+        assert sum(type(item) is RecordedRead for item in gc.get_objects()) <= before
+    finally:
+        gc.enable()
