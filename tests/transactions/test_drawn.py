@@ -6,11 +6,18 @@ from rlj_om.transactions import footprints, session
 from tests.support.drawn_transactions import interleaved, play, racing, rerun_with_outside_models, with_a_fork
 
 
-@pytest.mark.parametrize("run", [interleaved, racing])
-@pytest.mark.parametrize("small", [1000, 0], ids=["by lookups", "by the log"])
-def test_concurrent_transactions_are_serializable(each_backend, run, small, monkeypatch):
-    monkeypatch.setattr(footprints, "MOST_ROWS", small)
-    assert 36 > play(each_backend, run, rounds=12) > 18  # some conflicted, and most did not
+@pytest.fixture(params=[1000, 0], ids=["by lookups", "by the log"])
+def each_way_to_recheck(request, monkeypatch):
+    monkeypatch.setattr(footprints, "MOST_ROWS", request.param)
+
+
+def test_concurrent_transactions_are_serializable(each_backend, each_way_to_recheck):
+    assert 36 > play(each_backend, interleaved, rounds=12) > 18  # some conflicted, and most did not
+
+
+def test_so_are_those_whose_commits_overlap(each_backend, each_way_to_recheck):
+    # The threads' order decides how many conflict. Only each round's first commit is sure to pass.
+    assert play(each_backend, racing, rounds=12) >= 12
 
 
 @pytest.mark.parametrize("run", [interleaved, rerun_with_outside_models])
