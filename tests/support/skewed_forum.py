@@ -12,9 +12,9 @@ TENANTS, TAGS = 8, 12
 COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 STATES = ["open"] * 12 + ["closed"] * 6 + ["held", "spam"]
 SCHEMA = """
-    create table board (id integer primary key, tenant, kind, seen);
-    create table topic (id integer primary key, board, author, state, created, score, views);
-    create table label (id integer primary key, topic, tag);
+    create table board (id integer primary key, tenant int, kind int, seen int);
+    create table topic (id integer primary key, board int, author int, state text, created int, score int, views int);
+    create table label (id integer primary key, topic int, tag text);
     create index board_tenant on board (tenant);
     create index topic_board on topic (board);
     create index topic_author on topic (author);
