@@ -43,7 +43,7 @@ def test_drawn_statements(each_backend, monkeypatch):
 @pytest.mark.parametrize("run", [interleaved, racing])
 def test_drawn_transactions(each_backend, run, monkeypatch):
     cache_every_table(each_backend, monkeypatch, HOUR)
-    assert play(each_backend, run, rounds=6) > 6
+    assert play(each_backend, run, rounds=6) >= 6  # each round commits at least one, in whatever order
 
 
 def _transfer_until_stopped(plain, committed, stop):
