@@ -1,6 +1,7 @@
 """Forms in which a transaction keeps what it was told, to compare it with what it would be told at the commit."""
 
 from collections import Counter, deque
+from dataclasses import is_dataclass
 from typing import Any
 
 from pydantic import BaseModel
@@ -26,7 +27,8 @@ def comparable_copy(value: Any) -> Any:
         return tuple(map(comparable_copy, value))
     if isinstance(value, dict):
         return comparable_copy(list(value.items()))
-    if value.__hash__ is not None:
+    may_hold_lists = isinstance(value, BaseModel) or is_dataclass(value)  # even if it is frozen
+    if value.__hash__ is not None and not may_hold_lists:
         return value
     return (
         comparable_copy([vars(value), getattr(value, "model_extra", None)])

@@ -9,7 +9,7 @@ from copy import copy
 from dataclasses import fields
 from functools import partial
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
@@ -117,13 +117,34 @@ def _refill(container: Any, fill: Callable[[Any], Any], items: Any) -> None:
     fill(items)
 
 
+def _comparable(model: Any, name: str, value: Any) -> Any:
+    """Return the value of a field or a relation in a form that can be compared after it has been changed in place."""
+    if name in model.__relations__:
+        return list(map(id, value)) if isinstance(value, list) else id(value)
+    return comparable_copy(value)
+
+
+class _AccessedValue(NamedTuple):
+    """A list, a dict or another mutable value of a model, with its state when a run first took it from the model."""
+
+    model: Any
+    name: str
+    value: Any
+    state: Any
+
+    def has_changed(self) -> bool:
+        """Tell whether the value has been changed in place since, and is still the model's."""
+        is_held = vars(self.model).get(self.name) is self.value
+        return is_held and _comparable(self.model, self.name, self.value) != self.state
+
+
 def _inner_state(model: Any, with_relations: bool = True) -> dict[str, Any]:
     """Return, in a form that can be compared, all of a model that can change with no assignment to it."""
     state = {}
     for name, value in vars(model).items():
         if name in model.__relations__:
             if with_relations:
-                state[name] = list(map(id, value)) if isinstance(value, list) else id(value)
+                state[name] = _comparable(model, name, value)
         elif isinstance(value, BaseModel | dict | bytearray | list | tuple | set | deque) or _is_dataclass(value):
             state[name] = comparable_copy(value)
     return state
@@ -153,20 +174,25 @@ class ModelChanges:
         self._assigned: dict[int, Any] = {}
         self._assigned_earlier: dict[int, Any] = {}
         self._assigned_again: dict[int, Any] = {}  # outside rows whose values may now hold a change twice
+        # These are by the id of the value. The second has those of outside models that an earlier run has changed.
+        self._accessed: dict[int, _AccessedValue] = {}
+        self._accessed_again: dict[int, _AccessedValue] = {}
         self._first_written: dict[int, tuple[Any, dict[str, Any]]] = {}  # its inner state when it was first written
         self._cleared: dict[int, Any] = {}  # the models that this run may write
         self._rows_read: dict[int, bytes] = {}  # the texts from which this run's models were made
 
     def start_rerun(self) -> None:
-        """Put the arguments back as they were, and treat all assignments so far as those of earlier runs."""
+        """Put the arguments back as they were, and treat all changes so far as those of earlier runs."""
         self._arguments.restore()
         self._is_rerun = True
         self._assigned_earlier |= self._assigned
+        self._assigned_earlier |= {id(held.model): held.model for held in self._accessed.values() if held.has_changed()}
+        self._accessed, self._accessed_again = {}, {}
         self._assigned, self._assigned_again, self._cleared, self._rows_read = {}, {}, {}, {}
 
     def close(self) -> None:
         """Stop keeping models, since a task that the function started may go on in its context for good."""
-        self._is_closed, self._assigned = True, {}
+        self._is_closed, self._assigned, self._accessed = True, {}, {}
 
     def note_assignment(self, model: Any, name: str, value: Any) -> None:
         """Note that a model is being changed, and whether an earlier run has already changed this stored row."""
@@ -174,12 +200,25 @@ class ModelChanges:
         is_same = old is value or (value.__class__ in SCALARS and old.__class__ is value.__class__ and old == value)
         if is_same or self._is_closed or name.startswith("_"):
             return
-        identity = id(model)
-        self._assigned[identity] = model
-        if identity in self._assigned_earlier and not self._may_be_written(identity):
-            is_autonomous = scope.innermost.get() is None
-            if origin_of(model) and not is_autonomous:
-                self._assigned_again[identity] = model
+        self._assigned[id(model)] = model
+        if self._could_repeat_change(model):
+            self._assigned_again[id(model)] = model
+
+    def note_access(self, model: Any, name: str, value: Any) -> None:
+        """Note the state of a value that the function has taken from a model, and may now change in place."""
+        if id(value) in self._accessed or value.__class__ in SCALARS or self._is_closed:
+            return
+        if id(model) in self._arguments.objects:  # it will be put back
+            return
+        accessed = self._accessed[id(value)] = _AccessedValue(model, name, value, _comparable(model, name, value))
+        if self._could_repeat_change(model):
+            self._accessed_again[id(value)] = accessed
+
+    def _could_repeat_change(self, model: Any) -> bool:
+        """Tell whether a table's model still holds an earlier run's change, and is now being used in the block."""
+        holds_change = id(model) in self._assigned_earlier and not self._may_be_written(id(model))
+        is_autonomous = scope.innermost.get() is None
+        return holds_change and model.__table__ is not None and not is_autonomous
 
     def _may_be_written(self, identity: int) -> bool:
         """Tell whether the model with this id is known to hold no change from an earlier run."""
@@ -210,6 +249,9 @@ class ModelChanges:
             return
         if self._assigned_again:  # its values can reach any write, as through a copy or an update by query
             raise _changed_by_lost_run(next(iter(self._assigned_again.values())))
+        for accessed in self._accessed_again.values():
+            if accessed.has_changed():
+                raise _changed_by_lost_run(accessed.model)
         if self._may_be_written(identity):
             return
         if id(origin_of(model)) not in self._rows_read:

@@ -196,6 +196,48 @@ def test_a_value_that_was_changed_twice_reaches_no_other_write(site, write):
     assert changes_stored(site) == 0
 
 
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_new_model_that_a_lost_run_changed_and_left_unsaved_is_refused(site, change):
+    new = site.User(posts=[])
+
+    @atomic
+    def handler():
+        will_lose = site.lose_first_run()
+        change(site, new)
+        if not will_lose:
+            new.save()
+
+    with pytest.raises(ConflictError, match="Pass it as an argument"):
+        handler()
+    assert (site.User.find().count(), site.Post.find().count()) == (1, 0)
+
+
+@pytest.mark.parametrize("change", [add_karma, add_tag, add_visit])
+@pytest.mark.parametrize("is_new", [True, False])
+def test_a_change_in_place_does_not_reach_an_update_by_query_twice(site, change, is_new):
+    user = site.User() if is_new else site.me
+
+    @atomic
+    def handler():
+        site.lose_first_run()
+        change(site, user)
+        site.User.find().update(**user.model_dump(include={"karma", "tags", "profile"}))
+
+    with pytest.raises(ConflictError, match="Pass it as an argument"):
+        handler()
+    assert changes_stored(site) == 0
+
+
+def test_a_list_that_is_only_read_may_be_written_anywhere(site):
+    @atomic
+    def handler():
+        site.lose_first_run()
+        site.User.find().update(tags=[*site.me.tags, "new"], karma=len(site.me.posts))
+
+    handler()
+    assert changes_stored(site) == 1
+
+
 def test_a_rollback_keeps_what_the_caller_changed_after_a_write(site):
     me, kept, removed, later = site.me, site.Post(), site.Post(), site.Post()
     with suppress(ZeroDivisionError), transaction():

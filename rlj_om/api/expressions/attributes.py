@@ -8,6 +8,9 @@ from typing import Any
 from rlj_om.api.expressions.terms import Expr, field_of
 from rlj_om.compat.pydantic_classes import on_assignment
 from rlj_om.schema.tables.table import Table
+from rlj_om.schema.values import kinds
+from rlj_om.schema.values.types import describe
+from rlj_om.transactions import reruns
 
 declaring = ContextVar("declaring", default=False)  # pydantic must not take a column for a default
 
@@ -48,6 +51,35 @@ class _ComputedAttribute(_ColumnAttribute):
         return self.expression
 
 
+class MutableAttribute:
+    """Wraps the descriptor of a field or a relation whose value can be changed in place, as a list can.
+
+    Such a change calls no code of ours, so a running @atomic function is told whenever the value is taken.
+    """
+
+    def __init__(self, name: str, descriptor: Any) -> None:
+        self.name = name
+        self.descriptor = descriptor  # answers on the class, and for an instance that has no value
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        if instance is None or self.name not in instance.__dict__:
+            return self.descriptor.__get__(instance, owner)
+        value = instance.__dict__[self.name]
+        if model_changes := reruns.running.get():
+            model_changes.note_access(instance, self.name, value)
+        return value
+
+    # With these, Python asks the descriptor before it looks in the instance.
+
+    def __set__(self, instance: object, value: Any) -> None:
+        instance.__dict__[self.name] = value
+
+    def __delete__(self, instance: object) -> None:
+        if self.name not in instance.__dict__:
+            raise AttributeError(self.name)
+        del instance.__dict__[self.name]
+
+
 class _KeyAttribute:
     """Provides `pk` on a model whose primary key has another name."""
 
@@ -75,7 +107,9 @@ def install_columns(table: Table) -> None:
     model: Any = table.model
     if "pk" not in model.model_fields:
         model.pk = _KeyAttribute(table)
-    for name in model.model_fields:
-        setattr(model, name, _ColumnAttribute(table, name))
+    for name, info in model.model_fields.items():
+        column = _ColumnAttribute(table, name)
+        may_be_mutable = describe(info.annotation).kind is kinds.ANY  # every other kind is a scalar
+        setattr(model, name, MutableAttribute(name, column) if may_be_mutable else column)
     for name in model.model_computed_fields:
         setattr(model, name, _ComputedAttribute(table, name))

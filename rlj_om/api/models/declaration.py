@@ -18,7 +18,7 @@ import redis_om
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from rlj_om.api.expressions.attributes import NoKey, declaring, install_columns
+from rlj_om.api.expressions.attributes import MutableAttribute, NoKey, declaring, install_columns
 from rlj_om.api.expressions.fields import Field
 from rlj_om.api.expressions.relations import Rel
 from rlj_om.api.models.settings import declared_settings, install_settings
@@ -135,8 +135,8 @@ def _take_relations(
 def _install_relations(cls: Any, relations: dict[str, Rel[Any]]) -> None:
     """Give the model its own copy of each relation, as a class attribute."""
     for name, relation in relations.items():
-        relations[name] = relation.bound(cls.__table__, name)
-        setattr(cls, name, relations[name])
+        bound = relations[name] = relation.bound(cls.__table__, name)
+        setattr(cls, name, MutableAttribute(name, bound) if bound.many else bound)
     if relations:
         accept_relations(cls)
 
