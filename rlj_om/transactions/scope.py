@@ -16,6 +16,7 @@ from functools import cached_property
 from typing import Any, TypeVar, cast
 
 from rlj_om.errors import QueryError
+from rlj_om.transactions import waiting_tasks
 from rlj_om.wire import drivers
 from rlj_om.wire.effects import Acquire, Op
 from rlj_om.wire.forks import after_fork
@@ -71,6 +72,7 @@ class TransactionScope:
         self.has_ended = False
         self._task, self._thread, self._forks = current_task(), threading.get_ident(), _forks
         self._helpers: dict[int, Helper] = {}  # those that have used it; once it has ended, those that outlived it
+        self._awaited_helpers: set[int] = set()  # the ids of those whose waiting tasks have been found
         self._open_savepoint: TransactionScope | None = None
 
     @cached_property
@@ -105,8 +107,34 @@ class TransactionScope:
 
     def _is_outlived_by_caller(self) -> bool:
         """Whether the running code is a helper that outlived the scope, or is doing a part of such a helper's work."""
-        users = [id(self._calling_helper()), *(helper for scope, helper in _uses.get() if scope is self)]
+        caller = self._calling_helper()
+        users = [id(caller), *(helper for scope, helper in _uses.get() if scope is self)]
+        users += map(id, self._tasks_waiting_for(caller) if caller is not None else ())
         return any(helper in self._helpers for helper in users)
+
+    def _tasks_waiting_for(self, caller: Helper) -> Iterator[asyncio.Task[Any]]:
+        """Yield the tasks that are waiting for the running helper."""
+        if isinstance(caller, Context):
+            return waiting_tasks.waiting_for_this_thread(self._task.get_loop() if self._task else None)
+        return waiting_tasks.waiting_for(caller)
+
+    def _has_started(self, task: asyncio.Task[Any]) -> bool:
+        """Tell whether a task was started in this scope, or in a savepoint of it."""
+        context = waiting_tasks.context_of(task)
+        scope = context.get(innermost) if context is not None and task is not self._task else None
+        while scope and scope is not self:
+            scope = scope.parent
+        return scope is self
+
+    def _note_waiting_tasks(self) -> None:
+        """Count the tasks that wait for the running helper as helpers too, since it is doing a part of their work."""
+        helper = self._calling_helper()
+        if helper is None or self.is_call or self.has_ended or id(helper) in self._awaited_helpers:
+            return
+        for task in self._tasks_waiting_for(helper):
+            self._awaited_helpers.add(id(helper))
+            if self._has_started(task):
+                self._helpers[id(task)] = task
 
     def _covers_caller(self) -> bool:
         """Return whether the running code is inside this scope. Raise if it used the scope, and has outlived it."""
@@ -126,10 +154,11 @@ class TransactionScope:
     def note_use(self) -> None:
         """Note that the running code is using the scope, which must then not end before that code has."""
         helper = self._calling_helper()
-        if helper is not None and not self.is_call and id(helper) not in self._helpers:
+        if helper is not None and not self.is_call and (self, id(helper)) not in _uses.get():
             self._helpers[id(helper)] = helper
             earlier = [(scope, user) for scope, user in _uses.get() if scope._helpers]
             _uses.set((*earlier, (self, id(helper))))
+        self._note_waiting_tasks()
         if self.is_abandoned:
             raise scope_ended_error()
 
@@ -202,6 +231,7 @@ class TransactionScope:
                     innermost.reset(token)
         if self.is_abandoned:
             raise scope_ended_error()
+        self._note_waiting_tasks()  # one may have begun to wait during the call
         return result
 
 

@@ -5,6 +5,7 @@ import os
 import threading
 from contextlib import nullcontext, suppress
 
+import anyio
 import pytest
 
 import rlj_om
@@ -139,6 +140,75 @@ def test_a_helper_that_outlives_its_block_stops_the_commit(bank, in_thread, nest
 
     asyncio.run(atomic(outlived)() if nested else outlived())
     assert sorted(balances(Account)) == [1, 2]
+
+
+async def in_a_task_group(Account, key):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(Account.acreate(id=key))
+
+
+async def in_a_task_group_of_anyio(Account, key):
+    async with anyio.create_task_group() as group:
+        group.start_soon(lambda: Account.acreate(id=key))
+
+
+DELEGATIONS = {
+    "create_task": lambda Account, key: asyncio.create_task(Account.acreate(id=key)),
+    "gather": lambda Account, key: asyncio.gather(Account.acreate(id=key)),
+    "wait_for": lambda Account, key: asyncio.wait_for(Account.acreate(id=key), 30),
+    "shield": lambda Account, key: asyncio.shield(Account.acreate(id=key)),
+    "as_completed": lambda Account, key: next(asyncio.as_completed([Account.acreate(id=key)])),
+    "TaskGroup": in_a_task_group,
+    "to_thread": lambda Account, key: asyncio.to_thread(Account.create, id=key),
+    "a thread of a task": lambda Account, key: asyncio.gather(asyncio.to_thread(Account.create, id=key)),
+    "anyio's group": in_a_task_group_of_anyio,
+    "anyio's thread": lambda Account, key: anyio.to_thread.run_sync(lambda: Account.create(id=key)),
+}
+
+
+@pytest.mark.parametrize("delegation", DELEGATIONS)
+def test_a_task_that_has_used_the_block_only_through_others_may_not_outlive_it(bank, delegation):
+    create, has_written, block_has_ended = DELEGATIONS[delegation], asyncio.Event(), asyncio.Event()
+
+    async def straggler():
+        await create(bank.Account, 3)
+        has_written.set()
+        await block_has_ended.wait()
+        await asyncio.gather(bank.Account.acreate(id=4))
+
+    async def main():
+        with pytest.raises(QueryError, match="still running"):
+            async with transaction():
+                task = asyncio.create_task(straggler())
+                await has_written.wait()
+        block_has_ended.set()
+        with pytest.raises(QueryError, match="has ended"):
+            await task
+
+    asyncio.run(main())
+    assert sorted(balances(bank.Account)) == [1, 2]
+
+
+def test_tasks_that_have_no_part_in_the_block_may_outlive_it(bank):
+    block_has_ended = asyncio.Event()
+
+    async def later():
+        await block_has_ended.wait()
+        await bank.Account.acreate(id=99)
+
+    async def request():
+        async with transaction():
+            background = asyncio.create_task(later())
+            for key, create in enumerate(DELEGATIONS.values(), start=3):
+                await create(bank.Account, key)
+        block_has_ended.set()
+        await background
+
+    async def main():
+        await asyncio.gather(request())
+
+    asyncio.run(main())
+    assert len(balances(bank.Account)) == 2 + len(DELEGATIONS) + 1
 
 
 def test_when_one_gathered_helper_fails_the_others_write_nothing(bank):
