@@ -74,6 +74,8 @@ class _StorageSchemaCopier:
         }
         if copy["type"] in ("model", "dataclass"):
             self.classes.add(copy["cls"])
+        if self.reading and copy["type"] in ("typed-dict", "dataclass"):
+            _ignore_unknown_members(copy)
         if copy["type"] == "model-field" and self.per_field_errors:
             holder = copy["schema"] if copy["schema"]["type"] == "default" else copy
             holder["schema"] = core_schema.no_info_wrap_validator_function(_validate_as_field_error, holder["schema"])
@@ -105,6 +107,14 @@ class _StorageSchemaCopier:
         reference = schema.pop("ref", None)
         rebuild = partial(_rebuild_through_init, self.reading)
         return dict(core_schema.no_info_after_validator_function(rebuild, schema, ref=reference))
+
+
+def _ignore_unknown_members(schema: Schema) -> None:
+    """Have a TypedDict or a dataclass that forbids extra members pass over those that a newer program has stored."""
+    if schema.get("extra_behavior") == "forbid":
+        schema["extra_behavior"] = "ignore"
+    if schema.get("config", {}).get("extra_fields_behavior") == "forbid":
+        schema["config"] = {**schema["config"], "extra_fields_behavior": "ignore"}
 
 
 def _decodes_input(node: Schema) -> bool:
@@ -253,7 +263,7 @@ def has_serializer(model: type[pydantic.BaseModel], name: str) -> bool:
     return named or (has_model_serializer(model) and not is_table(model))
 
 
-def has_model_serializer(model: type[pydantic.BaseModel]) -> bool:
+def has_model_serializer(model: Any) -> bool:
     """Tell whether a decorated method of the user's decides the form of the whole model."""
     return bool(model.__pydantic_decorators__.model_serializers)
 

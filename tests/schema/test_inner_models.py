@@ -1,11 +1,13 @@
 """Two versions of a program share models that are held in dicts, unions and nested lists."""
 
+import dataclasses
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Literal, NamedTuple
 from uuid import UUID, uuid4
 
 import pydantic
 import pytest
+from typing_extensions import TypedDict
 
 import rlj_om
 from rlj_om import EmbeddedJsonModel, Field, SchemaError
@@ -17,12 +19,37 @@ class Other(EmbeddedJsonModel):
     size: int = 0
 
 
+def named_tuple(Part):
+    return NamedTuple("Pair", [("number", int), ("part", Part)])
+
+
+def typed_dict(**fields):
+    return TypedDict("Box", fields)
+
+
+def dataclass(**fields):
+    return dataclasses.make_dataclass("Box", fields.items())
+
+
+def checked_dataclass(**fields):
+    return pydantic.dataclasses.dataclass(dataclass(**fields))
+
+
 HOLDERS = {  # the type that holds a part, a value that does, and the way back to the part
     "dict": (lambda Part: dict[str, Part], lambda part: {"k": part}, lambda value: value["k"]),
     "lists in a dict": (lambda Part: dict[int, list[Part]], lambda part: {1: [part]}, lambda value: value[1][0]),
     "union": (lambda Part: Other | Part, lambda part: part, lambda value: value),
     "unions in a list": (lambda Part: list[Other | Part], lambda part: [{}, part], lambda value: value[1]),
     "lists in a list": (lambda Part: list[list[Part]], lambda part: [[part]], lambda value: value[0][0]),
+    "or text": (lambda Part: Part | str, lambda part: part, lambda value: value),
+    "or a list": (lambda Part: Part | list[Part], lambda part: [part], lambda value: value[0]),
+    "or a dict": (lambda Part: Part | dict[str, Part], lambda part: {"k": part}, lambda value: value["k"]),
+    "among texts": (lambda Part: list[str | Part], lambda part: ["a", part], lambda value: value[1]),
+    "tuple": (lambda Part: tuple[int, Part], lambda part: (1, part), lambda value: value[1]),
+    "named tuple": (lambda Part: named_tuple(Part), lambda part: (1, part), lambda value: value.part),
+    "root model": (lambda Part: pydantic.RootModel[list[Part]], lambda part: [part], lambda value: value.root[0]),
+    "TypedDict": (lambda Part: typed_dict(part=Part), lambda part: {"part": part}, lambda value: value["part"]),
+    "dataclass": (lambda Part: dataclass(part=Part), lambda part: {"part": part}, lambda value: value.part),
 }
 PART = {"kind": "part", "size": 1}
 
@@ -44,6 +71,37 @@ def test_an_older_program_keeps_the_fields_that_it_does_not_know(lone, holder):
     part_in(row.parts).size = 2
     row.save()
     assert dict(part_in(New.get(1).parts)).items() >= {"size": 2, "seen": when}.items()
+
+
+@pytest.mark.parametrize("make_class", [typed_dict, dataclass, checked_dataclass])
+@pytest.mark.parametrize("extra", ["ignore", "forbid"])
+def test_an_older_program_keeps_the_fields_of_a_dataclass_or_a_typed_dict(lone, make_class, extra):
+    class Base(lone.base()):
+        model_config = pydantic.ConfigDict(extra=extra)
+
+    when = datetime(2026, 1, 2, tzinfo=UTC)
+    Old = model(Base, hits=(int, 0), boxes=(list[make_class(size=int)], ...))
+    New = model(Base, hits=(int, 0), boxes=(list[make_class(size=int, seen=datetime)], ...))
+    New(id=1, boxes=[{"size": 1, "seen": when}]).save()
+    Old.find().update(hits=Old.hits + 1)
+    Old.get(1).update(boxes=[{"size": 2}])
+    Old.get(1).save()
+    assert New.get(1).model_dump()["boxes"] == [{"size": 2, "seen": when}]
+
+
+def test_a_key_that_was_taken_out_of_a_dict_stays_out(lone):
+    Open = pydantic.with_config(extra="allow")(typed_dict(size=int))
+    Thing = model(lone.base(), a=(Open, ...), b=(dict[str, int] | dataclass(size=str), ...))
+    Thing(id=1, a={"size": 1, "gone": 1}, b={"size": 1, "gone": 1}).save()
+    Thing.get(1).update(a={"size": 1}, b={"size": 1})
+    assert (Thing.get(1).a, Thing.get(1).b) == ({"size": 1}, {"size": 1})
+
+
+def test_a_factory_of_a_dataclass_gives_a_value_that_lasts(lone):
+    Base, mark = lone.base(), ("mark", UUID, dataclasses.field(default_factory=uuid4))
+    model(Base, box=(dataclass(size=int), ...))(id=1, box={"size": 1}).save()
+    New = model(Base, box=(dataclasses.make_dataclass("Box", [("size", int), mark]), ...))
+    assert New.get(1).box.mark == New.get(1).box.mark
 
 
 def test_they_do_not_pass_to_another_key_or_another_member_of_a_union(lone):
@@ -90,10 +148,27 @@ def test_an_old_name_that_a_validator_reads_does_not_undo_an_update(lone):
             return {"width": data["size"]} if isinstance(data, dict) and "size" in data else data
 
     Base = lone.base()
-    version(Base, "dict")(id=1, parts={"k": PART}).save()
+    version(Base, "dict", note=(str, ""))(id=1, parts={"k": PART | {"note": "kept"}}).save()
     New = model(Base, hits=(int, 0), parts=(dict[str, Renamed], ...))
     New.get(1).update(parts={"k": {"width": 5}})
     assert New.get(1).parts["k"].width == 5
+    Noted = model(Base, hits=(int, 0), parts=(dict[str, typed_dict(note=str)], ...))
+    assert Noted.get(1).parts == {"k": {"note": "kept"}}
+
+
+def test_an_old_name_that_a_validator_of_the_row_reads_does_not_undo_an_update(lone):
+    Base = lone.base()
+
+    class Renaming(Base):
+        @pydantic.model_validator(mode="before")
+        @classmethod
+        def from_size(cls, data):
+            return data | {"width": data["size"]} if isinstance(data, dict) and "size" in data else data
+
+    model(Base, size=(int, 0))(id=1, size=1).save()
+    New = model(Renaming, width=(int, 0))
+    New.get(1).update(width=5)
+    assert New.get(1).width == 5
 
 
 @pytest.mark.parametrize("holder", HOLDERS)

@@ -1,72 +1,100 @@
 """Keeps the fields that a stored row has and its model lacks, as when a newer program wrote it."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from rlj_om.compat import core_schemas
-from rlj_om.schema.documents.codec import Codec
+from rlj_om.schema.documents.codec import Codec, UnreadableDocument
+from rlj_om.schema.documents.reasons import same
 from rlj_om.schema.records import document
-from rlj_om.schema.records.document import Doc
-from rlj_om.schema.records.inner_models import member_types, model_of
+from rlj_om.schema.records.document import Doc, DocumentForm
+from rlj_om.schema.records.inner_classes import accounts_for
+from rlj_om.schema.records.inner_models import item_type, member_types, model_of
 from rlj_om.schema.values.types import FieldType
+
+Member = tuple[type | None, str]  # an embedded model, or None for the row, and the name of a member that it lacks
 
 
 def with_unknown(codec: Codec, new: Doc, old: Doc) -> Doc:
-    """Return the new document with the old one's members that the model lacks, also those in embedded models."""
-    embedded = [name for name in codec.embedding if _has_unknown(old.data.get(name), codec.types[name])]
-    if not embedded and (codec.open or old.data.keys() <= codec.own):
+    """Return the new document with the old one's members that the model lacks, also those in embedded models.
+
+    A member is left out if it would change what the model reads, as an old name that a validator looks for would.
+    """
+    unknown = [found for name in codec.embedding for found in _unknown_within(old.data.get(name), codec.types[name])]
+    may_be_read = bool(unknown)
+    if not (codec.open or old.data.keys() <= codec.own):  # a model that allows extra members holds them already
+        unknown += [(None, name) for name in old.data if name not in codec.own]
+        may_be_read = may_be_read or core_schemas.validates_raw_input(codec.model)
+    if not unknown:
         return new
+    merged = _merged(codec, new, old, set(unknown))
+    if not may_be_read or _read_alike(codec, new, merged):
+        return merged
+    harmless: set[Member] = set()
+    for member in dict.fromkeys(unknown):
+        if _read_alike(codec, new, _merged(codec, new, old, {*harmless, member})):
+            harmless.add(member)
+    return _merged(codec, new, old, harmless)
+
+
+def _merged(codec: Codec, new: Doc, old: Doc, kept: set[Member]) -> Doc:
+    """Return the new document with these members of the old one."""
     merged, stored = document.loads(new.text), document.loads(old.text)
-    if not codec.open:  # a model that allows extra members holds them already
-        merged |= {name: value for name, value in stored.items() if name.rstrip(document.COPY) not in codec.own}
+    merged |= {name: value for name, value in stored.items() if (None, name.rstrip(document.COPY)) in kept}
     exact = document.exact_values(new.text)
-    for name in embedded:
+    for name in codec.embedding:
         declared = codec.types[name]
-        merged[name] = _with_unknown_members(merged.get(name), stored[name], declared)
+        if kept.isdisjoint(_unknown_within(old.data.get(name), declared)):
+            continue
+        merged[name] = _with_unknown_members(merged.get(name), stored[name], declared, kept)
         if document.OURS in merged:  # in redis-om's form, so it needs an exact copy
             merged.pop(name + document.COPY, None)
-            exact_value = _with_unknown_members(exact.get(name), old.data[name], declared)
+            exact_value = _with_unknown_members(exact.get(name), old.data[name], declared, kept)
             merged[name + document.TEXT_COPY] = document.dumps(exact_value).decode()
     return Doc(document.dumps(merged))
 
 
-def _unknown_names(value: Any, declared: FieldType) -> list[str]:
-    """Name the stored members of an embedded model that are none of its fields."""
+def _read_alike(codec: Codec, first: Doc, second: Doc) -> bool:
+    """Tell whether the model reads the same values from two documents of one form."""
+    form: DocumentForm = "shared" if document.OURS_MARK in first.text else "exact"
+    try:
+        return same(*codec.parse(document.page_of([first, second]), form))
+    except UnreadableDocument:
+        return False
+
+
+def _unknown_here(value: Any, declared: FieldType) -> list[Member]:
+    """List the stored members of an embedded model that are none of its fields."""
     model = model_of(value, declared)
-    if model is None or model.model_config.get("extra") == "allow":
-        return []
-    fields, computed = model.model_fields, model.model_computed_fields
-    return [name for name in value if name not in fields and name not in computed and name != "pk"]
+    return [(model, name) for name in value if not accounts_for(model, name)] if model else []
 
 
-def _has_unknown(value: Any, declared: FieldType) -> bool:
-    """Tell whether a stored value holds, at any depth, a member that its embedded model lacks."""
-    if declared.element:
-        return isinstance(value, list) and any(_has_unknown(item, declared.element) for item in value)
-    nested = member_types(value, declared)
-    return bool(_unknown_names(value, declared)) or any(_has_unknown(value[k], inner) for k, inner in nested.items())
+def _unknown_within(value: Any, declared: FieldType) -> Iterator[Member]:
+    """Yield the members that a stored value holds, at any depth, and that their embedded models lack."""
+    if isinstance(value, list) and (of_items := item_type(declared)):
+        for item in value:
+            yield from _unknown_within(item, of_items)
+    elif isinstance(value, dict):
+        yield from _unknown_here(value, declared)
+        for name, inner in member_types(value, declared).items():
+            yield from _unknown_within(value[name], inner)
 
 
-def _with_unknown_members(new: Any, old: Any, declared: FieldType, described: bool = True) -> Any:
-    """Return the new value with the old one's unknown members. The record has the fields of a `described` model."""
-    described = described and bool((declared.element or declared).model)
-    if declared.element and isinstance(new, list) and isinstance(old, list):
+def _with_unknown_members(new: Any, old: Any, declared: FieldType, kept: set[Member]) -> Any:
+    """Return the new value with those unknown members of the old one that are to be kept."""
+    if isinstance(new, list) and isinstance(old, list) and (of_items := item_type(declared)):
         pairs = zip(new, _matching_old_items(new, old), strict=True)
-        return [_with_unknown_members(item, before, declared.element, described) for item, before in pairs]
-    model = model_of(old, declared)
-    if not isinstance(new, dict) or model_of(new, declared) is not model:
+        return [_with_unknown_members(item, before, of_items, kept) for item, before in pairs]
+    if not isinstance(new, dict) or model_of(new, declared) is not model_of(old, declared):
         return new
-    if _unknown_names(new, declared):  # the model has a serializer of its own, so its members are not its fields
+    if _unknown_here(new, declared):  # the model has a serializer of its own, so its members are not its fields
         return new
-    nested = member_types(old, declared)
     inner = {
-        name: _with_unknown_members(new[name], old[name], kind, described)
-        for name, kind in nested.items()
+        name: _with_unknown_members(new[name], old[name], kind, kept)
+        for name, kind in member_types(old, declared).items()
         if name in new
     }
-    # `was` does not reach such a model, so its validator may read a field from an old name, which must then go.
-    if model and not described and core_schemas.validates_raw_input(model):
-        return new | inner
-    return new | inner | {name: old[name] for name in _unknown_names(old, declared)}
+    return new | inner | {name: old[name] for model, name in _unknown_here(old, declared) if (model, name) in kept}
 
 
 def _matching_old_items(new: list[Any], old: list[Any]) -> list[Any]:

@@ -2,15 +2,14 @@
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import is_dataclass
 from enum import Enum, Flag
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
-from typing_extensions import is_typeddict
 
 from rlj_om.schema.records.document import dumps, is_serializable
+from rlj_om.schema.records.inner_classes import fields_of, has_fields, is_named_tuple
 from rlj_om.schema.records.inner_models import models_within
 from rlj_om.schema.records.record import Domain
 from rlj_om.schema.values import kinds
@@ -27,7 +26,7 @@ def domain_of(info: FieldInfo, declared: FieldType) -> Domain:
     item = declared.element or declared
     members = () if declared.reshaped else _members(item)
     options = _describe_each(info.metadata) + _describe_annotations(info.annotation)
-    is_described_by_record = members or item.model or (item.native and item.kind is not kinds.ANY)
+    is_described_by_record = members or has_fields(item.model) or (item.native and item.kind is not kinds.ANY)
     allows_anything = info.annotation is Any
     if not (is_described_by_record or allows_anything) or _is_tuple(info.annotation):
         options.append(_describe_type(info.annotation))
@@ -38,15 +37,15 @@ def domain_of(info: FieldInfo, declared: FieldType) -> Domain:
     return Domain(declared.nullable, members, limits, tuple(sorted(requires)))
 
 
-def undescribed_models(declared: FieldType) -> list[type[BaseModel]]:
+def undescribed_models(declared: FieldType) -> list[type]:
     """List the models in a field whose own fields have no entries in the record, as those in a dict or a union."""
-    return [] if (declared.element or declared).model else models_within(declared)
+    return [] if has_fields((declared.element or declared).model) else models_within(declared)
 
 
 def _undescribed_fields(declared: FieldType) -> dict[str, bool]:
     """Map `Class.field` to whether it is required, for each field of the models in a dict or a union."""
     models = sorted(undescribed_models(declared), key=lambda model: (model.__module__, model.__qualname__))
-    return {f"{m.__name__}.{name}": info.is_required() for m in models for name, info in m.model_fields.items()}
+    return {f"{m.__name__}.{name}": info.is_required() for m in models for name, info in fields_of(m).items()}
 
 
 def required_but_lacked(old: Domain, declared: FieldType) -> list[str]:
@@ -96,12 +95,9 @@ def _describe_type(annotation: Any, within: tuple[type, ...] = ()) -> str:
 
 
 def _fields_of_class(annotation: Any) -> dict[str, FieldInfo] | None:
-    """Return the fields of a model, a TypedDict or a dataclass, or None for any other type."""
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        return annotation.model_fields
-    if is_typeddict(annotation) or is_dataclass(annotation):
-        return {name: FieldInfo.from_annotation(hint) for name, hint in annotation.__annotations__.items()}
-    return None
+    """Return the fields of a model, a TypedDict, a dataclass or a named tuple, or None for any other type."""
+    is_model = isinstance(annotation, type) and issubclass(annotation, BaseModel)
+    return fields_of(annotation) if is_model or has_fields(annotation) or is_named_tuple(annotation) else None
 
 
 def _describe_field(name: str, info: FieldInfo, within: tuple[type, ...]) -> str:

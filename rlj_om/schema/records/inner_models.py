@@ -1,52 +1,76 @@
-"""Follows stored values into their embedded models, also into those in dicts and unions."""
+"""Follows stored values into their embedded models, also into those in dicts and unions.
+
+A dataclass or a TypedDict counts as a model here.
+"""
 
 from collections.abc import Iterator
 from typing import Any
 
-from pydantic import BaseModel, RootModel
+from pydantic import RootModel
 
 from rlj_om.compat import core_schemas
 from rlj_om.owned_caches import cached_on_owner
 from rlj_om.schema.records.defaults import constant_default
 from rlj_om.schema.records.document import dumps
-from rlj_om.schema.records.fields import type_of
+from rlj_om.schema.records.inner_classes import field_types, fields_of, has_fields, is_named_tuple
 from rlj_om.schema.records.options import is_stored, options_of
 from rlj_om.schema.records.record import Data
-from rlj_om.schema.values.types import FieldType
-
-Model = type[BaseModel]
-
-
-@cached_on_owner()
-def field_types(model: Model) -> dict[str, FieldType]:
-    """Return the type of each of a model's fields."""
-    return {name: type_of(model, name) for name in model.model_fields}
+from rlj_om.schema.values import kinds
+from rlj_om.schema.values.types import FieldType, one_of
 
 
 @cached_on_owner()
-def made_by_factories(model: Model) -> tuple[str, ...]:
+def made_by_factories(model: type) -> tuple[str, ...]:
     """Name the stored fields whose defaults are made anew each time."""
-    if core_schemas.has_model_serializer(model):  # it may leave any of them out
-        return ()
+    if hasattr(model, "__pydantic_decorators__") and core_schemas.has_model_serializer(model):
+        return ()  # it may leave any of them out
     names = []
-    for name, info in model.model_fields.items():
+    for name, info in fields_of(model).items():
         is_always_stored = is_stored(info) and not (info.exclude_if or options_of(info).primary_key)
-        if is_always_stored and not (info.is_required() or constant_default(info)):
+        if is_always_stored and info.default_factory and not constant_default(info):
             names.append(name)
     return tuple(names)
 
 
-def outermost_models(declared: FieldType) -> tuple[Model, ...]:
+def _stored_forms(declared: FieldType) -> list[FieldType]:
+    """List the types that a value can be stored as, looking through unions, root models and named tuples."""
+    if declared.reshaped or declared.kind is not kinds.ANY:
+        return []
+    if declared.alternatives:
+        return [form for alternative in declared.alternatives for form in _stored_forms(alternative)]
+    if declared.model and issubclass(declared.model, RootModel):
+        return _stored_forms(field_types(declared.model)["root"])
+    if is_named_tuple(declared.python):
+        return [_as_list(declared.python)]
+    return [declared]
+
+
+@cached_on_owner()
+def _as_list(named_tuple: type) -> FieldType:
+    """Return the type of the list that a named tuple is stored as."""
+    return FieldType(kinds.ANY, list, element=one_of(list(field_types(named_tuple).values())))
+
+
+def item_type(declared: FieldType) -> FieldType | None:
+    """Return the type of a value's items where it is stored as a list, or None if it never is."""
+    items = [form.element for form in _stored_forms(declared) if form.element]
+    return one_of(items) if len(items) > 1 else next(iter(items), None)
+
+
+def outermost_models(declared: FieldType) -> tuple[type, ...]:
     """List the models that a value, or the items of its lists and dicts, can be, if they are stored field by field."""
-    if declared.reshaped:
-        return ()
-    item = declared.element or declared.values
-    if item:
-        return outermost_models(item)
-    return () if any(issubclass(model, RootModel) for model in declared.models) else declared.models
+    models, types = [], [declared]
+    for each in types:  # the list grows as it is read
+        for form in _stored_forms(each):
+            item = form.element or form.values
+            if item and not any(item is met for met in types):  # a root model may hold itself
+                types.append(item)
+            elif has_fields(form.python):
+                models.append(form.python)
+    return tuple(dict.fromkeys(models))
 
 
-def models_within(declared: FieldType) -> list[Model]:
+def models_within(declared: FieldType) -> list[type]:
     """List the models that a value can hold, at any depth."""
     found = list(outermost_models(declared))
     for model in found:  # the list grows as it is read
@@ -55,17 +79,22 @@ def models_within(declared: FieldType) -> list[Model]:
     return found
 
 
-def model_of(value: Any, declared: FieldType) -> Model | None:
+def model_of(value: Any, declared: FieldType) -> type | None:
     """Return the model that a stored object is. In a union, that is the one whose tags and fields fit it best."""
-    if not isinstance(value, dict) or declared.element or declared.values:
+    if not isinstance(value, dict):
         return None
-    models = outermost_models(declared)
-    return max(models, key=lambda model: _fitness(model, value)) if len(models) > 1 else next(iter(models), None)
+    forms = _stored_forms(declared)
+    models: list[type] = [form.python for form in forms if has_fields(form.python)]
+    if len(forms) == 1 or not models:
+        return next(iter(models), None)
+    best = max(models, key=lambda model: _fitness(model, value))
+    may_be_plain_dict = any(form.values or form.python in (dict, None) for form in forms)
+    return None if may_be_plain_dict and not all(_fitness(best, value)[:3]) else best
 
 
-def _fitness(model: Model, value: Data) -> tuple[bool, bool, int, int]:
+def _fitness(model: type, value: Data) -> tuple[bool, bool, int, int]:
     """Rank how well an object fits a model: by Literal tags, required fields, shared fields, then fewest fields."""
-    fields = model.model_fields
+    fields = fields_of(model)
     tags = {name: kind.literals for name, kind in field_types(model).items() if kind.literals and name in value}
     has_its_tags = all(dumps(value[name]) in map(dumps, literals) for name, literals in tags.items())
     has_what_it_requires = all(name in value for name, info in fields.items() if info.is_required())
@@ -74,20 +103,21 @@ def _fitness(model: Model, value: Data) -> tuple[bool, bool, int, int]:
 
 def member_types(value: Any, declared: FieldType) -> dict[str, FieldType]:
     """Return the types of those members of a stored object that could hold an embedded model."""
-    if declared.reshaped or not isinstance(value, dict):
+    if not isinstance(value, dict):
         return {}
-    if declared.values:
-        return dict.fromkeys(value, declared.values)
-    model = model_of(value, declared)
-    types = field_types(model) if model else {}
+    if model := model_of(value, declared):
+        types = field_types(model)
+    else:
+        values = [form.values for form in _stored_forms(declared) if form.values]
+        types = dict.fromkeys(value, one_of(values)) if values else {}
     return {name: kind for name, kind in types.items() if isinstance(value.get(name), dict | list)}
 
 
 def missing_factory_values(value: Any, declared: FieldType) -> Iterator[tuple[str | int, ...]]:
     """Yield the place, as keys and positions, of each value that is missing and that a factory would make."""
     parts: list[tuple[str | int, FieldType]] = list(member_types(value, declared).items())
-    if declared.element and isinstance(value, list) and not declared.reshaped:
-        parts = [(position, declared.element) for position in range(len(value))]
+    if isinstance(value, list) and (item := item_type(declared)):
+        parts = [(position, item) for position in range(len(value))]
     model = model_of(value, declared)
     if model:
         yield from ((name,) for name in made_by_factories(model) if name not in value)

@@ -52,6 +52,7 @@ class FieldType:
     values: "FieldType | None" = None  # of a dict
     reshaped: bool = False  # a serializer of the user's decides the stored form
     choices: tuple[type[pydantic.BaseModel], ...] = ()  # of a union of models
+    alternatives: tuple["FieldType", ...] = field(default=(), compare=False)  # of any union of unlike types
     literals: tuple[Any, ...] = field(default=(), compare=False)  # all its values, if they are listed
 
     @property
@@ -146,4 +147,5 @@ def one_of(options: list[FieldType]) -> FieldType:
     reshaped = any(option.reshaped for option in options)
     are_all_models = all(option.models for option in distinct)
     models = [model for option in options for model in option.models] if are_all_models else []
-    return FieldType(kind, None, nullable, reshaped=reshaped, choices=tuple(dict.fromkeys(models)))
+    choices = tuple(dict.fromkeys(models))
+    return FieldType(kind, None, nullable, reshaped=reshaped, choices=choices, alternatives=tuple(not_none))
