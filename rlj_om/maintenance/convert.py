@@ -9,14 +9,17 @@ from __future__ import annotations
 import hashlib
 from collections import defaultdict
 from contextlib import closing
+from functools import partial
 from typing import Any
+
+from msgspec.structs import replace
 
 from rlj_om.backends import keys
 from rlj_om.backends.buckets import BucketStore
 from rlj_om.backends.choice import indexes_for
 from rlj_om.backends.commands import Commands, DocChange, chunks
 from rlj_om.backends.pages import models_of
-from rlj_om.backends.search.json_rows import SearchStore
+from rlj_om.backends.search.json_rows import SearchStore, parse_expiry_member
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import search_index
 from rlj_om.catalog.scans import (
@@ -45,7 +48,7 @@ from rlj_om.schema.tables.table import Table
 from rlj_om.scripts.calls import read_server_time
 from rlj_om.scripts.constants import FEED_EXPIRING
 from rlj_om.wire.effects import Op
-from rlj_om.write.expiry import sweep_table
+from rlj_om.write.expiry import sweep_members
 from rlj_om.write.intents import with_carried_over
 
 _RECEIPTS = "rlj:copied"
@@ -126,14 +129,14 @@ class _Conversion:
         elif not record.converting:
             self._refuse_unmigrated(store, record.old_searches)
             yield from self._refuse_target(store, other)
-            if record.feed:  # expired rows are not copied, so this is the last chance to report them
-                yield from sweep_table(catalog, table)
             yield from catalog.change_record(store, converting=backend, old_searches=_search_index_names(other.record))
         else:
             self._refuse_unmigrated(store, ())
             try:
                 with closing(ScratchDatabase()) as scratch, closing(SeenKeys(KEYS_IN_MEMORY)) as seen:
                     self.moved = yield from _TableCopier(table, store, other, self.progress, scratch, seen).run()
+                if record.feed:
+                    yield from self._report_rows_left_behind(store)
             except UnreachableError:
                 raise
             except (SchemaError, ServerError) as error:  # the table must not stay closed to writes
@@ -145,6 +148,23 @@ class _Conversion:
                 store, breaks_reads=True, leaving=record.backend, old_searches=_search_index_names(record), **switch
             )
         return True
+
+    def _report_rows_left_behind(self, source: Store) -> Op[None]:
+        """Sweep the rows that expired before they could be copied, so that the feed has their deletes.
+
+        The target reports each row that it was given. No other call sweeps a table while it is being converted.
+        """
+        writable = self.catalog.store_of(replace(source.record, converting=None))
+
+        def sweep_uncopied(shard: Shard, deadlines: dict[str, bytes]) -> Op[None]:
+            row_keys = [parse_expiry_member(member)[0] for member in deadlines]
+            if row_keys:
+                [receipts] = yield from run_on_shard(shard, [("HMGET", source.home + _RECEIPTS, *row_keys)])
+                uncopied = [member for member, receipt in zip(deadlines, receipts, strict=True) if not receipt]
+                yield from sweep_members(self.catalog, shard, uncopied)
+
+        for shard in writable.shards:
+            yield from scan_items(shard, "ZSCAN", source.expiry, partial(sweep_uncopied, shard))
 
     def _refuse_unmigrated(self, store: Store, old_searches: tuple[str, ...]) -> None:
         """Raise SchemaError if the table differs from its model, or has a migration to finish."""

@@ -96,17 +96,25 @@ def _due_members(shard: Shard, count: int) -> Op[tuple[list[str], float | None]]
     return members, waits[len(members)] if len(waits) > len(members) else None
 
 
+def sweep_members(catalog: Catalog, shard: Shard, members: list[str]) -> Op[None]:
+    """Clear away the rows of these members of the expiry set, in batches that are small enough."""
+    count = _BATCH
+    while batch := members[:count]:
+        try:
+            yield from _Sweep(catalog, shard, batch).run()
+            members = members[count:]
+        except LimitError as refusal:
+            count = limits.smaller_batch_size(len(batch), refusal)
+
+
 def sweep_shard(catalog: Catalog, shard: Shard, batches: int) -> Op[int]:
     """Clear away up to `batches` batches of a shard's expired rows, schedule the rest, and return the count."""
-    swept, count, wait = 0, _BATCH, None
+    if shard.store.record.converting:  # a row may have a copy, whose delete would reach the feed a second time
+        return 0
+    swept, wait = 0, None
     while batches:
-        members, wait = yield from _due_members(shard, count)
-        try:
-            if members:
-                yield from _Sweep(catalog, shard, members).run()
-        except LimitError as refusal:
-            count = limits.smaller_batch_size(len(members), refusal)
-            continue
+        members, wait = yield from _due_members(shard, _BATCH)
+        yield from sweep_members(catalog, shard, members)
         swept, batches = swept + len(members), batches - 1
         if wait is None or wait > 0:
             break

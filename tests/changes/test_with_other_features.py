@@ -2,7 +2,9 @@
 
 import asyncio
 import io
+import itertools
 import json
+import time
 from contextlib import aclosing, closing, contextmanager
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
@@ -16,6 +18,7 @@ import rlj_om
 from rlj_om import Field, HashModel, SnapshotError, Statement, bulk, func
 from tests.support import servers
 from tests.support.changing_shop import declare, next_within
+from tests.support.maintenance import at_step, convert_stepwise, model
 from tests.support.proxy import proxy
 
 DAY = timedelta(days=1)
@@ -206,3 +209,25 @@ def test_a_user_who_may_only_read_and_not_block(plain_db):
             assert (len(next(answers)), next(changes).key) == (1, 1)
             Order.create(id=2)
             assert (len(next_within(answers)), next_within(changes).key) == (2, 2)
+
+
+@pytest.mark.parametrize("target", ["buckets", "search"])
+def test_a_row_that_expires_at_any_step_of_a_conversion_is_one_delete(modules, target):
+    for step in itertools.count(1, 3):
+        Ticket = model(modules.base(), meta={"exclusive": True, "feed": DAY}, seat=(int, Field(0, index=True)))
+        Ticket.create(id=1)
+        rlj_om.convert("search" if target == "buckets" else "buckets", Ticket)
+        Ticket.create(id=2, ttl=0.05)
+
+        def wait_and_sweep(Ticket=Ticket):
+            servers.wait_until(lambda: not Ticket.find(Ticket.id == 2).exists(), "the row to expire")
+            time.sleep(0.005)
+            rlj_om.sweep(Ticket)
+
+        convert_stepwise(modules, target, Ticket, between := at_step(step, wait_and_sweep), writes_only=False)
+        wait_and_sweep()
+        changes = [(change.kind, change.key) for change in rlj_om.feed(Ticket)]
+        assert changes == [("insert", 1), ("insert", 2), ("delete", 2)], step
+        assert rlj_om.check(Ticket) == []
+        if not between.reached:
+            break
