@@ -9,6 +9,7 @@ from rlj_om.schema.records.record import Index
 from rlj_om.schema.records.text_entries import analyses_of, field_mark
 from rlj_om.schema.tables.table import Column
 from rlj_om.schema.text.phrases import Phrase, WantedWord, wanted_words
+from rlj_om.schema.text.spellings import spelling_starts
 
 _MAX_WORDS = 16  # that a lookup intersects; the evaluator checks any others
 
@@ -19,8 +20,8 @@ def _terms_of(words: Iterable[tuple[str, WantedWord]]) -> dict[str, list[str]]:
     ranges: list[str] = []
     for mark, word in words:
         terms += [mark + stem for stem in word.stems]
-        if word.prefix:
-            ranges += (f"[{mark}{word.prefix}", f"({prefix_upper_bound(mark + word.prefix)}")
+        for start in (word.prefix, *spelling_starts(word.prefix)) if word.prefix else ():
+            ranges += (f"[{mark}{start}", f"({prefix_upper_bound(mark + start)}")
     return {"terms": terms, "ranges": ranges}
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from rlj_om.schema.records.record import Data, Index, read_or_none, value_reader
 from rlj_om.schema.text.analyser import analyse
+from rlj_om.schema.text.spellings import spellings_in
 from rlj_om.schema.values.words import splitting
 
 
@@ -26,7 +27,8 @@ def field_mark(number: int) -> str:
 def text_tokens(index: Index) -> Callable[[Data], list[str]]:
     """Return the function that gives a row's one token, as in `5 fast:2 cheetah are veri`.
 
-    That is the number of its words, and then each term, with a count if it occurs more than once.
+    That is the number of its words, and then each term, with a count if it occurs more than once. A term is a
+    stem, or the spelling of a word that a prefix could not find by its stem.
     """
     fields = [
         (value_reader(path), path.many, analysis, field_mark(number))
@@ -39,10 +41,11 @@ def text_tokens(index: Index) -> Callable[[Data], list[str]]:
             counts: Counter[str] = Counter()
             value = read_or_none(read, data)
             for text in (value if is_list else [value]) if value else ():
-                stems, second_stems = analyse(text, analysis)
+                words, stems, second_stems = analyse(text, analysis)
                 length += len(stems)
                 counts.update(stems)
                 counts.update(second_stems.values())
+                counts.update(filter(None, map(spellings_in(analysis).__getitem__, words)))
             terms += [mark + stem if count == 1 else f"{mark}{stem}:{count}" for stem, count in counts.items()]
         return [" ".join([str(length), *terms])]
 

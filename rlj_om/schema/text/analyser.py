@@ -6,7 +6,7 @@ indexes hold these stems, so a change to the stems of any text is a change to th
 
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -118,33 +118,44 @@ def stem_words(words: list[str], analysis: str) -> list[str]:
     return [stem or word for stem, word in zip(stems, words, strict=True)]
 
 
-class _StemCache(dict[str, str]):
-    """Maps words to stems that have no accents. It takes them off before stemming, or else afterwards."""
+def _accented_stem(word: str, analysis: str) -> str:
+    """Stem a word as it is, and take off the accents afterwards."""
+    return without_accents(stem_words([word], analysis)[0])
 
-    def __init__(self, analysis: str, stems_with_accents: bool) -> None:
-        self._analysis = analysis
-        self._stems_with_accents = stems_with_accents
+
+def first_stem(word: str, analysis: str) -> str:
+    """Stem a word without its accents."""
+    return _accented_stem(without_accents(word), analysis)
+
+
+class WordCache(dict[str, str]):
+    """Maps words to what a function gives for them, and remembers a limited number of the results."""
+
+    def __init__(self, function: Callable[[str], str]) -> None:
+        self._function = function
 
     def __missing__(self, word: str) -> str:
-        [stem] = stem_words([word if self._stems_with_accents else without_accents(word)], self._analysis)
-        stem = without_accents(stem)
+        result = self._function(word)
         if len(self) >= _MAX_CACHED_WORDS:
             self.clear()
         if len(word) <= _MAX_CACHED_WORD_LENGTH:
-            self[word] = stem
-        return stem
+            self[word] = result
+        return result
 
 
-_stem_cache = cache(_StemCache)
+@cache
+def _stem_cache(stem_of: Callable[[str, str], str], analysis: str) -> WordCache:
+    return WordCache(lambda word: stem_of(word, analysis))
 
 
 class AnalysedText(NamedTuple):
-    """The stems of a text's words, in order.
+    """A text's words and their stems, in order.
 
     Stemming a word without its accents makes `mangée` match `mangee`, but most stemmers need the accents to see
     that it is a form of `manger`. So such a word has a second stem, and is found by either.
     """
 
+    words: list[str]  # without their case
     stems: list[str]
     second_stems: dict[int, str]  # by position
 
@@ -153,8 +164,8 @@ class AnalysedText(NamedTuple):
 def analyse(text: str, analysis: str) -> AnalysedText:
     """Return the stems of a text's words."""
     words = folded_words(text, analysis)
-    stems = list(map(_stem_cache(analysis, False).__getitem__, words))
+    stems = list(map(_stem_cache(first_stem, analysis).__getitem__, words))
     if analysis == "english" or text.isascii():
-        return AnalysedText(stems, {})
-    others = enumerate(map(_stem_cache(analysis, True).__getitem__, words))
-    return AnalysedText(stems, {position: stem for position, stem in others if stem != stems[position]})
+        return AnalysedText(words, stems, {})
+    others = enumerate(map(_stem_cache(_accented_stem, analysis).__getitem__, words))
+    return AnalysedText(words, stems, {position: stem for position, stem in others if stem != stems[position]})

@@ -4,7 +4,7 @@ import string
 import unicodedata
 from collections import Counter
 from functools import lru_cache
-from itertools import product, repeat
+from itertools import compress, count, repeat
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -13,14 +13,6 @@ from rlj_om.schema.text.analyser import AnalysedText, analyse, folded_words, is_
 
 _LONGEST_WITH_TYPO = 40  # letters in a word
 _MAX_BLOCKS = 2  # of code points, whose letters are tried in one word
-_SHORTEST_PAST_STEM = 4  # letters in a half-typed word that may be longer than its stem
-# What the English stemmer takes off or changes, so that a half-typed word can be longer than its stem, as `runni` is.
-_ENGLISH_SUFFIXES = (
-    *("ability", "able", "ably", "al", "alism", "ality", "alize", "ally", "ance", "ancy", "ant", "ate", "ation"),
-    *("ative", "ator", "ed", "edly", "ement", "ence", "ency", "ent", "er", "es", "ful", "fully", "ibility", "ible"),
-    *("ibly", "ic", "ical", "icate", "ication", "icity", "ing", "ingly", "ion", "ism", "ity", "ive", "ivity"),
-    *("ization", "ize", "ly", "ment", "ness", "ous"),
-)
 
 
 class Phrase(Struct, frozen=True, cache_hash=True):
@@ -32,33 +24,31 @@ class Phrase(Struct, frozen=True, cache_hash=True):
 
 
 class WantedWord(NamedTuple):
-    """The stems that may stand at one place of a phrase: these, and any that starts with `prefix` if it has one."""
+    """The words that may stand at one place of a phrase.
 
-    stems: frozenset[str]  # none of which starts with it
+    Those are the words with one of these stems and, if there is a `prefix`, those that start with it or whose stems do.
+    """
+
+    stems: frozenset[str]  # none of which starts with the prefix
     prefix: str = ""
 
     @property
     def is_one_stem(self) -> bool:
         return len(self.stems) == 1 and not self.prefix
 
-    def count_in(self, stems: list[str]) -> int:
-        """Count the stems that may stand here."""
-        if self.is_one_stem:
-            return stems.count(*self.stems)
-        completions = sum(map(str.startswith, stems, repeat(self.prefix))) if self.prefix else 0
-        return completions + sum(map(self.stems.__contains__, stems))
-
     def accepts(self, stem: str) -> bool:
         """Tell whether a word with this stem may stand here."""
         return stem in self.stems or (bool(self.prefix) and stem.startswith(self.prefix))
 
-    def positions(self, text: AnalysedText) -> list[int]:
+    def positions(self, text: AnalysedText) -> set[int]:
         """Return the places in a text at which the word stands."""
-        stems = text.stems
-        present = set(filter(self.accepts, set(stems))) if self.prefix else self.stems.intersection(stems)
-        found = [position for position, stem in enumerate(stems) if stem in present] if present else []
-        if text.second_stems:
-            return sorted({*found, *(position for position, stem in text.second_stems.items() if self.accepts(stem))})
+        found = {position for position, stem in text.second_stems.items() if self.accepts(stem)}
+        if not self.stems.isdisjoint(text.stems):
+            found.update(compress(count(), map(self.stems.__contains__, text.stems)))
+        if self.prefix:
+            words = text.words if "".join(text.words).isascii() else map(without_accents, text.words)
+            for forms in (words, text.stems):
+                found.update(compress(count(), map(str.startswith, forms, repeat(self.prefix))))
         return found
 
 
@@ -74,17 +64,6 @@ def _alphabet_of(word: str) -> str:
     """Return the letters of the scripts that most of a word is written in."""
     blocks = Counter(ord(letter) // 128 for letter in word).most_common(_MAX_BLOCKS)
     return "".join(_alphabet_near(block) for block, _ in blocks)
-
-
-def _completions(word: str, analysis: str) -> list[str]:
-    """Return words that a half-typed one could become, among which are those whose stems do not start with it."""
-    if analysis == "english" and word.isascii():
-        splits = ((suffix[:end], suffix[end:]) for suffix in _ENGLISH_SUFFIXES for end in range(1, len(suffix)))
-        return [word + "ing", word + "y", *(word + rest for typed, rest in splits if word.endswith(typed))]
-    if not (word.isalpha() and _SHORTEST_PAST_STEM <= len(word) <= _LONGEST_WITH_TYPO):
-        return []
-    letters = ["", *_alphabet_near(ord(word[-1]) // 128)]  # stemmers do not list their suffixes
-    return [word + first + second for first, second in product(letters[1:], letters)]
 
 
 def _one_typo_away(word: str) -> list[str]:
@@ -112,7 +91,6 @@ def wanted_words(phrase: Phrase, analysis: str) -> tuple[WantedWord, ...]:
             stems.update(stem_words(_one_typo_away(word), analysis))
         if phrase.is_unfinished and position == len(text.stems) - 1:
             prefix = word
-            stems.update(stem_words(_completions(word, analysis), analysis))
             stems = {stem for stem in stems if not stem.startswith(prefix)}
         wanted.append(WantedWord(frozenset(stems), prefix))
     return tuple(wanted)
@@ -120,11 +98,11 @@ def wanted_words(phrase: Phrase, analysis: str) -> tuple[WantedWord, ...]:
 
 def starts_of(words: tuple[WantedWord, ...], text: AnalysedText) -> list[int]:
     """Return the places in a text at which these words stand one after another."""
-    starts = words[0].positions(text) if words else []
+    starts = sorted(words[0].positions(text)) if words else []
     for distance, word in enumerate(words[1:], 1):
         if not starts:
             break
-        positions = set(word.positions(text))
+        positions = word.positions(text)
         starts = [start for start in starts if start + distance in positions]
     return starts
 
@@ -133,6 +111,6 @@ def starts_of(words: tuple[WantedWord, ...], text: AnalysedText) -> list[int]:
 def occurrences(text: str, phrase: Phrase, analysis: str) -> int:
     """Count how often a text has a phrase."""
     words, analysed = wanted_words(phrase, analysis), analyse(text, analysis)
-    if len(words) == 1 and not analysed.second_stems:
-        return words[0].count_in(analysed.stems)
+    if len(words) == 1 and words[0].is_one_stem and not analysed.second_stems:
+        return analysed.stems.count(*words[0].stems)
     return len(starts_of(words, analysed))

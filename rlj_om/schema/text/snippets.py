@@ -16,11 +16,12 @@ Hit = tuple[int, int, int]  # the place of its first word, that after its last, 
 
 def _analyse_with_spans(text: str, analysis: str) -> tuple[AnalysedText, list[Span]]:
     """Return a text's stems, and for each the characters of the text that it comes from."""
-    whole = AnalysedText([], {})
+    whole = AnalysedText([], [], {})
     spans: list[Span] = []
     for start, end in word_spans(text):
         word = analyse.__wrapped__(text[start:end], analysis)  # single words would crowd the rows out of the cache
         whole.second_stems.update({len(spans) + position: stem for position, stem in word.second_stems.items()})
+        whole.words.extend(word.words)
         whole.stems.extend(word.stems)
         spans += [(start, end)] * len(word.stems)
     return whole, spans

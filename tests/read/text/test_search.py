@@ -11,7 +11,11 @@ import pytest
 import rlj_om
 from rlj_om import ConflictError, Field, HashModel, QueryError, SchemaError, check, func, transaction
 from rlj_om.read.text import ranking
-from rlj_om.schema.text.phrases import Phrase, wanted_words
+from rlj_om.schema.records.record import Index, Path
+from rlj_om.schema.records.text_entries import text_tokens
+from rlj_om.schema.text.phrases import Phrase, occurrences, wanted_words
+from rlj_om.schema.text.spellings import spelling_starts
+from rlj_om.schema.values.words import LANGUAGES, analysis_of
 from tests.support.accounts import elsewhere
 from tests.support.lookup_tables import id_set, ids, in_pages, model, stages
 from tests.support.texts import Fts5, draw_issue, draw_search, issue_model
@@ -165,15 +169,44 @@ def test_prefixes_and_typos(each_backend):
     [
         ("english", "beautifully happiness generalization dependencies responsibility studying быстрого"),
         ("russian", "красивыми делающего"),
-        ("german", "zeitungen"),
+        ("english", "x" * 45 + "ationalization"),
+        ("german", "zeitungen Freundlichkeiten größten"),
+        ("french", "mangeraient chevaux nationalisations évidemment"),
+        ("spanish", "comiéndoselas rápidamente"),
+        ("finnish", "taloissammekin"),
+        ("turkish", "gözlerimizdeki kitaplarımızdan"),
+        ("dutch", "opgegeten mogelijkheden"),
+        ("indonesian", "mempermainkan"),  # its stemmer takes off the starts of words too
+        ("arabic", "والمكتبات"),
     ],
 )
 def test_a_word_is_found_at_each_keystroke(plain_db, language, body):
     Doc = model(plain_db, plain_db.base(), body=(str, Field(full_text_search=True, language=language)))
-    Doc.add([Doc(id=1, body=body), Doc(id=2, body="other")])
-    typed = [word[:length] for word in body.split() for length in range(1, len(word) + 1)]
+    Doc.add([Doc(id=1, body=body), Doc(id=2, body="1")])
 
-    assert [text for text in typed if ids(Doc.find().search(text, prefix=True).limit(5)) != [1]] == []
+    for typed in [word[:length] for word in body.split() for length in range(1, len(word) + 1)]:
+        hits = Doc.find().search(typed, prefix=True)
+        assert (ids(hits.limit(5)), ids(hits.sort_by("id")), hits.count()) == ([1], [1], 1), typed
+        assert "<mark>" in hits.select(func.snippet(Doc.body)).one()[0], typed
+
+
+@pytest.mark.parametrize("language", LANGUAGES)
+def test_a_prefix_finds_in_the_index_just_the_words_that_it_matches(language):
+    random = Random(language)
+    pieces = re.findall(r"\w+", "ge me ka run al ing ation isch heit en ement aient ler imiz ssa kin ами ующ é ß y s")
+    words = ["".join(random.choices(pieces, k=random.randint(1, 5))) for _ in range(60)]
+    analysis = analysis_of(language)
+    tokens = text_tokens(Index("text", (Path(("body",), "text"),), analysis))
+
+    for word in words:
+        terms = tokens({"body": word})[0].split()[1:]
+        for typed in [word[:length] for length in range(1, len(word) + 1)] + random.sample(words, 5):
+            phrase = Phrase(typed, is_unfinished=True)
+            [wanted] = wanted_words(phrase, analysis)
+            starts = (wanted.prefix, *spelling_starts(wanted.prefix))
+            is_in_index = any(term in wanted.stems or term.startswith(starts) for term in terms)
+            assert is_in_index == bool(occurrences(word, phrase, analysis)), (word, typed)
+            assert is_in_index or not word.startswith(typed), (word, typed)
 
 
 def test_typos_are_tried_in_few_alphabets(plain_db):

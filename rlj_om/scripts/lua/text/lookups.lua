@@ -33,13 +33,18 @@ local function take_terms(set, word)
   for i = 1, math.min(#word.terms, TERMS_AT_ONCE) do
     terms[i] = table.remove(word.terms)
   end
-  if not terms[1] and word.ranges[1] then
-    terms = call('ZRANGEBYLEX', set .. TERMS, word.ranges[1], word.ranges[2], 'LIMIT', 0, TERMS_AT_ONCE)
-    if #terms == TERMS_AT_ONCE then
-      word.ranges[1] = '(' .. terms[#terms]
-    else
-      word.ranges = { unpack(word.ranges, 3) }
+  local ranges = word.ranges
+  while ranges[1] and #terms < TERMS_AT_ONCE do
+    local high, low, room = table.remove(ranges), table.remove(ranges), TERMS_AT_ONCE - #terms
+    local listed = call('ZRANGEBYLEX', set .. TERMS, low, high, 'LIMIT', 0, room)
+    for _, term in ipairs(listed) do
+      terms[#terms + 1] = term
     end
+    if #listed == room then -- the range may have more
+      ranges[#ranges + 1] = '(' .. listed[room]
+      ranges[#ranges + 1] = high
+    end
+    work_left = work_left - 1
   end
   local fields, found = {}, {}
   for i, term in ipairs(terms) do
