@@ -37,6 +37,7 @@ def module(
     body = "\n\n".join([base, *(_model(model, relations.get(model, []), unlinked) for model in models)])
     if any(item.type is WITH_BLOBS for model in models for item in model.fields):
         body = f"{_ANY_VALUE}\n\n{body}"
+    # Names inside quoted literals, such as a default's text, need no import.
     used = set(re.findall(r"\b(?:dt\.|\w+)", _STRING.sub("", body)))
     imports = [line for name, line in _STANDARD.items() if name in used]
     for package, names in (("typing", ("Annotated", "Any", "Literal")), ("uuid", ("UUID",))):
@@ -119,6 +120,7 @@ def _field_options(model: ModelDesign, item: FieldDesign, foreign_key: ForeignKe
 
 
 def _arguments(options: dict[str, Any]) -> list[str]:
+    """Return the source of each option as a keyword argument."""
     return [
         f"{name}={_tuple(value) if isinstance(value, tuple) else literal(value)}" for name, value in options.items()
     ]

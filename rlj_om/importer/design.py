@@ -106,7 +106,11 @@ class Designer:
         return self.values.gather(model.table.name, converters)
 
     def _add_fields(self, model: ModelDesign) -> None:
-        """Add a field for each column, with the best type that all its values fit."""
+        """Add a field for each column, with the best type that all its values fit.
+
+        `column.types` are those that the column's declaration allows. `fitting` starts with those of them that every
+        value fits, and goes on with the fallbacks that do, such as text.
+        """
         names = model.names.take_for_all(column.name for column in model.table.columns)
         for column in model.table.columns:
             fitting = model.contents.types[column.name]
@@ -140,7 +144,7 @@ class Designer:
         else:
             cause, model.key = "", fields
         if not model.key:
-            added = FieldDesign(model.names.take("rowid"), None, types.INT, False, {"auto": True})
+            added = FieldDesign(model.names.take("rowid"), None, types.INT, nullable=False, options={"auto": True})
             if "_rowid_" not in (column.name.lower() for column in model.table.columns):
                 added.options["column"] = "_rowid_"  # which `SELECT *` leaves out
             model.fields.append(added)
@@ -240,15 +244,18 @@ class Designer:
             self._note(model, index.columns, "the unique rule, since some of its values are equal in Python")
             unique = False
         names = tuple(item.name for item in fields)
-        if len(fields) == 1:
-            options = fields[0].options
-            if unique or not (model.foreign_key_on(fields) or "unique" in options):
-                options["unique" if unique else "index"] = True
-        elif names not in model.unique_together and (unique or not model.foreign_key_on(fields)):
-            ordered = tuple(f"-{item.name}" if item.column in index.descending else item.name for item in fields)
-            listed, entry = (model.unique_together, names) if unique else (model.indexes, ordered)
-            if entry not in listed:
-                listed.append(entry)
+        is_single = len(fields) == 1
+        is_unique_already = "unique" in fields[0].options if is_single else names in model.unique_together
+        # A unique rule and a foreign key each come with an index.
+        if is_unique_already or (not unique and model.foreign_key_on(fields)):
+            return
+        ordered = tuple(f"-{item.name}" if item.column in index.descending else item.name for item in fields)
+        if is_single:
+            fields[0].options["unique" if unique else "index"] = True
+        elif unique:
+            model.unique_together.append(names)
+        elif ordered not in model.indexes:
+            model.indexes.append(ordered)
 
 
 def _in_key_order(model: ModelDesign, reference: SqlForeignKey, parent: ModelDesign) -> list[FieldDesign]:
@@ -276,7 +283,7 @@ def _set_default(item: FieldDesign, column: SqlColumn) -> bool:
         readings: list[Callable[[str], Any]] = [int, fraction, _parse_bool]
         if constant["word"] is None:  # it is in quotes
             readings.insert(0, str)
-        for read in readings:
+        for read in readings:  # the first reading that the field's type accepts wins
             with suppress(ValueError, ArithmeticError):
                 item.options["default"] = item.type.convert(read(text))
                 return True

@@ -1,4 +1,9 @@
-"""Reads a PostgreSQL database from its own catalog, with each value as the server's text."""
+"""Reads a PostgreSQL database from its own catalog, with each value as the server's text.
+
+A `relation` is a row of pg_class: a table, a partition, a view or a sequence. It is `visible` if the search path has
+it. A partition's `root` is the table that its rows are read through, and a table's `heirs` inherit from it.
+A `kind` is PostgreSQL's own letter, such as "p" for a partitioned table, "d" for a domain and "e" for an enum.
+"""
 
 from collections import Counter
 from typing import Any
@@ -159,7 +164,7 @@ class PostgreSqlDatabase(ServerDatabase):
         for domain in domains:
             column.nullable &= not domain.required
             column.default = column.default or domain.default
-        if base.element:
+        if base.element:  # an array
             _, element = self._unwrap_domains(table, column, base.element)
             item = self._value_type(table, column_row, element)
             column.types = text_types.arrays_of(text_types.HEX_BYTES if item is types.BYTES else item)
@@ -168,7 +173,7 @@ class PostgreSqlDatabase(ServerDatabase):
             column.alternatives = _ALTERNATIVES.get(column.types[0], [])
             column.ignores_case = base.name == "citext"
         self.selected[table, column.name] = _as_text(column)
-        if modifier >= 0:
+        if modifier >= 0:  # it is -1 for a type that was declared with no size
             self._add_size(table, column, base.name, modifier)
         if column_row.collation:
             self.note_columns(table, [column.name], f"its collation, {column_row.collation}")

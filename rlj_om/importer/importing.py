@@ -142,7 +142,8 @@ def _converted(item: FieldDesign, value: Any) -> tuple[str, Any]:
 
 def _copy(source: SourceDatabase, design: ModelDesign, model: Any, report: ProgressReporter) -> list[str]:
     """Copy a table's rows and its sequence. Return a note for each column whose stored values differ."""
-    # A key that was added is the last field.
+    # A table with no usable key was given one as its last field, which has no column. It takes the source's own
+    # row numbers (`rowid`) if there are any, and otherwise the rows are numbered from 1.
     columns = [design.table.rowid if item.column is None else item.column for item in design.fields]
     rows = source.rows(design.table.name, [name for name in columns if name is not None])
     if None in columns:
@@ -156,5 +157,6 @@ def _copy(source: SourceDatabase, design: ModelDesign, model: Any, report: Progr
         report(f"Copying {design.table.name}", done, design.contents.rows)
     verifier.compare_count(model.find().count())
     if design.last_number > 0:
+        # Reserving no keys only moves the model's counter past the source's sequence.
         run(sequences.reserve(table_of(model), above=design.last_number, count=0))
     return verifier.differences()

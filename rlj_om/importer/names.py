@@ -4,6 +4,7 @@ import keyword
 import re
 import unicodedata
 from collections.abc import Iterable
+from itertools import chain, count
 
 import rlj_om
 
@@ -14,7 +15,10 @@ _IN_USE |= {"Annotated", "AnyValue", "BeforeValidator", "PlainSerializer"}
 
 
 class NameAllocator:
-    """Gives out the names of one namespace, each once, even in another letter case."""
+    """Gives out the names of one namespace, each once, even in another letter case.
+
+    The namespace is one model's fields if `of_fields` is true, and otherwise the file's classes.
+    """
 
     def __init__(self, of_fields: bool) -> None:
         self.of_fields = of_fields
@@ -31,9 +35,11 @@ class NameAllocator:
 
     def take(self, *choices: str) -> str:
         """Reserve and return the first choice that is free, or else the last with a number."""
-        stem = f"the_{choices[-1]}" if choices[-1].startswith("model_") else choices[-1].rstrip("_")
-        numbered = (f"{stem}{number if number > 1 else ''}" for number in range(1, len(self.taken) + 3))
-        name = next(filter(self.is_free, (*choices, *numbered)))
+        last = choices[-1]
+        # pydantic reserves every name that starts with `model_`, so no number would free one.
+        stem = f"the_{last}" if last.startswith("model_") else last.rstrip("_")
+        numbered = (f"{stem}{number}" for number in count(2))
+        name = next(filter(self.is_free, chain(choices, [stem], numbered)))
         self.taken.add(name.casefold())
         return name
 

@@ -34,7 +34,7 @@ def relations_of(models: list[ModelDesign]) -> dict[ModelDesign, list[RelationDe
         relations[child].append(_to_parent(child, key, options_for(child, key)))
     for child, key in foreign_keys:
         relations[key.parent].append(_to_children(child, key, options_for(child, key)))
-    for link in models:
+    for link in models:  # many-to-many, once from each end
         for near, far in permutations(_link_table_keys(link), 2):
             owner, target = near.parent, far.parent
             name = plural(_role(far) if owner is target else snake(target.name))
@@ -57,7 +57,10 @@ def _to_parent(child: ModelDesign, key: ForeignKeyDesign, options: Options) -> R
 
 
 def _to_children(child: ModelDesign, key: ForeignKeyDesign, options: Options) -> RelationDesign:
-    """Design the relation from a parent to the rows whose foreign key names it."""
+    """Design the relation from a parent to the rows whose foreign key names it.
+
+    There are `options` only if several foreign keys link the two models. The name then says which one is followed.
+    """
     is_unique = key.names in child.unique_together or any("unique" in item.options for item in key.fields)
     is_one_to_one = is_unique or set(child.key) == set(key.fields)
     if is_one_to_one and not options:

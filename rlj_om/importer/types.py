@@ -123,7 +123,7 @@ def one_of(choices: Sequence[str]) -> ValueType:
 def list_of(item: ValueType) -> ValueType:
     """Return the type for a list of such items, which cannot be indexed."""
     items = _only(list)
-    return ValueType(f"list[{item.annotation}]", lambda value: list(map(item.convert, items(value))), False)
+    return ValueType(f"list[{item.annotation}]", lambda value: list(map(item.convert, items(value))), indexable=False)
 
 
 def literal(value: Any) -> str:
@@ -142,15 +142,15 @@ BYTES = ValueType("bytes", _only(bytes))
 BOOL = ValueType("bool", _bool)
 DATE = ValueType("dt.date", _iso(date, _DAY))
 DATETIME = ValueType("dt.datetime", _indexable_datetime)
-DATE_OR_DATETIME = ValueType("dt.date | dt.datetime", _date_or_datetime, False)
+DATE_OR_DATETIME = ValueType("dt.date | dt.datetime", _date_or_datetime, indexable=False)
 TIME = ValueType("dt.time", _iso(time, _CLOCK))
 DURATION = ValueType("dt.timedelta", _only(timedelta))
 UNIQUE_ID = ValueType("UUID", _only(UUID))
-JSON = ValueType("Any", _json, False)
+JSON = ValueType("Any", _json, indexable=False)
 AS_TEXT = ValueType("str", _text_unless_a_number)
-WITH_INFINITY = ValueType("int | float | str", _scalar, False)
+WITH_INFINITY = ValueType("int | float | str", _scalar, indexable=False)
 # The written file defines this annotation.
-WITH_BLOBS = ValueType("AnyValue", lambda value: value if isinstance(value, bytes) else _scalar(value), False)
+WITH_BLOBS = ValueType("AnyValue", lambda value: value if isinstance(value, bytes) else _scalar(value), indexable=False)
 
 # For values that do not fit their column's declaration, as SQLite allows. The last takes anything.
 FALLBACKS = [
@@ -158,9 +158,9 @@ FALLBACKS = [
     FLOAT,
     STR,
     BYTES,
-    ValueType("int | float", _only(int, float), False),
-    ValueType("int | str", _only(int, str), False),
-    ValueType("int | float | str", _only(int, float, str), False),
+    ValueType("int | float", _only(int, float), indexable=False),
+    ValueType("int | str", _only(int, str), indexable=False),
+    ValueType("int | float | str", _only(int, float, str), indexable=False),
     AS_TEXT,
     WITH_INFINITY,
     WITH_BLOBS,
