@@ -1,13 +1,13 @@
 """Answers a query for a few rows from fresh copies. They are taken in one moment, so it needs no snapshot."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.pages import parse_page
-from rlj_om.cache.mirror import TableCopy
-from rlj_om.cache.shard_copy import CopyView
-from rlj_om.expr.compile import Params
+from rlj_om.cache import mirror
+from rlj_om.cache.memory_store import ModelParser
+from rlj_om.cache.mirror import Mirror
+from rlj_om.cache.shared_rows import SharedRow, documents_of
 from rlj_om.plan.plans import ParentAndChildrenPlan, SinglePagePlan
 from rlj_om.plan.steps import ReadStep
 from rlj_om.read import one_trip
@@ -17,35 +17,45 @@ from rlj_om.schema.values import kinds
 from rlj_om.scripts.read_protocol import LookupReply
 from rlj_om.wire.effects import Op
 
-_MOST_ROWS = 200  # more are better read in pages, between which an event loop can run
+_MOST_ROWS = 1000  # of one lookup. More are better read in pages, between which an event loop can run
+_NONE = LookupReply(b"ok", b"", 0, None, 0, None, None, [], None, None)
 
 
-def _texts(step: ReadStep, parts: list[Part], copies: Sequence[TableCopy]) -> list[bytes]:
-    """Return the documents that a step's lookup names."""
-    texts: list[bytes] = []
-    for copy in copies:
-        if copy.table is step.source.table:
-            for shard in copy.shards:
-                keys = CopyView(shard).keys(parts)
-                texts += shard.texts.values() if keys is None else map(shard.texts.__getitem__, keys)
-    return texts
-
-
-def find(plan: SinglePagePlan, params: Params, copies: Sequence[TableCopy]) -> LookupReply | None:
-    """Return the plan's documents as the server's script would, or None if they are many. The lock must be held."""
-    root, children = plan.candidates[0].root, []
-    texts = _texts(root, root.access.parts(params), copies)
-    if isinstance(plan, ParentAndChildrenPlan):
-        key = kinds.nearest(root.store.key_kind, params[plan.key_parameter])
-        children = _texts(plan.join, plan.join.store.equal(plan.join.paths[0], [key]), copies)
-    if len(texts) + len(children) > _MOST_ROWS:
+def _look_up(held: Mirror, step: ReadStep, parts: list[Part]) -> list[SharedRow] | None:
+    """Return the rows that a lookup names, or None if they are many or the copy is not fresh. The lock must be held."""
+    copy = held.fresh_copy(step.source.table, step.store.record.version)
+    if copy is None:
         return None
-    return LookupReply(b"ok", join_page(texts), 0, None, 0, None, None, children, None, None)
+    rows: list[SharedRow] = []
+    for shard in copy.shards:
+        keys = shard.keys(parts)
+        if keys is None or len(rows) + len(keys) > _MOST_ROWS:
+            return None
+        if shard.shared_rows is None:
+            rows += [SharedRow(shard.texts[key], rlj_is_whole_model=False) for key in keys]
+        else:
+            rows += map(shard.shared_rows.__getitem__, keys)
+    return rows
 
 
-def results(plan: SinglePagePlan, query: BoundQuery, found: LookupReply) -> Op[list[Any]]:
-    """Turn the documents that `find` has given into the query's results."""
-    root = plan.candidates[0].root
-    rows = parse_page(root.store, found.docs or b"", root.parse)
-    rows = yield from one_trip.run_steps(plan, query.params, rows, found, query.limit, query.offset)
+def _own_rows(step: ReadStep, rows: list[SharedRow]) -> list[Any]:
+    """Return the rows as the step wants them: as models, or with only the fields that it uses."""
+    if isinstance(step.parse, ModelParser):
+        return step.parse.from_shared(rows)
+    return parse_page(step.store, join_page(documents_of(rows)), step.parse)
+
+
+def results(held: Mirror, plan: SinglePagePlan, query: BoundQuery) -> Op[list[Any] | None]:
+    """Return the query's results, or None if it must be run in the general way."""
+    root, params = plan.candidates[0].root, query.params
+    children: list[SharedRow] | None = []
+    with mirror.lock:
+        rows = _look_up(held, root, root.access.parts(params))
+        if rows and isinstance(plan, ParentAndChildrenPlan):
+            key = kinds.nearest(root.store.key_kind, params[plan.key_parameter])
+            children = _look_up(held, plan.join, plan.join.store.equal(plan.join.paths[0], [key]))
+    if rows is None or children is None:
+        return None
+    reply = _NONE._replace(children=documents_of(children)) if children else _NONE
+    rows = yield from one_trip.run_steps(plan, params, _own_rows(root, rows), reply, query.limit, query.offset)
     return query.shape(rows) if query.shape and rows else rows

@@ -8,7 +8,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from weakref import WeakKeyDictionary, WeakSet, finalize, ref
 
 from rlj_om.backends.store import Shard, Store
@@ -25,12 +25,14 @@ from rlj_om.scripts.calls import Retryable
 from rlj_om.scripts.constants import DISTRUST_MS
 from rlj_om.scripts.read_protocol import FoundRows, ReadProgram
 from rlj_om.wire import horizon
-from rlj_om.wire.effects import YIELD_TO_LOOP, Op
+from rlj_om.wire.effects import YIELD_TO_LOOP, Op, Sleep
 from rlj_om.wire.forks import after_fork
 from rlj_om.wire.server import Server
 
 LOAD_PAGE = 1000  # rows in one step of loading
-_MOST_CHANGED_ROWS = 20_000  # in one catching up. After more, the table is loaded again, which is done in short steps
+CHANGE_STEP = 250  # rows that are changed while the lock is held
+_PAUSE_BETWEEN_STEPS = 0.0002  # seconds, in which a thread that waits for the lock can take it
+_MOST_CHANGED_ROWS = 20_000  # in one catching up. After more, the table is loaded again
 _PAUSE_WHEN_TOO_LARGE = 60.0  # seconds
 _LONG_LOAD = 0.25  # seconds. A table that took longer to load, and was soon lost, is left on the server for a while
 _CLOCK_RATE_MARGIN = 0.999  # the server's clock may run this much faster than ours
@@ -70,15 +72,25 @@ class TableCopy:
             for shard, signs in zip(self.store.shards, self._unlogged_write_signs, strict=True)
         )
 
-    def update_freshness(self) -> None:
+    def update_freshness(self, has_backlog: bool) -> None:
         """Work out until when the copy is within its lag, and sure to hold nothing that has expired."""
         until_expiry = min(shard.next_deadline - shard.clock - 1 for shard in self.shards) / 1000
-        self.fresh_until = self.confirmed_at + min(self.max_lag, until_expiry * _CLOCK_RATE_MARGIN)
+        lifetime = -math.inf if has_backlog else min(self.max_lag, until_expiry * _CLOCK_RATE_MARGIN)
+        self.fresh_until = self.confirmed_at + lifetime
 
     def bytes_left(self) -> int:
         """Return how much more this model's copies, of all tenants, may take. It is negative if they take too much."""
         with lock:
-            return self.max_bytes - sum(shard.size for copy in self._of_all_tenants for shard in copy.shards)
+            return self.max_bytes - sum(
+                shard.size_with_groups for copy in self._of_all_tenants for shard in copy.shards
+            )
+
+    def forget_groups(self) -> None:
+        """Free the groups that this model's copies keep, of all tenants. Queries can do without them."""
+        with lock:
+            for copy in self._of_all_tenants:
+                for shard in copy.shards:
+                    shard.groups = {}
 
     def bytes_for_each_row(self) -> float:
         return sum(shard.size for shard in self.shards) / max(sum(len(shard.texts) for shard in self.shards), 1)
@@ -132,7 +144,8 @@ class _Listener:
             return
         changes = {shard: ShardChanges(shard, position) for shard, position in subscription.positions.items()}
         changes |= self._pending
-        mirror.take_news(self._generation, self.since, changes)
+        for pause in mirror.take_news(self._generation, self.since, changes):
+            time.sleep(pause.seconds)
         self.since, self._pending = dict(subscription.positions), {}
 
 
@@ -143,11 +156,18 @@ class Mirror:
         self.server = server
         self.copies: dict[Table, TableCopy] = {}
         self.generation = 0  # it changes when a loaded copy joins or leaves
+        self.has_backlog = False  # the copies are on their way from one instant to another
+        self.is_busy = False  # a caller is applying a long backlog, so the others read from the server
         self._followed_generation = 0
         self._subscriptions: list[Subscription] = []  # at most one
         self._paused_until: dict[Table, float] = {}
         self._row_bytes_when_too_large: dict[Table, float] = {}
         finalize(self, _close_all, self._subscriptions)
+
+    def fresh_copy(self, table: Table, version: int) -> TableCopy | None:
+        """Return a table's copy, if it is for this version of the record and need not catch up. Hold the lock."""
+        copy = self.copies.get(table)
+        return copy if copy and copy.is_fresh() and copy.store.record.version == version else None
 
     def loaded_copy(self, store: Store, table: Table) -> Op[TableCopy | None]:
         """Return a table's copy, loading it if need be, or None if reads must go to the server for now.
@@ -215,6 +235,9 @@ class Mirror:
                     _close_all(self._subscriptions)
 
     def _drop_if_too_large(self, copy: TableCopy) -> bool:
+        if copy.bytes_left() >= 0:
+            return False
+        copy.forget_groups()
         if copy.bytes_left() >= 0:
             return False
         self._row_bytes_when_too_large[copy.table] = copy.bytes_for_each_row()
@@ -294,18 +317,20 @@ class Mirror:
                     self._drop_lost(copy)
             if generation != self.generation:
                 return None
-            self._apply(members, own)
+            self._add_to_backlog(members, own)
             for copy in members:
                 if asked_at > copy.confirmed_at:
                     for shard in copy.shards:
-                        shard.expire(own[shard].clock)
+                        shard.clock = own[shard].clock
                     copy.confirmed_at, copy.horizon = asked_at, marker
-                copy.update_freshness()
-            if generation != self.generation:
-                return None
-        return None if any(change.outdated for change in changes) else changes
+            is_done = self._apply_one_step()
+        if not is_done:
+            yield from self._apply_the_rest()
+        return None if generation != self.generation or any(change.outdated for change in changes) else changes
 
-    def take_news(self, generation: int, since: Mapping[Shard, Position], news: Mapping[Shard, ShardChanges]) -> None:
+    def take_news(
+        self, generation: int, since: Mapping[Shard, Position], news: Mapping[Shard, ShardChanges]
+    ) -> Iterator[Sleep]:
         """Apply the commits that the follower has seen after `since`. If they leave a gap, a reader will fill it."""
         with lock:
             members = self._members()
@@ -316,27 +341,64 @@ class Mirror:
                 _close_all(self._subscriptions)
                 return
             shards = [shard for copy in members for shard in copy.shards]
-            if all(_order_of(since[shard.shard]) <= _order_of(shard.position) for shard in shards):
-                self._apply(members, {shard: news[shard.shard] for shard in shards})
-                for copy in members:
-                    copy.update_freshness()
+            if any(_order_of(since[shard.shard]) > _order_of(shard.position) for shard in shards):
+                return
+            self._add_to_backlog(members, {shard: news[shard.shard] for shard in shards})
+            if self._apply_one_step():
+                return
+        yield from self._apply_the_rest()
 
-    def _apply(self, members: Iterable[TableCopy], changes: Mapping[ShardCopy, ShardChanges]) -> None:
-        """Move each copy to the instant of the changes, unless another thread has taken it further."""
+    def _add_to_backlog(self, members: Iterable[TableCopy], changes: Mapping[ShardCopy, ShardChanges]) -> None:
+        """Note what takes each copy to the instant of the changes, unless another thread has taken it further."""
+        try:
+            for copy in members:
+                for shard in copy.shards:
+                    change = changes[shard]
+                    if change.position != shard.position and _order_of(change.position) > _order_of(shard.position):
+                        shard.waiting.update(change.rows)
+                        shard.position = change.position
+        except BaseException:  # such as Ctrl-C, which would leave half a commit
+            self.clear()
+            raise
+
+    def _apply_one_step(self) -> bool:
+        """Apply a little of the backlog, and return whether none is left. The lock must be held.
+
+        Until none is left, no new read uses any of the copies, since they may hold half a commit.
+        """
+        members, left = self._members(), CHANGE_STEP
+        try:
+            for copy in members:
+                growth = 0
+                for shard in copy.shards:
+                    if left and shard.has_backlog:
+                        size = shard.size_with_groups
+                        left -= shard.work_off(left)
+                        growth += shard.size_with_groups - size
+                if growth > 0:
+                    self._drop_if_too_large(copy)
+        except BaseException:
+            self.clear()
+            raise
+        self.has_backlog = any(shard.has_backlog for copy in members for shard in copy.shards)
         for copy in members:
-            growth = 0
-            for shard in copy.shards:
-                change, size = changes[shard], shard.size
-                if change.position != shard.position and _order_of(change.position) > _order_of(shard.position):
-                    try:
-                        shard.change(change.rows)
-                    except BaseException:  # such as Ctrl-C, which would leave half a commit
-                        self.clear()
-                        raise
-                    shard.position = change.position
-                    growth += shard.size - size
-            if growth > 0:
-                self._drop_if_too_large(copy)
+            copy.update_freshness(self.has_backlog)
+        return not self.has_backlog
+
+    def _apply_the_rest(self) -> Generator[Sleep, None, None]:
+        """Apply the backlog in steps, unless another caller is doing so. If cancelled, the next reader goes on."""
+        with lock:
+            if self.is_busy:
+                return
+            self.is_busy = True
+        try:
+            is_done = False
+            while not is_done:
+                yield Sleep(_PAUSE_BETWEEN_STEPS)
+                with lock:
+                    is_done = self._apply_one_step()
+        finally:
+            self.is_busy = False
 
     def clear(self) -> None:
         """Forget every copy."""

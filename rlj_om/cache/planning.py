@@ -1,17 +1,18 @@
 """Plans a query over cached tables, and weighs that plan against the server's."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from rlj_om.backends.store import Store
-from rlj_om.cache.memory_store import MemoryStore
+from rlj_om.cache.memory_store import MemoryStore, ModelParser, SharedFieldsParser
 from rlj_om.expr.nodes import NearestClause, Spec, walk
 from rlj_om.plan import access
 from rlj_om.plan.costs import reading_steps
 from rlj_om.plan.planner import plan_query
-from rlj_om.plan.plans import IndexCountPlan, PagedPlan, QueryPlan, SinglePagePlan
-from rlj_om.plan.steps import JoinStep, ReadStep
-from rlj_om.schema.tables.table import Table
+from rlj_om.plan.plans import IndexCountPlan, PagedPlan, PhysicalPlan, QueryPlan, SinglePagePlan
+from rlj_om.plan.steps import JoinStep, NestedLeftJoinStep, ProjectStep, ReadStep
+from rlj_om.schema.tables.table import Column, Table
 
 _ROWS_PER_ROUND_TRIP = 2000  # going through this many rows in memory takes about as long as a small query
 
@@ -53,4 +54,38 @@ def plan_in_memory(spec: Spec, bare: bool, stores: Mapping[Table, Store], on_ser
     rivals = [other for other in plan.candidates[1:] if first.root.store.is_in_memory and other.root.store.is_in_memory]
     is_one_lookup = not (scanned or rivals) and all(table.cache for table in stores)
     shortcut = plan if isinstance(plan, SinglePagePlan) and is_one_lookup else None
-    return MemoryPlan([PagedPlan(plan.slots, [each]) for each in (first, *rivals)], scanned, server_scans, shortcut)
+    candidates = [each if shortcut else _with_models_built_last(each, spec, bare) for each in (first, *rivals)]
+    return MemoryPlan([PagedPlan(plan.slots, [each]) for each in candidates], scanned, server_scans, shortcut)
+
+
+def _with_models_built_last(plan: PhysicalPlan, spec: Spec, bare: bool) -> PhysicalPlan:
+    """Have the first table's shared rows go through the steps, and build models only of those that come out.
+
+    That needs the steps to read only shared fields. A plan that can repeat a row is left alone, since the repeats of a
+    row share one model.
+    """
+    root, parser = plan.root, plan.root.parse
+    repeats_rows = any(
+        isinstance(step, NestedLeftJoinStep) or (isinstance(step, JoinStep) and not step.is_to_one)
+        for step in plan.steps
+    )
+    if not isinstance(parser, ModelParser) or spec.includes or repeats_rows or not (plan.may_drop_rows or spec.paged):
+        return plan
+    assert isinstance(root.store, MemoryStore)
+    used = {
+        name for item in walk(spec) if isinstance(item, Column) and item.source is root.source for name in item.fields
+    }
+    places = [place for place, item in enumerate(spec.select) if item is root.source]
+    if len(places) != 1 or not root.store.shareable >= {*used, *root.source.table.key.names}:
+        return plan
+    [place] = places
+
+    def build_models(results: list[Any]) -> list[Any]:
+        if bare:
+            return parser.in_place_of_shared(results)
+        columns: list[Any] = list(zip(*results, strict=True))
+        columns[place] = parser.in_place_of_shared(list(columns[place]))
+        return list(zip(*columns, strict=True))
+
+    root = replace(root, parse=SharedFieldsParser(parser))
+    return replace(plan, root=root, steps=[*plan.steps, ProjectStep(results=lambda _: build_models)])

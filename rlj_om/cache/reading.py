@@ -1,8 +1,7 @@
 """Answers reads outside transactions from cached tables, where they have any and that costs less."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
 from rlj_om.backends.pages import ValueNotGiven
 from rlj_om.backends.store import Shard, Store
@@ -24,6 +23,7 @@ from rlj_om.schema.documents.codec import UnreadableDocument
 from rlj_om.schema.tables.cache import Cache
 from rlj_om.schema.tables.table import Table
 from rlj_om.wire import horizon
+from rlj_om.wire.collector import paging
 from rlj_om.wire.effects import Op
 
 T = TypeVar("T")
@@ -53,14 +53,15 @@ class _Route(NamedTuple):
 
 
 _ROUTES = CacheKind[tuple[Spec, bool], _Route | None]()  # None for a query with no cached table
+_NOT_ROUTED = object()
 
 
 def _fresh_copies(held: Mirror, tables: _Tables) -> list[TableCopy] | None:
     """Return the copies, if they are all that the read needs and none has to catch up. The lock must be held."""
     copies = []
     for table in tables.cached:
-        copy = held.copies.get(table)
-        if not (copy and copy.is_fresh() and copy.store.record.version == tables.stores[table].record.version):
+        copy = held.fresh_copy(table, tables.stores[table].record.version)
+        if copy is None:
             return None
         copies.append(copy)
     return None if tables.other_shards else copies
@@ -70,6 +71,8 @@ def _caught_up(catalog: Catalog, tables: _Tables) -> Op[CacheSnapshot | None]:
     """Load the copies and bring them up to date. Return their instant, or None if the server must answer."""
     held = mirror_of(catalog)
     for _ in range(_ATTEMPTS):
+        if held.is_busy:
+            return None
         copies = []
         for table in tables.cached:
             copy = yield from held.loaded_copy(tables.stores[table], table)
@@ -80,7 +83,7 @@ def _caught_up(catalog: Catalog, tables: _Tables) -> Op[CacheSnapshot | None]:
         if any(catalog.bound.get(table) is not store for table, store in tables.stores.items()):
             return None  # a record has changed, or may have
         with mirror.lock:
-            if changes is None or any(held.copies.get(copy.table) is not copy for copy in copies):
+            if changes is None or held.has_backlog or any(held.copies.get(copy.table) is not copy for copy in copies):
                 continue
             reached = {change.shard.prefix: change.position for change in changes}
             shards = [shard for copy in copies for shard in copy.shards]
@@ -142,16 +145,17 @@ def answer_with(answer: Answer[T], catalog: Catalog, query: BoundQuery) -> Op[T]
 
 def _answer_with(answer: Answer[T], catalog: Catalog, query: BoundQuery) -> Op[T]:
     """Answer a small query straight from fresh copies, and any other in the general way."""
-    routes, key = catalog.caches.of(_ROUTES), (query.spec, query.bare)
-    route = routes.get(key)
+    route = catalog.caches.of(_ROUTES).get((query.spec, query.bare), _NOT_ROUTED)
+    if route is _NOT_ROUTED:
+        return (yield from _answer_by_snapshot(answer, catalog, query, None, is_known=False))
     if route and route.plan and route.plan.shortcut and answer is answers.rows and not has_search(query.params):
-        with mirror.lock:
-            copies = _fresh_copies(mirror_of(catalog), route.tables)
-            found = few_rows.find(route.plan.shortcut, query.params, copies) if copies else None
-        if found:
-            with suppress(ValueNotGiven):  # running the whole plan gives the row its value
-                return cast(T, (yield from few_rows.results(route.plan.shortcut, query, found)))
-    return (yield from _answer_by_snapshot(answer, catalog, query, route, is_known=bool(route) or key in routes))
+        try:
+            results: Any = yield from few_rows.results(mirror_of(catalog), route.plan.shortcut, query)
+        except ValueNotGiven:  # running the whole plan gives the row its value
+            results = None
+        if results is not None:
+            return results  # type: ignore[no-any-return]
+    return (yield from _answer_by_snapshot(answer, catalog, query, route, is_known=True))
 
 
 def _answer_by_snapshot(
@@ -178,7 +182,7 @@ def _answer_by_snapshot(
             is_on_server = True
             return None
         shape = shape_streamed if answer is answers.stream else query.shape
-        return (yield from answer(catalog, query._replace(snapshot=snapshot, shape=shape)))
+        return (yield from paging(answer(catalog, query._replace(snapshot=snapshot, shape=shape))))
 
     if route or not is_known:
         result: T = yield from catalog.with_retries(attempt, lambda: has_given_rows)
@@ -228,7 +232,7 @@ def get(catalog: Catalog, table: Table, key: Any) -> Op[Sequence[Any] | None]:
         if (yield from catalog.with_retries(attempt)):
             with mirror.lock:
                 copy = held.copies.get(table)
-                texts = _row_by_key(copy, key) if copy and copy.horizon else None
+                texts = _row_by_key(copy, key) if copy and copy.horizon and not held.has_backlog else None
     if copy and texts is not None:
         try:
             return copy.load_models(texts[0]) if texts else []

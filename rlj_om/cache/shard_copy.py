@@ -2,13 +2,16 @@
 
 import heapq
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard
-from rlj_om.cache.memory_store import indexed_paths, shareable_fields
-from rlj_om.schema.records.document import ANY_EXPIRES_MARK, Doc, join_page, without_fields
+from rlj_om.cache.groups import Grouping, KeptGroups
+from rlj_om.cache.memory_store import indexed_paths
+from rlj_om.cache.shared_rows import SharedRows
+from rlj_om.schema.records.document import ANY_EXPIRES_MARK, Doc, without_fields
 from rlj_om.schema.records.record import Path, column, tokenizer
 from rlj_om.schema.tables.table import Table
 
@@ -59,6 +62,18 @@ class _ValueIndex:
                 found += (next(iter(held)),) if one else held
         return found
 
+    def have_rows(self, values: list[Any], present: Mapping[str, Doc], old: Mapping[str, Doc]) -> list[bool]:
+        """Tell for each value whether a row would have it, if the `present` rows were replaced by the `old` ones."""
+        if self._token:
+            values = [None if value is None else self._token(value) for value in values]
+        answers = list(map(self._keys.__contains__, values))
+        corrections = {}
+        for _, value in self._entries(present):
+            held = self._keys.get(value, ())
+            corrections[value] = any(key not in present for key in ([held] if isinstance(held, str) else held))
+        corrections |= {value: True for _, value in self._entries(old)}
+        return list(map(corrections.get, values, answers)) if corrections else answers
+
 
 class _Undo:
     """The rows as they were before one change of a copy. Only views keep the older links of the chain alive."""
@@ -83,10 +98,11 @@ class ShardCopy:
         self.clock = 0  # the server's time when it last caught up, in milliseconds
         self.undo = _Undo()
         self.indexes = {path: _ValueIndex(path) for path in indexed_paths(store, table)}
-        fields = shareable_fields(store, table)
-        self.parse_shared: Callable[[bytes], list[Any]] = store.projector(table, fields)
-        self.shared_rows: dict[str, Any] | None = {} if fields else None  # the shareable fields, in the order of texts
-        self._overhead = _ROW_BYTES + _FIELD_BYTES * len(fields) + _INDEX_ENTRY_BYTES * len(self.indexes)
+        self.shared = SharedRows(store, table)
+        self.shared_rows: dict[str, Any] | None = {} if self.shared.names else None  # in the order of `texts`
+        self.groups: dict[Grouping, KeptGroups] = {}
+        self.waiting: dict[str, bytes | None] = {}  # the changes up to `position` that are yet to be applied
+        self._overhead = _ROW_BYTES + _FIELD_BYTES * len(self.shared.names) + _INDEX_ENTRY_BYTES * len(self.indexes)
         self._deadlines: list[tuple[int, str]] = []  # a heap, which may have entries that no longer hold
 
     @property
@@ -94,9 +110,46 @@ class ShardCopy:
         """The server's time before which no row or field expires."""
         return self._deadlines[0][0] if self._deadlines else math.inf
 
-    def change(self, rows: Mapping[str, bytes | None]) -> None:
+    def keys(self, parts: Sequence[Part], needs_all: bool = False) -> list[str] | None:
+        """Return the keys that a lookup names, or None if it names every row.
+
+        With `needs_all`, it gives every row with a value even where the lookup says that one will do.
+        """
+        keys: list[str] = []
+        lookups = 0
+        for part in parts:
+            if part["op"] == "scan":
+                return None
+            if part["op"] == "get":
+                keys += filter(self.texts.__contains__, part["keys"])
+                lookups += len(part["keys"])
+            else:
+                keys += self.indexes[part["path"]].keys(part["values"], part["one"] and not needs_all)
+                lookups += len(part["values"])
+        return list(dict.fromkeys(keys)) if lookups > 1 else keys
+
+    @property
+    def size_with_groups(self) -> int:
+        return self.size + sum(kept.size for kept in self.groups.values())
+
+    @property
+    def has_backlog(self) -> bool:
+        """Whether there are changes to apply, or expired rows to remove, before the copy may be read."""
+        return bool(self.waiting) or self.next_deadline <= self.clock
+
+    def work_off(self, most: int) -> int:
+        """Apply up to `most` rows of the backlog, and return how many."""
+        if len(self.waiting) <= most:
+            rows, self.waiting = self.waiting, {}
+        else:
+            rows = {key: self.waiting.pop(key) for key in list(islice(self.waiting, most))}
+        self._change(rows)
+        return len(rows) + self._expire(most - len(rows))
+
+    def _change(self, rows: Mapping[str, bytes | None]) -> None:
         """Store these documents, and remove the rows that have None."""
-        self.replace({key: Doc(text) for key, text in rows.items() if text}, rows)
+        if rows:
+            self.replace({key: Doc(text) for key, text in rows.items() if text}, rows)
 
     def replace(self, new: Mapping[str, Doc], keys: Iterable[str]) -> None:
         """Remove the rows with these keys, and store the new ones."""
@@ -107,27 +160,33 @@ class ShardCopy:
         for index in self.indexes.values():
             index.remove(old)
             index.add(new)
-        for key in old.keys() - new.keys():
+        gone = old.keys() - new.keys()
+        for key in gone:
             del self.texts[key]
-            if self.shared_rows:
-                del self.shared_rows[key]
         self.texts.update({key: doc.text for key, doc in new.items()})
         self.size += self._size_of(new) - self._size_of(old)
-        self._parse_shared_fields(new)
+        self._replace_shared_rows(old, gone, new)
         self._note_deadlines(new)
 
     def _size_of(self, rows: Mapping[str, Doc]) -> int:
         """Estimate the memory of some rows. Most of a document's text is held again in its parsed fields."""
         return sum(2 * len(doc.text) + len(key) + self._overhead for key, doc in rows.items())
 
-    def _parse_shared_fields(self, rows: Mapping[str, Doc]) -> None:
-        if self.shared_rows is not None and rows:
-            try:
-                parsed = self.parse_shared(join_page([doc.text for doc in rows.values()]))
-            except Exception:  # a row does not fit the model. Only the queries that meet it should fail
-                self.shared_rows = None
-            else:
-                self.shared_rows.update(zip(rows, parsed, strict=True))
+    def _replace_shared_rows(self, old: Iterable[str], gone: Iterable[str], new: Mapping[str, Doc]) -> None:
+        """Parse the new rows, and move each changed row to its new groups. The `gone` keys are among the `old`."""
+        if self.shared_rows is None:
+            return
+        try:
+            added = self.shared.parse([doc.text for doc in new.values()])
+        except Exception:  # a row does not fit the model. Only the queries that meet it should fail
+            self.shared_rows, self.groups = None, {}
+            return
+        removed = [self.shared_rows[key] for key in old]
+        for kept in self.groups.values():
+            kept.change(removed, added)
+        for key in gone:
+            del self.shared_rows[key]
+        self.shared_rows.update(zip(new, added, strict=True))
 
     def _note_deadlines(self, rows: Mapping[str, Doc]) -> None:
         for key, doc in rows.items():
@@ -138,19 +197,19 @@ class ShardCopy:
             self._deadlines = []
             self._note_deadlines(expiring)
 
-    def expire(self, clock: int) -> None:
-        """Remove the rows and fields that have expired by this time of the server's."""
-        self.clock = clock
+    def _expire(self, most: int) -> int:
+        """Remove what has expired by `clock` from up to `most` rows, and return how many it looked at."""
         left: dict[str, bytes | None] = {}
-        while self.next_deadline <= clock:
+        count = 0
+        while self.next_deadline <= self.clock and count < most:
             _, key = heapq.heappop(self._deadlines)
-            doc = Doc(self.texts.get(key, b""))
-            if doc.has_expired(clock):
+            doc, count = Doc(self.texts.get(key, b"")), count + 1
+            if doc.has_expired(self.clock):
                 left[key] = None
-            elif fields := [name for name, deadline in doc.field_deadlines.items() if deadline <= clock]:
+            elif fields := [name for name, deadline in doc.field_deadlines.items() if deadline <= self.clock]:
                 left[key] = without_fields(doc, fields).text
-        if left:
-            self.change(left)
+        self._change(left)
+        return count
 
 
 def _first_deadline(doc: Doc) -> int | None:
@@ -176,20 +235,26 @@ class CopyView:
 
     def keys(self, parts: Sequence[Part]) -> list[str] | None:
         """Return the keys of the unchanged rows that a lookup names, or None if it names every row of the copy."""
+        old = self._old_versions()
+        keys = self.copy.keys(parts, needs_all=bool(old))
+        return [key for key in (self.copy.texts if keys is None else keys) if key not in old] if old else keys
+
+    def have_rows(self, path: Path, values: list[Any]) -> list[bool]:
+        """Tell for each value whether a row had it, in the primary key or in an indexed field."""
         copy, old = self.copy, self._old_versions()
-        keys: list[str] = []
-        may_repeat = len(parts) > 1
-        for part in parts:
-            if part["op"] == "scan":
-                return [key for key in copy.texts if key not in old] if old else None
-            if part["op"] == "get":
-                keys += filter(copy.texts.__contains__, part["keys"])
-            else:
-                keys += copy.indexes[part["path"]].keys(part["values"], part["one"] and not old)
-            may_repeat |= len(part.get("keys") or part.get("values") or ()) > 1
-        if may_repeat:
-            keys = list(dict.fromkeys(keys))
-        return [key for key in keys if key not in old] if old else keys
+        store = copy.shard.store
+        if store.is_key(path):
+            keys = [None if value is None else store.key_text(value) for value in values]
+            return [key is not None and bool(old.get(key, key in copy.texts)) for key in keys]
+        present = {key: Doc(copy.texts[key]) for key in old if key in copy.texts}
+        return copy.indexes[path].have_rows(values, present, {key: Doc(text) for key, text in old.items() if text})
+
+    def changed_rows(self) -> tuple[list[Any], list[Any]] | None:
+        """Return the shared rows that have changed since, as they were and as they are. None if none are shared."""
+        rows, old = self.copy.shared_rows, self._old_versions()
+        if rows is None:
+            return None
+        return self.copy.shared.parse(self.old_texts()), [rows[key] for key in old if key in rows]
 
     def old_texts(self) -> list[bytes]:
         """Return the documents that the rows which have changed since had. Any lookup may name them."""

@@ -64,6 +64,16 @@ _SET_VALUES, _SET_GIVEN_NAMES, _SET_EXTRA, _SET_PRIVATE = (
 )
 
 
+def model_with_values(model: type[BaseModel], values: dict[str, Any]) -> Any:
+    """Do as `models_with_values` does, for one model, which takes a third of the time."""
+    row = object.__new__(model)
+    _SET_VALUES(row, values)
+    _SET_GIVEN_NAMES(row, set(values))
+    _SET_EXTRA(row, None)
+    _SET_PRIVATE(row, None)
+    return row
+
+
 def models_with_values(model: type[BaseModel], values: list[dict[str, Any]]) -> list[Any]:
     """Make a model of each dict, which holds all its fields in order, and becomes its own. Nothing is validated."""
     models: list[Any] = list(map(object.__new__, repeat(model, len(values))))

@@ -334,6 +334,9 @@ def parametrize(tree: Any, values: list[Any], shared: dict[Any, int] | None, dep
             if shared is not None and isinstance(value, Hashable):
                 number = shared.setdefault((type(value), value), number)
             items[position] = Param(number)
+        elif cls is Compare and shared is None and item.left.__class__ is Column and item.right.__class__ is Value:
+            items[position] = Compare(item.op, item.left, Param(len(values)))  # the usual condition, without a call
+            values.append(item.right.value)
         elif cls in _TUPLES or isinstance(item, Node):
             items[position] = parametrize(item, values, shared, depth + 1)
     return tuple.__new__(tree.__class__, items) if is_tuple else tree.__class__(*items)

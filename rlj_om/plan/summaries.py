@@ -17,10 +17,10 @@ from __future__ import annotations
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from decimal import Decimal
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, cast
 from uuid import UUID
 
 import msgspec
@@ -44,7 +44,7 @@ from rlj_om.schema.values import geo, kinds
 SummaryRequest = dict[str, Any]  # see summarize in lua/read/summary.lua
 Parse = Callable[[bytes], list[Any]]
 
-_ROWS = "rlj_rows"
+ROW_COUNT = "rlj_rows"  # the attribute of a summary row that says how many rows it stands for
 _ADDING = (aggregates.COUNT, aggregates.SUM, aggregates.AVG)
 
 
@@ -120,6 +120,7 @@ class Summary(ABC):
     needs_filtering = True  # its rows are yet to be tested against the table's conditions
     batch = KEYS_IN_A_PART  # keys in one request
     sums: Iterable[Column] = ()
+    _groups: Collection[Column | None] = ()  # what it groups by, if no two of its rows are of one group
 
     @abstractmethod
     def request(self, params: Params, keys: Sequence[Any]) -> SummaryRequest | None:
@@ -135,18 +136,27 @@ class Summary(ABC):
         `place` is the Python source that gives the summary row.
         """
         if aggregate and isinstance(aggregate.term, Column) and aggregate.term in self.sums:
-            return f"getattr({place}, {_values_name(aggregate.term)!r}, 1)", "1"
-        rows = f"getattr({place}, {_ROWS!r}, 1)"
+            return f"getattr({place}, {values_name(aggregate.term.names[0])!r}, 1)", "1"
+        rows = f"getattr({place}, {ROW_COUNT!r}, 1)"
         return rows, rows
 
     def results(self, place: str, keys: Sequence[Term], wanted: Sequence[Aggregate]) -> list[str] | None:
         """Return Python source for each aggregate, if a summary row is a whole group and holds them as they are."""
-        return None
+
+        def result(item: Aggregate) -> str:
+            if item.function is aggregates.COUNT and item.term is None:
+                return f"{place}.{ROW_COUNT}"
+            exact = item.function is aggregates.SUM and item.kind is not kinds.FLOAT
+            column = item.term if exact and isinstance(item.term, Column) and item.term in self.sums else None
+            return f"getattr({place}, {column.names[0]!r})" if column else ""
+
+        found = list(map(result, wanted))
+        return found if keys and set(keys) == self._groups and all(found) else None
 
 
-def _values_name(column: Column) -> str:
-    """Return the name of a summary row's attribute that counts the column's values which are not NULL."""
-    return f"rlj_values_{column.names[0]}"
+def values_name(field: str) -> str:
+    """Return the name of a summary row's attribute that counts the field's values which are not NULL."""
+    return f"rlj_values_{field}"
 
 
 class RollupSummary(Summary):
@@ -176,19 +186,6 @@ class RollupSummary(Summary):
         self._groups = {read.get(path) for path in by} if len(store.shards) == 1 else set()
         self.description = f"the {index}"
 
-    def results(self, place: str, keys: Sequence[Term], wanted: Sequence[Aggregate]) -> list[str] | None:
-        """Return source for the aggregates if the query groups as the rollup does, and only counts and sums."""
-
-        def result(item: Aggregate) -> str:
-            if item.function is aggregates.COUNT and item.term is None:
-                return f"{place}.{_ROWS}"
-            exact = item.function is aggregates.SUM and item.kind is not kinds.FLOAT
-            column = item.term if exact and isinstance(item.term, Column) and item.term in self.sums else None
-            return f"getattr({place}, {column.names[0]!r})" if column else ""
-
-        found = list(map(result, wanted))
-        return found if keys and set(keys) == self._groups and all(found) else None
-
     @staticmethod
     def _decoder(
         by: Sequence[Path],
@@ -201,11 +198,11 @@ class RollupSummary(Summary):
         fields: list[tuple[str, Any] | None] = [
             (read[path].names[0], _attribute_type(read[path]) | None) if path in read else None for path in by
         ]
-        fields.append((_ROWS, int))
+        fields.append((ROW_COUNT, int))
         if sums:
             exact: dict[str, Any] = {"int": int | None, "float": Decimal | None, "decimal": Decimal | None}
             fields += [(sums[path].names[0], exact[path.kind]) if path in sums else None for path in summed]
-            fields += [(_values_name(sums[path]), int) if path in sums else None for path in summed]
+            fields += [(values_name(sums[path].names[0]), int) if path in sums else None for path in summed]
         row = _row_type([field or (f"rlj_unused_{at}", msgspec.Raw) for at, field in enumerate(fields)], usage)
         return msgspec.json.Decoder(list[row]).decode  # type: ignore[valid-type]
 
@@ -227,6 +224,40 @@ class RollupSummary(Summary):
         return self._decode(b"[%b]" % docs)
 
 
+class _CachedTable(Protocol):
+    """A store that `is_in_memory`."""
+
+    shareable: set[str]  # the fields that it keeps parsed
+
+
+class KeptGroupsSummary(Summary):
+    """A summary from the counts and sums that a cached table keeps by group, once a query has asked for them."""
+
+    description = "the groups that are kept in this process"
+
+    def __init__(self, store: Store, scan: Scan, usage: TableUsage) -> None:
+        by = usage.columns | _filtered_columns(scan)
+        self.sums, parsed = usage.summed - by, cast(_CachedTable, store).shareable
+        self.usable = (
+            all(parsed.issuperset(column.fields) and len(column.path.steps) == 1 for column in (*by, *self.sums))
+            and all(_attribute_type(column) and not store.is_key(column.path) for column in by)
+            and all(column.type.native and not column.reshaped for column in self.sums)
+            and not access.access_paths(store, scan.conditions)  # an index names fewer rows than there are groups
+        )
+        self._groups = by if len(store.shards) == 1 else ()
+        self._request = {
+            "by": tuple(sorted(column.names[0] for column in by)),
+            "summed": tuple(sorted(column.names[0] for column in self.sums)),
+            "counted": frozenset(name for column in usage.counted for name in column.fields),
+        }
+
+    def request(self, params: Params, keys: Sequence[Any]) -> SummaryRequest | None:
+        return self._request
+
+    def rows(self, docs: bytes, counts: list[int], keys: Sequence[Any], parse: Parse) -> list[Any]:
+        raise NotImplementedError("No script is asked. The snapshot of the cached table gives the rows.")
+
+
 class CountSummary(Summary):
     """A summary that counts in an index the rows that meet the conditions, in all or for each of a join's keys."""
 
@@ -242,7 +273,7 @@ class CountSummary(Summary):
         self.keyed, self.batch, self.description = key is not None, counter.batch, counter.description
         self._counter, self._any = counter, usage.any_row
         fields = [(key.names[0], _attribute_type(key))] if key else []
-        self._rows = list[_row_type([*fields, (_ROWS, int)], usage)]  # type: ignore[misc]
+        self._rows = list[_row_type([*fields, (ROW_COUNT, int)], usage)]  # type: ignore[misc]
 
     def request(self, params: Params, keys: Sequence[Any]) -> SummaryRequest | None:
         counted = self._counter.counted(params, keys if self.keyed else [None])
@@ -263,7 +294,7 @@ class SeekCountSummary(Summary):
     def __init__(self, seek: Seek, usage: TableUsage) -> None:
         self.usable = seek.is_exact and not (usage.columns or usage.summed)
         if self.usable:
-            self._seek, self._row = seek, _row_type([("rlj_values", Any), (_ROWS, int)], usage)
+            self._seek, self._row = seek, _row_type([("rlj_values", Any), (ROW_COUNT, int)], usage)
             self.description = f"counts in {index_label(seek.match.index.store, seek.match.index.index)}"
 
     def request(self, params: Params, keys: Sequence[Any]) -> SummaryRequest | None:
@@ -281,7 +312,7 @@ class _SampledSummary(Summary):
     def _keep_fields(self, columns: Iterable[Column], usage: TableUsage) -> None:
         """Define the summary's rows to have these columns' fields, and then the group's size."""
         self._names = list({name for column in columns for name in column.fields})
-        self._row = _row_type([(name, Any) for name in (*self._names, _ROWS)], usage)
+        self._row = _row_type([(name, Any) for name in (*self._names, ROW_COUNT)], usage)
 
     def rows(self, docs: bytes, counts: list[int], keys: Sequence[Any], parse: Parse) -> list[Any]:
         found = zip(parse(docs), counts, strict=True)
@@ -347,6 +378,9 @@ def best_summary(store: Store, scan: Scan, usage: TableUsage, key: Column | None
 
     `key` is the column by which a join looks the table up. With `whole`, reading every group will do.
     """
+    if store.is_in_memory:
+        kept = KeptGroupsSummary(store, scan, usage)
+        return kept if whole and kept.usable else None
     if not store.reads_as_indexed(scan.source.table):
         return None
     coarsest_first = sorted(store.indexes("rollup"), key=_grouping_field_count)

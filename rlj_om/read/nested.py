@@ -8,10 +8,11 @@ parameters and give a function, as in `step.keep(params)(rows)`.
 what sorts and groups have held back. `execution.held` keeps each step's state between batches.
 """
 
+from operator import add
 from typing import Any
 
 from rlj_om.expr.compile import Params
-from rlj_om.plan.steps import IncludeStep, NestedLeftJoinStep, SemiJoinStep, SubqueryStep
+from rlj_om.plan.steps import IncludeStep, JoinStep, NestedLeftJoinStep, SemiJoinStep, SubqueryStep
 from rlj_om.read import sorting
 from rlj_om.read.execution import Execution, Row, collector, group_by_key
 from rlj_om.schema.members import stored_members
@@ -27,6 +28,10 @@ def _numbered(rows: list[Row]) -> list[Row]:
 
 def semi_join(execution: Execution, step: SemiJoinStep, rows: list[Row]) -> Op[list[Row]]:
     """Add to each row whether the step's nested steps give any row from it."""
+    join = step.steps[0]
+    if isinstance(join, JoinStep) and join.one and join.store.is_in_memory and not join.convert:
+        answers = execution.snapshot.have_matches_in_memory(join, join.left_keys(execution.params)(rows))
+        return list(map(add, rows, zip(answers)))
     width, found = len(rows[0]), set[int]()
 
     def note(batch: list[Row]) -> Op[None]:

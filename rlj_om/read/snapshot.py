@@ -155,6 +155,14 @@ class Snapshot:
         """Give the rows of a step whose store `is_in_memory`. Only a snapshot of cached tables has such steps."""
         raise NotImplementedError
 
+    def groups_in_memory(self, fetch: Any, shard: Shard, request: Any) -> Op[list[Any] | None]:
+        """Return the summary rows of a step whose store `is_in_memory`, or None if its rows must be read."""
+        raise NotImplementedError
+
+    def have_matches_in_memory(self, join: Any, keys: list[Any]) -> list[bool]:
+        """Tell for each key whether a join, whose store `is_in_memory`, would find any row by it."""
+        raise NotImplementedError
+
     def watch(self, task: Any, page: bytes, fetch: Any, params: Any) -> None:
         """Do nothing. A transaction's snapshot overrides this to note each page, which its commit must recheck."""
 

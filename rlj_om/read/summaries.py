@@ -44,6 +44,9 @@ def fetch_summary(
     summary, snapshot = fetch.summary, execution.snapshot
     assert summary
     request, changed = summary.request(execution.params, keys), snapshot.changed.get(shard, ())
+    if fetch.store.is_in_memory:
+        groups = yield from snapshot.groups_in_memory(fetch, shard, request)
+        return None if groups is None else (fetch.filter_rows(execution.params, groups), [])
     if request is None or len(changed) > MAX_CHANGED_ROWS or snapshot.watched:
         return None
     request = {**request, "shard": snapshot.slots[shard.slot].index(shard) + 1, "changed": list(changed)}

@@ -124,11 +124,14 @@ class Expr(_NoTruth):
 
     _label: str | None = None
     _type: FieldType | None = None  # of an item of a dict or a list
+    _plain_class: type | None = None  # int or str, if a constant of that class needs no conversion
     __iter__ = None  # or Python would iterate with __getitem__, for ever
 
     def __init__(self, term: Term) -> None:
         self._term = term
         if isinstance(term, Column):
+            if (plain_class := operands.plain_class(term)) in (int, str):
+                self._plain_class = plain_class
             for name in vars(Expr).keys() & term.type.field_names:
                 self.__getattr__(name)  # an embedded model's field wins over a method of its name
 
@@ -176,7 +179,9 @@ class Expr(_NoTruth):
 
     def _compare(self, op: str, other: Any) -> Condition:
         """Return the condition `self op other`, where `other` is an expression, None, a GeoFilter or a constant."""
-        term = self._term
+        term, given = self._term, other.__class__
+        if given is self._plain_class and op != "!=" and (given is int or other.isascii()):  # the usual case
+            return Condition(Compare(op, term, Value(other)))
         many = is_list(term)
         if isinstance(other, Expr) and is_list(other._term):
             return (

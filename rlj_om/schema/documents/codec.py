@@ -5,7 +5,7 @@ A page is several documents as one text, which `document.join_page` makes, so th
 
 import re
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from functools import cached_property
@@ -88,6 +88,11 @@ class Codec:
         """Name the stored fields that no validator can change."""
         return core_schemas.simple_fields(self.model) - self._excluded
 
+    @cached_property
+    def only_converts_types(self) -> bool:
+        """Whether a model is no more than its stored fields, which reading only gives their plain types."""
+        return not (self.open or self._excluded) and core_schemas.only_converts_types(self.model, self.key.names)
+
     def stored_names(self, name: str) -> Sequence[str]:
         """Return the members that a field is written to."""
         return (name,)
@@ -137,7 +142,7 @@ class Codec:
         The function raises one of `_PARSING_ERRORS` unless each document has every field, in its usual form.
         """
         model, names = self.model, list(self.model.model_fields)
-        if self.open or self._excluded or not core_schemas.only_converts_types(model, self.key.names):
+        if not self.only_converts_types:
             return None
         fields = {
             name: (self.types[name].python, self.types[name].nullable and name not in self.key.names, msgspec.NODEFAULT)
@@ -161,10 +166,15 @@ class Codec:
         models = self.parse(page, form)
         if len(models) == 1:
             self.remember(models[0], page, birth)
-        else:  # a deque of no length only drains the iterator, so that the loop runs in C
-            deque(map(self._set_origin, models, texts_of(page)), 0)
-            deque(map(self._set_birth, models, repeat(birth)), 0)
+        else:
+            self.remember_each(models, texts_of(page), birth)
         return models
+
+    def remember_each(self, models: list[Any], texts: Iterable[bytes], birth: int) -> None:
+        """Do as `remember` does, for many models."""
+        # A deque of no length only drains the iterator, so that the loop runs in C.
+        deque(map(self._set_origin, models, texts), 0)
+        deque(map(self._set_birth, models, repeat(birth)), 0)
 
     def remember(self, model: Any, text: bytes | None, birth: int) -> None:
         """Note on a model its stored document, and the `birth` that tells its table from others of the same name."""
