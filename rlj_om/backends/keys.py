@@ -5,7 +5,7 @@ import zlib
 from functools import lru_cache
 from typing import Any
 
-from rlj_om.schema.values.kinds import Kind
+from rlj_om.schema.values.kinds import IP, Kind
 from rlj_om.scripts.constants import ESCAPED
 from rlj_om.scripts.constants import LARGE as LARGE
 from rlj_om.scripts.constants import LOG as LOG
@@ -27,11 +27,27 @@ def row_key(kind: Kind, names: dict[str, str], value: Any) -> str:
 
     `names` has the texts that redis-om gives the members of an enum.
     """
+    if value.__class__ is int and not names:  # as is the plain value of an IP address
+        return str(value)
     key = kind.text(value)
     key = names.get(key, key)
     if key.startswith(_OURS) or "\0" in key or key in _REDIS_OM_KEYS:
         return _ESCAPE + key.encode().hex()
     return key
+
+
+def value_of_row_key(kind: Kind, names: dict[str, str], key: str) -> Any:
+    """Return the primary key from which `row_key` made this text, or None if it cannot have."""
+    try:
+        if key.startswith(_ESCAPE):
+            key = bytes.fromhex(key.removeprefix(_ESCAPE)).decode()
+        elif key.startswith(_OURS):
+            return None
+        if kind is IP and not names:
+            return int(key)
+        return kind.parse(next((text for text, name in names.items() if name == key), key))
+    except (ValueError, TypeError, ArithmeticError, SyntaxError):
+        return None
 
 
 def home(prefix: str, cluster: bool) -> str:

@@ -68,8 +68,6 @@ class StoreLookups(ABC):
     def key_text(self, value: Any) -> str:
         """Return the text under which the row with this primary key is stored."""
         # `key_names` is empty unless the key is an enum, whose rows are named after its members.
-        if value.__class__ is int and not self.record.key_names:
-            return str(value)
         return keys.row_key(self.key_kind, self.record.key_names, value)
 
     def set_name(self, index: Index) -> str:

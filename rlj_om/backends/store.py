@@ -60,6 +60,8 @@ class Shard:
         self.version_expectation = (version, "HGET", prefix + keys.META, "version")  # the reply, then the command
         self.table_script: Any = None  # write/table_script.py's, once a row has been written here
         self._health = msgspec.Raw(b"{}")  # what a script last found of the backend's own index
+        self.are_deadlines_known = False  # by read/deadline_watch.py, so scripts need not confirm that rows are there
+        self.rows_confirmed_unwatched = 0  # since the last watch began
         self.unlogged_write_signs = 0  # how often a script has found that rows may have changed with no log entry
 
     @property
@@ -79,7 +81,10 @@ class Shard:
 
     def wire_for_reading(self) -> dict[str, Any]:
         """Return what a reading script is told of the shard, with what earlier scripts have found out."""
-        return {**self.wire, "health": self._health}
+        wire = {**self.wire, "health": self._health}
+        if self.are_deadlines_known:
+            wire["known_deadlines"] = True
+        return wire
 
     def remember_index_health(self, health: bytes | None) -> None:
         """Keep what a script has newly found of the RediSearch index, so that the next need not check."""
@@ -240,6 +245,10 @@ class Store(StoreLookups):
         if value is None and self.new_names:
             value = read_or_none(value_reader(self.key_path), self._under_new_names(data))
         return None if value is None else self.key_text(value)
+
+    def key_set_member(self, name: bytes) -> bytes | None:
+        """Return a row's member in the sorted set of primary keys, from its Redis key, or None if that is no row's."""
+        return None
 
     def _under_new_names(self, data: Data) -> Data:
         """Add the present names of renamed fields, since a model may remember its row from before the renaming."""

@@ -94,7 +94,7 @@ def _get_by_script(catalog: Catalog, shard: Shard, key: str) -> Op[bytes | None]
 def count(catalog: Catalog, plans: IndexCountPlan, params: Params, any_row: bool) -> Op[int | None]:
     """Return the number of a query's rows from the indexes, or None if the whole plan must be run to tell.
 
-    With `any_row`, it only matters whether there is a row. A reply's `unconfirmed` rows must still be shown not to have
+    With `any_row`, it only matters whether there is a row. A reply's `unread` rows must still be shown not to have
     expired.
     """
     root, counted = plans.candidates[0].root, plans.counter.counted(params, (None,))
@@ -116,7 +116,7 @@ def count(catalog: Catalog, plans: IndexCountPlan, params: Params, any_row: bool
     for together, call in zip(slots.values(), calls, strict=True):
         try:
             reply = CountReply._make((yield from run_script(server, call)))
-            if reply.unconfirmed and not (yield from unread_rows.are_there(together[-1], reply.unconfirmed)):
+            if reply.unread and not (yield from unread_rows.are_there(together[-1], reply.unread)):
                 total = None
         except Retryable:  # running the plan mends it
             total = None
@@ -173,6 +173,8 @@ def page(
         return None
     try:
         reply = LookupReply._make((yield from run_script(server, call)))
+        if reply.unread and not (yield from unread_rows.are_there(shard, reply.unread)):
+            return None
     except Retryable:  # running the plan page by page mends it
         return None
     shard.remember_index_health(reply.health)

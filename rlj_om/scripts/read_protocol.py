@@ -79,7 +79,7 @@ class SummaryReply(NamedTuple):
     docs: list[bytes] | None  # a rollup's totals, or a row for each count
     counts: list[int] | None
     unsettled: bytes  # the rows that have changed since the instant, as they are now
-    unconfirmed: bytes | None  # the rows that confirm.lua must find for the figures to stand
+    unconfirmed: list[Any] | None  # an UnreadRows, which must be there for the figures to stand
 
 
 class ReadReply(NamedTuple):
@@ -127,7 +127,36 @@ class CountReply(NamedTuple):
     total: int | None  # None if only reading the rows can tell
     due: list[int]  # the shards with expired rows to clear away, from 1
     health: bytes | None
-    unconfirmed: bytes | None  # the rows that confirm.lua must find for the total to stand
+    unread: list[Any] | None  # an UnreadRows, which must be there for the total to stand
+
+
+class UnreadRows(NamedTuple):
+    """The rows that an answer rests on without their being read, where another library may have let some expire."""
+
+    rows: int
+    table_rows: int
+    unconfirmed: bytes | None  # those that the script has not shown to be there, as JSON for confirm.lua
+    are_all_ours: int | None  # each of those is in the sorted set of primary keys
+    clock: int  # the server's time
+    server_mark: bytes  # tells this server from others
+
+
+class DeadlinesArguments(NamedTuple):
+    """The arguments of deadlines.lua. Without `survey_from`, members of the sorted set of keys come after them."""
+
+    wire: bytes  # a ShardWire as JSON
+    survey_from: bytes
+    survey_rows: int
+
+
+class DeadlinesReply(NamedTuple):
+    """The reply of deadlines.lua."""
+
+    status: bytes
+    members: list[bytes]  # of the rows that will expire, or are gone
+    deadlines: list[int]  # for each, the server's time or ROW_IS_GONE
+    survey_from: bytes | None  # for the next step
+    server_mark: bytes
 
 
 class ConfirmArguments(NamedTuple):
@@ -184,3 +213,4 @@ class LookupReply(NamedTuple):
     children: list[bytes] | None
     children_due: int | None
     children_health: bytes | None
+    unread: list[Any] | None = None  # an UnreadRows: those that were skipped, which must be there for the page to stand

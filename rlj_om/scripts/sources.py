@@ -22,7 +22,7 @@ from rlj_om.wire.server import Script
 
 _COMMENT = re.compile(r"^ *--(?: .*)?\n| -- .*", re.MULTILINE)
 _INCLUDE = re.compile(r"^( *)--#include ([\w/]+)$", re.MULTILINE)
-_PROTOCOL = re.compile(r"^--#(arguments|record) (\w+)$", re.MULTILINE)
+_PROTOCOL = re.compile(r"^ *--#(arguments|record) (\w+)$", re.MULTILINE)
 _CONSTANTS = re.compile(r"^--#constants (.*)$", re.MULTILINE)
 
 
@@ -85,6 +85,7 @@ GET = _script("read/get", "no-writes")
 EQUAL = _script("read/equal", "no-writes")
 LOOKUP = _script("read/lookup", "no-writes")
 COUNT = _script("read/count", "no-writes")
+DEADLINES = _script("read/deadlines", "no-writes")
 CONFIRM = _script("read/confirm", "no-writes")
 TABLE_TEMPLATE = _assemble("write/table", set())  # see generated.py
 WRITE = _script("write/write")

@@ -150,6 +150,7 @@ class Server:
         self.routed = False  # and it is we who pick the node, not a proxy
         self.known = False
         self.eviction = EvictionWatch()
+        self.may_track_keys_from = 0.0  # the monotonic time before which not to try client tracking, once it has failed
         self._remap = remap
         self._nodes = {seed.address: seed for seed in seeds}
         self._owners: list[Endpoint] = []

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from rlj_om.backends import feed
+from rlj_om.backends import feed, keys
 from rlj_om.backends.commands import Commands, DocChange
 from rlj_om.backends.search.fields import (
     accepts_value,
@@ -27,6 +27,7 @@ from rlj_om.schema.records.record import (
     Rule,
     TableRecord,
     stored_index_name,
+    tokenizer,
 )
 from rlj_om.schema.records.vectors import is_measurable, option
 from rlj_om.schema.tables.table import Column, Table
@@ -145,6 +146,15 @@ class SearchStore(SearchLookups):
     def location(self, shard: Shard, key: str) -> str:
         """Return the Redis key of a row."""
         return self.head + key + self.tail
+
+    def key_set_member(self, name: bytes) -> bytes | None:
+        """Return a row's member in the sorted set of primary keys, from its Redis key, or None if that is no row's."""
+        text = name.decode(errors="replace")
+        if not text.endswith(self.tail) or text.startswith(self.record.nested):
+            return None
+        key = text.removeprefix(self.head).removesuffix(self.tail)
+        value = keys.value_of_row_key(self.key_kind, self.record.key_names, key)
+        return None if value is None else f"{tokenizer(self.key_path)(value)}\0{key}".encode()
 
     def fetch_rows_command(self, shard: Shard, row_keys: Sequence[str]) -> tuple[Any, ...]:
         """Return the command, for lua/maintenance/commands.lua, that gives these rows' documents."""

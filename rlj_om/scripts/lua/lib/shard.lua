@@ -18,6 +18,7 @@
 --   key_set                 The name of the sorted set of primary keys, if that is complete.
 --   exclusive               The model promises that no other library writes the rows.
 --   health                  Only for a reader: what earlier scripts have found; see `shard.reply`.
+--   known_deadlines         Only for a reader: it knows when our rows expire; see read/deadline_watch.py.
 --
 -- `shard.cache`: what the script has worked out. It ends with the script.
 --   deadlines_key           The sorted set of rows by the time at which they expire.
@@ -31,7 +32,7 @@
 --   has_only_our_rows       The table is known to have no rows from other libraries.
 --   is_trusted              The table is exclusive, and has just been seen to be so. The checks are skipped.
 --   rows_confirmed          How many rows the script has shown to exist; see search/unread_rows.lua.
---   may_confirm_later       The caller deals with `unconfirmed`, so an answer may rest on more rows than that.
+--   may_confirm_later       The caller deals with `unread`, so an answer may rest on more rows than that.
 --   defer_index_check       The check of the index may wait. index_check_pending says that it has been skipped.
 --
 -- `shard.reply`: what a reader is told. read_protocol.py has the client's names for these.
@@ -44,7 +45,7 @@
 --   skipped_rows            Rows that sort before the page, and were not read.
 --   is_sorted               The page is in the query's order.
 --   wasted_work             What looking up scattered keys has cost, in rows.
---   unconfirmed             JSON for read/confirm.lua: the rows that the answer rests on, and that may have expired.
+--   unread                  {rows, selections}: how many rows the answer rests on, and those that may have expired.
 --
 -- Expects in scope, or includes:
 --   lib/clock.lua: now

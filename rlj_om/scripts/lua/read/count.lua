@@ -4,7 +4,7 @@
 --   describes `counted` and `any`.
 -- Result (CountReply): the total over the shards, or none if only reading the rows can tell; and in `due` the numbers
 --   of the shards that have expired rows to clear away. On `search`, where a table has one shard, the total stands only
---   once read/confirm.lua has found the rows that are `unconfirmed`.
+--   once the client has seen to the rows that are `unread`; see read/unread_rows.py.
 -- Errors: outdated, wrongtype, refused, evicts, evicted, policy hidden, and those of search/search_index.lua.
 --
 -- A `shard` is one partition of a table, or all of an unpartitioned one, and its keys start with `shard.prefix`.
@@ -19,19 +19,19 @@
 --   lib/common.lua: call, check_eviction_policy, run_script
 --   lib/shard.lua: open_shard
 --   read/replies.lua: clock, new_index_health
---   read/shared.lua: rank_functions, table_size
+--   read/shared.lua: rank_functions, table_size, unread_rows
 -- lib/shard.lua describes the fields of a `shard`.
 --#include read/shared
 --#record CountReply
 
 return run_script(function()
-  local request, total, due, health, unconfirmed = cjson.decode(ARGV[1]), 0, {}, nil, nil
+  local request, total, due, health, unread = cjson.decode(ARGV[1]), 0, {}, nil, nil
   if request.check_eviction then
     check_eviction_policy()
   end
   for number, shard in ipairs(request.shards) do
     open_shard(shard)
-    -- Rows that are too many to check for expiry here go into `shard.reply.unconfirmed`.
+    -- Rows that are too many to check for expiry here are left to the client.
     shard.cache.may_confirm_later = true
     local rows = rank_functions().total_rows(shard, request.counted, request.any)
     local is_whole_table_on_buckets = not (shard.search_index or next(request.counted))
@@ -39,10 +39,10 @@ return run_script(function()
       rows = table_size(shard) - call('ZCOUNT', shard.cache.deadlines_key, '-inf', clock)
     end
     total = total and rows and total + rows -- unknown once any shard's count is
-    health, unconfirmed = new_index_health(shard), shard.reply.unconfirmed
+    health, unread = new_index_health(shard), total and unread_rows(shard)
     if shard.reply.has_expired_rows then
       due[#due + 1] = number
     end
   end
-  return CountReply({ status = 'ok', total = total, due = due, health = health, unconfirmed = unconfirmed })
+  return CountReply({ status = 'ok', total = total, due = due, health = health, unread = unread })
 end)

@@ -15,8 +15,9 @@
 --   lookups/key_sets.lua: count_keys, covering_sets
 --   read/replies.lua: has_expired_rows
 --   read/shared.lua: table_size
---   search/unread_rows.lua: confirm_selections
+--   search/unread_rows.lua: confirm_foreign_rows, confirm_selections
 -- lib/shard.lua describes the fields of a `shard`.
+--#constants FEW_UNREAD_ROWS
 
 -- Tells whether another library may have let rows expire, so that an index may list rows that are gone.
 -- That cannot be on `buckets`, which has no `search_index`, nor in a trusted table: one whose model promises that no
@@ -26,44 +27,6 @@ local function may_have_lost_rows(shard)
   -- A transaction's recheck is not sent the findings of audits (`health`), so it goes by the promise alone.
   local relies_on_promise = shard.exclusive and not shard.health
   return shard.search_index and not (shard.cache.is_trusted or relies_on_promise)
-end
-
--- Tells whether the selected rows all still exist. A selection is {index, low, high}, a span of a sorted set, or
--- {query}, for RediSearch. With `any` set in it, only its first row matters.
--- `confirm_selections` checks as many as one script may, and leaves the rest in `selections`. Those go into the reply,
--- and count as existing only if the caller `may_confirm_later`, in another script.
-local function rows_are_there(shard, selections)
-  --#include search/unread_rows
-  if not confirm_selections(shard, selections) then
-    return false
-  end
-  shard.reply.unconfirmed = selections[1] and cjson.encode(selections)
-  return #selections == 0 or shard.cache.may_confirm_later
-end
-
--- Tells whether the table's size can be known, and counts no row whose deadline from us has passed.
-local function is_countable(shard)
-  return not has_expired_rows(shard) and table_size(shard) and not shard.cache.search_out_of_memory
-end
-
--- Tells whether a sorted set has one entry for each row, and no other.
--- `unread` lists the two ends, in turn, of the spans whose rows the answer rests on without its fetching them.
--- With `any` it rests only on the first row of each.
-local function is_index_exact(shard, index, unread, any)
-  if not is_countable(shard) then
-    return false
-  elseif not shard.search_index or shard.cache.is_trusted then
-    return call('ZLEXCOUNT', shard.prefix .. index, '-', '+') == table_size(shard)
-  elseif not search_functions().lists_every_row(shard, shard.prefix .. index) then
-    return false
-  elseif #unread == 0 or not may_have_lost_rows(shard) then
-    return true
-  end
-  local selections = {}
-  for i = 1, #unread, 2 do
-    selections[#selections + 1] = { index = index, low = unread[i], high = unread[i + 1], any = any }
-  end
-  return rows_are_there(shard, selections)
 end
 
 -- Returns how many members of a sorted set lie from `low` up to, but without, `high`.
@@ -80,16 +43,69 @@ local function spans_size(key, spans)
   return rows
 end
 
+-- Tells whether the selected rows all still exist, or the client will see to that. `rows` is about how many they are.
+-- A selection is {index, low, high}, a span of a sorted set, or {query}, for RediSearch. With `any` set in it, only
+-- its first row matters.
+-- What this script does not confirm goes into `shard.reply.unread`, and counts as existing only if the caller
+-- `may_confirm_later`. A client that has `known_deadlines` can vouch for all the rows that this library wrote.
+local function rows_are_there(shard, selections, rows)
+  if #selections == 0 then
+    return true
+  end
+  local unread = shard.reply.unread or { rows = 0, selections = {} }
+  shard.reply.unread, unread.rows = unread, unread.rows + rows
+  local is_left_to_client = shard.known_deadlines and shard.cache.may_confirm_later and unread.rows > FEW_UNREAD_ROWS
+  if not is_left_to_client or selections[1].query then
+    --#include search/unread_rows
+    if not (is_left_to_client and confirm_foreign_rows or confirm_selections)(shard, selections, rows) then
+      return false
+    end
+  end
+  if #selections > 0 and not shard.cache.may_confirm_later then
+    return false
+  end
+  for _, selection in ipairs(selections) do
+    unread.selections[#unread.selections + 1] = selection
+  end
+  return true
+end
+
+-- Tells whether the table's size can be known, and counts no row whose deadline from us has passed.
+local function is_countable(shard)
+  return not has_expired_rows(shard) and table_size(shard) and not shard.cache.search_out_of_memory
+end
+
+-- Tells whether a sorted set has one entry for each row, and no other.
+-- `unread` lists the two ends, in turn, of the spans whose rows the answer rests on without its fetching them.
+-- With `any` it rests only on the first row of each. `rows` is the size of those spans, if the caller knows it.
+local function is_index_exact(shard, index, unread, any, rows)
+  if not is_countable(shard) then
+    return false
+  elseif not shard.search_index or shard.cache.is_trusted then
+    return call('ZLEXCOUNT', shard.prefix .. index, '-', '+') == table_size(shard)
+  elseif not search_functions().lists_every_row(shard, shard.prefix .. index) then
+    return false
+  elseif #unread == 0 or not may_have_lost_rows(shard) then
+    return true
+  end
+  local selections = {}
+  for i = 1, #unread, 2 do
+    selections[#selections + 1] = { index = index, low = unread[i], high = unread[i + 1], any = any }
+  end
+  return rows_are_there(shard, selections, any and #selections or rows or spans_size(shard.prefix .. index, unread))
+end
+
 -- Returns the number of rows in each item's spans of a sorted set, or nil if the set is not exact.
 local function count_in_spans(shard, index, items, any)
-  local counts, unread = {}, {}
+  local counts, unread, rows = {}, {}, 0
   for i, spans in ipairs(items) do
     counts[i] = spans_size(shard.prefix .. index, spans)
+    rows = rows + counts[i]
     for _, bound in ipairs(counts[i] > 0 and spans or {}) do
       unread[#unread + 1] = bound
     end
   end
-  return is_index_exact(shard, index, unread, any) and counts or nil
+  return is_index_exact(shard, index, unread, any, rows) and counts or nil
 end
 
 -- Tells whether every sorted set in a key set is exact.
@@ -109,13 +125,14 @@ local function count_in_key_set(shard, set)
     return nil
   end
   local count = count_keys(shard, set)
-  local selections = {}
+  local selections, rows = {}, 0
   for _, covering in ipairs(count and may_have_lost_rows(shard) and covering_sets(set, {}) or {}) do
+    rows = rows + spans_size(shard.prefix .. covering.index, covering.spans)
     for i = 1, #covering.spans, 2 do
       selections[#selections + 1] = { index = covering.index, low = covering.spans[i], high = covering.spans[i + 1] }
     end
   end
-  return count and (#selections == 0 or rows_are_there(shard, selections)) and { count } or nil
+  return count and rows_are_there(shard, selections, rows) and { count } or nil
 end
 
 -- Returns a list with the number of rows for each item of `counted`, or nil if only reading them can tell.
@@ -130,12 +147,13 @@ local function count_rows(shard, counted, any)
   elseif not is_countable(shard) then
     return nil
   end
-  local counts, selections = {}, {}
+  local counts, selections, rows = {}, {}, 0
   for i, query in ipairs(counted.queries or { '*' }) do
     counts[i] = counted.queries and search_functions().count_matches(shard, { query = query }, any) or table_size(shard)
     selections[#selections + 1] = counts[i] > 0 and { query = query, any = any } or nil
+    rows = rows + (any and 1 or counts[i])
   end
-  return (not may_have_lost_rows(shard) or rows_are_there(shard, selections)) and counts or nil
+  return (not may_have_lost_rows(shard) or rows_are_there(shard, selections, rows)) and counts or nil
 end
 
 -- Returns the sum of what `count_rows` gives, or nil if that does.

@@ -15,14 +15,14 @@
 -- A lookup is a list of `parts`, each a way to find some rows. `run_lookup` returns the documents that it finds and the
 -- parts that it could not finish within `work_left`. `children` is {shard, parts, most} for the second lookup.
 -- `skipped` counts the rows before an offset that were passed over, and `sorted` says that the rows are in the query's
--- order.
+-- order. The page stands only once the client has seen to the rows that are `unread`; see read/unread_rows.py.
 --
 -- Expects in scope, or includes:
 --   lib/common.lua: check_eviction_policy, run_script
 --   lib/shard.lua: open_shard
 --   read/page.lua: run_lookup, work_left
 --   read/replies.lua: clock, has_expired_rows, new_index_health
---   read/shared.lua: work_budget
+--   read/shared.lua: unread_rows, work_budget
 -- lib/shard.lua describes the fields of a `shard`.
 --#include read/shared
 --#record LookupReply
@@ -34,6 +34,7 @@ return run_script(function()
     check_eviction_policy()
   end
   open_shard(shard)
+  shard.cache.may_confirm_later = true -- the rows before an offset
   work_budget, work_left = request.budget, request.budget
   local due = has_expired_rows(shard)
   local docs, parts_left = run_lookup(shard, request.parts, request.most)
@@ -55,6 +56,7 @@ return run_script(function()
     clock = clock,
     due = due,
     health = new_index_health(shard),
+    unread = unread_rows(shard),
     children = children,
     children_due = child_shard and child_shard.reply.has_expired_rows,
     children_health = child_shard and new_index_health(child_shard),

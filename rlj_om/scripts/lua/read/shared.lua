@@ -6,6 +6,7 @@
 -- subtract what they do from `work_left`, the script's budget, in which a small row costs 1.
 --
 -- Expects in scope, or includes:
+--   lib/clock.lua: now
 --   lib/common.lua: call
 --   lookups/definitions.lua: search_functions
 --   read/exact_counts.lua: total_rows
@@ -14,7 +15,7 @@
 -- lib/shard.lua describes the fields of a `shard`.
 --#include lookups/definitions
 --#include read/replies
---#constants ROWS
+--#constants ROWS FEW_UNREAD_ROWS
 
 local work_budget = 0 -- the work that the script may do
 
@@ -36,6 +37,28 @@ local function lookup_size(shard, parts)
     rows = rows + (estimate_rows[part.op] or table_size)(shard, part)
   end
   return rows
+end
+
+-- Returns what the client must know of the rows that an answer rests on without their being read, or nil if nothing.
+-- `rows_are_there` in read/exact_counts.lua has noted them. The address of a Lua table tells one server from another.
+local function unread_rows(shard)
+  local unread = shard.reply.unread
+  if not unread or unread.rows <= FEW_UNREAD_ROWS and #unread.selections == 0 then
+    return nil
+  end
+  --#record UnreadRows
+  local are_all_ours = true
+  for _, selection in ipairs(unread.selections) do
+    are_all_ours = are_all_ours and selection.index ~= nil
+  end
+  return UnreadRows({
+    rows = unread.rows,
+    table_rows = table_size(shard),
+    unconfirmed = unread.selections[1] and cjson.encode(unread.selections),
+    are_all_ours = are_all_ours,
+    clock = now(),
+    server_mark = tostring(redis),
+  })
 end
 
 local defined_rank_functions

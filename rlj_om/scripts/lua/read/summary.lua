@@ -14,7 +14,7 @@
 --   read/circles.lua: rows_in_circle
 --   read/exact_counts.lua: count_rows, is_countable, is_index_exact, may_have_lost_rows, span_size
 --   read/replies.lua: fetch_page, without_absent
---   read/shared.lua: lookup_size, table_size
+--   read/shared.lua: lookup_size, table_size, unread_rows
 --   read/windows.lua: after_prefix, fetch_member_rows, tie_prefix
 -- lib/shard.lua describes the fields of a `shard`.
 --#include read/windows
@@ -31,14 +31,15 @@ local CONFIRMED_PER_READ = 5 -- reading a row costs as much as confirming that s
 local function rollup_totals(shard, asked)
   local key = shard.prefix .. asked.rollup .. TOTALS
   local groups = call('HLEN', key)
-  local rows_to_confirm = is_countable(shard) and may_have_lost_rows(shard) and table_size(shard) or 0
+  local must_confirm = is_countable(shard) and may_have_lost_rows(shard)
+  local rows_to_confirm = must_confirm and not shard.known_deadlines and table_size(shard) or 0
   local is_costly = groups > 100 or rows_to_confirm > 1000
   local rows = asked.rival and is_costly and lookup_size(shard, asked.rival) or math.huge
   if not asked.groups and (groups > math.min(MOST_TOTALS, 10 * rows) or rows_to_confirm > CONFIRMED_PER_READ * rows) then
     return nil
   end
   local unread = asked.groups and {} or { '', '\255' }
-  for i, group in ipairs(rows_to_confirm > 0 and asked.groups or {}) do
+  for i, group in ipairs(must_confirm and asked.groups or {}) do
     unread[2 * i - 1], unread[2 * i] = group .. '\0', group .. '\2' -- after a group's name comes a key or a sum
   end
   if not is_index_exact(shard, asked.rollup, unread) then
@@ -86,7 +87,7 @@ local function fetch_changed_rows(shard, keys)
 end
 
 -- Returns a SummaryReply for one of the requests above or one for `count_rows`, or false if indexes cannot answer.
--- The reply also has `unsettled`, the changed rows, and `unconfirmed`, the rows whose existence is still to be checked.
+-- The reply also has `unsettled`, the changed rows, and `unconfirmed`, the rows whose existence may still be in doubt.
 local function summarize(shard, asked)
   local summary
   shard.cache.may_confirm_later = true
@@ -107,6 +108,6 @@ local function summarize(shard, asked)
     return false
   end
   summary.unsettled = fetch_changed_rows(shard, asked.changed or {})
-  summary.unconfirmed = shard.reply.unconfirmed
+  summary.unconfirmed = unread_rows(shard)
   return SummaryReply(summary)
 end

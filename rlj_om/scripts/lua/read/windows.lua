@@ -16,10 +16,9 @@
 -- Expects in scope, or includes:
 --   lib/common.lua: call
 --   lookups/members.lua: primary_keys_of
---   read/exact_counts.lua: is_index_exact, may_have_lost_rows, span_size
+--   read/exact_counts.lua: is_index_exact, may_have_lost_rows, rows_are_there, span_size
 --   read/page.lua: run_step, work_left
 --   read/shared.lua: work_budget
---   search/unread_rows.lua: members_exist, rows_left_to_confirm
 -- lib/shard.lua describes the fields of a `shard`.
 --#include read/exact_counts
 --#constants OURS_MARK SEPARATOR
@@ -83,8 +82,11 @@ local function window_members(shard, key, low, high, part, take)
     if from >= to or not may_have_lost_rows(shard) then
       return true
     end
-    --#include search/unread_rows
-    return to - from <= rows_left_to_confirm(shard) and members_exist(shard, members(from, to))
+    local first, last = members(from, from + 1)[1], members(to - 1, to)[1]
+    if part.reverse then
+      first, last = last, first
+    end
+    return rows_are_there(shard, { { index = part.index, low = first, high = last .. '\0' } }, to - from)
   end
   local from, to = math.min(count, part.skip), math.min(count, part.skip + take)
   if from == to or not part.depth then

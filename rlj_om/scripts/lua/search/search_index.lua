@@ -221,8 +221,10 @@ local function matching_names(shard, query, any, most)
   elseif any then
     local row = run_query(shard, 'FT.AGGREGATE', part, 'LOAD', '1', '@__key', 'LIMIT', '0', '1')[2]
     return row and row[2] and { row[2] } or nil -- an expired key gives no row, or an empty one
-  elseif count_matches(shard, part) > most then
-    return nil
+  end
+  local count = count_matches(shard, part)
+  if count == 0 or count > most then
+    return count == 0 and {} or nil
   end
   local names = run_query(shard, 'FT.SEARCH', part, 'NOCONTENT', 'LIMIT', 0, most)
   table.remove(names, 1) -- the count

@@ -13,8 +13,10 @@
 --   lib/common.lua: call
 --   lookups/definitions.lua: search_functions
 --   read/page.lua: max_search_results
+--   search/hash_fields.lua: fields_exist
 -- lib/shard.lua describes the fields of a `shard`.
---#constants FOREIGN_QUERY HASH_WAS
+--#include search/hash_fields
+--#constants FOREIGN_QUERY
 
 local ROWS_PER_SCRIPT = 10000 -- they cost what a page of rows does
 local NAMES_PER_COMMAND = 1000
@@ -28,24 +30,6 @@ end
 -- Returns how many more rows of the shard this script may confirm.
 local function rows_left_to_confirm(shard)
   return ROWS_PER_SCRIPT / (watched_fields(shard) and HASH_COST or 1) - (shard.cache.rows_confirmed or 0)
-end
-
--- Tells whether each of these hashes has all the indexed fields that it was written with.
--- This library keeps a copy of each under HASH_WAS..field, so a copy without its field shows that the field has gone.
-local function fields_exist(names, watched)
-  local asked = { unpack(watched) }
-  for i = 1, #watched do
-    asked[#watched + i] = HASH_WAS .. watched[i]
-  end
-  for _, name in ipairs(names) do
-    local values = redis.pcall('HMGET', name, unpack(asked))
-    for i = 1, #watched do
-      if values.err or values[#watched + i] and not values[i] then
-        return false
-      end
-    end
-  end
-  return true
 end
 
 -- Tells whether the rows with these Redis keys are all there.
@@ -82,8 +66,16 @@ local function confirm_span(shard, span)
   return members_exist(shard, members), rest
 end
 
+-- Makes the list select all the rows that this library wrote: those in `key_set`, the sorted set of primary keys.
+local function select_our_rows(shard, selections)
+  for i = #selections, 1, -1 do
+    selections[i] = nil
+  end
+  selections[1] = { index = shard.key_set, low = '', high = '\255' }
+end
+
 -- Confirms the rows of a query, and returns as `confirm_span` does. One with too many matches to list gives way to the
--- whole table, and so do all the others: our rows, from the sorted set of keys, and then those of other libraries.
+-- whole table, and so do all the others: the rows of other libraries, which FOREIGN_QUERY finds, and then ours.
 local function confirm_query(shard, selection, selections)
   local names = search_functions().matching_names(shard, selection.query, selection.any, max_search_results)
   if names then
@@ -91,11 +83,8 @@ local function confirm_query(shard, selection, selections)
   elseif selection.any or selection.query == FOREIGN_QUERY or not shard.key_set then
     return false
   end
-  for i = #selections, 1, -1 do
-    selections[i] = nil
-  end
-  -- FOREIGN_QUERY finds other libraries' rows, and `key_set` is the sorted set of our rows' primary keys.
-  return true, { { query = FOREIGN_QUERY }, { index = shard.key_set, low = '', high = '\255' } }
+  select_our_rows(shard, selections)
+  return true, { { query = FOREIGN_QUERY } }
 end
 
 -- Confirms the selections, from the last, for as long as the script may, and leaves in the list what remains of them.
@@ -112,4 +101,15 @@ local function confirm_selections(shard, selections)
     end
   end
   return true
+end
+
+-- Does as `confirm_selections`, for a client that can vouch for our rows. If other libraries have no more rows than the
+-- selections do, it confirms all of theirs, and leaves ours in the list.
+local function confirm_foreign_rows(shard, selections, rows)
+  local names = search_functions().matching_names(shard, FOREIGN_QUERY, false, math.min(rows, max_search_results))
+  if not names then
+    return confirm_selections(shard, selections)
+  end
+  select_our_rows(shard, selections)
+  return names_exist(shard, names)
 end
