@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from copy import copy
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -97,6 +97,7 @@ class Block:
         self._written: Counter[int] = Counter()  # by the id of a model, how many of them are its
         self._insert_times: dict[int, dict[str, Any]] = {}  # the times of insert that new models have been given
         self._undos: list[Undo] = []
+        self.hook_contexts: dict[Intent, Context] = {}  # the caller's variables at each write that may call `on_write`
         self.attachments: list[Attachment] = []
         self.sessions: dict[Catalog, Session] = {}
         self.writing: Session | None = None
@@ -208,6 +209,7 @@ class Block:
             return
         for session in sessions.values():
             yield from session.workspace.free_in_chunks()
+        self.hook_contexts.clear()
         yield from self.all_writes.free_in_chunks()
         yield from batches.free_in_chunks(self._undos)
 
@@ -229,6 +231,7 @@ class Block:
         self._refuse_if_not_allowed(session, intents)
         self.expect_rows(len(intents))
         self.writing = session
+        self._note_hook_contexts(intents)
         undos = []
         for intent in intents:
             self._written[id(intent.model)] += 1
@@ -247,7 +250,16 @@ class Block:
         self.writing = self._session(catalog)
         self.writing.carrier = carrier
         self._written.update(id(intent.model) for intent in intents)
+        self._note_hook_contexts(intents)
         self._append(intents, [])
+
+    def _note_hook_contexts(self, intents: Sequence[Intent]) -> None:
+        """Keep the caller's context variables for the hooks, which run after its using() block may have ended."""
+        for intent in intents:
+            if intent.table.triggers.on_write or isinstance(intent, Delete):  # which may reach a child that has one
+                # One write may serve several callers, as of `claim`. Its updates then know their own callers.
+                own = intent.context if isinstance(intent, Update) else None
+                self.hook_contexts[intent] = copy_context() if own is None else own
 
     def attach(self, catalog: Catalog, attachment: Attachment) -> None:
         """Have the commit make a change that is no row's, such as a consumer's acknowledgement."""
@@ -383,6 +395,7 @@ class Block:
         while len(self._undos) > savepoint.undos:
             self._undos.pop()()
         for intent in dropped:
+            self.hook_contexts.pop(intent, None)
             self._written[id(intent.model)] -= 1
             if not self._written[id(intent.model)]:
                 del self._written[id(intent.model)]

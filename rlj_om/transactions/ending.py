@@ -84,7 +84,7 @@ class Ending:
 
     def _call_hooks_and_commit(self, writing: Session) -> Op[None]:
         """Call the hooks once, and commit. If a hook raises, first confirm the reads that its error may rest on."""
-        calls = HookCalls(writing, lambda: self._block.all_writes, self._scope_for_hook)
+        calls = HookCalls(writing, lambda: self._block.all_writes, self._block.hook_contexts, self._scope_for_hook)
         try:
             yield from for_tenant_of(writing, calls.run())
         except ServerError:

@@ -4,7 +4,7 @@ The hooks run in the transaction, so their writes join it, and may call for furt
 were shown count as a read. If only that or a hook's own read turns out stale, the block runs the hooks again.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from contextvars import Context, copy_context
 from functools import partial
@@ -21,12 +21,13 @@ from rlj_om.transactions.session import RecordedRead, Session
 from rlj_om.wire.effects import Compute, Op
 from rlj_om.write import batches
 from rlj_om.write.hooks import hooked_tables
+from rlj_om.write.intents import Delete, Intent
 from rlj_om.write.row_changes import change_between
 
 _MOST_ROUNDS = 100  # of hooks whose writes call for further hooks
 
 RowName = tuple[str, str]  # a table's key prefix, and a row's key
-_RowChange = tuple[Table, Store, Doc | None, Doc | None, Context | None]
+_RowChange = tuple[Table, Store, Doc | None, Doc | None, Context]
 
 
 def tables_with_hooks(session: Session, writes: WriteHistory) -> Op[dict[str, Table]]:
@@ -40,14 +41,20 @@ def tables_with_hooks(session: Session, writes: WriteHistory) -> Op[dict[str, Ta
 class HookCalls:
     """One run of a transaction's hooks.
 
-    `writes` gives the block's writes so far, and `in_block` a context manager inside which calls join the block.
+    `writes` gives the block's writes so far, and `contexts` has their callers' context variables. `in_block` gives a
+    context manager inside which calls join the block.
     """
 
     def __init__(
-        self, session: Session, writes: Callable[[], WriteHistory], in_block: Callable[[], AbstractContextManager[None]]
+        self,
+        session: Session,
+        writes: Callable[[], WriteHistory],
+        contexts: Mapping[Intent, Context],
+        in_block: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self._session = session
         self._writes = writes
+        self._contexts = contexts
         self._in_block = in_block
         self._shown: dict[RowName, Doc | None] = {}  # each row as a hook was last told of it
 
@@ -94,18 +101,21 @@ class HookCalls:
         """Return the changes of which no hook has been told, in the order of the writes that made them."""
         intents = {(intent.table.prefix, intent.key): intent for intent in writes.intents()}
         order = {name: number for number, name in enumerate(intents)}
+        # A row that a delete has reached through a foreign key has no write of its own.
+        last_delete = next((intent for intent in reversed(writes.intents()) if isinstance(intent, Delete)), None)
         changes = []
         for name, store, stored, new in sorted(self._changed_rows(tables), key=lambda row: order.get(row[0], -1)):
             old, self._shown[name] = self._shown.get(name, stored), new
             if (old and old.text) != (new and new.text):
-                # One write may serve several callers, as of `claim`. A hook must see its own caller's variables.
-                changes.append((tables[name[0]], store, old, new, getattr(intents.get(name), "context", None)))
+                cause = intents.get(name, last_delete)
+                context = self._contexts[cause] if cause and cause in self._contexts else copy_context()
+                changes.append((tables[name[0]], store, old, new, context))
         return changes
 
     def _call_hooks(self, changes: list[_RowChange]) -> None:
-        """Call the hook for each change, in a copy of the context of the caller that made it, or else of this one."""
+        """Call the hook for each change, in a copy of the context of the caller that made it."""
         for table, store, old, new, context in changes:
-            (copy_context() if context is None else context.copy()).run(self._call_hook, table, store, old, new)
+            context.copy().run(self._call_hook, table, store, old, new)
 
     def _call_hook(self, table: Table, store: Store, old: Doc | None, new: Doc | None) -> None:
         """Call a table's hook for one row, unless no field has changed."""

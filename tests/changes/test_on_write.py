@@ -194,3 +194,35 @@ def test_concurrent_writes_by_query_each_reach_the_hook_as_their_own_caller(each
     asyncio.run(run_all())
     audited = sorted((audit.entry[0], audit.user) for audit in shop.Audit.find())
     assert audited == [(model, name) for model in ("Note", "Order") for name in names]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_hook_runs_for_the_tenant_and_user_of_its_write(each_backend, is_async):
+    shop = declare(each_backend)
+
+    def write():
+        with rlj_om.using(prefix="acme"):  # it ends before the transaction does
+            for name, call in [("ann", lambda: shop.Order.create(id=2)), ("bob", lambda: shop.Client.delete(1))]:
+                token = user.set(name)
+                call()
+                user.reset(token)
+
+    async def write_in_async_block():
+        async with transaction():
+            write()
+
+    with rlj_om.using(prefix="acme"):
+        shop.Client.create(id=1)
+        shop.Order.create(id=1, clientid=1)
+        shop.taken()
+    if is_async:
+        asyncio.run(write_in_async_block())
+    else:
+        with transaction():
+            write()
+    assert shop.taken() == []
+    with rlj_om.using(prefix="acme"):
+        assert sorted((audit.user, audit.entry[1]) for audit in shop.Audit.find()) == [
+            ("ann", "insert"),
+            ("bob", "delete"),
+        ]
