@@ -1,36 +1,97 @@
-"""Turns the documents in a feed's entries into models, which may have changed since those were written."""
+"""Turns the documents in a feed's entries into changes to models, which may have changed since those were written."""
 
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from rlj_om.backends.store import Store
-from rlj_om.schema.evolution.stored_fields import objects_at
+from rlj_om.schema.documents.codec import UnreadableDocument
+from rlj_om.schema.evolution.stored_fields import conversion_to, objects_at
 from rlj_om.schema.records import document
 from rlj_om.schema.records.document import Doc
-from rlj_om.schema.records.record import Data
+from rlj_om.schema.records.record import WRONG_TYPE_ERRORS, Data
 from rlj_om.schema.tables.table import Table
+from rlj_om.write.row_changes import Change, change_between
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
 
 
-def _use_present_names(store: Store, data: Data) -> None:
-    """Rename, in place, the members that stand under a field's earlier names."""
-    for field in sorted(store.record.fields, key=lambda field: len(field.names)):
-        for holder in objects_at(data, field.names[:-1]) if field.was else ():
-            for earlier in reversed(field.was):
-                if earlier in holder:
-                    holder.setdefault(field.names[-1], holder[earlier])
+class EntryReader:
+    """Reads the rows of a feed's entry, which was committed at a server's time in milliseconds."""
 
+    def __init__(self, table: Table, store: Store, committed_at: int) -> None:
+        self._table = table
+        self._store = store
+        self._codec = store.codec(table).filling
+        self._committed_at = committed_at
+        self.at = _EPOCH + timedelta(milliseconds=committed_at)
 
-def model_from_feed(table: Table, store: Store, text: bytes) -> Any:
-    """Return the model for a document of either backend. Raise UnreadableDocument if it no longer fits.
+    def change(self, old_text: bytes, new_text: bytes, cursor: str) -> Change[Any] | None:
+        """Return the change between two documents of either backend, or None if no field differs.
 
-    It does not remember the document, so it is saved as a new model would be.
-    """
-    if not text:
-        return None
-    data = Doc(text).data
-    _use_present_names(store, data)
-    [model] = store.codec(table).filling.parse(document.dumps(data), store.document_form)
-    for field in store.record.fields:  # a factory would invent a value that the row never had
-        name = field.names[0]
-        if field.varies and len(field.names) == 1 and name not in data and name in vars(model):
-            vars(model)[name] = None
-    return model
+        Raise UnreadableDocument if the new one no longer fits the model, or the old one of a delete.
+        """
+        old_data, new_data = self._brought_up_to_date(old_text), self._brought_up_to_date(new_text)
+        new = self._model(new_data) if new_text else None
+        unreadable: list[str] = []
+        try:
+            old = self._model(old_data) if old_text else None
+        except UnreadableDocument:
+            if new is None:
+                raise
+            old, unreadable = self._model_of_what_fits(old_data, new_data)
+        return change_between(self._table, old, new, self.at, cursor, unreadable)
+
+    def _brought_up_to_date(self, text: bytes) -> Data:
+        """Return a document's values as the migrations since would have left them: renamed, filled in and converted."""
+        data = Doc(text).data if text else {}
+        for field in sorted(self._store.record.fields, key=lambda field: len(field.names)) if data else ():
+            name, convert = field.names[-1], conversion_to(field.type) if field.narrowed else None
+            if not (field.was or field.earlier_defaults or convert):
+                continue
+            default = field.default_at(self._committed_at) if field.earlier_defaults else ""
+            for holder in objects_at(data, field.names[:-1]):
+                for earlier in reversed(field.was):
+                    if earlier in holder:
+                        holder.setdefault(name, holder[earlier])
+                if default and name not in holder:
+                    holder[name] = document.loads(default)
+                if convert and name in holder:
+                    with suppress(*WRONG_TYPE_ERRORS):  # the model will say what is wrong with it
+                        holder[name] = convert(holder[name])
+        return data
+
+    def _model(self, data: Data) -> Any:
+        """Return the model for some values. It counts as read from them, so writing it loses no later change."""
+        record, text = self._store.record, document.dumps(data)
+        [model] = self._codec.parse(text, self._store.document_form)
+        self._codec.remember(model, text, record.birth)
+        for field in record.fields:  # a factory would invent a value that the row never had
+            name = field.names[0]
+            if field.varies and len(field.names) == 1 and name not in data and name in vars(model):
+                vars(model)[name] = None
+        return model
+
+    def _model_of_what_fits(self, old: Data, new: Data) -> tuple[Any, list[str]]:
+        """Return the model for an update's old row, with None in each field that does not fit, and those fields.
+
+        A rewrite leaves such updates, which neither the model from before it nor the one from after can read whole.
+        """
+        fitting, misfits = new, set()
+        for member in [
+            member for member in old | new if member not in old or member not in new or old[member] != new[member]
+        ]:
+            trial = {name: value for name, value in fitting.items() if name != member}
+            if member in old:
+                trial[member] = old[member]
+            try:
+                self._model(trial)
+                fitting = trial
+            except UnreadableDocument:
+                misfits.add(member)
+        model = self._model(fitting)
+        unreadable = [
+            name for name in self._codec.values(model) if misfits.intersection(self._codec.stored_names(name))
+        ]
+        vars(model).update(dict.fromkeys(unreadable))
+        return model, unreadable

@@ -2,8 +2,6 @@
 
 import time
 from collections import deque
-from datetime import UTC, datetime, timedelta
-from functools import partial
 from typing import Any, NamedTuple
 
 from rlj_om.backends import feed, keys
@@ -11,7 +9,7 @@ from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.scans import StepSizer, start_on_shard
 from rlj_om.catalog.tables import Catalog
 from rlj_om.changes import cursors
-from rlj_om.changes.entries import model_from_feed
+from rlj_om.changes.entries import EntryReader
 from rlj_om.changes.waiting import Exhausted, ItemSource, Wait
 from rlj_om.errors import SchemaError, SnapshotError, UnreachableError
 from rlj_om.follower.following import Subscription, subscribe
@@ -21,12 +19,11 @@ from rlj_om.schema.tables.table import Table
 from rlj_om.scripts.constants import FEED, FEED_TRIMMED
 from rlj_om.wire.effects import YIELD_TO_LOOP, Op
 from rlj_om.write import expiry
-from rlj_om.write.row_changes import Change, change_between
+from rlj_om.write.row_changes import Change
 
 IDLE_SECONDS = 1.0  # between a waiting reader's looks for expired rows, whose deletes come only once they are swept
 PAUSE_AFTER_FAILURE = 0.25
 _MOST_ENTRIES = 500  # in a page
-_EPOCH = datetime.fromtimestamp(0, UTC)
 
 
 class _StoredChange(NamedTuple):
@@ -109,17 +106,17 @@ class FeedReader(ItemSource[Change[Any]]):
     def _change_in(self, entry: _StoredChange) -> Change[Any] | None:
         """Build an entry's change. Raise SchemaError, with the cursor after it, if the model cannot read its rows."""
         assert self._store
-        table, at = self.table, _EPOCH + timedelta(milliseconds=cursors.rank(entry.position)[0])
+        table, reader = self.table, EntryReader(self.table, self._store, cursors.rank(entry.position)[0])
         try:
-            old, new = map(partial(model_from_feed, table, self._store), (entry.old, entry.new))
+            return reader.change(entry.old, entry.new, self.cursor)
         except UnreadableDocument as error:
             raise SchemaError(
-                f"A change in the feed of {table.name}, from {at:%Y-%m-%d %H:%M:%S} UTC, no longer fits the model: "
-                f"{error}. Read it with the model that wrote it, or go on after it, from the cursor {self.cursor}.",
+                f"A change in the feed of {table.name}, from {reader.at:%Y-%m-%d %H:%M:%S} UTC, no longer fits the "
+                f"model: {error}. Read it with the model that wrote it, or go on after it, from the cursor "
+                f"{self.cursor}.",
                 model=table.model,
                 value=self.cursor,
             ) from None
-        return change_between(table, old, new, at, self.cursor)
 
     def _read_page(self) -> Op[None]:
         """Fetch the next entries of each stream. A follower first makes sure that it is woken by any later ones."""

@@ -2,11 +2,13 @@
 
 from datetime import timedelta
 
+from msgspec.structs import replace
+
 from rlj_om.backends import feed
 from rlj_om.backends.store import Store
 from rlj_om.catalog.scans import run_on_shard
 from rlj_om.changes import cursors
-from rlj_om.schema.records.record import TableRecord
+from rlj_om.schema.records.record import StoredField, TableRecord
 from rlj_om.schema.tables.table import Table
 from rlj_om.scripts.calls import read_server_time
 from rlj_om.scripts.constants import CONSUMERS, FEED, FEED_TRIMMED, META, POSITION_OF
@@ -25,6 +27,21 @@ def describe_steps(table: Table, record: TableRecord, drop: bool) -> list[str]:
     if lifetime == record.feed:
         return []
     return [f"keep a feed of changes for {timedelta(milliseconds=lifetime)}" if lifetime else "drop the feed"]
+
+
+def with_earlier_defaults(store: Store, fields: tuple[StoredField, ...]) -> Op[tuple[StoredField, ...]]:
+    """Return a table's new fields, with a note of each default that they replace and the feed's rows may rely on."""
+    before = {field.names: field.default for field in store.record.fields if field.default}
+    replaced = {field.names for field in fields if before.get(field.names, field.default) != field.default}
+    if not (store.record.feed and replaced):
+        return fields
+    now = yield from read_server_time(store.server, store.home)
+    return tuple(
+        replace(field, earlier_defaults=(*field.earlier_defaults, (now, before[field.names])))
+        if field.names in replaced
+        else field
+        for field in fields
+    )
 
 
 def remove(store: Store) -> Op[None]:

@@ -1,6 +1,6 @@
 """Defines `Change`, which tells an `on_write` hook or a reader of the feed what has happened to one row."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Generic, Literal, TypeVar
@@ -57,11 +57,16 @@ def differing_values(old: dict[str, Any], new: dict[str, Any]) -> dict[str, tupl
     return {name: pair for name, pair in pairs.items() if not same(*pair)}
 
 
-def change_between(table: Table, old: Any, new: Any, at: datetime, cursor: str = "") -> Change[Any] | None:
-    """Return the change from one model to another, either of which may be None. Return None if no field differs."""
+def change_between(
+    table: Table, old: Any, new: Any, at: datetime, cursor: str = "", unreadable: Collection[str] = ()
+) -> Change[Any] | None:
+    """Return the change from one model to another, either of which may be None. Return None if no field differs.
+
+    The fields whose old values are `unreadable` differ, whatever the old model has in their place.
+    """
     values = table.codec.values
     if old is not None and new is not None:
-        fields = tuple(differing_values(values(old), values(new)))
+        fields = tuple(dict.fromkeys([*differing_values(values(old), values(new)), *unreadable]))
         return Change("update", new.pk, old, new, fields, at, cursor) if fields else None
     if new is not None:
         return Change("insert", new.pk, None, new, tuple(values(new)), at, cursor)

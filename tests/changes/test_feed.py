@@ -3,7 +3,8 @@
 import io
 import time
 from contextlib import closing
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
+from typing import Literal
 from uuid import uuid4
 
 import pytest
@@ -153,6 +154,73 @@ def test_old_entries_are_read_by_a_changed_model(each_backend):
     assert refusal.value.value == insert.cursor
     assert "Stricter: drop the feed" in rlj_om.migrate(Stricter, drop=True)
     assert "rlj:feed" not in " ".join(each_backend.keys())
+
+
+def version_of_sale(Shared, **fields):
+    """Declare a model of one table. Each field is its type, or its type and its default."""
+    pairs = {name: field if isinstance(field, tuple) else (field, ...) for name, field in fields.items()}
+
+    class Base(Shared):
+        id: int = Field(primary_key=True)
+
+    defaults = {name: default for name, (_, default) in pairs.items() if default is not ...}
+    meta = type("Meta", (), {"model_key_prefix": "sale", "feed": WEEK})
+    annotations = {name: annotation for name, (annotation, _) in pairs.items()}
+    return type(Base)(
+        "Sale", (Base,), {"__module__": __name__, "__annotations__": annotations, "Meta": meta, **defaults}
+    )
+
+
+def test_old_rows_keep_the_default_that_they_had(each_backend):
+    Base = declare(each_backend).Base
+    First = version_of_sale(Base)
+    First.create(id=1)
+    rlj_om.migrate(version_of_sale(Base, channel=(str, "web")))
+    Sale = version_of_sale(Base, channel=(str, "app"))
+    rlj_om.migrate(Sale)
+    time.sleep(0.002)  # the feed's times are whole milliseconds
+    First.create(id=2)
+    assert [sale.channel for sale in Sale.get_many([1, 2])] == ["web", "app"]
+    assert [(change.kind, change.new.channel) for change in rlj_om.feed(Sale)] == [("insert", "web"), ("insert", "app")]
+
+
+def test_old_rows_are_converted_as_a_migration_converts_the_table(each_backend):
+    Base = declare(each_backend).Base
+    Before = version_of_sale(Base, code=int, parts=list[int], made=date, paid=bool)
+    Before.create(id=1, code=7, parts=[8], made=date(2020, 1, 2), paid=True)
+    Sale = version_of_sale(Base, code=str, parts=list[str], made=datetime, paid=int)
+    rlj_om.migrate(Sale, drop=True)
+    assert [(change.kind, change.new) for change in rlj_om.feed(Sale)] == [("insert", Sale.get(1))]
+
+
+def test_a_consumer_gets_past_a_rewrite_that_reshapes_the_rows(each_backend):
+    Base = declare(each_backend).Base
+    Before = version_of_sale(Base, price=int, state=Literal["new", "odd"], note=str)
+    Before.create(id=1, price=5, state="odd", note="a")
+    assert len(list(rlj_om.consume(Before, "mail", follow=False))) == 1
+    Sale = version_of_sale(Base, cents=int, state=Literal["new"] | None, note=str)
+    rlj_om.rewrite(Sale, lambda row: {"id": 1, "cents": row["price"] * 100, "state": None, "note": "b"}, name="cents")
+    [change] = rlj_om.consume(Sale, "mail", follow=False)
+    assert (change.kind, set(change.fields), change.new) == ("update", {"cents", "state", "note"}, Sale.get(1))
+    assert (change.old.cents, change.old.state, change.old.note) == (None, None, "a")
+
+
+def test_writing_a_row_from_the_feed_loses_no_later_change(db):
+    Order = declare(db, feed=WEEK).Order
+    Order.create(id=1, total=1).update(total=2)
+    insert, update = rlj_om.feed(Order)
+    for write in (insert.new.save, lambda: insert.new.update(total=insert.new.total + 10)):
+        with pytest.raises(ConflictError):
+            write()
+    update.new.total += 1
+    update.new.save()
+    assert Order.get(1).total == 3
+    assert rlj_om.check(Order) == []
+    Order.delete(1)
+    with pytest.raises(rlj_om.DeletedError):
+        insert.new.save()
+    insert.new.save(force=True)
+    assert Order.get(1).total == 1
 
 
 def test_a_consumer_goes_on_from_its_position(any_db):

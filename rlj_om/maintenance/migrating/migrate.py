@@ -208,6 +208,8 @@ class Migration:
 
         If another process changed the record first, the next step starts from what that process did.
         """
+        if "fields" in fields:
+            fields["fields"] = yield from feeds.with_earlier_defaults(self.store, fields["fields"])
         yield from self.catalog.change_record(self.store, breaks_reads, **fields)
         return True
 

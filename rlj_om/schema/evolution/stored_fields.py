@@ -147,6 +147,12 @@ def conversion(old: str, new: str) -> Convert | None:
     return convert and (lambda value: _in_lists(convert, value))
 
 
+def conversion_to(new: str) -> Convert | None:
+    """Return the function that gives this type to a value from before a migration widened it, if there is any."""
+    leaf = leaf_of(new)
+    return next((conversion(old, leaf) for old, wider in _CONVERSIONS if wider == leaf), None)
+
+
 def widens(old: str, new: str) -> bool:
     """Tell whether every value of the old type is one of the new type too."""
     old, new = pair = _without_shared_lists(old, new)

@@ -174,6 +174,9 @@ class StoredField(Struct, frozen=True, omit_defaults=True):
     replaces_none: bool = False  # a migration has decided that a model which allows no None reads its default instead
     # `declared`: a model cannot read a row that lacks it. `enforced`: nor may any program store such a row.
     required: Literal["", "declared", "enforced"] = ""
+    # For the feed's old rows: each default that has been replaced, after the server's time in milliseconds until which
+    # it stood in for the field. The latest is last.
+    earlier_defaults: tuple[tuple[int, str], ...] = ()
 
     @property
     def written_as(self) -> Names:
@@ -184,6 +187,10 @@ class StoredField(Struct, frozen=True, omit_defaults=True):
     def may_lack(self) -> bool:
         """Tell whether some rows may be without the field."""
         return self.sparse or self.filling
+
+    def default_at(self, moment: int) -> str:
+        """Return the JSON that stood in for the field at a server's time, or nothing if it had no default."""
+        return next((default for until, default in self.earlier_defaults if moment <= until), self.default)
 
     def __str__(self) -> str:
         return ".".join(self.names)
