@@ -47,7 +47,8 @@ def no_overlap_rules(table: Any) -> list[Rule]:
         group_kinds = {table.source.column(*names).kind for names in group}
         if len(group) != 2 or len(group_kinds) != 1 or group_kinds.pop() not in _INTERVAL_KINDS:
             raise SchemaError(
-                f"{table.name}.Meta.no_overlap takes pairs of fields of one type: numbers, dates or addresses."
+                f"{table.name}.Meta.no_overlap takes pairs of fields of one type: numbers, dates or addresses. "
+                "It covers the whole table. To keep intervals apart within each group, query for a clash in @atomic."
             )
         if table.shape.partitions > 1:
             raise SchemaError(
