@@ -72,7 +72,7 @@ def _dump(file: File, models: Models, progress: Progress | None) -> Op[RowCounts
     covered = yield from coverage.covered_tables(models)
     # A base that has no table may be in any database.
     known = list({table: None for tables in covered.values() for table in tables}) or known
-    shared_catalog(known)
+    shared_catalog(known)  # it refuses tables in several databases, before the file is opened
 
     def dump_section(writer: SectionWriter, tables: list[Table], report: Progress | None) -> Op[None]:
         totals = yield from dumping.dump(shared_catalog(known), tables, writer, report)
@@ -84,7 +84,7 @@ def _dump(file: File, models: Models, progress: Progress | None) -> Op[RowCounts
         for number, (tenant, tables) in enumerate(covered.items(), start=1):
             writer = SectionWriter(output, tenant, following=len(covered) - number)
             yield from for_tenant(tenant, dump_section, writer, tables, progress_for(tenant, progress))
-        counts.left_out = yield from unless_refused(_other_tables(known, dumped))
+        counts.left_out = yield from unless_refused(_other_tables(known, dumped))  # None if it may not list keys
     if counts.left_out is None:
         log.warning("The server would not list its tables, so it may have some that the dump lacks.")
     elif counts.left_out:
@@ -144,7 +144,7 @@ def _run_restores(jobs: dict[str, Restore]) -> Op[RowCounts]:
         for tenant, job in jobs.items():
             counts._add(tenant, (item.table.name for item in job.dumped), (yield from for_tenant(tenant, job.run)))
             counts.needs_migration = counts.needs_migration or (yield from for_tenant(tenant, job.needs_migration))
-    except UnreachableError:
+    except UnreachableError:  # nothing can be removed now, and running the restore again goes on from here
         raise
     except (SchemaError, ServerError):  # such as a full server
         for tenant, job in jobs.items():

@@ -7,6 +7,7 @@ import operator
 import sqlite3
 from collections.abc import Iterator
 from functools import reduce
+from itertools import starmap
 from typing import Any
 
 from rlj_om.api.connection import with_store
@@ -31,6 +32,8 @@ class _IntervalRuleCheck:
 
     A unique value is an interval that ends where it starts. One SQLite table holds the file's intervals, and another
     holds those of the stored rows that could meet them.
+
+    A path of the rule that has `equals` is a condition, as in `Unique(where=)`: only the rows that meet it take part.
     """
 
     def __init__(self, table: Table, rule: Rule, name: str, scratch: sqlite3.Connection) -> None:
@@ -42,12 +45,17 @@ class _IntervalRuleCheck:
         scratch.execute(f"create table {name} (low, high, line)")
         scratch.execute(f"create table {name}_stored (key primary key, shown, low, high)")
 
-    def add(self, lines: list[int], rows: list[Any], docs: list[Doc], stored: bool) -> None:
-        """Remember the intervals of a batch of rows, and which stored rows could clash with them."""
+    def add(self, lines: list[int], rows: list[Any], docs: list[Doc], table_has_rows: bool) -> None:
+        """Remember the intervals of a batch of rows, and which stored rows could clash with them.
+
+        Stored rows with the same unique values are read at once. For intervals, only the lowest and highest ends so far
+        are noted, and `finish` reads the stored rows between them.
+        """
         held = [(line, rules.values_of(self.rule, doc)) for line, doc in zip(lines, docs, strict=True)]
+        # A row has no values if one is NULL or it fails the rule's condition.
         found = [(*rules.span(self.rule, values), line) for line, values in held if values]
         self.scratch.executemany(f"insert into {self.name} values (?, ?, ?)", found)
-        if not (stored and found):
+        if not (table_has_rows and found):
             return
         present = [
             [value for value in map(column_getter(column), rows) if value is not None] for column in self.columns
@@ -62,14 +70,19 @@ class _IntervalRuleCheck:
     def _remember_stored_rows(self, condition: Any) -> None:
         """Read the stored rows that match a condition, and remember their intervals."""
         model: Any = self.table.model
-        key, plain = self.table.source.key, [item_converter(column) or kinds.unwrap for column in self.columns]
-        token, met = tokenizer(key.path), [True] * len(self.conditions)
+        key = self.table.source.key
+        key_as_text = tokenizer(key.path)
+        converters = [item_converter(column) or kinds.unwrap for column in self.columns]  # from a model's values
         for path in self.conditions:
             condition &= condition_on(self.table, path)
-        found = (
-            (token(key.kind.plain(pk)), str(pk), *rules.span(self.rule, (*map(operator.call, plain, values), *met)))
-            for pk, *values in model.find(condition).select(Expr(key), *map(Expr, self.columns)).stream()
-        )
+        conditions_met = [True] * len(self.conditions)  # as the query has just made sure
+
+        def entry(pk: Any, *values: Any) -> tuple[Any, ...]:
+            """Return a stored row's key as it is compared and as it is shown, and the ends of its interval."""
+            low, high = rules.span(self.rule, (*map(operator.call, converters, values), *conditions_met))
+            return key_as_text(key.kind.plain(pk)), str(pk), low, high
+
+        found = starmap(entry, model.find(condition).select(Expr(key), *map(Expr, self.columns)).stream())
         self.scratch.executemany(f"insert or ignore into {self.name}_stored values (?, ?, ?, ?)", found)
 
     def _refusal(self, other: str, line: int) -> BadFile:
@@ -82,7 +95,7 @@ class _IntervalRuleCheck:
         """Raise BadFile if two of the file's rows clash, or if one clashes with a stored row."""
         name, scratch = self.name, self.scratch
         for line, other in rules.overlapping_pairs(scratch.execute(f"select * from {name} order by low, line")):
-            if line == other:
+            if line == other:  # how `overlapping_pairs` reports an interval that is back to front
                 raise BadFile("The interval starts after it ends.", line, self.rule.fields)
             raise self._refusal(f"line {min(line, other)}", max(line, other))
         if self.bounds:
@@ -121,11 +134,11 @@ class FileConstraints:
         self.table, self.scratch = table, scratch
         scratch.execute("create table keys (key, line)")
         scratch.execute("create table wanted (line, field, key, shown)")  # parents that can only be in the file
-        self.spans = [
+        self.rule_checks = [
             _IntervalRuleCheck(table, rule, f"rule{number}", scratch) for number, rule in enumerate(table.own_rules)
         ]
         model: Any = table.model
-        self.stored = bool(self.spans and model.find().count())
+        self.table_has_rows = bool(self.rule_checks and model.find().count())
         self.parents = {reference: ParentLookup(_MOST_PARENTS) for reference in table.references}
 
     def add(self, lines: list[int], rows: list[Any], docs: list[Doc]) -> None:
@@ -134,8 +147,8 @@ class FileConstraints:
         read_key, token = value_reader(path), tokenizer(path)
         keys = [token(read_key(doc.data)) for doc in docs]
         self.scratch.executemany("insert into keys values (?, ?)", zip(keys, lines, strict=True))
-        for spans in self.spans:
-            spans.add(lines, rows, docs, self.stored)
+        for check in self.rule_checks:
+            check.add(lines, rows, docs, self.table_has_rows)
         for reference in self.parents:
             self._check_parents(reference, lines, docs)
 
@@ -157,7 +170,7 @@ class FileConstraints:
             self.scratch.execute("insert into wanted values (?, ?, ?, ?)", wanted)
 
     def _missing(self, reference: Reference, values: list[Any]) -> Op[set[Any]]:
-        """Return those values of a foreign key for which no lasting parent is stored."""
+        """Return those values of a foreign key whose parent is not stored, or is due to expire."""
         return with_store(reference.parent, lambda store: self.parents[reference].missing(store, values))
 
     def finish(self) -> None:
@@ -169,8 +182,8 @@ class FileConstraints:
             raise BadFile(
                 f"It has the same primary key as line {first}. Keep one of the two.", second, str(self.table.key)
             )
-        for spans in self.spans:
-            spans.finish()
+        for check in self.rule_checks:
+            check.finish()
         orphans = "select shown, line, field from wanted w where not exists (select 1 from keys where key = w.key)"
         for shown, line, field in scratch.execute(f"{orphans} order by line limit 1"):
             raise _no_parent(self.table, shown, line, field)

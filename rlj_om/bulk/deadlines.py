@@ -24,12 +24,14 @@ ROW = ""  # in place of a field's name
 def of_rows(table: Table, rows: Sequence[Any]) -> Op[list[str]]:
     """Return the cell for each row that was read. The cell is empty if nothing in the row will expire."""
     deadlines = yield from with_store(table, lambda store: expiry.deadlines(store, rows))
+    # Only the fields of a hash can expire on their own, so any other row with no deadline has an empty cell.
     return [_cell(table, row, at) if at or table.hashes else "" for row, at in zip(rows, deadlines, strict=True)]
 
 
 def _cell(table: Table, row: Any, deadline: int | None) -> str:
     """Return the text that states a row's own deadline and those of its fields."""
-    fields = document.Doc(origin_of(row) or b"{}").field_deadlines
+    stored_text = origin_of(row) or b"{}"  # the document that the row was read from
+    fields = document.Doc(stored_text).field_deadlines
     items = [f"{name}={_text(at)}" for name, at in fields.items() if name in table.model.model_fields]
     return " ".join([_text(deadline), *items] if deadline else items)
 

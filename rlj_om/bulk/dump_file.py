@@ -108,7 +108,7 @@ class DumpReader:
         """Read the whole file to fill `sections`, and raise FileError if it is damaged."""
         with self._as_file_errors():
             header = self._header(self._first_line())
-            for following in range(header.following, -1, -1):
+            for following in range(header.following, -1, -1):  # each header counts the sections after it
                 if self.sections:
                     header = self._header(_line(self._lines))
                 if header.following != following or (header.tenant and not tenants.is_valid(header.tenant)):
@@ -131,7 +131,7 @@ class DumpReader:
             yield YIELD_TO_LOOP
         stated = {number: totals.rows for number, totals in enumerate(section.totals) if totals.rows}
         for number, totals in enumerate(section.totals):
-            if totals.feed and totals.feed.entries:
+            if totals.feed and totals.feed.entries:  # a feed's pages have a table number of their own
                 stated[page_number(number)] = totals.feed.entries
         if counts != stated or len(section.totals) != len(section.records):
             raise ValueError("it has other rows than its last line says")

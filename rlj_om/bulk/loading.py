@@ -60,7 +60,7 @@ def load(
             path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "input")
             with open(path, "wb") as copy:
                 shutil.copyfileobj(file, copy)
-        scratch = stack.enter_context(closing(temporary_database(2000)))
+        scratch = stack.enter_context(closing(temporary_database(kilobytes=2000)))
         try:
             rows = records.reader(table, path, given)
             constraints, automatic_keys = FileConstraints(table, scratch), AutomaticKeys(table)
@@ -85,7 +85,8 @@ def _check(
     """Validate every row of the file, set the rows aside in `scratch` in batches, and return their number."""
     scratch.execute("create table batches (lines, deadlines, unstamped, page)")
     validator = core_schemas.document_validator(table.model, {})  # with no key named, a missing `pk` is made
-    source, count, size = iter(rows), 0, 20
+    source, count = iter(rows), 0
+    size = 20  # the first batch is small, and shows how large the rows are
     while batch := list(islice(source, size)):
         lines = [line for line, _ in batch]
         expiring = {line: record.pop(deadlines.COLUMN) for line, record in batch if deadlines.COLUMN in record}
@@ -178,6 +179,7 @@ def _write(
             lines, expiring, without_timestamps = map(msgspec.msgpack.decode, packed)
             forward_references = constraints.forward_references(lines[0], lines[-1])
             if forward_references or not only_with_forward_references:
+                # A field that is not in `model_fields_set` gets its automatic timestamp when the row is written.
                 rows = dict(zip(lines, automatic_keys.assign_real_keys(table.codec.parse(page, "exact")), strict=True))
                 for name, without_value in without_timestamps.items():
                     for line in without_value:
@@ -224,6 +226,7 @@ def _save(table: Table, rows: dict[int, Any], expiring: _Expiring) -> None:
         ttl = ttls.pop(deadlines.ROW, None)
         if ttl is not None and ttl <= 0:
             continue
+        # A field that has expired takes its default. Writing to `__dict__` skips validation.
         for name in [name for name, seconds in ttls.items() if seconds <= 0]:
             row.__dict__[name] = model.model_fields[name].get_default(call_default_factory=True)
             del ttls[name]

@@ -28,7 +28,11 @@ def destinations(sections: Sequence[Section]) -> dict[str, Section]:
 
 
 def with_models(section: Section, tables: Sequence[Table], partial: bool) -> list[DumpedTable]:
-    """Pair the section's tables with models. With `partial`, a table that has no model is left out."""
+    """Pair the section's tables with models: by key prefix or, failing that, by the model's name.
+
+    With `partial`, a table that has no model is left out. Each pair has a `mark`, by which a restore that was stopped
+    knows that it is going on with the same table of the same dump.
+    """
     exact = {record.prefix for record in section.records}
     unplaced = [table for table in tables if exact.isdisjoint(_prefixes(section, table))]
     dumped: list[DumpedTable] = []

@@ -21,6 +21,7 @@ _ROW_GROUP_BYTES = 32_000_000
 
 
 def _is_simple(declared: FieldType) -> bool:
+    """Say whether a type has single values that Arrow has a type for, and that no serializer gives another form."""
     return declared.kind not in (kinds.ANY, kinds.GEO) and declared.python is not None and not declared.reshaped
 
 
@@ -85,6 +86,7 @@ def write(table: Table, batches: Iterable[tuple[list[Any], list[bytes], list[str
             has_deadlines = has_deadlines or any(deadline_cells)
 
         def arrow_table(values: list[tuple[list[Any], list[Any]]], deadline_cells: list[str]) -> Any:
+            """Return one batch as an Arrow table, given what each column's `values` returned for it."""
             pairs = [column.field_and_array(*both) for column, both in zip(columns, values, strict=True)]
             batch = arrow.table([array for _, array in pairs], schema=arrow.schema([field for field, _ in pairs]))
             if not has_deadlines:

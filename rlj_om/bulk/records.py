@@ -67,7 +67,10 @@ def _normalized_name(name: str) -> str:
 
 
 class RecordReader:
-    """The base of the CSV and JSON Lines readers, which matches a file's columns to a model's fields."""
+    """The base of the CSV and JSON Lines readers, which matches a file's columns to a model's fields.
+
+    A table's codec is `open` if its model allows extra fields. Its `names` are all that a dump of the model may have.
+    """
 
     def __init__(self, table: Table, text: TextFile, options: LoadOptions) -> None:
         self.table, self.text, self.options = table, text, options
@@ -87,7 +90,11 @@ class RecordReader:
         raise NotImplementedError
 
     def _texts(self, chosen: Collection[Kind | str]) -> Iterator[list[str]]:
-        """Yield, in batches, the non-empty texts that the file has for the chosen kinds of value or fields."""
+        """Yield, in batches, the non-empty texts that the file has for the chosen kinds of value or fields.
+
+        They are the evidence from which the file's conventions, such as its decimal mark, are inferred.
+        A JSON number counts as text only in a field that was chosen by name.
+        """
         rows, named = self._raw_records(), {name for name in self.fields if name in chosen}
         wanted = named | {name for name, field in self.fields.items() if field.kind in chosen}
         while batch := list(islice(rows, 1000)):
@@ -100,13 +107,16 @@ class RecordReader:
                 if isinstance(text, str) and text.strip() not in ("", *self.options.nulls)
             ]
 
-    def _converters(self, kind: Callable[[cells.FileField, Conventions], cells.Convert]) -> dict[str, cells.Convert]:
+    def _converters(
+        self, converter_for: Callable[[cells.FileField, Conventions], cells.Convert]
+    ) -> dict[str, cells.Convert]:
         """Return the function that converts each field's values, and the one for the deadline column."""
 
         def deadline(value: Any) -> Any:
             return cells.ABSENT if value in (None, "", *self.options.nulls) else deadlines.parse(value)
 
-        return {deadlines.COLUMN: deadline} | {name: kind(f, self.conventions) for name, f in self.fields.items()}
+        of_fields = {name: converter_for(field, self.conventions) for name, field in self.fields.items()}
+        return {deadlines.COLUMN: deadline, **of_fields}
 
     def _field(self, name: str) -> str | None:
         """Return the field that a column's name stands for, or None if there is not exactly one."""
@@ -157,7 +167,10 @@ def _record(line: int, values: list[Any], used: _ColumnConverters, lacking: dict
 
 
 class CsvReader(RecordReader):
-    """Reads a CSV file, whose delimiter and header it finds from the first lines."""
+    """Reads a CSV file, whose delimiter and header it finds from the first lines.
+
+    `start` is the header's line number, or 0 if the file has none and the user has named the columns.
+    """
 
     def __init__(self, table: Table, text: TextFile, options: LoadOptions) -> None:
         super().__init__(table, text, options)
@@ -171,7 +184,7 @@ class CsvReader(RecordReader):
             self.has_space_after_delimiter = False
         else:
             self._find_header(head)
-        self.conventions.point_is_usual = self.delimiter != ";"
+        self.conventions.point_is_usual = self.delimiter != ";"  # semicolons usually go with decimal commas
         self.columns = self._match_columns(self.header, self.start)
         self.lacking = self._nulls_for_missing_fields(self.columns, self.start)
 

@@ -1,4 +1,8 @@
-"""Converts between a field's values, as JSON holds them, and the cells or values of a file."""
+"""Converts between a field's values, as JSON holds them, and the cells or values of a file.
+
+On export, a cell that a spreadsheet could run as a formula is guarded with an apostrophe in front, which loading takes
+off again. A type is `reshaped` if the model's own serializer changes its stored form.
+"""
 
 from collections.abc import Callable
 from enum import Enum
@@ -25,7 +29,11 @@ decode = msgspec.json.Decoder(float_hook=lambda text: msgspec.Raw(text.encode())
 
 
 class FileField:
-    """A field of a model, as a column of a file."""
+    """A field of a model, as a column of a file.
+
+    Its `kind` is ANY if its values are lists, dicts or models, or have a form of the model's own. A cell then has JSON.
+    `options.nulls` are the texts that the user says mean no value.
+    """
 
     def __init__(self, table: Table, name: str) -> None:
         info = table.model.model_fields[name]
@@ -48,6 +56,7 @@ class FileField:
             return ""
         if value.__class__ is int:
             return str(value)
+        # In a column of JSON, the string "12" needs its quotes, or it would load as a number.
         if not isinstance(value, str) or (self.kind is kinds.ANY and _json_or_text(value) != value):
             return dumps(value).decode()
         return value if self.kind is kinds.DECIMAL else spreadsheets.guarded(value)
@@ -77,10 +86,11 @@ class FileField:
         is_number = self.kind in kinds.NUMBERS
 
         def convert_parsed(cell: str) -> Any:
+            """Return the value of a cell that must be parsed, such as a number or a date."""
             text = cell.strip()
             if text in nulls:
                 return empty
-            if text == "-" and is_number and numbers.is_accounting_zero(cell):
+            if text == "-" and is_number and numbers.is_accounting_zero(cell):  # Excel's padded dash
                 return parse("0")
             return parse(unguarded(text) if text[0] == "'" else text)
 
@@ -88,17 +98,21 @@ class FileField:
 
     def from_json(self, conventions: Conventions) -> Callable[[Any], Any]:
         """Return a function that turns a value of a JSON object into this field's, or raises ValueError."""
-        nulls, own, exact = conventions.options.nulls, self.type, self._json_converter(conventions)
+        nulls, field_type = conventions.options.nulls, self.type
+        convert_exactly = self._json_converter(conventions)
         parse = None if self.kind is kinds.ANY else self._parser(conventions)
 
+        blank_means_empty = parse is not None and self.kind not in (kinds.TEXT, kinds.BYTES)
+
         def convert(value: Any) -> Any:
-            if value.__class__ is int:
-                return str(value) if own.python is str else exact(value)
+            """Return the field's value for a JSON value. A string is parsed as a CSV cell would be."""
+            if value.__class__ is int:  # a text field, such as a postcode, takes its digits
+                return str(value) if field_type.python is str else convert_exactly(value)
             if value.__class__ is bool and self.kind in kinds.NUMBERS:  # pydantic would make it 1 or 0
                 raise ValueError(f"{dumps(value).decode()} is not a number.")
             if value.__class__ is not str:
-                return exact(value)
-            if value in nulls or (parse and not value.strip() and self.kind not in (kinds.TEXT, kinds.BYTES)):
+                return convert_exactly(value)
+            if value in nulls or (blank_means_empty and not value.strip()):
                 return self.empty
             return parse(value.strip()) if parse else value
 
@@ -119,8 +133,9 @@ class FileField:
             return self._time_parser(conventions)
         if self.kind is kinds.BOOL:
             return lambda text: {"true": True, "false": False}.get(text.lower(), text)
-        named = isinstance(self.type.python, type) and issubclass(self.type.python, Enum | UUID)
-        return None if self.kind is kinds.TEXT and not named else str
+        is_enum_or_uuid = isinstance(self.type.python, type) and issubclass(self.type.python, Enum | UUID)
+        is_free_text = self.kind is kinds.TEXT and not is_enum_or_uuid
+        return None if is_free_text else str  # with `str`, the cell is only stripped, and pydantic parses it
 
     def _time_parser(self, conventions: Conventions) -> Callable[[str], Any]:
         """Return a function that turns a written or numeric date, time or duration into ISO 8601."""
