@@ -69,7 +69,7 @@ def _normalized_name(name: str) -> str:
 class RecordReader:
     """The base of the CSV and JSON Lines readers, which matches a file's columns to a model's fields.
 
-    A table's codec is `open` if its model allows extra fields. Its `names` are all that a dump of the model may have.
+    A table's codec is `open` if its model allows extra fields. Its `names` include the computed fields.
     """
 
     def __init__(self, table: Table, text: TextFile, options: LoadOptions) -> None:

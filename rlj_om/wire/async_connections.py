@@ -3,6 +3,9 @@
 The server runs a connection's commands in order, and many of them before it looks at another connection. So each
 endpoint has three connections, called lanes: for brief commands, for queries and for bulk jobs. The two for slow
 commands have only a few in flight, so a `get` never queues behind a scan.
+
+An `Exchange` is one command with room for its reply or its error. The task that awaits it waits on its `waiter`, a
+future that only says that the exchange is `done`. An endpoint is one server, with the settings for connecting to it.
 """
 
 import asyncio
@@ -35,17 +38,16 @@ class AsyncConnection(asyncio.Protocol):
         self.usable = True  # for new commands
         self.last_progress_at = loop.time()  # when it last made progress
         self.opened_at = time.monotonic()
-        self.siblings: weakref.WeakSet[AsyncConnection] = (
-            weakref.WeakSet()
-        )  # the loop's other connections to the endpoint
+        # The loop's other connections to the endpoint.
+        self.siblings: weakref.WeakSet[AsyncConnection] = weakref.WeakSet()
         self._loop = loop
         self._connection = endpoint.connection(redis.asyncio)
         self._transport: Any = None
         self._reader = failures.reply_reader()
-        self._queued: deque[tuple[Exchange, bytes | list[bytes]]] = deque()
+        self._queued: deque[tuple[Exchange, bytes | list[bytes]]] = deque()  # not yet written
         self._unwritten: deque[bytes] = deque()  # the pieces of a very long command, and what follows it
         self._paused = False
-        self._pending: deque[Exchange] = deque()
+        self._pending: deque[Exchange] = deque()  # written, and awaiting their replies in this order
         self._in_flight_limit, self._highest_limit = _IN_FLIGHT_LIMITS[lane]
         self._lowest_limit = self._in_flight_limit
         self._received = 0  # bytes since the last whole reply
@@ -78,9 +80,8 @@ class AsyncConnection(asyncio.Protocol):
 
     def _hand_over(self) -> None:
         """Give the queued commands to a sibling that the server has let in, if there is one."""
-        if sibling := next(
-            (connection for connection in self.siblings if connection.usable and connection._transport), None
-        ):
+        open_siblings = (connection for connection in self.siblings if connection.usable and connection._transport)
+        if sibling := next(open_siblings, None):
             for exchange, _ in self._queued:
                 exchange.connection = sibling
             sibling._queued += self._queued
@@ -113,12 +114,12 @@ class AsyncConnection(asyncio.Protocol):
             exchange, packed = queued.popleft()
             if not exchange.done:  # else its caller has gone
                 exchange.sent = True
-                if exchange.preceded_by:
+                if exchange.preceded_by:  # `packed` holds that command too, so two replies will come
                     pending.append(exchange.preceded_by)
                 pending.append(exchange)
                 if isinstance(packed, bytes):
                     commands.append(packed)
-                else:
+                else:  # a very long command, in pieces
                     self._unwritten += (b"".join(commands), *packed)
                     commands = []
         if self._unwritten:
@@ -263,7 +264,8 @@ class LoopConnections:
     def connection_to(self, endpoint: Endpoint, lane: int) -> AsyncConnection:
         """Return the connection for one lane of an endpoint. Open a new one if the last is closed or outdated."""
         # With a small max_connections, the slower lanes share a connection.
-        key = (endpoint.ref, lane and min(lane, endpoint.pool.limit - 1))
+        last_lane = endpoint.pool.limit - 1
+        key = (endpoint.ref, min(lane, last_lane))
         connection = self._connections.get(key)
         if connection:
             may_be_stale = endpoint.longest_idle and not connection.busy
@@ -286,10 +288,11 @@ class LoopConnections:
         """Close idle connections: those to endpoints that are gone, the oldest if there are many, all at shutdown."""
         idle = sorted(
             (key for key, connection in self._connections.items() if not connection.busy),
-            key=lambda k: -self._connections[k].last_progress_at,
+            key=lambda key: -self._connections[key].last_progress_at,  # the most recently used come first
         )
         for number, key in enumerate(idle):
-            is_endpoint_gone = key[0]() is None
+            weak_endpoint, _ = key
+            is_endpoint_gone = weak_endpoint() is None
             if self.ending or number >= _MAX_IDLE_CONNECTIONS or is_endpoint_gone:
                 self._connections.pop(key).close()
 

@@ -1,4 +1,10 @@
-"""Runs an operation in an asyncio task. A cancellation closes the operation, and passes through untouched."""
+"""Runs an operation in an asyncio task. A cancellation closes the operation, and passes through untouched.
+
+An operation is a generator that yields the effects which it wants carried out. An `Exchange` sends a command, and reads
+its reply if `wait` is set. `Emit` hands rows to a stream's consumer. A `Merge` is a write that callers with the same
+key may share: its `apply` takes all their items and returns one operation. `Acquire` takes a lock, and `Compute` calls
+a slow function.
+"""
 
 import asyncio
 from collections.abc import AsyncGenerator, Coroutine
@@ -48,7 +54,8 @@ def _send(connections: LoopConnections, exchange: Exchange, sent_ahead: list[Exc
 async def advance(op: Op[Any], paging: bool = False) -> Any:
     """Run an operation until it ends or emits rows, and return its result or the `Emit`.
 
-    `paging` says that the operation is in the middle of a large read.
+    `paging` says that the operation is in the middle of a large read. It then uses the connection for bulk jobs, and
+    runs with garbage collection put off. An error in carrying out an effect is thrown into the operation.
     """
     loop = asyncio.get_running_loop()
     connections = LoopConnections.known.get(loop) or await LoopConnections.start(loop)
@@ -124,7 +131,7 @@ async def _merge(connections: LoopConnections, effect: Merge) -> None:
     waiting = connections.merges.get(effect.key)
     if waiting is not None:
         waiting.append((effect, waiter := connections.loop.create_future()))
-        if len(waiting) == effect.enough:
+        if len(waiting) == effect.enough:  # a full batch does not wait for the run that is under way
             _begin_now(connections, _take_batch(connections, effect.key))
         await waiter
         return
@@ -151,7 +158,9 @@ def _take_batch(connections: LoopConnections, key: Any) -> Batch:
 
 
 def _operation_of(batch: Batch) -> Op[None]:
-    return batch[0][0].apply([effect.item for effect, _ in batch])
+    """Return the one operation for all of a batch's items. The merges share a key, so any one's `apply` will do."""
+    effects = [effect for effect, _ in batch]
+    return effects[0].apply([effect.item for effect in effects])
 
 
 def _begin_now(connections: LoopConnections, batch: Batch) -> None:
@@ -166,6 +175,7 @@ def _begin_now(connections: LoopConnections, batch: Batch) -> None:
         with suppress(Exception):  # `advance` then tries again, and tells the operation
             _send(connections, first, [], paging=False)
             first.connection.flush()
+    # The operation has already yielded its first effect, so the driver is handed that one before it is resumed.
     rest = resumed_through(op, lambda resume, argument: unhandled.pop() if unhandled else resume(argument))
     _start_task(connections, _run_batch(batch, rest))
 
@@ -185,6 +195,7 @@ async def _run_batch(batch: Batch, op: Op[None]) -> None:
 
 
 def _wake(batch: Batch, error: Exception | None) -> None:
+    """Let a batch's callers go on, or raise the shared run's error in each."""
     for _, waiter in batch:
         if waiter.done():  # its caller was cancelled
             continue

@@ -1,6 +1,11 @@
 """Runs an operation in the calling thread.
 
 An operation holds a connection only while it has replies to come, and none while a stream's consumer has control.
+
+An operation is a generator that yields the effects which it wants carried out. An `Exchange` sends a command, and reads
+its reply if `wait` is set. `Emit` hands rows to a stream's consumer. A `Merge` is a write that callers with the same
+key may share: its `apply` takes all their items and returns one operation. `Acquire` takes a lock, and `Compute` calls
+a slow function.
 """
 
 import threading
@@ -33,10 +38,9 @@ class _ThreadState(threading.local):
     """The state that the blocking driver keeps for each thread."""
 
     def __init__(self) -> None:
-        self.sent_ahead: list[
-            Exchange
-        ] = []  # sent without waiting, by an operation or by the one that called its caller
-        self.is_merging = False
+        # Commands that were sent without waiting, by this operation or by an outer one whose hook has called it.
+        self.sent_ahead: list[Exchange] = []
+        self.is_merging = False  # the thread is running a write that other threads may be waiting for
 
 
 _thread = _ThreadState()
@@ -61,7 +65,7 @@ def _send(exchange: Exchange, sent_ahead: list[Exchange]) -> SyncConnection:
         try:
             connection = endpoint.pool.idle.pop()
         except IndexError:
-            connection = endpoint.pool.wait(failures.MAX_WAIT_SECONDS, _read_owed_replies)
+            connection = endpoint.pool.wait(failures.MAX_WAIT_SECONDS, before_waiting=_read_owed_replies)
     if connection is None:
         raise ServerError(
             f"All {endpoint.pool.limit} connections to Redis at {endpoint} stayed in use for "

@@ -23,7 +23,8 @@ _large_writes: list[int] = []  # the program's own threshold for full collection
 
 def is_paging(answered: Exchange, was_paging: bool) -> bool:
     """Return whether an operation is building many rows: it has read a large page, and not written since."""
-    return (was_paging or answered.size > LARGE_MESSAGE_BYTES) and answered.args[0].endswith("_RO")
+    is_read = answered.args[0].endswith("_RO")  # EVAL_RO or EVALSHA_RO
+    return is_read and (was_paging or answered.size > LARGE_MESSAGE_BYTES)
 
 
 def _may_raise_threshold(most: int) -> bool:

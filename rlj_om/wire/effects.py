@@ -44,6 +44,7 @@ class PackedArguments(NamedTuple):
         if len(args) > _PIECE_ARGUMENTS or (len(args) > 1 and sum(map(len, args)) > _PIECE_BYTES):
             middle = len(args) // 2
             return cls(len(args), cls.of(args[:middle]).pieces + cls.of(args[middle:]).pieces)
+        # The first line of a packed command is its count of arguments, which `Exchange.pieces` writes for the whole.
         return cls(len(args), [_pack_texts(tuple(args)).partition(b"\n")[2]] if args else [])
 
 

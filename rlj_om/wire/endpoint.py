@@ -49,9 +49,8 @@ class Endpoint:
         self.address: tuple[str, int] = (given.get("host", "localhost"), int(given.get("port", 6379)))
         self.sentinel = "connection_pool" in given  # the address is then whatever Sentinel says
         self.longest_idle: float = given.get("health_check_interval") or 0  # a connection idle for longer is replaced
-        self.has_short_timeout = (
-            given.get("socket_timeout") or _USUAL_TIMEOUT
-        ) < _USUAL_TIMEOUT  # the user wants to fail soon
+        timeout = given.get("socket_timeout") or _USUAL_TIMEOUT
+        self.has_short_timeout = timeout < _USUAL_TIMEOUT  # the user wants to fail soon
         self.pool = SyncPool(max_connections)
         self.ref = weakref.ref(self)
         self._given = given
@@ -69,7 +68,7 @@ class Endpoint:
     def connection(self, library: Any) -> Any:
         """Return a new, unopened redis-py connection. `library` is `redis` or `redis.asyncio`."""
         cls = self.connection_class
-        if not issubclass(cls, library.connection.AbstractConnection):
+        if not issubclass(cls, library.connection.AbstractConnection):  # the client is of the other kind
             if self.sentinel or self.settings.get("redis_connect_func"):
                 kind = "A Sentinel client" if self.sentinel else "A client with a redis_connect_func"
                 raise ServerError(
@@ -79,6 +78,7 @@ class Endpoint:
             bases = {base.__name__ for base in cls.__mro__}
             cls = getattr(library.connection, next(name for name in _TRANSPORTS if name in bases))
         accepted = _parameters(cls)
+        # A bare `object` is redis-py's marker for an argument that was not given.
         settings = {k: v for k, v in self.settings.items() if k in accepted and type(v) is not object}
         if issubclass(cls, library.connection.SSLConnection):
             tls.refuse_lost_settings(self.settings, accepted)

@@ -4,7 +4,7 @@ import asyncio
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import suppress
 
 Waiter = Callable[[], None]  # wakes a thread or a task that waits for the lock
@@ -40,7 +40,11 @@ class SharedLock:
         return self._holding_thread == threading.get_ident()
 
     def try_acquire(self, waiter: Waiter | None = None, was_woken: bool = False) -> bool:
-        """Take the lock, if it is free and no other waiter comes first."""
+        """Take the lock, if it is free and no other waiter comes first.
+
+        A caller with no `waiter` is a newcomer, and may pass the queue during a time slice. `was_woken` says that the
+        waiter was told that the lock is free, so if it is not, a newcomer has passed.
+        """
         with self._mutex:
             is_first = next(iter(self._waiters), waiter) is waiter
             may_pass = waiter is None and time.monotonic() < self._slice_ends
@@ -60,16 +64,15 @@ class SharedLock:
         # While this thread waits, the tasks of its event loop cannot take their turns, so it goes before them.
         self._join(waiter, first=asyncio._get_running_loop() is not None)
         try:
-            was_woken = False
-            while not self.try_acquire(waiter, was_woken):
-                if self.is_held_by_this_thread:
-                    return False
-                times_taken, timeout = self._times_taken, self._next_look(was_woken, patience)
+            waits = self._waits(waiter, patience)
+            timeout = next(waits)
+            while not self.is_held_by_this_thread:
                 was_woken = woken.wait(timeout)
-                if not was_woken and timeout == patience and times_taken == self._times_taken:
-                    return self.try_acquire(waiter)
                 woken.clear()
-            return True
+                timeout = waits.send(was_woken)
+            return False
+        except StopIteration as end:
+            return bool(end.value)
         finally:
             self._leave(waiter)
 
@@ -86,23 +89,35 @@ class SharedLock:
 
         self._join(waiter, first=False)
         try:
-            was_woken = False
-            while not self.try_acquire(waiter, was_woken):
-                times_taken, timeout = self._times_taken, self._next_look(was_woken, patience)
+            waits = self._waits(waiter, patience)
+            timeout = next(waits)
+            while True:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(timeout):
                         await woken.wait()
                 was_woken = woken.is_set()
-                if not was_woken and timeout == patience and times_taken == self._times_taken:
-                    return self.try_acquire(waiter)
                 woken.clear()
-            return True
+                timeout = waits.send(was_woken)
+        except StopIteration as end:
+            return bool(end.value)
         finally:
             self._leave(waiter)
 
-    def _next_look(self, was_woken: bool, patience: float) -> float:
-        """Return how long a waiter is to wait. One that was woken in vain waits for the whole of a time slice."""
-        return self._time_slice if was_woken and self._time_slice else patience
+    def _waits(self, waiter: Waiter, patience: float) -> Generator[float, bool, bool]:
+        """Try for the lock until it is taken or patience runs out, and return which. Threads and tasks share this.
+
+        Between tries it yields the most seconds to wait, and is sent whether the waiter was woken in that time.
+        """
+        was_woken = False
+        while not self.try_acquire(waiter, was_woken):
+            times_taken = self._times_taken
+            # A waiter that was woken in vain looks again by itself at the end of the time slice.
+            timeout = self._time_slice if was_woken and self._time_slice else patience
+            was_woken = yield timeout
+            has_same_holder = times_taken == self._times_taken
+            if not was_woken and timeout == patience and has_same_holder:
+                return self.try_acquire(waiter)
+        return True
 
     def when_free(self, action: Callable[[], None]) -> None:
         """Run an action with the lock held, without waiting: now, or else as its holder releases it."""
@@ -143,6 +158,7 @@ class SharedLock:
             self._wake_first()
 
     def _wake_first(self) -> None:
+        """Wake the waiter at the head of the queue, if the lock is free. The caller holds the mutex."""
         will_look_by_itself = self._first_waiter_polls and time.monotonic() < self._slice_ends
         if self._waiters and self._holding_thread is None and not will_look_by_itself:
             next(iter(self._waiters))()

@@ -59,7 +59,7 @@ class SyncConnection:
         """Send a command, connecting first if need be. A failure is stored in the exchange, not raised."""
         exchange.connection = self
         is_idle = not self.pending
-        if exchange.preceded_by:
+        if exchange.preceded_by:  # `packed` holds that command too, so two replies will come
             self.pending.append(exchange.preceded_by)
         self.pending.append(exchange)
         try:
@@ -134,32 +134,28 @@ class SyncPool:
     def reset(self) -> None:
         """Start empty, as a new pool and one in a forked child must."""
         self.idle: list[SyncConnection] = []
-        self._connections: weakref.WeakSet[SyncConnection] = (
-            weakref.WeakSet()
-        )  # weak, so that one lost to an interrupt is replaced
+        # The set is weak, so that a connection which an interrupt has lost is replaced.
+        self._connections: weakref.WeakSet[SyncConnection] = weakref.WeakSet()
         self._waiting: deque[SimpleQueue[SyncConnection]] = deque()
         self._lock = threading.RLock()
         self._at_maxclients_until = 0.0
 
-    def wait(self, seconds: float, first: Callable[[], None]) -> SyncConnection | None:
-        """Return a connection for a thread that has found none idle, or None if none is free within `seconds`.
-
-        If the thread has to wait, `first` is called before it does.
-        """
+    def wait(self, seconds: float, before_waiting: Callable[[], None]) -> SyncConnection | None:
+        """Return a connection for a thread that has found none idle, or None if none is free within `seconds`."""
         mailbox: SimpleQueue[SyncConnection] = SimpleQueue()
         with self._lock:
             self._waiting.append(mailbox)
             self._serve()
         try:
             if mailbox.empty():
-                first()
+                before_waiting()
             return mailbox.get(timeout=seconds)
         except Empty:
             return None
         finally:
             with self._lock, suppress(ValueError):
                 self._waiting.remove(mailbox)
-            if not mailbox.empty():
+            if not mailbox.empty():  # one came just as the wait ended
                 self.give_back(mailbox.get())
 
     def stop_growing_if_any_open(self) -> bool:
@@ -182,6 +178,7 @@ class SyncPool:
             self._serve()
 
     def close_idle(self) -> None:
+        """Close the connections that no thread is using."""
         with suppress(IndexError):  # other threads take from the list too
             while True:
                 connection = self.idle.pop()

@@ -77,8 +77,9 @@ def _entry_point(frame: FrameType | None) -> str:
     """Return the name of the library's function that the user's code has called, by walking up the stack."""
     name = ""
     while frame and _is_library(module := frame.f_globals.get("__name__", "")):
-        outer, wrapped, _ = frame.f_code.co_qualname.partition(".<locals>")
-        if module not in ("contextlib", "rlj_om.wire.drivers") and not (wrapped and name):
+        outer, is_nested, _ = frame.f_code.co_qualname.partition(".<locals>")
+        is_decorators_wrapper = is_nested and name  # it should not replace the name of what it wraps
+        if module not in ("contextlib", "rlj_om.wire.drivers") and not is_decorators_wrapper:
             name = outer.rpartition(".")[2]
         frame = frame.f_back
     return _ALIASES.get(name, name.strip("_"))
