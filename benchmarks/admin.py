@@ -47,6 +47,8 @@ def lists(rows):
         "The first page": "",
         "The last page": f"page={rows // 25}",
         "Sorted by an index": "sort=total__desc",
+        "The middle page": f"page={rows // 50}",
+        "Sorted by a foreign key, in which half the rows tie": "sort=clientid__asc",
         "The children of a parent that has half the rows": "filter=clientid__eq=0",
         "A range that has most of the rows": "filter=total__gt=1",
         "A search with few matches": f"q=Order {rows - 1}",
@@ -71,6 +73,11 @@ def writer():
     finally:
         stop.set()
         thread.join()
+
+
+def asks_first(web, parameters):
+    """Say whether a list is held back until the user agrees, so that its time is only that of the notice."""
+    return "yes" if "Read them" in web.get(f"Order/list?{parameters}").text else "no"
 
 
 def time_lists(web, rows):
@@ -132,10 +139,10 @@ def measure(rows, engine):
                 busy = time_lists(web, rows)
             report.table(
                 f"Lists of {rows:,} rows on {backend}",
-                ["List", "ms", "Beside a writer, ms", "200 ms over the slower"],
+                ["List", "ms", "Beside a writer, ms", "200 ms over the slower", "Asks first"],
                 [
-                    [name, report.ms(first), report.ms(second), report.ratio(TARGET_SECONDS / max(first, second))]
-                    for name, first, second in zip(lists(rows), alone, busy, strict=True)
+                    [name, *map(report.ms, times), report.ratio(TARGET_SECONDS / max(times)), asks_first(web, text)]
+                    for (name, text), *times in zip(lists(rows).items(), alone, busy, strict=True)
                 ],
             )
             time_arrow(backend, engine)

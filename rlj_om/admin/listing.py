@@ -1,5 +1,6 @@
-"""Builds the query behind a list, and holds it back if it would read many rows with no index."""
+"""Builds the query behind a list, and holds it back if no index spares it from reading many rows."""
 
+import asyncio
 import operator
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -9,12 +10,16 @@ from typing import Any
 
 from starlette_admin.filters import FilterGroup
 
+import rlj_om
 from rlj_om import Condition, Query
 from rlj_om.admin import filters
-from rlj_om.admin.counting import USUAL_BOUND, RowCount, count_quickly
+from rlj_om.admin.counting import RowCount, count_quickly
 from rlj_om.admin.tables import AdminTable
 
 MOST_ROWS_SCANNED_UNASKED = 5000
+MOST_ROUND_TRIPS_UNASKED = 9  # for one page, beside those that each partition adds
+_ROUND_TRIPS_PER_PARTITION = 3
+_SECONDS_BETWEEN_LOOKS = 0.002
 
 
 @dataclass
@@ -25,34 +30,58 @@ class Listing:
     unindexed: list[str] = field(default_factory=list)  # descriptions of the work that no index serves
     rows_to_scan: RowCount | None = None
     is_held_back: bool = False  # the user must agree to the scan first
+    most_round_trips: int | None = None  # for a page, unless the user has agreed to more
     searched_only: list[str] = field(default_factory=list)  # the fields, if the search kept to their indexes
     order: list[tuple[str, bool]] = field(default_factory=list)  # fields, and whether each descends
     is_ranked: bool = False  # it is a full-text search
     total: RowCount | None = None
 
-    async def count(self, skip: int = 0) -> RowCount:
-        """Return the number of rows, which is 0 while the list is held back. It goes well past the first `skip`."""
+    async def count(self) -> RowCount:
+        """Return the number of rows, which is 0 while the list is held back."""
+        if self.is_held_back:
+            return RowCount(0)
         if self.total is None:
-            if self.is_held_back:
-                self.total = RowCount(0)
-            elif self.unindexed:
-                self.total = RowCount(await self.query.acount())
-            else:
-                self.total = await count_quickly(self.query, skip + USUAL_BOUND)
+            self.total = RowCount(await self.query.acount()) if self.unindexed else await count_quickly(self.query)
         return self.total
 
     async def page(self, skip: int, limit: int) -> list[Any]:
         """Return a page of rows. One in the second half is read from the end, so the last is as quick as the first."""
+        total = await self.count()
         if self.is_held_back:
             return []
-        total = await self.count(skip) if skip else None
-        remaining = total.number - skip if total and total.is_exact else None
-        if remaining is None or remaining > skip or not self.order:
-            return await self._sorted(backwards=False).apage(skip, limit)
+        if not total.is_exact:
+            rows = await self._read(self._sorted(backwards=False), skip, limit + 1)
+            if len(rows) > limit:
+                self.total = RowCount(max(total.number, skip + limit), is_exact=False)
+            elif rows:
+                self.total = RowCount(skip + len(rows))
+            return rows[:limit]
+        remaining = total.number - skip
+        if remaining > skip or not (skip and self.order):
+            return await self._read(self._sorted(backwards=False), skip, limit)
         if remaining <= 0:
             return []
-        rows = await self._sorted(backwards=True).apage(max(0, remaining - limit), min(limit, remaining))
-        return rows[::-1]
+        return (await self._read(self._sorted(backwards=True), max(0, remaining - limit), min(limit, remaining)))[::-1]
+
+    async def _read(self, query: Query[Any], skip: int, limit: int) -> list[Any]:
+        """Return some of a query's rows, or hold the list back if that takes more round trips than are allowed.
+
+        Indexes do not settle every page: many rows may tie, or a filter and an order may have an index each. A round
+        trip does a bounded amount of work, so their number measures a page's cost however busy the server is.
+        """
+        if self.most_round_trips is None:
+            return await query.apage(skip, limit)
+        with rlj_om.trace() as calls:
+            reading = asyncio.create_task(query.apage(skip, limit))
+        try:
+            while sum(call.round_trips for call in calls) <= self.most_round_trips:
+                if reading.done():
+                    return reading.result()
+                await asyncio.wait([reading], timeout=_SECONDS_BETWEEN_LOOKS)
+        finally:
+            reading.cancel()
+        self.is_held_back = True
+        return []
 
     def _sorted(self, backwards: bool) -> Query[Any]:
         return self.query.sort_by(*(f"-{name}" if descends != backwards else name for name, descends in self.order))
@@ -87,8 +116,11 @@ async def plan_listing(
     if listing.unindexed:
         listing.rows_to_scan = await count_quickly(narrowed, MOST_ROWS_SCANNED_UNASKED)
         listing.is_held_back = not may_scan and _are_many(listing.rows_to_scan)
+    elif not (may_scan or listing.is_ranked):
+        listing.most_round_trips = MOST_ROUND_TRIPS_UNASKED + _ROUND_TRIPS_PER_PARTITION * table.model.Meta.partitions
     if sorts or not listing.is_ranked:
-        listing.order = [*((name, direction == "desc") for name, direction in sorts), ("pk", False)]
+        listing.order = [(name, direction == "desc") for name, direction in sorts]
+        listing.order.append(("pk", bool(sorts) and listing.order[0][1]))  # an index has its ties in the same direction
     return listing
 
 

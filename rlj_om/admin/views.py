@@ -16,7 +16,7 @@ from starlette_admin.filters import FilterGroup
 from rlj_om import ForeignKeyDescription
 from rlj_om.admin import filters, forms
 from rlj_om.admin.access import refuse_other_tenants_form
-from rlj_om.admin.counting import USUAL_BOUND, count_quickly
+from rlj_om.admin.counting import USUAL_BOUND, count_quickly, prepare_counts
 from rlj_om.admin.listing import Listing, plan_listing
 from rlj_om.admin.tables import AdminTable
 from rlj_om.admin.values import FieldText
@@ -166,6 +166,8 @@ class ModelView(BaseModelView):
         filters: FilterGroup | None = None,
     ) -> Sequence[Any]:
         listing = await self.listing(request, q, sorts, filters)
+        if not (await listing.count()).is_exact:
+            prepare_counts(self.table.model)
         return await listing.page(skip, self.action_select_all_limit if limit < 0 else limit)
 
     async def count(self, request: Request, q: str | None = None, filters: FilterGroup | None = None) -> int:

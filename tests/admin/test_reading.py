@@ -3,6 +3,7 @@
 import html
 import re
 
+import rlj_om
 from rlj_om import EmbeddedJsonModel, Field
 from rlj_om.admin import counting, listing
 from tests.support.admin import AdminClient, words
@@ -14,7 +15,7 @@ def test_a_list_is_sorted_filtered_searched_and_paged(shop):
     assert keys("Order") == [str(number) for number in range(1, 26)]
     assert keys("Order", page=2, sort="total__asc") == ["5", "4", "3", "2", "1"]
     by_pages = [keys("Order", sort="clientid__desc", page_size=10, page=page) for page in (1, 2, 3, 4)]
-    assert [int(key) for page in by_pages for key in page] == [*range(1, 31, 2), *range(2, 31, 2)]
+    assert [int(key) for page in by_pages for key in page] == [*range(29, 0, -2), *range(30, 0, -2)]
     assert keys("Order", filter="clientid__eq=1 AND total__gte=94") == ["2", "4", "6"]
     assert keys("Order", filter="id__lt=2 OR total__eq=70") == ["1", "30"]
     assert keys("Client", filter='name__eq="Маша, Jr"') == keys("Client", filter="email__is_null") == ["2"]
@@ -83,11 +84,48 @@ def test_full_text_fields_are_searched_by_relevance(each_backend):
 def test_a_slow_count_is_cut_short(shop, monkeypatch):
     monkeypatch.setattr(counting, "_PATIENCE_SECONDS", 0)
     monkeypatch.setattr(listing, "MOST_ROWS_SCANNED_UNASKED", 12)
-    monkeypatch.setattr(listing, "USUAL_BOUND", 12)
+    monkeypatch.setattr(listing, "count_quickly", lambda query, bound=12: counting.count_quickly(query, bound))
     pages = [words(shop.web.get(f"Order/list?page_size=10&page={page}")) for page in (2, 3)]
-    assert "11 to 20 of more than 22 entries Previous Next" in pages[0]
+    assert "11 to 20 of more than 20 entries Previous Next" in pages[0]
     assert "21 to 30 of 30 entries" in pages[1]
     assert "reads more than 12 rows. Read them" in words(shop.web.get("Order/list?sort=total__asc"))
+
+
+def test_no_list_reads_more_of_a_larger_table(each_backend, monkeypatch):
+    monkeypatch.setattr(counting, "_PATIENCE_SECONDS", 60)
+
+    class Part(each_backend.base(), index=True):
+        id: int = Field(primary_key=True)
+        name: str = Field(index=True)
+
+    def costs(web, rows):
+        Part.add(Part(id=number, name=f"part {number:04}") for number in range(Part.find().count(), rows))
+        lists = ["", f"page={rows // 25}", f"page={rows // 50}", "sort=name__desc", "filter=id__gt=10"]
+        found = []
+        for page in (*(f"list?{text}" for text in lists), "suggest"):
+            web.get(f"Part/{page}")
+            del calls[:]
+            assert "Read them" not in web.get(f"Part/{page}").text
+            found.append(sum(call.rows_read for call in calls))
+        return found
+
+    with AdminClient(Part) as web, rlj_om.trace() as calls:
+        assert costs(web, 200) == costs(web, 800) == [25, 25, 25, 25, 25, 20]
+
+
+def test_a_page_that_indexes_do_not_settle_asks_first(each_backend, monkeypatch):
+    class Part(each_backend.base(), index=True):
+        id: int = Field(primary_key=True)
+        kind: int = Field(index=True)
+        size: int = Field(index=True)
+
+    Part.add(Part(id=number, kind=0, size=-number) for number in range(5000))
+    monkeypatch.setattr(listing, "MOST_ROUND_TRIPS_UNASKED", -2)
+    order = ["kind__asc", "size__asc"]
+    with AdminClient(Part) as web:
+        assert "No one index leads to this page" in words(web.get("Part/list", params={"sort": order}))
+        assert web.keys("Part", sort=order) == []
+        assert web.keys("Part", sort=order, scan="yes")[:2] == ["4999", "4998"]
 
 
 def test_any_text_is_shown_as_text_and_can_be_a_key(each_backend):

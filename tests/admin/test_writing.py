@@ -96,9 +96,9 @@ def test_every_type_survives_a_form(each_backend):
         assert web.keys("Thing", q="OTHER") == ["1", "2", "3"]
         for name in VALUES.keys() - {"place", "tags", "address", "anything"}:
             assert web.keys("Thing", filter=f'{name}__eq="{typed[name]}"'.replace("\r", ""), sort=f"{name}__desc") == [
-                "1",
-                "2",
                 "3",
+                "2",
+                "1",
             ]
 
 
