@@ -64,13 +64,32 @@ class EntryReader:
     def _model(self, data: Data) -> Any:
         """Return the model for some values. It counts as read from them, so writing it loses no later change."""
         record, text = self._store.record, document.dumps(data)
-        [model] = self._codec.parse(text, self._store.document_form)
+        try:
+            [model] = self._codec.parse(text, self._store.document_form)
+        except UnreadableDocument:
+            if not self._replace_forbidden_nones(data):
+                raise
+            return self._model(data)
         self._codec.remember(model, text, record.birth)
         for field in record.fields:  # a factory would invent a value that the row never had
             name = field.names[0]
             if field.varies and len(field.names) == 1 and name not in data and name in vars(model):
                 vars(model)[name] = None
         return model
+
+    def _replace_forbidden_nones(self, data: Data) -> bool:
+        """Put the default in place of each None that a migration has since replaced. Return whether there was any."""
+        has_replaced = False
+        for field in self._store.record.fields:
+            name = field.names[-1]
+            for holder in objects_at(data, field.names[:-1]) if field.replaces_none else ():
+                if name in holder and holder[name] is None:
+                    del holder[name]
+                    since = [default for until, default in field.earlier_defaults if self._committed_at <= until]
+                    if defaults := [default for default in (*since, field.default) if default not in ("", "null")]:
+                        holder[name] = document.loads(defaults[0])
+                    has_replaced = True
+        return has_replaced
 
     def _model_of_what_fits(self, old: Data, new: Data) -> tuple[Any, list[str]]:
         """Return the model for an update's old row, with None in each field that does not fit, and those fields.

@@ -193,6 +193,16 @@ def test_old_rows_are_converted_as_a_migration_converts_the_table(each_backend):
     assert [(change.kind, change.new) for change in rlj_om.feed(Sale)] == [("insert", Sale.get(1))]
 
 
+def test_an_old_rows_none_is_the_default_that_a_migration_put_in_its_place(each_backend):
+    Base = declare(each_backend).Base
+    version_of_sale(Base, channel=(str | None, None)).create(id=1)
+    for default in ("web", "app"):
+        Sale = version_of_sale(Base, channel=(str, default))
+        rlj_om.migrate(Sale, drop=True)
+        assert Sale.get(1).channel == "web"
+        assert [(change.kind, change.new.channel) for change in rlj_om.feed(Sale)] == [("insert", "web")]
+
+
 def test_a_consumer_gets_past_a_rewrite_that_reshapes_the_rows(each_backend):
     Base = declare(each_backend).Base
     Before = version_of_sale(Base, price=int, state=Literal["new", "odd"], note=str)
