@@ -2,6 +2,7 @@
 
 import logging
 import re
+import secrets
 import time
 from collections.abc import Callable
 
@@ -32,6 +33,11 @@ def new_version(after: int = 0) -> int:
     return max(after + 1, time.time_ns() // 1000)
 
 
+def new_secret() -> str:
+    """Return a value for a record's `secret`."""
+    return secrets.token_hex(32)
+
+
 def on_backend(record: TableRecord, table: Table, backend: Backend) -> TableRecord:
     """Return the record with the indexes that the model has on this backend."""
     return choice.revised(record, backend=backend, indexes=choice.indexes_for(table, backend))
@@ -47,7 +53,7 @@ def new_record(table: Table, backend: Backend) -> TableRecord:
     """Return the record of an empty table for the model."""
     now = new_version()
     record = TableRecord(FORMAT, backend, table.name, table.prefix, table.shape, birth=now, version=now, layout=now)
-    record = replace(record, tenant=tenants.current.get())
+    record = replace(record, tenant=tenants.current.get(), secret=new_secret())
     record = replace(record, key_names=table.key_names, rules=table.rules, fields=initial_fields(table, has_rows=False))
     return on_backend(record, table, backend)
 

@@ -352,6 +352,7 @@ class Catalog:
         version = set_up.new_version(old.version)
         # Every script compares `version`. A read that is under way goes on for as long as `layout` stays the same.
         record = replace(old, version=version, layout=version if breaks_reads else old.layout, **fields)
+        record = replace(record, secret=old.secret or set_up.new_secret())
         return (yield from self._cache_record(record)) if (yield from self._write_record(record, old.version)) else None
 
 

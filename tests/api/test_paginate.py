@@ -10,11 +10,14 @@ from ipaddress import IPv6Address
 from typing import Any, NewType
 
 import pytest
+from msgspec.structs import replace
 from pydantic import SecretStr, TypeAdapter
 from typing_extensions import TypeAliasType
 
 import rlj_om
 from rlj_om import Field, Page, QueryError, asc, desc, func, trace, transaction, using
+from rlj_om.api.connection import catalog_of
+from rlj_om.wire.drivers import run
 from tests.support.small_shop import ids
 from tests.support.tracker import tracker
 
@@ -163,16 +166,55 @@ def test_no_cursor_holds_an_excluded_field_or_a_secret(each_backend):
         query = Person.find().sort_by(order)
         assert ids(walked(query, 2)) == [4, 3, 2, 1, 0]
         assert not re.search(rb"776|hush", base64.urlsafe_b64decode(query.paginate(2).next + "=="))
-    cursor = query.paginate(2).next
-    Person.delete(3)
-    with pytest.raises(QueryError, match="changed or gone"):
-        query.paginate(2, cursor)
-    with pytest.raises(QueryError, match="would reveal"):
-        Person.find().group_by(Person.salary).paginate(2)
+    by_salary = Person.find().group_by(Person.salary)
+    assert walked(by_salary, 2) == [(77696 + n,) for n in range(5)]
+    assert b"776" not in base64.urlsafe_b64decode(by_salary.paginate(2).next + "==")
 
     response = TypeAdapter(Page[Person])  # as FastAPI treats a response model
     body = response.dump_python(response.validate_python(query.paginate(1), from_attributes=True), mode="json")
     assert body == {"items": [{"id": 4, "token": "**********"}], "next": query.paginate(1).next, "previous": None}
+
+
+def people(db):
+    class Person(db.base()):
+        id: int = Field(primary_key=True)
+        salary: int = Field(exclude=True, stored=True)
+        token: SecretStr = "a"
+
+    Person.add([Person(id=n, salary=10 * n) for n in range(6)])
+    return Person
+
+
+@pytest.mark.parametrize("salary", [-1, 45, None])
+def test_a_hidden_order_goes_on_from_where_its_last_row_was(each_backend, salary):
+    Person = people(each_backend)
+    query = Person.find().sort_by("salary")
+    cursor = query.paginate(2).next
+    Person.delete(1) if salary is None else Person.get(1).update(salary=salary)
+    assert ids(query.paginate(3, cursor).items) == [2, 3, 4]
+
+
+def test_an_encrypted_cursor_tells_nothing_and_cannot_be_changed(plain_db):
+    Person = people(plain_db)
+    query = Person.find(Person.id < 2).sort_by("-token")
+    short = query.paginate(1).next
+    Person.get(0).update(token="b" * 50)
+    assert len(query.paginate(1).next) == len(short)
+    changed = [short[:n] + ("B" if short[n] == "A" else "A") + short[n + 1 :] for n in range(0, len(short), 9)]
+    for other, bad in [*((query, bad) for bad in (*changed, short[:-1], "é", 5)), (query.sort_by("token"), short)]:
+        with pytest.raises(QueryError, match="damaged, or belongs to another"):
+            other.paginate(1, bad)
+
+
+def test_the_key_of_a_table_that_had_none_or_was_made_anew(each_backend):
+    Person = people(each_backend)
+    query, catalog = Person.find().sort_by("salary"), catalog_of(Person.__table__)
+    before, old = query.paginate(2).next, catalog.bound[Person.__table__].record
+    stale = vars(catalog).copy()
+    assert run(catalog._write_record(replace(old, version=old.version + 1, secret=""), old.version))
+    cursor = query.paginate(2).next
+    vars(catalog).update(stale)  # as another process would be
+    assert cursor != before and ids(query.paginate(2, cursor).items) == [2, 3]
 
 
 def test_no_cursor_holds_a_secret_under_another_name(plain_db):

@@ -1,7 +1,12 @@
-"""The text of a page's cursor: a direction and a row's sort values, under a digest of them and of the query."""
+"""The text of a page's cursor: a direction and a row's sort values, under a digest of them and of the query.
+
+A cursor with a value that clients may not see is also encrypted, by the SIV construction: its digest is an HMAC, and
+seeds a key stream. The same position always gives the same cursor, and nothing else can be learnt without the key.
+"""
 
 import base64
 import hashlib
+import hmac
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -18,7 +23,8 @@ from rlj_om.schema.tables.table import Column, Source
 from rlj_om.schema.values import kinds, types
 from rlj_om.schema.values.kinds import Kind
 
-_DIGEST_BYTES = 9
+_DIGEST_BYTES, _HMAC_BYTES = 9, 16
+_LEAST_PADDED_BYTES = 128  # an encrypted body is padded to this times a power of two, to hide its values' lengths
 _BODY = msgspec.json.Decoder(tuple[bool, list[str | None] | None])
 _POINT = kinds.KINDS["float,float"]
 _RANKS_OF_MIXED_VALUES = {"int": 0, "float": 0, "decimal": 0, "bool": 0, "text": 1, "bytes": 2}
@@ -92,20 +98,49 @@ def _parse_value(kind: Kind, text: str) -> Any:
     return value
 
 
-class CursorCodec:
-    """Writes and reads the cursors of one query, whose sort values are of the kinds given."""
+def _with_key_stream(text: bytes, seed: bytes) -> bytes:
+    """Encrypt or decrypt a text, by XOR with the bytes that SHAKE-256 makes of a secret seed."""
+    stream = hashlib.shake_256(seed).digest(len(text))
+    return (int.from_bytes(text) ^ int.from_bytes(stream)).to_bytes(len(text))
 
-    def __init__(self, spec: Spec, params: Sequence[Any], value_kinds: Sequence[Kind]) -> None:
+
+class CursorCodec:
+    """Writes and reads the cursors of one query, whose sort values are of the kinds given.
+
+    With a `secret`, the cursors are encrypted.
+    """
+
+    def __init__(self, spec: Spec, params: Sequence[Any], value_kinds: Sequence[Kind], secret: str = "") -> None:
         self._kinds = value_kinds
         constants = [
             "" if isinstance(value, datetime) and number not in _fixed_moments(spec) else _constant_text(value)
             for number, value in enumerate(params)
         ]
         self._query = repr([tenants.prefixed(":"), _outline(spec), *constants]).encode()
+        self._secret = secret.encode()
+
+    def _key_for(self, purpose: bytes) -> bytes:
+        return hmac.digest(self._secret, purpose + self._query, "sha256")
 
     def _sealed(self, body: bytes) -> str:
-        digest = hashlib.blake2b(self._query + body, digest_size=_DIGEST_BYTES).digest()
+        if self._secret:
+            body = body.ljust(max(_LEAST_PADDED_BYTES, 1 << (len(body) - 1).bit_length()))
+            digest = hmac.digest(self._key_for(b"digest"), body, "sha256")[:_HMAC_BYTES]
+            body = _with_key_stream(body, self._key_for(b"stream") + digest)
+        else:
+            digest = hashlib.blake2b(self._query + body, digest_size=_DIGEST_BYTES).digest()
         return base64.urlsafe_b64encode(digest + body).decode().rstrip("=")
+
+    def _opened(self, cursor: str) -> bytes:
+        """Undo `_sealed`. Raise ValueError unless that has made the cursor."""
+        sealed = base64.urlsafe_b64decode(cursor + "==")
+        if self._secret:
+            body = _with_key_stream(sealed[_HMAC_BYTES:], self._key_for(b"stream") + sealed[:_HMAC_BYTES])
+        else:
+            body = sealed[_DIGEST_BYTES:]
+        if not hmac.compare_digest(self._sealed(body), cursor):
+            raise ValueError("the digest differs")
+        return body
 
     def write(self, position: Position) -> str:
         """Return the cursor of a position."""
@@ -118,10 +153,7 @@ class CursorCodec:
     def read(self, cursor: str) -> Position:
         """Return a cursor's position. Raise QueryError if the cursor is damaged, or is another query's."""
         try:
-            body = base64.urlsafe_b64decode(cursor + "==")[_DIGEST_BYTES:]
-            if self._sealed(body) != cursor:
-                raise ValueError("the digest differs")
-            backward, texts = _BODY.decode(body)
+            backward, texts = _BODY.decode(self._opened(cursor))
             if texts is None:
                 return Position(backward)
             pairs = zip(self._kinds, texts, strict=True)

@@ -1,6 +1,7 @@
 """Reads a query's results a page at a time, from a cursor that a client may hold."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from pydantic import BaseModel
@@ -9,9 +10,10 @@ from rlj_om.api.expressions import sorting
 from rlj_om.api.queries import reads
 from rlj_om.api.queries.cursors import CursorCodec, Position
 from rlj_om.api.queries.query_state import QueryState
+from rlj_om.catalog.set_up import forbids_writing
 from rlj_om.catalog.tables import Catalog
-from rlj_om.errors import QueryError
-from rlj_om.expr import full_text, wording
+from rlj_om.errors import QueryError, SchemaError, ServerError
+from rlj_om.expr import full_text
 from rlj_om.expr.compile import Bind
 from rlj_om.expr.nodes import (
     Compare,
@@ -27,10 +29,11 @@ from rlj_om.expr.nodes import (
     walk,
 )
 from rlj_om.owned_caches import cached_on_owner
+from rlj_om.plan.resolve import resolve
 from rlj_om.read import answers
 from rlj_om.read.answers import BoundQuery
 from rlj_om.schema.records.fields import is_concealed
-from rlj_om.schema.tables.table import Column, CompositeKey, Source
+from rlj_om.schema.tables.table import Column, CompositeKey, Table
 from rlj_om.schema.values.kinds import Kind
 from rlj_om.wire.effects import Op
 
@@ -54,12 +57,13 @@ class _Paging(NamedTuple):
     forward: Spec  # the query, which also selects the sort terms that its results do not give
     backward: Spec  # the same, in the opposite order
     sort_values: Bind  # from one of their rows to its sort values
-    shown: list[int]  # the places, among those values, of the ones that a cursor holds
-    shown_kinds: list[Kind]
+    held: list[int]  # the places, among those values, of the ones that a cursor holds
+    held_kinds: list[Kind]
+    is_encrypted: bool  # one of those values is concealed
 
 
 def _is_concealed(term: Term) -> bool:
-    """Tell whether a term reads a field that is excluded or secret, and so must stay out of a cursor."""
+    """Tell whether a term reads a field that is excluded or secret, and so must not be legible in a cursor."""
     columns = [item for item in walk(term) if isinstance(item, Column)]
     columns += [part for column in columns if isinstance(column, CompositeKey) for part in column.parts]
     return any(is_concealed(column.source.table.model, column.names) for column in columns)
@@ -82,26 +86,23 @@ def _paging(spec: Spec) -> _Paging:
     if not spec.order:
         raise QueryError("paginate() needs results that have an order. Add sort_by(), or use all().")
     terms = [sort.term for sort in spec.order]
-    identifying = spec.select if spec.distinct else spec.group or [source.key for source in spec.sources]
-    for term in identifying:
-        if not isinstance(term, Source) and _is_concealed(term):
-            raise QueryError(f"A cursor would reveal {wording.term(term)}, which is excluded or secret. Use page().")
     missing = [sort.term for sort in spec.order if not _gives_value(spec, sort)]
     forward = spec._replace(select=(*spec.select, *missing))
     backward = forward._replace(order=tuple(SortKey(term, not descending) for term, descending in spec.order))
-    # Any write shifts every score a little, so a relevance is read again like a concealed value.
-    shown = [place for place, term in enumerate(terms) if not (_is_concealed(term) or full_text.is_relevance(term))]
+    # Any write shifts every score a little, so a relevance is left out of the cursor and read again.
+    held = [place for place, term in enumerate(terms) if not full_text.is_relevance(term)]
     sort_values = sorting.compile_sort_values(forward.select, spec.order, tuple(spec.sources))
-    return _Paging(forward, backward, sort_values, shown, [single_value_kind(terms[place]) for place in shown])
+    held_kinds = [single_value_kind(terms[place]) for place in held]
+    return _Paging(forward, backward, sort_values, held, held_kinds, any(_is_concealed(terms[at]) for at in held))
 
 
-def _with_concealed_values(
-    catalog: Catalog, paging: _Paging, params: Sequence[Any], shown_values: Sequence[Any]
+def _with_relevance(
+    catalog: Catalog, paging: _Paging, params: Sequence[Any], held_values: Sequence[Any]
 ) -> Op[Sequence[Any]]:
     """Return all the sort values of the row that a cursor names, by reading that row again."""
     spec, params = paging.forward, list(params)
     tests: list[Predicate] = []
-    for place, value in zip(paging.shown, shown_values, strict=True):
+    for place, value in zip(paging.held, held_values, strict=True):
         term = spec.order[place].term
         term = as_single_value(term) if is_list(term) else term
         if value is None:
@@ -117,6 +118,39 @@ def _with_concealed_values(
     return values
 
 
+def _secret_of(catalog: Catalog, table: Table) -> Op[str]:
+    """Return the key for a table's cursors. A table from an older version is given one now."""
+    while not (store := (yield from catalog.bind(table))).record.secret:
+        try:
+            yield from catalog.change_record(store)
+        except ServerError as refusal:
+            if not forbids_writing(refusal):
+                raise
+            raise SchemaError(
+                f"{table.name} has no key yet for cursors that hold an excluded or secret field, and this connection "
+                "cannot store one. Run rlj_om.migrate()."
+            ) from refusal
+    return store.record.secret
+
+
+def _cursor_codec(catalog: Catalog, bound: BoundQuery, paging: _Paging) -> Op[CursorCodec]:
+    """Return the codec of a query's cursors, with the key that the catalog now has for its first table."""
+    secret = ""
+    if paging.is_encrypted:
+        secret = yield from catalog.with_retries(lambda: _secret_of(catalog, bound.spec.root.table))
+    return CursorCodec(bound.spec, bound.params, paging.held_kinds, secret)
+
+
+def _position_of(catalog: Catalog, bound: BoundQuery, paging: _Paging, cursor: str) -> Op[Position]:
+    """Read an encrypted cursor. Another process may have written it after the table was made anew, with a new key."""
+    codec = yield from _cursor_codec(catalog, bound, paging)
+    with suppress(QueryError):
+        return codec.read(cursor)
+    any_row = BoundQuery(resolve(Spec(bound.spec.root, paged=True, counting=True)), [], True, 0, 1)
+    yield from answers.count(catalog, any_row)  # which makes the catalog notice a new record
+    return (yield from _cursor_codec(catalog, bound, paging)).read(cursor)
+
+
 def paginate(query: QueryState[T], size: int, cursor: str | None) -> Op[Page[T]]:
     """Return the page of at most `size` results that a cursor names, or the first page."""
     if type(size) is not int or size < 1:
@@ -125,25 +159,31 @@ def paginate(query: QueryState[T], size: int, cursor: str | None) -> Op[Page[T]]
         raise QueryError("paginate() chooses the rows itself. Leave out limit(), offset() and after().")
     catalog, bound = query._bound_query(paged=True, matches_terms=True)
     paging = _paging(bound.spec)
-    codec = CursorCodec(bound.spec, bound.params, paging.shown_kinds)
-    backward, start = Position() if cursor is None or cursor == "" else codec.read(cursor)
+    codec, position = (yield from _cursor_codec(catalog, bound, paging)), Position()
+    if cursor is not None and cursor != "":
+        position = (
+            (yield from _position_of(catalog, bound, paging, cursor)) if paging.is_encrypted else codec.read(cursor)
+        )
+    backward, start = position
 
     spec, params = paging.backward if backward else paging.forward, list(bound.params)
     if start is not None:
         if len(start) < len(spec.order):
-            start = yield from _with_concealed_values(catalog, paging, params, start)
+            start = yield from _with_relevance(catalog, paging, params, start)
         spec = sorting.after_values(spec, params, start)
     width = len(bound.spec.select)
     has_extra_columns = len(spec.select) > width
     is_bare = bound.bare and not has_extra_columns
     rows = yield from reads.answer_with(answers.rows, catalog, BoundQuery(spec, params, is_bare, 0, size + 1))
     has_more, rows = len(rows) > size, rows[:size]
+    if paging.is_encrypted:  # the read may have met a new record
+        codec = yield from _cursor_codec(catalog, bound, paging)
 
     def cursor_beside(place: int, going_backward: bool) -> str:
         if not rows:  # there is nothing beyond the cursor now, so the way back starts from that end
             return codec.write(Position(going_backward))
         values = paging.sort_values(params)((rows[place],) if is_bare else rows[place])
-        return codec.write(Position(going_backward, [values[shown] for shown in paging.shown]))
+        return codec.write(Position(going_backward, [values[held] for held in paging.held]))
 
     onward = cursor_beside(-1, backward) if has_more else None
     back = None if start is None else cursor_beside(0, not backward)

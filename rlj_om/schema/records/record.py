@@ -229,6 +229,7 @@ class TableRecord(Struct, frozen=True):
     nested: tuple[str, ...] = ()  # other tables' prefixes that start with this one's
     feed: int = 0  # the milliseconds for which each change is kept, or 0 for no feed
     tenant: str | None = None  # whose table it is: empty outside any tenant, and None in a record too old to say
+    secret: str = ""  # the random key that encrypts cursors. An older record gets one when it is next changed
 
     @property
     def rows_prefix(self) -> str:
