@@ -14,11 +14,9 @@ from rlj_om.read import one_trip
 from rlj_om.read.answers import BoundQuery
 from rlj_om.schema.records.document import join_page
 from rlj_om.schema.values import kinds
-from rlj_om.scripts.read_protocol import LookupReply
 from rlj_om.wire.effects import Op
 
 _MOST_ROWS = 1000  # of one lookup. More are better read in pages, between which an event loop can run
-_NONE = LookupReply(b"ok", b"", 0, None, 0, None, None, [], None, None)
 
 
 def _look_up(held: Mirror, step: ReadStep, parts: list[Part]) -> list[SharedRow] | None:
@@ -48,14 +46,16 @@ def _own_rows(step: ReadStep, rows: list[SharedRow]) -> list[Any]:
 def results(held: Mirror, plan: SinglePagePlan, query: BoundQuery) -> Op[list[Any] | None]:
     """Return the query's results, or None if it must be run in the general way."""
     root, params = plan.candidates[0].root, query.params
+    join = plan.join if isinstance(plan, ParentAndChildrenPlan) else None
     children: list[SharedRow] | None = []
     with mirror.lock:
         rows = _look_up(held, root, root.access.parts(params))
-        if rows and isinstance(plan, ParentAndChildrenPlan):
+        if rows and join:
+            assert isinstance(plan, ParentAndChildrenPlan)
             key = kinds.nearest(root.store.key_kind, params[plan.key_parameter])
-            children = _look_up(held, plan.join, plan.join.store.equal(plan.join.paths[0], [key]))
+            children = _look_up(held, join, join.store.equal(join.paths[0], [key]))
     if rows is None or children is None:
         return None
-    reply = _NONE._replace(children=documents_of(children)) if children else _NONE
-    rows = yield from one_trip.run_steps(plan, params, _own_rows(root, rows), reply, query.limit, query.offset)
+    joined = _own_rows(join, children) if join and children else []
+    rows = yield from one_trip.run_steps(plan, params, _own_rows(root, rows), joined, query.limit, query.offset)
     return query.shape(rows) if query.shape and rows else rows

@@ -76,7 +76,7 @@ class MemoryStore(Store):
         self.stored = stored
         self.shards, self.document_form = stored.shards, stored.document_form
         self.shareable = shareable_fields(stored, table)
-        self._indexed = indexed_paths(stored, table)
+        self._indexed = set(indexed_paths(stored, table))
 
     def codec(self, table: Table) -> Codec:
         return self.stored.codec(table)
@@ -105,7 +105,7 @@ class MemoryStore(Store):
         return Index("order", (path,)) if path in self._indexed else None
 
     def equal(self, path: Path, values: Collection[Any], one: bool = False) -> list[Part]:
-        if self.is_key(path):
+        if path not in self._indexed and self.is_key(path):
             return self.by_key(values)
         return [{"op": "equal", "path": path, "values": values, "one": one}]
 

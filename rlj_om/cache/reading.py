@@ -122,7 +122,7 @@ def _route(catalog: Catalog, query: BoundQuery) -> Op[_Route | None]:
         stores = yield from catalog.bind_all(tables)
         has_subqueries = isinstance(on_server, SubqueriesFirstPlan)
         plan = None if has_subqueries else plan_in_memory(query.spec, query.bare, stores, on_server)
-        route = _Route(_Tables.of(stores), plan)
+        route = _Route(_Tables.of(stores), plan._replace(shortcut=None) if plan and has_search(query.params) else plan)
     routes[query.spec, query.bare] = route
     return route
 
@@ -148,7 +148,7 @@ def _answer_with(answer: Answer[T], catalog: Catalog, query: BoundQuery) -> Op[T
     route = catalog.caches.of(_ROUTES).get((query.spec, query.bare), _NOT_ROUTED)
     if route is _NOT_ROUTED:
         return (yield from _answer_by_snapshot(answer, catalog, query, None, is_known=False))
-    if route and route.plan and route.plan.shortcut and answer is answers.rows and not has_search(query.params):
+    if route and route.plan and route.plan.shortcut and answer is answers.rows:
         try:
             results: Any = yield from few_rows.results(mirror_of(catalog), route.plan.shortcut, query)
         except ValueNotGiven:  # running the whole plan gives the row its value

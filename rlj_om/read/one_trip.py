@@ -189,19 +189,25 @@ def page(
     if reply.docs is None:
         return None
     rows = parse_page(root.store, without_expired(root.store, reply.docs, reply.clock), root.parse)
-    return (yield from run_steps(plan, params, rows, reply, limit, offset))
+    children = []
+    if rows and reply.children and isinstance(plan, ParentAndChildrenPlan):
+        docs, store = join_page(list(dict.fromkeys(reply.children))), plan.join.store  # a stale entry names a row again
+        children = parse_page(store, without_expired(store, docs, reply.clock), plan.join.parse)
+    return (yield from run_steps(plan, params, rows, children, limit, offset - reply.skipped, bool(reply.sorted)))
 
 
 def run_steps(
-    plan: SinglePagePlan, params: Params, rows: list[Any], reply: LookupReply, limit: int | None, offset: int
+    plan: SinglePagePlan,
+    params: Params,
+    rows: list[Any],
+    children: list[Any],
+    limit: int | None,
+    offset: int,
+    are_sorted: bool = False,
 ) -> Op[list[Any]]:
-    """Filter, join, sort and project the root's rows. The reply holds any children that the plan joins.
-
-    `reply.sorted` says that the rows are in the query's order, and `reply.skipped` how many of the offset's rows the
-    script has passed over.
-    """
+    """Filter, join, sort and project the root's rows. `children` are the rows that the plan joins, if any."""
     physical = plan.candidates[0]
-    root, in_order = physical.root, reply.sorted or len(rows) < 2
+    root, in_order = physical.root, are_sorted or len(rows) < 2
     if not in_order:  # a stale index entry names a row again
         rows = list(dict(zip(map(root.key, rows), rows, strict=True)).values())
     rows = list(zip(root.filter_rows(params, rows)))
@@ -211,22 +217,20 @@ def run_steps(
         if isinstance(step, ProjectStep):
             rows = step.results(params)(rows)
         elif isinstance(step, JoinStep):
-            rows, in_order = _with_children(step, params, rows[0], reply), False
+            rows, in_order = _with_children(step, params, rows[0], children), False
         elif isinstance(step, IncludeStep):
             assert isinstance(plan, ParentAndChildrenPlan)
             for row in rows:  # the one parent, unless the offset or the limit has left it out
-                yield from attach(step, params, [row], _with_children(plan.join, params, row, reply))
+                yield from attach(step, params, [row], _with_children(plan.join, params, row, children))
         elif isinstance(step, SortStep):
             if not in_order:
                 yield from sorting.sort(rows, sorting.bind_sort_keys(step.order, params))
-            rows = rows[offset - reply.skipped :][:limit]
+            rows = rows[offset:][:limit]
     return rows
 
 
-def _with_children(step: JoinStep, params: Params, left: tuple[Any, ...], found: LookupReply) -> list[Any]:
-    """Return the parent's row joined with each of its children in the reply."""
-    docs = join_page(list(dict.fromkeys(found.children or ())))  # a stale entry names a row again
-    rows = parse_page(step.store, without_expired(step.store, docs, found.clock), step.parse)
-    rows = step.filter_rows(params, rows)
+def _with_children(step: JoinStep, params: Params, left: tuple[Any, ...], children: list[Any]) -> list[Any]:
+    """Return the parent's row joined with each of its children."""
+    rows = step.filter_rows(params, children)
     groups, [key] = group_by_key(rows, step.right_keys(params)(rows), {}), step.left_keys(params)([left])
     return pair_rows(step, params, [left], [groups.get(key, ())], [False], last=True)
