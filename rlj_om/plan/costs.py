@@ -15,6 +15,7 @@ from rlj_om.plan.steps import JoinStep, ReadStep, Step
 from rlj_om.schema.tables.table import Source
 
 _UNMEASURED_SHARE = 0.3  # of the rows, that pass a condition which no index has measured
+SIFTED_KEY_COST = 0.25  # of testing a key or a row inside Redis, in rows brought to Python
 _MATCHES_OF_A_VALUE = 10  # where a join's key is neither table's primary key
 
 
@@ -62,8 +63,16 @@ def _most_root_rows(plan: PhysicalPlan, rows_needed: int | None) -> int | None:
 class Estimate:
     """The rows that each step of a plan is expected to bring from the server."""
 
-    def __init__(self, plan: PhysicalPlan, sizes: Sizes, rows_needed: int | None, stops_early: bool) -> None:
-        """`stops_early` says that the root is read only until there are `rows_needed` results."""
+    def __init__(
+        self, plan: PhysicalPlan, sizes: Sizes, rows_needed: int | None, stops_early: bool, sifts: bool
+    ) -> None:
+        """`stops_early` says that the root is read only until there are `rows_needed` results.
+
+        `sifts` says that the script may use the root's sieves, which test exists() before rows are fetched.
+        """
+        self._sieves = {sieve.step: sieve for sieve in plan.root.sieves if sifts}
+        self._share_sifted_through = 1.0
+        self._rows_sifted = 0.0
         self._sizes, self._rows_needed = sizes, rows_needed
         root = plan.root
         self.rows_read: dict[Step, float] = {root: sizes.roots[root]}
@@ -75,11 +84,21 @@ class Estimate:
         if sizes.is_measured(root.source, root.conditions):
             kept = min(sizes.roots[root], sizes.tables[root.store] * sizes.share(root.source, root.conditions))
         self._cut_short(rows_needed, self._follow(plan.steps, min(kept, most or kept)))
+        if self._sieves:
+            self._leave_sifted_rows_in_redis(root)
+
+    def _leave_sifted_rows_in_redis(self, root: ReadStep) -> None:
+        """Count the rows that the sieves drop, and those that they look at, as tested by the script and not read."""
+        self._rows_sifted = self.rows_read[root]
+        self.rows_read[root] *= self._share_sifted_through
+        for link in (link for sieve in self._sieves.values() for link in sieve.links):
+            self._rows_sifted += self.rows_read.get(link.join, 0)
+            self.rows_read[link.join] = 0
 
     @property
     def cost(self) -> float:
-        """The rows that the whole plan reads."""
-        return sum(self.rows_read.values())
+        """The rows that the whole plan reads, and as many more as its sieves cost."""
+        return sum(self.rows_read.values()) + SIFTED_KEY_COST * self._rows_sifted
 
     def _cut_short(self, needed: int | None, results: float) -> None:
         """Reduce the reading that can stop early to the share that gives the needed results."""
@@ -97,8 +116,12 @@ class Estimate:
                 case steps.FilterStep():
                     rows *= _UNMEASURED_SHARE
                 case steps.SemiJoinStep() if rows:
+                    share = min(1, self._follow(step.steps, rows) / rows)
+                    if sieve := self._sieves.get(step):
+                        share = max(1 - share, _UNMEASURED_SHARE) if sieve.negated else share
+                        self._share_sifted_through *= share
                     # The filter that follows is taken to keep the unmeasured share, which this corrects.
-                    rows = min(rows, self._follow(step.steps, rows)) / _UNMEASURED_SHARE
+                    rows *= share / _UNMEASURED_SHARE
                 case steps.SortStep() if step.paged or step.only_first:
                     needed = 1 if step.only_first else self._rows_needed
                     self._cut_short(needed, rows)

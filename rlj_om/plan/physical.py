@@ -146,16 +146,18 @@ class PlanBuilder(TableStepBuilder):
         """Add a step, and a position in the rows, for each subquery in the tree that has none yet."""
         for item in walk(tree, lambda item: isinstance(item, Subquery) or self._has_position(item)):
             if isinstance(item, Subquery) and not self._has_position(item):
-                plain = isinstance(item, Exists) and item.spec.plain
-                self.steps.append(self._semi_join(item.spec) if plain else self._subselect(item))
+                if isinstance(item, Exists) and item.spec.plain:
+                    self.steps.append(self._semi_join(item))
+                else:
+                    self.steps.append(self._subselect(item))
                 self.place(item)
 
     def _has_position(self, item: Any) -> bool:
         return isinstance(item, nodes.Node) and item in self.positions
 
-    def _semi_join(self, spec: nodes.Spec) -> steps.SemiJoinStep:
+    def _semi_join(self, subquery: Exists) -> steps.SemiJoinStep:
         """Build the step for a plain exists(). A lone join on an equality fetches only one match for each key."""
-        inner, graph = self.branch(), rewritten_join_graph(logical.from_and_where(spec))
+        inner, graph = self.branch(), rewritten_join_graph(logical.from_and_where(subquery.spec))
         inner.allow_summaries(graph, only_exists=True)
         inner.join_all(graph.tables, graph.conditions, WantedMatches((), 1))
         join = inner.steps[0]
@@ -167,7 +169,8 @@ class PlanBuilder(TableStepBuilder):
                 for prefetch in fetch.prefetches:
                     if prefetch.join is join:
                         prefetch.part["one"] = join.one
-        return steps.SemiJoinStep(steps=inner.steps, description=f"Find whether each row has a {wording.tables(spec)}")
+        description = f"Find whether each row has a {wording.tables(subquery.spec)}"
+        return steps.SemiJoinStep(steps=inner.steps, subquery=subquery, description=description)
 
     def _subselect(self, query: Subquery) -> steps.SubqueryStep:
         """Build the step that works out a correlated subquery for each row."""

@@ -43,6 +43,26 @@ def lookup_rank(store: Store, term: Term) -> int:
     return access.FEW if is_unique(store, term.path) else access.EQUAL
 
 
+def is_lookup_key(column: Column) -> bool:
+    """Tell whether a script can look rows up by this column: a top-level integer or text, stored as it is compared."""
+    return (
+        len(column.names) == 1 and column.kind in (kinds.INT, kinds.TEXT) and not (column.path.fold or column.reshaped)
+    )
+
+
+def is_within_reach(join: JoinStep, leader: ReadStep, key: Column) -> bool:
+    """Tell whether a join's matches are in the cluster slot of their left rows, which `leader` reads.
+
+    They are then in the table's only shard, or else in the partition with the same number. `key` is the left rows' side
+    of the equality.
+    """
+    ours, theirs = join.store, leader.store
+    if len(ours.shards) == 1:
+        return {shard.slot for shard in theirs.shards} == {ours.shards[0].slot}
+    is_by_same_value = ours.is_partitioned_by(join.paths[0]) and theirs.is_partitioned_by(key.path)
+    return is_by_same_value and len(ours.shards) == len(theirs.shards)
+
+
 def _describe_access(fetch: ReadStep) -> str:
     """Return the words in `explain()` for a step's backend, partitions and access path."""
     if fetch.store.is_in_memory:
@@ -285,24 +305,13 @@ class TableStepBuilder:
     def _prefetch(self, join: JoinStep, key: Term) -> bool:
         """Have the script that fetches the left rows fetch their matches too. Return whether it can.
 
-        `key` is the left rows' side of the equality. It must be a top-level integer or text that is stored as it is
-        compared. A script reaches only one cluster slot, so the matching rows must be in the left rows' slot.
+        `key` is the left rows' side of the equality.
         """
-        if not isinstance(key, Column) or len(key.names) > 1 or key.path.fold or key.reshaped or join.convert:
+        if not (isinstance(key, Column) and is_lookup_key(key)) or join.convert:
             return False
         leader, part = self.fetches.get(key.source), join.store.prefetch_part(join.paths[0])
-        if not (leader and part and key.kind in (kinds.INT, kinds.TEXT)) or leader.store.is_in_memory:
-            return False
-        ours, theirs = join.store, leader.store
-        if self.root_rank > access.FEW and ours.has_fast_batch_lookup(join.paths[0]):
-            return False
-        is_copartitioned = (
-            len(ours.shards) == len(theirs.shards)
-            and ours.is_partitioned_by(join.paths[0])
-            and theirs.is_partitioned_by(key.path)
-        )
-        if not is_copartitioned and (len(ours.shards) > 1 or {s.slot for s in theirs.shards} != {ours.shards[0].slot}):
+        if not (leader and part and is_within_reach(join, leader, key)) or leader.store.is_in_memory:
             return False
         part = {**part, "text": key.kind is kinds.TEXT}
-        leader.prefetches.append(Prefetch(join, key.names[0], part, not self.filtered, is_copartitioned))
+        leader.prefetches.append(Prefetch(join, key.names[0], part, not self.filtered))
         return True

@@ -51,6 +51,7 @@ from rlj_om.plan.plans import (
 )
 from rlj_om.plan.restrictions import restrictions
 from rlj_om.plan.seeks import WantedMatches, join_comparisons
+from rlj_om.plan.sieves import add_sieves
 from rlj_om.plan.steps import IncludeStep, JoinStep, ProjectStep, SortStep, Step
 from rlj_om.schema.tables.table import Column, Source, Table
 
@@ -369,6 +370,8 @@ def _build(graph: JoinGraph, builder: PlanBuilder, start: StartingPoint, bare: b
     if wanted and is_ordered:
         wanted = wanted._replace(in_all=False)
     builder.join_all([table for table in graph.tables if table.source is not first], conditions, wanted)
+    if not (start.exit or graph.nearest):
+        add_sieves(root, builder.steps, conditions)
     may_drop_rows = builder.filtered or bool(builder.steps)
     ordered_by: Sequence[Term] = builder.merged_by
     if wanted and is_ordered:

@@ -19,6 +19,7 @@ from rlj_om.expr import nodes
 from rlj_om.expr.compile import Bind, Params
 from rlj_om.plan.access import AccessPath
 from rlj_om.plan.bands import BandProbe
+from rlj_om.plan.restrictions import Restriction
 from rlj_om.plan.seeks import Seek
 from rlj_om.plan.summaries import Summary
 from rlj_om.schema.records.record import Path
@@ -49,6 +50,9 @@ class ReadStep(Step):
     partitions: Callable[[Params], list[Shard]] | None
     summary: Summary | None = None  # groups of its rows will do for the query, where the indexes can give them
     prefetches: list[Prefetch] = field(default_factory=list)  # joins that the server can run from these rows
+    sieves: list[Sieve] = field(default_factory=list)  # conditions that the server can test on these rows' keys
+    # For a plan's root: what the last run expected the whole plan to cost for each of these rows. It is only a hint.
+    cost_per_row: float = 1
 
     def shards(self, params: Params) -> list[Shard]:
         """Return the shards that can hold the rows that the step wants."""
@@ -92,6 +96,11 @@ class JoinStep(ReadStep):
         """Group join keys by the shard in which to look each one up."""
         return self.store.routes(self.paths[0], values, self.shards(params))
 
+    def shard_beside(self, left_shard: Shard) -> Shard:
+        """Return the shard with the matches of a shard's left rows, for a join that their script can run."""
+        shards = self.store.shards
+        return shards[left_shard.number if len(shards) > 1 else 0]
+
 
 class Prefetch(NamedTuple):
     """A join whose first lookup is made by the script that reads its left rows."""
@@ -100,7 +109,6 @@ class Prefetch(NamedTuple):
     field: str
     part: Part
     eager: bool  # no filter lies between, so all that it fetches will be wanted
-    together: bool  # the two tables' partitions with the same number hold the matching rows
 
 
 @dataclass(eq=False, kw_only=True)
@@ -121,6 +129,26 @@ class NarrowStep(Step):
 @dataclass(eq=False, kw_only=True)
 class SemiJoinStep(Step):
     """Adds to each row whether the steps give any from it. They get it with its number added."""
+
+    subquery: nodes.Exists
+
+
+class SieveLink(NamedTuple):
+    """A table inside an exists(), as the script looks it up."""
+
+    join: JoinStep
+    part: Part  # the script puts the keys in
+    by: str  # the field of the table before, whose values those keys are
+    tests: Sequence[Restriction]  # all the conditions on its rows
+    needs_any_row: bool  # one row for each key settles the exists()
+
+
+class Sieve(NamedTuple):
+    """An exists() that a row must pass, or with `negated` fail, and that the script can test on its primary key."""
+
+    step: SemiJoinStep
+    links: Sequence[SieveLink]
+    negated: bool
 
 
 @dataclass(eq=False, kw_only=True)

@@ -44,6 +44,7 @@ from rlj_om.read.allowance import Allowance, PlanTooCostly
 from rlj_om.read.choosing import Contest, Start, adjust_to_progress, first_lookups
 from rlj_om.read.execution import NO_CUTOFF, Execution
 from rlj_om.read.executor import Executor, TimingExecutor
+from rlj_om.read.frontier import Frontier
 from rlj_om.read.lookup import LookupReader, RowConsumer, ShardLookup
 from rlj_om.read.snapshot import BUDGET, Snapshot
 from rlj_om.read.text import counting, ranking
@@ -71,6 +72,7 @@ class BoundQuery(NamedTuple):
     shape: Callable[[list[Any]], list[Any]] | None = None  # turns results into what the user asked for
     snapshot: Snapshot | None = None  # an instant that it shares with other queries; see `at_one_instant`
     most_held: int | None = None  # rows in any one sort, grouping or join; more raise TooManyRows
+    frontier: Frontier | None = None  # if it reads a level of a fixpoint; one of `params` is then its `values`
 
 
 class _ResultCollector:
@@ -130,6 +132,12 @@ def cached_plan(catalog: Catalog, bound_query: BoundQuery) -> Op[QueryPlan]:
     return plans
 
 
+def _links_of_frontier(catalog: Catalog, snapshot: Snapshot, links: Spec, frontier: Frontier | None) -> Op[list[Any]]:
+    """Run a fixpoint's query, whose only parameter is the frontier's values if there is a frontier."""
+    params = [frontier.values] if frontier else []
+    return rows(catalog, BoundQuery(links, params, bare=False, snapshot=snapshot, frontier=frontier))
+
+
 def _plan_and_run_subqueries(
     catalog: Catalog, bound_query: BoundQuery, before_each: Callable[[Subquery, BoundQuery], Op[None]] | None = None
 ) -> Op[tuple[BoundQuery, PagedPlan, Snapshot]]:
@@ -157,7 +165,7 @@ def _plan_and_run_subqueries(
                 results[subquery] = yield from fixpoint.reachable_values(
                     subquery,
                     results[subquery],
-                    lambda links, values: rows(catalog, BoundQuery(links, values, bare=False, snapshot=snapshot)),
+                    partial(_links_of_frontier, catalog, snapshot),
                     lambda table: count(catalog, BoundQuery(table, [], bare=True)),
                 )
         spec = substituted(bound_query.spec, results, params)
@@ -313,6 +321,7 @@ def _attempt(catalog: Catalog, answer: _ResultCollector, may_sweep: bool) -> Op[
     lookups = LookupReader(catalog, snapshot, _KEYS_IN_MEMORY_WHEN_STREAMING if answer.streaming else _KEYS_IN_MEMORY)
     execution = Executor(lookups, bound_query.params, bound_query.offset, bound_query.limit)
     execution.most_held = bound_query.most_held
+    lookups.frontier = bound_query.frontier
     execution.may_sweep = may_sweep and not answer.streaming
     yield from _run(plans, execution, answer)
     return snapshot.due

@@ -116,8 +116,11 @@ class Contest:
         )
         for plan in self._candidates:
             may_stop = stops_early(plan, self._counting) or bool(candidates_of(plan.root, params))
-            self.estimates[plan] = Estimate(plan, sizes, execution.rows_needed, may_stop)
+            self.estimates[plan] = Estimate(
+                plan, sizes, execution.rows_needed, may_stop, not execution.snapshot.watched
+            )
             self._costs[plan] = self.estimates[plan].cost
+            plan.root.cost_per_row = self._costs[plan] / max(sizes.roots[plan.root], 1)
         self._small_starts = [plan for plan in self._candidates if sizes.roots[plan.root] <= TRIAL_ROWS]
         if not (reply and reply.chosen and offers):
             return None
@@ -129,6 +132,7 @@ class Contest:
         """Return the script's request for a plan's first page, with the number of its root's measurement."""
         program = execution.lookups.next_program(plan.root, lookup)
         program.measurement, program.most_matches = measurement + 1, TRIAL_ROWS
+        program.cost_per_row = plan.root.cost_per_row
         if isinstance(plan, OrderedScanPlan) or candidates_of(plan.root, execution.params):
             program.wanted = plan.results_needed(execution.rows_needed) or 1e18
         return program

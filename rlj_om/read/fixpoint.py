@@ -11,56 +11,59 @@ from typing import Any
 from rlj_om.expr.compile import value_converter
 from rlj_om.expr.nodes import In, Param, Reachable, Spec
 from rlj_om.read.execution import group_by_key
+from rlj_om.read.frontier import Frontier
+from rlj_om.schema.tables.table import Column
 from rlj_om.wire.effects import Op
 
 Link = tuple[Any, Any]  # a row's value that it is found by, and its value that leads on to other rows
 
-_ROWS_PER_LEVEL = 50  # that a scan reads in the time of one more round trip
-_LEVELS_BEFORE_COUNTING = 16
+_ROWS_PER_READ = 50  # that a scan reads in the time of one more round trip
+_READS_BEFORE_COUNTING = 16
 
 
 def reach(
     start: Iterable[Any],
-    links_from: Callable[[frozenset[Any] | None], Op[Collection[Link]]],
+    origin: Column,
+    destination: Column,
+    links_from: Callable[[Frontier | None], Op[Collection[Link]]],
     count_rows: Callable[[], Op[float]],
     is_indexed: bool = True,
     most_levels: int | None = None,
 ) -> Op[set[Any]]:
     """Return the values to which one or more links lead from `start`. Each is followed once, so a cycle ends.
 
-    `links_from` reads the links of one level's values, or all the table's links if it is given None. The table is read
-    whole if there is no index, or once a long chain has cost as much as that would.
+    `links_from` reads the links of a frontier's values, to which it may add those of later levels. Given None, it reads
+    all the table's links. That is done if there is no index, or once a long chain has cost as much as that would.
     """
-    frontier = frozenset(start) - {None}
-    followed, reached = set(frontier), set[Any]()
-    all_links: dict[Any, list[Any]] | None = None
-    levels, table_rows = 0, None
-    while frontier and levels != most_levels:
+    level = set(start) - {None}
+    followed, reached = set(level), set[Any]()
+    ends_of: dict[Any, Any] = {}  # the values whose links have been read, and not yet followed
+    has_all_links, levels, reads, table_rows = False, 0, 0, None
+    while level and levels != most_levels:
         levels += 1
-        if levels == _LEVELS_BEFORE_COUNTING:
-            table_rows = yield from count_rows()
-        scan_is_cheaper = not is_indexed or (table_rows is not None and levels * _ROWS_PER_LEVEL > table_rows)
-        if all_links is None and scan_is_cheaper:
-            links = yield from links_from(None)
-            all_links = group_by_key([end for _, end in links], [origin for origin, _ in links], {})
-        if all_links is None:
-            ends = {end for _, end in (yield from links_from(frontier))}
-        else:
-            ends = {end for origin in frontier for end in all_links.get(origin, ())}
-        ends.discard(None)
+        if not has_all_links and (unread := [value for value in level if value not in ends_of]):
+            reads += 1
+            if reads == _READS_BEFORE_COUNTING:
+                table_rows = yield from count_rows()
+            has_all_links = not is_indexed or (table_rows is not None and reads * _ROWS_PER_READ > table_rows)
+            frontier = Frontier(unread, origin, destination, most_levels and most_levels - levels)
+            links = yield from links_from(None if has_all_links else frontier)
+            ends_of.update(dict.fromkeys(frontier.values, ()))
+            ends_of.update(group_by_key([end for _, end in links], [found_by for found_by, _ in links], {}))
+        ends = {end for value in level for end in ends_of.pop(value, ())} - {None}
         reached |= ends
-        frontier = frozenset(ends - followed)
-        followed |= frontier
+        level = ends - followed
+        followed |= level
     return reached
 
 
 def reachable_values(
     query: Reachable,
     start: list[Any],
-    rows_of: Callable[[Spec, list[Any]], Op[list[Any]]],
+    rows_of: Callable[[Spec, Frontier | None], Op[list[Any]]],
     count_of: Callable[[Spec], Op[int]],
 ) -> Op[list[Any]]:
-    """Return the values of a `Reachable`, given those of its own query. `rows_of` runs a query with parameters.
+    """Return the values of a `Reachable`, given those of its own query. `rows_of` runs a query of a frontier.
 
     A `Reachable` finds rows by their `origin` column, and goes on from each one's `destination` column. `start` has the
     values to begin from, and `count_of` counts a query's rows.
@@ -74,13 +77,13 @@ def reachable_values(
     def comparable(value: Any) -> Any:
         return convert(value) if convert and value is not None else value
 
-    def links_from(values: frozenset[Any] | None) -> Op[list[Link]]:
-        links = yield from (rows_of(all_links, []) if values is None else rows_of(some_links, [values]))
+    def links_from(frontier: Frontier | None) -> Op[list[Link]]:
+        links = yield from rows_of(some_links if frontier else all_links, frontier)
         as_stored.update((comparable(end), end) for _, end in links)
         return [(comparable(found_by), comparable(end)) for found_by, end in links]
 
     def count_rows() -> Op[int]:
         return count_of(Spec(origin.source, select=(origin.source,), counting=True))
 
-    reached = yield from reach(map(comparable, start), links_from, count_rows, query.is_indexed)
+    reached = yield from reach(map(comparable, start), origin, destination, links_from, count_rows, query.is_indexed)
     return [as_stored[value] for value in reached]

@@ -9,6 +9,7 @@ parts, and joins to prefetch from the rows that they find. The script numbers sh
 rows that a plan may read while another plan could take its place. BUDGET is the work of one script, in small rows.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -21,13 +22,16 @@ from rlj_om.backends.pages import ValueNotGiven
 from rlj_om.backends.sorted_sets.spans import OrderedLookup
 from rlj_om.backends.store import Shard
 from rlj_om.catalog.tables import Catalog
-from rlj_om.plan.steps import JoinStep, ReadStep
+from rlj_om.plan.costs import SIFTED_KEY_COST
+from rlj_om.plan.sieves import part_for_script, tests_for_script
+from rlj_om.plan.steps import JoinStep, ReadStep, Step
 from rlj_om.read.allowance import Allowance
+from rlj_om.read.frontier import Frontier
 from rlj_om.read.measuring import Measuring, leading_parts
 from rlj_om.read.seen import SeenKeys
 from rlj_om.read.snapshot import BUDGET, PageRequest, Snapshot
 from rlj_om.schema.records.document import join_page
-from rlj_om.scripts.read_protocol import FoundRows, PrefetchJoin, ReadProgram, ReadReply
+from rlj_om.scripts.read_protocol import FoundRows, KeySieve, KeySieveLink, PrefetchJoin, ReadProgram, ReadReply
 from rlj_om.wire import tracing
 from rlj_om.wire.effects import YIELD_TO_LOOP, Compute, Op
 from rlj_om.write.late_values import complete_texts
@@ -47,6 +51,7 @@ class ShardLookup:
         "ordered",
         "page",
         "parts",
+        "passed",
         "prefetched",
         "request",
         "shard",
@@ -59,6 +64,7 @@ class ShardLookup:
         self.most = most  # rows in its next page
         self.page: list[bytes] | None = None  # one that has come and is not yet read
         self.prefetched: list[tuple[JoinStep, Prefetched]] = []  # what came with that page
+        self.passed: bytes | None = None  # the keys in that page which are sure to pass the step's sieves, as JSON
         self.request: PageRequest | None = None
         self.joins: list[tuple[PrefetchJoin, JoinStep, Shard]] = []  # those of that request
         self.skipped = 0  # rows that sort before its own, and were not read
@@ -85,6 +91,9 @@ class LookupReader:
         self.in_memory = in_memory
         self.params: Any = None  # those of the query
         self.prefetched: dict[JoinStep, Prefetched] = {}
+        # For each exists() that is a sieve: the keys in the latest page for which its outcome is known, and what it is.
+        self.settled: dict[Step, tuple[set[str], bool]] = {}
+        self.frontier: Frontier | None = None  # if the query reads a level of a fixpoint
         self.loaded: set[JoinStep] = set()  # those whose keys the script need not look up
         self.foreign_rows = False  # whether any page has had a row from another library
         self.docs = 0  # how many the server has sent for the lookup that was read last
@@ -123,10 +132,11 @@ class LookupReader:
         """List the joins that the script can prefetch from this shard's rows, each with its step and shard."""
         here, joins, leaders = self.snapshot.slots[shard.slot], [], [(fetch, shard)]
         for source, (leader, place) in enumerate(leaders, 1):
-            for step, field, part, eager, together in leader.prefetches:
-                target = step.store.shards[place.number if together else 0]
+            for step, field, part, eager in leader.prefetches:
+                target = step.shard_beside(place)
                 if target.slot == shard.slot:
                     sent = PrefetchJoin(here.index(target) + 1, source, field, part, eager, step in self.loaded)
+                    sent.sifted = any(sieve.links[0].join is step for sieve in fetch.sieves)
                     joins.append((sent, step, target))
                     leaders.append((step, target))
         return joins
@@ -137,7 +147,28 @@ class LookupReader:
         task.parts = task.parts[len(sent) :]
         task.joins = self._joins(fetch, task.shard)
         number = self.snapshot.slots[task.shard.slot].index(task.shard) + 1
-        return ReadProgram(number, sent, task.most, [join for join, _, _ in task.joins])
+        program = ReadProgram(number, sent, task.most, [join for join, _, _ in task.joins])
+        if self.snapshot.watched:  # it must know of each lookup and row that the answer rests on
+            return program
+        if fetch.sieves:
+            program.sieves = self._sieves(fetch, task.shard)
+        elif self.frontier and not (task.parts or isinstance(fetch, JoinStep)):
+            program.recursion = self.frontier.request_for(fetch)
+        return program
+
+    def _sieves(self, fetch: ReadStep, shard: Shard) -> list[KeySieve] | None:
+        """Return the step's sieves as the script takes them, or None if it cannot use them on this shard's rows."""
+        here, sieves = self.snapshot.slots[shard.slot], []
+        for sieve in fetch.sieves:
+            links, place = [], shard
+            for link in sieve.links:
+                place, tests = link.join.shard_beside(place), tests_for_script(link, self.params)
+                if tests is None or place.slot != shard.slot:
+                    return None
+                part, field = part_for_script(link, self.params), link.join.paths[0].steps[0]
+                links.append(KeySieveLink(here.index(place) + 1, part, field, link.by, tests, link.needs_any_row))
+            sieves.append(KeySieve(links, sieve.negated))
+        return sieves
 
     def _send(self, fetch: ReadStep, task: ShardLookup, ahead: bool) -> Op[None]:
         """Ask for the lookup's next page, within any allowance. With `ahead` the request goes out at once."""
@@ -147,6 +178,8 @@ class LookupReader:
         program = self.next_program(fetch, task)
         if allowance:
             program.most_matches = allowance.page_size(BUDGET)
+            if program.sieves and allowance.rows < math.inf:
+                program.most_sifted = int(allowance.page_size(BUDGET) / SIFTED_KEY_COST)
             program.most = task.most if task.is_measured else allowance.page_size(task.most)
         task.request = yield from self.snapshot.send(task.shard.slot, [program], ahead)
 
@@ -177,8 +210,13 @@ class LookupReader:
         snapshot, (root, *pages) = self.snapshot, map(FoundRows._make, reply.pages)
         task.request, task.page = None, root.docs
         task.skipped += root.skipped or 0
+        task.passed = root.keys
+        if root.followed and self.frontier:
+            self.frontier.add(root.followed)
         if self.allowance:
-            self.allowance.spent += sum(len(page.docs) for page in (root, *pages))
+            self.allowance.spent += sum(len(page.docs) for page in (root, *pages)) + int(
+                SIFTED_KEY_COST * (root.sifted or 0)
+            )
             self._on_trial[task] = None
         if root.rest:
             task.parts = snapshot.parts_left(task.shard, root.rest) + task.parts
@@ -275,6 +313,9 @@ class LookupReader:
             assert task.request
             self.store_reply(fetch, task, (yield from self.snapshot.receive(task.request)))
         texts = task.page or []
+        if fetch.sieves:
+            passed = set(msgspec.json.decode(task.passed or b"[]"))
+            self.settled = {sieve.step: (passed, not sieve.negated) for sieve in fetch.sieves}
         self.prefetched.update(task.prefetched)
         task.prefetched = []
         if task.parts and may_stop:

@@ -32,13 +32,20 @@ def semi_join(execution: Execution, step: SemiJoinStep, rows: list[Row]) -> Op[l
     if isinstance(join, JoinStep) and join.one and join.store.is_in_memory and not join.convert:
         answers = execution.snapshot.have_matches_in_memory(join, join.left_keys(execution.params)(rows))
         return list(map(add, rows, zip(answers)))
-    width, found = len(rows[0]), set[int]()
+    width, found, numbered = len(rows[0]), set[int](), _numbered(rows)
+    if step in execution.lookups.settled:  # the script has tested these rows' keys
+        assert isinstance(step.steps[0], JoinStep)
+        keys, has_row = execution.lookups.settled[step]
+        own_keys = step.steps[0].left_keys(execution.params)(rows)
+        numbered = [row for row, key in zip(numbered, own_keys, strict=True) if str(key) not in keys]
+        if has_row:
+            found = set(range(len(rows))) - {row[width] for row in numbered}
 
     def note(batch: list[Row]) -> Op[None]:
         found.update([row[width] for row in batch])
         yield from ()
 
-    yield from execution.push(step.steps, _numbered(rows), note)
+    yield from execution.push(step.steps, numbered, note)
     return [(*row, number in found) for number, row in enumerate(rows)]
 
 

@@ -20,6 +20,35 @@ class PrefetchJoin(Struct, omit_defaults=True):
     part: Part  # the script puts the keys in
     eager: bool  # run it however many rows there are
     off: bool = False
+    sifted: bool = False  # one of the program's sieves makes the same lookup
+
+
+class KeySieveLink(Struct):
+    """A table inside an exists() that the script tests; see read/sieve.lua."""
+
+    shard: int
+    part: Part  # the script puts the keys in
+    field: str  # which holds those keys
+    by: str  # the field of the link before, which gives them
+    tests: list[dict[str, Any]]
+    any: bool  # one row for each key will do
+
+
+class KeySieve(Struct):
+    """An exists() that the script tests on primary keys, before it fetches their rows."""
+
+    links: list[KeySieveLink]
+    negated: bool
+
+
+class Recursion(Struct):
+    """A join of a table with itself, which the script repeats from the rows that it has just read."""
+
+    field: str
+    part: Part  # the script puts the keys in
+    known: list[str]  # the keys that it need not look up
+    levels: int
+    most: int  # rows in all those levels
 
 
 class ReadProgram(Struct, omit_defaults=True):
@@ -32,6 +61,10 @@ class ReadProgram(Struct, omit_defaults=True):
     wanted: float | None = None  # it reads in order, until this many rows have passed a filter
     measurement: int | None = None  # the place of its lookup in the request's `measure`, from 1
     most_matches: int | None = None  # rows in each join's page
+    cost_per_row: float = 1  # of the whole plan, for each row of its lookup
+    sieves: list[KeySieve] | None = None
+    most_sifted: int | None = None  # keys that the sieves test for one page
+    recursion: Recursion | None = None
 
 
 class Measurement(Struct, omit_defaults=True):
@@ -69,8 +102,10 @@ class FoundRows(NamedTuple):
 
     docs: list[bytes]  # joining them in Lua would cost more than all else that the script does
     rest: bytes | None  # the parts that are left, as JSON
-    keys: bytes | None  # those that a join looked up, as JSON
+    keys: bytes | None  # as JSON: those that a join looked up, or those of a lookup's rows that surely pass its sieves
     skipped: int | None  # rows that sort before these, and were not read
+    sifted: int | None  # keys that the sieves tested
+    followed: bytes | None  # the keys that a recursion looked up, as JSON. Their rows are among these
 
 
 class SummaryReply(NamedTuple):

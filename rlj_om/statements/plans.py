@@ -24,6 +24,7 @@ from rlj_om.statements.queries import Parameters
 from rlj_om.statements.sqlite.constants import evaluate
 from rlj_om.statements.sqlite.database import Database, Row
 from rlj_om.statements.sqlite.render import RenderedSql, Renderer
+from rlj_om.statements.sqlite.spare_databases import borrowed_database
 from rlj_om.statements.syntax import parser
 from rlj_om.statements.syntax.nodes import Expression, FromSource, ResultColumn, Select
 from rlj_om.statements.syntax.tokens import StatementRefused
@@ -133,6 +134,7 @@ class SqlitePlan(StatementPlan):
         self.pushdown = pushdown
         self.trials: list[first_rows.Trial] = []
         self._render = render
+        self._database_key = object()  # its copies share it, since they have the same tables
         self.text, self.parameters = render(with_first_values)
         self._convert = _converter([sql_type.restore for sql_type in result_types])
 
@@ -164,7 +166,9 @@ class SqlitePlan(StatementPlan):
     ) -> Op[Counter[FromSource]]:
         """Load the tables, and hand `sink` SQLite's results a page at a time. Return how many rows each read gave."""
         with ExitStack() as stack:
-            loader = yield from loading.load(pushdown, snapshot, lambda: stack.enter_context(closing(Database(budget))))
+            loader = yield from loading.load(
+                pushdown, snapshot, lambda: stack.enter_context(borrowed_database(self._database_key, budget))
+            )
             database = loader.database
 
             def start() -> tuple[list[Row], bool]:

@@ -8,6 +8,7 @@ from contextlib import closing
 from typing import Any
 
 from rlj_om.api.connection import shared_catalog
+from rlj_om.api.expressions.operands import plain_class
 from rlj_om.api.expressions.sources import source_of, table_of
 from rlj_om.api.expressions.terms import Condition, Expr
 from rlj_om.api.queries.query import Rows
@@ -25,6 +26,7 @@ from rlj_om.read.execution import TooManyRows as TooManyRows
 from rlj_om.read.execution import collector as collector
 from rlj_om.read.fixpoint import Link as Link
 from rlj_om.read.fixpoint import reach as reach
+from rlj_om.read.frontier import Frontier as Frontier
 from rlj_om.read.snapshot import Snapshot
 from rlj_om.schema.tables.table import Column
 from rlj_om.statements.syntax.nodes import Conjunction, Disjunction, Expression
@@ -152,10 +154,23 @@ def first_of_each_group(
     return Condition(logic.combine(nodes.Or, [is_first, *in_no_group]))
 
 
-def feed(query: Rows[Any], sink: Sink, snapshot: OptionalSnapshot) -> Op[None]:
-    """Hand the results to `sink` as plain tuples, a page at a time."""
+def stored_column(field: Expr) -> Column:
+    """Return the column of an expression that is just a field."""
+    assert isinstance(field._term, Column)
+    return field._term
+
+
+def can_grow(frontier: Frontier) -> bool:
+    """Say whether a frontier's values are compared just as a query gives them, so that `feed` can take it."""
+    return plain_class(frontier.origin) in (int, str) and not frontier.origin.path.fold
+
+
+def feed(query: Rows[Any], sink: Sink, snapshot: OptionalSnapshot, frontier: Frontier | None = None) -> Op[None]:
+    """Hand the results to `sink` as plain tuples, a page at a time. A frontier keeps them to the rows of its values."""
+    if frontier:
+        query = query.where(Condition(nodes.In(frontier.origin, nodes.Value(frontier.values))))
     catalog, bound = query._bound_query()
-    bound = bound._replace(snapshot=snapshot, shape=None, most_held=MAX_ROWS_IN_MEMORY)
+    bound = bound._replace(snapshot=snapshot, shape=None, most_held=MAX_ROWS_IN_MEMORY, frontier=frontier)
     with closing(reading.answer_with(answers.stream, catalog, bound)) as stream:
         for effect in stream:
             if isinstance(effect, Emit):

@@ -16,7 +16,7 @@ import rlj_om
 from rlj_om import ConflictError, Field, QueryError, Statement
 from rlj_om.statements import queries, types
 from rlj_om.statements.pushdown import loading
-from rlj_om.statements.sqlite import database
+from rlj_om.statements.sqlite import database, spare_databases
 
 ENDLESS = "with recursive n(i) as (select 1 union all select i + 1 from n) select count(*) from n"
 
@@ -184,6 +184,19 @@ def test_a_stream_gives_rows_before_the_statement_ends():
     rows.close()
 
 
+def test_a_database_that_is_used_again_has_none_of_its_earlier_rows(plain_db):
+    class Step(plain_db.base(), index=True):
+        id: int = rlj_om.Field(primary_key=True)
+        size: int = rlj_om.Field(index=True)
+
+    text = "select id, sum(size) over (order by id) from step where size >= ? order by id desc limit 1"
+    Step.add(Step(id=key, size=key % 700) for key in range(1, 700))
+    for least in (698, 699, 0, 697, 700, 699):  # one of them fills it too far to be kept
+        assert rlj_om.sql(text, [least], models=[Step]) == [(699, sum(range(least, 700)))] * (least < 700)
+    Step.delete(699)
+    assert rlj_om.sql(text, [698], models=[Step]) == [(698, 698)]
+
+
 def test_a_page_of_large_results_is_short():
     with closing(database.Database()) as sqlite:
         sqlite.start(ENDLESS.replace("count(*)", "zeroblob(100000)"))
@@ -195,7 +208,7 @@ def test_a_page_of_large_results_is_short():
 def test_sqlite_holds_up_no_other_task_and_stops_when_cancelled():
     def open_connections():
         found = [item for item in gc.get_objects() if isinstance(item, database.Database)]
-        return [item for item in found if is_open(item._connection)]
+        return [item for item in found if is_open(item._connection) and item not in spare_databases._spare.values()]
 
     def is_open(connection):
         try:

@@ -61,7 +61,8 @@ class TableLoader:
         # For each table, the key filters of the reads that had no other filter. It has all the rows that they allow.
         self._loaded_under_filters: dict[str, list[set[Any]]] = defaultdict(list)
         for name, read in {self.names[source]: read for source, read in self.reads.items()}.items():
-            database.create(name, list(self._column_definitions(read)))
+            if name not in database.tables:  # an earlier run of the plan may have left it
+                database.create(name, list(self._column_definitions(read)))
 
     def _column_definitions(self, read: RedisRead) -> Iterator[str]:
         """Yield the columns and constraints for the CREATE TABLE of a read."""
@@ -92,10 +93,8 @@ class TableLoader:
             for column in self.joined
             if not column.is_rowid
         }
-        for number, (table, key) in enumerate(sorted(wanted)):
-            self.database.execute(f'CREATE INDEX "rlj index {number}" ON {table} ({key})')
         if self.joined:
-            self.database.execute("ANALYZE")
+            self.database.index(wanted)
 
     def _key_filters(self, read: RedisRead) -> list[_KeyFilter]:
         """Return the filters that the keys of finished reads put on a read, where they are few enough to help."""
@@ -251,27 +250,34 @@ def _fetch_recursively(
     found_by, columns = read.recursion.found_by, list(read.fields)
     link_of = itemgetter(columns.index(found_by), columns.index(read.recursion.leads_to))
 
-    def links_from(values: frozenset[Any] | None) -> Op[list[queries.Link]]:
+    def links_from(frontier: queries.Frontier | None) -> Op[list[queries.Link]]:
         links: list[queries.Link] = []
 
         def take_page(rows: list[Any]) -> Op[None]:
             links.extend(map(link_of, rows))
             return sink(rows)
 
-        if values is None:  # SQLite will have every row, so there is nothing left to follow
+        if frontier is None:  # SQLite will have every row, so there is nothing left to follow
             yield from _fetch(read, key_filters, sink, snapshot)
+        elif queries.can_grow(frontier):
+            yield from _fetch(read, key_filters, take_page, snapshot, frontier)
         else:
-            yield from _fetch(read, [*key_filters, _KeyFilter(found_by, values, 0, True)], take_page, snapshot)
+            yield from _fetch(read, [*key_filters, _KeyFilter(found_by, frontier.values, 0, True)], take_page, snapshot)
         return links
 
     def count_rows() -> Op[float]:
         return sum((yield from queries.sizes(read.models, snapshot)).values())
 
-    yield from queries.reach(start, links_from, count_rows, most_levels=read.recursion.most_levels)
+    origin, destination = (queries.stored_column(read.fields[end]) for end in (found_by, read.recursion.leads_to))
+    yield from queries.reach(start, origin, destination, links_from, count_rows, most_levels=read.recursion.most_levels)
 
 
 def _fetch(
-    read: RedisRead, key_filters: list[_KeyFilter], sink: queries.Sink, snapshot: queries.OptionalSnapshot
+    read: RedisRead,
+    key_filters: list[_KeyFilter],
+    sink: queries.Sink,
+    snapshot: queries.OptionalSnapshot,
+    frontier: queries.Frontier | None = None,
 ) -> Op[None]:
     """Hand `sink` the rows of a read that pass the key filters. A filter with no keys passes no row."""
     if not all(item.keys for item in key_filters):
@@ -291,7 +297,7 @@ def _fetch(
             )
         else:
             query = query.sort_by(*order).limit(count)
-    yield from queries.feed(query.select(*read.fields.values()), sink, snapshot)
+    yield from queries.feed(query.select(*read.fields.values()), sink, snapshot, frontier)
 
 
 def load(

@@ -5,7 +5,7 @@ import signal
 import sqlite3
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from rlj_om.errors import LimitError, QueryError
@@ -13,13 +13,15 @@ from rlj_om.scratch_file import temporary_database
 from rlj_om.statements import limits
 from rlj_om.statements.limits import StatementBudget
 from rlj_om.statements.sqlite import functions
+from rlj_om.statements.sqlite.watchdog import WATCHDOG
 from rlj_om.statements.types import SqlType, convert_column
 
 Row = tuple[Any, ...]
 
 _PAGE_ROWS, _PAGE_BYTES = 2000, 4_000_000
 _SMALL_ROW_BYTES, _SMALL_ROWS_AT_ONCE = 10_000, 20  # larger rows are fetched and weighed one by one
-_WATCH_INTERVAL = 0.02  # seconds
+_SMALL_PAGES = 64  # of a database that is worth emptying and using again
+_SMALL_ROWS = 500  # in all its tables. With so few, no plan that uses the indexes is slow
 _CACHE_KILOBYTES = 16_000  # kilobytes, beyond which tables and sorts go to files
 _INTERRUPTED = "The statement was interrupted."
 _READING = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_RECURSIVE)
@@ -62,37 +64,38 @@ class Database:
         self._connection = temporary_database(_CACHE_KILOBYTES)
         self._connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, limits.MAX_VALUE_BYTES)
         self._cursor = self._connection.cursor()
-        self._budget = budget
+        self.budget = budget
         self._state = threading.RLock()  # guards the flags below, and is never held while SQLite runs a statement
         self._busy = False
         self._stop_reason: QueryError | None = None
         self._close_wanted = False
-        self._closed = threading.Event()
+        self._is_closed = False
+        self.tables: list[str] = []  # the quoted names of those that have been created
+        self._indexes: set[tuple[str, str]] = set()
+        self._rows_inserted = 0
+        self._authorized = ""  # the last statement that was found to be allowed
         self.columns_read: set[tuple[str, str]] = set()
         functions.register(self._connection)
         self._connection.set_progress_handler(self._must_stop, 100_000)  # it also lets Python run signals' handlers
 
     def _must_stop(self) -> bool:
         """Check the budget, and say whether the work in hand has to end."""
-        if self._budget and not self._stop_reason:
+        if self.budget and not self._stop_reason:
             try:
-                self._budget.check_time()
-                self._budget.check_temp_space()
+                self.budget.check_time()
+                self.budget.check_temp_space()
             except LimitError as error:
                 self._stop_reason = error
         return self._stop_reason is not None
 
     def start_watchdog(self) -> None:
         """Check the budget by the clock too. The progress handler counts instructions, and some take long."""
+        WATCHDOG.add(self._interrupt_if_over_budget)
 
-        def watch() -> None:
-            while not self._closed.wait(_WATCH_INTERVAL):
-                with self._state:
-                    if self._busy and self._must_stop():
-                        self._connection.interrupt()
-
-        with suppress(RuntimeError):  # no thread can start while Python exits, and the progress handler remains
-            threading.Thread(target=watch, name="rlj-om SQL watchdog", daemon=True).start()
+    def _interrupt_if_over_budget(self) -> None:
+        with self._state:
+            if self._busy and self._must_stop():
+                self._connection.interrupt()
 
     @contextmanager
     def _in_use(self) -> Iterator[sqlite3.Connection]:
@@ -121,6 +124,15 @@ class Database:
     def create(self, table: str, columns: Sequence[str]) -> None:
         """Create a table from its quoted name and the definitions of its columns."""
         self.execute(f"CREATE TABLE {table} ({', '.join(columns)})")
+        self.tables.append(table)
+
+    def index(self, wanted: set[tuple[str, str]]) -> None:
+        """Index these columns, each given after its table, and have SQLite weigh the indexes unless rows are few."""
+        for table, column in sorted(wanted - self._indexes):
+            self.execute(f'CREATE INDEX "rlj index {len(self._indexes)}" ON {table} ({column})')
+            self._indexes.add((table, column))
+        if self._rows_inserted > _SMALL_ROWS:
+            self.execute("ANALYZE")
 
     def insert(self, table: str, columns: Sequence[Sequence[Any]], column_types: Sequence[SqlType]) -> None:
         """Insert fields' values, given column by column. A row whose key is there already is left out."""
@@ -129,16 +141,21 @@ class Database:
         ]
         with self._in_use() as connection:
             command = f"INSERT OR IGNORE INTO {table} VALUES ({', '.join('?' * len(stored))})"
-            connection.executemany(command, zip(*stored, strict=True))
+            self._rows_inserted += connection.executemany(command, zip(*stored, strict=True)).rowcount
 
     def start(self, text: str, parameters: Sequence[Any] = ()) -> list[str]:
         """Start a statement, which may only read the tables that were created here. Return its results' names."""
         with self._in_use() as connection:
-            connection.set_authorizer(self._authorize)
-            try:
-                return [name for name, *_ in self._cursor.execute(text, parameters).description]
-            finally:
-                connection.set_authorizer(None)
+            if text == self._authorized:  # setting an authorizer would have SQLite compile it again
+                self._cursor.execute(text, parameters)
+            else:
+                connection.set_authorizer(self._authorize)
+                try:
+                    self._cursor.execute(text, parameters)
+                finally:
+                    connection.set_authorizer(None)
+                self._authorized = text
+            return [name for name, *_ in self._cursor.description]
 
     def fetch(self) -> tuple[list[Row], bool]:
         """Return a page of the started statement's results, and whether more may follow."""
@@ -176,15 +193,31 @@ class Database:
             allowed = action in _READING or (action, table) == (sqlite3.SQLITE_UPDATE, "sqlite_master")
         return sqlite3.SQLITE_OK if allowed else sqlite3.SQLITE_DENY
 
+    def empty_if_small(self) -> bool:
+        """End a run whose results have all been fetched. Return whether its tables, now empty, can serve another."""
+        WATCHDOG.remove(self._interrupt_if_over_budget)
+        with self._state:
+            self.budget = None
+            if self._busy or self._stop_reason or self._rows_inserted > _SMALL_ROWS:
+                return False
+        with self._in_use() as connection:
+            if connection.execute("pragma page_count").fetchall()[0][0] > _SMALL_PAGES:
+                return False
+            for table in self.tables:
+                connection.execute(f"DELETE FROM {table}")
+        self._rows_inserted = 0
+        return True
+
     def close(self) -> None:
         """Close the database without waiting. A thread at work in it is stopped, and closes it on its way out."""
+        WATCHDOG.remove(self._interrupt_if_over_budget)
         with self._state:
             self._close_wanted = True
             self._stop_reason = self._stop_reason or QueryError(_INTERRUPTED)
             if self._busy:
                 self._connection.interrupt()  # lost if SQLite has not begun yet, and then `_must_stop` ends the work
-            elif not self._closed.is_set():
-                self._closed.set()
+            elif not self._is_closed:
+                self._is_closed = True
                 self._cursor.close()
                 self._connection.close()
 

@@ -42,20 +42,21 @@ end
 -- `bucket` is how their names start, and `keys` are the parents' keys. `index` and `tokens` find the same rows in the
 -- sorted set. A bucket that is too large to read whole is returned as a range of that set, to do next.
 function run_step.bucket(shard, part, page)
-  -- The op `equal` reads the same rows through the sorted set.
-  if may_have_evicted then -- nothing would show that a bucket is gone
+  -- The op `equal` reads the same rows through the sorted set. A sieve needs their keys first, and where keys may
+  -- have been evicted nothing would show that a bucket is gone.
+  if page.sifting or may_have_evicted then
     return run_step.equal(shard, part, page)
   end
   local prefix, keys, i = shard.prefix .. part.bucket, part.keys, part.from or 1
   local paged_range
+  local small_bucket = math.min(SMALL_BUCKET, shard.cache.max_rows_per_fetch or SMALL_BUCKET)
   while i <= #keys and work_left > 0 and #page.docs < page.most and not paged_range do
     local key = prefix .. keys[i]
     if part.one then
       add_to_page(shard, page, any_row_in_bucket(shard, key))
     else
       local count = call('HLEN', key)
-      local is_small = count <= math.min(SMALL_BUCKET, shard.cache.max_rows_per_fetch or SMALL_BUCKET)
-      local can_read_whole = is_small or count <= math.min(LARGE_BUCKET, rows_to_fetch(shard, page))
+      local can_read_whole = count <= small_bucket or count <= math.min(LARGE_BUCKET, rows_to_fetch(shard, page))
       if not can_read_whole then
         paged_range = range_for_value(part, i)
       elseif count > 0 then

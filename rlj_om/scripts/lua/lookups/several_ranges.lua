@@ -11,9 +11,9 @@
 --
 -- Expects in scope, or includes:
 --   lookups/members.lua: primary_keys_of
---   lookups/rows.lua: ROWS_PER_COMMAND, fetch_rows
+--   lookups/rows.lua: ROWS_PER_COMMAND
 --   lookups/sorted_sets.lua: members_between
---   read/page.lua: add_to_page, estimate_rows, rows_to_fetch, run_step, work_left
+--   read/page.lua: estimate_rows, fetch_into_page, rows_to_fetch, run_step, work_left
 -- lib/shard.lua describes the fields of a `shard`.
 --#include lookups/sorted_sets
 --#constants SEPARATOR
@@ -105,9 +105,7 @@ function run_step.merge(shard, part, page)
     sift_down(heap, 1, part.reverse)
   end
   work_left = work_left - #members
-  if #members > 0 then
-    add_to_page(shard, page, fetch_rows(shard, primary_keys_of(members), 1, #members))
-  end
+  fetch_into_page(shard, page, primary_keys_of(members), 1, #members)
   part.start, part.fixed = heap[1] and '[' .. heap[1].members[heap[1].at], true
   return not heap[1]
 end

@@ -9,8 +9,8 @@
 -- Expects in scope, or includes:
 --   lib/common.lua: call
 --   lookups/members.lua: primary_keys_of
---   lookups/rows.lua: ROWS_PER_COMMAND, fetch_rows
---   read/page.lua: add_to_page, estimate_rows, rows_to_fetch, run_step, work_left
+--   lookups/rows.lua: ROWS_PER_COMMAND
+--   read/page.lua: estimate_rows, fetch_into_page, rows_to_fetch, run_step, work_left
 --   write/number_token.lua: number_token
 -- lib/shard.lua describes the fields of a `shard`.
 --#include read/page
@@ -47,9 +47,7 @@ function run_step.range(shard, part, page)
   members[count + 1] = nil
   work_left = work_left - 1 - #members / 2
   local keys = keys_also_under(key, part.also or {}, primary_keys_of(members))
-  if #keys > 0 then
-    add_to_page(shard, page, fetch_rows(shard, keys, 1, #keys))
-  end
+  fetch_into_page(shard, page, keys, 1, #keys)
   if not following then
     return true
   end
@@ -86,10 +84,12 @@ end
 
 -- Returns the `range` part for a part's i-th value.
 -- It runs from that value's token to the end of the same token, or of the one in `lasts` if there is one.
+-- If the value is only the first of the index's fields, `ends` has what follows its token in the two bounds.
 local function range_for_value(part, i)
-  local token = token_of(part, i)
+  local token, ends = token_of(part, i), part.ends
   local last = part.lasts and part.lasts[i] or token
-  return { op = 'range', index = part.index, start = '[' .. token, stop = '(' .. last .. '\1' }
+  local start, stop = '[' .. token .. (ends and ends[1] or ''), '(' .. last .. (ends and ends[2] or '\1')
+  return { op = 'range', index = part.index, start = start, stop = stop }
 end
 
 -- Reads the next rows of a part {index, tokens or keys, lasts, one, onward}: those with any of these values, or from
@@ -113,9 +113,7 @@ function run_step.equal(shard, part, page)
     end
     i, work_left = i + 1, work_left - 2
   end
-  if #found > 0 then
-    add_to_page(shard, page, fetch_rows(shard, primary_keys_of(found), 1, #found))
-  end
+  fetch_into_page(shard, page, primary_keys_of(found), 1, #found)
   part.from = i
   return i > count, rest_of_value
 end

@@ -1,5 +1,6 @@
 -- Runs a lookup and collects its rows into a page, within the script's budget of work.
--- A page is {docs, most}: the documents so far, and how many rows it may take.
+-- A page is {docs, most, sifting}: the documents so far, how many rows it may take, and perhaps a means to drop rows by
+-- their keys before they are fetched, which read/sieve.lua makes.
 --
 -- A `shard` is one partition of a table, or all of an unpartitioned one, and its keys start with `shard.prefix`.
 --
@@ -17,7 +18,11 @@ local max_search_results = 10000 -- the most rows that one RediSearch query may 
 -- `row_cost` is the work that a row took in the last fetch. `max_rows_per_fetch` is set if the table has wide rows.
 local function rows_to_fetch(shard, page)
   local rows = shard.cache.row_cost and work_left / shard.cache.row_cost or math.min(FIRST_FETCH_ROWS, work_left)
-  return math.max(1, math.min(page.most - #page.docs, math.floor(rows), shard.cache.max_rows_per_fetch or rows))
+  rows = math.min(page.most - #page.docs, rows)
+  if page.sifting then -- as many keys as should leave that many rows
+    rows = math.min(rows * (page.sifting.tested + 1) / (page.sifting.kept + 1), work_left)
+  end
+  return math.max(1, math.floor(math.min(rows, shard.cache.max_rows_per_fetch or rows)))
 end
 
 -- Adds fetched documents to the page, skipping absent rows, and charges them to the budget.
@@ -39,6 +44,22 @@ local function add_to_page(shard, page, docs)
   end
 end
 
+-- Adds the rows of keys[first..last] to the page, less those that its sieves drop.
+-- The keys are primary keys, or with `named` Redis keys.
+local function fetch_into_page(shard, page, keys, first, last, named)
+  local sifting = page.sifting
+  if sifting then
+    keys = sifting.sift(keys, first, last, named)
+    first, last = 1, #keys
+    if sifting.tested >= sifting.most_tested then
+      page.most = 0
+    end
+  end
+  if first <= last then
+    add_to_page(shard, page, fetch_rows(shard, keys, first, last, named))
+  end
+end
+
 -- A lookup is a list of parts, each with an `op`, and these two tables have a function for each op.
 -- run_step[op](shard, part, page) does a little of the part, and notes in the part how far it has come. It returns true
 -- when that finishes the part. A second result is another part, to do before going on.
@@ -50,7 +71,7 @@ local define_op -- define_op(shard, op) adds an op to them; see lookups/definiti
 function run_step.get(shard, part, page)
   local first = part.from or 1
   local last = math.min(#part.keys, first + math.min(rows_to_fetch(shard, page), ROWS_PER_COMMAND) - 1)
-  add_to_page(shard, page, fetch_rows(shard, part.keys, first, last, part.named))
+  fetch_into_page(shard, page, part.keys, first, last, part.named)
   part.from = last + 1
   return last == #part.keys
 end
@@ -62,8 +83,8 @@ end
 
 -- Works through `parts` until they or the budget run out, or `most` rows are found.
 -- Returns the documents, and the parts that are left.
-local function run_lookup(shard, parts, most)
-  local page = { docs = {}, most = most }
+local function run_lookup(shard, parts, most, sifting)
+  local page = { docs = {}, most = most, sifting = sifting }
   while #parts > 0 and work_left > 0 and #page.docs < page.most do
     local part = parts[1]
     if not run_step[part.op] then

@@ -23,6 +23,7 @@
 --   log/read.lua: read_log
 --   read/page.lua: max_search_results, run_lookup, work_left
 --   read/replies.lua: clock, has_expired_rows, new_index_health
+--   read/sieve.lua: new_sifting
 --   read/shared.lua: lookup_size, rank_functions, table_size, work_budget
 -- lib/shard.lua describes the fields of a `shard`.
 --#include read/shared
@@ -51,13 +52,14 @@ end
 
 -- Returns the number of the program that is likeliest to be the cheapest, or 0 if a wrong guess would waste much.
 -- `program.measurement` is the number of its size, and `program.most` the rows in its page. One that reads in order,
--- and so can stop early, has the number of results `wanted`.
+-- and so can stop early, has the number of results `wanted`. `cost_per_row` is what the client last expected the whole
+-- plan to cost for each row of its lookup.
 local function likeliest_program(sizes)
   local best, fewest = 0, math.huge
   for number, program in ipairs(request.programs) do
     local size = sizes[program.measurement]
     -- Reading in order until `wanted` rows pass a filter beats that filter's own index above this many rows.
-    local rows = program.wanted and math.sqrt(program.wanted * size) or size
+    local rows = program.wanted and math.sqrt(program.wanted * size) or size * (program.cost_per_row or 1)
     if rows < fewest then
       best, fewest = math.min(size, program.most) <= FEW_ROWS and number or 0, rows
     end
@@ -76,41 +78,95 @@ local function may_be_escaped(key)
   return false
 end
 
+-- Tells whether a text, or else a whole number's digits, can be looked up just as it is.
+local function is_usable_key(key, is_text)
+  if is_text then
+    return key ~= '' and not key:find('[%c"\\]') and not may_be_escaped(key)
+  end
+  return #key <= 15 and (key:find('^[1-9]%d*$') or key == '0') -- it is exact as a double
+end
+
+-- Returns a new part that looks these keys up as the given one would. Running it may sort the list.
+local function part_with_keys(template, keys)
+  local part = { keys = keys }
+  for name, value in pairs(template) do
+    part[name] = value
+  end
+  return part
+end
+
 -- Returns the distinct values of the join's field in these documents, where they can serve as keys unchanged.
+-- It leaves out those that are in the set `seen`, and adds the others to it.
 -- The client looks up any others, and drops rows that it has no use for. So the first member of that name will do,
 -- even an embedded model's, and no row need be decoded.
-local function join_keys_in(page, join)
+local function join_keys_in(page, join, seen)
   local name, is_text, find, match = cjson.encode(join.field) .. ':', join.part.text, string.find, string.match
-  local keys, seen = {}, {}
+  local keys = {}
   for i = 1, #page do
     local _, at = find(page[i], name, 1, true)
     local value = at and match(page[i], is_text and '^"([^"\\]*)"' or '^%d+', at + 1)
     if value and not seen[value] then
       seen[value] = true
-      local is_usable = is_text and not may_be_escaped(value) or not is_text and #value <= 15 -- exact as a double
-      if is_usable then
-        keys[#keys + 1] = value
-      end
+      keys[#keys + 1] = is_usable_key(value, is_text) and value or nil
     end
   end
   work_left = work_left - #page / 2
   return keys
 end
 
+-- Adds to `docs` the rows that they lead to, a whole level at a time, and returns the keys that it has looked up.
+-- A recursion is {field, part, known, levels, most}: a join of the table with itself, the keys whose rows are in `docs`
+-- already, and the most levels and rows to add.
+local function add_further_levels(shard, docs, recursion)
+  local seen, followed, level, room = {}, {}, docs, recursion.most
+  for _, key in ipairs(recursion.known) do
+    seen[key] = true
+  end
+  for _ = 1, recursion.levels do
+    local keys, rest = join_keys_in(level, recursion, seen), nil
+    if #keys == 0 then
+      break
+    end
+    level, rest = run_lookup(shard, { part_with_keys(recursion.part, keys) }, room)
+    if #rest > 0 then
+      break
+    end
+    for _, key in ipairs(keys) do
+      followed[#followed + 1] = key
+    end
+    for _, doc in ipairs(level) do
+      docs[#docs + 1] = doc
+    end
+    room = room - #level
+  end
+  return followed
+end
+
 -- Runs a program's lookup and then its joins, and returns a FoundRows for each.
 -- A join is {shard, source, field, part, eager, off}. It takes the values of `field` in the `source`-th list of rows
 -- found so far, and looks them up with `part`. An `eager` join is run however many those rows are, and one that is
--- `off` is not run at all.
+-- `off` is not run at all. Nor is one that is `sifted`, if the program's sieves have done its work.
 local function run_program(program)
   local shard = shards[program.shard]
-  local docs, rest = run_lookup(shard, program.parts, program.most)
+  local sifting
+  if program.sieves then
+    --#include read/sieve
+    sifting = new_sifting(program)
+  end
+  local docs, rest = run_lookup(shard, program.parts, program.most, sifting)
   local found = { docs }
   local root = { docs = docs, rest = #rest > 0 and cjson.encode(rest), skipped = shard.reply.skipped_rows }
+  if sifting then
+    root.sifted, root.keys = sifting.tested, sifting.passed[1] and cjson.encode(sifting.passed)
+  end
+  local followed = program.recursion and #rest == 0 and add_further_levels(shard, docs, program.recursion)
+  root.followed = followed and followed[1] and cjson.encode(followed)
   local pages = { FoundRows(root) }
   for number, join in ipairs(program.joins) do
     local source = found[join.source]
-    local is_worthwhile = work_left > 0 and not join.off and (join.eager or #source <= FEW_ROWS)
-    local keys = is_worthwhile and join_keys_in(source, join) or {}
+    local is_needless = join.off or join.sifted and sifting and #sifting.passed > 0
+    local is_worthwhile = work_left > 0 and not is_needless and (join.eager or #source <= FEW_ROWS)
+    local keys = is_worthwhile and join_keys_in(source, join, {}) or {}
     join.part.keys = keys
     local most = math.min(program.most_matches or math.huge, join.eager and math.huge or FEW_MATCHES)
     docs, rest = run_lookup(shards[join.shard], #keys > 0 and { join.part } or {}, most)

@@ -18,14 +18,15 @@
 --   lib/common.lua: integer_text, stop
 --   lookups/rows.lua: ROWS_PER_COMMAND, fetch_rows
 --   read/page.lua: add_to_page, define_op, estimate_rows, max_search_results, rows_to_fetch, run_step, work_left
---   search/search_index.lua: confirm_empty_answer, finds_nothing, indexed_row_count, lists_every_row,
---     matches_more_than, run_query, search_call
+--   search/search_index.lua: confirm_empty_answer, finds_nothing, has_foreign_rows, indexed_row_count,
+--     lists_every_row, matches_more_than, run_query, search_call
 -- lib/shard.lua describes the fields of a `shard`.
 --#include read/page
 --#include search/search_index
 
 local MAX_TERMS = 40 -- in one numeric query; each term decodes a leaf of the index
 local TERM_ROWS = 10 -- as many rows cost what one such term does
+local FEW_KEYS = 2 -- for this many, a term each costs less than looking for another way
 local FEW_NAMES = 100 -- up to here FT.AGGREGATE is the faster, and then FT.SEARCH
 local MOST_COUNTED = 10000 -- matches that an estimate goes through
 local MAX_BATCH_MATCHES = 2000 -- matches of a query that can be split
@@ -182,11 +183,33 @@ local function number_query(part, first)
   return table.concat(terms, '|'), nil, last, #terms
 end
 
+-- Narrows a `query` part by the `filter` of a `match` part, which is another query, if it has one. Returns the first.
+local function filtered(query_part, part)
+  if part.filter then
+    query_part.query, query_part.params = '(' .. query_part.query .. ') ' .. part.filter.query, query_part.params or {}
+    for _, item in ipairs(part.filter.params) do
+      query_part.params[#query_part.params + 1] = item
+    end
+  end
+  return query_part
+end
+
 -- Returns the `query` part for some of a `match` part's keys from `first` on, and the place of the last of them.
 local function match_query(part, first)
   local text, params, last, terms = (part.text and tag_query or number_query)(part, first)
-  local has_many_keys = last - first >= 8 * terms + 8
-  return { op = 'query', query = text, params = params, terms = terms, bulk = has_many_keys }, last
+  local has_many_keys = last - first >= 8 * terms + 8 and not part.filter
+  return filtered({ op = 'query', query = text, params = params, terms = terms, bulk = has_many_keys }, part), last
+end
+
+-- Returns the `query` part for all the whole numbers from a `match` part's least key to its greatest.
+local function range_of_keys(part)
+  local low, high = math.huge, -math.huge
+  for i = 1, #part.keys do
+    local number = tonumber(part.keys[i])
+    low, high = number < low and number or low, number > high and number or high
+  end
+  local text = '@' .. part.field .. ':[' .. integer_text(low) .. ' ' .. integer_text(high) .. ']'
+  return filtered({ op = 'query', query = text, terms = 1 }, part)
 end
 
 -- Reads one row for each key that has any, as a step. A key whose one row has expired is looked up again, in full.
@@ -217,7 +240,8 @@ local function one_of_each(shard, part, page)
   return last == #part.keys, #again > 0 and { op = 'match', field = part.field, text = part.text, keys = again } or nil
 end
 
--- Lists the next rows of a part {field, keys, text, one, width}: those whose field is one of these integers or texts.
+-- Lists the next rows of a part {field, keys, text, one, width, filter, in_set}: those whose field is one of these
+-- integers or texts. `in_set` is a part that finds our own rows in a sorted set, where scattered keys cost much less.
 -- `width` is how many keys go in one query. It shrinks until their matches fit in a page.
 -- With `text` the keys are texts, and with `one` any single row for each key will do.
 function run_step.match(shard, part, page)
@@ -227,15 +251,24 @@ function run_step.match(shard, part, page)
     return one_of_each(shard, part, page)
   end
   local first, keys = part.from or 1, part.keys
-  local query_part, last = match_query(part, first)
   local most = math.min(MAX_BATCH_MATCHES, max_search_results)
+  local has_many_numbers = first == 1 and #keys > FEW_KEYS and not (part.text or part.width)
+  if has_many_numbers and part.in_set and not has_foreign_rows(shard) then
+    return true, { op = 'equal', index = part.in_set.index, ends = part.in_set.ends, keys = keys }
+  elseif has_many_numbers and part.filter then -- it may leave few other rows between the keys
+    local fits, rows = list_matches(shard, range_of_keys(part), math.min(most, FEW_NAMES + #keys))
+    if fits then
+      return true, rows
+    end
+  end
+  local query_part, last = match_query(part, first)
   if not part.text and query_part.terms > 1 then
     -- Keys with gaps, as from a page of a table with sparse ids, may have few other rows between them.
-    local span = { op = 'query', query = '@' .. part.field .. ':[' .. keys[1] .. ' ' .. keys[#keys] .. ']' }
     -- A write cannot use that range, since each needless row that its guard finds costs it a retry.
     local may_use_one_range = first == 1 and query_part.terms > 4 and not shard.cache.must_finish_in_script
-    if may_use_one_range and not matches_more_than(shard, span, math.min(most, #keys * 2 * TERM_ROWS)) then
-      span.few, span.terms = true, 1
+    local span = may_use_one_range and not part.filter and range_of_keys(part)
+    if span and not matches_more_than(shard, span, math.min(most, #keys * 2 * TERM_ROWS)) then
+      span.few = true
       return true, span
     end
     shard.reply.wasted_work = (shard.reply.wasted_work or 0) + (query_part.terms - 1) * TERM_ROWS

@@ -3,6 +3,10 @@
 -- Returns the token for a JSON number whose exponent is at most 40 either way. It is 'o' for zero; or 'p', a character
 -- for the exponent, and the digits; or for a negative number 'n', the same with each character inverted, and '~'.
 local function number_token(text)
+  local significant = text:match('^([1-9]%d*[1-9])0*$')
+  if significant then -- a shortcut for most keys
+    return 'p' .. string.char(79 + #text) .. significant
+  end
   local sign, integer, fraction, power = text:match('^(-?)(%d+)%.?(%d*)[eE]?(.*)')
   local zeros, digits = (integer .. fraction):match('^(0*)(.-)0*$')
   local exponent = #integer - #zeros - 1 + (tonumber(power) or 0)
