@@ -21,7 +21,7 @@ from rlj_om.read.lookup import ShardLookup
 from rlj_om.read.snapshot import Snapshot
 from rlj_om.schema.records.document import EXPIRES_MARK, FIELD_EXPIRES_MARK, Doc, join_page, page_of, texts_of
 from rlj_om.scripts.calls import Retryable
-from rlj_om.scripts.write_protocol import Recheck
+from rlj_om.scripts.write_protocol import Recheck, encode
 from rlj_om.transactions import checks
 from rlj_om.transactions.checks import Check
 from rlj_om.transactions.own_rows import OwnRows, SortedLimit
@@ -31,7 +31,10 @@ from rlj_om.wire.server import Server
 
 MOST_ROWS = 1000  # that a query's lookups in one shard may give, and still be run again in the commit
 _MOST_BYTES = 500_000
+_MOST_INDEX_COUNTS = 500  # different ones, that one commit's script makes again. Later counts read their rows
 _NEVER = "never"  # a position at which no log stands
+
+IndexCounts = dict[tuple[Shard, bytes], Check]  # the latest check of each count, by its encoded lookup
 
 
 class _ShardReads:
@@ -72,8 +75,10 @@ class Footprint(Snapshot):
         super().__init__(server, slots)
         self.workspace = workspace
         self._fingerprint: int | None = 0  # of all the rows and counts that the query was given, in any order
-        self.may_count_in_index = True
+        self.index_counts: IndexCounts = {}  # those of the whole transaction
         self.first_rows: SortedLimit | None = None
+        # A step, with its constants, that wants all the transaction's own rows that this query of one table does.
+        self.wider_step: tuple[ReadStep, Params] | None = None
         self._by_position = by_position
         self._counts: list[Check] = []
         self._seen: dict[Shard, _ShardReads] = {}
@@ -86,7 +91,7 @@ class Footprint(Snapshot):
     def own_rows(self, fetch: ReadStep, params: Params, join_keys: Collection[Any] | None) -> list[Any]:
         """Return the rows that the transaction has written and that a step of the query may want."""
         own = self._own.get(fetch.store)
-        docs = own.candidates(fetch, params, join_keys, self.first_rows) if own else []
+        docs = own.candidates(*(self.wider_step or (fetch, params)), join_keys, self.first_rows) if own else []
         rows = parse_page(fetch.store, page_of(docs), fetch.parse)
         if not rows or join_keys is None or not isinstance(fetch, JoinStep):
             return rows
@@ -147,18 +152,26 @@ class Footprint(Snapshot):
         if not isinstance(plans, IndexCountPlan):
             return None
         counted = plans.counter.counted(params, (None,))
-        if counted is None or self._by_position or not self.may_count_in_index:
+        if counted is None or self._by_position:
             return None
         self.check_covers(plans.slots)
         root = plans.candidates[0].root
         shards = root.shards(params)
-        if len(shards) != 1 or root.store in self._own:  # no index has the block's own writes
+        if len(shards) != 1:
             return None
-        total = yield from one_trip.count(catalog, plans, params, any_row=False)
-        if total is not None:
-            self._fingerprint = None
-            self._counts += [Check(shard, Recheck(counted=counted, count=total)) for shard in shards]
-        return total
+        name = (shards[0], encode(counted))
+        if name not in self.index_counts and len(self.index_counts) >= _MOST_INDEX_COUNTS:
+            return None
+        stored = yield from one_trip.count(catalog, plans, params, any_row=False)
+        if stored is None:
+            return None
+        if name not in self.index_counts or self.index_counts[name].recheck.count != stored:
+            self.index_counts[name] = Check(shards[0], Recheck(counted=counted, count=stored))
+        self._fingerprint = None
+        self._counts.append(self.index_counts[name])
+        # No index has the block's own writes. The workspace's checks confirm the rows that those replace.
+        own = self._own.get(root.store)
+        return max(stored + own.change_in_count(root, params), 0) if own else stored
 
     def checks(self) -> list[Check]:
         """Return the checks that prove at the commit that the query's input is unchanged, and drop its pages.

@@ -3,7 +3,7 @@
 The server's indexes do not have these rows. Going through them all for each query would make a loop quadratic.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from itertools import chain, islice, repeat
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -49,29 +49,69 @@ class SortedLimit(NamedTuple):
 class OwnRows:
     """The rows of one table as a transaction has written them: a document for each key, or None if it is deleted."""
 
+    _version = "written"  # of the rows, which names their indexes
+
     def __init__(self, draft: UndoableDraft, store: Store) -> None:
         self._draft, self._store = draft, store
         self.docs = draft.rows[store]
+
+    def _doc(self, key: str) -> Doc | None:
+        return self.docs.get(key)
 
     def candidates(
         self, fetch: ReadStep, params: Params, join_keys: Collection[Any] | None, first: SortedLimit | None
     ) -> list[Doc]:
         """Return every row that the step may need, and perhaps others."""
-        if len(self.docs) <= _FEW_ROWS:
-            return self._docs_in([self.docs])
-        choices = [[self.docs], *self._narrowings(fetch, params, join_keys)]
-        size, fewest = min(((sum(map(len, groups)), groups) for groups in choices), key=itemgetter(0))
+        size, fewest = self._narrowest(fetch, params, join_keys)
         if first and first.column.source is fetch.source and size > first.needed + _FEW_ROWS:
-            return self._first_rows(fetch, params, first)
+            index = self._matches(fetch, params, first.column) or self._column_index(fetch, first.column)
+            return self._first_rows(fetch, params, first, index)
+        if size > _FEW_ROWS and join_keys is None and (matches := self._matches(fetch, params)):
+            return self._docs_in([matches.keys_without_value])
         return self._docs_in(fewest)
+
+    def change_in_count(self, fetch: ReadStep, params: Params) -> int:
+        """Return how many more rows meet a step's conditions after these writes than before them."""
+        return self._count(fetch, params) - _ReplacedRows(self._draft, self._store)._count(fetch, params)
+
+    def _count(self, fetch: ReadStep, params: Params) -> int:
+        """Return the number of these rows that meet the step's conditions."""
+        size, fewest = self._narrowest(fetch, params, None)
+        if size > _FEW_ROWS and (matches := self._matches(fetch, params)):
+            return matches.size
+        return len(fetch.filter_rows(params, parse_page(fetch.store, page_of(self._docs_in(fewest)), fetch.parse)))
+
+    def _narrowest(self, fetch: ReadStep, params: Params, join_keys: Collection[Any] | None) -> tuple[int, KeyGroups]:
+        """Return the fewest keys that one index shows to include all that the step needs, after their number."""
+        choices = [[self.docs], *(self._narrowings(fetch, params, join_keys) if len(self.docs) > _FEW_ROWS else ())]
+        return min(((sum(map(len, groups)), groups) for groups in choices), key=itemgetter(0))
+
+    def _matches(self, fetch: ReadStep, params: Params, column: Column | None = None) -> RowIndex | None:
+        """Return an index of just the rows that meet the step's conditions, by a column or with no values.
+
+        It pays only for a query that is repeated with the same constants, so the first call returns None.
+        """
+        name = (self._version, fetch, column, tuple(params))
+        try:
+            if name not in self._draft.tests_made:
+                self._draft.tests_made.add(name)
+                return None
+        except TypeError:  # a constant cannot be hashed
+            return None
+
+        def values_of(rows: list[Any]) -> list[Any]:
+            matching = set(map(id, fetch.filter_rows(params, rows)))
+            values = _plain_values(fetch, column)(rows) if column else repeat(None)
+            return [value if id(row) in matching else NO_ROW for row, value in zip(rows, values, strict=False)]
+
+        return self._index(fetch, name, values_of)
 
     def _docs_in(self, groups: Iterable[Iterable[str]]) -> list[Doc]:
         """Return the written rows with the keys in these groups, leaving out those that are deleted."""
-        return [doc for doc in map(self.docs.get, chain.from_iterable(groups)) if doc]
+        return [doc for doc in map(self._doc, chain.from_iterable(groups)) if doc]
 
-    def _first_rows(self, fetch: ReadStep, params: Params, first: SortedLimit) -> list[Doc]:
+    def _first_rows(self, fetch: ReadStep, params: Params, first: SortedLimit, index: RowIndex) -> list[Doc]:
         """Return the rows in a column's order until enough have met the step's conditions, and those with no value."""
-        index = self._column_index(fetch, first.column)
         values = index.values_in_order(first.descending)
         docs, matches, batch = self._docs_in([index.keys_without_value]), 0, first.needed + 1
         while matches < first.needed and (some := list(islice(values, batch))):
@@ -98,15 +138,24 @@ class OwnRows:
 
         return self._index(fetch, column, values_of)
 
-    def _index(self, fetch: ReadStep, column: Column | None, values_of: Callable[[list[Any]], list[Any]]) -> RowIndex:
+    def _index(self, fetch: ReadStep, name: Hashable, values_of: Callable[[list[Any]], list[Any]]) -> RowIndex:
         """Return an up-to-date index of the written rows, by the values that `values_of` gives for parsed rows."""
 
         def values_by_key(keys: list[str]) -> Iterator[Any]:
-            docs = {key: doc for key in keys if (doc := self.docs.get(key))}
+            docs = {key: doc for key in keys if (doc := self._doc(key))}
             rows = parse_page(fetch.store, page_of(docs.values()), fetch.parse)
             return map(dict(zip(docs, values_of(rows) if rows else (), strict=True)).get, keys, repeat(NO_ROW))
 
-        return self._draft.index(self._store, (fetch, column), values_by_key)
+        return self._draft.index(self._store, (self._version, fetch, name), values_by_key)
+
+
+class _ReplacedRows(OwnRows):
+    """The stored versions of the rows that a transaction has written."""
+
+    _version = "stored"
+
+    def _doc(self, key: str) -> Doc | None:
+        return self._draft.known[self._store].get(key) if key in self.docs else None
 
 
 def _plain_values(fetch: ReadStep, column: Column) -> Callable[[list[Any]], list[Any]]:

@@ -24,7 +24,7 @@ from rlj_om.transactions import checks, early_constraints
 from rlj_om.transactions.answers import comparable_copy, is_long
 from rlj_om.transactions.checks import MOST_WORK, Check, ChecksFailed, ReadLock
 from rlj_om.transactions.commit import Attachment, Commit
-from rlj_om.transactions.footprints import Footprint
+from rlj_om.transactions.footprints import Footprint, IndexCounts
 from rlj_om.transactions.history import NO_WRITES, WriteHistory
 from rlj_om.transactions.workspace import HookScope, WantedRows, Workspace, hook_test
 from rlj_om.wire.collector import run_in_thread
@@ -36,7 +36,6 @@ from rlj_om.write.intents import Intent, origin_of
 from rlj_om.write.reservations import RowReservation
 
 _log = logging.getLogger("rlj_om.transactions")
-_MOST_INDEX_COUNTS = 500  # that one commit's script makes again. Later counts read their rows
 _WORK_FOR_EACH_ROW_WRITTEN = 8  # of rechecks, which a large commit may add to its script
 
 Query = Callable[[Footprint], Op[Any]]
@@ -100,7 +99,7 @@ class Session:
         # The checks whose failure is a conflict, with no need to read again.
         self._conclusive_checks: dict[Check, RecordedRead] = {}
         self._replays = 0
-        self._index_counts = 0
+        self._index_counts: IndexCounts = {}
         self._committing = NO_WRITES
         self._attachments: Sequence[Attachment] = ()
         self.carrier: PipelineRunner | None = None  # sends the commit in a user's pipeline
@@ -172,7 +171,7 @@ class Session:
             footprint = Footprint(
                 self.catalog.server, shards_by_slot(stores), self.workspace, by_position=self._replays > 1
             )
-            footprint.may_count_in_index = self._index_counts < _MOST_INDEX_COUNTS
+            footprint.index_counts = self._index_counts
             result = yield from query(footprint)
             read.footprint, read.checks = footprint, footprint.checks()
             return result
@@ -186,8 +185,6 @@ class Session:
         read = RecordedRead(writes, (tables[0], None), rerun)
         read.subject, read.answer = subject, (yield from rerun(read))
         self.reads.append(read)
-        if any(check.recheck.counted for check in read.checks):
-            self._index_counts += 1
         return results.pop()
 
     def check_constraints(self, writes: WriteHistory) -> Op[None]:
@@ -318,8 +315,8 @@ class Session:
         raise ConflictError("Other writers kept changing what this transaction read, so nothing was written.")
 
     def checks(self) -> list[Check]:
-        """Return the checks of everything that the session has read."""
-        return [*self.workspace.checks, *(check for read in self.reads for check in read.checks)]
+        """Return the checks of everything that the session has read. Equal counts share one."""
+        return [*self.workspace.checks, *dict.fromkeys(check for read in self.reads for check in read.checks)]
 
     def _recheck(self, most_work: float = MOST_WORK) -> Op[None]:
         """Confirm all reads without writing, or raise ChecksFailed."""

@@ -67,6 +67,8 @@ class RowIndex:
         old = self._value_by_key.pop(key, None)
         if old is not None:
             del self._keys_by_value[old][key]
+            if not self._keys_by_value[old]:
+                self._forget_value(old)
         self.keys_without_value.pop(key, None)
         if value is None:
             self.keys_without_value[key] = None
@@ -76,6 +78,17 @@ class RowIndex:
             insort(self._sorted_values, value)
         self._value_by_key[key] = value
         self._keys_by_value.setdefault(value, {})[key] = None
+
+    def _forget_value(self, value: Any) -> None:
+        """Drop a value that no key has any more, so that a walk in order does not pass over it."""
+        del self._keys_by_value[value]
+        if self._sorted_values is not None:
+            del self._sorted_values[bisect_left(self._sorted_values, value)]
+
+    @property
+    def size(self) -> int:
+        """The number of keys in it."""
+        return len(self._value_by_key) + len(self.keys_without_value)
 
     def groups(self, values: Iterable[Any]) -> list[dict[str, None]]:
         """Return the keys that have each of these values."""
@@ -106,6 +119,7 @@ class UndoableDraft(Draft):
         self._journaled_rows = self.rows = _RowsByStore(self._journal)
         self.seen, self.keys_saved = _JournaledDict(self._journal), _JournaledDict(self._journal)
         self._indexes: dict[tuple[Store, Hashable], RowIndex] = {}
+        self.tests_made: set[Hashable] = set()  # of its rows by queries. One that is made again is given an index
         self._checked_marks = [0]  # those at which every constraint was found to hold
 
     def mark(self) -> int:

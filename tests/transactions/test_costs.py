@@ -65,8 +65,38 @@ def next_number(tx, Account, Card, key):
     Account.create(id=-1 - key, balance=Account.find().sort_by("-balance").first().balance + 1)
 
 
-@pytest.mark.parametrize("step", [get_or_create, savepoint, cascade, checked, join, in_a_range, next_number])
-def test_a_loop_in_a_block_is_linear(each_backend, step):
+def claim(tx, Account, Card, key):
+    [taken] = Account.find(Account.note != "taken").sort_by("id").limit(1).claim(note="taken")
+    assert taken.id == key
+
+
+def claim_in_no_order(tx, Account, Card, key):
+    Account.create(id=1000 + key)
+    assert len(Account.find(Account.note == "").limit(1).claim(note="taken")) == 1
+
+
+def claim_and_give_one_back(tx, Account, Card, key):
+    queue = Account.find(Account.note == "").sort_by("-id").limit(1)
+    with suppress(ZeroDivisionError), transaction():
+        [given_back] = queue.claim(note="taken")
+        raise ZeroDivisionError
+    assert [row.id for row in queue.claim(note="taken")] == [given_back.id]
+
+
+def count(tx, Account, Card, key):
+    Account.create(id=-1 - key, owner="new")
+    Card.delete(key)
+    assert Account.find(Account.owner == "new").count() == key + 1 == Account.find(Account.id < 0).count()
+    assert Card.find(Card.id <= 1000).count() == Card.find().count()
+
+
+STEPS = [get_or_create, savepoint, cascade, checked, join, in_a_range, next_number]
+
+
+@pytest.mark.parametrize("step", [*STEPS, claim, claim_in_no_order, claim_and_give_one_back, count])
+def test_a_loop_in_a_block_is_linear(each_backend, step, monkeypatch):
+    monkeypatch.setattr(footprints, "_MOST_INDEX_COUNTS", 10)
+
     def cost(count):
         tables = declare(each_backend.base())
         Account, Card = tables.Account, tables.Card
@@ -87,8 +117,11 @@ def test_a_loop_in_a_block_is_linear(each_backend, step):
 
 def test_queries_find_the_blocks_own_rows_through_savepoints(each_backend):
     Account, draw = declare(each_backend.base()).Account, random.Random(1)
+    stored = [(key, draw.choice("ab"), draw.randrange(8)) for key in range(0, 180, 2)]
+    Account.add([Account(id=key, owner=owner, balance=balance) for key, owner, balance in stored])
     with closing(sqlite3.connect(":memory:", isolation_level=None)) as oracle, transaction():
         oracle.execute("create table account (id integer primary key, owner, balance)")
+        oracle.executemany("insert into account values (?, ?, ?)", stored)
         for _ in range(120):
             key, owner, balance = draw.randrange(30), draw.choice("abc"), draw.randrange(8)
             oracle.execute("savepoint step")
@@ -110,9 +143,35 @@ def test_queries_find_the_blocks_own_rows_through_savepoints(each_backend):
                 assert Account.find(condition).sort_by("id").select("id", "owner", "balance").all() == expected
                 best = oracle.execute(f"select id from account where {text} order by balance desc, id limit 2 offset 1")
                 assert Account.find(condition).sort_by("-balance").select("id").offset(1).limit(2).all() == list(best)
+                assert Account.find(condition).count() == len(expected)
+                order, order_text = draw.choice([("id", "id"), ("-balance", "balance desc, id")])
+                free = oracle.execute(f"select id from account where owner != 'c' order by {order_text} limit 1")
+                free, queue = free.fetchall(), Account.find(Account.owner != "c").sort_by(order).limit(1)
+                assert [(row.id,) for row in queue.claim(owner="c")] == free
+                oracle.executemany("update account set owner = 'c' where id = ?", free)
                 if draw.random() < 0.3:
                     oracle.execute("rollback to step")
                     raise ZeroDivisionError
+
+
+@pytest.mark.parametrize("rival", [-1, 15, 99])
+def test_a_row_that_jumps_the_queue_between_a_blocks_claims_is_a_conflict(each_backend, rival):
+    Account = declare(each_backend.base()).Account
+    Account.add([Account(id=key) for key in (10, 20, 30, 40)])
+    queue = Account.find(Account.note == "").sort_by("id").limit(1)
+    with pytest.raises(ConflictError) if rival < 30 else nullcontext(), transaction():
+        queue.claim(note="taken"), queue.claim(note="taken")
+        elsewhere(Account.create, id=rival)
+        queue.claim(note="taken")
+
+
+def test_a_count_is_a_conflict_if_a_rival_changes_a_row_that_the_block_has_replaced(each_backend):
+    Account = declare(each_backend.base()).Account
+    Account.add([Account(id=1, owner="a"), Account(id=2, owner="b")])
+    with pytest.raises(ConflictError), transaction():
+        Account(id=1, owner="c").save()
+        assert Account.find(Account.owner == "a").count() == 0
+        elsewhere(Account.add, [Account(id=1, owner="b"), Account(id=2, owner="a")])  # the stored count is the same
 
 
 @pytest.mark.parametrize("writes", [True, False])

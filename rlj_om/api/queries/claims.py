@@ -9,6 +9,7 @@ from typing import Any
 
 from rlj_om.api.blocks.atomic import atomically
 from rlj_om.api.queries import by_query
+from rlj_om.api.queries.claims_in_blocks import claim_in_block
 from rlj_om.api.queries.offers import Offers
 from rlj_om.api.queries.query_state import QueryState
 from rlj_om.api.queries.reads import is_hashable
@@ -61,7 +62,7 @@ def claim(query: QueryState[Any], fields: dict[str, Any]) -> Op[list[Any]]:
     catalog, bound_query = query._bound_query()
     watched = by_query.watched_columns(bound_query.spec)
     if current() or watched is None:
-        return (yield from atomically(lambda: _claim_in_block(query, assignments)))
+        return (yield from atomically(lambda: claim_in_block(query, assignments)))
     own = _Claim(assignments, bound_query.limit)
     take = partial(_take_rows, catalog, bound_query, watched)
     key = (catalog, bound_query.spec, tuple(bound_query.params))
@@ -76,14 +77,6 @@ def claim(query: QueryState[Any], fields: dict[str, Any]) -> Op[list[Any]]:
         if not own.rows:  # rows that were taken must reach their caller
             raise
     return own.rows
-
-
-def _claim_in_block(query: QueryState[Any], assignments: Assignments) -> Op[list[Any]]:
-    """Claim rows inside a transaction, whose commit fails if a rival has taken them."""
-    rows = yield from query._all_without_lag()
-    if rows:
-        yield from changes.write_intents(*(Update(query._spec.root.table, row, assignments, ()) for row in rows))
-    return rows
 
 
 def _take_rows(catalog: Catalog, bound_query: BoundQuery, watched: list[Column], claims: Sequence[_Claim]) -> Op[None]:
