@@ -22,7 +22,7 @@ from rlj_om.maintenance.status import TableStatus
 from rlj_om.maintenance.steps.jobs import Problem, Progress
 from rlj_om.maintenance.steps.row_transforms import RowFunction
 from rlj_om.schema import tenants
-from rlj_om.schema.records.record import Backend
+from rlj_om.schema.records.record import Backend, TableRecord
 from rlj_om.schema.tables.table import Table
 from rlj_om.wire.drivers import arun, run
 from rlj_om.wire.effects import Op
@@ -33,7 +33,8 @@ def _migrate(models: tuple[type[Any], ...], drop: bool, dry_run: bool, progress:
     chosen_tenant = tenants.current.get()
 
     def job(catalog: Catalog, table: Table, report: Progress | None) -> Op[list[str]]:
-        yield from ownership.refuse_migration(catalog, table, chosen_tenant, drop)
+        if not (yield from ownership.may_migrate(catalog, table, chosen_tenant, drop)):
+            return []
         if dry_run:
             return (yield from migrating.pending(catalog, table, drop))
         steps = yield from migrating.migrate(catalog, table, drop, report)
@@ -55,7 +56,9 @@ def _check(models: tuple[type[Any], ...], repair: bool, progress: Progress | Non
     chosen_tenant = tenants.current.get()
 
     def job(catalog: Catalog, table: Table, report: Progress | None) -> Op[list[Problem]]:
-        is_harmless = ownership.is_extended_by if repair else ownership.fills_no_rows
+        def is_harmless(record: TableRecord, table: Table) -> bool:
+            return not repair and ownership.fills_no_rows(record, table)
+
         yield from ownership.refuse_unless(is_harmless, catalog, table, chosen_tenant)
         return (yield from checking.check(catalog, table, repair, report))
 

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from rlj_om.catalog import set_up
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import SchemaError
-from rlj_om.maintenance.migrating.differences import without
 from rlj_om.maintenance.migrating.migrate import pending
 from rlj_om.schema.records.record import TableRecord
 from rlj_om.schema.tables.table import Table
@@ -24,21 +23,16 @@ def refuse_unless(
         raise _refusal(table)
 
 
-def refuse_migration(catalog: Catalog, table: Table, chosen_tenant: str, drop: bool) -> Op[None]:
-    """Refuse to migrate a table whose tenant is not confirmed, unless the migration only adds to it.
+def may_migrate(catalog: Catalog, table: Table, chosen_tenant: str, drop: bool) -> Op[bool]:
+    """Return whether the table is known to be ours. If it is not, and differs from the model, raise SchemaError.
 
     `chosen_tenant` is the tenant that the caller named, as opposed to one that was found on the server.
+    A matching model proves nothing, since another copy of this application may run under a longer global prefix.
     """
     record = yield from _unconfirmed_record(catalog, table, chosen_tenant)
-    if not record:
-        return
-    # Any migration raises the format, which shuts out an application on an older version. So a matching model is
-    # not enough if it has no global prefix: the supposed tenant's name could be another application's global prefix.
-    if not (table.meta.global_key_prefix and is_extended_by(record, table)):
+    if record and not (fills_no_rows(record, table) and (yield from pending(catalog, table, drop)) == []):
         raise _refusal(table)
-    # `pending` lists a migration's steps. If `drop` changes that list, something would be removed.
-    if drop and (yield from pending(catalog, table, drop=True)) != (yield from pending(catalog, table, drop=False)):
-        raise _refusal(table)
+    return record is None
 
 
 def fills_no_rows(record: TableRecord, table: Table) -> bool:
@@ -49,15 +43,6 @@ def fills_no_rows(record: TableRecord, table: Table) -> bool:
     new = [field for field in declared if field.names not in stored and field.names[:-1] in {(), *stored}]
     # A field with `was` is only renamed. A record of the oldest format lists no fields.
     return not record.fields or all(field.default or field.was for field in new)
-
-
-def is_extended_by(record: TableRecord, table: Table) -> bool:
-    """Return whether the model is the recorded one, with at most more indexes and fields with fixed defaults."""
-    wanted = set_up.new_record(table, record.backend)
-    stored, declared = ({(field.names, field.type) for field in each.fields} for each in (record, wanted))
-    keeps_fields = bool(stored) and stored <= declared
-    adds_no_rules = not without(wanted.rules, record.rules)
-    return record.model == table.name and keeps_fields and adds_no_rules and fills_no_rows(record, table)
 
 
 def _unconfirmed_record(catalog: Catalog, table: Table, chosen_tenant: str) -> Op[TableRecord | None]:

@@ -9,6 +9,7 @@ import time
 from abc import ABC
 from contextlib import nullcontext, suppress
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -144,6 +145,8 @@ def test_upkeep_covers_each_tenant_that_has_a_table(place, older):
             Old(id=2).save(ttl=600)
             if older:
                 as_an_older_version_wrote_it(place, Old)
+                with rlj_om.without_tenants():
+                    rlj_om.migrate(Old)  # which confirms whose it is
     with using(prefix="zed"):
         Hash(id=1).save()
     New = model(Base, meta=meta, size=(int, Field(0, index=True)))
@@ -199,23 +202,26 @@ def test_a_global_key_prefix_is_no_tenant_until_it_is_migrated_as_one(lone):
     assert rlj_om.all_tenants(Ours) == ["blog"]
 
 
-def test_an_older_table_is_not_migrated_or_converted_for_its_likeness_alone(lone):
-    Thing = model(JsonModel, meta={"model_key_prefix": "thing"})
-    with using(prefix="prod"):  # its keys are those of the same model with this global key prefix
+@pytest.mark.parametrize("global_prefix", ["", "app"])
+def test_an_older_table_is_not_migrated_or_converted_for_its_likeness_alone(lone, global_prefix):
+    meta = {"global_key_prefix": global_prefix, "model_key_prefix": "thing"}
+    Thing = model(JsonModel, meta=meta, size=(int, 0))
+    with using(prefix="prod"):  # its keys are those of the same model with a longer global key prefix
         Thing(id=1).save()
         as_an_older_version_wrote_it(lone, Thing)
         before = record_of(lone, Thing)
     other_backend = "search" if lone.backend == "buckets" else "buckets"
-    with pytest.raises(SchemaError, match=r"Tenant prod: .* left as it is"):
-        rlj_om.migrate(Thing)
-    with pytest.raises(SchemaError):
-        rlj_om.convert(other_backend, Thing)
+    assert rlj_om.migrate(Thing, drop=True) == ["Thing: set up the table"]
+    Indexed = model(JsonModel, meta=meta, size=(int, Field(0, index=True)))
+    for job in (rlj_om.migrate, partial(rlj_om.check, repair=True), partial(rlj_om.convert, other_backend)):
+        with pytest.raises(SchemaError, match=r"Tenant prod: .* left as it is|for these tenants: prod"):
+            job(Indexed)
     assert rlj_om.check(Thing) == [] and bulk.dump(io.BytesIO(), Thing).by_tenant["prod"] == {"Thing": 1}
     for name in rlj_om.all_tenants(Thing):
         with using(prefix=name):
             assert record_of(lone, Thing) == before
             rlj_om.migrate(Thing)
-    assert rlj_om.migrate(Thing) == []
+    assert any(step.startswith("Tenant prod: Thing: add the") for step in rlj_om.migrate(Indexed))
 
 
 def test_a_user_who_cannot_list_the_tenants_is_told(lone, caplog):
