@@ -43,7 +43,7 @@ from rlj_om.read.seen import SeenKeys
 from rlj_om.schema.documents.reasons import same
 from rlj_om.schema.records import document
 from rlj_om.schema.records.document import Doc
-from rlj_om.schema.records.record import Backend, Data, Index, TableRecord
+from rlj_om.schema.records.record import FORMAT, Backend, Data, Index, TableRecord
 from rlj_om.schema.tables.table import Table
 from rlj_om.scripts.calls import read_server_time
 from rlj_om.scripts.constants import FEED_EXPIRING
@@ -182,7 +182,7 @@ class _Conversion:
         rows_differ = differences.fit.retyped or (record.fields and differences.has_row_work)
         is_half_migrated = record.rewriting or record.building or record.unproven or record.dropped or old_searches
         if indexes_differ or rows_differ or is_half_migrated:
-            extra = set(record.rules) - rules or set(record.indexes) - wanted
+            extra = set(record.rules) - rules or set(record.indexes) - wanted or record.format < FORMAT
             command = f"rlj_om.migrate({'drop=True' if extra else ''})"
             raise SchemaError(f"{table.name} has a migration to finish. Run {command} first.")
 

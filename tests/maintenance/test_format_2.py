@@ -1,8 +1,10 @@
 """Tables and dumps that rlj-om 0.2.0 wrote open whole. If a test here fails, users' data would be misread."""
 
 import json
+from datetime import timedelta
 from decimal import Decimal
 from pathlib import Path
+from uuid import UUID, uuid4
 
 import pytest
 
@@ -14,6 +16,7 @@ from tests.support.maintenance import model, record_of
 
 FOLDER = Path(__file__).parent / "format_2"
 PLACES = {"search": ("modules", 1), "buckets": ("redis7", 1), "partitions": ("redis7", 2)}
+STOCK_SETTINGS = {"global_key_prefix": "shop", "model_key_prefix": "stock", "composite_key": ("store", "item")}
 NEW_IN_FORMAT_3 = {"domain", "checking", "restricted", "replaces_none", "required"}
 
 
@@ -66,8 +69,8 @@ def test_the_stored_tables_are_read_and_written(database, name, migrated):
     db, shop = opened(database, name)
     models = (shop.Client, shop.Order, shop.Stock, shop.Visit)
     if migrated:
-        assert "Order: raise the table to format 3" in rlj_om.migrate(*models)
-        assert rlj_om.migrate(*models, dry_run=True) == []
+        assert "Order: raise the table to format 3" in rlj_om.migrate(*models, drop=True)
+    assert rlj_om.migrate(*models) == []
     assert_is_whole(shop)
     assert {record_of(db, each)["format"] for each in models} == {3 if migrated else 2}
 
@@ -80,7 +83,7 @@ def test_a_dump_restores(database, name, kind, migrated):
     models = list(vars(shop).values())
     assert sum(bulk.restore(FOLDER / f"{name}.rlj", *models).values()) == 39
     if migrated:
-        rlj_om.migrate(*models)
+        rlj_om.migrate(*models, drop=True)
         assert rlj_om.migrate(*models) == []
     assert shop.Price.find().sort_by("id").all() == rows(shop)[shop.Price]
     assert_is_whole(shop)
@@ -96,7 +99,7 @@ def test_a_migration_replaces_the_word_index_while_it_is_in_use(database, name):
         assert [client.id for client in elsewhere(hits.all)] == ["a"]
 
     write_and_search()
-    rlj_om.migrate(shop.Client, progress=write_and_search)
+    rlj_om.migrate(shop.Client, drop=True, progress=write_and_search)
     forms = [index["form"] for index in record_of(db, shop.Client)["indexes"]]
     assert len(steps) > 1 and "text" in forms and "words" not in forms and "text index" in hits.explain()
     assert shop.Client.find().search(f"cafe word{len(steps) - 1}").count() == 1
@@ -131,12 +134,44 @@ def test_a_table_keeps_its_format_until_a_migration_can_finish(database, name):
     Required = stock()
     Required(store="d", item=3, left=1).save()
     with pytest.raises(SchemaError, match="does not fit the new model"):
-        rlj_om.migrate(Required)
+        rlj_om.migrate(Required, drop=True)
     record = record_of(db, Required)
     assert record["format"] == 2 and all(NEW_IN_FORMAT_3.isdisjoint(field) for field in record["fields"])
     Defaulted = stock(default=0)
-    rlj_om.migrate(Defaulted)
+    rlj_om.migrate(Defaulted, drop=True)
     assert Defaulted.find(Defaulted.left == 0).one().store == "c"
 
     Bare = model(JsonModel, meta={"global_key_prefix": "shop", "model_key_prefix": "price"})
     assert "breaks running programs: they require amount" in " ".join(rlj_om.status(Bare)[0].steps)
+
+
+@pytest.mark.parametrize("name", ["search", "buckets"])
+def test_a_migration_shuts_the_older_version_out_only_if_asked(database, name):
+    db, _ = opened(database, name)
+
+    def stock(**settings):
+        class Stock(JsonModel, index=True):
+            store: str
+            item: int
+            count: int = Field(0, index=True, was="left")
+            note: str = Field("", index=True, full_text_search=True)
+            mark: UUID = Field(default_factory=uuid4)
+
+            Meta = type("Meta", (), STOCK_SETTINGS | settings)
+
+        return Stock
+
+    Stock = stock()
+    assert "Stock: move left to count" in rlj_om.migrate(Stock) and rlj_om.migrate(Stock) == rlj_om.check(Stock) == []
+    Stock.find(Stock.count > 0).update(note="last ones")
+    assert Stock.find().search("last").count() == 1
+    record = record_of(db, Stock)
+    assert record["format"] == 2 and all(NEW_IN_FORMAT_3.isdisjoint(field) for field in record["fields"])
+    assert "text" not in [index["form"] for index in record["indexes"]]
+
+    Followed = stock(feed=timedelta(days=1), exclusive=True)
+    with pytest.raises(SchemaError, match=r"0\.2\.0 and earlier cannot use.*drop=True"):
+        rlj_om.migrate(Followed)
+    assert record_of(db, Stock) == record
+    rlj_om.migrate(Followed, drop=True)
+    assert record_of(db, Stock)["format"] == 3 and "text index" in Stock.find().search("last").explain()

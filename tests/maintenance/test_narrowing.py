@@ -1,7 +1,7 @@
 """A migration never approves a model that cannot read the rows, and makes no breaking change unasked."""
 
 import itertools
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import UTC, datetime
 from enum import Enum
 from typing import Annotated, Literal
@@ -59,7 +59,7 @@ def test_a_narrowing_is_refused_until_no_row_is_in_its_way(lone):
             rlj_om.migrate(New)
         assert "Thing 2 does not fit" in rlj_om.status(New)[0].problem and record_of(lone, Old) == before, name
         Old.delete(2)
-        assert rlj_om.migrate(New) and rlj_om.migrate(New) == rlj_om.check(New) == [], name
+        assert rlj_om.migrate(New, drop=True) and rlj_om.migrate(New) == rlj_om.check(New) == [], name
         assert New.find().all() == [New(id=1, a=good)]
 
 
@@ -69,13 +69,16 @@ def test_a_value_that_was_taken_out_of_use_cannot_come_back_unmigrated(lone, nam
     Old, New = model(Base, a=(old, ...)), model(Base, a=(new, ...))
     Old(id=1, a=good).save()
     assert any("can no longer store" in step for step in rlj_om.migrate(New, dry_run=True))
-    rlj_om.migrate(New)
+    with pytest.raises(SchemaError, match=r"can no longer store.*drop=True"):
+        rlj_om.migrate(New)
+    Old(id=2, a=bad).save().delete()
+    rlj_om.migrate(New, drop=True)
     Old(id=2, a=good).save()
     for write in (Old(id=3, a=bad).save, lambda: Old.get(1).update(a=bad), lambda: Old.add([Old(id=3, a=bad)])):
         with pytest.raises(SchemaError, match="out of use"):
             write()
     assert len(New.find().all()) == 2
-    assert any("may break running programs: they cannot read" in step for step in rlj_om.migrate(Old))
+    assert any("may break running programs: they cannot read" in step for step in rlj_om.migrate(Old, drop=True))
     Old(id=3, a=bad).save()
 
 
@@ -222,3 +225,22 @@ def test_a_row_that_a_rewrite_has_yet_to_reach_can_be_updated(lone):
 
     rewrite_stepwise(lone, New, lambda old: {**old, "state": "new"}, serve)
     assert (New.get(1).state, New.get(1).hits) == ("new", sum(hits))
+
+
+@pytest.mark.parametrize("is_derived", [False, True])
+def test_a_field_that_a_validator_makes_is_not_indexed_unasked(lone, is_derived):
+    Base = lone.base()
+
+    class Doubling(Base):
+        @pydantic.model_validator(mode="after")
+        def doubled(self):
+            vars(self).update({"twice": 2 * self.a} if is_derived else {})
+            return self
+
+    Old, New = model(Base, a=(int, 0)), model(Doubling, a=(int, 0), twice=(int, Field(0, index=True)))
+    Old(id=1, a=4).save()
+    with pytest.raises(SchemaError, match="cannot write without twice") if is_derived else nullcontext():
+        rlj_om.migrate(New)
+    Old(id=2, a=4).save()
+    rlj_om.migrate(New, drop=True)
+    assert New.find(New.twice == (8 if is_derived else 0)).count() == 2

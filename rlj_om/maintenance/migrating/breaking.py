@@ -1,26 +1,54 @@
 """Finds the changes that would make requests fail in a program that still has the older model."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from rlj_om.errors import SchemaError
 from rlj_om.maintenance.migrating.differences import Differences, without
 from rlj_om.schema.evolution.fit import reads_field
 from rlj_om.schema.evolution.stored_fields import holds_whole_numbers
 from rlj_om.schema.records.domains import lost_values, required_but_lacked
-from rlj_om.schema.records.record import FORMAT
+from rlj_om.schema.records.record import FORMAT, Names, StoredField
 
 BREAKS, MAY_BREAK = "breaks running programs", "may break running programs"
 NEEDS_DROP = " (needs drop=True)"
+_SHUTS_OUT_OLDER_VERSIONS = f"rlj-om 0.2.0 and earlier cannot use a table of format {FORMAT}"
 
 
-def breaking_changes(differences: Differences) -> list[str]:
-    """Describe the changes after which an older program fails whatever its data is. Each needs `drop=True`."""
+def indexed_if_derived(differences: Differences) -> list[StoredField]:
+    """List the newly indexed fields that a validator may make from other fields, which older programs cannot do."""
+    new_indexes = without(differences.indexes, differences.record.indexes)
+    return [
+        stored
+        for field, stored in differences.fit.lacked
+        if field.computed and not field.varies and any(reads_field(index, stored) for index in new_indexes)
+    ]
+
+
+def removed_values(differences: Differences) -> list[str]:
+    """Describe, for each field, the values that the table allows and the model does not."""
+    removed = []
+    for field, stored in differences.fit.pairs:
+        # A `domain` is the set of values that a field allows. A default stands in for a None that is no longer allowed.
+        lost = lost_values(stored.domain, field.domain) if stored.domain else []
+        if lost := [value for value in lost if value != "None" or field.required]:
+            removed.append(f"{' or '.join(lost)} in {field}")
+    return removed
+
+
+def breaking_changes(differences: Differences, derived: Collection[Names]) -> list[str]:
+    """Describe the changes by which a migration would make an older program fail. Each needs `drop=True`.
+
+    `derived` has the fields that validators were seen to make from other fields.
+    """
     record, fit = differences.record, differences.fit
     if not record.fields:  # format 1 does not say what its programs need
         return []
     # In each pair, `field` is as the new model declares it, and `stored` is as the record, and so the older model,
     # has it. A `domain` is the set of values that a field allows.
     changes = [f"they require {stored}, which new rows will lack" for stored in fit.required_but_lacked]
+    changes += [f"they can no longer store {values}" for values in removed_values(differences)]
+    if differences.raises_format:
+        changes.append(_SHUTS_OUT_OLDER_VERSIONS)
     for field, stored in fit.pairs:
         if not stored.domain:
             continue
@@ -37,13 +65,15 @@ def breaking_changes(differences: Differences) -> list[str]:
         for field, stored in fit.lacked:
             if not stored.filling and any(reads_field(item, stored) for item in differences.new_items_without_default):
                 changes.append(f"they cannot write without {field}, whose index does not know its default")
+    for stored in indexed_if_derived(differences):
+        if stored.derived or stored.names in derived:
+            changes.append(f"they cannot write without {stored}, which is indexed and made by a validator")
     return changes
 
 
 def _risks(differences: Differences) -> Iterator[str]:
-    """Describe the changes that make an older program fail only if certain values are written."""
-    record, fit = differences.record, differences.fit
-    for field, stored in fit.pairs:
+    """Describe the values that one program may write after the migration, and that the other cannot read."""
+    for field, stored in differences.fit.pairs:
         if holds_whole_numbers(field.type, stored.type):
             yield f"they cannot read a row once its {field} has a fraction"
         if field.required and stored.may_lack and not (field.computed or differences.has_foreign_rows):
@@ -53,27 +83,21 @@ def _risks(differences: Differences) -> Iterator[str]:
         # `lost_values(a, b)` lists what the domain `a` allows and `b` does not.
         if gained := lost_values(field.domain, stored.domain):
             yield f"they cannot read a row once its {field} is {' or '.join(gained)}"
-        lost = [value for value in lost_values(stored.domain, field.domain) if value != "None" or field.required]
-        if lost:
-            yield f"they can no longer store {' or '.join(lost)} in {field}"
-        may_be_derived = field.computed and stored.may_lack and not field.varies
-        if may_be_derived and any(reads_field(index, stored) for index in without(differences.indexes, record.indexes)):
-            yield f"they cannot write without {field}, if a validator makes it from other fields"
 
 
-def warnings(differences: Differences) -> list[str]:
+def warnings(differences: Differences, derived: Collection[Names]) -> list[str]:
     """Return the lines, for a migration's list of steps, that say how it would affect running programs."""
     advice = "" if differences.drop else NEEDS_DROP
-    lines = [f"{BREAKS}: {change}{advice}" for change in breaking_changes(differences)]
+    lines = [f"{BREAKS}: {change}{advice}" for change in breaking_changes(differences, derived)]
     lines += [f"{MAY_BREAK}: {risk}" for risk in _risks(differences)]
-    if differences.record.format < FORMAT:
-        lines.append(f"{MAY_BREAK}: rlj-om 0.2.0 and earlier cannot use a table of format {FORMAT}")
+    if not differences.record.fields:  # format 1 cannot be migrated as it is
+        lines.append(f"{MAY_BREAK}: {_SHUTS_OUT_OLDER_VERSIONS}")
     return lines
 
 
-def refuse_unasked(differences: Differences) -> None:
+def refuse_unasked(differences: Differences, derived: Collection[Names]) -> None:
     """Raise SchemaError if the migration would break the running programs, and was not given `drop=True`."""
-    if not differences.drop and (changes := breaking_changes(differences)):
+    if not differences.drop and (changes := breaking_changes(differences, derived)):
         raise SchemaError(
             f"Migrating {differences.table.name} would break the programs that have its older model: "
             f"{'; '.join(changes)}. Once none of them is running, call rlj_om.migrate(drop=True). To keep them "

@@ -27,6 +27,9 @@ from rlj_om.schema.tables.table import Table
 
 T = TypeVar("T")
 
+_FORMAT_OF_0_2 = 2  # the stored format of rlj-om 0.2.0
+_INDEX_FORMS_OF_0_2 = ("order", "compound", "rollup", "words", "interval", "bucket", "search", "vector")
+
 
 def without(items: Iterable[T], others: Iterable[T]) -> tuple[T, ...]:
     """Return the items that are not among `others`, in their order."""
@@ -82,8 +85,12 @@ class Differences:
         self.fit = fit = SchemaComparison(table, record)
         self.drop = drop
         self.has_foreign_rows = has_foreign_rows
+        self.keeps_format = record.format == _FORMAT_OF_0_2 and not drop  # since that version may still be running
         self.rules = self._wanted(table.rules, record.rules)
-        self.indexes = self._wanted(indexes_for(table, record.backend), record.indexes)
+        declared = indexes_for(table, record.backend)
+        if self.keeps_format:  # queries give the same answers without the indexes that have to wait
+            declared = tuple(index for index in declared if index.form in _INDEX_FORMS_OF_0_2)
+        self.indexes = self._wanted(declared, record.indexes)
         if not has_foreign_rows:
             self.indexes = without(self.indexes, store.deferrable_indexes(self.indexes, self.rules))
         # The text in a hash is read by its recorded type, so a union needs each value to say what it is.
@@ -92,6 +99,21 @@ class Differences:
             for field, stored in fit.retyped
             if _needs_new_values(field, stored) or (record.shape.hashes and field.type == "any")
         ]
+
+    @property
+    def raises_format(self) -> bool:
+        """Tell whether the migration is to give the table the current stored format, which older versions refuse."""
+        return self.record.format < FORMAT and (self.needs_current_format or not self.keeps_format)
+
+    @property
+    def needs_current_format(self) -> bool:
+        """Tell whether the model asks for a feed, a constraint or a renaming that an older format cannot record."""
+        shape = self.record.shape
+        placement = Index("order", tuple(filter(None, (shape.key, shape.partition_by))))
+        renames_key = any(reads_field(placement, stored) for _, stored in self.fit.renamed)
+        # A path has `equals` in a conditional unique constraint, and is composite in a foreign key of several fields.
+        has_newer_rule = any(path.equals or path.composite for rule in self.rules for path in rule.paths)
+        return bool(self.table.feed or renames_key or has_newer_rule)
 
     @cached_property
     def new_items_without_default(self) -> list[Index | Rule]:
@@ -222,7 +244,7 @@ class Differences:
                 relied_on = stored.may_lack and not (types and same_default(field, stored))
                 stored = stored if relied_on else replace(stored, default=field.default, varies=field.varies)
                 stored = replace(stored, type=field.type if types else stored.type)
-                stored = replace(stored, required=self._requirement(field, stored))
+                stored = stored if self.keeps_format else replace(stored, required=self._requirement(field, stored))
                 if stored.domain and not domains.narrows(stored.domain, field.domain):
                     stored = _with_domain(field, stored)
             elif self.drop and stored in self.fit.required_but_lacked:
@@ -263,7 +285,7 @@ class Differences:
     def describe_steps(self) -> list[str]:
         """Describe each step that the migration would take."""
         record, fit = self.record, self.fit
-        steps = [f"raise the table to format {FORMAT}"] if record.format < FORMAT else []
+        steps = [f"raise the table to format {FORMAT}"] if self.raises_format else []
         steps += [f"change {field} from {stored.type} to {field.type}" for field, stored in fit.retyped]
         steps += [f"move {stored} to {field}" for field, stored in fit.renamed]
         steps += [f"move {stored.was[-1]} to {stored}" for stored in fit.fields if stored.moving]

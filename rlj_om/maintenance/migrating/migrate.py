@@ -30,7 +30,7 @@ from rlj_om.schema.evolution.fit import SchemaComparison, same_default, with_spa
 from rlj_om.schema.evolution.stored_fields import objects_at, widens
 from rlj_om.schema.records.defaults import indexed_default
 from rlj_om.schema.records.document import Doc
-from rlj_om.schema.records.record import FORMAT, Index
+from rlj_om.schema.records.record import FORMAT, Index, Names
 from rlj_om.schema.tables.table import Table
 from rlj_om.wire.effects import Op
 
@@ -62,21 +62,27 @@ def _pending(catalog: Catalog, table: Table, drop: bool, dry_run: bool) -> Op[li
     differences.refuse_impossible("migrate")
     _refuse_unfinished_rewrite(differences)
     yield from _refuse_narrowing(store, differences)
+    is_narrowing = any(stored.domain for _, stored in differences.fit.narrowed)
+    may_be_refused = not drop and (breaking.indexed_if_derived(differences) or breaking.removed_values(differences))
+    derived: set[Names] = set()
+    if may_be_refused or (dry_run and is_narrowing):  # rows that do not fit are the first thing to mend
+        derived = yield from _check_rows_can_be_upgraded(store, differences.fit, ProgressCounter(None, ""))
     if not dry_run:
-        breaking.refuse_unasked(differences)
-    elif any(stored.domain for _, stored in differences.fit.narrowed):
-        yield from _check_rows_can_be_upgraded(store, differences.fit, ProgressCounter(None, ""))
+        breaking.refuse_unasked(differences, derived)
     steps = [f"forget the removed field {field}" for field in forgotten] + differences.describe_steps()
     steps += feeds.describe_steps(table, record, drop)
     if count is None or ((record.old_searches or search_index.replacement_name(store)) and not steps):
         steps.append("rebuild the RediSearch index")
     if count:
         steps.append(f"put {count:,} rows from other writers into the sorted-set indexes")
-    return steps + breaking.warnings(differences)
+    return steps + breaking.warnings(differences, derived)
 
 
-def _check_rows_can_be_upgraded(store: Store, fit: SchemaComparison, counter: ProgressCounter) -> Op[None]:
-    """Raise SchemaError for the first row that a migration could not bring up to date. This changes nothing."""
+def _check_rows_can_be_upgraded(store: Store, fit: SchemaComparison, counter: ProgressCounter) -> Op[set[Names]]:
+    """Raise SchemaError for the first row that a migration could not bring up to date. This changes nothing.
+
+    Return the fields that validators would make from other fields.
+    """
     upgrade = RowUpgrader(store, fit)
 
     def try_out(shard: Shard, rows: dict[str, Doc]) -> Op[None]:
@@ -85,6 +91,7 @@ def _check_rows_can_be_upgraded(store: Store, fit: SchemaComparison, counter: Pr
         yield from ()
 
     yield from scan_rows(store, try_out)
+    return upgrade.derived
 
 
 def _refuse_unfinished_rewrite(differences: Differences) -> None:
@@ -129,6 +136,8 @@ def migrate(catalog: Catalog, table: Table, drop: bool, progress: Progress | Non
         yield from catalog.with_retries(lambda: nesting.exclude_from_outer_tables(catalog, table))
         yield from catalog.with_retries(lambda: nesting.exclude_inner_tables(catalog, table))
     yield from Migration(catalog, table, drop, progress).run()
+    if (store := (yield from catalog.load(table.prefix))) and store.record.format < FORMAT:
+        log.warning("%s keeps the format of rlj-om 0.2.0. Once none is running, call migrate(drop=True).", table.name)
     if steps:
         log.info("Migrated %s", table.name)
     return steps
@@ -223,7 +232,7 @@ class Migration:
         This comes first, so that no older program writes beside what it would not keep up.
         """
         record, fields = self.store.record, self.differences.raised_to_current_format()
-        if record.format == FORMAT:
+        if record.format == FORMAT or (self.call == "migrate" and not self.differences.raises_format):
             return False
         # Building the buckets again removes the copies of large rows, which only the older formats have.
         raised = {"format": FORMAT, "fields": fields, "building": (*record.building, *self.store.indexes("bucket"))}

@@ -54,7 +54,7 @@ class RowUpgrader:
         self.form = store.document_form
         self.derived: set[Names] = set()  # the fields that validators gave another value than their default
         self._computed = [
-            stored for field, stored in fit.pairs if stored.filling and field.computed and not field.varies
+            stored for field, stored in fit.pairs if stored.may_lack and field.computed and not field.varies
         ]
         self._stores_every_row = fit.record.shape.hashes and any(stored.becoming for stored in fit.fields)
         # A row that 0.1.0 could not read must not stand in the way of raising the format.
