@@ -184,7 +184,7 @@ class _DefaultSetting:
 _lock = threading.RLock()
 _default: _Target | None = None  # that of the last of `_defaults`
 _defaults = [_DefaultSetting(None)]
-_chosen: ContextVar[_Target | None] = ContextVar("rlj_om.connection", default=None)  # by `using`
+_chosen: ContextVar[_Target | None] = tenants.connection  # by `using`
 _connections: OrderedDict[Any, _Target] = OrderedDict()  # those of `using`, REDIS_OM_URL and Meta.database
 _tenants: OrderedDict[tuple[Any, ...], Catalog] = OrderedDict()
 _uses = itertools.count(1)

@@ -1,10 +1,12 @@
-"""The key prefix that `using(prefix=)` puts before every table's own, for one thread or task."""
+"""What `using()` has chosen for one thread or task: a key prefix to put before every table's own, and a server."""
 
 from contextvars import ContextVar
+from typing import Any
 
 from rlj_om.errors import QueryError
 
 current: ContextVar[str] = ContextVar("rlj_om.tenant", default="")
+connection: ContextVar[Any] = ContextVar("rlj_om.connection", default=None)  # None for the process's default
 _LONGEST = 200
 
 

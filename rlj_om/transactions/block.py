@@ -107,9 +107,7 @@ class Block:
     def _session(self, catalog: Catalog) -> Session:
         """Return the block's session for a database and prefix, starting one if need be."""
         if catalog not in self.sessions:
-            self.sessions[catalog] = Session(
-                catalog, self.contender.reservation, tenants.current.get(), self._hook_scope
-            )
+            self.sessions[catalog] = Session(catalog, self.contender.reservation, self._hook_scope)
         return self.sessions[catalog]
 
     def _writes(self, session: Session) -> WriteHistory:
@@ -404,11 +402,12 @@ class Block:
 
 
 def for_tenant_of(session: Session, op: Op[T]) -> Op[T]:
-    """Run an operation under the session's prefix, whose using() block may have ended."""
-    if session.tenant == tenants.current.get():
+    """Run an operation under the session's prefix and server, whose using() block may have ended."""
+    if session.tenant == tenants.current.get() and session.connection is tenants.connection.get():
         return op
     context = copy_context()
     context.run(tenants.current.set, session.tenant)
+    context.run(tenants.connection.set, session.connection)
     return resumed_through(op, context.run)
 
 

@@ -17,6 +17,7 @@ from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.errors import ConflictError, IntegrityError, NotFoundError, ServerError, UnreachableError
 from rlj_om.plan.planner import shards_by_slot
 from rlj_om.read import one_trip
+from rlj_om.schema import tenants
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.tables.table import Table
 from rlj_om.scripts.calls import Retryable
@@ -90,8 +91,9 @@ class SiblingSession(NamedTuple):
 class Session:
     """A transaction's reads in one database, with the workspace for its writes and the commit of both."""
 
-    def __init__(self, catalog: Catalog, reservation: RowReservation, tenant: str, hook_scope: HookScope) -> None:
-        self.tenant = tenant
+    def __init__(self, catalog: Catalog, reservation: RowReservation, hook_scope: HookScope) -> None:
+        # What using() had chosen at its first use, which hooks must see again at the commit.
+        self.tenant, self.connection = tenants.current.get(), tenants.connection.get()
         self.catalog = catalog
         self.reservation = reservation
         self.workspace = Workspace(catalog, hook_scope)

@@ -10,6 +10,7 @@ import pytest
 
 import rlj_om
 from rlj_om import Field, QueryError, UniqueError, atomic, autonomous, on_commit, transaction
+from rlj_om.private_server import private_server
 from tests.support.accounts import balances, elsewhere
 
 
@@ -391,3 +392,25 @@ def test_an_overridden_save_that_outlives_its_cancelled_caller_stays_an_insert_i
     first = Note.create(id=1)
     asyncio.run(main())  # it waits for the thread
     assert Note.find().all() == [first]
+
+
+def test_a_hook_that_runs_at_the_commit_reads_the_server_of_its_write(plain_db):
+    class Limit(rlj_om.JsonModel):
+        id: int = Field(primary_key=True)
+        most: int
+
+    class Tally(rlj_om.JsonModel):
+        id: int = Field(primary_key=True)
+        count: int = 0
+
+        def before_save(self):
+            self.count = min(self.count, Limit.get(1).most)
+
+    with rlj_om.using(plain_db.url, prefix="capped"), private_server() as other:
+        Limit.create(id=1, most=5)
+        with rlj_om.using(other.url):
+            Limit.create(id=1, most=7)
+            tally = Tally.create(id=1)
+        with transaction() as tx, rlj_om.using(other.url):
+            tx.update(tally, count=Tally.count + 10)
+    assert tally.count == 7
