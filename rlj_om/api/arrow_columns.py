@@ -42,11 +42,12 @@ class ArrowColumn:
         self.classes: set[type] = set()
         self.whole_digits = self.scale = 0
         self.fits_int64 = True
+        self._has_wrapped_values = False  # some are Enum members or secrets
         self.zoned: set[bool] = set()  # whether its times have a zone
 
     def _unwrapped(self, values: Sequence[Any]) -> Sequence[Any]:
         """Replace each Enum member by its value, and each secret by its value or a mask."""
-        if not any(issubclass(cls, (Enum, *kinds.SECRETS)) for cls in set(map(type, values))):
+        if not self._has_wrapped_values:
             return values
         if self.reveals_secrets:
             return list(map(kinds.unwrap, values))
@@ -54,8 +55,11 @@ class ArrowColumn:
 
     def observe(self, values: Sequence[Any]) -> None:
         """Take note of some of the column's values."""
-        values = self._unwrapped(values)
         found = set(map(type, values))
+        if any(issubclass(cls, (Enum, *kinds.SECRETS)) for cls in found):
+            self._has_wrapped_values = True
+            values = self._unwrapped(values)
+            found = set(map(type, values))
         classes = found - {type(None)}
         self.classes |= classes
         for cls in classes:
@@ -71,6 +75,14 @@ class ArrowColumn:
                 self.scale = max(self.scale, _largest_scale(some))
             else:
                 self.fits_int64 = self.fits_int64 and int(low) in _INT64 and int(high) in _INT64
+
+    def absorb(self, other: "ArrowColumn") -> None:
+        """Take note of all that another has observed."""
+        self.classes |= other.classes
+        self.zoned |= other.zoned
+        self.whole_digits, self.scale = max(self.whole_digits, other.whole_digits), max(self.scale, other.scale)
+        self.fits_int64 &= other.fits_int64
+        self._has_wrapped_values |= other._has_wrapped_values
 
     @property
     def kind(self) -> Kind:
@@ -164,10 +176,46 @@ def _nulls(values: Sequence[Any]) -> Any:
     return arrow.array([value is None for value in values], arrow.bool_())
 
 
+class _ColumnPart:
+    """One batch of a column. Simple values become an array at once, of the type that this batch alone would have."""
+
+    def __init__(self, values: Sequence[Any], declared: FieldType) -> None:
+        self.values, self.column, self.array = values, ArrowColumn(declared.kind), None
+        if not (declared.element or declared.model):
+            self.column.observe(values)
+            self.array = self.column.array(values)
+
+
+def _joined(parts: Sequence[_ColumnPart], declared: FieldType) -> Any:
+    """Return a whole column. A part is converted again only if the others have changed the type."""
+    if not parts or parts[0].array is None:
+        return array_of([value for part in parts for value in part.values], declared)
+    whole = ArrowColumn(declared.kind)
+    for part in parts:
+        whole.absorb(part.column)
+    form = whole.kind, whole.type
+    arrays = [
+        part.array if (part.column.kind, part.column.type) == form else whole.array(part.values) for part in parts
+    ]
+    return require_pyarrow().chunked_array(arrays)
+
+
+class ArrowBatch:
+    """Some of a result's rows, converted as far as they can be without the others."""
+
+    def __init__(self, declared: Sequence[FieldType], rows: Sequence[Sequence[Any]]) -> None:
+        self.parts = [_ColumnPart([row[place] for row in rows], column) for place, column in enumerate(declared)]
+
+
+def table_of_batches(names: Sequence[str], declared: Sequence[FieldType], batches: Sequence[ArrowBatch]) -> Any:
+    """Return a `pyarrow.Table` of the batches' rows, whose columns have these names and declared types."""
+    arrays = [_joined([batch.parts[place] for batch in batches], column) for place, column in enumerate(declared)]
+    return require_pyarrow().Table.from_arrays(arrays, list(names)).combine_chunks()
+
+
 def table_of_rows(names: Sequence[str], declared: Sequence[FieldType], rows: Sequence[Sequence[Any]]) -> Any:
-    """Return a `pyarrow.Table` of rows, whose columns have these names and declared types."""
-    arrays = [array_of([row[position] for row in rows], column) for position, column in enumerate(declared)]
-    return require_pyarrow().Table.from_arrays(arrays, list(names))
+    """Do as `table_of_batches` does, for rows that are all at hand."""
+    return table_of_batches(names, declared, [ArrowBatch(declared, rows)])
 
 
 def table_of_kinds(names: Sequence[str], kind_names: Sequence[str], rows: Sequence[Sequence[Any]]) -> Any:

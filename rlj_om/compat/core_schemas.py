@@ -22,7 +22,7 @@ _USER_FACING_OPTIONS = ("validation_alias", "serialization_alias", "alias", "ser
 _NOT_SCHEMAS = ("default", "metadata", "expected", "members", "cls", "config")
 _ENCODED = (pydantic.EncodedBytes, pydantic.EncodedStr)
 STOCK_CONSTRUCTORS = (redis_om.JsonModel.__init__, redis_om.RedisModel.__init__)  # they ask the server for RedisJSON
-_SIMPLE_TYPES = ("int", "str", "bool", "float", "decimal", "date", "datetime")
+_SIMPLE_TYPES = ("int", "str", "bool", "float", "decimal", "date", "datetime", "timedelta")
 _HARMLESS_OPTIONS = {"type", "metadata", "serialization"}
 _STORED_CONFIG = {"strict": False, "val_temporal_unit": "seconds", "val_json_bytes": "base64"}
 
@@ -225,7 +225,7 @@ def has_whole_row_hooks(model: type[pydantic.BaseModel]) -> bool:
 
 
 def simple_fields(model: type[pydantic.BaseModel]) -> set[str]:
-    """Name the fields that hold a number, text or a date which no validator can change."""
+    """Name the fields that hold a number, text, a date or a duration which no validator can change."""
     fields_schema, has_hooks = _fields_of(_StorageSchemaCopier(reading=True).copy_schema(model))
     if has_hooks:
         return set()

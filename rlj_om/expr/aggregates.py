@@ -40,9 +40,14 @@ def _mean(total: int | Decimal, count: int) -> float:
 def _duration(microseconds: int, count: int = 1) -> timedelta | None:
     """Divide a total of microseconds by a count. A result too long for a timedelta gives NULL."""
     try:
-        return round(Fraction(microseconds, count)) * MICROSECOND
+        return microseconds * MICROSECOND if count == 1 else round(Fraction(microseconds, count)) * MICROSECOND
     except OverflowError:
         return None
+
+
+@lru_cache(maxsize=256)
+def _as_ratio(fraction_text: str) -> tuple[int, int]:
+    return Decimal(fraction_text).as_integer_ratio()
 
 
 def _percentile(counts: dict[Any, int], fraction_text: str) -> Any:
@@ -52,14 +57,21 @@ def _percentile(counts: dict[Any, int], fraction_text: str) -> Any:
     """
     if not counts:
         return None
-    values = sorted(counts)
-    ends = list(accumulate(map(counts.__getitem__, values)))
-    rank, share = EXACT.divmod(EXACT.multiply(Decimal(fraction_text), ends[-1] - 1), 1)
-    low, high = (values[bisect_right(ends, int(rank) + step)] for step in (0, bool(share)))
+    values, total = sorted(counts), sum(counts.values())
+    numerator, denominator = _as_ratio(fraction_text)
+    rank, remainder = divmod(numerator * (total - 1), denominator)
+    places = rank, rank + bool(remainder)
+    if total > len(values):  # some values repeat
+        ends = list(accumulate(map(counts.__getitem__, values)))
+        places = bisect_right(ends, places[0]), bisect_right(ends, places[1])
+    low, high = values[places[0]], values[places[1]]
     if isinstance(low, timedelta):
-        return low + round((high - low) // MICROSECOND * Fraction(share)) * MICROSECOND
+        steps, rest = divmod((high - low) // MICROSECOND * remainder, denominator)
+        rounds_up = 2 * rest > denominator or (2 * rest == denominator and steps % 2 == 1)  # a half goes to even
+        return low + (steps + rounds_up) * MICROSECOND
     if low == high:
         return low
+    share = EXACT.remainder(EXACT.multiply(Decimal(fraction_text), total - 1), 1)
     weighted_low = SUM_CONTEXT.multiply(Decimal(low), EXACT.subtract(1, share))
     between = SUM_CONTEXT.fma(Decimal(high), share, weighted_low)
     return None if between.is_nan() else between

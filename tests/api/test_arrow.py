@@ -47,6 +47,24 @@ def shop(db):
     return SimpleNamespace(Client=Client, Order=Order)
 
 
+def test_a_later_page_can_change_a_columns_type(each_backend, monkeypatch):
+    class Reading(each_backend.base()):
+        id: int = Field(primary_key=True)
+        price: Decimal | None
+        count: int
+        anything: Any
+        state: State | None
+
+    rows = [(None, 1, "a", None), ("1.5", 2, "b", None), ("0.125", 2**70, 3, State.NEW)]
+    Reading.add(Reading(id=n, price=a, count=b, anything=c, state=d) for n, (a, b, c, d) in enumerate(rows))
+    with rlj_om.transaction():
+        at_once = Reading.find().sort_by("id").to_arrow()
+    monkeypatch.setattr("rlj_om.read.executor.BUDGET", 1)
+    assert Reading.find().sort_by("id").to_arrow() == at_once
+    assert at_once.schema.types[1:3] == [pa.decimal128(38, 3), pa.decimal128(38, 0)]
+    assert at_once["anything"].to_pylist() == ['"a"', '"b"', "3"]
+
+
 def test_each_type_has_its_arrow_type(each_backend):
     noon = datetime(2026, 3, 4, 12, 0, 0, 1)
     columns = {

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from rlj_om.api.arrow_columns import require_pyarrow, table_of_rows
+from rlj_om.api.arrow_columns import ArrowBatch, require_pyarrow, table_of_batches, table_of_rows
 from rlj_om.api.queries import reads, shapes
 from rlj_om.api.queries.query_state import QueryState
 from rlj_om.api.rows import UniqueNames
@@ -14,6 +14,7 @@ from rlj_om.read import answers
 from rlj_om.schema.records.options import is_stored
 from rlj_om.schema.tables.table import Column, Source
 from rlj_om.schema.values.types import FieldType
+from rlj_om.transactions.block import current
 from rlj_om.wire.effects import Compute, Op
 
 
@@ -29,13 +30,16 @@ def to_arrow(query: QueryState[Any]) -> Op[Any]:
         column for named in zip(_result_names(query, len(items)), items, strict=True) for column in _flat(*named)
     ]
     terms = tuple(term for _, _, term in columns)
-    flat_query = bound_query._replace(spec=spec._replace(select=terms), bare=False, shape=None)
-    rows = yield from reads.answer_with(answers.rows, catalog, flat_query)
+    declared = list(map(_declared_type, terms))
+    # Each page is converted while the server reads the next. A transaction must have the rows, to recheck them.
+    shape = None if current() else lambda rows: [ArrowBatch(declared, rows)]
+    flat_query = bound_query._replace(spec=spec._replace(select=terms), bare=False, shape=shape)
+    results = yield from reads.answer_with(answers.rows, catalog, flat_query)
 
     # As in SQL, fields of several models that share a name get their model's before it.
     counts, make_unique = Counter(name for _, name, _ in columns), UniqueNames()
     names = [make_unique(f"{owner}.{name}" if owner and counts[name] > 1 else name) for owner, name, _ in columns]
-    table = Compute(lambda: table_of_rows(names, list(map(_declared_type, terms)), rows))
+    table = Compute(lambda: (table_of_batches if shape else table_of_rows)(names, declared, results))
     yield table
     return table.result
 

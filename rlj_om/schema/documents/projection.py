@@ -1,7 +1,7 @@
 """Parsing only some fields of a page of documents, which is several times faster than building models."""
 
 from collections.abc import Callable, Mapping
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, timedelta
 from functools import lru_cache, partial
 from typing import Any
 
@@ -20,8 +20,19 @@ def _day(seconds: float) -> date:
     return day
 
 
-# redis-om's form has Unix seconds for these.
-_FROM_SECONDS: dict[type, Callable[[float], Any]] = {date: _day, datetime: partial(datetime.fromtimestamp, tz=UTC)}
+def _duration(seconds: float) -> timedelta:
+    """Return a duration of whole seconds. The rounding of any other is left to pydantic."""
+    if seconds % 1:
+        raise ValueError("it has a fraction of a second")
+    return timedelta(0, seconds)
+
+
+# redis-om's form has seconds for these.
+_FROM_SECONDS: dict[type, Callable[[float], Any]] = {
+    date: _day,
+    datetime: partial(datetime.fromtimestamp, tz=UTC),
+    timedelta: _duration,
+}
 
 
 def parser(
