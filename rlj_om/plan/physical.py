@@ -49,6 +49,15 @@ def _first(values: list[Any]) -> Any:
     return values[0] if values else None
 
 
+# What each kind of subquery makes of a row's values. A FixpointStep goes on from the list.
+_RESULTS: dict[type, Callable[[list[Any]], Any]] = {
+    Exists: bool,
+    ValueSet: set,
+    nodes.Reachable: list,
+    nodes.Scalar: _first,
+}
+
+
 class PlanBuilder(TableStepBuilder):
     """Lays out all the steps of a plan. In the code that it compiles, `r` is a row and `rs` a batch of rows."""
 
@@ -68,7 +77,9 @@ class PlanBuilder(TableStepBuilder):
             waiting.remove(table)
             on: Sequence[Predicate] = table.on
             if not table.outer:
+                by_key = self._unnest_reached_keys(table, pool)
                 on = _remove_matching(pool, lambda c: self._can_evaluate(c, table.source) and not has_subquery(c))  # noqa: B023
+                on = [*by_key, *on]
             later = (pool, [other.on for other in waiting])
             wishes = self._wishes(table, wanted, later) if wanted else []
             if table.outer:
@@ -76,6 +87,31 @@ class PlanBuilder(TableStepBuilder):
             else:
                 self.join(table.scan, on, outer=False, wishes=wishes)
             self.filter(_remove_matching(pool, self._can_evaluate))
+
+    def _unnest_reached_keys(self, table: JoinedTable, pool: list[Predicate]) -> list[Predicate]:
+        """If the table's rows are relatives of each present row, add a row for each one's key, and return the equality.
+
+        The condition that says so is taken out of the pool. It stays there if an equality finds at most one row anyway.
+        """
+        condition = self._reached_keys(table, pool)
+        if not condition or self._join_rank(table, pool) <= access.FEW:
+            return []
+        pool.remove(condition)
+        self.add_subqueries(condition)
+        self.steps.append(steps.UnnestStep(position=self.positions[condition.values]))
+        key = table.source.key
+        return [nodes.Compare("==", key, self._place_value_of(key))]
+
+    def _reached_keys(self, table: JoinedTable, pool: list[Predicate]) -> nodes.InQuery | None:
+        """Return the condition that the table's keys are among those which a fixpoint reaches from the present rows."""
+        tests = [test for test in pool if isinstance(test, nodes.InQuery) and isinstance(test.values, nodes.Reachable)]
+        return next((test for test in tests if test.term is table.source.key and self._can_evaluate(test.values)), None)
+
+    def _place_value_of(self, column: Column) -> Column:
+        """Give the next position in the rows to a bare value such as the column has, and return the term for it."""
+        term = Source(column.source.table, f"reached {column.source.name}").counterpart(column)
+        self.place(term)
+        return term
 
     def _wishes(self, table: JoinedTable, wanted: WantedMatches, later: Any) -> list[WantedMatches]:
         """Return the ways in which a limit on the joined rows reaches this table. `later` has the untested conditions.
@@ -97,10 +133,15 @@ class PlanBuilder(TableStepBuilder):
         """Rank a table by how it can be looked up. Of equals, one with a filter goes first, to leave fewer rows."""
         if table.outer:
             return (_LEFT_JOIN if self._can_evaluate(table.on, table.source) else _LEFT_JOIN_NOT_READY), False
+        rank = self._join_rank(table, pool)
+        return min(rank, access.FEW) if self._reached_keys(table, pool) else rank, not table.scan.conditions
+
+    def _join_rank(self, table: JoinedTable, pool: list[Predicate]) -> int:
+        """Return the rank of the best comparison with the present rows by which the table could be looked up."""
         store = self.stores[table.source.table]
         usable = [link for link in join_comparisons(table.source, pool) if self._can_evaluate(link.other)]
         ranks = [lookup_rank(store, link.own) if link.op == "==" else _INEQUALITY_JOIN for link in usable]
-        return min(ranks, default=_CROSS_JOIN), not table.scan.conditions
+        return min(ranks, default=_CROSS_JOIN)
 
     def filter(self, ready: Sequence[Predicate]) -> None:
         """Add one step for all the plain conditions, and then one for each that needs a subquery."""
@@ -150,6 +191,8 @@ class PlanBuilder(TableStepBuilder):
                     self.steps.append(self._semi_join(item))
                 else:
                     self.steps.append(self._subselect(item))
+                if isinstance(item, nodes.Reachable):
+                    self.steps.append(self._fixpoint(item))
                 self.place(item)
 
     def _has_position(self, item: Any) -> bool:
@@ -188,15 +231,23 @@ class PlanBuilder(TableStepBuilder):
         column = nodes.NULL if isinstance(query, Exists) else query.spec.column
         inner.add_subqueries(column)
         code = inner.code()
-        value = code.plain(column) if isinstance(query, ValueSet) else code.value(column)
+        value = code.plain(column) if type(query) is ValueSet else code.value(column)
         inner.steps.append(steps.ProjectStep(results=code.function("rs", f"return [({number}, {value}) for r in rs]")))
         return steps.SubqueryStep(
             steps=inner.steps,
             key=output.compile_row_key(self.code(), list(dict.fromkeys(nodes.columns_in(query))), fold=False),
             window=slice(query.offset, end),
-            result=bool if isinstance(query, Exists) else set if isinstance(query, ValueSet) else _first,
+            result=_RESULTS[type(query)],
             description=f"Work out {wording.term(query)} for each row",
         )
+
+    def _fixpoint(self, query: nodes.Reachable) -> steps.FixpointStep:
+        """Build the step that follows a table's links from the values that a correlated subquery has given each row."""
+        inner, origin = PlanBuilder(self.stores, self.parsers), query.origin
+        link = nodes.Compare("==", origin, inner._place_value_of(query.destination))
+        inner.join(logical.Scan(origin.source), [link], outer=False)
+        inner._project([origin, query.destination], bare=False)
+        return steps.FixpointStep(steps=inner.steps, reachable=query, description="Follow the links from each")
 
     # The operators above the joins
 

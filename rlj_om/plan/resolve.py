@@ -110,11 +110,6 @@ class _Resolver:
             resolved = replace(given, spec=self.query(spec, visible))
             if isinstance(resolved, Exists):
                 resolved = replace(resolved, by_key=False)
-            if isinstance(resolved, nodes.Reachable) and sources_in(resolved):
-                raise QueryError(
-                    "descendants() and ancestors() cannot start from the rows of the query round them. "
-                    "For each row's own, use WITH RECURSIVE in rlj_om.sql()."
-                )
             if spec.nearest and sources_in(resolved):
                 raise QueryError("A subquery with knn= cannot name the rows of the query round it. Use a join.")
             self.subqueries[given, scope] = resolved

@@ -168,6 +168,24 @@ class SubqueryStep(Step):
 
 
 @dataclass(eq=False, kw_only=True)
+class FixpointStep(Step):
+    """Replaces the last item of each row, a list of values, with those to which a table's links lead from them.
+
+    Its steps take rows of one value, and give the links from it, as pairs. The result has each value by its comparable
+    form.
+    """
+
+    reachable: nodes.Reachable
+
+
+@dataclass(eq=False, kw_only=True)
+class UnnestStep(Step):
+    """Gives each row once for each value that a FixpointStep has reached from it, with that value added."""
+
+    position: int
+
+
+@dataclass(eq=False, kw_only=True)
 class GroupStep(Step):
     """Holds its rows until there are no more. A group becomes its first row followed by its aggregates."""
 

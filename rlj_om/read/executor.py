@@ -13,7 +13,7 @@ from typing import Any
 
 from rlj_om.plan import steps as plan
 from rlj_om.plan.steps import ReadStep, Step
-from rlj_om.read import joins, nested, operators
+from rlj_om.read import fixpoint, joins, nested, operators
 from rlj_om.read.execution import Execution, Row, Sink
 from rlj_om.read.snapshot import BUDGET
 from rlj_om.wire.effects import YIELD_TO_LOOP, Op
@@ -21,6 +21,7 @@ from rlj_om.wire.effects import YIELD_TO_LOOP, Op
 _PLAIN_OPERATORS: dict[type, Callable[..., list[Row]]] = {
     plan.FilterStep: operators.keep,
     plan.NarrowStep: operators.narrow,
+    plan.UnnestStep: fixpoint.unnest,
     plan.GroupStep: operators.group,
     plan.DistinctStep: operators.distinct,
     plan.ProjectStep: operators.project,
@@ -30,6 +31,7 @@ _YIELDING_OPERATORS: dict[type, Callable[..., Op[list[Row]]]] = {
     plan.SemiJoinStep: nested.semi_join,
     plan.NestedLeftJoinStep: nested.left_join,
     plan.SubqueryStep: nested.subselect,
+    plan.FixpointStep: fixpoint.reach_from_each,
     plan.IncludeStep: nested.include,
 }
 _STEPS_WITH_STATE = (plan.GroupStep, plan.SortStep, plan.DistinctStep)

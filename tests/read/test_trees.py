@@ -10,7 +10,7 @@ from random import Random
 import pytest
 
 import rlj_om
-from rlj_om import ConflictError, Field, QueryError, alias, exists, func
+from rlj_om import ConflictError, Field, ForeignKey, QueryError, alias, exists, func
 from tests.support.accounts import elsewhere
 from tests.support.statements import same_as_sqlite
 
@@ -36,6 +36,7 @@ def declare(db):
         id: int = Field(primary_key=True)
         parentid: int | None = Field(default=None, index=True)
         kind: int = Field(default=0, index=True)
+        copied_from: int | None = None
 
         class Meta:
             partitions = db.partitions
@@ -67,8 +68,81 @@ def test_drawn_graphs_with_cycles_and_missing_parents(any_db):
                 assert keys(found) == [key for (key,) in same_as_sqlite(text.format(listed), [Node], sqlite)]
         for body in OTHER_RECURSIONS.strip().splitlines():
             same_as_sqlite(
-                f"with recursive r(id, d) as ({body}) select * from r left join node using (id)", [Node], sqlite
+                f"with recursive r(id, d) as ({body}) select r.*, parentid, kind from r left join node using (id)",
+                [Node],
+                sqlite,
             )
+
+
+@pytest.mark.parametrize("parent", ["parentid", "copied_from"])
+def test_each_row_can_start_from_its_own(any_db, parent):
+    Node, random = declare(any_db), Random(2)
+    rows = [(key, random.choice([None, *random.sample(range(1, 35), 9)]), random.randrange(3)) for key in range(1, 31)]
+    Node.add(Node(id=key, kind=kind, **{parent: link}) for key, link, kind in rows)
+    outer = alias(Node)
+    starts = {
+        "select o.id": Node.find(Node.id == outer.id),
+        "select id from node where kind = o.kind and id < o.id": Node.find(Node.kind == outer.kind, Node.id < outer.id),
+        "select id from node where id > o.id order by id limit 2": Node.find(Node.id > outer.id).sort_by("id").limit(2),
+    }
+    with closing(sqlite3.connect(":memory:")) as sqlite:
+        sqlite.execute("create table node (id integer primary key, parentid integer, kind integer)")
+        sqlite.executemany("insert into node values (?, ?, ?)", rows)
+
+        def assert_same(query, text):
+            assert query.sort_by(outer.id).all() == sqlite.execute(f"{text} order by id").fetchall(), text
+
+        for start_text, start in starts.items():
+            for found, text in ((start.descendants(parent), BELOW), (start.ancestors(parent), ABOVE)):
+                each = f"from node where id in ({text.format(start_text)})"
+                totals = [found.select(total).scalar() for total in (func.count(), func.sum(Node.kind))]
+                text = f"select id, (select count(*) {each}), (select sum(kind) {each}) from node o"
+                assert_same(outer.find().select(outer.id, *totals), text)
+                text = f"select id from node o where not exists(select 1 {each} and kind = o.kind)"
+                assert_same(outer.find(~exists(found.where(Node.kind == outer.kind))).select(outer.id), text)
+                text = f"select id from node o where id in (select id {each})"  # it is in a cycle
+                assert_same(outer.find(outer.id << found.select(Node.id)).select(outer.id), text)
+
+
+def test_each_row_reads_only_its_own_branch(each_backend):
+    Node = declare(each_backend)
+    Node.add(Node(id=key, parentid=key // 2 or None) for key in range(1, 512))
+    outer = alias(Node)
+    size = Node.find(Node.id == outer.id).descendants(Node.parentid).select(func.count()).scalar()
+    sizes = outer.find(outer.id << [32, 33, 100]).select(size)
+    assert sorted(sizes.all()) == [(6,), (14,), (14,)]
+    assert rows_read(sizes.all) <= 2 * (3 + 34)
+    assert "Follow the links" in sizes.explain()
+
+
+def test_a_composite_key(db):
+    class Task(db.base(), index=True):
+        project: str
+        number: int
+        parent: int | None = None
+        copied_from: int | None = None
+
+        class Meta:
+            composite_key = ("project", "number")
+            foreign_keys = [ForeignKey("project", "parent", to="Task")]
+
+    for project, size in (("a", 3), ("b", 7)):
+        for n in range(1, size + 1):
+            Task(project=project, number=n, parent=n // 2 or None, copied_from=n // 2 or None).save()
+
+    def numbers(query):
+        return sorted(f"{task.project}{task.number}" for task in query)
+
+    outer = alias(Task)
+    for link in (Task.parent, (Task.project, Task.parent), ["project", "copied_from"]):
+        assert numbers(Task.find(Task.project == "a", Task.number == 1).descendants(link)) == ["a2", "a3"]
+        assert numbers(Task.find(Task.number == 2).descendants(link)) == ["b4", "b5"]
+        assert numbers(Task.find(Task.number == 7).ancestors(link)) == ["b1", "b3"]
+        own = Task.find(Task.project == outer.project, Task.number == outer.number)
+        assert numbers(outer.find(exists(own.descendants(link)), exists(own.ancestors(link)))) == ["b2", "b3"]
+    for link in (Task.copied_from, (Task.parent, Task.project), (Task.project, Task.number), "pk"):
+        with pytest.raises(QueryError):
+            Task.find().descendants(link)
 
 
 def test_it_is_a_query_like_any_other(db):
@@ -98,6 +172,20 @@ def test_only_the_rows_reached_are_read(each_backend):
     assert rows_read(Node.find(Node.id == 300).ancestors(Node.parentid).all) <= 2 + 2 * 8
     assert rows_read(lambda: rlj_om.sql(BELOW.format(32), models=[Node])) <= 14
     assert rows_read(lambda: rlj_om.sql(ABOVE.format(300), models=[Node])) <= 1 + 2 * 8
+
+
+def test_a_small_tree_takes_no_round_trip_for_each_level(each_backend):
+    Node = declare(each_backend)
+    Node.add(Node(id=key, parentid=key - 1 or None) for key in range(1, 21))
+    for read, most_trips in (
+        (Node.find(Node.id == 1).descendants(Node.parentid).all, 3),
+        (Node.find(Node.id == 20).ancestors(Node.parentid).all, 3),
+        (lambda: rlj_om.sql(BELOW.format(1), models=[Node]), 2),
+    ):
+        read()
+        with rlj_om.trace() as calls:
+            assert len(read()) == 19
+        assert calls[0].round_trips <= most_trips
 
 
 def test_a_long_chain_gives_way_to_one_scan(each_backend):
@@ -193,5 +281,6 @@ def test_mistakes(plain_db):
     for field in (Page.id, Page.ownerid, Page.title, Owner.id, Page.parentid + 1, "nothing"):
         with pytest.raises(QueryError):
             Page.find().descendants(field)
-    with pytest.raises(QueryError, match="query round them"):
-        Owner.find(exists(Page.find(Page.ownerid == Owner.id).descendants(Page.parentid))).all()
+    for fields in ((), (Page.parentid, Page.ownerid)):
+        with pytest.raises(QueryError, match=r"The key of Page is \(id\)"):
+            Page.find().descendants(fields)

@@ -187,6 +187,7 @@ class Query(Rows[M]):
         """Return a query of the rows below these: their children by the field, those rows' children, and so on.
 
         Each is given once, and a cycle ends the search. One of these rows is among them only if it is below one.
+        For a composite key, give a tuple of fields, or any one field of the table's foreign key to itself.
         """
         return Query(trees.relatives(self.select("pk")._subquery(ValueSet), parent_field, downwards=True))
 
