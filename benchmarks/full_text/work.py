@@ -24,10 +24,10 @@ class Article(JsonModel, index=True):
 
 
 class MemberForEachWord(JsonModel, index=True):
-    """It has an index like 0.2.0's for full text, though a smaller and so a cheaper one."""
+    """Its `separator` gives it the index that 0.2.0 used for full text, on both backends, though with fewer rows."""
 
     id: int = Field(primary_key=True)
-    words: list[str] = Field(index=True)
+    body: str = Field(index=True, separator=" ")
 
 
 class Unsearched(JsonModel, index=True):
@@ -58,8 +58,7 @@ class Ours:
 
     def write(self, model=Article):
         number = next(self.new_keys)
-        body = data.text(number)
-        model(id=number, **{"words": body.split()} if model is MemberForEachWord else {"body": body}).save()
+        model(id=number, body=data.text(number)).save()
 
     def server_seconds(self, model):
         """Return the server's processor time for one save."""
@@ -166,5 +165,5 @@ class Session:
 
     def save_costs(self):
         for rows in data.batches(_OLDER_ROWS):
-            MemberForEachWord.add([MemberForEachWord(id=number, words=body.split()) for number, body in rows])
+            MemberForEachWord.add([MemberForEachWord(id=number, body=body) for number, body in rows])
         return [self.store.server_seconds(model) for model in (Article, MemberForEachWord, Unsearched)]

@@ -52,16 +52,16 @@ class TextIndex(NamedTuple):
         by_field = [[(mark, word) for word in wanted_words(phrase, analysis)] for mark, analysis in self.fields]
         return list(map(_terms_of, zip(*by_field, strict=False)))
 
-    def postings(self, field: int, word: WantedWord, label: str) -> Part:
+    def postings(self, field: int, word: WantedWord, label: int) -> Part:
         """Return the part that gives, after `label`, a word's postings in the searched field with this number."""
         terms = _terms_of([(self.fields[field][0], word)])
         return {"op": "text_postings", "index": self.name, "word": terms, "label": label}
 
-    def totals(self, label: str) -> Part:
-        """Return the part that gives, after `label`, how many rows and words the index holds."""
+    def totals(self, label: int) -> Part:
+        """Return the part that gives, after `label`, how many rows and words the index holds, and if it is exact."""
         return {"op": "text_totals", "index": self.name, "label": label}
 
-    def few_rows(self, most: int, label: str) -> Part:
+    def few_rows(self, most: int, label: int) -> Part:
         """Return the part that gives, after `label`, the rows of the postings before it, unless they pass `most`."""
         foreign = self.store.foreign_rows()
         return {"op": "text_few_rows", "index": self.name, "label": label, "most": most, "foreign": foreign}

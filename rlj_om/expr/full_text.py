@@ -9,16 +9,16 @@ from rlj_om.schema.tables.full_text import full_text_columns
 from rlj_om.schema.tables.table import Column, Source
 from rlj_om.schema.text import snippets
 from rlj_om.schema.text.phrases import Phrase, occurrences
-from rlj_om.schema.text.search import TextSearch
+from rlj_om.schema.text.search import RowTexts, TextSearch
 from rlj_om.schema.values import kinds
 
 
-def _texts_in(value: Any) -> list[str]:
+def _texts_in(value: Any) -> tuple[str, ...]:
     """Return a field's text, or the texts in its list, without any that is NULL."""
     if value.__class__ is str:
-        return [value]
+        return (value,)
     items = value if isinstance(value, list | tuple | set | frozenset) else [value]
-    return [kinds.TEXT.plain(item) for item in items if item is not None]
+    return tuple(kinds.TEXT.plain(item) for item in items if item is not None)
 
 
 def _phrases_in(wanted: Iterable[Phrase | TextSearch]) -> list[Phrase]:
@@ -37,9 +37,12 @@ def _snippet(value: Any, analysis: str, size: int, *wanted: Phrase | TextSearch)
     return snippets.snippet(" ".join(_texts_in(value)), _phrases_in(wanted), analysis, size)
 
 
-TEXTS = Function(
-    "texts", lambda *values: list(map(_texts_in, values)), nulls=Nulls.LENIENT, reads="value", written="its text"
-)
+def row_texts(*values: Any) -> RowTexts:
+    """Return the texts in each of a row's searched fields."""
+    return tuple(map(_texts_in, values))
+
+
+TEXTS = Function("texts", row_texts, nulls=Nulls.LENIENT, reads="value", written="its text")
 SEARCH = Function("search", lambda texts, search: search.matches(texts), reads="value", written="{0} matches {1}")
 RELEVANCE = Function("relevance", lambda texts, search: search.score(texts), reads="value", written="relevance")
 HAS_PHRASE = Function("has_phrase", occurrences, reads="plain", written="{0} % {1}")

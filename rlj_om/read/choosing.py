@@ -39,7 +39,7 @@ def first_lookups(plan: PhysicalPlan, execution: Execution, counting: bool) -> l
     shards, ordered = root.shards(params), path.ordered_lookups(params) if path.ordered_lookups else []
     ranked = None
     if candidates := candidates_of(root, params):
-        ranked = [*root.store.foreign_rows(), candidates.first.part]
+        ranked = candidates.first.parts
     elif path.ranked_parts and not execution.snapshot.watched:  # a transaction could not recheck the ranks
         limit = None if execution.rows_needed is None else execution.rows_needed - execution.offset
         ranked = path.ranked_parts(params, execution.offset, limit, len(shards) == 1)

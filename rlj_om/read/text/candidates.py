@@ -1,67 +1,37 @@
-"""Hands out the rows that may match a search, those with the highest possible scores first."""
+"""Scores the rows that may match a search from their postings, and hands them out with the highest scores first."""
 
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from itertools import chain, compress, repeat
+import math
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.text_lookups import TextIndex
-from rlj_om.read.text.postings import ShardPostings, length_and_count
-from rlj_om.schema.text.search import Statistics
+from rlj_om.read.text.matches import Array, Occurrences, has_capped_figures, matches_of, occurrences_of_phrases
+from rlj_om.read.text.postings import ShardPostings
+from rlj_om.schema.text.phrases import Phrase
+from rlj_om.schema.text.search import Statistics, TextSearch
+from rlj_om.schema.text.search_box import Alternative
 
 _GROWTH = 4  # of the number of rows, from one batch to the next
 
 
-class _ShardCandidates:
-    """A shard's rows that may match. Each has figures that bound its score, which most rows share with many others."""
-
-    def __init__(self, numbers: Sequence[int], figures: Sequence[Hashable], bound: Callable[[Any], float]) -> None:
-        self._numbers, self._figures = numbers, figures
-        self._groups = [(bound(shared), shared, rows) for shared, rows in Counter(figures).items()]
-
-    def add_sizes(self, sizes: Counter[float]) -> None:
-        """Add the number of rows with each bound to `sizes`."""
-        for bound, _, rows in self._groups:
-            sizes[bound] += rows
-
-    def between(self, least: float, most: float) -> list[int]:
-        """Return the numbers of the rows whose bounds lie between these two, or at either."""
-        chosen = {shared for bound, shared, _ in self._groups if least <= bound <= most}
-        return list(compress(self._numbers, map(chosen.__contains__, self._figures))) if chosen else []
+def _statistics(shards: list[ShardPostings], phrases: list[dict[Phrase, Occurrences]]) -> Statistics:
+    """Return a table's statistics, given the rows that have each phrase in each of its shards."""
+    rows_with_phrase = [sum(len(found[phrase].numbers) for found in phrases) for phrase in phrases[0]]
+    return Statistics(sum(shard.rows for shard in shards), sum(shard.words for shard in shards), rows_with_phrase)
 
 
-def _candidates_in(postings: ShardPostings, statistics: Statistics) -> _ShardCandidates:
-    """Work out which of a shard's rows have all the wanted words of some alternative."""
-    if postings.only_list:  # then each posting is a candidate, and needs no unpacking
-        only, weight = postings.only_list
-
-        def bound(packed: int) -> float:
-            length, count = length_and_count(packed)
-            return statistics.score(length, [weight * count])
-
-        return _ShardCandidates(only.numbers, only.packed_figures, bound)
-    search, frequencies = postings.search, postings.frequencies
-    found: list[Iterable[int]] = []
-    rarest_phrases = set()
-    for alternative in search.alternatives:
-        rarest, *others = sorted(map(search.phrases.index, alternative.wanted), key=lambda n: len(frequencies[n]))
-        rows: Iterable[int] = frequencies[rarest]
-        for other in others:
-            rows = filter(frequencies[other].__contains__, rows)
-        found.append(rows)
-        rarest_phrases.add(rarest)
-    numbers = list(found[0] if len(found) == 1 else set(chain.from_iterable(found)))
-    lengths = map(postings.lengths(rarest_phrases).__getitem__, numbers)
-    figures = list(zip(lengths, *(map(phrase.get, numbers, repeat(0)) for phrase in frequencies), strict=True))
-    return _ShardCandidates(numbers, figures, lambda shared: statistics.score(shared[0], shared[1:]))
+def statistics_of(search: TextSearch, shards: list[ShardPostings]) -> Statistics:
+    """Return what it takes to score any of a table's rows in a search."""
+    return _statistics(shards, [occurrences_of_phrases(search, shard.postings) for shard in shards])
 
 
 class Batch(NamedTuple):
     """Some of a search's candidates, and how far that takes the reader."""
 
-    part: Part
-    bounds_so_far: int  # how many different bounds its rows and those of earlier batches have
+    parts: list[Part]  # its lookup
+    bounds: list[Array]  # of its rows in each shard, in the order in which the lookup names them
     rows_so_far: int
     best_left: float | None  # the highest bound among the other rows, if there are any
 
@@ -72,32 +42,54 @@ class Candidates:
     The first batch has the `wanted` rows with the highest bounds. A batch takes all the rows that tie with its last.
     """
 
-    def __init__(self, index: TextIndex, shards: list[ShardPostings], statistics: Statistics, wanted: int) -> None:
-        self._index = index
-        # Each shard's rows, if they have all come with their postings. They then need no bounds.
-        self.documents = {postings.shard: postings.documents for postings in shards}
-        if None not in self.documents.values():
-            numbers = {postings.shard.prefix: postings.row_numbers() for postings in shards}
-            self.first = Batch(index.by_number(numbers), 0, 0, None)
-            return
-        self.documents = {}
-        self._shards = {postings.shard.prefix: _candidates_in(postings, statistics) for postings in shards}
-        self._sizes: Counter[float] = Counter()
-        for candidates in self._shards.values():
-            candidates.add_sizes(self._sizes)
-        self._bounds = sorted(self._sizes, reverse=True)
-        self.first = self._batch(0, 0, wanted)
+    def __init__(self, index: TextIndex, search: TextSearch, shards: list[ShardPostings], wanted: int) -> None:
+        self._index, self._search, self._shards = index, search, shards
+        phrases = [occurrences_of_phrases(search, shard.postings) for shard in shards]
+        self.statistics = _statistics(shards, phrases)
+        wanted_only = [Alternative(side.wanted) for side in search.alternatives]
+        matches = [matches_of(wanted_only, found) for found in phrases]
+        self._numbers = [found.numbers for found in matches]
+        self._bounds: list[Any] = [self.statistics.score(found.lengths, found.frequencies) for found in matches]
+        # Each shard's rows, if they have all come with their postings.
+        self.documents = {shard.shard: shard.documents for shard in shards}
+        if None in self.documents.values():
+            self.documents = {}
+        self.first = self._batch(math.inf, math.inf if self.documents else wanted)
+        if not all(shard.is_exact for shard in shards):  # other libraries' rows have no postings
+            self.first.parts[:0] = index.store.foreign_rows()
+
+    def exact_scores(self) -> list[float] | None:
+        """Return the scores of the first batch's rows in order, if the postings prove that they match and score so."""
+        shard, *other_shards = self._shards
+        if other_shards or not (shard.is_exact and self._search.is_decided_by_counts):
+            return None
+        # The rows that came with the postings of several words may include some that lack one of them.
+        if self.documents and any(len(side.wanted) > 1 for side in self._search.alternatives):
+            return None
+        if any(has_capped_figures(word) for fields in shard.postings for words in fields for word in words):
+            return None
+        return list(self.first.bounds[0].tolist())
 
     def after(self, batch: Batch) -> Batch:
         """Return the batch that follows this one."""
-        return self._batch(batch.bounds_so_far, batch.rows_so_far, _GROWTH * batch.rows_so_far)
+        assert batch.best_left is not None
+        return self._batch(batch.best_left, _GROWTH * batch.rows_so_far)
 
-    def _batch(self, start: int, rows: int, rows_wanted: int) -> Batch:
-        """Return the batch from the bound at place `start` on, which takes the `rows` so far up to `rows_wanted`."""
-        bounds, end = self._bounds, start
-        while rows < rows_wanted and end < len(bounds):
-            rows += self._sizes[bounds[end]]
-            end += 1
-        shards = self._shards if end > start else {}
-        numbers = {prefix: candidates.between(bounds[end - 1], bounds[start]) for prefix, candidates in shards.items()}
-        return Batch(self._index.by_number(numbers), end, rows, bounds[end] if end < len(bounds) else None)
+    def _batch(self, highest: float, rows_wanted: float) -> Batch:
+        """Return the rows from the bound `highest` down, until they and those above them are `rows_wanted`."""
+        everywhere = self._bounds[0] if len(self._bounds) == 1 else np.concatenate(self._bounds)
+        rows_so_far, lowest, best_left = len(everywhere), -math.inf, None
+        if rows_so_far > rows_wanted:
+            lowest = _nth_highest(everywhere, int(rows_wanted))
+            left = everywhere[everywhere < lowest]
+            rows_so_far, best_left = rows_so_far - len(left), float(left.max()) if len(left) else None
+        numbers, bounds = {}, []
+        for shard, all_numbers, all_bounds in zip(self._shards, self._numbers, self._bounds, strict=True):
+            [chosen] = ((all_bounds >= lowest) & (all_bounds <= highest)).nonzero()
+            numbers[shard.shard.prefix] = all_numbers[chosen].tolist()
+            bounds.append(all_bounds[chosen])
+        return Batch([self._index.by_number(numbers)], bounds, rows_so_far, best_left)
+
+
+def _nth_highest(values: Array, n: int) -> float:
+    return float(np.partition(values, -n)[-n])

@@ -23,14 +23,12 @@ def is_lone_search(spec: Spec) -> bool:
     return has_one_condition and not (spec.joins or spec.distinct or spec.nearest or spec.grouped)
 
 
-def _count_matches(search: TextSearch, postings: ShardPostings) -> int:
-    """Return how many of a shard's rows match a search, given the postings of its wanted and unwanted words."""
-    rows_with = dict(zip(postings.search.phrases, postings.frequencies, strict=True))
-    matches: set[int] = set()
-    for wanted, unwanted in search.alternatives:
-        rarest, *others = sorted(map(rows_with.__getitem__, wanted), key=len)
-        matches |= set(rarest).intersection(*others).difference(*map(rows_with.__getitem__, unwanted))
-    return len(matches)
+def _count_matches(search: TextSearch, every_word: TextSearch, postings: ShardPostings) -> int:
+    """Return how many of a shard's rows match a search, given the postings of a search for all of its words."""
+    from rlj_om.read.text import matches  # so that only a program that searches loads NumPy
+
+    rows_with_word = matches.occurrences_of_phrases(every_word, postings.postings)
+    return len(matches.matches_of(search.alternatives, rows_with_word).numbers)
 
 
 def count_in_index(catalog: Catalog, spec: Spec, params: Params) -> Op[int | None]:
@@ -52,7 +50,7 @@ def count_in_index(catalog: Catalog, spec: Spec, params: Params) -> Op[int | Non
                 return None
             if not (yield from unread_rows.are_there(postings.shard, SummaryReply._make(postings.summary).unconfirmed)):
                 return None
-            total += _count_matches(search, postings)
+            total += _count_matches(search, every_word, postings)
         return total
 
     is_exact = phrases and search.needs_a_word and all(map(search.is_one_word, phrases))

@@ -2,13 +2,16 @@
 
 The postings give the table's statistics, and a bound on each row's score. Rows are then fetched from the highest bound
 down, until none is left that could enter the page. The evaluator decides which of them match, and what they score.
+It need not analyse the texts of the first rows if their postings have told both exactly.
 """
 
+from __future__ import annotations
+
 import heapq
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rlj_om.backends.store import Store
 from rlj_om.backends.text_lookups import text_index
@@ -23,10 +26,12 @@ from rlj_om.plan.steps import ReadStep, SortStep
 from rlj_om.read.execution import Execution, Row
 from rlj_om.read.lookup import RowConsumer, ShardLookup
 from rlj_om.read.snapshot import Snapshot
-from rlj_om.read.text.candidates import Candidates
 from rlj_om.read.text.postings import read_postings
-from rlj_om.schema.text.search import PendingScore, Statistics, TextSearch
+from rlj_om.schema.text.search import PendingScore, RowTexts, Statistics, TextSearch
 from rlj_om.wire.effects import Op
+
+if TYPE_CHECKING:
+    from rlj_om.read.text.candidates import Candidates
 
 _FEW_ROWS = 100  # at most so many of a shard's rows are read with their postings
 _ROUNDING = 1 + 1e-12  # a row's score may pass its bound by so much, since sums are taken in another order
@@ -66,11 +71,13 @@ def _with_ranking(
     # The usual lookup fetches the matches of a join with its rows, and is the one that a transaction watches.
     few = min(best, _FEW_ROWS) if relevance.reads_one_table and not snapshot.watched else 0
     shards = yield from read_postings(snapshot, store.shards, index, search, None, few)
-    rows, words = sum(shard.rows for shard in shards), sum(shard.words for shard in shards)
-    rows_with_phrase = map(sum, zip(*(shard.rows_with_phrases() for shard in shards), strict=True))
-    statistics = Statistics(rows, words, rows_with_phrase)
-    candidates = Candidates(index, shards, statistics, best) if best else None
-    return TextSearch(search.alternatives, search.fields, statistics, candidates)
+    # Only a program that searches is to spend time on loading NumPy.
+    from rlj_om.read.text.candidates import Candidates, statistics_of
+
+    if not best:
+        return replace(search, statistics=statistics_of(search, shards))
+    candidates = Candidates(index, search, shards, best)
+    return TextSearch(search.alternatives, search.fields, candidates.statistics, candidates)
 
 
 def with_rankings(catalog: Catalog, spec: Spec, params: Params, snapshot: Snapshot, wanted: int | None) -> Op[Params]:
@@ -100,13 +107,34 @@ def candidates_of(root: ReadStep, params: Params) -> Candidates | None:
     return params[full_text.parameter_of(test)].candidates if test else None
 
 
+def _texts_of(test: Test, rows: Sequence[Any]) -> Iterator[RowTexts]:
+    """Return the texts of each row that a search looks in."""
+    return map(full_text.row_texts, *[map(column_getter(column), rows) for column in full_text.columns_of(test)])
+
+
 def _score_to_beat(test: Test, search: TextSearch, held: Sequence[Row], needed: int) -> float | None:
     """Return the score of the last of the `needed` best rows so far, or None if there are fewer."""
     if len(held) < needed:
         return None
-    getters = list(map(column_getter, full_text.columns_of(test)))
-    scores: list[Any] = [search.score(full_text.TEXTS.python(*[get(row[0]) for get in getters])) for row in held]
+    scores: list[Any] = list(map(search.score, _texts_of(test, [row[0] for row in held])))
     return float(heapq.nlargest(needed, scores)[-1])
+
+
+def _noting_scores(test: Test, root: ReadStep, execution: Execution, take: RowConsumer) -> RowConsumer:
+    """Return a consumer of the first batch, which first gives the search any scores that the index has told exactly."""
+    search, snapshot = execution.params[full_text.parameter_of(test)], execution.snapshot
+    search.known_scores.clear()  # of an earlier plan that gave way
+    scores = search.candidates.exact_scores()
+    if not scores or snapshot.watched or not root.store.reads_as_indexed(root.source.table):
+        return take
+
+    def note_and_take(rows: list[Any], is_last: bool) -> Op[None]:
+        # Rows come in the order in which they were named, so all of them line up with their scores.
+        if len(rows) == len(scores) and not (snapshot.changed or execution.lookups.foreign_rows):
+            search.known_scores.update(zip(_texts_of(test, rows), scores, strict=True))
+        return take(rows, is_last)
+
+    return note_and_take
 
 
 def read_best_first(
@@ -123,12 +151,17 @@ def read_best_first(
     for lookup in lookups:
         if candidates.documents and lookup.page is None:
             lookup.page, lookup.parts = candidates.documents[lookup.shard], []
+    take_batch = _noting_scores(test, root, execution, take)
     while True:
-        yield from execution.lookups.read(root, lookups, old_versions, take, execution.seen_keys(root))
+        seen_keys = None if batch is candidates.first and batch.best_left is None else execution.seen_keys(root)
+        yield from execution.lookups.read(root, lookups, old_versions, take_batch, seen_keys)
         if batch.best_left is None:
             return
-        score_to_beat = _score_to_beat(test, search, execution.held.get(sort, ()), needed)
+        held = execution.held.get(sort, ())
+        if search.known_scores and batch is candidates.first and len(held) >= needed:  # each scores just its bound
+            return
+        score_to_beat = _score_to_beat(test, search, held, needed)
         if score_to_beat is not None and batch.best_left * _ROUNDING < score_to_beat:
             return
-        batch = candidates.after(batch)
-        lookups = execution.tasks(root, [batch.part])
+        batch, take_batch = candidates.after(batch), take
+        lookups = execution.tasks(root, batch.parts)

@@ -160,12 +160,17 @@ class AnalysedText(NamedTuple):
     second_stems: dict[int, str]  # by position
 
 
+def has_second_stems(analysis: str) -> bool:
+    """Tell whether accents can change a word's stem."""
+    return analysis != "english"
+
+
 @lru_cache(maxsize=256)  # a row is asked about for each word of a search, and again for its rank
 def analyse(text: str, analysis: str) -> AnalysedText:
     """Return the stems of a text's words."""
     words = folded_words(text, analysis)
     stems = list(map(_stem_cache(first_stem, analysis).__getitem__, words))
-    if analysis == "english" or text.isascii():
+    if not has_second_stems(analysis) or text.isascii():
         return AnalysedText(words, stems, {})
     others = enumerate(map(_stem_cache(_accented_stem, analysis).__getitem__, words))
     return AnalysedText(words, stems, {position: stem for position, stem in others if stem != stems[position]})

@@ -9,7 +9,16 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from rlj_om.schema.text.analyser import AnalysedText, analyse, folded_words, is_unspaced, stem_words, without_accents
+from rlj_om.schema.text.analyser import (
+    AnalysedText,
+    analyse,
+    folded_words,
+    has_second_stems,
+    is_unspaced,
+    stem_words,
+    without_accents,
+)
+from rlj_om.schema.text.spellings import LATEST_SLASH
 
 _LONGEST_WITH_TYPO = 40  # letters in a word
 _MAX_BLOCKS = 2  # of code points, whose letters are tried in one word
@@ -35,6 +44,13 @@ class WantedWord(NamedTuple):
     @property
     def is_one_stem(self) -> bool:
         return len(self.stems) == 1 and not self.prefix
+
+    def has_one_term_for_each_word(self, analysis: str) -> bool:
+        """Tell whether no word of a text can be found twice: by both of its stems, or by a stem and its spelling."""
+        if self.is_one_stem:
+            return True
+        finds_word_twice = self.prefix and (self.stems or len(self.prefix) > LATEST_SLASH)
+        return not (finds_word_twice or has_second_stems(analysis))
 
     def accepts(self, stem: str) -> bool:
         """Tell whether a word with this stem may stand here."""

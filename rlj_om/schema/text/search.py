@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import repeat
 from typing import Any, NamedTuple
 
 from rlj_om.schema.text.analyser import analyse
-from rlj_om.schema.text.phrases import Phrase, occurrences, wanted_words
+from rlj_om.schema.text.phrases import Phrase, WantedWord, occurrences, wanted_words
 from rlj_om.schema.text.search_box import Alternative
 
-RowTexts = Sequence[Sequence[str]]  # for each searched field, its text or the items of its list
+RowTexts = tuple[tuple[str, ...], ...]  # for each searched field, its text or the items of its list
 
 _SATURATION, _LENGTH_EFFECT = 1.2, 0.75  # BM25's k1 and b
 _LEAST_RARITY = 1e-6  # of a word that half of the rows have, or more
@@ -31,16 +31,20 @@ class Statistics:
     """What BM25 needs to know of a whole table: how rare each phrase is, and how long a row is on average."""
 
     def __init__(self, rows: int, words: int, rows_with_phrase: Iterable[int]) -> None:
-        self._average_length = words / rows if words else _ASSUMED_LENGTH
+        average_length = words / rows if words and rows else _ASSUMED_LENGTH
+        self._damping_by_word = _SATURATION * _LENGTH_EFFECT / average_length
         odds = [(max(rows - count, 0) + 0.5) / (count + 0.5) for count in rows_with_phrase]
         self._rarities = [max(math.log(against), _LEAST_RARITY) for against in odds]
 
-    def score(self, length: float, frequencies: Iterable[float]) -> float:
-        """Return the score of a row of `length` words, which has each phrase so many times, counted by weight."""
-        damping = _SATURATION * (1 - _LENGTH_EFFECT + _LENGTH_EFFECT * length / self._average_length)
+    def score(self, length: Any, frequencies: Iterable[Any]) -> Any:
+        """Return the score of a row of `length` words, which has each phrase so many times, counted by weight.
+
+        Given NumPy's arrays in place of numbers, it scores many rows at once, with the very same results.
+        """
+        damping = _SATURATION * (1 - _LENGTH_EFFECT) + self._damping_by_word * length
         total = 0.0
         for rarity, frequency in zip(self._rarities, frequencies, strict=True):
-            total += rarity * frequency * (_SATURATION + 1) / (frequency + damping)
+            total += rarity * (_SATURATION + 1) * frequency / (frequency + damping)
         return total
 
 
@@ -60,11 +64,29 @@ class TextSearch:
     # read/text/ranking.py gives these to a copy, for one run of a query that is sorted by relevance.
     statistics: Statistics | None = field(default=None, compare=False)
     candidates: Any = field(default=None, compare=False)
+    known_scores: dict[RowTexts, float] = field(default_factory=dict, compare=False)  # of matches, from the index
 
     @cached_property
     def phrases(self) -> list[Phrase]:
         """The wanted phrases of all alternatives, each once."""
         return list(dict.fromkeys(phrase for alternative in self.alternatives for phrase in alternative.wanted))
+
+    @cached_property
+    def words(self) -> list[list[tuple[WantedWord, ...]]]:
+        """For each of the phrases, for each field, what its words match there."""
+        return [[wanted_words(phrase, searched.analysis) for searched in self.fields] for phrase in self.phrases]
+
+    @property
+    def is_decided_by_counts(self) -> bool:
+        """Whether the counts of a row's terms in an index tell just whether it matches, and what it scores."""
+        several = len(self.alternatives) > 1
+        if any(unwanted or (several and len(wanted) > 1) for wanted, unwanted in self.alternatives):
+            return False
+        return all(
+            len(words) == 1 and words[0].has_one_term_for_each_word(searched.analysis)
+            for fields in self.words
+            for words, searched in zip(fields, self.fields, strict=True)
+        )
 
     @property
     def needs_a_word(self) -> bool:
@@ -79,13 +101,12 @@ class TextSearch:
         """Count how often a row has a phrase, each time by the weight of the field."""
         total = 0.0
         for (analysis, weight), items in zip(self.fields, texts, strict=True):
-            for text in items:
-                total += weight * occurrences(text, phrase, analysis)
+            total += weight * sum([occurrences(text, phrase, analysis) for text in items])
         return total
 
     def matches(self, texts: RowTexts) -> bool:
         """Tell whether a row matches any alternative."""
-        return any(map(self._meets, self.alternatives, repeat(texts)))
+        return texts in self.known_scores or any(map(self._meets, self.alternatives, repeat(texts)))
 
     def _meets(self, alternative: Alternative, texts: RowTexts) -> bool:
         """Tell whether a row has every phrase that an alternative wants, and none that it does not."""
@@ -95,6 +116,8 @@ class TextSearch:
 
     def score(self, texts: RowTexts) -> float | PendingScore:
         """Return the score of a row that matches. Only the alternatives that it meets count towards that."""
+        if known := self.known_scores.get(texts):
+            return known
         if self.statistics is None:
             return PendingScore(self, texts)
         counted: Any = self.phrases
@@ -105,6 +128,5 @@ class TextSearch:
         for searched, items in zip(self.fields, texts, strict=True):
             for text in items:
                 length += len(analyse(text, searched.analysis).stems)
-        return self.statistics.score(
-            length, [self._frequency(phrase, texts) if phrase in counted else 0 for phrase in self.phrases]
-        )
+        frequencies = [self._frequency(phrase, texts) if phrase in counted else 0 for phrase in self.phrases]
+        return float(self.statistics.score(length, frequencies))

@@ -40,12 +40,13 @@ local function search_functions()
 end
 
 -- Makes sure that the step and the estimate for this op are defined.
--- A shard that has a `search_index` also gets all the steps that use RediSearch.
+-- A shard that has a `search_index` also gets all the steps that use RediSearch, unless the op is for full text.
 function define_op(shard, op)
-  if shard.search_index and search_functions().define_steps then
+  local is_for_text = op:find('^text_')
+  if shard.search_index and not is_for_text and search_functions().define_steps then
     search_functions().define_steps()
   end
-  if not run_step[op] and op:find('^text_') then
+  if not run_step[op] and is_for_text then
     --#include text/lookups
   elseif not run_step[op] then
     define_sorted_sets()

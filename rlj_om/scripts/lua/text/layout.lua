@@ -11,26 +11,35 @@ local POSTINGS_IN_A_CHUNK = 53 -- which just fit an allocation of 384 bytes. Eac
 local NUMBER_FORMAT, NUMBER_BYTES = '<I4', 4
 local LAST_NUMBER, ALL_WORDS = '!last', '!words' -- fields of the hash. `#<number>` has a row's key
 
--- Returns the limit of the sealed chunk that a row's number belongs in and its place in the directory, or nil.
-local function chunk_limit(directory, number)
+local unpack_bytes = struct.unpack -- it is called several times for each term of a text
+
+-- Returns the place in a directory of the limit of the sealed chunk that a row's number belongs in, or nil.
+local function chunk_place(directory, number)
   local low, high = 0, #directory / NUMBER_BYTES
   while low < high do
-    local middle = math.floor((low + high) / 2)
-    if struct.unpack(NUMBER_FORMAT, directory, middle * NUMBER_BYTES + 1) <= number then
+    local middle = (low + high - (low + high) % 2) / 2
+    if unpack_bytes(NUMBER_FORMAT, directory, middle * NUMBER_BYTES + 1) <= number then
       low = middle + 1
     else
       high = middle
     end
   end
-  local at = low * NUMBER_BYTES + 1
-  if at <= #directory then
-    return struct.unpack(NUMBER_FORMAT, directory, at), at
-  end
+  return low * NUMBER_BYTES < #directory and low * NUMBER_BYTES + 1 or nil
 end
 
--- Returns the field of a term's sealed chunk.
-local function chunk_field(term, limit)
-  return string.format('%s %d', term, limit)
+-- Returns the field of a term's sealed chunk, whose limit is at this place in a directory.
+local function chunk_field(term, directory, place)
+  return string.format('%s %d', term, (unpack_bytes(NUMBER_FORMAT, directory, place)))
+end
+
+-- Returns the field that a row's posting for a term belongs in, and the byte at which that field's postings start.
+-- For a sealed chunk it also returns its place in the term's directory, which is false if the term has none.
+local function posting_field(term, directory, number)
+  local place = directory and chunk_place(directory, number)
+  if place then
+    return chunk_field(term, directory, place), 1, place
+  end
+  return term, NUMBER_BYTES + 1
 end
 
 -- Returns where a row's posting is among the postings that start at byte `first`, or nil. Its number is given packed.

@@ -15,6 +15,7 @@
 --
 -- Expects in scope, or includes:
 --   lib/common.lua: call
+--   lookups/definitions.lua: search_functions
 --   lookups/rows.lua: ROWS_PER_COMMAND, fetch_rows
 --   read/page.lua: add_to_page, estimate_rows, rows_to_fetch, run_step, work_left
 --   text/layout.lua: all of it
@@ -75,46 +76,69 @@ end
 
 -- Adds the fields of a term's sealed chunks to a list.
 local function list_chunks(found, fields)
-  for at = 1, #found.directory, NUMBER_BYTES do
-    fields[#fields + 1] = chunk_field(found.term, (struct.unpack(NUMBER_FORMAT, found.directory, at)))
+  local term, directory, count = found.term, found.directory, #fields
+  for place = 1, #directory, NUMBER_BYTES do
+    count = count + 1
+    fields[count] = chunk_field(term, directory, place)
   end
 end
 
--- Returns the next postings of a part's `word` as one string, and whether they are its last.
+-- Returns the next postings of a part's `word` as a list of strings, and whether they are its last. Joining those here
+-- would cost more than reading them. A term's newest come first.
 -- A head is read at one instant with its directory, so no posting is missed though the head is sealed meanwhile.
 local function next_postings(set, part, most_chunks)
-  local pieces, fields = {}, {}
-  part.chunks = part.chunks or {}
-  if not part.chunks[1] then
+  local pieces, fields, bytes = {}, {}, 0
+  local chunks = part.chunks or {}
+  if not chunks[1] then
     for i, found in ipairs(take_terms(set, part.word)) do
       pieces[i] = found.head:sub(NUMBER_BYTES + 1)
-      list_chunks(found, part.chunks)
+      list_chunks(found, chunks)
     end
   end
-  for i = 1, math.min(#part.chunks, most_chunks) do
-    fields[i] = table.remove(part.chunks)
+  local waiting, heads = #chunks, #pieces
+  for i = 1, math.min(waiting, most_chunks) do
+    fields[i], chunks[waiting + 1 - i] = chunks[waiting + 1 - i], nil
   end
-  for _, chunk in ipairs(fields[1] and call('HMGET', set .. POSTINGS, unpack(fields)) or {}) do
-    pieces[#pieces + 1] = chunk or nil
+  local sealed = fields[1] and call('HMGET', set .. POSTINGS, unpack(fields))
+  for i = 1, #fields do
+    pieces[heads + i] = sealed[i] or ''
   end
-  local postings = table.concat(pieces)
-  work_left = work_left - #fields / 2 - #postings / 1000
-  return postings, not part.chunks[1] and is_used_up(part.word)
+  for i = 1, #pieces do
+    bytes = bytes + #pieces[i]
+  end
+  part.chunks, work_left = chunks, work_left - #fields / 2 - bytes / 1000
+  return pieces, not chunks[1] and is_used_up(part.word), bytes
 end
 
--- Puts a part's {index, word, label} next postings into the page, after its label, in place of documents.
+-- Adds the numbers of the rows in some strings of postings to a list, unless they are in the set `seen`.
+local function list_numbers(pieces, numbers, seen)
+  for _, postings in ipairs(pieces) do
+    for at = 1, #postings, POSTING_BYTES do
+      local number = struct.unpack(NUMBER_FORMAT, postings, at)
+      if not seen[number] then
+        numbers[#numbers + 1], seen[number] = number, true
+      end
+    end
+  end
+end
+
+-- Puts a list of a part's {index, word, label} next postings into the page, after its label, in place of documents.
 function run_step.text_postings(shard, part, page)
-  local postings, finished = next_postings(shard.prefix .. part.index, part, CHUNKS_AT_ONCE)
+  local pieces, finished, bytes = next_postings(shard.prefix .. part.index, part, CHUNKS_AT_ONCE)
   page.docs[#page.docs + 1] = part.label
-  page.docs[#page.docs + 1] = postings
+  page.docs[#page.docs + 1] = pieces
+  page.postings = (page.postings or 0) + bytes / POSTING_BYTES
   return finished
 end
 
--- Puts the numbers of rows and of words in a part's {index, label} index into the page, after its label.
+-- Puts a list into the page after a part's {index, label} label: the numbers of rows and of words in the index, and 1
+-- if it has one entry for each row and no other. Only another library's writes, on `search`, can make that 0.
 function run_step.text_totals(shard, part, page)
   local set = shard.prefix .. part.index
+  local words = tonumber(call('HGET', set .. POSTINGS, ALL_WORDS)) or 0
+  page.is_index_exact = not shard.search_index or search_functions().lists_every_row(shard, set)
   page.docs[#page.docs + 1] = part.label
-  page.docs[#page.docs + 1] = call('ZLEXCOUNT', set, '-', '+') .. ' ' .. (call('HGET', set .. POSTINGS, ALL_WORDS) or 0)
+  page.docs[#page.docs + 1] = { call('ZLEXCOUNT', set, '-', '+'), words, page.is_index_exact and 1 or 0 }
   return true
 end
 
@@ -135,26 +159,20 @@ function run_step.text_rows(shard, part, page)
 end
 
 -- Goes on to read the rows of the postings in the page if they are few, for a part {index, label, most, foreign}.
--- The rows follow the label. `foreign` lists the part, if there is one, that finds the rows which have no postings.
+-- The rows follow the label, in the order of their numbers. `foreign` lists the part, if there is one, that finds the
+-- rows which have no postings.
 function run_step.text_few_rows(shard, part, page)
-  local docs, numbers, seen, bytes = page.docs, {}, {}, 0
-  for i = 4, #docs, 2 do -- the totals come first
-    bytes = bytes + #docs[i]
-  end
-  if bytes > part.most * POSTING_BYTES then
+  local docs, numbers, seen = page.docs, {}, {}
+  if (page.postings or 0) > part.most then
     return true
   end
-  for i = 4, #docs, 2 do
-    for at = 1, #docs[i], POSTING_BYTES do
-      local number = struct.unpack(NUMBER_FORMAT, docs[i], at)
-      if not seen[number] then
-        numbers[#numbers + 1], seen[number] = number, true
-      end
-    end
+  for i = 4, #docs, 2 do -- the totals come first
+    list_numbers(docs[i], numbers, seen)
   end
+  table.sort(numbers)
   docs[#docs + 1] = part.label
   part.op, part.numbers = 'text_rows', { [shard.prefix] = numbers }
-  return false, part.foreign[1]
+  return false, not page.is_index_exact and part.foreign[1] or nil
 end
 
 -- Returns how many rows the part names.
@@ -211,13 +229,11 @@ local function numbers_with_any(set, terms, numbers)
   for _, number in ipairs(numbers) do
     local packed_number = struct.pack(NUMBER_FORMAT, number)
     for _, found in ipairs(lists) do
-      local limit, postings, first = chunk_limit(found.directory, number), found.head, NUMBER_BYTES + 1
-      if limit then
-        local field = chunk_field(found.term, limit)
+      local field, first, is_sealed = posting_field(found.term, found.directory, number)
+      if is_sealed then
         chunks[field] = chunks[field] or call('HGET', set .. POSTINGS, field) or ''
-        postings, first = chunks[field], 1
       end
-      if find_posting(postings, first, packed_number) then
+      if find_posting(is_sealed and chunks[field] or found.head, first, packed_number) then
         kept[#kept + 1] = number
         break
       end
@@ -231,16 +247,11 @@ end
 -- `also` has lists of terms, and a row must have a term of each list too.
 function run_step.text_walk(shard, part)
   local set, numbers, seen = shard.prefix .. part.index, {}, {}
-  local postings, finished
+  local pieces, finished, bytes
   repeat -- a long text is under many terms of a prefix, and must not be fetched once for each
-    postings, finished = next_postings(set, part, 8)
-    for at = 1, #postings, POSTING_BYTES do
-      local number = struct.unpack(NUMBER_FORMAT, postings, at)
-      if not seen[number] then
-        numbers[#numbers + 1], seen[number] = number, true
-      end
-    end
-    work_left = work_left - #postings / POSTING_BYTES / 4
+    pieces, finished, bytes = next_postings(set, part, 8)
+    list_numbers(pieces, numbers, seen)
+    work_left = work_left - bytes / POSTING_BYTES / 4
   until finished or work_left <= 0 or #numbers >= ROWS_PER_COMMAND
   for _, terms in ipairs(part.also) do
     numbers = numbers[1] and numbers_with_any(set, terms, numbers) or numbers

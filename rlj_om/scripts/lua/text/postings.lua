@@ -62,13 +62,13 @@ local function seal(hash, term, head, is_in_order)
   end
   local packed_limit = struct.pack(NUMBER_FORMAT, limit)
   local directory = (redis.call('HGET', hash, term .. ' ') or '') .. packed_limit
-  redis.call('HSET', hash, chunk_field(term, limit), head:sub(NUMBER_BYTES + 1), term .. ' ', directory)
+  redis.call('HSET', hash, chunk_field(term, packed_limit, 1), head:sub(NUMBER_BYTES + 1), term .. ' ', directory)
   return packed_limit
 end
 
 -- Adds a posting to the sealed chunk that its number belongs in. Only a number that is used again belongs in one.
 local function add_to_sealed_chunk(hash, term, number, posting)
-  local field = chunk_field(term, (chunk_limit(redis.call('HGET', hash, term .. ' '), number)))
+  local field = posting_field(term, redis.call('HGET', hash, term .. ' '), number)
   redis.call('HSET', hash, field, (redis.call('HGET', hash, field) or '') .. posting)
 end
 
@@ -104,52 +104,45 @@ local function post(set, member)
   end
 end
 
--- Returns postings without the one for a row. They start at byte `first`.
-local function without_posting(postings, first, packed_number)
-  local at = find_posting(postings, first, packed_number)
-  return at and postings:sub(1, at - 1) .. postings:sub(at + POSTING_BYTES) or postings
+-- Removes an emptied chunk's limit from its term's directory, so that the next chunk or the head takes over its numbers.
+-- Returns the term's new head.
+local function forget_chunk(hash, term, directory, place)
+  directory = directory:sub(1, place - 1) .. directory:sub(place + NUMBER_BYTES)
+  if directory == '' then
+    redis.call('HDEL', hash, term .. ' ')
+  else
+    redis.call('HSET', hash, term .. ' ', directory)
+  end
+  local least_number = directory == '' and EMPTY_HEAD or directory:sub(-NUMBER_BYTES)
+  return least_number .. (redis.call('HGET', hash, term) or ''):sub(NUMBER_BYTES + 1)
 end
 
 -- Removes a row's postings for some terms, and whatever that leaves empty.
 local function remove_postings(set, terms, number)
   local hash, packed_number = set .. POSTINGS, struct.pack(NUMBER_FORMAT, number)
-  local changes, emptied, gone_terms, sealed, directory_fields = {}, {}, {}, {}, {}
-
-  local function store(field, value)
-    if value == '' then
-      emptied[#emptied + 1] = field
-    else
-      changes[#changes + 1] = field
-      changes[#changes + 1] = value
-    end
+  local fields, starts, places = {}, {}, {}
+  for i = 1, #terms do
+    fields[i] = terms[i] .. ' '
   end
-
-  local function store_head(term, head)
-    gone_terms[#gone_terms + 1] = head == EMPTY_HEAD and term or nil
-    store(term, head == EMPTY_HEAD and '' or head)
+  local directories = redis.call('HMGET', hash, unpack(fields))
+  for i = 1, #terms do
+    fields[i], starts[i], places[i] = posting_field(terms[i], directories[i], number)
   end
-
-  for i, head in ipairs(redis.call('HMGET', hash, unpack(terms))) do
-    if head and number >= struct.unpack(NUMBER_FORMAT, head) then
-      store_head(terms[i], without_posting(head, NUMBER_BYTES + 1, packed_number))
-    elseif head then
-      sealed[#sealed + 1] = { term = terms[i], head = head }
-      directory_fields[#sealed] = terms[i] .. ' '
-    end
-  end
-  local directories, chunk_fields = call_unless_empty('HMGET', hash, directory_fields), {}
-  for i, place in ipairs(sealed) do
-    place.limit, place.at = chunk_limit(directories[i] or '', number)
-    chunk_fields[i] = chunk_field(place.term, place.limit or 0)
-  end
-  for i, chunk in ipairs(call_unless_empty('HMGET', hash, chunk_fields)) do
-    local place, rest = sealed[i], without_posting(chunk or '', 1, packed_number)
-    store(chunk_fields[i], rest)
-    if rest == '' and place.at then -- the next chunk, or the head, takes over its numbers
-      local directory = directories[i]:sub(1, place.at - 1) .. directories[i]:sub(place.at + NUMBER_BYTES)
-      store(directory_fields[i], directory)
-      local start = directory == '' and EMPTY_HEAD or directory:sub(-NUMBER_BYTES)
-      store_head(place.term, start .. place.head:sub(NUMBER_BYTES + 1))
+  local values, changes, size, emptied, gone_terms = redis.call('HMGET', hash, unpack(fields)), {}, 0, {}, {}
+  for i = 1, #terms do
+    local field, postings = fields[i], values[i]
+    local at = postings and find_posting(postings, starts[i], packed_number)
+    if at then
+      postings = postings:sub(1, at - 1) .. postings:sub(at + POSTING_BYTES)
+      if postings == '' then -- a sealed chunk, since a head starts with a number
+        emptied[#emptied + 1] = field
+        field, postings = terms[i], forget_chunk(hash, terms[i], directories[i], places[i])
+      end
+      if postings == EMPTY_HEAD then
+        emptied[#emptied + 1], gone_terms[#gone_terms + 1] = field, field
+      else
+        changes[size + 1], changes[size + 2], size = field, postings, size + 2
+      end
     end
   end
   call_unless_empty('HSET', hash, changes)

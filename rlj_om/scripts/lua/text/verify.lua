@@ -7,7 +7,7 @@
 -- in.
 --
 -- Expects in scope, or includes:
---   text/layout.lua: NUMBER_BYTES, NUMBER_FORMAT, chunk_field, chunk_limit, find_posting
+--   text/layout.lua: NUMBER_FORMAT, find_posting, posting_field
 --   text/postings.lua: number_field, parse_member
 --#include text/postings
 --#constants POSTINGS TERMS
@@ -15,10 +15,8 @@
 -- Tells whether a term is listed, and has a posting for the row with this number.
 local function has_posting(set, term, number)
   local head, directory = unpack(redis.call('HMGET', set .. POSTINGS, term, term .. ' '))
-  local limit, postings, first = chunk_limit(directory or '', number), head, NUMBER_BYTES + 1
-  if limit then
-    postings, first = redis.call('HGET', set .. POSTINGS, chunk_field(term, limit)), 1
-  end
+  local field, first = posting_field(term, directory, number)
+  local postings = redis.call('HGET', set .. POSTINGS, field)
   local is_listed = head and postings and redis.call('ZSCORE', set .. TERMS, term)
   return is_listed and find_posting(postings, first, struct.pack(NUMBER_FORMAT, number))
 end
