@@ -22,7 +22,7 @@ HASH_WAS, HASH_VALUE, HASH_COPY = "_rlj_was_", "_rlj=", "_rlj~"
 WHOLE_TABLE = "rlj:*"  # in `turns`. No row has this key
 FIRST_PATIENT_TICKET = 9 * 10**15  # tickets from here on take no turn away from each other
 WIDE_ROW = 2**12  # the bytes from which rows limit how many are fetched at once
-LARGE_ROW = 2**17  # larger ones are listed, and limit that only while they are stored. Only write.lua writes them
+LARGE_ROW = 2**17  # larger ones are listed, and limit that only while they are stored
 ESCAPED = ("rlj:", "index:hash", "index:schema")  # keys among the rows: how ours start, and those of redis-om
 FOREIGN_QUERY = "ismissing(@ours)"  # for the rows that other libraries wrote
 NO_INDEX = "no such index|unknown index|index not found"  # as the versions of RediSearch say it, in lower case

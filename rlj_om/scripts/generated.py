@@ -1,46 +1,51 @@
-"""Generates a table's own write script, from the template lua/write/table.lua and the names in the table's record.
+"""Generates a table's own write script, from the template lua/write/write.lua and the names in the table's record.
 
-A script holds no value and no key prefix, so tenants, and tables that are built alike, share one.
+Such a script decodes no JSON for an ordinary write, and is not sent the names of the table's keys. It holds no value
+and no key prefix, so tenants, and tables that are built alike, share one.
 
-After the TableArguments, a call's arguments come in sections. The argument `layout` says where each ends:
+Its arguments come in this order:
 
-1. The keys and believed texts of the rows that change, and then of those that are only confirmed.
-2. Expected replies, each with its command: first those that take a key, then those that take a key and a field.
+1. The WriteArguments and the TableArguments.
+2. The rows and the expectations of its own shard.
 3. The arguments of each of the script's own `commands`. One that has none is not run.
-4. Other commands, each after its length: first those that remove, and then the rest.
+4. Other commands, each after its length.
+
+The argument `layout` packs the place in ARGV at which item 2 ends, and the same for each command of item 3. After those
+it has the part's `rows`, `changed` and `written`.
 """
 
 import re
 import struct
 from functools import lru_cache
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from rlj_om.scripts import sources
 from rlj_om.scripts.constants import ROWS
+from rlj_om.scripts.write_protocol import TableArguments, WriteArguments
 from rlj_om.wire.server import Script
 
 RowForm = Literal["field", "expiring fields", "json", "assembled"]  # how a row is stored, and so how it is read
 
-MOST_SORTED_SETS = 24  # Lua allows a script 200 variables. Commands for further sets are listed in each call
+MOST_SORTED_SETS = 24  # Lua allows a function 200 variables. Commands for further sets are listed in each call
+FIXED_ARGUMENTS = len(WriteArguments._fields) + len(TableArguments._fields)
 _PLACE = re.compile(r"--#generated (\w+)")
-_ROW_KEY = "row_prefix .. key .. row_suffix"
+_ROW_KEY = "row_prefix .. ARGV[first] .. row_suffix"
 _IS_KEY_ABSENT = f"believed == '' and try('EXISTS', {_ROW_KEY}) == 0"
 _IS_AS_BELIEVED: dict[RowForm, str] = {
-    "field": "(try('HGET', rows_key, key) or '') == believed",
-    "expiring fields": "believed == '' and not try('HGET', rows_key, key)",
+    "field": "(try('HGET', rows_key, ARGV[first]) or '') == believed",
+    "expiring fields": "believed == '' and not try('HGET', rows_key, ARGV[first])",
     "json": f"{_IS_KEY_ABSENT} or believed ~= '' and try('JSON.GET', {_ROW_KEY}, '.') == believed",
     "assembled": _IS_KEY_ABSENT,
 }
-_ARE_FIELDS_ABSENT = [
-    "local found = try('HMGET', rows_key, unpack(absent))",
-    "are_absent = not found.err",
-    "for i = 1, #found do are_absent = are_absent and not found[i] end",
-]
-_ARE_KEYS_ABSENT = [
-    f"for i, key in ipairs(absent) do absent[i] = {_ROW_KEY} end",
-    "are_absent = try('EXISTS', unpack(absent)) == 0",
-]
-_SAMPLE_ARGUMENTS = {"ZADD": "'0', ''", "ZREM": "''", "HSET": "'', ''", "HDEL": "''"}  # enough to ask for permission
+
+
+class TableNames(NamedTuple):
+    """All that a table's script knows of the table."""
+
+    row_form: RowForm
+    sorted_sets: tuple[str, ...]  # those in which every score is 0, after the shard's prefix
+    shard_fields: tuple[tuple[str, str | bool], ...] = ()  # those of lua/lib/shard.lua that say how to read a row
 
 
 class GeneratedScript(NamedTuple):
@@ -48,56 +53,81 @@ class GeneratedScript(NamedTuple):
 
     script: Script
     commands: list[tuple[str, str]]  # each name, and its key after the shard's prefix; "" if its arguments have keys
-    layout: struct.Struct  # packs the bytes of the new rows, and then the end of each section but the last
+    layout: struct.Struct
 
 
-def _text(name: str) -> str:
-    """Spell a name as a Lua string."""
-    return (
-        "'"
-        + re.sub(r"[^\w:.,+ -]", lambda found: f"\\{ord(found[0]):03}", name.encode().decode("latin-1"), flags=re.ASCII)
-        + "'"
-    )
+def _literal(value: str | bool) -> str:
+    """Spell a name or a boolean as Lua."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    as_bytes = value.encode().decode("latin-1")
+    return "'" + re.sub(r"[^\w:.,+ -]", lambda found: f"\\{ord(found[0]):03}", as_bytes, flags=re.ASCII) + "'"
+
+
+def _own_part(names: TableNames, has_hash_of_rows: bool, layout: struct.Struct, ends: list[str]) -> list[str]:
+    """Return the lines that make the script's first part from plain arguments."""
+    shard = ["prefix = prefix", "version = version", *(f"{k} = {_literal(v)}" for k, v in names.shard_fields)]
+    shard += [] if has_hash_of_rows else ["row_prefix = row_prefix", "row_suffix = row_suffix"]
+    return [
+        f"local {', '.join(TableArguments._fields)} = unpack(ARGV, REST, {FIXED_ARGUMENTS})",
+        f"local {', '.join(ends)}, rows, changed, written = struct.unpack('{layout.format}', layout)",
+        f"local rows_key = prefix .. {_literal(ROWS)}" if has_hash_of_rows else "",
+        # The request has parts only if there are guards, or if reading a row needs more of the shard.
+        f"own = {{ shard = parts and parts[1].shard or {{ {', '.join(shard)} }}, guards = parts and parts[1].guards,",
+        "  budget = budget, expected = expected, rows = rows, changed = changed, written = written,",
+        "  meta = false, first = false }",
+        "if parts then parts[1] = own else parts = { own } end",
+        f"at = {FIXED_ARGUMENTS + 1}",
+    ]
+
+
+def _moving_entries(commands: list[tuple[str, str]], ends: list[str]) -> tuple[list[str], list[str]]:
+    """Return the lines that run the sorted sets' commands until one fails, and the lines that undo those that ran."""
+    moves, undoing = ["local moved, can_undo = 0, false"], list[str]()
+    for number, ((command, name), (start, end)) in enumerate(zip(commands, pairwise(ends), strict=False), 1):
+        key, opposite = f"prefix .. {_literal(name)}", "ZREM" if command == "ZADD" else "ZADD"
+        moves += [
+            f"if can_write and {end} > {start} then",
+            # The first command shows that one of the two is allowed, so only the other need be asked about.
+            f"  can_undo = can_undo or is_allowed('{opposite}', {key}, '0', '')",
+            f"  can_write = can_undo and type(try('{command}', {key}, unpack(ARGV, {start} + 1, {end}))) == 'number'",
+            f"  moved = can_write and {number} or moved",
+            "end",
+        ]
+        step, score = (2, "") if command == "ZADD" else (1, "'0', ")  # ZADD has a score before each member
+        undo = f"for i = {start} + {step}, {end}, {step} do try('{opposite}', {key}, {score}ARGV[i]) end"
+        undoing.insert(0, f"if moved >= {number} then {undo} end")
+    return moves, undoing
 
 
 @lru_cache(maxsize=1024)
-def table_script(row_form: RowForm, sorted_sets: tuple[str, ...], deadlines: str) -> GeneratedScript:
-    """Return the script for tables with such rows and sorted sets. `deadlines` names the set of expiring rows."""
-    sorted_sets = (*sorted_sets[:MOST_SORTED_SETS], deadlines)
-    has_hash_of_rows = row_form in ("field", "expiring fields")
-    commands = [("HDEL", ROWS) if has_hash_of_rows else ("DEL", ""), *(("ZREM", name) for name in sorted_sets)]
-    commands += [("HSET", ROWS) if has_hash_of_rows else ("JSON.MSET", ""), *(("ZADD", name) for name in sorted_sets)]
-    command_ends = [*(f"end_{number}" for number in range(1, len(commands))), "additions_end"]
-    ends = ["changed_rows_end", "rows_end", "key_checks_end", "field_checks_end", *command_ends, "listed_removals_end"]
-    layout = struct.Struct(f"<{'I' * (1 + len(ends))}")
+def table_script(names: TableNames) -> GeneratedScript:
+    """Return the script for the tables that have these names."""
+    has_hash_of_rows = names.row_form in ("field", "expiring fields")
+    set_commands = [(command, name) for name in names.sorted_sets[:MOST_SORTED_SETS] for command in ("ZREM", "ZADD")]
+    row_commands = [("HDEL", ROWS), ("HSET", ROWS)] if has_hash_of_rows else [("DEL", ""), ("JSON.MSET", "")]
+    ends = [f"end_{number}" for number in range(1 + len(set_commands) + len(row_commands))]
+    layout = struct.Struct(f"<{'I' * (len(ends) + 3)}")
 
-    key_of = {ROWS: "rows_key"} | {name: f"set_{number}" for number, name in enumerate(sorted_sets, 1)}
-    is_used: dict[str, list[str]] = {name: [] for name in sorted_sets}
-    permissions, calls = [], []
-    for (command, name), start, end in zip(commands, ["field_checks_end", *command_ends], command_ends, strict=False):
-        words = f"{key_of[name]}, " if name else ""
-        arguments = f"'{command}', {words}unpack(ARGV, {start} + 1, {end})"
-        asked = f"'{command}', {words}{_SAMPLE_ARGUMENTS[command]}" if name else arguments
+    permissions, calls = [], []  # the rows' types were seen when they were read
+    for (command, name), (start, end) in zip(row_commands, pairwise(ends[len(set_commands) :]), strict=True):
+        words = f"'{command}', {'rows_key, ' if name else ''}unpack(ARGV, {start} + 1, {end})"
+        asked = f"'{command}', rows_key, '', ''" if name else words
         permissions.append(f"if {end} > {start} and not is_allowed({asked}) then can_write = false end")
-        calls.append(f"if {end} > {start} then redis.call({arguments}) end")
-        is_used.get(name, []).append(f"{end} > {start}")
-    # A size is a much cheaper reply than a type. The rows' types were seen when they were read.
-    types = [
-        f"local {key_of[name]} = ({' or '.join(uses)}) and prefix .. {_text(name)}\n"
-        f"if {key_of[name]} and type(try('ZCARD', {key_of[name]})) ~= 'number' then can_write = false end"
-        for name, uses in is_used.items()
-    ]
-    parts = {
-        "sections": [
-            f"local written, {', '.join(ends)} = struct.unpack('{layout.format}', layout)",
-            f"local deadlines_name = {_text(deadlines)}",
-            f"local rows_key = prefix .. {_text(ROWS)}" if has_hash_of_rows else "",
+        calls.append(f"if {end} > {start} then redis.call({words}) end")
+    moves, undoing = _moving_entries(set_commands, ends)
+    lines = {
+        "own_part": _own_part(names, has_hash_of_rows, layout, ends),
+        "is_as_believed": [
+            "if part.rows == 1 then",
+            "  local believed = ARGV[last]",
+            f"  is_as_believed = {_IS_AS_BELIEVED[names.row_form]}",
+            "end",
         ],
-        "are_absent": _ARE_FIELDS_ABSENT if has_hash_of_rows else _ARE_KEYS_ABSENT,
-        "is_as_believed": [f"local is_as_believed = are_absent and believed == '' or {_IS_AS_BELIEVED[row_form]}"],
-        "checks": types + permissions,
-        "commands": calls,
+        "check_rows": [*permissions, f"at = {ends[-1]} + 1"],
+        "move_entries": moves,
+        "restore_entries": undoing,
+        "write_rows": calls,
     }
-    return GeneratedScript(
-        Script(_PLACE.sub(lambda place: "\n".join(parts[place[1]]), sources.TABLE_TEMPLATE), ""), commands, layout
-    )
+    body = _PLACE.sub(lambda place: "\n".join(lines[place[1]]), sources.WRITE_TEMPLATE)
+    return GeneratedScript(Script(body, ""), set_commands + row_commands, layout)

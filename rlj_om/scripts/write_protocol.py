@@ -36,13 +36,13 @@ class ShardPart(Struct):
     """A shard's part of a write. The script also confirms that the shard's record is current."""
 
     shard: Any  # as the read script takes it
-    keys: list[str] = []  # rows whose stored text the client believes it knows
+    rows: int = 0  # whose stored text the client believes it knows. They are sent as plain arguments
     changed: int = 0  # how many of those, from the first, are being changed
     written: int = 0  # the bytes of their new texts
-    guards: list[Any] = []  # a lookup that may find only rows in `keys`
-    expected: list[Expectation] = []
+    expected: str = ""  # for each Expectation, its length as one digit. They too are sent as plain arguments
+    guards: list[Any] | msgspec.UnsetType = msgspec.UNSET  # a lookup that may find only those rows
     rechecks: list[Recheck] | msgspec.UnsetType = msgspec.UNSET
-    turns: list[str] = []  # keys to reserve if the write must be tried again
+    turns: list[str] | msgspec.UnsetType = msgspec.UNSET  # keys to reserve if the write must be tried again
     budget: str | msgspec.UnsetType = msgspec.UNSET  # a LogBudget as JSON, if the write is to be logged
 
 
@@ -65,11 +65,9 @@ class TimeSlot(Struct):
 class WriteRequest(Struct, omit_defaults=True):
     """The request of write.lua: what it is to confirm before it runs the commands."""
 
-    parts: list[ShardPart]
-    most_rows: int  # how many unknown rows a guard returns
-    most_bytes: int  # of rows that the script may read, past which it stops as `large`
-    writer: str = ""  # with `number`, tells a write that is sent again
-    number: int = 0
+    parts: list[ShardPart] = []
+    most_rows: int = 0  # how many unknown rows a guard returns, if more than one
+    most_bytes: int | None = None  # of rows that the script may read, past which it stops as `large`
     after: int = 0  # the beliefs hold from this time, by the server's clock
     before: int = 0  # and until this one
     turn: Ticket | None = None
@@ -120,31 +118,24 @@ class Outcome(NamedTuple):
     results: list[Any]  # a write's findings, or one for each part of a transaction's request
 
 
+class WriteArguments(NamedTuple):
+    """The first arguments of write.lua."""
+
+    encoded_request: bytes  # a WriteRequest as JSON. A table's own script often needs none
+    writer: str  # with `number`, tells a write that is sent again. Empty if repeating it does no harm
+    number: bytes
+
+
 class TableArguments(NamedTuple):
-    """The first arguments of a table's own script. generated.py lists the sections that follow them."""
+    """The arguments of a table's own script that follow the WriteArguments. They describe its first ShardPart."""
 
     prefix: bytes  # the shard's
     version: bytes  # of the table's record
     budget: bytes  # a LogBudget as JSON
     row_prefix: bytes  # with the next, what stands round a primary key where each row has a Redis key
     row_suffix: bytes
-    packed_shard: bytes  # as JSON, for fetching a row that is not as believed
-    extra_checks: bytes  # empty, or a WriteRequest as JSON, for its eviction check, period and guards
-    writer: str  # with `number`, tells a write that is sent again
-    number: bytes
-    layout: bytes  # the size of the new rows and the end of each section, as packed numbers
-
-
-class TableOutcome(NamedTuple):
-    """The reply of a table's own script."""
-
-    status: bytes  # `ok`, or `stale` if it has changed nothing
-    clock: int | None
-    due: int | None = None  # now and then, how many of the shard's rows have expired
-    wrong: list[bytes] | None = None  # if the rows were its reason to decline: the keys and true texts of any, in turn
-    waits: int | None = None  # another write has the turn at one of the rows
-    guard: int | None = None  # the one, from 1, that has found the `unknown` rows
-    unknown: list[bytes] | None = None
+    expected: str
+    layout: bytes  # packed numbers; see generated.py
 
 
 class RecordArguments(NamedTuple):

@@ -4,6 +4,8 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
+import msgspec
+
 from rlj_om.backends import keys
 from rlj_om.backends.commands import Commands, DocChange
 from rlj_om.backends.lookups import Part
@@ -82,7 +84,7 @@ class Attempt:
         return script
 
     def guards(self, shard: Shard) -> list[Part]:
-        return self._slots[shard.slot].part(shard).guards
+        return self._slots[shard.slot].part(shard).guards or []
 
     def add_preconditions(self, intents: Sequence[Intent], explored: Explored | None = None) -> None:
         """Add to the scripts all that must be true on the server for the draft to stand. Call it after `write`."""
@@ -103,10 +105,9 @@ class Attempt:
         for shard, parts in self.conditions.guards:
             self._slots[shard.slot].guard(shard, parts)
         for shard, parents in self.conditions.parents.items():
-            expected = self._slots[shard.slot].part(shard).expected
-            self._first_parent_expectation[shard] = len(expected)
-            for key in parents:
-                expected += shard.store.exists_without_ttl(shard, key)
+            script = self._slots[shard.slot]
+            self._first_parent_expectation[shard] = len(script.part(shard).expected)
+            script.expect(shard, *[found for key in parents for found in shard.store.exists_without_ttl(shard, key)])
 
     def _add_unchanged_rows(self, intents: Sequence[Intent]) -> None:
         """Have the scripts confirm the rows that the draft has relied on and does not change."""
@@ -146,7 +147,7 @@ class Attempt:
             script.request.turn = ticket
             if ticket:
                 for shard, part in script.shards.items():
-                    part.turns = list(reservation.wanted.get(shard.prefix, ()))
+                    part.turns = list(reservation.wanted.get(shard.prefix, ())) or msgspec.UNSET
 
     def keys_to_claim(self) -> list[tuple[Shard, str]]:
         """Return the new primary keys that a row in another slot could take at the same moment."""

@@ -11,15 +11,14 @@ from typing import Any
 
 from rlj_om.backends import keys
 from rlj_om.backends.commands import Commands, DocChange, chunks
+from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import direct_reads
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.schema.records.document import Doc
 from rlj_om.scripts.constants import LARGE_ROW
-from rlj_om.scripts.write_protocol import Expectation, TableOutcome
+from rlj_om.scripts.write_protocol import Expectation, ShardFinding
 from rlj_om.wire.effects import Merge, Op
-from rlj_om.wire.eviction import POLICY_UNKNOWN
-from rlj_om.write.attempt import add_commands
 from rlj_om.write.commit import note_deadlines
 from rlj_om.write.constraints import Conditions
 from rlj_om.write.draft import Draft, Rows
@@ -27,13 +26,14 @@ from rlj_om.write.encoding import encode
 from rlj_om.write.intents import Intent
 from rlj_om.write.reservations import RowReservation
 from rlj_om.write.table_script import Guards, TableScript
-from rlj_om.write.write_script import with_keys
+from rlj_om.write.write_script import Findings, findings_in, with_keys
 
 Setback = tuple[Rows, RowReservation | None]  # what the general write is to go on from
 
 _GROUP_ROWS, _GROUP_ROW_BYTES = 200, 8192  # which keep a shared script to a few milliseconds
 _ENOUGH_TO_SEND = 32  # waiting tasks. The server then works on their rows while the event loop prepares the next
-_TRIES = 3
+_TRIES = range(3)
+_NO_GUARDS: Guards = {}
 
 
 class PendingWrite:
@@ -138,7 +138,7 @@ def _write_group(
     It never waits for a reserved row, since other callers may be waiting for it.
     """
     store, script, clock = shard.store, shard.table_script, catalog.server.now()
-    for _ in range(_TRIES):
+    for _ in _TRIES:
         if group[0].context is not None:  # the callers are waiting elsewhere
             group = [pending for pending in group if not pending.is_abandoned]
             if not group:
@@ -153,14 +153,16 @@ def _write_group(
             if not call:
                 return
             laid_out, guards = call
-            outcome = yield from script.run(catalog, laid_out, guards, draft.period(), len(group) > 1)
-            if outcome:
-                _learn(outcome, group, guards)
-                if outcome.wrong is None:
+            outcome = yield from script.run(laid_out, guards, draft.period(), len(group) > 1)
+            if outcome and outcome.status != b"ok":
+                if not _learn(findings_in(outcome, [*guards] or [shard]), outcome.clock, shard, group):
                     return
                 are_rows_confirmed, clock = True, outcome.clock
                 continue
-            note_deadlines(catalog, draft)
+            if outcome and outcome.results:  # there are expired rows to clear away
+                catalog.expect_expiry(store, 0)
+            if draft.shortest_ttl_ms:
+                note_deadlines(catalog, draft)
         for pending in group:
             pending.is_done = True
             if not pending.error:
@@ -190,19 +192,18 @@ def _script_call(
 ) -> tuple[list[Any], Guards] | None:
     """Return the script's arguments and guards for a draft, or None if the general write must judge or send it."""
     store = shard.store
-    changed: list[Any] = []
+    rows: list[Any] = []
     written, most_bytes = 0, LARGE_ROW if len(group) == 1 else 2 * _GROUP_ROW_BYTES
     for key, old, new in changes:
         believed, size = old.text if old else b"", len(new.text) if new else 0
         if size > most_bytes or len(believed) > most_bytes:
             return None
-        changed += (key, believed)
+        rows += (key, believed)
         written += size
-    unchanged: list[Any] = []
     if len(changes) < len(group):
-        for key in draft.known[store].keys() - {change.key for change in changes}:
+        for key in draft.known[store].keys() - rows[::2]:
             row = draft.known[store][key]
-            unchanged += (key, row.text if row else b"")
+            rows += (key, row.text if row else b"")
     if len(changes) > 1 and _may_swap_values(store, changes):
         return None
 
@@ -210,12 +211,13 @@ def _script_call(
     expected: list[Expectation] = []
     try:
         conditions.check(store, changes)
-        if draft.tables_losing_rows:  # a row that has children is for the general write, so the guards must find none
+        if draft.tables_losing_rows and store.record.children:
+            # A row that has children is for the general write, so the guards must find none.
             conditions.check_removed_parents()
             conditions.guards += conditions.cascades()
             places = [place for child in draft.child_tables(store) for place in child.shards]
             expected += [place.version_expectation for place in places if place.slot == shard.slot]
-        add_commands(shard, changes, commands)
+        store.write(shard, changes, commands)
     except Exception:  # the general write raises it, for the one caller whose fault it is
         return None
     for place, parents in conditions.parents.items():
@@ -224,17 +226,25 @@ def _script_call(
         expected.append(place.version_expectation)
         for key in parents:
             expected += place.store.exists_without_ttl(place, key)
-    for place, _ in conditions.guards:
-        if place.slot != shard.slot:
-            return None
-    if store.server.eviction.state == POLICY_UNKNOWN:  # a guard opens the shard, which looks for lost keys
-        conditions.guards.append((shard, []))
-    guessed = [pending.intent.value for pending in group if pending.intent.has_guessed_key]
-    if guessed:  # the sequence must stand just before those keys, and is moved past them
+    guards = _guards_by_shard(shard, conditions.guards) if conditions.guards else _NO_GUARDS
+    if group[0].intent.table.triggers.auto_key and (
+        guessed := [p.intent.value for p in group if p.intent.has_guessed_key]
+    ):
+        # The sequence must stand just before those keys, and is moved past them.
         expected.append((str(min(guessed) - 1), "HGET", shard.prefix + keys.META, "sequence"))
         commands.add("HSET", shard.prefix + keys.META).extend(("sequence", str(max(guessed))))
-    laid_out = script.lay_out(changed, unchanged, expected, commands, written)
-    return (laid_out, conditions.guards) if laid_out else None
+    laid_out = script.lay_out(rows, len(changes), written, expected, commands)
+    return None if laid_out is None or guards is None else (laid_out, guards)
+
+
+def _guards_by_shard(shard: Shard, lookups: list[tuple[Shard, list[Part]]]) -> Guards | None:
+    """Return each shard's guards, with this shard first. Return None if one is in another slot."""
+    guards: dict[Shard, list[Part]] = {shard: []}
+    for place, lookup in lookups:
+        if place.slot != shard.slot:
+            return None
+        guards.setdefault(place, []).extend(lookup)
+    return guards
 
 
 def _may_swap_values(store: Store, changes: list[DocChange]) -> bool:
@@ -245,19 +255,21 @@ def _may_swap_values(store: Store, changes: list[DocChange]) -> bool:
     return sum(any(read(old, new) for read in readers) for _, old, new in changes if old and new) > 1
 
 
-def _learn(outcome: TableOutcome, group: list[PendingWrite], guards: Guards) -> None:
-    """Give each write what the script that declined it has found."""
-    wrong = outcome.wrong or []
-    texts = dict(zip(map(bytes.decode, wrong[::2]), wrong[1::2], strict=True))
+def _learn(findings: Findings, clock: int, shard: Shard, group: list[PendingWrite]) -> bool:
+    """Give each write what the script that declined it has found. Return whether it was about their own rows."""
+    own = findings.get(shard) or ShardFinding()
+    texts = dict(zip(map(bytes.decode, own.wrong[::2]), own.wrong[1::2], strict=True))
     for pending in group:
         text = texts.get(pending.intent.key)
-        pending.waits = bool(outcome.waits)
+        pending.waits = bool(own.waits)
         has_lost_race = text is not None and pending.row is not None  # one that had not read its row has lost none
-        if has_lost_race or (outcome.waits and len(group) == 1):
-            pending.lost_at = outcome.clock
+        if has_lost_race or (own.waits and len(group) == 1):
+            pending.lost_at = clock
         if text is not None:
             pending.row = Doc(text) if text else None
-    if outcome.guard and len(group) == 1:
-        guarded = guards[outcome.guard - 1][0]
-        found = with_keys(guarded, outcome.unknown or [])
-        group[0].found = [(guarded.store, key, doc) for key, doc in found if key is not None]
+    if len(group) == 1:
+        found = [
+            (place.store, *row) for place, finding in findings.items() for row in with_keys(place, finding.unknown)
+        ]
+        group[0].found = [(store, key, doc) for store, key, doc in found if key is not None]
+    return bool(own.wrong or own.waits)

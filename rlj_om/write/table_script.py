@@ -1,121 +1,152 @@
 """Runs a table's own generated script on one of its shards."""
 
-from collections.abc import Sequence
-from itertools import accumulate, chain, repeat
+from collections.abc import Mapping, Sequence
+from itertools import repeat
 from typing import Any
+
+import msgspec
 
 from rlj_om.backends.commands import Commands
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard
-from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import ServerError
 from rlj_om.schema.records.entries import SORTED_SETS
 from rlj_om.scripts import generated, write_protocol
 from rlj_om.scripts.calls import check_eviction_policy, run_commands
 from rlj_om.scripts.constants import WRITERS
-from rlj_om.scripts.write_protocol import Expectation, ShardPart, TableArguments, TableOutcome, WriteRequest
+from rlj_om.scripts.write_protocol import Expectation, Outcome, ShardPart, WriteRequest
 from rlj_om.wire import failures
 from rlj_om.wire.effects import Exchange, Op, TextCommand
 from rlj_om.wire.server import ScriptCall
-from rlj_om.write.write_script import log_budget
+from rlj_om.write.write_script import lengths_of, log_budget
 from rlj_om.write.writers import Writer
 
-Guards = Sequence[tuple[Shard, list[Part]]]
+Guards = Mapping[Shard, list[Part]]  # the script's own shard comes first, unless there are none at all
 
 _MOST_ARGUMENTS = 4000  # of one command, well within Lua's unpack()
-_ARGUMENTS_BEFORE_SECTIONS = len(TableArguments._fields)
 _NO_ARGUMENTS = repeat(())
+_DECLINED = Outcome(b"stale", 0, [])
+# Rollups and postings have commands of their own, and a span of intervals is cleared before its entry is added.
+_PLAIN_SETS = set(SORTED_SETS) - {"rollup", "text", "interval"}
+_ROW_FIELDS = ("key_field", "key_is_integer", "fields_expire")  # of a shard's `wire`
 
 
-def _row_form(shard: Shard) -> generated.RowForm:
-    """Return how a script reads the shard's rows."""
-    command = shard.store.read_row_command(shard, "")[0]
+def _names_of(shard: Shard) -> generated.TableNames:
+    """Return what a shard's script is generated from."""
+    store = shard.store
+    command = store.read_row_command(shard, "")[0]
+    row_form: generated.RowForm = "json" if command == "JSON.GET" else "assembled"
     if command == "HGET":
-        return "expiring fields" if shard.store.record.shape.hashes else "field"
-    return "json" if command == "JSON.GET" else "assembled"
+        row_form = "expiring fields" if store.record.shape.hashes else "field"
+    sets = dict.fromkeys(store.set_name(index) for index in store.record.indexes if index.form in _PLAIN_SETS)
+    fields = tuple((name, shard.wire[name]) for name in _ROW_FIELDS if name in shard.wire)
+    return generated.TableNames(row_form, tuple(sets), fields)
 
 
 class TableScript:
     """A table's script for one shard, with all that is the same in every call encoded once."""
 
-    __slots__ = ("_call", "_command_heads", "_pack_layout", "_script", "_shard", "_shard_arguments", "is_busy")
+    __slots__ = (
+        "_call",
+        "_command_heads",
+        "_must_send_shard",
+        "_pack_layout",
+        "_script",
+        "_shard",
+        "_shard_arguments",
+        "is_busy",
+    )
 
     def __init__(self, shard: Shard) -> None:
-        store = shard.store
-        plain_sets = [i for i in store.record.indexes if i.form in SORTED_SETS and i.form not in ("rollup", "text")]
-        sets = list(map(store.set_name, plain_sets))
-        self._script, commands, layout = generated.table_script(_row_form(shard), tuple(sets), store.expiry)
+        store, names = shard.store, _names_of(shard)
+        self._script, commands, layout = generated.table_script(names)
         self.is_busy = False  # a write is under way, so that later ones had better wait and share a call
         self._shard, self._pack_layout = shard, layout.pack
+        self._must_send_shard = names.row_form == "assembled"  # reading such a row takes more than the script holds
         self._command_heads = [(command, shard.prefix + name) if name else (command,) for command, name in commands]
         self._call = ScriptCall(self._script, shard.prefix, ()).command()
-        texts = (shard.prefix, str(store.record.version), log_budget(shard), store.head, store.tail)
-        self._shard_arguments = (*map(str.encode, texts), shard.packed)
+        texts = (shard.prefix, shard.wire["version"], log_budget(shard), store.head, store.tail)
+        self._shard_arguments = tuple(map(str.encode, texts))
 
     def lay_out(
-        self, changed: list[Any], unchanged: list[Any], expected: list[Expectation], commands: Commands, written: int
+        self, rows: list[Any], changed: int, written: int, expected: list[Expectation], commands: Commands
     ) -> list[Any] | None:
-        """Return the arguments from `layout` on, or None if a command is too long. It uses `commands` up.
+        """Return the arguments from `expected` on, or None if a command is too long. It uses `commands` up.
 
-        `changed` and `unchanged` have keys and believed texts in turn. `written` is the bytes of the new rows.
+        `rows` has keys and believed texts in turn, of which the first `changed` pairs are to change. `written` is the
+        bytes of the new rows.
         """
-        key_checks: list[Any] = []
-        field_checks: list[Any] = []
+        arguments = [lengths_of(expected) if expected else b"", b"", *rows]
         for expectation in expected:
-            (key_checks if len(expectation) == 3 else field_checks).extend(expectation)
-        own_commands = map(commands.merged.pop, self._command_heads, _NO_ARGUMENTS)
-        sections = [changed, unchanged, key_checks, field_checks, *own_commands]
-        removals, others = commands.removals_and_others() if commands.merged else ((), ())
-        sections.append(removals)
-        _, *ends = accumulate(map(len, sections), initial=_ARGUMENTS_BEFORE_SECTIONS)
-        if ends[-1] > _MOST_ARGUMENTS and max(map(len, sections)) > _MOST_ARGUMENTS:
+            arguments += expectation
+        end = generated.FIXED_ARGUMENTS - 2 + len(arguments)
+        ends = [end]
+        for own_command in map(commands.merged.pop, self._command_heads, _NO_ARGUMENTS):
+            if own_command:
+                arguments += own_command
+                end += len(own_command)
+            ends.append(end)
+        if end > _MOST_ARGUMENTS and max(map(int.__sub__, ends[1:], ends)) > _MOST_ARGUMENTS:
             return None
-        return [self._pack_layout(written, *ends), *chain.from_iterable(sections), *others]
+        arguments[1] = self._pack_layout(*ends, len(rows) // 2, changed, written)
+        if commands.merged:
+            arguments += commands.flat()
+        return arguments
 
-    def run(
-        self, catalog: Catalog, laid_out: list[Any], guards: Guards, period: tuple[int, int], is_shared: bool
-    ) -> Op[TableOutcome | None]:
-        """Run the script. Return None if it has done the write, and otherwise what it found.
+    def run(self, laid_out: list[Any], guards: Guards, period: tuple[int, int], is_shared: bool) -> Op[Outcome | None]:
+        """Run the script. Return None if it has done the write and found nothing, and otherwise its outcome.
 
+        An error status comes back as `stale` with no findings, since the general write will meet it too and raise it.
         A call that `is_shared` by several callers is not kept waiting for a server that has not run it: it is declined,
         so that each caller waits by itself and can be cancelled.
         """
-        server, shard, writer = catalog.server, self._shard, Writer.take()
-        checks_eviction, call = server.begin_eviction_check(shard.slot), self._call
+        shard, call, request = self._shard, self._call, b""
+        server = shard.store.server
+        checks_eviction = server.begin_eviction_check(shard.slot)
         if server.eviction.state:  # scripts cannot see the policy
             if checks_eviction:
                 yield from check_eviction_policy(server, shard.prefix)
                 server.note_eviction_check_passed(shard.slot)
                 checks_eviction = False
             call = ScriptCall(self._script, shard.prefix, ()).command(eviction_state=server.eviction.state)
-        has_extra_checks = guards or checks_eviction or period != (0, 0)
-        extra_checks = _extra_checks(guards, period, checks_eviction) if has_extra_checks else b""
+            guards = guards or {shard: []}  # the whole shard names the keys that may have been lost
+        if guards or checks_eviction or period != (0, 0) or self._must_send_shard:
+            request = self._request(guards, period, checks_eviction)
+        writer = Writer.take()
         writer.number += 1
-        own_arguments = (extra_checks, writer.name, b"%d" % writer.number)
-        command = TextCommand((*call, *self._shard_arguments, *own_arguments, *laid_out))
+        command = TextCommand((*call, request, writer.name, b"%d" % writer.number, *self._shard_arguments, *laid_out))
         yield (exchange := Exchange(server.owner(shard.prefix), command))
         reply = exchange.reply
         if exchange.error:
             reply = yield from self._recover(exchange, command[len(call) :], writer, is_shared)
         writer.release()
-        outcome = None if reply.__class__ is int else TableOutcome._make(reply)
-        if clock := outcome.clock if outcome else reply:
-            server.set_clock(clock)
-        if outcome and outcome.status != b"ok":
-            if checks_eviction:
-                server.forget_eviction_checks()
-            return outcome
-        if checks_eviction:
+        if reply.__class__ is int:
+            server.set_clock(reply)
+            outcome = None
+        else:
+            outcome = Outcome._make(reply) if reply[0] in (b"ok", b"stale") else _DECLINED
+            if outcome.clock:
+                server.set_clock(outcome.clock)
+        if checks_eviction and outcome is _DECLINED:
+            server.forget_eviction_checks()
+        elif checks_eviction:
             server.note_eviction_check_passed(shard.slot)
-        if outcome and outcome.due:
-            catalog.expect_expiry(shard.store, 0)
-        return None
+        return outcome
+
+    def _request(self, guards: Guards, period: tuple[int, int], check_eviction: bool) -> bytes:
+        """Encode the checks that few writes need."""
+        if self._must_send_shard and not guards:
+            guards = {self._shard: []}
+        parts = [ShardPart(shard.wire, guards=lookup or msgspec.UNSET) for shard, lookup in guards.items()]
+        return write_protocol.encode(
+            WriteRequest(parts, after=period[0], before=period[1], check_eviction=check_eviction)
+        )
 
     def _recover(self, exchange: Exchange, arguments: Sequence[Any], writer: Writer, is_shared: bool) -> Op[Any]:
-        """Return the reply to a call that has failed, after sending it again. A full server's refusal is `stale`."""
+        """Return the reply to a call that has failed, after sending it again. A full server's refusal declines it."""
         assert exchange.error
         if is_shared and (not exchange.sent or failures.is_transient(exchange.error)):
-            return TableOutcome(b"stale", None)
+            return [b"not run"]
         call = ScriptCall(self._script, self._shard.prefix, arguments)
         call.exchange = exchange
         try:
@@ -126,17 +157,10 @@ class TableScript:
             is_in_doubt = failures.OUTCOME_UNKNOWN in str(error)
         # A full server refuses the script before it can tell that it has applied an attempt whose reply was lost.
         was_applied = is_in_doubt and (yield from self._has_applied(writer))
-        return TableOutcome(b"ok" if was_applied else b"stale", None)
+        return Outcome(b"ok", 0, []) if was_applied else [b"not run"]
 
     def _has_applied(self, writer: Writer) -> Op[bool]:
         """Ask the server whether it has applied a writer's latest write."""
         server, prefix = self._shard.store.server, self._shard.prefix
         [noted] = yield from run_commands(server, prefix, [("HGET", prefix + WRITERS, writer.name)])
         return bool(noted) and int(noted.split()[0]) == writer.number
-
-
-def _extra_checks(guards: Guards, period: tuple[int, int], check_eviction: bool) -> bytes:
-    """Encode the checks that few writes need."""
-    parts = [ShardPart(shard.wire, guards=lookup) for shard, lookup in guards]
-    request = WriteRequest(parts, 0, 0, after=period[0], before=period[1], check_eviction=check_eviction)
-    return write_protocol.encode(request)

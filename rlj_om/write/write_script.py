@@ -1,9 +1,11 @@
 """One run of lua/write/write.lua: what it is to confirm and do, and what it found."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import chain
 from typing import Any
+
+import msgspec
 
 from rlj_om.backends.commands import CommandArguments, Commands, DocChange
 from rlj_om.backends.lookups import Part
@@ -19,6 +21,7 @@ from rlj_om.scripts.write_protocol import (
     RoomArguments,
     ShardFinding,
     ShardPart,
+    WriteArguments,
     WriteRequest,
 )
 from rlj_om.wire.effects import Op, PackedArguments, TextCommand
@@ -27,6 +30,8 @@ from rlj_om.write import limits
 from rlj_om.write.writers import Writer
 
 Findings = dict[Shard, ShardFinding]
+
+_DIGITS = bytes.maketrans(bytes(range(10)), b"0123456789")
 
 
 def log_budget(shard: Shard) -> str:
@@ -47,15 +52,17 @@ def _log_budget(prefix: str, slots: int, feed_prefix: str, feed_ms: int) -> str:
 class WriteScript:
     """One run of the write script in one slot: the rows to confirm, the lookups to make and the commands to run."""
 
-    __slots__ = ("_packed", "_texts", "call", "commands", "due", "request", "shards")
+    __slots__ = ("_expected", "_packed", "_rows", "_writer_arguments", "call", "commands", "due", "request", "shards")
 
     def __init__(self) -> None:
         self.shards: dict[Shard, ShardPart] = {}  # all in one slot
-        self.request = WriteRequest([], 0, limits.MOST_BYTES)
+        self.request = WriteRequest(most_bytes=limits.MOST_BYTES)
         self.commands = Commands()
         self.call: ScriptCall | None = None
         self.due: list[Shard] = []  # once it is applied, the shards with expired rows to clear away
-        self._texts: dict[Shard, list[bytes]] = {}
+        self._rows: dict[Shard, CommandArguments] = {}  # keys and believed texts, in turn
+        self._expected: dict[Shard, CommandArguments] = {}
+        self._writer_arguments = ("", b"0")
         self._packed: PackedArguments | None = None
 
     def part(self, shard: Shard) -> ShardPart:
@@ -64,13 +71,15 @@ class WriteScript:
         if part is None:
             part = self.shards[shard] = ShardPart(shard.wire)
             self.request.parts.append(part)
-            self._texts[shard] = []
+            self._rows[shard], self._expected[shard] = [], []
         return part
 
     def believe(self, shard: Shard, rows: list[Any]) -> None:
         """Add rows for the script to confirm. Each starts with its key and the document believed to be there."""
-        self.part(shard).keys += [row[0] for row in rows]
-        self._texts[shard] += [row[1].text if row[1] else b"" for row in rows]
+        self.part(shard).rows += len(rows)
+        arguments = self._rows[shard]
+        for row in rows:
+            arguments += (row[0], row[1].text if row[1] else b"")
 
     def change(self, shard: Shard, changes: list[DocChange]) -> None:
         """Add the rows that the script changes. Call it before `believe` for the same shard."""
@@ -81,11 +90,13 @@ class WriteScript:
 
     def guard(self, shard: Shard, lookup: Iterable[Part]) -> None:
         """Add a lookup that stops the script if it finds a row which is not among the believed ones."""
-        self.part(shard).guards.extend(lookup)
+        part = self.part(shard)
+        part.guards = [*(part.guards or ()), *lookup] or msgspec.UNSET
 
     def expect(self, shard: Shard, *expectations: Expectation) -> None:
         """Add commands, each with the reply that it must give for the script to go on."""
-        self.part(shard).expected += expectations
+        self.part(shard).expected += lengths_of(expectations)
+        self._expected[shard] += chain.from_iterable(expectations)
 
     def build_call(
         self, server: Server, most: int, writer: Writer | None = None, needs_room: bool = False
@@ -99,7 +110,7 @@ class WriteScript:
         request.check_eviction = server.is_eviction_check_due(next(iter(self.shards)).slot)
         if writer:
             writer.number += 1
-            request.writer, request.number = writer.name, writer.number
+            self._writer_arguments = (writer.name, b"%d" % writer.number)
         return self._pack(sources.WRITE if needs_room else sources.DELETE)
 
     def make_room(self, server: Server, grows: bool) -> Op[bool]:
@@ -122,15 +133,20 @@ class WriteScript:
         `script` is WRITE or DELETE. Both are write.lua, but DELETE has the flag that lets it run on a full server.
         The request is followed by the believed rows and the commands, which `pack_ahead` may have encoded already.
         """
-        request = write_protocol.encode(self.request)
-        args = (request, self._packed) if self._packed else TextCommand((request, *self._after_request()))
+        head = WriteArguments(write_protocol.encode(self.request), *self._writer_arguments)
+        args = (*head, self._packed) if self._packed else TextCommand((*head, *self._after_request()))
         self.call = ScriptCall(
             script, next(iter(self.shards)).prefix, args, checks_eviction=self.request.check_eviction
         )
         return self.call
 
     def _after_request(self) -> CommandArguments:
-        return [*chain.from_iterable(self._texts.values()), *self.commands.flat()]
+        arguments: CommandArguments = []
+        for shard, rows in self._rows.items():
+            arguments += rows
+            arguments += self._expected[shard]
+        arguments += self.commands.flat()
+        return arguments
 
     def pack_ahead(self) -> None:
         """Encode the rows and commands now, so that sending is quick. None may be added afterwards."""
@@ -139,14 +155,25 @@ class WriteScript:
     def finish(self, server: Server) -> Op[Findings]:
         """Wait for the script, and return what stopped it. An empty result means that its commands were run."""
         assert self.call, "it must be sealed first"
-        outcome, shards = (yield from outcome_of(server, self.call)), list(self.shards)
-        findings: Findings = {}
-        for number, name, value in outcome.results:
-            setattr(findings.setdefault(shards[number - 1], ShardFinding()), name.decode(), value)
+        outcome = yield from outcome_of(server, self.call)
+        findings = findings_in(outcome, list(self.shards))
         if outcome.status != b"ok":
             return findings
         self.due = list(findings)
         return {}
+
+
+def lengths_of(expectations: Iterable[Expectation]) -> str:
+    """Return the length of each expectation as one digit, by which the script tells their arguments apart."""
+    return bytes(map(len, expectations)).translate(_DIGITS).decode()
+
+
+def findings_in(outcome: Outcome, shards: Sequence[Shard]) -> Findings:
+    """Return a write's findings by shard. `shards` are those of its parts, in their order."""
+    findings: Findings = {}
+    for number, name, value in outcome.results:
+        setattr(findings.setdefault(shards[number - 1], ShardFinding()), name.decode(), value)
+    return findings
 
 
 def outcome_of(server: Server, call: ScriptCall) -> Op[Outcome]:

@@ -7,7 +7,7 @@ from decimal import Decimal
 import pytest
 
 import rlj_om
-from rlj_om import Field, ServerError, UniqueError, func
+from rlj_om import Field, SchemaError, ServerError, UniqueError, func
 from rlj_om.scripts import generated
 from rlj_om.wire import server as wire_server
 from rlj_om.write import batches
@@ -128,3 +128,41 @@ def test_a_get_runs_no_script(own_server, own_shop, monkeypatch):
             Client.get(2)
     assert [call.round_trips for call in calls] == [1, 1, 1]
     assert not [name for name in command_calls(own_server) if "eval" in name]
+
+
+@pytest.mark.parametrize("write", ["insert", "edit", "delete", "group"])
+def test_entries_are_put_back_whichever_key_refuses(each_backend, write):
+    Shop, Sale = sales(each_backend.base())
+    Sale.add([Sale(id=1, **ROWS[4]), Sale(id=2, **ROWS[1])])
+
+    async def inserts():
+        outcomes = await asyncio.gather(
+            *(Sale(id=n, tags=["c", "d"]).asave() for n in range(3, 9)), return_exceptions=True
+        )
+        assert {type(outcome) for outcome in outcomes} == {SchemaError}
+        raise outcomes[0]
+
+    attempt = {
+        "insert": Sale(id=3, tags=["c", "d"]).save,
+        "edit": Sale(id=1, **ROWS[2], tags=["b", "c"], state="a/b").save,
+        "delete": lambda: Sale.delete(1),
+        "group": lambda: asyncio.run(inserts()),
+    }[write]
+    with each_backend.client() as client:
+
+        def entries():
+            return {key: client.zrange(key, 0, -1) for key in sets}
+
+        names = each_backend.keys()
+        sets = [key for key in names if ".Sale:" in key and client.type(key) == b"zset"]
+        in_every_write = [key for key in sets if key.rpartition(":")[2].startswith(("total_", "weight_", "tags_"))]
+        before = entries()
+        assert len(in_every_write) >= 2
+        for key in [*in_every_write, Sale.make_key("rlj:log")]:
+            client.rename(key, aside := f"{each_backend.prefix}:aside")
+            client.sadd(key, "in the way")
+            with pytest.raises(SchemaError, match="wrong type"):
+                attempt()
+            client.rename(aside, key)
+            assert entries() == before
+    assert rlj_om.check(Shop, Sale) == []

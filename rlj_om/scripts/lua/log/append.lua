@@ -9,26 +9,19 @@
 --   log/review.lua: review_log
 --#constants META LOG
 
-local KEEP_MS = 60000
-local REVIEW_MS = 5000
-local ENTRY_BYTES = 2 ^ 15 -- an entry ends with the row that passes this
-
--- Returns the fields of a shard's `rlj:meta` that a write needs. `run_command` is the function that runs the command.
--- They are: 1, the version of the table's schema; 2, the id of the log's last entry; 3, when the log was last reviewed;
--- 4, the bytes that may be written before the next review; 5, when the last reservation of a row ends; 6, whether the
--- shard has very large rows.
-local function meta_for_writing(run_command, prefix)
-  return run_command('HMGET', prefix .. META, 'version', 'log', 'log_reviewed', 'log_credit', 'turns', 'large')
-end
-
--- Logs `items`, which are keys and old documents in turn, for a write whose new rows take `written` bytes.
--- `meta` is as above. `budget` is JSON for `review_log`, which trims old entries to keep all logs within their memory.
--- With `full`, the server is out of memory, and every log is emptied.
+-- Logs the old rows of a write's `part`. Its `changed` keys and old documents are in ARGV from `first` on, in turn, and
+-- its new rows take `written` bytes. Its `budget` is JSON for `review_log`, which trims old entries to keep all logs
+-- within their memory. With `full`, the server is out of memory, and every log is emptied.
+-- The part's `meta` has fields of the shard's `rlj:meta`: 2, the id of the log's last entry; 3, when the log was last
+-- reviewed; 4, the bytes that may be written before the next review.
 -- Returns true if it has reviewed the log, which it does every few seconds or kilobytes.
-local function append_to_log(prefix, meta, budget, items, written, clock, full)
-  local key, id, bytes = prefix .. LOG, meta[2] or '0-0', 0
-  for i = 1, #items do
-    bytes = bytes + #items[i] + 1
+local function append_to_log(part, clock, full)
+  local KEEP_MS, REVIEW_MS = 60000, 5000
+  local ENTRY_BYTES = 2 ^ 15 -- an entry ends with the row that passes this
+  local ARGV, prefix, meta, written = ARGV, part.shard.prefix, part.meta, part.written
+  local key, id, bytes, start, stop = prefix .. LOG, meta[2] or '0-0', 0, part.first, part.first + 2 * part.changed - 1
+  for at = start, stop do
+    bytes = bytes + #ARGV[at] + 1
   end
   local time, offset = id:match('(%d+)-(%d+)')
   time, offset = math.max(time, clock), offset + 0 -- ids only rise, whatever the clock does
@@ -36,16 +29,20 @@ local function append_to_log(prefix, meta, budget, items, written, clock, full)
   -- Most writes only spend the credit that the last review gave, which one entry holds.
   local credit, reviewed_at = (meta[4] or 0) - bytes - written, meta[3] or 0
   local review_can_wait = not full and credit >= 0 and math.abs(clock - reviewed_at) <= REVIEW_MS
-  if review_can_wait and #items > 0 then
+  if review_can_wait and part.changed > 0 then
     local added = string.format('%d-%d', time, offset + bytes + 32)
-    if redis.call('XADD', key, 'NOMKSTREAM', added, 'after', id, 'rows', table.concat(items, '\0')) then
+    if redis.call('XADD', key, 'NOMKSTREAM', added, 'after', id, 'rows', table.concat(ARGV, '\0', start, stop)) then
       redis.call('HSET', prefix .. META, 'log', added, 'log_credit', credit)
       return false
     end
   end
 
   --#include log/review
-  local fits, new_credit, record_position = review_log(cjson.decode(budget), prefix, items, bytes, written, clock, full)
+  local items, budget = {}, cjson.decode(part.budget)
+  for at = start, stop do
+    items[at - start + 1] = ARGV[at]
+  end
+  local fits, new_credit, record_position = review_log(budget, prefix, items, bytes, written, clock, full)
   if fits then
     local first, size = 1, 0
     for last = 2, #items, 2 do

@@ -1,10 +1,16 @@
 -- Script: makes one atomic write. It confirms everything that the client assumed, and then runs the client's commands.
--- Redis does not roll a script back, so nothing is written until nothing can fail.
+-- Redis does not roll a script back, so no row is changed until nothing can fail.
 --
--- Arguments: a WriteRequest as JSON, with a ShardPart for each shard; then the text that the client believes each of
---   the parts' keys to have ('' for no row); then the commands, each after its length.
--- Result (Outcome): 'ok', or 'stale' if an assumption was wrong and no row was changed. Its results are findings, each
---   {the shard's number, a name, values}:
+-- This file is also the template of each table's own script. scripts/generated.py fills in the `--#generated` lines
+-- with code for that table's rows and indexes, and such a script takes its first part, `own`, as plain arguments. In
+-- the general script those lines are empty, and there is no `own`. What few writes need is included where it is used,
+-- since a script defines its functions anew at every call.
+--
+-- Arguments (WriteArguments): a WriteRequest as JSON, or '' if a table's own script needs none; and the `writer` and
+--   the `number` of this write, by which a repeat is known. Then, for each part, its rows and its expectations; and
+--   then the commands, each after its length. generated.py lists the further arguments of a table's own script.
+-- Result (Outcome): 'ok', or 'stale' if no row was changed. A table's own script gives only the server's time for an
+--   'ok' with no findings. The results are findings, each {the part's number, a name, values}:
 --     wrong     Keys and their true texts.
 --     unknown   Rows that a guard (a lookup for a constraint) found, and that the client has not considered.
 --     unmet     The numbers of the expected replies that differ.
@@ -12,214 +18,239 @@
 --     waits     An older write has reserved one of the rows.
 --     mistimed  The server's time is outside the period for which the assumptions hold.
 --     due       The shard has expired rows to clear away. Only this one comes with 'ok'.
+--   A 'stale' with no findings says that a table's own commands could fail. The general script then tells why.
 -- Errors: outdated, large, wrongtype, refused, evicts, evicted, policy hidden, and those of search/search_index.lua.
 --
 -- A `shard` is one partition of a table, or all of an unpartitioned one, and its keys start with `shard.prefix`.
 --
--- A part has its `shard`; the `keys` of the rows that the client has read, of which the first `changed` are to change;
--- `guards`; `rechecks`, which repeat a transaction's reads; `expected`, each a reply and then its command; `turns`, the
--- keys to reserve if the write fails; `written`, the bytes of the new rows; and a `budget` if it is to be logged. The
--- request has the `writer` and the `number` of this write, by which a repeat is known; `turn`, its ticket in the queue
--- for contended rows, which it leaves alone if that is `borrowed`; and `full` if the server is out of memory.
+-- A part has its `shard`; the number of `rows` that the client has read, of which the first `changed` are to change;
+-- `guards`; `rechecks`, which repeat a transaction's reads; `turns`, the keys to reserve if the write fails; `written`,
+-- the bytes of the new rows; and a `budget` if it is to be logged. In ARGV a row is its key and the text that the
+-- client believes it to have ('' for no row). An expectation is a reply and then its command, and `expected` has one
+-- digit for each, which counts those arguments. The request has `turn`, its ticket in the queue for contended rows,
+-- which it leaves alone if that is `borrowed`; and `full` if the server is out of memory.
 --
 -- Expects in scope, or includes:
 --   lib/clock.lua: now
 --   lib/common.lua: call, check_eviction_policy, run_script, stop
 --   lib/expected_reply.lua: reply_matches
 --   lib/shard.lua: open_shard
---   log/append.lua: append_to_log, meta_for_writing
---   lookups/rows.lua: ROWS_PER_COMMAND, fetch_rows
+--   log/append.lua: append_to_log
 --   transactions/recheck.lua: failed_rechecks
---   write/apply.lua: each_command, reason_to_fail, run
+--   write/apply.lua: each_command, reason_to_fail
+--   write/beliefs.lua: wrong_beliefs
 --   write/guards.lua: unknown_rows
---   write/timing.lua: is_repeated, is_timely, note_writer
 --   write/turns.lua: must_wait, release, reserve
 -- lib/shard.lua describes the fields of a `shard`.
---#include lookups/rows
---#include lib/expected_reply
---#include write/apply
---#include write/timing
---#include log/append
---#record Outcome
---#constants LOG WRITERS
+--#constants META LOG WRITERS EXPIRY EXPIRING
 
-local COLLECT_GARBAGE_BYTES = 2 ^ 20 -- bytes of rows after which the script collects its own garbage
-
-local request = cjson.decode(ARGV[1])
-local next_argument, bytes_read, findings = 2, 0, {}
-
--- Adds a finding about the shard with this number, unless it has no values.
-local function report(number, name, values)
-  if #values > 0 then
-    findings[#findings + 1] = { number, name, values }
-  end
-end
-
--- Counts bytes of rows that were read, and stops as 'large' once the request's limit has been passed.
-local function count_bytes(part, bytes)
-  if bytes > 0 and bytes_read > request.most_bytes then -- the last row may pass it, so one of any size can be deleted
-    stop('large', part.shard.prefix)
-  end
-  bytes_read = bytes_read + bytes
-end
-
--- Compares the part's rows with the texts in ARGV, and returns the keys and true texts of those that differ.
--- It also adds each text to the set `known`, and keeps the rows that are to change in `part.old`, for the change log.
-local function wrong_beliefs(part, known)
-  local wrong, keys = {}, part.keys
-  local most = math.min(ROWS_PER_COMMAND, part.shard.cache.max_rows_per_fetch or ROWS_PER_COMMAND)
-  part.old = {}
-  for first = 1, #keys, most do
-    for i, doc in ipairs(fetch_rows(part.shard, keys, first, math.min(first + most - 1, #keys))) do
-      local key, text = keys[first + i - 1], doc or ''
-      count_bytes(part, #text)
-      if text ~= ARGV[next_argument] then
-        wrong[#wrong + 1] = key
-        wrong[#wrong + 1] = text
-      end
-      if first + i - 1 <= part.changed then
-        part.old[#part.old + 1] = key
-        part.old[#part.old + 1] = text
-      end
-      known[text], next_argument = true, next_argument + 1
-    end
-  end
-  return wrong
-end
-
-local defined_turn_functions
-
--- Returns the functions that reserve rows, which are defined at first use.
-local function turn_functions()
-  if not defined_turn_functions then
-    --#include write/turns
-    defined_turn_functions = { must_wait = must_wait, reserve = reserve, release = release }
-  end
-  return defined_turn_functions
-end
-
--- Calls `unknown_rows`, which is defined at first use and then kept for the other shards.
-local function find_unknown(...)
-  --#include write/guards
-  find_unknown = unknown_rows
-  return unknown_rows(...)
-end
-
--- Checks all of the client's assumptions about one shard, and reports those that are wrong.
-local function confirm(number, part, clock)
-  local shard, known = part.shard, {}
-  local touches_only_indexes = part.changed == 0 and not part.guards[1] -- as when check() repairs one
-  open_shard(shard, touches_only_indexes)
-  if part.changed > 0 or request.turn then
-    part.meta = meta_for_writing(call, shard.prefix)
-    part.last_turn_end = part.meta[5] -- when the shard's last reservation ends, if it has any
-  end
-  local ticket = request.turn and request.turn.ticket
-  if part.last_turn_end and turn_functions().must_wait(shard.prefix, part.keys, part.changed, ticket, clock) then
-    report(number, 'waits', { 1 })
-  end
-  if part.rechecks then
-    --#include transactions/recheck
-    report(number, 'moved', failed_rechecks(shard, part.rechecks, clock))
-  end
-  report(number, 'wrong', wrong_beliefs(part, known))
-  if part.guards[1] then
-    local unknown, bytes = find_unknown(shard, part.guards, known, request.most_rows, request.most_bytes - bytes_read)
-    count_bytes(part, bytes)
-    report(number, 'unknown', unknown)
-  end
-  local unmet = {}
-  for place, expected in ipairs(part.expected) do
-    if not reply_matches(expected[1], call(unpack(expected, 2))) then
-      unmet[#unmet + 1] = place
-    end
-  end
-  report(number, 'unmet', unmet)
-end
-
--- Reserves the rows of a write that has failed, so that its next attempt can succeed.
-local function take_turns(clock)
-  for _, finding in ipairs(findings) do
-    if finding[2] == 'waits' then -- it will sleep, and others can use the rows meanwhile
-      return
-    end
-  end
-  for _, part in ipairs(request.parts) do
-    if #part.turns > 0 then
-      turn_functions().reserve(part.shard.prefix, part.turns, request.turn, part.last_turn_end, clock)
-    end
-  end
-end
-
--- Stops the script if it is given a status.
-local function stop_if_failed(status, ...)
-  if status then
-    stop(status, ...)
-  end
-end
-
--- Stops if any command of the write could fail, including those for the change log and the list of writers.
-local function check_commands(writers)
-  stop_if_failed(each_command(next_argument, #ARGV, reason_to_fail))
-  for _, part in ipairs(request.parts) do
-    if part.budget then
-      local key = part.shard.prefix .. LOG
-      stop_if_failed(reason_to_fail('XADD', key, '*', 'rows', ''))
-      stop_if_failed(reason_to_fail('PEXPIREAT', key, '0'))
-    end
-  end
-  if request.number then
-    stop_if_failed(reason_to_fail('HSET', writers, request.writer, ''))
-  end
-end
+local bytes_read, is_server_full = 0, false
 
 -- Confirms and applies the request, and returns the Outcome. A write that has been applied before is not repeated.
 local function write()
-  local clock, writers = now(), request.parts[1].shard.prefix .. WRITERS
-  if request.number and is_repeated(call('HGET', writers, request.writer), request.number) then
-    return Outcome({ status = 'ok', clock = clock, results = {} })
-  end
-  if request.check_eviction then
-    check_eviction_policy()
+  -- Runs a command and returns its reply. If it fails, `call` runs it once more, and stops the script with the reason.
+  local function read(...)
+    local reply = redis.pcall(...)
+    if type(reply) == 'table' and reply.err then
+      --#include lib/common
+      return call(...)
+    end
+    return reply
   end
 
-  if not is_timely(request, clock) then
-    report(1, 'mistimed', { 1 })
+  --#include lib/clock
+  --#include lib/expected_reply
+  --#include log/append
+  --#record Outcome
+  local ARGV, unpack, try, is_allowed = ARGV, unpack, redis.pcall, redis.acl_check_cmd
+  --#arguments WriteArguments
+  local request = encoded_request ~= '' and cjson.decode(encoded_request) or {}
+  local parts, turn, findings, at, own = request.parts, request.turn, {}, REST, nil
+  local most_bytes = request.most_bytes or 2 ^ 20
+  --#generated own_part
+  is_server_full = request.full
+
+  -- The hash WRITERS maps each writer to "<the number of its last write> <the time of that>".
+  local clock, writers = now(), parts[1].shard.prefix .. WRITERS
+  local last_write = writer ~= '' and read('HGET', writers, writer)
+  if last_write and last_write:match('%d+') + 0 >= number + 0 then
+    return Outcome({ status = 'ok', clock = clock, results = findings })
   end
-  for number, part in ipairs(request.parts) do
-    confirm(number, part, clock)
+  if request.check_eviction then
+    --#include lib/common
+    check_eviction_policy()
   end
-  if #findings > 0 then
-    if request.turn and not request.turn.borrowed then
-      take_turns(clock)
+  if clock < (request.after or 0) or clock >= (request.before or clock + 1) then
+    findings[1] = { 1, 'mistimed', { 1 } }
+  end
+
+  -- Confirm each part: its schema, reservations, reads, rows, guards and expectations.
+  local must_sleep, find_unknown = false, nil
+  for place = 1, #parts do
+    local part = parts[place]
+    local shard, first, last = part.shard, at, at + 2 * part.rows - 1
+    local prefix = shard.prefix
+    -- log/append.lua describes the three fields of the log. `turns` is when the last reservation of a row ends.
+    local meta = read('HMGET', prefix .. META, 'version', 'log', 'log_reviewed', 'log_credit', 'turns')
+    if (meta[1] or '') ~= shard.version then
+      return { 'outdated', prefix, '' }
     end
+    part.meta, part.first, at = meta, first, last + 1
+    if KEYS[3] then -- the client has looked at the eviction policy, and may want lost keys to be looked for
+      --#include lib/common
+      open_shard(shard, part.changed == 0 and not part.guards) -- check() may still repair an index
+    end
+
+    if meta[5] and part.changed > 0 then -- some rows are reserved, or were
+      --#include lib/common
+      --#include write/turns
+      local keys = {}
+      for i = 1, part.changed do
+        keys[i] = ARGV[first + 2 * i - 2]
+      end
+      if must_wait(prefix, keys, #keys, turn and turn.ticket, clock) then
+        must_sleep, findings[#findings + 1] = true, { place, 'waits', { 1 } }
+      end
+    end
+
+    if part.rechecks then
+      --#include lookups/rows
+      --#include transactions/recheck
+      open_shard(shard)
+      local moved = failed_rechecks(shard, part.rechecks, clock)
+      findings[#findings + 1] = moved[1] and { place, 'moved', moved }
+    end
+
+    -- One command shows a table's own script that a lone row is as believed. Other rows are fetched, as a read would.
+    local is_as_believed = part.rows == 0
+    --#generated is_as_believed
+    if not is_as_believed then
+      --#include write/beliefs
+      local wrong, bytes = wrong_beliefs(shard, first, last, most_bytes - bytes_read)
+      bytes_read, findings[#findings + 1] = bytes_read + bytes, wrong[1] and { place, 'wrong', wrong }
+    end
+
+    if part.guards then
+      if not find_unknown then
+        --#include write/guards
+        find_unknown = unknown_rows
+      end
+      local unknown, bytes = find_unknown(part, first, last, request.most_rows or 1, most_bytes - bytes_read)
+      bytes_read, findings[#findings + 1] = bytes_read + bytes, unknown[1] and { place, 'unknown', unknown }
+    end
+
+    local lengths, unmet, empty_set = part.expected, nil, nil
+    for i = 1, #lengths do
+      local wanted, stop = ARGV[at], at + lengths:byte(i) - 49 -- 49 is the code of the digit 1
+      -- Each of many rows would look for its own parent among the parents' deadlines, of which there are often none.
+      local searched_set = #lengths > 4 and wanted == '' and ARGV[at + 1] == 'ZSCORE' and ARGV[at + 2]
+      if searched_set and empty_set == nil then
+        empty_set = try('ZCARD', searched_set) == 0 and searched_set
+      end
+      local is_met = searched_set and searched_set == empty_set
+      if not (is_met or reply_matches(wanted, read(unpack(ARGV, at + 1, stop)))) then
+        unmet = unmet or {}
+        unmet[#unmet + 1] = i
+      end
+      at = stop + 1
+    end
+    findings[#findings + 1] = unmet and { place, 'unmet', unmet }
+  end
+
+  if findings[1] then
+    -- Reserve the rows, so that the next attempt can succeed. But while the write sleeps, others can use them.
+    if turn and not turn.borrowed and not must_sleep then
+      --#include lib/common
+      --#include write/turns
+      for _, part in ipairs(parts) do
+        if part.turns then
+          reserve(part.shard.prefix, part.turns, turn, part.meta[5], clock)
+        end
+      end
+    end
+    return Outcome({ status = 'stale', clock = clock, results = findings })
+  elseif own and own.changed == 0 then -- it had only to confirm
+    return clock
+  end
+
+  -- See that no command can fail.
+  local can_write, run_commands = true, nil
+  --#generated check_rows
+  if not own or at <= #ARGV then
+    --#include write/apply
+    local status, key, detail = each_command(at, #ARGV, reason_to_fail)
+    for place = own and 2 or 1, #parts do -- a table's own log needs no check, since its failure can be undone
+      if parts[place].budget and not status then
+        status, key, detail = reason_to_fail('XADD', parts[place].shard.prefix .. LOG, '*', 'rows', '')
+      end
+      if parts[place].budget and not status then
+        status, key, detail = reason_to_fail('PEXPIREAT', parts[place].shard.prefix .. LOG, '0')
+      end
+    end
+    if status then
+      return { status, key, detail }
+    end
+    run_commands = each_command
+  end
+  if writer ~= '' and not is_allowed('HSET', writers, writer, '') then
+    return { 'refused', writers, 'NOPERM this user may not run HSET' }
+  end
+
+  -- A table's own script now changes its plain sorted sets. Asking first whether each of those commands could fail
+  -- would cost half as much as running it, and they are easily undone if the write cannot go on.
+  -- The log comes before the rows, since an entry with no change after it does no harm.
+  --#generated move_entries
+  for place = 1, #parts do
+    local part = parts[place]
+    if can_write and part.budget then
+      local was_logged, was_reviewed = pcall(append_to_log, part, clock, request.full)
+      can_write = was_logged or not own and error(was_reviewed, 0)
+      if was_logged and was_reviewed then -- which is seldom enough to look for expired rows too
+        local deadlines = part.shard.prefix .. (part.shard.row_prefix and EXPIRING or EXPIRY)
+        local due = try('ZRANGEBYSCORE', deadlines, '-inf', clock, 'LIMIT', 0, 1)
+        findings[#findings + 1] = due[1] and { place, 'due', due }
+      end
+      bytes_read = bytes_read + part.written
+    end
+  end
+  if not can_write then
+    --#generated restore_entries
     return Outcome({ status = 'stale', clock = clock, results = findings })
   end
 
-  check_commands(writers)
-  for number, part in ipairs(request.parts) do -- the log first, since an entry with no change after it does no harm
-    local shard = part.shard
-    local log_was_reviewed = part.budget
-      and append_to_log(shard.prefix, part.meta, part.budget, part.old, part.written, clock, request.full)
-    if log_was_reviewed then -- which is seldom enough to look for expired rows too
-      report(number, 'due', call('ZRANGEBYSCORE', shard.cache.deadlines_key, '-inf', clock, 'LIMIT', 0, 1))
-    end
-    bytes_read = bytes_read + part.written
-    if part.last_turn_end and not (request.turn or {}).borrowed then
-      turn_functions().release(shard.prefix, (request.turn or {}).ticket, clock)
+  --#generated write_rows
+  if run_commands then
+    run_commands(at, #ARGV, redis.call)
+  end
+  local is_new_writer = writer ~= '' and redis.call('HSET', writers, writer, ('%s %d'):format(number, clock)) == 1
+  if is_new_writer then -- it clears away a few that have been silent for ten minutes, and so have stopped resending
+    local others = try('HRANDFIELD', writers, 8, 'WITHVALUES')
+    for i = 1, #others, 2 do
+      if math.abs(clock - others[i + 1]:match(' (%d+)')) > 600000 then
+        try('HDEL', writers, others[i])
+      end
     end
   end
-  each_command(next_argument, #ARGV, run)
-  if request.number then
-    note_writer(writers, request.writer, request.number, clock)
+  for place = 1, #parts do
+    local part = parts[place]
+    if part.meta[5] and (turn and not turn.borrowed or not turn and part.changed > 0) then
+      --#include lib/common
+      --#include write/turns
+      release(part.shard.prefix, turn and turn.ticket, clock)
+    end
   end
-  return Outcome({ status = 'ok', clock = clock, results = findings })
+  return own and not findings[1] and clock or Outcome({ status = 'ok', clock = clock, results = findings })
 end
 
-local reply = run_script(write)
+local has_ended, reply = pcall(write)
+if not has_ended then
+  --#include lib/common
+  reply = run_script(function()
+    error(reply, 0)
+  end)
+end
 -- Redis counts Lua's garbage as used memory until a later script collects it.
-if bytes_read > COLLECT_GARBAGE_BYTES or request.full then
-  request = nil
+if bytes_read > 2 ^ 20 or is_server_full then
   for i = 1, #ARGV do
     ARGV[i] = false
   end
