@@ -74,8 +74,13 @@ class OwnedCache(Generic[K, V]):
 
     def get(self, key: K, default: Any = None) -> V | None:
         """Return the value for the key, or the default."""
-        entries = _caches_of(key).get(self._token)
-        value: V | None = default if entries is None else entries.get(key, default)
+        owner: Any = key
+        while isinstance(owner, tuple):
+            owner = owner[0]
+        try:  # this may find a base class's caches, but those have no such key
+            value: V = owner.__rlj_caches__[self._token][key]
+        except (AttributeError, KeyError):
+            return default  # type: ignore[no-any-return]
         return value
 
     def setdefault(self, key: K, value: V) -> V:

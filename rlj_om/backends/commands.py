@@ -39,12 +39,6 @@ class Commands:
 
     def flat(self) -> CommandArguments:
         """Return all the commands as one list, each after its length, as the write script takes them."""
-        removals, others = self.removals_and_others()
-        removals += others
-        return removals
-
-    def removals_and_others(self) -> tuple[CommandArguments, CommandArguments]:
-        """Return the commands that remove something, and the rest, each after its length."""
         removals: CommandArguments = []
         others: CommandArguments = []
         for head, arguments in self.merged.items():
@@ -58,7 +52,8 @@ class Commands:
             else:
                 for chunk in chunks(arguments, _MAX_ARGUMENTS):
                     flat += (LENGTHS[len(head) + len(chunk)], *head, *chunk)
-        return removals, others
+        removals += others
+        return removals
 
 
 def chunks(items: Sequence[Any], size: int = KEYS_IN_A_PART) -> list[Sequence[Any]]:

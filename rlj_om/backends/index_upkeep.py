@@ -63,14 +63,14 @@ class SortedSets:
     def _describe_sets(self, prefix: str) -> list[Any]:
         """Work out and keep what `move` needs to know of each sorted set in one shard.
 
-        That is the members that its tokens come from, its tokenizer, its commands, and whether they take scores.
+        That is the members that its tokens come from, its tokenizer, its commands, and the score, if they take one.
         An interval names no members, so that its entry is always made anew: clearing its span removes the old one.
         """
         described = []
         for index, name, tokens in self._sets:
             source_members = index.form != "interval" and members_read(index.paths)
             add, remove = self._commands(prefix, name)
-            described.append((source_members, tokens, add, remove, name not in self._scripted))
+            described.append((source_members, tokens, add, remove, None if name in self._scripted else b"0"))
         self._by_shard[prefix] = described
         return described
 
@@ -82,20 +82,23 @@ class SortedSets:
         arguments_of = commands.merged
         # `changed` names the document's members that differ. It is None unless the old row is in the indexes.
         for key, old, new, changed in rows:
-            data, ending = new.data if new else {}, "\0" + key
-            for sources, tokens, add, remove, scored in sets:
-                if not old or changed is None:  # it has no entries yet
-                    after = tokens(data) if new else ()
-                elif new and sources and changed.isdisjoint(sources):  # no field of this index has changed
-                    continue
-                else:
-                    before, after = read_or_none(tokens, old.data), tokens(data) if new else ()
+            ending = "\0" + key
+            if old and changed is not None:
+                for sources, tokens, add, remove, score in sets:
+                    if new and sources and changed.isdisjoint(sources):  # no field of this index has changed
+                        continue
+                    before, after = read_or_none(tokens, old.data), tokens(new.data) if new else ()
                     if sources and before == after:
                         continue
                     for token in before or ():
                         arguments_of[remove].append(token + ending)
-                for token in after:
-                    arguments_of[add].extend((b"0", token + ending) if scored else (token + ending,))
+                    for token in after:
+                        arguments_of[add] += (score, token + ending) if score else (token + ending,)
+            elif new:  # it has no entries yet
+                data = new.data
+                for _, tokens, add, _, score in sets:
+                    for token in tokens(data):
+                        arguments_of[add] += (score, token + ending) if score else (token + ending,)
 
     def _clear_spans(self, prefix: str, rows: Sequence[RowChange], commands: Commands) -> None:
         """Add commands that clear each new interval's span, where a vanished row's entry would hide it."""

@@ -30,7 +30,8 @@ def row_key(kind: Kind, names: dict[str, str], value: Any) -> str:
     if value.__class__ is int and not names:  # as is the plain value of an IP address
         return str(value)
     key = kind.text(value)
-    key = names.get(key, key)
+    if names:
+        key = names.get(key, key)
     if key.startswith(_OURS) or "\0" in key or key in _REDIS_OM_KEYS:
         return _ESCAPE + key.encode().hex()
     return key

@@ -13,13 +13,15 @@ from rlj_om.backends.commands import DocChange
 from rlj_om.backends.store import Store
 from rlj_om.catalog.tables import RelatedStores
 from rlj_om.errors import SchemaError
-from rlj_om.schema.records.document import Doc
+from rlj_om.schema.records.document import EXPIRES_MARK, Doc
 from rlj_om.schema.records.record import Names, Rule, read_or_none, value_reader
 from rlj_om.write import limits
 
 Rows = defaultdict[Store, dict[str, Doc | None]]
 ParentsByForeignKey = dict[tuple[Store, Rule], dict[Any, None]]  # for a child's foreign key, the keys of parents
 ClearKey = Callable[[Store, Doc, Names], Doc]  # gives a child's document with None in these members
+
+_new_tuple = tuple.__new__  # makes a named tuple in half the time
 
 
 def _clear_key(store: Store, doc: Doc, members: Names) -> Doc:
@@ -29,41 +31,24 @@ def _clear_key(store: Store, doc: Doc, members: Names) -> Doc:
 class Draft:
     """The rows that a write believes are stored (`known`), and the rows that it will leave (`rows`)."""
 
-    __slots__ = (
-        "_children",
-        "cascading",
-        "keys_saved",
-        "known",
-        "most_bytes",
-        "now",
-        "related",
-        "removed_parents",
-        "rows",
-        "seen",
-        "shortest_ttl_ms",
-        "size",
-        "tables_losing_rows",
-        "valid_from",
-        "valid_until",
-    )
+    # Few writes change these, so each starts as the class has it.
+    size = 0  # the bytes of `rows`
+    valid_from = 0  # when the last row that it takes for expired did so
+    valid_until = 0  # when the first row that it takes for alive expires, if any does
+    shortest_ttl_ms = 0  # the least time to live that it gives, in milliseconds
 
     def __init__(self, related: RelatedStores, known: Rows, now: int | None) -> None:
         self.related = related
         self.known = known  # a row that is not in it is believed absent
         self.rows: Rows = defaultdict(dict)  # the end state of the rows that were written
-        self.tables_losing_rows: dict[
-            Store, list[tuple[Store, Rule]]
-        ] = {}  # tables with a row that ends, and references to them
+        # The tables with a row that ends, each with the foreign keys that refer to it.
+        self.tables_losing_rows: dict[Store, list[tuple[Store, Rule]]] = {}
         self.removed_parents: ParentsByForeignKey = {}  # the parents that are deleted or due to expire
         self.cascading: ParentsByForeignKey = {}  # those whose deletion changes their children
         self.seen: dict[tuple[int, str], Doc | None] = {}  # by a model's id and key: its row as it last saw it
         self.keys_saved: dict[int, str] = {}  # by a model's id: the key under which it was last saved
         self.now = now or time.time_ns() // 1_000_000  # the server's time is a belief too
-        self.size = 0  # the bytes of `rows`
         self.most_bytes = limits.MOST_BYTES
-        self.valid_from = 0  # when the last row that it takes for expired did so
-        self.valid_until = 0  # when the first row that it takes for alive expires, if any does
-        self.shortest_ttl_ms = 0  # the least time to live that it gives, in milliseconds
         self._children: dict[Store, dict[Rule, dict[Any, list[str]]]] = {}
 
     def deadline_in(self, seconds: float) -> int:
@@ -102,7 +87,7 @@ class Draft:
         if key in rows:
             return rows[key]
         doc = self.known[store].setdefault(key, None)
-        return None if doc is None or self.is_expired(store, doc) else doc
+        return None if doc and EXPIRES_MARK in doc.text and self.is_expired(store, doc) else doc
 
     def every(self, store: Store) -> Iterator[tuple[str, Doc]]:
         """Yield the key and final document of each live row that the draft knows."""
@@ -148,7 +133,11 @@ class Draft:
             for key, doc in known.items():
                 if doc and key not in rows and self.is_expired(store, doc):
                     rows[key] = None
-        return [DocChange(key, known[key], new) for key, new in rows.items() if new or known[key]]
+        changes = []
+        for key, new in rows.items():
+            if (old := known[key]) or new:
+                changes.append(_new_tuple(DocChange, (key, old, new)))
+        return changes
 
     def child_tables(self, store: Store) -> list[Store]:
         return [self.related[prefix] for prefix in store.record.children if prefix in self.related]
@@ -173,8 +162,10 @@ class Draft:
     def end(self, store: Store, doc: Doc) -> Any:
         """Note that a row will be gone, so that its children are looked for. Return its primary key."""
         if store not in self.tables_losing_rows:
-            self.tables_losing_rows[store] = self.references_to(store)
-            self._refuse_unenforced(store)
+            self.tables_losing_rows[store] = []
+            if store.record.children:
+                self.tables_losing_rows[store] = self.references_to(store)
+                self._refuse_unenforced(store)
         parent = read_or_none(value_reader(store.key_path), doc.data) if self.tables_losing_rows[store] else None
         if parent is not None:
             for reference in self.tables_losing_rows[store]:

@@ -79,8 +79,6 @@ def _write_group(write: Callable[[list[Any]], Op[Any]], group: list[_Caller]) ->
 class UpdateChain(Update):
     """Updates of one row, each computed from the result of the one before."""
 
-    __slots__ = ("_remembered", "updates")
-
     def __init__(self, updates: Sequence[Update]) -> None:
         first = updates[0]
         super().__init__(first.table, first.model, {}, first.watched, first.by_query, first.as_read)

@@ -51,23 +51,12 @@ class RowNoLongerMatches(Exception):
 class Intent:  # not an ABC, which would make isinstance() slow
     """One requested change to one row. It is bound to a store, applied to each draft, and settled once written."""
 
-    __slots__ = (
-        "changes",
-        "codec",
-        "has_guessed_key",
-        "is_from_other_table",
-        "key",
-        "model",
-        "origin",
-        "read_key",
-        "result",
-        "shown",
-        "store",
-        "table",
-        "value",
-    )
-
     grows = True  # whether it may need more memory
+    # Each of these starts as the class has it.
+    result: Any = None
+    changes: dict[str, Any] | None = None  # values that the model is to take once it is written
+    shown = False  # it has taken them already, in a transaction
+    has_guessed_key = False  # its key is thought to be the sequence's next, which the script must confirm
 
     @property
     def needs_row(self) -> bool:
@@ -90,25 +79,20 @@ class Intent:  # not an ABC, which would make isinstance() slow
         self.table = table
         self.value = table.source.key.kind.plain(value)  # of the primary key
         self.model = model
-        self.result: Any = None
-        self.changes: dict[str, Any] | None = None  # values that the model is to take once it is written
-        self.has_guessed_key = False  # its key is thought to be the sequence's next, which the script must confirm
-        self.shown = False  # it has taken them already, in a transaction
 
     def bind(self, store: Store) -> None:
         """Attach the intent to a store, and work out the row's key and the document from which its model was read."""
         self.store, self.codec = store, store.codec(self.table)
         self.key = store.key_text(self.value)
         self.origin: Doc | None = None  # the row as the model was read
+        self.read_key: str | None = None  # the key that the model had then
         self.is_from_other_table = False  # that was from another table, or from this one before it was made anew
-        text = origin_of(self.model)
-        doc = Doc(text) if text else None
-        self.read_key = store.key_of(doc.data) if doc else None  # the key that the model had then
-        if doc and self.read_key == self.key:
-            self.is_from_other_table = self.model._birth != store.record.birth
-            self.origin = (
-                Doc(document.dumps(doc.data)) if self.is_from_other_table else doc
-            )  # any backend reads this form
+        if text := origin_of(self.model):
+            doc = Doc(text)
+            self.read_key = store.key_of(data := doc.data)
+            if self.read_key == self.key:
+                self.is_from_other_table = self.model._birth != store.record.birth
+                self.origin = Doc(document.dumps(data)) if self.is_from_other_table else doc  # any backend reads that
 
     def belief(self) -> Doc | None:
         """Return the row that is assumed to be stored, until the server says otherwise."""
@@ -243,17 +227,16 @@ def with_carried_over(codec: Codec, doc: Doc, current: Doc | None, unknown: bool
 class Save(Intent):
     """The intent to store a whole model. `nx` requires that there is no row yet, and `xx` that there is one."""
 
-    __slots__ = ("checked", "doc", "field_ttls", "force", "inserted", "nx", "raise_if_skipped", "ttl", "written", "xx")
+    nx = xx = force = False
+    ttl: float | None = None
+    field_ttls: Mapping[str, float] = _NONE
+    raise_if_skipped = False  # whether it is an error for `nx` or `xx` to hold it back
+    inserted: Sequence[str] = ()  # fields that hold the time of the insert, if it turns out to be one
+    doc: Doc
 
     def __init__(self, table: Table, model: Any, checked: Any) -> None:
         Intent.__init__(self, table, table.key.of(checked), model)
         self.checked = checked  # a validated copy of the model
-        self.nx = self.xx = self.force = False
-        self.ttl: float | None = None
-        self.field_ttls: Mapping[str, float] = _NONE
-        self.raise_if_skipped = False  # whether it is an error for `nx` or `xx` to hold it back
-        self.inserted: Sequence[str] = ()  # fields that hold the time of the insert, if it turns out to be one
-        self.doc: Doc
 
     @property
     def needs_row(self) -> bool:
@@ -274,16 +257,18 @@ class Save(Intent):
             return
         if current and not self.force and self._former_key(draft) is not None:
             raise self._key_taken_error()
-        identity = (id(self.model), key)
+        identity = (model_id := id(self.model), key)
         is_copy_to_new_table = self.is_from_other_table and not current
         origin = draft.seen.get(identity, None if is_copy_to_new_table else self.origin)
-        if origin and not (self.force or self.nx):
+        if origin and origin is not current and not (self.force or self.nx):
             if not current:
                 raise self._not_found_error()
             if column := self._differing_column(origin, current, self.table.fields):
                 raise self._conflict_error(column, "Read it again, update() just your fields, or save(force=True).")
         doc = self._with_insert_times(current) if self.inserted else self.doc
-        ttl = self.ttl if current or self.ttl is not None else default_ttl(self.table)
+        ttl = self.ttl
+        if ttl is None and not current and self.table.meta.ttl is not None:
+            ttl = default_ttl(self.table)
         if ttl is not None:
             doc = with_carried_over(self.codec, doc, current, bool(origin), draft.deadline_in(ttl))
             draft.end(store, doc)
@@ -295,7 +280,7 @@ class Save(Intent):
             self.codec.refuse_unaccepted(doc, current)
         draft.put(store, key, doc)
         self.written = draft.seen[identity] = doc
-        draft.keys_saved[id(self.model)] = key
+        draft.keys_saved[model_id] = key
         self.result = self.model
 
     def _key_taken_error(self) -> UniqueError:
@@ -364,8 +349,6 @@ class Delete(Intent):
     With `raise_if_changed`, the row must be as its model was read.
     """
 
-    __slots__ = ("orphans", "raise_if_changed", "watched")
-
     grows = False
 
     def __init__(self, table: Table, value: Any, model: Any = None, watched: Collection[Column] | None = None) -> None:
@@ -409,8 +392,6 @@ class Delete(Intent):
 
 class Expire(Intent):
     """The intent to set a row's time to live, or with None to clear it."""
-
-    __slots__ = ("orphans", "seconds")
 
     grows = False  # it is a way to free memory
 

@@ -5,6 +5,7 @@ gives the commands. A write that this script cannot finish goes on by itself in 
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from contextvars import Context, copy_context
 from functools import partial
 from typing import Any
@@ -39,18 +40,17 @@ _NO_GUARDS: Guards = {}
 class PendingWrite:
     """One caller's write, and how far it has got."""
 
-    __slots__ = ("context", "error", "found", "intent", "is_abandoned", "is_done", "lost_at", "row", "waits")
+    context: Context | None = None  # its caller's, where another caller may work it out
+    is_abandoned = False  # its caller was cancelled or interrupted
+    is_done = False  # it was written, or refused with `error`
+    error: Exception | None = None
+    lost_at: int | None = None  # the server's time when another writer was found to have the row
+    waits = False  # that writer has reserved it
+    found: Sequence[tuple[Store, str, Doc]] = ()  # other rows that a guard has met
 
     def __init__(self, intent: Intent) -> None:
         self.intent = intent
         self.row = intent.belief()  # what is believed to be stored
-        self.context: Context | None = None  # its caller's, where another caller may work it out
-        self.is_abandoned = False  # its caller was cancelled or interrupted
-        self.is_done = False  # it was written, or refused with `error`
-        self.error: Exception | None = None
-        self.lost_at: int | None = None  # the server's time when another writer was found to have the row
-        self.waits = False  # that writer has reserved it
-        self.found: list[tuple[Store, str, Doc]] = []  # other rows that a guard has met
 
 
 def write(

@@ -1,7 +1,7 @@
 """Runs a table's own generated script on one of its shards."""
 
 from collections.abc import Mapping, Sequence
-from itertools import repeat
+from itertools import accumulate, chain, repeat
 from typing import Any
 
 import msgspec
@@ -71,27 +71,19 @@ class TableScript:
     def lay_out(
         self, rows: list[Any], changed: int, written: int, expected: list[Expectation], commands: Commands
     ) -> list[Any] | None:
-        """Return the arguments from `expected` on, or None if a command is too long. It uses `commands` up.
+        """Return the arguments from `expected` on, or None if a command is too long. It uses up what it is given.
 
         `rows` has keys and believed texts in turn, of which the first `changed` pairs are to change. `written` is the
         bytes of the new rows.
         """
-        arguments = [lengths_of(expected) if expected else b"", b"", *rows]
-        for expectation in expected:
-            arguments += expectation
-        end = generated.FIXED_ARGUMENTS - 2 + len(arguments)
-        ends = [end]
-        for own_command in map(commands.merged.pop, self._command_heads, _NO_ARGUMENTS):
-            if own_command:
-                arguments += own_command
-                end += len(own_command)
-            ends.append(end)
-        if end > _MOST_ARGUMENTS and max(map(int.__sub__, ends[1:], ends)) > _MOST_ARGUMENTS:
+        row_count, lengths = len(rows) // 2, lengths_of(expected) if expected else b""
+        rows += chain.from_iterable(expected)
+        sections = [rows, *map(commands.merged.pop, self._command_heads, _NO_ARGUMENTS)]
+        _, *ends = accumulate(map(len, sections), initial=generated.FIXED_ARGUMENTS)
+        if ends[-1] > _MOST_ARGUMENTS and max(map(len, sections[1:])) > _MOST_ARGUMENTS:
             return None
-        arguments[1] = self._pack_layout(*ends, len(rows) // 2, changed, written)
-        if commands.merged:
-            arguments += commands.flat()
-        return arguments
+        listed = commands.flat() if commands.merged else ()
+        return [lengths, self._pack_layout(*ends, row_count, changed, written), *chain.from_iterable(sections), *listed]
 
     def run(self, laid_out: list[Any], guards: Guards, period: tuple[int, int], is_shared: bool) -> Op[Outcome | None]:
         """Run the script. Return None if it has done the write and found nothing, and otherwise its outcome.

@@ -21,20 +21,6 @@ Assignments = Mapping[Column, Callable[[Any], Any]]  # each new value, from the 
 class Update(Intent):
     """The intent to set some fields of a row. It fails if a `watched` column is no longer as it was read."""
 
-    __slots__ = (
-        "_computed_from",
-        "_made",
-        "_own_document",
-        "as_read",
-        "assignments",
-        "by_query",
-        "context",
-        "doc",
-        "latest",
-        "remembered",
-        "watched",
-    )
-
     def __init__(
         self,
         table: Table,

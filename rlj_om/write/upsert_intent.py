@@ -16,8 +16,6 @@ class InsertOrUpdate(Save):
     That row has the same values of `rule` or, with no rule, the same primary key. The insert's own checks find it.
     """
 
-    __slots__ = ("assignments", "rule", "stored")
-
     def __init__(self, insert: Save, rule: Rule | None, assignments: Assignments) -> None:
         super().__init__(insert.table, insert.model, insert.checked)
         self.changes, self.inserted, self.ttl = insert.changes, insert.inserted, insert.ttl

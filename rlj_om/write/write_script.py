@@ -95,7 +95,7 @@ class WriteScript:
 
     def expect(self, shard: Shard, *expectations: Expectation) -> None:
         """Add commands, each with the reply that it must give for the script to go on."""
-        self.part(shard).expected += lengths_of(expectations)
+        self.part(shard).expected += lengths_of(expectations).decode()
         self._expected[shard] += chain.from_iterable(expectations)
 
     def build_call(
@@ -163,9 +163,9 @@ class WriteScript:
         return {}
 
 
-def lengths_of(expectations: Iterable[Expectation]) -> str:
+def lengths_of(expectations: Iterable[Expectation]) -> bytes:
     """Return the length of each expectation as one digit, by which the script tells their arguments apart."""
-    return bytes(map(len, expectations)).translate(_DIGITS).decode()
+    return bytes(map(len, expectations)).translate(_DIGITS)
 
 
 def findings_in(outcome: Outcome, shards: Sequence[Shard]) -> Findings:

@@ -146,7 +146,7 @@ def skips_override(row: Any) -> bool:
 
 def requested_write(row: Any, options: SaveOptions) -> Step[Any]:
     """Return the write that the library has requested for this row, or else a plain save."""
-    if request := _request_for(row):
+    if _request.get() and (request := _request_for(row)):
         request.is_taken = True
         return request.write(options)
     return write(row, options)
@@ -169,7 +169,7 @@ def insert_options(options: SaveOptions, ttl: TimeToLive = None) -> SaveOptions:
 
 def write(row: Any, options: SaveOptions) -> Step[Any]:
     """Return the step that writes a row with the new rows in its relations. Its own override has been called by now."""
-    if not inserts_related_with_override(row):
+    if not (row.__relations__ and inserts_related_with_override(row)):
         return saving.save(row, *options)
     together = Procedure(write_with_related(row, options), is_atomic=True)
     return (

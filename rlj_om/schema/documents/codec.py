@@ -239,15 +239,17 @@ class Codec:
         """Return the documents of checked models. Each is parsed again, to prove that it reads back equal."""
         try:
             docs = self._documents(self._dump(models, warnings=False), form)
-            copies = self.parse(document.page_of(docs), form)
+            page = docs[0].text if len(docs) == 1 else document.page_of(docs)
+            copies = self.parse(page, form)
         except Exception:  # the users' validators and serializers may raise anything
             return [self._encode_one_slowly(model, form) for model in models]
+        is_shallow = len(page) <= 2 * MAX_NESTING or page.count(b"[") + page.count(b"{") - len(docs) < MAX_NESTING
+        if is_shallow and not self.open and [*map(vars, models)] == [*map(vars, copies)]:
+            return docs
         for number, model in enumerate(models):
             copy, text = copies[number], docs[number].text
             may_differ = model.__dict__ != copy.__dict__ or self.open  # extra members are not in `__dict__`
-            differs = may_differ and not reasons.same(model, copy)
-            is_too_deep = len(text) > 2 * MAX_NESTING and _too_deep(text)
-            if differs or is_too_deep:
+            if (may_differ and not reasons.same(model, copy)) or (len(text) > 2 * MAX_NESTING and _too_deep(text)):
                 docs[number] = self._encode_one_slowly(model, form)
         return docs
 
@@ -259,15 +261,16 @@ class Codec:
 
     def _documents(self, dumped: list[Data], form: DocumentForm) -> list[Doc]:
         """Turn dumped models into documents of a form."""
-        if form == "exact":
-            return [Doc(dumps(data), data) for data in dumped]
-        return [Doc(dumps(self._in_shared_form(data)), data) for data in dumped]
-
-    def _in_shared_form(self, data: Data) -> Data:
-        """Return a dumped model as redis-om would store it, with exact copies of what that rounds."""
-        if self.open:
-            return document.shared_form(data, list(data), self._untyped | (data.keys() - self.types.keys()))
-        return document.shared_form(data, self._may_be_rounded, self._untyped)
+        docs = []
+        for data in dumped:
+            if form == "exact":
+                stored = data
+            elif self.open:
+                stored = document.shared_form(data, list(data), self._untyped | (data.keys() - self.types.keys()))
+            else:
+                stored = document.shared_form(data, self._may_be_rounded, self._untyped)
+            docs.append(Doc(dumps(stored), data))
+        return docs
 
     # The slow way, for one row that the quick way failed on: it mends what it can, and otherwise says why not.
 

@@ -9,12 +9,12 @@ import os
 import struct
 import sys
 from collections import deque
-from collections.abc import Collection, Container, Iterable, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from itertools import compress, repeat
 from math import isfinite
-from operator import ne
+from operator import attrgetter, ne
 from typing import Any, Literal
 
 import msgspec
@@ -48,6 +48,7 @@ _AS_TEXT = (
 _LISTS = (list, tuple, set, frozenset, deque)
 _CONTAINERS = (dict, *_LISTS)
 _STORED_AS_NUMBERS = (Decimal, date, timedelta)
+_TEXT_OF = attrgetter("text")
 _ABSENT = repeat(object())
 _FLOAT32 = struct.Struct("f")
 _LARGEST_FLOAT32 = 3.4028235e38
@@ -159,7 +160,7 @@ def texts_of(page: bytes) -> list[bytes]:
 
 
 def page_of(docs: Iterable[Doc]) -> bytes:
-    return join_page([doc.text for doc in docs])
+    return join_page([*map(_TEXT_OF, docs)])
 
 
 def with_field_deadlines(doc: Doc, deadlines: Mapping[str, int]) -> Doc:
@@ -229,9 +230,11 @@ def shared_form(data: Data, names: list[str], untyped: Container[str] = ()) -> D
     shared = data.copy()
     for name in names:
         value = data.get(name)
-        if value is None or (value.__class__ is int and -(2**63) <= value < 2**63):
+        cls = value.__class__
+        if (cls is int and -(2**63) <= value < 2**63) or value is None:  # type: ignore[operator]
             continue
-        if isinstance(value, _CONTAINERS):
+        rounding = _ROUNDINGS.get(cls)
+        if not rounding and isinstance(value, _CONTAINERS):
             lost: set[str] = set()
             shared[name] = _rounded_tree(value, lost)
             if "number" in lost:
@@ -239,7 +242,7 @@ def shared_form(data: Data, names: list[str], untyped: Container[str] = ()) -> D
             elif lost:
                 shared[name + COPY] = value
         else:
-            shared[name], exact = _rounded(value)
+            shared[name], exact = (rounding or _rounded)(value)
             if exact and name not in untyped:
                 continue
             if isinstance(value, _STORED_AS_NUMBERS):
@@ -287,24 +290,45 @@ def _may_be_packed(items: Any) -> bool:
     return may_lose_digits
 
 
+def _rounded_decimal(value: Decimal) -> tuple[Any, bool]:
+    text = str(value)
+    if "." in text and _is_parsed_exactly(text):
+        return float(text), text[-1] != "0"
+    if "." not in text and "E" not in text and len(text) < 19 and value.is_finite():
+        return int(text), text != "-0"
+    return _finite(float(value)), _is_parsed_exactly(text) and text[-1] != "0"
+
+
+def _rounded_int(value: int) -> tuple[Any, bool]:
+    return (value, True) if -(2**63) <= value < 2**63 else (_finite(kinds.as_double(value)), False)
+
+
+def _rounded_datetime(value: datetime) -> tuple[Any, bool]:
+    if value.utcoffset() == _NO_OFFSET:
+        seconds = kinds.unix_seconds(value if value.__class__ is datetime else kinds.DATETIME.plain(value))
+        return seconds, 0 <= seconds < _YEAR_2100
+    return kinds.unix_seconds(kinds.DATETIME.plain(value)), False
+
+
+# What `_rounded` does for each type. A datetime is a date too, so it comes first.
+_ROUNDINGS: dict[type, Callable[[Any], tuple[Any, bool]]] = {
+    Decimal: _rounded_decimal,
+    int: _rounded_int,
+    float: lambda value: (value, _is_parsed_exactly(repr(value))),
+    str: lambda value: (value if value.__class__ is str else kinds.unwrap(value), True),
+    datetime: _rounded_datetime,
+    date: lambda value: (kinds.midnight_seconds(value), value.year >= 1970),
+    timedelta: lambda value: (value.total_seconds(), not value.microseconds and 0 <= value.days < 10_000),
+}
+
+
 def _rounded(value: Any) -> tuple[Any, bool]:
     """Return the value as redis-om stores it, and whether RedisJSON gives that back with nothing lost."""
-    if isinstance(value, Decimal):
-        text = str(value)
-        if "." not in text and "E" not in text and len(text) < 19 and value.is_finite():
-            return int(text), text != "-0"
-        return _finite(float(value)), _is_parsed_exactly(text) and text[-1] != "0"
-    if isinstance(value, int):
-        return (value, True) if -(2**63) <= value < 2**63 else (_finite(kinds.as_double(value)), False)
-    if isinstance(value, float):
-        return value, _is_parsed_exactly(repr(value))
-    if isinstance(value, datetime):
-        seconds = kinds.unix_seconds(kinds.DATETIME.plain(value))
-        return seconds, value.utcoffset() == _NO_OFFSET and 0 <= seconds < _YEAR_2100
-    if isinstance(value, date):
-        return kinds.midnight_seconds(value), value.year >= 1970
-    if isinstance(value, timedelta):
-        return value.total_seconds(), not value.microseconds and 0 <= value.days < 10_000
+    if rounding := _ROUNDINGS.get(value.__class__):
+        return rounding(value)
+    for base, rounding in _ROUNDINGS.items():
+        if isinstance(value, base):
+            return rounding(value)
     bare = kinds.unwrap(value)
     return (value, True) if bare is value else _rounded(bare)
 

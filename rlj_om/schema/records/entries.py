@@ -31,6 +31,7 @@ from rlj_om.schema.values.words import stems
 Tokens = Callable[[Data], list[str]]
 
 MAX_ROLLUP_DIGITS = 1500  # of a number in a rollup, which every double fits
+_PLAIN_CLASSES = {"int": int, "text": str, "decimal": Decimal}  # by kind: values that need no converting
 _DESCENDING_END = "\x7f"  # ends a descending token, so that a longer one sorts first
 _MIRROR = {code: 158 - code for code in range(33, 127)}  # reverses the order of printable ASCII
 _INVERSE = bytes(range(255, -1, -1))  # reverses the order of bytes
@@ -58,22 +59,22 @@ def compound_tokenizer(path: Path, descending: bool) -> tuple[Callable[[Any], st
     return (lambda value: token(value) + _DESCENDING_END, "}") if descending else (token, NULL_TOKEN)
 
 
-def _field_tokenizer(path: Path, token: Callable[[Any], str], null: str) -> Callable[[Data], str]:
-    """Return the function from a document to the token of one field, or to `null` if the field has no value."""
+def _field_tokenizer(path: Path, token: Callable[[Any], str], null: str) -> Tokens:
+    """Return the function from a document to the one token of a field, which is `null` if the field has no value."""
     # `fold` asks for text without its case, and `defaults` stand in where an old row lacks the field.
-    if len(path.steps) == 1 and not (path.fold or path.defaults):  # the usual field, with one call fewer
-        [name], plain = path.steps, kinds.KINDS[path.kind].plain
+    if len(path.steps) == 1 and not (path.fold or path.defaults):  # the usual field, with fewer calls
+        [name], plain, plain_class = path.steps, kinds.KINDS[path.kind].plain, _PLAIN_CLASSES.get(path.kind)
 
-        def top_level_token(data: Data) -> str:
+        def top_level_token(data: Data) -> list[str]:
             value = data.get(name)
-            return null if value is None else token(plain(value))
+            return [token(value) if value.__class__ is plain_class else null if value is None else token(plain(value))]
 
         return top_level_token
     read = value_reader(path)
 
-    def field_token(data: Data) -> str:
+    def field_token(data: Data) -> list[str]:
         value = read(data)
-        return null if value is None else token(value)
+        return [null if value is None else token(value)]
 
     return field_token
 
@@ -126,10 +127,14 @@ def _compound_tokens(index: Index) -> Tokens:
         _field_tokenizer(path, *compound_tokenizer(path, down))
         for path, down in zip(index.paths, directions(index), strict=True)
     ]
-    if len(fields) == 2:
-        first, second = fields
-        return lambda data: [first(data) + SEPARATOR + second(data)]
-    return lambda data: [SEPARATOR.join([token(data) for token in fields])]
+
+    def tokens(data: Data) -> list[str]:
+        parts = []
+        for field in fields:
+            parts += field(data)
+        return [SEPARATOR.join(parts)]
+
+    return tokens
 
 
 def _word_tokens(index: Index) -> Tokens:
@@ -168,8 +173,7 @@ def _order_tokens(index: Index) -> Tokens:
     read, token = value_reader(path), tokenizer(path)
     if path.many:
         return lambda data: list(map(token, read(data)))
-    field = _field_tokenizer(path, token, NULL_TOKEN)
-    return lambda data: [field(data)]
+    return _field_tokenizer(path, token, NULL_TOKEN)
 
 
 def members(tokens: Tokens, key: str, data: Data) -> list[str]:
