@@ -20,6 +20,7 @@ from rlj_om.wire.effects import Op
 
 _SAMPLE = 20  # rows, where each is a key
 _FIELD_BYTES = 50  # about what a field of a hash takes, besides its value
+_UNREPORTED_ROW_BYTES = 60  # of a row that is a key: its places in the hash tables of Redis and RediSearch, as measured
 
 
 @dataclass
@@ -108,7 +109,7 @@ def _memory(store: Store, rows: int) -> Op[int]:
     has_copies = hashed_bytes <= rows * (store.max_copy_bytes + _FIELD_BYTES)
     total += hashed_bytes + buckets * (hashed_bytes if has_copies else rows * _FIELD_BYTES)
     if store.shares_rows:  # each row is a key of its own, and RediSearch indexes them
-        total += rows * (yield from _row_size(store)) + (yield from _search_size(store))
+        total += rows * ((yield from _row_size(store)) + _UNREPORTED_ROW_BYTES) + (yield from _search_size(store))
     if record.feed:
         total += yield from feeds.memory(store)
     return round(total)
@@ -119,6 +120,10 @@ def _row_size(store: Store) -> Op[float]:
     [shard] = store.shards
     [members] = yield from run_on_shard(shard, [("ZRANDMEMBER", shard.prefix + primary_key_set(store), _SAMPLE)])
     names = [store.location(shard, key_in(member.decode())) for member in members]
+    if not names:  # the rows that other libraries wrote are listed only by RediSearch
+        first_rows = ("FT.SEARCH", store.all_rows_index, "*", "NOCONTENT", "LIMIT", 0, _SAMPLE)
+        [found] = (yield from unless_refused(run_on_shard(shard, [first_rows]))) or [[]]
+        names = found[1:]
     sizes: list[Any] = list(
         filter(None, (yield from run_on_shard(shard, [("MEMORY", "USAGE", name) for name in names])))
     )
@@ -128,6 +133,12 @@ def _row_size(store: Store) -> Op[float]:
 def _search_size(store: Store) -> Op[float]:
     """Return the bytes that RediSearch reports for the table's index."""
     figures = (yield from search_index.index_info(store.server, store.all_rows_index)) or {}
-    parts = (b"inverted_sz_mb", b"vector_index_sz_mb", b"doc_table_size_mb", b"key_table_size_mb")
+    parts = (
+        b"inverted_sz_mb",
+        b"vector_index_sz_mb",
+        b"doc_table_size_mb",
+        b"key_table_size_mb",
+        b"tag_overhead_sz_mb",
+    )
     sizes = (float(figures.get(name, 0)) * 2**20 for name in parts)
     return sum(size for size in sizes if size < 2**63)  # RediSearch's unsigned counts can fall below zero

@@ -97,3 +97,27 @@ def test_status_tells_what_is_there_and_changes_nothing(lone):
     assert "add unique on size" in newer.steps
     assert "drop=True" in narrower.problem
     assert (unused.exists, unused.steps) == (False, ["set up the table"])
+
+
+def test_the_estimate_of_memory_is_near_what_the_rows_take_on_search(database):
+    db = database("modules")
+    Member = model(db.base(), email=(str, Field(unique=True)), team=(int, Field(index=True)))
+    members = [Member(id=n, email=f"member{n * 7919}@example.com", team=n % 50) for n in range(8000)]
+
+    def used():
+        with db.client() as client:
+            client.delete(prefix_of(Member) + "rlj:log")
+            figures = client.info("memory")
+        return figures["used_memory"] - figures["mem_clients_normal"], rlj_om.status(Member)[0].memory
+
+    Member.add(members[:1000])
+    real_before, estimate_before = used()
+    Member.add(members[1000:])
+    real, estimate = used()
+    assert 0.85 < (estimate - estimate_before) / (real - real_before) < 1.3
+
+
+def test_the_estimate_of_memory_counts_the_rows_of_redis_om(modules):
+    Thing = model(modules.base(), text=(str, ""))
+    put_json(modules, Thing, 1, {"id": 1, "text": "x" * 100_000})
+    assert Thing.find().count() == 1 and rlj_om.status(Thing)[0].memory > 100_000
