@@ -1,6 +1,7 @@
 """Notices a class that has moved to another module, and so would get a new, empty table under another prefix.
 
 Tables that are named after their modules are listed in a hash, one for each global key prefix.
+On a server that may be evicting keys every table is listed, which shows when one has been lost whole.
 """
 
 import sys
@@ -11,10 +12,12 @@ from rlj_om.backends import keys
 from rlj_om.backends.store import Store
 from rlj_om.catalog.row_counts import has_rows
 from rlj_om.catalog.scans import find_keys, pairs_to_dict, prefix_pattern, run_unless_refused, unless_refused
-from rlj_om.errors import SchemaError
+from rlj_om.catalog.set_up import has_unrecorded_rows
+from rlj_om.errors import SchemaError, ServerError
 from rlj_om.schema.records.record import rows_prefix_of
 from rlj_om.schema.tables.table import Table
 from rlj_om.wire.effects import Op
+from rlj_om.wire.eviction import POLICY_UNKNOWN
 from rlj_om.wire.server import Server
 
 _MOST_KEYS_SEARCHED = 100_000  # keys, for tables from before there was a list
@@ -33,18 +36,34 @@ def _global_prefix(table: Table) -> str:
 def _run_on_table_list(server: Server, table: Table, verb: str, *arguments: str) -> Op[Any]:
     """Run a command on the hash that lists the tables. Return None if the user has no right to that key."""
     home = keys.home(_global_prefix(table), server.cluster)
-    return run_unless_refused(server, home, (verb, home + "rlj:tables", *arguments), write=verb != "HGETALL")
+    return run_unless_refused(server, home, (verb, home + "rlj:tables", *arguments), write=verb in ("HSET", "HDEL"))
 
 
 def register(server: Server, table: Table) -> Op[None]:
-    """Add the table to the list, if its prefix comes from its module's name."""
+    """Add the table to the list if it belongs there. Its class's name goes with it if its prefix comes from that."""
     if _is_named_after_module(table):
         yield from _run_on_table_list(server, table, "HSET", table.prefix, table.name)
+    elif server.eviction.state == POLICY_UNKNOWN:
+        yield from _run_on_table_list(server, table, "HSET", table.prefix, "")
 
 
-def unregister(server: Server, table: Table) -> Op[None]:
-    """Remove the table from the list."""
-    yield from _run_on_table_list(server, table, "HDEL", table.prefix)
+def unregister(server: Server, table: Table) -> Op[bool]:
+    """Remove the table from the list, and return whether it was there."""
+    return bool((yield from _run_on_table_list(server, table, "HDEL", table.prefix)))
+
+
+def refuse_if_lost(server: Server, table: Table, load: Callable[[str], Op[Store | None]]) -> Op[None]:
+    """Raise ServerError if a table about to be set up was never dropped, on a server that may be evicting keys."""
+    if server.eviction.state != POLICY_UNKNOWN:
+        return
+    is_listed = yield from _run_on_table_list(server, table, "HEXISTS", table.prefix)
+    # Another process may have just set it up. Rows that are left are taken in, and compared with their indexes.
+    if is_listed and not ((yield from load(table.prefix)) or (yield from has_unrecorded_rows(server, table))):
+        raise ServerError(
+            f"The table at {table.prefix}* has lost its record and all of its rows, so Redis at {server} may be "
+            "evicting keys. It does not tell this user its policy. Set maxmemory-policy to noeviction or a volatile-* "
+            f"policy, and restore a backup. To start afresh, call rlj_om.drop({table.name})."
+        )
 
 
 def _prefixes_with_same_class_name(server: Server, table: Table) -> Op[list[str]]:

@@ -315,6 +315,7 @@ class Catalog:
 
     def _set_up(self, table: Table) -> Op[None]:
         """Create the model's table, unless its rows seem to be under another module's name or in the other form."""
+        yield from moved.refuse_if_lost(self.server, table, self.load)
         yield from moved.refuse_if_moved(self.server, table, self.load)
         other_form = table.rows_prefix if table.hashes else prefix_for_hashes(table.prefix)
         if (yield from unless_refused(self.load(other_form))):

@@ -26,13 +26,16 @@ def drop(catalog: Catalog, tables: Sequence[Table], progress: Progress | None) -
         for table in tables:
             if store := (yield from catalog.load_if_in_use(table)):
                 yield from _refuse(catalog, store, prefixes)
+        for table in tables:
+            if (yield from moved.unregister(catalog.server, table)) and not (yield from catalog.load(table.prefix)):
+                yield from catalog.load_or_set_up(table)  # it was evicted, and a record leads to any keys that are left
+                yield from moved.unregister(catalog.server, table)
         for prefix in prefixes:
             while (store := (yield from catalog.load(prefix))) and store.record.closed != "drop":
                 yield from catalog.change_record(store, breaks_reads=True, closed="drop", rules=(), unproven=())
         for table in tables:
             if store := (yield from catalog.load(table.prefix)):
                 yield from remove(catalog, store, ProgressCounter(progress, f"Dropping {table.name}"))
-                yield from moved.unregister(catalog.server, table)
                 yield from nesting.unregister_from_outer_tables(catalog.server, table)
                 log.info("Dropped %s", table.name)
 

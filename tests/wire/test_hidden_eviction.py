@@ -1,13 +1,15 @@
 """Hosts whose scripts may not call INFO, and hosts that tell nobody their eviction policy."""
 
 import asyncio
+import io
 
 import pytest
 
 import rlj_om
-from rlj_om import Field, HashModel, NotFoundError, ServerError
+from rlj_om import Field, HashModel, NotFoundError, Rollup, ServerError, bulk
 from rlj_om.wire import server as wire_server
 from tests.support.hosts import shop, uses
+from tests.support.maintenance import hash_base, model, prefix_of
 from tests.support.proxy import proxy
 
 # Under this name a script does not find it, and a client finds it only through a proxy that translates.
@@ -144,3 +146,46 @@ def test_every_write_looks_for_lost_keys_where_the_policy_is_unknown(lone, monke
         lone.server.call("DEL", *(key for key in lone.keys() if ":rlj:index:" in key or ":rlj:sorted:" in key))  # noqa: SIM118
         with pytest.raises(ServerError, match="may be evicting"):
             Member(id=3, email="a").save()
+
+
+def with_sparse_indexes(Base, **fields):
+    settings = {"no_overlap": [("start", "end")], "unique_together": [("start", "seat")], "rollups": [Rollup(by="day")]}
+    numbers = dict.fromkeys(["start", "end", "seat"], (int | None, None))
+    texts = {"text": (str, Field("", full_text_search=True)), "items": (str, Field("", index=True, separator=","))}
+    return model(Base, meta=settings | {"model_key_prefix": "talk"}, day=(int, 0), **numbers, **texts, **fields)
+
+
+@pytest.mark.parametrize("hashes", [False, True])
+def test_the_loss_of_any_kind_of_index_is_noticed_and_repaired(lone, hashes):
+    with deny(lone, "info", "config"):
+        Base, tags = lone.base(), {} if hashes else {"tags": (list[str], Field([], index=True))}
+        Talk = with_sparse_indexes(hash_base(lone) if hashes else Base, **tags)
+        Talk.add([Talk(id=n, text="...", items=",") for n in range(5)])  # which leave those indexes empty
+        Talk(id=9, text="a word", items="a,b", start=1, end=2, seat=3, **{name: ["x"] for name in tags}).save()
+        indexes = [key for key in lone.keys() if ":rlj:index:" in key or ":rlj:sorted:" in key]  # noqa: SIM118
+        assert len(indexes) >= 8
+        for key in indexes:
+            lone.server.call("DEL", key)
+            with pytest.raises(ServerError, match="has lost its index"):
+                Talk.find().search("word").all()
+            rlj_om.check(Talk, repair=True)
+            assert Talk.find().search("word").count() == 1 and rlj_om.check(Talk) == [], key
+        assert Talk.delete(9) == 1 and Talk.find().count() == 5
+
+
+@pytest.mark.parametrize("settings", [{}, {"model_key_prefix": "thing"}])
+def test_the_loss_of_a_whole_table_is_noticed_until_it_is_dropped_or_restored(lone, settings):
+    with deny(lone, "info", "config"):
+        Thing = model(lone.base(), meta=settings)
+        Thing.create(id=1)
+        bulk.dump(backup := io.BytesIO(), Thing)
+        for recover, rows in (
+            (lambda: bulk.restore(io.BytesIO(backup.getvalue()), Thing), 1),
+            (lambda: rlj_om.drop(Thing), 0),
+        ):
+            lone.server.call("DEL", *(key for key in lone.keys() if key.startswith(prefix_of(Thing))))  # noqa: SIM118
+            for use in (Thing.find().count, lambda: Thing.get(1), Thing(id=2).save):
+                with pytest.raises(ServerError, match="all of its rows"):
+                    use()
+            recover()
+            assert Thing.find().count() == rows

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from rlj_om.backends import choice, keys
 from rlj_om.backends.commands import Commands, DocChange, chunks
 from rlj_om.backends.store import Shard, Store
-from rlj_om.catalog import search_index, set_up
+from rlj_om.catalog import moved, search_index, set_up
 from rlj_om.catalog.row_counts import count_rows, has_rows
 from rlj_om.catalog.scans import PendingCalls, fetch_rows, guarded_write_call, run_on_shard, unless_refused
 from rlj_om.catalog.tables import Catalog
@@ -81,11 +81,13 @@ class Restore:
         """Remove the new tables that have not been opened, since half a table is of no use."""
         while self.sent:
             yield from unless_refused(self.sent.finish())
-        for store in self.stores.values():
+        tables = {item.number: item.table for item in self.dumped}
+        for number, store in self.stores.items():
             self.catalog.forget(store.home)
             latest = yield from self.catalog.load(store.record.prefix)
             # The same `birth` shows that it is still the table that this restore created.
             if latest and latest.record.closed and latest.record.birth == store.record.birth:
+                yield from moved.unregister(self.catalog.server, tables[number])
                 yield from drop.remove(self.catalog, latest, ProgressCounter(None, ""))
 
     def run(self) -> Op[list[int]]:

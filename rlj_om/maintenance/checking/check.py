@@ -28,7 +28,7 @@ from rlj_om.catalog.scans import (
 )
 from rlj_om.catalog.tables import Catalog
 from rlj_om.errors import IntegrityError, SchemaError
-from rlj_om.maintenance.checking.postings import check_postings
+from rlj_om.maintenance.checking.postings import check_postings, clear_postings_of_lost_members
 from rlj_om.maintenance.checking.rollups import check_totals
 from rlj_om.maintenance.checking.row_checks import RowChecks
 from rlj_om.maintenance.steps import takeover
@@ -83,6 +83,8 @@ def check(catalog: Catalog, table: Table, repair: bool, progress: Progress | Non
         for reference in table.references:  # redis-om may have stored parents that we have never read
             yield from catalog.bind(reference.parent)
         store = yield from catalog.bind(table)
+        if repair:
+            yield from clear_postings_of_lost_members(store)
         with closing(ScratchDatabase()) as scratch:
             problems = yield from _TableCheck(catalog, table, store, repair, progress, scratch).run()
         if store.shares_rows and any(problem.repaired for problem in problems):

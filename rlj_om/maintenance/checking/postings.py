@@ -42,6 +42,15 @@ def _check_index(catalog: Catalog, shard: Shard, name: str, repair: bool) -> Op[
     return problems
 
 
+def clear_postings_of_lost_members(store: Store) -> Op[None]:
+    """Remove the postings of a full-text index whose set of members is gone, since a repair will post each row anew."""
+    for index in store.indexes("text"):
+        for shard in store.shards:
+            members, *derived = (shard.prefix + name for name in store.index_keys(index))
+            if (yield from run_on_shard(shard, [("EXISTS", members)])) == [0]:
+                yield from run_on_shard(shard, [("EXPECT", "0", "EXISTS", members), ("UNLINK", *derived)], write=True)
+
+
 def check_postings(catalog: Catalog, store: Store, repair: bool) -> Op[list[Problem]]:
     """Return a problem for each row that a search could miss for lack of a posting. With `repair`, post it again."""
     problems = []

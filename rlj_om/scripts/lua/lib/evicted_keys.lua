@@ -7,14 +7,20 @@
 -- A `shard` is one partition of a table, or all of an unpartitioned one, and its keys start with `shard.prefix`.
 --
 -- Expects in scope, or includes:
+--   lib/clock.lua: now
 --   lib/common.lua: call, integer_text, stop
 -- lib/shard.lua describes the fields of a `shard`.
---#constants ROWS FOREIGN_QUERY SEARCH_OPTIONS
+--#constants ROWS FOREIGN_QUERY SEARCH_OPTIONS OURS HASH_WAS
+
+local ROWS_TO_LOOK_AT = 50 -- for an entry that an absent sorted set should have
 
 -- The client's list of what to compare:
 --   keys            The name of the sorted set of primary keys.
 --   keys_complete   That set has every row that this library wrote.
 --   sets            The names of the other sorted sets that have an entry for each row.
+--   hashes          The names of the hashes that exist whenever there is a row.
+--   sparse          The sorted sets that only some rows are in. Each has its `name`, the paths at which a row `needs`
+--                   a value to be in it, and `of_words` if that value must be a text with a word.
 --   all_rows_index  The RediSearch index of every row. Without one, the rows are the fields of the hash ROWS.
 --   search          The RediSearch index in which FOREIGN_QUERY finds the rows that other libraries wrote.
 local inventory = cjson.decode(shard.inventory or '{}')
@@ -36,6 +42,64 @@ local function searchable_rows()
     figures[info[i].ok or info[i]] = tonumber(info[i + 1])
   end
   return figures.indexing == 0 and figures.hash_indexing_failures == 0 and figures.num_docs or nil
+end
+
+-- Returns the values of a row that this library wrote, or nil. Of a hash it has those that are indexed, as text.
+local function values_of(key)
+  local name = shard.row_prefix and shard.row_prefix .. key .. shard.row_suffix
+  if shard.hash_layout then
+    local members, row = redis.pcall('HGETALL', name), {}
+    for i = 1, #members, 2 do
+      if members[i]:sub(1, #HASH_WAS) == HASH_WAS then
+        row[members[i]:sub(#HASH_WAS + 1)] = members[i + 1]
+      end
+    end
+    return row
+  end
+  local text = name and redis.pcall('JSON.GET', name) or not name and call('HGET', shard.prefix .. ROWS, key)
+  local is_json, row = pcall(cjson.decode, text)
+  return is_json and type(row) == 'table' and (not name or row[OURS]) and row or nil
+end
+
+-- Tells whether there is a value at the end of a path, from its step number `at` on. The step '*' is each list item.
+local function has_value(value, steps, at, of_words)
+  if at > #steps then
+    local is_simple = value ~= nil and value ~= cjson.null and type(value) ~= 'table'
+    return is_simple and (not of_words or type(value) == 'string' and value:find('[0-9A-Za-z]') ~= nil)
+  elseif type(value) ~= 'table' then
+    return false
+  end
+  for _, item in ipairs(steps[at] == '*' and value or { value[steps[at]] }) do
+    if has_value(item, steps, at + 1, of_words) then
+      return true
+    end
+  end
+  return false
+end
+
+-- Returns the name of a sparse set that is absent although a row belongs in it, or nil.
+-- It looks at a run of rows whose place depends on the time, so that calls come to cover a large table.
+local function lost_sparse_set(listed_keys)
+  local absent = {}
+  for _, set in ipairs(inventory.sparse) do
+    absent[#absent + 1] = set_size(set.name) == 0 and set or nil
+  end
+  if not absent[1] then
+    return nil
+  end
+  local first = now() % math.ceil(listed_keys / ROWS_TO_LOOK_AT) * ROWS_TO_LOOK_AT
+  for _, member in ipairs(call('ZRANGE', shard.prefix .. inventory.keys, first, first + ROWS_TO_LOOK_AT - 1)) do
+    local row = values_of(member:match('%Z*$'))
+    for _, set in ipairs(absent) do
+      local belongs = true
+      for _, steps in ipairs(set.needs) do
+        belongs = belongs and has_value(row, steps, 1, set.of_words)
+      end
+      if belongs then
+        return set.name
+      end
+    end
+  end
 end
 
 -- Returns words for what the table has lost, or nil if the sizes agree.
@@ -63,6 +127,16 @@ local function describe_loss()
       return 'its index ' .. name
     end
   end
+  if listed_keys == 0 then
+    return nil
+  end
+  for _, name in ipairs(inventory.hashes) do
+    if call('HLEN', shard.prefix .. name) == 0 then
+      return 'its index ' .. name
+    end
+  end
+  local name = lost_sparse_set(listed_keys)
+  return name and 'its index ' .. name
 end
 
 local lost = inventory.keys and describe_loss()
