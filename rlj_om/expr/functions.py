@@ -306,6 +306,9 @@ CAST = Function("cast", _cast, nulls=Nulls.PARTIAL, reads="value")
 COALESCE = Function("coalesce", _coalesce, nulls=Nulls.LENIENT, reads="value", returns_model_value=True)
 ITEM = Function("item", _item, nulls=Nulls.PARTIAL, reads="value", returns_model_value=True, written="{0}[{1}]")
 DISTANCE = Function("distance", geo.distance)
+SQLITE_SUBSTR = Function(  # for a start and a count above 0. SQLite takes a text to end at its first NUL
+    "substr", lambda text, start, count: text.partition("\0")[0][start - 1 : start - 1 + count]
+)
 IS_NULL = Function("is_null", lambda value: value is None, nulls=Nulls.LENIENT, reads="value", written="{0} is NULL")
 
 

@@ -77,7 +77,13 @@ def _equality_values(test: Restriction) -> Callable[[Params], Any]:
     kind, number = test.column.kind, test.number
     if test.op == "==":
         return lambda params: (kinds.nearest(kind, params[number]),)
-    return lambda params: {kinds.nearest(kind, value) for value in params[number]}
+
+    def listed_values(params: Params) -> Any:
+        values = params[number]
+        is_held_as_given = kind is kinds.INT and set(map(type, values)) <= {int}  # as a long list of keys is
+        return values if is_held_as_given else {kinds.nearest(kind, value) for value in values}
+
+    return listed_values
 
 
 def _equality_path(store: Store, test: Restriction) -> AccessPath | None:

@@ -14,8 +14,8 @@ from msgspec.structs import replace
 from rlj_om.expr import nodes
 from rlj_om.expr.logic import combine, common_conjuncts, conjuncts, implied_predicate, rejects_null
 from rlj_om.expr.nodes import SWAPPED_OPERATORS, And, Compare, Exists, InQuery, Or, Predicate, sources_in
-from rlj_om.plan.logical import LogicalFilter, LogicalJoin, Operator, Scan, UnaryOperator
-from rlj_om.plan.restrictions import restrictions
+from rlj_om.plan.logical import LogicalFilter, LogicalGroup, LogicalJoin, Operator, Scan, UnaryOperator
+from rlj_om.plan.restrictions import EQUALITIES, RANGES, restrictions
 from rlj_om.schema.tables.table import Source
 
 Conditions = tuple[Predicate, ...]
@@ -129,6 +129,23 @@ def merge_nested_exists(tree: Operator) -> Operator:
     return _map_conditions(tree, lambda condition, _: [nodes.replace_items(condition, merge)])
 
 
+def having_to_where(tree: Operator) -> Operator:
+    """Test a condition on a group's keys alone before the grouping, where an index can serve it."""
+    match tree:
+        case LogicalFilter(LogicalGroup(below, keys) as group, conditions):
+            # Only the forms that an index serves: a function might tell apart values that share a group.
+            tests = [test for test in restrictions(conditions, *EQUALITIES, *RANGES) if not test.column.many]
+            early = tuple(test.condition for test in tests if test.column in keys)
+            if early:
+                rows, where = (below.input, below.conditions) if isinstance(below, LogicalFilter) else (below, ())
+                below = LogicalFilter(rows, where + early)
+                late = tuple(condition for condition in conditions if condition not in early)
+                return LogicalFilter(replace(group, input=below), late) if late else replace(group, input=below)
+        case UnaryOperator():
+            return replace(tree, input=having_to_where(tree.input))
+    return tree
+
+
 def left_join_to_inner(tree: Operator, above: Conditions = ()) -> Operator:
     """Make a left join an inner one if a later condition refuses the NULLs that it adds.
 
@@ -181,6 +198,7 @@ def push_down_filters(tree: Operator, pushed: Conditions = ()) -> Operator:
 
 
 RULES: tuple[Callable[[Operator], Operator], ...] = (
+    having_to_where,
     factor_or,
     derive_filters_from_or,
     in_to_exists,

@@ -17,6 +17,7 @@ from __future__ import annotations
 import itertools
 import math
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from decimal import Decimal
 from enum import Enum
@@ -29,7 +30,7 @@ from rlj_om.backends.commands import KEYS_IN_A_PART
 from rlj_om.backends.store import Store
 from rlj_om.expr import aggregates
 from rlj_om.expr.compile import Params
-from rlj_om.expr.nodes import Aggregate, Param, Predicate, Term, columns_in, source_in
+from rlj_om.expr.nodes import Aggregate, Param, Predicate, SortKey, Term, columns_in, source_in
 from rlj_om.plan import access, logical
 from rlj_om.plan.counting import index_counter
 from rlj_om.plan.logical import JoinGraph, Scan
@@ -56,6 +57,7 @@ class TableUsage(NamedTuple):
     counted: set[Column]  # which are never NULL, and which it only counts
     any_row: bool  # how many rows there are does not matter
     one_row: bool  # the table is all of an `exists`, so one match for each key settles it
+    page_order: Sequence[SortKey] = ()  # where each value of `columns` gives one result, and only a page is wanted
 
 
 def usages(graph: JoinGraph, only_exists: bool = False, served: Sequence[Predicate] = ()) -> dict[Source, TableUsage]:
@@ -91,8 +93,17 @@ def usages(graph: JoinGraph, only_exists: bool = False, served: Sequence[Predica
         counts_top_level_fields = all(len(column.path.steps) == 1 or column is source.key for column in counted)
         tells_rows_apart = own != columns or source.key in columns  # it reads whole models, or their keys
         if counts_top_level_fields and not tells_rows_apart:
-            found[source] = TableUsage(columns, summed, counted, any_row_will_do, one_row_will_do)
+            page_order = _page_order(graph) if columns <= set(terms) else ()
+            found[source] = TableUsage(columns, summed, counted, any_row_will_do, one_row_will_do, page_order)
     return found
+
+
+def _page_order(graph: JoinGraph) -> Sequence[SortKey]:
+    """Return the order of a query that gives a page of one table's groups, and drops none of them."""
+    match graph.above[1:]:
+        case [logical.LogicalSort(keys=keys, paged=True), *_] if len(graph.tables) == 1 and not graph.conditions:
+            return keys
+    return ()
 
 
 def _row_type(fields: list[tuple[str, Any]], usage: TableUsage) -> Any:
@@ -129,6 +140,14 @@ class Summary(ABC):
     @abstractmethod
     def rows(self, docs: bytes, counts: list[int], keys: Sequence[Any], parse: Parse) -> list[Any]:
         """Return summary rows from the script's `docs` and `counts` for these `keys`. `parse` reads ordinary rows."""
+
+    def first_groups(self, count: int) -> SummaryRequest:
+        """Return what to add to a request where only this many results are needed, if that makes it cheaper."""
+        return {}
+
+    def without(self, groups: list[Any], rows: list[Any]) -> list[Any] | None:
+        """Return summary rows less some of the rows that they stand for, or None if that cannot be worked out."""
+        return None
 
     def weights(self, place: str, aggregate: Aggregate | None) -> tuple[str, str]:
         """Return source for how many values a joined row gives the aggregate, and how often it counts in a sum.
@@ -279,6 +298,9 @@ class CountSummary(Summary):
         counted = self._counter.counted(params, keys if self.keyed else [None])
         return None if counted is None else {**counted, "any": self._any}
 
+    def without(self, groups: list[Any], rows: list[Any]) -> list[Any] | None:
+        return _without_rows(groups, rows, [])
+
     def rows(self, docs: bytes, counts: list[int], keys: Sequence[Any], parse: Parse) -> list[Any]:
         groups = zip(keys, counts, strict=True) if self.keyed else zip(counts)
         rows: list[Any] = msgspec.convert([group for group in groups if group[-1]], self._rows)
@@ -359,6 +381,12 @@ class DistinctValuesSummary(_SampledSummary):
                 depth = match.index.tie_depth(len(columns))
                 self._request = {"index": match.index.name, "depth": depth, "any": usage.any_row}
                 self._keep_fields([*needed, *_filtered_columns(scan)], usage)
+                self._has_plain_values = all(map(_attribute_type, columns)) and needed >= set(columns[match.fixed :])
+                self._grouped_by = [column.names[0] for column in columns if column in needed]
+                order = match.order(usage.page_order)
+                is_one_run = match.serves_all_conditions and not match.has_several_spans
+                is_in_page_order = is_one_run and order.depth >= len(columns) and needed >= set(columns[match.fixed :])
+                self._page_direction = {"reverse": order.reverse} if usage.page_order and is_in_page_order else None
                 self.description = f"counts in {index_label(store, match.index.index)}"
                 break
 
@@ -366,6 +394,23 @@ class DistinctValuesSummary(_SampledSummary):
         spans = self._match.spans(params)
         is_usable = len(spans) <= 2 * KEYS_IN_A_PART and self._match.has_exact_spans(params)
         return {**self._request, "spans": spans} if is_usable else None
+
+    def first_groups(self, count: int) -> SummaryRequest:
+        return {**self._page_direction, "most": count} if self._page_direction else {}
+
+    def without(self, groups: list[Any], rows: list[Any]) -> list[Any] | None:
+        return _without_rows(groups, rows, self._grouped_by) if self._has_plain_values else None
+
+
+def _without_rows(groups: list[Any], rows: list[Any], names: Sequence[str]) -> list[Any]:
+    """Take each row out of the count of a group that agrees with it in the named fields. Drop the emptied groups."""
+    leaving = Counter(tuple(getattr(row, name) for name in names) for row in rows)
+    for group in groups:
+        values = tuple(getattr(group, name) for name in names)
+        taken = min(leaving[values], getattr(group, ROW_COUNT))
+        setattr(group, ROW_COUNT, getattr(group, ROW_COUNT) - taken)
+        leaving[values] -= taken
+    return [group for group in groups if getattr(group, ROW_COUNT)]
 
 
 def _filtered_columns(scan: Scan) -> set[Column]:

@@ -152,8 +152,9 @@ def _plan_and_run_subqueries(
         for subquery in plan.subqueries:
             is_exists = isinstance(subquery, Exists)
             spec = subquery.spec._replace(counting=True) if is_exists else subquery.spec
+            limit = 1 if is_exists and subquery.limit is None else subquery.limit
             inner = BoundQuery(
-                spec, bound_query.params, bare=True, offset=subquery.offset, limit=subquery.limit, snapshot=snapshot
+                spec, bound_query.params, bare=True, offset=subquery.offset, limit=limit, snapshot=snapshot
             )
             if before_each:
                 yield from before_each(subquery, inner)

@@ -19,7 +19,7 @@ from rlj_om.backends.pages import parse_page
 from rlj_om.expr.compile import Params
 from rlj_om.plan.bands import RowsByKey
 from rlj_om.plan.steps import JoinStep, ReadStep, Step
-from rlj_om.read.allowance import Allowance
+from rlj_om.read.allowance import TRIAL_ROWS, Allowance
 from rlj_om.read.local_index import LocalIndex
 from rlj_om.read.lookup import LookupReader, RowConsumer, ShardLookup
 from rlj_om.read.seen import SeenKeys
@@ -108,15 +108,19 @@ class Execution(ABC):
     def is_past_cutoff(self, lookup: ShardLookup) -> bool:
         """Tell whether all that is left of an ordered lookup sorts after the last row that is needed.
 
-        If not, the lookup may be narrowed to leave out some rows that do. A transaction could not recheck that.
+        If not, the lookup may be narrowed to leave out some rows that do. A transaction could not repeat that lookup,
+        so there it is done only once the pages have grown long.
         """
         ordered = lookup.ordered
         if self.cutoff is NO_CUTOFF or not (ordered and ordered.is_past):
             return False
         if ordered.is_past(self.cutoff, lookup.parts):
             return True
-        if ordered.narrowed and not self.snapshot.watched:
-            lookup.parts = ordered.narrowed(self.cutoff, lookup.parts)
+        if ordered.narrowed and (not self.snapshot.watched or lookup.most > 2 * TRIAL_ROWS):
+            rest = ordered.narrowed(self.cutoff, lookup.parts)
+            if rest is not lookup.parts:
+                lookup.parts = rest
+                self.snapshot.note_unrepeatable_lookup()
         return False
 
     def check_rows_held(self, rows: int) -> None:

@@ -166,6 +166,19 @@ class Snapshot:
     def watch(self, task: Any, page: bytes, fetch: Any, params: Any) -> None:
         """Do nothing. A transaction's snapshot overrides this to note each page, which its commit must recheck."""
 
+    @property
+    def may_summarize(self) -> bool:
+        """Whether counts and sums may come from the indexes, in place of rows that `watch` would see."""
+        return not self.watched
+
+    def watch_summary(self, shard: Shard, request: Any, reply: Any, fetch: Any, params: Any) -> bool:
+        """Return True. A transaction's snapshot overrides this to note a summary, or to refuse it."""
+        return True
+
+    def changed_keys(self, shard: Shard) -> list[str] | None:
+        """Return the keys of the rows that the indexes do not have as the reader sees them, or None if too many."""
+        return list(self.changed.get(shard, ()))
+
     def forget(self, task: Any) -> None:
         """Do nothing. A transaction's snapshot overrides this to drop a lookup on which the answer does not rest."""
 

@@ -1,8 +1,8 @@
 """Fetches a table's summary rows, as of a snapshot.
 
 An `Op[T]` is a generator that yields its I/O for a sync or async driver to do, and returns a T. A summary is counts and
-sums by group that the indexes give, in place of the rows. A snapshot is `watched` inside a transaction, whose commit
-must repeat each lookup.
+sums by group that the indexes give, in place of the rows. Inside a transaction the snapshot is shown each summary,
+which the commit asks for again.
 
 `fetch` and `step` are the plan's step that reads the table. The snapshot's `changed` has, for each shard, the keys of
 the rows that have changed since the query's instant.
@@ -43,13 +43,18 @@ def fetch_summary(
     """
     summary, snapshot = fetch.summary, execution.snapshot
     assert summary
-    request, changed = summary.request(execution.params, keys), snapshot.changed.get(shard, ())
+    request = summary.request(execution.params, keys)
     if fetch.store.is_in_memory:
         groups = yield from snapshot.groups_in_memory(fetch, shard, request)
         return None if groups is None else (fetch.filter_rows(execution.params, groups), [])
-    if request is None or len(changed) > MAX_CHANGED_ROWS or snapshot.watched:
+    changed = snapshot.changed_keys(shard)
+    if request is None or changed is None or len(changed) > MAX_CHANGED_ROWS or not snapshot.may_summarize:
         return None
-    request = {**request, "shard": snapshot.slots[shard.slot].index(shard) + 1, "changed": list(changed)}
+    request = {**request, "shard": snapshot.slots[shard.slot].index(shard) + 1, "changed": changed}
+    if changed and not summary.keyed:  # they are to be taken out of the counts, which must then be exact
+        request["any"] = False
+    if execution.rows_needed and not isinstance(fetch, JoinStep):
+        request |= summary.first_groups(execution.rows_needed + len(changed))  # each changed row may empty a group
     reply = yield from snapshot.receive((yield from snapshot.send(shard.slot, [], ahead=False, summary=request)))
     if reply.summary is None:
         if execution.may_sweep and shard in snapshot.due:
@@ -57,6 +62,8 @@ def fetch_summary(
         return None
     found, store = SummaryReply._make(reply.summary), fetch.store
     if not (yield from unread_rows.are_there(shard, found.unconfirmed)):
+        return None
+    if not snapshot.watch_summary(shard, request, found, fetch, execution.params):
         return None
     try:
         rows = summary.rows(
@@ -72,12 +79,23 @@ def fetch_summary(
 
 def fetch_all_groups(execution: Execution, fetch: ReadStep) -> Op[list[Any] | None]:
     """Return every group that meets the table's conditions, or None if its rows must be read."""
-    rows = []
-    for shard in fetch.shards(execution.params):
+    rows, snapshot, shards = [], execution.snapshot, fetch.shards(execution.params)
+    assert fetch.summary
+    for shard in shards:
+        known_changes = len(snapshot.changed.get(shard, ()))
         found = yield from fetch_summary(execution, fetch, shard, ())
-        if found is None or execution.snapshot.changed.get(shard):
+        if found is None:
             return None
-        rows += found[0]
+        groups, changed_rows = found
+        if snapshot.changed.get(shard):
+            # The request has allowed for the changes that were known. Those rows are counted as they were instead.
+            if len(fetch.store.shards) > 1 or len(snapshot.changed[shard]) > known_changes:
+                return None
+            unchanged = fetch.summary.without(groups, fetch.filter_rows(execution.params, changed_rows))
+            if unchanged is None:
+                return None
+            groups = unchanged + fetch.filter_rows(execution.params, execution.old_versions(fetch))
+        rows += groups
     return rows
 
 

@@ -92,6 +92,11 @@ def is_nullif(node: Expression) -> bool:
     return isinstance(node, nodes.FunctionCall) and node.name == "nullif" and len(node.arguments) == 2
 
 
+def is_volatile(call: nodes.FunctionCall) -> bool:
+    """Say whether a call may give another value each time."""
+    return call.name in _VOLATILE
+
+
 def is_constant(tree: Expression, given: Collection[SourceColumn] = ()) -> bool:
     """Say whether an expression has no collation, and depends on no column but those that are `given`."""
     if isinstance(tree, nodes.LiteralValue | nodes.BoundValue):
@@ -100,7 +105,7 @@ def is_constant(tree: Expression, given: Collection[SourceColumn] = ()) -> bool:
         match item:
             case nodes.ColumnReference(column) if column not in given:
                 return False
-            case nodes.FunctionCall() if item.window or item.name in _VOLATILE or is_aggregate(item):
+            case nodes.FunctionCall() if item.window or is_volatile(item) or is_aggregate(item):
                 return False
             case nodes.Collate() | nodes.RowValue() | Select():
                 return False
@@ -254,6 +259,8 @@ def _calculated_type(node: Expression) -> SqlType:
             return DECIMAL
         case nodes.FunctionCall(name) if name in _INTEGER_FUNCTIONS:
             return INT
+        case nodes.FunctionCall("substr" | "substring", [text, *_]) if text.type is types.TEXT:
+            return types.TEXT
         case nodes.FunctionCall("round" | "avg") if operand_kinds[:1] == ["decimal"]:
             return DECIMAL
         case nodes.ArithmeticOperation() | nodes.UnaryMinus() | nodes.FunctionCall("abs" | "sum"):

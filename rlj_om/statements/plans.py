@@ -18,6 +18,7 @@ from rlj_om.statements.binding.binder import Binder
 from rlj_om.statements.binding.constants import StatementConstants
 from rlj_om.statements.limits import StatementBudget, StatementLimits
 from rlj_om.statements.pushdown import first_rows, loading, paging, split
+from rlj_om.statements.pushdown.computed import ComputedFilter
 from rlj_om.statements.pushdown.filters import Pushdown, push_down
 from rlj_om.statements.pushdown.verbatim import VerbatimStatement
 from rlj_om.statements.queries import Parameters
@@ -135,12 +136,18 @@ class SqlitePlan(StatementPlan):
         self.trials: list[first_rows.Trial] = []
         self._render = render
         self._database_key = object()  # its copies share it, since they have the same tables
+        self._render_filters: dict[ComputedFilter, Render] = {}
         self.text, self.parameters = render(with_first_values)
         self._convert = _converter([sql_type.restore for sql_type in result_types])
 
+    def render_filters(self, renderer: Renderer) -> None:
+        """Write the statements that give the values of the computed filters."""
+        self._render_filters = {item: item.rendered(renderer) for item in self.pushdown.computed_filters}
+
     def _take_values(self, bindings: Bindings) -> None:
         reads = {source: read.with_values(bindings) for source, read in self.pushdown.reads.items()}
-        self.pushdown = replace(self.pushdown, reads=reads)
+        filters = {item: render(bindings.substituted) for item, render in self._render_filters.items()}
+        self.pushdown = replace(self.pushdown, reads=reads, computed_filters={**filters})
         self.parameters = self._render(bindings.substituted).parameters
 
     def _run(
@@ -154,17 +161,17 @@ class SqlitePlan(StatementPlan):
 
         for trial in self.trials:
             rows: list[Row] = []
-            fetched = yield from self._load_and_run(
+            cut_short = yield from self._load_and_run(
                 trial.applied_to(self.pushdown), queries.collector(rows), snapshot, budget
             )
-            if len(rows) == trial.limit or fetched[trial.source] < trial.first_rows.most:
+            if len(rows) == trial.limit or trial.source not in cut_short:
                 return (yield from give(rows))
         yield from self._load_and_run(self.pushdown, give, snapshot, budget)
 
     def _load_and_run(
         self, pushdown: Pushdown, sink: queries.Sink, snapshot: queries.OptionalSnapshot, budget: StatementBudget
-    ) -> Op[Counter[FromSource]]:
-        """Load the tables, and hand `sink` SQLite's results a page at a time. Return how many rows each read gave."""
+    ) -> Op[set[FromSource]]:
+        """Load the tables, and hand `sink` SQLite's results a page at a time. Return the reads that were cut short."""
         with ExitStack() as stack:
             loader = yield from loading.load(
                 pushdown, snapshot, lambda: stack.enter_context(borrowed_database(self._database_key, budget))
@@ -183,7 +190,7 @@ class SqlitePlan(StatementPlan):
                 rows, more = page.result
                 yield from sink(rows)
                 page = Compute(database.fetch)
-        return loader.rows_fetched
+        return loader.cut_short
 
     def explain(self) -> Op[str]:
         """Describe each read from Redis, and then SQLite's own plan for the rest."""
@@ -203,6 +210,10 @@ class SqlitePlan(StatementPlan):
             if read.recursion:
                 found_by, leads_to = read.fields[read.recursion.found_by], read.fields[read.recursion.leads_to]
                 lines.append(f"  Or only the rows whose {found_by} is a {leads_to} so far, a level at a time")
+            for computed in self.pushdown.computed_filters:
+                if computed.target.source is source:
+                    test = f"{read.fields[computed.target]} is {computed.operator}"
+                    lines.append(f"  Or only the rows whose {test} a value that SQLite has worked out first")
             for supplier, target in dict.fromkeys(self.pushdown.links):
                 if target.source is source:
                     target_field, supplier_field = (
@@ -280,9 +291,11 @@ def parsed_plan(text: str, parameters: Parameters, tables: TableDirectory, use_p
         pushdown = push_down(select, split.push_down_selects(select, wanted) if may_push_selects else [])
         if use_planner:
             first_rows.keep_to_first_rows(select, pushdown, wanted)
+        trials = first_rows.trials(select, pushdown) if use_planner else []
         renderer = Renderer(loading.table_names(pushdown), pushdown.columns_with_keys)
         chosen = SqlitePlan(names, select.types, pushdown, partial(renderer.with_parameters, renderer.select(select)))
-        chosen.trials = first_rows.trials(select, pushdown, wanted)
+        chosen.trials = trials
+        chosen.render_filters(renderer)
         chosen.check()
         constants.variables.forget_unused_tests([read.query for read in pushdown.reads.values()])
     chosen.ordered, chosen.explains = bool(select.order), bool(parser.opening(text).explain)

@@ -16,7 +16,7 @@ from rlj_om.cache import reading
 from rlj_om.changes.live_queries import WatchedRead
 from rlj_om.changes.watchers import Watcher as Watcher
 from rlj_om.errors import QueryError
-from rlj_om.expr import logic, nodes
+from rlj_om.expr import functions, logic, nodes
 from rlj_om.expr.arithmetic import OPERATORS as OPERATORS
 from rlj_om.expr.nodes import SWAPPED_OPERATORS as SWAPPED_OPERATORS
 from rlj_om.plan.resolve import renamed
@@ -28,7 +28,7 @@ from rlj_om.read.fixpoint import Link as Link
 from rlj_om.read.fixpoint import reach as reach
 from rlj_om.read.frontier import Frontier as Frontier
 from rlj_om.read.snapshot import Snapshot
-from rlj_om.schema.tables.table import Column
+from rlj_om.schema.tables.table import Column, Source
 from rlj_om.statements.syntax.nodes import Conjunction, Disjunction, Expression
 from rlj_om.statements.syntax.tree import same_expression
 from rlj_om.transactions.answers import as_multiset, comparable_copy
@@ -46,6 +46,22 @@ Parameters = Sequence[Any] | Mapping[str, Any]
 def check(query: Rows[Any]) -> None:
     """Raise the QueryError that running a query would, without running it."""
     query._bound_query()
+
+
+def truth(value: bool | None) -> Condition:
+    """Return the condition that is true, false or NULL for every row."""
+    return Condition(nodes.Truth(value))
+
+
+def part_of_text(text: Expr, start: int, count: int) -> Expr:
+    """Return SQLite's `substr`, for a start and a count above 0."""
+    arguments = (text._term, nodes.Constant(start), nodes.Constant(count))
+    return Expr(nodes.ScalarCall(functions.SQLITE_SUBSTR, arguments, nodes.kind_of(text._term)))
+
+
+def selected(query: Rows[Any]) -> list[Expr]:
+    """Return the terms that a query selects."""
+    return [Expr(term) for term in query._spec.select if not isinstance(term, Source)]
 
 
 def rejects_null(condition: Condition) -> bool:

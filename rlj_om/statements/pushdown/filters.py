@@ -5,7 +5,7 @@ conditions on it alone, and through the keys of the tables that it is joined to.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,9 +13,13 @@ from rlj_om.api.expressions.terms import Condition, Expr
 from rlj_om.errors import QueryError
 from rlj_om.statements import queries
 from rlj_om.statements.inference import is_constant
+from rlj_om.statements.pushdown import origins
+from rlj_om.statements.pushdown.computed import ComputedFilter, computed_filters
+from rlj_om.statements.pushdown.origins import narrowable_origins, origin
 from rlj_om.statements.pushdown.recursion import Recursion, recursion_by, recursive_step
 from rlj_om.statements.pushdown.split import RedisRead, is_lookup
 from rlj_om.statements.pushdown.translate import QueryTranslator, comparable, require
+from rlj_om.statements.sqlite.render import RenderedSql
 from rlj_om.statements.syntax import nodes
 from rlj_om.statements.syntax.nodes import Expression, FromSource, Select, SelectCore, SourceColumn
 from rlj_om.statements.syntax.tree import (
@@ -25,14 +29,15 @@ from rlj_om.statements.syntax.tree import (
     flatten_joins,
     has_subquery,
     outer_sources,
-    same_expression,
     tables_in,
     walk,
 )
 from rlj_om.statements.tables import TableColumn
 
 # Guesses at the share of a table that an index gives for a condition.
-_ONE_ROW, _ONE_VALUE, _RANGE, _OPEN_RANGE = 1e-6, 0.1, 0.15, 0.4
+_ONE_ROW, _ONE_VALUE, _RANGE, OPEN_RANGE = 1e-6, 0.1, 0.15, 0.4
+
+_ColumnPairs = Iterator[tuple[SourceColumn | None, SourceColumn | None]]
 
 
 class KeyLink(NamedTuple):
@@ -49,9 +54,10 @@ class Pushdown:
     reads: dict[FromSource, RedisRead]
     links: list[KeyLink]
     joined: list[SourceColumn]  # those of the reads that SQLite will look rows up by
-    columns_with_keys: list[
-        SourceColumn
-    ]  # of any source: those that are looked up by a key, which needs a column of its own
+    # Of any source: those that are looked up by a key, which needs a column of its own.
+    columns_with_keys: list[SourceColumn]
+    # Each with the SELECT of its values, once the call's constants are known.
+    computed_filters: dict[ComputedFilter, RenderedSql | None] = field(default_factory=dict)
 
     @property
     def models(self) -> list[Any]:
@@ -85,11 +91,14 @@ def push_down(select: Select, pushed_selects: list[RedisRead]) -> Pushdown:
     for core in (item for item in walk(select) if isinstance(item, SelectCore)):
         for condition in source_conditions(core):
             _add_filters(condition, reads)
-            links += _links(condition, reads)
-            compared = [_origin(column) for pair in equalities(condition.node) for column in pair]
+            links += _links(_joined_columns(condition), reads)
+            pushdown.computed_filters |= dict.fromkeys(computed_filters(condition.node, condition.sources, reads))
+            compared = [origin(column) for pair in equalities(condition.node) for column in pair]
             pushdown.joined += [column for column in compared if column.source in reads and not column.type.key]
         pushdown.columns_with_keys += _compared_by_key(core)
     pushdown.joined += [column for column in pushdown.columns_with_keys if column.source in reads]
+    for compound in (item for item in walk(select) if isinstance(item, Select)):
+        links += _links(_matched_results(compound), reads)
     _add_transitive_links(links)
     for link in links:
         supplier = _supplying_column(link.supplier, reads)
@@ -105,7 +114,7 @@ def _recursions(select: Select, reads: dict[FromSource, RedisRead]) -> Iterator[
         recursion = _recursion_in(*step) if step else None
         if recursion:
             for values in recursion.first_values.values():
-                values.columns[:] = map(_origin, values.columns)
+                values.columns[:] = map(origin, values.columns)
             if all(column.source in reads for column in recursion.first_values[recursion.leads_to].columns):
                 yield recursion
 
@@ -152,15 +161,15 @@ def _choose_columns(read: RedisRead, appearances: list[FromSource], used: list[S
     if needs_key:
         wanted = [*table.key, *wanted]
     existing = {column.table_column: column for column in source.columns}
-    columns = {existing.get(field) or SourceColumn.of(source, field): field for field in dict.fromkeys(wanted)}
-    read.fields = {column: field.of(table.model) for column, field in columns.items()}
+    columns = {existing.get(own) or SourceColumn.of(source, own): own for own in dict.fromkeys(wanted)}
+    read.fields = {column: own.of(table.model) for column, own in columns.items()} | read.subquery_fields()
     read.narrowable = columns
 
 
 def source_conditions(core: SelectCore) -> Iterator[_SourceCondition]:
     """Yield the conditions of a core that are safe to filter its sources by."""
     sources = flatten_joins(core.sources)
-    has_simple_joins = all(source.join not in ("RIGHT", "FULL") and not source.nested for source in core.sources)
+    has_simple_joins = origins.has_simple_joins(core)
     padded = [source for source in sources if source.join == "LEFT" or not has_simple_joins]
     for node in _required_conditions(core.where):
         yield _SourceCondition(node, sources, padded)
@@ -181,63 +190,27 @@ def _required_conditions(condition: Expression | None) -> Iterator[Expression]:
         yield from queries.in_every_arm(node)
 
 
-# Columns of subqueries
-
-
-def _passed_through_column(select: Select, position: int, narrowing: bool) -> SourceColumn | None:
-    """Return the column that a subquery's result passes on unchanged, if it does.
-
-    With `narrowing`, return it only if dropping rows by that column first changes no other result.
-    """
-    [core, *others] = select.cores
-    node = core.results[position].node
-    column = column_of(node)
-    if others or core.values or not column or column.source not in flatten_joins(core.sources):
-        return None
-    if not narrowing:
-        return column
-    drops_whole_groups = not core.grouped or any(same_expression(node, key) for key in core.group)
-    windows = [item.window for item in walk(select) if isinstance(item, nodes.FunctionCall) and item.window]
-    drops_whole_partitions = not windows or (
-        not node.type.key and all(any(same_expression(node, key) for key in window.partition) for window in windows)
-    )
-    return column if drops_whole_groups and drops_whole_partitions and not select.limit else None
-
-
-def _origin(column: SourceColumn, narrowing: bool = False) -> SourceColumn:
-    """Follow a column down through subqueries, and return the innermost column whose values it has.
-
-    With `narrowing`, go only as far as a filter on the column can safely be moved.
-    """
-    source = column.source
-    select = source.common_table.select if source.common_table else source.select
-    if not select or (narrowing and source.common_table and source.common_table.uses > 1):
-        return column
-    inner = _passed_through_column(select, source.columns.index(column), narrowing)
-    return _origin(inner, narrowing) if inner else column
-
-
 # Conditions on one table
 
 
 def _add_filters(condition: _SourceCondition, reads: dict[FromSource, RedisRead]) -> None:
     """Add to each read whatever a condition implies about the rows of that read alone."""
     columns = [column for column in columns_in(condition.node) if column.source in condition.sources]
-    origins = {column: _origin(column, narrowing=True) for column in columns}
-    # `outer` is the source that the condition names. It may be a subquery, with `source` inside it.
-    for source, outer in dict.fromkeys((origins[column].source, column.source) for column in columns):
-        read = reads.get(source)
-        if read is None:
-            continue
-        usable = {
-            column: origin for column, origin in origins.items() if column.source is outer and origin in read.narrowable
-        }
-        fields = {column: read.fields[origin] for column, origin in usable.items()}
+    # For each read, and each source that the condition names, the read's columns in place of that source's. The two
+    # differ where `outer` is a subquery, with `source` inside it.
+    replacements: dict[tuple[FromSource, FromSource], dict[SourceColumn, SourceColumn]] = {}
+    for column in columns:
+        for inner in narrowable_origins(column):
+            if inner.source in reads and inner in reads[inner.source].narrowable:
+                replacements.setdefault((inner.source, column.source), {})[column] = inner
+    for (source, outer), usable in replacements.items():
+        read = reads[source]
+        fields = {column: read.fields[inner] for column, inner in usable.items()}
         must_reject_null = outer in condition.padded or outer is not source
         implied = queries.implied(condition.node, partial(exact_filter, fields, must_reject_null))
         if implied is not None:
             read.query, read.filtered = read.query.where(implied), True
-            table_columns = {column: read.narrowable[origin] for column, origin in usable.items()}
+            table_columns = {column: read.narrowable[inner] for column, inner in usable.items()}
             read.selectivity = _combined_selectivity(read.selectivity, _selectivity(condition.node, table_columns))
         elif not must_reject_null and is_constant(condition.node, given=source.columns):
             read.sqlite_conditions.append(condition.node)
@@ -269,13 +242,13 @@ def _selectivity(node: Expression, table_columns: dict[SourceColumn, TableColumn
         case nodes.Between():
             return _RANGE
         case nodes.ComparisonOperation("<" | "<=" | ">" | ">="):
-            return _OPEN_RANGE
+            return OPEN_RANGE
     return 1
 
 
 def _combined_selectivity(a: float, b: float) -> float:
     """Guess the selectivity of two conditions together. Two open ranges are taken for the two ends of one."""
-    return _RANGE if a == b == _OPEN_RANGE else min(a, b)
+    return _RANGE if a == b == OPEN_RANGE else min(a, b)
 
 
 # Conditions between tables
@@ -306,7 +279,7 @@ def _compared_by_key(core: SelectCore) -> Iterator[SourceColumn]:
                 )
 
 
-def _joined_columns(condition: _SourceCondition) -> Iterator[tuple[SourceColumn | None, SourceColumn | None]]:
+def _joined_columns(condition: _SourceCondition) -> _ColumnPairs:
     """Yield each (supplier, target) pair of columns that a condition joins, by `=`, IN or EXISTS.
 
     Either is None where a subquery's result is no plain column, or the target's rows may not be dropped.
@@ -323,11 +296,9 @@ def _joined_columns(condition: _SourceCondition) -> Iterator[tuple[SourceColumn 
     yield from targets(equalities(node))
     match node:
         case nodes.Membership(nodes.ColumnReference(subject), [nodes.SubqueryRows(select)]):
-            yield subject, _passed_through_column(select, 0, narrowing=True)
-            yield (
-                _passed_through_column(select, 0, narrowing=False),
-                subject if subject.source in condition.sources else None,
-            )
+            yield from ((subject, origins.narrowable_result(select, core, 0)) for core in select.cores)
+            if subject.source in condition.sources and not select.operators:
+                yield origins.result_column(select.cores[0], 0), subject
         case nodes.ExistsSubquery():
             select = node.select
         case _:
@@ -338,11 +309,32 @@ def _joined_columns(condition: _SourceCondition) -> Iterator[tuple[SourceColumn 
         yield from targets(inner)
 
 
-def _links(condition: _SourceCondition, reads: dict[FromSource, RedisRead]) -> Iterator[KeyLink]:
-    """Yield the links by which a condition lets another source narrow a read."""
-    for supplier, target in _joined_columns(condition):
-        if supplier and target and supplier.type is target.type and comparable(target.type):
-            link = KeyLink(_origin(supplier), _origin(target, narrowing=True))
-            target_read = reads.get(link.target.source)
-            if target_read and link.supplier.source is not link.target.source and link.target in target_read.narrowable:
-                yield link
+def _matched_results(select: Select) -> _ColumnPairs:
+    """Yield each (supplier, target) pair of columns that EXCEPT or INTERSECT matches.
+
+    A later core's row counts only if the first core has it, and the reverse holds for INTERSECT. These take NULL to
+    equal NULL, which no key does, so a supplier must have none.
+    """
+    if not select.operators or not set(select.operators) <= {"EXCEPT", "INTERSECT"}:
+        return
+    first, *others = select.cores
+    pairs = [(first, core) for core in others]
+    pairs += [(core, first) for core, operator in zip(others, select.operators, strict=True) if operator == "INTERSECT"]
+    unlimited = replace(select, limit=None)  # the limit applies to the matched rows, which stay as they are
+    for position in range(len(select.types)):
+        for pair in pairs:
+            supplier, target = (
+                origins.sole_origin(origins.narrowable_result(unlimited, core, position), core) for core in pair
+            )
+            if supplier and supplier.table_column and not supplier.table_column.nullable:
+                yield supplier, target
+
+
+def _links(pairs: _ColumnPairs, reads: dict[FromSource, RedisRead]) -> Iterator[KeyLink]:
+    """Yield the links by which the suppliers of these pairs narrow the reads of their targets."""
+    for supplier, outer_target in pairs:
+        if supplier and outer_target and supplier.type is outer_target.type and comparable(supplier.type):
+            for target in narrowable_origins(outer_target):
+                link, read = KeyLink(origin(supplier), target), reads.get(target.source)
+                if read and link.supplier.source is not target.source and target in read.narrowable:
+                    yield link

@@ -7,11 +7,11 @@ Where a read cannot safely be limited, `require` raises a QueryError. That is ca
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rlj_om.errors import QueryError
 from rlj_om.statements.inference import is_constant
-from rlj_om.statements.pushdown import paging
+from rlj_om.statements.pushdown import origins, paging
 from rlj_om.statements.pushdown.filters import Pushdown, equalities, exact_filter, source_conditions
 from rlj_om.statements.pushdown.paging import WantedRows
 from rlj_om.statements.pushdown.split import FirstRows, RedisRead, unrelated_sources
@@ -20,10 +20,11 @@ from rlj_om.statements.queries import SWAPPED_OPERATORS
 from rlj_om.statements.sqlite.constants import evaluate
 from rlj_om.statements.syntax import nodes
 from rlj_om.statements.syntax.nodes import Expression, FromSource, OrderingTerm, Select, SelectCore, SourceColumn
-from rlj_om.statements.syntax.tree import column_of, columns_in, conjuncts, tables_in, walk
+from rlj_om.statements.syntax.tree import column_of, columns_in, conjuncts, same_expression, walk
 
 _MOST_RESULTS_FROM_A_TRIAL = 1000
 _SPARE_ROWS_IN_A_TRIAL, _TRIAL_GROWTH = 50, 16
+_LOOKING_AHEAD = ("lead", "lag", "ntile", "percent_rank", "cume_dist")  # whatever their frame; `lag` if it is negative
 
 
 class Trial(NamedTuple):
@@ -74,7 +75,7 @@ def _upper_bounds(node: Expression, sources: list[FromSource]) -> Iterator[tuple
 
 def _keep_first_of_each_group(place: SourceColumn, greatest: Expression, pushdown: Pushdown) -> None:
     """Limit the read that a subquery's `row_number()` numbers, given that only the lowest numbers are kept."""
-    select = paging.only_reader_of(place.source)
+    select = origins.only_reader_of(place.source)
     if not select or select.operators or select.limit:
         return
     [core] = select.cores
@@ -143,8 +144,7 @@ def _equal_column(node: Expression, source: FromSource, core: SelectCore) -> Sou
 
 def _droppable_read(core: SelectCore, source: FromSource, pushdown: Pushdown) -> RedisRead:
     """Return the read of a core's table, if leaving out one of its rows only takes that row's results away."""
-    has_simple_joins = all(other.join not in ("RIGHT", "FULL") and not other.nested for other in core.sources)
-    require(has_simple_joins and source in core.sources and source.table and source.join != "LEFT")
+    require(origins.is_never_padded(source, core) and source.table)
     read = pushdown.reads[source]
     require(not (read.recursion or read.first_rows))
     return read
@@ -172,26 +172,71 @@ def _exactly_filtered_read(
     return read
 
 
-def trials(select: Select, pushdown: Pushdown, wanted: dict[SelectCore, WantedRows]) -> list[Trial]:
+def trials(select: Select, pushdown: Pushdown) -> list[Trial]:
     """Return ever longer starts of one table, each of which answers the statement if it gives a full page.
 
-    They serve a limit beside a condition that only SQLite can test, where the rows that are needed are not known.
+    They serve a limit where the rows that are needed are not known: beside a condition that only SQLite can test, a
+    subquery, a grouping or an EXCEPT. That table's read gets a table of its own, to which no other adds later rows.
     """
-    [core, *others] = select.cores
     with suppress(QueryError):
-        require(not others and core in wanted and core.sources and not core.grouped)
-        count, order = wanted[core]
-        require(0 < count <= _MOST_RESULTS_FROM_A_TRIAL and not paging.has_window([core.results, order]))
-        source = _sorted_source(order) if order else core.sources[0]
-        read = _droppable_read(core, source, pushdown)
-        is_only_read_of_table = sum(table is source.table for table in tables_in(select).values()) == 1
-        require(is_only_read_of_table)  # another read would add rows to SQLite's copy of the table
-        assert source.table
-        if order:
-            require(read.narrowable[columns_in(order)[0]].indexed and not core.distinct)
-        else:  # SQLite must take the rows in the order in which they are read, or pages would overlap
-            require(len(core.sources) == 1 and source.table.rowid)
-        first = FirstRows(2 * count + _SPARE_ROWS_IN_A_TRIAL, QueryTranslator(read.fields.get).order(order))
-        limit, _ = paging.limit_and_offset(select.limit, select.offset)
-        return [Trial(source, rows, limit) for rows in (first, first._replace(most=first.most * _TRIAL_GROWTH))]
+        limit, offset = paging.limit_and_offset(select.limit, select.offset)
+        require(limit > 0 and limit + offset <= _MOST_RESULTS_FROM_A_TRIAL)
+        require(select.cores[0].sources and set(select.operators) <= {"EXCEPT", "INTERSECT"})
+        read, order, tie_columns = (_sorted_start if select.order else _any_start)(select, pushdown)
+        require(not (read.recursion or read.first_rows))
+        read.has_own_table = True
+        most = 2 * (limit + offset) + _SPARE_ROWS_IN_A_TRIAL
+        starts = [FirstRows(rows, order, tie_columns=tie_columns) for rows in (most, most * _TRIAL_GROWTH)]
+        return [Trial(read.source, first_rows, limit) for first_rows in starts]
     return []
+
+
+_Start = tuple[RedisRead, list[Any], list[SourceColumn]]  # a read, and the `order` and `tie_columns` of its first rows
+
+
+def _any_start(select: Select, pushdown: Pushdown) -> _Start:
+    """Return the start for a statement with no order. SQLite must take its rows as they are read, or pages overlap."""
+    [core, *others], source = select.cores, select.cores[0].sources[0]
+    require(not (others or core.grouped or paging.has_window(core.results)))
+    require(len(core.sources) == 1 and source.table and source.table.rowid)
+    return pushdown.reads[source], [], []
+
+
+def _sorted_start(select: Select, pushdown: Pushdown) -> _Start:
+    """Return the start that reads a table by as many of the statement's first sort keys as are its fields."""
+    core = select.cores[0]
+    columns: list[SourceColumn] = []
+    for term in select.order:
+        column = origins.sole_origin(column_of(term.node), core)
+        if not column or (columns and column.source is not columns[0].source):
+            break
+        columns.append(column)
+    require(columns and columns[0].table_column and columns[0].table_column.indexed)
+    read = pushdown.reads[columns[0].source]
+    is_row_for_row = paging.has_a_result_for_each_row(core, select.order) and not select.operators
+    if is_row_for_row and len(columns) == len(select.order) and read.source in core.sources:
+        return read, QueryTranslator(read.fields.get).order(select.order), []
+    count = next((n for n in range(len(columns)) if not _divides_the_results(select, n)), len(columns))
+    require(count)
+    order = [replace(term, node=column.node()) for term, column in zip(select.order, columns[:count], strict=False)]
+    return read, QueryTranslator(read.fields.get).order(order), columns[:count]
+
+
+def _divides_the_results(select: Select, position: int) -> bool:
+    """Say whether the results up to any value of one sort key come from just the rows up to that value."""
+    core, term = select.cores[0], select.order[position]
+    if term.node.type.key or term.node.type.kind == "float":  # values that sort alike may be unequal in Python
+        return False
+    if core.grouped and not any(same_expression(term.node, key) for key in core.group):
+        return False
+    places = [n for n, result in enumerate(core.results) if result.node is term.node]
+    if (core.distinct or select.operators) and not (places and term.node.type is select.types[places[0]]):
+        return False
+    calls = [item for item in walk([core.results, select.order]) if isinstance(item, nodes.FunctionCall)]
+    return all(
+        call.name not in _LOOKING_AHEAD
+        and not call.window.frame
+        and same_expression(call.window.order[: position + 1], select.order[: position + 1])
+        for call in calls
+        if call.window
+    )

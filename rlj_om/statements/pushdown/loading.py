@@ -1,22 +1,23 @@
 """Fills SQLite's tables from one snapshot. The most selective is read first, so that its keys can narrow the others."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import partial
-from operator import itemgetter
+from operator import ge, gt, itemgetter, le, lt
 from typing import Any, NamedTuple
 
 from rlj_om.api.expressions.terms import Expr
 from rlj_om.errors import QueryError
 from rlj_om.statements import queries
-from rlj_om.statements.pushdown.filters import KeyLink, Pushdown
+from rlj_om.statements.pushdown.computed import ComputedFilter
+from rlj_om.statements.pushdown.filters import OPEN_RANGE, KeyLink, Pushdown
 from rlj_om.statements.pushdown.recursion import FirstValues
-from rlj_om.statements.pushdown.split import RedisRead
+from rlj_om.statements.pushdown.split import FirstRows, RedisRead
 from rlj_om.statements.sqlite.constants import evaluate
 from rlj_om.statements.sqlite.database import Database
 from rlj_om.statements.sqlite.names import SqliteNames, key_column, key_of, quoted
-from rlj_om.statements.sqlite.render import Renderer
+from rlj_om.statements.sqlite.render import RenderedSql, Renderer
 from rlj_om.statements.syntax import nodes
 from rlj_om.statements.syntax.nodes import FromSource, SourceColumn
 from rlj_om.statements.types import convert_column
@@ -25,6 +26,7 @@ from rlj_om.wire.effects import YIELD_TO_LOOP, Compute, Op
 MAX_LINK_KEYS = 200_000  # that are held for one link; a table with more narrows no other
 _MAX_LOOKUP_SELECTIVITY = 0.5  # the largest share of a table that is better looked up than scanned
 _WAITING_PENALTY = 10  # how much more another read may cost, and go before one that might yet be narrowed
+_BOUNDS = {"<": lt, "<=": le, ">": gt, ">=": ge}
 
 
 class _KeyFilter(NamedTuple):
@@ -34,15 +36,20 @@ class _KeyFilter(NamedTuple):
     keys: Collection[Any]
     selectivity: float
     indexed: bool
+    operator: str = "="  # by which the column compares with one of the keys. Any other has just one key
 
 
 def table_names(pushdown: Pushdown) -> dict[FromSource, str]:
     """Return the quoted name of the SQLite table for each read. The appearances of one table share a name."""
     names = SqliteNames()
-    return {
-        source: names.of(source.table, source.name) if source.table else names.of(source, "results")
-        for source in pushdown.reads
-    }
+
+    def name(read: RedisRead) -> str:
+        source = read.source
+        if not source.table:
+            return names.of(source, "results")
+        return names.of(source if read.has_own_table else source.table, source.name)
+
+    return {source: name(read) for source, read in pushdown.reads.items()}
 
 
 class TableLoader:
@@ -52,10 +59,12 @@ class TableLoader:
         self.reads = pushdown.reads
         self.links = pushdown.links
         self.joined = pushdown.joined
+        self._pending_filters = dict(pushdown.computed_filters)
+        self._computed_values: dict[ComputedFilter, set[Any]] = {}
         self.database = database
         self.names = table_names(pushdown)
         self.sizes: dict[Any, float] = {}
-        self.rows_fetched: Counter[FromSource] = Counter()
+        self.cut_short: set[FromSource] = set()  # the reads that may have more rows than their first
         self._waiting = list(self.reads.values())
         self._keys: dict[SourceColumn, set[Any]] = {}
         # For each table, the key filters of the reads that had no other filter. It has all the rows that they allow.
@@ -77,21 +86,49 @@ class TableLoader:
 
     def load(self, snapshot: queries.OptionalSnapshot) -> Op[None]:
         """Run every read, each time choosing the cheapest of those that are left."""
-        if self.links:  # with none, the order of the reads does not matter
+        if self.links or self._pending_filters:  # with none, the order of the reads does not matter
             self.sizes = yield from queries.sizes((model for read in self._waiting for model in read.models), snapshot)
         while self._waiting:
             waiting = {read.source for read in self._waiting}
-            ready = [read for read in self._waiting if not any(c.source in waiting for c in _first_columns(read))]
+            yield from self._compute_filters(waiting)
+            ready = [read for read in self._waiting if waiting.isdisjoint(self._prerequisites(read))]
             read = min(ready or self._waiting, key=self._cost)
             self._waiting.remove(read)
             yield from self._load(read, snapshot)
 
-    def index(self) -> None:
-        """Index the joined columns. SQLite does not always, and would then scan a table for each row of another."""
+    def _prerequisites(self, read: RedisRead) -> Iterator[FromSource]:
+        """Yield the reads that have to come before this one: for a recursion's first rows, or for one value."""
+        yield from (column.source for column in _first_columns(read))
+        for computed in self._pending_filters:
+            if computed.target.source is read.source and computed.is_of_one_value:
+                yield from computed.needs
+
+    def _compute_filters(self, waiting: set[FromSource]) -> Op[None]:
+        """Have SQLite work out each filter of a waiting read whose values come from finished ones."""
+        for computed, sql in list(self._pending_filters.items()):
+            if sql and computed.target.source in waiting and waiting.isdisjoint(computed.needs):
+                del self._pending_filters[computed]
+                values = Compute(partial(self._filter_values, computed, sql))
+                yield values
+                if values.result is not None:
+                    self._computed_values[computed] = values.result
+
+    def _filter_values(self, computed: ComputedFilter, sql: RenderedSql) -> set[Any] | None:
+        """Return a computed filter's values, or None if they are of no use."""
+        self.database.start_watchdog()
+        if len(computed.needs) > 1:
+            self.index(computed.needs)
+        try:
+            return computed.field_values(self.database.all(*sql))
+        except QueryError:  # the statement may never come to the row that failed
+            return None
+
+    def index(self, sources: Collection[FromSource] | None = None) -> None:
+        """Index the joined columns of some sources, or of all. SQLite does not always, and would then scan them."""
         wanted = {
             (self.names[column.source], key_column(column) if column.type.key else quoted(column.sqlite_name))
             for column in self.joined
-            if not column.is_rowid
+            if not column.is_rowid and (sources is None or column.source in sources)
         }
         if self.joined:
             self.database.index(wanted)
@@ -99,30 +136,37 @@ class TableLoader:
     def _key_filters(self, read: RedisRead) -> list[_KeyFilter]:
         """Return the filters that the keys of finished reads put on a read, where they are few enough to help."""
         filters = []
-        for link in self.links:
-            keys = self._keys.get(link.supplier)
-            if link.target.source is read.source and keys is not None:
-                selectivity = len(keys) / max(self._estimated_distinct_values(link), 1)
+        known: list[tuple[SourceColumn, SourceColumn | None, str, set[Any] | None]]
+        known = [(link.target, link.supplier, "=", self._keys.get(link.supplier)) for link in self.links]
+        known += [(item.target, None, item.operator, values) for item, values in self._computed_values.items()]
+        for target, supplier, operator, keys in known:
+            if target.source is read.source and keys is not None:
+                selectivity = len(keys) / max(self._estimated_distinct_values(target, supplier), 1)
+                if operator != "=" and keys:
+                    selectivity = OPEN_RANGE
                 if selectivity < _MAX_LOOKUP_SELECTIVITY or not keys:
-                    filters.append(_KeyFilter(link.target, keys, selectivity, read.narrowable[link.target].indexed))
+                    indexed = read.narrowable[target].leads_an_index
+                    filters.append(_KeyFilter(target, keys, selectivity, indexed, operator))
         return filters
 
-    def _estimated_distinct_values(self, link: KeyLink) -> float:
-        """Guess how many distinct values the target column of a link has."""
-        target, supplier = self.reads[link.target.source].narrowable[link.target], link.supplier.table_column
-        size = self.sizes[target.table.model]
-        if target.unique:
+    def _estimated_distinct_values(self, target: SourceColumn, supplier: SourceColumn | None) -> float:
+        """Guess how many distinct values a column has, from the supplier of its keys if it has one."""
+        column, supplying = self.reads[target.source].narrowable[target], supplier and supplier.table_column
+        size = self.sizes[column.table.model]
+        if column.unique:
             return size
-        if supplier and supplier.unique:
-            return self.sizes[supplier.table.model]
-        return self.sizes.get(target.parent, size / 4)
+        if supplying and supplying.unique:
+            return self.sizes[supplying.table.model]
+        return self.sizes.get(column.parent, size / 4)
 
     def _estimated_rows(self, read: RedisRead) -> float:
         """Guess how many rows a read would fetch if it ran now."""
         if read.recursion:
             return 0
         selectivity = min([read.selectivity, *(item.selectivity for item in self._key_filters(read) if item.indexed)])
-        return self.sizes.get(read.models[0], 0) * selectivity
+        rows = self.sizes.get(read.models[0], 0) * selectivity
+        most = read.first_rows.most if read.first_rows and not read.first_rows.group else read.most_rows
+        return min(rows, most or rows)
 
     def _is_selective(self, read: RedisRead) -> bool:
         """Say whether any condition or link restricts a read."""
@@ -133,7 +177,8 @@ class TableLoader:
         for link in self.links:
             if link.target.source is read.source and self._should_wait_for_supplier(read, link):
                 return self._estimated_rows(read) * _WAITING_PENALTY
-        return self._estimated_rows(read)
+        is_awaiting_values = any(computed.target.source is read.source for computed in self._pending_filters)
+        return self._estimated_rows(read) * (_WAITING_PENALTY if is_awaiting_values else 1)
 
     def _should_wait_for_supplier(self, read: RedisRead, link: KeyLink) -> bool:
         """Say whether a link's unread supplier may narrow a read, or that read could narrow no other yet."""
@@ -143,7 +188,8 @@ class TableLoader:
         is_filtered_parent = (
             link.supplier.table_column and link.supplier.table_column.unique and self._is_selective(supplier)
         )
-        has_few_keys = self._estimated_rows(supplier) < _MAX_LOOKUP_SELECTIVITY * self._estimated_distinct_values(link)
+        distinct_values = self._estimated_distinct_values(link.target, link.supplier)
+        has_few_keys = self._estimated_rows(supplier) < _MAX_LOOKUP_SELECTIVITY * distinct_values
         return bool(is_filtered_parent or has_few_keys or not self._is_selective(read))
 
     def _load(self, read: RedisRead, snapshot: queries.OptionalSnapshot) -> Op[None]:
@@ -156,14 +202,15 @@ class TableLoader:
         is_restricted = bool(read.filtered or key_filters)
         filter_identities = {(read.narrowable[item.target], id(item.keys)) for item in key_filters}
         already_loaded = any(earlier <= filter_identities for earlier in self._loaded_under_filters[name])
-        must_insert = not already_loaded and not (is_restricted and self._will_be_read_whole(name))
+        gives_values = any(read.source in computed.needs for computed in self._pending_filters)
+        can_wait = is_restricted and not gives_values and self._will_be_read_whole(name)
+        must_insert = not (already_loaded or can_wait)
         has_useful_keys = keys and (is_restricted or read.sqlite_conditions)
         if not (must_insert or has_useful_keys):
             return
 
         def take_page(rows: list[Any]) -> Op[None]:
             """Collect the keys in a page of rows, and insert the rows if they are needed."""
-            self.rows_fetched[read.source] += len(rows)
             if rows:
                 values = list(zip(*rows, strict=True))
                 for column, collected in list(keys.items()):
@@ -176,7 +223,8 @@ class TableLoader:
 
         start = self._known_values(read.recursion.first_values[read.recursion.leads_to]) if read.recursion else None
         if start is None:
-            yield from _fetch(read, key_filters, take_page, snapshot)
+            if (yield from _fetch(read, key_filters, take_page, snapshot)):
+                self.cut_short.add(read.source)
         else:
             yield from _fetch_recursively(read, start, key_filters, take_page, snapshot)
         for column, collected in keys.items():
@@ -225,7 +273,8 @@ class TableLoader:
 
     def _will_be_read_whole(self, name: str) -> bool:
         """Say whether a read that is still to come will fetch every row of this table."""
-        targets = {link.target.source for link in self.links}
+        targets = {item.target.source for item in self.links}
+        targets |= {item.target.source for item in (*self._pending_filters, *self._computed_values)}
         return any(
             self.names[read.source] == name and not read.filtered and read.source not in targets
             for read in self._waiting
@@ -278,26 +327,56 @@ def _fetch(
     sink: queries.Sink,
     snapshot: queries.OptionalSnapshot,
     frontier: queries.Frontier | None = None,
-) -> Op[None]:
-    """Hand `sink` the rows of a read that pass the key filters. A filter with no keys passes no row."""
+) -> Op[bool]:
+    """Hand `sink` the rows of a read that pass the key filters. A filter with no keys passes no row.
+
+    Return whether the read was kept to its first rows in all, and may have more.
+    """
     if not all(item.keys for item in key_filters):
-        return
+        return False
     query = read.query
     for item in key_filters:
         with suppress(QueryError):  # a key is not among the values that a Literal field allows
-            condition = Compute(partial(Expr.in_, read.fields[item.target], item.keys))
-            yield condition
-            query = query.where(condition.result)
-    if read.first_rows and read.source.table:
-        count, order, group = read.first_rows
-        if group:
-            fields, other_name = [read.fields[column] for column in group], read.source.table.appearance(1)
-            query = query.where(
-                (yield from queries.first_of_each_group(query, fields, order, count, other_name, snapshot))
-            )
-        else:
-            query = query.sort_by(*order).limit(count)
+            field = read.fields[item.target]
+            if item.operator in _BOUNDS:
+                query = query.where(_BOUNDS[item.operator](field, *item.keys))
+            else:
+                condition = Compute(partial(Expr.in_, field, item.keys))
+                yield condition
+                query = query.where(condition.result)
+    first = read.first_rows
+    if first and not first.group:
+        return (yield from _fetch_first_rows(read, query, first, sink, snapshot))
+    if first and read.source.table:
+        fields, other_name = [read.fields[column] for column in first.group], read.source.table.appearance(1)
+        is_first = yield from queries.first_of_each_group(query, fields, first.order, first.most, other_name, snapshot)
+        query = query.where(is_first)
     yield from queries.feed(query.select(*read.fields.values()), sink, snapshot, frontier)
+    return False
+
+
+def _fetch_first_rows(
+    read: RedisRead, query: Any, first: FirstRows, sink: queries.Sink, snapshot: queries.OptionalSnapshot
+) -> Op[bool]:
+    """Hand `sink` a query's first rows, less any that tie with rows beyond. Return whether it may have more."""
+    places = [list(read.fields).index(column) for column in first.tie_columns]
+    count, last_ties = 0, list[Any]()
+
+    def take_page(page: list[Any]) -> Op[None]:
+        nonlocal count, last_ties
+        count += len(page)
+        rows = last_ties + page
+        end = len(rows)
+        while places and end and all(rows[end - 1][place] == rows[-1][place] for place in places):
+            end -= 1
+        last_ties = rows[end:]
+        return sink(rows[:end])
+
+    page = query.sort_by(*first.order).limit(first.most).select(*read.fields.values())
+    yield from queries.feed(page, take_page, snapshot)
+    if count < first.most:
+        yield from sink(last_ties)
+    return count == first.most
 
 
 def load(

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 from rlj_om.errors import QueryError
 from rlj_om.statements.inference import is_constant
+from rlj_om.statements.pushdown.origins import only_reader_of
 from rlj_om.statements.pushdown.translate import require
 from rlj_om.statements.sqlite.constants import evaluate
 from rlj_om.statements.syntax import nodes
-from rlj_om.statements.syntax.nodes import Expression, FromSource, OrderingTerm, Select, SelectCore
+from rlj_om.statements.syntax.nodes import Expression, OrderingTerm, Select, SelectCore
 from rlj_om.statements.syntax.tree import column_of, flatten_joins, walk
 
 
@@ -38,21 +39,20 @@ def has_a_result_for_each_row(core: SelectCore, order: list[OrderingTerm]) -> bo
     return not (core.grouped or core.distinct or has_window([core.results, order]))
 
 
-def only_reader_of(source: FromSource) -> Select | None:
-    """Return the SELECT that gives a source's rows, if nothing else reads them."""
-    if source.common_table:
-        return source.common_table.select if source.common_table.uses == 1 else None
-    return source.select
-
-
 def wanted_rows(statement: Select) -> dict[SelectCore, WantedRows]:
     """Return what is wanted of each core of which only the first results can count."""
     wanted: dict[SelectCore, WantedRows] = {}
-    for select in (item for item in walk(statement) if isinstance(item, Select)):
+    for item in walk(statement):
         with suppress(QueryError):
-            limit, offset = limit_and_offset(select.limit, select.offset)
-            if limit >= 0:
-                _pass_down(select, WantedRows(limit + offset, select.order), wanted)
+            match item:
+                case nodes.ExistsSubquery(select) if not select.limit:
+                    _pass_down(select, WantedRows(1, []), wanted)
+                case nodes.ScalarSubquery(select) if select.order and not select.limit:
+                    _pass_down(select, WantedRows(1, select.order), wanted)
+                case Select():
+                    limit, offset = limit_and_offset(item.limit, item.offset)
+                    if limit >= 0:
+                        _pass_down(item, WantedRows(limit + offset, item.order), wanted)
     return wanted
 
 

@@ -11,13 +11,21 @@ from typing import Any, NamedTuple
 from rlj_om.api.expressions.terms import Expr
 from rlj_om.errors import QueryError
 from rlj_om.statements import queries
-from rlj_om.statements.inference import constant, has_affinity, is_field
+from rlj_om.statements.inference import constant, has_affinity, is_field, is_volatile
 from rlj_om.statements.pushdown.paging import WantedRows, has_window, limit_and_offset
 from rlj_om.statements.pushdown.recursion import Recursion
 from rlj_om.statements.pushdown.translate import QueryTranslator, require
 from rlj_om.statements.syntax import nodes
-from rlj_om.statements.syntax.nodes import Expression, FromSource, OrderingTerm, Select, SelectCore, SourceColumn
-from rlj_om.statements.syntax.tree import column_of, columns_in, conjuncts, outer_sources, tables_in, walk
+from rlj_om.statements.syntax.nodes import (
+    Expression,
+    FromSource,
+    OrderingTerm,
+    ResultColumn,
+    Select,
+    SelectCore,
+    SourceColumn,
+)
+from rlj_om.statements.syntax.tree import column_of, columns_in, conjuncts, has_subquery, outer_sources, tables_in, walk
 from rlj_om.statements.tables import TableColumn
 from rlj_om.statements.variables import Bindings, with_first_values
 
@@ -30,6 +38,7 @@ class FirstRows(NamedTuple):
     most: int
     order: list[Any]
     group: Sequence[SourceColumn] = ()
+    tie_columns: Sequence[SourceColumn] = ()  # rows that agree in these are read all together, or not at all
 
 
 @dataclass(eq=False)
@@ -43,21 +52,29 @@ class RedisRead:
     # The columns by which it may be kept to fewer rows.
     narrowable: dict[SourceColumn, TableColumn] = field(default_factory=dict)
     filtered: bool = False
-    sqlite_conditions: list[Expression] = field(
-        default_factory=list
-    )  # conditions on its rows alone that only SQLite can test
+    # Conditions on its rows alone that only SQLite can test.
+    sqlite_conditions: list[Expression] = field(default_factory=list)
     selectivity: float = 1.0  # a guess at how much of its table it has to fetch
     recursion: Recursion | None = None  # where it is the table that a recursive step joins
     first_rows: FirstRows | None = None
+    most_rows: int | None = None  # where the query has a limit, or only aggregates
+    subquery_columns: Sequence[SourceColumn] = ()  # for the results of subqueries, which `query` selects
+    has_own_table: bool = False  # in SQLite, where the appearances of a model's table otherwise share one
+
+    def subquery_fields(self) -> dict[SourceColumn, Expr]:
+        """Return the subqueries that the planner works out for each row, by the columns that hold their results."""
+        return dict(zip(self.subquery_columns, queries.selected(self.query), strict=False))
 
     def with_values(self, bindings: Bindings) -> "RedisRead":
         """Return this read for one call's values of the statement's variables."""
-        return replace(
+        read = replace(
             self,
             query=bindings.query(self.query),
             sqlite_conditions=list(map(bindings.substituted, self.sqlite_conditions)),
             recursion=self.recursion and self.recursion.with_values(bindings),
         )
+        read.fields = self.fields | read.subquery_fields()
+        return read
 
 
 def as_single_query(select: Select) -> Any:
@@ -90,7 +107,7 @@ def paged(query: Any, select: Select, substituted: Callable[[Expression], Expres
 
 
 def push_down_selects(select: Select, wanted: dict[SelectCore, WantedRows]) -> list[RedisRead]:
-    """Replace each SELECT that the planner can group, limit or test with EXISTS by one that reads its results.
+    """Replace each SELECT that the planner can group, limit or run subqueries for by one that reads its results.
 
     The tree is changed in place. Return the reads that give those results.
     """
@@ -105,7 +122,9 @@ def push_down_selects(select: Select, wanted: dict[SelectCore, WantedRows]) -> l
             with suppress(QueryError):
                 reads.append(_push_down_core(core, order, wanted.get(core)))
             with suppress(QueryError):
-                reads.append(_semi_join(core))
+                reads.append(_distinct_values(core, order))
+            with suppress(QueryError):
+                reads.append(_with_subqueries(core))
     return reads
 
 
@@ -129,8 +148,9 @@ def unrelated_sources(core: SelectCore) -> list[FromSource]:
 def _is_faster_in_sqlite(core: SelectCore, has_limit: bool, order: list[OrderingTerm]) -> bool:
     """Say whether a join should be left to SQLite.
 
-    That is so for any few rows of a cross join, which the planner would sort by all its keys. It is also so where a
-    parent table has a filter that no index serves: the join is cheapest from there, and the planner starts elsewhere.
+    That is so for any few rows of a cross join, which the planner would sort by all its keys, and for a join on either
+    of two equalities, for which it would read a whole table. It is also so where a parent table has a filter that no
+    index serves: the join is cheapest from there, and the planner starts elsewhere.
     """
     sources = list(tables_in(core))
     may_stop_early = has_limit and not core.grouped
@@ -138,6 +158,8 @@ def _is_faster_in_sqlite(core: SelectCore, has_limit: bool, order: list[Ordering
         return True
     if len(sources) < 2 or may_stop_early:
         return False
+    if any(map(_joins_on_either, conjuncts(core.where) + [n for source in core.sources for n in conjuncts(source.on)])):
+        return True
     filtered: set[TableColumn] = set()
     for node in walk([core.where, [source.on for source in core.sources]]):
         used = columns_in(node) if isinstance(node, _FILTERS) else []
@@ -152,6 +174,13 @@ def _is_faster_in_sqlite(core: SelectCore, has_limit: bool, order: list[Ordering
     if not with_index:
         without_index.discard(sources[0].table)  # with no index to go by, the planner starts from the first
     return any(table.model in parents for table in without_index)
+
+
+def _joins_on_either(node: Expression) -> bool:
+    """Say whether a condition equates one column with any of several others, as `a.id = b.x or a.id = b.y`."""
+    arms = node.parts if isinstance(node, nodes.Disjunction) else []
+    joins = [arm for arm in arms if is_lookup(arm) and len(outer_sources(arm)) == 2 and not has_subquery(arm)]
+    return bool(arms) and joins == arms and bool(set.intersection(*(set(columns_in(arm)) for arm in arms)))
 
 
 def _grouped(query: Any, core: SelectCore, translator: QueryTranslator) -> Any:
@@ -187,6 +216,10 @@ def _push_down_core(core: SelectCore, order: list[OrderingTerm], wanted: WantedR
     models = models_in([core.sources, core.where, core.having])
     source = FromSource(alias=core.sources[0].alias)
     read = RedisRead(source, query, models, {}, filtered=bool(core.where or core.having or limited))
+    if core.grouped and not core.group:
+        read.most_rows = 1
+    elif limited and wanted:
+        read.most_rows = wanted.most
     # A query has to select something, even where SQLite needs only the number of its rows.
     selected = inputs or core.aggregates[:1] or [core.sources[0].columns[0].node()]
     columns = _select_values(read, selected, translator)
@@ -225,26 +258,85 @@ def _refer_to_columns(values: list[Any], columns: dict[Any, SourceColumn]) -> No
             node.name, node.arguments = "coalesce", [column.node(), constant(None)]
 
 
-def _semi_join(core: SelectCore) -> RedisRead:
-    """Return a read of a core's only table that applies its EXISTS conditions, and remove those from the core.
+def _distinct_values(core: SelectCore, order: list[OrderingTerm]) -> RedisRead:
+    """Return a read of each value of an index, where a core's aggregates take no notice of repeats of that column."""
+    require(len(core.sources) == 1 and core.aggregates and not outer_sources([core, order]))
+    calls = [call for call in core.aggregates if isinstance(call, nodes.FunctionCall)]
+    require(all(call.name in ("min", "max") or (call.name == "count" and call.distinct) for call in calls))
+    uses = [core.results, core.group, core.having, order]
+    require(len(columns_in(uses)) == 1 and not (has_subquery(uses) or has_window(uses)))
+    require(not any(isinstance(item, nodes.FunctionCall) and is_volatile(item) for item in walk(uses)))
+    [source], [column], translator = core.sources, columns_in(uses), QueryTranslator()
+    require(column.table_column and column.table_column.indexed and not (column.table_column.unique or column.type.key))
+    query = translator.rows(core).group_by(translator.key(column.node()))
+    read = RedisRead(source, query, models_in(core), {column: translator.term(column.node())}, filtered=True)
+    queries.check(query.select(*read.fields.values()))
+    core.where, source.table, source.columns = None, None, [column]
+    column.table_column = None
+    return read
 
-    The planner needs only one match for each row, where SQLite would need the subquery's whole table.
+
+def _with_subqueries(core: SelectCore) -> RedisRead:
+    """Return a read of a core's only table that runs its correlated subqueries, and take those out of the core.
+
+    The planner needs only a count or one match for each row, where SQLite would need the subquery's whole table. An
+    EXISTS that WHERE requires becomes a condition of the read, and any other subquery one more column.
     """
     require(len(core.sources) == 1 and core.sources[0].table and not _is_faster_in_sqlite(core, False, []))
     [source], translator = core.sources, QueryTranslator()
-    query, pushed = translator.rows(SelectCore(sources=[source])), []
+    query = translator.rows(SelectCore(sources=[source]))
+    pushed: list[Expression] = []
     for node in conjuncts(core.where):
         test = node.operand if isinstance(node, nodes.LogicalNot) else node
         if isinstance(test, nodes.ExistsSubquery) and outer_sources(node) == {source}:
             with suppress(QueryError):
                 query = query.where(translator.condition(node))
                 pushed.append(node)
-    require(pushed)
+    remaining = [node for node in conjuncts(core.where) if node not in pushed]
+    # If SQLite may drop most of the rows first, the keys of the others are the better way to the subqueries' rows.
+    plain_tests = [node for node in remaining if not has_subquery(node)]
+    is_filtered_exactly = all(map(translator.can_test, plain_tests))
+    results = _subquery_results([core.results, remaining], source, translator) if is_filtered_exactly else {}
+    require(pushed or results)
+    query = query.select(*results.values()) if results else query
     queries.check(query)
-    read = RedisRead(source, query, models_in([source, pushed]), {}, filtered=True)
-    core.where = _all_of([node for node in conjuncts(core.where) if node not in pushed])
+    read = RedisRead(source, query, models_in([source, pushed, list(results)]), {}, filtered=bool(pushed))
+    read.subquery_columns = [_as_column(subquery, source) for subquery in results]
+    core.where = _all_of(remaining)
     source.table = None  # its rows are no longer all those that another appearance of the table may need
     return read
+
+
+def _subquery_results(
+    tree: Any, source: FromSource, translator: QueryTranslator
+) -> dict[nodes.SubqueryExpression, Any]:
+    """Translate those of a tree's outermost subqueries that depend on one row of the source, and on nothing else."""
+    subqueries = {item for item in walk(tree) if isinstance(item, nodes.SubqueryExpression)}
+    results = {}
+    for item in walk(tree, subqueries):
+        is_one_value = isinstance(item, nodes.ExistsSubquery | nodes.ScalarSubquery)
+        if is_one_value and outer_sources(item) == {source} and not item.type.collation:
+            with suppress(QueryError):
+                is_test = isinstance(item, nodes.ExistsSubquery)
+                results[item] = translator.condition(item) if is_test else translator.result(item)
+    return results
+
+
+def _as_column(subquery: nodes.SubqueryExpression, source: FromSource) -> SourceColumn:
+    """Add a column for a subquery's result to the source, and change the subquery, in place, to read that."""
+    result = subquery.select.cores[0].results[0].node
+    column = SourceColumn(source, "", f"rlj subquery {len(source.columns)}", subquery.type)
+    source.columns.append(column)
+    value: Expression = column.node()
+    if isinstance(subquery, nodes.ExistsSubquery):
+        core = SelectCore([ResultColumn(column.node(), "")], where=value)
+    else:
+        column.is_field, column.has_affinity = is_field(result), has_affinity(result)
+        if not column.has_affinity:
+            value = nodes.FunctionCall("coalesce", [value, constant(None)], type=column.type)
+        core = SelectCore([ResultColumn(value, "")])
+    subquery.select = Select([core], types=[column.type])
+    return column
 
 
 def _all_of(conditions: list[Expression]) -> Expression | None:

@@ -3,8 +3,10 @@
 Arithmetic on integers and floats is left to SQLite, which has its own rules for overflow and rounding.
 """
 
+import math
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import reduce
 from operator import and_, eq, ge, gt, le, lt, ne, or_
 from typing import Any
@@ -13,18 +15,20 @@ from rlj_om.api.expressions.functions import func
 from rlj_om.api.expressions.sources import exists
 from rlj_om.api.expressions.terms import Condition, Expr, asc, desc
 from rlj_om.errors import QueryError
-from rlj_om.statements import types
+from rlj_om.statements import queries, types
 from rlj_om.statements.inference import is_aggregate, is_constant
 from rlj_om.statements.queries import OPERATORS, SWAPPED_OPERATORS
 from rlj_om.statements.sqlite.constants import evaluate
 from rlj_om.statements.syntax import nodes
 from rlj_om.statements.syntax.nodes import Expression, FromSource, OrderingTerm, Select, SelectCore, SourceColumn
-from rlj_om.statements.syntax.tree import column_of, columns_in, conjuncts
+from rlj_om.statements.syntax.tree import column_of, columns_in, conjuncts, same_expression
 from rlj_om.statements.variables import translated
 
 _COMPARE = dict(zip(nodes.COMPARISONS, (eq, ne, lt, le, gt, ge), strict=True))
-_EQUALITIES = [operator for operator, compare in _COMPARE.items() if compare in (eq, ne)]
 _COMPARABLE_NUMBER_KINDS = ({"int", "float"}, {"int", "decimal"})
+_NUMBER = re.compile(r" *[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)? *")  # text that an affinity makes a number
+_PERHAPS_NUMBER = re.compile(r"[\s+.eE-]*[0-9][\s0-9+.eE-]*(\0.*)?", re.DOTALL)
+_GLOB_PREFIX = re.compile(r"[^*?\[\0]+\*")
 
 
 class Untranslatable(QueryError):
@@ -136,11 +140,16 @@ class QueryTranslator:
         return scalar
 
     def order(self, order: list[OrderingTerm]) -> list[Any]:
-        """Return the sort keys for ORDER BY. The planner can only sort NULL as the lowest value."""
+        """Return the sort keys for ORDER BY."""
+        keys = []
         for item in order:
+            key = (desc if item.descending else asc)(self.key(item.node))
             if item.nulls == ("FIRST" if item.descending else "LAST"):
-                require(self._never_null(item.node) and item.node.type.kind != "float")  # SQLite takes NaN as NULL
-        return [(desc if item.descending else asc)(self.key(item.node)) for item in order]
+                require(item.node.type.kind != "float")  # SQLite takes NaN as NULL
+                if not self._never_null(item.node):
+                    key = key.nulls_first() if item.descending else key.nulls_last()
+            keys.append(key)
+        return keys
 
     # Values
 
@@ -159,6 +168,11 @@ class QueryTranslator:
                 found = self._field(column)
             case nodes.FunctionCall() if is_aggregate(node):
                 found = self._aggregate(node)
+            case nodes.FunctionCall("substr" | "substring", [text, start, length]) if node.type is types.TEXT:
+                require(is_constant(start) and is_constant(length))
+                numbers = [evaluate(start), evaluate(length)]
+                require(all(type(number) is int and 0 < number < 2**30 for number in numbers))
+                found = queries.part_of_text(self.term(text), *numbers)
             case nodes.ArithmeticOperation(operator) if node.type is types.DECIMAL:
                 found = OPERATORS[operator](*map(self._number, node.operands))
             case nodes.UnaryMinus(operand) if node.type is types.DECIMAL:
@@ -208,7 +222,14 @@ class QueryTranslator:
                 return self.condition(operand, not negated)
             case nodes.Conjunction(parts) | nodes.Disjunction(parts):
                 needs_all = isinstance(node, nodes.Conjunction) != negated
-                return reduce(and_ if needs_all else or_, [self.condition(part, negated) for part in parts])
+                test = reduce(and_ if needs_all else or_, [self.condition(part, negated) for part in parts])
+                if not negated and _is_keyset_test(node):
+                    with suppress(QueryError):
+                        return translated(node, self._keyset_bound) & test
+                return test
+            case nodes.ComparisonOperation(operator, nodes.RowValue(lefts), nodes.RowValue(rights)):
+                require(len(lefts) == len(rights))
+                return self.condition(_row_comparison(operator, lefts, rights), negated)
             case nodes.Membership(subject, [nodes.SubqueryRows(select)]):
                 require(not negated or all(map(self._never_null, [subject, select.cores[0].results[0].node])))
                 test = self._exists(select, subject)
@@ -217,6 +238,21 @@ class QueryTranslator:
             case _:
                 test = translated(node, self._simple_condition)
         return ~test if negated else test
+
+    def can_test(self, node: Expression) -> bool:
+        """Say whether a condition has a translation."""
+        try:
+            self.condition(node)
+        except QueryError:
+            return False
+        return True
+
+    def _keyset_bound(self, node: Expression) -> Condition:
+        """Return `a >= 5` for `a > 5 or (a = 5 and ...)`, as a place from which an index can be read in order."""
+        beyond, tied = node.operands[0], node.operands[1].operands[0]
+        assert isinstance(beyond, nodes.ComparisonOperation)
+        require(same_expression(beyond.right, tied.operands[1]))
+        return self._compare(f"{beyond.operator}=", beyond.left, beyond.right)
 
     def _never_null(self, node: Expression) -> bool:
         """Say whether an expression is a required field that no outer join can make NULL."""
@@ -227,14 +263,21 @@ class QueryTranslator:
 
     def _simple_condition(self, node: Expression) -> Condition:
         """Translate a condition that is not made of AND, OR or NOT."""
+        if node.type is types.INT and is_constant(node):
+            value = evaluate(node)
+            return queries.truth(None if value is None else bool(value))
         match node:
             case nodes.ComparisonOperation(operator, left, right):
                 return self._compare(operator, left, right)
             case nodes.Between(subject, low, high):
                 return self._compare(">=", subject, low) & self._compare("<=", subject, high)
             case nodes.Membership(subject, members):
-                require(members)
-                return Expr.in_(self.key(subject), [self._constant(subject, member) for member in members])
+                return self._is_listed(subject, members)
+            case nodes.PatternMatch("GLOB", subject, pattern, None):
+                text = evaluate(pattern) if subject.type is types.TEXT and is_constant(pattern) else None
+                if not (type(text) is str and _GLOB_PREFIX.fullmatch(text)):
+                    raise Untranslatable
+                return Expr.startswith(self.key(subject), text[:-1])
             case nodes.IsOperation(left=left, right=right):
                 return self._is(*((right, left) if is_constant(left) else (left, right)))
             case nodes.PatternMatch(keyword, subject):
@@ -244,6 +287,16 @@ class QueryTranslator:
                 return Expr.like(self.key(subject), pattern, *escape)
         require(node.type is types.BOOL)
         return self.term(node) == True
+
+    def _is_listed(self, subject: Expression, members: list[Expression]) -> Condition:
+        """Translate IN with a list of constants."""
+        term = self.key(subject)
+        possible = [member for member in members if not _is_integer_beside_a_word(subject, member)]
+        if members and not possible:
+            return _false_unless_null(term)
+        is_null = [is_constant(member) and member.type is types.NULL for member in possible]
+        values = [None if null else self._constant(subject, m) for m, null in zip(possible, is_null, strict=True)]
+        return Expr.in_(term, values)
 
     def _is(self, subject: Expression, constant: Expression) -> Condition:
         """Translate IS with a constant. Unlike `=`, it is false for a NULL subject, which matters under NOT."""
@@ -259,9 +312,8 @@ class QueryTranslator:
         term = self.key(left)
         if is_constant(right) and right.type is types.NULL:
             return Expr.in_(term, [None])  # neither true nor false for any row, whereas `== None` is IS NULL
-        if operator in _EQUALITIES and _is_integer_beside_a_word(left, right):
-            is_equal = Expr.is_null(term) & Expr.in_(term, [None])  # false, or NULL where the column is
-            return is_equal if operator == "=" else ~is_equal
+        if _is_integer_beside_a_word(left, right):  # every number is below every text
+            return ~_false_unless_null(term) if operator in ("!=", "<", "<=") else _false_unless_null(term)
         if is_constant(right):
             other = self._constant(left, right)
         else:
@@ -287,16 +339,53 @@ class QueryTranslator:
         require(column_of(subject) and not subject.type.key and isinstance(node, nodes.LiteralValue | nodes.BoundValue))
         if kind == "text" and value_type is types.INT:
             return str(value)
-        require(kind in ("int", "float") and value_type is types.TEXT and re.fullmatch(r"-?[0-9]{1,15}", value))
-        return int(value)
+        require(kind in ("int", "float") and value_type is types.TEXT and _NUMBER.fullmatch(value))
+        if re.fullmatch(r"-?[0-9]{1,15}", value):
+            return int(value)
+        number = evaluate(nodes.Cast(node, "NUMERIC"))  # Python might round it differently
+        require(math.isfinite(number))
+        return number
+
+
+def _false_unless_null(term: Expr) -> Condition:
+    """Return the condition that is NULL where the term is, and otherwise false."""
+    return Expr.is_null(term) & Expr.in_(term, [None])
 
 
 def _is_integer_beside_a_word(subject: Expression, other: Expression) -> bool:
-    """Say whether an integer column is compared with a constant text that has no digit, and so equals no number."""
+    """Say whether an integer column is compared with a constant text that SQLite cannot take for a number."""
     if not (column_of(subject) and subject.type is types.INT and is_constant(other) and other.type is types.TEXT):
         return False
     value = evaluate(other)
-    return type(value) is str and not re.search(r"[0-9]", value)
+    return type(value) is str and not _PERHAPS_NUMBER.fullmatch(value)
+
+
+def _row_comparison(operator: str, lefts: list[Expression], rights: list[Expression]) -> Expression:
+    """Write a comparison of two rows of values as comparisons of single values."""
+
+    def compared(sign: str, place: int = 0) -> Expression:
+        return nodes.ComparisonOperation(sign, lefts[place], rights[place], type=types.INT)
+
+    if operator in ("=", "!="):
+        tests = [compared(operator, place) for place in range(len(lefts))]
+        return nodes.Conjunction(tests) if operator == "=" else nodes.Disjunction(tests)
+    if len(lefts) == 1:
+        return compared(operator)
+    rest = _row_comparison(operator, lefts[1:], rights[1:])
+    return nodes.Disjunction([compared(operator[0]), nodes.Conjunction([compared("="), rest])])
+
+
+def _is_keyset_test(node: Expression) -> bool:
+    """Say whether a condition has the form `a > x or (a = y and ...)`, or the same with `<`, for constants x and y."""
+    match node:
+        case nodes.Disjunction(
+            [
+                nodes.ComparisonOperation("<" | ">", nodes.ColumnReference(column), bound),
+                nodes.Conjunction([nodes.ComparisonOperation("=", nodes.ColumnReference(other), tie), *_]),
+            ]
+        ):
+            return column is other and is_constant(bound) and is_constant(tie)
+    return False
 
 
 def _looks_up(node: Expression, source: FromSource) -> bool:

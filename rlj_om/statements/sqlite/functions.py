@@ -5,14 +5,16 @@ That shows only where it is made into text: 19 * 2 is written 38, and 2.5 * 2 is
 """
 
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
 from rlj_om.statements import types
 
 _add, _subtract, _divide = (types.DECIMAL_OPERATIONS[op] for op in "+-/")
+_OPERATIONS = {"+": "add", "-": "subtract", "*": "multiply", "/": "divide"}
 
 
 FLOAT_MARK = " "  # Decimal() and SQLite's CAST both ignore it
@@ -33,28 +35,44 @@ def _as_number(text: str | None) -> str | None:
     return f"{value:.0f}" if _is_integer(text, value) else f"{value:.1f}"
 
 
-def _calculate(program: str, *operands: Any) -> str | None:
-    """Run Decimal arithmetic that is written in postfix form, where a dot pushes the next operand.
+@lru_cache(maxsize=256)
+def _calculator(program: str) -> Callable[..., Any]:
+    """Compile Decimal arithmetic that is written in postfix form, where a dot pushes the next operand.
 
-    For example, "..+.*" with a, b and c gives (a + b) * c. A NULL operand or a division by zero gives NULL.
+    For example, "..+.*" with a, b and c gives (a + b) * c. A division by zero gives None.
     """
-    if None in operands:
-        return None
-    stack: list[Any] = []
-    waiting = map(Decimal, operands)
+    operands: list[str] = []
+    stack: list[str] = []
+    lines: list[str] = []
     for step in program:
         if step == ".":
-            stack.append(next(waiting))
+            operands.append(f"x{len(operands)}")
+            stack.append(f"Decimal({operands[-1]})")
             continue
-        right = stack.pop()
-        stack[-1] = types.DECIMAL_OPERATIONS[step](stack[-1], right)
-        if stack[-1] is None:
-            return None
-    [result] = stack
+        right, left = stack.pop(), stack.pop()
+        stack.append(f"r{len(lines)}")
+        lines.append(f"{stack[-1]} = {_OPERATIONS[step]}({left}, {right})")
+        if step == "/":
+            lines.append(f"if {stack[-1]} is None: return None")
+    scope: dict[str, Any] = {_OPERATIONS[sign]: operation for sign, operation in types.DECIMAL_OPERATIONS.items()}
+    scope["Decimal"] = Decimal
+    exec("\n ".join([f"def calculate({', '.join(operands)}):", *lines, f"return {stack.pop()}"]), scope)
+    calculate: Callable[..., Any] = scope["calculate"]
+    return calculate
+
+
+def _are_integers(operands: Sequence[Any]) -> bool:
+    """Say whether SQLite would hold all of a calculation's operands as integers."""
+    return all(operand.__class__ is int or _is_integer(operand, Decimal(operand)) for operand in operands)
+
+
+def _calculate(program: str, *operands: Any) -> str | None:
+    """Run a program of `_calculator`. A NULL operand or a division by zero gives NULL."""
+    result = None if None in operands else _calculator(program)(*operands)
+    if result is None:
+        return None
     is_whole = result == result.to_integral_value()
-    if is_whole and not all(_is_integer(operand, Decimal(operand)) for operand in operands):
-        return f"{result}{FLOAT_MARK}"
-    return str(result)
+    return f"{result}{FLOAT_MARK}" if is_whole and not _are_integers(operands) else str(result)
 
 
 def _round(text: str | None, places: int | None) -> str | None:
@@ -79,7 +97,8 @@ class _Sum:
         """Add a value that enters the group or the window's frame."""
         if text is not None:
             value = Decimal(text)
-            self.has_float = self.has_float or not _is_integer(text, value)
+            if not self.has_float and not (text.__class__ is str and text.isdigit()):
+                self.has_float = not _is_integer(text, value)
             self.total = _add(self.total, value)
             self.count += 1
 
@@ -97,6 +116,19 @@ class _Sum:
 
     def finalize(self) -> str | None:
         return self.value()
+
+
+class _SumOfCalculated(_Sum):
+    """The sum of what `_calculate` would give, with no text made of each result."""
+
+    def step(self, program: Any, *operands: Any) -> None:
+        """Add the result for one row's operands."""
+        value = None if None in operands else _calculator(program)(*operands)
+        if value is not None:
+            if not self.has_float:
+                self.has_float = value != value.to_integral_value() or not _are_integers(operands)
+            self.total = _add(self.total, value)
+            self.count += 1
 
 
 class _Mean(_Sum):
@@ -159,6 +191,7 @@ def register(connection: sqlite3.Connection) -> None:
     for name, function in scalars.items():
         connection.create_function(f"rlj_{name}", -1, function, deterministic=True)
     connection.create_window_function("rlj_sum", 1, _Sum)
+    connection.create_aggregate("rlj_sum_of_calculated", -1, _SumOfCalculated)  # type: ignore[arg-type]
     connection.create_window_function("rlj_avg", 1, _Mean)
     for kind, key in types.KEYS.items():
         _register_order(connection, kind, key)

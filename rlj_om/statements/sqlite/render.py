@@ -5,7 +5,7 @@ given it as a number. Other types with a key (see `types`) compare in the same w
 with `rlj_` are in `functions`.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -66,11 +66,7 @@ class Renderer:
 
     def select(self, select: Select) -> str:
         """Return the text of a whole SELECT."""
-        common_tables = [
-            f"{self._names.of(table, table.name)} AS {table.hint} ({self.select(table.select)})"
-            for table in select.common_tables
-        ]
-        words = ["WITH RECURSIVE " + ", ".join(common_tables)] if common_tables else []
+        words = [self._with_clause(select.common_tables)]
         compound = bool(select.operators)
         compares_results = compound and bool(select.order or set(select.operators) - {"UNION ALL"})
         for operator, core in zip(["", *select.operators], select.cores, strict=True):
@@ -83,6 +79,23 @@ class Renderer:
         if select.offset:
             words += ["OFFSET", self.native_value(select.offset)]
         return " ".join(filter(None, words))
+
+    def _with_clause(self, tables: list[nodes.CommonTable]) -> str:
+        """Return the WITH that defines these tables, or nothing if there are none."""
+        defined = [f"{self._names.of(t, t.name)} AS {t.hint} ({self.select(t.select)})" for t in tables]
+        return "WITH RECURSIVE " + ", ".join(defined) if defined else ""
+
+    def values(
+        self, tables: list[nodes.CommonTable], values: Sequence[tuple[Expression, FromSource | None]], limit: int
+    ) -> str:
+        """Return a SELECT of some expressions' values, each for the rows of its source. They may use `tables`."""
+
+        def rows(node: Expression, source: FromSource | None) -> str:
+            if isinstance(node, nodes.SubqueryRows):
+                return f"SELECT * FROM ({self.select(node.select)})"
+            return f"SELECT {self.stored_value(node)}" + (f" FROM {self._source(source)}" if source else "")
+
+        return f"{self._with_clause(tables)} {' UNION ALL '.join(rows(*each) for each in values)} LIMIT {limit}"
 
     def distinct(self, column: SourceColumn, source: FromSource, where: Expression, limit: int) -> str:
         """Return a SELECT of a column's distinct values, in the rows of its source that meet a condition."""
@@ -362,7 +375,12 @@ class Renderer:
 
     def _exact_aggregate(self, name: str, call: nodes.FunctionCall) -> str:
         """Return the text of a sum or a mean of Decimals, over a group or a window."""
-        text = self.stored_value(call.arguments[0])
+        [argument] = call.arguments
+        if name == "sum" and isinstance(argument, nodes.ArithmeticOperation) and not (call.window or call.distinct):
+            operands: list[str] = []
+            program = self._postfix(argument, operands)
+            return self._call_with_clauses("rlj_sum_of_calculated", [f"'{program}'", *operands], call)
+        text = self.stored_value(argument)
         if not call.window:
             return self._call_with_clauses(
                 f"rlj_{name}", [_collated(text, types.DECIMAL) if call.distinct else text], call

@@ -52,25 +52,47 @@ local function rollup_totals(shard, asked)
   return { docs = asked.groups and without_absent(call('HMGET', key, unpack(asked.groups))) or call('HVALS', key) }
 end
 
--- Returns {docs, counts} for a request {index, spans, depth, any}: one row of each group, and the group's size.
--- A group is the members that agree in the first `depth` fields of the index.
+-- Adds a member of each group in a span to `firsts`, and the group's size to `counts`, as `distinct_groups` is asked.
+-- Returns the two ends of the part of the span that those groups cover.
+local function add_groups(key, low, high, asked, firsts, counts)
+  local unread_low, unread_high = low, high
+  for _ = #counts + 1, math.min(asked.most or math.huge, MOST_GROUPS + 1) do
+    local from, to = '[' .. unread_low, '(' .. unread_high
+    local member = asked.reverse and call('ZREVRANGEBYLEX', key, to, from, 'LIMIT', 0, 1)[1]
+      or not asked.reverse and call('ZRANGEBYLEX', key, from, to, 'LIMIT', 0, 1)[1]
+    if not member then
+      return low, high
+    end
+    local prefix, size = tie_prefix(member, asked.depth), nil
+    if asked.reverse then
+      size = math.min(span_size(key, prefix, unread_high), span_size(key, low, unread_high))
+      unread_high = prefix
+    else
+      unread_low = after_prefix(prefix)
+      size = math.min(span_size(key, member, unread_low), span_size(key, member, high))
+    end
+    firsts[#firsts + 1], counts[#counts + 1] = member, size
+  end
+  if asked.reverse then
+    return unread_high, high
+  end
+  return low, unread_low
+end
+
+-- Returns {docs, counts} for a request {index, spans, depth, any, most, reverse}: one row of each group, and the group's
+-- size. A group is the members that agree in the first `depth` fields of the index. With `most` it gives only so many,
+-- from the start of the spans or in `reverse` from their end.
 -- With `any` the sizes do not matter. A group then rests only on its first row, which is fetched, and so confirmed.
 local function distinct_groups(shard, asked)
-  local key, firsts, counts = shard.prefix .. asked.index, {}, {}
-  if not is_index_exact(shard, asked.index, asked.any and {} or asked.spans) then
+  local key, firsts, counts, covered = shard.prefix .. asked.index, {}, {}, {}
+  if not (asked.most or is_index_exact(shard, asked.index, asked.any and {} or asked.spans)) then
     return nil
   end
   for i = 1, #asked.spans, 2 do
-    local low, high = asked.spans[i], asked.spans[i + 1]
-    for _ = #counts, MOST_GROUPS do
-      local member = call('ZRANGEBYLEX', key, '[' .. low, '(' .. high, 'LIMIT', 0, 1)[1]
-      if not member then
-        break
-      end
-      low = after_prefix(tie_prefix(member, asked.depth))
-      firsts[#firsts + 1] = member
-      counts[#counts + 1] = math.min(span_size(key, member, low), span_size(key, member, high))
-    end
+    covered[i], covered[i + 1] = add_groups(key, asked.spans[i], asked.spans[i + 1], asked, firsts, counts)
+  end
+  if asked.most and not is_index_exact(shard, asked.index, asked.any and {} or covered) then
+    return nil
   end
   local docs = #counts <= MOST_GROUPS and fetch_member_rows(shard, firsts)
   return docs and { docs = docs, counts = counts } or nil

@@ -26,6 +26,7 @@
 
 local MAX_TERMS = 40 -- in one numeric query; each term decodes a leaf of the index
 local TERM_ROWS = 10 -- as many rows cost what one such term does
+local FEW_TERMS = 10 -- a query with more is run only once, and an estimate goes by so many of a long list
 local FEW_KEYS = 2 -- for this many, a term each costs less than looking for another way
 local FEW_NAMES = 100 -- up to here FT.AGGREGATE is the faster, and then FT.SEARCH
 local MOST_COUNTED = 10000 -- matches that an estimate goes through
@@ -72,7 +73,10 @@ end
 -- A part marked `bulk` is expected to have many; one marked `few` is known to have no more than `most`.
 local function list_matches(shard, part, most)
   work_left = work_left - 10 - (part.terms or 0) * 50
-  if not (part.bulk or part.few) and most > FEW_NAMES then
+  if (part.terms or 0) > FEW_TERMS and most <= MAX_BATCH_MATCHES then -- it costs more to run than its names do to list
+    local rows = run_query(shard, 'FT.AGGREGATE', part, 'LOAD', '1', '@__key', 'LIMIT', '0', most + 1)
+    return #rows <= most + 1, #rows <= most + 1 and part_from_aggregate(shard, rows) or nil
+  elseif not (part.bulk or part.few) and most > FEW_NAMES then
     local rows = run_query(shard, 'FT.AGGREGATE', part, 'LOAD', '1', '@__key', 'LIMIT', '0', FEW_NAMES + 1)
     if #rows <= FEW_NAMES + 1 then
       return true, part_from_aggregate(shard, rows)
@@ -292,7 +296,12 @@ end
 -- Estimates the rows of all the keys from those of the first query.
 function estimate_rows.match(shard, part)
   local first = part.from or 1
+  local width = part.width
+  if not part.text and #part.keys - first >= MAX_TERMS then
+    part.width = FEW_TERMS
+  end
   local query_part, last = match_query(part, first)
+  part.width = width
   return estimate_rows.query(shard, query_part) * (#part.keys - first + 1) / (last - first + 1)
 end
 
