@@ -35,8 +35,16 @@ def add_sieves(root: ReadStep, steps: Sequence[Step], conditions: Sequence[Predi
     for step in (step for step in steps if isinstance(step, SemiJoinStep)):
         is_negated = Not(step.subquery) in conditions
         if (is_negated or step.subquery in conditions) and (links := _links(root, step.steps)):
+            if _is_better_filtered_first(root, links[0]):
+                continue
             root.sieves.append(Sieve(step, links, is_negated))
             step.description += ", inside Redis where it can tell"
+
+
+def _is_better_filtered_first(root: ReadStep, link: SieveLink) -> bool:
+    """Tell whether each key would cost a RediSearch query, which is several rows' work, before a filter may drop it."""
+    is_query_for_each_key = link.needs_any_row and link.part["op"] == "match"
+    return is_query_for_each_key and any(condition not in root.access.serves for condition in root.conditions)
 
 
 def _links(root: ReadStep, steps: Sequence[Step]) -> list[SieveLink] | None:

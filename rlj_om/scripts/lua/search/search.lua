@@ -161,8 +161,8 @@ local function tag_query(part, first)
   return '@' .. part.field .. ':{' .. table.concat(names, '|') .. '}', params, last, (last - first) / 25
 end
 
--- Returns the same as `tag_query`, for whole numbers. Neighbouring keys share one range.
-local function number_query(part, first)
+-- Returns the same as `tag_query`, for whole numbers. Neighbouring keys share one range, which is one term.
+local function number_query(part, first, most_terms)
   local keys, terms, last = part.keys, {}, first - 1
   local final = part.one and first or math.min(#keys, last + (part.width or #keys))
   local is_first_attempt = first == 1 and not part.width
@@ -176,7 +176,7 @@ local function number_query(part, first)
       keys[i] = integer_text(numbers[i])
     end
   end
-  while last < final and #terms < MAX_TERMS do
+  while last < final and #terms < (most_terms or MAX_TERMS) do
     local low = last + 1
     last = low
     while last < final and keys[last + 1] - keys[last] <= 2 do
@@ -199,8 +199,8 @@ local function filtered(query_part, part)
 end
 
 -- Returns the `query` part for some of a `match` part's keys from `first` on, and the place of the last of them.
-local function match_query(part, first)
-  local text, params, last, terms = (part.text and tag_query or number_query)(part, first)
+local function match_query(part, first, most_terms)
+  local text, params, last, terms = (part.text and tag_query or number_query)(part, first, most_terms)
   local has_many_keys = last - first >= 8 * terms + 8 and not part.filter
   return filtered({ op = 'query', query = text, params = params, terms = terms, bulk = has_many_keys }, part), last
 end
@@ -296,12 +296,7 @@ end
 -- Estimates the rows of all the keys from those of the first query.
 function estimate_rows.match(shard, part)
   local first = part.from or 1
-  local width = part.width
-  if not part.text and #part.keys - first >= MAX_TERMS then
-    part.width = FEW_TERMS
-  end
-  local query_part, last = match_query(part, first)
-  part.width = width
+  local query_part, last = match_query(part, first, #part.keys - first >= MAX_TERMS and FEW_TERMS)
   return estimate_rows.query(shard, query_part) * (#part.keys - first + 1) / (last - first + 1)
 end
 
