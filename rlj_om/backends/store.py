@@ -58,16 +58,23 @@ class Shard:
         # What every script is told of the shard; lua/lib/shard.lua describes the fields.
         self.wire: dict[str, Any] = {"prefix": prefix, "version": version, "layout": layout}
         self.version_expectation = (version, "HGET", prefix + keys.META, "version")  # the reply, then the command
+        self.version_reply, self.version_command = version.encode(), self.version_expectation[1:]
         self.table_script: Any = None  # write/table_script.py's, once a row has been written here
         self._health = msgspec.Raw(b"{}")  # what a script last found of the backend's own index
         self.are_deadlines_known = False  # by read/deadline_watch.py, so scripts need not confirm that rows are there
         self.rows_confirmed_unwatched = 0  # since the last watch began
+        self.calls_before_index_is_assumed = 0  # see read/index_checks.py
         self.unlogged_write_signs = 0  # how often a script has found that rows may have changed with no log entry
 
     @property
     def has_other_writer(self) -> bool:
         """Whether the last audit found that another library has written here, in spite of `Meta.exclusive`."""
         return b"other_writer_at" in bytes(self._health)
+
+    @property
+    def has_wide_rows(self) -> bool:
+        """Whether a script has found rows so large that only a few may be fetched at once."""
+        return b"has_wide_rows" in bytes(self._health)
 
     def note_unlogged_writes(self) -> None:
         """Make the cached copies of this shard be dropped before they are next read."""
@@ -84,6 +91,13 @@ class Shard:
         wire = {**self.wire, "health": self._health}
         if self.are_deadlines_known:
             wire["known_deadlines"] = True
+        return wire
+
+    def wire_for_one_script(self, check_eviction: bool) -> dict[str, Any]:
+        """Return `wire_for_reading` for a read of one script, without the long inventory if it cannot need that."""
+        wire = self.wire_for_reading()
+        if not (check_eviction or wire.get("exclusive") or self.store.server.eviction.state):
+            wire.pop("inventory", None)
         return wire
 
     def remember_index_health(self, health: bytes | None) -> None:

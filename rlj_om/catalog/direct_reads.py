@@ -1,9 +1,11 @@
-"""Reads one row with no script: the row and the version of its table's record, as two commands sent together."""
+"""Reads with no script: one row beside the version of its table's record, or any commands at one instant."""
 
+from collections.abc import Sequence
+from typing import Any
 from weakref import WeakSet
 
-from rlj_om.backends.store import Shard
-from rlj_om.schema.records.document import Doc
+from rlj_om.backends.store import Shard, Store
+from rlj_om.schema.records.document import OURS_MARK, Doc
 from rlj_om.scripts import sources
 from rlj_om.scripts.calls import flatten_commands
 from rlj_om.wire import failures
@@ -30,26 +32,47 @@ def read_row(shard: Shard, key: str) -> Op[bytes | None]:
     if command[0] == "ROW" or shard in _NEED_A_SCRIPT:
         return None
     # A version only rises. If it is still ours after the row was read, it was ours at that moment too.
-    wanted_version, *read_version = shard.version_expectation
     node = store.server.owner(shard.prefix)
-    version = Exchange(node, TextCommand(read_version))
-    # Yielding an Exchange sends its command, after the one in `preceded_by`, and fills in `reply` or `error`.
-    row = version.preceded_by = Exchange(node, TextCommand(command))
-    yield version
-    if version.error and failures.is_connection_failure(version.error):
-        # It counts as a call's first attempt, so that the caller waits no longer for the server than with a script.
-        call = ScriptCall(sources.INSPECT, shard.prefix, flatten_commands([read_version]))
-        call.exchange = version
-        yield from store.server.finish(call)
-        return None
+    row, version = Exchange(node, TextCommand(command)), Exchange(node, TextCommand(shard.version_command))
+    version.send_after(row)
+    yield version  # which sends both commands, and fills in each one's `reply` or `error`
+    if version.error:
+        yield from _wait_if_unreachable(shard, version)
     if row.error and failures.code_of(row.error) == "NOPERM":  # a reader need only be allowed JSON.MGET
         leave_to_scripts(shard)
-    if row.error or version.error or (version.reply or b"").decode() != wanted_version:
+    if row.error or version.error or (version.reply or b"") != shard.version_reply:
         return None
     text: bytes | None = row.reply
     if not text:
         # Until it is known whether the server evicts keys, a missing row may be an evicted one.
         return None if store.server.eviction.state == POLICY_UNKNOWN else b""
-    doc = Doc(text)
-    lacks_its_key = not store.is_indexed(doc) and store.key_of(doc.data) is None  # as another library's row may
-    return None if lacks_its_key else text
+    return text if have_their_keys(store, [text]) else None
+
+
+def have_their_keys(store: Store, texts: list[bytes]) -> bool:
+    """Tell whether each document holds its primary key. Another library's may lack it, and a script then adds it."""
+    if store.shares_rows:
+        for text in texts:
+            if OURS_MARK not in text and store.key_of(Doc(text).data) is None:
+                return False
+    return True
+
+
+def at_one_instant(shard: Shard, commands: Sequence[Any]) -> Op[Exchange]:
+    """Run commands that only read in one MULTI, and return the exchange. A refusal is left in it."""
+    server = shard.store.server
+    yield (exchange := Exchange.transaction(server.owner(shard.prefix), commands))
+    if exchange.error:
+        yield from _wait_if_unreachable(shard, exchange)
+        refusal = exchange.preceded_by[0].error
+        if refusal and (failures.code_of(refusal) == "NOPERM" or "unknown command" in str(refusal)):
+            server.allows_multi = False
+    return exchange
+
+
+def _wait_if_unreachable(shard: Shard, failed: Exchange) -> Op[None]:
+    """After a broken connection, wait for the server or give up, as if a script's first attempt had failed."""
+    if failed.error and failures.is_connection_failure(failed.error):
+        call = ScriptCall(sources.INSPECT, shard.prefix, flatten_commands([shard.version_command]))
+        call.exchange = failed
+        yield from shard.store.server.finish(call)

@@ -16,6 +16,7 @@ from rlj_om.wire.effects import Op, Sleep
 from rlj_om.wire.failures import mentions_code, safe_message
 from rlj_om.wire.server import Server
 
+_BUILD_STATUS = b"background indexing status"
 _TEMPORARY_REFUSALS = ("OOM", "READONLY", "BUSY", "LOADING", "MASTERDOWN", "MISCONF", "NOREPLICAS")
 
 
@@ -84,7 +85,22 @@ def create(store: Store, name: str) -> Op[int]:
 def _is_abandoned(found: dict[bytes, Any]) -> bool:
     """Return whether FT.INFO says that building was given up. RediSearch 8 says `indexing 0` then too."""
     errors = found.get(b"Index Errors", [])
-    return bool(dict(zip(errors[::2], errors[1::2], strict=False)).get(b"background indexing status", b"OK") != b"OK")
+    return bool(dict(zip(errors[::2], errors[1::2], strict=False)).get(_BUILD_STATUS, b"OK") != b"OK")
+
+
+def rows_if_whole(server: Server, info: Any) -> int | None:
+    """Return an index's number of rows from a reply to FT.INFO, or None if it may have left some out.
+
+    It also notes whether an empty answer can be believed. From Redis 8.4 a full server answers queries with nothing,
+    but an engine that does not know of giving up a build is older than that.
+    """
+    if isinstance(info, Exception):
+        return None
+    found = dict(zip(info[::2], info[1::2], strict=False))
+    server.is_empty_search_sure = is_old = _BUILD_STATUS not in found.get(b"Index Errors", ())
+    if int(found[b"indexing"]) or int(found[b"hash_indexing_failures"]) or (not is_old and _is_abandoned(found)):
+        return None
+    return int(found[b"num_docs"])
 
 
 def _is_missing(error: Exception) -> bool:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from rlj_om.backends.store import Shard
 from rlj_om.expr import nodes, wording
@@ -78,12 +79,20 @@ class IndexCountPlan(PagedPlan):
     counter: IndexCounter
 
 
+@dataclass(slots=True)
+class RunNotes:
+    """What the runs of a single-page plan keep for the next ones."""
+
+    scriptless_read: Any = None  # read/without_script.py's
+
+
 @dataclass(frozen=True)
 class SinglePagePlan(PagedPlan):
     """A plan that expects one script to return all its rows, which need only be sorted and projected."""
 
     # The plan to cache instead once the lookup has named too many rows. None if the lookup is always small.
     fallback: PagedPlan | None = None
+    notes: RunNotes = field(default_factory=RunNotes, init=False, compare=False)
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,11 @@ RediSearch index. Now and then a call also checks that the server's eviction pol
 """
 
 from collections.abc import Sequence
+from functools import partial
+from time import monotonic
 from typing import Any
 
+from rlj_om.backends.lookups import Counted
 from rlj_om.backends.pages import ValueNotGiven, parse_page, without_expired
 from rlj_om.backends.store import Shard
 from rlj_om.catalog import direct_reads
@@ -19,10 +22,11 @@ from rlj_om.expr.compile import Params
 from rlj_om.plan.planner import group_by_slot
 from rlj_om.plan.plans import EqualityPlan, IndexCountPlan, ParentAndChildrenPlan, SinglePagePlan
 from rlj_om.plan.steps import IncludeStep, JoinStep, ProjectStep, SortStep
-from rlj_om.read import snapshot, sorting, unread_rows
+from rlj_om.read import index_checks, snapshot, sorting, unread_rows
 from rlj_om.read.execution import group_by_key
 from rlj_om.read.joins import pair_rows
 from rlj_om.read.nested import attach
+from rlj_om.read.without_script import scriptless_read
 from rlj_om.schema.records.document import ANY_EXPIRES_MARK, Doc, join_page
 from rlj_om.schema.tables.table import Table
 from rlj_om.schema.values import kinds
@@ -37,6 +41,7 @@ from rlj_om.scripts.read_protocol import (
     GetReply,
     LookupReply,
     LookupRequest,
+    ShardWire,
     encode,
 )
 from rlj_om.wire.effects import Op
@@ -100,16 +105,13 @@ def count(catalog: Catalog, plans: IndexCountPlan, params: Params, any_row: bool
     root, counted = plans.candidates[0].root, plans.counter.counted(params, (None,))
     if counted is None:
         return None
-    server, slots, calls = root.store.server, plans.slots, []
-    if root.partitions:
-        slots = group_by_slot(root.partitions(params))
-    for slot, together in slots.items():
-        request = CountRequest(
-            [shard.wire_for_reading() for shard in together], counted, any_row, server.is_eviction_check_due(slot)
-        )
-        calls.append(
-            ScriptCall(sources.COUNT, together[0].prefix, [encode(request)], checks_eviction=request.check_eviction)
-        )
+    server, calls = root.store.server, []
+    slots = group_by_slot(root.partitions(params)) if root.partitions else plans.slots
+    for slot, (first, *others) in slots.items():
+        check_eviction = server.is_eviction_check_due(slot)
+        other_wires = [shard.wire_for_one_script(check_eviction) for shard in others]
+        make_call = partial(_count_call, other_wires, counted, any_row, check_eviction)
+        calls.append((yield from index_checks.call_for(first, make_call, check_eviction)))
     yield from server.start_several(calls)
     total: int | None = 0
     due = []
@@ -129,50 +131,49 @@ def count(catalog: Catalog, plans: IndexCountPlan, params: Params, any_row: bool
     return total
 
 
+def _count_call(
+    other_wires: list[ShardWire], counted: Counted, any_row: bool, check_eviction: bool, wire: ShardWire
+) -> ScriptCall:
+    """Return the script call that counts rows in one shard, and in any others of its slot."""
+    request = CountRequest([wire, *other_wires], counted, any_row, check_eviction)
+    return ScriptCall(sources.COUNT, wire["prefix"], [encode(request)], checks_eviction=check_eviction)
+
+
 def _page_call(
     plan: SinglePagePlan, shard: Shard, params: Params, offset: int, limit: int | None, check_eviction: bool
-) -> ScriptCall | None:
+) -> Op[ScriptCall | None]:
     """Return the script call that reads the plan's rows, or None if the page is too large to take by rank."""
     root = plan.candidates[0].root
-    access, wire = root.access, shard.wire_for_reading()
+    access, children = root.access, None
     if isinstance(plan, EqualityPlan) and access.equality_command:
         command = access.equality_command(shard, params)
         if command:
-            args = EqualArguments(encode(wire), b"1" if check_eviction else b"")
+            args = EqualArguments(encode(shard.wire_for_one_script(check_eviction)), b"1" if check_eviction else b"")
             return ScriptCall(sources.EQUAL, shard.prefix, [*args, *command], checks_eviction=check_eviction)
     is_one_shard = True  # so the script itself can skip the offset
     parts = access.ranked_parts(params, offset, limit, is_one_shard) if access.ranked_parts else access.parts(params)
     if parts is None:
         return None
-    most_rows = _MOST_ROWS_WITH_ONE_VALUE if plan.fallback else _MOST_ROWS_BY_KEY
-    request = LookupRequest(wire, parts, most_rows, snapshot.BUDGET, check_eviction)
     if isinstance(plan, ParentAndChildrenPlan):
-        children, [path] = plan.join.store, plan.join.paths
+        store, [path] = plan.join.store, plan.join.paths
         key = kinds.nearest(root.store.key_kind, params[plan.key_parameter])
-        request.children = ChildrenLookup(
-            children.shards[0].wire_for_reading(), children.equal(path, [key]), _MOST_ROWS_WITH_ONE_VALUE
-        )
-    is_brief = not plan.fallback
-    return ScriptCall(sources.LOOKUP, shard.prefix, [encode(request)], brief=is_brief, checks_eviction=check_eviction)
+        children_wire = store.shards[0].wire_for_one_script(check_eviction)
+        children = ChildrenLookup(children_wire, store.equal(path, [key]), _MOST_ROWS_WITH_ONE_VALUE)
+
+    def make_call(wire: ShardWire) -> ScriptCall:
+        most_rows = _MOST_ROWS_WITH_ONE_VALUE if plan.fallback else _MOST_ROWS_BY_KEY
+        request = encode(LookupRequest(wire, parts, most_rows, snapshot.BUDGET, check_eviction, children))
+        return ScriptCall(sources.LOOKUP, shard.prefix, [request], not plan.fallback, check_eviction)
+
+    if not parts or parts[0]["op"] == "get":  # rows by their keys need no index
+        return make_call(shard.wire_for_one_script(check_eviction))
+    return (yield from index_checks.call_for(shard, make_call, check_eviction))
 
 
-def page(
-    catalog: Catalog, plan: SinglePagePlan, params: Params, offset: int, limit: int | None
-) -> Op[list[Any] | None]:
-    """Return the plan's results from one script, or None if it must be run page by page.
-
-    The general executor would give the same results from these rows, but takes 1.2 to 1.45 times as long.
-    """
-    root = plan.candidates[0].root
-    shards = root.shards(params)
-    if len(shards) != 1:
-        return None
-    [shard], server = shards, root.store.server
-    call = _page_call(plan, shard, params, offset, limit, server.is_eviction_check_due(shard.slot))
-    if call is None:
-        return None
+def _page_by_script(catalog: Catalog, plan: SinglePagePlan, shard: Shard, call: ScriptCall) -> Op[LookupReply | None]:
+    """Run a page's script and act on its news. Return its reply, or None if that lacks the rows."""
     try:
-        reply = LookupReply._make((yield from run_script(server, call)))
+        reply = LookupReply._make((yield from run_script(shard.store.server, call)))
         if reply.unread and not (yield from unread_rows.are_there(shard, reply.unread)):
             return None
     except Retryable:  # running the plan page by page mends it
@@ -184,16 +185,46 @@ def page(
         children_shard.remember_index_health(reply.children_health)
         if reply.children_due and children_shard not in with_expired_rows:
             with_expired_rows.append(children_shard)
-    if with_expired_rows or catalog.expiring:
+    if with_expired_rows:
         yield from expiry.sweep(catalog, with_expired_rows)
-    if reply.docs is None:
+    return None if reply.docs is None else reply
+
+
+def page(
+    catalog: Catalog, plan: SinglePagePlan, params: Params, offset: int, limit: int | None
+) -> Op[list[Any] | None]:
+    """Return the plan's results from plain commands or one script, or None if it must be run page by page.
+
+    The general executor would give the same results from these rows, but takes 1.2 to 1.45 times as long.
+    """
+    root = plan.candidates[0].root
+    shards = root.shards(params)
+    if len(shards) != 1:
         return None
-    rows = parse_page(root.store, without_expired(root.store, reply.docs, reply.clock), root.parse)
+    [shard], scriptless, now = shards, scriptless_read(plan), monotonic()
+    check_eviction = root.store.server.is_eviction_check_due(shard.slot)
+    found = (
+        (yield from scriptless.run(shard, params)) if now < scriptless.allowed_until and not check_eviction else None
+    )
+    if found:
+        texts, child_texts, clock, is_sorted = found[0], found[-1], 0, False
+    else:
+        call = yield from _page_call(plan, shard, params, offset, limit, check_eviction)
+        reply = (yield from _page_by_script(catalog, plan, shard, call)) if call else None
+        if reply is None:
+            return None
+        texts, child_texts, clock, is_sorted = reply.docs or [], reply.children or [], reply.clock, bool(reply.sorted)
+        offset -= reply.skipped
+        if texts or not isinstance(plan, ParentAndChildrenPlan):  # or else it has not looked at the children's table
+            scriptless.note_script(shard, now)
+    if catalog.expiring:
+        yield from expiry.sweep(catalog, [])
+    rows = parse_page(root.store, without_expired(root.store, join_page(texts), clock), root.parse)
     children = []
-    if rows and reply.children and isinstance(plan, ParentAndChildrenPlan):
-        docs, store = join_page(list(dict.fromkeys(reply.children))), plan.join.store  # a stale entry names a row again
-        children = parse_page(store, without_expired(store, docs, reply.clock), plan.join.parse)
-    return (yield from run_steps(plan, params, rows, children, limit, offset - reply.skipped, bool(reply.sorted)))
+    if rows and child_texts and isinstance(plan, ParentAndChildrenPlan):
+        docs, store = join_page(list(dict.fromkeys(child_texts))), plan.join.store  # a stale entry names a row again
+        children = parse_page(store, without_expired(store, docs, clock), plan.join.parse)
+    return (yield from run_steps(plan, params, rows, children, limit, offset, is_sorted))
 
 
 def run_steps(

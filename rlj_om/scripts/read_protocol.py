@@ -239,7 +239,7 @@ class LookupReply(NamedTuple):
     """The reply of lookup.lua and equal.lua."""
 
     status: bytes
-    docs: bytes | None  # None if they take more than one page
+    docs: list[bytes] | None  # None if they take more than one page
     skipped: int  # rows that sort before these, and were not read
     sorted: int | None  # they are in the order of the query
     clock: int

@@ -114,8 +114,7 @@ class AsyncConnection(asyncio.Protocol):
             exchange, packed = queued.popleft()
             if not exchange.done:  # else its caller has gone
                 exchange.sent = True
-                if exchange.preceded_by:  # `packed` holds that command too, so two replies will come
-                    pending.append(exchange.preceded_by)
+                pending += exchange.preceded_by  # `packed` holds those commands too, so their replies come first
                 pending.append(exchange)
                 if isinstance(packed, bytes):
                     commands.append(packed)

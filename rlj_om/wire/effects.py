@@ -32,6 +32,9 @@ class TextCommand(tuple[Any, ...]):
     __slots__ = ()
 
 
+_PACKED_MULTI, _EXEC = _pack_texts(("MULTI",)), TextCommand(("EXEC",))
+
+
 class PackedArguments(NamedTuple):
     """The last arguments of a long command, encoded beforehand so that neither server nor event loop waits."""
 
@@ -61,6 +64,7 @@ class Exchange:
         "done",
         "endpoint",
         "error",
+        "packed_before",
         "preceded_by",
         "reply",
         "sent",
@@ -74,7 +78,8 @@ class Exchange:
         self.args = args
         self.wait = wait
         self.brief = brief  # False if the server may work on it for milliseconds, though the command is short
-        self.preceded_by: Exchange | None = None  # another TextCommand, which is sent just before it in one packet
+        self.packed_before = b""  # other commands, which are sent just before a TextCommand, in one packet
+        self.preceded_by: Sequence[Exchange] = ()  # what takes the reply to each of those
         self.waiter: Any = None  # the future of the task that awaits the reply
         self.connection: Any = None  # the connection that it was given to
         self.sent = False  # the server may have seen it
@@ -83,11 +88,25 @@ class Exchange:
         self.error: Exception | None = None
         self.size = 0  # of the reply, roughly, in bytes
 
+    @classmethod
+    def transaction(cls, endpoint: Any, commands: Sequence[Any]) -> "Exchange":
+        """Return an exchange whose reply lists those of commands that run at one instant. They hold no numbers.
+
+        If one of them is refused before it runs, `preceded_by[0]` has that error.
+        """
+        exchange = cls(endpoint, _EXEC)
+        exchange.packed_before = b"".join([_PACKED_MULTI, *map(_pack_texts, commands)])
+        exchange.preceded_by = [cls(endpoint, ())] * (len(commands) + 1)
+        return exchange
+
+    def send_after(self, first: "Exchange") -> None:
+        """Have another TextCommand sent just before this one, in the same packet."""
+        self.packed_before, self.preceded_by = _pack_texts(first.args), (first,)
+
     def packed(self) -> bytes:
         """Return the command in the Redis protocol."""
         if self.args.__class__ is TextCommand:
-            own = _pack_texts(self.args)
-            return _pack_texts(self.preceded_by.args) + own if self.preceded_by else own
+            return self.packed_before + _pack_texts(self.args)
         return b"".join(self.pieces()) if self.args[-1].__class__ is PackedArguments else _pack(self.args)
 
     def pieces(self) -> list[bytes]:

@@ -59,8 +59,7 @@ class SyncConnection:
         """Send a command, connecting first if need be. A failure is stored in the exchange, not raised."""
         exchange.connection = self
         is_idle = not self.pending
-        if exchange.preceded_by:  # `packed` holds that command too, so two replies will come
-            self.pending.append(exchange.preceded_by)
+        self.pending += exchange.preceded_by  # `packed` holds those commands too, so their replies come first
         self.pending.append(exchange)
         try:
             endpoint = exchange.endpoint

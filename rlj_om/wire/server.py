@@ -151,6 +151,8 @@ class Server:
         self.known = False
         self.eviction = EvictionWatch()
         self.may_track_keys_from = 0.0  # the monotonic time before which not to try client tracking, once it has failed
+        self.allows_multi = True  # until it has refused one of this user's
+        self.is_empty_search_sure = False  # its RediSearch answers queries even when memory is full
         self._remap = remap
         self._nodes = {seed.address: seed for seed in seeds}
         self._owners: list[Endpoint] = []

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import pytest
 
 from rlj_om.read import lookup, one_trip, snapshot
+from rlj_om.read.without_script import ScriptlessRead
 from rlj_om.scripts import sources
 from rlj_om.scripts.read_protocol import FoundRows, LookupReply, ReadReply
 
@@ -27,21 +28,30 @@ def _pages(script, reply):
     if script is sources.READ:
         return [b",\n".join(FoundRows._make(page).docs) for page in ReadReply._make(reply).pages]
     found = LookupReply._make(reply) if script in (sources.LOOKUP, sources.EQUAL) else None
-    return [found.docs, b",\n".join(found.children or ())] if found else []
+    return [b",\n".join(docs or ()) for docs in (found.docs, found.children)] if found else []
 
 
 @pytest.fixture
 def traffic(monkeypatch):
     seen, ask = Traffic(), snapshot.run_script
 
-    def counting(server, call):
-        reply = yield from ask(server, call)
-        pages = list(filter(None, _pages(call.script, reply)))
+    def note(pages):
+        pages = list(filter(None, pages))
         seen.scripts += 1
         seen.rows += sum(page.count(b"\n") + 1 for page in pages)
         seen.largest_page = max(seen.largest_page, sum(map(len, pages)))
+
+    def counting(server, call):
+        reply = yield from ask(server, call)
+        note(_pages(call.script, reply))
         return reply
 
+    def counting_plain_commands(*arguments, run=ScriptlessRead.run):
+        if found := (yield from run(*arguments)):
+            note(map(b",\n".join, found))
+        return found
+
+    monkeypatch.setattr(ScriptlessRead, "run", counting_plain_commands)
     monkeypatch.setattr(snapshot, "run_script", counting)
     monkeypatch.setattr(one_trip, "run_script", counting)
     return seen

@@ -18,6 +18,8 @@
 --   key_set                 The name of the sorted set of primary keys, if that is complete.
 --   exclusive               The model promises that no other library writes the rows.
 --   health                  Only for a reader: what earlier scripts have found; see `shard.reply`.
+--   index_is_whole          The client checks the index beside the script, and that it has as many rows as `key_set`.
+--   search_always_answers   It also checks that RediSearch is too old to give no rows on a full server.
 --   known_deadlines         Only for a reader: it knows when our rows expire; see read/deadline_watch.py.
 --
 -- `shard.cache`: what the script has worked out. It ends with the script.
@@ -40,8 +42,9 @@
 --   log_reached, old_rows   How far this script has read the log, and the keys and old documents that it found.
 --   has_expired_rows        There are expired rows to clear away.
 --   indexed_rows            The number of rows in the RediSearch index, once that has been checked.
---   health, health_changed  {is_answering, trusted_at, other_writer_at}: whether RediSearch had the memory to answer,
---                           and when an exclusive table was found clean or not; and whether any of that is new.
+--   health, health_changed  {is_answering, trusted_at, other_writer_at, has_wide_rows}: whether RediSearch had the
+--                           memory to answer, when an exclusive table was found clean or not, and whether the size of
+--                           rows limits a fetch; and whether any of that is new.
 --   skipped_rows            Rows that sort before the page, and were not read.
 --   is_sorted               The page is in the query's order.
 --   wasted_work             What looking up scattered keys has cost, in rows.
@@ -86,6 +89,10 @@ local function open_shard(shard, skip_eviction_check)
     changed_rows = shard.changes,
   }
   shard.reply = { log_position = log_position or '0-0', health = shard.health }
+  local has_wide_rows = (widest_row or has_large_rows) and true or nil
+  if shard.health and shard.health.has_wide_rows ~= has_wide_rows then
+    shard.health.has_wide_rows, shard.reply.health_changed = has_wide_rows, true
+  end
   -- For TRUST_MS after an audit has found no other writer, reads skip their checks for one.
   if shard.exclusive and shard.health and shard.health.trusted_at then
     local age = now() - shard.health.trusted_at

@@ -14,14 +14,14 @@
 -- the reply, `due` says that there are expired rows for the client to clear away, and `health` is what has newly been
 -- learnt of the RediSearch index.
 --
--- A page is the rows' JSON documents, joined by commas. REST is the place in ARGV after the named arguments.
+-- A page is a list of the rows' JSON documents. REST is the place in ARGV after the named arguments.
 --
 -- Expects in scope, or includes:
 --   lib/common.lua: check_eviction_policy, run_script
 --   lib/shard.lua: open_shard
 --   lookups/members.lua: primary_keys_of
 --   lookups/rows.lua: fetch_rows
---   read/replies.lua: clock, fetch_page, has_expired_rows, new_index_health, without_absent
+--   read/replies.lua: clock, has_expired_rows, new_index_health, without_absent
 --   search/search_index.lua: confirm_empty_answer, has_only_our_rows, indexed_row_count
 -- lib/shard.lua describes the fields of a `shard`.
 --#include lookups/rows
@@ -43,7 +43,7 @@ local function from_sorted_set(shard, members)
       return nil
     end
   end
-  return fetch_page(shard, primary_keys_of(members))
+  return #members > 0 and without_absent(fetch_rows(shard, primary_keys_of(members), 1, #members)) or {}
 end
 
 -- Returns the page of rows that FT.AGGREGATE has named, or nil if it might not be the whole answer.
@@ -62,10 +62,10 @@ local function from_aggregate(shard, rows)
     indexed_row_count(shard)
     if #names == 0 then
       confirm_empty_answer(shard)
-      return not shard.cache.search_out_of_memory and ''
+      return not shard.cache.search_out_of_memory and {}
     end
   end
-  return table.concat(without_absent(fetch_rows(shard, names, 1, #names, true)), ',\n')
+  return without_absent(fetch_rows(shard, names, 1, #names, true))
 end
 
 return run_script(function()
@@ -81,11 +81,12 @@ return run_script(function()
     docs = from_aggregate(shard, matches_found)
   -- A row that is found is the only one, however the index stands.
   elseif matches_found[1] == 1 and matches_found[2] then
-    docs = fetch_rows(shard, matches_found, 2, 2, true)[1]
+    docs = fetch_rows(shard, matches_found, 2, 2, true)
+    docs = docs[1] and docs
   elseif matches_found[1] == 0 then -- FT.SEARCH's reply begins with the number of matches
     --#include search/search_index
     confirm_empty_answer(shard)
-    docs = not shard.cache.search_out_of_memory and ''
+    docs = not shard.cache.search_out_of_memory and {}
   end
   local due = ARGV[REST] ~= 'FT.SEARCH' and has_expired_rows(shard)
   return LookupReply({

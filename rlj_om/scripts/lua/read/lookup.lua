@@ -50,7 +50,7 @@ return run_script(function()
   end
   return LookupReply({
     status = 'ok',
-    docs = is_finished and table.concat(docs, ',\n'),
+    docs = is_finished and docs,
     skipped = shard.reply.skipped_rows or 0,
     sorted = shard.reply.is_sorted,
     clock = clock,

@@ -54,6 +54,9 @@ local has_memory_to_spare -- whether the server is well within its memory limit,
 -- From Redis 8.4, a server that is out of memory answers every query with nothing, or with an error if so set up.
 -- An index whose rows have all just expired looks the same, and the way round it is as right for that.
 local function search_out_of_memory(shard)
+  if shard.search_always_answers then
+    return false
+  end
   -- The query steps over the ids of all the rows that were ever replaced, so it is spared where there is room.
   if has_memory_to_spare == nil then
     --#include lib/memory
@@ -132,7 +135,7 @@ local function indexed_row_count(shard)
     return 0
   end
   cache.has_only_our_rows = cache.is_trusted
-  reply.indexed_rows = cache.is_trusted and call('ZLEXCOUNT', shard.prefix .. shard.key_set, '-', '+')
+  reply.indexed_rows = (cache.is_trusted or shard.index_is_whole) and call('ZLEXCOUNT', shard.prefix .. shard.key_set, '-', '+')
     or check_index(shard)
   check_memory(shard, reply.indexed_rows)
   if shard.exclusive and reply.health and not (cache.is_trusted or cache.search_out_of_memory) then
