@@ -3,7 +3,7 @@
 from datetime import datetime
 from decimal import Decimal
 from ipaddress import IPv4Address
-from typing import Any, assert_type
+from typing import Annotated, Any, assert_type
 
 import rlj_om
 from rlj_om import (
@@ -22,6 +22,8 @@ from rlj_om import (
     relation,
     transaction,
 )
+
+OPTIONS: dict[str, Any] = {"default": 0}
 
 
 class Address(EmbeddedJsonModel):
@@ -83,6 +85,25 @@ async def creating(model: type[Article], values: dict[str, Any]) -> None:
     await Article.acreate(title="a", veiws=1)  # wrong
     Article.create(title=1)  # wrong
     Article.create()  # wrong
+
+
+class Ticket(JsonModel):
+    id: Annotated[int, Field(primary_key=True)]
+    code: str = Field(..., unique=True, alias="Code")
+    seen: datetime = Field(auto_now=False)
+    tags: list[str] = Field(default_factory=list)
+    rank: int = Field(**OPTIONS)
+    clientid: int = Field(foreign_key=Client.id)
+    client: Rel[Client] = relation()
+
+
+def missing_arguments(client: Client, now: datetime) -> None:
+    Ticket(id=1, code="a", seen=now, client=client)
+    Article(id=1, title="a", made=now, views=2)
+    Ticket(code="a", seen=now, clientid=1)  # wrong
+    Ticket(id=1, seen=now, clientid=1)  # wrong, with the plugin
+    Ticket(id=1, code="a", clientid=1)  # wrong, with the plugin
+    Client.create(id=1)  # wrong, with the plugin
 
 
 def joins() -> None:
