@@ -12,6 +12,7 @@ from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from weakref import WeakKeyDictionary, WeakSet, finalize, ref
 
 from rlj_om.backends.store import Shard, Store
+from rlj_om.cache.other_writers import has_unlogged_writes
 from rlj_om.cache.shard_copy import ShardCopy
 from rlj_om.catalog.tables import Catalog
 from rlj_om.follower.following import Subscription, subscribe
@@ -33,6 +34,7 @@ LOAD_PAGE = 1000  # rows in one step of loading
 CHANGE_STEP = 250  # rows that are changed while the lock is held
 _PAUSE_BETWEEN_STEPS = 0.0002  # seconds, in which a thread that waits for the lock can take it
 _MOST_CHANGED_ROWS = 20_000  # in one catching up. After more, the table is loaded again
+_MOST_WRITES = 5 * _MOST_CHANGED_ROWS  # the same, counting a row each time that it was written
 _PAUSE_WHEN_TOO_LARGE = 60.0  # seconds
 _LONG_LOAD = 0.25  # seconds. A table that took longer to load, and was soon lost, is left on the server for a while
 _CLOCK_RATE_MARGIN = 0.999  # the server's clock may run this much faster than ours
@@ -104,6 +106,9 @@ class TableCopy:
 def _load_page(copy: ShardCopy) -> Op[None]:
     """Add the next page of rows to a copy. The changes since its first page will mend what the pages miss."""
     shard, store, sent = copy.shard, copy.shard.store, leading_parts(copy.unread)
+    if store.shares_rows and not copy.position:
+        [start] = yield from read_changes(store.server, [(shard, None)])
+        copy.position, copy.index_version = start.position, start.index_version
     snapshot = Snapshot(store.server, {shard.slot: [shard]})
     request = yield from snapshot.send(shard.slot, [ReadProgram(1, sent, LOAD_PAGE, [])], ahead=False)
     page = FoundRows._make((yield from snapshot.receive(request)).pages[0])
@@ -122,8 +127,10 @@ def _merged(earlier: ShardChanges | None, later: ShardChanges) -> ShardChanges:
     if earlier is None:
         return later
     rows = {**earlier.rows, **later.rows}
-    missed = earlier.missed or later.missed or len(rows) > _MOST_CHANGED_ROWS
-    return later._replace(rows={} if missed else rows, missed=missed)
+    old_rows = [*earlier.old_rows, *later.old_rows]
+    if earlier.missed or later.missed or len(rows) > _MOST_CHANGED_ROWS or len(old_rows) > _MOST_WRITES:
+        return later._replace(rows={}, old_rows=(), missed=True)
+    return later._replace(rows=rows, old_rows=old_rows)
 
 
 class _Listener:
@@ -135,6 +142,7 @@ class _Listener:
         self.subscription: Subscription | None = None
         self.since: dict[Shard, Position] = {}
         self._pending: dict[Shard, ShardChanges] = {}
+        self._index_versions: dict[Shard, int | None] = {}  # as of `since`, for the shards that have had news
 
     def __call__(self, news: list[ShardChanges]) -> None:
         for change in news:
@@ -144,8 +152,9 @@ class _Listener:
             return
         changes = {shard: ShardChanges(shard, position) for shard, position in subscription.positions.items()}
         changes |= self._pending
-        for pause in mirror.take_news(self._generation, self.since, changes):
+        for pause in mirror.take_news(self._generation, self.since, self._index_versions, changes):
             time.sleep(pause.seconds)
+        self._index_versions |= {shard: change.index_version for shard, change in self._pending.items()}
         self.since, self._pending = dict(subscription.positions), {}
 
 
@@ -296,6 +305,7 @@ class Mirror:
             shards = [shard for copy in members for shard in copy.shards]
             wanted: list[tuple[Shard, Position | None]] = [(shard, None) for shard in others]
             wanted += [(shard.shard, shard.position) for shard in shards]
+            index_versions = [shard.index_version for shard in shards]
         if members and self._followed_generation != generation:
             yield from self._follow(members, generation)
         marker, asked_at = horizon.marker, time.monotonic()
@@ -311,6 +321,10 @@ class Mirror:
             if change.outdated:
                 catalog.forget(change.shard.prefix)
         own = dict(zip(shards, changes[len(others) :], strict=True))
+        for shard, index_version in zip(shards, index_versions, strict=True):
+            if has_unlogged_writes(index_version, own[shard]):
+                own[shard] = own[shard]._replace(missed=True)
+                shard.shard.remember_index_health(b"{}")  # with no clean audit to go by, the next script makes one
         with lock:
             for copy in members:
                 if not self._drop_if_written_by_others(copy) and any(own[shard].missed for shard in copy.shards):
@@ -329,9 +343,16 @@ class Mirror:
         return None if generation != self.generation or any(change.outdated for change in changes) else changes
 
     def take_news(
-        self, generation: int, since: Mapping[Shard, Position], news: Mapping[Shard, ShardChanges]
+        self,
+        generation: int,
+        since: Mapping[Shard, Position],
+        index_versions: Mapping[Shard, int | None],
+        news: Mapping[Shard, ShardChanges],
     ) -> Iterator[Sleep]:
-        """Apply the commits that the follower has seen after `since`. If they leave a gap, a reader will fill it."""
+        """Apply the commits that the follower has seen after `since`, when the indexes had these versions.
+
+        If they leave a gap, or another library may have written too, a reader will see to that.
+        """
         with lock:
             members = self._members()
             if generation != self.generation:
@@ -341,8 +362,14 @@ class Mirror:
                 _close_all(self._subscriptions)
                 return
             shards = [shard for copy in members for shard in copy.shards]
-            if any(_order_of(since[shard.shard]) > _order_of(shard.position) for shard in shards):
-                return
+            for shard in shards:
+                start, change = since[shard.shard], news[shard.shard]
+                if _order_of(start) > _order_of(shard.position):
+                    return
+                if change.index_version is not None and _order_of(change.position) > _order_of(shard.position):
+                    version = shard.index_version if start == shard.position else index_versions.get(shard.shard)
+                    if version is None or has_unlogged_writes(version, change):
+                        return
             self._add_to_backlog(members, {shard: news[shard.shard] for shard in shards})
             if self._apply_one_step():
                 return
@@ -356,7 +383,7 @@ class Mirror:
                     change = changes[shard]
                     if change.position != shard.position and _order_of(change.position) > _order_of(shard.position):
                         shard.waiting.update(change.rows)
-                        shard.position = change.position
+                        shard.position, shard.index_version = change.position, change.index_version
         except BaseException:  # such as Ctrl-C, which would leave half a commit
             self.clear()
             raise

@@ -92,6 +92,7 @@ class ShardCopy:
         store = shard.store
         self.shard = shard
         self.position = b""  # in the change log
+        self.index_version: int | None = None  # as `ShardChanges` gave it with that position
         self.unread: list[Part] = store.everything()  # what is left of the lookup that loads it
         self.texts: dict[str, bytes] = {}
         self.size = 0  # in bytes, as estimated

@@ -29,6 +29,7 @@ class ShardChanges(NamedTuple):
     missed: bool = False  # some commits are unknown or were undone, so anything may have changed
     outdated: bool = False  # `missed`, since the table's record has changed. This shard will tell nothing more
     clock: int = 0  # the server's time, in milliseconds
+    index_version: int | None = None  # of a cached table on `search`. It rises whenever anyone stores a row
 
 
 def _wire(shard: Shard, since: Position | None) -> dict[str, Any]:
@@ -45,13 +46,13 @@ def _parse(shard: Shard, since: Position | None, result: list[Any], clock: int) 
         return ShardChanges(shard, since or b"", missed=True, outdated=True)
     if result[0] == b"lost":
         return ShardChanges(shard, result[1], missed=True)
-    _, position, is_current, items, health, is_index_damaged, keys, docs = result
+    _, position, is_current, items, health, is_index_damaged, index_version, keys, docs = result
     shard.remember_index_health(health)
     if is_index_damaged:
         shard.note_unlogged_writes()
     old_rows = list(zip(map(bytes.decode, items[::2]), items[1::2], strict=True))
     rows = dict(zip(map(bytes.decode, keys), docs, strict=True))
-    return ShardChanges(shard, position, old_rows, rows, bool(is_current), clock=clock)
+    return ShardChanges(shard, position, old_rows, rows, bool(is_current), clock=clock, index_version=index_version)
 
 
 def read_changes(

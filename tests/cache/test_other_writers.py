@@ -1,6 +1,7 @@
 """A cached table notices that another library has written it, in spite of Meta.exclusive."""
 
 import time
+from random import Random
 
 import pytest
 
@@ -45,6 +46,38 @@ def test_each_kind_of_foreign_write_sends_reads_to_the_server(search_db, lag, ca
         store_foreign_row(search_db, Row, 100, 7)
         assert Row.get(100).level == levels(Row)[100] == 7
         assert f"{Row.__name__} has Meta.exclusive" in caplog.text
+
+
+@pytest.mark.parametrize("hashes", [False, True])
+def test_a_change_in_place_and_a_delete_show_in_the_next_read(search_db, hashes):
+    Row = cached_table(search_db, "Row", 0, hashes)
+    for level in (5, 6, 7):
+        command = ("HSET", "level") if hashes else ("JSON.SET", "$.level")
+        search_db.server.call(command[0], Row.make_primary_key(1), command[1], level)
+        if level == 6 and not hashes:  # our own writes must not hide it
+            Row.create(id=9, level=0).delete()
+            Row.get(0).update(level=0)
+        assert Row.get(1).level == levels(Row)[1] == level
+    search_db.server.call("DEL", Row.make_primary_key(2))
+    assert levels(Row) == {0: 0, 1: 7}
+
+
+@pytest.mark.parametrize("hashes", [False, True])
+def test_our_own_writes_are_not_taken_for_another_librarys(search_db, hashes, caplog):
+    caplog.set_level("INFO", "rlj_om.cache")
+    Row, random = cached_table(search_db, "Row", 0, hashes), Random(1)
+    writes = [
+        lambda key: Row.upsert(Row(id=key, level=random.randrange(3))),
+        lambda key: Row(id=key, level=1).save(force=True, ttl=HOUR),
+        lambda key: Row.find(Row.id <= key).update(level=Row.level + 1),
+        lambda key: [row.persist() for row in Row.find(Row.id == key)],
+        lambda key: Row.delete(key),
+    ]
+    for _ in range(60):
+        random.choice(writes)(random.randrange(4))
+        if random.random() < 0.3:
+            assert levels(Row) == rlj_om.atomic(levels)(Row)
+    assert "missed" not in caplog.text
 
 
 def test_a_repair_reaches_a_copy_that_has_not_noticed_the_writer_yet(search_db):

@@ -4,12 +4,13 @@
 -- Result: {'ok', the server's time, one list for each shard}. A list starts with a status:
 --   {'outdated'}            The table's record has changed.
 --   {'lost', position}      The log no longer has all that followed `after`, or it is too much to send.
---   {'ok', position, is_current, keys and old documents in turn, health, is_index_damaged, the distinct keys, their
---     present documents}
+--   {'ok', position, is_current, keys and old documents in turn, health, is_index_damaged, index_version, the
+--     distinct keys, their present documents}
 -- A shard that comes with `health` is audited for other writers (see search/audit.lua), and any new `health` is told.
 -- That is for a table whose model says that no other library writes it (Meta.exclusive). `health`, which the client
 -- keeps between calls, has the times of the last clean audit and of the last that found another writer. For a moment
 -- after a clean one, `shard.cache.is_trusted` is set and no audit is due.
+-- `index_version` is the highest number that RediSearch has given a row. It rises whenever anyone stores one.
 -- Errors: wrongtype, refused, evicted.
 --
 -- A `shard` is one partition of a table, or all of an unpartitioned one, and its keys start with `shard.prefix`.
@@ -24,7 +25,7 @@
 --   lib/common.lua: call, run_script, stop
 --   lib/shard.lua: open_shard
 --   lookups/rows.lua: ROWS_PER_COMMAND, fetch_rows
---   search/search_index.lua: indexed_row_count
+--   search/search_index.lua: indexed_row_count, search_call, value_named
 --#include lookups/rows
 --#constants LOG
 
@@ -83,18 +84,26 @@ local function present_rows(shard, items)
   return keys, docs
 end
 
--- Audits the shard if that is due. Returns any new health as JSON, and whether the index is gone or has left out a row,
--- which hides other writers from the audit.
+-- Audits the shard if that is due, or if its rows are not as many as ours. Returns any new health as JSON, whether the
+-- index is gone or has left out a row, which hides other writers from the audit, and the index's version.
 local function look_for_other_writers(shard)
-  if not shard.health or shard.cache.is_trusted then
-    return false, false
+  if not shard.health then
+    return false, false, false
   end
   --#include search/search_index
+  local index_version = false
   local status = run_script(function()
-    return { 'ok', indexed_row_count(shard) }
+    local info = search_call(shard, 'FT.INFO', shard.all_rows_index or shard.search_index)
+    index_version = tonumber(value_named(info, 'max_doc_id')) or false
+    if shard.cache.is_trusted then
+      local ours = call('ZLEXCOUNT', shard.prefix .. shard.key_set, '-', '+')
+      shard.cache.is_trusted = ours == tonumber(value_named(info, 'num_docs'))
+    end
+    return { 'ok', shard.cache.is_trusted or indexed_row_count(shard) }
   end)[1]
   return shard.reply.health_changed and cjson.encode(shard.reply.health) or false,
-    status == 'noindex' or status == 'dropped'
+    status == 'noindex' or status == 'dropped',
+    index_version
 end
 
 return run_script(function()
@@ -104,8 +113,8 @@ return run_script(function()
       open_shard(shard)
       local reached, items = logged_items(shard)
       local is_current = reached == shard.reply.log_position and 1 or 0
-      local health, is_index_damaged = look_for_other_writers(shard)
-      return { 'ok', reached, is_current, items, health, is_index_damaged, present_rows(shard, items) }
+      local health, is_index_damaged, index_version = look_for_other_writers(shard)
+      return { 'ok', reached, is_current, items, health, is_index_damaged, index_version, present_rows(shard, items) }
     end)
     if result[1] == 'lost' then
       result = { 'lost', shard.reply.log_position }
