@@ -52,7 +52,7 @@ from rlj_om.plan.plans import (
 from rlj_om.plan.restrictions import restrictions
 from rlj_om.plan.seeks import WantedMatches, join_comparisons
 from rlj_om.plan.sieves import add_sieves
-from rlj_om.plan.steps import IncludeStep, JoinStep, ProjectStep, SortStep, Step
+from rlj_om.plan.steps import GroupStep, IncludeStep, JoinStep, ProjectStep, SortStep, Step
 from rlj_om.schema.tables.table import Column, Source, Table
 
 MOST_CANDIDATES = 6
@@ -95,7 +95,7 @@ def plan_query(spec: Spec, stores: Stores, bare: bool) -> QueryPlan:
         return _as_index_count(general, only_scan) or general
     if not (spec.counting or spec.nearest) and (with_children := _as_parent_and_children(general)):
         return with_children
-    if only_scan and _only_sort_and_project(general.candidates[0].steps):
+    if only_scan and (_only_sort_and_project(general.candidates[0].steps) or _groups_one_lookup(general)):
         return _as_single_page(general, only_scan) or general
     return general
 
@@ -103,6 +103,14 @@ def plan_query(spec: Spec, stores: Stores, bare: bool) -> QueryPlan:
 def _only_sort_and_project(steps: Iterable[Step]) -> bool:
     """Tell whether the steps do nothing but sort the rows and pick out the selected terms."""
     return all(isinstance(step, SortStep | ProjectStep) for step in steps)
+
+
+def _groups_one_lookup(general: PagedPlan) -> bool:
+    """Tell whether the plan only groups the rows of an equality, for which the indexes have no totals."""
+    root, steps = general.candidates[0].root, general.candidates[0].steps
+    is_plain_equality = root.access.rank <= access.EQUAL and not (root.summary or root.access.ranked_parts)
+    is_grouped_first = bool(steps) and isinstance(steps[0], GroupStep)
+    return len(general.candidates) == 1 and is_plain_equality and is_grouped_first and _only_sort_and_project(steps[1:])
 
 
 def _as_index_count(general: PagedPlan, scan: Scan) -> IndexCountPlan | None:

@@ -21,7 +21,7 @@ from rlj_om.catalog.tables import Catalog
 from rlj_om.expr.compile import Params
 from rlj_om.plan.planner import group_by_slot
 from rlj_om.plan.plans import EqualityPlan, IndexCountPlan, ParentAndChildrenPlan, SinglePagePlan
-from rlj_om.plan.steps import IncludeStep, JoinStep, ProjectStep, SortStep
+from rlj_om.plan.steps import GroupStep, IncludeStep, JoinStep, ProjectStep, SortStep
 from rlj_om.read import index_checks, snapshot, sorting, unread_rows
 from rlj_om.read.execution import group_by_key
 from rlj_om.read.joins import pair_rows
@@ -236,19 +236,22 @@ def run_steps(
     offset: int,
     are_sorted: bool = False,
 ) -> Op[list[Any]]:
-    """Filter, join, sort and project the root's rows. `children` are the rows that the plan joins, if any."""
+    """Filter, join, group, sort and project the root's rows. `children` are the rows that the plan joins, if any."""
     physical = plan.candidates[0]
     root, in_order = physical.root, are_sorted or len(rows) < 2
     if not in_order:  # a stale index entry names a row again
         rows = list(dict(zip(map(root.key, rows), rows, strict=True)).values())
     rows = list(zip(root.filter_rows(params, rows)))
-    if not rows:
+    if not (rows or physical.groups_rows):
         return rows
     for step in physical.steps:
         if isinstance(step, ProjectStep):
             rows = step.results(params)(rows)
         elif isinstance(step, JoinStep):
             rows, in_order = _with_children(step, params, rows[0], children), False
+        elif isinstance(step, GroupStep):
+            step.add(params)(rows, groups := dict[Any, Any]())
+            rows, in_order = list(step.finish(params)(groups, [()])), False
         elif isinstance(step, IncludeStep):
             assert isinstance(plan, ParentAndChildrenPlan)
             for row in rows:  # the one parent, unless the offset or the limit has left it out
