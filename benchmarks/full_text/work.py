@@ -15,7 +15,7 @@ from rlj_om import Field, JsonModel
 
 BEST = 20
 _SAVES = 300
-_OLDER_ROWS = 3000  # in the table with a member for each word, which is slow to fill
+_MOST_OLDER_ROWS = 30_000  # in the table with a member for each word, which takes 9 KB for each text
 
 
 class Article(JsonModel, index=True):
@@ -24,7 +24,7 @@ class Article(JsonModel, index=True):
 
 
 class MemberForEachWord(JsonModel, index=True):
-    """Its `separator` gives it the index that 0.2.0 used for full text, on both backends, though with fewer rows."""
+    """Its `separator` gives it the index that 0.2.0 used for full text: a sorted set of each row's words."""
 
     id: int = Field(primary_key=True)
     body: str = Field(index=True, separator=" ")
@@ -164,6 +164,6 @@ class Session:
             return median_seconds(lambda: runner.run(self.store.query(*data.SEARCHES[search]).aall()), budget=0.25)
 
     def save_costs(self):
-        for rows in data.batches(_OLDER_ROWS):
+        for rows in data.batches(min(Article.find().count(), _MOST_OLDER_ROWS)):
             MemberForEachWord.add([MemberForEachWord(id=number, body=body) for number, body in rows])
         return [self.store.server_seconds(model) for model in (Article, MemberForEachWord, Unsearched)]

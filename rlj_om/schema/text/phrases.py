@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from rlj_om.schema.text.analyser import (
     AnalysedText,
+    WordCache,
     analyse,
     folded_words,
     has_second_stems,
@@ -22,6 +23,7 @@ from rlj_om.schema.text.spellings import LATEST_SLASH
 
 _LONGEST_WITH_TYPO = 40  # letters in a word
 _MAX_BLOCKS = 2  # of code points, whose letters are tried in one word
+_WITHOUT_ACCENTS = WordCache(without_accents)
 
 
 class Phrase(Struct, frozen=True, cache_hash=True):
@@ -62,8 +64,7 @@ class WantedWord(NamedTuple):
         if not self.stems.isdisjoint(text.stems):
             found.update(compress(count(), map(self.stems.__contains__, text.stems)))
         if self.prefix:
-            words = text.words if "".join(text.words).isascii() else map(without_accents, text.words)
-            for forms in (words, text.stems):
+            for forms in (map(_WITHOUT_ACCENTS.__getitem__, text.words), text.stems):
                 found.update(compress(count(), map(str.startswith, forms, repeat(self.prefix))))
         return found
 
