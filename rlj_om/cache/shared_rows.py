@@ -1,11 +1,8 @@
 """The fields of a cached table's rows that are parsed once for all callers, and the models that are made of them."""
 
 from collections.abc import Callable
-from datetime import date, datetime, time, timedelta
-from decimal import Decimal
 from operator import attrgetter
 from typing import Any
-from uuid import UUID
 
 import msgspec
 
@@ -14,8 +11,8 @@ from rlj_om.compat import core_schemas, pydantic_classes
 from rlj_om.expr.compile import CodeBuilder
 from rlj_om.schema.records.document import join_page
 from rlj_om.schema.tables.table import Table
+from rlj_om.schema.values import kinds
 
-_IMMUTABLE = (int, float, bool, str, bytes, Decimal, date, datetime, time, timedelta, UUID)
 _document, _is_whole_model = attrgetter("rlj_document"), attrgetter("rlj_is_whole_model")
 
 
@@ -28,8 +25,8 @@ class SharedRow(msgspec.Struct, gc=False):
 
 def shareable_fields(store: Store, table: Table) -> set[str]:
     """Name the fields whose values can be parsed once for all callers, since nobody can change them."""
-    simple, types = core_schemas.simple_fields(table.completed), table.codec.types
-    names = {name for name in simple & types.keys() if any(types[name].python is cls for cls in _IMMUTABLE)}
+    names = core_schemas.immutable_fields(table.completed) & table.codec.types.keys()
+    names = {name for name in names if table.codec.types[name].kind is not kinds.ANY}
     return names if names >= set(table.key.names) and store.reads_as_indexed(table) else set()
 
 

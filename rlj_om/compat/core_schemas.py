@@ -23,6 +23,7 @@ _NOT_SCHEMAS = ("default", "metadata", "expected", "members", "cls", "config")
 _ENCODED = (pydantic.EncodedBytes, pydantic.EncodedStr)
 STOCK_CONSTRUCTORS = (redis_om.JsonModel.__init__, redis_om.RedisModel.__init__)  # they ask the server for RedisJSON
 _SIMPLE_TYPES = ("int", "str", "bool", "float", "decimal", "date", "datetime", "timedelta")
+_IMMUTABLE_TYPES = (*_SIMPLE_TYPES, "time", "uuid", "enum", "literal")
 _HARMLESS_OPTIONS = {"type", "metadata", "serialization"}
 _STORED_CONFIG = {"strict": False, "val_temporal_unit": "seconds", "val_json_bytes": "base64"}
 
@@ -238,6 +239,14 @@ def simple_fields(model: type[pydantic.BaseModel]) -> set[str]:
         if inner["type"] in _SIMPLE_TYPES and not needs_pydantic and not has_factory:
             simple.add(name)
     return simple
+
+
+def immutable_fields(model: type[pydantic.BaseModel]) -> set[str]:
+    """Name the fields whose values cannot be changed in place, and are read with none of the user's validators."""
+    fields_schema, has_hooks = _fields_of(_StorageSchemaCopier(reading=True).copy_schema(model))
+    fields = {} if has_hooks else fields_schema["fields"]
+    inner = {name: _unwrapped(field["schema"], ("default", "nullable")) for name, field in fields.items()}
+    return {name for name, schema in inner.items() if name == "pk" or schema["type"] in _IMMUTABLE_TYPES}
 
 
 def only_converts_types(model: type[pydantic.BaseModel], key: Collection[str]) -> bool:

@@ -1,9 +1,13 @@
 """What a copy keeps beside its documents, and how it takes in a large change."""
 
 import asyncio
+import enum
 from collections import Counter
+from datetime import timedelta
 from decimal import Decimal
 from random import Random
+from typing import Literal
+from uuid import UUID, uuid4
 
 import pytest
 
@@ -16,7 +20,15 @@ from rlj_om.cache.snapshot import CacheSnapshot
 from tests.cache.test_cached_reads import stocked
 from tests.support.cached_shop import HOUR, as_another_process, traffic_of
 
+
+class Kind(enum.Enum):
+    RETAIL, TRADE = "retail", "trade"
+
+
 VALUES = {
+    "kind": list(Kind),
+    "size": ["s", "m", None],
+    "took": [None, timedelta(microseconds=-1), timedelta(days=3)],
     "shopid": [None, 0, 1, 2, 3],
     "state": ["new", "paid", ""],
     "amount": [None, *map(Decimal, ["0", "1.5", "-1.50", "2.125", "1E+3", "0.00"])],
@@ -33,6 +45,8 @@ def declare(db, setting):
     class Shop(Base):
         id: int = Field(primary_key=True)
         name: str = "shop"
+        rent: Decimal = Decimal("1.50")
+        town: int = Field(default=0, index=True)
 
     class Sale(Base):
         id: int = Field(primary_key=True)
@@ -41,6 +55,9 @@ def declare(db, setting):
         amount: Decimal | None = None
         weight: float | None = None
         items: int = 0
+        took: timedelta | None = None
+        kind: Kind = Kind.RETAIL
+        size: Literal["s", "m"] | None = None
 
         class Meta:
             partitions = db.partitions
@@ -62,6 +79,8 @@ def reports(Shop, Sale):
         sales.select(func.sum(Sale.weight), func.avg(Sale.amount), func.count(Sale.amount), func.count(Sale.id)),
         sales.where(Sale.state != "new").group_by(Sale.shopid).select(func.sum(Sale.amount), func.max(Sale.state)),
         sales.select(Sale.state).distinct(),
+        sales.group_by(Sale.kind, Sale.size).select(Sale.kind, Sale.size, func.sum(Sale.took)),
+        sales.where(Sale.kind == Kind.TRADE).select(func.avg(Sale.took)),
         Shop.find().left_join(Sale, on=Sale.shopid == Shop.id).group_by(Shop.id).select(Shop.id, *totals),
         Shop.find(~exists(Sale.find(Sale.shopid == Shop.id))),
         Sale.find(exists(Shop.find(Shop.id == Sale.shopid))).select(Sale.state, Sale),
@@ -93,7 +112,7 @@ def test_drawn_changes_leave_the_servers_answers_to_the_digit(any_db, monkeypatc
         for ours, theirs in pairs:
             assert spelt(ours) == spelt(theirs), ours.explain()
         change_a_row(*plain, random)
-    assert all("groups that are kept" in query.explain() for query, _ in pairs[:5])
+    assert all("groups that are kept" in query.explain() for query, _ in pairs[:7])
     assert all(shard.groups for shard in copy_of(cached[1]).shards)
 
 
@@ -142,14 +161,29 @@ def test_groups_that_are_many_or_do_not_fit_are_not_kept(each_backend):
 
 
 def test_a_model_from_shared_values_is_like_any_other(each_backend):
-    (_, Sale), (_, Plain) = twins(each_backend, Cache(max_lag=HOUR))
-    Sale.add([Sale(id=n, shopid=n // 2, amount="1.50") for n in range(3)])
-    for query in (Sale.find(Sale.id == 0), Sale.find(Sale.shopid == 0), Sale.find(Sale.state == "new").limit(2)):
-        query.all()[0].state = "changed here"
-        row, plain = min(query.all(), key=lambda sale: sale.id), Plain.get(0)
+    (Shop, _), (Plain, _) = twins(each_backend, Cache(max_lag=HOUR))
+    Shop.add([Shop(id=n, town=n // 2) for n in range(3)])
+    for query in (Shop.find(Shop.id == 0), Shop.find(Shop.town == 0), Shop.find(Shop.name == "shop").limit(2)):
+        query.all()[0].name = "changed here"
+        row, plain = min(query.all(), key=lambda shop: shop.id), Plain.get(0)
         assert (repr(row), row.model_fields_set) == (repr(plain), plain.model_fields_set)
-        row.items += 1
-        assert row.save().items == Plain.get(0).items == plain.items + 1
+        row.rent += 1
+        assert row.save().rent == Plain.get(0).rent == plain.rent + 1
+    assert all(row.rlj_is_whole_model for row in copy_of(Shop).shards[0].shared_rows.values())
+
+
+def test_a_table_whose_key_has_a_factory_keeps_groups(each_backend):
+    class Visit(each_backend.base()):
+        id: UUID = Field(primary_key=True, default_factory=uuid4)
+        page: str
+
+        class Meta:
+            exclusive, cache = True, Cache()
+
+    visits = Visit.add([Visit(page=page) for page in "aab"])
+    query = Visit.find().group_by(Visit.page).select(Visit.page, func.count())
+    assert sorted(query) == [("a", 2), ("b", 1)] and "groups that are kept" in query.explain()
+    assert Visit.find(Visit.page == "b").all() == visits[2:]
 
 
 def test_a_large_change_is_applied_in_steps_while_the_server_answers(each_backend, monkeypatch):
