@@ -29,11 +29,11 @@ class BucketStore(Store):
 
     def __init__(self, record: TableRecord, server: Server) -> None:
         super().__init__(record, server)
+        self._bucket_names = {index: self.bucket_name(index) for index in record.indexes if index.form == "bucket"}
         # For each foreign key: how its buckets' names start, its path, and how to read and spell its value.
         self._buckets = [
-            (self.bucket_name(index), index.paths[0], value_reader(index.paths[0]), KINDS[index.paths[0].kind].text)
-            for index in record.indexes
-            if index.form == "bucket"
+            (name, index.paths[0], value_reader(index.paths[0]), KINDS[index.paths[0].kind].text)
+            for index, name in self._bucket_names.items()
         ]
         if record.format >= _FIRST_FORMAT_WITH_BOUNDED_COPIES:
             self.max_copy_bytes = MAX_COPY_BYTES
@@ -89,7 +89,7 @@ class BucketStore(Store):
         """Return the part that looks up this field inside the read script, through buckets if it has them."""
         part, bucket = super().prefetch_part(path), self.index("bucket", path)
         if part and bucket and not self.is_key(path):
-            return {**part, "op": "bucket", "bucket": self.bucket_name(bucket)}
+            return {**part, "op": "bucket", "bucket": self._bucket_names[bucket]}
         return part
 
     def equal(self, path: Path, values: Collection[Any], one: bool = False) -> list[Part]:

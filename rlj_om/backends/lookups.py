@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from rlj_om.backends import keys
 from rlj_om.backends.commands import KEYS_IN_A_PART, chunks
-from rlj_om.schema.records.entries import SORTED_SETS
+from rlj_om.schema.records.entries import SORTED_SETS, directions, prefix_upper_bound
 from rlj_om.schema.records.record import (
     Form,
     Index,
@@ -170,8 +170,19 @@ class StoreLookups(ABC):
         """
         if self.is_key(path):
             return None if self.record.key_names else {"op": "get"}
-        index = self.index("order", path)
-        return {"op": "equal", "index": self.set_name(index)} if index and not self.foreign_rows() else None
+        in_set = self._set_led_by(path)
+        return {"op": "equal", **in_set} if in_set and not self.foreign_rows() else None
+
+    def _set_led_by(self, path: Path) -> Part | None:
+        """Return a sorted set that lists all our rows by this field first, and what ends a value's two bounds."""
+        if own := self.index("order", path):
+            return {"index": self.set_name(own)}
+        leading = [self._order_index(self.key_path)] if self.has_fast_batch_lookup(path) else []
+        for index in self.indexes("compound"):
+            if index.paths[0] == path and not (directions(index)[0] or any(other.many for other in index.paths)):
+                leading.append(index)
+        ends = [kinds.SEPARATOR, prefix_upper_bound(kinds.SEPARATOR)]
+        return {"index": self.set_name(leading[0]), "ends": ends} if leading else None
 
     def range_index(self, path: Path) -> Index | None:
         """Return the index that finds rows by a range of this field, or None."""

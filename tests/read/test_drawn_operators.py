@@ -1,4 +1,4 @@
-"""Merges, seeks, intersections and plans that give way all answer as SQLite does, whatever happens beside them."""
+"""Merges, seeks, sieves, fixpoints and plans that give way answer as SQLite does, whatever happens beside them."""
 
 import os
 import time
@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import rlj_om
-from rlj_om import col, desc, func
+from rlj_om import alias, col, desc, exists, func
 from rlj_om.read import allowance, choosing
 from rlj_om.read.snapshot import Snapshot
 from tests.support.lookup_tables import stock_model
-from tests.support.skewed_forum import Forum, is_same
+from tests.support.skewed_forum import Forum, Question, expressions_of, is_same, sql_of
 
 ROUNDS = 30 if os.environ.get("RLJ_FAULTS") == "long" else 1
 
@@ -39,9 +39,37 @@ def write_a_topic(forum, model=None):
         forum.mirror(forum.Topic, [topic])
 
 
+def questions_of(forum):
+    """The forum's questions, and more for the operators that they seldom reach."""
+    yield from forum.questions()
+    Board, Topic, Label = forum.models
+    tag, inner = forum.condition(Label, "tag"), forum.on_topics(0, 1, fields=("state", "views"))
+    labelled = Topic.find(Topic.board == Board.id, *expressions_of(inner)).join(Label, on=Label.topic == Topic.id)
+    each = f"from topic join label on label.topic = topic.id where board = board.id and {sql_of([tag, *inner])}"
+    for shape, test in (
+        ("exists", exists(labelled.where(tag.test))),
+        ("not exists", ~exists(labelled.where(tag.test))),
+    ):
+        sql = f"select id from board where {shape}(select 1 {each})"
+        yield Question(f"{shape} through a link", Board.find(test).select(Board.id).all, sql, False)
+
+    # A topic's score is often another's key, which makes trees and cycles.
+    tree = "with recursive r(id) as (select id from topic where score in ({})"
+    tree += " union select topic.id from topic join r on score = r.id) select id from r"
+    start = forum.on_topics(1, fields=("board", "author"))
+    sql = tree.format(f"select id from topic where {sql_of(start)}")
+    below = Topic.find(*expressions_of(start)).descendants(Topic.score)
+    yield Question("descendants", below.select(Topic.id).all, sql, False)
+    yield Question("recursive SQL", lambda: rlj_om.sql(sql, models=forum.models), sql, False)
+    top, author = alias(Topic, "top"), forum.value("author")
+    size = Topic.find(Topic.id == top.id).descendants(Topic.score).select(func.count()).scalar()
+    sizes = f"select id, (select count(*) from ({tree.format('top.id')})) from topic top where author = {author}"
+    yield Question("descendants of each", top.find(top.author == author).select(top.id, size).all, sizes, False)
+
+
 def compare(forum, ask=lambda question: question()):
     for _ in range(ROUNDS):
-        for question in forum.questions():
+        for question in questions_of(forum):
             expected, _ = forum.expected(question.sql)
             assert is_same(question, ask(question.ask), expected), question.sql
 
@@ -100,21 +128,49 @@ def test_a_transaction_sees_its_own_writes(any_db):
         raise InterruptedError  # its writes are in several partitions, so it could not commit
 
 
-def test_a_commit_fails_just_when_an_answer_has_changed(each_backend):
-    forum, outcomes = small_forum(each_backend, seed=5), set()
+def commits_of(forum, meanwhile, before=lambda: None, rounds=ROUNDS):
+    """Ask each question in a transaction, which must commit just if its answer still holds. Return which did."""
+    outcomes = set()
     with ThreadPoolExecutor(1) as elsewhere:
-        for question in (question for _ in range(2 * ROUNDS) for question in forum.questions()):
+        for question in (question for _ in range(rounds) for question in questions_of(forum)):
+            before()
             try:
                 with rlj_om.transaction():
                     answer = question.ask()
-                    for _ in range(4):
-                        elsewhere.submit(write_a_topic, forum).result()
+                    elsewhere.submit(meanwhile).result()
                     forum.Label(id=-1, topic=-1, tag=str(forum.chance.random())).save()  # no question reads it
                 has_committed = True
             except rlj_om.ConflictError:
                 has_committed = False
             assert has_committed == is_same(question, answer, forum.expected(question.sql)[0]), question.sql
             outcomes.add(has_committed)
+    return outcomes
+
+
+def test_a_commit_fails_just_when_an_answer_has_changed(each_backend):
+    forum = small_forum(each_backend, seed=5)
+    assert commits_of(forum, lambda: [write_a_topic(forum) for _ in range(4)], rounds=2 * ROUNDS) == {True, False}
+
+
+def test_so_does_one_whose_rows_expire_before_it(each_backend):
+    """On a slow machine they expire before or during the read, and the same must hold."""
+    forum, life = small_forum(each_backend, seed=7), 0.04
+
+    def add_short_lived_topics():
+        for key in (-1, *range(1000, 1005)):
+            forum.Topic(**forum.drawn_topic(key) | {"created": forum.value("created")}).save(ttl=life, force=True)
+
+    commits_of(forum, lambda: time.sleep(life + 0.003), before=add_short_lived_topics)
+
+
+def test_so_does_one_that_reads_what_redis_om_has_written(search_db):
+    forum = small_forum(search_db, seed=8)
+    Stock = stock_model(search_db, forum.Topic)
+    outcomes = commits_of(
+        forum,
+        lambda: [write_a_topic(forum) for _ in range(4)],
+        before=lambda: [write_a_topic(forum, Stock) for _ in range(2)],
+    )
     assert outcomes == {True, False}
 
 

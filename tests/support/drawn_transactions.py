@@ -5,13 +5,15 @@ import os
 import random
 import sqlite3
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from itertools import permutations
 
-from rlj_om import ConflictError, RljError, atomic, exists, func, sql, transaction
+from rlj_om import ConflictError, RljError, alias, atomic, exists, func, sql, transaction
 from tests.support.accounts import Client, declare
+from tests.support.lookup_tables import stock_model
 
 KEYS, OWN_KEYS, OWNERS = range(1, 6), range(100, 103), ("ann", "bob")
 SCHEMA = """
@@ -66,8 +68,17 @@ def statements(Account, Card, key, owner, amount):
     numbered = "select id, row_number() over (order by balance desc, id) place from account"
     richest = f"select id from ({numbered}) where place <= 2 order by id"
     first_even = "select id from account where balance % 2 = 0 order by id limit 2"
+    top = alias(Account, "top")
+    size = Account.find(Account.id == top.id).descendants(Account.balance).select(func.count()).scalar()
+    sizes = f"select id, ({tree.format('top.id')} select count(*) from tree) from account top where owner = :owner"
+    has_card = "exists(select 1 from card where accountid = account.id and card.id > :key * 10)"
 
     return [
+        (top.find(top.owner == owner).select(top.id, size).sort_by("id").all, f"{sizes} order by id"),
+        (
+            owned.where(exists(Card, Card.id > key * 10)).select("id").sort_by("id").all,
+            f"select id from account where owner = :owner and {has_card} order by id",
+        ),
         (owned.descendants(Account.balance).select("id").sort_by("id").all, below),
         (partial(sql, below, {"owner": owner}, models=[Account]), below),
         *((partial(sql, text, models=[Account]), text) for text in (richest, first_even)),
@@ -213,7 +224,31 @@ def rerun_with_outside_models(programs, _draw):
         return list(pool.map(run, programs, Account.get_many(OWN_KEYS), [iter([True]) for _ in programs]))
 
 
-def play(database, run, rounds, other_rows=0):
+def let_cards_expire(_database, tables, oracle, draw):
+    """Leave a card of each account that has expired and is still in the indexes."""
+    for (key,) in oracle.execute("select id from account where id < 10").fetchall():
+        card = key * 10 + draw.randrange(3)
+        tables.Card(id=card, accountid=key).save(ttl=0.001, force=True)
+        oracle.execute("delete from card where id = ?", [card])
+    time.sleep(0.004)
+
+
+def write_with_redis_om(database, tables, oracle, draw):
+    """Have redis-om add or replace an account, and add or delete one of its cards."""
+    Account, Card = (stock_model(database, model) for model in (tables.Account, tables.Card))
+    key, owner, balance = draw.choice(KEYS), draw.choice(OWNERS), draw.choice(KEYS)
+    Account(id=key, owner=owner, balance=balance, note="").save()
+    upsert = "insert into account values (?1, ?2, ?3) on conflict do update set owner = ?2, balance = ?3"
+    oracle.execute(upsert, [key, owner, balance])
+    card = key * 10 + draw.randrange(2)
+    if oracle.execute("delete from card where id = ?", [card]).rowcount:
+        Card.delete(card)
+    else:
+        Card(id=card, accountid=key).save()
+        oracle.execute("insert into card values (?, ?)", [card, key])
+
+
+def play(database, run, rounds, other_rows=0, before_each_round=None):
     tables, draw, commits = declare(database.base(), database.partitions), random.Random(rounds), 0
     Account, Card = tables.Account, tables.Card
     with closing(sqlite3.connect(":memory:", isolation_level=None)) as oracle:
@@ -222,6 +257,8 @@ def play(database, run, rounds, other_rows=0):
         oracle.executemany("insert into account values (?, ?, ?)", others)
         Account.add([Account(id=key, owner=owner) for key, owner, _ in others])
         for _ in range(rounds):
+            if before_each_round:
+                before_each_round(database, tables, oracle, draw)
             committed = run([Program(tables, draw.random()) for _ in range(3)], draw)
             state = [
                 Account.find().sort_by("id").select("id", "owner", "balance").all(),

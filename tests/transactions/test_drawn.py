@@ -3,7 +3,15 @@
 import pytest
 
 from rlj_om.transactions import footprints, session
-from tests.support.drawn_transactions import interleaved, play, racing, rerun_with_outside_models, with_a_fork
+from tests.support.drawn_transactions import (
+    interleaved,
+    let_cards_expire,
+    play,
+    racing,
+    rerun_with_outside_models,
+    with_a_fork,
+    write_with_redis_om,
+)
 
 
 @pytest.fixture(params=[1000, 0], ids=["by lookups", "by the log"])
@@ -13,6 +21,14 @@ def each_way_to_recheck(request, monkeypatch):
 
 def test_concurrent_transactions_are_serializable(each_backend, each_way_to_recheck):
     assert 36 > play(each_backend, interleaved, rounds=12) > 18  # some conflicted, and most did not
+
+
+def test_so_are_those_among_rows_that_have_expired(each_backend, each_way_to_recheck):
+    assert play(each_backend, interleaved, rounds=14, before_each_round=let_cards_expire) > 14
+
+
+def test_so_are_those_on_rows_that_redis_om_has_written(search_db, each_way_to_recheck):
+    assert play(search_db, interleaved, rounds=15, before_each_round=write_with_redis_om) > 15
 
 
 def test_so_are_those_whose_commits_overlap(each_backend, each_way_to_recheck):

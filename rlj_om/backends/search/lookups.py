@@ -14,7 +14,6 @@ from rlj_om.backends.search.fields import is_tag, search_fields_of
 from rlj_om.backends.store import EqualityCommandBuilder, Shard, Store
 from rlj_om.schema.evolution.fit import misses_older_rows, with_sparse
 from rlj_om.schema.records import document
-from rlj_om.schema.records.entries import directions, prefix_upper_bound
 from rlj_om.schema.records.record import (
     Index,
     Path,
@@ -154,17 +153,6 @@ class SearchLookups(Store):
             part, in_set = {"op": "match", "field": stored_index_name(index)}, self._set_led_by(path)
             return {**part, "in_set": in_set} if in_set else part
         return super().prefetch_part(path)
-
-    def _set_led_by(self, path: Path) -> Part | None:
-        """Return a sorted set that lists all our rows by this field first, with what follows a value in its bounds."""
-        if own := self.index("order", path):
-            return {"index": self.set_name(own)}
-        leading = [self._order_index(self.key_path)] if self.has_fast_batch_lookup(path) else []
-        for index in self.indexes("compound"):
-            if index.paths[0] == path and not (directions(index)[0] or any(other.many for other in index.paths)):
-                leading.append(index)
-        ends = [kinds.SEPARATOR, prefix_upper_bound(kinds.SEPARATOR)]
-        return {"index": self.set_name(leading[0]), "ends": ends} if leading else None
 
     def has_fast_batch_lookup(self, path: Path) -> bool:
         """Tell whether the field leads a composite key, whose sorted set has each value's rows side by side."""

@@ -254,6 +254,7 @@ class TableRecord(Struct, frozen=True):
 
 
 @lru_cache(maxsize=4096)
+@lru_cache(maxsize=4096)
 def stored_index_name(index: Index) -> str:
     """Return an index's name in keys and RediSearch queries, which changes with its definition."""
     readable = "".join(c if c.isascii() and c.isalnum() else "_" for c in index.fields)

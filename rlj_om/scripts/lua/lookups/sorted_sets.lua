@@ -10,10 +10,11 @@
 --   lib/common.lua: call
 --   lookups/members.lua: primary_keys_of
 --   lookups/rows.lua: ROWS_PER_COMMAND
+--   lookups/value_bounds.lua: bounds_of_value
 --   read/page.lua: estimate_rows, fetch_into_page, rows_to_fetch, run_step, work_left
---   write/number_token.lua: number_token
 -- lib/shard.lua describes the fields of a `shard`.
 --#include read/page
+--#include lookups/value_bounds
 
 -- Returns up to `count` members between two bounds, which are as ZRANGEBYLEX takes them.
 local function members_between(key, from, to, reverse, count)
@@ -67,28 +68,9 @@ function estimate_rows.range(shard, part)
   return call('ZLEXCOUNT', shard.prefix .. part.index, low, high)
 end
 
--- Returns the token of a part's i-th value. A join that the script runs has only `keys`, each of which is text
--- without control characters, or a whole number.
--- The letter 's' begins the token of a text.
-local function token_of(part, i)
-  if part.tokens then
-    return part.tokens[i]
-  end
-  local key = part.keys[i]
-  if part.text then
-    return 's' .. key
-  end
-  --#include write/number_token
-  return number_token(key)
-end
-
 -- Returns the `range` part for a part's i-th value.
--- It runs from that value's token to the end of the same token, or of the one in `lasts` if there is one.
--- If the value is only the first of the index's fields, `ends` has what follows its token in the two bounds.
 local function range_for_value(part, i)
-  local token, ends = token_of(part, i), part.ends
-  local last = part.lasts and part.lasts[i] or token
-  local start, stop = '[' .. token .. (ends and ends[1] or ''), '(' .. last .. (ends and ends[2] or '\1')
+  local start, stop = bounds_of_value(part, i)
   return { op = 'range', index = part.index, start = start, stop = stop }
 end
 
@@ -100,16 +82,16 @@ function run_step.equal(shard, part, page)
   local key, count, found, seen = shard.prefix .. part.index, #(part.tokens or part.keys), {}, {}
   local i, most, rest_of_value = part.from or 1, math.min(rows_to_fetch(shard, page), ROWS_PER_COMMAND), nil
   while i <= count and #found < most and work_left > 0 and not rest_of_value do
-    local range = range_for_value(part, i)
-    local members = members_between(key, range.start, part.onward and '+' or range.stop, false, part.one and 1 or 32)
-    for _, member in ipairs(members) do
+    local start, stop = bounds_of_value(part, i)
+    local members = members_between(key, start, part.onward and '+' or stop, false, part.one and 1 or 32)
+    for n = 1, #members do
+      local member = members[n]
       if not seen[member] then
         found[#found + 1], seen[member] = member, true
       end
     end
     if #members == 32 then
-      range.start = '(' .. members[32]
-      rest_of_value = range
+      rest_of_value = { op = 'range', index = part.index, start = '(' .. members[32], stop = stop }
     end
     i, work_left = i + 1, work_left - 2
   end

@@ -12,6 +12,10 @@
 --
 -- Expects in scope, or includes:
 --   lib/common.lua: call, integer_text, may_have_evicted
+--   lookups/definitions.lua: search_functions
+--   lookups/members.lua: primary_keys_of
+--   lookups/rows.lua: ROWS_PER_COMMAND, redis_keys_of
+--   lookups/value_bounds.lua: bounds_of_value
 --   read/page.lua: run_lookup, work_left
 --   read/read.lua: is_usable_key, part_with_keys, shards
 --   read/replies.lua: has_expired_rows
@@ -97,63 +101,110 @@ local function documents_for(link, keys)
   return docs, #rest == 0
 end
 
--- Returns, by key, whether it has a bucket. Only a parent that has children does.
-local function verdicts_from_buckets(link, keys)
-  local verdicts, prefix = {}, shards[link.shard].prefix .. link.part.bucket
+-- Returns the keys that have a bucket, as a set. Only a parent that has children does.
+local function keys_with_buckets(shard, part, keys)
+  local found, prefix = {}, shard.prefix .. part.bucket
   for i = 1, #keys do
-    verdicts[keys[i]] = call('HLEN', prefix .. keys[i]) > 0
+    found[keys[i]] = call('HLEN', prefix .. keys[i]) > 0 or nil
   end
   work_left = work_left - #keys
-  return verdicts
+  return found
 end
 
--- Returns, by key, the verdict on whether it leads through the links from this one on to rows that pass all the tests.
-local function verdicts_for(links, number, keys)
+-- Returns the keys that a sorted set {index, ends} has a row for, as a set. Returns nil if the sorted set may be wrong,
+-- which on `search` it is where another library has written or deleted a row, or has let one expire.
+local function keys_in_sorted_set(shard, set, keys, is_text)
+  --#include lookups/value_bounds
+  local name, found, members = shard.prefix .. set.index, {}, {}
+  if shard.search_index and not search_functions().lists_every_row(shard, name) then
+    return nil
+  end
+  local part = { keys = keys, text = is_text, ends = set.ends }
+  for i = 1, #keys do
+    local start, stop = bounds_of_value(part, i)
+    local member = call('ZRANGEBYLEX', name, start, stop, 'LIMIT', '0', '1')[1]
+    found[keys[i]], members[#members + 1] = member and true, member
+  end
+  work_left = work_left - 3 * #keys
+  for first = 1, shard.search_index and #members or 0, ROWS_PER_COMMAND do
+    local some = { unpack(members, first, math.min(#members, first + ROWS_PER_COMMAND - 1)) }
+    if call('EXISTS', unpack(redis_keys_of(shard, primary_keys_of(some)))) < #some then
+      return nil
+    end
+  end
+  return found
+end
+
+-- Returns the keys that a link has any row for, as a set, or nil if only its rows can tell.
+local function keys_in_index(link, keys)
+  local shard, part = shards[link.shard], link.part
+  if part.bucket and not may_have_evicted then
+    return keys_with_buckets(shard, part, keys)
+  end
+  local set = part.index and part or part.in_set
+  return set and keys_in_sorted_set(shard, set, keys, part.text)
+end
+
+-- Finds which keys lead through the links, from this one on, to rows that pass all the tests. Returns the set of those
+-- that surely do, the set of those that may, and whether all the others surely do not.
+local function keys_with_matches(links, number, keys)
   local link, following = links[number], links[number + 1]
-  if link.any and link.part.bucket and not may_have_evicted then
-    return verdicts_from_buckets(link, keys)
+  local matched, doubtful = not (following or link.tests[1]) and keys_in_index(link, keys), {}
+  if matched then
+    return matched, doubtful, true
   end
   local docs, is_complete = documents_for(link, keys)
-  local verdicts, is_open = {}, {} -- a key is open if one of its rows has no verdict
-  local onward_keys, keys_leading_to = {}, {}
+  local onward_keys, keys_leading_to, keys_matched = {}, {}, 0
+  matched = {}
   for i = 1, #docs do
     local is_json, row = pcall(cjson.decode, docs[i])
-    local key = is_json and key_from(row[link.field], link.part)
-    local passes = key and verdict_of_tests(row, link.tests)
-    local onward = passes and following and key_from(row[following.by], following.part)
+    local passes = is_json and verdict_of_tests(row, link.tests)
+    local key = passes ~= false and key_from(row[link.field], link.part)
+    local onward = key and passes and following and key_from(row[following.by], following.part)
     if not key then
-      is_complete = false
+      is_complete = is_complete and is_json and passes == false
     elseif onward then
       if not keys_leading_to[onward] then
         onward_keys[#onward_keys + 1], keys_leading_to[onward] = onward, {}
       end
       table.insert(keys_leading_to[onward], key)
     elseif passes and not following then
-      verdicts[key] = true
-    elseif passes == nil or passes and row[following.by] ~= cjson.null then
-      is_open[key] = true
+      matched[key] = true
+    elseif not passes or row[following.by] ~= cjson.null then
+      doubtful[key] = true
     end
   end
-  local onward_verdicts = onward_keys[1] and verdicts_for(links, number + 1, onward_keys)
-  for _, onward in ipairs(onward_keys) do
-    for _, key in ipairs(keys_leading_to[onward]) do
-      verdicts[key] = verdicts[key] or onward_verdicts[onward] or nil
-      is_open[key] = is_open[key] or onward_verdicts[onward] == nil
+  if onward_keys[1] then
+    local matched_onward, doubtful_onward, is_complete_onward = keys_with_matches(links, number + 1, onward_keys)
+    for _, onward in ipairs(onward_keys) do
+      for _, key in ipairs(keys_leading_to[onward]) do
+        matched[key] = matched[key] or matched_onward[onward]
+        doubtful[key] = doubtful[key] or doubtful_onward[onward] or not is_complete_onward
+      end
     end
   end
-  if link.any then -- the one row that an index gave for a key may not be its own
-    local keys_matched = 0
-    for i = 1, #keys do
-      keys_matched = keys_matched + (verdicts[keys[i]] and 1 or 0)
-    end
-    is_complete = is_complete and keys_matched == #docs
+  for i = 1, link.any and #keys or 0 do
+    keys_matched = keys_matched + (matched[keys[i]] and 1 or 0)
   end
-  for i = 1, is_complete and #keys or 0 do
-    if not (verdicts[keys[i]] or is_open[keys[i]]) then
-      verdicts[keys[i]] = false
+  -- The one row that an index gave for a key may not be its own, and then the key may have others.
+  return matched, doubtful, is_complete and not (link.any and keys_matched ~= #docs)
+end
+
+-- Returns those of the keys that may pass a sieve, and adds to the set `unsure` the ones that also may not.
+local function keys_passing(sieve, keys, unsure)
+  local matched, doubtful, is_complete = keys_with_matches(sieve.links, 1, keys)
+  local kept, negated = {}, sieve.negated
+  for i = 1, #keys do
+    local key = keys[i]
+    if matched[key] then
+      kept[#kept + 1] = not negated and key or nil
+    elseif doubtful[key] or not is_complete then
+      kept[#kept + 1], unsure[key] = key, true
+    elseif negated then
+      kept[#kept + 1] = key
     end
   end
-  return verdicts
+  return kept
 end
 
 -- Tells whether every table of the sieves is as it was at the reader's instant, and lists no row that has expired.
@@ -180,28 +231,21 @@ local function new_sifting(program)
 
   -- Returns those of names[first..last] that may pass. They are primary keys, or with `named` Redis keys.
   function sifting.sift(names, first, last, named)
-    local keys, name_of, kept, is_doubtful = {}, {}, {}, {}
+    local keys, kept, unsure = {}, {}, {}
     for i = first, last do
       local key = named and names[i]:sub(#shard.row_prefix + 1, -#shard.row_suffix - 1) or names[i]
       if is_usable_key(key, is_text) then
-        keys[#keys + 1], name_of[key] = key, names[i]
+        keys[#keys + 1] = key
       else
         kept[#kept + 1] = names[i]
       end
     end
     for _, sieve in ipairs(program.sieves) do
-      local verdicts, left, failing = keys[1] and verdicts_for(sieve.links, 1, keys), {}, sieve.negated
-      for i = 1, #keys do
-        local key = keys[i]
-        if verdicts[key] ~= failing then
-          left[#left + 1], is_doubtful[key] = key, is_doubtful[key] or verdicts[key] == nil
-        end
-      end
-      keys = left
+      keys = keys[1] and keys_passing(sieve, keys, unsure) or keys
     end
     for _, key in ipairs(keys) do
-      kept[#kept + 1] = name_of[key]
-      sifting.passed[#sifting.passed + 1] = not is_doubtful[key] and key or nil
+      kept[#kept + 1] = named and shard.row_prefix .. key .. shard.row_suffix or key
+      sifting.passed[#sifting.passed + 1] = not unsure[key] and key or nil
     end
     sifting.tested, sifting.kept = sifting.tested + last - first + 1, sifting.kept + #kept
     return kept
