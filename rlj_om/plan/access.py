@@ -249,10 +249,18 @@ def _combined_path(way: CombinedIndexes, singles: list[AccessPath]) -> AccessPat
     return AccessPath(way.description, replaced[0].rank, parts, serves)
 
 
+def _promise(access: AccessPath) -> tuple[int, int]:
+    """Return a sort key that puts the better of two paths first. Serving more conditions is usually better.
+
+    It is not among paths that find at most one row for each value, where each further list only multiplies the lookups.
+    """
+    return min(access.rank, EQUAL), len(access.serves) * (1 if access.rank == FEW else -1)
+
+
 def _without_needless(paths: Sequence[AccessPath]) -> list[AccessPath]:
     """Drop each path for which a better one serves all of its conditions, and sort the rest by rank."""
     kept: list[AccessPath] = []
-    for access in sorted(paths, key=lambda access: (min(access.rank, EQUAL), -len(access.serves))):
+    for access in sorted(paths, key=_promise):
         if not any(set(access.serves) <= set(better.serves) for better in kept):
             kept.append(access)
     return sorted(kept, key=lambda access: access.rank)

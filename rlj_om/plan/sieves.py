@@ -42,8 +42,9 @@ def add_sieves(root: ReadStep, steps: Sequence[Step], conditions: Sequence[Predi
 
 
 def _is_better_filtered_first(root: ReadStep, link: SieveLink) -> bool:
-    """Tell whether each key would cost a RediSearch query, which is several rows' work, before a filter may drop it."""
-    is_query_for_each_key = link.needs_any_row and link.part["op"] == "match"
+    """Tell whether each key may cost a RediSearch query or term, which is several rows' work, before a filter."""
+    part = link.part
+    is_query_for_each_key = part["op"] == "match" and "in_set" not in part and (link.needs_any_row or not part["text"])
     return is_query_for_each_key and any(condition not in root.access.serves for condition in root.conditions)
 
 

@@ -69,6 +69,23 @@ local function part_from_aggregate(shard, rows)
   return part_from_search(shard, names)
 end
 
+local measured = {} -- only a script that writes nothing makes estimates
+
+-- Returns FT.AGGREGATE's reply that names the query's matches, or false if they are more than a few.
+-- What an estimate has found is in `measured`, so a lookup that was measured is not sent again.
+local function few_matches(shard, part, is_for_estimate)
+  local identity = (is_for_estimate or next(measured)) and cjson.encode({ shard.prefix, part.query, part.params })
+  if identity and measured[identity] ~= nil then
+    return measured[identity]
+  end
+  local rows = run_query(shard, 'FT.AGGREGATE', part, 'LOAD', '1', '@__key', 'LIMIT', '0', FEW_NAMES + 1)
+  rows = #rows <= FEW_NAMES + 1 and rows
+  if is_for_estimate then
+    measured[identity] = rows
+  end
+  return rows
+end
+
 -- Tells whether the query has at most `most` matches, and if so also returns the part that reads them.
 -- A part marked `bulk` is expected to have many; one marked `few` is known to have no more than `most`.
 local function list_matches(shard, part, most)
@@ -77,8 +94,8 @@ local function list_matches(shard, part, most)
     local rows = run_query(shard, 'FT.AGGREGATE', part, 'LOAD', '1', '@__key', 'LIMIT', '0', most + 1)
     return #rows <= most + 1, #rows <= most + 1 and part_from_aggregate(shard, rows) or nil
   elseif not (part.bulk or part.few) and most > FEW_NAMES then
-    local rows = run_query(shard, 'FT.AGGREGATE', part, 'LOAD', '1', '@__key', 'LIMIT', '0', FEW_NAMES + 1)
-    if #rows <= FEW_NAMES + 1 then
+    local rows = few_matches(shard, part)
+    if rows then
       return true, part_from_aggregate(shard, rows)
     end
   end
@@ -130,10 +147,16 @@ function estimate_rows.query(shard, part)
   if part.if_wide then -- a sorted set has the same rows, and counts them at once
     define_op(shard, part.if_wide.op)
     return estimate_rows[part.if_wide.op](shard, part.if_wide)
+  elseif finds_nothing(shard, part) then
+    return 0
+  end
+  local rows = (part.terms or 0) <= FEW_TERMS and few_matches(shard, part, 'for an estimate')
+  if rows then
+    return #rows - 1
   elseif matches_more_than(shard, part, MOST_COUNTED) then
     return math.max(MOST_COUNTED, indexed_row_count(shard) / 3)
   end
-  return finds_nothing(shard, part) and 0 or run_query(shard, 'FT.SEARCH', part, 'LIMIT', 0, 0)[1]
+  return run_query(shard, 'FT.SEARCH', part, 'LIMIT', 0, 0)[1]
 end
 
 -- Turns a part {by_key} into one that reads every row. The sorted set of keys is faster, if it lists them all.
