@@ -7,10 +7,11 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from rlj_om.backends.store import Shard, Store
+from rlj_om.backends.store import EqualityCommandBuilder, Shard, Store
 from rlj_om.schema.records.record import Path
 from rlj_om.schema.values import kinds
-from rlj_om.scripts.constants import SEARCH_OPTIONS
+from rlj_om.scripts import sources
+from rlj_om.scripts.constants import ROWS, SEARCH_OPTIONS
 
 MOST_ROWS = 250  # that one command may return
 
@@ -23,6 +24,7 @@ class DirectLookup(NamedTuple):
 
     command: Callable[[Shard, Any], Command | None]  # None for a value that needs a script's care
     documents: Callable[[Any], list[bytes] | None]  # None unless the reply has them all
+    may_be_large: bool = False  # it can return several rows, of any size
     search_index: str = ""  # the RediSearch index that it asks, if any
 
 
@@ -33,6 +35,8 @@ def direct_lookup(store: Store, path: Path) -> DirectLookup | None:
         return _by_key(store)
     if part.get("op") == "bucket" and store.max_copy_bytes < math.inf:
         return _in_bucket(part["bucket"], kinds.KINDS[path.kind])
+    if part.get("op") == "equal" and (range_command := store.equality_command_builder(path)):
+        return _in_sorted_set(range_command)
     if part.get("op") == "match" and path.kind in ("int", "text"):
         return _through_search(store.record.search, part["field"], is_text=path.kind == "text")
     return None
@@ -61,6 +65,20 @@ def _in_bucket(name: str, kind: kinds.Kind) -> DirectLookup:
     return DirectLookup(command, documents)
 
 
+def _in_sorted_set(range_command: EqualityCommandBuilder) -> DirectLookup:
+    """Read the rows that a ZRANGEBYLEX names. No command can do both, so it takes a script of two lines."""
+    source, limit = sources.LISTED_ROWS.source.encode(), str(MOST_ROWS + 1)
+
+    def command(shard: Shard, value: Any) -> Command:
+        _, index, *bounds, _ = range_command(shard, value) or ()
+        return (b"EVAL_RO", source, b"2", shard.prefix + ROWS, index, *bounds, limit)
+
+    def documents(texts: list[bytes]) -> list[bytes] | None:
+        return texts if len(texts) <= MOST_ROWS and all(texts) else None
+
+    return DirectLookup(command, documents, may_be_large=True)
+
+
 def _through_search(index: str, field: str, is_text: bool) -> DirectLookup:
     """Ask RediSearch for the documents. FT.AGGREGATE stops at its limit, where FT.SEARCH would count every match."""
     by_tag = (b"FT.AGGREGATE", index, f"@{field}:{{$v}}", *_SEARCH_ARGUMENTS, b"PARAMS", b"2", b"v")
@@ -76,4 +94,4 @@ def _through_search(index: str, field: str, is_text: bool) -> DirectLookup:
         # A count comes first. An expired key gives no row, or an empty one.
         return [row[1] for row in reply[1:] if row] if len(reply) <= MOST_ROWS + 1 else None
 
-    return DirectLookup(of_text if is_text else of_number, documents, index)
+    return DirectLookup(of_text if is_text else of_number, documents, may_be_large=True, search_index=index)

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from itertools import repeat
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from pydantic import BaseModel
 from pydantic._internal._model_construction import build_lenient_weakvaluedict
@@ -64,6 +64,31 @@ _SET_VALUES, _SET_GIVEN_NAMES, _SET_EXTRA, _SET_PRIVATE = (
 )
 
 
+class _SharedFieldNames(set[str]):
+    """The `model_fields_set` of many models that have all their fields, until one of them is asked for its own.
+
+    A set for each would be a third of their memory. An assignment adds its field's name, which changes nothing here.
+    """
+
+    __slots__ = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return set, (list(self),)  # so that a copy or a pickle is an ordinary set
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise TypeError("Several models share this set. Change `model_fields_set` instead.")
+
+    clear = discard = remove = pop = difference_update = intersection_update = symmetric_difference_update = _refuse
+    __isub__ = __iand__ = __ixor__ = _refuse
+
+
+def own_fields_set(row: BaseModel) -> set[str]:
+    """Return the names of the fields that a model was given, as a set that it shares with no other."""
+    if row.__pydantic_fields_set__.__class__ is _SharedFieldNames:
+        _SET_GIVEN_NAMES(row, set(row.__pydantic_fields_set__))
+    return row.__pydantic_fields_set__
+
+
 def model_with_values(model: type[BaseModel], values: dict[str, Any]) -> Any:
     """Do as `models_with_values` does, for one model, which takes a third of the time."""
     row = object.__new__(model)
@@ -79,7 +104,7 @@ def models_with_values(model: type[BaseModel], values: list[dict[str, Any]]) -> 
     models: list[Any] = list(map(object.__new__, repeat(model, len(values))))
     # A deque of no length only drains the iterator, so that each loop runs in C.
     deque(map(_SET_VALUES, models, values), 0)
-    deque(map(_SET_GIVEN_NAMES, models, map(set.copy, repeat(set(values[0] if values else ())))), 0)
+    deque(map(_SET_GIVEN_NAMES, models, repeat(_SharedFieldNames(values[0] if values else ()))), 0)
     deque(map(_SET_EXTRA, models, repeat(None)), 0)
     deque(map(_SET_PRIVATE, models, repeat(None)), 0)
     return models

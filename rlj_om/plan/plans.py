@@ -12,6 +12,8 @@ from rlj_om.expr import nodes, wording
 from rlj_om.plan.counting import IndexCounter
 from rlj_om.plan.steps import GroupStep, JoinStep, ReadStep, SortStep, Step, lines
 
+_LONGEST_PAUSE = 256  # in runs, before a single page is tried again
+
 
 @dataclass(frozen=True, eq=False)
 class PhysicalPlan:
@@ -84,15 +86,28 @@ class RunNotes:
     """What the runs of a single-page plan keep for the next ones."""
 
     scriptless_read: Any = None  # read/without_script.py's
+    runs_to_skip: int = 0  # that go straight to the plan's fallback
+    last_pause: int = 0  # the runs that were skipped after the last miss, or 0 if one has succeeded since
 
 
 @dataclass(frozen=True)
 class SinglePagePlan(PagedPlan):
     """A plan that expects one script to return all its rows, which need only be sorted and projected."""
 
-    # The plan to cache instead once the lookup has named too many rows. None if the lookup is always small.
+    # The plan to run instead for a while after the lookup has named too many rows. None if it is always small.
     fallback: PagedPlan | None = None
     notes: RunNotes = field(default_factory=RunNotes, init=False, compare=False)
+
+    def plan_to_try(self) -> PagedPlan:
+        """Return this plan, or its fallback if its rows have lately been too many."""
+        if not self.fallback or self.notes.runs_to_skip <= 0:
+            return self
+        self.notes.runs_to_skip -= 1
+        return self.fallback.plan_to_try() if isinstance(self.fallback, SinglePagePlan) else self.fallback
+
+    def note_miss(self) -> None:
+        """Skip the next runs, and twice as many after each further miss, so that one large parent costs little."""
+        self.notes.runs_to_skip = self.notes.last_pause = min(max(2 * self.notes.last_pause, 2), _LONGEST_PAUSE)
 
 
 @dataclass(frozen=True)

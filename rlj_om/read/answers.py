@@ -372,16 +372,17 @@ def plan_without_snapshot(catalog: Catalog, bound_query: BoundQuery) -> Op[Query
 def rows(catalog: Catalog, bound_query: BoundQuery) -> Op[list[Any]]:
     """Return all of the query's results, from one script where the plan allows."""
     plan = yield from plan_without_snapshot(catalog, bound_query)
+    if isinstance(plan, SinglePagePlan) and plan.notes.runs_to_skip:
+        plan = plan.plan_to_try()
     if isinstance(plan, SinglePagePlan):
         try:
             results = yield from one_trip.page(catalog, plan, bound_query.params, bound_query.offset, bound_query.limit)
         except ValueNotGiven:  # running the whole plan gives the row its value
             results = None
         if results is not None:
+            plan.notes.last_pause = 0
             return bound_query.shape(results) if bound_query.shape and results else results
-        cache, key = catalog.caches.of(_PLANS), (bound_query.spec, bound_query.bare)
-        if plan.fallback and cache.get(key) is plan:  # its rows did not fit, so later calls skip the attempt
-            cache[key] = plan.fallback
+        plan.note_miss()
     return (yield from _run_with_retries(catalog, bound_query, streaming=False)).results
 
 

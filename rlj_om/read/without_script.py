@@ -66,9 +66,10 @@ class ScriptlessRead:
         is_possible = self._lookups and server.allows_multi and server.eviction.state != POLICY_UNKNOWN
         if not is_possible or self._credit < _FULL_CREDIT:
             return
-        searched = [lookup.shard or shard for lookup in self._lookups if lookup.direct.search_index]
-        may_be_large = not self._is_unique and any(each.has_wide_rows for each in searched)
-        if not (may_be_large or any("failures" in each.wire for each in searched)):
+        last = self._lookups[-1]  # any before it is of one row, by its key
+        table = last.shard or shard
+        is_too_large = last.direct.may_be_large and not self._is_unique and table.has_wide_rows
+        if not (is_too_large or (last.direct.search_index and "failures" in table.wire)):
             self.allowed_until = sent_at + SECONDS_BETWEEN_SCRIPTS
 
     def run(self, shard: Shard, params: Params) -> Op[list[list[bytes]] | None]:

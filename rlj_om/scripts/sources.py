@@ -83,6 +83,7 @@ def _script(name: str, flags: str = "") -> Script:
 READ = _script("read/read", "no-writes")
 GET = _script("read/get", "no-writes")
 EQUAL = _script("read/equal", "no-writes")
+LISTED_ROWS = _script("read/listed_rows", "no-writes")
 LOOKUP = _script("read/lookup", "no-writes")
 COUNT = _script("read/count", "no-writes")
 DEADLINES = _script("read/deadlines", "no-writes")

@@ -3,7 +3,7 @@
 import time
 
 from rlj_om import Field, Rel, relation, trace
-from rlj_om.read import one_trip
+from rlj_om.read import one_trip, without_script
 from tests.support.small_shop import declare, ids
 
 
@@ -45,7 +45,8 @@ def test_the_short_script_answers_as_a_stream_does(db, monkeypatch):
             assert [getattr(row, "goats", None) for row in found] == [getattr(row, "goats", None) for row in expected]
 
 
-def test_an_equality_leaves_the_short_script_once_it_has_named_too_many_rows(each_backend, monkeypatch):
+def test_an_equality_leaves_the_short_script_while_it_names_too_many_rows(each_backend, monkeypatch):
+    monkeypatch.setattr(without_script, "SECONDS_BETWEEN_SCRIPTS", 0)
     monkeypatch.setattr(one_trip, "_MOST_ROWS_WITH_ONE_VALUE", 3)
     shop = declare(each_backend)
     shop.Order.add([shop.Order(id=n, total=1 + (n > 1)) for n in range(99)])
@@ -58,6 +59,9 @@ def test_an_equality_leaves_the_short_script_once_it_has_named_too_many_rows(eac
     read(1), list(shop.Order.find().stream())  # so that the server has both scripts
     trips = [2, 1, 1] if each_backend.backend == "search" else [2, 2, 1]  # a sorted set has two short scripts
     assert [read(1), read(2), read(2), read(2)] == [([0, 1], 1), *(([*range(2, 99)], count) for count in trips)]
+    for _ in range(5):
+        read(1)
+    assert read(2)[1] == 2  # it is being tried again
 
 
 def test_a_range_or_a_prefix_has_all_its_rows_however_many_they_are(each_backend, monkeypatch):

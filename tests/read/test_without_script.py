@@ -101,9 +101,9 @@ def test_drawn_writes(db, plain_answers):
 def test_attempts_stop_while_they_are_wasted(db, plain_answers):
     _, Goat = farms(db)
     Goat.add([Goat(id=100 + n, farmid=3) for n in range(260)])
-    for key in [0] + [3] * 20:
+    for key in [0] + [3] * 40:
         assert len(Goat.find(Goat.farmid == key).all()) == (260 if key else 3)
-    assert len(plain_answers) <= 5
+    assert 0 < len(plain_answers) <= 10
 
 
 def test_wide_rows_are_left_to_the_script(search_db, plain_answers):

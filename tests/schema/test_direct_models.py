@@ -1,5 +1,6 @@
 """The models of a large page, which are built without pydantic where that is safe, are just as pydantic's are."""
 
+import copy
 import json
 from datetime import date, datetime
 from decimal import Decimal
@@ -92,3 +93,18 @@ def test_models_that_need_pydantic_get_it():
     for model in (Limited, Validated, WithPrivate, Timed):
         assert outcome(model, USUAL, "exact", 30) == outcome(model, USUAL, "exact", 1)
         assert model.__table__.codec._builders["exact"] is None
+
+
+def test_models_of_one_page_do_not_share_their_fields_set(each_backend):
+    class Goat(each_backend.base(), index=True):
+        id: int = Field(primary_key=True)
+        kg: int = 5
+
+    Goat.add([Goat(id=n) for n in range(200)])
+    first, second, third, *others = Goat.find().sort_by("id").all()
+    first.model_fields_set.discard("kg")
+    second.kg = 6
+    for copied in (copy.copy(third), copy.deepcopy(third), third.model_copy(update={"kg": 7})):
+        copied.__pydantic_fields_set__.clear()
+    assert first.model_dump(exclude_unset=True) == {"id": 0}
+    assert all(goat.model_fields_set == {"id", "kg"} for goat in (second, third, *others))

@@ -224,6 +224,11 @@ class Base(redis_om.RedisModel, metaclass=ModelMeta):
         reruns.note_assignment(self, name, value)
         super().__setattr__(name, value)
 
+    @property
+    def model_fields_set(self) -> set[str]:
+        """The names of the fields that the model was given or has been assigned, as in pydantic."""
+        return pydantic_classes.own_fields_set(self)
+
     def __init_subclass__(cls, **keywords: Any) -> None:
         super(redis_om.RedisModel, cls).__init_subclass__(**keywords)
 

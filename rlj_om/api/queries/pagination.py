@@ -12,6 +12,7 @@ from rlj_om.api.queries.cursors import CursorCodec, Position
 from rlj_om.api.queries.query_state import QueryState
 from rlj_om.catalog.set_up import forbids_writing
 from rlj_om.catalog.tables import Catalog
+from rlj_om.compat.pydantic_classes import model_with_values
 from rlj_om.errors import QueryError, SchemaError, ServerError
 from rlj_om.expr import full_text
 from rlj_om.expr.compile import Bind
@@ -191,5 +192,6 @@ def paginate(query: QueryState[T], size: int, cursor: str | None) -> Op[Page[T]]
         rows = [row[0] if bound.bare else row[:width] for row in rows]
     items = bound.shape(rows) if bound.shape else rows
     if backward:
-        return Page.model_construct(items=items[::-1], next=back, previous=onward)
-    return Page.model_construct(items=items, next=onward, previous=back)
+        items, onward, back = items[::-1], back, onward
+    page: Page[T] = model_with_values(Page, {"items": items, "next": onward, "previous": back})
+    return page
