@@ -17,7 +17,7 @@ from rlj_om.admin.counting import RowCount, count_quickly
 from rlj_om.admin.tables import AdminTable
 
 MOST_ROWS_SCANNED_UNASKED = 5000
-MOST_ROUND_TRIPS_UNASKED = 9  # for one page, beside those that each partition adds
+MOST_ROUND_TRIPS_UNASKED = 7  # for one page, beside those that each partition adds
 _ROUND_TRIPS_PER_PARTITION = 3
 _SECONDS_BETWEEN_LOOKS = 0.002
 
