@@ -1,4 +1,8 @@
-"""Takes a table's feed and its consumers' positions into a dump, so that cursors stay valid."""
+"""Takes a table's feed and its consumers' positions into a dump, so that cursors stay valid.
+
+A feed has one Redis stream for each of its `feed_shards`, and a cursor has a position in each stream.
+`cursors.rank` turns a position or an entry's id into a pair of numbers that can be compared.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -39,7 +43,10 @@ def page_number(table_number: int) -> int:
 
 
 def read_states(stores: Sequence[Store]) -> Op[tuple[dict[Store, FeedState], dict[Shard, bytes]]]:
-    """Return the state of each feed, and the position of every shard's change log at that same instant."""
+    """Return the state of each feed, and the position of every shard's change log at that same instant.
+
+    One script for each cluster slot reads its logs' positions, its consumers, and the two ends of each of its streams.
+    """
     states, positions = {}, {}
     asked: dict[int, list[tuple[Store, int, Shard]]] = {}
     for store in (store for store in stores if store.record.feed):
@@ -60,6 +67,7 @@ def read_states(stores: Sequence[Store]) -> Op[tuple[dict[Store, FeedState], dic
         for _, _, place in asked.get(slot, ()):
             commands.append(("HGET", place.prefix + META, FEED_TRIMMED))
             commands.append(("XREVRANGE", place.prefix + FEED, "+", "-", "COUNT", 1))
+        # The first command only expects something, and gives no reply. The others' replies come in their order.
         replies = iter((yield from run_commands(first.store.server, first.prefix, commands)))
         positions.update({shard: next(replies) or b"0-0" for shard in logged})
         for store in consumed:
@@ -78,7 +86,7 @@ def dump_entries(store: Store, state: FeedState, write: Callable[[list[bytes]], 
             page = ("XRANGE", place.prefix + FEED, f"({reached}", state.ends[stream], "COUNT", sizer.size)
             trimmed, entries = yield from run_on_shard(place, [("HGET", place.prefix + META, FEED_TRIMMED), page])
             if trimmed and cursors.rank(trimmed.decode()) > cursors.rank(reached):  # their time has come meanwhile
-                if not is_first:
+                if not is_first:  # the dump would have a gap, so it starts over
                     raise Retryable("lost", place.prefix)
                 reached = state.starts[stream] = trimmed.decode()
                 continue

@@ -1,4 +1,9 @@
-"""Puts a dumped feed and its consumers' positions into a restored table, so that replaying it gives that table."""
+"""Puts a dumped feed and its consumers' positions into a restored table, so that replaying it gives that table.
+
+A feed has one Redis stream for each of its `feed_shards`, and a consumer's cursor has a position in each stream. An
+entry holds the changes of one write, so a position is an entry's id, with a count if only some of them were read.
+`cursors.rank` turns a position or an id into a pair of numbers that can be compared.
+"""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -69,6 +74,7 @@ class FeedFiller:
         yield from self._deletes_of_expired_rows()
 
     def _batch_of(self, entries: list[DumpedEntry]) -> tuple[Shard, Commands]:
+        """Return the shard of these entries' stream, and the commands that add them under their own ids."""
         commands, place = Commands(), self._store.feed_shards[entries[0].stream]
         for entry in entries:
             commands.add("XADD", place.prefix + FEED, entry.id).extend((entry.key, entry.rows))
@@ -76,6 +82,7 @@ class FeedFiller:
 
     def _note_expired_rows(self, entry: DumpedEntry) -> None:
         """Follow the rows that the feed leaves with a deadline, since a dump lacks those that Redis had removed."""
+        # An entry has three items for each change: the row's key, its old document and its new one.
         items = entry.rows.encode().split(b"\0")
         for key, text in zip(map(bytes.decode, items[::3]), items[2::3], strict=True):
             if EXPIRES_MARK in text and Doc(text).deadline and key not in self._restored_expiring:
@@ -84,6 +91,7 @@ class FeedFiller:
                 del self._expired[key]
 
     def _deletes_of_expired_rows(self) -> Batches:
+        """Yield the commands that add a delete to the feed for each expired row, in the stream that last had it."""
         for number, place in enumerate(self._store.feed_shards):
             deletes = [
                 DocChange(key, doc, None)
@@ -113,12 +121,14 @@ class _StreamMerger:
         self._database.execute("create table entries (unread, milliseconds, number, stream, id, key, rows)")
 
     def _progress(self, name: str, entry: DumpedEntry) -> int:
+        """Return _READ, _PARTLY_READ or _UNREAD: how far the named consumer had come with an entry."""
         position = self._dumped[name][entry.stream]
         if cursors.entry_id(position) == entry.id:
             return _PARTLY_READ if cursors.changes_read(position) else _READ
         return _READ if cursors.rank(entry.id) < cursors.rank(position) else _UNREAD
 
     def add(self, entries: list[DumpedEntry]) -> None:
+        """Set entries aside on disk, each with a measure of how many consumers have yet to read it."""
         for entry in entries:
             unread = sum(self._progress(name, entry) for name in self._dumped)
             values = (unread, *cursors.rank(entry.id), *msgspec.structs.astuple(entry))
@@ -143,12 +153,15 @@ class _StreamMerger:
             yield page
 
     def _move_consumers(self, entry: DumpedEntry, new_id: str) -> None:
+        """Move each consumer past an entry that it has read, unless it has stopped at an earlier, unread one."""
         for name, positions in self._dumped.items():
             progress = self._progress(name, entry)
             if progress != _UNREAD and name in self._stopped:
                 self.repeating.add(name)
-            elif progress != _UNREAD:
-                self._reached[name] = positions[entry.stream].replace(entry.id, new_id, 1) if progress else new_id
+            elif progress == _READ:
+                self._reached[name] = new_id
+            elif progress == _PARTLY_READ:  # it keeps its count of the changes read
+                self._reached[name] = positions[entry.stream].replace(entry.id, new_id, 1)
             if progress != _READ:
                 self._stopped.add(name)
 

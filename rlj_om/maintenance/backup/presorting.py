@@ -32,7 +32,8 @@ class _HeldMembers:
         self.size += sum(map(len, members)) + _OVERHEAD * len(members)
         if self.size > self.room or len(self.filling) > _LONGEST_RUN:
             self.end_run()
-        due, self.sorted[-len(members) :] = self.sorted[-len(members) :], []
+        due = self.sorted[-len(members) :]
+        del self.sorted[-len(members) :]
         return due
 
     def end_run(self) -> None:

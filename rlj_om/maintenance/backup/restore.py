@@ -1,6 +1,10 @@
 """Fills new tables from a dump. They are closed to readers and writers until all of them are whole.
 
 The rows keep the fields that the dump recorded. The models give the key prefixes, partitions, indexes and constraints.
+
+A table's record is its stored schema, and its `rules` are its constraints. A `Store` knows where the rows and indexes
+of one version of a record are. `catalog.change_record` stores a new version, or returns None if another process came
+first.
 """
 
 from collections import defaultdict
@@ -221,6 +225,7 @@ class Restore:
         Such a constraint holds as it was dumped, until `migrate`.
         """
         fit = SchemaComparison(item.table, record)
+        # These are the model's constraints that the dumped fields cannot have yet. A rule's role outlasts a renaming.
         waiting = {fit.role(rule): rule for rule in without(item.table.rules, record.rules)}
         rules, indexes = list(record.rules), list(record.indexes)
         for rule in without(item.record.rules, item.record.unproven):
@@ -348,7 +353,7 @@ class _TableFiller:
 
     def _document(self, doc: Doc) -> Doc:
         """Return a dumped row in the form that the new table stores."""
-        if self.as_stored and self.store.is_indexed(doc):
+        if self.as_stored and self.store.is_indexed(doc):  # we wrote it, on a backend with the same form
             return doc
         if document.OURS not in doc.data:  # another library wrote it
             give_defaults(doc.data, self.optional)

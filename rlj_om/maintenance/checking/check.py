@@ -1,4 +1,8 @@
-"""Finds where rows, indexes and constraints disagree, and rebuilds indexes from the rows."""
+"""Finds where rows, indexes and constraints disagree, and rebuilds indexes from the rows.
+
+A `Store` knows where a table's rows and indexes are, and a `Shard` is one partition of it. An index is a sorted set, or
+a bucket: a hash that lists one parent's children, with a copy of each small one. Every member ends with a row's key.
+"""
 
 from __future__ import annotations
 
@@ -104,7 +108,7 @@ def check(catalog: Catalog, table: Table, repair: bool, progress: Progress | Non
 
 def _outdate_cached_copies(catalog: Catalog, table: Table) -> Op[Store]:
     """Give the record a new version, since a repair removes the signs by which caches notice another writer."""
-    while True:
+    while True:  # until no other process has changed the record first
         catalog.forget(table.prefix)
         store = yield from catalog.change_record((yield from catalog.bind(table)))
         if store:
@@ -262,6 +266,7 @@ class _TableCheck:
         for name in self.sets:
             key = shard.prefix + name
             size, zero_scores = yield from run_on_shard(shard, [("ZCARD", key), ("ZCOUNT", key, 0, 0)])
+            # Reading by range is quicker than a scan, but is right only if every score is 0.
             if size == zero_scores and name != self.store.expiry:
                 yield from self._read_in_order(shard, name)
             else:

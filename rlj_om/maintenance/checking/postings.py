@@ -32,6 +32,7 @@ def _check_index(catalog: Catalog, shard: Shard, name: str, repair: bool) -> Op[
     message = f"{shard.prefix}{name}{keys.POSTINGS} lacks some of its words"
 
     def check_page(members: list[bytes]) -> Op[None]:
+        # UNPOSTED is our script's own command. It gives those of the members that lack a posting for some word.
         [found] = yield from run_on_shard(shard, [("UNPOSTED", shard.prefix + name, *members)])
         unposted = [member.decode() for member in found]
         problems.extend(Problem(shard.store.name, key_in(member), "index", message, repair) for member in unposted)
@@ -48,6 +49,7 @@ def clear_postings_of_lost_members(store: Store) -> Op[None]:
         for shard in store.shards:
             members, *derived = (shard.prefix + name for name in store.index_keys(index))
             if (yield from run_on_shard(shard, [("EXISTS", members)])) == [0]:
+                # EXPECT is our script's own command. It stops the script if a writer has added a member since.
                 yield from run_on_shard(shard, [("EXPECT", "0", "EXISTS", members), ("UNLINK", *derived)], write=True)
 
 

@@ -29,7 +29,7 @@ class _ExpectedTotals:
     def __init__(self, fields: int) -> None:
         self.rows = 0
         self.sums = [Decimal(0)] * fields
-        self.places = [Counter[int]() for _ in range(fields)]
+        self.places = [Counter[int]() for _ in range(fields)]  # how many values have each number of decimal places
 
     def add(self, members: Iterable[bytes]) -> None:
         """Add entries to the totals. An entry is the group and the addends, parted by byte 1, then byte 0 and a key."""
@@ -123,11 +123,9 @@ class _RollupCheck:
 
     def _differs(self, name: bytes) -> Op[bool]:
         """Return whether a group's totals stayed the same while its entries were read, and do not match."""
-        group, seen, sizer = (
-            _ExpectedTotals(self.fields),
-            set[Any](),
-            StepSizer(4 * ITEMS_PER_STEP, first=4 * ITEMS_PER_STEP),
-        )
+        group = _ExpectedTotals(self.fields)
+        seen = set[Any]()  # the stored totals, which are read again with each page of entries
+        sizer = StepSizer(4 * ITEMS_PER_STEP, first=4 * ITEMS_PER_STEP)
 
         def take(members: list[bytes], totals: bytes | None) -> Op[None]:
             group.add(members)

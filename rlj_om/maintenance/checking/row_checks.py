@@ -1,4 +1,8 @@
-"""Finds the rows that their model cannot read, or reads otherwise than their indexes do."""
+"""Finds the rows that their model cannot read, or reads otherwise than their indexes do.
+
+On the search backend, a row shares its form with redis-om, which rounds some values, such as Decimals. Such a value is
+stored twice: rounded under its own name, and as an exact copy. Another library changes only the first.
+"""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,10 @@
-"""Works out how a model differs from its table, and the records that lead from the one to the other."""
+"""Works out how a model differs from its table, and the records that lead from the one to the other.
+
+A table's record is its stored schema: its fields, its indexes, its `rules` (constraints) and the state of any job.
+A pair `(field, stored)` is one field, as the model declares it and as the record has it. A field's `names` are its path
+from the row, and its `domain` is the set of values that it allows. A pass is one walk over all the rows, which stores
+again each one that has to change. `drop` says that no older program is running, so what only they use may be removed.
+"""
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -126,9 +132,11 @@ class Differences:
     def unfilled(self) -> list[tuple[DeclaredField, StoredField]]:
         """Return the fields that must be written into the rows that lack them."""
         # `fit.lacked` pairs the declared and the stored form of each field that some rows may lack.
-        blind, unfilled = self.new_items_without_default, self.fit.unfilled
         return [
-            pair for pair in self.fit.lacked if pair in unfilled or any(reads_field(item, pair[1]) for item in blind)
+            (field, stored)
+            for field, stored in self.fit.lacked
+            if (field, stored) in self.fit.unfilled
+            or any(reads_field(item, stored) for item in self.new_items_without_default)
         ]
 
     def _wanted(self, declared: tuple[IndexOrRule, ...], recorded: tuple[IndexOrRule, ...]) -> tuple[IndexOrRule, ...]:
@@ -236,7 +244,10 @@ class Differences:
         return tuple(fields)
 
     def final_fields(self, types: bool = True) -> Fields:
-        """Return the fields with the model's types, and with its defaults where no row depends on the old ones."""
+        """Return the fields with the model's types, and with its defaults where no row depends on the old ones.
+
+        Without `types`, each keeps its recorded type, as it must until the indexes have been rebuilt.
+        """
         fields = []
         for stored in self.fit.fields:
             if field := self.fit.declared.get(stored.names):

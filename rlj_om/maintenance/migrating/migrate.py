@@ -3,6 +3,9 @@
 The record holds the state, and each step is chosen from it alone, so a migration that was stopped goes on from
 where it was. An index is kept up by writers before it is filled, and used by readers after. A field that is renamed
 is written under both names until its indexes and constraints have moved.
+
+The record is the table's stored schema, and its `rules` are the constraints. A change to it that `breaks_reads` makes
+the reads that are under way start again. Foreign rows are those that another library, such as redis-om, has written.
 """
 
 from __future__ import annotations
@@ -368,6 +371,7 @@ class Migration:
         An old constraint stays in force, with its index, until the new ones have been proven.
         """
         record = self.store.record
+        # These are the forms of index that a constraint can rest on. The index of primary keys always stays.
         guards = [index for index in record.indexes if index.form not in ("bucket", "compound", "rollup")]
         guarding = [index for index in guards if any(rule.paths == index.paths for rule in record.rules)]
         by_key = Index("order", (record.shape.key,))
@@ -423,7 +427,7 @@ class Migration:
     def _build_indexes(self) -> Op[bool]:
         """Do the next step in filling new indexes, switching to a new RediSearch index, and dropping old ones."""
         store, record = self.store, self.store.record
-        name = search_index.replacement_name(store)
+        name = search_index.replacement_name(store)  # None if the RediSearch index in use still fits the record
         if name and name not in record.old_searches:
             return (yield from self.change(old_searches=(*record.old_searches, name)))  # so it is not left half built
         if name:  # RediSearch works on it while we fill the sorted sets

@@ -180,7 +180,8 @@ class _Rewrite(Migration):
     def clear_mark(self) -> Op[None]:
         """Clear the rewrite's mark, when every row is done but the rest of the migration has failed."""
         self.catalog.forget(self.table.prefix)
-        while (
-            store := (yield from self.catalog.ensure_table(self.table))
-        ).record.rewriting and not store.record.rewriter:
+        while True:
+            store = yield from self.catalog.ensure_table(self.table)
+            if store.record.rewriter or not store.record.rewriting:
+                return
             yield from self.catalog.change_record(store, rewriting=0)

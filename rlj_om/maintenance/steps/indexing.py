@@ -1,4 +1,8 @@
-"""Filling and removing indexes, and putting other writers' rows into them."""
+"""Filling and removing indexes, and putting other writers' rows into them.
+
+An index is a sorted set, or a bucket: a hash that lists one parent's children. A row `is_indexed` if it has our
+mark, and so has its entries in those. Foreign rows are those that another library, such as redis-om, has written.
+"""
 
 from collections.abc import Iterable
 
@@ -84,10 +88,8 @@ class IndexBuilder:
         While nobody writes, the log's position shows that the rows are unchanged, and they need not be sent back.
         """
         store, log = self.store, ("HGET", shard.prefix + keys.META, "log")
-        walk, sizer = (
-            ResumableWalk([(shard, primary_key_set(store))], "filled", store.record.version),
-            StepSizer(ITEMS_PER_STEP),
-        )
+        walk = ResumableWalk([(shard, primary_key_set(store))], field="filled", job=store.record.version)
+        sizer = StepSizer(ITEMS_PER_STEP)
         yield from walk.start()
         [before] = yield from run_on_shard(shard, [log])
         while members := (yield from walk.page(sizer.size - 1)):

@@ -1,4 +1,8 @@
-"""Makes new documents for stored rows: as their model reads them, or as a function of the user's returns them."""
+"""Makes new documents for stored rows: as their model reads them, or as a function of the user's returns them.
+
+`with_carried_over` gives a new document the old one's deadlines and, with `unknown`, the members that the model has no
+field for. A codec is `embedding` if its model has embedded models, and `own` has the names that it stores.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -35,6 +39,11 @@ def give_defaults(data: Data, fields: Iterable[StoredField]) -> Data:
     return data
 
 
+def _has_other_values(new: Doc, old: Doc) -> bool:
+    """Return whether two documents differ in more than their spelling and the order of their members."""
+    return new.text != old.text and _encode_sorted(fields_in(new)) != _encode_sorted(fields_in(old))
+
+
 def assumed_present_with_default(fields: Iterable[StoredField]) -> list[StoredField]:
     """Return the fields that have a default, and that the record says every row holds.
 
@@ -56,6 +65,7 @@ class RowUpgrader:
         self._computed = [
             stored for field, stored in fit.pairs if stored.may_lack and field.computed and not field.varies
         ]
+        # A hash holds only text, which may read the same under a new type and yet have to be stored anew.
         self._stores_every_row = fit.record.shape.hashes and any(stored.becoming for stored in fit.fields)
         # A row that 0.1.0 could not read must not stand in the way of raising the format.
         self._skips_unreadable_rows = fit.record.unverified and not any(f.becoming or f.moving for f in fit.fields)
@@ -68,7 +78,7 @@ class RowUpgrader:
             models = self.codec.parse(page_of(rows.values()), self.form)
             encoded = self.codec.encode(models, self.form)
         except (UnreadableDocument, StorageError) as error:
-            if len(rows) > 1:
+            if len(rows) > 1:  # take them singly, to find the row at fault
                 return {key: new for row in rows.items() for key, new in self(dict([row])).items()}
             if self._skips_unreadable_rows:
                 return {}
@@ -76,9 +86,7 @@ class RowUpgrader:
         new_documents = {}
         for (key, old), new in zip(rows.items(), encoded, strict=True):
             doc = with_carried_over(self.codec, new, old, unknown=True)
-            if self._stores_every_row or (
-                doc.text != old.text and _encode_sorted(fields_in(doc)) != _encode_sorted(fields_in(old))
-            ):
+            if self._stores_every_row or _has_other_values(doc, old):
                 self._note_derived(old.data, doc.data)
                 new_documents[key] = doc
         return new_documents

@@ -58,6 +58,7 @@ class CollectionComparison:
         database, bins = self.scratch.database, self.count // _IN_MEMORY + 1
         binned = self.scratch.table("bin, side, page")
         database.execute(f"create index {binned}_bin on {binned} (bin)")
+        # Equal items go into the same bin, and each bin is small enough to compare in memory.
         for side, page in database.execute(f"select side, page from {self.pages}"):
             by_bin = defaultdict(list)
             for item in marshal.loads(page):
@@ -93,4 +94,5 @@ class IntervalCollector:
     def _sweep(self) -> list[tuple[int, str]]:
         """Read the intervals in order of their starts, and return each clashing row once."""
         spans = self.database.execute(f"select * from {self.name} order by low")
-        return list({row: None for pair in overlapping_pairs((s[0], s[1], s[2:]) for s in spans) for row in pair[::-1]})
+        pairs = overlapping_pairs((low, high, (shard, key)) for low, high, shard, key in spans)
+        return list(dict.fromkeys(row for later, earlier in pairs for row in (earlier, later)))

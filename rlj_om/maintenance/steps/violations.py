@@ -29,11 +29,12 @@ _ERRORS = {"unique": UniqueError, "foreign_key": ForeignKeyError, "no_overlap": 
 def read_together(*places: RowLocation) -> Op[list[Doc | None]]:
     """Return the row at each place, or None if it is missing or expired. One slot is read at one instant."""
     first = places[0][0]
-    if any(shard.slot != first.slot for shard, _ in places):
+    if any(shard.slot != first.slot for shard, _ in places):  # no script can read two slots of a cluster
         docs = []
         for place in places:
             docs += yield from read_together(place)
         return docs
+    # An expectation gives no reply. It stops the script if the table's schema has changed.
     requests = [
         command
         for shard, key in places
@@ -103,7 +104,8 @@ class ViolationFinder:
 
     def _find_orphans(self, rule: Rule, shard: Shard, rows: dict[str, Doc]) -> Op[None]:
         """Record each row whose parent is missing or will expire, after a second look at both."""
-        parent, values = self.related.get(rule.parent), column(rule.paths[0], [doc.data for doc in rows.values()])
+        parent = self.related.get(rule.parent)  # None if that table has never been set up
+        values = column(rule.paths[0], [doc.data for doc in rows.values()])
         missing = (yield from self._parents[rule].missing(parent, values)) if parent else set(values) - {None}
         for place, value in [((shard, k), v) for k, v in zip(rows, values, strict=True) if v in missing]:
             if parent is None:
