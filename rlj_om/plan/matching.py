@@ -164,8 +164,11 @@ class IndexMatch:
         for span in spans:
             if span is EMPTY:
                 continue
+            if not (self._bounds and is_exact):
+                ends += span
+                continue
             pieces = [span]
-            for bound in self._bounds if is_exact else ():
+            for bound in self._bounds:
                 pieces = [overlap(piece, other) for piece in pieces for other in bound(span.low, params)]
                 pieces = [piece for piece in pieces if piece.low < piece.high]
             for piece in pieces:

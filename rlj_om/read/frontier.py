@@ -44,7 +44,7 @@ class Frontier:
         if not (part and is_lookup_key(origin) and is_lookup_key(self._destination)) or self._further_levels == 0:
             return None
         most_rows = _MOST_ROWS if len(root.conditions) == 1 else _MOST_ROWS_BEFORE_A_FILTER
-        part = {**part, "text": origin.kind is kinds.TEXT}
+        part = {**part, "text": origin.kind is kinds.TEXT, "member": origin.names[0]}
         levels = self._further_levels or most_rows
         return Recursion(self._destination.names[0], part, list(map(str, self.values)), levels, most_rows)
 

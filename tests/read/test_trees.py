@@ -174,6 +174,12 @@ def test_only_the_rows_reached_are_read(each_backend):
     assert rows_read(lambda: rlj_om.sql(ABOVE.format(300), models=[Node])) <= 1 + 2 * 8
 
 
+def test_the_trees_between_its_keys_are_not_followed(each_backend):
+    Node = declare(each_backend)
+    Node.add(Node(id=10 * n + tree, parentid=n // 2 and 10 * (n // 2) + tree) for n in range(1, 64) for tree in (1, 5))
+    assert rows_read(lambda: rlj_om.sql(BELOW.format(11), models=[Node])) == 62
+
+
 def test_a_small_tree_takes_no_round_trip_for_each_level(each_backend):
     Node = declare(each_backend)
     Node.add(Node(id=key, parentid=key - 1 or None) for key in range(1, 21))

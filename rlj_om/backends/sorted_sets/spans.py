@@ -99,7 +99,7 @@ def overlap(a: Span, b: Span) -> Span:
 
 def pairs_of(spans: Spans) -> list[Span]:
     """Return each span in a flat list of ends."""
-    return list(map(Span, spans[::2], spans[1::2]))
+    return [Span(*spans)] if len(spans) == 2 else list(map(Span, spans[::2], spans[1::2]))
 
 
 def without_overlaps(spans: Iterable[Span]) -> Spans:

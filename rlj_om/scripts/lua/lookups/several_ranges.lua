@@ -21,9 +21,26 @@
 local MOST_SOUGHT = 2000 -- members that one step of a seek takes from a range
 local LONG_PAGE = 1000 -- rows; a merge that is asked for this many may go on for a long time
 
+-- Returns six bytes of a text, from this place on, as a number that sorts as they do.
+local function six_bytes(text, place)
+  local a, b, c, d, e, f = text:byte(place, place + 5)
+  return (((((a or 0) * 256 + (b or 0)) * 256 + (c or 0)) * 256 + (d or 0)) * 256 + (e or 0)) * 256 + (f or 0)
+end
+
+-- Notes in a cursor how its member's fields to sort by begin, as two numbers. They settle most comparisons.
+local function note_first_bytes(cursor)
+  local member = cursor.members[cursor.at]
+  cursor.high, cursor.low = six_bytes(member, cursor.order_starts), six_bytes(member, cursor.order_starts + 6)
+end
+
 -- Tells whether one cursor's member sorts before another's, leaving out the fields that their ranges hold fixed.
 -- Bytes are compared one by one, since Lua's `<` on text follows the server's locale.
 local function sorts_before(a, b)
+  if a.high ~= b.high then
+    return a.high < b.high
+  elseif a.low ~= b.low then
+    return a.low < b.low
+  end
   local first, second, byte = a.members[a.at], b.members[b.at], string.byte
   for offset = 0, #first - a.order_starts + 1 do
     local x, y = byte(first, a.order_starts + offset) or -1, byte(second, b.order_starts + offset) or -1
@@ -69,6 +86,7 @@ local function open_cursors(key, part, page)
       if page.most >= LONG_PAGE then -- so that a slow reader does not chase a writer for ever
         part.stops[range] = '[' .. members_between(key, part.stops[range], start, not part.reverse, 1)[1]
       end
+      note_first_bytes(cursor)
       heap[#heap + 1] = cursor
     else
       part.starts[range] = ''
@@ -98,7 +116,9 @@ function run_step.merge(shard, part, page)
     end
     local following = cursor.members[cursor.at]
     part.starts[cursor.range] = following and '[' .. following or ''
-    if not following then
+    if following then
+      note_first_bytes(cursor)
+    else
       heap[1] = heap[#heap]
       heap[#heap] = nil
     end

@@ -33,6 +33,7 @@
 --#record FoundRows
 --#constants ESCAPED
 
+local MOST_DIGITS = 15 -- of a key that is sure to be exact as a double
 local FEW_ROWS = 64 -- a join that a filter may make needless is run only for this many rows
 local FEW_MATCHES = 128 -- and only until it has found this many
 
@@ -83,7 +84,7 @@ local function is_usable_key(key, is_text)
   if is_text then
     return key ~= '' and not key:find('[%c"\\]') and not may_be_escaped(key)
   end
-  return #key <= 15 and (key:find('^[1-9]%d*$') or key == '0') -- it is exact as a double
+  return #key <= MOST_DIGITS and (key:find('^-?[1-9]%d*$') or key == '0')
 end
 
 -- Returns a new part that looks these keys up as the given one would. Running it may sort the list.
@@ -114,14 +115,28 @@ local function join_keys_in(page, join, seen)
   return keys
 end
 
+-- Returns the documents less those whose `member` is plainly a whole number that is not in the set `keys`.
+-- RediSearch may be asked for the whole range that some numbers lie in.
+local function without_strays(docs, member, keys)
+  local name, kept = cjson.encode(member) .. ':', {}
+  for _, doc in ipairs(docs) do
+    local _, at = doc:find(name, 1, true)
+    local is_top_level = at and at < (doc:find('{', 2, true) or math.huge)
+    local value = is_top_level and doc:match('^(%d+)[,}]', at + 1)
+    kept[#kept + 1] = (not value or keys[value]) and doc or nil
+  end
+  return kept
+end
+
 -- Adds to `docs` the rows that they lead to, a whole level at a time, and returns the keys that it has looked up.
 -- A recursion is {field, part, known, levels, most}: a join of the table with itself, the keys whose rows are in `docs`
--- already, and the most levels and rows to add.
+-- already, and the most levels and rows to add. The part's `member` is the field by which it finds rows.
 local function add_further_levels(shard, docs, recursion)
-  local seen, followed, level, room = {}, {}, docs, recursion.most
+  local seen, followed, room = {}, {}, recursion.most
   for _, key in ipairs(recursion.known) do
     seen[key] = true
   end
+  local level = without_strays(docs, recursion.part.member, seen)
   for _ = 1, recursion.levels do
     local keys, rest = join_keys_in(level, recursion, seen), nil
     if #keys == 0 then
@@ -131,6 +146,7 @@ local function add_further_levels(shard, docs, recursion)
     if #rest > 0 then
       break
     end
+    level = without_strays(level, recursion.part.member, seen)
     for _, key in ipairs(keys) do
       followed[#followed + 1] = key
     end

@@ -17,7 +17,7 @@
 --   lookups/rows.lua: ROWS_PER_COMMAND, redis_keys_of
 --   lookups/value_bounds.lua: bounds_of_value
 --   read/page.lua: run_lookup, work_left
---   read/read.lua: is_usable_key, part_with_keys, shards
+--   read/read.lua: MOST_DIGITS, is_usable_key, part_with_keys, shards
 --   read/replies.lua: has_expired_rows
 -- lib/shard.lua describes the fields of a `shard`.
 
@@ -234,7 +234,8 @@ local function new_sifting(program)
     local keys, kept, unsure = {}, {}, {}
     for i = first, last do
       local key = named and names[i]:sub(#shard.row_prefix + 1, -#shard.row_suffix - 1) or names[i]
-      if is_usable_key(key, is_text) then
+      -- Only RediSearch can name a row whose integer key this library has not spelt.
+      if not (named or is_text) and #key <= MOST_DIGITS or is_usable_key(key, is_text) then
         keys[#keys + 1] = key
       else
         kept[#kept + 1] = names[i]
