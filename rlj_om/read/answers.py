@@ -254,10 +254,11 @@ def _run_from_summary(plans: PagedPlan, execution: Execution, answer: _ResultCol
         return None
     if any(other.root.source is not plan.root.source for other in plans.candidates):
         return None
+    execution.from_summary = True  # unless ordinary rows are found to go with the groups
     rows = yield from summaries.fetch_all_groups(execution, plan.root)
     if rows is None:
+        execution.from_summary = False
         return None
-    execution.from_summary = True
     for start in range(0, len(rows), BUDGET):
         yield from execution.begin(plan.root, plan.steps, rows[start : start + BUDGET], answer.take)
     yield from execution.finish(plan.steps, [()], answer.take)
@@ -396,7 +397,7 @@ def count(catalog: Catalog, bound_query: BoundQuery) -> Op[int]:
     plans, total = (yield from plan_without_snapshot(catalog, bound_query)), None
     if isinstance(plans, IndexCountPlan):
         any_row = bound_query.limit == 1 and not bound_query.offset
-        total = yield from one_trip.count(catalog, plans, bound_query.params, any_row)
+        total = yield from one_trip.count(catalog, plans, bound_query.params, any_row, takes_foreign_rows=True)
     elif not bound_query.snapshot and counting.is_lone_search(bound_query.spec):
         total = yield from counting.count_in_index(catalog, bound_query.spec, bound_query.params)
     if total is None:

@@ -132,7 +132,10 @@ class DeadlineWatch:
     def _look_up(self, members: list[bytes], survey_from: bytes = b"", survey_rows: int = 0) -> Op[DeadlinesReply]:
         """Ask for the deadlines of these rows, or else of the survey's next rows."""
         shard = self.shard
-        arguments = [*DeadlinesArguments(encode(shard.wire), survey_from, survey_rows), *members]
+        arguments = [
+            *DeadlinesArguments(encode(shard.wire_for_one_script(check_eviction=False)), survey_from, survey_rows),
+            *members,
+        ]
         call = ScriptCall(sources.DEADLINES, shard.prefix, arguments, brief=len(members) + survey_rows < 100)
         reply = DeadlinesReply._make((yield from run_script(shard.store.server, call)))
         if reply.server_mark != self._tracker.server_mark:

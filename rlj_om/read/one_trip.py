@@ -13,7 +13,8 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from rlj_om.backends.lookups import Counted
+from msgspec import structs
+
 from rlj_om.backends.pages import ValueNotGiven, parse_page, without_expired
 from rlj_om.backends.store import Shard
 from rlj_om.catalog import direct_reads
@@ -96,11 +97,13 @@ def _get_by_script(catalog: Catalog, shard: Shard, key: str) -> Op[bytes | None]
     return without_expired(shard.store, found.doc, found.clock)
 
 
-def count(catalog: Catalog, plans: IndexCountPlan, params: Params, any_row: bool) -> Op[int | None]:
+def count(
+    catalog: Catalog, plans: IndexCountPlan, params: Params, any_row: bool, takes_foreign_rows: bool = False
+) -> Op[int | None]:
     """Return the number of a query's rows from the indexes, or None if the whole plan must be run to tell.
 
     With `any_row`, it only matters whether there is a row. A reply's `unread` rows must still be shown not to have
-    expired.
+    expired. With `takes_foreign_rows`, a few rows that other libraries have added are read and tested beside the index.
     """
     root, counted = plans.candidates[0].root, plans.counter.counted(params, (None,))
     if counted is None:
@@ -110,8 +113,8 @@ def count(catalog: Catalog, plans: IndexCountPlan, params: Params, any_row: bool
     for slot, (first, *others) in slots.items():
         check_eviction = server.is_eviction_check_due(slot)
         other_wires = [shard.wire_for_one_script(check_eviction) for shard in others]
-        make_call = partial(_count_call, other_wires, counted, any_row, check_eviction)
-        calls.append((yield from index_checks.call_for(first, make_call, check_eviction)))
+        request = CountRequest(other_wires, counted, any_row, check_eviction, takes_foreign_rows)
+        calls.append((yield from index_checks.call_for(first, partial(_count_call, request), check_eviction)))
     yield from server.start_several(calls)
     total: int | None = 0
     due = []
@@ -120,7 +123,10 @@ def count(catalog: Catalog, plans: IndexCountPlan, params: Params, any_row: bool
             reply = CountReply._make((yield from run_script(server, call)))
             if reply.unread and not (yield from unread_rows.are_there(together[-1], reply.unread)):
                 total = None
-        except Retryable:  # running the plan mends it
+            if reply.foreign_rows and total is not None:
+                rows = parse_page(root.store, join_page(reply.foreign_rows), root.parse)
+                total += len(root.filter_rows(params, rows))
+        except (Retryable, ValueNotGiven):  # running the plan mends it
             total = None
             continue
         together[-1].remember_index_health(reply.health)
@@ -131,12 +137,10 @@ def count(catalog: Catalog, plans: IndexCountPlan, params: Params, any_row: bool
     return total
 
 
-def _count_call(
-    other_wires: list[ShardWire], counted: Counted, any_row: bool, check_eviction: bool, wire: ShardWire
-) -> ScriptCall:
-    """Return the script call that counts rows in one shard, and in any others of its slot."""
-    request = CountRequest([wire, *other_wires], counted, any_row, check_eviction)
-    return ScriptCall(sources.COUNT, wire["prefix"], [encode(request)], checks_eviction=check_eviction)
+def _count_call(request: CountRequest, wire: ShardWire) -> ScriptCall:
+    """Return the script call for a request, with one more shard before those that it has."""
+    argument = encode(structs.replace(request, shards=[wire, *request.shards]))
+    return ScriptCall(sources.COUNT, wire["prefix"], [argument], checks_eviction=request.check_eviction)
 
 
 def _page_call(

@@ -55,6 +55,7 @@ def fetch_summary(
         request["any"] = False
     if execution.rows_needed and not isinstance(fetch, JoinStep):
         request |= summary.first_groups(execution.rows_needed + len(changed))  # each changed row may empty a group
+    request["takes_foreign_rows"] = not (snapshot.watched or isinstance(fetch, JoinStep))
     reply = yield from snapshot.receive((yield from snapshot.send(shard.slot, [], ahead=False, summary=request)))
     if reply.summary is None:
         if execution.may_sweep and shard in snapshot.due:
@@ -73,6 +74,9 @@ def fetch_summary(
         return None
     if summary.needs_filtering:
         rows = fetch.filter_rows(execution.params, rows)
+    if found.foreign_rows:  # each stands for itself
+        rows += fetch.filter_rows(execution.params, parse_page(store, join_page(found.foreign_rows), fetch.parse))
+        execution.from_summary = False
     changed_rows = parse_page(store, found.unsettled, fetch.parse)
     return rows, changed_rows
 
@@ -95,6 +99,7 @@ def fetch_all_groups(execution: Execution, fetch: ReadStep) -> Op[list[Any] | No
             if unchanged is None:
                 return None
             groups = unchanged + fetch.filter_rows(execution.params, execution.old_versions(fetch))
+            execution.from_summary = False
         rows += groups
     return rows
 

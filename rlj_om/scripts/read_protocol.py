@@ -115,6 +115,7 @@ class SummaryReply(NamedTuple):
     counts: list[int] | None
     unsettled: bytes  # the rows that have changed since the instant, as they are now
     unconfirmed: list[Any] | None  # an UnreadRows, which must be there for the figures to stand
+    foreign_rows: list[bytes] | None  # those that other libraries have added, which the figures leave out
 
 
 class ReadReply(NamedTuple):
@@ -153,6 +154,7 @@ class CountRequest(Struct, omit_defaults=True):
     counted: dict[str, Any]  # see count_rows in read/exact_counts.lua
     any: bool = False  # it only matters whether there is a row
     check_eviction: bool = False
+    takes_foreign_rows: bool = False  # the reply may have some
 
 
 class CountReply(NamedTuple):
@@ -163,6 +165,7 @@ class CountReply(NamedTuple):
     due: list[int]  # the shards with expired rows to clear away, from 1
     health: bytes | None
     unread: list[Any] | None  # an UnreadRows, which must be there for the total to stand
+    foreign_rows: list[bytes] | None  # those that other libraries have added, which the total leaves out
 
 
 class UnreadRows(NamedTuple):

@@ -35,6 +35,7 @@
 --   is_trusted              The table is exclusive, and has just been seen to be so. The checks are skipped.
 --   rows_confirmed          How many rows the script has shown to exist; see search/unread_rows.lua.
 --   may_confirm_later       The caller deals with `unread`, so an answer may rest on more rows than that.
+--   takes_foreign_rows      The caller deals with `foreign_rows`, so an index may answer although it lacks them.
 --   defer_index_check       The check of the index may wait. index_check_pending says that it has been skipped.
 --
 -- `shard.reply`: what a reader is told. read_protocol.py has the client's names for these.
@@ -48,6 +49,7 @@
 --   skipped_rows            Rows that sort before the page, and were not read.
 --   is_sorted               The page is in the query's order.
 --   wasted_work             What looking up scattered keys has cost, in rows.
+--   foreign_rows            The documents of the few rows that other libraries have added, which the answer leaves out.
 --   unread                  {rows, selections}: how many rows the answer rests on, and those that may have expired.
 --
 -- Expects in scope, or includes:

@@ -1,10 +1,11 @@
 -- Script: counts rows through an index, without reading any. It writes nothing.
 --
--- Argument: a CountRequest as JSON, {shards, counted, any, check_eviction}. `count_rows` in read/exact_counts.lua
---   describes `counted` and `any`.
+-- Argument: a CountRequest as JSON, {shards, counted, any, check_eviction, takes_foreign_rows}. `count_rows` in
+--   read/exact_counts.lua describes `counted` and `any`.
 -- Result (CountReply): the total over the shards, or none if only reading the rows can tell; and in `due` the numbers
 --   of the shards that have expired rows to clear away. On `search`, where a table has one shard, the total stands only
 --   once the client has seen to the rows that are `unread`; see read/unread_rows.py.
+--   The total leaves out any `foreign_rows`, which other libraries have added, and which the client is to test.
 -- Errors: outdated, wrongtype, refused, evicts, evicted, policy hidden, and those of search/search_index.lua.
 --
 -- A `shard` is one partition of a table, or all of an unpartitioned one, and its keys start with `shard.prefix`.
@@ -18,10 +19,12 @@
 -- Expects in scope, or includes:
 --   lib/common.lua: call, check_eviction_policy, run_script
 --   lib/shard.lua: open_shard
+--   read/exact_counts.lua: total_rows
 --   read/replies.lua: clock, new_index_health
---   read/shared.lua: rank_functions, table_size, unread_rows
+--   read/shared.lua: table_size, unread_rows
 -- lib/shard.lua describes the fields of a `shard`.
 --#include read/shared
+--#include read/exact_counts
 --#record CountReply
 
 return run_script(function()
@@ -33,7 +36,8 @@ return run_script(function()
     open_shard(shard)
     -- Rows that are too many to check for expiry here are left to the client.
     shard.cache.may_confirm_later = true
-    local rows = rank_functions().total_rows(shard, request.counted, request.any)
+    shard.cache.takes_foreign_rows = request.takes_foreign_rows
+    local rows = total_rows(shard, request.counted, request.any)
     local is_whole_table_on_buckets = not (shard.search_index or next(request.counted))
     if not rows and is_whole_table_on_buckets then -- each expired row is listed, and still there
       rows = table_size(shard) - call('ZCOUNT', shard.cache.deadlines_key, '-inf', clock)
@@ -44,5 +48,13 @@ return run_script(function()
       due[#due + 1] = number
     end
   end
-  return CountReply({ status = 'ok', total = total, due = due, health = health, unread = unread })
+  local foreign_rows = total and request.shards[1] and request.shards[1].reply.foreign_rows
+  return CountReply({
+    status = 'ok',
+    total = total,
+    due = due,
+    health = health,
+    unread = unread,
+    foreign_rows = foreign_rows,
+  })
 end)

@@ -13,11 +13,14 @@
 --   lib/common.lua: call
 --   lookups/definitions.lua: search_functions
 --   lookups/key_sets.lua: count_keys, covering_sets
---   read/replies.lua: has_expired_rows
+--   lookups/rows.lua: fetch_rows
+--   read/replies.lua: has_expired_rows, without_absent
 --   read/shared.lua: table_size
 --   search/unread_rows.lua: confirm_foreign_rows, confirm_selections
 -- lib/shard.lua describes the fields of a `shard`.
---#constants FEW_UNREAD_ROWS
+--#constants FEW_UNREAD_ROWS FOREIGN_QUERY
+
+local MOST_FOREIGN_ROWS = 1000 -- that are read beside an index which lacks them
 
 -- Tells whether another library may have let rows expire, so that an index may list rows that are gone.
 -- That cannot be on `buckets`, which has no `search_index`, nor in a trusted table: one whose model promises that no
@@ -75,7 +78,22 @@ local function is_countable(shard)
   return not has_expired_rows(shard) and table_size(shard) and not shard.cache.search_out_of_memory
 end
 
--- Tells whether a sorted set has one entry for each row, and no other.
+-- Tells whether a sorted set has one entry for each row but a few that other libraries have added, and no other entry.
+-- If so, it puts those rows in `shard.reply.foreign_rows`. One of ours that was replaced or deleted has left its entry
+-- behind, so the set then seems to lack fewer rows than there are of theirs.
+local function lacks_only_foreign_rows(shard, key)
+  local lacking = table_size(shard) - call('ZLEXCOUNT', key, '-', '+')
+  if lacking < 1 or lacking > math.min(MOST_FOREIGN_ROWS, shard.cache.max_rows_per_fetch or MOST_FOREIGN_ROWS) then
+    return false
+  end
+  local names = search_functions().matching_names(shard, FOREIGN_QUERY, false, lacking)
+  local docs = names and #names == lacking and without_absent(fetch_rows(shard, names, 1, lacking, true))
+  shard.reply.foreign_rows = docs and #docs == lacking and docs or nil
+  return shard.reply.foreign_rows ~= nil
+end
+
+-- Tells whether a sorted set has one entry for each row, and no other. For a caller that `takes_foreign_rows`, it may
+-- lack those that are put in the reply.
 -- `unread` lists the two ends, in turn, of the spans whose rows the answer rests on without its fetching them.
 -- With `any` it rests only on the first row of each. `rows` is the size of those spans, if the caller knows it.
 local function is_index_exact(shard, index, unread, any, rows)
@@ -83,7 +101,10 @@ local function is_index_exact(shard, index, unread, any, rows)
     return false
   elseif not shard.search_index or shard.cache.is_trusted then
     return call('ZLEXCOUNT', shard.prefix .. index, '-', '+') == table_size(shard)
-  elseif not search_functions().lists_every_row(shard, shard.prefix .. index) then
+  end
+  local key = shard.prefix .. index
+  local is_whole = search_functions().lists_every_row(shard, key)
+  if not (is_whole or shard.cache.takes_foreign_rows and lacks_only_foreign_rows(shard, key)) then
     return false
   elseif #unread == 0 or not may_have_lost_rows(shard) then
     return true
@@ -92,7 +113,7 @@ local function is_index_exact(shard, index, unread, any, rows)
   for i = 1, #unread, 2 do
     selections[#selections + 1] = { index = index, low = unread[i], high = unread[i + 1], any = any }
   end
-  return rows_are_there(shard, selections, any and #selections or rows or spans_size(shard.prefix .. index, unread))
+  return rows_are_there(shard, selections, any and #selections or rows or spans_size(key, unread))
 end
 
 -- Returns the number of rows in each item's spans of a sorted set, or nil if the set is not exact.

@@ -35,6 +35,7 @@ return run_script(function()
   end
   open_shard(shard)
   shard.cache.may_confirm_later = true -- the rows before an offset
+  shard.cache.takes_foreign_rows = true -- they join the page
   work_budget, work_left = request.budget, request.budget
   local due = has_expired_rows(shard)
   local docs, parts_left = run_lookup(shard, request.parts, request.most)

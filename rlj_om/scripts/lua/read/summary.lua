@@ -110,9 +110,11 @@ end
 
 -- Returns a SummaryReply for one of the requests above or one for `count_rows`, or false if indexes cannot answer.
 -- The reply also has `unsettled`, the changed rows, and `unconfirmed`, the rows whose existence may still be in doubt.
+-- If the request `takes_foreign_rows`, the figures may leave out `foreign_rows`, which other libraries have added.
 local function summarize(shard, asked)
   local summary
   shard.cache.may_confirm_later = true
+  shard.cache.takes_foreign_rows = asked.takes_foreign_rows and (shard.cache.changed_rows or 0) == 0
   if (shard.cache.changed_rows or 0) > MAX_CHANGED_ROWS then
     return false
   elseif asked.rollup then
@@ -130,6 +132,7 @@ local function summarize(shard, asked)
     return false
   end
   summary.unsettled = fetch_changed_rows(shard, asked.changed or {})
+  summary.foreign_rows = shard.reply.foreign_rows
   summary.unconfirmed = unread_rows(shard)
   return SummaryReply(summary)
 end

@@ -159,11 +159,18 @@ function run_step.window(shard, part, page)
   local ranks_are_stable = not part.ranks_are_unusable and take <= part.take + tolerated_changes
   local exact = ranks_are_stable and is_index_exact(shard, part.index, {})
   if not exact and part.foreign_rows then
-    local foreign_rows = part.foreign_rows
+    local foreign_part = part.foreign_rows
     part.foreign_rows, part.ranks_are_unusable = nil, true
-    return false, foreign_rows
+    return false, foreign_part
   end
-  local plain_range
+  local plain_range, foreign_rows = nil, exact and shard.reply.foreign_rows
+  if foreign_rows then -- any of them may sort before the window, which is widened to allow for that
+    local widening = math.min(part.skip, #foreign_rows)
+    part.skip, take = part.skip - widening, take + widening
+    for _, doc in ipairs(foreign_rows) do
+      page.docs[#page.docs + 1] = doc
+    end
+  end
   while i < #part.spans and work_left > 0 and not plain_range do
     local low, high = part.spans[i], part.spans[i + 1]
     local members, skipped, sorted
@@ -176,7 +183,7 @@ function run_step.window(shard, part, page)
       for n = 1, #docs do
         all[held + n] = docs[n]
       end
-      shard.reply.skipped_rows, shard.reply.is_sorted = skipped, sorted and #part.spans == 2
+      shard.reply.skipped_rows, shard.reply.is_sorted = skipped, sorted and #part.spans == 2 and not foreign_rows
     else
       local start, stop = '[' .. low, '(' .. high
       plain_range = { op = 'range', index = part.index, reverse = part.reverse, start = start, stop = stop }
