@@ -68,9 +68,10 @@ class BucketStore(Store):
         """Return the command that gives one row's document."""
         return ("HGET", shard.prefix + keys.ROWS, key)
 
-    def exists_without_ttl(self, shard: Shard, key: str) -> list[tuple[str, ...]]:
-        """Return commands, each after its expected reply, that show that a row exists and will not expire."""
-        return [("1", "HEXISTS", shard.prefix + keys.ROWS, key), ("", "ZSCORE", shard.prefix + self.expiry, key)]
+    def exists_without_ttl(self, shard: Shard, row_keys: Collection[str]) -> list[tuple[str, ...]]:
+        """Return expectations, each with a subject for every key, that show that rows exist and will not expire."""
+        rows, deadlines = shard.prefix + keys.ROWS, shard.prefix + self.expiry
+        return [("1", "HEXISTS", rows, *row_keys), ("", "ZSCORE", deadlines, *row_keys)]
 
     def everything(self) -> list[Part]:
         """Return the lookup of all rows."""

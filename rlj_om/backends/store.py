@@ -322,8 +322,8 @@ class Store(StoreLookups):
         """Return the command that gives one row's document."""
 
     @abstractmethod
-    def exists_without_ttl(self, shard: Shard, key: str) -> list[tuple[str, ...]]:
-        """Return commands, each after its expected reply, that show that a row exists and will not expire."""
+    def exists_without_ttl(self, shard: Shard, row_keys: Collection[str]) -> list[tuple[str, ...]]:
+        """Return expectations, each with a subject for every key, that show that rows exist and will not expire."""
 
     def equality_command_builder(self, path: Path) -> EqualityCommandBuilder | None:
         """Return a function from a shard and a value to the command that names the rows with that value.

@@ -5,7 +5,10 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct
 
-Expectation = tuple[Any, ...]  # the reply that is wanted, as text ("" for none), then a command
+# The reply that is wanted, as text ("" for none), a command's name, and its subjects: the command is run for each.
+# They are keys for TYPE and PTTL. Any other command has one key, and then fields or members of it as its subjects.
+Expectation = tuple[Any, ...]
+MOST_SUBJECTS = 64  # in one Expectation, so that its length is one ASCII character
 
 encode = msgspec.json.Encoder().encode
 
@@ -39,7 +42,7 @@ class ShardPart(Struct):
     rows: int = 0  # whose stored text the client believes it knows. They are sent as plain arguments
     changed: int = 0  # how many of those, from the first, are being changed
     written: int = 0  # the bytes of their new texts
-    expected: str = ""  # for each Expectation, its length as one digit. They too are sent as plain arguments
+    expected: str = ""  # for each Expectation, its length as one character. They too are sent as plain arguments
     guards: list[Any] | msgspec.UnsetType = msgspec.UNSET  # a lookup that may find only those rows
     rechecks: list[Recheck] | msgspec.UnsetType = msgspec.UNSET
     turns: list[str] | msgspec.UnsetType = msgspec.UNSET  # keys to reserve if the write must be tried again
@@ -103,7 +106,7 @@ class ShardFinding(Struct):
 
     wrong: list[bytes] = []  # keys and their true texts, in turn
     unknown: list[bytes] = []  # rows that guards found
-    unmet: list[int] = []  # the numbers of expectations, from 1
+    unmet: list[int] = []  # the places of subjects among the arguments of the part's expectations, from 0
     moved: list[int] = []  # the numbers of rechecks that fail, from 1
     waits: Any = None  # an older write has the turn at one of the rows
     mistimed: Any = None  # the server's time is not between `after` and `before`

@@ -7,12 +7,13 @@ from collections.abc import Collection, Iterable, Sequence
 import msgspec
 
 from rlj_om.backends import keys
-from rlj_om.backends.commands import Commands, DocChange
+from rlj_om.backends.commands import Commands, DocChange, chunks
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.store import Shard, Store
 from rlj_om.errors import ForeignKeyError, PartitionError, RljError, SchemaError, StorageError
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.record import WRONG_TYPE_ERRORS
+from rlj_om.scripts.write_protocol import MOST_SUBJECTS
 from rlj_om.write.cascades import Explored
 from rlj_om.write.constraints import Conditions, no_parent
 from rlj_om.write.draft import Draft
@@ -28,7 +29,7 @@ class Attempt:
 
     __slots__ = (
         "_changes",
-        "_first_parent_expectation",
+        "_parent_places",
         "_slots",
         "began",
         "claims",
@@ -43,7 +44,7 @@ class Attempt:
         self.draft = draft
         self.began = time.monotonic()
         self.conditions = Conditions(draft)
-        self._first_parent_expectation: dict[Shard, int] = {}  # where the expectations about parents start
+        self._parent_places: dict[Shard, dict[int, str]] = {}  # each parent's key, by its places in the expectations
         self.error: RljError | None = None  # stands only if the scripts confirm what it was judged on
         self.claims: WriteScript | None = None  # runs first
         self.others: list[WriteScript] = []  # then these, together
@@ -105,9 +106,10 @@ class Attempt:
         for shard, parts in self.conditions.guards:
             self._slots[shard.slot].guard(shard, parts)
         for shard, parents in self.conditions.parents.items():
-            script = self._slots[shard.slot]
-            self._first_parent_expectation[shard] = len(script.part(shard).expected)
-            script.expect(shard, *[found for key in parents for found in shard.store.exists_without_ttl(shard, key)])
+            script, places = self._slots[shard.slot], self._parent_places.setdefault(shard, {})
+            for some in chunks(list(parents), MOST_SUBJECTS):
+                for expectation in shard.store.exists_without_ttl(shard, some):
+                    places.update(enumerate(some, script.expect(shard, expectation) - len(some)))
 
     def _add_unchanged_rows(self, intents: Sequence[Intent]) -> None:
         """Have the scripts confirm the rows that the draft has relied on and does not change."""
@@ -128,12 +130,10 @@ class Attempt:
                         self._slots[shard.slot].part(shard)
 
     def missing_parent(self, shard: Shard, unmet: Collection[int]) -> ForeignKeyError | None:
-        """Return a ForeignKeyError if any unmet expectation, numbered from 1, is that a parent exists."""
-        parents = self.conditions.parents[shard] if shard in self._first_parent_expectation else {}
-        about = [key for key in parents for _ in shard.store.exists_without_ttl(shard, key)]
-        for number, key in enumerate(about, self._first_parent_expectation.get(shard, 0) + 1):
-            if number in unmet:
-                return no_parent(*parents[key], shard.store, key)
+        """Return a ForeignKeyError if any unmet expectation is that a parent exists."""
+        places = self._parent_places.get(shard, {})
+        for place in sorted(places.keys() & unmet):
+            return no_parent(*self.conditions.parents[shard][places[place]], shard.store, places[place])
         return None
 
     def stamp(self, reservation: RowReservation, clock_tolerance: int) -> None:

@@ -61,14 +61,15 @@ def write_atomically(
     """Apply intents all together or not at all. A lone intent tries its table's own script first."""
     if not intents:
         return
-    related = catalog.related_cache.get(intents[0].table) if len(intents) == 1 else None
+    first, is_alone = intents[0], len(intents) == 1
+    related = catalog.related_cache.get(first.table) if is_alone else None
     related = related or (yield from catalog.with_retries(partial(related_stores, catalog, intents)))
-    if hooks.hooked_tables(related, intents):
+    may_call_hook = not (is_alone and first.grows) or first.table.triggers.on_write
+    if may_call_hook and hooks.hooked_tables(related, intents):
         return (yield from hooks.write_in_transaction(catalog, intents, carrier, reservation))
-    has_lost_race = reservation and reservation.losses
-    if len(intents) > 1 or carrier or has_lost_race:
+    if not is_alone or carrier or (reservation and reservation.losses):  # one that has lost a race takes its turn
         return (yield from write_many_rows(catalog, intents, {}, reservation, carrier, most_bytes))
-    setback = yield from ordinary.write(catalog, related, intents[0], reservation)
+    setback = yield from ordinary.write(catalog, related, first, reservation)
     if setback:
         yield from write_many_rows(catalog, intents, *setback, None, most_bytes)
     elif catalog.expiring:
@@ -128,9 +129,9 @@ def _write(
     return write.due
 
 
-def write_one(catalog: Catalog, intent: Intent) -> Op[None]:
-    """Write one intent. An update that depends on nothing that was read joins others of its row."""
-    if intent.__class__ is not Update or intent.watched or intent.table.triggers.on_write:
+def write_update(catalog: Catalog, intent: Update) -> Op[None]:
+    """Write one update. If it depends on nothing that was read, it joins others of its row."""
+    if intent.watched or intent.table.triggers.on_write:
         return write_atomically(catalog, [intent])
     intent.context = copy_context()
     return hot_rows.write_merged(

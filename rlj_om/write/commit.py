@@ -74,13 +74,15 @@ class Write:
         self._explored: cascades.Explored | None = None  # only for the attempt that follows at once
         self._prepared: Attempt | None = None
         self._writer: Writer | None = None
-        for table, intents in groupby(requested, _TABLE):
-            store = related[table.prefix]
+        for table, group in groupby(requested, _TABLE):
+            store, intents = related[table.prefix], list(group)
             for intent in intents:
                 intent.bind(store)
                 self.grows = self.grows or intent.grows
                 if belief := intent.belief():
                     self.known[store].setdefault(intent.key, belief)
+            if len(intents) > 1:
+                encoding.compute_updates_ahead(intents, self.most_bytes)
         if not encoded:
             encoding.encode(requested)
 

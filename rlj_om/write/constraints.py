@@ -36,7 +36,9 @@ def missing_parents(parent: Store, values: Collection[Any]) -> Op[set[Any]]:
     for shard, wanted in parent.routes(parent.key_path, values, parent.shards).items():
         for chunk in chunks(list(wanted), ITEMS_PER_STEP):
             asked = [
-                (value, found) for value in chunk for found in parent.exists_without_ttl(shard, parent.key_text(value))
+                (value, found)
+                for value in chunk
+                for found in parent.exists_without_ttl(shard, [parent.key_text(value)])
             ]
             replies = yield from run_on_shard(shard, [("HOLDS", *expectation) for _, expectation in asked])
             missing |= {value for (value, _), holds in zip(asked, replies, strict=True) if not holds}

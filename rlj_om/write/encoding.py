@@ -1,4 +1,4 @@
-"""Making the documents of saves."""
+"""Makes the documents of saves and updates."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
@@ -8,6 +8,7 @@ from rlj_om.catalog.scans import rows_that_fit
 from rlj_om.schema.tables.table import Table
 from rlj_om.write import limits
 from rlj_om.write.intents import Intent, Save
+from rlj_om.write.updates import Update
 
 _AT_ONCE = 200  # rows that are encoded in one call, which no other thread can interrupt
 
@@ -26,9 +27,6 @@ def with_documents(store: Store, table: Table, intents: Iterable[Intent]) -> Ite
 
 def encode(intents: Sequence[Intent]) -> None:
     """Make the documents of the saves among the bound intents of one write."""
-    if len(intents) == 1 and (save := intents[0]).__class__ is Save:
-        [save.doc] = save.codec.encode([save.checked], save.store.document_form)
-        return
     by_table: dict[Table, list[Save]] = {}
     for intent in intents:
         if intent.__class__ is Save:
@@ -39,3 +37,14 @@ def encode(intents: Sequence[Intent]) -> None:
             size += save.size
             if size > limits.MOST_BYTES:
                 raise limits.too_many_bytes()
+
+
+def compute_updates_ahead(intents: Sequence[Intent], most_bytes: int) -> None:
+    """Compute many rows at a time for those bound intents of one table that update a row which has just been read."""
+    if intents[0].table.triggers.before_save:  # it must not see a row that turns out to be out of date
+        return
+    updates = (i for i in intents if i.__class__ is Update and i.as_read and i.context is None)
+    count = 4
+    while most_bytes > 0 and (some := list(islice(updates, count))):
+        size = Update.compute_ahead(some)
+        count, most_bytes = rows_that_fit(len(some), size, _AT_ONCE), most_bytes - size

@@ -18,13 +18,12 @@ from rlj_om.catalog import direct_reads
 from rlj_om.catalog.tables import Catalog, RelatedStores
 from rlj_om.schema.records.document import Doc
 from rlj_om.scripts.constants import LARGE_ROW
-from rlj_om.scripts.write_protocol import Expectation, ShardFinding
+from rlj_om.scripts.write_protocol import MOST_SUBJECTS, Expectation, ShardFinding
 from rlj_om.wire.effects import Merge, Op
 from rlj_om.write.commit import note_deadlines
 from rlj_om.write.constraints import Conditions
 from rlj_om.write.draft import Draft, Rows
-from rlj_om.write.encoding import encode
-from rlj_om.write.intents import Intent
+from rlj_om.write.intents import Intent, Save
 from rlj_om.write.reservations import RowReservation
 from rlj_om.write.table_script import Guards, TableScript
 from rlj_om.write.write_script import Findings, findings_in, with_keys
@@ -61,10 +60,12 @@ def write(
     intent.bind(store)
     if store.scattered or store.record.converting:
         return defaultdict(dict), reservation
-    encode((intent,))
+    if intent.__class__ is Save:
+        [intent.doc] = intent.codec.encode([intent.checked], store.document_form)
     shard, pending = store.shard_for(intent.value), PendingWrite(intent)
-    script = shard.table_script = shard.table_script or TableScript(shard)
-    is_known_absent = False
+    script, is_known_absent = shard.table_script, False
+    if not script:
+        script = shard.table_script = TableScript(shard)
     if not pending.row and intent.needs_row:
         text = yield from direct_reads.read_row(shard, intent.key)
         pending.row, is_known_absent = Doc(text) if text else None, text == b""
@@ -224,8 +225,8 @@ def _script_call(
         if place.slot != shard.slot:
             return None
         expected.append(place.version_expectation)
-        for key in parents:
-            expected += place.store.exists_without_ttl(place, key)
+        for some in (parents,) if len(parents) <= MOST_SUBJECTS else chunks([*parents], MOST_SUBJECTS):
+            expected += place.store.exists_without_ttl(place, some)
     guards = _guards_by_shard(shard, conditions.guards) if conditions.guards else _NO_GUARDS
     if group[0].intent.table.triggers.auto_key and (
         guessed := [p.intent.value for p in group if p.intent.has_guessed_key]

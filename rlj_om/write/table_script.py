@@ -129,7 +129,9 @@ class TableScript:
         """Encode the checks that few writes need."""
         if self._must_send_shard and not guards:
             guards = {self._shard: []}
-        parts = [ShardPart(shard.wire, guards=lookup or msgspec.UNSET) for shard, lookup in guards.items()]
+        # Much of a shard's JSON is its inventory, which only a script that looks for lost keys reads.
+        unread = {} if self._shard.store.server.eviction.state else {"inventory": "{}"}
+        parts = [ShardPart(shard.wire | unread, guards=lookup or msgspec.UNSET) for shard, lookup in guards.items()]
         return write_protocol.encode(
             WriteRequest(parts, after=period[0], before=period[1], check_eviction=check_eviction)
         )

@@ -21,6 +21,10 @@ Assignments = Mapping[Column, Callable[[Any], Any]]  # each new value, from the 
 class Update(Intent):
     """The intent to set some fields of a row. It fails if a `watched` column is no longer as it was read."""
 
+    latest: Doc | None = None  # the row as this process last wrote it, if that is the better guess
+    _computed_from: tuple[Store, bytes] | None = None  # the row from which `changes` and `_made` were made
+    _is_computed_ahead = False  # `changes` and `_own_document` have been made from the model, and not used yet
+
     def __init__(
         self,
         table: Table,
@@ -39,8 +43,6 @@ class Update(Intent):
         self.context = context  # its caller's, for hooks and validators, where another caller may be sending the write
         self.doc: Doc
         self._own_document: Doc  # the new row, before it is given the stored one's deadlines and unknown fields
-        self.latest: Doc | None = None  # the row as this process last wrote it, if that is the better guess
-        self._computed_from: tuple[Store, bytes] | None = None  # the row from which `changes` and `_made` were made
 
     def belief(self) -> Doc | None:
         return self.latest or Intent.belief(self)
@@ -59,10 +61,7 @@ class Update(Intent):
             raise self._conflict_error(
                 column, f"Read it again, or compute it in place, as in {column.path}={column} + 1."
             )
-        if (
-            self.store,
-            current.text,
-        ) != self._computed_from:  # a write that is tried again computes only the rows that changed
+        if (self.store, current.text) != self._computed_from:  # another try computes only the rows that changed
             self._compute(current)
         self.doc = self._with_field_ttls(draft, self._made) if self.table.triggers.lifetimes else self._made
         if self.codec.guards_writes:
@@ -92,17 +91,33 @@ class Update(Intent):
 
         If only the row's deadlines have changed since the last time, as at a commit, `before_save` is not run again.
         """
-        basis = self._computed_from if self.table.triggers.before_save else None
-        can_reuse_result = (
-            basis and basis[0] is self.store and not self._differing_column(Doc(basis[1]), current, self.table.fields)
-        )
+        is_models_row = self.as_read and current.text is origin_of(self.model)
+        can_reuse_result, self._is_computed_ahead = self._is_computed_ahead and is_models_row, False
+        if self.table.triggers.before_save and (basis := self._computed_from) and basis[0] is self.store:
+            can_reuse_result = not self._differing_column(Doc(basis[1]), current, self.table.fields)
         if not can_reuse_result:
-            row = self.model if self.as_read and current.text is origin_of(self.model) else self._parse(current)
+            row = self.model if is_models_row else self._parse(current)
             [self._own_document] = self.codec.encode([self.changed(row)], self.store.document_form)
-        self._made, self._computed_from = (
-            with_carried_over(self.codec, self._own_document, current, unknown=True),
-            (self.store, current.text),
-        )
+        self._made = with_carried_over(self.codec, self._own_document, current, unknown=True)
+        self._computed_from = (self.store, current.text)
+
+    @staticmethod
+    def compute_ahead(updates: Sequence["Update"]) -> int:
+        """Compute bound updates of one table from their models, all at once. Return the bytes of the new rows.
+
+        If any is refused, each is left to be computed when it is applied, which raises the error in its turn.
+        """
+        codec, form = updates[0].codec, updates[0].store.document_form
+        try:
+            rows = codec.check([update._assigned(update.model) for update in updates])
+            docs = codec.encode(rows, form)
+            for update, row, doc in zip(updates, rows, docs, strict=True):
+                update._computed_from = None
+                update._note_changes(update.model, row)
+                update._own_document, update._is_computed_ahead = doc, True
+        except Exception:
+            return sum([update.size for update in updates])
+        return sum([len(doc.text) for doc in docs])
 
     def changed(self, row: Any) -> Any:
         """Return the row after the update, and note the `changes`."""
@@ -110,19 +125,28 @@ class Update(Intent):
 
     def _updated(self, row: Any) -> Any:
         """Return the validated row after the assignments and `before_save`, and note the `changes`."""
-        table, values = self.table, dict(self.codec.values(row))
+        values = self._assigned(row)
+        if self.table.triggers.before_save:  # it may change a list that the two rows share
+            values = deepcopy(values)
+        [updated] = before_save(self.table, self.codec.check([values]))
+        self._note_changes(row, updated)
+        return updated
+
+    def _assigned(self, row: Any) -> dict[str, Any]:
+        """Return the row's values after the assignments, still to be validated."""
+        values = dict(self.codec.values(row))
         for column, compute in self.assignments.items():
             name, *inner = column.names
             values[name] = assigned_in(values.get(name), inner, compute(row)) if inner else compute(row)
-        if table.triggers.before_save:  # it may change a list that the two rows share
-            values = deepcopy(values)
-        [updated] = before_save(table, self.codec.check([values]))
+        return values
+
+    def _note_changes(self, row: Any, updated: Any) -> None:
+        """Set `changes` to the values that were assigned or that differ. Raise QueryError if the key does."""
         self.changes = changes = differences(row.__dict__, updated)
-        if not changes.keys().isdisjoint(table.key.names):
-            raise QueryError(f"An update cannot change the primary key of {table.name} {self.key}.")
+        if not changes.keys().isdisjoint(self.table.key.names):
+            raise QueryError(f"An update cannot change the primary key of {self.table.name} {self.key}.")
         for column in self.assignments:
             changes[column.names[0]] = updated.__dict__[column.names[0]]
-        return updated
 
     def settle(self) -> None:
         self.show()

@@ -31,7 +31,7 @@ from rlj_om.write.writers import Writer
 
 Findings = dict[Shard, ShardFinding]
 
-_DIGITS = bytes.maketrans(bytes(range(10)), b"0123456789")
+_FROM_DIGIT_0 = bytes.maketrans(bytes(range(80)), bytes(range(48, 128)))
 
 
 def log_budget(shard: Shard) -> str:
@@ -93,10 +93,11 @@ class WriteScript:
         part = self.part(shard)
         part.guards = [*(part.guards or ()), *lookup] or msgspec.UNSET
 
-    def expect(self, shard: Shard, *expectations: Expectation) -> None:
-        """Add commands, each with the reply that it must give for the script to go on."""
+    def expect(self, shard: Shard, *expectations: Expectation) -> int:
+        """Add commands, each with the reply that it must give. Return how many such arguments the part now has."""
         self.part(shard).expected += lengths_of(expectations).decode()
         self._expected[shard] += chain.from_iterable(expectations)
+        return len(self._expected[shard])
 
     def build_call(
         self, server: Server, most: int, writer: Writer | None = None, needs_room: bool = False
@@ -164,8 +165,8 @@ class WriteScript:
 
 
 def lengths_of(expectations: Iterable[Expectation]) -> bytes:
-    """Return the length of each expectation as one digit, by which the script tells their arguments apart."""
-    return bytes(map(len, expectations)).translate(_DIGITS)
+    """Return the length of each expectation as one character, counted from "0", by which the script parts them."""
+    return bytes(map(len, expectations)).translate(_FROM_DIGIT_0)
 
 
 def findings_in(outcome: Outcome, shards: Sequence[Shard]) -> Findings:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from datetime import timedelta
-from itertools import groupby, islice, repeat
+from itertools import groupby, islice
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -59,19 +59,19 @@ def commit(intents: Sequence[Intent], carrier: PipelineRunner | None = None) -> 
         yield from batches.write_atomically(catalog_for(intents), intents, carrier)
 
 
-def write_intents(*intents: Intent) -> Op[Any]:
+def write_intents(first: Intent, *others: Intent) -> Op[Any]:
     """Write the intents as one, or add them to the transaction that is open. Return the result of the first."""
-    catalog = catalog_for(intents)
+    catalog = catalog_for((first, *others)) if others else catalog_of(first.table)
     if block := current():
-        yield from block.write(catalog, list(map(with_copied_values, intents)))
-    elif len(intents) > 1:
-        yield from batches.write_atomically(catalog, intents)
+        yield from block.write(catalog, list(map(with_copied_values, (first, *others))))
+    elif others or first.__class__ is not Update:
+        yield from batches.write_atomically(catalog, (first, *others))
     else:
-        yield from batches.write_one(catalog, intents[0])
-    return intents[0].result
+        yield from batches.write_update(catalog, first)
+    return first.result
 
 
-def _saves_for_table(table: Table, models: Sequence[Any], given: Sequence[Values] = ()) -> list[Save]:
+def saves_for_table(table: Table, models: Sequence[Any], given: Sequence[Values] = ()) -> list[Save]:
     """Validate models of one table, and return a Save for each.
 
     `given` has, for each model, values that take the place of its own. The model gets them once it is written.
@@ -80,17 +80,18 @@ def _saves_for_table(table: Table, models: Sequence[Any], given: Sequence[Values
     if table.model.__cached_fields__:  # type: ignore[attr-defined]
         for model in models:
             forget_computed(model)  # a list in it may have been changed in place
-    own = values = list(map(codec.values, models))
+    own = values = [*map(codec.values, models)]
     if given:
         values = [row | more for row, more in zip(own, given, strict=True)]
     if triggers.change_rows:
         values = _with_automatic_times(table, models, values)
         if triggers.before_save:  # it may change a list that the model holds
             values = list(map(_copied, values))
-    saves = list(map(Save, repeat(table), models, before_save(table, codec.check(values))))
-    for save, row in zip(saves, own, strict=True):
-        if row != save.checked.__dict__:
-            save.changes = differences(row, save.checked)
+    checked_rows, saves = codec.check(values), []
+    for place, checked in enumerate(before_save(table, checked_rows) if triggers.before_save else checked_rows):
+        saves.append(save := Save(table, models[place], checked))
+        if own[place] != checked.__dict__:
+            save.changes = differences(own[place], checked)
         if triggers.at_insert:
             save.inserted = _stamped_at_insert(table, save.model)
     if given:
@@ -131,14 +132,13 @@ def save(
     """Validate a model, and return the intent to save it. `given` has values that take the place of its own."""
     if nx and xx:
         raise ValueError("Cannot specify both nx and xx.")
-    [intent] = _saves_for_table(table_of(type(model)), [model], [given] if given else ())
+    [intent] = saves_for_table(table_of(type(model)), [model], [given] if given else ())
     if nx or xx:
         intent.nx, intent.xx, intent.raise_if_skipped = nx, xx, intent.raise_if_skipped and nx
-    if isinstance(ttl, Lifetimes):
-        for name in ttl.fields:
-            check_expirable(intent.table, name)
     intent.force = force
     if ttl is not None:
+        for name in ttl.fields if isinstance(ttl, Lifetimes) else ():
+            check_expirable(intent.table, name)
         set_lifetimes(intent, ttl)
     return intent
 
@@ -170,7 +170,7 @@ def saves(models: Iterable[Any], given: Iterable[Values] = ()) -> Iterator[Save]
     """Yield a Save for each model, validating a batch at a time. `given` has replacement values for each."""
     values = iter(given)
     for table, batch in by_table(models):
-        yield from _saves_for_table(table, batch, list(islice(values, len(batch))))
+        yield from saves_for_table(table, batch, list(islice(values, len(batch))))
 
 
 def _copied(values: Values) -> Values:

@@ -15,6 +15,8 @@ from rlj_om.wire.effects import Op
 
 Identity = tuple[Hashable, ...]  # a row's plain values of the fields that it is matched by
 
+_PRIMARY_KEY = frozenset(["pk"])
+
 
 def condition_on(table: Table, path: Path) -> Condition:
     """Return a condition of `Unique(where=...)` as one for a query."""
@@ -33,10 +35,14 @@ class RowMatcher:
         tested = [table.source.column(*path.steps) for path in self._conditions]
         self.columns: list[Column] = [*self._fields, *tested] if rule else []  # those in which a row could change
         self._readers = [(column_getter(column), plain_converter(column.path)) for column in (*self._fields, *tested)]
+        self._plain_key = table.source.key.kind.plain
         self._required = list(map(required_value, self._conditions))
 
     def identity(self, row: Any) -> Identity | None:
         """Return the values by which a valid row is matched, or None if it can match no other."""
+        if not self.rule:
+            key = self.table.key.of(row)
+            return None if key is None else (self._plain_key(key),)
         values = [None if (value := get(row)) is None else plain(value) for get, plain in self._readers]
         if not self._conditions:
             return None if None in values else tuple(values)
@@ -57,6 +63,8 @@ class RowMatcher:
 
 def matcher_for(table: Table, on: Any) -> RowMatcher:
     """Return the matcher for an upsert's `on`. Raise QueryError unless that names the key or a unique constraint."""
+    if isinstance(on, str) and on == "pk":
+        return _matcher(table, _PRIMARY_KEY)
     names = (on,) if isinstance(on, str) else on
     if not isinstance(names, tuple | list) or not all(isinstance(name, str) for name in names):
         raise QueryError("upsert() takes names in on=, as in on='email' or on=('team', 'slug').")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -33,6 +33,7 @@ from rlj_om.write.upsert_intent import InsertOrUpdate
 FieldNames = str | Sequence[str]
 NewValues = Mapping[str, Any] | Callable[[Any], Mapping[str, Any]] | None  # what an upsert's `update` takes
 
+_MAPPINGS = (dict, Mapping)  # the first is much the quicker to test
 _ROWS_READ_TOGETHER = 2000
 _MOST_REMEMBERED, _MOST_REMEMBERED_BYTES = 4096, 1024  # rows of one table, and the size of each
 _MOST_RACES = 100  # that some rows may lose to writers who insert or delete those very rows
@@ -41,20 +42,17 @@ _MOST_RACES = 100  # that some rows may lose to writers who insert or delete tho
 _LATEST_ROWS = CacheKind[tuple[Table, RowMatcher], dict[Identity, bytes]]()
 
 
-class _GivenRow(NamedTuple):
-    """A row that an upsert was given: the save that would insert it, and the values by which it meets a stored one."""
-
-    save: Save
-    identity: Identity | None
+# A row that an upsert was given: the save that would insert it, and the values by which it meets a stored one.
+_GivenRow = tuple[Save, Identity | None]
 
 
 def upsert(model: Any, rows: Any, on: Any, update: NewValues, ttl: Seconds | None) -> Op[Any]:
     """Upsert one row or many, each a model or a dict of fields. Return the stored row, or the list of them."""
     call = _UpsertCall(model, on, update, ttl)
-    is_one_row = isinstance(rows, Mapping) or hasattr(rows, "__table__")
+    is_one_row = hasattr(rows, "__table__") or isinstance(rows, _MAPPINGS)
     if not (is_one_row or isinstance(rows, Iterable)):
         raise QueryError(f"upsert() takes a {model.__name__} or a dict of its fields, or a list of those.")
-    given = list(map(call.as_model, [rows] if is_one_row else rows))
+    given = call.as_models([rows] if is_one_row else rows)
     # A transaction, or an `on_write` hook, must know whether a row is new before the commit, so those read first.
     if len(given) == 1 and not (current() or call.table.triggers.on_write):
         stored = [(yield from call.write_one(given[0]))]
@@ -83,29 +81,32 @@ class _UpsertCall:
                 f"upsert() would bypass {model.__name__}'s own save(). Use update_or_create(), or move that code to "
                 "before_save()."
             )
-        if not (update is None or callable(update) or isinstance(update, Mapping)):
+        if not (update is None or callable(update) or isinstance(update, _MAPPINGS)):
             raise QueryError("upsert() takes a dict in update=, as in update={'hits': Rate.hits + 1}.")
         self.catalog = catalog_of(self.table)
         self.matcher = matcher_for(self.table, on)
         self.update = update
-        self.mutable_defaults = _mutable_defaults(self.table)
         self.ttl = None if ttl is None else lifetime_of(ttl)
-        self.shared_assignments = self._checked_assignments(update) if isinstance(update, Mapping) else None
+        self.shared_assignments = self._checked_assignments(update) if isinstance(update, _MAPPINGS) else None
 
-    def as_model(self, row: Any) -> Any:
-        """Return a given row as a model. Raise QueryError if it is another table's, or brings new rows with it."""
-        if isinstance(row, dict | Mapping):  # the first is much the quicker to test
-            row = creating.new_row(self.model, dict(row))
-        if type(row) is not self.model:
-            raise QueryError(f"{self.table.name}.upsert() takes its own rows or dicts, not a {type(row).__name__}.")
-        if self.update is None and row.model_extra:
-            raise QueryError(
-                f"upsert() cannot replace {', '.join(row.model_extra)}, which {self.table.name} does not declare. "
-                "Use save(force=True), or say in update= what is to change."
-            )
-        if not saving.is_single(row):
+    def as_models(self, rows: Iterable[Any]) -> list[Any]:
+        """Return the given rows as models. Raise QueryError if one is another table's, or brings new rows with it."""
+        model, models = self.model, []
+        for row in rows:
+            if row.__class__ is not model:
+                if not isinstance(row, _MAPPINGS):
+                    name = type(row).__name__
+                    raise QueryError(f"{self.table.name}.upsert() takes its own rows or dicts, not a {name}.")
+                row = creating.new_row(model, dict(row))
+            if self.update is None and row.model_extra:
+                raise QueryError(
+                    f"upsert() cannot replace {', '.join(row.model_extra)}, which {self.table.name} does not declare. "
+                    "Use save(force=True), or say in update= what is to change."
+                )
+            models.append(row)
+        if model.__relations__ and not all(map(saving.is_single, models)):
             raise QueryError("upsert() does not save the rows in a relation. Save those by themselves.")
-        return row
+        return models
 
     def _checked_assignments(self, fields: Mapping[str, Any]) -> Assignments:
         return changes.assignments_of(self.table, dict(fields))[0] if fields else {}
@@ -116,7 +117,7 @@ class _UpsertCall:
             return self.shared_assignments
         if callable(self.update):
             return self._checked_assignments(self.update(row))
-        edited = (name for name, default in self.mutable_defaults.items() if row.__dict__[name] != default)
+        edited = (name for name, default in _mutable_defaults(self.table).items() if row.__dict__[name] != default)
         names = row.model_fields_set.union(edited).intersection(self.model.model_fields) - set(self.table.key.names)
         return self._checked_assignments({name: row.__dict__[name] for name in names})
 
@@ -124,15 +125,14 @@ class _UpsertCall:
         """Validate rows, and find the values by which each is matched, as its validators and hook leave them."""
         auto_key = self.table.triggers.auto_key
         stand_ins = [{auto_key: UNNUMBERED} if row.pk is None else {} for row in rows] if auto_key else []
-        given = []
-        for save in changes.saves(rows, stand_ins):
-            is_new_by_key = auto_key and not self.matcher.rule and save.model.pk is None
-            given.append(_GivenRow(save, None if is_new_by_key else self.matcher.identity(save.checked)))
-        return given
+        saves, identity = changes.saves_for_table(self.table, rows, stand_ins), self.matcher.identity
+        if auto_key and not self.matcher.rule:  # a row with no key yet is new
+            return [(save, None if save.model.pk is None else identity(save.checked)) for save in saves]
+        return [(save, identity(save.checked)) for save in saves]
 
     def _inserts(self, given: Sequence[_GivenRow]) -> Op[list[Save]]:
         """Return the intents to insert rows, with new keys for those that have none."""
-        saves = [row.save for row in given]
+        saves = [save for save, _ in given]
         if saves and self.table.triggers.auto_key:
             saves = list((yield from saving.saves_with_keys(self.table, [save.model for save in saves])))
         for save in saves:
@@ -152,7 +152,7 @@ class _UpsertCall:
         """Upsert a row with no read. That is one round trip if it is new, or is as this process last left it."""
         latest = self.catalog.caches.of(_LATEST_ROWS).setdefault((self.table, self.matcher), {})
         [given], assignments = self._validated([row]), self._assignments(row)
-        identity, stored = given.identity, None
+        identity, stored = given[1], None
         if identity and assignments and (guess := latest.get(identity)):
             stored = yield from self._update_guessed_row(guess, assignments)
         if stored is None:
@@ -212,8 +212,8 @@ class _UpsertCall:
         matched_before: set[int] = set()
         for _ in range(_MOST_RACES):
             waiting = {place: row for place, row in given.items() if place not in stored}
-            matches = yield from self.matcher.stored_rows({row.identity for row in waiting.values() if row.identity})
-            matched = {place for place, row in waiting.items() if row.identity in matches}
+            matches = yield from self.matcher.stored_rows({identity for _, identity in waiting.values() if identity})
+            matched = {place for place, (_, identity) in waiting.items() if identity in matches}
             if failure and matched <= matched_before:  # no new row explains it, so it is the caller's own
                 raise failure
             try:
@@ -231,14 +231,12 @@ class _UpsertCall:
         self, given: dict[int, _GivenRow], matches: dict[Identity | None, Any]
     ) -> Op[tuple[dict[int, Intent], dict[int, Any]]]:
         """Return, by place, the intents that insert or update rows, and the rows that were met but are to stay."""
-        first_places: dict[Identity | None, int] = {
-            row.identity: place for place, row in reversed(given.items()) if row.identity
-        }
-        new = [
-            place
-            for place, row in given.items()
-            if row.identity not in matches and first_places.get(row.identity, place) == place
-        ]
+        first_places: dict[Identity | None, int] = {}
+        new = []
+        for place, (_, identity) in given.items():
+            is_first = identity is None or first_places.setdefault(identity, place) == place
+            if is_first and identity not in matches:
+                new.append(place)
         inserts = dict(zip(new, (yield from self._inserts([given[place] for place in new])), strict=True))
         intents: dict[int, Intent] = {}
         unchanged, by_query = {}, not current()

@@ -169,12 +169,14 @@ class SearchStore(SearchLookups):
         name = self.head + key + self.tail
         return ("ROW", name, shard.packed) if self.record.nested else ("JSON.GET", name, ".")
 
-    def exists_without_ttl(self, shard: Shard, key: str) -> list[tuple[str, ...]]:
-        """Return commands, each after its expected reply, that show that a row exists and will not expire."""
-        name = self.head + key + self.tail
-        # A key inside another table's prefix is no row of this one, so it is given a type that TYPE never replies.
-        expected_type = "" if name.startswith(self.record.nested) else self.row_type
-        return [(expected_type, "TYPE", name), ("-1", "PTTL", name)]
+    def exists_without_ttl(self, shard: Shard, row_keys: Collection[str]) -> list[tuple[str, ...]]:
+        """Return expectations, each with a subject for every key, that show that rows exist and will not expire."""
+        names = []
+        for key in row_keys:
+            name = self.head + key + self.tail
+            # A key inside another table's prefix is no row of this one, so one that never exists takes its place.
+            names.append(shard.prefix + "rlj:a" if name.startswith(self.record.nested) else name)
+        return [(self.row_type, "TYPE", *names), ("-1", "PTTL", *names)]
 
     def is_indexed(self, doc: Doc) -> bool:
         """Tell whether the row has our mark, and so is in the sorted sets."""

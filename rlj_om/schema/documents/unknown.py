@@ -20,6 +20,8 @@ def with_unknown(codec: Codec, new: Doc, old: Doc) -> Doc:
 
     A member is left out if it would change what the model reads, as an old name that a validator looks for would.
     """
+    if not codec.embedding and old.data.keys() <= codec.own:
+        return new
     unknown = [found for name in codec.embedding for found in _unknown_within(old.data.get(name), codec.types[name])]
     may_be_read = bool(unknown)
     if not (codec.open or old.data.keys() <= codec.own):  # a model that allows extra members holds them already

@@ -7,9 +7,7 @@
 -- each batch of documents to `take`, which returns the bytes that it holds and whether it has enough.
 --
 -- Expects in scope, or includes:
---   lib/common.lua: stop
---   lib/shard.lua: open_shard
---   lookups/unpaged.lua: run_lookup_unpaged
+--   write/write.lua: rare
 -- lib/shard.lua describes the fields of a `shard`.
 
 -- Tells whether a part looks for values in a sorted set that has none of them. That is the usual case, and showing it
@@ -44,8 +42,6 @@ local function parts_to_run(write_part)
   return parts
 end
 
-local run_guards -- `run_lookup_unpaged`, once a guard has needed it
-
 -- Returns up to about `most` rows that the guards of a write's part find, and their bytes. It leaves out the part's own
 -- rows, whose keys and texts are in ARGV[first..last]. Stops as 'large' if they take over `max_bytes` bytes.
 local function unknown_rows(write_part, first, last, most, max_bytes)
@@ -53,13 +49,9 @@ local function unknown_rows(write_part, first, last, most, max_bytes)
   if not lookup[1] then
     return unknown, bytes
   end
-  --#include lib/common
-  if not run_guards then
-    --#include lookups/unpaged
-    run_guards = run_lookup_unpaged
-  end
+  local run_guards = rare().lookups().run_lookup_unpaged
   if not shard.cache then
-    open_shard(shard)
+    rare().open_shard(shard)
   end
   local known = {}
   for at = first + 1, last, 2 do
@@ -86,7 +78,7 @@ local function unknown_rows(write_part, first, last, most, max_bytes)
     run_guards(shard, { { op = 'inspect' } }, 1000, max_bytes, take)
   end
   if bytes > 0 and max_bytes < 0 then
-    stop('large', shard.prefix)
+    rare().stop('large', shard.prefix)
   end
   return unknown, bytes
 end

@@ -13,7 +13,7 @@
 --   'ok' with no findings. The results are findings, each {the part's number, a name, values}:
 --     wrong     Keys and their true texts.
 --     unknown   Rows that a guard (a lookup for a constraint) found, and that the client has not considered.
---     unmet     The numbers of the expected replies that differ.
+--     unmet     The subjects whose replies differ, by their places among the part's expectations, from 0.
 --     moved     The numbers of a transaction's rechecks that fail.
 --     waits     An older write has reserved one of the rows.
 --     mistimed  The server's time is outside the period for which the assumptions hold.
@@ -26,25 +26,31 @@
 -- A part has its `shard`; the number of `rows` that the client has read, of which the first `changed` are to change;
 -- `guards`; `rechecks`, which repeat a transaction's reads; `turns`, the keys to reserve if the write fails; `written`,
 -- the bytes of the new rows; and a `budget` if it is to be logged. In ARGV a row is its key and the text that the
--- client believes it to have ('' for no row). An expectation is a reply and then its command, and `expected` has one
--- digit for each, which counts those arguments. The request has `turn`, its ticket in the queue for contended rows,
--- which it leaves alone if that is `borrowed`; and `full` if the server is out of memory.
+-- client believes it to have ('' for no row). An expectation is a reply, a command, and subjects for each of which
+-- the command must give that reply; see write_protocol.py. `expected` has one character for each, which counts those
+-- arguments. The request has `turn`, its ticket in the queue for contended rows, which it leaves alone if that is
+-- `borrowed`; and `full` if the server is out of memory.
 --
 -- Expects in scope, or includes:
 --   lib/clock.lua: now
---   lib/common.lua: call, check_eviction_policy, run_script, stop
 --   lib/expected_reply.lua: reply_matches
---   lib/shard.lua: open_shard
 --   log/append.lua: append_to_log
---   transactions/recheck.lua: failed_rechecks
 --   write/apply.lua: each_command, reason_to_fail
---   write/beliefs.lua: wrong_beliefs
 --   write/guards.lua: unknown_rows
---   write/turns.lua: must_wait, release, reserve
+--   write/rare_steps.lua: steps
 -- lib/shard.lua describes the fields of a `shard`.
 --#constants META LOG WRITERS EXPIRY EXPIRING
 
-local bytes_read, is_server_full = 0, false
+local bytes_read, is_server_full, rare_steps = 0, false, nil
+
+-- Returns the functions that few writes need.
+local function rare()
+  if not rare_steps then
+    --#include write/rare_steps
+    rare_steps = steps
+  end
+  return rare_steps
+end
 
 -- Confirms and applies the request, and returns the Outcome. A write that has been applied before is not repeated.
 local function write()
@@ -52,8 +58,7 @@ local function write()
   local function read(...)
     local reply = redis.pcall(...)
     if type(reply) == 'table' and reply.err then
-      --#include lib/common
-      return call(...)
+      return rare().call(...)
     end
     return reply
   end
@@ -77,8 +82,7 @@ local function write()
     return Outcome({ status = 'ok', clock = clock, results = findings })
   end
   if request.check_eviction then
-    --#include lib/common
-    check_eviction_policy()
+    rare().check_eviction_policy()
   end
   if clock < (request.after or 0) or clock >= (request.before or clock + 1) then
     findings[1] = { 1, 'mistimed', { 1 } }
@@ -97,27 +101,22 @@ local function write()
     end
     part.meta, part.first, at = meta, first, last + 1
     if KEYS[3] then -- the client has looked at the eviction policy, and may want lost keys to be looked for
-      --#include lib/common
-      open_shard(shard, part.changed == 0 and not part.guards) -- check() may still repair an index
+      rare().open_shard(shard, part.changed == 0 and not part.guards) -- check() may still repair an index
     end
 
     if meta[5] and part.changed > 0 then -- some rows are reserved, or were
-      --#include lib/common
-      --#include write/turns
       local keys = {}
       for i = 1, part.changed do
         keys[i] = ARGV[first + 2 * i - 2]
       end
-      if must_wait(prefix, keys, #keys, turn and turn.ticket, clock) then
+      if rare().turns().must_wait(prefix, keys, #keys, turn and turn.ticket, clock) then
         must_sleep, findings[#findings + 1] = true, { place, 'waits', { 1 } }
       end
     end
 
     if part.rechecks then
-      --#include lookups/rows
-      --#include transactions/recheck
-      open_shard(shard)
-      local moved = failed_rechecks(shard, part.rechecks, clock)
+      rare().open_shard(shard)
+      local moved = rare().lookups().failed_rechecks(shard, part.rechecks, clock)
       findings[#findings + 1] = moved[1] and { place, 'moved', moved }
     end
 
@@ -125,8 +124,7 @@ local function write()
     local is_as_believed = part.rows == 0
     --#generated is_as_believed
     if not is_as_believed then
-      --#include write/beliefs
-      local wrong, bytes = wrong_beliefs(shard, first, last, most_bytes - bytes_read)
+      local wrong, bytes = rare().wrong_beliefs(shard, first, last, most_bytes - bytes_read)
       bytes_read, findings[#findings + 1] = bytes_read + bytes, wrong[1] and { place, 'wrong', wrong }
     end
 
@@ -139,20 +137,25 @@ local function write()
       bytes_read, findings[#findings + 1] = bytes_read + bytes, unknown[1] and { place, 'unknown', unknown }
     end
 
-    local lengths, unmet, empty_set = part.expected, nil, nil
+    local lengths, unmet = part.expected, nil
     for i = 1, #lengths do
-      local wanted, stop = ARGV[at], at + lengths:byte(i) - 49 -- 49 is the code of the digit 1
-      -- Each of many rows would look for its own parent among the parents' deadlines, of which there are often none.
-      local searched_set = #lengths > 4 and wanted == '' and ARGV[at + 1] == 'ZSCORE' and ARGV[at + 2]
-      if searched_set and empty_set == nil then
-        empty_set = try('ZCARD', searched_set) == 0 and searched_set
+      local wanted, command, after = ARGV[at], ARGV[at + 1], at + lengths:byte(i) - 48 -- 48 is the code of "0"
+      local key = command ~= 'TYPE' and command ~= 'PTTL' and ARGV[at + 2]
+      -- Many rows look for their parents among the parents' deadlines, of which there are often none.
+      local is_met = after > at + 5 and command == 'ZSCORE' and wanted == '' and try('ZCARD', key) == 0
+      for subject = is_met and after or at + (key and 3 or 2), after - 1 do
+        local reply
+        if key then
+          reply = read(command, key, ARGV[subject])
+        else
+          reply = read(command, ARGV[subject])
+        end
+        if not reply_matches(wanted, reply) then
+          unmet = unmet or {}
+          unmet[#unmet + 1] = subject - last - 1
+        end
       end
-      local is_met = searched_set and searched_set == empty_set
-      if not (is_met or reply_matches(wanted, read(unpack(ARGV, at + 1, stop)))) then
-        unmet = unmet or {}
-        unmet[#unmet + 1] = i
-      end
-      at = stop + 1
+      at = after
     end
     findings[#findings + 1] = unmet and { place, 'unmet', unmet }
   end
@@ -160,11 +163,9 @@ local function write()
   if findings[1] then
     -- Reserve the rows, so that the next attempt can succeed. But while the write sleeps, others can use them.
     if turn and not turn.borrowed and not must_sleep then
-      --#include lib/common
-      --#include write/turns
       for _, part in ipairs(parts) do
         if part.turns then
-          reserve(part.shard.prefix, part.turns, turn, part.meta[5], clock)
+          rare().turns().reserve(part.shard.prefix, part.turns, turn, part.meta[5], clock)
         end
       end
     end
@@ -234,9 +235,7 @@ local function write()
   for place = 1, #parts do
     local part = parts[place]
     if part.meta[5] and (turn and not turn.borrowed or not turn and part.changed > 0) then
-      --#include lib/common
-      --#include write/turns
-      release(part.shard.prefix, turn and turn.ticket, clock)
+      rare().turns().release(part.shard.prefix, turn and turn.ticket, clock)
     end
   end
   return own and not findings[1] and clock or Outcome({ status = 'ok', clock = clock, results = findings })
@@ -244,8 +243,7 @@ end
 
 local has_ended, reply = pcall(write)
 if not has_ended then
-  --#include lib/common
-  reply = run_script(function()
+  reply = rare().run_script(function()
     error(reply, 0)
   end)
 end
