@@ -44,6 +44,11 @@ class Update(Intent):
         self.doc: Doc
         self._own_document: Doc  # the new row, before it is given the stored one's deadlines and unknown fields
 
+    @property
+    def replaced_text(self) -> bytes | None:
+        """The stored row from which the new one was last computed."""
+        return self._computed_from[1] if self._computed_from else None
+
     def belief(self) -> Doc | None:
         return self.latest or Intent.belief(self)
 

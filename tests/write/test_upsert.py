@@ -24,6 +24,8 @@ from rlj_om import (
     check,
     transaction,
 )
+from tests.support.proxy import proxy
+from tests.support.servers import wait_until
 
 
 def pages(db, base=JsonModel):
@@ -124,6 +126,26 @@ def test_a_new_row_or_one_that_was_upserted_here_takes_one_round_trip(each_backe
                 assert Article.upsert(row, on=on, update={"hits": Article.hits + 1}).hits == hits
             trips += [call.round_trips for call in calls]
     assert trips == [1] * 6
+
+
+def test_rows_that_others_keep_writing_are_read_first(each_backend):
+    Article = pages(each_backend)
+    Article.add([Article(id=number, slug=str(number), hits=number) for number in range(12)])
+
+    def upsert(number):
+        return Article.upsert({"id": number, "slug": str(number)}, update={"hits": Article.hits + 1}).hits
+
+    with proxy(each_backend.server, delay=0) as link, rlj_om.connected(link.url):
+        assert [upsert(number) for number in range(8)] == list(range(1, 9))
+        requests = []
+        link.rewrite_request = lambda request: requests.append(request) or request
+        assert [upsert(number) for number in range(8, 12)] == list(range(9, 13))
+        assert sum(b"places" in request for request in requests) == 4  # a word of each write's log budget
+        Article(id=12, slug="12", hits=12).save(ttl=0.001)
+        wait_until(lambda: Article.get_many([12]) == [None], "the row to expire")
+        assert [upsert(number) for number in (12, 13)] == [0, 0]
+        assert upsert(13) == 1
+    assert rlj_om.check(Article) == []
 
 
 @pytest.mark.parametrize("size", [1, 3])

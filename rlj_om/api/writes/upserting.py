@@ -16,6 +16,7 @@ from rlj_om.api.writes.sequences import UNNUMBERED
 from rlj_om.backends.commands import chunks
 from rlj_om.backends.pages import models_of
 from rlj_om.backends.store import Store
+from rlj_om.catalog import direct_reads
 from rlj_om.catalog.caches import CacheKind
 from rlj_om.errors import ConflictError, QueryError, UniqueError
 from rlj_om.owned_caches import cached_on_owner
@@ -38,9 +39,24 @@ _ROWS_READ_TOGETHER = 2000
 _MOST_REMEMBERED, _MOST_REMEMBERED_BYTES = 4096, 1024  # rows of one table, and the size of each
 _MOST_RACES = 100  # that some rows may lose to writers who insert or delete those very rows
 
-# The rows that this process upserted last. Each is only a guess, which saves a round trip when it is right.
-_LATEST_ROWS = CacheKind[tuple[Table, RowMatcher], dict[Identity, bytes]]()
+_WRONG_GUESSES_BEFORE_READING = 8  # in a row
 
+
+class _RecentUpserts:
+    """The rows that this process upserted last. Each is only a guess, which saves a round trip when it is right."""
+
+    def __init__(self) -> None:
+        self.texts: dict[Identity, bytes] = {}  # a row that is not here is guessed to be new
+        self.wrong_guesses = 0  # since the last right one
+
+    def remember(self, identity: Identity, text: bytes) -> None:
+        if len(text) <= _MOST_REMEMBERED_BYTES:
+            if len(self.texts) >= _MOST_REMEMBERED:
+                self.texts.clear()
+            self.texts[identity] = text
+
+
+_RECENT_UPSERTS = CacheKind[tuple[Table, RowMatcher], _RecentUpserts]()
 
 # A row that an upsert was given: the save that would insert it, and the values by which it meets a stored one.
 _GivenRow = tuple[Save, Identity | None]
@@ -149,38 +165,44 @@ class _UpsertCall:
         return rows
 
     def write_one(self, row: Any) -> Op[Any]:
-        """Upsert a row with no read. That is one round trip if it is new, or is as this process last left it."""
-        latest = self.catalog.caches.of(_LATEST_ROWS).setdefault((self.table, self.matcher), {})
-        [given], assignments = self._validated([row]), self._assignments(row)
-        identity, stored = given[1], None
-        if identity and assignments and (guess := latest.get(identity)):
-            stored = yield from self._update_guessed_row(guess, assignments)
-        if stored is None:
+        """Upsert a row from a guess at it. That is one round trip if it is new, or is as this process last left it."""
+        cache, cache_key = self.catalog.caches.of(_RECENT_UPSERTS), (self.table, self.matcher)
+        recent = cache.get(cache_key) or cache.setdefault(cache_key, _RecentUpserts())
+        [(save, identity)], assignments = self._validated([row]), self._assignments(row)
+        related, update = self.catalog.related_cache.get(self.table), None
+        guess = recent.texts.get(identity) if identity else None
+        if identity and assignments and related:
+            store, text = related[self.table.prefix], guess
+            # Other processes keep writing these rows. A plain read costs much less than a write that is declined.
+            if recent.wrong_guesses >= _WRONG_GUESSES_BEFORE_READING and not (self.matcher.rule or store.scattered):
+                text = yield from direct_reads.read_row(store.shard_for(save.value), store.key_text(save.value))
+                text = guess if text is None else text
+            if text:
+                update = yield from self._update_believed_row(store, text, assignments)
+        if update:
+            stored, was_right = self._parsed(update.store, [update.doc])[0], update.replaced_text == guess
+        else:
             try:
-                stored = yield from self._insert_or_update(given, assignments)
+                stored = yield from self._insert_or_update((save, identity), assignments)
             except UniqueError:  # the insert may have been refused before the row that it should update was found
                 if not (identity and self.matcher.rule):
                     raise
                 [stored] = yield from self.write_many([row])
-        text = origin_of(stored)
-        if identity and text and len(text) <= _MOST_REMEMBERED_BYTES and self.matcher.identity(stored) == identity:
-            if len(latest) >= _MOST_REMEMBERED:
-                latest.clear()
-            latest[identity] = text
+            was_right = stored is row
+        recent.wrong_guesses = 0 if was_right else recent.wrong_guesses + 1
+        if identity and (text := origin_of(stored)) and self.matcher.identity(stored) == identity:
+            recent.remember(identity, text)
         return stored
 
-    def _update_guessed_row(self, text: bytes, assignments: Assignments) -> Op[Any]:
-        """Update the row that is thought to have this document, and return it. Return None if it no longer matches."""
-        related = self.catalog.related_cache.get(self.table)
-        if not related:
-            return None
-        [guess] = self._parsed(related[self.table.prefix], [Doc(text)])
-        update = Update(self.table, guess, assignments, self.matcher.columns, by_query=True, as_read=True)
+    def _update_believed_row(self, store: Store, text: bytes, assignments: Assignments) -> Op[Update | None]:
+        """Update the row that is thought to have this document. Return None if it no longer matches."""
+        [believed] = self._parsed(store, [Doc(text)])
+        update = Update(self.table, believed, assignments, self.matcher.columns, by_query=True, as_read=True)
         try:
             yield from batches.write_atomically(self.catalog, [update])
         except RowNoLongerMatches:
             return None
-        return self._parsed(update.store, [update.doc])[0]
+        return update
 
     def _insert_or_update(self, given: _GivenRow, assignments: Assignments) -> Op[Any]:
         """Try to insert a row, and update the one that turns out to be in its way. Return the stored row."""
