@@ -88,8 +88,9 @@ LOOKUP = _script("read/lookup", "no-writes")
 COUNT = _script("read/count", "no-writes")
 DEADLINES = _script("read/deadlines", "no-writes")
 CONFIRM = _script("read/confirm", "no-writes")
-WRITE_TEMPLATE = _assemble("write/write", set())  # to Lua, the lines that generated.py fills in are comments
-WRITE = _script("write/write")
+# For generated.py. The server keeps a copy for each table, so it lacks what no write of one row can need.
+WRITE_TEMPLATE = _assemble("write/write", {"transactions/recheck"})
+WRITE = _script("write/write")  # to Lua, the lines that generated.py fills in are comments
 DELETE = _script("write/write", "allow-oom")  # a full server must still let rows go
 FOLLOW = _script("log/follow", "no-writes")
 CONSUMER = _script("log/consumer", "allow-oom")

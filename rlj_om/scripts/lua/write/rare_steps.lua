@@ -42,6 +42,7 @@ function steps.lookups()
     --#include lookups/unpaged
     lookups = { run_lookup_unpaged = run_lookup_unpaged }
     function lookups.failed_rechecks(...)
+      local failed_rechecks -- a table's own script is assembled without it
       --#include transactions/recheck
       lookups.failed_rechecks = failed_rechecks
       return failed_rechecks(...)
