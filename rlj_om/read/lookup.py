@@ -143,7 +143,7 @@ class LookupReader:
 
     def next_program(self, fetch: ReadStep, task: ShardLookup) -> ReadProgram:
         """Take as many of the lookup's parts as fit in one script, and return them as its program."""
-        sent = leading_parts(task.parts)
+        sent, is_first_page = leading_parts(task.parts), task.parts is task.lookup
         task.parts = task.parts[len(sent) :]
         task.joins = self._joins(fetch, task.shard)
         number = self.snapshot.slots[task.shard.slot].index(task.shard) + 1
@@ -152,7 +152,8 @@ class LookupReader:
             return program
         if fetch.sieves:
             program.sieves = self._sieves(fetch, task.shard)
-        elif self.frontier and not (task.parts or isinstance(fetch, JoinStep)):
+        elif self.frontier and is_first_page and not (task.parts or task.ordered or isinstance(fetch, JoinStep)):
+            # Only in a lone page. An earlier one may have had a row of a later level, which would not be given again.
             program.recursion = self.frontier.request_for(fetch)
         return program
 
