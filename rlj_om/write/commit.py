@@ -11,7 +11,7 @@ from operator import attrgetter
 from rlj_om.backends.commands import Commands
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.tables import Catalog, RelatedStores
-from rlj_om.errors import ConflictError, LimitError, RljError, SchemaError, ServerError
+from rlj_om.errors import ConflictError, LimitError, PartitionError, RljError, SchemaError, ServerError
 from rlj_om.schema.records.document import Doc
 from rlj_om.wire import collector
 from rlj_om.wire.collector import run_in_thread
@@ -135,9 +135,7 @@ class Write:
         attempt = self._prepared
         while True:
             if not attempt:
-                self._large = self._is_large()
-                make = partial(self._attempt, is_dry_run)
-                attempt = (yield from run_in_thread(make)) if self._large else make()
+                attempt = yield from self._next_attempt(is_dry_run)
             attempt.stamp(self.reservation, self._clock_tolerance)
             if carrier and attempt.main and not attempt.others:
                 if carrier(
@@ -168,6 +166,32 @@ class Write:
             yield from run_in_thread(self._update_models)
         else:
             self._update_models()
+
+    def _next_attempt(self, is_dry_run: bool) -> Op[Attempt]:
+        """Build an attempt. If it spans slots because it would replace expired rows there, clear those away first."""
+        self._large = self._is_large()
+        make = partial(self._attempt, is_dry_run)
+        while True:
+            try:
+                return (yield from run_in_thread(make)) if self._large else make()
+            except PartitionError:
+                if not (yield from self._remove_expired_rows()):
+                    raise
+
+    def _remove_expired_rows(self) -> Op[bool]:
+        """Delete the known rows that have expired, with a write for each shard. Return whether there were any."""
+        now, removals = self.server.now() or 0, dict[Shard, Write]()
+        for store, rows in self.known.items():
+            for key, doc in rows.items():
+                if doc and doc.has_expired(now):
+                    shard = store.shard_of(doc.data)
+                    if shard not in removals:
+                        removals[shard] = Write(self.catalog, self.related, reservation=self.reservation)
+                    # A write deletes the expired rows that it knows of.
+                    removals[shard].known[store][key], rows[key] = doc, None
+        for removal in removals.values():
+            yield from removal.run()
+        return bool(removals)
 
     def _update_models(self) -> None:
         for intent in self.intents:

@@ -1,6 +1,7 @@
 """Where partitioned rows live, and what queries and writes do there."""
 
 import multiprocessing
+import time
 from collections import Counter
 
 import pytest
@@ -217,3 +218,28 @@ def test_migrate_and_check(cluster):
     assert rlj_om.check(Item, repair=True)
     assert rlj_om.check(Item) == []
     assert Item.find(Item.size == 3).count() == 20
+
+
+@pytest.mark.parametrize("way", ["create", "save", "upsert", "transaction"])
+def test_an_expired_rows_key_is_free_in_another_partition(cluster, way):
+    class Hold(cluster.base(), index=True):
+        id: int = Field(primary_key=True)
+        depot: int = Field(index=True)
+
+        class Meta:
+            partitions, partition_by = 6, "depot"
+
+    elsewhere = next(depot for depot in range(2, 99) if partition_of(str(depot), 6) != partition_of("1", 6))
+    Hold.create(id=1, depot=1, ttl=0.05)
+    time.sleep(0.1)
+    writes = {
+        "create": lambda: Hold.create(id=1, depot=elsewhere),
+        "save": Hold(id=1, depot=elsewhere).save,
+        "upsert": lambda: Hold.upsert({"id": 1, "depot": elsewhere}),
+        "transaction": rlj_om.atomic(lambda: Hold.create(id=1, depot=elsewhere)),
+    }
+    writes[way]()
+    assert [(hold.depot, hold.ttl()) for hold in Hold.find()] == [(elsewhere, None)]
+    assert rlj_om.check(Hold) == []
+    with pytest.raises(PartitionError):  # a live row still cannot move
+        Hold(id=1, depot=1).save()
