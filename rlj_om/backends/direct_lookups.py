@@ -35,7 +35,8 @@ def direct_lookup(store: Store, path: Path) -> DirectLookup | None:
         return _by_key(store)
     if part.get("op") == "bucket" and store.max_copy_bytes < math.inf:
         return _in_bucket(part["bucket"], kinds.KINDS[path.kind])
-    if part.get("op") == "equal" and (range_command := store.equality_command_builder(path)):
+    has_own_set = part.get("op") == "equal" and store.index("order", path)  # and not one that the field only leads
+    if has_own_set and (range_command := store.equality_command_builder(path)):
         return _in_sorted_set(range_command)
     if part.get("op") == "match" and path.kind in ("int", "text"):
         return _through_search(store.record.search, part["field"], is_text=path.kind == "text")
