@@ -2,7 +2,7 @@
 
 import dataclasses
 from datetime import UTC, datetime
-from typing import Literal, NamedTuple
+from typing import Generic, Literal, NamedTuple, TypeVar
 from uuid import UUID, uuid4
 
 import pydantic
@@ -12,6 +12,8 @@ from typing_extensions import TypedDict
 import rlj_om
 from rlj_om import EmbeddedJsonModel, Field, SchemaError
 from tests.support.maintenance import model
+
+T = TypeVar("T")
 
 
 class Other(EmbeddedJsonModel):
@@ -35,6 +37,11 @@ def checked_dataclass(**fields):
     return pydantic.dataclasses.dataclass(dataclass(**fields))
 
 
+@dataclasses.dataclass
+class Crate(Generic[T]):
+    items: list[T]
+
+
 HOLDERS = {  # the type that holds a part, a value that does, and the way back to the part
     "dict": (lambda Part: dict[str, Part], lambda part: {"k": part}, lambda value: value["k"]),
     "lists in a dict": (lambda Part: dict[int, list[Part]], lambda part: {1: [part]}, lambda value: value[1][0]),
@@ -49,6 +56,7 @@ HOLDERS = {  # the type that holds a part, a value that does, and the way back t
     "named tuple": (lambda Part: named_tuple(Part), lambda part: (1, part), lambda value: value.part),
     "root model": (lambda Part: pydantic.RootModel[list[Part]], lambda part: [part], lambda value: value.root[0]),
     "TypedDict": (lambda Part: typed_dict(part=Part), lambda part: {"part": part}, lambda value: value["part"]),
+    "generic": (lambda Part: Crate[Part], lambda part: {"items": [part]}, lambda value: value.items[0]),
     "dataclass": (lambda Part: dataclass(part=Part), lambda part: {"part": part}, lambda value: value.part),
 }
 PART = {"kind": "part", "size": 1}
@@ -197,3 +205,17 @@ def test_a_required_field_is_not_removed_unasked(lone, holder):
     rlj_om.migrate(version(Base, holder, weight=(int, 0)))
     rlj_om.migrate(New)
     assert rlj_om.migrate(New) == []
+
+
+def test_a_renaming_that_no_migration_could_follow_is_refused(lone):
+    New = version(lone.base(), "dict", width=(int, Field(0, was="weight")))
+    with pytest.raises(SchemaError, match=r"Part\.width has was='weight'.*rewrite"):
+        New.find().all()
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_default_that_was_migrated_outlasts_a_change_of_default(lone, holder):
+    Base, (_, holding, part_in) = lone.base(), HOLDERS[holder]
+    version(Base, holder)(id=1, parts=holding(PART)).save()
+    rlj_om.migrate(version(Base, holder, weight=(int, 1)))
+    assert part_in(version(Base, holder, weight=(int, 2)).get(1).parts).weight == 1

@@ -15,11 +15,13 @@ from pydantic import AliasChoices, BaseModel
 from pydantic.fields import FieldInfo
 
 from rlj_om.compat import core_schemas
+from rlj_om.errors import SchemaError
 from rlj_om.owned_caches import cached_on_owner
 from rlj_om.schema.records.defaults import constant_default
-from rlj_om.schema.records.domains import domain_of
+from rlj_om.schema.records.domains import domain_of, undescribed_models
 from rlj_om.schema.records.fields import type_of
-from rlj_om.schema.records.options import is_stored
+from rlj_om.schema.records.inner_classes import fields_of
+from rlj_om.schema.records.options import is_stored, options_of
 from rlj_om.schema.records.record import EACH, WRONG_TYPE_ERRORS, Data, Domain, Names, StoredField, follow_leniently
 from rlj_om.schema.tables.table import Table
 from rlj_om.schema.values import kinds
@@ -74,6 +76,7 @@ def declared_fields(table: Table) -> list[DeclaredField]:
         is_list = column.path.steps[-1] == EACH
         is_key = names[0] in table.key.names
         annotated = type_of(owner, name)
+        _refuse_renaming_within(table, names, annotated)
         fields.append(
             DeclaredField(
                 names,
@@ -89,6 +92,17 @@ def declared_fields(table: Table) -> list[DeclaredField]:
             )
         )
     return fields
+
+
+def _refuse_renaming_within(table: Table, names: Names, declared: FieldType) -> None:
+    """Raise SchemaError for a `was` that no migration could follow, since the old values would be passed over."""
+    for model in undescribed_models(declared):
+        for name, info in fields_of(model).items():
+            if was := options_of(info).was:
+                raise SchemaError(
+                    f"{model.__name__}.{name} has was={was!r}, but a field cannot be renamed like that inside "
+                    f"{table.name}.{'.'.join(names)}. Remove `was`, and move the values with rlj_om.rewrite()."
+                )
 
 
 def _type_name(declared: FieldType) -> str:

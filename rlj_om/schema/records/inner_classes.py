@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from typing import Any
+from typing import Any, TypeVar, get_origin
 
 from pydantic import BaseModel, RootModel
 from pydantic.fields import FieldInfo
@@ -61,6 +61,25 @@ def field_types(cls: type) -> dict[str, FieldType]:
     if issubclass(cls, BaseModel):
         return {name: type_of(cls, name) for name in cls.model_fields}
     return {name: describe(info.annotation, info.metadata) for name, info in fields_of(cls).items()}
+
+
+def field_types_as(declared: FieldType) -> dict[str, FieldType]:
+    """Return the types of a class's fields, with the arguments of a generic class in place of its type variables."""
+    cls = declared.python
+    given = dict(zip(getattr(cls, "__parameters__", ()), declared.arguments, strict=False))
+    if not given:
+        return field_types(cls)
+    return {
+        name: describe(_substituted(info.annotation, given), info.metadata) for name, info in fields_of(cls).items()
+    }
+
+
+def _substituted(annotation: Any, given: dict[Any, Any]) -> Any:
+    """Return an annotation with the given types in place of its type variables."""
+    if isinstance(annotation, TypeVar):
+        return given.get(annotation, Any)
+    variables = getattr(annotation, "__parameters__", ()) if get_origin(annotation) else ()
+    return annotation[tuple(given.get(variable, Any) for variable in variables)] if variables else annotation
 
 
 def accounts_for(cls: type, name: str) -> bool:

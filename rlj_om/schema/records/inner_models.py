@@ -12,11 +12,11 @@ from rlj_om.compat import core_schemas
 from rlj_om.owned_caches import cached_on_owner
 from rlj_om.schema.records.defaults import constant_default
 from rlj_om.schema.records.document import dumps
-from rlj_om.schema.records.inner_classes import field_types, fields_of, has_fields, is_named_tuple
+from rlj_om.schema.records.inner_classes import field_types, field_types_as, fields_of, has_fields, is_named_tuple
 from rlj_om.schema.records.options import is_stored, options_of
 from rlj_om.schema.records.record import Data
 from rlj_om.schema.values import kinds
-from rlj_om.schema.values.types import FieldType, one_of
+from rlj_om.schema.values.types import FieldType, describe, one_of
 
 
 @cached_on_owner()
@@ -58,7 +58,7 @@ def item_type(declared: FieldType) -> FieldType | None:
 
 
 def outermost_models(declared: FieldType) -> tuple[type, ...]:
-    """List the models that a value, or the items of its lists and dicts, can be, if they are stored field by field."""
+    """List the models that a value, or the items of its lists and dicts, can be, and those given to a generic one."""
     models, types = [], [declared]
     for each in types:  # the list grows as it is read
         for form in _stored_forms(each):
@@ -67,6 +67,7 @@ def outermost_models(declared: FieldType) -> tuple[type, ...]:
                 types.append(item)
             elif has_fields(form.python):
                 models.append(form.python)
+                types += map(describe, form.arguments)
     return tuple(dict.fromkeys(models))
 
 
@@ -106,7 +107,7 @@ def member_types(value: Any, declared: FieldType) -> dict[str, FieldType]:
     if not isinstance(value, dict):
         return {}
     if model := model_of(value, declared):
-        types = field_types(model)
+        types = field_types_as(next(form for form in _stored_forms(declared) if form.python is model))
     else:
         values = [form.values for form in _stored_forms(declared) if form.values]
         types = dict.fromkeys(value, one_of(values)) if values else {}

@@ -53,6 +53,7 @@ class FieldType:
     reshaped: bool = False  # a serializer of the user's decides the stored form
     choices: tuple[type[pydantic.BaseModel], ...] = ()  # of a union of models
     alternatives: tuple["FieldType", ...] = field(default=(), compare=False)  # of any union of unlike types
+    arguments: tuple[Any, ...] = field(default=(), compare=False)  # of a generic class, as annotations
     literals: tuple[Any, ...] = field(default=(), compare=False)  # all its values, if they are listed
 
     @property
@@ -122,7 +123,7 @@ def describe(annotation: Any, metadata: abc.Iterable[Any] = ()) -> FieldType:
     elif annotation is type(None):
         found = FieldType(kinds.ANY, annotation, nullable=True)
     elif isinstance(origin or annotation, type) and annotation not in (Any, object):
-        found = FieldType(kind_of(origin or annotation), origin or annotation)
+        found = FieldType(kind_of(origin or annotation), origin or annotation, arguments=args)
     else:
         found = FieldType(kinds.ANY, nullable=True)
     custom = any(isinstance(m, pydantic.PlainSerializer | pydantic.WrapSerializer) for m in metadata)
