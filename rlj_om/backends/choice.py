@@ -5,6 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from rlj_om.backends.buckets import BucketStore
+from rlj_om.backends.expiring_fields import BucketStoreWithExpiringFields
 from rlj_om.backends.inventory import inventory_of
 from rlj_om.backends.search.fields import searchable
 from rlj_om.backends.search.hash_rows import HashStore
@@ -21,7 +22,7 @@ from rlj_om.wire.server import Server
 def class_of(backend: Backend, hashes: bool) -> type[Store]:
     """Return the class of store for a backend, for a HashModel (`hashes`) or a JsonModel."""
     if backend == "buckets":
-        return BucketStore
+        return BucketStoreWithExpiringFields if hashes else BucketStore
     return HashStore if hashes else SearchStore
 
 

@@ -7,9 +7,10 @@ in turn, joined by NUL. Many rows share an entry, since the server's time goes b
 from collections.abc import Iterable
 
 from rlj_om.backends.commands import Commands, DocChange
-from rlj_om.scripts.constants import CONSUMERS, FEED, FEED_EXPIRING
+from rlj_om.scripts.constants import CONSUMERS, FEED, FEED_EXPIRING, FEED_FIELDS
 
-KEYS = (FEED, FEED_EXPIRING, CONSUMERS)  # after the prefix of each of `Store.feed_shards`, or of the table's home
+# After the prefix of each of `Store.feed_shards`, or of the table's home.
+KEYS = (FEED, FEED_EXPIRING, FEED_FIELDS, CONSUMERS)
 COPIES_ARE_WHOLE = "feed_copied"  # in `rlj:meta`: the expiring rows from before the feed have their copies too
 _ENTRY_BYTES = 2**15  # an entry ends with the row that passes this
 
@@ -63,3 +64,18 @@ def add_deletes_of_expired_rows(prefix: str, changes: Iterable[DocChange], comma
     """Have the script report any expired row whose key an insert takes before the sweep. Call it before the others."""
     # EXPIRED is the write script's own command. A change with no `old` row is an insert.
     commands.add("EXPIRED", prefix).extend([key for key, old, _ in changes if not old])
+
+
+def add_updates_of_expired_fields(prefix: str, changes: Iterable[DocChange], commands: Commands) -> None:
+    """Have the script report the fields that these rows have lost by expiry. Call it before the others."""
+    lapsed = commands.add("LAPSED", prefix)  # the write script's own command
+    for key, old, _ in changes:
+        if old:
+            lapsed += (key, old.text, str(old.deadline or 0))
+
+
+def copy_rows_with_expiring_fields(prefix: str, changes: Iterable[DocChange], commands: Commands) -> None:
+    """Keep a copy of each row that has a field with a deadline, since no script can read the value after that."""
+    for key, _, new in changes:
+        if new and new.field_deadlines:
+            commands.add("HSET", prefix + FEED_FIELDS).extend((key, new.text))

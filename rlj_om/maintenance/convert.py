@@ -14,7 +14,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from rlj_om.backends import keys
+from rlj_om.backends import expiring_fields, keys
 from rlj_om.backends.buckets import BucketStore
 from rlj_om.backends.choice import indexes_for
 from rlj_om.backends.commands import Commands, DocChange, chunks
@@ -48,7 +48,7 @@ from rlj_om.schema.tables.table import Table
 from rlj_om.scripts.calls import read_server_time
 from rlj_om.scripts.constants import FEED_EXPIRING
 from rlj_om.wire.effects import Op
-from rlj_om.write.expiry import sweep_members
+from rlj_om.write.expiry import sweep_fields, sweep_members
 from rlj_om.write.intents import with_carried_over
 
 _RECEIPTS = "rlj:copied"
@@ -150,7 +150,7 @@ class _Conversion:
         return True
 
     def _report_rows_left_behind(self, source: Store) -> Op[None]:
-        """Sweep the rows that expired before they could be copied, so that the feed has their deletes.
+        """Sweep the rows and fields that expired before they could be copied, so that the feed has their changes.
 
         The target reports each row that it was given. No other call sweeps a table while it is being converted.
         """
@@ -164,6 +164,7 @@ class _Conversion:
                 yield from sweep_members(self.catalog, shard, uncopied)
 
         for shard in writable.shards:
+            yield from sweep_fields(self.catalog, shard)
             yield from scan_items(shard, "ZSCAN", source.expiry, partial(sweep_uncopied, shard))
 
     def _refuse_unmigrated(self, store: Store, old_searches: tuple[str, ...]) -> None:
@@ -208,7 +209,8 @@ class _Conversion:
         yield from indexing.remove(store, [Index("bucket", rule.paths) for rule in foreign_keys])
         for shard in store.shards:
             yield from remove_keys(shard, store.folder, kind=None)  # its sorted-set indexes
-            yield from run_on_shard(shard, [("UNLINK", shard.prefix + store.expiry)], write=True)
+            deadlines = (shard.prefix + store.expiry, shard.prefix + expiring_fields.set_name(store))
+            yield from run_on_shard(shard, [("UNLINK", *deadlines)], write=True)
             # `LARGE` is the sorted set that lists large rows, and `store.expiry` the one that lists rows by deadline.
             if store.record.shape.partitions > 1:  # otherwise the backends share it
                 yield from run_on_shard(shard, [("UNLINK", shard.prefix + keys.LARGE)], write=True)

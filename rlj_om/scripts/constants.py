@@ -9,6 +9,7 @@ EXPIRY, EXPIRING = "rlj:expiry", "rlj:expiring"  # on buckets, and on search
 TURNS, WRITERS = "rlj:turns", "rlj:writers"
 FEED, CONSUMERS = "rlj:feed", "rlj:consumers"
 FEED_EXPIRING = "rlj:feed:expiring"  # on search: copies of the rows that Redis will remove, for the feed to report
+FEED_FIELDS = "rlj:feed:fields"  # copies of the rows that have a field that will expire, for the feed to report that
 FEED_TRIMMED = "feed_trimmed"  # in `rlj:meta`: the id of the last entry whose time has come
 POSITION_OF, LEASE_OF = "position:", "lease:"  # in CONSUMERS, before a consumer's name
 TOTALS = ":totals"  # after the name of a rollup's sorted set

@@ -1,11 +1,11 @@
-"""Clears away what expired rows leave behind. Queries are right without it; it only frees the memory."""
+"""Clears away what expired rows and fields leave behind, and tells the feed of them. Queries are right without it."""
 
 import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rlj_om.backends import feed, keys
+from rlj_om.backends import expiring_fields, feed, keys
 from rlj_om.backends.commands import Commands, DocChange
 from rlj_om.backends.search.json_rows import parse_expiry_member
 from rlj_om.backends.store import Shard, Store
@@ -15,7 +15,7 @@ from rlj_om.errors import LimitError, RljError
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.tables.table import Table
 from rlj_om.scripts.calls import Retryable, record_server_time, run_commands
-from rlj_om.scripts.constants import FEED_EXPIRING
+from rlj_om.scripts.constants import FEED_EXPIRING, FEED_FIELDS
 from rlj_om.wire.effects import Op
 from rlj_om.write import limits
 from rlj_om.write.attempt import Attempt
@@ -28,6 +28,8 @@ _BATCH = 250
 _BATCHES = 4  # after one call
 _MIN_SWEEP_INTERVAL = 1.0  # seconds until a table is looked at again, so that rows which expire one by one go together
 _PAUSE_AFTER_REFUSAL = 60.0  # seconds before trying again where it was refused, as on a replica
+
+_Sweeper = Callable[[Catalog, Shard, list[str]], Write]  # makes the write for some members of a set of deadlines
 
 
 class _Sweep(Write):
@@ -86,9 +88,37 @@ class _Sweep(Write):
                     store.sets.remove(shard.prefix, commands(shard), name, entry)
 
 
-def _due_members(shard: Shard, count: int) -> Op[tuple[list[str], float | None]]:
-    """Return up to `count` members of the expiry set that are due, and the seconds until the next, or None."""
-    soonest = ("ZRANGE", shard.prefix + shard.store.expiry, 0, count, "WITHSCORES")
+class _FieldSweep(Write):
+    """A write that stores some rows as they read now, which is without the fields that have expired."""
+
+    def __init__(self, catalog: Catalog, shard: Shard, row_keys: list[str]) -> None:
+        super().__init__(catalog, {shard.store.record.prefix: shard.store})
+        self.grows, self.most_bytes = False, limits.BATCH_BYTES
+        self.shard, self.row_keys = shard, row_keys
+
+    def _row(self, draft: Draft, key: str) -> Doc | None:
+        """Return a live row of ours in this shard, or None. It may have moved to another partition."""
+        store = self.shard.store
+        doc = draft.get(store, key)
+        return doc if doc and store.is_indexed(doc) and store.shard_of(doc.data) is self.shard else None
+
+    def fill_draft(self, draft: Draft) -> None:
+        for key in self.row_keys:
+            if doc := self._row(draft, key):
+                draft.put(self.shard.store, key, doc)
+
+    def add_extra_commands(self, draft: Draft, commands: Callable[[Shard], Commands]) -> None:
+        """Take the rows off the list, which storing them adds them to again if another field is to expire."""
+        shard, store = self.shard, self.shard.store
+        commands(shard).add("ZREM", shard.prefix + expiring_fields.set_name(store)).extend(self.row_keys)
+        if store.record.feed and store.expires_natively:
+            gone = [key for key in self.row_keys if not self._row(draft, key)]
+            commands(shard).add("HDEL", shard.prefix + FEED_FIELDS).extend(gone)
+
+
+def _due_members(shard: Shard, name: str, count: int) -> Op[tuple[list[str], float | None]]:
+    """Return up to `count` members of a set of deadlines that are due, and the seconds until the next, or None."""
+    soonest = ("ZRANGE", shard.prefix + name, 0, count, "WITHSCORES")
     found, time_reply = yield from run_commands(shard.store.server, shard.prefix, [soonest, ("TIME",)])
     now = record_server_time(shard.store.server, time_reply)
     waits = [(float(deadline) + 2 - now) / 1000 for deadline in found[1::2]]  # Redis keeps a key to its last moment
@@ -96,31 +126,43 @@ def _due_members(shard: Shard, count: int) -> Op[tuple[list[str], float | None]]
     return members, waits[len(members)] if len(waits) > len(members) else None
 
 
-def sweep_members(catalog: Catalog, shard: Shard, members: list[str]) -> Op[None]:
+def sweep_members(catalog: Catalog, shard: Shard, members: list[str], sweeper: _Sweeper = _Sweep) -> Op[None]:
     """Clear away the rows of these members of the expiry set, in batches that are small enough."""
     count = _BATCH
     while batch := members[:count]:
         try:
-            yield from _Sweep(catalog, shard, batch).run()
+            yield from sweeper(catalog, shard, batch).run()
             members = members[count:]
         except LimitError as refusal:
             count = limits.smaller_batch_size(len(batch), refusal)
 
 
-def sweep_shard(catalog: Catalog, shard: Shard, batches: int) -> Op[int]:
-    """Clear away up to `batches` batches of a shard's expired rows, schedule the rest, and return the count."""
-    if shard.store.record.converting:  # a row may have a copy, whose delete would reach the feed a second time
-        return 0
+def _sweep_due(catalog: Catalog, shard: Shard, name: str, sweeper: _Sweeper, batches: int) -> Op[int]:
+    """Sweep up to `batches` batches of what is due in a set of deadlines, schedule the rest, and return the count."""
     swept, wait = 0, None
     while batches:
-        members, wait = yield from _due_members(shard, _BATCH)
-        yield from sweep_members(catalog, shard, members)
+        members, wait = yield from _due_members(shard, name, _BATCH)
+        yield from sweep_members(catalog, shard, members, sweeper)
         swept, batches = swept + len(members), batches - 1
         if wait is None or wait > 0:
             break
     if wait is not None:
         catalog.expect_expiry(shard.store, max(wait, _MIN_SWEEP_INTERVAL) if wait > 0 else 0)
     return swept
+
+
+def sweep_fields(catalog: Catalog, shard: Shard, batches: int = sys.maxsize) -> Op[None]:
+    """Clear away a shard's expired fields, in up to `batches` batches of rows."""
+    if expiring_fields.are_swept(shard.store):
+        yield from _sweep_due(catalog, shard, expiring_fields.set_name(shard.store), _FieldSweep, batches)
+
+
+def sweep_shard(catalog: Catalog, shard: Shard, batches: int) -> Op[int]:
+    """Clear away up to `batches` batches of a shard's expired fields and rows. Return the number of those rows."""
+    if shard.store.record.converting:  # a row may have a copy, whose delete would reach the feed a second time
+        return 0
+    yield from sweep_fields(catalog, shard, batches)
+    return (yield from _sweep_due(catalog, shard, shard.store.expiry, _Sweep, batches))
 
 
 def sweep_table(catalog: Catalog, table: Table) -> Op[int]:

@@ -86,8 +86,10 @@ class UpdateChain(Update):
         self._remembered: list[tuple[Any, Doc]] = []
 
     def bind(self, store: Store) -> None:
-        """Bind every update to the store. Raise CannotMerge if one must be checked on its own."""
+        """Bind every update to the store. Raise CannotMerge if one must be checked or reported on its own."""
         super().bind(store)
+        if store.record.feed:
+            raise CannotMerge  # the feed has a change for each
         ruled = members_read([path for rule in store.record.rules for path in rule.paths])
         for update in self.updates:
             if ruled and not ruled.isdisjoint([column.names[0] for column in update.assignments]):

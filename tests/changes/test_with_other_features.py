@@ -18,10 +18,100 @@ import rlj_om
 from rlj_om import Field, HashModel, SnapshotError, Statement, bulk, func
 from tests.support import servers
 from tests.support.changing_shop import declare, next_within
-from tests.support.maintenance import at_step, convert_stepwise, model
+from tests.support.maintenance import at_step, convert_stepwise, hash_base, model, prefix_of, stored_row
 from tests.support.proxy import proxy
 
 DAY = timedelta(days=1)
+
+
+def codes_in_feed(Model):
+    return [(change.old and change.old.code, change.new and change.new.code) for change in rlj_om.feed(Model)]
+
+
+def logins(db, **settings):
+    db.base()
+    return model(hash_base(db), meta={"exclusive": True} | settings, code=(str | None, None), tries=(int, 0))
+
+
+def let_code_expire(Login):
+    Login.get(1).expire_field("code", 0.02)
+    servers.wait_until(lambda: Login.get(1).code is None, "the field to expire")
+    time.sleep(0.005)
+
+
+@pytest.mark.parametrize("partitions", [1, 3])
+@pytest.mark.parametrize("then", ["sweep", "update", "set again", "delete", "restore"])
+def test_a_field_that_expires_is_one_update_in_its_place(lone, then, partitions):
+    Login = logins(lone, feed=DAY, partitions=partitions)
+    Login.create(id=1, code="a")
+    let_code_expire(Login)
+    later = {"update": [(None, None)], "set again": [(None, "b")], "delete": [(None, None)]}.get(then, [])
+    if then == "update":
+        Login.find().update(tries=1)
+    elif then == "set again":
+        Login(id=1, code="b").save()
+    elif then == "delete":
+        Login.delete(1)
+    elif then == "restore":
+        bulk.dump(backup := io.BytesIO(), Login)
+        rlj_om.drop(Login)
+        bulk.restore(io.BytesIO(backup.getvalue()), Login)
+    for _ in range(2):
+        rlj_om.sweep(Login)
+        assert codes_in_feed(Login) == [(None, "a"), ("a", None), *later]
+    assert not [key for key in lone.keys() if key.startswith(prefix_of(Login)) and key.endswith(":fields")]  # noqa: SIM118
+
+
+def test_a_field_that_is_older_than_the_feed_has_its_expiry_there(lone):
+    Before = logins(lone)
+    Before(id=1, code="a").save(field_expirations={"code": 600})
+    Login = model(Before.__base__, meta={"exclusive": True, "feed": DAY}, code=(str | None, None), tries=(int, 0))
+    rlj_om.migrate(Login)
+    assert [key for key in lone.keys() if key == prefix_of(Login) + "rlj:feed:fields"]  # noqa: SIM118
+    let_code_expire(Login)
+    rlj_om.sweep(Login)
+    assert codes_in_feed(Login) == [("a", None)]
+
+
+@pytest.mark.parametrize("target", ["buckets", "search"])
+def test_a_field_that_expires_at_any_step_of_a_conversion_is_one_update(modules, target):
+    for step in itertools.count(1, 4):
+        Login = logins(modules, feed=DAY)
+        Login.create(id=1, code="a")
+        rlj_om.convert("search" if target == "buckets" else "buckets", Login)
+        Login.get(1).expire_field("code", 0.06)
+
+        def wait(Login=Login):
+            servers.wait_until(lambda: Login.get(1).code is None, "the field to expire")
+            time.sleep(0.005)
+
+        convert_stepwise(modules, target, Login, between := at_step(step, wait), writes_only=False)
+        wait()
+        rlj_om.sweep(Login)
+        assert codes_in_feed(Login) == [(None, "a"), ("a", None)], step
+        if not between.reached:
+            break
+
+
+def test_a_sweep_removes_an_expired_value_from_the_server(database):
+    Login = logins(db := database("redis8"))
+    Login.create(id=1, code="4711 a secret")
+    let_code_expire(Login)
+    rlj_om.sweep(Login)
+    assert stored_row(db, Login, 1) == {"id": 1, "tries": 0}
+
+
+@pytest.mark.parametrize("by_query", [False, True])
+def test_each_update_of_a_hot_row_is_a_change(each_backend, by_query):
+    Login = logins(each_backend, feed=DAY)
+    row = Login.create(id=1)
+
+    async def main():
+        targets = [Login.find(Login.id == 1) if by_query else row.model_copy() for _ in range(10)]
+        await asyncio.gather(*(target.aupdate(tries=Login.tries + 1) for target in targets))
+
+    asyncio.run(main())
+    assert [change.new.tries for change in rlj_om.feed(Login)] == list(range(11))
 
 
 def test_a_hash_model_with_an_expiring_field(db):
@@ -42,11 +132,11 @@ def test_a_hash_model_with_an_expiring_field(db):
         assert next(answers) == [{"code": "a"}]
         session.update(code="b")
         assert next_within(answers) == [{"code": "b"}]
-        if db.backend == "buckets":
-            session.expire_field("code", 1)
-            assert next_within(answers) == [{"code": None}]
+        session.expire_field("code", 0.3)
+        assert next_within(answers) == [{"code": None}]
     assert seen == [("insert", ("id", "code")), ("update", ("code",))]
-    assert [change.new.code for change in rlj_om.feed(Session)] == ["a", "b"]
+    servers.wait_until(lambda: rlj_om.sweep(Session) or len(codes_in_feed(Session)) == 3, "the field to be swept")
+    assert codes_in_feed(Session) == [(None, "a"), ("a", "b"), ("b", None)]
 
 
 def test_exact_values_outlast_a_conversion(search_db):

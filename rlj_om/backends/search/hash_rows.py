@@ -20,6 +20,7 @@ from typing import Any
 
 import msgspec
 
+from rlj_om.backends import expiring_fields
 from rlj_om.backends.commands import Commands, DocChange
 from rlj_om.backends.search.json_rows import SearchStore
 from rlj_om.backends.store import EqualityCommandBuilder, Shard, Store
@@ -27,7 +28,7 @@ from rlj_om.schema.records import document
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.record import Data, Index, Path, StoredField, TableRecord, members_read
 from rlj_om.schema.tables.table import Column, Table
-from rlj_om.scripts.constants import HASH_COPY, HASH_TYPE, HASH_VALUE, HASH_WAS
+from rlj_om.scripts.constants import FEED_FIELDS, HASH_COPY, HASH_TYPE, HASH_VALUE, HASH_WAS
 from rlj_om.wire.server import Server
 
 _WATCHING = ":watching:"  # in an index's name, before the fields of its FILTER
@@ -202,7 +203,10 @@ class HashStore(SearchStore):
     def write(self, shard: Shard, changes: list[DocChange], commands: Commands) -> None:
         """Add all the commands for these changes, and remove the entries of rows that another library had changed."""
         for key, old, _ in changes:
+            if not old and self.record.feed and not self.record.converting:  # an expired row may have left a copy
+                commands.add("HDEL", shard.prefix + FEED_FIELDS).append(key)
             if old and not self.is_indexed(old):  # if it was ours once, it has kept its entries
                 for name, member in self.sets.entries(key, old):
                     self.sets.remove(shard.prefix, commands, name, member)
+        expiring_fields.track(shard, changes, commands)
         super().write(shard, changes, commands)

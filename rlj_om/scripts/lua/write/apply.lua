@@ -32,7 +32,7 @@ local function each_command(at, stop, action)
   while at <= stop do
     local last, name, status, key, detail = at + ARGV[at], ARGV[at + 1], nil, nil, nil
     ARGV[at] = last - at -- reading a number from text is slow
-    if name == 'TALLY' or name == 'UNTALLY' or name == 'POST' or name == 'UNPOST' or name == 'EXPIRED' then
+    if name == 'TALLY' or name == 'UNTALLY' or name == 'POST' or name == 'UNPOST' or name == 'EXPIRED' or name == 'LAPSED' then
       if not derive then
         --#include write/derived
         derive = apply_derived

@@ -5,9 +5,10 @@
 -- samples of the Redis commands that it comes to, and return the first status, key and detail of a failure.
 --
 -- Expects in scope, or includes:
+--   lib/clock.lua: now
 --   text/postings.lua: apply_postings_command
 --   write/rollup_totals.lua: apply_rollup_command
---#constants TOTALS POSTINGS TERMS FEED FEED_EXPIRING
+--#constants TOTALS POSTINGS TERMS FEED FEED_EXPIRING FEED_FIELDS FIELD_EXPIRES_MARK
 
 local run = redis.call
 local change_rollup -- defined at first use, and then kept for the table's other rollups
@@ -79,6 +80,36 @@ local function apply_to_expired(action, at, last)
   end
 end
 
+-- Returns how many of a document's fields have a deadline.
+local function count_field_deadlines(doc)
+  return select(2, doc:gsub(FIELD_EXPIRES_MARK, ''))
+end
+
+-- `LAPSED prefix (key row deadline)...` adds an update to the feed for each row that has lost a field by expiry.
+-- `row` is as it reads now, and `deadline` is its own, or 0. Its copy in FEED_FIELDS, which is removed, has the field.
+local function apply_to_lapsed(action, at, last)
+  local stream, copies = ARGV[at + 2] .. FEED, ARGV[at + 2] .. FEED_FIELDS
+  if action ~= run then
+    for _, command in ipairs({ { 'HGET', copies, '' }, { 'HDEL', copies, '' }, { 'XADD', stream, '*', '', '' } }) do
+      local status, key, detail = action(unpack(command))
+      if detail then
+        return status, key, detail
+      end
+    end
+    return
+  end
+  for i = at + 3, last, 3 do
+    local key, row, deadline = ARGV[i], ARGV[i + 1], tonumber(ARGV[i + 2])
+    local copy = run('HGET', copies, key)
+    if copy then
+      if count_field_deadlines(copy) > count_field_deadlines(row) and (deadline == 0 or deadline > now()) then
+        run('XADD', stream, '*', key, key .. '\0' .. copy .. '\0' .. row)
+      end
+      run('HDEL', copies, key)
+    end
+  end
+end
+
 -- Checks or runs the command in ARGV[at + 1..last].
 local function apply_derived(action, at, last)
   local command = ARGV[at + 1]
@@ -86,6 +117,8 @@ local function apply_derived(action, at, last)
     return apply_to_rollup(action, at, last)
   elseif command == 'EXPIRED' then
     return apply_to_expired(action, at, last)
+  elseif command == 'LAPSED' then
+    return apply_to_lapsed(action, at, last)
   end
   return apply_to_postings(action, at, last)
 end
