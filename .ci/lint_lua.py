@@ -31,8 +31,7 @@ with tempfile.TemporaryDirectory() as folder:
     # Scripts that differ only in their flags, on the first line, are checked once.
     found = [(name, item) for name, item in vars(sources).items() if isinstance(item, Script)]
     for number, form in enumerate(get_args(generated.RowForm)):
-        names = generated.TableNames(form, ("one", "другой"), (("key_field", "id"), ("key_is_integer", True)))
-        found.append((f"table_{number}", generated.table_script(names).script))
+        found.append((f"table_{number}", generated.table_script(form, ("one", "другой")).script))
     for source, name in {script.source.partition("\n")[2]: name for name, script in reversed(found)}.items():
         Path(folder, f"{name.lower()}.lua").write_text(source, "utf-8")
     sys.exit(subprocess.run([conda_program("selene", "0.29"), "."], cwd=folder).returncode)

@@ -40,14 +40,6 @@ _IS_AS_BELIEVED: dict[RowForm, str] = {
 }
 
 
-class TableNames(NamedTuple):
-    """All that a table's script knows of the table."""
-
-    row_form: RowForm
-    sorted_sets: tuple[str, ...]  # those in which every score is 0, after the shard's prefix
-    shard_fields: tuple[tuple[str, str | bool], ...] = ()  # those of lua/lib/shard.lua that say how to read a row
-
-
 class GeneratedScript(NamedTuple):
     """A table's script, and what a caller must know to lay out its arguments."""
 
@@ -56,27 +48,24 @@ class GeneratedScript(NamedTuple):
     layout: struct.Struct
 
 
-def _literal(value: str | bool) -> str:
-    """Spell a name or a boolean as Lua."""
-    if isinstance(value, bool):
-        return str(value).lower()
-    as_bytes = value.encode().decode("latin-1")
+def _literal(name: str) -> str:
+    """Spell a name as a Lua string."""
+    as_bytes = name.encode().decode("latin-1")
     return "'" + re.sub(r"[^\w:.,+ -]", lambda found: f"\\{ord(found[0]):03}", as_bytes, flags=re.ASCII) + "'"
 
 
-def _own_part(names: TableNames, has_hash_of_rows: bool, layout: struct.Struct, ends: list[str]) -> list[str]:
+def _own_part(has_hash_of_rows: bool, layout: struct.Struct, ends: list[str]) -> list[str]:
     """Return the lines that make the script's first part from plain arguments."""
-    shard = ["prefix = prefix", "version = version", *(f"{k} = {_literal(v)}" for k, v in names.shard_fields)]
-    shard += [] if has_hash_of_rows else ["row_prefix = row_prefix", "row_suffix = row_suffix"]
+    shard = "prefix = prefix, version = version" + ("" if has_hash_of_rows else ", row_prefix = row_prefix")
     return [
         f"local {', '.join(TableArguments._fields)} = unpack(ARGV, REST, {FIXED_ARGUMENTS})",
         f"local {', '.join(ends)}, rows, changed, written = struct.unpack('{layout.format}', layout)",
         f"local rows_key = prefix .. {_literal(ROWS)}" if has_hash_of_rows else "",
-        # The request has parts only if there are guards, or if reading a row needs more of the shard.
-        f"own = {{ shard = parts and parts[1].shard or {{ {', '.join(shard)} }}, guards = parts and parts[1].guards,",
-        "  budget = budget, expected = expected, rows = rows, changed = changed, written = written,",
-        "  meta = false, first = false }",
-        "if parts then parts[1] = own else parts = { own } end",
+        # The request has parts only for guards, which need the whole shard. Most writes need only these fields of it.
+        "local whole_shard = parts and parts[1].shard",
+        f"own = {{ shard = whole_shard or {{ {shard} }}, budget = budget,",
+        "  expected = expected, rows = rows, changed = changed, written = written, meta = false, first = false }",
+        "if parts then own.guards, parts[1] = parts[1].guards, own else parts = { own } end",
         f"at = {FIXED_ARGUMENTS + 1}",
     ]
 
@@ -101,10 +90,10 @@ def _moving_entries(commands: list[tuple[str, str]], ends: list[str]) -> tuple[l
 
 
 @lru_cache(maxsize=1024)
-def table_script(names: TableNames) -> GeneratedScript:
-    """Return the script for the tables that have these names."""
-    has_hash_of_rows = names.row_form in ("field", "expiring fields")
-    set_commands = [(command, name) for name in names.sorted_sets[:MOST_SORTED_SETS] for command in ("ZREM", "ZADD")]
+def table_script(row_form: RowForm, sorted_sets: tuple[str, ...]) -> GeneratedScript:
+    """Return the script for the tables that have such rows, and these sorted sets in which every score is 0."""
+    has_hash_of_rows = row_form in ("field", "expiring fields")
+    set_commands = [(command, name) for name in sorted_sets[:MOST_SORTED_SETS] for command in ("ZREM", "ZADD")]
     row_commands = [("HDEL", ROWS), ("HSET", ROWS)] if has_hash_of_rows else [("DEL", ""), ("JSON.MSET", "")]
     ends = [f"end_{number}" for number in range(1 + len(set_commands) + len(row_commands))]
     layout = struct.Struct(f"<{'I' * (len(ends) + 3)}")
@@ -117,12 +106,13 @@ def table_script(names: TableNames) -> GeneratedScript:
         calls.append(f"if {end} > {start} then redis.call({words}) end")
     moves, undoing = _moving_entries(set_commands, ends)
     lines = {
-        "own_part": _own_part(names, has_hash_of_rows, layout, ends),
+        "own_part": _own_part(has_hash_of_rows, layout, ends),
         "is_as_believed": [
             "if part.rows == 1 then",
             "  local believed = ARGV[last]",
-            f"  is_as_believed = {_IS_AS_BELIEVED[names.row_form]}",
+            f"  is_as_believed = {_IS_AS_BELIEVED[row_form]}",
             "end",
+            "if not (is_as_believed or whole_shard) then shard = cjson.decode(packed_shard) end",
         ],
         "check_rows": [*permissions, f"at = {ends[-1]} + 1"],
         "move_entries": moves,

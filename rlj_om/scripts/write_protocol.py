@@ -137,6 +137,7 @@ class TableArguments(NamedTuple):
     budget: bytes  # a LogBudget as JSON
     row_prefix: bytes  # with the next, what stands round a primary key where each row has a Redis key
     row_suffix: bytes
+    packed_shard: bytes  # as JSON, for fetching rows
     expected: bytes
     layout: bytes  # packed numbers; see generated.py
 

@@ -28,45 +28,33 @@ _NO_ARGUMENTS = repeat(())
 _DECLINED = Outcome(b"stale", 0, [])
 # Rollups and postings have commands of their own, and a span of intervals is cleared before its entry is added.
 _PLAIN_SETS = set(SORTED_SETS) - {"rollup", "text", "interval"}
-_ROW_FIELDS = ("key_field", "key_is_integer", "fields_expire")  # of a shard's `wire`
 
 
-def _names_of(shard: Shard) -> generated.TableNames:
-    """Return what a shard's script is generated from."""
-    store = shard.store
-    command = store.read_row_command(shard, "")[0]
-    row_form: generated.RowForm = "json" if command == "JSON.GET" else "assembled"
+def _row_form(shard: Shard) -> generated.RowForm:
+    """Return how a script reads the shard's rows."""
+    command = shard.store.read_row_command(shard, "")[0]
     if command == "HGET":
-        row_form = "expiring fields" if store.record.shape.hashes else "field"
-    sets = dict.fromkeys(store.set_name(index) for index in store.record.indexes if index.form in _PLAIN_SETS)
-    fields = tuple((name, shard.wire[name]) for name in _ROW_FIELDS if name in shard.wire)
-    return generated.TableNames(row_form, tuple(sets), fields)
+        return "expiring fields" if shard.store.record.shape.hashes else "field"
+    return "json" if command == "JSON.GET" else "assembled"
 
 
 class TableScript:
     """A table's script for one shard, with all that is the same in every call encoded once."""
 
-    __slots__ = (
-        "_call",
-        "_command_heads",
-        "_must_send_shard",
-        "_pack_layout",
-        "_script",
-        "_shard",
-        "_shard_arguments",
-        "is_busy",
-    )
+    __slots__ = ("_call", "_command_heads", "_pack_layout", "_script", "_shard", "_shard_arguments", "is_busy")
 
     def __init__(self, shard: Shard) -> None:
-        store, names = shard.store, _names_of(shard)
-        self._script, commands, layout = generated.table_script(names)
+        store = shard.store
+        sets = dict.fromkeys(store.set_name(index) for index in store.record.indexes if index.form in _PLAIN_SETS)
+        self._script, commands, layout = generated.table_script(_row_form(shard), tuple(sets))
         self.is_busy = False  # a write is under way, so that later ones had better wait and share a call
         self._shard, self._pack_layout = shard, layout.pack
-        self._must_send_shard = names.row_form == "assembled"  # reading such a row takes more than the script holds
         self._command_heads = [(command, shard.prefix + name) if name else (command,) for command, name in commands]
         self._call = ScriptCall(self._script, shard.prefix, ()).command()
         texts = (shard.prefix, shard.wire["version"], log_budget(shard), store.head, store.tail)
-        self._shard_arguments = tuple(map(str.encode, texts))
+        for_fetching = msgspec.json.decode(shard.packed)
+        for_fetching.pop("inventory", None)  # which is long, and comes in the request where it is needed
+        self._shard_arguments = (*map(str.encode, texts), write_protocol.encode(for_fetching))
 
     def lay_out(
         self, rows: list[Any], changed: int, written: int, expected: list[Expectation], commands: Commands
@@ -102,7 +90,7 @@ class TableScript:
                 checks_eviction = False
             call = ScriptCall(self._script, shard.prefix, ()).command(eviction_state=server.eviction.state)
             guards = guards or {shard: []}  # the whole shard names the keys that may have been lost
-        if guards or checks_eviction or period != (0, 0) or self._must_send_shard:
+        if guards or checks_eviction or period != (0, 0):
             request = self._request(guards, period, checks_eviction)
         writer = Writer.take()
         writer.number += 1
@@ -127,8 +115,6 @@ class TableScript:
 
     def _request(self, guards: Guards, period: tuple[int, int], check_eviction: bool) -> bytes:
         """Encode the checks that few writes need."""
-        if self._must_send_shard and not guards:
-            guards = {self._shard: []}
         # Much of a shard's JSON is its inventory, which only a script that looks for lost keys reads.
         unread = {} if self._shard.store.server.eviction.state else {"inventory": "{}"}
         parts = [ShardPart(shard.wire | unread, guards=lookup or msgspec.UNSET) for shard, lookup in guards.items()]

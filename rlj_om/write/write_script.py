@@ -52,7 +52,18 @@ def _log_budget(prefix: str, slots: int, feed_prefix: str, feed_ms: int) -> str:
 class WriteScript:
     """One run of the write script in one slot: the rows to confirm, the lookups to make and the commands to run."""
 
-    __slots__ = ("_expected", "_packed", "_rows", "_writer_arguments", "call", "commands", "due", "request", "shards")
+    __slots__ = (
+        "_expected",
+        "_lengths",
+        "_packed",
+        "_rows",
+        "_writer_arguments",
+        "call",
+        "commands",
+        "due",
+        "request",
+        "shards",
+    )
 
     def __init__(self) -> None:
         self.shards: dict[Shard, ShardPart] = {}  # all in one slot
@@ -62,6 +73,7 @@ class WriteScript:
         self.due: list[Shard] = []  # once it is applied, the shards with expired rows to clear away
         self._rows: dict[Shard, CommandArguments] = {}  # keys and believed texts, in turn
         self._expected: dict[Shard, CommandArguments] = {}
+        self._lengths: dict[Shard, bytearray] = {}  # of those expectations
         self._writer_arguments = ("", b"0")
         self._packed: PackedArguments | None = None
 
@@ -71,7 +83,7 @@ class WriteScript:
         if part is None:
             part = self.shards[shard] = ShardPart(shard.wire)
             self.request.parts.append(part)
-            self._rows[shard], self._expected[shard] = [], []
+            self._rows[shard], self._expected[shard], self._lengths[shard] = [], [], bytearray()
         return part
 
     def believe(self, shard: Shard, rows: list[Any]) -> None:
@@ -95,7 +107,8 @@ class WriteScript:
 
     def expect(self, shard: Shard, *expectations: Expectation) -> int:
         """Add commands, each with the reply that it must give. Return how many such arguments the part now has."""
-        self.part(shard).expected += lengths_of(expectations).decode()
+        self.part(shard)
+        self._lengths[shard] += lengths_of(expectations)
         self._expected[shard] += chain.from_iterable(expectations)
         return len(self._expected[shard])
 
@@ -108,6 +121,8 @@ class WriteScript:
         """
         request = self.request
         request.most_rows = most
+        for shard, part in self.shards.items():
+            part.expected = self._lengths[shard].decode()
         request.check_eviction = server.is_eviction_check_due(next(iter(self.shards)).slot)
         if writer:
             writer.number += 1
