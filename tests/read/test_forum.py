@@ -24,6 +24,4 @@ def test_other_tenants_change_neither_answers_nor_costs(each_backend):
     assert all(answers.values())
     assert later_answers == answers
     assert max(after.values()) < 200
-    # All tenants share the tags. While a tag is rare its rows are the cheaper start, until they outnumber the board's.
-    del after["newest_with_tag"]
     assert not {name: (before[name], rows) for name, rows in after.items() if rows > 1.2 * before[name] + 20}
