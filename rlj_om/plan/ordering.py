@@ -19,20 +19,24 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.sorted_sets.spans import IndexOrder, OrderedLookup
 from rlj_om.backends.store import Store
 from rlj_om.expr import aggregates, functions
-from rlj_om.expr.compile import Params
+from rlj_om.expr.compile import CodeBuilder, Params
 from rlj_om.expr.logic import conjuncts
 from rlj_om.expr.nodes import NULL, Aggregate, IsNull, Not, Or, Param, ScalarCall, SortKey, Term
 from rlj_om.plan import keyset
 from rlj_om.plan.access import FIRST_RADIUS, ORDERED, RANGE, AccessPath, circle_tests, describe_index
-from rlj_om.plan.logical import Scan
+from rlj_om.plan.logical import JoinGraph, LogicalDistinct, LogicalGroup, LogicalSort, Scan
 from rlj_om.plan.matching import IndexMatch, index_matches, single_column_match
+from rlj_om.plan.output import compile_row_key, compile_sort
 from rlj_om.plan.restrictions import restrictions
+from rlj_om.plan.seeks import WantedMatches
+from rlj_om.plan.steps import CutoffStep
 from rlj_om.schema.tables.table import Column
 from rlj_om.schema.values import geo
 
@@ -118,7 +122,7 @@ def in_order(store: Store, scan: Scan, keys: Sequence[SortKey]) -> Iterator[Acce
         case SortKey(ScalarCall(functions.DISTANCE, (Column() as column, Param(centre))), descending=False):
             paths = [_nearest_first(store, scan, column, centre)]
         case SortKey(ScalarCall(functions.IS_NULL, (Column() as column,))) if keys[1:] and keys[1].term is column:
-            paths = [_in_order_with_nulls_moved(store, scan, column, keys[1].descending)]
+            paths = [_in_order_with_nulls_moved(store, scan, column, keys[1:])]
         case _:
             choices = [node for node in scan.conditions if isinstance(node, Or) and len(node.parts) <= _MOST_BRANCHES]
             paths = [_branches_in_order(store, scan, node, keys) for node in choices[:1]]
@@ -126,12 +130,29 @@ def in_order(store: Store, scan: Scan, keys: Sequence[SortKey]) -> Iterator[Acce
     return filter(None, paths)
 
 
-def _in_order_with_nulls_moved(store: Store, scan: Scan, column: Column, descending: bool) -> AccessPath | None:
-    """Return a path with NULLs last if ascending, or first if descending. They are a span of their own."""
+def first_groups_wanted(graph: JoinGraph) -> WantedMatches | None:
+    """Return the order in which rows give a query's groups, if it wants a page of those and sorts by their keys."""
+    match graph.above:
+        case [LogicalGroup(keys=terms) | LogicalDistinct(terms=terms), LogicalSort(keys=keys, paged=True), *_]:
+            leading = list(takewhile(lambda key: isinstance(key.term, Column) and key.term in terms, keys))
+            # A further key keeps the path from stopping among rows that tie, which are all of one group.
+            return WantedMatches([*leading, SortKey(NULL)], None, in_all=True) if leading else None
+    return None
+
+
+def cutoff_of_groups(graph: JoinGraph, path: AccessPath, code: CodeBuilder) -> CutoffStep:
+    """Build the step that ends the reading of a path in the order of `first_groups_wanted`, once a page is whole."""
+    wanted = first_groups_wanted(graph)
+    assert wanted
+    keys = [key for key in wanted.keys if key.term in path.sorted_by]
+    return CutoffStep(order=compile_sort(code, keys), leading_sort_key=compile_row_key(code, path.sorted_by))
+
+
+def _in_order_with_nulls_moved(store: Store, scan: Scan, column: Column, keys: Sequence[SortKey]) -> AccessPath | None:
+    """Return a path with NULLs last if the first key ascends, and otherwise first. They are a span of their own."""
+    descending = keys[0].descending
     scattered = [test.condition for test in restrictions(scan.conditions) if test.is_scattered]
     conditions = [condition for condition in scan.conditions if condition not in scattered]
-    # A second key keeps the path from stopping among rows that tie, which the query's further keys must tell apart.
-    keys = [SortKey(column, descending), SortKey(NULL)]
     present = _in_index_order(store, Scan(scan.source, (*conditions, Not(IsNull(column)))), keys)
     found = index_matches(store, scan.source, (IsNull(column), *scan.conditions))
     fitting = [match for match in found if IsNull(column) in match.serves and not match.has_several_spans]
@@ -140,7 +161,7 @@ def _in_order_with_nulls_moved(store: Store, scan: Scan, column: Column, descend
     absent = max(fitting, key=lambda match: len(match.serves))
 
     def lookups(params: Params) -> list[OrderedLookup]:
-        [((*foreign_rows, values), beyond, _)] = present_lookups(params)
+        [((*foreign_rows, values), beyond, narrowed)] = present_lookups(params)
         nulls = absent.index.in_order(absent.spans(params), reverse=False)[-1]
 
         def is_past(last: Sequence[Any], rest: list[Part]) -> bool:
@@ -149,7 +170,12 @@ def _in_order_with_nulls_moved(store: Store, scan: Scan, column: Column, descend
                 return len(rest) == 1 and last[0] is not None  # only the NULLs are left
             return descending if last[0] is None else bool(beyond and beyond(last, rest))
 
-        return [OrderedLookup([*foreign_rows, *((nulls, values) if descending else (values, nulls))], is_past)]
+        def without_later_ties(last: Sequence[Any], rest: list[Part]) -> list[Part]:
+            is_among_values = len(rest) == (1 if descending else 2) and last[0] is not None
+            return narrowed(last, rest) if narrowed and is_among_values else rest
+
+        parts = [*foreign_rows, *((nulls, values) if descending else (values, nulls))]
+        return [OrderedLookup(parts, is_past, without_later_ties)]
 
     return replace(present, parts=lambda params: lookups(params)[0].parts, ordered_lookups=lookups)
 

@@ -244,7 +244,7 @@ def _first_rows_wanted(graph: JoinGraph) -> WantedMatches | None:
 def _ordered_starts(graph: JoinGraph, stores: Stores) -> list[StartingPoint]:
     """Return the starts that read a table in the query's order, if only its first rows are wanted."""
     graph = _with_sort_for_extreme(graph)
-    wanted = _first_rows_wanted(graph)
+    wanted = _first_rows_wanted(graph) or ordering.first_groups_wanted(graph)
     inner = [table.scan for table in reversed(graph.tables) if not table.outer] if wanted else []
     return [
         StartingPoint(scan, path)
@@ -384,7 +384,10 @@ def _build(graph: JoinGraph, builder: PlanBuilder, start: StartingPoint, bare: b
     ordered_by: Sequence[Term] = builder.merged_by
     if wanted and is_ordered:
         ordered_by = start.access.sorted_by or [wanted.keys[0].term]
+    place, code = len(builder.steps), builder.code()
     builder.add_operators(graph.above, [], ordered_by, bare)
+    if is_ordered and not wanted:
+        builder.steps.insert(place, ordering.cutoff_of_groups(graph, start.access, code))
     if graph.nearest:
         return VectorSearchPlan(root, builder.steps, may_drop_rows, graph.nearest[0], neighbour_filters)
     plan_type = OrderedScanPlan if is_ordered else PhysicalPlan

@@ -186,6 +186,14 @@ class UnnestStep(Step):
 
 
 @dataclass(eq=False, kw_only=True)
+class CutoffStep(Step):
+    """Passes rows on to a grouping, and notes at which of its keys a page of groups ends, so that reading can stop."""
+
+    order: Sorter
+    leading_sort_key: Bind  # the first sort keys, which are among the grouping's, and in whose order the rows come
+
+
+@dataclass(eq=False, kw_only=True)
 class GroupStep(Step):
     """Holds its rows until there are no more. A group becomes its first row followed by its aggregates."""
 

@@ -12,10 +12,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from rlj_om.backends.lookups import Part
 from rlj_om.plan import access
 from rlj_om.plan.costs import Estimate, Sizes, reading_steps
 from rlj_om.plan.plans import OrderedScanPlan, PhysicalPlan
-from rlj_om.plan.steps import SortStep
+from rlj_om.plan.steps import ReadStep, SortStep
 from rlj_om.read.allowance import TRIAL_ROWS
 from rlj_om.read.execution import Execution
 from rlj_om.read.lookup import ShardLookup
@@ -33,6 +34,22 @@ def stops_early(plan: PhysicalPlan, counting: bool) -> bool:
     return isinstance(plan, OrderedScanPlan) or (counting and not plan.groups_rows)
 
 
+def _ranked_parts(root: ReadStep, execution: Execution) -> list[Part] | None:
+    """Return the lookup that picks the needed rows by their ranks in an index, or None if that cannot be done."""
+    assert root.access.ranked_parts
+    snapshot, shards = execution.snapshot, root.shards(execution.params)
+    limit = None if execution.rows_needed is None else execution.rows_needed - execution.offset
+    may_skip_offset = len(shards) == 1 and not snapshot.watched  # a commit must see each row before the page
+    parts = root.access.ranked_parts(execution.params, execution.offset, limit, may_skip_offset)
+    if not (parts and snapshot.watched):
+        return parts
+    # The index has the stored versions of a transaction's own rows, and each of those may take a place.
+    changed = [keys for shard in shards if (keys := snapshot.changed_keys(shard)) is not None]
+    if len(changed) < len(shards):
+        return None
+    return [{**part, "take": part["take"] + max(map(len, changed), default=0)} for part in parts]
+
+
 def first_lookups(plan: PhysicalPlan, execution: Execution, counting: bool) -> list[ShardLookup]:
     """Return the lookups of the plan's root, with a small first page where a few rows may be enough."""
     root, path, params = plan.root, plan.root.access, execution.params
@@ -40,9 +57,8 @@ def first_lookups(plan: PhysicalPlan, execution: Execution, counting: bool) -> l
     ranked = None
     if candidates := candidates_of(root, params):
         ranked = candidates.first.parts
-    elif path.ranked_parts and not execution.snapshot.watched:  # a transaction could not recheck the ranks
-        limit = None if execution.rows_needed is None else execution.rows_needed - execution.offset
-        ranked = path.ranked_parts(params, execution.offset, limit, len(shards) == 1)
+    elif path.ranked_parts and not (execution.snapshot.watched and ordered):
+        ranked = _ranked_parts(root, execution)
     if ranked is not None:
         lookups = execution.tasks(root, ranked)
         if len(ordered) == 1 and ordered[0].parts[-1]["op"] == "range":  # it is read in order if the ranks fail

@@ -116,10 +116,12 @@ class Execution(ABC):
             return False
         if ordered.is_past(self.cutoff, lookup.parts):
             return True
-        if ordered.narrowed and (not self.snapshot.watched or lookup.most > 2 * TRIAL_ROWS):
+        is_among_ties = bool(lookup.parts) and lookup.parts[0]["op"] == "ties"
+        if ordered.narrowed and (is_among_ties or not self.snapshot.watched or lookup.most > 2 * TRIAL_ROWS):
             rest = ordered.narrowed(self.cutoff, lookup.parts)
             if rest is not lookup.parts:
-                lookup.parts = rest
+                # The first rows among the ties bring the cutoff much nearer, so the pages start small again.
+                lookup.parts, lookup.most = rest, lookup.most if is_among_ties else min(lookup.most, TRIAL_ROWS)
                 self.snapshot.note_unrepeatable_lookup()
         return False
 

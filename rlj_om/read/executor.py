@@ -22,6 +22,7 @@ _PLAIN_OPERATORS: dict[type, Callable[..., list[Row]]] = {
     plan.FilterStep: operators.keep,
     plan.NarrowStep: operators.narrow,
     plan.UnnestStep: fixpoint.unnest,
+    plan.CutoffStep: operators.note_cutoff,
     plan.GroupStep: operators.group,
     plan.DistinctStep: operators.distinct,
     plan.ProjectStep: operators.project,

@@ -172,7 +172,8 @@ def join(execution: Execution, step: JoinStep, left: list[Row], sink: Sink) -> O
                 return
         elif step not in execution.held:
             yield from _load_summary(execution, step)
-    if step.seek and step not in execution.held:
+    is_sought = step.seek and step not in execution.held
+    if step.seek and is_sought and not (yield from seeking.has_small_buckets(execution, step, step.seek, left)):
         is_too_wide = step.seek.first and not step.seek.first.in_all and len(left) > seeking.SOUGHT_AT_ONCE
         for part in batch.divided(step.seek) if is_too_wide else [batch]:
             yield from part.pair_by_seek(step.seek)

@@ -10,7 +10,7 @@ is needed so far, past which a read in that order can stop.
 from itertools import islice
 from typing import Any
 
-from rlj_om.plan.steps import DistinctStep, FilterStep, GroupStep, NarrowStep, ProjectStep, SortStep
+from rlj_om.plan.steps import CutoffStep, DistinctStep, FilterStep, GroupStep, NarrowStep, ProjectStep, SortStep
 from rlj_om.read import sorting
 from rlj_om.read.execution import NO_CUTOFF, Execution, Row
 from rlj_om.read.snapshot import BUDGET
@@ -40,6 +40,19 @@ def distinct(execution: Execution, step: DistinctStep, rows: list[Row]) -> list[
     rows = [row for key, row in unique.items() if key not in seen]
     seen.update(unique)
     execution.check_rows_held(len(seen))
+    return rows
+
+
+def note_cutoff(execution: Execution, step: CutoffStep, rows: list[Row]) -> list[Row]:
+    """Return the rows unchanged. Once they have enough different sort keys to fill the page, the last is the cutoff."""
+    needed, key_of = execution.rows_needed, step.leading_sort_key(execution.params)
+    if needed and needed < BUDGET:
+        firsts = list({key_of(row): row for row in (*execution.held.get(step, ()), *rows)}.values())
+        for key, descending in step.order:
+            firsts.sort(key=key(execution.params), reverse=descending)
+        execution.held[step] = firsts[:needed]
+        if len(firsts) >= needed:
+            execution.cutoff = key_of(firsts[needed - 1])
     return rows
 
 

@@ -31,6 +31,8 @@ from rlj_om.wire.effects import Op
 
 SOUGHT_AT_ONCE = 500  # spans in one lookup, and different left rows in one batch
 _BIAS_TO_CERTAINTY = 2  # conditions often go with the order, and then reading in order costs more than it seems
+_SAMPLE_ROWS = 40
+_SMALL_BUCKET_ROWS = 6  # that are read whole in the time that it takes to seek the first
 _GROWTH = 4  # of the rows that are taken from a span, each time that they prove too few
 
 
@@ -70,6 +72,18 @@ def lookups_of_all(execution: Execution, step: JoinStep, seek: Seek, left: list[
         execution.lookups.task(step, shard, seek.match.index.rows(without_overlaps(spans)))
         for shard, spans in _spans_by_shard(execution, step, seek, left).items()
     ]
+
+
+def has_small_buckets(execution: Execution, step: JoinStep, seek: Seek, left: list[Row]) -> Op[bool]:
+    """Tell from a sample whether many left rows have so few matches that whole buckets cost less than the seek."""
+    has_buckets = step.how == "equal" and step.store.has_fast_single_row_lookup(step.paths[0])
+    wants_first_of_each = seek.first and not seek.first.in_all and len(seek.match.serves) == 1
+    if not (has_buckets and wants_first_of_each) or len(left) <= SOUGHT_AT_ONCE:
+        return False
+    sample, measuring = left[:: len(left) // _SAMPLE_ROWS], Measuring(execution.snapshot)
+    numbers = [measuring.add(lookup.shard, lookup.parts) for lookup in lookups_of_all(execution, step, seek, sample)]
+    yield from measuring.run([])
+    return sum(map(measuring.size, numbers)) <= _SMALL_BUCKET_ROWS * len(sample)
 
 
 def cheaper_seek(execution: Execution, step: JoinStep, seek: Seek, left: list[Row]) -> Op[Seek]:

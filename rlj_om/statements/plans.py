@@ -133,7 +133,7 @@ class SqlitePlan(StatementPlan):
     def __init__(self, names: list[str], result_types: list[SqlType], pushdown: Pushdown, render: Render) -> None:
         super().__init__(names, pushdown.models)
         self.pushdown = pushdown
-        self.trials: list[first_rows.Trial] = []
+        self.trial: first_rows.Trial | None = None
         self._render = render
         self._database_key = object()  # its copies share it, since they have the same tables
         self._render_filters: dict[ComputedFilter, Render] = {}
@@ -159,13 +159,15 @@ class SqlitePlan(StatementPlan):
             rows = self._convert(rows)
             return sink(rows if streaming else budget.hold_results(rows))
 
-        for trial in self.trials:
+        trial = self.trial
+        while trial:
             rows: list[Row] = []
             cut_short = yield from self._load_and_run(
                 trial.applied_to(self.pushdown), queries.collector(rows), snapshot, budget
             )
             if len(rows) == trial.limit or trial.source not in cut_short:
                 return (yield from give(rows))
+            trial = trial.following(len(rows))
         yield from self._load_and_run(self.pushdown, give, snapshot, budget)
 
     def _load_and_run(
@@ -205,8 +207,8 @@ class SqlitePlan(StatementPlan):
             if read.first_rows:
                 group = ", ".join(str(read.fields[column]) for column in read.first_rows.group)
                 lines.append(f"  But only the first {read.first_rows.most:,} rows{group and ' of each '}{group}")
-            if self.trials and self.trials[0].source is source:
-                lines.append(f"  Or only the first {self.trials[0].first_rows.most:,} rows, if those fill the limit")
+            if self.trial and self.trial.source is source:
+                lines.append(f"  Or only the first {self.trial.first_rows.most:,} rows, if those fill the limit")
             if read.recursion:
                 found_by, leads_to = read.fields[read.recursion.found_by], read.fields[read.recursion.leads_to]
                 lines.append(f"  Or only the rows whose {found_by} is a {leads_to} so far, a level at a time")
@@ -291,10 +293,10 @@ def parsed_plan(text: str, parameters: Parameters, tables: TableDirectory, use_p
         pushdown = push_down(select, split.push_down_selects(select, wanted) if may_push_selects else [])
         if use_planner:
             first_rows.keep_to_first_rows(select, pushdown, wanted)
-        trials = first_rows.trials(select, pushdown) if use_planner else []
+        trial = first_rows.first_trial(select, pushdown) if use_planner else None
         renderer = Renderer(loading.table_names(pushdown), pushdown.columns_with_keys)
         chosen = SqlitePlan(names, select.types, pushdown, partial(renderer.with_parameters, renderer.select(select)))
-        chosen.trials = trials
+        chosen.trial = trial
         chosen.render_filters(renderer)
         chosen.check()
         constants.variables.forget_unused_tests([read.query for read in pushdown.reads.values()])

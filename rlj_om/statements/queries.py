@@ -53,6 +53,11 @@ def truth(value: bool | None) -> Condition:
     return Condition(nodes.Truth(value))
 
 
+def with_bound(condition: Condition, bound: Condition) -> Condition:
+    """Return a condition together with a range that it implies. Only the range is given to an index."""
+    return Condition(nodes.And((bound._node, logic.hide_from_planner(condition._node))))
+
+
 def part_of_text(text: Expr, start: int, count: int) -> Expr:
     """Return SQLite's `substr`, for a start and a count above 0."""
     arguments = (text._term, nodes.Constant(start), nodes.Constant(count))

@@ -1,10 +1,11 @@
 """What a query in a transaction has read.
 
-A small lookup, or a count that an index gives, is checked by running it again. For a large lookup the check is that
+A small lookup, or a total that an index gives, is checked by running it again. For a large lookup the check is that
 its table has not been written to; when it has, the change log shows whether any changed row could matter.
 """
 
 from collections.abc import Callable, Collection, Container, Hashable, Iterable
+from hashlib import sha1
 from itertools import chain
 from typing import Any
 
@@ -21,6 +22,7 @@ from rlj_om.read.lookup import ShardLookup
 from rlj_om.read.snapshot import Snapshot
 from rlj_om.schema.records.document import EXPIRES_MARK, FIELD_EXPIRES_MARK, Doc, join_page, page_of, texts_of
 from rlj_om.scripts.calls import Retryable
+from rlj_om.scripts.read_protocol import SummaryReply
 from rlj_om.scripts.write_protocol import Recheck, encode
 from rlj_om.transactions import checks
 from rlj_om.transactions.checks import Check
@@ -32,6 +34,8 @@ from rlj_om.wire.server import Server
 MOST_ROWS = 1000  # that a query's lookups in one shard may give, and still be run again in the commit
 _MOST_BYTES = 500_000
 _MOST_INDEX_COUNTS = 500  # different ones, that one commit's script makes again. Later counts read their rows
+_MOST_OWN_ROWS = 64  # that a transaction may have written to a table whose indexes are to give counts or sums
+_WORK_OF_A_GROUP = 3  # of counting it again, in small rows
 _NEVER = "never"  # a position at which no log stands
 
 IndexCounts = dict[tuple[Shard, bytes], Check]  # the latest check of each count, by its encoded lookup
@@ -43,6 +47,7 @@ class _ShardReads:
     def __init__(self) -> None:
         self.pages: dict[ShardLookup, list[bytes]] = {}
         self.rows = self.bytes = 0
+        self.summaries: list[Check] = []  # one for each time that the indexes gave counts or sums in place of rows
         # From a page to the rows that the query may use. One statement can run a step with several sets of constants.
         self.filters: dict[tuple[ReadStep, int], tuple[Params | None, Callable[[bytes], list[Any]]]] = {}
         self.deadline = 0  # when the first of those expires
@@ -114,16 +119,48 @@ class Footprint(Snapshot):
     def watch(self, task: ShardLookup, page: bytes, fetch: ReadStep, params: Params | None) -> None:
         """Record a page that the query has read, so that the commit can check it."""
         shard = task.shard
-        seen = self._seen.get(shard) or self._seen.setdefault(shard, _ShardReads())
-        # `fetch` is a step of the plan. Its `keep` makes the step's row filter from `params`, the query's constants.
-        if (fetch, id(params)) not in seen.filters:
-            keep = fetch.keep(params) if fetch.keep and params is not None else list
-            seen.filters[fetch, id(params)] = params, lambda page: keep(fetch.parse(page))
+        seen = self._note_filter(shard, fetch, params)
         self._note_input(texts_of(without_expired(shard.store, page, self._clocks[shard.slot])))
         seen.rows, seen.bytes = seen.rows + len(texts_of(page)), seen.bytes + len(page)
         if seen.is_small:
             seen.pages.setdefault(task, []).extend(texts_of(page))
         self._note_first_deadline(shard, seen, page)
+
+    def _note_filter(self, shard: Shard, fetch: ReadStep, params: Params | None) -> _ShardReads:
+        """Record that a step of the plan reads the shard, and return all that has been read from it."""
+        seen = self._seen.get(shard) or self._seen.setdefault(shard, _ShardReads())
+        # The step's `keep` makes its row filter from `params`, the query's constants.
+        if (fetch, id(params)) not in seen.filters:
+            keep = fetch.keep(params) if fetch.keep and params is not None else list
+            seen.filters[fetch, id(params)] = params, lambda page: keep(fetch.parse(page))
+        return seen
+
+    @property
+    def may_summarize(self) -> bool:
+        return not self._by_position
+
+    def changed_keys(self, shard: Shard) -> list[str] | None:
+        """Return the keys of the rows that others have changed or the transaction has written, if those are few."""
+        own = self._own[shard.store].docs if shard.store in self._own else {}
+        return None if len(own) > _MOST_OWN_ROWS else list({*own, *self.changed.get(shard, ())})
+
+    def watch_summary(
+        self, shard: Shard, request: dict[str, Any], reply: SummaryReply, fetch: ReadStep, params: Params
+    ) -> bool:
+        """Record counts or sums that the indexes gave, for the commit to repeat. Return whether they may be used.
+
+        They may not if some row will expire. A large commit goes by the change log, and would need to know when.
+        """
+        if self._clocks[shard.slot]:
+            return False
+        docs, counts = reply.docs or [], reply.counts or []
+        asked = {name: value for name, value in request.items() if name != "rival"}  # which might now look cheaper
+        text = b"\n".join([",".join(map(str, counts)).encode(), reply.unsettled, *docs])
+        check = Check(shard, Recheck(counted=asked, digests=[sha1(text, usedforsecurity=False).hexdigest()]))
+        check.work = _WORK_OF_A_GROUP * max(len(docs), len(counts), 1) + len(request["changed"])
+        self._note_filter(shard, fetch, params).summaries.append(check)
+        self._fingerprint = None
+        return True
 
     def forget(self, task: ShardLookup) -> None:
         """Drop the pages of a plan that has given way to another, so that the commit does not check them."""
@@ -186,10 +223,11 @@ class Footprint(Snapshot):
             is_repeatable = not (self._by_position or any(task.request or task.skipped for task in seen.pages))
             if seen.is_small and is_repeatable and not overtaken:
                 found += [self._repeat_lookup_check(task, texts) for task, texts in seen.pages.items()]
+                found += seen.summaries
             else:
                 position = _NEVER if overtaken else self.positions[shard].decode()
                 found.append(Check(shard, Recheck(position=position, before=seen.deadline)))
-            seen.pages = {}
+            seen.pages, seen.summaries = {}, []
         # The workspace will move on. What others changed while the query ran is kept, since `catch_up` must weigh it.
         self._own, self.changed = {}, {shard: set(keys) for shard, keys in self.changed.items()}
         return found

@@ -58,6 +58,20 @@ def _widened_bound(path: Path, value: Any, direction: int) -> str:
     return repr(bound if abs(bound) > 1e-300 else direction * 1e-300)
 
 
+def _with_closed_ranges(tests: Sequence[FieldTest | FieldTests]) -> list[FieldTest | FieldTests]:
+    """Make one test, "between", of each field's lower and upper bound. RediSearch would go through both open ranges."""
+    others = list(tests)
+    bounds = [test for test in tests if isinstance(test, FieldTest) and not test.path.many]
+    lows, highs = ({test.path: test for test in bounds if test.op[0] == sign} for sign in "><")
+    for path in (path for path in lows if path in highs):
+        low, high = lows[path].value, highs[path].value
+        if not (low + 1 if path.kind == "int" else low) < high:  # some versions refuse a range that runs backwards
+            continue
+        others = [test for test in others if test is not lows[path] and test is not highs[path]]
+        others.append(FieldTest(path, "between", (lows[path], highs[path])))
+    return others
+
+
 class _CombinedQuery:
     """Spells several tests as one query, whose matches include every row that passes them."""
 
@@ -76,7 +90,7 @@ class _CombinedQuery:
         """Return the query for a test, or None if it has too many values, so that every row must pass."""
         if isinstance(test, FieldTest):
             return self._field_query(test)
-        queries = list(map(self.spell, test.tests))
+        queries = list(map(self.spell, _with_closed_ranges(test.tests) if test.needs_all else test.tests))
         spelt = [f"({query})" for query in queries if query]
         if not spelt or (None in queries and not test.needs_all):
             return None
@@ -104,13 +118,20 @@ class _CombinedQuery:
             return f"{{{_bool_tag(value)}}}"
         if is_tag(path):  # the index cuts a tag at NUL
             return "{" + self._param(value.partition("\0")[0].replace("\\", "\\\\")) + "}"
+        if op == "between":
+            low, high = value
+            return f"[{self._ends(path, low.op, low.value)[0]} {self._ends(path, high.op, high.value)[1]}]"
+        return "[{} {}]".format(*self._ends(path, op, value))
+
+    def _ends(self, path: Path, op: str, value: Any) -> tuple[str, str]:
+        """Return the least and the greatest number that one comparison allows."""
         if path.kind == "int" and _is_exact_integer(value) and _is_exact_integer(abs(value) + 1):
             low = high = str(value + {">": 1, "<": -1}.get(op, 0))
         else:
             nearest = kinds.nearest(kinds.KINDS[path.kind], value)
             low = "" if op[0] == "<" else self._param(_widened_bound(path, nearest, -1))
             high = "" if op[0] == ">" else self._param(_widened_bound(path, nearest, 1))
-        return f"[{'-inf' if op[0] == '<' else low} {'+inf' if op[0] == '>' else high}]"
+        return "-inf" if op[0] == "<" else low, "+inf" if op[0] == ">" else high
 
 
 class SearchLookups(Store):
@@ -257,6 +278,8 @@ class SearchLookups(Store):
             if kind is kinds.INT and isinstance(value, int) and value == given:  # both ends of a query are included
                 value += {">": 1, "<": -1}.get(op, 0)
             (lows if op[0] == ">" else highs).append(value)
+        if lows and highs and max(lows) > min(highs):  # some versions refuse a range that runs backwards
+            return []
         parts = self._numeric_queries(index, [(max(lows, default=None), min(highs, default=None))])
         if if_wide and if_wide[-1] is not FOREIGN_ROWS:
             parts[0]["if_wide"] = if_wide[-1]

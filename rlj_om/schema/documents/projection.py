@@ -1,8 +1,11 @@
 """Parsing only some fields of a page of documents, which is several times faster than building models."""
 
+from collections import deque
 from collections.abc import Callable, Mapping
 from datetime import UTC, date, datetime, timedelta
 from functools import lru_cache, partial
+from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -35,6 +38,17 @@ _FROM_SECONDS: dict[type, Callable[[float], Any]] = {
 }
 
 
+def _convert_seconds(rows: list[Any], name: str, convert: Callable[[float], Any]) -> None:
+    """Convert, in place, those of a field's values that are Unix seconds."""
+    values = list(map(attrgetter(name), rows))
+    if set(map(type, values)) == {float}:  # as is usual, so that no loop need run in Python
+        deque(map(setattr, rows, repeat(name), map(convert, values)), maxlen=0)
+        return
+    for row, value in zip(rows, values, strict=True):
+        if value.__class__ is float:
+            setattr(row, name, convert(value))
+
+
 def parser(
     fields: Mapping[str, tuple[Any, bool, Any]], copied: list[str], shared: bool
 ) -> Callable[[bytes], list[Any]]:
@@ -57,14 +71,11 @@ def parser(
     renames = [(b',"%b%b' % (name, COPY_MARK), b',"%b":' % name) for name in map(str.encode, copied)]
 
     def parse(page: bytes) -> list[Any]:
-        for copy, field in renames:
+        for copy, field in renames if renames and COPY_MARK in page else ():
             page = page.replace(copy, field)
         rows: list[Any] = decode(b"[%b]" % page)
         for name, convert in time_converters.items():
-            for row in rows:
-                value = getattr(row, name)
-                if value.__class__ is float:
-                    setattr(row, name, convert(value))
+            _convert_seconds(rows, name, convert)
         return rows
 
     return parse

@@ -23,7 +23,8 @@ from rlj_om.statements.syntax.nodes import Expression, FromSource, OrderingTerm,
 from rlj_om.statements.syntax.tree import column_of, columns_in, conjuncts, same_expression, walk
 
 _MOST_RESULTS_FROM_A_TRIAL = 1000
-_SPARE_ROWS_IN_A_TRIAL, _TRIAL_GROWTH = 50, 16
+_SPARE_ROWS_IN_A_TRIAL = 10
+_LONGEST_TRIAL = 64  # times the first
 _LOOKING_AHEAD = ("lead", "lag", "ntile", "percent_rank", "cume_dist")  # whatever their frame; `lag` if it is negative
 
 
@@ -33,6 +34,13 @@ class Trial(NamedTuple):
     source: FromSource
     first_rows: FirstRows
     limit: int
+    most_rows: int  # of any later trial
+
+    def following(self, results: int) -> "Trial | None":
+        """Return the trial that should fill the limit, now that this one has given so few results. None if too long."""
+        growth = min(max(2, 1.5 * self.limit / results), 8) if results else 8
+        rows = int(growth * self.first_rows.most)
+        return self._replace(first_rows=self.first_rows._replace(most=rows)) if rows <= self.most_rows else None
 
     def applied_to(self, pushdown: Pushdown) -> Pushdown:
         """Return a statement's reads, with the trial's kept to its first rows."""
@@ -172,10 +180,10 @@ def _exactly_filtered_read(
     return read
 
 
-def trials(select: Select, pushdown: Pushdown) -> list[Trial]:
-    """Return ever longer starts of one table, each of which answers the statement if it gives a full page.
+def first_trial(select: Select, pushdown: Pushdown) -> Trial | None:
+    """Return a start of one table that answers the statement if it gives a full page, if there is such a table.
 
-    They serve a limit where the rows that are needed are not known: beside a condition that only SQLite can test, a
+    It serves a limit where the rows that are needed are not known: beside a condition that only SQLite can test, a
     subquery, a grouping or an EXCEPT. That table's read gets a table of its own, to which no other adds later rows.
     """
     with suppress(QueryError):
@@ -186,9 +194,8 @@ def trials(select: Select, pushdown: Pushdown) -> list[Trial]:
         require(not (read.recursion or read.first_rows))
         read.has_own_table = True
         most = 2 * (limit + offset) + _SPARE_ROWS_IN_A_TRIAL
-        starts = [FirstRows(rows, order, tie_columns=tie_columns) for rows in (most, most * _TRIAL_GROWTH)]
-        return [Trial(read.source, first_rows, limit) for first_rows in starts]
-    return []
+        return Trial(read.source, FirstRows(most, order, tie_columns=tie_columns), limit, most * _LONGEST_TRIAL)
+    return None
 
 
 _Start = tuple[RedisRead, list[Any], list[SourceColumn]]  # a read, and the `order` and `tie_columns` of its first rows

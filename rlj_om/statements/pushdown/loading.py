@@ -20,6 +20,7 @@ from rlj_om.statements.sqlite.names import SqliteNames, key_column, key_of, quot
 from rlj_om.statements.sqlite.render import RenderedSql, Renderer
 from rlj_om.statements.syntax import nodes
 from rlj_om.statements.syntax.nodes import FromSource, SourceColumn
+from rlj_om.statements.tables import TableColumn
 from rlj_om.statements.types import convert_column
 from rlj_om.wire.effects import YIELD_TO_LOOP, Compute, Op
 
@@ -27,6 +28,8 @@ MAX_LINK_KEYS = 200_000  # that are held for one link; a table with more narrows
 _MAX_LOOKUP_SELECTIVITY = 0.5  # the largest share of a table that is better looked up than scanned
 _WAITING_PENALTY = 10  # how much more another read may cost, and go before one that might yet be narrowed
 _BOUNDS = {"<": lt, "<=": le, ">": gt, ">=": ge}
+
+_KeysByField = list[tuple[TableColumn, str, Collection[Any]]]  # key filters, each as a field, an operator and its keys
 
 
 class _KeyFilter(NamedTuple):
@@ -68,7 +71,7 @@ class TableLoader:
         self._waiting = list(self.reads.values())
         self._keys: dict[SourceColumn, set[Any]] = {}
         # For each table, the key filters of the reads that had no other filter. It has all the rows that they allow.
-        self._loaded_under_filters: dict[str, list[set[Any]]] = defaultdict(list)
+        self._loaded_under_filters: dict[str, list[_KeysByField]] = defaultdict(list)
         for name, read in {self.names[source]: read for source, read in self.reads.items()}.items():
             if name not in database.tables:  # an earlier run of the plan may have left it
                 database.create(name, list(self._column_definitions(read)))
@@ -200,8 +203,8 @@ class TableLoader:
         name, key_filters, columns = self.names[read.source], self._key_filters(read), list(read.fields)
         keys: dict[SourceColumn, set[Any]] = {column: set() for column in self._wanted_keys(read)}
         is_restricted = bool(read.filtered or key_filters)
-        filter_identities = {(read.narrowable[item.target], id(item.keys)) for item in key_filters}
-        already_loaded = any(earlier <= filter_identities for earlier in self._loaded_under_filters[name])
+        allowed = [(read.narrowable[item.target], item.operator, item.keys) for item in key_filters]
+        already_loaded = any(_allows_all_of(earlier, allowed) for earlier in self._loaded_under_filters[name])
         gives_values = any(read.source in computed.needs for computed in self._pending_filters)
         can_wait = is_restricted and not gives_values and self._will_be_read_whole(name)
         must_insert = not (already_loaded or can_wait)
@@ -239,7 +242,7 @@ class TableLoader:
             if more is not None:
                 self._keys[column] = (collected | more) - {None}
         if must_insert and not read.filtered:
-            self._loaded_under_filters[name].append(filter_identities)
+            self._loaded_under_filters[name].append(allowed)
 
     def _wanted_keys(self, read: RedisRead) -> list[SourceColumn]:
         """Return the columns of a read whose values can narrow a read that is still to come."""
@@ -279,6 +282,14 @@ class TableLoader:
             self.names[read.source] == name and not read.filtered and read.source not in targets
             for read in self._waiting
         )
+
+
+def _allows_all_of(wider: _KeysByField, narrower: _KeysByField) -> bool:
+    """Say whether every row that passes the second key filters passes the first."""
+    return all(
+        any(test == other_test and set(other_keys) <= set(keys) for *other_test, other_keys in narrower)
+        for *test, keys in wider
+    )
 
 
 def _first_columns(read: RedisRead) -> list[SourceColumn]:

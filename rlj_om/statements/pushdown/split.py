@@ -29,7 +29,8 @@ from rlj_om.statements.syntax.tree import column_of, columns_in, conjuncts, has_
 from rlj_om.statements.tables import TableColumn
 from rlj_om.statements.variables import Bindings, with_first_values
 
-_FILTERS = (nodes.ComparisonOperation, nodes.Between, nodes.Membership, nodes.PatternMatch)
+_INDEXABLE = (nodes.ComparisonOperation, nodes.Between, nodes.Membership)
+_FILTERS = (*_INDEXABLE, nodes.PatternMatch)
 
 
 class FirstRows(NamedTuple):
@@ -207,7 +208,7 @@ def _push_down_core(core: SelectCore, order: list[OrderingTerm], wanted: WantedR
     limited = False
     if wanted and not (having_for_sqlite or core.distinct or has_window([core.results, order])):
         with suppress(QueryError):
-            query = query.sort_by(*translator.order(wanted.order)).limit(wanted.most)
+            query = query.sort_by(*translator.order(wanted.order or _cheapest_order(core))).limit(wanted.most)
             limited = True
     require(core.grouped or limited)
 
@@ -226,7 +227,7 @@ def _push_down_core(core: SelectCore, order: list[OrderingTerm], wanted: WantedR
     if not limited:  # a filter on a group's key drops whole groups, which is safe unless a limit counts them
         group_keys = [node.column for node in core.group if isinstance(node, nodes.ColumnReference)]
         read.narrowable = {column: value.table_column for value, column in columns.items() if value in group_keys}
-    if not (limited and wanted and wanted.order):
+    if core.group and not (limited and wanted and wanted.order):
         read.query = query.sort_by(*map(translator.key, core.group))
     queries.check(read.query.select(*read.fields.values()))
 
@@ -235,6 +236,19 @@ def _push_down_core(core: SelectCore, order: list[OrderingTerm], wanted: WantedR
     core.sources, core.where = [source], _all_of(having_for_sqlite)
     core.group, core.having, core.aggregates = [], None, []
     return read
+
+
+def _cheapest_order(core: SelectCore) -> list[OrderingTerm]:
+    """Return an order for a core of which any few rows will do: that of the index which serves a range of it.
+
+    The planner would go by the primary key, and might pass many rows before it came to that range.
+    """
+    tests = [node for node in conjuncts(core.where) if isinstance(node, _INDEXABLE) and len(columns_in(node)) == 1]
+    columns = {node: column_of(node.operands[0]) for node in tests}
+    indexed = [node for node, c in columns.items() if c and c.table_column and c.table_column.indexed]
+    if core.grouped or len(core.sources) > 1 or any(map(is_lookup, indexed)):
+        return []
+    return [OrderingTerm(node.operands[0]) for node in indexed[:1]]
 
 
 def _select_values(read: RedisRead, values: list[Expression], translator: QueryTranslator) -> dict[Any, SourceColumn]:

@@ -225,7 +225,7 @@ class QueryTranslator:
                 test = reduce(and_ if needs_all else or_, [self.condition(part, negated) for part in parts])
                 if not negated and _is_keyset_test(node):
                     with suppress(QueryError):
-                        return translated(node, self._keyset_bound) & test
+                        return queries.with_bound(test, translated(node, self._keyset_bound))
                 return test
             case nodes.ComparisonOperation(operator, nodes.RowValue(lefts), nodes.RowValue(rights)):
                 require(len(lefts) == len(rights))

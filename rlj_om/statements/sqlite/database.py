@@ -6,6 +6,7 @@ import sqlite3
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain, islice
 from typing import Any
 
 from rlj_om.errors import LimitError, QueryError
@@ -22,6 +23,7 @@ _PAGE_ROWS, _PAGE_BYTES = 2000, 4_000_000
 _SMALL_ROW_BYTES, _SMALL_ROWS_AT_ONCE = 10_000, 20  # larger rows are fetched and weighed one by one
 _SMALL_PAGES = 64  # of a database that is worth emptying and using again
 _SMALL_ROWS = 500  # in all its tables. With so few, no plan that uses the indexes is slow
+_VALUES_IN_AN_INSERT = 200
 _CACHE_KILOBYTES = 16_000  # kilobytes, beyond which tables and sorts go to files
 _INTERRUPTED = "The statement was interrupted."
 _READING = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_RECURSIVE)
@@ -140,8 +142,12 @@ class Database:
             convert_column(sql_type.store, values) for values, sql_type in zip(columns, column_types, strict=True)
         ]
         with self._in_use() as connection:
-            command = f"INSERT OR IGNORE INTO {table} VALUES ({', '.join('?' * len(stored))})"
-            self._rows_inserted += connection.executemany(command, zip(*stored, strict=True)).rowcount
+            command, row = f"INSERT OR IGNORE INTO {table} VALUES ", f"({', '.join('?' * len(stored))})"
+            rows, at_once = zip(*stored, strict=True), max(_VALUES_IN_AN_INSERT // len(stored), 1)
+            if batches := len(stored[0]) // at_once:  # a statement costs several times what one more row does
+                values = (list(chain.from_iterable(islice(rows, at_once))) for _ in range(batches))
+                self._rows_inserted += connection.executemany(command + ", ".join([row] * at_once), values).rowcount
+            self._rows_inserted += connection.executemany(command + row, rows).rowcount
 
     def start(self, text: str, parameters: Sequence[Any] = ()) -> list[str]:
         """Start a statement, which may only read the tables that were created here. Return its results' names."""

@@ -3,6 +3,7 @@
 -- A Recheck is one of these; write_protocol.py has the details:
 --   {position, before}                   The shard's change log must not have moved, nor a row have expired.
 --   {counted, count}                     A count must be the same.
+--   {counted, digests}                   The counts or sums by group that it asks for must have this one digest.
 --   {lookup, digests, most, following}   A lookup must give just the rows with these SHA-1 digests.
 --
 -- A `shard` is one partition of a table, or all of an unpartitioned one, and its keys start with `shard.prefix`.
@@ -15,7 +16,7 @@
 -- Expects in scope, or includes:
 --   lookups/unpaged.lua: run_lookup_unpaged
 --   read/page.lua: run_step
---   read/shared.lua: rank_functions
+--   read/shared.lua: rank_functions, work_budget
 -- lib/shard.lua describes the fields of a `shard`.
 --#include lookups/unpaged
 --#constants EXPIRES_MARK EXPIRES
@@ -23,6 +24,7 @@
 -- Returns the functions that count and skip rows by rank. They are seldom needed, so they are defined at first use.
 local function lazy_rank_functions()
   --#include read/shared
+  work_budget = 2 ^ 15 -- for the rows of a window or of groups. The read had less, so what it fetched will fit
   lazy_rank_functions = rank_functions
   return rank_functions()
 end
@@ -79,10 +81,24 @@ local function match_digests(rows, digests)
   return unmatched == 0
 end
 
+-- Returns the digest of what the indexes give for a request of read/summary.lua, or nil if they cannot answer.
+-- transactions/footprints.py makes the same text of the reply that the read was given.
+local function summary_digest(shard, asked)
+  local reply = lazy_rank_functions().summarize(shard, asked)
+  if not reply then
+    return nil
+  end
+  local docs, counts, changed_rows = reply[1] or {}, reply[2] or {}, reply[3] -- the first fields of a SummaryReply
+  local head = table.concat(counts, ',') .. '\n' .. changed_rows
+  return redis.sha1hex(docs[1] and head .. '\n' .. table.concat(docs, '\n') or head)
+end
+
 -- Tells whether one Recheck passes.
 local function is_unchanged(shard, recheck, clock)
   if recheck.position then
     return recheck.position == shard.reply.log_position and clock < (recheck.before or math.huge)
+  elseif recheck.counted and recheck.digests then
+    return summary_digest(shard, recheck.counted) == recheck.digests[1]
   elseif recheck.counted then
     shard.cache.may_confirm_later = true -- the read has confirmed the rows that are too many for this script
     return lazy_rank_functions().total_rows(shard, recheck.counted) == recheck.count
