@@ -31,22 +31,29 @@ def read_row(shard: Shard, key: str) -> Op[bytes | None]:
     # "ROW" is no Redis command, but one that only our scripts know.
     if command[0] == "ROW" or shard in _NEED_A_SCRIPT:
         return None
-    # A version only rises. If it is still ours after the row was read, it was ours at that moment too.
-    node = store.server.owner(shard.prefix)
-    row, version = Exchange(node, TextCommand(command)), Exchange(node, TextCommand(shard.version_command))
-    version.send_after(row)
-    yield version  # which sends both commands, and fills in each one's `reply` or `error`
-    if version.error:
-        yield from _wait_if_unreachable(shard, version)
-    if row.error and failures.code_of(row.error) == "NOPERM":  # a reader need only be allowed JSON.MGET
-        leave_to_scripts(shard)
-    if row.error or version.error or (version.reply or b"") != shard.version_reply:
+    row = yield from before_version(shard, command)
+    if row is None or row.error:
+        if row and row.error and failures.code_of(row.error) == "NOPERM":  # a reader need only be allowed JSON.MGET
+            leave_to_scripts(shard)
         return None
     text: bytes | None = row.reply
     if not text:
         # Until it is known whether the server evicts keys, a missing row may be an evicted one.
         return None if store.server.eviction.state == POLICY_UNKNOWN else b""
     return text if have_their_keys(store, [text]) else None
+
+
+def before_version(shard: Shard, command: Sequence[Any]) -> Op[Exchange | None]:
+    """Run one command that reads, and return its exchange, or None if the table's record has changed."""
+    # A version only rises. If it is still ours after the command has run, it was ours at that moment too.
+    node = shard.store.server.owner(shard.prefix)
+    read, version = Exchange(node, TextCommand(command)), Exchange(node, TextCommand(shard.version_command))
+    version.send_after(read)
+    yield version  # which sends both commands, and fills in each one's `reply` or `error`
+    if version.error:
+        yield from _wait_if_unreachable(shard, version)
+        return None
+    return read if (version.reply or b"") == shard.version_reply else None
 
 
 def have_their_keys(store: Store, texts: list[bytes]) -> bool:

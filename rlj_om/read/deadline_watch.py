@@ -32,11 +32,12 @@ IDLE_SECONDS = 60.0  # after which an unused watch ends
 MOST_DEADLINES = 50_000  # that a watch remembers; it ends when the first of the others comes
 _KEY_COST = 3  # of hearing that one key has changed
 _MOST_CREDIT = 600_000  # which also bounds the suspects
-_MOST_GONE_ROWS = 1000
+_MOST_GONE_ROWS = _MOST_OTHER_KEYS = 1000
 _ROWS_PER_SCRIPT = 2500
 _MOST_WATCHES = 8  # in a process, each with a connection and a thread
 _LISTEN_SECONDS = 0.5
 _SECONDS_AFTER_REFUSAL = 600.0
+_WIRE_FIELDS = ("prefix", "version", "key_set", "row_prefix", "row_suffix", "hash_layout")  # what deadlines.lua reads
 
 _open_watches: dict[tuple[Server, str], "DeadlineWatch"] = {}  # by server, and the prefix of the table
 
@@ -50,9 +51,11 @@ class DeadlineWatch:
     def __init__(self, shard: Shard, table_rows: int) -> None:
         """Open the connection, which blocks. Raise TrackingLost if that cannot be done."""
         self.shard = shard
+        self._wire = encode({name: shard.wire.get(name, False) for name in _WIRE_FIELDS})
         self._place = (shard.store.server, shard.prefix)
         self._tracker = KeyTracker(shard.store.server.owner(shard.prefix), shard.store.head)
         self._connection_lock = threading.Lock()
+        self._other_keys: set[bytes] = set()  # under the table's prefix, and known to be no rows
         self._lock = threading.Lock()  # for all that follows. It is never held during I/O
         self._ended = threading.Event()
         self._suspects: dict[bytes, int] = {}  # each with a number that changes whenever it is suspected again
@@ -98,7 +101,7 @@ class DeadlineWatch:
                 return
             try:
                 names = self._tracker.changed_keys(most=self._credit / _KEY_COST)
-                members = list(filter(None, map(self.shard.store.key_set_member, set(names))))
+                members = self._members_of(names)
                 with self._lock:
                     self._credit -= _KEY_COST * len(names)
                     self._suspects.update(zip(members, self._suspicions, strict=False))
@@ -106,6 +109,16 @@ class DeadlineWatch:
                 self.end()
                 if not isinstance(error, TrackingLost):
                     raise
+
+    def _members_of(self, names: list[bytes]) -> list[bytes]:
+        """Return the rows among these Redis keys. The table's other keys, which every write changes, are remembered."""
+        members = []
+        for name in set(names) - self._other_keys:
+            if member := self.shard.store.key_set_member(name):
+                members.append(member)
+            elif len(self._other_keys) < _MOST_OTHER_KEYS:
+                self._other_keys.add(name)
+        return members
 
     def _note(self, member: bytes, deadline: int) -> None:
         """Remember what a script has found of a row: that it is gone, or its deadline, or 0 for none."""
@@ -133,7 +146,7 @@ class DeadlineWatch:
         """Ask for the deadlines of these rows, or else of the survey's next rows."""
         shard = self.shard
         arguments = [
-            *DeadlinesArguments(encode(shard.wire_for_one_script(check_eviction=False)), survey_from, survey_rows),
+            *DeadlinesArguments(self._wire, survey_from, survey_rows),
             *members,
         ]
         call = ScriptCall(sources.DEADLINES, shard.prefix, arguments, brief=len(members) + survey_rows < 100)

@@ -3,8 +3,8 @@
 An `Op[T]` is a generator that yields its I/O for a sync or async driver to do, and returns a T. A `Shard` is one
 partition of a table. A plan's root is the step that reads its first table.
 
-The commands go in one MULTI, so they see one instant. Only the plainest outcome is accepted. Anything else, such as a
-changed schema, a row that will expire or a refusal, is left to the script, which is run next. A plan also runs its
+Several commands go in one MULTI, so they see one instant. Only the plainest outcome is accepted. Anything else, such
+as a changed schema, a row that will expire or a refusal, is left to the script, which is run next. A plan also runs its
 script twice a second, since that is what notices expired rows, wide rows and an exclusive table's other writers.
 """
 
@@ -43,6 +43,7 @@ class ScriptlessRead:
         self.allowed_until = 0.0  # a monotonic time
         self._credit = _FULL_CREDIT
         self._lookups: list[_Lookup] = []
+        self._expects_row = False  # the lookup is of a unique value, and the last one found its row
         self._is_index_whole = False  # as FT.INFO has shown since the last script
         root = plan.candidates[0].root
         tests = restrictions(root.access.serves, "==")
@@ -50,11 +51,11 @@ class ScriptlessRead:
             return
         self._parameter, column = tests[0].number, tests[0].column
         self._kind = column.kind
-        self._is_unique = self._expects_row = root.access.rank == access.ONE
+        self._is_unique = root.access.rank == access.ONE
         found: list[tuple[DirectLookup | None, Shard | None]] = [(direct_lookup(root.store, column.path), None)]
         if isinstance(plan, ParentAndChildrenPlan):
             found.append((direct_lookup(plan.join.store, plan.join.paths[0]), plan.join.store.shards[0]))
-            self._is_unique = self._expects_row = False
+            self._is_unique = False
         lookups = [_Lookup(direct, shard) for direct, shard in found if direct]
         if len(lookups) == len(found):
             self._lookups = lookups
@@ -86,8 +87,16 @@ class ScriptlessRead:
         is_trusted = self._is_index_whole and bool(table.wire.get("exclusive"))
         if direct.search_index and not (self._expects_row or is_trusted):
             commands.append((b"FT.INFO", direct.search_index))
-        exchange = yield from direct_reads.at_one_instant(shard, commands)
-        found = None if exchange.error else self._documents(shard, exchange.reply, is_trusted)
+        # One command is one instant by itself, except that RediSearch may hand a query outside MULTI to another thread.
+        # That does no harm to a row that is found, and only the newer engines do it unasked.
+        is_safe_alone = not direct.search_index or (self._expects_row and shard.store.server.is_empty_search_sure)
+        if len(commands) == 2 and is_safe_alone:
+            read = yield from direct_reads.before_version(shard, commands[1])
+            replies = read and [shard.version_reply, read.error or read.reply]
+            is_trusted = False
+        else:
+            replies = (yield from direct_reads.at_one_instant(shard, commands)).reply
+        found = self._documents(shard, replies, is_trusted) if replies else None
         if found:
             self._credit = min(self._credit + 1, _FULL_CREDIT)
         else:

@@ -4,6 +4,8 @@ import asyncio
 import json
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from datetime import UTC, date, datetime, timedelta
 from datetime import time as time_of_day
 from decimal import Decimal
@@ -212,6 +214,32 @@ def test_drawn_writes_and_deadlines(db):
         if way == "theirs":
             rlj_om.check(Row, repair=True)
             watched(db, Row)
+
+
+def test_threads_and_tasks_share_a_watch_beside_a_writer(db):
+    Row = filled(db)
+    watched(db, Row)
+
+    def move_rows():
+        for key in range(40):
+            with rlj_om.transaction():
+                Row.delete(key)
+                Row(id=ROWS + key, level=key % 2).save()
+
+    async def count_in_tasks():
+        return await asyncio.gather(*(Row.find().acount() for _ in range(8)))
+
+    with ThreadPoolExecutor(5) as pool:
+
+        def counts():
+            jobs = [pool.submit(copy_context().run, Row.find().count) for _ in range(24)]
+            return {*asyncio.run(count_in_tasks()), *(job.result() for job in jobs)}
+
+        writing = pool.submit(copy_context().run, move_rows)
+        assert counts() == {ROWS}
+        writing.result()
+        expire(db, Row.make_primary_key(100))
+        assert counts() == {ROWS - 1}
 
 
 @pytest.mark.parametrize("why", ["idle", "writes", "flush"])
