@@ -219,3 +219,15 @@ def test_a_default_that_was_migrated_outlasts_a_change_of_default(lone, holder):
     version(Base, holder)(id=1, parts=holding(PART)).save()
     rlj_om.migrate(version(Base, holder, weight=(int, 1)))
     assert part_in(version(Base, holder, weight=(int, 2)).get(1).parts).weight == 1
+
+
+@pytest.mark.parametrize(
+    ("sizes", "notes"),
+    [([9, 2, 3, 4], "abc-"), ([0, 1, 9, 3], "-abc"), ([2, 9], "bc"), ([3, 2, 9], "cb-"), ([1, 8, 9, 3], "a--c")],
+)
+def test_an_edited_item_keeps_its_unknown_fields_while_others_come_and_go(lone, sizes, notes):
+    Base = lone.base()
+    Old, New = version(Base, "among texts"), version(Base, "among texts", note=(str, "-"))
+    New(id=1, parts=[PART | {"size": size, "note": note} for size, note in enumerate("abc", 1)]).save()
+    Old.get(1).update(parts=[PART | {"size": size} for size in sizes])
+    assert "".join(part.note for part in New.get(1).parts) == notes

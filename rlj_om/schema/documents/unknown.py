@@ -1,6 +1,7 @@
 """Keeps the fields that a stored row has and its model lacks, as when a newer program wrote it."""
 
 from collections.abc import Iterator
+from itertools import groupby, takewhile
 from typing import Any
 
 from rlj_om.compat import core_schemas
@@ -103,7 +104,7 @@ def _matching_old_items(new: list[Any], old: list[Any]) -> list[Any]:
     """Return, for each new item of a list, the old item that it was, or None.
 
     That is an old item with the same simple values. Failing that, and if the list has kept its length,
-    it is the unmatched old item in the same position.
+    it is the unmatched old item in the same position. Otherwise it is that in the same place after the last match.
     """
     sample = next((item for item in new if isinstance(item, dict)), {})
     simple_names = [name for name, value in sample.items() if not isinstance(value, dict | list)]
@@ -119,12 +120,18 @@ def _matching_old_items(new: list[Any], old: list[Any]) -> list[Any]:
     for item in new:
         candidates = old_positions.get(fingerprint(item))
         matches.append(candidates.pop() if candidates else None)
-    unmatched = set(range(len(old))).difference(matches) if len(new) == len(old) else set()
+    unmatched = set(range(len(old))).difference(matches)
 
-    paired = []
-    for position, match in enumerate(matches):
-        if match is not None:
-            paired.append(old[match])
+    paired: list[Any] = []
+    following = 0  # the old position after that of the last item that was matched
+    for is_matched, run in groupby(matches, lambda match: match is not None):
+        positions = list(run)
+        if is_matched:
+            following = (positions[-1] or 0) + 1
+        elif len(new) == len(old):
+            positions = [at if at in unmatched else None for at in range(len(paired), len(paired) + len(positions))]
         else:
-            paired.append(old[position] if position in unmatched else None)
+            replaced = list(takewhile(unmatched.__contains__, range(following, len(old))))
+            positions = [*replaced] if len(replaced) == len(positions) else positions
+        paired += [None if at is None else old[at] for at in positions]
     return paired
