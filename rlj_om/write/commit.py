@@ -8,6 +8,7 @@ from functools import partial
 from itertools import groupby
 from operator import attrgetter
 
+from rlj_om.backends import expiring_fields
 from rlj_om.backends.commands import Commands
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog.tables import Catalog, RelatedStores
@@ -35,9 +36,9 @@ _TABLE = attrgetter("table")
 
 
 def note_deadlines(catalog: Catalog, draft: Draft) -> None:
-    """Schedule a sweep of the tables in which the draft has given rows a time to live."""
+    """Schedule a sweep of the tables in which the draft has given rows or fields a time to live."""
     if draft.shortest_ttl_ms:
-        for store in draft.tables_losing_rows:
+        for store in {*draft.tables_losing_rows, *(store for store in draft.rows if expiring_fields.are_swept(store))}:
             catalog.expect_expiry(store, draft.shortest_ttl_ms / 1000)
 
 

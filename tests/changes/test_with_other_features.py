@@ -39,10 +39,9 @@ def let_code_expire(Login):
     time.sleep(0.005)
 
 
-@pytest.mark.parametrize("partitions", [1, 3])
 @pytest.mark.parametrize("then", ["sweep", "update", "set again", "delete", "restore"])
-def test_a_field_that_expires_is_one_update_in_its_place(lone, then, partitions):
-    Login = logins(lone, feed=DAY, partitions=partitions)
+def test_a_field_that_expires_is_one_update_in_its_place(place, then):
+    Login = logins(place, feed=DAY, partitions=place.partitions)
     Login.create(id=1, code="a")
     let_code_expire(Login)
     later = {"update": [(None, None)], "set again": [(None, "b")], "delete": [(None, None)]}.get(then, [])
@@ -59,7 +58,7 @@ def test_a_field_that_expires_is_one_update_in_its_place(lone, then, partitions)
     for _ in range(2):
         rlj_om.sweep(Login)
         assert codes_in_feed(Login) == [(None, "a"), ("a", None), *later]
-    assert not [key for key in lone.keys() if key.startswith(prefix_of(Login)) and key.endswith(":fields")]  # noqa: SIM118
+    assert not [key for key in place.keys() if key.startswith(prefix_of(Login)) and key.endswith(":fields")]  # noqa: SIM118
 
 
 def test_a_field_that_is_older_than_the_feed_has_its_expiry_there(lone):
@@ -93,12 +92,11 @@ def test_a_field_that_expires_at_any_step_of_a_conversion_is_one_update(modules,
             break
 
 
-def test_a_sweep_removes_an_expired_value_from_the_server(database):
+def test_later_calls_remove_an_expired_value_from_the_server(database):
     Login = logins(db := database("redis8"))
     Login.create(id=1, code="4711 a secret")
     let_code_expire(Login)
-    rlj_om.sweep(Login)
-    assert stored_row(db, Login, 1) == {"id": 1, "tries": 0}
+    servers.wait_until(lambda: Login(id=2).save() and stored_row(db, Login, 1) == {"id": 1, "tries": 0}, "a sweep")
 
 
 @pytest.mark.parametrize("by_query", [False, True])
