@@ -136,7 +136,7 @@ class Contest:
                 plan, sizes, execution.rows_needed, may_stop, not execution.snapshot.watched
             )
             self._costs[plan] = self.estimates[plan].cost
-            plan.root.cost_per_row = self._costs[plan] / max(sizes.roots[plan.root], 1)
+            plan.root.cost_per_row = max(self._costs[plan], 1) / max(sizes.roots[plan.root], 1)
         self._small_starts = [plan for plan in self._candidates if sizes.roots[plan.root] <= TRIAL_ROWS]
         if not (reply and reply.chosen and offers):
             return None

@@ -145,16 +145,20 @@ class FirstMatches:
             distinct = {(values, key): (values, key, row) for values, key, row in distinct}.values()
         self._left: list[tuple[Any, Row, list[str]]] = []  # each with its key, and the tokens of its best matches
         self._waiting: dict[Span, list[list[str]]] = {}  # those lists, by the spans that can add to them
+        spans_of: dict[Values, list[Span]] = {}
         for values, key, row in distinct:
             tokens: list[str] = []
             self._left.append((key, row, tokens))
-            for span in pairs_of(seek.spans(execution.params, values) if key is not None else []):
-                self._waiting.setdefault(span, []).append(tokens)
+            if key is not None:
+                spans_of[values] = spans_of.get(values) or pairs_of(seek.spans(execution.params, values))
+                for span in spans_of[values]:
+                    self._waiting.setdefault(span, []).append(tokens)
         self._open: dict[ShardLookup, list[Span]] = {}  # the spans of each lookup's present part
         self._read: dict[ShardLookup, dict[Span, Part]] = {}  # each span as far as it has been read, or will be
         index, reverse = seek.match.index, seek.order.reverse
-        for shard, spans in _spans_by_shard(execution, step, seek, left).items():
-            for some in chunks([span for span in spans if span in self._waiting], SOUGHT_AT_ONCE):
+        for shard, routed in _routes(execution, step, seek, spans_of).items():
+            spans = dict.fromkeys(span for values in routed for span in spans_of[values])
+            for some in chunks(list(spans), SOUGHT_AT_ONCE):
                 ranges = [index.range_part(span, reverse) for span in some]
                 lookup = ShardLookup(shard, [*step.store.foreign_rows(), index.seek_part(ranges, count)])
                 # A transaction rechecks `lookup`, which is to name just the rows that were read.
