@@ -101,10 +101,12 @@ class BucketStore(Store):
         if not part or part["op"] != "bucket":
             return super().equal(path, values, one)
         text, token = KINDS[path.kind].text, tokenizer(path)
-        return [
-            {**part, "keys": list(map(text, chunk)), "tokens": list(map(token, chunk)), "one": one}
-            for chunk in chunks(list(values))
-        ]
+        parts = [{**part, "keys": list(map(text, chunk)), "one": one} for chunk in chunks(list(values))]
+        # The script spells a whole number's token itself, and does so only for a large bucket.
+        if path.kind != "int" or not all(value.__class__ is int and 0 <= value < 10**15 for value in values):
+            for each, chunk in zip(parts, chunks(list(values)), strict=True):
+                each["tokens"] = list(map(token, chunk))
+        return parts
 
     def _copy_of(self, doc: Doc) -> bytes:
         """Return what a bucket holds for a row: its text, or nothing if it is large."""

@@ -23,13 +23,13 @@ class LogBudget(Struct, omit_defaults=True):
 
 
 class Recheck(Struct, omit_defaults=True):
-    """Something that a transaction has read: a lookup's rows, a count, or else a whole shard."""
+    """Something that a transaction has read: a lookup's rows, a count or a summary, or else a whole shard."""
 
     lookup: list[Any] | None = None
-    digests: list[str] | None = None  # the SHA-1 of each live row that it must give
+    digests: list[str] | None = None  # the SHA-1 of each live row that it must give, or of the whole summary
     most: int | None = None  # rows, after which it stops
     following: str | None = None  # where it must then stand, unless it has ended
-    counted: dict[str, Any] | None = None  # as a CountRequest has it
+    counted: dict[str, Any] | None = None  # as a CountRequest has it, or with `digests` as a ReadRequest's `summary`
     count: int | None = None  # what that must give
     position: str | None = None  # where the shard's log must stand
     before: int = 0  # when a row that was read there expires

@@ -95,6 +95,8 @@ STATEMENTS = {
     "join on a sum": "select topic.id, e.views from topic join topic e on e.id = topic.id + 1 where {few}",
     "join with a carried constant": "select label.id from topic join label on label.topic = topic.id "
     "where topic.id between {low} and {low} + 20",
+    "join on a range": "select e.id from topic join topic e on e.created between topic.created and topic.created + 1 "
+    "where topic.id = {low}",
     "join on either": "select topic.id from board join topic on topic.id = board.id or topic.id = board.seen "
     "where {boards}",
     "distinct parents": "select distinct board.kind from board join topic on board = board.id where {few}",
@@ -120,6 +122,7 @@ STATEMENTS = {
     "count": "select count(*) from topic",
     "distinct count": "select count(distinct author) from topic where {topics}",
     "distinct": "select distinct state from topic",
+    "count of distinct values": "select count(*) from (select distinct board from topic)",
     "having": "select author, count(*) from topic where {topics} group by author having count(*) > {limit}",
     "having a key": "select author, sum(views) from topic group by author having author = {author}",
     "first of each": "select * from (select topic.id, row_number() over (partition by board order by created "

@@ -81,13 +81,15 @@ class ComputedFilter:
         values, sql_type = {value for (value,) in rows} - {None}, self.target.type
         if len(rows) > MOST_VALUES or (sql_type in _PLAIN_NUMBERS and not set(map(type, values)) <= {int, float}):
             return None
+        if self.operator != "=" and values:
+            values = {(min if self.operator[0] == ">" else max)(values, key=sql_type.key)}  # the loosest bound
         return set(types.convert_column(sql_type.restore, list(values)))
 
 
 def computed_filters(condition: Expression, sources: list[FromSource], reads: Reads) -> Iterator[ComputedFilter]:
     """Yield the filters that a condition puts on the reads of these sources, whose rows may be dropped by it."""
     for column, operator, values in _comparisons(condition):
-        is_linked = len(values) == 1 and _is_column_of_a_read(values[0], reads)
+        is_linked = operator == "=" and len(values) == 1 and _is_column_of_a_read(values[0], reads)
         if is_linked or column.source not in sources or not all(_fits(column, each.node.type) for each in values):
             continue
         parts = [part for each in values for part in each.parts()]
@@ -123,7 +125,7 @@ def _comparison(
     column, sources = column_of(subject), outer_sources(other)
     if column and not sources and has_subquery(other):
         yield column, operator, [Values(other)]
-    elif column and len(sources) == 1 and operator == "=" and _is_null_without_row(other):
+    elif column and len(sources) == 1 and _is_null_without_row(other):
         yield column, operator, [Values(other, *sources)]
 
 

@@ -123,6 +123,7 @@ def push_down_selects(select: Select, wanted: dict[SelectCore, WantedRows]) -> l
             with suppress(QueryError):
                 reads.append(_push_down_core(core, order, wanted.get(core)))
             with suppress(QueryError):
+                require(core.grouped or core not in wanted)  # a page of values is better read in order
                 reads.append(_distinct_values(core, order))
             with suppress(QueryError):
                 reads.append(_with_subqueries(core))
@@ -273,8 +274,8 @@ def _refer_to_columns(values: list[Any], columns: dict[Any, SourceColumn]) -> No
 
 
 def _distinct_values(core: SelectCore, order: list[OrderingTerm]) -> RedisRead:
-    """Return a read of each value of an index, where a core's aggregates take no notice of repeats of that column."""
-    require(len(core.sources) == 1 and core.aggregates and not outer_sources([core, order]))
+    """Return a read of each value of an index, for a core that uses only that column, and ignores its repeats."""
+    require(len(core.sources) == 1 and (core.grouped or core.distinct) and not outer_sources([core, order]))
     calls = [call for call in core.aggregates if isinstance(call, nodes.FunctionCall)]
     require(all(call.name in ("min", "max") or (call.name == "count" and call.distinct) for call in calls))
     uses = [core.results, core.group, core.having, order]
@@ -282,8 +283,9 @@ def _distinct_values(core: SelectCore, order: list[OrderingTerm]) -> RedisRead:
     require(not any(isinstance(item, nodes.FunctionCall) and is_volatile(item) for item in walk(uses)))
     [source], [column], translator = core.sources, columns_in(uses), QueryTranslator()
     require(column.table_column and column.table_column.indexed and not (column.table_column.unique or column.type.key))
-    query = translator.rows(core).group_by(translator.key(column.node()))
-    read = RedisRead(source, query, models_in(core), {column: translator.term(column.node())}, filtered=True)
+    rows, key = translator.rows(core), translator.key(column.node())
+    query = rows.group_by(key).sort_by(key)
+    read = RedisRead(source, query, models_in(core), {column: key}, filtered=True)
     queries.check(query.select(*read.fields.values()))
     core.where, source.table, source.columns = None, None, [column]
     column.table_column = None
