@@ -1,6 +1,7 @@
 """`paginate`, its cursors, and `Page`."""
 
 import base64
+import gzip
 import random
 import re
 import sqlite3
@@ -15,7 +16,7 @@ from pydantic import SecretStr, TypeAdapter
 from typing_extensions import TypeAliasType
 
 import rlj_om
-from rlj_om import Field, Page, QueryError, asc, desc, func, trace, transaction, using
+from rlj_om import Field, Page, QueryError, asc, bulk, desc, func, trace, transaction, using
 from rlj_om.api.connection import catalog_of
 from rlj_om.wire.drivers import run
 from tests.support.small_shop import ids
@@ -215,6 +216,37 @@ def test_the_key_of_a_table_that_had_none_or_was_made_anew(each_backend):
     cursor = query.paginate(2).next
     vars(catalog).update(stale)  # as another process would be
     assert cursor != before and ids(query.paginate(2, cursor).items) == [2, 3]
+
+
+def test_a_reader_cannot_give_an_older_table_its_key_but_migrate_does(database):
+    db = database("redis8")
+    Person = people(db)
+    query, catalog = Person.find().sort_by("salary"), catalog_of(Person.__table__)
+    old = run(catalog.bind(Person.__table__)).record
+    assert run(catalog._write_record(replace(old, version=old.version + 1, secret=""), old.version))
+    db.server.call("ACL", "SETUSER", "reader", "on", ">word", "~*", "+@all", "-@write")
+    with rlj_om.connected(db.url.replace("//", "//reader:word@")):
+        with pytest.raises(rlj_om.SchemaError, match="no key yet"):
+            query.paginate(2)
+        with rlj_om.connected(db.url):
+            rlj_om.migrate(Person)
+        assert ids(walked(query, 2)) == list(range(6))
+
+
+def test_the_key_is_in_no_report_log_or_backup(each_backend, tmp_path, caplog):
+    caplog.set_level("DEBUG")
+    Person = people(each_backend)
+    query, path = Person.find().sort_by("salary"), tmp_path / "people.rlj"
+    with trace() as calls:
+        cursor = query.paginate(2).next
+        reports = [rlj_om.status(Person), rlj_om.migrate(Person), rlj_om.check(Person), bulk.dump(path, Person)]
+    secret = run(catalog_of(Person.__table__).bind(Person.__table__)).record.secret
+    assert secret not in repr([reports, calls, query.explain(), caplog.text, gzip.decompress(path.read_bytes())])
+    rlj_om.drop(Person)
+    bulk.restore(path, Person)
+    with pytest.raises(QueryError, match="first page"):
+        query.paginate(2, cursor)
+    assert ids(walked(query, 2)) == list(range(6))
 
 
 def test_no_cursor_holds_a_secret_under_another_name(plain_db):

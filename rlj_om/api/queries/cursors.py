@@ -1,12 +1,11 @@
 """The text of a page's cursor: a direction and a row's sort values, under a digest of them and of the query.
 
-A cursor with a value that clients may not see is also encrypted, by the SIV construction: its digest is an HMAC, and
-seeds a key stream. The same position always gives the same cursor, and nothing else can be learnt without the key.
+A cursor with a value that clients may not see is encrypted instead, with AES-SIV (RFC 5297). The same position always
+gives the same cursor, and nothing else can be learnt without the key.
 """
 
 import base64
 import hashlib
-import hmac
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -23,7 +22,7 @@ from rlj_om.schema.tables.table import Column, Source
 from rlj_om.schema.values import kinds, types
 from rlj_om.schema.values.kinds import Kind
 
-_DIGEST_BYTES, _HMAC_BYTES = 9, 16
+_DIGEST_BYTES = 9
 _LEAST_PADDED_BYTES = 128  # an encrypted body is padded to this times a power of two, to hide its values' lengths
 _BODY = msgspec.json.Decoder(tuple[bool, list[str | None] | None])
 _POINT = kinds.KINDS["float,float"]
@@ -98,10 +97,58 @@ def _parse_value(kind: Kind, text: str) -> Any:
     return value
 
 
-def _with_key_stream(text: bytes, seed: bytes) -> bytes:
-    """Encrypt or decrypt a text, by XOR with the bytes that SHAKE-256 makes of a secret seed."""
-    stream = hashlib.shake_256(seed).digest(len(text))
-    return (int.from_bytes(text) ^ int.from_bytes(stream)).to_bytes(len(text))
+class _Digest:
+    """Puts a digest before a cursor's body, which shows damage and ties the cursor to its query."""
+
+    def __init__(self, query: bytes) -> None:
+        self._query = query
+
+    def seal(self, body: bytes) -> bytes:
+        return hashlib.blake2b(self._query + body, digest_size=_DIGEST_BYTES).digest() + body
+
+    def open(self, sealed: bytes) -> bytes:
+        """Undo `seal`. Raise ValueError unless that has made these bytes."""
+        body = sealed[_DIGEST_BYTES:]
+        if self.seal(body) != sealed:
+            raise ValueError("the digest differs")
+        return body
+
+
+class _Cipher:
+    """Encrypts a cursor's body and ties it to its query, under a key of 64 hex digits."""
+
+    def __init__(self, query: bytes, secret: str) -> None:
+        from cryptography.hazmat.primitives.ciphers.aead import AESSIV  # few programs need it, so the rest start sooner
+
+        self._query = query
+        self._cipher = AESSIV(bytes.fromhex(secret))
+
+    def seal(self, body: bytes) -> bytes:
+        padded = body.ljust(max(_LEAST_PADDED_BYTES, 1 << (len(body) - 1).bit_length()))  # JSON ignores the spaces
+        return self._cipher.encrypt(padded, [self._query])
+
+    def open(self, sealed: bytes) -> bytes:
+        """Undo `seal`. Raise ValueError unless that has made these bytes."""
+        from cryptography.exceptions import InvalidTag
+
+        if len(sealed) < _LEAST_PADDED_BYTES:
+            raise ValueError("the cursor is too short")
+        try:
+            return self._cipher.decrypt(sealed, [self._query])
+        except InvalidTag:
+            raise ValueError("the cursor was not made with this key and query") from None
+
+
+def _as_text(sealed: bytes) -> str:
+    return base64.urlsafe_b64encode(sealed).decode().rstrip("=")
+
+
+def _from_text(cursor: str) -> bytes:
+    """Undo `_as_text`. Raise ValueError for any other spelling, of which base64 would accept some."""
+    sealed = base64.urlsafe_b64decode(cursor + "==")
+    if _as_text(sealed) != cursor:
+        raise ValueError("the cursor has stray characters")
+    return sealed
 
 
 class CursorCodec:
@@ -116,31 +163,8 @@ class CursorCodec:
             "" if isinstance(value, datetime) and number not in _fixed_moments(spec) else _constant_text(value)
             for number, value in enumerate(params)
         ]
-        self._query = repr([tenants.prefixed(":"), _outline(spec), *constants]).encode()
-        self._secret = secret.encode()
-
-    def _key_for(self, purpose: bytes) -> bytes:
-        return hmac.digest(self._secret, purpose + self._query, "sha256")
-
-    def _sealed(self, body: bytes) -> str:
-        if self._secret:
-            body = body.ljust(max(_LEAST_PADDED_BYTES, 1 << (len(body) - 1).bit_length()))
-            digest = hmac.digest(self._key_for(b"digest"), body, "sha256")[:_HMAC_BYTES]
-            body = _with_key_stream(body, self._key_for(b"stream") + digest)
-        else:
-            digest = hashlib.blake2b(self._query + body, digest_size=_DIGEST_BYTES).digest()
-        return base64.urlsafe_b64encode(digest + body).decode().rstrip("=")
-
-    def _opened(self, cursor: str) -> bytes:
-        """Undo `_sealed`. Raise ValueError unless that has made the cursor."""
-        sealed = base64.urlsafe_b64decode(cursor + "==")
-        if self._secret:
-            body = _with_key_stream(sealed[_HMAC_BYTES:], self._key_for(b"stream") + sealed[:_HMAC_BYTES])
-        else:
-            body = sealed[_DIGEST_BYTES:]
-        if not hmac.compare_digest(self._sealed(body), cursor):
-            raise ValueError("the digest differs")
-        return body
+        query = repr([tenants.prefixed(":"), _outline(spec), *constants]).encode()
+        self._envelope = _Cipher(query, secret) if secret else _Digest(query)
 
     def write(self, position: Position) -> str:
         """Return the cursor of a position."""
@@ -148,12 +172,12 @@ class CursorCodec:
             None if value is None else _value_text(kind, value)
             for kind, value in zip(self._kinds, position.values, strict=True)
         ]
-        return self._sealed(msgspec.json.encode((position.backward, texts)))
+        return _as_text(self._envelope.seal(msgspec.json.encode((position.backward, texts))))
 
     def read(self, cursor: str) -> Position:
         """Return a cursor's position. Raise QueryError if the cursor is damaged, or is another query's."""
         try:
-            backward, texts = _BODY.decode(self._opened(cursor))
+            backward, texts = _BODY.decode(self._envelope.open(_from_text(cursor)))
             if texts is None:
                 return Position(backward)
             pairs = zip(self._kinds, texts, strict=True)

@@ -70,7 +70,7 @@ def dump(
             if store := (yield from catalog.load(table.prefix)):
                 found[store] = _record_for_dump(table, store.record)
             else:  # it is empty, and can be named to `restore` like any other
-                unused[table.prefix] = set_up.new_record(table, "buckets")
+                unused[table.prefix] = replace(set_up.new_record(table, "buckets"), secret="")
         for store in found:
             if store.record.feed and not store.record.converting:
                 for shard in store.shards:  # expired rows are not dumped, so the feed must have their deletes
@@ -100,6 +100,7 @@ def _record_for_dump(table: Table, record: TableRecord) -> TableRecord:
     fields = tuple(
         replace(field, sparse=field.may_lack, filling=False) for field in SchemaComparison(table, record).recorded
     )
+    record = replace(record, secret="")  # a restored table gets a new key, so a backup need not hold the live one
     return replace(record, model=table.name, fields=fields, unverified=record.unverified or not record.fields)
 
 

@@ -201,6 +201,7 @@ class Migration:
         self.differences.refuse_impossible(self.call)
         stages = (
             self._raise_format,
+            self._add_cursor_key,
             self._update_feed,
             self._allow_for_foreign_rows,
             self._remove_leftovers,
@@ -244,6 +245,12 @@ class Migration:
         if not record.rewriter:
             yield from self.dry_run_rows()
         return (yield from self.change(breaks_reads=False, **raised))
+
+    def _add_cursor_key(self) -> Op[bool]:
+        """Give a table from an older version the key that encrypts cursors, which a read-only program cannot do."""
+        if self.store.record.secret:
+            return False
+        return (yield from self.change())  # any change of a record gives it one
 
     def _update_feed(self) -> Op[bool]:
         """Start or stop the table's feed, or change how long it keeps a change."""
