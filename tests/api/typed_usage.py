@@ -60,6 +60,21 @@ class Place(JsonModel, index=True):
     start: IPv4Address
 
 
+class SiteSettings:
+    global_key_prefix = "site"
+
+
+class SiteModel(JsonModel):
+    Meta = SiteSettings
+
+
+class Banner(SiteModel):
+    text: str
+
+    class Meta:
+        exclusive = True
+
+
 class Shared(JsonModel):
     class Meta:
         global_key_prefix = "blog"
