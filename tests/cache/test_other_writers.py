@@ -1,6 +1,8 @@
 """A cached table notices that another library has written it, in spite of Meta.exclusive."""
 
 import time
+from datetime import datetime
+from decimal import Decimal
 from random import Random
 
 import pytest
@@ -54,7 +56,7 @@ def test_a_change_in_place_and_a_delete_show_in_the_next_read(search_db, hashes)
     for level in (5, 6, 7):
         command = ("HSET", "level") if hashes else ("JSON.SET", "$.level")
         search_db.server.call(command[0], Row.make_primary_key(1), command[1], level)
-        if level == 6 and not hashes:  # our own writes must not hide it
+        if level == 6:  # our own writes must not hide it
             Row.create(id=9, level=0).delete()
             Row.get(0).update(level=0)
         assert Row.get(1).level == levels(Row)[1] == level
@@ -78,6 +80,55 @@ def test_our_own_writes_are_not_taken_for_another_librarys(search_db, hashes, ca
         if random.random() < 0.3:
             assert levels(Row) == rlj_om.atomic(levels)(Row)
     assert "missed" not in caplog.text
+
+
+@pytest.mark.parametrize("hashes", [False, True])
+def test_no_write_of_ours_hides_another_librarys(search_db, hashes, caplog):
+    class Row(HashModel if hashes else search_db.base()):
+        id: int = Field(primary_key=True)
+        level: int | None = Field(None, index=True)
+        note: str | None = None
+        price: Decimal | None = None
+        seen: datetime | None = None
+
+        class Meta:
+            global_key_prefix, exclusive, cache = search_db.prefix, True, Cache()
+
+    caplog.set_level("INFO", "rlj_om.cache")
+    random = Random(2)
+    values = {
+        "level": [1, 2],
+        "note": ["", "a"],
+        "price": [Decimal("1.10"), 2],
+        "seen": [datetime(2020, 1, 1, 0, 0, 1)],
+    }
+
+    def drawn():
+        return {name: random.choice([None, *values[name]]) for name in random.sample(sorted(values), 2)}
+
+    writes = [
+        lambda key: Row.upsert(Row(id=key, **drawn())),
+        lambda key: Row(id=key, **drawn()).save(force=True, ttl=random.choice([None, HOUR])),
+        lambda key: Row.find(Row.id <= key, Row.id > 0).update(**drawn()),
+        lambda key: [row.update(**drawn()) for row in Row.find(Row.id == key)],
+        lambda key: [row.expire(HOUR) for row in Row.find(Row.id == key)],
+        lambda key: [row.persist() for row in Row.find(Row.id == key)],
+        lambda key: Row.delete(key),
+        rlj_om.atomic(lambda key: [(row.update(**drawn()), row.persist()) for row in Row.find(Row.id == key)]),
+    ]
+    Row.create(id=0, note="")
+    for turn in range(120):
+        Row.get(0)
+        caplog.clear()
+        for write in random.choices(writes, k=2):
+            write(random.randint(1, 2))
+        if turn % 2:
+            command = ("HSET", "note", f"n{turn}") if hashes else ("JSON.SET", "$.note", f'"n{turn}"')
+            search_db.server.call(command[0], Row.make_primary_key(0), *command[1:])
+            assert Row.get(0).note == f"n{turn}"
+        else:
+            Row.get(0)
+            assert "missed" not in caplog.text
 
 
 def test_a_repair_reaches_a_copy_that_has_not_noticed_the_writer_yet(search_db):

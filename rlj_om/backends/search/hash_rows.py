@@ -189,10 +189,18 @@ class HashStore(SearchStore):
         members = self._hash_members(raw)
         possible = (start + field for field in fields for start in ("", HASH_WAS, HASH_VALUE, HASH_COPY))
         commands.add("HDEL", name).extend([member for member in possible if member not in members])
+        # A time to live outlasts a write, but not the key. The HDEL goes first, as `removes_members` assumes.
+        if new.persist:
+            commands.add("DEL").append(name)
         commands.add("HSET", name).extend(chain.from_iterable(members.items()))
         for field, deadline in new.field_deadlines.items():  # HSET has cleared them
             copies = (start + field for start in (HASH_WAS, HASH_VALUE, HASH_COPY))
             commands.add("HPEXPIREAT", name, str(deadline), "FIELDS", "4", *copies).append(field)
+
+    def removes_members(self, old: bytes, new: bytes) -> bool:
+        """Tell whether storing one document over another takes any member out of the row's hash."""
+        before, after = (self._hash_members(document.loads(text)) for text in (old, new))
+        return not before.keys() <= after.keys()
 
     def unmark_foreign_rows(self, shard: Shard, rows: Mapping[str, Doc], commands: Commands) -> None:
         """Add commands that remove our mark from the rows that another library has changed."""

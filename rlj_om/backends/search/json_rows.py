@@ -195,9 +195,9 @@ class SearchStore(SearchLookups):
             name = self.head + key + self.tail
             if name.startswith(self.record.nested):
                 raise StorageError(f"{self.name} cannot have the key {key!r}: {name} is inside another table's prefix.")
-            if not new or new.persist:  # a time to live outlasts a write, but not the key
+            if not new:
                 commands.add("DEL").append(name)
-            if new:
+            else:
                 self._store_row(name, key, old, new, commands)
                 if new.deadline and not (new.persist or (old and old.deadline == new.deadline)):
                     commands.add("PEXPIREAT", name).append(str(new.deadline))
@@ -209,6 +209,8 @@ class SearchStore(SearchLookups):
         """
         if self._vectors:
             self._check_vectors(key, new)
+        if new.persist:  # a time to live outlasts a write, but not the key
+            commands.add("DEL").append(name)
         commands.merged[("JSON.MSET",)].extend((name, b"$", new.text))
 
     def write(self, shard: Shard, changes: list[DocChange], commands: Commands) -> None:
