@@ -26,6 +26,7 @@
 --   deadlines_key           The sorted set of rows by the time at which they expire.
 --   max_rows_per_fetch      A limit for one command, if some rows are wide.
 --   row_cost                The work that a row took in the last fetch.
+--   table_rows              The number of rows, once it has been asked of a hash or a sorted set.
 --   changed_rows            At most how many rows have changed since the reader's instant.
 --   must_finish_in_script   The lookup is for a write or a transaction, so it cannot go on in another page.
 --   nested_prefixes         As in the request, or else from the stored record.

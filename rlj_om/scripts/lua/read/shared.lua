@@ -23,10 +23,13 @@ local work_budget = 0 -- the work that the script may do
 -- A trusted table is known to have no other writer, so its sorted set of primary keys (`key_set`) lists every row.
 -- Otherwise RediSearch is asked, or where there is no `search_index` the hash that holds the rows.
 local function table_size(shard)
-  if shard.cache.is_trusted then
-    return call('ZLEXCOUNT', shard.prefix .. shard.key_set, '-', '+')
+  local cache = shard.cache
+  if not cache.table_rows then
+    cache.table_rows = cache.is_trusted and call('ZLEXCOUNT', shard.prefix .. shard.key_set, '-', '+')
+      or not shard.search_index and call('HLEN', shard.prefix .. ROWS)
+      or nil
   end
-  return shard.search_index and search_functions().indexed_row_count(shard) or call('HLEN', shard.prefix .. ROWS)
+  return cache.table_rows or search_functions().indexed_row_count(shard)
 end
 
 -- Returns about how many rows a lookup names. An op that has no estimate is taken to name them all.

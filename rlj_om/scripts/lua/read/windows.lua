@@ -69,6 +69,13 @@ end
 -- are in the query's order. The members are nil if too many rows tie, or the rows before them cannot be confirmed.
 -- The window is `take` rows after the first `part.skip`. `run_step.window`, below, describes the part's other fields.
 local function window_members(shard, key, low, high, part, take)
+  if part.skip == 0 and not part.depth then -- as for a page after a cursor: neither ranks nor ties matter
+    local command, from, to = 'ZRANGEBYLEX', '[' .. low, '(' .. high
+    if part.reverse then
+      command, from, to = 'ZREVRANGEBYLEX', to, from
+    end
+    return call(command, key, from, to, 'LIMIT', 0, take), 0, true
+  end
   local before, count = span_size(key, '', low), span_size(key, low, high)
   local function members(from, to) -- by their places in the span as it is read, from 0 and without `to`
     if from >= to then
