@@ -88,17 +88,22 @@ def _is_abandoned(found: dict[bytes, Any]) -> bool:
     return bool(dict(zip(errors[::2], errors[1::2], strict=False)).get(_BUILD_STATUS, b"OK") != b"OK")
 
 
-def rows_if_whole(server: Server, info: Any) -> int | None:
-    """Return an index's number of rows from a reply to FT.INFO, or None if it may have left some out.
+def _figures_in(server: Server, info: list[Any]) -> dict[bytes, Any]:
+    """Return a reply to FT.INFO as a dict, and note from it whether an empty answer can be believed.
 
-    It also notes whether an empty answer can be believed. From Redis 8.4 a full server answers queries with nothing,
-    but an engine that does not know of giving up a build is older than that.
+    From Redis 8.4 a full server answers queries with nothing. An engine that cannot give up a build is older than that.
     """
+    found = dict(zip(info[::2], info[1::2], strict=False))
+    server.is_empty_search_sure = _BUILD_STATUS not in found.get(b"Index Errors", ())
+    return found
+
+
+def rows_if_whole(server: Server, info: Any) -> int | None:
+    """Return an index's number of rows from a reply to FT.INFO, or None if it may have left some out."""
     if isinstance(info, Exception):
         return None
-    found = dict(zip(info[::2], info[1::2], strict=False))
-    server.is_empty_search_sure = is_old = _BUILD_STATUS not in found.get(b"Index Errors", ())
-    if int(found[b"indexing"]) or int(found[b"hash_indexing_failures"]) or (not is_old and _is_abandoned(found)):
+    found = _figures_in(server, info)
+    if int(found[b"indexing"]) or int(found[b"hash_indexing_failures"]) or _is_abandoned(found):
         return None
     return int(found[b"num_docs"])
 
@@ -112,7 +117,7 @@ def index_info(server: Server, name: str) -> Op[dict[bytes, Any] | None]:
     """Return what FT.INFO says, or None if there is no such index."""
     info = yield from server.direct("FT.INFO", name)
     if not info.error:
-        return dict(zip(info.reply[::2], info.reply[1::2], strict=False))
+        return _figures_in(server, info.reply)
     if _is_missing(info.error):
         return None
     raise server.explain(server.seed, info.error, name, unsure=False)

@@ -123,7 +123,7 @@ def _as_index_count(general: PagedPlan, scan: Scan) -> IndexCountPlan | None:
 def _as_single_page(general: PagedPlan, scan: Scan) -> SinglePagePlan | None:
     """Return a plan that reads the scan's rows in one script, if they are certain or likely to be few.
 
-    A plan's `fallback` takes its place in the cache if the rows prove too many.
+    A plan's `fallback` takes its place for a while if the rows prove too many.
     """
     slots, candidates = general.slots, general.candidates
     path = candidates[0].root.access

@@ -43,7 +43,7 @@ class ScriptlessRead:
         self.allowed_until = 0.0  # a monotonic time
         self._credit = _FULL_CREDIT
         self._lookups: list[_Lookup] = []
-        self._expects_row = False  # the lookup is of a unique value, and the last one found its row
+        self._expects_row = False  # the lookup is of a unique value, and the last one did not miss
         self._is_index_whole = False  # as FT.INFO has shown since the last script
         root = plan.candidates[0].root
         tests = restrictions(root.access.serves, "==")
@@ -51,11 +51,11 @@ class ScriptlessRead:
             return
         self._parameter, column = tests[0].number, tests[0].column
         self._kind = column.kind
-        self._is_unique = root.access.rank == access.ONE
+        self._is_unique = self._expects_row = root.access.rank == access.ONE
         found: list[tuple[DirectLookup | None, Shard | None]] = [(direct_lookup(root.store, column.path), None)]
         if isinstance(plan, ParentAndChildrenPlan):
             found.append((direct_lookup(plan.join.store, plan.join.paths[0]), plan.join.store.shards[0]))
-            self._is_unique = False
+            self._is_unique = self._expects_row = False
         lookups = [_Lookup(direct, shard) for direct, shard in found if direct]
         if len(lookups) == len(found):
             self._lookups = lookups

@@ -9,7 +9,7 @@ import pytest
 import rlj_om
 from rlj_om import Field, ForeignKeyError, SchemaError, ServerError, func
 from rlj_om.scripts import generated, sources
-from rlj_om.wire.server import Script
+from rlj_om.wire.server import Script, Server
 from tests.support.maintenance import model, prefix_of, put_json, record_of
 from tests.support.proxy import proxy
 
@@ -48,6 +48,8 @@ def rewriting(modules, monkeypatch):
         for script in (item for item in vars(sources).values() if isinstance(item, Script)):
             for name, value in vars(rewritten(script)).items():
                 monkeypatch.setattr(script, name, value)
+        never = property(lambda _: False, lambda *_: None)  # as a newer engine's FT.INFO would tell the client
+        monkeypatch.setattr(Server, "is_empty_search_sure", never, raising=False)
         modules.server.call("SET", "rewriting", 1)
 
     return start
