@@ -63,4 +63,4 @@ def test_an_older_table_keeps_every_copy_until_it_is_migrated(each_backend):
         assert (call("HSTRLEN", prefix + "child-by-parent0.3", 1) > 1000) == has_copy
         assert Parent.find().join(Child).select(Child).all() == [(child,)]
         assert rlj_om.check(Child) == []
-        rlj_om.migrate(Child)
+        rlj_om.migrate(Child, drop=True)
