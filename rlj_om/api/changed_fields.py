@@ -27,7 +27,7 @@ def changed_fields(row: Any) -> dict[str, tuple[Any, Any]]:
     exact = Doc(document.dumps(Doc(origin).data))  # any backend reads this form
     store = catalog_of(table).bound.get(table)
     if store:  # whose codec knows of fields that were renamed or added since
-        [stored] = models_of(store, store.codec(table).filling, [exact])
+        [stored] = models_of(store, store.codec(table).with_factory_defaults, [exact])
     else:
         [stored] = table.codec.parse(exact.text, "exact")
     return differing_values(table.codec.values(stored), values)

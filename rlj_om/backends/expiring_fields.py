@@ -31,8 +31,8 @@ def track(shard: Shard, changes: list[DocChange], commands: Commands) -> None:
     if not are_swept(store):
         return
     list_rows(shard, changes, commands)
-    if record.feed and not record.converting:  # both backends use the same copies
-        if not record.closed:  # rows that a restore writes are no changes
+    if record.feed and not record.converting_to:  # both backends use the same copies
+        if not record.closed_for:  # rows that a restore writes are no changes
             feed.add_updates_of_expired_fields(store.feed_prefix(shard), changes, commands)
         feed.copy_rows_with_expiring_fields(store.feed_prefix(shard), changes, commands)
 

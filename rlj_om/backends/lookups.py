@@ -58,12 +58,12 @@ class StoreLookups(ABC):
         self.record = record
         self.key_path = record.shape.key
         self.key_kind = kinds.KINDS[self.key_path.kind]
-        self._complete = [index for index in record.indexes if index not in record.building]
+        self._complete = [index for index in record.indexes if index not in record.indexes_being_built]
         self._complete_by_paths = {(index.form, index.paths): index for index in self._complete}
         in_use = {field.names for field in record.fields}
         top_level = [field for field in record.fields if len(field.names) == 1]
         self.new_names = {old: field.names[0] for field in top_level for old in field.was if (old,) not in in_use}
-        self._proven = set(record.rules) - set(record.unproven)
+        self._proven = set(record.rules) - set(record.unproven_rules)
 
     def key_text(self, value: Any) -> str:
         """Return the text under which the row with this primary key is stored."""

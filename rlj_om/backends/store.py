@@ -143,7 +143,8 @@ class Store(StoreLookups):
         self.server = server
         self.name = record.model
         self.partition_path = record.shape.partition_by or self.key_path
-        self.scattered = partitions > 1 and record.shape.partition_by is not None  # keys don't give the shard
+        # Whether a row's partition cannot be told from its primary key.
+        self.partitions_ignore_key = partitions > 1 and record.shape.partition_by is not None
         self.home = keys.home(record.prefix, server.cluster)
         places = [record.prefix + tag for tag in keys.partition_tags(partitions)] if partitions > 1 else []
         self.shards = [Shard(self, n, prefix, server.slot(prefix)) for n, prefix in enumerate(places or [self.home])]
@@ -207,7 +208,7 @@ class Store(StoreLookups):
 
     def loader(self, table: Table) -> Callable[[bytes], list[Any]]:
         """Return a function that turns a page of documents into models, each of which remembers its document."""
-        load, form, birth = self.codec(table).load, self.document_form, self.record.birth
+        load, form, birth = self.codec(table).load, self.document_form, self.record.table_id
         return lambda page: load(page, form, birth)
 
     def projector(self, table: Table, names: set[str]) -> Callable[[bytes], list[Any]]:
@@ -414,8 +415,8 @@ class Store(StoreLookups):
         """Add the commands that keep the table's feed. Rows that a restore or a conversion copies are no changes."""
         if self.expires_natively:
             feed.copy_expiring_rows(shard.prefix, changes, commands)
-        if not (self.record.closed or self.record.converting):
-            rows_may_move = self.scattered and not self.server.cluster
+        if not (self.record.closed_for or self.record.converting_to):
+            rows_may_move = self.partitions_ignore_key and not self.server.cluster
             feed.add_entries(self.feed_prefix(shard), changes, commands, rows_may_move)
 
     def copies_of(self, rows: Mapping[str, Doc]) -> list[tuple[str, str, bytes]]:

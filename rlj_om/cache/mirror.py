@@ -191,7 +191,7 @@ class Mirror:
             if copy and copy.is_loaded:
                 return copy
             is_paused = time.monotonic() < self._paused_until.get(table, 0)
-            if is_paused or store.record.converting or (copy and copy.is_loading):
+            if is_paused or store.record.converting_to or (copy and copy.is_loading):
                 return None
             copy = self.copies[table] = copy or TableCopy(store, table)
             copy.is_loading = True

@@ -85,11 +85,11 @@ def _exclude(records: RecordKeeper, prefix: str, inner: tuple[str, ...]) -> Op[N
         yield from _refuse_shared_keys(store, inner)
         old, name = store.record.search, record.search
         yield from search_index.create(choice.store_of(record, records.server), name)
-        others = [search for search in record.old_searches if search != name]
-        changed = {"nested": record.nested, "search": name, "old_searches": (*others, old)}
+        others = [search for search in record.unused_search_indexes if search != name]
+        changed = {"nested": record.nested, "search": name, "unused_search_indexes": (*others, old)}
         if switched := (yield from records.change_record(store, breaks_reads=True, **changed)):
             yield from search_index.drop(records.server, old)
-            yield from records.change_record(switched, old_searches=tuple(others))
+            yield from records.change_record(switched, unused_search_indexes=tuple(others))
 
 
 def _refuse_shared_keys(store: Store, inner: tuple[str, ...]) -> Op[None]:

@@ -45,14 +45,19 @@ def on_backend(record: TableRecord, table: Table, backend: Backend) -> TableReco
 
 def with_fields(record: TableRecord, table: Table, fields: Fields) -> TableRecord:
     """Return the record for rows with these fields. What the model wants and they cannot have is left to `migrate`."""
-    fit = SchemaComparison(table, replace(record, fields=fields))
-    return choice.revised(record, fields=fit.fields, indexes=fit.usable(record.indexes), rules=fit.usable(record.rules))
+    comparison = SchemaComparison(table, replace(record, fields=fields))
+    return choice.revised(
+        record,
+        fields=comparison.fields,
+        indexes=comparison.usable(record.indexes),
+        rules=comparison.usable(record.rules),
+    )
 
 
 def new_record(table: Table, backend: Backend) -> TableRecord:
     """Return the record of an empty table for the model."""
     now = new_version()
-    record = TableRecord(FORMAT, backend, table.name, table.prefix, table.shape, birth=now, version=now, layout=now)
+    record = TableRecord(FORMAT, backend, table.name, table.prefix, table.shape, table_id=now, version=now, layout=now)
     record = replace(record, tenant=tenants.current.get(), secret=new_secret())
     record = replace(record, key_names=table.key_names, rules=table.rules, fields=initial_fields(table, has_rows=False))
     return on_backend(record, table, backend)
@@ -87,13 +92,13 @@ def first_record(server: Server, table: Table, wanted: Callable[[], str]) -> Op[
                 f"{table.name} has hashes from redis-om, such as {key}, and on a cluster they cannot be taken over in "
                 "place. Give the model another Meta.model_key_prefix, and add() the rows as redis-om reads them."
             )
-        record = replace(for_existing_rows, closed="migrate", rules=())  # it adds them, once it has all the rows
+        record = replace(for_existing_rows, closed_for="migrate", rules=())  # it adds them, once it has all the rows
     if has_rows:  # they were restored without their record, so nothing is known of their indexes
         # The first index is that of the primary key. A migration fills those in `building`, and checks the rows
-        # against the constraints in `unproven`.
+        # against the constraints in `unproven_rules`.
         trusted = () if store.shares_rows else record.indexes[:1]
         building = [i for i in record.indexes if i.form in (*SORTED_SETS, "bucket") and i not in trusted]
-        record = replace(record, building=tuple(building), unproven=record.rules)
+        record = replace(record, indexes_being_built=tuple(building), unproven_rules=record.rules)
     return record
 
 

@@ -137,7 +137,7 @@ class Catalog:
         """Bring every partition up to the record's version, and return the cached store for it."""
         store = self.store_of(record)
         # Whoever changed the record may not have told every partition, nor those that a conversion empties.
-        partitioned = BucketStore(record, self.server) if record.converting or record.leaving else store
+        partitioned = BucketStore(record, self.server) if record.converting_to or record.backend_to_remove else store
         for shard in partitioned.shards:
             if shard.prefix != store.home:
                 [version] = yield from run_commands(
@@ -215,13 +215,13 @@ class Catalog:
         """Return the store, with the model's new fields recorded. Raise if the model cannot read it, or write it."""
         cached = table.prefix in self._stores
         store = yield from self.ensure_table(table)
-        fit = SchemaComparison(table, store.record)
-        if store.record.fields and (fields := fit.fields_to_record(writing)) != store.record.fields:
+        comparison = SchemaComparison(table, store.record)
+        if store.record.fields and (fields := comparison.fields_to_record(writing)) != store.record.fields:
             refused = SchemaComparison(table, replace(store.record, fields=fields)).refusal(writing)
             if not refused and (yield from self._record_fields(store, fields, writing)):
                 return (yield from self.compatible_store(table, writing))
         else:
-            refused = fit.refusal(writing)
+            refused = comparison.refusal(writing)
         if refused:
             self._forget_or_refuse(store, refused, cached)
             return (yield from self.compatible_store(table, writing))
@@ -359,10 +359,10 @@ class Catalog:
 
 def why_closed(table: Table, record: TableRecord) -> str | None:
     """Return the error message for a table that a maintenance job has closed, or None if it is open."""
-    if record.closed == "migrate":
+    if record.closed_for == "migrate":
         return f"{table.name} has redis-om's hashes at {table.rows_prefix}*. Run rlj_om.migrate() to take them over."
-    if record.closed:
-        job = f"rlj_om.{record.closed}()"
+    if record.closed_for:
+        job = f"rlj_om.{record.closed_for}()"
         return f"The table at {table.prefix}* is closed until {job} is done. If that was stopped, run it again."
     return None
 
@@ -389,7 +389,7 @@ def _describe(shape: Shape) -> str:
 
 def _unenforced_foreign_keys(table: Table, store: Store) -> list[Rule]:
     """Return the model's foreign keys that the table lacks, or is still indexing."""
-    if store.record.closed or not table.references:
+    if store.record.closed_for or not table.references:
         return []
     # A rule with a `parent` is a foreign key. It is served if the primary key or a complete index finds its rows.
     served = [r for r in store.record.rules if r.parent and (store.is_key(r.paths[0]) or store.equal_index(r.paths[0]))]

@@ -22,7 +22,7 @@ class EntryReader:
     def __init__(self, table: Table, store: Store, committed_at: int) -> None:
         self._table = table
         self._store = store
-        self._codec = store.codec(table).filling
+        self._codec = store.codec(table).with_factory_defaults
         self._committed_at = committed_at
         self.at = _EPOCH + timedelta(milliseconds=committed_at)
 
@@ -46,7 +46,7 @@ class EntryReader:
         """Return a document's values as the migrations since would have left them: renamed, filled in and converted."""
         data = Doc(text).data if text else {}
         for field in sorted(self._store.record.fields, key=lambda field: len(field.names)) if data else ():
-            name, convert = field.names[-1], conversion_to(field.type) if field.narrowed else None
+            name, convert = field.names[-1], conversion_to(field.type) if field.was_retyped_by_rewrite else None
             if not (field.was or field.earlier_defaults or convert):
                 continue
             default = field.default_at(self._committed_at) if field.earlier_defaults else ""
@@ -70,10 +70,10 @@ class EntryReader:
             if not self._replace_forbidden_nones(data):
                 raise
             return self._model(data)
-        self._codec.remember(model, text, record.birth)
+        self._codec.remember(model, text, record.table_id)
         for field in record.fields:  # a factory would invent a value that the row never had
             name = field.names[0]
-            if field.varies and len(field.names) == 1 and name not in data and name in vars(model):
+            if field.has_default_factory and len(field.names) == 1 and name not in data and name in vars(model):
                 vars(model)[name] = None
         return model
 

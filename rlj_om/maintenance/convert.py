@@ -117,19 +117,19 @@ class _Conversion:
         store = yield from catalog.ensure_table(table)
         record = store.record
         other = catalog.store_of(on_backend(record, table, "search" if record.backend == "buckets" else "buckets"))
-        # `converting` names the backend that is being filled, and `leaving` the one whose copy is still to be removed.
-        # `old_searches` names the RediSearch indexes that are being built or dropped.
-        if record.leaving:
+        if record.backend_to_remove:
             yield from self._remove(other)
-            yield from catalog.change_record(store, leaving=None, old_searches=())
-        elif record.converting and (self.failure or record.backend == backend):  # it is called off
-            yield from catalog.change_record(store, converting=None, leaving=record.converting)
+            yield from catalog.change_record(store, backend_to_remove=None, unused_search_indexes=())
+        elif record.converting_to and (self.failure or record.backend == backend):  # it is called off
+            yield from catalog.change_record(store, converting_to=None, backend_to_remove=record.converting_to)
         elif self.failure or record.backend == backend:
             return False
-        elif not record.converting:
-            self._refuse_unmigrated(store, record.old_searches)
+        elif not record.converting_to:
+            self._refuse_unmigrated(store, record.unused_search_indexes)
             yield from self._refuse_target(store, other)
-            yield from catalog.change_record(store, converting=backend, old_searches=_search_index_names(other.record))
+            yield from catalog.change_record(
+                store, converting_to=backend, unused_search_indexes=_search_index_names(other.record)
+            )
         else:
             self._refuse_unmigrated(store, ())
             try:
@@ -143,9 +143,13 @@ class _Conversion:
                 self.failure = error
                 return True
             new = other.record
-            switch = {"backend": backend, "indexes": new.indexes, "search": new.search, "converting": None}
+            switch = {"backend": backend, "indexes": new.indexes, "search": new.search, "converting_to": None}
             yield from catalog.change_record(
-                store, breaks_reads=True, leaving=record.backend, old_searches=_search_index_names(record), **switch
+                store,
+                breaks_reads=True,
+                backend_to_remove=record.backend,
+                unused_search_indexes=_search_index_names(record),
+                **switch,
             )
         return True
 
@@ -154,7 +158,7 @@ class _Conversion:
 
         The target reports each row that it was given. No other call sweeps a table while it is being converted.
         """
-        writable = self.catalog.store_of(replace(source.record, converting=None))
+        writable = self.catalog.store_of(replace(source.record, converting_to=None))
 
         def sweep_uncopied(shard: Shard, deadlines: dict[str, bytes]) -> Op[None]:
             row_keys = [parse_expiry_member(member)[0] for member in deadlines]
@@ -174,14 +178,20 @@ class _Conversion:
         # These are the constraints and indexes that the table would have after `migrate(drop=True)`.
         rules, wanted = set(differences.rules), set(differences.indexes)
         # `fit.stored` spells an index with the field names in the table's record, rather than the model's.
-        if any(differences.fit.stored(item) != item for item in indexes_for(table, self.backend)):
+        if any(differences.comparison.stored(item) != item for item in indexes_for(table, self.backend)):
             raise SchemaError(
                 f"{table.name} has other names for indexed fields than its table. Run rlj_om.migrate() first, or "
                 "update this program if its models are the older ones."
             )
         indexes_differ = set(record.rules) != rules or set(record.indexes) != wanted
-        rows_differ = differences.fit.retyped or (record.fields and differences.has_row_work)
-        is_half_migrated = record.rewriting or record.building or record.unproven or record.dropped or old_searches
+        rows_differ = differences.comparison.retyped or (record.fields and differences.has_row_work)
+        is_half_migrated = (
+            record.unfinished_rewrite_id
+            or record.indexes_being_built
+            or record.unproven_rules
+            or record.dropped_indexes
+            or old_searches
+        )
         if indexes_differ or rows_differ or is_half_migrated:
             extra = set(record.rules) - rules or set(record.indexes) - wanted or record.format < FORMAT
             command = f"rlj_om.migrate({'drop=True' if extra else ''})"
@@ -204,7 +214,7 @@ class _Conversion:
     def _remove(self, store: Store) -> Op[None]:
         """Remove all that the backend which is being left holds of the table."""
         foreign_keys = [rule for rule in store.record.rules if rule.parent]
-        for name in store.record.old_searches:
+        for name in store.record.unused_search_indexes:
             yield from search_index.drop(store.server, name)
         yield from indexing.remove(store, [Index("bucket", rule.paths) for rule in foreign_keys])
         for shard in store.shards:

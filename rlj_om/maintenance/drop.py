@@ -31,8 +31,10 @@ def drop(catalog: Catalog, tables: Sequence[Table], progress: Progress | None) -
                 yield from catalog.load_or_set_up(table)  # it was evicted, and a record leads to any keys that are left
                 yield from moved.unregister(catalog.server, table)
         for prefix in prefixes:
-            while (store := (yield from catalog.load(prefix))) and store.record.closed != "drop":
-                yield from catalog.change_record(store, breaks_reads=True, closed="drop", rules=(), unproven=())
+            while (store := (yield from catalog.load(prefix))) and store.record.closed_for != "drop":
+                yield from catalog.change_record(
+                    store, breaks_reads=True, closed_for="drop", rules=(), unproven_rules=()
+                )
         for table in tables:
             if store := (yield from catalog.load(table.prefix)):
                 yield from remove(catalog, store, ProgressCounter(progress, f"Dropping {table.name}"))
@@ -64,7 +66,7 @@ def _refuse(catalog: Catalog, store: Store, together: set[str]) -> Op[None]:
 def remove(catalog: Catalog, store: Store, counter: ProgressCounter) -> Op[None]:
     """Remove a closed table. Its record goes last, so that this can be run again."""
     record = store.record
-    for name in filter(None, (record.search, *record.old_searches)):
+    for name in filter(None, (record.search, *record.unused_search_indexes)):
         yield from search_index.drop(store.server, name)
 
     def remove_rows(shard: Shard, row_keys: list[str]) -> Op[None]:
@@ -74,7 +76,7 @@ def remove(catalog: Catalog, store: Store, counter: ProgressCounter) -> Op[None]
 
     if store.shares_rows:  # each row is a key of its own, as on the search backend
         yield from scan_row_keys(store, remove_rows)
-    yield from indexing.remove(store, (*record.indexes, *record.dropped))
+    yield from indexing.remove(store, (*record.indexes, *record.dropped_indexes))
     for shard in store.shards:
         yield from _remove_own_keys(shard)
     if record.feed:

@@ -69,15 +69,16 @@ def status(catalog: Catalog, table: Table) -> Op[TableStatus]:
             found.rows = yield from count_rows(store)
             found.memory = yield from unless_refused(_memory(store, found.rows))
             found.indexes = [
-                f"{index} (being built)" if index in record.building else str(index) for index in record.indexes
+                f"{index} (being built)" if index in record.indexes_being_built else str(index)
+                for index in record.indexes
             ]
             found.constraints = [
-                f"{rule} (unproven)" if rule in record.unproven else str(rule) for rule in record.rules
+                f"{rule} (unproven)" if rule in record.unproven_rules else str(rule) for rule in record.rules
             ]
             if record.feed:
                 found.feed = yield from feeds.count_entries(store)
                 found.consumers = yield from feeds.consumer_lags(store)
-            if record.rewriter:  # a rewrite has rows left to do
+            if record.rewriting_call_id:  # a rewrite has rows left to do
                 found.problem = f"A rewrite of {table.name} is unfinished."
         else:
             found.exists = yield from set_up.has_unrecorded_rows(catalog.server, table)

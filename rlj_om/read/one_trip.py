@@ -60,7 +60,7 @@ def get(catalog: Catalog, table: Table, key: Any) -> Op[Sequence[Any] | None]:
     that was stored before a field was added, which is then given its value.
     """
     store = catalog.bound.get(table) or (yield from catalog.bind(table))
-    if store.scattered:
+    if store.partitions_ignore_key:
         return None
     shard, key_text, text = store.shard_for(key), store.key_text(key), None
     if not catalog.server.is_eviction_check_due(shard.slot):

@@ -78,7 +78,7 @@ class _Refresh(Intent):
     def settle(self) -> None:
         """After the commit, have the model remember that document as the one that it was read from."""
         if self.doc:
-            self.table.codec.remember(self.model, self.doc.text, self.store.record.birth)
+            self.table.codec.remember(self.model, self.doc.text, self.store.record.table_id)
 
 
 class Block:

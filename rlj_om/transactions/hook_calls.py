@@ -129,5 +129,5 @@ def _model(table: Table, store: Store, doc: Doc | None) -> Any:
     """Return the model for a document, which can be changed and saved as one that was read."""
     if doc is None:
         return None
-    codec = store.codec(table).filling
-    return parse_page(store, doc.text, lambda page: codec.load(page, store.document_form, store.record.birth))[0]
+    codec = store.codec(table).with_factory_defaults
+    return parse_page(store, doc.text, lambda page: codec.load(page, store.document_form, store.record.table_id))[0]

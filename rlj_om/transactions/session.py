@@ -120,7 +120,7 @@ class Session:
         catalog, workspace = self.catalog, self.workspace
         store = catalog.bound.get(table)
         # The quick way is for a first read of the row before any write, where the key tells the partition.
-        if store and not (writes.length or store.scattered or workspace.has(store, key)):
+        if store and not (writes.length or store.partitions_ignore_key or workspace.has(store, key)):
             if guess:
                 rows: Sequence[Any] = parse_page(store, guess, store.loader(table))
             else:

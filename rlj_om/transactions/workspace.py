@@ -154,8 +154,8 @@ class Workspace:
         for store, key, table, value in places:
             if key not in self.known[store.record.prefix]:
                 self.fetched.append((table, value))
-                # In a `scattered` table the primary key does not tell the partition.
-                for shard in store.shards if store.scattered else [store.shard_for(value)]:
+                # In such a table the primary key does not tell the partition.
+                for shard in store.shards if store.partitions_ignore_key else [store.shard_for(value)]:
                     missing[shard][key] = value
         yield from self.fetch_by_key(missing)
 

@@ -57,9 +57,9 @@ class Attempt:
         by_shard: dict[Shard, list[DocChange]] = {}
         for store in list(self.draft.known):
             if changes := self.draft.changes(store):
-                if store.record.converting:
+                if store.record.converting_to:
                     raise SchemaError(
-                        f"{store.name} is being converted to {store.record.converting}, and takes no writes until "
+                        f"{store.name} is being converted to {store.record.converting_to}, and takes no writes until "
                         f"that is done. If the conversion was stopped, run it again."
                     )
                 self.conditions.check(store, changes)
@@ -154,7 +154,7 @@ class Attempt:
         if not (self.main and self.others):
             return []
         known = self.draft.known
-        scattered = [(shard, changes) for shard, changes in self._changes.items() if shard.store.scattered]
+        scattered = [(shard, changes) for shard, changes in self._changes.items() if shard.store.partitions_ignore_key]
         return [(shard, c.key) for shard, changes in scattered for c in changes if not known[shard.store][c.key]]
 
     def claim(self, new: list[tuple[Shard, str]], name: str) -> None:
@@ -207,7 +207,9 @@ def _known_rows_by_shard(
     """Group the known rows by the shard that confirms them. An absent row may have to be confirmed in every shard."""
     if len(store.shards) == 1:
         return [(store.shards[0], known)]
-    values = {} if store.scattered else {intent.key: intent.value for intent in intents if intent.store is store}
+    values = (
+        {} if store.partitions_ignore_key else {intent.key: intent.value for intent in intents if intent.store is store}
+    )
     places: dict[Shard, dict[str, Doc | None]] = defaultdict(dict)
     for key, doc in known.items():
         if doc:

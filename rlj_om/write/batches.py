@@ -220,7 +220,7 @@ def _batches(store: Store, table: Table, intents: Iterable[Intent]) -> Iterator[
             if row is not None:
                 place: Any = shard_for_partition_value(store, table, get(row))
             else:  # only the primary key is known
-                place = intent if store.scattered else store.shard_for(intent.value)
+                place = intent if store.partitions_ignore_key else store.shard_for(intent.value)
             groups.setdefault(place, []).append(intent)
         for group in groups.values():
             yield from _split_intents(group)

@@ -159,7 +159,7 @@ def sweep_fields(catalog: Catalog, shard: Shard, batches: int = sys.maxsize) -> 
 
 def sweep_shard(catalog: Catalog, shard: Shard, batches: int) -> Op[int]:
     """Clear away up to `batches` batches of a shard's expired fields and rows. Return the number of those rows."""
-    if shard.store.record.converting:  # a row may have a copy, whose delete would reach the feed a second time
+    if shard.store.record.converting_to:  # a row may have a copy, whose delete would reach the feed a second time
         return 0
     yield from sweep_fields(catalog, shard, batches)
     return (yield from _sweep_due(catalog, shard, shard.store.expiry, _Sweep, batches))

@@ -115,7 +115,7 @@ class UpdateChain(Update):
                 update.show()
                 update.result = update.model
         for model, doc in self._remembered:
-            self.table.codec.remember(model, doc.text, self.store.record.birth)
+            self.table.codec.remember(model, doc.text, self.store.record.table_id)
 
 
 def chain_updates(updates: Sequence[Update]) -> Update:

@@ -91,7 +91,7 @@ class Intent:  # not an ABC, which would make isinstance() slow
             doc = Doc(text)
             self.read_key = store.key_of(data := doc.data)
             if self.read_key == self.key:
-                self.is_from_other_table = self.model._birth != store.record.birth
+                self.is_from_other_table = self.model._birth != store.record.table_id
                 self.origin = Doc(document.dumps(data)) if self.is_from_other_table else doc  # any backend reads that
 
     def belief(self) -> Doc | None:
@@ -123,7 +123,7 @@ class Intent:  # not an ABC, which would make isinstance() slow
         return document.with_field_deadlines(doc, declared | doc.field_deadlines | asked)
 
     def _parse(self, doc: Doc) -> Any:
-        return models_of(self.store, self.codec.filling, [doc])[0]
+        return models_of(self.store, self.codec.with_factory_defaults, [doc])[0]
 
     def _differing_column(self, a: Doc, b: Doc, columns: Collection[Column]) -> Column | None:
         """Return a column in which two documents differ, or None. Equal values can be spelt in different ways."""
@@ -300,7 +300,7 @@ class Save(Intent):
         if self.result is not None:
             if self.changes:
                 self.show()
-            self.table.codec.remember(self.model, self.written.text, self.store.record.birth)
+            self.table.codec.remember(self.model, self.written.text, self.store.record.table_id)
 
 
 class Orphans:
@@ -329,7 +329,7 @@ class Orphans:
         if codec.adapts and (reason := SchemaComparison(table, store.record).refusal(writing=True)):
             raise SchemaError(reason)
         self._moment = self._moment or now()
-        [row] = models_of(store, codec.filling, [doc])
+        [row] = models_of(store, codec.with_factory_defaults, [doc])
         key = table.key.of(row)
         values = codec.values(row) | dict.fromkeys(table.triggers.at_write, self._moment)
         [updated] = before_save(table, codec.check([values]))

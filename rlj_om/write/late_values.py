@@ -38,7 +38,7 @@ def _adapted_codec(store: Store, table: Table) -> AdaptedCodec:
 def _with_values(codec: AdaptedCodec, store: Store, doc: Doc) -> Doc:
     """Return the document with what its model's defaults give for the values that it lacks."""
     form = store.document_form
-    [new] = codec.encode(codec.filling.parse(doc.text, form), form)
+    [new] = codec.encode(codec.with_factory_defaults.parse(doc.text, form), form)
     return with_carried_over(codec, new, doc, unknown=True)
 
 
@@ -72,8 +72,10 @@ def _store_values(catalog: Catalog, store: Store, table: Table, rows: dict[str, 
     lacking = [(key, doc) for key, doc in rows.items() if codec.lacks_values(doc.text)]
     if not lacking:
         return stored
-    fit = SchemaComparison(table, store.record)
-    if fit.retyped and (reason := fit.refusal(writing=True)):  # it would store its own types in the other fields
+    comparison = SchemaComparison(table, store.record)
+    # A model with other types would store those in the rows' other fields.
+    reason = comparison.refusal(writing=True) if comparison.retyped else None
+    if reason:
         raise SchemaError(reason)
     related = yield from catalog.with_parents(store)
     for batch in chunks(lacking, _ROWS_IN_A_WRITE):
@@ -117,7 +119,7 @@ def complete_row(catalog: Catalog, table: Table, key: Any) -> Op[None]:
     store = yield from catalog.bind(table)
     codec = store.codec(table)
     if isinstance(codec, AdaptedCodec) and codec.unfilled_fields:
-        for shard in store.shards if store.scattered else [store.shard_for(key)]:
+        for shard in store.shards if store.partitions_ignore_key else [store.shard_for(key)]:
             yield from _store_values(catalog, store, table, (yield from fetch_rows(shard, [store.key_text(key)])))
 
 

@@ -58,7 +58,7 @@ def write(
     """Write one intent, or raise its error. Return None if that is done, or else what the general write needs."""
     store = related[intent.table.prefix]
     intent.bind(store)
-    if store.scattered or store.record.converting:
+    if store.partitions_ignore_key or store.record.converting_to:
         return defaultdict(dict), reservation
     if intent.__class__ is Save:
         [intent.doc] = intent.codec.encode([intent.checked], store.document_form)

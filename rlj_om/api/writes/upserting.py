@@ -159,9 +159,9 @@ class _UpsertCall:
     def _parsed(self, store: Store, docs: list[Doc]) -> list[Any]:
         """Return models that remember these documents, as rows that are read do."""
         codec = store.codec(self.table)
-        rows = models_of(store, codec.filling, docs)
+        rows = models_of(store, codec.with_factory_defaults, docs)
         for row, doc in zip(rows, docs, strict=True):
-            codec.remember(row, doc.text, store.record.birth)
+            codec.remember(row, doc.text, store.record.table_id)
         return rows
 
     def write_one(self, row: Any) -> Op[Any]:
@@ -174,7 +174,9 @@ class _UpsertCall:
         if identity and assignments and related:
             store, text = related[self.table.prefix], guess
             # Other processes keep writing these rows. A plain read costs much less than a write that is declined.
-            if recent.wrong_guesses >= _WRONG_GUESSES_BEFORE_READING and not (self.matcher.rule or store.scattered):
+            if recent.wrong_guesses >= _WRONG_GUESSES_BEFORE_READING and not (
+                self.matcher.rule or store.partitions_ignore_key
+            ):
                 text = yield from direct_reads.read_row(store.shard_for(save.value), store.key_text(save.value))
                 text = guess if text is None else text
             if text:

@@ -100,9 +100,9 @@ class HashStore(SearchStore):
         for field in record.fields:
             former_name = field.was[-1:]
             self._forms[field.names[0]] = _form(field)
-            if field.moving:
+            if field.rename_stage:
                 self._forms |= dict.fromkeys(former_name, _form(field))
-            if field.becoming:
+            if field.changing_to_type:
                 self._changing_type |= {field.names[0], *former_name}
         watched = _watched_by(record.search) if record.search else []
         self._fields_with_copy = {
@@ -211,7 +211,7 @@ class HashStore(SearchStore):
     def write(self, shard: Shard, changes: list[DocChange], commands: Commands) -> None:
         """Add all the commands for these changes, and remove the entries of rows that another library had changed."""
         for key, old, _ in changes:
-            if not old and self.record.feed and not self.record.converting:  # an expired row may have left a copy
+            if not old and self.record.feed and not self.record.converting_to:  # an expired row may have left a copy
                 commands.add("HDEL", shard.prefix + FEED_FIELDS).append(key)
             if old and not self.is_indexed(old):  # if it was ours once, it has kept its entries
                 for name, member in self.sets.entries(key, old):

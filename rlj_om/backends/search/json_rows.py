@@ -215,7 +215,7 @@ class SearchStore(SearchLookups):
 
     def write(self, shard: Shard, changes: list[DocChange], commands: Commands) -> None:
         """Add all the commands for these changes, after those that tell the feed of rows which have expired."""
-        if self.record.feed and not (self.record.closed or self.record.converting):
+        if self.record.feed and not (self.record.closed_for or self.record.converting_to):
             feed.add_deletes_of_expired_rows(shard.prefix, changes, commands)
         super().write(shard, changes, commands)
 

@@ -72,7 +72,7 @@ def dump(
             else:  # it is empty, and can be named to `restore` like any other
                 unused[table.prefix] = replace(set_up.new_record(table, "buckets"), secret="")
         for store in found:
-            if store.record.feed and not store.record.converting:
+            if store.record.feed and not store.record.converting_to:
                 for shard in store.shards:  # expired rows are not dumped, so the feed must have their deletes
                     yield from unless_refused(sweep_shard(catalog, shard, batches=sys.maxsize))
         output.begin([*found.values(), *unused.values()])
@@ -94,11 +94,12 @@ def _record_for_dump(table: Table, record: TableRecord) -> TableRecord:
     if reason := why_closed(table, record):
         raise SchemaError(reason)
     # These mark an unfinished rewrite, change of type and renaming.
-    if record.rewriter or any(field.becoming or field.moving for field in record.fields):
-        job = "rewrite" if record.rewriter else "migrate"
+    if record.rewriting_call_id or any(field.changing_to_type or field.rename_stage for field in record.fields):
+        job = "rewrite" if record.rewriting_call_id else "migrate"
         raise SchemaError(f"{table.name} is half changed. Wait for rlj_om.{job}(), or run it again if it was stopped.")
     fields = tuple(
-        replace(field, sparse=field.may_lack, filling=False) for field in SchemaComparison(table, record).recorded
+        replace(field, sparse=field.may_lack, is_being_filled=False)
+        for field in SchemaComparison(table, record).recorded
     )
     record = replace(record, secret="")  # a restored table gets a new key, so a backup need not hold the live one
     return replace(record, model=table.name, fields=fields, unverified=record.unverified or not record.fields)

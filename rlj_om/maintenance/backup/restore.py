@@ -89,8 +89,8 @@ class Restore:
         for number, store in self.stores.items():
             self.catalog.forget(store.home)
             latest = yield from self.catalog.load(store.record.prefix)
-            # The same `birth` shows that it is still the table that this restore created.
-            if latest and latest.record.closed and latest.record.birth == store.record.birth:
+            # The same `table_id` shows that it is still the table that this restore created.
+            if latest and latest.record.closed_for and latest.record.table_id == store.record.table_id:
                 yield from moved.unregister(self.catalog.server, tables[number])
                 yield from drop.remove(self.catalog, latest, ProgressCounter(None, ""))
 
@@ -137,11 +137,11 @@ class Restore:
 
     def _open(self, table: Table, broken: Sequence[Rule], lacked: set[StoredField]) -> Op[None]:
         """Open a filled table, without the constraints that its rows break, and noting the fields that some lack."""
-        while (latest := (yield from self.catalog.load(table.prefix))) and latest.record.closed:
+        while (latest := (yield from self.catalog.load(table.prefix))) and latest.record.closed_for:
             rules = without(latest.record.rules, broken)
             fields = with_sparse(latest.record.fields, lacked)
             yield from self.catalog.change_record(
-                latest, breaks_reads=True, closed="", unproven=(), rules=rules, fields=fields
+                latest, breaks_reads=True, closed_for="", unproven_rules=(), rules=rules, fields=fields
             )
 
     def needs_migration(self) -> Op[bool]:
@@ -178,13 +178,13 @@ class Restore:
         ]
         return replace(
             record,
-            closed="restore",
-            unproven=record.rules,
+            closed_for="restore",
+            unproven_rules=record.rules,
             children=tuple(dict.fromkeys((*(old.record.children if old else ()), *children))),
             unverified=item.record.unverified,
             rewrites=item.record.rewrites,
             feed=max(item.record.feed, table.feed),
-            job=set_up.new_version() if item.record.unverified else 0,
+            row_pass_id=set_up.new_version() if item.record.unverified else 0,
         )
 
     def _keep_or_refuse_existing(self, item: DumpedTable, old: Store | None) -> Op[None]:
@@ -224,11 +224,11 @@ class Restore:
 
         Such a constraint holds as it was dumped, until `migrate`.
         """
-        fit = SchemaComparison(item.table, record)
+        comparison = SchemaComparison(item.table, record)
         # These are the model's constraints that the dumped fields cannot have yet. A rule's role outlasts a renaming.
-        waiting = {fit.role(rule): rule for rule in without(item.table.rules, record.rules)}
+        waiting = {comparison.role(rule): rule for rule in without(item.table.rules, record.rules)}
         rules, indexes = list(record.rules), list(record.indexes)
-        for rule in without(item.record.rules, item.record.unproven):
+        for rule in without(item.record.rules, item.record.unproven_rules):
             # A parent that is not being restored is the one that the model names.
             parents = (
                 [self.new_prefixes[rule.parent]]
@@ -236,30 +236,30 @@ class Restore:
                 else [r.parent for r in waiting.values()]
             )
             for older in (replace(rule, parent=parent) for parent in dict.fromkeys(parents)):
-                if fit.role(older) in waiting and matches_fields(older, record.fields):
+                if comparison.role(older) in waiting and matches_fields(older, record.fields):
                     rules.append(older)
-                    indexes += choice.guards_for(item.table, record.backend, waiting[fit.role(older)], older)
+                    indexes += choice.guards_for(item.table, record.backend, waiting[comparison.role(older)], older)
         return choice.revised(record, rules=tuple(dict.fromkeys(rules)), indexes=tuple(dict.fromkeys(indexes)))
 
     def _has_rows(self, store: Store) -> Op[bool]:
         """Return whether the table has rows to protect. What a restore or a drop left half done does not count."""
         # A table that is closed for "migrate" has hashes from redis-om that are yet to be taken over.
-        return store.record.closed == "migrate" or (not store.record.closed and (yield from has_rows(store)))
+        return store.record.closed_for == "migrate" or (not store.record.closed_for and (yield from has_rows(store)))
 
     def _create(self, item: DumpedTable, record: TableRecord) -> Op[Store]:
         """Create a closed table with this record, in place of any empty or half-made one, and mark it."""
         catalog, table, sequence = self.catalog, item.table, item.totals.sequence
-        # `birth` tells a table from another of the same name. `sequence` is the highest automatic key given out.
-        while not (store := (yield from catalog.load(table.prefix))) or store.record.birth != record.birth:
+        # `table_id` tells a table from another of the same name. `sequence` is the highest automatic key given out.
+        while not (store := (yield from catalog.load(table.prefix))) or store.record.table_id != record.table_id:
             if store is None:
                 yield from catalog.create(table, record)
-            elif store.record.closed:
+            elif store.record.closed_for:
                 sequence = max(sequence, (yield from last_key(store)))
                 yield from drop.remove(catalog, store, ProgressCounter(None, ""))
             else:  # close it before looking, so that no row can arrive between the look and the removal
-                closed = yield from catalog.change_record(store, breaks_reads=True, closed="restore")
+                closed = yield from catalog.change_record(store, breaks_reads=True, closed_for="restore")
                 if closed and (yield from has_rows(closed)):
-                    yield from catalog.change_record(closed, closed="")
+                    yield from catalog.change_record(closed, closed_for="")
                     raise _table_has_rows_error(table)
         yield from restore_marks.put(store, item.mark)
         if sequence:
@@ -317,7 +317,7 @@ class Restore:
         Those that the table had when it was dumped need no check, provided that all they involve is restored with it.
         """
         store = self.stores[item.number]
-        had = without(item.record.rules, item.record.unproven)
+        had = without(item.record.rules, item.record.unproven_rules)
         # A cluster's slots are dumped at different instants, so a row's parent may be missing from such a dump.
         kinds = ("unique", "foreign_key") if item.totals.instants == 1 else ("unique",)
         trusted = [replace(r, parent=self.new_prefixes.get(r.parent, "")) for r in had if r.kind in kinds]

@@ -34,7 +34,7 @@ def came_from(store: Store, mark: str) -> Op[bool]:
 
 def _has_mark(store: Store, field: str, mark: str) -> Op[bool]:
     """Return whether the table is open, and has the mark in this field of its metadata hash."""
-    if store.record.closed:
+    if store.record.closed_for:
         return False
     [found] = yield from run_commands(store.server, store.home, [("HGET", store.home + keys.META, field)])
     return bool(found == mark.encode())

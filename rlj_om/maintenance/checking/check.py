@@ -167,7 +167,7 @@ class _TableCheck:
         if self.repair:
             for shard in store.shards:
                 yield from expiry.sweep_shard(self.catalog, shard, batches=10**6)
-        rules = [rule for rule in record.rules if rule not in record.unproven]
+        rules = [rule for rule in record.rules if rule not in record.unproven_rules]
         violations = ViolationFinder(store, (yield from self.catalog.with_parents(store)), rules, self.scratch)
         before = yield from self._search_state()
         may_have_unindexed_rows = yield from search_index.may_leave_rows_out(store)
@@ -212,9 +212,9 @@ class _TableCheck:
         """Report the faults of a page of rows, and update `rows` with those that a repair has stored again."""
         if not rows:
             return
-        # A table is `scattered` if another field than the primary key picks the partition. Each key is noted as
-        # an interval of one point, its hash, so that a key which is in two partitions shows as an overlap.
-        if self.store.scattered:
+        # Where another field than the primary key picks the partition, each key is noted as an interval of one point,
+        # its hash. A key that is in two partitions then shows as an overlap.
+        if self.store.partitions_ignore_key:
             self.row_keys.add([(digest := hash(key), digest, shard.number, key) for key in rows])
         for key, (fault, repairable) in self.rows.faults(shard, rows, may_have_unindexed_rows).items():
             repaired = self.repair and repairable and (yield from self._store_again(shard, key, rows[key]))

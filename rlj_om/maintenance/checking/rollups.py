@@ -151,7 +151,7 @@ def check_totals(catalog: Catalog, store: Store, repair: bool, progress: Progres
                 problems[index] = Problem(store.name, "*", "index", message)
     if repair and problems and (changed := (yield from _reset_rollups(catalog, store, tuple(problems)))):
         yield from indexing.IndexBuilder(catalog, changed, ProgressCounter(progress, f"Indexing {store.name}")).run()
-        done = yield from catalog.change_record(changed, building=store.record.building)
+        done = yield from catalog.change_record(changed, indexes_being_built=store.record.indexes_being_built)
         for problem in problems.values():
             problem.repaired = done is not None
     return list(problems.values())
@@ -159,7 +159,7 @@ def check_totals(catalog: Catalog, store: Store, repair: bool, progress: Progres
 
 def _reset_rollups(catalog: Catalog, store: Store, indexes: tuple[Index, ...]) -> Op[Store | None]:
     """Mark the rollups as being built and empty them. Return the new store, or None if the record had changed."""
-    changed = yield from catalog.change_record(store, building=store.record.building + indexes)
+    changed = yield from catalog.change_record(store, indexes_being_built=store.record.indexes_being_built + indexes)
     if changed:
         yield from indexing.remove(changed, indexes)
     return changed

@@ -67,14 +67,16 @@ class RowChecks:
 
     def __init__(self, table: Table, store: Store) -> None:
         self.store = store
-        self.codec = store.codec(table).filling
+        self.codec = store.codec(table).with_factory_defaults
         self.form = store.document_form
         paths = {path for index in store.record.indexes if index.form != "vector" for path in index.paths}
         self.indexed = [field for field in table.columns if field.path in paths and field.path != store.key_path]
-        fit = SchemaComparison(table, store.record)
-        self.retyped = bool(fit.retyped)
-        varying = (stored for field, stored in fit.pairs if field.varies and not stored.default)
-        self.varying = [stored.names[0] for stored in varying if len(stored.names) == 1 and not stored.moving]
+        comparison = SchemaComparison(table, store.record)
+        self.retyped = bool(comparison.retyped)
+        varying = (
+            stored for field, stored in comparison.field_pairs if field.has_default_factory and not stored.default
+        )
+        self.varying = [stored.names[0] for stored in varying if len(stored.names) == 1 and not stored.rename_stage]
 
     def faults(self, shard: Shard, rows: dict[str, Doc], may_have_unindexed_rows: bool) -> dict[str, Fault]:
         """Return the fault of each row that has one, by key.

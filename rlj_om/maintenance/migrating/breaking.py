@@ -19,15 +19,15 @@ def indexed_if_derived(differences: Differences) -> list[StoredField]:
     new_indexes = without(differences.indexes, differences.record.indexes)
     return [
         stored
-        for field, stored in differences.fit.lacked
-        if field.computed and not field.varies and any(reads_field(index, stored) for index in new_indexes)
+        for field, stored in differences.comparison.missing_from_some_rows
+        if field.computed and not field.has_default_factory and any(reads_field(index, stored) for index in new_indexes)
     ]
 
 
 def removed_values(differences: Differences) -> list[str]:
     """Describe, for each field, the values that the table allows and the model does not."""
     removed = []
-    for field, stored in differences.fit.pairs:
+    for field, stored in differences.comparison.field_pairs:
         # A `domain` is the set of values that a field allows. A default stands in for a None that is no longer allowed.
         lost = lost_values(stored.domain, field.domain) if stored.domain else []
         if lost := [value for value in lost if value != "None" or field.required]:
@@ -40,30 +40,32 @@ def breaking_changes(differences: Differences, derived: Collection[Names]) -> li
 
     `derived` has the fields that validators were seen to make from other fields.
     """
-    record, fit = differences.record, differences.fit
+    record, comparison = differences.record, differences.comparison
     if not record.fields:  # format 1 does not say what its programs need
         return []
     # In each pair, `field` is as the new model declares it, and `stored` is as the record, and so the older model,
     # has it. A `domain` is the set of values that a field allows.
-    changes = [f"they require {stored}, which new rows will lack" for stored in fit.required_but_lacked]
+    changes = [f"they require {stored}, which new rows will lack" for stored in comparison.required_but_lacked]
     changes += [f"they can no longer store {values}" for values in removed_values(differences)]
     if differences.raises_format:
         changes.append(_SHUTS_OUT_OLDER_VERSIONS)
-    for field, stored in fit.pairs:
+    for field, stored in comparison.field_pairs:
         if not stored.domain:
             continue
         for name in required_but_lacked(stored.domain, field.annotated):
             changes.append(f"they require {name} in {field}, which new rows will lack")
-    for field, stored in fit.retyped:
-        if not (stored.becoming or holds_whole_numbers(field.type, stored.type)):
+    for field, stored in comparison.retyped:
+        if not (stored.changing_to_type or holds_whole_numbers(field.type, stored.type)):
             changes.append(f"they read {field} as {stored.type}, and it becomes {field.type}")
-    kept = {(fit.role(rule), rule.on_delete) for rule in differences.rules}
-    for rule in without(record.rules, record.unproven):
-        if (fit.role(rule), rule.on_delete) not in kept:
+    kept = {(comparison.role(rule), rule.on_delete) for rule in differences.rules}
+    for rule in without(record.rules, record.unproven_rules):
+        if (comparison.role(rule), rule.on_delete) not in kept:
             changes.append(f"they cannot write while they declare {rule} as it was")
     if not differences.has_foreign_rows:  # those lack every field, so that is no sign of an older program of ours
-        for field, stored in fit.lacked:
-            if not stored.filling and any(reads_field(item, stored) for item in differences.new_items_without_default):
+        for field, stored in comparison.missing_from_some_rows:
+            if not stored.is_being_filled and any(
+                reads_field(item, stored) for item in differences.new_items_without_default
+            ):
                 changes.append(f"they cannot write without {field}, whose index does not know its default")
     for stored in indexed_if_derived(differences):
         if stored.derived or stored.names in derived:
@@ -73,7 +75,7 @@ def breaking_changes(differences: Differences, derived: Collection[Names]) -> li
 
 def _risks(differences: Differences) -> Iterator[str]:
     """Describe the values that one program may write after the migration, and that the other cannot read."""
-    for field, stored in differences.fit.pairs:
+    for field, stored in differences.comparison.field_pairs:
         if holds_whole_numbers(field.type, stored.type):
             yield f"they cannot read a row once its {field} has a fraction"
         if field.required and stored.may_lack and not (field.computed or differences.has_foreign_rows):

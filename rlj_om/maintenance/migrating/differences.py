@@ -47,20 +47,20 @@ def changes_to_remove(record: TableRecord, indexes: Sequence[Index] = (), rules:
     """Return the changes to a record that take these indexes and constraints out of it."""
     return {
         "indexes": without(record.indexes, indexes),
-        "building": without(record.building, indexes),
-        "dropped": (*record.dropped, *indexes),
+        "indexes_being_built": without(record.indexes_being_built, indexes),
+        "dropped_indexes": (*record.dropped_indexes, *indexes),
         "rules": without(record.rules, rules),
-        "unproven": without(record.unproven, rules),
+        "unproven_rules": without(record.unproven_rules, rules),
     }
 
 
 def _needs_new_values(field: DeclaredField, stored: StoredField) -> bool:
     """Return whether the rows must be rewritten to have the field's type."""
-    # `becoming` is set while an earlier change of type is unfinished. Some wider types, which have no `conversion`,
-    # can read the old values as they are.
+    # Some wider types, which have no `conversion`, can read the old values as they are.
     changed = field.type != stored.type
     return bool(
-        stored.becoming or (changed and (conversion(stored.type, field.type) or not widens(stored.type, field.type)))
+        stored.changing_to_type
+        or (changed and (conversion(stored.type, field.type) or not widens(stored.type, field.type)))
     )
 
 
@@ -88,7 +88,7 @@ class Differences:
         self.table = table
         self.store = store
         self.record = record = store.record
-        self.fit = fit = SchemaComparison(table, record)
+        self.comparison = comparison = SchemaComparison(table, record)
         self.drop = drop
         self.has_foreign_rows = has_foreign_rows
         self.keeps_format = record.format == _FORMAT_OF_0_2 and not drop  # since that version may still be running
@@ -102,7 +102,7 @@ class Differences:
         # The text in a hash is read by its recorded type, so a union needs each value to say what it is.
         self.converted = [
             (field, stored)
-            for field, stored in fit.retyped
+            for field, stored in comparison.retyped
             if _needs_new_values(field, stored) or (record.shape.hashes and field.type == "any")
         ]
 
@@ -116,7 +116,7 @@ class Differences:
         """Tell whether the model asks for a feed, a constraint or a renaming that an older format cannot record."""
         shape = self.record.shape
         placement = Index("order", tuple(filter(None, (shape.key, shape.partition_by))))
-        renames_key = any(reads_field(placement, stored) for _, stored in self.fit.renamed)
+        renames_key = any(reads_field(placement, stored) for _, stored in self.comparison.renamed)
         # A path has `equals` in a conditional unique constraint, and is composite in a foreign key of several fields.
         has_newer_rule = any(path.equals or path.composite for rule in self.rules for path in rule.paths)
         return bool(self.table.feed or renames_key or has_newer_rule)
@@ -126,16 +126,15 @@ class Differences:
         """Return the new indexes and constraints that do not know a default, as when a factory makes it."""
         record = self.record
         new: list[Index | Rule] = [*without(self.indexes, record.indexes), *without(self.rules, record.rules)]
-        return [item for item in new if misses_older_rows(item, self.fit.fields)]
+        return [item for item in new if misses_older_rows(item, self.comparison.fields)]
 
     @cached_property
     def unfilled(self) -> list[tuple[DeclaredField, StoredField]]:
         """Return the fields that must be written into the rows that lack them."""
-        # `fit.lacked` pairs the declared and the stored form of each field that some rows may lack.
         return [
             (field, stored)
-            for field, stored in self.fit.lacked
-            if (field, stored) in self.fit.unfilled
+            for field, stored in self.comparison.missing_from_some_rows
+            if (field, stored) in self.comparison.unfilled
             or any(reads_field(item, stored) for item in self.new_items_without_default)
         ]
 
@@ -145,39 +144,41 @@ class Differences:
         One that the model lacks stays unless `drop` is set, as it may be a newer program's.
         """
         # Two items have the same role if one only redefines the other, as for a renamed or widened field.
-        roles = set(map(self.fit.role, declared))
-        kept = [item for item in recorded if not self.drop and self.fit.role(item) not in roles]
+        roles = set(map(self.comparison.role, declared))
+        kept = [item for item in recorded if not self.drop and self.comparison.role(item) not in roles]
         kept = [item for item in kept if not self._is_superseded(item, declared)]
-        return tuple(dict.fromkeys([self.fit.stored(item) for item in declared] + kept))
+        return tuple(dict.fromkeys([self.comparison.stored(item) for item in declared] + kept))
 
     def _is_superseded(self, item: Index | Rule, declared: Iterable[Index | Rule]) -> bool:
         """Tell whether an index is an earlier full-text index, all of whose fields are in the model's own."""
         if not (isinstance(item, Index) and is_full_text(item)):
             return False
         own = [index for index in declared if isinstance(index, Index) and index.form == "text"]
-        searched = {self.fit.stored_path(path).names for index in own for path in index.paths}
-        return all(self.fit.stored_path(path).names in searched for path in item.paths)
+        searched = {self.comparison.stored_path(path).names for index in own for path in index.paths}
+        return all(self.comparison.stored_path(path).names in searched for path in item.paths)
 
     def refuse_impossible(self, job: str) -> None:
         """Raise SchemaError if the table cannot be changed to this model. `job` names the user's call."""
-        table, record, fit = self.table, self.record, self.fit
+        table, record, comparison = self.table, self.record, self.comparison
         refuse_converting(self.store)
-        if reason := fit.name_refusal():
+        if reason := comparison.name_refusal():
             raise SchemaError(reason)
-        for stored in without(fit.fields, (stored for _, stored in fit.pairs)):
-            if stored.becoming or stored.moving:  # a change of its type, or of its name, is under way
+        for stored in without(comparison.fields, (stored for _, stored in comparison.field_pairs)):
+            if stored.changing_to_type or stored.rename_stage:  # a change of its type, or of its name, is under way
                 raise SchemaError(
                     f"A change of {table.name}.{stored}, which this model lacks, is unfinished. "
                     "Finish it with the model that began it."
                 )
-        declared = {*map(fit.role, indexes_for(table, record.backend)), *map(fit.role, table.rules)}
-        changing = [stored for _, stored in (*fit.retyped, *fit.renamed)]
+        declared = {*map(comparison.role, indexes_for(table, record.backend)), *map(comparison.role, table.rules)}
+        changing = [stored for _, stored in (*comparison.retyped, *comparison.renamed)]
         items: tuple[Index | Rule, ...] = () if self.drop else (*record.indexes, *record.rules)
         for item in items:
             if self._is_superseded(item, self.indexes):
                 continue
-            moved = any(fit.stored_path(path) != path for path in item.paths)
-            if fit.role(item) not in declared and (moved or any(reads_field(item, stored) for stored in changing)):
+            moved = any(comparison.stored_path(path) != path for path in item.paths)
+            if comparison.role(item) not in declared and (
+                moved or any(reads_field(item, stored) for stored in changing)
+            ):
                 raise SchemaError(
                     f"The table of {table.name} has the {item}, which the model lacks, and that field is to change. "
                     f"Declare it, or call rlj_om.{job}() with drop=True."
@@ -186,60 +187,76 @@ class Differences:
     @property
     def has_row_work(self) -> bool:
         """Return whether the migration has to pass over the rows."""
-        return bool(self.converted or self.fit.renamed or self.unfilled or self.fit.narrowed or self.record.job)
+        return bool(
+            self.converted
+            or self.comparison.renamed
+            or self.unfilled
+            or self.comparison.narrowed
+            or self.record.row_pass_id
+        )
 
     def fields_during_pass(self, rewriting: bool = False) -> Fields:
         """Return the fields to record while the rows are being brought up to date.
 
         A rewrite leaves renaming until it is done.
         """
-        fit = self.fit
-        retyped = fit.retyped if rewriting else self.converted
-        to_fill = fit.pairs if rewriting else self.unfilled
-        renamed = [] if rewriting else fit.renamed
+        comparison = self.comparison
+        retyped = comparison.retyped if rewriting else self.converted
+        to_fill = comparison.field_pairs if rewriting else self.unfilled
+        renamed = [] if rewriting else comparison.renamed
         # Each of these is keyed by the field's present path.
         new_types = {stored.names: field.type for field, stored in retyped}
         filled = {stored.names for _, stored in to_fill if stored.may_lack}
-        new_names = {stored.names: field.names[-1] for field, stored in renamed if not stored.moving}
-        narrowed = {stored.names: field for field, stored in fit.narrowed}
-        removed = fit.removed if rewriting else []  # the function may leave these out
+        new_names = {stored.names: field.names[-1] for field, stored in renamed if not stored.rename_stage}
+        narrowed = {stored.names: field for field, stored in comparison.narrowed}
+        removed = comparison.removed if rewriting else []  # the function may leave these out
         new_paths: dict[Names, Names] = {(): ()}  # a field inside a renamed one moves with it
         fields = []
-        for field in fit.fields:
+        for field in comparison.fields:
             path = field.names
             if field in removed:
                 field = replace(field, required="", sparse=True)
             if path in narrowed:
-                field = replace(_with_domain(narrowed[path], field), checking=True)
+                field = replace(_with_domain(narrowed[path], field), is_being_checked=True)
             new_paths[path] = (*new_paths[path[:-1]], new_names.get(path, path[-1]))
-            field = replace(field, names=new_paths[path], becoming=new_types.get(path, ""))
-            field = replace(field, sparse=field.may_lack and path not in filled, filling=path in filled)
+            field = replace(field, names=new_paths[path], changing_to_type=new_types.get(path, ""))
+            field = replace(field, sparse=field.may_lack and path not in filled, is_being_filled=path in filled)
             if path in new_names:
-                field = replace(field, was=(*without(field.was, [new_names[path]]), path[-1]), moving="copying")
+                field = replace(field, was=(*without(field.was, [new_names[path]]), path[-1]), rename_stage="copying")
             fields.append(field)
         return tuple(fields)
 
     def without_retyped_indexes(self, fields: Fields) -> dict[str, Any]:
         """Return the changes to the record that drop the indexes and constraints on fields whose type changes."""
-        # A field has `becoming` while its type changes: already in the record, or in the `fields` about to be recorded.
-        record, changing = self.record, [stored for stored in self.fit.fields if stored.becoming]
-        changing += [old for old, new in zip(self.fit.fields, fields, strict=True) if new.becoming]
-        indexes = [index for index in record.indexes if any(reads_field(self.fit.stored(index), s) for s in changing)]
-        rules = [rule for rule in record.rules if any(reads_field(self.fit.stored(rule), s) for s in changing)]
+        # The change of type may be in the record already, or in the `fields` that are about to be recorded.
+        record, changing = self.record, [stored for stored in self.comparison.fields if stored.changing_to_type]
+        changing += [old for old, new in zip(self.comparison.fields, fields, strict=True) if new.changing_to_type]
+        indexes = [
+            index for index in record.indexes if any(reads_field(self.comparison.stored(index), s) for s in changing)
+        ]
+        rules = [rule for rule in record.rules if any(reads_field(self.comparison.stored(rule), s) for s in changing)]
         return changes_to_remove(record, indexes, rules)
 
     def fields_after_pass(self, derived: set[Names]) -> Fields:
         """Return the fields to record once every row has been brought up to date."""
-        # `moving` is the stage of a renaming, which each pass advances. `derived` has the fields that validators made.
+        # Each pass takes a renaming to its next stage. `derived` has the fields that validators made.
         following = {"copying": "copied", "clearing": ""}
         fields = []
-        for field in self.fit.fields:
-            changes = {"filling": False, "becoming": "", "moving": following.get(field.moving, field.moving)}
-            changes["checking"] = field.checking and field.names not in self.fit.declared
-            if field.becoming:
+        for field in self.comparison.fields:
+            changes = {
+                "is_being_filled": False,
+                "changing_to_type": "",
+                "rename_stage": following.get(field.rename_stage, field.rename_stage),
+            }
+            changes["is_being_checked"] = field.is_being_checked and field.names not in self.comparison.declared
+            if field.changing_to_type:
                 # A field's `narrowed` flag means that a rewrite set its type, so only a migration may widen it again.
                 # It is unrelated to `fit.narrowed`, which lists the fields whose rows may hold a refused value.
-                changes |= {"type": field.becoming, "default": self.fit.declared[field.names].default, "narrowed": True}
+                changes |= {
+                    "type": field.changing_to_type,
+                    "default": self.comparison.declared[field.names].default,
+                    "was_retyped_by_rewrite": True,
+                }
             fields.append(replace(field, derived=field.derived or field.names in derived, **changes))
         return tuple(fields)
 
@@ -249,16 +266,20 @@ class Differences:
         Without `types`, each keeps its recorded type, as it must until the indexes have been rebuilt.
         """
         fields = []
-        for stored in self.fit.fields:
-            if field := self.fit.declared.get(stored.names):
+        for stored in self.comparison.fields:
+            if field := self.comparison.declared.get(stored.names):
                 # Rows that lack the field are read as having its recorded default, which must then stay.
                 relied_on = stored.may_lack and not (types and same_default(field, stored))
-                stored = stored if relied_on else replace(stored, default=field.default, varies=field.varies)
+                stored = (
+                    stored
+                    if relied_on
+                    else replace(stored, default=field.default, has_default_factory=field.has_default_factory)
+                )
                 stored = replace(stored, type=field.type if types else stored.type)
                 stored = stored if self.keeps_format else replace(stored, required=self._requirement(field, stored))
                 if stored.domain and not domains.narrows(stored.domain, field.domain):
                     stored = _with_domain(field, stored)
-            elif self.drop and stored in self.fit.required_but_lacked:
+            elif self.drop and stored in self.comparison.required_but_lacked:
                 stored = replace(stored, required="", sparse=True)
             fields.append(stored)
         return tuple(fields)
@@ -279,9 +300,11 @@ class Differences:
         """
         # Format 1 lists no fields. A `domain` of None says that the values in the rows are not known.
         if not self.record.fields:
-            return tuple(replace(field, domain=None) for field in self.fit.fields)
-        required = {stored.names for field, stored in self.fit.pairs if field.required and not stored.may_lack}
-        return tuple(replace(f, required="enforced") if f.names in required else f for f in self.fit.fields)
+            return tuple(replace(field, domain=None) for field in self.comparison.fields)
+        required = {
+            stored.names for field, stored in self.comparison.field_pairs if field.required and not stored.may_lack
+        }
+        return tuple(replace(f, required="enforced") if f.names in required else f for f in self.comparison.fields)
 
     def refuse_disagreeing(self, items: Iterable[Index | Rule]) -> None:
         """Raise SchemaError if a new index or constraint would not agree with the recorded fields."""
@@ -295,22 +318,28 @@ class Differences:
 
     def describe_steps(self) -> list[str]:
         """Describe each step that the migration would take."""
-        record, fit = self.record, self.fit
+        record, comparison = self.record, self.comparison
         steps = [f"raise the table to format {FORMAT}"] if self.raises_format else []
-        steps += [f"change {field} from {stored.type} to {field.type}" for field, stored in fit.retyped]
-        steps += [f"move {stored} to {field}" for field, stored in fit.renamed]
-        steps += [f"move {stored.was[-1]} to {stored}" for stored in fit.fields if stored.moving]
+        steps += [f"change {field} from {stored.type} to {field.type}" for field, stored in comparison.retyped]
+        steps += [f"move {stored} to {field}" for field, stored in comparison.renamed]
+        steps += [f"move {stored.was[-1]} to {stored}" for stored in comparison.fields if stored.rename_stage]
         steps += [f"give the older rows their {field}" for field, _ in self.unfilled if record.fields]
-        is_unknown = record.unverified or any(stored.domain is None for _, stored in fit.narrowed)
+        is_unknown = record.unverified or any(stored.domain is None for _, stored in comparison.narrowed)
         steps += ["compare the rows with the model"] if is_unknown else []
-        steps += [f"check that each {field} is one that the model allows" for field, s in fit.narrowed if s.domain]
-        for field, stored in fit.pairs:
+        steps += [
+            f"check that each {field} is one that the model allows" for field, s in comparison.narrowed if s.domain
+        ]
+        for field, stored in comparison.field_pairs:
             if stored.domain and (gained := domains.lost_values(field.domain, stored.domain)):
                 steps.append(f"allow {' and '.join(gained)} in {field}")
-        optional = [stored for field, stored in fit.pairs if stored.required and not field.required]
-        steps += [f"stop requiring {stored}" for stored in (*optional, *fit.required_but_lacked) if record.fields]
-        steps += [f"add the {index}" for index in without(self.indexes, without(record.indexes, record.building))]
-        steps += [f"add {rule}" for rule in without(self.rules, without(record.rules, record.unproven))]
+        optional = [stored for field, stored in comparison.field_pairs if stored.required and not field.required]
+        steps += [
+            f"stop requiring {stored}" for stored in (*optional, *comparison.required_but_lacked) if record.fields
+        ]
+        steps += [
+            f"add the {index}" for index in without(self.indexes, without(record.indexes, record.indexes_being_built))
+        ]
+        steps += [f"add {rule}" for rule in without(self.rules, without(record.rules, record.unproven_rules))]
         steps += [f"drop {rule}" for rule in without(record.rules, self.rules)]
-        steps += [f"drop the {index}" for index in (*without(record.indexes, self.indexes), *record.dropped)]
+        steps += [f"drop the {index}" for index in (*without(record.indexes, self.indexes), *record.dropped_indexes)]
         return steps

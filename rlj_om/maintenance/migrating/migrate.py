@@ -65,28 +65,28 @@ def _pending(catalog: Catalog, table: Table, drop: bool, dry_run: bool) -> Op[li
     differences.refuse_impossible("migrate")
     _refuse_unfinished_rewrite(differences)
     yield from _refuse_narrowing(store, differences)
-    is_narrowing = any(stored.domain for _, stored in differences.fit.narrowed)
+    is_narrowing = any(stored.domain for _, stored in differences.comparison.narrowed)
     may_be_refused = not drop and (breaking.indexed_if_derived(differences) or breaking.removed_values(differences))
     derived: set[Names] = set()
     if may_be_refused or (dry_run and is_narrowing):  # rows that do not fit are the first thing to mend
-        derived = yield from _check_rows_can_be_upgraded(store, differences.fit, ProgressCounter(None, ""))
+        derived = yield from _check_rows_can_be_upgraded(store, differences.comparison, ProgressCounter(None, ""))
     if not dry_run:
         breaking.refuse_unasked(differences, derived)
     steps = [f"forget the removed field {field}" for field in forgotten] + differences.describe_steps()
     steps += feeds.describe_steps(table, record, drop)
-    if count is None or ((record.old_searches or search_index.replacement_name(store)) and not steps):
+    if count is None or ((record.unused_search_indexes or search_index.replacement_name(store)) and not steps):
         steps.append("rebuild the RediSearch index")
     if count:
         steps.append(f"put {count:,} rows from other writers into the sorted-set indexes")
     return steps + breaking.warnings(differences, derived)
 
 
-def _check_rows_can_be_upgraded(store: Store, fit: SchemaComparison, counter: ProgressCounter) -> Op[set[Names]]:
+def _check_rows_can_be_upgraded(store: Store, comparison: SchemaComparison, counter: ProgressCounter) -> Op[set[Names]]:
     """Raise SchemaError for the first row that a migration could not bring up to date. This changes nothing.
 
     Return the fields that validators would make from other fields.
     """
-    upgrade = RowUpgrader(store, fit)
+    upgrade = RowUpgrader(store, comparison)
 
     def try_out(shard: Shard, rows: dict[str, Doc]) -> Op[None]:
         upgrade(rows)
@@ -99,7 +99,7 @@ def _check_rows_can_be_upgraded(store: Store, fit: SchemaComparison, counter: Pr
 
 def _refuse_unfinished_rewrite(differences: Differences) -> None:
     """Raise SchemaError if the migration has to change rows while a rewrite is unfinished."""
-    if differences.record.rewriter and differences.has_row_work:
+    if differences.record.rewriting_call_id and differences.has_row_work:
         raise SchemaError(
             f"A rewrite of {differences.table.name} is unfinished. Wait for rlj_om.rewrite(), or call it again if it "
             "was stopped."
@@ -163,7 +163,7 @@ class Migration:
         self.drop = drop
         self.progress = progress
         self.problems: list[Problem] = []
-        self.job = 0  # the walk over the rows that this run has taken on
+        self.row_pass_id = 0  # the walk over the rows that this run has taken on
         self.has_passed_over_rows = False  # one pass is enough: older programs may keep adding rows that lack a field
         self.has_indexed_foreign_rows = False
         self.has_dry_run = False
@@ -239,10 +239,14 @@ class Migration:
         if record.format == FORMAT or (self.call == "migrate" and not self.differences.raises_format):
             return False
         # Building the buckets again removes the copies of large rows, which only the older formats have.
-        raised = {"format": FORMAT, "fields": fields, "building": (*record.building, *self.store.indexes("bucket"))}
+        raised = {
+            "format": FORMAT,
+            "fields": fields,
+            "indexes_being_built": (*record.indexes_being_built, *self.store.indexes("bucket")),
+        }
         if not record.fields:  # format 1 lists none, so a pass over the rows must confirm the model's
-            return (yield from self.change(breaks_reads=False, **raised, unverified=True, job=new_version()))
-        if not record.rewriter:
+            return (yield from self.change(breaks_reads=False, **raised, unverified=True, row_pass_id=new_version()))
+        if not record.rewriting_call_id:
             yield from self.dry_run_rows()
         return (yield from self.change(breaks_reads=False, **raised))
 
@@ -272,7 +276,7 @@ class Migration:
 
         Those rows must be given the old default before the field gets another.
         """
-        fields, pairs = self.store.record.fields, self.differences.fit.pairs
+        fields, pairs = self.store.record.fields, self.differences.comparison.field_pairs
         due = assumed_present_with_default(
             stored for field, stored in pairs if stored.default and not same_default(field, stored)
         )
@@ -284,10 +288,10 @@ class Migration:
     def _remove_leftovers(self) -> Op[bool]:
         """Delete the keys of dropped indexes, and give up unproven constraints that the model no longer has."""
         record = self.store.record
-        if record.dropped:  # indexes that writers no longer keep up
-            yield from indexing.remove(self.store, record.dropped)
-            return (yield from self.change(dropped=()))
-        if given_up := without(record.unproven, self.differences.rules):
+        if record.dropped_indexes:  # indexes that writers no longer keep up
+            yield from indexing.remove(self.store, record.dropped_indexes)
+            return (yield from self.change(dropped_indexes=()))
+        if given_up := without(record.unproven_rules, self.differences.rules):
             return (yield from self.change(**changes_to_remove(record, rules=given_up)))
         return False
 
@@ -297,27 +301,33 @@ class Migration:
         """Record a pass over the rows if one is needed, or run the pass that this migration has taken on."""
         record, differences = self.store.record, self.differences
         _refuse_unfinished_rewrite(differences)
-        # `record.job` is the id of the unfinished pass over the rows, or 0.
-        if record.job and record.job == self.job:
+        # `record.row_pass_id` is the id of the unfinished pass over the rows, or 0.
+        if record.row_pass_id and record.row_pass_id == self.row_pass_id:
             return (yield from self.prepare_indexes_for_new_types()) or (yield from self._pass_over_rows())
-        if self.has_passed_over_rows and not (record.job or differences.converted or differences.fit.renamed):
+        if self.has_passed_over_rows and not (
+            record.row_pass_id or differences.converted or differences.comparison.renamed
+        ):
             return False
         if not differences.has_row_work:
             return False
         fields = differences.fields_during_pass()
-        if record.job and fields == record.fields:
-            self.job = record.job
+        if record.row_pass_id and fields == record.fields:
+            self.row_pass_id = record.row_pass_id
             return True
-        # A stored field gets `becoming` when its change of type starts, and `checking` when the check of its
-        # narrower set of values starts. Before either starts, the rows are tried without writing.
-        is_converting = not all(stored.becoming for _, stored in differences.converted)
-        is_narrowing = not all(stored.checking for _, stored in differences.fit.narrowed) and not record.unverified
+        # Before a change of type or a check of narrower values starts, the rows are tried without writing.
+        is_converting = not all(stored.changing_to_type for _, stored in differences.converted)
+        is_narrowing = (
+            not all(stored.is_being_checked for _, stored in differences.comparison.narrowed) and not record.unverified
+        )
         if is_converting or is_narrowing:
             yield from self.dry_run_rows()
-        self.job = new_version(record.job)
+        self.row_pass_id = new_version(record.row_pass_id)
         return (
             yield from self.change(
-                breaks_reads(differences), fields=fields, job=self.job, **differences.without_retyped_indexes(fields)
+                breaks_reads(differences),
+                fields=fields,
+                row_pass_id=self.row_pass_id,
+                **differences.without_retyped_indexes(fields),
             )
         )
 
@@ -328,7 +338,7 @@ class Migration:
         """
         if not self.has_dry_run:
             yield from _refuse_narrowing(self.store, self.differences)
-            yield from _check_rows_can_be_upgraded(self.store, self.differences.fit, self.counter("Reading"))
+            yield from _check_rows_can_be_upgraded(self.store, self.differences.comparison, self.counter("Reading"))
             self.has_dry_run = True
 
     def prepare_indexes_for_new_types(self) -> Op[bool]:
@@ -336,20 +346,22 @@ class Migration:
 
         RediSearch would drop each row whose value no longer has the type that it indexes.
         """
-        return any(field.becoming for field in self.store.record.fields) and (yield from self._build_indexes())
+        return any(field.changing_to_type for field in self.store.record.fields) and (yield from self._build_indexes())
 
-    def row_transform(self, fit: SchemaComparison) -> RowUpgrader:
+    def row_transform(self, comparison: SchemaComparison) -> RowUpgrader:
         """Return the function that gives rows their new documents during a pass."""
-        return RowUpgrader(self.store, fit)
+        return RowUpgrader(self.store, comparison)
 
     def _pass_over_rows(self) -> Op[bool]:
         """Bring every row up to date, and record that the pass is done."""
-        upgrade = self.row_transform(self.differences.fit)
+        upgrade = self.row_transform(self.differences.comparison)
         upgrade.derived = self.derived
-        yield from transform_rows(self.catalog, self.store, self.job, upgrade, self.counter("Updating"))
+        yield from transform_rows(self.catalog, self.store, self.row_pass_id, upgrade, self.counter("Updating"))
         self.has_passed_over_rows = True
         return (
-            yield from self.change(fields=self.differences.fields_after_pass(self.derived), job=0, unverified=False)
+            yield from self.change(
+                fields=self.differences.fields_after_pass(self.derived), row_pass_id=0, unverified=False
+            )
         )
 
     # Indexes and constraints
@@ -358,7 +370,7 @@ class Migration:
         """Do the next step towards the model's indexes and constraints."""
         record = self.store.record
         # Indexes and constraints wait while a field's values are being changed to another type.
-        if any(field.becoming for field in record.fields):
+        if any(field.changing_to_type for field in record.fields):
             return False
         fields = self.differences.final_fields(types=False)
         if fields != record.fields:
@@ -397,16 +409,16 @@ class Migration:
         return (
             yield from self.change(
                 indexes=record.indexes + indexes,
-                building=record.building + indexes,
+                indexes_being_built=record.indexes_being_built + indexes,
                 rules=record.rules + rules,
-                unproven=record.unproven + rules,
+                unproven_rules=record.unproven_rules + rules,
             )
         )
 
     def _rename_key_fields(self) -> Op[bool]:
         """Record the new name of a renamed primary key or partition field. Every row has both names by now."""
         record = self.store.record
-        shape = self.differences.fit.stored_shape(record.shape)
+        shape = self.differences.comparison.stored_shape(record.shape)
         if shape == record.shape:
             return False
         unused = [Index("order", (record.shape.key,))] if shape.key != record.shape.key else []
@@ -415,12 +427,12 @@ class Migration:
     def _verify_new_rules(self) -> Op[bool]:
         """Check the rows against the unproven constraints. If any row breaks one, all of them are given up."""
         record = self.store.record
-        if not record.unproven:
+        if not record.unproven_rules:
             return False
         counter = self.counter("Checking")
-        self.problems = yield from broken_constraints(self.catalog, self.store, record.unproven, counter)
-        rules = without(record.rules, record.unproven) if self.problems else record.rules
-        return (yield from self.change(unproven=(), rules=rules))
+        self.problems = yield from broken_constraints(self.catalog, self.store, record.unproven_rules, counter)
+        rules = without(record.rules, record.unproven_rules) if self.problems else record.rules
+        return (yield from self.change(unproven_rules=(), rules=rules))
 
     def _drop_unwanted_rules(self) -> Op[bool]:
         """Take the constraints that the model lacks out of the record, unless the new ones have failed."""
@@ -435,64 +447,69 @@ class Migration:
         """Do the next step in filling new indexes, switching to a new RediSearch index, and dropping old ones."""
         store, record = self.store, self.store.record
         name = search_index.replacement_name(store)  # None if the RediSearch index in use still fits the record
-        if name and name not in record.old_searches:
-            return (yield from self.change(old_searches=(*record.old_searches, name)))  # so it is not left half built
+        if name and name not in record.unused_search_indexes:
+            # It is listed first, so that it is never left behind half built.
+            return (yield from self.change(unused_search_indexes=(*record.unused_search_indexes, name)))
         if name:  # RediSearch works on it while we fill the sorted sets
             yield from search_index.start_building(store, name)
-        if record.building:
+        if record.indexes_being_built:
             yield from indexing.IndexBuilder(self.catalog, store, self.counter("Indexing")).run()
         if name:
             if (yield from search_index.create(store, name)):  # one such row would make every query fail
                 yield from search_index.refuse_dropped_rows(store)
-            old_searches = (*without(record.old_searches, [name]), record.search)
-            return (yield from self.change(breaks_reads=True, search=name, old_searches=old_searches, building=()))
-        if record.building:
-            return (yield from self.change(building=()))
+            old_searches = (*without(record.unused_search_indexes, [name]), record.search)
+            return (
+                yield from self.change(
+                    breaks_reads=True, search=name, unused_search_indexes=old_searches, indexes_being_built=()
+                )
+            )
+        if record.indexes_being_built:
+            return (yield from self.change(indexes_being_built=()))
         return (yield from self._drop_old_search_indexes())
 
     def _drop_old_search_indexes(self) -> Op[bool]:
         """Drop the RediSearch indexes that have been replaced. A refusal is kept, to be raised at the end."""
         store, record = self.store, self.store.record
         try:
-            for name in without(record.old_searches, [record.search]):
+            for name in without(record.unused_search_indexes, [record.search]):
                 yield from search_index.drop(store.server, name)
         except search_index.MayNotDrop as refusal:  # an index that is not used does no harm to the other steps
             self.refusal = refusal
             return False
-        return bool(record.old_searches) and (yield from self.change(old_searches=()))
+        return bool(record.unused_search_indexes) and (yield from self.change(unused_search_indexes=()))
 
     # The stages that wait for the indexes and constraints
 
     def _finalize_fields(self) -> Op[bool]:
         """Record the model's types and defaults, and then start the pass that clears renamed fields' old names."""
         record = self.store.record
-        if self.problems or record.rewriter:
+        if self.problems or record.rewriting_call_id:
             return False
         if (fields := self.differences.final_fields()) != record.fields:
             return (yield from self.change(breaks_reads=True, fields=fields))
-        # A `moving` field is being renamed, and rows have it under both names.
-        if any(field.moving for field in fields):
-            self.job = new_version()
-            fields = tuple(replace(field, moving="clearing") if field.moving else field for field in fields)
-            return (yield from self.change(breaks_reads=True, fields=fields, job=self.job))
+        # Rows have a field that is being renamed under both names.
+        if any(field.rename_stage for field in fields):
+            self.row_pass_id = new_version()
+            fields = tuple(replace(field, rename_stage="clearing") if field.rename_stage else field for field in fields)
+            return (yield from self.change(breaks_reads=True, fields=fields, row_pass_id=self.row_pass_id))
         return False
 
     def _index_foreign_rows(self) -> Op[bool]:
         """Put other libraries' rows into the indexes, once. This leaves the record alone, so it counts as no step."""
         if not self.has_indexed_foreign_rows:
             yield from indexing.index_foreign_rows(
-                self.catalog, self.store, self.differences.fit, self.counter("Indexing")
+                self.catalog, self.store, self.differences.comparison, self.counter("Indexing")
             )
             self.has_indexed_foreign_rows = True
         return False
 
     def finish(self) -> Op[bool]:
         """Clear the mark of a rewrite whose rows are all done."""
-        # `rewriting` marks an unfinished rewrite, and `rewriter` is set until it has done every row.
-        finished = self.store.record.rewriting and not self.store.record.rewriter
-        return bool(finished) and (yield from self.change(rewriting=0))
+        # A rewrite has a `rewriting_call_id` until it has done every row.
+        finished = self.store.record.unfinished_rewrite_id and not self.store.record.rewriting_call_id
+        return bool(finished) and (yield from self.change(unfinished_rewrite_id=0))
 
 
 def breaks_reads(differences: Differences) -> bool:
     """Return whether a read that is under way would misread the rows that are about to be written."""
-    return bool(differences.fit.retyped or differences.fit.renamed)
+    return bool(differences.comparison.retyped or differences.comparison.renamed)

@@ -21,8 +21,7 @@ class _AllAreHeld(Exception):
 
 def _held_by_no_row(store: Store, fields: Sequence[StoredField]) -> Op[list[StoredField]]:
     """Scan the table, and return those of the fields that no row holds and that are not being changed."""
-    # `moving` marks an unfinished renaming, and `becoming` an unfinished change of type.
-    unseen = [field for field in fields if not (field.moving or field.becoming)]
+    unseen = [field for field in fields if not (field.rename_stage or field.changing_to_type)]
 
     def inspect(shard: Shard, rows: dict[str, Doc]) -> Op[None]:
         for field in list(unseen):
@@ -45,10 +44,12 @@ def displaced(store: Store, table: Table) -> Op[list[StoredField]]:
     return _held_by_no_row(store, SchemaComparison(table, store.record).displaced if store.record.fields else [])
 
 
-def rewritten_away(store: Store, fit: SchemaComparison) -> Op[list[StoredField]]:
+def rewritten_away(store: Store, comparison: SchemaComparison) -> Op[list[StoredField]]:
     """Return the fields that neither the model nor any row has. An index keeps its field until it is dropped."""
     indexes = store.record.indexes
-    return _held_by_no_row(store, [field for field in fit.removed if not any(reads_field(i, field) for i in indexes)])
+    return _held_by_no_row(
+        store, [field for field in comparison.removed if not any(reads_field(i, field) for i in indexes)]
+    )
 
 
 def changes_to_forget(record: TableRecord, fields: Sequence[StoredField]) -> dict[str, Any]:

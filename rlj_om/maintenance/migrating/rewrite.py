@@ -87,17 +87,17 @@ class _Rewrite(Migration):
                 f"This function has rewritten {self.table.name} before, but the lists, dicts or global values that it "
                 f"reads have changed since. Pass a new name= to rewrite again, or name={self.name!r} to skip it."
             )
-        return not (store.record.rewriting and store.record.rewritten_by == self.name)
+        return not (store.record.unfinished_rewrite_id and store.record.rewritten_by == self.name)
 
     def upgrade_rows(self) -> Op[bool]:
         """Do the next step of the rewrite: make this call the table's rewriter, or pass over the rows."""
         record = self.store.record
-        # In the record, `rewrites` names the finished rewrites. `rewriting` is the id of an unfinished one,
-        # `rewritten_by` is its name, and `rewriter` is the id of the call that may write, or 0 once every row is done.
+        # In the record, `rewrites` names the finished rewrites, and `rewritten_by` the unfinished one.
+        # `rewriting_call_id` is the id of the call that may write, or 0 once every row is done.
         if self.name in record.rewrites:
             self.begun = self.rewritten = True
             return (yield from super().upgrade_rows())
-        if record.rewriter == self.number:
+        if record.rewriting_call_id == self.number:
             self.begun = True
             return (
                 (yield from self._record_own_name())
@@ -106,15 +106,20 @@ class _Rewrite(Migration):
             )
         if self.begun:
             raise ConflictError(f"Another call of rewrite() has taken over {self.table.name}, and will finish it.")
-        if record.rewriting and not record.rewriter and self._is_same_rewrite(record):
+        if record.unfinished_rewrite_id and not record.rewriting_call_id and self._is_same_rewrite(record):
             return (yield from self.change(rewritten_by=self.name, rewrites=(*record.rewrites, self.name)))
-        if record.rewriter:
+        if record.rewriting_call_id:
             yield from self._refuse_another_rewrite()
-            walk = {"rewriting": record.rewriting, "rewritten_by": record.rewritten_by}
+            walk = {"unfinished_rewrite_id": record.unfinished_rewrite_id, "rewritten_by": record.rewritten_by}
         else:
-            walk = {"rewriting": self.number, "rewritten_by": self.name}
+            walk = {"unfinished_rewrite_id": self.number, "rewritten_by": self.name}
         fields = self.differences.fields_during_pass(rewriting=True)
-        change = {"fields": fields, "rewriter": self.number, **walk, **self.differences.without_retyped_indexes(fields)}
+        change = {
+            "fields": fields,
+            "rewriting_call_id": self.number,
+            **walk,
+            **self.differences.without_retyped_indexes(fields),
+        }
         return (yield from self.change(breaks_reads(self.differences), **change))
 
     def _is_same_rewrite(self, record: TableRecord) -> bool:
@@ -132,7 +137,7 @@ class _Rewrite(Migration):
         for shard in self.store.shards:
             # A pass over the rows notes its id, a space and its place here, in the same write as its first rows.
             [place] = yield from run_on_shard(shard, [("HGET", shard.prefix + keys.META, "transformed")])
-            if place and place.startswith(b"%d " % record.rewriting):
+            if place and place.startswith(b"%d " % record.unfinished_rewrite_id):
                 raise SchemaError(
                     f"The rewrite {record.rewritten_by!r} of {self.table.name} is unfinished, so another function "
                     "would reach only the rows that it has not. Finish it first. If this is its corrected function, "
@@ -152,28 +157,32 @@ class _Rewrite(Migration):
     def _rewrite_rows(self) -> Op[bool]:
         """Pass the rows through the function, and record the rewrite as done."""
         store, record, differences = self.store, self.store.record, self.differences
-        transform = RowRewriter(store, differences.fit, self.function, only_lacking=False)
-        yield from transform_rows(self.catalog, store, record.rewriting, transform, self.counter("Rewriting"))
+        transform = RowRewriter(store, differences.comparison, self.function, only_lacking=False)
+        yield from transform_rows(
+            self.catalog, store, record.unfinished_rewrite_id, transform, self.counter("Rewriting")
+        )
         # One change ends the walk and remembers it, so no stop can come between. A corrected function leaves two names.
         names = tuple(
             dict.fromkeys(filter(None, (*record.rewrites, record.rewritten_by, self.name, self.name_with_inputs)))
         )
-        # `rewriter` and `job` are the ids of the call and of the pass that are under way, and 0 means none.
-        done: dict[str, Any] = {"rewrites": names, "rewritten_by": self.name, "rewriter": 0, "job": 0}
+        # The ids of the call and of the pass that are under way become 0, which means none.
+        done: dict[str, Any] = {"rewrites": names, "rewritten_by": self.name, "rewriting_call_id": 0, "row_pass_id": 0}
         return (yield from self.change(fields=differences.fields_after_pass(set()), unverified=False, **done))
 
     def dry_run_rows(self) -> Op[None]:
         """Do nothing, since the rows are not expected to fit the model before the function has seen them."""
         yield from ()
 
-    def row_transform(self, fit: SchemaComparison) -> RowUpgrader:
+    def row_transform(self, comparison: SchemaComparison) -> RowUpgrader:
         """Return the transform for later passes, which calls the function only for rows that lack its new fields."""
-        return RowRewriter(self.store, fit, self.function, only_lacking=True)
+        return RowRewriter(self.store, comparison, self.function, only_lacking=True)
 
     def finish(self) -> Op[bool]:
         """Forget the fields that the function removed from every row, and then clear the rewrite's mark."""
         record = self.store.record
-        if record.rewriting and (gone := (yield from removed_fields.rewritten_away(self.store, self.differences.fit))):
+        if record.unfinished_rewrite_id and (
+            gone := (yield from removed_fields.rewritten_away(self.store, self.differences.comparison))
+        ):
             return (yield from self.change(**removed_fields.changes_to_forget(record, gone)))
         return (yield from super().finish())
 
@@ -182,6 +191,6 @@ class _Rewrite(Migration):
         self.catalog.forget(self.table.prefix)
         while True:
             store = yield from self.catalog.ensure_table(self.table)
-            if store.record.rewriter or not store.record.rewriting:
+            if store.record.rewriting_call_id or not store.record.unfinished_rewrite_id:
                 return
-            yield from self.catalog.change_record(store, rewriting=0)
+            yield from self.catalog.change_record(store, unfinished_rewrite_id=0)

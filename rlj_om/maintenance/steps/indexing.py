@@ -42,7 +42,7 @@ class IndexBuilder:
         self.catalog = catalog
         self.store = store
         self.counter = counter
-        building = store.record.building
+        building = store.record.indexes_being_built
         self.sets = [store.set_name(index) for index in building if index.form in SORTED_SETS]
         self.buckets = tuple(filter(None, map(store.copy_prefix, building)))
 
@@ -132,10 +132,15 @@ def remove(store: Store, indexes: Iterable[Index]) -> Op[None]:
                 yield from remove_keys(shard, start, "hash")
 
 
-def index_foreign_rows(catalog: Catalog, store: Store, fit: SchemaComparison, counter: ProgressCounter) -> Op[None]:
+def index_foreign_rows(
+    catalog: Catalog, store: Store, comparison: SchemaComparison, counter: ProgressCounter
+) -> Op[None]:
     """Put other libraries' rows into the sorted sets, so that queries need not read them all."""
     # `optional` has the fields with defaults that the record says every row has, though these rows may lack them.
-    optional, fill = assumed_present_with_default(stored for _, stored in fit.pairs), RowUpgrader(store, fit)
+    optional, fill = (
+        assumed_present_with_default(stored for _, stored in comparison.field_pairs),
+        RowUpgrader(store, comparison),
+    )
 
     def index_page(shard: Shard, found: dict[str, Doc]) -> Op[None]:
         """Store again those of the rows that are not indexed, which indexes them."""

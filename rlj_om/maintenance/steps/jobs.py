@@ -130,9 +130,8 @@ def decode_together(rows: dict[Any, Doc]) -> None:
 def refuse_converting(store: Store) -> None:
     """Raise SchemaError if the table's conversion to another backend is unfinished."""
     record = store.record
-    # `converting` names a backend that is being filled, and `leaving` one whose copy is still to be removed.
-    if record.converting or record.leaving:
-        target = record.converting or record.backend
+    if record.converting_to or record.backend_to_remove:
+        target = record.converting_to or record.backend
         raise SchemaError(f"The conversion of {store.name} to {target} is unfinished. Run it again first.")
 
 

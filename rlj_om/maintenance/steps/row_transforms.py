@@ -49,26 +49,32 @@ def assumed_present_with_default(fields: Iterable[StoredField]) -> list[StoredFi
 
     Another library's rows may lack them all the same, and the record would not know.
     """
-    return [field for field in fields if not field.may_lack and (field.default or field.varies)]
+    return [field for field in fields if not field.may_lack and (field.default or field.has_default_factory)]
 
 
 class RowUpgrader:
     """Gives rows the names, types and defaults that their record is being changed to."""
 
-    def __init__(self, store: Store, fit: SchemaComparison) -> None:
+    def __init__(self, store: Store, comparison: SchemaComparison) -> None:
         self.store = store
-        self.table = fit.table
-        self.fit = fit
-        self.codec = AdaptedCodec(fit, store.document_form, filling=True, migrating=True)
+        self.table = comparison.table
+        self.comparison = comparison
+        self.codec = AdaptedCodec(comparison, store.document_form, filling=True, migrating=True)
         self.form = store.document_form
         self.derived: set[Names] = set()  # the fields that validators gave another value than their default
         self._computed = [
-            stored for field, stored in fit.pairs if stored.may_lack and field.computed and not field.varies
+            stored
+            for field, stored in comparison.field_pairs
+            if stored.may_lack and field.computed and not field.has_default_factory
         ]
         # A hash holds only text, which may read the same under a new type and yet have to be stored anew.
-        self._stores_every_row = fit.record.shape.hashes and any(stored.becoming for stored in fit.fields)
+        self._stores_every_row = comparison.record.shape.hashes and any(
+            stored.changing_to_type for stored in comparison.fields
+        )
         # A row that 0.1.0 could not read must not stand in the way of raising the format.
-        self._skips_unreadable_rows = fit.record.unverified and not any(f.becoming or f.moving for f in fit.fields)
+        self._skips_unreadable_rows = comparison.record.unverified and not any(
+            f.changing_to_type or f.rename_stage for f in comparison.fields
+        )
 
     def __call__(self, rows: dict[str, Doc]) -> dict[str, Doc]:
         """Return the new document of each row that has to change, by key."""
@@ -110,13 +116,15 @@ class RowUpgrader:
 class RowRewriter(RowUpgrader):
     """Passes rows through the user's function. With `only_lacking`, rows that have the new fields skip it."""
 
-    def __init__(self, store: Store, fit: SchemaComparison, function: RowFunction, only_lacking: bool) -> None:
-        super().__init__(store, fit)
+    def __init__(self, store: Store, comparison: SchemaComparison, function: RowFunction, only_lacking: bool) -> None:
+        super().__init__(store, comparison)
         self.function = function
-        self._decode = decoder(fit.fields)
-        self._defaults = [stored for stored in fit.recorded if stored.may_lack or store.shares_rows]
+        self._decode = decoder(comparison.fields)
+        self._defaults = [stored for stored in comparison.recorded if stored.may_lack or store.shares_rows]
         # After the walk, a row that lacks a field which the function gave all the others is an older program's.
-        self._new = {stored.names[0] for stored in fit.fields if stored.filling and len(stored.names) == 1}
+        self._new = {
+            stored.names[0] for stored in comparison.fields if stored.is_being_filled and len(stored.names) == 1
+        }
         self._only_lacking = only_lacking
 
     def __call__(self, rows: dict[str, Doc]) -> dict[str, Doc]:

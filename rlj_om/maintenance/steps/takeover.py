@@ -31,10 +31,10 @@ def is_due(store: Store) -> Op[bool]:
     """Return whether the table has redis-om's hashes to take over, or a takeover to finish."""
     record = store.record
     # This concerns only a HashModel's table that is not being converted. With `shares_rows` they are read in place.
-    if not record.shape.hashes or store.shares_rows or record.converting or record.leaving:
+    if not record.shape.hashes or store.shares_rows or record.converting_to or record.backend_to_remove:
         return False
-    return record.closed == "migrate" or bool(
-        not record.closed and (yield from set_up.find_redis_om_hash(store.server, record))
+    return record.closed_for == "migrate" or bool(
+        not record.closed_for and (yield from set_up.find_redis_om_hash(store.server, record))
     )
 
 
@@ -67,8 +67,8 @@ def _take_over(catalog: Catalog, table: Table, progress: Progress | None) -> Op[
         return False
     mover = _HashMover(catalog, table, store, ProgressCounter(progress, f"Taking over {table.name}"))
     yield from scan_row_keys(mover.source, mover.move)
-    while (latest := (yield from catalog.load_or_set_up(table))).record.closed == "migrate":
-        yield from catalog.change_record(latest, closed="")
+    while (latest := (yield from catalog.load_or_set_up(table))).record.closed_for == "migrate":
+        yield from catalog.change_record(latest, closed_for="")
     return True
 
 
@@ -114,7 +114,7 @@ class _TakeoverInsert(Write):
         store = self.store
         for key, doc in self.rows.items():
             current = draft.get(store, key)
-            if current and current.text != doc.text and not store.record.closed:
+            if current and current.text != doc.text and not store.record.closed_for:
                 raise SchemaError(
                     f"{store.name} {key} is in the table, and redis-om has since stored another at "
                     f"{store.record.rows_prefix}{key}. Delete the one that is wrong, and migrate again."

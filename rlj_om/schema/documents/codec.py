@@ -98,7 +98,7 @@ class Codec:
         return (name,)
 
     @property
-    def filling(self) -> "Codec":
+    def with_factory_defaults(self) -> "Codec":
         """Return the codec for a row about to be written, which lets factories give it the values that it lacks."""
         return self
 
@@ -177,7 +177,7 @@ class Codec:
         deque(map(self._set_birth, models, repeat(birth)), 0)
 
     def remember(self, model: Any, text: bytes | None, birth: int) -> None:
-        """Note on a model its stored document, and the `birth` that tells its table from others of the same name."""
+        """Note on a model its stored document, and the `table_id` that tells its table from others of the same name."""
         self._set_origin(model, text)
         self._set_birth(model, birth)
 

@@ -39,15 +39,15 @@ def _edit_for(field: DeclaredField, stored: StoredField, filling: bool, may_lack
     """Work out how one stored field is edited for the model. `may_lack` is whether rows may be without it."""
     model_name, stored_name = field.names[-1], stored.names[-1]
     sources: Names
-    # `moving` is the stage of an unfinished renaming, and `was[-1]` the old name. `varies` marks a default factory.
-    if stored.moving == "copying":  # not every row has the new name yet, so the old one is trusted first
+    # During a renaming, `was[-1]` is the old name.
+    if stored.rename_stage == "copying":  # not every row has the new name yet, so the old one is trusted first
         sources = (stored.was[-1], stored_name)
-    elif stored.moving:
+    elif stored.rename_stage:
         sources = (stored_name, stored.was[-1])
     else:
         sources = (stored_name,)
     needs_default = may_lack and not field.required
-    has_factory = field.varies or stored.varies
+    has_factory = field.has_default_factory or stored.has_default_factory
     return _FieldEdit(
         parent=field.names[:-1],
         name=model_name,
@@ -56,21 +56,21 @@ def _edit_for(field: DeclaredField, stored: StoredField, filling: bool, may_lack
         default=stored.default if needs_default and stored.default != field.default else "",
         must_be_stored=needs_default and has_factory and not (stored.default or filling),
         convert=conversion(stored.type, field.type),
-        has_factory=field.varies,
+        has_factory=field.has_default_factory,
     )
 
 
 def _reads_none_as_default(field: DeclaredField, stored: StoredField, migrating: bool) -> bool:
     """Tell whether rows may hold a None that the model does not allow, and in whose place its default is to stand."""
     # A `domain` is the set of values that a field allows. It says nothing of the rows while a migration is still
-    # `checking` them. `replaces_none` records a migration's decision that the default stands in for None.
-    may_hold_none = stored.checking or stored.domain is None or stored.domain.nullable
+    # `is_being_checked` them. `replaces_none` records a migration's decision that the default stands in for None.
+    may_hold_none = stored.is_being_checked or stored.domain is None or stored.domain.nullable
     return may_hold_none and (migrating or stored.replaces_none) and not (field.domain.nullable or field.required)
 
 
 def _may_lack_inner_values(field: DeclaredField, stored: StoredField) -> bool:
     """Tell whether the models in a dict or a union have factories, and another version of them may have written."""
-    is_only_version = stored.domain and stored.domain.limits == field.domain.limits and not stored.checking
+    is_only_version = stored.domain and stored.domain.limits == field.domain.limits and not stored.is_being_checked
     return not is_only_version and any(map(inner_models.made_by_factories, domains.undescribed_models(field.annotated)))
 
 
@@ -120,7 +120,8 @@ class AdaptedCodec(Codec):
             _FieldEdit, FieldType
         ] = {}  # the models in their dicts or unions have factories
         pairs = {
-            _edit_for(field, stored, filling, stored.may_lack): (field, stored) for field, stored in comparison.pairs
+            _edit_for(field, stored, filling, stored.may_lack): (field, stored)
+            for field, stored in comparison.field_pairs
         }
         knows_what_rows_lack = bool(comparison.record.fields)  # a record of format 1 does not
         for edit, (field, stored) in pairs.items():
@@ -140,7 +141,9 @@ class AdaptedCodec(Codec):
         self.unfilled_fields = [(field.names[0], stored) for field, stored in unfilled]
 
         self._required = [stored for stored in comparison.removed if stored.required == "enforced"]
-        self._restricted = [stored for field, stored in comparison.pairs if _is_narrower_than_model(stored, field)]
+        self._restricted = [
+            stored for field, stored in comparison.field_pairs if _is_narrower_than_model(stored, field)
+        ]
         self.guards_writes = bool(self._required or self._restricted)
         self.foreign_row_edits = self._edits_for_foreign_rows() if form == "shared" and knows_what_rows_lack else []
 
@@ -150,7 +153,7 @@ class AdaptedCodec(Codec):
         Its writes do not tell the record what they leave out, so such a row may lack any field but its key.
         """
         edits = []
-        for field, stored in self._comparison.pairs:
+        for field, stored in self._comparison.field_pairs:
             is_key = len(field.names) == 1 and field.names[0] in self.key.names
             if is_key or stored.may_lack:
                 continue
@@ -160,7 +163,7 @@ class AdaptedCodec(Codec):
         return edits
 
     @cached_property
-    def filling(self) -> Codec:
+    def with_factory_defaults(self) -> Codec:
         """The variant of this codec in which default factories give rows the values that they lack."""
         return AdaptedCodec(self._comparison, self._form, filling=True)
 

@@ -33,7 +33,13 @@ def _expects_type(path: Path, type_name: str) -> bool:
 def _as_stored_field(field: DeclaredField, names: Names, sparse: bool) -> StoredField:
     """Describe a model's field for the record, under these names. It is `sparse` if some rows may lack it."""
     return StoredField(
-        names, field.type, field.default, field.varies, sparse=sparse, custom=field.custom, domain=field.domain
+        names,
+        field.type,
+        field.default,
+        field.has_default_factory,
+        sparse=sparse,
+        custom=field.custom,
+        domain=field.domain,
     )
 
 
@@ -102,8 +108,7 @@ def _path_matches(path: Path, by_names: dict[Names, StoredField], compare_defaul
         if compare_defaults and field.may_lack and default != indexed_default(field):
             return False
     last = by_names[names]
-    # `becoming` is the type that a migration is changing the field's values to, if any.
-    return _expects_type(path, last.becoming or last.type)
+    return _expects_type(path, last.changing_to_type or last.type)
 
 
 def misses_older_rows(item: Index | Rule, fields: Fields) -> bool:
@@ -119,8 +124,8 @@ def reads_field(item: Index | Rule, field: StoredField) -> bool:
 
 def _was_required_in_format_2(stored: StoredField) -> bool:
     """Tell whether a field from before format 3 has no default, and no program has yet written without it."""
-    # Only format 3 records a `domain`. `varies` means that a factory makes the default.
-    return stored.domain is None and not (stored.default or stored.varies or stored.may_lack)
+    # Only format 3 records a `domain`.
+    return stored.domain is None and not (stored.default or stored.has_default_factory or stored.may_lack)
 
 
 def _domain_after_writes(field: DeclaredField, stored: StoredField) -> Domain | None:
@@ -147,7 +152,7 @@ class SchemaComparison:
         self.table = table
         self.record = record
         self.recorded = record.fields or initial_fields(table, has_rows=True, indexes=record.indexes)
-        self.pairs: list[tuple[DeclaredField, StoredField]] = []  # each field of the model, and its stored form
+        self.field_pairs: list[tuple[DeclaredField, StoredField]] = []  # each field of the model, and its stored form
         self.displaced: list[StoredField] = []  # fields that the model has removed, and whose names it gives to others
         declared = declared_fields(table)
         self._model_names = {field.names for field in declared}
@@ -165,10 +170,10 @@ class SchemaComparison:
                 stored = _as_stored_field(field, (*parent, field.names[-1]), sparse=parent not in added)
                 added[stored.names] = stored
             self._stored_names[field.names] = stored.names
-            self.pairs.append((field, stored))
+            self.field_pairs.append((field, stored))
         self.fields = (*self.recorded, *added.values())
-        self.declared = {stored.names: field for field, stored in self.pairs}  # by the record's names
-        self.lacked = [(field, stored) for field, stored in self.pairs if stored.may_lack]  # by some rows
+        self.declared = {stored.names: field for field, stored in self.field_pairs}  # by the record's names
+        self.missing_from_some_rows = [(field, stored) for field, stored in self.field_pairs if stored.may_lack]
 
     def _counterpart(self, field: DeclaredField, parent: Names) -> StoredField | None:
         """Find the recorded field that a model's field is, by its name or an earlier one. Note any ambiguity."""
@@ -190,7 +195,7 @@ class SchemaComparison:
             if stored.names[:-1] == parent and name in stored.was:
                 if not is_used_by_model(stored.names[-1]):
                     return stored
-                if stored.moving:  # that renaming is unfinished
+                if stored.rename_stage:  # that renaming is unfinished
                     self._ambiguous_field = field
 
         for old_name in (field.was, *field.aliases):  # the model's field is renamed, and the table's not yet
@@ -205,7 +210,7 @@ class SchemaComparison:
     def renamed(self) -> list[tuple[DeclaredField, StoredField]]:
         """List the fields that the model gives a name which they are yet to get in the table."""
         found = []
-        for field, stored in self.pairs:
+        for field, stored in self.field_pairs:
             model_name, stored_name = field.names[-1], stored.names[-1]
             model_is_older = model_name in stored.was and field.was != stored_name
             if model_name != stored_name and not model_is_older:
@@ -215,28 +220,31 @@ class SchemaComparison:
     @property
     def retyped(self) -> list[tuple[DeclaredField, StoredField]]:
         """List the fields whose type differs between the model and the table, or is being changed."""
-        return [(field, stored) for field, stored in self.pairs if field.type != stored.type or stored.becoming]
+        return [
+            (field, stored)
+            for field, stored in self.field_pairs
+            if field.type != stored.type or stored.changing_to_type
+        ]
 
     @property
     def unfilled(self) -> list[tuple[DeclaredField, StoredField]]:
         """List the fields that some rows may lack, where the model would not read them as the record's default."""
         return [
             (field, stored)
-            for field, stored in self.lacked
-            if stored.filling or field.computed or not same_default(field, stored)
+            for field, stored in self.missing_from_some_rows
+            if stored.is_being_filled or field.computed or not same_default(field, stored)
         ]
 
     @property
     def narrowed(self) -> list[tuple[DeclaredField, StoredField]]:
         """List the fields in which rows might hold a value of the right type that the model refuses."""
-        # A `domain` is the set of values that a field allows, which older formats do not record. `checking` means
-        # that a migration has begun to compare the rows with a narrower one.
+        # A `domain` is the set of values that a field allows, which older formats do not record.
         if self.record.format < FORMAT:
             return []
         return [
             (field, stored)
-            for field, stored in self.pairs
-            if stored.checking or not stored.domain or domains.narrows(stored.domain, field.domain)
+            for field, stored in self.field_pairs
+            if stored.is_being_checked or not stored.domain or domains.narrows(stored.domain, field.domain)
         ]
 
     @property
@@ -281,7 +289,7 @@ class SchemaComparison:
         """Translate the model's names for a field, or those from before an unfinished renaming, to the record's."""
         if names in self._stored_names:
             return self._stored_names[names]
-        being_renamed = [field for field in self.recorded if field.moving]
+        being_renamed = [field for field in self.recorded if field.rename_stage]
         current: Names = ()
         for name in names:
             current = (*current, name)
@@ -321,8 +329,7 @@ class SchemaComparison:
             return replace(stored, sparse=True) if is_left_out else stored
         items: tuple[Index | Rule, ...] = (*self.record.indexes, *self.record.rules)
         is_indexed = any(reads_field(item, stored) for item in items)
-        # `becoming` marks a change of type that is under way, and `narrowed` a type that a rewrite has set.
-        type_is_fixed = is_indexed or stored.becoming or stored.narrowed
+        type_is_fixed = is_indexed or stored.changing_to_type or stored.was_retyped_by_rewrite
         takes_wider_type = not type_is_fixed and holds_whole_numbers(field.type, stored.type)
         return replace(
             stored,
@@ -365,17 +372,16 @@ class SchemaComparison:
         """Return the end of the message that refuses a field for its type, or None if the type will do."""
         can_read = all(
             held == field.type or widens(held, field.type) or holds_whole_numbers(held, field.type)
-            for held in (stored.type, stored.becoming or stored.type)
+            for held in (stored.type, stored.changing_to_type or stored.type)
         )
-        # `becoming` is the type that a migration or a rewrite is changing the stored values to.
-        if stored.becoming:
-            can_write = not self.record.rewriting and field.type == stored.becoming
+        if stored.changing_to_type:
+            can_write = not self.record.unfinished_rewrite_id and field.type == stored.changing_to_type
             if can_read and (can_write or not writing):
                 return None
-            job = "rewrite()" if self.record.rewriting else "migrate()"
+            job = "rewrite()" if self.record.unfinished_rewrite_id else "migrate()"
             return (
-                f"and the table at {self.record.prefix}* is being changed from {stored.type} to {stored.becoming}. "
-                f"Wait for rlj_om.{job}, or run it again if it was stopped."
+                f"and the table at {self.record.prefix}* is being changed from {stored.type} to "
+                f"{stored.changing_to_type}. Wait for rlj_om.{job}, or run it again if it was stopped."
             )
         would_write_wider_values = writing and widens(stored.type, field.type)
         if can_read and not would_write_wider_values:

@@ -46,7 +46,7 @@ class DeclaredField:
     annotated: FieldType
 
     @property
-    def varies(self) -> bool:
+    def has_default_factory(self) -> bool:
         """Tell whether its default is made anew each time."""
         return not (self.required or self.default)
 

@@ -151,25 +151,47 @@ class Domain(Struct, frozen=True, omit_defaults=True):
     requires: tuple[str, ...] = ()  # as `Class.field`, what the models in its dicts and unions cannot do without
 
 
-class StoredField(Struct, frozen=True, omit_defaults=True):
+# The stored names of the attributes below, where they differ. They are part of the format.
+_STORED_NAMES = {
+    "has_default_factory": "varies",
+    "was_retyped_by_rewrite": "narrowed",
+    "is_being_filled": "filling",
+    "changing_to_type": "becoming",
+    "rename_stage": "moving",
+    "is_being_checked": "checking",
+    "table_id": "birth",
+    "indexes_being_built": "building",
+    "unproven_rules": "unproven",
+    "dropped_indexes": "dropped",
+    "unused_search_indexes": "old_searches",
+    "converting_to": "converting",
+    "backend_to_remove": "leaving",
+    "row_pass_id": "job",
+    "unfinished_rewrite_id": "rewriting",
+    "rewriting_call_id": "rewriter",
+    "closed_for": "closed",
+}
+
+
+class StoredField(Struct, frozen=True, omit_defaults=True, rename=_STORED_NAMES):
     """A field that rows have, or have had. stored_fields.py describes the types."""
 
     names: Names
     type: str
     default: str = ""  # the JSON that stands in where a row lacks it; empty if nothing can
-    varies: bool = False  # a factory makes its default, so a row that lacks it has no value yet
+    has_default_factory: bool = False  # so a row that lacks it has no value yet
     sparse: bool = False  # some rows may lack it
     custom: bool = False  # a serializer of the user's has decided its stored form
     derived: bool = False  # in a row that lacks it, validators make it from other fields
-    narrowed: bool = False  # a rewrite gave it its type, so only a migration may widen that again
+    was_retyped_by_rewrite: bool = False  # so only a migration may widen its type again
     was: Names = ()  # its earlier names, the latest last
-    filling: bool = False  # the rows that lack it are being given a value
-    becoming: str = ""  # the type that its values are being changed to
+    is_being_filled: bool = False  # the rows that lack it are being given a value
+    changing_to_type: str = ""  # the type that its values are being changed to
     # While it is renamed, it is written under both names until the old one is being cleared away.
-    moving: Literal["", "copying", "copied", "clearing"] = ""
+    rename_stage: Literal["", "copying", "copied", "clearing"] = ""
     # The rest are new in format 3.
     domain: Domain | None = None  # what its rows may hold; None until a migration has compared them with a model
-    checking: bool = False  # the rows are being compared with a narrower domain
+    is_being_checked: bool = False  # the rows are being compared with a narrower domain
     restricted: bool = False  # a migration narrowed its domain, so only a migration may widen that again
     replaces_none: bool = False  # a migration has decided that a model which allows no None reads its default instead
     # `declared`: a model cannot read a row that lacks it. `enforced`: nor may any program store such a row.
@@ -181,12 +203,12 @@ class StoredField(Struct, frozen=True, omit_defaults=True):
     @property
     def written_as(self) -> Names:
         """Return the names under which writers store it."""
-        return (self.names[-1], self.was[-1]) if self.moving in ("copying", "copied") else self.names[-1:]
+        return (self.names[-1], self.was[-1]) if self.rename_stage in ("copying", "copied") else self.names[-1:]
 
     @property
     def may_lack(self) -> bool:
         """Tell whether some rows may be without the field."""
-        return self.sparse or self.filling
+        return self.sparse or self.is_being_filled
 
     def default_at(self, moment: int) -> str:
         """Return the JSON that stood in for the field at a server's time, or nothing if it had no default."""
@@ -196,7 +218,7 @@ class StoredField(Struct, frozen=True, omit_defaults=True):
         return ".".join(self.names)
 
 
-class TableRecord(Struct, frozen=True):
+class TableRecord(Struct, frozen=True, rename=_STORED_NAMES):
     """All that Redis holds about a table: its layout, indexes, constraints and fields, and any job under way."""
 
     format: int
@@ -204,28 +226,28 @@ class TableRecord(Struct, frozen=True):
     model: str
     prefix: str
     shape: Shape
-    birth: int  # tells this table from an earlier one of the same name
+    table_id: int  # tells this table from an earlier one of the same name
     version: int  # changes with the record
     layout: int  # changes when something that a running read may use goes away
     key_names: dict[str, str] = {}  # redis-om names an enum key's row after the member
     indexes: tuple[Index, ...] = ()
     rules: tuple[Rule, ...] = ()
-    building: tuple[Index, ...] = ()  # kept up by writers, but not yet complete
-    unproven: tuple[Rule, ...] = ()  # enforced on writers, but not yet checked against old rows
-    dropped: tuple[Index, ...] = ()  # no longer kept up; their keys are still to be removed
+    indexes_being_built: tuple[Index, ...] = ()  # kept up by writers, but not yet complete
+    unproven_rules: tuple[Rule, ...] = ()  # enforced on writers, but not yet checked against old rows
+    dropped_indexes: tuple[Index, ...] = ()  # no longer kept up; their keys are still to be removed
     children: tuple[str, ...] = ()  # the key prefixes of tables with a foreign key to this one
     search: str = ""  # the RediSearch index that queries use
-    old_searches: tuple[str, ...] = ()  # those being built or dropped
-    converting: Backend | None = None  # the backend being filled; writes are refused meanwhile
-    leaving: Backend | None = None  # the backend whose copy is still to be removed
+    unused_search_indexes: tuple[str, ...] = ()  # those being built or dropped
+    converting_to: Backend | None = None  # the backend being filled; writes are refused meanwhile
+    backend_to_remove: Backend | None = None  # the backend whose copy is still to be removed
     fields: tuple[StoredField, ...] = ()  # none in format 1
     unverified: bool = False  # the fields are a model's word for rows from format 1
-    job: int = 0  # names the walk that is bringing the rows up to date with the fields
-    rewriting: int = 0  # names an unfinished rewrite
-    rewriter: int = 0  # names the call that may go on with it, until every row is done
+    row_pass_id: int = 0  # names the walk that is bringing the rows up to date with the fields
+    unfinished_rewrite_id: int = 0
+    rewriting_call_id: int = 0  # names the call that may go on with it, until every row is done
     rewritten_by: str = ""  # that rewrite's name
     rewrites: tuple[str, ...] = ()  # the names of the rewrites that every row has been through
-    closed: Literal["", "drop", "restore", "migrate"] = ""  # the job that has the table to itself
+    closed_for: Literal["", "drop", "restore", "migrate"] = ""  # the job that has the table to itself
     nested: tuple[str, ...] = ()  # other tables' prefixes that start with this one's
     feed: int = 0  # the milliseconds for which each change is kept, or 0 for no feed
     tenant: str | None = None  # whose table it is: empty outside any tenant, and None in a record too old to say
@@ -246,14 +268,13 @@ class TableRecord(Struct, frozen=True):
         """Return a copy of top-level values, in which a field that is being renamed is under both of its names."""
         result = dict(values)
         for field in self.fields:
-            if field.moving and len(field.names) == 1:
+            if field.rename_stage and len(field.names) == 1:
                 for given in field.written_as:
                     if given in values:
                         result.update(dict.fromkeys(field.written_as, values[given]))
         return result
 
 
-@lru_cache(maxsize=4096)
 @lru_cache(maxsize=4096)
 def stored_index_name(index: Index) -> str:
     """Return an index's name in keys and RediSearch queries, which changes with its definition."""
