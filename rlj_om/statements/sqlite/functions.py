@@ -14,7 +14,6 @@ from typing import Any
 from rlj_om.statements import types
 
 _add, _subtract, _divide = (types.DECIMAL_OPERATIONS[op] for op in "+-/")
-_OPERATIONS = {"+": "add", "-": "subtract", "*": "multiply", "/": "divide"}
 
 
 FLOAT_MARK = " "  # Decimal() and SQLite's CAST both ignore it
@@ -41,6 +40,8 @@ def _calculator(program: str) -> Callable[..., Any]:
 
     For example, "..+.*" with a, b and c gives (a + b) * c. A division by zero gives None.
     """
+    if not set(program) <= set(".+-*/"):  # a statement can call the function with a program of its own
+        raise ValueError(program)
     operands: list[str] = []
     stack: list[str] = []
     lines: list[str] = []
@@ -51,11 +52,10 @@ def _calculator(program: str) -> Callable[..., Any]:
             continue
         right, left = stack.pop(), stack.pop()
         stack.append(f"r{len(lines)}")
-        lines.append(f"{stack[-1]} = {_OPERATIONS[step]}({left}, {right})")
+        lines.append(f"{stack[-1]} = operations[{step!r}]({left}, {right})")
         if step == "/":
             lines.append(f"if {stack[-1]} is None: return None")
-    scope: dict[str, Any] = {_OPERATIONS[sign]: operation for sign, operation in types.DECIMAL_OPERATIONS.items()}
-    scope["Decimal"] = Decimal
+    scope: dict[str, Any] = {"operations": types.DECIMAL_OPERATIONS, "Decimal": Decimal}
     exec("\n ".join([f"def calculate({', '.join(operands)}):", *lines, f"return {stack.pop()}"]), scope)
     calculate: Callable[..., Any] = scope["calculate"]
     return calculate
