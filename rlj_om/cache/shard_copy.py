@@ -2,6 +2,7 @@
 
 import heapq
 import math
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any
@@ -15,8 +16,12 @@ from rlj_om.schema.records.document import ANY_EXPIRES_MARK, Doc, without_fields
 from rlj_om.schema.records.record import Path, column, tokenizer
 from rlj_om.schema.tables.table import Table
 
-# Estimates of what Python takes, in bytes, beyond the text of a row and of its key.
-_ROW_BYTES, _FIELD_BYTES, _INDEX_ENTRY_BYTES = 200, 30, 80
+# Estimates of what Python takes, in bytes.
+_ROW_BYTES = 220  # beyond the text of the row and of its key
+_FIELD_BYTES, _LARGE_FIELD_BYTES = 40, 110  # for a parsed field, beyond its text
+_LARGE_KINDS = ("decimal", "uuid")
+_INDEX_ENTRY_BYTES, _INDEXED_VALUE_BYTES, _KEY_SET_BYTES = 30, 80, 130
+_DEADLINE_BYTES = 100
 
 
 class _ValueIndex:
@@ -26,8 +31,16 @@ class _ValueIndex:
         self._path = path
         self._token = None if path.kind in ("int", "text") else tokenizer(path)
         self._keys: dict[Any, str | dict[str, None]] = {}
+        self._entry_count = 0  # a row has one for each value, so a list may give it many
+        self._key_set_count = 0  # the values whose keys are in a container
 
-    def _entries(self, rows: Mapping[str, Doc]) -> Iterable[tuple[str, Any]]:
+    @property
+    def size(self) -> int:
+        """Its memory in bytes, as estimated."""
+        values = len(self._keys) * _INDEXED_VALUE_BYTES + self._key_set_count * _KEY_SET_BYTES
+        return values + self._entry_count * _INDEX_ENTRY_BYTES
+
+    def _entries(self, rows: Mapping[str, Doc]) -> list[tuple[str, Any]]:
         """Return each row's key with each of its values."""
         found = zip(rows, column(self._path, [doc.data for doc in rows.values()]), strict=True)
         if self._path.many:
@@ -37,19 +50,27 @@ class _ValueIndex:
         return [(key, self._token(value)) for key, value in entries] if self._token else entries
 
     def add(self, rows: Mapping[str, Doc]) -> None:
-        for key, value in self._entries(rows):
+        entries = self._entries(rows)
+        self._entry_count += len(entries)
+        for key, value in entries:
             held = self._keys.setdefault(value, key)
             if isinstance(held, dict):
                 held[key] = None
             elif held != key:
                 self._keys[value] = {held: None, key: None}
+                self._key_set_count += 1
 
     def remove(self, rows: Mapping[str, Doc]) -> None:
-        for key, value in self._entries(rows):
+        entries = self._entries(rows)
+        self._entry_count -= len(entries)
+        for key, value in entries:
             held = self._keys.get(value)
             if isinstance(held, dict):
                 held.pop(key, None)
-            if held == key or held == {}:
+                if not held:
+                    del self._keys[value]
+                    self._key_set_count -= 1
+            elif held == key:
                 del self._keys[value]
 
     def keys(self, values: Iterable[Any], one: bool) -> list[str]:
@@ -95,7 +116,7 @@ class ShardCopy:
         self.index_version: int | None = None  # as `ShardChanges` gave it with that position
         self.unread: list[Part] = store.everything()  # what is left of the lookup that loads it
         self.texts: dict[str, bytes] = {}
-        self.size = 0  # in bytes, as estimated
+        self._size_of_rows = 0
         self.clock = 0  # the server's time when it last caught up, in milliseconds
         self.undo = _Undo()
         self.indexes = {path: _ValueIndex(path) for path in indexed_paths(store, table)}
@@ -103,7 +124,10 @@ class ShardCopy:
         self.shared_rows: dict[str, Any] | None = {} if self.shared.names else None  # in the order of `texts`
         self.groups: dict[Grouping, KeptGroups] = {}
         self.waiting: dict[str, bytes | None] = {}  # the changes up to `position` that are yet to be applied
-        self._overhead = _ROW_BYTES + _FIELD_BYTES * len(self.shared.names) + _INDEX_ENTRY_BYTES * len(self.indexes)
+        self._bytes_beside_text = _ROW_BYTES + sum(
+            _LARGE_FIELD_BYTES if table.codec.types[name].kind.name in _LARGE_KINDS else _FIELD_BYTES
+            for name in self.shared.names
+        )
         self._deadlines: list[tuple[int, str]] = []  # a heap, which may have entries that no longer hold
 
     @property
@@ -128,6 +152,12 @@ class ShardCopy:
                 keys += self.indexes[part["path"]].keys(part["values"], part["one"] and not needs_all)
                 lookups += len(part["values"])
         return list(dict.fromkeys(keys)) if lookups > 1 else keys
+
+    @property
+    def size(self) -> int:
+        """The memory of its rows, indexes and deadlines in bytes, as estimated."""
+        of_indexes = sum(index.size for index in self.indexes.values())
+        return self._size_of_rows + of_indexes + len(self._deadlines) * _DEADLINE_BYTES
 
     @property
     def size_with_groups(self) -> int:
@@ -165,13 +195,15 @@ class ShardCopy:
         for key in gone:
             del self.texts[key]
         self.texts.update({key: doc.text for key, doc in new.items()})
-        self.size += self._size_of(new) - self._size_of(old)
+        self._size_of_rows += self._size_of(new) - self._size_of(old)
         self._replace_shared_rows(old, gone, new)
         self._note_deadlines(new)
 
     def _size_of(self, rows: Mapping[str, Doc]) -> int:
         """Estimate the memory of some rows. Most of a document's text is held again in its parsed fields."""
-        return sum(2 * len(doc.text) + len(key) + self._overhead for key, doc in rows.items())
+        texts = [doc.text for doc in rows.values()]
+        of_texts = sum(map(len, texts)) + sum(map(_size_as_str, texts))
+        return of_texts + sum(map(len, rows)) + len(rows) * self._bytes_beside_text
 
     def _replace_shared_rows(self, old: Iterable[str], gone: Iterable[str], new: Mapping[str, Doc]) -> None:
         """Parse the new rows, and move each changed row to its new groups. The `gone` keys are among the `old`."""
@@ -211,6 +243,11 @@ class ShardCopy:
                 left[key] = without_fields(doc, fields).text
         self._change(left)
         return count
+
+
+def _size_as_str(text: bytes) -> int:
+    """Return about how much a text takes once decoded. One wide character makes all of a `str`'s take 2 or 4 bytes."""
+    return len(text) if text.isascii() else sys.getsizeof(text.decode(errors="replace"))
 
 
 def _first_deadline(doc: Doc) -> int | None:
