@@ -8,9 +8,19 @@ from rlj_om.backends.commands import Commands, RowChange
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.entries import members, members_of, tokens_of
 from rlj_om.schema.records.record import Index, members_read, read_or_none, tokenizer, value_reader
+from rlj_om.schema.records.text_entries import changed_terms
 
 # The commands that add and remove members, for the sets from which a script derives more. They take no scores.
 _SCRIPT_COMMANDS = {"rollup": ("TALLY", "UNTALLY"), "text": ("POST", "UNPOST")}
+
+
+def _small_text_edit(before: Collection[str] | None, after: Collection[str], ending: str) -> list[str] | None:
+    """Return the arguments of REPOST for a row's tokens in a full-text index, or None unless the edit is small."""
+    if not (before and after):
+        return None
+    [old_token], [new_token] = before, after  # a row has just one there
+    terms = changed_terms(old_token, new_token)
+    return None if terms is None else [old_token + ending, new_token + ending, terms]
 
 
 class SortedSets:
@@ -89,6 +99,9 @@ class SortedSets:
                         continue
                     before, after = read_or_none(tokens, old.data), tokens(new.data) if new else ()
                     if sources and before == after:
+                        continue
+                    if add[0] == "POST" and (edit := _small_text_edit(before, after, ending)):
+                        arguments_of["REPOST", add[1]] += edit
                         continue
                     for token in before or ():
                         arguments_of[remove].append(token + ending)

@@ -8,6 +8,7 @@ from rlj_om.schema.records.entries import prefix_upper_bound
 from rlj_om.schema.records.record import Index
 from rlj_om.schema.records.text_entries import analyses_of, field_mark
 from rlj_om.schema.tables.table import Column
+from rlj_om.schema.text.outlines import phrase_pattern
 from rlj_om.schema.text.phrases import Phrase, WantedWord, wanted_words
 from rlj_om.schema.text.spellings import spelling_starts
 
@@ -38,14 +39,22 @@ class TextIndex(NamedTuple):
         """Whether it also holds fields that are not searched, whose words count towards its rows' lengths."""
         return len(self.fields) < len(self.definition.paths)
 
-    def with_phrases(self, alternatives: Iterable[Iterable[Phrase]]) -> list[Part]:
-        """Return the lookup of the rows that have every word of all the phrases of any alternative."""
+    def with_phrases(self, alternatives: Iterable[Sequence[Phrase]]) -> list[Part]:
+        """Return the lookup of the rows that may have all the phrases of any alternative."""
         parts = self.store.foreign_rows()
         for phrases in alternatives:
-            words = [word for phrase in phrases for word in self._words_in_any_field(phrase)]
+            words = [word for phrase in phrases for word in self._words_in_any_field(phrase)][:_MAX_WORDS]
             if words:
-                parts = [*parts, {"op": "text_match", "index": self.name, "words": words[:_MAX_WORDS]}]
+                patterns = list(filter(None, map(self._patterns_in_any_field, phrases)))[:_MAX_WORDS]
+                parts = [*parts, {"op": "text_match", "index": self.name, "words": words, "phrases": patterns}]
         return parts
+
+    def _patterns_in_any_field(self, phrase: Phrase) -> list[str]:
+        """Return the patterns of which a row's outline has one if the row has a phrase, or none for a single word."""
+        by_analysis = {analysis: wanted_words(phrase, analysis) for _, analysis in self.fields}
+        if any(len(words) < 2 for words in by_analysis.values()):
+            return []
+        return [phrase_pattern(words, analysis) for analysis, words in by_analysis.items()]
 
     def _words_in_any_field(self, phrase: Phrase) -> list[dict[str, list[str]]]:
         """Return, for each word of a phrase, the terms that match it in any of the searched fields."""
@@ -56,6 +65,12 @@ class TextIndex(NamedTuple):
         """Return the part that gives, after `label`, a word's postings in the searched field with this number."""
         terms = _terms_of([(self.fields[field][0], word)])
         return {"op": "text_postings", "index": self.name, "word": terms, "label": label}
+
+    def phrase_counts(self, field: int, phrase: Phrase, numbers: list[int], label: int) -> Part:
+        """Return the part that gives, after `label`, at most how often each of these rows has a phrase in a field."""
+        _, analysis = self.fields[field]
+        pattern = phrase_pattern(wanted_words(phrase, analysis), analysis)
+        return {"op": "text_phrase_counts", "index": self.name, "pattern": pattern, "numbers": numbers, "label": label}
 
     def totals(self, label: int) -> Part:
         """Return the part that gives, after `label`, how many rows and words the index holds, and if it is exact."""

@@ -7,11 +7,13 @@ import numpy as np
 
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.text_lookups import TextIndex
+from rlj_om.read.snapshot import Snapshot
 from rlj_om.read.text.matches import Array, Occurrences, has_capped_figures, matches_of, occurrences_of_phrases
 from rlj_om.read.text.postings import ShardPostings
+from rlj_om.read.text.word_order import occurrences_in_order
 from rlj_om.schema.text.phrases import Phrase
 from rlj_om.schema.text.search import Statistics, TextSearch
-from rlj_om.schema.text.search_box import Alternative
+from rlj_om.wire.effects import Op
 
 _GROWTH = 4  # of the number of rows, from one batch to the next
 
@@ -22,9 +24,19 @@ def _statistics(shards: list[ShardPostings], phrases: list[dict[Phrase, Occurren
     return Statistics(sum(shard.rows for shard in shards), sum(shard.words for shard in shards), rows_with_phrase)
 
 
-def statistics_of(search: TextSearch, shards: list[ShardPostings]) -> Statistics:
-    """Return what it takes to score any of a table's rows in a search."""
-    return _statistics(shards, [occurrences_of_phrases(search, shard.postings) for shard in shards])
+def ranked_search(
+    snapshot: Snapshot, index: TextIndex, search: TextSearch, shards: list[ShardPostings], wanted: int
+) -> Op[TextSearch]:
+    """Return a search with its table's statistics and, unless `wanted` is 0, the candidates for that many best rows."""
+    has_rows_to_choose = wanted and any(shard.documents is None for shard in shards)
+    does_rarity_matter = len(search.phrases) > 1  # or else it scales every score alike
+    if (has_rows_to_choose or does_rarity_matter) and search.phrases_of_several_words:
+        phrases = yield from occurrences_in_order(snapshot, index, search, shards)
+    else:
+        phrases = [occurrences_of_phrases(search, shard.postings) for shard in shards]
+    candidates = Candidates(index, search, shards, phrases, wanted) if wanted else None
+    statistics = candidates.statistics if candidates else _statistics(shards, phrases)
+    return TextSearch(search.alternatives, search.fields, statistics, candidates)
 
 
 class Batch(NamedTuple):
@@ -42,12 +54,17 @@ class Candidates:
     The first batch has the `wanted` rows with the highest bounds. A batch takes all the rows that tie with its last.
     """
 
-    def __init__(self, index: TextIndex, search: TextSearch, shards: list[ShardPostings], wanted: int) -> None:
+    def __init__(
+        self,
+        index: TextIndex,
+        search: TextSearch,
+        shards: list[ShardPostings],
+        phrases: list[dict[Phrase, Occurrences]],  # for each shard, the rows that may have each phrase
+        wanted: int,
+    ) -> None:
         self._index, self._search, self._shards = index, search, shards
-        phrases = [occurrences_of_phrases(search, shard.postings) for shard in shards]
         self.statistics = _statistics(shards, phrases)
-        wanted_only = [Alternative(side.wanted) for side in search.alternatives]
-        matches = [matches_of(wanted_only, found) for found in phrases]
+        matches = [matches_of(search.wanted_only, found) for found in phrases]
         self._numbers = [found.numbers for found in matches]
         self._bounds: list[Any] = [self.statistics.score(found.lengths, found.frequencies) for found in matches]
         # Each shard's rows, if they have all come with their postings.
@@ -70,17 +87,18 @@ class Candidates:
             return None
         return list(self.first.bounds[0].tolist())
 
-    def after(self, batch: Batch) -> Batch:
-        """Return the batch that follows this one."""
+    def after(self, batch: Batch, least_bound: float) -> Batch:
+        """Return the batch that follows this one. Rows whose bounds are below `least_bound` are of no use."""
         assert batch.best_left is not None
-        return self._batch(batch.best_left, _GROWTH * batch.rows_so_far)
+        return self._batch(batch.best_left, _GROWTH * batch.rows_so_far, least_bound)
 
-    def _batch(self, highest: float, rows_wanted: float) -> Batch:
-        """Return the rows from the bound `highest` down, until they and those above them are `rows_wanted`."""
+    def _batch(self, highest: float, rows_wanted: float, lowest: float = 0) -> Batch:
+        """Return the rows with bounds from `highest` down to `lowest`, or until `rows_wanted` are handed out."""
         everywhere = self._bounds[0] if len(self._bounds) == 1 else np.concatenate(self._bounds)
-        rows_so_far, lowest, best_left = len(everywhere), -math.inf, None
+        rows_so_far, best_left = len(everywhere), None
         if rows_so_far > rows_wanted:
-            lowest = _nth_highest(everywhere, int(rows_wanted))
+            lowest = max(lowest, _nth_highest(everywhere, int(rows_wanted)))
+        if lowest:
             left = everywhere[everywhere < lowest]
             rows_so_far, best_left = rows_so_far - len(left), float(left.max()) if len(left) else None
         numbers, bounds = {}, []

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlj_om.schema.text.phrases import Phrase
-from rlj_om.schema.text.search import TextSearch
+from rlj_om.schema.text.search import SearchedField, TextSearch
 from rlj_om.schema.text.search_box import Alternative
 
 Array = np.ndarray[Any, np.dtype[Any]]
@@ -78,7 +78,7 @@ def _of_word(packed: bytes) -> Occurrences:
     return (_summed_by_row if is_out_of_order else Occurrences)(numbers, counts, postings["length"])
 
 
-def _in_one_field(words: Sequence[bytes], weight: float) -> Occurrences:
+def _in_one_field(words: Sequence[bytes]) -> Occurrences:
     """Return the rows that have all of a phrase's words in one field. It is there no more often than its rarest."""
     rarest, *others = map(_of_word, sorted(words, key=len) or [b""])
     numbers, frequencies, lengths = rarest
@@ -86,19 +86,30 @@ def _in_one_field(words: Sequence[bytes], weight: float) -> Occurrences:
         frequencies = np.minimum(frequencies, other.frequencies_at(numbers))
         [kept] = frequencies.nonzero()
         numbers, frequencies, lengths = numbers[kept], frequencies[kept], lengths[kept]
-    return Occurrences(numbers, frequencies if weight == 1 else weight * frequencies, lengths)
+    return Occurrences(numbers, frequencies, lengths)
 
 
-def occurrences_of_phrases(search: TextSearch, postings: list[list[list[bytes]]]) -> dict[Phrase, Occurrences]:
-    """Return the rows that may have each of a search's phrases, with frequencies that go by the fields' weights.
+def occurrences_by_field(search: TextSearch, postings: list[list[list[bytes]]]) -> dict[Phrase, list[Occurrences]]:
+    """Return the rows that may have each of a search's phrases, in each of its fields.
 
     `postings` has for each phrase, for each field, the packed postings of each word.
     """
-    weights = [searched.weight for searched in search.fields]
-    return {
-        phrase: _in_any(map(_in_one_field, fields, weights))
-        for phrase, fields in zip(search.phrases, postings, strict=True)
-    }
+    return {phrase: list(map(_in_one_field, fields)) for phrase, fields in zip(search.phrases, postings, strict=True)}
+
+
+def _weighted(found: Occurrences, field: SearchedField) -> Occurrences:
+    """Count each occurrence as many times as its field's weight says."""
+    return found if field.weight == 1 else Occurrences(found.numbers, field.weight * found.frequencies, found.lengths)
+
+
+def in_any_field(search: TextSearch, by_field: Mapping[Phrase, list[Occurrences]]) -> dict[Phrase, Occurrences]:
+    """Return the rows that may have each of a search's phrases, with frequencies that go by the fields' weights."""
+    return {phrase: _in_any(map(_weighted, fields, search.fields)) for phrase, fields in by_field.items()}
+
+
+def occurrences_of_phrases(search: TextSearch, postings: list[list[list[bytes]]]) -> dict[Phrase, Occurrences]:
+    """Return the rows that have the words of each of a search's phrases in some one field, in whatever order."""
+    return in_any_field(search, occurrences_by_field(search, postings))
 
 
 class Matches(NamedTuple):

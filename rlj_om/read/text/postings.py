@@ -1,7 +1,7 @@
 """Reads a search's postings from a full-text index. A posting says how often one row has one term."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rlj_om.backends.lookups import Part
@@ -14,6 +14,8 @@ from rlj_om.wire.effects import Op
 
 _TOTALS, _ROWS = -1, -2  # labels in a page. The label of a word's postings is the number of its part
 _ANY_NUMBER = 10**9  # of items in a page, which the script's budget limits
+
+_Replies = dict[int, list[Any]]  # what a shard's pages have held, by label
 
 
 class ShardPostings(NamedTuple):
@@ -38,7 +40,7 @@ def _parts(index: TextIndex, search: TextSearch) -> list[Part]:
     return parts
 
 
-def _shard_postings(shard: Shard, search: TextSearch, replies: dict[int, list[Any]], summary: Any) -> ShardPostings:
+def _shard_postings(shard: Shard, search: TextSearch, replies: _Replies, summary: Any) -> ShardPostings:
     """Put together what a shard's pages held under their labels."""
     rows, words, is_exact = replies[_TOTALS]
     postings: list[list[list[bytes]]] = []
@@ -51,7 +53,7 @@ def _shard_postings(shard: Shard, search: TextSearch, replies: dict[int, list[An
     return ShardPostings(shard, rows, words, bool(is_exact), postings, replies.get(_ROWS), summary)
 
 
-def _take_page(page: FoundRows, replies: dict[int, list[Any]]) -> bool:
+def _take_page(page: FoundRows, replies: _Replies) -> bool:
     """Put what a page holds under its labels. Return whether it got past the postings, and on to their rows."""
     items: list[Any] = page.docs
     for place in range(0, len(items), 2):
@@ -61,6 +63,38 @@ def _take_page(page: FoundRows, replies: dict[int, list[Any]]) -> bool:
             return True
         replies[items[place]] += items[place + 1]
     return False
+
+
+def read_labelled_parts(
+    snapshot: Snapshot,
+    parts_by_shard: Mapping[Shard, list[Part]],
+    summary: Part | None = None,
+    most_at_once: int = _ANY_NUMBER,
+) -> Op[tuple[dict[Shard, _Replies], dict[Shard, Any]]]:
+    """Run parts that give lists under labels, in as many pages as it takes. Return each shard's lists and summary.
+
+    A request has at most `most_at_once` parts. The request for a `summary` goes with each shard's first page.
+    """
+    replies: dict[Shard, _Replies] = {shard: defaultdict(list) for shard in parts_by_shard}
+    summaries: dict[Shard, Any] = {}
+    waiting = dict(parts_by_shard)
+    while waiting := {shard: parts for shard, parts in waiting.items() if parts}:
+        requests = {}
+        for shard, parts in waiting.items():
+            number = snapshot.slots[shard.slot].index(shard) + 1  # the script numbers a slot's shards from 1
+            program = ReadProgram(number, parts[:most_at_once], _ANY_NUMBER, [])
+            asked = summary and {**summary, "shard": number}
+            requests[shard] = yield from snapshot.send(shard.slot, [program], ahead=len(waiting) > 1, summary=asked)
+        summary = None
+        for shard, request in requests.items():
+            reply = yield from snapshot.receive(request)
+            summaries.setdefault(shard, reply.summary)
+            page = FoundRows._make(reply.pages[0])
+            has_reached_rows = _take_page(page, replies[shard])
+            unfinished = [] if has_reached_rows else snapshot.parts_left(shard, page.rest)
+            # The script finds the rows from the postings in its page, and a later page would lack some of those.
+            waiting[shard] = [part for part in unfinished if part.get("label") != _ROWS] + waiting[shard][most_at_once:]
+    return replies, summaries
 
 
 def read_postings(
@@ -74,27 +108,9 @@ def read_postings(
     """Read a search's postings in each shard.
 
     They are read at the snapshot's instant or later, so they are right for every row that has not changed since.
-    A request for a `summary` goes with each shard's first page. Where there are no more than `few` postings, their
-    rows come with them, which saves a round trip.
+    Where there are no more than `few` postings, their rows come with them, which saves a round trip.
     """
-    replies: dict[Shard, dict[int, list[Any]]] = {shard: defaultdict(list) for shard in shards}
-    summaries: dict[Shard, Any] = {}
     last_parts = [index.few_rows(few, _ROWS)] if few else []
-    waiting = dict.fromkeys(shards, _parts(index, search) + last_parts)
-    while waiting:
-        requests = []
-        for shard, parts in waiting.items():
-            number = snapshot.slots[shard.slot].index(shard) + 1
-            program, asked = ReadProgram(number, parts, _ANY_NUMBER, []), summary and {**summary, "shard": number}
-            request = yield from snapshot.send(shard.slot, [program], ahead=len(waiting) > 1, summary=asked)
-            requests.append((shard, request))
-        waiting, summary = {}, None
-        for shard, request in requests:
-            reply = yield from snapshot.receive(request)
-            summaries.setdefault(shard, reply.summary)
-            page = FoundRows._make(reply.pages[0])
-            has_all_postings = _take_page(page, replies[shard])
-            rest = [] if has_all_postings else snapshot.parts_left(shard, page.rest)
-            if parts := [part for part in rest if part.get("label") != _ROWS]:  # a later page lacks some postings
-                waiting[shard] = parts
+    parts = dict.fromkeys(shards, _parts(index, search) + last_parts)
+    replies, summaries = yield from read_labelled_parts(snapshot, parts, summary)
     return [_shard_postings(shard, search, replies[shard], summaries[shard]) for shard in shards]

@@ -72,12 +72,9 @@ def _with_ranking(
     few = min(best, _FEW_ROWS) if relevance.reads_one_table and not snapshot.watched else 0
     shards = yield from read_postings(snapshot, store.shards, index, search, None, few)
     # Only a program that searches is to spend time on loading NumPy.
-    from rlj_om.read.text.candidates import Candidates, statistics_of
+    from rlj_om.read.text.candidates import ranked_search
 
-    if not best:
-        return replace(search, statistics=statistics_of(search, shards))
-    candidates = Candidates(index, search, shards, best)
-    return TextSearch(search.alternatives, search.fields, candidates.statistics, candidates)
+    return (yield from ranked_search(snapshot, index, search, shards, best))
 
 
 def with_rankings(catalog: Catalog, spec: Spec, params: Params, snapshot: Snapshot, wanted: int | None) -> Op[Params]:
@@ -112,10 +109,10 @@ def _texts_of(test: Test, rows: Sequence[Any]) -> Iterator[RowTexts]:
     return map(full_text.row_texts, *[map(column_getter(column), rows) for column in full_text.columns_of(test)])
 
 
-def _score_to_beat(test: Test, search: TextSearch, held: Sequence[Row], needed: int) -> float | None:
-    """Return the score of the last of the `needed` best rows so far, or None if there are fewer."""
+def _score_to_beat(test: Test, search: TextSearch, held: Sequence[Row], needed: int) -> float:
+    """Return the score of the last of the `needed` best rows so far, or 0 if there are fewer."""
     if len(held) < needed:
-        return None
+        return 0
     scores: list[Any] = list(map(search.score, _texts_of(test, [row[0] for row in held])))
     return float(heapq.nlargest(needed, scores)[-1])
 
@@ -160,8 +157,8 @@ def read_best_first(
         held = execution.held.get(sort, ())
         if search.known_scores and batch is candidates.first and len(held) >= needed:  # each scores just its bound
             return
-        score_to_beat = _score_to_beat(test, search, held, needed)
-        if score_to_beat is not None and batch.best_left * _ROUNDING < score_to_beat:
+        least_bound = _score_to_beat(test, search, held, needed) / _ROUNDING
+        if batch.best_left < least_bound:
             return
-        batch, take_batch = candidates.after(batch), take
+        batch, take_batch = candidates.after(batch, least_bound), take
         lookups = execution.tasks(root, batch.parts)

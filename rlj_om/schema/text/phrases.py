@@ -106,7 +106,7 @@ def wanted_words(phrase: Phrase, analysis: str) -> tuple[WantedWord, ...]:
         shortest = phrase.shortest_with_typo
         if shortest and shortest <= len(word) <= _LONGEST_WITH_TYPO and not (word.isdigit() or is_unspaced(word)):
             stems.update(stem_words(_one_typo_away(word), analysis))
-        if phrase.is_unfinished and position == len(text.stems) - 1:
+        if phrase.is_unfinished and position == len(text.stems) - 1 and not is_unspaced(word):
             prefix = word
             stems = {stem for stem in stems if not stem.startswith(prefix)}
         wanted.append(WantedWord(frozenset(stems), prefix))

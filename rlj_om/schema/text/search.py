@@ -77,6 +77,16 @@ class TextSearch:
         return [[wanted_words(phrase, searched.analysis) for searched in self.fields] for phrase in self.phrases]
 
     @property
+    def phrases_of_several_words(self) -> list[Phrase]:
+        """The wanted phrases in which the order of the words matters."""
+        return [phrase for phrase, fields in zip(self.phrases, self.words, strict=True) if len(fields[0]) > 1]
+
+    @property
+    def wanted_only(self) -> list[Alternative]:
+        """The alternatives without their unwanted phrases. Each match of the search meets one of these too."""
+        return [Alternative(side.wanted) for side in self.alternatives]
+
+    @property
     def is_decided_by_counts(self) -> bool:
         """Whether the counts of a row's terms in an index tell just whether it matches, and what it scores."""
         several = len(self.alternatives) > 1

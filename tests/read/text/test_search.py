@@ -10,7 +10,7 @@ import pytest
 
 import rlj_om
 from rlj_om import ConflictError, Field, HashModel, QueryError, SchemaError, check, func, transaction
-from rlj_om.read.text import ranking
+from rlj_om.read.text import ranking, word_order
 from rlj_om.schema.records.record import Index, Path
 from rlj_om.schema.records.text_entries import text_tokens
 from rlj_om.schema.text.phrases import Phrase, occurrences, wanted_words
@@ -18,7 +18,7 @@ from rlj_om.schema.text.spellings import spelling_starts
 from rlj_om.schema.values.words import LANGUAGES, analysis_of
 from tests.support.accounts import elsewhere
 from tests.support.lookup_tables import id_set, ids, in_pages, model, stages
-from tests.support.texts import Fts5, draw_issue, draw_search, issue_model
+from tests.support.texts import Fts5, draw_issue, draw_search, draw_text, issue_model
 
 
 def add_texts(Issue, *bodies):
@@ -63,6 +63,53 @@ def test_the_best_ten_are_those_of_bm25(each_backend):
     assert rows_read(Issue.find().search("report -crash").count) == 0
     assert check(Issue) == []
 
+    Issue.find().delete()
+    assert [key for key in each_backend.keys() if ":body__title_" in key] == []  # noqa: SIM118
+
+
+@pytest.mark.parametrize(
+    "language, words", [("english", ("log", "in")), ("french", ("mangées", "là")), ("english", "東京")]
+)
+def test_rows_that_have_a_phrases_words_apart_are_not_read(each_backend, page_budget, monkeypatch, language, words):
+    Doc = model(each_backend, each_backend.base(), body=(str, Field(full_text_search=True, language=language)))
+    first, second = words
+    bodies = [f"{first} {second} a long way" if number % 50 == 0 else f"{second} {first}" for number in range(200)]
+    Doc.add([Doc(id=number, body=body) for number, body in enumerate(bodies)])
+    hits = Doc.find().search(f'"{first} {second}"')
+
+    assert rows_read(hits.limit(2).all) == rows_read(hits.count) == 4
+    page_budget(5)
+    monkeypatch.setattr(word_order, "_WORDS_IN_A_PART", 500)
+    monkeypatch.setattr(word_order, "_MOST_TESTED_FOR_RARITY", 10)
+    assert ids(hits) == ids(hits.limit(9)) == [0, 50, 100, 150]
+    assert ids(Doc.find().search(f'way "{first} {second}', prefix=True).limit(3)) == [0, 50, 100]
+
+
+def test_a_phrase_is_found_by_either_stem_of_an_accented_word(each_backend):
+    Doc = model(each_backend, each_backend.base(), body=(str, Field(full_text_search=True, language="french")))
+    Doc.add([Doc(id=1, body="pommes mangées"), Doc(id=2, body="pomme manger"), Doc(id=3, body="pommes mangees")])
+    assert id_set(Doc.find().search('"pomme manger"')) == [1, 2]
+    assert id_set(Doc.find().search('"pommes mangées"')) == [1, 2, 3]
+
+
+def test_small_edits_keep_the_index_right(each_backend):
+    random, Issue = Random(5), issue_model(each_backend)
+    issues = Issue.add([Issue(id=number, body=draw_text(random, 25) + " a b c d") for number in range(700)])
+    with each_backend.client() as client:
+        [postings] = [key for key in each_backend.keys() if key.endswith(":postings")]  # noqa: SIM118
+        for issue in random.choices(issues, k=150):
+            words, place = issue.body.split(), random.randrange(5)
+            words[place : place + random.randrange(2)] = random.choice([[], [draw_text(random, 1)], [f"x{issue.id}"]])
+            issue.update(body=" ".join(words))
+        assert int(client.hget(postings, "!last")) < 720  # nearly every edited row has kept its number
+
+        Issue.find().update(title="paint")  # more postings than one chunk should hold
+        assert max(map(len, client.hvals(postings))) < 4000
+    with closing(Fts5(Issue.find().all())) as oracle:
+        for text, prefix, match in [("x", True, "x*"), *(draw_search(random) for _ in range(20))]:
+            hits, expected = Issue.find().search(text, prefix=prefix), oracle.ranked(match)
+            assert (ids(hits.limit(10)), hits.count()) == (expected[:10], len(expected)), text
+    assert check(Issue) == []
     Issue.find().delete()
     assert [key for key in each_backend.keys() if ":body__title_" in key] == []  # noqa: SIM118
 
@@ -199,7 +246,8 @@ def test_a_prefix_finds_in_the_index_just_the_words_that_it_matches(language):
     tokens = text_tokens(Index("text", (Path(("body",), "text"),), analysis))
 
     for word in words:
-        terms = tokens({"body": word})[0].split()[1:]
+        packed_terms = tokens({"body": word})[0].split(" ", 2)[2]
+        terms = re.sub("[A-Z]", lambda capital: " " + capital[0].lower(), packed_terms).split()
         for typed in [word[:length] for length in range(1, len(word) + 1)] + random.sample(words, 5):
             phrase = Phrase(typed, is_unfinished=True)
             [wanted] = wanted_words(phrase, analysis)

@@ -7,7 +7,7 @@
 --   HOLDS text command...    Tells whether the command gives that text.
 --   PROCESS                  Gives a name for this run of the server.
 --   TALLY, UNTALLY           Add members to a rollup, or remove them; see write/rollup_totals.lua.
---   POST, UNPOST             Add members to a full-text index, or remove them; see text/postings.lua.
+--   POST, UNPOST, REPOST     Add, remove or replace members of a full-text index; see text/postings.lua.
 --   UNPOSTED set member...   Gives the members that lack postings; see text/verify.lua.
 --   ROWS shard name...       Gives the rows' documents.
 --   ROW name shard           Gives one row's document.
@@ -70,7 +70,7 @@ return run_script(function()
     elseif ARGV[at + 1] == 'TALLY' or ARGV[at + 1] == 'UNTALLY' then
       --#include write/rollup_totals
       replies[#replies + 1] = apply_rollup_command(at, last) or 0
-    elseif ARGV[at + 1] == 'POST' or ARGV[at + 1] == 'UNPOST' then
+    elseif ARGV[at + 1] == 'POST' or ARGV[at + 1] == 'UNPOST' or ARGV[at + 1] == 'REPOST' then
       --#include text/postings
       replies[#replies + 1] = apply_postings_command(at, last) or 0
     elseif ARGV[at + 1] == 'UNPOSTED' then

@@ -11,7 +11,10 @@
 --
 -- A posting says that one row has one term, and begins with the row's number. The hash `set..POSTINGS` has for each
 -- term a "head" (in the field `term`) with a four-byte number and the newest postings, "sealed chunks" of older ones,
--- and a "directory" of those chunks (`term `). Its field `#<number>` has a row's key, and `set..TERMS` lists the terms.
+-- and a "directory" of those chunks (`term `). `set..TERMS` lists the terms.
+--
+-- The hash's field `#<number>` has a row's outline, NUL and its key. An outline has one character for each word, in
+-- order. A phrase comes as a `pattern` that is in the outline of every row that has the phrase, and of a few others.
 --
 -- Expects in scope, or includes:
 --   lib/common.lua: call
@@ -142,19 +145,60 @@ function run_step.text_totals(shard, part, page)
   return true
 end
 
--- Reads the next rows of a part {index, numbers, from}. `numbers` lists rows' numbers under each shard's prefix.
-function run_step.text_rows(shard, part, page)
-  local numbers, first, fields, keys = part.numbers[shard.prefix] or {}, part.from or 1, {}, {}
-  for i = 1, math.min(#numbers - first + 1, rows_to_fetch(shard, page), ROWS_PER_COMMAND) do
-    fields[i] = string.format('#%d', numbers[first + i - 1])
+-- Returns the outline and the key, as one text, of each row of numbers[first..last], or false if the row is gone.
+local function outlines_and_keys(set, numbers, first, last)
+  local fields = {}
+  for i = first, last do
+    fields[i - first + 1] = row_field(numbers[i])
   end
-  for _, key in ipairs(fields[1] and call('HMGET', shard.prefix .. part.index .. POSTINGS, unpack(fields)) or {}) do
-    keys[#keys + 1] = key or nil
+  return fields[1] and call('HMGET', set .. POSTINGS, unpack(fields)) or {}
+end
+
+-- Puts a list into the page after a part's {index, pattern, numbers, label} label: how often each of those rows has
+-- the pattern in its outline. A match in its key counts too, which is harmless in an upper bound.
+function run_step.text_phrase_counts(shard, part, page)
+  local pattern, find, counts, bytes = part.pattern, string.find, {}, 0
+  for i, row in ipairs(outlines_and_keys(shard.prefix .. part.index, part.numbers, 1, #part.numbers)) do
+    local count, at = 0, row and find(row, pattern)
+    while at do
+      count, at = count + 1, find(row, pattern, at + 1)
+    end
+    counts[i], bytes = count, bytes + (row and #row or 0)
+  end
+  page.docs[#page.docs + 1] = part.label
+  page.docs[#page.docs + 1] = counts
+  work_left = work_left - #counts / 4 - bytes / 2000
+  return true
+end
+
+-- Tells whether a row's outline has, for each phrase, one of the patterns in that phrase's list.
+local function may_have_phrases(row, phrases)
+  for _, patterns in ipairs(phrases) do
+    local is_found = false
+    for _, pattern in ipairs(patterns) do
+      is_found = is_found or row:find(pattern)
+    end
+    if not is_found then
+      return false
+    end
+  end
+  return true
+end
+
+-- Reads the next rows of a part {index, numbers, phrases, from}. `numbers` lists rows' numbers under each shard's
+-- prefix. If there are `phrases`, it skips the rows whose outlines lack one.
+function run_step.text_rows(shard, part, page)
+  local numbers, first, keys = part.numbers[shard.prefix] or {}, part.from or 1, {}
+  local last = math.min(#numbers, first + math.min(rows_to_fetch(shard, page), ROWS_PER_COMMAND) - 1)
+  for _, row in ipairs(outlines_and_keys(shard.prefix .. part.index, numbers, first, last)) do
+    if row and (not part.phrases or may_have_phrases(row, part.phrases)) then
+      keys[#keys + 1] = row:sub(row:find('\0', 1, true) + 1)
+    end
   end
   if keys[1] then
     add_to_page(shard, page, fetch_rows(shard, keys, 1, #keys))
   end
-  part.from, work_left = first + #fields, work_left - #fields
+  part.from, work_left = last + 1, work_left - (last + 1 - first)
   return part.from > #numbers
 end
 
@@ -195,7 +239,7 @@ local function measure_word(set, word)
   return math.max(size, call('ZLEXCOUNT', set, '-', '+'))
 end
 
--- Returns a part {index, words} as a walk over its rarest word, and about how many rows have that word.
+-- Returns a part {index, words, phrases} as a walk over its rarest word, and about how many rows have that word.
 local function plan_walk(shard, part)
   local set, measured = shard.prefix .. part.index, {}
   for i, word in ipairs(part.words) do
@@ -210,10 +254,12 @@ local function plan_walk(shard, part)
     local terms = measured[i].terms
     also[#also + 1] = terms and #terms <= MAX_PROBED_TERMS and terms or nil
   end
-  return { op = 'text_walk', index = part.index, word = measured[1].word, also = also }, measured[1].size
+  local walk = { op = 'text_walk', index = part.index, word = measured[1].word, also = also, phrases = part.phrases }
+  return walk, measured[1].size
 end
 
--- Turns a part {index, words} into a walk that finds the rows which have every one of the words.
+-- Turns a part {index, words, phrases} into a walk that finds the rows which have all the words, and may have all the
+-- phrases. Each phrase is a list of patterns, of which any will do.
 function run_step.text_match(shard, part)
   return true, (plan_walk(shard, part))
 end
@@ -243,8 +289,8 @@ local function numbers_with_any(set, terms, numbers)
   return kept
 end
 
--- Goes through the next postings of a part {index, word, also, chunks}, and returns a part that reads their rows.
--- `also` has lists of terms, and a row must have a term of each list too.
+-- Goes through the next postings of a part {index, word, also, phrases, chunks}, and returns a part that reads their
+-- rows. `also` has lists of terms, and a row must have a term of each list too.
 function run_step.text_walk(shard, part)
   local set, numbers, seen = shard.prefix .. part.index, {}, {}
   local pieces, finished, bytes
@@ -256,5 +302,6 @@ function run_step.text_walk(shard, part)
   for _, terms in ipairs(part.also) do
     numbers = numbers[1] and numbers_with_any(set, terms, numbers) or numbers
   end
-  return finished, numbers[1] and { op = 'text_rows', index = part.index, numbers = { [shard.prefix] = numbers } }
+  local rows = { op = 'text_rows', index = part.index, numbers = { [shard.prefix] = numbers }, phrases = part.phrases }
+  return finished, numbers[1] and rows
 end

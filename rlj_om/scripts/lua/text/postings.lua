@@ -1,12 +1,16 @@
--- Keeps the postings of a full-text index. It carries out the commands `POST set member...` and `UNPOST set member...`.
--- A member is `<words> <term> <term>:<count> ...`, NUL and a row's key. The postings change only when a member enters
--- or leaves the sorted set, so either command may run twice.
+-- Keeps the postings of a full-text index. It carries out these commands:
+--   POST set member...             Adds members.
+--   UNPOST set member...           Removes members.
+--   REPOST set (old new terms)...  Replaces a row's member, and rewrites only the postings of `terms`.
+-- A member is `<words> <outline> <term> <term>:<count> ...`, NUL and a row's key. The outline has a hash of each word.
+-- Among its terms, which have no capitals, a capital stands for a space and its small letter.
+-- The postings change only when a member enters or leaves the sorted set, so any command may run twice.
 --
 -- A posting says that one row has one term, in seven bytes: the row's number, how often it has the term, and how many
 -- words it has. The hash `set..POSTINGS` has for each term a "head" (in the field `term`) with the least number that
 -- belongs in it and the newest postings; "sealed chunks" of older ones (`term <limit>`), each with numbers below its
--- limit; and a "directory" of those limits (`term `). Its field `#<number>` has a row's key. The sorted set
--- `set..TERMS` lists the terms.
+-- limit; and a "directory" of those limits (`term `). Its field `#<number>` has a row's outline, NUL and its key. The
+-- sorted set `set..TERMS` lists the terms.
 --
 -- Expects in scope, or includes:
 --   text/layout.lua: all of it
@@ -14,18 +18,30 @@
 --#constants POSTINGS TERMS
 
 local FULL_HEAD_BYTES = NUMBER_BYTES + POSTINGS_IN_A_CHUNK * POSTING_BYTES
+local OVERFULL_BYTES = 10 * FULL_HEAD_BYTES -- edits may add to a head or a chunk until it is this long
 local TERMS_PER_COMMAND = 500
 local EMPTY_HEAD = struct.pack(NUMBER_FORMAT, 0)
+
+local SPACE_AND_LETTER = {} -- that each capital stands for
+for code = 65, 90 do
+  SPACE_AND_LETTER[string.char(code)] = string.char(32, code + 32)
+end
 
 -- Runs a command on a key, unless there are no arguments for it.
 local function call_unless_empty(command, key, arguments)
   return arguments[1] and redis.call(command, key, unpack(arguments)) or {}
 end
 
--- Returns a member's key, its number of words, and its terms in batches. A batch has `counts` beside its terms.
+-- Returns a member's number of words, the text that its field `#<number>` holds, and its terms as one text.
 local function parse_member(member)
   local terms_end = member:find('\0', 1, true)
-  local length, terms = member:sub(1, terms_end - 1):match('^(%d*) ?(.*)')
+  local _, terms_start, length, outline = member:find('^(%d*) ?([^ %z]*)')
+  return tonumber(length) or 0, outline .. member:sub(terms_end), member:sub(terms_start + 1, terms_end - 1)
+end
+
+-- Splits a text of terms into batches. A batch is a list of terms, with their `counts` beside it, which are empty for 1.
+local function term_batches(terms)
+  terms = terms:gsub('[A-Z]', SPACE_AND_LETTER)
   local batches, batch, size = {}, nil, TERMS_PER_COMMAND
   for term, count in terms:gmatch('([^ :]+):?(%d*)') do
     if size == TERMS_PER_COMMAND then
@@ -35,7 +51,17 @@ local function parse_member(member)
     size = size + 1
     batch[size], batch.counts[size] = term, count
   end
-  return member:sub(terms_end + 1), tonumber(length) or 0, batches
+  return batches
+end
+
+-- Returns a table that gives a row's posting for each count of a batch, and an empty text for the count 0.
+local function postings_by_count(number, length)
+  return setmetatable({ ['0'] = '' }, {
+    __index = function(made, count)
+      made[count] = struct.pack(POSTING_FORMAT, number, math.min(tonumber(count) or 1, 255), math.min(length, 65535))
+      return made[count]
+    end,
+  })
 end
 
 -- Returns the field that holds a member's number. Another writer can leave a row with several members.
@@ -44,11 +70,11 @@ local function number_field(member)
 end
 
 -- Gives a row the next free number. Returns it, and whether four bytes have been used up so that numbers start again.
-local function new_row_number(hash, key)
+local function new_row_number(hash, outline_and_key)
   while true do
     local count = redis.call('HINCRBY', hash, LAST_NUMBER, 1)
     local number = count % (2 ^ 32 - 1)
-    if redis.call('HSETNX', hash, string.format('#%d', number), key) == 1 then
+    if redis.call('HSETNX', hash, row_field(number), outline_and_key) == 1 then
       return number, number ~= count
     end
   end
@@ -74,18 +100,15 @@ end
 
 -- Adds the postings of a member that has entered the set.
 local function post(set, member)
-  local hash, key, length, batches = set .. POSTINGS, parse_member(member)
-  local postings_by_count, number, is_reused = {}, new_row_number(hash, key)
+  local hash, length, outline_and_key, all_terms = set .. POSTINGS, parse_member(member)
+  local number, is_reused = new_row_number(hash, outline_and_key)
+  local posting_for = postings_by_count(number, length)
   redis.call('HSET', hash, number_field(member), number)
   redis.call('HINCRBY', hash, ALL_WORDS, length)
-  for _, terms in ipairs(batches) do
+  for _, terms in ipairs(term_batches(all_terms)) do
     local heads, counts, changes, new_terms = redis.call('HMGET', hash, unpack(terms)), terms.counts, {}, {}
     for i = 1, #terms do
-      local term, head, posting = terms[i], heads[i], postings_by_count[counts[i]]
-      if not posting then
-        posting = struct.pack(POSTING_FORMAT, number, math.min(tonumber(counts[i]) or 1, 255), math.min(length, 65535))
-        postings_by_count[counts[i]] = posting
-      end
+      local term, head, posting = terms[i], heads[i], posting_for[counts[i]]
       if not head then
         head = EMPTY_HEAD .. posting
         new_terms[#new_terms + 1] = '0'
@@ -117,9 +140,12 @@ local function forget_chunk(hash, term, directory, place)
   return least_number .. (redis.call('HGET', hash, term) or ''):sub(NUMBER_BYTES + 1)
 end
 
--- Removes a row's postings for some terms, and whatever that leaves empty.
-local function remove_postings(set, terms, number)
-  local hash, packed_number = set .. POSTINGS, struct.pack(NUMBER_FORMAT, number)
+-- Gives a row the postings `posting_for[count]` for a batch of terms, and removes whatever that leaves empty.
+-- An empty posting removes the row's, and with no `posting_for` they all go.
+-- Returns false if it would add to an overfull head or chunk. It has then changed nothing, as long as the terms that
+-- the row gains come before those that it loses.
+local function rewrite_postings(set, terms, number, posting_for)
+  local hash, packed_number, counts = set .. POSTINGS, struct.pack(NUMBER_FORMAT, number), terms.counts
   local fields, starts, places = {}, {}, {}
   for i = 1, #terms do
     fields[i] = terms[i] .. ' '
@@ -128,53 +154,108 @@ local function remove_postings(set, terms, number)
   for i = 1, #terms do
     fields[i], starts[i], places[i] = posting_field(terms[i], directories[i], number)
   end
-  local values, changes, size, emptied, gone_terms = redis.call('HMGET', hash, unpack(fields)), {}, 0, {}, {}
+  local values, changes, size = redis.call('HMGET', hash, unpack(fields)), {}, 0
+  local emptied, gone_terms, new_terms, sub = {}, {}, {}, string.sub
   for i = 1, #terms do
-    local field, postings = fields[i], values[i]
+    local field, postings, posting = fields[i], values[i], posting_for and posting_for[counts[i]] or ''
     local at = postings and find_posting(postings, starts[i], packed_number)
     if at then
-      postings = postings:sub(1, at - 1) .. postings:sub(at + POSTING_BYTES)
-      if postings == '' then -- a sealed chunk, since a head starts with a number
-        emptied[#emptied + 1] = field
-        field, postings = terms[i], forget_chunk(hash, terms[i], directories[i], places[i])
-      end
-      if postings == EMPTY_HEAD then
-        emptied[#emptied + 1], gone_terms[#gone_terms + 1] = field, field
-      else
-        changes[size + 1], changes[size + 2], size = field, postings, size + 2
-      end
+      postings = sub(postings, 1, at - 1) .. posting .. sub(postings, at + POSTING_BYTES)
+    elseif posting == '' then
+      postings = nil -- there is nothing to remove
+    elseif postings and #postings >= OVERFULL_BYTES then
+      return false
+    elseif postings then
+      at = place_above(postings, starts[i], POSTING_BYTES, number)
+      postings = sub(postings, 1, at - 1) .. posting .. sub(postings, at)
+    else
+      postings = places[i] and posting or EMPTY_HEAD .. posting
+      new_terms[#new_terms + 1] = '0'
+      new_terms[#new_terms + 1] = terms[i]
+    end
+    if postings == '' then -- a sealed chunk, since a head starts with a number
+      emptied[#emptied + 1] = field
+      field, postings = terms[i], forget_chunk(hash, terms[i], directories[i], places[i])
+    end
+    if postings == EMPTY_HEAD then
+      emptied[#emptied + 1], gone_terms[#gone_terms + 1] = field, field
+    elseif postings then
+      changes[size + 1], changes[size + 2], size = field, postings, size + 2
     end
   end
   call_unless_empty('HSET', hash, changes)
   call_unless_empty('HDEL', hash, emptied)
+  call_unless_empty('ZADD', set .. TERMS, new_terms)
   call_unless_empty('ZREM', set .. TERMS, gone_terms)
+  return true
 end
 
 -- Removes the postings of a member that has left the set.
 local function unpost(set, member)
   local hash, field = set .. POSTINGS, number_field(member)
-  local number = redis.call('HGET', hash, field)
+  local number = tonumber(redis.call('HGET', hash, field))
   if number then
-    local _, length, batches = parse_member(member)
-    for _, terms in ipairs(batches) do
-      remove_postings(set, terms, tonumber(number))
+    local length, _, all_terms = parse_member(member)
+    for _, terms in ipairs(term_batches(all_terms)) do
+      rewrite_postings(set, terms, number, nil)
     end
-    redis.call('HDEL', hash, field, '#' .. number)
+    redis.call('HDEL', hash, field, row_field(number))
     redis.call('HINCRBY', hash, ALL_WORDS, 0 - length)
   end
 end
 
--- Runs the POST or UNPOST command in ARGV[at + 1..last].
-local function apply_postings_command(at, last)
-  local is_posting, set = ARGV[at + 1] == 'POST', ARGV[at + 2]
-  for i = at + 3, last do
-    if is_posting and redis.call('ZADD', set, '0', ARGV[i]) == 1 then
-      post(set, ARGV[i])
-    elseif not is_posting and redis.call('ZREM', set, ARGV[i]) == 1 then
-      unpost(set, ARGV[i])
+-- Hands the number and the postings of a member that has left the set to the row's new member, which has entered it.
+-- `changed_terms` lists the terms whose postings differ, and last those that the row has lost, with the count 0.
+local function repost(set, old, new, changed_terms)
+  local hash, old_field = set .. POSTINGS, number_field(old)
+  local number = tonumber(redis.call('HGET', hash, old_field))
+  if not number then
+    return post(set, new)
+  end
+  local old_length, length, outline_and_key = parse_member(old), parse_member(new)
+  local posting_for, batches = postings_by_count(number, length), term_batches(changed_terms)
+  for done, terms in ipairs(batches) do
+    if not rewrite_postings(set, terms, number, posting_for) then
+      -- A chunk cannot be split while others may be reading it, so the row takes a new number.
+      for i = 1, done - 1 do
+        rewrite_postings(set, batches[i], number, nil)
+      end
+      unpost(set, old)
+      return post(set, new)
     end
   end
-  if not is_posting and redis.call('ZCARD', set) == 0 then -- an empty table leaves no key behind
+  redis.call('HDEL', hash, old_field)
+  redis.call('HSET', hash, number_field(new), number, row_field(number), outline_and_key)
+  redis.call('HINCRBY', hash, ALL_WORDS, length - old_length)
+end
+
+-- Takes the member `old` out of the set and puts `new` in, with their postings. Either may be nil. If neither is,
+-- `changed_terms` lists the terms whose postings differ.
+local function replace_member(set, old, new, changed_terms)
+  local has_left = old and redis.call('ZREM', set, old) == 1
+  local has_entered = new and redis.call('ZADD', set, '0', new) == 1
+  if has_left and has_entered then
+    repost(set, old, new, changed_terms)
+  elseif has_left then
+    unpost(set, old)
+  elseif has_entered then
+    post(set, new)
+  end
+end
+
+-- Runs the POST, UNPOST or REPOST command in ARGV[at + 1..last].
+local function apply_postings_command(at, last)
+  local command, set = ARGV[at + 1], ARGV[at + 2]
+  for i = at + 3, last, command == 'REPOST' and 3 or 1 do
+    if command == 'POST' then
+      replace_member(set, nil, ARGV[i])
+    elseif command == 'UNPOST' then
+      replace_member(set, ARGV[i], nil)
+    else
+      replace_member(set, ARGV[i], ARGV[i + 1], ARGV[i + 2])
+    end
+  end
+  if command == 'UNPOST' and redis.call('ZCARD', set) == 0 then -- an empty table leaves no key behind
     redis.call('HDEL', set .. POSTINGS, LAST_NUMBER, ALL_WORDS)
   end
 end

@@ -1,14 +1,14 @@
 -- Finds the members of a full-text index that searches would miss. It carries out the command `UNPOSTED set member...`.
 --
 -- The index is a sorted set with a member for each row, which lists the row's terms; a sorted set of all terms
--- (`set..TERMS`); and a hash (`set..POSTINGS`). The hash gives each member a number, maps `#<number>` to the row's key,
--- and has for each term its postings, which say that the row of a number has the term. The newest are in the term's
--- "head", after a four-byte number. Older ones are in chunks, and the term's "directory" tells which chunk a number is
--- in.
+-- (`set..TERMS`); and a hash (`set..POSTINGS`). The hash gives each member a number, maps `#<number>` to the row's
+-- outline and key, and has for each term its postings, which say that the row of a number has the term. The newest are
+-- in the term's "head", after a four-byte number. Older ones are in chunks, and the term's "directory" tells which
+-- chunk a number is in.
 --
 -- Expects in scope, or includes:
---   text/layout.lua: NUMBER_FORMAT, find_posting, posting_field
---   text/postings.lua: number_field, parse_member
+--   text/layout.lua: NUMBER_FORMAT, find_posting, posting_field, row_field
+--   text/postings.lua: number_field, parse_member, term_batches
 --#include text/postings
 --#constants POSTINGS TERMS
 
@@ -23,12 +23,12 @@ end
 
 -- Tells whether a member has a number that leads to its row, and a posting for each of its terms.
 local function is_posted(set, member)
-  local key, _, batches = parse_member(member)
+  local _, outline_and_key, all_terms = parse_member(member)
   local number = redis.call('HGET', set .. POSTINGS, number_field(member))
-  if not number or redis.call('HGET', set .. POSTINGS, '#' .. number) ~= key then
+  if not number or redis.call('HGET', set .. POSTINGS, row_field(number)) ~= outline_and_key then
     return false
   end
-  for _, terms in ipairs(batches) do
+  for _, terms in ipairs(term_batches(all_terms)) do
     for _, term in ipairs(terms) do
       if not has_posting(set, term, tonumber(number)) then
         return false

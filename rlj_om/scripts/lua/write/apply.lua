@@ -23,6 +23,9 @@ local function reason_to_fail(command, key, ...)
   end
 end
 
+-- The commands that Redis does not know, and that write/derived.lua carries out.
+local OWN_COMMANDS =
+  { TALLY = true, UNTALLY = true, POST = true, UNPOST = true, REPOST = true, EXPIRED = true, LAPSED = true }
 local derive -- `apply_derived`, once a command has needed it
 
 -- Calls `action` with each command in ARGV[at..stop], until it returns something.
@@ -32,7 +35,7 @@ local function each_command(at, stop, action)
   while at <= stop do
     local last, name, status, key, detail = at + ARGV[at], ARGV[at + 1], nil, nil, nil
     ARGV[at] = last - at -- reading a number from text is slow
-    if name == 'TALLY' or name == 'UNTALLY' or name == 'POST' or name == 'UNPOST' or name == 'EXPIRED' or name == 'LAPSED' then
+    if OWN_COMMANDS[name] then
       if not derive then
         --#include write/derived
         derive = apply_derived

@@ -35,7 +35,7 @@ local function apply_to_rollup(action, at, last)
   return status, key, detail
 end
 
--- `POST set member...` and `UNPOST set member...` change a full-text index.
+-- `POST set member...`, `UNPOST set member...` and `REPOST set (old new terms)...` change a full-text index.
 -- That is a sorted set of rows, a sorted set of their terms (TERMS), and a hash of each term's rows (POSTINGS).
 local function apply_to_postings(action, at, last)
   if action == run then
