@@ -4,12 +4,13 @@ import asyncio
 import inspect
 import itertools
 import os
+import sys
 import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from contextvars import ContextVar, Token
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 from urllib.parse import urlsplit
 
@@ -27,6 +28,7 @@ from rlj_om.wire import tracing
 from rlj_om.wire.effects import Op
 from rlj_om.wire.endpoint import endpoints_of
 from rlj_om.wire.forks import after_fork
+from rlj_om.wire.generator_blocks import OpenBlock, refuse_leaked_block
 from rlj_om.wire.server import Server
 
 T = TypeVar("T")
@@ -271,28 +273,25 @@ class _UsingBlock:
     It is no decorator, since on an `async def` or a generator the block would end before the code has run.
     """
 
-    def __init__(self, choose: Callable[[], tuple[_Target | None, str]]) -> None:
+    def __init__(self, choose: Callable[[], dict[ContextVar[Any], Any]]) -> None:
         self._choose = choose
-        self._tokens: tuple[Token[_Target | None], Token[str]] | None = None
+        self._opened: OpenBlock | None = None
 
     def __enter__(self) -> None:
-        if self._tokens:
+        if self._opened:
             raise QueryError("This using() block is open already. Call using() for another.")
         frameworks.refuse_pooled_generator(frameworks.opening_package(), "using()")
-        connection, tenant = self._choose()
-        self._tokens = _chosen.set(connection), tenants.current.set(tenant)
+        self._opened = OpenBlock(self._choose(), sys._getframe())
 
-    def __exit__(self, *failure: object) -> None:
-        tokens, self._tokens = self._tokens, None
-        assert tokens
-        try:
-            _chosen.reset(tokens[0])
-            tenants.current.reset(tokens[1])
-        except ValueError:
+    def __exit__(self, kind: type | None, *failure: object) -> None:
+        opened, self._opened = self._opened, None
+        assert opened
+        is_abandoned_generator = opened.is_generators and kind is GeneratorExit  # any task or thread may close one
+        if not opened.close() and not is_abandoned_generator:
             raise QueryError(
                 "A using() block ended in another thread or task than it began in, so it may not have covered the "
                 "code between. Open it in the thread or task that runs that code, as an `async def` dependency does."
-            ) from None
+            )
 
 
 def using(url_or_client: str | Client | None = None, *, prefix: str | None = None) -> AbstractContextManager[None]:
@@ -303,26 +302,30 @@ def using(url_or_client: str | Client | None = None, *, prefix: str | None = Non
     if url_or_client is None and prefix is None:  # as when a request lacks its tenant
         raise QueryError("using() takes a server, a prefix or both, and got neither.")
 
-    def choose() -> tuple[_Target | None, str]:
-        tenant = tenants.current.get() if prefix is None else tenants.checked(prefix)
-        return _chosen.get() if url_or_client is None else _cached_connection(url_or_client), tenant
+    def choose() -> dict[ContextVar[Any], Any]:
+        values: dict[ContextVar[Any], Any] = {} if prefix is None else {tenants.current: tenants.checked(prefix)}
+        if url_or_client is not None:
+            values[_chosen] = _cached_connection(url_or_client)
+        return values
 
     return _UsingBlock(choose)
 
 
 def capture_choices() -> AbstractContextManager[None]:
     """Return a block that brings back, later, the server and tenant that `using` has chosen now."""
-    choice = _chosen.get(), tenants.current.get()
+    choice: dict[ContextVar[Any], Any] = {_chosen: _chosen.get(), tenants.current: tenants.current.get()}
     return _UsingBlock(lambda: choice)
 
 
 def default_client() -> Any:
     """Return a redis-py client for the server that models without a `Meta.database` use."""
+    refuse_leaked_block()
     return _current().client
 
 
 def catalog_of(table: Table) -> Catalog:
     """Return the catalog of the server and tenant that the table uses at this moment."""
+    refuse_leaked_block()
     tracing.note_model(table.name)
     own, tenant = vars(table.meta).get("database"), tenants.current.get()
     connection = _current() if own is None else _cached_connection(own)

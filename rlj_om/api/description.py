@@ -14,6 +14,7 @@ from rlj_om.schema.records.record import OnDelete
 from rlj_om.schema.tables.full_text import full_text_columns
 from rlj_om.schema.tables.table import Column, Table
 from rlj_om.schema.values import kinds
+from rlj_om.wire.generator_blocks import refuse_leaked_block
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,4 +118,5 @@ def _describe_field(table: Table, name: str, leads_an_index: bool) -> FieldDescr
 
 def current_tenant() -> str:
     """Return the tenant that `using(prefix=...)` has chosen here, or empty text if there is none."""
+    refuse_leaked_block()
     return tenants.current.get()

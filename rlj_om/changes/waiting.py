@@ -5,12 +5,13 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Generator, Hashable
 from contextlib import suppress
-from contextvars import Context, copy_context
+from contextvars import Context
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from rlj_om.wire import awaiting, blocking
 from rlj_om.wire.drivers import call_guard
 from rlj_om.wire.effects import Op, resumed_through
+from rlj_om.wire.generator_blocks import context_of_call, refuse_leaked_block
 from rlj_om.wire.tracing import traced
 
 T = TypeVar("T")
@@ -46,7 +47,8 @@ class Exhausted(Exception):
 
 def _context_outside_transaction() -> Context:
     """Return a copy of the present context, with its server and tenant but in no transaction."""
-    context = copy_context()
+    refuse_leaked_block()
+    context = context_of_call()
     context.run(call_guard.set, None)
     return context
 

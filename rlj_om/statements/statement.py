@@ -79,12 +79,13 @@ class Statement:
             yield YIELD_TO_LOOP
         return rows
 
-    def _stream(self, block: Block | None) -> Op[None]:
+    def _stream(self) -> Op[None]:
         """Emit the results a page at a time or, in a transaction, all at once."""
 
         def emit(rows: list[Any]) -> Op[None]:
             yield Emit(self._named(rows))
 
+        block = current()
         if self.explains or block:  # a commit rechecks the whole answer
             yield Emit((yield from self._all(block)))
         else:
@@ -107,11 +108,11 @@ class Statement:
 
     def stream(self) -> Generator[Any, None, None]:
         """Run the statement, and yield its results as they come. Outside a transaction, memory use is bounded."""
-        return iterate(self._stream(current()))
+        return iterate(self._stream())
 
     def astream(self) -> AsyncGenerator[Any, None]:
         """Do what `stream` does, for `async for`."""
-        return aiterate(self._stream(current()))
+        return aiterate(self._stream())
 
     def _watcher(self) -> queries.Watcher:
         plan = self._plan

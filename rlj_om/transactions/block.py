@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from contextvars import Context, copy_context
+from contextvars import Context
 from copy import copy
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -25,6 +25,7 @@ from rlj_om.transactions.reruns import ModelChanges
 from rlj_om.transactions.session import Query, Session
 from rlj_om.wire import collector
 from rlj_om.wire.effects import YIELD_TO_LOOP, Op, resumed_through
+from rlj_om.wire.generator_blocks import context_of_call
 from rlj_om.write import batches, limits
 from rlj_om.write.commit import PipelineRunner
 from rlj_om.write.draft import Draft
@@ -257,7 +258,7 @@ class Block:
             if intent.table.triggers.on_write or isinstance(intent, Delete):  # which may reach a child that has one
                 # One write may serve several callers, as of `claim`. Its updates then know their own callers.
                 own = intent.context if isinstance(intent, Update) else None
-                self.hook_contexts[intent] = copy_context() if own is None else own
+                self.hook_contexts[intent] = context_of_call() if own is None else own
 
     def attach(self, catalog: Catalog, attachment: Attachment) -> None:
         """Have the commit make a change that is no row's, such as a consumer's acknowledgement."""
@@ -405,7 +406,7 @@ def for_tenant_of(session: Session, op: Op[T]) -> Op[T]:
     """Run an operation under the session's prefix and server, whose using() block may have ended."""
     if session.tenant == tenants.current.get() and session.connection is tenants.connection.get():
         return op
-    context = copy_context()
+    context = context_of_call()
     context.run(tenants.current.set, session.tenant)
     context.run(tenants.connection.set, session.connection)
     return resumed_through(op, context.run)

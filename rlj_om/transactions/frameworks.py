@@ -1,16 +1,13 @@
 """Refuses the ways of using a block in FastAPI and Starlette in which it would not do what it seems to."""
 
-import inspect
 import sys
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
 from rlj_om.errors import QueryError
-from rlj_om.transactions.scope import current_task
-
-_GENERATORS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
-_ENTERING = {"__enter__", "__aenter__", "enter_context", "enter_async_context"}
+from rlj_om.wire.generator_frames import ENTERING, GENERATORS
+from rlj_om.wire.waiting_tasks import current_task
 
 
 def opening_package() -> str:
@@ -18,7 +15,7 @@ def opening_package() -> str:
     if "anyio" not in sys.modules:  # every framework that matters here uses it
         return ""
     frame: FrameType | None = sys._getframe(1)
-    while frame and (frame.f_code.co_flags & _GENERATORS or frame.f_code.co_name in _ENTERING):
+    while frame and (frame.f_code.co_flags & GENERATORS or frame.f_code.co_name in ENTERING):
         frame = frame.f_back
     return str(frame.f_globals.get("__name__")).partition(".")[0] if frame else ""
 

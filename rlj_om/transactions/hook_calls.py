@@ -6,7 +6,7 @@ were shown count as a read. If only that or a hook's own read turns out stale, t
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from contextvars import Context, copy_context
+from contextvars import Context
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from rlj_om.schema.tables.triggers import now
 from rlj_om.transactions.history import WriteHistory
 from rlj_om.transactions.session import RecordedRead, Session
 from rlj_om.wire.effects import Compute, Op
+from rlj_om.wire.generator_blocks import context_of_call
 from rlj_om.write import batches
 from rlj_om.write.hooks import hooked_tables
 from rlj_om.write.intents import Delete, Intent
@@ -108,7 +109,7 @@ class HookCalls:
             old, self._shown[name] = self._shown.get(name, stored), new
             if (old and old.text) != (new and new.text):
                 cause = intents.get(name, last_delete)
-                context = self._contexts[cause] if cause and cause in self._contexts else copy_context()
+                context = self._contexts[cause] if cause and cause in self._contexts else context_of_call()
                 changes.append((tables[name[0]], store, old, new, context))
         return changes
 

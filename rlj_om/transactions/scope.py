@@ -16,12 +16,13 @@ from functools import cached_property
 from typing import Any, TypeVar, cast
 
 from rlj_om.errors import QueryError
-from rlj_om.transactions import waiting_tasks
-from rlj_om.wire import drivers
+from rlj_om.wire import drivers, waiting_tasks
 from rlj_om.wire.effects import Acquire, Op
 from rlj_om.wire.forks import after_fork
+from rlj_om.wire.generator_blocks import refuse_leaked_block
 from rlj_om.wire.locks import SharedLock
 from rlj_om.wire.server import MAX_WAIT_SECONDS
+from rlj_om.wire.waiting_tasks import current_task
 
 T = TypeVar("T")
 Helper = asyncio.Task[Any] | Context  # a task that a block has started, or the context of a function in another thread
@@ -40,10 +41,6 @@ def _count_fork() -> None:
 
 
 after_fork(_count_fork)
-
-
-def current_task() -> asyncio.Task[Any] | None:
-    return asyncio.current_task() if asyncio._get_running_loop() else None
 
 
 def _current_context() -> Context:
@@ -171,6 +168,7 @@ class TransactionScope:
         """Wait until no other call or savepoint is using the block from this scope, and take its lock."""
         self.note_use()
         while not self.lock.try_acquire():
+            refuse_leaked_block()  # a generator's savepoint keeps the lock during a `yield`
             yield (waiting := Acquire(self.lock, MAX_WAIT_SECONDS))
             if waiting.acquired:
                 break
@@ -209,6 +207,11 @@ class TransactionScope:
                 if helper is not ending and _is_running(helper)
             }
         return bool(self._helpers)
+
+    def users_block(self) -> object:
+        """Return the block that covers the running code, unless the library has opened it for one call of its own."""
+        scope = self.covering_caller()
+        return None if scope is None or scope.block.is_implicit else scope.block
 
     def guard(self, op: Op[T]) -> Op[T]:
         """Return the operation as one whole call in the block that covers the caller, if any does."""

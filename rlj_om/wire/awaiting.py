@@ -30,6 +30,7 @@ from rlj_om.wire.effects import (
     resumed_through,
     unanswered,
 )
+from rlj_om.wire.generator_blocks import context_of_call
 
 Batch = list[tuple[Merge, "asyncio.Future[None]"]]  # the merges that share a run, each with its caller's future
 
@@ -115,14 +116,13 @@ async def advance(op: Op[Any], paging: bool = False) -> Any:
             connections.close_unwanted()
 
 
-async def rows_of(op: Op[Any]) -> AsyncGenerator[Any, None]:
-    """Yield each row that a streaming operation emits."""
+async def pages_of(op: Op[Any]) -> AsyncGenerator[Any, None]:
+    """Yield each batch of rows that a streaming operation emits."""
     with closing(op):
         paging = False
         while type(emitted := await advance(op, paging)) is Emit:
             paging = True
-            for row in emitted.rows:
-                yield row
+            yield emitted.rows
             del emitted  # so that the rows are freed while the server fetches the next page
 
 
@@ -147,7 +147,7 @@ async def _merge(connections: LoopConnections, effect: Merge) -> None:
 
 def _start_task(connections: LoopConnections, work: Coroutine[Any, Any, None]) -> None:
     """Run shared work in a task of its own, so that none of its callers depends on another."""
-    connections.tasks.add(task := connections.loop.create_task(work))
+    connections.tasks.add(task := connections.loop.create_task(work, context=context_of_call()))
     task.add_done_callback(connections.tasks.discard)
 
 

@@ -12,7 +12,6 @@ import threading
 import time
 from collections.abc import Generator, Hashable
 from contextlib import closing
-from contextvars import copy_context
 from typing import Any
 
 from rlj_om.errors import ServerError, UnreachableError
@@ -31,6 +30,7 @@ from rlj_om.wire.effects import (
 )
 from rlj_om.wire.endpoint import Endpoint
 from rlj_om.wire.forks import after_fork
+from rlj_om.wire.generator_blocks import context_of_call
 from rlj_om.wire.pool import SyncConnection
 
 
@@ -142,13 +142,13 @@ def advance(op: Op[Any], paging: bool = False, is_merged: bool = False) -> Any:
             _abandon(exchange)
 
 
-def rows_of(op: Op[Any]) -> Generator[Any, None, None]:
-    """Yield each row that a streaming operation emits."""
+def pages_of(op: Op[Any]) -> Generator[Any, None, None]:
+    """Yield each batch of rows that a streaming operation emits."""
     with closing(op):
         paging = False
         while type(emitted := advance(op, paging)) is Emit:
             paging = True
-            yield from emitted.rows
+            yield emitted.rows
             del emitted  # so that the rows are freed while the server fetches the next page
 
 
@@ -157,7 +157,7 @@ class _WaitingMerge:
 
     def __init__(self, effect: Merge) -> None:
         self.effect = effect
-        self.context = copy_context()
+        self.context = context_of_call()
         self.error: Exception | None = None
         self.pending = threading.Lock()  # held until the member's item has been run
         self.pending.acquire()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from contextvars import copy_context
 from functools import partial
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -20,6 +19,7 @@ from rlj_om.scripts.calls import Retryable
 from rlj_om.wire import collector
 from rlj_om.wire.collector import run_in_thread
 from rlj_om.wire.effects import Op, truncate_in_chunks
+from rlj_om.wire.generator_blocks import context_of_call
 from rlj_om.write import expiry, hooks, hot_rows, limits, ordinary
 from rlj_om.write.commit import PipelineRunner, Write
 from rlj_om.write.encoding import with_documents
@@ -133,7 +133,7 @@ def write_update(catalog: Catalog, intent: Update) -> Op[None]:
     """Write one update. If it depends on nothing that was read, it joins others of its row."""
     if intent.watched or intent.table.triggers.on_write:
         return write_atomically(catalog, [intent])
-    intent.context = copy_context()
+    intent.context = context_of_call()
     return hot_rows.write_merged(
         intent.table, (catalog, intent.table, intent.value), intent, partial(_write_chained_updates, catalog)
     )

@@ -6,7 +6,7 @@ gives the commands. A write that this script cannot finish goes on by itself in 
 
 from collections import defaultdict
 from collections.abc import Sequence
-from contextvars import Context, copy_context
+from contextvars import Context
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from rlj_om.schema.records.document import Doc
 from rlj_om.scripts.constants import LARGE_ROW
 from rlj_om.scripts.write_protocol import MOST_SUBJECTS, Expectation, ShardFinding
 from rlj_om.wire.effects import Merge, Op
+from rlj_om.wire.generator_blocks import context_of_call
 from rlj_om.write.commit import note_deadlines
 from rlj_om.write.constraints import Conditions
 from rlj_om.write.draft import Draft, Rows
@@ -79,7 +80,7 @@ def write(
     elif is_known_absent or intent.size > _GROUP_ROW_BYTES:
         yield from _write_group(catalog, related, shard, [pending], is_known_absent)
     else:
-        pending.context, table = copy_context(), intent.table
+        pending.context, table = context_of_call(), intent.table
         write_waiting = partial(_write_in_groups, catalog, related, shard)
         try:
             yield Merge((shard, table), pending, write_waiting, not table.triggers.before_save, _ENOUGH_TO_SEND)

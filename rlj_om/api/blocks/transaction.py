@@ -3,12 +3,12 @@
 import asyncio
 import inspect
 import logging
+import sys
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, suppress
-from contextvars import Token
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import groupby
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any, Self
 
 from rlj_om.api import connection
@@ -26,6 +26,7 @@ from rlj_om.transactions.scope import TransactionScope
 from rlj_om.wire import awaiting, blocking
 from rlj_om.wire.drivers import arun, run, run_unguarded
 from rlj_om.wire.effects import Acquire, Op
+from rlj_om.wire.generator_blocks import OpenBlock, refuse_leaked_block
 from rlj_om.wire.server import MAX_WAIT_SECONDS
 from rlj_om.write import limits
 from rlj_om.write.intents import Intent
@@ -41,7 +42,7 @@ class Transaction:
 
     def __init__(self) -> None:
         self._scope: TransactionScope | None = None
-        self._token: Token[TransactionScope | None] | None = None
+        self._opened: OpenBlock | None = None
         self._savepoint = Savepoint()  # where the block stood when this was opened
 
     def _callers_scope(self) -> TransactionScope:
@@ -129,16 +130,21 @@ class Transaction:
         if self._scope is not None:
             raise QueryError("This transaction is open already. Call transaction() for another.")
         frameworks.refuse_pooled_generator(opener, "transaction()")
+        refuse_leaked_block()
         return scope.current()
 
-    def _begin_savepoint(self, around: TransactionScope) -> Self:
+    def _begin_savepoint(self, around: TransactionScope, entering: FrameType) -> Self:
         """Open this as a savepoint inside a transaction that is already open."""
         self._scope = around.open_savepoint()
-        self._savepoint, self._token = self._scope.block.savepoint(), scope.innermost.set(self._scope)
+        self._savepoint = self._scope.block.savepoint()
+        self._opened = OpenBlock({scope.innermost: self._scope}, entering)
         return self
 
-    def _begin_block(self, block: Block, opener: str = "") -> Self:
-        """Open this as an outermost transaction. `opener` names the package whose code opens it."""
+    def _begin_block(self, block: Block, opener: str = "", entering: FrameType | None = None) -> Self:
+        """Open this as an outermost transaction. `opener` names the package whose code opens it.
+
+        `entering` is the frame of `__enter__` or `__aenter__`, if a `with` is opening it.
+        """
         # A FastAPI dependency may end only after the response has been sent, too late to report a failed commit.
         # The block is told of such a dependency, so that it can refuse the writes that come after its `yield`.
         if opener == "fastapi":
@@ -146,7 +152,7 @@ class Transaction:
         # An implicit block is one that the library opens around a single call of its own. With `is_call`, its scope
         # covers the hooks and validators which that call runs, but not the tasks that they start.
         self._scope = TransactionScope(block, None, is_call=block.is_implicit)
-        self._savepoint, self._token = Savepoint(), scope.innermost.set(self._scope)
+        self._savepoint, self._opened = Savepoint(), OpenBlock({scope.innermost: self._scope}, entering)
         return self
 
     def _new_block(self) -> Block:
@@ -157,13 +163,13 @@ class Transaction:
 
         For an outermost block, return the operation that finishes it and gives its callbacks. Otherwise return None.
         """
-        ending, token, self._scope, self._token = self._scope, self._token, None, None
-        assert ending and token
-        with suppress(ValueError):  # it ends in another context than it began in, where its scope is then ignored
-            scope.innermost.reset(token)
+        ending, opened, self._scope, self._opened = self._scope, self._opened, None, None
+        assert ending and opened
+        # If it ends in another context than it began in, its scope is ignored there from now on.
+        has_moved = not opened.close() and opened.is_generators
         if ending.is_from_parent_process:  # the parent commits it
             return None
-        block, is_outlived = ending.block, ending.end()
+        block, is_outlived = ending.block, ending.end() or has_moved
         is_abandoned = ending.parent is not None and ending.parent.is_abandoned  # that rollback covers this one
         if (error is not None or is_outlived) and not is_abandoned:
             roll_back = partial(block.roll_back, self._savepoint)
@@ -178,6 +184,11 @@ class Transaction:
             return self._finish(ending, block, error if isinstance(error, Exception) else None)
         else:
             block.close()
+        if has_moved and error is None:
+            raise QueryError(
+                "This generator went on in another task or thread after a `yield`, where its transaction did not cover "
+                "it, so the block's writes were dropped. End the block before the `yield`."
+            )
         if is_outlived and error is None:
             raise QueryError(
                 "A task or thread that has used this block is still running at its end, so the block's writes were "
@@ -212,9 +223,9 @@ class Transaction:
         opener = frameworks.opening_package()
         around = self._scope_around(opener)
         if around is None:
-            return self._begin_block(self._new_block(), opener)
+            return self._begin_block(self._new_block(), opener, sys._getframe())
         blocking.advance(around.acquire())
-        return self._begin_savepoint(around)
+        return self._begin_savepoint(around, sys._getframe())
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         rest = self._end(error)
@@ -226,9 +237,9 @@ class Transaction:
         if around is None:
             block = self._new_block()
             block.awaits = True
-            return self._begin_block(block, opener)
+            return self._begin_block(block, opener, sys._getframe())
         await awaiting.advance(around.acquire())
-        return self._begin_savepoint(around)
+        return self._begin_savepoint(around, sys._getframe())
 
     async def __aexit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         failures: list[Exception] = []
@@ -283,6 +294,7 @@ def _call_after_commit(covering: TransactionScope | None, callback: Callable[[],
     """Add a callback to the scope's transaction or, if there is none, call it now."""
     if not callable(callback):
         raise QueryError("on_commit() takes a function, as in on_commit(lambda: send(mail)).")
+    refuse_leaked_block()
     if inspect.iscoroutinefunction(callback) and not (covering and covering.block.awaits):
         raise _nothing_awaits()
     if covering:
@@ -308,11 +320,10 @@ class _Autonomous:
     """
 
     def __enter__(self) -> None:
-        self._outside = scope.within(None)
-        self._outside.__enter__()
+        self._outside = OpenBlock({scope.innermost: None}, sys._getframe())
 
     def __exit__(self, *failure: object) -> None:
-        self._outside.__exit__(None, None, None)
+        self._outside.close()
 
 
 def autonomous() -> AbstractContextManager[None]:

@@ -34,6 +34,7 @@ from rlj_om.schema.evolution import field_expiry
 from rlj_om.schema.records.options import options_of
 from rlj_om.schema.tables.table import Column, Table
 from rlj_om.transactions import reruns
+from rlj_om.wire.generator_blocks import refuse_leaked_block
 
 
 def _with_options(annotation: Any, module: dict[str, Any], local: Any) -> Any:
@@ -240,6 +241,7 @@ class Base(redis_om.RedisModel, metaclass=ModelMeta):
     @classmethod
     def make_key(cls, part: str) -> str:
         """Return a Redis key under the model's prefix, and under that of the tenant in force."""
+        refuse_leaked_block()
         return tenants.prefixed(super().make_key(part))
 
     @classmethod

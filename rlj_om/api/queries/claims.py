@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from contextvars import copy_context
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -24,6 +23,7 @@ from rlj_om.read.answers import BoundQuery
 from rlj_om.schema.tables.table import Column
 from rlj_om.transactions.block import current
 from rlj_om.wire.effects import Op, backoff
+from rlj_om.wire.generator_blocks import context_of_call
 from rlj_om.wire.server import MAX_WAIT_SECONDS
 from rlj_om.write import batches, hot_rows, limits
 from rlj_om.write.intents import RowNoLongerMatches
@@ -39,7 +39,7 @@ class _Claim:
         self.assignments = assignments
         self.limit = limits.MOST_ROWS + 1 if limit is None else limit
         self.rows: list[Any] = []
-        self.context = copy_context()
+        self.context = context_of_call()
 
     @property
     def wanted(self) -> int:

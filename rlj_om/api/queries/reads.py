@@ -88,18 +88,11 @@ def explain_plan(catalog: Catalog, bound_query: BoundQuery, analyze: bool) -> Op
 
 
 def stream(catalog: Catalog, bound_query: BoundQuery) -> Op[Any]:
-    """Return the operation that emits a query's results in batches.
+    """Emit a query's results in batches.
 
     In a transaction the whole answer is read first, since it is the whole answer that the commit rechecks.
     """
     block = current()
     if block is None:
-        return reading.answer_with(answers.stream, catalog, bound_query)
-    return _stream_in_block(block, catalog, bound_query)
-
-
-def _stream_in_block(block: Block, catalog: Catalog, bound_query: BoundQuery) -> Op[Any]:
-    """Emit the whole answer at once, or stream it as usual if the caller has left the block by now."""
-    if current() is not block:
         return (yield from reading.answer_with(answers.stream, catalog, bound_query))
     yield Emit((yield from _in_block(block, answers.rows, catalog, bound_query)))

@@ -1,6 +1,5 @@
 """Writes queued in a redis-py pipeline, as redis-om's `pipeline=` allows."""
 
-from contextvars import copy_context
 from typing import Any
 
 import redis
@@ -10,6 +9,7 @@ from rlj_om.api.writes import changes
 from rlj_om.errors import QueryError
 from rlj_om.transactions.block import current
 from rlj_om.wire.drivers import run
+from rlj_om.wire.generator_blocks import context_of_call
 from rlj_om.wire.server import ScriptCall
 from rlj_om.write.intents import Intent
 
@@ -26,7 +26,7 @@ def queue(pipeline: Any, intent: Intent, *others: Intent) -> Any:
         run(changes.commit([intent, *others]))
         return intent.result
     intents = list(map(changes.with_copied_values, (intent, *others)))
-    catalog, context = catalog_of(intent.table), copy_context()
+    catalog, context = catalog_of(intent.table), context_of_call()
     earlier = next((options for _, options in reversed(pipeline.command_stack) if "rlj_intents" in options), None)
     if earlier and earlier["rlj_catalog"] is not catalog:
         raise QueryError(

@@ -16,6 +16,19 @@ _THREAD_POOLS = ("concurrent.futures.thread", "anyio._backends._asyncio")
 # The attributes by which a task group leads to the task that opened it, in asyncio and in anyio,
 # and by which `as_completed` leads to the futures that its reader awaits.
 _LINKS = ("_parent_task", "cancel_scope", "_host_task", "_done")
+# As those, but a task group leads to its task only while that is waiting for the group's end.
+_LINKS_OF_PRESENT_WAITS = ("_on_completed_fut", "_done")
+
+
+def current_task() -> Task | None:
+    return asyncio.current_task() if asyncio._get_running_loop() else None
+
+
+def is_awaited_by(waiter: Task) -> bool:
+    """Tell whether a task is at this moment waiting for the running task or thread."""
+    if task := current_task():
+        return waiter in waiting_for(task, _LINKS_OF_PRESENT_WAITS)
+    return waiter in waiting_for_this_thread(waiter.get_loop(), _LINKS_OF_PRESENT_WAITS)
 
 
 def context_of(task: Task) -> Context | None:
@@ -25,15 +38,15 @@ def context_of(task: Task) -> Context | None:
     return next((held for held in gc.get_referents(task) if isinstance(held, Context)), None)
 
 
-def waiting_for_this_thread(loop: asyncio.AbstractEventLoop | None) -> Iterator[Task]:
+def waiting_for_this_thread(loop: asyncio.AbstractEventLoop | None, links: tuple[str, ...] = _LINKS) -> Iterator[Task]:
     """Yield each task of a loop that is waiting for the function which a thread pool is running in this thread."""
     result = _future_of_this_thread()
     if result is None:
         return
     running = asyncio.current_task(loop) if loop else None
-    waiting = list(waiting_for(result))
+    waiting = list(waiting_for(result, links))
     if running and not waiting:  # it has handed the function to the pool, and has yet to reach its `await`
-        waiting = [running, *waiting_for(running)]
+        waiting = [running, *waiting_for(running, links)]
     yield from waiting
 
 
@@ -49,11 +62,11 @@ def _future_of_this_thread() -> Any:
     return None
 
 
-def waiting_for(future: Any) -> Iterator[Task]:
+def waiting_for(future: Any, links: tuple[str, ...] = _LINKS) -> Iterator[Task]:
     """Yield each task that is waiting for a future or a task, directly or through others."""
     unvisited, visited = [future], {id(future): future}
     while unvisited:
-        for found in _leads_to(unvisited.pop()):
+        for found in _leads_to(unvisited.pop(), links):
             if found is not None and id(found) not in visited:
                 visited[id(found)] = found
                 unvisited.append(found)
@@ -61,7 +74,7 @@ def waiting_for(future: Any) -> Iterator[Task]:
                     yield found
 
 
-def _leads_to(value: Any) -> list[Any]:
+def _leads_to(value: Any, links: tuple[str, ...]) -> list[Any]:
     """Return the next objects on the way from a future, through its callbacks, to the futures that those complete."""
     if isinstance(value, asyncio.Future):
         return [callback for callback, _context in getattr(value, "_callbacks", None) or ()]
@@ -76,5 +89,5 @@ def _leads_to(value: Any) -> list[Any]:
     if isinstance(value, partial):
         return list(value.args)
     if type(value).__module__.partition(".")[0] in ("asyncio", "anyio"):
-        return [getattr(value, name, None) for name in _LINKS]
+        return [getattr(value, name, None) for name in links]
     return [getattr(value, "__self__", None)] if callable(value) else []  # a method, such as a task's wake-up
