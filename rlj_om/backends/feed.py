@@ -1,18 +1,31 @@
 """The form of a feed's entries, and the commands that add a write's changes to it.
 
 An entry has one field. Its name is its first row's key, and its value is each row's key, old document and new document
-in turn, joined by NUL. Many rows share an entry, since the server's time goes by commands and arguments.
+in turn, joined by NUL. Many rows share an entry, since the server's time goes by commands and arguments. A row is in it
+once for each update, if several were merged into one write.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
 
 from rlj_om.backends.commands import Commands, DocChange
+from rlj_om.schema.records.document import Doc
 from rlj_om.scripts.constants import CONSUMERS, FEED, FEED_EXPIRING, FEED_FIELDS
 
 # After the prefix of each of `Store.feed_shards`, or of the table's home.
 KEYS = (FEED, FEED_EXPIRING, FEED_FIELDS, CONSUMERS)
 COPIES_ARE_WHOLE = "feed_copied"  # in `rlj:meta`: the expiring rows from before the feed have their copies too
 _ENTRY_BYTES = 2**15  # an entry ends with the row that passes this
+
+
+class MergedDoc(Doc):
+    """A row after several updates that are written as one. The feed also gets the versions in between."""
+
+    __slots__ = ("versions_between",)
+
+    def __init__(self, final: Doc, versions_between: Sequence[bytes]) -> None:
+        super().__init__(final.text)
+        self.persist, self.versions_between = final.persist, versions_between
 
 
 def add_entries(prefix: str, changes: Iterable[DocChange], commands: Commands, rows_may_move: bool = False) -> None:
@@ -24,13 +37,14 @@ def add_entries(prefix: str, changes: Iterable[DocChange], commands: Commands, r
     items: list[bytes] = []
     size = 0
     for key, old, new in changes:
-        old_text, new_text = old.text if old else b"", new.text if new else b""
-        if old_text != new_text:
-            items += (key.encode(), old_text, new_text)
-            size += len(old_text) + len(new_text)
-            if rows_may_move or size > _ENTRY_BYTES:
-                _add_entry(prefix, items, commands)
-                items, size = [], 0
+        between = new.versions_between if isinstance(new, MergedDoc) else ()
+        for old_text, new_text in pairwise((old.text if old else b"", *between, new.text if new else b"")):
+            if old_text != new_text:
+                items += (key.encode(), old_text, new_text)
+                size += len(old_text) + len(new_text)
+        if items and (rows_may_move or size > _ENTRY_BYTES):
+            _add_entry(prefix, items, commands)
+            items, size = [], 0
     if items:
         _add_entry(prefix, items, commands)
 

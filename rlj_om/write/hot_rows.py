@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
+from rlj_om.backends.feed import MergedDoc
 from rlj_om.backends.store import Store
 from rlj_om.errors import ServerError
 from rlj_om.schema.records.document import Doc
@@ -16,10 +17,13 @@ from rlj_om.schema.records.record import members_read
 from rlj_om.schema.tables.table import Table
 from rlj_om.wire.effects import Merge, Op
 from rlj_om.write.draft import Draft
+from rlj_om.write.intents import with_carried_over
 from rlj_om.write.updates import Update
 
 T = TypeVar("T")
 Errors = tuple[type[Exception], ...]
+
+_MOST_FEED_BYTES = 2**20  # of the versions of a row that one merged write may pass through
 
 
 class CannotMerge(Exception):
@@ -77,19 +81,24 @@ def _write_group(write: Callable[[list[Any]], Op[Any]], group: list[_Caller]) ->
 
 
 class UpdateChain(Update):
-    """Updates of one row, each computed from the result of the one before."""
+    """Updates of one row, each computed from the result of the one before.
 
-    def __init__(self, updates: Sequence[Update]) -> None:
+    It `follows_other_rows` if the same callers' query has picked other rows before this one.
+    """
+
+    def __init__(self, updates: Sequence[Update], follows_other_rows: bool) -> None:
         first = updates[0]
         super().__init__(first.table, first.model, {}, first.watched, first.by_query, first.as_read)
         self.updates = updates
+        self._follows_other_rows = follows_other_rows
+        self._rows_between: list[Any] = []  # the result of each update but the last
         self._remembered: list[tuple[Any, Doc]] = []
 
     def bind(self, store: Store) -> None:
         """Bind every update to the store. Raise CannotMerge if one must be checked or reported on its own."""
         super().bind(store)
-        if store.record.feed:
-            raise CannotMerge  # the feed has a change for each
+        if store.record.feed and self._follows_other_rows:
+            raise CannotMerge  # the feed must have all of one caller's rows before any of the next caller's
         ruled = members_read([path for rule in store.record.rules for path in rule.paths])
         for update in self.updates:
             if ruled and not ruled.isdisjoint([column.names[0] for column in update.assignments]):
@@ -101,9 +110,31 @@ class UpdateChain(Update):
                     raise CannotMerge  # its model's key has been changed, for which it alone is to be refused
 
     def changed(self, row: Any) -> Any:
+        results = []
         for update in self.updates:
             row = update.changed(row)
+            results.append(row)
+        self._rows_between = results[:-1]
         return row
+
+    def apply(self, draft: Draft) -> None:
+        """Put the last update's result into the draft, with the earlier results if the table has a feed."""
+        current = draft.get(self.store, self.key)
+        super().apply(draft)
+        if current and self.store.record.feed:
+            draft.put(self.store, self.key, MergedDoc(self.doc, self._versions_between(current)))
+
+    def _versions_between(self, current: Doc) -> list[bytes]:
+        """Return the documents that all but the last update make. Raise CannotMerge if no entry can hold them."""
+        store = self.store
+        changes_partition = len(store.shards) > 1 and store.shard_of(current.data) is not store.shard_of(self.doc.data)
+        if changes_partition or len(self.doc.text) * len(self.updates) > _MOST_FEED_BYTES:
+            raise CannotMerge
+        docs = self.codec.encode(self._rows_between, store.document_form)
+        docs = [with_carried_over(self.codec, doc, current, unknown=True) for doc in docs]
+        for doc in docs if self.codec.guards_writes else ():
+            self.codec.refuse_unaccepted(doc, current)
+        return [doc.text for doc in docs]
 
     def remember(self, draft: Draft, origin: Doc | None, current: Doc) -> None:
         if not self.by_query:
@@ -118,6 +149,6 @@ class UpdateChain(Update):
             self.table.codec.remember(model, doc.text, self.store.record.table_id)
 
 
-def chain_updates(updates: Sequence[Update]) -> Update:
+def chain_updates(updates: Sequence[Update], follows_other_rows: bool = False) -> Update:
     """Return one update that has the effect of all these, in their order."""
-    return updates[0] if len(updates) == 1 else UpdateChain(updates)
+    return updates[0] if len(updates) == 1 else UpdateChain(updates, follows_other_rows)

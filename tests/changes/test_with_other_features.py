@@ -109,7 +109,49 @@ def test_each_update_of_a_hot_row_is_a_change(each_backend, by_query):
         await asyncio.gather(*(target.aupdate(tries=Login.tries + 1) for target in targets))
 
     asyncio.run(main())
-    assert [change.new.tries for change in rlj_om.feed(Login)] == list(range(11))
+    changes = list(rlj_om.feed(Login))
+    assert [(change.old and change.old.tries, change.new.tries) for change in changes] == list(
+        itertools.pairwise([None, *range(11)])
+    )
+    assert list(rlj_om.feed(Login, since=changes[4].cursor)) == changes[5:]
+
+
+def counters(db, **settings):
+    return model(db.base(), meta={"exclusive": True, "feed": DAY} | settings, hits=(int, 0), room=(int, 0))
+
+
+def update_at_once(query, changes):
+    async def main():
+        await asyncio.gather(*(query.aupdate(**fields) for fields in changes))
+
+    asyncio.run(main())
+
+
+def test_updates_of_a_hot_row_with_a_feed_share_a_write(db):
+    Counter = counters(db, ttl=DAY)
+    Counter.create(id=1)
+    steps = [1, -1, 0, 5, -5] * 20  # which leave the row as it was
+    with rlj_om.trace() as trace:
+        update_at_once(Counter.find(Counter.id == 1), [{"hits": Counter.hits + step} for step in steps])
+    assert sum(call.round_trips for call in trace) < 20
+    changes = list(rlj_om.feed(Counter))[1:]
+    assert [change.new.hits - change.old.hits for change in changes] == [step for step in steps if step]
+
+
+def test_the_feed_has_each_callers_rows_together(db):
+    Counter = counters(db)
+    Counter.add([Counter(id=1), Counter(id=2)])
+    update_at_once(Counter.find(), [{"hits": Counter.hits + 1}] * 10)
+    assert [change.new.hits for change in rlj_om.feed(Counter)] == sorted([*range(11)] * 2)
+
+
+@pytest.mark.parametrize("field", ["hits", "room"])
+def test_the_feed_follows_a_hot_row_through_partitions(each_backend, field):
+    Counter = counters(each_backend, partitions=4, partition_by="room")
+    Counter.create(id=1)
+    update_at_once(Counter.find(Counter.id == 1), [{field: getattr(Counter, field) + 1}] * 10)
+    found = [(change.kind, getattr(change.new, field)) for change in rlj_om.feed(Counter)]
+    assert found == [("insert", 0), *(("update", n) for n in range(1, 11))]
 
 
 def test_a_hash_model_with_an_expiring_field(db):

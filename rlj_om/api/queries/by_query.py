@@ -54,6 +54,7 @@ def _update(query: QueryState[Any], atomic: bool, callers: list[Caller]) -> Op[i
     table = query._spec.root.table
     if len(callers) > 1 and _may_change_which_rows_match(query, callers):
         raise hot_rows.CannotMerge
+    merged_keys = set()
 
     def make_intent(row: Any, watched: list[Column] | None) -> Intent:
         as_read = bool(watched) and not query._spec.nearest  # a vector search adds a score to each model
@@ -61,7 +62,9 @@ def _update(query: QueryState[Any], atomic: bool, callers: list[Caller]) -> Op[i
             Update(table, row, assignments, watched or (), bool(watched), as_read, context)
             for assignments, context in callers
         ]
-        return hot_rows.chain_updates(updates)
+        if len(callers) > 1:
+            merged_keys.add(row.pk)
+        return hot_rows.chain_updates(updates, follows_other_rows=len(merged_keys) > 1)
 
     return _change_rows(query, make_intent, atomic)
 
