@@ -216,13 +216,14 @@ class Database:
 
     def close(self) -> None:
         """Close the database without waiting. A thread at work in it is stopped, and closes it on its way out."""
-        WATCHDOG.remove(self._interrupt_if_over_budget)
         with self._state:
             self._close_wanted = True
             self._stop_reason = self._stop_reason or QueryError(_INTERRUPTED)
             if self._busy:
-                self._connection.interrupt()  # lost if SQLite has not begun yet, and then `_must_stop` ends the work
+                self._connection.interrupt()
+                self.start_watchdog()  # SQLite forgets an interrupt that comes before it has begun, so repeat it
             elif not self._is_closed:
+                WATCHDOG.remove(self._interrupt_if_over_budget)
                 self._is_closed = True
                 self._cursor.close()
                 self._connection.close()

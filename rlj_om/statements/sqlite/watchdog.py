@@ -38,6 +38,7 @@ class _Watchdog:
             self._checks.discard(check)
 
     def _run(self) -> None:
+        """Call the functions at each interval. End after a whole interval in which there was none."""
         while True:
             time.sleep(_INTERVAL)
             with self._lock:
