@@ -65,11 +65,15 @@ def searches_in(conditions: Iterable[Predicate]) -> list[Test]:
     return [test for test in conditions if isinstance(test, Test) and test.function is SEARCH]
 
 
+def texts_of(call: Any) -> ScalarCall:
+    """Return the term that gives a row's texts to a search, or to its relevance."""
+    texts: ScalarCall = call.args[0]
+    return texts
+
+
 def columns_of(call: Test | ScalarCall) -> Any:
     """Return the columns that a search, or its relevance, reads."""
-    texts = call.args[0]
-    assert isinstance(texts, ScalarCall)
-    return texts.args
+    return texts_of(call).args
 
 
 def relevance_of(search: Test) -> ScalarCall:

@@ -72,13 +72,16 @@ def _is_concealed(term: Term) -> bool:
 
 def _gives_value(spec: Spec, sort: SortKey) -> bool:
     """Tell whether a sort key's value follows from what the query selects."""
-    if full_text.is_relevance(sort.term):  # it also depends on the rest of the table
-        return False
     try:
         sorting.compile_sort_values(spec.select, (sort,), tuple(spec.sources))
     except QueryError:
         return False
     return True
+
+
+def _column_for(sort: SortKey) -> Term:
+    """Return what to select for a sort key. For a relevance that is the row's texts, which each page scores anew."""
+    return full_text.texts_of(sort.term) if full_text.is_relevance(sort.term) else sort.term
 
 
 @cached_on_owner()
@@ -87,7 +90,7 @@ def _paging(spec: Spec) -> _Paging:
     if not spec.order:
         raise QueryError("paginate() needs results that have an order. Add sort_by(), or use all().")
     terms = [sort.term for sort in spec.order]
-    missing = [sort.term for sort in spec.order if not _gives_value(spec, sort)]
+    missing = [_column_for(sort) for sort in spec.order if not _gives_value(spec, sort)]
     forward = spec._replace(select=(*spec.select, *missing))
     backward = forward._replace(order=tuple(SortKey(term, not descending) for term, descending in spec.order))
     # Any write shifts every score a little, so a relevance is left out of the cursor and read again.
@@ -100,7 +103,10 @@ def _paging(spec: Spec) -> _Paging:
 def _with_relevance(
     catalog: Catalog, paging: _Paging, params: Sequence[Any], held_values: Sequence[Any]
 ) -> Op[Sequence[Any]]:
-    """Return all the sort values of the row that a cursor names, by reading that row again."""
+    """Return all the sort values of the row that a cursor names, by reading that row again.
+
+    Its relevance is a PendingScore, which the page's own query works out from the same statistics as every other row's.
+    """
     spec, params = paging.forward, list(params)
     tests: list[Predicate] = []
     for place, value in zip(paging.held, held_values, strict=True):
@@ -111,7 +117,7 @@ def _with_relevance(
         else:
             tests.append(Compare("==", term, Param(len(params))))
             params.append(value)
-    spec = sorting.with_conditions(spec, tests)._replace(includes=())
+    spec = sorting.with_conditions(spec, tests)._replace(includes=(), order=())
     rows = yield from reads.answer_with(answers.rows, catalog, BoundQuery(spec, params, False, 0, 1))
     if not rows:
         raise QueryError("The row at this cursor has changed or gone. Start again from the first page.")
