@@ -34,6 +34,7 @@ from rlj_om.schema.records.record import (
     value_reader,
 )
 from rlj_om.schema.records.rules import Values, new_values_reader
+from rlj_om.schema.records.table_identity import TableIdentity
 from rlj_om.schema.tables.table import Column, Table
 from rlj_om.schema.values import kinds
 from rlj_om.scripts.constants import LARGE_ROW
@@ -142,6 +143,7 @@ class Store(StoreLookups):
         super().__init__(record)
         self.server = server
         self.name = record.model
+        self.identity = TableIdentity(record.table_id, record.prefix, f"{server.seed}/{server.seed.db}")
         self.partition_path = record.shape.partition_by or self.key_path
         # Whether a row's partition cannot be told from its primary key.
         self.partitions_ignore_key = partitions > 1 and record.shape.partition_by is not None
@@ -208,7 +210,7 @@ class Store(StoreLookups):
 
     def loader(self, table: Table) -> Callable[[bytes], list[Any]]:
         """Return a function that turns a page of documents into models, each of which remembers its document."""
-        load, form, birth = self.codec(table).load, self.document_form, self.record.table_id
+        load, form, birth = self.codec(table).load, self.document_form, self.identity
         return lambda page: load(page, form, birth)
 
     def projector(self, table: Table, names: set[str]) -> Callable[[bytes], list[Any]]:

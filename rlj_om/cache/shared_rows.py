@@ -65,7 +65,7 @@ def model_copier(store: Store, table: Table) -> Callable[[list[Any]], list[Any] 
     """
     if not _shares_whole_models(store, table):
         return None
-    model, codec, birth = table.completed, table.codec, store.record.table_id
+    model, codec, birth = table.completed, table.codec, store.identity
     code = CodeBuilder({})
     items = ", ".join(f"{name!r}: r.{name}" for name in model.model_fields)
     values_of = code.function("rs", f"return [{{{items}}} for r in rs]")(())

@@ -70,7 +70,7 @@ class EntryReader:
             if not self._replace_forbidden_nones(data):
                 raise
             return self._model(data)
-        self._codec.remember(model, text, record.table_id)
+        self._codec.remember(model, text, self._store.identity)
         for field in record.fields:  # a factory would invent a value that the row never had
             name = field.names[0]
             if field.has_default_factory and len(field.names) == 1 and name not in data and name in vars(model):

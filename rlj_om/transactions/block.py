@@ -14,6 +14,7 @@ from rlj_om.compat.pydantic_classes import copy_state
 from rlj_om.errors import NotFoundError, QueryError, ServerError, UniqueError
 from rlj_om.schema import tenants
 from rlj_om.schema.records.document import Doc
+from rlj_om.schema.records.table_identity import NO_TABLE
 from rlj_om.schema.tables.table import Table
 from rlj_om.transactions import scope
 from rlj_om.transactions.commit import Attachment
@@ -79,7 +80,7 @@ class _Refresh(Intent):
     def settle(self) -> None:
         """After the commit, have the model remember that document as the one that it was read from."""
         if self.doc:
-            self.table.codec.remember(self.model, self.doc.text, self.store.record.table_id)
+            self.table.codec.remember(self.model, self.doc.text, self.store.identity)
 
 
 class Block:
@@ -182,8 +183,8 @@ class Block:
         """Give a model the state of a freshly read copy, in a way that a rollback undoes."""
         before = copy(model)
         self._undos.append(lambda: copy_state(model, before))
-        # This is the document that the model was read from, and the id of the table that had it.
-        origin = origin_of(model), getattr(model, "_birth", 0)
+        # This is the document that the model was read from, and the table that had it.
+        origin = origin_of(model), getattr(model, "_birth", NO_TABLE)
         copy_state(model, fresh)
         if self._model_changes:
             self._model_changes.note_refresh(model)

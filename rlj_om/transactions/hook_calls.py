@@ -131,4 +131,4 @@ def _model(table: Table, store: Store, doc: Doc | None) -> Any:
     if doc is None:
         return None
     codec = store.codec(table).with_factory_defaults
-    return parse_page(store, doc.text, lambda page: codec.load(page, store.document_form, store.record.table_id))[0]
+    return parse_page(store, doc.text, lambda page: codec.load(page, store.document_form, store.identity))[0]

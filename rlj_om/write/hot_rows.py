@@ -146,7 +146,7 @@ class UpdateChain(Update):
                 update.show()
                 update.result = update.model
         for model, doc in self._remembered:
-            self.table.codec.remember(model, doc.text, self.store.record.table_id)
+            self.table.codec.remember(model, doc.text, self.store.identity)
 
 
 def chain_updates(updates: Sequence[Update], follows_other_rows: bool = False) -> Update:

@@ -26,6 +26,7 @@ from rlj_om.schema.evolution.field_expiry import default_ttl
 from rlj_om.schema.evolution.fit import SchemaComparison
 from rlj_om.schema.records import document
 from rlj_om.schema.records.document import Doc
+from rlj_om.schema.records.table_identity import NO_TABLE
 from rlj_om.schema.tables.computed import forget_computed
 from rlj_om.schema.tables.table import Column, Table
 from rlj_om.schema.tables.triggers import now
@@ -42,6 +43,23 @@ def origin_of(model: Any) -> bytes | None:
     except AttributeError:
         return None
     return text
+
+
+def refuse_other_tenant(table: Table, read_under: str, in_force: str) -> None:
+    """Raise ConflictError if a row was read under another key prefix than the one in force."""
+    if read_under and read_under != in_force:
+        raise ConflictError(
+            f"This {table.name} is a row of {read_under}*, but the tenant in force has its rows at {in_force}*. Use "
+            "the model under the using() that it was read in. To copy it here, use save(nx=True) or save(force=True).",
+            model=table.model,
+            stale=True,
+        )
+
+
+def refuse_other_tenants_model(model: Any) -> None:
+    """Raise ConflictError if a model was read or saved under another tenant than the one in force."""
+    if origin_of(model):
+        refuse_other_tenant(model.__table__, model._birth.prefix, model.__table__.prefix)
 
 
 class RowNoLongerMatches(Exception):
@@ -61,6 +79,11 @@ class Intent:  # not an ABC, which would make isinstance() slow
     @property
     def needs_row(self) -> bool:
         """Whether it does nothing where there is no row."""
+        return False
+
+    @property
+    def may_copy_row(self) -> bool:
+        """Whether the caller has asked for it in a way that also suits a model of another tenant's."""
         return False
 
     @property
@@ -91,7 +114,11 @@ class Intent:  # not an ABC, which would make isinstance() slow
             doc = Doc(text)
             self.read_key = store.key_of(data := doc.data)
             if self.read_key == self.key:
-                self.is_from_other_table = self.model._birth != store.record.table_id
+                birth, here = self.model._birth, store.identity
+                if birth is not here:
+                    self.is_from_other_table = birth.table_id != here.table_id or birth.prefix not in ("", here.prefix)
+                    if not self.may_copy_row:
+                        refuse_other_tenant(self.table, birth.prefix, here.prefix)
                 self.origin = Doc(document.dumps(data)) if self.is_from_other_table else doc  # any backend reads that
 
     def belief(self) -> Doc | None:
@@ -154,9 +181,7 @@ class Intent:  # not an ABC, which would make isinstance() slow
             )
         stored = draft.known[self.store][self.key] if self.is_from_other_table else None
         if stored and self.origin and (column := self._differing_column(self.origin, stored, self.table.fields)):
-            raise self._conflict_error(
-                column, "It was read under another prefix or server, or from a table that has gone."
-            )
+            raise self._conflict_error(column, "It was read from another server, or from a table that has gone.")
 
     def _not_found_error(self) -> NotFoundError:
         """Return the error for a row that is not there: DeletedError if the model was read from it."""
@@ -243,6 +268,10 @@ class Save(Intent):
         return self.xx
 
     @property
+    def may_copy_row(self) -> bool:
+        return self.nx or self.force
+
+    @property
     def size(self) -> int:
         return len(self.doc.text)
 
@@ -300,7 +329,7 @@ class Save(Intent):
         if self.result is not None:
             if self.changes:
                 self.show()
-            self.table.codec.remember(self.model, self.written.text, self.store.record.table_id)
+            self.table.codec.remember(self.model, self.written.text, self.store.identity)
 
 
 class Orphans:
@@ -387,7 +416,7 @@ class Delete(Intent):
 
     def settle(self) -> None:
         if self.model is not None:  # it is now like a new one, and can be saved again
-            self.table.codec.remember(self.model, None, 0)
+            self.table.codec.remember(self.model, None, NO_TABLE)
 
 
 class Expire(Intent):

@@ -156,7 +156,7 @@ class Update(Intent):
     def settle(self) -> None:
         self.show()
         if self.remembered:
-            self.table.codec.remember(self.model, self.remembered.text, self.store.record.table_id)
+            self.table.codec.remember(self.model, self.remembered.text, self.store.identity)
 
 
 def assigned_in(owner: Any, names: Sequence[str], value: Any) -> Any:

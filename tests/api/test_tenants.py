@@ -5,6 +5,7 @@ import gc
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from contextvars import copy_context
 
 import pytest
@@ -201,15 +202,71 @@ def test_a_generator_that_a_thread_pool_steps_is_refused_before_the_handler_runs
     assert not callable(using(prefix="a"))  # it would not cover an async function
 
 
-def test_a_model_does_not_change_another_tenants_row(each_backend):
+@pytest.mark.parametrize(("there", "here"), [("acme", "globex"), ("acme", None), (None, "acme")])
+@pytest.mark.parametrize("name_here", ["theirs", "ours", None])
+def test_a_model_is_refused_under_another_tenant(each_backend, there, here, name_here):
     Author, _ = notes(each_backend)
+    with using(prefix=there) if there else nullcontext():
+        Author.create(id=1, name="theirs")
+        theirs, [partial] = Author.get(1), Author.find().only("id", "name").stream()
+
+    def in_transaction():
+        with rlj_om.transaction() as tx:
+            tx.update(theirs, name="changed")
+
+    calls = [theirs.save, theirs.update, theirs.delete, theirs.refresh, theirs.ttl, theirs.persist, in_transaction]
+    calls += [lambda: theirs.expire(1), lambda: Author.add([theirs]), lambda: Author.delete_many([theirs])]
+    calls += [lambda: partial.update(name="changed"), lambda: asyncio.run(theirs.model_copy().arefresh())]
+    with using(prefix=here) if here else nullcontext():
+        ours = [Author.create(id=1, name=name_here)] if name_here else []
+        for call in calls:
+            with pytest.raises(rlj_om.ConflictError, match="tenant in force"):
+                call()
+        assert (Author.find().all(), theirs.name) == (ours, "theirs")
+        assert [row.ttl() for row in ours] == [None] * len(ours)
+        theirs.save(force=bool(ours), nx=not ours).update(name="copied")
+        assert Author.get(1).name == "copied"
+
+
+def test_a_relation_cannot_hold_another_tenants_row(each_backend):
+    base = each_backend.base()
+
+    class Team(base):
+        id: int = Field(primary_key=True)
+
+    class Player(base):
+        id: int = Field(primary_key=True)
+        teamid: int | None = Field(default=None, foreign_key=Team.id)
+        team: rlj_om.Rel[Team | None] = rlj_om.relation()
+
     with using(prefix="acme"):
-        theirs = Author.create(id=1, name="theirs")
-    Author.create(id=1, name="ours")
-    for change in (theirs.save, theirs.update, theirs.delete, lambda: theirs.expire(1)):
-        with pytest.raises(rlj_om.ConflictError):
-            change()
-    assert (Author.get(1).name, Author.get(1).ttl()) == ("ours", None)
+        theirs = Team.create(id=1)
+    Team.create(id=1)
+    for call in (Player(id=1, team=theirs).save, lambda: Player.create(id=2).update(team=theirs)):
+        with pytest.raises(rlj_om.ConflictError, match="tenant in force"):
+            call()
+    assert Player.find().select("id", "teamid").all() == [(2, None)]
+
+
+def test_a_model_is_not_refreshed_from_another_server(each_backend, shared_server):
+    Author, _ = notes(each_backend)
+    ours = Author.create(id=1, name="ours")
+    with using(shared_server("valkey").url + "/3"):
+        Author.create(id=1, name="theirs")
+        with pytest.raises(rlj_om.ConflictError, match="server in force"):
+            ours.refresh()
+    rlj_om.drop(Author)
+    Author.create(id=1, name="restored")
+    ours.refresh()
+    assert ours.name == "restored"
+
+
+def test_a_model_that_an_earlier_version_pickled_can_be_saved(each_backend):
+    Author, _ = notes(each_backend)
+    state = Author.create(id=1, name="old").__getstate__()
+    state["rlj_memory"]["_birth"] = state["rlj_memory"]["_birth"].table_id
+    (row := Author.__new__(Author)).__setstate__(state)
+    row.save().refresh()
 
 
 def test_a_callback_runs_for_the_tenant_that_gave_it(each_backend):

@@ -14,6 +14,7 @@ from rlj_om.expr.compile import column_getter
 from rlj_om.expr.nodes import Compare, IncludeClause, JoinClause, parametrize
 from rlj_om.plan.resolve import foreign_keys
 from rlj_om.schema.tables.table import Column, Source, Table
+from rlj_om.write.intents import refuse_other_tenants_model
 
 T = TypeVar("T")
 _NOT_A_MODEL = re.compile(r"(\w+\.)*(Rel|[lL]ist|Sequence|Optional|Union|None)")
@@ -276,6 +277,7 @@ class Rel(Related, Generic[T]):
         """Return the fields to update, with their new values, so that the relation holds this row."""
         if not self.own_key or (value is not None and self.key_for(value) is None):
             raise QueryError(f"update() can point a foreign key at a stored row, no more. Assign {self}, and save().")
+        refuse_other_tenants_model(value)
         return self.own_key.holding(self.key_for(value))
 
     def _allowed_by_via(self, keys: list[tuple[Column, Column]]) -> list[tuple[Column, Column]]:

@@ -32,6 +32,7 @@ from rlj_om.schema import tenants
 from rlj_om.schema.documents.keys import Key
 from rlj_om.schema.evolution import field_expiry
 from rlj_om.schema.records.options import options_of
+from rlj_om.schema.records.table_identity import TableIdentity
 from rlj_om.schema.tables.table import Column, Table
 from rlj_om.transactions import reruns
 from rlj_om.wire.generator_blocks import refuse_leaked_block
@@ -302,4 +303,7 @@ class Base(redis_om.RedisModel, metaclass=ModelMeta):
 
     def __setstate__(self, state: dict[Any, Any]) -> None:
         super().__setstate__(state)
-        self._with_stored_state(state.get("rlj_memory", {}))
+        memory = state.get("rlj_memory", {})
+        if isinstance(memory.get("_birth"), int):  # as 0.2.0 pickled it
+            memory = memory | {"_birth": TableIdentity(memory["_birth"])}
+        self._with_stored_state(memory)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from contextvars import Context, copy_context
+from contextvars import Context
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,7 @@ from rlj_om.schema.tables.table import Column
 from rlj_om.transactions.block import current
 from rlj_om.wire import collector
 from rlj_om.wire.effects import YIELD_TO_LOOP, Op
+from rlj_om.wire.generator_blocks import context_of_call
 from rlj_om.wire.server import MAX_WAIT_SECONDS
 from rlj_om.write import batches, cascade_steps, hot_rows, limits
 from rlj_om.write.intents import Delete, Intent, RowNoLongerMatches, origin_of
@@ -45,7 +46,7 @@ def update(query: QueryState[Any], fields: dict[str, Any], atomic: bool) -> Op[i
     can_share_a_write = atomic and not given and is_simple_query and not current() and is_hashable(key)
     # Threads or tasks that compute from the same rows would keep conflicting. But a hook must hear of each write.
     if can_share_a_write and not table.triggers.on_write:
-        return hot_rows.write_merged(table, key, (assignments, copy_context()), partial(_update, query, atomic))
+        return hot_rows.write_merged(table, key, (assignments, context_of_call()), partial(_update, query, atomic))
     return _update(query, atomic, [(assignments, None)])
 
 

@@ -11,6 +11,7 @@ from rlj_om.expr.nodes import Aggregate, ScalarCall, Term
 from rlj_om.schema.tables.table import Column, Source, Table
 from rlj_om.wire.drivers import arun, run
 from rlj_om.wire.effects import Op
+from rlj_om.write.intents import refuse_other_tenant
 
 
 def model_dumps(rows: list[Any]) -> list[Any]:
@@ -52,9 +53,10 @@ class DictMaker:
 class Partial(Fields):
     """A row with only some of its fields. It can be updated, but not saved."""
 
-    __slots__ = ("_shape", "_title")
+    __slots__ = ("_prefix", "_shape", "_title")
 
-    def __init__(self, shape: "PartialMaker") -> None:
+    def __init__(self, shape: "PartialMaker", prefix: str) -> None:
+        self._prefix = prefix  # of the table that it was read from
         self._shape = shape
         self._title = f"Partial{shape.table.name}"
 
@@ -64,6 +66,7 @@ class Partial(Fields):
     def _update(self, fields: dict[str, Any]) -> Op[None]:
         """Read the whole row and update it, unless a field that is set has changed since this was read."""
         table, loaded = self._shape.table, self._shape.columns
+        refuse_other_tenant(table, self._prefix, table.prefix)
         row = yield from one_row.read_again(table.model, self.pk)
         intent = changes.update(row, fields)
         for name, column in loaded.items():
@@ -104,10 +107,11 @@ class PartialMaker:
         self.relations = relations
 
     def __call__(self, rows: list[Any]) -> list[Any]:
-        return list(map(self._partial, rows))
+        prefix = self.table.prefix
+        return [self._partial(row, prefix) for row in rows]
 
-    def _partial(self, row: tuple[Any, ...]) -> Partial:
-        partial = Partial(self)
+    def _partial(self, row: tuple[Any, ...], prefix: str) -> Partial:
+        partial = Partial(self, prefix)
         for name, value in zip(self.columns, row, strict=False):
             partial._set(name, value)
         for name in self.relations:

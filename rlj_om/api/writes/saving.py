@@ -22,7 +22,7 @@ from rlj_om.transactions.block import current
 from rlj_om.wire import collector
 from rlj_om.wire.effects import YIELD_TO_LOOP, Op
 from rlj_om.write import batches, limits
-from rlj_om.write.intents import Intent, Save
+from rlj_om.write.intents import Intent, Save, refuse_other_tenants_model
 
 _NUMBERED_TOGETHER = 4000  # rows
 _TRIES = 5  # for an automatic key, where other programs store keys too
@@ -104,6 +104,8 @@ class RelatedRows:
             needs_insert = is_new(other)
             if needs_insert:
                 self._add_new_row(other)
+            else:
+                refuse_other_tenants_model(other)
             if relation.own_key:
                 # A parent's key differs from the row's own once a rollback has taken back its automatic number.
                 key_differs = other.pk is None or other.pk != relation.own_key.of(row)

@@ -161,7 +161,7 @@ class _UpsertCall:
         codec = store.codec(self.table)
         rows = models_of(store, codec.with_factory_defaults, docs)
         for row, doc in zip(rows, docs, strict=True):
-            codec.remember(row, doc.text, store.record.table_id)
+            codec.remember(row, doc.text, store.identity)
         return rows
 
     def write_one(self, row: Any) -> Op[Any]:

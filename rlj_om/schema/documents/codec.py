@@ -27,6 +27,7 @@ from rlj_om.schema.records.document import Doc, DocumentForm, dumps, texts_of
 from rlj_om.schema.records.inner_models import outermost_models
 from rlj_om.schema.records.options import is_stored
 from rlj_om.schema.records.record import Data
+from rlj_om.schema.records.table_identity import TableIdentity
 from rlj_om.schema.values import kinds
 from rlj_om.schema.values.types import FieldType
 
@@ -161,7 +162,7 @@ class Codec:
 
         return build
 
-    def load(self, page: bytes, form: DocumentForm, birth: int) -> list[Any]:
+    def load(self, page: bytes, form: DocumentForm, birth: TableIdentity) -> list[Any]:
         """Build the models of a page, each of which remembers the document and the table that it came from."""
         models = self.parse(page, form)
         if len(models) == 1:
@@ -170,14 +171,14 @@ class Codec:
             self.remember_each(models, texts_of(page), birth)
         return models
 
-    def remember_each(self, models: list[Any], texts: Iterable[bytes], birth: int) -> None:
+    def remember_each(self, models: list[Any], texts: Iterable[bytes], birth: TableIdentity) -> None:
         """Do as `remember` does, for many models."""
         # A deque of no length only drains the iterator, so that the loop runs in C.
         deque(map(self._set_origin, models, texts), 0)
         deque(map(self._set_birth, models, repeat(birth)), 0)
 
-    def remember(self, model: Any, text: bytes | None, birth: int) -> None:
-        """Note on a model its stored document, and the `table_id` that tells its table from others of the same name."""
+    def remember(self, model: Any, text: bytes | None, birth: TableIdentity) -> None:
+        """Note on a model its stored document, and the table that has it."""
         self._set_origin(model, text)
         self._set_birth(model, birth)
 
