@@ -18,6 +18,7 @@ import msgspec
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.pages import parse_page, without_expired
 from rlj_om.backends.store import Shard, Store
+from rlj_om.schema.records.document import Doc
 from rlj_om.scripts import sources
 from rlj_om.scripts.calls import Retryable, run_script
 from rlj_om.scripts.read_protocol import ReadProgram, ReadReply, ReadRequest, ShardState, encode
@@ -187,6 +188,10 @@ class Snapshot:
 
     def own_rows(self, fetch: Any, params: Any, join_keys: Any) -> list[Any]:
         """Return the rows that the reader's own transaction has written, and that this step may want."""
+        return []
+
+    def own_changes(self, store: Store) -> list[tuple[Doc | None, Doc | None]]:
+        """Return each row that the reader's own transaction has written in a table, as stored and as written."""
         return []
 
     def parts_left(self, shard: Shard, text: bytes | None) -> list[Part]:

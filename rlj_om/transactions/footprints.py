@@ -102,6 +102,10 @@ class Footprint(Snapshot):
             return rows
         return [row for row, key in zip(rows, fetch.right_keys(params)(rows), strict=True) if key in join_keys]
 
+    def own_changes(self, store: Store) -> list[tuple[Doc | None, Doc | None]]:
+        """Return each row that the transaction has written in a table, as stored and as written."""
+        return self._own[store].changes() if store in self._own else []
+
     def note_unrepeatable_lookup(self) -> None:
         """Have the commit go by the change log, since repeating the query's lookups would show no new row."""
         self._by_position = True

@@ -70,6 +70,11 @@ class OwnRows:
             return self._docs_in([matches.keys_without_value])
         return self._docs_in(fewest)
 
+    def changes(self) -> list[tuple[Doc | None, Doc | None]]:
+        """Return each row as it is stored and as it has been written. None stands for no row."""
+        stored = self._draft.known[self._store]
+        return [(stored.get(key), written) for key, written in self.docs.items()]
+
     def change_in_count(self, fetch: ReadStep, params: Params) -> int:
         """Return how many more rows meet a step's conditions after these writes than before them."""
         return self._count(fetch, params) - _ReplacedRows(self._draft, self._store)._count(fetch, params)

@@ -12,31 +12,37 @@ from rlj_om.read.text.matches import Array, Occurrences, has_capped_figures, mat
 from rlj_om.read.text.postings import ShardPostings
 from rlj_om.read.text.word_order import occurrences_in_order
 from rlj_om.schema.text.phrases import Phrase
-from rlj_om.schema.text.search import Statistics, TextSearch
+from rlj_om.schema.text.search import Statistics, TextSearch, Totals
 from rlj_om.wire.effects import Op
 
 _GROWTH = 4  # of the number of rows, from one batch to the next
 
 
-def _statistics(shards: list[ShardPostings], phrases: list[dict[Phrase, Occurrences]]) -> Statistics:
-    """Return a table's statistics, given the rows that have each phrase in each of its shards."""
-    rows_with_phrase = [sum(len(found[phrase].numbers) for found in phrases) for phrase in phrases[0]]
-    return Statistics(sum(shard.rows for shard in shards), sum(shard.words for shard in shards), rows_with_phrase)
-
-
 def ranked_search(
-    snapshot: Snapshot, index: TextIndex, search: TextSearch, shards: list[ShardPostings], wanted: int
+    snapshot: Snapshot,
+    index: TextIndex,
+    search: TextSearch,
+    shards: list[ShardPostings],
+    unindexed: list[Totals],
+    wanted: int,
 ) -> Op[TextSearch]:
-    """Return a search with its table's statistics and, unless `wanted` is 0, the candidates for that many best rows."""
+    """Return a search with its table's statistics and, unless `wanted` is 0, the candidates for that many best rows.
+
+    `unindexed` is what the statistics must count besides the postings.
+    """
     has_rows_to_choose = wanted and any(shard.documents is None for shard in shards)
     does_rarity_matter = len(search.phrases) > 1  # or else it scales every score alike
     if (has_rows_to_choose or does_rarity_matter) and search.phrases_of_several_words:
         phrases = yield from occurrences_in_order(snapshot, index, search, shards)
     else:
         phrases = [occurrences_of_phrases(search, shard.postings) for shard in shards]
-    candidates = Candidates(index, search, shards, phrases, wanted) if wanted else None
-    statistics = candidates.statistics if candidates else _statistics(shards, phrases)
+    statistics = Statistics([*map(_totals_of_shard, shards, phrases), *unindexed])
+    candidates = Candidates(index, search, statistics, shards, phrases, wanted) if wanted else None
     return TextSearch(search.alternatives, search.fields, statistics, candidates)
+
+
+def _totals_of_shard(shard: ShardPostings, phrases: dict[Phrase, Occurrences]) -> Totals:
+    return Totals(shard.rows, shard.words, [len(found.numbers) for found in phrases.values()])
 
 
 class Batch(NamedTuple):
@@ -58,15 +64,15 @@ class Candidates:
         self,
         index: TextIndex,
         search: TextSearch,
+        statistics: Statistics,
         shards: list[ShardPostings],
         phrases: list[dict[Phrase, Occurrences]],  # for each shard, the rows that may have each phrase
         wanted: int,
     ) -> None:
         self._index, self._search, self._shards = index, search, shards
-        self.statistics = _statistics(shards, phrases)
         matches = [matches_of(search.wanted_only, found) for found in phrases]
         self._numbers = [found.numbers for found in matches]
-        self._bounds: list[Any] = [self.statistics.score(found.lengths, found.frequencies) for found in matches]
+        self._bounds: list[Any] = [statistics.score(found.lengths, found.frequencies) for found in matches]
         # Each shard's rows, if they have all come with their postings.
         self.documents = {shard.shard: shard.documents for shard in shards}
         if None in self.documents.values():

@@ -27,7 +27,9 @@ from rlj_om.read.execution import Execution, Row
 from rlj_om.read.lookup import RowConsumer, ShardLookup
 from rlj_om.read.snapshot import Snapshot
 from rlj_om.read.text.postings import read_postings
-from rlj_om.schema.text.search import PendingScore, RowTexts, Statistics, TextSearch
+from rlj_om.schema.records.text_entries import texts_reader
+from rlj_om.schema.tables.table import Column
+from rlj_om.schema.text.search import PendingScore, RowTexts, Statistics, TextSearch, Totals
 from rlj_om.wire.effects import Op
 
 if TYPE_CHECKING:
@@ -59,13 +61,25 @@ def _relevances(spec: Spec) -> list[_Relevance]:
     return [_Relevance(term, first_key == SortKey(term, True), is_alone) for term in full_text.relevances_in(spec)]
 
 
+def _own_writes(snapshot: Snapshot, store: Store, columns: Sequence[Column], search: TextSearch) -> list[Totals]:
+    """Return how the writes of the reader's own transaction, which no index has yet, change a table's statistics."""
+    changes = snapshot.own_changes(store)
+    readers, totals = [texts_reader(column.path) for column in columns] if changes else [], []
+    for stored, written in changes:
+        for sign, doc in ((-1, stored), (1, written)):
+            if doc:
+                totals.append(search.totals_of_row(tuple(read(doc.data) for read in readers), sign))
+    return totals
+
+
 def _with_ranking(
     store: Store, relevance: _Relevance, search: TextSearch, snapshot: Snapshot, wanted: int | None
 ) -> Op[TextSearch]:
     """Return a search with its table's statistics and, if only the best `wanted` rows are needed, its candidates."""
-    index = text_index(store, full_text.columns_of(relevance.term))
+    columns = full_text.columns_of(relevance.term)
+    index = text_index(store, columns)
     if not (index and search.phrases):  # each word then counts as equally rare
-        return replace(search, statistics=Statistics(0, 0, [0] * len(search.phrases)))
+        return replace(search, statistics=Statistics([Totals(0, 0, [0] * len(search.phrases))]))
     can_bound_scores = relevance.orders_results and search.needs_a_word and not index.has_other_fields
     best = (wanted or 0) if can_bound_scores else 0
     # The usual lookup fetches the matches of a join with its rows, and is the one that a transaction watches.
@@ -74,7 +88,8 @@ def _with_ranking(
     # Only a program that searches is to spend time on loading NumPy.
     from rlj_om.read.text.candidates import ranked_search
 
-    return (yield from ranked_search(snapshot, index, search, shards, best))
+    own_writes = _own_writes(snapshot, store, columns, search)
+    return (yield from ranked_search(snapshot, index, search, shards, own_writes, best))
 
 
 def with_rankings(catalog: Catalog, spec: Spec, params: Params, snapshot: Snapshot, wanted: int | None) -> Op[Params]:

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable
 
-from rlj_om.schema.records.record import Data, Index, read_or_none, value_reader
+from rlj_om.schema.records.record import Data, Index, Path, read_or_none, value_reader
 from rlj_om.schema.text.analyser import WordCache, analyse
 from rlj_om.schema.text.outlines import outline
 from rlj_om.schema.text.spellings import spellings_in
@@ -30,6 +30,19 @@ def field_mark(number: int) -> str:
     return f".{number}." if number else ""
 
 
+def texts_reader(path: Path) -> Callable[[Data], tuple[str, ...]]:
+    """Return the function from a document to a field's text, or to the texts in its list."""
+    read = value_reader(path)
+
+    def texts(data: Data) -> tuple[str, ...]:
+        value = read_or_none(read, data)
+        if not value:
+            return ()
+        return tuple(value) if path.many else (value,)
+
+    return texts
+
+
 def text_tokens(index: Index) -> Callable[[Data], list[str]]:
     """Return the function that gives a row's one token, as in `5 qJ7kk CheetahAreVeriFast:2`.
 
@@ -38,16 +51,15 @@ def text_tokens(index: Index) -> Callable[[Data], list[str]]:
     find by its stem. Terms have no capitals, so to save room a capital stands for a space and its small letter.
     """
     fields = [
-        (value_reader(path), path.many, analysis, field_mark(number))
+        (texts_reader(path), analysis, field_mark(number))
         for number, (path, analysis) in enumerate(zip(index.paths, analyses_of(index), strict=True))
     ]
 
     def tokens(data: Data) -> list[str]:
         row_outline, terms = "", []
-        for read, is_list, analysis, mark in fields:
+        for texts_in, analysis, mark in fields:
             counts: Counter[str] = Counter()
-            value = read_or_none(read, data)
-            for text in (value if is_list else [value]) if value else ():
+            for text in texts_in(data):
                 words, stems, second_stems = analysed = analyse(text, analysis)
                 row_outline += outline(analysed)
                 counts.update(stems)

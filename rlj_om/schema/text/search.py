@@ -27,11 +27,22 @@ class SearchedField(NamedTuple):
     weight: float
 
 
+class Totals(NamedTuple):
+    """What some rows add to their table's statistics in one search. For rows that have gone, these are negative."""
+
+    rows: int
+    words: int
+    rows_with_phrase: list[int]  # for each of the search's phrases
+
+
 class Statistics:
     """What BM25 needs to know of a whole table: how rare each phrase is, and how long a row is on average."""
 
-    def __init__(self, rows: int, words: int, rows_with_phrase: Iterable[int]) -> None:
-        average_length = words / rows if words and rows else _ASSUMED_LENGTH
+    def __init__(self, parts: Iterable[Totals]) -> None:
+        row_counts, word_counts, phrase_counts = zip(*parts, strict=True)
+        rows, words = sum(row_counts), sum(word_counts)
+        rows_with_phrase = [max(sum(counts), 0) for counts in zip(*phrase_counts, strict=True)]
+        average_length = words / rows if words > 0 and rows > 0 else _ASSUMED_LENGTH
         self._damping_by_word = _SATURATION * _LENGTH_EFFECT / average_length
         odds = [(max(rows - count, 0) + 0.5) / (count + 0.5) for count in rows_with_phrase]
         self._rarities = [max(math.log(against), _LEAST_RARITY) for against in odds]
@@ -114,6 +125,16 @@ class TextSearch:
             total += weight * sum([occurrences(text, phrase, analysis) for text in items])
         return total
 
+    def _length(self, texts: RowTexts) -> int:
+        """Count a row's words."""
+        fields = zip(self.fields, texts, strict=True)
+        return sum([len(analyse(text, searched.analysis).stems) for searched, items in fields for text in items])
+
+    def totals_of_row(self, texts: RowTexts, sign: int) -> Totals:
+        """Return what one row adds to the statistics if `sign` is 1, or what its going does if that is -1."""
+        has_phrase = [sign if self._frequency(phrase, texts) else 0 for phrase in self.phrases]
+        return Totals(sign, sign * self._length(texts), has_phrase)
+
     def matches(self, texts: RowTexts) -> bool:
         """Tell whether a row matches any alternative."""
         return texts in self.known_scores or any(map(self._meets, self.alternatives, repeat(texts)))
@@ -134,9 +155,5 @@ class TextSearch:
         if len(self.alternatives) > 1:
             met = [side for side in self.alternatives if self._meets(side, texts)]
             counted = {phrase for side in met for phrase in side.wanted}
-        length = 0
-        for searched, items in zip(self.fields, texts, strict=True):
-            for text in items:
-                length += len(analyse(text, searched.analysis).stems)
         frequencies = [self._frequency(phrase, texts) if phrase in counted else 0 for phrase in self.phrases]
-        return float(self.statistics.score(length, frequencies))
+        return float(self.statistics.score(self._length(texts), frequencies))

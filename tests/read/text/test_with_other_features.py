@@ -1,15 +1,18 @@
 """search() where it meets pages, transactions, cached tables, dumps and other programs' models."""
 
+import io
+import subprocess
+import sys
 from collections import Counter
 from contextlib import closing
 from random import Random
 
 import pytest
 
-from rlj_om import func
+from rlj_om import Cache, ConflictError, Field, bulk, check, func, migrate, transaction
 from rlj_om.read.text import ranking
 from tests.support.accounts import elsewhere
-from tests.support.lookup_tables import ids
+from tests.support.lookup_tables import ids, model
 from tests.support.texts import Fts5, draw_issue, draw_search, issue_model
 
 
@@ -62,3 +65,84 @@ def test_pages_have_each_match_once_while_writes_shift_every_score(each_backend,
     monkeypatch.setattr(ranking, "read_postings", after_a_write)
     there, back = pages_there_and_back(Issue.find().search("crash"), 3)
     assert ids(there) == ids(back) == list(range(9))
+
+
+@pytest.mark.parametrize("stored", [0, 60])
+def test_a_transactions_own_writes_count_towards_the_ranking(each_backend, stored):
+    random = Random(2)
+    Issue = drawn_issues(each_backend, random, stored)
+    with transaction():
+        Issue.add([Issue(id=number, **draw_issue(random)) for number in range(40, 90)])
+        Issue.find(Issue.project == 1).update(title="paint", body=None)
+        Issue.find(Issue.project == 2).delete()
+        assert_searches_agree_with_fts5(Issue, random)
+
+
+@pytest.mark.parametrize("read", [lambda hits: hits.limit(2).all(), lambda hits: hits.count(), list])
+def test_a_transaction_notices_that_words_have_become_a_phrase(each_backend, read):
+    Issue = issue_model(each_backend)
+    Issue.add([Issue(id=number, body="in log") for number in range(5)])
+    with pytest.raises(ConflictError), transaction():
+        read(Issue.find().search('"log in"'))
+        Issue(id=9).save()
+        elsewhere(lambda: Issue.get(1).update(body="log in"))
+
+
+def test_a_cached_table_is_searched(each_backend):
+    random = Random(3)
+    Issue = drawn_issues(each_backend, random, meta={"cache": Cache(max_lag=0), "exclusive": True})
+    Issue.find().all()
+    Issue.find(Issue.project == 2).update(title="crash")
+    assert_searches_agree_with_fts5(Issue, random)
+
+
+def test_a_restored_table_is_searched_and_edited(any_db):
+    random, dump = Random(4), io.BytesIO()
+    Issue = drawn_issues(any_db, random)
+    bulk.dump(dump, Issue)
+    Issue.find().delete()
+    bulk.restore(io.BytesIO(dump.getvalue()), Issue)
+    for issue in Issue.find(Issue.id < 30):
+        issue.update(title=f"{issue.title} paint")
+    assert_searches_agree_with_fts5(Issue, random)
+    assert check(Issue) == []
+
+
+def test_an_older_program_writes_rows_that_lack_a_searched_field(each_backend):
+    random, base = Random(5), each_backend.base()
+    fields = {"body": (str | None, Field(full_text_search=True)), "project": int, "state": str | None}
+    Older = model(each_backend, base, "Issue", **fields)
+    Older.add([Older(id=number, **draw_issue(random)) for number in range(60)])
+    title = Field(default="paint crash", full_text_search=True, weight=3)
+    Issue = model(each_backend, base, "Issue", title=(str, title), **fields)
+    migrate(Issue)
+    Issue.get(4).update(title="load")
+    Older.get(4).update(body="report")
+    Older.add([Older(id=number, **draw_issue(random)) for number in range(50, 80)])
+    assert_searches_agree_with_fts5(Issue, random)
+    assert check(Issue) == []
+
+
+_WITHOUT_A_SEARCH = """
+import sys
+import rlj_om
+
+rlj_om.connect(sys.argv[1])
+
+class Issue(rlj_om.JsonModel, index=True):
+    id: int = rlj_om.Field(primary_key=True)
+    body: str = rlj_om.Field(full_text_search=True)
+
+    class Meta:
+        global_key_prefix = sys.argv[2]
+
+Issue(id=1, body="a crash").save().update(body="one crash")
+assert Issue.find(Issue.body % "crash").all() and Issue.find().facets("id") and Issue.find().paginate(1).items
+assert not rlj_om.check(Issue) and "numpy" not in sys.modules
+assert Issue.find().search("crash").all() and "numpy" in sys.modules
+"""
+
+
+def test_only_a_search_loads_numpy(each_backend):
+    prefix = each_backend.base().Meta.global_key_prefix
+    subprocess.run([sys.executable, "-c", _WITHOUT_A_SEARCH, each_backend.url, prefix], check=True)
