@@ -14,6 +14,7 @@ from rlj_om.schema.text.phrases import WantedWord
 # None of these has a meaning in Lua's patterns. They are part of the stored format.
 _CHARACTERS = string.ascii_letters + string.digits + "!\"#&',/:;<=>@\\_`{|}"
 _TWO_STEMS = "~"  # stands for a word whose accents give it a second stem, since either may be searched for
+_MOST_WORDS_IN_A_PATTERN = 16  # more would rule out little, and a script may try them all at each place of an outline
 
 _CHARACTER_OF_STEM = WordCache(lambda stem: _CHARACTERS[crc32(stem.encode()) % len(_CHARACTERS)])
 
@@ -38,4 +39,4 @@ def _word_pattern(word: WantedWord, analysis: str) -> str:
 
 def phrase_pattern(words: Sequence[WantedWord], analysis: str) -> str:
     """Return the Lua pattern that is found in an outline wherever its text has these words one after another."""
-    return "".join(_word_pattern(word, analysis) for word in words)
+    return "".join(_word_pattern(word, analysis) for word in words[:_MOST_WORDS_IN_A_PATTERN])

@@ -399,3 +399,10 @@ def test_hash_models_and_tenants(any_db):
     Issue.get(1).update(title="crash")
     assert ids(Issue.find().search("crash").limit(5)) == [1, 2]
     assert check(Issue) == []
+
+
+def test_a_long_phrase_must_match_to_its_end(each_backend):
+    Issue, start = issue_model(each_backend), " ".join(f"w{number}" for number in range(40))
+    add_texts(Issue, f"{start} x end", f"{start} end x", f"{start} x x end")
+    hits = Issue.find().search(f'"{start} end"')
+    assert (ids(hits.limit(1)), hits.count()) == ([2], 1)
