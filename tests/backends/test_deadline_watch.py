@@ -143,6 +143,27 @@ def test_nor_another_librarys_own_row(db):
     assert Row.find().count() == ROWS
 
 
+@pytest.mark.parametrize("is_watched", [True, False])
+@pytest.mark.parametrize("way", ["COPY", "RESTORE"])
+def test_nor_a_row_of_ours_that_another_client_put_back(db, way, is_watched):
+    Row = filled(db)
+    rows = ROWS if is_watched else 10_500  # which are too many for RediSearch to name
+    Row.add([Row(id=n) for n in range(ROWS, rows)])
+    if is_watched:
+        watched(db, Row)
+    name = Row.make_primary_key(rows)
+    if way == "COPY":
+        db.server.call("COPY", Row.make_primary_key(1), name)
+    else:
+        Row(id=rows).save()
+        with db.client() as client:
+            dump = client.dump(name)
+            Row.delete(rows)
+            client.restore(name, 0, dump)
+    expire(db, name)
+    assert Row.find().count() == rows
+
+
 def test_nor_a_field_of_a_hash(db):
     Row = filled(db, hashes=True)
     levels = watched(db, Row)

@@ -74,13 +74,20 @@ local function select_our_rows(shard, selections)
   selections[1] = { index = shard.key_set, low = '', high = '\255' }
 end
 
+-- Tells whether some rows have this library's mark, and yet are not in `key_set`. COPY and RESTORE can make such rows.
+local function has_unlisted_rows(shard)
+  local search = search_functions()
+  local surplus = search.indexed_row_count(shard) - call('ZLEXCOUNT', shard.prefix .. shard.key_set, '-', '+')
+  return surplus > 0 and surplus > search.count_matches(shard, { query = FOREIGN_QUERY })
+end
+
 -- Confirms the rows of a query, and returns as `confirm_span` does. One with too many matches to list gives way to the
 -- whole table, and so do all the others: the rows of other libraries, which FOREIGN_QUERY finds, and then ours.
 local function confirm_query(shard, selection, selections)
   local names = search_functions().matching_names(shard, selection.query, selection.any, max_search_results)
   if names then
     return names_exist(shard, names)
-  elseif selection.any or selection.query == FOREIGN_QUERY or not shard.key_set then
+  elseif selection.any or selection.query == FOREIGN_QUERY or not shard.key_set or has_unlisted_rows(shard) then
     return false
   end
   select_our_rows(shard, selections)
@@ -107,7 +114,7 @@ end
 -- selections do, it confirms all of theirs, and leaves ours in the list.
 local function confirm_foreign_rows(shard, selections, rows)
   local names = search_functions().matching_names(shard, FOREIGN_QUERY, false, math.min(rows, max_search_results))
-  if not names then
+  if not names or has_unlisted_rows(shard) then
     return confirm_selections(shard, selections)
   end
   select_our_rows(shard, selections)
