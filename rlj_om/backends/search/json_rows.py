@@ -36,6 +36,11 @@ from rlj_om.scripts.constants import EXPIRING, JSON_TYPE
 from rlj_om.wire.server import Server
 
 
+def spell_expiry_member(key: str, entries: list[tuple[str, str]]) -> str:
+    """Return the member of the sorted set of deadlines for a row's key and its index entries."""
+    return f"{key}\0{document.dumps(entries).decode()}"
+
+
 def parse_expiry_member(member: str) -> tuple[str, list[tuple[str, str]]]:
     """Split a member of any store's set of deadlines into the row's key and the entries that must go with it."""
     key, _, entries = member.partition("\0")
@@ -185,7 +190,7 @@ class SearchStore(SearchLookups):
     def expiry_member(self, key: str, doc: Doc) -> str:
         """Return a row's member in the sorted set of deadlines: its key, NUL and its index entries as JSON."""
         # Redis removes the row itself, so what else must go has to be written down.
-        return f"{key}\0{document.dumps(self.entries(key, doc)).decode()}"
+        return spell_expiry_member(key, self.entries(key, doc))
 
     def write_rows(self, shard: Shard, changes: list[DocChange], commands: Commands) -> None:
         """Add the commands that store or delete these rows, and give Redis each deadline that it lacks."""

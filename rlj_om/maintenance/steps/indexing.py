@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from rlj_om.backends import keys
 from rlj_om.backends.commands import Commands
+from rlj_om.backends.search.json_rows import spell_expiry_member
 from rlj_om.backends.store import Shard, Store
 from rlj_om.catalog import search_index
 from rlj_om.catalog.scans import (
@@ -71,6 +72,8 @@ class IndexBuilder:
         if store.expires_natively:  # Redis removes the row, so the set of deadlines lists its entries for a sweep
             for key, doc in rows.items():
                 if doc.deadline and store.is_indexed(doc):  # so that the new entries are reclaimed too
+                    earlier = [entry for entry in store.entries(key, doc) if entry[0] not in self.sets]
+                    commands.add("ZREM", shard.prefix + store.expiry).append(spell_expiry_member(key, earlier))
                     store.add_deadline(shard, key, doc, commands)
 
     def _add_with_checked_write(self, shard: Shard, rows: dict[str, Doc]) -> Op[None]:
