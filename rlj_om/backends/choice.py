@@ -11,6 +11,7 @@ from rlj_om.backends.search.fields import searchable
 from rlj_om.backends.search.hash_rows import HashStore
 from rlj_om.backends.search.json_rows import SearchStore
 from rlj_om.backends.store import Store
+from rlj_om.schema.records.entries import is_led_by
 from rlj_om.schema.records.record import Backend, Index, Rule, TableRecord
 from rlj_om.schema.tables.full_text import full_text_columns
 from rlj_om.schema.tables.table import Column, Table
@@ -43,6 +44,25 @@ def revised(record: TableRecord, **changes: Any) -> TableRecord:
 
 
 def indexes_for(table: Table, backend: Backend) -> tuple[Index, ...]:
+    """Return all the indexes that a model has on a backend."""
+    return (*_required_indexes(table, backend), *optional_indexes(table, backend))
+
+
+def optional_indexes(table: Table, backend: Backend) -> list[Index]:
+    """Return the sorted sets of the foreign keys that only RediSearch would index. An older table may lack them.
+
+    RediSearch takes a query for each parent to tell which have children, where a sorted set takes a seek.
+    """
+    required = _required_indexes(table, backend)
+    return [
+        order
+        for column in table.columns
+        if table.is_foreign_key(column) and not column.many and Index("search", (column.path,)) in required
+        if (order := Index("order", (column.path,))) not in required and not _leads_a_sorted_set(table, column)
+    ]
+
+
+def _required_indexes(table: Table, backend: Backend) -> tuple[Index, ...]:
     """Return the indexes that a model needs on a backend, for its key, fields, constraints and Meta."""
     store = class_of(backend, table.hashes)
     constrained = {rule.paths[0] for rule in table.rules if len(rule.paths) == 1}
@@ -62,7 +82,7 @@ def indexes_for(table: Table, backend: Backend) -> tuple[Index, ...]:
 
 def guards_for(table: Table, backend: Backend, rule: Rule, older: Rule) -> list[Index]:
     """Return the indexes by which a constraint finds rows, for its fields' `older` names and types."""
-    forms = [i.form for i in indexes_for(table, backend) if i.paths == rule.paths]
+    forms = [i.form for i in _required_indexes(table, backend) if i.paths == rule.paths]
     return [
         Index("order" if form == "search" and not searchable(older.paths[0]) else form, older.paths)
         for form in forms
@@ -95,3 +115,10 @@ def _indexes_for_column(store: type[Store], table: Table, column: Column, constr
     # RediSearch serves equality by itself, so a sorted set is worth keeping only for values that can be sorted by.
     is_sortable = not column.many and column.kind is not kinds.BOOL
     return [*wanted, own, order] if needs_order and is_sortable else [*wanted, own]
+
+
+def _leads_a_sorted_set(table: Table, column: Column) -> bool:
+    """Tell whether a composite key or a compound index has each value's rows side by side already."""
+    key = table.shape.key
+    leads_key = key.composite and key.steps[:1] == column.path.steps
+    return leads_key or any(is_led_by(index, column.path) for index in table.meta_indexes)

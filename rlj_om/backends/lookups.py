@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from rlj_om.backends import keys
 from rlj_om.backends.commands import KEYS_IN_A_PART, chunks
-from rlj_om.schema.records.entries import SORTED_SETS, directions, prefix_upper_bound
+from rlj_om.schema.records.entries import SORTED_SETS, is_led_by, prefix_upper_bound
 from rlj_om.schema.records.record import (
     Form,
     Index,
@@ -178,9 +178,7 @@ class StoreLookups(ABC):
         if own := self.index("order", path):
             return {"index": self.set_name(own)}
         leading = [self._order_index(self.key_path)] if self.has_fast_batch_lookup(path) else []
-        for index in self.indexes("compound"):
-            if index.paths[0] == path and not (directions(index)[0] or any(other.many for other in index.paths)):
-                leading.append(index)
+        leading += [index for index in self.indexes("compound") if is_led_by(index, path)]
         ends = [kinds.SEPARATOR, prefix_upper_bound(kinds.SEPARATOR)]
         return {"index": self.set_name(leading[0]), "ends": ends} if leading else None
 

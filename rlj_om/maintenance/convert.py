@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from rlj_om.backends import expiring_fields, keys
 from rlj_om.backends.buckets import BucketStore
-from rlj_om.backends.choice import indexes_for
+from rlj_om.backends.choice import indexes_for, optional_indexes
 from rlj_om.backends.commands import Commands, DocChange, chunks
 from rlj_om.backends.pages import models_of
 from rlj_om.backends.search.json_rows import SearchStore, parse_expiry_member
@@ -177,6 +177,7 @@ class _Conversion:
         differences = Differences(table, store, drop=True, has_foreign_rows=False)
         # These are the constraints and indexes that the table would have after `migrate(drop=True)`.
         rules, wanted = set(differences.rules), set(differences.indexes)
+        wanted -= set(optional_indexes(table, record.backend)) - set(record.indexes)
         # `fit.stored` spells an index with the field names in the table's record, rather than the model's.
         if any(differences.comparison.stored(item) != item for item in indexes_for(table, self.backend)):
             raise SchemaError(

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar
 
 from msgspec.structs import replace
 
-from rlj_om.backends.choice import indexes_for
+from rlj_om.backends.choice import indexes_for, optional_indexes
 from rlj_om.backends.store import Store
 from rlj_om.errors import SchemaError
 from rlj_om.maintenance.steps.jobs import refuse_converting
@@ -96,6 +96,7 @@ class Differences:
         declared = indexes_for(table, record.backend)
         if self.keeps_format:  # queries give the same answers without the indexes that have to wait
             declared = tuple(index for index in declared if index.form in _INDEX_FORMS_OF_0_2)
+            declared = without(declared, without(optional_indexes(table, record.backend), record.indexes))
         self.indexes = self._wanted(declared, record.indexes)
         if not has_foreign_rows:
             self.indexes = without(self.indexes, store.deferrable_indexes(self.indexes, self.rules))

@@ -92,6 +92,13 @@ def directions(index: Index) -> list[bool]:
     return [sign == "-" for sign in index.options]
 
 
+def is_led_by(index: Index, path: Path) -> bool:
+    """Tell whether an index is a compound one that lists each row once, in ascending order of this field first."""
+    if index.form != "compound" or index.paths[0] != path:
+        return False
+    return not (directions(index)[0] or any(other.many for other in index.paths))
+
+
 def group_name(values: Any) -> str:
     """Return a group's field in a rollup's totals: its plain values as JSON, which holds no control character."""
     return document.dumps(values)[1:-1].decode()

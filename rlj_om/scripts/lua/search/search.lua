@@ -280,13 +280,14 @@ function run_step.match(shard, part, page)
   local first, keys = part.from or 1, part.keys
   local most = math.min(MAX_BATCH_MATCHES, max_search_results)
   local has_many_numbers = first == 1 and #keys > FEW_KEYS and not (part.text or part.width)
-  if has_many_numbers and part.in_set and not has_foreign_rows(shard) then
-    return true, { op = 'equal', index = part.in_set.index, ends = part.in_set.ends, keys = keys }
-  elseif has_many_numbers and part.filter then -- it may leave few other rows between the keys
+  if has_many_numbers and part.filter then -- it may leave few other rows between the keys
     local fits, rows = list_matches(shard, range_of_keys(part), math.min(most, FEW_NAMES + #keys))
     if fits then
       return true, rows
     end
+  end
+  if has_many_numbers and part.in_set and not has_foreign_rows(shard) then
+    return true, { op = 'equal', index = part.in_set.index, ends = part.in_set.ends, keys = keys }
   end
   local query_part, last = match_query(part, first)
   if not part.text and query_part.terms > 1 then
