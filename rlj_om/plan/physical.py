@@ -79,7 +79,7 @@ class PlanBuilder(TableStepBuilder):
             if not table.outer:
                 by_key = self._unnest_reached_keys(table, pool)
                 on = _remove_matching(pool, lambda c: self._can_evaluate(c, table.source) and not has_subquery(c))  # noqa: B023
-                on = [*by_key, *on]
+                on = [*by_key, *self._work_out_lookup_values(table, pool), *on]
             later = (pool, [other.on for other in waiting])
             wishes = self._wishes(table, wanted, later) if wanted else []
             if table.outer:
@@ -87,6 +87,20 @@ class PlanBuilder(TableStepBuilder):
             else:
                 self.join(table.scan, on, outer=False, wishes=wishes)
             self.filter(_remove_matching(pool, self._can_evaluate))
+
+    def _work_out_lookup_values(self, table: JoinedTable, pool: list[Predicate]) -> list[Predicate]:
+        """Take out of the pool the equalities of an indexed field with a subquery on the present rows, and return them.
+
+        The subqueries' steps are added, so that the join can look their results up.
+        """
+        store = self.stores[table.source.table]
+        equalities: list[Predicate] = [
+            link.condition
+            for link in join_comparisons(table.source, pool)
+            if has_subquery(link.other) and self._can_evaluate(link.other) and lookup_rank(store, link.own) < access.ALL
+        ]
+        self.add_subqueries(equalities)
+        return _remove_matching(pool, equalities.__contains__)
 
     def _unnest_reached_keys(self, table: JoinedTable, pool: list[Predicate]) -> list[Predicate]:
         """If the table's rows are relatives of each present row, add a row for each one's key, and return the equality.

@@ -17,11 +17,14 @@ from typing import Any, NamedTuple
 
 from rlj_om.backends.store import Shard, Store
 from rlj_om.errors import QueryError, SchemaError
+from rlj_om.expr import full_text
 from rlj_om.expr.nodes import (
     Exists,
     In,
     IncludeClause,
+    InQuery,
     NearestClause,
+    Not,
     Or,
     Spec,
     Subquery,
@@ -45,6 +48,7 @@ from rlj_om.plan.plans import (
     ParentAndChildrenPlan,
     PhysicalPlan,
     QueryPlan,
+    RowByRowRival,
     SinglePagePlan,
     SubqueriesFirstPlan,
     VectorSearchPlan,
@@ -82,7 +86,7 @@ def plan_query(spec: Spec, stores: Stores, bare: bool) -> QueryPlan:
     slots = shards_by_slot(stores[item.table] for item in walk(tree) if isinstance(item, Source))
     uncorrelated = list(dict.fromkeys(filter(_is_uncorrelated, walk(tree, _is_uncorrelated))))
     if uncorrelated:
-        return SubqueriesFirstPlan(slots, uncorrelated)
+        return SubqueriesFirstPlan(slots, uncorrelated, _row_by_row_rival(spec, uncorrelated, stores, bare))
     graph, parsers = logical.join_graph(tree), _parsers(spec, stores)
     starts = [_vector_start(graph.nearest[0], graph, stores)] if graph.nearest else _starting_points(graph, stores)
     candidates: list[PhysicalPlan] = []
@@ -98,6 +102,23 @@ def plan_query(spec: Spec, stores: Stores, bare: bool) -> QueryPlan:
     if only_scan and (_only_sort_and_project(general.candidates[0].steps) or _groups_one_lookup(general)):
         return _as_single_page(general, only_scan) or general
     return general
+
+
+def _row_by_row_rival(spec: Spec, subqueries: list[Subquery], stores: Stores, bare: bool) -> RowByRowRival | None:
+    """Return the query with exists() for its uncorrelated subqueries, if that is worth a round trip to measure."""
+    tested = rules.without_value_sets(spec)
+    cannot_be_measured = spec.nearest or any(table.cache for table in stores) or full_text.searches_in(walk(spec))
+    if tested == spec or cannot_be_measured or any(map(_is_uncorrelated, walk(tested))):
+        return None
+    plans = [plan_query(each, stores, bare) for each in (tested, *(subquery.spec for subquery in subqueries))]
+    own, *listing = [plan.candidates for plan in plans if isinstance(plan, PagedPlan)]
+    if len(listing) < len(subqueries):
+        return None
+    widest_rank = max(candidates[0].root.access.rank for candidates in listing)
+    has_own_index = any(plan.root.access.serves and plan.root.source in spec.sources for plan in own)
+    only_excludes = all(Not(test) in spec.where for test in walk(spec.where) if isinstance(test, InQuery))
+    may_be_cheaper = widest_rank == access.ALL or (widest_rank > access.FEW and (has_own_index or only_excludes))
+    return RowByRowRival(tested, own, listing, only_excludes) if may_be_cheaper else None
 
 
 def _only_sort_and_project(steps: Iterable[Step]) -> bool:

@@ -58,10 +58,21 @@ class QueryPlan:
 
 
 @dataclass(frozen=True)
+class RowByRowRival:
+    """A form of a query that looks each row up in its subqueries' tables, in place of listing all their values."""
+
+    spec: nodes.Spec
+    candidates: list[PhysicalPlan]
+    subquery_candidates: list[list[PhysicalPlan]]  # those of each subquery that it does not run
+    stops_as_early: bool  # it only has NOT IN, for which the listed values would lead to no row sooner
+
+
+@dataclass(frozen=True)
 class SubqueriesFirstPlan(QueryPlan):
     """A plan to run the uncorrelated subqueries, and then to plan the query again with their results."""
 
     subqueries: Sequence[nodes.Subquery]
+    rival: RowByRowRival | None = None  # each run takes it if it is the cheaper
 
 
 @dataclass(frozen=True)

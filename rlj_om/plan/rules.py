@@ -13,10 +13,10 @@ from msgspec.structs import replace
 
 from rlj_om.expr import nodes
 from rlj_om.expr.logic import combine, common_conjuncts, conjuncts, implied_predicate, rejects_null
-from rlj_om.expr.nodes import SWAPPED_OPERATORS, And, Compare, Exists, InQuery, Or, Predicate, sources_in
+from rlj_om.expr.nodes import SWAPPED_OPERATORS, And, Compare, Exists, InQuery, Not, Or, Predicate, sources_in
 from rlj_om.plan.logical import LogicalFilter, LogicalGroup, LogicalJoin, Operator, Scan, UnaryOperator
 from rlj_om.plan.restrictions import EQUALITIES, RANGES, restrictions
-from rlj_om.schema.tables.table import Source
+from rlj_om.schema.tables.table import Column, Source
 
 Conditions = tuple[Predicate, ...]
 
@@ -84,22 +84,52 @@ def derive_filters_from_or(tree: Operator) -> Operator:
     return _map_conditions(tree, derived)
 
 
+def as_exists(test: InQuery) -> Exists | None:
+    """Return `exists(y == x)` for `x in (select y)`, or None if the one might not be true just where the other is."""
+    if nodes.is_list(test.term) or nodes.aggregates_in(test.term) or isinstance(test.values, nodes.Reachable):
+        return None
+    spec = test.values.spec
+    if not spec.plain or nodes.is_list(spec.column):
+        return None
+    matching = spec._replace(where=(*spec.where, Compare("==", spec.column, test.term)))
+    return Exists(matching, offset=0, limit=None)
+
+
 def in_to_exists(tree: Operator) -> Operator:
     """Rewrite `x in (select y)` as `exists(y == x)`, if it is correlated or x is one row's, and so list no y."""
 
     def joined(condition: Predicate, others: Conditions) -> list[Predicate]:
-        if not isinstance(condition, InQuery) or nodes.is_list(condition.term) or nodes.aggregates_in(condition.term):
+        if not isinstance(condition, InQuery):
             return [condition]
-        if isinstance(condition.values, nodes.Reachable):
-            return [condition]
-        spec = condition.values.spec
         is_of_one_row = any(restrictions(others, "==", on=source.key) for source in sources_in(condition.term))
-        if not (spec.plain and (is_of_one_row or sources_in(condition.values))) or nodes.is_list(spec.column):
-            return [condition]
-        matching = spec._replace(where=(*spec.where, Compare("==", spec.column, condition.term)))
-        return [Exists(matching, offset=0, limit=None)]
+        test = as_exists(condition) if is_of_one_row or sources_in(condition.values) else None
+        return [test or condition]
 
     return _map_conditions(tree, joined)
+
+
+def _is_never_null(term: nodes.Term, spec: nodes.Spec) -> bool:
+    """Tell whether a term is a required field of one of the query's tables that is not left-joined."""
+    inner = [spec.root, *(join.source for join in spec.joins if not join.outer)]
+    return isinstance(term, Column) and not term.nullable and term.source in inner
+
+
+def without_value_sets(spec: nodes.Spec) -> nodes.Spec:
+    """Return the query with exists() in the place of each `in (select ...)` of its WHERE that means the same."""
+
+    def changed(condition: Predicate) -> Predicate:
+        match condition:
+            case And(parts) | Or(parts):
+                return type(condition)(tuple(map(changed, parts)))
+            case InQuery(term) if sources_in(term):
+                return as_exists(condition) or condition
+            case Not(InQuery(term, values) as test) if found := as_exists(test):
+                # With a NULL on either side, NOT IN is unknown where NOT EXISTS is true.
+                if _is_never_null(term, spec) and _is_never_null(values.spec.column, values.spec):
+                    return Not(found)
+        return condition
+
+    return spec._replace(where=tuple(map(changed, spec.where)))
 
 
 def flattened(outer: Exists, always: bool = False) -> Exists:

@@ -50,15 +50,19 @@ class JoinComparison(NamedTuple):
 
 
 def join_comparisons(source: Source, conditions: Iterable[Predicate]) -> list[JoinComparison]:
-    """Return the conditions that compare a term of `source` with one of other tables, with `source` on the left."""
+    """Return the conditions that compare a term of `source` with one of other tables, with `source` on the left.
+
+    Only the other side of an equality with a column may have a subquery.
+    """
     found = []
     for test in conditions:
-        if isinstance(test, Compare) and not (is_list(test.left) or has_subquery(test)):
+        if isinstance(test, Compare) and not is_list(test.left):
             for op, own, other in (
                 (test.op, test.left, test.right),
                 (SWAPPED_OPERATORS[test.op], test.right, test.left),
             ):
-                if sources_in(own) == {source} and (others := sources_in(other)) and source not in others:
+                is_usable = (op == "==" and isinstance(own, Column)) or not has_subquery(test)
+                if is_usable and sources_in(own) == {source} and (others := sources_in(other)) and source not in others:
                     found.append(JoinComparison(test, op, own, other))
     return found
 

@@ -31,6 +31,7 @@ from rlj_om.plan.plans import (
     PagedPlan,
     PhysicalPlan,
     QueryPlan,
+    RowByRowRival,
     SinglePagePlan,
     SubqueriesFirstPlan,
     VectorSearchPlan,
@@ -41,7 +42,7 @@ from rlj_om.plan.steps import ReadStep
 from rlj_om.plan.subqueries import substituted
 from rlj_om.read import fixpoint, one_trip, summaries, vectors
 from rlj_om.read.allowance import Allowance, PlanTooCostly
-from rlj_om.read.choosing import Contest, Start, adjust_to_progress, first_lookups
+from rlj_om.read.choosing import Contest, Start, adjust_to_progress, first_lookups, is_cheaper_row_by_row
 from rlj_om.read.execution import NO_CUTOFF, Execution
 from rlj_om.read.executor import Executor, TimingExecutor
 from rlj_om.read.frontier import Frontier
@@ -138,6 +139,14 @@ def _links_of_frontier(catalog: Catalog, snapshot: Snapshot, links: Spec, fronti
     return rows(catalog, BoundQuery(links, params, bare=False, snapshot=snapshot, frontier=frontier))
 
 
+def _prefers_rival(catalog: Catalog, bound_query: BoundQuery, rival: RowByRowRival, snapshot: Snapshot) -> Op[bool]:
+    """Measure whether looking each row up costs less than listing the subqueries' values."""
+    # Nothing says how soon a scan would come upon rows that are in a list, so its limit is not counted on.
+    limit = bound_query.limit if rival.stops_as_early else None
+    lookups = LookupReader(catalog, snapshot, _KEYS_IN_MEMORY)
+    return is_cheaper_row_by_row(rival, Executor(lookups, bound_query.params, bound_query.offset, limit))
+
+
 def _plan_and_run_subqueries(
     catalog: Catalog, bound_query: BoundQuery, before_each: Callable[[Subquery, BoundQuery], Op[None]] | None = None
 ) -> Op[tuple[BoundQuery, PagedPlan, Snapshot]]:
@@ -148,6 +157,10 @@ def _plan_and_run_subqueries(
     plan = yield from cached_plan(catalog, bound_query)
     snapshot = bound_query.snapshot or Snapshot(catalog.server, plan.slots)
     while isinstance(plan, SubqueriesFirstPlan):
+        if plan.rival and (yield from _prefers_rival(catalog, bound_query, plan.rival, snapshot)):
+            bound_query = bound_query._replace(spec=plan.rival.spec, snapshot=snapshot)
+            plan = yield from cached_plan(catalog, bound_query)
+            continue
         results, params = {}, list(bound_query.params)
         for subquery in plan.subqueries:
             is_exists = isinstance(subquery, Exists)

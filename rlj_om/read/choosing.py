@@ -15,7 +15,7 @@ from typing import NamedTuple
 from rlj_om.backends.lookups import Part
 from rlj_om.plan import access
 from rlj_om.plan.costs import Estimate, Sizes, reading_steps
-from rlj_om.plan.plans import OrderedScanPlan, PhysicalPlan
+from rlj_om.plan.plans import OrderedScanPlan, PhysicalPlan, RowByRowRival
 from rlj_om.plan.steps import ReadStep, SortStep
 from rlj_om.read.allowance import TRIAL_ROWS
 from rlj_om.read.execution import Execution
@@ -174,3 +174,15 @@ class Contest:
         self._costs[plan] = max(cost, self._costs[plan])
         self._small_starts = [other for other in self._small_starts if other is not plan]
         self._tries_left -= 1
+
+
+def is_cheaper_row_by_row(rival: RowByRowRival, execution: Execution) -> Op[bool]:
+    """Tell whether the rival should read fewer rows in all than the subqueries that it spares would by themselves."""
+    listing_plans = [plan for candidates in rival.subquery_candidates for plan in candidates]
+    contest = Contest([*rival.candidates, *listing_plans], counting=False)
+    yield from contest.measure(execution, reads_first_page=False)
+
+    def least_cost(candidates: Sequence[PhysicalPlan]) -> float:
+        return min(contest.estimates[plan].cost for plan in candidates)
+
+    return max(least_cost(rival.candidates), TRIAL_ROWS) < sum(map(least_cost, rival.subquery_candidates))

@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rlj_om import Field, QueryError, alias, exists, func, transaction
+from rlj_om import Field, QueryError, alias, col, exists, func, trace, transaction
 from rlj_om.read.snapshot import Snapshot
+from tests.support.skewed_forum import Forum
 from tests.support.small_shop import ids, stocked
 
 
@@ -32,6 +33,22 @@ def test_not_in_allows_for_nulls(shop):
     assert ids(Client.find(Client.id >> buyers)) == []
     assert ids(Client.find(Client.id >> buyers.where(Order.clientid != None))) == [3]
     assert Order.find(Order.clientid >> buyers.limit(0)).count() == 4
+
+
+def test_a_few_rows_are_looked_up_in_place_of_a_long_list(each_backend):
+    forum = Forum(each_backend, 600, boards=12)
+    Board, Topic, Label = forum.models
+    boards = Board.find().left_join(Label, on=Label.id == Board.id * 40).select(Board.id, Label.id)
+    rows = "select board.id, label.id from board left join label on label.id = board.id * 40"
+    for subject, name in ((Board.id, "board.id"), (Board.seen, "seen"), (Label.topic, "topic")):
+        for listed in ("board", "score", "id"):
+            values = Topic.find().select(getattr(Topic, listed))
+            for test, keyword in ((col(subject).in_(values), "in"), (col(subject).not_in(values), "not in")):
+                sql = f"{rows} where {name} {keyword} (select {listed} from topic) or kind = 3"
+                assert set(boards.where(test | (Board.kind == 3)).all()) == set(forum.oracle.execute(sql)), sql
+    with trace() as calls:
+        assert ids(Board.find(Board.id >> Topic.find().select(Topic.board)).sort_by("id")) == [9, 10, 11]
+    assert sum(call.rows_read for call in calls) <= 2 * 12
 
 
 def test_subqueries_beside_groups(shop):

@@ -57,6 +57,27 @@ STATEMENTS = [
     "cross join topic where id = n limit 3",
     "with recursive r(n) as (select 1 union select score from r, topic where id = n + 1) select * from r",
     "select id from board where exists(select 1 from topic where id = board.id + 1 and views % 2)",
+    # IN outside a WHERE's own conditions, and IN of a row of values
+    "select id, id in (select topic from label) from topic where author = 9",
+    "select id, id in (select score from topic) from board where kind = 1",
+    "select id, score in (select topic from label where id < 0), score in (select topic from label) from topic",
+    "select id in (select topic from label), count(*) from topic where id < 0",
+    "select b.id, t.id in (select topic from label) from board b left join topic t on t.id = b.id * 99",
+    "select id from topic where author = 9 and (id not in (select topic from label) or views % 2)",
+    "select id, id in (select topic from label order by tag, id limit 99) from topic where author = 9",
+    "select id from topic where created = 7 or score in (select seen - 500 from board union select 3)",
+    "select id from topic where created = 7 or score in (select score from topic where author = 9)",
+    "select id from topic where not (created > 7 and score not in (select score from topic where author = 9))",
+    "select id from topic where not (created = 7 or id in (select score from topic where author = 9))",
+    "select id from topic where (board, score) in (select id, kind from board where tenant < 3)",
+    "select id from topic where (board, score + 1) in (select id, kind from board union select 1, 1)",
+    "select id from topic where (board, score) not in (select id, seen from board where tenant < 3)",
+    # Joins on a subquery's value
+    "select b.id, t.id from board b left join topic t on (select max(id) from topic where board = b.id) = t.id",
+    "select b.id, t.id from topic t, board b where t.id = (select max(score) from topic where board = b.id)",
+    "select b.id, t.id from board b left join topic t on t.id = (select min(id) from topic where board = b.id) "
+    "and t.views > 50",
+    "select count(*) from board b join topic t on not t.id = (select max(id) from topic where board = b.id)",
     # Subqueries that the planner runs for each row
     "select id, typeof(exists(select 1 from topic where board = board.id)) from board",
     "select id from board where (select max(score) from topic where board = board.id) = '5' or kind = 1",
@@ -143,6 +164,8 @@ def test_a_cached_plan_takes_other_constants(forum):
         "select id from topic where created > (select max(created) from topic where score = ?1) - ?1",
         "select id from topic where id in (select ?1 union select id from board where kind = ?1)",
         "select id, 1 + (select count(*) from topic where board = board.id and score = ?1) from board",
+        "select id from topic where created = ?1 or board in (select id from board where kind = ?1)",
+        "select t.id from board b join topic t on t.id = (select max(id) from topic where board = b.id and score = ?1)",
     ):
         for value in (3, 1, None, 9, "3", "many", 3):
             expected = forum.oracle.execute(template, [value]).fetchall()

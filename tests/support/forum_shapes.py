@@ -1,6 +1,6 @@
 """Further drawn queries of the skewed forum, for the tests that compare costs with SQLite's."""
 
-from rlj_om import col, desc, exists, func
+from rlj_om import alias, col, desc, exists, func
 from tests.support.skewed_forum import Question, expressions_of, sql_of
 
 # In these statements, `topics` and `others` are conditions on topics, `few` is one that an index serves, and `boards`
@@ -85,7 +85,14 @@ STATEMENTS = {
     "in a union": "select id from topic where id in (select topic from label where id < {author} "
     "union select id from board where {boards})",
     "not in": "select id, created from topic where {topics} and id not in (select topic from label) {page}",
+    "listed or found": "select id from topic where created = {low} or id in (select topic from label where id < 9)",
+    "listed pairs": "select id from topic where (board, created) in (select id, seen from board where {boards})",
+    "listed as a result": "select id, id in (select topic from label) from topic where {few}",
     # Joins
+    "join to the last child": "select board.id, views from board join topic "
+    "on topic.id = (select max(id) from topic e where e.board = board.id) where {boards}",
+    "left join to the newest child": "select board.id, views from board left join topic on topic.id = "
+    "(select id from topic e where e.board = board.id order by created desc, id limit 1) where {boards}",
     "page of a left join": "select topic.id, tag from topic left join label on label.topic = topic.id "
     "where {topics} order by created {direction}, topic.id, label.id limit {limit}",
     "page of a join under a function": "select topic.id, kind + views from topic join board on board.id = board "
@@ -216,3 +223,18 @@ def further_questions(forum):
     joined = Label.find().join(Topic, on=Label.topic == Topic.id).where(Label.topic < low).select(Label.id, Topic.views)
     sql = f"select label.id, views from label join topic on label.topic = topic.id where label.topic < {low}"
     yield Question("join from a range", joined.all, sql, False)
+
+    few, outer = forum.condition(Topic, chance.choice(["author", "board", "score", "created"]), "="), forum.on_boards()
+    unlabelled = Topic.find(few.test, col(Topic.id).not_in(Label.find().select(Label.topic)))
+    sql = f"select id, views from topic where {few.sql} and id not in (select topic from label)"
+    yield Question("not in a long list", unlabelled.select(Topic.id, Topic.views).all, sql, False)
+    boards, Child = Board.find(*expressions_of(outer)), alias(Topic, "child")
+    in_use = boards.where(col(Board.id).in_(Topic.find().select(Topic.board))).select(Board.id, Board.kind)
+    sql = f"select id, kind from board where {sql_of(outer)} and id in (select board from topic)"
+    yield Question("in a long list", in_use.all, sql, False)
+    last = Child.find(Child.board == Board.id).select(func.max(Child.id)).scalar()
+    joined = boards.join(Topic, on=Topic.id == last).select(Board.id, Topic.views)
+    sql = (
+        "select board.id, views from board join topic on topic.id = (select max(id) from topic where board = board.id)"
+    )
+    yield Question("join to a subquery's row", joined.all, f"{sql} where {sql_of(outer)}", False)

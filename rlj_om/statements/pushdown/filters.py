@@ -95,6 +95,7 @@ def push_down(select: Select, pushed_selects: list[RedisRead]) -> Pushdown:
             pushdown.computed_filters |= dict.fromkeys(computed_filters(condition.node, condition.sources, reads))
             compared = [origin(column) for pair in equalities(condition.node) for column in pair]
             pushdown.joined += [column for column in compared if column.source in reads and not column.type.key]
+        links += [link for link in _links(_tested_columns(core), reads) if link not in links]
         pushdown.columns_with_keys += _compared_by_key(core)
     pushdown.joined += [column for column in pushdown.columns_with_keys if column.source in reads]
     for compound in (item for item in walk(select) if isinstance(item, Select)):
@@ -295,10 +296,11 @@ def _joined_columns(condition: _SourceCondition) -> _ColumnPairs:
     node = condition.node
     yield from targets(equalities(node))
     match node:
-        case nodes.Membership(nodes.ColumnReference(subject), [nodes.SubqueryRows(select)]):
-            yield from ((subject, origins.narrowable_result(select, core, 0)) for core in select.cores)
-            if subject.source in condition.sources and not select.operators:
-                yield origins.result_column(select.cores[0], 0), subject
+        case nodes.Membership(subjects, [nodes.SubqueryRows(select)]):
+            for position, subject in _listed_columns(subjects, select):
+                yield from ((subject, origins.narrowable_result(select, core, position)) for core in select.cores)
+                if subject.source in condition.sources and not select.operators:
+                    yield origins.result_column(select.cores[0], position), subject
         case nodes.ExistsSubquery():
             select = node.select
         case _:
@@ -307,6 +309,33 @@ def _joined_columns(condition: _SourceCondition) -> _ColumnPairs:
     if not select.operators and not select.cores[0].grouped:
         inner = [pair for part in _required_conditions(select.cores[0].where) for pair in equalities(part)]
         yield from targets(inner)
+
+
+def _listed_columns(subject: Expression, select: Select) -> list[tuple[int, SourceColumn]]:
+    """Return the columns on the left of an IN, alone or in a row of values, with the positions of their results."""
+    values = subject.operands if isinstance(subject, nodes.RowValue) else [subject]
+    if len(values) != len(select.types):  # SQLite will refuse it
+        return []
+    return [(position, column) for position, value in enumerate(values) if (column := column_of(value))]
+
+
+def _tested_columns(core: SelectCore) -> _ColumnPairs:
+    """Yield each (supplier, target) pair of an IN whose false results count too, as among results or under a NOT.
+
+    The subquery's other rows make no difference only if neither column can be NULL.
+    """
+
+    def is_never_null(column: SourceColumn | None, owner: SelectCore) -> bool:
+        is_required = column and column.table_column and not column.table_column.nullable
+        is_required = is_required and column and column.type.kind != "float"  # SQLite takes NaN as NULL
+        return bool(column and is_required and origins.is_never_padded(column.source, owner) and not owner.grouped)
+
+    for node in walk([core.results, core.where]):
+        match node:
+            case nodes.Membership(nodes.ColumnReference(subject), [nodes.SubqueryRows(select)]) if not select.operators:
+                listed = origins.narrowable_result(select, select.cores[0], 0)
+                if is_never_null(subject, core) and is_never_null(listed, select.cores[0]):
+                    yield subject, listed
 
 
 def _matched_results(select: Select) -> _ColumnPairs:

@@ -21,7 +21,7 @@ from rlj_om.statements.queries import OPERATORS, SWAPPED_OPERATORS
 from rlj_om.statements.sqlite.constants import evaluate
 from rlj_om.statements.syntax import nodes
 from rlj_om.statements.syntax.nodes import Expression, FromSource, OrderingTerm, Select, SelectCore, SourceColumn
-from rlj_om.statements.syntax.tree import column_of, columns_in, conjuncts, same_expression
+from rlj_om.statements.syntax.tree import column_of, columns_in, conjuncts, outer_sources, same_expression
 from rlj_om.statements.variables import translated
 
 _COMPARE = dict(zip(nodes.COMPARISONS, (eq, ne, lt, le, gt, ge), strict=True))
@@ -222,7 +222,8 @@ class QueryTranslator:
                 return self.condition(operand, not negated)
             case nodes.Conjunction(parts) | nodes.Disjunction(parts):
                 needs_all = isinstance(node, nodes.Conjunction) != negated
-                test = reduce(and_ if needs_all else or_, [self.condition(part, negated) for part in parts])
+                translate = self.condition if needs_all else self._alternative
+                test = reduce(and_ if needs_all else or_, [translate(part, negated) for part in parts])
                 if not negated and _is_keyset_test(node):
                     with suppress(QueryError):
                         return queries.with_bound(test, translated(node, self._keyset_bound))
@@ -230,6 +231,8 @@ class QueryTranslator:
             case nodes.ComparisonOperation(operator, nodes.RowValue(lefts), nodes.RowValue(rights)):
                 require(len(lefts) == len(rights))
                 return self.condition(_row_comparison(operator, lefts, rights), negated)
+            case nodes.ComparisonOperation("=", left, right) if _is_key_from(left, right) or _is_key_from(right, left):
+                test = self.result(left) == self.result(right)
             case nodes.Membership(subject, [nodes.SubqueryRows(select)]):
                 require(not negated or all(map(self._never_null, [subject, select.cores[0].results[0].node])))
                 test = self._exists(select, subject)
@@ -238,6 +241,16 @@ class QueryTranslator:
             case _:
                 test = translated(node, self._simple_condition)
         return ~test if negated else test
+
+    def _alternative(self, node: Expression, negated: bool) -> Condition:
+        """Translate one arm of an OR. An IN keeps its list of values, which an index can serve beside the others."""
+        match node:
+            case nodes.Membership(subject, [nodes.SubqueryRows(select)]) if not (negated or outer_sources(select)):
+                core, value = select.cores[0], select.cores[0].results[0].node
+                is_plain = len(core.results) == 1 and not (select.operators or select.limit or core.grouped)
+                if is_plain and column_of(subject) and column_of(value) and _compare_plainly(subject, value):
+                    return Expr.in_(self.key(subject), self.rows(core).select(self.key(value)))
+        return self.condition(node, negated)
 
     def can_test(self, node: Expression) -> bool:
         """Say whether a condition has a translation."""
@@ -395,6 +408,20 @@ def _looks_up(node: Expression, source: FromSource) -> bool:
     columns = [column for operand in node.operands if (column := column_of(operand))]
     own = [column.table_column for column in columns if column.source is source]
     return len(columns) == 2 and len(own) == 1 and bool(own[0] and own[0].leads_an_index)
+
+
+def _compare_plainly(left: Expression, right: Expression) -> bool:
+    """Say whether two values are of one type, which has neither a collation nor a key function."""
+    return left.type is right.type and comparable(left.type) and not (left.type.collation or left.type.key)
+
+
+def _is_key_from(subject: Expression, other: Expression) -> bool:
+    """Say whether a unique field is compared with a subquery on other sources' rows, as in a join to a latest child."""
+    column = column_of(subject)
+    if not (column and column.table_column and column.table_column.unique and isinstance(other, nodes.ScalarSubquery)):
+        return False
+    named = outer_sources(other)
+    return bool(named) and column.source not in named and _compare_plainly(subject, other)
 
 
 def _last_source(node: Expression, core: SelectCore) -> int:
