@@ -9,7 +9,7 @@ from rlj_om.schema.documents.codec import UnreadableDocument
 from rlj_om.schema.evolution.stored_fields import conversion_to, objects_at
 from rlj_om.schema.records import document
 from rlj_om.schema.records.document import Doc
-from rlj_om.schema.records.record import WRONG_TYPE_ERRORS, Data
+from rlj_om.schema.records.record import WRONG_TYPE_ERRORS, Data, Names, StoredField
 from rlj_om.schema.tables.table import Table
 from rlj_om.write.row_changes import Change, change_between
 
@@ -45,13 +45,15 @@ class EntryReader:
     def _brought_up_to_date(self, text: bytes) -> Data:
         """Return a document's values as the migrations since would have left them: renamed, filled in and converted."""
         data = Doc(text).data if text else {}
+        self._give_up_retired_names(data)
         for field in sorted(self._store.record.fields, key=lambda field: len(field.names)) if data else ():
             name, convert = field.names[-1], conversion_to(field.type) if field.was_retyped_by_rewrite else None
             if not (field.was or field.earlier_defaults or convert):
                 continue
             default = field.default_at(self._committed_at) if field.earlier_defaults else ""
+            earlier_names = self._own_earlier_names(field) if field.was else []
             for holder in objects_at(data, field.names[:-1]):
-                for earlier in reversed(field.was):
+                for earlier in earlier_names:
                     if earlier in holder:
                         holder.setdefault(name, holder[earlier])
                 if default and name not in holder:
@@ -60,6 +62,37 @@ class EntryReader:
                     with suppress(*WRONG_TYPE_ERRORS):  # the model will say what is wrong with it
                         holder[name] = convert(holder[name])
         return data
+
+    def _give_up_retired_names(self, data: Data) -> None:
+        """Repeat on a document, in order, the renamings and removals that have been finished since it was written."""
+        for retired in self._store.record.retired_names:
+            if self._committed_at > retired.until or (not retired.successor and self._is_old_readers(retired.names)):
+                continue
+            for holder in objects_at(data, retired.names[:-1]):
+                if retired.names[-1] in holder:
+                    value = holder.pop(retired.names[-1])
+                    if retired.successor:
+                        holder.setdefault(retired.successor, value)
+
+    def _is_old_readers(self, names: Names) -> bool:
+        """Tell whether a removed field is listed again only because an old model, which requires it, is reading.
+
+        A new field with no default comes into use through a migration, which marks it as required.
+        """
+        return any(
+            field.names == names and not (field.default or field.has_default_factory or field.required)
+            for field in self._store.record.fields
+        )
+
+    def _own_earlier_names(self, field: StoredField) -> list[str]:
+        """List, latest first, the earlier names of a field that can mean no other field."""
+        if field.rename_stage:
+            return [field.was[-1]]
+        parent = field.names[:-1]
+        others = [other for other in self._store.record.fields if other is not field and other.names[:-1] == parent]
+        taken = {name for other in others for name in (other.names[-1], *other.was)}
+        taken |= {retired.names[-1] for retired in self._store.record.retired_names if retired.names[:-1] == parent}
+        return [name for name in reversed(field.was) if name not in taken]
 
     def _model(self, data: Data) -> Any:
         """Return the model for some values. It counts as read from them, so writing it loses no later change."""

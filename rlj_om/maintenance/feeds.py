@@ -8,11 +8,13 @@ from rlj_om.backends import feed
 from rlj_om.backends.store import Store
 from rlj_om.catalog.scans import run_on_shard
 from rlj_om.changes import cursors
-from rlj_om.schema.records.record import StoredField, TableRecord
+from rlj_om.schema.records.record import RetiredName, StoredField, TableRecord
 from rlj_om.schema.tables.table import Table
 from rlj_om.scripts.calls import read_server_time
 from rlj_om.scripts.constants import CONSUMERS, FEED, FEED_TRIMMED, META, POSITION_OF
-from rlj_om.wire.effects import Op
+from rlj_om.wire.effects import Op, Sleep
+
+_OVER_A_MILLISECOND = 0.002
 
 
 def wanted_lifetime(table: Table, record: TableRecord, drop: bool) -> int:
@@ -41,6 +43,24 @@ def with_earlier_defaults(store: Store, fields: tuple[StoredField, ...]) -> Op[t
         if field.names in replaced
         else field
         for field in fields
+    )
+
+
+def retired_names(store: Store, fields: tuple[StoredField, ...]) -> Op[tuple[RetiredName, ...]]:
+    """Return a table's retired names, with those that it gives up by changing to these fields."""
+    record, after = store.record, {field.names: field for field in fields}
+    renamed = [old for old in record.fields if old.rename_stage and not after.get(old.names, old).rename_stage]
+    # A name also leaves the list when a renaming starts, but then the list does not get shorter.
+    forgotten = [old for old in record.fields if old.names not in after] if len(fields) < len(record.fields) else []
+    if not (record.feed and (renamed or forgotten)):
+        return record.retired_names
+    now = yield from read_server_time(store.server, store.home)
+    yield Sleep(_OVER_A_MILLISECOND)  # so that no entry with the name's next field has this time
+    renamed.sort(key=lambda old: len(old.names))  # the path to an embedded field has its holder's new name
+    return (
+        *record.retired_names,
+        *(RetiredName(now, (*old.names[:-1], old.was[-1]), old.names[-1]) for old in renamed),
+        *(RetiredName(now, old.names) for old in forgotten),
     )
 
 

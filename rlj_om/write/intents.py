@@ -30,6 +30,7 @@ from rlj_om.schema.records.table_identity import NO_TABLE
 from rlj_om.schema.tables.computed import forget_computed
 from rlj_om.schema.tables.table import Column, Table
 from rlj_om.schema.tables.triggers import now
+from rlj_om.wire.generator_blocks import refuse_leaked_block
 from rlj_om.write.draft import Draft
 
 _NONE: Mapping[str, float] = {}
@@ -59,6 +60,7 @@ def refuse_other_tenant(table: Table, read_under: str, in_force: str) -> None:
 def refuse_other_tenants_model(model: Any) -> None:
     """Raise ConflictError if a model was read or saved under another tenant than the one in force."""
     if origin_of(model):
+        refuse_leaked_block()
         refuse_other_tenant(model.__table__, model._birth.prefix, model.__table__.prefix)
 
 

@@ -1,18 +1,25 @@
-"""Under drawn concurrent writes, cut connections and lost replies, the feed, a consumer and watchers end up right."""
+"""Under drawn concurrent writes, cut connections and lost replies, the feed, a consumer and watchers end up right.
 
+So do hooks under several tenants, and a feed whose model goes through drawn changes.
+"""
+
+import asyncio
 import random
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from datetime import timedelta
+from itertools import count
 
 import pytest
 
 import rlj_om
 from rlj_om import ConflictError, Field, ForeignKeyError, NotFoundError, PartitionError, Statement, func, transaction
 from tests.support.changing_shop import declare, next_within
+from tests.support.maintenance import LONG, Stopped, at_step, migrate_stepwise, model, stop
 from tests.support.proxy import proxy
 
+SEEDS = range(20 if LONG else 1)
 LAST = 1000  # the key and total of the last order
 GROUPS = "select total, count(*) from [Order] group by total order by total"
 JOIN = "select name, [Order].id from Client join [Order] on clientid = Client.id where total > 1 order by [Order].id"
@@ -126,3 +133,99 @@ def test_on_every_kind_of_server(any_db):
 def test_with_lost_replies(each_backend, script):
     with proxy(each_backend.server, delay=0) as lossy, rlj_om.connected(lossy.url):
         check_under_load(each_backend, lambda: lossy.drop_next_reply(script))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_each_tenants_hooks_see_and_write_only_its_own(each_backend, seed):
+    Base, draw = each_backend.base(), random.Random(f"{seed} {each_backend.backend}")
+    names = {"a": range(100, 200), "b": range(200, 300)}  # the totals that each tenant writes
+
+    class Audit(Base):
+        id: int | None = Field(default=None, primary_key=True, auto=True)
+        entry: tuple[str, int, int | None, int | None]
+
+    class Client(Base):
+        id: int = Field(primary_key=True)
+
+    class Order(Base):
+        id: int = Field(primary_key=True)
+        clientid: int = Field(default=1, foreign_key=Client.id, on_delete="cascade")
+        total: int
+
+        def on_write(self, change):
+            totals = [row and row.total for row in (change.old, change.new)]
+            Audit.create(entry=(rlj_om.current_tenant(), change.key, *totals))
+
+    async def write(tenant, kind, key, total):
+        with suppress(ConflictError, ForeignKeyError, NotFoundError):
+            if kind == "transaction":
+                async with transaction():
+                    with rlj_om.using(prefix=tenant):  # it ends before the hook runs
+                        await Order(id=key, total=total).asave()
+                return
+            with rlj_om.using(prefix=tenant):
+                if kind == "update":
+                    await (await Order.aget(key)).aupdate(total=total)
+                elif kind == "query":
+                    await Order.find(Order.id == key).aupdate(total=total)
+                elif kind == "cascade":
+                    await Client.adelete(1)
+                    await Client(id=1).asave()
+                else:
+                    await Order.aupsert(Order(id=key, total=total))
+
+    async def main():
+        kinds = ["transaction", "update", "query", "upsert"] * 2 + ["cascade"]
+        for _ in range(6):
+            tenants = draw.choices(list(names), k=6)
+            await asyncio.gather(
+                *(write(t, draw.choice(kinds), draw.randrange(2), draw.choice(names[t])) for t in tenants)
+            )
+
+    for tenant, totals in names.items():
+        with rlj_om.using(prefix=tenant):
+            Order.create(id=Client.create(id=1).id, total=totals[0])
+    asyncio.run(main())
+    for tenant, totals in names.items():
+        with rlj_om.using(prefix=tenant):
+            entries = [audit.entry for audit in Audit.find()]
+            stored = [(order.id, order.total) for order in Order.find()]
+        assert {seen for seen, *_ in entries} == {tenant}
+        # Each state that a row has had is either replaced by a change or stored, whatever their order was.
+        made = [(key, new) for _, key, _, new in entries if new]
+        assert sorted(made) == sorted([(key, old) for _, key, old, _ in entries if old] + stored)
+        assert all(total in totals for _, total in made)
+    assert each_backend.keys() == []
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_feed_follows_each_value_through_drawn_migrations(each_backend, seed):
+    Base, draw, numbers = each_backend.base(), random.Random(f"{seed} {each_backend.backend}"), count(1)
+    fields, rows = {"a": next(numbers)}, []  # a field's first default also tells it from others of its name
+
+    def declared(**was):
+        columns = {name: (int, Field(default, was=was.get(name))) for name, default in fields.items()}
+        return model(Base, meta={"feed": timedelta(days=1), "exclusive": True}, **columns)
+
+    def insert_and_compare(Thing):
+        rows.append({field: next(numbers) for field in fields.values()})
+        Thing.create(id=len(rows), **{name: rows[-1][field] for name, field in fields.items()})
+        expected = [[row.get(field, field) for field in fields.values()] for row in rows]
+        assert [[getattr(change.new, name) for name in fields] for change in rlj_om.feed(Thing)] == expected
+
+    insert_and_compare(declared())
+    for _ in range(10):
+        old, free = draw.choice(list(fields)), sorted(set("abc") - set(fields))
+        if not free:
+            del fields[old]
+            rlj_om.rewrite(declared(), lambda row: {n: row[n] for n in ("id", *fields)}, name=str(next(numbers)))
+        elif draw.random() < 0.4:
+            fields[draw.choice(free)] = next(numbers)
+        else:
+            fields[new := draw.choice(free)] = fields.pop(old)
+            Renamed = declared(**{new: old})
+            with suppress(Stopped):
+                migrate_stepwise(each_backend, Renamed, at_step(draw.randrange(1, 9), stop))
+            insert_and_compare(Renamed)
+            rlj_om.migrate(Renamed)
+        insert_and_compare(declared())

@@ -183,6 +183,7 @@ class Restore:
             children=tuple(dict.fromkeys((*(old.record.children if old else ()), *children))),
             unverified=item.record.unverified,
             rewrites=item.record.rewrites,
+            retired_names=item.record.retired_names,
             feed=max(item.record.feed, table.feed),
             row_pass_id=set_up.new_version() if item.record.unverified else 0,
         )

@@ -57,7 +57,7 @@ def _pending(catalog: Catalog, table: Table, drop: bool, dry_run: bool) -> Op[li
     store = yield from catalog.ensure_table(table)
     # This counts the rows that other libraries wrote. It is None if the RediSearch index is gone.
     count = yield from search_index.count_foreign_rows(store)
-    # These are fields that the model has removed, and whose names it gives to other fields.
+    # These are removed fields whose names the model gives to other fields.
     forgotten = yield from removed_fields.displaced(store, table)
     if forgotten:
         store = catalog.store_of(replace(store.record, **removed_fields.changes_to_forget(store.record, forgotten)))
@@ -223,6 +223,7 @@ class Migration:
         """
         if "fields" in fields:
             fields["fields"] = yield from feeds.with_earlier_defaults(self.store, fields["fields"])
+            fields["retired_names"] = yield from feeds.retired_names(self.store, fields["fields"])
         yield from self.catalog.change_record(self.store, breaks_reads, **fields)
         return True
 

@@ -159,6 +159,7 @@ _STORED_NAMES = {
     "changing_to_type": "becoming",
     "rename_stage": "moving",
     "is_being_checked": "checking",
+    "is_removed": "removed",
     "table_id": "birth",
     "indexes_being_built": "building",
     "unproven_rules": "unproven",
@@ -199,6 +200,9 @@ class StoredField(Struct, frozen=True, omit_defaults=True, rename=_STORED_NAMES)
     # For the feed's old rows: each default that has been replaced, after the server's time in milliseconds until which
     # it stood in for the field. The latest is last.
     earlier_defaults: tuple[tuple[int, str], ...] = ()
+    # For the models in its dicts and unions: each `Class.field`, with the JSON that stands in where one lacks it.
+    inner_defaults: tuple[tuple[str, str], ...] = ()
+    is_removed: bool = False  # by a migration with `drop`, so a model that has its name means another field
 
     @property
     def written_as(self) -> Names:
@@ -216,6 +220,14 @@ class StoredField(Struct, frozen=True, omit_defaults=True, rename=_STORED_NAMES)
 
     def __str__(self) -> str:
         return ".".join(self.names)
+
+
+class RetiredName(Struct, frozen=True, omit_defaults=True):
+    """A name that a field has given up, and that another may take. The feed's older entries still have it."""
+
+    until: int  # the server's time, in milliseconds
+    names: Names
+    successor: str = ""  # the field's next name; empty if it was removed
 
 
 class TableRecord(Struct, frozen=True, rename=_STORED_NAMES):
@@ -250,6 +262,7 @@ class TableRecord(Struct, frozen=True, rename=_STORED_NAMES):
     closed_for: Literal["", "drop", "restore", "migrate"] = ""  # the job that has the table to itself
     nested: tuple[str, ...] = ()  # other tables' prefixes that start with this one's
     feed: int = 0  # the milliseconds for which each change is kept, or 0 for no feed
+    retired_names: tuple[RetiredName, ...] = ()  # those given up while it had a feed, the latest last
     tenant: str | None = None  # whose table it is: empty outside any tenant, and None in a record too old to say
     secret: str = ""  # the random key that encrypts cursors. An older record gets one when it is next changed
 
