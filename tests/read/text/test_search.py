@@ -7,12 +7,14 @@ from contextlib import closing
 from random import Random
 
 import pytest
+import Stemmer
 
 import rlj_om
 from rlj_om import ConflictError, Field, HashModel, QueryError, SchemaError, check, func, transaction
 from rlj_om.read.text import ranking, word_order
 from rlj_om.schema.records.record import Index, Path
 from rlj_om.schema.records.text_entries import text_tokens
+from rlj_om.schema.text.analyser import analyse
 from rlj_om.schema.text.phrases import Phrase, occurrences, wanted_words
 from rlj_om.schema.text.spellings import spelling_starts
 from rlj_om.schema.values.words import LANGUAGES, analysis_of
@@ -406,3 +408,14 @@ def test_a_long_phrase_must_match_to_its_end(each_backend):
     add_texts(Issue, f"{start} x end", f"{start} end x", f"{start} x x end")
     hits = Issue.find().search(f'"{start} end"')
     assert (ids(hits.limit(1)), hits.count()) == ([2], 1)
+
+
+def test_stems_are_those_that_stored_indexes_hold():
+    """Each of these words has another stem in some release of PyStemmer, under which a search would miss its rows."""
+    assert analyse("added international intervals university", "english").stems == [
+        "add",
+        "internat",
+        "interval",
+        "universiti",
+    ]
+    assert Stemmer.version().split(".")[:2] == ["3", "1"], "another release needs a migration of the indexes"
