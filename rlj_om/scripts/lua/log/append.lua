@@ -1,7 +1,7 @@
--- Writes the change log: a stream of the old versions of a shard's changed rows, by which long reads keep their
--- instant.
--- An entry's id is its time and the bytes logged so far. It holds the id before it, so that a gap
--- shows, and keys and old documents in turn, joined by NUL.
+-- Writes the change log: a stream of the old versions of a shard's changed rows. From it a read of several pages sees
+-- every row as it was when the read began.
+-- An entry's id is "<time>-<offset>". The offset counts the bytes logged so far, and 32 more for each entry. An entry
+-- holds the id before it, so that a gap shows, and keys and old documents in turn, joined by NUL.
 --
 -- A shard is one partition of a table, and its keys start with `prefix`. `clock` is the server's time in milliseconds.
 --
@@ -16,17 +16,19 @@
 -- reviewed; 4, the bytes that may be written before the next review.
 -- Returns true if it has reviewed the log, which it does every few seconds or kilobytes.
 local function append_to_log(part, clock, full)
-  local KEEP_MS, REVIEW_MS = 60000, 5000
+  local KEEP_MS, REVIEW_MS = 60000, 5000 -- how long entries are kept, and the longest that a review may wait
   local ENTRY_BYTES = 2 ^ 15 -- an entry ends with the row that passes this
   local ARGV, prefix, meta, written = ARGV, part.shard.prefix, part.meta, part.written
-  local key, id, bytes, start, stop = prefix .. LOG, meta[2] or '0-0', 0, part.first, part.first + 2 * part.changed - 1
+  local key, id, bytes = prefix .. LOG, meta[2] or '0-0', 0
+  local start, stop = part.first, part.first + 2 * part.changed - 1
   for at = start, stop do
     bytes = bytes + #ARGV[at] + 1
   end
   local time, offset = id:match('(%d+)-(%d+)')
   time, offset = math.max(time, clock), offset + 0 -- ids only rise, whatever the clock does
 
-  -- Most writes only spend the credit that the last review gave, which one entry holds.
+  -- Most writes only spend some of the credit that the last review gave, and so are small enough for one entry.
+  -- If the stream has expired, XADD adds nothing, and the review below makes a new one with a deadline.
   local credit, reviewed_at = (meta[4] or 0) - bytes - written, meta[3] or 0
   local review_can_wait = not full and credit >= 0 and math.abs(clock - reviewed_at) <= REVIEW_MS
   if review_can_wait and part.changed > 0 then

@@ -5,7 +5,7 @@
 --   {'outdated'}            The table's record has changed.
 --   {'lost', position}      The log no longer has all that followed `after`, or it is too much to send.
 --   {'ok', position, is_current, keys and old documents in turn, health, is_index_damaged, index_version, the
---     distinct keys, their present documents}
+--     distinct keys, their present documents}. The position is how far it has read, and is current at the log's end.
 -- A shard that comes with `health` is audited for other writers (see search/audit.lua), and any new `health` is told.
 -- That is for a table whose model says that no other library writes it (Meta.exclusive). `health`, which the client
 -- keeps between calls, has the times of the last clean audit and of the last that found another writer. For a moment
@@ -95,21 +95,24 @@ local function look_for_other_writers(shard)
   local status = run_script(function()
     local info = search_call(shard, 'FT.INFO', shard.all_rows_index or shard.search_index)
     index_version = tonumber(value_named(info, 'max_doc_id')) or false
-    if shard.cache.is_trusted then
+    if shard.cache.is_trusted then -- `key_set` lists the rows that this library wrote
       local ours = call('ZLEXCOUNT', shard.prefix .. shard.key_set, '-', '+')
       shard.cache.is_trusted = ours == tonumber(value_named(info, 'num_docs'))
     end
-    return { 'ok', shard.cache.is_trusted or indexed_row_count(shard) }
+    if not shard.cache.is_trusted then
+      indexed_row_count(shard) -- not for the count: it checks the index, and runs the audit if that is due
+    end
+    return { 'ok' }
   end)[1]
-  return shard.reply.health_changed and cjson.encode(shard.reply.health) or false,
-    status == 'noindex' or status == 'dropped',
-    index_version
+  local new_health = shard.reply.health_changed and cjson.encode(shard.reply.health) or false
+  local is_index_damaged = status == 'noindex' or status == 'dropped'
+  return new_health, is_index_damaged, index_version
 end
 
 return run_script(function()
   local results = {}
   for number, shard in ipairs(cjson.decode(ARGV[1])) do
-    local result = run_script(function()
+    local result = run_script(function() -- which catches a `stop`, and gives its {status, key, detail}
       open_shard(shard)
       local reached, items = logged_items(shard)
       local is_current = reached == shard.reply.log_position and 1 or 0

@@ -27,7 +27,8 @@ local function review_log(budget, prefix, items, bytes, written, clock, full)
   end
   local oldest, newest = queued_stretch(queue, 0), queued_stretch(queue, -1)
   local total = newest and newest.stop or 0
-  local allowed = full and 0 or allowed_log_bytes(oldest and total - oldest.start or 0, written) / budget.sharers
+  local bytes_in_logs = oldest and total - oldest.start or 0
+  local allowed = full and 0 or allowed_log_bytes(bytes_in_logs, written) / budget.sharers
   local fits = bytes <= allowed and not full
   local room = fits and allowed - bytes or allowed
   while oldest do
@@ -49,25 +50,28 @@ local function review_log(budget, prefix, items, bytes, written, clock, full)
 
   -- Queues the stretch that ends at the entry "<time>-<offset>", notes the widest row, and renews the keys' deadlines.
   local function record_position(time, offset)
+    -- An offset counts the bytes that a log has had, and `log_counted` is the one at the last review.
     local noted = redis.call('HMGET', meta, 'log_counted', 'widest')
+    local counted_offset, noted_widest = noted[1] or 0, noted[2] or 0
     local size = 256 -- of what was logged since the last review, with an allowance for its upkeep
     if fits then
-      size = size + math.max(0, math.min(offset - (noted[1] or 0), bytes + 2 * CREDIT_BYTES))
+      size = size + math.max(0, math.min(offset - counted_offset, bytes + 2 * CREDIT_BYTES))
     end
     -- Rows above LARGE_ROW are listed one by one, and do not count here.
-    local average_new_row = math.floor(2 * written / math.max(#items, 2))
+    local average_new_row = math.floor(written / math.max(#items / 2, 1))
     local widest = average_new_row <= LARGE_ROW and average_new_row or 0
     for i = 2, #items, 2 do
       if #items[i] <= LARGE_ROW then
         widest = math.max(widest, #items[i])
       end
     end
-    if widest > math.max(WIDE_ROW, noted[2] or 0) then
+    if widest > math.max(WIDE_ROW, noted_widest) then
       redis.call('HSET', meta, 'widest', widest)
     end
     redis.call('HSET', meta, 'log_counted', offset)
-    redis.call('ZADD', queue, total + size, string.format('%d %d %d-%d %s', size, clock, time, offset + 1, key))
-    redis.call('ZREMRANGEBYSCORE', logs, '-inf', clock - REVIEW_MS)
+    local stretch = string.format('%d %d %d-%d %s', size, clock, time, offset + 1, key) -- bytes, time, id, key
+    redis.call('ZADD', queue, total + size, stretch)
+    redis.call('ZREMRANGEBYSCORE', logs, '-inf', clock - REVIEW_MS) -- a log's score is the time at which it expires
     redis.call('ZADD', logs, clock + KEEP_MS, key)
     for _, name in ipairs({ key, queue, logs }) do
       redis.call('PEXPIREAT', name, clock + KEEP_MS)

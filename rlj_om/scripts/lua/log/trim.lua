@@ -1,4 +1,5 @@
--- Script: empties every change log, if the server is out of memory and would not be without them.
+-- Script: empties every change log, unless the server would be out of memory even without them.
+-- The client runs it when a write has been refused for want of memory.
 --
 -- Argument (RoomArguments): `budget`, a LogBudget as JSON, which says where the logs are listed.
 -- Result (DoneReply): `done` if the logs were emptied, so that the refused write is worth trying again.

@@ -57,7 +57,8 @@ local function reply_to(first, last)
     local docs = read[1] and fetch_rows(cjson.decode(shard), read, 1, #read, true) or {}
     return { cursor, names, docs, timed == '1' and deadlines(read) or {} }
   end
-  return first == last and redis.call(ARGV[last]) or call(unpack(ARGV, first, last))
+  local has_no_key = first == last -- as TIME has none, and `call` needs one
+  return has_no_key and redis.call(ARGV[last]) or call(unpack(ARGV, first, last))
 end
 
 return run_script(function()

@@ -34,7 +34,8 @@ function run_step.window(...)
   return lazy_rank_functions().window(...)
 end
 
--- Tells whether a row's deadline has passed. On `search` Redis removes such a row itself.
+-- Tells whether a row's deadline, which is its member EXPIRES, has passed.
+-- Where each row is a Redis key of its own (there is a `row_prefix`), Redis removes such a row itself.
 local function has_expired(shard, doc, clock)
   if shard.row_prefix or not doc:find(EXPIRES_MARK, 1, true) then
     return false
@@ -46,8 +47,8 @@ end
 -- Returns the unexpired rows of a lookup, and the parts of it that are left.
 -- With `most` it reads one page. Without, it runs to the end, and stops as 'large' past `max_bytes` bytes.
 local function live_rows(shard, lookup, most, clock, max_bytes)
-  -- `guards` keeps the flag's old value. While the flag is set, no step may put work off to a later page.
-  local rows, guards, bytes = {}, shard.cache.must_finish_in_script, 0
+  -- While this flag is set, no step of the lookup may put work off to a later page.
+  local rows, previous_flag, bytes = {}, shard.cache.must_finish_in_script, 0
   shard.cache.must_finish_in_script = not most
   lookup = run_lookup_unpaged(shard, lookup, most or math.huge, max_bytes, function(docs)
     for _, doc in ipairs(docs) do
@@ -56,9 +57,10 @@ local function live_rows(shard, lookup, most, clock, max_bytes)
       end
       bytes = bytes + #doc
     end
-    return bytes, most
+    local has_enough = most ~= nil -- one page is all that is wanted
+    return bytes, has_enough
   end)
-  shard.cache.must_finish_in_script = guards
+  shard.cache.must_finish_in_script = previous_flag
   return rows, lookup
 end
 
@@ -104,7 +106,7 @@ local function is_unchanged(shard, recheck, clock)
     return lazy_rank_functions().total_rows(shard, recheck.counted) == recheck.count
   end
   local rows, parts_left = live_rows(shard, recheck.lookup, recheck.most, clock)
-  local stopped_at = parts_left[1] and (parts_left[1].start or '')
+  local stopped_at = parts_left[1] and (parts_left[1].start or '') -- nil, like `following`, if the lookup has ended
   return stopped_at == recheck.following and match_digests(rows, recheck.digests or {})
 end
 

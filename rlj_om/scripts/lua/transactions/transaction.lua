@@ -9,7 +9,8 @@
 -- With a ticket, a part with
 --   `renew`     extends the ticket's reservations, and gives their number;
 --   `slot`      books a stretch of time at some contended rows, and gives the milliseconds until it begins;
---   neither     releases the ticket's reservations and reserves the keys in `hold`. It gives 0 if they are taken, or 1.
+--   neither     releases the ticket's reservations, and reserves the keys in `hold` if it has any. It gives 1; or 0,
+--               with nothing reserved, if another ticket that is no higher than `request.holds` has one of them.
 -- Errors: outdated, large, wrongtype, refused, evicted, and those of search/search_index.lua.
 --
 -- A `shard` is one partition of a table, or all of an unpartitioned one, and its keys start with `shard.prefix`.
@@ -53,9 +54,9 @@ local function change_turns(part, clock)
     return #own_keys
   end
 
-  -- The last slot is kept among the turns, under a name that no row has, and is cleared away as they are.
-  -- `slot` is {rows, process, lasts}: that name, who books, and for how many milliseconds. Returns the wait until it
-  -- begins.
+  -- Books a stretch of time after the last one that another process has booked, and returns the wait until it begins.
+  -- `slot` is {rows, process, lasts}: a name for the contended rows, who books, and for how many milliseconds.
+  -- The last slot is kept among the turns under that name, which no row has, and is cleared away as they are.
   local function book(slot)
     local process, ends = (call('HGET', prefix .. TURNS, slot.rows) or ''):match('(%d+) (%d+)')
     local is_booked_by_another = process and process ~= slot.process and not is_over(ends, clock)
@@ -72,7 +73,6 @@ local function change_turns(part, clock)
   end
   release(prefix, turn.ticket, clock)
   if part.hold then
-    -- It waits for the turns of other tickets up to `request.holds`.
     if must_wait(prefix, part.hold, #part.hold, request.holds, clock) then
       return 0
     end

@@ -6,7 +6,8 @@
 
 local key_with_checked_type -- the key that was last seen to have the right type
 
--- Returns the status, key and detail with which to stop, if the command could fail.
+-- Returns the status, key and detail with which to stop, if the key has the wrong type or the user may not run the
+-- command. The command's first letter tells the type that it needs.
 local function reason_to_fail(command, key, ...)
   local letter = key ~= key_with_checked_type and command:sub(1, 1)
   local wanted = letter == 'Z' and 'zset' or letter == 'H' and 'hash' or letter == 'X' and 'stream'
@@ -28,13 +29,13 @@ local OWN_COMMANDS =
   { TALLY = true, UNTALLY = true, POST = true, UNPOST = true, REPOST = true, EXPIRED = true, LAPSED = true }
 local derive -- `apply_derived`, once a command has needed it
 
--- Calls `action` with each command in ARGV[at..stop], until it returns something.
+-- Calls `action` with each command in ARGV[at..stop]. At the first that gives a status, key and detail, returns those.
 -- The action is first `reason_to_fail`, which only checks, and then redis.call.
 local function each_command(at, stop, action)
   local ARGV = ARGV
   while at <= stop do
     local last, name, status, key, detail = at + ARGV[at], ARGV[at + 1], nil, nil, nil
-    ARGV[at] = last - at -- reading a number from text is slow
+    ARGV[at] = last - at -- keeps the length as a number for the second pass, since reading one from text is slow
     if OWN_COMMANDS[name] then
       if not derive then
         --#include write/derived

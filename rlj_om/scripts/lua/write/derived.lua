@@ -1,4 +1,4 @@
--- Carries out this library's own commands, from which the script derives Redis commands.
+-- Carries out the commands of a write that Redis does not know, each of which comes to several Redis commands.
 --
 -- A write goes through its commands twice, with two values of `action`: first `reason_to_fail` (write/apply.lua), which
 -- only checks, and then `run`. In the `apply_to_` functions the command is ARGV[at + 1..last]. When checking, they try
@@ -61,7 +61,8 @@ local function apply_to_postings(action, at, last)
 end
 
 -- `EXPIRED prefix key...` adds a delete to the feed for each of these absent rows that has left a copy behind.
--- The feed is the table's stream of changes. Redis removes expired rows silently, so FEED_EXPIRING keeps copies.
+-- The feed is the table's stream of changes. An entry has a row's key, its old document and its new one, joined by NUL.
+-- Redis removes expired rows silently, so the hash FEED_EXPIRING keeps copies.
 local function apply_to_expired(action, at, last)
   local stream, copies = ARGV[at + 2] .. FEED, ARGV[at + 2] .. FEED_EXPIRING
   if action ~= run then
@@ -102,7 +103,8 @@ local function apply_to_lapsed(action, at, last)
     local key, row, deadline = ARGV[i], ARGV[i + 1], tonumber(ARGV[i + 2])
     local copy = run('HGET', copies, key)
     if copy then
-      if count_field_deadlines(copy) > count_field_deadlines(row) and (deadline == 0 or deadline > now()) then
+      local has_lost_field = count_field_deadlines(copy) > count_field_deadlines(row)
+      if has_lost_field and (deadline == 0 or deadline > now()) then -- and the row itself has not expired
         run('XADD', stream, '*', key, key .. '\0' .. copy .. '\0' .. row)
       end
       run('HDEL', copies, key)

@@ -7,11 +7,12 @@
 -- each batch of documents to `take`, which returns the bytes that it holds and whether it has enough.
 --
 -- Expects in scope, or includes:
---   write/write.lua: rare
+--   write/write.lua: rare_steps
 -- lib/shard.lua describes the fields of a `shard`.
 
 -- Tells whether a part looks for values in a sorted set that has none of them. That is the usual case, and showing it
--- costs much less than defining the lookups. A member is a value's token, NUL and a row's key.
+-- costs much less than defining the lookups. The part's `index` names the set, and its `tokens` are the values as they
+-- are spelt there. A member is a token, NUL and a row's key.
 local function finds_no_entry(prefix, part)
   if not (part.tokens and (part.op == 'equal' or part.op == 'bucket')) then
     return false
@@ -33,7 +34,8 @@ end
 -- Returns the guards of a write's part, without the parts that are known to find nothing new.
 -- One that the client has run has the change log's position at that time in `unless_log_at`. Every write moves that.
 local function parts_to_run(write_part)
-  local parts, log_position = {}, write_part.meta[2] or '0-0'
+  local parts = {}
+  local log_position = write_part.meta[2] or '0-0' -- write/write.lua has read the id of the log's last entry
   for _, part in ipairs(write_part.guards) do
     if part.unless_log_at ~= log_position and not finds_no_entry(write_part.shard.prefix, part) then
       parts[#parts + 1] = part
@@ -49,9 +51,9 @@ local function unknown_rows(write_part, first, last, most, max_bytes)
   if not lookup[1] then
     return unknown, bytes
   end
-  local run_guards = rare().lookups().run_lookup_unpaged
+  local run_guards = rare_steps().lookups().run_lookup_unpaged
   if not shard.cache then
-    rare().open_shard(shard)
+    rare_steps().open_shard(shard)
   end
   local known = {}
   for at = first + 1, last, 2 do
@@ -63,22 +65,24 @@ local function unknown_rows(write_part, first, last, most, max_bytes)
         unknown[#unknown + 1], known[doc], bytes = doc, true, bytes + #doc
       end
     end
-    return bytes, #unknown >= most or bytes >= most * 5000
+    local has_enough = #unknown >= most or bytes >= most * 5000 -- fewer will do if they are large
+    return bytes, has_enough
   end
-  -- A lookup that will be run `again` for what it finds leaves the check of the RediSearch index to the run that finds
-  -- nothing.
-  shard.cache.must_finish_in_script, shard.cache.defer_index_check = true, not shard.all_rows_index
+  -- Checking that the RediSearch index is complete is costly. A part marked `again` is repeated by the client until it
+  -- finds no new row, so if all are, only that last run checks. A table of hashes (`all_rows_index`) always does.
+  local can_defer_check = not shard.all_rows_index
   for _, part in ipairs(write_part.guards) do
-    shard.cache.defer_index_check = shard.cache.defer_index_check and part.again
+    can_defer_check = can_defer_check and part.again
   end
+  shard.cache.must_finish_in_script, shard.cache.defer_index_check = true, can_defer_check
   run_guards(shard, lookup, 1000, max_bytes, take)
   shard.cache.defer_index_check = nil
   -- The op `inspect` makes the check that was put off, and scans the table if RediSearch was not answering.
   if shard.cache.index_check_pending and #unknown == 0 then
     run_guards(shard, { { op = 'inspect' } }, 1000, max_bytes, take)
   end
-  if bytes > 0 and max_bytes < 0 then
-    rare().stop('large', shard.prefix)
+  if bytes > 0 and max_bytes < 0 then -- the write had read more than it may before these rows
+    rare_steps().stop('large', shard.prefix)
   end
   return unknown, bytes
 end

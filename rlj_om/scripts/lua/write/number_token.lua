@@ -2,9 +2,10 @@
 
 -- Returns the token for a JSON number whose exponent is at most 40 either way. It is 'o' for zero; or 'p', a character
 -- for the exponent, and the digits; or for a negative number 'n', the same with each character inverted, and '~'.
+-- The exponent is that of the first digit, and its character has the code 80 + exponent. Trailing zeros are dropped.
 local function number_token(text)
   local significant = text:match('^([1-9]%d*[1-9])0*$')
-  if significant then -- a shortcut for most keys
+  if significant then -- a shortcut for most keys: a positive whole number, whose exponent is #text - 1
     return 'p' .. string.char(79 + #text) .. significant
   end
   local sign, integer, fraction, power = text:match('^(-?)(%d+)%.?(%d*)[eE]?(.*)')

@@ -1,5 +1,6 @@
 -- Script: hands the head of a queue out among processes, so that they do not all try to claim the same rows.
--- It is only advice: the claim itself is an ordinary write.
+-- The queue is a query whose rows workers take as jobs. One caller reads its first rows (a "stretch") and sends them
+-- here, where they are "on offer" for a moment, each to one caller. That is only advice: a claim is an ordinary write.
 --
 -- Arguments (OfferArguments): the `prefix` of its keys; the `caller`; how many rows are `wanted`; the `stretch` of rows
 --   that a refill reads; and `refills`, 1 if the rows from ARGV[REST] on are to replace those on offer.
@@ -12,7 +13,8 @@
 -- named fields into a reply.
 --
 -- REST is the place in ARGV after the named arguments. `offered` is the list of rows on offer, `taken` a sorted set of
--- the digests of those handed out, by time, and `refilling` a short-lived lock on reading the next stretch.
+-- the digests of those handed out, by time, and `refilling` a short-lived lock on reading the next stretch. The lock is
+-- 'begun' while a caller reads, and 'done' for a moment after one has found the queue short.
 --
 -- Expects in scope, or includes:
 --   lib/clock.lua: now
@@ -42,7 +44,8 @@ local function refill(clock)
     call('RPUSH', offered, unpack(rows))
     redis.call('PEXPIREAT', offered, clock + LASTS_MS)
   end
-  if #digests == tonumber(stretch) then
+  local is_whole_stretch = #digests == tonumber(stretch)
+  if is_whole_stretch then
     call('DEL', refilling)
   else -- the queue is short, and reading it again at once would add nothing
     call('SET', refilling, 'done', 'PX', REFILL_MS)
@@ -54,15 +57,16 @@ return run_script(function()
   if refills == '1' then
     refill(clock)
   end
-  local rows, marks = call('LPOP', offered, wanted) or {}, {}
+  local rows, scored_digests = call('LPOP', offered, wanted) or {}, {}
   for i, row in ipairs(rows) do
-    marks[2 * i - 1], marks[2 * i] = clock, redis.sha1hex(row)
+    scored_digests[2 * i - 1], scored_digests[2 * i] = clock, redis.sha1hex(row)
   end
   if #rows > 0 then
-    call('ZADD', taken, unpack(marks))
+    call('ZADD', taken, unpack(scored_digests))
     redis.call('PEXPIREAT', taken, clock + 2 * LASTS_MS)
   end
   local needs_refill = refills == '0' and (call('LLEN', offered) < stretch / 4 or call('PTTL', offered) < REFILL_MS)
+  -- This is false if the caller gets the lock, and otherwise what the lock says.
   local refill_state = needs_refill and call('SET', refilling, 'begun', 'NX', 'GET', 'PX', LASTS_MS)
   local previous_caller = call('SET', last_caller_key, caller, 'GET', 'PX', LASTS_MS)
   return OffersReply({

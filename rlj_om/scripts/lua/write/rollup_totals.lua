@@ -3,7 +3,11 @@
 --
 -- A member is `group \1 addend \1 ... NUL key`, and an addend is a decimal number or `null`. The totals are a
 -- hash from each group to the JSON array `[group, rows, sums..., counts..., scales...]`: for each summed field
--- its sum, how many values that has, and how many of them have each number of decimal places.
+-- its sum, how many values that has, and how many of them have each number of decimal places. The last are kept so that
+-- a sum has as many places as the most precise value that is still in it. The hash is named `set..TOTALS`.
+--
+-- A group's `items` are that array without the group, as texts. With `fields` summed fields, items[1] is the number of
+-- rows, and field i has its sum at 1 + i, its count at 1 + fields + i and its scales at 1 + 2 * fields + i.
 --#constants TOTALS
 
 local LIMB = 12 -- digits that are added at once, well within a double
@@ -16,13 +20,13 @@ end
 
 -- Returns the sign and digits of the sum of two whole numbers of any length.
 local function add_digits(sign_a, a, sign_b, b)
-  if #a < 16 and #b < 16 then
+  if #a < 16 and #b < 16 then -- doubles add these exactly
     local total = sign_a * a + sign_b * b
     return total < 0 and -1 or 1, string.format('%d', math.abs(total))
   end
   local width = (math.floor(math.max(#a, #b) / LIMB) + 1) * LIMB
   a, b = ('0'):rep(width - #a) .. a, ('0'):rep(width - #b) .. b
-  for _, sign in ipairs({ 1, -1 }) do -- a negative sum shows as a borrow past the first digit
+  for _, sign in ipairs({ 1, -1 }) do -- a negative sum ends with a borrow, and is then worked out again, negated
     local limbs, carry = {}, 0
     for i = width / LIMB, 1, -1 do
       local first, last = (i - 1) * LIMB + 1, i * LIMB
@@ -60,9 +64,9 @@ end
 -- Counts one value more or fewer (by `sign`) with so many decimal places, in the text `"places:count ..."`.
 -- Returns the new text, and the most places that any value still has.
 local function count_scale(scales, places, sign)
-  local only, count = scales:match('^"(%d+):(%d+)"$')
-  if only and only + 0 == places and count + sign > 0 then
-    return string.format('"%s:%d"', only, count + sign), places
+  local only_scale, count = scales:match('^"(%d+):(%d+)"$')
+  if only_scale and only_scale + 0 == places and count + sign > 0 then -- the usual case: all values are alike
+    return string.format('"%s:%d"', only_scale, count + sign), places
   end
   local items, most = {}, 0
   local function keep(scale, count)
@@ -73,7 +77,7 @@ local function count_scale(scales, places, sign)
   for scale, values in scales:gmatch('(%d+):(%d+)') do
     scale, values = tonumber(scale), tonumber(values)
     if scale == places then
-      values, sign = values + sign, 0
+      values, sign = values + sign, 0 -- it is counted, so the last `keep` adds nothing
     end
     keep(scale, values)
   end
@@ -110,7 +114,8 @@ local function count_row(items, addends, sign)
   for i, addend in ipairs(addends) do
     if addend ~= 'null' then
       local sum, values = items[1 + i], items[1 + fields + i] + sign
-      local scales, scale = count_scale(items[1 + 2 * fields + i], #select(3, split_decimal(addend)), sign)
+      local _, _, fraction = split_decimal(addend)
+      local scales, scale = count_scale(items[1 + 2 * fields + i], #fraction, sign)
       items[1 + 2 * fields + i] = scales
       items[1 + i] = values > 0 and add_decimals(sum == 'null' and '0' or sum, sign, addend, scale) or 'null'
       items[1 + fields + i] = string.format('%d', values)

@@ -2,8 +2,8 @@
 -- again. The write with the lowest ticket has waited longest and goes first, so none starves and no two wait for each
 -- other. Tickets from FIRST_PATIENT_TICKET on, and writes with no ticket, wait for every other turn.
 --
--- `rlj:turns` maps a row's key, or WHOLE_TABLE, to "<ticket> <time at which the turn ends>". The field
--- `turns` of `rlj:meta` is when the last of them ends, and tells writers to look.
+-- The hash TURNS maps a row's key, or WHOLE_TABLE, to "<ticket> <time at which the turn ends>". The field `turns` of
+-- the hash META is when the last of them ends, and tells writers to look. The functions take it as `last_end`.
 --
 -- `prefix` is how the keys of a table's partition start. `clock` is the server's time, and `turn.lasts` a turn's
 -- length, in milliseconds.
@@ -19,11 +19,12 @@ local function is_over(time, clock)
   return time + 0 <= clock or time - clock > LONGEST_MS
 end
 
--- Tells whether an older write has the turn at any of the first `count` keys.
+-- Tells whether a write that goes before this ticket has the turn at any of the first `count` keys.
 local function must_wait(prefix, keys, count, ticket, clock)
   local turns, is_reserved = call('HGETALL', prefix .. TURNS), {}
   for i = 1, #turns, 2 do
     local holder, ends = turns[i + 1]:match('(%d+) (%d+)')
+    -- Tickets are text, and `+ 0` makes a number of one. All patient tickets rank alike, so each waits for the others.
     local goes_first = holder ~= ticket
       and math.min(holder, FIRST_PATIENT_TICKET) <= (ticket or FIRST_PATIENT_TICKET) + 0
     is_reserved[turns[i]] = goes_first and not is_over(ends, clock)
@@ -36,21 +37,21 @@ local function must_wait(prefix, keys, count, ticket, clock)
   return false
 end
 
--- Notes when the shard's last turn ends, given a new turn's end and the `last` that was noted.
-local function note_last_end(prefix, ends, last, clock)
-  local other_turns_remain = last and not is_over(last, clock)
-  call('HSET', prefix .. META, 'turns', other_turns_remain and math.max(last, ends) or ends)
+-- Notes when the shard's last turn ends, given when a new one `ends`.
+local function note_last_end(prefix, ends, last_end, clock)
+  local other_turns_remain = last_end and not is_over(last_end, clock)
+  call('HSET', prefix .. META, 'turns', other_turns_remain and math.max(last_end, ends) or ends)
 end
 
 -- Gives `turn`, which is {ticket, lasts}, those of the keys that no older write has.
-local function reserve(prefix, keys, turn, last, clock)
+local function reserve(prefix, keys, turn, last_end, clock)
   local ends = clock + turn.lasts
   for _, key in ipairs(keys) do
     if not must_wait(prefix, { key }, 1, turn.ticket, clock) then
       call('HSET', prefix .. TURNS, key, turn.ticket .. ' ' .. integer_text(ends))
     end
   end
-  note_last_end(prefix, ends, last, clock)
+  note_last_end(prefix, ends, last_end, clock)
 end
 
 -- Ends this ticket's turns, and clears away those that are over.

@@ -2,9 +2,14 @@
 -- Redis does not roll a script back, so no row is changed until nothing can fail.
 --
 -- This file is also the template of each table's own script. scripts/generated.py fills in the `--#generated` lines
--- with code for that table's rows and indexes, and such a script takes its first part, `own`, as plain arguments. In
--- the general script those lines are empty, and there is no `own`. What few writes need is included where it is used,
--- since a script defines its functions anew at every call.
+-- with code for that table's rows and indexes. In the general script those lines do nothing. Filled in, they do this:
+--   own_part         Makes the first part from plain arguments, calls it `own`, and moves `at` to its rows.
+--   is_as_believed   Sets the local of that name, if the part has one row and one command shows it to be as believed.
+--   check_rows       Clears `can_write` if the user may not write the rows, and moves `at` past the table's commands.
+--   move_entries     Changes the table's sorted sets, and clears `can_write` if that fails.
+--   restore_entries  Undoes those changes.
+--   write_rows       Stores and deletes the rows.
+-- What few writes need is included where it is used, since a script defines its functions anew at every call.
 --
 -- Arguments (WriteArguments): a WriteRequest as JSON, or '' if a table's own script needs none; and the `writer` and
 --   the `number` of this write, by which a repeat is known. Then, for each part, its rows and its expectations; and
@@ -23,13 +28,21 @@
 --
 -- A `shard` is one partition of a table, or all of an unpartitioned one, and its keys start with `shard.prefix`.
 --
--- A part has its `shard`; the number of `rows` that the client has read, of which the first `changed` are to change;
--- `guards`; `rechecks`, which repeat a transaction's reads; `turns`, the keys to reserve if the write fails; `written`,
--- the bytes of the new rows; and a `budget` if it is to be logged. In ARGV a row is its key and the text that the
--- client believes it to have ('' for no row). An expectation is a reply, a command, and subjects for each of which
--- the command must give that reply; see write_protocol.py. `expected` has one character for each, which counts those
--- arguments. The request has `turn`, its ticket in the queue for contended rows, which it leaves alone if that is
--- `borrowed`; and `full` if the server is out of memory.
+-- The request has one of its `parts` for each shard, with the `shard` and these:
+--   rows, changed   How many rows the client has read, and how many of those, from the first, are to change. In ARGV a
+--                   row is its key and the text that the client believes it to have ('' for no row).
+--   expected        A character for each expectation, which counts its arguments. An expectation is a reply, a command,
+--                   and the keys or members ("subjects") for each of which the command must give that reply.
+--   guards          Lookups that may find only those rows.
+--   rechecks        A transaction's reads, which must give the same answers again.
+--   turns           The keys to reserve if the write fails.
+--   budget          Present if the old rows are to go into the change log. `written` is the bytes of the new rows.
+-- The request may also have these:
+--   turn            {ticket, lasts, borrowed}: its place in the queue for contended rows. A `borrowed` ticket lets it
+--                   past another's reservation, which it neither ends nor extends.
+--   after, before   The server's times between which its assumptions hold.
+--   most_rows       About how many unknown rows to return, and `most_bytes`, how much to read before it is 'large'.
+--   full            The server is out of memory.
 --
 -- Expects in scope, or includes:
 --   lib/clock.lua: now
@@ -41,15 +54,15 @@
 -- lib/shard.lua describes the fields of a `shard`.
 --#constants META LOG WRITERS EXPIRY EXPIRING
 
-local bytes_read, is_server_full, rare_steps = 0, false, nil
+local bytes_read, is_server_full, defined_rare_steps = 0, false, nil
 
--- Returns the functions that few writes need.
-local function rare()
-  if not rare_steps then
+-- Returns the functions that few writes need, which it defines at first use.
+local function rare_steps()
+  if not defined_rare_steps then
     --#include write/rare_steps
-    rare_steps = steps
+    defined_rare_steps = steps
   end
-  return rare_steps
+  return defined_rare_steps
 end
 
 -- Confirms and applies the request, and returns the Outcome. A write that has been applied before is not repeated.
@@ -58,7 +71,7 @@ local function write()
   local function read(...)
     local reply = redis.pcall(...)
     if type(reply) == 'table' and reply.err then
-      return rare().call(...)
+      return rare_steps().call(...)
     end
     return reply
   end
@@ -70,7 +83,10 @@ local function write()
   local ARGV, unpack, try, is_allowed = ARGV, unpack, redis.pcall, redis.acl_check_cmd
   --#arguments WriteArguments
   local request = encoded_request ~= '' and cjson.decode(encoded_request) or {}
-  local parts, turn, findings, at, own = request.parts, request.turn, {}, REST, nil
+  local parts, turn, findings = request.parts, request.turn, {}
+  local has_own_ticket = turn and not turn.borrowed
+  local at = REST -- the next place to read in ARGV. REST is the one after the named arguments
+  local own -- the first part, but only in a table's own script
   local most_bytes = request.most_bytes or 2 ^ 20
   --#generated own_part
   is_server_full = request.full
@@ -78,11 +94,12 @@ local function write()
   -- The hash WRITERS maps each writer to "<the number of its last write> <the time of that>".
   local clock, writers = now(), parts[1].shard.prefix .. WRITERS
   local last_write = writer ~= '' and read('HGET', writers, writer)
-  if last_write and last_write:match('%d+') + 0 >= number + 0 then
+  local is_repeat = last_write and last_write:match('%d+') + 0 >= number + 0
+  if is_repeat then
     return Outcome({ status = 'ok', clock = clock, results = findings })
   end
   if request.check_eviction then
-    rare().check_eviction_policy()
+    rare_steps().check_eviction_policy()
   end
   if clock < (request.after or 0) or clock >= (request.before or clock + 1) then
     findings[1] = { 1, 'mistimed', { 1 } }
@@ -94,29 +111,32 @@ local function write()
     local part = parts[place]
     local shard, first, last = part.shard, at, at + 2 * part.rows - 1
     local prefix = shard.prefix
-    -- log/append.lua describes the three fields of the log. `turns` is when the last reservation of a row ends.
+    -- The three fields of the log are for `append_to_log`. `turns` is when the last reservation of a row ends.
     local meta = read('HMGET', prefix .. META, 'version', 'log', 'log_reviewed', 'log_credit', 'turns')
-    if (meta[1] or '') ~= shard.version then
+    local stored_version, reserved_until = meta[1] or '', meta[5]
+    if stored_version ~= shard.version then
       return { 'outdated', prefix, '' }
     end
     part.meta, part.first, at = meta, first, last + 1
-    if KEYS[3] then -- the client has looked at the eviction policy, and may want lost keys to be looked for
-      rare().open_shard(shard, part.changed == 0 and not part.guards) -- check() may still repair an index
+    -- A third key says that scripts may not read the eviction policy. `open_shard` may then look for evicted keys.
+    if KEYS[3] then
+      local skip_eviction_check = part.changed == 0 and not part.guards -- so that check() can still repair an index
+      rare_steps().open_shard(shard, skip_eviction_check)
     end
 
-    if meta[5] and part.changed > 0 then -- some rows are reserved, or were
+    if reserved_until and part.changed > 0 then
       local keys = {}
       for i = 1, part.changed do
         keys[i] = ARGV[first + 2 * i - 2]
       end
-      if rare().turns().must_wait(prefix, keys, #keys, turn and turn.ticket, clock) then
+      if rare_steps().turns().must_wait(prefix, keys, #keys, turn and turn.ticket, clock) then
         must_sleep, findings[#findings + 1] = true, { place, 'waits', { 1 } }
       end
     end
 
     if part.rechecks then
-      rare().open_shard(shard)
-      local moved = rare().lookups().failed_rechecks(shard, part.rechecks, clock)
+      rare_steps().open_shard(shard)
+      local moved = rare_steps().lookups().failed_rechecks(shard, part.rechecks, clock)
       findings[#findings + 1] = moved[1] and { place, 'moved', moved }
     end
 
@@ -124,7 +144,7 @@ local function write()
     local is_as_believed = part.rows == 0
     --#generated is_as_believed
     if not is_as_believed then
-      local wrong, bytes = rare().wrong_beliefs(shard, first, last, most_bytes - bytes_read)
+      local wrong, bytes = rare_steps().wrong_beliefs(shard, first, last, most_bytes - bytes_read)
       bytes_read, findings[#findings + 1] = bytes_read + bytes, wrong[1] and { place, 'wrong', wrong }
     end
 
@@ -139,11 +159,16 @@ local function write()
 
     local lengths, unmet = part.expected, nil
     for i = 1, #lengths do
-      local wanted, command, after = ARGV[at], ARGV[at + 1], at + lengths:byte(i) - 48 -- 48 is the code of "0"
-      local key = command ~= 'TYPE' and command ~= 'PTTL' and ARGV[at + 2]
-      -- Many rows look for their parents among the parents' deadlines, of which there are often none.
-      local is_met = after > at + 5 and command == 'ZSCORE' and wanted == '' and try('ZCARD', key) == 0
-      for subject = is_met and after or at + (key and 3 or 2), after - 1 do
+      local wanted, command = ARGV[at], ARGV[at + 1]
+      local next_expectation = at + lengths:byte(i) - 48 -- 48 is the code of "0"
+      local key = command ~= 'TYPE' and command ~= 'PTTL' and ARGV[at + 2] -- the subjects of those two are keys
+      local first_subject = at + (key and 3 or 2)
+      -- Many rows expect that their parents are not in the sorted set of deadlines, which is often empty.
+      local expects_many_absent = command == 'ZSCORE' and wanted == '' and next_expectation - first_subject > 2
+      if expects_many_absent and try('ZCARD', key) == 0 then
+        first_subject = next_expectation -- none need be asked about
+      end
+      for subject = first_subject, next_expectation - 1 do
         local reply
         if key then
           reply = read(command, key, ARGV[subject])
@@ -152,20 +177,21 @@ local function write()
         end
         if not reply_matches(wanted, reply) then
           unmet = unmet or {}
-          unmet[#unmet + 1] = subject - last - 1
+          unmet[#unmet + 1] = subject - last - 1 -- the expectations begin just after `last`
         end
       end
-      at = after
+      at = next_expectation
     end
     findings[#findings + 1] = unmet and { place, 'unmet', unmet }
   end
 
   if findings[1] then
     -- Reserve the rows, so that the next attempt can succeed. But while the write sleeps, others can use them.
-    if turn and not turn.borrowed and not must_sleep then
+    if has_own_ticket and not must_sleep then
       for _, part in ipairs(parts) do
         if part.turns then
-          rare().turns().reserve(part.shard.prefix, part.turns, turn, part.meta[5], clock)
+          local reserved_until = part.meta[5]
+          rare_steps().turns().reserve(part.shard.prefix, part.turns, turn, reserved_until, clock)
         end
       end
     end
@@ -177,7 +203,7 @@ local function write()
   -- See that no command can fail.
   local can_write, run_commands = true, nil
   --#generated check_rows
-  if not own or at <= #ARGV then
+  if not own or at <= #ARGV then -- a table's own script often has no further commands
     --#include write/apply
     local status, key, detail = each_command(at, #ARGV, reason_to_fail)
     for place = own and 2 or 1, #parts do -- a table's own log needs no check, since its failure can be undone
@@ -204,9 +230,13 @@ local function write()
   for place = 1, #parts do
     local part = parts[place]
     if can_write and part.budget then
-      local was_logged, was_reviewed = pcall(append_to_log, part, clock, request.full)
-      can_write = was_logged or not own and error(was_reviewed, 0)
-      if was_logged and was_reviewed then -- which is seldom enough to look for expired rows too
+      local was_logged, result = pcall(append_to_log, part, clock, request.full)
+      local was_trimmed = was_logged and result -- that happens every few seconds or kilobytes
+      if not was_logged and own then
+        can_write = false
+      elseif not was_logged then
+        error(result, 0)
+      elseif was_trimmed then -- which is seldom enough to look for expired rows too
         local deadlines = part.shard.prefix .. (part.shard.row_prefix and EXPIRING or EXPIRY)
         local due = try('ZRANGEBYSCORE', deadlines, '-inf', clock, 'LIMIT', 0, 1)
         findings[#findings + 1] = due[1] and { place, 'due', due }
@@ -234,16 +264,21 @@ local function write()
   end
   for place = 1, #parts do
     local part = parts[place]
-    if part.meta[5] and (turn and not turn.borrowed or not turn and part.changed > 0) then
-      rare().turns().release(part.shard.prefix, turn and turn.ticket, clock)
+    -- A write ends its own reservations. One that has no ticket only clears away those that are over.
+    local reserved_until = part.meta[5]
+    if reserved_until and (has_own_ticket or not turn and part.changed > 0) then
+      rare_steps().turns().release(part.shard.prefix, turn and turn.ticket, clock)
     end
   end
-  return own and not findings[1] and clock or Outcome({ status = 'ok', clock = clock, results = findings })
+  if own and not findings[1] then
+    return clock
+  end
+  return Outcome({ status = 'ok', clock = clock, results = findings })
 end
 
-local has_ended, reply = pcall(write)
-if not has_ended then
-  reply = rare().run_script(function()
+local has_returned, reply = pcall(write)
+if not has_returned then -- `run_script` turns the error of a `stop` into a reply, and raises any other again
+  reply = rare_steps().run_script(function()
     error(reply, 0)
   end)
 end
