@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from rlj_om.backends.lookups import Part
 from rlj_om.backends.pages import parse_page
-from rlj_om.backends.store import Store
+from rlj_om.backends.store import Shard, Store
 from rlj_om.cache.shared_rows import SharedRow, documents_of, model_copier, shareable_fields
 from rlj_om.schema.documents.codec import Codec, UnreadableDocument
 from rlj_om.schema.records.document import join_page
@@ -115,7 +115,11 @@ class MemoryStore(Store):
     def equality_command_builder(self, path: Path) -> None:
         return None
 
+    def location(self, shard: Shard, key: str) -> str:
+        """Describe where the row is on the server, for a message."""
+        return self.stored.location(shard, key)
+
     def _refuse_command(self, *arguments: Any, **options: Any) -> NoReturn:
         raise NotImplementedError("Commands are made by the table's store on the server.")
 
-    location = fetch_rows_command = read_row_command = exists_without_ttl = write_rows = _refuse_command
+    fetch_rows_command = read_row_command = exists_without_ttl = write_rows = _refuse_command

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from uuid import UUID, uuid4
 
 import pytest
 
@@ -12,6 +13,7 @@ from rlj_om.api.connection import catalog_of
 from rlj_om.bulk import dump, restore
 from rlj_om.cache.mirror import mirror_of
 from tests.support.cached_shop import HOUR, as_another_process, declare, traffic_of
+from tests.support.maintenance import model
 
 LAGGING = Cache(max_lag=HOUR)
 
@@ -258,3 +260,30 @@ def test_bad_settings(search_db):
 
         with pytest.raises(SchemaError, match=message):
             Plan.find().all()
+
+
+CACHED = {"exclusive": True, "cache": LAGGING}
+
+
+def test_an_older_programs_row_gets_its_factorys_value_from_any_read(db):
+    Base = db.base()
+    Old, New = model(Base, meta=CACHED), model(Base, meta=CACHED, token=(UUID, Field(default_factory=uuid4)))
+    reads = [
+        lambda: [row.token for row in New.find()],
+        lambda: [token for (token,) in New.find().select(New.token)],
+        lambda: [row.token for row in New.find(New.token != uuid4())],
+        lambda: [token for (token,) in Statement("select token from thing", models=[New]).all()],
+    ]
+    for key, read in enumerate(reads):
+        Old.create(id=key)
+        assert sorted(read()) == sorted(New.get(stored).token for stored in range(key + 1))
+
+
+def test_a_row_that_does_not_fit_is_named_as_it_is_without_a_cache(db):
+    Base = db.base()
+    Old, New = model(Base, meta=CACHED, size=(int, 0)), model(Base, meta=CACHED, size=(int | None, 0))
+    Old.create(id=1)
+    New.create(id=77, size=None)
+    for query in (Old.find(), Old.find().select(Old.size), Old.find(Old.size > 0)):
+        with pytest.raises(SchemaError, match=r"77.* no longer fits"):
+            query.all()
