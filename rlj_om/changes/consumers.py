@@ -224,10 +224,15 @@ class Consumer(ItemSource[Change[Any]]):
     def _acknowledge(lease: _Lease, acknowledgement: _Acknowledgement) -> Op[None]:
         """Move the position past a change: now, or with the commit of the transaction that is open."""
         block = current()
-        if acknowledgement.is_done and not (block and acknowledgement.is_committed):
-            return
+        if block and acknowledgement.is_done and not acknowledgement.is_committed:
+            raise QueryError(
+                "This change has been acknowledged outside any transaction, by ack() or by asking for the next one. "
+                "So it would not come again if this transaction failed. Deal with each change before taking the next."
+            )
         if block:  # if an earlier transaction has dealt with the change, this one's commit is refused
             block.attach(acknowledgement.catalog, acknowledgement)
+            return
+        if acknowledgement.is_done:
             return
         move = partial(lease.hold, acknowledgement.before, acknowledgement.after)
         if (yield from acknowledgement.catalog.with_retries(move)) != acknowledgement.after:

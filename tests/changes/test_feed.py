@@ -311,3 +311,20 @@ def test_two_transactions_cannot_both_deal_with_one_change(db):
             shop.Client.create(id=2)
             change.ack()
     assert [client.id for client in shop.Client.find()] == [1]
+
+
+@pytest.mark.parametrize("takes_the_next", [True, False])
+def test_a_transaction_cannot_acknowledge_a_change_that_would_not_come_again(db, takes_the_next):
+    shop = declare(db, feed=WEEK)
+    shop.Order.add([shop.Order(id=1), shop.Order(id=2)])
+    with closing(rlj_om.consume(shop.Order, "mailer")) as changes:
+        first = next(changes)
+        if takes_the_next:
+            next(changes)
+        else:
+            first.ack()
+        with pytest.raises(QueryError, match="acknowledged outside any transaction"), transaction():
+            shop.Client.create(id=1)
+            first.ack()
+        first.ack()
+    assert not shop.Client.find().exists()
