@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import fields
@@ -20,6 +20,7 @@ from rlj_om.schema.members import Members, added_to, removed_from
 from rlj_om.schema.records.document import Doc, dumps
 from rlj_om.transactions import scope
 from rlj_om.transactions.answers import SCALARS, comparable_copy
+from rlj_om.transactions.used_arguments import ExhaustibleArguments
 from rlj_om.write.intents import Intent, Save, origin_of
 from rlj_om.write.updates import Update
 
@@ -167,8 +168,9 @@ class ModelChanges:
     known, so writing one that an earlier run has changed is refused.
     """
 
-    def __init__(self, arguments: Iterable[Any]) -> None:
+    def __init__(self, arguments: Sequence[Any]) -> None:
         self._arguments = _Checkpoint(arguments)
+        self._exhaustible = ExhaustibleArguments(arguments)
         self._is_rerun = self._is_closed = False
         # These are by a model's id, and keep the model so that the id stays its own.
         self._assigned: dict[int, Any] = {}
@@ -180,6 +182,19 @@ class ModelChanges:
         self._first_written: dict[int, tuple[Any, dict[str, Any]]] = {}  # its inner state when it was first written
         self._cleared: dict[int, Any] = {}  # the models that this run may write
         self._rows_read: dict[int, bytes] = {}  # the texts from which this run's models were made
+
+    def refuse_if_arguments_are_used_up(self, conflict: ConflictError) -> None:
+        """Raise ConflictError if another run would lack items that the lost run took from an argument."""
+        argument = self._exhaustible.used_up()
+        if argument is not None:
+            raise ConflictError(
+                f"This @atomic function lost a conflict, and cannot run again, since it may have used up the "
+                f"{type(argument).__name__} that it was given. Nothing was written. Pass a list in place of an "
+                "iterator or a file, and copy a list or a dict before you take items out of it.",
+                model=conflict.model,
+                key=conflict.key,
+                stale=True,
+            ) from conflict
 
     def start_rerun(self) -> None:
         """Put the arguments back as they were, and treat all changes so far as those of earlier runs."""

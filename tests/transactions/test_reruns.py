@@ -1,5 +1,7 @@
 """@atomic runs a function again, and applies no change twice."""
 
+import io
+import itertools
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -278,3 +280,40 @@ def test_a_rollback_outdates_a_cached_computed_field(each_backend):
         assert square.area == 9
         raise ZeroDivisionError
     assert (square.side, square.area) == (2, 4)
+
+
+@pytest.mark.parametrize(
+    ("given", "take"),
+    [
+        (lambda: (karma for karma in [5]), list),
+        (lambda: map(int, "5"), list),
+        (lambda: io.StringIO("5"), list),
+        (lambda: [5], lambda karmas: [karmas.pop()] if karmas else []),
+        (lambda: {"karmas": [5]}, lambda body: body.pop("karmas", [])),
+    ],
+)
+def test_a_function_does_not_run_again_with_an_argument_that_it_has_used_up(site, given, take):
+    @atomic
+    def sign_up(karmas, loses):
+        if loses:
+            site.lose_first_run()
+        site.User.add([site.User(karma=karma) for karma in take(karmas)])
+
+    with pytest.raises(ConflictError, match="used up"):
+        sign_up(given(), loses=True)
+    assert (len(site.runs), site.User.find().count()) == (1, 1)
+    sign_up(given(), loses=False)
+    assert site.User.find(site.User.karma == 5).count() == 1
+
+
+def test_a_function_runs_again_with_arguments_that_have_lost_nothing(site, tmp_path):
+    @atomic
+    def sign_up(karmas, numbers, notes, log):
+        site.lose_first_run()
+        notes.append(next(numbers))
+        log.write("run")
+        site.User.add([site.User(karma=karma) for karma in karmas])
+
+    with (tmp_path / "log").open("w") as log:
+        sign_up([5], itertools.count(), [], log)
+    assert (len(site.runs), site.User.find(site.User.karma == 5).count()) == (2, 1)

@@ -3,7 +3,7 @@
 import inspect
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial, wraps
 from typing import Any, ParamSpec, TypeVar
@@ -58,6 +58,8 @@ class _RerunnableTransaction(Transaction):
         is_out_of_time = time.monotonic() > self._deadline and self._failures >= _FEWEST_RUNS
         if self._has_committed or is_hopeless or is_out_of_time:
             return False
+        if self._model_changes:
+            self._model_changes.refuse_if_arguments_are_used_up(error)
         _log.debug("Running a transaction again after conflict %d", self._failures)
         if loss:
             yield from self.contender.after_loss(loss, time.monotonic() - self._began)
@@ -69,7 +71,7 @@ class _RerunnableTransaction(Transaction):
 
 
 @contextmanager
-def _runs_of_function(arguments: Iterable[Any]) -> Iterator[_RerunnableTransaction]:
+def _runs_of_function(arguments: Sequence[Any]) -> Iterator[_RerunnableTransaction]:
     """Set up the reruns of one call, and track changes to the models among its arguments."""
     model_changes = ModelChanges(arguments)
     runs = _RerunnableTransaction(model_changes)
