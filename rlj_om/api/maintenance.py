@@ -24,9 +24,18 @@ from rlj_om.maintenance.steps.row_transforms import RowFunction
 from rlj_om.schema import tenants
 from rlj_om.schema.records.record import Backend, TableRecord
 from rlj_om.schema.tables.table import Table
+from rlj_om.transactions.block import current
 from rlj_om.wire.drivers import arun, run
 from rlj_om.wire.effects import Op
 from rlj_om.write import expiry
+
+
+def refuse_in_transaction(call: str) -> None:
+    """Raise QueryError if a transaction is open, for a job whose changes to rows a rollback would leave in place."""
+    if current():
+        raise QueryError(
+            f"{call}() cannot be part of a transaction, which could not undo it. Call it outside the block."
+        )
 
 
 def _migrate(models: tuple[type[Any], ...], drop: bool, dry_run: bool, progress: Progress | None) -> Op[list[str]]:
@@ -80,6 +89,7 @@ def _convert(backend: Backend, models: tuple[type[Any], ...], progress: Progress
 def _rewrite(
     model: type[Any], function: RowFunction, name: str | None, drop: bool, progress: Progress | None
 ) -> Op[int]:
+    refuse_in_transaction("rewrite")
     table = table_of(model)
     if not callable(function) or inspect.iscoroutinefunction(function):
         raise QueryError("rewrite() takes a model, and a plain function from a stored row's dict to the new one.")
@@ -89,6 +99,7 @@ def _rewrite(
 
 
 def _drop(models: tuple[type[Any], ...], progress: Progress | None) -> Op[None]:
+    refuse_in_transaction("drop")
     if not models:
         raise QueryError("drop() takes the models whose tables are to be removed.")
     tables = tables_of(models)

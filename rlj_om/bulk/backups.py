@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 from rlj_om.api import coverage
 from rlj_om.api.connection import shared_catalog
 from rlj_om.api.coverage import Models, for_tenant, progress_for
+from rlj_om.api.maintenance import refuse_in_transaction
 from rlj_om.bulk import matching
 from rlj_om.bulk.dump_file import DumpReader, Section, SectionWriter
 from rlj_om.bulk.files import atomic_output
@@ -103,6 +104,7 @@ def _other_tables(known: Sequence[Table], dumped: Collection[str]) -> Op[list[st
 
 def _restore(file: File, models: Models, partial: bool, progress: Progress | None) -> Op[RowCounts]:
     """Verify the whole dump, match its tables to tenants and models, and then restore them."""
+    refuse_in_transaction("restore")
     tables = _tables(file, models)
     with ExitStack() as opened:
         source: Any = opened.enter_context(open(file, "rb")) if isinstance(file, str | os.PathLike) else file

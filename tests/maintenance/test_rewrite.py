@@ -268,3 +268,57 @@ def test_the_same_function_with_another_dict_is_neither_skipped_nor_applied(each
     with pytest.raises(rlj_om.QueryError, match="name="):
         rlj_om.rewrite(Thing, remap({2: 3}))
     assert Thing.find().one().code == 2
+
+
+def rewrite_everywhere(Thing, function, name):
+    """The manual's script. Return the number of rows that it rewrote."""
+    count = rlj_om.rewrite(Thing, function, name=name)
+    for tenant in rlj_om.all_tenants(Thing):
+        with rlj_om.using(prefix=tenant):
+            count += rlj_om.rewrite(Thing, function, name=name)
+    return count
+
+
+def test_a_tenant_that_is_newer_than_a_rewrite_does_not_get_it(db):
+    Thing = model(db.base(), done=(int, 0))
+    older, newer = (f"{db.prefix}-{name}" for name in ("older", "newer"))
+    with rlj_om.using(prefix=older):
+        Thing.create(id=1)
+    assert rewrite_everywhere(Thing, once_more, "first") == 1
+    with rlj_om.using(prefix=newer):
+        Thing.create(id=1, done=1)
+    assert rewrite_everywhere(Thing, once_more, "first") == 0
+    assert rewrite_everywhere(Thing, once_more, "second") == 2
+    for tenant in (older, newer):
+        with rlj_om.using(prefix=tenant):
+            assert Thing.get(1).done == 2
+            rlj_om.drop(Thing)
+
+
+@pytest.mark.parametrize("new_field", ["price", "cents"])
+def test_a_tenant_that_an_outgrown_model_sets_up_still_gets_the_rewrite(db, new_field):
+    Base, tenant = db.base(), f"{db.prefix}-late"
+    Old, New = model(Base, price=(Decimal, ...)), model(Base, **{new_field: (int, ...)})
+
+    def in_cents(old):
+        return {"id": old["id"], new_field: round(old["price"] * 100)}
+
+    Old.create(id=1, price=1)
+    assert rlj_om.rewrite(New, in_cents, name="cents", drop=True) == 1
+    with rlj_om.using(prefix=tenant):
+        Old.create(id=1, price="2.50")
+        assert rlj_om.rewrite(New, in_cents, name="cents", drop=True) == 1
+        assert getattr(New.get(1), new_field) == 250
+        rlj_om.drop(New)
+
+
+def test_a_job_that_no_rollback_could_undo_is_refused_in_a_transaction(each_backend):
+    Thing, backup = counters(each_backend, rows=2), io.BytesIO()
+    bulk.dump(backup, Thing)
+    jobs = partial(rlj_om.rewrite, Thing, once_more), partial(rlj_om.drop, Thing), partial(bulk.restore, backup, Thing)
+    for job in jobs:
+        with pytest.raises(QueryError, match="cannot be part of a transaction"), rlj_om.transaction():
+            job()
+    assert [thing.done for thing in Thing.find()] == [0, 0]
+    with rlj_om.transaction(), rlj_om.autonomous():
+        assert rlj_om.rewrite(Thing, once_more) == 2
