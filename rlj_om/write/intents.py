@@ -158,7 +158,7 @@ class Intent:  # not an ABC, which would make isinstance() slow
         """Return a column in which two documents differ, or None. Equal values can be spelt in different ways."""
         if a.text == b.text:
             return None
-        adapted = self.codec.adapts  # then a field may be stored under another name
+        adapted = self.codec.adapts or self.store.new_names  # then a field may be stored under another name
         suspects = [c for c in columns if adapted or a.data.get(c.names[0]) != b.data.get(c.names[0])]
         old, new = (self._parse(a), self._parse(b)) if suspects else (None, None)
         return next((c for c in suspects if not same(column_getter(c)(old), column_getter(c)(new))), None)
