@@ -20,6 +20,7 @@ from rlj_om.statements.limits import StatementBudget, StatementLimits
 from rlj_om.statements.pushdown import first_rows, loading, paging, split
 from rlj_om.statements.pushdown.computed import ComputedFilter
 from rlj_om.statements.pushdown.filters import Pushdown, push_down
+from rlj_om.statements.pushdown.outer_joins import make_left_joins_inner
 from rlj_om.statements.pushdown.verbatim import VerbatimStatement
 from rlj_om.statements.queries import Parameters
 from rlj_om.statements.sqlite.constants import evaluate
@@ -165,9 +166,10 @@ class SqlitePlan(StatementPlan):
             cut_short = yield from self._load_and_run(
                 trial.applied_to(self.pushdown), queries.collector(rows), snapshot, budget
             )
-            if len(rows) == trial.limit or trial.source not in cut_short:
+            results = trial.count_results(rows)
+            if results == trial.limit or trial.source not in cut_short:
                 return (yield from give(rows))
-            trial = trial.following(len(rows))
+            trial = trial.following(results)
         yield from self._load_and_run(self.pushdown, give, snapshot, budget)
 
     def _load_and_run(
@@ -208,7 +210,8 @@ class SqlitePlan(StatementPlan):
                 group = ", ".join(str(read.fields[column]) for column in read.first_rows.group)
                 lines.append(f"  But only the first {read.first_rows.most:,} rows{group and ' of each '}{group}")
             if self.trial and self.trial.source is source:
-                lines.append(f"  Or only the first {self.trial.first_rows.most:,} rows, if those fill the limit")
+                outcome = "give a value" if self.trial.is_for_extreme else "fill the limit"
+                lines.append(f"  Or only the first {self.trial.first_rows.most:,} rows, if those {outcome}")
             if read.recursion:
                 found_by, leads_to = read.fields[read.recursion.found_by], read.fields[read.recursion.leads_to]
                 lines.append(f"  Or only the rows whose {found_by} is a {leads_to} so far, a level at a time")
@@ -281,6 +284,8 @@ def parsed_plan(text: str, parameters: Parameters, tables: TableDirectory, use_p
     constants = StatementConstants(parsed.select, parsed.placeholders.values(parameters))
     select = Binder(tables, constants, evaluate, len(text)).select(parsed.select, None, {})
     names = _names(select.cores[0].results)
+    if use_planner:
+        make_left_joins_inner(select)
     query = split.as_single_query(select) if use_planner else None
     chosen: StatementPlan
     if query is not None:

@@ -72,6 +72,30 @@ STATEMENTS = [
     "select id from topic where (board, score) in (select id, kind from board where tenant < 3)",
     "select id from topic where (board, score + 1) in (select id, kind from board union select 1, 1)",
     "select id from topic where (board, score) not in (select id, seen from board where tenant < 3)",
+    # Left joins whose padded rows are dropped, or only seem to be
+    *(
+        f"select b.id, t.id from board b left join topic t on t.id = b.id * 99 where {test}"
+        for test in (
+            "t.views % 2 = 0",
+            "t.views % 2 = 0 or kind = 1",
+            "t.id not in (select 1 where 0)",
+            "t.id not between kind and null",
+            "not (t.id > 3 and kind = 1)",
+            "(kind, t.id) > (1, 5)",
+            "(t.id > 3) is not 1",
+            "kind in (1, t.id)",
+            "coalesce(t.views, 0) + 1 > 0",
+        )
+    ),
+    # The end of an index, where only SQLite can tell which rows count
+    *(
+        f"select {end}({column}) from topic where {test}"
+        for end in ("min", "max")
+        for column in ("score", "state")
+        for test in ("views % 2 = 0", "id % 599 = 300", "id % 2 = 2", "id % 7 = (select count(*) % 5 from topic)")
+    ),
+    "select max(t.created) from board b left join topic t on t.board = b.id and t.views % 9 = 0",
+    "select min(created) filter (where views % 50 = 7) from topic join label on label.topic = topic.id",
     # Joins on a subquery's value
     "select b.id, t.id from board b left join topic t on (select max(id) from topic where board = b.id) = t.id",
     "select b.id, t.id from topic t, board b where t.id = (select max(score) from topic where board = b.id)",

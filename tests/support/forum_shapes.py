@@ -97,6 +97,10 @@ STATEMENTS = {
     "where {topics} order by created {direction}, topic.id, label.id limit {limit}",
     "page of a join under a function": "select topic.id, kind + views from topic join board on board.id = board "
     "where {topics} order by created {direction}, topic.id limit {limit}",
+    "left join that is inner": "select topic.id from topic left join label on label.topic = topic.id "
+    "where tag = 't10' and views % 2 = 0",
+    "page of a left join that is inner": "select topic.id from board left join topic on board = board.id "
+    "where views % 2 = 0 order by topic.id {direction} limit {limit}",
     "right join": "select topic.id, tag from label right join topic on label.topic = topic.id where {few}",
     "self join": "select topic.id, e.id from topic join topic e on e.created = topic.created where topic.id = {high}",
     "join on a sum": "select topic.id, e.views from topic join topic e on e.id = topic.id + 1 where {few}",
@@ -127,6 +131,7 @@ STATEMENTS = {
     "from topic where {topics} {page}",
     # Aggregates, windows and recursion
     "count": "select count(*) from topic",
+    "end with a function's test": "select max(created) from topic where {topics} and views % 2 = 0",
     "distinct count": "select count(distinct author) from topic where {topics}",
     "distinct": "select distinct state from topic",
     "count of distinct values": "select count(*) from (select distinct board from topic)",

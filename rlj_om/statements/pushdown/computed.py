@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from rlj_om.statements import types
 from rlj_om.statements.inference import is_aggregate, is_constant, is_volatile
 from rlj_om.statements.pushdown.origins import narrowable_origins, origin
+from rlj_om.statements.pushdown.outer_joins import KEEPING_NULL
 from rlj_om.statements.pushdown.split import RedisRead
 from rlj_om.statements.pushdown.translate import comparable
 from rlj_om.statements.queries import SWAPPED_OPERATORS
@@ -31,7 +32,6 @@ MOST_VALUES = 50_000  # that one comparison may narrow a read by
 
 Reads = Mapping[FromSource, RedisRead]
 
-_KEEPING_NULL = (nodes.ArithmeticOperation, nodes.Remainder, nodes.Concatenation, nodes.UnaryMinus)
 _PLAIN_NUMBERS = (types.INT, types.FLOAT)
 
 
@@ -131,7 +131,7 @@ def _comparison(
 
 def _is_null_without_row(node: Expression) -> bool:
     """Say whether an expression is sure to be NULL where an outer join has found no row for its source."""
-    if isinstance(node, _KEEPING_NULL):
+    if isinstance(node, KEEPING_NULL):
         return all(is_constant(operand) or _is_null_without_row(operand) for operand in node.operands)
     return isinstance(node, nodes.ColumnReference)
 

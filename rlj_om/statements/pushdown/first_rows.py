@@ -35,6 +35,11 @@ class Trial(NamedTuple):
     first_rows: FirstRows
     limit: int
     most_rows: int  # of any later trial
+    is_for_extreme: bool = False  # the statement gives only a `min` or a `max`, which is NULL until a row counts
+
+    def count_results(self, rows: list[Any]) -> int:
+        """Return how many of the statement's results go towards the limit."""
+        return sum(value is not None for (value,) in rows) if self.is_for_extreme else len(rows)
 
     def following(self, results: int) -> "Trial | None":
         """Return the trial that should fill the limit, now that this one has given so few results. None if too long."""
@@ -184,21 +189,44 @@ def first_trial(select: Select, pushdown: Pushdown) -> Trial | None:
     """Return a start of one table that answers the statement if it gives a full page, if there is such a table.
 
     It serves a limit where the rows that are needed are not known: beside a condition that only SQLite can test, a
-    subquery, a grouping or an EXCEPT. That table's read gets a table of its own, to which no other adds later rows.
+    subquery, a grouping or an EXCEPT. A lone `min` or `max` is a page of one.
     """
     with suppress(QueryError):
         limit, offset = paging.limit_and_offset(select.limit, select.offset)
         require(limit > 0 and limit + offset <= _MOST_RESULTS_FROM_A_TRIAL)
         require(select.cores[0].sources and set(select.operators) <= {"EXCEPT", "INTERSECT"})
-        read, order, tie_columns = (_sorted_start if select.order else _any_start)(select, pushdown)
-        require(not (read.recursion or read.first_rows))
-        read.has_own_table = True
-        most = 2 * (limit + offset) + _SPARE_ROWS_IN_A_TRIAL
-        return Trial(read.source, FirstRows(most, order, tie_columns=tie_columns), limit, most * _LONGEST_TRIAL)
+        return _trial_of((_sorted_start if select.order else _any_start)(select, pushdown), limit, offset)
+    with suppress(QueryError):
+        return _trial_of(_start_at_extreme(select, pushdown), limit=1, offset=0)._replace(is_for_extreme=True)
     return None
 
 
 _Start = tuple[RedisRead, list[Any], list[SourceColumn]]  # a read, and the `order` and `tie_columns` of its first rows
+
+
+def _trial_of(start: _Start, limit: int, offset: int) -> Trial:
+    """Return the first trial of a start. Its read gets a table of its own, to which no other adds later rows."""
+    read, order, tie_columns = start
+    require(not (read.recursion or read.first_rows))
+    read.has_own_table = True
+    most = 2 * (limit + offset) + _SPARE_ROWS_IN_A_TRIAL
+    return Trial(read.source, FirstRows(most, order, tie_columns=tie_columns), limit, most * _LONGEST_TRIAL)
+
+
+def _start_at_extreme(select: Select, pushdown: Pushdown) -> _Start:
+    """Return the start at one end of an indexed column, for a statement that gives just its `min` or `max`."""
+    core = select.cores[0]
+    require(not (select.operators or select.limit or select.order or core.group or core.having))
+    require(len(core.results) == 1 and core.aggregates == [core.results[0].node])
+    [call] = core.aggregates
+    assert isinstance(call, nodes.FunctionCall)
+    require(call.name in ("min", "max") and call.type.kind != "float")  # SQLite takes NaN as NULL
+    column = column_of(call.arguments[0])
+    require(column and column.table_column and column.table_column.indexed)
+    assert column
+    read = _droppable_read(core, column.source, pushdown)
+    order = [OrderingTerm(call.arguments[0], descending=call.name == "max")]
+    return read, QueryTranslator(read.fields.get).order(order), []
 
 
 def _any_start(select: Select, pushdown: Pushdown) -> _Start:
