@@ -16,6 +16,8 @@ from rlj_om.schema.records.record import Index, Path
 from rlj_om.schema.records.text_entries import text_tokens
 from rlj_om.schema.text.analyser import analyse
 from rlj_om.schema.text.phrases import Phrase, occurrences, wanted_words
+from rlj_om.schema.text.search import SearchedField, TextSearch
+from rlj_om.schema.text.search_box import parse_search
 from rlj_om.schema.text.spellings import spelling_starts
 from rlj_om.schema.values.words import LANGUAGES, analysis_of
 from tests.support.accounts import elsewhere
@@ -419,3 +421,45 @@ def test_stems_are_those_that_stored_indexes_hold():
         "universiti",
     ]
     assert Stemmer.version().split(".")[:2] == ["3", "1"], "another release needs a migration of the indexes"
+
+
+def test_edited_lists_and_fields_in_several_languages_are_found_as_a_scan_finds_them(each_backend):
+    random = Random(6)
+    words = re.findall(
+        r"\w+", "mangée manger mangees IŞIK ışık İstanbul 北京 京北 running run 12 быстрый быстрого ß ss"
+    )
+    languages = {"body": "french", "note": "turkish", "tags": "english"}
+    options = {name: Field(full_text_search=True, language=language) for name, language in languages.items()}
+    fields = {name: (list[str] if name == "tags" else str, field) for name, field in options.items()}
+    Doc = model(each_backend, each_backend.base(), **fields)
+
+    def text(most):
+        return " ".join(random.choices(words, k=random.randint(0, most)))
+
+    docs = Doc.add([Doc(id=n, body=text(12), note=text(6), tags=[text(4), text(4)]) for n in range(60)])
+    for doc in random.choices(docs, k=60):
+        doc.update(body=" ".join([text(1), *doc.body.split()[1:]]), tags=doc.tags[::-1])
+    searched = tuple(SearchedField(analysis_of(language), 1) for language in languages.values())
+    for _ in range(40):
+        a, b, c = random.choices(words, k=3)
+        typed = random.choice([a, f'"{a} {b}"', f'"{a} {b[:3]}', f'{c} "{a} {b}"', f'"{a} {b}" or {c}'])
+        scan = TextSearch(parse_search(typed, prefix=True, fuzzy=False), searched)
+        expected = [doc.id for doc in docs if scan.matches(((doc.body,), (doc.note,), tuple(doc.tags)))]
+        hits = Doc.find().search(typed, prefix=True)
+        assert (id_set(hits), hits.count(), ids(hits.limit(3))) == (expected, len(expected), ids(hits)[:3]), typed
+    assert check(Doc) == []
+
+
+def test_an_edit_of_a_long_text_meets_an_overfull_chunk_after_its_first_terms(each_backend):
+    Issue, long = issue_model(each_backend), " ".join(f"w{number}" for number in range(1200))
+    add_texts(Issue, long, *["a b c d"] * 600)
+    Issue.find(Issue.id > 1).update(title="paint")
+    Issue.get(1).update(title="paint", body=long.replace("w5 ", "new "))
+
+    assert [Issue.find().search(word).count() for word in ("paint", "w4", "w5", "new")] == [601, 1, 0, 1]
+    with each_backend.client() as client:
+        [postings] = [key for key in each_backend.keys() if key.endswith(":postings")]  # noqa: SIM118
+        assert not client.hexists(postings, "#1")  # the row has taken a new number
+    assert check(Issue) == []
+    Issue.find().delete()
+    assert [key for key in each_backend.keys() if ":body__title_" in key] == []  # noqa: SIM118
