@@ -140,35 +140,42 @@ local function forget_chunk(hash, term, directory, place)
   return least_number .. (redis.call('HGET', hash, term) or ''):sub(NUMBER_BYTES + 1)
 end
 
+-- Finds where a row's postings for some terms belong. Returns four lists, which have for each term: the field of the head
+-- or chunk, the byte at which its postings start, the term's directory, and for a chunk its place in that directory.
+local function locate_postings(hash, terms, number)
+  local directory_fields, fields, starts, places = {}, {}, {}, {}
+  for i = 1, #terms do
+    directory_fields[i] = terms[i] .. ' '
+  end
+  local directories = redis.call('HMGET', hash, unpack(directory_fields))
+  for i = 1, #terms do
+    fields[i], starts[i], places[i] = posting_field(terms[i], directories[i], number)
+  end
+  return fields, starts, directories, places
+end
+
 -- Gives a row the postings `posting_for[count]` for a batch of terms, and removes whatever that leaves empty.
 -- An empty posting removes the row's, and with no `posting_for` they all go.
 -- Returns false if it would add to an overfull head or chunk. It has then changed nothing, as long as the terms that
 -- the row gains come before those that it loses.
 local function rewrite_postings(set, terms, number, posting_for)
   local hash, packed_number, counts = set .. POSTINGS, struct.pack(NUMBER_FORMAT, number), terms.counts
-  local fields, starts, places = {}, {}, {}
-  for i = 1, #terms do
-    fields[i] = terms[i] .. ' '
-  end
-  local directories = redis.call('HMGET', hash, unpack(fields))
-  for i = 1, #terms do
-    fields[i], starts[i], places[i] = posting_field(terms[i], directories[i], number)
-  end
+  local fields, starts, directories, places = locate_postings(hash, terms, number)
   local values, changes, size = redis.call('HMGET', hash, unpack(fields)), {}, 0
   local emptied, gone_terms, new_terms, sub = {}, {}, {}, string.sub
   for i = 1, #terms do
     local field, postings, posting = fields[i], values[i], posting_for and posting_for[counts[i]] or ''
     local at = postings and find_posting(postings, starts[i], packed_number)
-    if at then
+    if at then -- the row has a posting to replace or remove
       postings = sub(postings, 1, at - 1) .. posting .. sub(postings, at + POSTING_BYTES)
     elseif posting == '' then
       postings = nil -- there is nothing to remove
     elseif postings and #postings >= OVERFULL_BYTES then
       return false
-    elseif postings then
+    elseif postings then -- the row gains a term, and the postings stay in order
       at = place_above(postings, starts[i], POSTING_BYTES, number)
       postings = sub(postings, 1, at - 1) .. posting .. sub(postings, at)
-    else
+    else -- the field does not exist yet
       postings = places[i] and posting or EMPTY_HEAD .. posting
       new_terms[#new_terms + 1] = '0'
       new_terms[#new_terms + 1] = terms[i]
@@ -177,7 +184,7 @@ local function rewrite_postings(set, terms, number, posting_for)
       emptied[#emptied + 1] = field
       field, postings = terms[i], forget_chunk(hash, terms[i], directories[i], places[i])
     end
-    if postings == EMPTY_HEAD then
+    if postings == EMPTY_HEAD then -- no row has the term any more
       emptied[#emptied + 1], gone_terms[#gone_terms + 1] = field, field
     elseif postings then
       changes[size + 1], changes[size + 2], size = field, postings, size + 2
