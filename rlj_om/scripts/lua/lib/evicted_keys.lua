@@ -44,7 +44,8 @@ local function searchable_rows()
   return figures.indexing == 0 and figures.hash_indexing_failures == 0 and figures.num_docs or nil
 end
 
--- Returns the values of a row that this library wrote, or nil. Of a hash it has those that are indexed, as text.
+-- Returns the values of a row that this library wrote, or nil. Of a hash it has those that are indexed, as text, from
+-- the copies that this library keeps under HASH_WAS..field. A JSON key that it wrote has the member OURS.
 local function values_of(key)
   local name = shard.row_prefix and shard.row_prefix .. key .. shard.row_suffix
   if shard.hash_layout then
@@ -56,7 +57,12 @@ local function values_of(key)
     end
     return row
   end
-  local text = name and redis.pcall('JSON.GET', name) or not name and call('HGET', shard.prefix .. ROWS, key)
+  local text
+  if name then
+    text = redis.pcall('JSON.GET', name)
+  else
+    text = call('HGET', shard.prefix .. ROWS, key)
+  end
   local is_json, row = pcall(cjson.decode, text)
   return is_json and type(row) == 'table' and (not name or row[OURS]) and row or nil
 end
@@ -89,7 +95,7 @@ local function lost_sparse_set(listed_keys)
   end
   local first = now() % math.ceil(listed_keys / ROWS_TO_LOOK_AT) * ROWS_TO_LOOK_AT
   for _, member in ipairs(call('ZRANGE', shard.prefix .. inventory.keys, first, first + ROWS_TO_LOOK_AT - 1)) do
-    local row = values_of(member:match('%Z*$'))
+    local row = values_of(member:match('%Z*$')) -- a member ends with NUL and the primary key
     for _, set in ipairs(absent) do
       local belongs = true
       for _, steps in ipairs(set.needs) do

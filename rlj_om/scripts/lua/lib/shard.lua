@@ -27,7 +27,7 @@
 --   max_rows_per_fetch      A limit for one command, if some rows are wide.
 --   row_cost                The work that a row took in the last fetch.
 --   table_rows              The number of rows, once it has been asked of a hash or a sorted set.
---   changed_rows            At most how many rows have changed since the reader's instant.
+--   changed_rows            At most how many rows have changed since the read began.
 --   must_finish_in_script   The lookup is for a write or a transaction, so it cannot go on in another page.
 --   nested_prefixes         As in the request, or else from the stored record.
 --   search_out_of_memory    RediSearch gives no rows, so keys must be scanned.
@@ -76,12 +76,14 @@ local function open_shard(shard, skip_eviction_check)
   end
 
   local max_rows = widest_row and math.ceil(MAX_FETCH_BYTES / widest_row)
-  if has_large_rows then -- a fetch may meet all of the largest. One of those has to be fetched, whatever the limit
+  -- One fetch may meet all of the largest rows, so it may take only as many as would fit even then. The very largest
+  -- (rank 0) is left out of the sum, since one row has to be fetched whatever its size.
+  if has_large_rows then
     local sizes, bytes = call('ZRANGE', shard.prefix .. LARGE, 1, 32, 'REV', 'WITHSCORES'), 0
     for i = 2, #sizes, 2 do
       bytes = bytes + sizes[i]
       if bytes > MAX_FETCH_BYTES then
-        max_rows = i / 2
+        max_rows = i / 2 -- the very largest, and those before this one
         break
       end
     end

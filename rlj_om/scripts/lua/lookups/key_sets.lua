@@ -19,7 +19,8 @@ local KEYS_PER_COMMAND = 1000
 local MOST_PROBED_VALUES = 4 -- for more, listing their keys is quicker than asking for each key under each
 local KEYS_WORTH_A_ROW = 10 -- listing this many keys costs less than fetching one row needlessly
 
--- Returns the most rows that a key set can have, and sorts the members of each `all` by that.
+-- Returns the most rows that a key set can have. It notes that as the `size` of the set and of each set inside it, and
+-- sorts the members of each `all` with the smallest first. The functions below rely on both.
 local function most_rows_in(shard, set)
   if not set.size then
     local size = set.all and math.huge or 0
@@ -40,7 +41,7 @@ end
 -- Appends to `found` the plain key sets that between them have every row of this one, and returns the list.
 local function covering_sets(set, found)
   found[#found + 1] = set.index and set or nil
-  for _, member in ipairs(set.any or { set.all and set.all[1] }) do
+  for _, member in ipairs(set.any or { set.all and set.all[1] }) do -- an intersection lies within its smallest member
     covering_sets(member, found)
   end
   return found
@@ -50,7 +51,8 @@ end
 local function can_be_probed(set)
   for i = 1, #set.spans, 2 do
     local low = set.spans[i]
-    if low:byte(-1) ~= 0 or set.spans[i + 1] ~= low:sub(1, -2) .. '\1' then
+    local is_one_value = low:byte(-1) == 0 and set.spans[i + 1] == low:sub(1, -2) .. '\1' -- token\0 up to token\1
+    if not is_one_value then
       return false
     end
   end
@@ -161,15 +163,23 @@ end
 local function count_keys(shard, set)
   most_rows_in(shard, set)
   local largest, others = nil, {}
-  for _, member in ipairs(set.size > MOST_KEYS and set.any or {}) do
-    largest = member.index and (not largest or member.size > largest.size) and member or largest
+  if set.any and set.size > MOST_KEYS then
+    for _, member in ipairs(set.any) do
+      if member.index and (not largest or member.size > largest.size) then
+        largest = member
+      end
+    end
   end
-  for _, member in ipairs(largest and set.any or {}) do
+  if not largest then
+    local keys, is_exact = combine_keys(shard, set)
+    return is_exact and #keys or nil
+  end
+  for _, member in ipairs(set.any) do
     others[#others + 1] = member ~= largest and member or nil
   end
-  local keys, is_exact, handled = combine_keys(shard, largest and { any = others } or set)
-  if not (is_exact and largest) then
-    return is_exact and #keys or nil
+  local keys, is_exact, handled = combine_keys(shard, { any = others })
+  if not is_exact then
+    return nil
   end
   local effort = { keys_left = MOST_KEYS - handled, is_exact = true }
   local shared = keys_also_in(shard, largest, keys, effort)
@@ -181,7 +191,8 @@ local function expected_rows_in(shard, set, rows)
   local expected = set.index and most_rows_in(shard, set) or set.all and rows or 0
   for _, member in ipairs(set.all or set.any or {}) do
     local own = expected_rows_in(shard, member, rows)
-    expected = set.all and expected * own / rows or expected + own - expected * own / rows
+    local in_both = expected * own / rows
+    expected = set.all and in_both or expected + own - in_both
   end
   return expected
 end

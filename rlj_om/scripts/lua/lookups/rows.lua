@@ -66,8 +66,7 @@ local function fetch_rows(shard, keys, first, last, named)
     end
   end
   local docs
-  -- The rows are Redis hashes, and this layout says how to spell each as JSON.
-  if shard.hash_layout then
+  if shard.hash_layout then -- the rows are Redis hashes, and this says how to spell each as JSON
     --#include search/hashes
     docs = hash_documents(shard.hash_layout, names)
   else

@@ -27,7 +27,8 @@ local function six_bytes(text, place)
   return (((((a or 0) * 256 + (b or 0)) * 256 + (c or 0)) * 256 + (d or 0)) * 256 + (e or 0)) * 256 + (f or 0)
 end
 
--- Notes in a cursor how its member's fields to sort by begin, as two numbers. They settle most comparisons.
+-- Notes in a cursor the first twelve bytes of its member's fields to sort by, as the numbers `high` and `low`. They
+-- settle most comparisons.
 local function note_first_bytes(cursor)
   local member = cursor.members[cursor.at]
   cursor.high, cursor.low = six_bytes(member, cursor.order_starts), six_bytes(member, cursor.order_starts + 6)
@@ -52,6 +53,7 @@ local function sorts_before(a, b)
 end
 
 -- Moves the cursor at this place of a binary heap down, until none below it is to be read sooner.
+-- `sorts_before(a, b) ~= reverse` says that a is read before b, in either direction.
 local function sift_down(heap, place, reverse)
   while 2 * place <= #heap do
     local child = 2 * place

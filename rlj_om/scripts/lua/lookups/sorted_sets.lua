@@ -40,7 +40,8 @@ local function keys_also_under(key, tokens, keys)
 end
 
 -- Reads the next rows of a part {index, start, stop, reverse, also}: those between two bounds, in order.
--- With `also`, a row must be listed under those tokens too. `fixed` notes that `stop` has been set to a real member.
+-- With `also`, a row must be listed under those tokens too. An unfinished part has the next member in `start`, the last
+-- in `stop`, and the flag `fixed` to tell the client that those are now real members.
 function run_step.range(shard, part, page)
   local key, count = shard.prefix .. part.index, math.min(rows_to_fetch(shard, page), ROWS_PER_COMMAND)
   local members = members_between(key, part.start, part.stop, part.reverse, count + 1)
@@ -75,9 +76,9 @@ local function range_for_value(part, i)
 end
 
 -- Reads the next rows of a part {index, tokens or keys, lasts, one, onward}: those with any of these values, or from
--- each up to its token in `lasts`. With `one`, it reads at most one for each; with `onward`, the first at or after
--- each.
--- The rest of a value that has many rows is returned as a range, to do next.
+-- each up to its token in `lasts`. `keys` are values that are not yet spelt as tokens. With `one`, it reads at most one
+-- row for each; with `onward` too, the first at or after each.
+-- It takes up to 32 rows of a value. The rest of one that has more is returned as a range, to do next.
 function run_step.equal(shard, part, page)
   local key, count, found, seen = shard.prefix .. part.index, #(part.tokens or part.keys), {}, {}
   local i, most, rest_of_value = part.from or 1, math.min(rows_to_fetch(shard, page), ROWS_PER_COMMAND), nil

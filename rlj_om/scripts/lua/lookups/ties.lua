@@ -28,7 +28,8 @@ function run_step.ties(shard, part, page)
   local wanted, at = {}, 1
   while at <= math.min(#members, ROWS_PER_COMMAND) and #wanted < room and members[at]:sub(1, #part.tie) == part.tie do
     local key = tonumber(keys[at]) or last_key -- rounding can only make two keys equal, and then the row is fetched
-    if key == last_key or (key > last_key) == part.descending then
+    local sorts_before_last = (key > last_key) == part.descending
+    if key == last_key or sorts_before_last then
       wanted[#wanted + 1] = keys[at]
     end
     at = at + 1

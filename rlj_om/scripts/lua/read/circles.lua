@@ -28,16 +28,16 @@ end
 -- Returns the angle at the Earth's centre between the middle of a member's cell and a point, all in radians.
 local function angle_from(member, longitude, latitude)
   local x, y = 0, 0
-  for at = 2, 14 do
+  for at = 2, 14 do -- the token's 13 hex digits
     local digit = member:byte(at)
     x, y = 4 * x + EAST[digit], 4 * y + NORTH[digit]
   end
   x, y = ((x + 0.5) / CELLS * 2 - 1) * math.pi, ((y + 0.5) / CELLS - 0.5) * math.pi
-  local across = math.sin((x - longitude) / 2) ^ 2 * math.cos(y) * math.cos(latitude)
+  local across = math.sin((x - longitude) / 2) ^ 2 * math.cos(y) * math.cos(latitude) -- the haversine formula
   return 2 * math.asin(math.min(1, math.sqrt(math.sin((y - latitude) / 2) ^ 2 + across)))
 end
 
--- Returns {docs, counts} for a request {index, spans, circle}, where the circle is its longitude, latitude and radius.
+-- Returns {docs, counts} for a request {index, spans, circle}. The circle is {longitude, latitude, radius}, in radians.
 -- One row stands for all that are surely inside. Each row near the edge stands for itself, and the client tests it.
 -- counts[i] is how many rows docs[i] stands for. It returns nil if the client must read the rows instead.
 local function rows_in_circle(shard, asked)
@@ -56,7 +56,9 @@ local function rows_in_circle(shard, asked)
       end
     end
   end
-  members[#members + 1], counts[#counts + 1] = one_inside, one_inside and inside
+  if one_inside then
+    members[#members + 1], counts[#counts + 1] = one_inside, inside
+  end
   local docs = #members <= MOST_ON_EDGE and fetch_member_rows(shard, members)
   return docs and { docs = docs, counts = counts } or nil
 end

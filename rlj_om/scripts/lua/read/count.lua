@@ -39,7 +39,9 @@ return run_script(function()
     shard.cache.takes_foreign_rows = request.takes_foreign_rows
     local rows = total_rows(shard, request.counted, request.any)
     local is_whole_table_on_buckets = not (shard.search_index or next(request.counted))
-    if not rows and is_whole_table_on_buckets then -- each expired row is listed, and still there
+    -- Without RediSearch, an expired row stays until a client clears it away, so such rows can just be subtracted.
+    -- `total_rows` has looked at the sorted set of deadlines, and so has set `clock` to the server's time.
+    if not rows and is_whole_table_on_buckets then
       rows = table_size(shard) - call('ZCOUNT', shard.cache.deadlines_key, '-inf', clock)
     end
     total = total and rows and total + rows -- unknown once any shard's count is

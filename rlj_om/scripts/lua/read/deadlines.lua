@@ -4,7 +4,8 @@
 --   empty, the rows are named from ARGV[REST] on. Otherwise they are so many from that bound on, in the sorted set of
 --   primary keys. A row is named by its member there: a token, NUL and its primary key.
 -- Result (DeadlinesReply): the `members` that will expire or are gone, with their `deadlines`; where the survey is to
---   go on, unless it has ended; and `server_mark`, which tells this server from others.
+--   go on, unless it has ended; and `server_mark`, which tells this server from others. The deadline is ROW_IS_GONE
+--   for a row that is still in the sorted set, but whose key or one of whose indexed fields is not there.
 -- Errors: outdated, if the table's schema is not the one that the client knows.
 --
 -- A `shard` is one partition of a table, or all of an unpartitioned one, and its keys start with `shard.prefix`.
@@ -22,7 +23,7 @@ local NO_DEADLINE, NO_KEY = -1, -2 -- as PEXPIRETIME gives them
 
 -- Returns the sooner of a hash's own deadline and those of its indexed fields, or NO_KEY if one of them has gone.
 local function deadline_of_hash(shard, name, deadline)
-  local watched = shard.hash_layout.watched
+  local watched = shard.hash_layout.watched -- the names of the indexed fields
   --#include search/hash_fields
   if not fields_exist({ name }, watched) then
     return NO_KEY
@@ -70,5 +71,5 @@ return DeadlinesReply({
   members = members,
   deadlines = deadlines,
   survey_from = following,
-  server_mark = tostring(redis),
+  server_mark = tostring(redis), -- the address of a Lua table
 })

@@ -33,7 +33,8 @@
 
 -- Returns the page of rows that these members name, or nil if it might not be the whole answer.
 local function from_sorted_set(shard, members)
-  local too_many = math.min(ARGV[#ARGV], (shard.cache.max_rows_per_fetch or math.huge) + 1)
+  local command_limit = ARGV[#ARGV] -- a reply that reaches it may have been cut short
+  local too_many = math.min(command_limit, (shard.cache.max_rows_per_fetch or math.huge) + 1)
   if members.err or #members >= too_many then
     return nil
   end
@@ -74,21 +75,22 @@ return run_script(function()
     check_eviction_policy()
   end
   open_shard(shard)
-  local matches_found, docs = redis.pcall(unpack(ARGV, REST)), nil
-  if ARGV[REST] == 'ZRANGEBYLEX' then
-    docs = from_sorted_set(shard, matches_found)
-  elseif ARGV[REST] == 'FT.AGGREGATE' then
-    docs = from_aggregate(shard, matches_found)
-  -- A row that is found is the only one, however the index stands.
-  elseif matches_found[1] == 1 and matches_found[2] then
-    docs = fetch_rows(shard, matches_found, 2, 2, true)
+  local command, reply, docs = ARGV[REST], redis.pcall(unpack(ARGV, REST)), nil
+  if command == 'ZRANGEBYLEX' then
+    docs = from_sorted_set(shard, reply)
+  elseif command == 'FT.AGGREGATE' then
+    docs = from_aggregate(shard, reply)
+  -- FT.SEARCH gives the number of matches, and then their Redis keys. The value is unique, so a row that is found is
+  -- the whole answer even if the index is incomplete.
+  elseif reply[1] == 1 and reply[2] then
+    docs = fetch_rows(shard, reply, 2, 2, true)
     docs = docs[1] and docs
-  elseif matches_found[1] == 0 then -- FT.SEARCH's reply begins with the number of matches
+  elseif reply[1] == 0 then
     --#include search/search_index
     confirm_empty_answer(shard)
     docs = not shard.cache.search_out_of_memory and {}
   end
-  local due = ARGV[REST] ~= 'FT.SEARCH' and has_expired_rows(shard)
+  local due = command ~= 'FT.SEARCH' and has_expired_rows(shard)
   return LookupReply({
     status = 'ok',
     docs = docs,

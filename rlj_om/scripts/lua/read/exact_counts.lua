@@ -1,6 +1,6 @@
 -- Decides whether a table's indexes can be trusted to list exactly its rows, and if so counts rows without reading
--- them.
--- An index can be wrong where rows have expired, or where another library has written or deleted some.
+-- them. An index can be wrong where rows have expired, or where another library has written or deleted some.
+-- An answer "rests on" the rows that it counts or skips without reading them. It holds only if they all still exist.
 --
 -- The backend `buckets` keeps rows in plain Redis. The backend `search` keeps each under a Redis key of its own and
 -- indexes it with RediSearch, and other libraries may write those keys too. A member of a sorted-set index is a token
@@ -60,7 +60,9 @@ local function rows_are_there(shard, selections, rows)
   local is_left_to_client = shard.known_deadlines and shard.cache.may_confirm_later and unread.rows > FEW_UNREAD_ROWS
   if not is_left_to_client or selections[1].query then
     --#include search/unread_rows
-    if not (is_left_to_client and confirm_foreign_rows or confirm_selections)(shard, selections, rows) then
+    -- Either function returns false if a row is gone, and leaves in `selections` only what it has not confirmed.
+    local confirm = is_left_to_client and confirm_foreign_rows or confirm_selections
+    if not confirm(shard, selections, rows) then
       return false
     end
   end
@@ -73,7 +75,7 @@ local function rows_are_there(shard, selections, rows)
   return true
 end
 
--- Tells whether the table's size can be known, and counts no row whose deadline from us has passed.
+-- Tells whether the table's size can be known, and includes no row that has passed a deadline which this library set.
 local function is_countable(shard)
   return not has_expired_rows(shard) and table_size(shard) and not shard.cache.search_out_of_memory
 end
@@ -116,14 +118,16 @@ local function is_index_exact(shard, index, unread, any, rows)
   return rows_are_there(shard, selections, any and #selections or rows or spans_size(key, unread))
 end
 
--- Returns the number of rows in each item's spans of a sorted set, or nil if the set is not exact.
+-- Returns a count of rows for each of the `items`, each a list of spans of a sorted set, or nil if that is not exact.
 local function count_in_spans(shard, index, items, any)
   local counts, unread, rows = {}, {}, 0
   for i, spans in ipairs(items) do
     counts[i] = spans_size(shard.prefix .. index, spans)
     rows = rows + counts[i]
-    for _, bound in ipairs(counts[i] > 0 and spans or {}) do
-      unread[#unread + 1] = bound
+    if counts[i] > 0 then
+      for _, bound in ipairs(spans) do
+        unread[#unread + 1] = bound
+      end
     end
   end
   return is_index_exact(shard, index, unread, any, rows) and counts or nil
@@ -146,14 +150,18 @@ local function count_in_key_set(shard, set)
     return nil
   end
   local count = count_keys(shard, set)
+  if not count then
+    return nil
+  end
   local selections, rows = {}, 0
-  for _, covering in ipairs(count and may_have_lost_rows(shard) and covering_sets(set, {}) or {}) do
+  local sets_to_confirm = may_have_lost_rows(shard) and covering_sets(set, {}) or {} -- between them they have every row
+  for _, covering in ipairs(sets_to_confirm) do
     rows = rows + spans_size(shard.prefix .. covering.index, covering.spans)
     for i = 1, #covering.spans, 2 do
       selections[#selections + 1] = { index = covering.index, low = covering.spans[i], high = covering.spans[i + 1] }
     end
   end
-  return count and rows_are_there(shard, selections, rows) and { count } or nil
+  return rows_are_there(shard, selections, rows) and { count } or nil
 end
 
 -- Returns a list with the number of rows for each item of `counted`, or nil if only reading them can tell.

@@ -18,7 +18,6 @@
 --   lib/common.lua: check_eviction_policy, may_have_evicted, run_script, stop_if_evicted
 --   lib/shard.lua: open_shard
 --   lookups/rows.lua: fetch_rows
---   read/replies.lua: clock
 --#include lookups/rows
 --#arguments GetArguments
 --#record GetReply

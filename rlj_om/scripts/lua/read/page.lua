@@ -19,7 +19,7 @@ local max_search_results = 10000 -- the most rows that one RediSearch query may 
 local function rows_to_fetch(shard, page)
   local rows = shard.cache.row_cost and work_left / shard.cache.row_cost or math.min(FIRST_FETCH_ROWS, work_left)
   rows = math.min(page.most - #page.docs, rows)
-  if page.sifting then -- as many keys as should leave that many rows
+  if page.sifting then -- take more keys, going by the share of those tested so far that it has kept
     rows = math.min(rows * (page.sifting.tested + 1) / (page.sifting.kept + 1), work_left)
   end
   return math.max(1, math.floor(math.min(rows, shard.cache.max_rows_per_fetch or rows)))
@@ -52,7 +52,7 @@ local function fetch_into_page(shard, page, keys, first, last, named)
     keys = sifting.sift(keys, first, last, named)
     first, last = 1, #keys
     if sifting.tested >= sifting.most_tested then
-      page.most = 0
+      page.most = 0 -- which ends the page
     end
   end
   if first <= last then

@@ -2,7 +2,8 @@
 -- the rows found, which saves the client round trips. It writes nothing.
 --
 -- Argument: a ReadRequest as JSON, {shards, programs, budget, check_eviction, summary, measure}. A program is a lookup
---   with its joins. With `measure`, the programs are rivals: one is run if it looks cheap, and the client decides.
+--   with its joins. With `measure`, the programs are rival plans. The likeliest is run only if it reads few rows, and
+--   the client chooses among them by the sizes that come back.
 -- Result (ReadReply): a FoundRows for the lookup and one for each join, a ShardState for each shard, and the summary
 --   and the sizes if they were asked for. After the first page, a ShardState has the old versions of the rows that have
 --   changed meanwhile.
@@ -15,7 +16,11 @@
 --
 -- A lookup is a list of `parts`, each a way to find some rows. `run_lookup` returns the documents that it finds, and
 -- the parts that it could not finish within `work_left`, which go back to the client as `rest`. Shards are named by
--- their numbers in `request.shards`.
+-- their numbers in `request.shards`. A join's part looks rows up by its `keys`, which are texts if it has `text` and
+-- otherwise whole numbers.
+--
+-- A read of several pages must see the rows as they were at its first page, its "instant". The change log, a stream of
+-- the old versions of changed rows, lets the client undo what has happened since.
 --
 -- Expects in scope, or includes:
 --   lib/common.lua: check_eviction_policy, run_script
@@ -56,13 +61,14 @@ end
 -- and so can stop early, has the number of results `wanted`. `cost_per_row` is what the client last expected the whole
 -- plan to cost for each row of its lookup.
 local function likeliest_program(sizes)
-  local best, fewest = 0, math.huge
+  local best, least_cost = 0, math.huge
   for number, program in ipairs(request.programs) do
     local size = sizes[program.measurement]
     -- Reading in order until `wanted` rows pass a filter beats that filter's own index above this many rows.
-    local rows = program.wanted and math.sqrt(program.wanted * size) or size * (program.cost_per_row or 1)
-    if rows < fewest then
-      best, fewest = math.min(size, program.most) <= FEW_ROWS and number or 0, rows
+    local cost = program.wanted and math.sqrt(program.wanted * size) or size * (program.cost_per_row or 1)
+    if cost < least_cost then
+      local reads_few_rows = math.min(size, program.most) <= FEW_ROWS
+      best, least_cost = reads_few_rows and number or 0, cost
     end
   end
   return best
@@ -100,18 +106,18 @@ end
 -- It leaves out those that are in the set `seen`, and adds the others to it.
 -- The client looks up any others, and drops rows that it has no use for. So the first member of that name will do,
 -- even an embedded model's, and no row need be decoded.
-local function join_keys_in(page, join, seen)
+local function join_keys_in(docs, join, seen)
   local name, is_text, find, match = cjson.encode(join.field) .. ':', join.part.text, string.find, string.match
   local keys = {}
-  for i = 1, #page do
-    local _, at = find(page[i], name, 1, true)
-    local value = at and match(page[i], is_text and '^"([^"\\]*)"' or '^%d+', at + 1)
+  for i = 1, #docs do
+    local _, at = find(docs[i], name, 1, true)
+    local value = at and match(docs[i], is_text and '^"([^"\\]*)"' or '^%d+', at + 1)
     if value and not seen[value] then
       seen[value] = true
       keys[#keys + 1] = is_usable_key(value, is_text) and value or nil
     end
   end
-  work_left = work_left - #page / 2
+  work_left = work_left - #docs / 2
   return keys
 end
 
@@ -162,6 +168,8 @@ end
 -- A join is {shard, source, field, part, eager, off}. It takes the values of `field` in the `source`-th list of rows
 -- found so far, and looks them up with `part`. An `eager` join is run however many those rows are, and one that is
 -- `off` is not run at all. Nor is one that is `sifted`, if the program's sieves have done its work.
+-- A sieve tests an exists() on primary keys, so that rows which fail are not fetched. The lookup's FoundRows then tells
+-- how many keys were `sifted`, and the `keys` that are sure to pass. A join's tells the `keys` that it looked up.
 local function run_program(program)
   local shard = shards[program.shard]
   local sifting
@@ -219,7 +227,7 @@ return run_script(function()
     if shard.since then
       follow_log(shard)
     else
-      has_expired_rows(shard)
+      has_expired_rows(shard) -- which notes its answer in `shard.reply`, and sets `clock` if any row has a deadline
     end
   end
   local sizes = request.measure and measure()

@@ -5,6 +5,10 @@
 -- being sifted, and those of each later one are the values of `by` in the rows of the link before. A test is {field,
 -- operator, values}. With `any`, one row for each key settles it.
 --
+-- The keys in a link's `part` are texts if it has `text`, and otherwise whole numbers. Its rows may be in a hash for
+-- each key (a "bucket", whose name is `bucket` and the key), in the sorted set `index`, or found by RediSearch. In the
+-- last case `in_set` may name a sorted set that has the rows which this library wrote.
+--
 -- A verdict is true, false, or nil where the script cannot be sure. Such a row goes to the client, which decides.
 --
 -- A lookup is a list of parts, each a way to find some rows. `run_lookup` returns the documents that it finds, and the
@@ -126,7 +130,10 @@ local function keys_in_sorted_set(shard, set, keys, is_text)
     found[keys[i]], members[#members + 1] = member and true, member
   end
   work_left = work_left - 3 * #keys
-  for first = 1, shard.search_index and #members or 0, ROWS_PER_COMMAND do
+  if not shard.search_index then -- no other library writes these rows
+    return found
+  end
+  for first = 1, #members, ROWS_PER_COMMAND do
     local some = { unpack(members, first, math.min(#members, first + ROWS_PER_COMMAND - 1)) }
     if call('EXISTS', unpack(redis_keys_of(shard, primary_keys_of(some)))) < #some then
       return nil
@@ -149,19 +156,21 @@ end
 -- that surely do, the set of those that may, and whether all the others surely do not.
 local function keys_with_matches(links, number, keys)
   local link, following = links[number], links[number + 1]
-  local matched, doubtful = not (following or link.tests[1]) and keys_in_index(link, keys), {}
+  local any_row_will_do = not (following or link.tests[1])
+  local matched, doubtful = any_row_will_do and keys_in_index(link, keys), {}
   if matched then
     return matched, doubtful, true
   end
   local docs, is_complete = documents_for(link, keys)
-  local onward_keys, keys_leading_to, keys_matched = {}, {}, 0
+  -- An "onward" key is one to look up in the following link. `keys_leading_to` maps each to this link's keys.
+  local onward_keys, keys_leading_to = {}, {}
   matched = {}
   for i = 1, #docs do
     local is_json, row = pcall(cjson.decode, docs[i])
     local passes = is_json and verdict_of_tests(row, link.tests)
     local key = passes ~= false and key_from(row[link.field], link.part)
     local onward = key and passes and following and key_from(row[following.by], following.part)
-    if not key then
+    if not key then -- the row has failed, or else it is not known whose it is
       is_complete = is_complete and is_json and passes == false
     elseif onward then
       if not keys_leading_to[onward] then
@@ -170,7 +179,7 @@ local function keys_with_matches(links, number, keys)
       table.insert(keys_leading_to[onward], key)
     elseif passes and not following then
       matched[key] = true
-    elseif not passes or row[following.by] ~= cjson.null then
+    elseif not passes or row[following.by] ~= cjson.null then -- the verdict is nil, or the row cannot be followed
       doubtful[key] = true
     end
   end
@@ -183,11 +192,14 @@ local function keys_with_matches(links, number, keys)
       end
     end
   end
-  for i = 1, link.any and #keys or 0 do
-    keys_matched = keys_matched + (matched[keys[i]] and 1 or 0)
+  if link.any then -- the one row that an index gave for a key may not be its own, and then the key may have others
+    local matched_count = 0
+    for i = 1, #keys do
+      matched_count = matched_count + (matched[keys[i]] and 1 or 0)
+    end
+    is_complete = is_complete and matched_count == #docs
   end
-  -- The one row that an index gave for a key may not be its own, and then the key may have others.
-  return matched, doubtful, is_complete and not (link.any and keys_matched ~= #docs)
+  return matched, doubtful, is_complete
 end
 
 -- Returns those of the keys that may pass a sieve, and adds to the set `unsure` the ones that also may not.
@@ -235,9 +247,10 @@ local function new_sifting(program)
     for i = first, last do
       local key = named and names[i]:sub(#shard.row_prefix + 1, -#shard.row_suffix - 1) or names[i]
       -- Only RediSearch can name a row whose integer key this library has not spelt.
-      if not (named or is_text) and #key <= MOST_DIGITS or is_usable_key(key, is_text) then
+      local is_our_short_integer = not (named or is_text) and #key <= MOST_DIGITS
+      if is_our_short_integer or is_usable_key(key, is_text) then
         keys[#keys + 1] = key
-      else
+      else -- it cannot be looked up, so its row goes to the client untested
         kept[#kept + 1] = names[i]
       end
     end

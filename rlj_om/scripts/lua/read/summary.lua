@@ -32,13 +32,15 @@ local function rollup_totals(shard, asked)
   local key = shard.prefix .. asked.rollup .. TOTALS
   local groups = call('HLEN', key)
   local must_confirm = is_countable(shard) and may_have_lost_rows(shard)
+  -- A client that has `known_deadlines` can tell by itself which rows have expired.
   local rows_to_confirm = must_confirm and not shard.known_deadlines and table_size(shard) or 0
   local is_costly = groups > 100 or rows_to_confirm > 1000
-  local rows = asked.rival and is_costly and lookup_size(shard, asked.rival) or math.huge
-  if not asked.groups and (groups > math.min(MOST_TOTALS, 10 * rows) or rows_to_confirm > CONFIRMED_PER_READ * rows) then
+  local rival_rows = asked.rival and is_costly and lookup_size(shard, asked.rival) or math.huge
+  local is_rival_cheaper = groups > 10 * rival_rows or rows_to_confirm > CONFIRMED_PER_READ * rival_rows
+  if not asked.groups and (groups > MOST_TOTALS or is_rival_cheaper) then
     return nil
   end
-  local unread = asked.groups and {} or { '', '\255' }
+  local unread = asked.groups and {} or { '', '\255' } -- the spans of the rows that the totals count
   for i, group in ipairs(must_confirm and asked.groups or {}) do
     unread[2 * i - 1], unread[2 * i] = group .. '\0', group .. '\2' -- after a group's name comes a key or a sum
   end
@@ -56,13 +58,15 @@ end
 -- Returns the two ends of the part of the span that those groups cover.
 local function add_groups(key, low, high, asked, firsts, counts)
   local unread_low, unread_high = low, high
-  for _ = #counts + 1, math.min(asked.most or math.huge, MOST_GROUPS + 1) do
+  local most_groups = math.min(asked.most or math.huge, MOST_GROUPS + 1) -- one more shows that there are too many
+  for _ = #counts + 1, most_groups do
     local from, to = '[' .. unread_low, '(' .. unread_high
     local member = asked.reverse and call('ZREVRANGEBYLEX', key, to, from, 'LIMIT', 0, 1)[1]
       or not asked.reverse and call('ZRANGEBYLEX', key, from, to, 'LIMIT', 0, 1)[1]
     if not member then
       return low, high
     end
+    -- The group is the members that begin with `prefix`. Its size leaves out any that lie beyond the span's end.
     local prefix, size = tie_prefix(member, asked.depth), nil
     if asked.reverse then
       size = math.min(span_size(key, prefix, unread_high), span_size(key, low, unread_high))
@@ -79,8 +83,8 @@ local function add_groups(key, low, high, asked, firsts, counts)
   return low, unread_low
 end
 
--- Returns {docs, counts} for a request {index, spans, depth, any, most, reverse}: one row of each group, and the group's
--- size. A group is the members that agree in the first `depth` fields of the index. With `most` it gives only so many,
+-- Returns {docs, counts} for a request {index, spans, depth, any, most, reverse}: one row of each group, and its size.
+-- A group is the members that agree in the first `depth` fields of the index. With `most` it gives only so many,
 -- from the start of the spans or in `reverse` from their end.
 -- With `any` the sizes do not matter. A group then rests only on its first row, which is fetched, and so confirmed.
 local function distinct_groups(shard, asked)
@@ -98,8 +102,8 @@ local function distinct_groups(shard, asked)
   return docs and { docs = docs, counts = counts } or nil
 end
 
--- Returns a page of the rows that have changed since the reader's instant, as they are now.
--- The client needs them because their groups' figures are not the instant's. `keys` are the changes that it knew of.
+-- Returns the rows that have changed since the read began, as they are now, joined as one text.
+-- The client needs them to turn their groups' figures back to that instant. `keys` are the changes that it knew of.
 -- `old_rows` has the later ones: keys and old documents in turn, joined by NUL.
 local function fetch_changed_rows(shard, keys)
   for key in (shard.reply.old_rows or ''):gmatch('([^%z]*)%z[^%z]*%z?') do

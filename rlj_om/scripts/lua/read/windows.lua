@@ -30,7 +30,7 @@ local find, sub = string.find, string.sub
 local function tie_prefix(member, depth)
   local at = 0
   for _ = 1, depth do
-    at = find(member, SEPARATOR, at + 1, true) + 1
+    at = find(member, SEPARATOR, at + 1, true) + 1 -- the second of the separator's two bytes
   end
   return sub(member, 1, depth > 0 and at or find(member, '\0', 1, true))
 end
@@ -40,9 +40,9 @@ local function after_prefix(beginning)
   return sub(beginning, 1, -2) .. string.char(beginning:byte(-1) + 1)
 end
 
--- Reverses each run of members that tie, if the index sorts them the wrong way round.
+-- Reverses each run of members that tie, if the index sorts them the wrong way round (`part.mirror`).
 -- Returns whether they are then in the query's order, and whether the first two and the last two tie.
--- `part.mirror` says that it does, and `part.depth` is the number of leading fields in which tying members agree.
+-- `part.depth` is the number of leading fields in which tying members agree.
 local function settle_ties(members, part)
   local run_start, run_prefix, sorted, first_run_length, last_run_length = 1, nil, true, nil, nil
   for i = 1, #members + 1 do
@@ -76,7 +76,7 @@ local function window_members(shard, key, low, high, part, take)
     end
     return call(command, key, from, to, 'LIMIT', 0, take), 0, true
   end
-  local before, count = span_size(key, '', low), span_size(key, low, high)
+  local before, count = span_size(key, '', low), span_size(key, low, high) -- members before the span, and in it
   local function members(from, to) -- by their places in the span as it is read, from 0 and without `to`
     if from >= to then
       return {}
@@ -85,7 +85,9 @@ local function window_members(shard, key, low, high, part, take)
     end
     return call('ZRANGE', key, before + from, before + to - 1)
   end
-  local function are_there(from, to) -- the rows at these places, which are skipped unread
+  -- Tells whether the rows at these places, which are skipped unread, still exist. One that another library has let
+  -- expire is still in the index, and would shift the window.
+  local function are_there(from, to)
     if from >= to or not may_have_lost_rows(shard) then
       return true
     end
@@ -104,7 +106,7 @@ local function window_members(shard, key, low, high, part, take)
   local found = members(math.max(from - 1, 0), math.min(to + 1, count))
   local sorted, tied_first, tied_last = settle_ties(found, part)
   local tie_crosses_edge = tied_first and from > 0 or tied_last and to < count
-  if not tie_crosses_edge then
+  if not tie_crosses_edge then -- drop those two extra members
     found = { unpack(found, from > 0 and 2 or 1, to < count and #found - 1 or #found) }
     return are_there(0, from) and found, from, sorted
   end
@@ -122,9 +124,10 @@ local function window_members(shard, key, low, high, part, take)
   elseif not (are_there(0, first_from) and are_there(first_from + first_to - from, first_to)) then
     return nil
   end
-  -- Each run is stored backwards, so the window takes the opposite end of the runs at its edges.
+  -- Each run is stored backwards, so the window takes the opposite end of the runs at its edges. In a run from a to b,
+  -- the query's places from x to y are stored from a + b - y to a + b - x.
   found = members(first_from + first_to - math.min(to, first_to), first_from + first_to - from)
-  if last_from >= first_to then
+  if last_from >= first_to then -- the window ends in a later run, so add the whole runs between, and its share of that
     for _, run in ipairs({ members(first_to, last_from), members(last_from + last_to - to, last_to) }) do
       for _, member in ipairs(run) do
         found[#found + 1] = member
@@ -138,14 +141,16 @@ end
 local function fetch_member_rows(shard, members)
   local page, part, before = { docs = {}, most = math.huge }, { keys = primary_keys_of(members) }, work_left
   local done = #members == 0
-  work_left = work_budget
+  work_left = work_budget -- a window is of no use in pieces, so it has a whole budget, and is charged afterwards
   while not done and work_left > 0 do
     done = run_step.get(shard, part, page)
   end
   work_left = before - (work_budget - work_left) - 8
   if shard.hash_layout then
     for _, doc in ipairs(page.docs) do
-      if not doc:find(OURS_MARK, 1, true) then -- an indexed field has expired, unknown to RediSearch
+      -- The mark says that a hash is as this library wrote it. Without it an indexed field has expired, and no index
+      -- has heard of that.
+      if not doc:find(OURS_MARK, 1, true) then
         return nil
       end
     end
@@ -159,7 +164,7 @@ end
 -- `mirror` it sorts the rest the other way round. A span whose ranks cannot be relied on is read from its start.
 function run_step.window(shard, part, page)
   local i, key = part.from or 1, shard.prefix .. part.index
-  -- A row that has changed since the instant is dropped by the client, so one more is needed in its place.
+  -- A row that has changed since the read began is dropped by the client, so one more is needed in its place.
   local take = part.take + (shard.cache.changed_rows or 0)
   -- With an offset, any change may have shifted the ranks.
   local tolerated_changes = part.skip > 0 and 0 or MOST_TIES
@@ -170,6 +175,7 @@ function run_step.window(shard, part, page)
     part.foreign_rows, part.ranks_are_unusable = nil, true
     return false, foreign_part
   end
+  -- If the index lacks only a few rows that other libraries have added, `is_index_exact` has fetched those.
   local plain_range, foreign_rows = nil, exact and shard.reply.foreign_rows
   if foreign_rows then -- any of them may sort before the window, which is widened to allow for that
     local widening = math.min(part.skip, #foreign_rows)

@@ -51,8 +51,8 @@ local function is_ours(watched, members)
   return ours, count
 end
 
--- Returns the record's fields followed by any others in the hash, sorted; and the set of those that need more than
--- their text.
+-- Returns the layout's field names followed by any others in the hash, sorted. Also returns the set of the "special"
+-- ones: those others, and the fields that have a HASH_VALUE or a HASH_COPY.
 local function all_field_names(layout, members)
   local names, known, special, others = { unpack(layout.names) }, {}, {}, {}
   for i = 1, #names do
@@ -63,7 +63,7 @@ local function all_field_names(layout, members)
       local start, name = member:sub(1, #HASH_VALUE), nil
       if start == HASH_VALUE or start == HASH_COPY then
         name = member:sub(#start + 1)
-      elseif member:sub(1, #OURS) ~= OURS then -- a field that the record lacks
+      elseif member:sub(1, #OURS) ~= OURS then -- a field that the layout lacks, since all our members begin as OURS
         name = member
       end
       if name and not special[name] then
@@ -109,11 +109,11 @@ local function document(layout, key, flat)
   for i = 1, #flat, 2 do
     members[flat[i]] = flat[i + 1]
   end
-  local ours, usual_members = is_ours(layout.watched, members)
+  local ours, usual_member_count = is_ours(layout.watched, members)
   for i = 1, #names do
-    usual_members = members[names[i]] and usual_members + 1 or usual_members
+    usual_member_count = members[names[i]] and usual_member_count + 1 or usual_member_count
   end
-  local has_other_members = 2 * usual_members < #flat
+  local has_other_members = 2 * usual_member_count < #flat
   if has_other_members then
     names, special = all_field_names(layout, members)
   end
@@ -138,7 +138,7 @@ local function document(layout, key, flat)
         body[count] = '"' .. name .. '":"' .. text .. '"'
       elseif form then
         body[count] = '"' .. name .. '":' .. (value or as_json(form, text))
-      else
+      else -- a field that the layout lacks
         body[count] = quoted(name) .. ':' .. (value or quoted(text))
       end
     end
@@ -150,7 +150,10 @@ local function document(layout, key, flat)
   if ours and members[EXPIRES] then
     trailing_members = trailing_members .. ',' .. EXPIRES_MARK .. members[EXPIRES]
   end
-  return '{' .. table.concat(body, ',', 1, count) .. (count > 0 and trailing_members or trailing_members:sub(2)) .. '}'
+  if count == 0 then
+    trailing_members = trailing_members:sub(2) -- nothing comes before its first comma
+  end
+  return '{' .. table.concat(body, ',', 1, count) .. trailing_members .. '}'
 end
 
 -- Returns the documents for these Redis keys as JSON.MGET would: false for one that is absent or no hash.

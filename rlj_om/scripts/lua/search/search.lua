@@ -11,8 +11,12 @@
 -- subtract what they do from `work_left`, the script's budget, in which a small row costs 1.
 --
 -- The steps hand on to two other ops: `get` fetches rows by their `keys` (Redis keys, if `named`), and `scan` goes
--- through every key with SCAN. `run_query` sends a part's query. `confirm_empty_answer` stops the script if an empty
--- answer came only because the server is out of memory, and otherwise returns nil.
+-- through every key with SCAN. `run_query` sends a part's query with FT.SEARCH or FT.AGGREGATE, whose reply is a count
+-- and then the rows. `confirm_empty_answer` stops the script if an empty answer came only because the server is out of
+-- memory, and otherwise returns nil. A lookup may give rows that were not asked for, since the client tests each.
+--
+-- A row's "name" is its Redis key. A "foreign" row is one that another library wrote: RediSearch has it, but this
+-- library's own indexes, which are sorted sets, do not.
 --
 -- Expects in scope, or includes:
 --   lib/common.lua: integer_text, stop
@@ -69,7 +73,8 @@ local function part_from_aggregate(shard, rows)
   return part_from_search(shard, names)
 end
 
-local measured = {} -- only a script that writes nothing makes estimates
+-- What `few_matches` has given for estimates, by query. It stays true, since a script that estimates writes nothing.
+local measured = {}
 
 -- Returns FT.AGGREGATE's reply that names the query's matches, or false if they are more than a few.
 -- What an estimate has found is in `measured`, so a lookup that was measured is not sent again.
@@ -79,7 +84,8 @@ local function few_matches(shard, part, is_for_estimate)
     return measured[identity]
   end
   local rows = run_query(shard, 'FT.AGGREGATE', part, 'LOAD', '1', '@__key', 'LIMIT', '0', FEW_NAMES + 1)
-  rows = #rows <= FEW_NAMES + 1 and rows
+  local are_few = #rows - 1 <= FEW_NAMES
+  rows = are_few and rows
   if is_for_estimate then
     measured[identity] = rows
   end
@@ -92,7 +98,8 @@ local function list_matches(shard, part, most)
   work_left = work_left - 10 - (part.terms or 0) * 50
   if (part.terms or 0) > FEW_TERMS and most <= MAX_BATCH_MATCHES then -- it costs more to run than its names do to list
     local rows = run_query(shard, 'FT.AGGREGATE', part, 'LOAD', '1', '@__key', 'LIMIT', '0', most + 1)
-    return #rows <= most + 1, #rows <= most + 1 and part_from_aggregate(shard, rows) or nil
+    local fits = #rows - 1 <= most
+    return fits, fits and part_from_aggregate(shard, rows) or nil
   elseif not (part.bulk or part.few) and most > FEW_NAMES then
     local rows = few_matches(shard, part)
     if rows then
@@ -123,7 +130,8 @@ function run_step.cursor(shard, part, page)
 end
 
 -- Lists the rows of a part {query, params, terms, bulk, few}. `terms` says how costly the query is.
--- A read with too many matches ends the page, and the part goes back marked `wide`. A write reads them with a cursor.
+-- A read with too many matches ends the page, and the part goes back marked `wide`, for the client to find its rows in
+-- another way. A write reads them with a cursor.
 function run_step.query(shard, part, page)
   if finds_nothing(shard, part) then
     return true
@@ -144,7 +152,7 @@ end
 
 -- Returns the number of matches if they are not many. Counting them costs about as much as listing them.
 function estimate_rows.query(shard, part)
-  if part.if_wide then -- a sorted set has the same rows, and counts them at once
+  if part.if_wide then -- this other part finds the same rows in a sorted set, which counts them at once
     define_op(shard, part.if_wide.op)
     return estimate_rows[part.if_wide.op](shard, part.if_wide)
   elseif finds_nothing(shard, part) then
@@ -184,10 +192,10 @@ local function tag_query(part, first)
   return '@' .. part.field .. ':{' .. table.concat(names, '|') .. '}', params, last, (last - first) / 25
 end
 
--- Returns the same as `tag_query`, for whole numbers. Neighbouring keys share one range, which is one term.
+-- Returns the same as `tag_query`, for whole numbers. Keys that are at most 2 apart share one range, which is one term.
 local function number_query(part, first, most_terms)
   local keys, terms, last = part.keys, {}, first - 1
-  local final = part.one and first or math.min(#keys, last + (part.width or #keys))
+  local last_allowed = part.one and first or math.min(#keys, last + (part.width or #keys))
   local is_first_attempt = first == 1 and not part.width
   if is_first_attempt and #keys > 1 and not part.one then -- sort the keys, so that neighbours meet
     local numbers = {}
@@ -199,10 +207,10 @@ local function number_query(part, first, most_terms)
       keys[i] = integer_text(numbers[i])
     end
   end
-  while last < final and #terms < (most_terms or MAX_TERMS) do
+  while last < last_allowed and #terms < (most_terms or MAX_TERMS) do
     local low = last + 1
     last = low
-    while last < final and keys[last + 1] - keys[last] <= 2 do
+    while last < last_allowed and keys[last + 1] - keys[last] <= 2 do
       last = last + 1
     end
     terms[#terms + 1] = '@' .. part.field .. ':[' .. keys[low] .. ' ' .. keys[last] .. ']'
@@ -224,8 +232,8 @@ end
 -- Returns the `query` part for some of a `match` part's keys from `first` on, and the place of the last of them.
 local function match_query(part, first, most_terms)
   local text, params, last, terms = (part.text and tag_query or number_query)(part, first, most_terms)
-  local has_many_keys = last - first >= 8 * terms + 8 and not part.filter
-  return filtered({ op = 'query', query = text, params = params, terms = terms, bulk = has_many_keys }, part), last
+  local expects_many = last - first >= 8 * terms + 8 and not part.filter -- each term stands for many keys
+  return filtered({ op = 'query', query = text, params = params, terms = terms, bulk = expects_many }, part), last
 end
 
 -- Returns the `query` part for all the whole numbers from a `match` part's least key to its greatest.
@@ -243,12 +251,12 @@ end
 local function one_of_each(shard, part, page)
   local first = part.from or 1
   local last = math.min(#part.keys, first + math.min(rows_to_fetch(shard, page), 50) - 1)
-  local names, owners, again = {}, {}, {}
+  local names, keys_of_names, again = {}, {}, {}
   for i = first, last do
     local row = run_query(shard, 'FT.AGGREGATE', match_query(part, i), 'LOAD', '1', '@__key', 'LIMIT', '0', '1')[2]
     if row and row[2] then
-      names[#names + 1], owners[#names + 1] = row[2], part.keys[i]
-    elseif row ~= nil then
+      names[#names + 1], keys_of_names[#names + 1] = row[2], part.keys[i] -- a row is {'__key', its name}
+    elseif row ~= nil then -- it has matched, but has expired
       again[#again + 1] = part.keys[i]
     end
   end
@@ -256,7 +264,7 @@ local function one_of_each(shard, part, page)
     local docs = fetch_rows(shard, names, 1, #names, true)
     for i = 1, #docs do
       if not docs[i] then
-        again[#again + 1] = owners[i]
+        again[#again + 1] = keys_of_names[i]
       end
     end
     add_to_page(shard, page, docs)
@@ -302,15 +310,15 @@ function run_step.match(shard, part, page)
     shard.reply.wasted_work = (shard.reply.wasted_work or 0) + (query_part.terms - 1) * TERM_ROWS
   end
   if first == last then -- one key cannot be split further, so it becomes a query, which may be `wide`
-    query_part.field, query_part.key, part.from = part.field, keys[first], last + 1
-    part.width = part.width and 2
+    query_part.field, query_part.key = part.field, keys[first] -- by which the client then finds it in a sorted set
+    part.from, part.width = last + 1, part.width and 2
     return last == #keys, query_part
   end
   local fits, rows = list_matches(shard, query_part, most)
   if not fits then
     part.width = math.floor((last - first + 1) / 2)
     return false
-  elseif part.width and (not rows or #rows.keys < most / 4) then
+  elseif part.width and (not rows or #rows.keys < most / 4) then -- there was room to spare
     part.width = math.min(2 * part.width, #keys)
   end
   part.from = last + 1

@@ -107,9 +107,9 @@ local function check_index(shard)
   return tonumber(value_named(info, 'num_docs'))
 end
 
--- Finds out whether RediSearch has the memory to answer. If it had for the reader's last call, that waits until a query
--- finds nothing. A read that is under way might not be able to start again then, so it always asks.
--- `rows` is the size of the index. Such a read has `shard.since`, its place in the change log.
+-- Notes in the cache and in `health` whether RediSearch has the memory to answer. `rows` is the size of the index.
+-- If it answered the reader's last call, this leaves the question to `confirm_empty_answer`, which may make the read
+-- start again. A read that is past its first page (it has `shard.since`) might not be able to, so for that it asks now.
 local function check_memory(shard, rows)
   local cache, health = shard.cache, shard.reply.health
   if health and health.is_answering and not shard.since then
@@ -126,6 +126,7 @@ local has_foreign_rows -- defined below; the audit of an exclusive table needs i
 
 -- Returns the number of rows in the index, which is checked at most once in a script, and not at all while trusted.
 -- While the check is deferred (see write/guards.lua), this only notes that it is pending, and returns 0.
+-- It is often called just for that check, which also sets `has_only_our_rows` and `search_out_of_memory` in the cache.
 local function indexed_row_count(shard)
   local cache, reply = shard.cache, shard.reply
   if reply.indexed_rows then
@@ -135,8 +136,12 @@ local function indexed_row_count(shard)
     return 0
   end
   cache.has_only_our_rows = cache.is_trusted
-  reply.indexed_rows = (cache.is_trusted or shard.index_is_whole) and call('ZLEXCOUNT', shard.prefix .. shard.key_set, '-', '+')
-    or check_index(shard)
+  -- With `index_is_whole`, the client checks the index itself. `key_set` is the sorted set of our rows' primary keys.
+  if cache.is_trusted or shard.index_is_whole then
+    reply.indexed_rows = call('ZLEXCOUNT', shard.prefix .. shard.key_set, '-', '+')
+  else
+    reply.indexed_rows = check_index(shard)
+  end
   check_memory(shard, reply.indexed_rows)
   if shard.exclusive and reply.health and not (cache.is_trusted or cache.search_out_of_memory) then
     --#include search/audit
@@ -154,6 +159,7 @@ local function has_only_our_rows(shard)
 end
 
 -- Tells whether the part asks only for other libraries' rows, and the table is known to have none.
+-- In a table of hashes, every query but '*' goes to the index that has only those.
 local function finds_nothing(shard, part)
   local is_for_foreign_rows = part.query == FOREIGN_QUERY or shard.all_rows_index and part.query ~= '*'
   return is_for_foreign_rows and indexed_row_count(shard) and shard.cache.has_only_our_rows
@@ -164,7 +170,7 @@ local function run_query(shard, command, part, ...)
   indexed_row_count(shard)
   local args = { command, part.query == '*' and shard.all_rows_index or shard.search_index, part.query, ... }
   local params, n = part.params, #args + 4
-  args[n - 3], args[n - 2], args[n - 1], args[n] = unpack(SEARCH_OPTIONS)
+  args[n - 3], args[n - 2], args[n - 1], args[n] = unpack(SEARCH_OPTIONS) -- no timeout, and dialect 2
   if params and #params > 0 then
     args[n + 1], args[n + 2] = 'PARAMS', #params
     for i = 1, #params do
@@ -174,7 +180,8 @@ local function run_query(shard, command, part, ...)
   return search_call(shard, unpack(args))
 end
 
--- Tells whether the query matches more than `count` rows. Unlike FT.SEARCH, FT.AGGREGATE stops at its limit.
+-- Tells whether the query matches more than `count` rows, by asking for the one after them. Unlike FT.SEARCH,
+-- FT.AGGREGATE stops at its limit. Its reply is a count and then the rows.
 local function matches_more_than(shard, part, count)
   return not finds_nothing(shard, part) and #run_query(shard, 'FT.AGGREGATE', part, 'LIMIT', count, 1) > 1
 end
@@ -184,7 +191,7 @@ local function confirm_empty_answer(shard)
   if indexed_row_count(shard) > 0 and not shard.cache.search_is_answering and search_out_of_memory(shard) then
     stop('mute', shard.prefix)
   end
-  shard.cache.search_is_answering = shard.reply.indexed_rows ~= nil
+  shard.cache.search_is_answering = shard.reply.indexed_rows ~= nil -- not known while the check is deferred
 end
 
 -- Tells whether the index has any row that another library wrote.

@@ -37,7 +37,7 @@ local function names_exist(shard, names)
   shard.cache.rows_confirmed = (shard.cache.rows_confirmed or 0) + #names
   for first = 1, #names, NAMES_PER_COMMAND do
     local last = math.min(#names, first + NAMES_PER_COMMAND - 1)
-    if call('EXISTS', unpack(names, first, last)) <= last - first then
+    if call('EXISTS', unpack(names, first, last)) < last - first + 1 then
       return false
     end
   end
@@ -66,7 +66,8 @@ local function confirm_span(shard, span)
   return members_exist(shard, members), rest
 end
 
--- Makes the list select all the rows that this library wrote: those in `key_set`, the sorted set of primary keys.
+-- Replaces the selections with one for all "our" rows, which are those that this library wrote. They are listed in
+-- `key_set`, the sorted set of primary keys.
 local function select_our_rows(shard, selections)
   for i = #selections, 1, -1 do
     selections[i] = nil
@@ -81,8 +82,8 @@ local function has_unlisted_rows(shard)
   return surplus > 0 and surplus > search.count_matches(shard, { query = FOREIGN_QUERY })
 end
 
--- Confirms the rows of a query, and returns as `confirm_span` does. One with too many matches to list gives way to the
--- whole table, and so do all the others: the rows of other libraries, which FOREIGN_QUERY finds, and then ours.
+-- Confirms the rows of a query, and returns as `confirm_span` does. If it has too many matches to list, the whole table
+-- takes the place of all the `selections`: the rows of other libraries, which FOREIGN_QUERY finds, and then ours.
 local function confirm_query(shard, selection, selections)
   local names = search_functions().matching_names(shard, selection.query, selection.any, max_search_results)
   if names then

@@ -42,8 +42,9 @@ end
 -- It takes as many as this script can read the matches of, going by the `share` that matched last time. Names that are
 -- left over travel to the client and back.
 function run_step.sift(shard, part)
-  local key, cost = shard.prefix .. part.index, 1 + (part.share or 1) * (0.4 + (shard.cache.row_cost or 3))
-  local count = math.min(batch_size(), math.max(50, math.floor(work_left / cost)))
+  local key = shard.prefix .. part.index
+  local work_per_key = 1 + (part.share or 1) * (0.4 + (shard.cache.row_cost or 3)) -- to ask, and to fetch a match
+  local count = math.min(batch_size(), math.max(50, math.floor(work_left / work_per_key)))
   -- The end is fixed, so that a slow reader does not chase a writer for ever.
   part.stop = part.stop or '[' .. (call('ZREVRANGEBYLEX', key, '+', '-', 'LIMIT', 0, 1)[1] or '')
   local members = call('ZRANGEBYLEX', key, part.start or '-', part.stop, 'LIMIT', 0, count)
@@ -57,7 +58,7 @@ local function part_for_own_rows(shard, names)
   local cache = shard.cache
   cache.nested_prefixes = cache.nested_prefixes
     or shard.nested_prefixes
-    or cjson.decode(call('HGET', shard.prefix .. META, 'record')).nested
+    or cjson.decode(call('HGET', shard.prefix .. META, 'record')).nested -- from the table's stored schema
     or {}
   local kept = {}
   for _, name in ipairs(names) do

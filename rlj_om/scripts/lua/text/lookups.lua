@@ -9,6 +9,9 @@
 -- is finished, and perhaps another part to do first. estimate_rows[op] returns about how many rows a part names. Steps
 -- subtract what they do from `work_left`, the script's budget, in which a small row costs 1.
 --
+-- For ranking, some steps put other things than rows into `page.docs`. Each comes after its part's `label`, a number by
+-- which the client knows it. A part's `index` names `set`, a sorted set with a member for each indexed row.
+--
 -- A posting says that one row has one term, and begins with the row's number. The hash `set..POSTINGS` has for each
 -- term a "head" (in the field `term`) with a four-byte number and the newest postings, "sealed chunks" of older ones,
 -- and a "directory" of those chunks (`term `). `set..TERMS` lists the terms.
@@ -86,8 +89,9 @@ local function list_chunks(found, fields)
   end
 end
 
--- Returns the next postings of a part's `word` as a list of strings, and whether they are its last. Joining those here
--- would cost more than reading them. A term's newest come first.
+-- Returns the next postings of a part's `word` as a list of strings, whether they are its last, and their bytes.
+-- Joining the strings here would cost more than reading them. A term's newest come first. `part.chunks` keeps the
+-- fields of the sealed chunks that are still to be read.
 -- A head is read at one instant with its directory, so no posting is missed though the head is sealed meanwhile.
 local function next_postings(set, part, most_chunks)
   local pieces, fields, bytes = {}, {}, 0
@@ -210,7 +214,7 @@ function run_step.text_few_rows(shard, part, page)
   if (page.postings or 0) > part.most then
     return true
   end
-  for i = 4, #docs, 2 do -- the totals come first
+  for i = 4, #docs, 2 do -- the page has labels and lists in turn: first the totals, and then the postings
     list_numbers(docs[i], numbers, seen)
   end
   table.sort(numbers)
