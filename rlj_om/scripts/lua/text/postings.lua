@@ -2,8 +2,9 @@
 --   POST set member...             Adds members.
 --   UNPOST set member...           Removes members.
 --   REPOST set (old new terms)...  Replaces a row's member, and rewrites only the postings of `terms`.
--- A member is `<words> <outline> <term> <term>:<count> ...`, NUL and a row's key. The outline has a hash of each word.
--- Among its terms, which have no capitals, a capital stands for a space and its small letter.
+-- A member is `<words> <outline> <term> <term>:<count> ...`, NUL and a row's key. `words` is the text's length, and the
+-- outline has a hash of each word, by which phrases are found. Terms have no capitals, so to save a byte a member
+-- spells a space and a small letter as that letter's capital.
 -- The postings change only when a member enters or leaves the sorted set, so any command may run twice.
 --
 -- A posting says that one row has one term, in seven bytes: the row's number, how often it has the term, and how many
@@ -219,7 +220,8 @@ local function repost(set, old, new, changed_terms)
   if not number then
     return post(set, new)
   end
-  local old_length, length, outline_and_key = parse_member(old), parse_member(new)
+  local old_length = parse_member(old)
+  local length, outline_and_key = parse_member(new)
   local posting_for, batches = postings_by_count(number, length), term_batches(changed_terms)
   for done, terms in ipairs(batches) do
     if not rewrite_postings(set, terms, number, posting_for) then
