@@ -6,6 +6,7 @@ from rlj_om.api.connection import catalog_of
 from rlj_om.api.expressions.sources import table_of
 from rlj_om.api.writes.row_state import has_changed_key
 from rlj_om.backends.pages import models_of
+from rlj_om.schema.evolution.remembered_rows import as_migrated
 from rlj_om.schema.records import document
 from rlj_om.schema.records.document import Doc
 from rlj_om.write.intents import origin_of
@@ -27,6 +28,7 @@ def changed_fields(row: Any) -> dict[str, tuple[Any, Any]]:
     exact = Doc(document.dumps(Doc(origin).data))  # any backend reads this form
     store = catalog_of(table).bound.get(table)
     if store:  # whose codec knows of fields that were renamed or added since
+        exact = as_migrated(exact, row._birth.defaults, store.record.fields)
         [stored] = models_of(store, store.codec(table).with_factory_defaults, [exact])
     else:
         [stored] = table.codec.parse(exact.text, "exact")

@@ -7,7 +7,6 @@ from rlj_om.backends.store import Store
 from rlj_om.errors import SchemaError
 from rlj_om.schema.documents.codec import Codec, UnreadableDocument
 from rlj_om.schema.evolution.adapted import MissingGeneratedValue
-from rlj_om.schema.evolution.stored_fields import with_current_names
 from rlj_om.schema.records.document import EXPIRES_MARK, Doc, join_page, page_of, texts_of
 from rlj_om.wire import tracing
 
@@ -54,10 +53,5 @@ def parse_page(store: Store, page: bytes, parse: Callable[[bytes], list[Any]]) -
 
 
 def models_of(store: Store, codec: Codec, docs: Iterable[Doc]) -> list[Any]:
-    """Return models for these documents, without the record of its document that a loaded model keeps.
-
-    A document may be one that a model has kept since before a field was renamed.
-    """
-    if any(field.was for field in store.record.fields):
-        docs = [with_current_names(doc, store.record.fields) for doc in docs]
+    """Return models for these documents, without the record of its document that a loaded model keeps."""
     return parse_page(store, page_of(docs), lambda text: codec.parse(text, store.document_form))

@@ -19,6 +19,7 @@ from rlj_om.owned_caches import OwnedCache
 from rlj_om.schema.documents.codec import Codec
 from rlj_om.schema.evolution.adapted import codec_for
 from rlj_om.schema.evolution.fit import SchemaComparison
+from rlj_om.schema.evolution.remembered_rows import defaults_of
 from rlj_om.schema.records import document
 from rlj_om.schema.records.document import ANY_EXPIRES_MARK, EXPIRES_MARK, Doc, DocumentForm
 from rlj_om.schema.records.entries import SORTED_SETS
@@ -143,7 +144,8 @@ class Store(StoreLookups):
         super().__init__(record)
         self.server = server
         self.name = record.model
-        self.identity = TableIdentity(record.table_id, record.prefix, f"{server.seed}/{server.seed.db}")
+        database = f"{server.seed}/{server.seed.db}"
+        self.identity = TableIdentity(record.table_id, record.prefix, database, defaults_of(record.fields))
         self.partition_path = record.shape.partition_by or self.key_path
         # Whether a row's partition cannot be told from its primary key.
         self.partitions_ignore_key = partitions > 1 and record.shape.partition_by is not None

@@ -24,6 +24,7 @@ from rlj_om.schema.documents.unknown import with_unknown
 from rlj_om.schema.evolution.adapted import AdaptedCodec
 from rlj_om.schema.evolution.field_expiry import default_ttl
 from rlj_om.schema.evolution.fit import SchemaComparison
+from rlj_om.schema.evolution.remembered_rows import as_migrated
 from rlj_om.schema.records import document
 from rlj_om.schema.records.document import Doc
 from rlj_om.schema.records.table_identity import NO_TABLE
@@ -121,7 +122,10 @@ class Intent:  # not an ABC, which would make isinstance() slow
                     self.is_from_other_table = birth.table_id != here.table_id or birth.prefix not in ("", here.prefix)
                     if not self.may_copy_row:
                         refuse_other_tenant(self.table, birth.prefix, here.prefix)
-                self.origin = Doc(document.dumps(data)) if self.is_from_other_table else doc  # any backend reads that
+                    if self.is_from_other_table:
+                        doc = Doc(document.dumps(data))  # any backend reads that
+                    doc = as_migrated(doc, birth.defaults, store.record.fields)
+                self.origin = doc
 
     def belief(self) -> Doc | None:
         """Return the row that is assumed to be stored, until the server says otherwise."""
@@ -158,7 +162,7 @@ class Intent:  # not an ABC, which would make isinstance() slow
         """Return a column in which two documents differ, or None. Equal values can be spelt in different ways."""
         if a.text == b.text:
             return None
-        adapted = self.codec.adapts or self.store.new_names  # then a field may be stored under another name
+        adapted = self.codec.adapts  # then a field may be stored under another name
         suspects = [c for c in columns if adapted or a.data.get(c.names[0]) != b.data.get(c.names[0])]
         old, new = (self._parse(a), self._parse(b)) if suspects else (None, None)
         return next((c for c in suspects if not same(column_getter(c)(old), column_getter(c)(new))), None)

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+Defaults = tuple[tuple[tuple[str, ...], str], ...]  # the path of each field, with its default as JSON
+
 
 class TableIdentity(NamedTuple):
     """The table that a model was read from or saved in. Models are pickled with it."""
@@ -9,6 +11,7 @@ class TableIdentity(NamedTuple):
     table_id: int
     prefix: str = ""  # which includes the tenant's. It is empty where that is not known
     database: str = ""  # the server's address, and the database's number
+    defaults: Defaults = ()  # what stood in, at that time, for the fields that a row lacked
 
 
 NO_TABLE = TableIdentity(0)
