@@ -38,7 +38,7 @@ def secure(tmp_path_factory):
 
 
 def test_a_certificate_that_fails_the_ocsp_check_is_refused_by_async_calls_too(secure):
-    """It names no responder. Where cryptography is not installed, the check fails for that reason."""
+    """The certificate names no responder."""
     server, settings = secure
     server.call("ACL", "SETUSER", "careful", "on", ">word", "~*", "+@all")
     server.call("CONFIG", "RESETSTAT")
